@@ -1,0 +1,1 @@
+"""Longstride: a fast, bit-exact inference engine for hybrid language models."""

@@ -1,0 +1,1 @@
+"""Requests, the scheduler and the step runner: token ids in, token ids out."""

@@ -1,0 +1,86 @@
+"""The engine's options, defined once for every command and for `LLM`."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from longstride.errors import LongstrideError
+
+
+def _option(default: Any, help: str, *, aliases: tuple[str, ...] = (), choices: tuple[str, ...] = ()) -> Any:
+    return field(default=default, metadata={"help": help, "aliases": aliases, "choices": choices})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """Each field is a flag and a keyword. Its metadata holds its help, other spellings and choices."""
+
+    device: str = _option(
+        "auto", "Where the model runs; auto takes a GPU if there is one.", choices=("auto", "cpu", "cuda")
+    )
+    dtype: str = _option(
+        "auto",
+        "The type of the weights and the KV cache; auto is the checkpoint's.",
+        choices=("auto", "bfloat16", "float16", "float32"),
+    )
+    quantization: str | None = _option(None, "Quantise the weights while loading.", choices=("int8", "int4"))
+    load_format: str = _option("auto", "dummy makes random weights from config.json alone.", choices=("auto", "dummy"))
+    threads: int | None = _option(None, "CPU threads. Default: the physical cores that this process may use.")
+    context_length: int | None = _option(
+        None,
+        "The most tokens in a prompt and its answer. Default: the model's, lowered to what fits.",
+        aliases=("max_model_len",),
+    )
+    max_total_tokens: int | None = _option(None, "The KV cache's capacity in tokens. Default: what fits.")
+    mem_fraction_static: float = _option(
+        0.85, "The share of free memory that weights and caches may take.", aliases=("gpu_memory_utilization",)
+    )
+    max_running_requests: int | None = _option(
+        None, "The most requests that run at once. Default: 64, lowered to what fits.", aliases=("max_num_seqs",)
+    )
+    chunked_prefill_size: int | None = _option(
+        None, "The most tokens in one step. Default: chosen for the device.", aliases=("max_num_batched_tokens",)
+    )
+    enforce_eager: bool = _option(False, "Do not capture steps.", aliases=("disable_cuda_graph",))
+    cudagraph_capture_sizes: Sequence[int] | None = _option(
+        None, "The token tiers to capture, on any device. The largest step is always one."
+    )
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, choices = getattr(self, option.name), option.metadata["choices"]
+            if value is None and option.default is None:
+                continue
+            if choices:
+                valid, wanted = value in choices, "one of " + ", ".join(choices)
+            elif option.type is bool:
+                valid, wanted = isinstance(value, bool), "true or false"
+            elif option.type is float:
+                valid, wanted = isinstance(value, int | float) and 0 < value <= 1, "above 0 and at most 1"
+            elif option.type == int | None:
+                valid, wanted = _positive(value), "a positive integer"
+            else:
+                valid, wanted = (
+                    isinstance(value, Sequence) and all(map(_positive, value)),
+                    "a list of positive integers",
+                )
+            if not valid:
+                raise LongstrideError(f"{flag(option.name)} must be {wanted}, not {value!r}")
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> "EngineOptions":
+        """Accepts every spelling."""
+        names = {alias: option.name for option in fields(cls) for alias in (option.name, *option.metadata["aliases"])}
+        for keyword in keywords.keys() - names:
+            nearest = difflib.get_close_matches(keyword, names, n=1, cutoff=0)[0]
+            raise LongstrideError(f"unknown option {keyword}; the nearest is {nearest}")
+        return cls(**{names[keyword]: value for keyword, value in keywords.items()})
+
+
+def _positive(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value > 0

@@ -1,0 +1,59 @@
+"""How one request samples and when it stops."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from longstride.errors import RequestError
+from longstride.kernels.sampling import MAX_TOP_LOGPROBS
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """A sampling field left at None takes the value in the model's generation_config.json, and failing that is off."""
+
+    max_tokens: int | None = None  # None: until the context is full
+    temperature: float | None = None  # 0 is greedy, and off is 1
+    top_k: int | None = None  # 0 and -1 are off
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None  # on tokens in the prompt or the answer
+    presence_penalty: float | None = None  # on tokens in the answer
+    frequency_penalty: float | None = None  # on tokens in the answer, for each time
+    seed: int | None = None  # None: a fresh one
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None  # each generated token's log-probability, and that many of the likeliest tokens'
+    prompt_logprobs: int | None = None  # the same for each prompt token after the first
+
+    def __post_init__(self) -> None:
+        self._check("max_tokens", Integral, 1, math.inf)
+        self._check("temperature", Real, 0, 1e6)
+        self._check("top_k", Integral, -1, math.inf)
+        self._check("top_p", Real, 0, 1)
+        self._check("min_p", Real, 0, 1)
+        self._check("repetition_penalty", Real, 1e-3, 1e3)
+        self._check("presence_penalty", Real, -2, 2)
+        self._check("frequency_penalty", Real, -2, 2)
+        self._check("seed", Integral, -(2**63), 2**64 - 1)
+        self._check("logprobs", Integral, 0, MAX_TOP_LOGPROBS)
+        self._check("prompt_logprobs", Integral, 0, MAX_TOP_LOGPROBS)
+        if not isinstance(self.stop, Sequence | None) or not all(isinstance(s, str) and s for s in self.stop_strings):
+            raise RequestError("stop must be a string or a list of strings, none of them empty")
+        ids = () if self.stop_token_ids is None else self.stop_token_ids
+        if not isinstance(ids, Sequence) or not all(isinstance(token, Integral) for token in ids):
+            raise RequestError("stop_token_ids must be a list of token ids")
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if self.stop and isinstance(self.stop, str) else tuple(self.stop or ())
+
+    def _check(self, name: str, kind: type, low: float, high: float) -> None:
+        value = getattr(self, name)
+        if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high):
+            span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise RequestError(
+                f"{name} must be {'an integer' if kind is Integral else 'a number'} {span}, not {value!r}"
+            )

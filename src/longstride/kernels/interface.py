@@ -1,0 +1,223 @@
+"""The one interface that every back end implements.
+
+A step is made of these operations and of tensor views, nothing else, so that any back end can capture it. For all of
+them:
+
+- Geometry comes from the `Layout`'s buffers when the kernel runs. Python sees only capacities.
+- A token's result is the same, bit for bit, whatever the tier, the other rows, the length of its own row and the
+  number of threads. Only whether it lies in the prompt may choose the arithmetic.
+- Padding changes no cache or state. Padding rows of a result are undefined, as are unwritten cells and the state of an
+  unused slot: any of them may hold NaN, which must not reach a live result.
+- The residual stream, logits, norm weights and recurrent state are float32. Other activations have the type
+  `Kernels.activations`. Their last dimension is dense, and the others may have any stride.
+- Head sizes are multiples of 16, up to 256. Other sizes are free.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from longstride.kernels.layout import Layout
+from longstride.kernels.memory import Memory, host_memory
+from longstride.kernels.weights import Format, Weight, quantize
+
+
+@dataclass(frozen=True)
+class Norm:
+    """x / sqrt(mean(x^2) + eps) * weight, over the last dimension."""
+
+    weight: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's keys and values. The first dimension is the page; the order inside one is the back end's own."""
+
+    keys: Tensor
+    values: Tensor
+    heads: int
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The small parameters of a Gated DeltaNet layer."""
+
+    decay_rate: Tensor  # float32 [value heads]: exp(A_log)
+    decay_bias: Tensor  # float32 [value heads]: dt_bias
+    norm: Norm  # over one value head
+
+
+class Kernels(ABC):
+    """One back end, on one device, for a model whose unquantised weights and KV cache have the type `dtype`."""
+
+    name: str  # for the log, such as "cpu (avx2, 8 threads)"
+    device: torch.device
+    dtype: torch.dtype
+    activations: torch.dtype
+    page_size: int
+    scan_chunk: int  # see `delta_rule`
+    step_tokens: int  # the default size of the largest step
+    steps_in_flight = 1  # 2 where launches return at once, so that the host prepares a step while another runs
+
+    # Memory and transfers
+
+    def memory(self) -> Memory:
+        return host_memory()
+
+    def upload(self, target: Tensor, values: NDArray[np.int32]) -> None:
+        """Copies into a dense tensor, after the steps already launched, without waiting for them."""
+        target.numpy()[...] = values
+
+    def download(self, source: Tensor) -> Callable[[], NDArray[np.int32]]:
+        """Starts a copy of what the steps already launched leave in `source`. The result waits for it."""
+        values = source.numpy().copy()
+        return lambda: values
+
+    @abstractmethod
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        """Records the operations that `step` calls, and returns what replays them. It may run `step`.
+
+        The caller keeps every tensor made outside `step` alive. Those made inside are scratch, which all captures of
+        this back end may share: the largest is captured first, and two never run at once.
+        """
+
+    # Weights
+
+    @abstractmethod
+    def new_weight(self, outputs: int, inputs: int, format: Format, gated: bool = False) -> Weight:
+        """Room for a matrix, which `pack` fills."""
+
+    def quantize(self, rows: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+        """`weights.quantize` of float32, bfloat16 or float16 rows on this device, up to rounding."""
+        return quantize(rows, format)
+
+    @abstractmethod
+    def pack(self, weight: Weight, start: int, values: Tensor, scales: Tensor | None = None) -> None:
+        """Stores any number of rows from any row on: dense values of `weight.format.dtype`, on this device."""
+
+    @abstractmethod
+    def unpack(self, weight: Weight) -> Tensor:
+        """The whole matrix in float32."""
+
+    @abstractmethod
+    def new_kv_cache(self, pages: int, heads: int, head_size: int) -> KVCache:
+        """Unwritten pages of `dtype`."""
+
+    # The step
+
+    @abstractmethod
+    def locate(self, layout: Layout) -> None:
+        """Derives the rest of `layout` from its rows and sequences. It comes first in a step."""
+
+    @abstractmethod
+    def embed(self, table: Weight, layout: Layout) -> Tensor:
+        """The table's row for each token: float32 [tokens, inputs]. The table may also serve as the head."""
+
+    @abstractmethod
+    def select(self, stream: Tensor, layout: Layout) -> Tensor:
+        """The rows of the tokens that need logits: float32 [outputs, width]."""
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,
+        weight: Weight,
+        live: Tensor,
+        *,
+        norm: Norm | None = None,
+        add_to: Tensor | None = None,
+        logits: bool = False,
+    ) -> Tensor:
+        """The product of the first `live[0]` rows of `x` with the transposed weight, plus its bias.
+
+        With `norm`, `x` is float32 and is normalised first. With `add_to`, the product is added to that float32
+        tensor, which is returned. With `logits`, the result is float32.
+        """
+
+    @abstractmethod
+    def rotary(self, frequencies: Tensor, scale: float, layout: Layout) -> Tensor:
+        """scale * cos and scale * sin of the float32 product position * frequency: float32 [tokens, 2, frequencies]."""
+
+    @abstractmethod
+    def rotate_and_store(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: tuple[Norm, Norm] | None,
+        rotary: Tensor,
+        cache: KVCache,
+        layout: Layout,
+    ) -> Tensor:
+        """Normalises and rotates q and k, stores k and v in each token's cell, and returns the new q.
+
+        All are [tokens, heads, head size]. With F frequencies, dimension i < F turns with i + F and the rest stay.
+        """
+
+    @abstractmethod
+    def attend(self, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None = None) -> Tensor:
+        """Causal attention of each token over its slot's pages: [tokens, heads * head size].
+
+        Query head h reads KV head h // (heads / KV heads). The result is multiplied by sigmoid(gate), shaped as q.
+        """
+
+    @abstractmethod
+    def convolve(self, x: Tensor, taps: Tensor, state: Tensor, layout: Layout) -> Tensor:
+        """SiLU of a causal convolution along each row, channel by channel: [tokens, channels].
+
+        `taps` is float32 [4, channels], oldest first. `state` [slots, 3, channels] holds a slot's last inputs, oldest
+        first, and is brought up to date. A row at position 0 starts from zeros.
+        """
+
+    @abstractmethod
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        z: Tensor,
+        a: Tensor,
+        b: Tensor,
+        rule: DeltaRule,
+        state: Tensor,
+        layout: Layout,
+    ) -> Tensor:
+        """The gated delta rule along each row, normalised and gated: [tokens, value heads * value size].
+
+        q and k are [tokens, key heads, key size], v and z [tokens, value heads, value size], a and b [tokens, value
+        heads]. Value head j reads key head j // (value heads / key heads). `state` is [slots, value heads, key size,
+        value size]; a row at position 0 starts from zeros. For each token, with q and k divided by
+        sqrt(sum of squares + 1e-6), and q also by sqrt(key size):
+
+            S *= exp(-decay_rate * softplus(a + decay_bias))
+            S += outer(k, sigmoid(b) * (v - k @ S))
+            result = norm(q @ S) * silu(z)
+
+        Generated rows take this recurrence. Prompt rows take a chunked scan whose chunks end at multiples of
+        `scan_chunk`: a prompt may be cut anywhere, but keeps its bits only when it is cut there.
+        """
+
+    @abstractmethod
+    def sample(self, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
+        """Chooses the token that follows each output, and writes its `sampling.SAMPLE` record. May overwrite `logits`.
+
+        Where the next position is still in the prompt, the prompt's token is the choice. Otherwise, with the slot's
+        `sampling.SETTINGS` and its tokens up to and including the output's own:
+
+        1. The score of a token that occurs anywhere is divided by `repetition_penalty` if positive, and multiplied if
+           not. One that occurs n > 0 times after the prompt then loses frequency_penalty * n + presence_penalty.
+        2. At temperature 0 the best score wins. Otherwise scores are divided by the temperature, and:
+        3. `top_k` keeps scores no lower than the k-th best. Of those, `top_p` keeps each one whose strictly better
+           scores hold less than top_p of the kept probability. `min_p` keeps those at least min_p times as likely as
+           the best.
+        4. The best kept score plus `sampling.gumbel_noise` at the next position wins.
+
+        The choice after a row's last token is appended to the slot's tokens. Log-probabilities are those of the
+        unchanged logits, the likeliest first. Every tie goes to the lowest id. Even from NaN, the choice is a valid id.
+        """

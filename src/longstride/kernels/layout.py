@@ -1,0 +1,74 @@
+"""The geometry of one ragged step, held in fixed buffers on the device.
+
+A step is a flat run of tokens. Each request in it owns one *row* of consecutive tokens, and one *slot*: its index in
+every per-request table. A *cell* is the place of one token in the KV cache: page * page_size + position % page_size.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+class Row(NamedTuple):
+    """One request's share of a step. It lies wholly inside the prompt, or wholly after it (a *generated* row)."""
+
+    slot: int
+    position: int  # of its first token
+    length: int
+    prompt_length: int
+    outputs: int  # how many of its last tokens need logits
+
+
+PADDING = Row(slot=-1, position=0, length=0, prompt_length=0, outputs=0)
+
+
+class Sequences:
+    """The tokens and pages of every slot. They outlive a step, and all tiers share them."""
+
+    def __init__(self, slots: int, context: int, page_size: int, device: torch.device) -> None:
+        self.slots = slots
+        self.context = context
+        self.page_size = page_size
+        # The host writes the prompt and the sampler appends to it, so a step never waits for the host to see a token.
+        self.tokens = torch.empty(slots, context, dtype=torch.int32, device=device)
+        self.pages = torch.zeros(slots, -(-context // page_size), dtype=torch.int32, device=device)
+
+
+class Layout:
+    """One token tier's buffers, all int32. The host stages `rows`, and `Kernels.locate` derives the rest from it.
+
+    Live rows, tokens and outputs come first and padding follows. A step holds at most `max_outputs` outputs, and at
+    most as many generated tokens. It may hold no row at all.
+    """
+
+    def __init__(self, max_tokens: int, max_outputs: int, sequences: Sequences) -> None:
+        def buffer(*shape: int) -> torch.Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=sequences.tokens.device)
+
+        self.sequences = sequences
+        self.max_tokens = max_tokens
+        self.max_rows = min(max_tokens, sequences.slots)
+        self.max_outputs = min(max_tokens, max_outputs)
+
+        self.rows = buffer(len(Row._fields), self.max_rows)
+        self.row_slot, self.row_position, self.row_length, self.row_prompt_length, self.row_outputs = self.rows
+
+        self.live_rows, self.live_tokens, self.live_outputs = buffer(1), buffer(1), buffer(1)
+        self.row_start = buffer(self.max_rows)  # padding: the number of live tokens
+        self.token_row = buffer(max_tokens)  # padding: -1
+        self.token_position = buffer(max_tokens)  # padding: 0
+        self.token_id = buffer(max_tokens)  # padding: 0
+        self.token_cell = buffer(max_tokens)  # padding: -1
+        self.output_token = buffer(self.max_outputs)  # the index in the step of each output's token; padding: -1
+        self.plan: Any = None  # more fixed buffers, if a back end's `locate` derives some for its own kernels
+
+    def encode(self, rows: Sequence[Row]) -> NDArray[np.int32]:
+        """The contents of `self.rows` for a step of these rows."""
+        staged = np.empty((len(Row._fields), self.max_rows), dtype=np.int32)
+        staged.T[:] = PADDING
+        if rows:
+            staged.T[: len(rows)] = rows
+        return staged

@@ -1,0 +1,53 @@
+"""What the sampler reads and writes on the device. `Kernels.sample` has the rule."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_TOP_LOGPROBS = 20
+
+# One record a slot. On the device the records are the rows of an int32 matrix, with floats stored as their bits.
+SETTINGS = np.dtype(
+    [
+        ("temperature", np.float32),  # 0 is greedy; otherwise at least 1e-5
+        ("top_p", np.float32),  # 1 is off
+        ("min_p", np.float32),  # 0 is off
+        ("repetition_penalty", np.float32),  # 1 is off
+        ("presence_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("top_k", np.int32),  # 0 is off; otherwise below the vocabulary's size
+        ("logprobs", np.int32),  # -1: none; 0: the token's own; n: also the n likeliest tokens'
+        ("seed_low", np.uint32),
+        ("seed_high", np.uint32),
+    ]
+)
+
+# One record an output, stored in the same way. What the settings do not ask for is undefined.
+SAMPLE = np.dtype(
+    [
+        ("token", np.int32),
+        ("logprob", np.float32),
+        ("top_tokens", np.int32, MAX_TOP_LOGPROBS),
+        ("top_logprobs", np.float32, MAX_TOP_LOGPROBS),
+    ]
+)
+
+SETTINGS_WORDS = SETTINGS.itemsize // 4
+SAMPLE_WORDS = SAMPLE.itemsize // 4
+
+
+def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """A bijection of 32-bit words in which every input bit flips half of the output (MurmurHash3's constants)."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def gumbel_noise(seed_low: int, seed_high: int, position: int, vocabulary: int) -> NDArray[np.float32]:
+    """The noise of every token id at the position being chosen. All back ends draw the same integers."""
+    low, high, place = np.array([[seed_low], [seed_high], [position]], dtype=np.uint32)
+    first = _mix(_mix(_mix(place + np.uint32(0x9E3779B9)) ^ low) + high)
+    second = _mix(_mix(first ^ high) + place) ^ low
+    bits = _mix(_mix(np.arange(vocabulary, dtype=np.uint32) + first) ^ second)
+    uniform = ((bits >> 9).astype(np.float32) + np.float32(0.5)) * np.float32(2.0**-23)
+    noise: NDArray[np.float32] = -np.log(-np.log(uniform))
+    return noise
