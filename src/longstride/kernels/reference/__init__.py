@@ -1,0 +1,5 @@
+"""The interface in plain PyTorch: slow, and written to be read. Tests use it; serving never does."""
+
+from longstride.kernels.reference.backend import ReferenceKernels
+
+__all__ = ["ReferenceKernels"]

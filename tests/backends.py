@@ -1,0 +1,35 @@
+"""The back ends under test: the reference, each instruction set that this machine has, and Triton."""
+
+import functools
+
+import pytest
+import torch
+
+from longstride.kernels.reference import ReferenceKernels
+
+try:
+    from longstride.kernels.cpu import CpuKernels, available_isas
+
+    ISAS = available_isas()
+except ImportError:  # the GPU tests run from a checkout that was never built
+    ISAS = []
+
+CARD = torch.cuda.is_available()
+TRITON = pytest.param("triton", marks=pytest.mark.gpu)
+TRITON_ON_CARD = pytest.param("triton", marks=[pytest.mark.gpu, pytest.mark.card])
+NATIVE = [*ISAS, TRITON]
+ALL = ["reference", *NATIVE]
+
+
+def new_kernels(backend, dtype=torch.float32, threads=2):
+    """A back end by name; "cpu" is the best instruction set."""
+    if backend == "reference":
+        return ReferenceKernels(dtype)
+    if backend == "triton":
+        from longstride.kernels.triton import TritonKernels
+
+        return TritonKernels(dtype, torch.device("cuda" if CARD else "cpu"))
+    return CpuKernels(dtype, threads, None if backend == "cpu" else backend)
+
+
+shared_kernels = functools.cache(new_kernels)

@@ -1,0 +1,86 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from longstride.kernels.interface import Norm
+from longstride.kernels.layout import Row
+from tests.backends import ALL, ISAS, TRITON_ON_CARD, shared_kernels
+from tests.kernels.harness import DTYPES, Stage, assert_near, dtype_name, rows_of, same_bits
+
+
+class Attention:
+    def __init__(self, kernels, heads, kv_heads, size, turned, qwen, slots=4, context=256):
+        self.stage = stage = Stage(kernels, slots, context)
+        self.inputs = [stage.random(slots, context, count, size) for count in (heads, kv_heads, kv_heads, heads)]
+        self.frequencies = 1e4 ** -(torch.arange(0, turned, 2) / turned)
+        self.scales = [1 + 0.3 * torch.randn(size) for _ in range(2)] if qwen else None
+
+    def run(self, steps, tier=None):
+        kernels = self.stage.kernels
+        kv_heads, size = self.inputs[1].shape[2:]
+        self.cache = cache = kernels.new_kv_cache(self.stage.pages, kv_heads, size)
+        cache.keys.fill_(torch.nan)
+        cache.values.fill_(torch.nan)
+        norms = self.scales and tuple(Norm(scale.to(kernels.device), 1e-6) for scale in self.scales)
+
+        def operation(layout, q, k, v, gate):
+            rotary = kernels.rotary(self.frequencies.to(kernels.device), 1.1, layout)
+            q = kernels.rotate_and_store(q, k, v, norms, rotary, cache, layout)
+            return kernels.attend(q, cache, size**-0.5, layout, gate if norms else None)
+
+        return self.stage.run(steps, operation, self.inputs, tier)
+
+    def expected(self, slot, length):
+        """Complex multiplication and PyTorch's attention, over the whole sequence in float64."""
+        q, k, v, gate = (x[slot, :length].double().transpose(0, 1) for x in self.inputs)
+        if self.scales:
+            q, k = (F.rms_norm(x, x.shape[-1:], w.double(), 1e-6) for x, w in zip((q, k), self.scales, strict=True))
+        half = len(self.frequencies)
+        turn = 1.1 * torch.exp(1j * torch.outer(torch.arange(length).float(), self.frequencies).double())
+        for x in (q, k):
+            turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * turn
+            x[..., : 2 * half] = torch.cat([turned.real, turned.imag], dim=-1)
+        result = F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True, enable_gqa=True)[0]
+        return (result * gate.sigmoid() if self.scales else result).transpose(0, 1)
+
+
+MIXED = [
+    [Row(2, 0, 67, 130, 0), Row(0, 0, 1, 1, 0)],
+    [Row(0, 1, 1, 1, 0), Row(3, 0, 3, 3, 0), Row(2, 67, 62, 130, 0)],
+    [Row(2, 129, 1, 130, 0), Row(0, 2, 6, 1, 0), Row(3, 3, 1, 3, 0)],
+    [Row(3, 4, 2, 3, 0), Row(2, 130, 1, 130, 0)],
+]
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        (torch.float32, (3, 1, 16, 16, False)),
+        (torch.float32, (2, 2, 80, 20, True)),
+        (torch.bfloat16, (6, 2, 64, 64, False)),
+        (torch.bfloat16, (4, 1, 256, 64, True)),
+        (torch.float16, (5, 1, 128, 128, True)),
+    ],
+    ids=dtype_name,
+)
+def test_mixed_rows_match_pytorch(backend, dtype, shape):
+    attention = Attention(shared_kernels(backend, dtype), *shape)
+    for slot, result in attention.run(MIXED).items():
+        assert_near(result, attention.expected(slot, len(result)), dtype)
+    unused = attention.stage.sequences.pages[1].long()
+    assert attention.cache.keys[unused].isnan().all() and attention.cache.values[unused].isnan().all()
+
+
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+@pytest.mark.parametrize("shape", [(9, 3, 64, 64, False), (18, 1, 32, 8, True), (4, 1, 256, 64, True)], ids=str)
+def test_a_long_request_is_right_and_keeps_its_bits(backend, dtype, shape):
+    attention = Attention(shared_kernels(backend, dtype), *shape, slots=2, context=1100)
+    alone = attention.run([[row] for row in rows_of(1, 1015, [1015, *range(1016, 1036)])])[1]
+    assert_near(alone, attention.expected(1, 1035), dtype)
+
+    ours = rows_of(1, 1015, [1, 333, 512, 1014, 1015, 1018, 1034, 1035])
+    others = rows_of(0, 40, [7, 40, 41, 42, 50, 51, 52, 53])
+    steps = [[a, b][:: (-1) ** i] for i, (a, b) in enumerate(zip(ours, others, strict=True))]
+    assert same_bits(attention.run(steps, tier=512)[1], alone)

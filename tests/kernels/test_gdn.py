@@ -1,0 +1,122 @@
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers.models.qwen3_5 import modeling_qwen3_5
+
+from longstride.kernels.interface import DeltaRule, Norm
+from longstride.kernels.layout import Row
+from tests.backends import ALL, NATIVE, shared_kernels
+from tests.kernels.harness import Stage, assert_near, dtype_name, rows_of, same_bits
+
+token_by_token = inspect.unwrap(modeling_qwen3_5.torch_recurrent_gated_delta_rule)
+
+
+class Convolution:
+    def __init__(self, kernels, channels=88):
+        self.stage = Stage(kernels)
+        self.x, self.taps = self.stage.random(4, 300, channels), torch.randn(4, channels)
+
+    def run(self, steps):
+        kernels = self.stage.kernels
+        self.state, taps = self.stage.poisoned(4, 3, self.x.shape[2]), self.taps.to(kernels.device)
+        return self.stage.run(steps, lambda layout, x: kernels.convolve(x, taps, self.state, layout), [self.x])
+
+    def check(self, slot, result):
+        x = F.pad(self.x[slot, : len(result)].T, (3, 0))
+        expected = F.silu(F.conv1d(x, self.taps.T[:, None], groups=len(x))).T
+        assert_near(result, expected, self.stage.kernels.activations)
+        assert torch.equal(self.state[slot].cpu(), x.T[-3:])
+
+
+class Recurrence:
+    def __init__(self, kernels, key_heads=1, value_heads=2, key_size=32, value_size=16):
+        self.stage = Stage(kernels)
+        keys, values = (key_heads, key_size), (value_heads, value_size)
+        self.inputs = [
+            self.stage.random(4, 300, *shape) for shape in (keys, keys, values, values, values[:1], values[:1])
+        ]
+        self.rate = torch.logspace(-2, 1.2, value_heads)  # from a long memory to almost none
+        self.bias, self.scale = torch.randn(value_heads), torch.randn(value_size)
+        self.state_shape = (4, value_heads, key_size, value_size)
+
+    def run(self, steps):
+        kernels = self.stage.kernels
+        rate, bias, scale = (x.to(kernels.device) for x in (self.rate, self.bias, self.scale))
+        rule = DeltaRule(rate, bias, Norm(scale, 1e-6))
+        self.state = self.stage.poisoned(*self.state_shape)
+        return self.stage.run(steps, lambda layout, *x: kernels.delta_rule(*x, rule, self.state, layout), self.inputs)
+
+    def check(self, slot, result):
+        q, k, v, z, a, b = (x[slot, None, : len(result)] for x in self.inputs)
+        q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
+        log_decay = -self.rate * F.softplus(a + self.bias)
+        read, state = token_by_token(
+            q, k, v, g=log_decay, beta=b.sigmoid(), output_final_state=True, use_qk_l2norm_in_kernel=True
+        )
+        tolerance = 3e-4 if self.stage.kernels.activations == torch.float32 else 3e-2
+        assert_near(result, (F.rms_norm(read, read.shape[-1:], self.scale, 1e-6) * F.silu(z))[0], tolerance)
+        assert_near(self.state[slot], state[0], tolerance)
+
+
+layers = pytest.mark.parametrize("layer", [Convolution, Recurrence])
+
+
+@pytest.mark.parametrize("backend", ALL)
+@layers
+@pytest.mark.parametrize(("chunks", "extra"), [(0, 1), (0, 2), (0, 3), (1, -1), (1, 0), (1, 1), (2, 1)])
+def test_prompts_around_the_scan_chunk_whole_and_split_then_eight_tokens(backend, layer, chunks, extra):
+    layer = layer(shared_kernels(backend))
+    prompt = chunks * layer.stage.kernels.scan_chunk + extra
+    decoded = range(prompt, prompt + 9)
+    odd = sorted({cut for cut in (1, prompt // 3, prompt - 2) if 0 < cut < prompt})
+    whole, split = rows_of(2, prompt, decoded), rows_of(0, prompt, [*odd, *decoded])
+    steps = [[row] for row in split[: len(odd)]] + [list(rows) for rows in zip(whole, split[len(odd) :], strict=True)]
+    for slot, result in layer.run(steps).items():
+        layer.check(slot, result)
+    assert layer.state[1].isnan().all() and layer.state[3].isnan().all()
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [(torch.float32, (2, 6, 16, 48)), (torch.bfloat16, (2, 4, 128, 128)), (torch.float16, (2, 2, 96, 32))],
+    ids=dtype_name,
+)
+def test_head_shapes_and_types(backend, dtype, shape):
+    steps = [
+        [Row(3, 0, 70, 70, 0), Row(0, 0, 2, 2, 0)],
+        [Row(0, 2, 5, 2, 0), Row(1, 0, 9, 9, 0), Row(3, 70, 1, 70, 0)],
+    ]
+    for layer in (Recurrence(shared_kernels(backend, dtype), *shape), Convolution(shared_kernels(backend, dtype), 300)):
+        for slot, result in layer.run(steps).items():
+            layer.check(slot, result)
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_a_prompt_that_repeats_one_token_stays_accurate(backend):
+    """Equal keys with no decay are the worst case for the scan's triangular solve."""
+    layer = Recurrence(shared_kernels(backend))
+    for x in layer.inputs:
+        x[:] = x[:, :1].clone()
+    layer.inputs[5][:] = 6
+    layer.rate[:] = 1e-3
+    layer.check(1, layer.run([[Row(1, 0, 150, 150, 0)]])[1])
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+@layers
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
+def test_cuts_on_the_grid_and_other_rows_change_no_bit(backend, layer, dtype):
+    layer = layer(shared_kernels(backend, dtype))
+    chunk = layer.stage.kernels.scan_chunk
+    prompt = 3 * chunk + 1
+    alone = layer.run([[row] for row in rows_of(1, prompt, range(prompt, prompt + 7))])[1]
+    state = layer.state[1]
+
+    ours = rows_of(1, prompt, [chunk, 3 * chunk, prompt, prompt + 5, prompt + 6])
+    others = rows_of(0, 5, [5, 6, 9, 10, 11])
+    steps = [[a, b][:: (-1) ** i] for i, (a, b) in enumerate(zip(ours, others, strict=True))]
+    assert same_bits(layer.run(steps)[1], alone)
+    assert same_bits(layer.state[1], state)
