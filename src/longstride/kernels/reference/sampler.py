@@ -43,7 +43,7 @@ def _penalize(scores: Tensor, setting: np.void, tokens: Tensor, prompt_length: i
 def _choose(scores: Tensor, setting: np.void, position: int) -> int:
     if setting["temperature"] == 0:
         return int(scores.argmax())
-    scores = scores / float(setting["temperature"])
+    scores = scores.nan_to_num() / float(setting["temperature"])
     ranked = scores.sort(descending=True).values
     if setting["top_k"]:
         ranked = ranked[ranked >= ranked[int(setting["top_k"]) - 1]]
