@@ -1,0 +1,24 @@
+// The order inside a page of the KV cache. Both halves are panels for `multiply_tile`:
+//
+//   keys     [head][PAGE / PANEL][head size][PANEL tokens]
+//   values   [head][head size / PANEL, rounded up][PAGE][PANEL dimensions]
+#pragma once
+
+#include "kernels/tile.h"
+
+namespace longstride::ISA {
+
+static_assert(PAGE % PANEL == 0);
+
+template <class Element>
+INLINE auto* keys_of(const Cache& cache, Size page, Size head, Size size) {
+  return reinterpret_cast<typename Element::Bits*>(cache.keys) + (page * cache.heads + head) * PAGE * size;
+}
+
+template <class Element>
+INLINE auto* values_of(const Cache& cache, Size page, Size head, Size size) {
+  return reinterpret_cast<typename Element::Bits*>(cache.values) +
+         (page * cache.heads + head) * PAGE * round_up(size, PANEL);
+}
+
+}  // namespace longstride::ISA

@@ -1,0 +1,121 @@
+// The gated delta rule as a chunked scan. The recurrence is the same scan with chunks of one token.
+//
+// For a chunk that starts from the state S, with G[i] the decay from its start through token i and D[i][j] the decay
+// after token j through token i:
+//
+//   u[i]   = beta[i] * (v[i] - G[i] * k[i] @ S - sum over j < i of D[i][j] * (k[i] . k[j]) * u[j])
+//   out[i] = G[i] * q[i] @ S + sum over j <= i of D[i][j] * (q[i] . k[j]) * u[j]
+//   S      = G[last] * S + sum over j of D[last][j] * outer(k[j], u[j])
+#include "kernels/kernels.h"
+#include "kernels/tile.h"
+
+namespace longstride::ISA {
+namespace {
+
+struct DeltaRule {
+  const Tensor &q, &k, &v, &z, &a, &b;
+  const float *decay_rate, *decay_bias;
+  const Norm& norm;
+  const Tensor& out;
+
+  static constexpr Size STRIDE = MAX_HEAD + 16;  // spreads rows over the sets of the cache
+  static constexpr Size SLAB = 16;               // rows of the state that are read together
+
+  struct Scratch {
+    float probes[2 * SCAN_CHUNK][STRIDE];   // the chunk's keys, then its queries
+    float answers[2 * SCAN_CHUNK][STRIDE];  // probes @ S; the keys' rows then become u, and the queries' rows out
+  };
+
+  // c = keep * c + a @ b, where the rows of `a` are ARow apart and its columns AColumn.
+  template <Size ARow, Size AColumn>
+  static void multiply(const float* a, Strided<const float> b, Size rows, Size depth, Size columns, float keep,
+                       Strided<float> c) {
+    for_tiles(rows, [&](Size r, auto height) {
+      const auto tile = [&](Size i, auto vectors) INLINED {
+        multiply_tile<Float32, height.value, vectors.value>({a + r * ARow, ARow, AColumn}, {b.data + i, b.row}, depth,
+                                                            keep, {c.data + r * c.row + i, c.row}, [](Size) {});
+      };
+      Size i = 0;
+      for (; i + PANEL <= columns; i += PANEL) tile(i, Constant<2>{});
+      if (PANEL > 16 && i < columns) tile(i, Constant<1>{});
+    });
+  }
+
+  static void scale_row(const float* x, float factor, Size size, float* to) {
+    for (Size i = 0; i < size; i += LANES) store(to + i, load(x + i) * factor);
+  }
+
+  static float inverse_length(const float* x, Size size) { return 1 / __builtin_sqrtf(dot(x, x, size) + 1e-6f); }
+  static float softplus(float x) { return x > 20 ? x : __builtin_log1pf(__builtin_expf(x)); }
+
+  void scan_chunk(Size first, Size count, Size head, float* state, Scratch& scratch) const {
+    const Size key_head = head / (v.heads / k.heads);
+    auto *keys = scratch.probes, *queries = keys + count, *updates = scratch.answers, *results = updates + count;
+    for (Size i = 0; i < count; ++i) {
+      const float *key = at(k, first + i, key_head), *query = at(q, first + i, key_head);
+      scale_row(key, inverse_length(key, k.size), k.size, keys[i]);
+      scale_row(query, inverse_length(query, k.size) / __builtin_sqrtf(k.size), k.size, queries[i]);
+    }
+    for (Size d = 0, slab = count == 1 ? SLAB : k.size; d < k.size; d += slab) {
+      multiply<STRIDE, 1>(keys[0] + d, {state + d * v.size, v.size}, 2 * count, slab, v.size, d > 0,
+                          {updates[0], STRIDE});
+    }
+
+    float since_start = 1, since[SCAN_CHUNK];  // G[i] and D[i]
+    for (Size i = 0; i < count; ++i) {
+      const Size token = first + i;
+      const float decay = __builtin_expf(-decay_rate[head] * softplus(*at(a, token, head) + decay_bias[head]));
+      const float beta = 1 / (1 + __builtin_expf(-*at(b, token, head)));
+      float key_overlap[SCAN_CHUNK], query_overlap[SCAN_CHUNK];
+      since_start *= decay;
+      for (Size j = 0; j < i; ++j) {
+        since[j] *= decay;
+        key_overlap[j] = since[j] * dot(keys[i], keys[j], k.size);
+        query_overlap[j] = since[j] * dot(queries[i], keys[j], k.size);
+      }
+      since[i] = 1;
+      const F own_overlap = splat(dot(queries[i], keys[i], k.size));
+      const float *value = at(v, token, head), *gate = at(z, token, head);
+      for (Size c = 0; c < v.size; c += LANES) {
+        F known = load(updates[i] + c) * since_start, result = load(results[i] + c) * since_start;
+        for (Size j = 0; j < i; ++j) {
+          known = fma(splat(key_overlap[j]), load(updates[j] + c), known);
+          result = fma(splat(query_overlap[j]), load(updates[j] + c), result);
+        }
+        const F update = (load(value + c) - known) * beta;
+        store(updates[i] + c, update);
+        store(results[i] + c, fma(own_overlap, update, result));
+      }
+      const float inverse = inverse_rms(results[i], v.size, norm.eps);
+      float* to = at(out, token, head);
+      for (Size c = 0; c < v.size; c += LANES) {
+        store(to + c, load(results[i] + c) * inverse * load(norm.weight + c) * silu(load(gate + c)));
+      }
+    }
+
+    for (Size j = 0; j + 1 < count; ++j) scale_row(keys[j], since[j], k.size, keys[j]);
+    multiply<1, STRIDE>(keys[0], {updates[0], STRIDE}, k.size, count, v.size, since_start, {state, v.size});
+  }
+};
+
+}  // namespace
+
+void delta_rule(Worker& worker, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& z, const Tensor& a,
+                const Tensor& b, const float* decay_rate, const float* decay_bias, const Norm& norm,
+                const Tensor& states, const Layout& layout, const Tensor& out) {
+  const DeltaRule rule{q, k, v, z, a, b, decay_rate, decay_bias, norm, out};
+  auto& scratch = *static_cast<DeltaRule::Scratch*>(worker.scratch(sizeof(DeltaRule::Scratch)));
+  for_claimed(worker, *layout.live_rows * v.heads, [&](Size task) {
+    const Size row = task / v.heads, head = task % v.heads, position = layout.row_position[row],
+               length = layout.row_length[row];
+    const Size chunk = position < layout.row_prompt_length[row] ? SCAN_CHUNK : 1;
+    float* state = at(states, layout.row_slot[row], head);
+    if (position == 0) __builtin_memset(state, 0, states.size * sizeof(float));
+    for (Size i = 0, count; i < length; i += count) {
+      count = min(length - i, chunk - (position + i) % chunk);
+      rule.scan_chunk(layout.row_start[row] + i, count, head, state, scratch);
+    }
+  });
+}
+
+}  // namespace longstride::ISA

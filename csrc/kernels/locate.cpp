@@ -1,0 +1,62 @@
+// Derives each token's place from the step's rows, and picks the tokens that need logits.
+#include "kernels/kernels.h"
+
+namespace longstride::ISA {
+namespace {
+
+// Other kernels index memory by what is checked here.
+bool rows_fit(const Layout& layout, Size rows) {
+  Size tokens = 0, outputs = 0;
+  for (Size row = 0; row < rows; ++row) {
+    const Size position = layout.row_position[row], length = layout.row_length[row];
+    if (layout.row_slot[row] >= layout.sequences.slots || position < 0 || length < 1) return false;
+    if (position + length > layout.sequences.context || layout.row_prompt_length[row] > layout.sequences.context)
+      return false;
+    if (layout.row_outputs[row] < 0 || layout.row_outputs[row] > length) return false;
+    tokens += length;
+    outputs += layout.row_outputs[row];
+  }
+  return tokens <= layout.max_tokens && outputs <= layout.max_outputs;
+}
+
+}  // namespace
+
+void locate(Worker& worker, const Layout& layout) {
+  if (worker.index != 0) return;
+  const Sequences& sequences = layout.sequences;
+  Size rows = 0, token = 0, output = 0;
+  while (rows < layout.max_rows && layout.row_slot[rows] >= 0) ++rows;
+  if (!rows_fit(layout, rows)) {
+    worker.fail("the step's rows do not fit its layout");
+    rows = 0;
+  }
+  for (Size row = 0; row < rows; ++row) {
+    const Size slot = layout.row_slot[row], end = layout.row_position[row] + layout.row_length[row];
+    layout.row_start[row] = token;
+    for (Size position = layout.row_position[row]; position < end; ++position, ++token) {
+      layout.token_row[token] = row;
+      layout.token_position[token] = position;
+      layout.token_id[token] = sequences.tokens[slot * sequences.context + position];
+      layout.token_cell[token] =
+          sequences.pages[slot * sequences.pages_per_slot + position / PAGE] * PAGE + position % PAGE;
+      if (end - position <= layout.row_outputs[row]) layout.output_token[output++] = token;
+    }
+  }
+  *layout.live_rows = rows;
+  *layout.live_tokens = token;
+  *layout.live_outputs = output;
+  for (; rows < layout.max_rows; ++rows) layout.row_start[rows] = token;
+  for (; output < layout.max_outputs; ++output) layout.output_token[output] = -1;
+  for (; token < layout.max_tokens; ++token) {
+    layout.token_row[token] = layout.token_cell[token] = -1;
+    layout.token_position[token] = layout.token_id[token] = 0;
+  }
+}
+
+void select(Worker& worker, const Tensor& stream, const Layout& layout, const Tensor& out) {
+  for_share(worker, *layout.live_outputs, [&](Size output) {
+    __builtin_memcpy(at(out, output), at(stream, layout.output_token[output]), out.size * sizeof(float));
+  });
+}
+
+}  // namespace longstride::ISA

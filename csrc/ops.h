@@ -1,0 +1,131 @@
+// The operations that every instruction set implements, and their arguments. `Kernels` in Python has their meaning.
+//
+// Code compiled for different instruction sets shares this header, so it holds no function bodies: the linker would
+// keep one copy of each, perhaps one that the machine cannot run.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace longstride {
+
+using Size = std::int64_t;
+
+enum class Format { FLOAT32, BFLOAT16, FLOAT16, INT8, INT6, INT4 };
+
+constexpr Size GROUP = 32;       // inputs that share a scale
+constexpr Size PAGE = 32;        // tokens in a page of the KV cache
+constexpr Size SCAN_CHUNK = 16;  // tokens in a chunk of the delta rule
+constexpr Size MAX_HEAD = 256;
+constexpr Size MAX_TOP_LOGPROBS = 20;
+
+struct Range {
+  Size begin, end;
+};
+
+class Team;
+
+// One thread's view of its team. Every thread runs every operation, and a barrier follows each.
+struct Worker {
+  Team* team;
+  Size index, count;
+
+  void barrier();
+  Range share(Size total) const;  // this thread's even part of [0, total)
+  Size claim();                   // 0, 1, 2, ... across the team, starting again after each barrier
+  void* scratch(Size bytes);      // this thread's own, valid until it asks again
+  void* shared(Size bytes);       // the team's; all threads must ask, for the same size
+  void fail(const char* why);     // raises once the program ends; the caller skips the item at fault
+};
+
+// Activations of [tokens, heads, size]. A matrix has one head.
+struct Tensor {
+  float* data;
+  Size heads, size, token_stride, head_stride;
+};
+
+struct Norm {
+  const float* weight;  // null: no norm
+  float eps;
+};
+
+struct Weight {
+  std::byte* data;
+  Size outputs, inputs;
+  Format format;
+  bool gated;
+};
+
+struct Cache {
+  std::byte *keys, *values;
+  Size pages, heads;
+  Format format;
+};
+
+struct Sequences {
+  std::int32_t* tokens;
+  const std::int32_t* pages;
+  Size slots, context, pages_per_slot;
+};
+
+struct Layout {
+  Sequences sequences;
+  Size max_tokens, max_rows, max_outputs;
+  const std::int32_t *row_slot, *row_position, *row_length, *row_prompt_length, *row_outputs;
+  std::int32_t *live_rows, *live_tokens, *live_outputs, *row_start;
+  std::int32_t *token_row, *token_position, *token_id, *token_cell, *output_token;
+};
+
+struct Settings {
+  float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+  std::int32_t top_k, logprobs;
+  std::uint32_t seed_low, seed_high;
+};
+
+struct Sample {
+  std::int32_t token;
+  float logprob;
+  std::int32_t top_tokens[MAX_TOP_LOGPROBS];
+  float top_logprobs[MAX_TOP_LOGPROBS];
+};
+
+// Each operation's signature.
+namespace op {
+using quantize = void(Worker&, const std::byte* values, Format from, Size groups, Format to, std::int8_t* codes,
+                      std::uint16_t* scales);
+using pack = void(Worker&, const Weight&, Size start, Size rows, const std::byte* values, const std::uint16_t* scales);
+using unpack = void(Worker&, const Weight&, const Tensor& out);
+using locate = void(Worker&, const Layout&);
+using embed = void(Worker&, const Weight&, const Layout&, const Tensor& out);
+using select = void(Worker&, const Tensor& stream, const Layout&, const Tensor& out);
+using linear = void(Worker&, const Tensor& x, const Norm&, const Weight&, const float* bias, const std::int32_t* live,
+                    Size capacity, bool add, const Tensor& out);
+using rotary = void(Worker&, const float* frequencies, float scale, const Layout&, const Tensor& out);
+using rotate_and_store = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const Norm& q_norm,
+                              const Norm& k_norm, const Tensor& rotary, const Cache&, const Layout&, const Tensor& out);
+using attend = void(Worker&, const Tensor& q, const Tensor& gate, const Cache&, float scale, const Layout&,
+                    const Tensor& out);
+using convolve = void(Worker&, const Tensor& x, const float* taps, const Tensor& state, const Layout&,
+                      const Tensor& out);
+using delta_rule = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& z, const Tensor& a,
+                        const Tensor& b, const float* decay_rate, const float* decay_bias, const Norm&,
+                        const Tensor& state, const Layout&, const Tensor& out);
+using sample = void(Worker&, const Tensor& logits, const Settings*, const Layout&, Sample*);
+}  // namespace op
+
+// clang-format off
+#define LONGSTRIDE_OPS(X) \
+  X(quantize) X(pack) X(unpack) X(locate) X(embed) X(select) X(linear) X(rotary) X(rotate_and_store) X(attend) \
+  X(convolve) X(delta_rule) X(sample)
+// clang-format on
+
+// One instruction set's kernels.
+struct Ops {
+  Size panel;  // outputs that are packed together; a cached value's size is padded to a multiple of it
+  Size (*weight_bytes)(const Weight&);
+#define X(name) op::name* name;
+  LONGSTRIDE_OPS(X)
+#undef X
+};
+
+}  // namespace longstride

@@ -1,0 +1,91 @@
+// The Python module. Tensors cross as addresses, which the Python side has checked.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <type_traits>
+
+#include "runtime/sets.h"
+#include "runtime/team.h"
+
+namespace nb = nanobind;
+
+namespace longstride {
+namespace {
+
+struct Program {
+  const Ops* ops;
+  std::vector<Call> calls;
+};
+
+// How an argument of type T arrives from Python.
+template <class T>
+using Wire = std::conditional_t<std::is_pointer_v<T>, std::uintptr_t, T>;
+
+template <class T>
+T from_wire(Wire<T> value) {
+  return (T)value;
+}
+
+// Binds a plain struct, to be built from its fields in order.
+template <class Struct, class... Fields>
+void bind_struct(nb::module_& module, const char* name) {
+  nb::class_<Struct>(module, name).def("__init__", [](Struct* self, Wire<Fields>... fields) {
+    new (self) Struct{from_wire<Fields>(fields)...};
+  });
+}
+
+// Binds an operation as a method that appends a call to the program.
+template <class... Args>
+void bind_op(nb::class_<Program>& program, const char* name, void (*Ops::*op)(Worker&, Args...)) {
+  program.def(name, [op](Program& self, Wire<Args>... args) {
+    self.calls.emplace_back([=, kernel = self.ops->*op](Worker& worker) { kernel(worker, from_wire<Args>(args)...); });
+  });
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  module.attr("PAGE") = PAGE;
+  module.attr("SCAN_CHUNK") = SCAN_CHUNK;
+  module.attr("MAX_HEAD") = MAX_HEAD;
+
+  nb::enum_<Format>(module, "Format")
+      .value("FLOAT32", Format::FLOAT32)
+      .value("BFLOAT16", Format::BFLOAT16)
+      .value("FLOAT16", Format::FLOAT16)
+      .value("INT8", Format::INT8)
+      .value("INT6", Format::INT6)
+      .value("INT4", Format::INT4);
+
+  using Ints = std::int32_t*;
+  bind_struct<Tensor, float*, Size, Size, Size, Size>(module, "Tensor");
+  bind_struct<Norm, float*, float>(module, "Norm");
+  bind_struct<Weight, std::byte*, Size, Size, Format, bool>(module, "Weight");
+  bind_struct<Cache, std::byte*, std::byte*, Size, Size, Format>(module, "Cache");
+  bind_struct<Sequences, Ints, Ints, Size, Size, Size>(module, "Sequences");
+  bind_struct<Layout, Sequences, Size, Size, Size, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints,
+              Ints, Ints, Ints>(module, "Layout");
+
+  nb::class_<InstructionSet>(module, "InstructionSet")
+      .def_ro("name", &InstructionSet::name)
+      .def_prop_ro("panel", [](const InstructionSet& self) { return self.ops->panel; })
+      .def("weight_bytes", [](const InstructionSet& self, const Weight& w) { return self.ops->weight_bytes(w); });
+  module.def("instruction_sets", instruction_sets);
+
+  nb::class_<Program> program(module, "Program");
+  program.def("__init__", [](Program* self, const InstructionSet& set) { new (self) Program{set.ops, {}}; });
+#define X(name) bind_op(program, #name, &Ops::name);
+  LONGSTRIDE_OPS(X)
+#undef X
+
+  nb::class_<Team>(module, "Team")
+      .def(nb::init<Size, bool>())
+      .def(
+          "run", [](Team& self, const Program& program) { self.run(program.calls); },
+          nb::call_guard<nb::gil_scoped_release>());
+
+  nb::set_leak_warnings(false);  // a daemon thread may hold a team while the interpreter exits
+}
+
+}  // namespace longstride

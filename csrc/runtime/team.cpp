@@ -1,0 +1,145 @@
+#include "runtime/team.h"
+
+#include <unistd.h>
+
+#include <chrono>
+#include <stdexcept>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace longstride {
+namespace {
+
+// Spinning covers the wait at a barrier, and yielding the host's work between two steps.
+constexpr std::chrono::microseconds SPIN{20}, YIELD{2000};
+
+#ifdef __x86_64__
+void relax() { _mm_pause(); }
+
+// Gives every thread the same rounding, and flushes subnormal numbers, on which arithmetic can be 100 times slower.
+class FloatMode {
+ public:
+  FloatMode() { _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON | DENORMALS_ARE_ZERO); }
+  ~FloatMode() { _mm_setcsr(saved_); }
+
+ private:
+  static constexpr unsigned DENORMALS_ARE_ZERO = 0x40;
+  const unsigned saved_ = _mm_getcsr();
+};
+#else
+void relax() {}
+struct FloatMode {};
+#endif
+
+}  // namespace
+
+void Signal::advance() {
+  value_.fetch_add(1);
+  if (sleepers_.load() > 0) value_.notify_all();
+}
+
+void Signal::wait_past(std::uint32_t seen, bool spin) {
+  using Clock = std::chrono::steady_clock;
+  const auto start = Clock::now();
+  for (auto now = start; now - start < YIELD; now = Clock::now()) {
+    if (spin && now - start < SPIN) {
+      for (int i = 0; i < 32 && value() == seen; ++i) relax();
+    } else {
+      std::this_thread::yield();
+    }
+    if (value() != seen) return;
+  }
+  sleepers_.fetch_add(1);
+  value_.wait(seen);
+  sleepers_.fetch_sub(1);
+}
+
+void* Buffer::reserve(Size bytes) {
+  if (bytes > size_) {
+    size_ = 2 * bytes;  // what is never touched costs nothing
+    lines_.reset(new Line[size_ / sizeof(Line) + 1]);
+  }
+  return lines_.get();
+}
+
+Team::Team(Size threads, bool crowded) : count_(threads), spin_(!crowded), process_(getpid()), scratch_(threads) {
+  try {
+    for (Size index = 1; index < count_; ++index) threads_.emplace_back(&Team::serve, this, index);
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Team::~Team() {
+  if (getpid() == process_) {
+    stop();
+  } else {
+    new std::vector(std::move(threads_));  // a forked child has the handles but not the threads: it can only drop them
+  }
+}
+
+void Team::stop() {
+  calls_ = nullptr;
+  started_.advance();
+  for (auto& thread : threads_) thread.join();
+}
+
+void Team::run(const std::vector<Call>& calls) {
+  if (getpid() != process_) throw std::runtime_error("the CPU threads do not survive a fork; load the model after it");
+  if (calls.empty()) return;
+  std::lock_guard lock(turn_);
+  calls_ = &calls;
+  started_.advance();
+  execute(0);
+  if (const char* why = failure_.exchange(nullptr)) throw std::invalid_argument(why);
+}
+
+void Team::serve(Size index) {
+  for (std::uint32_t seen = 0;; ++seen) {
+    started_.wait_past(seen, spin_);
+    if (!calls_) return;
+    execute(index);
+  }
+}
+
+void Team::execute(Size index) {
+  [[maybe_unused]] FloatMode mode;
+  Worker worker{this, index, count_};
+  // The program may be freed as soon as the last barrier opens, so the loop must not look at it again.
+  for (const Call *call = calls_->data(), *end = call + calls_->size(); call != end; ++call) {
+    (*call)(worker);
+    worker.barrier();
+  }
+}
+
+void Worker::barrier() {
+  const std::uint32_t seen = team->passed_.value();
+  if (team->arrived_.fetch_add(1, std::memory_order_acq_rel) + 1 < count) {
+    return team->passed_.wait_past(seen, team->spin_);
+  }
+  team->arrived_.store(0, std::memory_order_relaxed);
+  if (team->tickets_.load(std::memory_order_relaxed)) team->tickets_.store(0, std::memory_order_relaxed);
+  team->passed_.advance();
+}
+
+Range Worker::share(Size total) const { return {total * index / count, total * (index + 1) / count}; }
+
+Size Worker::claim() { return team->tickets_.fetch_add(1, std::memory_order_relaxed); }
+
+void* Worker::scratch(Size bytes) { return team->scratch_[index].reserve(bytes); }
+
+void* Worker::shared(Size bytes) {
+  if (bytes > team->shared_.size()) {
+    barrier();  // every thread has now seen that it is too small
+    if (index == 0) team->shared_.reserve(bytes);
+    barrier();
+  }
+  return team->shared_.reserve(bytes);
+}
+
+void Worker::fail(const char* why) { team->failure_.store(why); }
+
+}  // namespace longstride

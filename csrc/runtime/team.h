@@ -1,0 +1,74 @@
+// A persistent team of threads that runs recorded programs.
+#pragma once
+
+#include <sys/types.h>
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "ops.h"
+
+namespace longstride {
+
+using Call = std::function<void(Worker&)>;
+
+// A count that threads wait on: they spin, then yield their core, then sleep.
+class Signal {
+ public:
+  std::uint32_t value() const { return value_.load(std::memory_order_acquire); }
+  void advance();
+  void wait_past(std::uint32_t seen, bool spin);
+
+ private:
+  std::atomic<std::uint32_t> value_ = 0, sleepers_ = 0;
+};
+
+// Memory that only grows, and loses its contents when it does.
+class Buffer {
+ public:
+  Size size() const { return size_; }
+  void* reserve(Size bytes);
+
+ private:
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+  std::unique_ptr<Line[]> lines_;
+  Size size_ = 0;
+};
+
+class Team {
+ public:
+  // `crowded` says that there are more threads than cores, so that spinning would keep a teammate from running.
+  Team(Size threads, bool crowded);
+  ~Team();
+
+  // Runs the calls in order on every thread, of which the caller is the first. Callers take turns.
+  void run(const std::vector<Call>& calls);
+
+ private:
+  friend struct Worker;
+  void serve(Size index);
+  void execute(Size index);
+  void stop();
+
+  const Size count_;
+  const bool spin_;
+  const pid_t process_;
+  std::mutex turn_;
+  std::vector<std::thread> threads_;
+  std::vector<Buffer> scratch_;
+  Buffer shared_;
+  const std::vector<Call>* calls_ = nullptr;  // null tells the threads to end
+  std::atomic<const char*> failure_ = nullptr;
+  alignas(128) Signal started_;
+  alignas(128) Signal passed_;
+  std::atomic<Size> arrived_ = 0;
+  alignas(128) std::atomic<Size> tickets_ = 0;
+};
+
+}  // namespace longstride

@@ -1,0 +1,30 @@
+// AVX2 with FMA and F16C: 16 registers of 8 lanes.
+#pragma once
+
+#include <immintrin.h>
+
+namespace longstride::ISA {
+
+constexpr Size LANES = 8;
+constexpr int TILE_ROWS = 6;
+
+using F = Vector<float, LANES>;
+using I = Vector<std::int32_t, LANES>;
+using U = Vector<std::uint32_t, LANES>;
+
+INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
+INLINE bool any(I mask) { return _mm256_movemask_ps(F(mask)); }
+
+template <class V>
+INLINE void pin(V& v) {
+  asm volatile("" : "+x"(v));
+}
+
+INLINE F from_halves(Vector<std::uint16_t, LANES> halves) { return _mm256_cvtph_ps(__m128i(halves)); }
+INLINE auto to_halves(F x) { return Vector<std::uint16_t, LANES>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+INLINE I multiply_bytes(I a, I b) { return I(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
+INLINE I multiply_shorts(I a, I b) { return I(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+
+}  // namespace longstride::ISA

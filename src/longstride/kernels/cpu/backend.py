@@ -1,0 +1,276 @@
+"""`Kernels` on the CPU. Each operation appends a native call to a program, which runs at once unless it is captured."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from longstride.errors import LongstrideError
+from longstride.kernels.cpu import _native
+from longstride.kernels.cpu.allocation import Arena, Pool
+from longstride.kernels.cpu.cores import allowed_cpus, usable_cores
+from longstride.kernels.cpu.recording import ABSENT, ELEMENTS, FORMATS, Recording, check, page_shapes, require
+from longstride.kernels.interface import DeltaRule, Kernels, KVCache, Norm
+from longstride.kernels.layout import Layout
+from longstride.kernels.sampling import SAMPLE_WORDS, SETTINGS_WORDS
+from longstride.kernels.weights import GROUP, Format, Weight
+
+
+def available_isas() -> list[str]:
+    """The instruction sets that this machine can run, best first."""
+    return [isa.name for isa in _native.instruction_sets()]
+
+
+def _require_heads(heads: int, shared_heads: int, *sizes: int) -> None:
+    require(0 < shared_heads <= heads and heads % shared_heads == 0, "heads in groups of equal size")
+    fit = all(0 < size <= _native.MAX_HEAD and size % 16 == 0 for size in sizes)
+    require(fit, f"head sizes that are multiples of 16, up to {_native.MAX_HEAD}")
+
+
+class CpuKernels(Kernels):
+    device = torch.device("cpu")
+    activations = torch.float32
+    page_size = _native.PAGE
+    scan_chunk = _native.SCAN_CHUNK
+    step_tokens = 256
+
+    def __init__(self, dtype: torch.dtype, threads: int | None = None, isa: str | None = None) -> None:
+        sets = {each.name: each for each in _native.instruction_sets()}
+        self.isa = next(iter(sets)) if isa is None else isa
+        if self.isa not in sets:
+            raise LongstrideError(f"this machine cannot run the instruction set {isa}; choose from {', '.join(sets)}")
+        self.threads = usable_cores() if threads is None else threads
+        require(self.threads > 0, "at least one thread")
+        require(dtype in ELEMENTS, "float32, bfloat16 or float16")
+        self.dtype = dtype
+        self.name = f"cpu ({self.isa}, {self.threads} thread{'s' * (self.threads > 1)})"
+        try:
+            self._team = _native.Team(self.threads, self.threads > allowed_cpus())
+        except RuntimeError as error:
+            raise LongstrideError(f"cannot start {self.threads} threads ({error}); lower --threads") from error
+        self._set = sets[self.isa]
+        self._arena = Arena()
+        self._pool = Pool(self._arena)
+        self._capturing = threading.Lock()
+        self._local = threading.local()  # holds the capture that this Python thread is recording
+
+    @contextmanager
+    def _record(self, in_step: bool = True) -> Iterator[Recording]:
+        captured = getattr(self._local, "recording", None) if in_step else None
+        recording = captured or Recording(self._set)
+        yield recording
+        if not captured:
+            self._team.run(recording.program)
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        require(not getattr(self._local, "recording", None), "one capture at a time")
+        recording, team = Recording(self._set, self._pool), self._team
+        with self._capturing:
+            self._local.recording = recording
+            try:
+                step()
+            finally:
+                self._local.recording = None
+        return lambda: team.run(recording.program)
+
+    # Weights
+
+    def new_weight(self, outputs: int, inputs: int, format: Format, gated: bool = False) -> Weight:
+        require(outputs > 0 and inputs > 0 and not (gated and outputs % 2), "a matrix, of even height if gated")
+        require(not (format.quantized and inputs % GROUP), f"a multiple of {GROUP} inputs in an integer format")
+        nbytes = self._set.weight_bytes(_native.Weight(0, outputs, inputs, FORMATS[format], gated))
+        return Weight(outputs, inputs, format, gated, self._arena.tensor([nbytes], torch.uint8))
+
+    def quantize(self, rows: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+        count, inputs = rows.shape
+        require(format.quantized and rows.dtype in ELEMENTS and inputs % GROUP == 0, f"floats in groups of {GROUP}")
+        codes = rows.new_empty((count, inputs), dtype=torch.int8)
+        scales = rows.new_empty((count, inputs // GROUP), dtype=torch.float16)
+        with self._record(in_step=False) as r:
+            values = r.dense(rows.contiguous(), rows.dtype, count, inputs)
+            r.program.quantize(
+                values, ELEMENTS[rows.dtype], scales.numel(), FORMATS[format], codes.data_ptr(), scales.data_ptr()
+            )
+        return codes, scales
+
+    def pack(self, weight: Weight, start: int, values: Tensor, scales: Tensor | None = None) -> None:
+        count = len(values)
+        require(0 <= start <= weight.outputs - count, "rows inside the matrix")
+        require((scales is not None) == weight.format.quantized, "scales with an integer format, and only then")
+        with self._record(in_step=False) as r:
+            r.program.pack(
+                r.weight(weight),
+                start,
+                count,
+                r.dense(values.contiguous(), weight.format.dtype, count, weight.inputs),
+                0 if scales is None else r.dense(scales.contiguous(), torch.float16, count, weight.inputs // GROUP),
+            )
+
+    def unpack(self, weight: Weight) -> Tensor:
+        with self._record(in_step=False) as r:
+            out = r.result(weight.outputs, weight.inputs)
+            r.program.unpack(r.weight(weight), r.tensor(out, *out.shape))
+        return out
+
+    def new_kv_cache(self, pages: int, heads: int, head_size: int) -> KVCache:
+        _require_heads(heads, heads, head_size)
+        keys, values = (
+            self._arena.tensor([pages, *shape], self.dtype) for shape in page_shapes(self._set, heads, head_size)
+        )
+        return KVCache(keys, values, heads)
+
+    # The step
+
+    def locate(self, layout: Layout) -> None:
+        with self._record() as r:
+            r.program.locate(r.layout(layout))
+
+    def embed(self, table: Weight, layout: Layout) -> Tensor:
+        with self._record() as r:
+            out = r.result(layout.max_tokens, table.inputs)
+            r.program.embed(r.weight(table), r.layout(layout), r.tensor(out, *out.shape))
+        return out
+
+    def select(self, stream: Tensor, layout: Layout) -> Tensor:
+        width = stream.shape[-1]
+        with self._record() as r:
+            out = r.result(layout.max_outputs, width)
+            r.program.select(r.tensor(stream, layout.max_tokens, width), r.layout(layout), r.tensor(out, *out.shape))
+        return out
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Weight,
+        live: Tensor,
+        *,
+        norm: Norm | None = None,
+        add_to: Tensor | None = None,
+        logits: bool = False,
+    ) -> Tensor:
+        rows, width = len(x), weight.outputs // 2 if weight.gated else weight.outputs
+        require(weight.bias is None or not weight.gated, "no bias on a gated matrix")
+        with self._record() as r:
+            out = r.result(rows, width) if add_to is None else add_to
+            r.program.linear(
+                r.tensor(x, rows, weight.inputs),
+                r.norm(norm, weight.inputs),
+                r.weight(weight),
+                0 if weight.bias is None else r.dense(weight.bias, torch.float32, width),
+                r.dense(live, torch.int32, 1),
+                rows,
+                add_to is not None,
+                r.tensor(out, rows, width),
+            )
+        return out
+
+    def rotary(self, frequencies: Tensor, scale: float, layout: Layout) -> Tensor:
+        with self._record() as r:
+            out = r.result(layout.max_tokens, 2, len(frequencies))
+            address = r.dense(frequencies, torch.float32, len(frequencies))
+            r.program.rotary(address, scale, r.layout(layout), r.tensor(out, *out.shape))
+        return out
+
+    def rotate_and_store(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: tuple[Norm, Norm] | None,
+        rotary: Tensor,
+        cache: KVCache,
+        layout: Layout,
+    ) -> Tensor:
+        tokens, (_, heads, size), frequencies = layout.max_tokens, q.shape, rotary.shape[-1]
+        _require_heads(heads, cache.heads, size)
+        require(2 * frequencies <= size, "at most one frequency for two dimensions of a head")
+        q_norm, k_norm = norms or (None, None)
+        with self._record() as r:
+            out = r.result(tokens, heads, size)
+            r.program.rotate_and_store(
+                r.tensor(q, tokens, heads, size),
+                r.tensor(k, tokens, cache.heads, size),
+                r.tensor(v, tokens, cache.heads, size),
+                r.norm(q_norm, size),
+                r.norm(k_norm, size),
+                r.tensor(rotary, tokens, 2, frequencies),
+                r.cache(cache, size),
+                r.layout(layout),
+                r.tensor(out, *out.shape),
+            )
+        return out
+
+    def attend(self, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None = None) -> Tensor:
+        tokens, (_, heads, size) = layout.max_tokens, q.shape
+        _require_heads(heads, cache.heads, size)
+        with self._record() as r:
+            out = r.result(tokens, heads, size)
+            r.program.attend(
+                r.tensor(q, *out.shape),
+                ABSENT if gate is None else r.tensor(gate, *out.shape),
+                r.cache(cache, size),
+                scale,
+                r.layout(layout),
+                r.tensor(out, *out.shape),
+            )
+        return out.flatten(1)
+
+    def convolve(self, x: Tensor, taps: Tensor, state: Tensor, layout: Layout) -> Tensor:
+        channels = x.shape[-1]
+        with self._record() as r:
+            out = r.result(layout.max_tokens, channels)
+            r.program.convolve(
+                r.tensor(x, *out.shape),
+                r.dense(taps, torch.float32, 4, channels),
+                r.tensor(state, max(len(state), layout.sequences.slots), 3, channels),
+                r.layout(layout),
+                r.tensor(out, *out.shape),
+            )
+        return out
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        z: Tensor,
+        a: Tensor,
+        b: Tensor,
+        rule: DeltaRule,
+        state: Tensor,
+        layout: Layout,
+    ) -> Tensor:
+        tokens, (_, key_heads, key_size), (_, heads, size) = layout.max_tokens, k.shape, v.shape
+        _require_heads(heads, key_heads, key_size, size)
+        slots = max(len(state), layout.sequences.slots)
+        check(state, torch.float32, (slots, heads, key_size, size))
+        require(state.stride()[2:] == (size, 1), "each head's state to be contiguous")
+        with self._record() as r:
+            out = r.result(tokens, heads, size)
+            r.program.delta_rule(
+                r.tensor(q, tokens, key_heads, key_size),
+                r.tensor(k, tokens, key_heads, key_size),
+                r.tensor(v, *out.shape),
+                r.tensor(z, *out.shape),
+                r.tensor(a[..., None], tokens, heads, 1),
+                r.tensor(b[..., None], tokens, heads, 1),
+                r.dense(rule.decay_rate, torch.float32, heads),
+                r.dense(rule.decay_bias, torch.float32, heads),
+                r.norm(rule.norm, size),
+                r.tensor(state.flatten(2), slots, heads, key_size * size),
+                r.layout(layout),
+                r.tensor(out, *out.shape),
+            )
+        return out.flatten(1)
+
+    def sample(self, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
+        require(logits.shape[-1] > 0, "a vocabulary")
+        with self._record() as r:
+            r.program.sample(
+                r.tensor(logits, max(len(logits), layout.max_outputs), logits.shape[-1]),
+                r.dense(settings, torch.int32, max(len(settings), layout.sequences.slots), SETTINGS_WORDS),
+                r.layout(layout),
+                r.dense(samples, torch.int32, max(len(samples), layout.max_outputs), SAMPLE_WORDS),
+            )
