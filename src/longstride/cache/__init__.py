@@ -1,0 +1,1 @@
+"""What requests keep between steps: KV pages and recurrent states."""

@@ -1,0 +1,46 @@
+"""config.json, read with checks that name the key at fault."""
+
+from typing import Any
+
+from longstride.checkpoint.source import Source
+from longstride.errors import LongstrideError
+
+
+class Config:
+    """A model's settings. Those of a multimodal model's text part lie over the top level's. Null counts as absent."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        text = values.get("text_config")
+        levels = [values, text] if isinstance(text, dict) else [values]
+        self.values = {key: value for level in levels for key, value in level.items() if value is not None}
+        if values.get("tie_word_embeddings") is not None:  # the head belongs to the outer model
+            self.values["tie_word_embeddings"] = values["tie_word_embeddings"]
+
+    @classmethod
+    def read(cls, source: Source) -> "Config":
+        source.require("config.json")
+        return cls(source.json("config.json"))
+
+    def size(self, key: str, default: int | None = None, multiple_of: int = 1) -> int:
+        value = self.values.get(key, default)
+        if type(value) is not int or value <= 0 or value % multiple_of:
+            raise self.refuse(key, "a positive " + (f"multiple of {multiple_of}" if multiple_of > 1 else "integer"))
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.values.get(key, default)
+        if not isinstance(value, int | float) or not value > 0:
+            raise self.refuse(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(self.values.get(key, default))
+
+    def expect(self, key: str, *supported: object) -> None:
+        """Refuses a setting that would change the maths in a way that is not implemented."""
+        if key in self.values and self.values[key] not in supported:
+            raise self.refuse(key, " or ".join(map(repr, supported)))
+
+    def refuse(self, key: str, wanted: str) -> LongstrideError:
+        found = f"has {key} = {self.values[key]!r}" if key in self.values else f"lacks {key}"
+        return LongstrideError(f"config.json {found}, where Longstride needs {wanted}; mend it or use another model")

@@ -1,0 +1,1 @@
+"""One short file a model family, built from shared layers."""

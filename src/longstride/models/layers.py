@@ -1,0 +1,128 @@
+"""The layers that families share. Each normalises the residual stream, and adds its result to it."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from longstride.cache.storage import Cache, CacheSpec
+from longstride.checkpoint.config import Config
+from longstride.checkpoint.loader import Loader
+from longstride.kernels.interface import DeltaRule, Kernels, Norm
+from longstride.kernels.layout import Layout
+
+
+@dataclass(frozen=True)
+class Step:
+    """What every layer of one forward pass shares."""
+
+    kernels: Kernels
+    layout: Layout
+    cache: Cache
+    rotary: Tensor
+
+
+class Layer(Protocol):
+    def __call__(self, stream: Tensor, step: Step) -> None: ...
+
+
+class Builder:
+    """What layers are built from. A family whose norms scale by 1 + weight sets `norm_offset` to 1."""
+
+    def __init__(self, config: Config, loader: Loader, norm_offset: float = 0) -> None:
+        config.expect("hidden_act", "silu", "swish")
+        self.config = config
+        self.loader = loader
+        self.cache = CacheSpec()
+        self.hidden = config.size("hidden_size")
+        self.eps = config.number("rms_norm_eps", 1e-6)
+        self._norm_offset = norm_offset
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        return Norm(self.loader.small(f"{name}.weight", size or self.hidden) + self._norm_offset, self.eps)
+
+    def head_size(self, key: str, default: int | None = None) -> int:
+        size = self.config.size(key, default, multiple_of=16)
+        if size > 256:
+            raise self.config.refuse(key, "at most 256")
+        return size
+
+
+class FeedForward:
+    def __init__(self, build: Builder, layer: str) -> None:
+        build.config.expect("mlp_bias", False)
+        name, width = f"{layer}.mlp", build.config.size("intermediate_size")
+        self.norm = build.norm(f"{layer}.post_attention_layernorm")
+        self.up = build.loader.matrix({f"{name}.gate_proj": width, f"{name}.up_proj": width}, build.hidden, gated=True)
+        self.down = build.loader.matrix({f"{name}.down_proj": build.hidden}, width)
+
+    def __call__(self, stream: Tensor, step: Step) -> None:
+        kernels, live = step.kernels, step.layout.live_tokens
+        kernels.linear(kernels.linear(stream, self.up, live, norm=self.norm), self.down, live, add_to=stream)
+
+
+class Attention:
+    """Grouped-query attention. In a `gated` one, each head's query is followed by the gate of its output."""
+
+    def __init__(self, build: Builder, layer: str, size: int, *, qk_norm: bool = False, gated: bool = False) -> None:
+        config, name = build.config, f"{layer}.self_attn"
+        kv_heads = config.size("num_key_value_heads", config.size("num_attention_heads"))
+        heads = config.size("num_attention_heads", multiple_of=kv_heads)
+        bias = config.flag("attention_bias")
+        self.size, self.heads, self.gated = size, heads, gated
+        self.widths = [heads * size * (2 if gated else 1), kv_heads * size, kv_heads * size]
+        parts = {f"{name}.{part}_proj": width for part, width in zip("qkv", self.widths, strict=True)}
+
+        self.norm = build.norm(f"{layer}.input_layernorm")
+        self.qkv = build.loader.matrix(parts, build.hidden, bias=bias)
+        self.qk_norms = (build.norm(f"{name}.q_norm", size), build.norm(f"{name}.k_norm", size)) if qk_norm else None
+        self.out = build.loader.matrix({f"{name}.o_proj": build.hidden}, heads * size, bias=bias)
+        self.kv = build.cache.add_kv(kv_heads, size)
+
+    def __call__(self, stream: Tensor, step: Step) -> None:
+        kernels, layout, cache = step.kernels, step.layout, step.cache.kv[self.kv]
+        q, k, v = kernels.linear(stream, self.qkv, layout.live_tokens, norm=self.norm).split_with_sizes(self.widths, 1)
+        q, k, v = _heads(q, self.heads), _heads(k, cache.heads), _heads(v, cache.heads)
+        gate = q[..., self.size :] if self.gated else None
+        q = kernels.rotate_and_store(q[..., : self.size], k, v, self.qk_norms, step.rotary, cache, layout)
+        attended = kernels.attend(q, cache, self.size**-0.5, layout, gate)
+        kernels.linear(attended, self.out, layout.live_tokens, add_to=stream)
+
+
+class GatedDeltaNet:
+    def __init__(self, build: Builder, layer: str) -> None:
+        config, loader, name = build.config, build.loader, f"{layer}.linear_attn"
+        config.expect("linear_conv_kernel_dim", 4)
+        self.key_heads = config.size("linear_num_key_heads")
+        self.value_heads = heads = config.size("linear_num_value_heads", multiple_of=self.key_heads)
+        key_size, value_size = build.head_size("linear_key_head_dim"), build.head_size("linear_value_head_dim")
+        self.qkv_widths = [self.key_heads * key_size, self.key_heads * key_size, heads * value_size]
+        channels = sum(self.qkv_widths)
+        widths = {"qkv": channels, "z": heads * value_size, "a": heads, "b": heads}
+        self.widths = list(widths.values())
+
+        self.norm = build.norm(f"{layer}.input_layernorm")
+        self.project = loader.matrix({f"{name}.in_proj_{part}": width for part, width in widths.items()}, build.hidden)
+        self.taps = loader.small(f"{name}.conv1d.weight", channels, 1, 4)[:, 0].T.contiguous()
+        self.rule = DeltaRule(
+            decay_rate=loader.small(f"{name}.A_log", heads).exp(),
+            decay_bias=loader.small(f"{name}.dt_bias", heads),
+            norm=Norm(loader.small(f"{name}.norm.weight", value_size), build.eps),  # never offset
+        )
+        self.out = loader.matrix({f"{name}.out_proj": build.hidden}, heads * value_size)
+        self.window = build.cache.add_state(3, channels)
+        self.memory = build.cache.add_state(heads, key_size, value_size)
+
+    def __call__(self, stream: Tensor, step: Step) -> None:
+        kernels, layout, states = step.kernels, step.layout, step.cache.states
+        projected = kernels.linear(stream, self.project, layout.live_tokens, norm=self.norm)
+        qkv, z, a, b = projected.split_with_sizes(self.widths, 1)
+        q, k, v = kernels.convolve(qkv, self.taps, states[self.window], layout).split_with_sizes(self.qkv_widths, 1)
+        q, k = _heads(q, self.key_heads), _heads(k, self.key_heads)
+        v, z = _heads(v, self.value_heads), _heads(z, self.value_heads)
+        read = kernels.delta_rule(q, k, v, z, a, b, self.rule, states[self.memory], layout)
+        kernels.linear(read, self.out, layout.live_tokens, add_to=stream)
+
+
+def _heads(x: Tensor, count: int) -> Tensor:
+    return x.view(len(x), count, -1)

@@ -1,0 +1,27 @@
+"""Dense Qwen3.5 and Qwen3.6: Gated DeltaNet layers, with gated attention in every few."""
+
+from longstride.checkpoint.config import Config
+from longstride.checkpoint.loader import Loader
+from longstride.models.decoder import Decoder
+from longstride.models.layers import Attention, Builder, GatedDeltaNet, Layer
+from longstride.models.rope import read_rope
+
+LINEAR, FULL = "linear_attention", "full_attention"
+
+
+def build(config: Config, loader: Loader) -> Decoder:
+    config.expect("attn_output_gate", True)
+    builder = Builder(config, loader, norm_offset=1)
+    size = builder.head_size("head_dim", 256)
+    count, interval = config.size("num_hidden_layers"), config.size("full_attention_interval", 4)
+    kinds = config.values.get("layer_types", [LINEAR if (i + 1) % interval else FULL for i in range(count)])
+    if not isinstance(kinds, list) or len(kinds) != count or any(kind not in (LINEAR, FULL) for kind in kinds):
+        raise config.refuse("layer_types", f"{LINEAR} or {FULL} for each of {count} layers")
+
+    def mixer(index: int, name: str) -> Layer:
+        if kinds[index] == LINEAR:
+            return GatedDeltaNet(builder, name)
+        return Attention(builder, name, size, qk_norm=True, gated=True)
+
+    # The mrope settings share out frequencies among position axes. Text has equal axes, so they change nothing.
+    return Decoder(builder, read_rope(config, size, share=0.25), mixer)

@@ -1,0 +1,55 @@
+"""Rotary frequencies, with the long-context scalings that Llama and Qwen models use."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from longstride.checkpoint.config import Config
+
+
+class Rope(NamedTuple):
+    frequencies: Tensor
+    scale: float = 1.0
+    context: int = 0  # the length that a scaling reaches, which a config's max_position_embeddings may not count
+
+
+def read_rope(config: Config, head_size: int, share: float = 1.0) -> Rope:
+    """`share` is the part of a head that turns, where the config does not say."""
+    key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    nested = config.values.get(key, {})
+    if not isinstance(nested, dict):
+        raise config.refuse(key, "an object")
+    rope = Config({"rope_type": nested.get("type")} | config.values | nested)
+    rope.expect("rope_type", "default", "linear", "llama3", "yarn")
+    turned = int(head_size * rope.number("partial_rotary_factor", share))
+    if not 0 < turned <= head_size or turned % 2:
+        raise rope.refuse("partial_rotary_factor", "an even number of a head's dimensions")
+    theta = rope.number("rope_theta", 1e4)
+    frequencies = 1.0 / theta ** (torch.arange(0, turned, 2, dtype=torch.float32) / turned)
+
+    kind = rope.values.get("rope_type", "default")
+    if kind == "default":
+        return Rope(frequencies)
+    factor = rope.number("factor")
+    if kind == "linear":
+        return Rope(frequencies / factor)
+
+    # Both of the others slow down the pairs that turned only a few times in the trained context, and keep the rest.
+    trained = rope.size("original_max_position_embeddings", rope.size("max_position_embeddings"))
+    if kind == "llama3":
+        few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        slowed = ((many - trained * frequencies / math.tau) / (many - few)).clamp(0, 1)
+        return Rope(frequencies.lerp(frequencies / factor, slowed))
+
+    rope.expect("mscale_all_dim", 0)
+    rope.expect("truncate", True)
+    first, last = (
+        turned / 2 * math.log(trained / (turns * math.tau), theta)
+        for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
+    )
+    first, last = max(math.floor(first), 0), min(math.ceil(last), turned - 1)
+    slowed = ((torch.arange(turned // 2) - first) / max(last - first, 1e-3)).clamp(0, 1)
+    scale = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return Rope(frequencies.lerp(frequencies / factor, slowed), scale, int(trained * factor))
