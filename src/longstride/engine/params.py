@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 from longstride.errors import RequestError
 from longstride.kernels.sampling import MAX_TOP_LOGPROBS
@@ -50,7 +51,7 @@ class SamplingParams:
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if self.stop and isinstance(self.stop, str) else tuple(self.stop or ())
 
-    def _check(self, name: str, kind: type, low: float, high: float) -> None:
+    def _check(self, name: str, kind: Any, low: float, high: float) -> None:
         value = getattr(self, name)
         if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high):
             span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"

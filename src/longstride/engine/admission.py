@@ -1,0 +1,86 @@
+"""Checks a prompt and its parameters against the model, and makes a request of them."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from longstride.engine.params import SamplingParams
+from longstride.engine.request import Request
+from longstride.errors import LongstrideError, RequestError
+from longstride.kernels.sampling import SETTINGS
+
+OFF: dict[str, float] = {
+    "temperature": 1,
+    "top_k": 0,
+    "top_p": 1,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+}
+COLDEST = 1e-5  # a lower temperature is greedy, so that scores cannot overflow
+
+
+class Defaults:
+    """What a checkpoint says about sampling and stopping."""
+
+    def __init__(self, config: dict[str, Any], generation: dict[str, Any], extra_stop_tokens: Iterable[int]) -> None:
+        stated = {name: generation[name] for name in OFF if generation.get(name) is not None}
+        if generation.get("do_sample") is False:
+            stated["temperature"] = 0
+        ends = list(extra_stop_tokens)
+        for value in (config.get("eos_token_id"), generation.get("eos_token_id")):
+            ends += value if isinstance(value, list) else [] if value is None else [value]
+        try:
+            SamplingParams(**stated, stop_token_ids=ends)
+        except RequestError as error:
+            raise LongstrideError(f"the model's defaults are wrong: {error}; mend generation_config.json") from None
+        self.sampling = OFF | stated
+        self.end_tokens = frozenset(ends)
+
+
+def new_request(
+    prompt: Sequence[int], params: SamplingParams, defaults: Defaults, context: int, vocabulary: int
+) -> Request:
+    if len(prompt) == 0:
+        raise RequestError("the prompt is empty; send at least one token")
+    if len(prompt) >= context:
+        raise RequestError(
+            f"the prompt has {len(prompt)} tokens, and the context holds {context} with the answer; "
+            "shorten the prompt or raise --context-length"
+        )
+    tokens = _token_ids(prompt, "the prompt", vocabulary)
+    stop_tokens = frozenset(_token_ids(params.stop_token_ids or (), "stop_token_ids", vocabulary))
+
+    values = {
+        name: value if getattr(params, name) is None else getattr(params, name)
+        for name, value in defaults.sampling.items()
+    }
+    if values["temperature"] < COLDEST:
+        values["temperature"] = 0
+    if not 0 < values["top_k"] < vocabulary:
+        values["top_k"] = 0
+    logprobs = max((count for count in (params.logprobs, params.prompt_logprobs) if count is not None), default=-1)
+    values["logprobs"] = min(logprobs, vocabulary)
+    seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
+    values["seed_high"], values["seed_low"] = divmod(seed, 2**32)
+
+    return Request(
+        tokens=tokens,
+        prompt_length=len(tokens),
+        max_length=min(context, len(tokens) + (params.max_tokens or context)),
+        params=params,
+        settings=np.array([tuple(values[name] for name in SETTINGS.names or ())], SETTINGS).view(np.int32),
+        stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | defaults.end_tokens,
+        next_output=len(tokens) - 1 if params.prompt_logprobs is None else 0,
+    )
+
+
+def _token_ids(ids: Sequence[int], where: str, vocabulary: int) -> list[int]:
+    for token in ids:
+        if isinstance(token, bool) or not isinstance(token, int | Integral) or not 0 <= token < vocabulary:
+            raise RequestError(f"{where} holds {token!r}, which is not a token id from 0 to {vocabulary - 1}")
+    return list(map(int, ids))

@@ -1,0 +1,91 @@
+"""Decides, before any weight is read, how much the engine will hold."""
+
+import logging
+from dataclasses import dataclass
+
+from longstride.cache.storage import CacheSpec
+from longstride.engine.options import EngineOptions
+from longstride.errors import LongstrideError
+from longstride.kernels.interface import Kernels
+
+log = logging.getLogger("longstride")
+
+DEFAULT_SLOTS = 64
+
+
+@dataclass(frozen=True)
+class Capacity:
+    context: int
+    slots: int
+    pages: int
+    page_size: int
+    step_tokens: int
+    step_outputs: int
+    prompt_grid: int  # prompts are cut at its multiples
+    tiers: tuple[int, ...]
+
+
+def plan_capacity(
+    options: EngineOptions, kernels: Kernels, spec: CacheSpec, max_context: int, weights: int
+) -> Capacity:
+    """A default is lowered, with a notice, to what fits. A value that the user gave is met or refused."""
+    context = options.context_length or max_context
+    if context > max_context:
+        raise LongstrideError(f"--context-length {context} is past the model's limit; use at most {max_context}")
+    slots, pages = _fit_memory(options, kernels, spec, context, weights)
+    if (tokens := min(pages * kernels.page_size, options.max_total_tokens or context)) < context:
+        if options.context_length:
+            raise LongstrideError(
+                f"--context-length {context} is more than the {tokens} tokens that the KV cache holds; "
+                "lower it, or raise --max-total-tokens or --mem-fraction-static"
+            )
+        log.warning("context lowered from %d to %d tokens, which is what the KV cache holds", context, tokens)
+        context = tokens
+
+    grid = kernels.scan_chunk if spec.states else 1
+    step_tokens = min(options.chunked_prefill_size or kernels.step_tokens, slots * context)
+    if step_tokens < min(grid, slots * context):
+        log.warning("--chunked-prefill-size raised to %d, the scan chunk: a prompt cut finer would change bits", grid)
+        step_tokens = grid
+    sizes = options.cudagraph_capture_sizes or [2**power for power in range(step_tokens.bit_length())]
+    tiers = tuple(sorted({min(size, step_tokens) for size in (*sizes, step_tokens)}))
+    step_outputs = slots + max(grid, 32)  # every request's next token, and a piece of a prompt being scored
+    return Capacity(context, slots, pages, kernels.page_size, step_tokens, step_outputs, grid, tiers)
+
+
+def _fit_memory(
+    options: EngineOptions, kernels: Kernels, spec: CacheSpec, context: int, weights: int
+) -> tuple[int, int]:
+    """The numbers of slots and pages."""
+    free = kernels.memory().free
+    room = int(free * options.mem_fraction_static) - weights
+    page_size = kernels.page_size
+    page_bytes = max(1, spec.token_bytes(kernels.dtype)) * page_size
+    slot_bytes = spec.slot_bytes() + 4 * context + 4 * -(-context // page_size)
+    if room < slot_bytes + page_bytes:
+        smaller = "a smaller model" if options.quantization == "int4" else "--quantization int8 or int4"
+        raise LongstrideError(
+            f"too little memory: the model needs {size(weights + slot_bytes + page_bytes)}, and --mem-fraction-static "
+            f"{options.mem_fraction_static} allows {size(room + weights)} of the {size(free)} free on {kernels.device}; "
+            f"raise it, free some memory, or use {smaller}"
+        )
+
+    most_slots = (room - page_bytes) // slot_bytes
+    slots = options.max_running_requests or max(1, min(DEFAULT_SLOTS, most_slots // 2))
+    if slots > most_slots:
+        raise LongstrideError(f"too little memory for --max-running-requests {slots}; use fewer than {most_slots + 1}")
+    if options.max_running_requests is None and slots < DEFAULT_SLOTS:
+        log.warning("running requests limited to %d, whose states take half of the cache's memory", slots)
+
+    most_pages = (room - slots * slot_bytes) // page_bytes
+    pages = -(-options.max_total_tokens // page_size) if options.max_total_tokens else most_pages
+    pages = min(pages, slots * -(-context // page_size))
+    if pages > most_pages:
+        raise LongstrideError(
+            f"too little memory for --max-total-tokens {options.max_total_tokens}; use at most {most_pages * page_size}"
+        )
+    return slots, pages
+
+
+def size(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"

@@ -1,0 +1,49 @@
+"""A request's progress, and what a step reports about it."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longstride.engine.params import SamplingParams
+
+FinishReason = Literal["stop", "length"]
+
+
+class TokenLogprobs(NamedTuple):
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens, best first
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: list[int]  # the prompt, then the generated tokens that the host has seen
+    prompt_length: int
+    max_length: int
+    params: SamplingParams
+    settings: NDArray[np.int32]  # its `sampling.SETTINGS` record
+    stop_tokens: frozenset[int]
+    next_output: int  # the first position whose logits no launched step computes
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    finished: bool = False
+
+    # Held while it runs.
+    slot: int = -1
+    pages: list[int] = field(default_factory=list)
+    computed: int = 0  # the tokens that launched steps put into the cache
+
+    @property
+    def length(self) -> int:
+        """Its tokens on the device once the launched steps end."""
+        return max(self.prompt_length, self.next_output + 1)
+
+
+class Update(NamedTuple):
+    """One generated token."""
+
+    request: Request
+    token: int
+    logprobs: TokenLogprobs | None
+    finish_reason: FinishReason | None

@@ -1,0 +1,102 @@
+"""From a checkpoint to a runner whose every tier is captured."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from longstride.checkpoint.config import Config
+from longstride.checkpoint.loader import Loader
+from longstride.checkpoint.source import Source
+from longstride.checkpoint.tensors import DummyTensors, StoredTensors
+from longstride.engine.capacity import Capacity, plan_capacity, size
+from longstride.engine.options import EngineOptions
+from longstride.engine.runner import Runner
+from longstride.errors import LongstrideError
+from longstride.kernels.cpu.cores import usable_cores
+from longstride.kernels.interface import Kernels
+from longstride.kernels.select import select_kernels
+from longstride.models.decoder import Decoder
+from longstride.models.registry import SKIPPED, find_family
+
+log = logging.getLogger("longstride")
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+Backend = Callable[[torch.dtype], Kernels]
+
+
+class Started(NamedTuple):
+    model: Decoder
+    weight_bytes: int
+    capacity: Capacity
+    runner: Runner
+
+
+def start(source: Source, config: Config, options: EngineOptions, backend: Backend | None) -> Started:
+    family = find_family(config)
+    stored = config.values.get("dtype") or config.values.get("torch_dtype")
+    dtype = DTYPES.get(str(stored) if options.dtype == "auto" else options.dtype, torch.bfloat16)
+    phases: dict[str, float] = {}
+
+    with _torch_threads(options.threads or usable_cores()), _explaining_out_of_memory():
+        with _timed(phases, "device"):
+            kernels = backend(dtype) if backend else select_kernels(options.device, dtype, options.threads)
+        with _timed(phases, "files"):
+            tensors = DummyTensors(kernels.device) if options.load_format == "dummy" else StoredTensors(source)
+            # A dry run finds a wrong tensor or a lack of memory before any time goes into reading.
+            survey = Loader(kernels, tensors, options.quantization, dry=True)
+            outline = family(config, survey)
+            tensors.check(survey.wanted, SKIPPED + outline.skipped)
+            capacity = plan_capacity(options, kernels, outline.cache_spec, outline.max_context, survey.nbytes)
+        with _timed(phases, "weights"):
+            model = family(config, Loader(kernels, tensors, options.quantization))
+        with _timed(phases, "compile and capture"):
+            runner = Runner(kernels, model, capacity, options.enforce_eager)
+
+    log.info(
+        "%s on %s: %s of %s weights, context %d, KV cache of %d tokens, %d requests at once",
+        source.name,
+        kernels.name,
+        size(survey.nbytes),
+        options.quantization or str(dtype).removeprefix("torch."),
+        capacity.context,
+        capacity.pages * capacity.page_size,
+        capacity.slots,
+    )
+    log.info("start-up: %s", ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in phases.items()))
+    return Started(model, survey.nbytes, capacity, runner)
+
+
+@contextmanager
+def _timed(phases: dict[str, float], phase: str) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    phases[phase] = time.perf_counter() - began
+
+
+@contextmanager
+def _torch_threads(limit: int) -> Iterator[None]:
+    """torch does not see a CPU quota. Only loading computes with it, so the caller's setting is put back."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(before, limit))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def _explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error).lower():
+            raise
+        raise LongstrideError(
+            "ran out of memory while starting; lower --mem-fraction-static or --chunked-prefill-size, "
+            "or use --quantization"
+        ) from None

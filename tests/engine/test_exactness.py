@@ -1,0 +1,123 @@
+"""A request's tokens and log-probabilities equal those of its solo run, bit for bit."""
+
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from longstride.engine.params import SamplingParams
+from longstride.kernels.layout import Row
+from tests.backends import ISAS, TRITON, TRITON_ON_CARD
+from tests.checkpoints import write_checkpoint
+from tests.engines import answers, new_engine, random_prompt
+from tests.kernels.harness import same_bits
+
+WIDE = {"vocab_size": 1000, "hidden_size": 192, "intermediate_size": 416, "head_dim": 64, "linear_key_head_dim": 32}
+CONTEXT = 704
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    made = {family: tmp_path_factory.mktemp(family) for family in ("llama", "qwen3_5")}
+    write_checkpoint(made["llama"], "llama", hidden_size=96, num_attention_heads=6)
+    write_checkpoint(made["qwen3_5"], "qwen3_5", layer_types=["linear_attention", "full_attention"] * 2, **WIDE)
+    return made
+
+
+lengths = st.one_of(st.integers(1, 70), st.sampled_from([15, 16, 17, 63, 64, 65, 129, 250, 500, 640]))
+jobs = st.tuples(
+    st.builds(random_prompt, lengths, st.integers(0, 99)),
+    st.builds(
+        SamplingParams,
+        max_tokens=st.integers(1, 40),
+        temperature=st.sampled_from([0, 0.6, 1.3]),
+        top_k=st.sampled_from([None, 1, 20]),
+        top_p=st.sampled_from([None, 0.8]),
+        min_p=st.sampled_from([None, 0.1]),
+        repetition_penalty=st.sampled_from([None, 1.3]),
+        presence_penalty=st.sampled_from([None, 0.5]),
+        frequency_penalty=st.sampled_from([None, 0.4]),
+        seed=st.integers(0, 2**64 - 1),
+        stop_token_ids=st.sampled_from([None, range(10)]),
+        logprobs=st.integers(0, 3),
+        prompt_logprobs=st.sampled_from([None, None, 1]),
+    ),
+)
+deployments = st.fixed_dictionaries(
+    {
+        "threads": st.integers(1, 3),
+        "in_flight": st.integers(1, 2),
+        "enforce_eager": st.booleans(),
+        "chunked_prefill_size": st.sampled_from([7, 64, 100, 512]),
+        "cudagraph_capture_sizes": st.sampled_from([[1, 2, 4, 8], [6, 12, 24, 36], [512]]),
+        "max_running_requests": st.sampled_from([8, 3]),
+        "max_total_tokens": st.sampled_from([None, CONTEXT]),
+    }
+)
+
+
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize(
+    ("family", "dtype", "quantization"),
+    [
+        ("qwen3_5", "bfloat16", None),
+        ("qwen3_5", "float32", None),
+        ("qwen3_5", "bfloat16", "int4"),
+        ("llama", "float16", None),
+        ("llama", "bfloat16", "int8"),
+    ],
+)
+def test_batch_chunks_capture_overlap_and_threads_change_no_bit(folders, backend, family, dtype, quantization):
+    model = {"dtype": dtype, "quantization": quantization, "context_length": CONTEXT}
+    plain = new_engine(folders[family], backend, threads=1, in_flight=1, chunked_prefill_size=1024, **model)
+
+    @settings(max_examples=12, phases=[Phase.generate])
+    @given(deployments, st.lists(st.tuples(jobs, st.integers(0, 12)), min_size=3, max_size=10))
+    def check(deployment, traffic):
+        work, arrivals = zip(*traffic, strict=True)
+        engine = new_engine(folders[family], backend, **deployment, **model)
+        assert answers(engine, work, arrivals) == [answers(plain, [job])[0] for job in work]
+        assert engine.scheduler.pages.available == engine.capacity.pages
+        assert engine.scheduler.slots.available == engine.capacity.slots
+
+    check()
+
+
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_a_preempted_request_resumes_with_the_same_bits(folders, backend, in_flight):
+    params = [SamplingParams(max_tokens=150, seed=i, logprobs=2, frequency_penalty=0.2) for i in range(4)]
+    work = [(random_prompt(30 + 20 * i, i), params[i]) for i in range(4)]
+    tight = new_engine(folders["qwen3_5"], backend, in_flight=in_flight, dtype="bfloat16", max_total_tokens=384)
+    admissions = []
+    launch = tight.runner.launch
+    tight.runner.launch = lambda batch: admissions.extend(batch.admitted) or launch(batch)
+
+    assert answers(tight, work) == answers(new_engine(folders["qwen3_5"], backend, dtype="bfloat16"), work)
+    assert len(admissions) > len(work)
+
+
+@pytest.mark.parametrize("backend", [*ISAS, TRITON])
+def test_a_full_capture_replayed_with_five_rows_leaves_other_slots_alone(tmp_path, backend):
+    write_checkpoint(tmp_path, "qwen3_5")
+    live, idle = [5, 0, 7, 2, 3], [1, 4, 6]
+    results = []
+    for eager in (False, True):
+        engine = new_engine(tmp_path, backend, enforce_eager=eager, cudagraph_capture_sizes=[8], context_length=64)
+        runner = engine.runner
+        for slot in range(8):
+            engine.submit(engine.new_request(random_prompt(2 + slot, slot), SamplingParams(seed=slot, logprobs=3)))
+        while len(engine.scheduler.running) < 8 or engine.scheduler.running[-1].computed < 10:
+            engine.step()  # the last of these is a step of eight rows
+        requests = {request.slot: request for request in engine.scheduler.running}
+        idle_pages = [page for slot in idle for page in requests[slot].pages]
+
+        def snapshot(runner=runner, idle_pages=idle_pages):
+            kv = [part[idle_pages] for cache in runner.cache.kv for part in (cache.keys, cache.values)]
+            return [*kv, *(table[idle] for table in (*runner.cache.states, runner.sequences.tokens))]
+
+        before = snapshot()
+        samples = runner.run([Row(slot, requests[slot].computed, 1, 2 + slot, 1) for slot in live])()
+        assert all(map(same_bits, before, snapshot()))
+        results.append([torch.from_numpy(samples[:, :5].copy()), *(state[live] for state in runner.cache.states)])
+    assert all(map(same_bits, *results))

@@ -1,0 +1,93 @@
+import json
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from longstride.checkpoint.source import Source
+from longstride.engine.engine import Engine
+from longstride.engine.options import EngineOptions
+from longstride.engine.params import SamplingParams
+from longstride.errors import LongstrideError
+from tests.backends import CARD
+from tests.checkpoints import write_checkpoint
+from tests.engines import generate, new_engine, random_prompt
+
+START_AND_SERVE = """
+import json, logging, sys
+from pathlib import Path
+import triton
+from longstride.checkpoint.source import Source
+from longstride.engine.engine import Engine
+from longstride.engine.options import EngineOptions
+from longstride.engine.params import SamplingParams
+
+logging.basicConfig(level="INFO")
+loaded = []
+triton.knobs.runtime.jit_post_compile_hook = lambda **kernel: loaded.append(kernel["repr"])
+options = EngineOptions(device="cuda", chunked_prefill_size=128, enforce_eager=sys.argv[2] == "1")
+engine = Engine(Source(sys.argv[1]), options)
+at_start = len(loaded)
+for length in (1, 5, 16, 77, 128, 333):
+    engine.submit(engine.new_request([7] * length, SamplingParams(max_tokens=9, top_p=0.5, logprobs=length % 3)))
+    engine.step()
+while engine.busy:
+    engine.step()
+built = {str(file): file.stat().st_mtime_ns for file in Path(triton.knobs.cache.dir).rglob("*.cubin")}
+print(json.dumps({"at_start": at_start, "while_serving": loaded[at_start:], "built": built}))
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    write_checkpoint(folder, dtype=torch.bfloat16)
+    return folder
+
+
+@pytest.mark.gpu
+@pytest.mark.card
+def test_a_second_start_compiles_nothing_and_no_request_waits_for_a_compile(folder, tmp_path):
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+    runs = []
+    for eager in "001":
+        command = [sys.executable, "-c", START_AND_SERVE, str(folder), eager]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert "compile and capture" in done.stderr
+        runs.append(json.loads(done.stdout))
+    assert runs[0]["at_start"] and runs[0]["built"] and not runs[0]["while_serving"]
+    assert runs[0] == runs[1] == runs[2]
+
+
+def test_each_start_logs_its_phases_and_new_lengths_only_replay_captures(folder, caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "longstride")
+    for _ in range(2):
+        caplog.clear()
+        engine = Engine(Source(folder), EngineOptions(device="cpu"))
+        assert all(phase in caplog.text for phase in ("device", "files", "weights", "compile and capture"))
+        for operation in ("capture", "linear", "locate"):
+            monkeypatch.setattr(engine.runner.kernels, operation, None)
+        jobs = [(random_prompt(length), SamplingParams(max_tokens=3)) for length in (1, 5, 77, 333, 900)]
+        assert [len(updates) for _, updates in generate(engine, jobs, [0, 1, 2, 3, 4])] == [3] * 5
+
+
+def test_torchs_thread_setting_is_put_back(folder):
+    before = torch.get_num_threads()
+    Engine(Source(folder), EngineOptions(device="cpu", threads=1))
+    assert torch.get_num_threads() == before
+
+
+@pytest.mark.skipif(CARD, reason="needs a machine without a GPU")
+def test_asking_for_an_absent_gpu_names_the_way_out(folder):
+    with pytest.raises(LongstrideError, match="--device cpu"):
+        Engine(Source(folder), EngineOptions(device="cuda"))
+
+
+def test_a_failed_allocation_is_explained(folder, monkeypatch):
+    monkeypatch.setattr("longstride.engine.runner.Cache", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(LongstrideError, match=r"out of memory.*--mem-fraction-static"):
+        new_engine(folder, "reference")

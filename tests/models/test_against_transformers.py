@@ -1,0 +1,91 @@
+import pytest
+import torch
+import transformers
+
+from longstride.checkpoint.source import Source
+from longstride.engine.params import SamplingParams
+from longstride.kernels.weights import Format, dequantize
+from tests.backends import ISAS, TRITON, TRITON_ON_CARD
+from tests.checkpoints import SMOLLM, write_checkpoint
+from tests.engines import generate, logprob_errors, new_engine, random_prompt
+
+SCORED = SamplingParams(max_tokens=6, seed=0, logprobs=5, prompt_logprobs=5, ignore_eos=True)
+DEEP = ["linear_attention", "linear_attention", "full_attention", "linear_attention"]
+STRETCH = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 256}
+
+SHAPES = {
+    "llama-bias": ("llama", {"attention_bias": True, "hidden_size": 40, "intermediate_size": 53}),
+    "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}}),
+    "llama3-rope": (
+        "llama",
+        {"rope_parameters": STRETCH | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 8.0}},
+    ),
+    "qwen3-yarn": ("qwen3", {"rope_parameters": STRETCH | {"rope_type": "yarn"}, "head_dim": 48}),
+    "qwen3-tied-one-kv": ("qwen3", {"tie_word_embeddings": True, "num_attention_heads": 5, "num_key_value_heads": 1}),
+    "qwen3.5-ratio-1-tied": ("qwen3_5", {"linear_num_key_heads": 2, "tie_word_embeddings": True}),
+    "qwen3.5-ratio-2-one-kv-sharded": (
+        "qwen3_5_multimodal",
+        {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_key_value_heads": 1, "shard_size": "100KB"},
+    ),
+    "qwen3.5-ratio-3-tied": (
+        "qwen3_5_multimodal",
+        {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
+        | {"tie_word_embeddings": True, "layer_types": DEEP, "num_attention_heads": 6},
+    ),
+}
+
+
+def worst_error(folder, backend, shape):
+    family, settings = SHAPES[shape]
+    model = write_checkpoint(folder, family, **settings)
+    runs = generate(new_engine(folder, backend), [(random_prompt(length, length), SCORED) for length in (70, 1, 9)])
+    return max(logprob_errors(model, *run).max() for run in runs)
+
+
+@pytest.mark.parametrize("backend", ["reference", *ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_float32_on_odd_shapes(tmp_path, backend, shape):
+    assert worst_error(tmp_path, backend, shape) < 2e-3
+
+
+@pytest.mark.parametrize("backend", [TRITON])
+def test_float32_on_a_hybrid_even_without_a_card(tmp_path, backend):
+    assert worst_error(tmp_path, backend, "qwen3.5-ratio-2-one-kv-sharded") < 2e-3
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("backend", ISAS[:1])
+def test_float32_on_real_weights(backend):
+    engine = new_engine(SMOLLM, backend, dtype="float32")
+    folder = Source(SMOLLM).require("tokenizer.json").parent
+    text = "The lighthouse keeper counted 1,204 steps.\n\ndef climb(steps):\n    return sum(range(steps))\n" * 6
+    prompt = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json")).encode(text)
+    [run] = generate(engine, [(prompt, SCORED)])
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert logprob_errors(model, *run).max() < 2e-3
+
+
+REAL_HEADS = {
+    "qwen3": {"head_dim": 128},
+    "qwen3_5": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+}
+
+
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+@pytest.mark.parametrize("family", REAL_HEADS)
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_narrow_formats_at_real_head_sizes_past_8000_tokens(tmp_path, backend, family, quantization):
+    shape = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 8400}
+    model = write_checkpoint(tmp_path, family, dtype=torch.bfloat16, **shape, **REAL_HEADS[family])
+    engine = new_engine(tmp_path, backend, quantization=quantization)
+    kernels = engine.runner.kernels
+    for name, tensor in model.named_parameters():
+        if quantization and tensor.dim() == 2:
+            format = Format.INT6 if (name, quantization) == ("lm_head.weight", "int4") else Format(quantization)
+            tensor.data = dequantize(*kernels.quantize(tensor.data.to(kernels.device, torch.bfloat16), format)).cpu()
+
+    params = SamplingParams(max_tokens=24, seed=0, logprobs=1, prompt_logprobs=1)
+    [run] = generate(engine, [(random_prompt(8200), params)])
+    errors = logprob_errors(model.to(kernels.device), *run)
+    print(f"mean {errors.mean():.4f}, worst {errors.max():.4f}, generated {errors[-48:].mean():.4f}")
+    assert errors.mean() < 0.015 and errors[-48:].mean() < 0.02 and errors.max() < 0.25
