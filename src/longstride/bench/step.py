@@ -1,0 +1,129 @@
+"""The cost of whole engine steps, scheduling and sampling included, beside the limit that memory sets."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from rich.table import Table
+
+from longstride.engine.engine import Engine
+from longstride.engine.params import SamplingParams
+from longstride.engine.request import Request
+from longstride.errors import LongstrideError
+
+STEPS = 32
+
+
+class StepCost(NamedTuple):
+    work: str
+    tokens: int
+    seconds: float
+    floor: float | None  # the seconds that its bytes take at the measured bandwidth
+
+
+def measure_steps(engine: Engine, batch_sizes: Sequence[int], context: int, prefill: int) -> list[StepCost]:
+    for requests in batch_sizes:
+        _check_room(engine, requests, context, _decode_tokens(engine, requests, context))
+    _check_room(engine, 1, prefill, 1)
+    bandwidth = read_bandwidth(engine.runner.kernels.device)
+    costs = [
+        StepCost(
+            f"decode, {requests} at {context} tokens",
+            requests,
+            time_decode(engine, requests, context),
+            decode_bytes(engine, requests, context) / bandwidth,
+        )
+        for requests in batch_sizes
+    ]
+    seconds = statistics.median(time_prefill(engine, prefill) for _ in range(3))
+    return [*costs, StepCost(f"prefill of {prefill} tokens", prefill, seconds, None)]
+
+
+def step_table(costs: Sequence[StepCost]) -> Table:
+    table = Table("Work", "ms", "Tokens/s", "Memory floor, ms", "Share of bandwidth")
+    for work, tokens, seconds, floor in costs:
+        limit = (f"{floor * 1e3:.2f}", f"{floor / seconds:.0%}") if floor else ("", "")
+        table.add_row(work, f"{seconds * 1e3:.2f}", f"{tokens / seconds:,.0f}", *limit)
+    return table
+
+
+def time_decode(engine: Engine, requests: int, context: int, steps: int = STEPS) -> float:
+    """The mean seconds of a step once that many distinct prompts of `context` tokens are all being answered."""
+    running = _submit(engine, requests, context, _decode_tokens(engine, requests, context, steps))
+    while len(running[-1].tokens) < context + 2:
+        engine.step()
+    began = time.perf_counter()
+    for _ in range(steps):
+        engine.step()
+    seconds = (time.perf_counter() - began) / steps
+    _drain(engine, running)
+    return seconds
+
+
+def time_prefill(engine: Engine, tokens: int) -> float:
+    """The seconds from submitting a prompt to its first token."""
+    _submit(engine, 1, tokens, 1)
+    began = time.perf_counter()
+    while engine.busy:
+        engine.step()
+    return time.perf_counter() - began
+
+
+def decode_bytes(engine: Engine, requests: int, context: int) -> int:
+    """Weights once, and each request's keys and values once and its states twice (read and written)."""
+    model = engine.model
+    unread = 0 if model.head is model.embedding else model.embedding.nbytes
+    cache = context * model.cache_spec.token_bytes(engine.runner.kernels.dtype) + 2 * model.cache_spec.slot_bytes()
+    return engine.weight_bytes - unread + requests * cache
+
+
+def read_bandwidth(device: torch.device) -> float:
+    """Bytes a second at which torch reads a buffer far larger than any cache: as one stream, or as several at once."""
+    buffer = torch.ones(2**27, device=device)
+    reads: list[Callable[[], torch.Tensor]] = [buffer.sum, lambda: buffer.view(1024, -1) @ buffer[: 2**17]]
+    best = float("inf")
+    for read in reads * 3:
+        began = time.perf_counter()
+        float(sum(read().sum() for _ in range(4)))
+        best = min(best, (time.perf_counter() - began) / 4)
+    return buffer.nbytes / best
+
+
+def _decode_tokens(engine: Engine, requests: int, context: int, steps: int = STEPS) -> int:
+    """Enough that the first request is still being answered when the timing ends."""
+    capacity = engine.capacity
+    least_chunk = max(1, capacity.step_tokens - requests - capacity.prompt_grid + 2)
+    return steps + 8 + (requests - 1) * context // least_chunk
+
+
+def _check_room(engine: Engine, requests: int, prompt: int, answer: int) -> None:
+    capacity, tokens = engine.capacity, prompt + answer
+    if requests < 1 or prompt < 1:
+        raise LongstrideError("batch sizes, --context and --prefill must be positive")
+    if requests > min(capacity.slots, capacity.step_tokens):
+        raise LongstrideError(f"{requests} requests cannot run at once; raise --max-running-requests or measure fewer")
+    if tokens > capacity.context or requests * -(-tokens // capacity.page_size) > capacity.pages:
+        raise LongstrideError(
+            f"{requests} requests of {tokens} tokens do not fit a context of {capacity.context} and a KV cache of "
+            f"{capacity.pages * capacity.page_size}; lower --context or --prefill"
+        )
+
+
+def _submit(engine: Engine, requests: int, prompt: int, answer: int) -> list[Request]:
+    params = SamplingParams(max_tokens=answer, temperature=1, top_k=0, top_p=1, ignore_eos=True)
+    made = [
+        engine.new_request(random.choices(range(engine.vocabulary_size), k=prompt), params) for _ in range(requests)
+    ]
+    for request in made:
+        engine.submit(request)
+    return made
+
+
+def _drain(engine: Engine, requests: list[Request]) -> None:
+    for request in requests:
+        engine.abort(request)
+    while engine.busy:
+        engine.step()
