@@ -21,7 +21,46 @@ class Format(Enum):
     INT4 = "int4"  # codes -8 to 7
 
     @property
-    def quantize(rows: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    def quantized(self) -> bool:
+        return self.value.startswith("int")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the values that `Kernels.pack` takes."""
+        dtype: torch.dtype = torch.int8 if self.quantized else getattr(torch, self.value)
+        return dtype
+
+    @property
+    def bits(self) -> int:
+        """Bits a weight, without the scales."""
+        return int(self.value[3:]) if self.quantized else 8 * self.dtype.itemsize
+
+    def nbytes(self, outputs: int, inputs: int) -> int:
+        return outputs * (inputs * self.bits // 8 + (2 * inputs // GROUP if self.quantized else 0))
+
+
+@dataclass
+class Weight:
+    """A matrix of [outputs, inputs], packed as its back end likes. In an integer format GROUP divides `inputs`.
+
+    The first half of a `gated` matrix's rows is the gate and the second the up projection: its product is
+    silu(gate) * up, half as wide.
+    """
+
+    outputs: int
+    inputs: int
+    format: Format
+    gated: bool
+    data: Tensor
+    scales: Tensor | None = None
+    bias: Tensor | None = None  # float32 [outputs], not packed; never on a gated matrix
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.data, self.scales, self.bias) if part is not None)
+
+
+def quantize(rows: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     """Codes (int8, the shape of `rows`) and scales (float16, one a group) for an integer format."""
     groups = rows.float().unflatten(1, (-1, GROUP))
     if format is Format.INT8:
