@@ -1,0 +1,1 @@
+"""Text in and text out, around an engine that knows only token ids."""

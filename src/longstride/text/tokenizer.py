@@ -1,0 +1,99 @@
+"""Text to token ids, and token ids to the bytes they stand for."""
+
+import re
+from typing import Any
+
+import tokenizers
+
+from longstride.checkpoint.source import Source
+from longstride.errors import LongstrideError, RequestError
+
+# Byte-level vocabularies spell a visible Latin-1 byte as itself, and number the other bytes from U+0100.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """A model's tokenizer.json. Without that file the vocabulary is empty: no id has text, and text is refused."""
+
+    def __init__(self, source: Source) -> None:
+        self._model_name = source.name
+        self._backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+        self._bytes: dict[int, bytes] = {}
+        self.named_tokens: dict[str, str] = {}  # bos_token, eos_token and so on, as chat templates know them
+        if path := source.find("tokenizer.json"):
+            try:
+                self._backend = tokenizers.Tokenizer.from_file(str(path))
+            except Exception as error:  # the library raises nothing narrower
+                raise LongstrideError(f"{path} is not a tokenizer ({error}); fetch the file again") from None
+            self._backend.no_truncation()
+            self._backend.no_padding()
+            self._configure(source)
+        self._special = {token for token, added in self._backend.get_added_tokens_decoder().items() if added.special}
+
+    def _configure(self, source: Source) -> None:
+        config = source.json("tokenizer_config.json")
+        # Some checkpoints list added tokens here that tokenizer.json lacks.
+        for _, added in sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0])):
+            if self._backend.token_to_id(added["content"]) is None:
+                self._backend.add_tokens([tokenizers.AddedToken(**added)])
+        if "eos_token" not in config:
+            config = source.json("special_tokens_map.json") | config
+        for name, value in config.items():
+            spelling = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(spelling, str):
+                self.named_tokens[name] = spelling
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """The token that ends a turn, which a model's config does not always name."""
+        token = self._backend.token_to_id(self.named_tokens.get("eos_token", ""))
+        return [] if token is None else [token]
+
+    def require_vocabulary(self, purpose: str) -> None:
+        if not self._backend.get_vocab_size(with_added_tokens=False):
+            raise RequestError(
+                f"{self._model_name} has no tokenizer.json, which {purpose} needs; add the file or use token ids alone"
+            )
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        self.require_vocabulary("text")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("the prompt holds a lone surrogate; send valid Unicode") from None
+        # Only the batch calls release the GIL.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def is_special(self, token: int) -> bool:
+        return token in self._special
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, which may be part of a character. Ids past the vocabulary add nothing."""
+        if token not in self._bytes:
+            spelling = self._backend.id_to_token(token)
+            self._bytes[token] = b"" if spelling is None else _spelled_bytes(spelling, self._backend.decoder)
+        return self._bytes[token]
+
+    def token_label(self, token: int) -> str:
+        """A name for a token in lists of log-probabilities: its text, where it has a whole one."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _spelled_bytes(spelling: str, decoder: Any) -> bytes:
+    # SentencePiece decoders drop the space that starts a text, so the token is decoded behind another.
+    text: str = decoder.decode(["a", spelling])[1:] if decoder else " " + spelling
+    if "\ufffd" in text:
+        if fallback := _FALLBACK_BYTE.fullmatch(spelling):
+            return bytes.fromhex(fallback[1])
+        if all(letter in _BYTE_OF for letter in spelling):
+            return bytes(_BYTE_OF[letter] for letter in spelling)
+    return text.encode()

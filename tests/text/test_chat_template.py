@@ -1,0 +1,120 @@
+import pytest
+from transformers import AutoTokenizer
+
+from longstride.checkpoint.source import Source
+from longstride.errors import LongstrideError, RequestError
+from longstride.text.chat_template import ChatTemplate
+from longstride.text.tokenizer import Tokenizer
+from tests.checkpoints import SMOLLM
+from tests.text.vocabularies import byte_level, save
+
+HELLO = [{"role": "user", "content": "hello {{ 1 + 1 }}"}]
+EVERY_FEATURE = """{{ bos_token }}year {{ strftime_now('%Y') | length }}
+{% for message in messages %}
+    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% if message.role == 'assistant' %}
+        {% generation %}{% set inner = 1 %}{{ message.content | trim }}{% endgeneration %}{{ inner }}
+    {% else %}
+  {{ message | tojson }} {{ message | tojson(indent=2, sort_keys=true) }}
+    {% endif %}
+{% endfor %}
+{{ tools is none }} {{ flavour }}{% if add_generation_prompt %}{{ eos_token }}{% endif %}
+"""
+
+
+def load(name, given=None):
+    source = Source(str(name))
+    return ChatTemplate(source, Tokenizer(source).named_tokens, given)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save(byte_level(), tmp_path, chat_template=EVERY_FEATURE)
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.hub)])
+def test_matches_transformers(folder, real):
+    name = SMOLLM if real else folder
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "<é> & 'so' {{ on }}"},
+        {"role": "assistant", "content": " yes "},
+        *HELLO,
+    ]
+    expected = AutoTokenizer.from_pretrained(name).apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=True, flavour="mint"
+    )
+    assert load(name).render(messages, {"flavour": "mint"}) == expected
+
+
+def test_the_flag_wins_over_the_file_and_the_file_over_the_config(tmp_path):
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "config"}]
+    folder = save(byte_level(), tmp_path, chat_template=named)
+    assert load(folder).render(HELLO) == "config"
+    (folder / "chat_template.jinja").write_text("file")
+    assert load(folder).render(HELLO) == "file"
+    (folder / "mine.jinja").write_text("flag")
+    assert load(folder, folder / "mine.jinja").render(HELLO) == "flag"
+    assert load(folder, "{{ 'inline' }}").render(HELLO) == "inline"
+
+
+def test_messages_as_agents_send_them(folder):
+    def parts(name):
+        return [{"type": "text", "text": f"{name}1 "}, {"type": "text", "text": f"{name}2"}]
+
+    call = {"id": "0", "type": "function", "function": {"name": "add", "arguments": '{"x": 7}'}}
+    messages = [
+        *({"role": role, "content": parts(role[0])} for role in ("system", "developer", "user", "assistant")),
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": parts("t"), "tool_call_id": "0"},
+    ]
+    template = (
+        "{% for m in messages %}{{ m.role + ':' + m.content }}"
+        "{% for call in m.tool_calls %}{{ call.function.arguments.x }}{% endfor %}|{% endfor %}"
+    )
+    expected = "system:s1 s2|system:d1 d2|user:u1 u2|assistant:a1 a2|assistant:7|tool:t1 t2|"
+    assert load(folder, template).render(messages) == expected
+
+
+@pytest.mark.parametrize(
+    ("messages", "complaint"),
+    [
+        ([], "at least one"),
+        (["hello"], r"messages\[0\] must be an object"),
+        ([{"role": ["user"], "content": ""}], "role must be one of"),
+        ([{"role": "user"}], "content must be"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
+        ([{"role": "user", "content": [{"type": "text", "text": 1}]}], "must look like"),
+        ([{"role": "assistant", "tool_calls": 3}], "must be a list"),
+        ([{"role": "assistant", "tool_calls": [3]}], "function with a name"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], "JSON object"),
+    ],
+)
+def test_bad_messages_are_named(folder, messages, complaint):
+    with pytest.raises(RequestError, match=complaint):
+        load(folder).render(messages)
+
+
+@pytest.mark.parametrize(
+    ("template", "complaint"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ 1 // 0 }}", "by zero"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_a_failing_template_refuses_the_request(folder, template, complaint):
+    with pytest.raises(RequestError, match=complaint):
+        load(folder, template).render(HELLO)
+
+
+def test_a_bad_flag_fails_at_once_and_a_missing_template_only_in_chat(tmp_path):
+    folder = save(byte_level(), tmp_path, chat_template=None)
+    with pytest.raises(LongstrideError, match=r"absent\.jinja"):
+        load(folder, folder / "absent.jinja")
+    with pytest.raises(LongstrideError, match="line 2"):
+        load(folder, "\n{% if %}")
+    template = load(folder)
+    with pytest.raises(RequestError, match="--chat-template"):
+        template.render(HELLO)
