@@ -1,1 +1,23 @@
 """Longstride: a fast, bit-exact inference engine for hybrid language models."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from longstride.errors import LongstrideError
+
+__all__ = ["LLM", "LongstrideError", "SamplingParams"]
+
+if TYPE_CHECKING:
+    from longstride.engine.params import SamplingParams
+    from longstride.llm import LLM
+else:
+    # Importing torch takes seconds, which `longstride --help` should not wait for.
+    _HOMES = {"LLM": "longstride.llm", "SamplingParams": "longstride.engine.params"}
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
+
+    def __dir__():
+        return [*globals(), *_HOMES]

@@ -1,0 +1,114 @@
+"""The Python API."""
+
+import os
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from longstride.engine.options import EngineOptions
+from longstride.engine.params import SamplingParams
+from longstride.engine.request import TokenLogprobs
+from longstride.errors import LongstrideError, RequestError
+from longstride.text.answer import Answer, Piece
+from longstride.text.pipeline import Pipeline, Prompt
+
+Conversation = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Output:
+    text: str
+    token_ids: list[int]
+    finish_reason: str  # "stop" or "length"
+    logprobs: list[TokenLogprobs] | None
+
+
+@dataclass(frozen=True)
+class Result:
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[TokenLogprobs] | None  # for each prompt token after the first
+    outputs: list[Output]
+
+
+class LLM:
+    """A model loaded in this process, from a hub name or a folder. Every engine flag is a keyword."""
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, chat_template: str | Path | None = None, **engine_flags: Any
+    ) -> None:
+        self._pipeline = Pipeline(os.fspath(model), EngineOptions.from_keywords(engine_flags), chat_template)
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[Result]:
+        """Continues a text, a list of token ids, or several of either as one batch. Gives a result a prompt."""
+        batch = _batch(prompts)
+        pairs = zip(batch, _one_each(sampling_params, len(batch)), strict=True)
+        pieces: dict[Answer, Piece] = {}
+        with self._lock:
+            if self._closed:
+                raise LongstrideError("this LLM is closed; make a new one")
+            answers = [self._pipeline.prepare(prompt, params) for prompt, params in pairs]
+            self._pipeline.run(answers, lambda piece: pieces.setdefault(piece.answer, piece))
+        return [_result(pieces[answer]) for answer in answers]
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Result]:
+        """Answers a conversation, or several as one batch. Gives a result a conversation."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations: Sequence[Any] = messages if several else [messages]
+        prompts = [self._pipeline.chat_prompt(conversation, chat_template_kwargs) for conversation in conversations]
+        return self.generate(prompts, sampling_params)
+
+    def close(self) -> None:
+        """Gives back the weights and caches now, without waiting for garbage collection."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._pipeline.engine.close()
+
+
+def _batch(prompts: object) -> list[Prompt]:
+    whole = _text_or_list(prompts)
+    if isinstance(whole, str) or (whole and isinstance(whole[0], Integral)):
+        return [whole]
+    return [_text_or_list(prompt) for prompt in whole]
+
+
+def _text_or_list(value: Any) -> str | list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value  # arrays and tensors
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, Iterable) or isinstance(value, Mapping | bytes):
+        raise RequestError(f"a prompt must be a string or a list of token ids, not {type(value).__name__}")
+    return list(value)
+
+
+def _one_each(params: object, count: int) -> Sequence[SamplingParams]:
+    if isinstance(params, SamplingParams | None):
+        return [params or SamplingParams()] * count
+    if not isinstance(params, Sequence) or [isinstance(each, SamplingParams) for each in params] != [True] * count:
+        raise RequestError(f"sampling_params must be one SamplingParams, or a list of {count}: one for each prompt")
+    return params
+
+
+def _result(piece: Piece) -> Result:
+    request = piece.answer.request
+    assert piece.finish_reason is not None
+    return Result(
+        prompt_token_ids=piece.answer.prompt_ids,
+        prompt_logprobs=None if request.params.prompt_logprobs is None else request.prompt_logprobs,
+        outputs=[Output(piece.text, piece.token_ids, piece.finish_reason, piece.logprobs or None)],
+    )

@@ -1,0 +1,157 @@
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from transformers import AutoTokenizer
+
+import longstride
+from longstride import LLM, LongstrideError, SamplingParams
+from tests.text.vocabularies import VOCABULARY_SIZE, write_model
+
+SEEDED = SamplingParams(seed=1, max_tokens=24, ignore_eos=True, logprobs=2)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    llm = LLM(folder, max_model_len=128, threads=1)
+    yield llm
+    llm.close()
+
+
+@pytest.fixture(scope="module")
+def oracle(folder):
+    return AutoTokenizer.from_pretrained(folder)
+
+
+def test_exports():
+    assert longstride.__all__ == ["LLM", "LongstrideError", "SamplingParams"]
+    assert not hasattr(longstride, "Engine")
+
+
+def test_every_form_of_prompt_gives_the_same_result(llm, oracle):
+    ids = oracle.encode("the lazy dog")
+    (result,) = llm.generate("the lazy dog", SEEDED)
+    (output,) = result.outputs
+    assert (result.prompt_token_ids, result.prompt_logprobs, output.finish_reason) == (ids, None, "length")
+    assert output.text == oracle.decode(output.token_ids, skip_special_tokens=True)
+    assert [(entry.token, len(entry.top)) for entry in output.logprobs] == [(token, 2) for token in output.token_ids]
+    assert llm.generate(ids, SEEDED) == llm.generate(np.array(ids), SEEDED) == [result]
+    assert llm.generate([ids, "the lazy dog", tuple(ids)], SEEDED) == [result] * 3
+    assert llm.generate([]) == []
+
+
+def test_each_prompt_takes_its_own_params(llm):
+    params = [SamplingParams(max_tokens=5, ignore_eos=True), SamplingParams(max_tokens=1, prompt_logprobs=0)]
+    first, second = llm.generate(["the", [5, 6, 7]], params)
+    assert (len(first.outputs[0].token_ids), first.outputs[0].logprobs) == (5, None)
+    assert [entry.token for entry in second.prompt_logprobs] == [6, 7]
+
+
+def test_chat_matches_transformers_prompt_with_one_bos(llm, oracle):
+    messages = [{"role": "user", "content": "the fox"}]
+    expected = oracle.apply_chat_template(messages, add_generation_prompt=True, lead="so")["input_ids"]
+    assert expected.count(oracle.bos_token_id) == 1
+    (result,) = llm.chat(messages, SEEDED, chat_template_kwargs={"lead": "so"})
+    assert [result] == llm.generate(expected, SEEDED)
+    assert llm.chat([messages, messages], SEEDED, chat_template_kwargs={"lead": "so"}) == [result] * 2
+
+
+def test_a_stop_string_ends_the_tokens_at_the_one_that_completes_it(llm, oracle):
+    whole = llm.generate("the", SEEDED)[0].outputs[0]
+    stops = [stop for start in range(len(whole.text) - 1) if (stop := whole.text[start : start + 2]).isascii()]
+    assert stops
+    for stop, result in zip(
+        stops, llm.generate(["the"] * len(stops), [replace(SEEDED, stop=s) for s in stops]), strict=True
+    ):
+        count = next(n for n in range(25) if stop in oracle.decode(whole.token_ids[:n], skip_special_tokens=True))
+        output = result.outputs[0]
+        assert (output.text, output.finish_reason) == (whole.text[: whole.text.index(stop)], "stop")
+        assert (output.token_ids, output.logprobs) == (whole.token_ids[:count], whole.logprobs[:count])
+    unfinished = replace(SEEDED, stop=whole.text[-2:] + "never")
+    assert llm.generate("the", unfinished)[0].outputs[0] == whole
+
+
+def test_several_tokens_in_a_step_change_nothing(llm, monkeypatch):
+    text = llm.generate("the", SEEDED)[0].outputs[0].text
+    params = [replace(SEEDED, stop=text[start : start + 2]) for start in range(0, len(text) - 1, 3)]
+    expected = llm.generate(["the"] * len(params), params)
+    engine = llm._pipeline.engine
+    step = engine.step
+    monkeypatch.setattr(engine, "step", lambda: [update for _ in range(5) if engine.busy for update in step()])
+    assert llm.generate(["the"] * len(params), params) == expected
+
+
+def test_a_stop_token_is_counted_and_has_no_text(llm, oracle):
+    tokens = llm.generate("the", SEEDED)[0].outputs[0].token_ids
+    output = llm.generate("the", replace(SEEDED, stop_token_ids=[tokens[4]]))[0].outputs[0]
+    assert (output.token_ids, output.finish_reason) == (tokens[: tokens.index(tokens[4]) + 1], "stop")
+    assert output.text == oracle.decode(output.token_ids[:-1], skip_special_tokens=True)
+
+
+def test_the_tokenizers_eos_stops_though_the_config_names_another(llm, oracle):
+    params = [SamplingParams(seed=seed, temperature=100, max_tokens=100) for seed in range(24)]
+    outputs = [result.outputs[0] for result in llm.generate(["the"] * 24, params)]
+    assert not any(oracle.eos_token_id in output.token_ids[:-1] for output in outputs)
+    assert {output.finish_reason for output in outputs if output.token_ids[-1] == oracle.eos_token_id} == {"stop"}
+
+
+@pytest.mark.parametrize("bad", [[], [VOCABULARY_SIZE], [-1], [1.5], [1] * 200, None, b"the", "\ud800"])
+def test_a_bad_prompt_refuses_its_batch_and_leaves_nothing_running(llm, bad):
+    with pytest.raises(LongstrideError):
+        llm.generate(["the", bad], SEEDED)
+    assert not llm._pipeline.engine.busy
+
+
+def test_params_must_match_the_prompts(llm):
+    with pytest.raises(LongstrideError, match="a list of 2"):
+        llm.generate(["a", "b"], [SEEDED])
+
+
+def test_ctrl_c_waits_for_the_step_and_leaves_the_llm_usable(llm, monkeypatch):
+    expected, engine = llm.generate("the", SEEDED), llm._pipeline.engine
+    step, completed = engine.step, []
+
+    def interrupted_step():
+        signal.raise_signal(signal.SIGINT)
+        completed.append(step())
+        return completed[-1]
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine, "step", interrupted_step)
+        llm.generate(["the", "dog"], SEEDED)
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert len(completed) == 1
+    assert llm.generate("the", SEEDED) == expected
+    assert not engine.busy
+
+
+def test_threads_take_turns(llm):
+    prompts = ["the", "fox", "dog", "sun"]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda prompt: llm.generate(prompt, SEEDED)[0], prompts))
+    assert results == llm.generate(prompts, SEEDED)
+
+
+def test_a_config_alone_serves_token_ids(folder, tmp_path):
+    (tmp_path / "config.json").write_text((folder / "config.json").read_text())
+    llm = LLM(tmp_path, load_format="dummy", context_length=64, threads=1)
+    output = llm.generate([1, 2, 3], SEEDED)[0].outputs[0]
+    assert (output.text, len(output.token_ids)) == ("", 24)
+    for attempt in (
+        lambda: llm.generate("the"),
+        lambda: llm.generate([1], SamplingParams(stop="a")),
+        lambda: llm.chat([{"role": "user", "content": "the"}]),
+    ):
+        with pytest.raises(LongstrideError, match=r"no tokenizer\.json"):
+            attempt()
+    llm.close()
+    with pytest.raises(LongstrideError, match="closed"):
+        llm.generate([1])
