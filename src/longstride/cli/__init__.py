@@ -1,0 +1,28 @@
+"""The `longstride` command."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from longstride.cli.commands import app
+from longstride.errors import LongstrideError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status. Whatever the user can mend is reported in one line."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("longstride").setLevel(logging.INFO)
+    try:
+        return int(app(list(arguments) or ["--help"], prog_name="longstride", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        return _report(f"{error.format_message()} (see --help)", error.exit_code)
+    except LongstrideError as error:
+        return _report(str(error), 1)
+
+
+def _report(message: str, status: int) -> int:
+    print("error:", " ".join(message.splitlines()), file=sys.stderr)
+    return status

@@ -1,0 +1,134 @@
+"""The commands. Each imports what it needs when it runs, since torch alone takes seconds."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from longstride.cli.flags import ModelCommand, with_engine_flags
+from longstride.engine.options import EngineOptions
+
+if TYPE_CHECKING:
+    from longstride.text.pipeline import Pipeline
+
+app = typer.Typer(
+    help="A fast, bit-exact inference server for hybrid language models.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # the boxed help cuts long flags short
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+bench = typer.Typer(help="Measure speed.")
+app.add_typer(bench, name="bench")
+
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A hub name or a folder. Also given as --model-path or --model.")
+]
+Template = Annotated[str | None, typer.Option(help="A Jinja file to use in place of the model's chat template.")]
+MaxTokens = Annotated[int | None, typer.Option(help="The most tokens in an answer.")]
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's.")]
+TopK = Annotated[int | None, typer.Option(help="Sample among this many tokens. Default: the model's.")]
+TopP = Annotated[float | None, typer.Option(help="Sample within this much probability. Default: the model's.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+
+
+@app.command(cls=ModelCommand)
+@with_engine_flags
+def serve(
+    model: Model,
+    *,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 30000,
+    served_model_name: Annotated[str | None, typer.Option(help="The name in replies. Default: MODEL.")] = None,
+    chat_template: Template = None,
+    options: EngineOptions,
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    from longstride.server.listener import listen
+
+    with listen(host, port) as listener, _loaded(model, options, chat_template) as pipeline:
+        from longstride.server import lifecycle
+
+        lifecycle.serve(pipeline, served_model_name or model, listener)
+
+
+@app.command(cls=ModelCommand)
+@with_engine_flags
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue; no chat template is applied.")],
+    *,
+    max_tokens: MaxTokens = 256,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    options: EngineOptions,
+) -> None:
+    """Continue a text in the terminal."""
+    from longstride.cli.terminal import print_answer
+    from longstride.engine.params import SamplingParams
+
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    with _loaded(model, options) as pipeline:
+        print_answer(pipeline, prompt, params)
+
+
+@app.command(cls=ModelCommand)
+@with_engine_flags
+def chat(
+    model: Model,
+    *,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    chat_template: Template = None,
+    options: EngineOptions,
+) -> None:
+    """Talk to a model in the terminal, one line a turn."""
+    from longstride.cli.terminal import converse
+    from longstride.engine.params import SamplingParams
+
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    with _loaded(model, options, chat_template) as pipeline:
+        converse(pipeline, system, params)
+
+
+@bench.command(cls=ModelCommand)
+@with_engine_flags
+def step(
+    model: Model,
+    *,
+    batch_sizes: Annotated[
+        list[int] | None, typer.Option(min=1, show_default="1 4 16", help="How many requests decode at once.")
+    ] = None,
+    context: Annotated[int, typer.Option(min=1, help="The tokens behind each decoding request.")] = 1024,
+    prefill: Annotated[int, typer.Option(min=1, help="The tokens in the timed prompt.")] = 512,
+    options: EngineOptions,
+) -> None:
+    """Time the engine's steps in this process."""
+    import rich
+
+    from longstride.bench.step import measure_steps, step_table
+    from longstride.checkpoint.source import Source
+    from longstride.engine.engine import Engine
+
+    with closing(Engine(Source(model), options)) as engine:
+        steps = measure_steps(engine, batch_sizes=batch_sizes or [1, 4, 16], context=context, prefill=prefill)
+    rich.print(step_table(steps))
+
+
+@contextmanager
+def _loaded(model: str, options: EngineOptions, chat_template: str | None = None) -> Iterator["Pipeline"]:
+    from longstride.text.pipeline import Pipeline
+
+    pipeline = Pipeline(model, options, chat_template)
+    # What exists now lives until exit. A full collection that walked it all would stall every stream.
+    gc.freeze()
+    with closing(pipeline.engine):
+        yield pipeline

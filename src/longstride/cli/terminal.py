@@ -1,0 +1,65 @@
+"""Answers in the terminal. Standard output gets their text and nothing else."""
+
+import logging
+import sys
+import time
+from contextlib import suppress
+
+from longstride.engine.params import SamplingParams
+from longstride.errors import RequestError
+from longstride.text.answer import Piece
+from longstride.text.pipeline import Pipeline, Prompt
+
+log = logging.getLogger("longstride")
+
+
+def print_answer(pipeline: Pipeline, prompt: Prompt, params: SamplingParams) -> str:
+    answer = pipeline.prepare(prompt, params, streamed=True)
+    pieces: list[Piece] = []
+    times = [time.perf_counter()]
+
+    def show(piece: Piece) -> None:
+        times.append(time.perf_counter())
+        pieces.append(piece)
+        print(piece.text, end="", flush=True)
+
+    try:
+        pipeline.run([answer], show)
+    finally:
+        print(flush=True)
+    summary = f"{answer.token_count} tokens, the first in {times[1] - times[0]:.2f} s"
+    if len(pieces) > 1:
+        summary += f", then {(answer.token_count - len(pieces[0].token_ids)) / (times[-1] - times[1]):.1f} a second"
+    if pieces[-1].finish_reason == "length":
+        summary += "; cut off by --max-tokens or the context's end"
+    log.info("[%s]", summary)
+    return "".join(piece.text for piece in pieces)
+
+
+def converse(pipeline: Pipeline, system: str | None, params: SamplingParams) -> None:
+    """Reads a turn a line until the input ends. At a terminal, a refused or interrupted turn is forgotten."""
+    pipeline.tokenizer.require_vocabulary("chat")
+    pipeline.template.require()
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives input() editing and history)
+        log.info("Ctrl-C stops an answer, /clear starts again, and Ctrl-D leaves.")
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    history = opening
+    while True:
+        try:
+            line = input("> " if interactive else "").strip()
+        except EOFError:
+            return
+        if line == "/clear":
+            history = opening
+        elif line:
+            messages = [*history, {"role": "user", "content": line}]
+            try:
+                text = print_answer(pipeline, pipeline.chat_prompt(messages), params)
+                history = [*messages, {"role": "assistant", "content": text}]
+            except (RequestError, KeyboardInterrupt) as error:
+                if not interactive:
+                    raise
+                log.warning("[%s]", str(error) or "stopped")

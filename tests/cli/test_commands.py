@@ -1,0 +1,73 @@
+import gc
+import io
+import socket
+
+import pytest
+
+from longstride import LLM, SamplingParams
+from longstride.cli import main
+from longstride.engine.engine import Engine
+from tests.text.vocabularies import write_model
+
+SMALL = ["--context-length", "256", "--threads", "1"]
+SEEDED = ["--seed", "5", "--max-tokens", "12", *SMALL]
+PARAMS = SamplingParams(seed=5, max_tokens=12)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    yield str(write_model(tmp_path_factory.mktemp("model")))
+    gc.unfreeze()
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    llm = LLM(folder, context_length=256, threads=1)
+    yield llm
+    llm.close()
+
+
+def test_generate_prints_only_the_answer(folder, llm, capsys):
+    assert main(["generate", folder, "the fox", *SEEDED]) == 0
+    assert capsys.readouterr().out == llm.generate("the fox", PARAMS)[0].outputs[0].text + "\n"
+
+
+def test_chat_keeps_its_history_until_cleared(folder, llm, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("fox\n\ndog\n/clear\nfox\n"))
+    assert main(["chat", folder, "--system", "sun", *SEEDED]) == 0
+    messages = [{"role": "system", "content": "sun"}, {"role": "user", "content": "fox"}]
+    first = llm.chat(messages, PARAMS)[0].outputs[0].text
+    messages += [{"role": "assistant", "content": first}, {"role": "user", "content": "dog"}]
+    second = llm.chat(messages, PARAMS)[0].outputs[0].text
+    assert first != second
+    assert capsys.readouterr().out == f"{first}\n{second}\n{first}\n"
+
+
+def test_bench_step_prints_a_table(folder, capsys):
+    assert main(["bench", "step", folder, "--batch-sizes", "1", "3", "--context", "20", "--prefill", "37", *SMALL]) == 0
+    assert {"3", "37"} <= set(capsys.readouterr().out.split())
+
+
+def test_a_taken_port_is_found_before_the_model_is_looked_at(tmp_path, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert main(["serve", str(tmp_path / "absent"), "--port", str(port)]) == 1
+    assert (
+        capsys.readouterr().err == f"error: port {port} is in use; stop what holds it or choose another with --port\n"
+    )
+
+
+def test_a_missing_model_and_a_long_prompt_are_one_line_each(folder, tmp_path, capsys):
+    for arguments, complaint in [([str(tmp_path / "absent"), "the"], "absent"), ([folder, "?" * 300], "context")]:
+        assert main(["generate", *arguments, *SMALL]) == 1
+        (message,) = capsys.readouterr().err.splitlines()
+        assert message.startswith("error: ") and complaint in message
+
+
+def test_ctrl_c_while_loading_is_quiet(folder, capsys, monkeypatch):
+    def interrupted(*arguments, **keywords):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Engine, "__init__", interrupted)
+    assert main(["serve", folder, "--port", "0"]) == 130
+    assert capsys.readouterr().err == ""
