@@ -1,0 +1,64 @@
+# `make serve` and `make test` are the only set-up commands: each installs what it needs into .venv.
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+ARGS ?=
+PYTHON ?= python3
+
+VENV := .venv
+BIN := $(VENV)/bin
+LOCK := constraints.txt
+PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint $(LOCK)
+BUILD_TOOLS := scikit-build-core nanobind cmake ninja
+CPP_FILES := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+BUILD_INPUTS := $(VENV)/.tools CMakeLists.txt $(shell find csrc)
+
+# The tools and the build folder persist, so an edit to the C++ recompiles only what it touches.
+INSTALL_PROJECT := SKBUILD_BUILD_DIR=$(VENV)/build $(PIP_INSTALL) --no-build-isolation --editable
+
+.PHONY: serve install test test-gpu lint lock
+
+serve: install
+	@exec $(BIN)/longstride serve "$(MODEL)" $(ARGS)
+
+install: $(VENV)/.installed
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest $(ARGS)
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/pytest -m gpu $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Follows pyproject.toml and keeps the pins that still fit; ARGS=--upgrade moves them all. Needs uv.
+lock:
+	printf '%s\n' torch==2.13.0 $(BUILD_TOOLS) | uv pip compile pyproject.toml - --extra dev --universal \
+		--python-version 3.11 --no-annotate --custom-compile-command 'make lock' --quiet --output-file $(LOCK) $(ARGS)
+
+$(VENV)/.installed: $(BUILD_INPUTS)
+	$(INSTALL_PROJECT) .
+	@touch $@
+
+$(VENV)/.installed-dev: $(BUILD_INPUTS)
+	$(INSTALL_PROJECT) '.[dev]'
+	@touch $@ $(VENV)/.installed
+
+$(VENV)/.tools: pyproject.toml $(LOCK) | $(BIN)/pip
+	@command -v $(firstword $(CXX)) >/dev/null || \
+		$(call fail,no C++ compiler named $(CXX); install one (Debian: apt install g++) or name yours with CXX=...)
+	$(PIP_INSTALL) $(BUILD_TOOLS)
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || \
+		$(call fail,$(PYTHON) is not Python 3.11 or newer; install one and name it with PYTHON=...)
+	@$(PYTHON) -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null || \
+		$(call fail,$(PYTHON) lacks venv or its headers; install them (Debian: apt install python3-venv python3-dev))
+	$(PYTHON) -m venv $(VENV)
+
+fail = { echo "error: $(1)" >&2; exit 1; }
