@@ -1,0 +1,88 @@
+"""The routes, and the status that each kind of error gets."""
+
+import time
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from longstride.errors import RequestError
+from longstride.server.bodies import ChatBody, CompletionBody
+from longstride.server.engine_thread import EngineStopped, EngineThread
+from longstride.server.openai import ChatWording, CompletionWording, error_body
+from longstride.server.reply import Reply, json_response
+from longstride.text.pipeline import Pipeline
+
+
+def create_app(pipeline: Pipeline, engine: EngineThread, model_name: str) -> FastAPI:
+    app = FastAPI(title="Longstride", docs_url=None, redoc_url=None)
+    card = {
+        "id": model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "longstride",
+        "max_model_len": pipeline.engine.context_length,
+    }
+
+    # FastAPI runs plain functions on its thread pool, which keeps templates and tokenising off the event loop.
+    @app.post("/v1/completions")
+    def completions(body: CompletionBody) -> Response:
+        params = body.sampling_params(body.logprobs)
+        answers = [pipeline.prepare(prompt, params, streamed=body.stream) for prompt in body.prompts]
+        return Reply(engine, CompletionWording(body, answers, pipeline.tokenizer, model_name), streamed=body.stream)
+
+    @app.post("/v1/chat/completions")
+    def chat_completions(body: ChatBody) -> Response:
+        params = body.sampling_params(body.top_logprobs if body.logprobs else None)
+        prompt = pipeline.chat_prompt(body.messages, body.template_variables)
+        answers = [pipeline.prepare(prompt, params, streamed=body.stream)]
+        return Reply(engine, ChatWording(body, answers, pipeline.tokenizer, model_name), streamed=body.stream)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name != model_name:
+            raise HTTPException(404, f"this server has only the model {model_name}")
+        return json_response(card)
+
+    @app.get("/health")
+    async def health() -> Response:
+        engine.check()
+        return json_response({"status": "ok"})
+
+    for kind in (RequestError, RequestValidationError, HTTPException, EngineStopped, Exception):
+        app.add_exception_handler(kind, _error_response)
+    return app
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    param, headers = None, None
+    match error:
+        case RequestError():
+            status, message = 400, str(error)
+        case RequestValidationError():
+            status, (param, message) = 400, _first_fault(error)
+        case HTTPException():
+            status, message, headers = error.status_code, error.detail, error.headers
+        case EngineStopped():
+            status, message = 503, str(error)
+        case _:
+            status, message = 500, "the server failed; its log has the cause"
+    response = json_response(error_body(message, status, param), status)
+    response.headers.update(headers or {})
+    return response
+
+
+def _first_fault(error: RequestValidationError) -> tuple[str | None, str]:
+    """The first field at fault and what it should have been. A field of several types fails once for each."""
+    first = error.errors()[0]
+    if first["type"] == "json_invalid":
+        return None, f"the body is not valid JSON: {first['ctx']['error']}"
+    field = first["loc"][1] if len(first["loc"]) > 1 else None
+    faults = [
+        fault["msg"].removeprefix("Value error, ") for fault in error.errors() if fault["loc"][:2] == first["loc"][:2]
+    ]
+    return field, f"{field or 'the body'}: {'; or '.join(dict.fromkeys(faults))}"
