@@ -4,23 +4,31 @@ import logging
 import sys
 from collections.abc import Sequence
 
-import typer
-
-from longstride.cli.commands import app
 from longstride.errors import LongstrideError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status. Whatever the user can mend is reported in one line."""
-    arguments = sys.argv[1:] if arguments is None else arguments
     logging.basicConfig(format="%(message)s")
     logging.getLogger("longstride").setLevel(logging.INFO)
     try:
-        return int(app(list(arguments) or ["--help"], prog_name="longstride", standalone_mode=False) or 0)
-    except typer.TyperException as error:
-        return _report(f"{error.format_message()} (see --help)", error.exit_code)
+        return _run(list(sys.argv[1:] if arguments is None else arguments))
     except LongstrideError as error:
         return _report(str(error), 1)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(arguments: list[str]) -> int:
+    # Imported here so that Ctrl-C during the imports is quiet too.
+    import typer
+
+    from longstride.cli.commands import app
+
+    try:
+        return int(app(arguments or ["--help"], prog_name="longstride", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        return _report(f"{error.format_message()} (see --help)", error.exit_code)
 
 
 def _report(message: str, status: int) -> int:
