@@ -9,7 +9,7 @@
 namespace longstride::ISA {
 namespace {
 
-constexpr Size SEGMENT = 4 * PAGE;
+constexpr Size SEGMENT = STREAMS * PAGE;
 constexpr Size QUERIES = 48;                // that share a pass over the keys
 constexpr Size MAX_PARTS_BYTES = 64 << 20;  // more parts than this are folded as they are made
 
@@ -104,38 +104,39 @@ struct Attention {
 
   template <int Rows, Size AStride>
   static __attribute__((noinline)) void tile(const float* a, const Bits* b, Size depth, bool add, Strided<float> c,
-                                             const Bits* next) {
-    multiply_tile<Element, Rows>({a, AStride}, {b, PANEL}, depth, add, c, [&](Size k) INLINED {
-      UNROLL for (Size i = 0; i < PANEL; i += LINE / sizeof(Bits)) __builtin_prefetch(next + k * PANEL + i);
-    });
+                                             Prefetcher& prefetcher, Size pace) {
+    Prefetcher local = prefetcher;
+    multiply_tile<Element, Rows>({a, AStride}, {b, PANEL}, depth, add, c, &local, pace);
+    prefetcher.due = local.due, prefetcher.fetched = local.fetched;
   }
 
-  // Writes each query's part for one segment. Scoring a page prefetches its values, and summing them the keys of the
-  // page one segment on.
+  // Writes each query's part for one segment. Scoring prefetches the values, and summing the next segment's keys.
   void attend_segment(const Block& block, Size segment, Scratch& scratch, float* parts) const {
-    const Size start = segment * SEGMENT, remaining = scratch.keys[block.count - 1] - start,
-               keys = min(SEGMENT, remaining);
+    const Size start = segment * SEGMENT, remaining = scratch.keys[block.count - 1] - start;
+    const Size keys = min(SEGMENT, remaining),
+               pace = 8 * PANEL * sizeof(Bits) / STREAMS / ceil_div(block.count, TILE_ROWS);
     const std::int32_t* pages = pages_of(block.row) + start / PAGE;
+    Prefetcher values, next_keys;
+    for (Size s = 0, last = (remaining - 1) / PAGE; s < STREAMS; ++s) {
+      values.streams[s] = values_of<Element>(cache, pages[min(s, last)], block.head, size);
+      next_keys.streams[s] = keys_of<Element>(cache, pages[min(STREAMS + s, last)], block.head, size);
+    }
     for (Size key = 0; key < keys; key += PANEL) {
-      const Size page = pages[key / PAGE], offset = key % PAGE * size;
-      const Bits *b = keys_of<Element>(cache, page, block.head, size) + offset,
-                 *next = values_of<Element>(cache, page, block.head, size) + offset;
+      const Bits* b = keys_of<Element>(cache, pages[key / PAGE], block.head, size) + key % PAGE * size;
       for_tiles(block.count, [&](Size r, auto height) INLINED {
         tile<height.value, MAX_HEAD + 16>(scratch.queries[r], b, size, false, {scratch.scores[r] + key, SEGMENT + 16},
-                                          next);
+                                          values, pace);
       });
     }
     for (Size i = 0; i < block.count; ++i) {
       part_at(parts + i * part_stride) = soften(scratch.scores[i], scratch.keys[i] - start, round_up(keys, PANEL));
     }
     for (Size key = 0; key < keys; key += PAGE) {
-      const Bits* values = values_of<Element>(cache, pages[key / PAGE], block.head, size);
-      const Bits* next =
-          key + SEGMENT < remaining ? keys_of<Element>(cache, pages[(key + SEGMENT) / PAGE], block.head, size) : values;
+      const Bits* b = values_of<Element>(cache, pages[key / PAGE], block.head, size);
       for (Size d = 0; d < padded; d += PANEL) {
         for_tiles(block.count, [&](Size r, auto height) INLINED {
-          tile<height.value, SEGMENT + 16>(scratch.scores[r] + key, values + d * PAGE, min(PAGE, keys - key), key > 0,
-                                           {sums_at(parts + r * part_stride) + d, part_stride}, next + d * PAGE);
+          tile<height.value, SEGMENT + 16>(scratch.scores[r] + key, b + d * PAGE, min(PAGE, keys - key), key > 0,
+                                           {sums_at(parts + r * part_stride) + d, part_stride}, next_keys, pace);
         });
       }
     }

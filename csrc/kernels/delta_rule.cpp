@@ -27,18 +27,51 @@ struct DeltaRule {
   };
 
   // c = keep * c + a @ b, where the rows of `a` are ARow apart and its columns AColumn.
+  // It calls before_tile(rows) before each tile.
   template <Size ARow, Size AColumn>
-  static void multiply(const float* a, Strided<const float> b, Size rows, Size depth, Size columns, float keep,
-                       Strided<float> c) {
-    for_tiles(rows, [&](Size r, auto height) {
+  static INLINE void multiply(const float* a, Strided<const float> b, Size rows, Size depth, Size columns, float keep,
+                              Strided<float> c, auto before_tile) {
+    for_tiles(rows, [&](Size r, auto height) INLINED {
       const auto tile = [&](Size i, auto vectors) INLINED {
+        before_tile(height.value);
+        forget_loads();
         multiply_tile<Float32, height.value, vectors.value>({a + r * ARow, ARow, AColumn}, {b.data + i, b.row}, depth,
-                                                            keep, {c.data + r * c.row + i, c.row}, [](Size) {});
+                                                            keep, {c.data + r * c.row + i, c.row});
       };
       Size i = 0;
       for (; i + PANEL <= columns; i += PANEL) tile(i, Constant<2>{});
       if (PANEL > 16 && i < columns) tile(i, Constant<1>{});
     });
+  }
+
+  // One token is bound by memory, so its two passes over the state each fetch half of the `next` one.
+  static constexpr Size PACE = PANEL * sizeof(float) / STREAMS / 2;
+
+  __attribute__((noinline)) void probe(const float* state, Size count, Scratch& scratch, Prefetcher& next) const {
+    const Strided<float> answers{scratch.answers[0], STRIDE};
+    if (count > 1)
+      return multiply<STRIDE, 1>(scratch.probes[0], {state, v.size}, 2 * count, k.size, v.size, 0, answers,
+                                 [](Size) {});
+    for (Size d = 0; d < k.size; d += SLAB) {
+      multiply<STRIDE, 1>(scratch.probes[0] + d, {state + d * v.size, v.size}, 2, SLAB, v.size, d > 0, answers,
+                          [&](Size) INLINED { next.advance(SLAB * PACE); });
+    }
+  }
+
+  __attribute__((noinline)) void update(float* state, float decay, Size count, Scratch& scratch,
+                                        Prefetcher& next) const {
+    if (count > 1)
+      return multiply<1, STRIDE>(scratch.probes[0], {scratch.answers[0], STRIDE}, k.size, count, v.size, decay,
+                                 {state, v.size}, [](Size) {});
+    const Size size = v.size;
+    for (Size d = 0; d < k.size; ++d, state += size) {
+      next.advance(size * PACE / PANEL);
+      const F key = splat(scratch.probes[0][d]);
+      for (Size c = 0; c < size; c += 16) {
+        UNROLL for (Size i = 0; i < 16; i += LANES)
+            store(state + c + i, fma(key, load(scratch.answers[0] + c + i), load(state + c + i) * decay));
+      }
+    }
   }
 
   static void scale_row(const float* x, float factor, Size size, float* to) {
@@ -48,7 +81,7 @@ struct DeltaRule {
   static float inverse_length(const float* x, Size size) { return 1 / __builtin_sqrtf(dot(x, x, size) + 1e-6f); }
   static float softplus(float x) { return x > 20 ? x : __builtin_log1pf(__builtin_expf(x)); }
 
-  void scan_chunk(Size first, Size count, Size head, float* state, Scratch& scratch) const {
+  void scan_chunk(Size first, Size count, Size head, float* state, Scratch& scratch, Prefetcher& next) const {
     const Size key_head = head / (v.heads / k.heads);
     auto *keys = scratch.probes, *queries = keys + count, *updates = scratch.answers, *results = updates + count;
     for (Size i = 0; i < count; ++i) {
@@ -56,10 +89,7 @@ struct DeltaRule {
       scale_row(key, inverse_length(key, k.size), k.size, keys[i]);
       scale_row(query, inverse_length(query, k.size) / __builtin_sqrtf(k.size), k.size, queries[i]);
     }
-    for (Size d = 0, slab = count == 1 ? SLAB : k.size; d < k.size; d += slab) {
-      multiply<STRIDE, 1>(keys[0] + d, {state + d * v.size, v.size}, 2 * count, slab, v.size, d > 0,
-                          {updates[0], STRIDE});
-    }
+    probe(state, count, scratch, next);
 
     float since_start = 1, since[SCAN_CHUNK];  // G[i] and D[i]
     for (Size i = 0; i < count; ++i) {
@@ -82,9 +112,9 @@ struct DeltaRule {
           known = fma(splat(key_overlap[j]), load(updates[j] + c), known);
           result = fma(splat(query_overlap[j]), load(updates[j] + c), result);
         }
-        const F update = (load(value + c) - known) * beta;
-        store(updates[i] + c, update);
-        store(results[i] + c, fma(own_overlap, update, result));
+        const F u = (load(value + c) - known) * beta;
+        store(updates[i] + c, u);
+        store(results[i] + c, fma(own_overlap, u, result));
       }
       const float inverse = inverse_rms(results[i], v.size, norm.eps);
       float* to = at(out, token, head);
@@ -94,7 +124,7 @@ struct DeltaRule {
     }
 
     for (Size j = 0; j + 1 < count; ++j) scale_row(keys[j], since[j], k.size, keys[j]);
-    multiply<1, STRIDE>(keys[0], {updates[0], STRIDE}, k.size, count, v.size, since_start, {state, v.size});
+    update(state, since_start, count, scratch, next);
   }
 };
 
@@ -105,17 +135,23 @@ void delta_rule(Worker& worker, const Tensor& q, const Tensor& k, const Tensor& 
                 const Tensor& states, const Layout& layout, const Tensor& out) {
   const DeltaRule rule{q, k, v, z, a, b, decay_rate, decay_bias, norm, out};
   auto& scratch = *static_cast<DeltaRule::Scratch*>(worker.scratch(sizeof(DeltaRule::Scratch)));
-  for_claimed(worker, *layout.live_rows * v.heads, [&](Size task) {
-    const Size row = task / v.heads, head = task % v.heads, position = layout.row_position[row],
-               length = layout.row_length[row];
+  const auto state_of = [&](Size task) { return at(states, layout.row_slot[task / v.heads], task % v.heads); };
+  const Size tasks = *layout.live_rows * v.heads;
+  for (Size task = worker.claim(), following; task < tasks; task = following) {
+    const Size row = task / v.heads, position = layout.row_position[row], length = layout.row_length[row];
     const Size chunk = position < layout.row_prompt_length[row] ? SCAN_CHUNK : 1;
-    float* state = at(states, layout.row_slot[row], head);
+    // A short task claims its follower at once, to prefetch that state, unless another thread might be left idle.
+    const bool early = chunk == 1 && task + 2 * worker.count <= tasks;
+    following = early ? worker.claim() : task;
+    float *state = state_of(task), *ahead = state_of(min(following, tasks - 1));
     if (position == 0) __builtin_memset(state, 0, states.size * sizeof(float));
     for (Size i = 0, count; i < length; i += count) {
       count = min(length - i, chunk - (position + i) % chunk);
-      rule.scan_chunk(layout.row_start[row] + i, count, head, state, scratch);
+      Prefetcher next = Prefetcher::over(i + count < length ? state : ahead, states.size * sizeof(float));
+      rule.scan_chunk(layout.row_start[row] + i, count, task % v.heads, state, scratch, next);
     }
-  });
+    if (!early) following = worker.claim();
+  }
 }
 
 }  // namespace longstride::ISA

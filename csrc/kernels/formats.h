@@ -6,7 +6,8 @@
 //   Value, BYTES      what `pack` takes, and the size of a block
 //   write, read       one output's part of a block
 //   Input, encode     one row's group of activations, in the form that `tile` multiplies
-//   tile              adds the product of some rows and one block to their sums, which are [rows][PANEL]
+//   Packed, Expanded  views of a block: as it is, and decoded once for many rows
+//   ROWS, tile        adds the product of a block and up to ROWS rows to their sums, which are [rows][PANEL]
 #pragma once
 
 #include "kernels/tile.h"
@@ -14,8 +15,14 @@
 
 namespace longstride::ISA {
 
+struct NothingToDecode {
+  static constexpr int ROWS = TILE_ROWS;
+  using Packed = const std::byte*;
+  using Expanded = Packed;
+};
+
 template <class Element>
-struct Dense {
+struct Dense : NothingToDecode {
   using Value = typename Element::Bits;
   static constexpr Size BYTES = GROUP * PANEL * sizeof(Value);
 
@@ -40,13 +47,13 @@ struct Dense {
   template <int Rows>
   static INLINE void tile(const std::byte* block, const Input* x, float* sums) {
     const auto* weights = reinterpret_cast<const Value*>(block);
-    multiply_tile<Element, Rows>({x->values, GROUP}, {weights, PANEL}, GROUP, 1, {sums, PANEL}, [](Size) {});
+    multiply_tile<Element, Rows>({x->values, GROUP}, {weights, PANEL}, GROUP, 1, {sums, PANEL});
   }
 };
 
 #ifdef ISA_BFLOAT_DOT
 // Each lane holds two consecutive inputs' weights, and activations are rounded to bfloat16.
-struct PairedBFloat16 {
+struct PairedBFloat16 : NothingToDecode {
   using Value = std::uint16_t;
   static constexpr Size BYTES = GROUP * PANEL * sizeof(Value);
 
@@ -95,6 +102,7 @@ struct Quantized {
   using Value = std::int8_t;
   static constexpr Size SCALES = Bits * PANEL * 4, BYTES = SCALES + PANEL * 2;
   static constexpr int OFFSET = 1 << (Bits - 1);
+  using Shorts = Vector<std::uint16_t, 2 * LANES>;
   using Floats = Vector<float, 8>;
   using Ints = Vector<std::int32_t, 8>;
   using Words = Vector<std::uint32_t, 8>;
@@ -106,7 +114,10 @@ struct Quantized {
   // work-around would. A whole group of 4-bit products fits in 16 bits.
   static constexpr bool WIDE = Bits == 8, SHORT_SUMS = Bits == 4;
 #endif
-  static constexpr int STEPS = WIDE ? 16 : 8;
+  static constexpr int STEPS = WIDE ? 16 : 8, ROWS = INTEGER_TILE_ROWS;
+  // Winograd's inner product halves the multiplications: a x + b y = (a + y) (b + x) - a b - x y, where a b is found
+  // once for a block and x y once for a row. In integers it is exact.
+  static constexpr bool WINOGRAD = WIDE && SUMS_BEAT_PRODUCTS;
 
   // Quad i of one output, or of a vector of outputs.
   template <class Word>
@@ -134,12 +145,37 @@ struct Quantized {
     store(block + SCALES + column * 2, scale);
   }
 
-  static INLINE F scales(const std::byte* block, int vector) {
-    return Float16::read(reinterpret_cast<const std::uint16_t*>(block + SCALES), vector);
-  }
+  struct Packed {
+    const std::byte* block;
+
+    INLINE F scales(int vector) const {
+      return Float16::read(reinterpret_cast<const std::uint16_t*>(block + SCALES), vector);
+    }
+    INLINE I codes(int step, int vector) const {
+      const U bytes = quad<U>(block + vector * LANES * 4, step % 8);
+      return !WIDE ? I(bytes) : I(step < 8 ? Shorts(bytes) & 0xff : Shorts(bytes) >> 8);
+    }
+  };
+
+  struct Expanded {
+    I all_codes[STEPS][2], cross[2] = {};
+    F all_scales[2];
+
+    INLINE explicit Expanded(const std::byte* block) {
+      UNROLL for (int v = 0; v < 2; ++v) {
+        all_scales[v] = Packed{block}.scales(v);
+        UNROLL for (int step = 0; step < STEPS; ++step) {
+          all_codes[step][v] = Packed{block}.codes(step, v);
+          if (WINOGRAD && step >= 8) cross[v] += multiply_shorts(all_codes[step - 8][v], all_codes[step][v]);
+        }
+      }
+    }
+    INLINE F scales(int vector) const { return all_scales[vector]; }
+    INLINE I codes(int step, int vector) const { return all_codes[step][vector]; }
+  };
 
   static INLINE void read(const std::byte* block, Size column, float* out) {
-    const float scale = scales(block, column / LANES)[column % LANES];
+    const float scale = Packed{block}.scales(column / LANES)[column % LANES];
     Words quads{};
     UNROLL for (int i = 0; i < 8; ++i) quads[i] = quad<std::uint32_t>(block + column * 4, i);
     UNROLL for (int j = 0; j < 4; ++j) {
@@ -148,13 +184,13 @@ struct Quantized {
   }
 
   struct Input {
-    std::int32_t words[STEPS];  // quads; or, if WIDE, the even bytes' partners and then the odd bytes'
-    std::int32_t start;         // what cancels OFFSET
+    std::int32_t words[STEPS];         // quads; or, if WIDE, the even bytes' partners and then the odd bytes'
+    std::int32_t start[1 + WINOGRAD];  // what cancels OFFSET; then what also cancels x y
     float scale;
   };
 
   static INLINE void encode(const float* x, Input& input) {
-    constexpr float LIMIT = WIDE ? 32767 : 127;
+    constexpr float LIMIT = WIDE ? 32767 - 255 : 127;  // a code can be added without overflow
     const auto larger = [](Ints a, Ints b) INLINED { return a > b ? a : b; };
     Ints magnitude{};  // compared as integers, so that a NaN wins and reaches the result
     UNROLL for (int j = 0; j < 4; ++j) magnitude = larger(magnitude, load<Ints>(x + 8 * j) & 0x7fffffff);
@@ -168,7 +204,8 @@ struct Quantized {
     } else {
       store(input.words, (q[0] & 0xff) | (q[1] & 0xff) << 8 | (q[2] & 0xff) << 16 | q[3] << 24);
     }
-    input.start = sum_of(q[0] + q[1] + q[2] + q[3]) * -OFFSET & (SHORT_SUMS ? 0xffff : ~0u);
+    input.start[0] = sum_of(q[0] + q[1] + q[2] + q[3]) * -OFFSET & (SHORT_SUMS ? 0xffff : ~0u);
+    if constexpr (WINOGRAD) input.start[1] = input.start[0] - sum_of(q[0] * q[1] + q[2] * q[3]);
     input.scale = peak * (1 / LIMIT);
   }
 
@@ -176,7 +213,6 @@ struct Quantized {
 #ifdef ISA_BYTE_DOT
     return dot_bytes(sum, codes, x);
 #else
-    using Shorts = Vector<std::uint16_t, 2 * LANES>;
     if (WIDE) return sum + multiply_shorts(codes, x);
     if (SHORT_SUMS) return I(Shorts(sum) + Shorts(multiply_bytes(codes, x)));
     return sum + multiply_shorts(multiply_bytes(codes, x), splat(0x10001));
@@ -184,17 +220,11 @@ struct Quantized {
   }
 
   template <int Rows>
-  static INLINE void tile(const std::byte* block, const Input* x, float* sums) {
-    using Shorts = Vector<std::uint16_t, 2 * LANES>;
-    I dots[Rows][2];
-    UNROLL for (int r = 0; r < Rows; ++r) dots[r][0] = dots[r][1] = splat(x[r].start);
+  static INLINE void dot(const auto& block, const Input* x, I (&dots)[Rows][2]) {
+    UNROLL for (int r = 0; r < Rows; ++r) dots[r][0] = dots[r][1] = splat(x[r].start[0]);
     UNROLL for (int step = 0; step < STEPS; ++step) {
-      I codes[2];
-      UNROLL for (int v = 0; v < 2; ++v) {
-        codes[v] = I(quad<U>(block + v * LANES * 4, step % 8));
-        if (WIDE) codes[v] = I(step < 8 ? Shorts(codes[v]) & 0xff : Shorts(codes[v]) >> 8);
-      }
-      if (Rows > 2) asm volatile("" : "+r"(block));  // loading a word again is cheaper than a register to keep it in
+      const I codes[] = {block.codes(step, 0), block.codes(step, 1)};
+      if (Rows > 2 && step == 7) forget_loads();  // loading a word again is cheaper than keeping it
       UNROLL for (int r = 0; r < Rows; ++r) {
         UNROLL for (int v = 0; v < 2; ++v) {
           dots[r][v] = accumulate(dots[r][v], codes[v], splat(x[r].words[step]));
@@ -202,12 +232,39 @@ struct Quantized {
         }
       }
     }
-    UNROLL for (int v = 0; v < 2; ++v) {
-      const F scale = scales(block, v);
+  }
+
+  template <int Rows>
+  static INLINE void dot(const Expanded& block, const Input* x, I (&dots)[Rows][2])
+    requires WINOGRAD
+  {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      UNROLL for (int v = 0; v < 2; ++v) dots[r][v] = I(U(splat(x[r].start[1])) - U(block.cross[v]));
+    }
+    UNROLL for (int step = 0; step < 8; ++step) {
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const I dot = SHORT_SUMS ? multiply_shorts(dots[r][v], splat(0x10001)) : dots[r][v];
+        const Shorts even = Shorts(splat(x[r].words[step])), odd = Shorts(splat(x[r].words[step + 8]));
+        UNROLL for (int v = 0; v < 2; ++v) {
+          const I product =
+              multiply_shorts(I(Shorts(block.codes(step, v)) + odd), I(Shorts(block.codes(step + 8, v)) + even));
+          dots[r][v] = I(U(dots[r][v]) + U(product));  // may wrap, and wraps back
+          pin(dots[r][v]);
+        }
+      }
+    }
+  }
+
+  template <int Rows>
+  static INLINE void tile(const auto& block, const Input* x, float* sums) {
+    I dots[Rows][2];
+    dot<Rows>(block, x, dots);
+    const F scales[] = {block.scales(0), block.scales(1)};
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const F scale = splat(x[r].scale);
+      UNROLL for (int v = 0; v < 2; ++v) {
+        const I total = SHORT_SUMS ? multiply_shorts(dots[r][v], splat(0x10001)) : dots[r][v];
         float* sum = sums + r * PANEL + v * LANES;
-        store(sum, fma(to_float(dot), scale * x[r].scale, load(sum)));
+        store(sum, fma(to_float(total), scales[v] * scale, load(sum)));
       }
     }
   }

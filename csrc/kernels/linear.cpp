@@ -5,11 +5,9 @@
 namespace longstride::ISA {
 namespace {
 
-constexpr Size STREAMS = 8;       // panels read side by side: one stream alone gets about half of a core's bandwidth
-constexpr Size BATCH = 48;        // rows that pass over the weights together
-constexpr Size BATCH_PANELS = 4;  // panels in a task of a product of many rows, whose sums must stay in the first cache
-constexpr Size FEW_ROWS = 2;      // up to here, encoding on every thread is cheaper than a barrier
-constexpr Size AHEAD = 512;       // bytes
+constexpr Size BATCH = 48;    // rows that pass over the weights together, their sums staying in the first cache
+constexpr Size FEW_ROWS = 2;  // up to here, encoding on every thread is cheaper than a barrier
+constexpr Size AHEAD = 128;   // bytes by which prefetching leads the next block
 
 struct Product {
   const Weight& weight;
@@ -18,7 +16,7 @@ struct Product {
   const Tensor& out;
 };
 
-// The panels first, first + stride, ...
+// Up to STREAMS panels that are read side by side: first, first + stride, ...
 struct Panels {
   Size first, stride, count;
 };
@@ -40,50 +38,69 @@ void encode_row(const float* x, Size size, const Norm& norm, typename Packing::I
   }
 }
 
-void finish_panel(const Product& product, Size panel, Size first_row, Size rows, const float* sums) {
-  const Size width = product.weight.gated ? LANES : PANEL, end = min((panel + 1) * width, product.out.size);
-  for (Size r = 0; r < rows; ++r, sums += PANEL) {
-    float* out = at(product.out, first_row + r);
-    for (Size i = 0, column = panel * width; column < end; i += LANES, column += LANES) {
-      F v = load(sums + i);
-      if (product.weight.gated) v = silu(v) * load(sums + LANES);
-      if (product.bias) v += load_some(product.bias + column, end - column);
-      if (product.add) v += load_some(out + column, end - column);
-      store_some(out + column, end - column, v);
+// `sums` is [panels][rows][PANEL].
+void finish(const Product& product, Panels panels, Size first_row, Size rows, const float* sums) {
+  const Tensor out = product.out;
+  const float* bias = product.bias;
+  const bool gated = product.weight.gated, add = product.add;
+  const auto write = [&](float* row, Size column, F v) INLINED {
+    if (bias) v += load_some(bias + column, out.size - column);
+    if (add) v += load_some(row + column, out.size - column);
+    store_some(row + column, out.size - column, v);
+  };
+  for (Size r = 0; r < rows; ++r) {
+    float* row = at(out, first_row + r);
+    for (Size p = 0, panel = panels.first; p < panels.count; ++p, panel += panels.stride) {
+      const F low = load(sums + (p * rows + r) * PANEL), high = load(sums + (p * rows + r) * PANEL + LANES);
+      if (gated) {
+        write(row, panel * LANES, silu(low) * high);
+      } else {
+        write(row, panel * PANEL, low);
+        write(row, panel * PANEL + LANES, high);
+      }
     }
   }
 }
 
-// Adds one group's products to `sums`, for each of the panels, which are `stride` bytes apart.
-template <class Packing, int Rows>
-__attribute__((noinline)) void multiply_group(const std::byte* block, Size stride, Size panels, bool prefetch,
-                                              const typename Packing::Input* x, float* sums, Size sums_stride) {
-  for (Size p = 0; p < panels; ++p, block += stride, sums += sums_stride) {
-    if (prefetch) {
-      UNROLL for (Size i = 0; i < Packing::BYTES; i += LINE) __builtin_prefetch(block + max(AHEAD, Packing::BYTES) + i);
-    }
-    asm volatile("" : "+r"(x));  // or the compiler hoists every broadcast out of the loop, and spills them
-    Packing::template tile<Rows>(block, x, sums);
-  }
-}
-
-// `x` is [groups][rows].
 template <class Packing>
-void multiply_panels(const Product& product, Panels panels, const typename Packing::Input* x, Size first_row,
-                     Size rows) {
-  alignas(LINE) float sums[STREAMS * BATCH * PANEL];
+Prefetcher prefetcher_of(const Weight& weight, Panels panels) {
+  Prefetcher prefetcher;
+  for (Size s = 0; s < STREAMS; ++s) {
+    const Size panel = panels.first + min(s, panels.count - 1) * panels.stride;
+    prefetcher.streams[s] = weight.data + panel * groups_of(weight) * Packing::BYTES;
+  }
+  return prefetcher;
+}
+
+// `x` is [groups][rows]. `Rows` is their number if they make one tile, and otherwise 0.
+template <class Packing, int Rows>
+__attribute__((noinline)) void multiply_panels(const Product& product, Panels panels, const typename Packing::Input* x,
+                                               Size first_row, Size rows) {
+  alignas(LINE) float sums[STREAMS * (Rows ? Rows : BATCH) * PANEL];
   __builtin_memset(sums, 0, panels.count * rows * PANEL * sizeof(float));
-  const Size groups = groups_of(product.weight), panel_bytes = groups * Packing::BYTES;
-  const std::byte* block = product.weight.data + panels.first * panel_bytes;
-  for (Size g = 0; g < groups; ++g, block += Packing::BYTES, x += rows) {
-    for_tiles(rows, [&](Size r, auto height) INLINED {
-      multiply_group<Packing, height.value>(block, panels.stride * panel_bytes, panels.count, r == 0, x + r,
-                                            sums + r * PANEL, rows * PANEL);
-    });
+  Prefetcher prefetcher = prefetcher_of<Packing>(product.weight, panels);
+  prefetcher.due = prefetcher.fetched = Packing::BYTES + AHEAD;
+  const Size groups = groups_of(product.weight), pace = Packing::BYTES / panels.count;
+  const auto* first = static_cast<const std::byte*>(prefetcher.streams[0]);
+  for (Size g = 0; g < groups; ++g, x += rows) {
+    const std::byte* block = first + g * Packing::BYTES;
+    float* to = sums;
+    for (Size p = 0; p < panels.count; ++p, block += panels.stride * groups * Packing::BYTES, to += rows * PANEL) {
+      prefetcher.advance(pace);
+      if constexpr (Rows > 0) {
+        forget_loads();
+        Packing::template tile<Rows>(typename Packing::Packed{block}, x, to);
+      } else {
+        const typename Packing::Expanded expanded{block};
+        if constexpr (sizeof expanded > sizeof block) asm("" ::"r"(&expanded));
+        for_tiles<Packing::ROWS>(rows, [&](Size r, auto height) INLINED {
+          forget_loads();
+          Packing::template tile<height.value>(expanded, x + r, to + r * PANEL);
+        });
+      }
+    }
   }
-  for (Size p = 0; p < panels.count; ++p) {
-    finish_panel(product, panels.first + p * panels.stride, first_row, rows, sums + p * rows * PANEL);
-  }
+  finish(product, panels, first_row, rows, sums);
 }
 
 template <class Packing>
@@ -91,6 +108,14 @@ void multiply(Worker& worker, const Tensor& x, const Norm& norm, Size rows, cons
   using Input = typename Packing::Input;
   const Size groups = groups_of(product.weight), panels = panels_of(product.weight);
   const auto batch_rows = [&](Size first) { return min(BATCH, rows - first); };
+
+  // With few rows memory sets the pace, and each thread reads its share of the matrix as long streams.
+  const bool streaming = rows <= BATCH / 2;
+  const Range share = worker.share(panels);
+  const Size stride = ceil_div(share.end - share.begin, STREAMS);
+  const auto streams_from = [&](Size first) { return Panels{first, stride, ceil_div(share.end - first, stride)}; };
+  if (streaming && stride > 0)
+    prefetcher_of<Packing>(product.weight, streams_from(share.begin)).advance(Packing::BYTES + AHEAD);
 
   // Encoded activations are [batch][group][row].
   const bool alone = rows <= FEW_ROWS && x.data != product.out.data;
@@ -102,19 +127,17 @@ void multiply(Worker& worker, const Tensor& x, const Norm& norm, Size rows, cons
   }
   if (!alone) worker.barrier();
 
-  if (rows <= BATCH / 2) {  // memory sets the pace: each thread reads its share of the matrix as long streams
-    const auto [begin, end] = worker.share(panels);
-    const Size stride = ceil_div(end - begin, STREAMS);
-    for (Size first = begin; first < begin + stride; ++first) {
-      multiply_panels<Packing>(product, {first, stride, ceil_div(end - first, stride)}, inputs, 0, rows);
-    }
+  if (streaming) {
+    auto* kernel = multiply_panels<Packing, 0>;
+    if (rows <= 4) with_constant<4>(rows, [&](auto height) { kernel = multiply_panels<Packing, height.value>; });
+    for (Size i = 0; i < stride; ++i) kernel(product, streams_from(share.begin + i), inputs, 0, rows);
     return;
   }
-  const Size bands = ceil_div(panels, BATCH_PANELS);
-  for_claimed(worker, ceil_div(rows, BATCH) * bands, [&](Size task) {
-    const Size row = task / bands * BATCH, first = task % bands * BATCH_PANELS;
-    multiply_panels<Packing>(product, {first, 1, min(BATCH_PANELS, panels - first)}, inputs + row * groups, row,
-                             batch_rows(row));
+  const Size batches = ceil_div(rows, BATCH);
+  for_claimed(worker, batches * ceil_div(panels, STREAMS), [&](Size task) {
+    const Size row = task % batches * BATCH, first = task / batches * STREAMS;
+    multiply_panels<Packing, 0>(product, {first, 1, min(STREAMS, panels - first)}, inputs + row * groups, row,
+                                batch_rows(row));
   });
 }
 

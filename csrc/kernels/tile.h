@@ -4,7 +4,7 @@
 // rows and columns are cut into tiles.
 #pragma once
 
-#include "simd/vector.h"
+#include "kernels/prefetch.h"
 
 namespace longstride::ISA {
 
@@ -57,21 +57,30 @@ struct Strided {
 };
 
 // c = keep * c + a @ b, for `Rows` rows and `Vectors` vectors of columns. With `keep` 0, c is not read.
-// `each_step` is called once for each step of the depth, to spread prefetches among the arithmetic.
+// `prefetcher` advances by `pace` bytes a stream for every 8 steps of the depth.
 template <class Element, int Rows, int Vectors = 2>
 INLINE void multiply_tile(Strided<const float> a, Strided<const typename Element::Bits> b, Size depth, float keep,
-                          Strided<float> c, auto each_step) {
+                          Strided<float> c, Prefetcher* prefetcher = nullptr, Size pace = 0) {
   F sums[Rows][Vectors];
   UNROLL for (int r = 0; r < Rows; ++r) { UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = F{}; }
-  _Pragma("GCC unroll 2") for (Size k = 0; k < depth; ++k) {
-    each_step(k);
+  const auto step = [&](Size k) INLINED {
     F columns[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) columns[v] = Element::read(b.data + k * b.row, v);
     UNROLL for (int r = 0; r < Rows; ++r) {
       const F x = splat(a.data[r * a.row + k * a.column]);
       UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(x, columns[v], sums[r][v]);
     }
+  };
+  const Size whole = depth / 8 * 8;
+  for (Size k = 0; k < whole; k += 8) {
+    if (prefetcher) prefetcher->advance(pace);
+    if constexpr (Rows <= 4) {
+      UNROLL for (Size i = 0; i < 8; ++i) step(k + i);
+    } else {
+      _Pragma("GCC unroll 2") for (Size i = 0; i < 8; ++i) step(k + i);
+    }
   }
+  for (Size k = whole; k < depth; ++k) step(k);
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < Vectors; ++v) {
       float* to = c.data + r * c.row + v * LANES;
@@ -90,22 +99,17 @@ INLINE void with_constant(Size count, auto visit) {
   if constexpr (Most > 1) with_constant<Most - 1>(count, visit);
 }
 
-// Cuts rows into tiles and calls visit(first row, constant height). Wide register files skip some heights, which would
-// add more to the build than to the speed.
+// Cuts rows into tiles and calls visit(first row, constant height). Most heights above 4 are left out: they would add
+// more to the build than to the speed.
+template <int Most = TILE_ROWS>
 INLINE void for_tiles(Size rows, auto visit) {
-  for (Size r = 0; r < rows;) {
-    const Size left = rows - r;
-    if (left >= TILE_ROWS) {
-      visit(r, Constant<TILE_ROWS>{});
-      r += TILE_ROWS;
-    } else if (TILE_ROWS > 8 && left >= 8) {
-      if constexpr (TILE_ROWS > 8) visit(r, Constant<8>{});
-      r += 8;
-    } else {
-      with_constant<4>(min(left, 4), [&](auto height) INLINED { visit(r, height); });
-      r += 4;
-    }
+  Size r = 0;
+  for (; r + Most <= rows; r += Most) visit(r, Constant<Most>{});
+  if constexpr (Most > 8) {
+    if (r + 8 <= rows) visit(r, Constant<8>{}), r += 8;
   }
+  for (; r < rows; r += 4)
+    with_constant<min(4, Most - 1)>(min(rows - r, 4), [&](auto height) INLINED { visit(r, height); });
 }
 
 }  // namespace longstride::ISA

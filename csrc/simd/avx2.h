@@ -6,7 +6,8 @@
 namespace longstride::ISA {
 
 constexpr Size LANES = 8;
-constexpr int TILE_ROWS = 6;
+constexpr int TILE_ROWS = 6, INTEGER_TILE_ROWS = 4;
+constexpr bool SUMS_BEAT_PRODUCTS = true;
 
 using F = Vector<float, LANES>;
 using I = Vector<std::int32_t, LANES>;
@@ -14,11 +15,18 @@ using U = Vector<std::uint32_t, LANES>;
 
 INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE F max(F a, F b) { return _mm256_max_ps(a, b); }
+INLINE F min(F a, F b) { return _mm256_min_ps(a, b); }
+INLINE F sqrt(F x) { return _mm256_sqrt_ps(x); }
 INLINE bool any(I mask) { return _mm256_movemask_ps(F(mask)); }
 
 template <class V>
 INLINE void pin(V& v) {
   asm volatile("" : "+x"(v));
+}
+
+INLINE auto low_bytes(I x) {
+  const I halves = I(_mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400)));
+  return Vector<std::int32_t, 2>{halves[0], halves[4]};
 }
 
 INLINE F from_halves(Vector<std::uint16_t, LANES> halves) { return _mm256_cvtph_ps(__m128i(halves)); }

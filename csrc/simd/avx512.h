@@ -10,14 +10,19 @@
 namespace longstride::ISA {
 
 constexpr Size LANES = 16;
-constexpr int TILE_ROWS = 12;
+constexpr int TILE_ROWS = 12, INTEGER_TILE_ROWS = 8;
+constexpr bool SUMS_BEAT_PRODUCTS = false;
 
 using F = Vector<float, LANES>;
 using I = Vector<std::int32_t, LANES>;
 using U = Vector<std::uint32_t, LANES>;
 
+// The forms with a full mask are the same instructions, and spare GCC 12's false warnings about the plain ones.
 INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE F max(F a, F b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+INLINE F min(F a, F b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+INLINE F sqrt(F x) { return _mm512_maskz_sqrt_ps(0xffff, x); }
+INLINE auto low_bytes(I x) { return __builtin_convertvector(x, Vector<std::int8_t, LANES>); }
 INLINE bool any(I mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
 
 template <class V>
@@ -27,7 +32,6 @@ INLINE void pin([[maybe_unused]] V& v) {
 #endif
 }
 
-// The forms with a full mask are the same instructions, and spare GCC 12's false warnings about the plain ones.
 INLINE F from_halves(Vector<std::uint16_t, LANES> halves) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(halves)); }
 INLINE auto to_halves(F x) {
   return Vector<std::uint16_t, LANES>(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));

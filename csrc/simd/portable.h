@@ -4,7 +4,8 @@
 namespace longstride::ISA {
 
 constexpr Size LANES = 4;
-constexpr int TILE_ROWS = 4;
+constexpr int TILE_ROWS = 4, INTEGER_TILE_ROWS = 4;
+constexpr bool SUMS_BEAT_PRODUCTS = true;
 
 using F = Vector<float, LANES>;
 using I = Vector<std::int32_t, LANES>;
@@ -12,6 +13,11 @@ using U = Vector<std::uint32_t, LANES>;
 
 INLINE F fma(F a, F b, F c) { return a * b + c; }
 INLINE F max(F a, F b) { return a > b ? a : b; }
+INLINE F min(F a, F b) { return a < b ? a : b; }
+INLINE F sqrt(F x) {
+  return F{__builtin_sqrtf(x[0]), __builtin_sqrtf(x[1]), __builtin_sqrtf(x[2]), __builtin_sqrtf(x[3])};
+}
+INLINE auto low_bytes(I x) { return __builtin_convertvector(x, Vector<std::int8_t, LANES>); }
 INLINE bool any(I mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
 template <class V>

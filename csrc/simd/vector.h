@@ -2,9 +2,12 @@
 //
 //   LANES, F, I, U      vectors of floats, and of signed and unsigned 32-bit integers
 //   TILE_ROWS           how many rows of two sums each fit in registers, with room for the operands
-//   fma, max, any       max gives its second argument if either is NaN
+//   INTEGER_TILE_ROWS   the same where a product needs a register of its own
+//   SUMS_BEAT_PRODUCTS  whether more units add integers than multiply them
+//   fma, sqrt, any
+//   min, max            give their second argument if either is NaN
 //   pin                 holds a value in a register here, so that the compiler does not reorder a tile and spill it
-//   from_halves, to_halves
+//   from_halves, to_halves, low_bytes
 //   multiply_bytes      unsigned times signed bytes, neighbours added, in 16 bits; the sums must fit
 //   multiply_shorts     signed 16-bit products, neighbours added, in 32 bits
 //   dot_bytes           with ISA_BYTE_DOT: adds four products of unsigned and signed bytes to each lane
@@ -56,24 +59,28 @@ INLINE void store(void* to, V v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
 
+// Keeps the compiler from carrying loaded values past this point, out of a loop say, when it would only spill them.
+INLINE void forget_loads() { asm volatile("" ::: "memory"); }
+
 INLINE F splat(float x) { return x - F{}; }
 INLINE I splat(std::int32_t x) { return x - I{}; }
 INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
 
-// The first `count` lanes, which may be more than all. The rest are `fill`.
-INLINE F load_some(const float* from, Size count, float fill = 0) {
-  if (count >= LANES) [[likely]]
-    return load(from);
+__attribute__((noinline, cold)) inline F load_few(const float* from, Size count, float fill) {
   F v = splat(fill);
   for (Size i = 0; i < count; ++i) v[i] = from[i];
   return v;
 }
 
-INLINE void store_some(float* to, Size count, F v) {
-  if (count >= LANES) [[likely]]
-    return store(to, v);
+__attribute__((noinline, cold)) inline void store_few(float* to, Size count, F v) {
   for (Size i = 0; i < count; ++i) to[i] = v[i];
 }
+
+// The first `count` lanes, which may be more than all. The rest are `fill`.
+INLINE F load_some(const float* from, Size count, float fill = 0) {
+  return count >= LANES ? load(from) : load_few(from, count, fill);
+}
+INLINE void store_some(float* to, Size count, F v) { count >= LANES ? store(to, v) : store_few(to, count, v); }
 
 INLINE I lane_numbers() {
   static constexpr std::int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
