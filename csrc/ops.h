@@ -12,6 +12,7 @@ namespace longstride {
 using Size = std::int64_t;
 
 enum class Format { FLOAT32, BFLOAT16, FLOAT16, INT8, INT6, INT4 };
+enum class Formula { COPY, TANH, PRODUCT, GATE, BLEND };
 
 constexpr Size GROUP = 32;       // inputs that share a scale
 constexpr Size PAGE = 32;        // tokens in a page of the KV cache
@@ -44,6 +45,17 @@ struct Tensor {
   Size heads, size, token_stride, head_stride;
 };
 
+// How many rows of a matrix count.
+struct Live {
+  const std::int32_t* count;
+  Size capacity;
+};
+
+struct Mask {
+  bool causal;
+  Size window;  // 0: none
+};
+
 struct Norm {
   const float* weight;  // null: no norm
   float eps;
@@ -63,7 +75,7 @@ struct Cache {
 };
 
 struct Sequences {
-  std::int32_t* tokens;
+  std::int32_t *tokens, *anchors;
   const std::int32_t* pages;
   Size slots, context, pages_per_slot;
 };
@@ -71,9 +83,9 @@ struct Sequences {
 struct Layout {
   Sequences sequences;
   Size max_tokens, max_rows, max_outputs;
-  const std::int32_t *row_slot, *row_position, *row_length, *row_prompt_length, *row_outputs;
-  std::int32_t *live_rows, *live_tokens, *live_outputs, *row_start;
-  std::int32_t *token_row, *token_position, *token_id, *token_cell, *output_token;
+  std::int32_t *row_slot, *row_position, *row_length, *row_prompt_length, *row_outputs, *row_drafts, *row_accepted;
+  std::int32_t *live_rows, *live_tokens, *live_outputs, *row_start, *row_origin;
+  std::int32_t *token_row, *token_position, *token_id, *token_cell, *token_next, *output_token;
 };
 
 struct Settings {
@@ -96,27 +108,38 @@ using quantize = void(Worker&, const std::byte* values, Format from, Size groups
 using pack = void(Worker&, const Weight&, Size start, Size rows, const std::byte* values, const std::uint16_t* scales);
 using unpack = void(Worker&, const Weight&, const Tensor& out);
 using locate = void(Worker&, const Layout&);
-using embed = void(Worker&, const Weight&, const Layout&, const Tensor& out);
-using select = void(Worker&, const Tensor& stream, const Layout&, const Tensor& out);
-using linear = void(Worker&, const Tensor& x, const Norm&, const Weight&, const float* bias, const std::int32_t* live,
-                    Size capacity, bool add, const Tensor& out);
+using embed = void(Worker&, const Weight&, const std::int32_t* ids, const Live&, const Tensor& out);
+using select = void(Worker&, const Tensor& stream, Size rows, const std::int32_t* index, const Live&,
+                    const Tensor& out);
+using linear = void(Worker&, const Tensor& x, const Norm&, const Weight&, const float* bias, const Live&, bool add,
+                    const Tensor& out);
 using rotary = void(Worker&, const float* frequencies, float scale, const Layout&, const Tensor& out);
 using rotate_and_store = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const Norm& q_norm,
                               const Norm& k_norm, const Tensor& rotary, const Cache&, const Layout&, const Tensor& out);
-using attend = void(Worker&, const Tensor& q, const Tensor& gate, const Cache&, float scale, const Layout&,
+using attend = void(Worker&, const Tensor& q, const Tensor& gate, const Cache&, float scale, const Mask&, const Layout&,
                     const Tensor& out);
 using convolve = void(Worker&, const Tensor& x, const float* taps, const Tensor& state, const Layout&,
                       const Tensor& out);
 using delta_rule = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& z, const Tensor& a,
                         const Tensor& b, const float* decay_rate, const float* decay_bias, const Norm&,
-                        const Tensor& state, const Layout&, const Tensor& out);
+                        const Tensor& state, const Tensor& held, const Layout&, const Tensor& out);
 using sample = void(Worker&, const Tensor& logits, const Settings*, const Layout&, Sample*);
+using accept = void(Worker&, const Sample*, const Layout&);
+using follow = void(Worker&, const std::int32_t* slots, const std::int32_t* prompt_lengths, Size rows, const Layout&,
+                    Size shift, Size length, Size outputs, Size fill);
+using normalize = void(Worker&, const Tensor& x, const Norm&, const Live&, const Tensor& out);
+using pointwise = void(Worker&, Formula, const Tensor& a, const Tensor& b, const Tensor& c, const Live&,
+                       const Tensor& out);
+using convolve_rows = void(Worker&, const Tensor& x, const float* base, const Tensor& dynamic, const Layout&, bool add,
+                           const Tensor& out);
+using scatter = void(Worker&, const Tensor& scores, const std::int32_t* ids, Size ids_stride, const Live&,
+                     const Tensor& out);
 }  // namespace op
 
 // clang-format off
 #define LONGSTRIDE_OPS(X) \
   X(quantize) X(pack) X(unpack) X(locate) X(embed) X(select) X(linear) X(rotary) X(rotate_and_store) X(attend) \
-  X(convolve) X(delta_rule) X(sample)
+  X(convolve) X(delta_rule) X(sample) X(accept) X(follow) X(normalize) X(pointwise) X(convolve_rows) X(scatter)
 // clang-format on
 
 // One instruction set's kernels.

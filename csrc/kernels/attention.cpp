@@ -1,4 +1,4 @@
-// Paged causal attention.
+// Paged attention.
 //
 // Keys are cut into segments on a fixed grid of positions. A query's softmax is taken over each segment alone, and the
 // parts are folded from first to last. One thread may do all of that, or several may take a segment each and leave the
@@ -20,7 +20,7 @@ struct alignas(LINE) Part {
 
 // Consecutive queries of one row and KV head. Query i of a row is its token i / group, and head i % group of the group.
 struct Block {
-  Size row, head, first, count, segments;
+  Size row, head, first, count, first_segment, segments;
 };
 
 template <class Element>
@@ -31,6 +31,7 @@ struct Attention {
   const Cache& cache;
   const Layout& layout;
   const float scale;
+  const Mask mask;
   const Size group = q.heads / cache.heads, size = q.size, padded = round_up(size, PANEL);
   const Size part_stride = padded + sizeof(Part) / sizeof(float);
 
@@ -38,7 +39,7 @@ struct Attention {
     float queries[QUERIES][MAX_HEAD + 16];  // the odd strides spread rows over the sets of the cache
     float scores[QUERIES][SEGMENT + 16];
     float parts[2][QUERIES * (MAX_HEAD + 16)];
-    Size keys[QUERIES];  // how many each query sees
+    Range keys[QUERIES];  // those that each query sees
   };
 
   static Part& part_at(float* part) { return *reinterpret_cast<Part*>(part); }
@@ -48,7 +49,11 @@ struct Attention {
     return layout.sequences.pages + layout.row_slot[row] * layout.sequences.pages_per_slot;
   }
 
-  Size keys_seen(Size row, Size query) const { return layout.row_position[row] + query / group + 1; }
+  Range keys_seen(Size row, Size query) const {
+    const Size own = layout.row_position[row] + query / group;
+    const Size end = mask.causal ? own + 1 : layout.row_position[row] + layout.row_length[row];
+    return mask.window ? Range{max(own + 1 - mask.window, Size(0)), min(end, own + mask.window)} : Range{0, end};
+  }
 
   bool pages_exist() const {
     bool exist = true;
@@ -66,9 +71,9 @@ struct Attention {
     for (Size row = 0; row < *layout.live_rows; ++row) {
       const Size queries = layout.row_length[row] * group;
       for (Size first = (queries - 1) / QUERIES * QUERIES; first >= 0; first -= QUERIES) {
-        const Size count = min(QUERIES, queries - first),
-                   segments = ceil_div(keys_seen(row, first + count - 1), SEGMENT);
-        for (Size head = 0; head < cache.heads; ++head) visit(Block{row, head, first, count, segments});
+        const Size count = min(QUERIES, queries - first), skipped = keys_seen(row, first).begin / SEGMENT;
+        const Size segments = ceil_div(keys_seen(row, first + count - 1).end, SEGMENT) - skipped;
+        for (Size head = 0; head < cache.heads; ++head) visit(Block{row, head, first, count, skipped, segments});
       }
     }
   }
@@ -86,8 +91,9 @@ struct Attention {
     }
   }
 
-  // Turns the first `seen` of `width` scores into weights, and the rest, which may be NaN, into zeros.
-  static Part soften(float* scores, Size seen, Size width) {
+  // Turns those of `width` scores from `unseen` up to `seen` into weights, and the rest, which may be NaN, into zeros.
+  static Part soften(float* scores, Size unseen, Size seen, Size width) {
+    for (Size i = 0; i < min(unseen, width); ++i) scores[i] = -INF;
     for (Size i = max(seen, 0) / LANES * LANES; i < width; i += LANES) {
       store(scores + i, lane_numbers() < std::int32_t(seen - i) ? load(scores + i) : splat(-INF));
     }
@@ -112,7 +118,7 @@ struct Attention {
 
   // Writes each query's part for one segment. Scoring prefetches the values, and summing the next segment's keys.
   void attend_segment(const Block& block, Size segment, Scratch& scratch, float* parts) const {
-    const Size start = segment * SEGMENT, remaining = scratch.keys[block.count - 1] - start;
+    const Size start = (block.first_segment + segment) * SEGMENT, remaining = scratch.keys[block.count - 1].end - start;
     const Size keys = min(SEGMENT, remaining),
                pace = 8 * PANEL * sizeof(Bits) / STREAMS / ceil_div(block.count, TILE_ROWS);
     const std::int32_t* pages = pages_of(block.row) + start / PAGE;
@@ -129,7 +135,8 @@ struct Attention {
       });
     }
     for (Size i = 0; i < block.count; ++i) {
-      part_at(parts + i * part_stride) = soften(scratch.scores[i], scratch.keys[i] - start, round_up(keys, PANEL));
+      part_at(parts + i * part_stride) =
+          soften(scratch.scores[i], scratch.keys[i].begin - start, scratch.keys[i].end - start, round_up(keys, PANEL));
     }
     for (Size key = 0; key < keys; key += PAGE) {
       const Bits* b = values_of<Element>(cache, pages[key / PAGE], block.head, size);
@@ -169,7 +176,7 @@ struct Attention {
       for (Size segment = 0; segment < block.segments; ++segment) {
         attend_segment(block, segment, scratch, scratch.parts[segment > 0]);
         for (Size i = 0; segment > 0 && i < block.count; ++i) {
-          if (scratch.keys[i] > segment * SEGMENT)
+          if (scratch.keys[i].end > (block.first_segment + segment) * SEGMENT)
             fold(scratch.parts[0] + i * part_stride, scratch.parts[1] + i * part_stride);
         }
       }
@@ -199,7 +206,7 @@ struct Attention {
       for (Size i = 0; i < block.count; ++i, ++query) {
         if (query < mine.begin || query >= mine.end) continue;
         float* first = parts + i * part_stride;
-        const Size segments = ceil_div(keys_seen(block.row, block.first + i), SEGMENT);
+        const Size segments = ceil_div(keys_seen(block.row, block.first + i).end, SEGMENT) - block.first_segment;
         for (Size segment = 1; segment < segments; ++segment) fold(first, first + segment * block.count * part_stride);
         finish(block, i, first);
       }
@@ -223,10 +230,11 @@ struct Attention {
 
 }  // namespace
 
-void attend(Worker& worker, const Tensor& q, const Tensor& gate, const Cache& cache, float scale, const Layout& layout,
-            const Tensor& out) {
-  with_element(cache.format,
-               [&]<class Element>(Element) { Attention<Element>{q, gate, out, cache, layout, scale}.run(worker); });
+void attend(Worker& worker, const Tensor& q, const Tensor& gate, const Cache& cache, float scale, const Mask& mask,
+            const Layout& layout, const Tensor& out) {
+  with_element(cache.format, [&]<class Element>(Element) {
+    Attention<Element>{q, gate, out, cache, layout, scale, mask}.run(worker);
+  });
 }
 
 }  // namespace longstride::ISA

@@ -8,10 +8,11 @@ void convolve(Worker& worker, const Tensor& x, const float* taps, const Tensor& 
   constexpr Size TAPS = 4, STRIP = 16;  // a thread's channels are whole cache lines
   const Range strips = worker.share(ceil_div(x.size, STRIP));
   const Size begin = strips.begin * STRIP, end = min(strips.end * STRIP, x.size);
-  if (begin >= end) return;
+  if (begin >= end || !drafts_fit(worker, layout, state.heads - (TAPS - 1))) return;
   for (Size row = 0; row < *layout.live_rows; ++row) {
     const Size slot = layout.row_slot[row], start = layout.row_start[row], length = layout.row_length[row];
-    const auto input = [&](Size i) { return i < 0 ? at(state, slot, TAPS - 1 + i) : at(x, start + i); };
+    const Size drafts = layout.row_drafts[row], window_end = layout.row_accepted[row] + TAPS - 1;
+    const auto input = [&](Size i) { return i < 0 ? at(state, slot, window_end + i) : at(x, start + i); };
     const Size bytes = (end - begin) * sizeof(float);
     for (Size i = 1; i < TAPS && layout.row_position[row] == 0; ++i) __builtin_memset(input(-i) + begin, 0, bytes);
     for (Size i = 0; i < length; ++i) {
@@ -25,7 +26,8 @@ void convolve(Worker& worker, const Tensor& x, const float* taps, const Tensor& 
         store_some(to + c, end - c, silu(sum));
       }
     }
-    for (Size i = 1 - TAPS; i < 0; ++i) __builtin_memcpy(input(i) + begin, input(length + i) + begin, bytes);
+    for (Size i = 0, kept = TAPS - 1 + drafts; i < kept; ++i)
+      __builtin_memcpy(at(state, slot, i) + begin, input(length - kept + i) + begin, bytes);
   }
 }
 

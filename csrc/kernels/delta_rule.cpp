@@ -22,8 +22,9 @@ struct DeltaRule {
   static constexpr Size SLAB = 16;               // rows of the state that are read together
 
   struct Scratch {
-    float probes[2 * SCAN_CHUNK][STRIDE];   // the chunk's keys, then its queries
-    float answers[2 * SCAN_CHUNK][STRIDE];  // probes @ S; the keys' rows then become u, and the queries' rows out
+    float probes[2 * SCAN_CHUNK][STRIDE];    // the chunk's keys, then its queries
+    float answers[2 * SCAN_CHUNK][STRIDE];   // probes @ S; the keys' rows then become u, and the queries' rows out
+    float draft_state[MAX_HEAD * MAX_HEAD];  // drafts change a copy
   };
 
   // c = keep * c + a @ b, where the rows of `a` are ARow apart and its columns AColumn.
@@ -81,7 +82,24 @@ struct DeltaRule {
   static float inverse_length(const float* x, Size size) { return 1 / __builtin_sqrtf(dot(x, x, size) + 1e-6f); }
   static float softplus(float x) { return x > 20 ? x : __builtin_log1pf(__builtin_expf(x)); }
 
-  void scan_chunk(Size first, Size count, Size head, float* state, Scratch& scratch, Prefetcher& next) const {
+  // A note is what one token did to the state: its key, its u and its decay.
+  Size note_size() const { return k.size + v.size + 1; }
+
+  void write_note(float* note, float decay, const Scratch& scratch) const {
+    __builtin_memcpy(note, scratch.probes[0], k.size * sizeof(float));
+    __builtin_memcpy(note + k.size, scratch.answers[0], v.size * sizeof(float));
+    note[k.size + v.size] = decay;
+  }
+
+  void replay_note(const float* note, float* state, Scratch& scratch) const {
+    __builtin_memcpy(scratch.probes[0], note, k.size * sizeof(float));
+    __builtin_memcpy(scratch.answers[0], note + k.size, v.size * sizeof(float));
+    Prefetcher itself = Prefetcher::over(state, k.size * v.size * sizeof(float));
+    update(state, note[k.size + v.size], 1, scratch, itself);
+  }
+
+  // Returns the chunk's decay.
+  float scan_chunk(Size first, Size count, Size head, float* state, Scratch& scratch, Prefetcher& next) const {
     const Size key_head = head / (v.heads / k.heads);
     auto *keys = scratch.probes, *queries = keys + count, *updates = scratch.answers, *results = updates + count;
     for (Size i = 0; i < count; ++i) {
@@ -125,6 +143,7 @@ struct DeltaRule {
 
     for (Size j = 0; j + 1 < count; ++j) scale_row(keys[j], since[j], k.size, keys[j]);
     update(state, since_start, count, scratch, next);
+    return since_start;
   }
 };
 
@@ -132,7 +151,8 @@ struct DeltaRule {
 
 void delta_rule(Worker& worker, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& z, const Tensor& a,
                 const Tensor& b, const float* decay_rate, const float* decay_bias, const Norm& norm,
-                const Tensor& states, const Layout& layout, const Tensor& out) {
+                const Tensor& states, const Tensor& held, const Layout& layout, const Tensor& out) {
+  if (!drafts_fit(worker, layout, held.heads)) return;
   const DeltaRule rule{q, k, v, z, a, b, decay_rate, decay_bias, norm, out};
   auto& scratch = *static_cast<DeltaRule::Scratch*>(worker.scratch(sizeof(DeltaRule::Scratch)));
   const auto state_of = [&](Size task) { return at(states, layout.row_slot[task / v.heads], task % v.heads); };
@@ -145,10 +165,16 @@ void delta_rule(Worker& worker, const Tensor& q, const Tensor& k, const Tensor& 
     following = early ? worker.claim() : task;
     float *state = state_of(task), *ahead = state_of(min(following, tasks - 1));
     if (position == 0) __builtin_memset(state, 0, states.size * sizeof(float));
+    const Size head = task % v.heads, sure = length - layout.row_drafts[row];
+    const auto note = [&](Size draft) { return at(held, layout.row_slot[row], draft) + head * rule.note_size(); };
+    for (Size i = 0; i < layout.row_accepted[row]; ++i) rule.replay_note(note(i), state, scratch);
     for (Size i = 0, count; i < length; i += count) {
+      if (i == sure)
+        state = static_cast<float*>(__builtin_memcpy(scratch.draft_state, state, states.size * sizeof(float)));
       count = min(length - i, chunk - (position + i) % chunk);
       Prefetcher next = Prefetcher::over(i + count < length ? state : ahead, states.size * sizeof(float));
-      rule.scan_chunk(layout.row_start[row] + i, count, task % v.heads, state, scratch, next);
+      const float decay = rule.scan_chunk(layout.row_start[row] + i, count, head, state, scratch, next);
+      if (i >= sure) rule.write_note(note(i - sure), decay, scratch);
     }
     if (!early) following = worker.claim();
   }

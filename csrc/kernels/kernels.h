@@ -20,6 +20,24 @@ INLINE void for_share(Worker& worker, Size total, auto visit) {
   for (auto [i, end] = worker.share(total); i < end; ++i) visit(i);
 }
 
+INLINE Size rows_of(Worker& worker, const Live& live) {
+  if (*live.count >= 0 && *live.count <= live.capacity) return *live.count;
+  worker.fail("a matrix has fewer rows than are live");
+  return 0;
+}
+
+INLINE void for_live(Worker& worker, const Live& live, auto visit) { for_share(worker, rows_of(worker, live), visit); }
+
+// Whether no row holds or takes in more drafts than a state has room for.
+INLINE bool drafts_fit(Worker& worker, const Layout& layout, Size room) {
+  for (Size row = 0; row < *layout.live_rows; ++row) {
+    if (max(Size(layout.row_drafts[row]), Size(layout.row_accepted[row])) <= room) continue;
+    worker.fail("a row has more drafts than its state holds");
+    return false;
+  }
+  return true;
+}
+
 // Calls `visit` with those of [0, total) that this thread reaches first. For items of uneven or large cost.
 INLINE void for_claimed(Worker& worker, Size total, auto visit) {
   for (Size i = worker.claim(); i < total; i = worker.claim()) visit(i);

@@ -144,11 +144,11 @@ void multiply(Worker& worker, const Tensor& x, const Norm& norm, Size rows, cons
 }  // namespace
 
 void linear(Worker& worker, const Tensor& x, const Norm& norm, const Weight& weight, const float* bias,
-            const std::int32_t* live, Size capacity, bool add, const Tensor& out) {
-  if (*live < 0 || *live > capacity) return worker.fail("a product has more live rows than its input");
-  if (*live == 0) return;
+            const Live& live, bool add, const Tensor& out) {
+  const Size rows = rows_of(worker, live);
+  if (rows == 0) return;
   with_format(weight.format,
-              [&]<class Packing>(Packing) { multiply<Packing>(worker, x, norm, *live, {weight, bias, add, out}); });
+              [&]<class Packing>(Packing) { multiply<Packing>(worker, x, norm, rows, {weight, bias, add, out}); });
 }
 
 }  // namespace longstride::ISA

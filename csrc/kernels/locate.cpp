@@ -1,4 +1,4 @@
-// Derives each token's place from the step's rows, and picks the tokens that need logits.
+// Derives each token's place from the step's rows.
 #include "kernels/kernels.h"
 
 namespace longstride::ISA {
@@ -13,6 +13,7 @@ bool rows_fit(const Layout& layout, Size rows) {
     if (position + length > layout.sequences.context || layout.row_prompt_length[row] > layout.sequences.context)
       return false;
     if (layout.row_outputs[row] < 0 || layout.row_outputs[row] > length) return false;
+    if (layout.row_drafts[row] < 0 || layout.row_drafts[row] >= length || layout.row_accepted[row] < 0) return false;
     tokens += length;
     outputs += layout.row_outputs[row];
   }
@@ -51,12 +52,6 @@ void locate(Worker& worker, const Layout& layout) {
     layout.token_row[token] = layout.token_cell[token] = -1;
     layout.token_position[token] = layout.token_id[token] = 0;
   }
-}
-
-void select(Worker& worker, const Tensor& stream, const Layout& layout, const Tensor& out) {
-  for_share(worker, *layout.live_outputs, [&](Size output) {
-    __builtin_memcpy(at(out, output), at(stream, layout.output_token[output]), out.size * sizeof(float));
-  });
 }
 
 }  // namespace longstride::ISA

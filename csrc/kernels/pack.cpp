@@ -65,9 +65,9 @@ void unpack(Worker& worker, const Weight& weight, const Tensor& out) {
   for_share(worker, weight.outputs, [&](Size output) { read_output(weight, output, at(out, output)); });
 }
 
-void embed(Worker& worker, const Weight& table, const Layout& layout, const Tensor& out) {
-  for_share(worker, *layout.live_tokens, [&](Size token) {
-    const Size id = layout.token_id[token];
+void embed(Worker& worker, const Weight& table, const std::int32_t* ids, const Live& live, const Tensor& out) {
+  for_live(worker, live, [&](Size token) {
+    const Size id = ids[token];
     if (id < 0 || id >= table.outputs) return worker.fail("a token id is outside the embedding table");
     read_output(table, id, at(out, token));
   });

@@ -58,14 +58,23 @@ NB_MODULE(_native, module) {
       .value("INT6", Format::INT6)
       .value("INT4", Format::INT4);
 
+  nb::enum_<Formula>(module, "Formula")
+      .value("COPY", Formula::COPY)
+      .value("TANH", Formula::TANH)
+      .value("PRODUCT", Formula::PRODUCT)
+      .value("GATE", Formula::GATE)
+      .value("BLEND", Formula::BLEND);
+
   using Ints = std::int32_t*;
   bind_struct<Tensor, float*, Size, Size, Size, Size>(module, "Tensor");
+  bind_struct<Live, Ints, Size>(module, "Live");
+  bind_struct<Mask, bool, Size>(module, "Mask");
   bind_struct<Norm, float*, float>(module, "Norm");
   bind_struct<Weight, std::byte*, Size, Size, Format, bool>(module, "Weight");
   bind_struct<Cache, std::byte*, std::byte*, Size, Size, Format>(module, "Cache");
-  bind_struct<Sequences, Ints, Ints, Size, Size, Size>(module, "Sequences");
+  bind_struct<Sequences, Ints, Ints, Ints, Size, Size, Size>(module, "Sequences");
   bind_struct<Layout, Sequences, Size, Size, Size, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints,
-              Ints, Ints, Ints>(module, "Layout");
+              Ints, Ints, Ints, Ints, Ints, Ints, Ints>(module, "Layout");
 
   nb::class_<InstructionSet>(module, "InstructionSet")
       .def_ro("name", &InstructionSet::name)

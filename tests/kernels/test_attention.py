@@ -2,14 +2,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from longstride.kernels.interface import Norm
+from longstride.kernels.interface import CAUSAL, Mask, Norm
 from longstride.kernels.layout import Row
 from tests.backends import ALL, ISAS, TRITON_ON_CARD, shared_kernels
 from tests.kernels.harness import DTYPES, Stage, assert_near, dtype_name, rows_of, same_bits
 
 
 class Attention:
-    def __init__(self, kernels, heads, kv_heads, size, turned, qwen, slots=4, context=256):
+    def __init__(self, kernels, heads, kv_heads, size, turned, qwen, slots=4, context=256, mask=CAUSAL):
+        self.mask = mask
         self.stage = stage = Stage(kernels, slots, context)
         self.inputs = [stage.random(slots, context, count, size) for count in (heads, kv_heads, kv_heads, heads)]
         self.frequencies = 1e4 ** -(torch.arange(0, turned, 2) / turned)
@@ -26,11 +27,11 @@ class Attention:
         def operation(layout, q, k, v, gate):
             rotary = kernels.rotary(self.frequencies.to(kernels.device), 1.1, layout)
             q = kernels.rotate_and_store(q, k, v, norms, rotary, cache, layout)
-            return kernels.attend(q, cache, size**-0.5, layout, gate if norms else None)
+            return kernels.attend(q, cache, size**-0.5, layout, gate if norms else None, self.mask)
 
         return self.stage.run(steps, operation, self.inputs, tier)
 
-    def expected(self, slot, length):
+    def expected(self, slot, length, visible=None):
         """Complex multiplication and PyTorch's attention, over the whole sequence in float64."""
         q, k, v, gate = (x[slot, :length].double().transpose(0, 1) for x in self.inputs)
         if self.scales:
@@ -40,7 +41,9 @@ class Attention:
         for x in (q, k):
             turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * turn
             x[..., : 2 * half] = torch.cat([turned.real, turned.imag], dim=-1)
-        result = F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True, enable_gqa=True)[0]
+        result = F.scaled_dot_product_attention(
+            q[None], k[None], v[None], visible, is_causal=visible is None, enable_gqa=True
+        )[0]
         return (result * gate.sigmoid() if self.scales else result).transpose(0, 1)
 
 
@@ -84,3 +87,30 @@ def test_a_long_request_is_right_and_keeps_its_bits(backend, dtype, shape):
     others = rows_of(0, 40, [7, 40, 41, 42, 50, 51, 52, 53])
     steps = [[a, b][:: (-1) ** i] for i, (a, b) in enumerate(zip(ours, others, strict=True))]
     assert same_bits(attention.run(steps, tier=512)[1], alone)
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("mask", [Mask(True, 1), Mask(True, 37), Mask(False), Mask(False, 4), Mask(False, 70)], ids=str)
+def test_windows_and_rows_that_see_both_ways(backend, mask):
+    check_mask(Attention(shared_kernels(backend), 4, 2, 32, 32, False, mask=mask), MIXED)
+
+
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("mask", [Mask(True, 300), Mask(False), Mask(False, 513)], ids=str)
+def test_masks_where_keys_are_split(backend, mask):
+    attention = Attention(shared_kernels(backend, torch.bfloat16), 8, 2, 128, 128, True, 1, 1100, mask)
+    check_mask(attention, [[row] for row in rows_of(0, 1015, [1015, 1016, 1032, 1039])])
+
+
+def check_mask(attention, steps):
+    for slot, result in attention.run(steps).items():
+        ends = [
+            row.position + row.length for rows in steps for row in rows if row.slot == slot for _ in range(row.length)
+        ]
+        visible = torch.zeros(len(ends), len(ends), dtype=torch.bool)
+        for query, end in enumerate(ends):
+            reach = attention.mask.window or len(ends)
+            visible[
+                query, max(0, query + 1 - reach) : query + 1 if attention.mask.causal else min(end, query + reach)
+            ] = 1
+        assert_near(result, attention.expected(slot, len(result), visible), attention.stage.kernels.dtype)

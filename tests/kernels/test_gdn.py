@@ -7,10 +7,12 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from longstride.kernels.interface import DeltaRule, Norm
 from longstride.kernels.layout import Row
-from tests.backends import ALL, NATIVE, shared_kernels
+from tests.backends import ALL, ISAS, NATIVE, TRITON_ON_CARD, shared_kernels
 from tests.kernels.harness import Stage, assert_near, dtype_name, rows_of, same_bits
 
 token_by_token = inspect.unwrap(modeling_qwen3_5.torch_recurrent_gated_delta_rule)
+
+DRAFTS = 5
 
 
 class Convolution:
@@ -20,14 +22,14 @@ class Convolution:
 
     def run(self, steps):
         kernels = self.stage.kernels
-        self.state, taps = self.stage.poisoned(4, 3, self.x.shape[2]), self.taps.to(kernels.device)
+        self.state, taps = self.stage.poisoned(4, 3 + DRAFTS, self.x.shape[2]), self.taps.to(kernels.device)
         return self.stage.run(steps, lambda layout, x: kernels.convolve(x, taps, self.state, layout), [self.x])
 
     def check(self, slot, result):
         x = F.pad(self.x[slot, : len(result)].T, (3, 0))
         expected = F.silu(F.conv1d(x, self.taps.T[:, None], groups=len(x))).T
         assert_near(result, expected, self.stage.kernels.activations)
-        assert torch.equal(self.state[slot].cpu(), x.T[-3:])
+        assert torch.equal(self.state[slot, :3].cpu(), x.T[-3:])
 
 
 class Recurrence:
@@ -39,6 +41,7 @@ class Recurrence:
         ]
         self.rate = torch.logspace(-2, 1.2, value_heads)  # from a long memory to almost none
         self.bias, self.scale = torch.randn(value_heads), torch.randn(value_size)
+        self.held_width = kernels.held_width(key_heads, value_heads, key_size, value_size)
         self.state_shape = (4, value_heads, key_size, value_size)
 
     def run(self, steps):
@@ -46,7 +49,8 @@ class Recurrence:
         rate, bias, scale = (x.to(kernels.device) for x in (self.rate, self.bias, self.scale))
         rule = DeltaRule(rate, bias, Norm(scale, 1e-6))
         self.state = self.stage.poisoned(*self.state_shape)
-        return self.stage.run(steps, lambda layout, *x: kernels.delta_rule(*x, rule, self.state, layout), self.inputs)
+        self.held = held = self.stage.poisoned(4, DRAFTS, self.held_width)
+        return self.stage.run(steps, lambda at, *x: kernels.delta_rule(*x, rule, self.state, held, at), self.inputs)
 
     def check(self, slot, result):
         q, k, v, z, a, b = (x[slot, None, : len(result)] for x in self.inputs)
@@ -120,3 +124,48 @@ def test_cuts_on_the_grid_and_other_rows_change_no_bit(backend, layer, dtype):
     steps = [[a, b][:: (-1) ** i] for i, (a, b) in enumerate(zip(ours, others, strict=True))]
     assert same_bits(layer.run(steps)[1], alone)
     assert same_bits(layer.state[1], state)
+
+
+def verifying(slot, prompt, blocks):
+    """A prompt, a row for each (drafts, how many are accepted), and a last row that takes those in."""
+    rows, position, accepted = [Row(slot, 0, prompt, prompt, 0)], prompt, 0
+    for drafts, right in [*blocks, (0, 0)]:
+        rows.append(Row(slot, position, 1 + drafts, prompt, 0, drafts, accepted))
+        position, accepted = position + 1 + right, right
+    return rows
+
+
+@pytest.mark.parametrize("backend", ALL)
+@layers
+@pytest.mark.parametrize("slots", [[2], [3, 0, 2], [1, 3, 2, 0]], ids=str)
+def test_blocks_with_every_accepted_count_match_stepping_and_the_scan(backend, layer, slots):
+    check_blocks(layer(shared_kernels(backend)), slots)
+
+
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("shape", [(2, 4, 128, 128), (2, 6, 16, 48)], ids=str)
+def test_blocks_at_other_head_shapes(backend, shape):
+    check_blocks(Recurrence(shared_kernels(backend, torch.bfloat16), *shape), [3, 0, 2])
+
+
+def check_blocks(layer, slots):
+    kernels = layer.stage.kernels
+    counts = [(DRAFTS, right) for right in range(DRAFTS + 1)] + [(2, 2), (0, 0), (1, 0)]
+    blocks = {slot: counts[slot:] + counts[:slot] for slot in slots}
+    rows = {slot: verifying(slot, 1 + slot, blocks[slot]) for slot in slots}
+    results = layer.run([list(step) for step in zip(*rows.values(), strict=True)])
+    kept, states = {}, layer.state[:, :3] if isinstance(layer, Convolution) else layer.state
+    for slot in slots:
+        sure = [1 + slot, *(1 + right for _, right in blocks[slot]), 1]
+        parts = results[slot].split([row.length for row in rows[slot]])
+        kept[slot] = torch.cat([part[:count] for part, count in zip(parts, sure, strict=True)])
+        layer.check(slot, kept[slot])
+    for slot in {0, 1, 2, 3} - {*slots}:
+        assert layer.state[slot].isnan().all() and getattr(layer, "held", layer.state)[slot].isnan().all()
+
+    slot, length = slots[0], len(kept[slots[0]])
+    scanned = layer.run([[Row(slot, 0, length, length, 0)]])[slot]
+    assert_near(kept[slot], scanned, 3e-4 if kernels.activations == torch.float32 else 3e-2)
+    if kernels.name != "reference":
+        stepped = layer.run([[row] for row in rows_of(slot, 1 + slot, range(1 + slot, length + 1))])[slot]
+        assert same_bits(kept[slot], stepped) and same_bits(states[slot], layer.state[slot, : states.shape[1]])

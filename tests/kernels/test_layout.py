@@ -38,6 +38,6 @@ def test_select_takes_the_tokens_that_need_logits(backend):
     stage = Stage(shared_kernels(backend))
     layout = stage.layout([Row(1, 0, 5, 9, 0), Row(0, 0, 4, 4, 2), Row(3, 7, 1, 2, 1)])
     stream = torch.randn(layout.max_tokens, 72, device=stage.kernels.device)
-    selected = stage.kernels.select(stream, layout)
+    selected = stage.kernels.select(stream, layout.output_token, layout.live_outputs)
     assert len(selected) == layout.max_outputs
     assert torch.equal(selected[:3], stream[7:10])

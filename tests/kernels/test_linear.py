@@ -71,7 +71,7 @@ def test_fused_norm_gate_bias_and_residual(backend, format, rows):
     assert_near(logits, normed @ exact.T, kernels.dtype)
 
     weight.bias = bias.to(kernels.device)
-    total = stream.to(kernels.device, copy=True)
+    total = stream.repeat(1, 2).to(kernels.device)[:, 64:]
     assert torch.equal(product(kernels, normed.float(), weight, add_to=total), total[:rows].cpu())
     assert_near(total[:rows], stream[:rows] + normed @ exact.T + bias, kernels.dtype)
 
@@ -104,7 +104,8 @@ def test_a_row_keeps_its_bits_in_any_batch(backend, format):
 def test_embedding_reads_the_packed_rows(backend, format):
     stage = Stage(kernels_for(backend, format), vocabulary=77)
     table, exact = random_weight(stage.kernels, 77, 96, format)
-    stream = stage.kernels.embed(table, stage.layout([Row(1, 4, 30, 50, 0)]))
+    layout = stage.layout([Row(1, 4, 30, 50, 0)])
+    stream = stage.kernels.embed(table, layout.token_id, layout.live_tokens)
     assert torch.equal(stream[:30].cpu(), exact.float()[stage.sequences.tokens[1, 4:34].cpu()])
 
 

@@ -18,7 +18,7 @@ def sample(stage, logits, rows, settings):
     for slot, fields in settings.items():
         for name, value in (OFF | fields).items():
             table[name][slot] = value
-    padded = stage.poisoned(layout.max_outputs, logits.shape[1])
+    padded = stage.poisoned(layout.max_outputs, 2, logits.shape[1])[:, 1]
     padded[: len(logits)] = logits
     samples = torch.zeros(layout.max_outputs, SAMPLE_WORDS, dtype=torch.int32, device=kernels.device)
     kernels.sample(
@@ -125,6 +125,19 @@ def test_ties_and_broken_logits(backend):
     tied = [77, 2050, 4099]
     assert samples["token"][1] == samples["token"][2] == tied[gumbel_noise(0, 0, 4, 4100)[tied].argmax()]
     assert all(0 <= token < 4100 for token in [*samples["token"][3:], *samples["top_tokens"][5, :3]])
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_tokens_of_no_probability_are_never_chosen(backend):
+    stage = Stage(shared_kernels(backend), len(RULES), context=64, vocabulary=30)
+    logits = torch.full((len(RULES), 9000), -torch.inf)
+    logits[:, [7, 8500, 8501]] = torch.randn(len(RULES), 3)
+    settings = {slot: rule | {"logprobs": 0} for slot, rule in enumerate(RULES)}
+    samples = sample(stage, logits, [Row(slot, 40, 1, 12, 1) for slot in settings], settings)
+    history = stage.sequences.tokens[:, :41].cpu()
+    assert samples["token"].tolist() == [expected_token(logits[s], history[s], 12, RULES[s]) for s in settings]
+    expected = logits.log_softmax(1)[range(len(RULES)), samples["token"].tolist()]
+    np.testing.assert_allclose(samples["logprob"], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("varied", ["seed_low", "seed_high", "position"])

@@ -16,6 +16,7 @@ them:
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
 import torch
@@ -51,6 +52,27 @@ class DeltaRule:
     decay_rate: Tensor  # float32 [value heads]: exp(A_log)
     decay_bias: Tensor  # float32 [value heads]: dt_bias
     norm: Norm  # over one value head
+
+
+@dataclass(frozen=True)
+class Mask:
+    """The keys that a token sees: up to itself, or if not `causal` up to its row's end."""
+
+    causal: bool = True
+    window: int = 0  # if not 0, only those fewer than this many positions away
+
+
+CAUSAL = Mask()
+
+
+class Formula(IntEnum):
+    """What `Kernels.pointwise` computes."""
+
+    COPY = 0  # a
+    TANH = 1  # tanh(a)
+    PRODUCT = 2  # a * b
+    GATE = 3  # sigmoid(a) * b
+    BLEND = 4  # sigmoid(a) * b + (1 - sigmoid(a)) * tanh(c)
 
 
 class Kernels(ABC):
@@ -109,6 +131,10 @@ class Kernels(ABC):
     def new_kv_cache(self, pages: int, heads: int, head_size: int) -> KVCache:
         """Unwritten pages of `dtype`."""
 
+    def held_width(self, key_heads: int, value_heads: int, key_size: int, value_size: int) -> int:
+        """The floats in which `delta_rule` holds one draft. By default, each value head's key, correction and decay."""
+        return value_heads * (key_size + value_size + 1)
+
     # The step
 
     @abstractmethod
@@ -116,12 +142,12 @@ class Kernels(ABC):
         """Derives the rest of `layout` from its rows and sequences. It comes first in a step."""
 
     @abstractmethod
-    def embed(self, table: Weight, layout: Layout) -> Tensor:
-        """The table's row for each token: float32 [tokens, inputs]. The table may also serve as the head."""
+    def embed(self, table: Weight, ids: Tensor, live: Tensor) -> Tensor:
+        """The table's rows for the first `live[0]` ids: float32 [ids, inputs]. The table may also serve as the head."""
 
     @abstractmethod
-    def select(self, stream: Tensor, layout: Layout) -> Tensor:
-        """The rows of the tokens that need logits: float32 [outputs, width]."""
+    def select(self, stream: Tensor, index: Tensor, live: Tensor) -> Tensor:
+        """The rows of a float32 matrix at the first `live[0]` indices: float32 [indices, width]."""
 
     @abstractmethod
     def linear(
@@ -161,8 +187,10 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def attend(self, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None = None) -> Tensor:
-        """Causal attention of each token over its slot's pages: [tokens, heads * head size].
+    def attend(
+        self, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None = None, mask: Mask = CAUSAL
+    ) -> Tensor:
+        """Attention of each token over its slot's pages: [tokens, heads * head size].
 
         Query head h reads KV head h // (heads / KV heads). The result is multiplied by sigmoid(gate), shaped as q.
         """
@@ -171,8 +199,9 @@ class Kernels(ABC):
     def convolve(self, x: Tensor, taps: Tensor, state: Tensor, layout: Layout) -> Tensor:
         """SiLU of a causal convolution along each row, channel by channel: [tokens, channels].
 
-        `taps` is float32 [4, channels], oldest first. `state` [slots, 3, channels] holds a slot's last inputs, oldest
-        first, and is brought up to date. A row at position 0 starts from zeros.
+        `taps` is float32 [4, channels], oldest first. `state` is [slots, 3 + most drafts, channels]. A row leaves there
+        the three inputs before its drafts, then its drafts' inputs, so the next one starts from the three that begin
+        at index `accepted`. A row at position 0 starts from zeros.
         """
 
     @abstractmethod
@@ -186,6 +215,7 @@ class Kernels(ABC):
         b: Tensor,
         rule: DeltaRule,
         state: Tensor,
+        held: Tensor,
         layout: Layout,
     ) -> Tensor:
         """The gated delta rule along each row, normalised and gated: [tokens, value heads * value size].
@@ -201,6 +231,9 @@ class Kernels(ABC):
 
         Generated rows take this recurrence. Prompt rows take a chunked scan whose chunks end at multiples of
         `scan_chunk`: a prompt may be cut anywhere, but keeps its bits only when it is cut there.
+
+        A row leaves `state` as it is before its drafts, and what each draft adds to it in `held`, which is float32
+        [slots, most drafts, `held_width`]. The next row first adds those that were `accepted`, to the same bits.
         """
 
     @abstractmethod
@@ -221,3 +254,43 @@ class Kernels(ABC):
         The choice after a row's last token is appended to the slot's tokens. Log-probabilities are those of the
         unchanged logits, the likeliest first. Every tie goes to the lowest id. Even from NaN, the choice is a valid id.
         """
+
+    # Drafting. Here an input or `out` may be float32 or of the activations' type, and `live[0]` rows count.
+
+    @abstractmethod
+    def accept(self, samples: Tensor, layout: Layout) -> None:
+        """Settles each row that has outputs and reaches the end of its prompt. It comes after `sample`.
+
+        Drafts are accepted until one is not the token chosen for its position. The choice after the last accepted
+        token is the *anchor*: it is written to the slot's tokens, and noted in `sequences.anchors`. Then
+        `layout.token_next` gets the slot's token after each live one, in every row.
+        """
+
+    @abstractmethod
+    def follow(self, rows: Tensor, layout: Layout, shift: int, length: int, outputs: int, fill: int = -1) -> None:
+        """Stages a layout on the device, with a row of `length` that starts `shift` after the anchor of each of `rows`.
+
+        `rows` is dense and encoded like `layout.rows`, with at most as many rows. Only its slots and prompt lengths
+        count. `layout.row_origin` gets the index noted with each anchor. Unless `fill` is -1, each row's tokens after
+        its first are set to it.
+        """
+
+    @abstractmethod
+    def normalize(self, x: Tensor, norm: Norm, live: Tensor, out: Tensor) -> None:
+        """Writes the norm of each row of `x`."""
+
+    @abstractmethod
+    def pointwise(self, formula: Formula, inputs: tuple[Tensor, ...], live: Tensor, out: Tensor) -> None:
+        """Writes a formula of one to three matrices shaped as `out`."""
+
+    @abstractmethod
+    def convolve_rows(self, x: Tensor, base: Tensor, dynamic: Tensor, layout: Layout, out: Tensor, add: bool) -> None:
+        """Writes, or adds to `out`, a causal convolution that stays inside each row and whose taps vary by token.
+
+        The token i places back has the weight base[i, channel] + dynamic[token, i, group of the channel]. `base` is
+        dense float32 [taps, channels], and `dynamic` [tokens, taps * groups], in groups of consecutive channels.
+        """
+
+    @abstractmethod
+    def scatter(self, scores: Tensor, ids: Tensor, live: Tensor, width: int) -> Tensor:
+        """Logits [rows, width] that hold the float32 `scores` at the distinct int32 `ids`, and -inf elsewhere."""

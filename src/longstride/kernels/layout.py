@@ -20,6 +20,8 @@ class Row(NamedTuple):
     length: int
     prompt_length: int
     outputs: int  # how many of its last tokens need logits
+    drafts: int = 0  # how many of its last tokens are guesses; only in a generated row, and never all of it
+    accepted: int = 0  # how many drafts of the slot's previous row proved right; they lie just before `position`
 
 
 PADDING = Row(slot=-1, position=0, length=0, prompt_length=0, outputs=0)
@@ -35,6 +37,8 @@ class Sequences:
         # The host writes the prompt and the sampler appends to it, so a step never waits for the host to see a token.
         self.tokens = torch.empty(slots, context, dtype=torch.int32, device=device)
         self.pages = torch.zeros(slots, -(-context // page_size), dtype=torch.int32, device=device)
+        # From `Kernels.accept`: the position of each slot's newest token, and the index in the step of the one before.
+        self.anchors = torch.zeros(slots, 2, dtype=torch.int32, device=device)
 
 
 class Layout:
@@ -54,7 +58,8 @@ class Layout:
         self.max_outputs = min(max_tokens, max_outputs)
 
         self.rows = buffer(len(Row._fields), self.max_rows)
-        self.row_slot, self.row_position, self.row_length, self.row_prompt_length, self.row_outputs = self.rows
+        self.row_slot, self.row_position, self.row_length, self.row_prompt_length = self.rows[:4]
+        self.row_outputs, self.row_drafts, self.row_accepted = self.rows[4:]
 
         self.live_rows, self.live_tokens, self.live_outputs = buffer(1), buffer(1), buffer(1)
         self.row_start = buffer(self.max_rows)  # padding: the number of live tokens
@@ -63,6 +68,8 @@ class Layout:
         self.token_id = buffer(max_tokens)  # padding: 0
         self.token_cell = buffer(max_tokens)  # padding: -1
         self.output_token = buffer(self.max_outputs)  # the index in the step of each output's token; padding: -1
+        self.token_next = buffer(max_tokens)  # from `Kernels.accept`
+        self.row_origin = buffer(self.max_rows)  # from `Kernels.follow`
         self.plan: Any = None  # more fixed buffers, if a back end's `locate` derives some for its own kernels
 
     def encode(self, rows: Sequence[Row]) -> NDArray[np.int32]:

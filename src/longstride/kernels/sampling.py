@@ -1,7 +1,9 @@
 """What the sampler reads and writes on the device. `Kernels.sample` has the rule."""
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 MAX_TOP_LOGPROBS = 20
 
@@ -33,6 +35,20 @@ SAMPLE = np.dtype(
 
 SETTINGS_WORDS = SETTINGS.itemsize // 4
 SAMPLE_WORDS = SAMPLE.itemsize // 4
+
+
+def greedy_settings(logprobs: int) -> NDArray[np.int32]:
+    """A record that chooses the likeliest token, and lists that many."""
+    record = np.zeros(1, SETTINGS)
+    record["top_p"], record["repetition_penalty"], record["logprobs"] = 1, 1, logprobs
+    return record.view(np.int32)
+
+
+def sample_field(samples: Tensor, name: str) -> Tensor:
+    """One field's columns in the records on the device, with its own type."""
+    kind, offset = (SAMPLE.fields or {})[name][:2]
+    columns = samples[:, offset // 4 : (offset + kind.itemsize) // 4]
+    return columns.view(torch.float32) if kind.base == np.float32 else columns
 
 
 def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:

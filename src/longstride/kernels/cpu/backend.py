@@ -12,9 +12,9 @@ from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.allocation import Arena, Pool
 from longstride.kernels.cpu.cores import allowed_cpus, usable_cores
 from longstride.kernels.cpu.recording import ABSENT, ELEMENTS, FORMATS, Recording, check, page_shapes, require
-from longstride.kernels.interface import DeltaRule, Kernels, KVCache, Norm
-from longstride.kernels.layout import Layout
-from longstride.kernels.sampling import SAMPLE_WORDS, SETTINGS_WORDS
+from longstride.kernels.interface import CAUSAL, DeltaRule, Formula, Kernels, KVCache, Mask, Norm
+from longstride.kernels.layout import Layout, Row
+from longstride.kernels.sampling import SETTINGS_WORDS
 from longstride.kernels.weights import GROUP, Format, Weight
 
 
@@ -127,17 +127,21 @@ class CpuKernels(Kernels):
         with self._record() as r:
             r.program.locate(r.layout(layout))
 
-    def embed(self, table: Weight, layout: Layout) -> Tensor:
+    def embed(self, table: Weight, ids: Tensor, live: Tensor) -> Tensor:
+        rows = len(ids)
         with self._record() as r:
-            out = r.result(layout.max_tokens, table.inputs)
-            r.program.embed(r.weight(table), r.layout(layout), r.tensor(out, *out.shape))
+            out = r.result(rows, table.inputs)
+            r.program.embed(
+                r.weight(table), r.dense(ids, torch.int32, rows), r.live(live, rows), r.tensor(out, *out.shape)
+            )
         return out
 
-    def select(self, stream: Tensor, layout: Layout) -> Tensor:
-        width = stream.shape[-1]
+    def select(self, stream: Tensor, index: Tensor, live: Tensor) -> Tensor:
+        rows, (height, width) = len(index), stream.shape
         with self._record() as r:
-            out = r.result(layout.max_outputs, width)
-            r.program.select(r.tensor(stream, layout.max_tokens, width), r.layout(layout), r.tensor(out, *out.shape))
+            out = r.result(rows, width)
+            source, places = r.tensor(stream, height, width), r.dense(index, torch.int32, rows)
+            r.program.select(source, height, places, r.live(live, rows), r.tensor(out, rows, width))
         return out
 
     def linear(
@@ -159,8 +163,7 @@ class CpuKernels(Kernels):
                 r.norm(norm, weight.inputs),
                 r.weight(weight),
                 0 if weight.bias is None else r.dense(weight.bias, torch.float32, width),
-                r.dense(live, torch.int32, 1),
-                rows,
+                r.live(live, rows),
                 add_to is not None,
                 r.tensor(out, rows, width),
             )
@@ -202,7 +205,9 @@ class CpuKernels(Kernels):
             )
         return out
 
-    def attend(self, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None = None) -> Tensor:
+    def attend(
+        self, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None = None, mask: Mask = CAUSAL
+    ) -> Tensor:
         tokens, (_, heads, size) = layout.max_tokens, q.shape
         _require_heads(heads, cache.heads, size)
         with self._record() as r:
@@ -212,6 +217,7 @@ class CpuKernels(Kernels):
                 ABSENT if gate is None else r.tensor(gate, *out.shape),
                 r.cache(cache, size),
                 scale,
+                _native.Mask(mask.causal, mask.window),
                 r.layout(layout),
                 r.tensor(out, *out.shape),
             )
@@ -224,7 +230,7 @@ class CpuKernels(Kernels):
             r.program.convolve(
                 r.tensor(x, *out.shape),
                 r.dense(taps, torch.float32, 4, channels),
-                r.tensor(state, max(len(state), layout.sequences.slots), 3, channels),
+                r.tensor(state, max(len(state), layout.sequences.slots), max(state.shape[1], 3), channels),
                 r.layout(layout),
                 r.tensor(out, *out.shape),
             )
@@ -240,6 +246,7 @@ class CpuKernels(Kernels):
         b: Tensor,
         rule: DeltaRule,
         state: Tensor,
+        held: Tensor,
         layout: Layout,
     ) -> Tensor:
         tokens, (_, key_heads, key_size), (_, heads, size) = layout.max_tokens, k.shape, v.shape
@@ -260,6 +267,7 @@ class CpuKernels(Kernels):
                 r.dense(rule.decay_bias, torch.float32, heads),
                 r.norm(rule.norm, size),
                 r.tensor(state.flatten(2), slots, heads, key_size * size),
+                r.tensor(held, slots, held.shape[1], self.held_width(key_heads, heads, key_size, size)),
                 r.layout(layout),
                 r.tensor(out, *out.shape),
             )
@@ -272,5 +280,56 @@ class CpuKernels(Kernels):
                 r.tensor(logits, max(len(logits), layout.max_outputs), logits.shape[-1]),
                 r.dense(settings, torch.int32, max(len(settings), layout.sequences.slots), SETTINGS_WORDS),
                 r.layout(layout),
-                r.dense(samples, torch.int32, max(len(samples), layout.max_outputs), SAMPLE_WORDS),
+                r.samples(samples, layout),
             )
+
+    # Drafting
+
+    def accept(self, samples: Tensor, layout: Layout) -> None:
+        with self._record() as r:
+            r.program.accept(r.samples(samples, layout), r.layout(layout))
+
+    def follow(self, rows: Tensor, layout: Layout, shift: int, length: int, outputs: int, fill: int = -1) -> None:
+        count = rows.shape[1]
+        require(count <= layout.max_rows, "a layout with room for the rows")
+        with self._record() as r:
+            slots, prompts = (
+                r.dense(rows[Row._fields.index(f)], torch.int32, count) for f in ("slot", "prompt_length")
+            )
+            r.program.follow(slots, prompts, count, r.layout(layout), shift, length, outputs, fill)
+
+    def normalize(self, x: Tensor, norm: Norm, live: Tensor, out: Tensor) -> None:
+        rows, width = x.shape
+        with self._record() as r:
+            r.program.normalize(
+                r.tensor(x, rows, width), r.norm(norm, width), r.live(live, rows), r.tensor(out, rows, width)
+            )
+
+    def pointwise(self, formula: Formula, inputs: tuple[Tensor, ...], live: Tensor, out: Tensor) -> None:
+        with self._record() as r:
+            a, b, c, *_ = *(r.tensor(x, *out.shape) for x in inputs), ABSENT, ABSENT
+            r.program.pointwise(
+                _native.Formula[formula.name], a, b, c, r.live(live, len(out)), r.tensor(out, *out.shape)
+            )
+
+    def convolve_rows(self, x: Tensor, base: Tensor, dynamic: Tensor, layout: Layout, out: Tensor, add: bool) -> None:
+        tokens, (taps, channels) = layout.max_tokens, base.shape
+        dynamic = dynamic.view(len(dynamic), taps, -1)
+        require(channels % dynamic.shape[2] == 0, "channels in groups of equal size")
+        with self._record() as r:
+            r.program.convolve_rows(
+                r.tensor(x, tokens, channels),
+                r.dense(base, torch.float32, taps, channels),
+                r.tensor(dynamic, tokens, *dynamic.shape[1:]),
+                r.layout(layout),
+                add,
+                r.tensor(out, tokens, channels),
+            )
+
+    def scatter(self, scores: Tensor, ids: Tensor, live: Tensor, width: int) -> Tensor:
+        rows, count = scores.shape
+        with self._record() as r:
+            out = r.result(rows, width)
+            source, (places, stride) = r.tensor(scores, rows, count), r.rows_of_ids(ids, rows, count)
+            r.program.scatter(source, places, stride, r.live(live, rows), r.tensor(out, rows, width))
+        return out

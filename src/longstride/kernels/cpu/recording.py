@@ -9,6 +9,7 @@ from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.allocation import Pool
 from longstride.kernels.interface import KVCache, Norm
 from longstride.kernels.layout import Layout
+from longstride.kernels.sampling import SAMPLE_WORDS
 from longstride.kernels.weights import Format, Weight
 
 FORMATS = {format: _native.Format[format.name] for format in Format}
@@ -63,6 +64,15 @@ class Recording:
         heads, head_stride = (shape[1], tensor.stride(1)) if len(shape) == 3 else (1, 0)
         return _native.Tensor(self._address(tensor), heads, shape[-1], tensor.stride(0), head_stride)
 
+    def live(self, count: Tensor, capacity: int) -> _native.Live:
+        return _native.Live(self.dense(count, torch.int32, 1), capacity)
+
+    def rows_of_ids(self, ids: Tensor, *shape: int) -> tuple[int, int]:
+        """The address and the row stride."""
+        check(ids, torch.int32, shape)
+        require(ids.stride(1) == 1 or shape[1] == 1, "ids whose last dimension is dense")
+        return self._address(ids), ids.stride(0)
+
     def norm(self, norm: Norm | None, size: int) -> _native.Norm:
         return _native.Norm(self.dense(norm.weight, torch.float32, size), norm.eps) if norm else _native.Norm(0, 0.0)
 
@@ -79,6 +89,9 @@ class Recording:
         values = self.dense(cache.values, dtype, pages, *value_shape)
         return _native.Cache(keys, values, pages, cache.heads, ELEMENTS[dtype])
 
+    def samples(self, samples: Tensor, layout: Layout) -> int:
+        return self.dense(samples, torch.int32, max(len(samples), layout.max_outputs), SAMPLE_WORDS)
+
     def layout(self, layout: Layout) -> _native.Layout:
         if layout not in self._layouts:
             self._layouts[layout] = self._convert(layout)
@@ -94,14 +107,16 @@ class Recording:
         tokens = self.dense(sequences.tokens, torch.int32, slots, context)
         table = self.dense(sequences.pages, torch.int32, slots, pages)
         return _native.Layout(
-            _native.Sequences(tokens, table, slots, context, pages),
+            _native.Sequences(
+                tokens, self.dense(sequences.anchors, torch.int32, slots, 2), table, slots, context, pages
+            ),
             layout.max_tokens,
             layout.max_rows,
             layout.max_outputs,
-            *buffers(layout.max_rows, layout.row_slot, layout.row_position, layout.row_length),
-            *buffers(layout.max_rows, layout.row_prompt_length, layout.row_outputs),
+            *buffers(layout.max_rows, *layout.rows),
             *buffers(1, layout.live_rows, layout.live_tokens, layout.live_outputs),
-            *buffers(layout.max_rows, layout.row_start),
+            *buffers(layout.max_rows, layout.row_start, layout.row_origin),
             *buffers(layout.max_tokens, layout.token_row, layout.token_position, layout.token_id, layout.token_cell),
+            *buffers(layout.max_tokens, layout.token_next),
             *buffers(layout.max_outputs, layout.output_token),
         )

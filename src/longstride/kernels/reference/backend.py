@@ -6,10 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longstride.kernels.interface import DeltaRule, Kernels, KVCache, Norm
-from longstride.kernels.layout import Layout, Row
+from longstride.kernels.interface import CAUSAL, DeltaRule, Formula, Kernels, KVCache, Mask, Norm
+from longstride.kernels.layout import PADDING, Layout, Row
 from longstride.kernels.reference.sampler import sample
 from longstride.kernels.weights import GROUP, Format, Weight, dequantize
+
+_FORMULAS: dict[Formula, Callable[..., Tensor]] = {
+    Formula.COPY: torch.clone,
+    Formula.TANH: torch.tanh,
+    Formula.PRODUCT: torch.mul,
+    Formula.GATE: lambda a, b: a.sigmoid() * b,
+    Formula.BLEND: lambda a, b, c: torch.lerp(c.tanh(), b, a.sigmoid()),
+}
 
 
 class ReferenceKernels(Kernels):
@@ -63,11 +71,11 @@ class ReferenceKernels(Kernels):
         layout.output_token[: len(outputs)] = torch.tensor(outputs)
         layout.live_outputs[0] = len(outputs)
 
-    def embed(self, table: Weight, layout: Layout) -> Tensor:
-        return self.unpack(table)[layout.token_id]
+    def embed(self, table: Weight, ids: Tensor, live: Tensor) -> Tensor:
+        return self.select(self.unpack(table), ids, live)
 
-    def select(self, stream: Tensor, layout: Layout) -> Tensor:
-        return stream[layout.output_token]
+    def select(self, stream: Tensor, index: Tensor, live: Tensor) -> Tensor:
+        return stream[index.where(torch.arange(len(index)) < live, 0)]
 
     def linear(
         self,
@@ -109,7 +117,9 @@ class ReferenceKernels(Kernels):
         cache.values.flatten(0, 1)[layout.token_cell[stored]] = v[stored].to(self.dtype)
         return _rotate(q, rotary)
 
-    def attend(self, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None = None) -> Tensor:
+    def attend(
+        self, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None = None, mask: Mask = CAUSAL
+    ) -> Tensor:
         result = torch.zeros(q.shape)
         for row, span in _rows(layout):
             positions = torch.arange(row.position + row.length)
@@ -120,16 +130,20 @@ class ReferenceKernels(Kernels):
                 for part in (cache.keys, cache.values)
             )
             scores = torch.einsum("qhd,khd->hqk", q[span], keys) * scale
-            scores.masked_fill_(positions > positions[row.position :, None], -torch.inf)
+            behind = positions[row.position :, None] - positions
+            if mask.causal:
+                scores.masked_fill_(behind < 0, -torch.inf)
+            if mask.window:
+                scores.masked_fill_(behind.abs() >= mask.window, -torch.inf)
             result[span] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
         return (result if gate is None else result * gate.sigmoid()).flatten(1)
 
     def convolve(self, x: Tensor, taps: Tensor, state: Tensor, layout: Layout) -> Tensor:
         result = torch.zeros(x.shape)
         for row, span in _rows(layout):
-            inputs = torch.cat([_resume(state, row), x[span]])
+            inputs = torch.cat([_resume(state, row)[row.accepted : row.accepted + 3], x[span]])
             result[span] = F.silu((inputs.unfold(0, len(taps), 1) * taps.T).sum(-1))
-            state[row.slot] = inputs[row.length :]
+            state[row.slot, : 3 + row.drafts] = inputs[row.length - row.drafts :]
         return result
 
     def delta_rule(
@@ -142,6 +156,7 @@ class ReferenceKernels(Kernels):
         b: Tensor,
         rule: DeltaRule,
         state: Tensor,
+        held: Tensor,
         layout: Layout,
     ) -> Tensor:
         ratio = v.shape[1] // k.shape[1]
@@ -151,16 +166,63 @@ class ReferenceKernels(Kernels):
         result = torch.zeros(v.shape)
         for row, span in _rows(layout):
             memory = _resume(state, row)
+            notes = torch.unflatten(held[row.slot], 1, (v.shape[1], -1))
+            for note in notes[: row.accepted]:
+                key, correction, fade = note.split_with_sizes([k.shape[2], v.shape[2], 1], 1)
+                memory = memory * fade[:, None] + key[:, :, None] * correction[:, None]
+            first_draft = span.stop - row.drafts
             for t in range(span.start, span.stop):
                 memory = memory * decay[t, :, None, None]
-                error = v[t] - torch.einsum("hk,hkv->hv", k[t], memory)
-                memory = memory + torch.einsum("hk,h,hv->hkv", k[t], b[t].sigmoid(), error)
+                correction = b[t].sigmoid()[:, None] * (v[t] - torch.einsum("hk,hkv->hv", k[t], memory))
+                memory = memory + k[t, :, :, None] * correction[:, None]
                 result[t] = torch.einsum("hk,hkv->hv", q[t], memory)
-            state[row.slot] = memory
+                if t < first_draft:
+                    state[row.slot] = memory
+                else:
+                    notes[t - first_draft] = torch.cat([k[t], correction, decay[t, :, None]], dim=1)
         return (_normalize(result, rule.norm) * F.silu(z)).flatten(1)
 
     def sample(self, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
         sample(logits, settings, samples, layout)
+
+    def accept(self, samples: Tensor, layout: Layout) -> None:
+        choices = samples[: int(layout.live_outputs), 0].split_with_sizes(layout.row_outputs.tolist())
+        for (row, span), chosen in zip(_rows(layout), choices, strict=False):
+            tokens, end = layout.sequences.tokens[row.slot], row.position + row.length
+            if row.outputs and end >= row.prompt_length:
+                right = chosen[row.outputs - 1 - row.drafts : -1] == tokens[end - row.drafts : end]
+                rejected = row.drafts - int(right.cumprod(0).sum())
+                tokens[end - rejected] = chosen[-1 - rejected]
+                layout.sequences.anchors[row.slot] = torch.tensor([end - rejected, span.stop - 1 - rejected])
+            layout.token_next[span] = tokens[row.position + 1 : end + 1]
+
+    def follow(self, rows: Tensor, layout: Layout, shift: int, length: int, outputs: int, fill: int = -1) -> None:
+        layout.rows.T[:] = torch.tensor(PADDING)
+        for index, row in enumerate(Row(*fields) for fields in rows.T.tolist()):
+            if row.slot >= 0:
+                anchor, layout.row_origin[index] = layout.sequences.anchors[row.slot].tolist()
+                layout.rows[:, index] = torch.tensor(Row(row.slot, anchor + shift, length, row.prompt_length, outputs))
+                if fill >= 0:
+                    layout.sequences.tokens[row.slot, anchor + shift + 1 : anchor + shift + length] = fill
+
+    def normalize(self, x: Tensor, norm: Norm, live: Tensor, out: Tensor) -> None:
+        out[: int(live)] = _normalize(x[: int(live)], norm)
+
+    def pointwise(self, formula: Formula, inputs: tuple[Tensor, ...], live: Tensor, out: Tensor) -> None:
+        out[: int(live)] = _FORMULAS[formula](*(x[: int(live)] for x in inputs))
+
+    def convolve_rows(self, x: Tensor, base: Tensor, dynamic: Tensor, layout: Layout, out: Tensor, add: bool) -> None:
+        taps = torch.unflatten(dynamic, 1, (len(base), -1))
+        taps = base + taps.repeat_interleave(x.shape[1] // taps.shape[2], dim=2)
+        for _, span in _rows(layout):
+            for t in range(span.start, span.stop):
+                recent = x[max(span.start, t + 1 - len(base)) : t + 1].flip(0)
+                out[t] = (taps[t, : len(recent)] * recent).sum(0) + (out[t] if add else 0)
+
+    def scatter(self, scores: Tensor, ids: Tensor, live: Tensor, width: int) -> Tensor:
+        logits = torch.full((len(scores), width), -torch.inf)
+        logits[: int(live)].scatter_(1, ids[: int(live)].long(), scores[: int(live)])
+        return logits
 
     def _cells(self, layout: Layout, slot: int, positions: Tensor) -> Tensor:
         return layout.sequences.pages[slot, positions // self.page_size] * self.page_size + positions % self.page_size
