@@ -13,21 +13,25 @@ class CacheSpec:
     """What a model's layers keep. Each layer adds its needs, and gets their index in `Cache`."""
 
     kv: list[tuple[int, int]] = field(default_factory=list)
-    states: list[tuple[int, ...]] = field(default_factory=list)
+    states: list[tuple[int, int, tuple[int, ...]]] = field(default_factory=list)
+    drafts: int = 0  # the most that one row verifies
 
     def add_kv(self, heads: int, head_size: int) -> int:
         self.kv.append((heads, head_size))
         return len(self.kv) - 1
 
-    def add_state(self, *shape: int) -> int:
-        self.states.append(shape)
+    def add_state(self, rows: int, *shape: int, per_draft: int = 0) -> int:
+        self.states.append((rows, per_draft, shape))
         return len(self.states) - 1
+
+    def state_shapes(self) -> list[tuple[int, ...]]:
+        return [(rows + per_draft * self.drafts, *shape) for rows, per_draft, shape in self.states]
 
     def token_bytes(self, dtype: torch.dtype) -> int:
         return sum(2 * heads * head_size * dtype.itemsize for heads, head_size in self.kv)
 
     def slot_bytes(self) -> int:
-        return sum(4 * math.prod(shape) for shape in self.states)
+        return sum(4 * math.prod(shape) for shape in self.state_shapes())
 
 
 class Cache:
@@ -35,4 +39,6 @@ class Cache:
 
     def __init__(self, spec: CacheSpec, kernels: Kernels, pages: int, slots: int) -> None:
         self.kv = [kernels.new_kv_cache(pages, *shape) for shape in spec.kv]
-        self.states = [torch.empty(slots, *shape, dtype=torch.float32, device=kernels.device) for shape in spec.states]
+        self.states = [
+            torch.empty(slots, *shape, dtype=torch.float32, device=kernels.device) for shape in spec.state_shapes()
+        ]

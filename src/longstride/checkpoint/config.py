@@ -9,7 +9,8 @@ from longstride.errors import LongstrideError
 class Config:
     """A model's settings. Those of a multimodal model's text part lie over the top level's. Null counts as absent."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: dict[str, Any], file: str = "config.json") -> None:
+        self.file = file
         text = values.get("text_config")
         levels = [values, text] if isinstance(text, dict) else [values]
         self.values = {key: value for level in levels for key, value in level.items() if value is not None}
@@ -39,8 +40,8 @@ class Config:
     def expect(self, key: str, *supported: object) -> None:
         """Refuses a setting that would change the maths in a way that is not implemented."""
         if key in self.values and self.values[key] not in supported:
-            raise self.refuse(key, " or ".join(map(repr, supported)))
+            raise self.refuse(key, " or ".join(map(repr, supported)) or "none")
 
     def refuse(self, key: str, wanted: str) -> LongstrideError:
         found = f"has {key} = {self.values[key]!r}" if key in self.values else f"lacks {key}"
-        return LongstrideError(f"config.json {found}, where Longstride needs {wanted}; mend it or use another model")
+        return LongstrideError(f"{self.file} {found}, where Longstride needs {wanted}; mend it or use another model")

@@ -21,8 +21,14 @@ TEXT_ONLY, MULTIMODAL = "model.", "model.language_model."
 class Tensors(Protocol):
     """Names are those of the text-only layout."""
 
-    def check(self, wanted: dict[str, Shape], skipped: tuple[str, ...]) -> None:
-        """Raises unless these are the tensors, apart from those with one of `skipped` in their name."""
+    def check(self, wanted: dict[str, Shape], indices: set[str], skipped: tuple[str, ...]) -> None:
+        """Raises unless these are the tensors, apart from those with one of `skipped` in their name.
+
+        Those in `indices` hold integers, and the others floats.
+        """
+
+    def shape(self, name: str) -> Shape | None:
+        """None unless the tensor is stored."""
 
     def differ(self, name: str, other: str) -> bool:
         """Whether both tensors are stored, with different values."""
@@ -58,19 +64,22 @@ class StoredTensors:
                         raise LongstrideError(f"tensor {name} is in both {twin.file} and {file}; save the model again")
         self._prefix = MULTIMODAL if any(e.name.startswith(MULTIMODAL) for e in self._entries.values()) else TEXT_ONLY
 
-    def check(self, wanted: dict[str, Shape], skipped: tuple[str, ...]) -> None:
+    def check(self, wanted: dict[str, Shape], indices: set[str], skipped: tuple[str, ...]) -> None:
         advice = "use the config.json that was saved with these weights, or download the model again"
         for name, shape in wanted.items():
             entry = self._entries.get(name)
             if entry is None:
                 raise LongstrideError(f"tensor {name.replace(TEXT_ONLY, self._prefix, 1)} is missing; {advice}")
-            if entry.dtype not in ("F32", "BF16", "F16"):
+            if entry.dtype not in (("I64", "I32") if name in indices else ("F32", "BF16", "F16")):
                 raise LongstrideError(f"tensor {entry.name} is {entry.dtype}; use a bf16, fp16 or float32 checkpoint")
             if entry.shape != shape:
                 raise LongstrideError(f"tensor {entry.name} is {list(entry.shape)}, not {list(shape)}; {advice}")
         for name, entry in self._entries.items():
             if name not in wanted and not any(part in name for part in skipped):
                 raise LongstrideError(f"tensor {entry.name} is not used by this architecture; {advice}")
+
+    def shape(self, name: str) -> Shape | None:
+        return self._entries[name].shape if name in self._entries else None
 
     def differ(self, name: str, other: str) -> bool:
         if name not in self._entries or other not in self._entries:
@@ -94,8 +103,11 @@ class DummyTensors:
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device)
 
-    def check(self, wanted: dict[str, Shape], skipped: tuple[str, ...]) -> None:
+    def check(self, wanted: dict[str, Shape], indices: set[str], skipped: tuple[str, ...]) -> None:
         """Any tensor can be made."""
+
+    def shape(self, name: str) -> Shape | None:
+        return None
 
     def differ(self, name: str, other: str) -> bool:
         return False
@@ -106,6 +118,10 @@ class DummyTensors:
         low, high = (0.5, 1.0) if len(shape) == 1 else (-bound, bound)
         rows = torch.empty(stop - start, *shape[1:], device=self._generator.device)
         return rows.uniform_(low, high, generator=self._generator)
+
+
+def open_tensors(source: Source, load_format: str, device: torch.device) -> Tensors:
+    return DummyTensors(device) if load_format == "dummy" else StoredTensors(source)
 
 
 def _files(source: Source) -> list[Path]:

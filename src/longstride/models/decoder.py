@@ -12,6 +12,11 @@ from longstride.models.rope import Rope
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
+# Stored tensors that may go unused: the vision tower, the draft layer, and frequencies that the config also gives.
+SKIPPED = ("model.visual.", "mtp.", ".rotary_emb.inv_freq")
+
+Tap = Callable[[int, Tensor, Step], None]  # sees the stream that leaves each layer, and as layer -1 the embedding
+
 
 class Decoder:
     """A stack in which each `mixer(index, name)` is followed by a feed-forward layer."""
@@ -20,27 +25,31 @@ class Decoder:
         config, loader = build.config, build.loader
         self.vocabulary_size = config.size("vocab_size")
         self.max_context = max(config.size("max_position_embeddings"), rope.context)
+        self.build = build
         self.cache_spec = build.cache
+        self.depth = config.size("num_hidden_layers")
 
         # Some tied checkpoints store the head again. If that copy differs, it is the head, as in transformers.
         tied = config.flag("tie_word_embeddings") and not loader.tensors.differ(f"{HEAD}.weight", f"{EMBEDDING}.weight")
-        self.skipped = (f"{HEAD}.weight",) if tied else ()
+        loader.skip(*SKIPPED, *([f"{HEAD}.weight"] if tied else []))
+        self.head_name = EMBEDDING if tied else HEAD
         self.embedding = loader.matrix({EMBEDDING: self.vocabulary_size}, build.hidden, head=tied)
         self.head = self.embedding if tied else loader.matrix({HEAD: self.vocabulary_size}, build.hidden, head=True)
         self.norm = build.norm("model.norm")
-        self.frequencies, self.rope_scale = rope.frequencies.to(self.norm.weight.device), rope.scale
+        self.rope = rope.to(self.norm.weight.device)
 
-        self.layers: list[Layer] = []
-        for index in range(config.size("num_hidden_layers")):
-            name = f"model.layers.{index}"
-            self.layers += [mixer(index, name), FeedForward(build, name)]
+        names = [f"model.layers.{index}" for index in range(self.depth)]
+        self.layers = [(mixer(index, name), FeedForward(build, name)) for index, name in enumerate(names)]
 
-    def __call__(self, kernels: Kernels, layout: Layout, cache: Cache) -> Tensor:
+    def __call__(self, kernels: Kernels, layout: Layout, cache: Cache, tap: Tap | None = None) -> Tensor:
         """The logits of the layout's outputs."""
-        step = Step(kernels, layout, cache, kernels.rotary(self.frequencies, self.rope_scale, layout))
-        stream = kernels.embed(self.embedding, layout)
-        for layer in self.layers:
-            layer(stream, step)
-        return kernels.linear(
-            kernels.select(stream, layout), self.head, layout.live_outputs, norm=self.norm, logits=True
-        )
+        tap = tap or (lambda *_: None)
+        step = self.rope.begin(kernels, layout, cache)
+        stream = kernels.embed(self.embedding, layout.token_id, layout.live_tokens)
+        tap(-1, stream, step)
+        for index, (mixer, feed_forward) in enumerate(self.layers):
+            mixer(stream, step)
+            feed_forward(stream, step)
+            tap(index, stream, step)
+        outputs = kernels.select(stream, layout.output_token, layout.live_outputs)
+        return kernels.linear(outputs, self.head, layout.live_outputs, norm=self.norm, logits=True)

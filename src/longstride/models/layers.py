@@ -1,15 +1,16 @@
 """The layers that families share. Each normalises the residual stream, and adds its result to it."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol
 
 from torch import Tensor
 
 from longstride.cache.storage import Cache, CacheSpec
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.loader import Loader
-from longstride.kernels.interface import DeltaRule, Kernels, Norm
+from longstride.kernels.interface import CAUSAL, DeltaRule, Kernels, Mask, Norm
 from longstride.kernels.layout import Layout
+from longstride.kernels.weights import Weight
 
 
 @dataclass(frozen=True)
@@ -22,18 +23,25 @@ class Step:
     rotary: Tensor
 
 
-class Layer(Protocol):
-    def __call__(self, stream: Tensor, step: Step) -> None: ...
+class Layer(ABC):
+    norm: Norm
+
+    def __call__(self, stream: Tensor, step: Step) -> None:
+        self.apply(stream, step, self.norm, stream)
+
+    @abstractmethod
+    def apply(self, x: Tensor, step: Step, norm: Norm | None, add_to: Tensor | None) -> Tensor:
+        """The layer alone, with `norm` and `add_to` as in `Kernels.linear`."""
 
 
 class Builder:
     """What layers are built from. A family whose norms scale by 1 + weight sets `norm_offset` to 1."""
 
-    def __init__(self, config: Config, loader: Loader, norm_offset: float = 0) -> None:
+    def __init__(self, config: Config, loader: Loader, norm_offset: float = 0, cache: CacheSpec | None = None) -> None:
         config.expect("hidden_act", "silu", "swish")
         self.config = config
         self.loader = loader
-        self.cache = CacheSpec()
+        self.cache = cache or CacheSpec()
         self.hidden = config.size("hidden_size")
         self.eps = config.number("rms_norm_eps", 1e-6)
         self._norm_offset = norm_offset
@@ -48,7 +56,7 @@ class Builder:
         return size
 
 
-class FeedForward:
+class FeedForward(Layer):
     def __init__(self, build: Builder, layer: str) -> None:
         build.config.expect("mlp_bias", False)
         name, width = f"{layer}.mlp", build.config.size("intermediate_size")
@@ -56,20 +64,22 @@ class FeedForward:
         self.up = build.loader.matrix({f"{name}.gate_proj": width, f"{name}.up_proj": width}, build.hidden, gated=True)
         self.down = build.loader.matrix({f"{name}.down_proj": build.hidden}, width)
 
-    def __call__(self, stream: Tensor, step: Step) -> None:
+    def apply(self, x: Tensor, step: Step, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         kernels, live = step.kernels, step.layout.live_tokens
-        kernels.linear(kernels.linear(stream, self.up, live, norm=self.norm), self.down, live, add_to=stream)
+        return kernels.linear(kernels.linear(x, self.up, live, norm=norm), self.down, live, add_to=add_to)
 
 
-class Attention:
+class Attention(Layer):
     """Grouped-query attention. In a `gated` one, each head's query is followed by the gate of its output."""
 
-    def __init__(self, build: Builder, layer: str, size: int, *, qk_norm: bool = False, gated: bool = False) -> None:
+    def __init__(
+        self, build: Builder, layer: str, size: int, *, qk_norm: bool = False, gated: bool = False, mask: Mask = CAUSAL
+    ) -> None:
         config, name = build.config, f"{layer}.self_attn"
         kv_heads = config.size("num_key_value_heads", config.size("num_attention_heads"))
         heads = config.size("num_attention_heads", multiple_of=kv_heads)
         bias = config.flag("attention_bias")
-        self.size, self.heads, self.gated = size, heads, gated
+        self.name, self.size, self.heads, self.gated, self.mask = name, size, heads, gated, mask
         self.widths = [heads * size * (2 if gated else 1), kv_heads * size, kv_heads * size]
         parts = {f"{name}.{part}_proj": width for part, width in zip("qkv", self.widths, strict=True)}
 
@@ -79,17 +89,34 @@ class Attention:
         self.out = build.loader.matrix({f"{name}.o_proj": build.hidden}, heads * size, bias=bias)
         self.kv = build.cache.add_kv(kv_heads, size)
 
-    def __call__(self, stream: Tensor, step: Step) -> None:
+    def apply(self, x: Tensor, step: Step, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         kernels, layout, cache = step.kernels, step.layout, step.cache.kv[self.kv]
-        q, k, v = kernels.linear(stream, self.qkv, layout.live_tokens, norm=self.norm).split_with_sizes(self.widths, 1)
+        q, k, v = kernels.linear(x, self.qkv, layout.live_tokens, norm=norm).split_with_sizes(self.widths, 1)
         q, k, v = _heads(q, self.heads), _heads(k, cache.heads), _heads(v, cache.heads)
         gate = q[..., self.size :] if self.gated else None
         q = kernels.rotate_and_store(q[..., : self.size], k, v, self.qk_norms, step.rotary, cache, layout)
-        attended = kernels.attend(q, cache, self.size**-0.5, layout, gate)
-        kernels.linear(attended, self.out, layout.live_tokens, add_to=stream)
+        attended = kernels.attend(q, cache, self.size**-0.5, layout, gate, self.mask)
+        return kernels.linear(attended, self.out, layout.live_tokens, add_to=add_to)
 
 
-class GatedDeltaNet:
+class Context:
+    """Gives attention layers keys and values that come from another input than their own, in one product."""
+
+    def __init__(self, build: Builder, layers: list[Attention]) -> None:
+        self.layers = layers
+        parts = {f"{layer.name}.{part}_proj": layer.widths[1] for layer in layers for part in "kv"}
+        self.weight: Weight = build.loader.matrix(parts, build.hidden, bias=build.config.flag("attention_bias"))
+
+    def store(self, x: Tensor, norm: Norm, step: Step) -> None:
+        kernels, layout = step.kernels, step.layout
+        projected = kernels.linear(x, self.weight, layout.live_tokens, norm=norm).chunk(2 * len(self.layers), dim=1)
+        for layer, k, v in zip(self.layers, projected[::2], projected[1::2], strict=True):
+            cache = step.cache.kv[layer.kv]
+            k, v = _heads(k, cache.heads), _heads(v, cache.heads)
+            kernels.rotate_and_store(k, k, v, layer.qk_norms, step.rotary, cache, layout)  # it has no queries
+
+
+class GatedDeltaNet(Layer):
     def __init__(self, build: Builder, layer: str) -> None:
         config, loader, name = build.config, build.loader, f"{layer}.linear_attn"
         config.expect("linear_conv_kernel_dim", 4)
@@ -110,18 +137,20 @@ class GatedDeltaNet:
             norm=Norm(loader.small(f"{name}.norm.weight", value_size), build.eps),  # never offset
         )
         self.out = loader.matrix({f"{name}.out_proj": build.hidden}, heads * value_size)
-        self.window = build.cache.add_state(3, channels)
+        self.window = build.cache.add_state(3, channels, per_draft=1)
         self.memory = build.cache.add_state(heads, key_size, value_size)
+        held_width = loader.kernels.held_width(self.key_heads, heads, key_size, value_size)
+        self.held = build.cache.add_state(0, held_width, per_draft=1)
 
-    def __call__(self, stream: Tensor, step: Step) -> None:
+    def apply(self, x: Tensor, step: Step, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         kernels, layout, states = step.kernels, step.layout, step.cache.states
-        projected = kernels.linear(stream, self.project, layout.live_tokens, norm=self.norm)
+        projected = kernels.linear(x, self.project, layout.live_tokens, norm=norm)
         qkv, z, a, b = projected.split_with_sizes(self.widths, 1)
         q, k, v = kernels.convolve(qkv, self.taps, states[self.window], layout).split_with_sizes(self.qkv_widths, 1)
         q, k = _heads(q, self.key_heads), _heads(k, self.key_heads)
         v, z = _heads(v, self.value_heads), _heads(z, self.value_heads)
-        read = kernels.delta_rule(q, k, v, z, a, b, self.rule, states[self.memory], layout)
-        kernels.linear(read, self.out, layout.live_tokens, add_to=stream)
+        read = kernels.delta_rule(q, k, v, z, a, b, self.rule, states[self.memory], states[self.held], layout)
+        return kernels.linear(read, self.out, layout.live_tokens, add_to=add_to)
 
 
 def _heads(x: Tensor, count: int) -> Tensor:

@@ -17,9 +17,6 @@ FAMILIES: dict[str, Family] = {
     "Qwen3_5ForConditionalGeneration": qwen3_5.build,
 }
 
-# Stored tensors that no family reads: the vision tower, the draft layer, and frequencies that the config also gives.
-SKIPPED = ("model.visual.", "mtp.", ".rotary_emb.inv_freq")
-
 
 def find_family(config: Config) -> Family:
     names = config.values.get("architectures")

@@ -6,13 +6,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from longstride.cache.storage import Cache
 from longstride.checkpoint.config import Config
+from longstride.kernels.interface import Kernels
+from longstride.kernels.layout import Layout
+from longstride.models.layers import Step
 
 
 class Rope(NamedTuple):
     frequencies: Tensor
     scale: float = 1.0
     context: int = 0  # the length that a scaling reaches, which a config's max_position_embeddings may not count
+
+    def to(self, device: torch.device) -> "Rope":
+        return self._replace(frequencies=self.frequencies.to(device))
+
+    def begin(self, kernels: Kernels, layout: Layout, cache: Cache) -> Step:
+        """A pass over a located layout, with its tokens' rotations."""
+        return Step(kernels, layout, cache, kernels.rotary(self.frequencies, self.scale, layout))
 
 
 def read_rope(config: Config, head_size: int, share: float = 1.0) -> Rope:
@@ -21,7 +32,7 @@ def read_rope(config: Config, head_size: int, share: float = 1.0) -> Rope:
     nested = config.values.get(key, {})
     if not isinstance(nested, dict):
         raise config.refuse(key, "an object")
-    rope = Config({"rope_type": nested.get("type")} | config.values | nested)
+    rope = Config({"rope_type": nested.get("type")} | config.values | nested, config.file)
     rope.expect("rope_type", "default", "linear", "llama3", "yarn")
     turned = int(head_size * rope.number("partial_rotary_factor", share))
     if not 0 < turned <= head_size or turned % 2:

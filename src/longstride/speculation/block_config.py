@@ -1,0 +1,131 @@
+"""Reads the config of a DFlash or DSpark drafter, in any of its published layouts, and checks it against the target."""
+
+from typing import Any
+
+from longstride.checkpoint.config import Config
+from longstride.checkpoint.source import Source
+from longstride.errors import LongstrideError
+from longstride.kernels.interface import Mask
+from longstride.models.decoder import Decoder
+
+FILE = "the drafter's config.json"
+FULL, SLIDING = "full_attention", "sliding_attention"
+KINDS = {
+    "DFlashDraftModel": "dflash",
+    "DFlash2DraftModel": "dflash2",
+    "Qwen3DSparkModel": "dspark",
+    "DSparkDraftModel": "dspark",
+}
+
+# Keys that change the maths, and the only values that are implemented.
+NEUTRAL: dict[str, tuple[object, ...]] = {
+    "model_type": ("qwen3", "llama", "speculators"),
+    "input_embedding_scale": (1,),
+    "output_multiplier": (1,),
+    "logit_scale": (1,),
+    "final_logit_softcapping": (0,),
+    "attention_sink_bias": (False,),
+    "add_swa_attention_sink_bias": (False,),
+    "attention_mode": ("gqa",),
+    "projector_type": ("dspark",),
+    "use_aux_hidden_state": (True,),
+    "is_neox_style": (True,),
+    "quantization_config": (),
+}
+
+
+def read_block_config(source: Source) -> Config:
+    """One flat config, whose `kind` is one of the values of KINDS."""
+    source.require("config.json")
+    top = source.json("config.json")
+    if "speculators_model_type" in top:
+        config = Config(_nested(top, "transformer_layer_config") | _present(top), FILE)
+        config.expect("speculators_model_type", *sorted(set(KINDS.values())))
+        kind, defaults = top["speculators_model_type"], {"sample_from_anchor": False}
+        if "aux_hidden_state_layer_ids" in config.values:
+            config.values["target_layer_ids"] = [layer - 1 for layer in _integers(config, "aux_hidden_state_layer_ids")]
+    else:
+        config = Config(top | _nested(top, "dflash_config"), FILE)
+        names = top.get("architectures")
+        kind = KINDS.get(str(names[0])) if isinstance(names, list) and names else None
+        if kind is None:
+            raise config.refuse("architectures", f"one of {', '.join(KINDS)}")
+        kind = "dspark" if config.values.get("projector_type") == "dspark" else kind
+        defaults = {"sample_from_anchor": kind == "dspark"}
+    config.values = defaults | config.values | {"kind": kind}
+
+    for key, values in NEUTRAL.items():
+        config.expect(key, *values)
+    if source.find("mask_embedding.pt"):
+        raise LongstrideError(f"{source.name} has a mask_embedding.pt, which is not supported; use another drafter")
+    return config
+
+
+def check_fit(config: Config, target: Decoder) -> None:
+    hidden = target.build.hidden
+    sizes = {"hidden_size": hidden, "target_hidden_size": hidden, "vocab_size": target.vocabulary_size}
+    for key, size in (sizes | {"num_target_layers": target.depth}).items():
+        if config.size(key, size) != size:
+            raise _misfit(f"its {key} is {config.size(key)} and the target's {size}")
+    mask = config.values.get("mask_token_id")
+    if type(mask) is not int:
+        raise config.refuse("mask_token_id", "a token id")
+    if not 0 <= mask < target.vocabulary_size:
+        raise _misfit(f"its mask_token_id is {mask} and the target has {target.vocabulary_size} tokens")
+    if config.size("draft_vocab_size", target.vocabulary_size) > target.vocabulary_size:
+        raise _misfit(
+            f"its draft_vocab_size is {config.size('draft_vocab_size')} and the target's {sizes['vocab_size']}"
+        )
+
+
+def read_taps(config: Config, target: Decoder) -> list[int]:
+    """The target layers whose outputs the drafter reads; -1 is the embedding."""
+    if "target_layer_ids" in config.values:
+        taps = _integers(config, "target_layer_ids")
+    elif (count := config.size("num_hidden_layers")) == 1:
+        taps = [target.depth // 2]
+    else:  # early drafters spread theirs evenly from layer 1 to the third last
+        taps = [round(1 + index * (target.depth - 4) / (count - 1)) for index in range(count)]
+    if not all(-1 <= tap < target.depth for tap in taps):
+        raise _misfit(f"it reads layers {taps} and the target has {target.depth}")
+    return taps
+
+
+def read_masks(config: Config) -> list[Mask]:
+    """Full layers see the whole block, and sliding ones are causal, unless the config says otherwise."""
+    count = config.size("num_hidden_layers")
+    kinds = config.values.get("layer_types", [FULL] * count)
+    if not isinstance(kinds, list) or len(kinds) != count or any(kind not in (FULL, SLIDING) for kind in kinds):
+        raise config.refuse("layer_types", f"{FULL} or {SLIDING} for each of {count} layers")
+    all_slide = config.flag("use_swa") and SLIDING not in kinds
+    window_key = "swa_window_size" if "swa_window_size" in config.values else "sliding_window"
+    sliding_is_causal = not config.flag("sliding_window_non_causal", "speculators_model_type" in config.values)
+    return [
+        Mask(
+            causal=config.flag("is_causal", config.flag("causal", kind == SLIDING and sliding_is_causal)),
+            window=config.size(window_key) if all_slide or kind == SLIDING else 0,
+        )
+        for kind in kinds
+    ]
+
+
+def _integers(config: Config, key: str) -> list[int]:
+    values = config.values[key]
+    if not isinstance(values, list) or not values or any(type(value) is not int for value in values):
+        raise config.refuse(key, "a list of layer numbers")
+    return values
+
+
+def _nested(top: dict[str, Any], key: str) -> dict[str, Any]:
+    nested = top.get(key) or {}
+    if not isinstance(nested, dict):
+        raise Config(top, FILE).refuse(key, "an object")
+    return _present(nested)
+
+
+def _present(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _misfit(difference: str) -> LongstrideError:
+    return LongstrideError(f"the drafter does not fit this model: {difference}; use a drafter trained for it")

@@ -1,0 +1,124 @@
+"""DFlash: a few Qwen3 layers turn the anchor and a run of mask tokens into a whole chain in one pass."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from longstride.cache.storage import Cache
+from longstride.checkpoint.config import Config
+from longstride.checkpoint.loader import Loader
+from longstride.errors import LongstrideError
+from longstride.kernels.interface import Formula, Kernels
+from longstride.kernels.layout import Layout
+from longstride.kernels.weights import Weight
+from longstride.models.decoder import EMBEDDING, HEAD, Decoder
+from longstride.models.layers import Attention, Builder, Context, FeedForward, Step
+from longstride.models.rope import read_rope
+from longstride.speculation.block_config import check_fit, read_masks, read_taps
+from longstride.speculation.drafter import Drafter, DraftStep, Proposer, propose_sampled
+
+# Turns the block's final states and logits, [requests * drafts, ...] with the count of live rows, into the samples.
+Chooser = Callable[[Tensor, Tensor, Tensor], None]
+
+
+class DFlash(Drafter):
+    """Its layers attend to the block, and to keys and values made from the target's states at every earlier token."""
+
+    algorithm = "DFLASH"
+    has_step = True
+
+    def __init__(self, target: Decoder, config: Config, loader: Loader, drafts: int | None) -> None:
+        check_fit(config, target)
+        self.build = build = Builder(config, loader, cache=target.cache_spec)
+        self.vocabulary_size = target.vocabulary_size
+        self.mask_token: int = config.values["mask_token_id"]
+        self.taps = read_taps(config, target)
+
+        # Either each row predicts the next position, or each mask predicts its own and the anchor's row is unused.
+        unused = 0 if config.flag("sample_from_anchor") else 1
+        self.drafts = drafts or config.size("block_size", 16) - unused
+        if self.drafts < 1:
+            raise config.refuse("block_size", "at least 2")
+        self.block = self.drafts + unused
+
+        size = build.head_size("head_dim", build.hidden // config.size("num_attention_heads"))
+        self.fuse = loader.matrix({"fc": build.hidden}, len(self.taps) * build.hidden)
+        self.context_norm, self.norm = build.norm("hidden_norm"), build.norm("norm")
+        self.rope = read_rope(config, size).to(self.norm.weight.device)
+        masks = read_masks(config)
+        attention = [Attention(build, f"layers.{i}", size, qk_norm=True, mask=mask) for i, mask in enumerate(masks)]
+        self.context = Context(build, attention)
+        self.layers: list[Callable[[Tensor, Step], None]] = []
+        for index, mixer in enumerate(attention):
+            self.layers += [mixer, FeedForward(build, f"layers.{index}")]
+
+        loader.skip("t2d", "d2t", "rotary_emb.", "verifier_")
+        self.draft_vocabulary = config.size("draft_vocab_size", self.vocabulary_size)
+        self.embedding = self._own_or("embed_tokens", self.vocabulary_size, target, EMBEDDING, target.embedding)
+        self.head = self._own_or(HEAD, self.draft_vocabulary, target, target.head_name, target.head)
+        self.target_ids = self._read_target_ids() if self.draft_vocabulary < self.vocabulary_size else None
+
+    def proposer(self) -> Proposer:
+        return propose_sampled
+
+    def allocate(self, kernels: Kernels, tokens: int) -> None:
+        self.tapped = torch.empty(tokens, self.fuse.inputs, dtype=kernels.activations, device=kernels.device)
+
+    def tap(self, layer: int, stream: Tensor, step: Step) -> None:
+        for tap, out in zip(self.taps, self.tapped[: len(stream)].chunk(len(self.taps), dim=1), strict=True):
+            if tap == layer:
+                step.kernels.pointwise(Formula.COPY, (stream,), step.layout.live_tokens, out)
+
+    def observe(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:
+        """Rejected drafts get context too, which the tokens that take their positions overwrite."""
+        context = kernels.linear(self.tapped[: layout.max_tokens], self.fuse, layout.live_tokens, logits=True)
+        self.context.store(context, self.context_norm, self.rope.begin(kernels, layout, cache))
+
+    def plan_step(self, work: DraftStep) -> Callable[[], None]:
+        kernels, block, choose = work.kernels, work.new_layout(self.block), self.plan_choice(work)
+
+        def step() -> None:
+            work.stage(block, 0, self.block, self.drafts, self.mask_token)
+            at = self.rope.begin(kernels, block, work.cache)
+            stream = kernels.embed(self.embedding, block.token_id, block.live_tokens)
+            for layer in self.layers:
+                layer(stream, at)
+            live = block.live_outputs
+            states = kernels.select(stream, block.output_token[: len(work.samples)], live)
+            choose(states, kernels.linear(states, self.head, live, norm=self.norm, logits=True), live)
+
+        return step
+
+    def plan_choice(self, work: DraftStep) -> Chooser:
+        """Here every position is sampled at once."""
+        chains = work.new_layout(self.drafts)
+
+        def choose(states: Tensor, logits: Tensor, live: Tensor) -> None:
+            work.stage(chains, 0, self.drafts, self.drafts)
+            work.kernels.sample(self.over_target_ids(work.kernels, logits, live), work.settings, work.samples, chains)
+
+        return choose
+
+    def over_target_ids(self, kernels: Kernels, logits: Tensor, live: Tensor) -> Tensor:
+        if self.target_ids is None:
+            return logits
+        return kernels.scatter(logits, self.target_ids.expand_as(logits), live, self.vocabulary_size)
+
+    def _own_or(self, name: str, rows: int, target: Decoder, target_name: str, borrowed: Weight) -> Weight:
+        """The target's matrix, unless the drafter stores one that is not just a copy."""
+        loader, shape, first = self.build.loader, (rows, self.build.hidden), min(rows, 64)
+        ours, theirs = (loader.tensors, f"{name}.weight"), (target.build.loader.tensors, f"{target_name}.weight")
+        differs = all(tensors.shape(key) for tensors, key in (ours, theirs)) and not torch.equal(
+            *(tensors.read(key, shape, 0, first).float() for tensors, key in (ours, theirs))
+        )
+        if differs or rows != borrowed.outputs:
+            return loader.matrix({name: rows}, self.build.hidden, head=name == HEAD)
+        loader.skip(f"{name}.weight")
+        return borrowed
+
+    def _read_target_ids(self) -> Tensor:
+        ids = self.build.loader.indices("d2t", self.draft_vocabulary) + torch.arange(self.draft_vocabulary)
+        if ids.min() < 0 or ids.max() >= self.vocabulary_size or len(torch.unique(ids)) < len(ids):
+            raise LongstrideError(f"the drafter's d2t does not pick distinct ids below {self.vocabulary_size}; mend it")
+        return ids.to(self.norm.weight.device, torch.int32)

@@ -1,0 +1,86 @@
+"""DFlash2: DFlash with convolutions along the block, and a selector that rescores each position's best tokens."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longstride.checkpoint.config import Config
+from longstride.checkpoint.loader import Loader
+from longstride.kernels.interface import Formula, Kernels
+from longstride.kernels.sampling import MAX_TOP_LOGPROBS, greedy_settings, sample_field
+from longstride.models.decoder import Decoder
+from longstride.models.layers import Layer, Step
+from longstride.speculation.dflash import Chooser, DFlash
+from longstride.speculation.drafter import DraftStep
+
+
+class DFlash2(DFlash):
+    by_position = True
+
+    def __init__(self, target: Decoder, config: Config, loader: Loader, drafts: int | None) -> None:
+        super().__init__(target, config, loader, drafts)
+        config.expect("draft_vocab_size", self.vocabulary_size)
+        for index, layer in enumerate(self.layers):
+            assert isinstance(layer, Layer)
+            name = f"layers.{index // 2}.{'mlp' if index % 2 else 'attention'}_conv"
+            self.layers[index] = _Convolved(self, layer, name)
+
+        self.candidates, rank = config.size("selector_top_k"), config.size("selector_rank")
+        if self.candidates > MAX_TOP_LOGPROBS:
+            raise config.refuse("selector_top_k", f"at most {MAX_TOP_LOGPROBS}")
+        self.project = loader.matrix({"candidate_selector.hidden_projection": rank}, self.build.hidden)
+        self.predecessors, self.successors = (
+            loader.matrix({name: self.vocabulary_size}, rank, suffix="" if loader.tensors.shape(name) else ".weight")
+            for name in ("candidate_selector.predecessor_codebook", "candidate_selector.successor_codebook")
+        )
+
+    def allocate(self, kernels: Kernels, tokens: int) -> None:
+        super().allocate(kernels, tokens)
+        self.scratch = torch.empty(2, tokens, self.build.hidden, dtype=kernels.activations, device=kernels.device)
+
+    def plan_choice(self, work: DraftStep) -> Chooser:
+        kernels, requests = work.kernels, work.requests.max_rows
+        chains, single = work.new_layout(self.drafts), work.new_layout(1)
+        listing = torch.from_numpy(np.tile(greedy_settings(self.candidates), (len(work.settings), 1))).to(
+            kernels.device
+        )
+        listed = torch.empty_like(work.samples)
+        ids, scores = (sample_field(listed, name)[:, : self.candidates] for name in ("top_tokens", "top_logprobs"))
+        query = torch.empty(requests, self.successors.inputs, dtype=kernels.activations, device=kernels.device)
+
+        def choose(states: Tensor, logits: Tensor, live: Tensor) -> None:
+            work.stage(chains, 0, self.drafts, self.drafts)
+            kernels.sample(logits, listing, listed, chains)
+            logits = kernels.scatter(scores, ids, live, self.vocabulary_size)
+            projected = kernels.linear(states, self.project, live, norm=self.norm)
+            for place, samples in enumerate(work.samples.chunk(self.drafts)):
+                work.stage(single, place)
+                live = single.live_tokens
+                previous = kernels.embed(self.predecessors, single.token_id, live)
+                kernels.pointwise(Formula.PRODUCT, (previous, projected[place :: self.drafts]), live, query)
+                rescored = kernels.linear(query, self.successors, live, add_to=logits[place :: self.drafts])
+                kernels.sample(rescored, work.settings, samples, single)
+
+        return choose
+
+
+class _Convolved:
+    """A layer between two convolutions, both of whose taps come from its input."""
+
+    def __init__(self, drafter: DFlash2, layer: Layer, name: str) -> None:
+        build = drafter.build
+        taps, group = build.config.size("conv_kernel_size"), build.config.size("conv_group_size")
+        build.config.size("hidden_size", multiple_of=group)
+        self.drafter, self.layer = drafter, layer
+        self.base = build.loader.small(f"{name}.base_kernel", 2, taps, build.hidden)
+        self.project = build.loader.matrix(
+            {f"{name}.kernel_projection": 2 * taps * build.hidden // group}, build.hidden
+        )
+
+    def __call__(self, stream: Tensor, step: Step) -> None:
+        kernels, layout = step.kernels, step.layout
+        normed, mixed = self.drafter.scratch[:, : len(stream)]
+        kernels.normalize(stream, self.layer.norm, layout.live_tokens, normed)
+        before, after = kernels.linear(normed, self.project, layout.live_tokens).chunk(2, dim=1)
+        kernels.convolve_rows(normed, self.base[0], before, layout, mixed, add=False)
+        kernels.convolve_rows(self.layer.apply(mixed, step, None, None), self.base[1], after, layout, stream, add=True)

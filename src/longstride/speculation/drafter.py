@@ -1,0 +1,86 @@
+"""What the engine asks of a drafter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from longstride.cache.storage import Cache
+from longstride.kernels.interface import Kernels
+from longstride.kernels.layout import Layout
+from longstride.models.layers import Step
+
+Floats = NDArray[np.float64]
+
+
+class Chain(NamedTuple):
+    """Guesses at a request's next tokens."""
+
+    tokens: list[int]
+    odds: Floats  # the drafter's log-odds that each is right if those before it are
+
+
+NO_CHAIN = Chain([], np.zeros(0))
+
+# One request's source of chains. It gets the request's tokens, and its `sampling.SAMPLE` records if a draft step ran.
+Proposer = Callable[[list[int], NDArray[np.void] | None], Chain]
+
+
+@dataclass(frozen=True)
+class DraftStep:
+    """The fixed buffers of the draft step for up to `requests.max_rows` requests."""
+
+    kernels: Kernels
+    cache: Cache
+    requests: Layout  # the host stages their slots and prompt lengths; their anchors are known only on the device
+    settings: Tensor  # each slot's own, so that drafts share the target's noise
+    samples: Tensor  # [requests * drafts, record]
+
+    def new_layout(self, length: int) -> Layout:
+        tokens = self.requests.max_rows * length
+        return Layout(tokens, tokens, self.requests.sequences)
+
+    def stage(self, layout: Layout, shift: int, length: int = 1, outputs: int = 1, fill: int = -1) -> None:
+        self.kernels.follow(self.requests.rows, layout, shift, length, outputs, fill)
+        self.kernels.locate(layout)
+
+
+class Drafter(ABC):
+    """A drafter with weights sees every step of the target, and has a step of its own. Both are captured.
+
+    Its step runs straight after the target's, before the host has seen what that accepted. It may write keys, values
+    and tokens at the anchor and the `drafts` positions after it.
+    """
+
+    algorithm: str
+    drafts: int  # the longest chain
+    has_step = False
+    by_position = False  # whether its step orders records by place in the chain, and not by request
+
+    @abstractmethod
+    def proposer(self) -> Proposer: ...
+
+    def allocate(self, kernels: Kernels, tokens: int) -> None:  # noqa: B027
+        """Makes the buffers for steps of up to that many tokens."""
+
+    def tap(self, layer: int, stream: Tensor, step: Step) -> None:  # noqa: B027
+        """Sees the target's stream as it leaves each layer."""
+
+    def observe(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:  # noqa: B027
+        """Ends the target's step, after `Kernels.accept`."""
+
+    def plan_step(self, work: DraftStep) -> Callable[[], None]:
+        """Makes what one tier needs, and returns its step, which fills `work.samples`."""
+        raise NotImplementedError
+
+
+def propose_sampled(tokens: list[int], records: NDArray[np.void] | None) -> Chain:
+    """A sampled chain, trusted as far as the drafter found each token likely."""
+    if records is None:
+        return NO_CHAIN
+    logprobs = np.minimum(records["logprob"].astype(np.float64), -1e-4)
+    return Chain(records["token"].tolist(), logprobs - np.log(-np.expm1(logprobs)))

@@ -1,0 +1,82 @@
+"""The multi-token prediction layer inside Qwen3.5 and Qwen3.6 checkpoints."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from longstride.cache.storage import Cache
+from longstride.kernels.interface import Formula, Kernels
+from longstride.kernels.layout import Layout
+from longstride.models.decoder import Decoder
+from longstride.models.layers import Attention, Context, FeedForward, Step
+from longstride.speculation.drafter import Drafter, DraftStep, Proposer, propose_sampled
+
+MARK = "mtp.fc.weight"  # a checkpoint with this tensor has the layer
+
+
+class NextN(Drafter):
+    """At position t it reads the state at t and the token at t + 1, and predicts the token at t + 2."""
+
+    algorithm = "NEXTN"
+    has_step = by_position = True
+
+    def __init__(self, target: Decoder, drafts: int | None) -> None:
+        build, layer = target.build, "mtp.layers.0"
+        build.config.expect("mtp_num_hidden_layers", 1)
+        build.config.expect("mtp_use_dedicated_embeddings", False)
+        self.target, self.drafts = target, drafts or 3
+        self.token_norm, self.state_norm = (build.norm(f"mtp.pre_fc_norm_{part}") for part in ("embedding", "hidden"))
+        self.fuse = build.loader.matrix({"mtp.fc": build.hidden}, 2 * build.hidden)
+        self.attention = Attention(build, layer, build.head_size("head_dim", 256), qk_norm=True, gated=True)
+        self.context = Context(build, [self.attention])
+        self.feed_forward = FeedForward(build, layer)
+        self.norm = build.norm("mtp.norm")
+
+    def proposer(self) -> Proposer:
+        return propose_sampled
+
+    def allocate(self, kernels: Kernels, tokens: int) -> None:
+        hidden = self.target.build.hidden
+        self.states, self.inputs = torch.empty(2, tokens, hidden, dtype=torch.float32, device=kernels.device)
+        self.pairs = torch.empty(tokens, 2 * hidden, dtype=kernels.activations, device=kernels.device)
+
+    def tap(self, layer: int, stream: Tensor, step: Step) -> None:
+        if layer == self.target.depth - 1:
+            step.kernels.normalize(stream, self.target.norm, step.layout.live_tokens, self.states[: len(stream)])
+
+    def observe(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:
+        """Stores every token's key and value, and keeps its input in case a chain starts from it."""
+        inputs = self._inputs(kernels, layout.token_next, layout.live_tokens)
+        self.context.store(inputs, self.attention.norm, self.target.rope.begin(kernels, layout, cache))
+        kernels.pointwise(Formula.COPY, (inputs,), layout.live_tokens, self.inputs[: len(inputs)])
+
+    def plan_step(self, work: DraftStep) -> Callable[[], None]:
+        kernels, layouts = work.kernels, [work.new_layout(1), work.new_layout(1)]
+
+        def step() -> None:
+            behind, ahead = layouts  # the position of the state, and that of the token
+            work.stage(behind, -1)
+            for place, samples in enumerate(work.samples.chunk(self.drafts)):
+                work.stage(ahead, place)
+                live = ahead.live_tokens
+                if place:
+                    stream = self._inputs(kernels, ahead.token_id, live)
+                else:
+                    stream = kernels.select(self.inputs, behind.row_origin, live)
+                at = self.target.rope.begin(kernels, behind, work.cache)
+                self.attention(stream, at)
+                self.feed_forward(stream, at)
+                kernels.normalize(stream, self.norm, live, self.states[: len(stream)])
+                logits = kernels.linear(stream, self.target.head, live, norm=self.norm, logits=True)
+                kernels.sample(logits, work.settings, samples, ahead)
+                behind, ahead = ahead, behind
+
+        return step
+
+    def _inputs(self, kernels: Kernels, ids: Tensor, live: Tensor) -> Tensor:
+        pairs = self.pairs[: len(ids)]
+        tokens, states = pairs.chunk(2, dim=1)
+        kernels.normalize(kernels.embed(self.target.embedding, ids, live), self.token_norm, live, tokens)
+        kernels.normalize(self.states[: len(ids)], self.state_norm, live, states)
+        return kernels.linear(pairs, self.fuse, live, logits=True)
