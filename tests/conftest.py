@@ -20,6 +20,14 @@ def pytest_runtest_setup(item):
         pytest.importorskip("triton")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def private_costs(tmp_path_factory):
+    """Keeps what engines learn about this machine out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LONGSTRIDE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

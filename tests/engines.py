@@ -16,7 +16,7 @@ def new_engine(folder, backend="cpu", *, threads=2, in_flight=None, **options):
         made.steps_in_flight = in_flight or made.steps_in_flight
         return made
 
-    defaults = {"max_running_requests": 8}
+    defaults = {"max_running_requests": 8, "speculative_algorithm": "NONE"}
     if backend == "triton":  # few tiers: each costs a compile on a card, and an empty step in the interpreter
         defaults |= {"chunked_prefill_size": 128, "cudagraph_capture_sizes": [4]}
     return Engine(Source(folder), EngineOptions(**defaults | options), backend=kernels)

@@ -61,7 +61,7 @@ def test_a_stored_head_that_differs_is_used_although_the_config_ties_it(folder):
 
 def test_small_float32_tensors_are_not_rounded_to_the_models_type(folder):
     stored = load_file(folder / "model.safetensors")
-    rule = new_engine(folder, dtype="bfloat16", quantization="int4").model.layers[0].rule
+    rule = new_engine(folder, dtype="bfloat16", quantization="int4").model.layers[0][0].rule
     assert torch.equal(rule.decay_rate, stored[LAYER + "linear_attn.A_log"].exp())
     assert torch.equal(rule.norm.weight, stored[LAYER + "linear_attn.norm.weight"])
 
@@ -76,7 +76,9 @@ def test_the_size_of_a_slice_changes_nothing(folder, monkeypatch, quantization):
 def test_a_matrix_that_no_group_divides_stays_unquantised(tmp_path):
     write_checkpoint(tmp_path, "llama", intermediate_size=50, dtype=torch.float16)
     model = new_engine(tmp_path, quantization="int4").model
-    formats = [weight.format for weight in (model.embedding, model.layers[1].up, model.layers[1].down, model.head)]
+    formats = [
+        weight.format for weight in (model.embedding, model.layers[0][1].up, model.layers[0][1].down, model.head)
+    ]
     assert formats == [Format.INT4, Format.INT4, Format.FLOAT16, Format.INT6]
 
 

@@ -117,7 +117,9 @@ def test_a_full_capture_replayed_with_five_rows_leaves_other_slots_alone(tmp_pat
             return [*kv, *(table[idle] for table in (*runner.cache.states, runner.sequences.tokens))]
 
         before = snapshot()
-        samples = runner.run([Row(slot, requests[slot].computed, 1, 2 + slot, 1) for slot in live])()
+        samples = runner.run([Row(slot, requests[slot].computed, 1, 2 + slot, 1) for slot in live])().samples
         assert all(map(same_bits, before, snapshot()))
-        results.append([torch.from_numpy(samples[:, :5].copy()), *(state[live] for state in runner.cache.states)])
+        results.append(
+            [torch.from_numpy(samples["top_logprobs"][:, :3].copy()), *(state[live] for state in runner.cache.states)]
+        )
     assert all(map(same_bits, *results))

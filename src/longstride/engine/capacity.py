@@ -1,6 +1,7 @@
 """Decides, before any weight is read, how much the engine will hold."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from longstride.cache.storage import CacheSpec
@@ -11,6 +12,7 @@ from longstride.kernels.interface import Kernels
 log = logging.getLogger("longstride")
 
 DEFAULT_SLOTS = 64
+MOST_DRAFTS = 256  # in one step: past this, verifying a token costs about as much as decoding it
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,11 @@ class Capacity:
     step_outputs: int
     prompt_grid: int  # prompts are cut at its multiples
     tiers: tuple[int, ...]
+    draft_tiers: tuple[int, ...]  # the request counts for which the drafter's step is captured
 
 
 def plan_capacity(
-    options: EngineOptions, kernels: Kernels, spec: CacheSpec, max_context: int, weights: int
+    options: EngineOptions, kernels: Kernels, spec: CacheSpec, max_context: int, weights: int, draft_step: bool = False
 ) -> Capacity:
     """A default is lowered, with a notice, to what fits. A value that the user gave is met or refused."""
     context = options.context_length or max_context
@@ -47,10 +50,16 @@ def plan_capacity(
     if step_tokens < min(grid, slots * context):
         log.warning("--chunked-prefill-size raised to %d, the scan chunk: a prompt cut finer would change bits", grid)
         step_tokens = grid
-    sizes = options.cudagraph_capture_sizes or [2**power for power in range(step_tokens.bit_length())]
-    tiers = tuple(sorted({min(size, step_tokens) for size in (*sizes, step_tokens)}))
-    step_outputs = slots + max(grid, 32)  # every request's next token, and a piece of a prompt being scored
-    return Capacity(context, slots, pages, kernels.page_size, step_tokens, step_outputs, grid, tiers)
+    tiers = _tiers(step_tokens, options.cudagraph_capture_sizes)
+    draft_tiers = _tiers(min(slots, max(1, MOST_DRAFTS // (spec.drafts + 1)))) if draft_step else ()
+    # Room for every request's next token, and for drafts or a piece of a prompt that is being scored.
+    step_outputs = slots + max(grid, 32, min(slots * spec.drafts, MOST_DRAFTS))
+    return Capacity(context, slots, pages, kernels.page_size, step_tokens, step_outputs, grid, tiers, draft_tiers)
+
+
+def _tiers(largest: int, sizes: Sequence[int] | None = None) -> tuple[int, ...]:
+    sizes = sizes or [2**power for power in range(largest.bit_length())]
+    return tuple(sorted({min(size, largest) for size in (*sizes, largest)}))
 
 
 def _fit_memory(

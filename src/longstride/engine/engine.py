@@ -1,9 +1,13 @@
 """Token ids in, token ids out."""
 
+import platform
+import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.source import Source
@@ -11,10 +15,19 @@ from longstride.engine.admission import Defaults, new_request
 from longstride.engine.options import EngineOptions
 from longstride.engine.params import SamplingParams
 from longstride.engine.request import FinishReason, Request, TokenLogprobs, Update
-from longstride.engine.runner import Samples
+from longstride.engine.runner import Results
 from longstride.engine.scheduler import Batch, Scheduler
+from longstride.engine.speculator import Speculator
 from longstride.engine.startup import Backend, start
-from longstride.kernels.sampling import SAMPLE
+from longstride.kernels.layout import Row
+from longstride.speculation.budget import Budget
+from longstride.speculation.costs import Costs
+
+
+class _Flight(NamedTuple):
+    batch: Batch
+    began: float
+    results: Callable[[], Results]
 
 
 class Engine:
@@ -29,11 +42,19 @@ class Engine:
     ) -> None:
         config = Config.read(source)
         self._defaults = Defaults(config.values, source.json("generation_config.json"), extra_stop_tokens)
-        self.model, self.weight_bytes, self.capacity, self.runner = start(source, config, options, backend)
+        self.model, drafter, self.weight_bytes, self.capacity, self.runner = start(source, config, options, backend)
         self.context_length = self.capacity.context
         self.vocabulary_size = self.model.vocabulary_size
         self.scheduler = Scheduler(self.capacity)
-        self._in_flight: deque[tuple[Batch, Samples]] = deque()
+        self.speculator: Speculator | None = None
+        if drafter:
+            machine = (platform.node(), self.runner.kernels.name, self.runner.kernels.dtype)
+            costs = Costs(repr((machine, config.values, options, drafter.algorithm)))
+            self.speculator = Speculator(
+                drafter, Budget(costs, options.speculative_verify == "adaptive"), self.scheduler
+            )
+        self._in_flight: deque[_Flight] = deque()
+        self._landed = 0.0
 
     def new_request(self, prompt: Sequence[int], params: SamplingParams) -> Request:
         return new_request(prompt, params, self._defaults, self.context_length, self.vocabulary_size)
@@ -46,6 +67,8 @@ class Engine:
         if not request.finished:
             self.scheduler.remove(request)
             request.finished = True
+            if self.speculator:
+                self.speculator.forget(request)
 
     @property
     def busy(self) -> bool:
@@ -53,32 +76,58 @@ class Engine:
 
     def step(self) -> list[Update]:
         """Launches a step, and returns the tokens of the oldest one in flight if no more may be launched."""
-        batch = self.scheduler.schedule()
-        if samples := self.runner.launch(batch):
-            self._in_flight.append((batch, samples))
-            if len(self._in_flight) < self.runner.kernels.steps_in_flight:
-                return []
-        return self._collect(*self._in_flight.popleft()) if self._in_flight else []
+        if not self._in_flight or not self._in_flight[-1].batch.awaited:
+            began, batch = time.perf_counter(), self.scheduler.schedule()
+            if self.speculator:
+                self.speculator.extend(batch)
+            if results := self.runner.launch(batch):
+                self._in_flight.append(_Flight(batch, began, results))
+                if len(self._in_flight) < self.runner.kernels.steps_in_flight:
+                    return []
+        return self._collect(self._in_flight.popleft()) if self._in_flight else []
 
     def close(self) -> None:
         """Gives back the weights and caches."""
         while self._in_flight:
-            self._in_flight.popleft()[1]()
+            self._in_flight.popleft().results()
+        if self.speculator:
+            self.speculator.budget.costs.save()
+        self.speculator = None
         vars(self).pop("model", None)
         vars(self).pop("runner", None)
 
-    def _collect(self, batch: Batch, samples: Samples) -> list[Update]:
-        records = iter(samples().view(SAMPLE)[:, 0])
-        updates = []
+    def _collect(self, flight: _Flight) -> list[Update]:
+        batch, (samples, drafts) = flight.batch, flight.results()
+        drafted = dict(zip(batch.drafted, drafts, strict=True))
+        updates: list[Update] = []
         for request, row in batch.rows.items():
-            end = row.position + row.length
-            for position, record in zip(range(end - row.outputs + 1, end + 1), records, strict=False):
-                if request.finished:
-                    continue  # it stopped or was aborted while this step was in flight
-                if position >= request.prompt_length:
-                    updates.append(self._append(request, record))
-                else:
-                    request.prompt_logprobs.append(self._logprobs(record, request.params.prompt_logprobs or 0))
+            records, samples = samples[: row.outputs], samples[row.outputs :]
+            if request.finished:
+                continue  # it stopped or was aborted while this step was in flight
+            updates += (new := self._settle(request, row, records))
+            if new and self.speculator:
+                self.speculator.advance(request, [update.token for update in new], drafted.get(request))
+            if new and new[-1].finish_reason:
+                self.abort(request)
+        if self.speculator:
+            now = time.perf_counter()
+            self.speculator.time(batch, now - max(flight.began, self._landed))
+            self._landed = now
+        return updates
+
+    def _settle(self, request: Request, row: Row, records: NDArray[np.void]) -> list[Update]:
+        """A row's tokens, up to the first that ends the answer or that its draft did not foresee."""
+        scored = max(0, request.prompt_length - (row.position + row.length - row.outputs + 1))
+        for record in records[:scored]:
+            request.prompt_logprobs.append(self._logprobs(record, request.params.prompt_logprobs or 0))
+        guesses = self.speculator.chain(request)[: row.drafts] if self.speculator and row.drafts else []
+        updates = []
+        for record, guess in zip(records[scored:], [*guesses, None], strict=False):
+            updates.append(update := self._append(request, record))
+            if update.finish_reason or update.token != guess:
+                break
+        if row.drafts:
+            self.scheduler.accept(request, len(updates) - 1)
         return updates
 
     def _append(self, request: Request, record: np.void) -> Update:
@@ -89,8 +138,6 @@ class Engine:
             reason = "stop"
         elif len(request.tokens) == request.max_length:
             reason = "length"
-        if reason:
-            self.abort(request)
         count = request.params.logprobs
         return Update(request, token, None if count is None else self._logprobs(record, count), reason)
 

@@ -1,11 +1,15 @@
 """The engine's options, defined once for every command and for `LLM`."""
 
 import difflib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from longstride.engine.peer_spellings import algorithm_name, read_speculative_config
 from longstride.errors import LongstrideError
+
+MAX_WIDTH = 64
 
 
 def _option(default: Any, help: str, *, aliases: tuple[str, ...] = (), choices: tuple[str, ...] = ()) -> Any:
@@ -50,8 +54,35 @@ class EngineOptions:
     cudagraph_capture_sizes: Sequence[int] | None = _option(
         None, "The token tiers to capture, on any device. The largest step is always one."
     )
+    speculative_algorithm: str = _option(
+        "auto",
+        "What drafts tokens; auto is the given drafter, else the checkpoint's MTP layer, else NGRAM.",
+        aliases=("speculative_algo", "spec_method"),
+        choices=("auto", "NONE", "NGRAM", "DFLASH", "DSPARK", "NEXTN"),
+    )
+    speculative_draft_model_path: str | None = _option(
+        None, "A DFlash or DSpark drafter: a hub name or a folder.", aliases=("speculative_draft_model", "spec_model")
+    )
+    speculative_num_draft_tokens: int | None = _option(
+        None,
+        "The widest verify row, its anchor included. Default: the drafter's.",
+        aliases=("speculative_dflash_block_size",),
+    )
+    speculative_num_steps: int | None = _option(
+        None,
+        "The same without the anchor.",
+        aliases=("speculative_dspark_block_size", "spec_tokens"),
+    )
+    speculative_eagle_topk: int | None = _option(None, "Only 1: drafts are chains, not trees.")
+    speculative_verify: str = _option(
+        "adaptive", "Verify the drafts that pay, or all of them.", choices=("adaptive", "fixed")
+    )
+    speculative_config: str | None = _option(None, "vLLM's JSON, with method, model and num_speculative_tokens.")
 
     def __post_init__(self) -> None:
+        for name, value in read_speculative_config(self.speculative_config).items():
+            object.__setattr__(self, name, value)
+        object.__setattr__(self, "speculative_algorithm", algorithm_name(self.speculative_algorithm))
         for option in fields(self):
             value, choices = getattr(self, option.name), option.metadata["choices"]
             if value is None and option.default is None:
@@ -62,6 +93,8 @@ class EngineOptions:
                 valid, wanted = isinstance(value, bool), "true or false"
             elif option.type is float:
                 valid, wanted = isinstance(value, int | float) and 0 < value <= 1, "above 0 and at most 1"
+            elif option.type == str | None:
+                valid, wanted = isinstance(value, str | os.PathLike | dict), "a string"
             elif option.type == int | None:
                 valid, wanted = _positive(value), "a positive integer"
             else:
@@ -71,6 +104,26 @@ class EngineOptions:
                 )
             if not valid:
                 raise LongstrideError(f"{flag(option.name)} must be {wanted}, not {value!r}")
+        if self.speculative_eagle_topk not in (None, 1):
+            raise LongstrideError(
+                f"--speculative-eagle-topk {self.speculative_eagle_topk} asks for a tree, and drafts are chains; use 1"
+            )
+        width = self.speculative_num_draft_tokens
+        if width and width - 1 != self.drafts:
+            raise LongstrideError(
+                f"--speculative-num-draft-tokens {width} and --speculative-num-steps {self.drafts} describe no chain, "
+                "whose width is its steps plus one; give only one of them"
+            )
+        if self.drafts is not None and not 0 < self.drafts < MAX_WIDTH:
+            raise LongstrideError(
+                f"--speculative-num-draft-tokens must be from 2 to {MAX_WIDTH}, not {self.drafts + 1}"
+            )
+
+    @property
+    def drafts(self) -> int | None:
+        """The most drafts in a row, if the user says."""
+        width = self.speculative_num_draft_tokens
+        return self.speculative_num_steps or (width - 1 if width else None)
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "EngineOptions":

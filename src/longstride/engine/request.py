@@ -32,7 +32,8 @@ class Request:
     # Held while it runs.
     slot: int = -1
     pages: list[int] = field(default_factory=list)
-    computed: int = 0  # the tokens that launched steps put into the cache
+    computed: int = 0  # the tokens that launched steps put into the cache, drafts aside
+    accepted: int = 0  # the drafts of its last row that proved right
 
     @property
     def length(self) -> int:

@@ -1,62 +1,135 @@
 """Stages a batch into its token tier and launches that tier's capture."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from longstride.cache.storage import Cache
 from longstride.engine.capacity import Capacity
 from longstride.engine.scheduler import Batch
 from longstride.kernels.interface import Kernels
 from longstride.kernels.layout import Layout, Row, Sequences
-from longstride.kernels.sampling import SAMPLE_WORDS, SETTINGS_WORDS
+from longstride.kernels.sampling import SAMPLE, SAMPLE_WORDS, SETTINGS, SETTINGS_WORDS
 from longstride.models.decoder import Decoder
+from longstride.speculation.drafter import Drafter, DraftStep
 
-Samples = Callable[[], NDArray[np.int32]]  # waits for a step, and returns a `sampling.SAMPLE` record for each output
+
+class Results(NamedTuple):
+    """`sampling.SAMPLE` records."""
+
+    samples: NDArray[np.void]  # one for each output
+    drafts: NDArray[np.void]  # [drafted requests, drafts]
+
+
+class _Tier(NamedTuple):
+    layout: Layout
+    step: Callable[[], None]  # it holds the tensors of which a capture has only the addresses
+    launch: Callable[[], None]
 
 
 class Runner:
-    def __init__(self, kernels: Kernels, model: Decoder, capacity: Capacity, eager: bool) -> None:
-        self.kernels = kernels
-        self.tiers = capacity.tiers
+    def __init__(
+        self, kernels: Kernels, model: Decoder, drafter: Drafter | None, capacity: Capacity, eager: bool
+    ) -> None:
+        def table(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=kernels.device)
+
+        self.kernels, self.capacity = kernels, capacity
+        self.drafter = drafter if drafter and drafter.has_step else None
         self.cache = Cache(model.cache_spec, kernels, capacity.pages, capacity.slots)
         self.sequences = Sequences(capacity.slots, capacity.context, capacity.page_size, kernels.device)
-        self.settings = torch.zeros(capacity.slots, SETTINGS_WORDS, dtype=torch.int32, device=kernels.device)
-        self.samples = torch.zeros(capacity.step_outputs, SAMPLE_WORDS, dtype=torch.int32, device=kernels.device)
+        self.settings, self.draft_settings = (
+            table(capacity.slots, SETTINGS_WORDS),
+            table(capacity.slots, SETTINGS_WORDS),
+        )
+        # The draft step's records lie just before the target's, so that one copy fetches both.
+        self._drafts = self.drafter.drafts if self.drafter else 0
+        self._first_sample = self._drafts * max(capacity.draft_tiers, default=0)
+        self._records = table(self._first_sample + capacity.step_outputs, SAMPLE_WORDS)
+        self._eager = eager
 
-        self._steps: dict[int, tuple[Layout, Callable[[], None]]] = {}
-        self._model = model  # captures hold only addresses
-        for tier in reversed(self.tiers):
-            layout = Layout(tier, capacity.step_outputs, self.sequences)
-            kernels.upload(layout.rows, layout.encode([]))
-            step = partial(_step, kernels, model, layout, self.cache, self.settings, self.samples[: layout.max_outputs])
-            launch = step if eager else kernels.capture(step)
-            launch()  # an empty step, so that no request is the first to compile or load a kernel
-            self._steps[tier] = layout, launch
-        kernels.download(self.samples)()
+        if self.drafter:
+            self.drafter.allocate(kernels, max(capacity.step_tokens, capacity.draft_tiers[-1] * (self._drafts + 1)))
+        self.tiers = {size: self._target_tier(model, size) for size in reversed(capacity.tiers)}
+        self.draft_tiers = {size: self._draft_tier(size) for size in reversed(capacity.draft_tiers)}
+        kernels.download(self._records)()
 
-    def launch(self, batch: Batch) -> Samples | None:
-        upload = self.kernels.upload
+    def launch(self, batch: Batch) -> Callable[[], Results] | None:
+        upload, sequences = self.kernels.upload, self.sequences
         for request in batch.admitted:
-            upload(self.sequences.tokens[request.slot, : len(request.tokens)], np.array(request.tokens, np.int32))
             upload(self.settings[request.slot], request.settings)
+            if self.drafter:
+                settings = request.settings.copy()
+                settings.view(SETTINGS)["logprobs"] = 0  # a draft's probability is its confidence
+                upload(self.draft_settings[request.slot], settings)
+        for slot, position, tokens in batch.written:
+            upload(sequences.tokens[slot, position : position + len(tokens)], np.array(tokens, np.int32))
         for request in batch.grown:
-            upload(self.sequences.pages[request.slot, : len(request.pages)], np.array(request.pages, np.int32))
-        return self.run(list(batch.rows.values())) if batch.rows else None
+            upload(sequences.pages[request.slot, : len(request.pages)], np.array(request.pages, np.int32))
+        return self.run(list(batch.rows.values()), [batch.rows[r] for r in batch.drafted]) if batch.rows else None
 
-    def run(self, rows: list[Row]) -> Samples:
-        layout, launch = self._steps[self.tiers[bisect_left(self.tiers, sum(row.length for row in rows))]]
-        self.kernels.upload(layout.rows, layout.encode(rows))
-        launch()
-        return self.kernels.download(self.samples[: max(1, sum(row.outputs for row in rows))])
+    def run(self, rows: Sequence[Row], drafted: Sequence[Row] = ()) -> Callable[[], Results]:
+        """Launches the step, and a draft step for some of its rows. The result waits, once, for both."""
+        self._launch(self.tiers[_smallest(self.capacity.tiers, sum(row.length for row in rows))], rows)
+        size = _smallest(self.capacity.draft_tiers, len(drafted)) if drafted else 0
+        if drafted:
+            self._launch(self.draft_tiers[size], drafted)
+        count, outputs = size * self._drafts, sum(row.outputs for row in rows)
+        wait = self.kernels.download(self._records[self._first_sample - count : self._first_sample + max(1, outputs)])
+
+        def results() -> Results:
+            records = wait().view(SAMPLE)[:, 0]
+            order: Literal["C", "F"] = "F" if self.drafter and self.drafter.by_position else "C"
+            return Results(records[count:], records[:count].reshape((size, self._drafts), order=order)[: len(drafted)])
+
+        return results
+
+    def _launch(self, tier: _Tier, rows: Sequence[Row]) -> None:
+        self.kernels.upload(tier.layout.rows, tier.layout.encode(rows))
+        tier.launch()
+
+    def _target_tier(self, model: Decoder, tokens: int) -> _Tier:
+        layout = Layout(tokens, self.capacity.step_outputs, self.sequences)
+        samples = self._records[self._first_sample :][: layout.max_outputs]
+        return self._capture(
+            layout, partial(_step, self.kernels, model, self.drafter, layout, self.cache, self.settings, samples)
+        )
+
+    def _draft_tier(self, requests: int) -> _Tier:
+        assert self.drafter
+        layout = Layout(requests, requests, self.sequences)
+        samples = self._records[self._first_sample - requests * self._drafts : self._first_sample]
+        work = DraftStep(self.kernels, self.cache, layout, self.draft_settings, samples)
+        return self._capture(layout, self.drafter.plan_step(work))
+
+    def _capture(self, layout: Layout, step: Callable[[], None]) -> _Tier:
+        self.kernels.upload(layout.rows, layout.encode([]))
+        tier = _Tier(layout, step, step if self._eager else self.kernels.capture(step))
+        tier.launch()  # an empty step, so that no request is the first to compile or load a kernel
+        return tier
 
 
 def _step(
-    kernels: Kernels, model: Decoder, layout: Layout, cache: Cache, settings: torch.Tensor, samples: torch.Tensor
+    kernels: Kernels,
+    model: Decoder,
+    drafter: Drafter | None,
+    layout: Layout,
+    cache: Cache,
+    settings: Tensor,
+    samples: Tensor,
 ) -> None:
     kernels.locate(layout)
-    kernels.sample(model(kernels, layout, cache), settings, samples, layout)
+    kernels.sample(model(kernels, layout, cache, drafter.tap if drafter else None), settings, samples, layout)
+    if drafter:
+        kernels.accept(samples, layout)
+        drafter.observe(kernels, layout, cache)
+
+
+def _smallest(sizes: Sequence[int], needed: int) -> int:
+    return sizes[bisect_left(sizes, needed)]

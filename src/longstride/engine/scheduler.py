@@ -17,8 +17,13 @@ class Batch:
     outputs_left: int
     generated_left: int
     rows: dict[Request, Row] = field(default_factory=dict)
-    admitted: list[Request] = field(default_factory=list)  # the device needs their tokens and settings
-    grown: list[Request] = field(default_factory=list)  # the device needs their pages
+    drafted: list[Request] = field(default_factory=list)  # a draft step follows for these
+    awaited: bool = False  # whether the next batch needs this one's results
+
+    # What the device needs first.
+    admitted: list[Request] = field(default_factory=list)  # their settings
+    written: list[tuple[int, int, list[int]]] = field(default_factory=list)  # tokens, by slot and position
+    grown: list[Request] = field(default_factory=list)  # their pages
 
 
 class Scheduler:
@@ -50,37 +55,51 @@ class Scheduler:
             self.running.remove(request)
             self.slots.give([request.slot])
             self.pages.give(request.pages)
-            request.slot, request.pages, request.computed = -1, [], 0
+            request.slot, request.pages, request.computed, request.accepted = -1, [], 0, 0
         elif request in self.waiting:
             self.waiting.remove(request)
+
+    def preempt(self, request: Request) -> None:
+        self.remove(request)
+        self.waiting.appendleft(request)
+
+    def reserve(self, request: Request, tokens: int, batch: Batch) -> bool:
+        """Gives a request pages for that many tokens, if they are free."""
+        needed = self._pages_needed(request, tokens)
+        if needed > self.pages.available or tokens > self.capacity.context:
+            return False
+        if needed > 0:
+            request.pages += self.pages.take(needed)
+            batch.grown.append(request)
+        return True
+
+    def accept(self, request: Request, drafts: int) -> None:
+        """Counts drafts of its last row as computed."""
+        request.next_output += drafts
+        if request.slot >= 0:
+            request.computed += drafts
+            request.accepted = drafts
 
     def _admit(self, batch: Batch) -> bool:
         if not self.waiting or not self.slots.available or not batch.tokens_left:
             return False
         request = self.waiting[0]
-        if len(request.tokens) < request.length or self._pages_needed(request) > self.pages.available:
+        if len(request.tokens) < request.length or self._pages_needed(request, request.length) > self.pages.available:
             return False  # it was preempted with a token still in flight, or it does not fit yet
         [request.slot] = self.slots.take(1)
         self.running.append(self.waiting.popleft())
         batch.admitted.append(request)
+        batch.written.append((request.slot, 0, request.tokens))
         return True
 
-    def _pages_needed(self, request: Request) -> int:
-        return -(-request.length // self.capacity.page_size) - len(request.pages)
+    def _pages_needed(self, request: Request, tokens: int) -> int:
+        return -(-tokens // self.capacity.page_size) - len(request.pages)
 
     def _grow(self, request: Request, batch: Batch) -> bool:
         """Gives a request pages for all its tokens. False if it had to be preempted itself."""
-        needed = self._pages_needed(request)
-        while needed > self.pages.available:
-            youngest = self.running[-1]
-            self.remove(youngest)
-            self.waiting.appendleft(youngest)
-            if youngest is request:
-                return False
-        if needed:
-            request.pages += self.pages.take(needed)
-            batch.grown.append(request)
-        return True
+        while request.slot >= 0 and not self.reserve(request, request.length, batch):
+            self.preempt(self.running[-1])
+        return request.slot >= 0
 
     def _add_row(self, request: Request, batch: Batch) -> bool:
         """Adds as many of a request's tokens as fit. False if some are left for a later step."""
@@ -96,10 +115,10 @@ class Scheduler:
         if end <= start:
             return False
         outputs = max(0, end - request.next_output)
-        batch.rows[request] = Row(request.slot, start, end - start, request.prompt_length, outputs)
+        batch.rows[request] = Row(request.slot, start, end - start, request.prompt_length, outputs, 0, request.accepted)
         batch.tokens_left -= end - start
         batch.outputs_left -= outputs
         caught_up = end == request.length
-        request.computed = end
+        request.computed, request.accepted = end, 0
         request.next_output += outputs
         return caught_up

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.loader import Loader
 from longstride.checkpoint.source import Source
-from longstride.checkpoint.tensors import DummyTensors, StoredTensors
+from longstride.checkpoint.tensors import open_tensors
 from longstride.engine.capacity import Capacity, plan_capacity, size
 from longstride.engine.options import EngineOptions
 from longstride.engine.runner import Runner
@@ -20,7 +21,9 @@ from longstride.kernels.cpu.cores import usable_cores
 from longstride.kernels.interface import Kernels
 from longstride.kernels.select import select_kernels
 from longstride.models.decoder import Decoder
-from longstride.models.registry import SKIPPED, find_family
+from longstride.models.registry import find_family
+from longstride.speculation.drafter import Drafter
+from longstride.speculation.select import DrafterChoice
 
 log = logging.getLogger("longstride")
 
@@ -31,6 +34,7 @@ Backend = Callable[[torch.dtype], Kernels]
 
 class Started(NamedTuple):
     model: Decoder
+    drafter: Drafter | None
     weight_bytes: int
     capacity: Capacity
     runner: Runner
@@ -40,35 +44,51 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
     family = find_family(config)
     stored = config.values.get("dtype") or config.values.get("torch_dtype")
     dtype = DTYPES.get(str(stored) if options.dtype == "auto" else options.dtype, torch.bfloat16)
+    choice = DrafterChoice(
+        options.speculative_algorithm, options.speculative_draft_model_path, options.drafts, options.load_format
+    )
     phases: dict[str, float] = {}
 
     with _torch_threads(options.threads or usable_cores()), _explaining_out_of_memory():
         with _timed(phases, "device"):
             kernels = backend(dtype) if backend else select_kernels(options.device, dtype, options.threads)
         with _timed(phases, "files"):
-            tensors = DummyTensors(kernels.device) if options.load_format == "dummy" else StoredTensors(source)
+            tensors = open_tensors(source, options.load_format, kernels.device)
             # A dry run finds a wrong tensor or a lack of memory before any time goes into reading.
-            survey = Loader(kernels, tensors, options.quantization, dry=True)
-            outline = family(config, survey)
-            tensors.check(survey.wanted, SKIPPED + outline.skipped)
-            capacity = plan_capacity(options, kernels, outline.cache_spec, outline.max_context, survey.nbytes)
+            outline = family(config, Loader(kernels, tensors, options.quantization, dry=True))
+            target_bytes = outline.build.loader.nbytes
+            drafter, surveys = choice.build(outline)
+            for survey in surveys:
+                survey.check()
+            weights, draft_step = sum(survey.nbytes for survey in surveys), bool(drafter and drafter.has_step)
+            capacity = plan_capacity(options, kernels, outline.cache_spec, outline.max_context, weights, draft_step)
         with _timed(phases, "weights"):
             model = family(config, Loader(kernels, tensors, options.quantization))
+            drafter, _ = choice.build(model)
         with _timed(phases, "compile and capture"):
-            runner = Runner(kernels, model, capacity, options.enforce_eager)
+            runner = Runner(kernels, model, drafter, capacity, options.enforce_eager)
 
     log.info(
         "%s on %s: %s of %s weights, context %d, KV cache of %d tokens, %d requests at once",
         source.name,
         kernels.name,
-        size(survey.nbytes),
+        size(weights),
         options.quantization or str(dtype).removeprefix("torch."),
         capacity.context,
         capacity.pages * capacity.page_size,
         capacity.slots,
     )
+    if drafter:
+        held = model.cache_spec.slot_bytes() - replace(model.cache_spec, drafts=0).slot_bytes()
+        log.info(
+            "speculation: %s with up to %d drafts, %s verify%s",
+            drafter.algorithm,
+            drafter.drafts,
+            options.speculative_verify,
+            f", {size(held)} more state a request" if held else "",
+        )
     log.info("start-up: %s", ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in phases.items()))
-    return Started(model, survey.nbytes, capacity, runner)
+    return Started(model, drafter, target_bytes, capacity, runner)
 
 
 @contextmanager

@@ -1,0 +1,105 @@
+"""The budget on simulated machines, whose costs it has to learn from noisy timings."""
+
+import random
+
+import numpy as np
+import pytest
+
+from longstride.speculation.budget import Budget, Offer
+from longstride.speculation.calibration import Record
+from longstride.speculation.costs import Costs, Load
+from longstride.speculation.drafter import Chain
+
+DRAFTS = 15
+MACHINES = {  # seconds for (tokens, the keys that they attend to)
+    "gpu": lambda tokens, keys: 4e-3 + 1.5e-5 * max(0, tokens - 32) + 2e-9 * keys,
+    "cpu": lambda tokens, keys: max(5e-3, 2e-3 + 9e-4 * tokens) + 3e-7 * keys,
+}
+
+
+def simulate(machine, requests, context, accuracy, draft_cost=0.0, cycles=300, budget=None):
+    """Tokens a second against plain decoding, and against the best fixed length. Drafts claim to be 80% sure."""
+    budget, chance, shared = budget or Budget(Costs(), adaptive=True), random.Random(1), Record.new_shared()
+    records = [Record(shared) for _ in range(requests)]
+    chain = Chain([1] * DRAFTS, np.full(DRAFTS, np.log(4)))
+    plain = MACHINES[machine](requests, requests * context)
+    tokens = seconds = 0
+    for _ in range(cycles):
+        offers = [Offer(record.survivals(chain), context) for record in records]
+        load = Load(requests, requests * context, requests if draft_cost else 0)
+        if draft_cost and not budget.drafting_pays(load, offers, 256):
+            load, offers = load._replace(drafted=0), []
+        lengths = budget.lengths(load, offers, 256)
+        for record, length in zip(records, lengths, strict=False):
+            came = [1] * next(n for n in range(length + 2) if n > length or chance.random() >= accuracy)
+            record.learn(chain, [*came, 0][: length + 1])
+            tokens += min(len(came), length)
+        width = requests + sum(lengths)
+        cost = MACHINES[machine](width, width * context) + bool(load.drafted) * draft_cost * plain
+        tokens, seconds = tokens + requests, seconds + cost
+        noise = chance.lognormvariate(0, 0.08) * (6 if chance.random() < 0.02 else 1)
+        budget.costs.learn(load, sum(lengths), sum(lengths) * context, cost * noise)
+
+    def fixed(length):
+        width = requests * (1 + length)
+        gained = requests * sum(accuracy**n for n in range(length + 1))
+        return gained / (MACHINES[machine](width, width * context) + bool(length) * draft_cost * plain)
+
+    best = max(fixed(length) for length in range(min(DRAFTS, 256 // requests) + 1))
+    return tokens / seconds / fixed(0), tokens / seconds / best
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize(("requests", "context"), [(1, 1000), (1, 128_000), (16, 4000)])
+@pytest.mark.parametrize("accuracy", [0, 0.4, 0.9])
+@pytest.mark.parametrize("draft_cost", [0, 0.4])
+def test_it_stays_near_plain_decoding_at_worst_and_near_the_best_length(
+    machine, requests, context, accuracy, draft_cost
+):
+    against_plain, against_best = simulate(machine, requests, context, accuracy, draft_cost)
+    assert against_plain > 0.95 and against_best > 0.8
+
+
+def test_room_goes_to_the_likeliest_drafts_of_any_request():
+    offers = [Offer([0.9, 0.3, 0.2], 10), Offer([], 10), Offer([0.8, 0.7, 0.001], 10)]
+    fixed, adaptive = Budget(Costs(), adaptive=False), Budget(Costs(), adaptive=True)
+    assert fixed.lengths(Load(3, 30), offers, room=3) == [1, 0, 2]
+    assert fixed.lengths(Load(3, 30), offers, room=9) == [3, 0, 3]
+    assert adaptive.lengths(Load(3, 30), offers, room=9) == [0, 0, 0]  # it times a plain cycle first
+    adaptive.costs.learn(Load(3, 30), 0, 0, 0.01)
+    assert adaptive.lengths(Load(3, 30), offers, room=9) == [2, 0, 2]
+    assert adaptive.lengths(Load(3, 30), offers, room=9) == [3, 0, 2]
+
+
+def test_a_drafter_that_was_dropped_is_tried_again_and_taken_back():
+    budget = Budget(Costs(), adaptive=True)
+    simulate("gpu", 1, 1000, accuracy=0, draft_cost=0.4, budget=budget)
+    tries = [budget.drafting_pays(Load(1, 1000, 1), [Offer([0.01], 1000)], 256) for _ in range(200)]
+    assert 1 <= sum(tries) <= 12
+    assert budget.drafting_pays(Load(1, 1000, 1), [Offer([0.95, 0.9], 1000)], 256)
+
+
+def test_costs_are_kept_for_the_next_start_and_a_damaged_file_is_ignored(tmp_path, monkeypatch):
+    monkeypatch.setenv("LONGSTRIDE_CACHE", str(tmp_path))
+    budget = Budget(Costs("this machine"), adaptive=True)
+    simulate("cpu", 8, 1000, accuracy=0.6, budget=budget)
+    budget.costs.save()
+    load, weak, sure = Load(8, 8000), [Offer([0.3, 0.1], 1000)] * 8, [Offer([0.99], 1000)] * 8
+    assert Budget(Costs("this machine"), True).lengths(load, weak, 256) == [0] * 8
+    assert any(Budget(Costs("this machine"), True).lengths(load, sure, 256))
+    assert not Costs("another").known
+
+    [file] = (tmp_path / "costs").iterdir()
+    for damaged in (b"", file.read_bytes()[:200], b"text"):
+        file.write_bytes(damaged)
+        assert not Costs("this machine").known
+
+
+def test_a_record_corrects_a_drafter_that_is_too_sure_or_too_modest():
+    for claimed, accuracy in [(4.0, 0.2), (-2.0, 0.9), (float("nan"), 0.5)]:
+        record, chain, chance = Record(Record.new_shared()), Chain([1], np.array([claimed])), random.Random(0)
+        estimates = []
+        for _ in range(400):
+            record.learn(chain, [int(chance.random() < accuracy)])
+            estimates += record.survivals(chain)
+        assert np.mean(estimates[200:]) == pytest.approx(accuracy, abs=0.07)

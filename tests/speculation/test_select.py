@@ -1,0 +1,112 @@
+import json
+
+import pytest
+import torch
+
+from longstride.engine.options import EngineOptions
+from longstride.errors import LongstrideError
+from longstride.kernels.weights import Format
+from tests.checkpoints import edit_json, write_checkpoint
+from tests.engines import new_engine
+from tests.speculation.drafters import BLOCK, TARGET, add_tensors, new_mtp, write_drafter, write_pair
+
+
+def chosen(folder, **options):
+    speculator = new_engine(folder, "reference", **{"speculative_algorithm": "auto"} | options).speculator
+    return speculator and (speculator.drafter.algorithm, speculator.drafter.drafts)
+
+
+def test_auto_takes_the_given_drafter_then_the_mtp_layer_then_ngram(tmp_path):
+    write_checkpoint(tmp_path, **TARGET)
+    assert chosen(tmp_path) == ("NGRAM", 15)
+    with pytest.raises(LongstrideError, match="no MTP layer"):
+        chosen(tmp_path, speculative_algorithm="NEXTN")
+    assert chosen(tmp_path, speculative_algorithm="NEXTN", load_format="dummy") == ("NEXTN", 3)
+
+    add_tensors(tmp_path, new_mtp())
+    assert chosen(tmp_path) == ("NEXTN", 3)
+    assert chosen(tmp_path, speculative_algorithm="ngram", speculative_num_draft_tokens=4) == ("NGRAM", 3)
+    assert chosen(tmp_path, speculative_algorithm="None") is None
+    assert chosen(tmp_path, speculative_config='{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}') == (
+        "NEXTN",
+        2,
+    )
+
+    write_drafter(drafter := tmp_path / "drafter", "dspark-rnn")
+    assert chosen(tmp_path, speculative_draft_model_path=drafter) == ("DSPARK", 5)
+    assert chosen(
+        tmp_path, speculative_config={"method": "dspark", "model": str(drafter)}, speculative_num_steps=3
+    ) == ("DSPARK", 3)
+    with pytest.raises(LongstrideError, match="NGRAM, and .* is a DSPARK"):
+        chosen(tmp_path, speculative_draft_model_path=drafter, speculative_algorithm="NGRAM")
+    with pytest.raises(LongstrideError, match="needs a drafter"):
+        chosen(tmp_path, speculative_algorithm="DFLASH")
+
+
+def test_a_drafter_is_quantised_like_the_target_and_borrows_what_it_only_copies(tmp_path):
+    target, _, options = write_pair(tmp_path, "dspark-rnn")
+    copies = {"embed_tokens.weight": target.model.embed_tokens.weight, "lm_head.weight": target.lm_head.weight}
+    add_tensors(tmp_path / "drafter", copies)
+    engine = new_engine(tmp_path, "reference", quantization="int8", **options)
+    drafter = engine.speculator.drafter
+    assert drafter.head is engine.model.head and drafter.embedding is engine.model.embedding
+    assert drafter.fuse.format is drafter.layers[0].qkv.format is drafter.markov_out.format is Format.INT8
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"hidden_size": 128}, "hidden_size is 128 and the target's 64"),
+        ({"vocab_size": 151_936}, "vocab_size is 151936 and the target's 203"),
+        ({"num_target_layers": 32}, "num_target_layers is 32 and the target's 3"),
+        ({"dflash_config": BLOCK | {"target_layer_ids": [1, 3]}}, r"layers \[1, 3\] and the target has 3"),
+        ({"dflash_config": BLOCK | {"target_layer_ids": [1]}}, r"fc.weight is \[64, 128\], not \[64, 64\]"),
+        ({"dflash_config": BLOCK | {"mask_token_id": 203}}, "mask_token_id is 203 and the target has 203"),
+        ({"dflash_config": {"target_layer_ids": [0, 1]}}, "drafter's config.json lacks mask_token_id"),
+        ({"dflash_config": BLOCK | {"output_multiplier": 0.5}}, "output_multiplier = 0.5, where Longstride needs 1"),
+        ({"dflash_config": BLOCK | {"attention_sink_bias": True}}, "attention_sink_bias = True"),
+        ({"dflash_config": BLOCK | {"projector_type": "domino"}}, "projector_type = 'domino'"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping = 30.0"),
+        ({"architectures": ["Eagle3DraftModel"]}, "Eagle3DraftModel.*DFlashDraftModel"),
+        ({"speculators_model_type": "eagle3"}, "speculators_model_type = 'eagle3'"),
+        ({"layer_types": ["sliding_attention"] * 2}, "lacks sliding_window"),
+        ({"num_hidden_layers": 1}, r"layers\.1\..* is not used"),
+    ],
+)
+def test_a_drafter_that_does_not_fit_is_refused_with_both_values(tmp_path, changes, cause):
+    _, _, options = write_pair(tmp_path, "dflash-early")
+    edit_json(tmp_path / "drafter" / "config.json", **changes)
+    with pytest.raises(LongstrideError, match=cause):
+        chosen(tmp_path, **options)
+
+
+def test_a_side_file_or_a_vocabulary_map_that_would_be_misread_is_refused(tmp_path):
+    _, tensors, options = write_pair(tmp_path, "speculators-dflash")
+    add_tensors(tmp_path / "drafter", {"d2t": tensors["d2t"] + 200})
+    with pytest.raises(LongstrideError, match="d2t"):
+        chosen(tmp_path, **options)
+    torch.save(torch.zeros(64), tmp_path / "drafter" / "mask_embedding.pt")
+    with pytest.raises(LongstrideError, match=r"mask_embedding\.pt"):
+        chosen(tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"speculative_eagle_topk": 4}, "--speculative-eagle-topk 4 asks for a tree"),
+        ({"speculative_num_steps": 5, "speculative_num_draft_tokens": 8}, "describe no chain"),
+        ({"speculative_num_draft_tokens": 1}, "from 2 to 64"),
+        ({"speculative_dflash_block_size": 65}, "from 2 to 64"),
+        ({"speculative_algorithm": "EAGLE3"}, "NEXTN, not 'EAGLE3'"),
+        ({"speculative_config": "{method: mtp}"}, "not JSON"),
+        ({"speculative_config": json.dumps({"speculative_token_tree": "[(0,)]"})}, "speculative_token_tree"),
+    ],
+)
+def test_a_setting_that_is_no_chain_is_refused_by_name(keywords, cause):
+    with pytest.raises(LongstrideError, match=cause):
+        EngineOptions.from_keywords(keywords)
+
+
+def test_sglangs_launch_line_for_mtp_is_a_chain():
+    line = {"speculative_algo": "NEXTN", "speculative_num_steps": 3, "speculative_eagle_topk": 1}
+    assert EngineOptions.from_keywords(line | {"speculative_num_draft_tokens": 4}).drafts == 3
