@@ -1,0 +1,188 @@
+"""Paged attention. A page is [KV heads, tokens, head size].
+
+A chunk of prompt tokens reads its keys from first to last. For a generated token, spans of positions are dealt in turn
+to a fixed number of splits, which are then merged in order. That keeps the splits even and their scratch bounded at
+any length, and a key's split depends on its position alone.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longstride.kernels.interface import KVCache
+from longstride.kernels.layout import Layout
+from longstride.kernels.triton.launch import Card
+from longstride.kernels.triton.locate import count, last_position, piece
+from longstride.kernels.triton.primitives import begin, device_function, dot, narrow, sigmoid, store, widen
+from longstride.kernels.triton.tensors import by_head, head_at
+
+SPAN = 128
+SPLITS = 32
+
+
+class Pages(NamedTuple):
+    """A layer's cache and every slot's pages, as one argument."""
+
+    k: Tensor
+    v: Tensor
+    table: Tensor
+    table_stride: int
+
+
+def attend(
+    card: Card, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None, chunk: int
+) -> Tensor:
+    tokens, heads, size = q.shape
+    group, page, dims = heads // cache.heads, cache.keys.shape[2], triton.next_power_of_2(size)
+    out = q.new_empty(tokens, heads * size)
+    table = layout.sequences.pages
+    inputs = (by_head(q), Pages(cache.keys, cache.values, table, table.stride(0)), scale * math.log2(math.e))
+    gates = None if gate is None else by_head(gate)
+    shape = (heads, cache.heads, size, page, dims)
+
+    # Tiles depend on the model and the card, never on the tier.
+    exact = q.dtype == torch.float32
+    keys = card.size(16 if exact else 64 if card.roomy or dims < 256 else 32, interpreted=page)
+    stages = 1 if exact else 3
+    together = 2 if group % 2 == 0 and card.roomy and not exact else 1
+    card.launch(
+        _attend_prompts, card.grid(triton.cdiv(tokens, chunk) * heads // together, 8),
+        *inputs, gates, out, layout.plan.prompt_chunks, *shape, keys, chunk, together,
+        num_warps=4 * together, num_stages=stages,
+    )  # fmt: skip
+
+    parts = q.new_empty(layout.max_outputs, heads, SPLITS, size, dtype=torch.float32)
+    sums = q.new_empty(layout.max_outputs, heads, SPLITS, dtype=torch.float32)
+    work = layout.plan.generated_tokens
+    card.launch(
+        _attend_splits, card.grid(layout.max_outputs * cache.heads * SPLITS, 4),
+        *inputs, parts, sums, work, *shape, keys, max(16, triton.next_power_of_2(group)), SPLITS, SPAN,
+        num_stages=stages,
+    )  # fmt: skip
+    card.launch(
+        _merge_splits, card.grid(layout.max_outputs * heads, 4),
+        parts, sums, gates, out, work, heads, size, dims, SPLITS, SPAN,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _attend_prompts(
+    q, pages, scale, gate, out, work,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, DIMS: tl.constexpr,
+    KEYS: tl.constexpr, CHUNK: tl.constexpr, TOGETHER: tl.constexpr,
+):  # fmt: skip
+    """An item is one chunk's tokens in TOGETHER heads that share a KV head."""
+    begin()
+    chunks = count(work)
+    lane = tl.arange(0, TOGETHER * CHUNK)[:, None]
+    dim = tl.arange(0, DIMS)[None, :]
+    for item in range(tl.program_id(0), chunks * (HEADS // TOGETHER), tl.num_programs(0)):
+        start, position, remaining, slot = piece(work, chunks - 1 - item // (HEADS // TOGETHER))  # the longest first
+        length = tl.minimum(remaining, CHUNK - position % CHUNK)
+        first_head = item % (HEADS // TOGETHER) * TOGETHER
+        token, head = start + lane % CHUNK, first_head + lane // CHUNK
+        mask = (lane % CHUNK < length) & (dim < SIZE)
+        queries = tl.load(head_at(q, token, head) + dim, mask, 0.0)
+        end = position + length
+        result, _ = _attend(
+            queries, position + lane % CHUNK, pages, slot, first_head // (HEADS // KV_HEADS), scale,
+            0, (end + KEYS - 1) // KEYS, end, KV_HEADS, SIZE, PAGE, KEYS, KEYS, 1,
+        )  # fmt: skip
+        _finish(result, gate, out, token, head, dim, mask, HEADS, SIZE)
+
+
+@triton.jit
+def _attend_splits(
+    q, pages, scale, parts, sums, work,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, DIMS: tl.constexpr,
+    KEYS: tl.constexpr, LANES: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
+):  # fmt: skip
+    """An item is one split of one token's keys, for all the heads that share a KV head."""
+    begin()
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    tokens = count(work)
+    splits = tl.minimum(last_position(work) // SPAN + 1, SPLITS)
+    lane = tl.arange(0, LANES)[:, None]
+    dim = tl.arange(0, DIMS)[None, :]
+    mask = (lane < GROUP) & (dim < SIZE)
+    for item in range(tl.program_id(0), splits * tokens * KV_HEADS, tl.num_programs(0)):
+        split, index, kv_head = item // KV_HEADS // tokens, item // KV_HEADS % tokens, item % KV_HEADS
+        token, position, _remaining, slot = piece(work, index)
+        reach = position - split * SPAN
+        if reach >= 0:
+            blocks = (
+                reach // (SPLITS * SPAN) * (SPAN // KEYS) + tl.minimum(reach % (SPLITS * SPAN), SPAN - 1) // KEYS + 1
+            )
+            head = kv_head * GROUP + lane
+            queries = tl.load(head_at(q, token, head) + dim, mask, 0.0)
+            result, log_sum = _attend(
+                queries, position, pages, slot, kv_head, scale,
+                split * SPAN, blocks, position + 1, KV_HEADS, SIZE, PAGE, KEYS, SPAN, SPLITS,
+            )  # fmt: skip
+            place = (index.to(tl.int64) * HEADS + head) * SPLITS + split
+            tl.store(parts + place * SIZE + dim, result, mask)
+            tl.store(sums + place, log_sum[:, None], lane < GROUP)
+
+
+@triton.jit
+def _merge_splits(
+    parts, sums, gate, out, work,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, DIMS: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
+):  # fmt: skip
+    begin()
+    split = tl.arange(0, SPLITS)[:, None]
+    dim = tl.arange(0, DIMS)[None, :]
+    for item in range(tl.program_id(0), count(work) * HEADS, tl.num_programs(0)):
+        token, position, _remaining, _slot = piece(work, item // HEADS)
+        place = tl.cast(item, tl.int64) * SPLITS + split
+        used = split * SPAN <= position
+        log_sum = tl.load(sums + place, used, -float("inf"))
+        results = tl.load(parts + place * SIZE + dim, used & (dim < SIZE), 0.0)
+        weight = tl.exp2(log_sum - tl.max(log_sum))
+        result = tl.sum(results * weight, 0, keep_dims=True) / tl.sum(weight)
+        _finish(result, gate, out, token, item % HEADS, dim, dim < SIZE, HEADS, SIZE)
+
+
+@device_function
+def _attend(
+    queries, positions, pages, slot, kv_head, scale, first, blocks, end,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
+    SPAN: tl.constexpr, SPLITS: tl.constexpr,
+):  # fmt: skip
+    """Attention, and the log2 of its sum, over blocks of keys below `end`: one span in every SPLITS from `first` on.
+
+    A block that lies wholly past a query leaves its sums exactly as they were.
+    """
+    key = tl.arange(0, KEYS)
+    dim = tl.arange(0, queries.shape[1])[None, :]
+    table = pages.table + slot.to(tl.int64) * pages.table_stride
+    peak = tl.full((queries.shape[0],), -float("inf"), tl.float32)
+    mass = tl.full((queries.shape[0],), 0, tl.float32)
+    total = tl.full(queries.shape, 0, tl.float32)
+    for block in range(blocks):
+        start = first + block // (SPAN // KEYS) * (SPAN * SPLITS) + block % (SPAN // KEYS) * KEYS
+        page = tl.load(table + start // PAGE).to(tl.int64)
+        base = ((page * KV_HEADS + kv_head) * PAGE + start % PAGE) * SIZE
+        place = key[:, None] * SIZE + dim
+        written = (key[:, None] < end - start) & (dim < SIZE)
+        scores = dot(queries, tl.trans(tl.load(pages.k + base + place, written, 0.0)))
+        scores = tl.where(start + key[None, :] <= positions, scores * scale, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        values = tl.load(pages.v + base + place, written, 0.0)
+        total = dot(narrow(weights, values.dtype), values, total * shrink[:, None])
+        mass = mass * shrink + tl.sum(weights, 1)
+        peak = new_peak
+    return total * (1 / mass)[:, None], peak + tl.log2(mass)
+
+
+@device_function
+def _finish(result, gate, out, token, head, dim, mask, HEADS: tl.constexpr, SIZE: tl.constexpr):
+    if gate is not None:
+        result *= sigmoid(widen(tl.load(head_at(gate, token, head) + dim, mask, 0.0)))
+    store(out + (token.to(tl.int64) * HEADS + head) * SIZE + dim, result, mask)

@@ -1,0 +1,177 @@
+"""`Kernels` on a GPU: transfers, CUDA graphs, and the way from each operation to its kernels."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from longstride.errors import LongstrideError
+from longstride.kernels.interface import DeltaRule, Kernels, KVCache, Norm
+from longstride.kernels.layout import Layout
+from longstride.kernels.memory import Memory
+from longstride.kernels.triton import packing
+from longstride.kernels.triton.attention import attend
+from longstride.kernels.triton.convolve import convolve
+from longstride.kernels.triton.delta_inputs import delta_inputs
+from longstride.kernels.triton.gather import embed, gather
+from longstride.kernels.triton.launch import Card
+from longstride.kernels.triton.linear import linear
+from longstride.kernels.triton.locate import locate
+from longstride.kernels.triton.norm import normalize
+from longstride.kernels.triton.primitives import INTERPRETED
+from longstride.kernels.triton.recurrence import recur
+from longstride.kernels.triton.rotary import rotary, rotate_and_store
+from longstride.kernels.triton.sample import sample
+from longstride.kernels.triton.scan import scan
+from longstride.kernels.triton.tensors import new_rows
+from longstride.kernels.weights import Format, Weight
+
+
+class TritonKernels(Kernels):
+    page_size = 64
+    step_tokens = 2048
+    steps_in_flight = 2
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, card: Card | None = None) -> None:
+        """`card` stands in for the device's own, to compile for another."""
+        self._on_gpu = device.type == "cuda"
+        if card is None and self._on_gpu == bool(INTERPRETED):
+            raise LongstrideError("the Triton back end runs on a GPU, or on the CPU if TRITON_INTERPRET=1 is set")
+        if self._on_gpu:
+            device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+            torch.cuda.set_device(device)
+            self._pool = torch.cuda.graph_pool_handle()
+            self._capture_stream = torch.cuda.Stream(device)
+        self.card = card or Card.of(device)
+        self.name = f"triton ({self.card.name})"
+        self.device = device
+        self.dtype = self.activations = dtype
+        self.scan_chunk = 16 if dtype == torch.float32 else 64  # exact products do not run on tensor cores
+
+    def memory(self) -> Memory:
+        if not self._on_gpu:
+            return super().memory()
+        torch.cuda.empty_cache()
+        return Memory(*torch.cuda.mem_get_info(self.device))
+
+    def upload(self, target: Tensor, values: NDArray[np.int32]) -> None:
+        if not self._on_gpu:
+            return super().upload(target, values)
+        staged = torch.empty(target.shape, dtype=target.dtype, pin_memory=True)  # not reused until the copy is done
+        staged.numpy()[...] = values
+        target.copy_(staged, non_blocking=True)
+
+    def download(self, source: Tensor) -> Callable[[], NDArray[np.int32]]:
+        if not self._on_gpu:
+            return super().download(source)
+        staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source, non_blocking=True)
+        copied = torch.cuda.current_stream(self.device).record_event()
+
+        def wait() -> NDArray[np.int32]:
+            copied.synchronize()
+            return staged.numpy().copy()
+
+        return wait
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        if not self._on_gpu:
+            return step
+        with self.card.compiling():
+            step()
+        step()  # loads the kernels, which must not happen while recording
+        torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._capture_stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                step()
+            finally:
+                graph.capture_end()
+        return graph.replay
+
+    def new_weight(self, outputs: int, inputs: int, format: Format, gated: bool = False) -> Weight:
+        return packing.new_weight(outputs, inputs, format, gated, self.device)
+
+    def pack(self, weight: Weight, start: int, values: Tensor, scales: Tensor | None = None) -> None:
+        packing.pack(weight, start, values, scales)
+
+    def unpack(self, weight: Weight) -> Tensor:
+        return packing.unpack(weight)
+
+    def new_kv_cache(self, pages: int, heads: int, head_size: int) -> KVCache:
+        shape = (pages, heads, self.page_size, head_size)
+        keys, values = (torch.empty(shape, dtype=self.dtype, device=self.device) for _ in range(2))
+        return KVCache(keys, values, heads)
+
+    def locate(self, layout: Layout) -> None:
+        if self._on_gpu:
+            torch.cuda.set_device(self.device)  # Triton launches on the calling thread's device
+        locate(self.card, layout, self.scan_chunk)
+
+    def embed(self, table: Weight, layout: Layout) -> Tensor:
+        return embed(self.card, table, layout.token_id)
+
+    def select(self, stream: Tensor, layout: Layout) -> Tensor:
+        return gather(self.card, stream, layout.output_token)
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Weight,
+        live: Tensor,
+        *,
+        norm: Norm | None = None,
+        add_to: Tensor | None = None,
+        logits: bool = False,
+    ) -> Tensor:
+        if norm is not None:
+            x = normalize(self.card, x, norm, self.dtype)
+        width = weight.outputs // 2 if weight.gated else weight.outputs
+        out = (
+            new_rows(len(x), width, torch.float32 if logits else self.dtype, self.device) if add_to is None else add_to
+        )
+        linear(self.card, x, weight, live, out, add=add_to is not None)
+        return out
+
+    def rotary(self, frequencies: Tensor, scale: float, layout: Layout) -> Tensor:
+        return rotary(self.card, frequencies, scale, layout)
+
+    def rotate_and_store(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: tuple[Norm, Norm] | None,
+        rotary: Tensor,
+        cache: KVCache,
+        layout: Layout,
+    ) -> Tensor:
+        return rotate_and_store(self.card, q, k, v, norms, rotary, cache, layout)
+
+    def attend(self, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None = None) -> Tensor:
+        return attend(self.card, q, cache, scale, layout, gate, self.scan_chunk)
+
+    def convolve(self, x: Tensor, taps: Tensor, state: Tensor, layout: Layout) -> Tensor:
+        return convolve(self.card, x, taps, state, layout)
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        z: Tensor,
+        a: Tensor,
+        b: Tensor,
+        rule: DeltaRule,
+        state: Tensor,
+        layout: Layout,
+    ) -> Tensor:
+        inputs, shape = delta_inputs(q, k, v, a, b, rule)
+        scanned = scan(self.card, inputs, shape, state, layout, self.scan_chunk)
+        return recur(self.card, inputs, shape, z, rule.norm, state, scanned, layout, self.scan_chunk)
+
+    def sample(self, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
+        sample(self.card, logits, settings, samples, layout)

@@ -1,0 +1,84 @@
+"""Device functions that hide the differences between cards, and between a card and Triton's interpreter."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+# The interpreter spends a millisecond on each call of a jit function, and runs a plain one just as well.
+device_function = (lambda function: function) if INTERPRETED else triton.jit
+
+
+@triton.constexpr_function
+def on_nvidia(major):
+    """Whether this is being compiled for an NVIDIA card of at least that compute capability."""
+    return not INTERPRETED and cuda_capability_geq(major)
+
+
+@device_function
+def admit_next():
+    """Lets the next kernel start, as far as its `await_previous`."""
+    if on_nvidia(9):
+        gdc_launch_dependents()
+
+
+@device_function
+def await_previous():
+    """Waits for all earlier kernels. Every program must, even an idle one, as the next kernel waits for this alone."""
+    if on_nvidia(9):
+        gdc_wait()
+
+
+@device_function
+def begin():
+    """Comes before a kernel's first access to memory."""
+    admit_next()
+    await_previous()
+
+
+@device_function
+def narrow(x, dtype: tl.constexpr):
+    """Rounds float32 to the nearest value of `dtype`."""
+    if INTERPRETED and dtype == tl.bfloat16:  # the interpreter's own conversion truncates
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
+        result = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = x.to(dtype)
+    return result
+
+
+@device_function
+def widen(x):
+    """Converts to float32."""
+    if INTERPRETED and x.dtype == tl.bfloat16:  # the interpreter's own conversion is slow
+        result = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        result = x.to(tl.float32)
+    return result
+
+
+@device_function
+def store(pointer, x, mask):
+    """Stores float32 values in the pointer's type."""
+    tl.store(pointer, narrow(x, pointer.dtype.element_ty), mask)
+
+
+@device_function
+def dot(a, b, total=None):
+    """total + a @ b in float32, without rounding the operands."""
+    if INTERPRETED:  # it would multiply the bits of bfloat16 as integers
+        a, b = widen(a), widen(b)
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+@device_function
+def sigmoid(x):
+    return 1 / (1 + tl.exp(-x))
+
+
+@device_function
+def silu(x):
+    return x * sigmoid(x)

@@ -1,0 +1,85 @@
+"""The gated delta rule over generated rows, a token at a time, and the gated norm that ends the rule for all rows."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longstride.kernels.interface import Norm
+from longstride.kernels.layout import Layout
+from longstride.kernels.triton.delta_inputs import DeltaInputs, DeltaShape, load_gates, unit_scale
+from longstride.kernels.triton.launch import Card
+from longstride.kernels.triton.locate import count, piece
+from longstride.kernels.triton.norm import rms_scale
+from longstride.kernels.triton.primitives import begin, device_function, silu, store, widen
+from longstride.kernels.triton.tensors import by_head, head_at
+
+
+def recur(
+    card: Card, x: DeltaInputs, shape: DeltaShape, z: Tensor, norm: Norm, state: Tensor, scanned: Tensor,
+    layout: Layout, chunk: int,
+) -> Tensor:  # fmt: skip
+    """`scanned` is the scan's result. Finishing it here spares every step a launch."""
+    out = z.new_empty(layout.max_tokens, shape.heads * shape.value_size)
+    values = triton.next_power_of_2(shape.value_size)
+    card.launch(
+        _recur, card.grid(max(layout.max_rows, layout.max_tokens // chunk) * shape.heads, 16),
+        x, state, state.stride(0), scanned, (by_head(z), norm.weight, norm.eps, out),
+        layout.plan.generated_rows, layout.plan.prompt_chunks, *shape, values, chunk, min(chunk, 32),
+        num_warps=8 if shape.keys * values >= 8192 else 4, num_stages=1,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _recur(
+    x, states, state_stride, scanned, result, rows, chunks,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, KEYS: tl.constexpr,
+    VALUES: tl.constexpr, CHUNK: tl.constexpr, TOKENS: tl.constexpr,
+):  # fmt: skip
+    begin()
+    dim = tl.arange(0, KEYS)[:, None]
+    column = tl.arange(0, VALUES)[None, :]
+    inside = (dim < KEY_SIZE) & (column < VALUE_SIZE)
+    row_count, chunk_count = count(rows), count(chunks)
+    for item in range(tl.program_id(0), row_count * HEADS, tl.num_programs(0)):
+        start, position, length, slot = piece(rows, item // HEADS)
+        head = item % HEADS
+        saved = states + slot.to(tl.int64) * state_stride + head * KEY_SIZE * VALUE_SIZE + (dim * VALUE_SIZE + column)
+        state = tl.load(saved, tl.where(position > 0, inside, False), 0.0)
+        for step in range(length):
+            token = start + step
+            q = widen(tl.load(head_at(x.q, token, head // GROUP) + dim, dim < KEY_SIZE, 0.0))
+            k = widen(tl.load(head_at(x.k, token, head // GROUP) + dim, dim < KEY_SIZE, 0.0))
+            v = widen(tl.load(head_at(x.v, token, head) + column, column < VALUE_SIZE, 0.0))
+            gate = _load_gate(result, token, head, column, column < VALUE_SIZE, VALUE_SIZE)
+            log_decay, beta = load_gates(x, token, head, length > 0)
+            q_scale, k_scale = unit_scale(q, None) * KEY_SIZE**-0.5, unit_scale(k, None)
+            decay = tl.exp(log_decay)
+            update = (v - k_scale * decay * tl.sum(k * state, 0, keep_dims=True)) * (beta * k_scale)
+            state = tl.fma(k, update, state * decay)
+            read = q_scale * tl.sum(q * state, 0, keep_dims=True)
+            _finish(read, gate, result, token, head, column, column < VALUE_SIZE, HEADS, VALUE_SIZE)
+        tl.store(saved, state, inside)
+
+    for item in range(tl.program_id(0), chunk_count * HEADS, tl.num_programs(0)):
+        start, position, remaining, _slot = piece(chunks, item // HEADS)
+        head, length = item % HEADS, tl.minimum(remaining, CHUNK - position % CHUNK)
+        for first in range(0, length, TOKENS):
+            lane = first + tl.arange(0, TOKENS)[:, None]
+            tokens, live = start + lane, (lane < length) & (column < VALUE_SIZE)
+            reads = tl.load(scanned + (tokens.to(tl.int64) * HEADS + head) * VALUE_SIZE + column, live, 0.0)
+            gates = _load_gate(result, tokens, head, column, live, VALUE_SIZE)
+            _finish(reads, gates, result, tokens, head, column, live, HEADS, VALUE_SIZE)
+
+
+@device_function
+def _load_gate(result, token, head, column, mask, SIZE: tl.constexpr):
+    """silu(z) times the norm's weight."""
+    z, weight, _eps, _out = result
+    return silu(widen(tl.load(head_at(z, token, head) + column, mask, 0.0))) * tl.load(weight + column, column < SIZE)
+
+
+@device_function
+def _finish(read, gate, result, token, head, column, mask, HEADS: tl.constexpr, SIZE: tl.constexpr):
+    _z, _weight, eps, out = result
+    store(out + (token.to(tl.int64) * HEADS + head) * SIZE + column, read * rms_scale(read, SIZE, eps) * gate, mask)
