@@ -1,0 +1,63 @@
+"""Compiles a 9B-sized hybrid's kernels for a card that need not be present, and prints what each uses as JSON.
+
+Usage: python -m tests.kernels.triton.compile_for CAPABILITY SHARED_MEMORY
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from longstride.kernels.interface import DeltaRule, Norm
+from longstride.kernels.layout import Layout, Sequences
+from longstride.kernels.triton import TritonKernels
+from longstride.kernels.triton.launch import Card
+from longstride.kernels.weights import Format
+
+CAPABILITY, SHARED_MEMORY = map(int, sys.argv[1:])
+
+
+class AbsentDriver:
+    def get_current_target(self):
+        return GPUTarget("cuda", CAPABILITY, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+class AbsentCard(Card):
+    def launch(self, kernel, grid, *arguments, **options):
+        compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
+        unpacked = any("local_alloc %weights" in line for line in compiled.asm["ttgir"].splitlines())
+        print(json.dumps({"name": compiled.name, "shared": compiled.metadata.shared, "unpacked": unpacked}))
+
+
+def half(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16)
+
+
+triton.runtime.driver.set_active(AbsentDriver())
+kernels = TritonKernels(torch.bfloat16, torch.device("cpu"), AbsentCard("", 100, SHARED_MEMORY, CAPABILITY // 10))
+layout = Layout(16, 16, Sequences(4, 256, kernels.page_size, kernels.device))
+norm, state = Norm(torch.empty(256), 1e-6), torch.empty(4, 32, 128, 128)
+q, kv, keys, values = half(16, 16, 256), half(16, 4, 256), half(16, 16, 128), half(16, 32, 128)
+cache, records = kernels.new_kv_cache(4, 4, 256), torch.empty(16, 64, dtype=torch.int32)
+
+kernels.locate(layout)
+kernels.rotate_and_store(q, kv, kv, (norm, norm), kernels.rotary(torch.empty(32), 1, layout), cache, layout)
+kernels.attend(q, cache, 1, layout, q)
+kernels.convolve(half(16, 8192), torch.empty(4, 8192), torch.empty(4, 3, 8192), layout)
+rule = DeltaRule(torch.empty(32), torch.empty(32), norm)
+kernels.delta_rule(keys, keys, values, values, half(16, 32), half(16, 32), rule, state, layout)
+kernels.sample(torch.empty(16, 248_320), records, records, layout)
+for format in (Format.BFLOAT16, Format.INT4):
+    narrow, wide = kernels.new_weight(4096, 2048, format), kernels.new_weight(24576, 256, format, gated=True)
+    kernels.embed(narrow, layout)
+    for rows in (1, 16, 2048):
+        kernels.linear(half(rows, 2048), narrow, layout.live_tokens, add_to=torch.empty(rows, 4096))
+        kernels.linear(torch.empty(rows, 256), wide, layout.live_tokens, norm=norm)

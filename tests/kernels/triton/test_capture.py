@@ -1,0 +1,34 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from longstride.engine.params import SamplingParams
+from tests.backends import shared_kernels
+from tests.checkpoints import write_checkpoint
+from tests.engines import answers, new_engine, random_prompt
+
+pytestmark = [pytest.mark.gpu, pytest.mark.card]
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_another_thread_may_drive_the_engine(tmp_path, eager):
+    write_checkpoint(tmp_path, "qwen3_5")
+    engine = new_engine(tmp_path, "triton", enforce_eager=eager)
+    jobs = [(random_prompt(70), SamplingParams(max_tokens=8, seed=1, logprobs=2))]
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(answers, engine, jobs).result() == answers(engine, jobs)
+
+
+def test_transfers_queue_behind_a_busy_card_in_order():
+    kernels = shared_kernels("triton")
+    target, values = torch.zeros(5, dtype=torch.int32, device=kernels.device), np.zeros(5, np.int32)
+    busy = torch.randn(8192, 8192, device=kernels.device)
+    busy @ busy
+    copies = []
+    for step in range(20):
+        values[:] = step
+        kernels.upload(target, values)
+        copies.append(kernels.download(target))
+    assert [copy().tolist() for copy in copies] == [[step] * 5 for step in range(20)]
