@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+torch.set_num_threads(1)  # the models are tiny, and threads that share a core spend their time waiting
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from longstride.kernels.interface import DeltaRule, Norm
+from longstride.kernels.interface import DeltaRule, Formula, Mask, Norm
 from longstride.kernels.layout import Layout, Sequences
 from longstride.kernels.triton import TritonKernels
 from longstride.kernels.triton.launch import Card
@@ -51,13 +51,21 @@ cache, records = kernels.new_kv_cache(4, 4, 256), torch.empty(16, 64, dtype=torc
 kernels.locate(layout)
 kernels.rotate_and_store(q, kv, kv, (norm, norm), kernels.rotary(torch.empty(32), 1, layout), cache, layout)
 kernels.attend(q, cache, 1, layout, q)
+kernels.attend(values, kernels.new_kv_cache(4, 8, 128), 1, layout, mask=Mask(causal=False, window=2048))
 kernels.convolve(half(16, 8192), torch.empty(4, 8192), torch.empty(4, 3, 8192), layout)
 rule = DeltaRule(torch.empty(32), torch.empty(32), norm)
-kernels.delta_rule(keys, keys, values, values, half(16, 32), half(16, 32), rule, state, layout)
+kernels.delta_rule(
+    keys, keys, values, values, half(16, 32), half(16, 32), rule, state, torch.empty(4, 15, 32 * 257), layout
+)
 kernels.sample(torch.empty(16, 248_320), records, records, layout)
+kernels.accept(records, layout)
+kernels.follow(layout.rows, layout, 0, 4, 3, 9)
+kernels.pointwise(Formula.BLEND, (half(16, 256),) * 3, layout.live_tokens, half(16, 256))
+kernels.convolve_rows(half(16, 4096), torch.empty(2, 4096), half(16, 512), layout, torch.empty(16, 4096), add=True)
+kernels.scatter(torch.empty(16, 64), records, layout.live_tokens, 248_320)
 for format in (Format.BFLOAT16, Format.INT4):
     narrow, wide = kernels.new_weight(4096, 2048, format), kernels.new_weight(24576, 256, format, gated=True)
-    kernels.embed(narrow, layout)
+    kernels.embed(narrow, layout.token_id, layout.live_tokens)
     for rows in (1, 16, 2048):
         kernels.linear(half(rows, 2048), narrow, layout.live_tokens, add_to=torch.empty(rows, 4096))
         kernels.linear(torch.empty(rows, 256), wide, layout.live_tokens, norm=norm)

@@ -2,7 +2,7 @@
 
 A chunk of prompt tokens reads its keys from first to last. For a generated token, spans of positions are dealt in turn
 to a fixed number of splits, which are then merged in order. That keeps the splits even and their scratch bounded at
-any length, and a key's split depends on its position alone.
+any length, and a key's split depends on its position alone. A few tokens of a verify row share a pass over the keys.
 """
 
 import math
@@ -13,10 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longstride.kernels.interface import KVCache
+from longstride.kernels.interface import KVCache, Mask
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.launch import Card
-from longstride.kernels.triton.locate import count, last_position, piece
+from longstride.kernels.triton.locate import BUNDLE, count, generated_before, last_position, piece
 from longstride.kernels.triton.primitives import begin, device_function, dot, narrow, sigmoid, store, widen
 from longstride.kernels.triton.tensors import by_head, head_at
 
@@ -34,7 +34,7 @@ class Pages(NamedTuple):
 
 
 def attend(
-    card: Card, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None, chunk: int
+    card: Card, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None, mask: Mask, chunk: int
 ) -> Tensor:
     tokens, heads, size = q.shape
     group, page, dims = heads // cache.heads, cache.keys.shape[2], triton.next_power_of_2(size)
@@ -42,7 +42,7 @@ def attend(
     table = layout.sequences.pages
     inputs = (by_head(q), Pages(cache.keys, cache.values, table, table.stride(0)), scale * math.log2(math.e))
     gates = None if gate is None else by_head(gate)
-    shape = (heads, cache.heads, size, page, dims)
+    shape = (mask.causal, mask.window, heads, cache.heads, size, page, dims)
 
     # Tiles depend on the model and the card, never on the tier.
     exact = q.dtype == torch.float32
@@ -58,14 +58,16 @@ def attend(
     parts = q.new_empty(layout.max_outputs, heads, SPLITS, size, dtype=torch.float32)
     sums = q.new_empty(layout.max_outputs, heads, SPLITS, dtype=torch.float32)
     work = layout.plan.generated_tokens
+    bundle, bundles = (BUNDLE.value, layout.plan.generated_bundles) if group <= 8 else (1, work)
+    lanes = max(16, triton.next_power_of_2(bundle * group))
     card.launch(
         _attend_splits, card.grid(layout.max_outputs * cache.heads * SPLITS, 4),
-        *inputs, parts, sums, work, *shape, keys, max(16, triton.next_power_of_2(group)), SPLITS, SPAN,
+        *inputs, parts, sums, bundles, *shape, keys, lanes, bundle, SPLITS, SPAN,
         num_stages=stages,
     )  # fmt: skip
     card.launch(
         _merge_splits, card.grid(layout.max_outputs * heads, 4),
-        parts, sums, gates, out, work, heads, size, dims, SPLITS, SPAN,
+        parts, sums, gates, out, work, mask.causal, mask.window, heads, size, dims, SPLITS, SPAN,
     )  # fmt: skip
     return out
 
@@ -73,6 +75,7 @@ def attend(
 @triton.jit
 def _attend_prompts(
     q, pages, scale, gate, out, work,
+    CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, DIMS: tl.constexpr,
     KEYS: tl.constexpr, CHUNK: tl.constexpr, TOGETHER: tl.constexpr,
 ):  # fmt: skip
@@ -88,10 +91,10 @@ def _attend_prompts(
         token, head = start + lane % CHUNK, first_head + lane // CHUNK
         mask = (lane % CHUNK < length) & (dim < SIZE)
         queries = tl.load(head_at(q, token, head) + dim, mask, 0.0)
-        end = position + length
+        begins, end = _span_seen(position, length, remaining, CAUSAL, WINDOW)
         result, _ = _attend(
             queries, position + lane % CHUNK, pages, slot, first_head // (HEADS // KV_HEADS), scale,
-            0, (end + KEYS - 1) // KEYS, end, KV_HEADS, SIZE, PAGE, KEYS, KEYS, 1,
+            0, begins // KEYS, (end + KEYS - 1) // KEYS, end, CAUSAL, WINDOW, KV_HEADS, SIZE, PAGE, KEYS, KEYS, 1,
         )  # fmt: skip
         _finish(result, gate, out, token, head, dim, mask, HEADS, SIZE)
 
@@ -99,48 +102,52 @@ def _attend_prompts(
 @triton.jit
 def _attend_splits(
     q, pages, scale, parts, sums, work,
+    CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, DIMS: tl.constexpr,
-    KEYS: tl.constexpr, LANES: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
+    KEYS: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    """An item is one split of one token's keys, for all the heads that share a KV head."""
+    """An item is one split of the keys of up to TOKENS tokens, for all the heads that share a KV head."""
     begin()
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    tokens = count(work)
+    bundles = count(work)
     splits = tl.minimum(last_position(work) // SPAN + 1, SPLITS)
     lane = tl.arange(0, LANES)[:, None]
     dim = tl.arange(0, DIMS)[None, :]
-    mask = (lane < GROUP) & (dim < SIZE)
-    for item in range(tl.program_id(0), splits * tokens * KV_HEADS, tl.num_programs(0)):
-        split, index, kv_head = item // KV_HEADS // tokens, item // KV_HEADS % tokens, item % KV_HEADS
-        token, position, _remaining, slot = piece(work, index)
-        reach = position - split * SPAN
-        if reach >= 0:
-            blocks = (
-                reach // (SPLITS * SPAN) * (SPAN // KEYS) + tl.minimum(reach % (SPLITS * SPAN), SPAN - 1) // KEYS + 1
-            )
-            head = kv_head * GROUP + lane
-            queries = tl.load(head_at(q, token, head) + dim, mask, 0.0)
+    for item in range(tl.program_id(0), splits * bundles * KV_HEADS, tl.num_programs(0)):
+        split, index, kv_head = item // KV_HEADS // bundles, item // KV_HEADS % bundles, item % KV_HEADS
+        token, position, remaining, slot = piece(work, index)
+        length = tl.minimum(remaining, TOKENS)
+        begins, end = _span_seen(position, length, remaining, CAUSAL, WINDOW)
+        first = split * SPAN
+        if first < end:
+            offset, head = lane // GROUP, kv_head * GROUP + lane % GROUP
+            mask = (offset < length) & (dim < SIZE)
+            queries = tl.load(head_at(q, token + offset, head) + dim, mask, 0.0)
             result, log_sum = _attend(
-                queries, position, pages, slot, kv_head, scale,
-                split * SPAN, blocks, position + 1, KV_HEADS, SIZE, PAGE, KEYS, SPAN, SPLITS,
+                queries, position + offset, pages, slot, kv_head, scale, first,
+                _block_at(tl.maximum(begins - first, 0), KEYS, SPAN, SPLITS),
+                _block_at(end - 1 - first, KEYS, SPAN, SPLITS) + 1,
+                end, CAUSAL, WINDOW, KV_HEADS, SIZE, PAGE, KEYS, SPAN, SPLITS,
             )  # fmt: skip
-            place = (index.to(tl.int64) * HEADS + head) * SPLITS + split
+            place = ((generated_before(work, index) + offset).to(tl.int64) * HEADS + head) * SPLITS + split
             tl.store(parts + place * SIZE + dim, result, mask)
-            tl.store(sums + place, log_sum[:, None], lane < GROUP)
+            tl.store(sums + place, log_sum[:, None], offset < length)
 
 
 @triton.jit
 def _merge_splits(
     parts, sums, gate, out, work,
+    CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, DIMS: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     begin()
     split = tl.arange(0, SPLITS)[:, None]
     dim = tl.arange(0, DIMS)[None, :]
     for item in range(tl.program_id(0), count(work) * HEADS, tl.num_programs(0)):
-        token, position, _remaining, _slot = piece(work, item // HEADS)
+        token, position, remaining, _slot = piece(work, item // HEADS)
         place = tl.cast(item, tl.int64) * SPLITS + split
-        used = split * SPAN <= position
+        _begins, end = _span_seen(position, 1, remaining, CAUSAL, WINDOW)
+        used = split * SPAN < end
         log_sum = tl.load(sums + place, used, -float("inf"))
         results = tl.load(parts + place * SIZE + dim, used & (dim < SIZE), 0.0)
         weight = tl.exp2(log_sum - tl.max(log_sum))
@@ -149,36 +156,56 @@ def _merge_splits(
 
 
 @device_function
+def _span_seen(position, length, remaining, CAUSAL: tl.constexpr, WINDOW: tl.constexpr):
+    """The first key that any of some consecutive tokens sees, and one past the last."""
+    begins, end = position * 0, position + (length if CAUSAL else remaining)
+    if WINDOW:
+        begins, end = tl.maximum(position + 1 - WINDOW, 0), tl.minimum(end, position + length - 1 + WINDOW)
+    return begins, end
+
+
+@device_function
+def _block_at(distance, KEYS: tl.constexpr, SPAN: tl.constexpr, SPLITS: tl.constexpr):
+    """A split's last block that starts no further than that from its first key."""
+    return distance // (SPLITS * SPAN) * (SPAN // KEYS) + tl.minimum(distance % (SPLITS * SPAN), SPAN - 1) // KEYS
+
+
+@device_function
 def _attend(
-    queries, positions, pages, slot, kv_head, scale, first, blocks, end,
+    queries, positions, pages, slot, kv_head, scale, first, skipped, blocks, end,
+    CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
     SPAN: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     """Attention, and the log2 of its sum, over blocks of keys below `end`: one span in every SPLITS from `first` on.
 
-    A block that lies wholly past a query leaves its sums exactly as they were.
+    A block of which a query sees nothing leaves its sums exactly as they were.
     """
     key = tl.arange(0, KEYS)
     dim = tl.arange(0, queries.shape[1])[None, :]
     table = pages.table + slot.to(tl.int64) * pages.table_stride
-    peak = tl.full((queries.shape[0],), -float("inf"), tl.float32)
+    peak = tl.full((queries.shape[0],), -1e30, tl.float32)
     mass = tl.full((queries.shape[0],), 0, tl.float32)
     total = tl.full(queries.shape, 0, tl.float32)
-    for block in range(blocks):
+    for block in range(skipped, blocks):
         start = first + block // (SPAN // KEYS) * (SPAN * SPLITS) + block % (SPAN // KEYS) * KEYS
         page = tl.load(table + start // PAGE).to(tl.int64)
         base = ((page * KV_HEADS + kv_head) * PAGE + start % PAGE) * SIZE
         place = key[:, None] * SIZE + dim
         written = (key[:, None] < end - start) & (dim < SIZE)
         scores = dot(queries, tl.trans(tl.load(pages.k + base + place, written, 0.0)))
-        scores = tl.where(start + key[None, :] <= positions, scores * scale, -float("inf"))
+        behind = positions - (start + key[None, :])
+        seen = behind >= 0 if CAUSAL else key[None, :] < end - start
+        if WINDOW:
+            seen = seen & (tl.abs(behind) < WINDOW)
+        scores = tl.where(seen, scores * scale, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         values = tl.load(pages.v + base + place, written, 0.0)
         total = dot(narrow(weights, values.dtype), values, total * shrink[:, None])
         mass = mass * shrink + tl.sum(weights, 1)
         peak = new_peak
-    return total * (1 / mass)[:, None], peak + tl.log2(mass)
+    return total * tl.where(mass > 0, 1 / mass, 0)[:, None], peak + tl.log2(mass)
 
 
 @device_function

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longstride.errors import LongstrideError
-from longstride.kernels.interface import DeltaRule, Kernels, KVCache, Norm
+from longstride.kernels.interface import CAUSAL, DeltaRule, Formula, Kernels, KVCache, Mask, Norm
 from longstride.kernels.layout import Layout
 from longstride.kernels.memory import Memory
-from longstride.kernels.triton import packing
+from longstride.kernels.triton import drafts, packing, rowwise
 from longstride.kernels.triton.attention import attend
 from longstride.kernels.triton.convolve import convolve
 from longstride.kernels.triton.delta_inputs import delta_inputs
@@ -111,11 +111,11 @@ class TritonKernels(Kernels):
             torch.cuda.set_device(self.device)  # Triton launches on the calling thread's device
         locate(self.card, layout, self.scan_chunk)
 
-    def embed(self, table: Weight, layout: Layout) -> Tensor:
-        return embed(self.card, table, layout.token_id)
+    def embed(self, table: Weight, ids: Tensor, live: Tensor) -> Tensor:
+        return embed(self.card, table, ids, live)
 
-    def select(self, stream: Tensor, layout: Layout) -> Tensor:
-        return gather(self.card, stream, layout.output_token)
+    def select(self, stream: Tensor, index: Tensor, live: Tensor) -> Tensor:
+        return gather(self.card, stream, index, live)
 
     def linear(
         self,
@@ -128,7 +128,7 @@ class TritonKernels(Kernels):
         logits: bool = False,
     ) -> Tensor:
         if norm is not None:
-            x = normalize(self.card, x, norm, self.dtype)
+            x = normalize(self.card, x, norm, new_rows(len(x), x.shape[1], self.dtype, self.device))
         width = weight.outputs // 2 if weight.gated else weight.outputs
         out = (
             new_rows(len(x), width, torch.float32 if logits else self.dtype, self.device) if add_to is None else add_to
@@ -151,8 +151,10 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         return rotate_and_store(self.card, q, k, v, norms, rotary, cache, layout)
 
-    def attend(self, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None = None) -> Tensor:
-        return attend(self.card, q, cache, scale, layout, gate, self.scan_chunk)
+    def attend(
+        self, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None = None, mask: Mask = CAUSAL
+    ) -> Tensor:
+        return attend(self.card, q, cache, scale, layout, gate, mask, self.scan_chunk)
 
     def convolve(self, x: Tensor, taps: Tensor, state: Tensor, layout: Layout) -> Tensor:
         return convolve(self.card, x, taps, state, layout)
@@ -167,11 +169,30 @@ class TritonKernels(Kernels):
         b: Tensor,
         rule: DeltaRule,
         state: Tensor,
+        held: Tensor,
         layout: Layout,
     ) -> Tensor:
         inputs, shape = delta_inputs(q, k, v, a, b, rule)
         scanned = scan(self.card, inputs, shape, state, layout, self.scan_chunk)
-        return recur(self.card, inputs, shape, z, rule.norm, state, scanned, layout, self.scan_chunk)
+        return recur(self.card, inputs, shape, z, rule.norm, state, held, scanned, layout, self.scan_chunk)
 
     def sample(self, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
         sample(self.card, logits, settings, samples, layout)
+
+    def accept(self, samples: Tensor, layout: Layout) -> None:
+        drafts.accept(self.card, samples, layout)
+
+    def follow(self, rows: Tensor, layout: Layout, shift: int, length: int, outputs: int, fill: int = -1) -> None:
+        drafts.follow(self.card, rows, layout, shift, length, outputs, fill)
+
+    def normalize(self, x: Tensor, norm: Norm, live: Tensor, out: Tensor) -> None:
+        normalize(self.card, x, norm, out)
+
+    def pointwise(self, formula: Formula, inputs: tuple[Tensor, ...], live: Tensor, out: Tensor) -> None:
+        rowwise.pointwise(self.card, formula, inputs, live, out)
+
+    def convolve_rows(self, x: Tensor, base: Tensor, dynamic: Tensor, layout: Layout, out: Tensor, add: bool) -> None:
+        rowwise.convolve_rows(self.card, x, base, dynamic, layout, out, add)
+
+    def scatter(self, scores: Tensor, ids: Tensor, live: Tensor, width: int) -> Tensor:
+        return rowwise.scatter(self.card, scores, ids, live, width)

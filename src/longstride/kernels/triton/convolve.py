@@ -6,7 +6,7 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.launch import Card
-from longstride.kernels.triton.locate import STRETCH, count, offset_in_row, piece
+from longstride.kernels.triton.locate import STRETCH, count, drafting, offset_in_row, piece
 from longstride.kernels.triton.primitives import begin, device_function, silu, store, widen
 from longstride.kernels.triton.tensors import aligned, new_rows
 
@@ -20,7 +20,7 @@ def convolve(card: Card, x: Tensor, taps: Tensor, state: Tensor, layout: Layout)
     card.launch(
         _convolve, (programs, blocks),
         x, x.stride(0), taps, state, state.stride(0), out, out.stride(0), layout.plan.stretches,
-        channels, block, card.size(1, interpreted=STRETCH.value),
+        channels, block, card.size(2, interpreted=STRETCH.value),
     )  # fmt: skip
     return out
 
@@ -42,7 +42,8 @@ def _convolve(
         offset = offset_in_row(work, item)
         here = x + start.to(tl.int64) * stride + channel
         saved = state + slot.to(tl.int64) * state_stride + channel
-        source = (here, stride, saved, offset, position, inside)
+        drafts, accepted = drafting(work, item)
+        source = (here, stride, saved + accepted * CHANNELS, offset, position, inside)
         length = tl.minimum(remaining, STRETCH)
         for step in range(0, length, TOKENS):
             token = step + tl.arange(0, TOKENS)[:, None]
@@ -53,10 +54,11 @@ def _convolve(
             total = tl.fma(_input(source, token, live, CHANNELS), tap3, total)
             store(out + (start + token).to(tl.int64) * out_stride + channel, silu(total), live & inside)
         if offset == 0:
-            age = tl.arange(0, 4)[:, None]
-            last = _input(source, remaining - 3 + age, age < 3, CHANNELS)
-            tl.debug_barrier()
-            tl.store(saved + age * CHANNELS, last, (age < 3) & inside)
+            for first in range(0, 3 + drafts, 4):  # only the first four can come from the state
+                age = first + tl.arange(0, 4)[:, None]
+                last = _input(source, remaining - drafts - 3 + age, age < 3 + drafts, CHANNELS)
+                tl.debug_barrier()
+                tl.store(saved + age * CHANNELS, last, (age < 3 + drafts) & inside)
 
 
 @device_function

@@ -12,42 +12,47 @@ from longstride.kernels.triton.tensors import new_rows
 from longstride.kernels.weights import Weight
 
 
-def gather(card: Card, table: Tensor, indices: Tensor) -> Tensor:
-    """A negative index gives zeros."""
+def gather(card: Card, table: Tensor, indices: Tensor, live: Tensor) -> Tensor:
+    """Rows past `live[0]` are zeros."""
     out = new_rows(len(indices), table.shape[1], torch.float32, table.device)
     rows = card.size(1, interpreted=64)
     grid = (triton.cdiv(len(out), rows), triton.cdiv(out.shape[1], 1024))
-    card.launch(_gather, grid, table, table.stride(0), indices, len(out), out, out.stride(0), out.shape[1], rows, 1024)
+    card.launch(
+        _gather, grid, table, table.stride(0), indices, live, len(out), out, out.stride(0), out.shape[1], rows, 1024
+    )
     return out
 
 
-def embed(card: Card, table: Weight, ids: Tensor) -> Tensor:
+def embed(card: Card, table: Weight, ids: Tensor, live: Tensor) -> Tensor:
     if table.scales is None:
-        return gather(card, table.data, ids)
+        return gather(card, table.data, ids, live)
     out = new_rows(len(ids), table.inputs, torch.float32, ids.device)
     rows = card.size(1, interpreted=32)
     card.launch(
         _gather_packed, (triton.cdiv(len(out), rows), triton.cdiv(table.inputs, 256)),
-        table.data, table.scales.view(torch.int32), ids, len(out), out, table.inputs, table.format.bits, rows, 256,
+        table.data, table.scales.view(torch.int32), ids, live, len(out), out, table.inputs,
+        table.format.bits, rows, 256,
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _gather(table, stride, indices, rows, out, out_stride, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def _gather(table, stride, indices, live, rows, out, out_stride, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     begin()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    index = tl.load(indices + row, row < rows, -1).to(tl.int64)
+    index = tl.where(row < tl.load(live), tl.load(indices + row, row < rows), -1).to(tl.int64)
     values = tl.load(table + index * stride + column, (index >= 0) & (column < width), 0.0)
     tl.store(out + row * out_stride + column, widen(values), (row < rows) & (column < width))
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _gather_packed(words, scales, ids, rows, out, width, BITS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def _gather_packed(
+    words, scales, ids, live, rows, out, width, BITS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
     begin()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    index = tl.load(ids + row, row < rows, 0).to(tl.int64)[:, None, None]
+    index = tl.where(row < tl.load(live), tl.load(ids + row, row < rows), 0).to(tl.int64)[:, None, None]
     group = tl.program_id(1) * (BLOCK // 32) + tl.arange(0, BLOCK // 32)[None, :, None]
     strips = load_tile(words, scales, index // 16 * (width // 32) + group, group < width // 32, BITS, tl.float32)
     wanted = tl.arange(0, 16)[None, :, None] == index % 16

@@ -15,7 +15,8 @@ from longstride.kernels.triton.launch import Card
 from longstride.kernels.triton.primitives import begin, device_function
 
 STRETCH = tl.constexpr(16)
-_RECORD = tl.constexpr(8)
+BUNDLE = tl.constexpr(4)
+_RECORD = tl.constexpr(12)
 _LISTS = 8  # room for those of a plan, rounded up to a power of two
 
 
@@ -27,9 +28,10 @@ class Plan(NamedTuple):
     prompt_chunks: Tensor  # they end at multiples of the scan chunk
     generated_rows: Tensor
     generated_tokens: Tensor
+    generated_bundles: Tensor  # BUNDLE tokens at a time
 
 
-_TOKENS, _OUTPUTS, _STRETCHES, _PROMPT_ROWS, _PROMPT_CHUNKS, _GENERATED_ROWS, _GENERATED_TOKENS = (
+_TOKENS, _OUTPUTS, _STRETCHES, _PROMPT_ROWS, _PROMPT_CHUNKS, _GENERATED_ROWS, _GENERATED_TOKENS, _GENERATED_BUNDLES = (
     tl.constexpr(index) for index in range(len(Plan._fields))
 )
 
@@ -60,6 +62,19 @@ def offset_in_row(work, index):
 @device_function
 def prompt_length(work, index):
     return tl.load(work + (index + 1) * _RECORD + 5)
+
+
+@device_function
+def generated_before(work, index):
+    """In a generated row, its first token's index among the step's generated tokens."""
+    return tl.load(work + (index + 1) * _RECORD + 6)
+
+
+@device_function
+def drafting(work, index):
+    """Its row's `drafts` and `accepted`."""
+    record = work + (index + 1) * _RECORD
+    return tl.load(record + 7), tl.load(record + 8)
 
 
 def locate(card: Card, layout: Layout, chunk: int) -> None:
@@ -106,8 +121,10 @@ def _locate(
 
     work = lists + kind * (1 + max_tokens) * _RECORD
     record = work + (index + 1) * _RECORD
-    fields = (token, position, length - offset, slot, offset, prompt)
-    for field in tl.static_range(6):
+    generated = _sum_rows(tl.where(earlier & (positions >= prompts), lengths, 0)) + offset
+    drafts, accepted = tl.load(rows + 5 * max_rows + row, live), tl.load(rows + 6 * max_rows + row, live)
+    fields = (token, position, length - offset, slot, offset, prompt, generated, drafts, accepted)
+    for field in tl.static_range(9):
         tl.store(record + field, fields[field], live)
     if tl.program_id(0) == 0:
         tl.store(work, total)
@@ -135,7 +152,7 @@ def _sum_rows(x):
 
 @device_function
 def _load_rows(rows, max_rows, row, mask):
-    """The fields of `Row`."""
+    """The first five fields of `Row`."""
     rows += row
     return (
         tl.load(rows, mask, -1),
@@ -151,8 +168,9 @@ def _cut(kind, position, length, prompt, outputs, CHUNK: tl.constexpr):
     """Where a list's first cut in a row lies (at its end if the list skips it), and the distance to the next."""
     first = tl.where(kind == _OUTPUTS, length - outputs, tl.where(kind == _PROMPT_CHUNKS, -(position % CHUNK), 0))
     of_prompts = (kind == _PROMPT_ROWS) | (kind == _PROMPT_CHUNKS)
-    of_answers = (kind == _GENERATED_ROWS) | (kind == _GENERATED_TOKENS)
+    of_answers = (kind == _GENERATED_ROWS) | (kind == _GENERATED_TOKENS) | (kind == _GENERATED_BUNDLES)
     skipped = tl.where(position < prompt, of_answers, of_prompts)
     step = tl.where(kind == _STRETCHES, STRETCH, tl.where(kind == _PROMPT_CHUNKS, CHUNK, 1))
+    step = tl.where(kind == _GENERATED_BUNDLES, BUNDLE, step)
     whole = (kind == _PROMPT_ROWS) | (kind == _GENERATED_ROWS)
     return tl.where(skipped, length, first), tl.where(whole, length + 1, step)

@@ -1,19 +1,17 @@
 """RMS normalisation of the residual stream, ahead of a product."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.interface import Norm
 from longstride.kernels.triton.launch import Card
-from longstride.kernels.triton.primitives import begin, device_function, store
-from longstride.kernels.triton.tensors import aligned, new_rows
+from longstride.kernels.triton.primitives import begin, device_function, store, widen
+from longstride.kernels.triton.tensors import aligned
 
 
-def normalize(card: Card, x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
+def normalize(card: Card, x: Tensor, norm: Norm, out: Tensor) -> Tensor:
     x, (rows, width) = aligned(x), x.shape
-    out = new_rows(rows, width, dtype, x.device)
     tile, block = card.size(1, interpreted=64), triton.next_power_of_2(width)
     card.launch(
         _normalize, (triton.cdiv(rows, tile),),
@@ -36,5 +34,5 @@ def _normalize(x, stride, weight, eps, out, out_stride, rows, width, ROWS: tl.co
     mask = (row < rows) & (column < width)
     scale = tl.load(weight + column, column < width)  # no kernel writes it, and it is seldom in a cache
     begin()
-    values = tl.load(x + row * stride + column, mask, 0.0)
+    values = widen(tl.load(x + row * stride + column, mask, 0.0))
     store(out + row * out_stride + column, values * rms_scale(values, width, eps) * scale, mask)

@@ -8,35 +8,37 @@ from longstride.kernels.interface import Norm
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.delta_inputs import DeltaInputs, DeltaShape, load_gates, unit_scale
 from longstride.kernels.triton.launch import Card
-from longstride.kernels.triton.locate import count, piece
+from longstride.kernels.triton.locate import count, drafting, piece
 from longstride.kernels.triton.norm import rms_scale
 from longstride.kernels.triton.primitives import begin, device_function, silu, store, widen
 from longstride.kernels.triton.tensors import by_head, head_at
 
 
 def recur(
-    card: Card, x: DeltaInputs, shape: DeltaShape, z: Tensor, norm: Norm, state: Tensor, scanned: Tensor,
-    layout: Layout, chunk: int,
+    card: Card, x: DeltaInputs, shape: DeltaShape, z: Tensor, norm: Norm, state: Tensor, held: Tensor,
+    scanned: Tensor, layout: Layout, chunk: int,
 ) -> Tensor:  # fmt: skip
     """`scanned` is the scan's result. Finishing it here spares every step a launch."""
     out = z.new_empty(layout.max_tokens, shape.heads * shape.value_size)
     values = triton.next_power_of_2(shape.value_size)
     card.launch(
         _recur, card.grid(max(layout.max_rows, layout.max_tokens // chunk) * shape.heads, 16),
-        x, state, state.stride(0), scanned, (by_head(z), norm.weight, norm.eps, out),
+        x, state, state.stride(0), held, held.shape[1], scanned, (by_head(z), norm.weight, norm.eps, out),
         layout.plan.generated_rows, layout.plan.prompt_chunks, *shape, values, chunk, min(chunk, 32),
         num_warps=8 if shape.keys * values >= 8192 else 4, num_stages=1,
     )  # fmt: skip
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["most_drafts"])
 def _recur(
-    x, states, state_stride, scanned, result, rows, chunks,
+    x, states, state_stride, held, most_drafts, scanned, result, rows, chunks,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, KEYS: tl.constexpr,
     VALUES: tl.constexpr, CHUNK: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
+    """A draft's note, in `held`, is what it did to the state: its key, its update and its decay."""
     begin()
+    NOTE: tl.constexpr = KEY_SIZE + VALUE_SIZE + 1
     dim = tl.arange(0, KEYS)[:, None]
     column = tl.arange(0, VALUES)[None, :]
     inside = (dim < KEY_SIZE) & (column < VALUE_SIZE)
@@ -46,6 +48,16 @@ def _recur(
         head = item % HEADS
         saved = states + slot.to(tl.int64) * state_stride + head * KEY_SIZE * VALUE_SIZE + (dim * VALUE_SIZE + column)
         state = tl.load(saved, tl.where(position > 0, inside, False), 0.0)
+        drafts, accepted = drafting(rows, item // HEADS)
+        notes = held + (slot.to(tl.int64) * most_drafts * HEADS + head) * NOTE
+        for draft in range(accepted):
+            note = notes + draft * (HEADS * NOTE)
+            state = tl.fma(
+                tl.load(note + dim, dim < KEY_SIZE, 0.0),
+                tl.load(note + KEY_SIZE + column, column < VALUE_SIZE, 0.0),
+                state * tl.load(note + NOTE - 1),
+            )
+        tl.debug_barrier()  # new notes overwrite those
         for step in range(length):
             token = start + step
             q = widen(tl.load(head_at(x.q, token, head // GROUP) + dim, dim < KEY_SIZE, 0.0))
@@ -57,9 +69,16 @@ def _recur(
             decay = tl.exp(log_decay)
             update = (v - k_scale * decay * tl.sum(k * state, 0, keep_dims=True)) * (beta * k_scale)
             state = tl.fma(k, update, state * decay)
+            place = step - (length - drafts)  # among the drafts
+            if place == -1:
+                tl.store(saved, state, inside)
+            if place >= 0:
+                written = notes + place * (HEADS * NOTE)
+                tl.store(written + dim, k, dim < KEY_SIZE)
+                tl.store(written + KEY_SIZE + column, update, column < VALUE_SIZE)
+                tl.store(written + NOTE - 1, decay)
             read = q_scale * tl.sum(q * state, 0, keep_dims=True)
             _finish(read, gate, result, token, head, column, column < VALUE_SIZE, HEADS, VALUE_SIZE)
-        tl.store(saved, state, inside)
 
     for item in range(tl.program_id(0), chunk_count * HEADS, tl.num_programs(0)):
         start, position, remaining, _slot = piece(chunks, item // HEADS)
