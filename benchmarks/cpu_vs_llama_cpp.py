@@ -28,7 +28,13 @@ def peer_speed(args, gguf, work):
 
 def compare(args, folder, quantization, gguf):
     load_format = "dummy" if args.model in SHAPES else "auto"
-    options = EngineOptions(device="cpu", threads=args.threads, quantization=quantization, load_format=load_format)
+    options = EngineOptions(
+        device="cpu",
+        threads=args.threads,
+        quantization=quantization,
+        load_format=load_format,
+        speculative_algorithm="NONE",
+    )
     engine = Engine(Source(folder), options)
     time_prefill(engine, args.prefill)
     works = {

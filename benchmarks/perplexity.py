@@ -28,7 +28,7 @@ FORMATS = {
 
 
 def ours(source, options, windows):
-    engine = Engine(source, EngineOptions(**options))
+    engine = Engine(source, EngineOptions(**options, speculative_algorithm="NONE"))
     requests = [engine.new_request(window, SamplingParams(max_tokens=1, prompt_logprobs=0)) for window in windows]
     for request in requests:
         engine.submit(request)

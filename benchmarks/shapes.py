@@ -37,6 +37,19 @@ def _qwen3_5(hidden, layers, heads, kv_heads, value_heads, width, tied):
 SHAPES = {
     "Qwen3.5-0.8B": _qwen3_5(1024, 24, 8, 2, 16, 3584, tied=True),
     "Qwen3.5-9B": _qwen3_5(4096, 32, 16, 4, 32, 12288, tied=False),
+    "Qwen3.5-9B-DFlash": {
+        "architectures": ["DFlashDraftModel"],
+        "block_size": 16,
+        "dflash_config": {"mask_token_id": 248_070, "target_layer_ids": [1, 8, 15, 22, 29]},
+        "vocab_size": 248_320,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 5,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "rope_theta": 1e7,
+    },
 }
 
 
