@@ -1,0 +1,31 @@
+// The AVX-512 intrinsics in software, to test those sets on a machine with AVX2 only.
+#pragma once
+
+#include <immintrin.h>
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+// SIMDe 0.7's alias for this one takes the wrong arguments.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+// SIMDe lacks these three, which avx512.h uses with a full mask.
+#undef _mm512_maskz_sqrt_ps
+#undef _mm512_maskz_cvtph_ps
+#undef _mm512_maskz_cvtps_ph
+#define _mm512_maskz_sqrt_ps(mask, x) simde_mm512_sqrt_ps(x)
+#define _mm512_maskz_cvtph_ps(mask, x) emulated_cvtph_ps(x)
+#define _mm512_maskz_cvtps_ph(mask, x, mode) emulated_cvtps_ph<mode>(x)
+
+static inline simde__m512 emulated_cvtph_ps(__m256i x) {
+  const __m256 parts[] = {_mm256_cvtph_ps(_mm256_castsi256_si128(x)), _mm256_cvtph_ps(_mm256_extracti128_si256(x, 1))};
+  return simde_mm512_loadu_ps(parts);
+}
+
+template <int Mode>
+static inline __m256i emulated_cvtps_ph(simde__m512 x) {
+  __m256 parts[2];
+  simde_mm512_storeu_ps(parts, x);
+  return _mm256_set_m128i(_mm256_cvtps_ph(parts[1], Mode), _mm256_cvtps_ph(parts[0], Mode));
+}
