@@ -1,0 +1,88 @@
+"""The edges of the CPU's own arithmetic, which random data does not reach."""
+
+import pytest
+import torch
+
+from longstride.kernels.cpu import available_isas
+from longstride.kernels.layout import Row
+from longstride.kernels.weights import Format, dequantize, quantize
+from tests.backends import shared_kernels
+from tests.kernels.harness import Stage, assert_near, same_bits
+from tests.kernels.test_linear import product, random_weight
+
+pytestmark = pytest.mark.parametrize("isa", available_isas())
+integers = pytest.mark.parametrize("format", [Format.INT8, Format.INT6, Format.INT4], ids=lambda format: format.value)
+
+
+@integers
+@pytest.mark.parametrize("rows", [1, 4, 30])
+def test_the_largest_codes_times_the_largest_activations_do_not_overflow(isa, format, rows):
+    kernels, limit = shared_kernels(isa), 2 ** (format.bits - 1)
+    signs = torch.tensor([[1 - 2 * (i // run % 2) for i in range(32)] for run in (32, 16, 8, 1)])
+    signs = torch.cat([signs, -signs])
+    codes = torch.where(signs > 0, limit - 1, max(-limit, -127)).to(torch.int8)
+    weight = kernels.new_weight(8, 32, format)
+    kernels.pack(weight, 0, codes, torch.ones(8, 1).half())
+    for x in signs.float():
+        assert_near(product(kernels, x.repeat(rows, 1), weight), (x @ codes.float().T).repeat(rows, 1), 1e-6)
+
+
+@integers
+def test_an_outlier_costs_precision_only_in_its_own_group(isa, format):
+    kernels = shared_kernels(isa)
+    codes, scales = quantize(torch.randn(40, 128), format)
+    codes[:, :32] = 0
+    weight = kernels.new_weight(40, 128, format)
+    kernels.pack(weight, 0, codes, scales)
+    x = torch.randn(9, 128)
+    x[:, 5], x[:, 96:] = 1e7, 0
+    assert_near(product(kernels, x, weight), x @ dequantize(codes, scales).T, 1e-2)
+
+
+@pytest.mark.parametrize("format", Format, ids=lambda format: format.value)
+def test_huge_rows_stay_finite_and_nan_stays_in_its_row(isa, format):
+    kernels = shared_kernels(isa, torch.float16)
+    weight, exact = random_weight(kernels, 40, 64, format)
+    x = torch.randn(7, 64) * 1e20
+    x[6, 40] = torch.nan
+    result = product(kernels, x, weight)
+    assert_near(result[:6], x[:6].double() @ exact.T, 2e-2)
+    assert result[6].isnan().all()
+
+
+def test_a_product_may_be_added_to_its_own_input(isa):
+    kernels = shared_kernels(isa)
+    weight, exact = random_weight(kernels, 512, 512, Format.FLOAT32)
+    x = torch.randn(1, 512)
+    expected = x + x.double() @ exact.T
+    assert_near(kernels.linear(x, weight, torch.ones(1, dtype=torch.int32), add_to=x), expected, torch.float32)
+
+
+def test_every_finite_float16_widens_exactly(isa):
+    kernels = shared_kernels(isa)
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
+    values = values[values.isfinite()].view(-1, 64)
+    weight = kernels.new_weight(*values.shape, Format.FLOAT16)
+    kernels.pack(weight, 0, values)
+    assert same_bits(kernels.unpack(weight), values.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_cache_rounds_as_pytorch_does(isa, dtype):
+    """A first token attends to itself alone, so its result is its stored value."""
+    kernels = shared_kernels(isa, dtype)
+    stage, heads = Stage(kernels, slots=1, context=32), 16
+    layout, cache = stage.layout([Row(0, 0, 1, 1, 0)], tier=1), kernels.new_kv_cache(stage.pages, heads, 256)
+    v = torch.randn(1, heads, 256) * torch.logspace(-9, 5, 256)
+    v[0, 0] = torch.arange(1, 513, 2) * torch.finfo(dtype).eps / 2 + 1  # ties
+    zeros, rotary = torch.zeros_like(v), kernels.rotary(torch.ones(1), 1, layout)
+    q = kernels.rotate_and_store(zeros, zeros, v, None, rotary, cache, layout)
+    assert torch.equal(kernels.attend(q, cache, 1, layout), v.to(dtype).float().flatten(1))
+
+
+def test_silu_is_accurate_over_its_whole_range(isa):
+    kernels = shared_kernels(isa)
+    layout = Stage(kernels, slots=1).layout([Row(0, 0, 1, 1, 0)], tier=1)
+    x = torch.cat([torch.linspace(-80, 80, 20001), torch.tensor([-1e4, -100, 100, 1e30])])[None]
+    result = kernels.convolve(x, torch.ones(4, x.shape[1]), torch.empty(1, 3, x.shape[1]), layout)
+    torch.testing.assert_close(result.double(), torch.nn.functional.silu(x.double()), rtol=5e-7, atol=1e-30)

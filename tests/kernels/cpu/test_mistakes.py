@@ -1,0 +1,61 @@
+"""A caller's mistake is an exception, never a memory fault, and the back end still works afterwards."""
+
+import pytest
+import torch
+
+from longstride.kernels.interface import Norm
+from longstride.kernels.layout import Layout, Row, Sequences
+from longstride.kernels.weights import Format
+from tests.backends import shared_kernels
+from tests.kernels.harness import Stage, assert_near
+from tests.kernels.test_linear import product, random_weight
+
+
+class Bench:
+    def __init__(self):
+        self.kernels = shared_kernels("cpu")
+        self.stage = Stage(self.kernels, slots=2, context=64, vocabulary=50)
+        self.layout = self.stage.layout([Row(1, 30, 4, 60, 1)], tier=4)
+        self.weight, self.exact = random_weight(self.kernels, 8, 32, Format.INT8)
+        self.x, self.heads = torch.zeros(4, 32), torch.zeros(4, 2, 16)
+
+    def linear(self, x=None, live=4, **options):
+        self.kernels.linear(self.x if x is None else x, self.weight, torch.tensor([live]).int(), **options)
+
+    def store(self, pages, size=16, frequencies=8):
+        cache, rotary = self.kernels.new_kv_cache(pages, 2, size), torch.zeros(4, 2, frequencies)
+        self.kernels.rotate_and_store(*[self.heads] * 3, None, rotary, cache, self.layout)
+
+
+MISTAKES = {
+    "narrow input": lambda b: b.linear(b.x[:, :16]),
+    "input type": lambda b: b.linear(b.x.half()),
+    "input device": lambda b: b.linear(b.x.to("meta")),
+    "transposed input": lambda b: b.linear(torch.zeros(32, 4).T),
+    "live rows": lambda b: b.linear(live=5),
+    "short norm": lambda b: b.linear(norm=Norm(torch.ones(16), 1e-6)),
+    "short residual": lambda b: b.linear(add_to=torch.zeros(3, 8)),
+    "ragged groups": lambda b: b.kernels.new_weight(8, 40, Format.INT4),
+    "rows past the end": lambda b: b.kernels.pack(b.weight, 5, b.x.to(torch.int8), torch.ones(4, 1).half()),
+    "no scales": lambda b: b.kernels.pack(b.weight, 0, b.x.to(torch.int8)),
+    "token id": lambda b: b.kernels.embed(b.weight, b.layout),
+    "slot": lambda b: b.stage.layout([Row(2, 0, 1, 1, 0)]),
+    "past the context": lambda b: b.stage.layout([Row(0, 60, 5, 1, 0)]),
+    "past the tier": lambda b: b.stage.layout([Row(0, 0, 5, 9, 0)], tier=4),
+    "page size": lambda b: b.kernels.locate(Layout(4, 4, Sequences(2, 64, 8, b.kernels.device))),
+    "written page": lambda b: b.store(pages=1),
+    "read page": lambda b: b.kernels.attend(b.heads, b.kernels.new_kv_cache(1, 2, 16), 1, b.layout),
+    "cache's head size": lambda b: b.store(pages=4, size=32),
+    "frequencies": lambda b: b.store(pages=4, frequencies=9),
+    "head size": lambda b: b.kernels.new_kv_cache(4, 2, 272),
+    "state's slots": lambda b: b.kernels.convolve(b.x, b.x, torch.zeros(1, 3, 32), b.layout),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_is_an_exception(mistake):
+    bench = Bench()
+    with pytest.raises(ValueError, match=r"CPU kernels need|outside|do not fit|more live rows"):
+        MISTAKES[mistake](bench)
+    x = torch.randn(3, 32)
+    assert_near(product(bench.kernels, x, bench.weight), x.double() @ bench.exact.T, 2e-2)
