@@ -14,6 +14,7 @@ from longstride.engine.options import EngineOptions
 from longstride.engine.params import SamplingParams
 from longstride.text.pipeline import Pipeline
 
+TURN = 0.15  # seconds
 CODE = """class Inventory:
     def __init__(self):
         self.items = {}
