@@ -9,6 +9,8 @@ BIN := $(VENV)/bin
 LOCK := constraints.txt
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint $(LOCK)
 BUILD_TOOLS := scikit-build-core nanobind cmake ninja
+# Tests compare with its model code alone. Its own pins would bring a dataset stack, so it is not in the lock.
+ORACLES := dflash==0.1.0
 CPP_FILES := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 BUILD_INPUTS := $(VENV)/.tools CMakeLists.txt $(shell find csrc)
 
@@ -44,8 +46,9 @@ $(VENV)/.installed: $(BUILD_INPUTS)
 	$(INSTALL_PROJECT) .
 	@touch $@
 
-$(VENV)/.installed-dev: $(BUILD_INPUTS)
+$(VENV)/.installed-dev: $(BUILD_INPUTS) Makefile
 	$(INSTALL_PROJECT) '.[dev]'
+	$(PIP_INSTALL) --no-deps $(ORACLES)
 	@touch $@ $(VENV)/.installed
 
 $(VENV)/.tools: pyproject.toml $(LOCK) | $(BIN)/pip
