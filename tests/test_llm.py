@@ -1,4 +1,8 @@
+import gc
 import signal
+import subprocess
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -155,3 +159,22 @@ def test_a_config_alone_serves_token_ids(folder, tmp_path):
     llm.close()
     with pytest.raises(LongstrideError, match="closed"):
         llm.generate([1])
+
+
+def test_an_llm_that_is_dropped_is_freed_and_saves_its_costs(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("LONGSTRIDE_CACHE", str(tmp_path))
+    llm = LLM(folder, context_length=64, threads=1)
+    llm.generate("the", SEEDED)
+    engine = weakref.ref(llm._pipeline.engine)
+    assert not list(tmp_path.iterdir())
+    del llm
+    gc.collect()
+    assert engine() is None
+    assert LLM(folder, context_length=64, threads=1)._pipeline.engine.speculator.budget.costs.known
+
+
+def test_an_llm_that_is_open_at_exit_saves_its_costs(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("LONGSTRIDE_CACHE", str(tmp_path))
+    code = f"from longstride import *; llm = LLM({str(folder)!r}, context_length=64, threads=1); "
+    subprocess.run([sys.executable, "-c", code + f"llm.generate('the', {SEEDED!r})"], check=True)
+    assert LLM(folder, context_length=64, threads=1)._pipeline.engine.speculator.budget.costs.known

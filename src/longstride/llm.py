@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -42,6 +43,9 @@ class LLM:
         self._pipeline = Pipeline(os.fspath(model), EngineOptions.from_keywords(engine_flags), chat_template)
         self._lock = threading.Lock()
         self._closed = False
+        # Runs if this is collected, or the interpreter exits, without close(). It holds the costs and nothing large.
+        speculator = self._pipeline.engine.speculator
+        self._save_costs = weakref.finalize(self, speculator.budget.costs.save) if speculator else None
 
     def generate(
         self,
@@ -78,6 +82,8 @@ class LLM:
             if not self._closed:
                 self._closed = True
                 self._pipeline.engine.close()
+                if self._save_costs:
+                    self._save_costs.detach()
 
 
 def _batch(prompts: object) -> list[Prompt]:
