@@ -6,11 +6,12 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from longstride.engine.engine import Engine
 from longstride.errors import RequestError
 from longstride.server.bodies import ChatBody, CompletionBody
 from longstride.server.engine_thread import EngineStopped, EngineThread
 from longstride.server.openai import ChatWording, CompletionWording, error_body
-from longstride.server.reply import Reply, json_response
+from longstride.server.reply import Json, Reply, json_response
 from longstride.text.pipeline import Pipeline
 
 
@@ -53,9 +54,30 @@ def create_app(pipeline: Pipeline, engine: EngineThread, model_name: str) -> Fas
         engine.check()
         return json_response({"status": "ok"})
 
+    @app.get("/server_info")
+    @app.get("/get_server_info")
+    async def server_info() -> Response:
+        return json_response(_server_info(pipeline.engine))
+
     for kind in (RequestError, RequestValidationError, HTTPException, EngineStopped, Exception):
         app.add_exception_handler(kind, _error_response)
     return app
+
+
+def _server_info(engine: Engine) -> Json:
+    """SGLang's form, and the two counts from which a client can work out the accept length of its own run."""
+    speculator, state = engine.speculator, dict[str, float]()
+    if speculator:
+        rounds, tokens = speculator.rounds, speculator.tokens
+        state = {"spec_rounds": rounds, "spec_tokens": tokens}
+        if rounds:
+            state["avg_spec_accept_length"] = tokens / rounds
+    return {
+        "max_total_num_tokens": engine.capacity.pages * engine.capacity.page_size,
+        "context_length": engine.context_length,
+        "speculative_algorithm": speculator.drafter.algorithm if speculator else None,
+        "internal_states": [state],
+    }
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
