@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from longstride.cli.flags import ModelCommand, with_engine_flags
+from longstride.cli.bench_serve import bench_serve
+from longstride.cli.flags import ModelCommand, with_engine_flags, without_speculation
 from longstride.engine.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 bench = typer.Typer(help="Measure speed.")
+bench.command("serve")(bench_serve)
 app.add_typer(bench, name="bench")
 
 Model = Annotated[
@@ -111,14 +113,14 @@ def step(
     prefill: Annotated[int, typer.Option(min=1, help="The tokens in the timed prompt.")] = 512,
     options: EngineOptions,
 ) -> None:
-    """Time the engine's steps in this process."""
+    """Time the engine's plain steps in this process."""
     import rich
 
     from longstride.bench.step import measure_steps, step_table
     from longstride.checkpoint.source import Source
     from longstride.engine.engine import Engine
 
-    with closing(Engine(Source(model), options)) as engine:
+    with closing(Engine(Source(model), without_speculation(options))) as engine:
         steps = measure_steps(engine, batch_sizes=batch_sizes or [1, 4, 16], context=context, prefill=prefill)
     rich.print(step_table(steps))
 

@@ -18,12 +18,18 @@ from longstride.errors import LongstrideError
 log = logging.getLogger("longstride")
 
 _MODEL_FLAGS = ("--model-path", "--model")
+_SHORT_FLAGS = {"-sc": "--speculative-config"}
 
 # Flags that choose among another server's internals: whether each takes a value, and why it does nothing here.
 _PEER_FLAGS = {
     "--attention-backend": (True, "each device has one attention kernel"),
     "--enable-metrics": (False, "this version exports no metrics"),
     "--trust-remote-code": (False, "no code from a checkpoint is ever run"),
+    "--speculative-draft-window-size": (True, "a drafter's window is the one in its config"),
+    "--speculative-dspark-sps-table-path": (True, "the costs of steps are learnt while serving"),
+    "--speculative-dspark-confidence-sts-path": (True, "confidences are calibrated while serving"),
+    "--enable-linear-replayssm-spec": (False, "verifying never stores a state for each draft"),
+    "--use-replayssm": (False, "verifying never stores a state for each draft"),
 }
 
 
@@ -41,6 +47,18 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+def without_speculation(options: EngineOptions) -> EngineOptions:
+    """For a command that times plain steps."""
+    unset: dict[str, Any] = {
+        field.name: field.default for field in dataclasses.fields(options) if field.name.startswith("speculative_")
+    }
+    usual = dataclasses.replace(options, **unset)
+    plain = dataclasses.replace(usual, speculative_algorithm="NONE")
+    if options not in (usual, plain):
+        log.warning("the speculation flags are ignored: this times plain steps; `bench serve` measures speculation")
+    return plain
 
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
@@ -63,11 +81,11 @@ class ModelCommand(TyperCommand):
         words, line = deque(args), list[str]()
         while words and words[0] != "--":
             word = words.popleft()
-            if not word.startswith("--"):
+            name, equals, value = word.partition("=")
+            if not word.startswith("--") and name not in _SHORT_FLAGS:
                 line.append(word)
                 continue
-            name, equals, value = word.partition("=")
-            name = name.replace("_", "-")
+            name = _SHORT_FLAGS.get(name, name).replace("_", "-")
             if equals:
                 words.appendleft(value)
             if name in _MODEL_FLAGS:
