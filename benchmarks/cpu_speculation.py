@@ -34,10 +34,11 @@ CODE = """class Inventory:
             print(f"{name}: {count}")
 """
 LETTER = (
-    "The harbour committee met on Tuesday to discuss the repair of the northern pier, which was damaged in the storms of "
-    "last winter. The surveyor reported that eleven of the forty wooden piles must be replaced, and that the work would "
-    "take about six weeks. Several fishermen asked that it begin after the herring season, and the committee agreed to "
-    "ask for three quotes before its next meeting. The treasurer said that the reserve fund would cover half of the cost."
+    "The harbour committee met on Tuesday to discuss the repair of the northern pier, which was damaged in the "
+    "storms of last winter. The surveyor reported that eleven of the forty wooden piles must be replaced, and that "
+    "the work would take about six weeks. Several fishermen asked that it begin after the herring season, and the "
+    "committee agreed to ask for three quotes before its next meeting. The treasurer said that the reserve fund "
+    "would cover half of the cost."
 )
 RECORDS = "\n".join(
     f'{{"city": "{city}", "river": "{river}", "bridges": {bridges}}}'

@@ -1,7 +1,7 @@
 """What speculation costs on a GPU at the Qwen3.5-9B shape with its DFlash drafter, in bf16 with random weights.
 
-A random drafter is never right. So where drafts are to be accepted, the real drafter runs and the host then replaces its
-chain with the known answer: the costs are measured, and the acceptance is simulated.
+A random drafter is never right. So where drafts are to be accepted, the real drafter runs and the host then replaces
+its chain with the known answer: the costs are measured, and the acceptance is simulated.
 """
 
 import argparse
@@ -32,7 +32,7 @@ def new_engine(folder, algorithm, longest, **options):
 
 
 def answer(engine, context, tokens):
-    """One sampled request's tokens, and the mean seconds of the steps that gave them, leaving out the first and last."""
+    """One sampled request's tokens, and the mean seconds of the steps that gave all but the first and last."""
     prompt = random.Random(context).choices(range(engine.vocabulary_size), k=context)
     engine.submit(request := engine.new_request(prompt, SamplingParams(max_tokens=tokens, seed=0)))
     times = []
@@ -57,7 +57,6 @@ def cycle_costs(folder, plain):
         engine = new_engine(folder, algorithm, 2048, speculative_verify="fixed")
         for count in (0, 5, 15):
             accept_the_first(engine, truth, count)
-            # A row is cut to the tokens that are left, so the timing needs 16 to spare.
             rounds = [(timed_rounds(engine, truth), answer(plain, 1024, 32)[1]) for _ in range(3)]
             seconds, ratio = statistics.median(a for a, _ in rounds), statistics.median(a / b for a, b in rounds)
             print(f"| {work} | {count} | {seconds * 1e3:.2f} | {ratio:.2f} |", flush=True)

@@ -75,8 +75,8 @@ def _fit_memory(
         smaller = "a smaller model" if options.quantization == "int4" else "--quantization int8 or int4"
         raise LongstrideError(
             f"too little memory: the model needs {size(weights + slot_bytes + page_bytes)}, and --mem-fraction-static "
-            f"{options.mem_fraction_static} allows {size(room + weights)} of the {size(free)} free on {kernels.device}; "
-            f"raise it, free some memory, or use {smaller}"
+            f"{options.mem_fraction_static} allows {size(room + weights)} of the {size(free)} free on "
+            f"{kernels.device}; raise it, free some memory, or use {smaller}"
         )
 
     most_slots = (room - page_bytes) // slot_bytes

@@ -28,6 +28,7 @@ class Speculator:
         self.drafter, self.budget = drafter, budget
         self.rounds = self.tokens = 0  # generated rows, and the tokens that came of them
         self._scheduler = scheduler
+        self._plain_run = 0
         self._tracks: dict[Request, _Track] = {}
         self._corrections = Record.new_shared()
         self._usual: Floats = np.full(drafter.drafts, 0.7).cumprod()
@@ -61,16 +62,21 @@ class Speculator:
                 self.drafter.proposer(), Record(self._corrections), self._usual.copy()
             )
         track.chain = track.propose(request.tokens, records)
-        track.survivals = tuple(track.record.survivals(track.chain))
+        track.survivals = tuple(track.record.survivals(track.chain, self.budget.least))
         if records is not None:
-            track.usual += 0.2 * (track.survivals - track.usual)
-            self._usual += 0.05 * (track.survivals - self._usual)
+            latest = np.zeros(self.drafter.drafts)
+            latest[: len(track.survivals)] = track.survivals
+            track.usual += 0.2 * (latest - track.usual)
+            self._usual += 0.05 * (latest - self._usual)
 
     def forget(self, request: Request) -> None:
         self._tracks.pop(request, None)
 
     def time(self, batch: Batch, seconds: float) -> None:
-        """Only cycles that do nothing but answer tell what drafts cost."""
+        """Only cycles that do nothing but answer tell what drafts cost. Of a run of plain ones, a few are enough."""
+        self._plain_run = 0 if batch.awaited else self._plain_run + 1
+        if self._plain_run > 2 and self._plain_run % 4 and self.budget.costs.known:
+            return
         rows = batch.rows.values()
         if all(row.position >= row.prompt_length and row.length == 1 + row.drafts for row in rows):
             load = Load(len(rows), sum(row.position for row in rows), len(batch.drafted))

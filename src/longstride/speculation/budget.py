@@ -24,7 +24,9 @@ class Budget:
 
     def __init__(self, costs: Costs, adaptive: bool) -> None:
         self.costs = costs
+        self.least = HOPELESS if adaptive else 0.0  # the survival below which a draft need not be offered
         self._adaptive = adaptive
+        self._refused = 0.0  # drafts no likelier than this were lately not worth verifying
         self._credit = 0.0
         self._choices = 0
         self._reach = 0  # the most drafts that a cycle has verified
@@ -60,17 +62,18 @@ class Budget:
         Counts grow by doubling, so that no cycle is far slower than expected. And now and then one is halved, since
         cycles that all verify as many say nothing about what one draft costs.
         """
-        if not self.costs.known:
+        self._refused *= 0.99
+        if not self.costs.known or ranked[0][0] <= self._refused:  # weighing them again would cost a few percent
             return 0
         count = int(self._rates(load, offers, ranked[: 2 * self._reach + 4]).argmax())
+        self._refused = 0 if count else ranked[0][0]
         self._reach = max(self._reach, count)
         self._choices += count > 0
         return count // 2 if self._choices % HALVE_EVERY == 0 else count
 
     def _rank(self, offers: Sequence[Offer], room: int) -> list[tuple[float, int]]:
-        least = HOPELESS if self._adaptive else 0
         drafts = [
-            (chance, owner) for owner, offer in enumerate(offers) for chance in offer.survivals if chance >= least
+            (chance, owner) for owner, offer in enumerate(offers) for chance in offer.survivals if chance >= self.least
         ]
         return sorted(drafts, reverse=True)[:room]
 

@@ -2,9 +2,7 @@
 
 import math
 
-import numpy as np
-
-from longstride.speculation.drafter import Chain, Floats
+from longstride.speculation.drafter import Chain
 
 RANGE = 6  # log-odds are rounded into bins from -RANGE to RANGE
 SHARED_RATE, OWN_RATE = 0.05, 0.15
@@ -13,20 +11,22 @@ SHARED_RATE, OWN_RATE = 0.05, 0.15
 class Record:
     """One request's. All requests share a correction for each level of confidence, and each adds its own."""
 
-    def __init__(self, shared: Floats) -> None:
+    def __init__(self, shared: list[float]) -> None:
         self._shared = shared
         self._own = 0.0
         self._scored = 0
 
     @staticmethod
-    def new_shared() -> Floats:
-        return np.zeros(2 * RANGE + 1)
+    def new_shared() -> list[float]:
+        return [0.0] * (2 * RANGE + 1)
 
-    def survivals(self, chain: Chain) -> list[float]:
-        """The chance that each draft is accepted, which needs all before it to be."""
+    def survivals(self, chain: Chain, least: float = 0) -> list[float]:
+        """The chance that each draft is accepted, which needs all before it to be, for as long as it is `least`."""
         survivals, survival = [], 1.0
         for odds in chain.odds.tolist():
             survival *= self._chance(odds)
+            if survival < least:
+                break
             survivals.append(survival)
         return survivals
 
