@@ -37,7 +37,7 @@ def test_auto_takes_the_given_drafter_then_the_mtp_layer_then_ngram(tmp_path):
     assert chosen(
         tmp_path, speculative_config={"method": "dspark", "model": str(drafter)}, speculative_num_steps=3
     ) == ("DSPARK", 3)
-    with pytest.raises(LongstrideError, match="NGRAM, and .* is a DSPARK"):
+    with pytest.raises(LongstrideError, match=r"NGRAM, and .* is a DSPARK"):
         chosen(tmp_path, speculative_draft_model_path=drafter, speculative_algorithm="NGRAM")
     with pytest.raises(LongstrideError, match="needs a drafter"):
         chosen(tmp_path, speculative_algorithm="DFLASH")

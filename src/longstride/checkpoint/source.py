@@ -1,11 +1,14 @@
 """Where a model's files come from: a folder or the hub."""
 
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
 
 from longstride.errors import LongstrideError
+
+log = logging.getLogger("longstride")
 
 
 class Source:
@@ -34,8 +37,11 @@ class Source:
             cached = hub.try_to_load_from_cache(self.name, file)
             if isinstance(cached, str):
                 return Path(cached)
-            known_absent = cached is not None
-            return Path(hub.hf_hub_download(self.name, file)) if download and not known_absent else None
+            if cached is not None or not download:  # the cache also remembers that a file does not exist
+                return None
+            path = Path(hub.hf_hub_download(self.name, file))
+            log.info("downloaded %s of %s", file, self.name)  # the progress bar shows only on a terminal
+            return path
         except errors.LocalEntryNotFoundError:  # also how some mirrors say that a file does not exist
             self._miss = " (the hub could not be reached or did not serve it)"
             return None

@@ -135,7 +135,7 @@ def _files(source: Source) -> list[Path]:
 
 def _open(file: Path) -> Any:
     try:
-        return safe_open(file, "pt")  # type: ignore[no-untyped-call]
+        return safe_open(file, "pt")
     except SafetensorError as error:
         raise LongstrideError(f"{file} is truncated or damaged ({error}); delete it and download it again") from None
     except OSError as error:

@@ -46,7 +46,8 @@ def greedy_settings(logprobs: int) -> NDArray[np.int32]:
 
 def sample_field(samples: Tensor, name: str) -> Tensor:
     """One field's columns in the records on the device, with its own type."""
-    kind, offset = (SAMPLE.fields or {})[name][:2]
+    assert SAMPLE.fields
+    kind, offset = SAMPLE.fields[name][:2]
     columns = samples[:, offset // 4 : (offset + kind.itemsize) // 4]
     return columns.view(torch.float32) if kind.base == np.float32 else columns
 
@@ -55,7 +56,8 @@ def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """A bijection of 32-bit words in which every input bit flips half of the output (MurmurHash3's constants)."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+    x ^= x >> np.uint32(16)
+    return x
 
 
 def gumbel_noise(seed_low: int, seed_high: int, position: int, vocabulary: int) -> NDArray[np.float32]:

@@ -62,7 +62,7 @@ class Weight:
 
 def quantize(rows: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     """Codes (int8, the shape of `rows`) and scales (float16, one a group) for an integer format."""
-    groups = rows.float().unflatten(1, (-1, GROUP))
+    groups = torch.unflatten(rows.float(), 1, (-1, GROUP))
     if format is Format.INT8:
         scales = (groups.abs().amax(2, keepdim=True) / 127).half()
         codes = (groups / scales).nan_to_num(0, 0, 0).round().clamp(-127, 127)
@@ -95,4 +95,4 @@ def _search(groups: Tensor, limit: int) -> tuple[Tensor, Tensor]:
 
 
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
-    return (codes.float().unflatten(1, (-1, GROUP)) * scales.float()[..., None]).flatten(1)
+    return (torch.unflatten(codes.float(), 1, (-1, GROUP)) * scales.float()[..., None]).flatten(1)

@@ -16,7 +16,8 @@ def accept(card: Card, samples: Tensor, layout: Layout) -> None:
     card.launch(
         _accept, card.grid(layout.max_rows, 4),
         samples, samples.stride(0), layout.rows, layout.max_rows, layout.live_rows, layout.row_start, layout.token_next,
-        sequences.tokens, sequences.context, sequences.anchors, max(64, triton.next_power_of_2(sequences.slots)), _BLOCK,
+        sequences.tokens, sequences.context, sequences.anchors,
+        max(64, triton.next_power_of_2(sequences.slots)), _BLOCK,
     )  # fmt: skip
 
 
