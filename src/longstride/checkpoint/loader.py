@@ -55,7 +55,8 @@ class Loader:
     def _fill(self, weight: Weight, offset: int, name: str, rows: int) -> None:
         kernels, shape = self._kernels, (rows, weight.inputs)
         # Larger matrices come in larger slices, which keeps both the overhead and the extra memory at a small share.
-        for start, stop in slices(shape, max(2**20, rows * weight.inputs // 64)):
+        least = 2**20 if kernels.device.type == "cpu" else 2**23  # a GPU spends a small slice on launches
+        for start, stop in slices(shape, max(least, rows * weight.inputs // 64)):
             values = self.tensors.read(name, shape, start, stop).to(kernels.device)
             if weight.format.quantized:
                 kernels.pack(weight, offset + start, *kernels.quantize(values, weight.format))
