@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from longstride.engine.params import SamplingParams
-from tests.backends import shared_kernels
+from tests.backends import new_kernels, shared_kernels
 from tests.checkpoints import write_checkpoint
 from tests.engines import answers, new_engine, random_prompt
 
@@ -32,3 +32,14 @@ def test_transfers_queue_behind_a_busy_card_in_order():
         kernels.upload(target, values)
         copies.append(kernels.download(target))
     assert [copy().tolist() for copy in copies] == [[step] * 5 for step in range(20)]
+
+
+def test_a_capture_after_all_earlier_ones_were_dropped():
+    kernels = new_kernels("triton")
+    x, out = torch.zeros(2, 8, device=kernels.device)
+    for value in (1, 2):
+        replay = kernels.capture(lambda: out.copy_(x * 3))
+        x.fill_(value)
+        replay()
+        assert out.tolist() == [3 * value] * 8
+        del replay

@@ -1,6 +1,7 @@
 """`Kernels` on a GPU: transfers, CUDA graphs, and the way from each operation to its kernels."""
 
 from collections.abc import Callable
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -42,7 +43,7 @@ class TritonKernels(Kernels):
         if self._on_gpu:
             device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
             torch.cuda.set_device(device)
-            self._pool = torch.cuda.graph_pool_handle()
+            self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
             self._capture_stream = torch.cuda.Stream(device)
         self.card = card or Card.of(device)
         self.name = f"triton ({self.card.name})"
@@ -83,13 +84,14 @@ class TritonKernels(Kernels):
         step()  # loads the kernels, which must not happen while recording
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()
-        graph = torch.cuda.CUDAGraph()
+        graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)  # a pool dies with its last graph
         with torch.cuda.stream(self._capture_stream):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            graph.capture_begin(sibling.pool() if sibling else None, capture_error_mode="thread_local")
             try:
                 step()
             finally:
                 graph.capture_end()
+        self._graphs.add(graph)
         return graph.replay
 
     def new_weight(self, outputs: int, inputs: int, format: Format, gated: bool = False) -> Weight:
