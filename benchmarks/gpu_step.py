@@ -100,25 +100,27 @@ def in_new_process(function, *arguments):
         return process.submit(function, *arguments).result()
 
 
+def step_table(title, cublas, decode, prefill):
+    table = Table("Work", "ms", "Tokens/s", "cuBLAS linears, ms", "Over cuBLAS", "Over 1 request", title=title)
+    for count, seconds in decode.items():
+        figures = [f"{seconds * 1e3:.2f}", f"{count / seconds:,.0f}", f"{cublas[count] * 1e3:.2f}"]
+        ratios = [f"{seconds / base:.2f}" for base in (cublas[count], decode[1])]
+        table.add_row(f"decode, {count} at {CONTEXT:,} tokens", *figures, *ratios)
+    table.add_row(f"prefill of {PREFILL:,} tokens", f"{prefill * 1e3:.1f}", f"{PREFILL / prefill:,.0f}")
+    return table
+
+
 def main(formats):
+    console = Console(width=120)
     card, cublas = in_new_process(time_cublas)
-    steps = Table("Weights", "Work", "ms", "Tokens/s", "Over cuBLAS", "Over 1 request", title=f"{SHAPE} on {card}")
-    starts = Table("Weights", "Compile cache", "Seconds", title="Start-up, after imports")
-    for rows, seconds in cublas.items():
-        steps.add_row("bfloat16", f"cuBLAS linears alone, {rows} rows", f"{seconds * 1e3:.2f}")
     with tempfile.TemporaryDirectory() as folder:
         write_shape(SHAPE, folder)
         for format in formats:
-            start, decode, prefill = in_new_process(time_engine, folder, format, True)
-            for count, seconds in decode.items():
-                figures = [f"{seconds * 1e3:.2f}", f"{count / seconds:,.0f}"]
-                ratios = [f"{seconds / base:.2f}" for base in (cublas[count], decode[1])]
-                steps.add_row(format, f"decode, {count} at {CONTEXT:,} tokens", *figures, *ratios)
-            steps.add_row(format, f"prefill of {PREFILL:,}", f"{prefill * 1e3:.1f}", f"{PREFILL / prefill:,.0f}")
+            cold, decode, prefill = in_new_process(time_engine, folder, format, True)
+            console.print(step_table(f"{SHAPE} in {format} on {card} (cuBLAS in bfloat16)", cublas, decode, prefill))
             if format == formats[0]:
-                starts.add_row(format, "empty", f"{start:.1f}")
-                starts.add_row(format, "filled", f"{in_new_process(time_engine, folder, format, False):.1f}")
-    Console(width=120).print(steps, starts)
+                warm = in_new_process(time_engine, folder, format, False)
+                console.print(f"Start-up after imports: {cold:.1f} s with nothing compiled, then {warm:.1f} s")
 
 
 if __name__ == "__main__":
