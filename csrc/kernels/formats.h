@@ -7,7 +7,8 @@
 //   write, read       one output's part of a block
 //   Input, encode     one row's group of activations, in the form that `tile` multiplies
 //   Packed, Expanded  views of a block: as it is, and decoded once for many rows
-//   ROWS, tile        adds the product of a block and up to ROWS rows to their sums, which are [rows][PANEL]
+//   ROWS, tile        adds the product of a block and up to ROWS rows to their sums, which are [rows][PANEL];
+//                     meanwhile it advances a prefetcher, if it has one, by `pace`
 #pragma once
 
 #include "kernels/tile.h"
@@ -45,9 +46,11 @@ struct Dense : NothingToDecode {
   static INLINE void encode(const float* x, Input& input) { __builtin_memcpy(&input, x, sizeof input); }
 
   template <int Rows>
-  static INLINE void tile(const std::byte* block, const Input* x, float* sums) {
+  static INLINE void tile(const std::byte* block, const Input* x, float* sums, Prefetcher* prefetcher = nullptr,
+                          Size pace = 0) {
     const auto* weights = reinterpret_cast<const Value*>(block);
-    multiply_tile<Element, Rows>({x->values, GROUP}, {weights, PANEL}, GROUP, 1, {sums, PANEL});
+    multiply_tile<Element, Rows>({x->values, GROUP}, {weights, PANEL}, GROUP, 1, {sums, PANEL}, prefetcher,
+                                 pace / (GROUP / 8));
   }
 };
 
@@ -76,7 +79,9 @@ struct PairedBFloat16 : NothingToDecode {
   }
 
   template <int Rows>
-  static INLINE void tile(const std::byte* block, const Input* x, float* sums) {
+  static INLINE void tile(const std::byte* block, const Input* x, float* sums, Prefetcher* prefetcher = nullptr,
+                          Size pace = 0) {
+    if (prefetcher) prefetcher->advance(pace);
     F dots[Rows][2] = {};
     for (Size k = 0; k < GROUP / 2; ++k) {
       const I weights[] = {load<I>(block + 4 * k * PANEL), load<I>(block + 4 * (k * PANEL + LANES))};
@@ -255,7 +260,9 @@ struct Quantized {
   }
 
   template <int Rows>
-  static INLINE void tile(const auto& block, const Input* x, float* sums) {
+  static INLINE void tile(const auto& block, const Input* x, float* sums, Prefetcher* prefetcher = nullptr,
+                          Size pace = 0) {
+    if (prefetcher) prefetcher->advance(pace);
     I dots[Rows][2];
     dot<Rows>(block, x, dots);
     const F scales[] = {block.scales(0), block.scales(1)};

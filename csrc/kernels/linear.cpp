@@ -5,9 +5,10 @@
 namespace longstride::ISA {
 namespace {
 
-constexpr Size BATCH = 48;    // rows that pass over the weights together, their sums staying in the first cache
-constexpr Size FEW_ROWS = 2;  // up to here, encoding on every thread is cheaper than a barrier
-constexpr Size AHEAD = 128;   // bytes by which prefetching leads the next block
+constexpr Size BATCH = 64;          // rows that pass over the weights together, their sums staying in the first cache
+constexpr Size FEW_ROWS = 2;        // up to here, encoding on every thread is cheaper than a barrier
+constexpr Size STREAMED_ROWS = 24;  // up to here, memory sets the pace
+constexpr Size AHEAD = 128;         // bytes by which prefetching leads the next block
 
 struct Product {
   const Weight& weight;
@@ -62,6 +63,15 @@ void finish(const Product& product, Panels panels, Size first_row, Size rows, co
   }
 }
 
+// Rows of the result are far apart, so `finish` would otherwise wait for each.
+INLINE void prefetch_results(const Product& product, Panels panels, Size begin_row, Size end_row) {
+  const Size width = product.weight.gated ? LANES : PANEL;
+  for (Size row = begin_row; row < end_row; ++row) {
+    for (Size p = 0; p < panels.count; ++p)
+      __builtin_prefetch(at(product.out, row) + (panels.first + p * panels.stride) * width, 1);
+  }
+}
+
 template <class Packing>
 Prefetcher prefetcher_of(const Weight& weight, Panels panels) {
   Prefetcher prefetcher;
@@ -85,12 +95,14 @@ __attribute__((noinline)) void multiply_panels(const Product& product, Panels pa
   for (Size g = 0; g < groups; ++g, x += rows) {
     const std::byte* block = first + g * Packing::BYTES;
     float* to = sums;
+    if (Rows == 0)
+      prefetch_results(product, panels, first_row + g * rows / groups, first_row + (g + 1) * rows / groups);
     for (Size p = 0; p < panels.count; ++p, block += panels.stride * groups * Packing::BYTES, to += rows * PANEL) {
-      prefetcher.advance(pace);
       if constexpr (Rows > 0) {
         forget_loads();
-        Packing::template tile<Rows>(typename Packing::Packed{block}, x, to);
+        Packing::template tile<Rows>(typename Packing::Packed{block}, x, to, &prefetcher, pace);
       } else {
+        prefetcher.advance(pace);
         const typename Packing::Expanded expanded{block};
         if constexpr (sizeof expanded > sizeof block) asm("" ::"r"(&expanded));
         for_tiles<Packing::ROWS>(rows, [&](Size r, auto height) INLINED {
@@ -109,8 +121,8 @@ void multiply(Worker& worker, const Tensor& x, const Norm& norm, Size rows, cons
   const Size groups = groups_of(product.weight), panels = panels_of(product.weight);
   const auto batch_rows = [&](Size first) { return min(BATCH, rows - first); };
 
-  // With few rows memory sets the pace, and each thread reads its share of the matrix as long streams.
-  const bool streaming = rows <= BATCH / 2;
+  // With few rows, each thread reads its share of the matrix as long streams.
+  const bool streaming = rows <= STREAMED_ROWS;
   const Range share = worker.share(panels);
   const Size stride = ceil_div(share.end - share.begin, STREAMS);
   const auto streams_from = [&](Size first) { return Panels{first, stride, ceil_div(share.end - first, stride)}; };
