@@ -161,7 +161,7 @@ def test_it_imports_nothing_heavy(mock):
     line = ["bench", "serve", "--port", str(mock.server_port), "--num-prompts", "1"]
     code = f"import sys; from longstride.cli import main; assert main({line}) == 0; print(*sys.modules)"
     words = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "httpx2" in words
+    assert "longstride.bench.client" in words
     assert not {"torch", "numpy", "fastapi", "tokenizers"} & set(words)
 
 

@@ -1,19 +1,23 @@
-"""Talks to an OpenAI-compatible server, and notes when each part of an answer arrives."""
+"""Talks to an OpenAI-compatible server, and notes when each part of an answer arrives.
+
+It often shares cores with that server, and http.client reads a chunk in about a third of the CPU time that httpx takes.
+"""
 
 import json
+import ssl
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
-
-import httpx2
+from urllib.parse import urlsplit
 
 from longstride.errors import LongstrideError
 
 Json = dict[str, Any]
 
 _CONNECT_SECONDS = 5
+_BROKEN = (OSError, HTTPException, UnicodeError)  # the last is for a host name that cannot be spelt
 _MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError)  # what reading JSON of another form raises
 
 
@@ -49,88 +53,95 @@ class Exchange:
 
 
 class Client:
+    """May be called from any number of threads. Each call has a connection of its own."""
+
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
-            address = httpx2.URL(self.url)
-            if not address.host or not 0 <= (address.port or 0) < 2**16:
-                raise httpx2.InvalidURL("bad host or port")
-        except httpx2.InvalidURL as error:
+            address = urlsplit(self.url)
+            if address.scheme not in ("http", "https") or not address.hostname:
+                raise ValueError("it needs http or https, and a host")
+            self._host, self._port = address.hostname, address.port or (443 if address.scheme == "https" else 80)
+        except ValueError as error:
             raise LongstrideError(f"{url} is not a URL ({error}); give one like http://127.0.0.1:30000") from None
-        if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise LongstrideError("--api-key has a character that a header cannot carry; copy it again")
-        self._settings: Json = {
-            "base_url": self.url,
-            "headers": {"authorization": f"Bearer {api_key}"} if api_key else {},
-            "timeout": httpx2.Timeout(timeout, connect=_CONNECT_SECONDS),
-            "verify": httpx2.create_ssl_context() if address.scheme == "https" else False,  # made once: it is slow
-            "trust_env": address.host not in ("127.0.0.1", "localhost", "::1"),  # no proxy can reach our loopback
-        }
-        self._idle: list[httpx2.AsyncClient] = []
+        self._prefix, self._timeout = address.path, timeout
+        self._tls = ssl.create_default_context() if address.scheme == "https" else None
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
 
-    async def model(self, given: str | None) -> str:
+    def model(self, given: str | None) -> str:
         """Also finds out whether the server is there."""
         try:
-            with self._connection() as http:
-                response = await http.get("/v1/models")
-        except httpx2.HTTPError as error:
+            status, body = self._get("/v1/models")
+        except _BROKEN as error:
             raise LongstrideError(
                 f"cannot reach {self.url} ({_cause(error)}); start the server or check --base-url"
             ) from None
         with suppress(*_MISSHAPEN):
-            return given or str(response.json()["data"][0]["id"])
-        remedy = "check --api-key" if response.status_code in (401, 403) else "check --base-url or give --model"
-        raise LongstrideError(f"{self.url}/v1/models names no model (HTTP {response.status_code}); {remedy}")
+            return given or str(json.loads(body)["data"][0]["id"])
+        remedy = "check --api-key" if status in (401, 403) else "check --base-url or give --model"
+        raise LongstrideError(f"{self.url}/v1/models names no model (HTTP {status}); {remedy}")
 
-    async def states(self) -> list[Json]:
+    def states(self) -> list[Json]:
         """The `internal_states` of /server_info, if the server has any."""
-        with suppress(httpx2.HTTPError, *_MISSHAPEN), self._connection() as http:
-            return [dict(state) for state in (await http.get("/server_info")).json()["internal_states"]]
+        with suppress(*_BROKEN, *_MISSHAPEN):
+            return [dict(state) for state in json.loads(self._get("/server_info")[1])["internal_states"]]
         return []
 
-    async def ask(self, body: Json) -> Exchange:
-        """Whatever goes wrong becomes the exchange's error."""
+    def ask(self, body: Json) -> Exchange:
+        """Whatever goes wrong becomes the exchange's error. Connecting is not timed."""
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-        body = body | {"stream": True, "stream_options": {"include_usage": True}}
-        with self._connection() as http:
-            exchange = Exchange(time.perf_counter())
-            try:
-                async with http.stream("POST", route, json=body) as response:
-                    await _receive(response, exchange)
-            except httpx2.HTTPError as error:
-                exchange.error = exchange.error or _cause(error)
-            except _MISSHAPEN as error:
-                exchange.error = f"not in OpenAI's form ({_cause(error)})"
+        data = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}}).encode()
+        exchange = Exchange(time.perf_counter())
+        try:
+            with closing(self._connect()) as connection:
+                exchange.sent = time.perf_counter()
+                connection.request("POST", self._prefix + route, data, self._headers)
+                with connection.getresponse() as response:
+                    _receive(response, exchange)
+        except _BROKEN as error:
+            exchange.error = exchange.error or _cause(error)
+        except _MISSHAPEN as error:
+            exchange.error = f"not in OpenAI's form ({_cause(error)})"
         exchange.ended = time.perf_counter()
         return exchange
 
-    async def aclose(self) -> None:
-        for http in self._idle:
-            await http.aclose()
+    def _get(self, route: str) -> tuple[int, bytes]:
+        with closing(self._connect()) as connection:
+            connection.request("GET", self._prefix + route, headers=self._headers)
+            response = connection.getresponse()
+            return response.status, response.read()
 
-    @contextmanager
-    def _connection(self) -> Iterator[httpx2.AsyncClient]:
-        """One pool for each request in flight: a shared one looks through all its connections for every request."""
-        http = self._idle.pop() if self._idle else httpx2.AsyncClient(**self._settings)
-        try:
-            yield http
-        finally:
-            self._idle.append(http)
+    def _connect(self) -> HTTPConnection:
+        connection = (
+            HTTPSConnection(self._host, self._port, timeout=_CONNECT_SECONDS, context=self._tls)
+            if self._tls
+            else HTTPConnection(self._host, self._port, timeout=_CONNECT_SECONDS)
+        )
+        connection.connect()
+        connection.sock.settimeout(self._timeout)
+        return connection
 
 
-async def _receive(response: httpx2.Response, exchange: Exchange) -> None:
-    if not response.is_success:
-        await response.aread()
-        exchange.error = f"HTTP {response.status_code}: {response.reason_phrase}"
+def _receive(response: HTTPResponse, exchange: Exchange) -> None:
+    if response.status != 200:
+        exchange.error = f"HTTP {response.status}: {response.reason}"
         with suppress(*_MISSHAPEN):
-            exchange.error = f"HTTP {response.status_code}: {_complaint(response.json())}"
+            exchange.error = f"HTTP {response.status}: {_complaint(json.load(response))}"
+        return
+    if (kind := response.headers.get_content_type()) != "text/event-stream":
+        exchange.error = f"the reply is {kind}, not a stream"
         return
     done = False
-    async for event in httpx2.EventSource(response):
-        if event.data == "[DONE]":
+    for line in response:
+        data = line[5:].strip() if line.startswith(b"data:") else b""
+        if data == b"[DONE]":
             done = True
-        elif event.data:
-            exchange.add(json.loads(event.data), time.perf_counter())
+        elif data:
+            exchange.add(json.loads(data.decode()), time.perf_counter())
     if not (done or exchange.finish_reason):
         exchange.error = exchange.error or "the stream ended before the answer did"
     elif not exchange.tokens and exchange.prompt_tokens is None:

@@ -1,11 +1,12 @@
 """Sends a load test's requests: the warm-up, then the measured ones at a set concurrency and rate."""
 
-import asyncio
 import itertools
 import math
 import random
+import threading
+import time
 from collections.abc import Callable, Sequence
-from contextlib import aclosing
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from rich.console import Console
@@ -16,13 +17,12 @@ from longstride.bench.prompts import Prompt
 from longstride.bench.report import accept_length, summarise
 from longstride.errors import LongstrideError
 
-_WARM_UP_TOKENS = 32
-
 
 @dataclass(frozen=True)
 class Traffic:
     prompts: Sequence[Prompt]
     warm_up: Sequence[Prompt]
+    warm_up_tokens: int
     fields: Json  # of every request's body
     concurrency: int | None
     rate: float  # requests a second
@@ -35,24 +35,21 @@ def arrival_times(count: int, rate: float, seed: int) -> list[float]:
     return list(itertools.accumulate((chance.expovariate(rate) for _ in range(count - 1)), initial=0.0))
 
 
-async def measure(client: Client, model: str | None, traffic: Traffic) -> Json:
+def measure(client: Client, model: str | None, traffic: Traffic) -> Json:
     """The report of one run."""
-    async with aclosing(client):
-        fields = {"model": await client.model(model)} | traffic.fields
-        # Each request has a seed of its own, so that sampled runs can be compared too.
-        bodies = [{"seed": traffic.seed + n} | fields | prompt for n, prompt in enumerate(traffic.prompts)]
-        short = fields | {"max_tokens": min(fields["max_tokens"], _WARM_UP_TOKENS)}
-        with _progress() as bar:
-            task = bar.add_task("Warming up", total=len(traffic.warm_up))
-            warm_up = [short | prompt for prompt in traffic.warm_up]
-            warmed = await _send(client, warm_up, [0] * len(warm_up), traffic.concurrency, lambda: bar.advance(task))
-            if warmed and all(exchange.error for exchange in warmed):
-                raise LongstrideError(f"the warm-up failed, so nothing was measured: {warmed[0].error}")
-            before = await client.states()
-            bar.reset(task, description="Measuring", total=len(bodies))
-            times = arrival_times(len(bodies), traffic.rate, traffic.seed)
-            exchanges = await _send(client, bodies, times, traffic.concurrency, lambda: bar.advance(task))
-        accepted = accept_length(before, await client.states())
+    fields = {"model": client.model(model)} | traffic.fields
+    # Each request has a seed of its own, so that sampled runs can be compared too.
+    bodies = [{"seed": traffic.seed + n} | fields | prompt for n, prompt in enumerate(traffic.prompts)]
+    warm_up = [fields | {"max_tokens": traffic.warm_up_tokens} | prompt for prompt in traffic.warm_up]
+    with _progress() as bar:
+        task = bar.add_task("Warming up", total=len(warm_up))
+        warmed = _send(client, warm_up, [0] * len(warm_up), traffic.concurrency, lambda: bar.advance(task))
+        if warmed and all(exchange.error for exchange in warmed):
+            raise LongstrideError(f"the warm-up failed, so nothing was measured: {warmed[0].error}")
+        before = client.states()
+        bar.reset(task, description="Measuring", total=len(bodies))
+        times = arrival_times(len(bodies), traffic.rate, traffic.seed)
+        exchanges = _send(client, bodies, times, traffic.concurrency, lambda: bar.advance(task))
     settings = {
         "base_url": client.url,
         "request": fields,
@@ -61,27 +58,33 @@ async def measure(client: Client, model: str | None, traffic: Traffic) -> Json:
         "warmup_requests": len(traffic.warm_up),
         "seed": traffic.seed,
     }
-    return settings | accepted | summarise(exchanges)
+    return settings | accept_length(before, client.states()) | summarise(exchanges)
 
 
-async def _send(
+def _send(
     client: Client, bodies: Sequence[Json], times: Sequence[float], concurrency: int | None, tick: Callable[[], None]
 ) -> list[Exchange]:
-    places = asyncio.Semaphore(concurrency or len(bodies))
-    clock = asyncio.get_running_loop().time
+    """A thread for each request in flight. They are daemons, since an executor's would keep Ctrl-C waiting."""
+    places = threading.Semaphore(concurrency or len(bodies))
+    results = [Future[Exchange]() for _ in bodies]
 
-    async def ask(body: Json) -> Exchange:
-        async with places:
-            exchange = await client.ask(body)
+    def ask(body: Json, result: Future[Exchange]) -> None:
+        try:
+            result.set_result(client.ask(body))
+        except Exception as error:
+            result.set_exception(error)
+        places.release()
         tick()
-        return exchange
 
-    began, tasks = clock(), []
-    async with asyncio.TaskGroup() as group:
-        for body, due in zip(bodies, times, strict=True):
-            await asyncio.sleep(began + due - clock())
-            tasks.append(group.create_task(ask(body)))
-    return [task.result() for task in tasks]
+    began = time.perf_counter()
+    for body, due, result in zip(bodies, times, results, strict=True):
+        time.sleep(max(0, began + due - time.perf_counter()))
+        places.acquire()
+        try:
+            threading.Thread(target=ask, args=(body, result), daemon=True).start()
+        except RuntimeError:
+            raise LongstrideError("too many requests are in flight for this machine; lower --max-concurrency") from None
+    return [result.result() for result in results]
 
 
 def _progress() -> Progress:

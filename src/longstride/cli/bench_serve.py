@@ -17,6 +17,7 @@ from longstride.errors import LongstrideError
 log = logging.getLogger("longstride")
 
 _USUAL_COUNT = 100
+_WARM_UP_TOKENS = 32
 
 Backend = Literal["openai", "openai-chat", "sglang-oai", "sglang-oai-chat", "vllm", "vllm-chat"]
 
@@ -51,13 +52,11 @@ def bench_serve(
     max_concurrency: Annotated[int | None, Option(min=1, help="The most requests in flight. Default: all.")] = None,
     request_rate: Annotated[float, Option(help="Requests a second, as a Poisson process.")] = math.inf,
     warmup_requests: Annotated[int, Option(min=0, help="Short requests that are sent first and not measured.")] = 1,
-    timeout: Annotated[float, Option(min=0.001, help="The seconds of silence after which a request fails.")] = 600,
+    timeout: Annotated[float, Option(min=0.001, max=1e6, help="A request fails after this many silent seconds.")] = 600,
     seed: Annotated[int, Option(min=0, help="Of random prompts, arrival times and sampling.")] = 0,
     output_file: Annotated[Path | None, Option(dir_okay=False, writable=True, help="Gets the report as JSON.")] = None,
 ) -> None:
     """Load an OpenAI-compatible server, and report its throughput and latency."""
-    import asyncio
-
     from longstride.bench.client import Client
     from longstride.bench.report import as_text
     from longstride.bench.traffic import Traffic, measure
@@ -82,8 +81,8 @@ def bench_serve(
     prompts, warm_up = _split(pool, num_prompts or min(_USUAL_COUNT, len(pool)), warmup_requests)
 
     client = Client(base_url or (f"[{host}]:{port}" if ":" in host else f"{host}:{port}"), api_key, timeout)
-    traffic = Traffic(prompts, warm_up, fields, max_concurrency, request_rate, seed)
-    report = {"dataset": str(dataset_path or "random")} | asyncio.run(measure(client, model, traffic))
+    traffic = Traffic(prompts, warm_up, min(max_tokens, _WARM_UP_TOKENS), fields, max_concurrency, request_rate, seed)
+    report = {"dataset": str(dataset_path or "random")} | measure(client, model, traffic)
     print(as_text(report))
     if output_file:
         try:
