@@ -99,6 +99,7 @@ def test_a_side_file_or_a_vocabulary_map_that_would_be_misread_is_refused(tmp_pa
         ({"speculative_dflash_block_size": 65}, "from 2 to 64"),
         ({"speculative_algorithm": "EAGLE3"}, "NEXTN, not 'EAGLE3'"),
         ({"speculative_config": "{method: mtp}"}, "not JSON"),
+        ({"speculative_config": {"method": "mtp"}, "speculative_algorithm": "NGRAM"}, "contradicts --speculative-algo"),
         ({"speculative_config": json.dumps({"speculative_token_tree": "[(0,)]"})}, "speculative_token_tree"),
     ],
 )

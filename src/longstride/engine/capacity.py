@@ -97,4 +97,5 @@ def _fit_memory(
 
 
 def size(nbytes: int) -> str:
-    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"
+    power = min(3, max(1, (nbytes.bit_length() - 1) // 10))
+    return f"{nbytes / 1024**power:.1f} {'KMG'[power - 1]}iB"

@@ -48,8 +48,9 @@ class Engine:
         self.scheduler = Scheduler(self.capacity)
         self.speculator: Speculator | None = None
         if drafter:
-            machine = (platform.node(), self.runner.kernels.name, self.runner.kernels.dtype)
-            costs = Costs(repr((machine, config.values, options, drafter.algorithm)))
+            machine = (platform.node(), self.runner.kernels.name, self.runner.kernels.dtype, options.enforce_eager)
+            drafting = (drafter.algorithm, drafter.drafts, str(options.speculative_draft_model_path))
+            costs = Costs(repr((machine, config.values, options.quantization, drafting)))
             self.speculator = Speculator(
                 drafter, Budget(costs, options.speculative_verify == "adaptive"), self.scheduler
             )

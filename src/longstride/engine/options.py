@@ -81,6 +81,8 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         for name, value in read_speculative_config(self.speculative_config).items():
+            if str(getattr(self, name)).upper() not in (str(value).upper(), str(getattr(EngineOptions, name)).upper()):
+                raise LongstrideError(f"--speculative-config contradicts {flag(name)}; give only one of them")
             object.__setattr__(self, name, value)
         object.__setattr__(self, "speculative_algorithm", algorithm_name(self.speculative_algorithm))
         for option in fields(self):

@@ -33,6 +33,8 @@ def read_speculative_config(given: object) -> dict[str, Any]:
     for key in config.keys() - _OPTIONS.keys() - _IGNORED:
         raise LongstrideError(f"--speculative-config has {key}, which is not supported; use {', '.join(_OPTIONS)}")
     options = {_OPTIONS[key]: value for key, value in config.items() if key in _OPTIONS and value is not None}
+    if "speculative_algorithm" in options:
+        options["speculative_algorithm"] = algorithm_name(options["speculative_algorithm"])
     if "speculative_verify" in options:
         options["speculative_verify"] = "adaptive" if options["speculative_verify"] else "fixed"
     return options
