@@ -18,6 +18,15 @@ struct Program {
   std::vector<Call> calls;
 };
 
+struct TeamHandle {
+  std::unique_ptr<Team> team;
+
+  TeamHandle(Size threads, bool crowded) : team(new Team(threads, crowded)) {}
+  ~TeamHandle() {
+    if (team->forked()) (void)team.release();
+  }
+};
+
 // How an argument of type T arrives from Python.
 template <class T>
 using Wire = std::conditional_t<std::is_pointer_v<T>, std::uintptr_t, T>;
@@ -79,10 +88,10 @@ NB_MODULE(_native, module) {
   LONGSTRIDE_OPS(X)
 #undef X
 
-  nb::class_<Team>(module, "Team")
+  nb::class_<TeamHandle>(module, "Team")
       .def(nb::init<Size, bool>())
       .def(
-          "run", [](Team& self, const Program& program) { self.run(program.calls); },
+          "run", [](TeamHandle& self, const Program& program) { self.team->run(program.calls); },
           nb::call_guard<nb::gil_scoped_release>());
 
   nb::set_leak_warnings(false);  // a daemon thread may hold a team while the interpreter exits

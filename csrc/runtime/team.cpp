@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <stdexcept>
+#include <utility>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -12,8 +13,16 @@
 namespace longstride {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
 // Spinning covers the wait at a barrier, and yielding the host's work between two steps.
-constexpr std::chrono::microseconds SPIN{20}, YIELD{2000};
+constexpr auto SPIN = 20us, YIELD = 2000us;
+
+// A yield to another busy program costs a whole time slice, whereas a sleeper is woken ahead of it. So a thread that
+// has lost its core for this long does not yield again for a while.
+constexpr auto LOST_CORE = 500us, NO_YIELD = 100'000us;
+thread_local Clock::time_point yields_resume;
 
 #ifdef __x86_64__
 void relax() { _mm_pause(); }
@@ -37,22 +46,29 @@ struct FloatMode {};
 
 void Signal::advance() {
   value_.fetch_add(1);
-  if (sleepers_.load() > 0) value_.notify_all();
+  if (sleepers_.load() == 0) return;
+  mutex_.lock();  // a sleeper that saw the old value is now waiting
+  mutex_.unlock();
+  advanced_.notify_all();
 }
 
 void Signal::wait_past(std::uint32_t seen, bool spin) {
-  using Clock = std::chrono::steady_clock;
   const auto start = Clock::now();
-  for (auto now = start; now - start < YIELD; now = Clock::now()) {
-    if (spin && now - start < SPIN) {
-      for (int i = 0; i < 32 && value() == seen; ++i) relax();
-    } else {
-      std::this_thread::yield();
+  auto now = start;
+  for (; spin && now - start < SPIN; now = Clock::now()) {
+    for (int i = 0; i < 32; ++i, relax()) {
+      if (value() != seen) return;
     }
-    if (value() != seen) return;
   }
+  while (now - start < YIELD && now >= yields_resume) {
+    if (value() != seen) return;
+    std::this_thread::yield();
+    const auto before = std::exchange(now, Clock::now());
+    if (now - before > LOST_CORE) yields_resume = now + NO_YIELD;
+  }
+  std::unique_lock lock(mutex_);
   sleepers_.fetch_add(1);
-  value_.wait(seen);
+  advanced_.wait(lock, [&] { return value_.load() != seen; });
   sleepers_.fetch_sub(1);
 }
 
@@ -73,13 +89,9 @@ Team::Team(Size threads, bool crowded) : count_(threads), spin_(!crowded), proce
   }
 }
 
-Team::~Team() {
-  if (getpid() == process_) {
-    stop();
-  } else {
-    new std::vector(std::move(threads_));  // a forked child has the handles but not the threads: it can only drop them
-  }
-}
+Team::~Team() { stop(); }
+
+bool Team::forked() const { return getpid() != process_; }
 
 void Team::stop() {
   calls_ = nullptr;
@@ -88,7 +100,7 @@ void Team::stop() {
 }
 
 void Team::run(const std::vector<Call>& calls) {
-  if (getpid() != process_) throw std::runtime_error("the CPU threads do not survive a fork; load the model after it");
+  if (forked()) throw std::runtime_error("the CPU threads do not survive a fork; load the model after it");
   if (calls.empty()) return;
   std::lock_guard lock(turn_);
   calls_ = &calls;

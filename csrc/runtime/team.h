@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <atomic>
+#include <condition_variable>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -25,6 +26,8 @@ class Signal {
 
  private:
   std::atomic<std::uint32_t> value_ = 0, sleepers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable advanced_;  // std::atomic::wait would yield before it sleeps
 };
 
 // Memory that only grows, and loses its contents when it does.
@@ -49,6 +52,9 @@ class Team {
 
   // Runs the calls in order on every thread, of which the caller is the first. Callers take turns.
   void run(const std::vector<Call>& calls);
+
+  // Whether this is a forked child, which has none of the threads: it can neither run the team nor destroy it.
+  bool forked() const;
 
  private:
   friend struct Worker;

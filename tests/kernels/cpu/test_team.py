@@ -2,6 +2,8 @@
 
 import gc
 import os
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -101,6 +103,22 @@ def test_threads_keep_to_the_mask_sleep_when_idle_and_end_with_their_back_end():
     assert chain.gives_the_right_total(chain.step)
     del chain, kernels
     assert soon(lambda: not started & threads())
+
+
+def test_a_forked_child_is_told_that_it_has_no_threads_and_can_exit():
+    code = """
+import os, time, torch
+from longstride.kernels.cpu import CpuKernels
+from longstride.kernels.weights import Format
+kernels = CpuKernels(torch.float32, 2)
+weight = kernels.new_weight(8, 8, Format.FLOAT32)
+time.sleep(0.1)
+if os.fork():
+    os.wait()
+kernels.unpack(weight)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0 and "do not survive a fork" in done.stderr
 
 
 def test_the_callers_subnormal_numbers_survive_a_kernel():
