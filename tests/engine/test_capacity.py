@@ -37,8 +37,8 @@ def test_defaults_are_lowered_with_a_notice_and_fit(caplog):
 
 def test_the_largest_step_is_always_a_tier_and_holds_a_scan_chunk(caplog):
     assert plan(9000, cudagraph_capture_sizes=[12, 6, 6, 900], max_num_batched_tokens=100).tiers == (6, 12, 100)
-    assert plan(9000, chunked_prefill_size=5).step_tokens == 16
-    assert "raised to 16" in caplog.text
+    assert plan(9000, chunked_prefill_size=5, max_num_seqs=4).step_tokens == 16 + 3
+    assert "raised to 19" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -97,15 +97,16 @@ def test_an_abort_at_any_step_frees_everything_and_disturbs_nobody(folder, backe
         assert (engine.scheduler.pages.available, engine.scheduler.slots.available) == (engine.capacity.pages, 2)
 
 
-def test_a_long_prompt_does_not_stall_a_running_answer(folder):
-    engine = new_engine(folder, chunked_prefill_size=80)
+@pytest.mark.parametrize(("size", "expected"), [(80, 10), (16, 38)])
+def test_a_long_prompt_and_a_running_answer_do_not_stall_each_other(folder, size, expected):
+    engine = new_engine(folder, chunked_prefill_size=size)
     engine.submit(talker := engine.new_request(PROMPT, SamplingParams()))
     engine.submit(reader := engine.new_request(random_prompt(600), SamplingParams(max_tokens=1)))
     steps = 0
     while not reader.finished:
         assert engine.step()[0].request is talker
         steps += 1
-    assert 600 / 80 < steps < 12
+    assert abs(steps - expected) <= 1
 
 
 @pytest.mark.parametrize("backend", ["reference", *ISAS[:1], TRITON_ON_CARD])

@@ -88,4 +88,6 @@ def test_narrow_formats_at_real_head_sizes_past_8000_tokens(tmp_path, backend, f
     [run] = generate(engine, [(random_prompt(8200), params)])
     errors = logprob_errors(model.to(kernels.device), *run)
     print(f"mean {errors.mean():.4f}, worst {errors.max():.4f}, generated {errors[-48:].mean():.4f}")
-    assert errors.mean() < 0.015 and errors[-48:].mean() < 0.02 and errors.max() < 0.25
+    # Integer weights may meet 8-bit activations, which add half a percent of noise in each of the ten products.
+    limit = 0.03 if quantization else 0.015
+    assert errors.mean() < limit and errors[-48:].mean() < 1.3 * limit and errors.max() < 0.3

@@ -5,10 +5,14 @@ import random
 import numpy as np
 import pytest
 
+from longstride.engine.scheduler import Batch
+from longstride.engine.speculator import Speculator
+from longstride.kernels.layout import Row
 from longstride.speculation.budget import Budget, Offer
 from longstride.speculation.calibration import Record
 from longstride.speculation.costs import Costs, Load
 from longstride.speculation.drafter import Chain
+from longstride.speculation.ngram import Ngram
 
 DRAFTS = 15
 MACHINES = {  # seconds for (tokens, the keys that they attend to)
@@ -103,3 +107,13 @@ def test_a_record_corrects_a_drafter_that_is_too_sure_or_too_modest():
             record.learn(chain, [int(chance.random() < accuracy)])
             estimates += record.survivals(chain)
         assert np.mean(estimates[200:]) == pytest.approx(accuracy, abs=0.07)
+
+
+def test_a_step_that_only_seems_short_because_the_host_was_late_is_not_believed():
+    budget = Budget(Costs(), adaptive=True)
+    speculator = Speculator(Ngram(3), budget, scheduler=None)
+    for delayed in range(3):
+        for seconds in [6e-3] * (9 + delayed) + [11e-3, 1e-3, 6e-3, 6e-3]:
+            speculator.time(Batch(0, 0, 0, {None: Row(0, 100, 1, 9, 1)}), seconds, overlapped=True)
+            if budget.costs.known:
+                assert budget.costs.estimate(Load(1, 100), np.zeros(1), np.zeros(1))[0] == pytest.approx(6e-3, rel=0.1)

@@ -149,3 +149,12 @@ def test_a_step_thrown_away_in_flight_leaves_no_trace(folder, backend, continues
     expected = [tokens for _, tokens in answers(plain, work)]
     expected[1] = expected[1] if continues else expected[1][:seen]
     assert [[update[1:] for update in updates if update.request is r] for r in requests] == expected
+
+
+def test_pages_that_drafts_took_are_given_back_before_anyone_is_preempted(tmp_path):
+    _, _, options = write_pair(tmp_path, "dflash-early")
+    work = [(random_prompt(n, n), SamplingParams(max_tokens=10, seed=n, logprobs=1)) for n in (20, 30)]
+    engine = new_engine(tmp_path, speculative_verify="fixed", max_total_tokens=96, **options)
+    batches = record_batches(engine)
+    assert answers(engine, work) == answers(new_engine(tmp_path), work)
+    assert sum(len(batch.admitted) for batch in batches) == 2

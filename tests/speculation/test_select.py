@@ -1,14 +1,22 @@
+import dataclasses
 import json
 
 import pytest
 import torch
 
+from benchmarks.shapes import SHAPES
+from longstride.checkpoint.config import Config
+from longstride.checkpoint.loader import Loader
+from longstride.checkpoint.tensors import DummyTensors
 from longstride.engine.options import EngineOptions
 from longstride.errors import LongstrideError
+from longstride.kernels.interface import Mask
 from longstride.kernels.weights import Format
+from longstride.models import qwen3_5
+from tests.backends import ISAS, TRITON, new_kernels
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import new_engine
-from tests.speculation.drafters import BLOCK, TARGET, add_tensors, new_mtp, write_drafter, write_pair
+from tests.speculation.drafters import BLOCK, SLIDING, TARGET, add_tensors, new_mtp, write_drafter, write_pair
 
 
 def chosen(folder, **options):
@@ -37,7 +45,7 @@ def test_auto_takes_the_given_drafter_then_the_mtp_layer_then_ngram(tmp_path):
     assert chosen(
         tmp_path, speculative_config={"method": "dspark", "model": str(drafter)}, speculative_num_steps=3
     ) == ("DSPARK", 3)
-    with pytest.raises(LongstrideError, match=r"NGRAM, and .* is a DSPARK"):
+    with pytest.raises(LongstrideError, match="NGRAM takes no drafter"):
         chosen(tmp_path, speculative_draft_model_path=drafter, speculative_algorithm="NGRAM")
     with pytest.raises(LongstrideError, match="needs a drafter"):
         chosen(tmp_path, speculative_algorithm="DFLASH")
@@ -52,6 +60,39 @@ def test_a_drafter_is_quantised_like_the_target_and_borrows_what_it_only_copies(
     assert drafter.head is engine.model.head and drafter.embedding is engine.model.embedding
     assert drafter.fuse.format is drafter.layers[0].qkv.format is drafter.markov_out.format is Format.INT8
 
+    copies["embed_tokens.weight"].data[BLOCK["mask_token_id"]] += 1  # a drafter may train only its mask
+    add_tensors(tmp_path / "drafter", copies)
+    engine = new_engine(tmp_path, "reference", **options)
+    assert engine.speculator.drafter.embedding is not engine.model.embedding
+
+
+def test_an_mtp_layer_that_cannot_be_used_stops_only_those_who_asked_for_it(tmp_path, caplog):
+    write_pair(tmp_path, "nextn")
+    add_tensors(tmp_path, {"mtp.fc.bias": torch.zeros(64)})
+    engine = new_engine(tmp_path, "reference", speculative_algorithm="auto")
+    assert engine.speculator.drafter.algorithm == "NGRAM" and len(engine.runner.cache.kv) == 1
+    assert "mtp.fc.bias is not used" in caplog.text
+    with pytest.raises(LongstrideError, match=r"mtp\.fc\.bias is not used"):
+        chosen(tmp_path, speculative_algorithm="NEXTN")
+
+
+def test_sliding_layers_default_as_in_qwen3_and_an_unknown_key_is_reported(tmp_path, caplog):
+    _, _, options = write_pair(tmp_path, "dflash-early")
+    sliding = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+    edit_json(tmp_path / "drafter" / "config.json", **sliding, dflash_config=BLOCK | {"novelty": 3})
+    layers = new_engine(tmp_path, "reference", **options).speculator.drafter.layers
+    assert [layer.mask for layer in layers[::2]] == [Mask(causal=False), Mask(causal=True, window=9)]
+    assert "dflash_config.novelty" in caplog.text
+
+
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON])
+def test_verifying_a_block_of_16_at_the_9b_shape_takes_under_32_mb_a_request(backend):
+    kernels = new_kernels(backend, torch.bfloat16)
+    loader = Loader(kernels, DummyTensors(kernels.device), None, dry=True)
+    spec = qwen3_5.build(Config(SHAPES["Qwen3.5-9B"]), loader).cache_spec
+    plain, drafting = spec.slot_bytes(), dataclasses.replace(spec, drafts=15).slot_bytes()
+    assert 0 < drafting - plain < 32e6 < plain
+
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
@@ -60,12 +101,18 @@ def test_a_drafter_is_quantised_like_the_target_and_borrows_what_it_only_copies(
         ({"vocab_size": 151_936}, "vocab_size is 151936 and the target's 203"),
         ({"num_target_layers": 32}, "num_target_layers is 32 and the target's 3"),
         ({"dflash_config": BLOCK | {"target_layer_ids": [1, 3]}}, r"layers \[1, 3\] and the target has 3"),
-        ({"dflash_config": BLOCK | {"target_layer_ids": [1]}}, r"fc.weight is \[64, 128\], not \[64, 64\]"),
+        (
+            {"dflash_config": BLOCK | {"target_layer_ids": [1]}},
+            r"drafter's tensor fc.weight is \[64, 128\]",
+        ),
         ({"dflash_config": BLOCK | {"mask_token_id": 203}}, "mask_token_id is 203 and the target has 203"),
         ({"dflash_config": {"target_layer_ids": [0, 1]}}, "drafter's config.json lacks mask_token_id"),
         ({"dflash_config": BLOCK | {"output_multiplier": 0.5}}, "output_multiplier = 0.5, where Longstride needs 1"),
         ({"dflash_config": BLOCK | {"attention_sink_bias": True}}, "attention_sink_bias = True"),
         ({"dflash_config": BLOCK | {"projector_type": "domino"}}, "projector_type = 'domino'"),
+        ({"dflash_config": BLOCK | {"attention_value_scale": 0.5}}, "attention_value_scale = 0.5"),
+        ({"block_size": 300}, "block_size = 300.*from 2 to 64"),
+        (SLIDING | {"use_sliding_window": False}, "use_sliding_window = False"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping = 30.0"),
         ({"architectures": ["Eagle3DraftModel"]}, "Eagle3DraftModel.*DFlashDraftModel"),
         ({"speculators_model_type": "eagle3"}, "speculators_model_type = 'eagle3'"),
@@ -97,6 +144,8 @@ def test_a_side_file_or_a_vocabulary_map_that_would_be_misread_is_refused(tmp_pa
         ({"speculative_num_steps": 5, "speculative_num_draft_tokens": 8}, "describe no chain"),
         ({"speculative_num_draft_tokens": 1}, "from 2 to 64"),
         ({"speculative_dflash_block_size": 65}, "from 2 to 64"),
+        ({"speculative_num_steps": 64}, "--speculative-num-steps must be below 64"),
+        ({"speculative_config": {"model": {"a": 1}}}, "--speculative-draft-model-path must be a string"),
         ({"speculative_algorithm": "EAGLE3"}, "NEXTN, not 'EAGLE3'"),
         ({"speculative_config": "{method: mtp}"}, "not JSON"),
         ({"speculative_config": {"method": "mtp"}, "speculative_algorithm": "NGRAM"}, "contradicts --speculative-algo"),

@@ -1,7 +1,8 @@
 """A checkpoint's tensors, read a few rows at a time."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -18,7 +19,7 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 TEXT_ONLY, MULTIMODAL = "model.", "model.language_model."
 
 
-class Tensors(Protocol):
+class Tensors(Hashable, Protocol):
     """Names are those of the text-only layout."""
 
     def check(self, wanted: dict[str, Shape], indices: set[str], skipped: tuple[str, ...]) -> None:
@@ -30,9 +31,6 @@ class Tensors(Protocol):
     def shape(self, name: str) -> Shape | None:
         """None unless the tensor is stored."""
 
-    def differ(self, name: str, other: str) -> bool:
-        """Whether both tensors are stored, with different values."""
-
     def read(self, name: str, shape: Shape, start: int, stop: int) -> Tensor: ...
 
 
@@ -40,6 +38,18 @@ def slices(shape: Shape, elements: int = 2**20) -> Iterator[tuple[int, int]]:
     """Ranges of rows of about that many elements."""
     step = max(64, elements // torch.Size(shape[1:]).numel() // 64 * 64)
     return ((start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+
+
+@lru_cache(maxsize=4)  # a model is built twice
+def differ(tensors: Tensors, name: str, other_tensors: Tensors, other: str) -> bool:
+    """Whether both tensors are stored, with different values."""
+    shape, other_shape = tensors.shape(name), other_tensors.shape(other)
+    if shape is None or other_shape is None:
+        return False
+    return shape != other_shape or not all(
+        torch.equal(tensors.read(name, shape, *rows).float(), other_tensors.read(other, shape, *rows).float())
+        for rows in slices(shape)
+    )
 
 
 class _Entry(NamedTuple):
@@ -81,14 +91,6 @@ class StoredTensors:
     def shape(self, name: str) -> Shape | None:
         return self._entries[name].shape if name in self._entries else None
 
-    def differ(self, name: str, other: str) -> bool:
-        if name not in self._entries or other not in self._entries:
-            return False
-        shape = self._entries[name].shape
-        return shape != self._entries[other].shape or not all(
-            torch.equal(self.read(name, shape, *rows), self.read(other, shape, *rows)) for rows in slices(shape)
-        )
-
     def read(self, name: str, shape: Shape, start: int, stop: int) -> Tensor:
         # Pages of a mapped file count as this process's memory until it is unmapped, so each slice maps it anew.
         entry = self._entries[name]
@@ -108,9 +110,6 @@ class DummyTensors:
 
     def shape(self, name: str) -> Shape | None:
         return None
-
-    def differ(self, name: str, other: str) -> bool:
-        return False
 
     def read(self, name: str, shape: Shape, start: int, stop: int) -> Tensor:
         self._generator.manual_seed(zlib.crc32(f"{name} {start}".encode()))

@@ -47,9 +47,9 @@ def plan_capacity(
 
     grid = kernels.scan_chunk if spec.states else 1
     step_tokens = min(options.chunked_prefill_size or kernels.step_tokens, slots * context)
-    if step_tokens < min(grid, slots * context):
-        log.warning("--chunked-prefill-size raised to %d, the scan chunk: a prompt cut finer would change bits", grid)
-        step_tokens = grid
+    if grid > 1 and step_tokens < min(least := grid + slots - 1, slots * context):
+        log.warning("--chunked-prefill-size raised to %d, to hold a scan chunk beside the other requests", least)
+        step_tokens = least
     tiers = _tiers(step_tokens, options.cudagraph_capture_sizes)
     draft_tiers = _tiers(min(slots, max(1, MOST_DRAFTS // (spec.drafts + 1)))) if draft_step else ()
     # Room for every request's next token, and for drafts or a piece of a prompt that is being scored.

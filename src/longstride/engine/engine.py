@@ -112,7 +112,7 @@ class Engine:
                 self.abort(request)
         if self.speculator:
             now = time.perf_counter()
-            self.speculator.time(batch, now - max(flight.began, self._landed))
+            self.speculator.time(batch, now - max(flight.began, self._landed), overlapped=flight.began < self._landed)
             self._landed = now
         return updates
 

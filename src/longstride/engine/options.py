@@ -8,8 +8,7 @@ from typing import Any
 
 from longstride.engine.peer_spellings import algorithm_name, read_speculative_config
 from longstride.errors import LongstrideError
-
-MAX_WIDTH = 64
+from longstride.speculation import MAX_WIDTH
 
 
 def _option(default: Any, help: str, *, aliases: tuple[str, ...] = (), choices: tuple[str, ...] = ()) -> Any:
@@ -96,7 +95,7 @@ class EngineOptions:
             elif option.type is float:
                 valid, wanted = isinstance(value, int | float) and 0 < value <= 1, "above 0 and at most 1"
             elif option.type == str | None:
-                valid, wanted = isinstance(value, str | os.PathLike | dict), "a string"
+                valid, wanted = isinstance(value, str | os.PathLike) or option.name == "speculative_config", "a string"
             elif option.type == int | None:
                 valid, wanted = _positive(value), "a positive integer"
             else:
@@ -116,10 +115,10 @@ class EngineOptions:
                 f"--speculative-num-draft-tokens {width} and --speculative-num-steps {self.drafts} describe no chain, "
                 "whose width is its steps plus one; give only one of them"
             )
-        if self.drafts is not None and not 0 < self.drafts < MAX_WIDTH:
-            raise LongstrideError(
-                f"--speculative-num-draft-tokens must be from 2 to {MAX_WIDTH}, not {self.drafts + 1}"
-            )
+        if width and not 1 < width <= MAX_WIDTH:
+            raise LongstrideError(f"--speculative-num-draft-tokens must be from 2 to {MAX_WIDTH}, not {width}")
+        if self.drafts and self.drafts >= MAX_WIDTH:
+            raise LongstrideError(f"--speculative-num-steps must be below {MAX_WIDTH}, not {self.drafts}")
 
     @property
     def drafts(self) -> int | None:

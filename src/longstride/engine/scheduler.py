@@ -98,8 +98,18 @@ class Scheduler:
     def _grow(self, request: Request, batch: Batch) -> bool:
         """Gives a request pages for all its tokens. False if it had to be preempted itself."""
         while request.slot >= 0 and not self.reserve(request, request.length, batch):
-            self.preempt(self.running[-1])
+            if not self._reclaim():
+                self.preempt(self.running[-1])
         return request.slot >= 0
+
+    def _reclaim(self) -> bool:
+        """Takes back the pages that only drafts had a use for. False if there are none."""
+        before = self.pages.available
+        for request in self.running:
+            if (spare := -self._pages_needed(request, request.length)) > 0:
+                self.pages.give(request.pages[-spare:])
+                del request.pages[-spare:]
+        return self.pages.available > before
 
     def _add_row(self, request: Request, batch: Batch) -> bool:
         """Adds as many of a request's tokens as fit. False if some are left for a later step."""

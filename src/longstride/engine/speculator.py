@@ -28,7 +28,8 @@ class Speculator:
         self.drafter, self.budget = drafter, budget
         self.rounds = self.tokens = 0  # generated rows, and the tokens that came of them
         self._scheduler = scheduler
-        self._plain_run = 0
+        self._plain: list[tuple[float, Load]] = []
+        self._awaited = True  # whether the last cycle timed was
         self._tracks: dict[Request, _Track] = {}
         self._corrections = Record.new_shared()
         self._usual: Floats = np.full(drafter.drafts, 0.7).cumprod()
@@ -72,16 +73,26 @@ class Speculator:
     def forget(self, request: Request) -> None:
         self._tracks.pop(request, None)
 
-    def time(self, batch: Batch, seconds: float) -> None:
-        """Only cycles that do nothing but answer tell what drafts cost. Of a run of plain ones, a few are enough."""
-        self._plain_run = 0 if batch.awaited else self._plain_run + 1
-        if self._plain_run > 2 and self._plain_run % 4 and self.budget.costs.known:
-            return
+    def time(self, batch: Batch, seconds: float, overlapped: bool) -> None:
+        """Only cycles that do nothing but answer tell what drafts cost.
+
+        A step that was launched behind another seems short if the host collected that one late. So such steps count
+        only by the median of three plain ones, which also spares the host most of the learning.
+        """
         rows = batch.rows.values()
-        if all(row.position >= row.prompt_length and row.length == 1 + row.drafts for row in rows):
-            load = Load(len(rows), sum(row.position for row in rows), len(batch.drafted))
-            keys = sum(row.drafts * row.position for row in rows)
-            self.budget.costs.learn(load, sum(row.drafts for row in rows), keys, seconds)
+        if not all(row.position >= row.prompt_length and row.length == 1 + row.drafts for row in rows):
+            return
+        load = Load(len(rows), sum(row.position for row in rows), len(batch.drafted))
+        drafts, keys = sum(row.drafts for row in rows), sum(row.drafts * row.position for row in rows)
+        if not overlapped and (batch.awaited or self._awaited):
+            self.budget.costs.learn(load, drafts, keys, seconds)
+        elif not batch.awaited:
+            self._plain.append((seconds, load))
+            if len(self._plain) == 3:
+                seconds, load = sorted(self._plain)[1]
+                self.budget.costs.learn(load, 0, 0, seconds)
+                self._plain.clear()
+        self._awaited = batch.awaited
 
     def _choose_drafted(self, batch: Batch, sampling: list[Request]) -> None:
         capacity = self._scheduler.capacity

@@ -57,10 +57,9 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
             # A dry run finds a wrong tensor or a lack of memory before any time goes into reading.
             outline = family(config, Loader(kernels, tensors, options.quantization, dry=True))
             target_bytes = outline.build.loader.nbytes
-            drafter, surveys = choice.build(outline)
-            for survey in surveys:
-                survey.check()
-            weights, draft_step = sum(survey.nbytes for survey in surveys), bool(drafter and drafter.has_step)
+            outline.build.loader.check()
+            drafter, drafter_bytes = choice.build(outline)
+            weights, draft_step = target_bytes + drafter_bytes, bool(drafter and drafter.has_step)
             capacity = plan_capacity(options, kernels, outline.cache_spec, outline.max_context, weights, draft_step)
         with _timed(phases, "weights"):
             model = family(config, Loader(kernels, tensors, options.quantization))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from longstride.cache.storage import Cache
+from longstride.checkpoint.tensors import differ
 from longstride.kernels.interface import Kernels
 from longstride.kernels.layout import Layout
 from longstride.models.layers import Builder, FeedForward, Layer, Step
@@ -30,7 +31,8 @@ class Decoder:
         self.depth = config.size("num_hidden_layers")
 
         # Some tied checkpoints store the head again. If that copy differs, it is the head, as in transformers.
-        tied = config.flag("tie_word_embeddings") and not loader.tensors.differ(f"{HEAD}.weight", f"{EMBEDDING}.weight")
+        stored = (loader.tensors, f"{HEAD}.weight", loader.tensors, f"{EMBEDDING}.weight")
+        tied = config.flag("tie_word_embeddings") and not differ(*stored)
         loader.skip(*SKIPPED, *([f"{HEAD}.weight"] if tied else []))
         self.head_name = EMBEDDING if tied else HEAD
         self.embedding = loader.matrix({EMBEDDING: self.vocabulary_size}, build.hidden, head=tied)

@@ -1,5 +1,6 @@
 """Reads the config of a DFlash or DSpark drafter, in any of its published layouts, and checks it against the target."""
 
+import logging
 from typing import Any
 
 from longstride.checkpoint.config import Config
@@ -7,6 +8,8 @@ from longstride.checkpoint.source import Source
 from longstride.errors import LongstrideError
 from longstride.kernels.interface import Mask
 from longstride.models.decoder import Decoder
+
+log = logging.getLogger("longstride")
 
 FILE = "the drafter's config.json"
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -23,6 +26,9 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "input_embedding_scale": (1,),
     "output_multiplier": (1,),
     "logit_scale": (1,),
+    "attention_value_scale": (1,),
+    "shift_label": (False,),
+    "pure_draft_prefix_len": (0,),
     "final_logit_softcapping": (0,),
     "attention_sink_bias": (False,),
     "add_swa_attention_sink_bias": (False,),
@@ -32,6 +38,12 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "is_neox_style": (True,),
     "quantization_config": (),
 }
+
+# The other keys that `dflash_config` may hold. It is the drafter's own, so an unknown one may well change the maths.
+KNOWN = {"block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "sample_from_anchor"}
+KNOWN |= {"causal", "is_causal", "layer_types", "sliding_window", "use_swa", "swa_window_size", "draft_vocab_size"}
+KNOWN |= {"conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k", "markov_rank", "markov_head_type"}
+KNOWN |= {"enable_confidence_head", "confidence_head_with_markov", "confidence_head_alpha", "num_anchors"}
 
 
 def read_block_config(source: Source) -> Config:
@@ -56,6 +68,8 @@ def read_block_config(source: Source) -> Config:
 
     for key, values in NEUTRAL.items():
         config.expect(key, *values)
+    for key in sorted(_nested(top, "dflash_config").keys() - KNOWN - NEUTRAL.keys()):
+        log.warning("%s has the unknown key dflash_config.%s; if it matters, few drafts will be accepted", FILE, key)
     if source.find("mask_embedding.pt"):
         raise LongstrideError(f"{source.name} has a mask_embedding.pt, which is not supported; use another drafter")
     return config
@@ -94,9 +108,13 @@ def read_taps(config: Config, target: Decoder) -> list[int]:
 def read_masks(config: Config) -> list[Mask]:
     """Full layers see the whole block, and sliding ones are causal, unless the config says otherwise."""
     count = config.size("num_hidden_layers")
-    kinds = config.values.get("layer_types", [FULL] * count)
+    slides = config.flag("use_sliding_window") and "sliding_window" in config.values
+    first_sliding = config.values.get("max_window_layers", 28) if slides else count  # as in a Qwen3 config
+    kinds = config.values.get("layer_types", [FULL if i in range(first_sliding) else SLIDING for i in range(count)])
     if not isinstance(kinds, list) or len(kinds) != count or any(kind not in (FULL, SLIDING) for kind in kinds):
         raise config.refuse("layer_types", f"{FULL} or {SLIDING} for each of {count} layers")
+    if SLIDING in kinds and not config.flag("use_swa"):
+        config.expect("use_sliding_window", True)  # where it is false, engines disagree on whether the window holds
     all_slide = config.flag("use_swa") and SLIDING not in kinds
     window_key = "swa_window_size" if "swa_window_size" in config.values else "sliding_window"
     sliding_is_causal = not config.flag("sliding_window_non_causal", "speculators_model_type" in config.values)

@@ -8,6 +8,7 @@ from torch import Tensor
 from longstride.cache.storage import Cache
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.loader import Loader
+from longstride.checkpoint.tensors import differ
 from longstride.errors import LongstrideError
 from longstride.kernels.interface import Formula, Kernels
 from longstride.kernels.layout import Layout
@@ -15,6 +16,7 @@ from longstride.kernels.weights import Weight
 from longstride.models.decoder import EMBEDDING, HEAD, Decoder
 from longstride.models.layers import Attention, Builder, Context, FeedForward, Step
 from longstride.models.rope import read_rope
+from longstride.speculation import MAX_WIDTH
 from longstride.speculation.block_config import check_fit, read_masks, read_taps
 from longstride.speculation.drafter import Drafter, DraftStep, Proposer, propose_sampled
 
@@ -38,8 +40,8 @@ class DFlash(Drafter):
         # Either each row predicts the next position, or each mask predicts its own and the anchor's row is unused.
         unused = 0 if config.flag("sample_from_anchor") else 1
         self.drafts = drafts or config.size("block_size", 16) - unused
-        if self.drafts < 1:
-            raise config.refuse("block_size", "at least 2")
+        if not 0 < self.drafts < MAX_WIDTH:
+            raise config.refuse("block_size", f"from {1 + unused} to {MAX_WIDTH - 1 + unused}")
         self.block = self.drafts + unused
 
         size = build.head_size("head_dim", build.hidden // config.size("num_attention_heads"))
@@ -107,12 +109,9 @@ class DFlash(Drafter):
 
     def _own_or(self, name: str, rows: int, target: Decoder, target_name: str, borrowed: Weight) -> Weight:
         """The target's matrix, unless the drafter stores one that is not just a copy."""
-        loader, shape, first = self.build.loader, (rows, self.build.hidden), min(rows, 64)
-        ours, theirs = (loader.tensors, f"{name}.weight"), (target.build.loader.tensors, f"{target_name}.weight")
-        differs = all(tensors.shape(key) for tensors, key in (ours, theirs)) and not torch.equal(
-            *(tensors.read(key, shape, 0, first).float() for tensors, key in (ours, theirs))
-        )
-        if differs or rows != borrowed.outputs:
+        loader = self.build.loader
+        stored = (loader.tensors, f"{name}.weight", target.build.loader.tensors, f"{target_name}.weight")
+        if rows != borrowed.outputs or differ(*stored):
             return loader.matrix({name: rows}, self.build.hidden, head=name == HEAD)
         loader.skip(f"{name}.weight")
         return borrowed

@@ -1,14 +1,16 @@
 """The multi-token prediction layer inside Qwen3.5 and Qwen3.6 checkpoints."""
 
 from collections.abc import Callable
+from copy import copy
 
 import torch
 from torch import Tensor
 
 from longstride.cache.storage import Cache
+from longstride.checkpoint.loader import Loader
 from longstride.kernels.interface import Formula, Kernels
 from longstride.kernels.layout import Layout
-from longstride.models.decoder import Decoder
+from longstride.models.decoder import HEAD, Decoder
 from longstride.models.layers import Attention, Context, FeedForward, Step
 from longstride.speculation.drafter import Drafter, DraftStep, Proposer, propose_sampled
 
@@ -21,8 +23,10 @@ class NextN(Drafter):
     algorithm = "NEXTN"
     has_step = by_position = True
 
-    def __init__(self, target: Decoder, drafts: int | None) -> None:
-        build, layer = target.build, "mtp.layers.0"
+    def __init__(self, target: Decoder, loader: Loader, drafts: int | None) -> None:
+        build, layer = copy(target.build), "mtp.layers.0"
+        build.loader = loader
+        loader.skip("model.", HEAD, ".rotary_emb.")
         build.config.expect("mtp_num_hidden_layers", 1)
         build.config.expect("mtp_use_dedicated_embeddings", False)
         self.target, self.drafts = target, drafts or 3

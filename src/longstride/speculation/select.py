@@ -1,5 +1,7 @@
 """Chooses and builds the drafter."""
 
+import logging
+
 from longstride.checkpoint.loader import Loader
 from longstride.checkpoint.source import Source
 from longstride.checkpoint.tensors import Tensors, open_tensors
@@ -13,6 +15,8 @@ from longstride.speculation.drafter import Drafter
 from longstride.speculation.dspark import DSpark
 from longstride.speculation.ngram import Ngram
 
+log = logging.getLogger("longstride")
+
 BLOCK_DRAFTERS = {"dflash": DFlash, "dflash2": DFlash2, "dspark": DSpark}
 PATH_FLAG = "--speculative-draft-model-path"
 
@@ -23,38 +27,50 @@ class DrafterChoice:
     def __init__(self, algorithm: str, path: str | None, drafts: int | None, load_format: str) -> None:
         self._algorithm, self._drafts, self._load_format = algorithm, drafts, load_format
         self._tensors: Tensors | None = None
-        self._source = None if path is None or algorithm == "NONE" else Source(path)
-        if self._source is None and algorithm in ("DFLASH", "DSPARK"):
+        if path is None and algorithm in ("DFLASH", "DSPARK"):
             raise LongstrideError(f"--speculative-algorithm {algorithm} needs a drafter; give one with {PATH_FLAG}")
+        if path is not None and algorithm in ("NGRAM", "NEXTN"):
+            raise LongstrideError(f"--speculative-algorithm {algorithm} takes no drafter; leave out {PATH_FLAG}")
+        # The config decides between DFLASH and DSPARK: some DSpark checkpoints are published under DFlash's name.
+        self._source = None if path is None or algorithm == "NONE" else Source(path)
         if self._source is not None:
             self._config = read_block_config(self._source)
-            self._kind = BLOCK_DRAFTERS[self._config.values["kind"]]
-            # A DSpark checkpoint without a Markov head is published under DFlash's name, so either name takes both.
-            if algorithm not in ("auto", "DFLASH", "DSPARK"):
-                raise LongstrideError(
-                    f"--speculative-algorithm is {algorithm}, and {self._source.name} is a {self._kind.algorithm} "
-                    f"drafter; leave out that flag or {PATH_FLAG}"
-                )
 
-    def build(self, target: Decoder) -> tuple[Drafter | None, list[Loader]]:
-        """Loads it as the target was loaded. Also returns the loaders of both."""
+    def build(self, target: Decoder) -> tuple[Drafter | None, int]:
+        """Loads it as the target was loaded, dry or not, and checks its tensors. Also returns the bytes it takes."""
         loader = target.build.loader
-        drafter: Drafter | None = None
-        loaders = [loader]
         if self._source is not None:
             self._tensors = self._tensors or open_tensors(self._source, self._load_format, loader.kernels.device)
-            loaders.append(loader.like(self._tensors))
-            drafter = self._kind(target, self._config, loaders[1], self._drafts)
-        drafter = drafter or self._built_in(target)
+        loader = loader.like(self._tensors or loader.tensors)
+        drafter = self._from_source(target, loader) if self._source else self._built_in(target, loader)
         target.cache_spec.drafts = drafter.drafts if drafter else 0
-        return drafter, loaders
+        return drafter, loader.nbytes if drafter and drafter.has_step else 0
 
-    def _built_in(self, target: Decoder) -> Drafter | None:
-        stored = target.build.loader.tensors.shape(nextn.MARK) is not None
+    def _from_source(self, target: Decoder, loader: Loader) -> Drafter:
+        drafter = BLOCK_DRAFTERS[self._config.values["kind"]](target, self._config, loader, self._drafts)
+        try:
+            loader.check()
+        except LongstrideError as error:
+            raise LongstrideError(f"the drafter's {error}") from None
+        return drafter
+
+    def _built_in(self, target: Decoder, loader: Loader) -> Drafter | None:
+        stored = loader.tensors.shape(nextn.MARK) is not None
         if self._algorithm == "NONE":
             return None
         if self._algorithm == "NGRAM" or (self._algorithm == "auto" and not stored):
             return Ngram(self._drafts)
         if not stored and self._load_format != "dummy":
             raise LongstrideError(f"this checkpoint has no MTP layer ({nextn.MARK}); use --speculative-algorithm auto")
-        return nextn.NextN(target, self._drafts)
+        layers = len(target.cache_spec.kv)
+        try:
+            drafter = nextn.NextN(target, loader, self._drafts)
+            loader.check()
+        except LongstrideError as error:
+            if self._algorithm != "auto":
+                raise
+            log.warning("drafting with NGRAM, since the MTP layer cannot be used: %s", str(error).partition(";")[0])
+            del target.cache_spec.kv[layers:]
+            self._algorithm = "NGRAM"
+            return Ngram(self._drafts)
+        return drafter

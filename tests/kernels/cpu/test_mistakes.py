@@ -38,7 +38,7 @@ MISTAKES = {
     "ragged groups": lambda b: b.kernels.new_weight(8, 40, Format.INT4),
     "rows past the end": lambda b: b.kernels.pack(b.weight, 5, b.x.to(torch.int8), torch.ones(4, 1).half()),
     "no scales": lambda b: b.kernels.pack(b.weight, 0, b.x.to(torch.int8)),
-    "token id": lambda b: b.kernels.embed(b.weight, b.layout),
+    "token id": lambda b: b.kernels.embed(b.weight, b.layout.token_id, b.layout.live_tokens),
     "slot": lambda b: b.stage.layout([Row(2, 0, 1, 1, 0)]),
     "past the context": lambda b: b.stage.layout([Row(0, 60, 5, 1, 0)]),
     "past the tier": lambda b: b.stage.layout([Row(0, 0, 5, 9, 0)], tier=4),
@@ -55,7 +55,7 @@ MISTAKES = {
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_is_an_exception(mistake):
     bench = Bench()
-    with pytest.raises(ValueError, match=r"CPU kernels need|outside|do not fit|more live rows"):
+    with pytest.raises(ValueError, match=r"CPU kernels need|outside|do not fit|than are live"):
         MISTAKES[mistake](bench)
     x = torch.randn(3, 32)
     assert_near(product(bench.kernels, x, bench.weight), x.double() @ bench.exact.T, 2e-2)
