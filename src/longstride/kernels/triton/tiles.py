@@ -1,4 +1,4 @@
-"""The table of tiles for matrix products, measured inside whole steps on Hopper cards.
+"""The table of tiles for matrix products. Those for few rows were measured inside whole steps on an H200.
 
 Only `splits` affects a result's bits, and it never depends on the number of rows.
 """
@@ -34,7 +34,6 @@ _FLOAT: _Table = [
     (_ANY, Tile(256, 128, 64, 8, 4, bulk=True), Tile(256, 128, 64, 8, 4, bulk=True)),
 ]
 _INTEGER: _Table = [
-    (8, Tile(8, 64, 256, 4, 4, spread=True), Tile(8, 64, 256, 4, 4, spread=True)),
     (16, Tile(16, 64, 256, 4, 4, spread=True), Tile(16, 64, 256, 4, 4, spread=True)),
     (128, Tile(64, 64, 128, 4, 4, spread=True), Tile(64, 64, 128, 4, 4, spread=True)),
     (_ANY, Tile(128, 128, 64, 8, 4), Tile(128, 128, 64, 8, 4)),
