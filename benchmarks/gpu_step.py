@@ -78,7 +78,13 @@ def time_engine(folder, format, steps):
     os.environ["TRITON_CACHE_DIR"] = os.path.join(folder, "compiled")
     logging.basicConfig(level="INFO", format="%(message)s")
     quantization = None if format == "bfloat16" else format
-    options = EngineOptions(device="cuda", load_format="dummy", quantization=quantization, context_length=2 * PREFILL)
+    options = EngineOptions(
+        device="cuda",
+        load_format="dummy",
+        quantization=quantization,
+        context_length=2 * PREFILL,
+        speculative_algorithm="NONE",
+    )
     began = time.perf_counter()
     engine = Engine(Source(folder), options)
     start = time.perf_counter() - began

@@ -15,6 +15,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` also runs where neither the C++ nor the HTTP stack is installed."""
+    no_gpu_tests = {"bench", "checkpoint", "cli", "cpu", "server", "text", "test_install.py", "test_llm.py"}
+    return True if config.option.markexpr == "gpu" and collection_path.name in no_gpu_tests else None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("card") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
