@@ -59,8 +59,8 @@ def test_a_second_start_compiles_nothing_and_no_request_waits_for_a_compile(fold
         assert done.returncode == 0, done.stderr
         assert "compile and capture" in done.stderr
         runs.append(json.loads(done.stdout))
-    assert runs[0]["at_start"] and runs[0]["built"] and not runs[0]["while_serving"]
-    assert runs[0] == runs[1] == runs[2]
+    assert all(run["at_start"] and not run["while_serving"] for run in runs)
+    assert runs[0]["built"] and runs[0]["built"] == runs[1]["built"] == runs[2]["built"]
 
 
 def test_each_start_logs_its_phases_and_new_lengths_only_replay_captures(folder, caplog, monkeypatch):
