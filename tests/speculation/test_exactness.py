@@ -1,5 +1,7 @@
 """Speculation changes no bit of an answer."""
 
+import math
+
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -76,14 +78,15 @@ def test_any_drafter_on_any_traffic(tmp_path, backend, name, quantization):
 def test_256_greedy_tokens_with_a_perfect_a_useless_and_a_real_drafter(folder, backend, drafts, eager):
     work = [(random_prompt(9), SamplingParams(max_tokens=256, temperature=0, logprobs=2))]
     plain = new_engine(folder, backend)
-    expected, lengths = answers(plain, work), {}
+    expected, rounds = answers(plain, work), {}
     for accuracy in (1, 0, None):
-        engine = new_engine(folder, backend, speculative_num_steps=drafts, enforce_eager=eager, **FIXED)
+        engine = new_engine(folder, backend, in_flight=2, speculative_num_steps=drafts, enforce_eager=eager, **FIXED)
         if accuracy is not None:
             steer(engine, truths_of(plain, work), accuracy)
         assert answers(engine, work) == expected
-        lengths[accuracy] = engine.speculator.tokens / engine.speculator.rounds
-    assert lengths[0] == 1 < lengths[None] < lengths[1] > 0.9 * (drafts + 1)
+        rounds[accuracy] = engine.speculator.rounds
+    assert rounds[1] < rounds[None] < rounds[0] == 255
+    assert rounds[1] == 2 + math.ceil(253 / (drafts + 1))  # two steps were launched before the first draft was known
 
 
 @pytest.mark.parametrize("backend", [TRITON])
@@ -99,7 +102,7 @@ def test_a_partly_right_drafter_agrees_with_transformers_even_without_a_card(tmp
 
 @backends
 def test_a_stop_inside_an_accepted_block_against_the_limit(folder, backend):
-    engine = new_engine(folder, backend, speculative_num_draft_tokens=6, **FIXED)
+    engine = new_engine(folder, backend, in_flight=1, speculative_num_draft_tokens=6, **FIXED)
     prompt, sampled = random_prompt(7), {"seed": 0, "temperature": 3}
     [truth] = truths_of(engine, [(prompt, SamplingParams(max_tokens=12, **sampled))])
     answer = truth[7:]

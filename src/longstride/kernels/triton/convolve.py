@@ -20,7 +20,7 @@ def convolve(card: Card, x: Tensor, taps: Tensor, state: Tensor, layout: Layout)
     card.launch(
         _convolve, (programs, blocks),
         x, x.stride(0), taps, state, state.stride(0), out, out.stride(0), layout.plan.stretches,
-        channels, block, card.size(2, interpreted=STRETCH.value),
+        channels, block, card.size(4, interpreted=STRETCH.value),
     )  # fmt: skip
     return out
 

@@ -49,10 +49,11 @@ class Card:
         return interpreted if INTERPRETED else size
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        options.setdefault("enable_fp_fusion", True)
         if self.capability >= 9:
             options["launch_pdl"] = True  # see `primitives.begin`
         with np.errstate(all="ignore") if INTERPRETED else nullcontext():  # padding may hold anything
-            kernel.run(*arguments, grid=grid, warmup=self._compiling, enable_fp_fusion=True, **options)
+            kernel.run(*arguments, grid=grid, warmup=self._compiling, **options)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:

@@ -21,11 +21,15 @@ def recur(
     """`scanned` is the scan's result. Finishing it here spares every step a launch."""
     out = z.new_empty(layout.max_tokens, shape.heads * shape.value_size)
     values = triton.next_power_of_2(shape.value_size)
+    # Where a thread holds one inexact product of a sum, fusing it into the exchange with its neighbour gives the two
+    # different bits. A draft's note keeps only one thread's update, so folding it in would not repeat the step.
+    fuse = shape.keys >= 128 and values >= 128 and z.element_size() == 2
     card.launch(
         _recur, card.grid(max(layout.max_rows, layout.max_tokens // chunk) * shape.heads, 16),
         x, state, state.stride(0), held, held.shape[1], scanned, (by_head(z), norm.weight, norm.eps, out),
         layout.plan.generated_rows, layout.plan.prompt_chunks, *shape, values, chunk, min(chunk, 32),
-        num_warps=8 if shape.keys * values >= 8192 else 4, num_stages=1,
+        num_warps=8 if shape.keys * values > 16384 else 4, num_stages=1,
+        enable_fp_fusion=fuse,
     )  # fmt: skip
     return out
 
