@@ -53,16 +53,20 @@ def test_float32_on_a_hybrid_even_without_a_card(tmp_path, backend):
     assert worst_error(tmp_path, backend, "qwen3.5-ratio-2-one-kv-sharded") < 2e-3
 
 
-@pytest.mark.hub
-@pytest.mark.parametrize("backend", ISAS[:1])
-def test_float32_on_real_weights(backend):
+def worst_error_on_real_weights(backend):
     engine = new_engine(SMOLLM, backend, dtype="float32")
     folder = Source(SMOLLM).require("tokenizer.json").parent
     text = "The lighthouse keeper counted 1,204 steps.\n\ndef climb(steps):\n    return sum(range(steps))\n" * 6
     prompt = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json")).encode(text)
     [run] = generate(engine, [(prompt, SCORED)])
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    assert logprob_errors(model, *run).max() < 2e-3
+    return logprob_errors(model, *run).max()
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("backend", ISAS[:1])
+def test_float32_on_real_weights(backend):
+    assert worst_error_on_real_weights(backend) < 2e-3
 
 
 REAL_HEADS = {
@@ -71,13 +75,11 @@ REAL_HEADS = {
 }
 
 
-@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
-@pytest.mark.parametrize("family", REAL_HEADS)
-@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
-def test_narrow_formats_at_real_head_sizes_past_8000_tokens(tmp_path, backend, family, quantization):
+def long_errors(folder, backend, family, quantization):
+    """Over 8,200 prompt tokens and 24 generated ones, two log-probabilities each, on the same dequantised weights."""
     shape = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 8400}
-    model = write_checkpoint(tmp_path, family, dtype=torch.bfloat16, **shape, **REAL_HEADS[family])
-    engine = new_engine(tmp_path, backend, quantization=quantization)
+    model = write_checkpoint(folder, family, dtype=torch.bfloat16, **shape, **REAL_HEADS[family])
+    engine = new_engine(folder, backend, quantization=quantization)
     kernels = engine.runner.kernels
     for name, tensor in model.named_parameters():
         if quantization and tensor.dim() == 2:
@@ -86,8 +88,14 @@ def test_narrow_formats_at_real_head_sizes_past_8000_tokens(tmp_path, backend, f
 
     params = SamplingParams(max_tokens=24, seed=0, logprobs=1, prompt_logprobs=1)
     [run] = generate(engine, [(random_prompt(8200), params)])
-    errors = logprob_errors(model.to(kernels.device), *run)
-    print(f"mean {errors.mean():.4f}, worst {errors.max():.4f}, generated {errors[-48:].mean():.4f}")
+    return logprob_errors(model.to(kernels.device), *run)
+
+
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+@pytest.mark.parametrize("family", REAL_HEADS)
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_narrow_formats_at_real_head_sizes_past_8000_tokens(tmp_path, backend, family, quantization):
+    errors = long_errors(tmp_path, backend, family, quantization)
     # Integer weights may meet 8-bit activations, which add half a percent of noise in each of the ten products.
     limit = 0.03 if quantization else 0.015
     assert errors.mean() < limit and errors[-48:].mean() < 1.3 * limit and errors.max() < 0.3
