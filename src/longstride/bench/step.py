@@ -108,7 +108,7 @@ def _check_room(engine: Engine, requests: int, prompt: int, answer: int) -> None
     if tokens > capacity.context or requests * -(-tokens // capacity.page_size) > capacity.pages:
         raise LongstrideError(
             f"{requests} requests of {tokens} tokens do not fit a context of {capacity.context} and a KV cache of "
-            f"{capacity.pages * capacity.page_size}; lower --context or --prefill"
+            f"{capacity.cache_tokens}; lower --context or --prefill"
         )
 
 

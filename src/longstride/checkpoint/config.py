@@ -37,6 +37,13 @@ class Config:
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self.values.get(key, default))
 
+    def layer_types(self, default: list[str], *supported: str) -> list[str]:
+        """One kind for each layer, of which there are as many as in `default`."""
+        kinds = self.values.get("layer_types", default)
+        if not isinstance(kinds, list) or len(kinds) != len(default) or any(kind not in supported for kind in kinds):
+            raise self.refuse("layer_types", f"{' or '.join(supported)} for each of {len(default)} layers")
+        return kinds
+
     def expect(self, key: str, *supported: object) -> None:
         """Refuses a setting that would change the maths in a way that is not implemented."""
         if key in self.values and self.values[key] not in supported:

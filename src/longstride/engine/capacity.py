@@ -27,6 +27,10 @@ class Capacity:
     tiers: tuple[int, ...]
     draft_tiers: tuple[int, ...]  # the request counts for which the drafter's step is captured
 
+    @property
+    def cache_tokens(self) -> int:
+        return self.pages * self.page_size
+
 
 def plan_capacity(
     options: EngineOptions, kernels: Kernels, spec: CacheSpec, max_context: int, weights: int, draft_step: bool = False

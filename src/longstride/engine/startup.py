@@ -74,7 +74,7 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
         size(weights),
         options.quantization or str(dtype).removeprefix("torch."),
         capacity.context,
-        capacity.pages * capacity.page_size,
+        capacity.cache_tokens,
         capacity.slots,
     )
     if drafter:

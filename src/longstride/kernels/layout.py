@@ -57,9 +57,7 @@ class Layout:
         self.max_rows = min(max_tokens, sequences.slots)
         self.max_outputs = min(max_tokens, max_outputs)
 
-        self.rows = buffer(len(Row._fields), self.max_rows)
-        self.row_slot, self.row_position, self.row_length, self.row_prompt_length = self.rows[:4]
-        self.row_outputs, self.row_drafts, self.row_accepted = self.rows[4:]
+        self.rows = buffer(len(Row._fields), self.max_rows)  # one line for each field of `Row`
 
         self.live_rows, self.live_tokens, self.live_outputs = buffer(1), buffer(1), buffer(1)
         self.row_start = buffer(self.max_rows)  # padding: the number of live tokens

@@ -14,9 +14,7 @@ def build(config: Config, loader: Loader) -> Decoder:
     builder = Builder(config, loader, norm_offset=1)
     size = builder.head_size("head_dim", 256)
     count, interval = config.size("num_hidden_layers"), config.size("full_attention_interval", 4)
-    kinds = config.values.get("layer_types", [LINEAR if (i + 1) % interval else FULL for i in range(count)])
-    if not isinstance(kinds, list) or len(kinds) != count or any(kind not in (LINEAR, FULL) for kind in kinds):
-        raise config.refuse("layer_types", f"{LINEAR} or {FULL} for each of {count} layers")
+    kinds = config.layer_types([LINEAR if (i + 1) % interval else FULL for i in range(count)], LINEAR, FULL)
 
     def mixer(index: int, name: str) -> Layer:
         if kinds[index] == LINEAR:

@@ -73,7 +73,7 @@ def _server_info(engine: Engine) -> Json:
         if rounds:
             state["avg_spec_accept_length"] = tokens / rounds
     return {
-        "max_total_num_tokens": engine.capacity.pages * engine.capacity.page_size,
+        "max_total_num_tokens": engine.capacity.cache_tokens,
         "context_length": engine.context_length,
         "speculative_algorithm": speculator.drafter.algorithm if speculator else None,
         "internal_states": [state],

@@ -110,9 +110,7 @@ def read_masks(config: Config) -> list[Mask]:
     count = config.size("num_hidden_layers")
     slides = config.flag("use_sliding_window") and "sliding_window" in config.values
     first_sliding = config.values.get("max_window_layers", 28) if slides else count  # as in a Qwen3 config
-    kinds = config.values.get("layer_types", [FULL if i in range(first_sliding) else SLIDING for i in range(count)])
-    if not isinstance(kinds, list) or len(kinds) != count or any(kind not in (FULL, SLIDING) for kind in kinds):
-        raise config.refuse("layer_types", f"{FULL} or {SLIDING} for each of {count} layers")
+    kinds = config.layer_types([FULL if i in range(first_sliding) else SLIDING for i in range(count)], FULL, SLIDING)
     if SLIDING in kinds and not config.flag("use_swa"):
         config.expect("use_sliding_window", True)  # where it is false, engines disagree on whether the window holds
     all_slide = config.flag("use_swa") and SLIDING not in kinds

@@ -53,9 +53,10 @@ class ReferenceKernels(Kernels):
         return KVCache(keys, torch.empty_like(keys), heads)
 
     def locate(self, layout: Layout) -> None:
-        layout.row_start[:] = layout.row_length.cumsum(0) - layout.row_length
-        layout.live_rows[0] = (layout.row_length > 0).sum()
-        layout.live_tokens[0] = layout.row_length.sum()
+        lengths = layout.rows[Row._fields.index("length")]
+        layout.row_start[:] = lengths.cumsum(0) - lengths
+        layout.live_rows[0] = (lengths > 0).sum()
+        layout.live_tokens[0] = lengths.sum()
         for buffer in (layout.token_row, layout.token_cell, layout.output_token):
             buffer.fill_(-1)
         layout.token_position.zero_()
@@ -186,7 +187,7 @@ class ReferenceKernels(Kernels):
         sample(logits, settings, samples, layout)
 
     def accept(self, samples: Tensor, layout: Layout) -> None:
-        choices = samples[: int(layout.live_outputs), 0].split_with_sizes(layout.row_outputs.tolist())
+        choices = samples[: int(layout.live_outputs), 0].split_with_sizes([row.outputs for row, _ in _rows(layout)])
         for (row, span), chosen in zip(_rows(layout), choices, strict=False):
             tokens, end = layout.sequences.tokens[row.slot], row.position + row.length
             if row.outputs and end >= row.prompt_length:

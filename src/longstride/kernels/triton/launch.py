@@ -1,6 +1,5 @@
 """The card's limits, and the one way in which kernels are launched."""
 
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 import triton
 
+from longstride.kernels.cpu.cores import allowed_cpus
 from longstride.kernels.triton.primitives import INTERPRETED
 
 
@@ -60,7 +60,7 @@ class Card:
         """Inside it nothing runs: the kernels that would are compiled, side by side."""
         self._compiling = True
         try:
-            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, triton.AsyncCompileMode(pool):
+            with ThreadPoolExecutor(allowed_cpus()) as pool, triton.AsyncCompileMode(pool):
                 yield
         finally:
             self._compiling = False
