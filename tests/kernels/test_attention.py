@@ -9,8 +9,8 @@ from tests.kernels.harness import DTYPES, Stage, assert_near, dtype_name, rows_o
 
 
 class Attention:
-    def __init__(self, kernels, heads, kv_heads, size, turned, qwen, slots=4, context=256, mask=CAUSAL):
-        self.mask = mask
+    def __init__(self, kernels, heads, kv_heads, size, turned, qwen, slots=4, context=256, mask=CAUSAL, fp8=None):
+        self.mask, self.fp8 = mask, fp8
         self.stage = stage = Stage(kernels, slots, context)
         self.inputs = [stage.random(slots, context, count, size) for count in (heads, kv_heads, kv_heads, heads)]
         self.frequencies = 1e4 ** -(torch.arange(0, turned, 2) / turned)
@@ -19,9 +19,9 @@ class Attention:
     def run(self, steps, tier=None):
         kernels = self.stage.kernels
         kv_heads, size = self.inputs[1].shape[2:]
-        self.cache = cache = kernels.new_kv_cache(self.stage.pages, kv_heads, size)
-        cache.keys.fill_(torch.nan)
-        cache.values.fill_(torch.nan)
+        self.cache = cache = kernels.new_kv_cache(self.stage.pages, kv_heads, size, self.fp8)
+        for part in (cache.keys, cache.values):
+            part.view(torch.uint8).fill_(255)  # NaN in every type
         norms = self.scales and tuple(Norm(scale.to(kernels.device), 1e-6) for scale in self.scales)
 
         def operation(layout, q, k, v, gate):
@@ -41,6 +41,11 @@ class Attention:
         for x in (q, k):
             turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * turn
             x[..., : 2 * half] = torch.cat([turned.real, turned.imag], dim=-1)
+        if self.fp8:
+            k, v = (
+                (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).double() * scale
+                for x, scale in zip((k, v), self.fp8, strict=True)
+            )
         result = F.scaled_dot_product_attention(
             q[None], k[None], v[None], visible, is_causal=visible is None, enable_gqa=True
         )[0]
@@ -100,6 +105,31 @@ def test_windows_and_rows_that_see_both_ways(backend, mask):
 def test_masks_where_keys_are_split(backend, mask):
     attention = Attention(shared_kernels(backend, torch.bfloat16), 8, 2, 128, 128, True, 1, 1100, mask)
     check_mask(attention, [[row] for row in rows_of(0, 1015, [1015, 1016, 1032, 1039])])
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize(
+    ("dtype", "shape", "scales"),
+    [
+        (torch.float32, (3, 1, 48, 16, False), (1.0, 1.0)),
+        (torch.bfloat16, (4, 1, 256, 64, True), (0.37, 0.005)),  # the largest values are clamped
+        (torch.float16, (6, 2, 64, 64, False), (0.02, 40.0)),  # many are subnormal
+    ],
+    ids=dtype_name,
+)
+def test_an_8_bit_cache_holds_scaled_e4m3(backend, dtype, shape, scales):
+    attention = Attention(shared_kernels(backend, dtype), *shape, fp8=scales)
+    for slot, result in attention.run(MIXED).items():
+        assert_near(result, attention.expected(slot, len(result)), dtype)
+    assert attention.cache.keys.element_size() == attention.cache.values.element_size() == 1
+
+
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+def test_an_8_bit_cache_keeps_its_bits_however_a_request_is_cut(backend):
+    attention = Attention(shared_kernels(backend, torch.bfloat16), 8, 1, 256, 64, True, 1, 1100, fp8=(0.5, 2.0))
+    alone = attention.run([[row] for row in rows_of(0, 1015, [1015, *range(1016, 1036)])])[0]
+    cut = rows_of(0, 1015, [1, 333, 512, 1014, 1015, 1018, 1034, 1035])
+    assert same_bits(attention.run([[row] for row in cut], tier=512)[0], alone)
 
 
 def check_mask(attention, steps):

@@ -7,29 +7,13 @@ from longstride.kernels.layout import Row
 from longstride.kernels.weights import Format, dequantize, quantize
 from tests.backends import ALL, NATIVE, shared_kernels
 from tests.kernels.harness import Stage, assert_near, same_bits
+from tests.kernels.matrices import KINDS, as_multiplied, random_weight
 
-formats = pytest.mark.parametrize("format", Format, ids=lambda format: format.value)
+kinds = pytest.mark.parametrize("kind", KINDS, ids=str)
 
 
 def kernels_for(backend, format):
     return shared_kernels(backend, torch.bfloat16 if format.quantized else format.dtype)
-
-
-def random_weight(kernels, outputs, inputs, format, gated=False):
-    """A weight, packed in uneven slices out of order, and its exact values."""
-    weight = kernels.new_weight(outputs, inputs, format, gated)
-    if format.quantized:
-        limit = 2 ** (format.bits - 1)
-        values = torch.randint(max(-limit, -127), limit, (outputs, inputs), dtype=torch.int8)
-        scales = (torch.randn(outputs, inputs // 32) / limit / inputs**0.5).half()
-        exact = values.double() * scales.double().repeat_interleave(32, dim=1)
-    else:
-        values, scales = (torch.randn(outputs, inputs) / inputs**0.5).to(format.dtype), None
-        exact = values.double()
-    for part in (slice(outputs // 3, outputs), slice(0, outputs // 3)):
-        on_device = [x[part].to(kernels.device) for x in (values, scales) if x is not None]
-        kernels.pack(weight, part.start, *on_device)
-    return weight, exact
 
 
 def product(kernels, x, weight, padding=2, **options):
@@ -40,51 +24,67 @@ def product(kernels, x, weight, padding=2, **options):
 
 
 @pytest.mark.parametrize("backend", ALL)
-@formats
+@kinds
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 200, 96), (5, 7, 32), (70, 83, 544)])
-def test_product_matches_numpy(backend, format, rows, outputs, inputs):
-    kernels = kernels_for(backend, format)
-    weight, exact = random_weight(kernels, outputs, inputs if format.quantized else inputs + 3, format)
+def test_product_matches_numpy(backend, kind, rows, outputs, inputs):
+    kernels = kernels_for(backend, kind.format)
+    inputs += -inputs % max(32, kind.group) if kind.format.quantized else 3
+    weight, exact = random_weight(kernels, outputs, inputs, kind.format, group=kind.group)
     x = torch.randn(rows, weight.inputs).to(kernels.dtype)
-    expected = torch.from_numpy(np.einsum("mk,nk->mn", x.double().numpy(), exact.numpy()))
+    expected = torch.from_numpy(np.einsum("mk,nk->mn", as_multiplied(x, weight).numpy(), exact.numpy()))
     assert torch.equal(kernels.unpack(weight).cpu(), exact.float())
     assert_near(product(kernels, x.float(), weight), expected, kernels.dtype)
 
 
 @pytest.mark.parametrize("backend", ALL)
-@formats
+@kinds
 @pytest.mark.parametrize("rows", [1, 19])
-def test_fused_norm_gate_bias_and_residual(backend, format, rows):
-    kernels = kernels_for(backend, format)
-    x, scale, bias, stream = torch.randn(rows, 64) * 300, torch.randn(64), torch.randn(64), torch.randn(rows + 2, 64)
+def test_fused_norm_gate_bias_gain_and_residual(backend, kind, rows):
+    kernels = kernels_for(backend, kind.format)
+    x, scale, stream = torch.randn(rows, 128) * 300, torch.randn(128), torch.randn(rows + 2, 64)
     norm = Norm(scale.to(kernels.device), 1e-5)
-    normed = torch.nn.functional.rms_norm(x, (64,), scale, 1e-5).double()
+    normed = torch.nn.functional.rms_norm(x, (128,), scale, 1e-5).to(kernels.activations)
 
-    weight, exact = random_weight(kernels, 2 * 44, 64, format, gated=True)
+    weight, exact = random_weight(kernels, 2 * 44, 128, kind.format, True, kind.group)
     assert torch.equal(kernels.unpack(weight).cpu(), exact.float())
-    gated = torch.nn.functional.silu(normed @ exact[:44].T) * (normed @ exact[44:].T)
-    assert_near(product(kernels, x, weight, norm=norm), gated, 4e-2 if format.quantized else kernels.dtype)
+    weight.bias, seen = torch.randn(88, device=kernels.device), as_multiplied(normed, weight)
+    gate, up = (seen @ exact.T + weight.bias.cpu()).chunk(2, 1)
+    tolerance = 4e-2 if kind.format.quantized else kernels.dtype
+    assert_near(product(kernels, x, weight, norm=norm), torch.nn.functional.silu(gate) * up, tolerance)
 
-    weight, exact = random_weight(kernels, 64, 64, format)
+    weight, exact = random_weight(kernels, 64, 128, kind.format, group=kind.group)
     logits = product(kernels, x, weight, norm=norm, logits=True)
     assert logits.dtype == torch.float32
-    assert_near(logits, normed @ exact.T, kernels.dtype)
+    assert_near(logits, seen @ exact.T, kernels.dtype)
 
-    weight.bias = bias.to(kernels.device)
+    weight.bias, weight.gain = torch.randn(64, device=kernels.device), 0.22
     total = stream.repeat(1, 2).to(kernels.device)[:, 64:]
     assert torch.equal(product(kernels, normed.float(), weight, add_to=total), total[:rows].cpu())
-    assert_near(total[:rows], stream[:rows] + normed @ exact.T + bias, kernels.dtype)
+    assert_near(total[:rows].cpu() - stream[:rows], 0.22 * (seen @ exact.T + weight.bias.cpu()), kernels.dtype)
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("rows", [1, 19])
+def test_columns_stored_in_another_order(backend, rows):
+    kernels = kernels_for(backend, Format.INT4_ZEROS)
+    weight, stored = random_weight(kernels, 40, 256, Format.INT4_ZEROS, group=128)
+    order, x, scale = torch.randperm(256), torch.randn(rows, 256).bfloat16().float(), torch.randn(256)
+    weight.order, exact = order[None].int().to(kernels.device), stored[:, order.argsort()]
+    assert_near(product(kernels, x, weight), x.double() @ exact.T, kernels.dtype)
+    normed = torch.nn.functional.rms_norm(x, (256,), scale, 1e-5).double()
+    assert_near(product(kernels, x, weight, norm=Norm(scale.to(kernels.device), 1e-5)), normed @ exact.T, kernels.dtype)
 
 
 @pytest.mark.parametrize("backend", NATIVE)
-@formats
-def test_a_row_keeps_its_bits_in_any_batch(backend, format):
-    kernels = kernels_for(backend, format)
+@kinds
+def test_a_row_keeps_its_bits_in_any_batch(backend, kind):
+    kernels = kernels_for(backend, kind.format)
     if backend == "triton" and kernels.device.type == "cpu":
         pytest.skip("the interpreter's products are NumPy's, whose sums depend on the tile")
-    weight, _ = random_weight(kernels, 2 * 200, 1184, format, gated=True)
-    norm = Norm(torch.randn(1184, device=kernels.device), 1e-6)
-    x = torch.randn(2050, 1184)
+    inputs = 1184 if kind.group <= 32 else 1152
+    weight, _ = random_weight(kernels, 2 * 200, inputs, kind.format, True, kind.group)
+    norm = Norm(torch.randn(inputs, device=kernels.device), 1e-6)
+    x = torch.randn(2050, inputs)
     whole = product(kernels, x, weight, norm=norm)
     for start, rows, padding in [
         (0, 1, 0),
@@ -100,13 +100,14 @@ def test_a_row_keeps_its_bits_in_any_batch(backend, format):
 
 
 @pytest.mark.parametrize("backend", ALL)
-@formats
-def test_embedding_reads_the_packed_rows(backend, format):
-    stage = Stage(kernels_for(backend, format), vocabulary=77)
-    table, exact = random_weight(stage.kernels, 77, 96, format)
+@kinds
+def test_embedding_reads_the_packed_rows(backend, kind):
+    stage = Stage(kernels_for(backend, kind.format), vocabulary=77)
+    table, exact = random_weight(stage.kernels, 77, 96 if kind.group <= 32 else 384, kind.format, group=kind.group)
+    table.gain = 12.0
     layout = stage.layout([Row(1, 4, 30, 50, 0)])
     stream = stage.kernels.embed(table, layout.token_id, layout.live_tokens)
-    assert torch.equal(stream[:30].cpu(), exact.float()[stage.sequences.tokens[1, 4:34].cpu()])
+    assert torch.equal(stream[:30].cpu(), 12 * exact.float()[stage.sequences.tokens[1, 4:34].cpu()])
 
 
 @pytest.mark.parametrize("backend", ALL)
@@ -127,3 +128,13 @@ def test_quantising_loses_no_more_than_rounding_to_the_peak(backend, format, dty
     rounded = ((groups / step).round() * step).view(67, 160)
     assert ((restored - rows).norm(dim=1) / (rounded - rows).norm(dim=1)).mean() < 1.02
     assert (codes == quantize(rows, format)[0]).float().mean() > 0.97
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_quantising_to_fp8_keeps_each_weight_to_four_bits(backend):
+    kernels = kernels_for(backend, Format.FP8)
+    rows = (torch.randn(67, 160) * torch.logspace(-4, 1, 67)[:, None]).bfloat16()
+    rows[3] = 0
+    values, scales = (x.cpu() for x in kernels.quantize(rows.to(kernels.device), Format.FP8))
+    assert scales.shape == (67, 1)
+    assert ((values.float() * scales - rows).abs() <= rows.abs() / 16 + scales / 1000).all()

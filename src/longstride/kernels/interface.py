@@ -25,7 +25,7 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.memory import Memory, host_memory
-from longstride.kernels.weights import Format, Weight, quantize
+from longstride.kernels.weights import GROUP, Format, Weight, quantize
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,37 @@ class Norm:
 
 @dataclass(frozen=True)
 class KVCache:
-    """One layer's keys and values. The first dimension is the page; the order inside one is the back end's own."""
+    """One layer's keys and values. The first dimension is the page; the order inside one is the back end's own.
+
+    With `scales`, one for keys and one for values, it holds each number over its scale, clamped and rounded to e4m3.
+    """
 
     keys: Tensor
     values: Tensor
     heads: int
+    scales: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A mixture-of-experts layer. An expert computes down(up(x)), with `up` gated."""
+
+    router: Weight  # a score for each expert, and with `shared` one more: that expert's gate
+    up: Weight
+    down: Weight
+    top: int  # the experts that a token takes
+    renormalize: bool
+    shared: tuple[Weight, Weight] | None = None  # up and down of an expert that all tokens take, in formats of its own
+
+
+@dataclass(frozen=True)
+class Steering:
+    """What `Kernels.steer` reads. All are dense, and all but `biases` int32."""
+
+    outputs: Tensor  # [2, at least the outputs]: each one's row in `masks`, and its row in `ids`; -1 is none
+    masks: Tensor  # [rows, ceil(vocabulary / 32)]: token t is allowed if bit t % 32 of word t // 32 is set
+    ids: Tensor  # [rows, width]: distinct token ids, then -1
+    biases: Tensor  # float32, shaped as `ids`
 
 
 @dataclass(frozen=True)
@@ -112,24 +138,37 @@ class Kernels(ABC):
     # Weights
 
     @abstractmethod
-    def new_weight(self, outputs: int, inputs: int, format: Format, gated: bool = False) -> Weight:
-        """Room for a matrix, which `pack` fills."""
+    def new_weight(
+        self, outputs: int, inputs: int, format: Format, gated: bool = False, group: int = GROUP, experts: int = 1
+    ) -> Weight:
+        """Room for a matrix, which `pack` fills. `group` is one of `weights.GROUPS`, or as its format allows."""
+
+    def weight_bytes(self, outputs: int, inputs: int, format: Format, group: int = GROUP) -> int:
+        """About what `new_weight` takes for each expert."""
+        return format.nbytes(outputs, inputs, group)
 
     def quantize(self, rows: Tensor, format: Format) -> tuple[Tensor, Tensor]:
         """`weights.quantize` of float32, bfloat16 or float16 rows on this device, up to rounding."""
         return quantize(rows, format)
 
     @abstractmethod
-    def pack(self, weight: Weight, start: int, values: Tensor, scales: Tensor | None = None) -> None:
-        """Stores any number of rows from any row on: dense values of `weight.format.dtype`, on this device."""
+    def pack(
+        self, weight: Weight, start: int, values: Tensor, scales: Tensor | None = None, zeros: Tensor | None = None
+    ) -> None:
+        """Stores any number of rows from any row on, where expert e's begin at e * outputs.
+
+        Values are [rows, inputs], scales and zeros [rows, groups]. All have the format's types and are on this device.
+        """
 
     @abstractmethod
     def unpack(self, weight: Weight) -> Tensor:
-        """The whole matrix in float32."""
+        """What `pack` stored, in float32: [experts * outputs, inputs]."""
 
     @abstractmethod
-    def new_kv_cache(self, pages: int, heads: int, head_size: int) -> KVCache:
-        """Unwritten pages of `dtype`."""
+    def new_kv_cache(
+        self, pages: int, heads: int, head_size: int, scales: tuple[float, float] | None = None
+    ) -> KVCache:
+        """Unwritten pages: of `dtype`, or with `scales` of one byte a number."""
 
     def held_width(self, key_heads: int, value_heads: int, key_size: int, value_size: int) -> int:
         """The floats in which `delta_rule` holds one draft. By default, each value head's key, correction and decay."""
@@ -143,7 +182,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def embed(self, table: Weight, ids: Tensor, live: Tensor) -> Tensor:
-        """The table's rows for the first `live[0]` ids: float32 [ids, inputs]. The table may also serve as the head."""
+        """The table's rows for the first `live[0]` ids: float32 [ids, inputs].
+
+        The table may also serve as the head. It has any format, and no `order`.
+        """
 
     @abstractmethod
     def select(self, stream: Tensor, index: Tensor, live: Tensor) -> Tensor:
@@ -164,6 +206,18 @@ class Kernels(ABC):
 
         With `norm`, `x` is float32 and is normalised first. With `add_to`, the product is added to that float32
         tensor, which is returned. With `logits`, the result is float32.
+        """
+
+    @abstractmethod
+    def mix_experts(
+        self, x: Tensor, mixture: Mixture, live: Tensor, *, norm: Norm | None = None, add_to: Tensor | None = None
+    ) -> Tensor:
+        """The weighted sum of each row's experts, in float32, with the other arguments as in `linear`.
+
+        A row takes the `top` experts with the highest float32 scores; a tie goes to the lowest index, and even from NaN
+        they are valid. Their weights are the softmax over all experts, or with `renormalize` over those taken. The
+        shared expert's is the sigmoid of its gate. An expert that no live row takes is not read. Padding rows of the
+        result are zeros, or as they were in `add_to`.
         """
 
     @abstractmethod
@@ -237,6 +291,10 @@ class Kernels(ABC):
         """
 
     @abstractmethod
+    def steer(self, logits: Tensor, steering: Steering, live: Tensor) -> None:
+        """Adds biases to the first `live[0]` rows of logits, and sets those of tokens that are not allowed to -inf."""
+
+    @abstractmethod
     def sample(self, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
         """Chooses the token that follows each output, and writes its `sampling.SAMPLE` record. May overwrite `logits`.
 
@@ -252,7 +310,8 @@ class Kernels(ABC):
         4. The best kept score plus `sampling.gumbel_noise` at the next position wins.
 
         The choice after a row's last token is appended to the slot's tokens. Log-probabilities are those of the
-        unchanged logits, the likeliest first. Every tie goes to the lowest id. Even from NaN, the choice is a valid id.
+        unchanged logits, the likeliest first. Every tie goes to the lowest id. A token at -inf is chosen only if all
+        are. Even from NaN, the choice is a valid id.
         """
 
     # Drafting. Here an input or `out` may be float32 or of the activations' type, and `live[0]` rows count.

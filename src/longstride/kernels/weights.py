@@ -6,45 +6,70 @@ from enum import Enum
 import torch
 from torch import Tensor
 
-GROUP = 32  # consecutive inputs that share one float16 scale
+GROUP = 32  # consecutive inputs that share a scale when Longstride quantises to integers
+GROUPS = (32, 64, 128)  # those that kernels take
 STRETCHES = (-1.0, -0.5, 0.0, 0.5, 1.0)  # how far past the lowest code a group's largest weight is tried
+FP8_MAX = 448.0
+FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 
 class Format(Enum):
-    """How a matrix is stored. An integer format holds signed codes, and a weight is its code times its scale."""
+    """How a matrix is stored. In a quantised one, a weight is (its value - its group's zero) * its group's scale."""
 
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
-    INT8 = "int8"  # codes -127 to 127
-    INT6 = "int6"  # codes -32 to 31; the head of an int4 model
-    INT4 = "int4"  # codes -8 to 7
+    INT8 = "int8"  # values -128 to 127
+    INT6 = "int6"  # -32 to 31; the head of an int4 model
+    INT4 = "int4"  # -8 to 7
+    INT8_ZEROS = "int8-zeros"  # the only formats with zeros, which have the values' range
+    INT4_ZEROS = "int4-zeros"
+    FP8 = "fp8"  # e4m3; its group may also be the whole row
+    FP8_W8A8 = "fp8-w8a8"  # e4m3, and a product first takes its input through `round_to_fp8` in the same groups
+    MXFP4 = "mxfp4"  # a value is an index into FP4_VALUES, and a scale byte b is 2^(b - 127); groups of 32 only
 
     @property
     def quantized(self) -> bool:
-        return self.value.startswith("int")
+        return "float" not in self.value
+
+    @property
+    def has_zeros(self) -> bool:
+        return self.value.endswith("zeros")
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type of the values that `Kernels.pack` takes."""
-        dtype: torch.dtype = torch.int8 if self.quantized else getattr(torch, self.value)
+        """The type of the values, and zeros, that `Kernels.pack` takes."""
+        dtype: torch.dtype = _PARTS[self.value[:3]][0] if self.quantized else getattr(torch, self.value)
         return dtype
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return _PARTS[self.value[:3]][1]
 
     @property
     def bits(self) -> int:
         """Bits a weight, without the scales."""
-        return int(self.value[3:]) if self.quantized else 8 * self.dtype.itemsize
+        return int(next(filter(str.isdigit, self.value))) if self.quantized else 8 * self.dtype.itemsize
 
-    def nbytes(self, outputs: int, inputs: int) -> int:
-        return outputs * (inputs * self.bits // 8 + (2 * inputs // GROUP if self.quantized else 0))
+    def nbytes(self, outputs: int, inputs: int, group: int = GROUP) -> int:
+        extra = inputs // group * (self.scale_dtype.itemsize + self.has_zeros) if self.quantized else 0
+        return outputs * (inputs * self.bits // 8 + extra)
+
+
+_PARTS = {
+    "int": (torch.int8, torch.float16),
+    "fp8": (torch.float8_e4m3fn, torch.float32),
+    "mxf": (torch.uint8, torch.uint8),
+}
 
 
 @dataclass
 class Weight:
-    """A matrix of [outputs, inputs], packed as its back end likes. In an integer format GROUP divides `inputs`.
+    """A matrix of [outputs, inputs] for each of `experts`, packed as its back end likes.
 
-    The first half of a `gated` matrix's rows is the gate and the second the up projection: its product is
-    silu(gate) * up, half as wide.
+    In a quantised format GROUP and `group` divide `inputs`. The first half of a `gated` matrix's rows is the gate and
+    the second the up projection: its product is silu(gate) * up, half as wide. The last three fields are not packed,
+    and the loader sets them.
     """
 
     outputs: int
@@ -53,15 +78,24 @@ class Weight:
     gated: bool
     data: Tensor
     scales: Tensor | None = None
-    bias: Tensor | None = None  # float32 [outputs], not packed; never on a gated matrix
+    zeros: Tensor | None = None
+    group: int = GROUP
+    experts: int = 1
+    bias: Tensor | None = None  # float32 [experts * outputs], added before the gate
+    order: Tensor | None = None  # int32 [experts, inputs]: the input that each stored column multiplies
+    gain: float = 1.0  # multiplies a product with its bias, and the rows of a table; 1 if gated
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.data, self.scales, self.bias) if part is not None)
+        return sum(
+            part.nbytes for part in (self.data, self.scales, self.zeros, self.bias, self.order) if part is not None
+        )
 
 
 def quantize(rows: Tensor, format: Format) -> tuple[Tensor, Tensor]:
-    """Codes (int8, the shape of `rows`) and scales (float16, one a group) for an integer format."""
+    """Values and scales: for INT8, INT6 and INT4 in groups of GROUP, and for FP8 with one scale a row."""
+    if format is Format.FP8:
+        return round_to_fp8(rows, rows.shape[1])
     groups = torch.unflatten(rows.float(), 1, (-1, GROUP))
     if format is Format.INT8:
         scales = (groups.abs().amax(2, keepdim=True) / 127).half()
@@ -69,6 +103,13 @@ def quantize(rows: Tensor, format: Format) -> tuple[Tensor, Tensor]:
     else:
         codes, scales = _search(groups, 2 ** (format.bits - 1))
     return codes.to(torch.int8).flatten(1), scales.half().squeeze(2)
+
+
+def round_to_fp8(rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    """e4m3 values, and for each group the float32 scale that takes its largest magnitude to FP8_MAX."""
+    groups = torch.unflatten(rows.float(), 1, (-1, group))
+    scales = groups.abs().amax(2, keepdim=True).clamp_min(1e-30) / FP8_MAX
+    return (groups / scales).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).flatten(1), scales.squeeze(2)
 
 
 def _search(groups: Tensor, limit: int) -> tuple[Tensor, Tensor]:
@@ -94,5 +135,9 @@ def _search(groups: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     return best_codes, best_scales
 
 
-def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
-    return (torch.unflatten(codes.float(), 1, (-1, GROUP)) * scales.float()[..., None]).flatten(1)
+def dequantize(values: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
+    """Float32 rows from what `Kernels.pack` takes, whose types and shapes tell the format and the group."""
+    if values.dtype == torch.uint8:
+        values, scales = torch.tensor(FP4_VALUES, device=values.device)[values.int()], torch.exp2(scales.float() - 127)
+    groups = torch.unflatten(values.float(), 1, (scales.shape[1], -1))
+    return ((groups if zeros is None else groups - zeros[..., None]) * scales.float()[..., None]).flatten(1)

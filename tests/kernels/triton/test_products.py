@@ -8,7 +8,8 @@ import torch
 from longstride.kernels.weights import Format
 from tests.backends import new_kernels, shared_kernels
 from tests.kernels.harness import assert_near, dtype_name, same_bits
-from tests.kernels.test_linear import product, random_weight
+from tests.kernels.matrices import random_weight
+from tests.kernels.test_linear import product
 
 pytestmark = pytest.mark.gpu
 

@@ -12,7 +12,7 @@ from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.allocation import Arena, Pool
 from longstride.kernels.cpu.cores import allowed_cpus, usable_cores
 from longstride.kernels.cpu.recording import ABSENT, ELEMENTS, FORMATS, Recording, check, page_shapes, require
-from longstride.kernels.interface import CAUSAL, DeltaRule, Formula, Kernels, KVCache, Mask, Norm
+from longstride.kernels.interface import CAUSAL, DeltaRule, Formula, Kernels, KVCache, Mask, Mixture, Norm, Steering
 from longstride.kernels.layout import Layout, Row
 from longstride.kernels.sampling import SETTINGS_WORDS
 from longstride.kernels.weights import GROUP, Format, Weight
@@ -77,7 +77,9 @@ class CpuKernels(Kernels):
 
     # Weights
 
-    def new_weight(self, outputs: int, inputs: int, format: Format, gated: bool = False) -> Weight:
+    def new_weight(
+        self, outputs: int, inputs: int, format: Format, gated: bool = False, group: int = GROUP, experts: int = 1
+    ) -> Weight:
         require(outputs > 0 and inputs > 0 and not (gated and outputs % 2), "a matrix, of even height if gated")
         require(not (format.quantized and inputs % GROUP), f"a multiple of {GROUP} inputs in an integer format")
         nbytes = self._set.weight_bytes(_native.Weight(0, outputs, inputs, FORMATS[format], gated))
@@ -95,7 +97,9 @@ class CpuKernels(Kernels):
             )
         return codes, scales
 
-    def pack(self, weight: Weight, start: int, values: Tensor, scales: Tensor | None = None) -> None:
+    def pack(
+        self, weight: Weight, start: int, values: Tensor, scales: Tensor | None = None, zeros: Tensor | None = None
+    ) -> None:
         count = len(values)
         require(0 <= start <= weight.outputs - count, "rows inside the matrix")
         require((scales is not None) == weight.format.quantized, "scales with an integer format, and only then")
@@ -114,7 +118,9 @@ class CpuKernels(Kernels):
             r.program.unpack(r.weight(weight), r.tensor(out, *out.shape))
         return out
 
-    def new_kv_cache(self, pages: int, heads: int, head_size: int) -> KVCache:
+    def new_kv_cache(
+        self, pages: int, heads: int, head_size: int, scales: tuple[float, float] | None = None
+    ) -> KVCache:
         _require_heads(heads, heads, head_size)
         keys, values = (
             self._arena.tensor([pages, *shape], self.dtype) for shape in page_shapes(self._set, heads, head_size)
@@ -168,6 +174,11 @@ class CpuKernels(Kernels):
                 r.tensor(out, rows, width),
             )
         return out
+
+    def mix_experts(
+        self, x: Tensor, mixture: Mixture, live: Tensor, *, norm: Norm | None = None, add_to: Tensor | None = None
+    ) -> Tensor:
+        raise NotImplementedError
 
     def rotary(self, frequencies: Tensor, scale: float, layout: Layout) -> Tensor:
         with self._record() as r:
@@ -272,6 +283,9 @@ class CpuKernels(Kernels):
                 r.tensor(out, *out.shape),
             )
         return out.flatten(1)
+
+    def steer(self, logits: Tensor, steering: Steering, live: Tensor) -> None:
+        raise NotImplementedError
 
     def sample(self, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
         require(logits.shape[-1] > 0, "a vocabulary")

@@ -12,7 +12,7 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.sampling import SAMPLE_WORDS
 from longstride.kernels.weights import Format, Weight
 
-FORMATS = {format: _native.Format[format.name] for format in Format}
+FORMATS = {format: _native.Format[format.name] for format in Format if format.name in _native.Format.__members__}
 ELEMENTS = {format.dtype: FORMATS[format] for format in Format if not format.quantized}
 ABSENT = _native.Tensor(0, 0, 0, 0, 0)
 

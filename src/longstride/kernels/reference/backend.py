@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longstride.kernels.interface import CAUSAL, DeltaRule, Formula, Kernels, KVCache, Mask, Norm
+from longstride.kernels.interface import CAUSAL, DeltaRule, Formula, Kernels, KVCache, Mask, Mixture, Norm, Steering
 from longstride.kernels.layout import PADDING, Layout, Row
 from longstride.kernels.reference.sampler import sample
-from longstride.kernels.weights import GROUP, Format, Weight, dequantize
+from longstride.kernels.weights import FP8_MAX, GROUP, Format, Weight, dequantize, round_to_fp8
 
 _FORMULAS: dict[Formula, Callable[..., Tensor]] = {
     Formula.COPY: torch.clone,
@@ -36,21 +36,30 @@ class ReferenceKernels(Kernels):
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return step
 
-    def new_weight(self, outputs: int, inputs: int, format: Format, gated: bool = False) -> Weight:
-        scales = torch.empty(outputs, inputs // GROUP, dtype=torch.float16) if format.quantized else None
-        return Weight(outputs, inputs, format, gated, torch.empty(outputs, inputs, dtype=format.dtype), scales)
+    def new_weight(
+        self, outputs: int, inputs: int, format: Format, gated: bool = False, group: int = GROUP, experts: int = 1
+    ) -> Weight:
+        rows = experts * outputs
+        data = torch.empty(rows, inputs, dtype=format.dtype)
+        scales = torch.empty(rows, inputs // group, dtype=format.scale_dtype) if format.quantized else None
+        zeros = torch.empty(rows, inputs // group, dtype=format.dtype) if format.has_zeros else None
+        return Weight(outputs, inputs, format, gated, data, scales, zeros, group, experts)
 
-    def pack(self, weight: Weight, start: int, values: Tensor, scales: Tensor | None = None) -> None:
-        weight.data[start : start + len(values)] = values
-        if weight.scales is not None and scales is not None:
-            weight.scales[start : start + len(values)] = scales
+    def pack(
+        self, weight: Weight, start: int, values: Tensor, scales: Tensor | None = None, zeros: Tensor | None = None
+    ) -> None:
+        for stored, rows in ((weight.data, values), (weight.scales, scales), (weight.zeros, zeros)):
+            if stored is not None and rows is not None:
+                stored[start : start + len(rows)] = rows
 
     def unpack(self, weight: Weight) -> Tensor:
-        return weight.data.float() if weight.scales is None else dequantize(weight.data, weight.scales)
+        return _matrix(weight, slice(None))
 
-    def new_kv_cache(self, pages: int, heads: int, head_size: int) -> KVCache:
-        keys = torch.empty(pages, self.page_size, heads, head_size, dtype=self.dtype)
-        return KVCache(keys, torch.empty_like(keys), heads)
+    def new_kv_cache(
+        self, pages: int, heads: int, head_size: int, scales: tuple[float, float] | None = None
+    ) -> KVCache:
+        keys = torch.empty(pages, self.page_size, heads, head_size, dtype=torch.float8_e4m3fn if scales else self.dtype)
+        return KVCache(keys, torch.empty_like(keys), heads, scales)
 
     def locate(self, layout: Layout) -> None:
         lengths = layout.rows[Row._fields.index("length")]
@@ -73,7 +82,7 @@ class ReferenceKernels(Kernels):
         layout.live_outputs[0] = len(outputs)
 
     def embed(self, table: Weight, ids: Tensor, live: Tensor) -> Tensor:
-        return self.select(self.unpack(table), ids, live)
+        return self.select(self.unpack(table), ids, live) * table.gain
 
     def select(self, stream: Tensor, index: Tensor, live: Tensor) -> Tensor:
         return stream[index.where(torch.arange(len(index)) < live, 0)]
@@ -89,12 +98,28 @@ class ReferenceKernels(Kernels):
         logits: bool = False,
     ) -> Tensor:
         rows = int(live)
-        product = F.linear(x[:rows] if norm is None else _normalize(x[:rows], norm), self.unpack(weight), weight.bias)
-        if weight.gated:
-            gate, up = product.chunk(2, dim=1)
-            product = F.silu(gate) * up
+        product = _product(x[:rows] if norm is None else _normalize(x[:rows], norm), weight)
         result = torch.zeros(len(x), product.shape[1]) if add_to is None else add_to
         result[:rows] += product
+        return result
+
+    def mix_experts(
+        self, x: Tensor, mixture: Mixture, live: Tensor, *, norm: Norm | None = None, add_to: Tensor | None = None
+    ) -> Tensor:
+        result = torch.zeros(len(x), mixture.down.outputs) if add_to is None else add_to
+        x = x[: int(live)] if norm is None else _normalize(x[: int(live)], norm)
+        scores, experts = _product(x, mixture.router), mixture.up.experts
+        taken = scores[:, :experts].argsort(dim=1, descending=True, stable=True)[:, : mixture.top]
+        weights = scores[:, :experts].softmax(1).gather(1, taken)
+        if mixture.renormalize:
+            weights /= weights.sum(1, keepdim=True)
+        for expert in taken.unique().tolist():
+            rows, places = torch.where(taken == expert)
+            hidden = _product(x[rows], mixture.up, expert)
+            result[rows] += weights[rows, places, None] * _product(hidden, mixture.down, expert)
+        if mixture.shared:
+            up, down = mixture.shared
+            result[: len(x)] += scores[:, experts:].sigmoid() * _product(_product(x, up), down)
         return result
 
     def rotary(self, frequencies: Tensor, scale: float, layout: Layout) -> Tensor:
@@ -114,8 +139,10 @@ class ReferenceKernels(Kernels):
         if norms is not None:
             q, k = _normalize(q, norms[0]), _normalize(k, norms[1])
         stored = layout.token_cell >= 0
-        cache.keys.flatten(0, 1)[layout.token_cell[stored]] = _rotate(k, rotary)[stored].to(self.dtype)
-        cache.values.flatten(0, 1)[layout.token_cell[stored]] = v[stored].to(self.dtype)
+        for index, (part, new) in enumerate(((cache.keys, _rotate(k, rotary)), (cache.values, v))):
+            if cache.scales:
+                new = (new / cache.scales[index]).clamp(-FP8_MAX, FP8_MAX)
+            part.flatten(0, 1)[layout.token_cell[stored]] = new[stored].to(part.dtype)
         return _rotate(q, rotary)
 
     def attend(
@@ -128,7 +155,8 @@ class ReferenceKernels(Kernels):
                 part.flatten(0, 1)[self._cells(layout, row.slot, positions)]
                 .float()
                 .repeat_interleave(q.shape[1] // cache.heads, dim=1)
-                for part in (cache.keys, cache.values)
+                * factor
+                for part, factor in zip((cache.keys, cache.values), cache.scales or (1, 1), strict=True)
             )
             scores = torch.einsum("qhd,khd->hqk", q[span], keys) * scale
             behind = positions[row.position :, None] - positions
@@ -183,6 +211,15 @@ class ReferenceKernels(Kernels):
                     notes[t - first_draft] = torch.cat([k[t], correction, decay[t, :, None]], dim=1)
         return (_normalize(result, rule.norm) * F.silu(z)).flatten(1)
 
+    def steer(self, logits: Tensor, steering: Steering, live: Tensor) -> None:
+        tokens = torch.arange(logits.shape[1])
+        for row, (mask, bias) in zip(logits[: int(live)], steering.outputs.T.tolist(), strict=False):
+            if bias >= 0:
+                listed = steering.ids[bias] >= 0
+                row[steering.ids[bias, listed]] += steering.biases[bias, listed]
+            if mask >= 0:
+                row[(steering.masks[mask, tokens // 32] >> tokens % 32) & 1 == 0] = -torch.inf
+
     def sample(self, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
         sample(logits, settings, samples, layout)
 
@@ -233,6 +270,25 @@ def _rows(layout: Layout) -> Iterator[tuple[Row, slice]]:
     for fields, start in zip(layout.rows.T[: int(layout.live_rows)].tolist(), layout.row_start.tolist(), strict=False):
         row = Row(*fields)
         yield row, slice(start, start + row.length)
+
+
+def _matrix(weight: Weight, rows: slice) -> Tensor:
+    if weight.scales is None:
+        return weight.data[rows].float()
+    return dequantize(weight.data[rows], weight.scales[rows], None if weight.zeros is None else weight.zeros[rows])
+
+
+def _product(x: Tensor, weight: Weight, expert: int = 0) -> Tensor:
+    rows = slice(expert * weight.outputs, (expert + 1) * weight.outputs)
+    if weight.order is not None:
+        x = x[:, weight.order[expert]]
+    if weight.format is Format.FP8_W8A8:
+        x = dequantize(*round_to_fp8(x, weight.group))
+    product = F.linear(x, _matrix(weight, rows), None if weight.bias is None else weight.bias[rows]) * weight.gain
+    if weight.gated:
+        gate, up = product.chunk(2, dim=1)
+        product = F.silu(gate) * up
+    return product
 
 
 def _resume(state: Tensor, row: Row) -> Tensor:

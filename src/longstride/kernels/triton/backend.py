@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longstride.errors import LongstrideError
-from longstride.kernels.interface import CAUSAL, DeltaRule, Formula, Kernels, KVCache, Mask, Norm
+from longstride.kernels.interface import CAUSAL, DeltaRule, Formula, Kernels, KVCache, Mask, Mixture, Norm, Steering
 from longstride.kernels.layout import Layout
 from longstride.kernels.memory import Memory
 from longstride.kernels.triton import drafts, packing, rowwise
@@ -27,7 +27,7 @@ from longstride.kernels.triton.rotary import rotary, rotate_and_store
 from longstride.kernels.triton.sample import sample
 from longstride.kernels.triton.scan import scan
 from longstride.kernels.triton.tensors import new_rows
-from longstride.kernels.weights import Format, Weight
+from longstride.kernels.weights import GROUP, Format, Weight
 
 
 class TritonKernels(Kernels):
@@ -94,16 +94,22 @@ class TritonKernels(Kernels):
         self._graphs.add(graph)
         return graph.replay
 
-    def new_weight(self, outputs: int, inputs: int, format: Format, gated: bool = False) -> Weight:
+    def new_weight(
+        self, outputs: int, inputs: int, format: Format, gated: bool = False, group: int = GROUP, experts: int = 1
+    ) -> Weight:
         return packing.new_weight(outputs, inputs, format, gated, self.device)
 
-    def pack(self, weight: Weight, start: int, values: Tensor, scales: Tensor | None = None) -> None:
+    def pack(
+        self, weight: Weight, start: int, values: Tensor, scales: Tensor | None = None, zeros: Tensor | None = None
+    ) -> None:
         packing.pack(weight, start, values, scales)
 
     def unpack(self, weight: Weight) -> Tensor:
         return packing.unpack(weight)
 
-    def new_kv_cache(self, pages: int, heads: int, head_size: int) -> KVCache:
+    def new_kv_cache(
+        self, pages: int, heads: int, head_size: int, scales: tuple[float, float] | None = None
+    ) -> KVCache:
         shape = (pages, heads, self.page_size, head_size)
         keys, values = (torch.empty(shape, dtype=self.dtype, device=self.device) for _ in range(2))
         return KVCache(keys, values, heads)
@@ -137,6 +143,11 @@ class TritonKernels(Kernels):
         )
         linear(self.card, x, weight, live, out, add=add_to is not None)
         return out
+
+    def mix_experts(
+        self, x: Tensor, mixture: Mixture, live: Tensor, *, norm: Norm | None = None, add_to: Tensor | None = None
+    ) -> Tensor:
+        raise NotImplementedError
 
     def rotary(self, frequencies: Tensor, scale: float, layout: Layout) -> Tensor:
         return rotary(self.card, frequencies, scale, layout)
@@ -177,6 +188,9 @@ class TritonKernels(Kernels):
         inputs, shape = delta_inputs(q, k, v, a, b, rule)
         scanned = scan(self.card, inputs, shape, state, layout, self.scan_chunk)
         return recur(self.card, inputs, shape, z, rule.norm, state, held, scanned, layout, self.scan_chunk)
+
+    def steer(self, logits: Tensor, steering: Steering, live: Tensor) -> None:
+        raise NotImplementedError
 
     def sample(self, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
         sample(self.card, logits, settings, samples, layout)

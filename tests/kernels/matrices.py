@@ -1,0 +1,70 @@
+"""Random weights in every format, beside their exact values worked out without the package's own decoding."""
+
+from typing import NamedTuple
+
+import torch
+
+from longstride.kernels.weights import Format
+
+
+class Kind(NamedTuple):
+    format: Format
+    group: int = 32  # 0: the whole row
+
+    def __str__(self):
+        return self.format.value + ("" if self.group == 32 else f"-{self.group or 'row'}")
+
+
+KINDS = [
+    *(Kind(format) for format in Format if format is not Format.FP8_W8A8),
+    Kind(Format.INT4, 128),
+    Kind(Format.INT4_ZEROS, 128),
+    Kind(Format.INT8_ZEROS, 64),
+    Kind(Format.FP8, 0),
+    Kind(Format.FP8_W8A8, 128),
+    Kind(Format.FP8_W8A8, 32),
+]
+
+
+def random_rows(rows, inputs, format, group):
+    """What `pack` takes, and the same in float64."""
+    spread, groups = inputs**-0.5, (rows, inputs // group)
+    if not format.quantized:
+        values = (torch.randn(rows, inputs) * spread).to(format.dtype)
+        return [values], values.double()
+    if format is Format.MXFP4:
+        values = torch.randint(16, (rows, inputs), dtype=torch.uint8)
+        powers = torch.randint(-3, 0, groups) + torch.tensor(spread).log2().round().long()
+        exponent, half = (values >> 1 & 3).double(), (values & 1).double() / 2
+        numbers = torch.where(exponent == 0, half, 2 ** (exponent - 1) * (1 + half)) * (-1.0) ** (values >> 3)
+        return [values, (powers + 127).byte()], numbers * (2.0 ** powers.double()).repeat_interleave(group, dim=1)
+    if format.dtype == torch.int8:
+        limit = 2 ** (format.bits - 1)
+        values = torch.randint(-limit, limit, (rows, inputs), dtype=torch.int8)
+        parts = [values, (torch.randn(groups) / limit * spread).half()]
+        if format.has_zeros:
+            parts.append(torch.randint(-limit, limit, groups, dtype=torch.int8))
+    else:
+        values = (torch.randn(rows, inputs) * 5 ** (4 * torch.rand(rows, inputs) ** 0.2 - 1)).clamp(-448, 448)
+        values[:, ::13] /= 3000  # subnormal numbers and zeros
+        parts = [values.to(format.dtype), (0.5 + torch.rand(groups)) / 64 * spread]
+    scales, *zeros = (part.double().repeat_interleave(group, dim=1) for part in parts[1:])
+    return parts, (parts[0].double() - sum(zeros)) * scales
+
+
+def random_weight(kernels, outputs, inputs, format, gated=False, group=32, experts=1):
+    """A weight, packed in uneven slices out of order, and its exact values."""
+    weight, rows = kernels.new_weight(outputs, inputs, format, gated, group or inputs, experts), experts * outputs
+    parts, exact = random_rows(rows, inputs, format, group or inputs)
+    for span in (slice(rows // 3 + 1, rows), slice(0, rows // 3 + 1)):
+        kernels.pack(weight, span.start, *(part[span].to(kernels.device) for part in parts))
+    return weight, exact
+
+
+def as_multiplied(x, weight):
+    """The input that a product with this weight sees."""
+    if weight.format is not Format.FP8_W8A8:
+        return x.double()
+    groups = x.float().reshape(len(x), -1, weight.group)
+    step = groups.abs().amax(2, keepdim=True) / 448
+    return ((groups / step).to(torch.float8_e4m3fn).double() * step).flatten(1)

@@ -1,0 +1,206 @@
+import itertools
+
+import pytest
+import torch
+
+from longstride.kernels.interface import Mixture, Norm
+from longstride.kernels.weights import Format
+from tests.backends import ALL, CARD, ISAS, NATIVE, TRITON_ON_CARD, shared_kernels
+from tests.kernels.harness import assert_near, dtype_name, same_bits
+from tests.kernels.matrices import KINDS, Kind, as_multiplied, random_rows, random_weight
+
+INT4 = Kind(Format.INT4, 128)
+NARROW = [kind for kind in KINDS if kind.format.quantized]
+
+
+class Layer:
+    """Its router copies a row's first numbers, so that a test chooses the routing."""
+
+    def __init__(self, kernels, kind, experts=6, top=2, hidden=128, width=128, *, renormalize=True, extras=()):
+        self.kernels, self.experts, self.top, self.hidden, self.exact = kernels, experts, top, hidden, {}
+        scores = experts + ("shared" in extras)
+        plain = Format(dtype_name(kernels.dtype))
+        router = kernels.new_weight(scores, hidden, plain)
+        kernels.pack(router, 0, torch.eye(scores, hidden, dtype=kernels.dtype, device=kernels.device))
+        routed = self._pair(kind, experts, width, extras)
+        shared = self._pair(Kind(plain), 1, 40, ()) if "shared" in extras else None
+        self.mixture = Mixture(router, *routed, top, renormalize, shared)
+
+    def _pair(self, kind, experts, width, extras):
+        pair = []
+        for outputs, inputs, gated in ((2 * width, self.hidden, True), (self.hidden, width, False)):
+            weight, exact = random_weight(self.kernels, outputs, inputs, kind.format, gated, kind.group, experts)
+            self.exact[id(weight)] = exact.view(experts, outputs, inputs)
+            if "bias" in extras:
+                weight.bias = torch.randn(experts * outputs, device=self.kernels.device)
+            if "order" in extras:
+                weight.order = torch.rand(experts, inputs).argsort(1).int().to(self.kernels.device)
+            pair.append(weight)
+        pair[1].gain = 0.22 if "gain" in extras else 1.0
+        return tuple(pair)
+
+    def rows(self, count, popularity=None):
+        """Inputs whose experts are drawn without replacement, each as often as its popularity says."""
+        x = torch.randn(count, self.hidden)
+        taken = torch.multinomial(
+            (torch.ones(self.experts) if popularity is None else popularity).expand(count, -1), self.top
+        )
+        x[:, : self.experts] = (-torch.rand(count, self.experts)).scatter(1, taken, 0.1 + torch.rand(count, self.top))
+        return x.to(self.kernels.dtype).float()
+
+    def run(self, x, live=None, **options):
+        kernels = self.kernels
+        count = torch.tensor([len(x) if live is None else live], dtype=torch.int32, device=kernels.device)
+        x = x.to(kernels.device, torch.float32 if "norm" in options else kernels.activations)
+        return kernels.mix_experts(x, self.mixture, count, **options).cpu()
+
+    def expected(self, x):
+        """A loop over experts, in float64."""
+        mixture, total = self.mixture, torch.zeros(x.shape, dtype=torch.float64)
+        odds = x[:, : self.experts].double().exp()
+        bar = (odds - 1e-12 * torch.arange(self.experts)).topk(self.top)
+        taken = torch.zeros_like(odds).scatter(1, bar.indices, 1)
+        weights = taken * odds / (odds * taken if mixture.renormalize else odds).sum(1, keepdim=True)
+        for expert, column in enumerate(weights.T):
+            if (rows := column > 0).any():
+                total[rows] += column[rows, None] * self._expert(x[rows], mixture.up, mixture.down, expert)
+        if mixture.shared:
+            total += x[:, self.experts, None].sigmoid() * self._expert(x, *mixture.shared, 0)
+        return total
+
+    def _expert(self, x, up, down, expert):
+        gate, value = self._times(x, up, expert).chunk(2, 1)
+        return self._times((gate * gate.sigmoid() * value).to(self.kernels.activations), down, expert)
+
+    def _times(self, x, weight, expert):
+        x = x if weight.order is None else x[:, weight.order[expert].cpu()]
+        bias = 0 if weight.bias is None else weight.bias.view(weight.experts, -1)[expert].cpu()
+        return weight.gain * (as_multiplied(x, weight) @ self.exact[id(weight)][expert].T + bias)
+
+    def poison(self, expert):
+        for weight in (self.mixture.up, self.mixture.down):
+            parts, _ = random_rows(weight.outputs, weight.inputs, weight.format, weight.group)
+            parts[len(parts) > 1].fill_(254 if weight.format is Format.MXFP4 else torch.nan)
+            self.kernels.pack(weight, expert * weight.outputs, *(part.to(self.kernels.device) for part in parts))
+
+    def check(self, result, x):
+        """Within 1e-2 over all rows, and twice that in each: a single row's error is itself random."""
+        expected, limit = self.expected(x), 2e-5 if self.kernels.dtype == torch.float32 else 1e-2
+        assert (result - expected).norm() <= limit * expected.norm()
+        assert_near(result, expected, (4 if self.mixture.up.format is Format.FP8_W8A8 else 2) * limit)
+
+
+def every_case(backend):
+    """The interpreter takes a quarter of them."""
+    cases = []
+    for kind in KINDS:
+        dtypes = [torch.bfloat16, torch.float16] if kind.format.quantized else [kind.format.dtype]
+        crossed = list(itertools.product(dtypes, [(), ("bias",)]))
+        few = backend == "triton" and not CARD
+        cases += [(kind, *case) for case in ([crossed[len(cases) % len(crossed)]] if few else crossed)]
+    marks = [pytest.mark.gpu] if backend == "triton" else []
+    return [
+        pytest.param(backend, *c, marks=marks, id="-".join([backend, str(c[0]), dtype_name(c[1]), *c[2]]))
+        for c in cases
+    ]
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind", "dtype", "extras"),
+    [case for name in ("reference", *ISAS, "triton") for case in every_case(name)],
+)
+def test_every_format_matches_a_loop_over_experts(backend, kind, dtype, extras):
+    layer = Layer(shared_kernels(backend, dtype), kind, extras=extras)
+    fast = backend in ISAS[:1] or layer.kernels.device.type == "cuda"
+    for rows in (1, 4, 16, 8192 if fast else 70):
+        layer.check(layer.run(x := layer.rows(rows)), x)
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_odd_sizes_with_a_shared_expert_norm_gain_and_residual(backend, renormalize):
+    kernels, extras = shared_kernels(backend), ("shared", "gain", "bias")
+    layer = Layer(kernels, Kind(Format.FLOAT32), 5, 3, 43, 21, renormalize=renormalize, extras=extras)
+    x, scale = 300 * layer.rows(21), torch.rand(43) + 0.5
+    stream = x.to(kernels.device, copy=True)
+    live = torch.tensor([19], dtype=torch.int32, device=kernels.device)
+    kernels.mix_experts(stream, layer.mixture, live, norm=Norm(scale.to(kernels.device), 1e-5), add_to=stream)
+    expected = layer.expected(torch.nn.functional.rms_norm(x, (43,), scale, 1e-5))
+    assert_near((stream.cpu() - x)[:19], expected[:19], 1e-3)
+    assert torch.equal(stream[19:].cpu(), x[19:])
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("rows", [1, 37])
+def test_each_expert_may_order_its_columns(backend, rows):
+    layer = Layer(shared_kernels(backend, torch.float16), Kind(Format.INT4_ZEROS, 64), extras=("order", "shared"))
+    layer.check(layer.run(x := layer.rows(rows)), x)
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_padding_gives_zeros_and_no_row_reads_an_expert_that_it_did_not_take(backend, kind):
+    layer = Layer(shared_kernels(backend, torch.float16 if kind.format.quantized else kind.format.dtype), kind)
+    first = torch.tensor([0.0, 1, 0, 1, 1, 0])
+    x = torch.cat([layer.rows(8, first), layer.rows(8, 1 - first)])
+    x[-1] = torch.nan
+    for expert in (0, 2, 5):
+        layer.poison(expert)
+    half = layer.run(x, 8)
+    layer.check(half[:8], x[:8])
+    assert not half[8:].any() and not layer.run(x, 0).any()
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_ties_go_to_the_lowest_expert_and_nan_stays_in_its_row(backend):
+    layer = Layer(shared_kernels(backend), Kind(Format.FLOAT32))
+    x = layer.rows(4)
+    x[0, :6], x[1, :6], x[2] = 0.5, torch.tensor([0.0, 1, 0, 2, 1, 1]), torch.nan
+    layer.check(layer.run(x)[[0, 1, 3]], x[[0, 1, 3]])
+
+
+def popularities(experts, top):
+    few = torch.zeros(experts).index_fill(0, torch.randperm(experts)[:top], 1)
+    return {"even": torch.ones(experts), "long-tailed": 1 / (1.0 + torch.randperm(experts)) ** 1.2, "same": few}
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("pattern", ["even", "long-tailed", "same"])
+def test_any_routing(backend, pattern):
+    kernels = shared_kernels(backend, torch.float16)
+    experts, rows = (12, 40) if backend == "triton" and not CARD else (256, 300)
+    layer = Layer(kernels, INT4, experts, 8, hidden=384)
+    layer.check(layer.run(x := layer.rows(rows, popularities(experts, 8)[pattern])), x)
+
+
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("kind", [Kind(Format.BFLOAT16), *NARROW], ids=str)
+def test_a_row_keeps_its_bits_whatever_else_is_routed(backend, kind):
+    kernels = shared_kernels(backend, torch.bfloat16)
+    hidden, width = (2048, 512) if backend == "triton" else (256, 128)
+    layer = Layer(kernels, kind, 16, 4, hidden, width, extras=("shared",))
+    norm = Norm(torch.rand(hidden, device=kernels.device) + 0.5, 1e-6)
+    x = layer.rows(1100, popularities(16, 4)["long-tailed"])
+    whole = layer.run(x, norm=norm)
+    for start, live, tier in [(0, 1, 1), (9, 2, 2), (5, 3, 4), (40, 13, 16), (77, 1, 64), (200, 200, 256)]:
+        assert same_bits(layer.run(x[start : start + tier], live, norm=norm)[:live], whole[start : start + live])
+
+
+@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize("tier", [4, 64])
+def test_one_capture_serves_any_routing_and_batch(backend, tier):
+    kernels = shared_kernels(backend, torch.bfloat16)
+    layer = Layer(kernels, INT4, 16, 4, extras=("shared",))
+    x = torch.zeros(tier, 128, dtype=kernels.activations, device=kernels.device)
+    total, live = (
+        torch.zeros(tier, 128, device=kernels.device),
+        torch.zeros(1, dtype=torch.int32, device=kernels.device),
+    )
+    replay = kernels.capture(lambda: kernels.mix_experts(x, layer.mixture, live, add_to=total))
+    for _ in range(3 if backend == "triton" and not CARD else 1000):
+        count, popularity = int(torch.randint(tier + 1, ())), torch.rand(16) ** (20 * torch.rand(())) + 1e-9
+        x.copy_(rows := layer.rows(tier, popularity))
+        live.fill_(count)
+        total.zero_()
+        replay()
+        assert torch.equal(total.cpu(), layer.run(rows, count))
