@@ -12,12 +12,13 @@ from longstride.kernels.interface import Kernels
 class CacheSpec:
     """What a model's layers keep. Each layer adds its needs, and gets their index in `Cache`."""
 
-    kv: list[tuple[int, int]] = field(default_factory=list)
+    kv: list[tuple[int, int, tuple[float, float] | None]] = field(default_factory=list)
     states: list[tuple[int, int, tuple[int, ...]]] = field(default_factory=list)
     drafts: int = 0  # the most that one row verifies
 
-    def add_kv(self, heads: int, head_size: int) -> int:
-        self.kv.append((heads, head_size))
+    def add_kv(self, heads: int, head_size: int, scales: tuple[float, float] | None = None) -> int:
+        """With `scales`, the layer's cache is FP8."""
+        self.kv.append((heads, head_size, scales))
         return len(self.kv) - 1
 
     def add_state(self, rows: int, *shape: int, per_draft: int = 0) -> int:
@@ -28,7 +29,7 @@ class CacheSpec:
         return [(rows + per_draft * self.drafts, *shape) for rows, per_draft, shape in self.states]
 
     def token_bytes(self, dtype: torch.dtype) -> int:
-        return sum(2 * heads * head_size * dtype.itemsize for heads, head_size in self.kv)
+        return sum(2 * heads * size * (1 if scales else dtype.itemsize) for heads, size, scales in self.kv)
 
     def slot_bytes(self) -> int:
         return sum(4 * math.prod(shape) for shape in self.state_shapes())

@@ -54,6 +54,7 @@ def new_request(
         )
     tokens = _token_ids(prompt, "the prompt", vocabulary)
     stop_tokens = frozenset(_token_ids(params.stop_token_ids or (), "stop_token_ids", vocabulary))
+    _token_ids(list(params.logit_bias or ()), "logit_bias", vocabulary)
 
     values = {
         name: value if getattr(params, name) is None else getattr(params, name)

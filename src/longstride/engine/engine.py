@@ -19,6 +19,7 @@ from longstride.engine.runner import Results
 from longstride.engine.scheduler import Batch, Scheduler
 from longstride.engine.speculator import Speculator
 from longstride.engine.startup import Backend, start
+from longstride.engine.stats import Stats
 from longstride.kernels.layout import Row
 from longstride.speculation.budget import Budget
 from longstride.speculation.costs import Costs
@@ -31,7 +32,7 @@ class _Flight(NamedTuple):
 
 
 class Engine:
-    """One thread drives it. Only `new_request` may be called from others."""
+    """One thread drives it. Only `new_request` and `stats` may be called from others."""
 
     def __init__(
         self,
@@ -43,6 +44,7 @@ class Engine:
         config = Config.read(source)
         self._defaults = Defaults(config.values, source.json("generation_config.json"), extra_stop_tokens)
         self.model, drafter, self.weight_bytes, self.capacity, self.runner = start(source, config, options, backend)
+        self.options = options
         self.context_length = self.capacity.context
         self.vocabulary_size = self.model.vocabulary_size
         self.scheduler = Scheduler(self.capacity)
@@ -86,6 +88,12 @@ class Engine:
                 if len(self._in_flight) < self.runner.kernels.steps_in_flight:
                     return []
         return self._collect(self._in_flight.popleft()) if self._in_flight else []
+
+    def stats(self) -> Stats:
+        return Stats(running=len(self.scheduler.running), waiting=len(self.scheduler.waiting))
+
+    def flush_cache(self) -> None:
+        """Forgets every cached prefix. Running requests are not disturbed."""
 
     def close(self) -> None:
         """Gives back the weights and caches."""

@@ -31,7 +31,12 @@ class EngineOptions:
         "The type of the weights and the KV cache; auto is the checkpoint's.",
         choices=("auto", "bfloat16", "float16", "float32"),
     )
-    quantization: str | None = _option(None, "Quantise the weights while loading.", choices=("int8", "int4"))
+    quantization: str | None = _option(
+        None, "Quantise the weights that the checkpoint has not.", choices=("int8", "int4", "fp8")
+    )
+    kv_cache_dtype: str = _option(
+        "auto", "auto is the checkpoint's KV scheme, and without one --dtype.", choices=("auto", "bf16", "fp8_e4m3")
+    )
     load_format: str = _option("auto", "dummy makes random weights from config.json alone.", choices=("auto", "dummy"))
     threads: int | None = _option(None, "CPU threads. Default: the physical cores that this process may use.")
     context_length: int | None = _option(
@@ -46,6 +51,8 @@ class EngineOptions:
     max_running_requests: int | None = _option(
         None, "The most requests that run at once. Default: 64, lowered to what fits.", aliases=("max_num_seqs",)
     )
+    max_queued_requests: int = _option(4096, "The most requests that a server lets wait.")
+    disable_radix_cache: bool = _option(False, "Keep no prefix cache.", aliases=("no_enable_prefix_caching",))
     chunked_prefill_size: int | None = _option(
         None, "The most tokens in one step. Default: chosen for the device.", aliases=("max_num_batched_tokens",)
     )
@@ -77,6 +84,10 @@ class EngineOptions:
         "adaptive", "Verify the drafts that pay, or all of them.", choices=("adaptive", "fixed")
     )
     speculative_config: str | None = _option(None, "vLLM's JSON, with method, model and num_speculative_tokens.")
+    reasoning_parser: str | None = _option(
+        None, "How answers mark their reasoning. Default: as the chat template does."
+    )
+    tool_call_parser: str | None = _option(None, "How answers spell tool calls. Default: as the chat template does.")
 
     def __post_init__(self) -> None:
         for name, value in read_speculative_config(self.speculative_config).items():
@@ -96,7 +107,7 @@ class EngineOptions:
                 valid, wanted = isinstance(value, int | float) and 0 < value <= 1, "above 0 and at most 1"
             elif option.type == str | None:
                 valid, wanted = isinstance(value, str | os.PathLike) or option.name == "speculative_config", "a string"
-            elif option.type == int | None:
+            elif option.type in (int, int | None):
                 valid, wanted = _positive(value), "a positive integer"
             else:
                 valid, wanted = (

@@ -1,13 +1,15 @@
 """How one request samples and when it stops."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
 from longstride.errors import RequestError
 from longstride.kernels.sampling import MAX_TOP_LOGPROBS
+
+MAX_BIASES = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,7 @@ class SamplingParams:
     repetition_penalty: float | None = None  # on tokens in the prompt or the answer
     presence_penalty: float | None = None  # on tokens in the answer
     frequency_penalty: float | None = None  # on tokens in the answer, for each time
+    logit_bias: Mapping[int, float] | None = None  # added to these tokens' logits, from -100 to 100
     seed: int | None = None  # None: a fresh one
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
@@ -46,6 +49,11 @@ class SamplingParams:
         ids = () if self.stop_token_ids is None else self.stop_token_ids
         if not isinstance(ids, Sequence) or not all(isinstance(token, Integral) for token in ids):
             raise RequestError("stop_token_ids must be a list of token ids")
+        biases = {} if self.logit_bias is None else self.logit_bias
+        if not isinstance(biases, Mapping) or not all(isinstance(b, Real) and abs(b) <= 100 for b in biases.values()):
+            raise RequestError("logit_bias must map token ids to numbers from -100 to 100")
+        if len(biases) > MAX_BIASES:
+            raise RequestError(f"logit_bias has {len(biases)} tokens; give at most {MAX_BIASES}")
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

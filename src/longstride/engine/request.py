@@ -6,9 +6,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from longstride.engine.guide import Guide
 from longstride.engine.params import SamplingParams
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 
 
 class TokenLogprobs(NamedTuple):
@@ -27,7 +28,10 @@ class Request:
     stop_tokens: frozenset[int]
     next_output: int  # the first position whose logits no launched step computes
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    guide: Guide | None = None  # set before it is submitted
+    cached_tokens: int = 0  # of its prompt, known by its first token
     finished: bool = False
+    failure: str | None = None  # why its guide ended it
 
     # Held while it runs.
     slot: int = -1
@@ -42,7 +46,7 @@ class Request:
 
 
 class Update(NamedTuple):
-    """One generated token."""
+    """One generated token. With the reason "error" there is none: it is -1, and the request has its `failure`."""
 
     request: Request
     token: int

@@ -8,10 +8,9 @@ from starlette.exceptions import HTTPException
 
 from longstride.engine.engine import Engine
 from longstride.errors import RequestError
-from longstride.server.bodies import ChatBody, CompletionBody
+from longstride.server.apis import add_routes, error_body_for
 from longstride.server.engine_thread import EngineStopped, EngineThread
-from longstride.server.openai import ChatWording, CompletionWording, error_body
-from longstride.server.reply import Json, Reply, json_response
+from longstride.server.reply import Json, json_response
 from longstride.text.pipeline import Pipeline
 
 
@@ -25,19 +24,7 @@ def create_app(pipeline: Pipeline, engine: EngineThread, model_name: str) -> Fas
         "max_model_len": pipeline.engine.context_length,
     }
 
-    # FastAPI runs plain functions on its thread pool, which keeps templates and tokenising off the event loop.
-    @app.post("/v1/completions")
-    def completions(body: CompletionBody) -> Response:
-        params = body.sampling_params(body.logprobs)
-        answers = [pipeline.prepare(prompt, params, streamed=body.stream) for prompt in body.prompts]
-        return Reply(engine, CompletionWording(body, answers, pipeline.tokenizer, model_name), streamed=body.stream)
-
-    @app.post("/v1/chat/completions")
-    def chat_completions(body: ChatBody) -> Response:
-        params = body.sampling_params(body.top_logprobs if body.logprobs else None)
-        prompt = pipeline.chat_prompt(body.messages, body.template_variables)
-        answers = [pipeline.prepare(prompt, params, streamed=body.stream)]
-        return Reply(engine, ChatWording(body, answers, pipeline.tokenizer, model_name), streamed=body.stream)
+    add_routes(app, pipeline, engine, model_name)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -93,7 +80,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
             status, message = 503, str(error)
         case _:
             status, message = 500, "the server failed; its log has the cause"
-    response = json_response(error_body(message, status, param), status)
+    response = json_response(error_body_for(request.url.path, message, status, param), status)
     response.headers.update(headers or {})
     return response
 

@@ -53,7 +53,7 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
 
-def serve(pipeline: Pipeline, model_name: str, listener: socket.socket) -> None:
+def serve(pipeline: Pipeline, model_name: str, listener: socket.socket, api_key: str | None = None) -> None:
     async def main() -> None:
         await Server(pipeline, model_name).serve_until_stopped(listener)
 
