@@ -26,6 +26,7 @@ from longstride.kernels.triton.recurrence import recur
 from longstride.kernels.triton.rotary import rotary, rotate_and_store
 from longstride.kernels.triton.sample import sample
 from longstride.kernels.triton.scan import scan
+from longstride.kernels.triton.steer import steer
 from longstride.kernels.triton.tensors import new_rows
 from longstride.kernels.weights import GROUP, Format, Weight
 
@@ -190,7 +191,7 @@ class TritonKernels(Kernels):
         return recur(self.card, inputs, shape, z, rule.norm, state, held, scanned, layout, self.scan_chunk)
 
     def steer(self, logits: Tensor, steering: Steering, live: Tensor) -> None:
-        raise NotImplementedError
+        steer(self.card, logits, steering, live)
 
     def sample(self, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
         sample(self.card, logits, settings, samples, layout)

@@ -55,7 +55,7 @@ def _choose(
             if is_filtered(settings, slot):
                 peaks = tl.load(summary.best_score + first + segment, real, NEVER)
                 scores = summary.scores + first * SEGMENT
-                token = _filter(token, scores, peaks, real, shortlists + first, settings, slot, position + 1)
+                token = _filter(token, scores, peaks, shortlists + first, settings, slot, position + 1)
             token = tl.minimum(token, vocabulary - 1)
             tl.store(following, token, (remaining == 1) & (position + 1 < context))
         record = samples + row * _WORDS
@@ -69,14 +69,14 @@ def _choose(
 
 
 @device_function
-def _filter(token, scores, peaks, real, shortlist, settings, slot, position):
+def _filter(token, scores, peaks, shortlist, settings, slot, position):
     """The winner among the tokens that the filters keep, given `token`, the winner among all."""
     top_k, top_p = setting(settings, slot, "top_k"), setting(settings, slot, "top_p")
     best = tl.max(peaks)
     floor = tl.full((), NEVER, tl.float32)
     if (top_k > 0) & (top_k <= tl.sum((peaks > NEVER).to(tl.int32))):
         floor = _threshold(peaks, top_k, tl.min(tl.where(peaks > NEVER, peaks, best)), best)
-    listed = (real & (peaks >= floor)).to(tl.int32)
+    listed = ((peaks > NEVER) & (peaks >= floor)).to(tl.int32)
     tl.store(shortlist + tl.cumsum(listed, 0) - 1, tl.arange(0, peaks.shape[0]), listed > 0)
     tl.debug_barrier()
     candidates = (scores, shortlist, tl.sum(listed))
