@@ -43,11 +43,11 @@ class Running:
 
 
 @contextmanager
-def server_thread(folder, **options):
+def server_thread(folder, api_key=None, **options):
     pipeline, made = Pipeline(str(folder), EngineOptions(threads=1, **options)), Future()
 
     async def main():
-        made.set_result(Server(pipeline, "tiny/model"))
+        made.set_result(Server(pipeline, "tiny/model", api_key))
         await made.result().serve_until_stopped(listener)
 
     with closing(pipeline.engine), listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:

@@ -119,7 +119,7 @@ def test_sigterm_lets_open_requests_finish(folder, monkeypatch):
         gate = Gate(served.pipeline.engine, monkeypatch)
         stream = served.client.completions.create(**LONG, **PAST_EOS, stream=True)
         served.server.handle_exit(signal.SIGTERM, None)
-        wait_until(lambda: not served.server.servers[0].is_serving())
+        assert httpx.get(f"{served.url}/health").status_code == 503
         gate.open()
         assert list(stream)[-1].choices[0].finish_reason == "length"
         assert served.outcome.result(PATIENCE) is None

@@ -83,12 +83,13 @@ def test_the_limit_and_a_stop_string_in_one_block_are_met_in_order(servers, stre
 def test_server_info(servers):
     plain, drafting = servers
     capacity = plain.pipeline.engine.capacity
-    assert HTTP.get(f"{plain.url}/get_server_info").json() == {
+    expected = {
         "max_total_num_tokens": capacity.pages * capacity.page_size,
         "context_length": 128,
         "speculative_algorithm": None,
         "internal_states": [{}],
     }
+    assert HTTP.get(f"{plain.url}/get_server_info").json().items() >= expected.items()
     (before,) = HTTP.get(f"{drafting.url}/server_info").json()["internal_states"]
     ask(drafting.url, "/v1/completions", BODIES["/v1/completions"])
     info = HTTP.get(f"{drafting.url}/server_info").json()

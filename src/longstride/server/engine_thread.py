@@ -4,20 +4,25 @@ import asyncio
 import logging
 import queue
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
+from longstride.errors import RequestError
+from longstride.server.mailbox import Mailbox
+from longstride.server.meter import Meter
 from longstride.text.answer import Answer, Piece
 from longstride.text.pipeline import Pipeline
 
 log = logging.getLogger("longstride")
 
-_Mailbox = asyncio.Queue[Piece | None]  # None: the engine has stopped
-_Order = tuple[Callable[[Answer], None], Sequence[Answer]]
-
 
 class EngineStopped(Exception):
     """The engine has failed or is shutting down, so a request cannot be finished."""
+
+
+class QueueFull(Exception):
+    """A request found no place, and may be sent again."""
 
 
 class EngineThread:
@@ -25,68 +30,107 @@ class EngineThread:
 
     def __init__(self, pipeline: Pipeline, on_stopped: Callable[[], None]) -> None:
         self.failure: BaseException | None = None
+        self.draining = False
+        self.meter = Meter(pipeline.engine)
+        # One for each answer, from its request's first byte until its reply's last.
+        self.places = pipeline.engine.capacity.slots + pipeline.engine.options.max_queued_requests
+        self.places_taken = 0
         self._pipeline = pipeline
         self._on_stopped = on_stopped
-        self._stopped = False
         self._loop = asyncio.get_running_loop()
-        self._orders: queue.SimpleQueue[_Order | None] = queue.SimpleQueue()
-        self._mailboxes: dict[Answer, _Mailbox] = {}
+        self._stopped = self._loop.create_future()
+        self._orders: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._mailboxes: dict[Answer, Mailbox] = {}
         self._thread = threading.Thread(target=self._work, name="longstride-engine", daemon=True)
         self._thread.start()
 
     def check(self) -> None:
-        if self._stopped:
-            raise EngineStopped("the engine has failed" if self.failure else "the server is shutting down")
+        """Raises unless new requests are welcome."""
+        if self.draining or self._stopped.done():
+            raise self._why_stopped()
+
+    def check_size(self, answers: int) -> None:
+        if answers > self.places:
+            raise RequestError(
+                f"the request asks for {answers} answers, and the server holds {self.places}; "
+                "split it or raise --max-queued-requests"
+            )
 
     @contextmanager
-    def running(self, answers: Sequence[Answer]) -> Iterator[AsyncIterator[Piece]]:
-        """Submits the answers and gives their pieces as they come. Leaving aborts those that are not finished."""
-        self.check()
-        mailbox = _Mailbox()
-        self._mailboxes.update(dict.fromkeys(answers, mailbox))
-        self._orders.put((self._pipeline.submit, answers))
+    def holding(self, places: int) -> Iterator[None]:
+        if self.places_taken + places > self.places:
+            raise QueueFull("the queue is full; try again shortly or raise --max-queued-requests")
+        self.places_taken += places
         try:
-            yield self._pieces(mailbox, len(answers))
+            yield
         finally:
-            self._orders.put((self._pipeline.abort, answers))
-            for answer in answers:
-                del self._mailboxes[answer]
+            self.places_taken -= places
+
+    @contextmanager
+    def running(self, answers: Sequence[Answer], arrived: float, names: Collection[str] = ()) -> Iterator[Mailbox]:
+        """Submits the answers of a request that holds a place. Leaving aborts those that are not finished."""
+        if self._stopped.done():
+            raise self._why_stopped()
+        self.check_size(len(answers))
+        with self.holding(len(answers) - 1):
+            mailbox = Mailbox(len(answers), names, lambda: self._orders.put(partial(self._abort, answers)))
+            self._mailboxes.update(dict.fromkeys(answers, mailbox))
+            self._orders.put(partial(self._submit, answers, arrived))
+            try:
+                yield mailbox
+            finally:
+                mailbox.close()
+                for answer in answers:
+                    del self._mailboxes[answer]
+
+    def abort(self, name: str | None) -> None:
+        """Fails the requests that have this name, or with None all of them."""
+        for mailbox in self._mailboxes.values():
+            if name is None or name in mailbox.names:
+                mailbox.fail(RequestError("the request was aborted through /abort_request"))
+
+    async def between_steps(self, action: Callable[[], object]) -> None:
+        """Has the engine's thread do something, and waits for it."""
+        done = self._loop.create_future()
+        self._orders.put(action)
+        self._orders.put(partial(self._loop.call_soon_threadsafe, done.set_result, None))
+        await asyncio.wait([done, self._stopped], return_when=asyncio.FIRST_COMPLETED)
+        if not done.done():
+            raise self._why_stopped()
 
     def stop(self) -> None:
-        """Ends the thread after its current step. Safe in a signal handler."""
-        self._orders.put(None)
+        """Fails the open requests now, and ends the thread after its current step."""
+        if not self._stopped.done():
+            self._stopped.set_result(None)
+            self._orders.put(None)
+            for mailbox in self._mailboxes.values():
+                mailbox.fail(self._why_stopped())
+            self._on_stopped()
 
     def join(self) -> None:
         self._thread.join()
 
-    async def _pieces(self, mailbox: _Mailbox, unfinished: int) -> AsyncIterator[Piece]:
-        while unfinished:
-            if piece := await mailbox.get():
-                unfinished -= piece.finish_reason is not None
-                yield piece
-            else:
-                self.check()
+    def _why_stopped(self) -> EngineStopped:
+        return EngineStopped("the engine has failed" if self.failure else "the server is shutting down")
 
     def _deliver(self, pieces: list[Piece]) -> None:
         for piece in pieces:
             if mailbox := self._mailboxes.get(piece.answer):
-                mailbox.put_nowait(piece)
+                mailbox.put(piece)
 
-    def _announce_stop(self) -> None:
-        self._stopped = True
-        for mailbox in self._mailboxes.values():
-            mailbox.put_nowait(None)
-        self._on_stopped()
+    # The rest runs on the engine's thread.
 
     def _work(self) -> None:
         try:
             while self._follow_orders():
-                if pieces := self._pipeline.step():
+                pieces = self._pipeline.step()
+                self.meter.step(pieces)
+                if pieces:
                     self._loop.call_soon_threadsafe(self._deliver, pieces)
         except BaseException as error:
             self.failure = error
             log.exception("The engine has failed")
-        self._loop.call_soon_threadsafe(self._announce_stop)
+            self._loop.call_soon_threadsafe(self.stop)
 
     def _follow_orders(self) -> bool:
         """Returns once there is a step to take, or False when told to stop."""
@@ -94,7 +138,15 @@ class EngineThread:
             order = self._orders.get()
             if order is None:
                 return False
-            action, answers = order
-            for answer in answers:
-                action(answer)
+            order()
         return True
+
+    def _submit(self, answers: Sequence[Answer], arrived: float) -> None:
+        for answer in answers:
+            self.meter.open(answer, arrived)
+            self._pipeline.submit(answer)
+
+    def _abort(self, answers: Sequence[Answer]) -> None:
+        for answer in answers:
+            self.meter.close(answer, "abort")
+            self._pipeline.abort(answer)

@@ -4,57 +4,77 @@ import asyncio
 import logging
 import signal
 import socket
+import sys
 from types import FrameType
 
 import uvicorn
 
 from longstride.errors import LongstrideError
-from longstride.server.app import create_app
+from longstride.server.app import App
 from longstride.server.engine_thread import EngineThread
 from longstride.server.listener import url
+from longstride.server.pulse import Pulse
 from longstride.text.pipeline import Pipeline
 
 log = logging.getLogger("longstride")
 
 _LAST_WORDS_SECONDS = 2  # for clients to read their errors once the engine has stopped
+# A step takes the GIL back several times, and each time waits this long for a thread that parses or words a request.
+_SWITCH_SECONDS = 0.0005
 
 
 class Server(uvicorn.Server):
     """Made on the event loop. SIGTERM lets open requests finish; Ctrl-C and a failed engine end them with errors."""
 
-    def __init__(self, pipeline: Pipeline, model_name: str) -> None:
+    def __init__(self, pipeline: Pipeline, model_name: str, api_key: str | None = None) -> None:
         self.engine = EngineThread(pipeline, self._engine_stopped)
+        self._pulse = Pulse(pipeline.engine)
         self._model_name = model_name
-        app = create_app(pipeline, self.engine, model_name)
-        # Clients keep idle connections for 5 s or more; closing one first races with their next request.
+        self._hurried = False
         config = uvicorn.Config(
-            app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_keep_alive=75
+            App(pipeline, self.engine, self._pulse, model_name, api_key),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            # Clients keep idle connections for 5 s or more; closing one first races with their next request.
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
         )
         super().__init__(config)
 
     async def serve_until_stopped(self, listener: socket.socket) -> None:
-        log.info("Serving %s at %s", self._model_name, url(listener))
+        pulse = asyncio.create_task(self._pulse.beat())
         try:
             await self.serve([listener])
         finally:
+            pulse.cancel()
             self.engine.stop()
             await asyncio.to_thread(self.engine.join)
         if self.engine.failure is not None:
             raise LongstrideError(f"the engine failed ({self.engine.failure!r}); start the server again")
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """Announces the server only once signals are handled."""
+        await super().startup(sockets)
+        log.info("Serving %s at %s", self._model_name, ", ".join(map(url, sockets or ())))
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if sig == signal.SIGINT:
+        self._hurried |= sig == signal.SIGINT or self.engine.draining
+        self.engine.draining = True
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._hurried or (self.engine.draining and not self.engine.places_taken):
             self.engine.stop()
-        else:
-            self.should_exit = True
+        return await super().on_tick(counter)
 
     def _engine_stopped(self) -> None:
-        self.config.timeout_graceful_shutdown = _LAST_WORDS_SECONDS
         self.should_exit = True
 
 
 def serve(pipeline: Pipeline, model_name: str, listener: socket.socket, api_key: str | None = None) -> None:
     async def main() -> None:
-        await Server(pipeline, model_name).serve_until_stopped(listener)
+        await Server(pipeline, model_name, api_key).serve_until_stopped(listener)
 
+    sys.setswitchinterval(_SWITCH_SECONDS)
     asyncio.run(main())

@@ -1,20 +1,33 @@
 """Runs a request's answers for as long as its client stays, and sends them whole or as server-sent events."""
 
 import asyncio
+import io
 import json
-from collections.abc import AsyncIterator, Sequence
-from typing import Any, Protocol
+import logging
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol, TypeVar
 
+from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from longstride.errors import RequestError
 from longstride.server.engine_thread import EngineStopped, EngineThread
+from longstride.server.listener import PATIENCE_SECONDS
+from longstride.server.mailbox import Mailbox
 from longstride.text.answer import Answer, Piece
 
+log = logging.getLogger("longstride")
+
 Json = dict[str, Any]
+T = TypeVar("T")
+
+_SLICE_BYTES = 2**16
+_QUICK_ENTRIES = 1024  # tokens and log-probabilities that take a millisecond or two to word
+_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 # ASCII output can carry any Python string, a lone surrogate quoted in an error included.
-_dumps = json.JSONEncoder(separators=(",", ":")).encode
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 class Wording(Protocol):
@@ -22,7 +35,7 @@ class Wording(Protocol):
 
     answers: Sequence[Answer]
 
-    def whole(self, pieces: list[Piece]) -> Json: ...
+    def whole(self, pieces: list[Piece]) -> Json | list[Json]: ...
     def opening(self) -> str: ...
     def chunk(self, piece: Piece) -> str: ...
     def closing(self) -> str: ...
@@ -33,50 +46,90 @@ def event(data: Json) -> str:
     return f"data: {_dumps(data)}\n\n"
 
 
-def json_response(data: Json, status: int = 200) -> Response:
+def json_response(data: Json | list[Json], status: int = 200) -> Response:
     return Response(_dumps(data), status, media_type="application/json")
 
 
+def _dumps(data: Json | list[Json]) -> str:
+    """What is worded off the event loop may be huge, and the quick encoder would hold the GIL throughout."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        text = io.StringIO()
+        text.writelines(_ENCODER.iterencode(data))
+        return text.getvalue()
+    return _ENCODER.encode(data)
+
+
 class Reply(Response):
-    def __init__(self, engine: EngineThread, wording: Wording, *, streamed: bool) -> None:
+    """`names` are what /abort_request knows it by."""
+
+    def __init__(self, engine: EngineThread, wording: Wording, *, streamed: bool, names: Collection[str] = ()) -> None:
         super().__init__()
         self._engine = engine
         self._wording = wording
         self._streamed = streamed
+        self._names = names
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._engine.running(self._wording.answers) as pieces:
-            work = self._stream(pieces, send) if self._streamed else self._whole(pieces, scope, receive, send)
-            tasks = [asyncio.create_task(work), asyncio.create_task(_client_leaves(receive))]
+        with self._engine.running(self._wording.answers, scope["arrived"], self._names) as mailbox:
+            work = self._stream(mailbox, send) if self._streamed else self._whole(mailbox, send)
             try:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for task in tasks:
-                    task.cancel()
-            for task in done:
-                task.result()
+                async with asyncio.timeout(None) as stay:
+                    watch = asyncio.create_task(_end_when_client_leaves(receive, stay))
+                    try:
+                        await work
+                    finally:
+                        watch.cancel()
+            except TimeoutError:
+                if not stay.expired():
+                    log.warning("Dropped a client that read nothing for %d s", PATIENCE_SECONDS)
 
-    async def _whole(self, pieces: AsyncIterator[Piece], scope: Scope, receive: Receive, send: Send) -> None:
-        await json_response(self._wording.whole([piece async for piece in pieces]))(scope, receive, send)
+    async def _whole(self, mailbox: Mailbox, send: Send) -> None:
+        pieces = [piece async for news in mailbox for piece in news]
+        response = await _worded(pieces, lambda pieces: json_response(self._wording.whole(pieces)))
+        await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
+        await _write(send, bytes(response.body), last=True)
 
-    async def _stream(self, pieces: AsyncIterator[Piece], send: Send) -> None:
-        async def write(text: str, *, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-
-        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+    async def _stream(self, mailbox: Mailbox, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         # The opening waits for the first token, since benchmark clients time the first event.
         opening = self._wording.opening()
         try:
-            async for piece in pieces:
-                await write(opening + self._wording.chunk(piece))
+            async for pieces in mailbox:
+                chunks = await _worded(pieces, lambda pieces: "".join(map(self._wording.chunk, pieces)))
+                await _write(send, (opening + chunks).encode())
                 opening = ""
-        except EngineStopped as error:
-            await write(self._wording.failure(str(error)), more=False)
-        else:
-            await write(self._wording.closing(), more=False)
+            ending = self._wording.closing()
+        except (EngineStopped, RequestError) as error:
+            ending = self._wording.failure(str(error))
+        await _write(send, ending.encode(), last=True)
 
 
-async def _client_leaves(receive: Receive) -> None:
+async def _worded(pieces: list[Piece], word: Callable[[list[Piece]], T]) -> T:
+    quick = sum(map(_entries, pieces)) <= _QUICK_ENTRIES
+    return word(pieces) if quick else await run_in_threadpool(word, pieces)
+
+
+def _entries(piece: Piece) -> int:
+    """A wording may repeat all of an answer's log-probabilities, and its prompt's, with any piece."""
+    request = piece.answer.request
+    counts = (request.params.logprobs, request.params.prompt_logprobs)
+    scored = len(request.prompt_logprobs) + (piece.answer.token_count if piece.logprobs else 0)
+    return len(piece.token_ids) + (scored and scored * (1 + max(count or 0 for count in counts)))
+
+
+async def _write(send: Send, data: bytes, *, last: bool = False) -> None:
+    """In slices, each of which waits for the client, so that the transport never buffers much."""
+    for start in range(0, len(data) or last, _SLICE_BYTES):
+        end = start + _SLICE_BYTES
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            await send(
+                {"type": "http.response.body", "body": data[start:end], "more_body": end < len(data) or not last}
+            )
+
+
+async def _end_when_client_leaves(receive: Receive, stay: asyncio.Timeout) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+    stay.reschedule(0)

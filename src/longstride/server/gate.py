@@ -1,0 +1,51 @@
+"""What a request must pass before its body is read: the key, and a place in the queue."""
+
+import hashlib
+import hmac
+import time
+from contextlib import ExitStack
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from longstride.server.engine_thread import EngineStopped, EngineThread, QueueFull
+from longstride.server.refusals import refusal
+
+OPEN_PATHS = {"/health", "/health_generate", "/metrics"}
+_CONTROL_PATHS = {"/flush_cache", "/reset_prefix_cache", "/abort_request"}  # needed most when the queue is full
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, engine: EngineThread, api_key: str | None) -> None:
+        self._app = app
+        self._engine = engine
+        self._key = _digest(api_key.encode(errors="surrogateescape")) if api_key else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["arrived"] = time.monotonic()
+        with ExitStack() as stack:
+            app = self._app
+            try:
+                self._check_key(scope)
+                if scope["method"] == "POST" and scope["path"] not in _CONTROL_PATHS:
+                    self._engine.check()
+                    stack.enter_context(self._engine.holding(1))
+            except (HTTPException, EngineStopped, QueueFull) as error:
+                app = await refusal(Request(scope), error)
+            await app(scope, receive, send)
+
+    def _check_key(self, scope: Scope) -> None:
+        if self._key is None or scope["path"] in OPEN_PATHS:
+            return
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        offers = (token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+        if not any(hmac.compare_digest(_digest(offer), self._key) for offer in offers):
+            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY or as x-api-key"
+            raise HTTPException(401, message, {"www-authenticate": "Bearer"})
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are compared, so that the time taken does not tell even the key's length."""
+    return hashlib.sha256(key).digest()

@@ -1,0 +1,100 @@
+"""Reads, limits, parses and validates JSON bodies without holding up the event loop or the engine."""
+
+import asyncio
+import json
+from collections.abc import Callable, Coroutine
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from longstride.errors import RequestError
+from longstride.server.listener import PATIENCE_SECONDS
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_DEPTH = 128
+MAX_VALUES = 2**20
+_LARGE_BYTES = 2**20
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+class JsonRoute(APIRoute):
+    """FastAPI would do all of this on the event loop, and without limits."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        if self.body_field is None:
+            return handle
+        model: Any = self.body_field.field_info.annotation
+        # Tokenising takes many times a text's size, so large bodies take turns. That also leaves the pool to the rest.
+        turn = asyncio.Lock()
+
+        async def handle_json(request: Request) -> Response:
+            data = await _read(request)
+            async with turn if len(data) > _LARGE_BYTES else nullcontext():
+                body = await run_in_threadpool(lambda: model.model_validate(_parse(data)))
+                return await handle(_Validated(request, data, body))
+
+        return handle_json
+
+
+class _Validated(Request):
+    """FastAPI takes a model's instance as it is."""
+
+    def __init__(self, request: Request, data: bytes, body: BaseModel) -> None:
+        super().__init__(request.scope, request.receive)
+        self._data, self._validated = data, body
+
+    async def body(self) -> bytes:
+        return self._data
+
+    async def json(self) -> BaseModel:
+        return self._validated
+
+
+async def _read(request: Request) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)))
+    data = bytearray()
+    try:
+        async with asyncio.timeout(PATIENCE_SECONDS) as patience:
+            async for part in request.stream():
+                data += part
+                _check_size(len(data))
+                patience.reschedule(asyncio.get_running_loop().time() + PATIENCE_SECONDS)
+    except (TimeoutError, ClientDisconnect):
+        raise HTTPException(408, "the body stopped coming; send the request again", {"connection": "close"}) from None
+    return bytes(data)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB; split or shorten it")
+
+
+def _parse(data: bytes) -> object:
+    _check_structure(data)
+    try:
+        # The parser holds the GIL except in hooks that are written in Python.
+        return json.loads(data.decode("utf-8-sig"), parse_int=lambda s: int(s), parse_float=lambda s: float(s))
+    except ValueError as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+
+
+def _check_structure(data: bytes) -> None:
+    """Counts the brackets and commas that lie outside strings."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    changes = _DEPTH_CHANGE[marks[~(np.logical_xor.accumulate(quotes) | quotes)]]
+    if np.count_nonzero(changes >= 0) > MAX_VALUES:
+        raise HTTPException(413, f"the body has more than {MAX_VALUES:,} JSON values; split or shorten it")
+    if changes.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
+        raise RequestError(f"the body is nested more than {MAX_DEPTH} levels deep; flatten it")

@@ -1,0 +1,117 @@
+"""The routes through which operators and their tools watch and control the server."""
+
+import os
+import time
+from dataclasses import asdict
+
+from fastapi import FastAPI, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import generate_latest
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from longstride.engine.engine import Engine
+from longstride.engine.params import SamplingParams
+from longstride.server.engine_thread import EngineThread
+from longstride.server.metrics import new_registry
+from longstride.server.pulse import Pulse
+from longstride.server.reply import Json, json_response
+from longstride.text.pipeline import Pipeline
+
+
+class AbortBody(BaseModel, strict=True):
+    rid: str | None = None
+    abort_all: bool = False
+
+
+def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, pulse: Pulse, model_name: str) -> None:
+    _add_descriptions(app, pipeline, model_name)
+    registry = new_registry(pipeline.engine, engine.meter, pulse, model_name)
+
+    @app.get("/health")
+    async def health() -> Response:
+        engine.check()
+        return json_response({"status": "ok"})
+
+    @app.get("/health_generate")
+    async def health_generate() -> Response:
+        """Waits for the engine to end a step: one of other requests' if there are any, so that it never queues."""
+        engine.check()
+        if engine.meter.open_answers:
+            await engine.between_steps(lambda: None)
+        else:
+            with engine.running([pipeline.prepare([0], SamplingParams(max_tokens=1))], time.monotonic()) as mailbox:
+                async for _ in mailbox:
+                    pass
+        return await health()
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    def metrics() -> Response:
+        return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
+
+    @app.get("/flush_cache")
+    @app.post("/flush_cache")
+    @app.post("/reset_prefix_cache")
+    async def flush_cache() -> Response:
+        await engine.between_steps(pipeline.engine.flush_cache)
+        return json_response({"success": True})
+
+    @app.post("/abort_request")
+    async def abort_request(body: AbortBody) -> Response:
+        engine.abort(None if body.abort_all else body.rid or "")
+        return json_response({"success": True})
+
+
+def _add_descriptions(app: FastAPI, pipeline: Pipeline, model_name: str) -> None:
+    card = {
+        "id": model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "longstride",
+        "max_model_len": pipeline.engine.context_length,
+    }
+    path = pipeline.tokenizer._model_name
+    names = {"model_path": path, "tokenizer_path": path, "served_model_name": model_name}
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name != model_name:
+            raise HTTPException(404, f"this server has only the model {model_name}")
+        return json_response(card)
+
+    @app.get("/model_info")
+    @app.get("/get_model_info")
+    async def model_info() -> Response:
+        return json_response(names | {"is_generation": True, "has_image_understanding": False})
+
+    @app.get("/server_info")
+    @app.get("/get_server_info")
+    async def server_info() -> Response:
+        return json_response(names | {"version": app.version} | _settings(pipeline.engine))
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": app.version})
+
+
+def _settings(engine: Engine) -> Json:
+    """SGLang's form, and the two counts from which a client can work out the accept length of its own run."""
+    speculator, state = engine.speculator, dict[str, float]()
+    if speculator:
+        rounds, tokens = speculator.rounds, speculator.tokens
+        state = {"spec_rounds": rounds, "spec_tokens": tokens}
+        if rounds:
+            state["avg_spec_accept_length"] = tokens / rounds
+    options = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in asdict(engine.options).items()}
+    return options | {
+        "max_total_num_tokens": engine.capacity.cache_tokens,
+        "max_running_requests": engine.capacity.slots,
+        "chunked_prefill_size": engine.capacity.step_tokens,
+        "context_length": engine.context_length,
+        "speculative_algorithm": speculator.drafter.algorithm if speculator else None,
+        "internal_states": [state],
+    }

@@ -1,0 +1,44 @@
+"""The status and words that each kind of error gets."""
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+
+from longstride.errors import RequestError
+from longstride.server.apis import error_body_for
+from longstride.server.engine_thread import EngineStopped, QueueFull
+from longstride.server.reply import json_response
+
+EXPECTED = (RequestError, ValidationError, RequestValidationError, HTTPException, EngineStopped, QueueFull)
+
+
+async def refusal(request: Request, error: Exception) -> Response:
+    param, headers = None, None
+    match error:
+        case RequestError():
+            status, message = 400, str(error)
+        case ValidationError():
+            status, (param, message) = 400, _first_fault(error)
+        case RequestValidationError():  # all that intake.py leaves FastAPI to find
+            status, message = 400, "the body must be sent with Content-Type: application/json"
+        case HTTPException():
+            status, message, headers = error.status_code, error.detail, error.headers
+        case EngineStopped():
+            status, message = 503, str(error)
+        case QueueFull():
+            status, message, headers = 503, str(error), {"retry-after": "1"}
+        case _:
+            status, message = 500, "the server failed; its log has the cause"
+    response = json_response(error_body_for(request.scope["path"], message, status, param), status)
+    response.headers.update(headers or {})
+    return response
+
+
+def _first_fault(error: ValidationError) -> tuple[str | None, str]:
+    """The first field at fault and what it should have been. A field of several types fails once for each."""
+    faults = error.errors(include_url=False, include_context=False, include_input=False)
+    place = faults[0]["loc"][:1]
+    field = str(place[0]) if place else None
+    reasons = [fault["msg"].removeprefix("Value error, ") for fault in faults if fault["loc"][:1] == place]
+    return field, f"{field or 'the body'}: {'; or '.join(dict.fromkeys(reasons))}"
