@@ -34,9 +34,28 @@ def _qwen3_5(hidden, layers, heads, kv_heads, value_heads, width, tied):
     }
 
 
+_A3B = _qwen3_5(2048, 40, 16, 2, 32, None, tied=False) | {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+_ROUTED_EXPERTS_IN_4_BITS = {
+    "quant_method": "gptq",
+    "bits": 4,
+    "group_size": 128,
+    "sym": True,
+    "desc_act": False,
+    "dynamic": {f"-:.*{part}.*": {} for part in ("attn", "shared_expert", "mtp")},
+}
+
 SHAPES = {
     "Qwen3.5-0.8B": _qwen3_5(1024, 24, 8, 2, 16, 3584, tied=True),
     "Qwen3.5-9B": _qwen3_5(4096, 32, 16, 4, 32, 12288, tied=False),
+    "Qwen3.6-35B-A3B": _A3B,
+    "Qwen3.6-35B-A3B-GPTQ-Int4": _A3B | {"quantization_config": _ROUTED_EXPERTS_IN_4_BITS},
     "Qwen3.5-9B-DFlash": {
         "architectures": ["DFlashDraftModel"],
         "block_size": 16,

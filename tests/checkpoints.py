@@ -28,13 +28,26 @@ HYBRID = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GRANITE = {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 32, "tie_word_embeddings": True}
+GRANITE |= {"embedding_multiplier": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.6, "logits_scaling": 2.0}
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "num_position_embeddings": 4}
 
+# The prefix of each one's classes in transformers, and its settings. Qwen3.5's also come as "..._multimodal".
+FAMILIES = {
+    "llama": ("Llama", {}),
+    "qwen3": ("Qwen3", {}),
+    "qwen3_moe": ("Qwen3Moe", EXPERTS),
+    "qwen3_5": ("Qwen3_5", HYBRID),
+    "qwen3_5_moe": ("Qwen3_5Moe", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64}),
+    "granitemoe": ("GraniteMoe", GRANITE),
+}
 
-def write_checkpoint(folder, family="qwen3_5", *, dtype=torch.float32, shard_size="1GB", **settings):
-    """Saves a "llama", "qwen3", "qwen3_5" or "qwen3_5_multimodal" model without a tokenizer, and returns it."""
+
+def write_checkpoint(folder, family="qwen3_5", *, dtype=torch.float32, shard_size="1GB", fused=False, **settings):
+    """Saves one of FAMILIES without a tokenizer, and returns it. With `fused`, a tensor holds all experts."""
     torch.manual_seed(1)
-    model = _new_model(family, COMMON | (HYBRID if family.startswith("qwen3_5") else {}) | settings)
+    model = _new_model(family, settings)
     with torch.no_grad():
         for name, tensor in model.named_parameters():
             if name.endswith("A_log"):
@@ -44,28 +57,33 @@ def write_checkpoint(folder, family="qwen3_5", *, dtype=torch.float32, shard_siz
             else:  # norms and biases start at values that would hide a mistake
                 tensor.add_(0.3 * torch.randn_like(tensor))
             tensor.data = tensor.data.to(dtype)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+    model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)
     return model.float().eval()
 
 
 def _new_model(family, settings):
-    if family == "llama":
-        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings))
-    if family == "qwen3":
-        return transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**settings))
+    prefix, defaults = FAMILIES[family.removesuffix("_multimodal")]
+    settings = COMMON | defaults | settings
+
+    def new(kind, *args, **keywords):
+        return getattr(transformers, prefix + kind)(*args, **keywords)
+
+    if not family.startswith("qwen3_5"):
+        return new("ForCausalLM", new("Config", **settings))
     pairs = settings["head_dim"] // 8
     sections = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
     rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
     rope |= {"mrope_section": sections, "mrope_interleaved": True}
     settings |= {"num_hidden_layers": len(settings["layer_types"]), "rope_parameters": rope}
-    if family == "qwen3_5":
-        return transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**settings))
-    config = transformers.Qwen3_5Config(
+    if family in FAMILIES:
+        return new("ForCausalLM", new("TextConfig", **settings))
+    config = new(
+        "Config",
         text_config=settings,
         vision_config=VISION | {"out_hidden_size": settings["hidden_size"]},
         tie_word_embeddings=settings["tie_word_embeddings"],
     )
-    return transformers.Qwen3_5ForConditionalGeneration(config)
+    return new("ForConditionalGeneration", config)
 
 
 def edit_json(path, **changes):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from longstride.checkpoint import loader
+from longstride.checkpoint import matrices
 from longstride.engine.params import SamplingParams
 from longstride.errors import LongstrideError
 from longstride.kernels.weights import Format
@@ -69,7 +69,7 @@ def test_small_float32_tensors_are_not_rounded_to_the_models_type(folder):
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_the_size_of_a_slice_changes_nothing(folder, monkeypatch, quantization):
     whole = answers(new_engine(folder, quantization=quantization), JOB)
-    monkeypatch.setattr(loader, "slices", lambda shape, _: ((i, min(i + 7, shape[0])) for i in range(0, shape[0], 7)))
+    monkeypatch.setattr(matrices, "slices", lambda shape, _: ((i, min(i + 7, shape[0])) for i in range(0, shape[0], 7)))
     assert answers(new_engine(folder, quantization=quantization), JOB) == whole
 
 
@@ -126,7 +126,7 @@ def test_a_missing_shard_is_named(tmp_path):
     [
         ({"architectures": ["GPT2LMHeadModel"]}, {}, "GPT2LMHeadModel is not supported.*LlamaForCausalLM"),
         ({"architectures": None}, {}, "names no architecture"),
-        ({"quantization_config": {"bits": 4}}, {}, "quantization_config.*--quantization"),
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, "quant_method hqq, which is not supported"),
         ({"tie_word_embeddings": False}, {}, "lm_head.weight is missing"),
         ({}, {"hidden_size": None}, "lacks hidden_size"),
         ({}, {"num_hidden_layers": "2"}, "num_hidden_layers = '2'"),

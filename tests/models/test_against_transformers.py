@@ -32,6 +32,12 @@ SHAPES = {
         {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
         | {"tie_word_embeddings": True, "layer_types": DEEP, "num_attention_heads": 6},
     ),
+    "qwen3.5-moe-per-expert": ("qwen3_5_moe", {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 40}),
+    "qwen3.5-moe-fused": ("qwen3_5_moe_multimodal", {"fused": True, "num_experts": 9, "num_experts_per_tok": 4}),
+    "qwen3-moe-renormalised": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),
+    "qwen3-moe-every-other": ("qwen3_moe", {"decoder_sparse_step": 2, "fused": True}),
+    "granite-moe-published": ("granitemoe", {}),
+    "granite-moe-renamed": ("granitemoe", {"fused": True, "tie_word_embeddings": False, "attention_bias": True}),
 }
 
 
@@ -49,8 +55,9 @@ def test_float32_on_odd_shapes(tmp_path, backend, shape):
 
 
 @pytest.mark.parametrize("backend", [TRITON])
-def test_float32_on_a_hybrid_even_without_a_card(tmp_path, backend):
-    assert worst_error(tmp_path, backend, "qwen3.5-ratio-2-one-kv-sharded") < 2e-3
+@pytest.mark.parametrize("shape", ["qwen3.5-ratio-2-one-kv-sharded", "qwen3.5-moe-per-expert"])
+def test_float32_on_a_hybrid_even_without_a_card(tmp_path, backend, shape):
+    assert worst_error(tmp_path, backend, shape) < 2e-3
 
 
 def worst_error_on_real_weights(backend):

@@ -6,8 +6,9 @@ import torch
 
 from benchmarks.shapes import SHAPES
 from longstride.checkpoint.config import Config
+from longstride.checkpoint.dummy import DummyCheckpoint
 from longstride.checkpoint.loader import Loader
-from longstride.checkpoint.tensors import DummyTensors
+from longstride.checkpoint.quantization import Quantization
 from longstride.engine.options import EngineOptions
 from longstride.errors import LongstrideError
 from longstride.kernels.interface import Mask
@@ -58,7 +59,7 @@ def test_a_drafter_is_quantised_like_the_target_and_borrows_what_it_only_copies(
     engine = new_engine(tmp_path, "reference", quantization="int8", **options)
     drafter = engine.speculator.drafter
     assert drafter.head is engine.model.head and drafter.embedding is engine.model.embedding
-    assert drafter.fuse.format is drafter.layers[0].qkv.format is drafter.markov_out.format is Format.INT8
+    assert drafter.fuse.format is drafter.layers[0].out.format is drafter.markov_out.format is Format.INT8
 
     copies["embed_tokens.weight"].data[BLOCK["mask_token_id"]] += 1  # a drafter may train only its mask
     add_tensors(tmp_path / "drafter", copies)
@@ -88,7 +89,7 @@ def test_sliding_layers_default_as_in_qwen3_and_an_unknown_key_is_reported(tmp_p
 @pytest.mark.parametrize("backend", [*ISAS[:1], TRITON])
 def test_verifying_a_block_of_16_at_the_9b_shape_takes_under_32_mb_a_request(backend):
     kernels = new_kernels(backend, torch.bfloat16)
-    loader = Loader(kernels, DummyTensors(kernels.device), None, dry=True)
+    loader = Loader(kernels, DummyCheckpoint(Quantization()), dry=True)
     spec = qwen3_5.build(Config(SHAPES["Qwen3.5-9B"]), loader).cache_spec
     plain, drafting = spec.slot_bytes(), dataclasses.replace(spec, drafts=15).slot_bytes()
     assert 0 < drafting - plain < 32e6 < plain

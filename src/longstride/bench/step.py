@@ -13,6 +13,7 @@ from longstride.engine.engine import Engine
 from longstride.engine.params import SamplingParams
 from longstride.engine.request import Request
 from longstride.errors import LongstrideError
+from longstride.models.experts import Experts
 
 STEPS = 32
 
@@ -73,9 +74,15 @@ def time_prefill(engine: Engine, tokens: int) -> float:
 
 
 def decode_bytes(engine: Engine, requests: int, context: int) -> int:
-    """Weights once, and each request's keys and values once and its states twice (read and written)."""
+    """Weights once, and each request's keys and values once and its states twice (read and written).
+
+    Of a layer's experts, it counts as many as the requests take between them on average, if they choose evenly.
+    """
     model = engine.model
-    unread = 0 if model.head is model.embedding else model.embedding.nbytes
+    unread = 0 if model.head.data is model.embedding.data else model.embedding.nbytes
+    for mixture in (layer.mixture for _, layer in model.layers if isinstance(layer, Experts)):
+        idle = (1 - mixture.top / mixture.up.experts) ** requests
+        unread += round(idle * (mixture.up.nbytes + mixture.down.nbytes))
     cache = context * model.cache_spec.token_bytes(engine.runner.kernels.dtype) + 2 * model.cache_spec.slot_bytes()
     return engine.weight_bytes - unread + requests * cache
 

@@ -1,58 +1,75 @@
 """Turns stored tensors into a back end's weights."""
 
+import logging
 import math
+from collections import Counter
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from longstride.checkpoint.tensors import Shape, Tensors, slices
+from longstride.checkpoint.checkpoint import Checkpoint
+from longstride.checkpoint.config import Config
+from longstride.checkpoint.dummy import DummyCheckpoint
+from longstride.checkpoint.kinds import Kind, common_kind
+from longstride.checkpoint.kv_scales import KVScales
+from longstride.checkpoint.matrices import Matrices
+from longstride.checkpoint.quantization import SUPPORTED, read_quantization
+from longstride.checkpoint.source import Source
+from longstride.checkpoint.tensors import INDICES, Tensors, find_files
 from longstride.kernels.interface import Kernels
 from longstride.kernels.weights import GROUP, Format, Weight
 
+log = logging.getLogger("longstride")
+
+Parts = dict[str, int]  # linear layers that read the same input, as {module name: outputs}
+
+
+def open_checkpoint(source: Source, config: Config, load_format: str, owner: str = "") -> Checkpoint:
+    quantization = read_quantization(source, config)
+    if load_format == "dummy":
+        return DummyCheckpoint(quantization)
+    return Checkpoint(Tensors(find_files(source), owner), quantization)
+
 
 class Loader:
-    """What a model asks for its weights. A `dry` one reads nothing: it only lists the tensors and adds up the bytes."""
+    """What a model asks for its weights. A `dry` one reads no matrix: it checks the tensors and adds up the bytes."""
 
-    def __init__(self, kernels: Kernels, tensors: Tensors, quantization: str | None, dry: bool = False) -> None:
-        self.tensors = tensors
+    def __init__(
+        self,
+        kernels: Kernels,
+        checkpoint: Checkpoint,
+        quantization: str | None = None,
+        kv_cache_dtype: str = "auto",
+        dry: bool = False,
+    ) -> None:
         self.kernels = kernels
+        self.checkpoint = checkpoint.unread()
+        self.kv_scales = KVScales(self.checkpoint, kv_cache_dtype)
         self.nbytes = 0
-        self._wanted: dict[str, Shape] = {}
-        self._indices: set[str] = set()
-        self._skipped: list[str] = []
-        self._quantization = quantization
-        self._plain = Format(str(kernels.dtype).removeprefix("torch."))
-        self._format = Format(quantization) if quantization else self._plain
+        self.formats: Counter[Format] = Counter()  # the bytes of the matrices in each
+        self._options = (quantization, kv_cache_dtype, dry)
+        self._plain = Kind(Format(str(kernels.dtype).removeprefix("torch.")))
+        self._format = Format(quantization) if quantization else None
         self._dry = dry
 
-    def like(self, tensors: Tensors) -> "Loader":
+    def like(self, checkpoint: Checkpoint) -> "Loader":
         """A loader of another checkpoint into the same formats."""
-        return Loader(self.kernels, tensors, self._quantization, self._dry)
-
-    def skip(self, *parts: str) -> None:
-        """Lets tensors with one of these in their name go unused."""
-        self._skipped += parts
-
-    def check(self) -> None:
-        self.tensors.check(self._wanted, self._indices, tuple(self._skipped))
+        return Loader(self.kernels, checkpoint, *self._options)
 
     def indices(self, name: str, count: int) -> Tensor:
         """A vector of integers, on the host."""
-        self._wanted[name] = (count,)
-        self._indices.add(name)
-        return torch.zeros(count).long() if self._dry else self.tensors.read(name, (count,), 0, count).cpu().long()
+        return self.checkpoint.tensor(name, (count,), INDICES).to(torch.int64, copy=True)
 
     def small(self, name: str, *shape: int) -> Tensor:
         """A tensor that is never packed or rounded: float32, on the device."""
-        self._wanted[name] = shape
         self.nbytes += 4 * math.prod(shape)
-        if self._dry:
-            return torch.zeros(shape)
-        return self.tensors.read(name, shape, 0, shape[0]).to(self.kernels.device, torch.float32, copy=True)
+        stored = self.checkpoint.tensor(name, shape)
+        return torch.zeros(shape) if self._dry else stored.to(self.kernels.device, torch.float32, copy=True)
 
     def matrix(
         self,
-        parts: dict[str, int],
+        parts: Parts,
         inputs: int,
         *,
         bias: bool = False,
@@ -60,32 +77,97 @@ class Loader:
         head: bool = False,
         suffix: str = ".weight",
     ) -> Weight:
-        """One weight from linear layers that read the same input, given as {module name: outputs}."""
-        format = self._format if inputs % GROUP == 0 else self._plain
-        if head and format is Format.INT4:
-            format = Format.INT6
-        outputs = sum(parts.values())
-        self._wanted |= {name + suffix: (rows, inputs) for name, rows in parts.items()}
-        self.nbytes += format.nbytes(outputs, inputs)
-        if self._dry:
-            weight = Weight(outputs, inputs, format, gated, torch.empty(0))
-        else:
-            weight = self.kernels.new_weight(outputs, inputs, format, gated)
-            offset = 0
-            for name, rows in parts.items():
-                self._fill(weight, offset, name + suffix, rows)
-                offset += rows
-        if bias:
-            weight.bias = torch.cat([self.small(f"{name}.bias", rows) for name, rows in parts.items()])
+        format = Format.INT6 if head and self._format is Format.INT4 else self._format
+        return self._weight(self._find(parts, inputs, suffix), inputs, format, bias=bias, gated=gated)
+
+    def table(self, name: str, rows: int, width: int, *, head: bool = False, suffix: str = ".weight") -> Weight:
+        """A matrix whose rows are looked up."""
+        weight = self.matrix({name: rows}, width, head=head, suffix=suffix)
+        if weight.order is not None:
+            raise self.checkpoint.tensors.refuse(name + suffix, "is a table with reordered columns", SUPPORTED)
         return weight
 
-    def _fill(self, weight: Weight, offset: int, name: str, rows: int) -> None:
-        kernels, shape = self.kernels, (rows, weight.inputs)
-        # Larger matrices come in larger slices, which keeps both the overhead and the extra memory at a small share.
-        least = 2**20 if kernels.device.type == "cpu" else 2**23  # a GPU spends a small slice on launches
-        for start, stop in slices(shape, max(least, rows * weight.inputs // 64)):
-            values = self.tensors.read(name, shape, start, stop).to(kernels.device)
-            if weight.format.quantized:
-                kernels.pack(weight, offset + start, *kernels.quantize(values, weight.format))
-            else:
-                kernels.pack(weight, offset + start, values.to(weight.format.dtype))
+    def runs(self, parts: Parts, inputs: int, *, bias: bool = False) -> list[tuple[Weight, list[int]]]:
+        """A weight for each run of parts that are stored alike, with the outputs of each of those."""
+
+        def likeness(part: Matrices) -> object:
+            kind = common_kind([self._kind(part, inputs, self._format)], inputs)
+            return kind, None if part.orders is None else part.orders.tolist()
+
+        runs = [list(run) for _, run in groupby(self._find(parts, inputs), likeness)]
+        return [(self._weight(run, inputs, self._format, bias=bias), [part.outputs for part in run]) for run in runs]
+
+    def router(self, parts: Parts, inputs: int) -> Weight:
+        """Always floats, since a small error in a score changes the choice of experts."""
+        return self._pack(self._find(parts, inputs), inputs, self._plain)
+
+    def experts(self, weights: list[str], count: int, outputs: int, inputs: int, *, gated: bool = False) -> Weight:
+        """From one tensor that holds all experts, or from the same number for each."""
+        if len(weights) == 1:
+            parts = self.checkpoint.matrices(weights, outputs, inputs, count)
+        else:
+            parts = self.checkpoint.matrices(weights, outputs * count // len(weights), inputs)
+        return self._weight(parts, inputs, self._format, gated=gated, experts=count)
+
+    def _find(self, parts: Parts, inputs: int, suffix: str = ".weight") -> list[Matrices]:
+        return [
+            part for name, rows in parts.items() for part in self.checkpoint.matrices([name + suffix], rows, inputs)
+        ]
+
+    def _kind(self, part: Matrices, inputs: int, format: Format | None) -> Kind:
+        """What a part would be packed as on its own, where floats are quantised to `format`."""
+        if part.kind is None:
+            if format is None or inputs % GROUP:
+                return self._plain
+            return Kind(format, inputs if format is Format.FP8 else GROUP)
+        if part.kind.format is Format.FP8_W8A8 and self._plain.format is Format.FLOAT32:
+            return part.kind._replace(format=Format.FP8)
+        return part.kind
+
+    def _weight(
+        self,
+        parts: list[Matrices],
+        inputs: int,
+        format: Format | None,
+        *,
+        bias: bool = False,
+        gated: bool = False,
+        experts: int = 1,
+    ) -> Weight:
+        kind, order = common_kind({self._kind(part, inputs, format) for part in parts}, inputs), None
+        if kind and any(part.orders is not None for part in parts):
+            natural = torch.arange(inputs, dtype=torch.int32)
+            orders = torch.cat([natural.expand(p.count, -1) if p.orders is None else p.orders for p in parts])
+            order = orders.view(experts, -1, inputs)[:, 0]
+            if not (orders.view(experts, -1, inputs) == order[:, None]).all():
+                kind = order = None
+        if kind is None and not self._dry:
+            problem = "has groups that no kernel takes" if len(parts) == 1 else "has parts that share no packed format"
+            log.warning(
+                "the weight of %s %s, so it is held in %s", parts[0].names[0], problem, self._plain.format.value
+            )
+
+        weight = self._pack(parts, inputs, kind or self._plain, gated, experts)
+        if order is not None:
+            self.nbytes += order.nbytes
+            weight.order = order if self._dry else order.contiguous().to(self.kernels.device)
+        if bias:
+            names = [(part.names[0].removesuffix(".weight") + ".bias", part.outputs) for part in parts]
+            weight.bias = torch.cat([self.small(*name) for name in names])
+        return weight
+
+    def _pack(self, parts: list[Matrices], inputs: int, kind: Kind, gated: bool = False, experts: int = 1) -> Weight:
+        kernels, rows = self.kernels, sum(part.count * part.outputs for part in parts)
+        nbytes = experts * kernels.weight_bytes(rows // experts, inputs, *kind)
+        self.nbytes += nbytes
+        self.formats[kind.format] += nbytes
+        if self._dry:
+            return Weight(rows // experts, inputs, kind.format, gated, torch.empty(0))
+        weight, start = kernels.new_weight(rows // experts, inputs, kind.format, gated, kind.group, experts), 0
+        # Larger matrices come in larger blocks, which keeps both the overhead and the extra memory at a small share.
+        least = 2**20 if kernels.device.type == "cpu" else 2**24  # a GPU spends a small block on launches
+        for part in parts:
+            for block in part.blocks(kernels, kind, max(least, part.count * part.outputs * inputs // 64)):
+                kernels.pack(weight, start, *block)
+                start += len(block.values)
+        return weight

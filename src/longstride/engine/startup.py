@@ -10,9 +10,8 @@ from typing import NamedTuple
 import torch
 
 from longstride.checkpoint.config import Config
-from longstride.checkpoint.loader import Loader
+from longstride.checkpoint.loader import Loader, open_checkpoint
 from longstride.checkpoint.source import Source
-from longstride.checkpoint.tensors import open_tensors
 from longstride.engine.capacity import Capacity, plan_capacity, size
 from longstride.engine.options import EngineOptions
 from longstride.engine.runner import Runner
@@ -44,6 +43,10 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
     family = find_family(config)
     stored = config.values.get("dtype") or config.values.get("torch_dtype")
     dtype = DTYPES.get(str(stored) if options.dtype == "auto" else options.dtype, torch.bfloat16)
+    if options.kv_cache_dtype == "bf16" and dtype.itemsize != 2:
+        raise LongstrideError(
+            "--kv-cache-dtype bf16 needs a 16-bit model, and this one is float32; add --dtype bfloat16"
+        )
     choice = DrafterChoice(
         options.speculative_algorithm, options.speculative_draft_model_path, options.drafts, options.load_format
     )
@@ -53,27 +56,29 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
         with _timed(phases, "device"):
             kernels = backend(dtype) if backend else select_kernels(options.device, dtype, options.threads)
         with _timed(phases, "files"):
-            tensors = open_tensors(source, options.load_format, kernels.device)
+            checkpoint = open_checkpoint(source, config, options.load_format)
+            loading = (kernels, checkpoint, options.quantization, options.kv_cache_dtype)
             # A dry run finds a wrong tensor or a lack of memory before any time goes into reading.
-            outline = family(config, Loader(kernels, tensors, options.quantization, dry=True))
+            outline = family(config, Loader(*loading, dry=True))
             target_bytes = outline.build.loader.nbytes
-            outline.build.loader.check()
+            outline.build.loader.checkpoint.check()
             drafter, drafter_bytes = choice.build(outline)
             weights, draft_step = target_bytes + drafter_bytes, bool(drafter and drafter.has_step)
             capacity = plan_capacity(options, kernels, outline.cache_spec, outline.max_context, weights, draft_step)
         with _timed(phases, "weights"):
-            model = family(config, Loader(kernels, tensors, options.quantization))
+            model = family(config, Loader(*loading))
             drafter, _ = choice.build(model)
         with _timed(phases, "compile and capture"):
             runner = Runner(kernels, model, drafter, capacity, options.enforce_eager)
 
     log.info(
-        "%s on %s: %s of %s weights, context %d, KV cache of %d tokens, %d requests at once",
+        "%s on %s: %s of %s weights, context %d, %sKV cache of %d tokens, %d requests at once",
         source.name,
         kernels.name,
         size(weights),
-        options.quantization or str(dtype).removeprefix("torch."),
+        " + ".join(format.value for format, _ in model.build.loader.formats.most_common()),
         capacity.context,
+        "FP8 " if any(scales for *_, scales in model.cache_spec.kv) else "",
         capacity.cache_tokens,
         capacity.slots,
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from longstride.cache.storage import Cache, CacheSpec
 from longstride.checkpoint.config import Config
-from longstride.checkpoint.loader import Loader
+from longstride.checkpoint.loader import Loader, Parts
 from longstride.kernels.interface import CAUSAL, DeltaRule, Kernels, Mask, Norm
 from longstride.kernels.layout import Layout
 from longstride.kernels.weights import Weight
@@ -56,13 +56,30 @@ class Builder:
         return size
 
 
+class Projection:
+    """Linear layers that read the same input. Neighbours that are stored alike run as one product."""
+
+    def __init__(self, build: Builder, parts: Parts, bias: bool = False) -> None:
+        self.runs = build.loader.runs(parts, build.hidden, bias=bias)
+
+    def __call__(self, x: Tensor, step: Step, norm: Norm | None) -> list[Tensor]:
+        return [
+            part
+            for weight, widths in self.runs
+            for part in step.kernels.linear(x, weight, step.layout.live_tokens, norm=norm).split_with_sizes(widths, 1)
+        ]
+
+
+def load_swiglu(build: Builder, name: str, width: int) -> tuple[Weight, Weight]:
+    build.config.expect("mlp_bias", False)
+    up = build.loader.matrix({f"{name}.gate_proj": width, f"{name}.up_proj": width}, build.hidden, gated=True)
+    return up, build.loader.matrix({f"{name}.down_proj": build.hidden}, width)
+
+
 class FeedForward(Layer):
     def __init__(self, build: Builder, layer: str) -> None:
-        build.config.expect("mlp_bias", False)
-        name, width = f"{layer}.mlp", build.config.size("intermediate_size")
         self.norm = build.norm(f"{layer}.post_attention_layernorm")
-        self.up = build.loader.matrix({f"{name}.gate_proj": width, f"{name}.up_proj": width}, build.hidden, gated=True)
-        self.down = build.loader.matrix({f"{name}.down_proj": build.hidden}, width)
+        self.up, self.down = load_swiglu(build, f"{layer}.mlp", build.config.size("intermediate_size"))
 
     def apply(self, x: Tensor, step: Step, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         kernels, live = step.kernels, step.layout.live_tokens
@@ -80,36 +97,37 @@ class Attention(Layer):
         heads = config.size("num_attention_heads", multiple_of=kv_heads)
         bias = config.flag("attention_bias")
         self.name, self.size, self.heads, self.gated, self.mask = name, size, heads, gated, mask
+        self.scale = size**-0.5
         self.widths = [heads * size * (2 if gated else 1), kv_heads * size, kv_heads * size]
         parts = {f"{name}.{part}_proj": width for part, width in zip("qkv", self.widths, strict=True)}
 
         self.norm = build.norm(f"{layer}.input_layernorm")
-        self.qkv = build.loader.matrix(parts, build.hidden, bias=bias)
+        self.qkv = Projection(build, parts, bias)
         self.qk_norms = (build.norm(f"{name}.q_norm", size), build.norm(f"{name}.k_norm", size)) if qk_norm else None
         self.out = build.loader.matrix({f"{name}.o_proj": build.hidden}, heads * size, bias=bias)
-        self.kv = build.cache.add_kv(kv_heads, size)
+        self.kv = build.cache.add_kv(kv_heads, size, build.loader.kv_scales(name))
 
     def apply(self, x: Tensor, step: Step, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         kernels, layout, cache = step.kernels, step.layout, step.cache.kv[self.kv]
-        q, k, v = kernels.linear(x, self.qkv, layout.live_tokens, norm=norm).split_with_sizes(self.widths, 1)
+        q, k, v = self.qkv(x, step, norm)
         q, k, v = _heads(q, self.heads), _heads(k, cache.heads), _heads(v, cache.heads)
         gate = q[..., self.size :] if self.gated else None
         q = kernels.rotate_and_store(q[..., : self.size], k, v, self.qk_norms, step.rotary, cache, layout)
-        attended = kernels.attend(q, cache, self.size**-0.5, layout, gate, self.mask)
+        attended = kernels.attend(q, cache, self.scale, layout, gate, self.mask)
         return kernels.linear(attended, self.out, layout.live_tokens, add_to=add_to)
 
 
 class Context:
-    """Gives attention layers keys and values that come from another input than their own, in one product."""
+    """Gives attention layers keys and values that come from another input than their own."""
 
     def __init__(self, build: Builder, layers: list[Attention]) -> None:
         self.layers = layers
         parts = {f"{layer.name}.{part}_proj": layer.widths[1] for layer in layers for part in "kv"}
-        self.weight: Weight = build.loader.matrix(parts, build.hidden, bias=build.config.flag("attention_bias"))
+        self.project = Projection(build, parts, build.config.flag("attention_bias"))
 
     def store(self, x: Tensor, norm: Norm, step: Step) -> None:
         kernels, layout = step.kernels, step.layout
-        projected = kernels.linear(x, self.weight, layout.live_tokens, norm=norm).chunk(2 * len(self.layers), dim=1)
+        projected = self.project(x, step, norm)
         for layer, k, v in zip(self.layers, projected[::2], projected[1::2], strict=True):
             cache = step.cache.kv[layer.kv]
             k, v = _heads(k, cache.heads), _heads(v, cache.heads)
@@ -126,10 +144,9 @@ class GatedDeltaNet(Layer):
         self.qkv_widths = [self.key_heads * key_size, self.key_heads * key_size, heads * value_size]
         channels = sum(self.qkv_widths)
         widths = {"qkv": channels, "z": heads * value_size, "a": heads, "b": heads}
-        self.widths = list(widths.values())
 
         self.norm = build.norm(f"{layer}.input_layernorm")
-        self.project = loader.matrix({f"{name}.in_proj_{part}": width for part, width in widths.items()}, build.hidden)
+        self.project = Projection(build, {f"{name}.in_proj_{part}": width for part, width in widths.items()})
         self.taps = loader.small(f"{name}.conv1d.weight", channels, 1, 4)[:, 0].T.contiguous()
         self.rule = DeltaRule(
             decay_rate=loader.small(f"{name}.A_log", heads).exp(),
@@ -144,8 +161,7 @@ class GatedDeltaNet(Layer):
 
     def apply(self, x: Tensor, step: Step, norm: Norm | None, add_to: Tensor | None) -> Tensor:
         kernels, layout, states = step.kernels, step.layout, step.cache.states
-        projected = kernels.linear(x, self.project, layout.live_tokens, norm=norm)
-        qkv, z, a, b = projected.split_with_sizes(self.widths, 1)
+        qkv, z, a, b = self.project(x, step, norm)
         q, k, v = kernels.convolve(qkv, self.taps, states[self.window], layout).split_with_sizes(self.qkv_widths, 1)
         q, k = _heads(q, self.key_heads), _heads(k, self.key_heads)
         v, z = _heads(v, self.value_heads), _heads(z, self.value_heads)

@@ -1,15 +1,16 @@
-"""Dense Qwen3.5 and Qwen3.6: Gated DeltaNet layers, with gated attention in every few."""
+"""Qwen3.5 and Qwen3.6, dense or with experts: Gated DeltaNet layers, with gated attention in every few."""
 
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.loader import Loader
-from longstride.models.decoder import Decoder
+from longstride.models.decoder import Decoder, NewFeedForward, dense
+from longstride.models.experts import Experts, load_mixture
 from longstride.models.layers import Attention, Builder, GatedDeltaNet, Layer
 from longstride.models.rope import read_rope
 
 LINEAR, FULL = "linear_attention", "full_attention"
 
 
-def build(config: Config, loader: Loader) -> Decoder:
+def build(config: Config, loader: Loader, feed_forward: NewFeedForward = dense) -> Decoder:
     config.expect("attn_output_gate", True)
     builder = Builder(config, loader, norm_offset=1)
     size = builder.head_size("head_dim", 256)
@@ -22,4 +23,15 @@ def build(config: Config, loader: Loader) -> Decoder:
         return Attention(builder, name, size, qk_norm=True, gated=True)
 
     # The mrope settings share out frequencies among position axes. Text has equal axes, so they change nothing.
-    return Decoder(builder, read_rope(config, size, share=0.25), mixer)
+    return Decoder(builder, read_rope(config, size, share=0.25), mixer, feed_forward)
+
+
+def build_moe(config: Config, loader: Loader) -> Decoder:
+    config.expect("mlp_only_layers", [])
+    config.expect("norm_topk_prob", True)
+    return build(config, loader, _experts)
+
+
+def _experts(build: Builder, index: int, layer: str) -> Layer:
+    width, shared = (build.config.size(f"{kind}_intermediate_size") for kind in ("moe", "shared_expert"))
+    return Experts(build, layer, load_mixture(build, f"{layer}.mlp", width, shared_width=shared))

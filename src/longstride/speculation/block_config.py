@@ -36,7 +36,6 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "projector_type": ("dspark",),
     "use_aux_hidden_state": (True,),
     "is_neox_style": (True,),
-    "quantization_config": (),
 }
 
 # The other keys that `dflash_config` may hold. It is the drafter's own, so an unknown one may well change the maths.

@@ -8,7 +8,6 @@ from torch import Tensor
 from longstride.cache.storage import Cache
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.loader import Loader
-from longstride.checkpoint.tensors import differ
 from longstride.errors import LongstrideError
 from longstride.kernels.interface import Formula, Kernels
 from longstride.kernels.layout import Layout
@@ -55,7 +54,7 @@ class DFlash(Drafter):
         for index, mixer in enumerate(attention):
             self.layers += [mixer, FeedForward(build, f"layers.{index}")]
 
-        loader.skip("t2d", "d2t", "rotary_emb.", "verifier_")
+        loader.checkpoint.skip("t2d", "d2t", "rotary_emb.", "verifier_")
         self.draft_vocabulary = config.size("draft_vocab_size", self.vocabulary_size)
         self.embedding = self._own_or("embed_tokens", self.vocabulary_size, target, EMBEDDING, target.embedding)
         self.head = self._own_or(HEAD, self.draft_vocabulary, target, target.head_name, target.head)
@@ -110,10 +109,11 @@ class DFlash(Drafter):
     def _own_or(self, name: str, rows: int, target: Decoder, target_name: str, borrowed: Weight) -> Weight:
         """The target's matrix, unless the drafter stores one that is not just a copy."""
         loader = self.build.loader
-        stored = (loader.tensors, f"{name}.weight", target.build.loader.tensors, f"{target_name}.weight")
-        if rows != borrowed.outputs or differ(*stored):
-            return loader.matrix({name: rows}, self.build.hidden, head=name == HEAD)
-        loader.skip(f"{name}.weight")
+        copies = (f"{name}.weight", target.build.loader.checkpoint, f"{target_name}.weight")
+        if rows != borrowed.outputs or loader.checkpoint.differs(*copies):
+            hidden = self.build.hidden
+            return loader.matrix({name: rows}, hidden, head=True) if name == HEAD else loader.table(name, rows, hidden)
+        loader.checkpoint.skip(f"{name}.weight")
         return borrowed
 
     def _read_target_ids(self) -> Tensor:

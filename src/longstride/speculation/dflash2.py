@@ -30,7 +30,7 @@ class DFlash2(DFlash):
             raise config.refuse("selector_top_k", f"at most {MAX_TOP_LOGPROBS}")
         self.project = loader.matrix({"candidate_selector.hidden_projection": rank}, self.build.hidden)
         self.predecessors, self.successors = (
-            loader.matrix({name: self.vocabulary_size}, rank, suffix="" if loader.tensors.shape(name) else ".weight")
+            loader.table(name, self.vocabulary_size, rank, suffix=".weight" * loader.checkpoint.has(f"{name}.weight"))
             for name in ("candidate_selector.predecessor_codebook", "candidate_selector.successor_codebook")
         )
 

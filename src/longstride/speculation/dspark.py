@@ -28,7 +28,7 @@ class DSpark(DFlash):
         if self.kind not in ("none", "vanilla", "gated", "rnn"):
             raise config.refuse("markov_head_type", "vanilla, gated or rnn")
         if rank:
-            self.markov_in = loader.matrix({"markov_head.markov_w1": self.vocabulary_size}, rank)
+            self.markov_in = loader.table("markov_head.markov_w1", self.vocabulary_size, rank)
             self.markov_out = loader.matrix({"markov_head.markov_w2": self.draft_vocabulary}, rank, head=True)
         if self.kind == "gated":
             self.gate = loader.matrix({"markov_head.gate_proj": rank}, hidden + rank, bias=True)

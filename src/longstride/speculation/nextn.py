@@ -11,10 +11,10 @@ from longstride.checkpoint.loader import Loader
 from longstride.kernels.interface import Formula, Kernels
 from longstride.kernels.layout import Layout
 from longstride.models.decoder import HEAD, Decoder
-from longstride.models.layers import Attention, Context, FeedForward, Step
+from longstride.models.layers import Attention, Context, Step
 from longstride.speculation.drafter import Drafter, DraftStep, Proposer, propose_sampled
 
-MARK = "mtp.fc.weight"  # a checkpoint with this tensor has the layer
+MARK = "mtp.fc.weight"  # a checkpoint with this weight has the layer
 
 
 class NextN(Drafter):
@@ -26,7 +26,7 @@ class NextN(Drafter):
     def __init__(self, target: Decoder, loader: Loader, drafts: int | None) -> None:
         build, layer = copy(target.build), "mtp.layers.0"
         build.loader = loader
-        loader.skip("model.", HEAD, ".rotary_emb.")
+        loader.checkpoint.skip("model.", HEAD, ".rotary_emb.")
         build.config.expect("mtp_num_hidden_layers", 1)
         build.config.expect("mtp_use_dedicated_embeddings", False)
         self.target, self.drafts = target, drafts or 3
@@ -34,7 +34,7 @@ class NextN(Drafter):
         self.fuse = build.loader.matrix({"mtp.fc": build.hidden}, 2 * build.hidden)
         self.attention = Attention(build, layer, build.head_size("head_dim", 256), qk_norm=True, gated=True)
         self.context = Context(build, [self.attention])
-        self.feed_forward = FeedForward(build, layer)
+        self.feed_forward = target.new_feed_forward(build, target.depth, layer)
         self.norm = build.norm("mtp.norm")
 
     def proposer(self) -> Proposer:

@@ -2,9 +2,9 @@
 
 import logging
 
-from longstride.checkpoint.loader import Loader
+from longstride.checkpoint.checkpoint import Checkpoint
+from longstride.checkpoint.loader import Loader, open_checkpoint
 from longstride.checkpoint.source import Source
-from longstride.checkpoint.tensors import Tensors, open_tensors
 from longstride.errors import LongstrideError
 from longstride.models.decoder import Decoder
 from longstride.speculation import nextn
@@ -26,7 +26,7 @@ class DrafterChoice:
 
     def __init__(self, algorithm: str, path: str | None, drafts: int | None, load_format: str) -> None:
         self._algorithm, self._drafts, self._load_format = algorithm, drafts, load_format
-        self._tensors: Tensors | None = None
+        self._checkpoint: Checkpoint | None = None
         if path is None and algorithm in ("DFLASH", "DSPARK"):
             raise LongstrideError(f"--speculative-algorithm {algorithm} needs a drafter; give one with {PATH_FLAG}")
         if path is not None and algorithm in ("NGRAM", "NEXTN"):
@@ -39,23 +39,20 @@ class DrafterChoice:
     def build(self, target: Decoder) -> tuple[Drafter | None, int]:
         """Loads it as the target was loaded, dry or not, and checks its tensors. Also returns the bytes it takes."""
         loader = target.build.loader
-        if self._source is not None:
-            self._tensors = self._tensors or open_tensors(self._source, self._load_format, loader.kernels.device)
-        loader = loader.like(self._tensors or loader.tensors)
+        if self._source is not None and self._checkpoint is None:
+            self._checkpoint = open_checkpoint(self._source, self._config, self._load_format, "the drafter's ")
+        loader = loader.like(self._checkpoint or loader.checkpoint)
         drafter = self._from_source(target, loader) if self._source else self._built_in(target, loader)
         target.cache_spec.drafts = drafter.drafts if drafter else 0
         return drafter, loader.nbytes if drafter and drafter.has_step else 0
 
     def _from_source(self, target: Decoder, loader: Loader) -> Drafter:
         drafter = BLOCK_DRAFTERS[self._config.values["kind"]](target, self._config, loader, self._drafts)
-        try:
-            loader.check()
-        except LongstrideError as error:
-            raise LongstrideError(f"the drafter's {error}") from None
+        loader.checkpoint.check()
         return drafter
 
     def _built_in(self, target: Decoder, loader: Loader) -> Drafter | None:
-        stored = loader.tensors.shape(nextn.MARK) is not None
+        stored = loader.checkpoint.has(nextn.MARK)
         if self._algorithm == "NONE":
             return None
         if self._algorithm == "NGRAM" or (self._algorithm == "auto" and not stored):
@@ -65,7 +62,7 @@ class DrafterChoice:
         layers = len(target.cache_spec.kv)
         try:
             drafter = nextn.NextN(target, loader, self._drafts)
-            loader.check()
+            loader.checkpoint.check()
         except LongstrideError as error:
             if self._algorithm != "auto":
                 raise

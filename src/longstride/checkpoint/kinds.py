@@ -1,0 +1,53 @@
+"""What a weight is packed as, and how rows get there without loss."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from longstride.checkpoint.schemes import integer_format
+from longstride.kernels.weights import GROUP, GROUPS, Format
+
+
+class Kind(NamedTuple):
+    format: Format
+    group: int = GROUP
+
+
+class Rows(NamedTuple):
+    """What `Kernels.pack` takes."""
+
+    values: Tensor
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+
+
+def common_kind(kinds: Collection[Kind], inputs: int) -> Kind | None:
+    """The narrowest that kernels take and that holds all of these exactly, if there is one."""
+    formats = {kind.format for kind in kinds}
+    if len(formats) == 1:
+        [format] = formats
+    elif all(format.dtype == torch.int8 for format in formats):
+        format = integer_format(max(format.bits for format in formats), any(format.has_zeros for format in formats))
+    elif formats == {Format.FP8, Format.FP8_W8A8}:
+        format = Format.FP8
+    else:
+        return None
+    unit = math.gcd(*(kind.group for kind in kinds))
+    if unit % GROUP:
+        return None
+    whole_rows = format is Format.FP8 and unit == inputs
+    return Kind(format, unit if whole_rows else max(group for group in GROUPS if unit % group == 0))
+
+
+def widen(values: Tensor, scales: Tensor, zeros: Tensor | None, kind: Kind) -> Rows:
+    """The same weights in a kind from `common_kind`."""
+    repeats = values.shape[1] // kind.group // scales.shape[1]
+    if zeros is None and kind.format.has_zeros:
+        zeros = values.new_zeros(scales.shape)
+    if repeats > 1:
+        scales = scales.repeat_interleave(repeats, dim=1)
+        zeros = None if zeros is None else zeros.repeat_interleave(repeats, dim=1)
+    return Rows(values, scales, zeros)

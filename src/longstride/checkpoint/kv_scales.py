@@ -1,0 +1,58 @@
+"""Whether an attention layer's cache is FP8, and with which scales."""
+
+import math
+
+from longstride.checkpoint.checkpoint import Checkpoint
+from longstride.errors import LongstrideError
+
+# Under an attention module, with {} for k or v.
+SPELLINGS = ("{}_scale", "attn.{}_scale", "{0}_proj.{0}_scale", "qkv_proj.{}_scale", "{}_proj.output_scale", "kv_scale")
+_ENDINGS = tuple("." + spelling.format(part) for spelling in SPELLINGS for part in "kv")
+# Of the other operands of attention, which Longstride does not round.
+_SPARE = ("q_scale", "attn.q_scale", "q_proj.output_scale", "prob_scale", "attn.prob_scale", "prob_output_scale")
+_SCHEME = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
+
+
+class KVScales:
+    """Follows `--kv-cache-dtype`."""
+
+    def __init__(self, checkpoint: Checkpoint, choice: str) -> None:
+        self._checkpoint, self._choice = checkpoint, choice
+        self._stored = [name for name in checkpoint.tensors.entries if name.endswith(_ENDINGS)]
+        self._scheme = checkpoint.quantization.settings.values.get("kv_cache_scheme")
+        if choice != "bf16" and self._scheme not in (None, "static") and not _supported(self._scheme):
+            raise LongstrideError(
+                f"the kv_cache_scheme {self._scheme} is not supported, as it is not FP8 with one stored scale for keys "
+                "and one for values; use --kv-cache-dtype bf16"
+            )
+
+    def __call__(self, attention: str) -> tuple[float, float] | None:
+        checkpoint = self._checkpoint
+        checkpoint.skip(*(f"{attention}.{name}" for name in _SPARE))
+        if self._choice == "bf16":
+            checkpoint.skip(*(attention + ending for ending in (*_ENDINGS, ".k_zero_point", ".v_zero_point")))
+            return None
+        if attention.startswith("mtp."):  # calibration seldom runs this layer
+            calibrated = any(name.startswith(attention) for name in self._stored)
+        else:
+            calibrated = bool(self._stored or self._scheme)
+            if calibrated and not checkpoint.tensors.entries:  # random weights
+                return 1.0, 1.0
+        if calibrated:
+            return self._read(attention, "k"), self._read(attention, "v")
+        return None if self._choice == "auto" else (1.0, 1.0)
+
+    def _read(self, attention: str, part: str) -> float:
+        tensors, advice = self._checkpoint.tensors, "use --kv-cache-dtype bf16"
+        names = [f"{attention}.{spelling.format(part)}" for spelling in SPELLINGS]
+        name = next((name for name in names if name in tensors.entries), names[0])
+        if problem := tensors.misfit(name, (1,)):
+            raise tensors.refuse(name, f"{problem}, and the checkpoint's FP8 KV cache needs that scale", advice)
+        scale = float(self._checkpoint.tensor(name, (1,)))
+        if not 0 < scale < math.inf:
+            raise tensors.refuse(name, f"is {scale}, not a positive scale", advice)
+        return scale
+
+
+def _supported(scheme: object) -> bool:
+    return isinstance(scheme, dict) and all(scheme.get(key) in (None, value) for key, value in _SCHEME.items())
