@@ -14,8 +14,9 @@ log = logging.getLogger("longstride")
 class Source:
     """A model's files by name. Those of a hub model are taken from its cache, and downloaded only if absent."""
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None, cache_dir: str | None = None) -> None:
         self.name = os.fspath(name)
+        self._revision, self._cache_dir = revision, cache_dir and Path(cache_dir).expanduser()
         path = Path(self.name).expanduser()
         self._folder = path if self.name and path.is_dir() else None
         self._miss = ""  # why the last download failed
@@ -34,12 +35,12 @@ class Source:
         from huggingface_hub import errors
 
         try:
-            cached = hub.try_to_load_from_cache(self.name, file)
+            cached = hub.try_to_load_from_cache(self.name, file, self._cache_dir, self._revision)
             if isinstance(cached, str):
                 return Path(cached)
             if cached is not None or not download:  # the cache also remembers that a file does not exist
                 return None
-            path = Path(hub.hf_hub_download(self.name, file))
+            path = Path(hub.hf_hub_download(self.name, file, revision=self._revision, cache_dir=self._cache_dir))
             log.info("downloaded %s of %s", file, self.name)  # the progress bar shows only on a terminal
             return path
         except errors.LocalEntryNotFoundError:  # also how some mirrors say that a file does not exist
@@ -47,6 +48,10 @@ class Source:
             return None
         except errors.EntryNotFoundError:
             return None
+        except errors.RevisionNotFoundError:
+            raise LongstrideError(
+                f"{self.name} has no revision {self._revision}; give a branch, a tag or a commit that it has"
+            ) from None
         except errors.GatedRepoError:
             raise LongstrideError(f"{self.name} is gated; accept its terms on the hub and set HF_TOKEN") from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
