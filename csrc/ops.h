@@ -11,10 +11,10 @@ namespace longstride {
 
 using Size = std::int64_t;
 
-enum class Format { FLOAT32, BFLOAT16, FLOAT16, INT8, INT6, INT4 };
+enum class Format { FLOAT32, BFLOAT16, FLOAT16, INT8, INT6, INT4, INT8_ZEROS, INT4_ZEROS, FP8, FP8_W8A8, MXFP4 };
 enum class Formula { COPY, TANH, PRODUCT, GATE, BLEND };
 
-constexpr Size GROUP = 32;       // inputs that share a scale
+constexpr Size GROUP = 32;       // inputs in a block of weights, and activations that share a scale
 constexpr Size PAGE = 32;        // tokens in a page of the KV cache
 constexpr Size SCAN_CHUNK = 16;  // tokens in a chunk of the delta rule
 constexpr Size MAX_HEAD = 256;
@@ -63,15 +63,33 @@ struct Norm {
 
 struct Weight {
   std::byte* data;
-  Size outputs, inputs;
+  Size outputs, inputs, group, experts;
   Format format;
   bool gated;
+  const float* bias;          // may be null
+  const std::int32_t* order;  // may be null
+  float gain;
+};
+
+struct Mixture {
+  Weight up, down, shared_up, shared_down;  // the last two may have no data
+  Size top;
+  bool renormalize;
+};
+
+struct Steering {
+  const std::int32_t *output_mask, *output_biases;
+  const std::uint32_t* masks;
+  const std::int32_t* ids;
+  const float* biases;
+  Size mask_rows, bias_rows, width;
 };
 
 struct Cache {
   std::byte *keys, *values;
   Size pages, heads;
   Format format;
+  float key_scale, value_scale;
 };
 
 struct Sequences {
@@ -103,16 +121,18 @@ struct Sample {
 
 // Each operation's signature.
 namespace op {
-using quantize = void(Worker&, const std::byte* values, Format from, Size groups, Format to, std::int8_t* codes,
-                      std::uint16_t* scales);
-using pack = void(Worker&, const Weight&, Size start, Size rows, const std::byte* values, const std::uint16_t* scales);
+using quantize = void(Worker&, const std::byte* values, Format from, Size rows, Size inputs, Format to,
+                      std::byte* codes, std::byte* scales);
+using pack = void(Worker&, const Weight&, Size start, Size rows, const std::byte* values, const std::byte* scales,
+                  const std::int8_t* zeros);
 using unpack = void(Worker&, const Weight&, const Tensor& out);
 using locate = void(Worker&, const Layout&);
 using embed = void(Worker&, const Weight&, const std::int32_t* ids, const Live&, const Tensor& out);
 using select = void(Worker&, const Tensor& stream, Size rows, const std::int32_t* index, const Live&,
                     const Tensor& out);
-using linear = void(Worker&, const Tensor& x, const Norm&, const Weight&, const float* bias, const Live&, bool add,
-                    const Tensor& out);
+using linear = void(Worker&, const Tensor& x, const Norm&, const Weight&, const Live&, bool add, const Tensor& out);
+using mix_experts = void(Worker&, const Tensor& x, const Norm&, const Tensor& scores, const Mixture&, const Live&,
+                         bool add, const Tensor& out);
 using rotary = void(Worker&, const float* frequencies, float scale, const Layout&, const Tensor& out);
 using rotate_and_store = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const Norm& q_norm,
                               const Norm& k_norm, const Tensor& rotary, const Cache&, const Layout&, const Tensor& out);
@@ -123,6 +143,7 @@ using convolve = void(Worker&, const Tensor& x, const float* taps, const Tensor&
 using delta_rule = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& z, const Tensor& a,
                         const Tensor& b, const float* decay_rate, const float* decay_bias, const Norm&,
                         const Tensor& state, const Tensor& held, const Layout&, const Tensor& out);
+using steer = void(Worker&, const Tensor& logits, const Steering&, const Live&);
 using sample = void(Worker&, const Tensor& logits, const Settings*, const Layout&, Sample*);
 using accept = void(Worker&, const Sample*, const Layout&);
 using follow = void(Worker&, const std::int32_t* slots, const std::int32_t* prompt_lengths, Size rows, const Layout&,
@@ -138,8 +159,9 @@ using scatter = void(Worker&, const Tensor& scores, const std::int32_t* ids, Siz
 
 // clang-format off
 #define LONGSTRIDE_OPS(X) \
-  X(quantize) X(pack) X(unpack) X(locate) X(embed) X(select) X(linear) X(rotary) X(rotate_and_store) X(attend) \
-  X(convolve) X(delta_rule) X(sample) X(accept) X(follow) X(normalize) X(pointwise) X(convolve_rows) X(scatter)
+  X(quantize) X(pack) X(unpack) X(locate) X(embed) X(select) X(linear) X(mix_experts) X(rotary) X(rotate_and_store) \
+  X(attend) X(convolve) X(delta_rule) X(steer) X(sample) X(accept) X(follow) X(normalize) X(pointwise) \
+  X(convolve_rows) X(scatter)
 // clang-format on
 
 // One instruction set's kernels.

@@ -160,7 +160,8 @@ struct Attention {
   }
 
   void finish(const Block& block, Size i, float* part) const {
-    const float inverse = 1 / part_at(part).total, *gates = gate.data ? query_in(gate, block, i) : nullptr;
+    const float inverse = cache.value_scale * UNIT<Element> / part_at(part).total,
+                *gates = gate.data ? query_in(gate, block, i) : nullptr;
     float* to = query_in(out, block, i);
     for (Size d = 0; d < size; d += LANES) {
       const F result = load(sums_at(part) + d) * inverse;
@@ -232,8 +233,8 @@ struct Attention {
 
 void attend(Worker& worker, const Tensor& q, const Tensor& gate, const Cache& cache, float scale, const Mask& mask,
             const Layout& layout, const Tensor& out) {
-  with_element(cache.format, [&]<class Element>(Element) {
-    Attention<Element>{q, gate, out, cache, layout, scale, mask}.run(worker);
+  with_element(cache, [&]<class Element>(Element) {
+    Attention<Element>{q, gate, out, cache, layout, scale * cache.key_scale * UNIT<Element>, mask}.run(worker);
   });
 }
 

@@ -10,6 +10,10 @@ namespace longstride::ISA {
 
 static_assert(PAGE % PANEL == 0);
 
+INLINE void with_element(const Cache& cache, auto visit) {
+  cache.format == Format::FP8 ? visit(Float8{}) : with_element(cache.format, visit);
+}
+
 template <class Element>
 INLINE auto* keys_of(const Cache& cache, Size page, Size head, Size size) {
   return reinterpret_cast<typename Element::Bits*>(cache.keys) + (page * cache.heads + head) * PAGE * size;

@@ -10,66 +10,70 @@ struct Column {
   Size index;
 };
 
-template <class Packing>
-Column column_of(const Weight& weight, Size output) {
+// Rows run on from each expert to the next.
+Column column_of(const Weight& weight, Size row) {
+  const Size output = row % weight.outputs;
   Size panel = output / PANEL, index = output % PANEL;
   if (weight.gated) {
     const Size half = weight.outputs / 2;
     panel = output % half / LANES;
     index = output % half % LANES + output / half * LANES;
   }
-  return {weight.data + panel * groups_of(weight) * Packing::BYTES, index};
+  return {weight.data + (row / weight.outputs * panels_of(weight) + panel) * panel_bytes(weight), index};
 }
 
-void read_output(const Weight& weight, Size output, float* out) {
+void read_row(const Weight& weight, Size row, float gain, float* out) {
+  const Column column = column_of(weight, row);
   with_format(weight.format, [&]<class Packing>(Packing) {
-    const Column column = column_of<Packing>(weight, output);
-    for (Size k = 0; k < weight.inputs; k += GROUP) {
+    Walk<Packing> walk(weight);
+    for (Size k = 0; k < weight.inputs; k += GROUP, walk.advance()) {
       float values[GROUP];
-      Packing::read(column.panel + k / GROUP * Packing::BYTES, column.index, values);
-      __builtin_memcpy(out + k, values, min(GROUP, weight.inputs - k) * sizeof(float));
+      Packing::read(walk.in(column.panel), column.index, values);
+      for (Size i = 0; i < GROUP; i += LANES) store_some(out + k + i, weight.inputs - k - i, load(values + i) * gain);
     }
   });
 }
 
 }  // namespace
 
-Size weight_bytes(const Weight& weight) {
-  Size block = 0;
-  with_format(weight.format, [&]<class Packing>(Packing) { block = Packing::BYTES; });
-  return panels_of(weight) * groups_of(weight) * block;
-}
+Size weight_bytes(const Weight& weight) { return weight.experts * panels_of(weight) * panel_bytes(weight); }
 
-void pack(Worker& worker, const Weight& weight, Size start, Size rows, const std::byte* values,
-          const std::uint16_t* scales) {
+void pack(Worker& worker, const Weight& weight, Size start, Size rows, const std::byte* values, const std::byte* scales,
+          const std::int8_t* zeros) {
   with_format(weight.format, [&]<class Packing>(Packing) {
     using Value = typename Packing::Value;
-    const Size whole = weight.inputs / GROUP, rest = weight.inputs % GROUP;
+    const Size inputs = weight.inputs, groups = inputs / weight.group;
     for_share(worker, rows, [&](Size row) {
-      const Column column = column_of<Packing>(weight, start + row);
-      const Value* from = reinterpret_cast<const Value*>(values) + row * weight.inputs;
-      for (Size g = 0; g < whole; ++g) {
-        Packing::write(column.panel + g * Packing::BYTES, column.index, from + g * GROUP,
-                       scales ? scales[row * whole + g] : 0);
+      const auto [panel, column] = column_of(weight, start + row);
+      const Value* from = reinterpret_cast<const Value*>(values) + row * inputs;
+      Walk<Packing> walk(weight);
+      for (Size k = 0, g = row * groups; k + GROUP <= inputs; k += GROUP, walk.advance()) {
+        Packing::write(panel + walk.values, column, from + k);
+        if constexpr (Packing::HEADER > 0) {
+          if (walk.left > 1) continue;
+          const auto scale = reinterpret_cast<const typename Packing::Scale*>(scales)[g];
+          Packing::write_header(panel + walk.header, column, scale, zeros ? zeros[g] : 0);
+          ++g;
+        }
       }
-      if (rest) {
+      if (const Size rest = inputs % GROUP) {
         Value padded[GROUP] = {};
-        __builtin_memcpy(padded, from + whole * GROUP, rest * sizeof(Value));
-        Packing::write(column.panel + whole * Packing::BYTES, column.index, padded, 0);
+        __builtin_memcpy(padded, from + inputs - rest, rest * sizeof(Value));
+        Packing::write(panel + walk.values, column, padded);
       }
     });
   });
 }
 
 void unpack(Worker& worker, const Weight& weight, const Tensor& out) {
-  for_share(worker, weight.outputs, [&](Size output) { read_output(weight, output, at(out, output)); });
+  for_share(worker, weight.experts * weight.outputs, [&](Size row) { read_row(weight, row, 1, at(out, row)); });
 }
 
 void embed(Worker& worker, const Weight& table, const std::int32_t* ids, const Live& live, const Tensor& out) {
   for_live(worker, live, [&](Size token) {
     const Size id = ids[token];
     if (id < 0 || id >= table.outputs) return worker.fail("a token id is outside the embedding table");
-    read_output(table, id, at(out, token));
+    read_row(table, id, table.gain, at(out, token));
   });
 }
 

@@ -12,8 +12,6 @@ struct Scaling {
   F scale, divisor, factor;
 };
 
-INLINE F magnitude(F x) { return F(U(x) & 0x7fffffff); }
-
 // Clamps and rounds. The result is ROUNDER too large.
 INLINE F nearest(F x, float lowest, float highest) { return min(max(x, splat(lowest)), splat(highest)) + ROUNDER; }
 
@@ -55,7 +53,7 @@ Scaling search(const F (&x)[GROUP], float limit) {
 
 // Up to LANES groups.
 template <class Element>
-void quantize_groups(const typename Element::Bits* values, Size count, Format to, std::int8_t* codes,
+void quantize_groups(const typename Element::Bits* values, Size count, Format to, std::byte* codes,
                      std::uint16_t* scales) {
   const float limit = to == Format::INT8 ? 128 : to == Format::INT6 ? 32 : 8;
   alignas(LINE) float groups[LANES][GROUP];
@@ -80,15 +78,33 @@ void quantize_groups(const typename Element::Bits* values, Size count, Format to
   }
 }
 
+// Returns the row's scale.
+template <class Element>
+float quantize_to_fp8(const typename Element::Bits* values, Size size, std::byte* codes) {
+  F peaks{};
+  for (Size i = 0; i < size; i += LANES) peaks = max(magnitude(Element::widen(values + i)), peaks);
+  const float scale = Float8::scale_for(peaks);
+  for (Size i = 0; i < size; i += LANES) store(codes + i, Float8::narrow(Element::widen(values + i) / scale));
+  return scale;
+}
+
 }  // namespace
 
-void quantize(Worker& worker, const std::byte* values, Format from, Size groups, Format to, std::int8_t* codes,
-              std::uint16_t* scales) {
+void quantize(Worker& worker, const std::byte* values, Format from, Size rows, Size inputs, Format to, std::byte* codes,
+              std::byte* scales) {
   with_element(from, [&]<class Element>(Element) {
+    const auto* elements = reinterpret_cast<const typename Element::Bits*>(values);
+    if (to == Format::FP8) {
+      return for_share(worker, rows, [&](Size row) {
+        store(scales + row * sizeof(float),
+              quantize_to_fp8<Element>(elements + row * inputs, inputs, codes + row * inputs));
+      });
+    }
+    const Size groups = rows * inputs / GROUP;
     for_share(worker, ceil_div(groups, LANES), [&](Size batch) {
       const Size g = batch * LANES;
-      quantize_groups<Element>(reinterpret_cast<const typename Element::Bits*>(values) + g * GROUP,
-                               min(LANES, groups - g), to, codes + g * GROUP, scales + g);
+      quantize_groups<Element>(elements + g * GROUP, min(LANES, groups - g), to, codes + g * GROUP,
+                               reinterpret_cast<std::uint16_t*>(scales) + g);
     });
   });
 }

@@ -25,7 +25,8 @@ void store_head(const Cache& cache, Size cell, Size head, Size size, const float
       keys_of<Element>(cache, page, head, size) + offset / PANEL * PANEL * size + Element::place(offset % PANEL);
   auto* values = values_of<Element>(cache, page, head, size) + offset * PANEL;
   for (Size i = 0; i < size; i += LANES) {
-    const auto k = Element::narrow(load(key + i)), v = Element::narrow(load(value + i));
+    const auto k = Element::narrow(load(key + i) / cache.key_scale),
+               v = Element::narrow(load(value + i) / cache.value_scale);
     UNROLL for (Size lane = 0; lane < LANES; ++lane) {
       keys[(i + lane) * PANEL] = k[lane];
       values[i / PANEL * PAGE * PANEL + Element::place(i % PANEL + lane)] = v[lane];
@@ -57,7 +58,7 @@ void rotate_and_store(Worker& worker, const Tensor& q, const Tensor& k, const Te
     }
     float key[MAX_HEAD];
     rotate_head(at(k, token, head), k.size, k_norm, rotary, token, key);
-    with_element(cache.format, [&]<class Element>(Element) {
+    with_element(cache, [&]<class Element>(Element) {
       store_head<Element>(cache, cell, head, k.size, key, at(v, token, head));
     });
   });

@@ -206,6 +206,7 @@ void sample(Worker& worker, const Tensor& all_logits, const Settings* all_settin
         scores.data = copy;
       }
       sample.token = choose(scores, settings, next, spare);
+      if (logits.data[sample.token] == -INF) sample.token = logits.best();  // every allowed score has overflowed
       const bool last = next == layout.row_position[row] + layout.row_length[row];
       if (last && next < layout.sequences.context) tokens[next] = sample.token;
     }

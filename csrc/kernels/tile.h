@@ -4,51 +4,10 @@
 // rows and columns are cut into tiles.
 #pragma once
 
+#include "kernels/elements.h"
 #include "kernels/prefetch.h"
 
 namespace longstride::ISA {
-
-constexpr Size PANEL = 2 * LANES;  // the columns of a tile
-
-// Element types. Each can widen and narrow LANES consecutive elements, and read one vector of a stored panel row, in
-// which column c has the index place(c).
-struct Float32 {
-  using Bits = float;
-  static INLINE F widen(const Bits* from) { return load(from); }
-  static INLINE F narrow(F x) { return x; }
-  static INLINE Size place(Size column) { return column; }
-  static INLINE F read(const Bits* row, int vector) { return widen(row + vector * LANES); }
-};
-
-struct Float16 {
-  using Bits = std::uint16_t;
-  static INLINE F widen(const Bits* from) { return from_halves(load<Vector<Bits, LANES>>(from)); }
-  static INLINE auto narrow(F x) { return to_halves(x); }
-  static INLINE Size place(Size column) { return column; }
-  static INLINE F read(const Bits* row, int vector) { return widen(row + vector * LANES); }
-};
-
-// The two vectors of a panel row are interleaved, so that each widens with a shift or a mask.
-struct BFloat16 {
-  using Bits = std::uint16_t;
-  static INLINE F widen(const Bits* from) {
-    return F(__builtin_convertvector(load<Vector<Bits, LANES>>(from), U) << 16);
-  }
-  static INLINE auto narrow(F x) {
-    const U rounded = x == x ? U(x) + 0x7fff + (U(x) >> 16 & 1) : U(x) | 0x400000;
-    return __builtin_convertvector(rounded >> 16, Vector<Bits, LANES>);
-  }
-  static INLINE Size place(Size column) { return column % LANES * 2 + column / LANES; }
-  static INLINE F read(const Bits* row, int vector) {
-    return F(vector ? load<U>(row) & 0xffff0000 : load<U>(row) << 16);
-  }
-};
-
-INLINE void with_element(Format format, auto visit) {
-  if (format == Format::FLOAT32) return visit(Float32{});
-  if (format == Format::FLOAT16) return visit(Float16{});
-  visit(BFloat16{});
-}
 
 template <class T>
 struct Strided {
@@ -56,12 +15,11 @@ struct Strided {
   Size row, column = 1;
 };
 
-// c = keep * c + a @ b, for `Rows` rows and `Vectors` vectors of columns. With `keep` 0, c is not read.
+// sums = a @ b, for `Rows` rows and `Vectors` vectors of columns.
 // `prefetcher` advances by `pace` bytes a stream for every 8 steps of the depth.
-template <class Element, int Rows, int Vectors = 2>
-INLINE void multiply_tile(Strided<const float> a, Strided<const typename Element::Bits> b, Size depth, float keep,
-                          Strided<float> c, Prefetcher* prefetcher = nullptr, Size pace = 0) {
-  F sums[Rows][Vectors];
+template <class Element, int Rows, int Vectors>
+INLINE void sum_tile(Strided<const float> a, Strided<const typename Element::Bits> b, Size depth,
+                     F (&sums)[Rows][Vectors], Prefetcher* prefetcher, Size pace) {
   UNROLL for (int r = 0; r < Rows; ++r) { UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = F{}; }
   const auto step = [&](Size k) INLINED {
     F columns[Vectors];
@@ -81,6 +39,14 @@ INLINE void multiply_tile(Strided<const float> a, Strided<const typename Element
     }
   }
   for (Size k = whole; k < depth; ++k) step(k);
+}
+
+// c = keep * c + a @ b. With `keep` 0, c is not read.
+template <class Element, int Rows, int Vectors = 2>
+INLINE void multiply_tile(Strided<const float> a, Strided<const typename Element::Bits> b, Size depth, float keep,
+                          Strided<float> c, Prefetcher* prefetcher = nullptr, Size pace = 0) {
+  F sums[Rows][Vectors];
+  sum_tile<Element>(a, b, depth, sums, prefetcher, pace);
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < Vectors; ++v) {
       float* to = c.data + r * c.row + v * LANES;

@@ -65,7 +65,12 @@ NB_MODULE(_native, module) {
       .value("FLOAT16", Format::FLOAT16)
       .value("INT8", Format::INT8)
       .value("INT6", Format::INT6)
-      .value("INT4", Format::INT4);
+      .value("INT4", Format::INT4)
+      .value("INT8_ZEROS", Format::INT8_ZEROS)
+      .value("INT4_ZEROS", Format::INT4_ZEROS)
+      .value("FP8", Format::FP8)
+      .value("FP8_W8A8", Format::FP8_W8A8)
+      .value("MXFP4", Format::MXFP4);
 
   nb::enum_<Formula>(module, "Formula")
       .value("COPY", Formula::COPY)
@@ -79,8 +84,10 @@ NB_MODULE(_native, module) {
   bind_struct<Live, Ints, Size>(module, "Live");
   bind_struct<Mask, bool, Size>(module, "Mask");
   bind_struct<Norm, float*, float>(module, "Norm");
-  bind_struct<Weight, std::byte*, Size, Size, Format, bool>(module, "Weight");
-  bind_struct<Cache, std::byte*, std::byte*, Size, Size, Format>(module, "Cache");
+  bind_struct<Weight, std::byte*, Size, Size, Size, Size, Format, bool, float*, Ints, float>(module, "Weight");
+  bind_struct<Mixture, Weight, Weight, Weight, Weight, Size, bool>(module, "Mixture");
+  bind_struct<Steering, Ints, Ints, std::uint32_t*, Ints, float*, Size, Size, Size>(module, "Steering");
+  bind_struct<Cache, std::byte*, std::byte*, Size, Size, Format, float, float>(module, "Cache");
   bind_struct<Sequences, Ints, Ints, Ints, Size, Size, Size>(module, "Sequences");
   bind_struct<Layout, Sequences, Size, Size, Size, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints,
               Ints, Ints, Ints, Ints, Ints, Ints, Ints>(module, "Layout");

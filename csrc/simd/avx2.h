@@ -24,6 +24,10 @@ INLINE void pin(V& v) {
   asm volatile("" : "+x"(v));
 }
 
+INLINE I from_bytes(const void* bytes) {
+  return I(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(bytes))));
+}
+
 INLINE auto low_bytes(I x) {
   const I halves = I(_mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400)));
   return Vector<std::int32_t, 2>{halves[0], halves[4]};
@@ -31,6 +35,10 @@ INLINE auto low_bytes(I x) {
 
 INLINE F from_halves(Vector<std::uint16_t, LANES> halves) { return _mm256_cvtph_ps(__m128i(halves)); }
 INLINE auto to_halves(F x) { return Vector<std::uint16_t, LANES>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+INLINE U look_up(Table table, U bytes) {
+  return U(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(bytes)));
+}
 
 INLINE I multiply_bytes(I a, I b) { return I(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
 INLINE I multiply_shorts(I a, I b) { return I(_mm256_madd_epi16(__m256i(a), __m256i(b))); }

@@ -22,6 +22,9 @@ INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE F max(F a, F b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 INLINE F min(F a, F b) { return _mm512_maskz_min_ps(0xffff, a, b); }
 INLINE F sqrt(F x) { return _mm512_maskz_sqrt_ps(0xffff, x); }
+INLINE I from_bytes(const void* bytes) {
+  return I(_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_si128(static_cast<const __m128i*>(bytes))));
+}
 INLINE auto low_bytes(I x) { return __builtin_convertvector(x, Vector<std::int8_t, LANES>); }
 INLINE bool any(I mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
 
@@ -35,6 +38,10 @@ INLINE void pin([[maybe_unused]] V& v) {
 INLINE F from_halves(Vector<std::uint16_t, LANES> halves) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(halves)); }
 INLINE auto to_halves(F x) {
   return Vector<std::uint16_t, LANES>(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE U look_up(Table table, U bytes) {
+  return U(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, __m128i(table)), __m512i(bytes)));
 }
 
 INLINE I multiply_bytes(I a, I b) { return I(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }

@@ -17,6 +17,10 @@ INLINE F min(F a, F b) { return a < b ? a : b; }
 INLINE F sqrt(F x) {
   return F{__builtin_sqrtf(x[0]), __builtin_sqrtf(x[1]), __builtin_sqrtf(x[2]), __builtin_sqrtf(x[3])};
 }
+INLINE I from_bytes(const void* bytes) {
+  const auto* b = static_cast<const std::uint8_t*>(bytes);
+  return I{b[0], b[1], b[2], b[3]};
+}
 INLINE auto low_bytes(I x) { return __builtin_convertvector(x, Vector<std::int8_t, LANES>); }
 INLINE bool any(I mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
@@ -37,6 +41,12 @@ INLINE Vector<std::uint16_t, LANES> to_halves(F x) {
   const U special = magnitude > 0x7f800000 ? U{} + 0x7e00 : U{} + 0x7c00;
   const U bits = magnitude < (113 << 23) ? subnormal : magnitude < (143 << 23) ? normal : special;
   return __builtin_convertvector(bits | (U(x) >> 31 << 15), Vector<std::uint16_t, LANES>);
+}
+
+INLINE U look_up(Table table, U bytes) {
+  Table entries = Table(bytes);
+  for (int i = 0; i < 16; ++i) entries[i] = table[entries[i]];
+  return U(entries);
 }
 
 INLINE I multiply_bytes(I unsigned_bytes, I signed_bytes) {

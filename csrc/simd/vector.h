@@ -7,7 +7,8 @@
 //   fma, sqrt, any
 //   min, max            give their second argument if either is NaN
 //   pin                 holds a value in a register here, so that the compiler does not reorder a tile and spill it
-//   from_halves, to_halves, low_bytes
+//   from_halves, to_halves, from_bytes, low_bytes
+//   look_up             each byte, below 16, replaced by that entry of a table of 16 bytes
 //   multiply_bytes      unsigned times signed bytes, neighbours added, in 16 bits; the sums must fit
 //   multiply_shorts     signed 16-bit products, neighbours added, in 32 bits
 //   dot_bytes           with ISA_BYTE_DOT: adds four products of unsigned and signed bytes to each lane
@@ -33,6 +34,7 @@ struct VectorOf {
 };
 template <class T, Size N>
 using Vector = typename VectorOf<T, N>::type;
+using Table = Vector<std::uint8_t, 16>;
 }  // namespace longstride::ISA
 
 #include ISA_HEADER
@@ -64,6 +66,7 @@ INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
 INLINE F splat(float x) { return x - F{}; }
 INLINE I splat(std::int32_t x) { return x - I{}; }
+INLINE F magnitude(F x) { return F(U(x) & 0x7fffffff); }
 INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
 
 __attribute__((noinline, cold)) inline F load_few(const float* from, Size count, float fill) {

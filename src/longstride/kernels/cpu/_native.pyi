@@ -16,6 +16,11 @@ class Format(Enum):
     INT8 = 3
     INT6 = 4
     INT4 = 5
+    INT8_ZEROS = 6
+    INT4_ZEROS = 7
+    FP8 = 8
+    FP8_W8A8 = 9
+    MXFP4 = 10
 
 class Formula(Enum):
     COPY = 0
@@ -37,10 +42,52 @@ class Norm:
     def __init__(self, weight: Address, eps: float, /) -> None: ...
 
 class Weight:
-    def __init__(self, data: Address, outputs: int, inputs: int, format: Format, gated: bool, /) -> None: ...
+    def __init__(
+        self,
+        data: Address,
+        outputs: int,
+        inputs: int,
+        group: int,
+        experts: int,
+        format: Format,
+        gated: bool,
+        bias: Address,
+        order: Address,
+        gain: float,
+        /,
+    ) -> None: ...
+
+class Mixture:
+    def __init__(
+        self, up: Weight, down: Weight, shared_up: Weight, shared_down: Weight, top: int, renormalize: bool, /
+    ) -> None: ...
+
+class Steering:
+    def __init__(
+        self,
+        output_mask: Address,
+        output_biases: Address,
+        masks: Address,
+        ids: Address,
+        biases: Address,
+        mask_rows: int,
+        bias_rows: int,
+        width: int,
+        /,
+    ) -> None: ...
 
 class Cache:
-    def __init__(self, keys: Address, values: Address, pages: int, heads: int, format: Format, /) -> None: ...
+    def __init__(
+        self,
+        keys: Address,
+        values: Address,
+        pages: int,
+        heads: int,
+        format: Format,
+        key_scale: float,
+        value_scale: float,
+        /,
+    ) -> None: ...
 
 class Sequences:
     def __init__(
@@ -62,15 +109,26 @@ def instruction_sets() -> list[InstructionSet]: ...
 class Program:
     def __init__(self, isa: InstructionSet, /) -> None: ...
     def quantize(
-        self, values: Address, source: Format, groups: int, target: Format, codes: Address, scales: Address, /
+        self,
+        values: Address,
+        source: Format,
+        rows: int,
+        inputs: int,
+        target: Format,
+        codes: Address,
+        scales: Address,
+        /,
     ) -> None: ...
-    def pack(self, weight: Weight, start: int, rows: int, values: Address, scales: Address, /) -> None: ...
+    def pack(
+        self, weight: Weight, start: int, rows: int, values: Address, scales: Address, zeros: Address, /
+    ) -> None: ...
     def unpack(self, weight: Weight, out: Tensor, /) -> None: ...
     def locate(self, layout: Layout, /) -> None: ...
     def embed(self, table: Weight, ids: Address, live: Live, out: Tensor, /) -> None: ...
     def select(self, stream: Tensor, rows: int, index: Address, live: Live, out: Tensor, /) -> None: ...
-    def linear(
-        self, x: Tensor, norm: Norm, weight: Weight, bias: Address, live: Live, add: bool, out: Tensor, /
+    def linear(self, x: Tensor, norm: Norm, weight: Weight, live: Live, add: bool, out: Tensor, /) -> None: ...
+    def mix_experts(
+        self, x: Tensor, norm: Norm, scores: Tensor, mixture: Mixture, live: Live, add: bool, out: Tensor, /
     ) -> None: ...
     def rotary(self, frequencies: Address, scale: float, layout: Layout, out: Tensor, /) -> None: ...
     def rotate_and_store(
@@ -107,6 +165,7 @@ class Program:
         out: Tensor,
         /,
     ) -> None: ...
+    def steer(self, logits: Tensor, steering: Steering, live: Live, /) -> None: ...
     def sample(self, logits: Tensor, settings: Address, layout: Layout, samples: Address, /) -> None: ...
     def accept(self, samples: Address, layout: Layout, /) -> None: ...
     def follow(

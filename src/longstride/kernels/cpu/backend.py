@@ -1,8 +1,10 @@
 """`Kernels` on the CPU. Each operation appends a native call to a program, which runs at once unless it is captured."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,7 +13,16 @@ from longstride.errors import LongstrideError
 from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.allocation import Arena, Pool
 from longstride.kernels.cpu.cores import allowed_cpus, usable_cores
-from longstride.kernels.cpu.recording import ABSENT, ELEMENTS, FORMATS, Recording, check, page_shapes, require
+from longstride.kernels.cpu.recording import (
+    ABSENT,
+    ELEMENTS,
+    FORMATS,
+    Recording,
+    check,
+    packed_bytes,
+    page_shapes,
+    require,
+)
 from longstride.kernels.interface import CAUSAL, DeltaRule, Formula, Kernels, KVCache, Mask, Mixture, Norm, Steering
 from longstride.kernels.layout import Layout, Row
 from longstride.kernels.sampling import SETTINGS_WORDS
@@ -81,51 +92,57 @@ class CpuKernels(Kernels):
         self, outputs: int, inputs: int, format: Format, gated: bool = False, group: int = GROUP, experts: int = 1
     ) -> Weight:
         require(outputs > 0 and inputs > 0 and not (gated and outputs % 2), "a matrix, of even height if gated")
-        require(not (format.quantized and inputs % GROUP), f"a multiple of {GROUP} inputs in an integer format")
-        nbytes = self._set.weight_bytes(_native.Weight(0, outputs, inputs, FORMATS[format], gated))
-        return Weight(outputs, inputs, format, gated, self._arena.tensor([nbytes], torch.uint8))
+        require(experts > 0, "at least one expert")
+        group = group if format.quantized else GROUP
+        shape = Weight(outputs, inputs, format, gated, torch.empty(0), group=group, experts=experts)
+        return replace(shape, data=self._arena.tensor([packed_bytes(self._set, shape)], torch.uint8))
 
     def quantize(self, rows: Tensor, format: Format) -> tuple[Tensor, Tensor]:
         count, inputs = rows.shape
-        require(format.quantized and rows.dtype in ELEMENTS and inputs % GROUP == 0, f"floats in groups of {GROUP}")
-        codes = rows.new_empty((count, inputs), dtype=torch.int8)
-        scales = rows.new_empty((count, inputs // GROUP), dtype=torch.float16)
+        require(format in (Format.INT8, Format.INT6, Format.INT4, Format.FP8), "a format that has a quantising rule")
+        require(rows.dtype in ELEMENTS and inputs % GROUP == 0, f"floats in groups of {GROUP}")
+        codes = rows.new_empty((count, inputs), dtype=format.dtype)
+        scales = rows.new_empty((count, 1 if format is Format.FP8 else inputs // GROUP), dtype=format.scale_dtype)
         with self._record(in_step=False) as r:
             values = r.dense(rows.contiguous(), rows.dtype, count, inputs)
             r.program.quantize(
-                values, ELEMENTS[rows.dtype], scales.numel(), FORMATS[format], codes.data_ptr(), scales.data_ptr()
+                values, ELEMENTS[rows.dtype], count, inputs, FORMATS[format], codes.data_ptr(), scales.data_ptr()
             )
         return codes, scales
 
     def pack(
         self, weight: Weight, start: int, values: Tensor, scales: Tensor | None = None, zeros: Tensor | None = None
     ) -> None:
-        count = len(values)
-        require(0 <= start <= weight.outputs - count, "rows inside the matrix")
-        require((scales is not None) == weight.format.quantized, "scales with an integer format, and only then")
+        count, format, groups = len(values), weight.format, weight.inputs // weight.group
+        require(0 <= start <= weight.experts * weight.outputs - count, "rows inside the matrix")
+        require((scales is not None) == format.quantized, "scales with a quantised format, and only then")
+        require((zeros is not None) == format.has_zeros, "zeros with a format that has them, and only then")
         with self._record(in_step=False) as r:
             r.program.pack(
-                r.weight(weight),
+                r.packed(weight),
                 start,
                 count,
-                r.dense(values.contiguous(), weight.format.dtype, count, weight.inputs),
-                0 if scales is None else r.dense(scales.contiguous(), torch.float16, count, weight.inputs // GROUP),
+                r.dense(values.contiguous(), format.dtype, count, weight.inputs),
+                0 if scales is None else r.dense(scales.contiguous(), format.scale_dtype, count, groups),
+                0 if zeros is None else r.dense(zeros.contiguous(), format.dtype, count, groups),
             )
 
     def unpack(self, weight: Weight) -> Tensor:
         with self._record(in_step=False) as r:
-            out = r.result(weight.outputs, weight.inputs)
-            r.program.unpack(r.weight(weight), r.tensor(out, *out.shape))
+            out = r.result(weight.experts * weight.outputs, weight.inputs)
+            r.program.unpack(r.packed(weight), r.tensor(out, *out.shape))
         return out
 
     def new_kv_cache(
         self, pages: int, heads: int, head_size: int, scales: tuple[float, float] | None = None
     ) -> KVCache:
         _require_heads(heads, heads, head_size)
+        require(scales is None or all(0 < scale < math.inf for scale in scales), "positive scales for a KV cache")
+        dtype = torch.uint8 if scales else self.dtype
         keys, values = (
-            self._arena.tensor([pages, *shape], self.dtype) for shape in page_shapes(self._set, heads, head_size)
+            self._arena.tensor([pages, *shape], dtype) for shape in page_shapes(self._set, heads, head_size)
         )
-        return KVCache(keys, values, heads)
+        return KVCache(keys, values, heads, scales)
 
     # The step
 
@@ -161,14 +178,13 @@ class CpuKernels(Kernels):
         logits: bool = False,
     ) -> Tensor:
         rows, width = len(x), weight.outputs // 2 if weight.gated else weight.outputs
-        require(weight.bias is None or not weight.gated, "no bias on a gated matrix")
+        require(weight.experts == 1, "one matrix in a dense layer")
         with self._record() as r:
             out = r.result(rows, width) if add_to is None else add_to
             r.program.linear(
                 r.tensor(x, rows, weight.inputs),
                 r.norm(norm, weight.inputs),
                 r.weight(weight),
-                0 if weight.bias is None else r.dense(weight.bias, torch.float32, width),
                 r.live(live, rows),
                 add_to is not None,
                 r.tensor(out, rows, width),
@@ -178,7 +194,21 @@ class CpuKernels(Kernels):
     def mix_experts(
         self, x: Tensor, mixture: Mixture, live: Tensor, *, norm: Norm | None = None, add_to: Tensor | None = None
     ) -> Tensor:
-        raise NotImplementedError
+        rows, width = x.shape
+        with self._record() as r:
+            experts = r.mixture(mixture, width)
+            scores = self.linear(x, mixture.router, live, norm=norm)
+            out = r.result(rows, width) if add_to is None else add_to
+            r.program.mix_experts(
+                r.tensor(x, rows, width),
+                r.norm(norm, width),
+                r.tensor(scores, rows, mixture.up.experts + bool(mixture.shared)),
+                experts,
+                r.live(live, rows),
+                add_to is not None,
+                r.tensor(out, rows, width),
+            )
+        return out
 
     def rotary(self, frequencies: Tensor, scale: float, layout: Layout) -> Tensor:
         with self._record() as r:
@@ -285,7 +315,10 @@ class CpuKernels(Kernels):
         return out.flatten(1)
 
     def steer(self, logits: Tensor, steering: Steering, live: Tensor) -> None:
-        raise NotImplementedError
+        rows, width = logits.shape
+        with self._record() as r:
+            capacity = min(rows, steering.outputs.shape[1])
+            r.program.steer(r.tensor(logits, rows, width), r.steering(steering, width), r.live(live, capacity))
 
     def sample(self, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
         require(logits.shape[-1] > 0, "a vocabulary")

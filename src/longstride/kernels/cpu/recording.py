@@ -7,14 +7,15 @@ from torch import Tensor
 
 from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.allocation import Pool
-from longstride.kernels.interface import KVCache, Norm
+from longstride.kernels.interface import KVCache, Mixture, Norm, Steering
 from longstride.kernels.layout import Layout
 from longstride.kernels.sampling import SAMPLE_WORDS
-from longstride.kernels.weights import Format, Weight
+from longstride.kernels.weights import GROUP, GROUPS, Format, Weight
 
-FORMATS = {format: _native.Format[format.name] for format in Format if format.name in _native.Format.__members__}
+FORMATS = {format: _native.Format[format.name] for format in Format}
 ELEMENTS = {format.dtype: FORMATS[format] for format in Format if not format.quantized}
 ABSENT = _native.Tensor(0, 0, 0, 0, 0)
+NO_WEIGHT = _native.Weight(0, 0, 0, GROUP, 0, _native.Format.FLOAT32, False, 0, 0, 1.0)
 
 
 def require(condition: bool, wanted: str) -> None:
@@ -31,6 +32,20 @@ def check(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
 def page_shapes(isa: _native.InstructionSet, heads: int, size: int) -> tuple[tuple[int, int], tuple[int, int]]:
     """The shapes of one page's keys and values. csrc/kernels/cache.h has the order within a head."""
     return (heads, _native.PAGE * size), (heads, _native.PAGE * -(-size // isa.panel) * isa.panel)
+
+
+def _native_weight(weight: Weight, data: int = 0, bias: int = 0, order: int = 0) -> _native.Weight:
+    shape = weight.outputs, weight.inputs, weight.group, weight.experts
+    return _native.Weight(data, *shape, FORMATS[weight.format], weight.gated, bias, order, weight.gain)
+
+
+def packed_bytes(isa: _native.InstructionSet, weight: Weight) -> int:
+    format, group, inputs = weight.format, weight.group, weight.inputs
+    if format.quantized:
+        groups = {Format.MXFP4: (GROUP,), Format.FP8: (*GROUPS, inputs)}.get(format, GROUPS)
+        require(group in groups, f"groups of one of {groups} inputs in {format.value}")
+        require(inputs % GROUP == inputs % group == 0, f"a multiple of {GROUP} inputs, in whole groups, to quantise")
+    return isa.weight_bytes(_native_weight(weight))
 
 
 class Recording:
@@ -76,18 +91,58 @@ class Recording:
     def norm(self, norm: Norm | None, size: int) -> _native.Norm:
         return _native.Norm(self.dense(norm.weight, torch.float32, size), norm.eps) if norm else _native.Norm(0, 0.0)
 
+    def packed(self, weight: Weight, bias: int = 0, order: int = 0) -> _native.Weight:
+        data = self.dense(weight.data, torch.uint8, packed_bytes(self._isa, weight))
+        return _native_weight(weight, data, bias, order)
+
     def weight(self, weight: Weight) -> _native.Weight:
-        geometry = weight.outputs, weight.inputs, FORMATS[weight.format], weight.gated
-        nbytes = self._isa.weight_bytes(_native.Weight(0, *geometry))
-        return _native.Weight(self.dense(weight.data, torch.uint8, nbytes), *geometry)
+        """With its bias and order."""
+        bias = order = 0
+        if weight.bias is not None:
+            bias = self.dense(weight.bias, torch.float32, weight.experts * weight.outputs)
+        if weight.order is not None:
+            order = self.dense(weight.order, torch.int32, weight.experts, weight.inputs)
+            require(weight.order.numpy().view("uint32").max() < weight.inputs, "an order made of the matrix's inputs")
+        return self.packed(weight, bias, order)
+
+    def mixture(self, mixture: Mixture, width: int) -> _native.Mixture:
+        def pair(up: Weight, down: Weight, experts: int) -> tuple[_native.Weight, _native.Weight]:
+            require(up.gated and not down.gated, "an expert's first matrix to be gated, and not its second")
+            fit = up.inputs == down.outputs == width and up.outputs == 2 * down.inputs
+            require(
+                fit and up.experts == down.experts == experts, "experts whose matrices fit each other and the input"
+            )
+            return self.weight(up), self.weight(down)
+
+        require(0 < mixture.top <= mixture.up.experts, "a token to take from one to all of the experts")
+        routed = pair(mixture.up, mixture.down, mixture.up.experts)
+        shared = pair(*mixture.shared, 1) if mixture.shared else (NO_WEIGHT, NO_WEIGHT)
+        return _native.Mixture(*routed, *shared, mixture.top, mixture.renormalize)
 
     def cache(self, cache: KVCache, size: int) -> _native.Cache:
         pages, dtype = len(cache.keys), cache.keys.dtype
-        require(dtype in ELEMENTS, "a KV cache from new_kv_cache")
+        require(dtype == torch.uint8 if cache.scales else dtype in ELEMENTS, "a KV cache from new_kv_cache")
         key_shape, value_shape = page_shapes(self._isa, cache.heads, size)
         keys = self.dense(cache.keys, dtype, pages, *key_shape)
         values = self.dense(cache.values, dtype, pages, *value_shape)
-        return _native.Cache(keys, values, pages, cache.heads, ELEMENTS[dtype])
+        format = FORMATS[Format.FP8] if cache.scales else ELEMENTS[dtype]
+        return _native.Cache(keys, values, pages, cache.heads, format, *cache.scales or (1.0, 1.0))
+
+    def steering(self, steering: Steering, vocabulary: int) -> _native.Steering:
+        outputs, masks, ids = steering.outputs, steering.masks, steering.ids
+        rows, width = ids.shape
+        check(outputs, torch.int32, (2, outputs.shape[-1]))
+        mask_of, biases_of = (self.dense(row, torch.int32, len(row)) for row in outputs)
+        return _native.Steering(
+            mask_of,
+            biases_of,
+            self.dense(masks, torch.int32, len(masks), -(-vocabulary // 32)),
+            self.dense(ids, torch.int32, rows, width),
+            self.dense(steering.biases, torch.float32, rows, width),
+            len(masks),
+            rows,
+            width,
+        )
 
     def samples(self, samples: Tensor, layout: Layout) -> int:
         return self.dense(samples, torch.int32, max(len(samples), layout.max_outputs), SAMPLE_WORDS)

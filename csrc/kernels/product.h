@@ -1,0 +1,52 @@
+// The product of a batch of rows and some panels of a matrix, under dense layers and experts alike.
+#pragma once
+
+#include "kernels/formats.h"
+#include "kernels/kernels.h"
+
+namespace longstride::ISA {
+
+constexpr Size BATCH = 64;          // rows that pass over the weights together, their sums staying in the first cache
+constexpr Size FEW_ROWS = 2;        // up to here, encoding on every thread is cheaper than a barrier
+constexpr Size STREAMED_ROWS = 24;  // up to here, memory sets the pace
+
+// A token that takes an expert, and that expert's weight in its sum.
+struct Pick {
+  std::int32_t token;
+  float factor;
+};
+
+struct Product {
+  Weight weight;
+  const std::byte* x;  // encoded, [block][row]
+  Size rows;           // at most BATCH
+  Tensor out;
+  bool add;
+  const Pick* picks = nullptr;  // if not null, each row's place in `out` and its factor
+};
+
+// The size of one row's encoded block.
+Size input_bytes(const Weight&);
+
+// Normalises and encodes `x` as one row of a batch of `rows`.
+void encode_row(const Weight&, const float* x, const Norm&, std::byte* batch, Size row, Size rows);
+
+// Starts to fetch what `multiply` reads first.
+void prefetch_panels(const Weight&, Range panels);
+
+// Writes the columns of these panels, with bias, gate and gain.
+void multiply(const Product&, Range panels);
+
+// A tensor's tokens from `first` on.
+INLINE Tensor from_token(Tensor tensor, Size first) {
+  tensor.data = at(tensor, first);
+  return tensor;
+}
+
+// Calls `visit` with each of [0, total) so that all threads may then read what it wrote: on every thread if `alone`.
+INLINE void for_all_to_read(Worker& worker, bool alone, Size total, auto visit) {
+  for (auto [i, end] = alone ? Range{0, total} : worker.share(total); i < end; ++i) visit(i);
+  if (!alone) worker.barrier();
+}
+
+}  // namespace longstride::ISA
