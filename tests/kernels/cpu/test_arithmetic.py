@@ -8,7 +8,8 @@ from longstride.kernels.layout import Row
 from longstride.kernels.weights import Format, dequantize, quantize
 from tests.backends import shared_kernels
 from tests.kernels.harness import Stage, assert_near, same_bits
-from tests.kernels.test_linear import product, random_weight
+from tests.kernels.matrices import as_multiplied, random_weight
+from tests.kernels.test_linear import product
 
 pytestmark = pytest.mark.parametrize("isa", available_isas())
 integers = pytest.mark.parametrize("format", [Format.INT8, Format.INT6, Format.INT4], ids=lambda format: format.value)
@@ -20,7 +21,7 @@ def test_the_largest_codes_times_the_largest_activations_do_not_overflow(isa, fo
     kernels, limit = shared_kernels(isa), 2 ** (format.bits - 1)
     signs = torch.tensor([[1 - 2 * (i // run % 2) for i in range(32)] for run in (32, 16, 8, 1)])
     signs = torch.cat([signs, -signs])
-    codes = torch.where(signs > 0, limit - 1, max(-limit, -127)).to(torch.int8)
+    codes = torch.where(signs > 0, limit - 1, -limit).to(torch.int8)
     weight = kernels.new_weight(8, 32, format)
     kernels.pack(weight, 0, codes, torch.ones(8, 1).half())
     for x in signs.float():
@@ -46,7 +47,7 @@ def test_huge_rows_stay_finite_and_nan_stays_in_its_row(isa, format):
     x = torch.randn(7, 64) * 1e20
     x[6, 40] = torch.nan
     result = product(kernels, x, weight)
-    assert_near(result[:6], x[:6].double() @ exact.T, 2e-2)
+    assert_near(result[:6], as_multiplied(x[:6], weight) @ exact.T, 2e-2)
     assert result[6].isnan().all()
 
 
