@@ -9,8 +9,8 @@ BIN := $(VENV)/bin
 LOCK := constraints.txt
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint $(LOCK)
 BUILD_TOOLS := scikit-build-core nanobind cmake ninja
-# Tests compare with its model code alone. Its own pins would bring a dataset stack, so it is not in the lock.
-ORACLES := dflash==0.1.0
+# Tests use only their model code and packers. Their own pins would bring a dataset stack, so they are not in the lock.
+ORACLES := dflash==0.1.0 auto-round==0.16.1
 CPP_FILES := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 BUILD_INPUTS := $(VENV)/.tools CMakeLists.txt $(shell find csrc)
 

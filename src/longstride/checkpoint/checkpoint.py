@@ -15,6 +15,7 @@ from longstride.checkpoint.quantization import SUPPORTED, Quantization
 from longstride.checkpoint.schemes import Plane, Scheme
 from longstride.checkpoint.tensors import FLOATS, Shape, Tensors, slices
 from longstride.errors import LongstrideError
+from longstride.kernels.weights import Format
 
 # Tensors beside a weight, which show that it is quantised.
 MARKS = [Plane(suffix, ()) for suffix in (".qweight", "_packed", "_blocks", ".scales", "_scale", "_scale_inv")]
@@ -77,15 +78,21 @@ class Checkpoint:
             runs.append(StoredMatrices(self.tensors, names, experts or len(names), outputs, inputs, scheme, kind))
         return runs
 
-    def _storage(self, weight: str, lead: Shape, outputs: int, inputs: int) -> tuple[Scheme | None, list[str]]:
-        """The first declared scheme that the weight's tensors fit, and their types."""
+    def floats(self, weight: str, shape: Shape) -> Tensor:
+        """A weight of [outputs, inputs] or [experts, outputs, inputs] in float32, however it is stored."""
+        [stored] = self.matrices([weight], shape[-2], shape[-1], *shape[:-2])
+        blocks = stored.blocks(Kind(Format.FLOAT32), torch.device("cpu"))
+        return torch.cat([block.values.float() for block in blocks]).view(shape)
+
+    def _storage(self, weight: str, lead: Shape, outputs: int, inputs: int) -> tuple[Scheme | None, object]:
+        """The first declared scheme that the weight's tensors fit, and what else the weights of one run share."""
         tensors, mark = self.tensors, self._mark(weight)
         if mark is None:
             if self.quantization.unsupported and weight not in tensors.entries:
                 raise self._unsupported(None)
             tensors.require(weight, (*lead, outputs, inputs))
             self._used.add(weight)
-            return None, [tensors.entries[weight].dtype]
+            return None, tensors.entries[weight].dtype
 
         misfits = []
         for scheme in self.quantization.schemes:
@@ -93,7 +100,7 @@ class Checkpoint:
             problems = [(name, problem) for name, *form in wanted if (problem := tensors.misfit(name, *form))]
             if not problems:
                 self._used.update([name for name, *_ in wanted], [plane.name(weight) for plane in SPARE])
-                return scheme, [tensors.entries[name].dtype for name, *_ in wanted]
+                return scheme, [(name[-4:], tensors.entries[name].dtype) for name, *_ in wanted]
             misfits.append(problems)
         if self.quantization.unsupported:
             raise self._unsupported(mark)

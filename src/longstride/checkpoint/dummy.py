@@ -12,7 +12,6 @@ from longstride.checkpoint.kinds import Kind, Rows
 from longstride.checkpoint.matrices import Matrices
 from longstride.checkpoint.quantization import Quantization
 from longstride.checkpoint.tensors import FLOATS, MULTIMODAL, TEXT_ONLY, Shape, Tensors, slices
-from longstride.kernels.interface import Kernels
 from longstride.kernels.weights import FP4_VALUES, Format
 
 
@@ -47,8 +46,8 @@ class _RandomMatrices:
     kind: Kind | None
     orders: None = None
 
-    def blocks(self, kernels: Kernels, kind: Kind, elements: int) -> Iterator[Rows]:
-        generator = _generator(self.names[0], kernels.device)
+    def blocks(self, kind: Kind, device: torch.device, elements: int = 2**20) -> Iterator[Rows]:
+        generator = _generator(self.names[0], device)
         for start, stop in slices((self.count * self.outputs, self.inputs), elements):
             yield _random_rows((stop - start, self.inputs), kind, self.inputs**-0.5, generator)
 

@@ -11,12 +11,12 @@ from torch import Tensor
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.dummy import DummyCheckpoint
-from longstride.checkpoint.kinds import Kind, common_kind
+from longstride.checkpoint.kinds import Kind, Rows, common_kind, widen
 from longstride.checkpoint.kv_scales import KVScales
 from longstride.checkpoint.matrices import Matrices
 from longstride.checkpoint.quantization import SUPPORTED, read_quantization
 from longstride.checkpoint.source import Source
-from longstride.checkpoint.tensors import INDICES, Tensors, find_files
+from longstride.checkpoint.tensors import INDEX, INDICES, SINGLE, Tensors, find_files
 from longstride.kernels.interface import Kernels
 from longstride.kernels.weights import GROUP, Format, Weight
 
@@ -27,9 +27,15 @@ Parts = dict[str, int]  # linear layers that read the same input, as {module nam
 
 def open_checkpoint(source: Source, config: Config, load_format: str, owner: str = "") -> Checkpoint:
     quantization = read_quantization(source, config)
+    dummy = DummyCheckpoint(quantization)
     if load_format == "dummy":
-        return DummyCheckpoint(quantization)
-    return Checkpoint(Tensors(find_files(source), owner), quantization)
+        return dummy
+    if not any(source.find(file, download=False) for file in (SINGLE, INDEX)):
+        dummy.check()  # refuses an unsupported scheme before gigabytes are downloaded
+    tensors = Tensors(find_files(source), owner)
+    if not quantization.settings.values and any(name.endswith(".qweight") for name in tensors.entries):
+        quantization = read_quantization(source, config, download=True)
+    return Checkpoint(tensors, quantization)
 
 
 class Loader:
@@ -167,7 +173,13 @@ class Loader:
         # Larger matrices come in larger blocks, which keeps both the overhead and the extra memory at a small share.
         least = 2**20 if kernels.device.type == "cpu" else 2**24  # a GPU spends a small block on launches
         for part in parts:
-            for block in part.blocks(kernels, kind, max(least, part.count * part.outputs * inputs // 64)):
-                kernels.pack(weight, start, *block)
+            for block in part.blocks(kind, kernels.device, max(least, part.count * part.outputs * inputs // 64)):
+                kernels.pack(weight, start, *(self._round(block.values, kind) if block.scales is None else block))
                 start += len(block.values)
         return weight
+
+    def _round(self, floats: Tensor, kind: Kind) -> Rows:
+        if not kind.format.quantized:
+            return Rows(floats.to(kind.format.dtype))
+        symmetric = Format(kind.format.value.removesuffix("-zeros"))
+        return widen(*self.kernels.quantize(floats, symmetric), None, kind)

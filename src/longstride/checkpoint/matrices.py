@@ -11,7 +11,6 @@ from torch import Tensor
 from longstride.checkpoint.kinds import Kind, Rows, widen
 from longstride.checkpoint.schemes import PLAIN, Plane, Scheme
 from longstride.checkpoint.tensors import Tensors, slices
-from longstride.kernels.interface import Kernels
 from longstride.kernels.weights import Format, dequantize
 
 DAMAGED = "download the model again, or use another checkpoint of it"
@@ -29,8 +28,8 @@ class Matrices(Protocol):
     def orders(self) -> Tensor | None:
         """[count, inputs], as in `Weight.order`."""
 
-    def blocks(self, kernels: Kernels, kind: Kind, elements: int) -> Iterator[Rows]:
-        """All their rows as `kind`, about `elements` at a time. Only quantised rows are in the stored order."""
+    def blocks(self, kind: Kind, device: torch.device, elements: int = 2**20) -> Iterator[Rows]:
+        """All their rows, about `elements` at a time: packed as `kind` with their columns in `orders`, or floats."""
 
 
 @dataclass
@@ -55,19 +54,15 @@ class StoredMatrices:
         self._expect(ranked == regular, plane, range(self.count), "does not give each group its share of the inputs")
         return orders.int()
 
-    def blocks(self, kernels: Kernels, kind: Kind, elements: int) -> Iterator[Rows]:
+    def blocks(self, kind: Kind, device: torch.device, elements: int = 2**20) -> Iterator[Rows]:
         step = max(1, elements // (self.outputs * self.inputs))
         for first in range(0, self.count, step):
             members = range(first, min(first + step, self.count))
             for start, stop in slices((self.outputs, self.inputs), elements) if step == 1 else [(0, self.outputs)]:
                 if self.scheme:
-                    yield self._repack(self.scheme, members, start, stop, kind, kernels.device)
-                    continue
-                values = self._read(PLAIN, members, start, stop, kernels.device)
-                if kind.format.quantized:
-                    yield widen(*kernels.quantize(values, _symmetric(kind.format)), None, kind)
+                    yield self._repack(self.scheme, members, start, stop, kind, device)
                 else:
-                    yield Rows(values.to(kind.format.dtype))
+                    yield Rows(self._read(PLAIN, members, start, stop, device))
 
     def _repack(self, scheme: Scheme, members: range, start: int, stop: int, kind: Kind, device: torch.device) -> Rows:
         part = (members, start, stop, device)
@@ -86,7 +81,7 @@ class StoredMatrices:
             values = values.reshape(shape).gather(2, order.expand(shape)).flatten(0, 1)
         if kind.format.quantized:
             return widen(values.contiguous(), scales, zeros, kind)
-        floats = dequantize(values, scales, None if zeros is None else zeros.float()).to(kind.format.dtype)
+        floats = dequantize(values, scales, zeros)
         if order is not None:
             floats = floats.reshape(shape).gather(2, order.argsort(2).expand(shape)).flatten(0, 1)
         return Rows(floats)
@@ -131,8 +126,3 @@ class StoredMatrices:
         if not right.all():
             member = members[int(right.reshape(len(members), -1).all(1).byte().argmin())]
             raise self.tensors.refuse(plane.name(self.names[member % len(self.names)]), problem, DAMAGED)
-
-
-def _symmetric(format: Format) -> Format:
-    """The format that floats are quantised to on their way to this one."""
-    return Format(format.value.partition("-")[0])

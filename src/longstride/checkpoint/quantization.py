@@ -10,6 +10,7 @@ from longstride.checkpoint.schemes import ALL, Scheme
 from longstride.checkpoint.source import Source
 
 SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json")
+TELLING_KEYS = {"zero_point": "awq", "bits": "gptq", "producer": "modelopt"}  # where there is no quant_method
 SUPPORTED = "use a GPTQ, AWQ, AutoRound, compressed-tensors, FP8 or MXFP4 checkpoint that docs/models.md lists"
 
 
@@ -34,15 +35,15 @@ class _Unsupported(Exception):
     pass
 
 
-def read_quantization(source: Source, config: Config) -> Quantization:
+def read_quantization(source: Source, config: Config, download: bool = False) -> Quantization:
     """Older files keep it beside config.json, which may then hold a part of it."""
     key = "compression_config" if "compression_config" in config.values else "quantization_config"
-    beside = next((source.json(file) for file in SIDE_FILES if source.find(file, download=False)), {})
+    beside = next((source.json(file) for file in SIDE_FILES if source.find(file, download)), {})
     values = beside | _object(config, key)
     if not values:
         return Quantization()
     settings = Config(values, f"the {key} of {config.file}")
-    guess = "awq" if "w_bit" in values else "gptq" if "bits" in values else "modelopt" if "producer" in values else None
+    guess = next((method for key, method in TELLING_KEYS.items() if key in values), None)
     method = str(settings.values.get("quant_method", guess)).lower().replace("_", "-").removeprefix("intel/")
     found: list[Scheme] = []
     unsupported = None
@@ -105,9 +106,10 @@ def _auto_round(settings: Config) -> list[Scheme]:
     if "awq" in packing:
         _choice(settings, "bits", 4)
         return [schemes.awq(group, symmetric)]
-    if packing not in ("auto_round", "gptqmodel", "auto_gptq", "exllamav2", "gptq:exllamav2", "gptq:tritonv2"):
+    true_zeros = packing in ("auto_round", "gptqmodel", "exllamav2", "tritonv2")
+    if not true_zeros and packing.partition(":")[0] not in ("auto_gptq", "gptq", "auto"):
         raise _Unsupported(f"{key} {settings.values[key]}")
-    return [schemes.gptq(bits, group, symmetric, zeros_less_one="gptq" in packing and packing != "gptqmodel")]
+    return [schemes.gptq(bits, group, symmetric, zeros_less_one=not true_zeros)]
 
 
 def _fp8(settings: Config) -> list[Scheme]:
@@ -137,6 +139,7 @@ def _compressed(weights: Config) -> list[Scheme]:
         raise _Unsupported("NVFP4")
     formats = (f"{name}-quantized" for name in ("pack", "int", "float", "naive", "mxfp4-pack", "mxfp8"))
     _choice(weights, "format", *formats, "mixed-precision")
+    _choice(weights, "sub_block_structure", None)
     implied = "tensor" if "group_size" not in weights.values else "group"
     strategy = _choice(weights, "strategy", implied, "tensor", "channel", "group", "block")
     if strategy == "block":

@@ -52,11 +52,14 @@ class Plane(NamedTuple):
         return numbers[:, torch.arange(skipped, skipped + stop - start, device=part.device) // self.span[0]]
 
     def _unpack(self, words: Tensor) -> Tensor:
-        octets = words.flatten().contiguous().view(torch.uint8)
-        fields = torch.stack([octets >> shift & 2**self.bits - 1 for shift in range(0, 8, self.bits)], dim=1)
+        fields = words.flatten().contiguous().view(torch.uint8)
+        for half in (4, 2):
+            if half >= self.bits:  # each byte becomes two
+                pairs = fields.to(torch.int16)
+                fields = pairs.bitwise_or_(pairs << 8 - half).bitwise_and_(0x0101 * (2**half - 1)).view(torch.uint8)
         if self.interleaved:
             fields = fields.view(-1, 8)[:, AWQ_FIELDS]
-        signed = fields.sub_(self.bias).view(torch.int8) if self.bias else fields
+        signed = (fields - self.bias).view(torch.int8) if self.bias else fields
         return signed.view(*words.shape[:-1], -1)
 
 
