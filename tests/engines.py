@@ -26,9 +26,15 @@ def random_prompt(length, seed=0, vocabulary=203):
     return random.Random(seed).choices(range(vocabulary), k=length)
 
 
+def new_request(engine, prompt, params, new_guide=None):
+    request = engine.new_request(prompt, params)
+    request.guide = new_guide and new_guide()
+    return request
+
+
 def generate(engine, jobs, arrivals=None):
-    """Runs (prompt, params) jobs, each submitted after its number of steps. Returns their requests and updates."""
-    requests = [engine.new_request(*job) for job in jobs]
+    """Runs jobs for `new_request`, each submitted after its number of steps. Returns their requests and updates."""
+    requests = [new_request(engine, *job) for job in jobs]
     updates = {request: [] for request in requests}
     arrivals = arrivals or [0] * len(jobs)
     step = 0
@@ -49,6 +55,12 @@ def answers(engine, jobs, arrivals=None):
         (request.prompt_logprobs, [update[1:] for update in updates])
         for request, updates in generate(engine, jobs, arrivals)
     ]
+
+
+def record_batches(engine):
+    batches, launch = [], engine.runner.launch
+    engine.runner.launch = lambda batch: batches.append(batch) or launch(batch)
+    return batches
 
 
 def logprob_errors(model, request, updates):

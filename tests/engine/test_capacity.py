@@ -10,13 +10,15 @@ from longstride.kernels.memory import Memory, host_memory
 from longstride.kernels.reference import ReferenceKernels
 
 MIB = 2**20
-SPEC = CacheSpec(kv=[(4, 256)] * 4, states=[(1, 0, (MIB,))])  # 16 KiB a token and 4 MiB a request
+SPEC = CacheSpec(kv=[(4, 256, None)] * 4, states=[(1, 0, (MIB,))])  # 16 KiB a token and 4 MiB a request
 
 
-def plan(free_mib, **keywords):
+def plan(free_mib, weights_mib=100, **keywords):
     kernels = ReferenceKernels(torch.bfloat16)
     kernels.memory = lambda: Memory(free_mib * MIB, 10**12)
-    return plan_capacity(EngineOptions.from_keywords(keywords), kernels, SPEC, max_context=8192, weights=100 * MIB)
+    return plan_capacity(
+        EngineOptions.from_keywords(keywords), kernels, SPEC, max_context=8192, weights=weights_mib * MIB
+    )
 
 
 def test_ample_memory_holds_every_request_at_full_length(caplog):
@@ -29,10 +31,26 @@ def test_ample_memory_holds_every_request_at_full_length(caplog):
 def test_defaults_are_lowered_with_a_notice_and_fit(caplog):
     capacity = plan(400, gpu_memory_utilization=0.5)
     tokens = capacity.pages * capacity.page_size
-    assert 98 * MIB < tokens * 16384 + capacity.slots * 4 * MIB <= 100 * MIB
+    assert 98 * MIB < tokens * 16384 + (capacity.slots + capacity.checkpoints) * 4 * MIB <= 100 * MIB
     assert capacity.context == tokens < 8192
     assert f"context lowered from 8192 to {tokens}" in caplog.text
     assert f"running requests limited to {capacity.slots}" in caplog.text
+
+
+def test_a_given_context_comes_before_default_slots_and_the_default_share():
+    tight = plan(300, max_model_len=8000)
+    assert (tight.context, tight.slots, tight.checkpoints) == (8000, 3, 4)
+    full = plan(20_000, 18_000, max_model_len=8000)
+    assert (full.context, full.slots) == (8000, 4) and full.prefixes
+    for weights, options in ((19_000, {}), (18_000, {"mem_fraction_static": 0.85})):
+        with pytest.raises(LongstrideError, match="too little memory"):
+            plan(20_000, weights, **options)
+
+
+def test_a_hybrid_without_room_for_a_checkpoint_has_no_prefix_cache(caplog):
+    assert not plan(276, max_model_len=8192, max_num_seqs=1).prefixes
+    assert "prefix cache is off" in caplog.text
+    assert plan(9000, disable_radix_cache=True).checkpoints == 0
 
 
 def test_the_largest_step_is_always_a_tier_and_holds_a_scan_chunk(caplog):
@@ -47,7 +65,7 @@ def test_the_largest_step_is_always_a_tier_and_holds_a_scan_chunk(caplog):
         (110, {}, r"too little memory: the model needs 104.* 110.0 MiB free.*--quantization"),
         (400, {"max_num_seqs": 64}, "--max-running-requests 64"),
         (400, {"max_total_tokens": 50_000}, "--max-total-tokens 50000; use at most"),
-        (300, {"max_model_len": 8000}, "--context-length 8000 is more than"),
+        (260, {"max_model_len": 8000}, "--context-length 8000 is more than"),
         (9000, {"context_length": 8193}, "at most 8192"),
         (9000, {"dtype": "int3"}, "--dtype must be one of auto, bfloat16"),
         (9000, {"threads": 0}, "--threads must be a positive integer"),

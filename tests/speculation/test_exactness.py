@@ -10,7 +10,7 @@ from longstride.engine.params import SamplingParams
 from longstride.speculation.drafter import NO_CHAIN
 from tests.backends import ISAS, TRITON, TRITON_ON_CARD
 from tests.engine.test_exactness import CONTEXT, deployments, jobs
-from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt
+from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt, record_batches
 from tests.speculation.drafters import steer, write_pair
 
 backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
@@ -26,12 +26,6 @@ def folder(tmp_path_factory):
 
 def truths_of(engine, work):
     return [request.tokens for request, _ in generate(engine, work)]
-
-
-def record_batches(engine):
-    batches, launch = [], engine.runner.launch
-    engine.runner.launch = lambda batch: batches.append(batch) or launch(batch)
-    return batches
 
 
 @backends

@@ -1,9 +1,10 @@
 """The tensors behind pages and slots."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
+from torch import Tensor
 
 from longstride.kernels.interface import Kernels
 
@@ -34,12 +35,33 @@ class CacheSpec:
     def slot_bytes(self) -> int:
         return sum(4 * math.prod(shape) for shape in self.state_shapes())
 
+    def checkpoint_bytes(self) -> int:
+        return replace(self, drafts=0).slot_bytes()
+
 
 class Cache:
     """Left unwritten, so that a host commits memory only to the pages and slots that are used."""
 
-    def __init__(self, spec: CacheSpec, kernels: Kernels, pages: int, slots: int) -> None:
+    def __init__(self, spec: CacheSpec, kernels: Kernels, pages: int, slots: int, checkpoints: int = 0) -> None:
+        def tables(count: int, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+            return [torch.empty(count, *shape, dtype=torch.float32, device=kernels.device) for shape in shapes]
+
         self.kv = [kernels.new_kv_cache(pages, *shape) for shape in spec.kv]
-        self.states = [
-            torch.empty(slots, *shape, dtype=torch.float32, device=kernels.device) for shape in spec.state_shapes()
-        ]
+        self.states = tables(slots, spec.state_shapes())
+        saved = tables(checkpoints, replace(spec, drafts=0).state_shapes())
+        self._kept = [(state[:, : s.shape[1]], s) for state, s in zip(self.states, saved, strict=True) if s.shape[1]]
+
+    def save(self, slot: int, checkpoint: int) -> None:
+        """Copies the state that the steps already launched leave, which must hold no drafts."""
+        _copy([(saved[checkpoint], state[slot]) for state, saved in self._kept])
+
+    def restore(self, slot: int, checkpoint: int) -> None:
+        _copy([(state[slot], saved[checkpoint]) for state, saved in self._kept])
+
+
+def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    for target, source in pairs:
+        if target.is_cpu:  # torch would wake threads of its own, which then compete with the step's
+            target.numpy()[...] = source.numpy()
+        else:
+            target.copy_(source)

@@ -11,7 +11,10 @@ from longstride.kernels.interface import Kernels
 
 log = logging.getLogger("longstride")
 
-DEFAULT_SLOTS = 64
+USUAL_SHARE = 0.85  # of free memory; more is taken if the model needs it for a few requests, until SCRATCH is left
+SCRATCH = 5 * 2**28
+DEFAULT_SLOTS, FEW_SLOTS = 64, 4
+MOST_CHECKPOINTS = 256
 MOST_DRAFTS = 256  # in one step: past this, verifying a token costs about as much as decoding it
 
 
@@ -26,6 +29,9 @@ class Capacity:
     prompt_grid: int  # prompts are cut at its multiples
     tiers: tuple[int, ...]
     draft_tiers: tuple[int, ...]  # the request counts for which the drafter's step is captured
+    prefixes: bool  # whether there is a prefix cache
+    checkpoints: int  # the recurrent states that it holds
+    answers_reusable: bool  # whether an answer's keys and values are those that it would have as a prompt
 
     @property
     def cache_tokens(self) -> int:
@@ -39,7 +45,7 @@ def plan_capacity(
     context = options.context_length or max_context
     if context > max_context:
         raise LongstrideError(f"--context-length {context} is past the model's limit; use at most {max_context}")
-    slots, pages = _fit_memory(options, kernels, spec, context, weights)
+    slots, pages, checkpoints = _fit_memory(options, kernels, spec, context, weights)
     if (tokens := min(pages * kernels.page_size, options.max_total_tokens or context)) < context:
         if options.context_length:
             raise LongstrideError(
@@ -58,7 +64,19 @@ def plan_capacity(
     draft_tiers = _tiers(min(slots, max(1, MOST_DRAFTS // (spec.drafts + 1)))) if draft_step else ()
     # Room for every request's next token, and for drafts or a piece of a prompt that is being scored.
     step_outputs = slots + max(grid, 32, min(slots * spec.drafts, MOST_DRAFTS))
-    return Capacity(context, slots, pages, kernels.page_size, step_tokens, step_outputs, grid, tiers, draft_tiers)
+    prefixes = not options.disable_radix_cache and (checkpoints > 0 or not spec.states)
+    sizes = (context, slots, pages, kernels.page_size, step_tokens, step_outputs, grid, tiers, draft_tiers)
+    return Capacity(*sizes, prefixes, checkpoints, answers_reusable=kernels.one_attention and not spec.states)
+
+
+def memory_summary(capacity: Capacity, spec: CacheSpec, kernels: Kernels, weights: int) -> str:
+    parts = {
+        "weights": weights,
+        f"KV cache of {capacity.cache_tokens} tokens": capacity.cache_tokens * spec.token_bytes(kernels.dtype),
+        f"states of {capacity.slots} requests": capacity.slots * spec.slot_bytes(),
+        f"{capacity.checkpoints} states in the prefix cache": capacity.checkpoints * spec.checkpoint_bytes(),
+    }
+    return ", ".join(f"{size(nbytes)} for {part}" for part, nbytes in parts.items() if nbytes)
 
 
 def _tiers(largest: int, sizes: Sequence[int] | None = None) -> tuple[int, ...]:
@@ -68,36 +86,52 @@ def _tiers(largest: int, sizes: Sequence[int] | None = None) -> tuple[int, ...]:
 
 def _fit_memory(
     options: EngineOptions, kernels: Kernels, spec: CacheSpec, context: int, weights: int
-) -> tuple[int, int]:
-    """The numbers of slots and pages."""
-    free = kernels.memory().free
-    room = int(free * options.mem_fraction_static) - weights
-    page_size = kernels.page_size
+) -> tuple[int, int, int]:
+    """The numbers of slots, pages and checkpoints."""
+    page_size, free = kernels.page_size, kernels.memory().free
     page_bytes = max(1, spec.token_bytes(kernels.dtype)) * page_size
     slot_bytes = spec.slot_bytes() + 4 * context + 4 * -(-context // page_size)
+    checkpoint_bytes = 0 if options.disable_radix_cache else spec.checkpoint_bytes()
+    asked = -(-(options.max_total_tokens or options.context_length or 1) // page_size) * page_bytes
+
+    allowed = int(free * (options.mem_fraction_static or USUAL_SHARE))
+    if options.mem_fraction_static is None:
+        needed = weights + asked + (options.max_running_requests or FEW_SLOTS) * (slot_bytes + checkpoint_bytes)
+        allowed = max(allowed, min(needed, free - SCRATCH))
+    room = allowed - weights
     if room < slot_bytes + page_bytes:
         smaller = "a smaller model" if options.quantization == "int4" else "--quantization int8 or int4"
         raise LongstrideError(
             f"too little memory: the model needs {size(weights + slot_bytes + page_bytes)}, and --mem-fraction-static "
-            f"{options.mem_fraction_static} allows {size(room + weights)} of the {size(free)} free on "
-            f"{kernels.device}; raise it, free some memory, or use {smaller}"
+            f"allows {size(allowed)} of the {size(free)} free on {kernels.device}; raise it, free some memory, "
+            f"or use {smaller}"
         )
 
-    most_slots = (room - page_bytes) // slot_bytes
-    slots = options.max_running_requests or max(1, min(DEFAULT_SLOTS, most_slots // 2))
+    most_slots, beside_asked = (room - page_bytes) // slot_bytes, (room - asked) // (slot_bytes + checkpoint_bytes)
+    slots = options.max_running_requests or max(1, min(DEFAULT_SLOTS, most_slots // 2, beside_asked))
     if slots > most_slots:
         raise LongstrideError(f"too little memory for --max-running-requests {slots}; use fewer than {most_slots + 1}")
     if options.max_running_requests is None and slots < DEFAULT_SLOTS:
-        log.warning("running requests limited to %d, whose states take half of the cache's memory", slots)
+        log.warning("running requests limited to %d, to leave memory for the KV cache", slots)
 
-    most_pages = (room - slots * slot_bytes) // page_bytes
+    room -= slots * slot_bytes
+    checkpoints = 0
+    if checkpoint_bytes:
+        spare = max(0, min(room // 4, room - asked))
+        checkpoints = min(max(MOST_CHECKPOINTS, 2 * slots), spare // checkpoint_bytes)
+        room -= checkpoints * checkpoint_bytes
+        if not checkpoints:
+            log.warning("the prefix cache is off: no memory is left for a recurrent state")
+
+    most_pages = room // page_bytes
     pages = -(-options.max_total_tokens // page_size) if options.max_total_tokens else most_pages
-    pages = min(pages, slots * -(-context // page_size))
+    sequences = slots if options.disable_radix_cache else max(slots, DEFAULT_SLOTS)
+    pages = min(pages, sequences * -(-context // page_size))
     if pages > most_pages:
         raise LongstrideError(
             f"too little memory for --max-total-tokens {options.max_total_tokens}; use at most {most_pages * page_size}"
         )
-    return slots, pages
+    return slots, pages, checkpoints
 
 
 def size(nbytes: int) -> str:

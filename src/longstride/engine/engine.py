@@ -4,6 +4,7 @@ import platform
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +13,17 @@ from numpy.typing import NDArray
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.source import Source
 from longstride.engine.admission import Defaults, new_request
+from longstride.engine.afterwork import Afterwork
+from longstride.engine.batch import Batch
 from longstride.engine.options import EngineOptions
 from longstride.engine.params import SamplingParams
 from longstride.engine.request import FinishReason, Request, TokenLogprobs, Update
 from longstride.engine.runner import Results
-from longstride.engine.scheduler import Batch, Scheduler
+from longstride.engine.scheduler import Scheduler
 from longstride.engine.speculator import Speculator
 from longstride.engine.startup import Backend, start
 from longstride.engine.stats import Stats
+from longstride.errors import RequestError
 from longstride.kernels.layout import Row
 from longstride.speculation.budget import Budget
 from longstride.speculation.costs import Costs
@@ -48,6 +52,7 @@ class Engine:
         self.context_length = self.capacity.context
         self.vocabulary_size = self.model.vocabulary_size
         self.scheduler = Scheduler(self.capacity)
+        self._afterwork = Afterwork(self.scheduler)
         self.speculator: Speculator | None = None
         if drafter:
             machine = (platform.node(), self.runner.kernels.name, self.runner.kernels.dtype, options.enforce_eager)
@@ -70,6 +75,7 @@ class Engine:
         if not request.finished:
             self.scheduler.remove(request)
             request.finished = True
+            self._afterwork.add(request)
             if self.speculator:
                 self.speculator.forget(request)
 
@@ -83,17 +89,37 @@ class Engine:
             began, batch = time.perf_counter(), self.scheduler.schedule()
             if self.speculator:
                 self.speculator.extend(batch)
+            self.runner.steerer.stage(batch, self._chain)
             if results := self.runner.launch(batch):
                 self._in_flight.append(_Flight(batch, began, results))
                 if len(self._in_flight) < self.runner.kernels.steps_in_flight:
                     return []
         return self._collect(self._in_flight.popleft()) if self._in_flight else []
 
+    def tidy(self) -> bool:
+        """Spends one short step on bringing finished answers into the prefix cache. False if there is none to take."""
+        batch = None if self.busy else self._afterwork.schedule()
+        if batch and (results := self.runner.launch(batch)):
+            results()
+            self.scheduler.remove(*batch.rows)
+        return batch is not None
+
     def stats(self) -> Stats:
-        return Stats(running=len(self.scheduler.running), waiting=len(self.scheduler.waiting))
+        scheduler, tree, page = self.scheduler, self.scheduler.pages, self.capacity.page_size
+        return replace(
+            scheduler.stats,
+            running=sum(not request.finished for request in list(scheduler.running)),
+            waiting=len(scheduler.waiting),
+            used_tokens=(tree.size - tree.available) * page,
+            cached_tokens=len(tree.idle) * page,
+            cached_states=len(tree.saved),
+            accepted=scheduler.stats.accepted.copy(),
+        )
 
     def flush_cache(self) -> None:
         """Forgets every cached prefix. Running requests are not disturbed."""
+        self._afterwork.jobs.clear()
+        self.scheduler.pages.clear()
 
     def close(self) -> None:
         """Gives back the weights and caches."""
@@ -113,10 +139,12 @@ class Engine:
             records, samples = samples[: row.outputs], samples[row.outputs :]
             if request.finished:
                 continue  # it stopped or was aborted while this step was in flight
-            updates += (new := self._settle(request, row, records))
+            updates += (new := [] if request.failure else self._settle(request, row, records))
             if new and self.speculator:
                 self.speculator.advance(request, [update.token for update in new], drafted.get(request))
-            if new and new[-1].finish_reason:
+            if request.failure:
+                updates.append(Update(request, -1, None, "error"))
+            if request.failure or (new and new[-1].finish_reason):
                 self.abort(request)
         if self.speculator:
             now = time.perf_counter()
@@ -129,15 +157,20 @@ class Engine:
         scored = max(0, request.prompt_length - (row.position + row.length - row.outputs + 1))
         for record in records[:scored]:
             request.prompt_logprobs.append(self._logprobs(record, request.params.prompt_logprobs or 0))
-        guesses = self.speculator.chain(request)[: row.drafts] if self.speculator and row.drafts else []
+        guesses = self._chain(request)[: row.drafts] if row.drafts else []
         updates = []
         for record, guess in zip(records[scored:], [*guesses, None], strict=False):
             updates.append(update := self._append(request, record))
-            if update.finish_reason or update.token != guess:
+            if update.finish_reason or request.failure or update.token != guess:
                 break
+        self.scheduler.stats.generated_tokens += len(updates)
         if row.drafts:
-            self.scheduler.accept(request, len(updates) - 1)
+            self.scheduler.accept(request, row.drafts, len(updates) - 1)
         return updates
+
+    def _chain(self, request: Request) -> list[int]:
+        assert self.speculator
+        return self.speculator.chain(request)
 
     def _append(self, request: Request, record: np.void) -> Update:
         token = int(record["token"])
@@ -147,6 +180,11 @@ class Engine:
             reason = "stop"
         elif len(request.tokens) == request.max_length:
             reason = "length"
+        elif request.guide:
+            try:
+                request.guide.advance(token)
+            except RequestError as error:
+                request.failure = str(error)
         count = request.params.logprobs
         return Update(request, token, None if count is None else self._logprobs(record, count), reason)
 

@@ -45,8 +45,10 @@ class EngineOptions:
         aliases=("max_model_len",),
     )
     max_total_tokens: int | None = _option(None, "The KV cache's capacity in tokens. Default: what fits.")
-    mem_fraction_static: float = _option(
-        0.85, "The share of free memory that weights and caches may take.", aliases=("gpu_memory_utilization",)
+    mem_fraction_static: float | None = _option(
+        None,
+        "The share of free memory that weights and caches may take. Default: 0.85, or more if they need it.",
+        aliases=("gpu_memory_utilization",),
     )
     max_running_requests: int | None = _option(
         None, "The most requests that run at once. Default: 64, lowered to what fits.", aliases=("max_num_seqs",)
@@ -103,7 +105,7 @@ class EngineOptions:
                 valid, wanted = value in choices, "one of " + ", ".join(choices)
             elif option.type is bool:
                 valid, wanted = isinstance(value, bool), "true or false"
-            elif option.type is float:
+            elif option.type == float | None:
                 valid, wanted = isinstance(value, int | float) and 0 < value <= 1, "above 0 and at most 1"
             elif option.type == str | None:
                 valid, wanted = isinstance(value, str | os.PathLike) or option.name == "speculative_config", "a string"

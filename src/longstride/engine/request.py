@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from longstride.cache.prefix import Node
 from longstride.engine.guide import Guide
 from longstride.engine.params import SamplingParams
 
@@ -32,10 +33,14 @@ class Request:
     cached_tokens: int = 0  # of its prompt, known by its first token
     finished: bool = False
     failure: str | None = None  # why its guide ended it
+    started: bool = False
+    keys: list[bytes] = field(default_factory=list)  # of its pages in the prefix tree
 
     # Held while it runs.
     slot: int = -1
     pages: list[int] = field(default_factory=list)
+    path: list[Node] = field(default_factory=list)  # its first pages, which are in the prefix tree
+    cuts: list[int] = field(default_factory=list)  # where its rows must yet end, so that its state can be saved
     computed: int = 0  # the tokens that launched steps put into the cache, drafts aside
     accepted: int = 0  # the drafts of its last row that proved right
 

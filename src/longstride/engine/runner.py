@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longstride.cache.storage import Cache
+from longstride.engine.batch import Batch
 from longstride.engine.capacity import Capacity
-from longstride.engine.scheduler import Batch
-from longstride.kernels.interface import Kernels
+from longstride.engine.steering import Steerer
+from longstride.kernels.interface import Kernels, Steering
 from longstride.kernels.layout import Layout, Row, Sequences
 from longstride.kernels.sampling import SAMPLE, SAMPLE_WORDS, SETTINGS, SETTINGS_WORDS
 from longstride.models.decoder import Decoder
@@ -42,7 +43,8 @@ class Runner:
 
         self.kernels, self.capacity = kernels, capacity
         self.drafter = drafter if drafter and drafter.has_step else None
-        self.cache = Cache(model.cache_spec, kernels, capacity.pages, capacity.slots)
+        self.cache = Cache(model.cache_spec, kernels, capacity.pages, capacity.slots, capacity.checkpoints)
+        self.steerer = Steerer(kernels, capacity, model.vocabulary_size)
         self.sequences = Sequences(capacity.slots, capacity.context, capacity.page_size, kernels.device)
         self.settings, self.draft_settings = (
             table(capacity.slots, SETTINGS_WORDS),
@@ -72,7 +74,14 @@ class Runner:
             upload(sequences.tokens[slot, position : position + len(tokens)], np.array(tokens, np.int32))
         for request in batch.grown:
             upload(sequences.pages[request.slot, : len(request.pages)], np.array(request.pages, np.int32))
-        return self.run(list(batch.rows.values()), [batch.rows[r] for r in batch.drafted]) if batch.rows else None
+        for slot, checkpoint in batch.restored.items():
+            self.cache.restore(slot, checkpoint)
+        if not batch.rows:
+            return None
+        results = self.run(list(batch.rows.values()), [batch.rows[r] for r in batch.drafted])
+        for checkpoint, slot in batch.saved.items():
+            self.cache.save(slot, checkpoint)
+        return results
 
     def run(self, rows: Sequence[Row], drafted: Sequence[Row] = ()) -> Callable[[], Results]:
         """Launches the step, and a draft step for some of its rows. The result waits, once, for both."""
@@ -97,9 +106,8 @@ class Runner:
     def _target_tier(self, model: Decoder, tokens: int) -> _Tier:
         layout = Layout(tokens, self.capacity.step_outputs, self.sequences)
         samples = self._records[self._first_sample :][: layout.max_outputs]
-        return self._capture(
-            layout, partial(_step, self.kernels, model, self.drafter, layout, self.cache, self.settings, samples)
-        )
+        tables = (self.cache, self.steerer.tables, self.settings, samples)
+        return self._capture(layout, partial(_step, self.kernels, model, self.drafter, layout, *tables))
 
     def _draft_tier(self, requests: int) -> _Tier:
         assert self.drafter
@@ -121,11 +129,14 @@ def _step(
     drafter: Drafter | None,
     layout: Layout,
     cache: Cache,
+    steering: Steering,
     settings: Tensor,
     samples: Tensor,
 ) -> None:
     kernels.locate(layout)
-    kernels.sample(model(kernels, layout, cache, drafter.tap if drafter else None), settings, samples, layout)
+    logits = model(kernels, layout, cache, drafter.tap if drafter else None)
+    kernels.steer(logits, steering, layout.live_outputs)
+    kernels.sample(logits, settings, samples, layout)
     if drafter:
         kernels.accept(samples, layout)
         drafter.observe(kernels, layout, cache)

@@ -1,42 +1,32 @@
 """Chooses each step's rows: first come, first served. It knows no tensors."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from itertools import islice
 
 from longstride.cache.pool import Pool
+from longstride.engine.batch import Batch
 from longstride.engine.capacity import Capacity
+from longstride.engine.prefixes import TAIL, Prefixes
 from longstride.engine.request import Request
+from longstride.engine.stats import Stats
 from longstride.kernels.layout import Row
 
-
-@dataclass
-class Batch:
-    """One step, and the room left in it."""
-
-    tokens_left: int
-    outputs_left: int
-    generated_left: int
-    rows: dict[Request, Row] = field(default_factory=dict)
-    drafted: list[Request] = field(default_factory=list)  # a draft step follows for these
-    awaited: bool = False  # whether the next batch needs this one's results
-
-    # What the device needs first.
-    admitted: list[Request] = field(default_factory=list)  # their settings
-    written: list[tuple[int, int, list[int]]] = field(default_factory=list)  # tokens, by slot and position
-    grown: list[Request] = field(default_factory=list)  # their pages
+LOOK_AHEAD = 4  # waiting requests that are searched for a prefix in common with the one being admitted
 
 
 class Scheduler:
-    """Only the youngest running request can have more than one token to compute, so a prompt never delays a decode.
+    """Only the youngest running request can have much to compute, so a prompt does not hold up a decode.
 
-    When pages run out, the youngest gives up its own and is later computed again from its first token.
+    When pages run out, the youngest gives up its own, and later starts again from what the prefix cache still has.
     """
 
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        self.pages, self.slots = Pool(capacity.pages), Pool(capacity.slots)
+        self.prefixes = Prefixes(capacity)
+        self.pages, self.slots = self.prefixes.tree, Pool(capacity.slots)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
+        self.stats = Stats()
 
     def schedule(self) -> Batch:
         batch = Batch(self.capacity.step_tokens, self.capacity.step_outputs, self.capacity.step_outputs)
@@ -45,23 +35,36 @@ class Scheduler:
         index = 0
         while index < len(self.running) or self._admit(batch):
             request = self.running[index]
-            if not self._grow(request, batch) or not self._add_row(request, batch):
+            if not self._grow(request, batch) or not self.add_row(request, batch):
                 break
             index += 1
         return batch
+
+    def start(self, request: Request, batch: Batch) -> bool:
+        """Gives a request a slot, which must be free, and its cached prefix. False if it cannot start yet."""
+        [slot] = self.slots.take(1)
+        if not self.prefixes.attach(request, islice(self.waiting, 1, 1 + LOOK_AHEAD), slot, batch):
+            self.slots.give([slot])
+            return False
+        request.slot = slot
+        self.running.append(request)
+        batch.admitted.append(request)
+        batch.written.append((slot, 0, request.tokens))
+        return True
 
     def remove(self, request: Request) -> None:
         if request.slot >= 0:
             self.running.remove(request)
             self.slots.give([request.slot])
-            self.pages.give(request.pages)
-            request.slot, request.pages, request.computed, request.accepted = -1, [], 0, 0
+            self.prefixes.detach(request)
+            request.slot, request.computed, request.accepted = -1, 0, 0
         elif request in self.waiting:
             self.waiting.remove(request)
 
     def preempt(self, request: Request) -> None:
         self.remove(request)
         self.waiting.appendleft(request)
+        self.stats.preemptions += 1
 
     def reserve(self, request: Request, tokens: int, batch: Batch) -> bool:
         """Gives a request pages for that many tokens, if they are free."""
@@ -70,26 +73,55 @@ class Scheduler:
             return False
         if needed > 0:
             request.pages += self.pages.take(needed)
-            batch.grown.append(request)
+            batch.grown[request] = None
         return True
 
-    def accept(self, request: Request, drafts: int) -> None:
-        """Counts drafts of its last row as computed."""
-        request.next_output += drafts
+    def accept(self, request: Request, drafts: int, accepted: int) -> None:
+        """Counts the accepted drafts of its last row as computed."""
+        request.next_output += accepted
         if request.slot >= 0:
-            request.computed += drafts
-            request.accepted = drafts
+            request.computed += accepted
+            request.accepted = accepted
+        self.stats.verifies += 1
+        self.stats.drafts += drafts
+        self.stats.accepted.update(range(accepted))
+
+    def add_row(self, request: Request, batch: Batch) -> bool:
+        """Adds as many of a request's tokens as fit. False if what is left should come before any younger request."""
+        start = request.computed
+        end = min(
+            request.length, start + batch.tokens_left, request.next_output + batch.outputs_left, *request.cuts[:1]
+        )
+        if start >= request.prompt_length:
+            end = min(end, start + batch.generated_left)
+            batch.generated_left -= end - start
+        elif end >= request.prompt_length:
+            end = request.prompt_length
+        else:
+            end -= end % self.capacity.prompt_grid
+        if end <= start:
+            return False
+        outputs = max(0, end - request.next_output)
+        batch.rows[request] = Row(request.slot, start, end - start, request.prompt_length, outputs, 0, request.accepted)
+        batch.tokens_left -= end - start
+        batch.outputs_left -= outputs
+        left, at_cut = request.length - end, request.cuts == [end]
+        request.computed, request.accepted = end, 0
+        request.next_output += outputs
+        self.prefixes.advance(request, batch)
+        return not left or (at_cut and left < self.capacity.page_size + TAIL)
 
     def _admit(self, batch: Batch) -> bool:
         if not self.waiting or not self.slots.available or not batch.tokens_left:
             return False
         request = self.waiting[0]
-        if len(request.tokens) < request.length or self._pages_needed(request, request.length) > self.pages.available:
+        if len(request.tokens) < request.length or not self.start(request, batch):
             return False  # it was preempted with a token still in flight, or it does not fit yet
-        [request.slot] = self.slots.take(1)
-        self.running.append(self.waiting.popleft())
-        batch.admitted.append(request)
-        batch.written.append((request.slot, 0, request.tokens))
+        self.waiting.popleft()
+        if not request.started:
+            request.started, request.cached_tokens = True, request.computed
+            self.stats.prompt_tokens += request.prompt_length
+            self.stats.prompt_hits += request.computed
         return True
 
     def _pages_needed(self, request: Request, tokens: int) -> int:
@@ -110,25 +142,3 @@ class Scheduler:
                 self.pages.give(request.pages[-spare:])
                 del request.pages[-spare:]
         return self.pages.available > before
-
-    def _add_row(self, request: Request, batch: Batch) -> bool:
-        """Adds as many of a request's tokens as fit. False if some are left for a later step."""
-        start = request.computed
-        end = min(request.length, start + batch.tokens_left, request.next_output + batch.outputs_left)
-        if start >= request.prompt_length:
-            end = min(end, start + batch.generated_left)
-            batch.generated_left -= end - start
-        elif end >= request.prompt_length:
-            end = request.prompt_length
-        else:
-            end -= end % self.capacity.prompt_grid
-        if end <= start:
-            return False
-        outputs = max(0, end - request.next_output)
-        batch.rows[request] = Row(request.slot, start, end - start, request.prompt_length, outputs, 0, request.accepted)
-        batch.tokens_left -= end - start
-        batch.outputs_left -= outputs
-        caught_up = end == request.length
-        request.computed, request.accepted = end, 0
-        request.next_output += outputs
-        return caught_up

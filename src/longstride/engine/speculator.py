@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from longstride.engine.batch import Batch
 from longstride.engine.request import Request
-from longstride.engine.scheduler import Batch, Scheduler
+from longstride.engine.scheduler import Scheduler
 from longstride.speculation.budget import Budget, Offer
 from longstride.speculation.calibration import Record
 from longstride.speculation.costs import Load

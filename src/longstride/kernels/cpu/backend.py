@@ -46,6 +46,7 @@ class CpuKernels(Kernels):
     page_size = _native.PAGE
     scan_chunk = _native.SCAN_CHUNK
     step_tokens = 256
+    one_attention = True
 
     def __init__(self, dtype: torch.dtype, threads: int | None = None, isa: str | None = None) -> None:
         sets = {each.name: each for each in _native.instruction_sets()}

@@ -1,0 +1,55 @@
+"""Recomputes finished answers as prompts, so that the next turn finds them in the prefix cache."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+
+from longstride.cache.prefix import Node
+from longstride.engine.batch import Batch
+from longstride.engine.request import Request
+from longstride.engine.scheduler import Scheduler
+
+BACKLOG = 64
+PIECES = 8  # to a full step; a request that arrives waits for one
+
+
+@dataclass
+class _Job:
+    request: Request
+    reached: Node | None = None  # it has a checkpoint only so that the next piece can start there
+
+
+class Afterwork:
+    """Each piece is a request of one step, so between two it holds nothing that a real request could need."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        capacity, self._scheduler = scheduler.capacity, scheduler
+        self._page = capacity.page_size
+        self._piece = max(1, capacity.step_tokens // PIECES // self._page) * self._page
+        wanted = capacity.prefixes and not capacity.answers_reusable and self._piece <= capacity.step_tokens
+        self.jobs: deque[_Job] = deque(maxlen=BACKLOG if wanted else 0)
+
+    def add(self, request: Request) -> None:
+        length = len(request.tokens)
+        if (length - 1) // self._page > (request.prompt_length - 1) // self._page:
+            self.jobs.append(_Job(replace(request, prompt_length=length, next_output=length - 1, guide=None)))
+
+    def schedule(self) -> Batch | None:
+        """A piece of the newest answer, for an idle engine. Its request must be removed once it is launched."""
+        scheduler = self._scheduler
+        while self.jobs:
+            job, batch = self.jobs[-1], Batch(self._piece, 0, 0)
+            request, last = job.request, (job.request.prompt_length - 1) // self._page * self._page
+            scheduler.start(request, batch)
+            scheduler.reserve(request, request.length, batch)
+            end = min(request.computed + self._piece, last)
+            if end == last:
+                self.jobs.pop()
+            if end > request.computed:
+                if job.reached:
+                    scheduler.pages.unsave(job.reached)
+                request.cuts = [end]
+                scheduler.add_row(request, batch)
+                job.reached = request.path[end // self._page - 1]
+                return batch
+            scheduler.remove(request)
+        return None
