@@ -73,7 +73,7 @@ def test_a_bad_line_is_named(read, line, complaint):
 def test_other_faults_of_a_file(read, tmp_path):
     with pytest.raises(LongstrideError, match="line 3 needs a prompt"):
         read('[\n{"prompt": "a"},\n{}\n]')
-    with pytest.raises(LongstrideError, match="no prompts"):
+    with pytest.raises(LongstrideError, match="is empty"):
         read("\n")
     with pytest.raises(LongstrideError, match="cannot read"):
         read_prompts(tmp_path / "absent", chat=None)

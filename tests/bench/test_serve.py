@@ -5,12 +5,12 @@ import socket
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from longstride import LLM, SamplingParams
 from longstride.cli import main
+from tests.bench.mocks import OpenAiMock, serving
 from tests.server.running import PATIENCE, server_thread
 from tests.speculation.drafters import steer
 from tests.text.vocabularies import write_model
@@ -30,44 +30,19 @@ STREAMS = {
 }
 
 
-class Mock(BaseHTTPRequestHandler):
-    """A prompt names what becomes of it. There is no /server_info."""
+class Mock(OpenAiMock):
+    """A prompt names what becomes of it."""
 
-    def do_GET(self):
-        if self.path != "/v1/models":
-            self.reply(404, "nothing here")
-        elif self.headers["authorization"] != self.server.authorization:
-            self.reply(401, "{}")
-        else:
-            self.reply(200, '{"data": [{"id": "mock"}]}')
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        self.server.seen.append((self.path, body))
-        self.server.on_request()
+    def answer(self, body):
         if (prompt := str(body.get("prompt"))) == "refused":
             return self.reply(400, '{"error": {"message": "too long"}}')
-        events = [c if isinstance(c, str) else json.dumps(c, ensure_ascii=False) for c in STREAMS.get(prompt, CHUNKS)]
-        self.reply(200, ": ping\r\n\r\n" + "".join(f"data: {each}\r\n\r\n" for each in events), "text/event-stream")
-
-    def reply(self, status, text, kind="application/json"):
-        self.send_response(status)
-        self.send_header("content-type", kind)
-        self.end_headers()
-        self.wfile.write(text.encode())
-
-    def log_message(self, *arguments):
-        pass
+        self.stream(STREAMS.get(prompt, CHUNKS))
 
 
 @pytest.fixture
 def mock():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Mock) as server:
-        server.url, server.seen = f"http://127.0.0.1:{server.server_port}", []
-        server.authorization, server.on_request = None, lambda: None
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with serving(Mock) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

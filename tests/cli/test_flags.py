@@ -1,13 +1,16 @@
 import dataclasses
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer
 
 from longstride import LongstrideError
 from longstride.cli import commands, main
 from longstride.engine.options import EngineOptions, flag
+from longstride.engine.peer_flags import PEER_FLAGS, SPELLINGS
 
 
 @pytest.fixture
@@ -22,13 +25,13 @@ def parse(monkeypatch):
             raise LongstrideError("far enough")
 
         monkeypatch.setattr(commands, "_loaded", record)
-        main(["generate", *line.split()])
+        main(["generate", *shlex.split(line)])
         return tuple(seen)
 
     return run
 
 
-@pytest.mark.parametrize("line", ["m text", "--model-path m text", "text --model=m", "m -- --text"])
+@pytest.mark.parametrize("line", ["m text", "--model-path m text", "text --model=m", "m -- --text", "m '- a list'"])
 def test_spellings_of_the_model(parse, line):
     assert parse(line) == ("m", EngineOptions())
 
@@ -51,6 +54,89 @@ def test_peer_flags_get_a_notice(parse, caplog):
 
 
 @pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("--tp 1 -tp 1 --tp-size=1 --dcp-size 1 -dcp 1 -pp 1 --cpu-moe-layers 0 --no-enable-lora", {}),
+        ("--dtype half --kv-cache-dtype fp8", {"dtype": "float16", "kv_cache_dtype": "fp8_e4m3"}),
+        ("--dtype float --load-format safetensors", {"dtype": "float32"}),
+        ("--kv-cache-dtype bfloat16 -q int8", {"kv_cache_dtype": "bf16", "quantization": "int8"}),
+        ("--max-model-len 32k --max-num-batched-tokens 2K", {"context_length": 32000, "chunked_prefill_size": 2048}),
+        ("--max-model-len 25.6k --chunked-prefill-size -1", {"context_length": 25600}),
+        ("--max-model-len auto --max-total-tokens 1M", {"max_total_tokens": 2**20}),
+        ("--max-model-len -1 --enforce-eager --no-enforce-eager --enable-prefix-caching", {}),
+        (
+            "--no-enable-prefix-caching --generation-config vllm",
+            {"disable_radix_cache": True, "sampling_defaults": "openai"},
+        ),
+        ("--speculative-algorithm EAGLE", {"speculative_algorithm": "NEXTN"}),
+        (
+            "-sc.method qwen3_next_mtp --speculative_config.num-speculative-tokens=2",
+            {"speculative_algorithm": "NEXTN", "speculative_num_steps": 2},
+        ),
+        (
+            """--hf-overrides '{"a": {"b": 1}}' --hf-overrides.a.c x.y --rope-scaling '{"factor": 2}'""",
+            {"json_model_override_args": {"a": {"b": 1, "c": "x.y"}, "rope_scaling": {"factor": 2}}},
+        ),
+    ],
+)
+def test_peers_spellings_are_honoured_without_a_notice(parse, caplog, line, options):
+    assert parse(f"{line} m text") == ("m", EngineOptions(**options))
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"--quantization {name}" for name in ("gptq", "gptq_marlin", "awq", "moe_wna16", "compressed-tensors")),
+        "-O3",
+        "-cc.mode=3",
+        "--limit-mm-per-prompt.image 0",
+        "--cuda-graph-bs-decode 1 2 4",
+        "--no-enable-chunked-prefill",
+        """-sc '{"draft_tensor_parallel_size": 1}'""",
+    ],
+)
+def test_what_has_no_effect_gets_one_notice(parse, caplog, line):
+    assert parse(f"{line} m text") == ("m", EngineOptions())
+    assert ["is ignored: " in message for message in caplog.messages] == [True]
+
+
+def test_every_peer_flag_is_accepted_with_its_reason_or_refused_with_it(caplog):
+    command = typer.main.get_command(commands.app).commands["serve"]
+    own = {name for parameter in command.params for name in parameter.opts}
+    assert {meant.partition(".")[0] for meant in SPELLINGS.values()} <= own | PEER_FLAGS.keys()
+    for name, peer in PEER_FLAGS.items():
+        caplog.clear()
+        try:
+            parsed = command.make_context("serve", [name, *["7"] * (peer.kind != "switches"), "m"]).params
+            assert (parsed["model"], peer.only, caplog.messages) == ("m", None, [f"{name} is ignored: {peer.reason}"])
+        except LongstrideError as refusal:
+            assert peer.only is not None and peer.reason in str(refusal)
+
+
+def test_keywords_are_treated_as_flags_are(caplog):
+    keywords = {"tensor_parallel_size": 1, "trust_remote_code": True, "enable_prefix_caching": False, "dtype": "half"}
+    assert EngineOptions.from_keywords(keywords) == EngineOptions(disable_radix_cache=True, dtype="float16")
+    assert len(caplog.messages) == 1
+    with pytest.raises(LongstrideError, match="one device"):
+        EngineOptions.from_keywords({"tp_size": 2})
+
+
+def test_a_yaml_file_gives_flags_that_the_line_overrides(parse, tmp_path):
+    file = tmp_path / "server.yaml"
+    file.write_text(
+        "model: m\nmax_model_len: 8k\nthreads: 3\nenforce-eager: true\nenable-prefix-caching: false\ntp: 1\n"
+        "cudagraph-capture-sizes: [1, 2]\nspeculative-config: {method: ngram}\n",
+        encoding="utf-8-sig",
+    )
+    saved = {"context_length": 8000, "disable_radix_cache": True, "speculative_algorithm": "NGRAM"}
+    expected = EngineOptions(**saved, threads=3, enforce_eager=True, cudagraph_capture_sizes=[1, 2])
+    assert parse(f"text --config {file}") == ("m", expected)
+    line = f"other text --threads 2 --config {file} --no-enforce-eager --cudagraph-capture-sizes 4"
+    assert parse(line) == ("other", EngineOptions(**saved, threads=2, cudagraph_capture_sizes=[4]))
+
+
+@pytest.mark.parametrize(
     ("line", "complaint"),
     [
         ("serve m --max-modle-len 5", "the nearest is --max-model-len"),
@@ -60,6 +146,16 @@ def test_peer_flags_get_a_notice(parse, caplog):
         ("serve m --port http", "--port"),
         ("serve m --dtype int3", "one of auto, bfloat16"),
         ("generate m text --top-p 3", "top_p"),
+        ("serve m --tp 2", "--tp 2 is not supported: this version runs on one device; use 1"),
+        ("serve m --dcp-size 2", "one device"),
+        ("serve m --speculative-algorithm EAGLE3", "only DFlash and DSpark"),
+        ("serve m --quantization bitsandbytes", "one of int8"),
+        ("serve m --max-model-len 1.5K", "positive integer"),
+        ("serve m --hf-overrides {a:1}", "not JSON"),
+        ("serve m --threads.many 1", "unknown flag --threads.many"),
+        ("serve m --enforce-eager=3", "give it no value"),
+        ("serve m --api-key=", "--api-key is empty"),
+        ("serve m --config absent.yaml", "cannot read absent.yaml"),
         ("serve", "MODEL"),
         ("srve", "serve"),
     ],

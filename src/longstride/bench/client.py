@@ -29,6 +29,7 @@ class Exchange:
     ended: float = 0
     arrivals: list[float] = field(default_factory=list)  # of the chunks that carry output
     text: str = ""
+    reasoning_end: int = 0  # where in the text the answer itself starts
     prompt_tokens: int | None = None
     tokens: int = 0
     finish_reason: str | None = None
@@ -45,9 +46,13 @@ class Exchange:
             # Tokens may have no text, as under a model without a tokenizer. An empty opening or closing has no token.
             if text or ids or not (delta.get("role") or choice.get("finish_reason")):
                 self.arrivals.append(now)
+            if reasoning:
+                self.reasoning_end = len(self.text) + len(reasoning)
             self.text += text
             self.tokens += len(ids)
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
+            if self.finish_reason in ("abort", "error"):
+                self.error = self.error or f"the server ended the answer with {self.finish_reason}"
         if usage := chunk.get("usage"):
             self.prompt_tokens, self.tokens = usage.get("prompt_tokens"), int(usage["completion_tokens"])
 
@@ -144,8 +149,6 @@ def _receive(response: HTTPResponse, exchange: Exchange) -> None:
             exchange.add(json.loads(data.decode()), time.perf_counter())
     if not (done or exchange.finish_reason):
         exchange.error = exchange.error or "the stream ended before the answer did"
-    elif not exchange.tokens and exchange.prompt_tokens is None:
-        exchange.error = exchange.error or "the server sent neither usage nor token ids, so tokens cannot be counted"
 
 
 def _complaint(body: Json) -> str:

@@ -2,17 +2,15 @@
 
 import json
 import random
-import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from longstride.bench.records import read_records
 from longstride.errors import LongstrideError
 
 Prompt = dict[str, Any]  # {"prompt": ...} for the completions route, or {"messages": ...} for the chat route
 
 _KEYS = ("messages", "prompt", "question")
-_BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")  # joined files have a BOM inside, and DOS tools end theirs with Ctrl-Z
 
 # Common enough to be one token each in any published vocabulary.
 _WORDS = (
@@ -37,53 +35,13 @@ def random_prompts(count: int, length: int, vocabulary: int, seed: int, *, chat:
 
 def read_prompts(file: Path, *, chat: bool | None) -> list[Prompt]:
     """Unless `chat` says otherwise, a `prompt` is continued, and a `question` or `messages` is answered."""
-    prompts = []
-    try:
-        for line, record in _records(_text(file.read_bytes())):
-            try:
-                prompts.append(_prompt(record, chat))
-            except ValueError as error:
-                raise ValueError(f"line {line} {error}") from None
-    except OSError as error:
-        raise LongstrideError(f"cannot read {file} ({error.strerror}); check --dataset-path") from None
-    except ValueError as error:
-        raise LongstrideError(f"{file}: {error}") from None
-    if not prompts:
-        raise LongstrideError(f'{file} has no prompts; write one a line, such as {{"prompt": "Hello"}}')
-    return prompts
+    return read_records(file, lambda values: _prompt(values, chat), '{"prompt": "Hello"}')
 
 
-def _text(data: bytes) -> str:
-    encoding = json.detect_encoding(data)
-    try:
-        return re.sub(r"\r\n?", "\n", data.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise ValueError(f"line {line} is not {encoding.upper().removesuffix('-SIG')}; save it as UTF-8") from None
-
-
-def _records(text: str) -> Iterator[tuple[int, object]]:
-    """The values that follow each other or make up one array, with the line on which each starts."""
-    decoder, array = json.JSONDecoder(), re.match(r"\s*\[(.*)\]\s*\Z", text, re.DOTALL)
-    start, end = array.span(1) if array else (0, len(text))
-    line, counted = 1, 0
-    while (gap := _BETWEEN.match(text, start, end)) and gap.end() < end:
-        line, counted = line + text.count("\n", counted, gap.end()), gap.end()
-        try:
-            record, start = decoder.raw_decode(text, gap.end())
-        except json.JSONDecodeError as error:
-            place = f"line {error.lineno}, column {error.colno}"
-            raise ValueError(f"line {line} is not JSON ({error.msg.removesuffix(' at')} at {place})") from None
-        yield line, record
-
-
-def _prompt(record: object, chat: bool | None) -> Prompt:
-    if not isinstance(record, dict):
-        raise ValueError('is not an object, such as {"prompt": "Hello"}')
-    values = {key.strip().lower(): value for key, value in record.items()}
+def _prompt(values: dict[str, Any], chat: bool | None) -> Prompt:
     key = next((key for key in _KEYS if values.get(key)), None)
     if key is None:
-        raise ValueError(f"needs a prompt, a question or messages, not empty; its keys are {list(record)}")
+        raise ValueError(f"needs a prompt, a question or messages, not empty; its keys are {list(values)}")
     value = values[key]
     if isinstance(value, str) and key != "messages":
         return _asked(value) if (key == "question" if chat is None else chat) else {"prompt": value}

@@ -41,15 +41,17 @@ def measure(client: Client, model: str | None, traffic: Traffic) -> Json:
     # Each request has a seed of its own, so that sampled runs can be compared too.
     bodies = [{"seed": traffic.seed + n} | fields | prompt for n, prompt in enumerate(traffic.prompts)]
     warm_up = [fields | {"max_tokens": traffic.warm_up_tokens} | prompt for prompt in traffic.warm_up]
-    with _progress() as bar:
+    with progress() as bar:
         task = bar.add_task("Warming up", total=len(warm_up))
-        warmed = _send(client, warm_up, [0] * len(warm_up), traffic.concurrency, lambda: bar.advance(task))
+        warmed = send(client, warm_up, [0] * len(warm_up), traffic.concurrency, lambda: bar.advance(task))
+        _require_counts(warmed)
         if warmed and all(exchange.error for exchange in warmed):
             raise LongstrideError(f"the warm-up failed, so nothing was measured: {warmed[0].error}")
         before = client.states()
         bar.reset(task, description="Measuring", total=len(bodies))
         times = arrival_times(len(bodies), traffic.rate, traffic.seed)
-        exchanges = _send(client, bodies, times, traffic.concurrency, lambda: bar.advance(task))
+        exchanges = send(client, bodies, times, traffic.concurrency, lambda: bar.advance(task))
+    _require_counts(exchanges)
     settings = {
         "base_url": client.url,
         "request": fields,
@@ -61,7 +63,13 @@ def measure(client: Client, model: str | None, traffic: Traffic) -> Json:
     return settings | accept_length(before, client.states()) | summarise(exchanges)
 
 
-def _send(
+def _require_counts(exchanges: Sequence[Exchange]) -> None:
+    for each in exchanges:
+        if not (each.error or each.tokens) and each.prompt_tokens is None:
+            each.error = "the server sent neither usage nor token ids, so tokens cannot be counted"
+
+
+def send(
     client: Client, bodies: Sequence[Json], times: Sequence[float], concurrency: int | None, tick: Callable[[], None]
 ) -> list[Exchange]:
     """A thread for each request in flight. They are daemons, since an executor's would keep Ctrl-C waiting."""
@@ -87,7 +95,7 @@ def _send(
     return [result.result() for result in results]
 
 
-def _progress() -> Progress:
+def progress() -> Progress:
     """Drawn seldom, since the server may be on the same cores."""
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

@@ -1,17 +1,16 @@
 """The flags of `longstride bench serve`. They are spelt as in SGLang's benchmark client wherever it has them."""
 
 import itertools
-import json
 import logging
 import math
-import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from longstride.bench.prompts import Prompt, random_prompts, read_prompts
+from longstride.cli import client_flags as shared
+from longstride.engine.peer_spellings import json_object
 from longstride.errors import LongstrideError
 
 log = logging.getLogger("longstride")
@@ -24,11 +23,11 @@ Backend = Literal["openai", "openai-chat", "sglang-oai", "sglang-oai-chat", "vll
 
 def bench_serve(
     *,
-    base_url: Annotated[str | None, Option(help="The server. Default: http://HOST:PORT.")] = None,
-    host: Annotated[str, Option(help="The server's address.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=1, max=65535, help="The server's port.")] = 30000,
-    api_key: Annotated[str | None, Option(help="Sent as a bearer token.")] = None,
-    model: Annotated[str | None, Option(help="Default: the first in /v1/models.")] = None,
+    base_url: shared.BaseUrl = None,
+    host: shared.Host = "127.0.0.1",
+    port: shared.Port = 30000,
+    api_key: shared.ApiKey = None,
+    model: shared.ModelName = None,
     backend: Annotated[
         Backend | None, Option(help="The chat route if it ends in -chat, else completions. Default: by the prompt.")
     ] = None,
@@ -47,14 +46,14 @@ def bench_serve(
     ignore_eos: Annotated[
         bool | None, Option("--ignore-eos/--disable-ignore-eos", help="Go on past EOS. Default: for random prompts.")
     ] = None,
-    temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0,
-    extra_request_body: Annotated[str, Option(help="A JSON object of more fields for every request.")] = "{}",
+    temperature: shared.Temperature = 0,
+    extra_request_body: shared.ExtraBody = "{}",
     max_concurrency: Annotated[int | None, Option(min=1, help="The most requests in flight. Default: all.")] = None,
     request_rate: Annotated[float, Option(help="Requests a second, as a Poisson process.")] = math.inf,
     warmup_requests: Annotated[int, Option(min=0, help="Short requests that are sent first and not measured.")] = 1,
-    timeout: Annotated[float, Option(min=0.001, max=1e6, help="A request fails after this many silent seconds.")] = 600,
+    timeout: shared.Timeout = 600,
     seed: Annotated[int, Option(min=0, help="Of random prompts, arrival times and sampling.")] = 0,
-    output_file: Annotated[Path | None, Option(dir_okay=False, writable=True, help="Gets the report as JSON.")] = None,
+    output_file: shared.OutputFile = None,
 ) -> None:
     """Load an OpenAI-compatible server, and report its throughput and latency."""
     from longstride.bench.client import Client
@@ -65,12 +64,11 @@ def bench_serve(
         raise LongstrideError(f"--request-rate must be above 0, not {request_rate}")
     if dataset_name and (dataset_name == "custom") != bool(dataset_path):
         raise LongstrideError("--dataset-name custom needs --dataset-path, and random takes none")
-    if output_file and not output_file.exists() and not os.access(output_file.parent, os.W_OK):
-        raise LongstrideError(f"cannot write in {output_file.parent}; make that folder or change --output-file")
+    shared.check_writable(output_file)
     fields: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
     if dataset_path is None if ignore_eos is None else ignore_eos:
         fields["ignore_eos"] = True  # otherwise left out, since it is not in OpenAI's API
-    fields |= _json_object(extra_request_body)
+    fields |= json_object("--extra-request-body", extra_request_body)
 
     chat = None if backend is None else backend.endswith("-chat")
     if dataset_path:
@@ -80,17 +78,10 @@ def bench_serve(
         pool = random_prompts(count, random_input_len, random_vocab_size, seed, chat=bool(chat))
     prompts, warm_up = _split(pool, num_prompts or min(_USUAL_COUNT, len(pool)), warmup_requests)
 
-    client = Client(base_url or (f"[{host}]:{port}" if ":" in host else f"{host}:{port}"), api_key, timeout)
+    client = Client(shared.address(base_url, host, port), api_key, timeout)
     traffic = Traffic(prompts, warm_up, min(max_tokens, _WARM_UP_TOKENS), fields, max_concurrency, request_rate, seed)
     report = {"dataset": str(dataset_path or "random")} | measure(client, model, traffic)
-    print(as_text(report))
-    if output_file:
-        try:
-            output_file.write_text(json.dumps(report, indent=1) + "\n")
-        except OSError as error:
-            raise LongstrideError(f"cannot write {output_file} ({error.strerror}); change --output-file") from None
-    if report["failed"]:
-        raise LongstrideError(f"{report['failed']} of {len(prompts)} requests failed: {next(iter(report['failures']))}")
+    shared.deliver(report, as_text(report), output_file)
 
 
 def _split(pool: list[Prompt], count: int, warm_ups: int) -> tuple[list[Prompt], list[Prompt]]:
@@ -99,10 +90,3 @@ def _split(pool: list[Prompt], count: int, warm_ups: int) -> tuple[list[Prompt],
         log.warning("the dataset has only %d prompts, so they repeat", len(pool))
     forwards, backwards = itertools.cycle(pool), itertools.cycle(reversed(pool))
     return list(itertools.islice(forwards, count)), list(itertools.islice(backwards, warm_ups))
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    with suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise LongstrideError("""--extra-request-body must be a JSON object in one argument, such as '{"top_p": 0.9}'""")

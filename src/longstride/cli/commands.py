@@ -1,18 +1,25 @@
 """The commands. Each imports what it needs when it runs, since torch alone takes seconds."""
 
 import gc
+import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from longstride.cli.bench_serve import bench_serve
-from longstride.cli.flags import ModelCommand, with_engine_flags, without_speculation
+from longstride.cli.eval_gsm8k import eval_gsm8k
+from longstride.cli.flags import with_engine_flags
+from longstride.cli.launch_line import ModelCommand
 from longstride.engine.options import EngineOptions
+from longstride.errors import LongstrideError
 
 if TYPE_CHECKING:
     from longstride.text.pipeline import Pipeline
+
+log = logging.getLogger("longstride")
 
 app = typer.Typer(
     help="A fast, bit-exact inference server for hybrid language models.",
@@ -24,6 +31,9 @@ app = typer.Typer(
 bench = typer.Typer(help="Measure speed.")
 bench.command("serve")(bench_serve)
 app.add_typer(bench, name="bench")
+evaluate = typer.Typer(help="Measure accuracy.")
+evaluate.command("gsm8k")(eval_gsm8k)
+app.add_typer(evaluate, name="eval")
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub name or a folder. Also given as --model-path or --model.")
@@ -43,17 +53,29 @@ def serve(
     *,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 30000,
-    served_model_name: Annotated[str | None, typer.Option(help="The name in replies. Default: MODEL.")] = None,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(help="The names in /v1/models; replies carry the first. Default: MODEL.")
+    ] = None,
+    api_key: Annotated[
+        list[str] | None, typer.Option(envvar="VLLM_API_KEY", help="Requests must carry one of these keys.")
+    ] = None,
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error", "critical"],
+        typer.Option(case_sensitive=False, help="The least grave lines to log."),
+    ] = "info",
     chat_template: Template = None,
     options: EngineOptions,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     from longstride.server.listener import listen
 
+    log.setLevel(log_level.upper())
+    if not all(key.strip() for key in api_key or ()):
+        raise LongstrideError("--api-key is empty, perhaps from an unset variable; give a key or leave the flag out")
     with listen(host, port) as listener, _loaded(model, options, chat_template) as pipeline:
         from longstride.server import lifecycle
 
-        lifecycle.serve(pipeline, served_model_name or model, listener)
+        lifecycle.serve(pipeline, (served_model_name or [model])[0], listener, api_key[0] if api_key else None)
 
 
 @app.command(cls=ModelCommand)
@@ -101,6 +123,20 @@ def chat(
         converse(pipeline, system, params)
 
 
+@app.command(cls=ModelCommand)
+@with_engine_flags
+def check(model: Model, *, options: EngineOptions) -> None:
+    """Compare the engine with transformers, and with itself bit for bit, on a model's own weights."""
+    from longstride.bench.check.findings import findings
+
+    failed = []
+    for name, status, detail in findings(model, options):
+        print(f"{status:9}{name:21}{detail}", flush=True)
+        failed += [name] * (status == "FAILED")
+    if failed:
+        raise LongstrideError(f"the check failed ({'; '.join(failed)}); please report it with this output")
+
+
 @bench.command(cls=ModelCommand)
 @with_engine_flags
 def step(
@@ -117,10 +153,13 @@ def step(
     import rich
 
     from longstride.bench.step import measure_steps, step_table
-    from longstride.checkpoint.source import Source
     from longstride.engine.engine import Engine
+    from longstride.engine.model_files import ModelFiles
 
-    with closing(Engine(Source(model), without_speculation(options))) as engine:
+    plain = options.without_speculation()
+    if options not in (plain, replace(plain, speculative_algorithm="auto")):
+        log.warning("the speculation flags are ignored: this times plain steps; `bench serve` measures speculation")
+    with closing(Engine(ModelFiles(model, options), plain)) as engine:
         steps = measure_steps(engine, batch_sizes=batch_sizes or [1, 4, 16], context=context, prefill=prefill)
     rich.print(step_table(steps))
 

@@ -2,13 +2,16 @@
 
 import difflib
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from longstride.engine.peer_spellings import algorithm_name, read_speculative_config
+from longstride.engine.peer_flags import PEER_FLAGS, opposite
+from longstride.engine.peer_spellings import json_object, own_value, speculation_options
 from longstride.errors import LongstrideError
 from longstride.speculation import MAX_WIDTH
+
+JsonOption = Mapping[str, Any] | None  # also given as text
 
 
 def _option(default: Any, help: str, *, aliases: tuple[str, ...] = (), choices: tuple[str, ...] = ()) -> Any:
@@ -38,6 +41,26 @@ class EngineOptions:
         "auto", "auto is the checkpoint's KV scheme, and without one --dtype.", choices=("auto", "bf16", "fp8_e4m3")
     )
     load_format: str = _option("auto", "dummy makes random weights from config.json alone.", choices=("auto", "dummy"))
+    revision: str | None = _option(None, "A hub model's branch, tag or commit. Default: main.")
+    download_dir: str | None = _option(None, "Where hub models are kept. Default: the Hugging Face cache.")
+    tokenizer_path: str | None = _option(
+        None, "Another model whose tokenizer and chat template to use.", aliases=("tokenizer",)
+    )
+    json_model_override_args: Mapping[str, Any] | None = _option(
+        None, "Changes to config.json.", aliases=("hf_overrides",)
+    )
+    sampling_defaults: str = _option(
+        "model",
+        "Whether sampling defaults to generation_config.json or to OpenAI's values.",
+        aliases=("generation_config",),
+        choices=("model", "openai"),
+    )
+    override_generation_config: Mapping[str, Any] | None = _option(
+        None, "Changes to those defaults.", aliases=("preferred_sampling_params",)
+    )
+    default_chat_template_kwargs: Mapping[str, Any] | None = _option(
+        None, "Template variables that a request does not set."
+    )
     threads: int | None = _option(None, "CPU threads. Default: the physical cores that this process may use.")
     context_length: int | None = _option(
         None,
@@ -85,21 +108,42 @@ class EngineOptions:
     speculative_verify: str = _option(
         "adaptive", "Verify the drafts that pay, or all of them.", choices=("adaptive", "fixed")
     )
-    speculative_config: str | None = _option(None, "vLLM's JSON, with method, model and num_speculative_tokens.")
+    speculative_config: Mapping[str, Any] | None = _option(
+        None, "vLLM's JSON, with method, model and num_speculative_tokens."
+    )
     reasoning_parser: str | None = _option(
         None, "How answers mark their reasoning. Default: as the chat template does."
     )
     tool_call_parser: str | None = _option(None, "How answers spell tool calls. Default: as the chat template does.")
 
     def __post_init__(self) -> None:
-        for name, value in read_speculative_config(self.speculative_config).items():
-            if str(getattr(self, name)).upper() not in (str(value).upper(), str(getattr(EngineOptions, name)).upper()):
+        self._respell()
+        self._check_values()
+        self._check_speculation()
+
+    def _respell(self) -> None:
+        for option in fields(self):
+            value = own_value(option.name, getattr(self, option.name))
+            if option.type == JsonOption and value is not None:
+                value = json_object(flag(option.name), value)
+            object.__setattr__(self, option.name, value)
+        for name, value in speculation_options(self.speculative_config or {}).items():
+            if getattr(self, name) not in (value, getattr(EngineOptions, name)):
                 raise LongstrideError(f"--speculative-config contradicts {flag(name)}; give only one of them")
             object.__setattr__(self, name, value)
-        object.__setattr__(self, "speculative_algorithm", algorithm_name(self.speculative_algorithm))
+        object.__setattr__(self, "speculative_config", None)
+        if self.speculative_algorithm == "EAGLE" and self.speculative_draft_model_path is None:
+            object.__setattr__(self, "speculative_algorithm", "NEXTN")  # SGLang drafts with an MTP layer by this name
+        elif self.speculative_algorithm in ("EAGLE", "EAGLE3", "STANDALONE", "DRAFT_MODEL"):
+            raise LongstrideError(
+                "only DFlash and DSpark drafters and a model's own MTP layer are implemented; "
+                f"use DFLASH, DSPARK or NEXTN, not {self.speculative_algorithm!r}"
+            )
+
+    def _check_values(self) -> None:
         for option in fields(self):
             value, choices = getattr(self, option.name), option.metadata["choices"]
-            if value is None and option.default is None:
+            if option.type == JsonOption or (value is None and option.default is None):
                 continue
             if choices:
                 valid, wanted = value in choices, "one of " + ", ".join(choices)
@@ -108,7 +152,7 @@ class EngineOptions:
             elif option.type == float | None:
                 valid, wanted = isinstance(value, int | float) and 0 < value <= 1, "above 0 and at most 1"
             elif option.type == str | None:
-                valid, wanted = isinstance(value, str | os.PathLike) or option.name == "speculative_config", "a string"
+                valid, wanted = isinstance(value, str | os.PathLike), "a string"
             elif option.type in (int, int | None):
                 valid, wanted = _positive(value), "a positive integer"
             else:
@@ -118,6 +162,8 @@ class EngineOptions:
                 )
             if not valid:
                 raise LongstrideError(f"{flag(option.name)} must be {wanted}, not {value!r}")
+
+    def _check_speculation(self) -> None:
         if self.speculative_eagle_topk not in (None, 1):
             raise LongstrideError(
                 f"--speculative-eagle-topk {self.speculative_eagle_topk} asks for a tree, and drafts are chains; use 1"
@@ -139,14 +185,30 @@ class EngineOptions:
         width = self.speculative_num_draft_tokens
         return self.speculative_num_steps or (width - 1 if width else None)
 
+    def without_speculation(self) -> "EngineOptions":
+        unset: dict[str, Any] = {
+            each.name: each.default for each in fields(self) if each.name.startswith("speculative_")
+        }
+        return replace(self, **unset | {"speculative_algorithm": "NONE"})
+
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "EngineOptions":
-        """Accepts every spelling."""
-        names = {alias: option.name for option in fields(cls) for alias in (option.name, *option.metadata["aliases"])}
-        for keyword in keywords.keys() - names:
-            nearest = difflib.get_close_matches(keyword, names, n=1, cutoff=0)[0]
-            raise LongstrideError(f"unknown option {keyword}; the nearest is {nearest}")
-        return cls(**{names[keyword]: value for keyword, value in keywords.items()})
+        """Accepts every spelling, and treats the other servers' keywords as their flags are treated."""
+        names = {
+            flag(alias): option.name for option in fields(cls) for alias in (option.name, *option.metadata["aliases"])
+        }
+        values = {}
+        for keyword, value in keywords.items():
+            if (name := flag(keyword)) in names:
+                values[names[name]] = value
+            elif opposite(name) in names and isinstance(value, bool):
+                values[names[opposite(name)]] = not value
+            elif name in PEER_FLAGS:
+                PEER_FLAGS[name].settle(value)
+            else:
+                nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0][2:].replace("-", "_")
+                raise LongstrideError(f"unknown option {keyword}; the nearest is {nearest}")
+        return cls(**values)
 
 
 def _positive(value: object) -> bool:

@@ -1,0 +1,147 @@
+"""Runs the comparisons, and says what each showed."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from longstride.bench.check.runs import ANSWER_TOKENS, TOP, Job, Run, alone, new_jobs, next_turn, together
+from longstride.bench.check.weights import FloatWeights
+from longstride.engine.engine import Engine
+from longstride.engine.model_files import ModelFiles
+from longstride.engine.options import EngineOptions
+from longstride.engine.request import TokenLogprobs
+from longstride.kernels.weights import Format
+from longstride.text.pipeline import Pipeline
+
+# The mean gap that each source of rounding may add. Real models stay under a third of these.
+_FLOAT32_GAP, _HALF_GAP, _FP8_CACHE_GAP = 0.002, 0.06, 0.3
+_ACTIVATION_GAPS = {
+    Format.INT4: 0.15,
+    Format.INT4_ZEROS: 0.15,
+    Format.INT6: 0.15,
+    Format.MXFP4: 0.15,
+    Format.FP8_W8A8: 0.3,
+}
+_LEAST_ACCEPT_LENGTH = 1.1
+
+
+class Finding(NamedTuple):
+    name: str
+    status: Literal["ok", "FAILED", "warning", "skipped"]
+    detail: str
+
+
+def findings(model: str, options: EngineOptions) -> Iterator[Finding]:
+    """The plain engine, the speculating one and transformers take turns in memory."""
+    plain_options = options.without_speculation()
+    pipeline = Pipeline(model, plain_options)
+    with closing(pipeline.engine):
+        jobs = new_jobs(pipeline)
+        scored = [replace(job, params=replace(job.params, prompt_logprobs=TOP)) for job in jobs]
+        plain = alone(pipeline.engine, scored)
+        weights, limit = _float_weights(pipeline.engine), _gap_limit(pipeline.engine)
+        if options.speculative_algorithm == "NONE":
+            yield Finding("speculation on, off", "skipped", "--speculative-algorithm is NONE")
+            yield from _self_checks(pipeline.engine, jobs, plain)
+    if options.speculative_algorithm != "NONE":
+        gc.collect()
+        # Every draft is verified, whether or not that pays on this machine.
+        pipeline = Pipeline(model, replace(options, speculative_verify="fixed"))
+        with closing(pipeline.engine):
+            single = alone(pipeline.engine, jobs)
+            yield _same("speculation on, off", single, plain)
+            yield _accept_length(pipeline.engine)
+            yield from _self_checks(pipeline.engine, jobs, single)
+    gc.collect()
+    if options.load_format == "dummy":
+        yield Finding("transformers", "skipped", "--load-format dummy stores no weights")
+    else:
+        yield _against_transformers(ModelFiles(model, options), weights, jobs, plain, limit)
+
+
+def _self_checks(engine: Engine, jobs: Sequence[Job], single: Sequence[Run]) -> Iterator[Finding]:
+    yield _same("batched, alone", together(engine, jobs), single)
+    if engine.options.disable_radix_cache:
+        yield Finding("cached, cold", "skipped", "--disable-radix-cache is given")
+        return
+    turn = next_turn(jobs[0], single[0])
+    warm = together(engine, [*jobs, turn], cold=False)
+    finding = _same("cached, cold", warm, [*single, *alone(engine, [turn])])
+    hits = sum(run.cached_tokens for run in warm)
+    if finding.status == "ok" and not hits:
+        yield Finding(finding.name, "warning", "no prompt token came from the cache; raise --max-total-tokens")
+    else:
+        yield finding._replace(detail=f"{finding.detail}; {hits} prompt tokens came from the cache")
+
+
+def _same(name: str, runs: Sequence[Run], expected: Sequence[Run]) -> Finding:
+    for request, (run, other) in enumerate(zip(runs, expected, strict=True), 1):
+        if run != other:
+            place = next((n for n, (a, b) in enumerate(zip(run.answer, other.answer, strict=False)) if a != b), None)
+            return Finding(
+                name,
+                "FAILED",
+                f"answer {request} differs " + ("in length" if place is None else f"from token {place + 1}"),
+            )
+    return Finding(
+        name, "ok", f"{sum(len(run.answer) for run in runs)} tokens and their log-probabilities are identical"
+    )
+
+
+def _accept_length(engine: Engine) -> Finding:
+    assert engine.speculator is not None
+    drafter, length = engine.speculator.drafter, engine.speculator.tokens / engine.speculator.rounds
+    detail = f"{length:.2f} tokens a step with {drafter.algorithm}, of at most {drafter.drafts + 1}"
+    if length >= _LEAST_ACCEPT_LENGTH:
+        return Finding("accept length", "ok", detail)
+    remedy = "use one that was trained for this model" if drafter.has_step else "it pays only where answers repeat text"
+    return Finding("accept length", "warning", f"{detail}: the drafter earns nothing; {remedy}")
+
+
+def _float_weights(engine: Engine) -> FloatWeights:
+    loader = engine.model.build.loader
+    return FloatWeights(loader.checkpoint, loader.kernels, engine.options.quantization, engine.model.head_name)
+
+
+def _gap_limit(engine: Engine) -> float:
+    loader = engine.model.build.loader
+    exact = loader.kernels.dtype == torch.float32 and not any(format.quantized for format in loader.formats)
+    limit = max(_FLOAT32_GAP if exact else _HALF_GAP, *(_ACTIVATION_GAPS.get(format, 0) for format in loader.formats))
+    return limit + _FP8_CACHE_GAP * any(scales for *_, scales in engine.model.cache_spec.kv)
+
+
+def _against_transformers(
+    files: ModelFiles, weights: FloatWeights, jobs: Sequence[Job], runs: Sequence[Run], limit: float
+) -> Finding:
+    if find_spec("transformers") is None:
+        return Finding("transformers", "skipped", "it is not installed; run `pip install transformers` to compare")
+    texts = [job.prompt + [entry.token for entry in run.answer[:-1]] for job, run in zip(jobs, runs, strict=True)]
+    try:
+        from longstride.bench.check.oracle import log_probabilities
+
+        expected = log_probabilities(files.json("config.json"), weights, texts)
+    except Exception as error:  # it fails in any of Python's ways, which says nothing about the engine
+        cause = str(error).strip().partition("\n")[0]
+        return Finding(
+            "transformers", "warning", f"not compared, since it could not run this model ({cause}); upgrade it"
+        )
+    gaps = [_gaps([*run.prompt, *run.answer], rows) for run, rows in zip(runs, expected, strict=True)]
+    # Prompts and answers take different kernels, and a fault in the fewer tokens must not be averaged away.
+    prompts = float(torch.cat([each[:-ANSWER_TOKENS] for each in gaps]).mean())
+    answers = float(torch.cat([each[-ANSWER_TOKENS:] for each in gaps]).mean())
+    detail = (
+        f"log-probabilities differ by {prompts:.2g} in prompts and {answers:.2g} in answers; the limit is {limit:.2g}"
+    )
+    return Finding("transformers", "ok" if prompts <= limit and answers <= limit else "FAILED", detail)
+
+
+def _gaps(reported: Sequence[TokenLogprobs], expected: Tensor) -> Tensor:
+    """For each position, how far its likeliest tokens are from what is expected."""
+    tokens = torch.tensor([[token for token, _ in entry.top] for entry in reported])
+    return (torch.tensor([[value for _, value in entry.top] for entry in reported]) - expected.gather(1, tokens)).abs()
