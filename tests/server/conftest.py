@@ -1,8 +1,17 @@
 import pytest
 
+from tests.server.running import server_thread
 from tests.text.vocabularies import write_model
 
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def one_slot(folder):
+    """It has room for one long request, so the next runs only if pages and state came back. Two more may wait."""
+    room = {"max_running_requests": 1, "max_queued_requests": 2, "context_length": 512, "max_total_tokens": 512}
+    with server_thread(folder, chunked_prefill_size=64, **room) as served:
+        yield served

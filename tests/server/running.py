@@ -1,6 +1,8 @@
 """Servers on loopback for tests, in this process or in one of their own."""
 
 import asyncio
+import http.client
+import json
 import re
 import signal
 import subprocess
@@ -11,6 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
+import httpx
 import openai
 
 from longstride.engine.options import EngineOptions
@@ -33,6 +36,29 @@ def wait_until(condition):
         time.sleep(0.002)
 
 
+class Brake:
+    """Lets the engine take a set number of steps, until the patch is undone."""
+
+    def __init__(self, engine, patch):
+        self.steps = 0
+        self.allowed = 0
+        self.error = None
+        step = engine.step
+
+        def braked():
+            wait_until(lambda: self.steps < self.allowed or engine.step is not braked)
+            if self.error:
+                raise self.error
+            updates = step()
+            self.steps += 1
+            return updates
+
+        patch.setattr(engine, "step", braked)
+
+    def release(self):
+        self.allowed = float("inf")
+
+
 @dataclass
 class Running:
     url: str
@@ -40,22 +66,36 @@ class Running:
     pipeline: Pipeline
     server: Server
     outcome: Future
+    http: httpx.Client
+
+    def connect(self):
+        return http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE)
+
+    def start(self, route, body, connection=None):
+        """Sends a request, and gives its connection once its answers are on their way to the engine."""
+        before, connection = set(self.server.engine._mailboxes), connection or self.connect()
+        connection.request("POST", route, json.dumps(body), {"content-type": "application/json"})
+        wait_until(lambda: set(self.server.engine._mailboxes) - before)
+        return connection
+
+    def wait_for_places(self, taken):
+        wait_until(lambda: self.server.engine.places_taken == taken)
 
 
 @contextmanager
-def server_thread(folder, api_key=None, **options):
+def server_thread(folder, api_keys=(), model_names=("tiny/model",), **options):
     pipeline, made = Pipeline(str(folder), EngineOptions(threads=1, **options)), Future()
 
     async def main():
-        made.set_result(Server(pipeline, "tiny/model", api_key))
+        made.set_result(Server(pipeline, list(model_names), api_keys))
         await made.result().serve_until_stopped(listener)
 
     with closing(pipeline.engine), listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
         address, outcome = url(listener), pool.submit(asyncio.run, main())
         server = made.result(PATIENCE)
         try:
-            with client_for(address) as client:
-                yield Running(address, client, pipeline, server, outcome)
+            with client_for(address) as client, httpx.Client(base_url=address, timeout=PATIENCE) as plain:
+                yield Running(address, client, pipeline, server, outcome, plain)
         finally:
             server.handle_exit(signal.SIGINT, None)
 

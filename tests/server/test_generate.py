@@ -1,21 +1,15 @@
 import json
 
-import httpx
 import pytest
 
 from longstride import LLM, SamplingParams
-from tests.server.running import PATIENCE, server_thread
 
 SAMPLING = {"max_new_tokens": 12, "sampling_seed": 3, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module")
-def http(folder):
-    with (
-        server_thread(folder, context_length=128) as served,
-        httpx.Client(base_url=served.url, timeout=PATIENCE) as client,
-    ):
-        yield client
+@pytest.fixture
+def http(one_slot):
+    return one_slot.http
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +101,7 @@ def test_tokenize_and_detokenize(http, llm):
     assert http.post("/tokenize", json={"prompt": text}).json() == {
         "tokens": tokens,
         "count": len(tokens),
-        "max_model_len": 128,
+        "max_model_len": 512,
     }
     assert http.post("/tokenize", json={"prompt": text, "add_special_tokens": False}).json()["tokens"] == tokens[1:]
     chat = http.post("/tokenize", json={"messages": messages}).json()["tokens"]

@@ -75,7 +75,7 @@ def serve(
     with listen(host, port) as listener, _loaded(model, options, chat_template) as pipeline:
         from longstride.server import lifecycle
 
-        lifecycle.serve(pipeline, (served_model_name or [model])[0], listener, api_key[0] if api_key else None)
+        lifecycle.serve(pipeline, served_model_name or [model], listener, api_key or ())
 
 
 @app.command(cls=ModelCommand)

@@ -1,5 +1,6 @@
 """Puts the routes together behind the gate, and describes them."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -27,20 +28,20 @@ _REFUSALS: dict[int | str, Json] = {
 
 class App(FastAPI):
     def __init__(
-        self, pipeline: Pipeline, engine: EngineThread, pulse: Pulse, model_name: str, api_key: str | None
+        self, pipeline: Pipeline, engine: EngineThread, pulse: Pulse, model_names: list[str], api_keys: Sequence[str]
     ) -> None:
         super().__init__(
             title="Longstride", version=version("longstride"), docs_url=None, redoc_url=None, responses=_REFUSALS
         )
-        self._keyed = bool(api_key)
+        self._keyed = bool(api_keys)
         self.router.route_class = JsonRoute
-        apis.add_routes(self, pipeline, engine, model_name)
+        apis.add_routes(self, pipeline, engine, model_names[0])
         generate.add_routes(self, pipeline, engine)
         tokens.add_routes(self, pipeline)
-        operations.add_routes(self, pipeline, engine, pulse, model_name)
+        operations.add_routes(self, pipeline, engine, pulse, model_names)
         for kind in (*EXPECTED, Exception):
             self.add_exception_handler(kind, refusal)
-        self.add_middleware(Gate, engine=engine, api_key=api_key)
+        self.add_middleware(Gate, engine=engine, api_keys=api_keys)
 
     def openapi(self) -> dict[str, Any]:
         """Adds what FastAPI cannot see: which replies may be streams, and which routes need the key."""

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from starlette.exceptions import HTTPException
@@ -17,10 +18,10 @@ _CONTROL_PATHS = {"/flush_cache", "/reset_prefix_cache", "/abort_request"}  # ne
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, engine: EngineThread, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, engine: EngineThread, api_keys: Sequence[str]) -> None:
         self._app = app
         self._engine = engine
-        self._key = _digest(api_key.encode(errors="surrogateescape")) if api_key else None
+        self._keys = [_digest(key.encode(errors="surrogateescape")) for key in api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["arrived"] = time.monotonic()
@@ -36,12 +37,12 @@ class Gate:
             await app(scope, receive, send)
 
     def _check_key(self, scope: Scope) -> None:
-        if self._key is None or scope["path"] in OPEN_PATHS:
+        if not self._keys or scope["path"] in OPEN_PATHS:
             return
         headers = dict(scope["headers"])
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         offers = (token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
-        if not any(hmac.compare_digest(_digest(offer), self._key) for offer in offers):
+        if not any(hmac.compare_digest(_digest(offer), key) for offer in offers if offer for key in self._keys):
             message = "the API key is missing or wrong; send it as Authorization: Bearer KEY or as x-api-key"
             raise HTTPException(401, message, {"www-authenticate": "Bearer"})
 

@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 from types import FrameType
 
 import uvicorn
@@ -26,13 +27,13 @@ _SWITCH_SECONDS = 0.0005
 class Server(uvicorn.Server):
     """Made on the event loop. SIGTERM lets open requests finish; Ctrl-C and a failed engine end them with errors."""
 
-    def __init__(self, pipeline: Pipeline, model_name: str, api_key: str | None = None) -> None:
+    def __init__(self, pipeline: Pipeline, model_names: list[str], api_keys: Sequence[str] = ()) -> None:
         self.engine = EngineThread(pipeline, self._engine_stopped)
         self._pulse = Pulse(pipeline.engine)
-        self._model_name = model_name
+        self._model_name = model_names[0]
         self._hurried = False
         config = uvicorn.Config(
-            App(pipeline, self.engine, self._pulse, model_name, api_key),
+            App(pipeline, self.engine, self._pulse, model_names, api_keys),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -72,9 +73,9 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
 
-def serve(pipeline: Pipeline, model_name: str, listener: socket.socket, api_key: str | None = None) -> None:
+def serve(pipeline: Pipeline, model_names: list[str], listener: socket.socket, api_keys: Sequence[str] = ()) -> None:
     async def main() -> None:
-        await Server(pipeline, model_name, api_key).serve_until_stopped(listener)
+        await Server(pipeline, model_names, api_keys).serve_until_stopped(listener)
 
     sys.setswitchinterval(_SWITCH_SECONDS)
     asyncio.run(main())

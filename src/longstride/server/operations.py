@@ -24,9 +24,9 @@ class AbortBody(BaseModel, strict=True):
     abort_all: bool = False
 
 
-def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, pulse: Pulse, model_name: str) -> None:
-    _add_descriptions(app, pipeline, model_name)
-    registry = new_registry(pipeline.engine, engine.meter, pulse, model_name)
+def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, pulse: Pulse, model_names: list[str]) -> None:
+    _add_descriptions(app, pipeline, model_names)
+    registry = new_registry(pipeline.engine, engine.meter, pulse, model_names[0])
 
     @app.get("/health")
     async def health() -> Response:
@@ -62,26 +62,26 @@ def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, pulse: Pu
         return json_response({"success": True})
 
 
-def _add_descriptions(app: FastAPI, pipeline: Pipeline, model_name: str) -> None:
+def _add_descriptions(app: FastAPI, pipeline: Pipeline, model_names: list[str]) -> None:
     card = {
-        "id": model_name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "longstride",
         "max_model_len": pipeline.engine.context_length,
     }
+    cards = {name: {"id": name} | card for name in model_names}
     path = pipeline.tokenizer._model_name
-    names = {"model_path": path, "tokenizer_path": path, "served_model_name": model_name}
+    names = {"model_path": path, "tokenizer_path": path, "served_model_name": model_names[0]}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+        return json_response({"object": "list", "data": list(cards.values())})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        if name != model_name:
-            raise HTTPException(404, f"this server has only the model {model_name}")
-        return json_response(card)
+        if name not in cards:
+            raise HTTPException(404, f"this server has only {', '.join(cards)}")
+        return json_response(cards[name])
 
     @app.get("/model_info")
     @app.get("/get_model_info")
