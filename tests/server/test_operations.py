@@ -150,6 +150,17 @@ def test_flushing_empties_the_prefix_cache(one_slot, route):
     assert cached_tokens() == 0
 
 
+def test_an_idle_server_caches_a_finished_answer_for_the_next_turn(one_slot):
+    def generate(prompt, tokens):
+        body = {"input_ids": prompt, "sampling_params": {"max_new_tokens": tokens, "ignore_eos": True}}
+        return one_slot.http.post("/generate", json=body).json()
+
+    one_slot.http.post("/flush_cache")
+    answer = generate([5], 200)["output_ids"]
+    wait_until(lambda: one_slot.pipeline.engine.stats().cached_tokens > 100)
+    assert generate([5, *answer, 6], 1)["meta_info"]["cached_tokens"] > 100
+
+
 def test_load_is_reported_and_requests_are_aborted_by_name_or_all_at_once(one_slot, monkeypatch):
     one_slot.http.post("/flush_cache")
     brake, before = Brake(one_slot.pipeline.engine, monkeypatch), scrape(one_slot)

@@ -16,6 +16,10 @@ from longstride.text.pipeline import Pipeline
 
 log = logging.getLogger("longstride")
 
+_LULL_SECONDS = 0.05
+
+_Order = Callable[[], object] | None  # None: stop
+
 
 class EngineStopped(Exception):
     """The engine has failed or is shutting down, so a request cannot be finished."""
@@ -39,7 +43,7 @@ class EngineThread:
         self._on_stopped = on_stopped
         self._loop = asyncio.get_running_loop()
         self._stopped = self._loop.create_future()
-        self._orders: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[_Order] = queue.SimpleQueue()
         self._mailboxes: dict[Answer, Mailbox] = {}
         self._thread = threading.Thread(target=self._work, name="longstride-engine", daemon=True)
         self._thread.start()
@@ -135,11 +139,20 @@ class EngineThread:
     def _follow_orders(self) -> bool:
         """Returns once there is a step to take, or False when told to stop."""
         while not (self._orders.empty() and self._pipeline.engine.busy):
-            order = self._orders.get()
+            order = self._next_order()
             if order is None:
                 return False
             order()
         return True
+
+    def _next_order(self) -> _Order:
+        """A lull goes to preparing finished answers for the next turn of their chats."""
+        try:
+            return self._orders.get(timeout=_LULL_SECONDS)
+        except queue.Empty:
+            while self._orders.empty() and self._pipeline.engine.tidy():
+                pass
+            return self._orders.get()
 
     def _submit(self, answers: Sequence[Answer], arrived: float) -> None:
         for answer in answers:
