@@ -22,7 +22,7 @@ class Attention:
         self.cache = cache = kernels.new_kv_cache(self.stage.pages, kv_heads, size, self.fp8)
         for part in (cache.keys, cache.values):
             part.view(torch.uint8).fill_(255)  # NaN in every type
-        norms = self.scales and tuple(Norm(scale.to(kernels.device), 1e-6) for scale in self.scales)
+        norms = self.norms()
 
         def operation(layout, q, k, v, gate):
             rotary = kernels.rotary(self.frequencies.to(kernels.device), 1.1, layout)
@@ -30,6 +30,9 @@ class Attention:
             return kernels.attend(q, cache, size**-0.5, layout, gate if norms else None, self.mask)
 
         return self.stage.run(steps, operation, self.inputs, tier)
+
+    def norms(self):
+        return self.scales and tuple(Norm(scale.to(self.stage.kernels.device), 1e-6) for scale in self.scales)
 
     def expected(self, slot, length, visible=None):
         """Complex multiplication and PyTorch's attention, over the whole sequence in float64."""

@@ -14,7 +14,7 @@ them:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -25,6 +25,7 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.memory import Memory, host_memory
+from longstride.kernels.peers import Peers
 from longstride.kernels.weights import GROUP, Format, Weight, quantize
 
 
@@ -182,10 +183,11 @@ class Kernels(ABC):
         """Derives the rest of `layout` from its rows and sequences. It comes first in a step."""
 
     @abstractmethod
-    def embed(self, table: Weight, ids: Tensor, live: Tensor) -> Tensor:
+    def embed(self, table: Weight, ids: Tensor, live: Tensor, first: int | None = None) -> Tensor:
         """The table's rows for the first `live[0]` ids: float32 [ids, inputs].
 
-        The table may also serve as the head. It has any format, and no `order`.
+        The table may also serve as the head. It has any format, and no `order`. With `first`, it is one rank's share,
+        which begins at that id, and ids outside it give zeros.
         """
 
     @abstractmethod
@@ -314,6 +316,33 @@ class Kernels(ABC):
         unchanged logits, the likeliest first. Every tie goes to the lowest id. A token at -inf is chosen only if all
         are. Even from NaN, the choice is a valid id.
         """
+
+    # Ranks. `live[0]` rows count, and it is the same on all of them.
+
+    def exchange(self, parts: Sequence[Tensor], peers: Peers, live: Tensor) -> list[Tensor]:
+        """Moves up to three tensors of one type, and gives for each [rows, sender, width], which may be flattened.
+
+        Either all are [rows, width] and go to every rank, or all are [rows, receiver, width].
+        """
+        return peers.exchange(parts)
+
+    @abstractmethod
+    def add_ranks(self, parts: Tensor, live: Tensor, add_to: Tensor | None = None) -> Tensor:
+        """Sums float32 [rows, ranks, width] in the order of the ranks. `add_to` is as in `linear`."""
+
+    @abstractmethod
+    def attend_shard(
+        self, q: Tensor, cache: KVCache, scale: float, layout: Layout, mask: Mask = CAUSAL
+    ) -> tuple[Tensor, Tensor]:
+        """`attend` over this rank's keys, in float32: dense [tokens, heads, head size], and [tokens, heads].
+
+        The second is the log of the sum of exp(score). For a token that sees no key here it is -inf, and the first is
+        undefined.
+        """
+
+    @abstractmethod
+    def merge_shards(self, parts: Tensor, log_sums: Tensor, live: Tensor, gate: Tensor | None = None) -> Tensor:
+        """What `attend` gives, from `attend_shard`'s [tokens, ranks, heads, head size] and [tokens, ranks, heads]."""
 
     # Drafting. Here an input or `out` may be float32 or of the activations' type, and `live[0]` rows count.
 

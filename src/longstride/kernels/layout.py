@@ -2,6 +2,7 @@
 
 A step is a flat run of tokens. Each request in it owns one *row* of consecutive tokens, and one *slot*: its index in
 every per-request table. A *cell* is the place of one token in the KV cache: page * page_size + position % page_size.
+Where ranks split the cache, rank position % shards holds a token, at the cell of position // shards.
 """
 
 from collections.abc import Sequence
@@ -30,13 +31,16 @@ PADDING = Row(slot=-1, position=0, length=0, prompt_length=0, outputs=0)
 class Sequences:
     """The tokens and pages of every slot. They outlive a step, and all tiers share them."""
 
-    def __init__(self, slots: int, context: int, page_size: int, device: torch.device) -> None:
+    def __init__(
+        self, slots: int, context: int, page_size: int, device: torch.device, shard: int = 0, shards: int = 1
+    ) -> None:
         self.slots = slots
         self.context = context
         self.page_size = page_size
+        self.shard, self.shards = shard, shards
         # The host writes the prompt and the sampler appends to it, so a step never waits for the host to see a token.
         self.tokens = torch.empty(slots, context, dtype=torch.int32, device=device)
-        self.pages = torch.zeros(slots, -(-context // page_size), dtype=torch.int32, device=device)
+        self.pages = torch.zeros(slots, -(-context // (page_size * shards)), dtype=torch.int32, device=device)
         # From `Kernels.accept`: the position of each slot's newest token, and the index in the step of the one before.
         self.anchors = torch.zeros(slots, 2, dtype=torch.int32, device=device)
 
@@ -64,7 +68,7 @@ class Layout:
         self.token_row = buffer(max_tokens)  # padding: -1
         self.token_position = buffer(max_tokens)  # padding: 0
         self.token_id = buffer(max_tokens)  # padding: 0
-        self.token_cell = buffer(max_tokens)  # padding: -1
+        self.token_cell = buffer(max_tokens)  # padding, and another rank's token: -1
         self.output_token = buffer(self.max_outputs)  # the index in the step of each output's token; padding: -1
         self.token_next = buffer(max_tokens)  # from `Kernels.accept`
         self.row_origin = buffer(self.max_rows)  # from `Kernels.follow`

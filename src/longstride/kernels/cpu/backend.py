@@ -151,7 +151,7 @@ class CpuKernels(Kernels):
         with self._record() as r:
             r.program.locate(r.layout(layout))
 
-    def embed(self, table: Weight, ids: Tensor, live: Tensor) -> Tensor:
+    def embed(self, table: Weight, ids: Tensor, live: Tensor, first: int | None = None) -> Tensor:
         rows = len(ids)
         with self._record() as r:
             out = r.result(rows, table.inputs)
@@ -332,6 +332,17 @@ class CpuKernels(Kernels):
             )
 
     # Drafting
+
+    def add_ranks(self, parts: Tensor, live: Tensor, add_to: Tensor | None = None) -> Tensor:
+        raise NotImplementedError
+
+    def attend_shard(
+        self, q: Tensor, cache: KVCache, scale: float, layout: Layout, mask: Mask = CAUSAL
+    ) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def merge_shards(self, parts: Tensor, log_sums: Tensor, live: Tensor, gate: Tensor | None = None) -> Tensor:
+        raise NotImplementedError
 
     def accept(self, samples: Tensor, layout: Layout) -> None:
         with self._record() as r:

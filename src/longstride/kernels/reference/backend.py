@@ -81,8 +81,10 @@ class ReferenceKernels(Kernels):
         layout.output_token[: len(outputs)] = torch.tensor(outputs)
         layout.live_outputs[0] = len(outputs)
 
-    def embed(self, table: Weight, ids: Tensor, live: Tensor) -> Tensor:
-        return self.select(self.unpack(table), ids, live) * table.gain
+    def embed(self, table: Weight, ids: Tensor, live: Tensor, first: int | None = None) -> Tensor:
+        rows = ids - (first or 0)
+        inside = (rows >= 0) & (rows < table.outputs)
+        return self.select(self.unpack(table), rows * inside, live) * table.gain * inside[:, None]
 
     def select(self, stream: Tensor, index: Tensor, live: Tensor) -> Tensor:
         return stream[index.where(torch.arange(len(index)) < live, 0)]
@@ -148,24 +150,42 @@ class ReferenceKernels(Kernels):
     def attend(
         self, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None = None, mask: Mask = CAUSAL
     ) -> Tensor:
-        result = torch.zeros(q.shape)
+        result, _ = self.attend_shard(q, cache, scale, layout, mask)
+        return (result if gate is None else result * gate.sigmoid()).flatten(1)
+
+    def attend_shard(
+        self, q: Tensor, cache: KVCache, scale: float, layout: Layout, mask: Mask = CAUSAL
+    ) -> tuple[Tensor, Tensor]:
+        result, log_sums, sequences = torch.zeros(q.shape), torch.zeros(q.shape[:2]), layout.sequences
         for row, span in _rows(layout):
             positions = torch.arange(row.position + row.length)
+            held = positions[sequences.shard :: sequences.shards]
             keys, values = (
-                part.flatten(0, 1)[self._cells(layout, row.slot, positions)]
+                part.flatten(0, 1)[self._cells(layout, row.slot, held)]
                 .float()
                 .repeat_interleave(q.shape[1] // cache.heads, dim=1)
                 * factor
                 for part, factor in zip((cache.keys, cache.values), cache.scales or (1, 1), strict=True)
             )
             scores = torch.einsum("qhd,khd->hqk", q[span], keys) * scale
-            behind = positions[row.position :, None] - positions
+            behind = positions[row.position :, None] - held
             if mask.causal:
                 scores.masked_fill_(behind < 0, -torch.inf)
             if mask.window:
                 scores.masked_fill_(behind.abs() >= mask.window, -torch.inf)
             result[span] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+            log_sums[span] = scores.logsumexp(-1).T
+        return result, log_sums
+
+    def merge_shards(self, parts: Tensor, log_sums: Tensor, live: Tensor, gate: Tensor | None = None) -> Tensor:
+        weights = log_sums.softmax(1)[..., None]
+        result = (parts.where(weights > 0, 0) * weights).sum(1)
         return (result if gate is None else result * gate.sigmoid()).flatten(1)
+
+    def add_ranks(self, parts: Tensor, live: Tensor, add_to: Tensor | None = None) -> Tensor:
+        result = torch.zeros(parts[:, 0].shape) if add_to is None else add_to
+        result[: int(live)] += sum(parts[: int(live)].unbind(1))
+        return result
 
     def convolve(self, x: Tensor, taps: Tensor, state: Tensor, layout: Layout) -> Tensor:
         result = torch.zeros(x.shape)
@@ -263,7 +283,9 @@ class ReferenceKernels(Kernels):
         return logits
 
     def _cells(self, layout: Layout, slot: int, positions: Tensor) -> Tensor:
-        return layout.sequences.pages[slot, positions // self.page_size] * self.page_size + positions % self.page_size
+        sequences, size = layout.sequences, self.page_size
+        places, owners = positions // sequences.shards, positions % sequences.shards
+        return (sequences.pages[slot, places // size] * size + places % size).where(owners == sequences.shard, -1)
 
 
 def _rows(layout: Layout) -> Iterator[tuple[Row, slice]]:

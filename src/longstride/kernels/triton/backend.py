@@ -120,7 +120,7 @@ class TritonKernels(Kernels):
             torch.cuda.set_device(self.device)  # Triton launches on the calling thread's device
         locate(self.card, layout, self.scan_chunk)
 
-    def embed(self, table: Weight, ids: Tensor, live: Tensor) -> Tensor:
+    def embed(self, table: Weight, ids: Tensor, live: Tensor, first: int | None = None) -> Tensor:
         return embed(self.card, table, ids, live)
 
     def select(self, stream: Tensor, index: Tensor, live: Tensor) -> Tensor:
@@ -195,6 +195,17 @@ class TritonKernels(Kernels):
 
     def sample(self, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
         sample(self.card, logits, settings, samples, layout)
+
+    def add_ranks(self, parts: Tensor, live: Tensor, add_to: Tensor | None = None) -> Tensor:
+        raise NotImplementedError
+
+    def attend_shard(
+        self, q: Tensor, cache: KVCache, scale: float, layout: Layout, mask: Mask = CAUSAL
+    ) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def merge_shards(self, parts: Tensor, log_sums: Tensor, live: Tensor, gate: Tensor | None = None) -> Tensor:
+        raise NotImplementedError
 
     def accept(self, samples: Tensor, layout: Layout) -> None:
         drafts.accept(self.card, samples, layout)

@@ -1,0 +1,172 @@
+"""A KV cache split by position, and the other operations of a step on several ranks."""
+
+import pytest
+import torch
+
+from longstride.kernels.interface import CAUSAL, Formula, Mask
+from longstride.kernels.layout import Layout, Row, Sequences
+from longstride.kernels.weights import Format
+from tests.backends import ALL, ISAS, TRITON_ON_CARD, new_kernels, shared_kernels
+from tests.kernels.harness import assert_near, dtype_name, rows_of, same_bits
+from tests.kernels.matrices import random_weight
+from tests.kernels.test_attention import MIXED, Attention, check_mask
+from tests.ranks import new_group, on_each
+
+
+class Sharded(Attention):
+    """Every rank's shard on one device. One capture a tier stores, attends and merges for them all."""
+
+    shards = 2
+
+    def run(self, steps, tier=None):
+        kernels, stage, (kv_heads, size) = self.stage.kernels, self.stage, self.inputs[1].shape[2:]
+        slots, context = stage.sequences.tokens.shape
+        tier = tier or max(sum(row.length for row in rows) for rows in steps) + 3
+        ranks = []
+        for shard in range(self.shards):
+            sequences = Sequences(slots, context, kernels.page_size, kernels.device, shard, self.shards)
+            sequences.tokens.zero_()
+            sequences.pages.copy_(torch.arange(sequences.pages.numel()).view_as(sequences.pages).flip(1))
+            cache = kernels.new_kv_cache(sequences.pages.numel(), kv_heads, size, self.fp8)
+            for part in (cache.keys, cache.values):
+                part.view(torch.uint8).fill_(255)
+            ranks.append((Layout(tier, 32, sequences), cache))
+        q, k, v, gate = inputs = [stage.gather(x, steps[0], ranks[0][0]) for x in self.inputs]
+        heads, frequencies, norms = q.shape[1], self.frequencies.to(kernels.device), self.norms()
+        parts, sums = stage.poisoned(self.shards, tier, heads, size), stage.poisoned(self.shards, tier, heads)
+        result = stage.poisoned(tier, heads * size)
+
+        def step():
+            for shard, (layout, cache) in enumerate(ranks):
+                kernels.locate(layout)
+                turned = kernels.rotate_and_store(
+                    q, k, v, norms, kernels.rotary(frequencies, 1.1, layout), cache, layout
+                )
+                part, log_sum = kernels.attend_shard(turned, cache, size**-0.5, layout, self.mask)
+                for source, target in ((part.flatten(1), parts[shard].flatten(1)), (log_sum, sums[shard])):
+                    kernels.pointwise(Formula.COPY, (source,), layout.live_tokens, target)
+            by_token = (parts.transpose(0, 1), sums.transpose(0, 1))
+            merged = kernels.merge_shards(*by_token, layout.live_tokens, gate if norms else None)
+            kernels.pointwise(Formula.COPY, (merged,), layout.live_tokens, result)
+
+        for layout, _ in ranks:
+            kernels.upload(layout.rows, layout.encode([]))
+        replay, results, self.cells = kernels.capture(step), {}, []
+        for rows in steps:
+            for layout, _ in ranks:
+                kernels.upload(layout.rows, layout.encode(rows))
+            for buffer, x in zip(inputs, self.inputs, strict=True):
+                buffer.copy_(stage.gather(x, rows, layout))
+            replay()
+            lengths = [row.length for row in rows]
+            self.cells.append([layout.token_cell[: sum(lengths)].tolist() for layout, _ in ranks])
+            for row, part in zip(rows, result[: sum(lengths)].cpu().clone().split(lengths), strict=True):
+                results.setdefault(row.slot, []).append(part)
+        return {slot: torch.cat(parts) for slot, parts in results.items()}
+
+
+def sharded(shards, *arguments, **keywords):
+    attention = Sharded(*arguments, **keywords)
+    attention.shards = shards
+    return attention
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize(
+    ("shards", "dtype", "shape", "fp8"),
+    [
+        (2, torch.float32, (3, 1, 16, 16, False), None),
+        (4, torch.bfloat16, (32, 2, 64, 16, True), None),
+        (3, torch.float16, (6, 3, 32, 32, False), (0.5, 2.0)),
+    ],
+    ids=dtype_name,
+)
+def test_merged_shards_match_full_attention(backend, shards, dtype, shape, fp8):
+    attention = sharded(shards, shared_kernels(backend, dtype), *shape, fp8=fp8)
+    for slot, result in attention.run(MIXED).items():
+        assert_near(result, attention.expected(slot, len(result)), dtype)
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_prompts_shorter_than_the_ranks_and_a_live_token_in_cell_0(backend):
+    kernels = shared_kernels(backend)
+    attention = sharded(4, kernels, 2, 1, 16, 16, False, context=4 * kernels.page_size)
+    prompts = [Row(slot, 0, slot + 1, slot + 1, 0) for slot in range(3)]
+    answers = [Row(slot, slot + 1, 1, slot + 1, 0) for slot in range(3)]
+    for slot, result in attention.run([prompts, answers]).items():
+        assert_near(result, attention.expected(slot, slot + 2), torch.float32)
+    page = kernels.page_size
+    assert attention.cells[1] == [[-1, -1, -1], [0, -1, -1], [-1, page, -1], [-1, -1, 2 * page]]
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("mask", [Mask(True, 2), Mask(True, 37), Mask(False), Mask(False, 4)], ids=str)
+def test_windows_and_rows_that_see_both_ways(backend, mask):
+    check_mask(sharded(3, shared_kernels(backend), 4, 2, 32, 32, False, mask=mask), MIXED)
+
+
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("shards", [2, 4])
+@pytest.mark.parametrize("mask", [CAUSAL, Mask(True, 600)], ids=str)
+def test_a_long_request_is_right_and_keeps_its_bits(backend, shards, mask):
+    attention = sharded(shards, shared_kernels(backend, torch.bfloat16), 16, 2, 256, 64, True, 1, 1100, mask)
+    whole = [[row] for row in rows_of(0, 1015, [1015, *range(1016, 1046)])]
+    check_mask(attention, whole)
+    cut = rows_of(0, 1015, [1, 2, 333, 512, 1014, 1015, 1018, 1034, 1039, 1045])  # blocks start at every offset
+    assert same_bits(attention.run([[row] for row in cut], tier=512)[0], attention.run(whole)[0])
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_parts_are_added_in_the_order_of_their_ranks(backend):
+    kernels = shared_kernels(backend)
+    parts, stream = torch.randn(3, 9, 1100) * torch.tensor([1e4, 1, 1e-4])[:, None, None], torch.randn(9, 1100)
+    live, total = torch.tensor([7], dtype=torch.int32, device=kernels.device), stream.to(kernels.device, copy=True)
+    by_token, expected = parts.to(kernels.device).transpose(0, 1), (parts[0] + parts[1] + parts[2])[:7]
+    assert torch.equal(kernels.add_ranks(by_token, live)[:7].cpu(), expected)
+    assert kernels.add_ranks(by_token, live, total) is total
+    assert torch.equal(total.cpu(), torch.cat([stream[:7] + expected, stream[7:]]))
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_a_share_of_a_table_gives_zeros_for_other_ids(backend):
+    kernels = shared_kernels(backend, torch.bfloat16)
+    table, exact = random_weight(kernels, 20, 64, Format.INT4)
+    ids, live = (torch.tensor(x, dtype=torch.int32, device=kernels.device) for x in ([0, 47, 48, 67, 68, 5000], [6]))
+    expected = torch.zeros(6, 64)
+    expected[2:4] = exact[[0, 19]]
+    assert torch.equal(kernels.embed(table, ids, live, first=48).cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    ("backend", "mailbox"), [("reference", 0), *((isa, size) for isa in ISAS[:1] for size in (0, 1 << 20, 1 << 14))]
+)
+def test_a_captured_exchange_moves_the_live_rows(backend, mailbox):
+    """The smallest mailbox holds a few rows, so it takes many rounds."""
+    sent = torch.randn(20, 3, 40, 3, 50)  # replay, sender, row, receiver, column
+    counts = [40, 0, 1, *torch.randint(41, (17,)).tolist()]
+
+    def rank(peers):
+        kernels, x, live = (
+            new_kernels(backend, threads=1 + peers.rank % 2),
+            torch.zeros(40, 3, 50),
+            torch.zeros(1).int(),
+        )
+        gathered, dealt = torch.zeros(40, 3 * 50), torch.zeros(40, 3 * 50)
+
+        def step():
+            for parts, out in (((x[:, 0, :7], x[:, 0, 7:]), gathered), ((x[..., :7], x[..., 7:]), dealt)):
+                for part, target in zip(kernels.exchange(parts, peers, live), out.split([21, 129], 1), strict=True):
+                    kernels.pointwise(Formula.COPY, (part.flatten(1),), live, target)
+
+        replay = kernels.capture(step)
+        for turn, count in zip(sent, counts, strict=True):
+            x.copy_(turn[peers.rank])
+            live.fill_(count)
+            replay()
+            for out, receiver in ((gathered, 0), (dealt, peers.rank)):
+                expected = turn[:, :count, receiver].transpose(0, 1)
+                assert torch.equal(
+                    out[:count], torch.cat([expected[..., :7].flatten(1), expected[..., 7:].flatten(1)], 1)
+                )
+
+    on_each(rank, new_group(3, mailbox))
