@@ -1,4 +1,4 @@
-"""The gap between our log-probabilities and transformers', on the checkpoints that the tests use.
+"""The gap between our log-probabilities and transformers', on the checkpoints that the tests use and on real ones.
 
 Usage, in the checkout: python -m benchmarks.accuracy [cpu | triton]
 """
@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.checkpoints import SMOLLM
 from tests.models.test_against_transformers import (
     REAL_HEADS,
     SHAPES,
@@ -14,6 +15,8 @@ from tests.models.test_against_transformers import (
     worst_error,
     worst_error_on_real_weights,
 )
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def main(backend="cpu"):
@@ -26,7 +29,10 @@ def main(backend="cpu"):
                 errors = long_errors(Path(folder, family), backend, family, quantization)
                 figures = f"{errors.mean():.4f} | {errors.max():.3f}"
                 print(f"| random {family}, 8,224 tokens | {quantization or 'bfloat16'} | {figures} |", flush=True)
-    print(f"| SmolLM2-135M-Instruct | float32 | | {worst_error_on_real_weights(backend):.1e} |")
+    for name in (SMOLLM, GRANITE):
+        print(
+            f"| {name.partition('/')[2]} | float32 | | {worst_error_on_real_weights(backend, name):.1e} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -37,6 +37,10 @@ def with_actorder(writer):
     return writer._replace(config=config, write=write)
 
 
+def as_gptqmodel_subtracts(tensors):
+    return tensors | {"qzeros": tensors["qzeros"] - 0x11111111}
+
+
 def as_blocks(tensors):
     return {"weight_blocks": tensors["weight_packed"].unflatten(1, (-1, 16)), "weight_scales": tensors["weight_scale"]}
 
@@ -45,6 +49,7 @@ def as_blocks(tensors):
 SCHEMES = {
     "gptq": (gptq(), "int4-zeros", 32),
     "gptq-v2": (gptq(group=64, less_one=False), "int4-zeros", 64),
+    "gptq-zeros-that-borrow": (changed(gptq(less_one=False), gptq().config, as_gptqmodel_subtracts), "int4-zeros", 32),
     "gptq-sym": (gptq(group=128, sym=True), "int4", 128),
     "gptq-sym-as-qwen-stores-it": (gptq(sym=True, less_one=False, checkpoint_format=None), "int4", 32),
     "gptq-2-bits": (gptq(2), "int4-zeros", 32),

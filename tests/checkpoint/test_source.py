@@ -28,6 +28,7 @@ def test_a_path_that_is_no_folder_is_refused_without_the_hub(name):
     [
         (errors.RepositoryNotFoundError("", response=RESPONSE), "neither a folder nor a model on the hub"),
         (errors.GatedRepoError("", response=RESPONSE), "gated.*HF_TOKEN"),
+        (errors.RevisionNotFoundError("", response=RESPONSE), "has no revision"),
         (errors.LocalEntryNotFoundError(""), "could not be reached.*network"),
         (OSError("No space left on device\nmore"), r"config\.json.*No space left on device; try again"),
     ],

@@ -24,7 +24,7 @@ class Writer(NamedTuple):
 
 @functools.cache
 def _auto_round(module):
-    """One of its packers, without the `__init__` files above it, which import a dataset stack and patch transformers."""
+    """A packer, without the `__init__` files above it, which import a dataset stack and patch transformers."""
     for name in ("auto_round", "auto_round.utils", "auto_round.export", "auto_round.export.export_to_awq"):
         sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
     sys.modules["auto_round.utils"].get_packing_device = lambda _: torch.device("cpu")

@@ -60,12 +60,13 @@ def test_float32_on_a_hybrid_even_without_a_card(tmp_path, backend, shape):
     assert worst_error(tmp_path, backend, shape) < 2e-3
 
 
-def worst_error_on_real_weights(backend):
-    engine = new_engine(SMOLLM, backend, dtype="float32")
-    folder = Source(SMOLLM).require("tokenizer.json").parent
+def worst_error_on_real_weights(backend, name=SMOLLM):
+    engine = new_engine(name, backend, dtype="float32", context_length=1024, max_total_tokens=1024)
+    folder = Source(name).require("tokenizer.json").parent
     text = "The lighthouse keeper counted 1,204 steps.\n\ndef climb(steps):\n    return sum(range(steps))\n" * 6
     prompt = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json")).encode(text)
     [run] = generate(engine, [(prompt, SCORED)])
+    del engine
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     return logprob_errors(model, *run).max()
 

@@ -128,6 +128,22 @@ def new_mtp():
     return random_tensors(shapes | {"mtp.fc.weight": (HIDDEN, 2 * HIDDEN)} | layer_shapes("mtp.layers.0", 8, 4, 2, 32))
 
 
+def add_moe_mtp(folder, fused):
+    """Adds an MTP layer to a "qwen3_5_moe" checkpoint, and returns its tensors with the experts fused."""
+    shapes = {"gate.weight": (6, HIDDEN), "shared_expert_gate.weight": (1, HIDDEN)}
+    shapes |= {f"shared_expert.{part}_proj.weight": (64, 64) for part in ("gate", "up", "down")}
+    shapes |= {"experts.gate_up_proj": (6, 64, HIDDEN), "experts.down_proj": (6, HIDDEN, 32)}
+    tensors = {name: tensor for name, tensor in new_mtp().items() if ".mlp." not in name}
+    tensors |= random_tensors({f"mtp.layers.0.mlp.{name}": shape for name, shape in shapes.items()})
+    stored, experts = dict(tensors), "mtp.layers.0.mlp.experts"
+    if not fused:
+        parts = (*stored.pop(f"{experts}.gate_up_proj").chunk(2, dim=1), stored.pop(f"{experts}.down_proj"))
+        for part, matrices in zip(("gate", "up", "down"), parts, strict=True):
+            stored |= {f"{experts}.{index}.{part}_proj.weight": matrix for index, matrix in enumerate(matrices)}
+    add_tensors(folder, stored)
+    return tensors
+
+
 def add_tensors(folder, tensors):
     file = folder / "model.safetensors"
     save_file({name: x.detach().clone() for name, x in (load_file(file) | tensors).items()}, file)

@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
-from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 
 from tests.speculation.drafters import MASK, QWEN3, RANK, THETA, VOCABULARY
 
@@ -21,7 +20,7 @@ def mtp_states(target, tensors, states, following):
     """The MTP layer's normalised output at every position, from [batch, positions] of states and next tokens."""
     config = target.config
     with torch.device("meta"):
-        layer = qwen3_5.Qwen3_5DecoderLayer(config, config.layer_types.index("full_attention"))
+        layer = type(target.model.layers[0])(config, config.layer_types.index("full_attention"))
     embedded = norm(target.model.embed_tokens(following), 1 + tensors["mtp.pre_fc_norm_embedding.weight"], 1e-6)
     states = norm(states, 1 + tensors["mtp.pre_fc_norm_hidden.weight"], 1e-6)
     x = F.linear(torch.cat([embedded, states], dim=-1), tensors["mtp.fc.weight"])

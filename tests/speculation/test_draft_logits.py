@@ -7,9 +7,10 @@ import torch
 from longstride.engine.params import SamplingParams
 from longstride.kernels.sampling import SETTINGS, gumbel_noise
 from tests.backends import ISAS, TRITON_ON_CARD
+from tests.checkpoints import write_checkpoint
 from tests.engines import generate, new_engine, random_prompt
 from tests.speculation import references
-from tests.speculation.drafters import MASK, steer, write_pair
+from tests.speculation.drafters import MASK, add_moe_mtp, steer, write_pair
 
 pytestmark = pytest.mark.parametrize("backend", ["reference", *ISAS[:1], TRITON_ON_CARD])
 
@@ -50,9 +51,13 @@ def assert_drafted_from(logits, tokens, records, odds=None):
     np.testing.assert_allclose(records["logprob"], confidence, atol=2e-3)
 
 
-def test_nextn(tmp_path, backend):
-    target, tensors, options = write_pair(tmp_path, "nextn")
-    for tokens, records in rounds(tmp_path, backend, options):
+@pytest.mark.parametrize("experts", [None, "fused", "apart"])
+def test_nextn(tmp_path, backend, experts):
+    if experts:  # the target's experts are apart in both
+        target, tensors = write_checkpoint(tmp_path, "qwen3_5_moe"), add_moe_mtp(tmp_path, experts == "fused")
+    else:
+        target, tensors, _ = write_pair(tmp_path, "nextn")
+    for tokens, records in rounds(tmp_path, backend, {"speculative_algorithm": "auto"}):
         assert len(records) == 3
         assert_drafted_from(
             references.nextn_logits(target, tensors, tokens, records["token"].tolist()), tokens, records

@@ -10,6 +10,7 @@ SPELLINGS = ("{}_scale", "attn.{}_scale", "{0}_proj.{0}_scale", "qkv_proj.{}_sca
 _ENDINGS = tuple("." + spelling.format(part) for spelling in SPELLINGS for part in "kv")
 # Of the other operands of attention, which Longstride does not round.
 _SPARE = ("q_scale", "attn.q_scale", "q_proj.output_scale", "prob_scale", "attn.prob_scale", "prob_output_scale")
+_ADVICE = "use --kv-cache-dtype bf16"
 _SCHEME = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 
@@ -20,11 +21,8 @@ class KVScales:
         self._checkpoint, self._choice = checkpoint, choice
         self._stored = [name for name in checkpoint.tensors.entries if name.endswith(_ENDINGS)]
         self._scheme = checkpoint.quantization.settings.values.get("kv_cache_scheme")
-        if choice != "bf16" and self._scheme not in (None, "static") and not _supported(self._scheme):
-            raise LongstrideError(
-                f"the kv_cache_scheme {self._scheme} is not supported, as it is not FP8 with one stored scale for keys "
-                "and one for values; use --kv-cache-dtype bf16"
-            )
+        if choice != "bf16" and self._scheme not in (None, "static"):
+            _check_scheme(self._scheme)
 
     def __call__(self, attention: str) -> tuple[float, float] | None:
         checkpoint = self._checkpoint
@@ -43,16 +41,20 @@ class KVScales:
         return None if self._choice == "auto" else (1.0, 1.0)
 
     def _read(self, attention: str, part: str) -> float:
-        tensors, advice = self._checkpoint.tensors, "use --kv-cache-dtype bf16"
+        tensors = self._checkpoint.tensors
         names = [f"{attention}.{spelling.format(part)}" for spelling in SPELLINGS]
         name = next((name for name in names if name in tensors.entries), names[0])
         if problem := tensors.misfit(name, (1,)):
-            raise tensors.refuse(name, f"{problem}, and the checkpoint's FP8 KV cache needs that scale", advice)
+            raise tensors.refuse(name, f"{problem}, and the checkpoint's FP8 KV cache needs that scale", _ADVICE)
         scale = float(self._checkpoint.tensor(name, (1,)))
         if not 0 < scale < math.inf:
-            raise tensors.refuse(name, f"is {scale}, not a positive scale", advice)
+            raise tensors.refuse(name, f"is {scale}, not a positive scale", _ADVICE)
         return scale
 
 
-def _supported(scheme: object) -> bool:
-    return isinstance(scheme, dict) and all(scheme.get(key) in (None, value) for key, value in _SCHEME.items())
+def _check_scheme(scheme: object) -> None:
+    settings = scheme if isinstance(scheme, dict) else {"type": scheme}
+    for key, value in _SCHEME.items():
+        if settings.get(key) not in (None, value):
+            problem = f"has {key} = {settings[key]!r}, where Longstride needs {value!r}"
+            raise LongstrideError(f"the checkpoint's kv_cache_scheme {problem}; {_ADVICE}")

@@ -106,8 +106,6 @@ class StoredMatrices:
             each = zeros.reshape(len(members), -1)
             self._expect(each == each[:, :1], plane, members, "is not symmetric, as the quantization_config says")
             return None
-        if scheme.zeros_less_one:
-            return ((zeros.int() + plane.bias + 1) % 2**plane.bits - plane.bias).to(torch.int8)
         return zeros
 
     def _has(self, plane: Plane | None) -> bool:

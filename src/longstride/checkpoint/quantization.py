@@ -109,7 +109,7 @@ def _auto_round(settings: Config) -> list[Scheme]:
     true_zeros = packing in ("auto_round", "gptqmodel", "exllamav2", "tritonv2")
     if not true_zeros and packing.partition(":")[0] not in ("auto_gptq", "gptq", "auto"):
         raise _Unsupported(f"{key} {settings.values[key]}")
-    return [schemes.gptq(bits, group, symmetric, zeros_less_one=not true_zeros)]
+    return [schemes.gptq(bits, group, symmetric, less_one=not true_zeros)]
 
 
 def _fp8(settings: Config) -> list[Scheme]:

@@ -27,6 +27,7 @@ class Plane(NamedTuple):
     along: int = INPUTS  # where those fields belong
     interleaved: bool = False
     bias: int = 0  # what a field holds for 0
+    less_one: bool = False  # 1 was taken from each field of a word at once, so a field of 0 borrowed from the next
     tail: int = 0  # if not 0, the last dimension is split into runs of this length
 
     def name(self, weight: str) -> str:
@@ -52,6 +53,8 @@ class Plane(NamedTuple):
         return numbers[:, torch.arange(skipped, skipped + stop - start, device=part.device) // self.span[0]]
 
     def _unpack(self, words: Tensor) -> Tensor:
+        if self.less_one:
+            words = words + (2**32 - 1) // (2**self.bits - 1)
         fields = words.flatten().contiguous().view(torch.uint8)
         for half in (4, 2):
             if half >= self.bits:  # each byte becomes two
@@ -71,7 +74,6 @@ class Scheme:
     values: Plane
     scales: Plane
     zeros: Plane | None = None
-    zeros_less_one: bool = False
     groups: Plane | None = None  # the group of each input; optional unless `reordered`
     reordered: bool = False
 
@@ -87,11 +89,11 @@ def integer_format(bits: int, zeros: bool) -> Format:
     return Format(f"int{max(bits, 4)}" + "-zeros" * zeros)
 
 
-def gptq(bits: int, group: int, symmetric: bool, zeros_less_one: bool, reordered: bool = False) -> Scheme:
+def gptq(bits: int, group: int, symmetric: bool, less_one: bool, reordered: bool = False) -> Scheme:
     values = _words(".qweight", bits, INPUTS, transposed=True)
-    zeros = _words(".qzeros", bits, OUTPUTS, group, transposed=True)
+    zeros = _words(".qzeros", bits, OUTPUTS, group, transposed=True)._replace(less_one=less_one and not symmetric)
     scales, groups = Plane(".scales", FLOATS, (1, group), transposed=True), _groups(".g_idx")
-    return Scheme(integer_format(bits, not symmetric), values, scales, zeros, zeros_less_one, groups, reordered)
+    return Scheme(integer_format(bits, not symmetric), values, scales, zeros, groups, reordered)
 
 
 def awq(group: int, symmetric: bool) -> Scheme:
