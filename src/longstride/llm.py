@@ -1,10 +1,11 @@
 """The Python API."""
 
+import logging
 import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,12 @@ from longstride.engine.params import SamplingParams
 from longstride.engine.request import TokenLogprobs
 from longstride.errors import LongstrideError, RequestError
 from longstride.text.answer import Answer, Piece
+from longstride.text.chat import Chat, ChatPrompt
+from longstride.text.parts import ToolCall, tool_calls
 from longstride.text.pipeline import Pipeline, Prompt
+from longstride.text.tools import read_tools
+
+log = logging.getLogger("longstride")
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -23,8 +29,10 @@ Conversation = Sequence[Mapping[str, Any]]
 class Output:
     text: str
     token_ids: list[int]
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop", "length" or "tool_calls"; "error" if its schema proved too costly to enforce
     logprobs: list[TokenLogprobs] | None
+    reasoning: str
+    tool_calls: list[ToolCall]
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class Result:
     prompt_token_ids: list[int]
     prompt_logprobs: list[TokenLogprobs] | None  # for each prompt token after the first
     outputs: list[Output]
+    cached_tokens: int = field(compare=False)  # of the prompt; it changes nothing in the answer
 
 
 class LLM:
@@ -53,28 +62,23 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[Result]:
         """Continues a text, a list of token ids, or several of either as one batch. Gives a result a prompt."""
-        batch = _batch(prompts)
-        pairs = zip(batch, _one_each(sampling_params, len(batch)), strict=True)
-        pieces: dict[Answer, Piece] = {}
-        with self._lock:
-            if self._closed:
-                raise LongstrideError("this LLM is closed; make a new one")
-            answers = [self._pipeline.prepare(prompt, params) for prompt, params in pairs]
-            self._pipeline.run(answers, lambda piece: pieces.setdefault(piece.answer, piece))
-        return [_result(pieces[answer]) for answer in answers]
+        return self._run(_batch(prompts), sampling_params)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Result]:
         """Answers a conversation, or several as one batch. Gives a result a conversation."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if several else [messages]
-        prompts = [self._pipeline.chat_prompt(conversation, chat_template_kwargs) for conversation in conversations]
-        return self.generate(prompts, sampling_params)
+        offered = read_tools(tools or (), tool_choice)
+        chats = (Chat(conversation, chat_template_kwargs, offered) for conversation in conversations)
+        return self._run([self._pipeline.render(chat) for chat in chats], sampling_params)
 
     def close(self) -> None:
         """Gives back the weights and caches now, without waiting for garbage collection."""
@@ -84,6 +88,17 @@ class LLM:
                 self._pipeline.engine.close()
                 if self._save_costs:
                     self._save_costs.detach()
+
+    def _run(self, batch: Sequence[Prompt | ChatPrompt], sampling_params: object) -> list[Result]:
+        pairs = zip(batch, _one_each(sampling_params, len(batch)), strict=True)
+        pieces: dict[Answer, Piece] = {}
+        with self._lock:
+            if self._closed:
+                raise LongstrideError("this LLM is closed; make a new one")
+            groups = [self._pipeline.choices(prompt, params) for prompt, params in pairs]
+            answers = [answer for group in groups for answer in group]
+            self._pipeline.run(answers, lambda piece: pieces.setdefault(piece.answer, piece))
+        return [_result([pieces[answer] for answer in group]) for group in groups]
 
 
 def _batch(prompts: object) -> list[Prompt]:
@@ -110,11 +125,19 @@ def _one_each(params: object, count: int) -> Sequence[SamplingParams]:
     return params
 
 
-def _result(piece: Piece) -> Result:
-    request = piece.answer.request
-    assert piece.finish_reason is not None
+def _result(choices: list[Piece]) -> Result:
+    answer = choices[0].answer
     return Result(
-        prompt_token_ids=piece.answer.prompt_ids,
-        prompt_logprobs=None if request.params.prompt_logprobs is None else request.prompt_logprobs,
-        outputs=[Output(piece.text, piece.token_ids, piece.finish_reason, piece.logprobs or None)],
+        prompt_token_ids=answer.prompt_ids,
+        prompt_logprobs=None if answer.request.params.prompt_logprobs is None else answer.request.prompt_logprobs,
+        outputs=[_output(piece) for piece in choices],
+        cached_tokens=answer.request.cached_tokens,
     )
+
+
+def _output(piece: Piece) -> Output:
+    assert piece.finish_reason is not None
+    if piece.finish_reason == "error":
+        log.warning("An answer was ended early: %s", piece.answer.request.failure)
+    logprobs, calls = piece.logprobs or None, tool_calls(piece.parts)
+    return Output(piece.text, piece.token_ids, piece.finish_reason, logprobs, piece.reasoning, calls)

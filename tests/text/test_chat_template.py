@@ -87,7 +87,6 @@ def test_messages_as_agents_send_them(folder):
         ([{"role": "user", "content": [{"type": "text", "text": 1}]}], "must look like"),
         ([{"role": "assistant", "tool_calls": 3}], "must be a list"),
         ([{"role": "assistant", "tool_calls": [3]}], "function with a name"),
-        ([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}], "JSON object"),
     ],
 )
 def test_bad_messages_are_named(folder, messages, complaint):

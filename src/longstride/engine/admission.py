@@ -48,10 +48,7 @@ def new_request(
     if len(prompt) == 0:
         raise RequestError("the prompt is empty; send at least one token")
     if len(prompt) >= context:
-        raise RequestError(
-            f"the prompt has {len(prompt)} tokens, and the context holds {context} with the answer; "
-            "shorten the prompt or raise --context-length"
-        )
+        raise prompt_too_long(len(prompt), context)
     tokens = _token_ids(prompt, "the prompt", vocabulary)
     stop_tokens = frozenset(_token_ids(params.stop_token_ids or (), "stop_token_ids", vocabulary))
     _token_ids(list(params.logit_bias or ()), "logit_bias", vocabulary)
@@ -80,7 +77,17 @@ def new_request(
     )
 
 
+def prompt_too_long(tokens: int | str, context: int) -> RequestError:
+    """Coding agents look for the words "prompt is too long", and then compact their history."""
+    return RequestError(
+        f"the prompt is too long: {tokens} tokens > {context - 1}, since the context holds {context} with the answer; "
+        "shorten the prompt or raise --context-length"
+    )
+
+
 def _token_ids(ids: Sequence[int], where: str, vocabulary: int) -> list[int]:
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocabulary:
+        return list(ids)
     for token in ids:
         if isinstance(token, bool) or not isinstance(token, int | Integral) or not 0 <= token < vocabulary:
             raise RequestError(f"{where} holds {token!r}, which is not a token id from 0 to {vocabulary - 1}")

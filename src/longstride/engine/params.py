@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,12 +10,18 @@ from longstride.errors import RequestError
 from longstride.kernels.sampling import MAX_TOP_LOGPROBS
 
 MAX_BIASES = 1024
+MAX_CHOICES = 128
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 1024
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # far from every small number, so that neighbouring seeds share no choice
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """A sampling field left at None takes the value in the model's generation_config.json, and failing that is off."""
 
+    n: int = 1  # answers to the prompt
     max_tokens: int | None = None  # None: until the context is full
     temperature: float | None = None  # 0 is greedy, and off is 1
     top_k: int | None = None  # 0 and -1 are off
@@ -31,8 +37,12 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: int | None = None  # each generated token's log-probability, and that many of the likeliest tokens'
     prompt_logprobs: int | None = None  # the same for each prompt token after the first
+    json_schema: Mapping[str, Any] | None = None  # the answer, after any thinking, is JSON that satisfies it
+    thinking_budget: int | None = None  # thinking is closed after this many tokens
 
     def __post_init__(self) -> None:
+        self._check("n", Integral, 1, MAX_CHOICES)
+        self._check("thinking_budget", Integral, 0, math.inf)
         self._check("max_tokens", Integral, 1, math.inf)
         self._check("temperature", Real, 0, 1e6)
         self._check("top_k", Integral, -1, math.inf)
@@ -46,9 +56,15 @@ class SamplingParams:
         self._check("prompt_logprobs", Integral, 0, MAX_TOP_LOGPROBS)
         if not isinstance(self.stop, Sequence | None) or not all(isinstance(s, str) and s for s in self.stop_strings):
             raise RequestError("stop must be a string or a list of strings, none of them empty")
+        if len(self.stop_strings) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARACTERS for stop in self.stop_strings):
+            raise RequestError(
+                f"stop must hold at most {MAX_STOPS} strings of at most {MAX_STOP_CHARACTERS} characters"
+            )
+        if not isinstance(self.json_schema, Mapping | None):
+            raise RequestError("json_schema must be a JSON schema, as a dict")
         ids = () if self.stop_token_ids is None else self.stop_token_ids
-        if not isinstance(ids, Sequence) or not all(isinstance(token, Integral) for token in ids):
-            raise RequestError("stop_token_ids must be a list of token ids")
+        if not isinstance(ids, Sequence) or len(ids) > MAX_STOP_TOKENS or not all(isinstance(t, Integral) for t in ids):
+            raise RequestError(f"stop_token_ids must be a list of at most {MAX_STOP_TOKENS} token ids")
         biases = {} if self.logit_bias is None else self.logit_bias
         if not isinstance(biases, Mapping) or not all(isinstance(b, Real) and abs(b) <= 100 for b in biases.values()):
             raise RequestError("logit_bias must map token ids to numbers from -100 to 100")
@@ -58,6 +74,13 @@ class SamplingParams:
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if self.stop and isinstance(self.stop, str) else tuple(self.stop or ())
+
+    def each_choice(self) -> list["SamplingParams"]:
+        """The parameters of each of the `n` answers. The first is the answer that n=1 gives."""
+        if self.n in (1, None):
+            return [self]
+        seeds = (None if self.seed is None else (int(self.seed) + i * _SEED_STRIDE) % 2**64 for i in range(self.n))
+        return [replace(self, n=1, seed=seed) for seed in seeds]
 
     def _check(self, name: str, kind: Any, low: float, high: float) -> None:
         value = getattr(self, name)

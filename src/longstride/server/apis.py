@@ -2,29 +2,51 @@
 
 from fastapi import FastAPI, Response
 
+from longstride.server import anthropic, openai
+from longstride.server.anthropic import MessagesBody, MessagesWording
 from longstride.server.bodies import ChatBody, CompletionBody
 from longstride.server.engine_thread import EngineThread
-from longstride.server.openai import ChatWording, CompletionWording, error_body
-from longstride.server.reply import Json, Reply
+from longstride.server.openai import ChatWording, CompletionWording
+from longstride.server.reply import Json, Reply, json_response
+from longstride.server.responses import ResponsesWording
+from longstride.server.responses_body import ResponsesBody
 from longstride.text.pipeline import Pipeline
 
 
 def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, model_name: str) -> None:
-    # FastAPI runs plain functions on its thread pool, which keeps templates and tokenising off the event loop.
+    pipeline.get_ready_for_grammars()
+
+    # FastAPI runs plain functions on its thread pool, which keeps templates, tokenising and grammars off the loop.
     @app.post("/v1/completions")
     def completions(body: CompletionBody) -> Response:
-        params = body.sampling_params(body.logprobs)
-        answers = [pipeline.prepare(prompt, params, streamed=body.stream) for prompt in body.prompts]
-        return Reply(engine, CompletionWording(body, answers, pipeline.tokenizer, model_name), streamed=body.stream)
+        params, prompts = body.params(), body.prompts
+        engine.check_size(len(prompts) * params.n)
+        answers = [answer for prompt in prompts for answer in pipeline.choices(prompt, params, streamed=body.stream)]
+        return Reply(engine, CompletionWording(body, answers, pipeline, model_name), streamed=body.stream)
 
     @app.post("/v1/chat/completions")
     def chat_completions(body: ChatBody) -> Response:
         params = body.sampling_params(body.top_logprobs if body.logprobs else None)
-        prompt = pipeline.chat_prompt(body.messages, body.template_variables)
-        answers = [pipeline.prepare(prompt, params, streamed=body.stream)]
-        return Reply(engine, ChatWording(body, answers, pipeline.tokenizer, model_name), streamed=body.stream)
+        answers = pipeline.choices(pipeline.render(body.chat()), params, streamed=body.stream)
+        return Reply(engine, ChatWording(body, answers, pipeline, model_name), streamed=body.stream)
+
+    @app.post("/v1/responses")
+    def responses(body: ResponsesBody) -> Response:
+        answer = pipeline.prepare(pipeline.render(body.chat()), body.sampling_params(), streamed=body.stream)
+        return Reply(engine, ResponsesWording(body, answer, model_name), streamed=body.stream)
+
+    @app.post("/v1/messages")
+    def messages(body: MessagesBody) -> Response:
+        answer = pipeline.prepare(pipeline.render(body.chat()), body.sampling_params(), streamed=body.stream)
+        return Reply(engine, MessagesWording(answer, model_name), streamed=body.stream)
+
+    @app.post("/v1/messages/count_tokens")
+    def count_tokens(body: MessagesBody) -> Response:
+        return json_response({"input_tokens": len(pipeline.render(body.chat(), any_length=True).token_ids)})
 
 
 def error_body_for(path: str, message: str, status: int, param: str | None = None) -> Json:
     """An error in the form of the API that the path belongs to."""
-    return error_body(message, status, param)
+    if path.startswith("/v1/messages"):
+        return anthropic.error_body(message, status)
+    return openai.error_body(message, status, param)

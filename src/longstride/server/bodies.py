@@ -1,15 +1,30 @@
 """The bodies of OpenAI's requests. Types are checked here, ranges by SamplingParams, and messages by the template."""
 
 from collections.abc import Mapping
-from dataclasses import fields
-from typing import Any, ClassVar
+from dataclasses import fields, replace
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, model_validator
 
-from longstride.engine.params import SamplingParams
+from longstride.engine.params import MAX_BIASES, SamplingParams
+from longstride.errors import RequestError
+from longstride.server.reply import Json
+from longstride.text.chat import Chat
+from longstride.text.schemas import Schema, parse_json
+from longstride.text.tools import read_tools
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # a million bad items would otherwise make a million errors
+
+MAX_ANSWERS = 2048
 
 
-class _Strict(BaseModel):
+def spelled(*names: str) -> Any:
+    """An optional field with several spellings. A dot leads into an object."""
+    return Field(None, validation_alias=AliasChoices(*(AliasPath(*name.split(".")) for name in names)))
+
+
+class Strict(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="ignore")
 
     @model_validator(mode="before")
@@ -20,36 +35,33 @@ class _Strict(BaseModel):
         return {name: value for name, value in data.items() if value is not None}
 
 
-class StreamOptions(_Strict):
+class StreamOptions(Strict):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class Body(_Strict):
-    """What completions and chats have in common."""
+class Body(Strict):
+    """What every request for text may say."""
 
     # Fields that would change the answer and are not honoured, with the values that change nothing.
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "n": (1,),
         "best_of": (1,),
-        "echo": (False,),
         "suffix": ("",),
-        "logit_bias": ({},),
-        "response_format": ({"type": "text"},),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
-        "audio": (),
-        "web_search_options": (),
+        **dict.fromkeys(("audio", "web_search_options", "chat_template", "regex", "ebnf", "structural_tag"), ()),
+        **dict.fromkeys(("guided_regex", "guided_choice", "guided_grammar"), ()),
     }
 
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_meta_info: bool = False
+    n: int = 1
     max_tokens: int | None = None
-    max_completion_tokens: int | None = None
+    max_completion_tokens: int | None = spelled("max_completion_tokens", "max_output_tokens")
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -57,10 +69,25 @@ class Body(_Strict):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    logit_bias: dict[str, Any] = {}
     seed: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | Items[str] | None = spelled("stop", "stop_sequences")
+    stop_token_ids: Items[int] | None = None
     ignore_eos: bool = False
+    response_format: Json | None = spelled("response_format", "text.format", "output_config.format", "output_format")
+    structured_outputs: Json | None = None
+    json_schema: Json | str | None = spelled("json_schema", "guided_json", "structured_outputs.json")
+    thinking_budget: int | None = spelled(
+        "thinking_token_budget",
+        "thinking_budget",
+        "thinking_budget_tokens",
+        "max_thinking_tokens",
+        "reasoning_budget",
+        "thinking.budget_tokens",
+        "reasoning.max_tokens",
+        "custom_params.thinking_budget",
+        "chat_template_kwargs.thinking_budget",
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -70,31 +97,97 @@ class Body(_Strict):
                 raise ValueError(f"this value of {name} is not supported; leave the field out")
         return data
 
-    def sampling_params(self, logprobs: int | None) -> SamplingParams:
-        values = self.model_dump(include={field.name for field in fields(SamplingParams)})
+    def sampling_params(self, logprobs: int | None = None) -> SamplingParams:
+        values = {field.name: getattr(self, field.name, None) for field in fields(SamplingParams)}
         if self.max_completion_tokens is not None:
             values["max_tokens"] = self.max_completion_tokens
-        values["logprobs"] = logprobs
+        if self.thinking_budget == -1:
+            values["thinking_budget"] = None
+        values |= {"logprobs": logprobs, "logit_bias": self._biases(), "json_schema": self._schema()}
         return SamplingParams(**values)
+
+    def _biases(self) -> dict[int, Any] | None:
+        if len(self.logit_bias) > MAX_BIASES or not all(key.isdecimal() and len(key) < 16 for key in self.logit_bias):
+            raise RequestError(f"logit_bias must map at most {MAX_BIASES} token ids to numbers from -100 to 100")
+        return {int(key): bias for key, bias in self.logit_bias.items()} or None
+
+    def _schema(self) -> Schema | None:
+        match self.response_format:
+            case {"json_schema": {"schema": dict(schema)}} | {
+                "type": "json_schema" | "json_object",
+                "schema": dict(schema),
+            }:
+                return schema
+            case {"type": "json_object"}:
+                return {"type": "object"}
+            case None | {"type": "text"}:
+                pass
+            case _:
+                raise RequestError("response_format must have the type text, json_object, or json_schema with a schema")
+        if self.structured_outputs and self.json_schema is None:
+            raise RequestError("structured_outputs is supported only with json; give a JSON schema there")
+        try:
+            return parse_json(self.json_schema) if isinstance(self.json_schema, str) else self.json_schema
+        except ValueError as error:
+            raise RequestError(f"json_schema is not JSON ({error}); mend it") from None
 
 
 class CompletionBody(Body):
-    prompt: str | list[int] | list[str | list[int]]
+    prompt: str | Items[int] | Items[str | Items[int]]
     max_tokens: int | None = 16
     logprobs: int | None = None
+    echo: bool = False
 
     @property
     def prompts(self) -> list[Any]:
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
-        return list(self.prompt) if several else [self.prompt]
+        prompts = list(self.prompt) if several else [self.prompt]
+        if len(prompts) > MAX_ANSWERS // max(1, min(self.n, MAX_ANSWERS)):
+            raise RequestError(f"the prompts times n come to more than {MAX_ANSWERS}; split the request")
+        return prompts
+
+    @property
+    def prompt_only(self) -> bool:
+        return self.echo and self.max_tokens == 0 and self.max_completion_tokens is None
+
+    def params(self) -> SamplingParams:
+        """The engine always samples, so a request for the prompt alone gets one token that is not shown."""
+        body = self.model_copy(update={"max_tokens": 1}) if self.prompt_only else self
+        return replace(body.sampling_params(self.logprobs), prompt_logprobs=self.logprobs if self.echo else None)
 
 
-class ChatBody(Body):
-    messages: list[dict[str, Any]]
+class ConversationBody(Body):
+    """What the three APIs for chat have in common."""
+
+    tools: Items[Json] = []
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    enable_thinking: bool | None = spelled("enable_thinking", "reasoning.enabled")
+    thinking_type: str | None = spelled("thinking.type")
+    reasoning_effort: str | None = spelled("reasoning_effort", "reasoning.effort")
+    chat_template_kwargs: Json = {}
+
+    @property
+    def template_variables(self) -> Json:
+        """The most specific word on thinking wins."""
+        variables: Json = {}
+        if self.reasoning_effort:
+            variables = {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
+        if self.thinking_type:
+            variables["enable_thinking"] = self.thinking_type != "disabled"
+        if self.enable_thinking is not None:
+            variables["enable_thinking"] = self.enable_thinking
+        return variables | self.chat_template_kwargs
+
+
+class ChatBody(ConversationBody):
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {**Body.unsupported, "echo": (False,)}
+
+    messages: Items[Json]
     logprobs: bool = False
     top_logprobs: int = 0
-    reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
     @model_validator(mode="after")
     def _top_logprobs_need_logprobs(self) -> "ChatBody":
@@ -102,6 +195,7 @@ class ChatBody(Body):
             raise ValueError("top_logprobs needs logprobs to be true")
         return self
 
-    @property
-    def template_variables(self) -> dict[str, Any]:
-        return self.model_dump(include={"reasoning_effort"}, exclude_none=True) | self.chat_template_kwargs
+    def chat(self) -> Chat:
+        variables = {"add_generation_prompt": self.add_generation_prompt} | self.template_variables
+        tools = read_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
+        return Chat(self.messages, variables, tools, self.continue_final_message)

@@ -70,7 +70,7 @@ def _add_descriptions(app: FastAPI, pipeline: Pipeline, model_names: list[str]) 
         "max_model_len": pipeline.engine.context_length,
     }
     cards = {name: {"id": name} | card for name in model_names}
-    path = pipeline.tokenizer._model_name
+    path = pipeline.source.name
     names = {"model_path": path, "tokenizer_path": path, "served_model_name": model_names[0]}
 
     @app.get("/v1/models")

@@ -1,57 +1,89 @@
 """One request's output: the engine's tokens become text, which ends at a stop string."""
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 
 from longstride.engine.request import Request, TokenLogprobs, Update
 from longstride.text.detokenizer import Detokenizer
+from longstride.text.parts import Part, merged, text_of
+from longstride.text.reader import Reader
 from longstride.text.stop_strings import StopStrings
 from longstride.text.tokenizer import Tokenizer
 
 
 @dataclass
 class Piece:
-    """A stretch of an answer. Its text may lag its tokens: part of a character or of a stop string is held back."""
+    """A stretch of an answer. Its parts may lag its tokens: the start of a character, marker or stop string waits."""
 
     answer: "Answer"
     text: str = ""
+    reasoning: str = ""
+    parts: list[Part] = field(default_factory=list)  # those two and the tool calls, in order
     token_ids: list[int] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)  # where each token's text starts in the whole answer
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # one for each token, if asked for
-    finish_reason: str | None = None
+    finish_reason: str | None = None  # "stop", "length", "tool_calls", or "error" with the request's `failure`
+    token_count: int = 0  # in the answer so far
+    reasoning_tokens: int = 0  # of those
 
 
 class Answer:
     """A streamed answer comes as one piece a step; any other as a single piece when it is finished."""
 
-    def __init__(self, request: Request, prompt_ids: list[int], tokenizer: Tokenizer, *, streamed: bool) -> None:
+    def __init__(
+        self, request: Request, prompt_ids: list[int], tokenizer: Tokenizer, reader: Reader, *, streamed: bool
+    ) -> None:
         self.request = request
         self.prompt_ids = prompt_ids
         self.streamed = streamed
         self.token_count = 0
+        self.rounds = -1  # the steps that gave it tokens, after the first
         self.finished = False
-        self._detokenizer = Detokenizer(tokenizer)
+        self._detokenizer = Detokenizer(tokenizer, markers=reader.seeks_markers)
         self._stops = StopStrings(request.params.stop_strings)
+        self._reader = reader
         self._characters = 0
-        self._texts: list[str] = []
+        self._offsets: list[int] = []
         self._piece = Piece(self)
 
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended it."""
+        return self._stops.match
+
     def add(self, update: Update) -> None:
-        piece, last = self._piece, update.finish_reason is not None
-        self.token_count += 1
-        piece.token_ids.append(update.token)
-        piece.offsets.append(self._characters)
-        if update.logprobs is not None:
-            piece.logprobs.append(update.logprobs)
-        text = "" if update.finish_reason == "stop" else self._detokenizer.add(update.token)
-        if last:
+        piece, reason, text = self._piece, update.finish_reason, ""
+        if reason != "error":
+            self.token_count += 1
+            piece.token_ids.append(update.token)
+            self._offsets.append(self._characters)
+            if update.logprobs is not None:
+                piece.logprobs.append(update.logprobs)
+            text = "" if reason == "stop" else self._detokenizer.add(update.token)
+        if reason:
             text += self._detokenizer.flush()
         self._characters += len(text)
-        self._texts.append(self._stops.add(text, last=last))
-        piece.finish_reason = "stop" if self._stops.found else update.finish_reason
+        text = self._stops.add(text, last=reason is not None)
+        cut = self._stops.found or reason in ("length", "error")
+        self._reader.add(text, last=cut or reason is not None, cut=cut)
+        piece.finish_reason = "stop" if self._stops.found else reason
+        if self._reader.done or (self._reader.called and reason == "stop" and not cut):
+            piece.finish_reason = "tool_calls"
         self.finished = piece.finish_reason is not None
 
     def take(self) -> Piece:
         """Everything that was added since the last call."""
         piece, self._piece = self._piece, Piece(self)
-        piece.text, self._texts = "".join(self._texts), []
+        piece.parts, self._reader.parts = merged(self._reader.parts), []
+        piece.text, piece.reasoning = text_of(piece.parts, "text"), text_of(piece.parts, "reasoning")
+        piece.offsets = self._offsets[self.token_count - len(piece.token_ids) :]
+        piece.token_count, piece.reasoning_tokens = self.token_count, self._reasoning_tokens()
         return piece
+
+    def _reasoning_tokens(self) -> int:
+        """Those between the markers."""
+        start, end = self._reader.thought_start, self._reader.thought_end
+        if start is None:
+            return 0
+        closing = self.token_count if end is None else bisect_right(self._offsets, end) - 1
+        return max(0, closing - bisect_left(self._offsets, start))

@@ -1,6 +1,7 @@
 """Renders conversations with a model's Jinja template, in a sandbox."""
 
 import json
+import uuid
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -15,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from longstride.checkpoint.source import Source
 from longstride.errors import LongstrideError, RequestError
-from longstride.text.messages import plain_messages
+from longstride.text.messages import Message, plain_messages, with_a_user_message, with_one_system_message
 
 
 class ChatTemplate:
@@ -24,7 +25,7 @@ class ChatTemplate:
     def __init__(self, source: Source, named_tokens: Mapping[str, str], given: str | Path | None = None) -> None:
         self._model_name = source.name
         self._named_tokens = named_tokens
-        self._text = _stored_text(source) if given is None else _given_text(str(given))
+        self.text = _stored_text(source) if given is None else _given_text(str(given))
         if given is not None:
             self.require()
 
@@ -32,19 +33,59 @@ class ChatTemplate:
         """Raises if there is no template that compiles."""
         _ = self._template
 
-    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None) -> str:
-        """The prompt that asks for the assistant's next turn."""
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+        *,
+        continued: bool = False,
+    ) -> str:
+        """The prompt that asks for the assistant's next turn, or if `continued` for the rest of its last one."""
+        self.require()
+        plain = plain_messages(messages)
+        if not self._takes_late_system:
+            plain = with_one_system_message(plain)
+        if self._needs_user:
+            plain = with_a_user_message(plain)
+        if not continued:
+            return self._render(plain, variables or {})
+        if plain[-1]["role"] != "assistant" or "tool_calls" in plain[-1]:
+            raise RequestError("only an assistant's message without tool calls can be continued; end with one")
+        end = uuid.uuid4().hex
+        plain[-1]["content"] += end
+        prompt, found, _ = self._render(plain, {**(variables or {}), "add_generation_prompt": False}).partition(end)
+        if not found:
+            raise RequestError("the chat template leaves out the last message, so it cannot be continued")
+        return prompt
+
+    def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         template = self._template
-        defaults = {**self._named_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
-        context = {**defaults, **(variables or {}), "messages": plain_messages(messages)}
+        given = {name: value for name, value in variables.items() if name not in template.globals}
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
         try:
-            return template.render(context)
+            return template.render({**self._named_tokens, **defaults, **given, "messages": messages})
         except Exception as error:  # a template is a program, and fails in any of Python's ways
             raise RequestError(f"the chat template refused these messages: {error}") from None
 
     @cached_property
+    def _takes_late_system(self) -> bool:
+        return self._shows("user", "system")
+
+    @cached_property
+    def _needs_user(self) -> bool:
+        return not self._shows("system")
+
+    def _shows(self, *roles: str) -> bool:
+        """Whether the last of such messages reaches the prompt."""
+        messages = [{"role": role, "content": f"the {role} speaks"} for role in roles]
+        try:
+            return messages[-1]["content"] in self._render(messages, {})
+        except RequestError:
+            return False
+
+    @cached_property
     def _template(self) -> jinja2.Template:
-        if self._text is None:
+        if self.text is None:
             raise RequestError(f"{self._model_name} has no chat template; give one with --chat-template")
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
@@ -52,7 +93,7 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         try:
-            return environment.from_string(self._text)
+            return environment.from_string(self.text)
         except jinja2.TemplateSyntaxError as error:
             raise RequestError(
                 f"the chat template has an error in line {error.lineno} ({error.message}); "

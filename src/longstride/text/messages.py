@@ -1,22 +1,51 @@
 """Brings chat messages from the forms that clients send to the one that every template reads."""
 
-import json
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from longstride.errors import RequestError
+from longstride.text.schemas import parse_json
 
+Message = dict[str, Any]
+
+MAX_MESSAGES = 2**15
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
-def plain_messages(messages: object) -> list[dict[str, Any]]:
+def plain_messages(messages: object) -> list[Message]:
     """Content becomes one string, and a tool call's arguments a dict. Other keys pass through unless null."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError("messages must be a list of at least one message")
-    return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
+        raise RequestError(f"messages must be a list of at least one message, and at most {MAX_MESSAGES}")
+    return _results_in_order([_plain_message(each, f"messages[{index}]") for index, each in enumerate(messages)])
 
 
-def _plain_message(message: object, where: str) -> dict[str, Any]:
+def with_one_system_message(messages: list[Message]) -> list[Message]:
+    """A later one keeps its place, so that the prompt before it stays cached.
+
+    It joins the message before it, since a new user turn would make a template drop the reasoning of a tool loop.
+    """
+    groups: list[list[Message]] = []
+    for message in messages:
+        if message["role"] != "system" or not groups:
+            groups.append([message])
+        elif groups[-1][0]["role"] == "assistant":
+            groups.append([message | {"role": "user"}])
+        else:
+            groups[-1].append(message)
+    return [group[0] | {"content": "\n\n".join(each["content"] for each in group)} for group in groups]
+
+
+def with_a_user_message(messages: list[Message]) -> list[Message]:
+    """Agents that compact their history can be left with none."""
+    if any(message["role"] == "user" for message in messages):
+        return messages
+    start = int(messages[0]["role"] == "system")
+    return [*messages[:start], {"role": "user", "content": ""}, *messages[start:]]
+
+
+def _plain_message(message: object, where: str) -> Message:
     if not isinstance(message, Mapping):
         raise RequestError(f"{where} must be an object with a role and content")
     plain = {key: value for key, value in message.items() if value is not None}
@@ -24,7 +53,11 @@ def _plain_message(message: object, where: str) -> dict[str, Any]:
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}")
     plain["role"] = _ROLES[role]
-    plain["content"] = _text(plain.get("content", "" if role == "assistant" else None), f"{where}.content")
+    plain["content"] = content_text(
+        plain.get("content", "" if role in ("assistant", "tool") else None), f"{where}.content"
+    )
+    if not plain.get("reasoning_content") and isinstance(plain.get("reasoning"), str):
+        plain["reasoning_content"] = plain["reasoning"]
     if calls := plain.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{where}.tool_calls must be a list")
@@ -32,7 +65,7 @@ def _plain_message(message: object, where: str) -> dict[str, Any]:
     return plain
 
 
-def _text(content: object, where: str) -> str:
+def content_text(content: object, where: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
@@ -40,7 +73,7 @@ def _text(content: object, where: str) -> str:
     texts = []
     for index, part in enumerate(content):
         match part:
-            case {"type": "text", "text": str(text)}:
+            case {"type": "text" | "input_text" | "output_text", "text": str(text)} | {"refusal": str(text)}:
                 texts.append(text)
             case {"type": str(kind)} if kind != "text":
                 raise RequestError(f"{where}[{index}] has the type {kind!r}, which is not supported; send only text")
@@ -53,11 +86,19 @@ def _plain_call(call: Any, where: str) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError(f"{where} must hold a function with a name")
-    arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, Mapping):
-        raise RequestError(f"{where}.function.arguments must be a JSON object")
-    return {**call, "function": {**function, "arguments": arguments}}
+    # A call that was cut off or garbled stays in a client's history, where it must not fail every later turn.
+    arguments = function.get("arguments")
+    with suppress(ValueError):
+        while isinstance(arguments, str):
+            arguments = parse_json(arguments)
+    return {**call, "function": {**function, "arguments": arguments if isinstance(arguments, Mapping) else {}}}
+
+
+def _results_in_order(messages: list[Message]) -> list[Message]:
+    """Templates show no ids, so only its place ties a result to its call."""
+    ordered: list[Message] = []
+    for role, run in groupby(messages, lambda message: message["role"]):
+        calls = ordered[-1].get("tool_calls", ()) if ordered and role == "tool" else ()
+        places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        ordered += sorted(run, key=lambda message: places.get(str(message.get("tool_call_id")), len(calls)))
+    return ordered

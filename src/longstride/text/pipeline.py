@@ -2,47 +2,118 @@
 
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from longstride.checkpoint.source import Source
 from longstride.engine.engine import Engine
+from longstride.engine.model_files import ModelFiles
 from longstride.engine.options import EngineOptions
 from longstride.engine.params import SamplingParams
 from longstride.engine.request import Request
+from longstride.errors import RequestError
 from longstride.text.answer import Answer, Piece
+from longstride.text.chat import Chat, ChatPrompt
 from longstride.text.chat_template import ChatTemplate
+from longstride.text.grammars import Grammars
+from longstride.text.guide import AnswerGuide
+from longstride.text.markup import Markup
+from longstride.text.messages import plain_messages
+from longstride.text.parts import Thinking
+from longstride.text.reader import Reader
 from longstride.text.tokenizer import Tokenizer
+from longstride.text.tool_prompt import with_tools_in_text
+from longstride.text.tools import Tools
 
 Prompt = str | Sequence[int]
 
+_IDLE_SECONDS = 1
+
 
 class Pipeline:
-    """`chat_prompt` and `prepare` may be called from any thread, and the rest from one thread at a time."""
+    """`submit`, `abort`, `step` and `run` are for one thread at a time, and the rest for any."""
 
     def __init__(self, model: str, options: EngineOptions, chat_template: str | Path | None = None) -> None:
-        source = Source(model)
+        self.source = source = ModelFiles(model, options)
         source.require("config.json")  # a wrong name then costs one hub request, not one for each optional file
         self.tokenizer = Tokenizer(source)
         self.template = ChatTemplate(source, self.tokenizer.named_tokens, chat_template)
+        self.markup = Markup.choose(self.template.text or "", options)
         self.engine = Engine(source, options, extra_stop_tokens=self.tokenizer.stop_tokens)
+        self.grammars = Grammars(self.tokenizer, self.engine.vocabulary_size, self.markup.form)
         self._open: dict[Request, Answer] = {}
 
     def chat_prompt(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
     ) -> list[int]:
-        self.tokenizer.require_vocabulary("chat")
-        # A template writes its own BOS.
-        return self.tokenizer.encode(self.template.render(messages, variables), add_special_tokens=False)
+        return self.render(Chat(messages, variables)).token_ids
 
-    def prepare(self, prompt: Prompt, params: SamplingParams, *, streamed: bool = False) -> Answer:
+    def render(self, chat: Chat, *, any_length: bool = False) -> ChatPrompt:
+        """The answer to a rendered chat comes divided into reasoning, text and calls. Any other is all text."""
+        self.tokenizer.require_vocabulary("chat")
+        messages, tools = plain_messages(chat.messages), [tool.definition for tool in chat.tools.offered.values()]
+        if not self.markup.template_has_tools:
+            messages, tools = with_tools_in_text(messages, tools), []
+        defaults = self.engine.options.default_chat_template_kwargs or {}
+        variables = {**defaults, **(chat.variables or {}), "tools": tools or None}
+        text = self.template.render(messages, variables, continued=chat.continued)
+        thinking = self.markup.thinking_after(text, messages[-1]["content"] if chat.continued else "")
+        # A template writes its own BOS.
+        context = None if any_length else self.engine.context_length
+        ids = self.tokenizer.encode(text, add_special_tokens=False, context=context)
+        return ChatPrompt(ids, thinking, chat.tools, chat.continued)
+
+    def prepare(self, prompt: Prompt | ChatPrompt, params: SamplingParams, *, streamed: bool = False) -> Answer:
+        """As `choices`, for a caller that has room for only one."""
+        if params.n != 1:
+            raise RequestError("n must be 1 here; send a request for each answer")
+        return self.choices(prompt, params, streamed=streamed)[0]
+
+    def choices(self, prompt: Prompt | ChatPrompt, params: SamplingParams, *, streamed: bool = False) -> list[Answer]:
         """Checks a request and starts nothing, so a batch can be refused as a whole."""
         if params.stop_strings:
             self.tokenizer.require_vocabulary("a stop string")
-        prompt_ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
-        return Answer(self.engine.new_request(prompt_ids, params), prompt_ids, self.tokenizer, streamed=streamed)
+        if isinstance(prompt, ChatPrompt):
+            ids, thinking, tools = prompt.token_ids, prompt.thinking, prompt.tools
+            if prompt.continued and thinking is not Thinking.OPEN and params.json_schema is not None:
+                raise RequestError("a JSON schema applies to a whole answer; do not also begin the assistant's message")
+        else:
+            context = self.engine.context_length
+            ids = self.tokenizer.encode(prompt, context=context) if isinstance(prompt, str) else list(prompt)
+            thinking, tools = Thinking.CLOSED, Tools()
+        answers = [
+            Answer(self.engine.new_request(ids, each), ids, self.tokenizer, Reader(thinking, tools), streamed=streamed)
+            for each in params.each_choice()
+        ]
+        self._guide(answers, params, thinking if isinstance(prompt, ChatPrompt) else self._thinking(ids, params), tools)
+        return answers
+
+    def get_ready_for_grammars(self) -> None:
+        """Compiles the vocabulary in the engine's first idle moment, so that neither start-up nor a stream waits."""
+
+        def wait_and_compile() -> None:
+            time.sleep(_IDLE_SECONDS)
+            while self.engine.busy:
+                time.sleep(_IDLE_SECONDS)
+            with suppress(RequestError):  # there is no vocabulary
+                self.grammars.vocabulary()
+
+        threading.Thread(target=wait_and_compile, name="longstride-grammars", daemon=True).start()
+
+    def _thinking(self, prompt_ids: list[int], params: SamplingParams) -> Thinking:
+        """For a prompt that the caller has rendered. Its answer may open a thought only if no schema forbids that."""
+        end = b"".join(self.tokenizer.token_bytes(int(token)) for token in prompt_ids[-32:])
+        thinking = self.markup.thinking_after(end.decode(errors="replace"))
+        return Thinking.CLOSED if thinking is Thinking.UNDECIDED and params.json_schema is not None else thinking
+
+    def _guide(self, answers: list[Answer], params: SamplingParams, thinking: Thinking, tools: Tools) -> None:
+        rules = self.grammars.rules(params.json_schema, tools, thinking)
+        budget = None if thinking is Thinking.CLOSED else params.thinking_budget
+        if any(rules) or budget is not None:
+            for answer in answers:
+                answer.request.guide = AnswerGuide(self.grammars, rules, thinking, budget, answer.request.stop_tokens)
 
     def submit(self, answer: Answer) -> None:
         self._open[answer.request] = answer
@@ -61,6 +132,8 @@ class Pipeline:
                 grown[answer] = None
                 if answer.finished:
                     self.abort(answer)
+        for answer in grown:
+            answer.rounds += 1
         return [answer.take() for answer in grown if answer.streamed or answer.finished]
 
     def run(self, answers: Sequence[Answer], receive: Callable[[Piece], object]) -> None:

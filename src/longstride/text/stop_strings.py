@@ -7,14 +7,18 @@ class StopStrings:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.found = False
+        self.match: str | None = None
+
+    @property
+    def found(self) -> bool:
+        return self.match is not None
 
     def add(self, text: str, *, last: bool = False) -> str:
         """The text that is now certain to lie before any stop string. What may begin one is held back."""
         text = self._held + text
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.found = True
-            return text[: min(starts)]
+        if starts := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            start, self.match = min(starts)
+            return text[:start]
         end = len(text) if last else min((_partial_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[end:]
         return text[:end]

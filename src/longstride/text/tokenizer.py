@@ -6,7 +6,9 @@ from typing import Any
 import tokenizers
 
 from longstride.checkpoint.source import Source
+from longstride.engine.admission import prompt_too_long
 from longstride.errors import LongstrideError, RequestError
+from longstride.text.parts import MARKERS
 
 # Byte-level vocabularies spell a visible Latin-1 byte as itself, and number the other bytes from U+0100.
 _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -14,6 +16,7 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_CUT_TOKENS = 256  # far more than cutting a text short can add to its tokens
 
 
 class Tokenizer:
@@ -32,7 +35,8 @@ class Tokenizer:
             self._backend.no_truncation()
             self._backend.no_padding()
             self._configure(source)
-        self._special = {token for token, added in self._backend.get_added_tokens_decoder().items() if added.special}
+        added = self._backend.get_added_tokens_decoder()
+        self._special = {token: each.content for token, each in added.items() if each.special}
 
     def _configure(self, source: Source) -> None:
         config = source.json("tokenizer_config.json")
@@ -59,18 +63,30 @@ class Tokenizer:
                 f"{self._model_name} has no tokenizer.json, which {purpose} needs; add the file or use token ids alone"
             )
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True, context: int | None = None) -> list[int]:
+        """Gives up early on a text that is far too long for the context."""
         self.require_vocabulary("text")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("the prompt holds a lone surrogate; send valid Unicode") from None
-        # Only the batch calls release the GIL.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        size = 8 * (context + _CUT_TOKENS) if context else len(text)
+        while True:
+            try:
+                text[:size].encode()
+            except UnicodeEncodeError:
+                raise RequestError("the prompt holds a lone surrogate; send valid Unicode") from None
+            # Only the batch calls release the GIL.
+            (encoding,) = self._backend.encode_batch_fast([text[:size]], add_special_tokens=add_special_tokens)
+            if context is None or size >= len(text):
+                return list(encoding.ids)
+            if len(encoding) > context + _CUT_TOKENS:
+                raise prompt_too_long(f"over {len(encoding) - _CUT_TOKENS}", context)
+            size *= 2
 
     def is_special(self, token: int) -> bool:
         return token in self._special
+
+    def text(self, token: int, *, markers: bool = False) -> bytes:
+        """What a token adds to an answer: nothing if it is special, unless it is a marker and those are wanted."""
+        hidden = token in self._special and not (markers and self._special[token] in MARKERS)
+        return b"" if hidden else self.token_bytes(token)
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a text, which may be part of a character. Ids past the vocabulary add nothing."""

@@ -1,0 +1,124 @@
+"""The wording of OpenAI's Responses API."""
+
+import time
+from contextlib import suppress
+from itertools import count
+
+from longstride.server.blocks import Block, BlockWording
+from longstride.server.reply import Json
+from longstride.server.responses_body import ResponsesBody
+from longstride.text.answer import Answer, Piece
+from longstride.text.schemas import parse_json
+
+# For each type of item: the name of its events, and the key that has its text.
+_STREAMS = {
+    "reasoning": ("response.reasoning_text", "text"),
+    "message": ("response.output_text", "text"),
+    "function_call": ("response.function_call_arguments", "arguments"),
+    "custom_tool_call": ("response.custom_tool_call_input", "input"),
+}
+
+
+class ResponsesWording(BlockWording):
+    def __init__(self, body: ResponsesBody, answer: Answer, model_name: str) -> None:
+        super().__init__(answer, model_name)
+        self._functions = body.functions
+        self._numbers = count()
+        quoted = {"instructions", "metadata", "parallel_tool_calls", "temperature", "tool_choice", "tools", "top_p"}
+        self._response: Json = {
+            "id": f"resp_{self._id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model_name,
+            "status": "in_progress",
+            "output": [],
+            "store": False,
+            "max_output_tokens": body.max_completion_tokens,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            **{name: getattr(body, name) for name in sorted(quoted)},
+        }
+
+    def failure(self, message: str) -> str:
+        failed = self._response | {"status": "failed", "error": {"code": "server_error", "message": message}}
+        return self._spell([*self._begin() * (not self._begun), {"type": "response.failed", "response": failed}])
+
+    def _spell(self, events: list[Json]) -> str:
+        return super()._spell([each | {"sequence_number": next(self._numbers)} for each in events])
+
+    def _reply(self, last: Piece) -> Json:
+        prompt, cut = len(last.answer.prompt_ids), last.finish_reason == "length"
+        return self._response | {
+            "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "output": [self._item(block) for block in self._blocks],
+            "usage": {
+                "input_tokens": prompt,
+                "input_tokens_details": {"cached_tokens": last.answer.request.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": last.token_count,
+                "output_tokens_details": {"reasoning_tokens": last.reasoning_tokens},
+                "total_tokens": prompt + last.token_count,
+            },
+        }
+
+    def _begin(self) -> list[Json]:
+        return [{"type": f"response.{stage}", "response": self._response} for stage in ("created", "in_progress")]
+
+    def _open(self, block: Block) -> list[Json]:
+        item, parts = self._item(block) | {"status": "in_progress"}, []
+        if "content" in item:
+            parts, item["content"] = item["content"], []
+        return [
+            {"type": "response.output_item.added", "output_index": block.index, "item": item},
+            *(self._event(block, "response.content_part.added", part=part) for part in parts),
+        ]
+
+    def _grow(self, block: Block, text: str) -> list[Json]:
+        kind = self._type(block)
+        return [] if kind == "custom_tool_call" else [self._event(block, f"{_STREAMS[kind][0]}.delta", delta=text)]
+
+    def _close(self, block: Block) -> list[Json]:
+        item = self._item(block)
+        (name, key), parts = _STREAMS[item["type"]], item.get("content", [])
+        named = {"name": item["name"]} if block.kind == "call" else {}
+        return [
+            *([self._event(block, f"{name}.delta", delta=item["input"])] if "input" in item else []),
+            self._event(block, f"{name}.done", **{key: item.get(key, block.text)}, **named),
+            *(self._event(block, "response.content_part.done", part=part) for part in parts),
+            {"type": "response.output_item.done", "output_index": block.index, "item": item},
+        ]
+
+    def _end(self, last: Piece) -> list[Json]:
+        response = self._reply(last)
+        return [{"type": f"response.{response['status']}", "response": response}]
+
+    def _event(self, block: Block, name: str, **fields: object) -> Json:
+        place: Json = {"item_id": _item_id(block), "output_index": block.index}
+        if block.kind != "call":
+            place["content_index"] = 0
+        if name.startswith("response.output_text"):
+            place["logprobs"] = []
+        return {"type": name, **place, **fields}
+
+    def _type(self, block: Block) -> str:
+        if block.kind != "call":
+            return "message" if block.kind == "text" else "reasoning"
+        return "custom_tool_call" if self._functions.get(block.name, {}).get("type") == "custom" else "function_call"
+
+    def _item(self, block: Block) -> Json:
+        kind, text = self._type(block), block.text
+        item: Json = {"id": _item_id(block), "type": kind, "status": "incomplete" if block.cut else "completed"}
+        if kind == "reasoning":
+            return item | {"summary": [], "content": [{"type": "reasoning_text", "text": text}]}
+        if kind == "message":
+            return item | {"role": "assistant", "content": [{"type": "output_text", "text": text, "annotations": []}]}
+        tool = self._functions.get(block.name, {"name": block.name})
+        item |= {"call_id": f"call_{block.id}", **{key: tool[key] for key in ("name", "namespace") if tool.get(key)}}
+        if kind == "function_call":
+            return item | {"arguments": text}
+        with suppress(ValueError, KeyError):
+            text = str(parse_json(text)["input"])
+        return item | {"input": text}
+
+
+def _item_id(block: Block) -> str:
+    return {"reasoning": "rs_", "text": "msg_", "call": "fc_"}[block.kind] + block.id

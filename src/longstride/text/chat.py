@@ -1,0 +1,24 @@
+"""A chat as a client asks for it, and as the model is prompted for it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from longstride.text.parts import Thinking
+from longstride.text.tools import Tools
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Mapping[str, Any]]  # in the form of OpenAI's chat API
+    variables: Mapping[str, Any] | None = None  # for the template
+    tools: Tools = field(default_factory=Tools)
+    continued: bool = False  # the answer goes on from the last message, which is the assistant's
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    token_ids: list[int]
+    thinking: Thinking
+    tools: Tools
+    continued: bool

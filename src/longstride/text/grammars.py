@@ -1,0 +1,169 @@
+"""Compiles JSON schemas and tools into llguidance's matchers."""
+
+import re
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longstride.errors import RequestError
+from longstride.text import json_calls, xml_calls
+from longstride.text.lark import GAP, Lark, literal
+from longstride.text.markup import Form
+from longstride.text.parts import CALL, END_CALL, END_THINK, THINK, Thinking
+from longstride.text.schemas import Schema, check_limits, plain_json
+from longstride.text.tokenizer import Tokenizer
+from longstride.text.tools import Tools
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+Mask = NDArray[np.int32]
+
+_CACHED = 32
+
+
+class Matcher:
+    """One answer's place in a grammar."""
+
+    def __init__(self, matcher: "LLMatcher", words: int) -> None:
+        self._matcher = matcher
+        self._words = words
+        self._depth = 0
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy(), self._words)
+
+    def rewind(self, depth: int) -> None:
+        """Goes back to where it stood after that many tokens."""
+        if depth < self._depth:
+            self._matcher.rollback(self._depth - depth)
+            self._depth = depth
+
+    def take(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._depth += 1
+        self._check()
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def mask(self) -> Mask:
+        """The tokens with text that may come next."""
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32, self._words).copy()
+        self._check()
+        return mask
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = re.sub(r"^at \d+\(\d+\): ", "", self._matcher.get_error().partition("\n")[0])[:300]
+            cause = "no text satisfies it" if cause.startswith("NoExtension") else cause
+            raise RequestError(f"the schema cannot be enforced ({cause}); mend or simplify it")
+
+
+class Rules(NamedTuple):
+    """The grammars of one answer. Without one, that stretch of it is free."""
+
+    from_start: Matcher | None = None
+    after_thinking: Matcher | None = None
+    after_call_marker: Matcher | None = None
+
+
+class Vocabulary(NamedTuple):
+    compiled: "LLTokenizer"
+    overshoots: dict[bytes, list[int]]  # after each start of a marker, the tokens that finish it and write on
+
+
+class Grammars:
+    """Any thread may use it."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary_size: int, form: Form) -> None:
+        self.tokenizer = tokenizer
+        self.vocabulary_size = vocabulary_size
+        self.words = -(-vocabulary_size // 32)
+        self._form = xml_calls if form == "xml" else json_calls
+        self._lock = threading.Lock()
+        self._vocabulary: Vocabulary | None = None
+        self._compile = lru_cache(_CACHED)(self._compile_anew)
+
+    def rules(self, schema: Schema | None, tools: Tools, thinking: Thinking) -> Rules:
+        if schema is not None:
+            check_limits(schema := plain_json(schema, "the JSON schema"), "the JSON schema")
+        try:
+            return self._rules(schema, tools, thinking, follow_all=tools.required)
+        except RequestError:
+            if not tools.required or all(tool.strict for tool in tools.allowed):
+                raise
+            return self._rules(schema, tools, thinking, follow_all=False)
+
+    def vocabulary(self) -> Vocabulary:
+        """Built once. llguidance holds the GIL meanwhile, for about a second with a quarter of a million tokens."""
+        with self._lock:
+            if self._vocabulary is None:
+                self.tokenizer.require_vocabulary("a schema")
+                texts = [self.tokenizer.text(token, markers=True) for token in range(self.vocabulary_size)]
+                self._vocabulary = Vocabulary(_compile_vocabulary(texts, 32 * self.words), _overshoots(texts))
+            return self._vocabulary
+
+    def _rules(self, schema: Schema | None, tools: Tools, thinking: Thinking, *, follow_all: bool) -> Rules:
+        """`follow_all` also holds the tools that are not strict to their schemas, as far as a grammar can."""
+        limited = len(tools.allowed) < len(tools.offered) or any(tool.strict for tool in tools.allowed)
+        if schema is None and not tools.required and not limited:
+            return Rules()
+        lark, bodies = Lark(), []
+        for tool in tools.allowed:
+            if followed := tool.strict or follow_all:
+                check_limits(tool.parameters, f"the schema of {tool.name}")
+            bodies.append(self._form.grammar(lark, tool.name, tool.parameters if followed else None, tool.strict))
+        answers = [] if schema is None or tools.required else [lark.json(schema)]
+        rules = Rules()
+        if bodies:
+            rest = lark.rule(f"{GAP} ({' | '.join(bodies)}) {literal(END_CALL)}")
+            call = f"{literal(CALL)} {rest}"
+            if answers or tools.required:
+                answers.append(f"{call} ({GAP} {call})*" if tools.parallel else call)
+            if limited and not tools.required:
+                rules = Rules(after_call_marker=self._compile(lark.text(rest)))
+        if answers and thinking is not Thinking.OPEN:
+            starts = answers + [literal(THINK)] * (thinking is Thinking.UNDECIDED)
+            rules = rules._replace(from_start=self._compile(lark.text(" | ".join(starts))))
+        if answers and thinking is not Thinking.CLOSED:
+            rules = rules._replace(after_thinking=self._compile(lark.text(f"{GAP} ({' | '.join(answers)})")))
+        return rules
+
+    def _compile_anew(self, text: str) -> Matcher:
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)
+        grammar = LLMatcher.grammar_from_lark(text.encode(errors="replace").decode())
+        matcher = Matcher(LLMatcher(self.vocabulary().compiled, grammar, log_level=0, limits=limits), self.words)
+        matcher.mask()
+        return matcher
+
+
+def _compile_vocabulary(texts: Sequence[bytes], size: int) -> "LLTokenizer":
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    class Tokens:
+        # Requests differ in their stop tokens, so llguidance gets an end token of its own, beyond the masks.
+        tokens = (*texts, *[b""] * (size - len(texts)), b"<end>")
+        bos_token_id, eos_token_id, special_token_ids = None, size, (size,)
+
+        def __call__(self, text: bytes) -> list[int]:
+            return []
+
+    return LLTokenizer(TokenizerWrapper(Tokens()))
+
+
+def _overshoots(texts: Sequence[bytes]) -> dict[bytes, list[int]]:
+    found: dict[bytes, list[int]] = {}
+    suspects = [(token, text) for token, text in enumerate(texts) if text.partition(b">")[2].strip()]
+    for marker in (END_THINK.encode(), CALL.encode()):
+        for size in range(1, len(marker)):
+            tokens = [token for token, text in suspects if text.startswith(marker[size:])]
+            found.setdefault(marker[:size], []).extend(tokens)
+    return found

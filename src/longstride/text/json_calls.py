@@ -1,0 +1,61 @@
+"""Qwen3's form of a tool call: {"name": "add", "arguments": {"x": 1}}."""
+
+import json
+from functools import partial
+
+from longstride.text.lark import GAP, Lark, literal
+from longstride.text.parts import CALL, END_CALL, Emit
+from longstride.text.scanner import Reading, Scanner, Sink
+from longstride.text.schemas import Schema, parse_json
+from longstride.text.tools import NAME, Tools
+
+OPENING = "{"
+
+
+def read(scan: Scanner, tools: Tools, emit: Emit) -> Reading[bool]:
+    if (yield from scan.phrase("{", '"name"', ":", '"')):
+        name = yield from scan.run(NAME)
+        if name and (yield from scan.phrase('"', ",", '"arguments"', ":")):
+            yield from scan.spaces()
+            if (yield from scan.sees("{")):
+                emit("call", name)
+                yield from _read_object(scan, partial(emit, "arguments"))
+                yield from scan.phrase("}")
+                return True
+    # Any other order or spelling of the keys can be judged only when it is whole.
+    yield from scan.until((CALL, END_CALL), lambda _: None)
+    try:
+        call = parse_json(scan.kept())
+        arguments = call.get("arguments") or call.get("parameters") or {}
+        arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
+        if not (call["name"] and NAME.fullmatch(call["name"]) and isinstance(arguments, dict)):
+            return False
+        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return False
+    emit("call", call["name"])
+    emit("arguments", text)
+    return True
+
+
+def _read_object(scan: Scanner, sink: Sink) -> Reading[None]:
+    depth = 0
+    while (mark := (yield from scan.until(("{", "}", '"', END_CALL), sink))) and mark != END_CALL:
+        sink((yield from scan.take(mark)))
+        if mark == '"':
+            yield from _read_string(scan, sink)
+        elif not (depth := depth + (1 if mark == "{" else -1)):
+            return
+
+
+def _read_string(scan: Scanner, sink: Sink) -> Reading[None]:
+    while mark := (yield from scan.until(('"', "\\"), sink)):
+        sink((yield from scan.take(mark)))
+        if mark == '"':
+            return
+        sink((yield from scan.take('"')) or (yield from scan.take("\\")))
+
+
+def grammar(lark: Lark, name: str, parameters: Schema | None, strict: bool) -> str:
+    arguments = lark.json({**(parameters or {}), "type": "object"}, strict=strict)
+    return " ".join([literal(f'{{"name": "{name}", "arguments": '), arguments, '"}"', GAP])

@@ -1,0 +1,45 @@
+"""Writes grammars in llguidance's dialect of Lark."""
+
+import json
+
+from longstride.errors import RequestError
+from longstride.text.schemas import Schema
+
+MAX_CHARACTERS = 2**21
+GAP = r"/[ \n]{1,4}/?"  # bounded, like every space in these grammars, since a model can get stuck writing spaces
+
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+class Lark:
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+        self._size = 0
+
+    def rule(self, body: str) -> str:
+        return self._define("rule", body)
+
+    def terminal(self, body: str) -> str:
+        return self._define("TERMINAL", body)
+
+    def json(self, schema: Schema, *, strict: bool = True) -> str:
+        """Unless strict, it passes over the keywords that no grammar can enforce."""
+        options = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
+        return self.rule("%json " + json.dumps({**schema, "x-guidance": options}))
+
+    def text(self, start: str) -> str:
+        # Without forcing, any tokens that spell the right bytes are allowed, and the tokenizer is never called back.
+        rules = (f"{name}: {body}" for body, name in self._names.items())
+        return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *rules])
+
+    def _define(self, kind: str, body: str) -> str:
+        if body not in self._names:
+            self._names[body] = f"{kind}_{len(self._names)}"
+            self._size += len(body)
+            if self._size > MAX_CHARACTERS:
+                raise RequestError("the schemas are too large to enforce together; send fewer or smaller ones")
+        return self._names[body]

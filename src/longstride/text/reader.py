@@ -1,0 +1,132 @@
+"""Divides a chat's answer, as it comes, into reasoning, text and tool calls."""
+
+from contextlib import suppress
+
+from longstride.text import json_calls, xml_calls
+from longstride.text.parts import CALL, END_CALL, END_THINK, THINK, Emit, Kind, Part, Thinking, tool_calls
+from longstride.text.scanner import SPACE, Reading, Scanner
+from longstride.text.schemas import parse_json
+from longstride.text.tools import Tools
+
+
+class Reader:
+    """Drops the markers and the spaces that set them off, and nothing else. What is not a call stays as text."""
+
+    def __init__(self, thinking: Thinking, tools: Tools) -> None:
+        self.parts: list[Part] = []
+        self.called = False
+        self.done = False  # nothing more may follow
+        self.thought_start: int | None = None  # in characters, once it is known
+        self.thought_end: int | None = None
+        self.seeks_markers = thinking is not Thinking.CLOSED or bool(tools.allowed)
+        self._tools = tools
+        self._calls = (CALL,) if tools.allowed else ()
+        self._scan = Scanner()
+        self._reading = self._read(thinking)
+
+    def add(self, text: str, *, last: bool = False, cut: bool = False) -> None:
+        self._scan.feed(text, last=last, cut=cut)
+        next(self._reading, None)
+
+    def _emit(self, kind: Kind, text: str) -> None:
+        if text:
+            self.parts.append(Part(kind, text))
+            self.called |= kind == "call"
+
+    def _read(self, thinking: Thinking) -> Reading[None]:
+        scan, prose = self._scan, _Prose("text", self._emit, holds_spaces=bool(self._calls))
+        drafts: list[tuple[str, list[Part]]] = []
+        if thinking is Thinking.UNDECIDED:
+            if (yield from scan.phrase(THINK)):
+                thinking = Thinking.OPEN
+                yield from scan.take("\n")
+            else:
+                prose.write(scan.kept())
+        if thinking is Thinking.OPEN:
+            drafts = yield from self._read_thought()
+        yield from self._read_answer(prose)
+        # A call made while thinking stands, unless the model went on to make others or was not allowed to finish.
+        if not self.called:
+            for text, parts in drafts if self._tools.parallel else drafts[:1]:
+                for part in [Part("reasoning", text)] if scan.cut else parts:
+                    self._emit(*part)
+
+    def _read_thought(self) -> Reading[list[tuple[str, list[Part]]]]:
+        scan, prose, drafts = self._scan, _Prose("reasoning", self._emit), []
+        self.thought_start = scan.position
+        while (marker := (yield from scan.until((END_THINK, *self._calls), prose.write))) == CALL:
+            scan.keep()
+            yield from scan.take(CALL)
+            yield from scan.spaces()
+            if (yield from scan.sees(xml_calls.OPENING)) or (yield from scan.sees(json_calls.OPENING)):
+                yield from scan.until((END_CALL, END_THINK, CALL), lambda _: None)
+                yield from scan.take(END_CALL)
+            if parts := self._whole_call(text := scan.kept()):
+                drafts.append((text, parts))
+            else:
+                prose.write(text)
+        if marker:
+            self.thought_end = scan.position
+            yield from scan.take(END_THINK)
+            yield from scan.spaces()
+        elif not drafts:
+            prose.flush()
+        return drafts
+
+    def _whole_call(self, text: str) -> list[Part]:
+        reader = Reader(Thinking.CLOSED, self._tools)
+        reader.add(text, last=True, cut=True)
+        with suppress(ValueError):
+            (call,) = tool_calls(reader.parts)
+            parse_json(call.arguments)
+            return reader.parts
+        return []
+
+    def _read_answer(self, prose: "_Prose") -> Reading[None]:
+        scan = self._scan
+        while (yield from scan.until(self._calls, prose.write)):
+            yield from scan.take(CALL)
+            scan.keep()
+            if not (yield from self._read_call()):
+                prose.write(CALL + scan.kept())
+                continue
+            if not (yield from scan.phrase(END_CALL)):
+                scan.ends_within(END_CALL)
+            if not self._tools.parallel:
+                self.done = not scan.cut
+                return
+            yield from scan.spaces()
+            prose.forget_spaces()
+        prose.flush()
+
+    def _read_call(self) -> Reading[bool]:
+        """Either form is understood, whichever the model was asked for."""
+        yield from self._scan.spaces()
+        for form in (xml_calls, json_calls):
+            if (yield from self._scan.sees(form.OPENING)):
+                called: bool = yield from form.read(self._scan, self._tools, self._emit)
+                return called
+        return False
+
+
+class _Prose:
+    """Holds back the spaces at the end of a text, since a marker may follow them."""
+
+    def __init__(self, kind: Kind, emit: Emit, *, holds_spaces: bool = True) -> None:
+        self._kind = kind
+        self._emit = emit
+        self._held = SPACE * holds_spaces
+        self._spaces: list[str] = []
+
+    def write(self, text: str) -> None:
+        if solid := text.rstrip(self._held):
+            self._spaces.append(solid)
+            self.flush()
+        self._spaces.append(text[len(solid) :])
+
+    def flush(self) -> None:
+        self._emit(self._kind, "".join(self._spaces))
+        self.forget_spaces()
+
+    def forget_spaces(self) -> None:
+        self._spaces = []

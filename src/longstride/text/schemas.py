@@ -1,0 +1,133 @@
+"""JSON, and what must be known about a JSON schema without compiling it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+from urllib.parse import unquote
+
+from longstride.errors import RequestError
+
+Schema = Mapping[str, Any]
+
+MAX_CHARACTERS = 2**18
+MAX_DEPTH = 64
+MAX_PROPERTIES = 512  # in one object, since the time to compile grows with their square
+MAX_REFERENCE_DEPTH = 2048  # the compiler follows references by recursion, and a full stack would end the process
+
+_COMBINATIONS = ("anyOf", "oneOf", "allOf")
+_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
+
+
+def parse_json(text: str) -> Any:
+    """Raises ValueError, and nothing else, for all that is not JSON."""
+
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(constant)
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def plain_json(value: object, where: str) -> Any:
+    """A copy made of JSON's own types."""
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{where} is not JSON ({error}); mend it") from None
+
+
+def check_limits(schema: Schema, where: str) -> None:
+    """Refuses a schema that would cost too much to compile."""
+    if (size := len(json.dumps(schema))) > MAX_CHARACTERS:
+        raise RequestError(f"{where} has {size} characters; shorten it to {MAX_CHARACTERS}")
+    references: dict[tuple[int, str], int] = {}
+    pending: list[tuple[Any, int, int]] = [(schema, 1, 0)]
+    while pending:
+        node, depth, scope = pending.pop()
+        if depth > MAX_DEPTH:
+            raise RequestError(f"{where} is nested more than {MAX_DEPTH} deep; flatten it")
+        if isinstance(node, dict):
+            if any(isinstance(node.get(key), str) for key in ("$id", "id")):
+                scope = id(node)  # the same reference may mean something else under it
+            if isinstance(target := node.get("$ref"), str):
+                references[scope, target] = max(depth, references.get((scope, target), 0))
+            for key in ("properties", "required"):
+                if isinstance(node.get(key), dict | list) and len(node[key]) > MAX_PROPERTIES:
+                    raise RequestError(f"{where} has an object of more than {MAX_PROPERTIES} properties; split it")
+        children = node.values() if isinstance(node, dict) else node
+        pending += [(child, depth + 1, scope) for child in children if isinstance(child, dict | list)]
+    if sum(references.values()) > MAX_REFERENCE_DEPTH:
+        raise RequestError(f"{where} refers to too many definitions; use fewer")
+
+
+def branches(schema: object, root: Schema) -> Iterator[Schema]:
+    """The schema, and all that its references and combinations lead to."""
+    pending, seen = [schema], set()
+    while pending:
+        node = pending.pop()
+        if id(node) in seen or node is False:
+            continue
+        seen.add(id(node))
+        node = node if isinstance(node, dict) else {}
+        yield node
+        pending += [each for key in _COMBINATIONS if isinstance(node.get(key), list) for each in node[key]]
+        if isinstance(node.get("$ref"), str):
+            pending.append(_resolve(node["$ref"], root))
+
+
+def is_leaf(schema: Schema) -> bool:
+    return not schema.keys() & {"$ref", *_COMBINATIONS}
+
+
+def type_of(value: object) -> str:
+    return _TYPES.get(type(value), "object")
+
+
+def choices(schema: Schema) -> list[Any] | None:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    return values if isinstance(values, list) else None
+
+
+def types(schema: object, root: Schema) -> set[str]:
+    """The types that a value may have. "any" stands for a branch that does not say."""
+    found = set()
+    for branch in branches(schema, root):
+        stated = branch.get("type") or [type_of(value) for value in choices(branch) or ()] or ["any"] * is_leaf(branch)
+        found.update(map(str, stated if isinstance(stated, list) else [stated]))
+        if branch.get("nullable") is True:
+            found.add("null")
+    return found
+
+
+def properties(schema: Schema) -> dict[str, Any]:
+    members = (branch.get("properties") for branch in branches(schema, schema))
+    return {name: value for each in members if isinstance(each, dict) for name, value in each.items()}
+
+
+def required(schema: Schema, where: str) -> list[str]:
+    nodes = list(branches(schema, schema))
+    lists = [node.get("required", []) for node in nodes]
+    if sum(map(is_leaf, nodes)) != 1 or not all(isinstance(each, list) for each in lists):
+        raise RequestError(f"{where} cannot be enforced; make it one object, whose required is a list")
+    return [str(name) for each in lists for name in each]
+
+
+def standalone(schema: object, root: Schema) -> Schema:
+    """A part of a schema, with what it needs of the whole."""
+    part = {"allOf": [schema]}
+    if '"$ref"' not in json.dumps(schema):
+        return part
+    whole = json.dumps(part | {"$defs": {"root": {key: value for key, value in root.items() if key != "$id"}}})
+    moved: Schema = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+    return moved
+
+
+def _resolve(reference: str, root: Schema) -> object:
+    node: object = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    return node if reference.startswith("#") else None
