@@ -70,6 +70,8 @@ def _self_checks(engine: Engine, jobs: Sequence[Job], single: Sequence[Run]) -> 
     if engine.options.disable_radix_cache:
         yield Finding("cached, cold", "skipped", "--disable-radix-cache is given")
         return
+    while engine.tidy():
+        pass
     turn = next_turn(jobs[0], single[0])
     warm = together(engine, [*jobs, turn], cold=False)
     finding = _same("cached, cold", warm, [*single, *alone(engine, [turn])])

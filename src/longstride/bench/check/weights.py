@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from longstride.checkpoint.checkpoint import Checkpoint
-from longstride.checkpoint.kinds import Kind
-from longstride.checkpoint.tensors import Shape
+from longstride.checkpoint.tensors import Shape, slices
 from longstride.kernels.interface import Kernels
 from longstride.kernels.weights import GROUP, Format, dequantize
 
@@ -18,7 +17,6 @@ _PUBLISHED = {
     "experts.down_proj": "output_linear.weight",
     "router.weight": "router.layer.weight",
 }
-_BLOCK_ELEMENTS = 2**22
 
 
 class FloatWeights:
@@ -33,22 +31,26 @@ class FloatWeights:
         stored = self._stored_name(name)
         if len(shape) < 2 or ".conv1d." in name:
             return self._checkpoint.tensor(stored, shape).float()
-        outputs, inputs = shape[-2:]
         if len(shape) == 2 or self._checkpoint.has(stored):
-            parts = self._checkpoint.matrices([stored], outputs, inputs, shape[0] if len(shape) == 3 else 0)
-        else:
-            experts, _, fused = name.rpartition(".")
-            halves = fused.removesuffix("_proj").split("_")
-            names = [f"{experts}.{expert}.{half}_proj.weight" for expert in range(shape[0]) for half in halves]
-            parts = self._checkpoint.matrices(names, outputs // len(halves), inputs)
-        whole, start = torch.empty(shape), 0
-        for part in parts:
-            format = None if part.kind or inputs % GROUP else self._rounding(name)
-            for values, *_ in part.blocks(self._kernels, Kind(Format.FLOAT32), _BLOCK_ELEMENTS):
-                rows = dequantize(*self._kernels.quantize(values, format)) if format else values
-                whole.view(-1, inputs)[start : start + len(rows)] = rows
-                start += len(rows)
+            return self._matrices(stored, shape, self._rounding(name))
+        experts, _, fused = name.rpartition(".")
+        halves = fused.removesuffix("_proj").split("_")
+        names = [f"{experts}.{expert}.{half}_proj.weight" for expert in range(shape[0]) for half in halves]
+        whole = torch.empty(shape)
+        for part, matrix in zip(names, whole.view(len(names), -1, shape[2]), strict=True):
+            matrix.copy_(self._matrices(part, tuple(matrix.shape), self._format))
         return whole
+
+    def _matrices(self, name: str, shape: Shape, format: Format | None) -> Tensor:
+        floats = self._checkpoint.floats(name, shape)
+        [stored] = self._checkpoint.matrices([name], shape[-2], shape[-1], *shape[:-2])
+        if format and not stored.kind and shape[-1] % GROUP == 0:
+            rows = floats.view(-1, shape[-1])
+            for start, stop in slices(tuple(rows.shape)):
+                rows[start:stop] = dequantize(
+                    *self._kernels.quantize(rows[start:stop].to(self._kernels.device), format)
+                )
+        return floats
 
     def _stored_name(self, name: str) -> str:
         others = [name.removesuffix(end) + other for end, other in _PUBLISHED.items() if name.endswith(end)]
