@@ -72,12 +72,39 @@ def test_logprobs_of_the_prompt_and_the_answer(http, llm):
             assert meta[f"{side}_top_logprobs"] == [[[p, token, None] for token, p in entry.top] for entry in entries]
 
 
+def test_a_prompt_is_scored_without_an_answer(http, llm):
+    (expected,) = llm.generate([0, 7, 9], params(prompt_logprobs=0))
+    body = {"input_ids": [0, 7, 9], "return_logprob": True, "logprob_start_len": 0}
+    reply = whole(http, **body, sampling_params={"max_new_tokens": 0})
+    assert (reply["text"], reply["output_ids"], reply["meta_info"]["completion_tokens"]) == ("", [], 0)
+    scores = [score for score, _, _ in reply["meta_info"]["input_token_logprobs"]]
+    assert scores == [None, *(entry.logprob for entry in expected.prompt_logprobs)]
+
+
+def test_n_a_schema_and_a_stop_string(http):
+    schema = json.dumps({"enum": ["yes", "no"]})
+    replies = whole(http, text="the", sampling_params={"n": 2, "json_schema": schema})
+    assert [json.loads(reply["text"]) in ("yes", "no") for reply in replies] == [True, True]
+    stopped = whole(http, text="the", sampling_params={"json_schema": '{"const": "yes"}', "stop": "s"})
+    assert stopped["text"].strip() == '"ye'
+    assert stopped["meta_info"]["finish_reason"] == {"type": "stop", "matched": "s"}
+
+
+def test_the_events_of_a_long_answer_grow_sparser_and_lose_nothing(http):
+    body = {"text": "the", "return_logprob": True, "top_logprobs_num": 20}
+    body["sampling_params"] = SAMPLING | {"max_new_tokens": 100}
+    parts, expected = events(http, **body), whole(http, **body)
+    assert len(parts) < 70
+    assert parts[-1]["meta_info"]["output_top_logprobs"] == expected["meta_info"]["output_top_logprobs"]
+
+
 @pytest.mark.parametrize(
     ("complaint", "body"),
     [
         ("text or input_ids", {}),
         ("text or input_ids", {"text": []}),
         ("text or input_ids", {"text": "a", "input_ids": [1]}),
+        ("no images", {"text": "a", "image_data": "cat.png"}),
         ("token", {"input_ids": [[1], [10**6]]}),
         ("one for each", {"text": ["a", "b"], "sampling_params": [{}]}),
         ("temperature", {"text": "a", "sampling_params": {"temperature": -1}}),

@@ -6,7 +6,9 @@ import openai
 import pytest
 
 from longstride import LongstrideError
+from longstride.errors import RequestError
 from longstride.kernels.cpu import available_isas
+from longstride.text.guide import AnswerGuide
 from tests.checkpoints import SMOLLM
 from tests.server.running import LONGSTRIDE, PATIENCE, Brake, client_for, server_process, server_thread, wait_until
 
@@ -55,6 +57,18 @@ def test_tokenising_does_not_hold_up_other_requests(one_slot, monkeypatch):
         assert served.client.completions.create(**SHORT).choices[0] == expected
         release.set()
         assert slow.result().choices[0] == expected
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_whose_guide_fails_ends_only_its_own_request(one_slot, monkeypatch, stream):
+    def fail(guide, token):
+        raise RequestError("the grammar is too complex")
+
+    expected = one_slot.client.completions.create(**SHORT).choices[0]
+    monkeypatch.setattr(AnswerGuide, "advance", fail)
+    with pytest.raises(openai.APIError if stream else openai.BadRequestError, match="too complex"):
+        list(one_slot.client.completions.create(**SHORT, stream=stream, extra_body={"json_schema": {"type": "object"}}))
+    assert one_slot.client.completions.create(**SHORT).choices[0] == expected
 
 
 def test_a_failed_engine_fails_open_requests_health_and_the_server(folder, monkeypatch):

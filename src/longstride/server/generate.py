@@ -1,41 +1,41 @@
 """SGLang's own route, /generate."""
 
-import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Response
-from pydantic import BaseModel, Field
 
 from longstride.engine.params import SamplingParams
 from longstride.engine.request import TokenLogprobs
 from longstride.errors import RequestError
-from longstride.server.bodies import Body
+from longstride.server.bodies import Body, Items, Strict, spelled
 from longstride.server.engine_thread import EngineThread
-from longstride.server.openai import error_body
+from longstride.server.openai import error_body, meta_info, new_id
 from longstride.server.reply import Json, Reply, event
 from longstride.text.answer import Answer, Piece
 from longstride.text.pipeline import Pipeline
-from longstride.text.tokenizer import Tokenizer
 
 _DONE = "data: [DONE]\n\n"
 _REPEATS = 2048  # the most entries that a stream repeats for each new token
 
-_Ids = Annotated[list[int], Field(fail_fast=True)]
-_Texts = Annotated[list[str], Field(fail_fast=True)]
-
 
 class Sampling(Body):
-    max_new_tokens: int | None = 128
-    sampling_seed: int | None = None
+    max_tokens: int | None = 128
+    max_completion_tokens: int | None = spelled("max_new_tokens")
+    seed: int | None = spelled("sampling_seed", "seed")
+
+    @property
+    def prompt_only(self) -> bool:
+        return self.max_completion_tokens == 0
 
 
-class GenerateBody(BaseModel, strict=True):
-    text: str | _Texts | None = None
-    input_ids: _Ids | Annotated[list[_Ids], Field(fail_fast=True)] | None = None
-    sampling_params: Sampling | Annotated[list[Sampling], Field(fail_fast=True)] | None = None
-    rid: str | _Texts | None = None
+class GenerateBody(Strict):
+    text: str | Items[str] | None = None
+    input_ids: Items[int] | Items[Items[int]] | None = None
+    media: Any = spelled("image_data", "video_data", "audio_data", "input_embeds")
+    sampling_params: Sampling | Items[Sampling] = Sampling()
+    rid: str | Items[str] = ""
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: int = -1
@@ -49,28 +49,35 @@ class GenerateBody(BaseModel, strict=True):
     @property
     def prompts(self) -> list[Any]:
         given: Any = self.input_ids if self.text is None else self.text
-        if not (isinstance(given, str) or given) or None not in (self.text, self.input_ids):
-            raise RequestError("give either text or input_ids")
+        if self.media or given in (None, []) or None not in (self.text, self.input_ids):
+            raise RequestError("give either text or input_ids, and no images, video, audio or embeddings")
         return given if self.batched else [given]
 
     def params(self, sampling: Sampling) -> SamplingParams:
+        """The engine always samples, so a request for the prompt alone gets one token that is not shown."""
         top = self.top_logprobs_num if self.return_logprob else None
-        named = sampling.model_copy(update={"max_tokens": sampling.max_new_tokens, "seed": sampling.sampling_seed})
-        return replace(named.sampling_params(top), prompt_logprobs=top if self.logprob_start_len >= 0 else None)
+        sampling = sampling.model_copy(update={"max_completion_tokens": 1}) if sampling.prompt_only else sampling
+        return replace(sampling.sampling_params(top), prompt_logprobs=top if self.logprob_start_len >= 0 else None)
+
+
+class _Tag(NamedTuple):
+    place: int
+    name: str
+    prompt_only: bool
 
 
 def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread) -> None:
     @app.post("/generate")
     def generate(body: GenerateBody) -> Response:
-        prompts = body.prompts
-        engine.check_size(len(prompts))
-        samplings = _one_each("sampling_params", body.sampling_params or Sampling(), len(prompts))
-        names = [name or uuid.uuid4().hex for name in _one_each("rid", body.rid, len(prompts))]
-        answers = [
-            pipeline.prepare(prompt, body.params(sampling), streamed=body.stream)
-            for prompt, sampling in zip(prompts, samplings, strict=True)
-        ]
-        return Reply(engine, _Wording(body, answers, names, pipeline.tokenizer), streamed=body.stream, names=names)
+        prompts, tags = body.prompts, dict[Answer, _Tag]()
+        samplings = _one_each("sampling_params", body.sampling_params, len(prompts))
+        names = _one_each("rid", body.rid, len(prompts))
+        engine.check_size(sum(max(1, sampling.n) for sampling in samplings))
+        for prompt, sampling, name in zip(prompts, samplings, names, strict=True):
+            for answer in pipeline.choices(prompt, body.params(sampling), streamed=body.stream):
+                tags[answer] = _Tag(len(tags), name or new_id(""), sampling.prompt_only)
+        wording = _Wording(body, tags, pipeline)
+        return Reply(engine, wording, streamed=body.stream, names={tag.name for tag in tags.values()})
 
 
 def _one_each(field: str, value: Any, count: int) -> list[Any]:
@@ -82,34 +89,34 @@ def _one_each(field: str, value: Any, count: int) -> list[Any]:
 class _Wording:
     """Every event has an answer's whole text so far."""
 
-    def __init__(self, body: GenerateBody, answers: Sequence[Answer], names: list[str], tokenizer: Tokenizer) -> None:
-        self.answers = answers
-        self._body, self._names, self._tokenizer = body, names, tokenizer
-        self._indices = {answer: index for index, answer in enumerate(answers)}
-        self._so_far = [Piece(answer) for answer in answers]
-        self._sent = [0] * len(answers)
+    def __init__(self, body: GenerateBody, tags: Mapping[Answer, _Tag], pipeline: Pipeline) -> None:
+        self.answers: Sequence[Answer] = list(tags)
+        self._body, self._tags, self._pipeline = body, tags, pipeline
+        self._several = body.batched or len(tags) > 1
+        self._so_far = {answer: Piece(answer) for answer in tags}
+        self._sent = dict.fromkeys(tags, 0)
 
     def whole(self, pieces: list[Piece]) -> Json | list[Json]:
-        results = [self._result(piece) for piece in sorted(pieces, key=lambda piece: self._indices[piece.answer])]
-        return results if self._body.batched else results[0]
+        results = [self._result(piece) for piece in sorted(pieces, key=lambda piece: self._tags[piece.answer])]
+        return results if self._several else results[0]
 
     def opening(self) -> str:
         return ""
 
     def chunk(self, piece: Piece) -> str:
-        index = self._indices[piece.answer]
-        so_far, sent = self._so_far[index], self._sent[index]
+        answer = piece.answer
+        so_far, sent = self._so_far[answer], self._sent[answer]
         so_far.text += piece.text
         so_far.token_ids += piece.token_ids
         so_far.logprobs += piece.logprobs
         so_far.finish_reason = piece.finish_reason
         # A long answer's events grow sparser, or its cost would be the square of its length.
-        scored = len(so_far.logprobs) + len(piece.answer.request.prompt_logprobs)
-        entries = len(so_far.token_ids) + 4 * scored * (1 + self._body.top_logprobs_num)
-        if sent and not piece.finish_reason and entries > _REPEATS * (len(so_far.token_ids) - sent):
+        scored = len(so_far.logprobs) + len(answer.request.prompt_logprobs)
+        size = len(so_far.token_ids) + 4 * scored * (1 + self._body.top_logprobs_num)
+        if sent and not piece.finish_reason and size > _REPEATS * (len(so_far.token_ids) - sent):
             return ""
-        self._sent[index] = len(so_far.token_ids)
-        return event(self._result(so_far) | ({"index": index} if self._body.batched else {}))
+        self._sent[answer] = len(so_far.token_ids)
+        return event(self._result(so_far) | ({"index": self._tags[answer].place} if self._several else {}))
 
     def closing(self) -> str:
         return _DONE
@@ -118,31 +125,25 @@ class _Wording:
         return event(error_body(message, 503)) + _DONE
 
     def _result(self, piece: Piece) -> Json:
-        answer = piece.answer
-        meta = {
-            "id": self._names[self._indices[answer]],
-            "finish_reason": self._finish_reason(piece),
-            "prompt_tokens": len(answer.prompt_ids),
+        tag = self._tags[piece.answer]
+        piece = Piece(piece.answer, finish_reason="length") if tag.prompt_only else piece
+        meta = meta_info(piece.answer, self._pipeline) | {
+            "id": tag.name,
             "completion_tokens": len(piece.token_ids),
-            "cached_tokens": answer.request.cached_tokens,
+            "finish_reason": _finish_reason(piece),
         }
         if self._body.return_logprob:
             meta |= self._logprobs(piece)
         return {"text": piece.text, "output_ids": piece.token_ids, "meta_info": meta}
 
-    def _finish_reason(self, piece: Piece) -> Json | None:
-        if piece.finish_reason == "length":
-            return {"type": "length", "length": len(piece.token_ids)}
-        return {"type": "stop", "matched": piece.token_ids[-1]} if piece.finish_reason else None
-
     def _logprobs(self, piece: Piece) -> Json:
         """Nothing predicts the first token that is asked for, so it has a null."""
         prompt, start = piece.answer.prompt_ids, self._body.logprob_start_len
-        first = [self._entry(token, None) for token in (prompt[start : start + 1] if start >= 0 else prompt[-1:])]
+        first = [self._triple(token, None) for token in (prompt[start : start + 1] if start >= 0 else prompt[-1:])]
         scored = piece.answer.request.prompt_logprobs[max(start, 0) :]
         meta: Json = {
-            "input_token_logprobs": first + [self._entry(entry.token, entry.logprob) for entry in scored],
-            "output_token_logprobs": [self._entry(entry.token, entry.logprob) for entry in piece.logprobs],
+            "input_token_logprobs": first + [self._triple(entry.token, entry.logprob) for entry in scored],
+            "output_token_logprobs": [self._triple(entry.token, entry.logprob) for entry in piece.logprobs],
         }
         if self._body.top_logprobs_num:
             meta["input_top_logprobs"] = [None] * len(first) + self._tops(scored)
@@ -150,8 +151,14 @@ class _Wording:
         return meta
 
     def _tops(self, entries: list[TokenLogprobs]) -> list[list[tuple[object, ...]]]:
-        return [[self._entry(*pair) for pair in entry.top] for entry in entries]
+        return [[self._triple(*pair) for pair in entry.top] for entry in entries]
 
-    def _entry(self, token: int, logprob: float | None) -> tuple[object, ...]:
-        text = self._tokenizer.token_label(token) if self._body.return_text_in_logprobs else None
+    def _triple(self, token: int, logprob: float | None) -> tuple[object, ...]:
+        text = self._pipeline.tokenizer.token_label(token) if self._body.return_text_in_logprobs else None
         return None if logprob is None else max(-9999.0, logprob), token, text
+
+
+def _finish_reason(piece: Piece) -> Json | None:
+    if piece.finish_reason == "length":
+        return {"type": "length", "length": len(piece.token_ids)}
+    return {"type": "stop", "matched": piece.answer.stop_string or piece.token_ids[-1]} if piece.finish_reason else None

@@ -116,8 +116,11 @@ class _Metrics(Collector):
         yield sglang.gauge("max_total_num_tokens", "Tokens that the KV cache can hold.", capacity.cache_tokens)
         yield sglang.gauge("num_used_tokens", "Tokens that running requests hold.", stats.used_tokens)
         yield sglang.gauge("kv_evictable_tokens", "Tokens that only the prefix cache holds.", stats.cached_tokens)
-        states = stats.running / capacity.slots if self._engine.model.cache_spec.states else 0
-        yield sglang.gauge("mamba_usage", "The share of recurrent states that running requests hold.", states)
+        states = capacity.slots if self._engine.model.cache_spec.states else 0
+        free = min(states, self._engine.scheduler.slots.available)
+        held = 1 - free / states if states else 0
+        yield sglang.gauge("mamba_usage", "The share of recurrent states that running requests hold.", held)
+        yield sglang.gauge("mamba_available_tokens", "Recurrent states that are free for requests.", free)
         yield sglang.gauge("mamba_evictable_tokens", "Recurrent states in the prefix cache.", stats.cached_states)
         hit_rate, hits = self._pulse.recent().hit_rate, "Prompt tokens found in the prefix cache."
         yield sglang.gauge("cache_hit_rate", "The share of prompt tokens found in the prefix cache, lately.", hit_rate)

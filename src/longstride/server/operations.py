@@ -7,11 +7,11 @@ from dataclasses import asdict
 from fastapi import FastAPI, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from longstride.engine.engine import Engine
 from longstride.engine.params import SamplingParams
+from longstride.server.bodies import Strict
 from longstride.server.engine_thread import EngineThread
 from longstride.server.metrics import new_registry
 from longstride.server.pulse import Pulse
@@ -19,8 +19,8 @@ from longstride.server.reply import Json, json_response
 from longstride.text.pipeline import Pipeline
 
 
-class AbortBody(BaseModel, strict=True):
-    rid: str | None = None
+class AbortBody(Strict):
+    rid: str = ""
     abort_all: bool = False
 
 
@@ -58,7 +58,7 @@ def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, pulse: Pu
 
     @app.post("/abort_request")
     async def abort_request(body: AbortBody) -> Response:
-        engine.abort(None if body.abort_all else body.rid or "")
+        engine.abort(None if body.abort_all else body.rid)
         return json_response({"success": True})
 
 
@@ -71,7 +71,11 @@ def _add_descriptions(app: FastAPI, pipeline: Pipeline, model_names: list[str]) 
     }
     cards = {name: {"id": name} | card for name in model_names}
     path = pipeline.source.name
-    names = {"model_path": path, "tokenizer_path": path, "served_model_name": model_names[0]}
+    names = {
+        "model_path": path,
+        "tokenizer_path": os.fspath(pipeline.engine.options.tokenizer_path or path),
+        "served_model_name": model_names[0],
+    }
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -91,7 +95,7 @@ def _add_descriptions(app: FastAPI, pipeline: Pipeline, model_names: list[str]) 
     @app.get("/server_info")
     @app.get("/get_server_info")
     async def server_info() -> Response:
-        return json_response(names | {"version": app.version} | _settings(pipeline.engine))
+        return json_response(_settings(pipeline.engine) | names | {"version": app.version})
 
     @app.get("/version")
     async def version() -> Response:

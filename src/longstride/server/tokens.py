@@ -1,24 +1,22 @@
 """/tokenize and /detokenize, with the keys that SGLang's clients read and those that vLLM's do."""
 
-from typing import Annotated, Any
-
 from fastapi import FastAPI, Response
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from longstride.errors import RequestError
-from longstride.server.reply import json_response
+from longstride.server.bodies import ChatBody, Items, Strict
+from longstride.server.reply import Json, json_response
 from longstride.text.pipeline import Pipeline
 
 
-class TokenizeBody(BaseModel, strict=True):
+class TokenizeBody(ChatBody):
     prompt: str | None = None
     add_special_tokens: bool = True
-    messages: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    messages: Items[Json] = Field(default_factory=list)
 
 
-class DetokenizeBody(BaseModel, strict=True):
-    tokens: Annotated[list[int], Field(fail_fast=True)]
+class DetokenizeBody(Strict):
+    tokens: Items[int]
     skip_special_tokens: bool = False
 
 
@@ -27,10 +25,10 @@ def add_routes(app: FastAPI, pipeline: Pipeline) -> None:
 
     @app.post("/tokenize")
     def tokenize(body: TokenizeBody) -> Response:
-        if body.prompt is not None and body.messages is None:
+        if body.prompt is not None and not body.messages:
             tokens = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
-        elif body.prompt is None and body.messages is not None:
-            tokens = pipeline.chat_prompt(body.messages, body.chat_template_kwargs)
+        elif body.prompt is None and body.messages:
+            tokens = pipeline.render(body.chat(), any_length=True).token_ids
         else:
             raise RequestError("give either prompt or messages")
         return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": engine.context_length})
