@@ -7,7 +7,8 @@ import pytest
 from longstride import LLM, SamplingParams
 from longstride.cli import main
 from longstride.engine.engine import Engine
-from tests.text.vocabularies import write_model
+from longstride.text.chat_template import ChatTemplate
+from tests.text.vocabularies import TEMPLATE, write_model
 
 SMALL = ["--context-length", "256", "--threads", "1"]
 SEEDED = ["--seed", "5", "--max-tokens", "12", *SMALL]
@@ -41,6 +42,19 @@ def test_chat_keeps_its_history_until_cleared(folder, llm, capsys, monkeypatch):
     second = llm.chat(messages, PARAMS)[0].outputs[0].text
     assert first != second
     assert capsys.readouterr().out == f"{first}\n{second}\n{first}\n"
+
+
+def test_chat_shows_reasoning_apart_and_leaves_it_to_the_template(folder, llm, capsys, monkeypatch):
+    """The random model never closes its thought."""
+    seen, render = [], ChatTemplate.render
+    thought = llm.chat([{"role": "user", "content": "fox"}], PARAMS, chat_template_kwargs={"lead": "<think>"})
+    monkeypatch.setattr(ChatTemplate, "render", lambda *args, **more: seen.append(args[1]) or render(*args, **more))
+    monkeypatch.setattr("sys.stdin", io.StringIO("fox\ndog\n"))
+    template = TEMPLATE.replace("{{ lead }}", "<think>{# </think> #}")
+    assert main(["chat", folder, "--chat-template", template, *SEEDED]) == 0
+    text, (out, err) = thought[0].outputs[0].text.strip(), capsys.readouterr()
+    assert out == "\n\n" and text and text in err
+    assert (seen[1][1]["content"], seen[1][1]["reasoning_content"].strip()) == ("", text)
 
 
 def test_bench_step_prints_a_table(folder, capsys):

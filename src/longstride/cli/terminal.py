@@ -5,21 +5,29 @@ import sys
 import time
 from contextlib import suppress
 
+import typer
+
 from longstride.engine.params import SamplingParams
 from longstride.errors import RequestError
 from longstride.text.answer import Piece
+from longstride.text.chat import Chat, ChatPrompt
 from longstride.text.pipeline import Pipeline, Prompt
 
 log = logging.getLogger("longstride")
 
 
-def print_answer(pipeline: Pipeline, prompt: Prompt, params: SamplingParams) -> str:
+def print_answer(pipeline: Pipeline, prompt: Prompt | ChatPrompt, params: SamplingParams) -> dict[str, str]:
+    """Returns the answer as a message. Its reasoning is apart, for the template to keep or drop."""
     answer = pipeline.prepare(prompt, params, streamed=True)
     pieces: list[Piece] = []
     times = [time.perf_counter()]
 
     def show(piece: Piece) -> None:
         times.append(time.perf_counter())
+        if piece.reasoning:
+            typer.secho(piece.reasoning, nl=False, err=True, dim=True)
+        if piece.text and piece.reasoning_tokens and not any(earlier.text for earlier in pieces):
+            typer.echo("\n", err=True)
         pieces.append(piece)
         print(piece.text, end="", flush=True)
 
@@ -33,7 +41,8 @@ def print_answer(pipeline: Pipeline, prompt: Prompt, params: SamplingParams) -> 
     if pieces[-1].finish_reason == "length":
         summary += "; cut off by --max-tokens or the context's end"
     log.info("[%s]", summary)
-    return "".join(piece.text for piece in pieces)
+    text, reasoning = "".join(piece.text for piece in pieces), "".join(piece.reasoning for piece in pieces)
+    return {"role": "assistant", "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
 
 
 def converse(pipeline: Pipeline, system: str | None, params: SamplingParams) -> None:
@@ -57,8 +66,7 @@ def converse(pipeline: Pipeline, system: str | None, params: SamplingParams) -> 
         elif line:
             messages = [*history, {"role": "user", "content": line}]
             try:
-                text = print_answer(pipeline, pipeline.chat_prompt(messages), params)
-                history = [*messages, {"role": "assistant", "content": text}]
+                history = [*messages, print_answer(pipeline, pipeline.render(Chat(messages)), params)]
             except (RequestError, KeyboardInterrupt) as error:
                 if not interactive:
                     raise

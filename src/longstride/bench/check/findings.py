@@ -12,8 +12,8 @@ from torch import Tensor
 
 from longstride.bench.check.runs import ANSWER_TOKENS, TOP, Job, Run, alone, new_jobs, next_turn, together
 from longstride.bench.check.weights import FloatWeights
+from longstride.checkpoint.source import Source
 from longstride.engine.engine import Engine
-from longstride.engine.model_files import ModelFiles
 from longstride.engine.options import EngineOptions
 from longstride.engine.request import TokenLogprobs
 from longstride.kernels.weights import Format
@@ -62,7 +62,7 @@ def findings(model: str, options: EngineOptions) -> Iterator[Finding]:
     if options.load_format == "dummy":
         yield Finding("transformers", "skipped", "--load-format dummy stores no weights")
     else:
-        yield _against_transformers(ModelFiles(model, options), weights, jobs, plain, limit)
+        yield _against_transformers(pipeline.source, weights, jobs, plain, limit)
 
 
 def _self_checks(engine: Engine, jobs: Sequence[Job], single: Sequence[Run]) -> Iterator[Finding]:
@@ -119,7 +119,7 @@ def _gap_limit(engine: Engine) -> float:
 
 
 def _against_transformers(
-    files: ModelFiles, weights: FloatWeights, jobs: Sequence[Job], runs: Sequence[Run], limit: float
+    files: Source, weights: FloatWeights, jobs: Sequence[Job], runs: Sequence[Run], limit: float
 ) -> Finding:
     if find_spec("transformers") is None:
         return Finding("transformers", "skipped", "it is not installed; run `pip install transformers` to compare")
