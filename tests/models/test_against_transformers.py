@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 import transformers
@@ -67,6 +69,7 @@ def worst_error_on_real_weights(backend, name=SMOLLM):
     prompt = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json")).encode(text)
     [run] = generate(engine, [(prompt, SCORED)])
     del engine
+    gc.collect()  # so that only one copy of the weights is held
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     return logprob_errors(model, *run).max()
 

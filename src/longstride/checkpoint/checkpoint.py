@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from longstride.checkpoint.kinds import Kind
+from longstride.checkpoint.kinds import Kind, stored_kind
 from longstride.checkpoint.matrices import Matrices, StoredMatrices
 from longstride.checkpoint.quantization import SUPPORTED, Quantization
 from longstride.checkpoint.schemes import Plane, Scheme
@@ -74,7 +74,7 @@ class Checkpoint:
         runs: list[Matrices] = []
         for (scheme, _), run in groupby(weights, lambda weight: self._storage(weight, lead, outputs, inputs)):
             names = list(run)
-            kind = scheme and Kind(scheme.format, scheme.unit(inputs))
+            kind = stored_kind(scheme, inputs)
             runs.append(StoredMatrices(self.tensors, names, experts or len(names), outputs, inputs, scheme, kind))
         return runs
 
@@ -97,10 +97,10 @@ class Checkpoint:
         misfits = []
         for scheme in self.quantization.schemes:
             wanted = list(self._wanted(scheme, weight, lead, outputs, inputs))
-            problems = [(name, problem) for name, *form in wanted if (problem := tensors.misfit(name, *form))]
+            problems = [(tensor[0], problem) for tensor in wanted if (problem := tensors.misfit(*tensor))]
             if not problems:
                 self._used.update([name for name, *_ in wanted], [plane.name(weight) for plane in SPARE])
-                return scheme, [(name[-4:], tensors.entries[name].dtype) for name, *_ in wanted]
+                return scheme, [(name.rpartition(".")[2], tensors.entries[name].dtype) for name, *_ in wanted]
             misfits.append(problems)
         if self.quantization.unsupported:
             raise self._unsupported(mark)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from longstride.checkpoint.checkpoint import Checkpoint
-from longstride.checkpoint.kinds import Kind, Rows
+from longstride.checkpoint.kinds import Kind, Rows, stored_kind
 from longstride.checkpoint.matrices import Matrices
 from longstride.checkpoint.quantization import Quantization
 from longstride.checkpoint.tensors import FLOATS, MULTIMODAL, TEXT_ONLY, Shape, Tensors, slices
@@ -31,7 +31,7 @@ class DummyCheckpoint(Checkpoint):
         table = module.endswith("embed_tokens") or (module == "lm_head" and not quantization.settings.flag("lm_head"))
         excluded = table or any(map(quantization.excludes, (module, module.replace(TEXT_ONLY, MULTIMODAL, 1))))
         scheme = quantization.schemes[0] if quantization.schemes and not excluded else None
-        kind = scheme and Kind(scheme.format, scheme.unit(inputs))
+        kind = stored_kind(scheme, inputs)
         return [_RandomMatrices(weights, experts or len(weights), outputs, inputs, kind)]
 
 

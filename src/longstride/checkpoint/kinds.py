@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longstride.checkpoint.schemes import integer_format
+from longstride.checkpoint.schemes import Scheme, integer_format
 from longstride.kernels.weights import GROUP, GROUPS, Format
 
 
@@ -22,6 +22,10 @@ class Rows(NamedTuple):
     values: Tensor
     scales: Tensor | None = None
     zeros: Tensor | None = None
+
+
+def stored_kind(scheme: Scheme | None, inputs: int) -> Kind | None:
+    return None if scheme is None else Kind(scheme.format, scheme.unit(inputs))
 
 
 def common_kind(kinds: Collection[Kind], inputs: int) -> Kind | None:

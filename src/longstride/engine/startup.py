@@ -12,7 +12,7 @@ import torch
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.loader import Loader, open_checkpoint
 from longstride.checkpoint.source import Source
-from longstride.engine.capacity import Capacity, plan_capacity, size
+from longstride.engine.capacity import Capacity, memory_summary, plan_capacity, size
 from longstride.engine.options import EngineOptions
 from longstride.engine.runner import Runner
 from longstride.errors import LongstrideError
@@ -82,6 +82,7 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
         capacity.cache_tokens,
         capacity.slots,
     )
+    log.info("memory: %s", memory_summary(capacity, model.cache_spec, kernels, weights))
     if drafter:
         held = model.cache_spec.slot_bytes() - replace(model.cache_spec, drafts=0).slot_bytes()
         log.info(
