@@ -1,4 +1,5 @@
 import gc
+import json
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from transformers import AutoTokenizer
 
 import longstride
 from longstride import LLM, LongstrideError, SamplingParams
+from tests.text.agents import Director, json_call, tool, write_agent
 from tests.text.vocabularies import VOCABULARY_SIZE, write_model
 
 SEEDED = SamplingParams(seed=1, max_tokens=24, ignore_eos=True, logprobs=2)
@@ -111,6 +113,38 @@ def test_a_bad_prompt_refuses_its_batch_and_leaves_nothing_running(llm, bad):
     with pytest.raises(LongstrideError):
         llm.generate(["the", bad], SEEDED)
     assert not llm._pipeline.engine.busy
+
+
+def test_a_json_schema_and_several_answers(llm):
+    schema = {"type": "array", "items": {"enum": ["a", 1]}, "minItems": 3, "maxItems": 3}
+    (result,) = llm.generate("the", SamplingParams(n=4, seed=1, json_schema=schema))
+    answers = [json.loads(output.text) for output in result.outputs]
+    assert len(answers) == 4 and all(len(answer) == 3 and set(answer) <= {"a", 1} for answer in answers)
+    assert result.cached_tokens == 0
+
+
+@pytest.mark.parametrize("markers", ["special", "plain"])
+def test_chat_gives_reasoning_and_calls(tmp_path, markers):
+    llm, tools = LLM(write_agent(tmp_path, markers), threads=1), [tool("f", {"x": {"const": 1}}, required=["x"])]
+    messages, params = [{"role": "user", "content": "the"}], SamplingParams(seed=1, thinking_budget=5, max_tokens=200)
+    Director(llm._pipeline).says("1234567")
+    (output,) = llm.chat(messages, params, tools=tools, tool_choice=tools[0])[0].outputs
+    assert (output.reasoning, output.text, output.finish_reason) == ("12345", "", "tool_calls")
+    assert [(call.name, call.arguments) for call in output.tool_calls] == [("f", '{"x": 1}')]
+    raw = llm.generate("the<think>\n", replace(params, json_schema={"const": 7}))[0].outputs[0]
+    assert (raw.text.replace("</think>", "").split(), raw.reasoning) in [(["12345", "7"], ""), (["123457"], "")]
+    llm.close()
+
+
+def test_a_template_without_tools_has_them_described(folder, oracle):
+    llm, tools = LLM(folder, threads=1), [tool("f", {"x": {"const": 1}}, required=["x"])]
+    call = {"id": "a", "function": {"name": "f", "arguments": '{"x": 0}'}}
+    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "wrong"}]
+    (result,) = llm.chat(messages, SamplingParams(seed=1), tools=tools, tool_choice=tools[0])
+    prompt = oracle.decode(result.prompt_token_ids)
+    assert prompt.index('"const": 1') < prompt.index(json_call("f", x=0)) < prompt.index("user: <tool_response>\nwrong")
+    assert json.loads(result.outputs[0].tool_calls[0].arguments) == {"x": 1}
+    llm.close()
 
 
 def test_params_must_match_the_prompts(llm):

@@ -1,6 +1,8 @@
 import pytest
 
 from tests.server.running import server_thread
+from tests.server.running import server_thread
+from tests.text.agents import Director, write_agent
 from tests.text.vocabularies import write_model
 
 
@@ -15,3 +17,16 @@ def one_slot(folder):
     room = {"max_running_requests": 1, "max_queued_requests": 2, "context_length": 512, "max_total_tokens": 512}
     with server_thread(folder, chunked_prefill_size=64, **room) as served:
         yield served
+
+
+@pytest.fixture(scope="session")
+def agent_folder(tmp_path_factory):
+    return write_agent(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(scope="module")
+def agent(agent_folder):
+    """A server whose model says what `agent.director` tells it to."""
+    with server_thread(agent_folder, context_length=2048, speculative_algorithm="NONE") as running:
+        running.director = Director(running.pipeline)
+        yield running

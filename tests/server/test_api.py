@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 
 import httpx
 import openai
@@ -141,6 +142,68 @@ def test_unknown_null_and_neutral_fields_are_accepted(http):
     assert response.headers["content-type"].startswith("text/event-stream")
     assert response.text.endswith("\n\ndata: [DONE]\n\n")
     assert "usage" not in response.text
+
+
+def test_each_of_n_choices_is_reproducible_and_the_prompt_counts_once(served, llm):
+    prompts, request = ["the", "lazy dog"], SEEDED | {"n": 3}
+    results = llm.generate(prompts, params(n=3))
+    expected = [output.token_ids for result in results for output in result.outputs]
+    whole = served.client.completions.create(prompt=prompts, **request)
+    assert [choice.token_ids for choice in whole.choices] == expected and len(set(map(tuple, expected))) == 6
+    assert expected[::3] == [result.outputs[0].token_ids for result in llm.generate(prompts, params())]
+    assert llm.generate("the", params(seed=4))[0].outputs[0].token_ids not in expected
+    prompt_tokens = sum(len(result.prompt_token_ids) for result in results)
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (prompt_tokens, 120)
+    with served.client.chat.completions.stream(messages=MESSAGES, **request | {"max_tokens": 5}) as stream:
+        choices = [event.snapshot for event in stream if event.type == "chunk"][-1].choices
+    outputs = llm.chat(MESSAGES, params(n=3, max_tokens=5))[0].outputs
+    assert [choice.message.content for choice in choices] == [output.text for output in outputs]
+
+
+def test_logit_bias_forces_and_bans(served):
+    def tokens(**fields):
+        return served.client.completions.create(prompt="the", **SEEDED, **fields).choices[0].token_ids
+
+    assert tokens(logit_bias={"7": 100}) == [7] * 20
+    assert not set(plain := tokens()) & set(tokens(logit_bias=dict.fromkeys(map(str, plain), -100)))
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1, 4])
+@pytest.mark.parametrize("prompts", [["the lazy dog", "é"], [[5, 6, 7], [9]]])
+def test_echo_scores_the_prompt(served, llm, prompts, max_tokens):
+    request = SEEDED | {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": max_tokens}
+    whole, chunks = (
+        served.client.completions.create(**request),
+        served.client.completions.create(**request, stream=True),
+    )
+    parts = [chunk.choices[0] for chunk in chunks]
+    results = llm.generate(prompts, params(max_tokens=max_tokens or 1, logprobs=1, prompt_logprobs=1))
+    assert whole.usage.completion_tokens == 2 * max_tokens
+    for prompt, choice, result in zip(prompts, whole.choices, results, strict=True):
+        output, logprobs = result.outputs[0], choice.logprobs
+        entries = result.prompt_logprobs + output.logprobs[:max_tokens]
+        assert logprobs.token_logprobs == [None, *(entry.logprob for entry in entries)]
+        assert [top and max(top.values()) for top in logprobs.top_logprobs] == [None, *(e.top[0][1] for e in entries)]
+        text = prompt if isinstance(prompt, str) else "".join(logprobs.tokens[: len(prompt)])
+        assert choice.text == text + output.text * bool(max_tokens)
+        for token, offset in list(zip(logprobs.tokens, logprobs.text_offset, strict=True))[1 : -max_tokens or None]:
+            assert token.startswith("bytes:") or choice.text.startswith(token, offset)
+        own = [part for part in parts if part.index == choice.index]
+        assert "".join(part.text for part in own) == choice.text
+        for name, values in logprobs.to_dict().items():
+            assert [value for part in own for value in getattr(part.logprobs, name)] == values
+
+
+def test_running_usage_cached_tokens_and_meta_info(served):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    request = SEEDED | {"prompt": list(range(3, 103)), "logit_bias": {"7": 100}}
+    request["extra_body"] = SEEDED["extra_body"] | {"return_meta_info": True}
+    *chunks, last = served.client.completions.create(**request, stream=True, stream_options=options)
+    counts = list(accumulate(len(chunk.choices[0].token_ids) for chunk in chunks))
+    assert [chunk.usage.completion_tokens for chunk in chunks] == counts
+    assert chunks[-1].choices[0].meta_info["spec_accept_length"] == 20 / (len(chunks) - 1)
+    again = served.client.completions.create(**request)
+    assert last.usage.prompt_tokens_details.cached_tokens == 0 < again.usage.prompt_tokens_details.cached_tokens
 
 
 def completion(**fields):

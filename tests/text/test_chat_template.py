@@ -6,6 +6,7 @@ from longstride.errors import LongstrideError, RequestError
 from longstride.text.chat_template import ChatTemplate
 from longstride.text.tokenizer import Tokenizer
 from tests.checkpoints import SMOLLM
+from tests.text.agents import TEMPLATE
 from tests.text.vocabularies import byte_level, save
 
 HELLO = [{"role": "user", "content": "hello {{ 1 + 1 }}"}]
@@ -74,6 +75,31 @@ def test_messages_as_agents_send_them(folder):
     )
     expected = "system:s1 s2|system:d1 d2|user:u1 u2|assistant:a1 a2|assistant:7|tool:t1 t2|"
     assert load(folder, template).render(messages) == expected
+
+
+def test_a_template_that_wants_one_system_message_and_a_user_gets_them(folder):
+    def render(*turns):
+        messages = [{"role": role, "content": role[0] + str(index)} for index, role in enumerate(turns)]
+        return load(folder, TEMPLATE).render(messages, {"add_generation_prompt": False}).replace("<|turn|>", "")
+
+    assert render("system", "developer") == "system:s0\n\nd1</s>user:</s>"
+    late = render("user", "system", "assistant", "system", "system")
+    assert late == "user:u0\n\ns1</s>assistant:a2</s>user:s3\n\ns4</s>"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [("", "{}"), (None, "{}"), ('{"x": ', "{}"), ("[1]", "{}"), ({"x": 1}, '{"x": 1}'), (r'"{\"x\": 1}"', '{"x": 1}')],
+)
+def test_earlier_arguments_of_any_kind_are_taken(folder, arguments, shown):
+    messages = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+    assert load(folder, "{{ messages[-1].tool_calls[0].function.arguments | tojson }}").render(messages) == shown
+
+
+def test_variables_replace_neither_messages_nor_functions(folder):
+    template = load(folder, "{{ messages[0].content }} {{ range(2) | list }} {{ flavour }}")
+    variables = {"messages": [], "range": "mine", "flavour": "{{ 2 + 2 }}"}
+    assert template.render(HELLO, variables) == "hello {{ 1 + 1 }} [0, 1] {{ 2 + 2 }}"
 
 
 @pytest.mark.parametrize(

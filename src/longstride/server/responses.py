@@ -91,7 +91,7 @@ class ResponsesWording(BlockWording):
         response = self._reply(last)
         return [{"type": f"response.{response['status']}", "response": response}]
 
-    def _event(self, block: Block, name: str, **fields: object) -> Json:
+    def _event(self, block: Block, name: str, /, **fields: object) -> Json:
         place: Json = {"item_id": _item_id(block), "output_index": block.index}
         if block.kind != "call":
             place["content_index"] = 0

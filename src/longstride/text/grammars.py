@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 Mask = NDArray[np.int32]
 
 _CACHED = 32
+_STACK_BYTES = 2**28
+_STACK_LOCK = threading.Lock()
 
 
 class Matcher:
@@ -122,10 +125,10 @@ class Grammars:
         answers = [] if schema is None or tools.required else [lark.json(schema)]
         rules = Rules()
         if bodies:
-            rest = lark.rule(f"{GAP} ({' | '.join(bodies)}) {literal(END_CALL)}")
+            rest = lark.rule(f"{GAP} ({' | '.join(bodies)}) {literal(END_CALL)} {GAP}")
             call = f"{literal(CALL)} {rest}"
             if answers or tools.required:
-                answers.append(f"{call} ({GAP} {call})*" if tools.parallel else call)
+                answers.append(f"({call})+" if tools.parallel else call)
             if limited and not tools.required:
                 rules = Rules(after_call_marker=self._compile(lark.text(rest)))
         if answers and thinking is not Thinking.OPEN:
@@ -138,9 +141,16 @@ class Grammars:
     def _compile_anew(self, text: str) -> Matcher:
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)
+        vocabulary, limits = self.vocabulary().compiled, LLParserLimits(verbose_errors=False)
         grammar = LLMatcher.grammar_from_lark(text.encode(errors="replace").decode())
-        matcher = Matcher(LLMatcher(self.vocabulary().compiled, grammar, log_level=0, limits=limits), self.words)
+        # The compiler recurses, at several kilobytes a level, and a full stack would end the process.
+        with ThreadPoolExecutor(1) as pool, _STACK_LOCK:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                compiled = pool.submit(LLMatcher, vocabulary, grammar, log_level=0, limits=limits)
+            finally:
+                threading.stack_size(usual)
+        matcher = Matcher(compiled.result(), self.words)
         matcher.mask()
         return matcher
 

@@ -3,7 +3,7 @@
 import json
 
 from longstride.errors import RequestError
-from longstride.text.schemas import Schema
+from longstride.text.schemas import Schema, closed
 
 MAX_CHARACTERS = 2**21
 GAP = r"/[ \n]{1,4}/?"  # bounded, like every space in these grammars, since a model can get stuck writing spaces
@@ -29,7 +29,7 @@ class Lark:
     def json(self, schema: Schema, *, strict: bool = True) -> str:
         """Unless strict, it passes over the keywords that no grammar can enforce."""
         options = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
-        return self.rule("%json " + json.dumps({**schema, "x-guidance": options}))
+        return self.rule("%json " + json.dumps({**closed(schema), "x-guidance": options}))
 
     def text(self, start: str) -> str:
         # Without forcing, any tokens that spell the right bytes are allowed, and the tokenizer is never called back.

@@ -12,7 +12,7 @@ Schema = Mapping[str, Any]
 MAX_CHARACTERS = 2**18
 MAX_DEPTH = 64
 MAX_PROPERTIES = 512  # in one object, since the time to compile grows with their square
-MAX_REFERENCE_DEPTH = 2048  # the compiler follows references by recursion, and a full stack would end the process
+MAX_REFERENCE_DEPTH = 4096  # summed over the references, so no chain of them is deeper
 
 _COMBINATIONS = ("anyOf", "oneOf", "allOf")
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
@@ -122,6 +122,26 @@ def standalone(schema: object, root: Schema) -> Schema:
     whole = json.dumps(part | {"$defs": {"root": {key: value for key, value in root.items() if key != "$id"}}})
     moved: Schema = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
     return moved
+
+
+def closed(schema: Schema) -> Schema:
+    """Its objects get only the properties that they list, unless they allow more. A model would invent others."""
+    copy: dict[str, Any] = json.loads(json.dumps(schema))
+    pending = [copy]
+    while pending:
+        node = pending.pop()
+        inner = [node.get(key) for key in ("items", "additionalProperties")]
+        for key in ("properties", "$defs", "definitions", "prefixItems", *_COMBINATIONS):
+            group = node.get(key)
+            inner += group.values() if isinstance(group, dict) else group if isinstance(group, list) else ()
+        pending += [each for each in inner if isinstance(each, dict)]
+        listed, needed, joined = node.get("properties"), node.get("required", []), node.get("allOf")
+        if "oneOf" in node or (isinstance(joined, list) and joined[1:]) or ((listed or needed) and not is_leaf(node)):
+            return schema  # closing the parts would change what they mean together
+        complete = isinstance(listed, dict) and isinstance(needed, list) and listed.keys() >= set(map(str, needed))
+        if listed and complete and not node.keys() & {"patternProperties", "minProperties"}:
+            node.setdefault("additionalProperties", False)
+    return copy
 
 
 def _resolve(reference: str, root: Schema) -> object:

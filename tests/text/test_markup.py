@@ -1,0 +1,37 @@
+import pytest
+
+from longstride.engine.options import EngineOptions
+from longstride.errors import LongstrideError
+from longstride.text.markup import Markup
+from longstride.text.parts import Thinking
+from tests.text.agents import TEMPLATE
+
+
+def choose(template, **flags):
+    return Markup.choose(template, EngineOptions(**flags))
+
+
+def test_the_template_chooses_unless_a_flag_does():
+    assert choose(TEMPLATE) == choose(TEMPLATE, reasoning_parser="auto") == Markup(True, "xml", True)
+    assert choose("{{ tools }} <tool_call>") == Markup(False, "json", True)
+    assert choose("{{ tools }}") == Markup(False, "json", False)
+    assert choose("{{ tools }}", reasoning_parser="deepseek-r1", tool_call_parser="qwen3_coder") == choose(TEMPLATE)
+    assert choose(TEMPLATE, reasoning_parser="none", tool_call_parser="hermes") == Markup(False, "json", True)
+    for flag in ("reasoning_parser", "tool_call_parser"):
+        with pytest.raises(LongstrideError, match=r"parser mistral is not supported; use one of auto, qwen3"):
+            choose(TEMPLATE, **{flag: "mistral"})
+
+
+@pytest.mark.parametrize(
+    ("prompt", "begun", "thinking"),
+    [
+        ("assistant\n<think>\n", "", Thinking.OPEN),
+        ("assistant\n<think>\n\n</think>\n\n", "", Thinking.CLOSED),
+        ("user: what is <think>? assistant\n", "", Thinking.UNDECIDED),
+        ("user: what is <think>? assistant\n", "It is", Thinking.CLOSED),
+        ("assistant\n", "<think>Well,", Thinking.OPEN),
+    ],
+)
+def test_the_end_of_the_prompt_says_whether_thinking_is_open(prompt, begun, thinking):
+    assert choose(TEMPLATE).thinking_after(prompt + begun, begun) == thinking
+    assert choose("").thinking_after(prompt + begun, begun) == Thinking.CLOSED
