@@ -1,6 +1,5 @@
 """Servers on loopback for tests, in this process or in one of their own."""
 
-import asyncio
 import http.client
 import json
 import re
@@ -15,6 +14,7 @@ from dataclasses import dataclass
 
 import httpx
 import openai
+import uvloop
 
 from longstride.engine.options import EngineOptions
 from longstride.server.lifecycle import Server
@@ -91,7 +91,7 @@ def server_thread(folder, api_keys=(), model_names=("tiny/model",), **options):
         await made.result().serve_until_stopped(listener)
 
     with closing(pipeline.engine), listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
-        address, outcome = url(listener), pool.submit(asyncio.run, main())
+        address, outcome = url(listener), pool.submit(uvloop.run, main())
         server = made.result(PATIENCE)
         try:
             with client_for(address) as client, httpx.Client(base_url=address, timeout=PATIENCE) as plain:

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longstride.errors import RequestError
-from longstride.server import intake, mailbox, reply
+from longstride.server import client, intake, mailbox
 from tests.server.running import PATIENCE, Brake, wait_until
 
 ROUTE = "/v1/completions"
@@ -141,7 +141,7 @@ def test_a_reader_that_falls_far_behind_loses_its_request_and_holds_up_no_other(
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_stops_reading_is_dropped(served, monkeypatch, stream):
-    monkeypatch.setattr(reply, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(client, "PATIENCE_SECONDS", 0.05)
     with start_without_reading(served, WORDY | {"stream": stream}) as connection:
         served.wait_for_places(0)
         with pytest.raises(IncompleteRead):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from types import FrameType
 
 import uvicorn
+import uvloop
 
 from longstride.errors import LongstrideError
 from longstride.server.app import App
@@ -38,6 +39,7 @@ class Server(uvicorn.Server):
             access_log=False,
             lifespan="off",
             ws="none",
+            http="h11",  # httptools, which uvicorn prefers if it is installed, sets no limit on headers
             # Clients keep idle connections for 5 s or more; closing one first races with their next request.
             timeout_keep_alive=75,
             timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
@@ -78,4 +80,4 @@ def serve(pipeline: Pipeline, model_names: list[str], listener: socket.socket, a
         await Server(pipeline, model_names, api_keys).serve_until_stopped(listener)
 
     sys.setswitchinterval(_SWITCH_SECONDS)
-    asyncio.run(main())
+    uvloop.run(main())

@@ -3,7 +3,6 @@
 import asyncio
 import io
 import json
-import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -12,17 +11,14 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from longstride.errors import RequestError
+from longstride.server.client import Client
 from longstride.server.engine_thread import EngineStopped, EngineThread
-from longstride.server.listener import PATIENCE_SECONDS
 from longstride.server.mailbox import Mailbox
 from longstride.text.answer import Answer, Piece
-
-log = logging.getLogger("longstride")
 
 Json = dict[str, Any]
 T = TypeVar("T")
 
-_SLICE_BYTES = 2**16
 _QUICK_ENTRIES = 1024  # tokens and log-probabilities that take a millisecond or two to word
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -73,37 +69,28 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._engine.running(self._wording.answers, scope["arrived"], self._names) as mailbox:
-            work = self._stream(mailbox, send) if self._streamed else self._whole(mailbox, send)
-            try:
-                async with asyncio.timeout(None) as stay:
-                    watch = asyncio.create_task(_end_when_client_leaves(receive, stay))
-                    try:
-                        await work
-                    finally:
-                        watch.cancel()
-            except TimeoutError:
-                if not stay.expired():
-                    log.warning("Dropped a client that read nothing for %d s", PATIENCE_SECONDS)
+            client = Client(receive, send)
+            await client.attend(self._stream(mailbox, client) if self._streamed else self._whole(mailbox, client))
 
-    async def _whole(self, mailbox: Mailbox, send: Send) -> None:
+    async def _whole(self, mailbox: Mailbox, client: Client) -> None:
         pieces = [piece async for news in mailbox for piece in news]
         response = await _worded(pieces, lambda pieces: json_response(self._wording.whole(pieces)))
-        await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
-        await _write(send, bytes(response.body), last=True)
+        await client.start(response.raw_headers)
+        await client.write(bytes(response.body), last=True)
 
-    async def _stream(self, mailbox: Mailbox, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+    async def _stream(self, mailbox: Mailbox, client: Client) -> None:
+        await client.start(_EVENT_HEADERS)
         # The opening waits for the first token, since benchmark clients time the first event.
         opening = self._wording.opening()
         try:
             async for pieces in mailbox:
                 chunks = await _worded(pieces, lambda pieces: "".join(map(self._wording.chunk, pieces)))
-                await _write(send, (opening + chunks).encode())
+                await client.write((opening + chunks).encode())
                 opening = ""
             ending = self._wording.closing()
         except (EngineStopped, RequestError) as error:
             ending = self._wording.failure(str(error))
-        await _write(send, ending.encode(), last=True)
+        await client.write(ending.encode(), last=True)
 
 
 async def _worded(pieces: list[Piece], word: Callable[[list[Piece]], T]) -> T:
@@ -117,19 +104,3 @@ def _entries(piece: Piece) -> int:
     counts = (request.params.logprobs, request.params.prompt_logprobs)
     scored = len(request.prompt_logprobs) + (piece.answer.token_count if piece.logprobs else 0)
     return len(piece.token_ids) + (scored and scored * (1 + max(count or 0 for count in counts)))
-
-
-async def _write(send: Send, data: bytes, *, last: bool = False) -> None:
-    """In slices, each of which waits for the client, so that the transport never buffers much."""
-    for start in range(0, len(data) or last, _SLICE_BYTES):
-        end = start + _SLICE_BYTES
-        async with asyncio.timeout(PATIENCE_SECONDS):
-            await send(
-                {"type": "http.response.body", "body": data[start:end], "more_body": end < len(data) or not last}
-            )
-
-
-async def _end_when_client_leaves(receive: Receive, stay: asyncio.Timeout) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    stay.reschedule(0)
