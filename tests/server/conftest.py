@@ -1,7 +1,6 @@
 import pytest
 
 from tests.server.running import server_thread
-from tests.server.running import server_thread
 from tests.text.agents import Director, write_agent
 from tests.text.vocabularies import write_model
 

@@ -232,5 +232,7 @@ def test_bad_and_costly_schemas_are_refused(tmp_path):
         with pytest.raises(RequestError, match=complaint) as caught:
             grammars.rules(schema, Tools(), Thinking.CLOSED)
         assert "\n" not in str(caught.value)
+    widest = {"properties": dict.fromkeys(map(str, range(512)), True), "additionalProperties": True}
+    assert accepts(new_guide(grammars, schema=widest), encode(grammars.tokenizer, '{"0": 1, "1": [], "other": 2}'))
     for deepest in (chain(1360, 0), chain(64, 60)):
         assert accepts(new_guide(grammars, schema=deepest), encode(grammars.tokenizer, json.dumps([[]])))

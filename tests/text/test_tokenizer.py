@@ -98,3 +98,11 @@ def test_bad_text_and_bad_files_are_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"version": ')
     with pytest.raises(LongstrideError, match="not a tokenizer"):
         load(tmp_path)
+
+
+def test_a_text_far_past_the_context_is_refused_before_most_of_it_is_read(tmp_path):
+    tokenizer = Tokenizer(Source(save(byte_level(), tmp_path)))
+    with pytest.raises(RequestError, match="too long"):
+        tokenizer.encode("the dog " * 10_000 + "\ud800", context=100)
+    sparse = "<|turn|>" * 10_000 + " the"
+    assert tokenizer.encode(sparse, context=9_999) == tokenizer.encode(sparse)

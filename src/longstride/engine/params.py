@@ -12,7 +12,7 @@ from longstride.kernels.sampling import MAX_TOP_LOGPROBS
 MAX_BIASES = 1024
 MAX_CHOICES = 128
 MAX_STOPS = 64
-MAX_STOP_CHARACTERS = 1024
+MAX_STOP_CHARACTERS = 256
 MAX_STOP_TOKENS = 1024
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # far from every small number, so that neighbouring seeds share no choice
 

@@ -1,6 +1,7 @@
 """What Anthropic's API and OpenAI's Responses share: an answer is a row of blocks that open, grow and close."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from longstride.server.openai import new_id
@@ -27,7 +28,7 @@ class BlockWording(ABC):
     """Each step of an answer gives events, every one of which has a type."""
 
     def __init__(self, answer: Answer, model_name: str) -> None:
-        self.answers = [answer]
+        self.answers: Sequence[Answer] = [answer]
         self._model_name = model_name
         self._id = new_id("")
         self._blocks: list[Block] = []

@@ -98,7 +98,7 @@ class Body(Strict):
         return data
 
     def sampling_params(self, logprobs: int | None = None) -> SamplingParams:
-        values = {field.name: getattr(self, field.name, None) for field in fields(SamplingParams)}
+        values: Json = {field.name: getattr(self, field.name, None) for field in fields(SamplingParams)}
         if self.max_completion_tokens is not None:
             values["max_tokens"] = self.max_completion_tokens
         if self.thinking_budget == -1:

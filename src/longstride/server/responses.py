@@ -64,9 +64,9 @@ class ResponsesWording(BlockWording):
         return [{"type": f"response.{stage}", "response": self._response} for stage in ("created", "in_progress")]
 
     def _open(self, block: Block) -> list[Json]:
-        item, parts = self._item(block) | {"status": "in_progress"}, []
-        if "content" in item:
-            parts, item["content"] = item["content"], []
+        item: Json = self._item(block) | {"status": "in_progress"}
+        if parts := item.get("content", []):
+            item["content"] = []
         return [
             {"type": "response.output_item.added", "output_index": block.index, "item": item},
             *(self._event(block, "response.content_part.added", part=part) for part in parts),

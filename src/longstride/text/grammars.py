@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 Mask = NDArray[np.int32]
 
 _CACHED = 32
+_ROW_ITEMS = 8192  # the most alternatives at one place: the widest object allowed needs over 2,000
 _STACK_BYTES = 2**28
 _STACK_LOCK = threading.Lock()
 
@@ -141,7 +142,10 @@ class Grammars:
     def _compile_anew(self, text: str) -> Matcher:
         from llguidance import LLMatcher, LLParserLimits
 
-        vocabulary, limits = self.vocabulary().compiled, LLParserLimits(verbose_errors=False)
+        vocabulary, limits = (
+            self.vocabulary().compiled,
+            LLParserLimits(max_items_in_row=_ROW_ITEMS, verbose_errors=False),
+        )
         grammar = LLMatcher.grammar_from_lark(text.encode(errors="replace").decode())
         # The compiler recurses, at several kilobytes a level, and a full stack would end the process.
         with ThreadPoolExecutor(1) as pool, _STACK_LOCK:

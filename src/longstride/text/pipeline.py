@@ -110,10 +110,12 @@ class Pipeline:
 
     def _guide(self, answers: list[Answer], params: SamplingParams, thinking: Thinking, tools: Tools) -> None:
         rules = self.grammars.rules(params.json_schema, tools, thinking)
-        budget = None if thinking is Thinking.CLOSED else params.thinking_budget
+        budget, request = params.thinking_budget, answers[0].request
+        if budget is not None and (thinking is Thinking.CLOSED or request.prompt_length + budget >= request.max_length):
+            budget = None  # a guide that limits nothing would still keep steps from overlapping
         if any(rules) or budget is not None:
             for answer in answers:
-                answer.request.guide = AnswerGuide(self.grammars, rules, thinking, budget, answer.request.stop_tokens)
+                answer.request.guide = AnswerGuide(self.grammars, rules, thinking, budget, request.stop_tokens)
 
     def submit(self, answer: Answer) -> None:
         self._open[answer.request] = answer

@@ -38,10 +38,14 @@ def plain_json(value: object, where: str) -> Any:
         raise RequestError(f"{where} is not JSON ({error}); mend it") from None
 
 
-def check_limits(schema: Schema, where: str) -> None:
-    """Refuses a schema that would cost too much to compile."""
+def check_size(schema: Schema, where: str) -> None:
     if (size := len(json.dumps(schema))) > MAX_CHARACTERS:
         raise RequestError(f"{where} has {size} characters; shorten it to {MAX_CHARACTERS}")
+
+
+def check_limits(schema: Schema, where: str) -> None:
+    """Refuses a schema that would cost too much to compile."""
+    check_size(schema, where)
     references: dict[tuple[int, str], int] = {}
     pending: list[tuple[Any, int, int]] = [(schema, 1, 0)]
     while pending:
@@ -92,7 +96,7 @@ def choices(schema: Schema) -> list[Any] | None:
 
 def types(schema: object, root: Schema) -> set[str]:
     """The types that a value may have. "any" stands for a branch that does not say."""
-    found = set()
+    found: set[str] = set()
     for branch in branches(schema, root):
         stated = branch.get("type") or [type_of(value) for value in choices(branch) or ()] or ["any"] * is_leaf(branch)
         found.update(map(str, stated if isinstance(stated, list) else [stated]))

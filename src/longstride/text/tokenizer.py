@@ -16,7 +16,10 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_CUT_TOKENS = 256  # far more than cutting a text short can add to its tokens
+
+MAX_TOKENS = 2**20  # in a text that is no prompt
+_SLICE = 2**16
+_CUT_TOKENS = 64  # more than a cut can add to a text's tokens
 
 
 class Tokenizer:
@@ -64,21 +67,24 @@ class Tokenizer:
             )
 
     def encode(self, text: str, *, add_special_tokens: bool = True, context: int | None = None) -> list[int]:
-        """Gives up early on a text that is far too long for the context."""
+        """The library takes a hundred bytes a character, so a text that may be far too long is first counted."""
         self.require_vocabulary("text")
-        size = 8 * (context + _CUT_TOKENS) if context else len(text)
-        while True:
-            try:
-                text[:size].encode()
-            except UnicodeEncodeError:
-                raise RequestError("the prompt holds a lone surrogate; send valid Unicode") from None
-            # Only the batch calls release the GIL.
-            (encoding,) = self._backend.encode_batch_fast([text[:size]], add_special_tokens=add_special_tokens)
-            if context is None or size >= len(text):
-                return list(encoding.ids)
-            if len(encoding) > context + _CUT_TOKENS:
-                raise prompt_too_long(f"over {len(encoding) - _CUT_TOKENS}", context)
-            size *= 2
+        limit, count = context or MAX_TOKENS, 0
+        for start in range(0, len(text), _SLICE) if len(text) > min(8 * limit, 2**21) else ():
+            count += len(self._encoding(text[start : start + _SLICE], False)) - _CUT_TOKENS
+            if count > limit:
+                if context:
+                    raise prompt_too_long(f"over {count}", context)
+                raise RequestError(f"the text has more than {MAX_TOKENS} tokens; split it")
+        return list(self._encoding(text, add_special_tokens).ids)
+
+    def _encoding(self, text: str, add_special_tokens: bool) -> Any:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("the prompt holds a lone surrogate; send valid Unicode") from None
+        # Only the batch calls release the GIL.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
     def is_special(self, token: int) -> bool:
         return token in self._special

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from longstride.errors import RequestError
-from longstride.text.schemas import Schema, plain_json
+from longstride.text.schemas import Schema, check_size, plain_json
 
 MAX_TOOLS = 1024
 NAME = re.compile(r"[\w.:/-]*")
@@ -65,6 +65,7 @@ def _tool(definition: object, where: str) -> Tool | None:
             parameters = function.get("parameters") or {}
             if not isinstance(parameters, dict):
                 raise RequestError(f"the parameters of {where} must be a JSON schema")
+            check_size(parameters, f"the schema of {name}")
             shown = {key: value for key, value in function.items() if value is not None and key != "strict"}
             return Tool(name, parameters, function.get("strict") is True, {"type": "function", "function": shown})
     raise RequestError(f"{where} must hold a function with a name of 1 to 256 letters, digits and _ - . : /")
