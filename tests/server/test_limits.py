@@ -55,6 +55,7 @@ def test_nesting_and_the_number_of_values_are_limited(served):
     for deep in ("[" * intake.MAX_DEPTH + "]" * intake.MAX_DEPTH, '{"a":' * 100_000):
         assert refusal(post(deep)) == (400, "the body is nested more than 128 levels deep; flatten it")
     assert post(json.dumps([0] * intake.MAX_VALUES)).status_code == 413
+    assert post(json.dumps([[]] * intake.MAX_CONTAINERS)).status_code == 413
     assert post("1" * 10_000).status_code == 400
 
 
@@ -67,15 +68,20 @@ TRICKY = st.text('"\\[]{},é', max_size=5)
 
 
 @settings(max_examples=100)
-@given(st.recursive(TRICKY, lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner), max_leaves=8))
-def test_depth_is_measured_as_the_parser_would(value):
+@given(
+    st.recursive(TRICKY, lambda inner: st.lists(inner) | st.dictionaries(TRICKY, inner), max_leaves=8),
+    st.integers(1, 9),
+)
+def test_depth_is_measured_as_the_parser_would(value, slice_bytes):
     def wrapped(levels):
         return b"[" * levels + json.dumps(value, ensure_ascii=False).encode() + b"]" * levels
 
     room = intake.MAX_DEPTH - depth(value)
-    assert intake._parse(wrapped(room)) == json.loads(wrapped(room))
-    with pytest.raises(RequestError, match="nested"):
-        intake._parse(wrapped(room + 1))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(intake, "_SLICE_BYTES", slice_bytes)
+        assert intake._parse(wrapped(room)) == json.loads(wrapped(room))
+        with pytest.raises(RequestError, match="nested"):
+            intake._parse(wrapped(room + 1))
 
 
 def test_a_body_needs_its_content_type(served):

@@ -4,9 +4,9 @@ import asyncio
 import json
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
+from itertools import accumulate
 from typing import Any
 
-import numpy as np
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
@@ -20,14 +20,17 @@ from longstride.server.listener import PATIENCE_SECONDS
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 128
 MAX_VALUES = 2**20
+MAX_CONTAINERS = 2**17  # each costs the garbage collector time, during which no thread runs
+
+_SLICE_BYTES = 2**14
 _LARGE_BYTES = 2**20
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-_DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+_DEPTH_CHANGE = [(byte in b"[{") - (byte in b"]}") for byte in range(256)]
 
 
 class JsonRoute(APIRoute):
-    """FastAPI would do all of this on the event loop, and without limits."""
+    """FastAPI would do all of this on the event loop whatever the size, and without limits."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
@@ -37,10 +40,13 @@ class JsonRoute(APIRoute):
         # Tokenising takes many times a text's size, so large bodies take turns. That also leaves the pool to the rest.
         turn = asyncio.Lock()
 
+        def validate(data: bytes) -> Any:
+            return model.model_validate(_parse(data))
+
         async def handle_json(request: Request) -> Response:
             data = await _read(request)
             async with turn if len(data) > _LARGE_BYTES else nullcontext():
-                body = await run_in_threadpool(lambda: model.model_validate(_parse(data)))
+                body = validate(data) if len(data) <= _SLICE_BYTES else await run_in_threadpool(validate, data)
                 return await handle(_Validated(request, data, body))
 
         return handle_json
@@ -89,12 +95,20 @@ def _parse(data: bytes) -> object:
 
 
 def _check_structure(data: bytes) -> None:
-    """Counts the brackets and commas that lie outside strings."""
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    quotes = marks == ord('"')
-    changes = _DEPTH_CHANGE[marks[~(np.logical_xor.accumulate(quotes) | quotes)]]
-    if np.count_nonzero(changes >= 0) > MAX_VALUES:
-        raise HTTPException(413, f"the body has more than {MAX_VALUES:,} JSON values; split or shorten it")
-    if changes.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
-        raise RequestError(f"the body is nested more than {MAX_DEPTH} levels deep; flatten it")
+    """Counts the brackets and commas that lie outside strings, a slice at a time so that other threads get turns."""
+    backslash, in_string, depth, commas, containers = b"", False, 0, 0, 0
+    for start in range(0, len(data), _SLICE_BYTES):
+        unescaped = (backslash + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        backslash = b"\\" * unescaped.endswith(b"\\")
+        stretches = unescaped.translate(None, _NOT_STRUCTURE).split(b'"')
+        marks = b"".join(stretches[in_string::2])
+        in_string ^= len(stretches) % 2 == 0
+        depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, marks), initial=depth))
+        depth = depths[-1]
+        containers += marks.count(b"[") + marks.count(b"{")
+        commas += marks.count(b",")
+        if max(depths) > MAX_DEPTH:
+            raise RequestError(f"the body is nested more than {MAX_DEPTH} levels deep; flatten it")
+        if containers > MAX_CONTAINERS or containers + commas > MAX_VALUES:
+            limits = f"{MAX_VALUES:,} JSON values or {MAX_CONTAINERS:,} arrays and objects"
+            raise HTTPException(413, f"the body has more than {limits}; split or shorten it")

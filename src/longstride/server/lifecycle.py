@@ -1,6 +1,7 @@
 """Starts the engine's thread and the HTTP server, and ends each when the other ends."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -77,7 +78,9 @@ class Server(uvicorn.Server):
 
 def serve(pipeline: Pipeline, model_names: list[str], listener: socket.socket, api_keys: Sequence[str] = ()) -> None:
     async def main() -> None:
-        await Server(pipeline, model_names, api_keys).serve_until_stopped(listener)
+        server = Server(pipeline, model_names, api_keys)
+        gc.freeze()  # the HTTP stack lives until exit, and every full collection would walk it
+        await server.serve_until_stopped(listener)
 
     sys.setswitchinterval(_SWITCH_SECONDS)
     uvloop.run(main())
