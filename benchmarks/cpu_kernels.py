@@ -8,18 +8,41 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from longstride.kernels.cpu import CpuKernels
-from longstride.kernels.interface import DeltaRule, Norm
+from longstride.kernels.interface import DeltaRule, Mixture, Norm
 from longstride.kernels.layout import Layout, Row, Sequences
 from longstride.kernels.sampling import SAMPLE_WORDS, SETTINGS
-from longstride.kernels.weights import GROUP, Format
+from longstride.kernels.weights import GROUP, Format, Weight
+
+Kind = tuple[Format, int]  # with its group; 0 is the whole row
+Shape = tuple[int, int, bool]  # outputs, inputs, gated
 
 CONTEXT = 1024
+TOP = 8
+KINDS: dict[str, Kind] = {
+    "bf16": (Format.BFLOAT16, GROUP),
+    "int8": (Format.INT8, GROUP),
+    "int6": (Format.INT6, GROUP),
+    "int4": (Format.INT4, GROUP),
+    "int4-128": (Format.INT4, 128),
+    "int4-zeros-128": (Format.INT4_ZEROS, 128),
+    "int8-zeros-128": (Format.INT8_ZEROS, 128),
+    "mxfp4": (Format.MXFP4, GROUP),
+    "fp8": (Format.FP8, 0),
+    "fp8-w8a8": (Format.FP8_W8A8, 128),
+}
+POPULARITY: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {  # of each expert, from its rank
+    "even": lambda rank: torch.ones(len(rank)),
+    "long-tailed": lambda rank: (1.0 + rank) ** -1.2,
+    "same": lambda rank: (rank < TOP).float(),
+}
+HEADS = {"135M": (9, 3, 64), "Granite": (16, 8, 64), "0.8B": (8, 2, 256), "35B": (16, 2, 256)}
 
 
 class Work(NamedTuple):
@@ -40,28 +63,59 @@ def located(kernels: CpuKernels, requests: int, length: int) -> Layout:
     return layout
 
 
-def linear(kernels: CpuKernels, shapes: list[tuple[int, int, bool]], layers: int, format: Format, rows: int) -> Work:
+def copies(kernels: CpuKernels, kind: Kind, shape: Shape, count: int, experts: int = 1) -> list[Weight]:
+    """Equal random matrices, each in memory of its own."""
+    (format, group), (outputs, inputs, gated) = kind, shape
+    groups = outputs, inputs // (group or inputs)
+    parts = [(4 * torch.rand(outputs, inputs)).to(format.dtype)]
+    if format.quantized:
+        parts.append(torch.full(groups, 120 if format is Format.MXFP4 else 0.01, dtype=format.scale_dtype))
+    if format.has_zeros:
+        parts.append(torch.ones(groups, dtype=format.dtype))
+    one = kernels.new_weight(outputs, inputs, format, gated, group or inputs)
+    kernels.pack(one, 0, *parts)
+    weights = [kernels.new_weight(outputs, inputs, format, gated, one.group, experts) for _ in range(count)]
+    for weight in weights:
+        weight.data.view(experts, -1).copy_(one.data)
+    return weights
+
+
+def linear(kernels: CpuKernels, shapes: list[Shape], layers: int, kind: Kind, rows: int) -> Work:
     calls, nbytes, live = [], 0, torch.tensor([rows], dtype=torch.int32)
-    parts = []
-    for outputs, inputs, gated in shapes:
-        values = torch.randn(outputs, inputs).to(format.dtype)
-        scales = torch.ones(outputs, inputs // GROUP).half() if format.quantized else None
-        parts.append((values, scales, gated, torch.randn(rows, inputs)))
-    for values, scales, gated, x in parts * layers:
-        weight = kernels.new_weight(*values.shape, format, gated)
-        kernels.pack(weight, 0, values, scales)
-        norm = Norm(torch.ones(weight.inputs), 1e-6) if weight.outputs > weight.inputs else None
-        calls.append(partial(kernels.linear, x, weight, live, norm=norm))
-        nbytes += weight.nbytes
+    xs = [torch.randn(rows, inputs) for _, inputs, _ in shapes]
+    for layer in zip(*(copies(kernels, kind, shape, layers) for shape in shapes), strict=True):
+        for x, weight in zip(xs, layer, strict=True):
+            norm = Norm(torch.ones(weight.inputs), 1e-6) if weight.outputs > weight.inputs else None
+            calls.append(partial(kernels.linear, x, weight, live, norm=norm))
+            nbytes += weight.nbytes
     return Work(lambda: [call() is None for call in calls], nbytes, rows * layers * sum(o * i for o, i, _ in shapes))
 
 
-def attention(kernels: CpuKernels, heads: int, kv_heads: int, size: int, requests: int, length: int) -> Work:
-    layout = located(kernels, requests, length)
-    layer_bytes = requests * CONTEXT * kv_heads * size * 2 * kernels.dtype.itemsize
-    layers = (200 << 20) // layer_bytes if length == 1 else 4
-    caches = [kernels.new_kv_cache(layout.sequences.pages.numel(), kv_heads, size) for _ in range(layers)]
-    noise = torch.randn(caches[0].keys.shape)
+def experts(kernels: CpuKernels, count: int, hidden: int, width: int, kind: Kind, rows: int, routing: str) -> Work:
+    """The router copies a row's first numbers, which are set to give the routing. Only chosen experts' bytes count."""
+    layers = -(-(512 << 20) // (count * kind[0].nbytes(3 * width, hidden)))
+    router = kernels.new_weight(count, hidden, Format.BFLOAT16)
+    kernels.pack(router, 0, torch.eye(count, hidden, dtype=torch.bfloat16))
+    ups = copies(kernels, kind, (2 * width, hidden, True), layers, count)
+    downs = copies(kernels, kind, (hidden, width, False), layers, count)
+    live, norm = torch.tensor([rows], dtype=torch.int32), Norm(torch.ones(hidden), 1e-6)
+    calls, nbytes, total = [], 0, torch.zeros(rows, hidden)
+    for call in range(max(4, 64 // rows, layers * (rows < 256))):
+        taken = torch.multinomial(POPULARITY[routing](torch.randperm(count)).expand(rows, -1), TOP)
+        x = torch.randn(rows, hidden).scatter(1, taken, 9)
+        mixture = Mixture(router, ups[call % layers], downs[call % layers], TOP, True)
+        calls.append(partial(kernels.mix_experts, x, mixture, live, norm=norm, add_to=total))
+        nbytes += len(taken.unique()) * (mixture.up.nbytes + mixture.down.nbytes) // count
+    return Work(lambda: [call() for call in calls], nbytes, len(calls) * rows * TOP * 3 * hidden * width)
+
+
+def attention(kernels: CpuKernels, heads: int, kv_heads: int, size: int, requests: int, length: int, fp8: bool) -> Work:
+    layout, dtype = located(kernels, requests, length), torch.float8_e4m3fn if fp8 else kernels.dtype
+    layer_bytes = requests * CONTEXT * kv_heads * size * 2 * dtype.itemsize
+    layers = (400 << 20) // (requests * CONTEXT * kv_heads * size * 4) if length == 1 else 4
+    pages, scales = layout.sequences.pages.numel(), (1.0, 1.0) if fp8 else None
+    caches = [kernels.new_kv_cache(pages, kv_heads, size, scales) for _ in range(layers)]
+    noise = torch.randn(caches[0].keys.shape).to(dtype).view(caches[0].keys.dtype)
     for cache in caches:
         cache.keys.copy_(noise)
         cache.values.copy_(noise)
@@ -76,9 +130,10 @@ def delta_rule(kernels: CpuKernels, heads: int, size: int, requests: int, length
     layout = located(kernels, requests, length)
     states = torch.zeros(200 // requests if length == 1 else 4, requests, heads, size, size)
     inputs = [*torch.randn(4, layout.max_tokens, heads, size), *torch.randn(2, layout.max_tokens, heads)]
+    held = torch.empty(requests, 0, kernels.held_width(heads, heads, size, size))
     rule = DeltaRule(torch.rand(heads), torch.rand(heads), Norm(torch.ones(size), 1e-6))
     return Work(
-        lambda: [kernels.delta_rule(*inputs, rule, state, layout) is None for state in states],
+        lambda: [kernels.delta_rule(*inputs, rule, state, held, layout) is None for state in states],
         states.nbytes,
         3 * length * states.numel(),
     )
@@ -100,13 +155,21 @@ def cases(kernels: CpuKernels) -> Iterator[tuple[str, Callable[[], Work]]]:
         "0.8B": ([(8224, 1024, False), (1024, 2048, False), (7168, 1024, True), (1024, 3584, False)], 12),
     }
     for model, (shapes, layers) in matrices.items():
-        for format in (Format.BFLOAT16, Format.INT8, Format.INT6, Format.INT4):
-            for rows in (1, 4, 16, 256):
-                depth = layers if rows < 256 else layers // 6
-                yield f"linear {model} {format.value} x{rows}", partial(linear, kernels, shapes, depth, format, rows)
+        for (name, kind), rows in product(KINDS.items(), (1, 4, 16, 256)):
+            depth = layers if rows < 256 else layers // 6
+            if shapes[0][1] % (kind[1] or GROUP) == 0:
+                yield f"linear {model} {name} x{rows}", partial(linear, kernels, shapes, depth, kind, rows)
+    for model, shape in {"Granite": (32, 1024, 512), "35B": (256, 2048, 512)}.items():
+        for (name, kind), rows, routing in product(KINDS.items(), (1, 4, 16, 256), POPULARITY):
+            if routing == "even" or (rows > 1 and name in ("int8", "int4")):
+                yield (
+                    f"experts {model} {name} x{rows} {routing}",
+                    partial(experts, kernels, *shape, kind, rows, routing),
+                )
     for requests, length in ((1, 1), (16, 1), (1, 256)):
-        yield f"attend 135M {requests}x{length}", partial(attention, kernels, 9, 3, 64, requests, length)
-        yield f"attend 0.8B {requests}x{length}", partial(attention, kernels, 8, 2, 256, requests, length)
+        for (model, shape), cache in product(HEADS.items(), ("bf16", "fp8")):
+            work = partial(attention, kernels, *shape, requests, length, cache == "fp8")
+            yield f"attend {model} {cache} {requests}x{length}", work
         yield f"delta_rule 0.8B {requests}x{length}", partial(delta_rule, kernels, 16, 128, requests, length)
     yield "sample greedy", partial(sample, kernels, 248320)
     yield "sample temperature", partial(sample, kernels, 248320, temperature=0.7)
@@ -132,13 +195,13 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     kernels = CpuKernels(torch.bfloat16, arguments.threads, arguments.isa)
-    print(f"{kernels.name:32}{'ms':>9}{'GB/s':>9}{'GMAC/s':>9}")
+    print(f"{kernels.name:44}{'ms':>9}{'GB/s':>9}{'GMAC/s':>9}")
     for name, build in cases(kernels):
         if re.search(arguments.pattern, name):
             work = build()
             seconds = median_seconds(kernels.capture(work.step))
             print(
-                f"{name:32}{seconds * 1e3:9.3f}{work.nbytes / seconds / 1e9:9.1f}{work.products / seconds / 1e9:9.1f}"
+                f"{name:44}{seconds * 1e3:9.3f}{work.nbytes / seconds / 1e9:9.1f}{work.products / seconds / 1e9:9.1f}"
             )
 
 
