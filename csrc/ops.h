@@ -19,6 +19,7 @@ constexpr Size PAGE = 32;        // tokens in a page of the KV cache
 constexpr Size SCAN_CHUNK = 16;  // tokens in a chunk of the delta rule
 constexpr Size MAX_HEAD = 256;
 constexpr Size MAX_TOP_LOGPROBS = 20;
+constexpr Size MAILBOX_LINE = 128;
 
 struct Range {
   Size begin, end;
@@ -37,6 +38,9 @@ struct Worker {
   void* scratch(Size bytes);      // this thread's own, valid until it asks again
   void* shared(Size bytes);       // the team's; all threads must ask, for the same size
   void fail(const char* why);     // raises once the program ends; the caller skips the item at fault
+
+  // Waits until another process has raised `count` to `target`. Returns false, at once, if `stop` is set.
+  bool wait_for(const std::uint32_t* count, std::uint32_t target, const std::uint32_t* stop);
 };
 
 // Activations of [tokens, heads, size]. A matrix has one head.
@@ -95,7 +99,7 @@ struct Cache {
 struct Sequences {
   std::int32_t *tokens, *anchors;
   const std::int32_t* pages;
-  Size slots, context, pages_per_slot;
+  Size slots, context, pages_per_slot, shard, shards;
 };
 
 struct Layout {
@@ -104,6 +108,16 @@ struct Layout {
   std::int32_t *row_slot, *row_position, *row_length, *row_prompt_length, *row_outputs, *row_drafts, *row_accepted;
   std::int32_t *live_rows, *live_tokens, *live_outputs, *row_start, *row_origin;
   std::int32_t *token_row, *token_position, *token_id, *token_cell, *token_next, *output_token;
+};
+
+struct Mailbox {
+  std::byte* data;
+  Size bytes, rank, ranks;
+};
+
+// [rows, receiver, width] and [rows, sender, width]. What goes to every rank has one receiver.
+struct Parcel {
+  Tensor sent, received;
 };
 
 struct Settings {
@@ -127,7 +141,8 @@ using pack = void(Worker&, const Weight&, Size start, Size rows, const std::byte
                   const std::int8_t* zeros);
 using unpack = void(Worker&, const Weight&, const Tensor& out);
 using locate = void(Worker&, const Layout&);
-using embed = void(Worker&, const Weight&, const std::int32_t* ids, const Live&, const Tensor& out);
+using embed = void(Worker&, const Weight&, const std::int32_t* ids, bool share, Size first, const Live&,
+                   const Tensor& out);
 using select = void(Worker&, const Tensor& stream, Size rows, const std::int32_t* index, const Live&,
                     const Tensor& out);
 using linear = void(Worker&, const Tensor& x, const Norm&, const Weight&, const Live&, bool add, const Tensor& out);
@@ -137,7 +152,7 @@ using rotary = void(Worker&, const float* frequencies, float scale, const Layout
 using rotate_and_store = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const Norm& q_norm,
                               const Norm& k_norm, const Tensor& rotary, const Cache&, const Layout&, const Tensor& out);
 using attend = void(Worker&, const Tensor& q, const Tensor& gate, const Cache&, float scale, const Mask&, const Layout&,
-                    const Tensor& out);
+                    const Tensor& out, const Tensor& log_sums);
 using convolve = void(Worker&, const Tensor& x, const float* taps, const Tensor& state, const Layout&,
                       const Tensor& out);
 using delta_rule = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& z, const Tensor& a,
@@ -145,6 +160,10 @@ using delta_rule = void(Worker&, const Tensor& q, const Tensor& k, const Tensor&
                         const Tensor& state, const Tensor& held, const Layout&, const Tensor& out);
 using steer = void(Worker&, const Tensor& logits, const Steering&, const Live&);
 using sample = void(Worker&, const Tensor& logits, const Settings*, const Layout&, Sample*);
+using exchange = void(Worker&, const Parcel& a, const Parcel& b, const Parcel& c, const Mailbox&, const Live&);
+using add_ranks = void(Worker&, const Tensor& parts, const Live&, bool add, const Tensor& out);
+using merge_shards = void(Worker&, const Tensor& parts, const Tensor& log_sums, const Tensor& gate, const Live&,
+                          const Tensor& out);
 using accept = void(Worker&, const Sample*, const Layout&);
 using follow = void(Worker&, const std::int32_t* slots, const std::int32_t* prompt_lengths, Size rows, const Layout&,
                     Size shift, Size length, Size outputs, Size fill);
@@ -160,8 +179,8 @@ using scatter = void(Worker&, const Tensor& scores, const std::int32_t* ids, Siz
 // clang-format off
 #define LONGSTRIDE_OPS(X) \
   X(quantize) X(pack) X(unpack) X(locate) X(embed) X(select) X(linear) X(mix_experts) X(rotary) X(rotate_and_store) \
-  X(attend) X(convolve) X(delta_rule) X(steer) X(sample) X(accept) X(follow) X(normalize) X(pointwise) \
-  X(convolve_rows) X(scatter)
+  X(attend) X(convolve) X(delta_rule) X(steer) X(sample) X(exchange) X(add_ranks) X(merge_shards) X(accept) \
+  X(follow) X(normalize) X(pointwise) X(convolve_rows) X(scatter)
 // clang-format on
 
 // One instruction set's kernels.

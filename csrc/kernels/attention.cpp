@@ -27,7 +27,7 @@ template <class Element>
 struct Attention {
   using Bits = typename Element::Bits;
 
-  const Tensor &q, &gate, &out;
+  const Tensor &q, &gate, &out, &log_sums;
   const Cache& cache;
   const Layout& layout;
   const float scale;
@@ -49,17 +49,21 @@ struct Attention {
     return layout.sequences.pages + layout.row_slot[row] * layout.sequences.pages_per_slot;
   }
 
+  // As places in this rank's share of the keys, where there may be none.
   Range keys_seen(Size row, Size query) const {
     const Size own = layout.row_position[row] + query / group;
     const Size end = mask.causal ? own + 1 : layout.row_position[row] + layout.row_length[row];
-    return mask.window ? Range{max(own + 1 - mask.window, Size(0)), min(end, own + mask.window)} : Range{0, end};
+    const Range seen =
+        mask.window ? Range{max(own + 1 - mask.window, Size(0)), min(end, own + mask.window)} : Range{0, end};
+    return {held_before(layout.sequences, seen.begin), held_before(layout.sequences, seen.end)};
   }
 
   bool pages_exist() const {
     bool exist = true;
     for (Size row = 0; row < *layout.live_rows; ++row) {
       const std::int32_t* pages = pages_of(row);
-      for (Size i = ceil_div(layout.row_position[row] + layout.row_length[row], PAGE); i--;) {
+      const Size keys = held_before(layout.sequences, layout.row_position[row] + layout.row_length[row]);
+      for (Size i = ceil_div(keys, PAGE); i--;) {
         exist &= pages[i] >= 0 && pages[i] < cache.pages;
       }
     }
@@ -160,6 +164,11 @@ struct Attention {
   }
 
   void finish(const Block& block, Size i, float* part) const {
+    if (log_sums.data) {
+      const auto [begin, end] = keys_seen(block.row, block.first + i);
+      *query_in(log_sums, block, i) = begin < end ? part_at(part).peak + __builtin_logf(part_at(part).total) : -INF;
+      if (begin == end) return;
+    }
     const float inverse = cache.value_scale * UNIT<Element> / part_at(part).total,
                 *gates = gate.data ? query_in(gate, block, i) : nullptr;
     float* to = query_in(out, block, i);
@@ -232,9 +241,10 @@ struct Attention {
 }  // namespace
 
 void attend(Worker& worker, const Tensor& q, const Tensor& gate, const Cache& cache, float scale, const Mask& mask,
-            const Layout& layout, const Tensor& out) {
+            const Layout& layout, const Tensor& out, const Tensor& log_sums) {
   with_element(cache, [&]<class Element>(Element) {
-    Attention<Element>{q, gate, out, cache, layout, scale * cache.key_scale * UNIT<Element>, mask}.run(worker);
+    Attention<Element>{q, gate, out, log_sums, cache, layout, scale * cache.key_scale * UNIT<Element>, mask}.run(
+        worker);
   });
 }
 

@@ -10,6 +10,13 @@ namespace longstride::ISA {
 
 static_assert(PAGE % PANEL == 0);
 
+INLINE bool holds(const Sequences& sequences, Size position) { return position % sequences.shards == sequences.shard; }
+
+// How many of the positions before `end` this rank holds.
+INLINE Size held_before(const Sequences& sequences, Size end) {
+  return ceil_div(end - sequences.shard, sequences.shards);
+}
+
 INLINE void with_element(const Cache& cache, auto visit) {
   cache.format == Format::FP8 ? visit(Float8{}) : with_element(cache.format, visit);
 }

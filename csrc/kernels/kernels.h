@@ -15,6 +15,11 @@ INLINE float* at(const Tensor& tensor, Size token, Size head = 0) {
   return tensor.data + token * tensor.token_stride + head * tensor.head_stride;
 }
 
+// Writes value(column, how many are left) for each vector of a row.
+INLINE void fill_row(float* to, Size size, auto value) {
+  for (Size c = 0; c < size; c += LANES) store_some(to + c, size - c, value(c, size - c));
+}
+
 // Calls `visit` with this thread's even part of [0, total).
 INLINE void for_share(Worker& worker, Size total, auto visit) {
   for (auto [i, end] = worker.share(total); i < end; ++i) visit(i);

@@ -1,4 +1,5 @@
 // Derives each token's place from the step's rows.
+#include "kernels/cache.h"
 #include "kernels/kernels.h"
 
 namespace longstride::ISA {
@@ -38,8 +39,9 @@ void locate(Worker& worker, const Layout& layout) {
       layout.token_row[token] = row;
       layout.token_position[token] = position;
       layout.token_id[token] = sequences.tokens[slot * sequences.context + position];
-      layout.token_cell[token] =
-          sequences.pages[slot * sequences.pages_per_slot + position / PAGE] * PAGE + position % PAGE;
+      const Size place = position / sequences.shards,
+                 page = sequences.pages[slot * sequences.pages_per_slot + place / PAGE];
+      layout.token_cell[token] = holds(sequences, position) ? page * PAGE + place % PAGE : -1;
       if (end - position <= layout.row_outputs[row]) layout.output_token[output++] = token;
     }
   }

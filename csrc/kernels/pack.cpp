@@ -69,11 +69,13 @@ void unpack(Worker& worker, const Weight& weight, const Tensor& out) {
   for_share(worker, weight.experts * weight.outputs, [&](Size row) { read_row(weight, row, 1, at(out, row)); });
 }
 
-void embed(Worker& worker, const Weight& table, const std::int32_t* ids, const Live& live, const Tensor& out) {
+void embed(Worker& worker, const Weight& table, const std::int32_t* ids, bool share, Size first, const Live& live,
+           const Tensor& out) {
   for_live(worker, live, [&](Size token) {
-    const Size id = ids[token];
-    if (id < 0 || id >= table.outputs) return worker.fail("a token id is outside the embedding table");
-    read_row(table, id, table.gain, at(out, token));
+    const Size row = ids[token] - first;
+    if (row >= 0 && row < table.outputs) return read_row(table, row, table.gain, at(out, token));
+    if (!share) return worker.fail("a token id is outside the embedding table");
+    __builtin_memset(at(out, token), 0, out.size * sizeof(float));
   });
 }
 

@@ -52,10 +52,11 @@ void rotate_and_store(Worker& worker, const Tensor& q, const Tensor& k, const Te
   for_share(worker, *layout.live_tokens * k.heads, [&](Size task) {
     const Size token = task / k.heads, head = task % k.heads, cell = layout.token_cell[token],
                group = q.heads / k.heads;
-    if (cell < 0 || cell >= cache.pages * PAGE) return worker.fail("a page is outside the KV cache");
     for (Size h = head * group; h < (head + 1) * group; ++h) {
       rotate_head(at(q, token, h), q.size, q_norm, rotary, token, at(out, token, h));
     }
+    if (!holds(layout.sequences, layout.token_position[token])) return;
+    if (cell < 0 || cell >= cache.pages * PAGE) return worker.fail("a page is outside the KV cache");
     float key[MAX_HEAD];
     rotate_head(at(k, token, head), k.size, k_norm, rotary, token, key);
     with_element(cache, [&]<class Element>(Element) {

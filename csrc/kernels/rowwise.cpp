@@ -4,11 +4,6 @@
 namespace longstride::ISA {
 namespace {
 
-// Writes value(column, how many are left) for each vector of a row.
-INLINE void fill_row(float* to, Size size, auto value) {
-  for (Size c = 0; c < size; c += LANES) store_some(to + c, size - c, value(c, size - c));
-}
-
 INLINE F tanh(F x) { return 2.f * sigmoid(2.f * x) - 1.f; }
 
 F evaluate(Formula formula, F a, F b, F c) {

@@ -88,7 +88,9 @@ NB_MODULE(_native, module) {
   bind_struct<Mixture, Weight, Weight, Weight, Weight, Size, bool>(module, "Mixture");
   bind_struct<Steering, Ints, Ints, std::uint32_t*, Ints, float*, Size, Size, Size>(module, "Steering");
   bind_struct<Cache, std::byte*, std::byte*, Size, Size, Format, float, float>(module, "Cache");
-  bind_struct<Sequences, Ints, Ints, Ints, Size, Size, Size>(module, "Sequences");
+  bind_struct<Sequences, Ints, Ints, Ints, Size, Size, Size, Size, Size>(module, "Sequences");
+  bind_struct<Mailbox, std::byte*, Size, Size, Size>(module, "Mailbox");
+  bind_struct<Parcel, Tensor, Tensor>(module, "Parcel");
   bind_struct<Layout, Sequences, Size, Size, Size, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints,
               Ints, Ints, Ints, Ints, Ints, Ints, Ints>(module, "Layout");
 

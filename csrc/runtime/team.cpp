@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <stdexcept>
 #include <utility>
@@ -24,6 +25,9 @@ constexpr auto SPIN = 20us, YIELD = 2000us;
 constexpr auto LOST_CORE = 500us, NO_YIELD = 100'000us;
 thread_local Clock::time_point yields_resume;
 
+// Another process does not wake a sleeper, which looks again after each nap.
+constexpr auto FIRST_NAP = 16us, LONGEST_NAP = 1000us;
+
 #ifdef __x86_64__
 void relax() { _mm_pause(); }
 
@@ -42,6 +46,25 @@ void relax() {}
 struct FloatMode {};
 #endif
 
+// Spins and then yields until `ready`. Returns false when it is time to sleep instead.
+bool wait_awake(bool spin, auto ready) {
+  if (ready()) return true;
+  const auto start = Clock::now();
+  auto now = start;
+  for (; spin && now - start < SPIN; now = Clock::now()) {
+    for (int i = 0; i < 32; ++i, relax()) {
+      if (ready()) return true;
+    }
+  }
+  while (now - start < YIELD && now >= yields_resume) {
+    if (ready()) return true;
+    std::this_thread::yield();
+    const auto before = std::exchange(now, Clock::now());
+    if (now - before > LOST_CORE) yields_resume = now + NO_YIELD;
+  }
+  return false;
+}
+
 }  // namespace
 
 void Signal::advance() {
@@ -53,19 +76,7 @@ void Signal::advance() {
 }
 
 void Signal::wait_past(std::uint32_t seen, bool spin) {
-  const auto start = Clock::now();
-  auto now = start;
-  for (; spin && now - start < SPIN; now = Clock::now()) {
-    for (int i = 0; i < 32; ++i, relax()) {
-      if (value() != seen) return;
-    }
-  }
-  while (now - start < YIELD && now >= yields_resume) {
-    if (value() != seen) return;
-    std::this_thread::yield();
-    const auto before = std::exchange(now, Clock::now());
-    if (now - before > LOST_CORE) yields_resume = now + NO_YIELD;
-  }
+  if (wait_awake(spin, [&] { return value() != seen; })) return;
   std::unique_lock lock(mutex_);
   sleepers_.fetch_add(1);
   advanced_.wait(lock, [&] { return value_.load() != seen; });
@@ -135,6 +146,15 @@ void Worker::barrier() {
   team->arrived_.store(0, std::memory_order_relaxed);
   if (team->tickets_.load(std::memory_order_relaxed)) team->tickets_.store(0, std::memory_order_relaxed);
   team->passed_.advance();
+}
+
+bool Worker::wait_for(const std::uint32_t* count, std::uint32_t target, const std::uint32_t* stop) {
+  const auto stopped = [&] { return __atomic_load_n(stop, __ATOMIC_RELAXED) != 0; };
+  const auto ready = [&] { return std::int32_t(__atomic_load_n(count, __ATOMIC_ACQUIRE) - target) >= 0 || stopped(); };
+  if (!wait_awake(team->spin_, ready)) {
+    for (auto nap = FIRST_NAP; !ready(); nap = std::min(nap + nap / 8, LONGEST_NAP)) std::this_thread::sleep_for(nap);
+  }
+  return !stopped();
 }
 
 Range Worker::share(Size total) const { return {total * index / count, total * (index + 1) / count}; }

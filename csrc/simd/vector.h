@@ -91,7 +91,7 @@ INLINE I lane_numbers() {
 }
 
 template <std::size_t Distance, class V, std::size_t... Lane>
-INLINE V exchange(V v, std::index_sequence<Lane...>) {
+INLINE V swap_lanes(V v, std::index_sequence<Lane...>) {
 #ifdef __clang__
   return __builtin_shufflevector(v, v, (Lane ^ Distance)...);
 #else
@@ -102,7 +102,7 @@ INLINE V exchange(V v, std::index_sequence<Lane...>) {
 // Combines all lanes in a fixed order, and leaves the result in each.
 template <class V, std::size_t Distance = sizeof(V) / 8>
 INLINE V reduce(V v, auto combine) {
-  v = combine(v, exchange<Distance>(v, std::make_index_sequence<sizeof(V) / 4>{}));
+  v = combine(v, swap_lanes<Distance>(v, std::make_index_sequence<sizeof(V) / 4>{}));
   if constexpr (Distance > 1) v = reduce<V, Distance / 2>(v, combine);
   return v;
 }

@@ -57,7 +57,7 @@ class Pool:
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
         self._free: list[NDArray[np.uint8]] = []
-        self.addresses: set[int] = set()
+        self.buffers: dict[int, NDArray[np.uint8]] = {}  # by address
 
     def tensor(self, shape: Sequence[int]) -> Tensor:
         nbytes = 4 * math.prod(shape)
@@ -66,5 +66,16 @@ class Pool:
         array = buffer[:nbytes].view(np.float32).reshape(shape)
         weakref.finalize(array, self._free.append, buffer).atexit = False
         tensor = torch.from_numpy(array)
-        self.addresses.add(tensor.data_ptr())
+        self.buffers[tensor.data_ptr()] = buffer
         return tensor
+
+    def alias(self, tensor: Tensor) -> Tensor:
+        """The same memory, but if it is the pool's, without keeping it from being lent again."""
+        buffer = self.buffers.get(tensor.untyped_storage().data_ptr())
+        if buffer is None:
+            return tensor
+        return (
+            torch.from_numpy(buffer)
+            .view(tensor.dtype)
+            .as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        )

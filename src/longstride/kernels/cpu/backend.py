@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from longstride.errors import LongstrideError
 from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.allocation import Arena, Pool
 from longstride.kernels.cpu.cores import allowed_cpus, usable_cores
+from longstride.kernels.cpu.exchange import record_exchange
 from longstride.kernels.cpu.recording import (
     ABSENT,
     ELEMENTS,
@@ -25,6 +26,7 @@ from longstride.kernels.cpu.recording import (
 )
 from longstride.kernels.interface import CAUSAL, DeltaRule, Formula, Kernels, KVCache, Mask, Mixture, Norm, Steering
 from longstride.kernels.layout import Layout, Row
+from longstride.kernels.peers import Peers
 from longstride.kernels.sampling import SETTINGS_WORDS
 from longstride.kernels.weights import GROUP, Format, Weight
 
@@ -38,6 +40,24 @@ def _require_heads(heads: int, shared_heads: int, *sizes: int) -> None:
     require(0 < shared_heads <= heads and heads % shared_heads == 0, "heads in groups of equal size")
     fit = all(0 < size <= _native.MAX_HEAD and size % 16 == 0 for size in sizes)
     require(fit, f"head sizes that are multiples of 16, up to {_native.MAX_HEAD}")
+
+
+def _attend(
+    r: Recording,
+    q: Tensor,
+    cache: KVCache,
+    scale: float,
+    layout: Layout,
+    mask: Mask,
+    gate: _native.Tensor,
+    log_sums: _native.Tensor,
+) -> Tensor:
+    _, heads, size = q.shape
+    _require_heads(heads, cache.heads, size)
+    out, seen = r.result(layout.max_tokens, heads, size), _native.Mask(mask.causal, mask.window)
+    queries, results = r.tensor(q, *out.shape), r.tensor(out, *out.shape)
+    r.program.attend(queries, gate, r.cache(cache, size), scale, seen, r.layout(layout), results, log_sums)
+    return out
 
 
 class CpuKernels(Kernels):
@@ -74,7 +94,7 @@ class CpuKernels(Kernels):
         recording = captured or Recording(self._set)
         yield recording
         if not captured:
-            self._team.run(recording.program)
+            recording.run(self._team)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         require(not getattr(self._local, "recording", None), "one capture at a time")
@@ -85,7 +105,7 @@ class CpuKernels(Kernels):
                 step()
             finally:
                 self._local.recording = None
-        return lambda: team.run(recording.program)
+        return lambda: recording.run(team)
 
     # Weights
 
@@ -156,7 +176,12 @@ class CpuKernels(Kernels):
         with self._record() as r:
             out = r.result(rows, table.inputs)
             r.program.embed(
-                r.weight(table), r.dense(ids, torch.int32, rows), r.live(live, rows), r.tensor(out, *out.shape)
+                r.weight(table),
+                r.dense(ids, torch.int32, rows),
+                first is not None,
+                first or 0,
+                r.live(live, rows),
+                r.tensor(out, *out.shape),
             )
         return out
 
@@ -250,20 +275,10 @@ class CpuKernels(Kernels):
     def attend(
         self, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None = None, mask: Mask = CAUSAL
     ) -> Tensor:
-        tokens, (_, heads, size) = layout.max_tokens, q.shape
-        _require_heads(heads, cache.heads, size)
         with self._record() as r:
-            out = r.result(tokens, heads, size)
-            r.program.attend(
-                r.tensor(q, *out.shape),
-                ABSENT if gate is None else r.tensor(gate, *out.shape),
-                r.cache(cache, size),
-                scale,
-                _native.Mask(mask.causal, mask.window),
-                r.layout(layout),
-                r.tensor(out, *out.shape),
-            )
-        return out.flatten(1)
+            require(layout.sequences.shards == 1, "attend_shard on a split cache")
+            gates = ABSENT if gate is None else r.tensor(gate, layout.max_tokens, *q.shape[1:])
+            return _attend(r, q, cache, scale, layout, mask, gates, ABSENT).flatten(1)
 
     def convolve(self, x: Tensor, taps: Tensor, state: Tensor, layout: Layout) -> Tensor:
         channels = x.shape[-1]
@@ -331,18 +346,46 @@ class CpuKernels(Kernels):
                 r.samples(samples, layout),
             )
 
-    # Drafting
+    # Ranks
+
+    def exchange(self, parts: Sequence[Tensor], peers: Peers, live: Tensor) -> list[Tensor]:
+        with self._record() as r:
+            return record_exchange(r, parts, peers, live)
 
     def add_ranks(self, parts: Tensor, live: Tensor, add_to: Tensor | None = None) -> Tensor:
-        raise NotImplementedError
+        rows, ranks, width = parts.shape
+        require(ranks > 0, "at least one rank")
+        with self._record() as r:
+            out = r.result(rows, width) if add_to is None else add_to
+            source = r.tensor(parts, *parts.shape)
+            r.program.add_ranks(source, r.live(live, rows), add_to is not None, r.tensor(out, rows, width))
+        return out
 
     def attend_shard(
         self, q: Tensor, cache: KVCache, scale: float, layout: Layout, mask: Mask = CAUSAL
     ) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError
+        with self._record() as r:
+            log_sums = r.result(layout.max_tokens, q.shape[1], 1)
+            return _attend(r, q, cache, scale, layout, mask, ABSENT, r.tensor(log_sums, *log_sums.shape)), log_sums[
+                ..., 0
+            ]
 
     def merge_shards(self, parts: Tensor, log_sums: Tensor, live: Tensor, gate: Tensor | None = None) -> Tensor:
-        raise NotImplementedError
+        tokens, ranks, heads, size = parts.shape
+        _require_heads(heads, heads, size)
+        require(heads == 1 or parts.stride(2) == size, "a shard's heads side by side")
+        with self._record() as r:
+            out = r.result(tokens, heads, size)
+            r.program.merge_shards(
+                r.tensor(parts.flatten(2), tokens, ranks, heads * size),
+                r.tensor(log_sums, tokens, ranks, heads),
+                ABSENT if gate is None else r.tensor(gate, *out.shape),
+                r.live(live, tokens),
+                r.tensor(out, *out.shape),
+            )
+        return out.flatten(1)
+
+    # Drafting
 
     def accept(self, samples: Tensor, layout: Layout) -> None:
         with self._record() as r:

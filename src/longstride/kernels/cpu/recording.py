@@ -1,5 +1,6 @@
 """Turns tensors into the arguments of native calls. Kernels trust these, so every type and extent is checked here."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -53,17 +54,30 @@ class Recording:
 
     def __init__(self, isa: _native.InstructionSet, pool: Pool | None = None) -> None:
         self.program = _native.Program(isa)
+        self._earlier: list[tuple[_native.Program, Callable[[], None]]] = []
         self._isa = isa
         self._pool = pool
         self._storages: dict[int, Any] = {}
         self._layouts: dict[Layout, _native.Layout] = {}
+
+    def run(self, team: _native.Team) -> None:
+        for program, call in self._earlier:
+            team.run(program)
+            call()
+        team.run(self.program)
+
+    def call(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        """Cuts the program here for a call of Python."""
+        aliases = [self._pool.alias(tensor) if self._pool else tensor for tensor in tensors]
+        self._earlier.append((self.program, lambda: function(*aliases)))
+        self.program = _native.Program(self._isa)
 
     def result(self, *shape: int) -> Tensor:
         return self._pool.tensor(shape) if self._pool else torch.empty(shape, dtype=torch.float32, device="cpu")
 
     def _address(self, tensor: Tensor) -> int:
         storage = tensor.untyped_storage()
-        if not (self._pool and storage.data_ptr() in self._pool.addresses):
+        if not (self._pool and storage.data_ptr() in self._pool.buffers):
             self._storages[storage.data_ptr()] = storage
         return tensor.data_ptr()
 
@@ -158,13 +172,14 @@ class Recording:
 
         sequences = layout.sequences
         require(sequences.page_size == _native.PAGE, f"pages of {_native.PAGE} tokens")
-        slots, context, pages = sequences.slots, sequences.context, -(-sequences.context // _native.PAGE)
+        slots, context, shard, shards = sequences.slots, sequences.context, sequences.shard, sequences.shards
+        require(0 <= shard < shards, "a shard that is one of the shards")
+        pages = -(-context // (_native.PAGE * shards))
         tokens = self.dense(sequences.tokens, torch.int32, slots, context)
+        anchors = self.dense(sequences.anchors, torch.int32, slots, 2)
         table = self.dense(sequences.pages, torch.int32, slots, pages)
         return _native.Layout(
-            _native.Sequences(
-                tokens, self.dense(sequences.anchors, torch.int32, slots, 2), table, slots, context, pages
-            ),
+            _native.Sequences(tokens, anchors, table, slots, context, pages, shard, shards),
             layout.max_tokens,
             layout.max_rows,
             layout.max_outputs,
