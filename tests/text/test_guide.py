@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 import pytest
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AnyUrl, BaseModel, ConfigDict, Field
 
 from longstride.checkpoint.source import Source
 from longstride.errors import RequestError
@@ -145,6 +145,40 @@ def test_objects_are_closed_unless_the_schema_needs_them_open(tokenizer):
     ]:
         guide = new_guide(grammars, schema={"type": "array", "items": schema})
         assert accepts(guide, encode(tokenizer, '[{"a": 1, "b": 2}]')) == admitted
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"]
+
+
+class Owner(BaseModel):
+    pet: Cat | Dog = Field(discriminator="kind")
+    site: AnyUrl
+
+
+DRAFT_7 = {
+    "$schema": "http://json-schema.org/draft-07/schema#",
+    "properties": {"a": {"type": "array", "items": {"type": "integer"}}, "b": {"$ref": "#/properties/a"}},
+}
+
+
+@pytest.mark.parametrize(("form", "call"), [("xml", xml_call), ("json", json_call)])
+def test_schemas_as_libraries_write_them(tmp_path, form, call):
+    grammars = Grammars(Tokenizer(Source(write_tokenizer(tmp_path))), SIZE, form)
+    site = '"a://b"' if form == "xml" else "a://b"  # a string with a format is quoted
+    for schema, good, bad in [
+        (Place.model_json_schema(), {"x": 1, "near": {"x": 2}}, {"x": 1, "near": {"x": 200}}),
+        (Owner.model_json_schema(), {"pet": {"kind": "dog"}, "site": site}, {"pet": {"kind": "fox"}, "site": site}),
+        (DRAFT_7, {"b": [1]}, {"b": ["1"]}),
+    ]:
+        tools = read_tools([{"function": {"name": "f", "parameters": schema, "strict": True}}])
+        for arguments in (good, bad):
+            tokens = encode(grammars.tokenizer, call("f", **arguments))
+            assert accepts(new_guide(grammars, tools=tools), tokens) == (arguments is good)
 
 
 def test_a_demanded_call_of_a_tool_that_is_not_strict_survives_a_broken_schema(tokenizer):

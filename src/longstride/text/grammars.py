@@ -105,7 +105,7 @@ class Grammars:
             return self._rules(schema, tools, thinking, follow_all=False)
 
     def vocabulary(self) -> Vocabulary:
-        """Built once. llguidance holds the GIL meanwhile, for about a second with a quarter of a million tokens."""
+        """Built once. llguidance holds the GIL meanwhile, a second or two for a quarter of a million tokens."""
         with self._lock:
             if self._vocabulary is None:
                 self.tokenizer.require_vocabulary("a schema")

@@ -6,7 +6,7 @@ from functools import partial
 from longstride.text.lark import GAP, Lark, literal
 from longstride.text.parts import CALL, END_CALL, Emit
 from longstride.text.scanner import Reading, Scanner, Sink
-from longstride.text.schemas import Schema, parse_json
+from longstride.text.schemas import Schema, is_leaf, parse_json
 from longstride.text.tools import NAME, Tools
 
 OPENING = "{"
@@ -57,5 +57,6 @@ def _read_string(scan: Scanner, sink: Sink) -> Reading[None]:
 
 
 def grammar(lark: Lark, name: str, parameters: Schema | None, strict: bool) -> str:
-    arguments = lark.json({**(parameters or {}), "type": "object"}, strict=strict)
+    schema = parameters or {}
+    arguments = lark.json({**schema, "type": "object"} if is_leaf(schema) else schema, strict=strict)
     return " ".join([literal(f'{{"name": "{name}", "arguments": '), arguments, '"}"', GAP])

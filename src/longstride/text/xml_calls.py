@@ -136,16 +136,14 @@ def _bare(schema: Schema) -> str:
     """A regular expression for the strings of a schema, and its null."""
     from llguidance import regex_to_lark
 
-    if values := schemas.choices(schema):
-        return " | ".join(literal(value if isinstance(value, str) else "null") for value in values)
     types = schemas.types(schema, {})
-    shortest, longest = (schema.get(key) for key in ("minLength", "maxLength"))
-    rules = [
-        f"/(?s:.{{{shortest if type(shortest) is int else 0},{longest if type(longest) is int else ''}}})/",
-        _NO_TAG,
-    ]
+    if (values := schemas.choices(schema)) is not None:
+        spelled = [value if isinstance(value, str) else "null" for value in values if schemas.type_of(value) in types]
+        return " | ".join(map(literal, spelled))
+    shortest, longest = (schema[key] if type(schema.get(key)) is int else "" for key in ("minLength", "maxLength"))
+    rules = [f"/(?s:.{{{shortest or 0},{longest}}})/", _NO_TAG]
     if isinstance(pattern := schema.get("pattern"), str):
         head, tail = pattern.startswith("^"), pattern.endswith("$") and not pattern.endswith(r"\$")
-        inner = regex_to_lark(pattern[head : len(pattern) - tail], "dw")
+        inner = regex_to_lark(pattern[head : len(pattern) - tail].encode(errors="replace").decode(), "dw")
         rules.append(f"/{'' if head else '(?s:.*)'}({inner}){'' if tail else '(?s:.*)'}/")
     return " | ".join([" & ".join(rules)] * (types != {"null"}) + ['"null"'] * ("null" in types))
