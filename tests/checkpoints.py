@@ -41,6 +41,7 @@ FAMILIES = {
     "qwen3_5": ("Qwen3_5", HYBRID),
     "qwen3_5_moe": ("Qwen3_5Moe", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64}),
     "granitemoe": ("GraniteMoe", GRANITE),
+    "glm4v": ("Glm4v", {}),
 }
 
 
@@ -68,6 +69,12 @@ def _new_model(family, settings):
     def new(kind, *args, **keywords):
         return getattr(transformers, prefix + kind)(*args, **keywords)
 
+    if family == "glm4v":
+        rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+        text = settings | {"rope_parameters": rope, "pad_token_id": None}
+        del text["head_dim"]
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 16}
+        return new("ForConditionalGeneration", new("Config", text_config=text, vision_config=vision))
     if not family.startswith("qwen3_5"):
         return new("ForCausalLM", new("Config", **settings))
     pairs = settings["head_dim"] // 8

@@ -118,8 +118,8 @@ def test_keywords_are_treated_as_flags_are(caplog):
     keywords = {"tensor_parallel_size": 1, "trust_remote_code": True, "enable_prefix_caching": False, "dtype": "half"}
     assert EngineOptions.from_keywords(keywords) == EngineOptions(disable_radix_cache=True, dtype="float16")
     assert len(caplog.messages) == 1
-    with pytest.raises(LongstrideError, match="one device"):
-        EngineOptions.from_keywords({"tp_size": 2})
+    with pytest.raises(LongstrideError, match="only by --tp-size"):
+        EngineOptions.from_keywords({"dp_size": 2})
 
 
 def test_a_yaml_file_gives_flags_that_the_line_overrides(parse, tmp_path):
@@ -146,8 +146,8 @@ def test_a_yaml_file_gives_flags_that_the_line_overrides(parse, tmp_path):
         ("serve m --port http", "--port"),
         ("serve m --dtype int3", "one of auto, bfloat16"),
         ("generate m text --top-p 3", "top_p"),
-        ("serve m --tp 2", "--tp 2 is not supported: this version runs on one device; use 1"),
-        ("serve m --dcp-size 2", "one device"),
+        ("serve m --dp 2", "--dp 2 is not supported: ranks work together only by"),
+        ("serve m --tp 6 --dcp-size 4", "--dcp-size 4 does not divide --tp-size 6; use --dcp-size 1 or 2 or 3 or 6"),
         ("serve m --speculative-algorithm EAGLE3", "only DFlash and DSpark"),
         ("serve m --quantization bitsandbytes", "one of int8"),
         ("serve m --max-model-len 1.5K", "positive integer"),

@@ -15,9 +15,13 @@ SPEC = CacheSpec(kv=[(4, 256, None)] * 4, states=[(1, 0, (MIB,))])  # 16 KiB a t
 
 def plan(free_mib, weights_mib=100, **keywords):
     kernels = ReferenceKernels(torch.bfloat16)
-    kernels.memory = lambda: Memory(free_mib * MIB, 10**12)
     return plan_capacity(
-        EngineOptions.from_keywords(keywords), kernels, SPEC, max_context=8192, weights=weights_mib * MIB
+        EngineOptions.from_keywords(keywords),
+        kernels,
+        SPEC,
+        max_context=8192,
+        weights=weights_mib * MIB,
+        free=free_mib * MIB,
     )
 
 

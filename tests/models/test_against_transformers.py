@@ -16,6 +16,7 @@ DEEP = ["linear_attention", "linear_attention", "full_attention", "linear_attent
 STRETCH = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 256}
 
 SHAPES = {
+    "glm-4.1v": ("glm4v", {}),
     "llama-bias": ("llama", {"attention_bias": True, "hidden_size": 40, "intermediate_size": 53}),
     "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}}),
     "llama3-rope": (

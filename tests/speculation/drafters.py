@@ -32,6 +32,7 @@ SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": RANK,
 HEADS = {"markov_rank": RANK, "enable_confidence_head": True, "confidence_head_with_markov": True}
 DSPARK = QWEN3 | THETA | BLOCK | HEADS | {"architectures": ["Qwen3DSparkModel"], "block_size": 5}
 SPECULATORS = {"aux_hidden_state_layer_ids": [2, 1], "mask_token_id": MASK, "block_size": 6}
+NESTED = "transformer_layer_config"
 
 CONFIGS = {
     "dflash-early": DFLASH | {"rope_theta": 5000.0, "block_size": 6, "dflash_config": BLOCK},
@@ -59,7 +60,7 @@ CONFIGS = {
 
 
 def flat(config):
-    return config.get("transformer_layer_config", {}) | config | config.get("dflash_config", {})
+    return config.get(NESTED, {}) | config | config.get("dflash_config", {})
 
 
 def random_tensors(shapes):
@@ -86,13 +87,13 @@ def layer_shapes(layer, queries, heads, kv_heads, size):
     return {f"{layer}.{name}.weight": shape for name, shape in shapes.items()}
 
 
-def write_drafter(folder, name):
+def write_drafter(folder, name, heads=(6, 3)):
     """Saves one of CONFIGS, and returns its tensors."""
     config = flat(CONFIGS[name])
     outputs = config.get("draft_vocab_size", VOCABULARY)
     shapes = {"fc.weight": (HIDDEN, 2 * HIDDEN), "hidden_norm.weight": (HIDDEN,), "norm.weight": (HIDDEN,)}
     for layer in ("layers.0", "layers.1"):
-        shapes |= layer_shapes(layer, 6, 6, 3, 16)
+        shapes |= layer_shapes(layer, heads[0], *heads, 16)
         for conv in (f"{layer}.attention_conv", f"{layer}.mlp_conv") if name == "dflash2" else ():
             shapes |= {f"{conv}.base_kernel": (2, 2, HIDDEN), f"{conv}.kernel_projection.weight": (16, HIDDEN)}
     if name == "dflash2":
@@ -118,7 +119,10 @@ def write_drafter(folder, name):
         kept = torch.randperm(VOCABULARY)[:outputs].sort().values
         tensors |= {"d2t": kept - torch.arange(outputs), "t2d": torch.isin(torch.arange(VOCABULARY), kept)}
     folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
+    counts = dict(zip(("num_attention_heads", "num_key_value_heads"), heads, strict=True))
+    (folder / "config.json").write_text(
+        json.dumps(CONFIGS[name] | ({NESTED: config[NESTED] | counts} if NESTED in config else counts))
+    )
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return tensors
 
@@ -149,16 +153,16 @@ def add_tensors(folder, tensors):
     save_file({name: x.detach().clone() for name, x in (load_file(file) | tensors).items()}, file)
 
 
-def write_pair(folder, name):
+def write_pair(folder, name, heads=(6, 3), **settings):
     """Saves a hybrid target and the named drafter. Returns the target, the drafter's tensors and the engine options."""
-    target = write_checkpoint(folder, "qwen3_5", **TARGET)
+    target = write_checkpoint(folder, "qwen3_5", **TARGET, **settings)
     if name == "ngram":
         return target, {}, {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 6}
     if name == "nextn":
         add_tensors(folder, tensors := new_mtp())
         return target, tensors, {"speculative_algorithm": "auto"}
     options = {"speculative_algorithm": "auto", "speculative_draft_model_path": folder / "drafter"}
-    return target, write_drafter(folder / "drafter", name), options
+    return target, write_drafter(folder / "drafter", name, heads), options
 
 
 def steer(engine, truths, accuracy, seen=None):

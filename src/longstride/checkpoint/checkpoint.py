@@ -9,13 +9,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from longstride.checkpoint.kinds import Kind, stored_kind
+from longstride.checkpoint.kinds import Kind
 from longstride.checkpoint.matrices import Matrices, StoredMatrices
 from longstride.checkpoint.quantization import SUPPORTED, Quantization
 from longstride.checkpoint.schemes import Plane, Scheme
 from longstride.checkpoint.tensors import FLOATS, Shape, Tensors, slices
 from longstride.errors import LongstrideError
 from longstride.kernels.weights import Format
+from longstride.parallel.shard import Share, Size
 
 # Tensors beside a weight, which show that it is quantised.
 MARKS = [Plane(suffix, ()) for suffix in (".qweight", "_packed", "_blocks", ".scales", "_scale", "_scale_inv")]
@@ -68,14 +69,16 @@ class Checkpoint:
         self._used.add(name)
         return self.tensors.view(name).view(shape)
 
-    def matrices(self, weights: list[str], outputs: int, inputs: int, experts: int = 0) -> list[Matrices]:
+    def matrices(self, weights: list[str], outputs: Size, inputs: Size, experts: int = 0) -> list[Matrices]:
         """These weights, in runs that are stored alike. With `experts`, a single one holds that many matrices."""
+        outputs, inputs = Share.of(outputs), Share.of(inputs)
         lead = (experts,) if experts else ()
         runs: list[Matrices] = []
-        for (scheme, _), run in groupby(weights, lambda weight: self._storage(weight, lead, outputs, inputs)):
+        for (scheme, _), run in groupby(
+            weights, lambda weight: self._storage(weight, lead, outputs.total, inputs.total)
+        ):
             names = list(run)
-            kind = stored_kind(scheme, inputs)
-            runs.append(StoredMatrices(self.tensors, names, experts or len(names), outputs, inputs, scheme, kind))
+            runs.append(StoredMatrices(self.tensors, names, experts or len(names), outputs, inputs, scheme))
         return runs
 
     def floats(self, weight: str, shape: Shape) -> Tensor:

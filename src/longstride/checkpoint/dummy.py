@@ -13,6 +13,7 @@ from longstride.checkpoint.matrices import Matrices
 from longstride.checkpoint.quantization import Quantization
 from longstride.checkpoint.tensors import FLOATS, MULTIMODAL, TEXT_ONLY, Shape, Tensors, slices
 from longstride.kernels.weights import FP4_VALUES, Format
+from longstride.parallel.shard import Share, Size
 
 
 class DummyCheckpoint(Checkpoint):
@@ -26,7 +27,8 @@ class DummyCheckpoint(Checkpoint):
         low, high = (0.5, 1.0) if len(shape) == 1 else (-bound, bound)
         return torch.empty(shape).uniform_(low, high, generator=_generator(name, torch.device("cpu")))
 
-    def matrices(self, weights: list[str], outputs: int, inputs: int, experts: int = 0) -> list[Matrices]:
+    def matrices(self, weights: list[str], outputs: Size, inputs: Size, experts: int = 0) -> list[Matrices]:
+        outputs, inputs = Share.of(outputs), Share.of(inputs)
         module, quantization = weights[0].removesuffix(".weight"), self.quantization
         table = module.endswith("embed_tokens") or (module == "lm_head" and not quantization.settings.flag("lm_head"))
         excluded = table or any(map(quantization.excludes, (module, module.replace(TEXT_ONLY, MULTIMODAL, 1))))
@@ -41,15 +43,15 @@ class _RandomMatrices:
 
     names: list[str]
     count: int
-    outputs: int
-    inputs: int
+    outputs: Share
+    inputs: Share
     kind: Kind | None
     orders: None = None
 
     def blocks(self, kind: Kind, device: torch.device, elements: int = 2**20) -> Iterator[Rows]:
-        generator = _generator(self.names[0], device)
-        for start, stop in slices((self.count * self.outputs, self.inputs), elements):
-            yield _random_rows((stop - start, self.inputs), kind, self.inputs**-0.5, generator)
+        generator = _generator(f"{self.names[0]} {self.outputs.runs} {self.inputs.runs}", device)
+        for start, stop in slices((self.count * self.outputs.size, self.inputs.size), elements):
+            yield _random_rows((stop - start, self.inputs.size), kind, self.inputs.total**-0.5, generator)
 
 
 def _random_rows(shape: tuple[int, int], kind: Kind, deviation: float, generator: torch.Generator) -> Rows:

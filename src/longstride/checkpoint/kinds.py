@@ -9,6 +9,7 @@ from torch import Tensor
 
 from longstride.checkpoint.schemes import Scheme, integer_format
 from longstride.kernels.weights import GROUP, GROUPS, Format
+from longstride.parallel.shard import Share
 
 
 class Kind(NamedTuple):
@@ -24,7 +25,7 @@ class Rows(NamedTuple):
     zeros: Tensor | None = None
 
 
-def stored_kind(scheme: Scheme | None, inputs: int) -> Kind | None:
+def stored_kind(scheme: Scheme | None, inputs: Share) -> Kind | None:
     return None if scheme is None else Kind(scheme.format, scheme.unit(inputs))
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections import Counter
+from collections.abc import Mapping
 from itertools import groupby
 
 import torch
@@ -19,10 +20,11 @@ from longstride.checkpoint.source import Source
 from longstride.checkpoint.tensors import INDEX, INDICES, SINGLE, Tensors, find_files
 from longstride.kernels.interface import Kernels
 from longstride.kernels.weights import GROUP, Format, Weight
+from longstride.parallel.shard import Shard, Share, Size
 
 log = logging.getLogger("longstride")
 
-Parts = dict[str, int]  # linear layers that read the same input, as {module name: outputs}
+Parts = Mapping[str, Size]  # linear layers that read the same input, as {module name: outputs}
 
 
 def open_checkpoint(source: Source, config: Config, load_format: str, owner: str = "") -> Checkpoint:
@@ -47,14 +49,16 @@ class Loader:
         checkpoint: Checkpoint,
         quantization: str | None = None,
         kv_cache_dtype: str = "auto",
+        shard: Shard | None = None,
         dry: bool = False,
     ) -> None:
+        self.shard = shard or Shard()
         self.kernels = kernels
         self.checkpoint = checkpoint.unread()
         self.kv_scales = KVScales(self.checkpoint, kv_cache_dtype)
         self.nbytes = 0
         self.formats: Counter[Format] = Counter()  # the bytes of the matrices in each
-        self._options = (quantization, kv_cache_dtype, dry)
+        self._options = (quantization, kv_cache_dtype, self.shard, dry)
         self._plain = Kind(Format(str(kernels.dtype).removeprefix("torch.")))
         self._format = Format(quantization) if quantization else None
         self._dry = dry
@@ -67,16 +71,19 @@ class Loader:
         """A vector of integers, on the host."""
         return self.checkpoint.tensor(name, (count,), INDICES).to(torch.int64, copy=True)
 
-    def small(self, name: str, *shape: int) -> Tensor:
+    def small(self, name: str, rows: Size, *rest: int) -> Tensor:
         """A tensor that is never packed or rounded: float32, on the device."""
-        self.nbytes += 4 * math.prod(shape)
-        stored = self.checkpoint.tensor(name, shape)
-        return torch.zeros(shape) if self._dry else stored.to(self.kernels.device, torch.float32, copy=True)
+        share = Share.of(rows)
+        self.nbytes += 4 * share.size * math.prod(rest)
+        stored = self.checkpoint.tensor(name, (share.total, *rest))
+        if self._dry:
+            return torch.zeros(share.size, *rest)
+        return torch.cat([stored[r.start : r.stop : r.step] for r in share.runs]).to(self.kernels.device, torch.float32)
 
     def matrix(
         self,
         parts: Parts,
-        inputs: int,
+        inputs: Size,
         *,
         bias: bool = False,
         gated: bool = False,
@@ -84,9 +91,9 @@ class Loader:
         suffix: str = ".weight",
     ) -> Weight:
         format = Format.INT6 if head and self._format is Format.INT4 else self._format
-        return self._weight(self._find(parts, inputs, suffix), inputs, format, bias=bias, gated=gated)
+        return self._weight(self._find(parts, inputs, suffix), format, bias=bias, gated=gated)
 
-    def table(self, name: str, rows: int, width: int, *, head: bool = False, suffix: str = ".weight") -> Weight:
+    def table(self, name: str, rows: Size, width: int, *, head: bool = False, suffix: str = ".weight") -> Weight:
         """A matrix whose rows are looked up."""
         weight = self.matrix({name: rows}, width, head=head, suffix=suffix)
         if weight.order is not None:
@@ -101,21 +108,18 @@ class Loader:
             return kind, None if part.orders is None else part.orders.tolist()
 
         runs = [list(run) for _, run in groupby(self._find(parts, inputs), likeness)]
-        return [(self._weight(run, inputs, self._format, bias=bias), [part.outputs for part in run]) for run in runs]
+        return [(self._weight(run, self._format, bias=bias), [part.outputs.size for part in run]) for run in runs]
 
     def router(self, parts: Parts, inputs: int) -> Weight:
         """Always floats, since a small error in a score changes the choice of experts."""
         return self._pack(self._find(parts, inputs), inputs, self._plain)
 
-    def experts(self, weights: list[str], count: int, outputs: int, inputs: int, *, gated: bool = False) -> Weight:
-        """From one tensor that holds all experts, or from the same number for each."""
-        if len(weights) == 1:
-            parts = self.checkpoint.matrices(weights, outputs, inputs, count)
-        else:
-            parts = self.checkpoint.matrices(weights, outputs * count // len(weights), inputs)
-        return self._weight(parts, inputs, self._format, gated=gated, experts=count)
+    def experts(self, weights: list[str], count: int, outputs: Size, inputs: Size, *, gated: bool = False) -> Weight:
+        """From one tensor that holds all experts, or from the same number for each. `outputs` are of one matrix."""
+        parts = self.checkpoint.matrices(weights, outputs, inputs, count * (len(weights) == 1))
+        return self._weight(parts, self._format, gated=gated, experts=count)
 
-    def _find(self, parts: Parts, inputs: int, suffix: str = ".weight") -> list[Matrices]:
+    def _find(self, parts: Parts, inputs: Size, suffix: str = ".weight") -> list[Matrices]:
         return [
             part for name, rows in parts.items() for part in self.checkpoint.matrices([name + suffix], rows, inputs)
         ]
@@ -133,13 +137,13 @@ class Loader:
     def _weight(
         self,
         parts: list[Matrices],
-        inputs: int,
         format: Format | None,
         *,
         bias: bool = False,
         gated: bool = False,
         experts: int = 1,
     ) -> Weight:
+        inputs = parts[0].inputs.size
         kind, order = common_kind({self._kind(part, inputs, format) for part in parts}, inputs), None
         if kind and any(part.orders is not None for part in parts):
             natural = torch.arange(inputs, dtype=torch.int32)
@@ -159,11 +163,12 @@ class Loader:
             weight.order = order if self._dry else order.contiguous().to(self.kernels.device)
         if bias:
             names = [(part.names[0].removesuffix(".weight") + ".bias", part.outputs) for part in parts]
-            weight.bias = torch.cat([self.small(*name) for name in names])
+            biases = torch.cat([self.small(*name) for name in names])
+            weight.bias = biases if parts[0].inputs.runs[0].start == 0 else None  # one rank adds it
         return weight
 
     def _pack(self, parts: list[Matrices], inputs: int, kind: Kind, gated: bool = False, experts: int = 1) -> Weight:
-        kernels, rows = self.kernels, sum(part.count * part.outputs for part in parts)
+        kernels, rows = self.kernels, sum(part.count * part.outputs.size for part in parts)
         nbytes = experts * kernels.weight_bytes(rows // experts, inputs, *kind)
         self.nbytes += nbytes
         self.formats[kind.format] += nbytes
@@ -173,7 +178,7 @@ class Loader:
         # Larger matrices come in larger blocks, which keeps both the overhead and the extra memory at a small share.
         least = 2**20 if kernels.device.type == "cpu" else 2**24  # a GPU spends a small block on launches
         for part in parts:
-            for block in part.blocks(kind, kernels.device, max(least, part.count * part.outputs * inputs // 64)):
+            for block in part.blocks(kind, kernels.device, max(least, part.count * part.outputs.size * inputs // 64)):
                 kernels.pack(weight, start, *(self._round(block.values, kind) if block.scales is None else block))
                 start += len(block.values)
         return weight

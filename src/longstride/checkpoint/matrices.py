@@ -1,27 +1,30 @@
 """Stored matrices, turned into the rows that a back end packs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from longstride.checkpoint.kinds import Kind, Rows, widen
+from longstride.checkpoint.kinds import Kind, Rows, stored_kind, widen
 from longstride.checkpoint.schemes import PLAIN, Plane, Scheme
 from longstride.checkpoint.tensors import Tensors, slices
 from longstride.kernels.weights import Format, dequantize
+from longstride.parallel.shard import Share
 
 DAMAGED = "download the model again, or use another checkpoint of it"
 
 
 class Matrices(Protocol):
-    """`count` consecutive matrices of one shape that are stored alike."""
+    """`count` consecutive matrices of one shape that are stored alike, or one rank's share of them."""
 
     names: list[str]
     count: int
-    outputs: int
+    outputs: Share
+    inputs: Share  # one run
     kind: Kind | None  # None for floats
 
     @property
@@ -37,17 +40,27 @@ class StoredMatrices:
     tensors: Tensors
     names: list[str]
     count: int  # more than the names if a tensor holds all experts
-    outputs: int
-    inputs: int
+    outputs: Share
+    inputs: Share
     scheme: Scheme | None
-    kind: Kind | None
+    kind: Kind | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.kind = stored_kind(self.scheme, self.inputs)
+        self._columns = self.inputs.runs[0]  # those that are read
+        if self.kind and self.inputs.size < self.inputs.total:
+            self._columns = range(self.inputs.total)
+            if self.orders is None:
+                self._columns = self.inputs.runs[0]
+            else:  # a rank's inputs are scattered over all groups
+                self.kind = self.kind._replace(group=1)
 
     @cached_property
     def orders(self) -> Tensor | None:
         if self.scheme is None or not self._has(plane := self.scheme.groups) or plane is None:
             return None
         groups = self._read(plane, range(self.count), 0, 1, torch.device("cpu"))
-        regular = torch.arange(self.inputs) // self.scheme.scales.span[1]
+        regular = torch.arange(self.inputs.total) // self.scheme.scales.span[1]
         if bool((groups == regular).all()):
             return None
         ranked, orders = groups.sort(dim=1, stable=True)
@@ -55,35 +68,42 @@ class StoredMatrices:
         return orders.int()
 
     def blocks(self, kind: Kind, device: torch.device, elements: int = 2**20) -> Iterator[Rows]:
-        step = max(1, elements // (self.outputs * self.inputs))
-        for first in range(0, self.count, step):
-            members = range(first, min(first + step, self.count))
-            for start, stop in slices((self.outputs, self.inputs), elements) if step == 1 else [(0, self.outputs)]:
+        runs, inputs = self.outputs.runs, len(self._columns)
+        together = max(1, elements // (self.outputs.size * inputs)) if len(runs) == 1 and runs[0].step == 1 else 1
+        for first, run in product(range(0, self.count, together), runs):
+            members = range(first, min(first + together, self.count))
+            for start, stop in slices((len(run), inputs), elements) if together == 1 else [(0, len(run))]:
+                part = (members, run[start], run[stop - 1] + 1)
                 if self.scheme:
-                    yield self._repack(self.scheme, members, start, stop, kind, device)
+                    rows = self._repack(self.scheme, *part, kind, device)
                 else:
-                    yield Rows(self._read(PLAIN, members, start, stop, device))
+                    rows = Rows(self._read(PLAIN, *part, device))
+                yield Rows._make(x if x is None else x[:: run.step] for x in rows)
 
     def _repack(self, scheme: Scheme, members: range, start: int, stop: int, kind: Kind, device: torch.device) -> Rows:
         part = (members, start, stop, device)
-        values = self._read(scheme.values, *part)[:, : self.inputs]
+        columns, span = self._columns, scheme.scales.span[1]
+        values = self._read(scheme.values, *part)[:, columns.start % scheme.values.span[1] :][:, : len(columns)]
         scales = self._convert_scales(self._read(scheme.scales, *part), scheme, members, kind)
         zeros = self._read_zeros(scheme, *part)
         if scheme.values.dtypes == ("I8",) and scheme.format.bits < 8:
             self._expect((values >= -8) & (values < 8), scheme.values, members, "holds more bits than its config says")
 
         # A last group that is cut short is split, like the others, into runs that divide the inputs.
-        groups = torch.arange(0, self.inputs, scheme.unit(self.inputs), device=device) // scheme.scales.span[1]
+        unit = scheme.unit(Share(self.inputs.total, (columns,)))
+        groups = torch.arange(columns.start, columns.stop, unit, device=device) // span - columns.start // span
         scales, zeros = scales[:, groups], None if zeros is None else zeros[:, groups]
         order = None if self.orders is None else self.orders[members.start : members.stop, None].to(device).long()
-        shape = (len(members), stop - start, self.inputs)
+        shape = (len(members), stop - start, len(columns))
         if order is not None:
             values = values.reshape(shape).gather(2, order.expand(shape)).flatten(0, 1)
         if kind.format.quantized:
             return widen(values.contiguous(), scales, zeros, kind)
         floats = dequantize(values, scales, zeros)
         if order is not None:
-            floats = floats.reshape(shape).gather(2, order.argsort(2).expand(shape)).flatten(0, 1)
+            [own] = self.inputs.runs
+            places = order.argsort(2)[..., own.start : own.stop]
+            floats = floats.reshape(shape).gather(2, places.expand(*shape[:2], -1)).flatten(0, 1)
         return Rows(floats)
 
     def _convert_scales(self, scales: Tensor, scheme: Scheme, members: range, kind: Kind) -> Tensor:
@@ -115,8 +135,8 @@ class StoredMatrices:
         """The same outputs of several matrices, one below the other."""
         fused = self.count > len(self.names)
         names = self.names if fused else self.names[members.start : members.stop]
-        part = (slice(members.start, members.stop) if fused else slice(None), *plane.part(start, stop))
-        shape = (self.count if fused else 1, *plane.shape(self.outputs, self.inputs))
+        part = (slice(members.start, members.stop) if fused else slice(None), *plane.part(start, stop, self._columns))
+        shape = (self.count if fused else 1, *plane.shape(self.outputs.total, self.inputs.total))
         stored = self.tensors.stack([plane.name(name) for name in names], shape, part)
         return plane.decode(stored.to(device), start, stop).flatten(0, 1)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from longstride.checkpoint.tensors import FLOATS, Shape
 from longstride.kernels.weights import Format
+from longstride.parallel.shard import Share
 
 ALL = 2**31  # a span that covers a whole dimension
 OUTPUTS, INPUTS = -2, -1
@@ -37,10 +38,11 @@ class Plane(NamedTuple):
         shape = (-(-outputs // self.span[0]), -(-inputs // self.span[1]))
         return shape[::-1] if self.transposed else shape
 
-    def part(self, start: int, stop: int) -> tuple[slice, slice]:
-        """The elements that cover these outputs."""
-        covering = slice(start // self.span[0], -(-stop // self.span[0]))
-        return (slice(None), covering) if self.transposed else (covering, slice(None))
+    def part(self, start: int, stop: int, inputs: range) -> tuple[slice, slice]:
+        """The elements that cover these outputs and inputs."""
+        rows = slice(start // self.span[0], -(-stop // self.span[0]))
+        columns = slice(inputs.start // self.span[1], -(-inputs.stop // self.span[1]))
+        return (columns, rows) if self.transposed else (rows, columns)
 
     def decode(self, part: Tensor, start: int, stop: int) -> Tensor:
         """[matrices, outputs, columns] from a stack of such parts. Packed columns keep their padding."""
@@ -77,9 +79,10 @@ class Scheme:
     groups: Plane | None = None  # the group of each input; optional unless `reordered`
     reordered: bool = False
 
-    def unit(self, inputs: int) -> int:
-        """The widest equal runs of inputs that each have one scale."""
-        return inputs if self.scales.span[1] >= inputs else math.gcd(self.scales.span[1], inputs)
+    def unit(self, inputs: Share) -> int:
+        """The widest equal runs of these inputs that each have one scale."""
+        [own], span = inputs.runs, self.scales.span[1]
+        return len(own) if span >= inputs.total else math.gcd(span, own.start, len(own))
 
 
 PLAIN = Plane("", FLOATS)

@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -15,6 +15,7 @@ from longstride.cli.flags import with_engine_flags
 from longstride.cli.launch_line import ModelCommand
 from longstride.engine.options import EngineOptions
 from longstride.errors import LongstrideError
+from longstride.parallel.launch import find_place
 
 if TYPE_CHECKING:
     from longstride.text.pipeline import Pipeline
@@ -72,7 +73,9 @@ def serve(
     log.setLevel(log_level.upper())
     if not all(key.strip() for key in api_key or ()):
         raise LongstrideError("--api-key is empty, perhaps from an unset variable; give a key or leave the flag out")
-    with listen(host, port) as listener, _loaded(model, options, chat_template) as pipeline:
+    door = nullcontext() if find_place(options.tp_size).rank else listen(host, port)
+    with door as listener, _loaded(model, options, chat_template) as pipeline:
+        assert listener  # the other ranks never get here
         from longstride.server import lifecycle
 
         lifecycle.serve(pipeline, served_model_name or [model], listener, api_key or ())

@@ -23,7 +23,7 @@ class Capacity:
     context: int
     slots: int
     pages: int
-    page_size: int
+    page_size: int  # in positions, of which each rank of a context group holds its share
     step_tokens: int
     step_outputs: int
     prompt_grid: int  # prompts are cut at its multiples
@@ -39,14 +39,21 @@ class Capacity:
 
 
 def plan_capacity(
-    options: EngineOptions, kernels: Kernels, spec: CacheSpec, max_context: int, weights: int, draft_step: bool = False
+    options: EngineOptions,
+    kernels: Kernels,
+    spec: CacheSpec,
+    max_context: int,
+    weights: int,
+    free: int,
+    draft_step: bool = False,
 ) -> Capacity:
     """A default is lowered, with a notice, to what fits. A value that the user gave is met or refused."""
     context = options.context_length or max_context
     if context > max_context:
         raise LongstrideError(f"--context-length {context} is past the model's limit; use at most {max_context}")
-    slots, pages, checkpoints = _fit_memory(options, kernels, spec, context, weights)
-    if (tokens := min(pages * kernels.page_size, options.max_total_tokens or context)) < context:
+    page_size = kernels.page_size * options.dcp_size
+    slots, pages, checkpoints = _fit_memory(options, kernels, spec, context, weights, free)
+    if (tokens := min(pages * page_size, options.max_total_tokens or context)) < context:
         if options.context_length:
             raise LongstrideError(
                 f"--context-length {context} is more than the {tokens} tokens that the KV cache holds; "
@@ -65,14 +72,16 @@ def plan_capacity(
     # Room for every request's next token, and for drafts or a piece of a prompt that is being scored.
     step_outputs = slots + max(grid, 32, min(slots * spec.drafts, MOST_DRAFTS))
     prefixes = not options.disable_radix_cache and (checkpoints > 0 or not spec.states)
-    sizes = (context, slots, pages, kernels.page_size, step_tokens, step_outputs, grid, tiers, draft_tiers)
+    sizes = (context, slots, pages, page_size, step_tokens, step_outputs, grid, tiers, draft_tiers)
     return Capacity(*sizes, prefixes, checkpoints, answers_reusable=kernels.one_attention and not spec.states)
 
 
 def memory_summary(capacity: Capacity, spec: CacheSpec, kernels: Kernels, weights: int) -> str:
     parts = {
         "weights": weights,
-        f"KV cache of {capacity.cache_tokens} tokens": capacity.cache_tokens * spec.token_bytes(kernels.dtype),
+        f"KV cache of {capacity.cache_tokens} tokens": capacity.pages
+        * kernels.page_size
+        * spec.token_bytes(kernels.dtype),
         f"states of {capacity.slots} requests": capacity.slots * spec.slot_bytes(),
         f"{capacity.checkpoints} states in the prefix cache": capacity.checkpoints * spec.checkpoint_bytes(),
     }
@@ -85,11 +94,11 @@ def _tiers(largest: int, sizes: Sequence[int] | None = None) -> tuple[int, ...]:
 
 
 def _fit_memory(
-    options: EngineOptions, kernels: Kernels, spec: CacheSpec, context: int, weights: int
+    options: EngineOptions, kernels: Kernels, spec: CacheSpec, context: int, weights: int, free: int
 ) -> tuple[int, int, int]:
     """The numbers of slots, pages and checkpoints."""
-    page_size, free = kernels.page_size, kernels.memory().free
-    page_bytes = max(1, spec.token_bytes(kernels.dtype)) * page_size
+    page_size = kernels.page_size * options.dcp_size
+    page_bytes = max(1, spec.token_bytes(kernels.dtype)) * kernels.page_size
     slot_bytes = spec.slot_bytes() + 4 * context + 4 * -(-context // page_size)
     checkpoint_bytes = 0 if options.disable_radix_cache else spec.checkpoint_bytes()
     asked = -(-(options.max_total_tokens or options.context_length or 1) // page_size) * page_bytes

@@ -2,6 +2,7 @@
 
 import platform
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -21,10 +22,11 @@ from longstride.engine.request import FinishReason, Request, TokenLogprobs, Upda
 from longstride.engine.runner import Results
 from longstride.engine.scheduler import Scheduler
 from longstride.engine.speculator import Speculator
-from longstride.engine.startup import Backend, start
+from longstride.engine.startup import Backend, new_ranks, start
 from longstride.engine.stats import Stats
 from longstride.errors import RequestError
 from longstride.kernels.layout import Row
+from longstride.parallel.launch import find_place
 from longstride.speculation.budget import Budget
 from longstride.speculation.costs import Costs
 
@@ -47,7 +49,15 @@ class Engine:
     ) -> None:
         config = Config.read(source)
         self._defaults = Defaults(config.values, source.json("generation_config.json"), extra_stop_tokens)
-        self.model, drafter, self.weight_bytes, self.capacity, self.runner = start(source, config, options, backend)
+        self.ranks = new_ranks(options, find_place(options.tp_size))
+        self._stop_ranks = weakref.finalize(self, self.ranks.close)
+        try:
+            with self.ranks.working(stepping=False):
+                started = start(source, config, options, backend, self.ranks)
+        except BaseException:
+            self._stop_ranks()
+            raise
+        self.model, drafter, self.weight_bytes, self.capacity, self.runner = started
         self.options = options
         self.context_length = self.capacity.context
         self.vocabulary_size = self.model.vocabulary_size
@@ -57,7 +67,8 @@ class Engine:
         if drafter:
             machine = (platform.node(), self.runner.kernels.name, self.runner.kernels.dtype, options.enforce_eager)
             drafting = (drafter.algorithm, drafter.drafts, str(options.speculative_draft_model_path))
-            costs = Costs(repr((machine, config.values, options.quantization, drafting)))
+            layout = (options.tp_size, options.dcp_size, options.dcp_comm_backend)
+            costs = Costs(repr((machine, config.values, options.quantization, drafting, layout)))
             self.speculator = Speculator(
                 drafter, Budget(costs, options.speculative_verify == "adaptive"), self.scheduler
             )
@@ -85,6 +96,10 @@ class Engine:
 
     def step(self) -> list[Update]:
         """Launches a step, and returns the tokens of the oldest one in flight if no more may be launched."""
+        with self.ranks.working():
+            return self._step()
+
+    def _step(self) -> list[Update]:
         if not self._in_flight or not self._in_flight[-1].batch.awaited:
             began, batch = time.perf_counter(), self.scheduler.schedule()
             if self.speculator:
@@ -99,9 +114,10 @@ class Engine:
     def tidy(self) -> bool:
         """Spends one short step on bringing finished answers into the prefix cache. False if there is none to take."""
         batch = None if self.busy else self._afterwork.schedule()
-        if batch and (results := self.runner.launch(batch)):
-            results()
-            self.scheduler.remove(*batch.rows)
+        with self.ranks.working():
+            if batch and (results := self.runner.launch(batch)):
+                results()
+                self.scheduler.remove(*batch.rows)
         return batch is not None
 
     def stats(self) -> Stats:
@@ -123,8 +139,9 @@ class Engine:
 
     def close(self) -> None:
         """Gives back the weights and caches."""
-        while self._in_flight:
+        while self._in_flight and not self.ranks.failure:
             self._in_flight.popleft().results()
+        self._stop_ranks()
         if self.speculator:
             self.speculator.budget.costs.save()
         self.speculator = None

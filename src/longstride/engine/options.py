@@ -61,7 +61,9 @@ class EngineOptions:
     default_chat_template_kwargs: Mapping[str, Any] | None = _option(
         None, "Template variables that a request does not set."
     )
-    threads: int | None = _option(None, "CPU threads. Default: the physical cores that this process may use.")
+    threads: int | None = _option(
+        None, "CPU threads of a rank. Default: its share of the physical cores that it may use."
+    )
     context_length: int | None = _option(
         None,
         "The most tokens in a prompt and its answer. Default: the model's, lowered to what fits.",
@@ -111,6 +113,14 @@ class EngineOptions:
     speculative_config: Mapping[str, Any] | None = _option(
         None, "vLLM's JSON, with method, model and num_speculative_tokens."
     )
+    tp_size: int = _option(
+        1, "The ranks that split heads and channels.", aliases=("tensor_parallel_size", "tensor_parallel", "tp")
+    )
+    dcp_size: int = _option(
+        1, "How many of those also split the KV cache by position.", aliases=("decode_context_parallel_size",)
+    )
+    dcp_comm_backend: str = _option("a2a", "How they merge their attention.", choices=("a2a", "ag_rs"))
+    watchdog_timeout: int = _option(120, "The seconds after which a silent or stuck rank stops them all.")
     reasoning_parser: str | None = _option(
         None, "How answers mark their reasoning. Default: as the chat template does."
     )
@@ -120,6 +130,12 @@ class EngineOptions:
         self._respell()
         self._check_values()
         self._check_speculation()
+        if self.tp_size % self.dcp_size:
+            sizes = " or ".join(str(size) for size in range(1, min(self.tp_size, 1024) + 1) if self.tp_size % size == 0)
+            raise LongstrideError(
+                f"--dcp-size {self.dcp_size} does not divide --tp-size {self.tp_size}; use --dcp-size {sizes}, "
+                f"or a --tp-size that is a multiple of {self.dcp_size}"
+            )
 
     def _respell(self) -> None:
         for option in fields(self):

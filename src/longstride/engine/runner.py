@@ -13,11 +13,13 @@ from torch import Tensor
 from longstride.cache.storage import Cache
 from longstride.engine.batch import Batch
 from longstride.engine.capacity import Capacity
+from longstride.engine.mirror import Mirror
 from longstride.engine.steering import Steerer
 from longstride.kernels.interface import Kernels, Steering
 from longstride.kernels.layout import Layout, Row, Sequences
 from longstride.kernels.sampling import SAMPLE, SAMPLE_WORDS, SETTINGS, SETTINGS_WORDS
 from longstride.models.decoder import Decoder
+from longstride.parallel.ranks import Ranks
 from longstride.speculation.drafter import Drafter, DraftStep
 
 
@@ -32,11 +34,12 @@ class _Tier(NamedTuple):
     layout: Layout
     step: Callable[[], None]  # it holds the tensors of which a capture has only the addresses
     launch: Callable[[], None]
+    number: int
 
 
 class Runner:
     def __init__(
-        self, kernels: Kernels, model: Decoder, drafter: Drafter | None, capacity: Capacity, eager: bool
+        self, kernels: Kernels, model: Decoder, drafter: Drafter | None, capacity: Capacity, eager: bool, ranks: Ranks
     ) -> None:
         def table(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=kernels.device)
@@ -44,12 +47,17 @@ class Runner:
         self.kernels, self.capacity = kernels, capacity
         self.drafter = drafter if drafter and drafter.has_step else None
         self.cache = Cache(model.cache_spec, kernels, capacity.pages, capacity.slots, capacity.checkpoints)
-        self.steerer = Steerer(kernels, capacity, model.vocabulary_size)
-        self.sequences = Sequences(capacity.slots, capacity.context, capacity.page_size, kernels.device)
+        self._launches: list[Callable[[], None]] = []
+        self._replay = partial(_replay, self._launches)
+        self.mirror = Mirror(kernels, ranks, [self._replay, self.cache.restore, self.cache.save])
+        self.steerer = Steerer(kernels, self.mirror, capacity, model.vocabulary_size)
+        shard, shards = ranks.shard.rank % ranks.shard.context_size, ranks.shard.context_size
+        self.sequences = Sequences(capacity.slots, capacity.context, kernels.page_size, kernels.device, shard, shards)
         self.settings, self.draft_settings = (
             table(capacity.slots, SETTINGS_WORDS),
             table(capacity.slots, SETTINGS_WORDS),
         )
+        self.mirror.add(self.settings, self.draft_settings, self.sequences.tokens, self.sequences.pages)
         # The draft step's records lie just before the target's, so that one copy fetches both.
         self._drafts = self.drafter.drafts if self.drafter else 0
         self._first_sample = self._drafts * max(capacity.draft_tiers, default=0)
@@ -63,7 +71,7 @@ class Runner:
         kernels.download(self._records)()
 
     def launch(self, batch: Batch) -> Callable[[], Results] | None:
-        upload, sequences = self.kernels.upload, self.sequences
+        upload, sequences = self.mirror.upload, self.sequences
         for request in batch.admitted:
             upload(self.settings[request.slot], request.settings)
             if self.drafter:
@@ -75,12 +83,12 @@ class Runner:
         for request in batch.grown:
             upload(sequences.pages[request.slot, : len(request.pages)], np.array(request.pages, np.int32))
         for slot, checkpoint in batch.restored.items():
-            self.cache.restore(slot, checkpoint)
+            self.mirror.act(self.cache.restore, slot, checkpoint)
         if not batch.rows:
             return None
         results = self.run(list(batch.rows.values()), [batch.rows[r] for r in batch.drafted])
         for checkpoint, slot in batch.saved.items():
-            self.cache.save(slot, checkpoint)
+            self.mirror.act(self.cache.save, slot, checkpoint)
         return results
 
     def run(self, rows: Sequence[Row], drafted: Sequence[Row] = ()) -> Callable[[], Results]:
@@ -100,8 +108,8 @@ class Runner:
         return results
 
     def _launch(self, tier: _Tier, rows: Sequence[Row]) -> None:
-        self.kernels.upload(tier.layout.rows, tier.layout.encode(rows))
-        tier.launch()
+        self.mirror.upload(tier.layout.rows, tier.layout.encode(rows))
+        self.mirror.act(self._replay, tier.number)
 
     def _target_tier(self, model: Decoder, tokens: int) -> _Tier:
         layout = Layout(tokens, self.capacity.step_outputs, self.sequences)
@@ -118,7 +126,9 @@ class Runner:
 
     def _capture(self, layout: Layout, step: Callable[[], None]) -> _Tier:
         self.kernels.upload(layout.rows, layout.encode([]))
-        tier = _Tier(layout, step, step if self._eager else self.kernels.capture(step))
+        tier = _Tier(layout, step, step if self._eager else self.kernels.capture(step), len(self._launches))
+        self._launches.append(tier.launch)
+        self.mirror.add(layout.rows)
         tier.launch()  # an empty step, so that no request is the first to compile or load a kernel
         return tier
 
@@ -140,6 +150,10 @@ def _step(
     if drafter:
         kernels.accept(samples, layout)
         drafter.observe(kernels, layout, cache)
+
+
+def _replay(launches: list[Callable[[], None]], index: int, _: int) -> None:
+    launches[index]()
 
 
 def _smallest(sizes: Sequence[int], needed: int) -> int:

@@ -1,10 +1,13 @@
 """From a checkpoint to a runner whose every tier is captured."""
 
+import json
 import logging
+import re
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, astuple, replace
 from typing import NamedTuple
 
 import torch
@@ -13,14 +16,17 @@ from longstride.checkpoint.config import Config
 from longstride.checkpoint.loader import Loader, open_checkpoint
 from longstride.checkpoint.source import Source
 from longstride.engine.capacity import Capacity, memory_summary, plan_capacity, size
-from longstride.engine.options import EngineOptions
+from longstride.engine.options import EngineOptions, flag
 from longstride.engine.runner import Runner
 from longstride.errors import LongstrideError
-from longstride.kernels.cpu.cores import usable_cores
 from longstride.kernels.interface import Kernels
 from longstride.kernels.select import select_kernels
 from longstride.models.decoder import Decoder
 from longstride.models.registry import find_family
+from longstride.parallel.launch import Place
+from longstride.parallel.links import Link
+from longstride.parallel.ranks import Ranks
+from longstride.parallel.shard import Shard
 from longstride.speculation.drafter import Drafter
 from longstride.speculation.select import DrafterChoice
 
@@ -39,7 +45,13 @@ class Started(NamedTuple):
     runner: Runner
 
 
-def start(source: Source, config: Config, options: EngineOptions, backend: Backend | None) -> Started:
+def new_ranks(options: EngineOptions, place: Place, link: Link | None = None) -> Ranks:
+    shard = Shard(place.rank, options.tp_size, options.dcp_size, options.dcp_comm_backend)
+    return Ranks(shard, place, options.watchdog_timeout, link)
+
+
+def start(source: Source, config: Config, options: EngineOptions, backend: Backend | None, ranks: Ranks) -> Started:
+    """Returns only on rank 0. The others follow it from here until their process ends."""
     family = find_family(config)
     stored = config.values.get("dtype") or config.values.get("torch_dtype")
     dtype = DTYPES.get(str(stored) if options.dtype == "auto" else options.dtype, torch.bfloat16)
@@ -52,29 +64,40 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
     )
     phases: dict[str, float] = {}
 
-    with _torch_threads(options.threads or usable_cores()), _explaining_out_of_memory():
+    cores = ranks.settle(gpu=options.device != "cpu" and torch.cuda.is_available())
+
+    with _torch_threads(threads := options.threads or cores), _explaining_out_of_memory():
         with _timed(phases, "device"):
-            kernels = backend(dtype) if backend else select_kernels(options.device, dtype, options.threads)
+            kernels = backend(dtype) if backend else select_kernels(options.device, dtype, threads)
         with _timed(phases, "files"):
             checkpoint = open_checkpoint(source, config, options.load_format)
-            loading = (kernels, checkpoint, options.quantization, options.kv_cache_dtype)
+            loading = (kernels, checkpoint, options.quantization, options.kv_cache_dtype, ranks.shard)
             # A dry run finds a wrong tensor or a lack of memory before any time goes into reading.
             outline = family(config, Loader(*loading, dry=True))
             target_bytes = outline.build.loader.nbytes
             outline.build.loader.checkpoint.check()
             drafter, drafter_bytes = choice.build(outline)
             weights, draft_step = target_bytes + drafter_bytes, bool(drafter and drafter.has_step)
-            capacity = plan_capacity(options, kernels, outline.cache_spec, outline.max_context, weights, draft_step)
+            ranks.shard.check()
+        with _timed(phases, "ranks"):
+            ranks.connect(kernels.device, "longstride.engine.follower", (source.name, asdict(options)))
+            free = kernels.memory().free // (ranks.place.local_size if kernels.device.type == "cpu" else 1)
+            weights, free = _agree(ranks, weights, free, _common(options, kernels, config, drafter))
+            plan = (options, kernels, outline.cache_spec, outline.max_context, weights, free, draft_step)
+            capacity = Capacity(*ranks.decide(lambda: astuple(plan_capacity(*plan))))
         with _timed(phases, "weights"):
             model = family(config, Loader(*loading))
             drafter, _ = choice.build(model)
         with _timed(phases, "compile and capture"):
-            runner = Runner(kernels, model, drafter, capacity, options.enforce_eager)
+            runner = Runner(kernels, model, drafter, capacity, options.enforce_eager, ranks)
+            ranks.gather("ready")
+    if ranks.shard.rank:
+        runner.mirror.follow()
 
     log.info(
         "%s on %s: %s of %s weights, context %d, %sKV cache of %d tokens, %d requests at once",
         source.name,
-        kernels.name,
+        kernels.name + (f", each of {options.tp_size} ranks (DCP {options.dcp_size})" if options.tp_size > 1 else ""),
         size(weights),
         " + ".join(format.value for format, _ in model.build.loader.formats.most_common()),
         capacity.context,
@@ -94,6 +117,29 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
         )
     log.info("start-up: %s", ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in phases.items()))
     return Started(model, drafter, target_bytes, capacity, runner)
+
+
+def _common(options: EngineOptions, kernels: Kernels, config: Config, drafter: Drafter | None) -> dict[str, str]:
+    """What all ranks must share, since each samples for itself and must draw the same tokens."""
+    names = ("quantization", "kv_cache_dtype", "load_format", "dcp_size", "dcp_comm_backend", "enforce_eager")
+    return {flag(name): str(getattr(options, name)) for name in names} | {
+        "device": re.sub(r", \d+ threads?", "", kernels.name),
+        "--dtype": str(kernels.dtype),
+        "drafter": f"{drafter.algorithm} of {drafter.drafts}" if drafter else "none",
+        "checksum of config.json": f"{zlib.crc32(json.dumps(config.values, sort_keys=True).encode()):08x}",
+    }
+
+
+def _agree(ranks: Ranks, weights: int, free: int, common: dict[str, str]) -> tuple[int, int]:
+    """On rank 0, the most weights and the least free memory of any rank."""
+    for rank, (other_weights, other_free, others) in enumerate(ranks.gather((weights, free, common))):
+        weights, free = max(weights, other_weights), min(free, other_free)
+        for name, value in common.items():
+            if others[name] != value:
+                raise LongstrideError(
+                    f"rank {rank}'s {name} is {others[name]}, and rank 0's is {value}; make them equal"
+                )
+    return weights, free
 
 
 @contextmanager

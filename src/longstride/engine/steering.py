@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from longstride.engine.batch import Batch
 from longstride.engine.capacity import Capacity
 from longstride.engine.guide import Allowed
+from longstride.engine.mirror import Mirror
 from longstride.engine.params import MAX_BIASES
 from longstride.engine.request import Request
 from longstride.errors import RequestError
@@ -18,7 +19,7 @@ Drafts = Callable[[Request], list[int]]
 
 
 class Steerer:
-    def __init__(self, kernels: Kernels, capacity: Capacity, vocabulary: int) -> None:
+    def __init__(self, kernels: Kernels, mirror: Mirror, capacity: Capacity, vocabulary: int) -> None:
         def table(*shape: int) -> torch.Tensor:
             return torch.empty(shape, dtype=torch.int32, device=kernels.device)
 
@@ -29,7 +30,8 @@ class Steerer:
             table(*biases),
             table(*biases).view(torch.float32),
         )
-        self._upload = kernels.upload
+        mirror.add(*vars(self.tables).values())
+        self._upload = mirror.upload
         self._active = False  # whether the device's table steers any output
 
     def stage(self, batch: Batch, drafts: Drafts) -> None:

@@ -42,8 +42,9 @@ class Decoder:
         tied = config.flag("tie_word_embeddings") and not checkpoint.differs(*copies)
         checkpoint.skip(*SKIPPED, *([f"{HEAD}.weight"] if tied else []))
         self.head_name = EMBEDDING if tied else HEAD
-        self.embedding = loader.table(EMBEDDING, self.vocabulary_size, build.hidden, head=tied)
-        self.head = self.embedding if tied else loader.matrix({HEAD: self.vocabulary_size}, build.hidden, head=True)
+        rows = build.shard.tokens(self.vocabulary_size)
+        self.embedding = loader.table(EMBEDDING, rows, build.hidden, head=tied)
+        self.head = self.embedding if tied else loader.matrix({HEAD: rows}, build.hidden, head=True)
         self.norm = build.norm("model.norm")
         self.rope = rope.to(self.norm.weight.device)
 
@@ -54,11 +55,13 @@ class Decoder:
         """The logits of the layout's outputs."""
         tap = tap or (lambda *_: None)
         step = self.rope.begin(kernels, layout, cache)
-        stream = kernels.embed(self.embedding, layout.token_id, layout.live_tokens)
+        stream = self.build.shard.embed(kernels, self.embedding, layout.token_id, layout.live_tokens)
         tap(-1, stream, step)
         for index, (mixer, feed_forward) in enumerate(self.layers):
             mixer(stream, step)
             feed_forward(stream, step)
             tap(index, stream, step)
         outputs = kernels.select(stream, layout.output_token, layout.live_outputs)
-        return kernels.linear(outputs, self.head, layout.live_outputs, norm=self.norm, logits=True)
+        return self.build.shard.logits(
+            kernels, outputs, self.head, layout.live_outputs, self.norm, self.vocabulary_size
+        )

@@ -8,12 +8,17 @@ from longstride.models.layers import Builder, Layer, Step, load_swiglu
 
 
 class Experts(Layer):
+    """Each rank holds a slice of every expert, so that all have the same work whatever the routing."""
+
     def __init__(self, build: Builder, layer: str, mixture: Mixture) -> None:
         self.norm = build.norm(f"{layer}.post_attention_layernorm")
-        self.mixture = mixture
+        self.mixture, self.shard = mixture, build.shard
 
     def apply(self, x: Tensor, step: Step, norm: Norm | None, add_to: Tensor | None) -> Tensor:
-        return step.kernels.mix_experts(x, self.mixture, step.layout.live_tokens, norm=norm, add_to=add_to)
+        kernels, live = step.kernels, step.layout.live_tokens
+        if self.shard.size == 1:
+            return kernels.mix_experts(x, self.mixture, live, norm=norm, add_to=add_to)
+        return self.shard.sum(kernels, kernels.mix_experts(x, self.mixture, live, norm=norm), live, add_to)
 
 
 def load_mixture(
@@ -39,12 +44,12 @@ def load_mixture(
 
 
 def _load_experts(build: Builder, name: str, count: int, width: int, fused: tuple[str, str]) -> tuple[Weight, Weight]:
-    loader = build.loader
+    loader, own = build.loader, build.shard.channels(width)
     up, down = ([f"{name}.{tensor}"] for tensor in fused)
     if not any(map(loader.checkpoint.has, up + down)):
         up = [f"{name}.experts.{expert}.{part}_proj.weight" for expert in range(count) for part in ("gate", "up")]
         down = [f"{name}.experts.{expert}.down_proj.weight" for expert in range(count)]
     return (
-        loader.experts(up, count, 2 * width, build.hidden, gated=True),
-        loader.experts(down, count, build.hidden, width),
+        loader.experts(up, count, own.then(own) if len(up) == 1 else own, build.hidden, gated=True),
+        loader.experts(down, count, build.hidden, own),
     )

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.loader import Loader
+from longstride.models.attention import Attention
 from longstride.models.decoder import Decoder
 from longstride.models.experts import Experts, load_mixture
-from longstride.models.layers import Attention, Builder, Layer
+from longstride.models.layers import Builder, Layer
 from longstride.models.rope import read_rope
 
 

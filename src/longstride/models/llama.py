@@ -2,8 +2,9 @@
 
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.loader import Loader
+from longstride.models.attention import Attention
 from longstride.models.decoder import Decoder
-from longstride.models.layers import Attention, Builder
+from longstride.models.layers import Builder
 from longstride.models.rope import read_rope
 
 

@@ -2,9 +2,10 @@
 
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.loader import Loader
+from longstride.models.attention import Attention
 from longstride.models.decoder import Decoder, NewFeedForward, dense
 from longstride.models.experts import Experts, load_mixture
-from longstride.models.layers import Attention, Builder, FeedForward, Layer
+from longstride.models.layers import Builder, FeedForward, Layer
 from longstride.models.rope import read_rope
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.loader import Loader
 from longstride.errors import LongstrideError
-from longstride.models import granite_moe, llama, qwen3, qwen3_5
+from longstride.models import glm4v, granite_moe, llama, qwen3, qwen3_5
 from longstride.models.decoder import Decoder
 
 Family = Callable[[Config, Loader], Decoder]
@@ -19,6 +19,7 @@ FAMILIES: dict[str, Family] = {
     "Qwen3_5MoeForCausalLM": qwen3_5.build_moe,
     "Qwen3_5MoeForConditionalGeneration": qwen3_5.build_moe,
     "GraniteMoeForCausalLM": granite_moe.build,
+    "Glm4vForConditionalGeneration": glm4v.build,
 }
 
 

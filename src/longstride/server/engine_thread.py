@@ -46,6 +46,9 @@ class EngineThread:
         self._orders: queue.SimpleQueue[_Order] = queue.SimpleQueue()
         self._mailboxes: dict[Answer, Mailbox] = {}
         self._thread = threading.Thread(target=self._work, name="longstride-engine", daemon=True)
+        ranks = pipeline.engine.ranks
+        ranks.on_failure = partial(self._orders.put, ranks.check)
+        self._orders.put(ranks.check)
         self._thread.start()
 
     def check(self) -> None:

@@ -12,8 +12,9 @@ from longstride.errors import LongstrideError
 from longstride.kernels.interface import Formula, Kernels
 from longstride.kernels.layout import Layout
 from longstride.kernels.weights import Weight
+from longstride.models.attention import Attention, Context
 from longstride.models.decoder import EMBEDDING, HEAD, Decoder
-from longstride.models.layers import Attention, Builder, Context, FeedForward, Step
+from longstride.models.layers import Builder, FeedForward, Step
 from longstride.models.rope import read_rope
 from longstride.speculation import MAX_WIDTH
 from longstride.speculation.block_config import check_fit, read_masks, read_taps
@@ -78,16 +79,17 @@ class DFlash(Drafter):
 
     def plan_step(self, work: DraftStep) -> Callable[[], None]:
         kernels, block, choose = work.kernels, work.new_layout(self.block), self.plan_choice(work)
+        shard = self.build.shard
 
         def step() -> None:
             work.stage(block, 0, self.block, self.drafts, self.mask_token)
             at = self.rope.begin(kernels, block, work.cache)
-            stream = kernels.embed(self.embedding, block.token_id, block.live_tokens)
+            stream = shard.embed(kernels, self.embedding, block.token_id, block.live_tokens)
             for layer in self.layers:
                 layer(stream, at)
             live = block.live_outputs
             states = kernels.select(stream, block.output_token[: len(work.samples)], live)
-            choose(states, kernels.linear(states, self.head, live, norm=self.norm, logits=True), live)
+            choose(states, shard.logits(kernels, states, self.head, live, self.norm, self.draft_vocabulary), live)
 
         return step
 
@@ -110,9 +112,9 @@ class DFlash(Drafter):
         """The target's matrix, unless the drafter stores one that is not just a copy."""
         loader = self.build.loader
         copies = (f"{name}.weight", target.build.loader.checkpoint, f"{target_name}.weight")
-        if rows != borrowed.outputs or loader.checkpoint.differs(*copies):
-            hidden = self.build.hidden
-            return loader.matrix({name: rows}, hidden, head=True) if name == HEAD else loader.table(name, rows, hidden)
+        if rows != target.vocabulary_size or loader.checkpoint.differs(*copies):
+            hidden, own = self.build.hidden, self.build.shard.tokens(rows)
+            return loader.matrix({name: own}, hidden, head=True) if name == HEAD else loader.table(name, own, hidden)
         loader.checkpoint.skip(f"{name}.weight")
         return borrowed
 

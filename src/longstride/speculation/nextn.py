@@ -10,8 +10,9 @@ from longstride.cache.storage import Cache
 from longstride.checkpoint.loader import Loader
 from longstride.kernels.interface import Formula, Kernels
 from longstride.kernels.layout import Layout
+from longstride.models.attention import Attention, Context
 from longstride.models.decoder import HEAD, Decoder
-from longstride.models.layers import Attention, Context, Step
+from longstride.models.layers import Step
 from longstride.speculation.drafter import Drafter, DraftStep, Proposer, propose_sampled
 
 MARK = "mtp.fc.weight"  # a checkpoint with this weight has the layer
@@ -29,7 +30,7 @@ class NextN(Drafter):
         loader.checkpoint.skip("model.", HEAD, ".rotary_emb.")
         build.config.expect("mtp_num_hidden_layers", 1)
         build.config.expect("mtp_use_dedicated_embeddings", False)
-        self.target, self.drafts = target, drafts or 3
+        self.target, self.shard, self.drafts = target, build.shard, drafts or 3
         self.token_norm, self.state_norm = (build.norm(f"mtp.pre_fc_norm_{part}") for part in ("embedding", "hidden"))
         self.fuse = build.loader.matrix({"mtp.fc": build.hidden}, 2 * build.hidden)
         self.attention = Attention(build, layer, build.head_size("head_dim", 256), qk_norm=True, gated=True)
@@ -72,7 +73,9 @@ class NextN(Drafter):
                 self.attention(stream, at)
                 self.feed_forward(stream, at)
                 kernels.normalize(stream, self.norm, live, self.states[: len(stream)])
-                logits = kernels.linear(stream, self.target.head, live, norm=self.norm, logits=True)
+                logits = self.shard.logits(
+                    kernels, stream, self.target.head, live, self.norm, self.target.vocabulary_size
+                )
                 kernels.sample(logits, work.settings, samples, ahead)
                 behind, ahead = ahead, behind
 
@@ -81,6 +84,6 @@ class NextN(Drafter):
     def _inputs(self, kernels: Kernels, ids: Tensor, live: Tensor) -> Tensor:
         pairs = self.pairs[: len(ids)]
         tokens, states = pairs.chunk(2, dim=1)
-        kernels.normalize(kernels.embed(self.target.embedding, ids, live), self.token_norm, live, tokens)
+        kernels.normalize(self.shard.embed(kernels, self.target.embedding, ids, live), self.token_norm, live, tokens)
         kernels.normalize(self.states[: len(ids)], self.state_norm, live, states)
         return kernels.linear(pairs, self.fuse, live, logits=True)

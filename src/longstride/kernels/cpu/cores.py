@@ -24,10 +24,10 @@ def allowed_cpus() -> int:
 def _physical_cores() -> int:
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
-    return len({_siblings(cpu) for cpu in os.sched_getaffinity(0)})
+    return len({siblings(cpu) for cpu in os.sched_getaffinity(0)})
 
 
-def _siblings(cpu: int) -> str:
+def siblings(cpu: int) -> str:
     try:
         return (TOPOLOGY / f"cpu{cpu}/topology/thread_siblings_list").read_text()
     except OSError:

@@ -1,0 +1,26 @@
+"""The process of a rank that rank 0 starts on its own host."""
+
+import logging
+
+from longstride.checkpoint.config import Config
+from longstride.engine.model_files import ModelFiles
+from longstride.engine.options import EngineOptions
+from longstride.engine.startup import new_ranks, start
+from longstride.parallel import links
+from longstride.parallel.launch import Place
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s", level=logging.ERROR)  # rank 0 gives the same notices
+    link = links.inherit()
+    order = link.orders.hear()
+    rank, (model, values) = order["rank"], order["work"]
+    options = EngineOptions(**values)
+    ranks = new_ranks(options, Place(rank, rank, options.tp_size), link)
+    with ranks.working(stepping=False):
+        source = ModelFiles(model, options)
+        start(source, Config.read(source), options, None, ranks)
+
+
+if __name__ == "__main__":
+    main()

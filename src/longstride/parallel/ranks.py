@@ -1,0 +1,232 @@
+"""The processes that serve one model. Rank 0 decides everything, and the others repeat what it does on its device."""
+
+import logging
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from longstride.errors import LongstrideError
+from longstride.kernels.cpu.cores import usable_cores
+from longstride.parallel import groups, links
+from longstride.parallel.launch import Place
+from longstride.parallel.placement import own_cpus
+from longstride.parallel.shard import Shard
+from longstride.parallel.watchdog import Watchdog
+
+log = logging.getLogger("longstride")
+
+GRACE_SECONDS = 10  # for rank 0 to leave a step that can no longer end, before its process is ended
+NEVER = timedelta(days=30)  # the watchdog notices a hang first, and knows whose it is
+
+
+class Ranks:
+    """With one rank it starts nothing, and every method is trivial."""
+
+    def __init__(self, shard: Shard, place: Place, timeout: int, link: links.Link | None = None) -> None:
+        self.shard, self.place = shard, place
+        self.failure: str | None = None
+        self.on_failure: Callable[[], object] = lambda: None  # called on another thread
+        self._timeout, self._orders, self._working = timeout, 0, False
+        self._links, self._groups = [link] if link else [], list[groups.Group]()
+        self._allowed: set[int] | None = None  # the CPUs that this rank had before it took its own
+        self._cleanup = ExitStack()
+        self._failed, self._failing = threading.Event(), threading.Lock()
+        self._watchdog = self._watch() if link else None
+
+    def settle(self, gpu: bool) -> int:
+        """Takes this rank's card or cores, and returns the threads that it can keep busy."""
+        index, count = self.place.local_rank, self.place.local_size
+        if self.shard.size == 1:
+            return usable_cores()
+        if gpu and count > (cards := torch.cuda.device_count()):
+            raise LongstrideError(f"{count} ranks need as many GPUs, and this host has {cards}; lower --tp-size")
+        threads = max(1, usable_cores() // count)
+        if gpu:
+            torch.cuda.set_device(index)
+        elif hasattr(os, "sched_setaffinity"):
+            self._allowed = os.sched_getaffinity(0)
+            self._cleanup.callback(_bind, threading.get_native_id(), self._allowed)
+            _bind(0, own_cpus(self._allowed, index, count))
+        return min(threads, usable_cores())
+
+    def connect(self, device: torch.device, module: str, work: object) -> None:
+        """Finds the other ranks. Without torchrun, rank 0 starts `module` for each and sends it `work`."""
+        shard, place = self.shard, self.place
+        if shard.size == 1:
+            return
+        one_host, store = place.local_size == shard.size, None
+        if place.launched:
+            store = self._meet(one_host or os.environ["MASTER_ADDR"] in ("localhost", "127.0.0.1"))
+        elif shard.rank == 0:
+            self._spawn(module, work)
+        self._watchdog = self._watchdog or self._watch()
+
+        layout = (shard.rank, shard.size, shard.context_size)
+        if device.type == "cpu" and one_host and hasattr(os, "memfd_create"):
+            self._groups = groups.shared_groups(self.decide(self._new_mailboxes), *layout)
+        else:
+            if not dist.is_initialized():
+                if store is None:
+                    for library in ("GLOO", "NCCL"):
+                        os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+                    folder = self.decide(lambda: self._cleanup.enter_context(tempfile.TemporaryDirectory()))
+                    store = dist.FileStore(os.path.join(folder, "store"), shard.size)
+                backend = dist.get_default_backend_for_device(device)
+                dist.init_process_group(backend, timeout=NEVER, world_size=shard.size, rank=shard.rank, store=store)
+                self._cleanup.callback(lambda: self.failure or dist.destroy_process_group())
+            self._groups = groups.distributed_groups(*layout)
+        shard.peers, shard.context_peers = self._groups
+
+    def gather(self, value: Any) -> list[Any]:
+        """On rank 0, every rank's value, as JSON carries it."""
+        if self.shard.rank:
+            self._links[0].orders.tell(value)
+            return []
+        return [value, *(link.orders.hear() for link in self._links)]
+
+    def decide(self, choose: Callable[[], Any]) -> Any:
+        """Rank 0's choice, on every rank."""
+        if self.shard.rank:
+            return self._links[0].orders.hear()
+        value = choose()
+        for link in self._links:
+            link.orders.tell(value)
+        return value
+
+    def send(self, order: bytes) -> None:
+        self._orders += 1
+        for link in self._links:
+            link.orders.send(order)
+
+    def receive(self) -> bytearray:
+        order = self._links[0].orders.receive()
+        self._orders += 1
+        return order
+
+    def check(self) -> None:
+        if self.failure:
+            raise LongstrideError(f"{self.failure}; all ranks have stopped")
+
+    @contextmanager
+    def working(self, stepping: bool = True) -> Iterator[None]:
+        """Work that needs the other ranks. An error in it stops them all, and becomes that of the rank at fault."""
+        self.check()
+        self._set_working(True, stepping)
+        try:
+            yield
+        except BaseException as error:
+            self._set_working(False, False)
+            own = isinstance(error, LongstrideError | KeyboardInterrupt)
+            if self._links and not self._failed.wait(0 if own else 3):  # it may only echo another rank's end
+                self._end(f"rank {self.shard.rank} failed: {error if own else repr(error)}", error)
+                raise
+            self.check()
+            raise
+        self._set_working(False, False)
+
+    def close(self) -> None:
+        self._stop(None)
+        if self._watchdog:
+            self._watchdog.join()
+        for link in self._links:
+            link.orders.close()
+            link.pulse.close()
+        self._links, self._watchdog = [], None
+        self._cleanup.close()
+
+    def _set_working(self, working: bool, stepping: bool) -> None:
+        self._working = working
+        if self._watchdog:
+            self._watchdog.stepping = stepping and self.shard.rank == 0
+
+    def _spawn(self, module: str, work: object) -> None:
+        own = os.sched_getaffinity(0) if self._allowed else None
+        _bind(0, self._allowed)  # each child takes its own share of these
+        try:
+            for rank in range(1, self.shard.size):
+                self._links.append(links.spawn(rank, module))
+                self._links[-1].orders.tell({"rank": rank, "work": work})
+        finally:
+            _bind(0, own)
+
+    def _meet(self, loopback: bool) -> dist.Store:
+        rank, seconds = self.shard.rank, max(self._timeout, 600)  # a host may still be downloading the model
+        try:
+            store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
+            store = dist.PrefixStore(f"longstride/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+            if rank:
+                self._links = [links.connect(store, rank, loopback, seconds)]
+            else:
+                self._links = links.accept(store, self.shard.size, loopback, seconds)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise LongstrideError(
+                f"rank {rank} cannot reach the others ({error}); check torchrun's addresses"
+            ) from None
+        if rank and threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):  # torchrun signals all ranks, and rank 0 may want to drain
+                signal.signal(number, signal.SIG_IGN)
+        return store
+
+    def _new_mailboxes(self) -> str:
+        self._cleanup.callback(os.close, descriptor := groups.new_mailboxes(self.shard.size))
+        return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+    def _watch(self) -> Watchdog:
+        def progress() -> list[int]:
+            return [self._orders, sum(group.progress() for group in self._groups)]
+
+        return Watchdog(self._links, self._timeout, progress, self._end)
+
+    def _end(self, failure: str | None, error: BaseException | None = None) -> None:
+        if self.shard.rank:
+            if error and self._watchdog:
+                self._watchdog.stop(failure)
+            if not isinstance(error, LongstrideError | None):
+                log.error("%s", failure, exc_info=error)
+            _exit(failure, quietly=not self.place.launched and not (failure or "").startswith("rank 0 has"))
+        with self._failing:
+            self.failure = self.failure or failure
+            self._failed.set()
+            self._stop(self.failure)
+        if error is None:
+            self.on_failure()
+            deadline = time.monotonic() + GRACE_SECONDS
+            while self._working and time.monotonic() < deadline:
+                time.sleep(0.05)
+            if self._working and self._groups:  # a collective that waits for a lost rank cannot be left
+                _exit(failure, quietly=False)
+
+    def _stop(self, failure: str | None) -> None:
+        """The other ranks hold nothing that is worth waiting for."""
+        if self._watchdog:
+            self._watchdog.stop(failure)
+        for link in self._links:
+            link.orders.interrupt()
+            link.pulse.interrupt()
+            if link.process:
+                link.process.kill()
+                link.process.wait()
+        for group in self._groups:
+            group.interrupt()
+
+
+def _bind(thread: int, cpus: set[int] | None) -> None:
+    if cpus:
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread, cpus)
+
+
+def _exit(failure: str | None, quietly: bool) -> NoReturn:
+    if failure and not quietly:
+        log.error("error: %s; all ranks have stopped", failure)
+    os._exit(1 if failure else 0)

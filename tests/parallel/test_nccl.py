@@ -1,0 +1,26 @@
+import pytest
+import torch
+import torch.distributed as dist
+
+from longstride.parallel.groups import distributed_groups
+from tests.backends import new_kernels
+
+pytestmark = [pytest.mark.gpu, pytest.mark.card]
+
+
+def test_an_exchange_through_nccl_is_captured(tmp_path, monkeypatch):
+    """With one rank, which is all that one card allows."""
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    kernels = new_kernels("triton", torch.bfloat16)
+    dist.init_process_group("nccl", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    peers, _ = distributed_groups(0, 1, 1)
+    x, total = torch.zeros(2, 8, 64, device=kernels.device)
+    live = torch.tensor([5], dtype=torch.int32, device=kernels.device)
+    replay = kernels.capture(lambda: kernels.add_ranks(kernels.exchange([x], peers, live)[0], live, total))
+    for _ in range(3):
+        x.normal_()
+        total.fill_(1)
+        replay()
+        assert torch.equal(total[:5], x[:5] + 1) and (total[5:] == 1).all()
+    del replay
+    dist.destroy_process_group()

@@ -1,0 +1,117 @@
+"""Ranks as real processes."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import closing, suppress
+
+import psutil
+import pytest
+import torch.distributed as dist
+
+from longstride.engine.params import SamplingParams
+from longstride.errors import LongstrideError
+from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt
+from tests.parallel.test_layouts import HYBRID
+from tests.parallel.threads import threaded_engine
+from tests.server.running import LONGSTRIDE, client_for, server_process, wait_until
+from tests.speculation.drafters import steer, write_pair
+
+WORK = [(random_prompt(n), SamplingParams(max_tokens=12, seed=n, logprobs=3)) for n in (1, 3, 150, 170)]
+PROMPT = {"model": "m", "prompt": random_prompt(3), "max_tokens": 12, "seed": 3}
+LAYOUT = ["--tp-size", "2", "--dcp-size", "2", "--device", "cpu"]
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    model, _, options = write_pair(folder, "nextn", **HYBRID)
+    return folder, model, options
+
+
+def gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def processes_of(engine):
+    return [psutil.Process(link.process.pid) for link in engine.ranks._links]
+
+
+def served_tokens(address):
+    with client_for(address) as client:
+        return client.completions.create(**PROMPT, extra_body={"return_token_ids": True}).choices[0].token_ids
+
+
+def expected_tokens(folder):
+    with threaded_engine(folder, tp=2, dcp=2) as engine:
+        return [update[0] for update in answers(engine, WORK[1:2])[0][1]]
+
+
+@pytest.mark.parametrize(("tp", "dcp"), [(2, 1), (2, 2), (4, 1), (4, 2), (4, 4)])
+def test_a_layout_matches_transformers_and_itself_with_every_feature_off(pair, tp, dcp):
+    folder, model, drafter = pair
+    with threaded_engine(folder, tp=tp, dcp=dcp, enforce_eager=True, disable_radix_cache=True) as plain:
+        runs = generate(plain, WORK)
+    assert max(logprob_errors(model, *run).max() for run in runs) < 2e-3
+
+    allowed = os.sched_getaffinity(0)
+    options = {"tp_size": tp, "dcp_size": dcp, "device": "cpu", "speculative_verify": "fixed"}
+    with closing(new_engine(folder, threads=1, **options, **drafter)) as engine:
+        steer(engine, [request.tokens for request, _ in runs], accuracy=0.7)
+        assert answers(engine, WORK) == [([], [update[1:] for update in updates]) for _, updates in runs]
+        assert engine.stats().prompt_hits == 128 and engine.stats().accepted.total() > 10
+        others = processes_of(engine)
+        masks = [os.sched_getaffinity(0), *(set(other.cpu_affinity()) for other in others)]
+        assert set().union(*masks) == allowed and (sum(map(len, masks)) == len(allowed) or masks == [allowed] * tp)
+    assert all(map(gone, others)) and os.sched_getaffinity(0) == allowed
+
+
+@pytest.mark.parametrize(
+    ("harm", "cause"), [(signal.SIGKILL, "rank 2 was ended by SIGKILL"), (signal.SIGSTOP, "rank 2 has .* for 3 s")]
+)
+def test_a_rank_that_dies_or_hangs_in_a_step_is_named_and_all_stop(pair, harm, cause):
+    with closing(new_engine(pair[0], threads=1, tp_size=3, device="cpu", watchdog_timeout=3)) as engine:
+        engine.submit(engine.new_request(random_prompt(5), SamplingParams()))
+        engine.step()
+        others = processes_of(engine)
+        others[1].send_signal(harm)
+        with pytest.raises(LongstrideError, match=cause):
+            while engine.busy:
+                engine.step()
+        wait_until(lambda: all(map(gone, others)))
+        with pytest.raises(LongstrideError, match=cause):
+            engine.step()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_an_idle_server_ends_whole_when_a_rank_dies(pair, victim):
+    with server_process([*LONGSTRIDE, "serve", pair[0], *LAYOUT]) as (process, address, log):
+        assert "speculation: NEXTN" in log and served_tokens(address) == expected_tokens(pair[0])
+        ranks = [leader := psutil.Process(process.pid), *leader.children()]
+        ranks[victim].kill()
+        assert process.wait() != 0 and f"rank {victim} " in process.stderr.read()
+        wait_until(lambda: all(map(gone, ranks)))
+
+
+def test_ranks_that_a_launcher_starts_on_two_hosts_use_gloo_and_drain_together(pair):
+    """The environment and the store are torchrun's, but on loopback."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    launcher = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    shared = os.environ | launcher | {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-m", "longstride", "serve", pair[0], *LAYOUT, "--threads", "1"]
+    with subprocess.Popen(command, env=shared | {"RANK": "1"}) as other:
+        try:
+            with server_process(command, env=shared | {"RANK": "0"}) as (process, address, _):
+                other.terminate()
+                assert served_tokens(address) == expected_tokens(pair[0])
+                process.terminate()
+                assert (process.wait(), other.wait(60)) == (0, 0)
+        finally:
+            other.kill()

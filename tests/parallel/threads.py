@@ -1,0 +1,68 @@
+"""Engines whose ranks are threads, which start in milliseconds and can take any back end."""
+
+import socket
+import threading
+from contextlib import closing, suppress
+from unittest import mock
+
+from longstride.engine import engine, startup
+from longstride.parallel.launch import Place
+from longstride.parallel.links import Channel, Link
+from longstride.parallel.ranks import Ranks
+from longstride.parallel.shard import Shard
+from tests import engines
+from tests.backends import new_kernels
+from tests.ranks import new_group
+
+_LAUNCHING = threading.Lock()  # Triton's interpreter keeps its state in globals
+
+
+class _ThreadRanks(Ranks):
+    def settle(self, gpu):
+        return 1
+
+    def connect(self, device, module, work):
+        """They are joined when they are made."""
+
+
+def _new_kernels(backend, dtype, threads):
+    kernels = new_kernels(backend, dtype, 1)
+    if backend == "triton":
+        launch = kernels.card.launch
+
+        def in_turn(*arguments, **options):
+            with _LAUNCHING:
+                launch(*arguments, **options)
+
+        kernels.card.launch = in_turn
+    return kernels
+
+
+def threaded_engine(folder, backend="cpu", *, tp, dcp=1, mailbox=2**18, **options):
+    """A context manager. Without a mailbox, exchanges take the way of ranks on several hosts."""
+    every, contexts = new_group(tp, mailbox), [peers for _ in range(tp // dcp) for peers in new_group(dcp, mailbox)]
+    merge = options.get("dcp_comm_backend", "a2a")
+    leader, *followers = (
+        _ThreadRanks(Shard(rank, tp, dcp, merge, every[rank], contexts[rank]), Place(rank, rank, tp), 60)
+        for rank in range(tp)
+    )
+    for rank, follower in enumerate(followers, 1):
+        ours, theirs = map(Channel, socket.socketpair())
+        leader._links.append(Link(rank, ours, ours))
+        follower._links.append(Link(0, theirs, theirs))
+
+    def follow(ranks, *arguments):
+        with closing(ranks), suppress(EOFError, ConnectionError):
+            startup.start(*arguments, ranks)
+
+    def start(source, config, options, own, ranks):
+        arguments = (source, config, options, lambda dtype: _new_kernels(backend, dtype, 1))
+        for follower in followers:
+            threading.Thread(target=follow, args=(follower, *arguments), daemon=True).start()
+        return startup.start(source, config, options, own, ranks)
+
+    with (
+        mock.patch.multiple(engine, new_ranks=lambda *_: leader, start=start),
+        mock.patch.object(engines, "new_kernels", _new_kernels),
+    ):
+        return closing(engines.new_engine(folder, backend, tp_size=tp, dcp_size=dcp, **options))
