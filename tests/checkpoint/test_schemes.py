@@ -270,10 +270,15 @@ def one_set_to(value):
     return lambda tensor: tensor.flatten().index_fill(0, torch.tensor([5]), value).view_as(tensor)
 
 
+def test_a_vanishing_scale_loads_with_a_notice(tmp_path, caplog):
+    checkpoint, _ = store(tmp_path, dict.fromkeys("abc", ASYM), edit=altered("b.weight_scale", one_set_to(1e-9)))
+    weight = new_loader(checkpoint).experts(["a.weight", "b.weight", "c.weight"], 3, 160, INPUTS)
+    assert (weight.scales == 0).sum() == 1 and "b.weight_scale has scales below" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("writer", "name", "value", "cause"),
     [
-        (ASYM, "b.weight_scale", 1e-9, "outside the range of float16"),
         (ASYM, "b.weight_scale", 1e5, "outside the range of float16"),
         (fp8_blocks(), "b.weight_scale_inv", torch.nan, "not finite"),
         (MXFP4, "b.weight_scale", 255, "not finite"),

@@ -1,5 +1,6 @@
 """Stored matrices, turned into the rows that a back end packs."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +15,8 @@ from longstride.checkpoint.schemes import PLAIN, Plane, Scheme
 from longstride.checkpoint.tensors import Tensors, slices
 from longstride.kernels.weights import Format, dequantize
 from longstride.parallel.shard import Share
+
+log = logging.getLogger("longstride")
 
 DAMAGED = "download the model again, or use another checkpoint of it"
 
@@ -44,6 +47,7 @@ class StoredMatrices:
     inputs: Share
     scheme: Scheme | None
     kind: Kind | None = field(init=False)
+    _vanished: bool = False
 
     def __post_init__(self) -> None:
         self.kind = stored_kind(self.scheme, self.inputs)
@@ -114,8 +118,12 @@ class StoredMatrices:
         if kind.format.dtype != torch.int8:
             return exact
         narrow = exact.half()
-        held = narrow.isfinite() & ((narrow != 0) | (exact == 0))
-        self._expect(held, scheme.scales, members, "holds a scale outside the range of float16")
+        self._expect(narrow.isfinite(), scheme.scales, members, "holds a scale outside the range of float16")
+        if not self._vanished and not (held := (narrow != 0) | (exact == 0)).all():
+            self._vanished = True
+            log.warning(
+                "%s has scales below float16's 3e-8, which become zero", self._blame(held, scheme.scales, members)
+            )
         return narrow
 
     def _read_zeros(self, scheme: Scheme, members: range, start: int, stop: int, device: torch.device) -> Tensor | None:
@@ -142,5 +150,8 @@ class StoredMatrices:
 
     def _expect(self, right: Tensor, plane: Plane, members: range, problem: str) -> None:
         if not right.all():
-            member = members[int(right.reshape(len(members), -1).all(1).byte().argmin())]
-            raise self.tensors.refuse(plane.name(self.names[member % len(self.names)]), problem, DAMAGED)
+            raise self.tensors.refuse(self._blame(right, plane, members), problem, DAMAGED)
+
+    def _blame(self, right: Tensor, plane: Plane, members: range) -> str:
+        member = members[int(right.reshape(len(members), -1).all(1).byte().argmin())]
+        return plane.name(self.names[member % len(self.names)])
