@@ -4,6 +4,7 @@
 // parts are folded from first to last. One thread may do all of that, or several may take a segment each and leave the
 // fold until after a barrier: the bits are the same, for prompts and generated tokens alike.
 #include "kernels/cache.h"
+#include "kernels/cache_product.h"
 #include "kernels/kernels.h"
 
 namespace longstride::ISA {
@@ -112,31 +113,22 @@ struct Attention {
     return {peak, sum_of(totals)};
   }
 
-  template <int Rows, Size AStride>
-  static __attribute__((noinline)) void tile(const float* a, const Bits* b, Size depth, bool add, Strided<float> c,
-                                             Prefetcher& prefetcher, Size pace) {
-    Prefetcher local = prefetcher;
-    multiply_tile<Element, Rows>({a, AStride}, {b, PANEL}, depth, add, c, &local, pace);
-    prefetcher.due = local.due, prefetcher.fetched = local.fetched;
-  }
-
   // Writes each query's part for one segment. Scoring prefetches the values, and summing the next segment's keys.
   void attend_segment(const Block& block, Size segment, Scratch& scratch, float* parts) const {
     const Size start = (block.first_segment + segment) * SEGMENT, remaining = scratch.keys[block.count - 1].end - start;
-    const Size keys = min(SEGMENT, remaining),
-               pace = 8 * PANEL * sizeof(Bits) / STREAMS / ceil_div(block.count, TILE_ROWS);
+    const Size keys = min(SEGMENT, remaining);
     const std::int32_t* pages = pages_of(block.row) + start / PAGE;
     Prefetcher values, next_keys;
     for (Size s = 0, last = (remaining - 1) / PAGE; s < STREAMS; ++s) {
       values.streams[s] = values_of<Element>(cache, pages[min(s, last)], block.head, size);
       next_keys.streams[s] = keys_of<Element>(cache, pages[min(STREAMS + s, last)], block.head, size);
     }
-    for (Size key = 0; key < keys; key += PANEL) {
-      const Bits* b = keys_of<Element>(cache, pages[key / PAGE], block.head, size) + key % PAGE * size;
-      for_tiles(block.count, [&](Size r, auto height) INLINED {
-        tile<height.value, MAX_HEAD + 16>(scratch.queries[r], b, size, false, {scratch.scores[r] + key, SEGMENT + 16},
-                                          values, pace);
-      });
+    const auto keys_from = [&](Size key) {
+      return key < keys ? keys_of<Element>(cache, pages[key / PAGE], block.head, size) + key % PAGE * size : nullptr;
+    };
+    for (Size key = 0; key < keys; key += 2 * PANEL) {
+      multiply_cached<Element, MAX_HEAD + 16>(scratch.queries[0], block.count, keys_from(key), keys_from(key + PANEL),
+                                              size, false, {scratch.scores[0] + key, SEGMENT + 16}, values);
     }
     for (Size i = 0; i < block.count; ++i) {
       part_at(parts + i * part_stride) =
@@ -144,11 +136,10 @@ struct Attention {
     }
     for (Size key = 0; key < keys; key += PAGE) {
       const Bits* b = values_of<Element>(cache, pages[key / PAGE], block.head, size);
-      for (Size d = 0; d < padded; d += PANEL) {
-        for_tiles(block.count, [&](Size r, auto height) INLINED {
-          tile<height.value, SEGMENT + 16>(scratch.scores[r] + key, b + d * PAGE, min(PAGE, keys - key), key > 0,
-                                           {sums_at(parts + r * part_stride) + d, part_stride}, next_keys, pace);
-        });
+      for (Size d = 0; d < padded; d += 2 * PANEL) {
+        multiply_cached<Element, SEGMENT + 16>(
+            scratch.scores[0] + key, block.count, b + d * PAGE, d + PANEL < padded ? b + (d + PANEL) * PAGE : nullptr,
+            min(PAGE, keys - key), key > 0, {sums_at(parts) + d, part_stride}, next_keys);
       }
     }
   }

@@ -40,16 +40,27 @@ struct BFloat16 {
   }
 };
 
-// e4m3, interleaved like bfloat16. It widens by way of float16, whose exponents are 8 lower for the same bits: see
-// UNIT. Its NaN widens as a number.
+// e4m3. It widens by way of float16, whose exponents are 8 lower for the same bits: see UNIT. Its NaN widens as a
+// number. Products do not read it: they first `expand` a piece to float16, in the first cache.
 struct Float8 {
   using Bits = std::uint8_t;
-  using Shorts = Vector<std::int16_t, LANES>;
   static constexpr float LARGEST = 448;
 
-  static INLINE F from_high_bytes(Shorts x) { return from_halves(Vector<std::uint16_t, LANES>(x >> 1) & 0xbf80); }
+  template <class Shorts>
+  static INLINE Shorts to_float16(Shorts sign_extended) {
+    return sign_extended << 7 & 0xbf80;
+  }
+
+  // `count` is a multiple of 8 * PANEL.
+  static INLINE void expand(const void* from, Size count, Float16::Bits* to) {
+    for (Size i = 0; i < count; i += 8 * PANEL) {
+      UNROLL for (Size j = 0; j < 8 * PANEL; j += PANEL)
+          store(to + i + j, to_float16(shorts_from_bytes(static_cast<const Bits*>(from) + i + j)));
+    }
+  }
   static INLINE F widen(const Bits* from) {
-    return from_high_bytes(__builtin_convertvector(load<Vector<Bits, LANES>>(from), Shorts) << 8);
+    return from_halves(
+        to_float16(__builtin_convertvector(load<Vector<std::int8_t, LANES>>(from), Vector<Float16::Bits, LANES>)));
   }
   static INLINE auto narrow(F x) {
     const F size = min(magnitude(x), splat(LARGEST));
@@ -57,8 +68,7 @@ struct Float8 {
     const U subnormal = U(size + 0x1p14f) & 0xf;  // the last place of 2^14 is worth 2^-9
     return Vector<Bits, LANES>(low_bytes(I((size < 0x1p-6f ? subnormal : normal) | U(x) >> 31 << 7)));
   }
-  static INLINE Size place(Size column) { return BFloat16::place(column); }
-  static INLINE F read(const Bits* row, int vector) { return from_high_bytes(load<Shorts>(row) << (vector ? 0 : 8)); }
+  static INLINE Size place(Size column) { return column; }
 
   // The scale that takes the largest of some magnitudes to LARGEST.
   static INLINE float scale_for(F peaks) { return max_of(max(peaks, splat(1e-30f))) / LARGEST; }

@@ -104,28 +104,32 @@ struct ScaledFloat8 : Dense<Float8> {
   }
 
   struct Expanded {
-    alignas(LINE) float values[GROUP * PANEL];
+    alignas(LINE) Float16::Bits halves[GROUP * PANEL];
     const std::byte* header;
 
     INLINE explicit Expanded(Stored block) : header(block.header) {
-      for (Size i = 0; i < GROUP * PANEL; i += PANEL) {
-        UNROLL for (int v = 0; v < 2; ++v)
-            store(values + i + v * LANES, Float8::read(reinterpret_cast<const Value*>(block.values) + i, v));
-      }
+      Float8::expand(block.values, GROUP * PANEL, halves);
     }
   };
+  using Packed = Expanded;
 
-  template <int Rows, class View>
-  static INLINE void tile(const View& block, const Input* x, float* sums, Prefetcher* prefetcher = nullptr,
+  // The two halves of the depth are summed side by side, or one row would wait for each sum.
+  static constexpr int ROWS = TILE_ROWS / 2;
+
+  template <int Rows>
+  static INLINE void tile(const Expanded& block, const Input* x, float* sums, Prefetcher* prefetcher = nullptr,
                           Size pace = 0) {
-    using Element = std::conditional_t<std::is_same_v<View, Packed>, Float8, Float32>;
-    const auto* weights = reinterpret_cast<const typename Element::Bits*>(block.values);
-    F dots[Rows][2];
-    sum_tile<Element>({x->values, GROUP}, {weights, PANEL}, GROUP, dots, prefetcher, pace / (GROUP / 8));
+    constexpr Size HALF = GROUP / 2;
+    if (prefetcher) prefetcher->advance(pace);
+    F early[Rows][2] = {}, late[Rows][2] = {};
+    _Pragma("GCC unroll 4") for (Size k = 0; k < HALF; ++k) {
+      add_step<Float16>({x->values, GROUP}, {block.halves, PANEL}, k, early);
+      add_step<Float16>({x->values, GROUP}, {block.halves, PANEL}, k + HALF, late);
+    }
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int v = 0; v < 2; ++v) {
         float* sum = sums + r * PANEL + v * LANES;
-        store(sum, fma(dots[r][v], load(block.header + v * sizeof(F)), load(sum)));
+        store(sum, fma(early[r][v] + late[r][v], load(block.header + v * sizeof(F)), load(sum)));
       }
     }
   }

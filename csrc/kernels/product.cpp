@@ -57,21 +57,24 @@ INLINE float* result_row(const Product& product, Size row) {
   return at(product.out, product.picks ? product.picks[row].token : row);
 }
 
-// `sums` is [panels][rows][PANEL].
-void finish(const Product& product, Panels panels, const float* sums) {
-  const Size size = product.out.size, rows = product.rows;
+// `sums` is [panels][rows][PANEL]. Most often there is no bias and every column exists, which is `Plain`.
+template <bool Plain>
+void finish(const Product& product, const Panels& panels, const float* sums) {
+  const Size size = product.out.size, rows = product.rows, count = panels.count;
   const float* bias = product.weight.bias;
   const bool gated = product.weight.gated, add = product.add;
+  const Size width = gated ? LANES : PANEL, first = panels.first * width, stride = panels.stride * width;
   for (Size r = 0; r < rows; ++r) {
     float* row = result_row(product, r);
     const float gain = product.weight.gain * (product.picks ? product.picks[r].factor : 1);
     const auto write = [&](Size column, F v) INLINED {
-      store_some(row + column, size - column, add ? v * gain + load_some(row + column, size - column) : v * gain);
+      const Size left = Plain ? LANES : size - column;
+      store_some(row + column, left, add ? v * gain + load_some(row + column, left) : v * gain);
     };
-    for (Size p = 0, panel = panels.first; p < panels.count; ++p, panel += panels.stride) {
+    for (Size p = 0, column = first; p < count; ++p, column += stride) {
       F low = load(sums + (p * rows + r) * PANEL), high = load(sums + (p * rows + r) * PANEL + LANES);
-      const Size column = panel * (gated ? LANES : PANEL), left = size - column;
-      if (bias) {
+      if (!Plain && bias) {
+        const Size left = size - column;
         low += load_some(bias + column, left);
         high += gated ? load_some(bias + size + column, left) : load_some(bias + column + LANES, left - LANES);
       }
@@ -82,7 +85,7 @@ void finish(const Product& product, Panels panels, const float* sums) {
 }
 
 // Rows of the result are far apart, so `finish` would otherwise wait for each.
-INLINE void prefetch_results(const Product& product, Panels panels, Size begin_row, Size end_row) {
+INLINE void prefetch_results(const Product& product, const Panels& panels, Size begin_row, Size end_row) {
   const Size width = product.weight.gated ? LANES : PANEL;
   for (Size row = begin_row; row < end_row; ++row) {
     for (Size p = 0; p < panels.count; ++p)
@@ -90,7 +93,7 @@ INLINE void prefetch_results(const Product& product, Panels panels, Size begin_r
   }
 }
 
-INLINE Prefetcher prefetcher_of(const Weight& weight, Panels panels, Size bytes) {
+INLINE Prefetcher prefetcher_of(const Weight& weight, const Panels& panels, Size bytes) {
   Prefetcher prefetcher;
   for (Size s = 0; s < STREAMS; ++s)
     prefetcher.streams[s] = weight.data + (panels.first + min(s, panels.count - 1) * panels.stride) * bytes;
@@ -99,11 +102,16 @@ INLINE Prefetcher prefetcher_of(const Weight& weight, Panels panels, Size bytes)
 
 // `Rows` is the number of rows if they make one tile, and otherwise 0. `bytes` is the size of a panel.
 template <class Packing, int Rows>
-__attribute__((noinline)) void multiply_panels(const Product& product, Panels panels, Size bytes) {
+__attribute__((noinline)) void multiply_panels(const Product& product, const Panels& which, Size bytes) {
+  const Panels panels = which;
   const Size rows = Rows ? Rows : product.rows, blocks = blocks_of(product.weight),
              pace = bytes / (blocks * panels.count);
   alignas(LINE) float sums[STREAMS * (Rows ? Rows : BATCH) * PANEL];
-  __builtin_memset(sums, 0, Rows ? sizeof sums : panels.count * rows * PANEL * sizeof(float));
+  if constexpr (Rows > 0) {
+    UNROLL for (Size i = 0; i < STREAMS * Rows * PANEL; i += LANES) store(sums + i, F{});
+  } else {
+    __builtin_memset(sums, 0, panels.count * rows * PANEL * sizeof(float));
+  }
   Prefetcher prefetcher = prefetcher_of(product.weight, panels, bytes);
   prefetcher.due = prefetcher.fetched = Packing::HEADER + Packing::BYTES + AHEAD;
   const auto* first = static_cast<const std::byte*>(prefetcher.streams[0]);
@@ -128,7 +136,8 @@ __attribute__((noinline)) void multiply_panels(const Product& product, Panels pa
       }
     }
   }
-  finish(product, panels, sums);
+  const bool whole = (panels.first + (panels.count - 1) * panels.stride + 1) * PANEL <= product.weight.outputs;
+  (whole && !product.weight.bias ? finish<true> : finish<false>)(product, which, sums);
 }
 
 }  // namespace
@@ -160,10 +169,11 @@ void prefetch_panels(const Weight& weight, Range panels) {
 }
 
 void multiply(const Product& product, Range panels) {
-  void (*kernel)(const Product&, Panels, Size) = nullptr;
+  void (*kernel)(const Product&, const Panels&, Size) = nullptr;
   with_format(product.weight.format, [&]<class Packing>(Packing) {
     kernel = multiply_panels<Packing, 0>;
-    with_constant<4>(product.rows, [&](auto height) { kernel = multiply_panels<Packing, height.value>; });
+    with_constant<min(4, Packing::ROWS)>(product.rows,
+                                         [&](auto height) { kernel = multiply_panels<Packing, height.value>; });
   });
   const Size bytes = panel_bytes(product.weight);
   for (Size i = 0; i * STREAMS < panels.end - panels.begin; ++i) kernel(product, Panels::across(panels, i), bytes);

@@ -15,38 +15,35 @@ struct Strided {
   Size row, column = 1;
 };
 
-// sums = a @ b, for `Rows` rows and `Vectors` vectors of columns.
-// `prefetcher` advances by `pace` bytes a stream for every 8 steps of the depth.
+// Adds column k of a times row k of b. A second panel of b lies `b.column` after the first.
 template <class Element, int Rows, int Vectors>
-INLINE void sum_tile(Strided<const float> a, Strided<const typename Element::Bits> b, Size depth,
-                     F (&sums)[Rows][Vectors], Prefetcher* prefetcher, Size pace) {
-  UNROLL for (int r = 0; r < Rows; ++r) { UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = F{}; }
-  const auto step = [&](Size k) INLINED {
-    F columns[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) columns[v] = Element::read(b.data + k * b.row, v);
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      const F x = splat(a.data[r * a.row + k * a.column]);
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(x, columns[v], sums[r][v]);
-    }
-  };
-  const Size whole = depth / 8 * 8;
-  for (Size k = 0; k < whole; k += 8) {
-    if (prefetcher) prefetcher->advance(pace);
-    if constexpr (Rows <= 4) {
-      UNROLL for (Size i = 0; i < 8; ++i) step(k + i);
-    } else {
-      _Pragma("GCC unroll 2") for (Size i = 0; i < 8; ++i) step(k + i);
-    }
+INLINE void add_step(Strided<const float> a, Strided<const typename Element::Bits> b, Size k,
+                     F (&sums)[Rows][Vectors]) {
+  F columns[Vectors];
+  UNROLL for (int v = 0; v < Vectors; ++v) columns[v] = Element::read(b.data + k * b.row + v / 2 * b.column, v % 2);
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    const F x = splat(a.data[r * a.row + k * a.column]);
+    UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(x, columns[v], sums[r][v]);
   }
-  for (Size k = whole; k < depth; ++k) step(k);
 }
 
-// c = keep * c + a @ b. With `keep` 0, c is not read.
+// c = keep * c + a @ b, for `Rows` rows and `Vectors` vectors of columns. With `keep` 0, c is not read.
+// `prefetcher` advances by `pace` bytes a stream for every 8 steps of the depth.
 template <class Element, int Rows, int Vectors = 2>
 INLINE void multiply_tile(Strided<const float> a, Strided<const typename Element::Bits> b, Size depth, float keep,
                           Strided<float> c, Prefetcher* prefetcher = nullptr, Size pace = 0) {
   F sums[Rows][Vectors];
-  sum_tile<Element>(a, b, depth, sums, prefetcher, pace);
+  UNROLL for (int r = 0; r < Rows; ++r) { UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = F{}; }
+  const Size whole = depth / 8 * 8;
+  for (Size k = 0; k < whole; k += 8) {
+    if (prefetcher) prefetcher->advance(pace);
+    if constexpr (Rows * Vectors <= 8) {
+      UNROLL for (Size i = 0; i < 8; ++i) add_step<Element>(a, b, k + i, sums);
+    } else {
+      _Pragma("GCC unroll 2") for (Size i = 0; i < 8; ++i) add_step<Element>(a, b, k + i, sums);
+    }
+  }
+  for (Size k = whole; k < depth; ++k) add_step<Element>(a, b, k, sums);
   UNROLL for (int r = 0; r < Rows; ++r) {
     UNROLL for (int v = 0; v < Vectors; ++v) {
       float* to = c.data + r * c.row + v * LANES;

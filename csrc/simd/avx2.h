@@ -28,6 +28,10 @@ INLINE I from_bytes(const void* bytes) {
   return I(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(bytes))));
 }
 
+INLINE auto shorts_from_bytes(const void* bytes) {
+  return Vector<std::uint16_t, 2 * LANES>(_mm256_cvtepi8_epi16(_mm_loadu_si128(static_cast<const __m128i*>(bytes))));
+}
+
 INLINE auto low_bytes(I x) {
   const I halves = I(_mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400)));
   return Vector<std::int32_t, 2>{halves[0], halves[4]};

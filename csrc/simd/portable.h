@@ -21,6 +21,11 @@ INLINE I from_bytes(const void* bytes) {
   const auto* b = static_cast<const std::uint8_t*>(bytes);
   return I{b[0], b[1], b[2], b[3]};
 }
+INLINE auto shorts_from_bytes(const void* bytes) {
+  Vector<std::int8_t, 2 * LANES> narrow;
+  __builtin_memcpy(&narrow, bytes, sizeof narrow);
+  return __builtin_convertvector(narrow, Vector<std::uint16_t, 2 * LANES>);
+}
 INLINE auto low_bytes(I x) { return __builtin_convertvector(x, Vector<std::int8_t, LANES>); }
 INLINE bool any(I mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
