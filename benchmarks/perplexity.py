@@ -4,6 +4,7 @@ It scores as llama-perplexity does: the text is cut into windows of 512 tokens, 
 """
 
 import argparse
+import gc
 import math
 import re
 import statistics
@@ -16,18 +17,22 @@ from longstride import SamplingParams
 from longstride.checkpoint.source import Source
 from longstride.engine.engine import Engine
 from longstride.engine.options import EngineOptions
+from longstride.kernels.cpu.cores import usable_cores
 
 WINDOW = 512
 FORMATS = {
     "float32": {"dtype": "float32"},
     "bfloat16": {"dtype": "bfloat16"},
     "float16": {"dtype": "float16"},
+    "fp8": {"quantization": "fp8"},
     "int8": {"quantization": "int8"},
     "int4": {"quantization": "int4"},
+    "bfloat16-fp8-cache": {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3"},
 }
 
 
 def ours(source, options, windows):
+    gc.collect()  # the engine before this one
     engine = Engine(source, EngineOptions(**options, speculative_algorithm="NONE"))
     requests = [engine.new_request(window, SamplingParams(max_tokens=1, prompt_logprobs=0)) for window in windows]
     for request in requests:
@@ -41,7 +46,7 @@ def ours(source, options, windows):
 def theirs(args, gguf, windows):
     """The size is that of the file's tensors, without its tokenizer."""
     command = [args.llama_bin / "llama-perplexity", "-m", gguf, "-f", args.text, "-c", WINDOW, "-b", WINDOW]
-    command += ["--chunks", windows, "--no-escape", "-v"]
+    command += ["--chunks", windows, "-t", args.threads, "--no-escape", "-v"]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=True)
     log = done.stdout + done.stderr
     amount, unit = re.search(r"file size\s*= ([\d.]+) ([MG])iB", log).groups()
@@ -54,6 +59,7 @@ def main():
     parser.add_argument("text", type=Path, help="a UTF-8 file")
     parser.add_argument("--windows", type=int, default=32)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS), help="the first is the base")
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--llama-bin", type=Path, help="the programs of a build of llama.cpp")
     parser.add_argument("--gguf", type=Path, nargs="*", default=[])
     args = parser.parse_args()
@@ -66,7 +72,7 @@ def main():
     if not windows:
         parser.error(f"{args.text} has fewer than {WINDOW} tokens")
 
-    results = {name: ours(source, FORMATS[name], windows) for name in args.formats}
+    results = {name: ours(source, FORMATS[name] | {"threads": args.threads}, windows) for name in args.formats}
     results |= {f"llama.cpp, {gguf.stem}": theirs(args, gguf, len(windows)) for gguf in args.gguf}
     base = results[args.formats[0]][0]
     print(f"| Weights | MiB | Perplexity on {len(windows)} windows | Against {args.formats[0]} |\n|---|---|---|---|")

@@ -10,22 +10,25 @@ from tests.backends import shared_kernels
 from tests.kernels.harness import Stage, assert_near, same_bits
 from tests.kernels.matrices import as_multiplied, random_weight
 from tests.kernels.test_linear import product
+from tests.kernels.test_sample import sample
 
 pytestmark = pytest.mark.parametrize("isa", available_isas())
 integers = pytest.mark.parametrize("format", [Format.INT8, Format.INT6, Format.INT4], ids=lambda format: format.value)
 
 
-@integers
+@pytest.mark.parametrize("format", [f for f in Format if f.dtype in (torch.int8, torch.uint8)], ids=lambda f: f.value)
 @pytest.mark.parametrize("rows", [1, 4, 30])
 def test_the_largest_codes_times_the_largest_activations_do_not_overflow(isa, format, rows):
     kernels, limit = shared_kernels(isa), 2 ** (format.bits - 1)
     signs = torch.tensor([[1 - 2 * (i // run % 2) for i in range(32)] for run in (32, 16, 8, 1)])
     signs = torch.cat([signs, -signs])
-    codes = torch.where(signs > 0, limit - 1, -limit).to(torch.int8)
+    highest, lowest, one = (7, 15, 127) if format is Format.MXFP4 else (limit - 1, -limit, 1)
+    codes = torch.where(signs > 0, highest, lowest).to(format.dtype)
+    parts = [codes, torch.full((8, 1), one, dtype=format.scale_dtype), ~codes[:, :1]][: 2 + format.has_zeros]
     weight = kernels.new_weight(8, 32, format)
-    kernels.pack(weight, 0, codes, torch.ones(8, 1).half())
+    kernels.pack(weight, 0, *parts)
     for x in signs.float():
-        assert_near(product(kernels, x.repeat(rows, 1), weight), (x @ codes.float().T).repeat(rows, 1), 1e-6)
+        assert_near(product(kernels, x.repeat(rows, 1), weight), (x @ dequantize(*parts).T).repeat(rows, 1), 1e-6)
 
 
 @integers
@@ -68,17 +71,36 @@ def test_every_finite_float16_widens_exactly(isa):
     assert same_bits(kernels.unpack(weight), values.float())
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_finite_e4m3_is_multiplied_exactly(isa):
+    kernels, values = shared_kernels(isa), torch.arange(256).byte().view(8, 32)
+    values = values.where(values & 127 < 127, 0).view(torch.float8_e4m3fn)
+    weight = kernels.new_weight(8, 32, Format.FP8)
+    kernels.pack(weight, 0, values, torch.ones(8, 1))
+    assert torch.equal(product(kernels, torch.eye(32), weight), values.float().T)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn], ids=str)
 def test_the_cache_rounds_as_pytorch_does(isa, dtype):
     """A first token attends to itself alone, so its result is its stored value."""
-    kernels = shared_kernels(isa, dtype)
+    fp8 = dtype.itemsize == 1
+    kernels = shared_kernels(isa, torch.float16 if fp8 else dtype)
     stage, heads = Stage(kernels, slots=1, context=32), 16
-    layout, cache = stage.layout([Row(0, 0, 1, 1, 0)], tier=1), kernels.new_kv_cache(stage.pages, heads, 256)
+    layout = stage.layout([Row(0, 0, 1, 1, 0)], tier=1)
+    cache = kernels.new_kv_cache(stage.pages, heads, 256, (1.0, 1.0) if fp8 else None)
     v = torch.randn(1, heads, 256) * torch.logspace(-9, 5, 256)
     v[0, 0] = torch.arange(1, 513, 2) * torch.finfo(dtype).eps / 2 + 1  # ties
+    v[0, 1] = torch.arange(1, 513, 2) * torch.finfo(dtype).eps / 128  # and between e4m3's subnormal numbers
     zeros, rotary = torch.zeros_like(v), kernels.rotary(torch.ones(1), 1, layout)
     q = kernels.rotate_and_store(zeros, zeros, v, None, rotary, cache, layout)
-    assert torch.equal(kernels.attend(q, cache, 1, layout), v.to(dtype).float().flatten(1))
+    expected = (v.clamp(-448, 448) if fp8 else v).to(dtype).float()
+    assert torch.equal(kernels.attend(q, cache, 1, layout), expected.flatten(1))
+
+
+def test_a_forbidden_token_loses_even_to_scores_that_overflow(isa):
+    logits = torch.full((1, 50), -torch.inf)
+    logits[0, [7, 30]] = torch.tensor([-9e3, -8e3])
+    samples = sample(Stage(shared_kernels(isa)), logits, [Row(0, 4, 1, 2, 1)], {0: {"temperature": 1e-36}})
+    assert samples["token"].tolist() == [30]
 
 
 def test_silu_is_accurate_over_its_whole_range(isa):

@@ -1,14 +1,19 @@
 """A caller's mistake is an exception, never a memory fault, and the back end still works afterwards."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from longstride.kernels.interface import Norm
+from longstride.kernels.interface import Norm, Steering
 from longstride.kernels.layout import Layout, Row, Sequences
 from longstride.kernels.weights import Format
 from tests.backends import shared_kernels
 from tests.kernels.harness import Stage, assert_near
-from tests.kernels.test_linear import product, random_weight
+from tests.kernels.matrices import Kind, random_weight
+from tests.kernels.test_experts import Layer
+from tests.kernels.test_linear import product
+from tests.ranks import new_group
 
 
 class Bench:
@@ -26,6 +31,15 @@ class Bench:
         cache, rotary = self.kernels.new_kv_cache(pages, 2, size), torch.zeros(4, 2, frequencies)
         self.kernels.rotate_and_store(*[self.heads] * 3, None, rotary, cache, self.layout)
 
+    def mix(self, **changes):
+        layer = Layer(self.kernels, Kind(Format.INT8), hidden=32, width=32)
+        self.kernels.mix_experts(self.x, replace(layer.mixture, **changes), self.layout.live_tokens)
+
+    def steer(self, mask=0, biases=0, token=0, words=1):
+        outputs, ids = torch.tensor([[mask] * 4, [biases] * 4]).int(), torch.tensor([[token]]).int()
+        steering = Steering(outputs, torch.zeros(1, words).int(), ids, torch.zeros(1, 1))
+        self.kernels.steer(self.x, steering, self.layout.live_tokens)
+
 
 MISTAKES = {
     "narrow input": lambda b: b.linear(b.x[:, :16]),
@@ -38,6 +52,24 @@ MISTAKES = {
     "ragged groups": lambda b: b.kernels.new_weight(8, 40, Format.INT4),
     "rows past the end": lambda b: b.kernels.pack(b.weight, 5, b.x.to(torch.int8), torch.ones(4, 1).half()),
     "no scales": lambda b: b.kernels.pack(b.weight, 0, b.x.to(torch.int8)),
+    "no zeros": lambda b: b.kernels.pack(
+        b.kernels.new_weight(4, 32, Format.INT8_ZEROS), 0, b.x.char(), b.x[:, :1].half()
+    ),
+    "group": lambda b: b.kernels.new_weight(8, 96, Format.INT4, group=48),
+    "half a group": lambda b: b.kernels.new_weight(8, 192, Format.INT4, group=128),
+    "order": lambda b: b.kernels.linear(
+        b.x, replace(b.weight, order=torch.full((1, 32), -1).int()), b.layout.live_tokens
+    ),
+    "too many experts taken": lambda b: b.mix(top=7),
+    "router's size": lambda b: b.mix(router=b.weight),
+    "experts' sizes": lambda b: b.mix(down=b.weight),
+    "mask's row": lambda b: b.steer(mask=1),
+    "mask's width": lambda b: b.steer(words=2),
+    "biases' row": lambda b: b.steer(biases=1),
+    "biased token": lambda b: b.steer(token=32),
+    "cache's scale": lambda b: b.kernels.new_kv_cache(4, 2, 16, (0.0, 1.0)),
+    "small mailbox": lambda b: b.kernels.exchange([b.x], new_group(2, 512)[0], b.layout.live_tokens),
+    "receivers": lambda b: b.kernels.exchange([b.heads], new_group(3, 4096)[0], b.layout.live_tokens),
     "token id": lambda b: b.kernels.embed(b.weight, b.layout.token_id, b.layout.live_tokens),
     "slot": lambda b: b.stage.layout([Row(2, 0, 1, 1, 0)]),
     "past the context": lambda b: b.stage.layout([Row(0, 60, 5, 1, 0)]),

@@ -1,0 +1,44 @@
+"""Experts against an oracle that rounds activations as the CPU does, and on any number of threads."""
+
+import pytest
+import torch
+
+from longstride.kernels.cpu import CpuKernels, available_isas
+from longstride.kernels.weights import Format
+from tests.backends import shared_kernels
+from tests.kernels.harness import assert_near, same_bits
+from tests.kernels.matrices import KINDS, Kind
+from tests.kernels.test_experts import Layer, popularities
+
+pytestmark = pytest.mark.parametrize("isa", available_isas())
+
+
+class Rounding(Layer):
+    def _times(self, x, weight, expert):
+        if weight.format.bits < 8 or "vnni" in self.kernels.isa:
+            groups = x.double().unflatten(1, (-1, 32))
+            step = groups.abs().amax(2, keepdim=True) / 127
+            x = ((groups / step).round() * step).flatten(1)
+        return super()._times(x, weight, expert)
+
+
+@pytest.mark.parametrize("kind", [k for k in KINDS if k.format.dtype in (torch.int8, torch.uint8)], ids=str)
+def test_integer_experts_lose_only_the_rounding_of_their_activations(isa, kind):
+    layer = Rounding(shared_kernels(isa), kind, extras=("bias", "gain"))
+    for rows in (1, 4, 16, 300):
+        x = layer.rows(rows)
+        result, expected = layer.run(x), layer.expected(x)
+        assert (result - expected).norm() < 1e-3 * expected.norm()
+        assert_near(result, expected, 1e-2)
+
+
+@pytest.mark.parametrize("extras", [(), ("shared", "order", "bias")], ids=["plain", "full"])
+def test_any_number_of_threads_mixes_to_the_same_bits(isa, extras):
+    def results(threads):
+        torch.manual_seed(0)
+        layer = Layer(CpuKernels(torch.float32, threads, isa), Kind(Format.INT4), 12, 3, 160, 96, extras=extras)
+        return [layer.run(layer.rows(rows, popularities(12, 3)["long-tailed"])) for rows in (1, 2, 9, 150)]
+
+    alone = results(1)
+    for threads in (3, 13):
+        assert all(same_bits(a, b) for a, b in zip(alone, results(threads), strict=True))
