@@ -5,6 +5,7 @@ MODEL is a hub name, a folder, or a name from shapes.py (random weights). The GG
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import tempfile
@@ -19,11 +20,22 @@ from longstride.engine.options import EngineOptions
 from longstride.kernels.cpu.cores import usable_cores
 
 
+def output_of(command):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
+
+
 def peer_speed(args, gguf, work):
     """Tokens a second, with flash attention on or off, whichever is faster."""
     command = [args.llama_bin / "llama-bench", "-m", gguf, "-t", args.threads, "-r", 1, "-fa", "on,off", "-o", "json"]
-    output = subprocess.run(list(map(str, command + work)), capture_output=True, text=True, check=True).stdout
-    return max(run["avg_ts"] for run in json.loads(output))
+    return max(run["avg_ts"] for run in json.loads(output_of(command + work)))
+
+
+def peer_batch_speed(args, gguf):
+    """Tokens a second over all requests. Their prompt is computed once, and each gets a copy of its cache."""
+    command = [args.llama_bin / "llama-batched-bench", "-m", gguf, "-t", args.threads, "--output-format", "jsonl"]
+    command += ["-c", args.requests * (args.context + STEPS), "-npp", args.context, "-pps", "-ntg", STEPS]
+    outputs = (output_of([*command, "-npl", args.requests, "-fa", flash]) for flash in ("on", "off"))
+    return max(float(re.search(r'"speed_tg": ([\d.]+)', output)[1]) for output in outputs)
 
 
 def compare(args, folder, quantization, gguf):
@@ -40,15 +52,20 @@ def compare(args, folder, quantization, gguf):
     works = {
         f"decode at {args.context}": (
             lambda: 1 / time_decode(engine, 1, args.context),
-            ["-p", 0, "-n", STEPS, "-d", args.context],
+            lambda: peer_speed(args, gguf, ["-p", 0, "-n", STEPS, "-d", args.context]),
         ),
         f"prefill {args.prefill}": (
             lambda: args.prefill / time_prefill(engine, args.prefill),
-            ["-p", args.prefill, "-n", 0],
+            lambda: peer_speed(args, gguf, ["-p", args.prefill, "-n", 0]),
         ),
     }
+    if args.requests:
+        works[f"decode of {args.requests} at {args.context}"] = (
+            lambda: args.requests / time_decode(engine, args.requests, args.context),
+            lambda: peer_batch_speed(args, gguf),
+        )
     for name, (ours, theirs) in works.items():
-        rounds = [(ours(), peer_speed(args, gguf, theirs)) for _ in range(args.rounds)]
+        rounds = [(ours(), theirs()) for _ in range(args.rounds)]
         speeds = " | ".join(f"{statistics.median(side):,.1f}" for side in zip(*rounds, strict=True))
         ratios = [mine / peer for mine, peer in rounds]
         spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
@@ -64,6 +81,7 @@ def main():
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--context", type=int, default=1024)
     parser.add_argument("--prefill", type=int, default=512)
+    parser.add_argument("--requests", type=int, help="also decode this many at once; needs llama-batched-bench")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 

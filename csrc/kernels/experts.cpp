@@ -35,26 +35,27 @@ struct Mixer {
   const Mixture& mixture;
   const Size tokens;
 
-  const Size shared = mixture.shared_up.data != nullptr, each = mixture.top + shared,
-             experts = mixture.up.experts + shared;
+  const Size shared = mixture.shared_up.data != nullptr;
+  const Size each = mixture.top + shared, experts = mixture.up.experts + shared;
   const bool alone = tokens <= FEW_ROWS, streaming = tokens <= STREAMED_ROWS;
 
   // What the routed experts have for themselves, and the shared expert for itself.
   struct Kind {
     const Weight &up, &down;
     Size first, picks;
+    Size expert_bytes = up.data ? weight_bytes(expert_of(up, 0)) : 0;
     Size up_bytes = encoded_bytes(up), down_bytes = encoded_bytes(down);  // of a row
     std::byte *up_inputs = nullptr, *down_inputs = nullptr;               // [token][block]; [batch][block][row]
-    Tensor hidden{nullptr, 1, down.inputs, round_up(down.inputs, PANEL) + PANEL,
-                  0};  // the odd stride spreads rows over the cache
+    // The odd stride spreads rows over the sets of the cache.
+    Tensor hidden{nullptr, 1, down.inputs, round_up(down.inputs, PANEL) + PANEL, 0};
   } kinds[2] = {{mixture.up, mixture.down, 0, tokens * mixture.top},
                 {mixture.shared_up, mixture.shared_down, tokens * mixture.top, tokens * shared}};
 
   Choice* choices = nullptr;
   std::byte* gathered = nullptr;
-  Size *places = nullptr, batch_count = 0;
+  Size* places = nullptr;
   Pick* picks = nullptr;
-  Batch* batches = nullptr;
+  Batches batches{};
 
   void carve(Carver& own, Carver& team) {
     Carver& for_all = alone ? own : team;
@@ -67,7 +68,7 @@ struct Mixer {
     gathered = own.take<std::byte>(BATCH * max(kinds[0].up_bytes, kinds[1].up_bytes));
     places = own.take<Size>(experts);
     picks = own.take<Pick>(tokens * each);
-    batches = own.take<Batch>(tokens * each);
+    batches.data = own.take<Batch>(tokens * each);
   }
 
   const Kind& kind_of(const Batch& batch) const { return kinds[batch.expert == mixture.up.experts]; }
@@ -82,11 +83,11 @@ struct Mixer {
   }
 
   // While memory sets the pace, tasks are few and alike, and dealing them in turn spares a contended counter.
-  void for_tasks(Size total, auto visit) const {
-    for (Size i = streaming ? worker.index : worker.claim(); i < total;
-         i = streaming ? i + worker.count : worker.claim())
-      visit(i);
-  }
+  Size first_task() const { return streaming ? worker.index : worker.claim(); }
+  Size task_after(Size task) const { return streaming ? task + worker.count : worker.claim(); }
+
+  // Of the up product, roughly: reading a weight takes as long as multiplying it with a few rows.
+  Size cost_of(const Batch& batch) const { return (batch.rows + 4) * kind_of(batch).expert_bytes; }
 
   void route(const Tensor& scores) {
     for_all_to_read(worker, alone, tokens, [&](Size token) {
@@ -96,7 +97,7 @@ struct Mixer {
           encode_row(kind.up, at(x, token), norm, kind.up_inputs + token * kind.up_bytes, 0, 1);
       }
     });
-    batch_count = group_by_expert(choices, tokens, each, experts, places, picks, batches);
+    group_by_expert(choices, tokens, each, experts, places, picks, batches);
   }
 
   void gather(const Batch& batch, const Weight& up) const {
@@ -115,35 +116,44 @@ struct Mixer {
   }
 
   void multiply_up() const {
-    const Size wanted = streaming ? worker.count : ceil_div(TASKS_PER_THREAD * worker.count, batch_count);
-    const Size slices = min(wanted, ceil_div(panels_of(mixture.up), STREAMS));
-    for_tasks(batch_count * slices, [&](Size task) {
-      const Batch& batch = batches[task / slices];
-      const Weight up = up_of(batch);
-      const Range panels = slice_of(panels_of(up), task % slices, slices);
-      prefetch_panels(up, panels);
-      gather(batch, up);
-      multiply({up, gathered, batch.rows, hidden_of(batch), false}, panels);
-    });
+    Size cost = 0;
+    for (const Batch& batch : batches) cost += cost_of(batch);
+    const Size task_cost = ceil_div(cost, TASKS_PER_THREAD * worker.count);
+    Size task = first_task(), first = 0;
+    for (const Batch& batch : batches) {
+      const Size total = panels_of(kind_of(batch).up);
+      const Size slices = min(streaming ? worker.count : ceil_div(cost_of(batch), task_cost), ceil_div(total, STREAMS));
+      for (bool ready = false; task < first + slices; task = task_after(task), ready = true) {
+        const Weight up = up_of(batch);
+        const Range panels = slice_of(total, task - first, slices);
+        prefetch_panels(up, panels);
+        if (!ready) gather(batch, up);
+        multiply({up, gathered, batch.rows, hidden_of(batch), false}, panels);
+      }
+      first += slices;
+    }
     worker.barrier();
   }
 
-  void multiply_down() const {
-    const Batch* batch = batches;
+  void encode_hidden() const {
+    const Batch* batch = batches.begin();
     for_all_to_read(worker, alone, tokens * each, [&](Size pick) {
       while (pick >= batch->first + batch->rows) ++batch;
       const Size row = pick - batch->first;
       encode_row(down_of(*batch), at(hidden_of(*batch), row), {}, down_inputs_of(*batch), row, batch->rows);
     });
+  }
+
+  void multiply_down() const {
     const Size total = panels_of(mixture.down), most = streaming ? 1 : TASKS_PER_THREAD / 2;
     const Size slices = worker.count * max(1, min(most, total / (STREAMS * worker.count)));
-    for_tasks(slices, [&](Size slice) {
+    for (Size slice = first_task(); slice < slices; slice = task_after(slice)) {
       const Range panels = slice_of(total, slice, slices);
-      for (const Batch *b = batches, *end = b + batch_count; b != end; ++b) {
-        if (b + 1 != end) prefetch_panels(down_of(b[1]), panels);
-        multiply({down_of(*b), down_inputs_of(*b), b->rows, out, true, picks + b->first}, panels);
+      for (const Batch& batch : batches) {
+        if (&batch + 1 != batches.end()) prefetch_panels(down_of((&batch)[1]), panels);
+        multiply({down_of(batch), down_inputs_of(batch), batch.rows, out, true, picks + batch.first}, panels);
       }
-    });
+    }
   }
 
   void run(const Tensor& scores) {
@@ -153,6 +163,7 @@ struct Mixer {
     carve(own, team);
     route(scores);
     multiply_up();
+    encode_hidden();
     multiply_down();
   }
 };

@@ -15,6 +15,14 @@ struct Batch {
   Size expert, first, rows;
 };
 
+struct Batches {
+  Batch* data;
+  Size count;
+
+  const Batch* begin() const { return data; }
+  const Batch* end() const { return data + count; }
+};
+
 // Writes `top` choices, and one more if there is a shared expert, which counts as the last expert.
 inline void choose_experts(const float* scores, const Mixture& mixture, Choice* choices) {
   const Size experts = mixture.up.experts, top = mixture.top;
@@ -37,19 +45,19 @@ inline void choose_experts(const float* scores, const Mixture& mixture, Choice* 
   if (mixture.shared_up.data) choices[top] = {std::int32_t(experts), sigmoid(splat(scores[experts]))[0]};
 }
 
-// Sorts the tokens' choices, `each` a token, into `picks`, cuts those into `batches`, and returns how many there are.
+// Sorts the tokens' choices, `each` a token, into `picks`, and cuts those into `batches`.
 // `places` is room for a number for each of `experts`.
-inline Size group_by_expert(const Choice* choices, Size tokens, Size each, Size experts, Size* places, Pick* picks,
-                            Batch* batches) {
+inline void group_by_expert(const Choice* choices, Size tokens, Size each, Size experts, Size* places, Pick* picks,
+                            Batches& batches) {
   __builtin_memset(places, 0, experts * sizeof(Size));
   for (Size i = 0; i < tokens * each; ++i) ++places[choices[i].expert];
-  Size count = 0;
+  batches.count = 0;
   for (Size expert = 0, first = 0; expert < experts; ++expert) {
     Size left = places[expert];
     places[expert] = first;
     while (left > 0) {
       const Size rows = left <= BATCH ? left : min(BATCH, round_up(left / 2, 8));  // no batch is left with a few
-      batches[count++] = {expert, first, rows};
+      batches.data[batches.count++] = {expert, first, rows};
       first += rows, left -= rows;
     }
   }
@@ -57,7 +65,6 @@ inline Size group_by_expert(const Choice* choices, Size tokens, Size each, Size 
     for (Size i = token * each; i < (token + 1) * each; ++i)
       picks[places[choices[i].expert]++] = {std::int32_t(token), choices[i].factor};
   }
-  return count;
 }
 
 }  // namespace longstride::ISA

@@ -1,45 +1,24 @@
 """`Kernels` on the CPU. Each operation appends a native call to a program, which runs at once unless it is captured."""
 
-import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from longstride.errors import LongstrideError
 from longstride.kernels.cpu import _native
-from longstride.kernels.cpu.allocation import Arena, Pool
-from longstride.kernels.cpu.cores import allowed_cpus, usable_cores
+from longstride.kernels.cpu.base import CpuBase
 from longstride.kernels.cpu.exchange import record_exchange
-from longstride.kernels.cpu.recording import (
-    ABSENT,
-    ELEMENTS,
-    FORMATS,
-    Recording,
-    check,
-    packed_bytes,
-    page_shapes,
-    require,
-)
-from longstride.kernels.interface import CAUSAL, DeltaRule, Formula, Kernels, KVCache, Mask, Mixture, Norm, Steering
+from longstride.kernels.cpu.recording import ABSENT, Recording, check, require, require_heads
+from longstride.kernels.interface import CAUSAL, DeltaRule, Formula, KVCache, Mask, Mixture, Norm, Steering
 from longstride.kernels.layout import Layout, Row
 from longstride.kernels.peers import Peers
 from longstride.kernels.sampling import SETTINGS_WORDS
-from longstride.kernels.weights import GROUP, Format, Weight
+from longstride.kernels.weights import Weight
 
 
 def available_isas() -> list[str]:
     """The instruction sets that this machine can run, best first."""
     return [isa.name for isa in _native.instruction_sets()]
-
-
-def _require_heads(heads: int, shared_heads: int, *sizes: int) -> None:
-    require(0 < shared_heads <= heads and heads % shared_heads == 0, "heads in groups of equal size")
-    fit = all(0 < size <= _native.MAX_HEAD and size % 16 == 0 for size in sizes)
-    require(fit, f"head sizes that are multiples of 16, up to {_native.MAX_HEAD}")
 
 
 def _attend(
@@ -53,118 +32,14 @@ def _attend(
     log_sums: _native.Tensor,
 ) -> Tensor:
     _, heads, size = q.shape
-    _require_heads(heads, cache.heads, size)
+    require_heads(heads, cache.heads, size)
     out, seen = r.result(layout.max_tokens, heads, size), _native.Mask(mask.causal, mask.window)
     queries, results = r.tensor(q, *out.shape), r.tensor(out, *out.shape)
     r.program.attend(queries, gate, r.cache(cache, size), scale, seen, r.layout(layout), results, log_sums)
     return out
 
 
-class CpuKernels(Kernels):
-    device = torch.device("cpu")
-    activations = torch.float32
-    page_size = _native.PAGE
-    scan_chunk = _native.SCAN_CHUNK
-    step_tokens = 256
-    one_attention = True
-
-    def __init__(self, dtype: torch.dtype, threads: int | None = None, isa: str | None = None) -> None:
-        sets = {each.name: each for each in _native.instruction_sets()}
-        self.isa = next(iter(sets)) if isa is None else isa
-        if self.isa not in sets:
-            raise LongstrideError(f"this machine cannot run the instruction set {isa}; choose from {', '.join(sets)}")
-        self.threads = usable_cores() if threads is None else threads
-        require(self.threads > 0, "at least one thread")
-        require(dtype in ELEMENTS, "float32, bfloat16 or float16")
-        self.dtype = dtype
-        self.name = f"cpu ({self.isa}, {self.threads} thread{'s' * (self.threads > 1)})"
-        try:
-            self._team = _native.Team(self.threads, self.threads > allowed_cpus())
-        except RuntimeError as error:
-            raise LongstrideError(f"cannot start {self.threads} threads ({error}); lower --threads") from error
-        self._set = sets[self.isa]
-        self._arena = Arena()
-        self._pool = Pool(self._arena)
-        self._capturing = threading.Lock()
-        self._local = threading.local()  # holds the capture that this Python thread is recording
-
-    @contextmanager
-    def _record(self, in_step: bool = True) -> Iterator[Recording]:
-        captured = getattr(self._local, "recording", None) if in_step else None
-        recording = captured or Recording(self._set)
-        yield recording
-        if not captured:
-            recording.run(self._team)
-
-    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        require(not getattr(self._local, "recording", None), "one capture at a time")
-        recording, team = Recording(self._set, self._pool), self._team
-        with self._capturing:
-            self._local.recording = recording
-            try:
-                step()
-            finally:
-                self._local.recording = None
-        return lambda: recording.run(team)
-
-    # Weights
-
-    def new_weight(
-        self, outputs: int, inputs: int, format: Format, gated: bool = False, group: int = GROUP, experts: int = 1
-    ) -> Weight:
-        require(outputs > 0 and inputs > 0 and not (gated and outputs % 2), "a matrix, of even height if gated")
-        require(experts > 0, "at least one expert")
-        group = group if format.quantized else GROUP
-        shape = Weight(outputs, inputs, format, gated, torch.empty(0), group=group, experts=experts)
-        return replace(shape, data=self._arena.tensor([packed_bytes(self._set, shape)], torch.uint8))
-
-    def quantize(self, rows: Tensor, format: Format) -> tuple[Tensor, Tensor]:
-        count, inputs = rows.shape
-        require(format in (Format.INT8, Format.INT6, Format.INT4, Format.FP8), "a format that has a quantising rule")
-        require(rows.dtype in ELEMENTS and inputs % GROUP == 0, f"floats in groups of {GROUP}")
-        codes = rows.new_empty((count, inputs), dtype=format.dtype)
-        scales = rows.new_empty((count, 1 if format is Format.FP8 else inputs // GROUP), dtype=format.scale_dtype)
-        with self._record(in_step=False) as r:
-            values = r.dense(rows.contiguous(), rows.dtype, count, inputs)
-            r.program.quantize(
-                values, ELEMENTS[rows.dtype], count, inputs, FORMATS[format], codes.data_ptr(), scales.data_ptr()
-            )
-        return codes, scales
-
-    def pack(
-        self, weight: Weight, start: int, values: Tensor, scales: Tensor | None = None, zeros: Tensor | None = None
-    ) -> None:
-        count, format, groups = len(values), weight.format, weight.inputs // weight.group
-        require(0 <= start <= weight.experts * weight.outputs - count, "rows inside the matrix")
-        require((scales is not None) == format.quantized, "scales with a quantised format, and only then")
-        require((zeros is not None) == format.has_zeros, "zeros with a format that has them, and only then")
-        with self._record(in_step=False) as r:
-            r.program.pack(
-                r.packed(weight),
-                start,
-                count,
-                r.dense(values.contiguous(), format.dtype, count, weight.inputs),
-                0 if scales is None else r.dense(scales.contiguous(), format.scale_dtype, count, groups),
-                0 if zeros is None else r.dense(zeros.contiguous(), format.dtype, count, groups),
-            )
-
-    def unpack(self, weight: Weight) -> Tensor:
-        with self._record(in_step=False) as r:
-            out = r.result(weight.experts * weight.outputs, weight.inputs)
-            r.program.unpack(r.packed(weight), r.tensor(out, *out.shape))
-        return out
-
-    def new_kv_cache(
-        self, pages: int, heads: int, head_size: int, scales: tuple[float, float] | None = None
-    ) -> KVCache:
-        _require_heads(heads, heads, head_size)
-        require(scales is None or all(0 < scale < math.inf for scale in scales), "positive scales for a KV cache")
-        dtype = torch.uint8 if scales else self.dtype
-        keys, values = (
-            self._arena.tensor([pages, *shape], dtype) for shape in page_shapes(self._set, heads, head_size)
-        )
-        return KVCache(keys, values, heads, scales)
-
+class CpuKernels(CpuBase):
     # The step
 
     def locate(self, layout: Layout) -> None:
@@ -254,7 +129,7 @@ class CpuKernels(Kernels):
         layout: Layout,
     ) -> Tensor:
         tokens, (_, heads, size), frequencies = layout.max_tokens, q.shape, rotary.shape[-1]
-        _require_heads(heads, cache.heads, size)
+        require_heads(heads, cache.heads, size)
         require(2 * frequencies <= size, "at most one frequency for two dimensions of a head")
         q_norm, k_norm = norms or (None, None)
         with self._record() as r:
@@ -307,7 +182,7 @@ class CpuKernels(Kernels):
         layout: Layout,
     ) -> Tensor:
         tokens, (_, key_heads, key_size), (_, heads, size) = layout.max_tokens, k.shape, v.shape
-        _require_heads(heads, key_heads, key_size, size)
+        require_heads(heads, key_heads, key_size, size)
         slots = max(len(state), layout.sequences.slots)
         check(state, torch.float32, (slots, heads, key_size, size))
         require(state.stride()[2:] == (size, 1), "each head's state to be contiguous")
@@ -372,7 +247,7 @@ class CpuKernels(Kernels):
 
     def merge_shards(self, parts: Tensor, log_sums: Tensor, live: Tensor, gate: Tensor | None = None) -> Tensor:
         tokens, ranks, heads, size = parts.shape
-        _require_heads(heads, heads, size)
+        require_heads(heads, heads, size)
         require(heads == 1 or parts.stride(2) == size, "a shard's heads side by side")
         with self._record() as r:
             out = r.result(tokens, heads, size)

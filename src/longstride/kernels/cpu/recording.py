@@ -24,6 +24,12 @@ def require(condition: bool, wanted: str) -> None:
         raise ValueError(f"the CPU kernels need {wanted}")
 
 
+def require_heads(heads: int, shared_heads: int, *sizes: int) -> None:
+    require(0 < shared_heads <= heads and heads % shared_heads == 0, "heads in groups of equal size")
+    fit = all(0 < size <= _native.MAX_HEAD and size % 16 == 0 for size in sizes)
+    require(fit, f"head sizes that are multiples of 16, up to {_native.MAX_HEAD}")
+
+
 def check(tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
     if not tensor.is_cpu or tensor.dtype != dtype or tensor.shape != shape:
         found = f"{tensor.dtype} {tuple(tensor.shape)} on {tensor.device}"
