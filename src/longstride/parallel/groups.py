@@ -10,6 +10,7 @@ from torch import Tensor
 from longstride.kernels.peers import MAILBOX_LINE, Peers
 
 MAILBOX_BYTES = 8 << 20  # for each rank, in each of its two groups
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before torch 2.13
 
 
 class Group(Peers):
@@ -24,7 +25,7 @@ class Group(Peers):
         self._moves += 1
         received = x.new_empty(self.size, *x.shape[1:])
         if len(x) == 1:
-            dist.all_gather_into_tensor(received, x, self._group)
+            _all_gather(received, x, self._group)
         else:
             dist.all_to_all_single(received, x, group=self._group)
         return received
