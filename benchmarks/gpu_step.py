@@ -59,16 +59,16 @@ def time_cublas():
         linears()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             linears()
-        seconds[rows] = statistics.median(time_replays(graph) for _ in range(3))
+        seconds[rows] = statistics.median(time_replays(graph.replay) for _ in range(3))
     return torch.cuda.get_device_name(), seconds
 
 
-def time_replays(graph, replays=32):
-    graph.replay()
+def time_replays(replay, replays=32):
+    replay()
     torch.cuda.synchronize()
     began = time.perf_counter()
     for _ in range(replays):
-        graph.replay()
+        replay()
     torch.cuda.synchronize()
     return (time.perf_counter() - began) / replays
 
@@ -84,6 +84,7 @@ def time_engine(folder, format, steps):
         quantization=quantization,
         context_length=2 * PREFILL,
         speculative_algorithm="NONE",
+        disable_radix_cache=True,
     )
     began = time.perf_counter()
     engine = Engine(Source(folder), options)

@@ -16,5 +16,7 @@ def test_kernels_compile_within_shared_memory_and_dequantise_in_registers(capabi
     done = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {"_multiply", "_attend_prompts", "_scan", "_choose"} <= {kernel["name"] for kernel in kernels}
-    assert [kernel for kernel in kernels if kernel["shared"] > shared_memory or kernel["unpacked"]] == []
+    assert {"_multiply", "_multiply_experts", "_attend_prompts", "_scan", "_choose"} <= {
+        kernel["name"] for kernel in kernels
+    }
+    assert [k for k in kernels if k["shared"] > shared_memory or k["unpacked"] or k["racing"]] == []

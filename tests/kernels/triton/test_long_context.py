@@ -31,10 +31,11 @@ def check_attention(stage, cache, heads, position):
 
 
 def test_a_row_across_the_point_where_the_splits_wrap():
-    from longstride.kernels.triton.attention import SPAN, SPLITS
+    from longstride.kernels.triton.attention import SPAN, split_count
 
-    stage = Stage(shared_kernels("triton"), slots=1, context=SPAN * SPLITS + 64)
-    check_attention(stage, stage.kernels.new_kv_cache(stage.pages, 1, 16), heads=2, position=SPAN * SPLITS - 1)
+    wrap = SPAN * split_count(1)
+    stage = Stage(shared_kernels("triton"), slots=1, context=wrap + 64)
+    check_attention(stage, stage.kernels.new_kv_cache(stage.pages, 1, 16), heads=2, position=wrap - 1)
 
 
 @pytest.mark.card

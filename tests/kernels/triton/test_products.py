@@ -8,7 +8,7 @@ import torch
 from longstride.kernels.weights import Format
 from tests.backends import new_kernels, shared_kernels
 from tests.kernels.harness import assert_near, dtype_name, same_bits
-from tests.kernels.matrices import random_weight
+from tests.kernels.matrices import as_multiplied, random_weight
 from tests.kernels.test_linear import product
 
 pytestmark = pytest.mark.gpu
@@ -42,15 +42,15 @@ def test_split_sums_agree_whether_one_program_adds_them_or_several(gated, dtype)
 
 
 @pytest.mark.card
-@pytest.mark.parametrize("format", [Format.BFLOAT16, Format.INT8, Format.INT4], ids=lambda format: format.value)
+@pytest.mark.parametrize("format", ["bfloat16", "int8", "int4", "fp8-w8a8"])
 @pytest.mark.parametrize(("outputs", "gated"), [(4096, False), (12352, False), (24576, True)])
 def test_every_tile_gives_the_same_bits(format, outputs, gated):
     kernels, small = shared_kernels("triton", torch.bfloat16), new_kernels("triton", torch.bfloat16)
     small.card = dataclasses.replace(small.card, shared_memory=99 * 1024)
-    weight, exact = random_weight(kernels, outputs, 2048, format, gated)
+    weight, exact = random_weight(kernels, outputs, 2048, Format(format), gated, 128 if "a8" in format else 32)
     x = torch.randn(2304, 2048).bfloat16()
     whole = run(kernels, x, weight, 0)
-    assert_near(whole[::97], expected(x[::97], exact, gated), torch.bfloat16)
+    assert_near(whole[::97], expected(as_multiplied(x[::97], weight), exact, gated), torch.bfloat16)
     for backend, tier in [*((kernels, 2**power) for power in range(11)), (small, 8), (small, 100)]:
         rows = slice(tier, tier + max(1, tier - 3))
         assert same_bits(run(backend, x[rows], weight, tier - len(x[rows])), whole[rows]), tier

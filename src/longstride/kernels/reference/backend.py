@@ -115,7 +115,7 @@ class ReferenceKernels(Kernels):
         weights = scores[:, :experts].softmax(1).gather(1, taken)
         if mixture.renormalize:
             weights /= weights.sum(1, keepdim=True)
-        for expert in taken.unique().tolist():
+        for expert in torch.unique(taken).tolist():
             rows, places = torch.where(taken == expert)
             hidden = _product(x[rows], mixture.up, expert)
             result[rows] += weights[rows, places, None] * _product(hidden, mixture.down, expert)

@@ -15,13 +15,28 @@ from torch import Tensor
 
 from longstride.kernels.interface import KVCache, Mask
 from longstride.kernels.layout import Layout
+from longstride.kernels.triton.fp8 import as_fp8, from_fp8
 from longstride.kernels.triton.launch import Card
 from longstride.kernels.triton.locate import BUNDLE, count, generated_before, last_position, piece
-from longstride.kernels.triton.primitives import begin, device_function, dot, narrow, sigmoid, store, widen
+from longstride.kernels.triton.primitives import (
+    admit_next,
+    await_previous,
+    device_function,
+    dot,
+    leave,
+    narrow,
+    sigmoid,
+    store,
+    widen,
+)
 from longstride.kernels.triton.tensors import by_head, head_at
 
 SPAN = 128
-SPLITS = 32
+
+
+def split_count(kv_heads: int) -> int:
+    """Enough that one request occupies a large card."""
+    return 64 if kv_heads <= 2 else 32
 
 
 class Pages(NamedTuple):
@@ -31,6 +46,7 @@ class Pages(NamedTuple):
     v: Tensor
     table: Tensor
     table_stride: int
+    value_scale: float | None  # of an FP8 cache
 
 
 def attend(
@@ -40,7 +56,11 @@ def attend(
     group, page, dims = heads // cache.heads, cache.keys.shape[2], triton.next_power_of_2(size)
     out = q.new_empty(tokens, heads * size)
     table = layout.sequences.pages
-    inputs = (by_head(q), Pages(cache.keys, cache.values, table, table.stride(0)), scale * math.log2(math.e))
+    pages = Pages(cache.keys, cache.values, table, table.stride(0), None)
+    if cache.scales:
+        pages = pages._replace(k=as_fp8(card, pages.k), v=as_fp8(card, pages.v), value_scale=float(cache.scales[1]))
+        scale *= cache.scales[0]
+    inputs = (by_head(q), pages, scale * math.log2(math.e))
     gates = None if gate is None else by_head(gate)
     shape = (mask.causal, mask.window, heads, cache.heads, size, page, dims)
 
@@ -55,19 +75,23 @@ def attend(
         num_warps=4 * together, num_stages=stages,
     )  # fmt: skip
 
-    parts = q.new_empty(layout.max_outputs, heads, SPLITS, size, dtype=torch.float32)
-    sums = q.new_empty(layout.max_outputs, heads, SPLITS, dtype=torch.float32)
+    splits = split_count(cache.heads)
+    parts = q.new_empty(layout.max_outputs, heads, splits, size, dtype=torch.float32)
+    sums = q.new_empty(layout.max_outputs, heads, splits, dtype=torch.float32)
     work = layout.plan.generated_tokens
     bundle, bundles = (BUNDLE.value, layout.plan.generated_bundles) if group <= 8 else (1, work)
+    deep = card.roomy and not exact and cache.heads <= 2  # one request is one program to a processor
     lanes = max(16, triton.next_power_of_2(bundle * group))
     card.launch(
-        _attend_splits, card.grid(layout.max_outputs * cache.heads * SPLITS, 4),
-        *inputs, parts, sums, bundles, *shape, keys, lanes, bundle, SPLITS, SPAN,
-        num_stages=stages,
+        _attend_splits, card.grid(layout.max_outputs * cache.heads * splits, 4),
+        *inputs, parts, sums, bundles, *shape, keys, lanes, bundle, splits, SPAN,
+        num_stages=5 if deep else stages,
     )  # fmt: skip
+    block = card.size(64, interpreted=dims)
+    blocks = triton.cdiv(size, block)
     card.launch(
-        _merge_splits, card.grid(layout.max_outputs * heads, 4),
-        parts, sums, gates, out, work, mask.causal, mask.window, heads, size, dims, SPLITS, SPAN,
+        _merge_splits, (*card.grid(layout.max_outputs * heads, 8, shared_by=blocks), blocks),
+        parts, sums, gates, out, work, mask.causal, mask.window, heads, size, block, splits, SPAN,
     )  # fmt: skip
     return out
 
@@ -80,7 +104,7 @@ def _attend_prompts(
     KEYS: tl.constexpr, CHUNK: tl.constexpr, TOGETHER: tl.constexpr,
 ):  # fmt: skip
     """An item is one chunk's tokens in TOGETHER heads that share a KV head."""
-    begin()
+    admit_next()
     chunks = count(work)
     lane = tl.arange(0, TOGETHER * CHUNK)[:, None]
     dim = tl.arange(0, DIMS)[None, :]
@@ -90,6 +114,7 @@ def _attend_prompts(
         first_head = item % (HEADS // TOGETHER) * TOGETHER
         token, head = start + lane % CHUNK, first_head + lane // CHUNK
         mask = (lane % CHUNK < length) & (dim < SIZE)
+        await_previous()
         queries = tl.load(head_at(q, token, head) + dim, mask, 0.0)
         begins, end = _span_seen(position, length, remaining, CAUSAL, WINDOW)
         result, _ = _attend(
@@ -97,6 +122,7 @@ def _attend_prompts(
             0, begins // KEYS, (end + KEYS - 1) // KEYS, end, CAUSAL, WINDOW, KV_HEADS, SIZE, PAGE, KEYS, KEYS, 1,
         )  # fmt: skip
         _finish(result, gate, out, token, head, dim, mask, HEADS, SIZE)
+    leave()
 
 
 @triton.jit
@@ -107,7 +133,7 @@ def _attend_splits(
     KEYS: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     """An item is one split of the keys of up to TOKENS tokens, for all the heads that share a KV head."""
-    begin()
+    admit_next()
     GROUP: tl.constexpr = HEADS // KV_HEADS
     bundles = count(work)
     splits = tl.minimum(last_position(work) // SPAN + 1, SPLITS)
@@ -122,6 +148,7 @@ def _attend_splits(
         if first < end:
             offset, head = lane // GROUP, kv_head * GROUP + lane % GROUP
             mask = (offset < length) & (dim < SIZE)
+            await_previous()
             queries = tl.load(head_at(q, token + offset, head) + dim, mask, 0.0)
             result, log_sum = _attend(
                 queries, position + offset, pages, slot, kv_head, scale, first,
@@ -132,6 +159,7 @@ def _attend_splits(
             place = ((generated_before(work, index) + offset).to(tl.int64) * HEADS + head) * SPLITS + split
             tl.store(parts + place * SIZE + dim, result, mask)
             tl.store(sums + place, log_sum[:, None], offset < length)
+    leave()
 
 
 @triton.jit
@@ -140,19 +168,21 @@ def _merge_splits(
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, DIMS: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
-    begin()
+    admit_next()
     split = tl.arange(0, SPLITS)[:, None]
-    dim = tl.arange(0, DIMS)[None, :]
+    dim = tl.program_id(1) * DIMS + tl.arange(0, DIMS)[None, :]
     for item in range(tl.program_id(0), count(work) * HEADS, tl.num_programs(0)):
         token, position, remaining, _slot = piece(work, item // HEADS)
         place = tl.cast(item, tl.int64) * SPLITS + split
         _begins, end = _span_seen(position, 1, remaining, CAUSAL, WINDOW)
         used = split * SPAN < end
+        await_previous()
         log_sum = tl.load(sums + place, used, -float("inf"))
         results = tl.load(parts + place * SIZE + dim, used & (dim < SIZE), 0.0)
         weight = tl.exp2(log_sum - tl.max(log_sum))
         result = tl.sum(results * weight, 0, keep_dims=True) / tl.sum(weight)
         _finish(result, gate, out, token, item % HEADS, dim, dim < SIZE, HEADS, SIZE)
+    leave()
 
 
 @device_function
@@ -181,6 +211,8 @@ def _attend(
 
     A block of which a query sees nothing leaves its sums exactly as they were.
     """
+    if pages.value_scale is not None and queries.dtype == tl.bfloat16:
+        queries = widen(queries).to(tl.float16)  # to which FP8 converts in one instruction
     key = tl.arange(0, KEYS)
     dim = tl.arange(0, queries.shape[1])[None, :]
     table = pages.table + slot.to(tl.int64) * pages.table_stride
@@ -193,7 +225,7 @@ def _attend(
         base = ((page * KV_HEADS + kv_head) * PAGE + start % PAGE) * SIZE
         place = key[:, None] * SIZE + dim
         written = (key[:, None] < end - start) & (dim < SIZE)
-        scores = dot(queries, tl.trans(tl.load(pages.k + base + place, written, 0.0)))
+        scores = dot(queries, tl.trans(_load(pages.k + base + place, written, queries.dtype)))
         behind = positions - (start + key[None, :])
         seen = behind >= 0 if CAUSAL else key[None, :] < end - start
         if WINDOW:
@@ -201,11 +233,18 @@ def _attend(
         scores = tl.where(seen, scores * scale, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        values = tl.load(pages.v + base + place, written, 0.0)
+        values = _load(pages.v + base + place, written, queries.dtype)
         total = dot(narrow(weights, values.dtype), values, total * shrink[:, None])
         mass = mass * shrink + tl.sum(weights, 1)
         peak = new_peak
-    return total * tl.where(mass > 0, 1 / mass, 0)[:, None], peak + tl.log2(mass)
+    factor = (1.0 if pages.value_scale is None else pages.value_scale) / mass
+    return total * tl.where(mass > 0, factor, 0)[:, None], peak + tl.log2(mass)
+
+
+@device_function
+def _load(pointer, mask, dtype: tl.constexpr):
+    stored = tl.load(pointer, mask, 0.0)
+    return stored if stored.dtype == dtype else from_fp8(stored, dtype)
 
 
 @device_function

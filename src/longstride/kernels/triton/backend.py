@@ -16,6 +16,7 @@ from longstride.kernels.triton import drafts, packing, rowwise
 from longstride.kernels.triton.attention import attend
 from longstride.kernels.triton.convolve import convolve
 from longstride.kernels.triton.delta_inputs import delta_inputs
+from longstride.kernels.triton.experts import mix_experts
 from longstride.kernels.triton.gather import embed, gather
 from longstride.kernels.triton.launch import Card
 from longstride.kernels.triton.linear import linear
@@ -98,12 +99,12 @@ class TritonKernels(Kernels):
     def new_weight(
         self, outputs: int, inputs: int, format: Format, gated: bool = False, group: int = GROUP, experts: int = 1
     ) -> Weight:
-        return packing.new_weight(outputs, inputs, format, gated, self.device)
+        return packing.new_weight(outputs, inputs, format, gated, group, experts, self.device)
 
     def pack(
         self, weight: Weight, start: int, values: Tensor, scales: Tensor | None = None, zeros: Tensor | None = None
     ) -> None:
-        packing.pack(weight, start, values, scales)
+        packing.pack(weight, start, values, scales, zeros)
 
     def unpack(self, weight: Weight) -> Tensor:
         return packing.unpack(weight)
@@ -112,8 +113,9 @@ class TritonKernels(Kernels):
         self, pages: int, heads: int, head_size: int, scales: tuple[float, float] | None = None
     ) -> KVCache:
         shape = (pages, heads, self.page_size, head_size)
-        keys, values = (torch.empty(shape, dtype=self.dtype, device=self.device) for _ in range(2))
-        return KVCache(keys, values, heads)
+        dtype = torch.float8_e4m3fn if scales else self.dtype
+        keys, values = (torch.empty(shape, dtype=dtype, device=self.device) for _ in range(2))
+        return KVCache(keys, values, heads, scales)
 
     def locate(self, layout: Layout) -> None:
         if self._on_gpu:
@@ -136,19 +138,17 @@ class TritonKernels(Kernels):
         add_to: Tensor | None = None,
         logits: bool = False,
     ) -> Tensor:
-        if norm is not None:
-            x = normalize(self.card, x, norm, new_rows(len(x), x.shape[1], self.dtype, self.device))
         width = weight.outputs // 2 if weight.gated else weight.outputs
         out = (
             new_rows(len(x), width, torch.float32 if logits else self.dtype, self.device) if add_to is None else add_to
         )
-        linear(self.card, x, weight, live, out, add=add_to is not None)
-        return out
+        return linear(self.card, self._input(x, norm), weight, live, out, add=add_to is not None)
 
     def mix_experts(
         self, x: Tensor, mixture: Mixture, live: Tensor, *, norm: Norm | None = None, add_to: Tensor | None = None
     ) -> Tensor:
-        raise NotImplementedError
+        out = new_rows(len(x), mixture.down.outputs, torch.float32, self.device) if add_to is None else add_to
+        return mix_experts(self.card, self._input(x, norm), mixture, live, out, add=add_to is not None)
 
     def rotary(self, frequencies: Tensor, scale: float, layout: Layout) -> Tensor:
         return rotary(self.card, frequencies, scale, layout)
@@ -224,3 +224,6 @@ class TritonKernels(Kernels):
 
     def scatter(self, scores: Tensor, ids: Tensor, live: Tensor, width: int) -> Tensor:
         return rowwise.scatter(self.card, scores, ids, live, width)
+
+    def _input(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return normalize(self.card, x, norm, new_rows(len(x), x.shape[1], self.dtype, self.device)) if norm else x

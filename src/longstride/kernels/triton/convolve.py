@@ -7,7 +7,16 @@ from torch import Tensor
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.launch import Card
 from longstride.kernels.triton.locate import STRETCH, count, drafting, offset_in_row, piece
-from longstride.kernels.triton.primitives import begin, device_function, silu, store, widen
+from longstride.kernels.triton.primitives import (
+    admit_next,
+    await_previous,
+    device_function,
+    leave,
+    settled,
+    silu,
+    store,
+    widen,
+)
 from longstride.kernels.triton.tensors import aligned, new_rows
 
 
@@ -36,36 +45,39 @@ def _convolve(
     taps += channel
     tap0, tap1 = tl.load(taps, inside), tl.load(taps + CHANNELS, inside)  # no kernel writes them
     tap2, tap3 = tl.load(taps + 2 * CHANNELS, inside), tl.load(taps + 3 * CHANNELS, inside)
-    begin()
+    admit_next()
     for item in range(tl.program_id(0), count(work), tl.num_programs(0)):
         start, position, remaining, slot = piece(work, item)
         offset = offset_in_row(work, item)
         here = x + start.to(tl.int64) * stride + channel
         saved = state + slot.to(tl.int64) * state_stride + channel
         drafts, accepted = drafting(work, item)
-        source = (here, stride, saved + accepted * CHANNELS, offset, position, inside)
+        oldest, resumed = saved + accepted * CHANNELS, inside & (offset == 0) & (position > 0)
+        old0, old1 = settled(oldest, resumed, 0.0), settled(oldest + CHANNELS, resumed, 0.0)
+        source = (here, stride, old0, old1, settled(oldest + 2 * CHANNELS, resumed, 0.0), offset, inside)
+        tl.debug_barrier()  # the new state overwrites those
+        await_previous()
         length = tl.minimum(remaining, STRETCH)
         for step in range(0, length, TOKENS):
             token = step + tl.arange(0, TOKENS)[:, None]
             live = token < length
-            total = _input(source, token - 3, live, CHANNELS) * tap0
-            total = tl.fma(_input(source, token - 2, live, CHANNELS), tap1, total)
-            total = tl.fma(_input(source, token - 1, live, CHANNELS), tap2, total)
-            total = tl.fma(_input(source, token, live, CHANNELS), tap3, total)
+            total = _input(source, token - 3, live) * tap0
+            total = tl.fma(_input(source, token - 2, live), tap1, total)
+            total = tl.fma(_input(source, token - 1, live), tap2, total)
+            total = tl.fma(_input(source, token, live), tap3, total)
             store(out + (start + token).to(tl.int64) * out_stride + channel, silu(total), live & inside)
         if offset == 0:
-            for first in range(0, 3 + drafts, 4):  # only the first four can come from the state
+            for first in range(0, 3 + drafts, 4):
                 age = first + tl.arange(0, 4)[:, None]
-                last = _input(source, remaining - drafts - 3 + age, age < 3 + drafts, CHANNELS)
-                tl.debug_barrier()
+                last = _input(source, remaining - drafts - 3 + age, age < 3 + drafts)
                 tl.store(saved + age * CHANNELS, last, (age < 3 + drafts) & inside)
+    leave()
 
 
 @device_function
-def _input(source, token, live, CHANNELS: tl.constexpr):
+def _input(source, token, live):
     """Inputs counted from the stretch's start. Those before the row come from the state."""
-    here, stride, saved, offset, position, inside = source
+    here, stride, old0, old1, old2, offset, inside = source
     old = offset + token < 0
     fresh = widen(tl.load(here + token.to(tl.int64) * stride, live & ~old & inside, 0.0))
-    kept = tl.load(saved + (3 + token) * CHANNELS, live & old & (position + token >= 0) & inside, 0.0)
-    return tl.where(old, kept, fresh)
+    return tl.where(old, tl.where(token == -3, old0, tl.where(token == -2, old1, old2)), fresh)

@@ -1,17 +1,13 @@
-"""Reads a tile of a matrix in an integer format, as `packing` lays it out."""
+"""Reads a tile of a matrix that `packing` lays out in units.
+
+On NVIDIA cards two codes in a word are read as two 16-bit floats, which one or two instructions turn into weights.
+"""
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import num_threads
 
 from longstride.kernels.triton.primitives import device_function, narrow, on_nvidia
-
-# Two unsigned codes ($2) and their scale ($3) become two weights in one instruction. Read as bfloat16, a code u is
-# the tiny number u * 2^-133, so u * (scale * 2^110) - offset * scale * 2^-23 is the weight times 2^-23, rounded once.
-_BFLOAT16_PAIR = tl.constexpr("{ .reg .b32 w; fma.rn.bf16x2 w, $2, $3, $4; mov.b32 {$0, $1}, w; }")
-_BFLOAT16_FACTORS = tl.constexpr(
-    "{ .reg .b32 s, z; mov.b32 z, 0x80008000; cvt.rn.bf16x2.f32 s, $2, $2;"
-    "fma.rn.bf16x2 $0, s, $3, z; fma.rn.bf16x2 $1, s, $4, z; }"
-)
 
 
 @triton.constexpr_function
@@ -21,37 +17,140 @@ def tile_scale(dtype):
 
 
 @device_function
-def load_tile(words, scales, unit, mask, BITS: tl.constexpr, dtype: tl.constexpr):
-    """The [16 * strips, 32 * groups] weights of `unit`: [strips, groups, 1] indices of a group in a strip."""
-    STRIPS: tl.constexpr = unit.shape[0]
-    GROUPS: tl.constexpr = unit.shape[1]
-    words += unit * (16 * BITS)
-    if BITS == 6:
-        pairs = _load_plane(words, mask, 4) | (_load_plane(words + 64, mask, 2) << 4)
+def load_tile(w, strip, first, INPUTS: tl.constexpr, EVEN: tl.constexpr, dtype: tl.constexpr):
+    """The [16 * strips, INPUTS] weights of int64 [strips, 1, 1] from input `first` on. Unless EVEN, they may end."""
+    STRIPS: tl.constexpr = strip.shape[0]
+    SPAN: tl.constexpr = w.GROUP if w.GROUP > 0 and w.GROUP < INPUTS else INPUTS  # the inputs that share a scale
+    unit, group = tl.arange(0, INPUTS // 32)[None, :, None], tl.arange(0, INPUTS // SPAN)[None, :, None]
+    words = w.data + (strip * (w.inputs // 32) + unit) * (16 * w.BITS) + first // 32 * (16 * w.BITS)
+    inside = None if EVEN else unit * 32 < w.inputs - first
+    if w.BITS == 6:
+        pairs = _load_plane(words, inside, 4) | (_load_plane(words + 64, inside, 2) << 4)
     else:
-        pairs = _load_plane(words, mask, BITS)
-    both = tl.load(scales + unit * 8 + tl.arange(0, 8)[None, None, :], mask, None if mask is None else 0)
-    scale = (both[:, :, :, None] >> (16 * tl.arange(0, 2))).to(tl.int16).to(tl.float16, bitcast=True)
-    scale = tl.reshape(scale.to(tl.float32), (STRIPS, GROUPS, 8, 1, 2, 1))
+        pairs = _load_plane(words, inside, w.BITS)
+    pairs = tl.reshape(pairs, (STRIPS, INPUTS // SPAN, SPAN // 32, 8, 4, 2, 4))
+
+    if w.GROUP:
+        place, skipped = strip * (w.inputs // w.GROUP) + group, first // w.GROUP
+        inside = None if EVEN else group * SPAN < w.inputs - first
+    else:
+        place, skipped, inside = strip, 0, None
+    if not w.EXPONENT:
+        scale = _load_factors(w.scales, place, skipped, inside, 16).to(tl.int16).to(tl.float16, bitcast=True)
+    elif w.BITS == 4:
+        scale = ((_load_factors(w.scales, place, skipped, inside, 8) & 0xFF) << 23).to(tl.float32, bitcast=True)
+    else:
+        scale = _load_factors(w.scales, place, skipped, inside, 32).to(tl.float32, bitcast=True)
+    scale = scale.to(tl.float32)
+    zero = tl.full(scale.shape, 0 if w.EXPONENT else 2 ** (w.BITS - 1), tl.float32)
+    if w.zeros is not None:
+        zero += _load_factors(w.zeros, place, skipped, inside, 8).to(tl.int8).to(tl.float32)
 
     if tile_scale(dtype) != 1:
-        up = tl.full(scale.shape, ((127 + 110) << 7) * 0x10001, tl.uint32)
-        down = tl.full(scale.shape, (0x8000 | (127 + BITS - 1 - 23) << 7) * 0x10001, tl.uint32)
-        factor, offset = tl.inline_asm_elementwise(
-            _BFLOAT16_FACTORS, "=r,=r,r,r,r", [scale, up, down], (tl.int32, tl.int32), True, 1
-        )
-        even, odd = tl.inline_asm_elementwise(
-            _BFLOAT16_PAIR, "=h,=h,r,r,r", [pairs, factor, offset], (tl.bfloat16, tl.bfloat16), True, 1
-        )
+        even, odd = _in_bfloat16(w, pairs, scale, zero)
+    elif dtype == tl.float16 and on_nvidia(8):
+        even, odd = _in_float16(w, pairs, scale, zero)
     else:
-        even = narrow(((pairs & 0xFFFF) - (1 << BITS - 1)).to(tl.float32) * scale, dtype)
-        odd = narrow(((pairs >> 16) - (1 << BITS - 1)).to(tl.float32) * scale, dtype)
-    return tl.reshape(tl.permute(tl.join(even, odd), (0, 4, 2, 1, 5, 3, 6)), (16 * STRIPS, 32 * GROUPS))
+        even = narrow((_number(w, pairs & 0xFFFF) - zero) * scale, dtype)
+        odd = narrow((_number(w, pairs >> 16) - zero) * scale, dtype)
+    return tl.reshape(tl.permute(tl.join(even, odd), (0, 5, 3, 1, 2, 6, 4, 7)), (16 * STRIPS, INPUTS))
 
 
 @device_function
 def _load_plane(words, mask, BITS: tl.constexpr):
-    """Pairs of fields: [strips, groups, r, c, h, p]."""
+    """Pairs of fields: [strips, units, 256]."""
     packed = tl.load(words + tl.arange(0, 16 * BITS)[None, None, :], mask, None if mask is None else 0)
-    pairs = (packed[:, :, :, None] >> (BITS * tl.arange(0, 16 // BITS))) & (((1 << BITS) - 1) * 0x10001)
-    return tl.reshape(pairs, (words.shape[0], words.shape[1], 8, 4, 2, 4))
+    pairs = (packed[:, :, :, None] >> (tl.arange(0, 16 // BITS) * BITS)) & ((2**BITS - 1) * 0x10001)
+    return tl.reshape(pairs, (words.shape[0], words.shape[1], 256))
+
+
+@triton.constexpr_function
+def _copies(words, threads):
+    """Only a load of whole words, and of one for each thread at least, is pipelined well."""
+    return max(1, min(4, threads // words))
+
+
+@device_function
+def _load_factors(words, place, skipped, mask, BITS: tl.constexpr):
+    """Scales or zeros as [strips, groups, 1, r, c, h, 1], each in the low bits of a word."""
+    COPIES: tl.constexpr = _copies(place.numel * 8, num_threads() if on_nvidia(8) else 0)
+    r = tl.arange(0, 8 * COPIES)[None, None, :] // COPIES
+    SHARED: tl.constexpr = 2 if BITS == 8 else 1  # the values of r in a word
+    words += place * (8 // SHARED) + r // SHARED
+    both = tl.load(words + skipped * (8 // SHARED), mask, None if mask is None else 0)
+    factors = ((both >> r % SHARED * 16)[:, :, :, None] >> (tl.arange(0, 2) * BITS)).to(tl.int32)
+    factors = tl.reshape(factors, (place.shape[0], place.shape[1], 8, COPIES, 1, 2))
+    factors = tl.broadcast_to(factors, (place.shape[0], place.shape[1], 8, COPIES, 4 // COPIES, 2))
+    return tl.reshape(factors, (place.shape[0], place.shape[1], 1, 8, 4, 2, 1))
+
+
+@device_function
+def _spread(w, pairs, EXPONENT: tl.constexpr):
+    """Moves small floats' bits to their places in 16-bit floats with that many bits of exponent."""
+    SHIFT: tl.constexpr = 16 - EXPONENT - (w.BITS - w.EXPONENT)
+    if SHIFT + 2 * w.BITS <= 16:  # a copy for the sign does not overlap the rest
+        kept = ((2 ** (w.BITS - 1) - 1) * 2**SHIFT + 0x8000) * 0x10001
+        result = pairs * (2**SHIFT + 2 ** (16 - w.BITS)) & tl.cast(kept, tl.int32)
+    else:
+        result = (pairs << SHIFT) + (pairs & 2 ** (w.BITS - 1) * 0x10001) * (2 ** (16 - w.BITS) - 2**SHIFT)
+    return result
+
+
+@triton.constexpr_function
+def _shrinkage(exponent, wider):
+    """How many times too small a float reads after `_spread`."""
+    return 2.0 ** (2 ** (wider - 1) - 2 ** (exponent - 1))
+
+
+@device_function
+def _number(w, code):
+    if w.EXPONENT:
+        half = _spread(w, code, 5).to(tl.int16).to(tl.float16, bitcast=True)
+        number = half.to(tl.float32) * _shrinkage(w.EXPONENT, 5)
+    else:
+        number = code.to(tl.float32)
+    return number
+
+
+@device_function
+def _in_bfloat16(w, pairs, scale, zero):
+    """An integer code u reads as the tiny number u * 2^-133. The result is the weight times 2^-23, rounded once."""
+    if w.EXPONENT:
+        pairs = _spread(w, pairs, 8)
+    up = tl.full(scale.shape, _shrinkage(w.EXPONENT, 8) * 2.0**-23 if w.EXPONENT else 2.0**110, tl.float32)
+    down = zero * -(2.0**-23)
+    if w.zeros is None:  # both are powers of two, so they take the scale without more rounding
+        up, down = up * scale, down if w.EXPONENT else down * scale
+    else:
+        pairs = _fma(pairs, up, down, "bf16")
+        up, down = scale, tl.full(scale.shape, 0, tl.float32)
+    return _halves(_fma(pairs, up, down, "bf16"), tl.bfloat16)
+
+
+@device_function
+def _in_float16(w, pairs, scale, zero):
+    """An integer code u is made to read as 1024 + u."""
+    nothing, one = tl.full(scale.shape, 0, tl.float32), tl.full(scale.shape, 1, tl.float32)
+    if not w.EXPONENT:
+        pairs = _fma(pairs | 0x64006400, one, -1024 - zero, "f16")
+    elif w.BITS == 4:
+        pairs = _fma(_spread(w, pairs, 5), one * _shrinkage(w.EXPONENT, 5), nothing, "f16")
+    else:  # FP8's scales are too small for float16 on their own
+        pairs, scale = _spread(w, pairs, 5), scale * _shrinkage(w.EXPONENT, 5)
+    return _halves(_fma(pairs, scale, nothing, "f16"), tl.float16)
+
+
+@device_function
+def _fma(pairs, factor, addend, TYPE: tl.constexpr):
+    """Both halves of each word, with float32 factors and addends."""
+    TWICE: tl.constexpr = "cvt.rn." + TYPE + "x2.f32 $0, $1, $1;"
+    factor = tl.inline_asm_elementwise(TWICE, "=r,r", [factor], tl.int32, True, 1)
+    addend = tl.inline_asm_elementwise(TWICE, "=r,r", [addend], tl.int32, True, 1)
+    FMA: tl.constexpr = "fma.rn." + TYPE + "x2 $0, $1, $2, $3;"
+    return tl.inline_asm_elementwise(FMA, "=r,r,r,r", [pairs, factor, addend], tl.int32, True, 1)
+
+
+@device_function
+def _halves(pairs, dtype: tl.constexpr):
+    even, odd = tl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (tl.int16, tl.int16), True, 1)
+    return even.to(dtype, bitcast=True), odd.to(dtype, bitcast=True)

@@ -6,7 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.triton.dequantize import load_tile
+from longstride.kernels.triton.fp8 import from_fp8
 from longstride.kernels.triton.launch import Card
+from longstride.kernels.triton.matrix import as_matrix
 from longstride.kernels.triton.primitives import begin, widen
 from longstride.kernels.triton.tensors import new_rows
 from longstride.kernels.weights import Weight
@@ -24,15 +26,10 @@ def gather(card: Card, table: Tensor, indices: Tensor, live: Tensor) -> Tensor:
 
 
 def embed(card: Card, table: Weight, ids: Tensor, live: Tensor) -> Tensor:
-    if table.scales is None:
-        return gather(card, table.data, ids, live)
     out = new_rows(len(ids), table.inputs, torch.float32, ids.device)
     rows = card.size(1, interpreted=32)
-    card.launch(
-        _gather_packed, (triton.cdiv(len(out), rows), triton.cdiv(table.inputs, 256)),
-        table.data, table.scales.view(torch.int32), ids, live, len(out), out, table.inputs,
-        table.format.bits, rows, 256,
-    )  # fmt: skip
+    grid = (triton.cdiv(len(out), rows), triton.cdiv(table.inputs, 256))
+    card.launch(_embed, grid, as_matrix(card, table), ids, live, len(out), out, out.stride(0), rows, 256)
     return out
 
 
@@ -47,15 +44,21 @@ def _gather(table, stride, indices, live, rows, out, out_stride, width, ROWS: tl
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _gather_packed(
-    words, scales, ids, live, rows, out, width, BITS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
-):
+def _embed(w, ids, live, rows, out, out_stride, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     begin()
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    index = tl.where(row < tl.load(live), tl.load(ids + row, row < rows), 0).to(tl.int64)[:, None, None]
-    group = tl.program_id(1) * (BLOCK // 32) + tl.arange(0, BLOCK // 32)[None, :, None]
-    strips = load_tile(words, scales, index // 16 * (width // 32) + group, group < width // 32, BITS, tl.float32)
-    wanted = tl.arange(0, 16)[None, :, None] == index % 16
-    values = tl.sum(tl.where(wanted, tl.reshape(strips, (ROWS, 16, BLOCK)), 0), 1)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    tl.store(out + row[:, None] * width + column, values, (row[:, None] < rows) & (column < width))
+    index = tl.where(row < tl.load(live), tl.load(ids + row, row < rows), 0).to(tl.int64)
+    if w.BITS:
+        strips = load_tile(w, index[:, :, None] // 16, tl.program_id(1) * BLOCK, BLOCK, False, tl.float32)
+        wanted = tl.arange(0, 16)[None, :, None] == index[:, :, None] % 16
+        values = tl.sum(tl.where(wanted, tl.reshape(strips, (ROWS, 16, BLOCK)), 0), 1)
+    else:
+        values = tl.load(w.data + index * w.inputs + column, column < w.inputs)
+        if w.scales is None:
+            values = widen(values)
+        else:
+            size = w.GROUP if w.GROUP else w.inputs
+            place = (index // 16 * (w.inputs // size) + column // size) * 16 + index % 16
+            values = from_fp8(values, tl.float32) * tl.load(w.scales + place, column < w.inputs)
+    tl.store(out + row * out_stride + column, values * w.gain, (row < rows) & (column < w.inputs))

@@ -48,6 +48,10 @@ class Card:
         """One side of a tile. The interpreter pays by the operation, not by the element, so it takes large ones."""
         return interpreted if INTERPRETED else size
 
+    def registers(self, warps: int) -> dict[str, int]:
+        """The launch option that leaves a processor room for that many warps."""
+        return {"maxnreg": min(255, 2048 // warps // 8 * 8)} if self.capability else {}
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         options.setdefault("enable_fp_fusion", True)
         if self.capability >= 9:

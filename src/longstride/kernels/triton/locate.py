@@ -1,6 +1,7 @@
 """Derives a step's layout, and the lists of work that the other kernels share out.
 
-Each list cuts some of the rows into pieces. Its first record holds its length, and each later one a piece.
+Each list cuts some of the rows into pieces. Its first record holds its length, and each later one a piece. No
+kernel starts before the lists and all earlier steps are finished, so it may read them, and a slot's state, at once.
 """
 
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.launch import Card
-from longstride.kernels.triton.primitives import begin, device_function
+from longstride.kernels.triton.primitives import await_previous, begin, device_function, settled
 
 STRETCH = tl.constexpr(16)
 BUNDLE = tl.constexpr(4)
@@ -38,47 +39,48 @@ _TOKENS, _OUTPUTS, _STRETCHES, _PROMPT_ROWS, _PROMPT_CHUNKS, _GENERATED_ROWS, _G
 
 @device_function
 def count(work):
-    return tl.load(work)
+    return settled(work)
 
 
 @device_function
 def last_position(work):
     """The highest position in the rows that the list covers."""
-    return tl.load(work + 1)
+    return settled(work + 1)
 
 
 @device_function
 def piece(work, index):
     """Its first token's index in the step and position, the tokens from there to its row's end, and its slot."""
     record = work + (index + 1) * _RECORD
-    return tl.load(record), tl.load(record + 1), tl.load(record + 2), tl.load(record + 3)
+    return settled(record), settled(record + 1), settled(record + 2), settled(record + 3)
 
 
 @device_function
 def offset_in_row(work, index):
-    return tl.load(work + (index + 1) * _RECORD + 4)
+    return settled(work + (index + 1) * _RECORD + 4)
 
 
 @device_function
 def prompt_length(work, index):
-    return tl.load(work + (index + 1) * _RECORD + 5)
+    return settled(work + (index + 1) * _RECORD + 5)
 
 
 @device_function
 def generated_before(work, index):
     """In a generated row, its first token's index among the step's generated tokens."""
-    return tl.load(work + (index + 1) * _RECORD + 6)
+    return settled(work + (index + 1) * _RECORD + 6)
 
 
 @device_function
 def drafting(work, index):
     """Its row's `drafts` and `accepted`."""
     record = work + (index + 1) * _RECORD
-    return tl.load(record + 7), tl.load(record + 8)
+    return settled(record + 7), settled(record + 8)
 
 
 def locate(card: Card, layout: Layout, chunk: int) -> None:
-    sequences, block, lists = layout.sequences, card.size(32, interpreted=128), card.size(1, interpreted=_LISTS)
+    sequences, rows = layout.sequences, max(64, triton.next_power_of_2(layout.sequences.slots))
+    block, lists = card.size(max(2, 2048 // rows), interpreted=128), card.size(1, interpreted=_LISTS)
     if layout.plan is None:
         shape = (_LISTS, 1 + layout.max_tokens, _RECORD.value)
         layout.plan = Plan(*torch.zeros(shape, dtype=torch.int32, device=layout.rows.device)[: len(Plan._fields)])
@@ -88,8 +90,14 @@ def locate(card: Card, layout: Layout, chunk: int) -> None:
         layout.live_rows, layout.live_tokens, layout.live_outputs, layout.row_start, layout.output_token,
         layout.token_row, layout.token_position, layout.token_id, layout.token_cell,
         sequences.tokens, sequences.context, sequences.pages, sequences.pages.stride(0),
-        sequences.page_size, chunk, max(64, triton.next_power_of_2(sequences.slots)), block, lists,
+        sequences.page_size, chunk, rows, block, lists,
     )  # fmt: skip
+    card.launch(_hold_back, (1,))
+
+
+@triton.jit
+def _hold_back():
+    await_previous()
 
 
 @triton.jit(do_not_specialize=["max_rows", "max_tokens", "max_outputs", "context", "pages_stride"])
@@ -121,7 +129,7 @@ def _locate(
 
     work = lists + kind * (1 + max_tokens) * _RECORD
     record = work + (index + 1) * _RECORD
-    generated = _sum_rows(tl.where(earlier & (positions >= prompts), lengths, 0)) + offset
+    generated = token - _sum_rows(tl.where(earlier & (positions < prompts), lengths, 0))
     drafts, accepted = tl.load(rows + 5 * max_rows + row, live), tl.load(rows + 6 * max_rows + row, live)
     fields = (token, position, length - offset, slot, offset, prompt, generated, drafts, accepted)
     for field in tl.static_range(9):

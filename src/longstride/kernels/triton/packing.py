@@ -1,94 +1,107 @@
-"""How weights lie in memory. `dequantize` reads the integer formats.
+"""How weights lie in memory.
 
-Rows are padded to whole *strips* of 16. A gated matrix's strip holds 8 gate rows and then their 8 up rows, which puts
-a gate and its up in one thread. A float format is then row-major.
+Each expert's rows are padded to whole *strips* of 16. A gated matrix's strip holds 8 gate rows and then their 8 up
+rows, which puts a gate and its up in one thread. A format that tensor cores take as it is, a float or FP8_W8A8, is
+then row-major, and its scales are [strips, groups, row].
 
-An integer format is [strips, groups, words], in the order in which a warp feeds 16 x 32 weights to a tensor core, so
-that no value moves between threads. Row 8h + r and input 8p + 2c + e belong to thread 4r + c, as half e of its pair
-4h + p. A thread's 8 pairs fill its words from the low bits up, the halves 16 bits apart. Codes are offset to be
-unsigned, and int6 is a plane of their low 4 bits followed by one of their high 2. Scales are [strips, groups, r, h].
+The other formats, which `dequantize` reads, are [strips, units, words], in the order in which a warp feeds a *unit* of
+16 x 32 weights to a tensor core, so that no value moves between threads. Row 8h + r and input 8p + 2c + e belong to
+thread 4r + c, as half e of its pair 4h + p. A thread's 8 pairs fill its words from the low bits up, the halves 16 bits
+apart. Integer codes are offset to be unsigned, and int6 is a plane of their low 4 bits followed by one of their high 2.
+Scales and zeros are [strips, groups, r, h].
 """
 
-from typing import TypeVar
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from longstride.kernels.weights import GROUP, Format, Weight, dequantize
+from longstride.kernels.weights import Format, Weight, dequantize
 
-STRIP = 16
-_PLANES = {Format.INT8: (8,), Format.INT6: (4, 2), Format.INT4: (4,)}
-_Rows = TypeVar("_Rows", int, Tensor)
+STRIP, UNIT = 16, 32
 
 
-def new_weight(outputs: int, inputs: int, format: Format, gated: bool, device: torch.device) -> Weight:
-    strips = -(-outputs // STRIP)
-    if not format.quantized:
-        data = torch.zeros(strips * STRIP, inputs, dtype=format.dtype, device=device)
-        return Weight(outputs, inputs, format, gated, data)
-    data = torch.zeros(strips, inputs // GROUP, STRIP * format.bits, dtype=torch.int32, device=device)
-    scales = torch.zeros(strips, inputs // GROUP, 8, 2, dtype=torch.float16, device=device)
-    return Weight(outputs, inputs, format, gated, data, scales)
+def in_units(format: Format) -> bool:
+    return format.quantized and format is not Format.FP8_W8A8
 
 
-def pack(weight: Weight, start: int, values: Tensor, scales: Tensor | None) -> None:
-    stop, half = start + len(values), weight.outputs // 2
-    if weight.gated and start < half < stop:
-        for part in (slice(0, half - start), slice(half - start, None)):
-            pack(weight, start + part.start, values[part], None if scales is None else scales[part])
+def new_weight(
+    outputs: int, inputs: int, format: Format, gated: bool, group: int, experts: int, device: torch.device
+) -> Weight:
+    strips = experts * -(-outputs // STRIP)
+    if in_units(format):
+        data = torch.zeros(strips, inputs // UNIT, STRIP * format.bits, dtype=torch.int32, device=device)
+    else:
+        data = torch.zeros(
+            strips * STRIP, inputs, dtype=torch.uint8 if format.quantized else format.dtype, device=device
+        )
+    shape = (strips, inputs // group, STRIP)
+    scales = data.new_zeros(shape, dtype=format.scale_dtype) if format.quantized else None
+    zeros = data.new_zeros(shape, dtype=format.dtype) if format.has_zeros else None
+    return Weight(outputs, inputs, format, gated, data, scales, zeros, group, experts)
+
+
+def pack(weight: Weight, start: int, values: Tensor, scales: Tensor | None, zeros: Tensor | None) -> None:
+    place = strip, h, r = _places(weight, start, len(values))
+    for stored, rows in ((weight.scales, scales), (weight.zeros, zeros)):
+        if stored is not None and rows is not None:
+            _by_row(weight, stored)[place] = rows
+    if not in_units(weight.format):
+        weight.data.view(-1, 2, 8, weight.inputs)[strip, h, r] = values.view(weight.data.dtype)
         return
-    places = _place(weight, torch.arange(start, stop, device=values.device))
-    if weight.scales is None or scales is None:
-        weight.data[places] = values
-    elif start < stop:
-        weight.scales[places // STRIP, :, places % 8, places % STRIP // 8] = scales
-        first, last = _place(weight, start) // STRIP, _place(weight, stop - 1) // STRIP
-        words = weight.data[first : last + 1]
-        codes = _decode(words, weight.format)  # rows share words, so their neighbours are rewritten
-        codes[places - first * STRIP] = values
-        words.copy_(_encode(codes, weight.format))
+    codes = (values.view(torch.uint8) + _offset(weight.format)).unflatten(1, (-1, 4, 4, 2)).movedim(2, 4)
+    for plane, bits, low in _planes(weight):
+        fields = codes if bits == weight.format.bits else codes >> low & 2**bits - 1
+        packed, *rest = fields.unflatten(4, (*plane.shape[-2:], -1)).unbind(-1)
+        for index, field in enumerate(rest, 1):
+            packed = packed.add(field, alpha=1 << bits * index)
+        plane[place] = packed
 
 
 def unpack(weight: Weight) -> Tensor:
-    places = _place(weight, torch.arange(weight.outputs, device=weight.data.device))
+    place = _places(weight, 0, weight.experts * weight.outputs)
+    if in_units(weight.format):
+        codes = torch.zeros((), dtype=torch.uint8, device=weight.data.device)
+        for plane, bits, low in _planes(weight):
+            shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=plane.device)
+            codes = codes + ((plane[place][..., None] >> shifts & 2**bits - 1) << low).flatten(4)
+        values = (codes - _offset(weight.format)).movedim(4, 2).flatten(1)
+    else:
+        values = weight.data.view(-1, 2, 8, weight.inputs)[place]
+    values = values.view(weight.format.dtype)
     if weight.scales is None:
-        return weight.data[places].float()
-    return dequantize(_decode(weight.data, weight.format), weight.scales.permute(0, 3, 2, 1).flatten(0, 2))[places]
+        return values.float()
+    zeros = None if weight.zeros is None else _by_row(weight, weight.zeros)[place]
+    return dequantize(values, _by_row(weight, weight.scales)[place], zeros)
 
 
-def _place(weight: Weight, row: _Rows) -> _Rows:
-    """Where a row is stored."""
+def _places(weight: Weight, start: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The strip, h and r of some rows."""
+    index = torch.arange(start, start + count, device=weight.data.device)
+    first, row = index // weight.outputs * -(-weight.outputs // STRIP), index % weight.outputs
     if not weight.gated:
-        return row
+        return first + row // STRIP, row // 8 % 2, row % 8
     half = weight.outputs // 2
-    return row % half // 8 * STRIP + row // half * 8 + row % half % 8
+    column = row % half
+    return first + column // 8, row // half, column % 8
 
 
-def _shifts(bits: int, device: torch.device) -> Tensor:
-    """The position of each [pair, half] in a word."""
-    return torch.arange(0, 32, bits, dtype=torch.int32, device=device).view(2, -1).T
+def _offset(format: Format) -> int:
+    return 1 << format.bits - 1 if format.dtype == torch.int8 else 0
 
 
-def _encode(codes: Tensor, format: Format) -> Tensor:
-    strips, groups = len(codes) // STRIP, codes.shape[1] // GROUP
-    rest = codes.view(strips, 2, 8, groups, 4, 4, 2).permute(0, 3, 2, 5, 1, 4, 6).int() + 2 ** (format.bits - 1)
-    planes = []
-    for bits in _PLANES[format]:
-        fields = (rest & (2**bits - 1)).reshape(strips, groups, -1, 16 // bits, 2)
-        planes.append((fields << _shifts(bits, codes.device)).sum((3, 4), dtype=torch.int32))
-        rest = rest >> bits
-    return torch.cat(planes, 2)
+def _by_row(weight: Weight, factors: Tensor) -> Tensor:
+    """Scales or zeros as [strips, h, r, groups]."""
+    if in_units(weight.format):
+        return factors.unflatten(2, (8, 2)).permute(0, 3, 2, 1)
+    return factors.unflatten(2, (2, 8)).permute(0, 2, 3, 1)
 
 
-def _decode(words: Tensor, format: Format) -> Tensor:
-    strips, groups, _ = words.shape
-    codes = torch.full(
-        (strips, groups, STRIP * GROUP), -(2 ** (format.bits - 1)), device=words.device, dtype=torch.int32
-    )
-    done = 0
-    for bits in _PLANES[format]:
-        plane = words[:, :, STRIP * done : STRIP * (done + bits), None, None]
-        codes += ((plane >> _shifts(bits, words.device)) & (2**bits - 1)).flatten(2) << done
-        done += bits
-    by_row = codes.to(torch.int8).view(strips, groups, 8, 4, 2, 4, 2).permute(0, 4, 2, 1, 5, 3, 6)
-    return by_row.reshape(strips * STRIP, groups * GROUP)
+def _planes(weight: Weight) -> Iterator[tuple[Tensor, int, int]]:
+    """Each plane's bytes as [strips, h, r, units, c, e, word, byte], its bits, and the lowest of them in a code."""
+    data, low = weight.data.view(torch.uint8), 0
+    for bits in (4, 2) if weight.format is Format.INT6 else (weight.format.bits,):
+        shape = (len(data), 2, 8, data.shape[1], 4, 2, max(1, bits // 4), min(2, bits // 2))
+        strides = (data.stride(0), 1 if bits == 2 else bits, 8 * bits, data.stride(1), 2 * bits, 2, 4, 1)
+        yield data.as_strided(shape, strides, 4 * STRIP * low), bits, low
+        low += bits

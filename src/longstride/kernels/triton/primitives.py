@@ -26,9 +26,22 @@ def admit_next():
 
 @device_function
 def await_previous():
-    """Waits for all earlier kernels. Every program must, even an idle one, as the next kernel waits for this alone."""
+    """Waits for all earlier kernels. What a program reads before this must be `settled`, or never written."""
     if on_nvidia(9):
         gdc_wait()
+
+
+@device_function
+def leave():
+    """Ends a kernel whose idle programs do not wait. One must, as the next kernel waits for this one alone."""
+    if tl.program_id(0) == 0:
+        await_previous()
+
+
+@device_function
+def settled(pointer, mask=None, other=None):
+    """Loads what a finished kernel wrote, without waiting. Only waiting would drop old lines from the L1 cache."""
+    return tl.load(pointer, mask, other, cache_modifier=".cg")
 
 
 @device_function
@@ -72,6 +85,17 @@ def dot(a, b, total=None):
     if INTERPRETED:  # it would multiply the bits of bfloat16 as integers
         a, b = widen(a), widen(b)
     return tl.dot(a, b, total, input_precision="ieee")
+
+
+@device_function
+def awaited(product):
+    """Makes a loop wait for a product whose left operand is in registers.
+
+    Triton would let it run on while the next round overwrites them, which now and then changes the result.
+    """
+    if on_nvidia(9):
+        product = tl.inline_asm_elementwise("", "=r,0", [product], tl.float32, True, 1)
+    return product
 
 
 @device_function

@@ -10,7 +10,16 @@ from longstride.kernels.triton.delta_inputs import DeltaInputs, DeltaShape, load
 from longstride.kernels.triton.launch import Card
 from longstride.kernels.triton.locate import count, drafting, piece
 from longstride.kernels.triton.norm import rms_scale
-from longstride.kernels.triton.primitives import begin, device_function, silu, store, widen
+from longstride.kernels.triton.primitives import (
+    admit_next,
+    await_previous,
+    device_function,
+    leave,
+    settled,
+    silu,
+    store,
+    widen,
+)
 from longstride.kernels.triton.tensors import by_head, head_at
 
 
@@ -24,12 +33,14 @@ def recur(
     # Where a thread holds one inexact product of a sum, fusing it into the exchange with its neighbour gives the two
     # different bits. A draft's note keeps only one thread's update, so folding it in would not repeat the step.
     fuse = shape.keys >= 128 and values >= 128 and z.element_size() == 2
+    items = max(layout.max_rows, layout.max_tokens // chunk) * shape.heads
+    crowded = items > card.processors and shape.keys * values <= 16384  # two programs then share a processor
     card.launch(
-        _recur, card.grid(max(layout.max_rows, layout.max_tokens // chunk) * shape.heads, 16),
+        _recur, card.grid(items, 16),
         x, state, state.stride(0), held, held.shape[1], scanned, (by_head(z), norm.weight, norm.eps, out),
         layout.plan.generated_rows, layout.plan.prompt_chunks, *shape, values, chunk, min(chunk, 32),
-        num_warps=8 if shape.keys * values > 16384 else 4, num_stages=1,
-        enable_fp_fusion=fuse,
+        num_warps=8 if shape.keys * values >= 16384 else 4, num_stages=1,
+        enable_fp_fusion=fuse, **card.registers(16 if crowded else 8),
     )  # fmt: skip
     return out
 
@@ -41,7 +52,6 @@ def _recur(
     VALUES: tl.constexpr, CHUNK: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
     """A draft's note, in `held`, is what it did to the state: its key, its update and its decay."""
-    begin()
     NOTE: tl.constexpr = KEY_SIZE + VALUE_SIZE + 1
     dim = tl.arange(0, KEYS)[:, None]
     column = tl.arange(0, VALUES)[None, :]
@@ -51,17 +61,19 @@ def _recur(
         start, position, length, slot = piece(rows, item // HEADS)
         head = item % HEADS
         saved = states + slot.to(tl.int64) * state_stride + head * KEY_SIZE * VALUE_SIZE + (dim * VALUE_SIZE + column)
-        state = tl.load(saved, tl.where(position > 0, inside, False), 0.0)
+        state = settled(saved, tl.where(position > 0, inside, False), 0.0)
         drafts, accepted = drafting(rows, item // HEADS)
         notes = held + (slot.to(tl.int64) * most_drafts * HEADS + head) * NOTE
         for draft in range(accepted):
             note = notes + draft * (HEADS * NOTE)
             state = tl.fma(
-                tl.load(note + dim, dim < KEY_SIZE, 0.0),
-                tl.load(note + KEY_SIZE + column, column < VALUE_SIZE, 0.0),
-                state * tl.load(note + NOTE - 1),
+                settled(note + dim, dim < KEY_SIZE, 0.0),
+                settled(note + KEY_SIZE + column, column < VALUE_SIZE, 0.0),
+                state * settled(note + NOTE - 1),
             )
         tl.debug_barrier()  # new notes overwrite those
+        await_previous()
+        admit_next()
         for step in range(length):
             token = start + step
             q = widen(tl.load(head_at(x.q, token, head // GROUP) + dim, dim < KEY_SIZE, 0.0))
@@ -71,7 +83,7 @@ def _recur(
             log_decay, beta = load_gates(x, token, head, length > 0)
             q_scale, k_scale = unit_scale(q, None) * KEY_SIZE**-0.5, unit_scale(k, None)
             decay = tl.exp(log_decay)
-            update = (v - k_scale * decay * tl.sum(k * state, 0, keep_dims=True)) * (beta * k_scale)
+            update = tl.fma(-k_scale * decay, tl.sum(k * state, 0, keep_dims=True), v) * (beta * k_scale)
             state = tl.fma(k, update, state * decay)
             place = step - (length - drafts)  # among the drafts
             if place == -1:
@@ -85,6 +97,7 @@ def _recur(
             _finish(read, gate, result, token, head, column, column < VALUE_SIZE, HEADS, VALUE_SIZE)
 
     for item in range(tl.program_id(0), chunk_count * HEADS, tl.num_programs(0)):
+        await_previous()
         start, position, remaining, _slot = piece(chunks, item // HEADS)
         head, length = item % HEADS, tl.minimum(remaining, CHUNK - position % CHUNK)
         for first in range(0, length, TOKENS):
@@ -93,6 +106,7 @@ def _recur(
             reads = tl.load(scanned + (tokens.to(tl.int64) * HEADS + head) * VALUE_SIZE + column, live, 0.0)
             gates = _load_gate(result, tokens, head, column, live, VALUE_SIZE)
             _finish(reads, gates, result, tokens, head, column, live, HEADS, VALUE_SIZE)
+    leave()
 
 
 @device_function

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from longstride.kernels.interface import KVCache, Norm
 from longstride.kernels.layout import Layout
+from longstride.kernels.triton.fp8 import as_fp8, store_fp8
 from longstride.kernels.triton.launch import Card
 from longstride.kernels.triton.norm import rms_scale
 from longstride.kernels.triton.primitives import begin, device_function, store, widen
@@ -31,11 +32,13 @@ def rotate_and_store(
     tokens, heads, size = q.shape
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     q_norm, k_norm = [(norm.weight, norm.eps) for norm in norms] if norms else (None, None)
+    keys, values = (as_fp8(card, part) if cache.scales else part for part in (cache.keys, cache.values))
+    scales = tuple(map(float, cache.scales)) if cache.scales else None
     tile = card.size(4, interpreted=128)
     card.launch(
         _rotate_and_store, (triton.cdiv(tokens, tile), heads + cache.heads),
         by_head(q), by_head(k), by_head(v), q_norm, k_norm, angles, layout.token_cell, tokens, out,
-        cache.keys, cache.values, heads, cache.heads, size, angles.shape[2], cache.keys.shape[2],
+        keys, values, scales, heads, cache.heads, size, angles.shape[2], cache.keys.shape[2],
         tile, triton.next_power_of_2(size),
     )  # fmt: skip
     return out
@@ -56,7 +59,7 @@ def _angles(frequencies, scale, positions, out, tokens, COUNT: tl.constexpr, TOK
 
 @triton.jit(do_not_specialize=["tokens"])
 def _rotate_and_store(
-    q, k, v, q_norm, k_norm, angles, cells, tokens, out, keys, values,
+    q, k, v, q_norm, k_norm, angles, cells, tokens, out, keys, values, scales,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
     TOKENS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -75,8 +78,12 @@ def _rotate_and_store(
         value = tl.load(head_at(v, token, head) + dim, mask)
         key = _rotate(head_at(k, token, head), k_norm, angles, dim, mask, SIZE, PAIRS)
         place = ((cell // PAGE * KV_HEADS + head) * PAGE + cell % PAGE) * SIZE + dim
-        store(keys + place, key, mask & (cell >= 0))
-        tl.store(values + place, value, mask & (cell >= 0))
+        if scales is None:
+            store(keys + place, key, mask & (cell >= 0))
+            tl.store(values + place, value, mask & (cell >= 0))
+        else:
+            store_fp8(keys + place, key, scales[0], mask & (cell >= 0))
+            store_fp8(values + place, widen(value), scales[1], mask & (cell >= 0))
 
 
 @device_function

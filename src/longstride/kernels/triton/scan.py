@@ -20,7 +20,16 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.triton.delta_inputs import DeltaInputs, DeltaShape, load_gates, unit_scale
 from longstride.kernels.triton.launch import Card
 from longstride.kernels.triton.locate import count, piece
-from longstride.kernels.triton.primitives import begin, device_function, dot, narrow, store, widen
+from longstride.kernels.triton.primitives import (
+    admit_next,
+    await_previous,
+    device_function,
+    dot,
+    leave,
+    narrow,
+    store,
+    widen,
+)
 from longstride.kernels.triton.tensors import head_at
 
 
@@ -50,11 +59,12 @@ def _prepare(
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, KEYS: tl.constexpr,
     CHUNK: tl.constexpr, LEVELS: tl.constexpr,
 ):  # fmt: skip
-    begin()
+    admit_next()
     lane = tl.arange(0, CHUNK)
     i, j = lane[:, None], lane[None, :]
     dim = tl.arange(0, KEYS)[None, :]
     for item in tl.range(tl.program_id(0), count(work) * HEADS, tl.num_programs(0), num_stages=1):
+        await_previous()
         start, position, remaining, _slot = piece(work, item // HEADS)
         head = item % HEADS
         length = tl.minimum(remaining, CHUNK - position % CHUNK)
@@ -75,6 +85,7 @@ def _prepare(
         below = tl.where(j < i, dot(k, tl.trans(k)) * decay * (beta * k_scale)[:, None], 0)
         inverse = _invert(below, i, j, LEVELS, "ieee" if k.dtype == tl.float32 else None)
         store(solve + place[:, None] * CHUNK + j, inverse * beta[None, :], i < length)
+    leave()
 
 
 @device_function
@@ -94,12 +105,13 @@ def _scan(
     CHUNK: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
     """An item is VALUES columns of one head's state, along one row."""
-    begin()
+    admit_next()
     dtype: tl.constexpr = solve.dtype.element_ty
     BLOCKS: tl.constexpr = (VALUE_SIZE + VALUES - 1) // VALUES
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     dim = tl.arange(0, KEYS)
     for item in range(tl.program_id(0), count(work) * HEADS * BLOCKS, tl.num_programs(0)):
+        await_previous()
         start, position, remaining, slot = piece(work, item // (HEADS * BLOCKS))
         head = item // BLOCKS % HEADS
         column = item % BLOCKS * VALUES + tl.arange(0, VALUES)[None, :]
@@ -127,3 +139,4 @@ def _scan(
             tl.store(reads + place * VALUE_SIZE + column, read, live & (column < VALUE_SIZE))
         tl.debug_barrier()
         tl.store(saved, state, inside)
+    leave()

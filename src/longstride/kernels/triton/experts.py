@@ -1,0 +1,167 @@
+"""A mixture-of-experts layer: the router, then one launch for all up products, one for all down, and their sum.
+
+A product's tiles form one flat list: the shared expert's, then each chosen expert's. Program g of G takes tiles g,
+g + G, g + 2G and so on, and finds a tile's expert from the running sum of the lists' lengths. Each pair has a row of
+its own in the results, so no two tiles write to one place.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longstride.kernels.interface import Mixture
+from longstride.kernels.triton import tiles
+from longstride.kernels.triton.launch import Card
+from longstride.kernels.triton.linear import linear
+from longstride.kernels.triton.matrix import as_matrix
+from longstride.kernels.triton.operands import as_operand
+from longstride.kernels.triton.primitives import admit_next, await_previous, begin, device_function, sigmoid, widen
+from longstride.kernels.triton.product import finish, multiply
+from longstride.kernels.triton.routing import FEW, Routing, route
+from longstride.kernels.triton.tensors import new_rows
+from longstride.kernels.weights import Weight
+
+
+class Job(NamedTuple):
+    """The product of the routed experts, with a row of `out` for each pair, or that of the shared one."""
+
+    x: Tensor
+    weight: Weight
+    out: Tensor
+
+
+class _Target(NamedTuple):
+    """A job's result and its tile, as one argument."""
+
+    data: Tensor
+    stride: int
+    OUTPUTS: Any
+    INPUTS: Any
+    EVEN: Any
+
+
+def mix_experts(card: Card, x: Tensor, mixture: Mixture, live: Tensor, out: Tensor, add: bool) -> Tensor:
+    def job(x: Tensor, weight: Weight, rows: int) -> Job:
+        return Job(
+            x, weight, new_rows(rows, weight.outputs // 2 if weight.gated else weight.outputs, x.dtype, x.device)
+        )
+
+    rows, width = out.shape
+    scores = new_rows(rows, mixture.router.outputs, torch.float32, x.device)
+    routing = route(card, linear(card, x, mixture.router, live, scores, add=False), mixture, live)
+    routed = shared = x
+    for index, weight in enumerate((mixture.up, mixture.down)):
+        jobs = [job(routed, weight, rows * mixture.top)]
+        jobs += [job(shared, mixture.shared[index], rows)] if mixture.shared else []
+        multiply_experts(card, routing, live, *jobs)
+        routed, shared = jobs[0].out, jobs[-1].out
+    tile, block = card.size(1, interpreted=128), card.size(512, interpreted=128)
+    card.launch(
+        _mix, (triton.cdiv(rows, tile), triton.cdiv(width, block)),
+        routed, routed.stride(0), routing.weights, shared if mixture.shared else None, scores, scores.stride(0),
+        live, rows, out, out.stride(0), width, mixture.up.experts, mixture.top, add, tile, block,
+    )  # fmt: skip
+    return out
+
+
+def multiply_experts(card: Card, routing: Routing, live: Tensor, routed: Job, shared: Job | None = None) -> None:
+    (rows, experts), pairs = routing.lists.shape, len(routed.out)
+    tile = tiles.for_experts(card, rows, pairs, routed.weight, routed.x.dtype)
+    arguments = _arguments(card, routed, tile, routing.experts)
+    most = min(pairs, experts + pairs // tile.rows) * triton.cdiv(routed.weight.outputs, tile.outputs)
+    shared_arguments: tuple[Any, ...] = (None, None, None)
+    if shared:
+        beside = tiles.beside(tile, routed.weight, shared.weight)
+        shared_arguments = _arguments(card, shared, beside, None)
+        most += triton.cdiv(rows, tile.rows) * triton.cdiv(shared.weight.outputs, beside.outputs)
+    card.launch(
+        _multiply_experts, card.grid(most, tile.programs),
+        *arguments, *shared_arguments, routing.lists, routing.counts, live, rows,
+        shared is not None, experts, triton.next_power_of_2(experts), tile.rows, tile.short,
+        num_warps=tile.warps, num_stages=tile.stages, **card.registers(tile.warps * tile.programs),
+        enable_fp_fusion=False,
+    )  # fmt: skip
+
+
+def _arguments(card: Card, job: Job, tile: tiles.Tile, experts: Tensor | None) -> tuple[Any, ...]:
+    x, weight, out = job
+    constants = map(tl.constexpr, (tile.outputs, tile.inputs, weight.inputs % tile.inputs == 0))
+    operand = as_operand(card, x, weight, len(out) // len(x), experts)
+    return operand, as_matrix(card, weight), _Target(out, out.stride(0), *constants)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _multiply_experts(
+    x, w, out, shared_x, shared_w, shared_out, lists, counts, live, rows,
+    SHARED: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, SHORT: tl.constexpr,
+):  # fmt: skip
+    await_previous()
+    if w.GATED:
+        admit_next()
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    first = program
+    if SHARED:
+        count, across = tl.load(live), _ceiling(shared_w.outputs, shared_out.OUTPUTS)
+        shared_tiles = _ceiling(count, ROWS) * across
+        for tile in range(program, shared_tiles, programs):
+            _compute(shared_x, shared_w, shared_out, 0, (None, 1, tile // across * ROWS, count), tile % across, ROWS)
+        first = (program + programs - shared_tiles % programs) % programs
+
+    every = tl.arange(0, BLOCK)
+    if counts is None:
+        heights = tl.full((BLOCK,), 0, tl.int32)  # in tiles
+        for row in tl.static_range(FEW):
+            heights |= (tl.load(lists + row * EXPERTS + every, (every < EXPERTS) & (row < rows), -1) >= 0).to(tl.int32)
+    else:
+        heights = _ceiling(tl.load(counts + every, every < EXPERTS, 0), ROWS)
+    ends, across = tl.cumsum(heights, 0), _ceiling(w.outputs, out.OUTPUTS)
+    for tile in range(first, tl.sum(heights) * across, programs):
+        earlier = ends <= tile // across
+        expert = tl.sum(earlier.to(tl.int32))
+        if counts is None:
+            start, length = 0, rows
+        else:
+            start, length = (tile // across - tl.sum(tl.where(earlier, heights, 0))) * ROWS, tl.load(counts + expert)
+        if SHORT > 0 and length - start <= SHORT:
+            _compute(x, w, out, expert, (lists + expert, EXPERTS, start, length), tile % across, SHORT)
+        else:
+            _compute(x, w, out, expert, (lists + expert, EXPERTS, start, length), tile % across, ROWS)
+    admit_next()
+
+
+@device_function
+def _ceiling(count, size):
+    return (count + size - 1) // size
+
+
+@device_function
+def _compute(x, w, out, expert, rows, column, ROWS: tl.constexpr):
+    first_output = column * out.OUTPUTS
+    total = multiply(
+        x, w, (None, None), rows, expert, first_output, 0, w.inputs, ROWS, out.OUTPUTS, out.INPUTS, out.EVEN
+    )
+    finish(total, w, expert, rows, first_output, out, False)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _mix(
+    routed, stride, weights, shared, scores, scores_stride, live, rows, out, out_stride, width,
+    EXPERTS: tl.constexpr, TOP: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    begin()
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    mask, counted = (row < rows) & (column < width), row < tl.load(live)
+    out += row * out_stride + column
+    total = tl.load(out, mask) if ADD else tl.full((ROWS, BLOCK), 0, tl.float32)
+    for rank in tl.static_range(TOP):
+        pair = row * TOP + rank
+        result = widen(tl.load(routed + pair * stride + column, mask))
+        total = tl.fma(result, tl.load(weights + pair, row < rows), total)
+    if shared is not None:
+        gate = sigmoid(tl.load(scores + row * scores_stride + EXPERTS, row < rows))
+        total = tl.fma(widen(tl.load(shared + row * stride + column, mask)), gate, total)
+    tl.store(out, tl.where(counted, total, 0), mask & counted if ADD else mask)

@@ -1,0 +1,42 @@
+"""A `Weight` as kernels take it."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from longstride.kernels.triton.fp8 import as_fp8
+from longstride.kernels.triton.launch import Card
+from longstride.kernels.triton.packing import in_units
+from longstride.kernels.weights import GROUPS, Format, Weight
+
+_EXPONENTS = {Format.FP8: 4, Format.MXFP4: 2}
+
+
+class Matrix(NamedTuple):
+    """One argument, whose fields in capitals are constants of the compiled kernel."""
+
+    data: Tensor
+    scales: Tensor | None  # as whole words if it is in units, like `zeros`
+    zeros: Tensor | None
+    bias: Tensor | None
+    gain: float
+    outputs: int
+    inputs: int
+    BITS: Any  # 0 unless it is in units
+    EXPONENT: Any  # how many of those bits are an exponent
+    GROUP: Any  # 0 for the whole row
+    GATED: Any
+
+
+def as_matrix(card: Card, weight: Weight) -> Matrix:
+    format, data, scales, zeros = weight.format, weight.data, weight.scales, weight.zeros
+    if format is Format.FP8_W8A8:
+        data = as_fp8(card, data)
+    elif scales is not None:
+        scales = scales.view(torch.int64 if format is Format.FP8 else torch.int32)
+        zeros = None if zeros is None else zeros.view(torch.int32)
+    bits, group = format.bits if in_units(format) else 0, weight.group if weight.group in GROUPS else 0
+    constants = map(tl.constexpr, (bits, _EXPONENTS.get(format, 0), group, weight.gated))
+    return Matrix(data, scales, zeros, weight.bias, float(weight.gain), weight.outputs, weight.inputs, *constants)

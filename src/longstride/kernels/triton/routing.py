@@ -1,0 +1,80 @@
+"""Chooses each row's experts, and lists each expert's rows. A *pair* is a row's choice: row * top + its rank."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longstride.kernels.interface import Mixture
+from longstride.kernels.triton.launch import Card
+from longstride.kernels.triton.primitives import begin
+
+FEW = tl.constexpr(16)  # so many rows fit any tile, and so their lists may have gaps
+_LAST = tl.constexpr(-(2**31))
+
+
+class Routing(NamedTuple):
+    experts: Tensor  # of each pair
+    weights: Tensor  # of each pair
+    lists: Tensor  # [rows, experts]: a column holds an expert's live pairs, in order
+    counts: Tensor | None  # the lists' lengths; without them, pairs stay in their own rows and the gaps are -1
+
+
+def route(card: Card, scores: Tensor, mixture: Mixture, live: Tensor) -> Routing:
+    rows, experts, top = len(scores), mixture.up.experts, mixture.top
+    taken, weights, pairs = live.new_empty(rows * top), scores.new_empty(rows * top), live.new_empty(rows, experts)
+    tile, block = card.size(1, interpreted=128), triton.next_power_of_2(experts)
+    card.launch(
+        _route, (triton.cdiv(rows, tile),),
+        scores, scores.stride(0), live, rows, taken, weights, pairs, experts, top, mixture.renormalize, tile, block,
+        num_warps=1,
+    )  # fmt: skip
+    if rows <= FEW.value:
+        return Routing(taken, weights, pairs, None)
+    lists, counts, tile = torch.empty_like(pairs), live.new_empty(experts), card.size(1, interpreted=block)
+    card.launch(_close_gaps, (triton.cdiv(experts, tile),), pairs, live, lists, counts, experts, tile, 512)
+    return Routing(taken, weights, lists, counts)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _route(
+    scores, stride, live, rows, taken, weights, pairs,
+    EXPERTS: tl.constexpr, TOP: tl.constexpr, RENORMALIZE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Scores are compared as integers, whose maximum over a warp is one instruction."""
+    begin()
+    row, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    mask = (row < rows) & (expert < EXPERTS)
+    count = tl.load(live)
+    values = tl.load(scores + row * stride + expert, mask, -float("inf"))
+    values = tl.where(values == values, values, -float("inf"))
+    bits = values.to(tl.int32, bitcast=True)
+    keys = tl.where(expert < EXPERTS, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), _LAST)
+    pair = tl.full((ROWS, BLOCK), -1, tl.int32)
+    for rank in range(TOP):
+        best = keys == tl.max(keys, 1, keep_dims=True)
+        chosen = expert == tl.min(tl.where(best, expert, BLOCK), 1, keep_dims=True)
+        pair, keys = tl.where(chosen, row * TOP + rank, pair), tl.where(chosen, _LAST, keys)
+    tl.store(pairs + row * EXPERTS + expert, tl.where(row < count, pair, -1), mask)
+
+    odds = tl.exp(values - tl.max(values, 1, keep_dims=True))
+    if RENORMALIZE:
+        odds = tl.where(pair >= 0, odds, 0)
+    tl.store(weights + pair, odds / tl.sum(odds, 1, keep_dims=True), mask & (pair >= 0))
+    tl.store(taken + pair, expert, mask & (pair >= 0))
+
+
+@triton.jit
+def _close_gaps(pairs, live, lists, counts, EXPERTS: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr):
+    begin()
+    expert = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+    count, length = tl.load(live), tl.full((TILE, 1), 0, tl.int32)
+    for first in range(0, count, ROWS):
+        row = first + tl.arange(0, ROWS)[None, :]
+        pair = tl.load(pairs + row * EXPERTS + expert, (row < count) & (expert < EXPERTS), -1)
+        listed = (pair >= 0).to(tl.int32)
+        tl.store(lists + (length + tl.cumsum(listed, 1) - 1) * EXPERTS + expert, pair, pair >= 0)
+        length += tl.sum(listed, 1, keep_dims=True)
+    tl.store(counts + expert, length, expert < EXPERTS)
