@@ -3,7 +3,7 @@
 import logging
 import tomllib
 from collections.abc import Sequence
-from importlib.resources import files
+from pathlib import Path
 from typing import NamedTuple
 
 from longstride.errors import LongstrideError
@@ -29,7 +29,7 @@ class PeerFlag(NamedTuple):
             raise LongstrideError(f"{self.name} is not supported: {self.reason}; leave it out")
 
 
-_TABLE = tomllib.loads(files("longstride.engine").joinpath("peer_flags.toml").read_text())
+_TABLE = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 
 SPELLINGS: dict[str, str] = {given: f"--{meant}" for given, meant in _TABLE["spellings"].items()}
 PEER_FLAGS = {

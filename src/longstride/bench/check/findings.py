@@ -16,18 +16,13 @@ from longstride.checkpoint.source import Source
 from longstride.engine.engine import Engine
 from longstride.engine.options import EngineOptions
 from longstride.engine.request import TokenLogprobs
+from longstride.kernels.cpu.cores import usable_cores
 from longstride.kernels.weights import Format
 from longstride.text.pipeline import Pipeline
 
-# The mean gap that each source of rounding may add. Real models stay under a third of these.
-_FLOAT32_GAP, _HALF_GAP, _FP8_CACHE_GAP = 0.002, 0.06, 0.3
-_ACTIVATION_GAPS = {
-    Format.INT4: 0.15,
-    Format.INT4_ZEROS: 0.15,
-    Format.INT6: 0.15,
-    Format.MXFP4: 0.15,
-    Format.FP8_W8A8: 0.3,
-}
+# The mean gaps allowed, which are about three times or more what SmolLM2-135M and Granite 1B-A400M show.
+_FLOAT32_GAP, _HALF_GAP, _NARROW_GAP, _FP8_CACHE_GAP = 0.002, 0.05, 0.2, 0.2
+_EXPERTS_FACTOR = 3  # a rounding error now and then routes a token to another expert
 _LEAST_ACCEPT_LENGTH = 1.1
 
 
@@ -62,6 +57,7 @@ def findings(model: str, options: EngineOptions) -> Iterator[Finding]:
     if options.load_format == "dummy":
         yield Finding("transformers", "skipped", "--load-format dummy stores no weights")
     else:
+        torch.set_num_threads(options.threads or usable_cores())
         yield _against_transformers(pipeline.source, weights, jobs, plain, limit)
 
 
@@ -86,14 +82,10 @@ def _same(name: str, runs: Sequence[Run], expected: Sequence[Run]) -> Finding:
     for request, (run, other) in enumerate(zip(runs, expected, strict=True), 1):
         if run != other:
             place = next((n for n, (a, b) in enumerate(zip(run.answer, other.answer, strict=False)) if a != b), None)
-            return Finding(
-                name,
-                "FAILED",
-                f"answer {request} differs " + ("in length" if place is None else f"from token {place + 1}"),
-            )
-    return Finding(
-        name, "ok", f"{sum(len(run.answer) for run in runs)} tokens and their log-probabilities are identical"
-    )
+            where = "in length" if place is None else f"from token {place + 1}"
+            return Finding(name, "FAILED", f"answer {request} differs {where}")
+    tokens = sum(len(run.answer) for run in runs)
+    return Finding(name, "ok", f"{tokens} tokens and their log-probabilities are identical")
 
 
 def _accept_length(engine: Engine) -> Finding:
@@ -113,9 +105,12 @@ def _float_weights(engine: Engine) -> FloatWeights:
 
 def _gap_limit(engine: Engine) -> float:
     loader = engine.model.build.loader
-    exact = loader.kernels.dtype == torch.float32 and not any(format.quantized for format in loader.formats)
-    limit = max(_FLOAT32_GAP if exact else _HALF_GAP, *(_ACTIVATION_GAPS.get(format, 0) for format in loader.formats))
-    return limit + _FP8_CACHE_GAP * any(scales for *_, scales in engine.model.cache_spec.kv)
+    if any(format.bits < 8 or format is Format.FP8_W8A8 for format in loader.formats):
+        limit = _NARROW_GAP  # these meet 8-bit activations
+    else:
+        limit = _FLOAT32_GAP if set(loader.formats) == {Format.FLOAT32} else _HALF_GAP
+    limit += _FP8_CACHE_GAP * any(scales for *_, scales in engine.model.cache_spec.kv)
+    return limit * (_EXPERTS_FACTOR if "num_experts_per_tok" in engine.model.build.config.values else 1)
 
 
 def _against_transformers(
@@ -130,20 +125,19 @@ def _against_transformers(
         expected = log_probabilities(files.json("config.json"), weights, texts)
     except Exception as error:  # it fails in any of Python's ways, which says nothing about the engine
         cause = str(error).strip().partition("\n")[0]
-        return Finding(
-            "transformers", "warning", f"not compared, since it could not run this model ({cause}); upgrade it"
-        )
+        return Finding("transformers", "warning", f"it could not run this model ({cause}); try a newer version")
     gaps = [_gaps([*run.prompt, *run.answer], rows) for run, rows in zip(runs, expected, strict=True)]
     # Prompts and answers take different kernels, and a fault in the fewer tokens must not be averaged away.
     prompts = float(torch.cat([each[:-ANSWER_TOKENS] for each in gaps]).mean())
     answers = float(torch.cat([each[-ANSWER_TOKENS:] for each in gaps]).mean())
     detail = (
-        f"log-probabilities differ by {prompts:.2g} in prompts and {answers:.2g} in answers; the limit is {limit:.2g}"
+        f"log-probabilities differ by {prompts:.2g} in prompts and {answers:.2g} in answers; the limit is {limit:g}"
     )
     return Finding("transformers", "ok" if prompts <= limit and answers <= limit else "FAILED", detail)
 
 
 def _gaps(reported: Sequence[TokenLogprobs], expected: Tensor) -> Tensor:
-    """For each position, how far its likeliest tokens are from what is expected."""
+    """For each position, how far its likeliest tokens are from what is expected, weighted by their probabilities."""
     tokens = torch.tensor([[token for token, _ in entry.top] for entry in reported])
-    return (torch.tensor([[value for _, value in entry.top] for entry in reported]) - expected.gather(1, tokens)).abs()
+    values = torch.tensor([[value for _, value in entry.top] for entry in reported])
+    return ((values - expected.gather(1, tokens)).abs() * values.softmax(1)).sum(1)
