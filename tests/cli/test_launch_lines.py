@@ -1,4 +1,4 @@
-"""The flags that Qwen's model cards give for SGLang and vLLM start a small model of the same kind, on one device."""
+"""The flags that Qwen's model cards give for SGLang and vLLM start a small model of the same kind."""
 
 import gc
 import json
@@ -58,7 +58,9 @@ def start(models, monkeypatch):
             pipeline.run([answer], lambda piece: None)
             engine = pipeline.engine
             seen.update(names=names, keys=list(keys), context=engine.context_length, tokens=answer.token_count)
-            seen.update(drafter=engine.speculator.drafter, formats=engine.model.build.loader.formats)
+            seen.update(
+                drafter=engine.speculator.drafter, formats=engine.model.build.loader.formats, options=engine.options
+            )
 
         monkeypatch.setattr("longstride.server.lifecycle.serve", serve)
         words = [str(models / model) if word == "MODEL" else word for word in shlex.split(line)]
@@ -103,6 +105,12 @@ def test_mtp_on_each_release(start, line, drafts, model, flags, format):
 )
 def test_yarn_reaches_a_million_tokens(start, line):
     assert start(line)["context"] == 1010000
+
+
+def test_two_ranks(start):
+    assert (
+        start(f"{SGLANG} {SGLANG_MTP} --tp-size 2 --ep-size 2 --quantization moe_wna16", "gptq")["options"].tp_size == 2
+    )
 
 
 def test_several_names_and_keys(start, monkeypatch):

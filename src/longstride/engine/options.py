@@ -202,10 +202,10 @@ class EngineOptions:
         return self.speculative_num_steps or (width - 1 if width else None)
 
     def without_speculation(self) -> "EngineOptions":
-        unset: dict[str, Any] = {
-            each.name: each.default for each in fields(self) if each.name.startswith("speculative_")
-        }
-        return replace(self, **unset | {"speculative_algorithm": "NONE"})
+        names = [option.name for option in fields(self) if option.name.startswith("speculative_")]
+        unset = {name: getattr(EngineOptions, name) for name in names}
+        unset["speculative_algorithm"] = "NONE"
+        return replace(self, **unset)
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "EngineOptions":

@@ -107,6 +107,8 @@ def _gap_limit(engine: Engine) -> float:
     loader = engine.model.build.loader
     if any(format.bits < 8 or format is Format.FP8_W8A8 for format in loader.formats):
         limit = _NARROW_GAP  # these meet 8-bit activations
+    elif engine.options.quantization == "fp8" and engine.options.tp_size > 1:
+        limit = _NARROW_GAP  # each rank scales its own part of a row, and the oracle the whole
     else:
         limit = _FLOAT32_GAP if set(loader.formats) == {Format.FLOAT32} else _HALF_GAP
     limit += _FP8_CACHE_GAP * any(scales for *_, scales in engine.model.cache_spec.kv)

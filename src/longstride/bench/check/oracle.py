@@ -16,6 +16,7 @@ _UNWANTED = ("auto_map", "quantization_config", "compression_config", "_implemen
 @torch.inference_mode()
 def log_probabilities(config: dict[str, Any], weights: FloatWeights, texts: Sequence[list[int]]) -> list[Tensor]:
     """For each run of token ids, [its length, vocabulary]: the distribution after each token."""
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]  # it would advertise GPU kernels
     model = _outline(config)
     for name, block in _blocks(model):
         _stream(block, name, weights)
