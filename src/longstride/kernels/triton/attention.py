@@ -6,7 +6,6 @@ any length, and a key's split depends on its position alone. A few tokens of a v
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -15,16 +14,15 @@ from torch import Tensor
 
 from longstride.kernels.interface import KVCache, Mask
 from longstride.kernels.layout import Layout
-from longstride.kernels.triton.fp8 import as_fp8, from_fp8
+from longstride.kernels.triton.flash import Pages, Sight, attend_blocks, block_at, span_seen
+from longstride.kernels.triton.fp8 import as_fp8
 from longstride.kernels.triton.launch import Card
 from longstride.kernels.triton.locate import BUNDLE, count, generated_before, last_position, piece
 from longstride.kernels.triton.primitives import (
     admit_next,
     await_previous,
     device_function,
-    dot,
     leave,
-    narrow,
     sigmoid,
     store,
     widen,
@@ -32,6 +30,7 @@ from longstride.kernels.triton.primitives import (
 from longstride.kernels.triton.tensors import by_head, head_at
 
 SPAN = 128
+_LN2 = tl.constexpr(math.log(2))
 
 
 def split_count(kv_heads: int) -> int:
@@ -39,22 +38,13 @@ def split_count(kv_heads: int) -> int:
     return 64 if kv_heads <= 2 else 32
 
 
-class Pages(NamedTuple):
-    """A layer's cache and every slot's pages, as one argument."""
-
-    k: Tensor
-    v: Tensor
-    table: Tensor
-    table_stride: int
-    value_scale: float | None  # of an FP8 cache
-
-
 def attend(
-    card: Card, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None, mask: Mask, chunk: int
-) -> Tensor:
+    card: Card, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None, mask: Mask, chunk: int,
+    out: Tensor, log_sums: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Writes dense [tokens, heads, head size] results, and [tokens, heads] logs of their sums if they are wanted."""
     tokens, heads, size = q.shape
     group, page, dims = heads // cache.heads, cache.keys.shape[2], triton.next_power_of_2(size)
-    out = q.new_empty(tokens, heads * size)
     table = layout.sequences.pages
     pages = Pages(cache.keys, cache.values, table, table.stride(0), None)
     if cache.scales:
@@ -62,7 +52,8 @@ def attend(
         scale *= cache.scales[0]
     inputs = (by_head(q), pages, scale * math.log2(math.e))
     gates = None if gate is None else by_head(gate)
-    shape = (mask.causal, mask.window, heads, cache.heads, size, page, dims)
+    sight = Sight(*map(tl.constexpr, (mask.causal, mask.window, layout.sequences.shard, layout.sequences.shards)))
+    shape = (sight, heads, cache.heads, size, page, dims)
 
     # Tiles depend on the model and the card, never on the tier.
     exact = q.dtype == torch.float32
@@ -71,7 +62,7 @@ def attend(
     together = 2 if group % 2 == 0 and card.roomy and not exact else 1
     card.launch(
         _attend_prompts, card.grid(triton.cdiv(tokens, chunk) * heads // together, 8),
-        *inputs, gates, out, layout.plan.prompt_chunks, *shape, keys, chunk, together,
+        *inputs, gates, out, log_sums, layout.plan.prompt_chunks, *shape, keys, chunk, together,
         num_warps=4 * together, num_stages=stages,
     )  # fmt: skip
 
@@ -80,8 +71,8 @@ def attend(
     sums = q.new_empty(layout.max_outputs, heads, splits, dtype=torch.float32)
     work = layout.plan.generated_tokens
     bundle, bundles = (BUNDLE.value, layout.plan.generated_bundles) if group <= 8 else (1, work)
-    deep = card.roomy and not exact and cache.heads <= 2  # one request is one program to a processor
     lanes = max(16, triton.next_power_of_2(bundle * group))
+    deep = card.roomy and not exact and cache.heads <= 2 and lanes <= 64  # one request is one program to a processor
     card.launch(
         _attend_splits, card.grid(layout.max_outputs * cache.heads * splits, 4),
         *inputs, parts, sums, bundles, *shape, keys, lanes, bundle, splits, SPAN,
@@ -91,15 +82,14 @@ def attend(
     blocks = triton.cdiv(size, block)
     card.launch(
         _merge_splits, (*card.grid(layout.max_outputs * heads, 8, shared_by=blocks), blocks),
-        parts, sums, gates, out, work, mask.causal, mask.window, heads, size, block, splits, SPAN,
+        parts, sums, gates, out, log_sums, work, sight, heads, size, block, splits, SPAN,
     )  # fmt: skip
     return out
 
 
 @triton.jit
 def _attend_prompts(
-    q, pages, scale, gate, out, work,
-    CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
+    q, pages, scale, gate, out, log_sums, work, sight,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, DIMS: tl.constexpr,
     KEYS: tl.constexpr, CHUNK: tl.constexpr, TOGETHER: tl.constexpr,
 ):  # fmt: skip
@@ -116,19 +106,20 @@ def _attend_prompts(
         mask = (lane % CHUNK < length) & (dim < SIZE)
         await_previous()
         queries = tl.load(head_at(q, token, head) + dim, mask, 0.0)
-        begins, end = _span_seen(position, length, remaining, CAUSAL, WINDOW)
-        result, _ = _attend(
+        begins, end = span_seen(position, length, remaining, sight)
+        result, log_sum = attend_blocks(
             queries, position + lane % CHUNK, pages, slot, first_head // (HEADS // KV_HEADS), scale,
-            0, begins // KEYS, (end + KEYS - 1) // KEYS, end, CAUSAL, WINDOW, KV_HEADS, SIZE, PAGE, KEYS, KEYS, 1,
+            0, begins // KEYS, (end + KEYS - 1) // KEYS, end, sight, KV_HEADS, SIZE, PAGE, KEYS, KEYS, 1,
         )  # fmt: skip
-        _finish(result, gate, out, token, head, dim, mask, HEADS, SIZE)
+        write_heads(result, gate, out, token, head, dim, mask, HEADS, SIZE)
+        if log_sums is not None:
+            tl.store(log_sums + token * HEADS + head, log_sum[:, None] * _LN2, lane % CHUNK < length)
     leave()
 
 
 @triton.jit
 def _attend_splits(
-    q, pages, scale, parts, sums, work,
-    CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
+    q, pages, scale, parts, sums, work, sight,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, DIMS: tl.constexpr,
     KEYS: tl.constexpr, LANES: tl.constexpr, TOKENS: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
@@ -136,25 +127,25 @@ def _attend_splits(
     admit_next()
     GROUP: tl.constexpr = HEADS // KV_HEADS
     bundles = count(work)
-    splits = tl.minimum(last_position(work) // SPAN + 1, SPLITS)
+    splits = tl.minimum(last_position(work) // (sight.SHARDS * SPAN) + 1, SPLITS)
     lane = tl.arange(0, LANES)[:, None]
     dim = tl.arange(0, DIMS)[None, :]
     for item in range(tl.program_id(0), splits * bundles * KV_HEADS, tl.num_programs(0)):
         split, index, kv_head = item // KV_HEADS // bundles, item // KV_HEADS % bundles, item % KV_HEADS
         token, position, remaining, slot = piece(work, index)
         length = tl.minimum(remaining, TOKENS)
-        begins, end = _span_seen(position, length, remaining, CAUSAL, WINDOW)
+        begins, end = span_seen(position, length, remaining, sight)
         first = split * SPAN
         if first < end:
             offset, head = lane // GROUP, kv_head * GROUP + lane % GROUP
             mask = (offset < length) & (dim < SIZE)
             await_previous()
             queries = tl.load(head_at(q, token + offset, head) + dim, mask, 0.0)
-            result, log_sum = _attend(
+            result, log_sum = attend_blocks(
                 queries, position + offset, pages, slot, kv_head, scale, first,
-                _block_at(tl.maximum(begins - first, 0), KEYS, SPAN, SPLITS),
-                _block_at(end - 1 - first, KEYS, SPAN, SPLITS) + 1,
-                end, CAUSAL, WINDOW, KV_HEADS, SIZE, PAGE, KEYS, SPAN, SPLITS,
+                block_at(tl.maximum(begins - first, 0), KEYS, SPAN, SPLITS),
+                block_at(end - 1 - first, KEYS, SPAN, SPLITS) + 1,
+                end, sight, KV_HEADS, SIZE, PAGE, KEYS, SPAN, SPLITS,
             )  # fmt: skip
             place = ((generated_before(work, index) + offset).to(tl.int64) * HEADS + head) * SPLITS + split
             tl.store(parts + place * SIZE + dim, result, mask)
@@ -164,8 +155,7 @@ def _attend_splits(
 
 @triton.jit
 def _merge_splits(
-    parts, sums, gate, out, work,
-    CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
+    parts, sums, gate, out, log_sums, work, sight,
     HEADS: tl.constexpr, SIZE: tl.constexpr, DIMS: tl.constexpr, SPLITS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     admit_next()
@@ -174,81 +164,23 @@ def _merge_splits(
     for item in range(tl.program_id(0), count(work) * HEADS, tl.num_programs(0)):
         token, position, remaining, _slot = piece(work, item // HEADS)
         place = tl.cast(item, tl.int64) * SPLITS + split
-        _begins, end = _span_seen(position, 1, remaining, CAUSAL, WINDOW)
+        _begins, end = span_seen(position, 1, remaining, sight)
         used = split * SPAN < end
         await_previous()
         log_sum = tl.load(sums + place, used, -float("inf"))
         results = tl.load(parts + place * SIZE + dim, used & (dim < SIZE), 0.0)
-        weight = tl.exp2(log_sum - tl.max(log_sum))
-        result = tl.sum(results * weight, 0, keep_dims=True) / tl.sum(weight)
-        _finish(result, gate, out, token, item % HEADS, dim, dim < SIZE, HEADS, SIZE)
+        peak = tl.maximum(tl.max(log_sum), -1e30)
+        weight = tl.exp2(log_sum - peak)
+        mass = tl.sum(weight)
+        result = tl.sum(results * weight, 0, keep_dims=True) / mass
+        write_heads(result, gate, out, token, item % HEADS, dim, dim < SIZE, HEADS, SIZE)
+        if log_sums is not None:
+            tl.store(log_sums + token * HEADS + item % HEADS, (peak + tl.log2(mass)) * _LN2, tl.program_id(1) == 0)
     leave()
 
 
 @device_function
-def _span_seen(position, length, remaining, CAUSAL: tl.constexpr, WINDOW: tl.constexpr):
-    """The first key that any of some consecutive tokens sees, and one past the last."""
-    begins, end = position * 0, position + (length if CAUSAL else remaining)
-    if WINDOW:
-        begins, end = tl.maximum(position + 1 - WINDOW, 0), tl.minimum(end, position + length - 1 + WINDOW)
-    return begins, end
-
-
-@device_function
-def _block_at(distance, KEYS: tl.constexpr, SPAN: tl.constexpr, SPLITS: tl.constexpr):
-    """A split's last block that starts no further than that from its first key."""
-    return distance // (SPLITS * SPAN) * (SPAN // KEYS) + tl.minimum(distance % (SPLITS * SPAN), SPAN - 1) // KEYS
-
-
-@device_function
-def _attend(
-    queries, positions, pages, slot, kv_head, scale, first, skipped, blocks, end,
-    CAUSAL: tl.constexpr, WINDOW: tl.constexpr,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
-    SPAN: tl.constexpr, SPLITS: tl.constexpr,
-):  # fmt: skip
-    """Attention, and the log2 of its sum, over blocks of keys below `end`: one span in every SPLITS from `first` on.
-
-    A block of which a query sees nothing leaves its sums exactly as they were.
-    """
-    if pages.value_scale is not None and queries.dtype == tl.bfloat16:
-        queries = widen(queries).to(tl.float16)  # to which FP8 converts in one instruction
-    key = tl.arange(0, KEYS)
-    dim = tl.arange(0, queries.shape[1])[None, :]
-    table = pages.table + slot.to(tl.int64) * pages.table_stride
-    peak = tl.full((queries.shape[0],), -1e30, tl.float32)
-    mass = tl.full((queries.shape[0],), 0, tl.float32)
-    total = tl.full(queries.shape, 0, tl.float32)
-    for block in range(skipped, blocks):
-        start = first + block // (SPAN // KEYS) * (SPAN * SPLITS) + block % (SPAN // KEYS) * KEYS
-        page = tl.load(table + start // PAGE).to(tl.int64)
-        base = ((page * KV_HEADS + kv_head) * PAGE + start % PAGE) * SIZE
-        place = key[:, None] * SIZE + dim
-        written = (key[:, None] < end - start) & (dim < SIZE)
-        scores = dot(queries, tl.trans(_load(pages.k + base + place, written, queries.dtype)))
-        behind = positions - (start + key[None, :])
-        seen = behind >= 0 if CAUSAL else key[None, :] < end - start
-        if WINDOW:
-            seen = seen & (tl.abs(behind) < WINDOW)
-        scores = tl.where(seen, scores * scale, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        values = _load(pages.v + base + place, written, queries.dtype)
-        total = dot(narrow(weights, values.dtype), values, total * shrink[:, None])
-        mass = mass * shrink + tl.sum(weights, 1)
-        peak = new_peak
-    factor = (1.0 if pages.value_scale is None else pages.value_scale) / mass
-    return total * tl.where(mass > 0, factor, 0)[:, None], peak + tl.log2(mass)
-
-
-@device_function
-def _load(pointer, mask, dtype: tl.constexpr):
-    stored = tl.load(pointer, mask, 0.0)
-    return stored if stored.dtype == dtype else from_fp8(stored, dtype)
-
-
-@device_function
-def _finish(result, gate, out, token, head, dim, mask, HEADS: tl.constexpr, SIZE: tl.constexpr):
+def write_heads(result, gate, out, token, head, dim, mask, HEADS: tl.constexpr, SIZE: tl.constexpr):
     if gate is not None:
         result *= sigmoid(widen(tl.load(head_at(gate, token, head) + dim, mask, 0.0)))
     store(out + (token.to(tl.int64) * HEADS + head) * SIZE + dim, result, mask)

@@ -23,6 +23,7 @@ from longstride.kernels.triton.linear import linear
 from longstride.kernels.triton.locate import locate
 from longstride.kernels.triton.norm import normalize
 from longstride.kernels.triton.primitives import INTERPRETED
+from longstride.kernels.triton.ranks import add_ranks, merge_shards
 from longstride.kernels.triton.recurrence import recur
 from longstride.kernels.triton.rotary import rotary, rotate_and_store
 from longstride.kernels.triton.sample import sample
@@ -123,7 +124,7 @@ class TritonKernels(Kernels):
         locate(self.card, layout, self.scan_chunk)
 
     def embed(self, table: Weight, ids: Tensor, live: Tensor, first: int | None = None) -> Tensor:
-        return embed(self.card, table, ids, live)
+        return embed(self.card, table, ids, live, first or 0)
 
     def select(self, stream: Tensor, index: Tensor, live: Tensor) -> Tensor:
         return gather(self.card, stream, index, live)
@@ -168,7 +169,7 @@ class TritonKernels(Kernels):
     def attend(
         self, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None = None, mask: Mask = CAUSAL
     ) -> Tensor:
-        return attend(self.card, q, cache, scale, layout, gate, mask, self.scan_chunk)
+        return attend(self.card, q, cache, scale, layout, gate, mask, self.scan_chunk, q.new_empty(q.shape)).flatten(1)
 
     def convolve(self, x: Tensor, taps: Tensor, state: Tensor, layout: Layout) -> Tensor:
         return convolve(self.card, x, taps, state, layout)
@@ -197,15 +198,17 @@ class TritonKernels(Kernels):
         sample(self.card, logits, settings, samples, layout)
 
     def add_ranks(self, parts: Tensor, live: Tensor, add_to: Tensor | None = None) -> Tensor:
-        raise NotImplementedError
+        return add_ranks(self.card, parts, live, add_to)
 
     def attend_shard(
         self, q: Tensor, cache: KVCache, scale: float, layout: Layout, mask: Mask = CAUSAL
     ) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError
+        out, log_sums = (q.new_empty(shape, dtype=torch.float32) for shape in (q.shape, q.shape[:2]))
+        return attend(self.card, q, cache, scale, layout, None, mask, self.scan_chunk, out, log_sums), log_sums
 
     def merge_shards(self, parts: Tensor, log_sums: Tensor, live: Tensor, gate: Tensor | None = None) -> Tensor:
-        raise NotImplementedError
+        out = parts.new_empty(len(parts), parts.shape[2:].numel(), dtype=self.dtype)
+        return merge_shards(self.card, parts, log_sums, live, gate, out)
 
     def accept(self, samples: Tensor, layout: Layout) -> None:
         drafts.accept(self.card, samples, layout)

@@ -25,11 +25,11 @@ def gather(card: Card, table: Tensor, indices: Tensor, live: Tensor) -> Tensor:
     return out
 
 
-def embed(card: Card, table: Weight, ids: Tensor, live: Tensor) -> Tensor:
+def embed(card: Card, table: Weight, ids: Tensor, live: Tensor, first: int) -> Tensor:
     out = new_rows(len(ids), table.inputs, torch.float32, ids.device)
     rows = card.size(1, interpreted=32)
     grid = (triton.cdiv(len(out), rows), triton.cdiv(table.inputs, 256))
-    card.launch(_embed, grid, as_matrix(card, table), ids, live, len(out), out, out.stride(0), rows, 256)
+    card.launch(_embed, grid, as_matrix(card, table), ids, live, first, len(out), out, out.stride(0), rows, 256)
     return out
 
 
@@ -43,12 +43,14 @@ def _gather(table, stride, indices, live, rows, out, out_stride, width, ROWS: tl
     tl.store(out + row * out_stride + column, widen(values), (row < rows) & (column < width))
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _embed(w, ids, live, rows, out, out_stride, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["first", "rows"])
+def _embed(w, ids, live, first, rows, out, out_stride, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     begin()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    index = tl.where(row < tl.load(live), tl.load(ids + row, row < rows), 0).to(tl.int64)
+    index = tl.load(ids + row, row < rows, 0) - first
+    found = (row < tl.load(live)) & (index >= 0) & (index < w.outputs)
+    index = tl.where(found, index, 0).to(tl.int64)
     if w.BITS:
         strips = load_tile(w, index[:, :, None] // 16, tl.program_id(1) * BLOCK, BLOCK, False, tl.float32)
         wanted = tl.arange(0, 16)[None, :, None] == index[:, :, None] % 16
@@ -61,4 +63,4 @@ def _embed(w, ids, live, rows, out, out_stride, ROWS: tl.constexpr, BLOCK: tl.co
             size = w.GROUP if w.GROUP else w.inputs
             place = (index // 16 * (w.inputs // size) + column // size) * 16 + index % 16
             values = from_fp8(values, tl.float32) * tl.load(w.scales + place, column < w.inputs)
-    tl.store(out + row * out_stride + column, values * w.gain, (row < rows) & (column < w.inputs))
+    tl.store(out + row * out_stride + column, tl.where(found, values * w.gain, 0), (row < rows) & (column < w.inputs))

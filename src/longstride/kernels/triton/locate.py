@@ -90,7 +90,7 @@ def locate(card: Card, layout: Layout, chunk: int) -> None:
         layout.live_rows, layout.live_tokens, layout.live_outputs, layout.row_start, layout.output_token,
         layout.token_row, layout.token_position, layout.token_id, layout.token_cell,
         sequences.tokens, sequences.context, sequences.pages, sequences.pages.stride(0),
-        sequences.page_size, chunk, rows, block, lists,
+        sequences.shard, sequences.shards, sequences.page_size, chunk, rows, block, lists,
     )  # fmt: skip
     card.launch(_hold_back, (1,))
 
@@ -100,12 +100,12 @@ def _hold_back():
     await_previous()
 
 
-@triton.jit(do_not_specialize=["max_rows", "max_tokens", "max_outputs", "context", "pages_stride"])
+@triton.jit(do_not_specialize=["max_rows", "max_tokens", "max_outputs", "context", "pages_stride", "shard"])
 def _locate(
     rows, lists, max_rows, max_tokens, max_outputs,
     live_rows, live_tokens, live_outputs, row_start, output_token,
     token_row, token_position, token_id, token_cell,
-    tokens, context, pages, pages_stride,
+    tokens, context, pages, pages_stride, shard, SHARDS: tl.constexpr,
     PAGE: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, LISTS: tl.constexpr,
 ):  # fmt: skip
     """The axes are lists, pieces and rows."""
@@ -146,11 +146,12 @@ def _locate(
     index = tl.broadcast_to(index, live.shape)
     tl.store(output_token + index, tl.where(live, token, -1), (kind == _OUTPUTS) & (index < max_outputs))
     mask = (kind == _TOKENS) & (index < max_tokens)
-    page = tl.load(pages + slot.to(tl.int64) * pages_stride + position // PAGE, mask & live)
+    place, held = position // SHARDS, live & (position % SHARDS == shard)
+    page = tl.load(pages + slot.to(tl.int64) * pages_stride + place // PAGE, mask & held)
     tl.store(token_id + index, tl.load(tokens + slot.to(tl.int64) * context + position, mask & live, 0), mask)
     tl.store(token_row + index, tl.where(live, row, -1), mask)
     tl.store(token_position + index, tl.where(live, position, 0), mask)
-    tl.store(token_cell + index, tl.where(live, page * PAGE + position % PAGE, -1), mask)
+    tl.store(token_cell + index, tl.where(held, page * PAGE + place % PAGE, -1), mask)
 
 
 @device_function
