@@ -122,6 +122,53 @@ def test_the_clients_own_parsing_of_schemas_and_strict_tools(agent):
     assert said(reply) == ("so", '{"a": [1]}', [], "stop")
 
 
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"regex": r"\d+ c\+\+"}, "1 c++"),
+        ({"guided_regex": r"\d"}, "1"),
+        ({"structured_outputs": {"regex": "x"}}, "x"),
+        ({"structured_outputs": {"choice": ["1 c++", "é/\n|<a>"]}}, "1 c++"),
+        ({"guided_choice": ["é/\n|<a>\\d"]}, "é/\n|<a>\\d"),
+    ],
+)
+def test_the_peers_spellings_of_a_regex_and_a_choice(agent, fields, text):
+    assert said(ask(agent, "so</think>1 c++!", **fields)) == ("so", text, [], "stop")
+
+
+def test_a_schema_that_says_it_is_not_strict_is_enforced_as_far_as_it_can_be(agent):
+    def asked(**stated):
+        schema = {"type": "array", "uniqueItems": True}
+        form = {"type": "json_schema", "json_schema": {"name": "set", "schema": schema, **stated}}
+        return ask(agent, "</think>[1] more", response_format=form)["text"]
+
+    assert asked(strict=False) == "[1]"
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        asked()
+
+
+def test_every_delta_has_the_attribute_that_code_for_sglang_reads(agent):
+    agent.director.says("so</think>yes")
+    chunks = agent.client.chat.completions.create(model="any", messages=MESSAGES, stream=True)
+    assert "".join(chunk.choices[0].delta.reasoning_content or "" for chunk in chunks) == "so"
+
+
+def test_a_seed_of_minus_one_is_a_fresh_one(agent):
+    first, second = (ask(agent, "", seed=-1, max_tokens=12, temperature=9, also_streamed=False) for _ in range(2))
+    assert first["tokens"] != second["tokens"]
+
+
+def test_a_long_prompt_is_refused_in_the_words_that_make_agents_compact(agent):
+    with pytest.raises(openai.BadRequestError, match="this model's maximum context length is 2048 tokens") as caught:
+        ask(agent, "", messages=[{"role": "user", "content": "7" * 3000}])
+    assert caught.value.code == "context_length_exceeded"
+
+
+def test_the_vocabulary_is_compiled_before_any_request(agent_folder):
+    with server_thread(agent_folder, context_length=64, speculative_algorithm="NONE") as fresh:
+        assert fresh.pipeline.grammars._vocabulary is not None
+
+
 def test_a_grammar_that_fails_midway_ends_only_its_own_request(agent, monkeypatch):
     def fail(matcher, token):
         raise RequestError("too complex")
@@ -150,6 +197,12 @@ def test_every_part_of_every_role_reaches_the_prompt_in_order(agent):
     rest = agent.director.prompt
     for part in ("wait", "s1s2", "d1d2", "u1u2", "a1a2", "why", xml_call("add", x=7), "t1t2"):
         rest = rest[rest.index(part) :]
+
+
+def test_earlier_reasoning_may_be_a_part_and_text_a_bare_string(agent):
+    content = [{"type": "thinking", "thinking": "why"}, "It is ", {"type": "text", "text": "red"}]
+    ask(agent, "a", messages=[*MESSAGES, {"role": "assistant", "content": content}])
+    assert "<think>\nwhy\n</think>\n\nIt is red" in agent.director.prompt
 
 
 def test_a_final_message_is_continued(agent):

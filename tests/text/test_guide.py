@@ -3,6 +3,8 @@
 import datetime
 import json
 import random
+import re
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -11,6 +13,7 @@ from pydantic import AnyUrl, BaseModel, ConfigDict, Field
 
 from longstride.checkpoint.source import Source
 from longstride.errors import RequestError
+from longstride.text import grammars as grammars_module
 from longstride.text.detokenizer import Detokenizer
 from longstride.text.grammars import Grammars
 from longstride.text.guide import AnswerGuide
@@ -93,6 +96,15 @@ def test_whatever_a_schema_allows_after_thinking_satisfies_it(tokenizer, thinkin
         Trip.model_validate_json(text_of(walk(guide, tokenizer, thinking, Tools(), opening, seed), "text"))
 
 
+@pytest.mark.parametrize(("thinking", "opening"), [(Thinking.CLOSED, ""), (Thinking.OPEN, "so</think>")])
+@pytest.mark.parametrize("pattern", [r"^\d{2}/(é|[a-c]+)$", r'"\w\."\n-', "(yes|no)?"])
+def test_whatever_a_regex_allows_matches_it(tokenizer, thinking, opening, pattern):
+    grammars = Grammars(tokenizer, SIZE, "json")
+    for seed in range(4):
+        parts = walk(new_guide(grammars, thinking, pattern), tokenizer, thinking, Tools(), opening, seed)
+        assert re.fullmatch(pattern, text_of(parts, "text"))
+
+
 @pytest.mark.parametrize("form", ["xml", "json"])
 @pytest.mark.parametrize(
     ("choice", "opening"),
@@ -158,11 +170,13 @@ class Dog(BaseModel):
 class Owner(BaseModel):
     pet: Cat | Dog = Field(discriminator="kind")
     site: AnyUrl
+    home: Path = Path()
 
 
 DRAFT_7 = {
     "$schema": "http://json-schema.org/draft-07/schema#",
     "properties": {"a": {"type": "array", "items": {"type": "integer"}}, "b": {"$ref": "#/properties/a"}},
+    "propertyNames": {"type": "string"},
 }
 
 
@@ -207,6 +221,23 @@ def test_a_block_of_drafts_gets_the_masks_of_single_steps_and_changes_nothing(to
         assert all(map(np.array_equal, masks, expected[start:]))
         drafting.advance(token)
     assert 16 in lengths
+
+
+def test_drafts_that_reach_the_bound_on_work_only_cut_their_block(tokenizer, monkeypatch):
+    monkeypatch.setattr(grammars_module, "_ROW_ITEMS", 50)
+    wide = {"type": "object", "properties": dict.fromkeys(map(str, range(99)), True)}
+    schema = {"type": "array", "items": {"anyOf": [{"type": "integer"}, wide]}}
+    grammars, costly = Grammars(tokenizer, SIZE, "json"), encode(tokenizer, ', {"1": 2}')
+    single, drafting = (new_guide(grammars, Thinking.OPEN, schema) for _ in range(2))
+    tokens = encode(tokenizer, "</think>" + json.dumps(list(range(30)))[:-1])
+    for start, token in enumerate(tokens):
+        assert len(drafting.allowed(drafts := tokens[start : start + 2] + costly)) <= len(drafts) or start < 8
+        assert np.array_equal(drafting.allowed([])[0], single.allowed([])[0])
+        single.advance(token)
+        drafting.advance(token)
+    for guide in (single, drafting):
+        with pytest.raises(RequestError, match="cannot be enforced"):
+            accepts(guide, costly)
 
 
 @pytest.mark.parametrize(("thinking", "opening"), [(Thinking.OPEN, ""), (Thinking.UNDECIDED, " <think>")])
@@ -256,6 +287,7 @@ def test_bad_and_costly_schemas_are_refused(tmp_path):
         ("uniqueItems", {"type": "array", "uniqueItems": True}),
         ("cannot be enforced", {"type": "string", "pattern": "("}),
         ("cannot be enforced", {"const": "\ud800"}),
+        ("cannot be enforced", "(?=a)b"),
         ("no text satisfies", {"$ref": "#"}),
         ("not JSON", {"minimum": float("nan")}),
         ("characters", {"const": "a" * 2**18}),

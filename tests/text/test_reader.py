@@ -66,7 +66,7 @@ def test_reasoning(thinking, text, reasoning, answer):
 
 @FORMS
 def test_parallel_calls_after_text(call):
-    tricky = 'a "b" \\ {é}\n\n</parameter>, </tool_call>\n'
+    tricky = 'a "b" \\ {é}\n\n</parameter>, </function></tool_call>\n'
     text = f"hm\n</think>\n\nOne moment.\n\n{call('f', text=tricky, count=2)}\n{call('g')}\n"
     first = json.dumps({"text": tricky, "count": 2}, ensure_ascii=False)
     assert read(text, Thinking.OPEN) == ("hm", "One moment.", [("f", first), ("g", "{}")])
@@ -117,11 +117,36 @@ def test_the_schema_types_an_xml_value(key, written, value):
         "<function=f>\n<parameter=text>\na\n</parameter>\n<parameter=count>\n1\n</parameter>",
         '{"arguments": {"text": "a", "count": 1}, "name": "f"}</tool_call>',
         '{"name": "f", "parameters": {"text": "a", "count": 1}}',
+        "<function=f>\n<parameter=text>\na\n</parameter>\n<parameter=count>\n1\n</tool_call>\n",
+        "<function=f>\n<parameter=text>\na\n</parameter>\n<parameter=count>1</function>\n</tool_call>",
+        "<function=f><parameter=text>a</parameter><parameter=count>1</parameter></function></function></tool_call>",
+        '{"name": "f", "arguments": {"text": "a", "count": 1, }}</tool_call>',
+        '{"name": "f", "arguments": {"text": "a", "count": 1</tool_call>',
+        '{"name": "f", "arguments": {"text": "a", "count": 1}}}\n</tool_call>',
+        '{"name": "f", "arguments": {"text": "a", "count": 1}, "id": 7}\n</tool_call>',
         r'{"name": "f", "arguments": "{\"text\": \"a\", \"count\": 1}"}</tool_call>',
     ],
 )
 def test_careless_calls_are_understood(written):
     assert read("<tool_call>" + written) == ("", "", [("f", '{"text": "a", "count": 1}')])
+
+
+def test_json_is_mended_only_where_its_meaning_is_plain():
+    def arguments(written):
+        return read('<tool_call>{"name": "f", "arguments": ' + written)[2][0][1]
+
+    assert json.loads(arguments('{"text": "if a,]:\n\tb\\n"}}')) == {"text": "if a,]:\n\tb\n"}
+    assert json.loads(arguments('{"items": [[1,], {"a": [2\n</tool_call>')) == {"items": [[1], {"a": [2]}]}
+    for unclear in ('{"text": "a', '{"count": 1', r'{"text": "C:\dir"}', '{"text": "a \\\nb"}'):
+        assert arguments(unclear) == unclear
+
+
+@FORMS
+def test_calls_may_share_their_markers_or_lack_the_closing_one(call):
+    unclosed, calls = call("g").removesuffix("</tool_call>"), [("g", "{}"), ("f", '{"count": 1}')]
+    assert read(unclosed + call("f", count=1).removeprefix("<tool_call>")) == ("", "", calls)
+    assert read(unclosed + call("f", count=1)) == ("", "", calls)
+    assert read(f"{unclosed}Done.") == ("", "Done.", calls[:1])
 
 
 @pytest.mark.parametrize("body", ["", " is a tag", "\n<function=>", "<function=a b>", "{oops}", '{"name": 1}', "{}"])

@@ -21,6 +21,7 @@ OFF: dict[str, float] = {
     "presence_penalty": 0,
     "frequency_penalty": 0,
 }
+TOO_LONG = "the prompt is too long"
 COLDEST = 1e-5  # a lower temperature is greedy, so that scores cannot overflow
 
 
@@ -78,10 +79,10 @@ def new_request(
 
 
 def prompt_too_long(tokens: int | str, context: int) -> RequestError:
-    """Coding agents look for the words "prompt is too long", and then compact their history."""
+    """Agents look for Anthropic's words or for OpenAI's, and then compact their history."""
     return RequestError(
-        f"the prompt is too long: {tokens} tokens > {context - 1}, since the context holds {context} with the answer; "
-        "shorten the prompt or raise --context-length"
+        f"{TOO_LONG}: {tokens} tokens > {context - 1}, since this model's maximum context length is {context} tokens "
+        "with the answer; shorten the prompt or raise --context-length"
     )
 
 

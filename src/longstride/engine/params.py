@@ -11,6 +11,7 @@ from longstride.kernels.sampling import MAX_TOP_LOGPROBS
 
 MAX_BIASES = 1024
 MAX_CHOICES = 128
+MAX_REGEX_CHARACTERS = 2**18
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_STOP_TOKENS = 1024
@@ -38,6 +39,7 @@ class SamplingParams:
     logprobs: int | None = None  # each generated token's log-probability, and that many of the likeliest tokens'
     prompt_logprobs: int | None = None  # the same for each prompt token after the first
     json_schema: Mapping[str, Any] | None = None  # the answer, after any thinking, is JSON that satisfies it
+    regex: str | None = None  # or it matches this, from end to end
     thinking_budget: int | None = None  # thinking is closed after this many tokens
 
     def __post_init__(self) -> None:
@@ -62,6 +64,10 @@ class SamplingParams:
             )
         if not isinstance(self.json_schema, Mapping | None):
             raise RequestError("json_schema must be a JSON schema, as a dict")
+        if self.regex is not None and not (isinstance(self.regex, str) and 0 < len(self.regex) <= MAX_REGEX_CHARACTERS):
+            raise RequestError(f"regex must be a string of 1 to {MAX_REGEX_CHARACTERS} characters")
+        if self.regex is not None and self.json_schema is not None:
+            raise RequestError("an answer cannot be held to both a JSON schema and a regex; give one")
         ids = () if self.stop_token_ids is None else self.stop_token_ids
         if not isinstance(ids, Sequence) or len(ids) > MAX_STOP_TOKENS or not all(isinstance(t, Integral) for t in ids):
             raise RequestError(f"stop_token_ids must be a list of at most {MAX_STOP_TOKENS} token ids")

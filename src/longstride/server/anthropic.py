@@ -24,9 +24,8 @@ _ERRORS = {
     503: "overloaded_error",
 }
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_BILLING = (
-    "x-anthropic-billing-header:"  # Claude Code changes this block in every request, which would defeat the cache
-)
+# Claude Code changes this block in every request, which would defeat the cache.
+_BILLING = "x-anthropic-billing-header:"
 
 
 def error_body(message: str, status: int) -> Json:

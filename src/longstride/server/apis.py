@@ -1,7 +1,10 @@
 """The routes of the hosted APIs that the server stands in for."""
 
+from contextlib import suppress
+
 from fastapi import FastAPI, Response
 
+from longstride.errors import RequestError
 from longstride.server import anthropic, openai
 from longstride.server.anthropic import MessagesBody, MessagesWording
 from longstride.server.bodies import ChatBody, CompletionBody
@@ -14,7 +17,8 @@ from longstride.text.pipeline import Pipeline
 
 
 def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, model_name: str) -> None:
-    pipeline.get_ready_for_grammars()
+    with suppress(RequestError):  # the model has no tokenizer
+        pipeline.grammars.vocabulary()  # now, since later it would stall every stream
 
     # FastAPI runs plain functions on its thread pool, which keeps templates, tokenising and grammars off the loop.
     @app.post("/v1/completions")

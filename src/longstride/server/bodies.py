@@ -6,17 +6,18 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, model_validator
 
-from longstride.engine.params import MAX_BIASES, SamplingParams
+from longstride.engine.params import MAX_BIASES, MAX_REGEX_CHARACTERS, SamplingParams
 from longstride.errors import RequestError
 from longstride.server.reply import Json
 from longstride.text.chat import Chat
-from longstride.text.schemas import Schema, parse_json
+from longstride.text.schemas import LENIENT, Schema, parse_json
 from longstride.text.tools import read_tools
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # a million bad items would otherwise make a million errors
 
 MAX_ANSWERS = 2048
+_ESCAPES = {ord(mark): f"\\{mark}" for mark in r"\.+*?()|[]{}^$"}
 
 
 def spelled(*names: str) -> Any:
@@ -50,8 +51,11 @@ class Body(Strict):
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
-        **dict.fromkeys(("audio", "web_search_options", "chat_template", "regex", "ebnf", "structural_tag"), ()),
-        **dict.fromkeys(("guided_regex", "guided_choice", "guided_grammar"), ()),
+        "use_beam_search": (False,),
+        **dict.fromkeys(("allowed_token_ids", "bad_words"), ([],)),
+        **dict.fromkeys(
+            ("audio", "web_search_options", "chat_template", "ebnf", "guided_grammar", "structural_tag"), ()
+        ),
     }
 
     model: str = ""
@@ -77,6 +81,8 @@ class Body(Strict):
     response_format: Json | None = spelled("response_format", "text.format", "output_config.format", "output_format")
     structured_outputs: Json | None = None
     json_schema: Json | str | None = spelled("json_schema", "guided_json", "structured_outputs.json")
+    regex: str | None = spelled("regex", "guided_regex", "structured_outputs.regex")
+    choice: Items[str] | None = spelled("guided_choice", "structured_outputs.choice")
     thinking_budget: int | None = spelled(
         "thinking_token_budget",
         "thinking_budget",
@@ -101,10 +107,16 @@ class Body(Strict):
         values: Json = {field.name: getattr(self, field.name, None) for field in fields(SamplingParams)}
         if self.max_completion_tokens is not None:
             values["max_tokens"] = self.max_completion_tokens
-        if self.thinking_budget == -1:
-            values["thinking_budget"] = None
+        values |= {name: None for name in ("thinking_budget", "seed") if values[name] == -1}
+        if self.choice is not None:
+            values["regex"] = self._choices(self.choice)
         values |= {"logprobs": logprobs, "logit_bias": self._biases(), "json_schema": self._schema()}
         return SamplingParams(**values)
+
+    def _choices(self, choices: list[str]) -> str:
+        if self.regex is not None or not choices or len(choices) + sum(map(len, choices)) > MAX_REGEX_CHARACTERS:
+            raise RequestError(f"choice must list strings, of at most {MAX_REGEX_CHARACTERS} characters, and no regex")
+        return "|".join(choice.translate(_ESCAPES) for choice in choices)
 
     def _biases(self) -> dict[int, Any] | None:
         if len(self.logit_bias) > MAX_BIASES or not all(key.isdecimal() and len(key) < 16 for key in self.logit_bias):
@@ -113,19 +125,20 @@ class Body(Strict):
 
     def _schema(self) -> Schema | None:
         match self.response_format:
-            case {"json_schema": {"schema": dict(schema)}} | {
-                "type": "json_schema" | "json_object",
-                "schema": dict(schema),
-            }:
-                return schema
+            case {"json_schema": {"schema": dict(schema)} as stated} | (
+                {"type": "json_schema" | "json_object", "schema": dict(schema)} as stated
+            ):
+                return schema | LENIENT if stated.get("strict") is False else schema
             case {"type": "json_object"}:
                 return {"type": "object"}
             case None | {"type": "text"}:
                 pass
             case _:
                 raise RequestError("response_format must have the type text, json_object, or json_schema with a schema")
-        if self.structured_outputs and self.json_schema is None:
-            raise RequestError("structured_outputs is supported only with json; give a JSON schema there")
+        if self.structured_outputs and (self.json_schema, self.regex, self.choice) == (None, None, None):
+            if self.structured_outputs.get("json_object") is True:
+                return {"type": "object"}
+            raise RequestError("structured_outputs must have json, json_object, regex or choice")
         try:
             return parse_json(self.json_schema) if isinstance(self.json_schema, str) else self.json_schema
         except ValueError as error:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate
 
+from longstride.engine.admission import TOO_LONG
 from longstride.server.bodies import Body, CompletionBody
 from longstride.server.reply import Json, event
 from longstride.text.answer import Answer, Piece
@@ -14,11 +15,12 @@ from longstride.text.parts import tool_calls
 from longstride.text.pipeline import Pipeline
 
 _DONE = "data: [DONE]\n\n"
+_NO_REASONING: Json = {"reasoning_content": None}  # code written for SGLang reads this attribute of every delta
 
 
 def error_body(message: str, status: int, param: str | None = None) -> Json:
     kind = "invalid_request_error" if status < 500 else "server_error"
-    code = "invalid_api_key" if status == 401 else None
+    code = "invalid_api_key" if status == 401 else "context_length_exceeded" if message.startswith(TOO_LONG) else None
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
@@ -161,7 +163,11 @@ class ChatWording(_Wording):
         self._last_call = dict.fromkeys(answers, -1)
 
     def opening(self) -> str:
-        choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        choice = {
+            "delta": {"role": "assistant", "content": "", **_NO_REASONING},
+            "logprobs": None,
+            "finish_reason": None,
+        }
         return "".join(event(self._head | {"choices": [{"index": i, **choice}]}) for i in self._indices.values())
 
     def _content(self, piece: Piece) -> Json:
@@ -181,7 +187,7 @@ class ChatWording(_Wording):
             delta["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
         if piece.text or not delta:
             delta["content"] = piece.text
-        return delta
+        return _NO_REASONING | delta
 
     def _logprobs(self, piece: Piece) -> Json:
         content = [

@@ -42,9 +42,8 @@ class ResponsesBody(ConversationBody):
         return found
 
     def chat(self) -> Chat:
-        plain_json(
-            [self.tools, self.tool_choice, self.metadata], "tools, tool_choice or metadata"
-        )  # replies quote them
+        quoted = [self.tools, self.tool_choice, self.metadata]  # in replies
+        plain_json(quoted, "tools, tool_choice or metadata")
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         for message in (each for index, item in enumerate(items) for each in _messages(item, f"input[{index}]")):
@@ -81,7 +80,7 @@ def _choice(choice: object) -> object:
 
 
 def _messages(item: Json, where: str) -> Iterator[Json]:
-    match item.get("type", "message"):
+    match item.get("type") or "message":
         case "message":
             if (role := item.get("role")) not in ("system", "developer", "user", "assistant"):
                 raise RequestError(f"{where}.role must be system, developer, user or assistant")

@@ -1,4 +1,4 @@
-"""Compiles JSON schemas and tools into llguidance's matchers."""
+"""Compiles JSON schemas, regular expressions and tools into llguidance's matchers."""
 
 import re
 import threading
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from longstride.errors import RequestError
 from longstride.text import json_calls, xml_calls
-from longstride.text.lark import GAP, Lark, literal
+from longstride.text.lark import GAP, Lark, literal, regex
 from longstride.text.markup import Form
 from longstride.text.parts import CALL, END_CALL, END_THINK, THINK, Thinking
 from longstride.text.schemas import Schema, check_limits, plain_json
@@ -26,6 +26,9 @@ Mask = NDArray[np.int32]
 
 _CACHED = 32
 _ROW_ITEMS = 8192  # the most alternatives at one place: the widest object allowed needs over 2,000
+# The tokens that a string, bounded or not, admits without a look at each. More classes would take longer to build.
+_SLICES = [r'[^"\\\x00-\x1F\x7F]' + count for count in ("{1,10}", "+")]
+_SPARE_TOKENS = 32
 _STACK_BYTES = 2**28
 _STACK_LOCK = threading.Lock()
 
@@ -33,24 +36,33 @@ _STACK_LOCK = threading.Lock()
 class Matcher:
     """One answer's place in a grammar."""
 
-    def __init__(self, matcher: "LLMatcher", words: int) -> None:
+    def __init__(self, matcher: "LLMatcher", words: int, spare: "LLMatcher | None" = None) -> None:
         self._matcher = matcher
         self._words = words
-        self._depth = 0
+        self._tokens: list[int] = []
+        # A failure is final in llguidance, so one among drafts is undone from a copy that is a few tokens behind.
+        self._spare, self._spare_depth = spare or matcher, 0
 
     def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self._words)
+        """Of one that has taken no token, and never will."""
+        return Matcher(self._matcher.deep_copy(), self._words, self._matcher)
 
     def rewind(self, depth: int) -> None:
-        """Goes back to where it stood after that many tokens."""
-        if depth < self._depth:
-            self._matcher.rollback(self._depth - depth)
-            self._depth = depth
+        """Goes back to where it stood after that many tokens, even if it has failed since."""
+        if self._matcher.is_error():
+            self._matcher = self._spare.deep_copy()
+            self._matcher.consume_tokens(self._tokens[self._spare_depth :])
+        if depth < len(self._tokens):
+            self._matcher.rollback(len(self._tokens) - depth)
+            del self._tokens[depth:]
+        self._check()
+        if not 0 <= depth - self._spare_depth < _SPARE_TOKENS:
+            self._spare, self._spare_depth = self._matcher.deep_copy(), depth
 
     def take(self, token: int) -> None:
         self._matcher.consume_token(token)
-        self._depth += 1
         self._check()
+        self._tokens.append(token)
 
     @property
     def complete(self) -> bool:
@@ -66,7 +78,7 @@ class Matcher:
         if self._matcher.is_error():
             cause = re.sub(r"^at \d+\(\d+\): ", "", self._matcher.get_error().partition("\n")[0])[:300]
             cause = "no text satisfies it" if cause.startswith("NoExtension") else cause
-            raise RequestError(f"the schema cannot be enforced ({cause}); mend or simplify it")
+            raise RequestError(f"the schema or regex cannot be enforced ({cause}); mend or simplify it")
 
 
 class Rules(NamedTuple):
@@ -94,8 +106,9 @@ class Grammars:
         self._vocabulary: Vocabulary | None = None
         self._compile = lru_cache(_CACHED)(self._compile_anew)
 
-    def rules(self, schema: Schema | None, tools: Tools, thinking: Thinking) -> Rules:
-        if schema is not None:
+    def rules(self, schema: Schema | str | None, tools: Tools, thinking: Thinking) -> Rules:
+        """A string is a regular expression."""
+        if not isinstance(schema, str | None):
             check_limits(schema := plain_json(schema, "the JSON schema"), "the JSON schema")
         try:
             return self._rules(schema, tools, thinking, follow_all=tools.required)
@@ -105,7 +118,7 @@ class Grammars:
             return self._rules(schema, tools, thinking, follow_all=False)
 
     def vocabulary(self) -> Vocabulary:
-        """Built once. llguidance holds the GIL meanwhile, a second or two for a quarter of a million tokens."""
+        """Built once. llguidance holds the GIL meanwhile, most of a second for a quarter of a million tokens."""
         with self._lock:
             if self._vocabulary is None:
                 self.tokenizer.require_vocabulary("a schema")
@@ -113,7 +126,7 @@ class Grammars:
                 self._vocabulary = Vocabulary(_compile_vocabulary(texts, 32 * self.words), _overshoots(texts))
             return self._vocabulary
 
-    def _rules(self, schema: Schema | None, tools: Tools, thinking: Thinking, *, follow_all: bool) -> Rules:
+    def _rules(self, schema: Schema | str | None, tools: Tools, thinking: Thinking, *, follow_all: bool) -> Rules:
         """`follow_all` also holds the tools that are not strict to their schemas, as far as a grammar can."""
         limited = len(tools.allowed) < len(tools.offered) or any(tool.strict for tool in tools.allowed)
         if schema is None and not tools.required and not limited:
@@ -123,7 +136,9 @@ class Grammars:
             if followed := tool.strict or follow_all:
                 check_limits(tool.parameters, f"the schema of {tool.name}")
             bodies.append(self._form.grammar(lark, tool.name, tool.parameters if followed else None, tool.strict))
-        answers = [] if schema is None or tools.required else [lark.json(schema)]
+        answers = []
+        if schema is not None and not tools.required:
+            answers.append(lark.terminal(f"/{regex(schema)}/") if isinstance(schema, str) else lark.json(schema))
         rules = Rules()
         if bodies:
             rest = lark.rule(f"{GAP} ({' | '.join(bodies)}) {literal(END_CALL)} {GAP}")
@@ -170,7 +185,7 @@ def _compile_vocabulary(texts: Sequence[bytes], size: int) -> "LLTokenizer":
         def __call__(self, text: bytes) -> list[int]:
             return []
 
-    return LLTokenizer(TokenizerWrapper(Tokens()))
+    return LLTokenizer(TokenizerWrapper(Tokens()), slices=_SLICES)
 
 
 def _overshoots(texts: Sequence[bytes]) -> dict[bytes, list[int]]:

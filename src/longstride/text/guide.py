@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -45,14 +46,15 @@ class AnswerGuide:
     def allowed(self, drafts: Sequence[int]) -> list[Allowed]:
         state, deadline = self._state, time.thread_time() + _DRAFT_SECONDS
         masks, first = [self._allowed(state)], state.grammar
-        for token in drafts:
-            if (mask := masks[-1]) is not None and not mask[token // 32] >> token % 32 & 1:
-                break
-            state = self._after(state, token)
-            # A matcher that started over could not be rewound to where the answer stands.
-            if (first and state.grammar is not first) or time.thread_time() > deadline:
-                break
-            masks.append(self._allowed(state))
+        with suppress(RequestError):  # the answer may never come to where a draft failed
+            for token in drafts:
+                if (mask := masks[-1]) is not None and not mask[token // 32] >> token % 32 & 1:
+                    break
+                state = self._after(state, token)
+                # A matcher that started over could not be rewound to where the answer stands.
+                if (first and state.grammar is not first) or time.thread_time() > deadline:
+                    break
+                masks.append(self._allowed(state))
         return masks
 
     def advance(self, token: int) -> None:

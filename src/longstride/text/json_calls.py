@@ -10,6 +10,8 @@ from longstride.text.schemas import Schema, is_leaf, parse_json
 from longstride.text.tools import NAME, Tools
 
 OPENING = "{"
+_CLOSERS = {"{": "}", "[": "]"}
+_CONTROLS = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 
 
 def read(scan: Scanner, tools: Tools, emit: Emit) -> Reading[bool]:
@@ -39,21 +41,35 @@ def read(scan: Scanner, tools: Tools, emit: Emit) -> Reading[bool]:
 
 
 def _read_object(scan: Scanner, sink: Sink) -> Reading[None]:
-    depth = 0
-    while (mark := (yield from scan.until(("{", "}", '"', END_CALL), sink))) and mark != END_CALL:
-        sink((yield from scan.take(mark)))
+    """Mends the slips whose meaning is plain: a comma too many, and brackets left open at the closing marker."""
+    closers: list[str] = []
+    while mark := (yield from scan.until((*'{}[]",', END_CALL), sink)):
+        if mark == END_CALL:
+            sink("".join(reversed(closers)))
+            return
+        yield from scan.take(mark)
+        if mark == ",":
+            mark += yield from scan.spaces()
+            if (yield from scan.sees("}")) or (yield from scan.sees("]")):
+                continue
+        sink(mark)
         if mark == '"':
             yield from _read_string(scan, sink)
-        elif not (depth := depth + (1 if mark == "{" else -1)):
-            return
+        elif mark in _CLOSERS:
+            closers.append(_CLOSERS[mark])
+        elif mark in _CLOSERS.values():
+            closers.pop()
+            if not closers:
+                return
 
 
 def _read_string(scan: Scanner, sink: Sink) -> Reading[None]:
-    while mark := (yield from scan.until(('"', "\\"), sink)):
+    """Escapes the line ends and tabs that models leave raw when they write code."""
+    while mark := (yield from scan.until(('"', "\\"), lambda text: sink(text.translate(_CONTROLS)))):
         sink((yield from scan.take(mark)))
         if mark == '"':
             return
-        sink((yield from scan.take('"')) or (yield from scan.take("\\")))
+        sink((yield from scan.take('"')) or (yield from scan.take("\\")) or (yield from scan.take("\n")))
 
 
 def grammar(lark: Lark, name: str, parameters: Schema | None, strict: bool) -> str:

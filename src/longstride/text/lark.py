@@ -3,7 +3,7 @@
 import json
 
 from longstride.errors import RequestError
-from longstride.text.schemas import Schema, closed
+from longstride.text.schemas import LENIENT, Schema, for_grammar
 
 MAX_CHARACTERS = 2**21
 GAP = r"/[ \n]{1,4}/?"  # bounded, like every space in these grammars, since a model can get stuck writing spaces
@@ -13,6 +13,13 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def regex(pattern: str) -> str:
+    """To stand between slashes. Its digits and word characters are those of ASCII, as in JSON Schema."""
+    from llguidance import regex_to_lark
+
+    return regex_to_lark(pattern.encode(errors="replace").decode(), "dw")
 
 
 class Lark:
@@ -28,8 +35,9 @@ class Lark:
 
     def json(self, schema: Schema, *, strict: bool = True) -> str:
         """Unless strict, it passes over the keywords that no grammar can enforce."""
+        strict = strict and not LENIENT.items() <= schema.items()
         options = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
-        return self.rule("%json " + json.dumps({**closed(schema), "x-guidance": options}))
+        return self.rule("%json " + json.dumps({**for_grammar(schema), "x-guidance": options}))
 
     def text(self, start: str) -> str:
         # Without forcing, any tokens that spell the right bytes are allowed, and the tokenizer is never called back.

@@ -53,16 +53,26 @@ def _plain_message(message: object, where: str) -> Message:
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}")
     plain["role"] = _ROLES[role]
-    plain["content"] = content_text(
-        plain.get("content", "" if role in ("assistant", "tool") else None), f"{where}.content"
-    )
-    if not plain.get("reasoning_content") and isinstance(plain.get("reasoning"), str):
-        plain["reasoning_content"] = plain["reasoning"]
+    content, thought = plain.get("content", "" if role in ("assistant", "tool") else None), ""
+    if role == "assistant" and isinstance(content, list | tuple):
+        thought = "".join(filter(None, map(_thought, content)))
+        content = [part if _thought(part) is None else "" for part in content]
+    plain["content"] = content_text(content, f"{where}.content")
+    thought = plain["reasoning"] if isinstance(plain.get("reasoning"), str) and not thought else thought
+    if thought and not plain.get("reasoning_content"):
+        plain["reasoning_content"] = thought
     if calls := plain.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{where}.tool_calls must be a list")
         plain["tool_calls"] = [_plain_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
     return plain
+
+
+def _thought(part: object) -> str | None:
+    match part:
+        case {"type": "thinking", "thinking": str(text)} | {"type": "reasoning", "reasoning": str(text)}:
+            return text
+    return None
 
 
 def content_text(content: object, where: str) -> str:
@@ -75,6 +85,8 @@ def content_text(content: object, where: str) -> str:
         match part:
             case {"type": "text" | "input_text" | "output_text", "text": str(text)} | {"refusal": str(text)}:
                 texts.append(text)
+            case str():
+                texts.append(part)
             case {"type": str(kind)} if kind != "text":
                 raise RequestError(f"{where}[{index}] has the type {kind!r}, which is not supported; send only text")
             case _:

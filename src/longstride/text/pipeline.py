@@ -2,9 +2,8 @@
 
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +27,6 @@ from longstride.text.tool_prompt import with_tools_in_text
 from longstride.text.tools import Tools
 
 Prompt = str | Sequence[int]
-
-_IDLE_SECONDS = 1
 
 
 class Pipeline:
@@ -77,8 +74,8 @@ class Pipeline:
             self.tokenizer.require_vocabulary("a stop string")
         if isinstance(prompt, ChatPrompt):
             ids, thinking, tools = prompt.token_ids, prompt.thinking, prompt.tools
-            if prompt.continued and thinking is not Thinking.OPEN and params.json_schema is not None:
-                raise RequestError("a JSON schema applies to a whole answer; do not also begin the assistant's message")
+            if prompt.continued and thinking is not Thinking.OPEN and _shape(params) is not None:
+                raise RequestError("a schema or regex applies to a whole answer; do not also begin the assistant's")
         else:
             context = self.engine.context_length
             ids = self.tokenizer.encode(prompt, context=context) if isinstance(prompt, str) else list(prompt)
@@ -90,26 +87,14 @@ class Pipeline:
         self._guide(answers, params, thinking if isinstance(prompt, ChatPrompt) else self._thinking(ids, params), tools)
         return answers
 
-    def get_ready_for_grammars(self) -> None:
-        """Compiles the vocabulary in the engine's first idle moment, so that neither start-up nor a stream waits."""
-
-        def wait_and_compile() -> None:
-            time.sleep(_IDLE_SECONDS)
-            while self.engine.busy:
-                time.sleep(_IDLE_SECONDS)
-            with suppress(RequestError):  # there is no vocabulary
-                self.grammars.vocabulary()
-
-        threading.Thread(target=wait_and_compile, name="longstride-grammars", daemon=True).start()
-
     def _thinking(self, prompt_ids: list[int], params: SamplingParams) -> Thinking:
         """For a prompt that the caller has rendered. Its answer may open a thought only if no schema forbids that."""
         end = b"".join(self.tokenizer.token_bytes(int(token)) for token in prompt_ids[-32:])
         thinking = self.markup.thinking_after(end.decode(errors="replace"))
-        return Thinking.CLOSED if thinking is Thinking.UNDECIDED and params.json_schema is not None else thinking
+        return Thinking.CLOSED if thinking is Thinking.UNDECIDED and _shape(params) is not None else thinking
 
     def _guide(self, answers: list[Answer], params: SamplingParams, thinking: Thinking, tools: Tools) -> None:
-        rules = self.grammars.rules(params.json_schema, tools, thinking)
+        rules = self.grammars.rules(_shape(params), tools, thinking)
         budget, request = params.thinking_budget, answers[0].request
         if budget is not None and (thinking is Thinking.CLOSED or request.prompt_length + budget >= request.max_length):
             budget = None  # a guide that limits nothing would still keep steps from overlapping
@@ -151,6 +136,10 @@ class Pipeline:
             finally:
                 for answer in answers:
                     self.abort(answer)
+
+
+def _shape(params: SamplingParams) -> Mapping[str, Any] | str | None:
+    return params.regex or params.json_schema
 
 
 @contextmanager

@@ -90,14 +90,26 @@ class Reader:
             if not (yield from self._read_call()):
                 prose.write(CALL + scan.kept())
                 continue
-            if not (yield from scan.phrase(END_CALL)):
-                scan.ends_within(END_CALL)
+            prose.forget_spaces()
+            yield from self._close_call(prose)
             if not self._tools.parallel:
                 self.done = not scan.cut
                 return
             yield from scan.spaces()
-            prose.forget_spaces()
         prose.flush()
+
+    def _close_call(self, prose: "_Prose") -> Reading[None]:
+        """More calls may share its markers. Whatever else lies before the closing one is debris, if that comes."""
+        scan = self._scan
+        yield from scan.spaces()
+        scan.keep()
+        while self._tools.parallel and (yield from self._read_call()):
+            yield from scan.spaces()
+            scan.keep()
+        if (yield from scan.sees(END_CALL)) or not scan.ends_within(END_CALL):
+            yield from scan.until((END_CALL, CALL), lambda _: None)
+            if not (yield from scan.take(END_CALL)):
+                prose.write(scan.kept())
 
     def _read_call(self) -> Reading[bool]:
         """Either form is understood, whichever the model was asked for."""

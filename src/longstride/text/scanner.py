@@ -50,6 +50,14 @@ class Scanner:
             yield
         return True
 
+    def sees_last(self, literal: str) -> Reading[bool]:
+        """Whether the literal comes next, and then its writer ends the text."""
+        while (yield from self.sees(literal)) and self._at + len(literal) == len(self._text):
+            if self.ended:
+                return not self.cut
+            yield
+        return False
+
     def take(self, literal: str) -> Reading[str]:
         """The literal if it comes next, else nothing."""
         return self._consume(self._at + len(literal)) if (yield from self.sees(literal)) else ""

@@ -9,12 +9,17 @@ from longstride.errors import RequestError
 
 Schema = Mapping[str, Any]
 
+LENIENT = {"x-guidance": {"lenient": True}}  # as llguidance spells it in a schema
+
 MAX_CHARACTERS = 2**18
 MAX_DEPTH = 64
 MAX_PROPERTIES = 512  # in one object, since the time to compile grows with their square
 MAX_REFERENCE_DEPTH = 4096  # summed over the references, so no chain of them is deeper
 
 _COMBINATIONS = ("anyOf", "oneOf", "allOf")
+# llguidance refuses these values, which demand nothing, and any other format, which is only an annotation.
+_IDLE = {"uniqueItems": (False,), "propertyNames": (True, {}, {"type": "string"})}
+_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 
 
@@ -128,24 +133,37 @@ def standalone(schema: object, root: Schema) -> Schema:
     return moved
 
 
-def closed(schema: Schema) -> Schema:
-    """Its objects get only the properties that they list, unless they allow more. A model would invent others."""
+def for_grammar(schema: Schema) -> Schema:
+    """Drops what demands nothing, and closes objects that list their properties. A model would invent others."""
     copy: dict[str, Any] = json.loads(json.dumps(schema))
-    pending = [copy]
+    nodes = list(_subschemas(copy))
+    closing = not any(map(_combines, nodes))  # closing the parts would change what they mean together
+    for node in nodes:
+        for key in [key for key, idle in _IDLE.items() if key in node and node[key] in idle]:
+            del node[key]
+        if node.get("format") not in _FORMATS:
+            node.pop("format", None)
+        listed, needed = node.get("properties"), node.get("required", [])
+        complete = isinstance(listed, dict) and isinstance(needed, list) and listed.keys() >= set(map(str, needed))
+        if closing and listed and complete and not node.keys() & {"patternProperties", "minProperties"}:
+            node.setdefault("additionalProperties", False)
+    return copy
+
+
+def _subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    pending = [schema]
     while pending:
-        node = pending.pop()
+        yield (node := pending.pop())
         inner = [node.get(key) for key in ("items", "additionalProperties")]
         for key in ("properties", "$defs", "definitions", "prefixItems", *_COMBINATIONS):
             group = node.get(key)
             inner += group.values() if isinstance(group, dict) else group if isinstance(group, list) else ()
         pending += [each for each in inner if isinstance(each, dict)]
-        listed, needed, joined = node.get("properties"), node.get("required", []), node.get("allOf")
-        if "oneOf" in node or (isinstance(joined, list) and joined[1:]) or ((listed or needed) and not is_leaf(node)):
-            return schema  # closing the parts would change what they mean together
-        complete = isinstance(listed, dict) and isinstance(needed, list) and listed.keys() >= set(map(str, needed))
-        if listed and complete and not node.keys() & {"patternProperties", "minProperties"}:
-            node.setdefault("additionalProperties", False)
-    return copy
+
+
+def _combines(node: Schema) -> bool:
+    joined, own = node.get("allOf"), node.get("properties") or node.get("required")
+    return "oneOf" in node or bool((isinstance(joined, list) and joined[1:]) or (own and not is_leaf(node)))
 
 
 def _resolve(reference: str, root: Schema) -> object:

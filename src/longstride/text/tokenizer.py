@@ -15,6 +15,8 @@ _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != o
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
 }
+# For `str.translate`: each letter to its byte as Latin-1, and every other character to one that Latin-1 lacks.
+_LATIN_1 = dict.fromkeys(range(256), 0x100) | {ord(letter): byte for letter, byte in _BYTE_OF.items()}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 MAX_TOKENS = 2**20  # in a text that is no prompt
@@ -38,6 +40,7 @@ class Tokenizer:
             self._backend.no_truncation()
             self._backend.no_padding()
             self._configure(source)
+        self._decoder = self._backend.decoder
         added = self._backend.get_added_tokens_decoder()
         self._special = {token: each.content for token, each in added.items() if each.special}
 
@@ -98,7 +101,7 @@ class Tokenizer:
         """What a token adds to a text, which may be part of a character. Ids past the vocabulary add nothing."""
         if token not in self._bytes:
             spelling = self._backend.id_to_token(token)
-            self._bytes[token] = b"" if spelling is None else _spelled_bytes(spelling, self._backend.decoder)
+            self._bytes[token] = b"" if spelling is None else _spelled_bytes(spelling, self._decoder)
         return self._bytes[token]
 
     def token_label(self, token: int) -> str:
@@ -111,6 +114,11 @@ class Tokenizer:
 
 
 def _spelled_bytes(spelling: str, decoder: Any) -> bytes:
+    if isinstance(decoder, tokenizers.decoders.ByteLevel):  # far quicker than asking the decoder
+        try:
+            return spelling.translate(_LATIN_1).encode("latin-1")
+        except UnicodeEncodeError:
+            return spelling.encode()
     # SentencePiece decoders drop the space that starts a text, so the token is decoded behind another.
     text: str = decoder.decode(["a", spelling])[1:] if decoder else " " + spelling
     if "\ufffd" in text:

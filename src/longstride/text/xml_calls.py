@@ -11,7 +11,7 @@ from typing import Any
 
 from longstride.errors import RequestError
 from longstride.text import schemas
-from longstride.text.lark import Lark, literal
+from longstride.text.lark import Lark, literal, regex
 from longstride.text.parts import END_CALL, Emit
 from longstride.text.scanner import Reading, Scanner, Sink
 from longstride.text.schemas import Schema
@@ -19,6 +19,7 @@ from longstride.text.tools import NAME, Tools
 
 OPENING, _END_FUNCTION = "<function=", "</function>"
 _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+_ENDINGS = [start + END_CALL + end for start in ("", f"{_END_FUNCTION}\n") for end in ("", "\n")]
 _KEY = re.compile(r"[^>\n]*")
 _NO_TAG = "~/(?s:.*)(" + "|".join((_PARAMETER, _END_PARAMETER, _END_FUNCTION)).replace("/", r"\/") + ")(?s:.*)/"
 _STRING_RULES = {"const", "enum", "pattern", "minLength", "maxLength"}
@@ -67,18 +68,21 @@ def _read_value(scan: Scanner, schema: object, root: Schema, write: Sink) -> Rea
 
 
 def _read_text(scan: Scanner, sink: Sink) -> Reading[bool]:
-    # Models sometimes leave out the closing tag, and a file that they write may hold one.
-    while (yield from scan.until(("\n", _END_PARAMETER), sink)):
+    # Models sometimes leave out closing tags, and a file that they write may hold one.
+    while (yield from scan.until(("\n", _END_PARAMETER, _END_FUNCTION, END_CALL), sink)):
         held = yield from scan.take("\n")
         if closed := (yield from scan.take(_END_PARAMETER)):
             held += closed + (yield from scan.spaces())
-        if (yield from scan.sees(_PARAMETER)) or (yield from scan.sees(_END_FUNCTION)):
+        if held and ((yield from scan.sees(_PARAMETER)) or (yield from scan.sees(_END_FUNCTION))):
             return True
         if closed and (yield from scan.sees(END_CALL)):
             return True
-        if scan.ends_within(_END_FUNCTION, _PARAMETER, END_CALL if closed else _END_PARAMETER):
+        if scan.ends_within(_END_FUNCTION, _PARAMETER, END_CALL, *() if closed else (_END_PARAMETER,)):
             return bool(closed)
-        sink(held)
+        for ending in _ENDINGS:
+            if (yield from scan.sees_last(ending)):
+                return True
+        sink(held or (yield from scan.take("<")))
     return False
 
 
@@ -134,8 +138,6 @@ def grammar(lark: Lark, name: str, parameters: Schema | None, strict: bool) -> s
 
 def _bare(schema: Schema) -> str:
     """A regular expression for the strings of a schema, and its null."""
-    from llguidance import regex_to_lark
-
     types = schemas.types(schema, {})
     if (values := schemas.choices(schema)) is not None:
         spelled = [value if isinstance(value, str) else "null" for value in values if schemas.type_of(value) in types]
@@ -144,6 +146,6 @@ def _bare(schema: Schema) -> str:
     rules = [f"/(?s:.{{{shortest or 0},{longest}}})/", _NO_TAG]
     if isinstance(pattern := schema.get("pattern"), str):
         head, tail = pattern.startswith("^"), pattern.endswith("$") and not pattern.endswith(r"\$")
-        inner = regex_to_lark(pattern[head : len(pattern) - tail].encode(errors="replace").decode(), "dw")
+        inner = regex(pattern[head : len(pattern) - tail])
         rules.append(f"/{'' if head else '(?s:.*)'}({inner}){'' if tail else '(?s:.*)'}/")
     return " | ".join([" & ".join(rules)] * (types != {"null"}) + ['"null"'] * ("null" in types))
