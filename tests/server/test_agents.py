@@ -153,6 +153,10 @@ def test_every_delta_has_the_attribute_that_code_for_sglang_reads(agent):
     assert "".join(chunk.choices[0].delta.reasoning_content or "" for chunk in chunks) == "so"
 
 
+def test_a_whole_number_may_be_written_with_a_point(agent):
+    assert ask(agent, "1234567", max_tokens=3.0, top_k=20.0)["reasoning"] == "123"
+
+
 def test_a_seed_of_minus_one_is_a_fresh_one(agent):
     first, second = (ask(agent, "", seed=-1, max_tokens=12, temperature=9, also_streamed=False) for _ in range(2))
     assert first["tokens"] != second["tokens"]

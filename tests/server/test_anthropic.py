@@ -59,7 +59,8 @@ def test_text_and_why_it_stops(ask, agent, client):
     assert agent.director.prompt.endswith("It is")
 
 
-def test_a_tool_loop_keeps_its_thinking_and_its_cached_prefix(ask, agent):
+@pytest.mark.parametrize("reminder", ["", "<system-reminder>"])
+def test_a_tool_loop_keeps_its_thinking_and_its_cached_prefix(ask, agent, reminder):
     def system(turn):
         return [{"type": "text", "text": f"x-anthropic-billing-header: cch={turn};"}, {"type": "text", "text": "Add."}]
 
@@ -77,10 +78,12 @@ def test_a_tool_loop_keeps_its_thinking_and_its_cached_prefix(ask, agent):
         {"role": "user", "content": results},
         {"role": "system", "content": "Hurry."},
     ]
+    if reminder:
+        results.append({"type": "text", "text": reminder + turns.pop()["content"]})
     second = ask("</think>Done.", system=system(2), messages=MESSAGES + turns, **fields)
     assert agent.director.prompt == (
         f"{before}so\n</think>\n\nTwice.{xml_call('add', x=1)}{xml_call('add', x=2)}</s>"
-        "<|turn|>tool:one</s><|turn|>tool:two\n\nHurry.</s><|turn|>assistant:<think>\n"
+        f"<|turn|>tool:one</s><|turn|>tool:two\n\n{reminder}Hurry.</s><|turn|>assistant:<think>\n"
     )
     assert second.usage.cache_read_input_tokens > 0 and prompt_tokens(second) == len(agent.director.prompt_ids)
 

@@ -40,6 +40,7 @@ class Trip(BaseModel):
     place: Place
     day: datetime.date | None = None
     seats: Literal[1, "1"] = 1
+    paid: bool | None = None
 
 
 TRIP = {"type": "function", "function": {"name": "trip", "parameters": Trip.model_json_schema(), "strict": True}}
@@ -195,6 +196,14 @@ def test_schemas_as_libraries_write_them(tmp_path, form, call):
             assert accepts(new_guide(grammars, tools=tools), tokens) == (arguments is good)
 
 
+def test_a_strict_xml_call_may_spell_values_as_its_template_does(tokenizer):
+    properties = {"flag": {"type": "boolean"}, "count": {"type": ["integer", "null"]}, "yes": {"const": True}}
+    grammars, tools = Grammars(tokenizer, SIZE, "xml"), read_tools([tool("f", properties, strict=True)])
+    calls = [{"flag": "True", "count": "None"}, {"flag": "None"}, {"count": "False"}, {"yes": "False"}]
+    admitted = [accepts(new_guide(grammars, tools=tools), encode(tokenizer, xml_call("f", **call))) for call in calls]
+    assert admitted == [True, False, False, False]
+
+
 def test_a_demanded_call_of_a_tool_that_is_not_strict_survives_a_broken_schema(tokenizer):
     broken = tool("f", {"a": {"$ref": "#/nowhere"}})
     grammars = Grammars(tokenizer, SIZE, "xml")
@@ -287,7 +296,7 @@ def test_bad_and_costly_schemas_are_refused(tmp_path):
         ("uniqueItems", {"type": "array", "uniqueItems": True}),
         ("cannot be enforced", {"type": "string", "pattern": "("}),
         ("cannot be enforced", {"const": "\ud800"}),
-        ("cannot be enforced", "(?=a)b"),
+        ("look-around", "(?=a)b"),
         ("no text satisfies", {"$ref": "#"}),
         ("not JSON", {"minimum": float("nan")}),
         ("characters", {"const": "a" * 2**18}),

@@ -149,6 +149,14 @@ def test_calls_may_share_their_markers_or_lack_the_closing_one(call):
     assert read(f"{unclosed}Done.") == ("", "Done.", calls[:1])
 
 
+def test_an_xml_call_without_its_opening_marker_counts_if_it_is_surely_one():
+    text = "Now.\n\n" + xml_call("f", count=1).removeprefix("<tool_call>\n")
+    assert read(text) == ("", "Now.", [("f", '{"count": 1}')])
+    assert read(text, tools=read_tools([tool("f", strict=True)])) == ("", text, [])
+    for prose in (text.replace("=f>", "=h>"), "Write <function=f> and <function="):
+        assert read(prose) == ("", prose, [])
+
+
 @pytest.mark.parametrize("body", ["", " is a tag", "\n<function=>", "<function=a b>", "{oops}", '{"name": 1}', "{}"])
 def test_what_is_no_call_stays_as_text(body):
     text = f"See \n<tool_call>{body}</tool_call> "
@@ -186,6 +194,7 @@ FRAGMENTS = [
     *["<tool_call>\n<function=f>", "<function=", "</function>", "<parameter=", "</parameter>", "<", "</", ">"],
     *(f"<parameter={key}>" for key in ("text", "maybe", "items")),
     *['<tool_call>{"name": "f", "arguments": {', '"name"', *'{}[]":,\\ \n1é', "null", "f"],
+    "<function=f>\n",
     xml_call("f", count=1),
     json_call("g"),
 ]

@@ -26,6 +26,7 @@ _ERRORS = {
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 # Claude Code changes this block in every request, which would defeat the cache.
 _BILLING = "x-anthropic-billing-header:"
+_REMINDER = "<system-reminder>"
 
 
 def error_body(message: str, status: int) -> Json:
@@ -92,6 +93,8 @@ def _messages(message: Json, where: str) -> Iterator[Json]:
     text = content_text(texts, f"{where}.content")
     if role == "assistant":
         yield {"role": role, "content": text, "reasoning_content": "".join(thoughts) or None, "tool_calls": calls}
+    elif answered and text and all(content_text([each], where).startswith(_REMINDER) for each in texts):
+        yield {"role": "system", "content": text}  # a user's turn would make a template drop the loop's reasoning
     elif text or not answered:
         yield {"role": role, "content": text}
 

@@ -25,6 +25,11 @@ def spelled(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*(AliasPath(*name.split(".")) for name in names)))
 
 
+def _whole(value: object) -> object:
+    """JSON has one kind of number, and some clients write 20 as 20.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="ignore")
 
@@ -33,7 +38,7 @@ class Strict(BaseModel):
     def _null_is_absent(cls, data: object) -> dict[str, Any]:
         if not isinstance(data, dict):
             raise ValueError("must be a JSON object" + (", sent as application/json" * isinstance(data, bytes)))
-        return {name: value for name, value in data.items() if value is not None}
+        return {name: _whole(value) for name, value in data.items() if value is not None}
 
 
 class StreamOptions(Strict):

@@ -76,7 +76,9 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = re.sub(r"^at \d+\(\d+\): ", "", self._matcher.get_error().partition("\n")[0])[:300]
+            first, *rest = self._matcher.get_error().split("\n")
+            reasons = (line.removeprefix("error:") for line in rest if line.startswith("error:"))  # a regex's
+            cause = re.sub(r"^at \d+\(\d+\): ", "", first)[:300] + next(reasons, "")[:100]
             cause = "no text satisfies it" if cause.startswith("NoExtension") else cause
             raise RequestError(f"the schema or regex cannot be enforced ({cause}); mend or simplify it")
 

@@ -84,8 +84,10 @@ class Reader:
 
     def _read_answer(self, prose: "_Prose") -> Reading[None]:
         scan = self._scan
-        while (yield from scan.until(self._calls, prose.write)):
-            yield from scan.take(CALL)
+        while (yield from scan.until(self._calls and (CALL, xml_calls.OPENING), prose.write)):
+            if not ((yield from scan.take(CALL)) or (yield from self._sees_unmarked_call())):
+                prose.write((yield from scan.take(xml_calls.OPENING)))
+                continue
             scan.keep()
             if not (yield from self._read_call()):
                 prose.write(CALL + scan.kept())
@@ -97,6 +99,13 @@ class Reader:
                 return
             yield from scan.spaces()
         prose.flush()
+
+    def _sees_unmarked_call(self) -> Reading[bool]:
+        """Models leave out the opening marker after prose. No grammar began then, so no strict tool is called."""
+        for tool in self._tools.allowed:
+            if not tool.strict and (yield from self._scan.sees(f"{xml_calls.OPENING}{tool.name}>\n<")):
+                return True
+        return False
 
     def _close_call(self, prose: "_Prose") -> Reading[None]:
         """More calls may share its markers. Whatever else lies before the closing one is debris, if that comes."""

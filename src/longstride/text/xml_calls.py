@@ -130,10 +130,20 @@ def grammar(lark: Lark, name: str, parameters: Schema | None, strict: bool) -> s
                 leaves = filter(schemas.is_leaf, schemas.branches(schema, parameters))
                 value = lark.terminal(f"({' | '.join(map(_bare, leaves))}) {end}")
             else:
-                value = f"{lark.json(schemas.standalone(schema, parameters), strict=strict)} {end}"
+                spellings = [lark.json(schemas.standalone(schema, parameters), strict=strict)]
+                value = f"({' | '.join(spellings + _python_words(schema, parameters))}) {end}"
             head = literal(f"{_PARAMETER}{key}>\n")
             body.append(f"({head} {value})" + "?" * (key not in required))
     return " ".join([literal(f"{OPENING}{name}>\n"), *body, literal(f"{_END_FUNCTION}\n")])
+
+
+def _python_words(schema: object, root: Schema) -> list[str]:
+    """Those that are sure to fit. A model denied the None that its template taught it might write 0."""
+    for branch in schemas.branches(schema, root):
+        if branch.keys() & {"const", "enum", "allOf", "oneOf", *(() if schemas.is_leaf(branch) else ("type",))}:
+            return []
+    types = schemas.types(schema, root)
+    return ['"True" | "False"'] * ("boolean" in types) + ['"None"'] * ("null" in types)
 
 
 def _bare(schema: Schema) -> str:
