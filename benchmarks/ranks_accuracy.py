@@ -2,7 +2,8 @@
 
 Usage: python benchmarks/ranks_accuracy.py MODEL RANKS QUESTIONS.jsonl
 
-It answers the first 12 questions with 64 tokens each, and compares each pair of answers up to where they part.
+It answers the first 12 questions with 64 tokens each, and compares each pair of answers up to where they part. One rank
+against all shows how far any other order of sums moves the same answers.
 """
 
 import json
@@ -22,20 +23,26 @@ def answer(model, ranks, dcp, questions):
     return [result.outputs[0].logprobs for result in results]
 
 
+def compare(title, first, second):
+    gaps, margins = [], []
+    for pair in zip(first, second, strict=True):
+        for ours, theirs in zip(*pair, strict=True):
+            if ours.token != theirs.token:
+                margins.append(round(ours.logprob - dict(ours.top).get(theirs.token, -float("inf")), 4))
+                break
+            gaps.append(abs(ours.logprob - theirs.logprob))
+    print(f"{title}, over {len(gaps)} tokens:")
+    print(f"  gap in log-probability: mean {statistics.mean(gaps):.5f}, worst {max(gaps):.4f}")
+    print(f"  {len(margins)} answers part, where the two tokens are this far apart: {margins}")
+
+
 def main(model, ranks, file):
     with open(file) as lines:
         questions = [json.loads(line)["question"] for line in islice(lines, 12)]
-    whole, split = (answer(model, int(ranks), dcp, questions) for dcp in (1, int(ranks)))
-    gaps, margins = [], []
-    for pair in zip(whole, split, strict=True):
-        for ours, theirs in zip(*pair, strict=True):
-            if ours.token != theirs.token:
-                margins.append(ours.logprob - dict(ours.top).get(theirs.token, -float("inf")))
-                break
-            gaps.append(abs(ours.logprob - theirs.logprob))
-    print(f"{model} at TP {ranks}, DCP {ranks} against 1, over {len(gaps)} tokens:")
-    print(f"  gap in log-probability: mean {statistics.mean(gaps):.5f}, worst {max(gaps):.4f}")
-    print(f"  {len(margins)} answers part, where the two tokens are this far apart: {[round(m, 4) for m in margins]}")
+    ranks = int(ranks)
+    alone, whole, split = (answer(model, *layout, questions) for layout in ((1, 1), (ranks, 1), (ranks, ranks)))
+    compare(f"TP {ranks}, DCP {ranks} against 1", whole, split)
+    compare(f"TP {ranks} against one rank", alone, whole)
 
 
 if __name__ == "__main__":
