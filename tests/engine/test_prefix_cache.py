@@ -76,6 +76,21 @@ def test_a_tool_loop_with_pauses_computes_only_what_is_new(folders, backend, fam
     assert pair.engine.stats().cached_states <= 10  # none is left of an answer's middle
 
 
+def test_a_pause_does_not_push_out_the_newest_chats(folders):
+    pair = Pair(folders["qwen3_5"], "cpu", max_total_tokens=2048)
+    chats = [pair.ask(random_prompt(440, seed), length=60)[0][0].tokens for seed in range(10)]
+    pair.pause()
+    assert [pair.hit(chat) for chat in chats[-2:]] == [480, 480]
+
+
+def test_a_host_keeps_only_so_much_for_no_request(folders, monkeypatch):
+    monkeypatch.setattr("longstride.engine.capacity.HOST_CACHE", 0)
+    pair = Pair(folders["llama"], "cpu", context_length=256)
+    prompts = [random_prompt(140, seed) for seed in range(3)]
+    assert [pair.hit(prompt) for prompt in prompts + prompts[::-1]] == [0, 0, 0, 128, 128, 0]
+    assert pair.engine.stats().cached_tokens == 256 < pair.engine.capacity.cache_tokens
+
+
 def test_an_interrupted_pause_keeps_what_it_reached(folders):
     pair = Pair(folders["qwen3_5"], "cpu")
     [request], _ = pair.ask(random_prompt(40), length=300)

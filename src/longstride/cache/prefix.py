@@ -25,8 +25,9 @@ class PrefixTree(Pool):
     A request holds a whole path from the root and lets go of it leaf first, so the oldest idle node is always a leaf.
     """
 
-    def __init__(self, pages: int, checkpoints: int) -> None:
+    def __init__(self, pages: int, checkpoints: int, most_idle: int) -> None:
         super().__init__(pages)
+        self._most_idle = most_idle
         self.idle: OrderedDict[Node, None] = OrderedDict()
         self.saved: OrderedDict[Node, None] = OrderedDict()  # those with a checkpoint
         self._checkpoints = Pool(checkpoints)
@@ -59,6 +60,7 @@ class PrefixTree(Pool):
             node.users -= 1
             if not node.users:
                 self.idle[node] = None
+        self._evict(len(self.idle) - self._most_idle)
 
     def extend(self, path: list[Node], key: bytes, page: int) -> int:
         """Adds a page to a held path, and returns the one to use. If the tree has a twin, `page` is given back."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from longstride.cache.prefix import Node
 from longstride.engine.batch import Batch
+from longstride.engine.prefixes import TAIL
 from longstride.engine.request import Request
 from longstride.engine.scheduler import Scheduler
 
@@ -15,6 +16,7 @@ PIECES = 8  # to a full step; a request that arrives waits for one
 @dataclass
 class _Job:
     request: Request
+    prompt_length: int  # before its answer
     reached: Node | None = None  # it has a checkpoint only so that the next piece can start there
 
 
@@ -26,25 +28,32 @@ class Afterwork:
         self._page = capacity.page_size
         self._piece = max(1, capacity.step_tokens // PIECES // self._page) * self._page
         wanted = capacity.prefixes and not capacity.answers_reusable and self._piece <= capacity.step_tokens
-        self.jobs: deque[_Job] = deque(maxlen=BACKLOG if wanted else 0)
+        # The backlog fits in half of the cache, so that old answers cannot push out new ones.
+        most = min(BACKLOG, max(1, capacity.checkpoints // 4)) if capacity.checkpoints else BACKLOG
+        self._room = capacity.kept_pages * self._page // 2
+        self.jobs: deque[_Job] = deque(maxlen=most if wanted else 0)
 
     def add(self, request: Request) -> None:
         length = len(request.tokens)
         if (length - 1) // self._page > (request.prompt_length - 1) // self._page:
-            self.jobs.append(_Job(replace(request, prompt_length=length, next_output=length - 1, guide=None)))
+            whole = replace(request, prompt_length=length, next_output=length - 1, guide=None)
+            self.jobs.append(_Job(whole, request.prompt_length))
+            while len(self.jobs) > 1 and sum(job.request.prompt_length for job in self.jobs) > self._room:
+                self.jobs.popleft()
 
     def schedule(self) -> Batch | None:
-        """A piece of the newest answer, for an idle engine. Its request must be removed once it is launched."""
+        """A piece of the oldest answer, for an idle engine. Its request must be removed once it is launched."""
         scheduler = self._scheduler
         while self.jobs:
-            job, batch = self.jobs[-1], Batch(self._piece, 0, 0)
+            job, batch = self.jobs[0], Batch(self._piece, 0, 0)
             request, last = job.request, (job.request.prompt_length - 1) // self._page * self._page
             scheduler.start(request, batch)
-            scheduler.reserve(request, request.length, batch)
+            evicted = request.computed <= job.prompt_length - TAIL - self._page
             end = min(request.computed + self._piece, last)
-            if end == last:
-                self.jobs.pop()
-            if end > request.computed:
+            if end == last or evicted:
+                self.jobs.popleft()
+            if end > request.computed and not evicted:
+                scheduler.reserve(request, request.length, batch)
                 if job.reached:
                     scheduler.pages.unsave(job.reached)
                 request.cuts = [end]

@@ -15,6 +15,7 @@ USUAL_SHARE = 0.85  # of free memory; more is taken if the model needs it for a 
 SCRATCH = 5 * 2**28
 DEFAULT_SLOTS, FEW_SLOTS = 64, 4
 MOST_CHECKPOINTS = 256
+HOST_CACHE = 2**31  # for cached pages and again for checkpoints, where other programs share the memory
 MOST_DRAFTS = 256  # in one step: past this, verifying a token costs about as much as decoding it
 
 
@@ -30,6 +31,7 @@ class Capacity:
     tiers: tuple[int, ...]
     draft_tiers: tuple[int, ...]  # the request counts for which the drafter's step is captured
     prefixes: bool  # whether there is a prefix cache
+    kept_pages: int  # the most that it holds for no request
     checkpoints: int  # the recurrent states that it holds
     answers_reusable: bool  # whether an answer's keys and values are those that it would have as a prompt
 
@@ -73,7 +75,11 @@ def plan_capacity(
     step_outputs = slots + max(grid, 32, min(slots * spec.drafts, MOST_DRAFTS))
     prefixes = not options.disable_radix_cache and (checkpoints > 0 or not spec.states)
     sizes = (context, slots, pages, page_size, step_tokens, step_outputs, grid, tiers, draft_tiers)
-    return Capacity(*sizes, prefixes, checkpoints, answers_reusable=kernels.one_attention and not spec.states)
+    kept = pages
+    if _shares_memory(options, kernels):
+        page_bytes = max(1, spec.token_bytes(kernels.dtype)) * kernels.page_size
+        kept = min(pages, max(HOST_CACHE // page_bytes, -(-context // page_size)))
+    return Capacity(*sizes, prefixes, kept, checkpoints, answers_reusable=kernels.one_attention and not spec.states)
 
 
 def memory_summary(capacity: Capacity, spec: CacheSpec, kernels: Kernels, weights: int) -> str:
@@ -86,6 +92,10 @@ def memory_summary(capacity: Capacity, spec: CacheSpec, kernels: Kernels, weight
         f"{capacity.checkpoints} states in the prefix cache": capacity.checkpoints * spec.checkpoint_bytes(),
     }
     return ", ".join(f"{size(nbytes)} for {part}" for part, nbytes in parts.items() if nbytes)
+
+
+def _shares_memory(options: EngineOptions, kernels: Kernels) -> bool:
+    return kernels.device.type == "cpu" and not (options.mem_fraction_static or options.max_total_tokens)
 
 
 def _tiers(largest: int, sizes: Sequence[int] | None = None) -> tuple[int, ...]:
@@ -126,7 +136,7 @@ def _fit_memory(
     room -= slots * slot_bytes
     checkpoints = 0
     if checkpoint_bytes:
-        spare = max(0, min(room // 4, room - asked))
+        spare = max(0, min(room // 4, room - asked, HOST_CACHE if _shares_memory(options, kernels) else room))
         checkpoints = min(max(MOST_CHECKPOINTS, 2 * slots), spare // checkpoint_bytes)
         room -= checkpoints * checkpoint_bytes
         if not checkpoints:

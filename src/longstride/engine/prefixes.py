@@ -20,7 +20,7 @@ class Prefixes:
     """
 
     def __init__(self, capacity: Capacity) -> None:
-        self.tree = PrefixTree(capacity.pages, capacity.checkpoints)
+        self.tree = PrefixTree(capacity.pages, capacity.checkpoints, capacity.kept_pages)
         self._size = capacity.page_size
         self._on, self._hybrid, self._answers = capacity.prefixes, capacity.checkpoints > 0, capacity.answers_reusable
 
