@@ -8,6 +8,7 @@ import torch
 
 from longstride.engine.params import SamplingParams
 from longstride.errors import LongstrideError
+from longstride.parallel.shard import MANY_ROWS
 from tests.backends import ISAS, TRITON, TRITON_ON_CARD
 from tests.checkpoints import write_checkpoint
 from tests.engine.test_scheduler import random_jobs, run_traffic
@@ -117,6 +118,15 @@ def test_random_traffic_has_the_same_bits_under_either_merge_and_transport(tmp_p
             steer(engine, [request.tokens for _, request, _ in jobs], accuracy=0.8)
             run_traffic(engine, jobs, chance)
             assert engine.stats().prompt_hits > 0
+
+
+def test_sums_of_many_rows_and_of_few_have_the_same_bits(tmp_path):
+    write_checkpoint(tmp_path, "llama")
+    results = []
+    for rows in (MANY_ROWS // 2, 2 * MANY_ROWS):
+        with threaded_engine(tmp_path, tp=4, chunked_prefill_size=rows) as engine:
+            results.append(answers(engine, JOBS))
+    assert results[0] == results[1]
 
 
 def test_with_copied_heads_dcp_2_holds_twice_the_tokens_in_the_same_memory(tmp_path):

@@ -12,8 +12,7 @@ def test_an_exchange_through_nccl_is_captured(tmp_path, monkeypatch):
     """With one rank, which is all that one card allows."""
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     kernels = new_kernels("triton", torch.bfloat16)
-    dist.init_process_group("nccl", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
-    peers, _ = distributed_groups(0, 1, 1)
+    peers, _ = distributed_groups(dist.FileStore(str(tmp_path / "store"), 1), kernels.device, 0, 1, 1)
     x, total = torch.zeros(2, 8, 64, device=kernels.device)
     live = torch.tensor([5], dtype=torch.int32, device=kernels.device)
     replay = kernels.capture(lambda: kernels.add_ranks(kernels.exchange([x], peers, live)[0], live, total))
@@ -23,4 +22,4 @@ def test_an_exchange_through_nccl_is_captured(tmp_path, monkeypatch):
         replay()
         assert torch.equal(total[:5], x[:5] + 1) and (total[5:] == 1).all()
     del replay
-    dist.destroy_process_group()
+    peers.close()

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import closing, suppress
 
 import psutil
@@ -13,6 +14,8 @@ import torch.distributed as dist
 
 from longstride.engine.params import SamplingParams
 from longstride.errors import LongstrideError
+from longstride.kernels.cpu import CpuKernels
+from longstride.parallel import links
 from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt
 from tests.parallel.test_layouts import HYBRID
 from tests.parallel.threads import threaded_engine
@@ -61,13 +64,16 @@ def test_a_layout_matches_transformers_and_itself_with_every_feature_off(pair, t
     allowed = os.sched_getaffinity(0)
     options = {"tp_size": tp, "dcp_size": dcp, "device": "cpu", "speculative_verify": "fixed"}
     with closing(new_engine(folder, threads=1, **options, **drafter)) as engine:
+        masks, launch = [], engine.runner.launch
+        engine.runner.launch = lambda batch: masks.append(os.sched_getaffinity(0)) or launch(batch)
         steer(engine, [request.tokens for request, _ in runs], accuracy=0.7)
         assert answers(engine, WORK) == [([], [update[1:] for update in updates]) for _, updates in runs]
         assert engine.stats().prompt_hits == 128 and engine.stats().accepted.total() > 10
         others = processes_of(engine)
-        masks = [os.sched_getaffinity(0), *(set(other.cpu_affinity()) for other in others)]
+        assert os.sched_getaffinity(0) == allowed
+        masks = [masks[-1], *(set(other.cpu_affinity()) for other in others)]
         assert set().union(*masks) == allowed and (sum(map(len, masks)) == len(allowed) or masks == [allowed] * tp)
-    assert all(map(gone, others)) and os.sched_getaffinity(0) == allowed
+    assert all(map(gone, others))
 
 
 @pytest.mark.parametrize(
@@ -85,6 +91,31 @@ def test_a_rank_that_dies_or_hangs_in_a_step_is_named_and_all_stop(pair, harm, c
         wait_until(lambda: all(map(gone, others)))
         with pytest.raises(LongstrideError, match=cause):
             engine.step()
+
+
+def test_a_rank_that_dies_during_a_long_load_is_an_error_and_the_next_engine_starts(pair, monkeypatch):
+    """Both are over gloo, as between hosts."""
+    (pair[0] / "sitecustomize.py").write_text("import os\ndel os.memfd_create")
+    monkeypatch.syspath_prepend(pair[0])
+    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr("longstride.parallel.ranks.GRACE_SECONDS", 0.5)
+    spawn, started, pack = links.spawn, [], CpuKernels.pack
+    monkeypatch.setattr(links, "spawn", lambda *arguments: started.append(spawn(*arguments)) or started[-1])
+
+    def slow_pack(*arguments):
+        if started[0].process.poll() is None:
+            started[0].process.kill()
+            time.sleep(1.5)
+        pack(*arguments)
+
+    monkeypatch.setattr(CpuKernels, "pack", slow_pack)
+    with pytest.raises(LongstrideError, match="rank 1 was ended by SIGKILL"):
+        new_engine(pair[0], threads=1, tp_size=2, dcp_size=2, device="cpu")
+    with closing(new_engine(pair[0], threads=1, tp_size=2, dcp_size=2, device="cpu")) as engine:
+        assert engine.ranks.shard.peers.mailbox is None
+        assert [update[0] for update in answers(engine, WORK[1:2])[0][1]] == expected_tokens(pair[0])
 
 
 @pytest.mark.parametrize("victim", [0, 1])

@@ -33,8 +33,7 @@ class Results(NamedTuple):
 class _Tier(NamedTuple):
     layout: Layout
     step: Callable[[], None]  # it holds the tensors of which a capture has only the addresses
-    launch: Callable[[], None]
-    number: int
+    number: int  # of its launch
 
 
 class Runner:
@@ -48,6 +47,8 @@ class Runner:
         self.drafter = drafter if drafter and drafter.has_step else None
         self.cache = Cache(model.cache_spec, kernels, capacity.pages, capacity.slots, capacity.checkpoints)
         self._launches: list[Callable[[], None]] = []
+        if ranks.shard.size > 1:  # captures must die before the groups that they use
+            ranks.cleanup.callback(self._launches.clear)
         self._replay = partial(_replay, self._launches)
         self.mirror = Mirror(kernels, ranks, [self._replay, self.cache.restore, self.cache.save])
         self.steerer = Steerer(kernels, self.mirror, capacity, model.vocabulary_size)
@@ -126,11 +127,10 @@ class Runner:
 
     def _capture(self, layout: Layout, step: Callable[[], None]) -> _Tier:
         self.kernels.upload(layout.rows, layout.encode([]))
-        tier = _Tier(layout, step, step if self._eager else self.kernels.capture(step), len(self._launches))
-        self._launches.append(tier.launch)
+        self._launches.append(step if self._eager else self.kernels.capture(step))
+        self._launches[-1]()  # an empty step, so that no request is the first to compile or load a kernel
         self.mirror.add(layout.rows)
-        tier.launch()  # an empty step, so that no request is the first to compile or load a kernel
-        return tier
+        return _Tier(layout, step, len(self._launches) - 1)
 
 
 def _step(

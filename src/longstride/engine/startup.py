@@ -86,8 +86,11 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
             plan = (options, kernels, outline.cache_spec, outline.max_context, weights, free, draft_step)
             capacity = Capacity(*ranks.decide(lambda: astuple(plan_capacity(*plan))))
         with _timed(phases, "weights"):
+            ranks.loading = True
             model = family(config, Loader(*loading))
             drafter, _ = choice.build(model)
+            ranks.loading = False
+            ranks.check()
         with _timed(phases, "compile and capture"):
             runner = Runner(kernels, model, drafter, capacity, options.enforce_eager, ranks)
             ranks.gather("ready")

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -10,7 +11,7 @@ from torch import Tensor
 from longstride.kernels.peers import MAILBOX_LINE, Peers
 
 MAILBOX_BYTES = 8 << 20  # for each rank, in each of its two groups
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name before torch 2.13
+NEVER = timedelta(days=30)  # the watchdog notices a hang first, and knows whose it is
 
 
 class Group(Peers):
@@ -22,12 +23,13 @@ class Group(Peers):
         self._group = None if isinstance(means, Tensor) else means
 
     def move(self, x: Tensor) -> Tensor:
+        assert self._group
         self._moves += 1
         received = x.new_empty(self.size, *x.shape[1:])
         if len(x) == 1:
-            _all_gather(received, x, self._group)
+            self._group._allgather_base(received, x).wait()
         else:
-            dist.all_to_all_single(received, x, group=self._group)
+            self._group.alltoall_base(received, x, [], []).wait()
         return received
 
     def progress(self) -> int:
@@ -41,6 +43,11 @@ class Group(Peers):
     def interrupt(self) -> None:
         if self.mailbox is not None:
             self.mailbox[0] = 1
+
+    def close(self) -> None:
+        """Needs no other rank. NCCL waits until no CUDA graph holds one of its collectives."""
+        if self._group:
+            self._group.abort()
 
 
 def new_mailboxes(size: int) -> int:
@@ -58,7 +65,22 @@ def shared_groups(path: str, rank: int, size: int, context_size: int) -> list[Gr
     return [Group(rank, size, every), Group(rank, context_size, context)]
 
 
-def distributed_groups(rank: int, size: int, context_size: int) -> list[Group]:
-    assert dist.group.WORLD is not None
-    context = dist.new_subgroups(context_size)[0] if 1 < context_size < size else dist.group.WORLD
-    return [Group(rank, size, dist.group.WORLD), Group(rank, context_size, context)]
+def distributed_groups(store: dist.Store, device: torch.device, rank: int, size: int, context_size: int) -> list[Group]:
+    """The same, in process groups of their own, which leave torch.distributed's default one to the caller."""
+    every = _distributed_group(dist.PrefixStore("every", store), device, rank, size)
+    if not 1 < context_size < size:
+        return [every, every]
+    return [every, _distributed_group(dist.PrefixStore(str(rank // context_size), store), device, rank, context_size)]
+
+
+def _distributed_group(store: dist.Store, device: torch.device, rank: int, size: int) -> Group:
+    if device.type == "cpu":
+        backend = dist.ProcessGroupGloo(store, rank % size, size, NEVER)
+    else:
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = NEVER
+        backend = dist.ProcessGroupNCCL(store, rank % size, size, options)
+    group = Group(rank, size, backend)
+    for rows in (1, size):  # NCCL takes its memory on first use, which must come before the caches are sized
+        group.move(torch.zeros(rows, 1, device=device))
+    return group

@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -26,7 +26,6 @@ from longstride.parallel.watchdog import Watchdog
 log = logging.getLogger("longstride")
 
 GRACE_SECONDS = 10  # for rank 0 to leave a step that can no longer end, before its process is ended
-NEVER = timedelta(days=30)  # the watchdog notices a hang first, and knows whose it is
 
 
 class Ranks:
@@ -38,8 +37,10 @@ class Ranks:
         self.on_failure: Callable[[], object] = lambda: None  # called on another thread
         self._timeout, self._orders, self._working = timeout, 0, False
         self._links, self._groups = [link] if link else [], list[groups.Group]()
-        self._allowed: set[int] | None = None  # the CPUs that this rank had before it took its own
-        self._cleanup = ExitStack()
+        self.loading = False  # whether it is at long work that waits for no other rank
+        self._cpus: set[int] | None = None  # its own, to which a thread is bound while it is `working`
+        self._allowed: set[int] | None = None  # those that the thread has otherwise
+        self.cleanup = ExitStack()
         self._failed, self._failing = threading.Event(), threading.Lock()
         self._watchdog = self._watch() if link else None
 
@@ -55,8 +56,8 @@ class Ranks:
             torch.cuda.set_device(index)
         elif hasattr(os, "sched_setaffinity"):
             self._allowed = os.sched_getaffinity(0)
-            self._cleanup.callback(_bind, threading.get_native_id(), self._allowed)
-            _bind(0, own_cpus(self._allowed, index, count))
+            self._cpus = own_cpus(self._allowed, index, count)
+            _bind(self._cpus)
         return min(threads, usable_cores())
 
     def connect(self, device: torch.device, module: str, work: object) -> None:
@@ -75,16 +76,14 @@ class Ranks:
         if device.type == "cpu" and one_host and hasattr(os, "memfd_create"):
             self._groups = groups.shared_groups(self.decide(self._new_mailboxes), *layout)
         else:
-            if not dist.is_initialized():
-                if store is None:
-                    for library in ("GLOO", "NCCL"):
-                        os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-                    folder = self.decide(lambda: self._cleanup.enter_context(tempfile.TemporaryDirectory()))
-                    store = dist.FileStore(os.path.join(folder, "store"), shard.size)
-                backend = dist.get_default_backend_for_device(device)
-                dist.init_process_group(backend, timeout=NEVER, world_size=shard.size, rank=shard.rank, store=store)
-                self._cleanup.callback(lambda: self.failure or dist.destroy_process_group())
-            self._groups = groups.distributed_groups(*layout)
+            if store is None:
+                for library in ("GLOO", "NCCL"):
+                    os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+                folder = self.decide(lambda: self.cleanup.enter_context(tempfile.TemporaryDirectory()))
+                store = dist.FileStore(os.path.join(folder, "store"), shard.size)
+            self._groups = groups.distributed_groups(store, device, *layout)
+            for group in set(self._groups):
+                self.cleanup.callback(group.close)
         shard.peers, shard.context_peers = self._groups
 
     def gather(self, value: Any) -> list[Any]:
@@ -122,6 +121,9 @@ class Ranks:
         """Work that needs the other ranks. An error in it stops them all, and becomes that of the rank at fault."""
         self.check()
         self._set_working(True, stepping)
+        if self._cpus:
+            self._allowed = os.sched_getaffinity(0)
+            _bind(self._cpus)
         try:
             yield
         except BaseException as error:
@@ -132,9 +134,13 @@ class Ranks:
                 raise
             self.check()
             raise
+        finally:
+            _bind(self._allowed)
         self._set_working(False, False)
 
     def close(self) -> None:
+        if self.shard.size == 1:
+            return
         self._stop(None)
         if self._watchdog:
             self._watchdog.join()
@@ -142,7 +148,12 @@ class Ranks:
             link.orders.close()
             link.pulse.close()
         self._links, self._watchdog = [], None
-        self._cleanup.close()
+        closing = threading.Thread(target=self.cleanup.close, daemon=True)  # a card that is stuck could block it
+        try:
+            closing.start()
+            closing.join(GRACE_SECONDS)
+        except RuntimeError:  # no thread can start while the interpreter exits
+            self.cleanup.close()
 
     def _set_working(self, working: bool, stepping: bool) -> None:
         self._working = working
@@ -150,14 +161,13 @@ class Ranks:
             self._watchdog.stepping = stepping and self.shard.rank == 0
 
     def _spawn(self, module: str, work: object) -> None:
-        own = os.sched_getaffinity(0) if self._allowed else None
-        _bind(0, self._allowed)  # each child takes its own share of these
+        _bind(self._allowed)  # each child takes its own share of these
         try:
             for rank in range(1, self.shard.size):
                 self._links.append(links.spawn(rank, module))
                 self._links[-1].orders.tell({"rank": rank, "work": work})
         finally:
-            _bind(0, own)
+            _bind(self._cpus)
 
     def _meet(self, loopback: bool) -> dist.Store:
         rank, seconds = self.shard.rank, max(self._timeout, 600)  # a host may still be downloading the model
@@ -178,7 +188,7 @@ class Ranks:
         return store
 
     def _new_mailboxes(self) -> str:
-        self._cleanup.callback(os.close, descriptor := groups.new_mailboxes(self.shard.size))
+        self.cleanup.callback(os.close, descriptor := groups.new_mailboxes(self.shard.size))
         return f"/proc/{os.getpid()}/fd/{descriptor}"
 
     def _watch(self) -> Watchdog:
@@ -189,7 +199,7 @@ class Ranks:
 
     def _end(self, failure: str | None, error: BaseException | None = None) -> None:
         if self.shard.rank:
-            if error and self._watchdog:
+            if failure and self._watchdog:
                 self._watchdog.stop(failure)
             if not isinstance(error, LongstrideError | None):
                 log.error("%s", failure, exc_info=error)
@@ -201,10 +211,10 @@ class Ranks:
         if error is None:
             self.on_failure()
             deadline = time.monotonic() + GRACE_SECONDS
-            while self._working and time.monotonic() < deadline:
+            while self._working and not self.loading:
+                if time.monotonic() > deadline:  # a collective that waits for a lost rank cannot be left
+                    _exit(failure, quietly=False)
                 time.sleep(0.05)
-            if self._working and self._groups:  # a collective that waits for a lost rank cannot be left
-                _exit(failure, quietly=False)
 
     def _stop(self, failure: str | None) -> None:
         """The other ranks hold nothing that is worth waiting for."""
@@ -220,10 +230,9 @@ class Ranks:
             group.interrupt()
 
 
-def _bind(thread: int, cpus: set[int] | None) -> None:
+def _bind(cpus: set[int] | None) -> None:
     if cpus:
-        with suppress(ProcessLookupError):
-            os.sched_setaffinity(thread, cpus)
+        os.sched_setaffinity(0, cpus)
 
 
 def _exit(failure: str | None, quietly: bool) -> NoReturn:

@@ -11,6 +11,8 @@ from longstride.kernels.interface import Kernels, Norm
 from longstride.kernels.peers import Peers
 from longstride.kernels.weights import GROUP, GROUPS, Weight
 
+MANY_ROWS = 64
+
 
 class Share(NamedTuple):
     """Some of the `total` outputs or inputs of a matrix, in the order in which a rank holds them."""
@@ -107,7 +109,12 @@ class Shard:
     # The step.
 
     def sum(self, kernels: Kernels, part: Tensor, live: Tensor, add_to: Tensor | None = None) -> Tensor:
+        """Every number is summed in rank order. For many rows each rank sums only some columns, which moves less."""
         assert self.peers
+        if self.size > 2 and len(part) >= MANY_ROWS and part.shape[1] % (16 * self.size) == 0:
+            [parts] = kernels.exchange([part.view(len(part), self.size, -1)], self.peers, live)
+            [sums] = kernels.exchange([kernels.add_ranks(parts, live)], self.peers, live)
+            return kernels.add_ranks(sums.flatten(1)[:, None], live, add_to)
         [parts] = kernels.exchange([part], self.peers, live)
         return kernels.add_ranks(parts, live, add_to)
 

@@ -1,6 +1,6 @@
 """Notices a rank that has died or hangs. Rank 0 watches all the others, and each of those watches rank 0."""
 
-import select
+import selectors
 import signal
 import subprocess
 import threading
@@ -44,21 +44,23 @@ class Watchdog:
                     link.pulse.tell(message)
 
     def _watch(self) -> None:
-        failure = self._wait_for_end()
+        with selectors.DefaultSelector() as selector:
+            for link in self._links:
+                selector.register(link.pulse, selectors.EVENT_READ, link)
+            failure = self._wait_for_end(selector)
         if not self._stopped:
             self._on_end(failure)
 
-    def _wait_for_end(self) -> str | None:
-        links = {link.pulse: link for link in self._links}
+    def _wait_for_end(self, selector: selectors.BaseSelector) -> str | None:
         moved = due = time.monotonic()
         heard = {link.rank: moved + IMPORT_SECONDS for link in self._links}
         reached: dict[int, Progress] = {}
         while not self._stopped:
             before = dict(reached)
-            for pulse in select.select(list(links), [], [], max(0, due - time.monotonic()))[0]:
-                link = links[pulse]
+            for key, _ in selector.select(max(0, due - time.monotonic())):
+                link = key.data
                 try:
-                    message = pulse.hear()
+                    message = link.pulse.hear()
                 except (EOFError, OSError):
                     return f"rank {link.rank} {_fate(link.process)}"
                 if isinstance(message, dict):
