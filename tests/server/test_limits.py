@@ -84,6 +84,13 @@ def test_depth_is_measured_as_the_parser_would(value, slice_bytes):
             intake._parse(wrapped(room + 1))
 
 
+def test_endless_headers_are_cut_off(served):
+    with closing(served.connect()) as connection:
+        connection.connect()
+        connection.sock.sendall(b"GET /health HTTP/1.1\r\nx: " + b"a" * 17_000)
+        assert connection.sock.recv(12) == b"HTTP/1.1 400"
+
+
 def test_a_body_needs_its_content_type(served):
     status, message = refusal(served.http.post(ROUTE, content=json.dumps(SHORT)))
     assert status == 400 and "application/json" in message
@@ -137,12 +144,18 @@ def start_without_reading(served, body):
 
 def test_a_reader_that_falls_far_behind_loses_its_request_and_holds_up_no_other(served, monkeypatch):
     monkeypatch.setattr(mailbox, "MAX_BACKLOG", 50)
-    before = served.pipeline.engine.stats().generated_tokens
+    brake = Brake(served.pipeline.engine, monkeypatch)
     with start_without_reading(served, WORDY | {"stream": True}) as connection:
+        (letters,) = served.server.engine._mailboxes.values()
+        while letters._unfinished:  # slowly enough for the server itself to keep up
+            brake.allowed += 5
+            wait_until(lambda: brake.steps >= brake.allowed or not letters._unfinished)
+        brake.release()
+        wait_until(lambda: not served.pipeline.engine.busy)
+        assert brake.steps < 400
         assert served.http.post(ROUTE, json=SHORT).status_code == 200
         *_, error, done, _ = connection.getresponse().read().split(b"\n\n")
     assert b"50 events behind" in error and done == b"data: [DONE]"
-    assert served.pipeline.engine.stats().generated_tokens - before < WORDY["max_tokens"]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -81,8 +81,8 @@ class EngineThread:
         self.check_size(len(answers))
         with self.holding(len(answers) - 1):
             mailbox = Mailbox(len(answers), names, lambda: self._orders.put(partial(self._abort, answers)))
-            self._mailboxes.update(dict.fromkeys(answers, mailbox))
             self._orders.put(partial(self._submit, answers, arrived))
+            self._mailboxes.update(dict.fromkeys(answers, mailbox))
             try:
                 yield mailbox
             finally:

@@ -110,12 +110,13 @@ class _Wording:
         so_far.token_ids += piece.token_ids
         so_far.logprobs += piece.logprobs
         so_far.finish_reason = piece.finish_reason
-        # A long answer's events grow sparser, or its cost would be the square of its length.
+        # Events grow sparser in a long answer, or its cost would be the square of its length, and for a late reader.
         scored = len(so_far.logprobs) + len(answer.request.prompt_logprobs)
         size = len(so_far.token_ids) + 4 * scored * (1 + self._body.top_logprobs_num)
-        if sent and not piece.finish_reason and size > _REPEATS * (len(so_far.token_ids) - sent):
+        stride = max(size / _REPEATS, (answer.token_count - piece.token_count) / 4)
+        if sent and not piece.finish_reason and piece.token_count - sent < stride:
             return ""
-        self._sent[answer] = len(so_far.token_ids)
+        self._sent[answer] = piece.token_count
         return event(self._result(so_far) | ({"index": self._tags[answer].place} if self._several else {}))
 
     def closing(self) -> str:
