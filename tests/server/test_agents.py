@@ -136,6 +136,20 @@ def test_the_peers_spellings_of_a_regex_and_a_choice(agent, fields, text):
     assert said(ask(agent, "so</think>1 c++!", **fields)) == ("so", text, [], "stop")
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"regex": "a?" * 9000},
+        {"guided_choice": ["ab"] * 9000},
+        {"guided_choice": []},
+        {"regex": "a", "guided_json": {}},
+    ],
+)
+def test_a_regex_or_choice_that_is_too_long_empty_or_not_alone_is_refused(agent, fields):
+    with pytest.raises(openai.BadRequestError, match="regex"):
+        ask(agent, "", **fields)
+
+
 def test_a_schema_that_says_it_is_not_strict_is_enforced_as_far_as_it_can_be(agent):
     def asked(**stated):
         schema = {"type": "array", "uniqueItems": True}

@@ -300,6 +300,7 @@ def test_bad_and_costly_schemas_are_refused(tmp_path):
         ("no text satisfies", {"$ref": "#"}),
         ("not JSON", {"minimum": float("nan")}),
         ("characters", {"const": "a" * 2**18}),
+        ("patterns", {"items": {"pattern": "a?" * 5000}, "patternProperties": {"b?" * 5000: {}}}),
         ("nested", nested(64, {})),
         ("properties", {"properties": dict.fromkeys(map(str, range(513)), True)}),
         ("too many definitions", chain(5000, 0)),

@@ -11,7 +11,7 @@ from longstride.kernels.sampling import MAX_TOP_LOGPROBS
 
 MAX_BIASES = 1024
 MAX_CHOICES = 128
-MAX_REGEX_CHARACTERS = 2**18
+MAX_REGEX_CHARACTERS = 2**14  # the time to compile one can grow with the square of its length
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_STOP_TOKENS = 1024

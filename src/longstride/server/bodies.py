@@ -129,14 +129,14 @@ class Body(Strict):
         return {int(key): bias for key, bias in self.logit_bias.items()} or None
 
     def _schema(self) -> Schema | None:
-        match self.response_format:
+        match self.response_format or {"type": "text"}:
             case {"json_schema": {"schema": dict(schema)} as stated} | (
                 {"type": "json_schema" | "json_object", "schema": dict(schema)} as stated
             ):
                 return schema | LENIENT if stated.get("strict") is False else schema
             case {"type": "json_object"}:
                 return {"type": "object"}
-            case None | {"type": "text"}:
+            case {"type": "text"}:
                 pass
             case _:
                 raise RequestError("response_format must have the type text, json_object, or json_schema with a schema")

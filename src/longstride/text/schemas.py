@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
+from longstride.engine.params import MAX_REGEX_CHARACTERS
 from longstride.errors import RequestError
 
 Schema = Mapping[str, Any]
@@ -52,6 +53,7 @@ def check_limits(schema: Schema, where: str) -> None:
     """Refuses a schema that would cost too much to compile."""
     check_size(schema, where)
     references: dict[tuple[int, str], int] = {}
+    patterns: set[str] = set()
     pending: list[tuple[Any, int, int]] = [(schema, 1, 0)]
     while pending:
         node, depth, scope = pending.pop()
@@ -62,6 +64,10 @@ def check_limits(schema: Schema, where: str) -> None:
                 scope = id(node)  # the same reference may mean something else under it
             if isinstance(target := node.get("$ref"), str):
                 references[scope, target] = max(depth, references.get((scope, target), 0))
+            if isinstance(pattern := node.get("pattern"), str):
+                patterns.add(pattern)
+            if isinstance(patterned := node.get("patternProperties"), dict):
+                patterns.update(patterned)
             for key in ("properties", "required"):
                 if isinstance(node.get(key), dict | list) and len(node[key]) > MAX_PROPERTIES:
                     raise RequestError(f"{where} has an object of more than {MAX_PROPERTIES} properties; split it")
@@ -69,6 +75,8 @@ def check_limits(schema: Schema, where: str) -> None:
         pending += [(child, depth + 1, scope) for child in children if isinstance(child, dict | list)]
     if sum(references.values()) > MAX_REFERENCE_DEPTH:
         raise RequestError(f"{where} refers to too many definitions; use fewer")
+    if sum(map(len, patterns)) > MAX_REGEX_CHARACTERS:
+        raise RequestError(f"the patterns in {where} have over {MAX_REGEX_CHARACTERS} characters; shorten them")
 
 
 def branches(schema: object, root: Schema) -> Iterator[Schema]:
