@@ -99,8 +99,6 @@ def _multiply_experts(
     SHARED: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, SHORT: tl.constexpr,
 ):  # fmt: skip
     await_previous()
-    if w.GATED:
-        admit_next()
     program, programs = tl.program_id(0), tl.num_programs(0)
     first = program
     if SHARED:
@@ -116,15 +114,18 @@ def _multiply_experts(
         for row in tl.static_range(FEW):
             heights |= (tl.load(lists + row * EXPERTS + every, (every < EXPERTS) & (row < rows), -1) >= 0).to(tl.int32)
     else:
-        heights = _ceiling(tl.load(counts + every, every < EXPERTS, 0), ROWS)
+        lengths = tl.load(counts + every, every < EXPERTS, 0)
+        heights = _ceiling(lengths, ROWS)
     ends, across = tl.cumsum(heights, 0), _ceiling(w.outputs, out.OUTPUTS)
+    if SHORT > 0:  # experts with one short tile come last, so that all programs get as many of each kind
+        tall = tl.where(lengths <= SHORT, 0, heights)
+        tall_ends = tl.cumsum(tall, 0)
+        ends = tl.where(lengths <= SHORT, tl.sum(tall) + ends - tall_ends, tall_ends)
     for tile in range(first, tl.sum(heights) * across, programs):
-        earlier = ends <= tile // across
-        expert = tl.sum(earlier.to(tl.int32))
-        if counts is None:
-            start, length = 0, rows
-        else:
-            start, length = (tile // across - tl.sum(tl.where(earlier, heights, 0))) * ROWS, tl.load(counts + expert)
+        place = tile // across - (ends - heights)
+        found = tl.sum(tl.where((place >= 0) & (place < heights), place * BLOCK + every, 0))
+        expert, start = found % BLOCK, found // BLOCK * ROWS
+        length = rows if counts is None else tl.load(counts + expert)
         if SHORT > 0 and length - start <= SHORT:
             _compute(x, w, out, expert, (lists + expert, EXPERTS, start, length), tile % across, SHORT)
         else:

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.triton.fp8 import from_fp8
-from longstride.kernels.triton.primitives import device_function, dot, narrow, widen
+from longstride.kernels.triton.primitives import device_function, dot, narrow, on_nvidia, widen
 
 
 class Pages(NamedTuple):
@@ -90,4 +90,8 @@ def attend_blocks(
 @device_function
 def _load(pointer, mask, dtype: tl.constexpr):
     stored = tl.load(pointer, mask, 0.0)
-    return stored if stored.dtype == dtype else from_fp8(stored, dtype)
+    if stored.dtype != dtype:
+        stored = from_fp8(stored, dtype)
+        if dtype == tl.float16 and on_nvidia(8):  # or Triton converts after reading shared memory, a byte at a time
+            stored = tl.inline_asm_elementwise("", "=r,0", [stored], tl.float16, False, 2)
+    return stored

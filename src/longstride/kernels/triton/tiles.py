@@ -50,7 +50,7 @@ _W8A8: _Table = [
 
 # Here it is the most rows for the average expert, with 0 for a step of up to 16, and the up and down products' tiles.
 _EXPERTS: _Table = [
-    (0, Tile(16, 64, 128, 4, 4, programs=6), Tile(16, 128, 128, 4, 4, programs=4)),
+    (0, Tile(16, 64, 128, 4, 5, programs=5), Tile(16, 128, 128, 4, 4, programs=4)),
     (16, Tile(32, 128, 128, 4, 3, programs=4, short=16), Tile(32, 128, 128, 4, 3, programs=4, short=16)),
     (_ANY, Tile(64, 128, 128, 4, 3, programs=3, short=16), Tile(64, 128, 128, 4, 3, programs=3, short=16)),
 ]
