@@ -45,7 +45,7 @@ _QUANTIZED: _Table = [
 _W8A8: _Table = [
     (16, Tile(16, 128, 128, 4, 4, spread=True), Tile(16, 128, 128, 4, 4, spread=True)),
     (128, Tile(64, 64, 128, 4, 4, spread=True), Tile(64, 128, 128, 4, 4, spread=True)),
-    (_ANY, Tile(128, 128, 128, 8, 3, bulk=True), Tile(128, 128, 128, 8, 3, bulk=True)),
+    (_ANY, Tile(64, 128, 128, 4, 3, bulk=True), Tile(64, 128, 128, 4, 3, bulk=True)),
 ]
 
 # Here it is the most rows for the average expert, with 0 for a step of up to 16, and the up and down products' tiles.
