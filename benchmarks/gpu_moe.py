@@ -114,9 +114,8 @@ def streams():
     engine.close()
     for verify in ("adaptive", "fixed"):
         engine = new_engine("NEXTN", speculative_verify=verify, **FEW_TIERS)
-        answers, rate = serve(engine, 4, 1000, 32)
-        assert answers == truth
-        print(f"With NEXTN and {verify} verify, these tiers give the same tokens, at {rate:,.0f} a second")
+        assert serve(engine, 4, 1000, 32)[0] == truth
+        print(f"With NEXTN and {verify} verify, these tiers give the same tokens")
         engine.close()
 
 
@@ -159,7 +158,7 @@ def skew():
     for rows in (4, 16, 32, 64, 128, 256, 512, 1024, 2048):
         choices = routings(rows)
         tailed, even, same = (time_mixtures(kernels, mixtures, taken) * 1e6 for taken in choices)
-        line(rows, len(choices[0].unique()), f"{even:.1f}", f"{tailed:.1f}", f"{tailed / even:.2f}", f"{same:.1f}")
+        line(rows, len(choices[0].unique()), f"{even:.1f}", f"{tailed:.1f}", f"{tailed / even:.3f}", f"{same:.1f}")
 
 
 def simulated_proposer(answers, drafts):

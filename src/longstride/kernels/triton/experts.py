@@ -74,7 +74,7 @@ def multiply_experts(card: Card, routing: Routing, live: Tensor, routed: Job, sh
     most = min(pairs, experts + pairs // tile.rows) * triton.cdiv(routed.weight.outputs, tile.outputs)
     shared_arguments: tuple[Any, ...] = (None, None, None)
     if shared:
-        beside = tiles.beside(tile, routed.weight, shared.weight)
+        beside = tiles.beside(tile, rows, routed.weight, shared.weight)
         shared_arguments = _arguments(card, shared, beside, None)
         most += triton.cdiv(rows, tile.rows) * triton.cdiv(shared.weight.outputs, beside.outputs)
     card.launch(

@@ -78,15 +78,16 @@ def choose(card: Card, rows: int, weight: Weight, dtype: torch.dtype) -> Tile:
 def for_experts(card: Card, rows: int, pairs: int, weight: Weight, dtype: torch.dtype) -> Tile:
     size = 0 if rows <= 16 else pairs / weight.experts
     tile = next(up if weight.gated else down for most, up, down in _EXPERTS if size <= most)
-    if weight.format.bits > 4:
+    if weight.format.bits > 4:  # their tiles take more shared memory
         tile = tile._replace(inputs=64 if weight.format.bits == 16 else 128, programs=min(tile.programs - 1, 4))
     return _fit(_untuned(card, rows, weight, dtype) or tile, weight)
 
 
-def beside(tile: Tile, routed: Weight, shared: Weight) -> Tile:
+def beside(tile: Tile, rows: int, routed: Weight, shared: Weight) -> Tile:
     """The shared expert's tile, which takes about as much shared memory as the routed experts' in the same launch."""
     if not INTERPRETED and shared.format is not routed.format:
-        tile = tile._replace(outputs=64, inputs=64)
+        slim = 4 < rows <= 16 and shared.gated and shared.format.bits == 16  # its programs also take routed tiles
+        tile = tile._replace(outputs=16, inputs=128) if slim else tile._replace(outputs=64, inputs=64)
     return _fit(tile, shared)
 
 
