@@ -42,12 +42,12 @@ def new_weight(
 
 
 def pack(weight: Weight, start: int, values: Tensor, scales: Tensor | None, zeros: Tensor | None) -> None:
-    place = strip, h, r = _places(weight, start, len(values))
+    place = _places(weight, start, len(values))
     for stored, rows in ((weight.scales, scales), (weight.zeros, zeros)):
         if stored is not None and rows is not None:
             _by_row(weight, stored)[place] = rows
     if not in_units(weight.format):
-        weight.data.view(-1, 2, 8, weight.inputs)[strip, h, r] = values.view(weight.data.dtype)
+        weight.data.view(-1, 2, 8, weight.inputs)[place] = values.view(weight.data.dtype)
         return
     codes = (values.view(torch.uint8) + _offset(weight.format)).unflatten(1, (-1, 4, 4, 2)).movedim(2, 4)
     for plane, bits, low in _planes(weight):
@@ -93,8 +93,8 @@ def _offset(format: Format) -> int:
 def _by_row(weight: Weight, factors: Tensor) -> Tensor:
     """Scales or zeros as [strips, h, r, groups]."""
     if in_units(weight.format):
-        return factors.unflatten(2, (8, 2)).permute(0, 3, 2, 1)
-    return factors.unflatten(2, (2, 8)).permute(0, 2, 3, 1)
+        return torch.unflatten(factors, 2, (8, 2)).permute(0, 3, 2, 1)
+    return torch.unflatten(factors, 2, (2, 8)).permute(0, 2, 3, 1)
 
 
 def _planes(weight: Weight) -> Iterator[tuple[Tensor, int, int]]:

@@ -41,7 +41,7 @@ def multiply(
         w_scales = w.scales + (strip * groups * 16 + output % 16)
 
     total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
-    STAGES: tl.constexpr = (4 if ROWS <= 64 else 3) if W8A8 else None  # only a loop that names them loads scales ahead
+    STAGES: tl.constexpr = 4 if W8A8 else None  # only a loop that names its stages also loads scales ahead
     for step in tl.range((run + INPUTS - 1) // INPUTS, num_stages=STAGES):
         k = start + step * INPUTS
         inside = None if EVEN else column < w.inputs - k
