@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from longstride.bench.download import cached
-from longstride.bench.prompts import Prompt
-from longstride.bench.records import read_records
 from longstride.errors import LongstrideError
+from longstride.text.prompt_files import Prompt
+from longstride.text.records import read_records
 
 log = logging.getLogger("longstride")
 
@@ -36,7 +36,8 @@ def public_set() -> Path:
 
 
 def read_problems(file: Path) -> list[Problem]:
-    return read_records(file, _problem, '{"question": "What is 2 + 3?", "answer": "2 + 3 = 5\\n#### 5"}')
+    example = '{"question": "What is 2 + 3?", "answer": "2 + 3 = 5\\n#### 5"}'
+    return read_records(file, _problem, example, "--dataset-path")
 
 
 def split(problems: Sequence[Problem], shots: int, count: int | None) -> tuple[Sequence[Problem], Sequence[Problem]]:

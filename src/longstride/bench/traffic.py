@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from longstride.bench.client import Client, Exchange, Json
-from longstride.bench.prompts import Prompt
 from longstride.bench.report import accept_length, summarise
 from longstride.errors import LongstrideError
+from longstride.text.prompt_files import Prompt
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from longstride.bench.prompts import Prompt, random_prompts, read_prompts
+from longstride.bench.prompts import random_prompts
 from longstride.cli import client_flags as shared
 from longstride.engine.peer_spellings import json_object
 from longstride.errors import LongstrideError
+from longstride.text.prompt_files import Flags, Prompt, read_prompts
 
 log = logging.getLogger("longstride")
 
@@ -72,7 +73,7 @@ def bench_serve(
 
     chat = None if backend is None else backend.endswith("-chat")
     if dataset_path:
-        pool = read_prompts(dataset_path, chat=chat)
+        pool = read_prompts(dataset_path, chat=chat, flags=Flags("--dataset-path", "--backend"))
     else:
         count = (num_prompts or _USUAL_COUNT) + warmup_requests
         pool = random_prompts(count, random_input_len, random_vocab_size, seed, chat=bool(chat))
