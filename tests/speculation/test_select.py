@@ -57,14 +57,14 @@ def test_a_drafter_is_quantised_like_the_target_and_borrows_what_it_only_copies(
     copies = {"embed_tokens.weight": target.model.embed_tokens.weight, "lm_head.weight": target.lm_head.weight}
     add_tensors(tmp_path / "drafter", copies)
     engine = new_engine(tmp_path, "reference", quantization="int8", **options)
-    drafter = engine.speculator.drafter
+    drafter = engine.speculator.drafter.learned
     assert drafter.head is engine.model.head and drafter.embedding is engine.model.embedding
     assert drafter.fuse.format is drafter.layers[0].out.format is drafter.markov_out.format is Format.INT8
 
     copies["embed_tokens.weight"].data[BLOCK["mask_token_id"]] += 1  # a drafter may train only its mask
     add_tensors(tmp_path / "drafter", copies)
     engine = new_engine(tmp_path, "reference", **options)
-    assert engine.speculator.drafter.embedding is not engine.model.embedding
+    assert engine.speculator.drafter.learned.embedding is not engine.model.embedding
 
 
 def test_an_mtp_layer_that_cannot_be_used_stops_only_those_who_asked_for_it(tmp_path, caplog):
@@ -81,7 +81,7 @@ def test_sliding_layers_default_as_in_qwen3_and_an_unknown_key_is_reported(tmp_p
     _, _, options = write_pair(tmp_path, "dflash-early")
     sliding = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
     edit_json(tmp_path / "drafter" / "config.json", **sliding, dflash_config=BLOCK | {"novelty": 3})
-    layers = new_engine(tmp_path, "reference", **options).speculator.drafter.layers
+    layers = new_engine(tmp_path, "reference", **options).speculator.drafter.learned.layers
     assert [layer.mask for layer in layers[::2]] == [Mask(causal=False), Mask(causal=True, window=9)]
     assert "dflash_config.novelty" in caplog.text
 

@@ -15,6 +15,7 @@ from longstride.checkpoint.dummy import DummyCheckpoint
 from longstride.checkpoint.kinds import Kind, Rows, common_kind, widen
 from longstride.checkpoint.kv_scales import KVScales
 from longstride.checkpoint.matrices import Matrices
+from longstride.checkpoint.picked import PickedRows
 from longstride.checkpoint.quantization import SUPPORTED, read_quantization
 from longstride.checkpoint.source import Source
 from longstride.checkpoint.tensors import INDEX, INDICES, SINGLE, Tensors, find_files
@@ -61,6 +62,7 @@ class Loader:
         self._options = (quantization, kv_cache_dtype, self.shard, dry)
         self._plain = Kind(Format(str(kernels.dtype).removeprefix("torch.")))
         self._format = Format(quantization) if quantization else None
+        self._head_format = Format.INT6 if self._format is Format.INT4 else self._format
         self._dry = dry
 
     def like(self, checkpoint: Checkpoint) -> "Loader":
@@ -90,8 +92,13 @@ class Loader:
         head: bool = False,
         suffix: str = ".weight",
     ) -> Weight:
-        format = Format.INT6 if head and self._format is Format.INT4 else self._format
+        format = self._head_format if head else self._format
         return self._weight(self._find(parts, inputs, suffix), format, bias=bias, gated=gated)
+
+    def head_rows(self, owner: Checkpoint, name: str, total: int, inputs: int, ids: Tensor) -> Weight:
+        """This rank's share of the rows at these rising ids, from the head of another checkpoint."""
+        [whole] = owner.matrices([f"{name}.weight"], total, inputs)
+        return self._weight([PickedRows(whole, ids, self.shard.tokens(len(ids)))], self._head_format)
 
     def table(self, name: str, rows: Size, width: int, *, head: bool = False, suffix: str = ".weight") -> Weight:
         """A matrix whose rows are looked up."""

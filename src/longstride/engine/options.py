@@ -110,6 +110,9 @@ class EngineOptions:
     speculative_verify: str = _option(
         "adaptive", "Verify the drafts that pay, or all of them.", choices=("adaptive", "fixed")
     )
+    speculative_mix: str = _option(
+        "ngram", "What replaces a learned drafter's guesses where it is surer.", choices=("ngram", "none")
+    )
     speculative_config: Mapping[str, Any] | None = _option(
         None, "vLLM's JSON, with method, model and num_speculative_tokens."
     )

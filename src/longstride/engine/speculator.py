@@ -66,8 +66,8 @@ class Speculator:
         track.chain = track.propose(request.tokens, records)
         track.survivals = tuple(track.record.survivals(track.chain, self.budget.least))
         if records is not None:
-            latest = np.zeros(self.drafter.drafts)
-            latest[: len(track.survivals)] = track.survivals
+            latest, earned = np.zeros(self.drafter.drafts), track.chain.unmixed or track.survivals
+            latest[: len(earned)] = earned
             track.usual += 0.2 * (latest - track.usual)
             self._usual += 0.05 * (latest - self._usual)
 

@@ -59,9 +59,8 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
         raise LongstrideError(
             "--kv-cache-dtype bf16 needs a 16-bit model, and this one is float32; add --dtype bfloat16"
         )
-    choice = DrafterChoice(
-        options.speculative_algorithm, options.speculative_draft_model_path, options.drafts, options.load_format
-    )
+    drafting = (options.speculative_algorithm, options.speculative_draft_model_path, options.drafts)
+    choice = DrafterChoice(*drafting, options.load_format, mixed=options.speculative_mix == "ngram")
     phases: dict[str, float] = {}
 
     cores = ranks.settle(gpu=options.device != "cpu" and torch.cuda.is_available())

@@ -8,6 +8,7 @@ from longstride.checkpoint.source import Source
 from longstride.errors import LongstrideError
 from longstride.kernels.interface import Mask
 from longstride.models.decoder import Decoder
+from longstride.speculation.additions import read_additions
 
 log = logging.getLogger("longstride")
 
@@ -65,6 +66,7 @@ def read_block_config(source: Source) -> Config:
         defaults = {"sample_from_anchor": kind == "dspark"}
     config.values = defaults | config.values | {"kind": kind}
 
+    read_additions(config)  # a newer format is named before whatever else it may have changed
     for key, values in NEUTRAL.items():
         config.expect(key, *values)
     for key in sorted(_nested(top, "dflash_config").keys() - KNOWN - NEUTRAL.keys()):

@@ -24,7 +24,7 @@ class Record:
         """The chance that each draft is accepted, which needs all before it to be, for as long as it is `least`."""
         survivals, survival = [], 1.0
         for odds in chain.odds.tolist():
-            survival *= self._chance(odds)
+            survival *= self.chance(odds)
             if survival < least:
                 break
             survivals.append(survival)
@@ -33,14 +33,14 @@ class Record:
     def learn(self, chain: Chain, tokens: list[int]) -> None:
         """Scores a chain against the tokens that came. The first draft is scored even if none was verified."""
         for guess, odds, token in zip(chain.tokens, chain.odds.tolist(), tokens, strict=False):
-            surprise = (guess == token) - self._chance(odds)
+            surprise = (guess == token) - self.chance(odds)
             self._shared[_bin(odds)] += SHARED_RATE * surprise
             self._own += max(OWN_RATE, 2 / (3 + self._scored)) * surprise  # a short record is quick to change
             self._scored += 1
             if guess != token:
                 return
 
-    def _chance(self, odds: float) -> float:
+    def chance(self, odds: float) -> float:
         return 1 / (1 + math.exp(-_bounded(odds) - self._shared[_bin(odds)] - self._own))
 
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from longstride.cache.storage import Cache
@@ -17,8 +19,9 @@ from longstride.models.decoder import EMBEDDING, HEAD, Decoder
 from longstride.models.layers import Builder, FeedForward, Step
 from longstride.models.rope import read_rope
 from longstride.speculation import MAX_WIDTH
+from longstride.speculation.additions import read_additions
 from longstride.speculation.block_config import check_fit, read_masks, read_taps
-from longstride.speculation.drafter import Drafter, DraftStep, Proposer, propose_sampled
+from longstride.speculation.drafter import NO_CHAIN, Chain, Drafter, DraftStep, Floats, Proposer, sampled_odds
 
 # Turns the block's final states and logits, [requests * drafts, ...] with the count of live rows, into the samples.
 Chooser = Callable[[Tensor, Tensor, Tensor], None]
@@ -58,11 +61,25 @@ class DFlash(Drafter):
         loader.checkpoint.skip("t2d", "d2t", "rotary_emb.", "verifier_")
         self.draft_vocabulary = config.size("draft_vocab_size", self.vocabulary_size)
         self.embedding = self._own_or("embed_tokens", self.vocabulary_size, target, EMBEDDING, target.embedding)
-        self.head = self._own_or(HEAD, self.draft_vocabulary, target, target.head_name, target.head)
         self.target_ids = self._read_target_ids() if self.draft_vocabulary < self.vocabulary_size else None
+        additions = read_additions(config)
+        if additions.head_from_target and self.target_ids is not None:
+            self.head = self._rows_of_head(target, self.target_ids.cpu().long())
+        else:
+            self.head = self._own_or(HEAD, self.draft_vocabulary, target, target.head_name, target.head)
+        pairs = additions.calibration or ((1, 0),)
+        self._scales, self._shifts = np.array([pairs[min(place, len(pairs) - 1)] for place in range(self.drafts)]).T
 
     def proposer(self) -> Proposer:
-        return propose_sampled
+        def propose(tokens: list[int], records: NDArray[np.void] | None) -> Chain:
+            if records is None:
+                return NO_CHAIN
+            return Chain(records["token"].tolist(), self.odds(records) * self._scales + self._shifts)
+
+        return propose
+
+    def odds(self, records: NDArray[np.void]) -> Floats:
+        return sampled_odds(records)
 
     def allocate(self, kernels: Kernels, tokens: int) -> None:
         self.tapped = torch.empty(tokens, self.fuse.inputs, dtype=kernels.activations, device=kernels.device)
@@ -117,6 +134,14 @@ class DFlash(Drafter):
             return loader.matrix({name: own}, hidden, head=True) if name == HEAD else loader.table(name, own, hidden)
         loader.checkpoint.skip(f"{name}.weight")
         return borrowed
+
+    def _rows_of_head(self, target: Decoder, ids: Tensor) -> Weight:
+        if (ids.diff() < 0).any():
+            raise LongstrideError("the drafter's d2t does not pick rising ids, as head_from_target needs; mend it")
+        stored = (target.build.loader.checkpoint, target.head_name, self.vocabulary_size, self.build.hidden)
+        head = self.build.loader.head_rows(*stored, ids)
+        head.gain = target.head.gain
+        return head
 
     def _read_target_ids(self) -> Tensor:
         ids = self.build.loader.indices("d2t", self.draft_vocabulary) + torch.arange(self.draft_vocabulary)

@@ -22,6 +22,7 @@ class Chain(NamedTuple):
 
     tokens: list[int]
     odds: Floats  # the drafter's log-odds that each is right if those before it are
+    unmixed: list[float] | None = None  # the survivals of the draft step's own chain, if this may be another
 
 
 NO_CHAIN = Chain([], np.zeros(0))
@@ -79,8 +80,11 @@ class Drafter(ABC):
 
 
 def propose_sampled(tokens: list[int], records: NDArray[np.void] | None) -> Chain:
-    """A sampled chain, trusted as far as the drafter found each token likely."""
-    if records is None:
-        return NO_CHAIN
+    return NO_CHAIN if records is None else Chain(records["token"].tolist(), sampled_odds(records))
+
+
+def sampled_odds(records: NDArray[np.void]) -> Floats:
+    """A sampled chain is trusted as far as the drafter found each token likely."""
     logprobs = np.minimum(records["logprob"].astype(np.float64), -1e-4)
-    return Chain(records["token"].tolist(), logprobs - np.log(-np.expm1(logprobs)))
+    odds: Floats = logprobs - np.log(-np.expm1(logprobs))
+    return odds

@@ -13,7 +13,7 @@ from longstride.kernels.interface import Formula, Kernels
 from longstride.kernels.sampling import sample_field
 from longstride.models.decoder import Decoder
 from longstride.speculation.dflash import Chooser, DFlash
-from longstride.speculation.drafter import NO_CHAIN, Chain, DraftStep, Proposer, propose_sampled
+from longstride.speculation.drafter import DraftStep, Floats
 
 
 class DSpark(DFlash):
@@ -39,8 +39,8 @@ class DSpark(DFlash):
             inputs = hidden + rank * config.flag("confidence_head_with_markov")
             self.confidence = loader.matrix({"confidence_head.proj": 1}, inputs, bias=True)
 
-    def proposer(self) -> Proposer:
-        return propose_sampled if self.confidence is None else _propose_rated
+    def odds(self, records: NDArray[np.void]) -> Floats:
+        return super().odds(records) if self.confidence is None else records["logprob"].astype(np.float64)
 
     def plan_choice(self, work: DraftStep) -> Chooser:
         kernels, single, hidden = work.kernels, work.new_layout(1), self.build.hidden
@@ -92,7 +92,3 @@ class DSpark(DFlash):
             return out
 
         return latent
-
-
-def _propose_rated(tokens: list[int], records: NDArray[np.void] | None) -> Chain:
-    return NO_CHAIN if records is None else Chain(records["token"].tolist(), records["logprob"].astype(np.float64))

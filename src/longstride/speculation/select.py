@@ -13,6 +13,7 @@ from longstride.speculation.dflash import DFlash
 from longstride.speculation.dflash2 import DFlash2
 from longstride.speculation.drafter import Drafter
 from longstride.speculation.dspark import DSpark
+from longstride.speculation.mixed import Mixed
 from longstride.speculation.ngram import Ngram
 
 log = logging.getLogger("longstride")
@@ -24,8 +25,8 @@ PATH_FLAG = "--speculative-draft-model-path"
 class DrafterChoice:
     """Made before anything is downloaded but configs, so that a contradiction is reported at once."""
 
-    def __init__(self, algorithm: str, path: str | None, drafts: int | None, load_format: str) -> None:
-        self._algorithm, self._drafts, self._load_format = algorithm, drafts, load_format
+    def __init__(self, algorithm: str, path: str | None, drafts: int | None, load_format: str, mixed: bool) -> None:
+        self._algorithm, self._drafts, self._load_format, self._mixed = algorithm, drafts, load_format, mixed
         self._checkpoint: Checkpoint | None = None
         if path is None and algorithm in ("DFLASH", "DSPARK"):
             raise LongstrideError(f"--speculative-algorithm {algorithm} needs a drafter; give one with {PATH_FLAG}")
@@ -44,7 +45,9 @@ class DrafterChoice:
         loader = loader.like(self._checkpoint or loader.checkpoint)
         drafter = self._from_source(target, loader) if self._source else self._built_in(target, loader)
         target.cache_spec.drafts = drafter.drafts if drafter else 0
-        return drafter, loader.nbytes if drafter and drafter.has_step else 0
+        if drafter is None or not drafter.has_step:
+            return drafter, 0
+        return Mixed(drafter) if self._mixed else drafter, loader.nbytes
 
     def _from_source(self, target: Decoder, loader: Loader) -> Drafter:
         drafter = BLOCK_DRAFTERS[self._config.values["kind"]](target, self._config, loader, self._drafts)

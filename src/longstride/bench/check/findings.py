@@ -47,7 +47,7 @@ def findings(model: str, options: EngineOptions) -> Iterator[Finding]:
     if options.speculative_algorithm != "NONE":
         gc.collect()
         # Every draft is verified, whether or not that pays on this machine.
-        pipeline = Pipeline(model, replace(options, speculative_verify="fixed"))
+        pipeline = Pipeline(model, replace(options, speculative_verify="fixed", speculative_mix="none"))
         with closing(pipeline.engine):
             single = alone(pipeline.engine, jobs)
             yield _same("speculation on, off", single, plain)
