@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from longstride.cli.bench_serve import bench_serve
+from longstride.cli.draft_train import draft_train
 from longstride.cli.eval_gsm8k import eval_gsm8k
 from longstride.cli.flags import with_engine_flags
 from longstride.cli.launch_line import ModelCommand
@@ -35,6 +36,9 @@ app.add_typer(bench, name="bench")
 evaluate = typer.Typer(help="Measure accuracy.")
 evaluate.command("gsm8k")(eval_gsm8k)
 app.add_typer(evaluate, name="eval")
+draft = typer.Typer(help="Make drafters for speculation.")
+draft.command("train", cls=ModelCommand)(draft_train)
+app.add_typer(draft, name="draft")
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub name or a folder. Also given as --model-path or --model.")

@@ -1,0 +1,86 @@
+"""What a drafter learns from: the target's embedding and head, and its states as the engine's kernels compute them."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from longstride.cache.storage import Cache
+from longstride.kernels.interface import Kernels
+from longstride.kernels.layout import Layout, Row, Sequences
+from longstride.kernels.weights import Weight
+from longstride.models.decoder import Decoder
+from longstride.models.layers import Step
+from longstride.training.answers import Answer
+
+SLOTS = 16
+STEPS = 4  # a pass is as large as this many of the engine's, since nobody waits behind it
+STORED = torch.bfloat16
+
+
+def compute_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
+
+
+class Target:
+    """States are kept on the device up to `room` bytes, and any others are computed again each time."""
+
+    def __init__(self, kernels: Kernels, model: Decoder, taps: Sequence[int], longest: int, room: int) -> None:
+        self.device, self.dtype = kernels.device, compute_dtype(kernels.device)
+        self.norm = model.norm
+        self.embedding = _dense(kernels, model.embedding).to(self.dtype)
+        self.head = self.embedding if model.head is model.embedding else _dense(kernels, model.head).to(self.dtype)
+        self._kernels, self._model, self._taps, self._room = kernels, model, taps, room
+        self._kept: dict[int, Tensor] = {}
+        sequences = Sequences(SLOTS, longest, kernels.page_size, self.device)
+        pages = sequences.pages
+        pages.copy_(torch.arange(pages.numel()).view_as(pages))
+        self._cache = Cache(model.cache_spec, kernels, pages.numel(), SLOTS)
+        self._layout = Layout(max(longest, STEPS * kernels.step_tokens), SLOTS, sequences)
+
+    def states(self, answers: Sequence[Answer]) -> list[Tensor]:
+        """For each token but the last: the tapped layers' outputs, and then the final state that the head reads."""
+        missing = {each.job: each for each in answers if each.job not in self._kept}
+        fresh = {}
+        for group in self._passes(list(missing.values())):
+            for answer, states in zip(group, self.compute(group), strict=True):
+                fresh[answer.job] = stored = states.to(STORED)
+                if stored.nbytes <= self._room:
+                    self._kept[answer.job], self._room = stored, self._room - stored.nbytes
+        return [fresh[each.job] if each.job in fresh else self._kept[each.job] for each in answers]
+
+    def compute(self, answers: Sequence[Answer]) -> Sequence[Tensor]:
+        """One uncaptured step, in which each answer is a prompt row without outputs. The host does not wait for it."""
+        kernels, layout, model = self._kernels, self._layout, self._model
+        lengths = [len(each.tokens) - 1 for each in answers]
+        for slot, answer in enumerate(answers):
+            kernels.upload(layout.sequences.tokens[slot, : len(answer.tokens)], answer.tokens)
+        kernels.upload(layout.rows, layout.encode([Row(slot, 0, n, n, 0) for slot, n in enumerate(lengths)]))
+        parts: list[Tensor] = []
+
+        def tap(layer: int, stream: Tensor, _: Step) -> None:
+            live = stream[: sum(lengths)]
+            if layer in self._taps:
+                parts.append(live.clone())
+            if layer == model.depth - 1:
+                parts.append(F.rms_norm(live, live.shape[1:], self.norm.weight, self.norm.eps))
+
+        kernels.locate(layout)
+        model(kernels, layout, self._cache, tap)
+        return torch.cat(parts, dim=1).split_with_sizes(lengths)
+
+    def _passes(self, answers: list[Answer]) -> Iterator[list[Answer]]:
+        group: list[Answer] = []
+        for answer in answers:
+            if len(group) == SLOTS or sum(len(each.tokens) for each in (*group, answer)) > self._layout.max_tokens:
+                yield group
+                group = []
+            group.append(answer)
+        if group:
+            yield group
+
+
+def _dense(kernels: Kernels, weight: Weight) -> Tensor:
+    matrix = kernels.unpack(weight) if weight.gain == 1 else kernels.unpack(weight) * weight.gain
+    return matrix if weight.order is None else matrix[:, weight.order[0].argsort()]

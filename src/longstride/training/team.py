@@ -1,0 +1,86 @@
+"""The processes that train together: those that torchrun started, or this one alone."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from longstride.errors import LongstrideError
+from longstride.kernels.cpu.cores import usable_cores
+from longstride.kernels.memory import host_memory
+from longstride.parallel.launch import find_place
+
+Value = TypeVar("Value")
+
+
+class Team:
+    """Each holds the whole target and drafter. Only the leader touches the run's folder or reads the clock."""
+
+    def __init__(self, device: str) -> None:
+        place = find_place(size := int(os.environ.get("WORLD_SIZE", 1)))
+        self.rank, self.size = place.rank, size if place.launched else 1
+        self.leads = self.rank == 0
+        self.on_gpu = device != "cpu" and torch.cuda.is_available()
+        self._neighbours = place.local_size if place.launched else 1
+        self.cores = max(1, usable_cores() // self._neighbours)
+        self._gradients: Any = None  # their group; everything else goes by the host, and so never waits for a GPU
+        if self.size > 1:
+            if self.on_gpu:
+                if self._neighbours > (cards := torch.cuda.device_count()):
+                    raise LongstrideError(
+                        f"{self._neighbours} processes need as many GPUs, and this host has {cards}; "
+                        "lower --nproc-per-node"
+                    )
+                torch.cuda.set_device(place.local_rank)
+            dist.init_process_group("gloo")
+            self._gradients = dist.new_group(backend="nccl") if self.on_gpu else None
+
+    def close(self) -> None:
+        if self.size > 1:
+            dist.destroy_process_group()
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info()[0] if self.on_gpu else host_memory().free // self._neighbours
+
+    def gather(self, value: Value) -> list[Value]:
+        values = [value] * self.size
+        if self.size > 1:
+            with _together():
+                dist.all_gather_object(values, value)
+        return values
+
+    def decide(self, work: Callable[[], Value]) -> Value:
+        """Runs on the leader. All get its result, or its error."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.leads:
+            try:
+                outcome = [work()]
+            except LongstrideError as error:
+                outcome = [error]
+        with _together():
+            dist.broadcast_object_list(outcome)
+        result: Value = outcome[0]
+        if isinstance(result, LongstrideError):
+            raise result
+        return result
+
+    def add(self, tensor: Tensor) -> None:
+        """Sums it over the team, in place."""
+        if self.size > 1:
+            with _together():
+                dist.all_reduce(tensor, group=self._gradients)
+
+
+@contextmanager
+def _together() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise LongstrideError(f"lost another process ({cause}); run the command again to resume") from None
