@@ -1,8 +1,10 @@
 """Starts the engine's thread and the HTTP server, and ends each when the other ends."""
 
 import asyncio
+import ctypes
 import gc
 import logging
+import platform
 import signal
 import socket
 import sys
@@ -24,6 +26,7 @@ log = logging.getLogger("longstride")
 _LAST_WORDS_SECONDS = 2  # for clients to read their errors once the engine has stopped
 # A step takes the GIL back several times, and each time waits this long for a thread that parses or words a request.
 _SWITCH_SECONDS = 0.0005
+_M_ARENA_MAX = -8
 
 
 class Server(uvicorn.Server):
@@ -83,4 +86,7 @@ def serve(pipeline: Pipeline, model_names: list[str], listener: socket.socket, a
         await server.serve_until_stopped(listener)
 
     sys.setswitchinterval(_SWITCH_SECONDS)
+    # glibc gives each pool thread a heap of its own, and what is freed in one, such as a grammar, serves no other.
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     uvloop.run(main())
