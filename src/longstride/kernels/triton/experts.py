@@ -121,7 +121,9 @@ def _multiply_experts(
         tall = tl.where(lengths <= SHORT, 0, heights)
         tall_ends = tl.cumsum(tall, 0)
         ends = tl.where(lengths <= SHORT, tl.sum(tall) + ends - tall_ends, tall_ends)
-    for tile in range(first, tl.sum(heights) * across, programs):
+    total = tl.sum(heights) * across
+    for index in range(first, total, programs):
+        tile = (index + total - total % programs) % total if SHORT > 0 else index  # the busiest programs start short
         place = tile // across - (ends - heights)
         found = tl.sum(tl.where((place >= 0) & (place < heights), place * BLOCK + every, 0))
         expert, start = found % BLOCK, found // BLOCK * ROWS
