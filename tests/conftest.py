@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` also runs where neither the C++ nor the HTTP stack is installed."""
     no_gpu_tests = {"bench", "checkpoint", "cli", "cpu", "server", "text", "test_install.py", "test_llm.py"}
-    no_gpu_tests |= {"test_processes.py", "test_split_formats.py"}
+    no_gpu_tests |= {"test_processes.py", "test_split_formats.py", "training"}
     return True if config.option.markexpr == "gpu" and collection_path.name in no_gpu_tests else None
 
 
