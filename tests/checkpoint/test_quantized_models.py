@@ -143,7 +143,7 @@ def test_a_quantised_drafter_drafts_what_its_floats_draft(tmp_path, name):
         engine, seen = new_engine(target, "reference", speculative_verify="fixed", **options | changes), []
         steer(engine, [], 0, seen)
         generate(engine, JOBS)
-        return engine.speculator.drafter.fuse.format.value, [records["token"].tolist() for _, records in seen]
+        return engine.speculator.drafter.learned.fuse.format.value, [records["token"].tolist() for _, records in seen]
 
     _, expected = drafts(folder, speculative_draft_model_path=twin) if drafter else drafts(twin)
     assert len(expected) > 10 and drafts(folder) == ("int4-zeros", expected)
@@ -187,7 +187,7 @@ def test_qwens_releases_serve_captured_with_their_mtp_layer_and_the_same_bits(tm
 
     plain = new_engine(folder, enforce_eager=True)
     drafting = new_engine(folder, speculative_algorithm="auto", speculative_verify="fixed")
-    layers = (drafting.model.layers[0][1], drafting.speculator.drafter.feed_forward)
+    layers = (drafting.model.layers[0][1], drafting.speculator.drafter.learned.feed_forward)
     assert [layer.mixture.up.format.value for layer in layers] == expert_formats
     expected = [answers(plain, [job])[0] for job in JOBS]
     assert answers(drafting, JOBS) == expected

@@ -68,7 +68,7 @@ def test_rows_of_3_and_4_in_a_tier_captured_with_full_rows(folder, backend):
     runner = new_runner(folder, backend, [6, 12, 24, 36])
     verify(runner, {2: 6, 7: 6})
     tier = runner.tiers[12]
-    runner.tiers[12] = tier._replace(launch=runner.kernels.capture(tier.step))  # with those rows still staged
+    runner._launches[tier.number] = runner.kernels.capture(tier.step)  # with those rows still staged
 
     together = verify(runner, {7: 3, 0: 4})
     assert tier.layout.row_start[:2].tolist() == [0, 3]
