@@ -1,6 +1,9 @@
 """A learned drafter, with n-gram matches mixed in where they are surer."""
 
+import math
 from collections.abc import Callable
+from itertools import accumulate
+from operator import mul
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +16,8 @@ from longstride.models.layers import Step
 from longstride.speculation.calibration import Record
 from longstride.speculation.drafter import NO_CHAIN, Chain, Drafter, DraftStep, Proposer
 from longstride.speculation.ngram import Ngram
+
+TINY = 1e-9
 
 Guesses = list[tuple[int, float]]  # tokens, each with its chance if those before it are right
 
@@ -32,11 +37,13 @@ class Mixed(Drafter):
         matched = _Scored(self._ngram.proposer(), Record(self._ngram_record))
 
         def propose(tokens: list[int], records: NDArray[np.void] | None) -> Chain:
-            own = learned(tokens, records)
-            mixed = mix(own, matched(tokens, None))
-            chances = np.array([chance for _, chance in mixed]).clip(1e-4, 1 - 1e-4)
-            unmixed = np.cumprod([chance for _, chance in own]).tolist()
-            return Chain([token for token, _ in mixed], np.log(chances / (1 - chances)), unmixed)
+            learned.advance(tokens, records)
+            matched.advance(tokens, None)
+            if records is None:  # the draft step rests under load, when the host has no time to spare
+                return matched.chain
+            mixed = mix(own := learned.guesses(), matched.guesses())
+            odds = np.array([math.log((chance + TINY) / (1 - chance + TINY)) for _, chance in mixed])
+            return Chain([token for token, _ in mixed], odds, list(accumulate((chance for _, chance in own), mul)))
 
         return propose
 
@@ -58,12 +65,14 @@ class _Scored:
 
     def __init__(self, propose: Proposer, record: Record) -> None:
         self._propose, self._record = propose, record
-        self._chain, self._length = NO_CHAIN, 0
+        self.chain, self._length = NO_CHAIN, 0
 
-    def __call__(self, tokens: list[int], records: NDArray[np.void] | None) -> Guesses:
-        self._record.learn(self._chain, tokens[self._length :])
-        self._chain, self._length = self._propose(tokens, records), len(tokens)
-        return list(zip(self._chain.tokens, map(self._record.chance, self._chain.odds.tolist()), strict=True))
+    def advance(self, tokens: list[int], records: NDArray[np.void] | None) -> None:
+        self._record.learn(self.chain, tokens[self._length :])
+        self.chain, self._length = self._propose(tokens, records), len(tokens)
+
+    def guesses(self) -> Guesses:
+        return list(zip(self.chain.tokens, map(self._record.chance, self.chain.odds.tolist()), strict=True))
 
 
 def mix(first: Guesses, second: Guesses) -> Guesses:
@@ -71,7 +80,7 @@ def mix(first: Guesses, second: Guesses) -> Guesses:
     agreed: Guesses = []
     for place, ((token, p), (other, q)) in enumerate(zip(first, second, strict=False)):
         if token != other:
-            not_both = max(1 - p * q, 1e-9)
+            not_both = 1 - p * q + TINY
             rests = (
                 [(token, p * (1 - q) / not_both), *first[place + 1 :]],
                 [(other, q * (1 - p) / not_both), *second[place + 1 :]],

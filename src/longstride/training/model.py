@@ -88,7 +88,8 @@ class _Layer(nn.Module):
         self.mlp = nn.ModuleDict({name: nn.Linear(*size, bias=False) for name, size in sizes.items()})
 
     def forward(self, stream: Tensor, context: Tensor, turns: Tensor, visible: Tensor) -> Tensor:
-        stream = stream + self.self_attn(self.input_layernorm(stream), context, turns, visible)
+        attended: Tensor = self.self_attn(self.input_layernorm(stream), context, turns, visible)
+        stream = stream + attended
         x, mlp = self.post_attention_layernorm(stream), self.mlp
         added: Tensor = mlp["down_proj"](F.silu(mlp["gate_proj"](x)) * mlp["up_proj"](x))
         return stream + added
