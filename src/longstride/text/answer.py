@@ -44,7 +44,10 @@ class Answer:
         self._reader = reader
         self._characters = 0
         self._offsets: list[int] = []
-        self._piece = Piece(self)
+        # Not kept as a Piece, whose reference back would leave the request's memory to the cycle collector.
+        self._token_ids: list[int] = []
+        self._logprobs: list[TokenLogprobs] = []
+        self._finish_reason: str | None = None
 
     @property
     def stop_string(self) -> str | None:
@@ -52,13 +55,13 @@ class Answer:
         return self._stops.match
 
     def add(self, update: Update) -> None:
-        piece, reason, text = self._piece, update.finish_reason, ""
+        reason, text = update.finish_reason, ""
         if reason != "error":
             self.token_count += 1
-            piece.token_ids.append(update.token)
+            self._token_ids.append(update.token)
             self._offsets.append(self._characters)
             if update.logprobs is not None:
-                piece.logprobs.append(update.logprobs)
+                self._logprobs.append(update.logprobs)
             text = "" if reason == "stop" else self._detokenizer.add(update.token)
         if reason:
             text += self._detokenizer.flush()
@@ -66,14 +69,15 @@ class Answer:
         text = self._stops.add(text, last=reason is not None)
         cut = self._stops.found or reason in ("length", "error")
         self._reader.add(text, last=cut or reason is not None, cut=cut)
-        piece.finish_reason = "stop" if self._stops.found else reason
+        self._finish_reason = "stop" if self._stops.found else reason
         if self._reader.done or (self._reader.called and reason == "stop" and not cut):
-            piece.finish_reason = "tool_calls"
-        self.finished = piece.finish_reason is not None
+            self._finish_reason = "tool_calls"
+        self.finished = self._finish_reason is not None
 
     def take(self) -> Piece:
         """Everything that was added since the last call."""
-        piece, self._piece = self._piece, Piece(self)
+        piece = Piece(self, token_ids=self._token_ids, logprobs=self._logprobs, finish_reason=self._finish_reason)
+        self._token_ids, self._logprobs = [], []
         piece.parts, self._reader.parts = merged(self._reader.parts), []
         piece.text, piece.reasoning = text_of(piece.parts, "text"), text_of(piece.parts, "reasoning")
         piece.offsets = self._offsets[self.token_count - len(piece.token_ids) :]
