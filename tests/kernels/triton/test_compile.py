@@ -1,7 +1,9 @@
 """The interpreter accepts code that the compiler does not, so the kernels are also compiled without a card."""
 
+import importlib
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 
@@ -20,3 +22,18 @@ def test_kernels_compile_within_shared_memory_and_dequantise_in_registers(capabi
         kernel["name"] for kernel in kernels
     }
     assert [k for k in kernels if k["shared"] > shared_memory or k["unpacked"] or k["racing"]] == []
+
+
+@pytest.mark.gpu
+def test_no_two_constants_share_a_name():
+    """Triton orders namesakes by address in a kernel's cache key, so a second start could compile it again."""
+    import triton.language as tl
+
+    from longstride.kernels import triton as package
+
+    seen = {}
+    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        for name, value in vars(importlib.import_module(module.name)).items():
+            if isinstance(value, tl.constexpr):
+                assert seen.setdefault(name, value.value) == value.value, name
+    assert seen

@@ -16,7 +16,7 @@ from longstride.kernels.triton.primitives import begin, device_function
 SEGMENT = tl.constexpr(128)
 NEVER = tl.constexpr(-float("inf"))
 
-_WORDS = tl.constexpr(SETTINGS_WORDS)
+_SETTINGS_WORDS = tl.constexpr(SETTINGS_WORDS)
 _IN_PROMPT = tl.constexpr(1 << 30)
 
 
@@ -55,7 +55,7 @@ def _field(name):
 
 @device_function
 def setting(settings, slot, NAME: tl.constexpr):
-    return tl.load(settings + slot * _WORDS + _field(NAME)[0]).to(_field(NAME)[1], bitcast=True)
+    return tl.load(settings + slot * _SETTINGS_WORDS + _field(NAME)[0]).to(_field(NAME)[1], bitcast=True)
 
 
 @device_function
