@@ -117,6 +117,10 @@ def test_minutes_bound_a_run_and_count_the_time_before_a_resume(target, tmp_path
     assert 1 < steps[1] < steps[2]
     assert max(len(each.tokens) for each in answers.Answers.read(folder.Folder(tmp_path)).every) < 100
 
+    (tmp_path / "README.md").write_text("mine")
+    train(target, tmp_path, epochs=1000, max_tokens=200, weight_format="int8")  # only an export, with no limit given
+    assert read_log(tmp_path)[-1]["step"] == steps[2] and (tmp_path / "README.md").read_text() == "mine"
+
 
 def refusal(capsys, target, output, **flags):
     before = contents(output) if output.exists() else None
@@ -174,7 +178,8 @@ def test_a_run_has_the_documented_layout_of_version_1(target):
     data = {"max_prompt_tokens": 1024, "max_tokens": 20, "answers": 1, "temperature": 0.7, "held_out": 64, "seed": 0}
     rest = {"algorithm": "dspark", "drafts": 4, "taps": [1], "draft_vocab_size": 203, "prompt_style": "auto"}
     assert stored["format_version"] == 1 and stored["recipe"] == sizes | data | rest
-    assert list(stored["origin"]) == ["prompts", "weights"] and stored["origin"]["prompts"] == "8baab7f2a94f0960"
+    assert list(stored["origin"]) == ["prompts", "weights", "tokens"]
+    assert stored["origin"]["prompts"] == "8baab7f2a94f0960"
     notes = whole.read_notes("run/checkpoint.safetensors")
     assert list(notes) == ["began", "seconds", "steps", "visits", "tokens", "finished", "log"]
     assert list(notes["log"][0]) == ["step", "tokens", "seconds", "loss", "first_hit_rate", "accept_length"]

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,8 +18,11 @@ from longstride.engine.options import flag
 from longstride.errors import LongstrideError
 from longstride.training.recipe import Recipe
 
+log = logging.getLogger("longstride")
+
 VERSION = 1
 RUN, CHECKPOINT, LOG = "run/run.json", "run/checkpoint.safetensors", "run/log.jsonl"
+CARD = "run/card.md"
 PARTIAL = ".partial"
 ELSEWHERE = "give another --output"
 
@@ -84,6 +88,17 @@ class Folder:
 
     def write_text(self, name: str, text: str) -> None:
         self._write(name, lambda file: file.write_text(text, encoding="utf-8"))
+
+    def write_card(self, text: str) -> None:
+        """A README.md that is not the last card is the user's."""
+        shown, last = (
+            file.read_bytes() if file.exists() else None for file in (self.path / "README.md", self.path / CARD)
+        )
+        if shown in (None, last):
+            self.write_text("README.md", text)
+        else:
+            log.warning("README.md was edited and is kept; the new model card is %s", self.path / CARD)
+        self.write_text(CARD, text)
 
     @contextmanager
     def _opened(self, name: str) -> Iterator[Any]:

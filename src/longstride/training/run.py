@@ -90,9 +90,10 @@ class _Run:
         with closing(engine := pipeline.engine):
             kernels, decoder = engine.runner.kernels, engine.model
             prompts = encode_prompts(pipeline, self._prompts, recipe)
+            encoded = {"weights": _fingerprint(decoder), "tokens": _digest(b"\xff".join(map(bytes, prompts)))}
             room = room_for_states(engine, recipe, job.effort, prompts, free)
             team.decide(lambda: check_disk(engine, recipe, prompts, folder.path))
-            team.decide(lambda: folder.claim(self._origin | {"weights": _fingerprint(decoder)}, recipe))
+            team.decide(lambda: folder.claim(self._origin | encoded, recipe))
             answers, history = team.decide(self._read_progress)
             clock.earlier = history.seconds if history else answers.seconds
             if history is None:  # once training has begun, the answers are final
@@ -139,9 +140,7 @@ class _Run:
             return
         folder.write_tensors(SINGLE, export.tensors)
         folder.write_json("config.json", export.config(decoder.depth, decoder.max_context, scores.calibration()))
-        folder.write_text(
-            "README.md", model_card(job.model, self._recipe, job.effort, answers, trainer.history, scores)
-        )
+        folder.write_card(model_card(job.model, self._recipe, job.effort, answers, trainer.history, scores))
         print(
             f"wrote {folder.path} ({size((folder.path / SINGLE).stat().st_size)}): on held-out prompts, "
             f"accept length {scores.accept_length:.2f} and first draft right {scores.first_hit_rate:.1%} of the time"

@@ -67,8 +67,10 @@ class Trainer:
     def train(self, folder: Folder, clock: Clock) -> None:
         """Until the epochs or the minutes are spent, and for at least one step."""
         history, team, effort = self.history, self._team, self._effort
-        if history.finished == [effort.epochs, effort.minutes]:
-            return
+        if history.finished:  # only more than it has met extends it
+            epochs, minutes = (limit or math.inf for limit in history.finished)
+            if effort.epochs <= epochs and (effort.minutes or 0) <= minutes:
+                return
         history.finished = None
         testing, saving = Chore(clock), Chore(clock)
         tokens, began, shown = history.tokens, clock(), 0.0
