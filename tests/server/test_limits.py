@@ -1,10 +1,12 @@
 import json
+import select
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import IncompleteRead
 
+import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -104,6 +106,32 @@ def test_a_body_that_stops_coming_gives_up_its_place(served, monkeypatch):
     monkeypatch.undo()
 
 
+def test_a_body_that_trickles_and_headers_that_never_end_are_cut_off(served, monkeypatch):
+    monkeypatch.setattr(intake, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr("longstride.server.connection.PATIENCE_SECONDS", 0.3)
+    address = ("127.0.0.1", httpx.URL(served.url).port)
+    head = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 99999\r\n"
+    for opening, reply in ((b"", b""), (head, b""), (head + b"\r\n", b"HTTP/1.1 408")):
+        with socket.create_connection(address, PATIENCE) as connection:
+            connection.sendall(opening)
+            while reply and not select.select([connection], [], [], 0.02)[0]:
+                connection.sendall(b" ")
+            assert connection.recv(12) == reply
+
+
+def test_large_bodies_and_many_choices_of_long_prompts_have_a_limit_together(served, monkeypatch):
+    monkeypatch.setattr(intake, "MAX_OPEN_BYTES", 2**16)
+    monkeypatch.setattr("longstride.text.pipeline.MAX_PROMPT_ENTRIES", 100)
+
+    def status(path="/v1/completions", **body):
+        return httpx.post(served.url + path, json={"max_tokens": 1} | body, timeout=PATIENCE).status_code
+
+    assert [status(prompt=[1], user="x" * size) for size in (70_000, 60_000, 60_000)] == [503, 200, 200]
+    assert [status(prompt=[[1] * 30] * 2, n=n) for n in (1, 2)] == [200, 400]
+    assert status(prompt=[1] * 30, echo=True, logprobs=5) == 400
+    assert status("/generate", input_ids=[[1], [2]], sampling_params={"n": 10**4300 - 1}) == 400
+
+
 def test_a_full_queue_refuses_at_once_and_counts_requests_that_are_being_tokenised(served, monkeypatch):
     brake, tokenised = Brake(served.pipeline.engine, monkeypatch), threading.Event()
     monkeypatch.setattr(served.pipeline.tokenizer, "encode", lambda *_, **__: tokenised.wait(PATIENCE) * [5])
@@ -174,3 +202,17 @@ def test_a_long_reply_that_is_read_late_is_whole(served):
     scores = [json.loads(event.removeprefix(b"data: "))["choices"][0]["logprobs"] for event in events]
     assert [top for score in scores for top in score["top_logprobs"]] == whole["logprobs"]["top_logprobs"]
     assert len(whole["logprobs"]["tokens"]) == WORDY["max_tokens"]
+
+
+def test_without_a_spare_cpu_events_leave_in_bursts_and_all_arrive(served, monkeypatch):
+    engine, bursts = served.server.engine, []
+    deliver = engine._deliver
+    monkeypatch.setattr(engine, "_crowded", True)
+    for name in ("_BURST_SECONDS", "_LONGEST_BURST"):
+        monkeypatch.setattr(f"longstride.server.engine_thread.{name}", PATIENCE)
+    monkeypatch.setattr(engine, "_due", 0)
+    monkeypatch.setattr(engine, "_deliver", lambda pieces: bursts.append(len(pieces)) or deliver(pieces))
+    body = {"prompt": [1, 2], "max_tokens": 40, "ignore_eos": True, "stream": True, "return_token_ids": True}
+    lines = httpx.post(f"{served.url}/v1/completions", json=body, timeout=PATIENCE).text.split("data: ")[1:-1]
+    assert sum(len(json.loads(line)["choices"][0]["token_ids"]) for line in lines) == 40
+    assert bursts == [1, len(lines) - 1]

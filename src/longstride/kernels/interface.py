@@ -112,6 +112,7 @@ class Kernels(ABC):
     page_size: int
     scan_chunk: int  # see `delta_rule`
     step_tokens: int  # the default size of the largest step
+    threads = 0  # of the host, that a step keeps busy
     one_attention = False  # whether prompt and generated tokens have the same bits in a model without states
     steps_in_flight = 1  # 2 where launches return at once, so that the host prepares a step while another runs
 

@@ -25,7 +25,8 @@ def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, model_nam
     def completions(body: CompletionBody) -> Response:
         params, prompts = body.params(), body.prompts
         engine.check_size(len(prompts) * params.n)
-        answers = [answer for prompt in prompts for answer in pipeline.choices(prompt, params, streamed=body.stream)]
+        batch = pipeline.batch(((prompt, params) for prompt in prompts), streamed=body.stream)
+        answers = [answer for choices in batch for answer in choices]
         return Reply(engine, CompletionWording(body, answers, pipeline, model_name), streamed=body.stream)
 
     @app.post("/v1/chat/completions")

@@ -4,11 +4,13 @@ import asyncio
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 from longstride.errors import RequestError
+from longstride.kernels.cpu.cores import allowed_cpus
 from longstride.server.mailbox import Mailbox
 from longstride.server.meter import Meter
 from longstride.text.answer import Answer, Piece
@@ -17,6 +19,8 @@ from longstride.text.pipeline import Pipeline
 log = logging.getLogger("longstride")
 
 _LULL_SECONDS = 0.05
+# Where the event loop has to take a CPU from the step, it is woken only this often: about 2% of the time is then its.
+_BURST_SECONDS, _FOR_EACH_STREAM, _LONGEST_BURST = 0.025, 0.007, 0.2
 
 _Order = Callable[[], object] | None  # None: stop
 
@@ -30,7 +34,7 @@ class QueueFull(Exception):
 
 
 class EngineThread:
-    """Made and used on the event loop. The two threads share only a queue of orders, and wake the loop once a step."""
+    """Made and used on the event loop. The two threads share only a queue of orders and the finished pieces."""
 
     def __init__(self, pipeline: Pipeline, on_stopped: Callable[[], None]) -> None:
         self.failure: BaseException | None = None
@@ -45,6 +49,10 @@ class EngineThread:
         self._stopped = self._loop.create_future()
         self._orders: queue.SimpleQueue[_Order] = queue.SimpleQueue()
         self._mailboxes: dict[Answer, Mailbox] = {}
+        busy = pipeline.engine.runner.kernels.threads * pipeline.engine.ranks.place.local_size
+        self._crowded = busy >= allowed_cpus()
+        self._held: list[Piece] = []
+        self._due = 0.0
         self._thread = threading.Thread(target=self._work, name="longstride-engine", daemon=True)
         ranks = pipeline.engine.ranks
         ranks.on_failure = partial(self._orders.put, ranks.check)
@@ -132,16 +140,27 @@ class EngineThread:
             while self._follow_orders():
                 pieces = self._pipeline.step()
                 self.meter.step(pieces)
-                if pieces:
-                    self._loop.call_soon_threadsafe(self._deliver, pieces)
+                self._held += pieces
+                ends = any(piece.finish_reason or len(piece.token_ids) == piece.answer.token_count for piece in pieces)
+                if ends or time.monotonic() >= self._due:  # an answer's first and last tokens never wait
+                    self._hand_over()
         except BaseException as error:
             self.failure = error
             log.exception("The engine has failed")
             self._loop.call_soon_threadsafe(self.stop)
 
+    def _hand_over(self) -> None:
+        if self._held:
+            self._loop.call_soon_threadsafe(self._deliver, self._held)
+            if self._crowded:
+                streams = len({piece.answer for piece in self._held})
+                self._due = time.monotonic() + min(_BURST_SECONDS + _FOR_EACH_STREAM * streams, _LONGEST_BURST)
+            self._held = []
+
     def _follow_orders(self) -> bool:
         """Returns once there is a step to take, or False when told to stop."""
         while not (self._orders.empty() and self._pipeline.engine.busy):
+            self._hand_over()
             order = self._next_order()
             if order is None:
                 return False

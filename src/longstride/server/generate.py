@@ -72,9 +72,12 @@ def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread) -> None:
         prompts, tags = body.prompts, dict[Answer, _Tag]()
         samplings = _one_each("sampling_params", body.sampling_params, len(prompts))
         names = _one_each("rid", body.rid, len(prompts))
-        engine.check_size(sum(max(1, sampling.n) for sampling in samplings))
-        for prompt, sampling, name in zip(prompts, samplings, names, strict=True):
-            for answer in pipeline.choices(prompt, body.params(sampling), streamed=body.stream):
+        engine.check_size(len(prompts))
+        params = [body.params(sampling) for sampling in samplings]
+        engine.check_size(sum(each.n for each in params))
+        batch = pipeline.batch(zip(prompts, params, strict=True), streamed=body.stream)
+        for choices, sampling, name in zip(batch, samplings, names, strict=True):
+            for answer in choices:
                 tags[answer] = _Tag(len(tags), name or new_id(""), sampling.prompt_only)
         wording = _Wording(body, tags, pipeline)
         return Reply(engine, wording, streamed=body.stream, names={tag.name for tag in tags.values()})

@@ -15,15 +15,20 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from longstride.errors import RequestError
+from longstride.server.engine_thread import QueueFull
 from longstride.server.listener import PATIENCE_SECONDS
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_OPEN_BYTES = 512 * 2**20  # of all bodies that are being read, or wait to be parsed
 MAX_DEPTH = 128
 MAX_VALUES = 2**20
 MAX_CONTAINERS = 2**17  # each costs the garbage collector time, during which no thread runs
 
 _SLICE_BYTES = 2**14
 _LARGE_BYTES = 2**20
+_SLOWEST = 2**14  # bytes a second, once a body has had its first minute
+
+_open: dict[int, int] = {}  # the size of each such body that is not small
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = [(byte in b"[{") - (byte in b"]}") for byte in range(256)]
@@ -44,10 +49,13 @@ class JsonRoute(APIRoute):
             return model.model_validate(_parse(data))
 
         async def handle_json(request: Request) -> Response:
-            data = await _read(request)
-            async with turn if len(data) > _LARGE_BYTES else nullcontext():
-                body = validate(data) if len(data) <= _SLICE_BYTES else await run_in_threadpool(validate, data)
-                return await handle(_Validated(request, data, body))
+            try:
+                data = await _read(request)
+                async with turn if len(data) > _LARGE_BYTES else nullcontext():
+                    body = validate(data) if len(data) <= _SLICE_BYTES else await run_in_threadpool(validate, data)
+                    return await handle(_Validated(request, data, body))
+            finally:
+                _open.pop(id(request), None)
 
         return handle_json
 
@@ -68,13 +76,18 @@ class _Validated(Request):
 
 async def _read(request: Request) -> bytes:
     _check_size(int(request.headers.get("content-length", 0)))
-    data = bytearray()
+    data, now = bytearray(), asyncio.get_running_loop().time
+    began = now()
     try:
         async with asyncio.timeout(PATIENCE_SECONDS) as patience:
             async for part in request.stream():
                 data += part
                 _check_size(len(data))
-                patience.reschedule(asyncio.get_running_loop().time() + PATIENCE_SECONDS)
+                if len(data) > _SLICE_BYTES:
+                    _open[id(request)] = len(data)
+                    if sum(_open.values()) > MAX_OPEN_BYTES:
+                        raise QueueFull("too many large bodies are waiting; try again shortly")
+                patience.reschedule(min(now(), began + len(data) / _SLOWEST) + PATIENCE_SECONDS)
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, "the body stopped coming; send the request again", {"connection": "close"}) from None
     return bytes(data)

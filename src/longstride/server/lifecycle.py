@@ -16,6 +16,7 @@ import uvloop
 
 from longstride.errors import LongstrideError
 from longstride.server.app import App
+from longstride.server.connection import Connection
 from longstride.server.engine_thread import EngineThread
 from longstride.server.listener import url
 from longstride.server.pulse import Pulse
@@ -43,7 +44,7 @@ class Server(uvicorn.Server):
             access_log=False,
             lifespan="off",
             ws="none",
-            http="h11",  # httptools, which uvicorn prefers if it is installed, sets no limit on headers
+            http=Connection,
             # Clients keep idle connections for 5 s or more; closing one first races with their next request.
             timeout_keep_alive=75,
             timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
@@ -58,8 +59,9 @@ class Server(uvicorn.Server):
             pulse.cancel()
             self.engine.stop()
             await asyncio.to_thread(self.engine.join)
-        if self.engine.failure is not None:
-            raise LongstrideError(f"the engine failed ({self.engine.failure!r}); start the server again")
+        if (failure := self.engine.failure) is not None:
+            cause = failure if isinstance(failure, LongstrideError) else repr(failure)
+            raise LongstrideError(f"the engine failed ({cause}); start the server again")
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         """Announces the server only once signals are handled."""

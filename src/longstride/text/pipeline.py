@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from longstride.text.tool_prompt import with_tools_in_text
 from longstride.text.tools import Tools
 
 Prompt = str | Sequence[int]
+MAX_PROMPT_ENTRIES = 2**24
 
 
 class Pipeline:
@@ -68,7 +69,22 @@ class Pipeline:
             raise RequestError("n must be 1 here; send a request for each answer")
         return self.choices(prompt, params, streamed=streamed)[0]
 
-    def choices(self, prompt: Prompt | ChatPrompt, params: SamplingParams, *, streamed: bool = False) -> list[Answer]:
+    def batch(self, jobs: Iterable[tuple[Prompt, SamplingParams]], *, streamed: bool = False) -> list[list[Answer]]:
+        """The `choices` of prompts that share one request's limit."""
+        made, room = [], MAX_PROMPT_ENTRIES
+        for prompt, params in jobs:
+            made.append(self.choices(prompt, params, streamed=streamed, room=room))
+            room -= _entries(made[-1][0].prompt_ids, params)
+        return made
+
+    def choices(
+        self,
+        prompt: Prompt | ChatPrompt,
+        params: SamplingParams,
+        *,
+        streamed: bool = False,
+        room: int = MAX_PROMPT_ENTRIES,
+    ) -> list[Answer]:
         """Checks a request and starts nothing, so a batch can be refused as a whole."""
         if params.stop_strings:
             self.tokenizer.require_vocabulary("a stop string")
@@ -80,6 +96,10 @@ class Pipeline:
             context = self.engine.context_length
             ids = self.tokenizer.encode(prompt, context=context) if isinstance(prompt, str) else list(prompt)
             thinking, tools = Thinking.CLOSED, Tools()
+        if len(ids) < self.engine.context_length and _entries(ids, params) > room:
+            raise RequestError(
+                f"the choices hold over {MAX_PROMPT_ENTRIES:,} prompt tokens and log-probabilities; split the request"
+            )
         answers = [
             Answer(self.engine.new_request(ids, each), ids, self.tokenizer, Reader(thinking, tools), streamed=streamed)
             for each in params.each_choice()
@@ -140,6 +160,10 @@ class Pipeline:
 
 def _shape(params: SamplingParams) -> Mapping[str, Any] | str | None:
     return params.regex or params.json_schema
+
+
+def _entries(prompt_ids: list[int], params: SamplingParams) -> int:
+    return len(prompt_ids) * params.n * (1 if params.prompt_logprobs is None else 2 + params.prompt_logprobs)
 
 
 @contextmanager
