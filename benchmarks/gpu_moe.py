@@ -44,7 +44,12 @@ ACCEPTANCE = 0.8  # of a simulated draft, if those before it were right
 
 def new_engine(algorithm="NONE", **options):
     options = EngineOptions(
-        device="cuda", load_format="dummy", speculative_algorithm=algorithm, disable_radix_cache=True, **options
+        device="cuda",
+        load_format="dummy",
+        speculative_algorithm=algorithm,
+        speculative_mix="none",
+        disable_radix_cache=True,
+        **options,
     )
     with tempfile.TemporaryDirectory() as folder:
         return Engine(Source(write_shape(SHAPE, folder)), options)

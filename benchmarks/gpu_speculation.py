@@ -28,7 +28,14 @@ def new_engine(folder, algorithm, longest, **options):
         options["speculative_draft_model_path"] = write_shape(f"{SHAPE}-DFlash", Path(folder, "drafter"))
     sizes = {"context_length": longest, "max_total_tokens": longest, "max_running_requests": 4}
     options["disable_radix_cache"] = True
-    options = EngineOptions(device="cuda", load_format="dummy", speculative_algorithm=algorithm, **sizes, **options)
+    options = EngineOptions(
+        device="cuda",
+        load_format="dummy",
+        speculative_algorithm=algorithm,
+        speculative_mix="none",
+        **sizes,
+        **options,
+    )
     return Engine(Source(write_shape(SHAPE, folder)), options)
 
 
