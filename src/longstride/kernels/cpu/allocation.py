@@ -40,6 +40,15 @@ class Arena:
         return torch.from_numpy(self.take(math.prod(shape) * dtype.itemsize)).view(dtype).view(*shape)
 
 
+def transient(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Pages that return to the system with the tensor. On the heap, lasting objects would pin the hole it leaves."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    region = mmap.mmap(
+        -1, max(1, nbytes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
+    )
+    return torch.frombuffer(region, dtype=torch.uint8)[:nbytes].view(dtype).view(*shape)
+
+
 def _map(nbytes: int) -> NDArray[np.uint8]:
     region = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):  # the system may have no huge pages

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from longstride.errors import LongstrideError
 from longstride.kernels.cpu import _native
-from longstride.kernels.cpu.allocation import Arena, Pool
+from longstride.kernels.cpu.allocation import Arena, Pool, transient
 from longstride.kernels.cpu.cores import allowed_cpus, usable_cores
 from longstride.kernels.cpu.recording import (
     ELEMENTS,
@@ -88,8 +88,8 @@ class CpuBase(Kernels):
         count, inputs = rows.shape
         require(format in (Format.INT8, Format.INT6, Format.INT4, Format.FP8), "a format that has a quantising rule")
         require(rows.dtype in ELEMENTS and inputs % GROUP == 0, f"floats in groups of {GROUP}")
-        codes = rows.new_empty((count, inputs), dtype=format.dtype)
-        scales = rows.new_empty((count, 1 if format is Format.FP8 else inputs // GROUP), dtype=format.scale_dtype)
+        codes = transient((count, inputs), format.dtype)
+        scales = transient((count, 1 if format is Format.FP8 else inputs // GROUP), format.scale_dtype)
         with self._record(in_step=False) as r:
             values = r.dense(rows.contiguous(), rows.dtype, count, inputs)
             r.program.quantize(
