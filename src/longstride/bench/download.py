@@ -8,6 +8,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from longstride.errors import LongstrideError
+from longstride.user_cache import cache_folder
 
 log = logging.getLogger("longstride")
 
@@ -16,8 +17,7 @@ _SECONDS = 30
 
 def cached(url: str, sha256: str, name: str) -> Path:
     """The digest tells the dataset from a proxy's error page, half a file or a later edition."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "longstride")
-    file = Path(os.environ.get("LONGSTRIDE_CACHE") or usual, "datasets", name)
+    file = cache_folder("datasets") / name
     try:
         if file.is_file() and hashlib.sha256(file.read_bytes()).hexdigest() == sha256:
             return file

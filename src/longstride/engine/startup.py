@@ -7,7 +7,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict, astuple
 from typing import NamedTuple
 
 import torch
@@ -109,7 +109,7 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
     )
     log.info("memory: %s", memory_summary(capacity, model.cache_spec, kernels, weights))
     if drafter:
-        held = model.cache_spec.slot_bytes() - replace(model.cache_spec, drafts=0).slot_bytes()
+        held = model.cache_spec.slot_bytes() - model.cache_spec.checkpoint_bytes()
         log.info(
             "speculation: %s with up to %d drafts, %s verify%s",
             drafter.algorithm,

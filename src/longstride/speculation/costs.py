@@ -4,12 +4,12 @@ import hashlib
 import os
 import tempfile
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from longstride.speculation.drafter import Floats
+from longstride.user_cache import cache_folder
 
 TIERS = 2.0 ** np.arange(9)  # the cost of a token may change at each of these counts
 KEYS = 32_768  # attention is counted in units of this many keys
@@ -38,7 +38,9 @@ class Costs:
 
     def __init__(self, identity: str | None = None) -> None:
         """What was learnt is kept in the user's cache under `identity`, which names the machine and the model."""
-        self._file = _cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.npy" if identity else None
+        self._file = (
+            cache_folder("costs") / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.npy" if identity else None
+        )
         self._weights, self._covariance = np.zeros(len(SPREAD)), np.zeros_like(_PRIOR)
         if self._file:
             with suppress(OSError, ValueError, EOFError):
@@ -107,8 +109,3 @@ def _terms(load: Load, drafts: Floats, draft_keys: Floats) -> Floats:
     terms[:, -5] = draft_keys / KEYS
     terms[:, -4] = drafts + drafted > 0
     return terms
-
-
-def _cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "longstride")
-    return Path(os.environ.get("LONGSTRIDE_CACHE") or usual, "costs")
