@@ -51,7 +51,7 @@ struct Worker {
 
   void barrier();
   Range share(Size total) const;  // this thread's even part of [0, total)
-  Size claim();                   // 0, 1, 2, ... across the team, starting again after each barrier
+  Size claim(Size owner = 0);     // 0, 1, 2, ... from that thread's counter, which starts again after each barrier
   void* scratch(Size bytes);      // this thread's own, valid until it asks again
   void* shared(Size bytes);       // the team's; all threads must ask, for the same size
   void fail(const char* why);     // raises once the program ends; the caller skips the item at fault

@@ -45,6 +45,7 @@ struct Block {
   Size end;  // of the keys that any of them sees
 
   Size queries() const { return heads * count; }
+  bool operator==(const Block&) const = default;
 };
 
 // One segment and head of a block, each counted from its first, and where the parts of that whole segment go.
@@ -158,7 +159,7 @@ struct Attention {
   Prefetcher pages_in(const Task& task, auto half_of) const {
     const Block& block = task.block;
     const Size last = (block.end - 1) / PAGE;
-    Prefetcher prefetcher;
+    Prefetcher prefetcher{{}, PAGE * size * Size(sizeof(Bits))};
     for (Size s = 0; s < STREAMS; ++s)
       prefetcher.streams[s] =
           half_of(cache, pages_of(block.row)[min(start_of(task) / PAGE + s, last)], block.first_head + task.head, size);
@@ -203,11 +204,10 @@ struct Attention {
   // Does the tasks that `deal` passes to its argument, each once the next is known, and calls `after` with each.
   void attend_all(Scratch& scratch, auto deal, auto after) const {
     Task waiting{};
-    bool loaded = false;
+    Block loaded{};  // whose queries are in `scratch`
     const auto pass = [&](const Task& next) {
       if (waiting.parts) {
-        if (!loaded || waiting.segment + waiting.head == 0) load_queries(waiting.block, scratch);
-        loaded = true;
+        if (waiting.block != loaded) load_queries(loaded = waiting.block, scratch);
         attend_segment(waiting, next, scratch);
         after(waiting);
       } else {
@@ -277,25 +277,29 @@ struct Attention {
     return block.count * (min(segment * SEGMENT, block.end - block.first_segment * SEGMENT) + segment * STRIP);
   }
 
-  // Parts are [block][segment][query]. A thread takes the tasks whose middle lies in its share of the cost.
-  void by_segments(Worker& worker, Scratch& scratch, Size part_count, Size total_cost) const {
+  // Parts are [block][segment][query]. A thread takes the tasks whose middle lies in its ranges of the cost.
+  void by_segments(Worker& worker, Scratch& scratch, Size part_count, Size tasks, Size total_cost) const {
     auto* parts = static_cast<float*>(worker.shared(part_count * part_stride * sizeof(float)));
-    Range mine = worker.share(total_cost);
     const auto deal = [&](auto& pass) {
-      Size spent = 0;
-      float* to = parts;
-      for_blocks([&](const Block& block) {
-        for (Size segment = 0; segment < block.segments; ++segment, to += block.queries() * part_stride) {
-          const Size cost = cost_before(block, segment + 1) - cost_before(block, segment);
-          for (Size head = 0; head < block.heads; ++head, spent += cost) {
-            if (spent + cost / 2 >= mine.begin && spent + cost / 2 < mine.end) pass({block, segment, head, to});
+      for_balanced(worker, tasks, [&](Range mine) {
+        Size begin = mine.begin * total_cost / tasks, end = mine.end * total_cost / tasks;  // from each block's start
+        float* to = parts;
+        for_blocks([&](const Block& block) {
+          const auto before = [&](Size segment) { return block.heads * cost_before(block, segment); };
+          const Size stride = block.queries() * part_stride, all = before(block.segments);
+          for (Size segment = max(begin, 0) / before(1); segment < block.segments && before(segment) < end; ++segment) {
+            const Size cost = cost_before(block, segment + 1) - cost_before(block, segment);
+            for (Size head = 0, middle = before(segment) + cost / 2; head < block.heads; ++head, middle += cost) {
+              if (middle >= begin && middle < end) pass({block, segment, head, to + segment * stride});
+            }
           }
-        }
+          begin -= all, end -= all, to += block.segments * stride;
+        });
       });
     };
     attend_all(scratch, deal, [](const Task&) {});
     worker.barrier();
-    mine = worker.share(*layout.live_tokens * q.heads);
+    const Range mine = worker.share(*layout.live_tokens * q.heads);
     Size query = 0;
     for_blocks([&](const Block& block) {
       const Size stride = block.queries() * part_stride;
@@ -312,16 +316,17 @@ struct Attention {
 
   void run(Worker& worker) const {
     if (!pages_exist()) return worker.fail("a page is outside the KV cache");
-    Size blocks = 0, parts = 0, cost = 0;
+    Size blocks = 0, parts = 0, tasks = 0, cost = 0;
     for_blocks([&](const Block& block) {
       ++blocks;
       parts += block.segments * block.queries();
+      tasks += block.segments * block.heads;
       cost += block.heads * cost_before(block, block.segments);
     });
     auto& scratch = *static_cast<Scratch*>(worker.scratch(sizeof(Scratch)));
     const bool split =
         worker.count > 1 && blocks < 8 * worker.count && parts * part_stride * Size(sizeof(float)) <= MAX_PARTS_BYTES;
-    split ? by_segments(worker, scratch, parts, cost) : by_blocks(worker, scratch);
+    split ? by_segments(worker, scratch, parts, tasks, cost) : by_blocks(worker, scratch);
   }
 };
 

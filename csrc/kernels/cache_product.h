@@ -28,7 +28,7 @@ __attribute__((noinline)) void cached_tile(const float* a, const Slices<Element>
                           s + 1 < b.count ? b.depth : b.last_depth, sums, &local, pace);
   }
   write_tile(sums, 0, c);
-  prefetcher.due = local.due, prefetcher.fetched = local.fetched;
+  prefetcher = local;
 }
 
 // Writes to c the product of `rows` of a with b. Meanwhile it prefetches `pace` bytes a stream for each panel and 8

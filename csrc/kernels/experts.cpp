@@ -8,7 +8,7 @@
 namespace longstride::ISA {
 namespace {
 
-constexpr Size TASKS_PER_THREAD = 8;  // where tasks are claimed
+constexpr Size TASKS_PER_THREAD = 16;  // where tasks are claimed
 
 INLINE Size encoded_bytes(const Weight& weight) { return weight.data ? blocks_of(weight) * input_bytes(weight) : 0; }
 INLINE Range slice_of(Size total, Size slice, Size slices) {
@@ -69,9 +69,12 @@ struct Mixer {
     return kind.down_inputs + (batch.first - kind.first) * kind.down_bytes;
   }
 
-  // While memory sets the pace, tasks are few and alike, and dealing them in turn spares a contended counter.
-  Size first_task() const { return streaming ? worker.index : worker.claim(); }
-  Size task_after(Size task) const { return streaming ? task + worker.count : worker.claim(); }
+  // Calls `visit` with this thread's ranges of [0, total). Unless memory sets the pace, each has about `tasks`.
+  void deal(Size total, Size tasks, auto visit) const {
+    if (streaming) return for_streamed(worker, total, visit);
+    const Size slices = worker.count * max(1, min(tasks, total / (STREAMS * worker.count)));
+    for_claimed(worker, slices, [&](Size slice) { visit(slice_of(total, slice, slices)); });
+  }
 
   // Of the up product, roughly: reading a weight takes as long as multiplying it with a few rows.
   Size cost_of(const Batch& batch) const { return (batch.rows + 4) * kind_of(batch).expert_bytes; }
@@ -104,22 +107,21 @@ struct Mixer {
   }
 
   void multiply_up() const {
-    Size cost = 0;
-    for (const Batch& batch : batches) cost += cost_of(batch);
-    const Size task_cost = ceil_div(cost, TASKS_PER_THREAD * worker.count);
-    Size task = first_task(), first = 0;
-    for (const Batch& batch : batches) {
-      const Size total = panels_of(kind_of(batch).up);
-      const Size slices = min(streaming ? worker.count : ceil_div(cost_of(batch), task_cost), ceil_div(total, STREAMS));
-      for (bool ready = false; task < first + slices; task = task_after(task), ready = true) {
-        const Weight up = up_of(batch);
-        const Range panels = slice_of(total, task - first, slices);
+    Size cost = 0, total = 0;
+    for (const Batch& batch : batches) cost += cost_of(batch), total += panels_of(kind_of(batch).up);
+    deal(total, TASKS_PER_THREAD, [&](Range range) {
+      Size begin = range.begin * cost / total, end = range.end * cost / total;  // from the start of each batch
+      for (const Batch* batch = batches.begin(); end > 0; ++batch) {
+        const Size own = cost_of(*batch), count = panels_of(kind_of(*batch).up);
+        const Range panels{max(begin, 0) * count / own, min(end, own) * count / own};
+        begin -= own, end -= own;
+        if (panels.begin >= panels.end) continue;
+        const Weight up = up_of(*batch);
         prefetch_panels(up, panels);
-        if (!ready) gather(batch, up);
-        multiply({up, gathered, batch.rows, hidden_of(batch), false}, panels);
+        gather(*batch, up);
+        multiply({up, gathered, batch->rows, hidden_of(*batch), false}, panels);
       }
-      first += slices;
-    }
+    });
     worker.barrier();
   }
 
@@ -133,15 +135,12 @@ struct Mixer {
   }
 
   void multiply_down() const {
-    const Size total = panels_of(mixture.down), most = streaming ? 1 : TASKS_PER_THREAD / 2;
-    const Size slices = worker.count * max(1, min(most, total / (STREAMS * worker.count)));
-    for (Size slice = first_task(); slice < slices; slice = task_after(slice)) {
-      const Range panels = slice_of(total, slice, slices);
+    deal(panels_of(mixture.down), TASKS_PER_THREAD / 4, [&](Range panels) {
       for (const Batch& batch : batches) {
         if (&batch + 1 != batches.end()) prefetch_panels(down_of((&batch)[1]), panels);
         multiply({down_of(batch), down_inputs_of(batch), batch.rows, out, true, picks + batch.first}, panels);
       }
-    }
+    });
   }
 
   void run(const Tensor& scores, const std::int32_t* ids) {

@@ -35,8 +35,8 @@ struct Dense : NothingToDecode {
 
   static INLINE void encode(const float* x, Input& input) { __builtin_memcpy(&input, x, sizeof input); }
 
-  template <int Rows>
-  static INLINE void tile(Stored block, const Input* x, float* sums, Prefetcher* prefetcher = nullptr, Size pace = 0) {
+  template <int Rows, class P = Prefetcher>
+  static INLINE void tile(Stored block, const Input* x, float* sums, P* prefetcher = nullptr, Size pace = 0) {
     const auto* weights = reinterpret_cast<const Value*>(block.values);
     multiply_tile<Element, Rows>({x->values, GROUP}, {weights, PANEL}, GROUP, 1, {sums, PANEL}, prefetcher,
                                  pace / (GROUP / 8));
@@ -68,11 +68,11 @@ struct PairedBFloat16 : NothingToDecode {
     for (Size k = 0; k < GROUP; k += LANES) store(input.pairs + k / 2, BFloat16::narrow(load(x + k)));
   }
 
-  template <int Rows>
-  static INLINE void tile(Stored block, const Input* x, float* sums, Prefetcher* prefetcher = nullptr, Size pace = 0) {
-    if (prefetcher) prefetcher->advance(pace);
+  template <int Rows, class P = Prefetcher>
+  static INLINE void tile(Stored block, const Input* x, float* sums, P* prefetcher = nullptr, Size pace = 0) {
     F dots[Rows][2] = {};
-    for (Size k = 0; k < GROUP / 2; ++k) {
+    UNROLL for (Size k = 0; k < GROUP / 2; ++k) {
+      if (prefetcher) prefetcher->advance(pace / (GROUP / 2));
       const I weights[] = {load<I>(block.values + 4 * k * PANEL), load<I>(block.values + 4 * (k * PANEL + LANES))};
       UNROLL for (int r = 0; r < Rows; ++r) {
         UNROLL for (int v = 0; v < 2; ++v) dots[r][v] = dot_bfloats(dots[r][v], weights[v], splat(x[r].pairs[k]));
@@ -116,9 +116,8 @@ struct ScaledFloat8 : Dense<Float8> {
   // The two halves of the depth are summed side by side, or one row would wait for each sum.
   static constexpr int ROWS = TILE_ROWS / 2;
 
-  template <int Rows>
-  static INLINE void tile(const Expanded& block, const Input* x, float* sums, Prefetcher* prefetcher = nullptr,
-                          Size pace = 0) {
+  template <int Rows, class P = Prefetcher>
+  static INLINE void tile(const Expanded& block, const Input* x, float* sums, P* prefetcher = nullptr, Size pace = 0) {
     constexpr Size HALF = GROUP / 2;
     if (prefetcher) prefetcher->advance(pace);
     F early[Rows][2] = {}, late[Rows][2] = {};

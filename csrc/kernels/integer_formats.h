@@ -99,11 +99,11 @@ struct Quantized : Codes {
     }
   };
 
-  struct Expanded {
+  struct Decoded {
     I all_codes[STEPS][2], cross[2] = {};
     F all_scales[SECTIONS][2], all_shifts[2];
 
-    INLINE explicit Expanded(Stored block) {
+    INLINE explicit Decoded(Stored block) {
       UNROLL for (int v = 0; v < 2; ++v) {
         UNROLL for (int s = 0; s < SECTIONS; ++s) all_scales[s][v] = Packed{block}.scales(s, v);
         if constexpr (ZEROS || MINIMA) all_shifts[v] = Packed{block}.shifts(v);
@@ -117,6 +117,7 @@ struct Quantized : Codes {
     INLINE F shifts(int vector) const { return ZEROS || MINIMA ? all_shifts[vector] : F{}; }
     INLINE I codes(int step, int vector) const { return all_codes[step][vector]; }
   };
+  using Expanded = std::conditional_t<BITS == 8 && !WIDE, Packed, Decoded>;  // full bytes need no decoding
 
   static INLINE void read(Stored block, Size column, float* out) {
     const Packed packed{block};
@@ -250,9 +251,8 @@ struct Quantized : Codes {
     }
   }
 
-  template <int Rows>
-  static INLINE void tile(const auto& block, const Input* x, float* sums, Prefetcher* prefetcher = nullptr,
-                          Size pace = 0) {
+  template <int Rows, class P = Prefetcher>
+  static INLINE void tile(const auto& block, const Input* x, float* sums, P* prefetcher = nullptr, Size pace = 0) {
     constexpr int PARTS = LANES == 16 ? 8 : 1;  // a block that wide has too many lines to ask for at once
     const auto prefetch = [&](int step) INLINED {
       if (prefetcher && step % (STEPS / PARTS) == 0) prefetcher->advance((pace + step / (STEPS / PARTS)) / PARTS);

@@ -35,14 +35,19 @@ INLINE void for_share(Worker& worker, Size total, auto visit) {
   for (auto [i, end] = worker.share(total); i < end; ++i) visit(i);
 }
 
-// Calls visit(row, columns) with this thread's even part of a matrix, cut at multiples of `unit` columns.
-INLINE void for_share(Worker& worker, Size rows, Size width, Size unit, auto visit) {
+// Calls visit(row, columns) with a range of a matrix's pieces, which are `unit` columns wide.
+INLINE void for_rows(Range pieces, Size width, Size unit, auto visit) {
   const Size each = ceil_div(width, unit);
-  for (auto [i, end] = worker.share(rows * each); i < end;) {
+  for (auto [i, end] = pieces; i < end;) {
     const Size row = i / each, first = i % each, count = min(each - first, end - i);
     visit(row, Range{first * unit, min((first + count) * unit, width)});
     i += count;
   }
+}
+
+// The same with this thread's even part of the matrix.
+INLINE void for_share(Worker& worker, Size rows, Size width, Size unit, auto visit) {
+  for_rows(worker.share(rows * ceil_div(width, unit)), width, unit, visit);
 }
 
 INLINE Size rows_of(Worker& worker, const Live& live) {
@@ -79,6 +84,18 @@ struct Carver {
 // Calls `visit` with those of [0, total) that this thread reaches first. For items of uneven or large cost.
 INLINE void for_claimed(Worker& worker, Size total, auto visit) {
   for (Size i = worker.claim(); i < total; i = worker.claim()) visit(i);
+}
+
+// Calls `visit` with ranges of [0, total): half of this thread's share, half of the rest, and so on; and then with
+// what its neighbour has not yet reached. So ranges are long, and however many threads there are, two share a counter.
+INLINE void for_balanced(Worker& worker, Size total, auto visit) {
+  for (Size turn = 0; turn < min(2, worker.count); ++turn) {
+    const Worker owner{worker.team, (worker.index + turn) % worker.count, worker.count};
+    const auto [begin, end] = owner.share(total);
+    const auto claim = [&] { return (end - begin) >> (1 + worker.claim(owner.index)); };
+    for (Size left = turn ? claim() : end - begin; left; left = left > 1 ? claim() : 0)
+      visit(Range{end - left, end - left / 2});
+  }
 }
 
 }  // namespace longstride::ISA

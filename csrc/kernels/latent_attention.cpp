@@ -111,7 +111,7 @@ struct LatentAttention {
     const float* values = scratch.keys[0];
     for (Size d = 0, end = size; d < end; d += PANEL) {
       F sums[Rows][2] = {};
-      add_products<Float32>(weights, {values + d, KEY_STRIDE}, count, sums, nullptr, 0);
+      add_products<Float32>(weights, {values + d, KEY_STRIDE}, count, sums);
       UNROLL for (int r = 0; r < Rows; ++r) {
         UNROLL for (int v = 0; v < 2; ++v) {
           float* to = part.sums(head + r) + d + v * LANES;

@@ -8,7 +8,7 @@ void linear(Worker& worker, const Tensor& x, const Norm& norm, const Weight& wei
   const Size rows = rows_of(worker, live), panels = panels_of(weight), matrices = weight.experts;
   if (rows == 0) return;
 
-  // With few rows, each thread reads its share of the weights as long streams.
+  // With few rows, each thread reads its share of the weights in long runs.
   const bool streaming = rows <= STREAMED_ROWS;
   if (streaming) {
     const auto [begin, end] = worker.share(matrices * panels);
@@ -31,8 +31,9 @@ void linear(Worker& worker, const Tensor& x, const Norm& norm, const Weight& wei
     return Product{expert_of(weight, matrix), inputs_of(matrix, first), min(BATCH, rows - first), part, add};
   };
   if (streaming)
-    return for_share(worker, matrices, panels, 1,
-                     [&](Size matrix, Range own) { multiply(batch_from(matrix, 0), own); });
+    return for_streamed(worker, matrices * panels, [&](Range all) {
+      for_rows(all, panels, 1, [&](Size matrix, Range own) { multiply(batch_from(matrix, 0), own); });
+    });
   const Size batches = ceil_div(rows, BATCH), tasks = batches * ceil_div(panels, STREAMS);
   for_claimed(worker, matrices * tasks, [&](Size task) {
     const Size first = task % tasks / batches * STREAMS;

@@ -5,15 +5,17 @@
 
 namespace longstride::ISA {
 
-constexpr Size AHEAD = 128;  // bytes by which prefetching leads the next block
+constexpr Size AHEAD = 128;  // bytes by which prefetching leads the next block of several streams
+constexpr Size LEAD = 2048;  // and the present block of one
+constexpr Size PANELS = ONE_STREAM ? 1 : STREAMS;
 
-// Up to STREAMS panels that are read side by side: first, first + stride, ...
+// Up to PANELS panels that are read side by side: first, first + stride, ...
 struct Panels {
   Size first, stride, count;
 
   // Cuts a range into long streams, and takes panel i of each.
   static Panels across(Range range, Size i) {
-    const Size stride = ceil_div(range.end - range.begin, STREAMS);
+    const Size stride = ceil_div(range.end - range.begin, PANELS);
     return {range.begin + i, stride, ceil_div(range.end - range.begin - i, stride)};
   }
 };
@@ -78,7 +80,7 @@ INLINE void for_blocks(const Product& product, const Panels panels, Size bytes, 
   const Size rows = Rows ? Rows : product.rows, blocks = blocks_of(product.weight),
              pace = bytes / (blocks * panels.count);
   if constexpr (Rows > 0) {
-    UNROLL for (Size i = 0; i < STREAMS * Rows * PANEL; i += LANES) store(sums + i, F{});
+    UNROLL for (Size i = 0; i < PANELS * Rows * PANEL; i += LANES) store(sums + i, F{});
   } else {
     __builtin_memset(sums, 0, panels.count * rows * PANEL * sizeof(float));
   }
@@ -91,8 +93,13 @@ INLINE void for_blocks(const Product& product, const Panels panels, Size bytes, 
     const std::byte* panel = first;
     float* to = sums;
     if (Rows == 0) prefetch_results(product, panels, b * rows / blocks, (b + 1) * rows / blocks);
-    for (Size p = 0; p < panels.count; ++p, panel += panels.stride * bytes, to += rows * PANEL)
-      visit(walk.in(panel), x, to, prefetcher, pace);
+    if constexpr (ONE_STREAM) {
+      Lookahead lookahead{walk.in(panel).values + LEAD};
+      visit(walk.in(panel), x, to, lookahead, Packing::HEADER + Packing::BYTES);
+    } else {
+      for (Size p = 0; p < panels.count; ++p, panel += panels.stride * bytes, to += rows * PANEL)
+        visit(walk.in(panel), x, to, prefetcher, pace);
+    }
   }
 }
 

@@ -47,8 +47,8 @@ void round_to_fp8(ScaledFloat8::Input* x, Size blocks, Size stride) {
 template <class Packing, int Rows, class View = typename Packing::Packed>
 __attribute__((noinline)) void multiply_panels(const Product& product, const Panels& panels, Size bytes) {
   const Size rows = product.rows;
-  alignas(LINE) float sums[STREAMS * (Rows ? Rows : BATCH) * PANEL];
-  const auto add = [&](Stored block, const auto* x, float* to, Prefetcher& prefetcher, Size pace) INLINED {
+  alignas(LINE) float sums[PANELS * (Rows ? Rows : BATCH) * PANEL];
+  const auto add = [&](Stored block, const auto* x, float* to, auto& prefetcher, Size pace) INLINED {
     if constexpr (Rows > 0) {
       forget_loads();
       Packing::template tile<Rows>(View{block}, x, to, &prefetcher, pace);
@@ -122,6 +122,7 @@ void encode_row(const Weight& weight, const float* x, const Norm& norm, std::byt
 void prefetch_panels(const Weight& weight, Range panels) {
   if (panels.begin == panels.end) return;
   const Size bytes = panel_bytes(weight);
+  if (ONE_STREAM) return Lookahead{weight.data + panels.begin * bytes}.advance(2 * LEAD);
   prefetcher_of(weight, Panels::across(panels, 0), bytes).advance(bytes / blocks_of(weight) + AHEAD);
 }
 
@@ -129,7 +130,7 @@ void multiply(const Product& product, Range panels) {
   Kernel kernel = nullptr;
   with_format(product.weight.format, [&](auto packing) { kernel = kernel_for(packing, product.rows); });
   const Size bytes = panel_bytes(product.weight);
-  for (Size i = 0; i * STREAMS < panels.end - panels.begin; ++i) kernel(product, Panels::across(panels, i), bytes);
+  for (Size i = 0; i * PANELS < panels.end - panels.begin; ++i) kernel(product, Panels::across(panels, i), bytes);
 }
 
 }  // namespace longstride::ISA

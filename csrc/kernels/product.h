@@ -37,6 +37,12 @@ void prefetch_panels(const Weight&, Range panels);
 // Writes the columns of these panels, with bias, gate and gain.
 void multiply(const Product&, Range panels);
 
+// Calls `visit` with ranges of [0, total) panels to stream. Several streams must be long, so there the shares are
+// fixed.
+INLINE void for_streamed(Worker& worker, Size total, auto visit) {
+  ONE_STREAM ? for_balanced(worker, total, visit) : visit(worker.share(total));
+}
+
 // Calls `visit` with each of [0, total) so that all threads may then read what it wrote: on every thread if `alone`.
 INLINE void for_all_to_read(Worker& worker, bool alone, Size total, auto visit) {
   for (auto [i, end] = alone ? Range{0, total} : worker.share(total); i < end; ++i) visit(i);

@@ -63,9 +63,9 @@ INLINE void add_steps(Strided<const float> a, Strided<const typename Element::Bi
 }
 
 // sums += a @ b. `prefetcher`, if there is one, advances by `pace` bytes a stream for every 8 steps of the depth.
-template <class Element, int Rows, int Vectors>
+template <class Element, int Rows, int Vectors, class P = Prefetcher>
 INLINE void add_products(Strided<const float> a, Strided<const typename Element::Bits> b, Size depth,
-                         F (&sums)[Rows][Vectors], Prefetcher* prefetcher, Size pace) {
+                         F (&sums)[Rows][Vectors], P* prefetcher = nullptr, Size pace = 0) {
   const Size whole = depth / 8 * 8;
   for (Size k = 0; k < whole; k += 8) {
     if (prefetcher) prefetcher->advance(pace);
@@ -86,9 +86,9 @@ INLINE void write_tile(const F (&sums)[Rows][Vectors], float keep, Strided<float
 }
 
 // c = keep * c + a @ b, for `Rows` rows and `Vectors` vectors of columns.
-template <class Element, int Rows, int Vectors = 2>
+template <class Element, int Rows, int Vectors = 2, class P = Prefetcher>
 INLINE void multiply_tile(Strided<const float> a, Strided<const typename Element::Bits> b, Size depth, float keep,
-                          Strided<float> c, Prefetcher* prefetcher = nullptr, Size pace = 0) {
+                          Strided<float> c, P* prefetcher = nullptr, Size pace = 0) {
   F sums[Rows][Vectors];
   UNROLL for (int r = 0; r < Rows; ++r) { UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = F{}; }
   add_products<Element>(a, b, depth, sums, prefetcher, pace);

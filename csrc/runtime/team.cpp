@@ -103,7 +103,8 @@ void* Buffer::reserve(Size bytes) {
   return lines_.get();
 }
 
-Team::Team(Size threads, bool crowded) : count_(threads), spin_(!crowded), process_(getpid()), scratch_(threads) {
+Team::Team(Size threads, bool crowded)
+    : count_(threads), spin_(!crowded), process_(getpid()), scratch_(threads), counters_(threads) {
   try {
     for (Size index = 1; index < count_; ++index) threads_.emplace_back(&Team::serve, this, index);
   } catch (...) {
@@ -153,11 +154,12 @@ void Team::execute(Size index) {
 void Worker::barrier() {
   const std::uint32_t seen = team->passed_.value();
   if (team->arrived_.fetch_add(1, std::memory_order_acq_rel) + 1 < count) {
-    return team->passed_.wait_past(seen, team->spin_);
+    team->passed_.wait_past(seen, team->spin_);
+  } else {
+    team->arrived_.store(0, std::memory_order_relaxed);
+    team->passed_.advance();
   }
-  team->arrived_.store(0, std::memory_order_relaxed);
-  if (team->tickets_.load(std::memory_order_relaxed)) team->tickets_.store(0, std::memory_order_relaxed);
-  team->passed_.advance();
+  team->counters_[index][seen % 2].next.store(0, std::memory_order_relaxed);
 }
 
 bool Worker::wait_for(const std::uint32_t* count, std::uint32_t target, const std::uint32_t* stop) {
@@ -171,7 +173,9 @@ bool Worker::wait_for(const std::uint32_t* count, std::uint32_t target, const st
 
 Range Worker::share(Size total) const { return {total * index / count, total * (index + 1) / count}; }
 
-Size Worker::claim() { return team->tickets_.fetch_add(1, std::memory_order_relaxed); }
+Size Worker::claim(Size owner) {
+  return team->counters_[owner][team->passed_.value() % 2].next.fetch_add(1, std::memory_order_relaxed);
+}
 
 void* Worker::scratch(Size bytes) { return team->scratch_[index].reserve(bytes); }
 

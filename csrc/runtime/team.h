@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <functional>
@@ -58,6 +59,10 @@ class Team {
 
  private:
   friend struct Worker;
+  struct alignas(128) Counter {
+    std::atomic<Size> next = 0;
+  };
+
   void serve(Size index);
   void execute(Size index);
   void stop();
@@ -68,13 +73,13 @@ class Team {
   std::mutex turn_;
   std::vector<std::thread> threads_;
   std::vector<Buffer> scratch_;
+  std::vector<std::array<Counter, 2>> counters_;  // each thread's, for before even and odd barriers
   Buffer shared_;
   const std::vector<Call>* calls_ = nullptr;  // null tells the threads to end
   std::atomic<const char*> failure_ = nullptr;
   alignas(128) Signal started_;
   alignas(128) Signal passed_;
   std::atomic<Size> arrived_ = 0;
-  alignas(128) std::atomic<Size> tickets_ = 0;
 };
 
 }  // namespace longstride

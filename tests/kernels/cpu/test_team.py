@@ -142,6 +142,18 @@ def test_any_number_of_threads_gives_the_same_bits(isa):
         assert all(same_bits(a, b) for a, b in zip(alone, results(threads), strict=True))
 
 
+@pytest.mark.parametrize("isa", available_isas())
+@pytest.mark.parametrize("threads", [2, 3, 13])
+def test_threads_that_help_each_other_add_every_column_once(isa, threads):
+    kernels = CpuKernels(torch.float32, threads, isa)
+    for outputs in (31, 32 * 7, 32 * 101 + 5):
+        weight, exact = random_weight(kernels, outputs, 64, Format.FLOAT32)
+        x, total, live = torch.randn(1, 64), torch.zeros(1, outputs), torch.ones(1, dtype=torch.int32)
+        for _ in range(50):
+            kernels.linear(x, weight, live, add_to=total)
+        assert torch.allclose(total.double(), 50 * x.double() @ exact.double().T, rtol=1e-3, atol=1e-3)
+
+
 def test_an_instruction_set_that_the_machine_lacks_is_refused():
     assert CpuKernels(torch.float32).isa == available_isas()[0]
     with pytest.raises(LongstrideError, match=r"instruction set mmx; choose from .*portable"):
