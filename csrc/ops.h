@@ -58,6 +58,8 @@ struct Worker {
 
   // Waits until another process has raised `count` to `target`. Returns false, at once, if `stop` is set.
   bool wait_for(const std::uint32_t* count, std::uint32_t target, const std::uint32_t* stop);
+  // Waits until a device has set `flag`, or for as long as a thread stays awake.
+  void watch(const std::uint32_t* flag);
 };
 
 // Activations of [tokens, heads, size]. A matrix has one head.
@@ -209,7 +211,9 @@ using select = void(Worker&, const Tensor& stream, Size rows, const std::int32_t
                     const Tensor& out);
 using linear = void(Worker&, const Tensor& x, const Norm&, const Weight&, const Live&, bool add, const Tensor& out);
 using mix_experts = void(Worker&, const Tensor& x, const Norm&, const Tensor& scores, const std::int32_t* ids,
-                         const Mixture&, const Live&, bool add, const Tensor& out);
+                         const Mixture&, const Live&, bool awaited, bool add, const Tensor& out);
+using await_experts = void(Worker&, const Tensor& guesses, const std::int32_t* ids, const Mixture&, const Live&,
+                           const std::uint32_t* flag);
 using rotary = void(Worker&, const float* frequencies, float scale, const Layout&, const Tensor& out);
 using rotate_and_store = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const Norm& q_norm,
                               const Norm& k_norm, const Tensor& rotary, const Cache&, const Layout&, const Tensor& out);
@@ -263,7 +267,7 @@ using look_up_rows = void(Worker&, const HostTable&, const std::int32_t* rows, c
   X(attend) X(convolve) X(delta_rule) X(steer) X(sample) X(exchange) X(add_ranks) X(merge_shards) X(accept) \
   X(follow) X(normalize) X(pointwise) X(convolve_rows) X(scatter) X(turn) X(remember) X(pool_groups) X(store_entries) \
   X(pick_entries) X(attend_latent) X(read_streams) X(weigh_streams) X(write_streams) X(gate_streams) X(hash_ngrams) \
-  X(look_up_rows)
+  X(look_up_rows) X(await_experts)
 // clang-format on
 
 // One instruction set's kernels.

@@ -9,6 +9,7 @@ namespace longstride::ISA {
 namespace {
 
 constexpr Size TASKS_PER_THREAD = 16;  // where tasks are claimed
+constexpr Size GUESSED_ROWS = 4;       // the experts of more would not fit in the caches
 
 INLINE Size encoded_bytes(const Weight& weight) { return weight.data ? blocks_of(weight) * input_bytes(weight) : 0; }
 INLINE Range slice_of(Size total, Size slice, Size slices) {
@@ -21,6 +22,7 @@ struct Mixer {
   const Norm& norm;
   const Mixture& mixture;
   const Size tokens;
+  const bool awaited;
 
   const Size shared = mixture.shared_up.data != nullptr;
   const Size each = mixture.top + shared, experts = mixture.up.experts + shared;
@@ -106,20 +108,26 @@ struct Mixer {
     }
   }
 
+  // After `await_experts`, the list makes a pass over the batches for each thread, through the slices that it fetched.
   void multiply_up() const {
+    const Size passes = awaited && tokens <= GUESSED_ROWS ? worker.count : 1;
     Size cost = 0, total = 0;
-    for (const Batch& batch : batches) cost += cost_of(batch), total += panels_of(kind_of(batch).up);
+    for (const Batch& batch : batches) cost += passes * cost_of(batch), total += panels_of(kind_of(batch).up);
     deal(total, TASKS_PER_THREAD, [&](Range range) {
-      Size begin = range.begin * cost / total, end = range.end * cost / total;  // from the start of each batch
-      for (const Batch* batch = batches.begin(); end > 0; ++batch) {
-        const Size own = cost_of(*batch), count = panels_of(kind_of(*batch).up);
-        const Range panels{max(begin, 0) * count / own, min(end, own) * count / own};
-        begin -= own, end -= own;
-        if (panels.begin >= panels.end) continue;
-        const Weight up = up_of(*batch);
-        prefetch_panels(up, panels);
-        gather(*batch, up);
-        multiply({up, gathered, batch->rows, hidden_of(*batch), false}, panels);
+      Size begin = range.begin * cost / total, end = range.end * cost / total;  // from the start of each slice
+      Size pass = begin * passes / cost;
+      for (begin -= pass * cost / passes, end -= pass * cost / passes; end > 0; ++pass) {
+        for (const Batch* batch = batches.begin(); batch != batches.end() && end > 0; ++batch) {
+          const auto [first, last] = slice_of(panels_of(kind_of(*batch).up), (pass + batch->expert) % passes, passes);
+          const Size own = cost_of(*batch), count = last - first;
+          const Range panels{first + max(begin, 0) * count / own, first + min(end, own) * count / own};
+          begin -= own, end -= own;
+          if (panels.begin >= panels.end) continue;
+          const Weight up = up_of(*batch);
+          prefetch_panels(up, panels);
+          gather(*batch, up);
+          multiply({up, gathered, batch->rows, hidden_of(*batch), false}, panels);
+        }
       }
     });
     worker.barrier();
@@ -155,13 +163,41 @@ struct Mixer {
   }
 };
 
+// Brings a slice of the panels into this thread's caches. False once `flag` is set.
+bool fetch_slice(const Worker& worker, const Weight& weight, Size slice, const std::uint32_t* flag) {
+  const Range panels = slice_of(panels_of(weight), slice % worker.count, worker.count);
+  const Size each = panel_bytes(weight), bytes = (panels.end - panels.begin) * each;
+  Prefetcher prefetcher = Prefetcher::over(weight.data + panels.begin * each, bytes);
+  for (Size left = bytes; left > 0; left -= STREAMS * LINE) {
+    if (__atomic_load_n(flag, __ATOMIC_RELAXED)) return false;
+    prefetcher.advance(LINE);
+  }
+  return true;
+}
+
 }  // namespace
 
+// A device may be writing the count and the guesses. Whatever they hold, the choices are experts of this layer.
+void await_experts(Worker& worker, const Tensor& guesses, const std::int32_t* ids, const Mixture& mixture,
+                   const Live& live, const std::uint32_t* flag) {
+  const Size rows = max(0, min(__atomic_load_n(live.count, __ATOMIC_RELAXED), min(live.capacity, GUESSED_ROWS)));
+  const Size each = mixture.top + 1;
+  auto* choices = static_cast<Choice*>(worker.scratch(rows * each * sizeof(Choice)));
+  for (Size row = 0; row < rows; ++row)
+    choose_experts(at(guesses, row), guesses.size, ids ? ids[row] : 0, mixture, choices + row * each);
+  for (Size i = 0; i < rows * mixture.top; ++i) {  // the surest first
+    const Size expert = choices[i % rows * each + i / rows].expert;
+    if (!fetch_slice(worker, expert_of(mixture.up, expert), worker.index + expert, flag)) return;
+    if (!fetch_slice(worker, expert_of(mixture.down, expert), worker.index, flag)) return;
+  }
+  worker.watch(flag);
+}
+
 void mix_experts(Worker& worker, const Tensor& x, const Norm& norm, const Tensor& scores, const std::int32_t* ids,
-                 const Mixture& mixture, const Live& live, bool add, const Tensor& out) {
+                 const Mixture& mixture, const Live& live, bool awaited, bool add, const Tensor& out) {
   if (!add)
     for_share(worker, live.capacity, [&](Size row) { __builtin_memset(at(out, row), 0, out.size * sizeof(float)); });
-  if (const Size tokens = rows_of(worker, live)) Mixer{worker, x, out, norm, mixture, tokens}.run(scores, ids);
+  if (const Size tokens = rows_of(worker, live)) Mixer{worker, x, out, norm, mixture, tokens, awaited}.run(scores, ids);
 }
 
 }  // namespace longstride::ISA

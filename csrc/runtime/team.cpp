@@ -171,6 +171,10 @@ bool Worker::wait_for(const std::uint32_t* count, std::uint32_t target, const st
   return !stopped();
 }
 
+void Worker::watch(const std::uint32_t* flag) {
+  wait_awake(team->spin_, [&] { return __atomic_load_n(flag, __ATOMIC_ACQUIRE) != 0; });
+}
+
 Range Worker::share(Size total) const { return {total * index / count, total * (index + 1) / count}; }
 
 Size Worker::claim(Size owner) {

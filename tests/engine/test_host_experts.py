@@ -172,6 +172,10 @@ def test_a_count_that_cannot_be_met_gets_a_notice(start, tmp_path, caplog):
     assert not on_host(start(model=tmp_path, cpu_moe_layers=2)) and "has no experts" in caplog.text
 
 
+def test_the_hosts_layers_are_spread(start):
+    assert on_host(start(cpu_moe_layers=2)) == [True, False, True, False]
+
+
 def test_what_the_host_lacks_is_named(start, monkeypatch):
     for wrong in (-1, 1.5, True):
         with pytest.raises(LongstrideError, match="--cpu-moe-layers must be 0 or a positive integer"):

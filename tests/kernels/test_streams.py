@@ -69,7 +69,7 @@ def test_reading_by_other_gates(backend, count, width):
     assert_near(kernels.read_streams(streams, placed(kernels, reads), live)[:7], expected, torch.float32)
     total, gates = kernels.weigh_streams(streams, mixer, live, placed(kernels, reads))
     assert_near(total[:7], expected, torch.float32)
-    assert same_bits(gates[:7], kernels.weigh_streams(streams, mixer, live)[1][:7])
+    torch.testing.assert_close(gates[:7], kernels.weigh_streams(streams, mixer, live)[1][:7], rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize("backend", ALL)

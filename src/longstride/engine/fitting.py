@@ -9,6 +9,7 @@ from longstride.cache.storage import CacheSpec
 from longstride.engine.capacity import SCRATCH, USUAL_SHARE, Capacity, NoRoom, Notice, log, plan_capacity, size
 from longstride.engine.options import EngineOptions
 from longstride.errors import LongstrideError
+from longstride.kernels.host import host_layers
 from longstride.kernels.interface import Kernels
 
 USEFUL_CONTEXT = 8192
@@ -44,7 +45,8 @@ class Room:
     def _plan(self, options: EngineOptions, needs: Needs, notice: Notice) -> Capacity:
         apart = 0
         if self.host_free is not None:
-            apart = sum(layers := needs.routed[: options.cpu_moe_layers])
+            layers = host_layers(len(needs.routed), options.cpu_moe_layers)
+            apart = sum(needs.routed[layer] for layer in layers)
             if apart > (allowed := max(int(USUAL_SHARE * self.host_free), self.host_free - SCRATCH)):
                 raise NoRoom(
                     f"too little host memory for --cpu-moe-layers: the experts of {len(layers)} layers need "

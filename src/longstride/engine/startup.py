@@ -22,7 +22,7 @@ from longstride.engine.options import EngineOptions, flag
 from longstride.engine.runner import Runner
 from longstride.errors import LongstrideError
 from longstride.kernels.gpus import Gpus, find_gpus
-from longstride.kernels.host import Offloading
+from longstride.kernels.host import Offloading, host_layers
 from longstride.kernels.interface import Kernels
 from longstride.kernels.memory import host_memory
 from longstride.kernels.select import cpu_kernels, select_kernels
@@ -95,7 +95,7 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
             layers = _host_layers(options, kernels, len(needs.routed), log.debug if ranks.shard.rank else log.warning)
             host = cpu_kernels(dtype, threads, options.cpu_isa, ", which --cpu-moe-layers needs,") if layers else None
             if host:
-                kernels.name += f" with the experts of {layers} layer{'s' * (layers > 1)} on {host.name}"
+                kernels.name += f" with the experts of {len(layers)} layer{'s' * (len(layers) > 1)} on {host.name}"
                 kernels.threads = host.threads
         with _timed(phases, "ranks"):
             ranks.connect(kernels.device, "longstride.engine.follower", (source.name, asdict(options)))
@@ -129,7 +129,7 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
         capacity.cache_tokens,
         capacity.slots,
     )
-    apart = sum(needs.routed[:layers])
+    apart = sum(needs.routed[layer] for layer in layers)
     log.info("memory: %s", memory_summary(capacity, model.cache_spec, kernels, weights - apart, apart))
     if drafter:
         held = model.cache_spec.slot_bytes() - replace(model.cache_spec, drafts=0).slot_bytes()
@@ -144,18 +144,18 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
     return Started(model, drafter, target_bytes, capacity, runner)
 
 
-def _host_layers(options: EngineOptions, kernels: Kernels, most: int, notice: Notice) -> int:
-    """How many layers keep their routed experts on the host."""
+def _host_layers(options: EngineOptions, kernels: Kernels, most: int, notice: Notice) -> list[int]:
+    """Which layers, among those that have routed experts, keep them on the host."""
     if not (asked := options.cpu_moe_layers):
-        return 0
+        return []
     if not most or not isinstance(kernels, Offloading):
         notice(
             "--cpu-moe-layers is ignored: %s", "the whole model is on the CPU" if most else "the model has no experts"
         )
-        return 0
+        return []
     if asked > most:
         notice("--cpu-moe-layers lowered to %d, which is every layer that has experts", most)
-    return min(asked, most)
+    return host_layers(most, asked)
 
 
 def _capturable(options: EngineOptions, gpus: Gpus, shard: Shard) -> EngineOptions:

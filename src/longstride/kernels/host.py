@@ -16,5 +16,11 @@ class HostWeight(Weight):
     kernels: "CpuKernels"
 
 
+def host_layers(layers: int, asked: int) -> list[int]:
+    """Which layers go to the host. They are spread evenly, since the host prepares for one while the card works."""
+    asked = min(asked, layers)
+    return [index * layers // asked for index in range(asked)]
+
+
 class Offloading:
     """Marks a back end whose `mix_experts` takes a mixture of `HostWeight`s."""

@@ -1,5 +1,8 @@
 """Experts against an oracle that rounds activations as the CPU does, and on any number of threads."""
 
+from dataclasses import replace
+from itertools import product
+
 import pytest
 import torch
 
@@ -42,3 +45,24 @@ def test_any_number_of_threads_mixes_to_the_same_bits(isa, extras):
     alone = results(1)
     for threads in (3, 13):
         assert all(same_bits(a, b) for a, b in zip(alone, results(threads), strict=True))
+
+
+@pytest.mark.parametrize("count", [-5, 0, 3, 2**30])
+def test_awaiting_takes_any_guesses_and_ends_with_or_without_the_flag(isa, count):
+    layer = Layer(kernels := CpuKernels(torch.float32, 3, isa), Kind(Format.INT4))
+    x, live = layer.rows(3), torch.tensor([count], dtype=torch.int32)
+    before, table = layer.run(x), torch.randint(6, (9, 2), dtype=torch.int32)
+    noise = torch.randint(-(2**31), 2**31, (3, 6), dtype=torch.int32)
+    for mixture in (layer.mixture, replace(layer.mixture, softplus=True, table=table)):
+        for guesses, flag in product((noise.view(torch.float32), torch.full((3, 6), torch.nan)), (0, 1)):
+            kernels.await_experts(guesses, mixture, live, noise[0, :3], torch.tensor([flag], dtype=torch.int32))
+    assert same_bits(layer.run(x), before)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 13])
+def test_awaited_experts_mix_to_the_same_bits(isa, threads):
+    layer = Layer(kernels := CpuKernels(torch.float32, threads, isa), Kind(Format.INT4), 12, 3, 160, 224)
+    for rows in (1, 2, 4, 5):
+        x, live = layer.rows(rows), torch.tensor([rows], dtype=torch.int32)
+        kernels.mix_scored(x, x[:, :12], layer.mixture, live, out := torch.empty_like(x), awaited=True)
+        assert same_bits(out, layer.run(x))

@@ -14,17 +14,17 @@ from tests.backends import new_kernels
 
 
 class LateCard:
-    """Its graphs and events have the signatures of torch's own for that `kind`, and refuse what a driver would."""
+    """Its graphs have the signatures of torch's own for that `kind`, and refuse what a driver would."""
 
     def __init__(self, monkeypatch, kind, dtype=torch.float32):
         self.queue, self.recording, self.graphs = deque(), None, 0
         api, zeros = getattr(torch, kind), torch.zeros
-        graph_type, event_type = getattr(api, f"{kind.upper()}Graph"), api.Event
+        graph_type = getattr(api, f"{kind.upper()}Graph")
         monkeypatch.setattr(api, f"{kind.upper()}Graph", partial(self._graph, graph_type))
-        monkeypatch.setattr(api, "Event", partial(self._event, event_type))
         for name in ("Stream", "stream", "current_stream", "empty_cache"):
             monkeypatch.setattr(api, name, mock.MagicMock())
         monkeypatch.setattr(api, "synchronize", lambda _: self.finish())
+        api.current_stream().synchronize.side_effect = self.finish
 
         def pinned(*shape, pin_memory=False, **options):
             assert not (pin_memory and self.recording is not None), "pinned memory was taken while recording"
@@ -37,10 +37,21 @@ class LateCard:
         kernels._crossings = Crossings(kernels.card, kernels.device, GPUS[kind], kernels._graphs)
         kernels._host_experts = HostExperts(kernels.card, kernels._crossings)
 
-    def finish(self, until=None):
+    def finish(self, until=lambda: False):
         assert self.recording is None, "the host waited while recording"
-        while self.queue and (task := self.queue.popleft()) is not until:
-            task()
+        while self.queue and not until():
+            self.queue.popleft()()
+
+    def watched_by(self, host):
+        """While the host watches a flag, the card runs until it sets that and no further."""
+        capture, flag = host.capture, self.kernels._crossings.flag
+
+        def watching(step):
+            with mock.patch.object(host, "await_experts", wraps=host.await_experts) as watch:
+                run = capture(step)
+            return (lambda: (self.finish(until=flag.item), run())) if watch.called else run
+
+        return mock.patch.object(host, "capture", watching)
 
     def later(self, task):
         (self.queue if self.recording is None else self.recording).append(task)
@@ -63,9 +74,3 @@ class LateCard:
         graph.capture_begin.side_effect, graph.capture_end.side_effect = begin, end
         graph.replay.side_effect = lambda: self.queue.extend(tasks)
         return graph
-
-    def _event(self, spec):
-        event = mock.create_autospec(spec, instance=True)
-        event.record.side_effect = lambda _: self.later(event)
-        event.synchronize.side_effect = lambda: self.finish(until=event)
-        return event

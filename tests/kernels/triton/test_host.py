@@ -1,8 +1,10 @@
 """Host work in the middle of a step: on a card if there is one, and otherwise on a simulated one of each maker."""
 
 import gc
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,19 +14,21 @@ from longstride.kernels.gpus import GPUS
 from longstride.kernels.host import HostWeight
 from longstride.kernels.interface import Formula
 from longstride.kernels.streams import HostTable
-from longstride.kernels.weights import Format
+from longstride.kernels.weights import Format, Norm
 from tests.backends import CARD, ISAS, new_kernels, shared_kernels
 from tests.kernels.harness import assert_near, same_bits
 from tests.kernels.matrices import Kind
 from tests.kernels.test_experts import Layer
 
 pytestmark = pytest.mark.gpu
+needs_host = pytest.mark.skipif(not ISAS, reason="needs the C++ kernels")
 
 
 @pytest.fixture(params=[CARD.kind] if CARD else GPUS)
 def card(request, monkeypatch):
     if CARD:
-        return SimpleNamespace(kernels=new_kernels("triton"), finish=CARD.api.synchronize, later=lambda task: task())
+        real = {"finish": CARD.api.synchronize, "later": lambda task: task(), "watched_by": nullcontext}
+        return SimpleNamespace(kernels=new_kernels("triton"), **real)
     from tests.kernels.triton.late_card import LateCard
 
     return LateCard(monkeypatch, request.param)
@@ -90,21 +94,24 @@ def test_a_capture_that_fails_after_a_crossing_leaves_the_next_one_whole(card):
     assert torch.equal(out[0].cpu(), table.values[3])
 
 
-@pytest.mark.skipif(not ISAS, reason="needs the C++ kernels")
+def host_layer(kernels, host, extras):
+    layer, routed = Layer(kernels, Kind(Format.FLOAT32), hidden=48, width=32, extras=extras), {}
+    layer.kernels = host
+    for name, weight in zip(("up", "down"), layer._pair(Kind(Format.FLOAT32), 6, 32, extras), strict=True):
+        routed[name] = HostWeight(**vars(weight), kernels=host)
+        layer.exact[id(routed[name])] = layer.exact[id(weight)]
+    if "table" in extras:
+        routed |= {"softplus": True, "table": torch.randint(6, (9, 2), dtype=torch.int32, device=kernels.device)}
+    layer.mixture = replace(layer.mixture, **routed)
+    return layer
+
+
+@needs_host
 @pytest.mark.parametrize("extras", [("gain",), ("shared", "order"), ("ungated", "limit", "table")])
 def test_experts_on_the_host_in_two_layers_and_tiers(card, extras):
     kernels, host, live = card.kernels, shared_kernels("cpu"), count_of(card)
-    layers = [Layer(kernels, Kind(Format.FLOAT32), hidden=48, width=32, extras=extras) for _ in range(2)]
+    layers = [host_layer(kernels, host, extras) for _ in range(2)]
     ids = torch.randint(9, (5,), dtype=torch.int32, device=kernels.device) if "table" in extras else None
-    for layer in layers:
-        layer.kernels = host
-        routed = {}
-        for name, weight in zip(("up", "down"), layer._pair(Kind(Format.FLOAT32), 6, 32, extras), strict=True):
-            routed[name] = HostWeight(**vars(weight), kernels=host)
-            layer.exact[id(routed[name])] = layer.exact[id(weight)]
-        if ids is not None:
-            routed |= {"softplus": True, "table": torch.randint(6, (9, 2), dtype=torch.int32, device=kernels.device)}
-        layer.mixture = replace(layer.mixture, **routed)
     x, total = layers[0].rows(5).to(kernels.device), torch.zeros(5, 48, device=kernels.device)
 
     def step(tier):
@@ -112,7 +119,8 @@ def test_experts_on_the_host_in_two_layers_and_tiers(card, extras):
         first = kernels.mix_experts(x[:tier], layers[0].mixture, live, **rows)
         kernels.mix_experts(first, layers[1].mixture, live, add_to=total[:tier], **rows)
 
-    runs, results = {tier: kernels.capture(lambda tier=tier: step(tier)) for tier in (5, 2)}, []
+    with card.watched_by(host):
+        runs, results = {tier: kernels.capture(lambda tier=tier: step(tier)) for tier in (5, 2)}, []
     for tier, count in ((5, 4), (2, 1)):
         card.later(lambda count=count: (live.fill_(count), total.fill_(1)))
         runs[tier]()
@@ -121,3 +129,34 @@ def test_experts_on_the_host_in_two_layers_and_tiers(card, extras):
     expected = layers[1].expected(layers[0].expected(x.cpu(), ids), ids)
     assert_near(results[0][:4], 1 + expected[:4], 1e-4)
     assert same_bits(results[0][0], results[1][0]) and (results[0][4:] == 1).all() and (results[1][1:] == 1).all()
+
+
+@needs_host
+def test_the_host_awaits_the_experts_that_the_next_router_gives_this_input(card):
+    kernels, host, live = card.kernels, shared_kernels("cpu"), count_of(card, 2)
+    first, second = (host_layer(kernels, host, ()).mixture for _ in range(2))
+    x, norm = torch.randn(2, 48, device=kernels.device), Norm(torch.rand(48, device=kernels.device), 1e-6)
+    with mock.patch.object(host, "await_experts", wraps=host.await_experts) as watch:
+        kernels.capture(lambda: kernels.mix_experts(kernels.mix_experts(x, first, live), second, live, norm=norm))()
+    expected = kernels.linear(x, second.router, live, norm=norm, logits=True)
+    card.finish()
+    (_, _, none, *_), (guesses, mixture, rows, *_) = (call.args for call in watch.call_args_list)
+    assert none == 0 and rows == 2 and mixture.up is second.up and same_bits(guesses, expected.cpu())
+
+
+@needs_host
+def test_an_interrupted_step_leaves_no_flag_for_the_next(card):
+    kernels, host, live = card.kernels, shared_kernels("cpu"), count_of(card, 1)
+    layer, out = host_layer(kernels, host, ()), torch.zeros(1, 48, device=kernels.device)
+    x = layer.rows(1).to(kernels.device)
+    replay = kernels.capture(lambda: kernels.mix_experts(x, layer.mixture, live, add_to=out))
+    interrupt = mock.patch("longstride.kernels.cpu.recording.Recording.run", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        replay()
+    card.finish()
+    assert kernels._crossings.flag == 0
+    x.copy_(layer.rows(1))
+    out.zero_()
+    replay()
+    card.finish()
+    assert_near(out, layer.expected(x.cpu()), 1e-4)

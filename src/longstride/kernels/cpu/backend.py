@@ -121,8 +121,12 @@ class CpuKernels(CpuLatent, CpuStreams):
         norm: Norm | None = None,
         add: bool = False,
         ids: Tensor | None = None,
+        awaited: bool = False,
     ) -> None:
-        """`mix_experts` from the router's float32 scores on. The router itself may be another back end's."""
+        """`mix_experts` from the router's float32 scores on. The router itself may be another back end's.
+
+        If `awaited`, each thread takes the weights that it would have fetched in `await_experts`.
+        """
         (rows, width), experts = x.shape, mixture.up.experts
         require(mixture.table is None or ids is not None, "token ids for a table of experts")
         with self._record() as r:
@@ -133,8 +137,23 @@ class CpuKernels(CpuLatent, CpuStreams):
                 0 if ids is None else r.dense(ids, torch.int32, rows),
                 r.mixture(mixture, width),
                 r.live(live, rows),
+                awaited,
                 add,
                 r.tensor(out, rows, width),
+            )
+
+    def await_experts(self, guesses: Tensor, mixture: Mixture, live: Tensor, ids: Tensor, flag: Tensor) -> None:
+        """Until another device sets `flag`, fetches into the caches the experts that these scores would choose.
+
+        It gives up a few milliseconds after the last.
+        """
+        with self._record() as r:
+            r.program.await_experts(
+                r.tensor(guesses, rows := len(guesses), mixture.up.experts),
+                r.dense(ids, torch.int32, rows),
+                r.mixture(mixture, mixture.up.inputs),
+                r.live(live, rows),
+                r.dense(flag, torch.int32, 1),
             )
 
     def rotary(self, frequencies: Tensor, scale: float, layout: Layout) -> Tensor:

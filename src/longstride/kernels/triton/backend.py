@@ -97,7 +97,7 @@ class TritonKernels(TritonLatent, TritonStreams, TritonBase):
     ) -> Tensor:
         out = new_rows(len(x), mixture.down.outputs, torch.float32, self.device) if add_to is None else add_to
         if isinstance(mixture.up, HostWeight):
-            return self._mix_on_host(self._input(x, norm), mixture, live, ids, out, add=add_to is not None)
+            return self._host_experts.mix(self, x, norm, mixture, live, ids, out, add_to is not None)
         return mix_experts(self.card, self._input(x, norm), mixture, live, out, add_to is not None, ids)
 
     def rotary(self, frequencies: Tensor, scale: float, layout: Layout) -> Tensor:

@@ -1,6 +1,7 @@
 """The part of the GPU back end that is not kernels: the device, transfers, captured steps and the host's work."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from longstride.errors import LongstrideError
 from longstride.kernels.gpus import GPUS
 from longstride.kernels.host import Offloading
-from longstride.kernels.interface import Kernels, Mixture
+from longstride.kernels.interface import Kernels
 from longstride.kernels.memory import Memory
 from longstride.kernels.streams import HostTable
 from longstride.kernels.triton.graphs import Graphs
@@ -75,13 +76,8 @@ class TritonBase(Kernels, Offloading):
         with self.card.compiling():
             step()
         step()  # loads the kernels, which must not happen while recording
-        return self._graphs.record(step)
+        return partial(self._crossings.guarded, self._graphs.record(step))
 
     def look_up(self, table: HostTable, rows: Tensor, live: Tensor) -> Tensor:
         out = new_rows(len(rows), rows.shape[1] * table.values.shape[1], self.dtype, self.device)
         return look_up(self.card, self._crossings, table, rows, live, out)
-
-    def _mix_on_host(
-        self, x: Tensor, mixture: Mixture, live: Tensor, ids: Tensor | None, out: Tensor, add: bool
-    ) -> Tensor:
-        return self._host_experts.mix(self, x, mixture, live, ids, out, add)

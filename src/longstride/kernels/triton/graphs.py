@@ -34,10 +34,12 @@ class Graphs:
                 self._end(parts)
         return parts[0] if len(parts) == 1 else partial(_in_turn, parts)
 
+    @property
+    def recording(self) -> bool:
+        return self._open is not None
+
     def call(self, function: Callable[[], None]) -> None:
-        """Calls it now, or if a step is being recorded, at this place in each replay."""
-        if self._open is None:
-            return function()
+        """Has each replay of the step being recorded call it at this place."""
         self._end(self._parts)
         self._parts.append(function)
         self._begin()

@@ -1,7 +1,7 @@
 """A *crossing*: work for the host in the middle of a step.
 
-A kernel writes the live rows into pinned memory, the host waits for it and leaves its answer there, and the next
-kernel reads that where it lies. So a graph holds only kernels, and nothing on the card ever waits for the host.
+A kernel writes the live rows into pinned memory and sets a flag, the host leaves its answer there, and the next kernel
+reads that where it lies. So a graph holds only kernels, and nothing on the card ever waits for the host.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,9 +26,11 @@ class Crossings:
     """A crossing's answer is read before the next one sends, so all of them, in every tier, share one block."""
 
     def __init__(self, card: Card, device: torch.device, gpus: Gpus | None, graphs: Graphs | None) -> None:
-        self._card, self._pinned = card, gpus is not None
-        self._call = graphs.call if graphs else lambda function: function()
-        self._mark, self._wait = _event(gpus, device) if gpus else (_nothing, _nothing)
+        self._card, self._pinned, self._graphs = card, gpus is not None, graphs
+        self._drain = (lambda: gpus.api.current_stream(device).synchronize()) if gpus else _nothing
+        self.flag = torch.zeros(1, dtype=torch.int32, pin_memory=self._pinned)  # set while rows await their answer
+        self._flag = self.flag.numpy()
+        self._arrived = torch.zeros(1, dtype=torch.int32, device=device)  # programs that have sent their part
         self._block = torch.empty(0, dtype=torch.uint8)
         self._buffers: dict[tuple[int, tuple[Columns, ...]], list[Tensor]] = {}
 
@@ -44,46 +46,45 @@ class Crossings:
             self._buffers[rows, shapes] = [count.view(torch.int32), *matrices]
         return self._buffers[rows, shapes]
 
-    def cross(
-        self,
-        sent: Sequence[Tensor],
-        buffers: Sequence[Tensor],
-        work: Callable[[], None],
-        meanwhile: Callable[[], Tensor] | None = None,
-    ) -> Tensor | None:
-        """Copies a live count and up to three matrices, as float32 or int32, to the first `buffers`, and calls `work`.
+    def send(self, sent: Sequence[Tensor], buffers: Sequence[Tensor], *, asking: bool = True) -> None:
+        """Copies a live count and up to three matrices, as float32 or int32, to the first `buffers`.
 
-        What `meanwhile` launches runs beside it, and gives the result.
+        If it is `asking`, `answer` must follow. What is launched between the two runs beside the host's work.
         """
         live, *matrices = sent
         parts = [(x, x.stride(0), to, x.shape[1]) for x, to in zip(matrices, buffers[1:], strict=False)]
         tile, block = self._card.size(1, interpreted=128), self._card.size(512, interpreted=128)
         grid = (triton.cdiv(len(matrices[0]), tile), triton.cdiv(max(x.shape[1] for x in matrices), block))
-        self._card.launch(_send, grid, live, buffers[0], *[*parts, None, None][:3], tile, block)
+        signal = (self._arrived, self.flag) if asking else None
+        self._card.launch(_send, grid, live, buffers[0], *[*parts, None, None][:3], signal, tile, block)
+
+    def answer(self, work: Callable[[], None], watch: Callable[[], None] | None = None) -> None:
+        """Calls `work` once the rows are there. `watch` passes the time, and returns early if `flag` is set."""
         if self._card._compiling:
-            return meanwhile() if meanwhile else None
-        if meanwhile is None:
-            self._call(partial(_after, self._mark, partial(_after, self._wait, work)))
-            return None
-        self._call(self._mark)
-        result = meanwhile()
-        self._call(partial(_after, self._wait, work))
-        return result
+            return
+        if self._graphs and self._graphs.recording:
+            self._graphs.call(partial(self._take_turn, watch or _nothing, work))
+        else:
+            self._take_turn(self._drain, work)
 
+    def guarded(self, replay: Callable[[], None]) -> None:
+        """An interrupted step must not leave the flag set for the next."""
+        try:
+            replay()
+        except BaseException:
+            self._take_turn(self._drain, _nothing)
+            raise
 
-def _event(gpus: Gpus, device: torch.device) -> tuple[Callable[[], None], Callable[[], None]]:
-    """What marks the end of the kernels launched so far, and what waits for the mark."""
-    event, current_stream = gpus.api.Event(), gpus.api.current_stream
-    return lambda: event.record(current_stream(device)), event.synchronize
-
-
-def _after(first: Callable[[], None], second: Callable[[], None]) -> None:
-    first()
-    second()
+    def _take_turn(self, watch: Callable[[], None], work: Callable[[], None]) -> None:
+        watch()
+        if not self._flag[0]:
+            self._drain()  # which also reports a fault of the card
+        self._flag[0] = 0
+        work()
 
 
 def _nothing() -> None:
-    """The interpreter has run a kernel when its launch returns."""
+    pass
 
 
 @device_function
@@ -93,7 +94,7 @@ def from_host(pointer, mask):
 
 
 @triton.jit
-def _send(live, count, a, b, c, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def _send(live, count, a, b, c, signal, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     begin()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -105,6 +106,12 @@ def _send(live, count, a, b, c, ROWS: tl.constexpr, BLOCK: tl.constexpr):
         _copy(b, row, column, rows)
     if c is not None:
         _copy(c, row, column, rows)
+    if signal is not None:
+        tl.debug_barrier()
+        others = tl.atomic_add(signal[0], 1, sem="acq_rel", scope="sys")  # no store passes it on the way to the host
+        if others + 1 == tl.num_programs(0) * tl.num_programs(1):
+            tl.store(signal[0], 0)
+            tl.store(signal[1], 1)
 
 
 @device_function

@@ -1,8 +1,11 @@
-"""A mixture-of-experts layer whose routed experts run on the host. The card has the router and the shared expert."""
+"""A mixture-of-experts layer whose routed experts run on the host. The card has the router and the shared expert.
+
+The two take turns. So that the host's memory is not idle in the card's turn, the card also gives each layer's input to
+the next one's router, and the host fetches the experts of that *guess* into its caches. No result depends on it.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import torch
 import triton
@@ -13,14 +16,23 @@ from longstride.kernels.host import HostWeight
 from longstride.kernels.interface import Kernels, Mixture
 from longstride.kernels.triton.host import Crossings, from_host
 from longstride.kernels.triton.launch import Card
+from longstride.kernels.triton.norm import normalize
 from longstride.kernels.triton.primitives import begin, sigmoid
+from longstride.kernels.triton.tensors import new_rows
+from longstride.kernels.weights import Norm
+
+_GUESSING_ROWS = 32  # a larger step takes far more experts than the caches hold
+
+Run = Callable[[], None]
 
 
 @dataclass
 class _Layer:
     whole: Mixture  # held so that no other takes its id
+    norm: Norm | None
     routed: Mixture
-    runs: dict[int, Callable[[], None]] = field(default_factory=dict)  # the host's capture for each number of rows
+    next: "_Layer | None" = None  # the one that first ran after it
+    runs: dict[int, tuple[Run, Run]] = field(default_factory=dict)  # the host's work and wait for each number of rows
 
 
 class HostExperts:
@@ -29,17 +41,29 @@ class HostExperts:
         self._layers: dict[int, _Layer] = {}
 
     def mix(
-        self, kernels: Kernels, x: Tensor, mixture: Mixture, live: Tensor, ids: Tensor | None, out: Tensor, add: bool
+        self,
+        kernels: Kernels,
+        stream: Tensor,
+        norm: Norm | None,
+        mixture: Mixture,
+        live: Tensor,
+        ids: Tensor | None,
+        out: Tensor,
+        add: bool,
     ) -> Tensor:
-        (rows, width), experts = x.shape, mixture.up.experts
-        floats = torch.float32
-        buffers = self._crossings.buffers(rows, (width, floats), (experts, floats), (1, torch.int32), (width, floats))
+        (rows, width), experts, crossings = stream.shape, mixture.up.experts, self._crossings
+        wide, narrow = (width, torch.float32), (experts, torch.float32)
+        buffers = crossings.buffers(rows, wide, narrow, (1, torch.int32), narrow, wide)
+        layer = self._layer(mixture, norm)
+        x = normalize(self._card, stream, norm, new_rows(rows, width, kernels.dtype, out.device)) if norm else stream
         scores = kernels.linear(x, mixture.router, live, logits=True)
-        sent = [live, x, scores[:, :experts]] + (
-            [ids[:, None]] if ids is not None and mixture.table is not None else []
-        )
-        meanwhile = partial(_shared, kernels, x, mixture, live) if mixture.shared else None
-        shared = self._crossings.cross(sent, buffers, self._run(mixture, buffers), meanwhile)
+        by_id = [ids[:, None]] if ids is not None and mixture.table is not None else []
+        crossings.send([live, x, scores[:, :experts], *by_id], buffers)
+        shared = _shared(kernels, x, mixture, live) if mixture.shared else None
+        if layer.next and rows <= _GUESSING_ROWS:
+            guesses = kernels.linear(stream, layer.next.whole.router, live, norm=layer.next.norm, logits=True)
+            crossings.send([live, guesses[:, :experts]], [buffers[0], buffers[-2]], asking=False)
+        crossings.answer(*self._runs(layer, buffers))
 
         gated = shared is not None and mixture.router.outputs > experts
         tile, block = self._card.size(1, interpreted=128), self._card.size(512, interpreted=128)
@@ -51,15 +75,25 @@ class HostExperts:
         )  # fmt: skip
         return out
 
-    def _run(self, mixture: Mixture, buffers: list[Tensor]) -> Callable[[], None]:
-        assert isinstance(mixture.up, HostWeight)
+    def _layer(self, mixture: Mixture, norm: Norm | None) -> _Layer:
         if id(mixture) not in self._layers:
             favour, table = (x if x is None else x.cpu() for x in (mixture.favour, mixture.table))
-            self._layers[id(mixture)] = _Layer(mixture, replace(mixture, shared=None, favour=favour, table=table))
-        layer, host, (count, x, scores, ids, out) = self._layers[id(mixture)], mixture.up.kernels, buffers
+            layer = _Layer(mixture, norm, replace(mixture, shared=None, favour=favour, table=table))
+            if last := next(reversed(self._layers.values()), None):
+                alike = (last.whole.up.experts, last.whole.up.inputs) == (mixture.up.experts, mixture.up.inputs)
+                last.next = layer if alike else None
+            self._layers[id(mixture)] = layer
+        return self._layers[id(mixture)]
+
+    def _runs(self, layer: _Layer, buffers: list[Tensor]) -> tuple[Run, Run]:
+        assert isinstance(layer.routed.up, HostWeight)
+        host, routed, (count, x, scores, ids, guesses, out) = layer.routed.up.kernels, layer.routed, buffers
         if len(x) not in layer.runs:
-            layer.runs[len(x)] = host.capture(
-                lambda: host.mix_scored(x, scores, layer.routed, count, out, ids=ids[:, 0])
+            guessed = len(x) <= _GUESSING_ROWS and any(other.next is layer for other in self._layers.values())
+            known = count if guessed else torch.zeros_like(count)
+            layer.runs[len(x)] = (
+                host.capture(lambda: host.mix_scored(x, scores, routed, count, out, ids=ids[:, 0], awaited=guessed)),
+                host.capture(lambda: host.await_experts(guesses, routed, known, ids[:, 0], self._crossings.flag)),
             )
         return layer.runs[len(x)]
 

@@ -30,7 +30,8 @@ def look_up(card: Card, crossings: Crossings, table: HostTable, rows: Tensor, li
     buffers = crossings.buffers(tokens, (columns, torch.int32), *((columns * x.shape[1], x.dtype) for x in planes))
     count, wanted, values, *scales = buffers
     pairs = [(_bytes(x, len(x)), _bytes(to, tokens * columns)) for x, to in zip(planes, buffers[2:], strict=True)]
-    crossings.cross((live, rows), buffers, partial(_readers().gather, pairs, wanted.numpy(), count.numpy()))
+    crossings.send((live, rows), buffers)
+    crossings.answer(partial(_readers().gather, pairs, wanted.numpy(), count.numpy()))
     # With fewer groups than a program has threads, Triton would fetch a scale across the bus for each value.
     tile, groups = card.size(1, interpreted=64), card.size(128, interpreted=16)
     card.launch(
