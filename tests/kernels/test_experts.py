@@ -96,6 +96,8 @@ class Layer:
         """Within 1e-2 over all rows, and a few times that in each: a single row's error is itself random."""
         format, limit = self.mixture.up.format, 2e-5 if self.kernels.dtype == torch.float32 else 1e-2
         overall, each = limit, (10 if format is Format.FP8_W8A8 else 3) * limit
+        if len(x) == 1 and self.mixture.shared and self.mixture.shared[1].format is Format.FP8_W8A8:
+            overall = each  # one hidden value that rounds to FP8 the other way moves its row by 1% or more
         if self.kernels.name.startswith("cpu") and format.dtype in (torch.int8, torch.uint8):  # 8-bit activations
             overall, each = 2e-2 if len(x) >= 16 else 8e-2, 8e-2
         expected = self.expected(x, ids)
@@ -226,6 +228,14 @@ def test_a_row_keeps_its_bits_whatever_else_is_routed(backend, kind):
     whole = layer.run(x, norm=norm)
     for start, live, tier in [(0, 1, 1), (9, 2, 2), (5, 3, 4), (40, 13, 16), (77, 1, 64), (200, 200, 256)]:
         assert same_bits(layer.run(x[start : start + tier], live, norm=norm)[:live], whole[start : start + live])
+
+
+@pytest.mark.parametrize("backend", [TRITON_ON_CARD])
+def test_experts_of_deepseeks_size_keep_their_bits_in_each_of_their_tiles(backend):
+    layer = Layer(shared_kernels(backend, torch.bfloat16), Kind(Format.MXFP4), 3, 2, 4096, 2048, extras=("ungated",))
+    whole = layer.run(x := layer.rows(100))
+    assert_near(whole[:4], layer.expected(x[:4]), 0.1)  # the shared expert rounds its inputs to FP8
+    assert all(same_bits(layer.run(x[:rows]), whole[:rows]) for rows in (1, 16, 20))
 
 
 @pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])

@@ -1,4 +1,4 @@
-"""The tables of tiles for matrix products, measured on an H200, and for few rows inside whole steps.
+"""The tables of tiles for matrix products, measured on an H200 or an H100, and for few rows inside whole steps.
 
 Only `splits` affects a result's bits, and it never depends on the number of rows. A tile of quantised weights has at
 least 16 rows and 64 outputs: a smaller one takes other instructions, which sum in another order.
@@ -71,10 +71,22 @@ _W8A8: _Table = [
 ]
 
 # The most rows for the average expert, with 0 for a step of up to 16, and the up and down products' tiles.
-_EXPERTS = [
+_Experts = list[tuple[int, Tile, Tile]]
+_FOUR_BIT_EXPERTS: _Experts = [
     (0, Tile(16, 64, 128, 4, 5, programs=5), Tile(16, 128, 128, 4, 4, programs=4)),
     (16, Tile(32, 128, 128, 4, 3, programs=4, short=16), Tile(32, 128, 128, 4, 3, programs=4, short=16)),
+    (_ANY, Tile(64, 128, 64, 4, 4, programs=3, short=32), Tile(64, 128, 64, 4, 4, programs=3, short=32)),
+]
+_LARGE = 2**23  # weights in a matrix of one expert, of which a small step takes too few to fill the card
+_LARGE_FOUR_BIT_EXPERTS: _Experts = [
+    (0, Tile(16, 64, 256, 4, 3, programs=4), Tile(16, 64, 256, 4, 3, programs=4)),
+    _FOUR_BIT_EXPERTS[1],
     (_ANY, Tile(64, 128, 128, 4, 3, programs=3, short=16), Tile(64, 128, 128, 4, 3, programs=3, short=16)),
+]
+_OTHER_EXPERTS: _Experts = [  # their tiles take more shared memory, or more registers
+    (0, Tile(16, 64, 128, 4, 5, programs=4), Tile(16, 128, 128, 4, 4, programs=3)),
+    (16, Tile(32, 128, 128, 4, 3, programs=3, short=16), Tile(32, 128, 128, 4, 3, programs=3, short=16)),
+    (_ANY, Tile(64, 128, 128, 4, 3, programs=2, short=16), Tile(64, 128, 128, 4, 3, programs=2, short=16)),
 ]
 
 
@@ -102,10 +114,14 @@ def choose(card: Card, rows: int, weight: Weight, dtype: torch.dtype) -> Tile:
 
 
 def for_experts(card: Card, rows: int, pairs: int, weight: Weight, dtype: torch.dtype) -> Tile:
+    if weight.format.bits > 4 or weight.format.has_factors:
+        table = _OTHER_EXPERTS
+    else:
+        table = _LARGE_FOUR_BIT_EXPERTS if weight.outputs * weight.inputs >= _LARGE else _FOUR_BIT_EXPERTS
     size = 0 if rows <= 16 else pairs / weight.experts
-    tile = next(up if weight.gated else down for most, up, down in _EXPERTS if size <= most)
-    if weight.format.bits > 4 or weight.format.has_factors:  # their tiles take more shared memory, or more registers
-        tile = tile._replace(inputs=64 if weight.format.bits == 16 else 128, programs=min(tile.programs - 1, 4))
+    tile = next(up if weight.gated else down for most, up, down in table if size <= most)
+    if weight.format.bits == 16:
+        tile = tile._replace(inputs=64)
     return _fit(_untuned(card, rows, weight, dtype) or tile, weight)
 
 
