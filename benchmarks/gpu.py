@@ -7,6 +7,8 @@ Each section runs in a process of its own, and returns the shares of the card's 
 
 import argparse
 import logging
+import os
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
@@ -35,7 +37,8 @@ SECTIONS = {
 def run(name):
     logging.basicConfig(level="INFO", format="%(message)s")
     print(f"\n## {name}, on {gpus().api.get_device_name()}", flush=True)
-    return SECTIONS[name]() or {}
+    with tempfile.TemporaryDirectory() as os.environ["LONGSTRIDE_CACHE"]:  # no costs have been learnt
+        return SECTIONS[name]() or {}
 
 
 def draw(file, shares):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -205,6 +206,15 @@ def test_an_llm_that_is_dropped_is_freed_and_saves_its_costs(folder, tmp_path, m
     gc.collect()
     assert engine() is None
     assert LLM(folder, context_length=64, threads=1)._pipeline.engine.speculator.budget.costs.known
+
+
+def test_costs_that_were_learnt_with_other_tiers_are_not_taken(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("LONGSTRIDE_CACHE", str(tmp_path))
+    with closing(LLM(folder, context_length=64, threads=1, cudagraph_capture_sizes=[1])) as llm:
+        llm.generate("the", SEEDED)
+    for sizes in ([1], [1, 8]):
+        with closing(LLM(folder, context_length=64, threads=1, cudagraph_capture_sizes=sizes)) as llm:
+            assert llm._pipeline.engine.speculator.budget.costs.known == (sizes == [1])
 
 
 def test_an_llm_that_is_open_at_exit_saves_its_costs(folder, tmp_path, monkeypatch):

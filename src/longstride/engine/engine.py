@@ -67,7 +67,7 @@ class Engine:
         if drafter:
             machine = (platform.node(), self.runner.kernels.name, self.runner.kernels.dtype, options.enforce_eager)
             drafting = (drafter.algorithm, drafter.drafts, str(options.speculative_draft_model_path))
-            layout = (options.tp_size, options.dcp_size, options.dcp_comm_backend)
+            layout = (self.capacity.tiers, options.tp_size, options.dcp_size, options.dcp_comm_backend)
             costs = Costs(repr((machine, config.values, options.quantization, drafting, layout)))
             self.speculator = Speculator(
                 drafter, Budget(costs, options.speculative_verify == "adaptive"), self.scheduler
