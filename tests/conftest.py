@@ -1,4 +1,5 @@
 import gc
+import re
 
 import pytest
 import torch
@@ -19,10 +20,12 @@ settings.load_profile("seeded")
 
 
 def pytest_ignore_collect(collection_path, config):
-    """`-m gpu` also runs where neither the C++ nor the HTTP stack is installed."""
-    no_gpu_tests = {"bench", "checkpoint", "cli", "cpu", "server", "text", "test_install.py", "test_llm.py"}
-    no_gpu_tests |= {"test_processes.py", "test_split_formats.py", "training"}
-    return True if config.option.markexpr == "gpu" and collection_path.name in no_gpu_tests else None
+    """`-m gpu` skips the files that name no GPU back end, so it runs without the C++ and the HTTP stack."""
+    if config.option.markexpr != "gpu":
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    wanted = (re.search(rb"\b(TRITON(_ON_CARD)?|NATIVE|ALL)\b|mark\.gpu", file.read_bytes()) for file in files)
+    return None if any(wanted) else True
 
 
 @pytest.hookimpl(wrapper=True)
