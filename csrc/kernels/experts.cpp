@@ -32,7 +32,7 @@ struct Mixer {
   struct Kind {
     const Weight &up, &down;
     Size first, picks;
-    Size expert_bytes = up.data ? weight_bytes(expert_of(up, 0)) : 0;
+    Size expert_kib = up.data ? ceil_div(weight_bytes(expert_of(up, 0)), 1024) : 0;
     Size up_bytes = encoded_bytes(up), down_bytes = encoded_bytes(down);  // of a row
     std::byte *up_inputs = nullptr, *down_inputs = nullptr;               // [token][block]; [batch][block][row]
     // The odd stride spreads rows over the sets of the cache.
@@ -79,7 +79,8 @@ struct Mixer {
   }
 
   // Of the up product, roughly: reading a weight takes as long as multiplying it with a few rows.
-  Size cost_of(const Batch& batch) const { return (batch.rows + 4) * kind_of(batch).expert_bytes; }
+  // It counts KiB, since bytes would overflow when the cost of a long step is multiplied by its panels.
+  Size cost_of(const Batch& batch) const { return (batch.rows + 4) * kind_of(batch).expert_kib; }
 
   void route(const Tensor& scores, const std::int32_t* ids) {
     for_all_to_read(worker, alone, tokens, [&](Size token) {
