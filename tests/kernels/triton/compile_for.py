@@ -225,7 +225,8 @@ def launch_host_work(card):
     for scores, own, table in ((257, shared, None), (256, shared, ids), (256, None, None)):
         mixture = Mixture(kernels.new_weight(scores, 2048, Format.BFLOAT16), routed, routed, 8, True, own, table=table)
         x, stream = torch.empty(16, 2048, dtype=kernels.dtype), torch.empty(16, 2048) if own else None
-        kernels.mix_experts(x, mixture, live, add_to=stream, ids=ids.flatten()[:16])
+        for layer in (mixture, replace(mixture), mixture):  # once the next is known, it also sends a guess
+            kernels.mix_experts(x, layer, live, add_to=stream, ids=ids.flatten()[:16])
 
 
 def launch_all(card):

@@ -30,7 +30,7 @@ def plug(monkeypatch):
         real, api = getattr(torch, kind), mock.Mock(spec=[])
         for other in GPUS:
             monkeypatch.setattr(getattr(torch, other), "is_available", lambda: False)
-        for name in (*FUNCTIONS, "Stream", "Event", graph := f"{kind.upper()}Graph"):
+        for name in (*FUNCTIONS, "Stream", graph := f"{kind.upper()}Graph"):
             spec = getattr(real, name)
             made = mock.create_autospec(spec) if name in FUNCTIONS else mock.Mock()
             api.attach_mock(made, name)
@@ -51,6 +51,8 @@ def plug(monkeypatch):
         monkeypatch.setattr("longstride.kernels.triton.base.INTERPRETED", False)
         return api
 
+    zeros = torch.zeros  # a mocked card has no memory, and cannot pin the host's
+    monkeypatch.setattr(torch, "zeros", lambda *shape, device=None, pin_memory=False, **rest: zeros(*shape, **rest))
     with mock.patch.dict(os.environ):
         yield plug
 
