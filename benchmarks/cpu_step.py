@@ -192,9 +192,14 @@ def print_table(heading, rows):
         print("|", " | ".join(row), "|")
 
 
-def speed_cells(model, quantization, ours, theirs, limits, kinds):
+def ratio_cell(ours, theirs):
+    """The median of the rounds' ratios, and their range."""
     ratios = sorted(mine / peer for mine, peer in zip(ours, theirs, strict=True))
-    ratio, used = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})", share(ours, limits)
+    return f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+
+
+def speed_cells(model, quantization, ours, theirs, limits, kinds):
+    ratio, used = ratio_cell(ours, theirs), share(ours, limits)
     return model, quantization, f"{median(ours):,.0f}", f"{median(theirs):,.0f}", ratio, f"{used:.0%} of {kinds[0]}"
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from cpu_step import CONTEXT, REQUESTS, STEPS, WORKS, Session, print_table
+from cpu_step import CONTEXT, REQUESTS, STEPS, WORKS, Session, print_table, ratio_cell
 
 from longstride.kernels.cpu.cores import usable_cores
 
@@ -33,19 +33,25 @@ class Peer(subprocess.Popen):
 def speeds(engines, rounds):
     """Each engine's tokens a second, by work and round. Many requests come last, as vLLM computes all their prompts."""
     results = {name: {work: [] for work in WORKS} for name in engines}
-    for requests, tokens in [(1, CONTEXT), (1, 1)] * rounds + [(REQUESTS, 1)] * rounds:
-        for engine in engines.values() if requests > 1 else ():
-            engine.decode(requests)  # so that no prompt comes between two turns
+
+    def take_turns(requests, tokens):
         for name, engine in engines.items():
             time.sleep(0.3)  # the last engine's threads fall asleep
             seconds = engine.prefill(tokens) if tokens > 1 else engine.decode(requests)
             results[name][requests, tokens].append(requests * tokens / seconds)
+
+    for _ in range(rounds):
+        take_turns(1, CONTEXT)
+        take_turns(1, 1)
+    for engine in engines.values():
+        engine.decode(REQUESTS)  # so that no prompt comes between two turns
+    for _ in range(rounds):
+        take_turns(REQUESTS, 1)
     return results
 
 
 def cell(own, best):
-    ratios = sorted(mine / theirs for mine, theirs in zip(own, best, strict=True))
-    return f"{median(own):,.0f}, {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    return f"{median(own):,.0f}, {ratio_cell(own, best)}"
 
 
 def main():

@@ -15,7 +15,7 @@ from statistics import mean, median
 import perplexity
 import psutil
 import torch
-from cpu_step import CONTEXT, TURNS, Session, peer_speeds, print_table
+from cpu_step import CONTEXT, TURNS, Session, peer_speeds, print_table, ratio_cell
 
 from longstride.checkpoint.source import Source
 from longstride.engine.engine import Engine
@@ -62,9 +62,8 @@ def speed(args, file):
             results.append((ours[work], peers[best[work]][work]))
         flashes = set(best.values())  # later rounds keep the flash attention that won each work
     for results in rounds.values():
-        ratios = sorted(ours / theirs for ours, theirs in results)
-        yield from (f"{median(side):,.0f}" for side in zip(*results, strict=True))
-        yield f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        ours, theirs = zip(*results, strict=True)
+        yield from (f"{median(ours):,.0f}", f"{median(theirs):,.0f}", ratio_cell(ours, theirs))
 
 
 def memory(args, file):
