@@ -124,7 +124,7 @@ class Kernels(LatentKernels, StreamKernels):
         target.numpy()[...] = values
 
     def download(self, source: Tensor) -> Callable[[], NDArray[np.int32]]:
-        """Starts a copy of what the steps already launched leave in `source`. The result waits for it."""
+        """Starts a copy of what the steps already launched leave in `source`. Call the result once, to wait."""
         values = source.numpy().copy()
         return lambda: values
 

@@ -81,13 +81,22 @@ def test_a_step_compiles_and_loads_before_it_is_recorded_into_the_shared_pool(pl
 
 @pytest.mark.parametrize("kind", GPUS)
 def test_a_download_waits_for_its_own_event(plug, kind, monkeypatch):
-    api, empty = plug(kind), torch.empty
+    api, empty, events = plug(kind), torch.empty, [mock.Mock(), mock.Mock()]
     kernels, target = new_kernels(kind), torch.zeros(3, dtype=torch.int32)
     monkeypatch.setattr(torch, "empty", lambda *shape, pin_memory, **options: empty(*shape, **options))
-    kernels.upload(target, np.array([4, 5, 6], np.int32))
-    wait, event = kernels.download(target), api.current_stream.return_value.record_event.return_value
-    assert not event.synchronize.called
-    assert wait().tolist() == [4, 5, 6] and event.synchronize.called and not api.synchronize.called
+    monkeypatch.setattr(torch, "Event", mock.Mock(side_effect=events))
+    monkeypatch.setattr(torch.accelerator, "current_stream", {1: "stream"}.get)
+
+    def download(*values):
+        kernels.upload(target, np.array(values, np.int32))
+        return kernels.download(target)
+
+    first, second = download(1, 2, 3), download(4, 5, 6)
+    assert not events[0].synchronize.called
+    early, third = first(), download(7, 8, 9)  # it takes the first one's memory and event
+    assert [event.synchronize.call_count for event in events] == [1, 0]
+    assert [x.tolist() for x in (early, second(), third())] == [[1, 2, 3], [4, 5, 6], [7, 8, 9]]
+    assert events[0].record.call_args_list == [mock.call("stream")] * 2 and not api.synchronize.called
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """The part of the GPU back end that is not kernels: the device, transfers, captured steps and the host's work."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ from longstride.kernels.triton.launch import Card
 from longstride.kernels.triton.primitives import INTERPRETED
 from longstride.kernels.triton.tensors import new_rows
 
+_Stage = tuple[Tensor, NDArray[np.int32], torch.Event]  # pinned memory, its values, and the end of a copy to it
+
 
 class TritonBase(Kernels, Offloading):
     def __init__(self, dtype: torch.dtype, device: torch.device, card: Card | None = None) -> None:
@@ -37,6 +39,8 @@ class TritonBase(Kernels, Offloading):
         self._graphs = Graphs(gpus, device) if gpus else None
         self._crossings = Crossings(self.card, device, gpus, self._graphs)
         self._host_experts = HostExperts(self.card, self._crossings)
+        # Making a stage takes longer than using it, most of all once experts have emptied the host's caches.
+        self._stages: Callable[[torch.Size], list[_Stage]] = lru_cache(64)(lambda _: [])
         self.name = f"triton ({self.card.name})"
         self.device = device
         self.dtype = self.activations = dtype
@@ -61,14 +65,22 @@ class TritonBase(Kernels, Offloading):
     def download(self, source: Tensor) -> Callable[[], NDArray[np.int32]]:
         if not self._gpus:
             return super().download(source)
-        staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source, non_blocking=True)
-        copied, values = self._gpus.api.current_stream(self.device).record_event(), staged.numpy()
+        free = self._stages(source.shape)
+        staged, values, copied = stage = free.pop() if free else self._new_stage(source)
+        staged.copy_(source, non_blocking=True)
+        copied.record(torch.accelerator.current_stream(self.device.index))
 
         def wait() -> NDArray[np.int32]:
             copied.synchronize()
-            return values.copy()
+            result = values.copy()
+            free.append(stage)
+            return result
 
         return wait
+
+    def _new_stage(self, source: Tensor) -> _Stage:
+        staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
+        return staged, staged.numpy(), torch.Event(self.device)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         if not self._graphs:
