@@ -78,8 +78,8 @@ def on_card(arguments, machine):
     depth, threads = SHAPES[SHAPE]["num_hidden_layers"], arguments.threads
     counts = arguments.layers or sorted({least := fewest_layers(context, threads), (least + depth) // 2, depth})
     header(
-        "N", "Streams", "Tokens/s", "Host, GB/s", "Floor, ms", "Times the floor", "Its range", "A layer's us: experts",
-        "waiting for the card", "launching", "Guessed", "Prefill, tokens/s",
+        "N", "Streams", "Tokens/s", "Host, GB/s", "Floor, ms", "Times the floor", "Its range", "Guessed",
+        "Prefill, tokens/s",
     )  # fmt: skip
     for layers in counts:
         measure(min(layers, depth), context, steps, threads, machine)
@@ -87,39 +87,32 @@ def on_card(arguments, machine):
 
 def measure(layers, context, steps, threads, machine):
     """The floor counts the experts that the streams take between them on average, if they choose evenly."""
-    turns, take_turn = [], Crossings._take_turn
-
-    def timed(crossings, watch, work):
-        began = time.perf_counter()
-        take_turn(crossings, watch, lambda: turns.append((began, time.perf_counter(), work() or time.perf_counter())))
-
-    with patch.object(Crossings, "_take_turn", timed), closing(new_engine(layers, context, threads)) as engine:
+    with closing(new_engine(layers, context, threads)) as engine:
         mixture = engine.model.layers[0][1].mixture
         prefill = context / min(time_prefill(engine, context) for _ in range(2))
         for streams in STREAMS:
             seconds, bandwidths = np.array(rounds(engine, streams, context, steps, machine)).T
-            began, arrived, done = np.array(turns[-steps * layers :]).T.reshape(3, steps, layers)
-            waits, launches = (arrived - began)[:, 1:], began[:, 1:] - done[:, :-1]  # the first follows the last step
-            parts = [np.median(part, 0).mean() if part.size else 0 for part in (done - arrived, waits, launches)]
             taken = mixture.up.experts * (1 - (1 - mixture.top / mixture.up.experts) ** streams)
             ratios = seconds / (floors := layers * taken * expert_bytes(mixture) / bandwidths)
             line(
                 layers, streams, f"{streams / np.median(seconds):.0f}", f"{np.median(bandwidths) / 1e9:.0f}",
                 f"{np.median(floors) * 1e3:.2f}", f"{np.median(ratios):.2f}",
-                f"{ratios.min():.2f} to {ratios.max():.2f}", *(f"{part * 1e6:.0f}" for part in parts),
-                f"{guessed(engine, streams, mixture.top):.0%}", f"{prefill:,.0f}",
+                f"{ratios.min():.2f} to {ratios.max():.2f}", f"{guessed(engine, streams, mixture.top):.0%}",
+                f"{prefill:,.0f}",
             )  # fmt: skip
 
 
 def rounds(engine, streams, context, steps, machine):
     """The seconds of a step and the bandwidth, in turns, since a shared host's wanders."""
-    requests, results = submit(engine, streams, context, ROUNDS * (steps + 1) + 4 * streams), []
+    settling = -(-steps // 4)
+    requests, results = submit(engine, streams, context, ROUNDS * (settling + steps) + 4 * streams), []
     while len(requests[-1].tokens) < context + 2:
         engine.step()
     for _ in range(ROUNDS):
         time.sleep(0.01)  # the engine's threads fall asleep
         bandwidth = machine.limits().bytes
-        engine.step()
+        for _ in range(settling):  # the system takes a few steps to give each woken thread a core again
+            engine.step()
         began = time.perf_counter()
         for _ in range(steps):
             engine.step()

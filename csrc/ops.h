@@ -37,12 +37,14 @@ constexpr Size MAX_LATENT = 512;
 constexpr Size MAX_STREAMS = 4;
 constexpr Size MAX_TOP_LOGPROBS = 20;
 constexpr Size MAILBOX_LINE = 128;
+constexpr std::uint32_t TAKEN = 2;  // the flag of a device, which sets it to 1, once its rows are being worked on
 
 struct Range {
   Size begin, end;
 };
 
 class Team;
+enum class Ticket : std::uint32_t {};
 
 // One thread's view of its team. Every thread runs every operation, and a barrier follows each.
 struct Worker {
@@ -56,10 +58,15 @@ struct Worker {
   void* shared(Size bytes);       // the team's; all threads must ask, for the same size
   void fail(const char* why);     // raises once the program ends; the caller skips the item at fault
 
+  // A barrier in parts, for a thread that has something to do while it waits.
+  Ticket arrive();
+  bool may_leave(Ticket) const;
+  void leave(Ticket);
+
   // Waits until another process has raised `count` to `target`. Returns false, at once, if `stop` is set.
   bool wait_for(const std::uint32_t* count, std::uint32_t target, const std::uint32_t* stop);
-  // Waits until a device has set `flag`, or for as long as a thread stays awake.
-  void watch(const std::uint32_t* flag);
+  // Waits until a device has set `flag`. Returns false if that takes longer than a thread stays awake.
+  bool watch(const std::uint32_t* flag);
 };
 
 // Activations of [tokens, heads, size]. A matrix has one head.
@@ -211,9 +218,8 @@ using select = void(Worker&, const Tensor& stream, Size rows, const std::int32_t
                     const Tensor& out);
 using linear = void(Worker&, const Tensor& x, const Norm&, const Weight&, const Live&, bool add, const Tensor& out);
 using mix_experts = void(Worker&, const Tensor& x, const Norm&, const Tensor& scores, const std::int32_t* ids,
-                         const Mixture&, const Live&, bool awaited, bool add, const Tensor& out);
-using await_experts = void(Worker&, const Tensor& guesses, const std::int32_t* ids, const Mixture&, const Live&,
-                           const std::uint32_t* flag);
+                         const Mixture&, const Live&, std::uint32_t* flag, const Tensor& guesses, bool add,
+                         const Tensor& out);
 using rotary = void(Worker&, const float* frequencies, float scale, const Layout&, const Tensor& out);
 using rotate_and_store = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const Norm& q_norm,
                               const Norm& k_norm, const Tensor& rotary, const Cache&, const Layout&, const Tensor& out);
@@ -267,7 +273,7 @@ using look_up_rows = void(Worker&, const HostTable&, const std::int32_t* rows, c
   X(attend) X(convolve) X(delta_rule) X(steer) X(sample) X(exchange) X(add_ranks) X(merge_shards) X(accept) \
   X(follow) X(normalize) X(pointwise) X(convolve_rows) X(scatter) X(turn) X(remember) X(pool_groups) X(store_entries) \
   X(pick_entries) X(attend_latent) X(read_streams) X(weigh_streams) X(write_streams) X(gate_streams) X(hash_ngrams) \
-  X(look_up_rows) X(await_experts)
+  X(look_up_rows)
 // clang-format on
 
 // One instruction set's kernels.

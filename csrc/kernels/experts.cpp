@@ -3,18 +3,16 @@
 // The up products are one flat list of tasks, each a slice of the panels for a batch of one expert's tokens. In the
 // down products a task is a slice of the result's columns, to which it adds every batch in the order of the experts. So
 // all those tasks cost the same whatever the routing, and a token's sum has a fixed order without being held in parts.
-#include "kernels/routing.h"
+#include <initializer_list>
+
+#include "kernels/slices.h"
 
 namespace longstride::ISA {
 namespace {
 
 constexpr Size TASKS_PER_THREAD = 16;  // where tasks are claimed
-constexpr Size GUESSED_ROWS = 4;       // the experts of more would not fit in the caches
 
 INLINE Size encoded_bytes(const Weight& weight) { return weight.data ? blocks_of(weight) * input_bytes(weight) : 0; }
-INLINE Range slice_of(Size total, Size slice, Size slices) {
-  return {total * slice / slices, total * (slice + 1) / slices};
-}
 
 struct Mixer {
   Worker& worker;
@@ -22,7 +20,7 @@ struct Mixer {
   const Norm& norm;
   const Mixture& mixture;
   const Size tokens;
-  const bool awaited;
+  const Guessed* const guessed;  // if not null, each thread multiplies its `Slice`s
 
   const Size shared = mixture.shared_up.data != nullptr;
   const Size each = mixture.top + shared, experts = mixture.up.experts + shared;
@@ -45,6 +43,7 @@ struct Mixer {
   Size* places = nullptr;
   Pick* picks = nullptr;
   Batches batches{};
+  Slice* slices = nullptr;
 
   void carve(Carver& own, Carver& team) {
     Carver& for_all = alone ? own : team;
@@ -58,6 +57,7 @@ struct Mixer {
     places = own.take<Size>(experts);
     picks = own.take<Pick>(tokens * each);
     batches.data = own.take<Batch>(tokens * each);
+    slices = own.take<Slice>(guessed ? 2 * tokens * each : 0);
   }
 
   const Kind& kind_of(const Batch& batch) const { return kinds[batch.expert == mixture.up.experts]; }
@@ -74,8 +74,8 @@ struct Mixer {
   // Calls `visit` with this thread's ranges of [0, total). Unless memory sets the pace, each has about `tasks`.
   void deal(Size total, Size tasks, auto visit) const {
     if (streaming) return for_streamed(worker, total, visit);
-    const Size slices = worker.count * max(1, min(tasks, total / (STREAMS * worker.count)));
-    for_claimed(worker, slices, [&](Size slice) { visit(slice_of(total, slice, slices)); });
+    const Size parts = worker.count * max(1, min(tasks, total / (STREAMS * worker.count)));
+    for_claimed(worker, parts, [&](Size part) { visit(part_of(total, part, parts)); });
   }
 
   // Of the up product, roughly: reading a weight takes as long as multiplying it with a few rows.
@@ -109,32 +109,18 @@ struct Mixer {
     }
   }
 
-  // After `await_experts`, the list makes a pass over the batches for each thread, through the slices that it fetched.
-  void multiply_up() const {
-    const Size passes = awaited && tokens <= GUESSED_ROWS ? worker.count : 1;
-    Size cost = 0, total = 0;
-    for (const Batch& batch : batches) cost += passes * cost_of(batch), total += panels_of(kind_of(batch).up);
-    deal(total, TASKS_PER_THREAD, [&](Range range) {
-      Size begin = range.begin * cost / total, end = range.end * cost / total;  // from the start of each slice
-      Size pass = begin * passes / cost;
-      for (begin -= pass * cost / passes, end -= pass * cost / passes; end > 0; ++pass) {
-        for (const Batch* batch = batches.begin(); batch != batches.end() && end > 0; ++batch) {
-          const auto [first, last] = slice_of(panels_of(kind_of(*batch).up), (pass + batch->expert) % passes, passes);
-          const Size own = cost_of(*batch), count = last - first;
-          const Range panels{first + max(begin, 0) * count / own, first + min(end, own) * count / own};
-          begin -= own, end -= own;
-          if (panels.begin >= panels.end) continue;
-          const Weight up = up_of(*batch);
-          prefetch_panels(up, panels);
-          gather(*batch, up);
-          multiply({up, gathered, batch->rows, hidden_of(*batch), false}, panels);
-        }
-      }
-    });
-    worker.barrier();
+  Product begin_up(const Batch& batch, Range panels) const {
+    const Weight up = up_of(batch);
+    prefetch_panels(up, panels);
+    gather(batch, up);
+    return {up, gathered, batch.rows, hidden_of(batch), false};
   }
 
   void encode_hidden() const {
+    for (const Kind& kind : kinds) {  // other threads wrote them, and `encode_row` would wait for each line in turn
+      for (Size i = 0; alone && i < kind.picks * kind.hidden.token_stride; i += LINE / sizeof(float))
+        __builtin_prefetch(kind.hidden.data + i);
+    }
     const Batch* batch = batches.begin();
     for_all_to_read(worker, alone, tokens * each, [&](Size pick) {
       while (pick >= batch->first + batch->rows) ++batch;
@@ -143,13 +129,50 @@ struct Mixer {
     });
   }
 
-  void multiply_down() const {
-    deal(panels_of(mixture.down), TASKS_PER_THREAD / 4, [&](Range panels) {
-      for (const Batch& batch : batches) {
-        if (&batch + 1 != batches.end()) prefetch_panels(down_of((&batch)[1]), panels);
-        multiply({down_of(batch), down_inputs_of(batch), batch.rows, out, true, picks + batch.first}, panels);
+  Product begin_down(const Batch& batch, Range panels) const {
+    if (&batch + 1 != batches.end()) prefetch_panels(down_of((&batch)[1]), panels);
+    return {down_of(batch), down_inputs_of(batch), batch.rows, out, true, picks + batch.first};
+  }
+
+  void multiply_dealt() const {
+    Size cost = 0, total = 0;
+    for (const Batch& batch : batches) cost += cost_of(batch), total += panels_of(kind_of(batch).up);
+    deal(total, TASKS_PER_THREAD, [&](Range range) {
+      Size begin = range.begin * cost / total, end = range.end * cost / total;  // from the start of each batch
+      for (const Batch* batch = batches.begin(); end > 0; ++batch) {
+        const Size own = cost_of(*batch), count = panels_of(kind_of(*batch).up);
+        const Range panels{max(begin, 0) * count / own, min(end, own) * count / own};
+        if (panels.begin < panels.end) multiply(begin_up(*batch, panels), panels);
+        begin -= own, end -= own;
       }
     });
+    worker.barrier();
+    encode_hidden();
+    deal(panels_of(mixture.down), TASKS_PER_THREAD / 4, [&](Range panels) {
+      for (const Batch& batch : batches) multiply(begin_down(batch, panels), panels);
+    });
+  }
+
+  void multiply_slices() const {
+    Slice *ups = slices, *downs = ups + batches.count, *end = downs + batches.count;
+    for (Size i = 0; i < batches.count; ++i) {
+      const Batch& batch = batches.data[i];
+      ups[i] = guessed->resumed(up_slice(worker, up_of(batch), batch.expert));
+      downs[i] = guessed->resumed(down_slice(worker, down_of(batch)));
+    }
+    for (const bool fetched_only : {true, false}) {
+      for (Size i = 0; i < batches.count; ++i) {
+        if (ups[i].empty() || (fetched_only && !ups[i].fetched())) continue;
+        ups[i].multiply(begin_up(batches.data[i], ups[i].panels), ups, end);
+      }
+    }
+    const Ticket ticket = worker.arrive();
+    for (Slice* down = downs; down != end && down->fetch([&] { return worker.may_leave(ticket); });) ++down;
+    worker.leave(ticket);
+    encode_hidden();
+    for (Size i = 0; i < batches.count; ++i) {
+      if (!downs[i].empty()) downs[i].multiply(begin_down(batches.data[i], downs[i].panels), downs, end);
+    }
   }
 
   void run(const Tensor& scores, const std::int32_t* ids) {
@@ -158,47 +181,41 @@ struct Mixer {
     own = {worker.scratch(own.used)}, team = {worker.shared(team.used)};
     carve(own, team);
     route(scores, ids);
-    multiply_up();
-    encode_hidden();
-    multiply_down();
+    guessed ? multiply_slices() : multiply_dealt();
   }
 };
 
-// Brings a slice of the panels into this thread's caches. False once `flag` is set.
-bool fetch_slice(const Worker& worker, const Weight& weight, Size slice, const std::uint32_t* flag) {
-  const Range panels = slice_of(panels_of(weight), slice % worker.count, worker.count);
-  const Size each = panel_bytes(weight), bytes = (panels.end - panels.begin) * each;
-  Prefetcher prefetcher = Prefetcher::over(weight.data + panels.begin * each, bytes);
-  for (Size left = bytes; left > 0; left -= STREAMS * LINE) {
-    if (__atomic_load_n(flag, __ATOMIC_RELAXED)) return false;
-    prefetcher.advance(LINE);
+// The first thread alone looks at the flag, and holds a barrier meanwhile, so that all agree on whether it was in time.
+bool await_rows(Worker& worker, std::uint32_t* flag, auto pass_time) {
+  if (worker.index == 0) {
+    const auto sent = [&] { return __atomic_load_n(flag, __ATOMIC_ACQUIRE) != 0; };
+    pass_time(sent);
+    if (worker.watch(flag)) __atomic_store_n(flag, TAKEN, __ATOMIC_RELAXED);
+    worker.barrier();
+  } else {
+    const Ticket ticket = worker.arrive();
+    pass_time([&] { return worker.may_leave(ticket); });
+    worker.leave(ticket);
   }
-  return true;
+  return __atomic_load_n(flag, __ATOMIC_RELAXED) == TAKEN;
 }
 
 }  // namespace
 
-// A device may be writing the count and the guesses. Whatever they hold, the choices are experts of this layer.
-void await_experts(Worker& worker, const Tensor& guesses, const std::int32_t* ids, const Mixture& mixture,
-                   const Live& live, const std::uint32_t* flag) {
-  const Size rows = max(0, min(__atomic_load_n(live.count, __ATOMIC_RELAXED), min(live.capacity, GUESSED_ROWS)));
-  const Size each = mixture.top + 1;
-  auto* choices = static_cast<Choice*>(worker.scratch(rows * each * sizeof(Choice)));
-  for (Size row = 0; row < rows; ++row)
-    choose_experts(at(guesses, row), guesses.size, ids ? ids[row] : 0, mixture, choices + row * each);
-  for (Size i = 0; i < rows * mixture.top; ++i) {  // the surest first
-    const Size expert = choices[i % rows * each + i / rows].expert;
-    if (!fetch_slice(worker, expert_of(mixture.up, expert), worker.index + expert, flag)) return;
-    if (!fetch_slice(worker, expert_of(mixture.down, expert), worker.index, flag)) return;
-  }
-  worker.watch(flag);
-}
-
 void mix_experts(Worker& worker, const Tensor& x, const Norm& norm, const Tensor& scores, const std::int32_t* ids,
-                 const Mixture& mixture, const Live& live, bool awaited, bool add, const Tensor& out) {
-  if (!add)
-    for_share(worker, live.capacity, [&](Size row) { __builtin_memset(at(out, row), 0, out.size * sizeof(float)); });
-  if (const Size tokens = rows_of(worker, live)) Mixer{worker, x, out, norm, mixture, tokens, awaited}.run(scores, ids);
+                 const Mixture& mixture, const Live& live, std::uint32_t* flag, const Tensor& guesses, bool add,
+                 const Tensor& out) {
+  Guessed guessed;
+  if (flag && !await_rows(worker, flag, [&](auto stop) { guessed.fetch(worker, guesses, ids, mixture, live, stop); }))
+    return;
+  if (!add) {
+    for_share(worker, live.capacity, out.size, PANEL, [&](Size row, Range columns) {
+      __builtin_memset(at(out, row) + columns.begin, 0, (columns.end - columns.begin) * sizeof(float));
+    });
+  }
+  const Size tokens = rows_of(worker, live);
+  const bool sliced = flag && tokens <= GUESSED_ROWS;
+  if (tokens) Mixer{worker, x, out, norm, mixture, tokens, sliced ? &guessed : nullptr}.run(scores, ids);
 }
 
 }  // namespace longstride::ISA

@@ -66,6 +66,24 @@ __attribute__((noinline)) void multiply_panels(const Product& product, const Pan
   finish(product, panels, sums);
 }
 
+template <class Packing>
+__attribute__((noinline)) void multiply_fetched(Packing, const Product& product, Range panels, Aside aside) {
+  const Size blocks = blocks_of(product.weight), bytes = panel_bytes(product.weight);
+  const auto* x = reinterpret_cast<const typename Packing::Input*>(product.x);
+  Prefetcher prefetcher = aside.prefetcher ? *aside.prefetcher : Prefetcher{};
+  for (Size panel = panels.begin; panel < panels.end; ++panel) {
+    alignas(LINE) float sums[PANEL] = {};
+    const std::byte* data = product.weight.data + panel * bytes;
+    Walk<Packing> walk(product.weight);
+    for (Size b = 0; b < blocks; ++b, walk.advance()) {
+      prefetcher.advance(aside.pace);
+      Packing::template tile<1>(typename Packing::Packed{walk.in(data)}, x + b, sums);
+    }
+    finish(product, {panel, 1, 1}, sums);
+  }
+  if (aside.prefetcher) *aside.prefetcher = prefetcher;
+}
+
 // Up to DIRECT_ROWS, each number of rows has a kernel. Up to PACKED_ROWS, decoding a block for each tile costs less
 // than expanding it once. Only AVX2 has been measured. Each kernel adds to the build, a portable one the most.
 constexpr int DIRECT_ROWS = LANES == 8 && TILE_ROWS == 6 ? 6 : LANES == 4 && !BY_LANE ? 1 : 4;
@@ -90,6 +108,7 @@ INLINE Kernel kernel_for(Packing, Size rows) {
 
 #ifdef ISA_TILES
 INLINE Kernel kernel_for(PairedBFloat16, Size) { return multiply_bfloat_tiles; }
+INLINE void multiply_fetched(PairedBFloat16, const Product& product, Range panels, Aside) { multiply(product, panels); }
 
 template <class Codes>
 INLINE Kernel kernel_for(Quantized<Codes>, Size rows) {
@@ -131,6 +150,10 @@ void multiply(const Product& product, Range panels) {
   with_format(product.weight.format, [&](auto packing) { kernel = kernel_for(packing, product.rows); });
   const Size bytes = panel_bytes(product.weight);
   for (Size i = 0; i * PANELS < panels.end - panels.begin; ++i) kernel(product, Panels::across(panels, i), bytes);
+}
+
+void multiply_fetched(const Product& product, Range panels, Aside aside) {
+  with_format(product.weight.format, [&](auto packing) { multiply_fetched(packing, product, panels, aside); });
 }
 
 }  // namespace longstride::ISA

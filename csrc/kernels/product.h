@@ -37,6 +37,15 @@ void prefetch_panels(const Weight&, Range panels);
 // Writes the columns of these panels, with bias, gate and gain.
 void multiply(const Product&, Range panels);
 
+// Other memory for a product to fetch, by `pace` with each block of its own.
+struct Aside {
+  Prefetcher* prefetcher = nullptr;
+  Size pace = 0;
+};
+
+// The same bits for one row, with panels that are already in the caches.
+void multiply_fetched(const Product&, Range panels, Aside);
+
 // Calls `visit` with ranges of [0, total) panels to stream. Several streams must be long, so there the shares are
 // fixed.
 INLINE void for_streamed(Worker& worker, Size total, auto visit) {

@@ -151,14 +151,22 @@ void Team::execute(Size index) {
   }
 }
 
-void Worker::barrier() {
+void Worker::barrier() { leave(arrive()); }
+
+Ticket Worker::arrive() {
   const std::uint32_t seen = team->passed_.value();
-  if (team->arrived_.fetch_add(1, std::memory_order_acq_rel) + 1 < count) {
-    team->passed_.wait_past(seen, team->spin_);
-  } else {
+  if (team->arrived_.fetch_add(1, std::memory_order_acq_rel) + 1 == count) {
     team->arrived_.store(0, std::memory_order_relaxed);
     team->passed_.advance();
   }
+  return Ticket{seen};
+}
+
+bool Worker::may_leave(Ticket ticket) const { return Ticket{team->passed_.value()} != ticket; }
+
+void Worker::leave(Ticket ticket) {
+  const auto seen = std::uint32_t(ticket);
+  team->passed_.wait_past(seen, team->spin_);
   team->counters_[index][seen % 2].next.store(0, std::memory_order_relaxed);
 }
 
@@ -171,8 +179,8 @@ bool Worker::wait_for(const std::uint32_t* count, std::uint32_t target, const st
   return !stopped();
 }
 
-void Worker::watch(const std::uint32_t* flag) {
-  wait_awake(team->spin_, [&] { return __atomic_load_n(flag, __ATOMIC_ACQUIRE) != 0; });
+bool Worker::watch(const std::uint32_t* flag) {
+  return wait_awake(team->spin_, [&] { return __atomic_load_n(flag, __ATOMIC_ACQUIRE) != 0; });
 }
 
 Range Worker::share(Size total) const { return {total * index / count, total * (index + 1) / count}; }

@@ -22,6 +22,7 @@ class Gpus(ABC):
     side_stream = True  # whether collectives run on a stream of their own
     captures_all_gather = captures_all_to_all = True
     queued_bytes = 0  # the most that the driver takes from unpinned memory at once, without waiting for the card
+    waits_for_host = False  # whether a kernel may spin until the thread that launched it writes to pinned memory
 
     @property
     def api(self) -> Any:
@@ -44,6 +45,7 @@ class Gpus(ABC):
 class _Cuda(Gpus):
     kind, collectives = "cuda", "nccl"
     queued_bytes = 0 if torch.version.hip else 2**14
+    waits_for_host = not torch.version.hip and os.environ.get("CUDA_LAUNCH_BLOCKING", "0") == "0"
 
     def begin_graph(self, pool: Any) -> Any:
         graph = self.api.CUDAGraph()

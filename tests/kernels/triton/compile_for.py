@@ -216,6 +216,7 @@ def launch_deepseek_products(card, group, tiers=TIERS):
 def launch_host_work(card):
     """Tables and experts that stay on the host, whose own part is left out."""
     card.doing, kernels = "the host's work", AbsentKernels(torch.bfloat16, card)
+    kernels._crossings._card_waits = True
     live, ids = torch.zeros(1, dtype=torch.int32), torch.zeros(16, 24, dtype=torch.int32)
     codes, powers = torch.empty(4, 256, dtype=torch.float8_e4m3fn), torch.empty(4, 8, dtype=torch.uint8)
     for table in (HostTable(codes, powers), HostTable(codes.bfloat16())):

@@ -8,7 +8,7 @@ import torch
 
 from longstride.kernels.gpus import GPUS
 from longstride.kernels.triton.graphs import Graphs
-from longstride.kernels.triton.host import Crossings
+from longstride.kernels.triton.host import Crossings, _wait
 from longstride.kernels.triton.host_experts import HostExperts
 from tests.backends import new_kernels
 
@@ -25,6 +25,7 @@ class LateCard:
             monkeypatch.setattr(api, name, mock.MagicMock())
         monkeypatch.setattr(api, "synchronize", lambda _: self.finish())
         api.current_stream().synchronize.side_effect = self.finish
+        api.current_stream().query.side_effect = self._query
 
         def pinned(*shape, pin_memory=False, **options):
             assert not (pin_memory and self.recording is not None), "pinned memory was taken while recording"
@@ -40,16 +41,25 @@ class LateCard:
     def finish(self, until=lambda: False):
         assert self.recording is None, "the host waited while recording"
         while self.queue and not until():
+            assert not self._stuck(), "the host waited for a card that waits for the host"
             self.queue.popleft()()
+
+    def _stuck(self):
+        task = self.queue[0]
+        return isinstance(task, partial) and task.args[0] is _wait and task.args[2].item()
+
+    def _query(self):
+        if self.queue and not self._stuck():
+            self.queue.popleft()()
+        return not self.queue
 
     def watched_by(self, host):
         """While the host watches a flag, the card runs until it sets that and no further."""
         capture, flag = host.capture, self.kernels._crossings.flag
 
         def watching(step):
-            with mock.patch.object(host, "await_experts", wraps=host.await_experts) as watch:
-                run = capture(step)
-            return (lambda: (self.finish(until=flag.item), run())) if watch.called else run
+            run = capture(step)
+            return lambda: (self.finish(until=flag.item), run())
 
         return mock.patch.object(host, "capture", watching)
 

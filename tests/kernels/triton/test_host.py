@@ -132,24 +132,46 @@ def test_experts_on_the_host_in_two_layers_and_tiers(card, extras):
 
 
 @needs_host
+@pytest.mark.parametrize("rows", [2, 33])
+def test_a_step_is_cut_for_tables_and_for_many_rows_of_experts(card, rows):
+    """The experts' turns come before the table's and after it."""
+    kernels, host, live = card.kernels, shared_kernels("cpu"), count_of(card, 2)
+    layer, table = host_layer(kernels, host, ()), HostTable(torch.randn(5, 16))
+    ids, x = torch.randint(5, (rows, 3), dtype=torch.int32, device=kernels.device), layer.rows(rows).to(kernels.device)
+    out = torch.zeros_like(x)
+
+    def step():
+        kernels.mix_experts(x, layer.mixture, live, add_to=out)
+        kernels.mix_experts(kernels.look_up(table, ids, live), layer.mixture, live, add_to=out)
+
+    with mock.patch.object(kernels._graphs, "_begin", wraps=kernels._graphs._begin) as begin:
+        replay = kernels.capture(step)
+    assert begin.call_count == (2 if rows == 2 and kernels._graphs._gpus.waits_for_host else 4)
+    card.later(out.zero_)
+    replay()
+    card.finish()
+    assert_near(out[:2], (layer.expected(x.cpu()) + layer.expected(table.values[ids.cpu()].flatten(1)))[:2], 1e-4)
+
+
+@needs_host
 def test_the_host_awaits_the_experts_that_the_next_router_gives_this_input(card):
     kernels, host, live = card.kernels, shared_kernels("cpu"), count_of(card, 2)
     first, second = (host_layer(kernels, host, ()).mixture for _ in range(2))
     x, norm = torch.randn(2, 48, device=kernels.device), Norm(torch.rand(48, device=kernels.device), 1e-6)
-    with mock.patch.object(host, "await_experts", wraps=host.await_experts) as watch:
+    with mock.patch.object(host, "mix_scored", wraps=host.mix_scored) as mix:
         kernels.capture(lambda: kernels.mix_experts(kernels.mix_experts(x, first, live), second, live, norm=norm))()
     expected = kernels.linear(x, second.router, live, norm=norm, logits=True)
     card.finish()
-    (_, _, none, *_), (guesses, mixture, rows, *_) = (call.args for call in watch.call_args_list)
-    assert none == 0 and rows == 2 and mixture.up is second.up and same_bits(guesses, expected.cpu())
+    none, guesses = (call.kwargs["guesses"] for call in mix.call_args_list)
+    assert none is None and mix.call_args.args[2].up is second.up and same_bits(guesses, expected.cpu())
 
 
 @needs_host
-def test_an_interrupted_step_leaves_no_flag_for_the_next(card):
+def test_an_interrupted_step_leaves_no_card_waiting_and_no_flag_for_the_next(card):
     kernels, host, live = card.kernels, shared_kernels("cpu"), count_of(card, 1)
     layer, out = host_layer(kernels, host, ()), torch.zeros(1, 48, device=kernels.device)
     x = layer.rows(1).to(kernels.device)
-    replay = kernels.capture(lambda: kernels.mix_experts(x, layer.mixture, live, add_to=out))
+    replay = kernels.capture(lambda: [kernels.mix_experts(x, layer.mixture, live, add_to=out) for _ in range(2)])
     interrupt = mock.patch("longstride.kernels.cpu.recording.Recording.run", side_effect=KeyboardInterrupt)
     with interrupt, pytest.raises(KeyboardInterrupt):
         replay()
@@ -159,4 +181,4 @@ def test_an_interrupted_step_leaves_no_flag_for_the_next(card):
     out.zero_()
     replay()
     card.finish()
-    assert_near(out, layer.expected(x.cpu()), 1e-4)
+    assert_near(out, 2 * layer.expected(x.cpu()), 1e-4)

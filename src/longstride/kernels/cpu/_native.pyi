@@ -200,12 +200,12 @@ class Program:
         ids: Address,
         mixture: Mixture,
         live: Live,
-        awaited: bool,
+        flag: Address,
+        guesses: Tensor,
         add: bool,
         out: Tensor,
         /,
     ) -> None: ...
-    def await_experts(self, guesses: Tensor, ids: Address, mixture: Mixture, live: Live, flag: Address, /) -> None: ...
     def rotary(self, frequencies: Address, scale: float, layout: Layout, out: Tensor, /) -> None: ...
     def rotate_and_store(
         self,

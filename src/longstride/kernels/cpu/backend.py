@@ -121,11 +121,13 @@ class CpuKernels(CpuLatent, CpuStreams):
         norm: Norm | None = None,
         add: bool = False,
         ids: Tensor | None = None,
-        awaited: bool = False,
+        flag: Tensor | None = None,
+        guesses: Tensor | None = None,
     ) -> None:
         """`mix_experts` from the router's float32 scores on. The router itself may be another back end's.
 
-        If `awaited`, each thread takes the weights that it would have fetched in `await_experts`.
+        With a `flag`, it first waits for a device to set that to 1, and raises it to 2. If that takes more than a few
+        milliseconds it does nothing. Meanwhile it fetches into the caches the experts that `guesses` would choose.
         """
         (rows, width), experts = x.shape, mixture.up.experts
         require(mixture.table is None or ids is not None, "token ids for a table of experts")
@@ -137,23 +139,10 @@ class CpuKernels(CpuLatent, CpuStreams):
                 0 if ids is None else r.dense(ids, torch.int32, rows),
                 r.mixture(mixture, width),
                 r.live(live, rows),
-                awaited,
+                0 if flag is None else r.dense(flag, torch.int32, 1),
+                ABSENT if guesses is None else r.tensor(guesses, rows, experts),
                 add,
                 r.tensor(out, rows, width),
-            )
-
-    def await_experts(self, guesses: Tensor, mixture: Mixture, live: Tensor, ids: Tensor, flag: Tensor) -> None:
-        """Until another device sets `flag`, fetches into the caches the experts that these scores would choose.
-
-        It gives up a few milliseconds after the last.
-        """
-        with self._record() as r:
-            r.program.await_experts(
-                r.tensor(guesses, rows := len(guesses), mixture.up.experts),
-                r.dense(ids, torch.int32, rows),
-                r.mixture(mixture, mixture.up.inputs),
-                r.live(live, rows),
-                r.dense(flag, torch.int32, 1),
             )
 
     def rotary(self, frequencies: Tensor, scale: float, layout: Layout) -> Tensor:

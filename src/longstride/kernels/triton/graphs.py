@@ -1,4 +1,4 @@
-"""Records steps as graphs. One that needs the host becomes several, with calls of Python between them."""
+"""Records steps as graphs. One that needs the host also has calls of Python, which may cut it into several."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -21,6 +21,7 @@ class Graphs:
         self._alive: WeakSet[Any] = WeakSet()
         self._open: Any = None
         self._parts: list[Callable[[], None]] = []
+        self._calls: list[Callable[[], None]] = []  # those that follow the open graph's launch
 
     def record(self, step: Callable[[], None]) -> Callable[[], None]:
         self._gpus.api.synchronize(self._device)
@@ -38,22 +39,23 @@ class Graphs:
     def recording(self) -> bool:
         return self._open is not None
 
-    def call(self, function: Callable[[], None]) -> None:
-        """Has each replay of the step being recorded call it at this place."""
-        self._end(self._parts)
-        self._parts.append(function)
-        self._begin()
+    def call(self, function: Callable[[], None], *, cut: bool) -> None:
+        """Has each replay call it once the work so far is launched. Unless it may `cut`, so is the work after it."""
+        self._calls.append(function)
+        if cut:
+            self._end(self._parts)
+            self._begin()
 
     def _begin(self) -> None:
         sibling = next(iter(self._alive), None)  # a pool dies with its last graph
         self._open = self._gpus.begin_graph(sibling.pool() if sibling else None)
 
     def _end(self, parts: list[Callable[[], None]]) -> None:
-        graph, self._open = self._open, None
+        graph, calls, self._open, self._calls = self._open, self._calls, None, []
         if graph is not None:
             graph.capture_end()
             self._alive.add(graph)
-            parts.append(graph.replay)
+            parts += [graph.replay, *calls]
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """A *crossing*: work for the host in the middle of a step.
 
-A kernel writes the live rows into pinned memory and sets a flag, the host leaves its answer there, and the next kernel
-reads that where it lies. So a graph holds only kernels, and nothing on the card ever waits for the host.
+A kernel writes the live rows into pinned memory and sets a flag, the host leaves its answer there and clears the flag,
+and the next kernel reads the answer where it lies. So a graph holds only kernels. That next kernel is launched once the
+host has answered; or, where a launch would be a large part of a short turn, beforehand, behind one that waits.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,8 +19,10 @@ from longstride.kernels.triton.launch import Card
 from longstride.kernels.triton.primitives import begin, device_function, widen
 
 Columns = tuple[int, torch.dtype]  # a buffer's width and type
+Run = Callable[[], None]
 
 _ALIGNMENT = 256
+_TAKEN = 2  # see `CpuKernels.mix_scored`
 
 
 class Crossings:
@@ -28,6 +31,8 @@ class Crossings:
     def __init__(self, card: Card, device: torch.device, gpus: Gpus | None, graphs: Graphs | None) -> None:
         self._card, self._pinned, self._graphs = card, gpus is not None, graphs
         self._drain = (lambda: gpus.api.current_stream(device).synchronize()) if gpus else _nothing
+        self._idle = (lambda: gpus.api.current_stream(device).query()) if gpus else lambda: True
+        self._card_waits = bool(gpus and gpus.waits_for_host)
         self.flag = torch.zeros(1, dtype=torch.int32, pin_memory=self._pinned)  # set while rows await their answer
         self._flag = self.flag.numpy()
         self._arrived = torch.zeros(1, dtype=torch.int32, device=device)  # programs that have sent their part
@@ -58,29 +63,44 @@ class Crossings:
         signal = (self._arrived, self.flag) if asking else None
         self._card.launch(_send, grid, live, buffers[0], *[*parts, None, None][:3], signal, tile, block)
 
-    def answer(self, work: Callable[[], None], watch: Callable[[], None] | None = None) -> None:
-        """Calls `work` once the rows are there. `watch` passes the time, and returns early if `flag` is set."""
-        if self._card._compiling:
-            return
-        if self._graphs and self._graphs.recording:
-            self._graphs.call(partial(self._take_turn, watch or _nothing, work))
-        else:
-            self._take_turn(self._drain, work)
+    def answer(self, work: Run, *, watching: bool = False, brief: bool = False) -> None:
+        """Calls `work` once the rows are there. If that is `brief`, a graph may wait for it.
 
-    def guarded(self, replay: Callable[[], None]) -> None:
-        """An interrupted step must not leave the flag set for the next."""
+        Work that is `watching` the flag is called at once, and again until it has raised that to `_TAKEN`.
+        """
+        assert watching or not brief
+        graphs = self._graphs if self._graphs and self._graphs.recording else None
+        if waits := brief and self._card_waits:
+            # Outside a graph it only has to be loaded, so it is given a word that is already zero.
+            self._card.launch(_wait, (1,), self.flag if graphs else self._arrived, num_warps=1)
+        turn = partial(self._watch, work, bool(waits and graphs)) if watching else partial(self._follow, work)
+        if graphs:
+            graphs.call(turn, cut=not waits)
+        elif not self._card._compiling:
+            turn()
+
+    def guarded(self, replay: Run) -> None:
+        """An interrupted step must not leave the card waiting, nor the flag set for the next."""
         try:
             replay()
         except BaseException:
-            self._take_turn(self._drain, _nothing)
+            while not self._idle():
+                self._flag[0] = 0
+            self._flag[0] = 0
             raise
 
-    def _take_turn(self, watch: Callable[[], None], work: Callable[[], None]) -> None:
-        watch()
-        if not self._flag[0]:
-            self._drain()  # which also reports a fault of the card
-        self._flag[0] = 0
+    def _follow(self, work: Run) -> None:
+        self._drain()  # which also reports a fault of the card
         work()
+        self._flag[0] = 0
+
+    def _watch(self, work: Run, card_waits: bool) -> None:
+        work()
+        while self._flag[0] != _TAKEN:
+            if not card_waits or self._idle():
+                return self._follow(work)
+            work()
+        self._flag[0] = 0
 
 
 def _nothing() -> None:
@@ -112,6 +132,14 @@ def _send(live, count, a, b, c, signal, ROWS: tl.constexpr, BLOCK: tl.constexpr)
         if others + 1 == tl.num_programs(0) * tl.num_programs(1):
             tl.store(signal[0], 0)
             tl.store(signal[1], 1)
+
+
+@triton.jit
+def _wait(flag):
+    """One warp looks, since the bus would serve several in turn."""
+    begin()
+    while tl.load(flag, volatile=True) != 0:
+        pass
 
 
 @device_function

@@ -4,8 +4,8 @@ The two take turns. So that the host's memory is not idle in the card's turn, th
 the next one's router, and the host fetches the experts of that *guess* into its caches. No result depends on it.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 import triton
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from longstride.kernels.host import HostWeight
 from longstride.kernels.interface import Kernels, Mixture
-from longstride.kernels.triton.host import Crossings, from_host
+from longstride.kernels.triton.host import Crossings, Run, from_host
 from longstride.kernels.triton.launch import Card
 from longstride.kernels.triton.norm import normalize
 from longstride.kernels.triton.primitives import begin, sigmoid
@@ -23,8 +23,6 @@ from longstride.kernels.weights import Norm
 
 _GUESSING_ROWS = 32  # a larger step takes far more experts than the caches hold
 
-Run = Callable[[], None]
-
 
 @dataclass
 class _Layer:
@@ -32,7 +30,7 @@ class _Layer:
     norm: Norm | None
     routed: Mixture
     next: "_Layer | None" = None  # the one that first ran after it
-    runs: dict[int, tuple[Run, Run]] = field(default_factory=dict)  # the host's work and wait for each number of rows
+    runs: dict[int, Run] = field(default_factory=dict)  # the host's work for each number of rows
 
 
 class HostExperts:
@@ -59,21 +57,25 @@ class HostExperts:
         scores = kernels.linear(x, mixture.router, live, logits=True)
         by_id = [ids[:, None]] if ids is not None and mixture.table is not None else []
         crossings.send([live, x, scores[:, :experts], *by_id], buffers)
-        shared = _shared(kernels, x, mixture, live) if mixture.shared else None
+        if mixture.shared:  # it is added first, since that brings the guess's input nearer to the real one
+            up, down = mixture.shared
+            shared = kernels.linear(kernels.linear(x, up, live), down, live, logits=True)
+            self._add(shared, scores[:, experts] if mixture.router.outputs > experts else None, live, out, add)
         if layer.next and rows <= _GUESSING_ROWS:
             guesses = kernels.linear(stream, layer.next.whole.router, live, norm=layer.next.norm, logits=True)
             crossings.send([live, guesses[:, :experts]], [buffers[0], buffers[-2]], asking=False)
-        crossings.answer(*self._runs(layer, buffers))
+        crossings.answer(self._run(layer, buffers), watching=True, brief=rows <= _GUESSING_ROWS)
+        self._add(buffers[-1], None, live, out, add or bool(mixture.shared))
+        return out
 
-        gated = shared is not None and mixture.router.outputs > experts
+    def _add(self, part: Tensor, gates: Tensor | None, live: Tensor, out: Tensor, add: bool) -> None:
+        rows, width = out.shape
         tile, block = self._card.size(1, interpreted=128), self._card.size(512, interpreted=128)
         self._card.launch(
-            _join, (triton.cdiv(rows, tile), triton.cdiv(width, block)),
-            buffers[-1], None if shared is None else (shared, shared.stride(0)),
-            (scores, scores.stride(0), experts) if gated else None,
+            _add_part, (triton.cdiv(rows, tile), triton.cdiv(width, block)),
+            part, part.stride(0), None if gates is None else (gates, gates.stride(0)),
             live, rows, out, out.stride(0), width, add, tile, block,
         )  # fmt: skip
-        return out
 
     def _layer(self, mixture: Mixture, norm: Norm | None) -> _Layer:
         if id(mixture) not in self._layers:
@@ -85,41 +87,28 @@ class HostExperts:
             self._layers[id(mixture)] = layer
         return self._layers[id(mixture)]
 
-    def _runs(self, layer: _Layer, buffers: list[Tensor]) -> tuple[Run, Run]:
+    def _run(self, layer: _Layer, buffers: list[Tensor]) -> Run:
         assert isinstance(layer.routed.up, HostWeight)
         host, routed, (count, x, scores, ids, guesses, out) = layer.routed.up.kernels, layer.routed, buffers
         if len(x) not in layer.runs:
             guessed = len(x) <= _GUESSING_ROWS and any(other.next is layer for other in self._layers.values())
-            known = count if guessed else torch.zeros_like(count)
-            layer.runs[len(x)] = (
-                host.capture(lambda: host.mix_scored(x, scores, routed, count, out, ids=ids[:, 0], awaited=guessed)),
-                host.capture(lambda: host.await_experts(guesses, routed, known, ids[:, 0], self._crossings.flag)),
-            )
+            mix = partial(host.mix_scored, x, scores, routed, count, out, ids=ids[:, 0], flag=self._crossings.flag)
+            layer.runs[len(x)] = host.capture(lambda: mix(guesses=guesses if guessed else None))
         return layer.runs[len(x)]
 
 
-def _shared(kernels: Kernels, x: Tensor, mixture: Mixture, live: Tensor) -> Tensor:
-    assert mixture.shared
-    up, down = mixture.shared
-    return kernels.linear(kernels.linear(x, up, live), down, live, logits=True)
-
-
 @triton.jit(do_not_specialize=["rows"])
-def _join(
-    routed, shared, gates, live, rows, out, stride, width, ADD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+def _add_part(
+    part, part_stride, gates, live, rows, out, stride, width, ADD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ):
     begin()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     counted = row < tl.load(live)
     mask = counted & (column < width)
-    total = from_host(routed + row * width + column, mask)
-    if shared is not None:
-        own = tl.load(shared[0] + row * shared[1] + column, mask, 0.0)
-        if gates is None:
-            total += own
-        else:
-            total = tl.fma(own, sigmoid(tl.load(gates[0] + row * gates[1] + gates[2], counted, 0.0)), total)
+    total = from_host(part + row * part_stride + column, mask)
+    if gates is not None:
+        total *= sigmoid(tl.load(gates[0] + row * gates[1], counted, 0.0))
     out += row * stride + column
     if ADD:
         tl.store(out, tl.load(out, mask) + total, mask)
