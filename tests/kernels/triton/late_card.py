@@ -32,6 +32,7 @@ class LateCard:
             return zeros(*shape, **options)
 
         monkeypatch.setattr(torch, "zeros", pinned)
+        monkeypatch.setattr("longstride.kernels.triton.host._PATIENCE", 0)
         self.kernels = kernels = new_kernels("triton", dtype)
         self._run, kernels.card.launch = kernels.card.launch, self._launch
         kernels._graphs = Graphs(GPUS[kind], kernels.device)

@@ -1,6 +1,7 @@
 """Host work in the middle of a step: on a card if there is one, and otherwise on a simulated one of each maker."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
@@ -182,3 +183,26 @@ def test_an_interrupted_step_leaves_no_card_waiting_and_no_flag_for_the_next(car
     replay()
     card.finish()
     assert_near(out, 2 * layer.expected(x.cpu()), 1e-4)
+
+
+@needs_host
+@pytest.mark.skipif(not CARD, reason="needs a driver")
+def test_another_thread_may_wait_for_the_card_while_a_graph_waits_for_the_host(card):
+    kernels, live = card.kernels, count_of(card, 1)
+    layer, out = host_layer(kernels, shared_kernels("cpu"), ()), torch.zeros(1, 48, device=kernels.device)
+    x, large = layer.rows(1).to(kernels.device), torch.randn(4096, 4096, device=kernels.device)
+    replay = kernels.capture(lambda: [kernels.mix_experts(x, layer.mixture, live, add_to=out) for _ in range(4)])
+
+    def meddle():
+        for _ in range(100):
+            (large @ large).sum().item()
+            CARD.api.empty_cache()
+
+    out.zero_()
+    with ThreadPoolExecutor(1) as pool:
+        meddling, replays = pool.submit(meddle), 0
+        while not (replays and meddling.done()):
+            replay()
+            replays += 1
+        meddling.result()
+    assert_near(out / (4 * replays), layer.expected(x.cpu()), 1e-2)

@@ -5,6 +5,7 @@ and the next kernel reads the answer where it lies. So a graph holds only kernel
 host has answered; or, where a launch would be a large part of a short turn, beforehand, behind one that waits.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -23,6 +24,9 @@ Run = Callable[[], None]
 
 _ALIGNMENT = 256
 _TAKEN = 2  # see `CpuKernels.mix_scored`
+# Seconds before the driver is asked whether a waiting graph has failed. Asking may block behind another thread's call
+# that waits for that graph.
+_PATIENCE = 2.0
 
 
 class Crossings:
@@ -95,9 +99,10 @@ class Crossings:
         self._flag[0] = 0
 
     def _watch(self, work: Run, card_waits: bool) -> None:
+        began = time.monotonic()
         work()
         while self._flag[0] != _TAKEN:
-            if not card_waits or self._idle():
+            if not card_waits or (time.monotonic() - began > _PATIENCE and self._idle()):
                 return self._follow(work)
             work()
         self._flag[0] = 0
