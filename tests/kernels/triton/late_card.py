@@ -47,11 +47,11 @@ class LateCard:
 
     def _stuck(self):
         task = self.queue[0]
-        return isinstance(task, partial) and task.args[0] is _wait and task.args[2].item()
+        return isinstance(task, partial) and task.args[0] is _wait and task.args[2].item() > 0
 
     def _query(self):
-        if self.queue and not self._stuck():
-            self.queue.popleft()()
+        """Here it runs as far as it can, and would overtake the host if nothing held it back."""
+        self.finish(until=self._stuck)
         return not self.queue
 
     def watched_by(self, host):

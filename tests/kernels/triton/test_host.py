@@ -168,16 +168,21 @@ def test_the_host_awaits_the_experts_that_the_next_router_gives_this_input(card)
 
 
 @needs_host
-def test_an_interrupted_step_leaves_no_card_waiting_and_no_flag_for_the_next(card):
+@pytest.mark.parametrize("eager", [False, True])
+def test_an_interrupted_step_leaves_no_card_waiting_and_the_next_one_right(card, eager):
     kernels, host, live = card.kernels, shared_kernels("cpu"), count_of(card, 1)
     layer, out = host_layer(kernels, host, ()), torch.zeros(1, 48, device=kernels.device)
     x = layer.rows(1).to(kernels.device)
-    replay = kernels.capture(lambda: [kernels.mix_experts(x, layer.mixture, live, add_to=out) for _ in range(2)])
+
+    def step():
+        for _ in range(2):
+            kernels.mix_experts(x, layer.mixture, live, add_to=out)
+
+    replay = step if eager else kernels.capture(step)
     interrupt = mock.patch("longstride.kernels.cpu.recording.Recording.run", side_effect=KeyboardInterrupt)
     with interrupt, pytest.raises(KeyboardInterrupt):
         replay()
     card.finish()
-    assert kernels._crossings.flag == 0
     x.copy_(layer.rows(1))
     out.zero_()
     replay()

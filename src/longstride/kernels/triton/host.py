@@ -37,8 +37,10 @@ class Crossings:
         self._drain = (lambda: gpus.api.current_stream(device).synchronize()) if gpus else _nothing
         self._idle = (lambda: gpus.api.current_stream(device).query()) if gpus else lambda: True
         self._card_waits = bool(gpus and gpus.waits_for_host)
-        self.flag = torch.zeros(1, dtype=torch.int32, pin_memory=self._pinned)  # set while rows await their answer
-        self._flag = self.flag.numpy()
+        # The low half is the flag, which is set while rows await their answer. The high half calls all waiting off.
+        self._signals = torch.zeros(1, dtype=torch.int64, pin_memory=self._pinned)
+        self.flag = self._signals.view(torch.int32)[:1]
+        self._flag, self._called_off = self._signals.numpy().view("int32").reshape(2, 1)
         self._arrived = torch.zeros(1, dtype=torch.int32, device=device)  # programs that have sent their part
         self._block = torch.empty(0, dtype=torch.uint8)
         self._buffers: dict[tuple[int, tuple[Columns, ...]], list[Tensor]] = {}
@@ -70,27 +72,28 @@ class Crossings:
     def answer(self, work: Run, *, watching: bool = False, brief: bool = False) -> None:
         """Calls `work` once the rows are there. If that is `brief`, a graph may wait for it.
 
-        Work that is `watching` the flag is called at once, and again until it has raised that to `_TAKEN`.
+        A replay calls work that is `watching` the flag at once, and again until it has raised that to `_TAKEN`.
         """
         assert watching or not brief
+        waits = brief and self._card_waits
         graphs = self._graphs if self._graphs and self._graphs.recording else None
-        if waits := brief and self._card_waits:
-            # Outside a graph it only has to be loaded, so it is given a word that is already zero.
-            self._card.launch(_wait, (1,), self.flag if graphs else self._arrived, num_warps=1)
-        turn = partial(self._watch, work, bool(waits and graphs)) if watching else partial(self._follow, work)
+        if not (graphs or self._card._compiling):
+            self._follow(work)
+        if waits:  # outside a graph this only loads the kernel
+            self._card.launch(_wait, (1,), self._signals, num_warps=1)
         if graphs:
-            graphs.call(turn, cut=not waits)
-        elif not self._card._compiling:
-            turn()
+            graphs.call(partial(self._watch, work, waits) if watching else partial(self._follow, work), cut=not waits)
 
     def guarded(self, replay: Run) -> None:
         """An interrupted step must not leave the card waiting, nor the flag set for the next."""
         try:
             replay()
         except BaseException:
-            while not self._idle():
-                self._flag[0] = 0
-            self._flag[0] = 0
+            try:
+                self._called_off[0] = -1
+                self._drain()
+            finally:
+                self._flag[0] = self._called_off[0] = 0
             raise
 
     def _follow(self, work: Run) -> None:
@@ -140,10 +143,10 @@ def _send(live, count, a, b, c, signal, ROWS: tl.constexpr, BLOCK: tl.constexpr)
 
 
 @triton.jit
-def _wait(flag):
+def _wait(signals):
     """One warp looks, since the bus would serve several in turn."""
     begin()
-    while tl.load(flag, volatile=True) != 0:
+    while tl.load(signals, volatile=True) > 0:
         pass
 
 
