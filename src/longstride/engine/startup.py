@@ -202,10 +202,13 @@ def _timed(phases: dict[str, float], phase: str) -> Iterator[None]:
 
 
 @contextmanager
-def _torch_threads(limit: int) -> Iterator[None]:
-    """torch does not see a CPU quota. Only loading computes with it, so the caller's setting is put back."""
+def _torch_threads(ours: int) -> Iterator[None]:
+    """Only loading computes with torch, so the caller's setting is put back.
+
+    It gets half as many as our kernels. Its threads spin between small operations, so one without a core stalls all.
+    """
     before = torch.get_num_threads()
-    torch.set_num_threads(min(before, limit))
+    torch.set_num_threads(min(before, max(1, ours // 2)))
     try:
         yield
     finally:
