@@ -1,6 +1,7 @@
 import gc
 import io
 import socket
+from importlib.metadata import version
 
 import pytest
 
@@ -55,6 +56,10 @@ def test_chat_shows_reasoning_apart_and_leaves_it_to_the_template(folder, llm, c
     text, (out, err) = thought[0].outputs[0].text.strip(), capsys.readouterr()
     assert out == "\n\n" and text and text in err
     assert (seen[1][1]["content"], seen[1][1]["reasoning_content"].strip()) == ("", text)
+
+
+def test_the_version(capsys):
+    assert main(["--version"]) == 0 and capsys.readouterr().out == version("longstride") + "\n"
 
 
 def test_bench_step_prints_a_table(folder, capsys):

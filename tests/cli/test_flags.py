@@ -125,6 +125,8 @@ def test_a_line_of_llama_server(parse, caplog):
     assert {name: found[name] for name in expected} == expected and list(found["served_model_name"]) == ["chat"]
     assert len(caplog.messages) == 5
     assert parse("-m m --cpu-moe text -c 0 --top-k 5") == ("m", EngineOptions(cpu_moe_layers=999))
+    cool = EngineOptions(device="cpu", override_generation_config={"temperature": 0.7, "presence_penalty": -0.5})
+    assert parse("-m m text -t -1 -np -1 -dev none --temp .7 --presence-penalty -.5") == ("m", cool)
 
 
 def test_keywords_are_treated_as_flags_are(caplog):

@@ -83,3 +83,5 @@ def test_default_template_variables_lie_under_a_requests_own(folder):
 def test_a_default_that_cannot_be_honoured_is_refused(folder):
     with pytest.raises(LongstrideError, match="has max_new_tokens"):
         LLM(folder, override_generation_config={"max_new_tokens": 5})
+    with pytest.raises(LongstrideError, match=r"^top_p must .* mend its flag"):
+        LLM(folder, override_generation_config={"top_p": 1.5})

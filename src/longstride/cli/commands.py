@@ -46,12 +46,27 @@ Model = Annotated[
         metavar="MODEL", help="A hub name, a folder, a GGUF file or owner/name:Q4_K_M. Also given as --model."
     ),
 ]
-Template = Annotated[str | None, typer.Option(help="A Jinja file to use in place of the model's chat template.")]
+Template = Annotated[str | None, typer.Option(help="A Jinja file or text, in place of the model's chat template.")]
 MaxTokens = Annotated[int | None, typer.Option(help="The most tokens in an answer.")]
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy. Default: the model's.")]
 TopK = Annotated[int | None, typer.Option(help="Sample among this many tokens. Default: the model's.")]
 TopP = Annotated[float | None, typer.Option(help="Sample within this much probability. Default: the model's.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("longstride"))
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command(cls=ModelCommand)

@@ -59,7 +59,7 @@ def draft_train(
         int | None, Option(min=1, show_default="64", help="The most prompts kept for testing; one in 16 is.")
     ] = None,
     seed: Annotated[int | None, Option(min=0, max=2**31, show_default="0", help="Of every random choice.")] = None,
-    chat_template: Annotated[str | None, Option(help="A Jinja file to use in place of the model's template.")] = None,
+    chat_template: Annotated[str | None, Option(help="A Jinja file or text, in place of the model's template.")] = None,
     options: EngineOptions,
 ) -> None:
     """Train a drafter on a model's own answers to your prompts."""

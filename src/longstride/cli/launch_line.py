@@ -117,7 +117,7 @@ def _with_key(whole: dict[str, Any], path: Sequence[str], text: str) -> dict[str
     if path[1:]:
         return whole | {key: _with_key(whole[key] if isinstance(whole.get(key), dict) else {}, path[1:], text)}
     with suppress(ValueError):
-        return whole | {key: json.loads(text)}
+        return whole | {key: json.loads(re.sub(r"^(-?)\.(?=\d+$)", r"\g<1>0.", text))}  # JSON has no .5
     return whole | {key: text}
 
 

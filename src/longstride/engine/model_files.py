@@ -7,7 +7,8 @@ from typing import Any
 from longstride.checkpoint.source import Source
 from longstride.engine.admission import OFF
 from longstride.engine.options import EngineOptions
-from longstride.errors import LongstrideError
+from longstride.engine.params import SamplingParams
+from longstride.errors import LongstrideError, RequestError
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _SAMPLING_KEYS = (*OFF, "do_sample")
@@ -22,10 +23,15 @@ class ModelFiles(Source):
             self._tokenizer = Source(str(options.tokenizer_path), cache_dir=options.download_dir)
             self._tokenizer.require("tokenizer.json")
         known = (*_SAMPLING_KEYS, "eos_token_id")
-        for key in (options.override_generation_config or {}).keys() - known:
+        changes = options.override_generation_config or {}
+        for key in changes.keys() - known:
             raise LongstrideError(
                 f"--override-generation-config has {key}, which is not supported; use {', '.join(known)}"
             )
+        try:
+            SamplingParams(**{key: changes[key] for key in changes.keys() & OFF})
+        except RequestError as error:
+            raise LongstrideError(f"{error}; mend its flag, or --override-generation-config") from None
 
     def find(self, file: str, download: bool = True) -> Path | None:
         if self._tokenizer and file in _TOKENIZER_FILES:

@@ -118,7 +118,7 @@ class EngineOptions:
         "ngram", "What replaces a learned drafter's guesses where it is surer.", choices=("ngram", "none")
     )
     speculative_config: Mapping[str, Any] | None = _option(
-        None, "vLLM's JSON, with method, model and num_speculative_tokens."
+        None, "vLLM's JSON, with method, model, num_speculative_tokens and enable_adaptive_verification."
     )
     tp_size: int = _option(
         1, "The ranks that split heads and channels.", aliases=("tensor_parallel_size", "tensor_parallel", "tp")

@@ -15,6 +15,7 @@ TOKEN_COUNTS = ("context_length", "max_total_tokens", "chunked_prefill_size")
 
 _MULTIPLES = {"": 1, "k": 1000, "K": 2**10, "m": 1000**2, "M": 2**20}
 _SYNONYMS = {
+    "device": {"none": "cpu"},
     "dtype": {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"},
     "kv_cache_dtype": {"fp8": "fp8_e4m3", "bfloat16": "bf16"},
     "load_format": dict.fromkeys(
@@ -44,7 +45,7 @@ _SPECULATION_TUNING = re.compile(
 
 def own_value(name: str, value: Any) -> Any:
     """An option's value as it is spelt here. One that means nothing is left for the caller to refuse."""
-    if name in TOKEN_COUNTS and str(value).lower() in ("auto", "-1"):
+    if name in (*TOKEN_COUNTS, "threads", "max_running_requests") and str(value).lower() in ("auto", "-1"):
         return None
     if name == "context_length" and value == "0":
         return None
