@@ -3,6 +3,7 @@
 // The up products are one flat list of tasks, each a slice of the panels for a batch of one expert's tokens. In the
 // down products a task is a slice of the result's columns, to which it adds every batch in the order of the experts. So
 // all those tasks cost the same whatever the routing, and a token's sum has a fixed order without being held in parts.
+// For a few tokens that a device sends, the tasks are those of slices.h instead.
 #include <initializer_list>
 
 #include "kernels/slices.h"
