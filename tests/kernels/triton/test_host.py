@@ -164,7 +164,8 @@ def test_the_host_awaits_the_experts_that_the_next_router_gives_this_input(card)
     expected = kernels.linear(x, second.router, live, norm=norm, logits=True)
     card.finish()
     none, guesses = (call.kwargs["guesses"] for call in mix.call_args_list)
-    assert none is None and mix.call_args.args[2].up is second.up and same_bits(guesses, expected.cpu())
+    _, _, mixture, rows, _ = mix.call_args.args
+    assert none is None and rows == 2 and mixture.up is second.up and same_bits(guesses, expected.cpu())
 
 
 @needs_host
@@ -183,6 +184,7 @@ def test_an_interrupted_step_leaves_no_card_waiting_and_the_next_one_right(card,
     with interrupt, pytest.raises(KeyboardInterrupt):
         replay()
     card.finish()
+    assert eager or kernels._crossings.flag == 0  # an eager step does not trust the flag
     x.copy_(layer.rows(1))
     out.zero_()
     replay()
