@@ -40,7 +40,17 @@ class SamplingParams:
     prompt_logprobs: int | None = None  # the same for each prompt token after the first
     json_schema: Mapping[str, Any] | None = None  # the answer, after any thinking, is JSON that satisfies it
     regex: str | None = None  # or it matches this, from end to end
+    grammar: str | None = None  # or it follows this GBNF grammar
     thinking_budget: int | None = None  # thinking is closed after this many tokens
+    min_tokens: int = 0  # no stop token or stop string ends the output before this many tokens
+    repeat_last_n: int | None = None  # all three penalties count only this many latest tokens, as in llama.cpp
+    bad_words: Sequence[str] | None = None  # never generated
+    allowed_token_ids: Sequence[int] | None = None  # only these are generated
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # to the prompt; None: to a text prompt, and not to a chat
+    truncate_prompt_tokens: int | None = None  # keep only this many of the prompt's last tokens; -1: all that fit
+    cache_salt: str | None = None  # only requests with the same salt share cached prefixes
 
     def __post_init__(self) -> None:
         self._check("n", Integral, 1, MAX_CHOICES)

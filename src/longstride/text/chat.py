@@ -14,6 +14,7 @@ class Chat:
     variables: Mapping[str, Any] | None = None  # for the template
     tools: Tools = field(default_factory=Tools)
     continued: bool = False  # the answer goes on from the last message, which is the assistant's
+    documents: Sequence[Mapping[str, Any]] = ()  # for retrieval-augmented generation, each with a title and a text
 
 
 @dataclass(frozen=True)

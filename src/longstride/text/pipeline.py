@@ -16,16 +16,15 @@ from longstride.engine.params import SamplingParams
 from longstride.engine.request import Request
 from longstride.errors import RequestError
 from longstride.text.answer import Answer, Piece
-from longstride.text.chat import Chat, ChatPrompt, with_enable_thinking
+from longstride.text.chat import Chat, ChatPrompt
+from longstride.text.chat_renderer import ChatRenderer
 from longstride.text.chat_template import ChatTemplate
 from longstride.text.grammars import Grammars
 from longstride.text.guide import AnswerGuide
 from longstride.text.markup import Markup
-from longstride.text.messages import plain_messages
 from longstride.text.parts import Thinking
 from longstride.text.reader import Reader
 from longstride.text.tokenizer import Tokenizer
-from longstride.text.tool_prompt import with_tools_in_text
 from longstride.text.tools import Tools
 
 Prompt = str | Sequence[int]
@@ -41,6 +40,7 @@ class Pipeline:
         self.tokenizer = Tokenizer(source)
         self.template = ChatTemplate(source, self.tokenizer.named_tokens, chat_template)
         self.markup = Markup.choose(self.template.text or "", options)
+        self._renderer = ChatRenderer(self.tokenizer, self.template, self.markup, options)
         self.engine = Engine(source, options, extra_stop_tokens=self.tokenizer.stop_tokens)
         self.grammars = Grammars(self.tokenizer, self.engine.vocabulary_size, self.markup.form)
         self._open: dict[Request, Answer] = {}
@@ -52,19 +52,7 @@ class Pipeline:
 
     def render(self, chat: Chat, *, any_length: bool = False) -> ChatPrompt:
         """The answer to a rendered chat comes divided into reasoning, text and calls. Any other is all text."""
-        self.tokenizer.require_vocabulary("chat")
-        messages = plain_messages(chat.messages, self.template.part_separator)
-        tools = [tool.definition for tool in chat.tools.offered.values()]
-        if not self.markup.template_has_tools:
-            messages, tools = with_tools_in_text(messages, tools), []
-        defaults = with_enable_thinking(self.engine.options.default_chat_template_kwargs or {})
-        variables = {**defaults, **with_enable_thinking(chat.variables or {}), "tools": tools or None}
-        text = self.template.render(messages, variables, continued=chat.continued)
-        thinking = self.markup.thinking_after(text, messages[-1]["content"] if chat.continued else "")
-        # A template writes its own BOS.
-        context = None if any_length else self.engine.context_length
-        ids = self.tokenizer.encode(text, add_special_tokens=False, context=context)
-        return ChatPrompt(ids, thinking, chat.tools, chat.continued)
+        return self._renderer.render(chat, None if any_length else self.engine.context_length)
 
     def prepare(self, prompt: Prompt | ChatPrompt, params: SamplingParams, *, streamed: bool = False) -> Answer:
         """As `choices`, for a caller that has room for only one."""
