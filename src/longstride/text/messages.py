@@ -12,6 +12,13 @@ Message = dict[str, Any]
 
 MAX_MESSAGES = 2**15
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+# What a part holds, by its type in the APIs of OpenAI, Anthropic and MCP.
+_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "an image"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
+    **dict.fromkeys(("video", "video_url", "input_video"), "a video"),
+    **dict.fromkeys(("file", "input_file", "document"), "a file"),
+}
 
 
 def plain_messages(messages: object, part_separator: str) -> list[Message]:
@@ -58,7 +65,8 @@ def _plain_message(message: object, where: str, part_separator: str) -> Message:
     if role == "assistant" and isinstance(content, list | tuple):
         thought = "".join(filter(None, map(_thought, content)))
         content = [part if _thought(part) is None else "" for part in content]
-    plain["content"] = part_separator.join(text_parts(content, f"{where}.content"))
+    read_parts = tool_result_parts if role == "tool" else text_parts
+    plain["content"] = part_separator.join(read_parts(content, f"{where}.content"))
     thought = plain["reasoning"] if isinstance(plain.get("reasoning"), str) and not thought else thought
     if thought and not plain.get("reasoning_content"):
         plain["reasoning_content"] = thought
@@ -93,6 +101,23 @@ def text_parts(content: object, where: str) -> list[str]:
             case _:
                 raise RequestError(f'{where}[{index}] must look like {{"type": "text", "text": "..."}}')
     return list(filter(None, texts))
+
+
+def tool_result_parts(content: object, where: str) -> list[str]:
+    """The texts of a tool's result, with a note for each image or other medium.
+
+    A client cannot take a result out of its history, so refusing one would end the conversation.
+    """
+    if isinstance(content, list | tuple):
+        content = [_media_note(part) or part for part in content]
+    return text_parts(content, where)
+
+
+def _media_note(part: object) -> str | None:
+    match part:
+        case {"type": str(kind)} if kind in _MEDIA:
+            return f"[The tool returned {_MEDIA[kind]}, which is left out because this model reads only text.]"
+    return None
 
 
 def _plain_call(call: Any, where: str) -> dict[str, Any]:
