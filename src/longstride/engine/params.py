@@ -9,9 +9,14 @@ from typing import Any
 from longstride.errors import RequestError
 from longstride.kernels.sampling import MAX_TOP_LOGPROBS
 
+MAX_ALLOWED_TOKENS = 2**18
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARACTERS = 256
 MAX_BIASES = 1024
 MAX_CHOICES = 128
+MAX_GRAMMAR_CHARACTERS = 2**16
 MAX_REGEX_CHARACTERS = 2**14  # the time to compile one can grow with the square of its length
+MAX_SALT_CHARACTERS = 1024
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_STOP_TOKENS = 1024
@@ -66,26 +71,20 @@ class SamplingParams:
         self._check("seed", Integral, -(2**63), 2**64 - 1)
         self._check("logprobs", Integral, 0, MAX_TOP_LOGPROBS)
         self._check("prompt_logprobs", Integral, 0, MAX_TOP_LOGPROBS)
-        if not isinstance(self.stop, Sequence | None) or not all(isinstance(s, str) and s for s in self.stop_strings):
-            raise RequestError("stop must be a string or a list of strings, none of them empty")
-        if len(self.stop_strings) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARACTERS for stop in self.stop_strings):
-            raise RequestError(
-                f"stop must hold at most {MAX_STOPS} strings of at most {MAX_STOP_CHARACTERS} characters"
-            )
-        if not isinstance(self.json_schema, Mapping | None):
-            raise RequestError("json_schema must be a JSON schema, as a dict")
-        if self.regex is not None and not (isinstance(self.regex, str) and 0 < len(self.regex) <= MAX_REGEX_CHARACTERS):
-            raise RequestError(f"regex must be a string of 1 to {MAX_REGEX_CHARACTERS} characters")
-        if self.regex is not None and self.json_schema is not None:
-            raise RequestError("an answer cannot be held to both a JSON schema and a regex; give one")
-        ids = () if self.stop_token_ids is None else self.stop_token_ids
-        if not isinstance(ids, Sequence) or len(ids) > MAX_STOP_TOKENS or not all(isinstance(t, Integral) for t in ids):
-            raise RequestError(f"stop_token_ids must be a list of at most {MAX_STOP_TOKENS} token ids")
-        biases = {} if self.logit_bias is None else self.logit_bias
-        if not isinstance(biases, Mapping) or not all(isinstance(b, Real) and abs(b) <= 100 for b in biases.values()):
-            raise RequestError("logit_bias must map token ids to numbers from -100 to 100")
-        if len(biases) > MAX_BIASES:
-            raise RequestError(f"logit_bias has {len(biases)} tokens; give at most {MAX_BIASES}")
+        self._check("min_tokens", Integral, 0, math.inf)
+        self._check("repeat_last_n", Integral, -1, math.inf)
+        self._check("truncate_prompt_tokens", Integral, -1, math.inf)
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError("truncate_prompt_tokens must be at least 1, or -1 for as many tokens as fit")
+        if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}); lower it")
+        for name in ("include_stop_str_in_output", "skip_special_tokens", "add_special_tokens"):
+            if not isinstance(getattr(self, name), bool | None):
+                raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r}")
+        self._check_text("cache_salt", MAX_SALT_CHARACTERS)
+        self._check_stops()
+        self._check_structure()
+        self._check_token_limits()
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -105,3 +104,53 @@ class SamplingParams:
             raise RequestError(
                 f"{name} must be {'an integer' if kind is Integral else 'a number'} {span}, not {value!r}"
             )
+
+    def _check_text(self, name: str, limit: int) -> None:
+        value = getattr(self, name)
+        if value is not None and not (isinstance(value, str) and 0 < len(value) <= limit):
+            raise RequestError(f"{name} must be a string of 1 to {limit} characters")
+
+    def _check_token_ids(self, name: str, limit: int) -> None:
+        ids = getattr(self, name)
+        if ids is None:
+            return
+        if not isinstance(ids, Sequence) or len(ids) > limit or not _all_integers(ids):
+            raise RequestError(f"{name} must be a list of at most {limit} token ids")
+
+    def _check_stops(self) -> None:
+        if not isinstance(self.stop, Sequence | None) or not all(isinstance(s, str) and s for s in self.stop_strings):
+            raise RequestError("stop must be a string or a list of strings, none of them empty")
+        if len(self.stop_strings) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARACTERS for stop in self.stop_strings):
+            raise RequestError(
+                f"stop must hold at most {MAX_STOPS} strings of at most {MAX_STOP_CHARACTERS} characters"
+            )
+        self._check_token_ids("stop_token_ids", MAX_STOP_TOKENS)
+
+    def _check_structure(self) -> None:
+        if not isinstance(self.json_schema, Mapping | None):
+            raise RequestError("json_schema must be a JSON schema, as a dict")
+        self._check_text("regex", MAX_REGEX_CHARACTERS)
+        self._check_text("grammar", MAX_GRAMMAR_CHARACTERS)
+        kinds = {"a JSON schema": self.json_schema, "a regex": self.regex, "a grammar": self.grammar}
+        given = [kind for kind, value in kinds.items() if value is not None]
+        if len(given) > 1:
+            raise RequestError(f"an answer cannot be held to both {given[0]} and {given[1]}; give one")
+
+    def _check_token_limits(self) -> None:
+        biases = {} if self.logit_bias is None else self.logit_bias
+        if not isinstance(biases, Mapping) or not all(isinstance(b, Real) and abs(b) <= 100 for b in biases.values()):
+            raise RequestError("logit_bias must map token ids to numbers from -100 to 100")
+        if len(biases) > MAX_BIASES:
+            raise RequestError(f"logit_bias has {len(biases)} tokens; give at most {MAX_BIASES}")
+        self._check_token_ids("allowed_token_ids", MAX_ALLOWED_TOKENS)
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise RequestError("allowed_token_ids is empty; list at least one token id, or leave it out")
+        words = () if self.bad_words is None else self.bad_words
+        if isinstance(words, str) or not isinstance(words, Sequence) or len(words) > MAX_BAD_WORDS:
+            raise RequestError(f"bad_words must be a list of at most {MAX_BAD_WORDS} strings")
+        if not all(isinstance(word, str) and 0 < len(word) <= MAX_BAD_WORD_CHARACTERS for word in words):
+            raise RequestError(f"each of bad_words must be a string of 1 to {MAX_BAD_WORD_CHARACTERS} characters")
+
+
+def _all_integers(values: Sequence[object]) -> bool:
+    return all(issubclass(kind, Integral) for kind in set(map(type, values)))

@@ -1,10 +1,13 @@
 """The one path of every request, from the library, the terminal or the server: prompt, engine, answer."""
 
+import hashlib
+import json
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -54,17 +57,21 @@ class Pipeline:
         """The answer to a rendered chat comes divided into reasoning, text and calls. Any other is all text."""
         return self._renderer.render(chat, None if any_length else self.engine.context_length)
 
-    def prepare(self, prompt: Prompt | ChatPrompt, params: SamplingParams, *, streamed: bool = False) -> Answer:
+    def prepare(
+        self, prompt: Prompt | ChatPrompt, params: SamplingParams, *, streamed: bool = False, tenant: str = ""
+    ) -> Answer:
         """As `choices`, for a caller that has room for only one."""
         if params.n != 1:
             raise RequestError("n must be 1 here; send a request for each answer")
-        return self.choices(prompt, params, streamed=streamed)[0]
+        return self.choices(prompt, params, streamed=streamed, tenant=tenant)[0]
 
-    def batch(self, jobs: Iterable[tuple[Prompt, SamplingParams]], *, streamed: bool = False) -> list[list[Answer]]:
+    def batch(
+        self, jobs: Iterable[tuple[Prompt, SamplingParams]], *, streamed: bool = False, tenant: str = ""
+    ) -> list[list[Answer]]:
         """The `choices` of prompts that share one request's limit."""
         made, room = [], MAX_PROMPT_ENTRIES
         for prompt, params in jobs:
-            made.append(self.choices(prompt, params, streamed=streamed, room=room))
+            made.append(self.choices(prompt, params, streamed=streamed, tenant=tenant, room=room))
             room -= _entries(made[-1][0].prompt_ids, params)
         return made
 
@@ -74,9 +81,15 @@ class Pipeline:
         params: SamplingParams,
         *,
         streamed: bool = False,
+        tenant: str = "",
         room: int = MAX_PROMPT_ENTRIES,
     ) -> list[Answer]:
-        """Checks a request and starts nothing, so a batch can be refused as a whole."""
+        """Checks a request and starts nothing, so a batch can be refused as a whole.
+
+        Only requests with the same `tenant` and the same `cache_salt` share cached prefixes.
+        """
+        if tenant or params.cache_salt:
+            params = replace(params, cache_salt=_joined_salt(tenant, params.cache_salt))
         if params.stop_strings:
             self.tokenizer.require_vocabulary("a stop string")
         if isinstance(prompt, ChatPrompt):
@@ -149,6 +162,11 @@ class Pipeline:
             finally:
                 for answer in answers:
                     self.abort(answer)
+
+
+def _joined_salt(tenant: str, cache_salt: str | None) -> str:
+    """A digest of the pair, so that no tenant can choose a `cache_salt` that reaches another's prefixes."""
+    return hashlib.sha256(json.dumps([tenant, cache_salt]).encode()).hexdigest()
 
 
 def _shape(params: SamplingParams) -> Mapping[str, Any] | str | None:
