@@ -19,6 +19,7 @@ import uvloop
 from longstride.engine.options import EngineOptions
 from longstride.server.lifecycle import Server
 from longstride.server.listener import listen, url
+from longstride.server.settings import ServerSettings
 from longstride.text.pipeline import Pipeline
 
 PATIENCE = 120  # seconds, so that a hang becomes a failure
@@ -83,11 +84,12 @@ class Running:
 
 
 @contextmanager
-def server_thread(folder, api_keys=(), model_names=("tiny/model",), **options):
+def server_thread(folder, api_keys=(), model_names=("tiny/model",), settings=None, **options):
+    settings = ServerSettings(model_names=tuple(model_names), api_keys=tuple(api_keys), **(settings or {}))
     pipeline, made = Pipeline(str(folder), EngineOptions(threads=1, **options)), Future()
 
     async def main():
-        made.set_result(Server(pipeline, list(model_names), api_keys))
+        made.set_result(Server(pipeline, settings))
         await made.result().serve_until_stopped(listener)
 
     with closing(pipeline.engine), listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:

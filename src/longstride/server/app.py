@@ -1,6 +1,5 @@
 """Puts the routes together behind the gate, and describes them."""
 
-from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -13,6 +12,7 @@ from longstride.server.intake import JsonRoute
 from longstride.server.pulse import Pulse
 from longstride.server.refusals import EXPECTED, refusal
 from longstride.server.reply import Json
+from longstride.server.settings import ServerSettings
 from longstride.text.pipeline import Pipeline
 
 _ERROR = {
@@ -27,22 +27,20 @@ _REFUSALS: dict[int | str, Json] = {
 
 
 class App(FastAPI):
-    def __init__(
-        self, pipeline: Pipeline, engine: EngineThread, pulse: Pulse, model_names: list[str], api_keys: Sequence[str]
-    ) -> None:
+    def __init__(self, pipeline: Pipeline, engine: EngineThread, pulse: Pulse, settings: ServerSettings) -> None:
         super().__init__(
             title="Longstride", version=version("longstride"), docs_url=None, redoc_url=None, responses=_REFUSALS
         )
-        self._keyed = bool(api_keys)
+        self._keyed = bool(settings.api_keys)
         self.router.route_class = JsonRoute
-        apis.add_routes(self, pipeline, engine, model_names[0])
+        apis.add_routes(self, pipeline, engine, settings.model_names[0])
         generate.add_routes(self, pipeline, engine)
         tokens.add_routes(self, pipeline)
-        operations.add_routes(self, pipeline, engine, pulse, model_names)
+        operations.add_routes(self, pipeline, engine, pulse, list(settings.model_names))
         chat_page.add_routes(self)
         for kind in (*EXPECTED, Exception):
             self.add_exception_handler(kind, refusal)
-        self.add_middleware(Gate, engine=engine, api_keys=api_keys)
+        self.add_middleware(Gate, engine=engine, api_keys=settings.api_keys)
 
     def openapi(self) -> dict[str, Any]:
         """Adds what FastAPI cannot see: which replies may be streams, and which routes need the key."""

@@ -29,7 +29,7 @@ class Gate:
         with ExitStack() as stack:
             app = self._app
             try:
-                self._check_key(scope)
+                scope["tenant"] = self._authenticate(scope)
                 if scope["method"] == "POST" and scope["path"] not in _CONTROL_PATHS:
                     self._engine.check()
                     stack.enter_context(self._engine.holding(1))
@@ -37,15 +37,19 @@ class Gate:
                 app = await refusal(Request(scope), error)
             await app(scope, receive, send)
 
-    def _check_key(self, scope: Scope) -> None:
+    def _authenticate(self, scope: Scope) -> str:
+        """Returns the request's tenant."""
         if not self._keys or scope["path"] in OPEN_PATHS or scope["path"] in PAGE_FILES:
-            return
+            return ""
         headers = dict(scope["headers"])
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         offers = (token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
-        if not any(hmac.compare_digest(_digest(offer), key) for offer in offers if offer for key in self._keys):
-            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY or as x-api-key"
-            raise HTTPException(401, message, {"www-authenticate": "Bearer"})
+        for offer in filter(None, offers):
+            digest = _digest(offer)
+            if any(hmac.compare_digest(digest, key) for key in self._keys):
+                return digest.hex()
+        message = "the API key is missing or wrong; send it as Authorization: Bearer KEY or as x-api-key"
+        raise HTTPException(401, message, {"www-authenticate": "Bearer"})
 
 
 def _digest(key: bytes) -> bytes:

@@ -8,7 +8,6 @@ import platform
 import signal
 import socket
 import sys
-from collections.abc import Sequence
 from types import FrameType
 
 import uvicorn
@@ -20,6 +19,7 @@ from longstride.server.connection import Connection
 from longstride.server.engine_thread import EngineThread
 from longstride.server.listener import url
 from longstride.server.pulse import Pulse
+from longstride.server.settings import ServerSettings
 from longstride.text.pipeline import Pipeline
 
 log = logging.getLogger("longstride")
@@ -33,13 +33,13 @@ _M_ARENA_MAX = -8
 class Server(uvicorn.Server):
     """Made on the event loop. SIGTERM lets open requests finish; Ctrl-C and a failed engine end them with errors."""
 
-    def __init__(self, pipeline: Pipeline, model_names: list[str], api_keys: Sequence[str] = ()) -> None:
+    def __init__(self, pipeline: Pipeline, settings: ServerSettings) -> None:
         self.engine = EngineThread(pipeline, self._engine_stopped)
         self._pulse = Pulse(pipeline.engine)
-        self._model_name = model_names[0]
+        self._model_name = settings.model_names[0]
         self._hurried = False
         config = uvicorn.Config(
-            App(pipeline, self.engine, self._pulse, model_names, api_keys),
+            App(pipeline, self.engine, self._pulse, settings),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -81,9 +81,9 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
 
-def serve(pipeline: Pipeline, model_names: list[str], listener: socket.socket, api_keys: Sequence[str] = ()) -> None:
+def serve(pipeline: Pipeline, listener: socket.socket, settings: ServerSettings) -> None:
     async def main() -> None:
-        server = Server(pipeline, model_names, api_keys)
+        server = Server(pipeline, settings)
         gc.freeze()  # the HTTP stack lives until exit, and every full collection would walk it
         await server.serve_until_stopped(listener)
 
