@@ -52,12 +52,13 @@ def start(models, monkeypatch):
     def run(line, model="bf16"):
         seen = {}
 
-        def serve(pipeline, names, listener, keys):
+        def serve(pipeline, listener, settings):
             prompt = pipeline.chat_prompt([{"role": "user", "content": "the fox"}])
             answer = pipeline.prepare(prompt, SamplingParams(max_tokens=4, ignore_eos=True))
             pipeline.run([answer], lambda piece: None)
             engine = pipeline.engine
-            seen.update(names=names, keys=list(keys), context=engine.context_length, tokens=answer.token_count)
+            seen.update(names=list(settings.model_names), keys=list(settings.api_keys))
+            seen.update(context=engine.context_length, tokens=answer.token_count)
             seen.update(
                 drafter=engine.speculator.drafter, formats=engine.model.build.loader.formats, options=engine.options
             )

@@ -17,6 +17,7 @@ from longstride.cli.launch_line import ModelCommand
 from longstride.engine.options import EngineOptions
 from longstride.errors import LongstrideError
 from longstride.parallel.launch import find_place
+from longstride.server.settings import ServerSettings
 
 if TYPE_CHECKING:
     from longstride.text.pipeline import Pipeline
@@ -95,12 +96,13 @@ def serve(
     log.setLevel(log_level.upper())
     if not all(key.strip() for key in api_key or ()):
         raise LongstrideError("--api-key is empty, perhaps from an unset variable; give a key or leave the flag out")
+    settings = ServerSettings(model_names=tuple(served_model_name or [model]), api_keys=tuple(api_key or ()))
     door = nullcontext() if find_place(options.tp_size).rank else listen(host, port)
     with door as listener, _loaded(model, options, chat_template) as pipeline:
         assert listener  # the other ranks never get here
         from longstride.server import lifecycle
 
-        lifecycle.serve(pipeline, served_model_name or [model], listener, api_key or ())
+        lifecycle.serve(pipeline, listener, settings)
 
 
 @app.command(cls=ModelCommand)
