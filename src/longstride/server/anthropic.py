@@ -110,8 +110,11 @@ def _result(content: object, where: str) -> list[str]:
 
 
 class MessagesWording(BlockWording):
-    def failure(self, message: str) -> str:
-        return self._spell([error_body(message, 500)])
+    def keep_alive(self) -> str:
+        return self._spell([{"type": "ping"}])
+
+    def failure(self, message: str, status: int = 503) -> str:
+        return self._spell([error_body(message, status)])
 
     def _reply(self, last: Piece) -> Json:
         return self._message(last) | {"content": [_content(block) for block in self._blocks]} | _stop(last)
@@ -121,7 +124,11 @@ class MessagesWording(BlockWording):
         return head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(piece)}
 
     def _begin(self) -> list[Json]:
-        return [{"type": "message_start", "message": self._message(Piece(self.answers[0]))}]
+        """The prefix cache may not have been asked yet, so only message_delta tells cached tokens from the rest."""
+        (answer,) = self.answers
+        message = self._message(Piece(answer))
+        message["usage"] |= {"input_tokens": len(answer.prompt_ids), "cache_read_input_tokens": 0}
+        return [{"type": "message_start", "message": message}]
 
     def _open(self, block: Block) -> list[Json]:
         content = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})

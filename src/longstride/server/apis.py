@@ -13,6 +13,7 @@ from longstride.server.openai import ChatWording, CompletionWording
 from longstride.server.reply import Json, Reply, json_response
 from longstride.server.responses import ResponsesWording
 from longstride.server.responses_body import ResponsesBody
+from longstride.server.tenant import Tenant
 from longstride.text.pipeline import Pipeline
 
 
@@ -22,27 +23,31 @@ def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, model_nam
 
     # FastAPI runs plain functions on its thread pool, which keeps templates, tokenising and grammars off the loop.
     @app.post("/v1/completions")
-    def completions(body: CompletionBody) -> Response:
+    def completions(body: CompletionBody, tenant: Tenant) -> Response:
         params, prompts = body.params(), body.prompts
         engine.check_size(len(prompts) * params.n)
-        batch = pipeline.batch(((prompt, params) for prompt in prompts), streamed=body.stream)
+        batch = pipeline.batch(((prompt, params) for prompt in prompts), streamed=body.stream, tenant=tenant)
         answers = [answer for choices in batch for answer in choices]
         return Reply(engine, CompletionWording(body, answers, pipeline, model_name), streamed=body.stream)
 
     @app.post("/v1/chat/completions")
-    def chat_completions(body: ChatBody) -> Response:
+    def chat_completions(body: ChatBody, tenant: Tenant) -> Response:
         params = body.sampling_params(body.top_logprobs if body.logprobs else None)
-        answers = pipeline.choices(pipeline.render(body.chat()), params, streamed=body.stream)
+        answers = pipeline.choices(pipeline.render(body.chat()), params, streamed=body.stream, tenant=tenant)
         return Reply(engine, ChatWording(body, answers, pipeline, model_name), streamed=body.stream)
 
     @app.post("/v1/responses")
-    def responses(body: ResponsesBody) -> Response:
-        answer = pipeline.prepare(pipeline.render(body.chat()), body.sampling_params(), streamed=body.stream)
+    def responses(body: ResponsesBody, tenant: Tenant) -> Response:
+        answer = pipeline.prepare(
+            pipeline.render(body.chat()), body.sampling_params(), streamed=body.stream, tenant=tenant
+        )
         return Reply(engine, ResponsesWording(body, answer, model_name), streamed=body.stream)
 
     @app.post("/v1/messages")
-    def messages(body: MessagesBody) -> Response:
-        answer = pipeline.prepare(pipeline.render(body.chat()), body.sampling_params(), streamed=body.stream)
+    def messages(body: MessagesBody, tenant: Tenant) -> Response:
+        answer = pipeline.prepare(
+            pipeline.render(body.chat()), body.sampling_params(), streamed=body.stream, tenant=tenant
+        )
         return Reply(engine, MessagesWording(answer, model_name), streamed=body.stream)
 
     @app.post("/v1/messages/count_tokens")

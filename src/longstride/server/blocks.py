@@ -32,7 +32,6 @@ class BlockWording(ABC):
         self._model_name = model_name
         self._id = new_id("")
         self._blocks: list[Block] = []
-        self._begun = False
 
     @abstractmethod
     def _reply(self, last: Piece) -> Json: ...
@@ -58,7 +57,7 @@ class BlockWording(ABC):
         return self._reply(piece)
 
     def opening(self) -> str:
-        return ""
+        return self._spell(self._begin())
 
     def chunk(self, piece: Piece) -> str:
         return self._spell(self._events(piece))
@@ -70,8 +69,8 @@ class BlockWording(ABC):
         return "".join(f"event: {each['type']}\n{event(each)}" for each in events)
 
     def _events(self, piece: Piece) -> list[Json]:
-        events, blocks = [] if self._begun else self._begin(), self._blocks
-        self._begun = True
+        events: list[Json] = []
+        blocks = self._blocks
         for kind, text in piece.parts:
             if kind == "call" or not blocks or kind not in ("arguments", blocks[-1].kind):
                 events += self._close(blocks[-1]) if blocks else []

@@ -11,8 +11,9 @@ from longstride.engine.request import TokenLogprobs
 from longstride.errors import RequestError
 from longstride.server.bodies import Body, Items, Strict, spelled
 from longstride.server.engine_thread import EngineThread
-from longstride.server.openai import error_body, meta_info, new_id
+from longstride.server.openai import KEEP_ALIVE, error_body, meta_info, new_id
 from longstride.server.reply import Json, Reply, event
+from longstride.server.tenant import Tenant
 from longstride.text.answer import Answer, Piece
 from longstride.text.pipeline import Pipeline
 
@@ -68,14 +69,14 @@ class _Tag(NamedTuple):
 
 def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread) -> None:
     @app.post("/generate")
-    def generate(body: GenerateBody) -> Response:
+    def generate(body: GenerateBody, tenant: Tenant) -> Response:
         prompts, tags = body.prompts, dict[Answer, _Tag]()
         samplings = _one_each("sampling_params", body.sampling_params, len(prompts))
         names = _one_each("rid", body.rid, len(prompts))
         engine.check_size(len(prompts))
         params = [body.params(sampling) for sampling in samplings]
         engine.check_size(sum(each.n for each in params))
-        batch = pipeline.batch(zip(prompts, params, strict=True), streamed=body.stream)
+        batch = pipeline.batch(zip(prompts, params, strict=True), streamed=body.stream, tenant=tenant)
         for choices, sampling, name in zip(batch, samplings, names, strict=True):
             for answer in choices:
                 tags[answer] = _Tag(len(tags), name or new_id(""), sampling.prompt_only)
@@ -125,8 +126,11 @@ class _Wording:
     def closing(self) -> str:
         return _DONE
 
-    def failure(self, message: str) -> str:
-        return event(error_body(message, 503)) + _DONE
+    def keep_alive(self) -> str:
+        return KEEP_ALIVE
+
+    def failure(self, message: str, status: int = 503) -> str:
+        return event(error_body(message, status)) + _DONE
 
     def _result(self, piece: Piece) -> Json:
         tag = self._tags[piece.answer]

@@ -14,6 +14,7 @@ from longstride.text.answer import Answer, Piece
 from longstride.text.parts import tool_calls
 from longstride.text.pipeline import Pipeline
 
+KEEP_ALIVE = "\n"  # not a comment, which some benchmark clients would parse as JSON
 _DONE = "data: [DONE]\n\n"
 _NO_REASONING: Json = {"reasoning_content": None}  # code written for SGLang reads this attribute of every delta
 
@@ -85,8 +86,11 @@ class _Wording(ABC):
             return _DONE
         return event(self._head | {"choices": [], "usage": self._usage()}) + _DONE
 
-    def failure(self, message: str) -> str:
-        return event(error_body(message, 503)) + _DONE
+    def keep_alive(self) -> str:
+        return KEEP_ALIVE
+
+    def failure(self, message: str, status: int = 503) -> str:
+        return event(error_body(message, status)) + _DONE
 
     def _choice(self, piece: Piece) -> Json:
         choice = {"index": self._indices[piece.answer], **self._content(piece), "finish_reason": piece.finish_reason}

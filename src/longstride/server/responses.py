@@ -38,9 +38,14 @@ class ResponsesWording(BlockWording):
             **{name: getattr(body, name) for name in sorted(quoted)},
         }
 
-    def failure(self, message: str) -> str:
-        failed = self._response | {"status": "failed", "error": {"code": "server_error", "message": message}}
-        return self._spell([*self._begin() * (not self._begun), {"type": "response.failed", "response": failed}])
+    def keep_alive(self) -> str:
+        """An event, since Codex's idle timer counts nothing else."""
+        return self._spell([{"type": "response.in_progress", "response": self._response}])
+
+    def failure(self, message: str, status: int = 503) -> str:
+        code = "invalid_prompt" if status < 500 else "server_error"
+        failed = self._response | {"status": "failed", "error": {"code": code, "message": message}}
+        return self._spell([{"type": "response.failed", "response": failed}])
 
     def _spell(self, events: list[Json]) -> str:
         return super()._spell([each | {"sequence_number": next(self._numbers)} for each in events])
