@@ -7,3 +7,7 @@ class LongstrideError(Exception):
 
 class RequestError(LongstrideError, ValueError):
     """A request that cannot be served. No other request is affected."""
+
+
+class GenerationError(LongstrideError):
+    """A valid request that the model could not compute. The fault is the server's; no other request is affected."""
