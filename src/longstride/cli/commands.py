@@ -92,7 +92,9 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's HTTP APIs, with a chat page."""
     from longstride.server.listener import listen
+    from longstride.server.signals import exit_on_sigterm
 
+    exit_on_sigterm()
     log.setLevel(log_level.upper())
     if not all(key.strip() for key in api_key or ()):
         raise LongstrideError("--api-key is empty, perhaps from an unset variable; give a key or leave the flag out")
