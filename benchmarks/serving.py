@@ -50,6 +50,6 @@ async def exchange(port, route, body=None):
 
 
 def events(content):
-    *parts, done, _ = content.split(b"\n\n")
-    assert done == b"data: [DONE]", content[-300:]
-    return [json.loads(part.removeprefix(b"data: ")) for part in parts]
+    *parts, done = [line.removeprefix(b"data: ") for line in content.splitlines() if line.startswith(b"data: ")]
+    assert done == b"[DONE]", content[-300:]
+    return [json.loads(part) for part in parts]

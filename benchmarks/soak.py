@@ -71,7 +71,7 @@ def new_job(chance, prefixes):
 
 def answer_in(content):
     """The text, tokens, log-probabilities and finish reason of a reply, whole or streamed."""
-    parts = events(content) if content.startswith(b"data:") else [json.loads(content)]
+    parts = [json.loads(content)] if content.startswith(b"{") else events(content)
     if meta := parts[-1].get("meta_info"):
         return parts[-1]["text"], parts[-1]["output_ids"], meta.get("output_token_logprobs"), meta["finish_reason"]
     choices = [part["choices"][0] for part in parts]
@@ -92,7 +92,7 @@ async def solo_answers(port, jobs):
 
 
 async def drop(port, route, body, chance):
-    """Leaves in mid-body, after a random wait, or at the first token."""
+    """Leaves in mid-body, after a random wait, or at the first event."""
     data, when = request(route, body), chance.randrange(3)
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(data[:-5] if when == 0 else data)

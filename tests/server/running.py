@@ -72,10 +72,10 @@ class Running:
     def connect(self):
         return http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE)
 
-    def start(self, route, body, connection=None):
+    def start(self, route, body, connection=None, key=""):
         """Sends a request, and gives its connection once its answers are on their way to the engine."""
         before, connection = set(self.server.engine._mailboxes), connection or self.connect()
-        connection.request("POST", route, json.dumps(body), {"content-type": "application/json"})
+        connection.request("POST", route, json.dumps(body), {"content-type": "application/json", "x-api-key": key})
         wait_until(lambda: set(self.server.engine._mailboxes) - before)
         return connection
 
@@ -89,8 +89,8 @@ def server_thread(folder, api_keys=(), model_names=("tiny/model",), settings=Non
     pipeline, made = Pipeline(str(folder), EngineOptions(threads=1, **options)), Future()
 
     async def main():
-        made.set_result(Server(pipeline, settings))
-        await made.result().serve_until_stopped(listener)
+        made.set_result(Server(pipeline, listener, settings))
+        await made.result().serve_until_stopped()
 
     with closing(pipeline.engine), listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
         address, outcome = url(listener), pool.submit(uvloop.run, main())

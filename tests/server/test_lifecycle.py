@@ -1,13 +1,16 @@
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import psutil
 import pytest
 
 from longstride import LongstrideError
 from longstride.errors import RequestError
 from longstride.kernels.cpu import available_isas
+from longstride.server import lifecycle
 from longstride.text.guide import AnswerGuide
 from tests.checkpoints import SMOLLM
 from tests.server.running import LONGSTRIDE, PATIENCE, Brake, client_for, server_process, server_thread, wait_until
@@ -95,11 +98,14 @@ def test_sigterm_drains_and_a_second_signal_ends_the_drain(folder, monkeypatch, 
     with server_thread(folder, context_length=512) as served:
         brake = Brake(served.pipeline.engine, monkeypatch)
         stream = served.client.completions.create(**LONG, **PAST_EOS, stream=True)
-        served.server.handle_exit(signal.SIGTERM, None)
+        monkeypatch.setattr(lifecycle, "_ECHO_SECONDS", PATIENCE)
+        for _ in ("from the supervisor", "passed on by a launcher"):
+            served.server.handle_exit(signal.SIGTERM, None)
         with pytest.raises(openai.InternalServerError, match=r"503.*shutting down"):
             served.client.completions.create(**SHORT)
         assert [served.http.get(route).status_code for route in ("/health", "/metrics")] == [503, 200]
         if signals == 2:
+            monkeypatch.setattr(lifecycle, "_ECHO_SECONDS", 0)
             served.server.handle_exit(signal.SIGTERM, None)
             with pytest.raises(openai.APIError, match="shutting down"):
                 list(stream)
@@ -107,6 +113,35 @@ def test_sigterm_drains_and_a_second_signal_ends_the_drain(folder, monkeypatch, 
         if signals == 1:
             assert list(stream)[-1].choices[0].finish_reason == "length"
         assert served.outcome.result(PATIENCE) is None
+
+
+STUCK_LOADING = """
+import subprocess, sys, time
+from longstride.cli import main
+
+class StuckImport:
+    def find_spec(self, name, *_):
+        if name == "torch":
+            worker = subprocess.Popen(["sleep", "120"])
+            print(worker.pid, flush=True)
+            try:
+                time.sleep(120)
+            except BaseException:
+                time.sleep(120)
+
+sys.meta_path.insert(0, StuckImport())
+sys.exit(main())
+"""
+
+
+def test_sigterm_while_loading_ends_the_process_and_its_workers_with_status_0(folder):
+    command = [*LONGSTRIDE[:2], STUCK_LOADING, "serve", folder, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        worker = psutil.Process(int(process.stdout.readline()))
+        assert worker.ppid() == process.pid
+        process.terminate()
+        assert process.communicate(timeout=PATIENCE / 2) == (b"", b"")  # the worker holds these pipes too
+        assert process.returncode == 0
 
 
 def test_the_process_exits_non_zero_when_its_engine_fails(folder):

@@ -110,7 +110,7 @@ def test_a_body_that_trickles_and_headers_that_never_end_are_cut_off(served, mon
     monkeypatch.setattr(intake, "PATIENCE_SECONDS", 0.3)
     monkeypatch.setattr("longstride.server.connection.PATIENCE_SECONDS", 0.3)
     address = ("127.0.0.1", httpx.URL(served.url).port)
-    head = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 99999\r\n"
+    head = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: 99999\r\n"
     for opening, reply in ((b"", b""), (head, b""), (head + b"\r\n", b"HTTP/1.1 408")):
         with socket.create_connection(address, PATIENCE) as connection:
             connection.sendall(opening)
@@ -130,6 +130,36 @@ def test_large_bodies_and_many_choices_of_long_prompts_have_a_limit_together(ser
     assert [status(prompt=[[1] * 30] * 2, n=n) for n in (1, 2)] == [200, 400]
     assert status(prompt=[1] * 30, echo=True, logprobs=5) == 400
     assert status("/generate", input_ids=[[1], [2]], sampling_params={"n": 10**4300 - 1}) == 400
+
+
+@pytest.mark.parametrize(("mebibytes", "width"), [(0.95, 1), (0.24, 2)])
+def test_large_bodies_take_turns_and_hold_up_nothing_smaller(served, monkeypatch, mebibytes, width):
+    entered, release = [], threading.Event()
+
+    def encode(text, **_):
+        entered.append(text)
+        assert release.wait(PATIENCE)
+        return [5]
+
+    monkeypatch.setattr(served.pipeline.tokenizer, "encode", encode)
+    monkeypatch.setattr(served.server.engine, "places", 100)
+    body = json.dumps(SHORT | {"prompt": "text"}).ljust(int(mebibytes * 2**20))
+    connections = [served.connect() for _ in range(45)]  # more than the pool has threads
+    for index, connection in enumerate(connections):
+        connection.request("POST", (ROUTE, "/tokenize")[index % 2], body, JSON)
+    wait_until(lambda: len(entered) == width and list(intake._open.values()) == [len(body)] * len(connections))
+    assert served.http.get("/metrics").status_code == 200
+    assert served.http.post(ROUTE, json=SHORT).status_code == 200
+    assert len(entered) == width
+
+    last = connections.pop()
+    for connection in connections:
+        connection.close()
+    served.http.get("/health")  # by its reply the server has seen them leave
+    release.set()
+    with closing(last):
+        assert last.getresponse().status == 200
+    assert len(entered) <= width + 1
 
 
 def test_a_full_queue_refuses_at_once_and_counts_requests_that_are_being_tokenised(served, monkeypatch):
@@ -184,6 +214,19 @@ def test_a_reader_that_falls_far_behind_loses_its_request_and_holds_up_no_other(
         assert served.http.post(ROUTE, json=SHORT).status_code == 200
         *_, error, done, _ = connection.getresponse().read().split(b"\n\n")
     assert b"50 events behind" in error and done == b"data: [DONE]"
+
+
+def test_a_fast_reader_is_not_blamed_for_the_servers_own_backlog(served, monkeypatch):
+    monkeypatch.setattr(mailbox, "MAX_BACKLOG", 5)
+    monkeypatch.setattr(mailbox, "BACKLOG_PER_OUTPUT", 0)
+    monkeypatch.setattr(served.server.engine, "_crowded", True)
+    monkeypatch.setattr(served.server.engine, "_due", 0)
+    for name in ("_BURST_SECONDS", "_LONGEST_BURST"):
+        monkeypatch.setattr(f"longstride.server.engine_thread.{name}", PATIENCE)
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    body = SHORT | {"prompt": [[5]] * 3, "max_tokens": 20, "stream": True, "stream_options": options}
+    *_, usage, _, _ = served.http.post(ROUTE, json=body).text.split("\n\n")
+    assert json.loads(usage.removeprefix("data: "))["usage"]["completion_tokens"] == 60
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -4,14 +4,17 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
 
 from longstride.server import apis, chat_page, generate, operations, tokens
 from longstride.server.engine_thread import EngineThread
 from longstride.server.gate import OPEN_PATHS, Gate
-from longstride.server.intake import JsonRoute
+from longstride.server.intake import BodyLanes, JsonRoute
+from longstride.server.origins import HostMiddleware, OriginMiddleware
 from longstride.server.pulse import Pulse
 from longstride.server.refusals import EXPECTED, refusal
 from longstride.server.reply import Json
+from longstride.server.request_logger import RequestLogger
 from longstride.server.settings import ServerSettings
 from longstride.text.pipeline import Pipeline
 
@@ -27,20 +30,44 @@ _REFUSALS: dict[int | str, Json] = {
 
 
 class App(FastAPI):
-    def __init__(self, pipeline: Pipeline, engine: EngineThread, pulse: Pulse, settings: ServerSettings) -> None:
+    def __init__(
+        self, pipeline: Pipeline, engine: EngineThread, pulse: Pulse, settings: ServerSettings, *, on_loopback: bool
+    ) -> None:
         super().__init__(
             title="Longstride", version=version("longstride"), docs_url=None, redoc_url=None, responses=_REFUSALS
         )
         self._keyed = bool(settings.api_keys)
+        self.state.body_lanes = BodyLanes()
+        self.state.request_logger = None
+        if settings.enable_log_requests or settings.enable_log_outputs:
+            logger = RequestLogger(pipeline.tokenizer, settings.enable_log_outputs, settings.max_log_len)
+            self.state.request_logger = logger
         self.router.route_class = JsonRoute
         apis.add_routes(self, pipeline, engine, settings.model_names[0])
         generate.add_routes(self, pipeline, engine)
         tokens.add_routes(self, pipeline)
-        operations.add_routes(self, pipeline, engine, pulse, list(settings.model_names))
+        operations.add_routes(self, pipeline, engine, pulse, settings)
         chat_page.add_routes(self)
         for kind in (*EXPECTED, Exception):
             self.add_exception_handler(kind, refusal)
+        self._add_access_checks(engine, settings, on_loopback)
+
+    def _add_access_checks(self, engine: EngineThread, settings: ServerSettings, on_loopback: bool) -> None:
+        """A request meets the last of these first. A web page has no API key, so a key makes two of them needless."""
         self.add_middleware(Gate, engine=engine, api_keys=settings.api_keys)
+        if settings.allowed_origins:
+            self.add_middleware(
+                CORSMiddleware,
+                allow_origins=settings.allowed_origins,
+                allow_methods=settings.allowed_methods,
+                allow_headers=settings.allowed_headers,
+                allow_credentials=settings.allow_credentials,
+                expose_headers=["retry-after"],
+            )
+        if not settings.api_keys:
+            self.add_middleware(OriginMiddleware, allowed_origins=settings.allowed_origins)
+        if settings.allowed_hosts or (on_loopback and not settings.api_keys):
+            self.add_middleware(HostMiddleware, allowed_hosts=(settings.host.lower(), *settings.allowed_hosts))
 
     def openapi(self) -> dict[str, Any]:
         """Adds what FastAPI cannot see: which replies may be streams, and which routes need the key."""

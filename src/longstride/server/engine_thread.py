@@ -13,6 +13,7 @@ from longstride.errors import RequestError
 from longstride.kernels.cpu.cores import allowed_cpus
 from longstride.server.mailbox import Mailbox
 from longstride.server.meter import Meter
+from longstride.server.tenant import TenantState
 from longstride.text.answer import Answer, Piece
 from longstride.text.pipeline import Pipeline
 
@@ -82,13 +83,15 @@ class EngineThread:
             self.places_taken -= places
 
     @contextmanager
-    def running(self, answers: Sequence[Answer], arrived: float, names: Collection[str] = ()) -> Iterator[Mailbox]:
+    def running(
+        self, answers: Sequence[Answer], arrived: float, tenant: TenantState, names: Collection[str] = ()
+    ) -> Iterator[Mailbox]:
         """Submits the answers of a request that holds a place. Leaving aborts those that are not finished."""
         if self._stopped.done():
             raise self._why_stopped()
         self.check_size(len(answers))
         with self.holding(len(answers) - 1):
-            mailbox = Mailbox(len(answers), names, lambda: self._orders.put(partial(self._abort, answers)))
+            mailbox = Mailbox(len(answers), tenant, names, lambda: self._orders.put(partial(self._abort, answers)))
             self._orders.put(partial(self._submit, answers, arrived))
             self._mailboxes.update(dict.fromkeys(answers, mailbox))
             try:
@@ -98,10 +101,10 @@ class EngineThread:
                 for answer in answers:
                     del self._mailboxes[answer]
 
-    def abort(self, name: str | None) -> None:
-        """Fails the requests that have this name, or with None all of them."""
+    def abort(self, tenant: TenantState, name: str | None) -> None:
+        """Fails the tenant's requests that have this name, or with None all of them."""
         for mailbox in self._mailboxes.values():
-            if name is None or name in mailbox.names:
+            if mailbox.tenant is tenant and (name is None or name in mailbox.names):
                 mailbox.fail(RequestError("the request was aborted through /abort_request"))
 
     async def between_steps(self, action: Callable[[], object]) -> None:

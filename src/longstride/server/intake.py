@@ -2,8 +2,8 @@
 
 import asyncio
 import json
+from bisect import bisect_left
 from collections.abc import Callable, Coroutine
-from contextlib import nullcontext
 from itertools import accumulate
 from typing import Any
 
@@ -25,13 +25,29 @@ MAX_VALUES = 2**20
 MAX_CONTAINERS = 2**17  # each costs the garbage collector time, during which no thread runs
 
 _SLICE_BYTES = 2**14
-_LARGE_BYTES = 2**20
 _SLOWEST = 2**14  # bytes a second, once a body has had its first minute
+
+# For each lane, its largest body and how many it prepares at once. Together they leave half of Starlette's 40 threads.
+_LANES = {2**14: 12, 2**16: 4, 2**18: 2, 2**20: 1, MAX_BODY_BYTES: 1}
 
 _open: dict[int, int] = {}  # the size of each such body that is not small
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGE = [(byte in b"[{") - (byte in b"]}") for byte in range(256)]
+
+
+class BodyLanes:
+    """Limits how many bodies are parsed, rendered and tokenised at once, which takes about 100 times their size.
+
+    Each range of sizes has a lane of its own, so a body never waits behind much larger ones.
+    """
+
+    def __init__(self) -> None:
+        self._sizes = list(_LANES)
+        self._semaphores = [asyncio.Semaphore(width) for width in _LANES.values()]
+
+    def for_size(self, size: int) -> asyncio.Semaphore:
+        return self._semaphores[bisect_left(self._sizes, size)]
 
 
 class JsonRoute(APIRoute):
@@ -42,8 +58,6 @@ class JsonRoute(APIRoute):
         if self.body_field is None:
             return handle
         model: Any = self.body_field.field_info.annotation
-        # Tokenising takes many times a text's size, so large bodies take turns. That also leaves the pool to the rest.
-        turn = asyncio.Lock()
 
         def validate(data: bytes) -> Any:
             return model.model_validate(_parse(data))
@@ -51,7 +65,13 @@ class JsonRoute(APIRoute):
         async def handle_json(request: Request) -> Response:
             try:
                 data = await _read(request)
-                async with turn if len(data) > _LARGE_BYTES else nullcontext():
+                lane: asyncio.Semaphore = request.app.state.body_lanes.for_size(len(data))
+                must_wait = lane.locked()
+                if must_wait:
+                    await _check_connected(request)  # after a large body, uvicorn watches the socket only once asked
+                async with lane:
+                    if must_wait:
+                        await _check_connected(request)
                     body = validate(data) if len(data) <= _SLICE_BYTES else await run_in_threadpool(validate, data)
                     return await handle(_Validated(request, data, body))
             finally:
@@ -91,6 +111,11 @@ async def _read(request: Request) -> bytes:
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, "the body stopped coming; send the request again", {"connection": "close"}) from None
     return bytes(data)
+
+
+async def _check_connected(request: Request) -> None:
+    if await request.is_disconnected():
+        raise HTTPException(408, "the client left while its body waited")
 
 
 def _check_size(size: int) -> None:

@@ -8,6 +8,7 @@ import platform
 import signal
 import socket
 import sys
+import time
 from types import FrameType
 
 import uvicorn
@@ -17,7 +18,7 @@ from longstride.errors import LongstrideError
 from longstride.server.app import App
 from longstride.server.connection import Connection
 from longstride.server.engine_thread import EngineThread
-from longstride.server.listener import url
+from longstride.server.listener import is_loopback, url
 from longstride.server.pulse import Pulse
 from longstride.server.settings import ServerSettings
 from longstride.text.pipeline import Pipeline
@@ -27,19 +28,23 @@ log = logging.getLogger("longstride")
 _LAST_WORDS_SECONDS = 2  # for clients to read their errors once the engine has stopped
 # A step takes the GIL back several times, and each time waits this long for a thread that parses or words a request.
 _SWITCH_SECONDS = 0.0005
+# A supervisor may signal every process, and a launcher such as torchrun then passes the same SIGTERM on.
+_ECHO_SECONDS = 1.0
 _M_ARENA_MAX = -8
 
 
 class Server(uvicorn.Server):
     """Made on the event loop. SIGTERM lets open requests finish; Ctrl-C and a failed engine end them with errors."""
 
-    def __init__(self, pipeline: Pipeline, settings: ServerSettings) -> None:
+    def __init__(self, pipeline: Pipeline, listener: socket.socket, settings: ServerSettings) -> None:
+        self._listener = listener
         self.engine = EngineThread(pipeline, self._engine_stopped)
         self._pulse = Pulse(pipeline.engine)
         self._model_name = settings.model_names[0]
         self._hurried = False
+        self._drain_start = 0.0
         config = uvicorn.Config(
-            App(pipeline, self.engine, self._pulse, settings),
+            App(pipeline, self.engine, self._pulse, settings, on_loopback=is_loopback(listener)),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -51,10 +56,10 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
 
-    async def serve_until_stopped(self, listener: socket.socket) -> None:
+    async def serve_until_stopped(self) -> None:
         pulse = asyncio.create_task(self._pulse.beat())
         try:
-            await self.serve([listener])
+            await self.serve([self._listener])
         finally:
             pulse.cancel()
             self.engine.stop()
@@ -69,8 +74,11 @@ class Server(uvicorn.Server):
         log.info("Serving %s, and a chat page, at %s", self._model_name, ", ".join(map(url, sockets or ())))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._hurried |= sig == signal.SIGINT or self.engine.draining
-        self.engine.draining = True
+        if not self.engine.draining:
+            self.engine.draining = True
+            self._drain_start = time.monotonic()
+        if sig == signal.SIGINT or time.monotonic() - self._drain_start > _ECHO_SECONDS:
+            self._hurried = True
 
     async def on_tick(self, counter: int) -> bool:
         if self._hurried or (self.engine.draining and not self.engine.places_taken):
@@ -83,9 +91,9 @@ class Server(uvicorn.Server):
 
 def serve(pipeline: Pipeline, listener: socket.socket, settings: ServerSettings) -> None:
     async def main() -> None:
-        server = Server(pipeline, settings)
+        server = Server(pipeline, listener, settings)
         gc.freeze()  # the HTTP stack lives until exit, and every full collection would walk it
-        await server.serve_until_stopped(listener)
+        await server.serve_until_stopped()
 
     sys.setswitchinterval(_SWITCH_SECONDS)
     # glibc gives each pool thread a heap of its own, and what is freed in one, such as a grammar, serves no other.

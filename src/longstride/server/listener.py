@@ -4,6 +4,7 @@ import errno
 import resource
 import socket
 from contextlib import suppress
+from ipaddress import ip_address
 
 from longstride.errors import LongstrideError
 
@@ -29,6 +30,10 @@ def listen(host: str, port: int) -> socket.socket:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     return listener
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ip_address(listener.getsockname()[0]).is_loopback
 
 
 def url(listener: socket.socket) -> str:

@@ -1,10 +1,11 @@
 """The routes through which operators and their tools watch and control the server."""
 
+import asyncio
 import os
 import time
 from dataclasses import asdict
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
@@ -16,6 +17,7 @@ from longstride.server.engine_thread import EngineThread
 from longstride.server.metrics import new_registry
 from longstride.server.pulse import Pulse
 from longstride.server.reply import Json, json_response
+from longstride.server.settings import ServerSettings
 from longstride.text.pipeline import Pipeline
 
 
@@ -24,9 +26,10 @@ class AbortBody(Strict):
     abort_all: bool = False
 
 
-def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, pulse: Pulse, model_names: list[str]) -> None:
-    _add_descriptions(app, pipeline, model_names)
-    registry = new_registry(pipeline.engine, engine.meter, pulse, model_names[0])
+def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, pulse: Pulse, settings: ServerSettings) -> None:
+    _add_descriptions(app, pipeline, settings.model_names)
+    registry = new_registry(pipeline.engine, engine.meter, pulse, settings.model_names[0])
+    has_several_tenants = len(set(settings.api_keys)) > 1
 
     @app.get("/health")
     async def health() -> Response:
@@ -34,35 +37,41 @@ def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, pulse: Pu
         return json_response({"status": "ok"})
 
     @app.get("/health_generate")
-    async def health_generate() -> Response:
+    async def health_generate(request: Request) -> Response:
         """Waits for the engine to end a step: one of other requests' if there are any, so that it never queues."""
         engine.check()
         if engine.meter.open_answers:
             await engine.between_steps(lambda: None)
         else:
-            with engine.running([pipeline.prepare([0], SamplingParams(max_tokens=1))], time.monotonic()) as mailbox:
+            probe = pipeline.prepare([0], SamplingParams(max_tokens=1))
+            with engine.running([probe], time.monotonic(), request.scope["tenant"]) as mailbox:
                 async for _ in mailbox:
                     pass
         return await health()
 
     @app.get("/metrics", response_class=PlainTextResponse)
-    def metrics() -> Response:
-        return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
+    async def metrics() -> Response:
+        text = await asyncio.to_thread(generate_latest, registry)  # not on Starlette's pool, which requests may fill
+        return Response(text, media_type="text/plain; version=0.0.4")
 
     @app.get("/flush_cache")
     @app.post("/flush_cache")
     @app.post("/reset_prefix_cache")
-    async def flush_cache() -> Response:
-        await engine.between_steps(pipeline.engine.flush_cache)
+    async def flush_cache(request: Request) -> Response:
+        """Forgets the cached prefixes of the caller's API key."""
+        if has_several_tenants:
+            request.scope["tenant"].forget_prefixes()
+        else:
+            await engine.between_steps(pipeline.engine.flush_cache)
         return json_response({"success": True})
 
     @app.post("/abort_request")
-    async def abort_request(body: AbortBody) -> Response:
-        engine.abort(None if body.abort_all else body.rid)
+    async def abort_request(body: AbortBody, request: Request) -> Response:
+        engine.abort(request.scope["tenant"], None if body.abort_all else body.rid)
         return json_response({"success": True})
 
 
-def _add_descriptions(app: FastAPI, pipeline: Pipeline, model_names: list[str]) -> None:
+def _add_descriptions(app: FastAPI, pipeline: Pipeline, model_names: tuple[str, ...]) -> None:
     card = {
         "object": "model",
         "created": int(time.time()),

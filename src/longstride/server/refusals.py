@@ -5,12 +5,20 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from longstride.errors import RequestError
+from longstride.errors import GenerationError, RequestError
 from longstride.server.apis import error_body_for
 from longstride.server.engine_thread import EngineStopped, QueueFull
 from longstride.server.reply import json_response
 
-EXPECTED = (RequestError, ValidationError, RequestValidationError, HTTPException, EngineStopped, QueueFull)
+EXPECTED = (
+    RequestError,
+    GenerationError,
+    ValidationError,
+    RequestValidationError,
+    HTTPException,
+    EngineStopped,
+    QueueFull,
+)
 
 
 async def refusal(request: Request, error: Exception) -> Response:
@@ -24,6 +32,8 @@ async def refusal(request: Request, error: Exception) -> Response:
             status, message = 400, "the body must be sent with Content-Type: application/json"
         case HTTPException():
             status, message, headers = error.status_code, error.detail, error.headers
+        case GenerationError():
+            status, message = 500, str(error)
         case EngineStopped():
             status, message = 503, str(error)
         case QueueFull():

@@ -3,21 +3,26 @@
 import asyncio
 import io
 import json
-from collections.abc import Callable, Collection, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any, Protocol, TypeVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from longstride.errors import RequestError
+from longstride.errors import GenerationError, RequestError
 from longstride.server.client import Client
 from longstride.server.engine_thread import EngineStopped, EngineThread
 from longstride.server.mailbox import Mailbox
+from longstride.server.request_logger import RequestLogger
 from longstride.text.answer import Answer, Piece
 
 Json = dict[str, Any]
 T = TypeVar("T")
+
+KEEP_ALIVE_SECONDS = 5.0  # a stream is silent for at most twice this long
 
 _QUICK_ENTRIES = 1024  # tokens and log-probabilities that take a millisecond or two to word
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -35,7 +40,8 @@ class Wording(Protocol):
     def opening(self) -> str: ...
     def chunk(self, piece: Piece) -> str: ...
     def closing(self) -> str: ...
-    def failure(self, message: str) -> str: ...
+    def keep_alive(self) -> str: ...
+    def failure(self, message: str, status: int) -> str: ...
 
 
 def event(data: Json) -> str:
@@ -66,31 +72,74 @@ class Reply(Response):
         self._wording = wording
         self._streamed = streamed
         self._names = names
+        self._logged_pieces: list[Piece] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._engine.running(self._wording.answers, scope["arrived"], self._names) as mailbox:
-            client = Client(receive, send)
-            await client.attend(self._stream(mailbox, client) if self._streamed else self._whole(mailbox, client))
+        answers = self._wording.answers
+        logger: RequestLogger | None = scope["app"].state.request_logger
+        async with self._logging(logger, scope["path"]) if logger else nullcontext():
+            with self._engine.running(answers, scope["arrived"], scope["tenant"], self._names) as mailbox:
+                client = Client(receive, send)
+                await client.attend(self._stream(mailbox, client) if self._streamed else self._whole(mailbox, client))
+
+    @asynccontextmanager
+    async def _logging(self, logger: RequestLogger, path: str) -> AsyncIterator[None]:
+        answers = self._wording.answers
+        number = await run_in_threadpool(logger.log_received, path, answers)
+        self._logged_pieces = []
+        try:
+            yield
+        finally:
+            await run_in_threadpool(logger.log_ended, number, answers, self._logged_pieces)
+
+    def _keep_for_log(self, pieces: list[Piece]) -> None:
+        if self._logged_pieces is not None:
+            self._logged_pieces += pieces
 
     async def _whole(self, mailbox: Mailbox, client: Client) -> None:
         pieces = [piece async for news in mailbox for piece in news]
+        self._keep_for_log(pieces)
         response = await _worded(pieces, lambda pieces: json_response(self._wording.whole(pieces)))
         await client.start(response.raw_headers)
         await client.write(bytes(response.body), last=True)
 
     async def _stream(self, mailbox: Mailbox, client: Client) -> None:
         await client.start(_EVENT_HEADERS)
-        # The opening waits for the first token, since benchmark clients time the first event.
-        opening = self._wording.opening()
+        waker = asyncio.create_task(_wake_regularly(mailbox))
         try:
-            async for pieces in mailbox:
-                chunks = await _worded(pieces, lambda pieces: "".join(map(self._wording.chunk, pieces)))
-                await client.write((opening + chunks).encode())
-                opening = ""
+            await self._send_events(mailbox, client)
             ending = self._wording.closing()
-        except (EngineStopped, RequestError) as error:
-            ending = self._wording.failure(str(error))
+        except RequestError as error:
+            ending = self._wording.failure(str(error), 400)
+        except GenerationError as error:
+            ending = self._wording.failure(str(error), 500)
+        except EngineStopped as error:
+            ending = self._wording.failure(str(error), 503)
+        finally:
+            waker.cancel()
         await client.write(ending.encode(), last=True)
+
+    async def _send_events(self, mailbox: Mailbox, client: Client) -> None:
+        """Sends the opening at once, then the outputs, and a keep-alive whenever they leave the stream silent."""
+        with mailbox.writing():
+            await client.write(self._wording.opening().encode())
+        last_write = time.monotonic()
+        async for pieces in mailbox:
+            self._keep_for_log(pieces)
+            events = await _worded(pieces, lambda pieces: "".join(map(self._wording.chunk, pieces)))
+            if not events and time.monotonic() - last_write >= KEEP_ALIVE_SECONDS:
+                events = self._wording.keep_alive()
+            if events:
+                with mailbox.writing():
+                    await client.write(events.encode())
+                last_write = time.monotonic()
+
+
+async def _wake_regularly(mailbox: Mailbox) -> None:
+    """One timer for the stream, since a timeout on each wait would slow every token."""
+    while True:
+        await asyncio.sleep(KEEP_ALIVE_SECONDS)
+        mailbox.wake()
 
 
 async def _worded(pieces: list[Piece], word: Callable[[list[Piece]], T]) -> T:

@@ -1,6 +1,14 @@
 """The settings of the HTTP server. The engine's are `EngineOptions`."""
 
+import re
 from dataclasses import dataclass, field
+
+from longstride.errors import LongstrideError
+
+_NAME = r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]"
+_HOST = re.compile(rf"(?P<name>\*|(\*\.)?({_NAME}))(:\d+)?")
+_ORIGIN = re.compile(rf"\*|null|[a-z][a-z0-9+.-]*://({_NAME})(:\d+)?")
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -8,6 +16,7 @@ class ServerSettings:
     """What the server calls its model, whom it lets in, and what it logs."""
 
     model_names: tuple[str, ...]
+    host: str = "127.0.0.1"
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
@@ -17,3 +26,24 @@ class ServerSettings:
     enable_log_requests: bool = False
     enable_log_outputs: bool = False
     max_log_len: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "allowed_hosts", tuple(map(_normalize_host, self.allowed_hosts)))
+        object.__setattr__(self, "allowed_origins", tuple(map(_normalize_origin, self.allowed_origins)))
+
+
+def _normalize_host(host: str) -> str:
+    """Returns the name in lower case and without its port, which does not matter to DNS rebinding."""
+    match = _HOST.fullmatch(host.strip().lower())
+    if not match:
+        raise LongstrideError(f"--allowed-hosts has {host!r}; give names like llm.example.com or *.example.com, or *")
+    return match["name"].removesuffix(".").strip("[]")
+
+
+def _normalize_origin(origin: str) -> str:
+    """Returns the origin as a browser sends it: in lower case, with no default port and no closing slash."""
+    normalized = origin.strip().lower().removesuffix("/")
+    if not _ORIGIN.fullmatch(normalized):
+        raise LongstrideError(f"--allowed-origins has {origin!r}; give origins like https://app.example.com, or *")
+    scheme, _, _ = normalized.partition(":")
+    return normalized.removesuffix(_DEFAULT_PORTS.get(scheme, ""))

@@ -1,14 +1,26 @@
 """The tenant of a request: the holder of its API key. Tenants share no prefixes and cannot abort each other."""
 
+import secrets
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from fastapi import Depends, Request
 
 
-async def _get_tenant(request: Request) -> str:
-    """Returns the digest of the request's API key, which the gate has checked, or "" if the route needs no key."""
-    tenant: str = request.scope["tenant"]
-    return tenant
+@dataclass(eq=False)
+class TenantState:
+    """One API key's identity, and the salt of its cached prefixes. A server without keys has one for all clients."""
+
+    salt: str = field(default_factory=secrets.token_hex)
+
+    def forget_prefixes(self) -> None:
+        """Puts this tenant's prefixes out of reach. The cache evicts them as it does any that go unused."""
+        self.salt = secrets.token_hex()
 
 
-Tenant = Annotated[str, Depends(_get_tenant)]
+async def _get_salt(request: Request) -> str:
+    tenant: TenantState = request.scope["tenant"]
+    return tenant.salt
+
+
+Tenant = Annotated[str, Depends(_get_salt)]  # a route's parameter, as the pipeline takes it

@@ -29,11 +29,12 @@ export async function* chat(request, key, signal) {
   const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = "", read; !(read = await reader.read()).done; ) {
-    const blocks = (rest + read.value).split("\n\n");
-    rest = blocks.pop();
-    for (const block of blocks) {
-      if (block === "data: [DONE]") return;
-      const event = JSON.parse(block.slice("data: ".length));
+    const lines = (rest + read.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines) {
+      if (!line.startsWith("data: ")) continue; // a keep-alive, or the end of an event
+      if (line === "data: [DONE]") return;
+      const event = JSON.parse(line.slice("data: ".length));
       if (event.error) throw new Refusal(event.error.message);
       yield event;
     }
