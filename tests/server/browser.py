@@ -77,11 +77,13 @@ class Tab:
             f"[...document.querySelectorAll({selector!r})].map((e) => e.innerText.replaceAll('\\xa0', ' '))"
         )
 
-    def click(self, selector):
+    def click(self, selector, counts=(1,)):
+        """A double click has the counts 1 and 2."""
         box = self.run(f"($({selector!r}).scrollIntoViewIfNeeded(), $({selector!r}).getBoundingClientRect().toJSON())")
         place = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
-        for kind in ("mousePressed", "mouseReleased"):
-            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **place)
+        for count in counts:
+            for kind in ("mousePressed", "mouseReleased"):
+                self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=count, **place)
 
     def type(self, text):
         self.call("Input.insertText", text=text)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from longstride.server import reply
 from longstride.text import pipeline
 from tests.server.browser import CHROMIUM, Tab, browser_process
 from tests.server.running import Brake, server_thread
@@ -14,6 +15,7 @@ from tests.text.agents import Director
 
 KEY = "sesame-é"
 IDLE = "$('#send').textContent === 'Send'"
+AT_END = "$('main').scrollHeight - $('main').scrollTop - $('main').clientHeight < 2"
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +34,7 @@ def tab(browser, agent, monkeypatch):
     yield tab
     assert not tab.events("Runtime.exceptionThrown")
     browser.call("Target.closeTarget", targetId=tab.target)
+    agent.wait_for_places(0)
 
 
 @pytest.fixture
@@ -49,6 +52,17 @@ def say(tab, text):
     tab.type(text)
     tab.press("Enter")
     tab.wait(IDLE)
+
+
+def reload(tab):
+    tab.run("window.isOld = true")
+    tab.call("Page.reload")
+    tab.wait("!window.isOld && $('#model')?.textContent === 'tiny/model' && $('#message:focus')")
+
+
+def fill(tab, name, value):
+    tab.run(f"($('[name={name}]').focus(), $('[name={name}]').select())")
+    tab.type(value)
 
 
 def requests(tab):
@@ -160,6 +174,164 @@ def test_an_answer_that_fails_midway_keeps_its_text(page, agent, monkeypatch):
     agent.http.post("/abort_request", json={"abort_all": True})
     page.wait(IDLE)
     assert "aborted" in page.text("#error")[0] and page.text(".text")[0].startswith("7")
+
+
+def test_again_removes_nothing_until_its_replacement_arrives(page, agent, monkeypatch):
+    agent.director.says("</think>a")
+    for question in ("one", "two"):
+        say(page, question)
+    finished = ["one", "a", "two", "a"]
+    page.call("Network.setBlockedURLs", urls=["*/v1/*"])
+    for _ in range(2):
+        page.click(".answer:last-child .again")
+        page.wait(f"{IDLE} && $('#error').textContent")
+    assert page.text(".question, .text") == finished and not page.run("$('#message').value")
+
+    page.call("Network.setBlockedURLs", urls=[])
+    agent.director.says("</think>" + "7" * 999)
+    brake = Brake(agent.pipeline.engine, monkeypatch)
+    page.click(".answer:last-child .again", counts=(1, 2))
+    agent.wait_for_places(1)
+    assert page.text(".question, .text") == finished
+    brake.allowed = 20
+    page.wait("$('[aria-busy] .text')?.textContent")
+    agent.http.post("/abort_request", json={"abort_all": True})
+    page.wait(IDLE)
+    assert page.text(".question, .text") == finished and len(requests(page)) == 5
+
+
+def test_a_reload_keeps_the_conversation_the_draft_and_an_unfinished_turn(page, agent, monkeypatch):
+    agent.director.says("so</think>a")
+    say(page, "one")
+    page.type("two")
+    shown = page.text("article")
+    reload(page)
+    assert page.text("article") == shown and page.run("$('#message').value") == "two"
+
+    agent.director.says("</think>" + "7" * 999)
+    brake = Brake(agent.pipeline.engine, monkeypatch)
+    page.press("Enter")
+    agent.wait_for_places(1)
+    reload(page)
+    assert page.text("article") == shown and page.run("$('#message').value") == "two"
+
+    agent.wait_for_places(0)
+    page.press("Enter")
+    brake.allowed = 20
+    page.wait("$('[aria-busy] .text')?.textContent")
+    reload(page)
+    assert page.text(".question") == ["one", "two"] and page.text(".text")[1].startswith("7")
+    assert page.text(".figures")[1].endswith("interrupted")
+    assert requests(page)[-1]["messages"][1] == {"role": "assistant", "content": "a", "reasoning_content": "so"}
+
+    page.click("#new")
+    reload(page)
+    assert not page.text("article")
+
+
+def test_damaged_or_full_storage_leaves_the_page_working(tab, agent):
+    script = """
+        sessionStorage.setItem('longstride.conversation', '{"turns": [');
+        Storage.prototype.setItem = () => { throw new Error('full'); };
+    """
+    tab.call("Page.enable")
+    tab.call("Page.addScriptToEvaluateOnNewDocument", source=script)
+    visit(tab, agent)
+    tab.click("#open-settings")
+    fill(tab, "limit", "3")
+    tab.press("Enter")
+    tab.wait("$('#message:focus')")
+    agent.director.says("</think>12345")
+    say(tab, "one")
+    assert requests(tab)[0]["max_tokens"] == 3 and not tab.run("$('#unsaved').hidden")
+
+
+def test_a_tab_saves_only_the_settings_that_it_changed(page, agent, browser):
+    page.click("#open-settings")
+    other = Tab(browser)
+    visit(other, agent)
+    other.click("#open-settings")
+    fill(other, "limit", "3")
+    other.press("Enter")
+    other.wait("localStorage.length")
+    browser.call("Target.closeTarget", targetId=other.target)
+    page.call("Page.bringToFront")
+    page.wait("localStorage.length")
+    fill(page, "key", " sesame ")
+    page.press("Enter")
+    page.wait("$('#message:focus')")
+    assert page.run("({...localStorage})") == {"longstride.limit": "3"}
+    assert page.run("sessionStorage['longstride.key']") == "sesame"
+
+
+@pytest.mark.parametrize(("name", "value"), [("limit", "0"), ("temperature", "-1")])
+def test_a_setting_out_of_range_is_refused_and_esc_discards_it(page, agent, name, value):
+    page.click("#open-settings")
+    fill(page, name, value)
+    page.press("Enter")
+    assert page.run("$('dialog').open")
+    page.press("Escape")
+    page.wait("$('#message:focus')")
+    agent.director.says("</think>a")
+    say(page, "one")
+    assert page.text(".text") == ["a"] and not page.run("localStorage.length")
+    page.click("#open-settings")
+    assert page.run(f"$('[name={name}]').value") == ""
+
+
+def test_a_double_click_sends_once_and_stops_once(page, agent, monkeypatch):
+    agent.director.says("</think>a")
+    monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.005)
+    brake = Brake(agent.pipeline.engine, monkeypatch)
+    page.type("one")
+    page.press("Enter")
+    agent.wait_for_places(1)
+    page.click("#send", counts=(1, 2))
+    page.wait(IDLE)
+    assert page.run("$('#message').value") == "one" and len(requests(page)) == 1
+
+    agent.wait_for_places(0)
+    page.click("#message")
+    page.type("!")
+    page.click("#send", counts=(1, 2))
+    agent.wait_for_places(1)
+    brake.release()
+    page.wait(IDLE)
+    assert page.text(".question, .text") == ["one!", "a"] and len(requests(page)) == 2
+
+
+def test_the_view_follows_an_answer_until_the_reader_scrolls_away(page, agent, monkeypatch):
+    def grow():
+        length = page.run("$('.text').textContent.length")
+        brake.allowed += 20
+        page.wait(f"$('.text').textContent.length > {length} + 10")
+
+    agent.director.says("</think>" + "7\n" * 300)
+    brake = Brake(agent.pipeline.engine, monkeypatch)
+    page.type("count\n" * 40)
+    page.press("Enter")
+    for _ in range(2):
+        page.type("line")
+        page.press("Enter", shift=True)
+        grow()
+        assert page.run(AT_END)
+    page.call("Emulation.setDeviceMetricsOverride", width=320, height=300, deviceScaleFactor=1, mobile=False)
+    grow()
+    assert page.run(AT_END)
+    page.run("$('main').scrollTop = 10")
+    page.type("more\n")
+    grow()
+    assert page.run("$('main').scrollTop") == 10
+
+
+def test_a_page_of_another_origin_cannot_flush_the_cache(tab, agent, one_slot, monkeypatch):
+    flushes = []
+    monkeypatch.setattr(agent.pipeline.engine, "flush_cache", lambda: flushes.append(1))
+    for origin, expected in ((one_slot.url, []), (agent.url, [1])):
+        tab.call("Page.navigate", url=f"{origin}/version")
+        tab.wait(f"location.origin === '{origin}'")
+        tab.run(f"fetch('{agent.url}/flush_cache', {{mode: 'no-cors', referrerPolicy: 'no-referrer'}}).then(() => 0)")
+        assert flushes == expected
 
 
 def test_a_phone_in_the_dark(page, agent):

@@ -6,7 +6,8 @@ from fastapi import FastAPI, Request, Response
 
 _FOLDER = Path(__file__).with_name("page")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-PAGE_FILES = {"/": "index.html"} | {f"/page/{name}": name for name in ("chat.js", "api.js", "style.css", "icon.svg")}
+_ASSETS = ("answer.js", "api.js", "chat.js", "scroll.js", "settings.js", "storage.js", "style.css", "icon.svg")
+PAGE_FILES = {"/": "index.html"} | {f"/page/{name}": name for name in _ASSETS}
 
 # The browser then loads nothing from elsewhere, and refuses to parse any string as markup.
 _POLICY = (

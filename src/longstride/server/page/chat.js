@@ -1,133 +1,127 @@
+// The conversation and the message box.
+
+import { Answer } from "./answer.js";
 import { Refusal, chat, modelName } from "./api.js";
+import { following, scrollToEnd } from "./scroll.js";
+import { dialog, openSettings, setting } from "./settings.js";
+import { tabStore } from "./storage.js";
 
-const find = (selector, within = document) => within.querySelector(selector);
-const [turns, scroller, box, dialog] = ["#turns", "#scroller", "#message", "#settings"].map((id) => find(id));
-const settings = find("form", dialog).elements;
+const DOUBLE_TAP_MS = 300;
 
-const PAINT_MS = 150; // painting takes cores from a model that runs on the same machine
+const find = (selector) => document.querySelector(selector);
+const transcript = find("#turns");
+const box = find("#message");
 
-let messages = []; // the conversation, without its system prompt
+let turns = []; // each has a question, its element, and an Answer
 let running = null; // the AbortController of the answer that is being written
+let lastPress = -Infinity; // when Send or Stop was pressed, if nothing was typed since
 
-// One answer on the page. Whatever the model writes goes into text nodes.
-class Answer {
-  message = { role: "assistant", content: "", reasoning_content: "" };
-  element = find("#answer").content.firstElementChild.cloneNode(true);
-  #text = find(".text", this.element).appendChild(new Text());
-  #reasoning = find(".reasoning", this.element).appendChild(new Text());
-  #figures = [];
-  #thought = 0;
-  #cut = false;
-  #timer = null;
-
-  constructor() {
-    const copy = find(".copy", this.element);
-    copy.hidden = !navigator.clipboard;
-    copy.onclick = async () => {
-      await navigator.clipboard.writeText(this.message.content);
-      copy.textContent = "Copied";
-      setTimeout(() => (copy.textContent = "Copy"), 1500);
-    };
-    find(".again", this.element).onclick = () => send(takeBackTurn());
-  }
-
-  add({ choices: [{ delta, finish_reason, meta_info }], usage }) {
-    this.message.content += delta.content ?? "";
-    this.message.reasoning_content += delta.reasoning_content ?? "";
-    this.#timer ??= setTimeout(() => following(() => this.#paint()), this.begun ? PAINT_MS : 0);
-    this.#cut = finish_reason === "length";
-    if (!meta_info) return;
-    // The server counts and times its own steps, so these do not depend on how the events travel.
-    const { completion_tokens: tokens, decode_throughput: speed, spec_verify_ct: steps } = meta_info;
-    this.#thought = usage.completion_tokens_details.reasoning_tokens;
-    this.#figures = [
-      count(tokens),
-      speed && `${speed.toFixed(1)} tokens/s`,
-      steps && `accept length ${((tokens - 1) / steps).toFixed(2)}`,
-    ];
-  }
-
-  #paint(note) {
-    clearTimeout(this.#timer);
-    this.#timer = null;
-    this.#text.appendData(this.message.content.slice(this.#text.length));
-    this.#reasoning.appendData(this.message.reasoning_content.slice(this.#reasoning.length));
-    const thinking = this.element.getAttribute("aria-busy") === "true" && !this.#text.length;
-    find("details", this.element).hidden = !this.#reasoning.length;
-    find("summary", this.element).textContent = `${thinking ? "Thinking…" : "Thought for"} ${count(this.#thought)}`;
-    const unbroken = this.#figures.filter(Boolean).map((figure) => figure.replaceAll(" ", "\u00a0"));
-    find(".figures", this.element).textContent = [...unbroken, ...(note ? [note] : [])].join(" · ");
-  }
-
-  end(note) {
-    this.element.removeAttribute("aria-busy");
-    this.#paint(this.#cut ? "cut off by the token limit or the context's end" : note);
-  }
-
-  get begun() {
-    return this.#figures.length > 0;
-  }
+function addTurn(question, answer) {
+  const element = Object.assign(document.createElement("article"), { className: "question", dir: "auto" });
+  element.textContent = question;
+  transcript.append(element, answer.element);
+  turns.push({ question, element, answer });
 }
 
-function count(tokens) {
-  return `${tokens.toLocaleString("en")} token${tokens === 1 ? "" : "s"}`;
-}
-
+// The request for an answer to the last question.
 function request() {
-  const { system, temperature, limit, thinking } = settings;
-  const opening = system.value.trim() ? [{ role: "system", content: system.value }] : [];
+  const messages = turns.flatMap(({ question, answer }) => [{ role: "user", content: question }, answer.message]);
+  messages.pop();
+  if (setting("system").trim()) messages.unshift({ role: "system", content: setting("system") });
   return {
-    messages: [...opening, ...messages],
-    temperature: temperature.value ? Number(temperature.value) : null,
-    max_tokens: limit.value ? Number(limit.value) : null,
-    enable_thinking: thinking.value ? thinking.value === "on" : null,
+    messages,
+    temperature: setting("temperature") ? Number(setting("temperature")) : null,
+    max_tokens: setting("limit") ? Number(setting("limit")) : null,
+    enable_thinking: setting("thinking") ? setting("thinking") === "on" : null,
   };
 }
 
-async function send(text) {
-  const question = Object.assign(document.createElement("article"), { className: "question", dir: "auto" });
+// A question that gets no answer goes back into the message box.
+function send(question) {
   const answer = new Answer();
+  addTurn(question, answer);
+  generate(answer, () => {
+    if (answer.begun) return;
+    turns.pop().element.remove();
+    answer.element.remove();
+    setDraft(joinLines(question, box.value));
+  });
+}
+
+// The last answer stays until the new one begins, and comes back if the new one fails.
+function regenerate() {
+  const turn = turns.at(-1);
+  const previous = turn.answer;
+  const answer = new Answer();
+  const show = (shown) => {
+    transcript.lastElementChild.replaceWith(shown.element);
+    turn.answer = shown;
+  };
+  turn.previous = previous;
+  const onEnd = (hasFailed) => {
+    if (hasFailed && answer.begun) show(previous);
+    turn.previous = null;
+  };
+  generate(answer, onEnd, () => show(answer));
+}
+
+async function generate(answer, onEnd, onBegin = () => {}) {
   const controller = new AbortController();
-  question.textContent = text;
-  turns.append(question, answer.element);
-  messages.push({ role: "user", content: text });
-  const events = chat(request(), settings.key.value, controller.signal);
-  messages.push(answer.message);
   setRunning(controller);
   report(null);
+  save();
   box.focus();
-  scroller.scrollTop = scroller.scrollHeight;
+  scrollToEnd();
   let failure = null;
   try {
-    for await (const event of events) answer.add(event);
+    for await (const event of chat(request(), setting("key"), controller.signal)) {
+      if (running !== controller) break;
+      const hadBegun = answer.begun;
+      answer.add(event);
+      if (answer.begun && !hadBegun) following(onBegin);
+    }
   } catch (error) {
     failure = error;
   }
   if (running !== controller) return; // a new chat has begun
-  const stopped = controller.signal.aborted;
+  const isStopped = controller.signal.aborted;
   following(() => {
-    answer.end(failure && (stopped ? "stopped" : "interrupted"));
-    if (!answer.begun) setDraft([takeBackTurn(), box.value].filter(Boolean).join("\n"));
+    answer.end(failure && (isStopped ? "stopped" : "interrupted"));
+    onEnd(Boolean(failure) && !isStopped);
     setRunning(null);
-    report(stopped ? null : failure);
+    report(isStopped ? null : failure);
+    save();
   });
 }
 
-// Gives the question of the last turn, which leaves the page and the conversation.
-function takeBackTurn() {
-  for (const element of [...turns.children].slice(-2)) element.remove();
-  return messages.splice(-2)[0].content;
+// Stores what a reload should show, which is what a failure of the running request would leave. Each tab has its own.
+function save() {
+  const kept = [];
+  let draft = box.value;
+  for (const { question, answer, previous } of turns) {
+    if (previous || answer.begun) kept.push({ question, answer: (previous ?? answer).state });
+    else draft = joinLines(question, draft);
+  }
+  const isSaved = tabStore.set("conversation", JSON.stringify({ turns: kept, draft }));
+  find("#unsaved").hidden = isSaved || !kept.length;
 }
 
-// Keeps the end in view, unless the reader has scrolled away from it.
-function following(change) {
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 24;
-  change();
-  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
+function restore() {
+  try {
+    const saved = JSON.parse(tabStore.get("conversation"));
+    for (const { question, answer } of saved.turns) addTurn(question, Answer.restored(answer));
+    setDraft(box.value || saved.draft);
+  } catch {} // nothing was saved, or something else wrote there
+  scrollToEnd();
+}
+
+function joinLines(...texts) {
+  return texts.filter(Boolean).join("\n");
 }
 
 function setRunning(controller) {
   running = controller;
+  transcript.classList.toggle("running", Boolean(running));
   find("#send").textContent = running ? "Stop" : "Send";
 }
 
@@ -137,22 +131,24 @@ function setDraft(text) {
 }
 
 function fitBox() {
-  box.style.height = "auto";
-  box.style.height = `${box.scrollHeight}px`;
+  following(() => {
+    box.style.height = "auto";
+    box.style.height = `${box.scrollHeight}px`;
+  });
 }
 
 function report(error) {
   let words = error instanceof Refusal ? error.message : "the server cannot be reached; check that it is running";
-  if (error?.code === "context_length_exceeded" && messages.length) words += ", or start a new chat";
+  if (error?.code === "context_length_exceeded" && turns.length) words += ", or start a new chat";
   const needsKey = error?.status === 401;
-  const keyWords = settings.key.value ? "That API key was refused." : "This server needs an API key.";
+  const keyWords = setting("key") ? "That API key was refused." : "This server needs an API key.";
   find("#error").textContent = !error ? "" : needsKey ? `${keyWords} Give it in Settings.` : `Error: ${words}`;
   find("#key-error").textContent = needsKey ? keyWords : "";
 }
 
 async function connect() {
   try {
-    const name = await modelName(settings.key.value);
+    const name = await modelName(setting("key"));
     find("#model").textContent = name;
     document.title = `${name} · Longstride`;
     report(null);
@@ -162,18 +158,14 @@ async function connect() {
   }
 }
 
-// The key lasts as long as the tab. A browser may forbid storage altogether.
-function eachStored(action) {
-  try {
-    for (const field of settings) {
-      if (field.name) action(field, field.name === "key" ? sessionStorage : localStorage, `longstride.${field.name}`);
-    }
-  } catch {}
-}
-
 // Safari ends an input method's composition before the key's event, which only its code then tells.
 const composing = (event) => event.isComposing || event.keyCode === 229;
 
+// The button turns from Send to Stop and back, so the second half of a double click would undo the first.
+find("#send").onclick = (event) => {
+  if (event.detail > 1 || event.timeStamp - lastPress < DOUBLE_TAP_MS) event.preventDefault();
+  else lastPress = event.timeStamp;
+};
 find("#composer").onsubmit = (event) => {
   event.preventDefault();
   if (running) return running.abort();
@@ -182,34 +174,39 @@ find("#composer").onsubmit = (event) => {
   setDraft("");
   send(text);
 };
-box.oninput = fitBox;
+box.oninput = () => {
+  lastPress = -Infinity;
+  fitBox();
+};
 box.onkeydown = (event) => {
   // A touch keyboard has no Shift+Enter, so there Enter starts a line.
   if (event.key !== "Enter" || event.shiftKey || composing(event) || matchMedia("(pointer: coarse)").matches) return;
   event.preventDefault();
-  if (!running) find("#composer").requestSubmit();
+  if (!running && !event.repeat) find("#composer").requestSubmit();
 };
 document.onkeydown = (event) => {
-  if (event.key === "Escape" && !composing(event) && !dialog.open) running?.abort();
+  if (event.key === "Escape" && !event.repeat && !composing(event) && !dialog.open) running?.abort();
+};
+transcript.onclick = (event) => {
+  if (event.target.matches(".again") && event.detail <= 1 && !running) regenerate();
 };
 find("#new").onclick = () => {
   running?.abort();
   setRunning(null);
-  messages = [];
-  turns.replaceChildren();
+  turns = [];
+  transcript.replaceChildren();
   report(null);
+  save();
   box.focus();
 };
-find("#open-settings").onclick = () => dialog.showModal();
+find("#open-settings").onclick = () => openSettings();
 dialog.onclose = () => {
-  eachStored((field, storage, name) => storage.setItem(name, field.value));
   box.focus();
   connect();
 };
+window.onpagehide = save;
+document.onvisibilitychange = save; // a phone may discard a hidden tab with no further event
 
 find("#address").textContent = new URL("v1", location.href).href;
-eachStored((field, storage, name) => (field.value = storage.getItem(name) ?? ""));
-if ((await connect())?.status === 401) {
-  if (!dialog.open) dialog.showModal();
-  settings.key.focus();
-}
+restore();
+if ((await connect())?.status === 401) openSettings("key");
