@@ -37,10 +37,7 @@ def open_checkpoint(source: Source, config: Config, load_format: str, owner: str
         return source.gguf.checkpoint(owner)
     if not any(source.find(file, download=False) for file in (SINGLE, INDEX)):
         dummy.check()  # refuses an unsupported scheme before gigabytes are downloaded
-    tensors = Tensors(find_files(source), owner)
-    if not quantization.settings.values and any(name.endswith(".qweight") for name in tensors.entries):
-        quantization = read_quantization(source, config, download=True)
-    return Checkpoint(tensors, quantization)
+    return Checkpoint(Tensors(find_files(source), owner), quantization)
 
 
 class Loader:

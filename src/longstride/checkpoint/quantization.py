@@ -35,10 +35,10 @@ class _Unsupported(Exception):
     pass
 
 
-def read_quantization(source: Source, config: Config, download: bool = False) -> Quantization:
+def read_quantization(source: Source, config: Config) -> Quantization:
     """Older files keep it beside config.json, which may then hold a part of it."""
     key = "compression_config" if "compression_config" in config.values else "quantization_config"
-    beside = next((source.json(file) for file in SIDE_FILES if source.find(file, download)), {})
+    beside = next((source.json(file) for file in SIDE_FILES if source.find(file)), {})
     values = beside | _object(config, key)
     if not values:
         return Quantization()

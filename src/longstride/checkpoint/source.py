@@ -1,7 +1,6 @@
 """Where a model's files come from: a folder, the hub, or a GGUF file in either."""
 
 import json
-import logging
 import os
 from functools import cached_property
 from pathlib import Path
@@ -11,22 +10,29 @@ from longstride.errors import LongstrideError
 
 if TYPE_CHECKING:
     from longstride.checkpoint.gguf.model import GgufModel
-
-log = logging.getLogger("longstride")
+    from longstride.checkpoint.hub import HubSnapshot
 
 
 class Source:
-    """A model's files by name. Those of a hub model are taken from its cache, and downloaded only if absent.
+    """A model's files by name. Those of a hub model all come from one commit, and are downloaded only if not cached.
 
     A GGUF model, given as a path or as `place:choice`, has the JSON files that its settings stand for.
+    `commits` holds the hub commits that this start has settled on so far.
     """
 
-    def __init__(self, name: str | os.PathLike[str], revision: str | None = None, cache_dir: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        revision: str | None = None,
+        cache_dir: str | None = None,
+        commits: dict[str, str] | None = None,
+    ) -> None:
         self.name = os.fspath(name)
-        self._revision, self._cache_dir = revision, cache_dir and Path(cache_dir).expanduser()
+        self.commits = {} if commits is None else commits
+        self._revision = revision
+        self._cache_dir = cache_dir
         path = Path(self.name).expanduser()
         self._folder = path if self.name and path.is_dir() else None
-        self._miss = ""  # why the last download failed
         self._gguf: tuple[Source, str] | None = None
         if self._folder is not None:
             return
@@ -38,7 +44,7 @@ class Source:
                 )
             self._gguf = Source(path.parent), path.name
         elif place and choice[:1] not in ("", "/"):
-            self._gguf = Source(place, revision, cache_dir), choice
+            self._gguf = Source(place, revision, cache_dir, self.commits), choice
         elif self.name.endswith(".gguf"):
             raise LongstrideError(f"there is no file {self.name}; give its path, or owner/model:FILE.gguf on the hub")
         elif self.name.count("/") > 1 or self.name[:1] in ("", "/", ".", "~"):
@@ -54,63 +60,38 @@ class Source:
 
         return GgufModel(*self._gguf)
 
+    @cached_property
+    def hub(self) -> "HubSnapshot | None":
+        if self._folder is not None or self._gguf is not None:
+            return None
+        from longstride.checkpoint.hub import HubSnapshot  # slow to import, and a folder does not need it
+
+        return HubSnapshot(self.name, self._revision, self._cache_dir, self.commits)
+
+    def companion(self, name: str) -> "Source":
+        """Another model of the same start, such as a drafter, which is kept in the same cache."""
+        return Source(name, cache_dir=self._cache_dir, commits=self.commits)
+
     def find(self, file: str, download: bool = True) -> Path | None:
-        """The file, or the GGUF file that stands for it."""
+        """The file, or the GGUF file that stands for it. None only if there is none, or none at hand."""
         if self.gguf:
             return self.gguf.file if self.gguf.has(file) else None
-        if self._folder is not None:
-            return self._folder / file if (self._folder / file).is_file() else None
-
-        import huggingface_hub as hub  # slow to import, and a folder does not need it
-        from huggingface_hub import errors
-
-        try:
-            cached = hub.try_to_load_from_cache(self.name, file, self._cache_dir, self._revision)
-            if isinstance(cached, str):
-                return Path(cached)
-            if cached is not None or not download:  # the cache also remembers that a file does not exist
-                return None
-            path = Path(hub.hf_hub_download(self.name, file, revision=self._revision, cache_dir=self._cache_dir))
-            log.info("downloaded %s of %s", file, self.name)  # the progress bar shows only on a terminal
-            return path
-        except errors.LocalEntryNotFoundError:  # also how some mirrors say that a file does not exist
-            self._miss = " (the hub could not be reached or did not serve it)"
-            return None
-        except errors.EntryNotFoundError:
-            return None
-        except errors.RevisionNotFoundError:
+        if self.hub:
+            return self.hub.find(file, download)
+        assert self._folder
+        path = self._folder / file
+        if path.is_symlink() and not path.exists():
             raise LongstrideError(
-                f"{self.name} has no revision {self._revision}; give a branch, a tag or a commit that it has"
-            ) from None
-        except errors.GatedRepoError:
-            raise LongstrideError(f"{self.name} is gated; accept its terms on the hub and set HF_TOKEN") from None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
-            raise LongstrideError(
-                f"{self.name} is neither a folder nor a model on the hub; check the name, or set HF_TOKEN"
-            ) from None
-        except Exception as error:  # the disk, or whichever HTTP library the hub's client uses
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise LongstrideError(f"could not download {file} of {self.name}: {cause}; try again") from error
+                f"{path} is a link to {path.readlink()}, which does not exist; copy or mount that file too"
+            )
+        return path if path.is_file() else None
 
     def files(self, download: bool) -> list[str] | None:
         """The names of those at hand, or with `download` of all. None if the hub does not say."""
+        if self.hub:
+            return self.hub.listed_files() if download else self.hub.cached_files()
         folder = self._folder
-        if folder is None:
-            import huggingface_hub as hub
-
-            try:
-                if download:
-                    return hub.HfApi().list_repo_files(self.name, revision=self._revision)
-                cached = hub.snapshot_download(
-                    self.name,
-                    revision=self._revision,
-                    cache_dir=self._cache_dir,
-                    local_files_only=True,
-                    ignore_patterns="*",
-                )
-                folder = Path(cached)
-            except Exception:  # asking for a file then names the cause
-                return None
+        assert folder
         return [path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("*/*"))]
 
     def require(self, file: str) -> Path:
@@ -124,9 +105,10 @@ class Source:
         hint = ", or for GGUF files add a type such as :Q4_K_M" * (what == "config.json")
         if self._folder is not None:
             return LongstrideError(f"the folder {self.name} has no {what}; give the folder of a complete model{hint}")
+        if self.hub and self.hub.outage:
+            return LongstrideError(f"the cache has no {what} of {self.name}, and {self.hub.outage}")
         return LongstrideError(
-            f"found no folder {self.name}, and no {what} for that name on the hub{self._miss}; "
-            f"check the name and the network{hint}"
+            f"found no folder {self.name}, and no {what} for that name on the hub; check the name{hint}"
         )
 
     def read(self, file: str) -> bytes:

@@ -125,12 +125,17 @@ class Tensors:
 
 
 def find_files(source: Source) -> list[Path]:
-    if not source.find(INDEX, download=False) and (single := source.find(SINGLE)):
-        return [single]
-    shards = source.json(INDEX).get("weight_map")
-    if not isinstance(shards, dict):
+    """The weight files. As in transformers, a single file wins over an index, which an earlier save may have left.
+
+    An index that lists the single file adds those beside it, such as a draft layer's.
+    """
+    weight_map = source.json(INDEX).get("weight_map")
+    shards = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
+    if single := source.find(SINGLE):
+        return [path for path in map(source.find, shards) if path] if SINGLE in shards else [single]
+    if not shards:
         raise source.lacks(f"{SINGLE} or {INDEX} with a weight_map (--load-format dummy needs no weights)")
-    return [source.require(file) for file in sorted(set(map(str, shards.values())))]
+    return [source.require(file) for file in shards]
 
 
 def _read_header(file: Path) -> list[Entry]:

@@ -14,11 +14,12 @@ def main() -> None:
     logging.basicConfig(format="%(message)s", level=logging.ERROR)  # rank 0 gives the same notices
     link = links.inherit()
     order = link.orders.hear()
-    rank, (model, values) = order["rank"], order["work"]
-    options = EngineOptions(**values)
+    rank = order["rank"]
+    work = order["work"]
+    options = EngineOptions(**work["options"])
     ranks = new_ranks(options, Place(rank, rank, options.tp_size), link)
     with ranks.working(stepping=False):
-        source = ModelFiles(model, options)
+        source = ModelFiles(work["model"], options, work["commits"])
         start(source, Config.read(source), options, None, ranks)
 
 

@@ -16,11 +16,11 @@ _ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
 
 
 class ModelFiles(Source):
-    def __init__(self, name: str, options: EngineOptions) -> None:
-        super().__init__(name, options.revision, options.download_dir)
+    def __init__(self, name: str, options: EngineOptions, commits: dict[str, str] | None = None) -> None:
+        super().__init__(name, options.revision, options.download_dir, commits)
         self._options, self._tokenizer = options, None
         if options.tokenizer_path not in (None, name):
-            self._tokenizer = Source(str(options.tokenizer_path), cache_dir=options.download_dir)
+            self._tokenizer = self.companion(str(options.tokenizer_path))
             self._tokenizer.require("tokenizer.json")
         known = (*_SAMPLING_KEYS, "eos_token_id")
         changes = options.override_generation_config or {}

@@ -98,10 +98,13 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
                 kernels.name += f" with the experts of {len(layers)} layer{'s' * (len(layers) > 1)} on {host.name}"
                 kernels.threads = host.threads
         with _timed(phases, "ranks"):
-            ranks.connect(kernels.device, "longstride.engine.follower", (source.name, asdict(options)))
+            work = {"model": source.name, "options": asdict(options), "commits": source.commits}
+            ranks.connect(kernels.device, "longstride.engine.follower", work)
             free = kernels.memory().free // (ranks.place.local_size if kernels.device.type == "cpu" else 1)
             own = (needs.weights, free, host_memory().free // ranks.place.local_size)
-            weights, free, host_free = _agree(ranks, *own, _common(options, kernels, config, drafter))
+            common = _common(options, kernels, config, drafter)
+            common |= {f"commit of {repo}": commit for repo, commit in source.commits.items()}
+            weights, free, host_free = _agree(ranks, *own, common)
             room, more = Room(kernels, free, host_free if isinstance(kernels, Offloading) else None), weights - own[0]
             plan = (options, needs.plus(more), lambda quantization: outline(quantization)[0].plus(more))
             capacity = Capacity(*ranks.decide(lambda: astuple(room.fit(*plan))))
@@ -187,7 +190,7 @@ def _agree(ranks: Ranks, weights: int, free: int, host: int, common: dict[str, s
     for rank, (other_weights, other_free, other_host, others) in enumerate(ranks.gather((weights, free, host, common))):
         weights, free, host = max(weights, other_weights), min(free, other_free), min(host, other_host)
         for name, value in common.items():
-            if others[name] != value:
+            if others.get(name, value) != value:  # a host may have its own copy in a folder
                 raise LongstrideError(
                     f"rank {rank}'s {name} is {others[name]}, and rank 0's is {value}; make them equal"
                 )

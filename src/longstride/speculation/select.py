@@ -39,8 +39,9 @@ class DrafterChoice:
         if path is not None and algorithm in ("NGRAM", "NEXTN"):
             raise LongstrideError(f"--speculative-algorithm {algorithm} takes no drafter; leave out {PATH_FLAG}")
         # The config decides between DFLASH and DSPARK: some DSpark checkpoints are published under DFlash's name.
-        self._source = None if path is None or algorithm == "NONE" else Source(path)
-        if self._source is not None:
+        self._source: Source | None = None
+        if path is not None and algorithm != "NONE":
+            self._source = target.source.companion(path) if target.source else Source(path)
             self._config = read_block_config(self._source)
 
     def build(self, target: Decoder) -> tuple[Drafter | None, int]:

@@ -1,20 +1,16 @@
 """Finding GGUF files: split ones, and by type in a folder or on a hub."""
 
-import hashlib
-import json
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import gguf
 import numpy as np
 import pytest
-from huggingface_hub import constants
 
 from longstride.checkpoint.source import Source
 from longstride.errors import LongstrideError
 from tests.checkpoint.gguf.files import convert, write, write_pair
 from tests.checkpoint.gguf.test_weights import JOBS
+from tests.checkpoint.mock_hub import mock_hub
 from tests.engines import answers, new_engine
 
 REPO = "owner/Tiny-GGUF"
@@ -31,45 +27,11 @@ def files(tmp_path_factory):
     return place
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.server.asked.append(self.path)
-        file = self.server.folder / self.path.removeprefix(f"/{REPO}/resolve/main/")
-        status, body = 403, b""
-        if self.path.startswith(f"/api/models/{REPO}/tree/") and self.server.lists:
-            names = [str(path.relative_to(self.server.folder)) for path in self.server.folder.rglob("*.gguf")]
-            status, body = 200, json.dumps([{"type": "file", "path": n, "size": 1, "oid": "0"} for n in names]).encode()
-        elif self.path.startswith(f"/{REPO}/") and file.is_file():
-            status, body = 200, file.read_bytes()
-        self.send_response(status)
-        for header in {
-            "X-Repo-Commit": "1" * 40,
-            "ETag": hashlib.sha1(body).hexdigest(),
-            "Content-Length": len(body),
-        }.items():
-            self.send_header(*header)
-        self.end_headers()
-        return body
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def hub(files, tmp_path, monkeypatch):
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.lists, server.asked = files, True, []
-        address = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        changes = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
-        for name, value in (changes | {"HF_HUB_CACHE": str(tmp_path)}).items():
-            monkeypatch.setattr(constants, name, value)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with mock_hub(tmp_path, monkeypatch) as server:
+        server.publish(REPO, files)
         yield server
-        server.shutdown()
 
 
 def found(name):
@@ -117,6 +79,17 @@ def test_a_mirror_without_listings_is_asked_for_the_usual_names(hub):
         found(f"{REPO}:Q6_K")
 
 
+def test_a_type_from_a_newer_commit_leaves_the_cached_one_usable(files, hub, tmp_path_factory):
+    assert found(f"{REPO}:Q8_0") == "Tiny-Q8_0.gguf"
+    newer = tmp_path_factory.mktemp("repo")
+    shutil.copy(files / "Tiny-Q8_0.gguf", newer / "Tiny-Q6_K.gguf")
+    hub.publish(REPO, newer)
+    assert found(f"{REPO}:Q6_K") == "Tiny-Q6_K.gguf"
+    hub.asked.clear()
+    assert [found(f"{REPO}:{type}") for type in ("Q8_0", "Q6_K")] == ["Tiny-Q8_0.gguf", "Tiny-Q6_K.gguf"]
+    assert not hub.asked
+
+
 def test_any_part_of_a_split_file_gives_the_whole(files, hub):
     models = (files / "Tiny-Q8_0.gguf", files / "BF16/Tiny-BF16-00003-of-00004.gguf", f"{REPO}:BF16")
     whole, *split = (answers(new_engine(model), JOBS) for model in models)
@@ -137,9 +110,10 @@ def test_a_part_that_is_missing_or_wrong_is_named(files, tmp_path):
 
 @pytest.mark.parametrize(("architecture", "cause"), [("gemma3", "architecture gemma3"), ("llama", "the type Q2_K")])
 def test_a_refusal_comes_before_the_second_part_is_downloaded(hub, tmp_path_factory, architecture, cause):
-    hub.folder = tmp_path_factory.mktemp("repo")
+    folder = tmp_path_factory.mktemp("repo")
     tensors = [(name, np.zeros((1, 84), np.uint8), gguf.GGMLQuantizationType.Q2_K) for name in "ab"]
-    write(hub.folder / "Big-Q4_K_XL.gguf", architecture, {}, tensors, split_max_tensors=1)
+    write(folder / "Big-Q4_K_XL.gguf", architecture, {}, tensors, split_max_tensors=1)
+    hub.publish(REPO, folder)
     with pytest.raises(LongstrideError, match=cause):
         found(f"{REPO}:Q4_K_XL")
     assert "00001-of" in str(hub.asked) and "00002-of" not in str(hub.asked)

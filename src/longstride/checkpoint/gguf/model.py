@@ -28,6 +28,8 @@ class GgufModel:
     """`choice` is a file of `place`, or a type such as Q4_K_M."""
 
     def __init__(self, place: Source, choice: str) -> None:
+        if place.hub:
+            place.hub.use_own_commit(choice, lambda: _is_at_hand(place, choice))
         name = choice if choice.lower().endswith(".gguf") or place.find(choice, False) else _choose(place, choice)
         self.file = place.require(_part(name, 1))
         self._place, self._name, self._first = place, name, read_header(self.file)
@@ -106,13 +108,23 @@ def _part(name: str, number: int) -> str:
     return _SPLIT.sub(rf"-{number:05}-of-\2.gguf", name)
 
 
+def _models(files: list[str] | None) -> set[str]:
+    """The first part of each model among these files."""
+    return {_part(name, 1) for name in files or () if name.endswith(".gguf") and not _COMPANION.search(name)}
+
+
+def _is_at_hand(place: Source, choice: str) -> bool:
+    files = place.files(download=False) or []
+    return _part(choice, 1) in files or bool(_of_type(_models(files), choice))
+
+
 def _choose(place: Source, type: str) -> str:
     """Among the files at hand, then among those that the hub lists, and if it lists none by the usual names."""
     if _UNSUPPORTED.fullmatch(type):  # before gigabytes are downloaded
         raise LongstrideError(f"GGUF files of the type {type} are not supported; {TYPES_ADVICE}")
     for download in (False, True):
         listed = place.files(download)
-        models = {_part(name, 1) for name in listed or () if name.endswith(".gguf") and not _COMPANION.search(name)}
+        models = _models(listed)
         if found := _of_type(models, type):
             if len(found) > 1:
                 raise LongstrideError(
