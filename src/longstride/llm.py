@@ -15,7 +15,7 @@ from longstride.engine.params import SamplingParams
 from longstride.engine.request import TokenLogprobs
 from longstride.errors import LongstrideError, RequestError
 from longstride.text.answer import Answer, Piece
-from longstride.text.chat import Chat, ChatPrompt
+from longstride.text.chat import Chat
 from longstride.text.parts import ToolCall, tool_calls
 from longstride.text.pipeline import Pipeline, Prompt
 from longstride.text.tools import read_tools
@@ -29,10 +29,11 @@ Conversation = Sequence[Mapping[str, Any]]
 class Output:
     text: str
     token_ids: list[int]
-    finish_reason: str  # "stop", "length" or "tool_calls"; "error" if its schema proved too costly to enforce
+    finish_reason: str  # "stop", "length", "tool_calls" or "error"
     logprobs: list[TokenLogprobs] | None
     reasoning: str
     tool_calls: list[ToolCall]
+    error: str | None = None  # why it could not go on: its limits left no token, or its schema proved too costly
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,8 @@ class LLM:
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if several else [messages]
         offered = read_tools(tools or (), tool_choice)
-        chats = (Chat(conversation, chat_template_kwargs, offered) for conversation in conversations)
-        return self._run([self._pipeline.render(chat) for chat in chats], sampling_params)
+        chats = [Chat(conversation, chat_template_kwargs, offered) for conversation in conversations]
+        return self._run(chats, sampling_params)
 
     def close(self) -> None:
         """Gives back the weights and caches now, without waiting for garbage collection."""
@@ -89,7 +90,7 @@ class LLM:
                 if self._save_costs:
                     self._save_costs.detach()
 
-    def _run(self, batch: Sequence[Prompt | ChatPrompt], sampling_params: object) -> list[Result]:
+    def _run(self, batch: Sequence[Prompt | Chat], sampling_params: object) -> list[Result]:
         pairs = zip(batch, _one_each(sampling_params, len(batch)), strict=True)
         pieces: dict[Answer, Piece] = {}
         with self._lock:
@@ -137,7 +138,9 @@ def _result(choices: list[Piece]) -> Result:
 
 def _output(piece: Piece) -> Output:
     assert piece.finish_reason is not None
+    error = None
     if piece.finish_reason == "error":
-        log.warning("An answer was ended early: %s", piece.answer.request.failure)
+        error = str(piece.answer.request.failure)
+        log.warning("An answer was ended early: %s", error)
     logprobs, calls = piece.logprobs or None, tool_calls(piece.parts)
-    return Output(piece.text, piece.token_ids, piece.finish_reason, logprobs, piece.reasoning, calls)
+    return Output(piece.text, piece.token_ids, piece.finish_reason, logprobs, piece.reasoning, calls, error)

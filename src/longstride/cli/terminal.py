@@ -10,13 +10,13 @@ import typer
 from longstride.engine.params import SamplingParams
 from longstride.errors import RequestError
 from longstride.text.answer import Piece
-from longstride.text.chat import Chat, ChatPrompt
+from longstride.text.chat import Chat
 from longstride.text.pipeline import Pipeline, Prompt
 
 log = logging.getLogger("longstride")
 
 
-def print_answer(pipeline: Pipeline, prompt: Prompt | ChatPrompt, params: SamplingParams) -> dict[str, str]:
+def print_answer(pipeline: Pipeline, prompt: Prompt | Chat, params: SamplingParams) -> dict[str, str]:
     """Returns the answer as a message. Its reasoning is apart, for the template to keep or drop."""
     answer = pipeline.prepare(prompt, params, streamed=True)
     pieces: list[Piece] = []
@@ -66,7 +66,7 @@ def converse(pipeline: Pipeline, system: str | None, params: SamplingParams) -> 
         elif line:
             messages = [*history, {"role": "user", "content": line}]
             try:
-                history = [*messages, print_answer(pipeline, pipeline.render(Chat(messages)), params)]
+                history = [*messages, print_answer(pipeline, Chat(messages), params)]
             except (RequestError, KeyboardInterrupt) as error:
                 if not interactive:
                     raise

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from longstride.engine.params import SamplingParams
 from longstride.engine.request import Request
+from longstride.engine.token_limits import BadWords, TokenLimits
 from longstride.errors import LongstrideError, RequestError
 from longstride.kernels.sampling import SETTINGS
 
@@ -23,6 +25,8 @@ OFF: dict[str, float] = {
 }
 TOO_LONG = "the prompt is too long"
 COLDEST = 1e-5  # a lower temperature is greedy, so that scores cannot overflow
+
+_shared_limits = lru_cache(16)(TokenLimits)  # the requests of a batch then hold one set of masks
 
 
 class Defaults:
@@ -44,14 +48,22 @@ class Defaults:
 
 
 def new_request(
-    prompt: Sequence[int], params: SamplingParams, defaults: Defaults, context: int, vocabulary: int
+    prompt: Sequence[int],
+    params: SamplingParams,
+    defaults: Defaults,
+    context: int,
+    vocabulary: int,
+    bad_words: BadWords | None = None,
 ) -> Request:
+    """`bad_words` are those of the parameters, compiled for the model's tokenizer."""
     if len(prompt) == 0:
         raise RequestError("the prompt is empty; send at least one token")
     if len(prompt) >= context:
         raise prompt_too_long(len(prompt), context)
     tokens = _token_ids(prompt, "the prompt", vocabulary)
     stop_tokens = frozenset(_token_ids(params.stop_token_ids or (), "stop_token_ids", vocabulary))
+    if not params.ignore_eos:
+        stop_tokens |= defaults.end_tokens
     _token_ids(list(params.logit_bias or ()), "logit_bias", vocabulary)
 
     values = {
@@ -73,7 +85,8 @@ def new_request(
         max_length=min(context, len(tokens) + (params.max_tokens or context)),
         params=params,
         settings=np.array([tuple(values[name] for name in SETTINGS.names or ())], SETTINGS).view(np.int32),
-        stop_tokens=stop_tokens if params.ignore_eos else stop_tokens | defaults.end_tokens,
+        stop_tokens=stop_tokens,
+        limits=_token_limits(params, bad_words, defaults.end_tokens, stop_tokens, vocabulary),
         next_output=len(tokens) - 1 if params.prompt_logprobs is None else 0,
     )
 
@@ -84,6 +97,27 @@ def prompt_too_long(tokens: int | str, context: int) -> RequestError:
         f"{TOO_LONG}: {tokens} tokens > {context - 1}, since this model's maximum context length is {context} tokens "
         "with the answer; shorten the prompt or raise --context-length"
     )
+
+
+def _token_limits(
+    params: SamplingParams,
+    bad_words: BadWords | None,
+    eos_tokens: frozenset[int],
+    stop_tokens: frozenset[int],
+    vocabulary: int,
+) -> TokenLimits | None:
+    if not (params.allowed_token_ids or bad_words or params.min_tokens):
+        return None
+    limits = _shared_limits(
+        vocabulary_size=vocabulary,
+        allowed_token_ids=tuple(_token_ids(params.allowed_token_ids or (), "allowed_token_ids", vocabulary)),
+        bad_words=bad_words,
+        min_tokens=params.min_tokens or 0,
+        eos_tokens=eos_tokens,
+        stop_tokens=stop_tokens,
+    )
+    limits.narrow(None, 0, ())  # raises if there is no first token
+    return limits
 
 
 def _token_ids(ids: Sequence[int], where: str, vocabulary: int) -> list[int]:

@@ -24,6 +24,7 @@ from longstride.engine.scheduler import Scheduler
 from longstride.engine.speculator import Speculator
 from longstride.engine.startup import Backend, new_ranks, start
 from longstride.engine.stats import Stats
+from longstride.engine.token_limits import BadWords
 from longstride.errors import RequestError
 from longstride.kernels.layout import Row
 from longstride.parallel.launch import find_place
@@ -75,8 +76,8 @@ class Engine:
         self._in_flight: deque[_Flight] = deque()
         self._landed = 0.0
 
-    def new_request(self, prompt: Sequence[int], params: SamplingParams) -> Request:
-        return new_request(prompt, params, self._defaults, self.context_length, self.vocabulary_size)
+    def new_request(self, prompt: Sequence[int], params: SamplingParams, bad_words: BadWords | None = None) -> Request:
+        return new_request(prompt, params, self._defaults, self.context_length, self.vocabulary_size, bad_words)
 
     def submit(self, request: Request) -> None:
         self.scheduler.waiting.append(request)

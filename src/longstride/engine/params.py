@@ -49,7 +49,7 @@ class SamplingParams:
     thinking_budget: int | None = None  # thinking is closed after this many tokens
     min_tokens: int = 0  # no stop token or stop string ends the output before this many tokens
     repeat_last_n: int | None = None  # all three penalties count only this many latest tokens, as in llama.cpp
-    bad_words: Sequence[str] | None = None  # never generated
+    bad_words: Sequence[str] | None = None  # never generated, with or without a space before them
     allowed_token_ids: Sequence[int] | None = None  # only these are generated
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from longstride.cache.prefix import Node
 from longstride.engine.guide import Guide
 from longstride.engine.params import SamplingParams
+from longstride.engine.token_limits import TokenLimits
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -30,6 +31,7 @@ class Request:
     next_output: int  # the first position whose logits no launched step computes
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     guide: Guide | None = None  # set before it is submitted
+    limits: TokenLimits | None = None
     cached_tokens: int = 0  # of its prompt, known by its first token
     finished: bool = False
     failure: str | None = None  # why its guide ended it

@@ -1,4 +1,4 @@
-"""Turns requests' guides and logit biases into the tables that `Kernels.steer` reads."""
+"""Turns requests' guides, token limits and logit biases into the tables that `Kernels.steer` reads."""
 
 from collections.abc import Callable
 
@@ -14,6 +14,7 @@ from longstride.engine.params import MAX_BIASES
 from longstride.engine.request import Request
 from longstride.errors import RequestError
 from longstride.kernels.interface import Kernels, Steering
+from longstride.kernels.layout import Row
 
 Drafts = Callable[[Request], list[int]]
 
@@ -35,11 +36,11 @@ class Steerer:
         self._active = False  # whether the device's table steers any output
 
     def stage(self, batch: Batch, drafts: Drafts) -> None:
-        """Also cuts each row at the first draft that its guide forbids."""
+        """Also cuts each row at the first draft that its guide or its token limits forbid."""
         for request in batch.admitted:
             if request.params.logit_bias:
                 self._stage_biases(request)
-        steered = bool([request for request in batch.rows if request.guide or request.params.logit_bias])
+        steered = bool([r for r in batch.rows if r.guide or r.params.logit_bias or (r.limits and _is_limited(r))])
         if steered or self._active:
             self._stage_outputs(batch, drafts)
         self._active = steered
@@ -54,29 +55,43 @@ class Steerer:
     def _stage_outputs(self, batch: Batch, drafts: Drafts) -> None:
         outputs, end = np.full(self.tables.outputs.shape, -1, np.int32), 0
         masks: list[NDArray[np.int32]] = []
+        mask_rows: dict[int, int] = {}  # by the mask's id, since many outputs may share one
         for request, row in batch.rows.items():
             allowed: list[Allowed] = []
             if row.outputs and row.position + row.length >= request.prompt_length:
-                allowed = _allowed(request, drafts(request)[: row.drafts] if row.drafts else [], batch)
+                allowed = _allowed(request, row, drafts(request)[: row.drafts] if row.drafts else [], batch)
                 batch.rows[request] = row = row.with_drafts(len(allowed) - 1)
             end += row.outputs
             for output, mask in enumerate(allowed, end - len(allowed)):  # outputs that score the prompt come before
                 if request.params.logit_bias:
                     outputs[1, output] = request.slot
                 if mask is not None:
-                    outputs[0, output] = len(masks)
-                    masks.append(mask)
+                    if id(mask) not in mask_rows:
+                        mask_rows[id(mask)] = len(masks)
+                        masks.append(mask)
+                    outputs[0, output] = mask_rows[id(mask)]
         self._upload(self.tables.outputs, outputs)
         if masks:
             self._upload(self.tables.masks[: len(masks)], np.stack(masks))
 
 
-def _allowed(request: Request, drafts: list[int], batch: Batch) -> list[Allowed]:
-    if request.guide is None:
-        return [None] * (len(drafts) + 1)
-    batch.awaited = True  # the guide must see this step's tokens before it can limit the next
+def _is_limited(request: Request) -> bool:
+    return request.limits is not None and request.limits.applies(len(request.tokens) - request.prompt_length)
+
+
+def _allowed(request: Request, row: Row, drafts: list[int], batch: Batch) -> list[Allowed]:
+    """The masks of a row's sampled outputs. Those that depend on the position alone do not wait for tokens."""
+    guide = request.guide
+    limits = request.limits
+    if guide or (limits and limits.lookback):
+        batch.awaited = True  # the host must see this step's tokens before it can limit the next
     try:
-        return request.guide.allowed(drafts)
+        masks: list[Allowed] = guide.allowed(drafts) if guide else [None] * (len(drafts) + 1)
+        if limits is None:
+            return masks
+        position = row.position + row.length - row.drafts  # of the first token that the row samples
+        latest = request.tokens[max(request.prompt_length, position - limits.lookback) : position]
+        return limits.narrow_drafts(masks, position - request.prompt_length, latest, drafts)
     except RequestError as error:
         request.failure = str(error)
         return [None]

@@ -33,21 +33,17 @@ def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, model_nam
     @app.post("/v1/chat/completions")
     def chat_completions(body: ChatBody, tenant: Tenant) -> Response:
         params = body.sampling_params(body.top_logprobs if body.logprobs else None)
-        answers = pipeline.choices(pipeline.render(body.chat()), params, streamed=body.stream, tenant=tenant)
+        answers = pipeline.choices(body.chat(), params, streamed=body.stream, tenant=tenant)
         return Reply(engine, ChatWording(body, answers, pipeline, model_name), streamed=body.stream)
 
     @app.post("/v1/responses")
     def responses(body: ResponsesBody, tenant: Tenant) -> Response:
-        answer = pipeline.prepare(
-            pipeline.render(body.chat()), body.sampling_params(), streamed=body.stream, tenant=tenant
-        )
+        answer = pipeline.prepare(body.chat(), body.sampling_params(), streamed=body.stream, tenant=tenant)
         return Reply(engine, ResponsesWording(body, answer, model_name), streamed=body.stream)
 
     @app.post("/v1/messages")
     def messages(body: MessagesBody, tenant: Tenant) -> Response:
-        answer = pipeline.prepare(
-            pipeline.render(body.chat()), body.sampling_params(), streamed=body.stream, tenant=tenant
-        )
+        answer = pipeline.prepare(body.chat(), body.sampling_params(), streamed=body.stream, tenant=tenant)
         return Reply(engine, MessagesWording(answer, model_name), streamed=body.stream)
 
     @app.post("/v1/messages/count_tokens")

@@ -8,7 +8,6 @@ from longstride.text.detokenizer import Detokenizer
 from longstride.text.parts import Part, merged, text_of
 from longstride.text.reader import Reader
 from longstride.text.stop_strings import StopStrings
-from longstride.text.tokenizer import Tokenizer
 
 
 @dataclass
@@ -33,21 +32,22 @@ class Answer:
     """A streamed answer comes as one piece a step; any other as a single piece when it is finished."""
 
     def __init__(
-        self, request: Request, prompt_ids: list[int], tokenizer: Tokenizer, reader: Reader, *, streamed: bool
+        self, request: Request, prompt_ids: list[int], detokenizer: Detokenizer, reader: Reader, *, streamed: bool
     ) -> None:
         self.request = request
         self.prompt_ids = prompt_ids
         self.streamed = streamed
         self.token_count = 0
         self.finished = False
-        self._detokenizer = Detokenizer(tokenizer, markers=reader.seeks_markers)
-        self._stops = StopStrings(request.params.stop_strings)
+        self._detokenizer = detokenizer
+        self._stops = StopStrings(request.params.stop_strings, include_match=request.params.include_stop_str_in_output)
         self._reader = reader
         self._rounds = -1
         self._first_time = self._last_time = 0.0
         self._characters = 0
         self._offsets: list[int] = []
         # Not kept as a Piece, whose reference back would leave the request's memory to the cycle collector.
+        self._parts: list[Part] = []
         self._token_ids: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
         self._finish_reason: str | None = None
@@ -65,17 +65,48 @@ class Answer:
             self._offsets.append(self._characters)
             if update.logprobs is not None:
                 self._logprobs.append(update.logprobs)
-            text = "" if reason == "stop" else self._detokenizer.add(update.token)
+            if reason != "stop" or self.request.params.include_stop_str_in_output:
+                text = self._detokenizer.add(update.token)
         if reason:
             text += self._detokenizer.flush()
         self._characters += len(text)
-        text = self._stops.add(text, last=reason is not None)
-        cut = self._stops.found or reason in ("length", "error")
-        self._reader.add(text, last=cut or reason is not None, cut=cut)
-        self._finish_reason = "stop" if self._stops.found else reason
-        if self._reader.done or (self._reader.called and reason == "stop" and not cut):
+        self._reader.add(text, last=reason is not None, cut=reason in ("length", "error"))
+        self._collect_parts()
+        if reason == "error":
+            self._finish_reason = reason
+        elif self._stops.found:
+            self._finish_reason = "stop"
+        elif self._reader.done or (self._reader.called and reason == "stop"):
             self._finish_reason = "tool_calls"
+        else:
+            self._finish_reason = reason
         self.finished = self._finish_reason is not None
+        if self.finished:
+            self._add_text(self._stops.flush())
+
+    def _collect_parts(self) -> None:
+        """Takes the reader's new parts, up to a stop string. Only content can hold one: not thinking, nor a call."""
+        may_stop = self.token_count > (self.request.params.min_tokens or 0)
+        for part in self._take_parsed():
+            if part.kind == "text":
+                self._add_text(self._stops.add(part.text, may_stop=may_stop))
+            else:
+                self._add_text(self._stops.flush())
+                self._parts.append(part)
+            if self._stops.found:
+                # The reader may still hold a call that was begun while thinking. Cut short, it gives that as thinking.
+                self._reader.add("", last=True, cut=True)
+                self._parts += [late for late in self._take_parsed() if late.kind == "reasoning"]
+                return
+
+    def _take_parsed(self) -> list[Part]:
+        parts = self._reader.parts
+        self._reader.parts = []
+        return parts
+
+    def _add_text(self, text: str) -> None:
+        if text:
+            self._parts.append(Part("text", text))
 
     def end_step(self, now: float) -> None:
         """After all the tokens that a step gave it."""
@@ -86,7 +117,8 @@ class Answer:
         """Everything that was added since the last call."""
         piece = Piece(self, token_ids=self._token_ids, logprobs=self._logprobs, finish_reason=self._finish_reason)
         self._token_ids, self._logprobs = [], []
-        piece.parts, self._reader.parts = merged(self._reader.parts), []
+        piece.parts = merged(self._parts)
+        self._parts = []
         piece.text, piece.reasoning = text_of(piece.parts, "text"), text_of(piece.parts, "reasoning")
         piece.offsets = self._offsets[self.token_count - len(piece.token_ids) :]
         piece.token_count, piece.reasoning_tokens = self.token_count, self._reasoning_tokens()

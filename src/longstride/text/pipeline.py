@@ -2,13 +2,9 @@
 
 import hashlib
 import json
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +13,19 @@ from longstride.engine.model_files import ModelFiles
 from longstride.engine.options import EngineOptions
 from longstride.engine.params import SamplingParams
 from longstride.engine.request import Request
-from longstride.errors import RequestError
+from longstride.errors import GenerationError, RequestError
 from longstride.text.answer import Answer, Piece
+from longstride.text.bad_words import BadWordCompiler
 from longstride.text.chat import Chat, ChatPrompt
 from longstride.text.chat_renderer import ChatRenderer
 from longstride.text.chat_template import ChatTemplate
+from longstride.text.detokenizer import Detokenizer
 from longstride.text.grammars import Grammars
 from longstride.text.guide import AnswerGuide
 from longstride.text.markup import Markup
 from longstride.text.parts import Thinking
 from longstride.text.reader import Reader
+from longstride.text.signals import deferred_signals
 from longstride.text.tokenizer import Tokenizer
 from longstride.text.tools import Tools
 
@@ -46,6 +45,7 @@ class Pipeline:
         self._renderer = ChatRenderer(self.tokenizer, self.template, self.markup, options)
         self.engine = Engine(source, options, extra_stop_tokens=self.tokenizer.stop_tokens)
         self.grammars = Grammars(self.tokenizer, self.engine.vocabulary_size, self.markup.form)
+        self._bad_words = BadWordCompiler(self.tokenizer, self.engine.vocabulary_size)
         self._open: dict[Request, Answer] = {}
 
     def chat_prompt(
@@ -58,7 +58,7 @@ class Pipeline:
         return self._renderer.render(chat, None if any_length else self.engine.context_length)
 
     def prepare(
-        self, prompt: Prompt | ChatPrompt, params: SamplingParams, *, streamed: bool = False, tenant: str = ""
+        self, prompt: Prompt | Chat | ChatPrompt, params: SamplingParams, *, streamed: bool = False, tenant: str = ""
     ) -> Answer:
         """As `choices`, for a caller that has room for only one."""
         if params.n != 1:
@@ -77,7 +77,7 @@ class Pipeline:
 
     def choices(
         self,
-        prompt: Prompt | ChatPrompt,
+        prompt: Prompt | Chat | ChatPrompt,
         params: SamplingParams,
         *,
         streamed: bool = False,
@@ -92,25 +92,55 @@ class Pipeline:
             params = replace(params, cache_salt=_joined_salt(tenant, params.cache_salt))
         if params.stop_strings:
             self.tokenizer.require_vocabulary("a stop string")
+        if isinstance(prompt, Chat):
+            prompt = self.render(prompt, any_length=params.truncate_prompt_tokens is not None)
+        ids = self._truncated(self._prompt_ids(prompt, params), params)
         if isinstance(prompt, ChatPrompt):
-            ids, thinking, tools = prompt.token_ids, prompt.thinking, prompt.tools
+            thinking, tools = prompt.thinking, prompt.tools
             if prompt.continued and thinking is not Thinking.OPEN and _shape(params) is not None:
                 raise RequestError("a schema or regex applies to a whole answer; do not also begin the assistant's")
         else:
-            context = self.engine.context_length
-            ids = self.tokenizer.encode(prompt, context=context) if isinstance(prompt, str) else list(prompt)
             thinking, tools = Thinking.CLOSED, Tools()
         if len(ids) < self.engine.context_length and _entries(ids, params) > room:
             raise RequestError(
-                f"the choices hold over {MAX_PROMPT_ENTRIES:,} prompt tokens and log-probabilities; split the request"
+                f"the choices hold over {MAX_PROMPT_ENTRIES:,} prompt tokens, log-probabilities and token limits; "
+                "split the request"
             )
-        reader = partial(Reader, thinking, tools, self.grammars.form)
-        answers = [
-            Answer(self.engine.new_request(ids, each), ids, self.tokenizer, reader(), streamed=streamed)
-            for each in params.each_choice()
-        ]
+        bad_words = self._bad_words.matcher(params.bad_words)
+        answers = []
+        for each in params.each_choice():
+            request = self.engine.new_request(ids, each, bad_words)
+            reader = Reader(thinking, tools, self.grammars.form)
+            detokenizer = Detokenizer(
+                self.tokenizer,
+                markers=reader.seeks_markers,
+                skip_special_tokens=params.skip_special_tokens is not False,
+                starts_text=_starts_text(prompt, params),
+            )
+            answers.append(Answer(request, ids, detokenizer, reader, streamed=streamed))
         self._guide(answers, params, thinking if isinstance(prompt, ChatPrompt) else self._thinking(ids, params), tools)
+        _check_first_token(answers[0].request)
         return answers
+
+    def _prompt_ids(self, prompt: Prompt | ChatPrompt, params: SamplingParams) -> list[int]:
+        if isinstance(prompt, ChatPrompt):
+            ids = prompt.token_ids
+            return self.tokenizer.with_special_tokens(ids) if params.add_special_tokens else ids
+        if isinstance(prompt, str):
+            context = self.engine.context_length if params.truncate_prompt_tokens is None else None
+            add_special_tokens = params.add_special_tokens is not False
+            return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens, context=context)
+        return list(prompt)
+
+    def _truncated(self, prompt_ids: list[int], params: SamplingParams) -> list[int]:
+        kept = params.truncate_prompt_tokens
+        if kept is None:
+            return prompt_ids
+        if kept == -1:
+            context = self.engine.context_length
+            output_tokens = params.max_tokens or 1
+            kept = context - output_tokens if output_tokens < context else context - 1
+        return prompt_ids[-kept:]
 
     def _thinking(self, prompt_ids: list[int], params: SamplingParams) -> Thinking:
         """For a prompt that the caller has rendered. Its answer may open a thought only if no schema forbids that."""
@@ -151,14 +181,16 @@ class Pipeline:
 
     def run(self, answers: Sequence[Answer], receive: Callable[[Piece], object]) -> None:
         """Steps until these answers are finished. However it ends, none of them is left in the engine."""
-        with _deferred_interrupt() as allow_interrupt:
+        with deferred_signals() as deliver_signals:
             try:
                 for answer in answers:
                     self.submit(answer)
                 while self._open:
                     for piece in self.step():
+                        if isinstance(piece.answer.request.failure, GenerationError):
+                            raise piece.answer.request.failure
                         receive(piece)
-                    allow_interrupt()
+                    deliver_signals()
             finally:
                 for answer in answers:
                     self.abort(answer)
@@ -173,26 +205,19 @@ def _shape(params: SamplingParams) -> Mapping[str, Any] | str | None:
     return params.regex or params.json_schema
 
 
+def _starts_text(prompt: Prompt | ChatPrompt, params: SamplingParams) -> bool:
+    """A chat's reply is a text of its own, but keeps a first space that a regex or grammar has matched."""
+    return isinstance(prompt, ChatPrompt) and not prompt.continued and not (params.regex or params.grammar)
+
+
+def _check_first_token(request: Request) -> None:
+    """Raises now, before anything runs, if a grammar and the token limits agree on no first token."""
+    if request.guide and request.limits:
+        request.limits.narrow(request.guide.allowed([])[0], 0, ())
+
+
 def _entries(prompt_ids: list[int], params: SamplingParams) -> int:
-    return len(prompt_ids) * params.n * (1 if params.prompt_logprobs is None else 2 + params.prompt_logprobs)
-
-
-@contextmanager
-def _deferred_interrupt() -> Iterator[Callable[[], None]]:
-    """Holds Ctrl-C until the yielded function is called, so that it cannot leave a step half done."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield lambda: None
-        return
-    held: list[tuple[int, Any]] = []
-
-    def allow() -> None:
-        while held:
-            handler(*held.pop())
-
-    signal.signal(signal.SIGINT, lambda number, frame: held.append((number, frame)))
-    try:
-        yield allow
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    allow()
+    """How much work it is to check and hold a prompt's choices."""
+    per_token = 1 if params.prompt_logprobs is None else 2 + params.prompt_logprobs
+    limits = len(params.allowed_token_ids or ()) + len(params.bad_words or ())
+    return params.n * (len(prompt_ids) * per_token + limits)

@@ -91,6 +91,17 @@ class Tokenizer:
         # Only the batch calls release the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
+    def with_special_tokens(self, token_ids: list[int]) -> list[int]:
+        """The ids with the BOS or other tokens that `add_special_tokens` puts around a text."""
+        probe = self._backend.encode("a")
+        text = [index for index, special in enumerate(probe.special_tokens_mask) if not special]
+        return [*probe.ids[: text[0]], *token_ids, *probe.ids[text[-1] + 1 :]]
+
+    @property
+    def strips_first_space(self) -> bool:
+        """Whether a decoded text loses the space that its first token starts with, as under SentencePiece."""
+        return self._decoder is None or self._decoder.decode(["\u2581a"]) == "a"
+
     def is_special(self, token: int) -> bool:
         return token in self._special
 
