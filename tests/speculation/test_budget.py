@@ -106,7 +106,7 @@ def test_a_draft_step_that_paid_for_one_request_is_timed_again_for_more():
     assert simulate("cpu", 3, 100, accuracy=0.7, draft_cost=0.5, budget=budget, rests=rests)[0] > 0.95
 
 
-def test_costs_are_kept_for_the_next_start_and_a_damaged_file_is_ignored(tmp_path, monkeypatch):
+def test_costs_are_kept_for_the_next_start_and_a_damaged_file_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setenv("LONGSTRIDE_CACHE", str(tmp_path))
     budget = Budget(Costs("this machine"), adaptive=True)
     simulate("cpu", 8, 1000, accuracy=0.6, budget=budget)
@@ -117,9 +117,30 @@ def test_costs_are_kept_for_the_next_start_and_a_damaged_file_is_ignored(tmp_pat
     assert not Costs("another").known
 
     [file] = (tmp_path / "costs").iterdir()
-    for damaged in (b"", file.read_bytes()[:200], b"text"):
+    whole = file.read_bytes()
+    damages = [b"", whole[:200], b"text", whole[:-1000] + bytes(1000), whole[:500] + b"\xff" * 8 + whole[508:]]
+    for array in (np.ones((3, 3)), np.load(file) * np.nan, np.load(file) * -1, np.load(file).astype(str)):
+        np.save(file.with_name("other.npy"), array)
+        damages.append(file.with_name("other.npy").read_bytes())
+    for damaged in damages:
         file.write_bytes(damaged)
-        assert not Costs("this machine").known
+        costs = Costs("this machine")
+        assert not costs.known
+        costs.note(load, 0, 0, 0.01)
+        costs.save()
+        assert Costs("this machine").known
+
+
+def test_costs_that_cannot_be_saved_leave_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.setenv("LONGSTRIDE_CACHE", str(tmp_path))
+    costs = Costs("this machine")
+    costs.note(Load(1, 10), 0, 0, 0.01)
+    costs.save()
+    [file] = (tmp_path / "costs").iterdir()
+    file.unlink()
+    file.mkdir()
+    costs.save()
+    assert list(file.parent.iterdir()) == [file] and not Costs("this machine").known
 
 
 def test_a_record_corrects_a_drafter_that_is_too_sure_or_too_modest():

@@ -1,15 +1,13 @@
 """The seconds that a cycle takes, learnt from the cycles that serve requests."""
 
 import hashlib
-import os
-import tempfile
-from contextlib import suppress
+import io
 from typing import NamedTuple
 
 import numpy as np
 
 from longstride.speculation.drafter import Floats
-from longstride.user_cache import cache_folder
+from longstride.user_cache import cache_folder, read_checked, write_checked
 
 KNOTS = np.array([1.0, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256])  # the cost of a token may change at these counts
 KEYS = 32_768  # attention is counted in units of this many keys
@@ -55,9 +53,9 @@ class Costs:
         self._curves: dict[tuple[int, int, int], Curve] = {}
         self._backlog: list[tuple[Load, int, int, float]] = []
         self._error = 0.0  # of their estimates, in cycles
-        if self._file:
-            with suppress(OSError, ValueError, EOFError):
-                self._restore(np.load(self._file))
+        saved = read_checked(self._file) if self._file else None
+        if saved:
+            self._restore(np.load(io.BytesIO(saved)))
 
     @property
     def known(self) -> bool:
@@ -123,11 +121,9 @@ class Costs:
         """Losing the file costs only a few poorly chosen cycles, so no error here is reported."""
         self._catch_up()
         if self._file and self.known:
-            with suppress(OSError):
-                self._file.parent.mkdir(parents=True, exist_ok=True)
-                with tempfile.NamedTemporaryFile(dir=self._file.parent, delete=False) as file:
-                    np.save(file, np.vstack([self._weights, self._covariance]))
-                os.replace(file.name, self._file)
+            buffer = io.BytesIO()
+            np.save(buffer, np.vstack([self._weights, self._covariance]))
+            write_checked(self._file, buffer.getvalue())
 
     def _restore(self, saved: Floats) -> None:
         if saved.shape == (len(SPREAD) + 1, len(SPREAD)) and np.isfinite(saved).all():
