@@ -195,6 +195,7 @@ struct Settings {
   float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
   std::int32_t top_k, logprobs;
   std::uint32_t seed_low, seed_high;
+  std::int32_t penalty_window;
 };
 
 struct Sample {
@@ -202,6 +203,7 @@ struct Sample {
   float logprob;
   std::int32_t top_tokens[MAX_TOP_LOGPROBS];
   float top_logprobs[MAX_TOP_LOGPROBS];
+  std::int32_t non_finite;
 };
 
 // Each operation's signature.

@@ -158,19 +158,28 @@ Size choose(Scores scores, Columns columns, const Settings& settings, Size posit
 
 void penalize(float* scores, Columns columns, const Settings& settings, const std::int32_t* tokens, Size prompt,
               Size length, std::int32_t* counts) {
+  const Size first_seen = settings.penalty_window > 0 ? max(length - settings.penalty_window, 0) : 0;
+  const Size first_counted = settings.penalty_window > 0 ? first_seen : prompt;
   const auto for_tokens = [&](auto visit) {
-    for (Size i = 0; i < length; ++i) {
+    for (Size i = first_seen; i < length; ++i) {
       if (const Size column = columns.of(tokens[i]); column >= 0) visit(i, scores[column], counts[column]);
     }
   };
   for_tokens([&](Size, float&, std::int32_t& count) { count = 0; });
-  for_tokens([&](Size i, float&, std::int32_t& count) { count += i >= prompt; });
+  for_tokens([&](Size i, float&, std::int32_t& count) { count += i >= first_counted; });
   for_tokens([&](Size, float& score, std::int32_t& count) {
     if (count < 0) return;
     score = score > 0 ? score / settings.repetition_penalty : score * settings.repetition_penalty;
     if (count > 0) score -= settings.frequency_penalty * count + settings.presence_penalty;
     count = -1;
   });
+}
+
+// Minus infinity is how a token is masked, so it counts only in the chosen token.
+bool is_non_finite(Scores logits, Size chosen) {
+  I found{};
+  for (Size i = 0; i < logits.size; i += LANES) found |= ~(logits.vector(i) < INF);
+  return any(found) || logits.data[chosen] == -INF;
 }
 
 void report_logprobs(Scores logits, Columns columns, Size chosen, Size wanted, Sample& sample) {
@@ -233,6 +242,7 @@ void sample(Worker& worker, const Tensor& all_logits, const std::int32_t* ids, c
       if (last && next < layout.sequences.context) tokens[next] = columns.token(chosen);
     }
     samples[output].token = columns.token(chosen);
+    samples[output].non_finite = is_non_finite(logits, chosen);
     const Size wanted = min(settings.logprobs, min(size, MAX_TOP_LOGPROBS));
     if (wanted >= 0) report_logprobs(logits, columns, chosen, wanted, samples[output]);
   });

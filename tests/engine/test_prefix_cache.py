@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from longstride.cache.keys import page_keys, root_key
 from longstride.engine.params import SamplingParams
 from tests.backends import ISAS, TRITON, TRITON_ON_CARD
 from tests.checkpoints import write_checkpoint
@@ -113,6 +114,26 @@ def test_prompts_that_arrive_together_compute_their_common_part_once(folders, ba
     requests, _ = pair.ask(*(shots + random_prompt(100, question) for question in range(1, 7)))
     assert [request.cached_tokens for request in requests] == [0] + 5 * [300 // pair.page * pair.page]
     assert pair.engine.stats().prompt_hits == sum(request.cached_tokens for request in requests)
+
+
+@families
+def test_each_salt_has_its_own_pages_snapshots_and_idle_prefill(folders, family):
+    pair, prompt = Pair(folders[family], "cpu"), random_prompt(80)
+    salts = [None, "a", "b", "null", "\ud800"]
+    assert [pair.hit(prompt, cache_salt=salt) for salt in salts * 2] == [0] * 5 + [64] * 5
+    [request], _ = pair.ask(prompt, length=60, cache_salt="a")
+    pair.pause()
+    assert [pair.hit(request.tokens, cache_salt=salt) for salt in ("c", None, "a")] == [0, 64, 128]
+
+
+def test_a_page_key_depends_on_the_salt_and_on_every_token_so_far():
+    tokens = random_prompt(13)
+    keys = page_keys(root_key("a"), tokens, 4)
+    assert len(keys) == 3 and keys[1:] == page_keys(keys[0], tokens[4:], 4)
+    assert not set(keys) & set(page_keys(root_key("b"), tokens, 4))
+    for place in range(12):
+        changed = page_keys(root_key("a"), [*tokens[:place], 999, *tokens[place + 1 :]], 4)
+        assert [a == b for a, b in zip(keys, changed, strict=True)] == [page < place // 4 for page in range(3)]
 
 
 def test_short_prompts_still_share_a_step(folders):

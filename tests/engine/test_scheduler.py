@@ -38,6 +38,7 @@ def random_jobs(chance, solo, count):
             temperature=chance.choice([0, 1]),
             seed=chance.getrandbits(64),
             frequency_penalty=chance.choice([None, 0.3]),
+            repeat_last_n=(None, 9, -1)[len(jobs) % 3],
             stop_token_ids=chance.choice([None, range(6)]),
             logit_bias=chance.choice([None, None, {3: 2.0, 90: -1.0}]),
             logprobs=1,

@@ -62,7 +62,8 @@ def test_a_bias_moves_its_tokens_in_the_answer_alone(folder, backend):
 def test_a_guide_that_fails_ends_only_its_request(folder, early, in_flight):
     engine, params = new_engine(folder, in_flight=in_flight), SamplingParams(max_tokens=20, seed=0)
     (failed, updates), (_, others) = generate(engine, [(PROMPT, params, lambda: Residues(5, early)), (PROMPT, params)])
-    assert [update.finish_reason for update in updates] == [None] * 5 + ["error"] and failed.failure == "too complex"
+    assert [update.finish_reason for update in updates] == [None] * 5 + ["error"]
+    assert str(failed.failure) == "too complex"
     assert [update[1:] for update in others] == answers(engine, [(PROMPT, params)])[0][1]
     assert engine.stats().used_tokens == 0
 

@@ -31,10 +31,14 @@ def sample(stage, logits, rows, settings, ids=None):
 
 def expected_token(logits, tokens, prompt_length, fields):
     """transformers' logits processors, then the best score plus noise."""
+    if "penalty_window" in fields:  # as in llama.cpp, whose window holds the prompt too
+        recent, prompt_length = tokens[-fields["penalty_window"] :], 0
+    else:
+        recent = tokens
     scores = generation.RepetitionPenaltyLogitsProcessor(float(fields.get("repetition_penalty", 1)))(
-        tokens[None].long(), logits[None].clone()
+        recent[None].long(), logits[None].clone()
     )
-    answer = tokens[prompt_length:].tolist()
+    answer = recent[prompt_length:].tolist()
     for token in set(answer):
         scores[0, token] -= answer.count(token) * fields.get("frequency_penalty", 0) + fields.get("presence_penalty", 0)
     if fields.get("temperature") == 0:
@@ -64,11 +68,14 @@ RULES = [
     {"temperature": 0, "repetition_penalty": 1.6},
     {"temperature": 0, "presence_penalty": -1.5, "frequency_penalty": 0.9},
     {"top_k": 9, "repetition_penalty": 0.8, "presence_penalty": 1.0, "frequency_penalty": 0.3},
+    {"temperature": 0, "penalty_window": 5, "repetition_penalty": 0.3},
+    {"temperature": 0, "penalty_window": 38, "presence_penalty": 2.0, "frequency_penalty": 0.5},
+    {"temperature": 0, "penalty_window": 64, "repetition_penalty": 1.2, "frequency_penalty": -2.0},
 ]
 
 
 def check_rules(backend, vocabulary, length):
-    stage = Stage(shared_kernels(backend), len(RULES), context=64, vocabulary=30)
+    stage = Stage(shared_kernels(backend), len(RULES), context=96, vocabulary=30)
     before = stage.sequences.tokens.cpu().clone()
     settings = {slot: rule | {"seed_low": 2**32 - 1 - slot, "seed_high": slot} for slot, rule in enumerate(RULES)}
     rows = [Row(slot, 30 + slot, length, 12, length) for slot in reversed(settings)]
@@ -142,6 +149,26 @@ def test_ties_and_broken_logits(backend):
     tied = [77, 2050, 4099]
     assert samples["token"][1] == samples["token"][2] == tied[gumbel_noise(0, 0, 4, 4100)[tied].argmax()]
     assert all(0 <= token < 4100 for token in [*samples["token"][3:], *samples["top_tokens"][5, :3]])
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize(
+    "rule", [{"temperature": 0}, {"top_k": 7, "top_p": 0.5, "min_p": 0.1, "presence_penalty": 1}, None]
+)
+def test_non_finite_logits_are_reported_and_masked_ones_are_not(backend, rule):
+    """Without a rule, the outputs score the prompt."""
+    stage = Stage(shared_kernels(backend), slots=7)
+    logits = torch.randn(7, 1003)
+    logits[1, 60:] = -torch.inf
+    logits[2, 1002] = torch.nan
+    logits[3, 500] = torch.inf
+    logits[4] = -torch.inf
+    logits[5] = torch.nan
+    logits[6, :50] = -torch.inf  # every token of the prompt
+    rows = [Row(slot, 3, 1, 2 if rule else 9, 1) for slot in range(7)]
+    samples = sample(stage, logits, rows, dict.fromkeys(range(7), rule or {"logprobs": 0}))
+    assert samples["non_finite"].tolist() == [0, 0, 1, 1, 1, 1, rule is None]
+    assert all(0 <= token < 1003 for token in samples["token"])
 
 
 @pytest.mark.parametrize("backend", ALL)

@@ -9,7 +9,7 @@ from longstride.cache.pool import Pool
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """One full page. Its key is its tokens, and a *checkpoint* is the recurrent state after them."""
+    """One full page. Its key comes from `cache.keys`, and a *checkpoint* is the recurrent state after them."""
 
     siblings: dict[bytes, "Node"]
     key: bytes
@@ -86,6 +86,12 @@ class PrefixTree(Pool):
             self._checkpoints.give([node.checkpoint])
             node.checkpoint = None
             del self.saved[node]
+
+    def discard(self, first_key: bytes) -> None:
+        """Nothing matches the prefixes that begin with this page any more. Their nodes are evicted as usual."""
+        node = self._roots.pop(first_key, None)
+        if node:
+            node.siblings = {first_key: node}
 
     def clear(self) -> None:
         """Nodes that are held stay with their requests, but nothing matches them any more."""

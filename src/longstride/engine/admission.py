@@ -14,7 +14,7 @@ from longstride.engine.token_limits import BadWords, TokenLimits
 from longstride.errors import LongstrideError, RequestError
 from longstride.kernels.sampling import SETTINGS
 
-OFF: dict[str, float] = {
+OFF: dict[str, Any] = {
     "temperature": 1,
     "top_k": 0,
     "top_p": 1,
@@ -22,7 +22,9 @@ OFF: dict[str, float] = {
     "repetition_penalty": 1,
     "presence_penalty": 0,
     "frequency_penalty": 0,
+    "repeat_last_n": None,
 }
+PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 TOO_LONG = "the prompt is too long"
 COLDEST = 1e-5  # a lower temperature is greedy, so that scores cannot overflow
 
@@ -74,6 +76,9 @@ def new_request(
         values["temperature"] = 0
     if not 0 < values["top_k"] < vocabulary:
         values["top_k"] = 0
+    if values["repeat_last_n"] == 0:
+        values |= {name: OFF[name] for name in PENALTIES}
+    values["penalty_window"] = _penalty_window(values["repeat_last_n"], context)
     logprobs = max((count for count in (params.logprobs, params.prompt_logprobs) if count is not None), default=-1)
     values["logprobs"] = min(logprobs, vocabulary)
     seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
@@ -118,6 +123,12 @@ def _token_limits(
     )
     limits.narrow(None, 0, ())  # raises if there is no first token
     return limits
+
+
+def _penalty_window(repeat_last_n: int | None, context: int) -> int:
+    if repeat_last_n is None:
+        return 0
+    return context if repeat_last_n == -1 else min(repeat_last_n, context)
 
 
 def _token_ids(ids: Sequence[int], where: str, vocabulary: int) -> list[int]:

@@ -34,6 +34,8 @@ class Afterwork:
         self.jobs: deque[_Job] = deque(maxlen=most if wanted else 0)
 
     def add(self, request: Request) -> None:
+        if request.isolated:
+            return
         length = len(request.tokens)
         if (length - 1) // self._page > (request.prompt_length - 1) // self._page:
             whole = replace(request, prompt_length=length, next_output=length - 1, guide=None)

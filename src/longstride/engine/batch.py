@@ -16,6 +16,7 @@ class Batch:
     rows: dict[Request, Row] = field(default_factory=dict)
     drafted: list[Request] = field(default_factory=list)  # a draft step follows for these
     awaited: bool = False  # whether the next batch needs this one's results
+    discarded: list[Request] = field(default_factory=list)  # their rows were launched, but the results are not wanted
 
     # What the device needs first.
     admitted: list[Request] = field(default_factory=list)  # their settings

@@ -1,15 +1,16 @@
 """Token ids in, token ids out."""
 
+import logging
 import platform
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import wraps
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.source import Source
@@ -25,11 +26,46 @@ from longstride.engine.speculator import Speculator
 from longstride.engine.startup import Backend, new_ranks, start
 from longstride.engine.stats import Stats
 from longstride.engine.token_limits import BadWords
-from longstride.errors import RequestError
+from longstride.errors import GenerationError, RequestError
 from longstride.kernels.layout import Row
 from longstride.parallel.launch import find_place
 from longstride.speculation.budget import Budget
 from longstride.speculation.costs import Costs
+
+log = logging.getLogger("longstride")
+
+NON_FINITE = (
+    "the model computed logits that are NaN or infinite; "
+    "use --dtype bfloat16 if it runs in float16, or else another checkpoint"
+)
+INTERRUPTED = "an exception interrupted the engine; send the request again"
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _resets_on_error(method: Callable[Concatenate["Engine", _P], _T]) -> Callable[Concatenate["Engine", _P], _T]:
+    """Marks a method that changes the engine. If any exception leaves it, `Engine._reset` follows.
+
+    A signal handler can raise between any two bytecodes, so nothing tries to undo half of the bookkeeping. The flag
+    stays set until a reset has ended, so one that is itself interrupted is repeated by the next call.
+    """
+
+    @wraps(method)
+    def guarded(engine: "Engine", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        if engine._inconsistent:
+            engine._reset()
+        try:
+            engine._inconsistent = True
+            result = method(engine, *args, **kwargs)
+            engine._inconsistent = False
+            return result
+        except BaseException:
+            engine._inconsistent = True
+            engine._reset()
+            raise
+
+    return guarded
 
 
 class _Flight(NamedTuple):
@@ -39,7 +75,11 @@ class _Flight(NamedTuple):
 
 
 class Engine:
-    """One thread drives it. Only `new_request` and `stats` may be called from others."""
+    """One thread drives it. Only `new_request` and `stats` may be called from others.
+
+    An exception that leaves a method finishes every open request with a `failure` and no update, and empties the
+    prefix cache. The engine is then as new, unless it has several ranks and was in a step: those all stop.
+    """
 
     def __init__(
         self,
@@ -75,14 +115,27 @@ class Engine:
             )
         self._in_flight: deque[_Flight] = deque()
         self._landed = 0.0
+        self._open: dict[Request, None] = {}  # submitted and not finished
+        self._inconsistent = False
 
     def new_request(self, prompt: Sequence[int], params: SamplingParams, bad_words: BadWords | None = None) -> Request:
         return new_request(prompt, params, self._defaults, self.context_length, self.vocabulary_size, bad_words)
 
+    @_resets_on_error
     def submit(self, request: Request) -> None:
+        self._open[request] = None
         self.scheduler.waiting.append(request)
 
+    @_resets_on_error
     def abort(self, request: Request) -> None:
+        self._finish(request)
+
+    @_resets_on_error
+    def abort_all(self) -> None:
+        for request in list(self._open):
+            self._finish(request)
+
+    def _finish(self, request: Request) -> None:
         """Frees its slot and pages at once. A step in flight may still write to them, but before any next owner's."""
         if not request.finished:
             self.scheduler.remove(request)
@@ -90,11 +143,27 @@ class Engine:
             self._afterwork.add(request)
             if self.speculator:
                 self.speculator.forget(request)
+            self._open.pop(request, None)
+
+    def _reset(self) -> None:
+        """Drops all that an interrupted call may have left half done, such as cached pages that no step has written."""
+        for request in self._open:
+            request.failure = request.failure or GenerationError(INTERRUPTED)
+            request.finished = True
+        self._open.clear()
+        self._in_flight.clear()  # the device ends these steps before any later one
+        self._afterwork.jobs.clear()
+        self.scheduler.reset()
+        self.runner.reset()
+        if self.speculator:
+            self.speculator.reset()
+        self._inconsistent = False
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.waiting or self.scheduler.running or self._in_flight)
 
+    @_resets_on_error
     def step(self) -> list[Update]:
         """Launches a step, and returns the tokens of the oldest one in flight if no more may be launched.
 
@@ -125,6 +194,7 @@ class Engine:
             self._in_flight.append(_Flight(batch, began, results))
         return results is not None
 
+    @_resets_on_error
     def tidy(self) -> bool:
         """Spends one short step on bringing finished answers into the prefix cache. False if there is none to take."""
         batch = None if self.busy else self._afterwork.schedule()
@@ -146,6 +216,7 @@ class Engine:
             accepted=scheduler.stats.accepted.copy(),
         )
 
+    @_resets_on_error
     def flush_cache(self) -> None:
         """Forgets every cached prefix. Running requests are not disturbed."""
         self._afterwork.jobs.clear()
@@ -163,22 +234,28 @@ class Engine:
         vars(self).pop("runner", None)
 
     def _collect(self, flight: _Flight) -> list[Update]:
-        batch, (samples, chosen, drafts) = flight.batch, flight.results()
-        drafted = dict(zip(batch.drafted, drafts, strict=True))
+        batch = flight.batch
+        results = flight.results()
+        drafted = dict(zip(batch.drafted, results.drafts, strict=True))
         speculator, end, wanted = self.speculator, 0, False
+        any_non_finite = any(results.non_finite)
         updates: list[Update] = []
         for request, row in batch.rows.items():
             start, end = end, end + row.outputs
-            if request.finished:
-                continue  # it stopped or was aborted while this step was in flight
+            if request.finished or request in batch.discarded:
+                continue  # it stopped, was aborted or began again while this step was in flight
+            if any_non_finite and not request.failure and any(results.non_finite[start:end]):
+                self._reject_row(request)
+                if not request.failure:
+                    continue
             seen, wanted = len(request.tokens), True
-            ended = not request.failure and self._settle(request, row, samples, chosen, start, updates)
+            ended = not request.failure and self._settle(request, row, results, start, updates)
             if speculator and len(request.tokens) > seen:
                 speculator.advance(request, request.tokens[seen:], drafted.get(request))
             if request.failure:
                 updates.append(Update(request, -1, None, "error"))
             if ended or request.failure:
-                self.abort(request)
+                self._finish(request)
         if speculator:
             now = time.perf_counter()
             if wanted:  # otherwise the caller may have left it in flight for any time
@@ -186,11 +263,25 @@ class Engine:
             self._landed = now
         return updates
 
-    def _settle(
-        self, request: Request, row: Row, samples: NDArray[np.void], chosen: list[int], at: int, updates: list[Update]
-    ) -> bool:
+    def _reject_row(self, request: Request) -> None:
+        """Handles a row with non-finite logits: the request is recomputed in isolation, and fails if they come again.
+
+        NaN spreads to earlier tokens of a row, since masked attention multiplies it by zero. So the cause may be a
+        wrong draft, or another request that wrote a shared page, and neither may change an output.
+        """
+        if request.isolated:
+            log.error("A request has failed: %s", NON_FINITE)
+            request.failure = GenerationError(NON_FINITE)
+            self.scheduler.stats.non_finite_requests += 1
+            return
+        self.scheduler.isolate(request)
+        for flight in self._in_flight:
+            flight.batch.discarded.append(request)
+
+    def _settle(self, request: Request, row: Row, results: Results, at: int, updates: list[Update]) -> bool:
         """Adds a row's tokens, whose samples start `at`, until one is not its draft. True if one ends the answer."""
         _, position, length, prompt_length, outputs, drafts, _ = row
+        samples = results.samples
         end = at + outputs
         if position < prompt_length:
             while at < end - (position + length == prompt_length):
@@ -201,7 +292,7 @@ class Engine:
         guesses = self._chain(request) if drafts else ()
         count, accepted = request.params.logprobs, 0
         while True:
-            token = chosen[at + accepted]
+            token = results.tokens[at + accepted]
             reason = self._append(request, token)
             logprobs = None if count is None else self._logprobs(samples[at + accepted], count)
             updates.append(Update(request, token, logprobs, reason))
@@ -227,7 +318,7 @@ class Engine:
             try:
                 request.guide.advance(token)
             except RequestError as error:
-                request.failure = str(error)
+                request.failure = error.with_traceback(None)
         return None
 
     def _logprobs(self, record: np.void, count: int) -> TokenLogprobs:

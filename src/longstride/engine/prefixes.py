@@ -1,9 +1,9 @@
 """What a request takes from the prefix tree and leaves in it, and where a hybrid model's states are saved."""
 
-from array import array
 from collections.abc import Iterable
 from itertools import takewhile
 
+from longstride.cache.keys import page_keys, root_key
 from longstride.cache.prefix import Node, PrefixTree
 from longstride.engine.batch import Batch
 from longstride.engine.capacity import Capacity
@@ -76,6 +76,12 @@ class Prefixes:
         self.tree.give(request.pages[len(path) :])
         request.path, request.pages, request.cuts = [], [], []
 
+    def discard(self, request: Request) -> None:
+        """Keeps later requests from all that a detached request may have read or written."""
+        if request.keys:
+            self.tree.discard(request.keys[0])
+        request.keys = []
+
     def _extend(self, request: Request, computed: int) -> bool:
         """Whether any of its pages was exchanged for a shared one."""
         path, pages, exchanged = request.path, request.pages, False
@@ -89,8 +95,11 @@ class Prefixes:
         """One for each page that the request may share."""
         keys, size = request.keys, self._size
         tokens = len(request.tokens) if self._answers else request.prompt_length
-        for start in range(len(keys) * size, tokens - size if self._on else 0, size):
-            keys.append(array("i", request.tokens[start : start + size]).tobytes())
+        start = len(keys) * size
+        end = (tokens - 1) // size * size
+        if start < end and self._on and not request.isolated:
+            parent = keys[-1] if keys else root_key(request.params.cache_salt)
+            keys += page_keys(parent, request.tokens[start:end], size)
         return keys
 
     def _deepest(self, path: list[Node]) -> int:

@@ -10,6 +10,7 @@ from longstride.cache.prefix import Node
 from longstride.engine.guide import Guide
 from longstride.engine.params import SamplingParams
 from longstride.engine.token_limits import TokenLimits
+from longstride.errors import LongstrideError
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -34,7 +35,8 @@ class Request:
     limits: TokenLimits | None = None
     cached_tokens: int = 0  # of its prompt, known by its first token
     finished: bool = False
-    failure: str | None = None  # why its guide ended it
+    failure: LongstrideError | None = None  # a RequestError if its guide ended it, and otherwise a GenerationError
+    isolated: bool = False  # it met non-finite logits, so it shares no pages and verifies no drafts
     started: bool = False
     keys: list[bytes] = field(default_factory=list)  # of its pages in the prefix tree
 

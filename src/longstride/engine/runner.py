@@ -30,6 +30,7 @@ class Results(NamedTuple):
 
     samples: NDArray[np.void]  # one for each output
     tokens: list[int]  # those that they chose
+    non_finite: list[int]  # and whether each is unusable
     drafts: list[NDArray[np.void]]  # a chain for each drafted request
 
 
@@ -121,12 +122,19 @@ class Runner:
         by_position = self.drafter and self.drafter.by_position
         chains = [records[i:count:size] if by_position else records[i * drafts :][:drafts] for i in range(len(drafted))]
         samples = records[count:]
+        non_finite = samples["non_finite"]
 
         def results() -> Results:
             words[...] = wait()
-            return Results(samples, tokens.tolist(), chains)
+            return Results(samples, tokens.tolist(), non_finite.tolist(), chains)
 
         return results
+
+    def reset(self) -> None:
+        """Forgets what the device's tables hold, so that the next launch uploads all that it needs."""
+        for tier in (*self.tiers.values(), *self.draft_tiers.values()):
+            tier.rows.clear()
+        self.steerer.reset()
 
     def _launch(self, tier: _Tier, rows: Sequence[Row]) -> None:
         if rows != tier.rows:  # a draft step's seldom change

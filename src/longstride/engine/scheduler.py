@@ -22,11 +22,16 @@ class Scheduler:
 
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        self.prefixes = Prefixes(capacity)
-        self.pages, self.slots = self.prefixes.tree, Pool(capacity.slots)
+        self.stats = Stats()
+        self.reset()
+
+    def reset(self) -> None:
+        """Starts again with no requests, every slot and page free, and nothing cached."""
+        self.prefixes = Prefixes(self.capacity)
+        self.pages = self.prefixes.tree
+        self.slots = Pool(self.capacity.slots)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self.stats = Stats()
 
     def schedule(self) -> Batch:
         batch = Batch(self.capacity.step_tokens, self.capacity.step_outputs, self.capacity.step_outputs)
@@ -68,6 +73,17 @@ class Scheduler:
         self.remove(request)
         self.waiting.appendleft(request)
         self.stats.preemptions += 1
+
+    def isolate(self, request: Request) -> None:
+        """Has a request recomputed in pages of its own, up to the last output that the host has taken."""
+        self.remove(request)
+        self.prefixes.discard(request)
+        request.isolated = True
+        if request.params.prompt_logprobs is None or len(request.tokens) > request.prompt_length:
+            request.next_output = len(request.tokens) - 1
+        else:
+            request.next_output = len(request.prompt_logprobs)
+        self.waiting.appendleft(request)
 
     def reserve(self, request: Request, tokens: int, batch: Batch) -> bool:
         """Gives a request pages for that many tokens, if they are free."""

@@ -41,7 +41,7 @@ class Speculator:
         """Drafts take only the tokens and pages that the scheduler left, so they delay and preempt nobody."""
         sampling, offering, offers, context = [], [], [], 0
         for request, (_, position, length, prompt_length, outputs, _, _) in batch.rows.items():
-            if not outputs or position + length < prompt_length:
+            if not outputs or position + length < prompt_length or request.isolated:
                 continue
             sampling.append(request)
             context += (reached := position + length + 1)
@@ -80,6 +80,13 @@ class Speculator:
 
     def forget(self, request: Request) -> None:
         self._tracks.pop(request, None)
+
+    def reset(self) -> None:
+        """Forgets all requests and cycles. What was learnt stays, since it cannot change an output."""
+        self._tracks.clear()
+        self._lessons.clear()
+        self._plain.clear()
+        self.cycles.clear()
 
     def review(self) -> None:
         """Learns from the last cycle. It is kept for after the next launch, so that a GPU does not wait for it."""

@@ -18,6 +18,7 @@ class Stats:
     prompt_hits: int = 0  # those of them that came from the prefix cache
     generated_tokens: int = 0
     preemptions: int = 0
+    non_finite_requests: int = 0  # that failed because their logits were NaN or infinite
     verifies: int = 0  # rows with drafts
     drafts: int = 0
     accepted: Counter[int] = field(default_factory=Counter)  # drafts, by their place in the chain from 0

@@ -45,6 +45,10 @@ class Steerer:
             self._stage_outputs(batch, drafts)
         self._active = steered
 
+    def reset(self) -> None:
+        """Forgets what the device's tables hold."""
+        self._active = True
+
     def _stage_biases(self, request: Request) -> None:
         biases, width = request.params.logit_bias or {}, self.tables.ids.shape[1]
         ids, amounts = np.full(width, -1, np.int32), np.zeros(width, np.float32)
@@ -93,5 +97,5 @@ def _allowed(request: Request, row: Row, drafts: list[int], batch: Batch) -> lis
         latest = request.tokens[max(request.prompt_length, position - limits.lookback) : position]
         return limits.narrow_drafts(masks, position - request.prompt_length, latest, drafts)
     except RequestError as error:
-        request.failure = str(error)
+        request.failure = error.with_traceback(None)
         return [None]

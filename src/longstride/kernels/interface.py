@@ -318,6 +318,7 @@ class Kernels(LatentKernels, StreamKernels):
 
         1. The score of a token that occurs anywhere is divided by `repetition_penalty` if positive, and multiplied if
            not. One that occurs n > 0 times after the prompt then loses frequency_penalty * n + presence_penalty.
+           With a `penalty_window`, all three count that many latest tokens, whether in the prompt or after it.
         2. At temperature 0 the best score wins. Otherwise scores are divided by the temperature, and:
         3. `top_k` keeps scores no lower than the k-th best. Of those, `top_p` keeps each one whose strictly better
            scores hold less than top_p of the kept probability. `min_p` keeps those at least min_p times as likely as
@@ -326,7 +327,8 @@ class Kernels(LatentKernels, StreamKernels):
 
         The choice after a row's last token is appended to the slot's tokens. Log-probabilities are those of the
         unchanged logits, the likeliest first. Every tie goes to the lowest id. A token at -inf is chosen only if all
-        are. Even from NaN, the choice is a valid id.
+        are. A record is `non_finite` if any logit is NaN or +inf, or the chosen token's is -inf. Even then the choice
+        is a valid id.
         """
 
     # Ranks. `live[0]` rows count, and it is the same on all of them.

@@ -20,6 +20,7 @@ SETTINGS = np.dtype(
         ("logprobs", np.int32),  # -1: none; 0: the token's own; n: also the n likeliest tokens'
         ("seed_low", np.uint32),
         ("seed_high", np.uint32),
+        ("penalty_window", np.int32),  # the latest tokens that the penalties count; 0: no window
     ]
 )
 
@@ -30,6 +31,7 @@ SAMPLE = np.dtype(
         ("logprob", np.float32),
         ("top_tokens", np.int32, MAX_TOP_LOGPROBS),
         ("top_logprobs", np.float32, MAX_TOP_LOGPROBS),
+        ("non_finite", np.int32),  # 1 if the logits are unusable, which leaves the rest meaningless
     ]
 )
 

@@ -62,7 +62,8 @@ class Mailbox:
         if self._backlog is not None:
             self._backlog += 1
         if piece.finish_reason == "error":
-            self.fail(RequestError(piece.answer.request.failure))
+            assert piece.answer.request.failure
+            self.fail(piece.answer.request.failure)
         elif self._backlog and self._backlog > self._max_backlog:
             self._pieces.clear()
             self.fail(RequestError(f"the client fell {self._max_backlog} events behind; read the stream as it comes"))

@@ -73,7 +73,7 @@ class Budget:
         rates = [tokens / seconds for tokens, seconds in self.outcomes(load, ranked)]
         count = rates.index(max(rates))
         self._counts.append(count)
-        if len(self._counts) == VARY_EVERY:
+        if len(self._counts) >= VARY_EVERY:
             if 2 * min(self._counts) > max(self._counts):
                 count, self._fewer = count // 2 if self._fewer else min(2 * count, len(ranked)), not self._fewer
             self._counts.clear()

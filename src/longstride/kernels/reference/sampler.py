@@ -27,11 +27,16 @@ def sample(logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) ->
         logprobs = logits[output].log_softmax(0)
         likeliest = logits[output].argsort(descending=True, stable=True)[: max(0, int(setting["logprobs"]))]
         record["token"], record["logprob"] = choice, float(logprobs[choice])
+        record["non_finite"] = not (logits[output].max().isfinite() and logits[output, choice].isfinite())
         record["top_tokens"][: len(likeliest)] = likeliest.numpy()
         record["top_logprobs"][: len(likeliest)] = logprobs[likeliest].numpy()
 
 
 def _penalize(scores: Tensor, setting: np.void, tokens: Tensor, prompt_length: int) -> Tensor:
+    window = int(setting["penalty_window"])
+    if window:
+        tokens = tokens[-window:]
+        prompt_length = 0
     seen, answered = (part.bincount(minlength=len(scores)) for part in (tokens, tokens[prompt_length:]))
     repetition = float(setting["repetition_penalty"])
     scores = torch.where(seen > 0, torch.where(scores > 0, scores / repetition, scores * repetition), scores)

@@ -10,14 +10,25 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
-from longstride.kernels.sampling import MAX_TOP_LOGPROBS, SAMPLE_WORDS
+from longstride.kernels.sampling import MAX_TOP_LOGPROBS, SAMPLE, SAMPLE_WORDS
 from longstride.kernels.triton.launch import Card
 from longstride.kernels.triton.locate import count, piece, prompt_length
 from longstride.kernels.triton.primitives import begin, device_function
-from longstride.kernels.triton.scores import NEVER, SEGMENT, best_of, is_filtered, load_logits, noise, score, setting
+from longstride.kernels.triton.scores import (
+    INFINITE,
+    NEVER,
+    SEGMENT,
+    best_of,
+    is_filtered,
+    load_logits,
+    noise,
+    score,
+    setting,
+)
 from longstride.kernels.triton.tensors import aligned
 
 _WORDS, _TOP = tl.constexpr(SAMPLE_WORDS), tl.constexpr(MAX_TOP_LOGPROBS)
+_NON_FINITE = tl.constexpr((SAMPLE.fields or {})["non_finite"][1] // 4)  # its word in a record
 _TILE = tl.constexpr(32)  # segments read at a time
 
 
@@ -49,9 +60,10 @@ def _choose(
         following = tokens + slot.to(tl.int64) * context + position + 1
         if position + 1 < prompt_length(work, output):
             token = tl.load(following)
+            highest = tl.max(tl.load(summary.best_logit + first + segment, real, NEVER))
         else:
             noisy = tl.load(summary.best_noisy + first + segment, real, NEVER)
-            _best, token = best_of(noisy, tl.load(summary.best_token + first + segment, real, vocabulary), None)
+            highest, token = best_of(noisy, tl.load(summary.best_token + first + segment, real, vocabulary), None)
             if is_filtered(settings, slot):
                 peaks = tl.load(summary.best_score + first + segment, real, NEVER)
                 scores = summary.scores + first * SEGMENT
@@ -60,6 +72,8 @@ def _choose(
             tl.store(following, token, (remaining == 1) & (position + 1 < context))
         record = samples + row * _WORDS
         tl.store(record, token)
+        chosen = load_logits(logits + row * stride, token, vocabulary)
+        tl.store(record + _NON_FINITE, ((highest == INFINITE) | (tl.abs(chosen) == INFINITE)).to(tl.int32))
 
         wanted = setting(settings, slot, "logprobs")
         if wanted >= 0:

@@ -15,6 +15,7 @@ from longstride.kernels.triton.primitives import begin, device_function
 
 SEGMENT = tl.constexpr(128)
 NEVER = tl.constexpr(-float("inf"))
+INFINITE = tl.constexpr(float("inf"))
 
 _SETTINGS_WORDS = tl.constexpr(SETTINGS_WORDS)
 _IN_PROMPT = tl.constexpr(1 << 30)
@@ -84,9 +85,9 @@ def _mix(x):
 
 @device_function
 def load_logits(logits, token, vocabulary):
-    """NaN and tokens past the end are read as minus infinity."""
+    """Tokens past the end are read as minus infinity. NaN is read as infinity, so that it wins and is noticed."""
     values = tl.load(logits + token, token < vocabulary, NEVER)
-    return tl.where(values == values, values, NEVER)
+    return tl.where(values == values, values, INFINITE)
 
 
 @device_function
@@ -107,19 +108,22 @@ def _score(logits, stride, settings, tokens, context, work, out, vocabulary, seg
         row = tl.cast(output, tl.int64)
         summary, scores = row * segments + segment, out.scores + row * segments * SEGMENT
         values = load_logits(logits + row * stride, token, vocabulary)
-        if setting(settings, slot, "logprobs") >= 0:
+        prompt = prompt_length(work, output)
+        if (setting(settings, slot, "logprobs") >= 0) | (position + 1 < prompt):
             peak = tl.max(values, 1)
             tl.store(out.best_logit + summary, peak)
             tl.store(out.logit_mass + summary, tl.sum(tl.where(values > NEVER, tl.exp(values - peak[:, None]), 0), 1))
 
-        prompt = prompt_length(work, output)
         if position + 1 >= prompt:
             repetition = setting(settings, slot, "repetition_penalty")
             presence = setting(settings, slot, "presence_penalty")
             frequency = setting(settings, slot, "frequency_penalty")
             if (repetition != 1) | (presence != 0) | (frequency != 0):
                 history = tokens + slot.to(tl.int64) * context
-                seen = _occurrences(scores, token, history, tl.where(repetition != 1, 0, prompt), prompt, position + 1)
+                window = setting(settings, slot, "penalty_window")
+                first_counted = tl.where(window > 0, tl.maximum(position + 1 - window, 0), prompt)
+                first_seen = tl.where((window == 0) & (repetition != 1), 0, first_counted)
+                seen = _occurrences(scores, token, history, first_seen, first_counted, position + 1)
                 values = tl.where(
                     seen > 0, tl.where(values > 0, tl.div_rn(values, repetition), values * repetition), values
                 )
@@ -140,8 +144,8 @@ def _score(logits, stride, settings, tokens, context, work, out, vocabulary, seg
 
 
 @device_function
-def _occurrences(scratch, token, history, start, prompt, end):
-    """How often each token occurs after the prompt, plus _IN_PROMPT if it occurs inside it.
+def _occurrences(scratch, token, history, start, first_counted, end):
+    """How often each token occurs from `first_counted` on, plus _IN_PROMPT if it occurs between `start` and there.
 
     No other program touches these tokens' scratch, and the integer updates commute.
     """
@@ -152,8 +156,8 @@ def _occurrences(scratch, token, history, start, prompt, end):
         place = first + tl.arange(0, 1024)
         seen = tl.load(history + place, place < end, -1)
         ours = (seen >= 0) & (seen // token.numel == tl.program_id(1))
-        tl.atomic_or(tally + seen, _IN_PROMPT, ours & (place < prompt), "relaxed", "cta")
-        tl.atomic_add(tally + seen, 1, ours & (place >= prompt), "relaxed", "cta")
+        tl.atomic_or(tally + seen, _IN_PROMPT, ours & (place < first_counted), "relaxed", "cta")
+        tl.atomic_add(tally + seen, 1, ours & (place >= first_counted), "relaxed", "cta")
     tl.debug_barrier()
     counts = tl.load(tally + token, volatile=True)
     tl.debug_barrier()

@@ -1,0 +1,96 @@
+"""Logits that are NaN or infinite fail their own request, and change nothing else."""
+
+import pytest
+from safetensors.torch import load_file
+
+from longstride.engine.params import SamplingParams
+from longstride.errors import GenerationError
+from longstride.speculation.drafter import Chain
+from tests.backends import ISAS, TRITON_ON_CARD
+from tests.checkpoints import write_checkpoint
+from tests.engine.guides import Residues
+from tests.engine.test_scheduler import check_ownership
+from tests.engines import answers, generate, new_engine, random_prompt
+from tests.speculation.drafters import add_tensors
+
+BAD = 202  # its embedding is past the range of float16
+PARAMS = {"max_tokens": 12, "seed": 0, "logprobs": 1, "logit_bias": {BAD: -100}}
+SHARED = random_prompt(100, vocabulary=BAD)
+GOOD_JOBS = [
+    (SHARED, SamplingParams(**PARAMS)),
+    (SHARED[:90], SamplingParams(**PARAMS, prompt_logprobs=1), Residues),
+    (random_prompt(40, 1, BAD), SamplingParams(**PARAMS)),
+]
+
+
+@pytest.fixture(scope="module", params=[*ISAS[:1], TRITON_ON_CARD])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=["qwen3_5_moe", "llama"])
+def engines(request, backend, tmp_path_factory):
+    """A plain engine, and one with a prefix cache, overlapped steps and drafts."""
+    folder = tmp_path_factory.mktemp("model")
+    write_checkpoint(folder, request.param)
+    [(name, table)] = [item for item in load_file(folder / "model.safetensors").items() if "embed_tokens" in item[0]]
+    table[BAD] = 1e6
+    add_tensors(folder, {name: table})
+    common = {"dtype": "float16", "threads": 1, "context_length": 256}
+    plain = new_engine(folder, backend, in_flight=1, disable_radix_cache=True, **common)
+    full = new_engine(folder, backend, in_flight=2, speculative_algorithm="NGRAM", speculative_verify="fixed", **common)
+    return plain, full
+
+
+@pytest.mark.parametrize("arrivals", [[0, 0, 0, 0], [0, 1, 1, 1], [0, 9, 9, 9], [2, 0, 0, 0]])
+@pytest.mark.parametrize("extra", [{}, {"prompt_logprobs": 0}, {"max_tokens": 1}])
+def test_a_request_fails_alone_even_if_others_share_its_pages(engines, arrivals, extra):
+    plain, engine = engines
+    engine.flush_cache()
+    before = engine.stats().non_finite_requests
+    bad_job = ([*SHARED[:70], BAD, *SHARED[71:]], SamplingParams(**PARAMS | extra), Residues)
+    (bad, updates), *others = generate(engine, [bad_job, *GOOD_JOBS], arrivals)
+    assert [update[1:] for update in updates] == [(-1, None, "error")]
+    assert isinstance(bad.failure, GenerationError) and "NaN or infinite" in str(bad.failure)
+    assert engine.stats().non_finite_requests == before + 1
+
+    expected = answers(plain, GOOD_JOBS)
+    assert [(request.prompt_logprobs, [update[1:] for update in each]) for request, each in others] == expected
+    while engine.tidy():
+        pass
+    assert answers(engine, GOOD_JOBS) == expected
+    check_ownership(engine)
+    assert (engine.stats().used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.slots)
+
+
+def test_pages_that_an_aborted_request_spoilt_change_no_output(engines):
+    plain, engine = engines
+    engine.flush_cache()
+    engine.submit(bad := engine.new_request([*SHARED[:70], BAD, *SHARED[71:]], SamplingParams(**PARAMS)))
+    engine.step()
+    engine.abort(bad)
+    assert answers(engine, GOOD_JOBS) == answers(plain, GOOD_JOBS)
+
+
+def test_a_draft_that_overflows_changes_no_output(engines, monkeypatch):
+    plain, engine = engines
+    monkeypatch.setattr(engine.speculator.drafter, "proposer", lambda: lambda *_: Chain([5, BAD], [2.0, 2.0]))
+    runs = generate(engine, GOOD_JOBS)
+    assert any(request.isolated for request, _ in runs)
+    assert answers(engine, GOOD_JOBS) == answers(plain, GOOD_JOBS)
+
+
+def test_an_output_that_overflows_fails_at_the_same_token_with_drafts(engines, monkeypatch):
+    plain, engine = engines
+    jobs = [(SHARED, SamplingParams(max_tokens=100, seed=seed, logit_bias={BAD: 1.0})) for seed in range(4)]
+    failed = [(request, updates) for request, updates in generate(plain, jobs) if request.failure]
+    request, updates = max(failed, key=lambda run: len(run[1]))
+    job = (SHARED, request.params)
+    assert len(updates) > 5 and [update.token for update in updates[-2:]] == [BAD, -1]
+
+    def propose(tokens, _):
+        coming = request.tokens[len(tokens) :][:4]
+        return Chain(coming, [2.0] * len(coming))
+
+    monkeypatch.setattr(engine.speculator.drafter, "proposer", lambda: propose)
+    assert answers(engine, [job]) == answers(plain, [job])
