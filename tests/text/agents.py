@@ -66,6 +66,18 @@ def dsml_calls(*calls, spaced=False):
     return "\n".join([*lines, f"</{block}>"])
 
 
+def written_calls(form, *calls):
+    """An output of these calls, each a name and its arguments, in any format."""
+    if form.endswith("dsml"):
+        return dsml_calls(*calls, spaced=form == "spaced_dsml")
+    if form == "granite":
+        return "<|tool_call|>" + json.dumps([{"name": name, "arguments": arguments} for name, arguments in calls])
+    if form == "llama3":
+        return "; ".join(json.dumps({"name": name, "parameters": arguments}) for name, arguments in calls)
+    write = xml_call if form == "xml" else json_call
+    return "\n".join(write(name, **arguments) for name, arguments in calls)
+
+
 def write_tokenizer(folder, markers="added"):
     """The markers are "added" tokens, "special" ones, or "plain" text. Two tokens run on past a marker's end."""
     tokenizer = byte_level()

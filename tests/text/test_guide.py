@@ -108,7 +108,7 @@ def test_whatever_a_regex_allows_matches_it(tokenizer, thinking, opening, patter
         assert re.fullmatch(pattern, text_of(parts, "text"))
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["xml", "json", "dsml", "spaced_dsml"])
 @pytest.mark.parametrize(
     ("choice", "opening"),
     [

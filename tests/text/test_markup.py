@@ -15,7 +15,7 @@ def choose(template, **flags):
 def test_the_template_chooses_unless_a_flag_does():
     assert choose(TEMPLATE) == choose(TEMPLATE, reasoning_parser="auto") == Markup(True, "xml", True)
     assert choose("{{ tools }} <tool_call>") == Markup(False, "json", True)
-    assert choose("{{ tools }}") == choose("{{ tools }} <function=") == Markup(False, "json", False)
+    assert choose("{{ tools }}") == choose("{{ tools }} <function=") == Markup(False, "generic", False)
     assert choose("{{ tools }}", reasoning_parser="deepseek-r1", tool_call_parser="qwen3_coder") == choose(TEMPLATE)
     assert choose(TEMPLATE, reasoning_parser="none", tool_call_parser="hermes") == Markup(False, "json", True)
     for flag in ("reasoning_parser", "tool_call_parser"):
@@ -29,7 +29,7 @@ def test_deepseeks_parsers_follow_its_template_and_take_the_peers_names(version,
     assert choose(built_in_template({"model_type": f"deepseek_{version}"}).text()) == expected
     for name in (f"deepseek-{version}", f"deepseek_{version}", f"deepseek{version}"):
         assert choose("{{ tools }}", reasoning_parser=name, tool_call_parser=name) == expected
-        assert choose("", tool_call_parser=name) == Markup(False, "json", False)  # as the messages then describe
+        assert choose("", tool_call_parser=name) == Markup(False, "generic", False)  # as the messages then describe
 
 
 @pytest.mark.parametrize(

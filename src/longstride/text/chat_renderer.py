@@ -8,7 +8,7 @@ from longstride.text.chat_template import ChatTemplate
 from longstride.text.markup import Markup
 from longstride.text.messages import plain_messages
 from longstride.text.tokenizer import Tokenizer
-from longstride.text.tool_prompt import with_tools_in_text
+from longstride.text.tool_prompt import with_calls_for_template, with_tools_in_text
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class ChatRenderer:
         self.tokenizer.require_vocabulary("chat")
         messages = plain_messages(chat.messages, self.template.part_separator)
         tools = [tool.definition for tool in chat.tools.offered.values()]
+        messages = with_calls_for_template(messages, self.markup.form)
         if not self.markup.template_has_tools:
             messages, tools = with_tools_in_text(messages, tools), []
         defaults = with_enable_thinking(self.options.default_chat_template_kwargs or {})

@@ -5,11 +5,12 @@ from functools import partial
 
 from longstride.errors import RequestError
 from longstride.text import schemas
-from longstride.text.bare_values import as_json, needs_quotes, strings, typed
+from longstride.text.bare_values import needs_quotes, strings
 from longstride.text.lark import GAP, Lark, literal
 from longstride.text.parts import DSML, Emit
-from longstride.text.scanner import SPACE, Reading, Scanner, Sink
+from longstride.text.scanner import Reading, Scanner
 from longstride.text.schemas import Schema
+from longstride.text.tagged_calls import Head, ParameterReader, Tags
 from longstride.text.tools import NAME, Tools
 
 _KEY = re.compile(r'[^"\n]*')
@@ -22,7 +23,9 @@ class DsmlCalls:
         self.call, self.end_call = f"<{DSML}{calls}>", f"</{DSML}{calls}>"
         self.OPENING, self._end_invoke = f'<{DSML}{invoke} name="', f"</{DSML}{invoke}>"
         self._parameter, self._end_parameter = f'<{DSML}{parameter} name="', f"</{DSML}{parameter}>"
-        self._after_value = (self._parameter, self._end_invoke, self.end_call, self.OPENING)
+        self._tags = Tags(
+            self.OPENING, self._end_invoke, self._parameter, self._end_parameter, self.end_call, key_end='"'
+        )
 
     def read(self, scan: Scanner, tools: Tools, emit: Emit) -> Reading[bool]:
         yield from scan.take(self.OPENING)
@@ -36,69 +39,22 @@ class DsmlCalls:
         if is_empty:
             emit("arguments", "{}")
             return True
-        write, ends = partial(emit, "arguments"), (self._end_invoke, self.end_call, self.OPENING)
-        yield from scan.spaces()
-        if (yield from scan.sees("{")):  # the arguments as JSON, in place of tags
-            texts: list[str] = []
-            yield from scan.until(ends, texts.append)
-            write("".join(texts).rstrip(SPACE))
-        else:
-            yield from self._read_parameters(scan, tools.parameters(name), write)
-            yield from scan.until(ends, lambda _: None)
-        yield from scan.take(self._end_invoke)
+        reader = ParameterReader(scan, self._tags, tools.parameters(name), partial(emit, "arguments"))
+        yield from reader.read(f'{self.OPENING}{name}">', self._read_head)
         return True
 
-    def _read_parameters(self, scan: Scanner, root: Schema, write: Sink) -> Reading[None]:
-        """The object stays open unless every parameter was understood."""
-        members, separator = schemas.properties(root), ""
-        write("{")
-        while (yield from scan.phrase(self._parameter)):
-            key, is_string = (yield from scan.run(_KEY)), False
-            if (yield from scan.phrase('"', 'string="')):
-                is_string = (yield from scan.run(_KEY)) == "true"
-                yield from scan.take('"')
-            if not (yield from scan.phrase(">")):
-                return
-            write(f"{separator}{as_json(key)}: ")
-            separator = ", "
-            if not (yield from self._read_value(scan, is_string, schemas.types(members.get(key), root), write)):
-                return
-        for tag in self._after_value:
-            if (yield from scan.sees(tag)):
-                write("}")
-                return
-        if scan.ends_within(*self._after_value) and not scan.cut:
-            write("}")
-
-    def _read_value(self, scan: Scanner, is_string: bool, types: set[str], write: Sink) -> Reading[bool]:
-        """Writes it as JSON, a string as it comes. The schema overrules a tag that names a type which it forbids."""
-        if is_string and types & {"string", "any"}:
-            write('"')
-            whole = yield from self._read_text(scan, lambda text: write(as_json(text)[1:-1]))
-            write('"' * whole)
-        else:
-            texts: list[str] = []
-            if whole := (yield from self._read_text(scan, texts.append)):
-                write(typed("".join(texts), types))
-        return whole
-
-    def _read_text(self, scan: Scanner, sink: Sink) -> Reading[bool]:
-        # What follows decides: models sometimes leave out the closing tag, and a file that they write may hold one.
-        # Both at once is more likely debris after the value, which is then not whole.
-        holds_tag = False
-        while (yield from scan.until(("\n", "<"), sink)):
-            held = yield from scan.take("\n")
-            if closed := (yield from scan.take(self._end_parameter)):
-                sink(held)
-                held = closed + (yield from scan.spaces())
-            for tag in self._after_value:
-                if (yield from scan.sees(tag)):
-                    return bool(closed) or not holds_tag
-            if scan.ends_within(*self._after_value, *() if closed else (self._end_parameter,)):
-                return bool(closed)
-            holds_tag |= bool(closed)
-            sink(held or (yield from scan.take("<")))
-        return False
+    def _read_head(self, scan: Scanner, root: Schema) -> Reading[Head | None]:
+        """The schema overrules a tag that names a type which it forbids."""
+        key = yield from scan.run(_KEY)
+        flag = "false"
+        if (yield from scan.phrase('"', 'string="')):
+            flag = yield from scan.run(_KEY)
+            yield from scan.take('"')
+        if flag not in ("true", "false") or not (yield from scan.phrase(">")):
+            return None
+        types = schemas.types(schemas.properties(root).get(key), root)
+        is_string = flag == "true" and bool(types & {"string", "any"})
+        return Head(f'{self._parameter}{key}" string="{flag}">', key, is_string)
 
     def grammar(self, lark: Lark, name: str, parameters: Schema | None, strict: bool) -> str:
         if parameters is None or not (strict or schemas.properties(parameters)):

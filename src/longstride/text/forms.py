@@ -2,15 +2,16 @@
 
 from typing import Literal, NamedTuple, Protocol
 
-from longstride.text import json_calls, xml_calls
+from longstride.text import xml_calls
 from longstride.text.dsml_calls import DsmlCalls
+from longstride.text.json_calls import JsonCalls
 from longstride.text.lark import Lark
-from longstride.text.parts import CALL, DSML, END_CALL, Emit
+from longstride.text.parts import CALL, DSML, END_CALL, GRANITE_CALL, LLAMA_CALL, Emit
 from longstride.text.scanner import Reading, Scanner
 from longstride.text.schemas import Schema
 from longstride.text.tools import Tools
 
-FormName = Literal["xml", "json", "dsml", "spaced_dsml"]
+FormName = Literal["xml", "json", "dsml", "spaced_dsml", "granite", "llama3", "generic"]
 
 
 class Spelling(Protocol):
@@ -27,11 +28,18 @@ class Spelling(Protocol):
 
 class Form(NamedTuple):
     call: str
-    end_call: str
+    end_call: str  # empty if nothing closes the calls
     spellings: tuple[Spelling, ...]  # all are understood, and grammars ask for the first
-    unmarked: tuple[str, str]  # around a tool's name, these are surely a call, even without `call` before them
+    unmarked: tuple[str, str] | None = (
+        None  # around a tool's name, these are surely a call, even without `call` before them
+    )
     misspelt: tuple[str, ...] = ()  # what models write for `call` by mistake
     one_block: bool = False  # all of an answer's calls share one pair of markers, which an empty line sets off
+    list_start: str = ""  # between `call` and the first call of a block
+    separator: str = ""  # between the calls of a block
+    leading: JsonCalls | None = None  # an output may begin with such a call, without `call` before it
+    marker_is_optional: bool = False  # that is the model's usual way, so strict tools are called so too
+    ends_with_calls: bool = False  # the model was not trained to stop after its calls, and would invent their results
 
 
 def _dsml(tags: DsmlCalls, *misspelt: str) -> Form:
@@ -40,10 +48,20 @@ def _dsml(tags: DsmlCalls, *misspelt: str) -> Form:
 
 
 _UNMARKED_XML = (xml_calls.OPENING, ">\n<")
+_JSON = JsonCalls("arguments")
+_LLAMA_JSON = JsonCalls("parameters")
 
 FORMS: dict[FormName, Form] = {
-    "xml": Form(CALL, END_CALL, (xml_calls, json_calls), _UNMARKED_XML),
-    "json": Form(CALL, END_CALL, (json_calls, xml_calls), _UNMARKED_XML),
+    "xml": Form(CALL, END_CALL, (xml_calls, _JSON), _UNMARKED_XML),
+    "json": Form(CALL, END_CALL, (_JSON, xml_calls), _UNMARKED_XML),
     "dsml": _dsml(DsmlCalls("tool_calls", "invoke", "parameter"), "toolcalls", "tool"),
     "spaced_dsml": _dsml(DsmlCalls(" calls", " invoke", " parameter")),
+    "granite": Form(
+        GRANITE_CALL, "]", (_JSON,), misspelt=(CALL,), one_block=True, list_start="[", separator=",", leading=_JSON
+    ),
+    "llama3": Form(
+        LLAMA_CALL, "", (_LLAMA_JSON,), one_block=True, separator=";", leading=_LLAMA_JSON, marker_is_optional=True
+    ),
+    # What tool_prompt.py asks of a model that has no format of its own.
+    "generic": Form(CALL, END_CALL, (_JSON, xml_calls), _UNMARKED_XML, leading=_JSON, ends_with_calls=True),
 }

@@ -1,27 +1,34 @@
-"""Compiles JSON schemas, regular expressions and tools into llguidance's matchers."""
+"""Compiles JSON schemas, regular expressions, GBNF and tools into llguidance's matchers."""
 
+import json
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longstride.errors import RequestError
+from longstride.text.call_grammars import EnforcedSchemas, call_grammar, text_or_calls_grammar
+from longstride.text.enforceable import enforceable_part
 from longstride.text.forms import FORMS, FormName
-from longstride.text.lark import GAP, Lark, literal, regex
+from longstride.text.gbnf import Gbnf
+from longstride.text.lark import GAP, MAX_CHARACTERS, Lark, literal, regex
 from longstride.text.parts import END_THINK, THINK, Thinking
-from longstride.text.schemas import Schema, check_limits, plain_json
+from longstride.text.schemas import Schema, check_limits, is_lenient, plain_json
 from longstride.text.tokenizer import Tokenizer
-from longstride.text.tools import Tools
+from longstride.text.tools import Tool, Tools
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+T = TypeVar("T")
 Mask = NDArray[np.int32]
+Shape = Schema | str | Gbnf  # of a whole output; a string is a regular expression
 
 _CACHED = 32
 _ROW_ITEMS = 8192  # the most alternatives at one place: the widest object allowed needs over 2,000
@@ -79,7 +86,7 @@ class Matcher:
             reasons = (line.removeprefix("error:") for line in rest if line.startswith("error:"))  # a regex's
             cause = re.sub(r"^at \d+\(\d+\): ", "", first)[:300] + next(reasons, "")[:100]
             cause = "no text satisfies it" if cause.startswith("NoExtension") else cause
-            raise RequestError(f"the schema or regex cannot be enforced ({cause}); mend or simplify it")
+            raise RequestError(f"the schema, regex or grammar cannot be enforced ({cause}); mend or simplify it")
 
 
 class Rules(NamedTuple):
@@ -107,16 +114,43 @@ class Grammars:
         self._vocabulary: Vocabulary | None = None
         self._compile = lru_cache(_CACHED)(self._compile_anew)
 
-    def rules(self, schema: Schema | str | None, tools: Tools, thinking: Thinking) -> Rules:
-        """A string is a regular expression."""
-        if not isinstance(schema, str | None):
-            check_limits(schema := plain_json(schema, "the JSON schema"), "the JSON schema")
+    def rules(self, shape: Shape | None, tools: Tools, thinking: Thinking) -> Rules:
+        """Compiles an output's grammars. What is not strict loses the keywords that cannot be enforced."""
+        if isinstance(shape, Mapping):
+            shape = plain_json(shape, "the JSON schema")
+            check_limits(cast(Schema, shape), "the JSON schema")
+        # A demanded call also holds the tools that are not strict to their schemas.
+        enforced = {tool.name: tool.parameters for tool in tools.allowed if tool.strict or tools.required}
+        loose = [tool for tool in tools.allowed if tool.name in enforced and not tool.strict]
+        is_loose = isinstance(shape, Mapping) and is_lenient(shape)
         try:
-            return self._rules(schema, tools, thinking, follow_all=tools.required)
+            return self._rules(shape, tools, thinking, enforced)
         except RequestError:
-            if not tools.required or all(tool.strict for tool in tools.allowed):
+            if not loose and not is_loose:
                 raise
-            return self._rules(schema, tools, thinking, follow_all=False)
+        if isinstance(shape, Mapping) and is_loose:
+            shape = _on_deep_stack(partial(enforceable_part, shape))
+        for tool in loose:
+            del enforced[tool.name]
+        with suppress(RequestError):
+            return self._rules(shape, tools, thinking, enforced | self._enforceable_schemas(loose))
+        return self._rules(shape, tools, thinking, enforced)  # they may be too large together
+
+    def _enforceable_schemas(self, tools: Sequence[Tool]) -> dict[str, Schema]:
+        """A tool whose schema still does not compile loses all of it, and the others keep theirs."""
+        found = {}
+        size = 0
+        for tool in tools:
+            size += len(json.dumps(tool.parameters))
+            if size > MAX_CHARACTERS:
+                break
+            with suppress(RequestError):
+                check_limits(tool.parameters, f"the schema of {tool.name}")
+                schema = _on_deep_stack(partial(enforceable_part, tool.parameters))
+                lark = Lark()
+                self._compile_anew(lark.text(self.form.spellings[0].grammar(lark, tool.name, schema, strict=False)))
+                found[tool.name] = schema
+        return found
 
     def vocabulary(self) -> Vocabulary:
         """Built once. llguidance holds the GIL meanwhile, most of a second for a quarter of a million tokens."""
@@ -128,29 +162,25 @@ class Grammars:
                 self._vocabulary = Vocabulary(compiled, _overshoots(texts, self.form.call))
             return self._vocabulary
 
-    def _rules(self, schema: Schema | str | None, tools: Tools, thinking: Thinking, *, follow_all: bool) -> Rules:
-        """`follow_all` also holds the tools that are not strict to their schemas, as far as a grammar can."""
+    def _rules(self, shape: Shape | None, tools: Tools, thinking: Thinking, enforced: EnforcedSchemas) -> Rules:
         limited = len(tools.allowed) < len(tools.offered) or any(tool.strict for tool in tools.allowed)
-        if schema is None and not tools.required and not limited:
+        if shape is None and not tools.required and not limited:
             return Rules()
-        lark, form, bodies = Lark(), self.form, []
-        for tool in tools.allowed:
-            if followed := tool.strict or follow_all:
-                check_limits(tool.parameters, f"the schema of {tool.name}")
-            parameters = tool.parameters if followed else None
-            bodies.append(form.spellings[0].grammar(lark, tool.name, parameters, tool.strict))
-        answers = []
-        if schema is not None and not tools.required:
-            answers.append(lark.terminal(f"/{regex(schema)}/") if isinstance(schema, str) else lark.json(schema))
+        for name, schema in enforced.items():
+            check_limits(schema, f"the schema of {name}")
+        lark = Lark()
         rules = Rules()
-        if bodies:
-            more = "+" * tools.parallel
-            rest = lark.rule(f"{GAP} ({' | '.join(bodies)}){more * form.one_block} {literal(form.end_call)} {GAP}")
-            call = f"{literal(form.call)} {rest}"
+        answers = []
+        if shape is not None and not tools.required:
+            answers.append(_shape_grammar(lark, shape))
+        if tools.allowed and not answers and not tools.required and self.form.marker_is_optional:
+            answers.append(text_or_calls_grammar(lark, self.form, tools, enforced))
+        elif tools.allowed:
+            calls = call_grammar(lark, self.form, tools, enforced)
             if answers or tools.required:
-                answers.append(f"{GAP} {call}" if form.one_block else f"({call}){more}")
+                answers.append(calls.whole)
             if limited and not tools.required:
-                rules = Rules(after_call_marker=self._compile(lark.text(rest)))
+                rules = Rules(after_call_marker=self._compile(lark.text(calls.after_marker)))
         if answers and thinking is not Thinking.OPEN:
             starts = answers + [literal(THINK)] * (thinking is Thinking.UNDECIDED)
             rules = rules._replace(from_start=self._compile(lark.text(" | ".join(starts))))
@@ -166,16 +196,29 @@ class Grammars:
             LLParserLimits(max_items_in_row=_ROW_ITEMS, verbose_errors=False),
         )
         grammar = LLMatcher.grammar_from_lark(text.encode(errors="replace").decode())
-        # The compiler recurses, at several kilobytes a level, and a full stack would end the process.
-        with ThreadPoolExecutor(1) as pool, _STACK_LOCK:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                compiled = pool.submit(LLMatcher, vocabulary, grammar, log_level=0, limits=limits)
-            finally:
-                threading.stack_size(usual)
-        matcher = Matcher(compiled.result(), self.words)
+        compiled = _on_deep_stack(partial(LLMatcher, vocabulary, grammar, log_level=0, limits=limits))
+        matcher = Matcher(compiled, self.words)
         matcher.mask()
         return matcher
+
+
+def _shape_grammar(lark: Lark, shape: Shape) -> str:
+    if isinstance(shape, Gbnf):
+        return shape.add_to(lark)
+    if isinstance(shape, str):
+        return lark.terminal(f"/{regex(shape)}/")
+    return lark.json(shape)
+
+
+def _on_deep_stack(function: Callable[[], T]) -> T:
+    """llguidance's compiler recurses, at several kilobytes a level, and a full stack would end the process."""
+    with ThreadPoolExecutor(1) as pool, _STACK_LOCK:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            future = pool.submit(function)
+        finally:
+            threading.stack_size(usual)
+    return future.result()
 
 
 def _compile_vocabulary(texts: Sequence[bytes], size: int) -> "LLTokenizer":

@@ -7,7 +7,7 @@ from typing import TypeVar
 from longstride.engine.options import EngineOptions, flag
 from longstride.errors import LongstrideError
 from longstride.text.forms import FormName
-from longstride.text.parts import CALL, DSML, END_THINK, THINK, Thinking
+from longstride.text.parts import CALL, DSML, END_THINK, GRANITE_CALL, THINK, Thinking
 
 T = TypeVar("T")
 
@@ -27,6 +27,9 @@ _TOOL_CALL_PARSERS: dict[str, FormName] = {
     "deepseekv4": "dsml",
     "deepseek_v41": "spaced_dsml",
     "deepseekv41": "spaced_dsml",
+    "granite": "granite",
+    "llama3_json": "llama3",
+    "llama3": "llama3",
 }
 # A template has the first form of which it holds every sign.
 _SIGNS: dict[FormName, tuple[str, ...]] = {
@@ -34,6 +37,8 @@ _SIGNS: dict[FormName, tuple[str, ...]] = {
     "dsml": (DSML,),
     "xml": (CALL, "<function="),
     "json": (CALL,),
+    "granite": (GRANITE_CALL, "<|start_of_role|>"),
+    "llama3": ("<|start_header_id|>ipython", '"parameters": '),
 }
 
 
@@ -49,7 +54,7 @@ class Markup:
         shown = next((form for form, signs in _SIGNS.items() if all(sign in template for sign in signs)), None)
         thinks = _named("reasoning_parser", options.reasoning_parser, _REASONING_PARSERS, marked)
         form = _named("tool_call_parser", options.tool_call_parser, _TOOL_CALL_PARSERS, shown)
-        return cls(thinks, form, True) if form and "tools" in template else cls(thinks, "json", False)
+        return cls(thinks, form, True) if form and "tools" in template else cls(thinks, "generic", False)
 
     def thinking_after(self, prompt: str, begun: str = "") -> Thinking:
         """Only the end of a prompt counts, and `begun`, the assistant's own words there: a user's may hold markers."""

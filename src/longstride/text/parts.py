@@ -9,7 +9,9 @@ from typing import Literal, NamedTuple
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 DSML = "\uff5cDSML\uff5c"  # one token, in each of the tags of DeepSeek's calls
-MARKERS = (THINK, END_THINK, CALL, END_CALL, DSML)
+GRANITE_CALL = "<|tool_call|>"
+LLAMA_CALL = "<|python_tag|>"
+MARKERS = (THINK, END_THINK, CALL, END_CALL, DSML, GRANITE_CALL, LLAMA_CALL)
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 Emit = Callable[[Kind, str], object]

@@ -20,7 +20,8 @@ from longstride.text.chat import Chat, ChatPrompt
 from longstride.text.chat_renderer import ChatRenderer
 from longstride.text.chat_template import ChatTemplate
 from longstride.text.detokenizer import Detokenizer
-from longstride.text.grammars import Grammars
+from longstride.text.gbnf import Gbnf
+from longstride.text.grammars import Grammars, Shape
 from longstride.text.guide import AnswerGuide
 from longstride.text.markup import Markup
 from longstride.text.parts import Thinking
@@ -201,7 +202,9 @@ def _joined_salt(tenant: str, cache_salt: str | None) -> str:
     return hashlib.sha256(json.dumps([tenant, cache_salt]).encode()).hexdigest()
 
 
-def _shape(params: SamplingParams) -> Mapping[str, Any] | str | None:
+def _shape(params: SamplingParams) -> Shape | None:
+    if params.grammar is not None:
+        return Gbnf(params.grammar)
     return params.regex or params.json_schema
 
 

@@ -1,12 +1,16 @@
 """Divides a chat's answer, as it comes, into reasoning, text and tool calls."""
 
+import re
 from contextlib import suppress
 
 from longstride.text.forms import Form, Spelling
 from longstride.text.parts import END_THINK, THINK, Emit, Kind, Part, Thinking, tool_calls
-from longstride.text.scanner import SPACE, Reading, Scanner
+from longstride.text.scanner import SPACE, Reading, Scanner, discard
 from longstride.text.schemas import parse_json
 from longstride.text.tools import Tools
+from longstride.text.wrapped_arguments import ArgumentsUnwrapper
+
+_STRAY_CLOSERS = re.compile(r"(?:[\s\]};,]|</[^<>]*>)*")
 
 
 class Reader:
@@ -54,14 +58,12 @@ class Reader:
 
     def _read_thought(self) -> Reading[list[tuple[str, list[Part]]]]:
         scan, prose, drafts = self._scan, _Prose("reasoning", self._emit), []
-        call, end_call = self._form.call, self._form.end_call
+        call = self._form.call
         self.thought_start = scan.position
         while (marker := (yield from scan.until((END_THINK, *self._calls), prose.write))) == call:
             scan.keep()
             yield from scan.take(call)
-            if (yield from self._next_spelling()):
-                yield from scan.until((end_call, END_THINK, call), lambda _: None)
-                yield from scan.take(end_call)
+            yield from self._skip_calls()
             if parts := self._whole_calls(text := scan.kept()):
                 drafts.append((text, parts))
             else:
@@ -74,6 +76,20 @@ class Reader:
             prose.flush()
         return drafts
 
+    def _skip_calls(self) -> Reading[None]:
+        """Passes over what seem to be calls, after their marker."""
+        scan, form = self._scan, self._form
+        yield from scan.phrase(form.list_start)
+        while spelling := (yield from self._next_spelling()):
+            if not form.separator:
+                yield from scan.until((form.end_call, END_THINK, form.call), discard)
+                break
+            # The bracket that closes a list may also be inside it.
+            yield from spelling.read(scan, self._tools, lambda kind, text: None)
+            if not (yield from scan.phrase(form.separator)):
+                break
+        yield from scan.take(form.end_call)
+
     def _whole_calls(self, text: str) -> list[Part]:
         reader = Reader(Thinking.CLOSED, self._tools, self._form)
         reader.add(text, last=True, cut=True)
@@ -83,55 +99,101 @@ class Reader:
         return []
 
     def _read_answer(self, prose: "_Prose") -> Reading[None]:
-        scan, form = self._scan, self._form
-        opening = form.unmarked[0]
-        while marker := (yield from scan.until(self._calls and (form.call, *form.misspelt, opening), prose.write)):
-            taken = "" if marker == opening else (yield from scan.take(marker)) + (yield from scan.spaces())
-            if marker != form.call and not (yield from self._sees_unmarked_call()):
-                prose.write(taken or (yield from scan.take(opening)))
-                continue
-            scan.keep()
-            if not (yield from self._read_call()):
-                prose.write(taken + scan.kept())
-                continue
+        scan = self._scan
+        found = yield from self._read_leading_call(prose)
+        while found or (yield from self._read_to_call(prose)):
+            found = False
             prose.forget_spaces()
             yield from self._close_call(prose)
-            if not self._tools.parallel:
+            if self._tools.parallel:
+                yield from scan.spaces()
+            if not self._tools.parallel or (yield from self._has_run_past_calls()):
                 self.done = not scan.cut
                 return
-            yield from scan.spaces()
         prose.flush()
+
+    def _has_run_past_calls(self) -> Reading[bool]:
+        scan = self._scan
+        return self._form.ends_with_calls and not (yield from scan.sees(self._form.call))
+
+    def _read_leading_call(self, prose: "_Prose") -> Reading[bool]:
+        """Reads a call that begins the output without a marker. JSON that names no allowed tool is text."""
+        scan, form = self._scan, self._form
+        if form.leading is None or not self._calls:
+            return False
+        scan.keep()
+        yield from scan.phrase(form.list_start)
+        name, name_is_first = yield from form.leading.read_name(scan)
+        # Only a call that begins with its name can have been held to a grammar.
+        constrained = form.marker_is_optional and name_is_first
+        is_call = any(tool.name == name and (constrained or not tool.strict) for tool in self._tools.allowed)
+        scan.rewind()
+        if is_call and (yield from self._read_first_call()):
+            return True
+        prose.write(scan.kept())
+        return False
+
+    def _read_to_call(self, prose: "_Prose") -> Reading[bool]:
+        """Reads text, and the call that ends it. Returns False if the output ends first."""
+        scan, form = self._scan, self._form
+        openings = form.unmarked[:1] if form.unmarked else ()
+        while marker := (yield from scan.until(self._calls and (form.call, *form.misspelt, *openings), prose.write)):
+            taken = "" if marker in openings else (yield from scan.take(marker)) + (yield from scan.spaces())
+            if marker != form.call and not (yield from self._sees_unmarked_call()):
+                prose.write(taken or (yield from scan.take(marker)))
+                continue
+            scan.keep()
+            if (yield from self._read_first_call()):
+                return True
+            prose.write(taken + scan.kept())
+        return False
 
     def _sees_unmarked_call(self) -> Reading[bool]:
         """Models leave out the opening marker after prose. No grammar began then, so no strict tool is called."""
+        names = [tool.name for tool in self._tools.allowed if not tool.strict]
+        if self._form.unmarked is None:
+            return len(names) == len(self._tools.allowed)
         before, after = self._form.unmarked
-        for tool in self._tools.allowed:
-            if not tool.strict and (yield from self._scan.sees(before + tool.name + after)):
-                return True
-        return False
+        return (yield from self._scan.sees_any(before + name + after for name in names))
 
     def _close_call(self, prose: "_Prose") -> Reading[None]:
-        """More calls may share its markers. Whatever else lies before the closing one is debris, if that comes."""
-        scan, call, end_call = self._scan, self._form.call, self._form.end_call
-        yield from scan.spaces()
-        scan.keep()
-        while spelling := (yield from self._next_spelling()):
-            if not self._tools.parallel:
-                return
-            if not (yield from spelling.read(scan, self._tools, self._emit)):
-                break
+        """More calls may share its markers. Stray closing tags are dropped, and anything else stays as text."""
+        scan, form = self._scan, self._form
+        while True:
             yield from scan.spaces()
             scan.keep()
-        # An answer may be cut short inside the next tag.
-        tags = (end_call,) if spelling else (end_call, self._form.spellings[0].OPENING)
-        if (yield from scan.sees(end_call)) or not scan.ends_within(*tags):
-            yield from scan.until((end_call, call), lambda _: None)
-            if not (yield from scan.take(end_call)):
-                prose.write(scan.kept())
+            yield from scan.take(form.separator)
+            spelling = yield from self._next_spelling()
+            if spelling and not self._tools.parallel:
+                return
+            if not spelling or not (yield from self._read_call(spelling)):
+                break
+        if not spelling and (yield from scan.take(form.end_call)):
+            return
+        # An output may be cut short inside the next tag.
+        if spelling and scan.cut and scan.ends_within(form.end_call or form.call):
+            return
+        if not spelling and (scan.ends_within(form.end_call, form.spellings[0].OPENING) or form.ends_with_calls):
+            return
+        rest = scan.kept()
+        scan.keep()
+        if form.end_call:
+            yield from scan.until((form.end_call, form.call), discard)
+        rest += scan.kept()
+        end = yield from scan.take(form.end_call)
+        if not _STRAY_CLOSERS.fullmatch(rest):
+            prose.write(rest + end)
 
-    def _read_call(self) -> Reading[bool]:
+    def _read_first_call(self) -> Reading[bool]:
+        yield from self._scan.phrase(self._form.list_start)
         spelling = yield from self._next_spelling()
-        return spelling is not None and (yield from spelling.read(self._scan, self._tools, self._emit))
+        return spelling is not None and (yield from self._read_call(spelling))
+
+    def _read_call(self, spelling: Spelling) -> Reading[bool]:
+        unwrapper = ArgumentsUnwrapper(self._tools, self._emit)
+        is_call = yield from spelling.read(self._scan, self._tools, unwrapper.emit)
+        unwrapper.finish()
+        return is_call
 
     def _next_spelling(self) -> Reading[Spelling | None]:
         """Of the call that seems to begin after any spaces."""

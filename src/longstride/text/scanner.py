@@ -5,7 +5,7 @@ result cannot depend on that.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import cache
 from typing import TypeVar
 
@@ -15,6 +15,10 @@ Sink = Callable[[str], object]
 
 SPACE = " \t\r\n"
 _SPACES = re.compile(f"[{SPACE}]*")
+
+
+def discard(text: str) -> None:
+    """The sink for text that is passed over."""
 
 
 class Scanner:
@@ -50,6 +54,12 @@ class Scanner:
             yield
         return True
 
+    def sees_any(self, literals: Iterable[str]) -> Reading[bool]:
+        for literal in literals:
+            if (yield from self.sees(literal)):
+                return True
+        return False
+
     def sees_last(self, literal: str) -> Reading[bool]:
         """Whether the literal comes next, and then its writer ends the text."""
         while (yield from self.sees(literal)) and self._at + len(literal) == len(self._text):
@@ -57,6 +67,12 @@ class Scanner:
                 return not self.cut
             yield
         return False
+
+    def sees_end(self, *literals: str) -> Reading[bool]:
+        """Whether the text ends here, or within one of the literals."""
+        yield from self.sees_any(literals)
+        rest = self._text[self._at : self._at + max(map(len, literals))]
+        return self.ended and any(len(rest) < len(each) and each.startswith(rest) for each in literals)
 
     def take(self, literal: str) -> Reading[str]:
         """The literal if it comes next, else nothing."""
@@ -98,6 +114,21 @@ class Scanner:
     def kept(self) -> str:
         """The text consumed since `keep`."""
         return "".join(self._kept)
+
+    def rewind(self) -> None:
+        """Puts back the text consumed since `keep`."""
+        self.put_back(self.kept())
+
+    def put_back(self, text: str) -> None:
+        """Undoes the consumption of this text, which was the latest."""
+        self._text = text + self._text[self._at :]
+        self._at = 0
+        self.position -= len(text)
+        size = len(text)
+        while size > 0:
+            latest = self._kept.pop()
+            self._kept += [latest[:-size]] if len(latest) > size else []
+            size -= len(latest)
 
     def _consume(self, end: int) -> str:
         text, self._at = self._text[self._at : end], end

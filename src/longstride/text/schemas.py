@@ -91,7 +91,7 @@ def branches(schema: object, root: Schema) -> Iterator[Schema]:
         yield node
         pending += [each for key in _COMBINATIONS if isinstance(node.get(key), list) for each in node[key]]
         if isinstance(node.get("$ref"), str):
-            pending.append(_resolve(node["$ref"], root))
+            pending.append(resolve(node["$ref"], root))
 
 
 def is_leaf(schema: Schema) -> bool:
@@ -118,8 +118,13 @@ def types(schema: object, root: Schema) -> set[str]:
     return found
 
 
-def properties(schema: Schema) -> dict[str, Any]:
-    members = (branch.get("properties") for branch in branches(schema, schema))
+def is_lenient(schema: Schema) -> bool:
+    return LENIENT.items() <= schema.items()
+
+
+def properties(schema: object, root: Schema | None = None) -> dict[str, Any]:
+    """The properties that a schema lists. `root` is the schema that it is a part of, if any."""
+    members = (branch.get("properties") for branch in branches(schema, root or _as_schema(schema)))
     return {name: value for each in members if isinstance(each, dict) for name, value in each.items()}
 
 
@@ -129,6 +134,12 @@ def required(schema: Schema, where: str) -> list[str]:
     if sum(map(is_leaf, nodes)) != 1 or not all(isinstance(each, list) for each in lists):
         raise RequestError(f"{where} cannot be enforced; make it one object, whose required is a list")
     return [str(name) for each in lists for name in each]
+
+
+def required_names(schema: Schema) -> set[str]:
+    """The properties that any branch requires. Unlike `required`, it takes every schema."""
+    lists = (branch.get("required") for branch in branches(schema, schema))
+    return {str(name) for each in lists if isinstance(each, list) for name in each}
 
 
 def standalone(schema: object, root: Schema) -> Schema:
@@ -144,7 +155,7 @@ def standalone(schema: object, root: Schema) -> Schema:
 def for_grammar(schema: Schema) -> Schema:
     """Drops what demands nothing, and closes objects that list their properties. A model would invent others."""
     copy: dict[str, Any] = json.loads(json.dumps(schema))
-    nodes = list(_subschemas(copy))
+    nodes = list(subschemas(copy))
     closing = not any(map(_combines, nodes))  # closing the parts would change what they mean together
     for node in nodes:
         for key in [key for key, idle in _IDLE.items() if key in node and node[key] in idle]:
@@ -158,15 +169,30 @@ def for_grammar(schema: Schema) -> Schema:
     return copy
 
 
-def _subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def subschemas(schema: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The schema and each schema inside it, once. The caller may change each one that it is given."""
     pending = [schema]
+    seen = set()
     while pending:
-        yield (node := pending.pop())
-        inner = [node.get(key) for key in ("items", "additionalProperties")]
-        for key in ("properties", "$defs", "definitions", "prefixItems", *_COMBINATIONS):
-            group = node.get(key)
-            inner += group.values() if isinstance(group, dict) else group if isinstance(group, list) else ()
+        node = pending.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        yield node
+        inner = [node.get(key) for key in ("items", "additionalItems", "additionalProperties")]
+        for key in ("properties", "patternProperties", "$defs", "definitions"):
+            if isinstance(node.get(key), dict):
+                inner += node[key].values()
+        for key in ("items", "prefixItems", *_COMBINATIONS):
+            if isinstance(node.get(key), list):
+                inner += node[key]
+        if isinstance(node.get("$ref"), str):
+            inner.append(resolve(node["$ref"], schema))
         pending += [each for each in inner if isinstance(each, dict)]
+
+
+def _as_schema(schema: object) -> Schema:
+    return schema if isinstance(schema, dict) else {}
 
 
 def _combines(node: Schema) -> bool:
@@ -174,7 +200,7 @@ def _combines(node: Schema) -> bool:
     return "oneOf" in node or bool((isinstance(joined, list) and joined[1:]) or (own and not is_leaf(node)))
 
 
-def _resolve(reference: str, root: Schema) -> object:
+def resolve(reference: str, root: Schema) -> object:
     node: object = root
     for step in unquote(reference).split("/")[1:]:
         if isinstance(node, list):

@@ -1,11 +1,12 @@
-"""Offers tools to a model whose template has no place for them, or none that we can read calls from."""
+"""Writes tools, earlier calls and their results in the way that a model's template can show them."""
 
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from longstride.text.forms import FormName
 from longstride.text.messages import Message
-from longstride.text.parts import CALL, END_CALL
+from longstride.text.parts import CALL, END_CALL, GRANITE_CALL
 
 _INSTRUCTIONS = (
     "These functions are available, one a line:\n{tools}\n\n"
@@ -14,13 +15,25 @@ _INSTRUCTIONS = (
 )
 
 
+def with_calls_for_template(messages: list[Message], form: FormName) -> list[Message]:
+    """Earlier calls and results, as the templates of that format take them. What is offered now plays no part."""
+    match form:
+        case "generic":
+            return [_in_text(message) for message in messages]
+        case "granite":
+            return [_with_granite_calls(message) for message in messages]
+        case "llama3":
+            return _with_single_calls(messages)
+    return messages
+
+
 def with_tools_in_text(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """The system message describes the tools, and earlier calls and their results become text."""
+    """The generic prompt, for a template without a format that we read: the system message describes the tools."""
     if not tools:
         return messages
     lines = "\n".join(_json(tool["function"]) for tool in tools)
     instructions = _INSTRUCTIONS.format(tools=lines, call=CALL, end=END_CALL)
-    first, *rest = map(_in_text, messages)
+    first, *rest = messages
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
     return [{"role": "system", "content": instructions}, first, *rest]
@@ -29,11 +42,38 @@ def with_tools_in_text(messages: list[Message], tools: Sequence[Mapping[str, Any
 def _in_text(message: Message) -> Message:
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    texts = [message["content"]]
-    for call in message.get("tool_calls", ()):
-        texts.append(f"{CALL}\n{_json({key: call['function'][key] for key in ('name', 'arguments')})}\n{END_CALL}")
+    return _with_calls_as(message, [f"{CALL}\n{_json(call)}\n{END_CALL}" for call in _calls(message)])
+
+
+def _with_granite_calls(message: Message) -> Message:
+    """Granite's template shows only a message's content."""
+    calls = _calls(message)
+    return _with_calls_as(message, [GRANITE_CALL + _json(calls)]) if calls else message
+
+
+def _with_single_calls(messages: list[Message]) -> list[Message]:
+    """Llama 3's template takes one call a message, and shows no text beside it. Each result follows its call."""
+    split: list[Message] = []
+    waiting: list[Message] = []
+    for message in messages:
+        count = 1 if message["role"] == "tool" else len(waiting)
+        split += waiting[:count]
+        del waiting[:count]
+        calls = message.get("tool_calls", ())
+        waiting += [message | {"content": "", "tool_calls": [call]} for call in calls]
+        if message["content"] or not calls:
+            split.append(_with_calls_as(message, []))
+    return split + waiting
+
+
+def _calls(message: Message) -> list[dict[str, Any]]:
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    return [{"name": function["name"], "arguments": function["arguments"]} for function in functions]
+
+
+def _with_calls_as(message: Message, texts: list[str]) -> Message:
     kept = {key: value for key, value in message.items() if key != "tool_calls"}
-    return kept | {"content": "\n".join(filter(None, texts))}
+    return kept | {"content": "\n".join(filter(None, [message["content"], *texts]))}
 
 
 def _json(value: object) -> str:

@@ -8,17 +8,19 @@ from functools import partial
 
 from longstride.errors import RequestError
 from longstride.text import schemas
-from longstride.text.bare_values import as_json, needs_quotes, strings, typed
+from longstride.text.bare_values import needs_quotes, strings
 from longstride.text.lark import Lark, literal
 from longstride.text.parts import END_CALL, Emit
-from longstride.text.scanner import Reading, Scanner, Sink
+from longstride.text.scanner import Reading, Scanner
 from longstride.text.schemas import Schema
+from longstride.text.tagged_calls import Head, ParameterReader, Tags
 from longstride.text.tools import NAME, Tools
 
 OPENING, _END_FUNCTION = "<function=", "</function>"
 _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
-_ENDINGS = [start + END_CALL + end for start in ("", f"{_END_FUNCTION}\n") for end in ("", "\n")]
+_TAGS = Tags(OPENING, _END_FUNCTION, _PARAMETER, _END_PARAMETER, END_CALL, key_end=">", values_on_own_lines=True)
 _KEY = re.compile(r"[^>\n]*")
+_NULLS = [start + word + end for start in ("", "\n") for word in ("null", "None") for end in ("\n<", "</")]
 
 
 def read(scan: Scanner, tools: Tools, emit: Emit) -> Reading[bool]:
@@ -27,58 +29,26 @@ def read(scan: Scanner, tools: Tools, emit: Emit) -> Reading[bool]:
     if not name or not (yield from scan.take(">")):
         return False
     emit("call", name)
-    write, root = partial(emit, "arguments"), tools.parameters(name)
-    members, separator = schemas.properties(root), ""
-    write("{")
-    while (yield from scan.phrase(_PARAMETER)):
-        key = yield from scan.run(_KEY)
-        if not (yield from scan.take(">")):
-            break
-        write(f"{separator}{as_json(key)}: ")
-        separator = ", "
-        if not (yield from _read_value(scan, members.get(key), root, write)):
-            return True
-    if (yield from scan.take(_END_FUNCTION)) or not (scan.ends_within(_END_FUNCTION, _PARAMETER) and scan.cut):
-        write("}")
+    reader = ParameterReader(scan, _TAGS, tools.parameters(name), partial(emit, "arguments"))
+    yield from reader.read(f"{OPENING}{name}>", _read_head)
     return True
 
 
-def _read_value(scan: Scanner, schema: object, root: Schema, write: Sink) -> Reading[bool]:
-    """Writes it as JSON, a string as it comes. Says whether it was whole."""
-    yield from scan.take("\n")
-    types = schemas.types(schema, root)
-    streamed = _is_bare(schema, root)
-    for word in ("null", "None") if "null" in types else ():
-        if (yield from scan.sees(f"{word}\n<")) or (yield from scan.sees(f"{word}</")):
-            streamed = False
-    if streamed:
-        write('"')
-        whole = yield from _read_text(scan, lambda text: write(as_json(text)[1:-1]))
-        write('"' * whole)
-    else:
-        texts: list[str] = []
-        if whole := (yield from _read_text(scan, texts.append)):
-            write(typed("".join(texts), types))
-    return whole
-
-
-def _read_text(scan: Scanner, sink: Sink) -> Reading[bool]:
-    # Models sometimes leave out closing tags, and a file that they write may hold one.
-    while (yield from scan.until(("\n", _END_PARAMETER, _END_FUNCTION, END_CALL), sink)):
-        held = yield from scan.take("\n")
-        if closed := (yield from scan.take(_END_PARAMETER)):
-            held += closed + (yield from scan.spaces())
-        if held and ((yield from scan.sees(_PARAMETER)) or (yield from scan.sees(_END_FUNCTION))):
-            return True
-        if closed and (yield from scan.sees(END_CALL)):
-            return True
-        if scan.ends_within(_END_FUNCTION, _PARAMETER, END_CALL, *() if closed else (_END_PARAMETER,)):
-            return bool(closed)
-        for ending in _ENDINGS:
-            if (yield from scan.sees_last(ending)):
-                return True
-        sink(held or (yield from scan.take("<")))
-    return False
+def _read_head(scan: Scanner, root: Schema) -> Reading[Head | None]:
+    written = yield from scan.run(_KEY)
+    if not (yield from scan.take(">")):
+        return None
+    if (yield from scan.sees(">\n")):
+        yield from scan.take(">")
+    members = schemas.properties(root)
+    key = written if written in members else written.strip(" =\"'")
+    if key not in members and (not key or "<" in key or key != written):
+        return None
+    schema = members.get(key)
+    is_string = _is_bare(schema, root)
+    if "null" in schemas.types(schema, root) and (yield from scan.sees_any(_NULLS)):
+        is_string = False
+    return Head(f"{_PARAMETER}{written}>", key, is_string)
 
 
 def _is_bare(schema: object, root: Schema) -> bool:
