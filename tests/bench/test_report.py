@@ -45,7 +45,7 @@ def test_only_chunks_with_output_are_arrivals():
     chunks += [{"choices": [{"delta": {}, "finish_reason": "stop"}]}, {"usage": {"completion_tokens": 7}}]
     for now, chunk in enumerate(chunks):
         exchange.add(chunk, now)
-    assert (exchange.arrivals, exchange.text, exchange.tokens) == ([1, 2, 3], "ab", 7)
+    assert (exchange.arrivals, exchange.text, exchange.tokens) == ([1, 3], "ab", 7)
 
 
 def test_accept_length():

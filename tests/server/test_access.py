@@ -28,6 +28,14 @@ def post(served, key, route, body=None):
     return served.http.post(route, json=body, headers={"x-api-key": key}).raise_for_status().json()
 
 
+def app_with(served, on_loopback=True, **settings):
+    """Gives a function that makes requests to another app on the same engine, with no socket."""
+    settings = ServerSettings(model_names=("tiny",), **settings)
+    app = App(served.pipeline, served.server.engine, served.server._pulse, settings, on_loopback=on_loopback)
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+    return lambda *args, **kwargs: asyncio.run(client.request(*args, **kwargs))
+
+
 def cached_tokens(served, key, **fields):
     usage = post(served, key, "/v1/completions", {"prompt": PROMPT, "max_tokens": 1} | fields)["usage"]
     return usage["prompt_tokens_details"]["cached_tokens"]
@@ -151,11 +159,16 @@ def test_the_servers_own_origin_is_let_in_also_through_a_proxy(one_slot):
     ],
 )
 def test_the_settings_choose_the_hosts_and_origins(one_slot, settings, on_loopback, headers, is_refused):
-    settings = ServerSettings(model_names=("tiny",), **settings)
-    app = App(one_slot.pipeline, one_slot.server.engine, one_slot.server._pulse, settings, on_loopback=on_loopback)
-    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
-    response = asyncio.run(client.delete("/health", headers={"x-api-key": "k"} | headers))
-    assert response.status_code == (403 if is_refused else 405)
+    request = app_with(one_slot, on_loopback=on_loopback, **settings)
+    assert request("DELETE", "/health", headers=headers).status_code == (403 if is_refused else 405)
+
+
+def test_the_page_and_the_spec_can_be_left_out_and_request_ids_added(one_slot):
+    request = app_with(one_slot, webui=False, disable_fastapi_docs=True, enable_request_id_headers=True)
+    responses = [request("GET", path) for path in ("/", "/page/chat.js", "/openapi.json", "/health")]
+    assert [response.status_code for response in responses] == [404, 404, 404, 200]
+    assert len({response.headers["x-request-id"] for response in responses}) == len(responses)
+    assert request("GET", "/health", headers={"x-request-id": "mine"}).headers["x-request-id"] == "mine"
 
 
 @pytest.mark.parametrize(

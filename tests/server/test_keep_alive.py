@@ -63,7 +63,7 @@ def test_the_benchmark_times_neither_the_opening_nor_a_keep_alive(one_slot, brak
     monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.005)
     monkeypatch.setattr(client.Client, "write", counted_write)
     monkeypatch.setattr(Exchange, "add", add_with_steps)
-    body = {"messages": MESSAGES, "max_tokens": 2, "ignore_eos": True}
+    body = {"messages": MESSAGES, "max_tokens": 2, "ignore_eos": True, "return_token_ids": True}
     with ThreadPoolExecutor(1) as pool:
         asked = pool.submit(Client(one_slot.url, None, PATIENCE).ask, body)
         wait_until(lambda: len(writes) > 3 and steps_at_arrivals)

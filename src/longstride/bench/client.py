@@ -43,8 +43,10 @@ class Exchange:
             delta, ids = choice.get("delta") or {}, choice.get("token_ids") or ()
             reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
             text = reasoning + (choice.get("text") or delta.get("content") or "")
-            # Tokens may have no text, as under a model without a tokenizer. An empty opening or closing has no token.
-            if text or ids or not (delta.get("role") or choice.get("finish_reason")):
+            # A completion's tokens may have no text, as under a model without a tokenizer. A chat's empty chunk is
+            # its opening, its closing or a keep-alive.
+            is_textless_token = "delta" not in choice and not choice.get("finish_reason")
+            if text or ids or delta.get("tool_calls") or is_textless_token:
                 self.arrivals.append(now)
             if reasoning:
                 self.reasoning_end = len(self.text) + len(reasoning)

@@ -14,6 +14,7 @@ from longstride.server.origins import HostMiddleware, OriginMiddleware
 from longstride.server.pulse import Pulse
 from longstride.server.refusals import EXPECTED, refusal
 from longstride.server.reply import Json
+from longstride.server.request_ids import RequestIdMiddleware
 from longstride.server.request_logger import RequestLogger
 from longstride.server.settings import ServerSettings
 from longstride.text.pipeline import Pipeline
@@ -34,7 +35,12 @@ class App(FastAPI):
         self, pipeline: Pipeline, engine: EngineThread, pulse: Pulse, settings: ServerSettings, *, on_loopback: bool
     ) -> None:
         super().__init__(
-            title="Longstride", version=version("longstride"), docs_url=None, redoc_url=None, responses=_REFUSALS
+            title="Longstride",
+            version=version("longstride"),
+            docs_url=None,
+            redoc_url=None,
+            openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
+            responses=_REFUSALS,
         )
         self._keyed = bool(settings.api_keys)
         self.state.body_lanes = BodyLanes()
@@ -47,10 +53,13 @@ class App(FastAPI):
         generate.add_routes(self, pipeline, engine)
         tokens.add_routes(self, pipeline)
         operations.add_routes(self, pipeline, engine, pulse, settings)
-        chat_page.add_routes(self)
+        if settings.webui:
+            chat_page.add_routes(self)
         for kind in (*EXPECTED, Exception):
             self.add_exception_handler(kind, refusal)
         self._add_access_checks(engine, settings, on_loopback)
+        if settings.enable_request_id_headers:
+            self.add_middleware(RequestIdMiddleware)
 
     def _add_access_checks(self, engine: EngineThread, settings: ServerSettings, on_loopback: bool) -> None:
         """A request meets the last of these first. A web page has no API key, so a key makes two of them needless."""
@@ -62,7 +71,7 @@ class App(FastAPI):
                 allow_methods=settings.allowed_methods,
                 allow_headers=settings.allowed_headers,
                 allow_credentials=settings.allow_credentials,
-                expose_headers=["retry-after"],
+                expose_headers=["retry-after", "x-request-id"],
             )
         if not settings.api_keys:
             self.add_middleware(OriginMiddleware, allowed_origins=settings.allowed_origins)

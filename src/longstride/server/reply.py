@@ -25,7 +25,11 @@ T = TypeVar("T")
 KEEP_ALIVE_SECONDS = 5.0  # a stream is silent for at most twice this long
 
 _QUICK_ENTRIES = 1024  # tokens and log-probabilities that take a millisecond or two to word
-_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_EVENT_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # nginx would otherwise hold the opening and the keep-alives back
+)
 
 # ASCII output can carry any Python string, a lone surrogate quoted in an error included.
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
@@ -104,7 +108,7 @@ class Reply(Response):
         await client.write(bytes(response.body), last=True)
 
     async def _stream(self, mailbox: Mailbox, client: Client) -> None:
-        await client.start(_EVENT_HEADERS)
+        await client.start(list(_EVENT_HEADERS))
         waker = asyncio.create_task(_wake_regularly(mailbox))
         try:
             await self._send_events(mailbox, client)

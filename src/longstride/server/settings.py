@@ -26,6 +26,9 @@ class ServerSettings:
     enable_log_requests: bool = False
     enable_log_outputs: bool = False
     max_log_len: int | None = None
+    enable_request_id_headers: bool = False
+    disable_fastapi_docs: bool = False  # no /openapi.json
+    webui: bool = True  # the chat page
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "allowed_hosts", tuple(map(_normalize_host, self.allowed_hosts)))
