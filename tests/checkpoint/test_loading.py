@@ -1,4 +1,5 @@
 import json
+import math
 import shutil
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from longstride.checkpoint import matrices
+from longstride.checkpoint.finite import first_non_finite_row
 from longstride.engine.params import SamplingParams
 from longstride.errors import LongstrideError
 from longstride.kernels.weights import Format
@@ -153,3 +155,29 @@ def test_a_config_saved_on_windows_opens_and_a_broken_one_is_named(original, fol
     refused(folder, r"config\.json as JSON.*line")
     file.unlink()
     refused(folder, r"has no config\.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "options"),
+    [
+        ("layers.1.mlp.experts.4.up_proj.weight", torch.nan, {}),
+        ("layers.1.mlp.experts.4.up_proj.weight", torch.inf, {"quantization": "int4"}),
+        ("layers.0.mlp.gate.weight", torch.nan, {}),
+        ("layers.0.self_attn.k_proj.weight", torch.nan, {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}),
+        ("layers.0.self_attn.k_norm.weight", torch.nan, {}),
+        ("embed_tokens.weight", -torch.inf, {"quantization": "int8"}),
+    ],
+)
+def test_a_weight_that_is_not_finite_is_refused_by_name(tmp_path, name, value, options):
+    write_checkpoint(tmp_path, "qwen3_moe", dtype=torch.bfloat16)
+    edit_tensors(tmp_path, lambda tensors: tensors[f"model.{name}"].view(-1)[-3].fill_(value))
+    refused(tmp_path, f"tensor model.{name} holds .*NaN", **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_finite_weights_are_told_from_nan(dtype, sign):
+    values = torch.full((5, 64), sign * torch.finfo(dtype).max)
+    assert first_non_finite_row(values.to(dtype)) is None
+    values[3, 7] = math.copysign(math.nan, sign)
+    assert first_non_finite_row(values.to(dtype)) == 3

@@ -9,12 +9,16 @@ import pytest
 
 import longstride
 from longstride.engine.engine import Engine
+from longstride.engine.mirror import Mirror
 from longstride.engine.params import SamplingParams
-from longstride.errors import GenerationError
+from longstride.engine.prefixes import Prefixes
+from longstride.errors import GenerationError, LongstrideError
 from tests.backends import ISAS, TRITON_ON_CARD
+from tests.checkpoints import write_checkpoint
 from tests.engine.guides import Residues
 from tests.engine.test_scheduler import check_ownership
 from tests.engines import answers, generate, new_engine, new_request, random_prompt
+from tests.parallel.threads import threaded_engine
 from tests.speculation.drafters import steer, write_pair
 
 SOURCE = str(Path(longstride.__file__).parent)
@@ -151,3 +155,19 @@ def test_aborting_everything_keeps_the_prefix_cache(drafting):
     assert request.finished and request.failure is None
     assert generate(engine, JOBS[:1])[0][0].cached_tokens == 64
     assert_as_new(engine, expected)
+
+
+def test_ranks_go_on_after_an_exception_between_steps_and_stop_after_one_inside_a_step(tmp_path):
+    write_checkpoint(tmp_path, "llama")
+    with threaded_engine(tmp_path, tp=2) as engine:
+        expected = answers(engine, JOBS)
+        engine.submit(request := new_request(engine, *JOBS[0]))
+        engine.step()
+        with pytest.raises(TimeoutError), tracing(raising(TimeoutError, 20), Prefixes.detach.__code__):
+            engine.abort(request)
+        assert_as_new(engine, expected)
+
+        with pytest.raises(KeyboardInterrupt), tracing(raising(KeyboardInterrupt, 30), Mirror.act.__code__):
+            answers(engine, JOBS)
+        with pytest.raises(LongstrideError, match="all ranks have stopped"):
+            answers(engine, JOBS)

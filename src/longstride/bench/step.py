@@ -53,10 +53,10 @@ def time_decode(engine: Engine, requests: int, context: int, steps: int = STEPS)
     """The mean seconds of a step once that many distinct prompts of `context` tokens are all being answered."""
     running = _submit(engine, requests, context, _decode_tokens(engine, requests, context, steps))
     while len(running[-1].tokens) < context + 2:
-        engine.step()
+        _step(engine)
     began = time.perf_counter()
     for _ in range(steps):
-        engine.step()
+        _step(engine)
     seconds = (time.perf_counter() - began) / steps
     _drain(engine, running)
     return seconds
@@ -67,7 +67,7 @@ def time_prefill(engine: Engine, tokens: int) -> float:
     _submit(engine, 1, tokens, 1)
     began = time.perf_counter()
     while engine.busy:
-        engine.step()
+        _step(engine)
     return time.perf_counter() - began
 
 
@@ -129,6 +129,13 @@ def _submit(engine: Engine, requests: int, prompt: int, answer: int) -> list[Req
     for request in made:
         engine.submit(request)
     return made
+
+
+def _step(engine: Engine) -> None:
+    """Raises if a request fails, since the steps that are left would time nothing."""
+    for update in engine.step():
+        if update.request.failure:
+            raise update.request.failure
 
 
 def _drain(engine: Engine, requests: list[Request]) -> None:

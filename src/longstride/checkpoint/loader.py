@@ -12,9 +12,10 @@ from torch import Tensor
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.dummy import DummyCheckpoint
+from longstride.checkpoint.finite import first_non_finite_row
 from longstride.checkpoint.kinds import Kind, Rows, common_kind, widen
 from longstride.checkpoint.kv_scales import KVScales
-from longstride.checkpoint.matrices import Matrices
+from longstride.checkpoint.matrices import DAMAGED, Matrices
 from longstride.checkpoint.picked import PickedRows
 from longstride.checkpoint.quantization import SUPPORTED, read_quantization
 from longstride.checkpoint.source import Source
@@ -79,6 +80,8 @@ class Loader:
         stored = self.checkpoint.tensor(name, (share.total, *rest))
         if self._dry:
             return torch.zeros(share.size, *rest)
+        if stored.isnan().any():
+            raise self.checkpoint.tensors.refuse(name, "holds NaN", DAMAGED)
         return torch.cat([stored[r.start : r.stop : r.step] for r in share.runs]).to(self.kernels.device, torch.float32)
 
     def matrix(
@@ -196,10 +199,19 @@ class Loader:
         # Larger matrices come in larger blocks, which keeps both the overhead and the extra memory at a small share.
         least = 2**20 if kernels.device.type == "cpu" else 2**24  # a GPU spends a small block on launches
         for part in parts:
+            part_start = start
             for block in part.blocks(kind, kernels.device, max(least, part.count * part.outputs.size * inputs // 64)):
+                self._check_finite(part, block, start - part_start)
                 kernels.pack(weight, start, *(self._round(block.values, kind) if block.scales is None else block))
                 start += len(block.values)
         return weight
+
+    def _check_finite(self, part: Matrices, block: Rows, first_row: int) -> None:
+        row = first_non_finite_row(block.values)
+        if row is not None:
+            matrix = (first_row + row) // part.outputs.size
+            name = part.names[matrix % len(part.names)]
+            raise self.checkpoint.tensors.refuse(name, "holds a weight that is NaN or infinite", DAMAGED)
 
     def _round(self, floats: Tensor, kind: Kind) -> Rows:
         if not kind.format.quantized:

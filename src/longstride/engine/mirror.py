@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from longstride.errors import LongstrideError
 from longstride.kernels.interface import Kernels
 from longstride.parallel.ranks import Ranks
 
@@ -26,6 +27,7 @@ class Mirror:
         self._tables: list[Tensor] = []
         self._indices: dict[int, int] = {}
         self._order: list[NDArray[np.int32]] | None = [] if ranks.shard.size > 1 else None
+        self._acting = False  # it stays set if an action is cut short, which only some ranks may then have done
 
     def add(self, *tables: Tensor) -> None:
         """Dense tensors that each fill their storage."""
@@ -40,11 +42,16 @@ class Mirror:
             self._order += [np.array(place, np.int32), values.ravel()]
 
     def act(self, action: Action, first: int, second: int = 0) -> None:
-        if self._order is not None:
-            self._order.append(np.array([self._actions.index(action), first, second], np.int32))
-            self._ranks.send(b"".join(part.tobytes() for part in self._order))
-            self._order.clear()
+        if self._order is None:
+            return action(first, second)
+        if self._acting:
+            raise LongstrideError("an exception left the ranks at different points of a step")
+        self._acting = True
+        self._order.append(np.array([self._actions.index(action), first, second], np.int32))
+        self._ranks.send(b"".join(part.tobytes() for part in self._order))
+        self._order.clear()
         action(first, second)
+        self._acting = False
 
     def follow(self) -> NoReturn:
         while True:

@@ -171,4 +171,6 @@ class Answerer:
         return place == 0 and turn < self._recipe.held_out
 
     def _answer(self, request: Request, job: int) -> Answer:
+        if request.failure:
+            raise request.failure
         return Answer(job, self._held_out(job), request.prompt_length, np.array(request.tokens, np.int32))

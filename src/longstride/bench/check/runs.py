@@ -72,6 +72,8 @@ def together(engine: Engine, jobs: Sequence[Job], *, cold: bool = True) -> list[
         if waiting:
             engine.submit(waiting.pop())
         for update in engine.step():
+            if update.request.failure:
+                raise update.request.failure
             assert update.logprobs is not None
             runs[update.request].answer.append(update.logprobs)
     return [Run(run.answer, request.prompt_logprobs, request.cached_tokens) for request, run in runs.items()]
