@@ -1,6 +1,9 @@
 import gc
 import io
 import socket
+import subprocess
+import sys
+from contextlib import closing
 from importlib.metadata import version
 
 import pytest
@@ -56,6 +59,26 @@ def test_chat_shows_reasoning_apart_and_leaves_it_to_the_template(folder, llm, c
     text, (out, err) = thought[0].outputs[0].text.strip(), capsys.readouterr()
     assert out == "\n\n" and text and text in err
     assert (seen[1][1]["content"], seen[1][1]["reasoning_content"].strip()) == ("", text)
+
+
+def test_the_engines_seed_repeats_a_run_of_requests_that_bring_none(folder):
+    runs = []
+    for _ in range(2):
+        with closing(LLM(folder, context_length=256, threads=1, enforce_eager=True, seed=7)) as llm:
+            outputs = llm.generate(["the fox"] * 2, SamplingParams(max_tokens=12, temperature=1, ignore_eos=True))
+        runs.append([output.outputs[0].token_ids for output in outputs])
+    assert runs[0] == runs[1] and runs[0][0] != runs[0][1]
+
+
+def test_sigterm_during_the_first_imports_exits_0():
+    code = """
+import os, signal, sys
+from longstride.cli import main
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "typer" and os.kill(os.getpid(), signal.SIGTERM))
+sys.exit(main(["serve", "--enable-lora"]))
+"""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
 
 
 def test_the_version(capsys):

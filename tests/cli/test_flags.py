@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import re
 import shlex
 import subprocess
@@ -11,7 +12,8 @@ import typer
 from longstride import LongstrideError
 from longstride.cli import commands, main
 from longstride.engine.options import EngineOptions, flag
-from longstride.engine.peer_flags import PEER_FLAGS, SPELLINGS
+from longstride.engine.peer_flags import IMPLIED, PEER_FLAGS, SPELLINGS, VALUE_SPELLINGS, opposite
+from longstride.server.settings import ServerSettings
 
 
 @pytest.fixture
@@ -104,29 +106,148 @@ def test_what_has_no_effect_gets_one_notice(parse, caplog, line):
 
 def test_every_peer_flag_is_accepted_with_its_reason_or_refused_with_it(caplog):
     command = typer.main.get_command(commands.app).commands["serve"]
-    own = {name for parameter in command.params for name in parameter.opts}
-    assert {re.split("[.=]", meant)[0] for meant in SPELLINGS.values()} <= own | PEER_FLAGS.keys() | {"--model"}
-    for name, peer in PEER_FLAGS.items():
+    own = {name for parameter in command.params for name in parameter.opts} | {"--model", "--help"}
+    for meant in (*SPELLINGS.values(), *VALUE_SPELLINGS.values(), *IMPLIED.values()):
+        name = re.split("[.=]", meant)[0]
+        assert {name, opposite(name)} & (own | PEER_FLAGS.keys() | SPELLINGS.keys())
+    assert own & PEER_FLAGS.keys() == {"--hf-token"}
+    for name in PEER_FLAGS.keys() - own:
+        peer = PEER_FLAGS[name]
         caplog.clear()
-        try:
-            parsed = command.make_context("serve", [name, *["7"] * (peer.kind != "switches"), "m"]).params
-            assert (parsed["model"], peer.only, caplog.messages) == ("m", None, [f"{name} is ignored: {peer.reason}"])
-        except LongstrideError as refusal:
-            assert peer.only is not None and peer.reason in str(refusal)
+        value = [] if peer.kind == "switches" else ["{}" if peer.keys else "7"]
+        context = command.make_context("serve", [name, *value, "m"])
+        assert context.params["model"] == "m"
+        if peer.only is None:
+            context.obj.raise_if_any()
+            assert caplog.messages == [f"{name} is ignored: {peer.reason}"]
+        else:
+            with pytest.raises(LongstrideError, match=re.escape(peer.reason)):
+                context.obj.raise_if_any()
 
 
-def test_a_line_of_llama_server(parse, caplog):
+def test_a_line_of_llama_server(parse, serve, caplog):
     line = "-ngl 99 -fa -hf a/b:Q4_K_M -c 8192 -t 6 -np 2 -ub 512 --jinja --no-mmap -a chat --n-cpu-moe 20 --top-k 20"
-    command = typer.main.get_command(commands.app).commands["serve"]
-    found = command.make_context("serve", [*line.split(), "--temp", "0.6", "-fa", "on", "-n", "-1"]).params
-    expected = {"model": "a/b:Q4_K_M", "context_length": "8192", "threads": 6, "max_running_requests": 2}
-    expected |= {"chunked_prefill_size": "512", "cpu_moe_layers": 20}
-    expected |= {"override_generation_config": '{"top_k": 20, "temperature": 0.6}'}
-    assert {name: found[name] for name in expected} == expected and list(found["served_model_name"]) == ["chat"]
-    assert len(caplog.messages) == 5
+    served = serve(f"{line} --temp 0.6 -fa on -n -1 --dry-multiplier 0.0")
+    assert (served.model, served.settings.model_names) == ("a/b:Q4_K_M", ("chat",))
+    assert served.options == EngineOptions(
+        context_length=8192,
+        threads=6,
+        max_running_requests=2,
+        chunked_prefill_size=512,
+        cpu_moe_layers=20,
+        override_generation_config={"top_k": 20, "temperature": 0.6},
+    )
+    assert len(caplog.messages) == 4
     assert parse("-m m --cpu-moe text -c 0 --top-k 5") == ("m", EngineOptions(cpu_moe_layers=999))
-    cool = EngineOptions(device="cpu", override_generation_config={"temperature": 0.7, "presence_penalty": -0.5})
+    defaults = {"temperature": 0.7, "presence_penalty": -0.5, "repeat_last_n": 64}
+    cool = EngineOptions(device="cpu", override_generation_config=defaults)
     assert parse("-m m text -t -1 -np -1 -dev none --temp .7 --presence-penalty -.5") == ("m", cool)
+
+
+@pytest.mark.parametrize(
+    ("line", "defaults"),
+    [
+        ("--repeat-penalty 1.1", {"repetition_penalty": 1.1, "repeat_last_n": 64}),
+        ("--frequency-penalty 1", {"frequency_penalty": 1, "repeat_last_n": 64}),
+        ("--repeat-last-n 256 --repeat-penalty 1.1", {"repetition_penalty": 1.1, "repeat_last_n": 256}),
+        ("--presence-penalty 1 --repeat-last-n 0", {"presence_penalty": 1, "repeat_last_n": 0}),
+        ("--override-generation-config.repetition_penalty 1.1", {"repetition_penalty": 1.1}),
+        ("""--temp 0.5 --override-generation-config '{"top_k": 3}'""", {"temperature": 0.5, "top_k": 3}),
+    ],
+)
+def test_only_llama_servers_penalties_count_the_last_64_tokens(serve, line, defaults):
+    assert serve(f"m {line}").options.override_generation_config == defaults
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("-ngl 0 --no-cache-prompt", {"device": "cpu", "disable_radix_cache": True}),
+        ("--seed 0", {"random_seed": 0}),
+        ("-s 5", {"random_seed": 5}),
+        ("--seed -1 --reasoning auto --reasoning-format deepseek --max-logprobs 20 --typical 1.0", {}),
+        ("--reasoning-format none", {"reasoning_parser": "none"}),
+        (
+            "-rea off --reasoning-effort low",
+            {"default_chat_template_kwargs": {"enable_thinking": False, "reasoning_effort": "low"}},
+        ),
+    ],
+)
+def test_flags_that_change_outputs_are_honoured(serve, caplog, line, options):
+    assert serve(f"m {line}").options == EngineOptions(**options)
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("line", "settings"),
+    [
+        ("""--allowed-origins '["https://a", "https://b"]'""", {"allowed_origins": ("https://a", "https://b")}),
+        ("--cors-origins https://a,https://b", {"allowed_origins": ("https://a", "https://b")}),
+        ("--allowed-hosts [::1] a.example --host ::", {"allowed_hosts": ("[::1]", "a.example"), "host": "::"}),
+        (
+            "--allowed-methods GET POST --allow-credentials",
+            {"allowed_methods": ("GET", "POST"), "allow_credentials": True},
+        ),
+        ("--enable-log-requests --max-log-len 9", {"enable_log_requests": True, "max_log_len": 9}),
+        ("--log-requests=false", {}),
+        (
+            "--log-requests --log-requests-level 1",
+            {"enable_log_requests": True, "enable_log_outputs": True, "max_log_len": 0},
+        ),
+    ],
+)
+def test_flags_of_access_and_logging_are_honoured(serve, caplog, line, settings):
+    assert serve(f"m {line}").settings == ServerSettings(model_names=("m",), **settings)
+    assert not caplog.messages
+
+
+def test_the_hubs_flags_set_its_variables(serve, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "old")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    serve("m -hft new --offline")
+    assert (os.environ["HF_TOKEN"], os.environ["HF_HUB_OFFLINE"]) == ("new", "1")
+
+
+def test_all_refusals_come_at_once(refuse):
+    wrong = [
+        "--enable-lora",
+        "--root-path /llm",
+        "--ssl-keyfile k",
+        "--scheduling-policy priority",
+        "--schedule-policy priority",
+        "--enable-priority-scheduling",
+        "--enable-force-include-usage",
+        "--reasoning-format deepseek-legacy",
+        "--max-logprobs 100",
+        "--structured-outputs-config.disable_any_whitespace true",
+        "--no-webui",
+        "--no-jinja",
+        "--enable-request-id-headers",
+        "--log-file server.log",
+        "--mirostat 2",
+        "--max-modle-len 5",
+        "--config absent.yaml",
+        "--port http",
+        "--threads many",
+        "--dtype int3",
+        "--max-running-requests 0",
+        "--json-model-override-args {a:1}",
+        "--dcp-size 3",
+        "--speculative-eagle-topk 4",
+        "--api-key=",
+        "--allowed-hosts a/b",
+        "--allowed-origins example.com",
+        "--tool-call-parser absent",
+        "--reasoning-parser absent",
+        "--override-generation-config.top_p 3",
+        "--override-generation-config.typical_p 1",
+    ]
+    lines = refuse("m " + " ".join(wrong)).splitlines()
+    assert len(lines) == len(wrong) and all(line.startswith("error: ") for line in lines)
+    for words in wrong:
+        assert any(re.split("[ .=]", words)[0] in line for line in lines), words
+    with pytest.raises(LongstrideError, match=r"(?s)--enable-lora.*unknown option colour.*--dtype.*--threads"):
+        EngineOptions.from_keywords({"enable_lora": True, "colour": 1, "dtype": "int3", "threads": 0})
 
 
 def test_keywords_are_treated_as_flags_are(caplog):
@@ -171,6 +292,11 @@ def test_a_yaml_file_gives_flags_that_the_line_overrides(parse, tmp_path):
         ("serve m --enforce-eager=3", "give it no value"),
         ("serve m --api-key=", "--api-key is empty"),
         ("serve m --config absent.yaml", "cannot read absent.yaml"),
+        ("serve m --host=", "--host is empty"),
+        ("serve m --served-model-name=", "--served-model-name is empty"),
+        ("serve m --allowed-origins [a]", "JSON array of strings"),
+        ("serve m --allowed-origins app.example.com", "--allowed-origins has"),
+        ("draft train m --output o", "--prompts"),
         ("serve", "MODEL"),
         ("srve", "serve"),
     ],

@@ -4,15 +4,25 @@ import logging
 import sys
 from collections.abc import Sequence
 
+from longstride.cli.api_keys import without_secrets
+from longstride.engine.refusals import OptionsError
 from longstride.errors import LongstrideError
+from longstride.server.signals import exit_on_sigterm
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status. Whatever the user can mend is reported in one line."""
+    """Returns the exit status. Whatever the user can mend is reported in one line for each cause."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:1] == ["serve"]:
+        exit_on_sigterm()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("longstride").setLevel(logging.INFO)
     try:
-        return _run(list(sys.argv[1:] if arguments is None else arguments))
+        return _run(words)
+    except OptionsError as error:
+        for message in error.messages:
+            _report(message, 1)
+        return 1
     except LongstrideError as error:
         return _report(str(error), 1)
     except KeyboardInterrupt:
@@ -28,7 +38,7 @@ def _run(arguments: list[str]) -> int:
     try:
         return int(app(arguments or ["--help"], prog_name="longstride", standalone_mode=False) or 0)
     except typer.TyperException as error:
-        return _report(f"{error.format_message()} (see --help)", error.exit_code)
+        return _report(f"{without_secrets(error.format_message(), arguments)} (see --help)", error.exit_code)
 
 
 def _report(message: str, status: int) -> int:

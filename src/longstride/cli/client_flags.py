@@ -7,12 +7,18 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from longstride.cli.api_keys import clean_key
 from longstride.errors import LongstrideError
+
+
+def _clean_key(key: str | None) -> str | None:
+    return None if key is None else clean_key(key, "--api-key")
+
 
 BaseUrl = Annotated[str | None, Option(help="The server. Default: http://HOST:PORT.")]
 Host = Annotated[str, Option(help="The server's address.")]
 Port = Annotated[int, Option(min=1, max=65535, help="The server's port.")]
-ApiKey = Annotated[str | None, Option(help="Sent as a bearer token.")]
+ApiKey = Annotated[str | None, Option(callback=_clean_key, help="Sent as a bearer token.")]
 ModelName = Annotated[str | None, Option(help="Default: the first in /v1/models.")]
 Temperature = Annotated[float, Option(min=0, help="0 is greedy.")]
 ExtraBody = Annotated[str, Option(help="A JSON object of more fields for every request.")]

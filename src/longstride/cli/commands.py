@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -14,6 +15,7 @@ from longstride.cli.draft_train import draft_train
 from longstride.cli.eval_gsm8k import eval_gsm8k
 from longstride.cli.flags import with_engine_flags
 from longstride.cli.launch_line import ModelCommand
+from longstride.cli.server_flags import server_settings
 from longstride.engine.options import EngineOptions
 from longstride.errors import LongstrideError
 from longstride.parallel.launch import find_place
@@ -71,35 +73,24 @@ def _common(
 
 
 @app.command(cls=ModelCommand)
-@with_engine_flags
+@partial(with_engine_flags, settings=server_settings)
 def serve(
     model: Model,
     *,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 30000,
-    served_model_name: Annotated[
-        list[str] | None, typer.Option(help="The names in /v1/models; replies carry the first. Default: MODEL.")
-    ] = None,
-    api_key: Annotated[
-        list[str] | None, typer.Option(envvar="VLLM_API_KEY", help="Requests must carry one of these keys.")
-    ] = None,
     log_level: Annotated[
         Literal["debug", "info", "warning", "error", "critical"],
         typer.Option(case_sensitive=False, help="The least grave lines to log."),
     ] = "info",
     chat_template: Template = None,
+    settings: ServerSettings,
     options: EngineOptions,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's HTTP APIs, with a chat page."""
     from longstride.server.listener import listen
-    from longstride.server.signals import exit_on_sigterm
 
-    exit_on_sigterm()
     log.setLevel(log_level.upper())
-    if not all(key.strip() for key in api_key or ()):
-        raise LongstrideError("--api-key is empty, perhaps from an unset variable; give a key or leave the flag out")
-    settings = ServerSettings(model_names=tuple(served_model_name or [model]), api_keys=tuple(api_key or ()))
-    door = nullcontext() if find_place(options.tp_size).rank else listen(host, port)
+    door = nullcontext() if find_place(options.tp_size).rank else listen(settings.host, port)
     with door as listener, _loaded(model, options, chat_template) as pipeline:
         assert listener  # the other ranks never get here
         from longstride.server import lifecycle

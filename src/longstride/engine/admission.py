@@ -1,6 +1,6 @@
 """Checks a prompt and its parameters against the model, and makes a request of them."""
 
-import secrets
+import random
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from numbers import Integral
@@ -34,7 +34,13 @@ _shared_limits = lru_cache(16)(TokenLimits)  # the requests of a batch then hold
 class Defaults:
     """What a checkpoint says about sampling and stopping."""
 
-    def __init__(self, config: dict[str, Any], generation: dict[str, Any], extra_stop_tokens: Iterable[int]) -> None:
+    def __init__(
+        self,
+        config: dict[str, Any],
+        generation: dict[str, Any],
+        extra_stop_tokens: Iterable[int],
+        seed: int | None = None,
+    ) -> None:
         stated = {name: generation[name] for name in OFF if generation.get(name) is not None}
         if generation.get("do_sample") is False:
             stated["temperature"] = 0
@@ -47,6 +53,7 @@ class Defaults:
             raise LongstrideError(f"the model's defaults are wrong: {error}; mend generation_config.json") from None
         self.sampling = OFF | stated
         self.end_tokens = frozenset(ends)
+        self.seeds = random.SystemRandom() if seed is None else random.Random(seed)  # for requests that bring none
 
 
 def new_request(
@@ -81,7 +88,7 @@ def new_request(
     values["penalty_window"] = _penalty_window(values["repeat_last_n"], context)
     logprobs = max((count for count in (params.logprobs, params.prompt_logprobs) if count is not None), default=-1)
     values["logprobs"] = min(logprobs, vocabulary)
-    seed = secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64
+    seed = defaults.seeds.getrandbits(64) if params.seed is None else int(params.seed) % 2**64
     values["seed_high"], values["seed_low"] = divmod(seed, 2**32)
 
     return Request(

@@ -89,7 +89,9 @@ class Engine:
         backend: Backend | None = None,
     ) -> None:
         config = Config.read(source)
-        self._defaults = Defaults(config.values, source.json("generation_config.json"), extra_stop_tokens)
+        self._defaults = Defaults(
+            config.values, source.json("generation_config.json"), extra_stop_tokens, options.random_seed
+        )
         self.ranks = new_ranks(options, find_place(options.tp_size))
         self._stop_ranks = weakref.finalize(self, self.ranks.close)
         try:

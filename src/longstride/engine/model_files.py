@@ -8,6 +8,7 @@ from longstride.checkpoint.source import Source
 from longstride.engine.admission import OFF
 from longstride.engine.options import EngineOptions
 from longstride.engine.params import SamplingParams
+from longstride.engine.refusals import Refusals
 from longstride.errors import LongstrideError, RequestError
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
@@ -22,16 +23,7 @@ class ModelFiles(Source):
         if options.tokenizer_path not in (None, name):
             self._tokenizer = self.companion(str(options.tokenizer_path))
             self._tokenizer.require("tokenizer.json")
-        known = (*_SAMPLING_KEYS, "eos_token_id")
-        changes = options.override_generation_config or {}
-        for key in changes.keys() - known:
-            raise LongstrideError(
-                f"--override-generation-config has {key}, which is not supported; use {', '.join(known)}"
-            )
-        try:
-            SamplingParams(**{key: changes[key] for key in changes.keys() & OFF})
-        except RequestError as error:
-            raise LongstrideError(f"{error}; mend its flag, or --override-generation-config") from None
+        check_generation_overrides(options.override_generation_config or {})
 
     def find(self, file: str, download: bool = True) -> Path | None:
         if self._tokenizer and file in _TOKENIZER_FILES:
@@ -52,6 +44,21 @@ class ModelFiles(Source):
                 values.pop("do_sample", None)
             return values | changes
         return values
+
+
+def check_generation_overrides(changes: Mapping[str, Any]) -> None:
+    """Refuses every unknown key and wrong value of --override-generation-config."""
+    known = (*_SAMPLING_KEYS, "eos_token_id")
+    refusals = Refusals()
+    for key, value in changes.items():
+        if key not in known:
+            refusals.add(f"--override-generation-config has {key}, which is not supported; use {', '.join(known)}")
+        elif key in OFF:
+            try:
+                SamplingParams(**{key: value})
+            except RequestError as error:
+                refusals.add(f"{error}; mend its flag, or --override-generation-config")
+    refusals.raise_if_any()
 
 
 def _amended_config(config: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,19 +3,24 @@
 import difflib
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any
 
-from longstride.engine.peer_flags import PEER_FLAGS, opposite
+from longstride.engine.peer_flags import SPELLINGS, find_peer_flag, opposite
 from longstride.engine.peer_spellings import json_object, own_value, speculation_options
+from longstride.engine.refusals import Refusals
 from longstride.errors import LongstrideError
 from longstride.speculation import MAX_WIDTH
 
 JsonOption = Mapping[str, Any] | None  # also given as text
 
 
-def _option(default: Any, help: str, *, aliases: tuple[str, ...] = (), choices: tuple[str, ...] = ()) -> Any:
-    return field(default=default, metadata={"help": help, "aliases": aliases, "choices": choices})
+def _option(
+    default: Any, help: str, *, aliases: tuple[str, ...] = (), choices: tuple[str, ...] = (), allows_zero: bool = False
+) -> Any:
+    return field(
+        default=default, metadata={"help": help, "aliases": aliases, "choices": choices, "allows_zero": allows_zero}
+    )
 
 
 def flag(name: str) -> str:
@@ -61,12 +66,18 @@ class EngineOptions:
     default_chat_template_kwargs: Mapping[str, Any] | None = _option(
         None, "Template variables that a request does not set."
     )
+    random_seed: int | None = _option(
+        None, "Makes the seeds of the requests that bring none, in their order. Default: fresh ones.", allows_zero=True
+    )
     threads: int | None = _option(
         None, "CPU threads of a rank. Default: its share of the physical cores that it may use."
     )
     cpu_isa: str | None = _option(None, "The CPU kernels' instruction set, such as avx2. Default: the machine's best.")
     cpu_moe_layers: int = _option(
-        0, "How many layers keep their routed experts in host memory and run them there.", aliases=("n_cpu_moe",)
+        0,
+        "How many layers keep their routed experts in host memory and run them there.",
+        aliases=("n_cpu_moe",),
+        allows_zero=True,
     )
     context_length: int | None = _option(
         None,
@@ -134,9 +145,49 @@ class EngineOptions:
     tool_call_parser: str | None = _option(None, "How answers spell tool calls. Default: as the chat template does.")
 
     def __post_init__(self) -> None:
-        self._respell()
-        self._check_values()
-        self._check_speculation()
+        """Refuses every wrong option at once. A refused one takes its default, so that the rest can be checked."""
+        refusals = Refusals()
+        for option in fields(self):
+            given = getattr(self, option.name)
+            self._set(option.name, option.default)
+            with refusals.collect():
+                self._set(option.name, _respelt(option, given))
+        with refusals.collect():
+            self._apply_speculative_config()
+        with refusals.collect():
+            self._resolve_eagle()
+        for option in fields(self):
+            wanted = _wanted(option, getattr(self, option.name))
+            if wanted:
+                refusals.add(f"{flag(option.name)} must be {wanted}, not {getattr(self, option.name)!r}")
+                self._set(option.name, option.default)
+        for check in (self._check_chain, self._check_draft_width, self._check_ranks):
+            with refusals.collect():
+                check()
+        refusals.raise_if_any()
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+    def _apply_speculative_config(self) -> None:
+        for name, value in speculation_options(self.speculative_config or {}).items():
+            if getattr(self, name) not in (value, getattr(EngineOptions, name)):
+                raise LongstrideError(f"--speculative-config contradicts {flag(name)}; give only one of them")
+            self._set(name, value)
+        self._set("speculative_config", None)
+
+    def _resolve_eagle(self) -> None:
+        algorithm = self.speculative_algorithm
+        if algorithm == "EAGLE" and self.speculative_draft_model_path is None:
+            self._set("speculative_algorithm", "NEXTN")  # SGLang drafts with an MTP layer by this name
+        elif algorithm in ("EAGLE", "EAGLE3", "STANDALONE", "DRAFT_MODEL"):
+            self._set("speculative_algorithm", "auto")
+            raise LongstrideError(
+                "only DFlash and DSpark drafters and a model's own MTP layer are implemented; "
+                f"use DFLASH, DSPARK or NEXTN, not {algorithm!r}"
+            )
+
+    def _check_ranks(self) -> None:
         if self.tp_size % self.dcp_size:
             sizes = " or ".join(str(size) for size in range(1, min(self.tp_size, 1024) + 1) if self.tp_size % size == 0)
             raise LongstrideError(
@@ -144,55 +195,13 @@ class EngineOptions:
                 f"or a --tp-size that is a multiple of {self.dcp_size}"
             )
 
-    def _respell(self) -> None:
-        for option in fields(self):
-            value = own_value(option.name, getattr(self, option.name))
-            if option.type == JsonOption and value is not None:
-                value = json_object(flag(option.name), value)
-            object.__setattr__(self, option.name, value)
-        for name, value in speculation_options(self.speculative_config or {}).items():
-            if getattr(self, name) not in (value, getattr(EngineOptions, name)):
-                raise LongstrideError(f"--speculative-config contradicts {flag(name)}; give only one of them")
-            object.__setattr__(self, name, value)
-        object.__setattr__(self, "speculative_config", None)
-        if self.speculative_algorithm == "EAGLE" and self.speculative_draft_model_path is None:
-            object.__setattr__(self, "speculative_algorithm", "NEXTN")  # SGLang drafts with an MTP layer by this name
-        elif self.speculative_algorithm in ("EAGLE", "EAGLE3", "STANDALONE", "DRAFT_MODEL"):
-            raise LongstrideError(
-                "only DFlash and DSpark drafters and a model's own MTP layer are implemented; "
-                f"use DFLASH, DSPARK or NEXTN, not {self.speculative_algorithm!r}"
-            )
-
-    def _check_values(self) -> None:
-        for option in fields(self):
-            value, choices = getattr(self, option.name), option.metadata["choices"]
-            if option.type == JsonOption or (value is None and option.default is None):
-                continue
-            if choices:
-                valid, wanted = value in choices, "one of " + ", ".join(choices)
-            elif option.type is bool:
-                valid, wanted = isinstance(value, bool), "true or false"
-            elif option.type == float | None:
-                valid, wanted = isinstance(value, int | float) and 0 < value <= 1, "above 0 and at most 1"
-            elif option.type == str | None:
-                valid, wanted = isinstance(value, str | os.PathLike), "a string"
-            elif option.default == 0:
-                valid, wanted = type(value) is int and value >= 0, "0 or a positive integer"
-            elif option.type in (int, int | None):
-                valid, wanted = _positive(value), "a positive integer"
-            else:
-                valid, wanted = (
-                    isinstance(value, Sequence) and all(map(_positive, value)),
-                    "a list of positive integers",
-                )
-            if not valid:
-                raise LongstrideError(f"{flag(option.name)} must be {wanted}, not {value!r}")
-
-    def _check_speculation(self) -> None:
+    def _check_chain(self) -> None:
         if self.speculative_eagle_topk not in (None, 1):
             raise LongstrideError(
                 f"--speculative-eagle-topk {self.speculative_eagle_topk} asks for a tree, and drafts are chains; use 1"
             )
+
+    def _check_draft_width(self) -> None:
         width = self.speculative_num_draft_tokens
         if width and width - 1 != self.drafts:
             raise LongstrideError(
@@ -223,17 +232,53 @@ class EngineOptions:
             flag(alias): option.name for option in fields(cls) for alias in (option.name, *option.metadata["aliases"])
         }
         values = {}
+        refusals = Refusals()
         for keyword, value in keywords.items():
-            if (name := flag(keyword)) in names:
+            name = flag(keyword)
+            peer = find_peer_flag(name)
+            if name in names:
                 values[names[name]] = value
+            elif SPELLINGS.get(name) in names:
+                values[names[SPELLINGS[name]]] = value
             elif opposite(name) in names and isinstance(value, bool):
                 values[names[opposite(name)]] = not value
-            elif name in PEER_FLAGS:
-                PEER_FLAGS[name].settle(value)
+            elif peer:
+                with refusals.collect():
+                    peer.settle(value if peer.name == name else value is False)
             else:
                 nearest = difflib.get_close_matches(name, names, n=1, cutoff=0)[0][2:].replace("-", "_")
-                raise LongstrideError(f"unknown option {keyword}; the nearest is {nearest}")
-        return cls(**values)
+                refusals.add(f"unknown option {keyword}; the nearest is {nearest}")
+        with refusals.collect():
+            options = cls(**values)
+        refusals.raise_if_any()
+        return options
+
+
+def _respelt(option: Field[Any], given: object) -> Any:
+    value = own_value(option.name, given)
+    if option.type == JsonOption and value is not None:
+        return json_object(flag(option.name), value)
+    return value
+
+
+def _wanted(option: Field[Any], value: object) -> str | None:
+    """What an option's value should have been, or None if it is right."""
+    choices = option.metadata["choices"]
+    if option.type == JsonOption or (value is None and option.default is None):
+        return None
+    if choices:
+        return None if value in choices else "one of " + ", ".join(choices)
+    if option.type is bool:
+        return None if isinstance(value, bool) else "true or false"
+    if option.type == float | None:
+        return None if isinstance(value, int | float) and 0 < value <= 1 else "above 0 and at most 1"
+    if option.type == str | None:
+        return None if isinstance(value, str | os.PathLike) else "a string"
+    if option.metadata["allows_zero"]:
+        return None if type(value) is int and value >= 0 else "0 or a positive integer"
+    if option.type in (int, int | None):
+        return None if _positive(value) else "a positive integer"
+    return None if isinstance(value, Sequence) and all(map(_positive, value)) else "a list of positive integers"
 
 
 def _positive(value: object) -> bool:

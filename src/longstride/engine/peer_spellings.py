@@ -13,6 +13,7 @@ log = logging.getLogger("longstride")
 
 TOKEN_COUNTS = ("context_length", "max_total_tokens", "chunked_prefill_size")
 
+_AUTOMATIC = (*TOKEN_COUNTS, "threads", "max_running_requests", "random_seed")  # given auto or -1
 _MULTIPLES = {"": 1, "k": 1000, "K": 2**10, "m": 1000**2, "M": 2**20}
 _SYNONYMS = {
     "device": {"none": "cpu"},
@@ -45,7 +46,7 @@ _SPECULATION_TUNING = re.compile(
 
 def own_value(name: str, value: Any) -> Any:
     """An option's value as it is spelt here. One that means nothing is left for the caller to refuse."""
-    if name in (*TOKEN_COUNTS, "threads", "max_running_requests") and str(value).lower() in ("auto", "-1"):
+    if name in _AUTOMATIC and str(value).lower() in ("auto", "-1"):
         return None
     if name == "context_length" and value == "0":
         return None
@@ -73,13 +74,23 @@ def json_object(flag: str, given: object) -> dict[str, Any]:
     return dict(value)
 
 
+def json_value(text: str) -> Any:
+    """One value of a JSON option, where a string needs no quotes."""
+    try:
+        return json.loads(re.sub(r"^(-?)\.(?=\d+$)", r"\g<1>0.", text))  # JSON has no .5
+    except ValueError:
+        return text
+
+
 def speculation_options(config: Mapping[str, Any]) -> dict[str, Any]:
     """The options that a --speculative-config sets."""
-    for key in sorted(config.keys() - _SPECULATION.keys()):
-        if not _SPECULATION_TUNING.fullmatch(key):
-            raise LongstrideError(
-                f"--speculative-config has {key}, which is not supported; use {', '.join(_SPECULATION)}"
-            )
+    others = sorted(config.keys() - _SPECULATION.keys())
+    unknown = ", ".join(key for key in others if not _SPECULATION_TUNING.fullmatch(key))
+    if unknown:
+        raise LongstrideError(
+            f"--speculative-config has {unknown}, which is not supported; use {', '.join(_SPECULATION)}"
+        )
+    for key in others:
         log.warning("%s in --speculative-config is ignored: drafting follows the target and measured costs", key)
     options = {name: own_value(name, config[key]) for key, name in _SPECULATION.items() if config.get(key) is not None}
     if "speculative_verify" in options:

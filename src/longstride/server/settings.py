@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from longstride.engine.refusals import Refusals
 from longstride.errors import LongstrideError
 
 _NAME = r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]"
@@ -31,8 +32,12 @@ class ServerSettings:
     webui: bool = True  # the chat page
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "allowed_hosts", tuple(map(_normalize_host, self.allowed_hosts)))
-        object.__setattr__(self, "allowed_origins", tuple(map(_normalize_origin, self.allowed_origins)))
+        refusals = Refusals()
+        with refusals.collect():
+            object.__setattr__(self, "allowed_hosts", tuple(map(_normalize_host, self.allowed_hosts)))
+        with refusals.collect():
+            object.__setattr__(self, "allowed_origins", tuple(map(_normalize_origin, self.allowed_origins)))
+        refusals.raise_if_any()
 
 
 def _normalize_host(host: str) -> str:
