@@ -39,6 +39,11 @@ def server_settings(
     enable_log_requests: Annotated[bool, Option("--enable-log-requests", help="Log each request.")] = False,
     enable_log_outputs: Annotated[bool, Option("--enable-log-outputs", help="Log each output.")] = False,
     max_log_len: Annotated[int | None, Option(min=0, help="The most characters logged of a prompt or output.")] = None,
+    enable_request_id_headers: Annotated[
+        bool, Option("--enable-request-id-headers", help="Replies carry an X-Request-Id.")
+    ] = False,
+    no_webui: Annotated[bool, Option("--no-webui", help="Serve no chat page.")] = False,
+    disable_fastapi_docs: Annotated[bool, Option("--disable-fastapi-docs", help="Serve no /openapi.json.")] = False,
 ) -> ServerSettings:
     refusals = Refusals()
     keys: tuple[str, ...] = ()
@@ -57,6 +62,9 @@ def server_settings(
             enable_log_requests=enable_log_requests,
             enable_log_outputs=enable_log_outputs,
             max_log_len=max_log_len,
+            enable_request_id_headers=enable_request_id_headers,
+            webui=not no_webui,
+            disable_fastapi_docs=disable_fastapi_docs,
         )
     refusals.raise_if_any()
     _note_unread_variables()
