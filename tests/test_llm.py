@@ -1,11 +1,13 @@
 import gc
 import json
+import linecache
+import random
 import signal
 import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -153,23 +155,110 @@ def test_params_must_match_the_prompts(llm):
         llm.generate(["a", "b"], [SEEDED])
 
 
-def test_ctrl_c_waits_for_the_step_and_leaves_the_llm_usable(llm, monkeypatch):
-    expected, engine = llm.generate("the", SEEDED), llm._pipeline.engine
+@contextmanager
+def signalled_in_a_step(engine, number, handler):
+    """Raises the signal inside the engine's first step, and gives a list of the steps that completed."""
     step, completed = engine.step, []
 
     def interrupted_step():
-        signal.raise_signal(signal.SIGINT)
+        if not completed:
+            signal.raise_signal(number)
         completed.append(step())
         return completed[-1]
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine, "step", interrupted_step)
-        llm.generate(["the", "dog"], SEEDED)
-    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
-    assert len(completed) == 1
+    previous = signal.signal(number, handler)
+    engine.step = interrupted_step
+    try:
+        yield completed
+    finally:
+        del engine.step
+        assert signal.signal(number, previous) is handler
+
+
+def time_out(number, frame):
+    raise TimeoutError
+
+
+@pytest.mark.parametrize(
+    ("number", "handler", "error"),
+    [(signal.SIGINT, signal.default_int_handler, KeyboardInterrupt), (signal.SIGUSR1, time_out, TimeoutError)],
+)
+def test_a_signal_waits_for_the_step_and_leaves_the_llm_usable(llm, number, handler, error):
+    prompts, engine = [[number] * 80, "dog"], llm._pipeline.engine
+    cold = llm.generate(prompts, replace(SEEDED, cache_salt="cold"))
+    with signalled_in_a_step(engine, number, handler) as completed, pytest.raises(error):
+        llm.generate(prompts, SEEDED)
+    assert len(completed) == 1 and engine.stats().used_tokens == 0
+    retry = llm.generate(prompts, SEEDED)
+    assert retry == cold and retry[0].cached_tokens and not engine.busy
+
+
+def test_a_signal_handler_may_close_the_llm(folder):
+    llm = LLM(folder, context_length=64, threads=1)
+    closing_handler = signalled_in_a_step(llm._pipeline.engine, signal.SIGUSR1, lambda *_: llm.close())
+    with closing_handler, pytest.raises(LongstrideError, match="a signal handler ended this call"):
+        llm.generate("the", SEEDED)
+
+
+class Interrupter:
+    """A trace function that raises at one of the lines run above the engine. With None it only counts them."""
+
+    def __init__(self, target=None):
+        self.target, self.lines = target, 0
+
+    def __call__(self, frame, event, _):
+        if not frame.f_globals.get("__name__", "").startswith(("longstride.llm", "longstride.text")):
+            return None
+        if event != "line" or frame.f_code.co_name.startswith("<"):  # comprehensions
+            return self
+        # Python runs no signal handler between the end of a `with` block and the release of its lock.
+        if not linecache.getline(frame.f_code.co_filename, frame.f_lineno).endswith("lock:\n"):
+            self.lines += 1
+            if self.lines == self.target:
+                raise TimeoutError
+        return self
+
+    def run(self, call):
+        previous = sys.gettrace()
+        sys.settrace(self)
+        try:
+            call()
+        finally:
+            sys.settrace(previous)
+
+
+def test_after_an_exception_at_any_line_a_retry_equals_a_cold_run(llm):
+    params = replace(SEEDED, n=2, max_tokens=3, min_tokens=2, stop="never", bad_words=["fox"])
+    engine, handler = llm._pipeline.engine, signal.getsignal(signal.SIGINT)
+
+    def call():
+        return llm.generate([7] * 70, params)
+
+    cold, counter = call(), Interrupter()
+    counter.run(call)
+    ending = range(counter.lines - 60, counter.lines)  # the clean-up is among these
+    for target in [*random.Random(0).sample(range(1, counter.lines), 60), *ending]:
+        engine.flush_cache()
+        with pytest.raises(TimeoutError):
+            Interrupter(target).run(call)
+        signal.signal(signal.SIGINT, handler)  # no real signal's handler runs while they are being swapped
+        assert call() == cold
+        assert (engine.stats().used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.slots)
+
+
+def test_logits_that_are_not_finite_raise_an_error_that_does_not_blame_the_request(llm, monkeypatch):
+    expected, steerer = llm.generate("the", SEEDED), llm._pipeline.engine.runner.steerer
+    stage = steerer.stage
+
+    def poisoned(*arguments):
+        stage(*arguments)
+        steerer.tables.biases.fill_(float("nan"))
+
+    with monkeypatch.context() as patch, pytest.raises(LongstrideError, match="finite") as raised:
+        patch.setattr(steerer, "stage", poisoned)
+        llm.generate(["the", "the"], [replace(SEEDED, logit_bias={5: 1}), SEEDED])
+    assert not isinstance(raised.value, ValueError)
     assert llm.generate("the", SEEDED) == expected
-    assert not engine.busy
 
 
 def test_threads_take_turns(llm):

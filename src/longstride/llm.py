@@ -51,7 +51,7 @@ class LLM:
         self, model: str | os.PathLike[str], *, chat_template: str | Path | None = None, **engine_flags: Any
     ) -> None:
         self._pipeline = Pipeline(os.fspath(model), EngineOptions.from_keywords(engine_flags), chat_template)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may call close() on the thread that is generating
         self._closed = False
         # Runs if this is collected, or the interpreter exits, without close(). It holds the costs and nothing large.
         speculator = self._pipeline.engine.speculator
@@ -86,6 +86,7 @@ class LLM:
         with self._lock:
             if not self._closed:
                 self._closed = True
+                self._pipeline.abort_all()
                 self._pipeline.engine.close()
                 if self._save_costs:
                     self._save_costs.detach()
@@ -99,6 +100,8 @@ class LLM:
             groups = [self._pipeline.choices(prompt, params) for prompt, params in pairs]
             answers = [answer for group in groups for answer in group]
             self._pipeline.run(answers, lambda piece: pieces.setdefault(piece.answer, piece))
+        if len(pieces) < len(answers):
+            raise LongstrideError("a signal handler ended this call by using or closing its LLM")
         return [_result([pieces[answer] for answer in group]) for group in groups]
 
 

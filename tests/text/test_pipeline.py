@@ -197,6 +197,17 @@ def test_truncate_prompt_tokens_keeps_the_end(llm, encode):
         prompt_of(llm.generate, text, CONTEXT)
 
 
+def test_each_tenant_and_each_salt_has_its_own_prefixes(llm):
+    def cached_tokens(tenant, cache_salt):
+        answer = llm._pipeline.prepare([7] * 100, replace(ONE_TOKEN, cache_salt=cache_salt), tenant=tenant)
+        llm._pipeline.run([answer], lambda piece: None)
+        return answer.request.cached_tokens
+
+    digest = llm._pipeline.prepare([7], ONE_TOKEN, tenant="a").request.params.cache_salt
+    for owner in [("", None), ("a", None), ("b", None), ("", "a"), ("a", "b"), ("ab", None), ("b", "b"), ("", digest)]:
+        assert cached_tokens(*owner) == 0 < cached_tokens(*owner)
+
+
 def test_under_sentencepiece_only_a_new_reply_drops_its_first_space(llm, says, tmp_path):
     backend = sentencepiece()
     with closing(LLM(save(backend, write_model(tmp_path)), context_length=64, threads=1)) as pieces:

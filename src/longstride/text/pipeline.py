@@ -35,7 +35,7 @@ MAX_PROMPT_ENTRIES = 2**24
 
 
 class Pipeline:
-    """`submit`, `abort`, `step` and `run` are for one thread at a time, and the rest for any."""
+    """`submit`, `abort`, `abort_all`, `step` and `run` are for one thread at a time, and the rest for any."""
 
     def __init__(self, model: str, options: EngineOptions, chat_template: str | Path | None = None) -> None:
         self.source = source = ModelFiles(model, options)
@@ -166,6 +166,10 @@ class Pipeline:
         if self._open.pop(answer.request, None):
             self.engine.abort(answer.request)
 
+    def abort_all(self) -> None:
+        self._open.clear()
+        self.engine.abort_all()
+
     def step(self) -> list[Piece]:
         grown: dict[Answer, None] = {}
         for update in self.engine.step():
@@ -181,9 +185,10 @@ class Pipeline:
         return [answer.take() for answer in grown if answer.streamed or answer.finished]
 
     def run(self, answers: Sequence[Answer], receive: Callable[[Piece], object]) -> None:
-        """Steps until these answers are finished. However it ends, none of them is left in the engine."""
+        """Steps until these answers are finished. They have the engine to themselves, and it is left empty."""
         with deferred_signals() as deliver_signals:
             try:
+                self.abort_all()  # an exception may have cut the last run's clean-up short
                 for answer in answers:
                     self.submit(answer)
                 while self._open:
@@ -193,8 +198,7 @@ class Pipeline:
                         receive(piece)
                     deliver_signals()
             finally:
-                for answer in answers:
-                    self.abort(answer)
+                self.abort_all()
 
 
 def _joined_salt(tenant: str, cache_salt: str | None) -> str:
