@@ -43,7 +43,7 @@ def test_the_template_or_a_flag_chooses_the_format():
     [
         ("granite", f"<|tool_call|>[{CALL}]", "", 1),
         ("granite", f"Now.\n<|tool_call|> [\n  {CALL},\n  {CALL}\n]", "Now.", 2),
-        ("granite", '<|tool_call|>[{"arguments": {"port": "Cork"}, "name": "next_tide"}]', "", 1),
+        ("granite", '<tool_call>[{"arguments": {"port": "Cork"}, "name": "next_tide"}]', "", 1),
         ("granite", f"<tool_call>[{CALL}]", "", 1),
         ("granite", f"<|tool_call|>{CALL}", "", 1),
         ("granite", f"[{CALL}]", "", 1),
@@ -93,6 +93,7 @@ def test_under_the_generic_prompt_the_output_ends_with_its_calls(end):
         ("granite", "required", ""),
         ("granite", TRIP, ""),
         ("granite", "auto", "Now.<|tool_call|>"),
+        ("granite", "auto", "<tool_call>"),
         ("granite", "auto", "<think>so <|tool_call|>"),
         ("llama3", "required", ""),
         ("llama3", TRIP, ""),

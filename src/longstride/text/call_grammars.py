@@ -22,7 +22,7 @@ def call_grammar(lark: Lark, form: Form, tools: Tools, enforced: EnforcedSchemas
     bodies = [spelling.grammar(lark, tool.name, enforced.get(tool.name), tool.strict) for tool in tools.allowed]
     block = _block(form, tools, lark.rule(" | ".join(bodies)))
     after_marker = lark.rule(f"{GAP} {block}")
-    marker = literal(form.call)
+    marker = f"({' | '.join(map(literal, form.call_markers))})"
     if form.marker_is_optional:
         marker += "?"
     if form.one_block:

@@ -33,6 +33,7 @@ class Form(NamedTuple):
     unmarked: tuple[str, str] | None = (
         None  # around a tool's name, these are surely a call, even without `call` before them
     )
+    synonyms: tuple[str, ...] = ()  # of `call`, which start a grammar as it does
     misspelt: tuple[str, ...] = ()  # what models write for `call` by mistake
     one_block: bool = False  # all of an answer's calls share one pair of markers, which an empty line sets off
     list_start: str = ""  # between `call` and the first call of a block
@@ -41,10 +42,14 @@ class Form(NamedTuple):
     marker_is_optional: bool = False  # that is the model's usual way, so strict tools are called so too
     ends_with_calls: bool = False  # the model was not trained to stop after its calls, and would invent their results
 
+    @property
+    def call_markers(self) -> tuple[str, ...]:
+        return (self.call, *self.synonyms)
+
 
 def _dsml(tags: DsmlCalls, *misspelt: str) -> Form:
     slips = tuple(f"<{DSML}{name}>" for name in misspelt)
-    return Form(tags.call, tags.end_call, (tags,), (tags.OPENING, '"'), slips, one_block=True)
+    return Form(tags.call, tags.end_call, (tags,), (tags.OPENING, '"'), misspelt=slips, one_block=True)
 
 
 _UNMARKED_XML = (xml_calls.OPENING, ">\n<")
@@ -56,8 +61,9 @@ FORMS: dict[FormName, Form] = {
     "json": Form(CALL, END_CALL, (_JSON, xml_calls), _UNMARKED_XML),
     "dsml": _dsml(DsmlCalls("tool_calls", "invoke", "parameter"), "toolcalls", "tool"),
     "spaced_dsml": _dsml(DsmlCalls(" calls", " invoke", " parameter")),
+    # Granite 3.1 writes <tool_call>, though its template asks for the other marker.
     "granite": Form(
-        GRANITE_CALL, "]", (_JSON,), misspelt=(CALL,), one_block=True, list_start="[", separator=",", leading=_JSON
+        GRANITE_CALL, "]", (_JSON,), synonyms=(CALL,), one_block=True, list_start="[", separator=",", leading=_JSON
     ),
     "llama3": Form(
         LLAMA_CALL, "", (_LLAMA_JSON,), one_block=True, separator=";", leading=_LLAMA_JSON, marker_is_optional=True

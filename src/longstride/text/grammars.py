@@ -159,7 +159,7 @@ class Grammars:
                 self.tokenizer.require_vocabulary("a schema")
                 texts = [self.tokenizer.text(token, markers=True) for token in range(self.vocabulary_size)]
                 compiled = _compile_vocabulary(texts, 32 * self.words)
-                self._vocabulary = Vocabulary(compiled, _overshoots(texts, self.form.call))
+                self._vocabulary = Vocabulary(compiled, _overshoots(texts, self.form.call_markers))
             return self._vocabulary
 
     def _rules(self, shape: Shape | None, tools: Tools, thinking: Thinking, enforced: EnforcedSchemas) -> Rules:
@@ -235,10 +235,10 @@ def _compile_vocabulary(texts: Sequence[bytes], size: int) -> "LLTokenizer":
     return LLTokenizer(TokenizerWrapper(Tokens()), slices=_SLICES)
 
 
-def _overshoots(texts: Sequence[bytes], call: str) -> dict[bytes, list[int]]:
+def _overshoots(texts: Sequence[bytes], call_markers: Sequence[str]) -> dict[bytes, list[int]]:
     found: dict[bytes, list[int]] = {}
     suspects = [(token, text) for token, text in enumerate(texts) if text.partition(b">")[2].strip()]
-    for marker in (END_THINK.encode(), call.encode()):
+    for marker in map(str.encode, (END_THINK, *call_markers)):
         for size in range(1, len(marker)):
             tokens = [token for token, text in suspects if text.startswith(marker[size:])]
             found.setdefault(marker[:size], []).extend(tokens)

@@ -35,7 +35,8 @@ class AnswerGuide:
         self._rules = Rules(*(matcher and matcher.copy() for matcher in rules))
         self._state = _State(thinking, self._rules.from_start)
         self._budget = budget
-        self._call = grammars.form.call.encode()  # the longest marker
+        self._call_markers = [marker.encode() for marker in grammars.form.call_markers]
+        self._tail_size = max(map(len, self._call_markers)) - 1  # they are longer than the thinking markers
         self._closing = [] if budget is None else grammars.tokenizer.encode(END_THINK, add_special_tokens=False)
         self._overshoots = grammars.vocabulary().overshoots if any(rules) else {}
         # With ignore_eos, these pad an answer that is complete.
@@ -73,7 +74,7 @@ class AnswerGuide:
                 return _State(Thinking.OPEN)
             thinking = thinking if _THINK.startswith(tail) else Thinking.CLOSED
         if grammar is None:
-            grammar = rules.after_call_marker if self._call in tail else None
+            grammar = rules.after_call_marker if any(marker in tail for marker in self._call_markers) else None
         elif self._forced(state) is None:
             grammar.rewind(depth)
             if not (token in self._ends and grammar.complete):
@@ -81,7 +82,7 @@ class AnswerGuide:
                 depth += 1
             if grammar is rules.after_call_marker and grammar.complete:
                 grammar, depth = None, 0
-        return _State(thinking, grammar, depth, spent + (thinking is Thinking.OPEN), tail[1 - len(self._call) :])
+        return _State(thinking, grammar, depth, spent + (thinking is Thinking.OPEN), tail[-self._tail_size :])
 
     def _forced(self, state: _State) -> int | None:
         if state.thinking is not Thinking.OPEN or self._budget is None or state.spent < self._budget:

@@ -25,7 +25,7 @@ class Reader:
         self.seeks_markers = thinking is not Thinking.CLOSED or bool(tools.allowed)
         self._tools = tools
         self._form = form
-        self._calls = (form.call,) if tools.allowed else ()
+        self._calls = form.call_markers if tools.allowed else ()
         self._scan = Scanner()
         self._reading = self._read(thinking)
 
@@ -58,11 +58,10 @@ class Reader:
 
     def _read_thought(self) -> Reading[list[tuple[str, list[Part]]]]:
         scan, prose, drafts = self._scan, _Prose("reasoning", self._emit), []
-        call = self._form.call
         self.thought_start = scan.position
-        while (marker := (yield from scan.until((END_THINK, *self._calls), prose.write))) == call:
+        while (marker := (yield from scan.until((END_THINK, *self._calls), prose.write))) in self._calls:
             scan.keep()
-            yield from scan.take(call)
+            yield from scan.take(str(marker))
             yield from self._skip_calls()
             if parts := self._whole_calls(text := scan.kept()):
                 drafts.append((text, parts))
@@ -137,9 +136,9 @@ class Reader:
         """Reads text, and the call that ends it. Returns False if the output ends first."""
         scan, form = self._scan, self._form
         openings = form.unmarked[:1] if form.unmarked else ()
-        while marker := (yield from scan.until(self._calls and (form.call, *form.misspelt, *openings), prose.write)):
+        while marker := (yield from scan.until(self._calls and (*self._calls, *form.misspelt, *openings), prose.write)):
             taken = "" if marker in openings else (yield from scan.take(marker)) + (yield from scan.spaces())
-            if marker != form.call and not (yield from self._sees_unmarked_call()):
+            if marker not in self._calls and not (yield from self._sees_unmarked_call()):
                 prose.write(taken or (yield from scan.take(marker)))
                 continue
             scan.keep()
@@ -150,9 +149,8 @@ class Reader:
 
     def _sees_unmarked_call(self) -> Reading[bool]:
         """Models leave out the opening marker after prose. No grammar began then, so no strict tool is called."""
+        assert self._form.unmarked is not None
         names = [tool.name for tool in self._tools.allowed if not tool.strict]
-        if self._form.unmarked is None:
-            return len(names) == len(self._tools.allowed)
         before, after = self._form.unmarked
         return (yield from self._scan.sees_any(before + name + after for name in names))
 
@@ -178,7 +176,7 @@ class Reader:
         rest = scan.kept()
         scan.keep()
         if form.end_call:
-            yield from scan.until((form.end_call, form.call), discard)
+            yield from scan.until((form.end_call, *self._calls), discard)
         rest += scan.kept()
         end = yield from scan.take(form.end_call)
         if not _STRAY_CLOSERS.fullmatch(rest):

@@ -91,9 +91,9 @@ class ParameterReader:
             return not (yield from scan.phrase(tags.parameter))
         if not (yield from scan.sees_any(self._ends)) and (scan.cut or rest == "<"):
             return False
-        if rest:
+        if rest or (yield from scan.sees(tags.end_call)):
             return True
-        # Without that tag, only the schema can tell a finished call from an abandoned one.
+        # Without a closing tag, only the schema can tell a finished call from an abandoned one.
         has_required = self._values.keys() >= schemas.required_names(self._schema)
         return has_required and bool(self._values or not self._properties)
 
