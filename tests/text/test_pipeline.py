@@ -1,6 +1,7 @@
 """What SamplingParams asks of the prompt and of the output's text, through the Python API."""
 
 import json
+import re
 from contextlib import closing
 from dataclasses import replace
 
@@ -101,6 +102,12 @@ def test_limits_compose_with_a_schema_a_thinking_budget_and_n(llm, encode):
         assert (len(output.reasoning), len(str(json.loads(output.text))), output.finish_reason) == (4, 5, "stop")
         assert set(output.reasoning + output.text) <= {"1", "2"} and "11" not in f"{output.reasoning} {output.text}"
     assert outputs[0] == llm.chat(MESSAGES, replace(params, n=1))[0].outputs[0] != outputs[1]
+
+
+def test_a_grammar_holds_after_thinking_and_with_the_limits(llm):
+    limits = {"grammar": 'root ::= "(" [12]+ ")" | "3"', "bad_words": ["3", "2"], "logit_bias": {EOS: 100}}
+    for output in (complete(llm, **limits), chat(llm, thinking_budget=0, **limits)):
+        assert re.fullmatch(r"\(1+\)", output.text) and output.finish_reason == "stop"
 
 
 def test_an_ignored_eos_pads_a_complete_output_up_to_min_tokens(llm):
