@@ -1,6 +1,6 @@
 """Token bitmasks for `allowed_token_ids`, `bad_words` and `min_tokens`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +10,7 @@ from longstride.engine.guide import Allowed
 from longstride.errors import RequestError
 
 
-class BadWords(Protocol):
+class BadWords(Hashable, Protocol):
     """The tokens that would complete a bad word. The engine knows no text, so the front end supplies it."""
 
     whole_tokens: list[int]  # those that are a bad word by themselves
