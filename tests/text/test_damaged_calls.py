@@ -77,6 +77,15 @@ def test_no_damage_makes_another_valid_call(form):
 
 
 @pytest.mark.parametrize("form", ["xml", "dsml"])
+def test_damage_to_a_call_on_one_line_merges_no_values(form):
+    whole = written_calls(form, ("edit", {"path": "tides.txt", "count": 12})).replace("\n", "")
+    for text in damaged(whole):
+        for _, arguments in valid_calls(parts_of(text, len(text), Thinking.CLOSED, TOOLS, form=form)):
+            # A doubled bracket beside a string is a flawless spelling of another string.
+            assert arguments["path"] in ("tides.txt", ">tides.txt", "tides.txt<") and arguments["count"] == 12, text
+
+
+@pytest.mark.parametrize("form", ["xml", "dsml"])
 @pytest.mark.parametrize("tag", ["</parameter>", "<parameter=path>", "<function=edit>", "</function>"])
 @pytest.mark.parametrize("gap", ["", "\n"])
 def test_a_doubled_tag_is_mended(form, tag, gap):

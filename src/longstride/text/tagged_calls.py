@@ -15,6 +15,7 @@ from longstride.text.scanner import SPACE, Reading, Scanner, Sink, discard
 from longstride.text.schemas import Schema
 
 _TAG_REMNANT = re.compile(r"^<|</|[<>]$")
+_TAG_WORDS = ("parameter", "name=", "string=")
 
 
 @dataclass(frozen=True)
@@ -172,8 +173,8 @@ class _ValueReader:
         yield from scan.take(tags.end_parameter)
         spaces = yield from scan.spaces()
         is_last = (yield from scan.sees_any(self._next_tags)) or (yield from scan.sees_end(*self._next_tags))
-        stands_apart = "\n" in spaces or (not spaces and (yield from scan.sees("<")))
-        is_markup = stands_apart and not self._open_elements and (starts_line or not self._is_block)
+        is_markup = not self._open_elements and (starts_line or not self._is_block)
+        is_markup = is_markup and not (yield from self._sees_sentence_go_on(spaces))
         if not is_last and not is_markup:
             self._holds_closing_tag |= not self._open_elements
             self._open_elements = max(0, self._open_elements - 1)
@@ -188,15 +189,21 @@ class _ValueReader:
             pass  # the tag was doubled
         return starts_line or not self._is_block or "".join(self._line) != "<"
 
+    def _sees_sentence_go_on(self, spaces: str) -> Reading[bool]:
+        """Whether the tag before these spaces was only mentioned."""
+        if not spaces:
+            return (yield from self._scan.sees_any(",.;)`"))
+        return "\n" not in spaces and not (yield from self._scan.sees_any(_TAG_WORDS))
+
     def _at_other_tag(self, newline: str, starts_line: bool) -> Reading[bool | None]:
         """Returns None unless a tag follows that ends the value, whose own closing tag was then left out."""
         scan, tags = self._scan, self._tags
         if not tags.values_on_own_lines:
             is_end = yield from scan.sees_any(self._next_tags)
-        elif starts_line and (yield from scan.sees(tags.parameter)):
+        elif (starts_line or not self._is_block) and (yield from scan.sees(tags.parameter)):
             is_end = True
         else:
-            is_end = yield from self._sees_end_of_call(starts_line)
+            is_end = yield from self._sees_end_of_call(starts_line or not self._is_block)
         if is_end:
             if (yield from scan.sees(tags.parameter)) and not (yield from scan.sees_any(self._next_parameters)):
                 return False
@@ -216,9 +223,9 @@ class _ValueReader:
             return self._tags.values_on_own_lines and self._has_lines
         return bool(_TAG_REMNANT.search(line))
 
-    def _sees_end_of_call(self, starts_line: bool) -> Reading[bool]:
+    def _sees_end_of_call(self, is_place_for_tag: bool) -> Reading[bool]:
         scan, tags = self._scan, self._tags
-        if starts_line:
+        if is_place_for_tag:
             followers = (tags.end_call, tags.function)
             if (yield from scan.sees_any(tags.end_function + gap + tag for gap in ("\n", "") for tag in followers)):
                 return True
