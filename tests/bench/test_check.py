@@ -6,18 +6,22 @@ import sys
 import pytest
 import torch
 
+from longstride.bench.check.findings import tokenization_finding
+from longstride.checkpoint.source import Source
 from longstride.cli import main
 from longstride.engine.engine import Engine
 from longstride.models import qwen3_5
 from longstride.models.rope import read_rope
+from longstride.text.tokenizer import Tokenizer
 from tests.checkpoint.writers import fp8_blocks, gptq, quantize_folder
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.deepseek import write_deepseek
 from tests.speculation.drafters import add_tensors, write_pair
-from tests.text.vocabularies import write_model
+from tests.text.vocabularies import save, with_qwen2s_pattern, write_model
 
 SMALL = ["--threads", "1", "--max-running-requests", "4", "--context-length", "256"]
 SPECULATION, BATCH, CACHE, ORACLE = "speculation on, off", "batched, alone", "cached, cold", "transformers"
+TOKENS = "tokenization"
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +125,16 @@ def test_without_transformers_the_rest_still_runs(check, folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     lines = check(folder)
     assert passed(lines) == {BATCH, CACHE} and "pip install transformers" in lines[ORACLE][1]
+    assert lines[TOKENS] == ("skipped", "it needs transformers")
+
+
+def test_other_token_ids_than_transformers_are_caught(tmp_path):
+    files = Source(save(with_qwen2s_pattern(), tmp_path))
+    as_stored = Tokenizer(files)
+    edit_json(tmp_path / "config.json", model_type="qwen3_5")
+    assert tokenization_finding(files, Tokenizer(files)).status == "ok"
+    finding = tokenization_finding(files, as_stored)
+    assert finding.status == "FAILED" and "Hindi" in finding.detail
 
 
 def test_no_code_from_the_checkpoint_is_run(check, tmp_path):

@@ -11,7 +11,7 @@ import pytest
 from longstride import LLM, SamplingParams
 from longstride.cli import main
 from longstride.engine.engine import Engine
-from longstride.text.chat_template import ChatTemplate
+from longstride.text.chat_renderer import ChatRenderer
 from tests.text.vocabularies import TEMPLATE, write_model
 
 SMALL = ["--context-length", "256", "--threads", "1"]
@@ -50,9 +50,9 @@ def test_chat_keeps_its_history_until_cleared(folder, llm, capsys, monkeypatch):
 
 def test_chat_shows_reasoning_apart_and_leaves_it_to_the_template(folder, llm, capsys, monkeypatch):
     """The random model never closes its thought."""
-    seen, render = [], ChatTemplate.render
+    seen, render = [], ChatRenderer.render
     thought = llm.chat([{"role": "user", "content": "fox"}], PARAMS, chat_template_kwargs={"lead": "<think>"})
-    monkeypatch.setattr(ChatTemplate, "render", lambda *args, **more: seen.append(args[1]) or render(*args, **more))
+    monkeypatch.setattr(ChatRenderer, "render", lambda *args: seen.append(list(args[1].messages)) or render(*args))
     monkeypatch.setattr("sys.stdin", io.StringIO("fox\ndog\n"))
     template = TEMPLATE.replace("{{ lead }}", "<think>{# </think> #}")
     assert main(["chat", folder, "--chat-template", template, *SEEDED]) == 0

@@ -1,9 +1,12 @@
+import json
+
 import pytest
 from transformers import AutoTokenizer
 
 from longstride.checkpoint.source import Source
 from longstride.errors import LongstrideError, RequestError
 from longstride.text.chat_template import ChatTemplate
+from longstride.text.efforts import EFFORTS
 from longstride.text.tokenizer import Tokenizer
 from tests.checkpoints import SMOLLM
 from tests.text.agents import TEMPLATE
@@ -143,3 +146,60 @@ def test_a_bad_flag_fails_at_once_and_a_missing_template_only_in_chat(tmp_path):
     template = load(folder)
     with pytest.raises(RequestError, match="--chat-template"):
         template.render(HELLO)
+
+
+@pytest.mark.parametrize(
+    ("taken", "expected"),
+    [
+        (["low", "medium", "xhigh"], "off low low medium xhigh xhigh xhigh"),
+        (["none", "high"], "none high high high high high high"),
+        (EFFORTS, " ".join(EFFORTS)),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(folder, taken, expected):
+    template = load(
+        folder,
+        "{% set effort = reasoning_effort | default('unset') %}{% if enable_thinking is false %}off"
+        f"{{% elif effort in {[*taken, 'unset']} %}}"
+        "{{ effort }}{% else %}{{ raise_exception('no such effort') }}{% endif %}",
+    )
+    assert " ".join(template.render(HELLO, {"reasoning_effort": effort}) for effort in EFFORTS) == expected
+    assert template.render(HELLO, {"reasoning_effort": " High"}) == expected.split()[4]
+    assert template.render(HELLO, {"reasoning_effort": None}) == "unset"
+    with pytest.raises(RequestError, match="no such effort"):
+        template.render(HELLO, {"reasoning_effort": "much"})
+
+
+CLEAN = "{% for m in messages %}\n{{ m.role + ': ' + m.content -}}\n{% endfor %}\n{% if 1 %}\nyou:\n{% endif %}\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("a.jinja", "\ufeff" + CLEAN.replace("\n", "\r\n")),
+        ("a.jinja", " \n" + CLEAN.replace("}\n", "} \t\n") + "\n \n"),
+        ("tokenizer_config.json", "\ufeff" + json.dumps({"chat_template": CLEAN}, indent=1).replace("\n", " \r\n")),
+        ("config.txt", json.dumps({"chat_template": [{"name": "default", "template": CLEAN}]})),
+    ],
+)
+def test_a_template_file_as_users_save_it(folder, tmp_path_factory, name, saved):
+    file = tmp_path_factory.mktemp("given") / name
+    file.write_bytes(saved.encode())
+    assert load(folder, str(file)).render(HELLO) == "user: hello {{ 1 + 1 }}you:\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "cause"),
+    [
+        ("a.jinja", b"", "is empty"),
+        ("a.jinja", b"\xef\xbb\xbf \r\n", "is empty"),
+        ("a.jinja", CLEAN.encode("utf-16"), "is not UTF-8"),
+        ("a.jinja", CLEAN.replace("\n", " \n").encode(), "has spaces at the end of line 5"),
+        ("a.json", b'{"eos_token": "</s>"}', "holds no chat_template"),
+        ("a.json", b'{"chat_template": "{{ messages }}"', "as JSON"),
+    ],
+)
+def test_a_template_file_that_cannot_be_read_rightly_is_refused_by_name(folder, name, saved, cause):
+    (folder / name).write_bytes(saved)
+    with pytest.raises(LongstrideError, match=f"{name} {cause}"):
+        load(folder, folder / name)

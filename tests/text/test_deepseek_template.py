@@ -4,7 +4,7 @@ import hashlib
 import pytest
 
 from longstride.checkpoint.source import Source
-from longstride.errors import RequestError
+from longstride.errors import LongstrideError, RequestError
 from longstride.text.chat_template import ChatTemplate
 from tests.checkpoints import edit_json
 from tests.text.agents import dsml_calls
@@ -12,6 +12,8 @@ from tests.text.agents import dsml_calls
 BEGIN, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 SYSTEM, USER, ASSISTANT = "<｜System｜>", "<｜User｜>", "<｜Assistant｜>"
 OFF = {"enable_thinking": False}
+FIRST_ENCODER = 'raise SystemExit\n# REASONING_EFFORT_PROMPTS\nREASONING_EFFORT_MAX = "..."\n'
+LATER_ENCODER = 'raise SystemExit\nREASONING_EFFORT_PROMPTS: Dict[str, str] = {"low": "", "high": ".", "max": ".."}\n'
 TOOLS = [{"function": {"parameters": {"type": "object"}, "name": "f", "description": "é"}}, {"function": {"name": "g"}}]
 
 
@@ -28,9 +30,20 @@ def load(folder, given=None, **config):
     return ChatTemplate(Source(folder), {}, given)
 
 
+def load_v4(folder, encoder, **config):
+    if encoder:
+        (folder / "encoding").mkdir()
+        (folder / "encoding/encoding_dsv4.py").write_text(encoder)
+    return load(folder, architectures=["DeepseekV4ForCausalLM"], **config)
+
+
+def preface(template, effort):
+    return template.render(HELLO, {"reasoning_effort": effort}).removeprefix(BEGIN).partition(USER)[0]
+
+
 @pytest.fixture(scope="module")
 def v4(tmp_path_factory):
-    return load(tmp_path_factory.mktemp("v4"), architectures=["DeepseekV4ForCausalLM"])
+    return load_v4(tmp_path_factory.mktemp("v4"), LATER_ENCODER)
 
 
 @pytest.fixture(scope="module")
@@ -73,18 +86,29 @@ def test_earlier_reasoning_is_dropped_unless_there_are_tools(template):
 
 
 def test_efforts(v4, v41):
-    def preface(template, effort):
-        return template.render(HELLO, {"reasoning_effort": effort}).removeprefix(BEGIN).partition(USER)[0]
-
-    assert preface(v4, "low") == preface(v4, "minimal") == ""
-    assert preface(v4, None) == preface(v4, "medium") == preface(v4, "high") == preface(v4, "xhigh")
-    assert preface(v4, None).startswith("Reasoning Effort: Absolute maximum")
+    assert preface(v4, None) == preface(v4, "low") == preface(v4, "minimal") == ""
+    assert preface(v4, "medium") == preface(v4, "high") == preface(v4, "xhigh")
+    assert preface(v4, "high").startswith("Reasoning Effort: Absolute maximum")
     assert preface(v4, "max").startswith("Reasoning Effort: Beyond maximum")
     for effort, level in {None: 75, "minimal": 50, "low": 50, "medium": 75, "max": 100, 1: 1}.items():
         assert preface(v41, effort).startswith(f"{SYSTEM}Reasoning Effort: {level} (range")
     for template, effort in [(v4, "much"), (v4, 50), (v41, "much"), (v41, 0), (v41, 101), (v41, True), (v41, [])]:
         with pytest.raises(RequestError, match="reasoning_effort must be none, minimal"):
             preface(template, effort)
+
+
+@pytest.mark.parametrize("encoder", [FIRST_ENCODER, None])
+def test_the_first_releases_of_v4_add_a_text_only_at_max(tmp_path, v4, encoder):
+    first = load_v4(tmp_path, encoder)
+    assert {preface(first, effort) for effort in (None, "minimal", "low", "medium", "high", "xhigh")} == {""}
+    assert preface(first, "max") == preface(v4, "high")
+
+
+def test_the_config_can_name_the_release(tmp_path, v4):
+    later = load_v4(tmp_path, FIRST_ENCODER, dsv4_reasoning_effort_profile="official")
+    assert preface(later, "max") == preface(v4, "max")
+    with pytest.raises(LongstrideError, match="preview or official"):
+        load(tmp_path, dsv4_reasoning_effort_profile="newest")
 
 
 def test_parallel_calls_and_their_results_in_order(template, v41):
@@ -105,7 +129,7 @@ def test_parallel_calls_and_their_results_in_order(template, v41):
 @pytest.mark.parametrize(
     ("version", "variables", "digest"),
     [
-        ("v4", {"tools": TOOLS}, "2e8add90a08f"),
+        ("v4", {"tools": TOOLS, "reasoning_effort": "high"}, "2e8add90a08f"),
         ("v4", {"reasoning_effort": "max", "response_schema": {"type": "json_object"}}, "0571c0e9d64a"),
         ("v4", {"response_schema": {"type": "array"}} | OFF, "dd1a70e1a972"),
         ("v41", {"tools": TOOLS}, "a1f457837acd"),

@@ -1,10 +1,12 @@
 import pytest
 
+from longstride.checkpoint.source import Source
 from longstride.engine.options import EngineOptions
 from longstride.errors import LongstrideError
 from longstride.text.built_in_templates import built_in_template
 from longstride.text.markup import Markup
 from longstride.text.parts import Thinking
+from tests.checkpoints import edit_json
 from tests.text.agents import TEMPLATE
 
 
@@ -24,9 +26,10 @@ def test_the_template_chooses_unless_a_flag_does():
 
 
 @pytest.mark.parametrize(("version", "form"), [("v4", "dsml"), ("v41", "spaced_dsml")])
-def test_deepseeks_parsers_follow_its_template_and_take_the_peers_names(version, form):
+def test_deepseeks_parsers_follow_its_template_and_take_the_peers_names(tmp_path, version, form):
     expected = Markup(True, form, True)
-    assert choose(built_in_template({"model_type": f"deepseek_{version}"}).text()) == expected
+    edit_json(tmp_path / "config.json", model_type=f"deepseek_{version}")
+    assert choose(built_in_template(Source(tmp_path)).text) == expected
     for name in (f"deepseek-{version}", f"deepseek_{version}", f"deepseek{version}"):
         assert choose("{{ tools }}", reasoning_parser=name, tool_call_parser=name) == expected
         assert choose("", tool_call_parser=name) == Markup(False, "generic", False)  # as the messages then describe

@@ -9,8 +9,8 @@ from longstride.checkpoint.source import Source
 from longstride.errors import LongstrideError, RequestError
 from longstride.text.detokenizer import Detokenizer
 from longstride.text.tokenizer import Tokenizer
-from tests.checkpoints import SMOLLM
-from tests.text.vocabularies import VOCABULARY_SIZE, byte_level, save, sentencepiece
+from tests.checkpoints import SMOLLM, edit_json
+from tests.text.vocabularies import MARKED_WORDS, VOCABULARY_SIZE, byte_level, save, sentencepiece, with_qwen2s_pattern
 
 TEXTS = [
     "",
@@ -106,3 +106,14 @@ def test_a_text_far_past_the_context_is_refused_before_most_of_it_is_read(tmp_pa
         tokenizer.encode("the dog " * 10_000 + "\ud800", context=100)
     sparse = "<|turn|>" * 10_000 + " the"
     assert tokenizer.encode(sparse, context=9_999) == tokenizer.encode(sparse)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "stated"),
+    [("qwen3_5", "Qwen2Tokenizer"), ("qwen3_5_moe", "TokenizersBackend"), ("qwen3_5_text", None), ("qwen3", None)],
+)
+def test_a_qwen_tokenizer_that_was_saved_with_qwen2s_pattern_gives_transformers_ids(tmp_path, model_type, stated):
+    edit_json(save(with_qwen2s_pattern(), tmp_path, tokenizer_class=stated) / "config.json", model_type=model_type)
+    expected = AutoTokenizer.from_pretrained(tmp_path).encode(MARKED_WORDS, add_special_tokens=False)
+    assert load(tmp_path).encode(MARKED_WORDS, add_special_tokens=False) == expected
+    assert (len(expected) == len(MARKED_WORDS.split())) == (model_type != "qwen3")

@@ -3,8 +3,9 @@
 import json
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
+from longstride.checkpoint.split_patterns import PRE_TOKENIZERS
 from tests.checkpoints import write_checkpoint
 
 VOCABULARY_SIZE = 320
@@ -13,6 +14,7 @@ TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}: {{ message.content }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:{{ lead }}{% endif %}"
 )
+MARKED_WORDS = "किताबें วันนี้"  # Hindi and Thai, which write vowels as combining marks
 _CORPUS = ["the quick brown fox jumps over the lazy dog, and then the other dog sleeps in the warm sun all day"]
 
 
@@ -25,6 +27,22 @@ def byte_level() -> Tokenizer:
         vocab_size=VOCABULARY_SIZE - 8, special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator(_CORPUS, trainer)
+    return tokenizer
+
+
+def with_qwen2s_pattern() -> Tokenizer:
+    """It is trained under Qwen3.5's pattern, so each of `MARKED_WORDS` is one token."""
+
+    def splitter(name):
+        words = pre_tokenizers.Split(Regex(PRE_TOKENIZERS[name][0]), "isolated")
+        return pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = splitter("qwen35")
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator([MARKED_WORDS], trainer)
+    tokenizer.pre_tokenizer = splitter("qwen2")
     return tokenizer
 
 

@@ -14,7 +14,7 @@ class Chat:
     variables: Mapping[str, Any] | None = None  # for the template
     tools: Tools = field(default_factory=Tools)
     continued: bool = False  # the answer goes on from the last message, which is the assistant's
-    documents: Sequence[Mapping[str, Any]] = ()  # for retrieval-augmented generation, each with a title and a text
+    documents: Sequence[Mapping[str, Any] | str] = ()  # for retrieval-augmented generation: a title and a text each
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,23 @@ from longstride.engine.request import TokenLogprobs
 from longstride.kernels.cpu.cores import usable_cores
 from longstride.kernels.weights import Format
 from longstride.text.pipeline import Pipeline
+from longstride.text.tokenizer import Tokenizer
 
 # The mean gaps allowed, which are about three times or more what SmolLM2-135M and Granite 1B-A400M show.
 _FLOAT32_GAP, _HALF_GAP, _NARROW_GAP, _FP8_CACHE_GAP = 0.002, 0.05, 0.2, 0.2
 _EXPERTS_FACTOR = 3  # a rounding error now and then routes a token to another expert
 _LEAST_ACCEPT_LENGTH = 1.1
+# Tokenizers' split patterns and normalisers differ on just such texts.
+_SAMPLES = {
+    "English": "The keeper's log: it's clear, and THEY'LL sail at dawn.",
+    "numbers": "In 2024, 1234567 ships paid $3.50 each.",
+    "code": "def area(r):\n\treturn pi * r**2  # of a circle\n\n\nprint(area(radiusOfDisc))\r\n",
+    "French": "Où est le café ? Près de l'école.",
+    "Hindi": "किताबें मेज़ पर रखी हैं।",
+    "Thai": "วันนี้อากาศดีมากที่กรุงเทพ",
+    "Chinese": "今天的天气很好。",
+    "emoji": "Well done 👍🏽 🦙",
+}
 
 
 class Finding(NamedTuple):
@@ -54,6 +66,7 @@ def findings(model: str, options: EngineOptions) -> Iterator[Finding]:
             yield _accept_length(pipeline.engine)
             yield from _self_checks(pipeline.engine, jobs, single)
     gc.collect()
+    yield tokenization_finding(pipeline.source, pipeline.tokenizer)
     if options.load_format == "dummy":
         yield Finding("transformers", "skipped", "--load-format dummy stores no weights")
     else:
@@ -115,6 +128,30 @@ def _gap_limit(engine: Engine) -> float:
     return limit * (_EXPERTS_FACTOR if "num_experts_per_tok" in engine.model.build.config.values else 1)
 
 
+def tokenization_finding(files: Source, tokenizer: Tokenizer) -> Finding:
+    """Compares the token ids of sample texts with transformers'."""
+    name = "tokenization"
+    if not files.find("tokenizer.json"):
+        return Finding(name, "skipped", "the model has no tokenizer.json")
+    if find_spec("transformers") is None:
+        return Finding(name, "skipped", "it needs transformers")
+    try:
+        from longstride.bench.check.oracle import token_ids
+
+        expected = token_ids(files, list(_SAMPLES.values()))
+    except Exception as error:  # it fails in any of Python's ways, which says nothing about our tokenizer
+        return Finding(name, "warning", f"transformers could not load it ({_cause(error)}); try a newer version")
+    for (kind, text), ids in zip(_SAMPLES.items(), expected, strict=True):
+        if tokenizer.encode(text, add_special_tokens=False) != ids:
+            remedy = "give the original model with --tokenizer-path"
+            return Finding(name, "FAILED", f"transformers gives the {kind} sample other ids; {remedy}")
+    return Finding(name, "ok", f"{len(_SAMPLES)} samples of text have transformers' ids")
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].partition(". ")[0]
+
+
 def _against_transformers(
     files: Source, weights: FloatWeights, jobs: Sequence[Job], runs: Sequence[Run], limit: float
 ) -> Finding:
@@ -126,8 +163,7 @@ def _against_transformers(
 
         expected = log_probabilities(files.json("config.json"), weights, texts)
     except Exception as error:  # it fails in any of Python's ways, which says nothing about the engine
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
-        return Finding("transformers", "warning", f"it could not run this model ({cause}); try a newer version")
+        return Finding("transformers", "warning", f"it could not run this model ({_cause(error)}); try a newer version")
     gaps = [_gaps([*run.prompt, *run.answer], rows) for run, rows in zip(runs, expected, strict=True)]
     # Prompts and answers take different kernels, and a fault in the fewer tokens must not be averaged away.
     prompts = float(torch.cat([each[:-ANSWER_TOKENS] for each in gaps]).mean())

@@ -1,6 +1,9 @@
-"""transformers' log-probabilities, in float32 on the CPU, with one layer's weights in memory at a time."""
+"""transformers' token ids, and its log-probabilities in float32 on the CPU, with one layer in memory at a time."""
 
+import json
 from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -8,9 +11,22 @@ import transformers
 from torch import Tensor, nn
 
 from longstride.bench.check.weights import FloatWeights
+from longstride.checkpoint.source import Source
 
 # With these left out, nothing in a config can name code to fetch or a quantisation library.
 _UNWANTED = ("auto_map", "quantization_config", "compression_config", "_implementation", "dtype")
+
+
+def token_ids(files: Source, texts: Sequence[str]) -> list[list[int]]:
+    """Encodes each text with the tokenizer that transformers builds from a copy of the model's files."""
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "tokenizer.json").write_bytes(files.read("tokenizer.json"))
+        for file in ("config.json", "tokenizer_config.json", "special_tokens_map.json"):
+            (folder / file).write_text(json.dumps(_plain(files.json(file))))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return [tokenizer.encode(text, add_special_tokens=False) for text in texts]
 
 
 @torch.inference_mode()

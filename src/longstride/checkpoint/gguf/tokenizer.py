@@ -8,6 +8,7 @@ from gguf import TokenType
 
 from longstride.checkpoint.config import Config
 from longstride.checkpoint.gguf.header import AGAIN, Strings
+from longstride.checkpoint.split_patterns import PRE_TOKENIZERS, WHOLE_WORDS
 from longstride.errors import LongstrideError
 
 _ADVICE = "give the model that it was made from with --tokenizer-path"
@@ -20,28 +21,6 @@ _SAMPLING = {
     "top_p": "top_p",
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
-}
-
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-
-
-def _words(letters: str, number: str) -> str:
-    return rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
-
-
-_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3")
-_WHOLE_WORDS = (*_LLAMA3, "tekken")  # these take a word that is a token without merging, and begin with BOS
-# The patterns that cut a text into words, one after another.
-PRE_TOKENIZERS = {
-    **dict.fromkeys((*_LLAMA3, "dbrx", "smaug-bpe"), (_words(r"\p{L}", r"\p{N}{1,3}"),)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_words(r"\p{L}", r"\p{N}"),)),
-    "qwen35": (_words(r"\p{L}\p{M}", r"\p{N}"),),
-    **dict.fromkeys(("smollm", "refact", "starcoder"), (r"\p{N}", _GPT2)),
-    "gpt-2": (_GPT2,),
-    "tekken": (_TEKKEN,),
 }
 
 
@@ -83,7 +62,7 @@ class Vocabulary:
             "version": "1.0",
             "added_tokens": added,
             "model": parts["model"] | {"type": "BPE", "vocab": vocabulary},
-            "post_processor": self._ends(kind == "llama" or pre in _WHOLE_WORDS),
+            "post_processor": self._ends(kind == "llama" or pre in WHOLE_WORDS),
         }
 
     def _byte_level(self, pre: str) -> dict[str, Any]:
@@ -95,7 +74,7 @@ class Vocabulary:
         return {
             "normalizer": {"type": "NFC"} if self._own.get("normalizer.nfc") is True else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, letters]},
-            "model": {"merges": list(self._strings("merges")), "ignore_merges": pre in _WHOLE_WORDS},
+            "model": {"merges": list(self._strings("merges")), "ignore_merges": pre in WHOLE_WORDS},
             "decoder": letters,
         }
 
