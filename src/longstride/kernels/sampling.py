@@ -46,11 +46,17 @@ def greedy_settings(logprobs: int) -> NDArray[np.int32]:
     return record.view(np.int32)
 
 
+def sample_word(name: str) -> int:
+    """The word of a record at which a field begins."""
+    assert SAMPLE.fields
+    return SAMPLE.fields[name][1] // 4
+
+
 def sample_field(samples: Tensor, name: str) -> Tensor:
     """One field's columns in the records on the device, with its own type."""
-    assert SAMPLE.fields
-    kind, offset = SAMPLE.fields[name][:2]
-    columns = samples[:, offset // 4 : (offset + kind.itemsize) // 4]
+    kind = SAMPLE[name]
+    first = sample_word(name)
+    columns = samples[:, first : first + kind.itemsize // 4]
     return columns.view(torch.float32) if kind.base == np.float32 else columns
 
 

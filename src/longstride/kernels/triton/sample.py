@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
-from longstride.kernels.sampling import MAX_TOP_LOGPROBS, SAMPLE, SAMPLE_WORDS
+from longstride.kernels.sampling import MAX_TOP_LOGPROBS, SAMPLE_WORDS, sample_word
 from longstride.kernels.triton.launch import Card
 from longstride.kernels.triton.locate import count, piece, prompt_length
 from longstride.kernels.triton.primitives import begin, device_function
@@ -28,7 +28,7 @@ from longstride.kernels.triton.scores import (
 from longstride.kernels.triton.tensors import aligned
 
 _WORDS, _TOP = tl.constexpr(SAMPLE_WORDS), tl.constexpr(MAX_TOP_LOGPROBS)
-_NON_FINITE = tl.constexpr((SAMPLE.fields or {})["non_finite"][1] // 4)  # its word in a record
+_NON_FINITE = tl.constexpr(sample_word("non_finite"))
 _TILE = tl.constexpr(32)  # segments read at a time
 
 
