@@ -1,44 +1,22 @@
-"""The bodies of OpenAI's requests. Types are checked here, ranges by SamplingParams, and messages by the template."""
+"""The bodies of OpenAI's completions and chats, and what the three APIs for chat have in common."""
 
-from collections.abc import Mapping
-from dataclasses import fields, replace
-from typing import Annotated, Any, ClassVar, TypeVar
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
 
-from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, model_validator
+from pydantic import model_validator
 
-from longstride.engine.params import MAX_BIASES, MAX_REGEX_CHARACTERS, SamplingParams
+from longstride.engine.params import SamplingParams
 from longstride.errors import RequestError
+from longstride.server.json_object import Items, Strict, spelled
 from longstride.server.reply import Json
+from longstride.server.sampling_body import SamplingBody
 from longstride.text.chat import Chat, with_enable_thinking
-from longstride.text.schemas import LENIENT, Schema, parse_json
-from longstride.text.tools import read_tools
-
-T = TypeVar("T")
-Items = Annotated[list[T], Field(fail_fast=True)]  # a million bad items would otherwise make a million errors
+from longstride.text.tools import Tools, read_tools
 
 MAX_ANSWERS = 2048
-_ESCAPES = {ord(mark): f"\\{mark}" for mark in r"\.+*?()|[]{}^$"}
 
-
-def spelled(*names: str) -> Any:
-    """An optional field with several spellings. A dot leads into an object."""
-    return Field(None, validation_alias=AliasChoices(*(AliasPath(*name.split(".")) for name in names)))
-
-
-def _whole(value: object) -> object:
-    """JSON has one kind of number, and some clients write 20 as 20.0."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-
-
-class Strict(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="ignore")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, data: object) -> dict[str, Any]:
-        if not isinstance(data, dict):
-            raise ValueError("must be a JSON object" + (", sent as application/json" * isinstance(data, bytes)))
-        return {name: _whole(value) for name, value in data.items() if value is not None}
+# No open model has a setting for verbosity, so it is asked in words.
+_VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
 
 
 class StreamOptions(Strict):
@@ -46,120 +24,27 @@ class StreamOptions(Strict):
     continuous_usage_stats: bool = False
 
 
-class Body(Strict):
-    """What every request for text may say."""
-
-    # Fields that would change the answer and are not honoured, with the values that change nothing.
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "best_of": (1,),
-        "suffix": ("",),
-        "grammar": ("",),
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "modalities": (["text"],),
-        "use_beam_search": (False,),
-        **dict.fromkeys(("allowed_token_ids", "bad_words"), ([],)),
-        **dict.fromkeys(
-            ("audio", "web_search_options", "chat_template", "ebnf", "guided_grammar", "structural_tag"), ()
-        ),
-    }
+class OpenAIBody(SamplingBody):
+    """The fields that shape the reply to a completion or a chat completion."""
 
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    request_id: str | None = spelled("request_id", "rid")
+    prompt_logprobs: int | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     return_meta_info: bool = False
-    n: int = 1
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = spelled("max_completion_tokens", "max_output_tokens")
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: dict[str, Any] = {}
-    seed: int | None = None
-    stop: str | Items[str] | None = spelled("stop", "stop_sequences")
-    stop_token_ids: Items[int] | None = None
-    ignore_eos: bool = False
-    response_format: Json | None = spelled("response_format", "text.format", "output_config.format", "output_format")
-    structured_outputs: Json | None = None
-    json_schema: Json | str | None = spelled("json_schema", "guided_json", "structured_outputs.json")
-    regex: str | None = spelled("regex", "guided_regex", "structured_outputs.regex")
-    choice: Items[str] | None = spelled("guided_choice", "structured_outputs.choice")
-    thinking_budget: int | None = spelled(
-        "thinking_token_budget",
-        "thinking_budget",
-        "thinking_budget_tokens",
-        "max_thinking_tokens",
-        "reasoning_budget",
-        "thinking.budget_tokens",
-        "reasoning.max_tokens",
-        "custom_params.thinking_budget",
-        "chat_template_kwargs.thinking_budget",
-    )
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, data: object) -> object:
-        for name, neutral in cls.unsupported.items():
-            if isinstance(data, dict) and data.get(name) not in (None, *neutral):
-                raise ValueError(f"this value of {name} is not supported; leave the field out")
-        return data
-
-    def sampling_params(self, logprobs: int | None = None) -> SamplingParams:
-        values: Json = {field.name: getattr(self, field.name, None) for field in fields(SamplingParams)}
-        if self.max_completion_tokens is not None:
-            values["max_tokens"] = self.max_completion_tokens
-        values |= {name: None for name in ("max_tokens", "thinking_budget", "seed") if values[name] == -1}
-        if self.choice is not None:
-            values["regex"] = self._choices(self.choice)
-        values |= {"logprobs": logprobs, "logit_bias": self._biases(), "json_schema": self._schema()}
-        return SamplingParams(**values)
-
-    def _choices(self, choices: list[str]) -> str:
-        if self.regex is not None or not choices or len(choices) + sum(map(len, choices)) > MAX_REGEX_CHARACTERS:
-            raise RequestError(f"choice must list strings, of at most {MAX_REGEX_CHARACTERS} characters, and no regex")
-        return "|".join(choice.translate(_ESCAPES) for choice in choices)
-
-    def _biases(self) -> dict[int, Any] | None:
-        if len(self.logit_bias) > MAX_BIASES or not all(key.isdecimal() and len(key) < 16 for key in self.logit_bias):
-            raise RequestError(f"logit_bias must map at most {MAX_BIASES} token ids to numbers from -100 to 100")
-        return {int(key): bias for key, bias in self.logit_bias.items()} or None
-
-    def _format_schema(self) -> tuple[Json, Json] | None:
-        """The schema in `response_format`, and the object that holds it."""
-        match self.response_format or {}:
-            case {"json_schema": {"schema": dict(schema)} as holder} | (
-                {"type": "json_schema" | "json_object", "schema": dict(schema)} as holder
-            ):
-                return schema, holder
-        return None
-
-    def _schema(self) -> Schema | None:
-        if stated := self._format_schema():
-            schema, holder = stated
-            return schema | LENIENT if holder.get("strict") is False else schema
-        match self.response_format or {"type": "text"}:
-            case {"type": "json_object"}:
-                return {"type": "object"}
-            case {"type": "text"}:
-                pass
-            case _:
-                raise RequestError("response_format must have the type text, json_object, or json_schema with a schema")
-        if self.structured_outputs and (self.json_schema, self.regex, self.choice) == (None, None, None):
-            if self.structured_outputs.get("json_object") is True:
-                return {"type": "object"}
-            raise RequestError("structured_outputs must have json, json_object, regex or choice")
-        try:
-            return parse_json(self.json_schema) if isinstance(self.json_schema, str) else self.json_schema
-        except ValueError as error:
-            raise RequestError(f"json_schema is not JSON ({error}); mend it") from None
+    @property
+    def names(self) -> list[str]:
+        """What /abort_request knows it by."""
+        return [self.request_id] if self.request_id else []
 
 
-class CompletionBody(Body):
+class CompletionBody(OpenAIBody):
+    section: ClassVar[str] = "completions"
+
     prompt: str | Items[int] | Items[str | Items[int]]
     max_tokens: int | None = 16
     logprobs: int | None = None
@@ -180,38 +65,74 @@ class CompletionBody(Body):
     def params(self) -> SamplingParams:
         """The engine always samples, so a request for the prompt alone gets one token that is not shown."""
         body = self.model_copy(update={"max_tokens": 1}) if self.prompt_only else self
-        return replace(body.sampling_params(self.logprobs), prompt_logprobs=self.logprobs if self.echo else None)
+        params = body.sampling_params()
+        if self.echo and self.logprobs is not None:
+            return replace(params, prompt_logprobs=max(self.logprobs, self.prompt_logprobs or 0))
+        return params
+
+    def _logprob_counts(self) -> dict[str, int | None]:
+        return {"logprobs": self.logprobs, "prompt_logprobs": self.prompt_logprobs}
 
 
-class ConversationBody(Body):
+class ConversationBody(SamplingBody):
     """What the three APIs for chat have in common."""
 
+    model: str = ""
+    stream: bool = False
     tools: Items[Json] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
+    documents: Items[Json | str] = []
+    verbosity: Literal["low", "medium", "high"] | None = spelled("verbosity", "text.verbosity")
     enable_thinking: bool | None = spelled("enable_thinking", "reasoning.enabled")
     thinking_type: str | None = spelled("thinking.type")
-    reasoning_effort: str | int | None = spelled("reasoning_effort", "reasoning.effort")
+    reasoning_effort: str | int | None = spelled("reasoning_effort", "reasoning.effort", "thinking.effort")
+    output_effort: str | None = spelled("output_config.effort")  # unlike the others, it does not turn thinking on
+    reasoning_context: Literal["auto", "current_turn", "all_turns"] | None = spelled("reasoning.context")
+    include_reasoning: bool = True
+    exclude_reasoning: bool | None = spelled("reasoning.exclude")
+    thinking_display: str | None = spelled("thinking.display")
     chat_template_kwargs: Json = {}
+
+    @property
+    def shows_reasoning(self) -> bool:
+        return self.include_reasoning and not self.exclude_reasoning and self.thinking_display != "omitted"
 
     @property
     def template_variables(self) -> Json:
         """The most specific word on thinking wins."""
         variables: Json = {}
+        if self.output_effort:
+            variables["reasoning_effort"] = self.output_effort
         if self.reasoning_effort not in (None, ""):
-            variables = {"reasoning_effort": self.reasoning_effort, "enable_thinking": self.reasoning_effort != "none"}
+            variables = effort_variables(self.reasoning_effort)
         if self.thinking_type:
-            variables["enable_thinking"] = self.thinking_type != "disabled"
+            variables["enable_thinking"] = self.thinking_type not in ("disabled", "between_tools")
         if self.enable_thinking is not None:
             variables["enable_thinking"] = self.enable_thinking
+        if self.reasoning_context not in (None, "auto"):
+            variables["preserve_thinking"] = self.reasoning_context == "all_turns"  # Qwen's name
+            variables["drop_thinking"] = self.reasoning_context != "all_turns"  # DeepSeek's
         if self.response_format and self.response_format.get("type") != "text":
             stated = self._format_schema()
             variables["response_schema"] = stated[0] if stated else {"type": "json_object"}
         return variables | with_enable_thinking(self.chat_template_kwargs)
 
+    def _chat(self, messages: list[Json], variables: Json, tools: Tools, *, continued: bool = False) -> Chat:
+        if messages and self.verbosity in _VERBOSITY:
+            position = 1 if messages[0].get("role") in ("system", "developer") else 0
+            instruction = {"role": "system", "content": _VERBOSITY[self.verbosity]}
+            messages = [*messages[:position], instruction, *messages[position:]]
+        return Chat(messages, variables, tools, continued, self.documents)
 
-class ChatBody(ConversationBody):
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {**Body.unsupported, "echo": (False,)}
+
+def effort_variables(effort: object) -> Json:
+    """The template variables for one of OpenAI's efforts, of which `none` turns thinking off."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+
+
+class ChatBody(ConversationBody, OpenAIBody):
+    section: ClassVar[str] = "chat"
 
     messages: Items[Json]
     logprobs: bool = False
@@ -228,4 +149,15 @@ class ChatBody(ConversationBody):
     def chat(self) -> Chat:
         variables = {"add_generation_prompt": self.add_generation_prompt} | self.template_variables
         tools = read_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
-        return Chat(self.messages, variables, tools, self.continue_final_message)
+        messages = [_with_refusal_as_content(message) for message in self.messages]
+        is_prefix = bool(messages) and messages[-1].get("prefix") is True  # DeepSeek's spelling
+        return self._chat(messages, variables, tools, continued=self.continue_final_message or is_prefix)
+
+    def _logprob_counts(self) -> dict[str, int | None]:
+        return {"logprobs": self.top_logprobs if self.logprobs else None, "prompt_logprobs": self.prompt_logprobs}
+
+
+def _with_refusal_as_content(message: Json) -> Json:
+    if message.get("refusal") and not message.get("content"):
+        return message | {"content": message["refusal"]}
+    return message

@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from fastapi import FastAPI, Response
 
 from longstride.engine.params import SamplingParams
 from longstride.engine.request import TokenLogprobs
 from longstride.errors import RequestError
-from longstride.server.bodies import Body, Items, Strict, spelled
 from longstride.server.engine_thread import EngineThread
+from longstride.server.json_object import Items, Strict
 from longstride.server.openai import KEEP_ALIVE, error_body, meta_info, new_id
 from longstride.server.reply import Json, Reply, event
+from longstride.server.sampling_body import SamplingBody, joined_salt
 from longstride.server.tenant import Tenant
 from longstride.text.answer import Answer, Piece
 from longstride.text.pipeline import Pipeline
@@ -21,10 +22,8 @@ _DONE = "data: [DONE]\n\n"
 _REPEATS = 2048  # the most entries that a stream repeats for each new token
 
 
-class Sampling(Body):
+class Sampling(SamplingBody):
     max_tokens: int | None = 128
-    max_completion_tokens: int | None = spelled("max_new_tokens")
-    seed: int | None = spelled("sampling_seed", "seed")
 
     @property
     def prompt_only(self) -> bool:
@@ -32,11 +31,15 @@ class Sampling(Body):
 
 
 class GenerateBody(Strict):
+    section: ClassVar[str] = "generate"
+
     text: str | Items[str] | None = None
     input_ids: Items[int] | Items[Items[int]] | None = None
-    media: Any = spelled("image_data", "video_data", "audio_data", "input_embeds")
     sampling_params: Sampling | Items[Sampling] = Sampling()
     rid: str | Items[str] = ""
+    cache_salt: str | Items[str | None] | None = None
+    extra_key: str | Items[str | None] | None = None
+    max_thinking_tokens: int | None = None
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: int = -1
@@ -50,15 +53,33 @@ class GenerateBody(Strict):
     @property
     def prompts(self) -> list[Any]:
         given: Any = self.input_ids if self.text is None else self.text
-        if self.media or given in (None, []) or None not in (self.text, self.input_ids):
-            raise RequestError("give either text or input_ids, and no images, video, audio or embeddings")
+        if given in (None, []) or None not in (self.text, self.input_ids):
+            raise RequestError("give either text or input_ids")
         return given if self.batched else [given]
+
+    @property
+    def samplings(self) -> list[Sampling]:
+        """Each prompt's, with the settings that SGLang takes beside `sampling_params`."""
+        count = len(self.prompts)
+        samplings = _one_each("sampling_params", self.sampling_params, count)
+        salts = _one_each("cache_salt", self.cache_salt, count)
+        keys = _one_each("extra_key", self.extra_key, count)
+        merged = []
+        for sampling, salt, key in zip(samplings, salts, keys, strict=True):
+            update: Json = {"cache_salt": joined_salt(salt, key, sampling.cache_salt)}
+            if self.max_thinking_tokens is not None:
+                if sampling.thinking_budget not in (None, self.max_thinking_tokens):
+                    raise RequestError("max_thinking_tokens and sampling_params give different budgets; give one")
+                update["thinking_budget"] = self.max_thinking_tokens
+            merged.append(sampling.model_copy(update=update))
+        return merged
 
     def params(self, sampling: Sampling) -> SamplingParams:
         """The engine always samples, so a request for the prompt alone gets one token that is not shown."""
         top = self.top_logprobs_num if self.return_logprob else None
         sampling = sampling.model_copy(update={"max_completion_tokens": 1}) if sampling.prompt_only else sampling
-        return replace(sampling.sampling_params(top), prompt_logprobs=top if self.logprob_start_len >= 0 else None)
+        prompt_top = top if self.logprob_start_len >= 0 else None
+        return replace(sampling.sampling_params(), logprobs=top, prompt_logprobs=prompt_top)
 
 
 class _Tag(NamedTuple):
@@ -71,9 +92,9 @@ def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread) -> None:
     @app.post("/generate")
     def generate(body: GenerateBody, tenant: Tenant) -> Response:
         prompts, tags = body.prompts, dict[Answer, _Tag]()
-        samplings = _one_each("sampling_params", body.sampling_params, len(prompts))
         names = _one_each("rid", body.rid, len(prompts))
         engine.check_size(len(prompts))
+        samplings = body.samplings
         params = [body.params(sampling) for sampling in samplings]
         engine.check_size(sum(each.n for each in params))
         batch = pipeline.batch(zip(prompts, params, strict=True), streamed=body.stream, tenant=tenant)

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from longstride.engine.admission import TOO_LONG
-from longstride.server.bodies import Body, CompletionBody
+from longstride.engine.request import TokenLogprobs
+from longstride.server.bodies import ChatBody, CompletionBody, OpenAIBody
 from longstride.server.reply import Json, event
 from longstride.text.answer import Answer, Piece
 from longstride.text.parts import tool_calls
 from longstride.text.pipeline import Pipeline
+from longstride.text.tokenizer import Tokenizer
 
 KEEP_ALIVE = "\n"  # not a comment, which some benchmark clients would parse as JSON
 _DONE = "data: [DONE]\n\n"
@@ -41,6 +43,68 @@ def meta_info(piece: Piece, pipeline: Pipeline) -> Json:
     return meta
 
 
+class TokenFormatter:
+    """Writes tokens and their log-probabilities as OpenAI's APIs and vLLM's additions to them do."""
+
+    def __init__(self, tokenizer: Tokenizer, *, as_ids: bool = False) -> None:
+        self._tokenizer = tokenizer
+        self._as_ids = as_ids
+
+    def label(self, token: int) -> str:
+        return f"token_id:{token}" if self._as_ids else self._tokenizer.token_label(token)
+
+    def logprobs(self, entries: Sequence[TokenLogprobs]) -> list[Json]:
+        """The form of chat completions and Responses."""
+        return [
+            self._token(entry.token, entry.logprob) | {"top_logprobs": [self._token(*top) for top in entry.top]}
+            for entry in entries
+        ]
+
+    def prompt_logprobs(self, entries: Sequence[TokenLogprobs], count: int) -> list[Json | None]:
+        """vLLM's form. Nothing predicts the first token, and a token has a rank only if it is among the likeliest."""
+        positions: list[Json | None] = [None]
+        for entry in entries:
+            ranks = {token: rank for rank, (token, _) in enumerate(entry.top, start=1)}
+            scores = {}
+            for token, logprob in [(entry.token, entry.logprob), *entry.top[:count]]:
+                label = self.label(token)
+                scores[str(token)] = {"logprob": _finite(logprob), "rank": ranks.get(token), "decoded_token": label}
+            positions.append(scores)
+        return positions
+
+    def _token(self, token: int, logprob: float) -> Json:
+        token_bytes = list(self._tokenizer.token_bytes(token))
+        return {"token": self.label(token), "logprob": _finite(logprob), "bytes": token_bytes}
+
+
+class _Usage:
+    """Running totals of a request's tokens, so that reporting them does not visit every choice."""
+
+    def __init__(self, first_choices: Sequence[Answer]) -> None:
+        self._prompt_tokens = sum(len(answer.prompt_ids) for answer in first_choices)
+        self._uncounted_prompts = set(first_choices)
+        self._cached_tokens = 0
+        self._completion_tokens = 0
+        self._reasoning_tokens = 0
+
+    def add(self, piece: Piece, previous: Piece | None) -> None:
+        previous = previous or Piece(piece.answer)
+        self._completion_tokens += piece.token_count - previous.token_count
+        self._reasoning_tokens += piece.reasoning_tokens - previous.reasoning_tokens
+        if piece.answer in self._uncounted_prompts:
+            self._uncounted_prompts.remove(piece.answer)
+            self._cached_tokens += piece.answer.request.cached_tokens
+
+    def report(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+        }
+
+
 class _Wording(ABC):
     """`answers` holds the `n` choices of each prompt in turn."""
 
@@ -48,15 +112,17 @@ class _Wording(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: Body, answers: Sequence[Answer], pipeline: Pipeline, model_name: str) -> None:
+    def __init__(self, body: OpenAIBody, answers: Sequence[Answer], pipeline: Pipeline, model_name: str) -> None:
         self.answers = answers
         self._body = body
         self._pipeline = pipeline
         self._tokenizer = pipeline.tokenizer
         self._indices = {answer: index for index, answer in enumerate(answers)}
+        self._tokens = TokenFormatter(pipeline.tokenizer, as_ids=body.return_tokens_as_token_ids)
         self._latest: dict[Answer, Piece] = {}
+        self._usage = _Usage(answers[:: body.n])
         self._head: Json = {
-            "id": new_id(self.id_prefix),
+            "id": self.id_prefix + body.request_id if body.request_id else new_id(self.id_prefix),
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": model_name,
@@ -70,21 +136,18 @@ class _Wording(ABC):
 
     def whole(self, pieces: list[Piece]) -> Json:
         choices = sorted(map(self._choice, pieces), key=lambda choice: choice["index"])
-        return self._head | {"choices": choices, "usage": self._usage()}
+        return self._head | {"choices": choices, "usage": self._usage.report()}
 
     def opening(self) -> str:
         return ""
 
     def chunk(self, piece: Piece) -> str:
-        chunk = self._head | {"choices": [self._choice(piece)]}
-        if self._body.stream_options.continuous_usage_stats:
-            chunk["usage"] = self._usage()
-        return event(chunk)
+        return event(self._chunk(piece))
 
     def closing(self) -> str:
         if not self._body.stream_options.include_usage:
             return _DONE
-        return event(self._head | {"choices": [], "usage": self._usage()}) + _DONE
+        return event(self._head | {"choices": [], "usage": self._usage.report()}) + _DONE
 
     def keep_alive(self) -> str:
         return KEEP_ALIVE
@@ -92,8 +155,15 @@ class _Wording(ABC):
     def failure(self, message: str, status: int = 503) -> str:
         return event(error_body(message, status)) + _DONE
 
+    def _chunk(self, piece: Piece) -> Json:
+        chunk = self._head | {"choices": [self._choice(piece)]}
+        if self._body.stream_options.continuous_usage_stats:
+            chunk["usage"] = self._usage.report()
+        return chunk
+
     def _choice(self, piece: Piece) -> Json:
         choice = {"index": self._indices[piece.answer], **self._content(piece), "finish_reason": piece.finish_reason}
+        self._usage.add(piece, self._latest.get(piece.answer))
         self._latest[piece.answer] = piece
         if self._body.return_token_ids:
             choice["token_ids"] = piece.token_ids
@@ -104,17 +174,15 @@ class _Wording(ABC):
                 choice["meta_info"]["decode_throughput"] = (piece.token_count - 1) / piece.seconds
         return choice
 
-    def _usage(self) -> Json:
-        firsts, pieces = self.answers[:: self._body.n], self._latest.values()
-        prompt = sum(len(answer.prompt_ids) for answer in firsts)
-        completion = sum(piece.token_count for piece in pieces)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(answer.request.cached_tokens for answer in firsts)},
-            "completion_tokens_details": {"reasoning_tokens": sum(piece.reasoning_tokens for piece in pieces)},
-        }
+    def _prompt_details(self, answer: Answer) -> Json:
+        """What vLLM returns of the prompt, once and only if asked."""
+        details: Json = {}
+        if self._body.return_token_ids:
+            details["prompt_token_ids"] = answer.prompt_ids
+        if self._body.prompt_logprobs is not None:
+            scored = answer.request.prompt_logprobs
+            details["prompt_logprobs"] = self._tokens.prompt_logprobs(scored, self._body.prompt_logprobs)
+        return details
 
 
 class CompletionWording(_Wording):
@@ -123,7 +191,8 @@ class CompletionWording(_Wording):
 
     def __init__(self, body: CompletionBody, answers: Sequence[Answer], pipeline: Pipeline, model_name: str) -> None:
         super().__init__(body, answers, pipeline, model_name)
-        self._prompt_only, self._scored = body.prompt_only, body.logprobs is not None
+        self._prompt_only = body.prompt_only
+        self._top_count = body.logprobs
         pairs = zip(body.prompts, answers[:: body.n], strict=True)
         self._echoes = [self._echo(prompt, answer.prompt_ids) for prompt, answer in pairs] if body.echo else []
 
@@ -132,32 +201,35 @@ class CompletionWording(_Wording):
         utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         texts = [utf8.decode(self._tokenizer.token_bytes(token)) for token in prompt_ids]
         spelled = "".join(texts) + utf8.decode(b"", final=True)
-        text = prompt if isinstance(prompt, str) else spelled
+        truncated = self._body.truncate_prompt_tokens is not None
+        text = prompt if isinstance(prompt, str) and not truncated else spelled
         return text, [max(0, start) for start in accumulate(map(len, texts[:-1]), initial=len(text) - len(spelled))]
 
     def _choice(self, piece: Piece) -> Json:
-        return super()._choice(Piece(piece.answer, finish_reason="length") if self._prompt_only else piece)
+        details = {} if piece.answer in self._latest else self._prompt_details(piece.answer)
+        return super()._choice(Piece(piece.answer, finish_reason="length") if self._prompt_only else piece) | details
 
     def _content(self, piece: Piece) -> Json:
-        answer, label = piece.answer, self._tokenizer.token_label
+        answer, label = piece.answer, self._tokens.label
         echo, starts = self._echoes[self._indices[answer] // self._body.n] if self._echoes else ("", [])
         echoing = bool(self._echoes) and answer not in self._latest
         text = echo * echoing + piece.text
-        if not self._scored:
+        if self._top_count is None:
             return {"text": text, "logprobs": None}
         entries = answer.request.prompt_logprobs * echoing + piece.logprobs
         unpredicted = [None] * echoing  # the first token of a prompt
         logprobs = {
             "tokens": [label(answer.prompt_ids[0])] * echoing + [label(entry.token) for entry in entries],
             "token_logprobs": [*unpredicted, *(_finite(entry.logprob) for entry in entries)],
-            # This API lists the chosen token among the likeliest even when it is not one of them.
-            "top_logprobs": [*unpredicted, *(self._top((*each.top, (each.token, each.logprob))) for each in entries)],
+            "top_logprobs": [*unpredicted, *(self._top(entry) for entry in entries)],
             "text_offset": starts * echoing + [len(echo) + offset for offset in piece.offsets],
         }
         return {"text": text, "logprobs": logprobs}
 
-    def _top(self, pairs: Sequence[tuple[int, float]]) -> dict[str, float]:
-        return {self._tokenizer.token_label(token): _finite(logprob) for token, logprob in pairs}
+    def _top(self, entry: TokenLogprobs) -> dict[str, float]:
+        """This API lists the chosen token among the likeliest even when it is not one of them."""
+        pairs = [*entry.top[: self._top_count], (entry.token, entry.logprob)]
+        return {self._tokens.label(token): _finite(logprob) for token, logprob in pairs}
 
 
 class ChatWording(_Wording):
@@ -165,24 +237,42 @@ class ChatWording(_Wording):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: Body, answers: Sequence[Answer], pipeline: Pipeline, model_name: str) -> None:
+    def __init__(self, body: ChatBody, answers: Sequence[Answer], pipeline: Pipeline, model_name: str) -> None:
         super().__init__(body, answers, pipeline, model_name)
+        self._shows_reasoning = body.shows_reasoning
         self._last_call = dict.fromkeys(answers, -1)
 
+    def whole(self, pieces: list[Piece]) -> Json:
+        return super().whole(pieces) | self._prompt_details(pieces[0].answer)
+
     def opening(self) -> str:
-        choice = {
-            "delta": {"role": "assistant", "content": "", **_NO_REASONING},
-            "logprobs": None,
-            "finish_reason": None,
-        }
-        return "".join(event(self._head | {"choices": [{"index": i, **choice}]}) for i in self._indices.values())
+        return "".join(self._empty_chunk(answer, role="assistant") for answer in self.answers)
+
+    def keep_alive(self) -> str:
+        """A chunk, since the idle timers of some agents count nothing else."""
+        for answer in self.answers:
+            if answer not in self._latest or not self._latest[answer].finish_reason:
+                return self._empty_chunk(answer)
+        return KEEP_ALIVE
+
+    def _empty_chunk(self, answer: Answer, **fields: str) -> str:
+        delta = {**fields, "content": "", **_NO_REASONING}
+        choice = {"index": self._indices[answer], "delta": delta, "logprobs": None, "finish_reason": None}
+        return event(self._head | {"choices": [choice]})
+
+    def _chunk(self, piece: Piece) -> Json:
+        details = {} if self._latest else self._prompt_details(piece.answer)
+        return super()._chunk(piece) | details
 
     def _content(self, piece: Piece) -> Json:
-        said = {"delta": self._delta(piece)} if self._body.stream else {"message": _message(piece)}
-        return said | {"logprobs": self._logprobs(piece) if piece.logprobs else None}
+        reasoning = piece.reasoning if self._shows_reasoning else ""
+        logprobs = {"content": self._tokens.logprobs(piece.logprobs), "refusal": None} if piece.logprobs else None
+        if self._body.stream:
+            return {"delta": self._delta(piece, reasoning), "logprobs": logprobs}
+        return {"message": _message(piece, reasoning), "logprobs": logprobs}
 
-    def _delta(self, piece: Piece) -> Json:
-        delta: Json = _reasoning(piece.reasoning) if piece.reasoning else {}
+    def _delta(self, piece: Piece, reasoning: str) -> Json:
+        delta: Json = _reasoning(reasoning) if reasoning else {}
         calls: dict[int, Json] = {}
         for kind, text in piece.parts:
             if kind == "call":
@@ -196,23 +286,9 @@ class ChatWording(_Wording):
             delta["content"] = piece.text
         return _NO_REASONING | delta
 
-    def _logprobs(self, piece: Piece) -> Json:
-        content = [
-            self._token(entry.token, entry.logprob) | {"top_logprobs": [self._token(*top) for top in entry.top]}
-            for entry in piece.logprobs
-        ]
-        return {"content": content, "refusal": None}
 
-    def _token(self, token: int, logprob: float) -> Json:
-        return {
-            "token": self._tokenizer.token_label(token),
-            "logprob": _finite(logprob),
-            "bytes": list(self._tokenizer.token_bytes(token)),
-        }
-
-
-def _message(piece: Piece) -> Json:
-    message = {"role": "assistant", "content": piece.text, "refusal": None, **_reasoning(piece.reasoning or None)}
+def _message(piece: Piece, reasoning: str) -> Json:
+    message = {"role": "assistant", "content": piece.text, "refusal": None, **_reasoning(reasoning or None)}
     if calls := [_call(call.name, call.arguments) for call in tool_calls(piece.parts)]:
         message |= {"content": piece.text or None, "tool_calls": calls}
     return message

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from longstride.engine.engine import Engine
 from longstride.engine.params import SamplingParams
-from longstride.server.bodies import Strict
+from longstride.server.json_object import Strict
 from longstride.server.engine_thread import EngineThread
 from longstride.server.metrics import new_registry
 from longstride.server.pulse import Pulse

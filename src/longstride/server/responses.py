@@ -1,14 +1,18 @@
 """The wording of OpenAI's Responses API."""
 
 import time
+from collections import defaultdict
 from contextlib import suppress
 from itertools import count
 
 from longstride.server.blocks import Block, BlockWording
+from longstride.server.openai import TokenFormatter
 from longstride.server.reply import Json
 from longstride.server.responses_body import ResponsesBody
+from longstride.server.text_logprobs import TextLogprobs
 from longstride.text.answer import Answer, Piece
 from longstride.text.schemas import parse_json
+from longstride.text.tokenizer import Tokenizer
 
 # For each type of item: the name of its events, and the key that has its text.
 _STREAMS = {
@@ -20,9 +24,13 @@ _STREAMS = {
 
 
 class ResponsesWording(BlockWording):
-    def __init__(self, body: ResponsesBody, answer: Answer, model_name: str) -> None:
+    def __init__(self, body: ResponsesBody, answer: Answer, tokenizer: Tokenizer, model_name: str) -> None:
         super().__init__(answer, model_name)
         self._functions = body.functions
+        self._shows_reasoning = body.shows_reasoning
+        self._tokens = TokenFormatter(tokenizer)
+        self._text_logprobs = TextLogprobs(tokenizer) if body.wants_logprobs else None
+        self._block_logprobs: dict[int, list[Json]] = defaultdict(list)
         self._numbers = count()
         quoted = {"instructions", "metadata", "parallel_tool_calls", "temperature", "tool_choice", "tools", "top_p"}
         self._response: Json = {
@@ -49,6 +57,11 @@ class ResponsesWording(BlockWording):
 
     def _spell(self, events: list[Json]) -> str:
         return super()._spell([each | {"sequence_number": next(self._numbers)} for each in events])
+
+    def _events(self, piece: Piece) -> list[Json]:
+        if self._text_logprobs:
+            self._text_logprobs.add(piece.logprobs)
+        return super()._events(piece)
 
     def _reply(self, last: Piece) -> Json:
         prompt, cut = len(last.answer.prompt_ids), last.finish_reason == "length"
@@ -79,18 +92,28 @@ class ResponsesWording(BlockWording):
 
     def _grow(self, block: Block, text: str) -> list[Json]:
         kind = self._type(block)
-        return [] if kind == "custom_tool_call" else [self._event(block, f"{_STREAMS[kind][0]}.delta", delta=text)]
+        entries = self._text_logprobs.take(block.kind, text) if self._text_logprobs else []
+        if kind == "custom_tool_call" or (kind == "reasoning" and not self._shows_reasoning):
+            return []
+        delta = self._event(block, f"{_STREAMS[kind][0]}.delta", delta=text)
+        if kind == "message":
+            delta["logprobs"] = self._tokens.logprobs(entries)
+            self._block_logprobs[block.index] += delta["logprobs"]
+        return [delta]
 
     def _close(self, block: Block) -> list[Json]:
         item = self._item(block)
-        (name, key), parts = _STREAMS[item["type"]], item.get("content", [])
-        named = {"name": item["name"]} if block.kind == "call" else {}
-        return [
-            *([self._event(block, f"{name}.delta", delta=item["input"])] if "input" in item else []),
-            self._event(block, f"{name}.done", **{key: item.get(key, block.text)}, **named),
-            *(self._event(block, "response.content_part.done", part=part) for part in parts),
-            {"type": "response.output_item.done", "output_index": block.index, "item": item},
-        ]
+        name, key = _STREAMS[item["type"]]
+        events = []
+        if "input" in item:
+            events.append(self._event(block, f"{name}.delta", delta=item["input"]))
+        if block.kind == "call":
+            events.append(self._event(block, f"{name}.done", name=item["name"], **{key: item[key]}))
+        for part in item.get("content", []):
+            fields = {field: part[field] for field in ("text", "logprobs") if field in part}
+            events.append(self._event(block, f"{name}.done", **fields))
+            events.append(self._event(block, "response.content_part.done", part=part))
+        return [*events, {"type": "response.output_item.done", "output_index": block.index, "item": item}]
 
     def _end(self, last: Piece) -> list[Json]:
         response = self._reply(last)
@@ -100,8 +123,6 @@ class ResponsesWording(BlockWording):
         place: Json = {"item_id": _item_id(block), "output_index": block.index}
         if block.kind != "call":
             place["content_index"] = 0
-        if name.startswith("response.output_text"):
-            place["logprobs"] = []
         return {"type": name, **place, **fields}
 
     def _type(self, block: Block) -> str:
@@ -113,9 +134,12 @@ class ResponsesWording(BlockWording):
         kind, text = self._type(block), block.text
         item: Json = {"id": _item_id(block), "type": kind, "status": "incomplete" if block.cut else "completed"}
         if kind == "reasoning":
-            return item | {"summary": [], "content": [{"type": "reasoning_text", "text": text}]}
+            content = [{"type": "reasoning_text", "text": text}] if self._shows_reasoning else []
+            return item | {"summary": [], "content": content}
         if kind == "message":
-            return item | {"role": "assistant", "content": [{"type": "output_text", "text": text, "annotations": []}]}
+            logprobs = list(self._block_logprobs[block.index])
+            part = {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+            return item | {"role": "assistant", "content": [part]}
         tool = self._functions.get(block.name, {"name": block.name})
         item |= {"call_id": f"call_{block.id}", **{key: tool[key] for key in ("name", "namespace") if tool.get(key)}}
         if kind == "function_call":

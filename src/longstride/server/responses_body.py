@@ -2,51 +2,55 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-
-from pydantic import model_validator
+from typing import ClassVar
 
 from longstride.errors import RequestError
-from longstride.server.bodies import ConversationBody, Items
+from longstride.server.bodies import ConversationBody, effort_variables
+from longstride.server.json_object import Items
 from longstride.server.reply import Json
+from longstride.server.tool_records import record_text
 from longstride.text.chat import Chat
-from longstride.text.messages import text_parts
+from longstride.text.messages import text_parts, tool_result_parts
 from longstride.text.schemas import plain_json
 from longstride.text.tools import read_tools
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_BOOKKEEPING = ("type", "id", "call_id", "caller", "execution", "fingerprint")
+_OUTCOME = ("status", "output", "outputs", "result", "results", "error")
 
 
 class ResponsesBody(ConversationBody):
+    section: ClassVar[str] = "responses"
+
     input: str | Items[Json]
     instructions: str | None = None
     metadata: Json | None = None
+    include: Items[str] = []
+    top_logprobs: int = 0
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_state(cls, data: object) -> object:
-        for name in ("previous_response_id", "conversation", "prompt", "background"):
-            if isinstance(data, dict) and data.get(name):
-                raise ValueError(f"{name} needs a server that stores responses; send the whole conversation as input")
-        return data
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.top_logprobs != 0 or "message.output_text.logprobs" in self.include
+
+    @property
+    def items(self) -> list[Json]:
+        return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
 
     @cached_property
     def functions(self) -> dict[str, Json]:
         """The tools that the client runs, each under the name that the model knows, with any namespace."""
-        found = {}
-        for tool in self.tools:
-            inner = tool.get("tools") if tool.get("type") == "namespace" else None
-            for each in inner if isinstance(inner, list) else [tool]:
-                if isinstance(each, dict) and each.get("type") in ("function", "custom"):
-                    each = each | {"namespace": tool.get("name") if inner else None}
-                    found[_full_name(each)] = each
-        return found
+        tools = list(self.tools)
+        for item in self.items:
+            match item:
+                case {"type": "additional_tools" | "tool_search_output", "tools": list(added)}:
+                    tools += added
+        return {_full_name(function): function for tool in tools for function in _functions(tool)}
 
     def chat(self) -> Chat:
         quoted = [self.tools, self.tool_choice, self.metadata]  # in replies
         plain_json(quoted, "tools, tool_choice or metadata")
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        for message in (each for index, item in enumerate(items) for each in _messages(item, f"input[{index}]")):
+        for message in (each for index, item in enumerate(self.items) for each in _messages(item, f"input[{index}]")):
             # One turn of the assistant's is several items.
             if messages and messages[-1]["role"] == message["role"] == "assistant":
                 for key in message.keys() - {"role"}:
@@ -56,7 +60,32 @@ class ResponsesBody(ConversationBody):
                 messages.append(message)
         definitions = [_definition(name, tool) for name, tool in self.functions.items()]
         tools = read_tools(definitions, _choice(self.tool_choice), self.parallel_tool_calls)
-        return Chat(messages, self.template_variables, tools)
+        variables = self.template_variables
+        for item in self.items:
+            match item:
+                case {"type": "configuration_update", "reasoning": {"effort": str(effort)}}:
+                    variables |= effort_variables(effort)
+        return self._chat(messages, variables, tools)
+
+    def _logprob_counts(self) -> dict[str, int | None]:
+        return {"logprobs": self.top_logprobs if self.wants_logprobs else None, "prompt_logprobs": None}
+
+
+def _functions(tool: object) -> list[Json]:
+    """The functions in a tool. The first in a namespace also carries the namespace's description."""
+    match tool:
+        case {"type": "function" | "custom"} if isinstance(tool, dict):
+            return [tool | {"namespace": None}]
+        case {"type": "namespace", "tools": list(members)} if isinstance(tool, dict):
+            functions = [each | {"namespace": tool.get("name")} for member in members for each in _functions(member)]
+            if functions:
+                functions[0]["description"] = _paragraphs(tool.get("description"), functions[0].get("description"))
+            return functions
+    return []
+
+
+def _paragraphs(*texts: object) -> str | None:
+    return "\n\n".join(str(text) for text in texts if text) or None
 
 
 def _full_name(named: Json) -> str:
@@ -66,7 +95,11 @@ def _full_name(named: Json) -> str:
 def _definition(name: str, tool: Json) -> Json:
     """A custom tool takes free text, which the model passes as a function's one parameter."""
     parameters = _FREE_TEXT if tool["type"] == "custom" else tool.get("parameters")
-    function = {"name": name, "description": tool.get("description"), "parameters": parameters}
+    description = tool.get("description")
+    match tool.get("format"):
+        case {"syntax": str(syntax), "definition": str(grammar)}:
+            description = _paragraphs(description, f"The input must follow this {syntax} grammar:\n{grammar}")
+    function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": function | {"strict": tool.get("strict")}}
 
 
@@ -92,15 +125,43 @@ def _messages(item: Json, where: str) -> Iterator[Json]:
                 yield {"role": "assistant", "reasoning_content": thought}
         case "function_call" | "custom_tool_call" as kind:
             arguments = item.get("arguments") if kind == "function_call" else {"input": item.get("input")}
-            function = {"name": _full_name(item), "arguments": arguments}
-            call = {"id": item.get("call_id"), "type": "function", "function": function}
-            yield {"role": "assistant", "tool_calls": [call]}
+            yield _call(item.get("call_id"), _full_name(item), arguments)
         case "function_call_output" | "custom_tool_call_output":
-            output = text_parts(item.get("output") or "", f"{where}.output")
-            yield {"role": "tool", "tool_call_id": item.get("call_id"), "content": output}
-        case str(kind) if kind.endswith(("_call", "_output")):
-            pass  # a built-in tool that a hosted model used earlier in the conversation
-        case kind:
-            raise RequestError(
-                f"{where} has the type {kind!r}, which is not supported; send whole items, with store false"
-            )
+            yield _result(item.get("call_id"), tool_result_parts(item.get("output") or "", f"{where}.output"))
+        case "tool_search_output":
+            tools = item.get("tools")
+            found = [each for tool in tools for each in _functions(tool)] if isinstance(tools, list) else []
+            yield _result(item.get("call_id"), record_text({"tools": [_full_name(each) for each in found]}))
+        case "current_time_reminder":
+            yield {"role": "system", "content": f"The current time is {item.get('current_time')}."}
+        case str(kind) if kind.endswith(("_call", "_output", "program")):
+            yield from _built_in_tool_messages(kind, item)
+        case str():
+            pass  # it sets tools or the effort, or is harmless
+        case _:
+            raise RequestError(f"{where}.type must be a string")
+
+
+def _built_in_tool_messages(kind: str, item: Json) -> Iterator[Json]:
+    """What a built-in tool did, as calls and results. An item without a `call_id` holds both."""
+    call_id = item.get("call_id") or item.get("id")
+    details = {key: value for key, value in item.items() if key not in _BOOKKEEPING and value is not None}
+    if kind.endswith("_output"):
+        yield _result(call_id, record_text(details))
+        return
+    outcome = {key: value for key, value in details.items() if key in _OUTCOME}
+    arguments = {key: value for key, value in details.items() if key not in _OUTCOME}
+    if kind == "image_generation_call" and "result" in outcome:
+        outcome["result"] = {"type": "image"}
+    yield _call(call_id, kind.removesuffix("_call"), plain_json(arguments, f"a {kind} item"))
+    if not item.get("call_id") and kind != "tool_search_call":
+        yield _result(call_id, record_text(outcome))
+
+
+def _call(call_id: object, name: str, arguments: object) -> Json:
+    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"role": "assistant", "tool_calls": [call]}
+
+
+def _result(call_id: object, content: str | list[str]) -> Json:
+    return {"role": "tool", "tool_call_id": call_id, "content": content}
