@@ -115,7 +115,6 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
     ("complaint", "fields"),
     [
         ("'image'", {"messages": [{"role": "user", "content": [IMAGE]}]}),
-        ("'image'", {"messages": [{"role": "user", "content": [{"type": "tool_result", "content": [IMAGE]}]}]}),
         ("prompt is too long", {"messages": [{"role": "user", "content": "7" * 3000}]}),
         ("at least one", {"messages": []}),
         ("role", {"messages": [{"role": "tool", "content": ""}]}),

@@ -108,7 +108,7 @@ def test_the_events_of_a_long_answer_grow_sparser_and_lose_nothing(http):
         ("token", {"input_ids": [[1], [10**6]]}),
         ("one for each", {"text": ["a", "b"], "sampling_params": [{}]}),
         ("temperature", {"text": "a", "sampling_params": {"temperature": -1}}),
-        ("ebnf is not supported; leave the field out", {"text": "a", "sampling_params": {"ebnf": "a"}}),
+        ("sampling_params.stop_regex is not supported", {"text": "a", "sampling_params": {"stop_regex": "a"}}),
     ],
 )
 def test_bad_requests_get_a_400(http, complaint, body):

@@ -1,7 +1,5 @@
 """The wording of Anthropic's Messages API."""
 
-from contextlib import suppress
-
 from pydantic_core import from_json
 
 from longstride.server.anthropic_body import MessagesBody, thinking_signature
@@ -33,7 +31,7 @@ class MessagesWording(BlockWording):
     def keep_alive(self) -> str:
         return self._spell([{"type": "ping"}])
 
-    def failure(self, message: str, status: int = 503) -> str:
+    def failure(self, message: str, status: int) -> str:
         return self._spell([error_body(message, status)])
 
     def _reply(self, last: Piece) -> Json:
@@ -82,10 +80,15 @@ class MessagesWording(BlockWording):
             return {"type": "thinking", "thinking": block.text, "signature": block.id}
         if block.kind == "text":
             return {"type": "text", "text": block.text}
-        arguments = {}
-        with suppress(ValueError, TypeError):
-            arguments = plain_json(from_json(block.text, allow_partial=True), "the input")
-        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": _input(block)}
+
+
+def _input(call: Block) -> object:
+    """A call that was cut off keeps its whole values. A garbled one must not pass for another valid call."""
+    try:
+        return plain_json(from_json(call.text or "{}", allow_partial=call.cut), "the input")
+    except (ValueError, TypeError):
+        return {"INVALID_JSON": call.text}
 
 
 def _stop(last: Piece) -> Json:

@@ -80,7 +80,7 @@ class MessagesBody(ConversationBody):
             case _:
                 raise RequestError("tool_choice must have the type auto, any, none, or tool with a name")
         parallel = self.parallel_tool_calls and not stated.get("disable_parallel_tool_use")
-        return read_tools([_tool(tool) for tool in self.tools], choice, parallel)
+        return read_tools([_tool(tool) for tool in self.offered_tools], choice, parallel)
 
 
 def thinking_signature(thinking: str) -> str:
@@ -167,7 +167,10 @@ def _tool_message(block: Json, where: str) -> Json:
 def _as_text(block: Any, where: str) -> object:
     """The text of a block that has some in a form of its own. Any other block is returned as it is."""
     match block:
-        case {"type": "document", "source": {"type": "text", "data": content} | {"type": "content", "content": content}}:
+        case {
+            "type": "document",
+            "source": {"type": "text", "data": content} | {"type": "content", "content": content},
+        }:
             return _tagged("document", block, ("title", "context"), text_parts(content, f"a document in {where}"))
         case {"type": "search_result", "content": content}:
             texts = text_parts(content, f"a search_result in {where}")

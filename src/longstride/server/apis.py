@@ -6,7 +6,8 @@ from fastapi import FastAPI, Response
 
 from longstride.errors import RequestError
 from longstride.server import anthropic, openai
-from longstride.server.anthropic import MessagesBody, MessagesWording
+from longstride.server.anthropic import MessagesWording
+from longstride.server.anthropic_body import MessagesBody
 from longstride.server.bodies import ChatBody, CompletionBody
 from longstride.server.engine_thread import EngineThread
 from longstride.server.openai import ChatWording, CompletionWording
@@ -28,23 +29,28 @@ def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, model_nam
         engine.check_size(len(prompts) * params.n)
         batch = pipeline.batch(((prompt, params) for prompt in prompts), streamed=body.stream, tenant=tenant)
         answers = [answer for choices in batch for answer in choices]
-        return Reply(engine, CompletionWording(body, answers, pipeline, model_name), streamed=body.stream)
+        wording = CompletionWording(body, answers, pipeline, model_name)
+        return Reply(engine, wording, streamed=body.stream, names=body.names)
 
     @app.post("/v1/chat/completions")
     def chat_completions(body: ChatBody, tenant: Tenant) -> Response:
-        params = body.sampling_params(body.top_logprobs if body.logprobs else None)
-        answers = pipeline.choices(body.chat(), params, streamed=body.stream, tenant=tenant)
-        return Reply(engine, ChatWording(body, answers, pipeline, model_name), streamed=body.stream)
+        answers = pipeline.choices(body.chat(), body.sampling_params(), streamed=body.stream, tenant=tenant)
+        return Reply(engine, ChatWording(body, answers, pipeline, model_name), streamed=body.stream, names=body.names)
 
     @app.post("/v1/responses")
     def responses(body: ResponsesBody, tenant: Tenant) -> Response:
         answer = pipeline.prepare(body.chat(), body.sampling_params(), streamed=body.stream, tenant=tenant)
-        return Reply(engine, ResponsesWording(body, answer, model_name), streamed=body.stream)
+        return Reply(engine, ResponsesWording(body, answer, pipeline.tokenizer, model_name), streamed=body.stream)
+
+    @app.post("/v1/responses/input_tokens")
+    def input_tokens(body: ResponsesBody) -> Response:
+        count = len(pipeline.render(body.chat(), any_length=True).token_ids)
+        return json_response({"object": "response.input_tokens", "input_tokens": count})
 
     @app.post("/v1/messages")
     def messages(body: MessagesBody, tenant: Tenant) -> Response:
         answer = pipeline.prepare(body.chat(), body.sampling_params(), streamed=body.stream, tenant=tenant)
-        return Reply(engine, MessagesWording(answer, model_name), streamed=body.stream)
+        return Reply(engine, MessagesWording(body, answer, model_name), streamed=body.stream)
 
     @app.post("/v1/messages/count_tokens")
     def count_tokens(body: MessagesBody) -> Response:

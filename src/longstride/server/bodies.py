@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from longstride.engine.params import SamplingParams
 from longstride.errors import RequestError
+from longstride.server.field_table import is_harmless
 from longstride.server.json_object import Items, Strict, spelled
 from longstride.server.reply import Json
 from longstride.server.sampling_body import SamplingBody
@@ -79,10 +80,10 @@ class ConversationBody(SamplingBody):
 
     model: str = ""
     stream: bool = False
-    tools: Items[Json] = []
+    tools: Items[Json] = Field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
-    documents: Items[Json | str] = []
+    documents: Items[Json | str] = Field(default_factory=list)
     verbosity: Literal["low", "medium", "high"] | None = spelled("verbosity", "text.verbosity")
     enable_thinking: bool | None = spelled("enable_thinking", "reasoning.enabled")
     thinking_type: str | None = spelled("thinking.type")
@@ -92,7 +93,11 @@ class ConversationBody(SamplingBody):
     include_reasoning: bool = True
     exclude_reasoning: bool | None = spelled("reasoning.exclude")
     thinking_display: str | None = spelled("thinking.display")
-    chat_template_kwargs: Json = {}
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+    @property
+    def offered_tools(self) -> list[Json]:
+        return [tool for tool in self.tools if not is_harmless("hosted_tool", tool.get("type"))]
 
     @property
     def shows_reasoning(self) -> bool:
@@ -148,7 +153,7 @@ class ChatBody(ConversationBody, OpenAIBody):
 
     def chat(self) -> Chat:
         variables = {"add_generation_prompt": self.add_generation_prompt} | self.template_variables
-        tools = read_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
+        tools = read_tools(self.offered_tools, self.tool_choice, self.parallel_tool_calls)
         messages = [_with_refusal_as_content(message) for message in self.messages]
         is_prefix = bool(messages) and messages[-1].get("prefix") is True  # DeepSeek's spelling
         return self._chat(messages, variables, tools, continued=self.continue_final_message or is_prefix)

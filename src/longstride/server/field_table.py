@@ -53,6 +53,11 @@ def check_fields(section_name: str, value: object, where: str = "") -> None:
         _check_object(section, value, where)
 
 
+def is_harmless(section_name: str, name: object) -> bool:
+    rule = SECTIONS[section_name].rules.get(name) if isinstance(name, str) else None
+    return rule is not None and rule.verdict is Verdict.HARMLESS
+
+
 def _check_object(section: Section, fields: dict[str, Any], where: str) -> None:
     for name, value in fields.items():
         rule = section.rules.get(name)

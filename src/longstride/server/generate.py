@@ -150,7 +150,7 @@ class _Wording:
     def keep_alive(self) -> str:
         return KEEP_ALIVE
 
-    def failure(self, message: str, status: int = 503) -> str:
+    def failure(self, message: str, status: int) -> str:
         return event(error_body(message, status)) + _DONE
 
     def _result(self, piece: Piece) -> Json:

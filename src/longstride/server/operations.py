@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 
 from longstride.engine.engine import Engine
 from longstride.engine.params import SamplingParams
-from longstride.server.json_object import Strict
 from longstride.server.engine_thread import EngineThread
+from longstride.server.json_object import Strict
 from longstride.server.metrics import new_registry
 from longstride.server.pulse import Pulse
 from longstride.server.reply import Json, json_response

@@ -50,7 +50,7 @@ class ResponsesWording(BlockWording):
         """An event, since Codex's idle timer counts nothing else."""
         return self._spell([{"type": "response.in_progress", "response": self._response}])
 
-    def failure(self, message: str, status: int = 503) -> str:
+    def failure(self, message: str, status: int) -> str:
         code = "invalid_prompt" if status < 500 else "server_error"
         failed = self._response | {"status": "failed", "error": {"code": code, "message": message}}
         return self._spell([{"type": "response.failed", "response": failed}])

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import ClassVar
 
+from pydantic import Field
+
 from longstride.errors import RequestError
 from longstride.server.bodies import ConversationBody, effort_variables
 from longstride.server.json_object import Items
@@ -25,7 +27,7 @@ class ResponsesBody(ConversationBody):
     input: str | Items[Json]
     instructions: str | None = None
     metadata: Json | None = None
-    include: Items[str] = []
+    include: Items[str] = Field(default_factory=list)
     top_logprobs: int = 0
 
     @property

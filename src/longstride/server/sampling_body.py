@@ -3,6 +3,8 @@
 from dataclasses import fields
 from typing import Any
 
+from pydantic import Field
+
 from longstride.engine.params import MAX_BIASES, MAX_REGEX_CHARACTERS, SamplingParams
 from longstride.errors import RequestError
 from longstride.server.json_object import Items, Strict, spelled
@@ -32,7 +34,7 @@ class SamplingBody(Strict):
     repeat_last_n: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, Any] = {}
+    logit_bias: dict[str, Any] = Field(default_factory=dict)
     bad_words: Items[str] | None = None
     allowed_token_ids: Items[int] | None = None
     stop: str | Items[str] | None = spelled("stop", "stop_sequences")

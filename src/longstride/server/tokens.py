@@ -1,21 +1,32 @@
-"""/tokenize and /detokenize, with the keys that SGLang's clients read and those that vLLM's do."""
+"""/tokenize and /detokenize, with the keys that the clients of SGLang, vLLM and llama-server read."""
+
+from typing import ClassVar
 
 from fastapi import FastAPI, Response
 from pydantic import Field
 
 from longstride.errors import RequestError
-from longstride.server.bodies import ChatBody, Items, Strict
+from longstride.server.bodies import ChatBody
+from longstride.server.json_object import Items, Strict, spelled
 from longstride.server.reply import Json, json_response
 from longstride.text.pipeline import Pipeline
+from longstride.text.tokenizer import Tokenizer
 
 
 class TokenizeBody(ChatBody):
+    section: ClassVar[str] = "tokenize"
+
     prompt: str | None = None
-    add_special_tokens: bool = True
+    content: str | None = None  # llama-server's name, to which it adds no special tokens unless asked
     messages: Items[Json] = Field(default_factory=list)
+    add_special_tokens: bool | None = spelled("add_special_tokens", "add_special")
+    return_token_strs: bool = False
+    with_pieces: bool = False
 
 
 class DetokenizeBody(Strict):
+    section: ClassVar[str] = "detokenize"
+
     tokens: Items[int]
     skip_special_tokens: bool = False
 
@@ -25,13 +36,13 @@ def add_routes(app: FastAPI, pipeline: Pipeline) -> None:
 
     @app.post("/tokenize")
     def tokenize(body: TokenizeBody) -> Response:
-        if body.prompt is not None and not body.messages:
-            tokens = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
-        elif body.prompt is None and body.messages:
-            tokens = pipeline.render(body.chat(), any_length=True).token_ids
-        else:
-            raise RequestError("give either prompt or messages")
-        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": engine.context_length})
+        tokens = _token_ids(body, pipeline)
+        reply: Json = {"tokens": tokens, "count": len(tokens), "max_model_len": engine.context_length}
+        if body.return_token_strs:
+            reply["token_strs"] = [tokenizer.token_label(token) for token in tokens]
+        if body.with_pieces:
+            reply["tokens"] = [{"id": token, "piece": _piece(token, tokenizer)} for token in tokens]
+        return json_response(reply)
 
     @app.post("/detokenize")
     def detokenize(body: DetokenizeBody) -> Response:
@@ -39,4 +50,23 @@ def add_routes(app: FastAPI, pipeline: Pipeline) -> None:
             raise RequestError(f"tokens must be token ids from 0 to {engine.vocabulary_size - 1}")
         kept = (token for token in body.tokens if not (body.skip_special_tokens and tokenizer.is_special(token)))
         text = b"".join(tokenizer.token_bytes(token) for token in kept).decode(errors="replace")
-        return json_response({"text": text, "prompt": text})
+        return json_response({"text": text, "prompt": text, "content": text})
+
+
+def _token_ids(body: TokenizeBody, pipeline: Pipeline) -> list[int]:
+    if [body.prompt, body.content, body.messages or None].count(None) != 2:
+        raise RequestError("give either prompt or messages")
+    if body.prompt is not None:
+        return pipeline.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
+    if body.content is not None:
+        return pipeline.tokenizer.encode(body.content, add_special_tokens=body.add_special_tokens is True)
+    return pipeline.render(body.chat(), any_length=True).token_ids
+
+
+def _piece(token: int, tokenizer: Tokenizer) -> str | list[int]:
+    """A token's text, or its bytes where they are part of a character."""
+    data = tokenizer.token_bytes(token)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return list(data)

@@ -109,11 +109,11 @@ def tool_result_parts(content: object, where: str) -> list[str]:
     A client cannot take a result out of its history, so refusing one would end the conversation.
     """
     if isinstance(content, list | tuple):
-        content = [_media_note(part) or part for part in content]
+        content = [media_note(part) or part for part in content]
     return text_parts(content, where)
 
 
-def _media_note(part: object) -> str | None:
+def media_note(part: object) -> str | None:
     match part:
         case {"type": str(kind)} if kind in _MEDIA:
             return f"[The tool returned {_MEDIA[kind]}, which is left out because this model reads only text.]"
