@@ -104,7 +104,7 @@ def test_the_events_of_a_long_answer_grow_sparser_and_lose_nothing(http):
         ("text or input_ids", {}),
         ("text or input_ids", {"text": []}),
         ("text or input_ids", {"text": "a", "input_ids": [1]}),
-        ("no images", {"text": "a", "image_data": "cat.png"}),
+        ("only text", {"text": "a", "image_data": "cat.png"}),
         ("token", {"input_ids": [[1], [10**6]]}),
         ("one for each", {"text": ["a", "b"], "sampling_params": [{}]}),
         ("temperature", {"text": "a", "sampling_params": {"temperature": -1}}),

@@ -29,7 +29,9 @@ class ResponsesWording(BlockWording):
         self._functions = body.functions
         self._shows_reasoning = body.shows_reasoning
         self._tokens = TokenFormatter(tokenizer)
-        self._text_logprobs = TextLogprobs(tokenizer) if body.wants_logprobs else None
+        self._text_logprobs: TextLogprobs | None = None
+        if body.wants_logprobs:
+            self._text_logprobs = TextLogprobs(tokenizer, skip_special_tokens=body.skip_special_tokens)
         self._block_logprobs: dict[int, list[Json]] = defaultdict(list)
         self._numbers = count()
         quoted = {"instructions", "metadata", "parallel_tool_calls", "temperature", "tool_choice", "tools", "top_p"}

@@ -1,12 +1,12 @@
 """Finds the tokens that spell an output's text, as opposed to its reasoning, its tool calls and their markers."""
 
-import codecs
 import re
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from longstride.engine.request import TokenLogprobs
+from longstride.text.detokenizer import Detokenizer
 from longstride.text.parts import END_THINK, THINK, Kind
 from longstride.text.tokenizer import Tokenizer
 
@@ -24,9 +24,8 @@ class _Span(NamedTuple):
 class TextLogprobs:
     """Holds tokens until the parser has said what they are. Each parsed stretch is looked up in their raw text."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool) -> None:
+        self._detokenizer = Detokenizer(tokenizer, markers=True, skip_special_tokens=skip_special_tokens)
         self._spans: deque[_Span] = deque()
         self._unmatched = ""  # the end of the raw output
         self._matched_length = 0  # of the raw output before that
@@ -34,7 +33,7 @@ class TextLogprobs:
 
     def add(self, entries: Sequence[TokenLogprobs]) -> None:
         for entry in entries:
-            text = self._utf8.decode(self._tokenizer.text(entry.token, markers=True))
+            text = self._detokenizer.add(entry.token)
             start = self._matched_length + len(self._unmatched)
             self._spans.append(_Span(entry, start, start + len(text)))
             self._unmatched += text

@@ -56,11 +56,16 @@ def add_routes(app: FastAPI, pipeline: Pipeline) -> None:
 def _token_ids(body: TokenizeBody, pipeline: Pipeline) -> list[int]:
     if [body.prompt, body.content, body.messages or None].count(None) != 2:
         raise RequestError("give either prompt or messages")
+    tokenizer = pipeline.tokenizer
     if body.prompt is not None:
-        return pipeline.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
-    if body.content is not None:
-        return pipeline.tokenizer.encode(body.content, add_special_tokens=body.add_special_tokens is True)
-    return pipeline.render(body.chat(), any_length=True).token_ids
+        tokens = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens is not False)
+    elif body.content is not None:
+        tokens = tokenizer.encode(body.content, add_special_tokens=body.add_special_tokens is True)
+    else:
+        tokens = pipeline.render(body.chat(), any_length=True).token_ids
+        if body.add_special_tokens:
+            tokens = tokenizer.with_special_tokens(tokens)
+    return tokens if body.truncate_prompt_tokens is None else pipeline.truncated(tokens, body.sampling_params())
 
 
 def _piece(token: int, tokenizer: Tokenizer) -> str | list[int]:

@@ -95,7 +95,7 @@ class Pipeline:
             self.tokenizer.require_vocabulary("a stop string")
         if isinstance(prompt, Chat):
             prompt = self.render(prompt, any_length=params.truncate_prompt_tokens is not None)
-        ids = self._truncated(self._prompt_ids(prompt, params), params)
+        ids = self.truncated(self._prompt_ids(prompt, params), params)
         if isinstance(prompt, ChatPrompt):
             thinking, tools = prompt.thinking, prompt.tools
             if prompt.continued and thinking is not Thinking.OPEN and _shape(params) is not None:
@@ -133,7 +133,7 @@ class Pipeline:
             return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens, context=context)
         return list(prompt)
 
-    def _truncated(self, prompt_ids: list[int], params: SamplingParams) -> list[int]:
+    def truncated(self, prompt_ids: list[int], params: SamplingParams) -> list[int]:
         kept = params.truncate_prompt_tokens
         if kept is None:
             return prompt_ids
