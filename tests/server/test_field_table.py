@@ -107,7 +107,8 @@ FUNCTION = {"name": "f", "parameters": SCHEMA}
 USER = {"role": "user", "content": "a"}
 SHARED = [
     {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
-    {"structured_outputs": {}, "custom_params": {}, "json_schema": None},
+    {"response_format": FORMAT},
+    {"structured_outputs": {}, "custom_params": {}},
 ]
 CONVERSATION = [*SHARED, {"reasoning": {}, "thinking": {}, "text": {}, "output_config": {}}]
 CHAT = {

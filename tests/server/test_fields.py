@@ -13,7 +13,7 @@ from longstride.server.anthropic_body import MessagesBody
 from longstride.server.bodies import ChatBody, CompletionBody
 from longstride.server.openai import ChatWording, CompletionWording
 from longstride.text.answer import Answer, Piece
-from tests.text.agents import Script, xml_call
+from tests.text.agents import xml_call
 
 USER = {"role": "user", "content": "the fox"}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
@@ -257,10 +257,11 @@ def test_a_chats_keep_alive_is_an_empty_chunk_of_an_unfinished_choice(agent):
 def failing(agent, monkeypatch):
     """The engine fails each request at its first token, as it does one whose logits are not finite."""
 
-    def advance(script, token):
-        raise GenerationError("the logits are NaN")
+    def submit(answer):
+        answer.request.failure = GenerationError("the logits are NaN")
+        agent.director.submit(answer)
 
-    monkeypatch.setattr(Script, "advance", advance)
+    monkeypatch.setattr(agent.pipeline, "submit", submit)
     agent.director.says("12")
     return agent
 
