@@ -245,7 +245,7 @@ BAD = [
     ("n must", *chat(n=129)),
     ("split the request", *completion(prompt=["a"] * 1025, n=2)),
     ("best_of", *completion(best_of=2)),
-    ("grammar", *completion(grammar='root ::= "a"')),
+    ("grammar", *completion(grammar='start ::= "a"')),
     ("echo", *chat(echo=True)),
     ("logit_bias", *completion(logit_bias={"one": 5})),
     ("logit_bias", *completion(logit_bias={"1": 101})),
