@@ -1,8 +1,10 @@
 """The table of request fields covers the SDKs, and the server does what it says. No model runs here."""
 
 import copy
+import json
 import typing
 from functools import cache
+from typing import get_args, get_origin
 
 import pytest
 from anthropic.types import message_count_tokens_params, message_create_params
@@ -11,7 +13,8 @@ from anthropic.types.beta import message_create_params as beta_create_params
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import input_token_count_params, response_create_params
-from typing_extensions import get_args, get_origin, get_type_hints, is_typeddict
+from pydantic import ValidationError
+from typing_extensions import get_type_hints, is_typeddict
 
 from longstride.errors import RequestError
 from longstride.server.anthropic_body import MessagesBody, thinking_signature
@@ -170,8 +173,18 @@ VALUES = [
     *({"syntax": "regex", "definition": "x"}, ["message.output_text.logprobs"]),
 ]
 # What the reply reads from a body. test_fields.py checks what each does to it.
-REPLY_SETTINGS = """stream stream_options echo request_id rid return_token_ids return_tokens_as_token_ids
-    return_meta_info return_text_in_logprobs shows_reasoning""".split()
+REPLY_SETTINGS = [
+    "stream",
+    "stream_options",
+    "echo",
+    "request_id",
+    "rid",
+    "return_token_ids",
+    "return_tokens_as_token_ids",
+    "return_meta_info",
+    "return_text_in_logprobs",
+    "shows_reasoning",
+]
 
 
 def outcome(model, data):
@@ -253,6 +266,29 @@ def test_no_harmless_field_changes_what_is_asked_of_the_model(model):
     harmless = {name: "x" for name, rule in rules.items() if rule.verdict is Verdict.HARMLESS}
     harmless |= {"metadata": {}, "rid": None, "request_id": None}
     assert outcome(model, data | harmless) == outcome(model, data)
+
+
+def places(node):
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        yield node, key
+        if isinstance(value, dict | list):
+            yield from places(value)
+
+
+@pytest.mark.parametrize("model", EXAMPLES)
+def test_an_odd_value_in_any_place_is_served_or_refused(model):
+    refusals = 0
+    for data in json.loads(json.dumps(EXAMPLES[model])):
+        for node, key in list(places(data)):
+            original = node[key]
+            for odd in (None, True, -1, "", "\ud800", [], [[]], [None], {}, {"type": {}}, [{"type": []}]):
+                node[key] = odd
+                try:
+                    outcome(model, data)
+                except (RequestError, ValidationError):
+                    refusals += 1
+            node[key] = original
+    assert refusals
 
 
 HISTORIES = {

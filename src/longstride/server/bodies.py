@@ -1,7 +1,7 @@
 """The bodies of OpenAI's completions and chats, and what the three APIs for chat have in common."""
 
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
@@ -15,6 +15,7 @@ from longstride.text.chat import Chat, with_enable_thinking
 from longstride.text.tools import Tools, read_tools
 
 MAX_ANSWERS = 2048
+MAX_REQUEST_ID_CHARACTERS = 256  # every event repeats it
 
 # No open model has a setting for verbosity, so it is asked in words.
 _VERBOSITY = {"low": "Keep your answers brief.", "high": "Give thorough, detailed answers."}
@@ -31,7 +32,7 @@ class OpenAIBody(SamplingBody):
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    request_id: str | None = spelled("request_id", "rid")
+    request_id: Annotated[str, Field(max_length=MAX_REQUEST_ID_CHARACTERS)] | None = spelled("request_id", "rid")
     prompt_logprobs: int | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
