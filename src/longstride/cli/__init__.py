@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from longstride.cli.api_keys import without_secrets
 from longstride.engine.refusals import OptionsError
 from longstride.errors import LongstrideError
+from longstride.kernels.memory import is_out_of_memory, ulimit_advice
 from longstride.server.signals import exit_on_sigterm
 
 
@@ -27,6 +28,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _report(str(error), 1)
     except KeyboardInterrupt:
         return 130
+    except (MemoryError, ImportError, OSError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return _report(f"ran out of memory ({error!r}); {ulimit_advice()}free some memory", 1)
 
 
 def _run(arguments: list[str]) -> int:

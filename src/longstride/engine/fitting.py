@@ -11,6 +11,7 @@ from longstride.engine.options import EngineOptions
 from longstride.errors import LongstrideError
 from longstride.kernels.host import host_layers
 from longstride.kernels.interface import Kernels
+from longstride.kernels.memory import ulimit_advice
 
 USEFUL_CONTEXT = 8192
 
@@ -40,7 +41,7 @@ class Room:
             return self._plan(options, needs, log.warning)
         except NoRoom as error:
             ways = "".join(f"use {way}; or " for way in self._ways(options, needs, outline))
-            raise LongstrideError(f"{error.cause}; {ways}{error.remedy}") from None
+            raise LongstrideError(f"{error.cause}; {ulimit_advice()}{ways}{error.remedy}") from None
 
     def _plan(self, options: EngineOptions, needs: Needs, notice: Notice) -> Capacity:
         apart = 0

@@ -10,6 +10,7 @@ from longstride.engine.options import EngineOptions
 from longstride.engine.params import SamplingParams
 from longstride.engine.refusals import Refusals
 from longstride.errors import LongstrideError, RequestError
+from longstride.kernels.memory import check_process_limits
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _SAMPLING_KEYS = (*OFF, "do_sample")
@@ -18,6 +19,7 @@ _ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
 
 class ModelFiles(Source):
     def __init__(self, name: str, options: EngineOptions, commits: dict[str, str] | None = None) -> None:
+        check_process_limits()
         super().__init__(name, options.revision, options.download_dir, commits)
         self._options, self._tokenizer = options, None
         if options.tokenizer_path not in (None, name):

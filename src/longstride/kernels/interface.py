@@ -116,8 +116,9 @@ class Kernels(LatentKernels, StreamKernels):
 
     # Memory and transfers
 
-    def memory(self) -> Memory:
-        return host_memory()
+    def memory(self, ranks: int = 1) -> Memory:
+        """The device's memory for this rank, which is one of `ranks` on its host."""
+        return host_memory(ranks)
 
     def upload(self, target: Tensor, values: NDArray[np.int32]) -> None:
         """Copies into a dense tensor, after the steps already launched, without waiting for them."""

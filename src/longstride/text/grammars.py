@@ -6,13 +6,14 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longstride.errors import RequestError
+from longstride.kernels.memory import process_limits
 from longstride.text.call_grammars import EnforcedSchemas, call_grammar, text_or_calls_grammar
 from longstride.text.enforceable import enforceable_part
 from longstride.text.forms import FORMS, FormName
@@ -113,6 +114,8 @@ class Grammars:
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary | None = None
         self._compile = lru_cache(_CACHED)(self._compile_anew)
+        if process_limits():
+            _kept_deep_thread()  # before any other thread can start, and be given such a stack by accident
 
     def rules(self, shape: Shape | None, tools: Tools, thinking: Thinking) -> Rules:
         """Compiles an output's grammars. What is not strict loses the keywords that cannot be enforced."""
@@ -212,13 +215,24 @@ def _shape_grammar(lark: Lark, shape: Shape) -> str:
 
 def _on_deep_stack(function: Callable[[], T]) -> T:
     """llguidance's compiler recurses, at several kilobytes a level, and a full stack would end the process."""
-    with ThreadPoolExecutor(1) as pool, _STACK_LOCK:
+    if process_limits():  # ulimit leaves room for only one such stack
+        return _kept_deep_thread().submit(function).result()
+    with _new_deep_thread() as pool:
+        return pool.submit(function).result()
+
+
+def _new_deep_thread() -> ThreadPoolExecutor:
+    pool = ThreadPoolExecutor(1)
+    with _STACK_LOCK:
         usual = threading.stack_size(_STACK_BYTES)
         try:
-            future = pool.submit(function)
+            pool.submit(lambda: None)  # starts the thread
         finally:
             threading.stack_size(usual)
-    return future.result()
+    return pool
+
+
+_kept_deep_thread = cache(_new_deep_thread)
 
 
 def _compile_vocabulary(texts: Sequence[bytes], size: int) -> "LLTokenizer":

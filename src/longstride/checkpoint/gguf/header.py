@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from longstride.checkpoint.tensors import Entry
 from longstride.errors import LongstrideError
+from longstride.kernels.memory import is_out_of_memory
 
 AGAIN = "delete it and download it again"
 # Far more than any model has, and few enough to read in a moment.
@@ -48,6 +49,8 @@ def read_header(file: Path) -> Header:
         reader = _Reader(file)
         return Header({key: _value(field) for key, field in reader.fields.items()}, reader.entries)
     except OSError as error:
+        if is_out_of_memory(error):
+            raise
         raise LongstrideError(f"cannot read {file}: {error}; check its permissions") from None
     except (EOFError, struct.error, OverflowError):
         raise LongstrideError(f"{file} is truncated or damaged: it ends inside its header; {AGAIN}") from None

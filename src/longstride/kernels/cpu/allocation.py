@@ -30,10 +30,12 @@ class Arena:
     def take(self, nbytes: int) -> NDArray[np.uint8]:
         if nbytes > CHUNK // 2:
             return _map(nbytes)
+        span = -(-nbytes // LINE) * LINE
         with self._lock:
             if nbytes > len(self._rest):
-                self._rest = _map(CHUNK)
-            buffer, self._rest = self._rest[:nbytes], self._rest[-(-nbytes // LINE) * LINE :]
+                # Buffers of one size, such as a KV cache's, then leave no rest, which ulimit would count.
+                self._rest = _map(CHUNK // span * span)
+            buffer, self._rest = self._rest[:nbytes], self._rest[span:]
         return buffer
 
     def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

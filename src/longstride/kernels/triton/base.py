@@ -46,9 +46,9 @@ class TritonBase(Kernels, Offloading):
         self.dtype = self.activations = dtype
         self.scan_chunk = 16 if dtype == torch.float32 else 64  # exact products do not run on tensor cores
 
-    def memory(self) -> Memory:
+    def memory(self, ranks: int = 1) -> Memory:
         if not self._gpus:
-            return super().memory()
+            return super().memory(ranks)
         self._gpus.api.empty_cache()
         return self._gpus.memory(self.device)
 
