@@ -135,6 +135,25 @@ def test_engram_tables_stay_in_their_file(tmp_path):
     assert len(parts) == 4 and all(any(start <= x.data_ptr() < end for start, end in mapped) for x in parts)
 
 
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+@pytest.mark.parametrize("harm", ["overwrite", "truncate", "truncate within a step"])
+def test_a_table_that_changes_while_serving_is_an_error_that_names_its_file(tmp_path, backend, harm):
+    write_deepseek(tmp_path, "v41")
+    file = tmp_path / "model.safetensors"
+    os.utime(file, (0, 0))  # as if it had been downloaded some time ago
+    engine = new_engine(tmp_path, backend, max_running_requests=1, context_length=32)
+    if harm == "overwrite":
+        with file.open("r+b") as stream:
+            stream.write(bytes(file.stat().st_size))
+    elif harm == "truncate":
+        os.truncate(file, 0)
+    else:
+        launches = engine.runner._launches
+        launches[:] = [lambda launch=launch: (os.truncate(file, 0), launch()) for launch in launches]
+    with pytest.raises(LongstrideError, match=f"{file} was overwritten or truncated"):
+        generate(engine, JOBS[2:])
+
+
 def test_a_table_may_be_larger_than_memory(tmp_path):
     file, rows = tmp_path / "sparse.safetensors", 2**32
     header = json.dumps({"table": {"dtype": "F8_E4M3", "shape": [rows, 256], "data_offsets": [0, rows * 256]}})

@@ -14,8 +14,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from longstride.checkpoint.mapped import WeightFile
 from longstride.checkpoint.source import Source
 from longstride.errors import LongstrideError
+from longstride.kernels.memory import is_out_of_memory
 
 Shape = tuple[int, ...]
 
@@ -57,6 +59,7 @@ class Tensors:
     def __init__(self, files: list[Path], owner: str = "") -> None:
         self.entries: dict[str, Entry] = {}
         self._owner = owner
+        self.files = {file: WeightFile(file) for file in files}
         for file in files:
             for entry in _read_header(file):
                 twin = self.entries.setdefault(entry.name.replace(MULTIMODAL, TEXT_ONLY, 1), entry)
@@ -101,17 +104,21 @@ class Tensors:
         """
         entry = self.entries[name]
         dtype, lead = _DTYPES[entry.dtype], entry.offset % mmap.ALLOCATIONGRANULARITY
-        length, access = (
-            lead + math.prod(entry.shape) * dtype.itemsize,
-            mmap.ACCESS_READ if scattered else mmap.ACCESS_COPY,
-        )
-        with entry.file.open("rb", buffering=0) as file:
-            pages = mmap.mmap(file.fileno(), length, access=access, offset=entry.offset - lead)
-        if scattered:
-            pages.madvise(mmap.MADV_RANDOM)
+        file = self.files[entry.file]
+        map_part = file.map_table if scattered else file.map
+        pages = map_part(entry.offset - lead, lead + math.prod(entry.shape) * dtype.itemsize)
         aligned = pages if lead % dtype.itemsize == 0 else bytearray(memoryview(pages)[lead:])
         with warnings.catch_warnings(action="ignore") if scattered else nullcontext():  # torch has no read-only tensors
             return torch.frombuffer(aligned, dtype=dtype, offset=lead if aligned is pages else 0).view(entry.shape)
+
+    def check_unchanged(self) -> None:
+        """Raises if any file has changed since its header was read."""
+        for file in self.files.values():
+            file.check()
+
+    def mapped_files(self) -> list[WeightFile]:
+        """The files that steps still read after loading."""
+        return [file for file in self.files.values() if file.descriptor is not None]
 
     def stack(self, names: list[str], shape: Shape, part: tuple[slice, ...] = ()) -> Tensor:
         """The same part of several tensors of one shape and type, joined along its first dimension."""
@@ -147,6 +154,8 @@ def _read_header(file: Path) -> list[Entry]:
     except SafetensorError as error:
         raise LongstrideError(f"{file} is truncated or damaged ({error}); delete it and download it again") from None
     except OSError as error:
+        if is_out_of_memory(error):
+            raise
         raise LongstrideError(f"cannot read {file}: {error}; check its permissions") from None
     header.pop("__metadata__", None)
     return [

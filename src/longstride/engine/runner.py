@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longstride.cache.storage import Cache
+from longstride.checkpoint.mapped import WeightFile
 from longstride.engine.batch import Batch
 from longstride.engine.capacity import Capacity
 from longstride.engine.mirror import Mirror
@@ -54,7 +55,7 @@ class Runner:
         self._launches: list[Callable[[], None]] = []
         if ranks.shard.size > 1:  # captures must die before the groups that they use
             ranks.cleanup.callback(self._launches.clear)
-        self._replay = partial(_replay, self._launches)
+        self._replay = partial(_replay, self._launches, model.build.loader.checkpoint.tensors.mapped_files())
         shard, shards = ranks.shard.rank % ranks.shard.context_size, ranks.shard.context_size
         self.sequences = Sequences(capacity.slots, capacity.context, kernels.page_size, kernels.device, shard, shards)
         self._guesses = table(3 * capacity.step_outputs)
@@ -182,8 +183,13 @@ def _step(
         drafter.observe(kernels, layout, cache)
 
 
-def _replay(launches: list[Callable[[], None]], index: int, _: int) -> None:
+def _replay(launches: list[Callable[[], None]], mapped_files: list[WeightFile], index: int, _: int) -> None:
+    """Launches a step. The host has read the step's table rows by the time the launch returns, on a GPU too."""
+    for file in mapped_files:
+        file.check()  # so that a rank on another host stops before it adds to the step's sums
     launches[index]()
+    for file in mapped_files:
+        file.check()
 
 
 def _spread(guesses: Tensor, table: Tensor, words: int, _: int) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from longstride.checkpoint.gguf.blocks import PACKINGS
 from longstride.checkpoint.gguf.config import Architecture
 from longstride.checkpoint.gguf.header import stored_bytes
+from longstride.checkpoint.mapped import WeightFile
 from longstride.checkpoint.tensors import Entry, Tensors
 from longstride.errors import LongstrideError
 
@@ -50,6 +51,7 @@ class GgufTensors(Tensors):
 
     def __init__(self, stored: list[Entry], architecture: Architecture, config: dict[str, Any], owner: str) -> None:
         super().__init__([], owner)
+        self.files = {file: WeightFile(file) for file in {entry.file for entry in stored}}
         self._architecture, self._config = architecture, config
         self.stored: dict[str, Entry] = {}  # with the shapes of their weights, and GGUF's types
         for whole in stored:
