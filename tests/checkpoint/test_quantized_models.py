@@ -83,6 +83,15 @@ def test_mixed_bits(tmp_path):
     assert formats(attention.qkv) == ["int4", "int8", "int4"] and experts.mixture.up.format.value == "int8"
 
 
+@pytest.mark.parametrize(("flag", "writer"), [("fp8", fp8_blocks(32)), ("int4", awq()), ("int8", gptq(8))])
+def test_naming_the_stored_format_leaves_a_checkpoint_as_stored(tmp_path, flag, writer):
+    write_checkpoint(folder := tmp_path / "model", "llama", dtype=torch.bfloat16)
+    quantize_folder(folder, writer.config, only(PROJECTIONS, writer))
+    named = new_engine(folder, quantization=flag)
+    assert named.model.head.format.value == named.model.embedding.format.value == "bfloat16"
+    assert answers(named, JOBS) == answers(new_engine(folder), JOBS)
+
+
 @pytest.mark.parametrize("listed", [[], ["in_proj_a", "in_proj_b"]])
 def test_gates_left_in_bf16_load_whether_or_not_the_config_says_so(tmp_path, caplog, listed):
     writer = awq(modules_to_not_convert=listed)

@@ -167,9 +167,9 @@ def test_parts_that_differ_run_as_separate_products(tmp_path):
 
 
 def test_one_weight_widens_its_parts_without_loss(tmp_path, caplog):
-    writers = {"a": gptq(4, 64), "b": gptq(8, 128, sym=True), "c": None}
+    writers = {"a": gptq(4, 64), "b": gptq(4, 128, sym=True), "c": None}
     checkpoint, floats = store(tmp_path, writers, config=mixed(writers["a"], writers["b"]))
-    loader = new_loader(checkpoint, quantization="int4")
+    loader = new_loader(checkpoint, quantization="int8")
     weight = loader.experts([f"{module}.weight" for module in writers], 3, 160, INPUTS)
     assert (weight.format.value, weight.group) == ("int8-zeros", 32) and not caplog.text
     assert torch.equal(held(loader, weight)[:320], torch.cat(floats[:2]))

@@ -64,6 +64,10 @@ class Checkpoint:
         """Whether a weight is stored, quantised or not."""
         return weight in self.tensors.entries or self._mark(weight) is not None
 
+    def formats(self) -> set[Format]:
+        """The formats in which its quantised matrices are stored."""
+        return {scheme.format for scheme in self.quantization.schemes}
+
     def differs(self, weight: str, other: "Checkpoint", other_weight: str) -> bool:
         """Whether both are stored, and are not the same floats."""
         if not (self.has(weight) and other.has(other_weight)):

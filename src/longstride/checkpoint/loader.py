@@ -61,7 +61,10 @@ class Loader:
         self.formats: Counter[Format] = Counter()  # the bytes of the matrices in each
         self._options = (quantization, kv_cache_dtype, self.shard, dry)
         self._plain = Kind(Format(str(kernels.dtype).removeprefix("torch.")))
-        self._format = Format(quantization) if quantization else None
+        # Naming the format that a checkpoint is stored in describes it, and asks for no change.
+        stored = {format.value.partition("-")[0] for format in checkpoint.formats()}
+        self.quantization = None if quantization in stored else quantization
+        self._format = Format(self.quantization) if self.quantization else None
         self._head_format = Format.INT6 if self._format is Format.INT4 else self._format
         self._dry = dry
 

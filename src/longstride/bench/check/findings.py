@@ -113,14 +113,14 @@ def _accept_length(engine: Engine) -> Finding:
 
 def _float_weights(engine: Engine) -> FloatWeights:
     loader = engine.model.build.loader
-    return FloatWeights(loader.checkpoint, loader.kernels, engine.options.quantization, engine.model.head_name)
+    return FloatWeights(loader.checkpoint, loader.kernels, loader.quantization, engine.model.head_name)
 
 
 def _gap_limit(engine: Engine) -> float:
     loader = engine.model.build.loader
     if any(format.bits < 8 or format is Format.FP8_W8A8 for format in loader.formats):
         limit = _NARROW_GAP  # these meet 8-bit activations
-    elif engine.options.quantization == "fp8" and engine.options.tp_size > 1:
+    elif engine.model.build.loader.quantization == "fp8" and engine.options.tp_size > 1:
         limit = _NARROW_GAP  # each rank scales its own part of a row, and the oracle the whole
     else:
         limit = _FLOAT32_GAP if set(loader.formats) == {Format.FLOAT32} else _HALF_GAP

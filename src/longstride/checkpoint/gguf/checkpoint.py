@@ -15,7 +15,7 @@ from longstride.checkpoint.kinds import Kind, Rows, widen
 from longstride.checkpoint.matrices import Matrices
 from longstride.checkpoint.quantization import Quantization
 from longstride.checkpoint.tensors import FLOATS, Shape, slices
-from longstride.kernels.weights import GROUP, dequantize
+from longstride.kernels.weights import GROUP, Format, dequantize
 from longstride.parallel.shard import Share, Size
 
 
@@ -27,6 +27,9 @@ class GgufCheckpoint(Checkpoint):
 
     def tensor(self, name: str, shape: Shape, dtypes: Collection[str] = FLOATS) -> Tensor:
         return self.tensors.restore(name, super().tensor(name, shape, dtypes))
+
+    def formats(self) -> set[Format]:
+        return {PACKINGS[entry.dtype].format for entry in self.tensors.stored.values() if entry.dtype in PACKINGS}
 
     def matrices(self, weights: list[str], outputs: Size, inputs: Size, experts: int = 0) -> list[Matrices]:
         outputs, inputs = Share.of(outputs), Share.of(inputs)
