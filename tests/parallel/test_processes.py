@@ -118,6 +118,40 @@ def test_a_rank_that_dies_during_a_long_load_is_an_error_and_the_next_engine_sta
         assert [update[0] for update in answers(engine, WORK[1:2])[0][1]] == expected_tokens(pair[0])
 
 
+def test_ranks_outlive_a_forked_child(pair):
+    options = {"tp_size": 2, "dcp_size": 2, "device": "cpu"}
+    with closing(new_engine(pair[0], threads=1, **options)) as engine:
+        expected = answers(engine, WORK[:1])
+        if (child := os.fork()) == 0:
+            try:
+                engine._stop_ranks()  # as the interpreter does at exit
+                engine.ranks.check()
+            except LongstrideError:
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        assert answers(engine, WORK[:1]) == expected
+
+
+def test_a_server_goes_on_after_a_pause_and_drains_when_every_process_gets_sigterm(pair):
+    command = [*LONGSTRIDE, "serve", pair[0], *LAYOUT, "--watchdog-timeout", "2"]
+    with server_process(command) as (process, address, _), client_for(address) as client:
+        leader = psutil.Process(process.pid)
+        [worker] = leader.children()
+        for rank in (leader, worker):
+            rank.suspend()
+        time.sleep(2.5)
+        for rank in (leader, worker):
+            rank.resume()
+        stream = client.completions.create(**PROMPT | {"max_tokens": 800}, stream=True, extra_body={"ignore_eos": True})
+        next(stream)
+        for rank in (worker, leader):
+            rank.terminate()
+        assert [chunk.choices[0].finish_reason for chunk in stream][-1] == "length"
+        assert process.wait() == 0 and gone(worker)
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 def test_an_idle_server_ends_whole_when_a_rank_dies(pair, victim):
     with server_process([*LONGSTRIDE, "serve", pair[0], *LAYOUT]) as (process, address, log):

@@ -8,11 +8,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from longstride.errors import LongstrideError
 from longstride.kernels.gpus import GPUS
 from longstride.kernels.peers import MAILBOX_LINE, Peers
 
 MAILBOX_BYTES = 8 << 20  # for each rank, in each of its two groups
 NEVER = timedelta(days=30)  # the watchdog notices a hang first, and knows whose it is
+_TRIAL_WIDTHS = (1, 2**18)  # floats; small and large messages take different protocols, and either can hang
+
+_REMEDIES = {
+    "nccl": "set NCCL_DEBUG=INFO to see why, and try NCCL_P2P_DISABLE=1, NCCL_IB_DISABLE=1, "
+    "NCCL_SOCKET_IFNAME with the interface that joins the hosts, or in a container a larger --shm-size",
+    "xccl": "set CCL_LOG_LEVEL=info to see why, and try FI_TCP_IFACE with the interface that joins the hosts",
+    "gloo": "set GLOO_SOCKET_IFNAME to the interface that joins the hosts, and check their firewalls",
+}
 
 
 class Group(Peers):
@@ -78,11 +87,17 @@ def distributed_groups(store: dist.Store, device: torch.device, rank: int, size:
     return [every, _distributed_group(dist.PrefixStore(str(rank // context_size), store), device, rank, context_size)]
 
 
+def cannot_connect(library: str, cause: str) -> LongstrideError:
+    """The error for process groups that hang or fail at start-up, with the usual remedies."""
+    return LongstrideError(f"{library.upper()} could not connect the ranks ({cause}); {_REMEDIES[library]}")
+
+
 def _distributed_group(store: dist.Store, device: torch.device, rank: int, size: int) -> Group:
     if gpus := GPUS.get(device.type):
         group = Group(rank, size, gpus.process_group(store, rank % size, size, NEVER), gpus.side_stream)
     else:
         group = Group(rank, size, dist.ProcessGroupGloo(store, rank % size, size, NEVER))
     for rows in (1, size):  # NCCL takes its memory on first use, which must come before the caches are sized
-        group.move(torch.zeros(rows, 1, device=device))
+        for width in _TRIAL_WIDTHS:
+            group.move(torch.zeros(rows, width, device=device)).cpu()  # the copy waits for a GPU's exchange
     return group

@@ -4,11 +4,13 @@ import hmac
 import json
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from torch.distributed import Store
@@ -16,6 +18,8 @@ from torch.distributed import Store
 from longstride.errors import LongstrideError
 
 _GREETING_SECONDS = 5
+# A supervisor sends these to every process. Rank 0 alone acts on them, since it needs the others while it drains.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Channel:
@@ -67,9 +71,9 @@ class Link(NamedTuple):
 
 
 def spawn(rank: int, module: str) -> Link:
-    """Runs a module that calls `inherit`. It has a session of its own, so that Ctrl-C reaches rank 0 alone."""
+    """Runs a module that calls `inherit`. It has a session of its own, and never gets `STOP_SIGNALS`."""
     ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
-    with theirs[0], theirs[1]:
+    with theirs[0], theirs[1], _blocking_stop_signals():
         descriptors = [end.fileno() for end in theirs]
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, *map(str, descriptors)],
@@ -79,6 +83,16 @@ def spawn(rank: int, module: str) -> Link:
             start_new_session=True,
         )
     return Link(rank, Channel(ours[0]), Channel(ours[1]), process)
+
+
+@contextmanager
+def _blocking_stop_signals() -> Iterator[None]:
+    """Blocks them on this thread. A child inherits that, so it holds from its first instruction."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def inherit() -> Link:

@@ -2,12 +2,15 @@
 
 import logging
 import os
+import shutil
 import signal
 import sys
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -17,16 +20,18 @@ import torch.distributed as dist
 
 from longstride.errors import LongstrideError
 from longstride.kernels.cpu.cores import usable_cores
-from longstride.kernels.gpus import Gpus
+from longstride.kernels.gpus import GPUS, Gpus
 from longstride.parallel import groups, links
 from longstride.parallel.launch import Place
 from longstride.parallel.placement import own_cpus
 from longstride.parallel.shard import Shard
-from longstride.parallel.watchdog import Watchdog
+from longstride.parallel.watchdog import AwakeClock, Watchdog
 
 log = logging.getLogger("longstride")
 
 GRACE_SECONDS = 10  # for rank 0 to leave a step that can no longer end, before its process is ended
+ECHO_SECONDS = 3  # for news of another rank's end, which an error here may only echo
+_POLL_SECONDS = 0.1
 
 
 class Ranks:
@@ -44,6 +49,9 @@ class Ranks:
         self.cleanup = ExitStack()
         self._failed, self._failing = threading.Event(), threading.Lock()
         self._watchdog = self._watch() if link else None
+        self._forked = False  # whether this is a copy in a forked child
+        if shard.size > 1:
+            _instances.add(self)
 
     def settle(self, gpus: Gpus | None) -> int:
         """Takes this rank's card or cores, and returns the threads that it can keep busy."""
@@ -80,12 +88,19 @@ class Ranks:
             if store is None:
                 for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "CCL_KVS_IFACE", "FI_TCP_IFACE"):
                     os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-                folder = self.decide(lambda: self.cleanup.enter_context(tempfile.TemporaryDirectory()))
+                folder = self.decide(self._new_folder)
                 store = dist.FileStore(os.path.join(folder, "store"), shard.size)
-            self._groups = groups.distributed_groups(store, device, *layout)
+            self._groups = self._join_groups(store, device)
             for group in set(self._groups):
                 self.cleanup.callback(group.close)
         shard.peers, shard.context_peers = self._groups
+
+    def ready(self) -> None:
+        """Ends start-up. From here on only rank 0 acts on a stop signal, since it needs the others to drain."""
+        if self.shard.rank and threading.current_thread() is threading.main_thread():
+            for number in links.STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+        self.gather("ready")
 
     def gather(self, value: Any) -> list[Any]:
         """On rank 0, every rank's value, as JSON carries it."""
@@ -115,7 +130,7 @@ class Ranks:
 
     def check(self) -> None:
         if self.failure:
-            raise LongstrideError(f"{self.failure}; all ranks have stopped")
+            raise LongstrideError(self.failure if self._forked else f"{self.failure}; all ranks have stopped")
 
     @contextmanager
     def working(self, stepping: bool = True) -> Iterator[None]:
@@ -129,8 +144,12 @@ class Ranks:
             yield
         except BaseException as error:
             self._set_working(False, False)
+            if self._links and isinstance(error, SystemExit):  # as on SIGTERM, which is no fault of any rank
+                self._stop(None)
+                self.failure = self.failure or f"rank {self.shard.rank} has exited"
+                raise
             own = isinstance(error, LongstrideError | KeyboardInterrupt)
-            if self._links and not self._failed.wait(0 if own else 3):  # it may only echo another rank's end
+            if self._links and not self._failed.wait(0 if own else ECHO_SECONDS):
                 self._end(f"rank {self.shard.rank} failed: {error if own else repr(error)}", error)
                 raise
             self.check()
@@ -140,7 +159,7 @@ class Ranks:
         self._set_working(False, False)
 
     def close(self) -> None:
-        if self.shard.size == 1:
+        if self.shard.size == 1 or self._forked:
             return
         self._stop(None)
         if self._watchdog:
@@ -155,6 +174,14 @@ class Ranks:
             closing.join(GRACE_SECONDS)
         except RuntimeError:  # no thread can start while the interpreter exits
             self.cleanup.close()
+
+    def disown(self) -> None:
+        """Leaves the ranks to the parent, in a forked child. Its sockets would hide the parent's death from them."""
+        self._forked = True
+        self.failure = "this process is a fork of the one that started the ranks, and cannot use them"
+        for link in self._links:
+            link.orders.close()
+            link.pulse.close()
 
     def _set_working(self, working: bool, stepping: bool) -> None:
         self._working = working
@@ -183,10 +210,42 @@ class Ranks:
             raise LongstrideError(
                 f"rank {rank} cannot reach the others ({error}); check torchrun's addresses"
             ) from None
-        if rank and threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):  # torchrun signals all ranks, and rank 0 may want to drain
-                signal.signal(number, signal.SIG_IGN)
         return store
+
+    def _join_groups(self, store: dist.Store, device: torch.device) -> list[groups.Group]:
+        """Makes the process groups on another thread, since a collective library that hangs cannot be interrupted."""
+        gpus = GPUS.get(device.type)
+        shard = self.shard
+        joined: Future[list[groups.Group]] = Future()
+
+        def join() -> None:
+            try:
+                if gpus:
+                    gpus.api.set_device(self.place.local_rank)  # each thread has its own current device
+                joined.set_result(groups.distributed_groups(store, device, shard.rank, shard.size, shard.context_size))
+            except Exception as error:
+                joined.set_exception(error)
+
+        self.gather("joining")  # the time counts from when the last rank is here
+        self.decide(lambda: "join")
+        threading.Thread(target=join, name="longstride-join", daemon=True).start()
+        library = gpus.collectives if gpus else "gloo"
+        clock = AwakeClock(_POLL_SECONDS)
+        while not wait([joined], _POLL_SECONDS).done:
+            self.check()
+            if clock.now() > self._timeout:
+                raise groups.cannot_connect(library, f"it made no connection in {self._timeout} s")
+        if error := joined.exception():
+            self._failed.wait(ECHO_SECONDS)
+            self.check()
+            raise groups.cannot_connect(library, " ".join(str(error).split())) from error
+        return joined.result()
+
+    def _new_folder(self) -> str:
+        """A TemporaryDirectory would be deleted when a forked child exits."""
+        folder = tempfile.mkdtemp()
+        self.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        return folder
 
     def _new_mailboxes(self) -> str:
         self.cleanup.callback(os.close, descriptor := groups.new_mailboxes(self.shard.size))
@@ -196,7 +255,9 @@ class Ranks:
         def progress() -> list[int]:
             return [self._orders, sum(group.progress() for group in self._groups)]
 
-        return Watchdog(self._links, self._timeout, progress, self._end)
+        # Ctrl-Z or a debugger stops rank 0 alone. Its children lose their sockets if it dies, so they can wait.
+        is_child = self.shard.rank > 0 and not self.place.launched
+        return Watchdog(self._links, self._timeout, progress, self._end, allows_silence=is_child)
 
     def _end(self, failure: str | None, error: BaseException | None = None) -> None:
         if self.shard.rank:
@@ -229,6 +290,17 @@ class Ranks:
                 link.process.wait()
         for group in self._groups:
             group.interrupt()
+
+
+_instances: weakref.WeakSet[Ranks] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for ranks in _instances:
+        ranks.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
 
 
 def _bind(cpus: set[int] | None) -> None:

@@ -15,12 +15,39 @@ IMPORT_SECONDS = 60  # more, before the first
 Progress = list[int]
 
 
+class AwakeClock:
+    """Counts the seconds in which this process ran, for a reader that looks at least once an `interval`.
+
+    A longer gap was a pause, as by SIGSTOP or a frozen container, for which no other rank is to blame.
+    """
+
+    def __init__(self, interval: float) -> None:
+        self._longest_gap = 2 * interval
+        self._last = time.monotonic()
+        self._seconds = 0.0
+
+    def now(self) -> float:
+        current = time.monotonic()
+        self._seconds += min(current - self._last, self._longest_gap)
+        self._last = current
+        return self._seconds
+
+
 class Watchdog:
-    """Calls `on_end` once, on a thread of its own: with what went wrong, or with None if rank 0 said to stop."""
+    """Calls `on_end` once, on a thread of its own: with what went wrong, or with None if rank 0 said to stop.
+
+    One that `allows_silence` waits for as long as the other end lives.
+    """
 
     def __init__(
-        self, links: list[Link], timeout: int, progress: Callable[[], Progress], on_end: Callable[[str | None], None]
+        self,
+        links: list[Link],
+        timeout: int,
+        progress: Callable[[], Progress],
+        on_end: Callable[[str | None], None],
+        allows_silence: bool = False,
     ) -> None:
+        self._allows_silence = allows_silence
         self.stepping = False  # whether rank 0 waits for a step, so that some rank must be making progress
         self._links, self._timeout, self._progress, self._on_end = links, timeout, progress, on_end
         self._sending = threading.Lock()
@@ -52,12 +79,13 @@ class Watchdog:
             self._on_end(failure)
 
     def _wait_for_end(self, selector: selectors.BaseSelector) -> str | None:
-        moved = due = time.monotonic()
+        clock = AwakeClock(self._timeout / PULSES)
+        moved = due = clock.now()
         heard = {link.rank: moved + IMPORT_SECONDS for link in self._links}
         reached: dict[int, Progress] = {}
         while not self._stopped:
             before = dict(reached)
-            for key, _ in selector.select(max(0, due - time.monotonic())):
+            for key, _ in selector.select(max(0, due - clock.now())):
                 link = key.data
                 try:
                     message = link.pulse.hear()
@@ -65,14 +93,14 @@ class Watchdog:
                     return f"rank {link.rank} {_fate(link.process)}"
                 if isinstance(message, dict):
                     return message["end"]  # type: ignore[no-any-return]
-                heard[link.rank], reached[link.rank] = time.monotonic(), message
-            if (now := time.monotonic()) >= due:
+                heard[link.rank], reached[link.rank] = clock.now(), message
+            if (now := clock.now()) >= due:
                 self._tell(own := self._progress())
                 due, reached[0] = now + self._timeout / PULSES, own
             if reached != before or not self.stepping:
                 moved = now
             for rank, last in heard.items():
-                if now - last > self._timeout:
+                if now - last > self._timeout and not self._allows_silence:
                     return f"rank {rank} has not answered for {self._timeout} s"
             if now - moved > self._timeout:
                 last_rank = min(reached, key=reached.__getitem__)
