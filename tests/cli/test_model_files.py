@@ -74,6 +74,12 @@ def test_another_models_tokenizer(folder, tmp_path):
     assert answer(folder) != answer(folder, tokenizer=save(sentencepiece(), tmp_path)) == answer(tmp_path)
 
 
+def test_the_models_own_tokenizer_stays_at_hand_for_weights_that_depend_on_it(folder, tmp_path):
+    files = ModelFiles(str(folder), EngineOptions(tokenizer_path=str(save(sentencepiece(), tmp_path))))
+    assert files.require("tokenizer.json").parent == tmp_path
+    assert files.require_own("tokenizer.json").parent == folder
+
+
 def test_default_template_variables_lie_under_a_requests_own(folder):
     defaults = {"default_chat_template_kwargs": {"lead": " sun"}}
     assert answer(folder, **defaults) == answer(folder, {"lead": " sun"}) != answer(folder)

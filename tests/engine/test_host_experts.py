@@ -122,10 +122,10 @@ def start(folder, monkeypatch):
 
     def start(free=2**20, host=2**20, offloading=True, model=folder, **keywords):
         class Device(ReferenceKernels, *[Offloading] * offloading):
-            def memory(self):
+            def memory(self, ranks=1):
                 return Memory(free * KIB, free * KIB)
 
-        monkeypatch.setattr("longstride.engine.startup.host_memory", lambda: Memory(host * KIB, host * KIB))
+        monkeypatch.setattr("longstride.engine.startup.host_memory", lambda ranks: Memory(host * KIB, host * KIB))
         options = EngineOptions.from_keywords({"speculative_algorithm": "NONE", "threads": 1} | keywords)
         return Engine(Source(model), options, backend=Device)
 

@@ -99,6 +99,12 @@ class Source:
             return path
         raise self.lacks(file)
 
+    def require_own(self, file: str) -> Path:
+        """A file that lies beside the weights, even where an option takes it from another model."""
+        if path := Source.find(self, file):
+            return path
+        raise self.lacks(file)
+
     def lacks(self, what: str) -> LongstrideError:
         if self.gguf:
             return LongstrideError(f"{self.name} holds nothing that stands for {what}; use another model")

@@ -24,10 +24,11 @@ from longstride.errors import LongstrideError
 from longstride.kernels.gpus import Gpus, find_gpus
 from longstride.kernels.host import Offloading, host_layers
 from longstride.kernels.interface import Kernels
-from longstride.kernels.memory import host_memory
+from longstride.kernels.memory import host_memory, is_out_of_memory, ulimit_advice
 from longstride.kernels.select import cpu_kernels, select_kernels
 from longstride.models.decoder import Decoder
 from longstride.models.registry import find_family
+from longstride.models.unsupported import refuse_unsupported
 from longstride.parallel.launch import Place
 from longstride.parallel.links import Link
 from longstride.parallel.ranks import Ranks
@@ -82,6 +83,7 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
             def outline(quantization: str | None) -> tuple[Needs, Drafter | None, int]:
                 loader = SplitLoader(kernels, checkpoint, quantization, *loading, dry=True)
                 model = family(config, loader)
+                refuse_unsupported(config)
                 loader.checkpoint.check()
                 target_bytes = loader.nbytes
                 drafter, drafter_bytes = choice.build(model)
@@ -100,8 +102,9 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
         with _timed(phases, "ranks"):
             work = {"model": source.name, "options": asdict(options), "commits": source.commits}
             ranks.connect(kernels.device, "longstride.engine.follower", work)
-            free = kernels.memory().free // (ranks.place.local_size if kernels.device.type == "cpu" else 1)
-            own = (needs.weights, free, host_memory().free // ranks.place.local_size)
+            host_free = host_memory(ranks.place.local_size).free
+            free = kernels.memory(ranks.place.local_size).free
+            own = (needs.weights, free, host_free)
             common = _common(options, kernels, config, drafter)
             common |= {f"commit of {repo}": commit for repo, commit in source.commits.items()}
             weights, free, host_free = _agree(ranks, *own, common)
@@ -113,11 +116,12 @@ def start(source: Source, config: Config, options: EngineOptions, backend: Backe
             loader = SplitLoader(kernels, checkpoint, options.quantization, *loading, host=host, layers=layers)
             model = family(config, loader)
             drafter, _ = choice.build(model)
+            checkpoint.tensors.check_unchanged()
             ranks.loading = False
             ranks.check()
         with _timed(phases, "compile and capture"):
             runner = Runner(kernels, model, drafter, capacity, options.enforce_eager, ranks)
-            ranks.gather("ready")
+            ranks.ready()
     if ranks.shard.rank:
         runner.mirror.follow()
 
@@ -222,10 +226,10 @@ def _torch_threads(ours: int) -> Iterator[None]:
 def _explaining_out_of_memory() -> Iterator[None]:
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error).lower():
+    except (MemoryError, RuntimeError, OSError) as error:
+        if not isinstance(error, torch.OutOfMemoryError) and not is_out_of_memory(error):
             raise
         raise LongstrideError(
-            "ran out of memory while starting; lower --mem-fraction-static or --chunked-prefill-size, "
-            "or use --quantization"
+            f"ran out of memory while starting; {ulimit_advice()}lower --mem-fraction-static or "
+            "--chunked-prefill-size, or use --quantization"
         ) from None

@@ -22,9 +22,9 @@ class _Normalized(Layer):
 
 
 def build(config: Config, loader: Loader) -> Decoder:
-    builder = Builder(config, loader)
+    builder = Builder(config, loader, eps=1e-5)
     size = builder.head_size("head_dim", builder.hidden // config.size("num_attention_heads"))
-    rope = read_rope(config, size)
+    rope = read_rope(config, size, share=1)
     # Reordering the rows of q and k alike changes no score, and gives the pairs that the kernels turn.
     turned = 2 * len(rope.frequencies)
     order = (range(0, turned, 2), range(1, turned, 2), range(turned, size))

@@ -12,6 +12,7 @@ from longstride.models.rope import read_rope
 
 
 def build(config: Config, loader: Loader) -> Decoder:
+    config.expect("norm_topk_prob", True)
     builder = Builder(config, loader)
     size = builder.head_size("head_dim", builder.hidden // config.size("num_attention_heads"))
     residual = config.number("residual_multiplier", 1)

@@ -40,16 +40,21 @@ class Layer(ABC):
 
 
 class Builder:
-    """What layers are built from. A family whose norms scale by 1 + weight sets `norm_offset` to 1."""
+    """What layers are built from. A family whose norms scale by 1 + weight sets `norm_offset` to 1.
 
-    def __init__(self, config: Config, loader: Loader, norm_offset: float = 0, cache: CacheSpec | None = None) -> None:
+    `eps` is the family's default for rms_norm_eps.
+    """
+
+    def __init__(
+        self, config: Config, loader: Loader, norm_offset: float = 0, cache: CacheSpec | None = None, eps: float = 1e-6
+    ) -> None:
         config.expect("hidden_act", "silu", "swish")
         self.config = config
         self.loader = loader
         self.shard = loader.shard
         self.cache = cache or CacheSpec()
         self.hidden = config.size("hidden_size")
-        self.eps = config.number("rms_norm_eps", 1e-6)
+        self.eps = config.number("rms_norm_eps", eps)
         self._norm_offset = norm_offset
 
     def norm(self, name: str, size: int | None = None) -> Norm:

@@ -10,7 +10,7 @@ from longstride.models.rope import read_rope
 
 
 def build(config: Config, loader: Loader, feed_forward: NewFeedForward = dense, head_size: int = 128) -> Decoder:
-    config.expect("use_sliding_window", False)
+    config.used.add("sliding_window")  # it counts only under use_sliding_window
     builder = Builder(config, loader)
     size = builder.head_size("head_dim", head_size)
     rope = read_rope(config, size)

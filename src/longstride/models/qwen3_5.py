@@ -29,6 +29,7 @@ def build(config: Config, loader: Loader, feed_forward: NewFeedForward = dense) 
 
 def build_moe(config: Config, loader: Loader) -> Decoder:
     config.expect("mlp_only_layers", [])
+    config.expect("decoder_sparse_step", 1)
     config.expect("norm_topk_prob", True)
     return build(config, loader, _experts)
 

@@ -26,15 +26,17 @@ class Rope(NamedTuple):
         return Step(kernels, layout, cache, kernels.rotary(self.frequencies, self.scale, layout))
 
 
-def read_rope(config: Config, head_size: int, share: float = 1.0) -> Rope:
-    """`share` is the part of a head that turns, where the config does not say."""
+def read_rope(config: Config, head_size: int, share: float | None = None) -> Rope:
+    """A family with partial RoPE gives `share`: the part of a head that turns, where the config does not say."""
+    if share is not None:
+        config.used.add("partial_rotary_factor")
     key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     nested = config.values.get(key, {})
-    if not isinstance(nested, dict):
-        raise config.refuse(key, "an object")
+    if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
+        raise config.refuse(key, "one object for all layers")
     rope = Config({"rope_type": nested.get("type")} | config.values | nested, config.file)
     rope.expect("rope_type", "default", "linear", "llama3", "yarn")
-    turned = int(head_size * rope.number("partial_rotary_factor", share))
+    turned = int(head_size * rope.number("partial_rotary_factor", share or 1))
     if not 0 < turned <= head_size or turned % 2:
         raise rope.refuse("partial_rotary_factor", "an even number of a head's dimensions")
     theta = rope.number("rope_theta", 1e4)
@@ -49,6 +51,7 @@ def read_rope(config: Config, head_size: int, share: float = 1.0) -> Rope:
 
     # Both of the others slow down the pairs that turned only a few times in the trained context, and keep the rest.
     trained = rope.size("original_max_position_embeddings", rope.size("max_position_embeddings"))
+    trained = config.size("original_max_position_embeddings", trained)  # the outer one wins, as in transformers
     if kind == "llama3":
         few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         slowed = ((many - trained * frequencies / math.tau) / (many - few)).clamp(0, 1)

@@ -87,7 +87,7 @@ class AbsentKernels(package.TritonKernels):
     def __init__(self, dtype, card):
         super().__init__(dtype, torch.device("cpu"), card)
 
-    def memory(self):
+    def memory(self, ranks=1):
         return Memory(2**36, 2**36)
 
     def new_weight(self, outputs, inputs, format, gated=False, group=32, experts=1):

@@ -88,7 +88,7 @@ def _primes(least: int) -> Iterator[int]:
 
 def _read_codes(config: Config, kinds: int) -> Tensor:
     assert config.source
-    codes, vocabulary = _codes(config.source.require("tokenizer.json")), config.size("vocab_size")
+    codes, vocabulary = _codes(config.source.require_own("tokenizer.json")), config.size("vocab_size")
     if (found := max(codes, default=-1) + 1) != kinds:
         raise config.refuse("engram_compressed_vocab_size", f"{found}, as tokenizer.json has")
     return torch.tensor((codes + [0] * vocabulary)[:vocabulary])  # no text has the ids that the tokenizer lacks

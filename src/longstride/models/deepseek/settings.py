@@ -29,7 +29,7 @@ def new_builder(config: Config, loader: Loader) -> Builder:
         raise LongstrideError("--dcp-size is not supported for DeepSeek-V4, whose cache is not split; use --dcp-size 1")
     for key, value in _NEEDED.items():
         config.expect(key, value)
-    config.expect("topk_group", config.values.get("n_group", 1))  # every group of experts is open to a token
+    config.expect("topk_group", config.get("n_group", 1))  # every group of experts is open to a token
     config.size("hidden_size", multiple_of=16)
     use_own_names(loader.checkpoint)
     if loader.kv_scales("layers.0.attn"):
@@ -42,6 +42,7 @@ def read_ratios(config: Config, *supported: int) -> list[int]:
     depth, ratios = config.size("num_hidden_layers"), config.values.get("compress_ratios")
     if not isinstance(ratios, list) or len(ratios) < depth or not all(r in supported for r in ratios[:depth]):
         raise config.refuse("compress_ratios", f"one of {supported} for each of {depth} layers")
+    config.used.add("layer_types")  # which at most repeats the ratios
     return list(map(int, ratios[:depth]))
 
 

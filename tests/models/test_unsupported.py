@@ -1,0 +1,99 @@
+"""A setting that changes the maths is computed or refused, in every family."""
+
+import dataclasses
+import json
+
+import pytest
+import transformers
+
+from longstride.checkpoint.config import Config
+from longstride.checkpoint.dummy import DummyCheckpoint
+from longstride.checkpoint.loader import Loader
+from longstride.checkpoint.quantization import Quantization
+from longstride.errors import LongstrideError
+from longstride.models.registry import find_family
+from longstride.models.unsupported import refuse_unsupported
+from tests.backends import shared_kernels
+from tests.checkpoints import FAMILIES, edit_json, write_checkpoint
+from tests.deepseek import write_deepseek
+from tests.engines import new_engine
+
+# Settings of transformers' configs that `Config.used` need not show.
+TRAINING = {"initializer_range", "attention_dropout", "output_router_logits", "router_aux_loss_coef"}
+TRAINING |= {"router_jitter_noise", "pretraining_tp", "use_cache", "num_nextn_predict_layers"}
+TOKENS = {"pad_token_id", "bos_token_id", "eos_token_id"}
+READ_DIRECTLY = {"rope_parameters", "rope_theta", "mlp_only_layers", "compress_rates", "num_experts"}
+INACTIVE = {"max_window_layers"}  # without use_sliding_window
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    folders = {family: tmp_path_factory.mktemp(family) for family in (*FAMILIES, "deepseek")}
+    for family in FAMILIES:
+        write_checkpoint(folders[family], family, **{"mlp_only_layers": [1]} if family == "qwen3_moe" else {})
+    write_deepseek(folders["deepseek"], "v4")
+    return folders
+
+
+def checked(folder, **changes):
+    values = json.loads((folder / "config.json").read_text())
+    values.get("text_config", values).update(changes)
+    config = Config(values)
+    find_family(config)(config, Loader(shared_kernels("reference"), DummyCheckpoint(Quantization()), dry=True))
+    refuse_unsupported(config)
+    return config
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "deepseek"])
+def test_every_setting_of_transformers_is_read_or_checked(folders, family):
+    theirs = transformers.AutoConfig.from_pretrained(folders[family]).get_text_config()
+    common = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
+    settings = {field.name for field in dataclasses.fields(theirs)} - common
+    assert "hidden_act" in settings
+    assert settings - checked(folders[family]).used - TRAINING - TOKENS - READ_DIRECTLY - INACTIVE == set()
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("qwen3_5", "output_gate_type", "sigmoid"),
+        ("qwen3_5_moe", "output_gate_type", "sigmoid"),
+        ("qwen3_5_moe", "scoring_func", "sigmoid"),
+        ("qwen3_5", "is_causal", False),
+        ("qwen3", "layer_types", ["full_attention", "sliding_attention"]),
+        ("qwen3", "use_sliding_window", True),
+        ("qwen3", "tie_word_embeddings", "false"),
+        ("qwen3_moe", "dual_chunk_attention_config", {"chunk_size": 64}),
+        ("llama", "sliding_window", 16),
+        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "logits_scaling", 8),
+        ("llama", "rope_parameters", {"full_attention": {"rope_theta": 500}}),
+        ("granitemoe", "norm_topk_prob", False),
+        ("glm4v", "final_logit_softcapping", 30),
+        ("deepseek", "per_layer_config", {"1": {"sliding_window": 4}}),
+    ],
+    ids=str,
+)
+def test_a_setting_that_is_not_computed_is_refused_by_its_key(folders, family, key, value):
+    with pytest.raises(LongstrideError, match=f"has {key} ="):
+        checked(folders[family], **{key: value})
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_5", {"output_gate_type": "swish", "attn_output_gate": True, "partial_rotary_factor": 0.25}),
+        ("qwen3", {"sliding_window": 16, "use_sliding_window": False}),
+        ("llama", {"sliding_window": 1024, "rope_interleaved": False, "unsloth_version": "1"}),
+    ],
+    ids=str,
+)
+def test_settings_that_change_nothing_pass(folders, family, settings):
+    assert settings.items() <= checked(folders[family], **settings).values.items()
+
+
+def test_an_engine_checks_its_config(tmp_path):
+    write_checkpoint(tmp_path, "qwen3_5")
+    edit_json(tmp_path / "config.json", output_gate_type="sigmoid")
+    with pytest.raises(LongstrideError, match="has output_gate_type = 'sigmoid', where Longstride needs 'silu'"):
+        new_engine(tmp_path)
