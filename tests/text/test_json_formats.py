@@ -5,6 +5,7 @@ import json
 import pytest
 
 from longstride.checkpoint.source import Source
+from longstride.errors import RequestError
 from longstride.text.forms import FORMS
 from longstride.text.grammars import Grammars
 from longstride.text.markup import Markup
@@ -139,3 +140,8 @@ def test_earlier_calls_are_written_as_each_template_takes_them():
     first, second = ({"role": "assistant", "content": "", "tool_calls": [call]} for call in calls)
     text = {"role": "assistant", "content": "Now."}
     assert with_calls_for_template(messages, "llama3") == [text, first, results[0], second, results[1]]
+
+
+def test_a_tool_of_another_type_is_refused():
+    with pytest.raises(RequestError, match=r"tools\[1\] has the type 'web_search'"):
+        read_tools([TIDE, {"type": "web_search"}])

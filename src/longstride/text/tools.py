@@ -37,7 +37,7 @@ def read_tools(definitions: object, choice: object = None, parallel: bool = True
     if not isinstance(definitions, list | tuple) or len(definitions) > MAX_TOOLS:
         raise RequestError(f"tools must be a list of at most {MAX_TOOLS} tools")
     read = (_tool(each, f"tools[{index}]") for index, each in enumerate(plain_json(definitions, "tools")))
-    offered = {tool.name: tool for tool in read if tool}
+    offered = {tool.name: tool for tool in read}
     match choice:
         case "none":
             return Tools()
@@ -57,10 +57,10 @@ def read_tools(definitions: object, choice: object = None, parallel: bool = True
     return Tools(offered, allowed, required, parallel) if allowed else Tools()
 
 
-def _tool(definition: object, where: str) -> Tool | None:
+def _tool(definition: object, where: str) -> Tool:
     match definition:
         case {"type": str(kind)} if kind != "function":
-            return None  # one that a hosted API would run itself, such as a web search
+            raise RequestError(f"{where} has the type {kind[:100]!r}, which no model here knows; send a function")
         case {"function": {"name": str(name)} as function} if name and len(name) <= 256 and NAME.fullmatch(name):
             parameters = function.get("parameters") or {}
             if not isinstance(parameters, dict):
