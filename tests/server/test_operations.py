@@ -6,10 +6,13 @@ from contextlib import closing
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from safetensors.torch import load_file
 
 from longstride.server import pulse
+from tests.checkpoints import add_tensors
 from tests.server.running import Brake, server_thread, wait_until
 from tests.speculation.drafters import steer
+from tests.text.vocabularies import write_model
 
 WIDTH = 4
 KEY = {"authorization": "Bearer first"}
@@ -117,6 +120,20 @@ def test_metrics_count_and_time_requests_under_both_peers_names(keyed):
     assert grew("vllm:spec_decode_num_draft_tokens_total") == 4 * (WIDTH - 1)
     assert grew("vllm:spec_decode_num_accepted_tokens_total") == 4 * (WIDTH - 1)
     assert grew("vllm:spec_decode_num_accepted_tokens_per_pos_total", position=str(WIDTH - 2)) == 4
+
+
+def test_non_finite_logits_give_a_500_and_are_counted(tmp_path):
+    tensors = load_file(write_model(tmp_path) / "model.safetensors")
+    (name,) = (name for name in tensors if "embed_tokens" in name)
+    tensors[name][7] = 1e6  # past float16's range
+    add_tensors(tmp_path, {name: tensors[name]})
+    with server_thread(tmp_path, dtype="float16", context_length=64) as served:
+        response = served.http.post("/v1/completions", json={"prompt": [7]})
+        assert response.status_code == 500 and "NaN or infinite" in response.json()["error"]["message"]
+        events = served.http.post("/v1/completions", json={"prompt": [7], "stream": True}).text
+        assert "NaN or infinite" in events and "server_error" in events
+        assert served.http.post("/v1/completions", json={"prompt": [5], "max_tokens": 1}).status_code == 200
+        assert scrape(served)("vllm:corrupted_requests_total") == 2
 
 
 def test_recent_rates_are_logged_and_exported_only_while_there_is_work(keyed, caplog):

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from longstride.cli.api_keys import without_secrets
 from longstride.engine.refusals import OptionsError
@@ -14,12 +15,11 @@ from longstride.server.signals import exit_on_sigterm
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status. Whatever the user can mend is reported in one line for each cause."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    if words[:1] == ["serve"]:
-        exit_on_sigterm()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("longstride").setLevel(logging.INFO)
     try:
-        return _run(words)
+        with exit_on_sigterm() if words[:1] == ["serve"] else nullcontext():
+            return _run(words)
     except OptionsError as error:
         for message in error.messages:
             _report(message, 1)

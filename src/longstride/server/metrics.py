@@ -82,6 +82,9 @@ class _Metrics(Collector):
             yield peer.gauge(name, "Requests that wait.", stats.waiting)
         for peer, name in ((sglang, "num_retracted_requests"), (vllm, "num_preemptions")):
             yield peer.counter(name, "Times that a request gave up its memory.", stats.preemptions)
+        yield vllm.counter(
+            "corrupted_requests", "Requests failed by NaN or infinite logits.", stats.non_finite_requests
+        )
         yield sglang.gauge("gen_throughput", "Tokens generated a second, lately.", self._pulse.recent().throughput)
 
     def _traffic(self) -> Iterator[Metric]:

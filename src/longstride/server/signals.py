@@ -2,15 +2,21 @@
 
 import os
 import signal
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 import psutil
 
 
-def exit_on_sigterm() -> None:
-    """Makes SIGTERM end the process and its TP workers with status 0. The HTTP server later replaces the handler."""
-    signal.signal(signal.SIGTERM, _exit)
+@contextmanager
+def exit_on_sigterm() -> Iterator[None]:
+    """Makes SIGTERM end the process and its TP workers with status 0. The HTTP server has its own handler."""
+    previous = signal.signal(signal.SIGTERM, _exit)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _exit(number: int, frame: FrameType | None) -> None:
