@@ -21,32 +21,33 @@ import torch
 
 from longstride.kernels.cpu import CpuKernels
 from longstride.kernels.cpu.allocation import Arena
-from longstride.kernels.interface import DeltaRule, Mixture
-from longstride.kernels.latent import Blocks, Entries, Window
 from longstride.kernels.layout import Layout, Row, Sequences
-from longstride.kernels.sampling import SAMPLE_WORDS, SETTINGS
-from longstride.kernels.streams import StreamMixer
-from longstride.kernels.weights import GROUP, Format, Norm, Weight
+from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, SlidingWindow
+from longstride.kernels.ops.gdn import GdnParams
+from longstride.kernels.ops.hyper_connections import HyperConnection
+from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.sampling import SAMPLE_RECORD_WORDS, SAMPLING_RECORD
+from longstride.kernels.weights import GROUP, RMSNorm, Weight, WeightFormat
 
-Kind = tuple[Format, int]  # with its group; 0 is the whole row
+Kind = tuple[WeightFormat, int]  # with its group; 0 is the whole row
 Shape = tuple[int, int, bool]  # outputs, inputs, gated
 
 CONTEXT = 1024
 TOP = 8
 KINDS: dict[str, Kind] = {
-    "bf16": (Format.BFLOAT16, GROUP),
-    "int8": (Format.INT8, GROUP),
-    "int6": (Format.INT6, GROUP),
-    "int4": (Format.INT4, GROUP),
-    "int4-128": (Format.INT4, 128),
-    "int4-zeros-128": (Format.INT4_ZEROS, 128),
-    "int8-zeros-128": (Format.INT8_ZEROS, 128),
-    "int4-k": (Format.INT4_K, 256),
-    "int5-k": (Format.INT5_K, 256),
-    "int6-k": (Format.INT6_K, 256),
-    "mxfp4": (Format.MXFP4, GROUP),
-    "fp8": (Format.FP8, 0),
-    "fp8-w8a8": (Format.FP8_W8A8, 128),
+    "bf16": (WeightFormat.BFLOAT16, GROUP),
+    "int8": (WeightFormat.INT8, GROUP),
+    "int6": (WeightFormat.INT6, GROUP),
+    "int4": (WeightFormat.INT4, GROUP),
+    "int4-128": (WeightFormat.INT4, 128),
+    "int4-zeros-128": (WeightFormat.INT4_ZEROS, 128),
+    "int8-zeros-128": (WeightFormat.INT8_ZEROS, 128),
+    "int4-k": (WeightFormat.INT4_K, 256),
+    "int5-k": (WeightFormat.INT5_K, 256),
+    "int6-k": (WeightFormat.INT6_K, 256),
+    "mxfp4": (WeightFormat.MXFP4, GROUP),
+    "fp8": (WeightFormat.FP8, 0),
+    "fp8-w8a8": (WeightFormat.FP8_W8A8, 128),
 }
 POPULARITY: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {  # of each expert, from its rank
     "even": lambda rank: torch.ones(len(rank)),
@@ -100,12 +101,12 @@ class Machine:
 def located(kernels: CpuKernels, requests: int, length: int, context: int = CONTEXT) -> Layout:
     """Rows that end at `context`: generated tokens if `length` is 1, and prompts if not."""
     sequences = Sequences(requests, context + 1, kernels.page_size, kernels.device)
-    sequences.pages.view(-1).copy_(torch.arange(sequences.pages.numel()))
+    sequences.page_table.view(-1).copy_(torch.arange(sequences.page_table.numel()))
     sequences.tokens.random_(1000)
     layout = Layout(requests * length, requests, sequences)
     rows = [Row(slot, context - length, length, 1 if length == 1 else context, 1) for slot in range(requests)]
     kernels.upload(layout.rows, layout.encode(rows))
-    kernels.locate(layout)
+    kernels.prepare_metadata(layout)
     return layout
 
 
@@ -115,11 +116,11 @@ def copies(kernels: CpuKernels, kind: Kind, shape: Shape, count: int, experts: i
     values, *others = format.shapes(outputs, inputs, group or inputs)
     parts = [(4 * torch.rand(values)).to(format.dtype)]
     if format.quantized:
-        parts.append(torch.full(others[0], 120 if format is Format.MXFP4 else 0.01, dtype=format.scale_dtype))
+        parts.append(torch.full(others[0], 120 if format is WeightFormat.MXFP4 else 0.01, dtype=format.scale_dtype))
     parts += [torch.ones(shape, dtype=format.dtype) for shape in others[1:]]
     one = kernels.new_weight(outputs, inputs, format, gated, group or inputs)
     kernels.pack(one, 0, *parts)
-    weights = [kernels.new_weight(outputs, inputs, format, gated, one.group, experts) for _ in range(count)]
+    weights = [kernels.new_weight(outputs, inputs, format, gated, one.group_size, experts) for _ in range(count)]
     for weight in weights:
         weight.data.view(experts, -1).copy_(one.data)
     return weights
@@ -130,7 +131,7 @@ def linear(kernels: CpuKernels, shapes: list[Shape], layers: int, kind: Kind, ro
     xs = [torch.randn(rows, inputs) for _, inputs, _ in shapes]
     for layer in zip(*(copies(kernels, kind, shape, layers) for shape in shapes), strict=True):
         for x, weight in zip(xs, layer, strict=True):
-            norm = Norm(torch.ones(weight.inputs), 1e-6) if weight.outputs > weight.inputs else None
+            norm = RMSNorm(torch.ones(weight.in_features), 1e-6) if weight.out_features > weight.in_features else None
             calls.append(partial(kernels.linear, x, weight, live, norm=norm))
             nbytes += weight.nbytes
     return Work(lambda: [call() is None for call in calls], nbytes, rows * layers * sum(o * i for o, i, _ in shapes))
@@ -139,17 +140,17 @@ def linear(kernels: CpuKernels, shapes: list[Shape], layers: int, kind: Kind, ro
 def experts(kernels: CpuKernels, count: int, hidden: int, width: int, kind: Kind, rows: int, routing: str) -> Work:
     """The router copies a row's first numbers, which are set to give the routing. Only chosen experts' bytes count."""
     layers = -(-(512 << 20) // (count * kind[0].nbytes(3 * width, hidden)))
-    router = kernels.new_weight(count, hidden, Format.BFLOAT16)
+    router = kernels.new_weight(count, hidden, WeightFormat.BFLOAT16)
     kernels.pack(router, 0, torch.eye(count, hidden, dtype=torch.bfloat16))
     ups = copies(kernels, kind, (2 * width, hidden, True), layers, count)
     downs = copies(kernels, kind, (hidden, width, False), layers, count)
-    live, norm = torch.tensor([rows], dtype=torch.int32), Norm(torch.ones(hidden), 1e-6)
+    live, norm = torch.tensor([rows], dtype=torch.int32), RMSNorm(torch.ones(hidden), 1e-6)
     calls, nbytes, total = [], 0, torch.zeros(rows, hidden)
     for call in range(max(4, 64 // rows, layers * (rows < 256))):
         taken = torch.multinomial(POPULARITY[routing](torch.randperm(count)).expand(rows, -1), TOP)
         x = torch.randn(rows, hidden).scatter(1, taken, 9)
-        mixture = Mixture(router, ups[call % layers], downs[call % layers], TOP, True)
-        calls.append(partial(kernels.mix_experts, x, mixture, live, norm=norm, add_to=total))
+        mixture = MoEWeights(router, ups[call % layers], downs[call % layers], TOP, True)
+        calls.append(partial(kernels.fused_moe, x, mixture, live, norm=norm, residual=total))
         nbytes += len(taken.unique()) * (mixture.up.nbytes + mixture.down.nbytes) // count
     return Work(lambda: [call() for call in calls], nbytes, len(calls) * rows * TOP * 3 * hidden * width)
 
@@ -158,7 +159,7 @@ def attention(kernels: CpuKernels, heads: int, kv_heads: int, size: int, request
     layout, dtype = located(kernels, requests, length), torch.float8_e4m3fn if fp8 else kernels.dtype
     layer_bytes = requests * CONTEXT * kv_heads * size * 2 * dtype.itemsize
     layers = (400 << 20) // (requests * CONTEXT * kv_heads * size * 4) if length == 1 else 4
-    pages, scales = layout.sequences.pages.numel(), (1.0, 1.0) if fp8 else None
+    pages, scales = layout.sequences.page_table.numel(), (1.0, 1.0) if fp8 else None
     caches = [kernels.new_kv_cache(pages, kv_heads, size, scales) for _ in range(layers)]
     noise = torch.randn(caches[0].keys.shape).to(dtype).view(caches[0].keys.dtype)
     for cache in caches:
@@ -167,7 +168,9 @@ def attention(kernels: CpuKernels, heads: int, kv_heads: int, size: int, request
     q = torch.randn(layout.max_tokens, heads, size)
     products = layers * layout.max_tokens * heads * size * (2 * CONTEXT - length + 1)
     return Work(
-        lambda: [kernels.attend(q, c, size**-0.5, layout) is None for c in caches], layers * layer_bytes, products
+        lambda: [kernels.paged_attention(q, c, size**-0.5, layout) is None for c in caches],
+        layers * layer_bytes,
+        products,
     )
 
 
@@ -175,17 +178,17 @@ def delta_rule(kernels: CpuKernels, heads: int, size: int, requests: int, length
     layout = located(kernels, requests, length)
     states = torch.zeros(200 // requests if length == 1 else 4, requests, heads, size, size)
     inputs = [*torch.randn(4, layout.max_tokens, heads, size), *torch.randn(2, layout.max_tokens, heads)]
-    held = torch.empty(requests, 0, kernels.held_width(heads, heads, size, size))
-    rule = DeltaRule(torch.rand(heads), torch.rand(heads), Norm(torch.ones(size), 1e-6))
+    held = torch.empty(requests, 0, kernels.buffered_update_width(heads, heads, size, size))
+    rule = GdnParams(torch.rand(heads), torch.rand(heads), RMSNorm(torch.ones(size), 1e-6))
     return Work(
-        lambda: [kernels.delta_rule(*inputs, rule, state, held, layout) is None for state in states],
+        lambda: [kernels.gated_delta_rule(*inputs, rule, state, held, layout) is None for state in states],
         states.nbytes,
         3 * length * states.numel(),
     )
 
 
-def random_entries(kernels: CpuKernels, layout: Layout, ratio: int, size: int) -> Entries:
-    entries = kernels.new_entries(layout.sequences.pages.numel(), ratio, size)
+def random_entries(kernels: CpuKernels, layout: Layout, ratio: int, size: int) -> CompressedKV:
+    entries = kernels.new_compressed_kv(layout.sequences.page_table.numel(), ratio, size)
     entries.data.normal_()
     return entries
 
@@ -195,8 +198,11 @@ def latent(kernels: CpuKernels, heads: int, ratio: int, top: int, context: int, 
     layout, size, span, seen = located(kernels, requests, length, context), 512, 128, (context - length) // ratio
     tokens, entries = layout.max_tokens, random_entries(kernels, layout, ratio, size)
     q, keys, sinks = torch.randn(tokens, heads, size), torch.randn(tokens, size), torch.randn(heads)
-    rotary, window = kernels.rotary(torch.rand(32), 1, layout), Window(torch.randn(requests, span, size), span)
-    attend = partial(kernels.attend_latent, q, 1e-6, rotary, keys, window, sinks, layout, entries)
+    rotary, window = (
+        kernels.rope_cos_sin(torch.rand(32), 1, layout),
+        SlidingWindow(torch.randn(requests, span, size), span),
+    )
+    attend = partial(kernels.sparse_mla, q, 1e-6, rotary, keys, window, sinks, layout, entries)
     picks = torch.randint(seen, (-(-64 // tokens), tokens, top)).sort().values.int()
     calls, count = [partial(attend, each if top else None) for each in picks], len(picks) * tokens
     nbytes, products = (4 * span + 2 * (top or seen)) * size, 2 * heads * size * (span + (top or seen))
@@ -206,8 +212,8 @@ def latent(kernels: CpuKernels, heads: int, ratio: int, top: int, context: int, 
 def indexer(kernels: CpuKernels, heads: int, ratio: int, listing: bool, context: int, length: int) -> Work:
     layout, size, seen = located(kernels, 1, length, context), 128, (context - length // 2) // ratio
     q, weights = torch.randn(length, heads, size), torch.randn(length, heads)
-    inputs = q, weights, kernels.rotary(torch.rand(32), 1, layout), random_entries(kernels, layout, ratio, size)
-    step = partial(kernels.pick_entries, *inputs, 512, layout, Blocks(8, 2048) if listing else None)
+    inputs = q, weights, kernels.rope_cos_sin(torch.rand(32), 1, layout), random_entries(kernels, layout, ratio, size)
+    step = partial(kernels.indexer_top_k, *inputs, 512, layout, CandidateBlocks(8, 2048) if listing else None)
     return Work(step, 2 * seen * size, length * seen * heads * size)
 
 
@@ -215,22 +221,22 @@ def streams(kernels: CpuKernels, rows: int) -> Work:
     """Weighs, reads and writes four streams of 4,096. The weights' bytes count, and the streams' once each way."""
     x, live = torch.randn(rows, 4, 4096), torch.tensor([rows], dtype=torch.int32)
     weights = Arena().tensor([86, 24, 4 * 4096], torch.float32).normal_(std=0.01)
-    mixers = [StreamMixer(weight, torch.ones(24), torch.zeros(24), 1e-6, 1e-6, 20) for weight in weights]
+    mixers = [HyperConnection(weight, torch.ones(24), torch.zeros(24), 1e-6, 1e-6, 20) for weight in weights]
 
     def step() -> None:
         for mixer in mixers:
-            kernels.write_streams(x, *kernels.weigh_streams(x, mixer, live), live)
+            kernels.mhc_post(x, *kernels.mhc_pre(x, mixer, live), live)
 
     return Work(step, weights.nbytes + 2 * len(mixers) * x.nbytes, len(mixers) * x.numel() * (24 + 7))
 
 
 def sample(kernels: CpuKernels, vocabulary: int, **changes: float) -> Work:
     layout, logits = located(kernels, 1, 1), 3 * torch.randn(1, vocabulary)
-    record = np.zeros(1, SETTINGS)
+    record = np.zeros(1, SAMPLING_RECORD)
     for name, value in ({"top_p": 1, "repetition_penalty": 1, "logprobs": -1} | changes).items():
         record[name] = value
     settings = torch.from_numpy(record.view(np.int32))[None]
-    samples = torch.empty(1, SAMPLE_WORDS, dtype=torch.int32)
+    samples = torch.empty(1, SAMPLE_RECORD_WORDS, dtype=torch.int32)
     return Work(lambda: kernels.sample(logits, settings, samples, layout), logits.nbytes, 0)
 
 

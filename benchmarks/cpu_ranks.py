@@ -16,10 +16,10 @@ from multiprocessing import get_context
 from rich.console import Console
 from rich.table import Table
 
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
-from longstride.engine.options import EngineOptions
-from longstride.engine.params import SamplingParams
 
 LAYOUTS = {
     "one rank": {},
@@ -44,14 +44,14 @@ def load(args, layout):
         mem_fraction_static=1.0,
         **layout,
     )
-    engine, requests = Engine(Source(args.model), options), []
+    engine, requests = Engine(ModelSource(args.model), options), []
     return len(engine.model.cache_spec.kv)
 
 
 def grow(count, context):
     """Until that many distinct prompts are being answered."""
     while len(requests) < count:
-        prompt = random.choices(range(engine.vocabulary_size), k=context)
+        prompt = random.choices(range(engine.vocab_size), k=context)
         requests.append(engine.new_request(prompt, SamplingParams(temperature=1, top_k=0, top_p=1, ignore_eos=True)))
         engine.submit(requests[-1])
     while len(requests[-1].tokens) < context + 2:

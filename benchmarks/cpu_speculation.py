@@ -24,11 +24,11 @@ from pathlib import Path
 from benchmarks.plots import plot
 from benchmarks.serving import server
 from longstride import cli
-from longstride.engine.options import EngineOptions
-from longstride.engine.params import SamplingParams
-from longstride.kernels.sampling import SETTINGS
-from longstride.text.pipeline import Pipeline
-from longstride.text.prompt_files import Flags, asked, read_prompts
+from longstride.config.options import EngineOptions
+from longstride.config.sampling_params import SamplingParams
+from longstride.frontend.front_end import FrontEnd
+from longstride.frontend.prompt_files import Flags, asked, read_prompts
+from longstride.kernels.sampling import SAMPLING_RECORD
 
 TURN = 0.15  # seconds
 LOOP, TIMES = 48, 3
@@ -171,7 +171,7 @@ def serve(args):
 
 def new_pipeline(args, **options):
     forget_costs(args)
-    return Pipeline(
+    return FrontEnd(
         args.model, EngineOptions(device="cpu", quantization=args.quantization, disable_radix_cache=True, **options)
     )
 
@@ -256,7 +256,7 @@ def noise(args):
 
     def changing(target, values):
         for name, value in changes.items() if target.data_ptr() in drafters else ():
-            values.view(SETTINGS)[name] = value
+            values.view(SAMPLING_RECORD)[name] = value
         upload(target, values)
 
     runner.kernels.upload = changing

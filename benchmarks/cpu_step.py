@@ -26,15 +26,15 @@ from plots import plot
 from shapes import SHAPES, write_shape
 
 from longstride.bench.step import decode_bytes
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.batch import Batch
 from longstride.engine.engine import Engine
-from longstride.engine.options import EngineOptions
-from longstride.engine.params import SamplingParams
-from longstride.kernels.cpu.cores import usable_cores
-from longstride.kernels.interface import Mixture
-from longstride.kernels.weights import Format, Weight
-from longstride.models.layers import Layer, Projection
+from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.weights import Weight, WeightFormat
+from longstride.models.layers import Layer, MergedLinear
+from longstride.platform.cores import usable_cores
 
 CONTEXT, REQUESTS, USUAL_PROMPT = 1024, 16, 512
 STEPS, TURNS = 8, 4  # one request is timed for several turns of that many steps
@@ -57,12 +57,12 @@ class Session:
             max_total_tokens=requests * (CONTEXT + 128),
         )
         with tempfile.TemporaryDirectory() as scratch:
-            self.engine = Engine(Source(write_shape(model, scratch) if model in SHAPES else model), options)
+            self.engine = Engine(ModelSource(write_shape(model, scratch) if model in SHAPES else model), options)
         self.prefill(256)  # warms it up
 
     def request(self, tokens):
         params = SamplingParams(temperature=1, top_k=0, top_p=1, ignore_eos=True)
-        return self.engine.new_request(random.choices(range(self.engine.vocabulary_size), k=tokens), params)
+        return self.engine.new_request(random.choices(range(self.engine.vocab_size), k=tokens), params)
 
     def prefill(self, tokens):
         """Replaces all requests with one, and returns the seconds until its first token."""
@@ -95,11 +95,11 @@ class Session:
     def instructions(self, part):
         """One token's multiply-adds in some weights, counted as the float32 ones that take as many instructions."""
         if isinstance(part, Weight):
-            wide = part.format is Format.INT8 and self.engine.runner.kernels.isa in ("avx2", "avx512", "portable")
-            return part.outputs * part.inputs / (2 if wide else 4 if part.format.quantized else 1)
-        if isinstance(part, Mixture):
-            return self.instructions([part.router, part.shared, [part.up, part.down] * part.top])
-        if isinstance(part, Layer | Projection):
+            wide = part.format is WeightFormat.INT8 and self.engine.runner.kernels.isa in ("avx2", "avx512", "portable")
+            return part.out_features * part.in_features / (2 if wide else 4 if part.format.quantized else 1)
+        if isinstance(part, MoEWeights):
+            return self.instructions([part.router, part.shared, [part.up, part.down] * part.top_k])
+        if isinstance(part, Layer | MergedLinear):
             return self.instructions(list(vars(part).values()))
         return sum(map(self.instructions, part)) if isinstance(part, list | tuple) else 0
 
@@ -109,7 +109,7 @@ class Session:
         heads, spec = model.build.config.size("num_attention_heads"), model.cache_spec
         attention = sum(heads * size for _, size, _ in spec.kv) * (2 * context - tokens + 1)
         token = self.instructions(model.layers) + attention + 3 * spec.slot_bytes() / 4
-        arithmetic = requests * (tokens * token + self.instructions(model.head)) / limits.products
+        arithmetic = requests * (tokens * token + self.instructions(model.lm_head)) / limits.products
         return max((arithmetic, "arithmetic"), (decode_bytes(self.engine, requests, context) / limits.bytes, "memory"))
 
 

@@ -13,12 +13,12 @@ from multiprocessing import get_context
 def run(model, quantization, cpus, barrier):
     os.sched_setaffinity(0, cpus)  # before any library starts a thread, as taskset would
     from longstride.bench.step import time_decode
-    from longstride.checkpoint.source import Source
+    from longstride.checkpoint.source import ModelSource
+    from longstride.config.options import EngineOptions
     from longstride.engine.engine import Engine
-    from longstride.engine.options import EngineOptions
 
     options = EngineOptions(device="cpu", quantization=quantization, disable_radix_cache=True).without_speculation()
-    engine, seconds = Engine(Source(model), options), []
+    engine, seconds = Engine(ModelSource(model), options), []
     for _ in range(5):
         barrier.wait()
         seconds.append(time_decode(engine, 1, 1024))

@@ -11,7 +11,7 @@ from statistics import median
 import torch
 from cpu_step import CONTEXT, REQUESTS, STEPS, WORKS, Session, print_table, ratio_cell
 
-from longstride.kernels.cpu.cores import usable_cores
+from longstride.platform.cores import usable_cores
 
 
 class Peer(subprocess.Popen):

@@ -11,8 +11,9 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.serving import server
 from tests.text.vocabularies import write_model
+
+from benchmarks.serving import server
 
 GENERATING_ROUTES = {"/generate", "/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"}
 HOOKS = Path(__file__).with_name("fuzz_hooks.py").resolve()

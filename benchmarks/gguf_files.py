@@ -17,17 +17,17 @@ import psutil
 import torch
 from cpu_step import CONTEXT, TURNS, Session, peer_speeds, print_table, ratio_cell
 
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
 from longstride.engine.engine import Engine
-from longstride.engine.options import EngineOptions
-from longstride.kernels.cpu.cores import usable_cores
-from longstride.text.tokenizer import Tokenizer
+from longstride.frontend.tokenizer import Tokenizer
+from longstride.platform.cores import usable_cores
 
 DECODE, PREFILL = (1, 1), (1, CONTEXT)
 
 
 def tokens_of(file, text):
-    return Tokenizer(Source(file)).encode(text.read_bytes().decode())
+    return Tokenizer(ModelSource(file)).encode(text.read_bytes().decode())
 
 
 def ids(args, file):
@@ -43,10 +43,13 @@ def ids(args, file):
 def accuracy(args, file):
     """Perplexity | llama.cpp | Difference"""
     args.text, size = args.texts[0], perplexity.WINDOW
-    tokens, begin = tokens_of(file, args.text), Tokenizer(Source(file)).encode("")  # it begins each window with BOS
+    tokens, begin = (
+        tokens_of(file, args.text),
+        Tokenizer(ModelSource(file)).encode(""),
+    )  # it begins each window with BOS
     starts = range(0, len(tokens) - size + 1, size)[: args.windows]
     windows = [begin + tokens[start + len(begin) : start + size] for start in starts]
-    ours, _ = perplexity.ours(Source(file), {"device": "cpu", "threads": args.threads}, windows)
+    ours, _ = perplexity.ours(ModelSource(file), {"device": "cpu", "threads": args.threads}, windows)
     theirs, _ = perplexity.theirs(args, file, len(windows))
     return f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}"
 
@@ -69,7 +72,7 @@ def speed(args, file):
 def memory(args, file):
     """File, MiB | Weights, MiB | Peak over the weights"""
     empty = psutil.Process().memory_info().rss
-    weights = Engine(Source(file), EngineOptions(device="cpu", threads=args.threads)).weight_bytes
+    weights = Engine(ModelSource(file), EngineOptions(device="cpu", threads=args.threads)).weight_bytes
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
     return f"{file.stat().st_size / 2**20:,.0f}", f"{weights / 2**20:,.0f}", f"{(peak - empty) / weights:.2f}"
 

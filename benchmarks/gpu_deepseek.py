@@ -20,11 +20,11 @@ from gpu_moe import serve, simulated_proposer
 from gpu_tools import datasheet, experts_taken, gpus, header, line, new_engine
 from shapes import SHAPES
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.speculator import Speculator
-from longstride.speculation.budget import Budget
-from longstride.speculation.costs import Costs
-from longstride.speculation.deepseek import USUAL_DEPTH
+from longstride.speculation.drafters.deepseek import USUAL_DEPTH
+from longstride.speculation.policy.budget import VerifyBudget
+from longstride.speculation.policy.cost_model import CostModel
 
 SHAPE = "DeepSeek-V4-Flash"
 LAYER_BYTES = 3.6e9  # of weights
@@ -45,8 +45,8 @@ def start(requests, context, algorithm="NONE", **options):
     options |= {"context_length": context, "max_running_requests": requests, "mem_fraction_static": 0.98}
     engine = new_engine(SHAPE, algorithm, changes, **options)
     for _, layer in engine.model.layers:
-        if layer.mixture.favour is not None:
-            layer.mixture.favour.zero_()
+        if layer.mixture.correction_bias is not None:
+            layer.mixture.correction_bias.zero_()
     print(f"{layers} of {shape['num_hidden_layers']} layers, started in {time.perf_counter() - began:.0f} s")
     return engine
 
@@ -55,14 +55,14 @@ def start(requests, context, algorithm="NONE", **options):
 def resumed(engine, count, context, tail=TAIL):
     """Requests that take whatever their pages hold for all but the `tail` of their prompts."""
     prefixes = engine.scheduler.prefixes
-    attach, grid = prefixes.attach, engine.capacity.prompt_grid
+    attach, grid = prefixes.attach, engine.capacity.chunk_alignment
 
     def skipping(request, *rest):
         attached = attach(request, *rest)
         request.computed = (context - tail) // grid * grid
         return attached
 
-    prompts = [random.Random(index).choices(range(engine.vocabulary_size), k=context) for index in range(count)]
+    prompts = [random.Random(index).choices(range(engine.vocab_size), k=context) for index in range(count)]
     requests = [engine.new_request(prompt, SamplingParams(seed=seed)) for seed, prompt in enumerate(prompts)]
     for request in requests:
         engine.submit(request)
@@ -94,14 +94,14 @@ def time_steps(engine, count):
 def weights_read(engine, taken):
     """All but the embedding and the experts that no row took."""
     mixtures = [layer.mixture for _, layer in engine.model.layers]
-    idle = sum((1 - taken / mixture.up.experts) * (mixture.up.nbytes + mixture.down.nbytes) for mixture in mixtures)
+    idle = sum((1 - taken / mixture.up.num_experts) * (mixture.up.nbytes + mixture.down.nbytes) for mixture in mixtures)
     return engine.weight_bytes - engine.model.embedding.nbytes - idle
 
 
 def steps(counts=(1, 16), contexts=(4096, 131_072), timed=64):
     engine = start(max(counts), max(contexts) + 2 * timed, cudagraph_capture_sizes=list(counts))
-    cache, chunk, shares = engine.runner.cache, engine.capacity.step_tokens, {}
-    for table in (*cache.states, *(entries.data for entries in cache.entries)):
+    cache, chunk, shares = engine.runner.cache, engine.capacity.max_batch_tokens, {}
+    for table in (*cache.states, *(entries.data for entries in cache.compressed_kv)):
         table.normal_()
     header("Context", "Requests", "Experts a layer", "Weights, GB", "Cache, GB", "ms", "TB/s", "Share of the limit")
     for context in contexts:
@@ -158,17 +158,17 @@ def kernel_table(title, engine, count):
 def ragged(counts=(1, 16, 64), context=256, tokens=256):
     """Rates are of the time in which all requests are being answered. Ragged verify runs once before, to learn."""
     engine = start(max(counts), context + tokens, "DSPARK")
-    drafter, stats, costs = engine.speculator.drafter, engine.scheduler.stats, Costs()
+    drafter, stats, costs = engine.speculator.drafter, engine.scheduler.stats, CostModel()
     print(f"Simulated acceptance: each chain's confidence is drawn evenly from {SPREAD[0]} to {SPREAD[1]}")
-    print(f"Up to {engine.capacity.draft_tiers[-1]} requests a step get a chain of {drafter.drafts} drafts")
+    print(f"Up to {engine.capacity.draft_tiers[-1]} requests a step get a chain of {drafter.num_drafts} drafts")
     header("Requests", "Verify", "Drafts a round", "Tokens a round", "Tokens/s", "Times plain", "The same tokens")
     for count in counts:
         engine.speculator = None
         truth, plain = serve(engine, count, context, tokens)
         line(count, "none", 0, 1, f"{plain:,.0f}", 1, "")
-        drafter.proposer = simulated_proposer(truth, drafter.drafts, SPREAD)
+        drafter.proposer = simulated_proposer(truth, drafter.num_drafts, SPREAD)
         for verify in ("full width", "ragged, learning", "ragged"):
-            budget, before = Budget(costs, adaptive=verify != "full width"), stats.drafts
+            budget, before = VerifyBudget(costs, adaptive=verify != "full width"), stats.drafts
             engine.speculator = speculator = Speculator(drafter, budget, engine.scheduler)
             answers, rate = serve(engine, count, context, tokens)
             each = (f"{total / speculator.rounds:.2f}" for total in (stats.drafts - before, speculator.tokens))

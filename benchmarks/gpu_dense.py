@@ -75,17 +75,19 @@ def attention():
     """One token's attention over a long context, merge included. Eight layers take turns, so none stays in a cache."""
     kernels, shares = select_kernels(gpus().kind, torch.bfloat16, None), {}
     sequences = Sequences(1, LONG, kernels.page_size, kernels.device)
-    sequences.pages[0] = torch.randperm(sequences.pages.numel())
+    sequences.page_table[0] = torch.randperm(sequences.page_table.numel())
     layout = Layout(1, 1, sequences)
     kernels.upload(layout.rows, layout.encode([Row(0, LONG - 1, 1, 1, 1)]))
-    kernels.locate(layout)
+    kernels.prepare_metadata(layout)
     header("Shape", "KV heads", "MB a layer", "us", "TB/s", "Share of the limit")
     for shape in (SHAPE, "Qwen3.6-35B-A3B"):
         heads, kv_heads, size = (SHAPES[shape][k] for k in ("num_attention_heads", "num_key_value_heads", "head_dim"))
-        caches = [kernels.new_kv_cache(sequences.pages.numel(), kv_heads, size) for _ in range(8)]
+        caches = [kernels.new_kv_cache(sequences.page_table.numel(), kv_heads, size) for _ in range(8)]
         nbytes = [cache.keys.normal_().nbytes + cache.values.normal_().nbytes for cache in caches][-1]
-        q = torch.randn(1, heads, size).to(kernels.device, kernels.activations)
-        replay = kernels.capture(lambda q=q, each=caches: [kernels.attend(q, c, 1 / 16, layout, q) for c in each])
+        q = torch.randn(1, heads, size).to(kernels.device, kernels.activation_dtype)
+        replay = kernels.capture(
+            lambda q=q, each=caches: [kernels.paged_attention(q, c, 1 / 16, layout, q) for c in each]
+        )
         seconds = statistics.median(time_replays(replay) for _ in range(3)) / len(caches)
         share = shares[f"{shape.split('-', 1)[1]}, attention at 128k"] = nbytes / seconds / datasheet()[0]
         line(

@@ -14,12 +14,12 @@ from gpu_tools import datasheet, experts_taken, gpus, header, line, new_engine, 
 from shapes import SHAPES
 
 from longstride.bench.step import decode_bytes, time_decode, time_prefill
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.speculator import Speculator
-from longstride.kernels.interface import Mixture
+from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.select import select_kernels
-from longstride.kernels.weights import Format
-from longstride.speculation.drafter import NO_CHAIN, Chain
+from longstride.kernels.weights import WeightFormat
+from longstride.speculation.drafters.base import NO_PROPOSAL, Proposal
 
 SHAPE = "Qwen3.6-35B-A3B-GPTQ-Int4"
 EXPERTS, TOP, HIDDEN, WIDTH = (
@@ -32,7 +32,7 @@ ACCEPTANCE = 0.8  # of a simulated draft, if those before it were right
 
 
 def submit(engine, count, context, tokens):
-    prompts = [random.Random(index).choices(range(engine.vocabulary_size), k=context) for index in range(count)]
+    prompts = [random.Random(index).choices(range(engine.vocab_size), k=context) for index in range(count)]
     requests = [engine.new_request(prompt, SamplingParams(max_tokens=tokens, seed=0)) for prompt in prompts]
     for request in requests:
         engine.submit(request)
@@ -65,7 +65,7 @@ def streams():
     header("Prefill of", "Tokens/s")
     for tokens in (8_192, 32_768):
         line(f"{tokens:,}", f"{tokens / time_prefill(engine, tokens):,.0f}")
-    prefill = experts_taken(engine, engine.capacity.step_tokens)
+    prefill = experts_taken(engine, engine.capacity.max_batch_tokens)
     print(f"\nA layer takes {decoding:.1f} experts for four streams (even: {even:.1f}), {prefill:.0f} for a prompt")
 
     truth, _ = serve(engine, 4, 1000, 32)
@@ -78,9 +78,9 @@ def streams():
     return shares
 
 
-def random_mixture(kernels, format=Format.INT4, group=128):
+def random_mixture(kernels, format=WeightFormat.INT4, group=128):
     """Its router copies a row's first numbers, so that the caller chooses the routing."""
-    router = kernels.new_weight(EXPERTS, HIDDEN, Format.BFLOAT16)
+    router = kernels.new_weight(EXPERTS, HIDDEN, WeightFormat.BFLOAT16)
     kernels.pack(router, 0, torch.eye(EXPERTS, HIDDEN, dtype=torch.bfloat16, device=kernels.device))
     pair = []
     for outputs, inputs, gated in ((2 * WIDTH, HIDDEN, True), (HIDDEN, WIDTH, False)):
@@ -88,7 +88,7 @@ def random_mixture(kernels, format=Format.INT4, group=128):
         values = torch.randint(-7, 8, (EXPERTS * outputs, inputs), dtype=torch.int8, device=kernels.device)
         scales = torch.full((len(values), inputs // group), inputs**-0.5 / 4, device=kernels.device)
         kernels.pack(pair[-1], 0, values.to(format.dtype), scales.to(format.scale_dtype))
-    return Mixture(router, *pair, TOP, True)
+    return MoEWeights(router, *pair, TOP, True)
 
 
 def routings(rows):
@@ -105,7 +105,7 @@ def time_mixtures(kernels, mixtures, taken):
     x = torch.randn(len(taken), HIDDEN)
     x[:, :EXPERTS] = (-torch.rand(len(taken), EXPERTS)).scatter(1, taken, 1.0)
     x, live = x.to(kernels.device, torch.bfloat16), torch.tensor([len(x)], dtype=torch.int32, device=kernels.device)
-    replay = kernels.capture(lambda: [kernels.mix_experts(x, mixture, live) for mixture in mixtures])
+    replay = kernels.capture(lambda: [kernels.fused_moe(x, mixture, live) for mixture in mixtures])
     return statistics.median(time_replays(replay, 8) for _ in range(5)) / len(mixtures)
 
 
@@ -126,11 +126,11 @@ def simulated_proposer(answers, drafts, spread=(ACCEPTANCE, ACCEPTANCE)):
 
     def propose(tokens, records):
         if records is None:
-            return NO_CHAIN
+            return NO_PROPOSAL
         coming = known[tuple(tokens[:8])][len(tokens) : len(tokens) + drafts]
         confidence = chance.uniform(*spread)
         odds = [math.log(confidence / (1 - confidence))] * drafts
-        return Chain([token ^ (chance.random() > confidence) for token in coming], odds)
+        return Proposal([token ^ (chance.random() > confidence) for token in coming], odds)
 
     return lambda: propose
 
@@ -144,7 +144,7 @@ def speculation(counts=(1, 8, 32, 128), context=256, tokens=384):
     for count in counts:
         truth, base = serve(plain, count, context, tokens)
         cells = []
-        for proposer in (simulated_proposer(truth, drafter.drafts), useless):
+        for proposer in (simulated_proposer(truth, drafter.num_drafts), useless):
             drafter.proposer = proposer
             engine.speculator = speculator = Speculator(drafter, budget, engine.scheduler)  # it keeps only the costs
             answers, rate = serve(engine, count, context, tokens)

@@ -10,8 +10,8 @@ import time
 
 from gpu_tools import header, line, new_engine
 
-from longstride.engine.params import SamplingParams
-from longstride.speculation.drafter import Chain
+from longstride.config.sampling_params import SamplingParams
+from longstride.speculation.drafters.base import Proposal
 
 SHAPE = "Qwen3.5-9B"
 
@@ -23,7 +23,7 @@ def start(algorithm, longest, **options):
 
 def answer(engine, context, tokens):
     """One sampled request's tokens, and the mean seconds of the steps that gave all but the first and last."""
-    prompt = random.Random(context).choices(range(engine.vocabulary_size), k=context)
+    prompt = random.Random(context).choices(range(engine.vocab_size), k=context)
     engine.submit(request := engine.new_request(prompt, SamplingParams(max_tokens=tokens, seed=0)))
     times = []
     while engine.busy:
@@ -35,7 +35,7 @@ def answer(engine, context, tokens):
 def accept_the_first(engine, truth, count):
     def propose(tokens, records):
         coming = (truth[len(tokens) :] + [0] * 15)[:15]
-        return Chain([token if place < count else token ^ 1 for place, token in enumerate(coming)], [0.0] * 15)
+        return Proposal([token if place < count else token ^ 1 for place, token in enumerate(coming)], [0.0] * 15)
 
     engine.speculator.drafter.proposer = lambda: propose
 

@@ -9,18 +9,18 @@ from unittest.mock import patch
 import torch
 from shapes import write_shape
 
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
 from longstride.engine.engine import Engine
-from longstride.engine.options import EngineOptions
-from longstride.kernels.gpus import find_gpus
-from longstride.kernels.triton import experts
+from longstride.kernels.triton.moe import fused_moe as experts
+from longstride.platform.gpus import find_gpu_platform
 
 # Bytes a second and dense bf16 operations a second, of the SXM cards.
 DATASHEETS = {"H200": (4.8e12, 989e12), "H100": (3.35e12, 989e12)}
 
 
 def gpus():
-    return find_gpus("auto") or find_gpus("cuda")  # the second raises the reason
+    return find_gpu_platform("auto") or find_gpu_platform("cuda")  # the second raises the reason
 
 
 def datasheet():
@@ -35,7 +35,7 @@ def new_engine(shape, algorithm="NONE", changes=None, **options):
         if algorithm == "DFLASH":
             options["speculative_draft_model_path"] = write_shape(f"{shape}-DFlash", Path(folder, "drafter"))
         options = EngineOptions(device=gpus().kind, load_format="dummy", **options)
-        return Engine(Source(write_shape(shape, folder, **changes or {})), options)
+        return Engine(ModelSource(write_shape(shape, folder, **changes or {})), options)
 
 
 def experts_taken(engine, tier):
@@ -44,7 +44,7 @@ def experts_taken(engine, tier):
 
     def counting(card, scores, mixture, live, ids):
         routing = route(card, scores, mixture, live, ids)
-        counts.append(len(routing.experts[: int(live) * mixture.top].unique()))
+        counts.append(len(routing.experts[: int(live) * mixture.top_k].unique()))
         return routing
 
     with patch.object(experts, "route", counting):

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from longstride.bench import gsm8k
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 from tests.server import running
 
 SHARED = -1
@@ -46,8 +46,8 @@ class Pack:
 
 @torch.inference_mode()
 def transformers_answers(name, prompts, max_tokens):
-    folder = Source(name).require("model.safetensors").parent
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(Source(name).require("tokenizer.json")))
+    folder = ModelSource(name).require("model.safetensors").parent
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(ModelSource(name).require("tokenizer.json")))
     pack = Pack(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
     ids = [tokenizer.encode(prompt) for prompt in prompts]
     shared = next(n for n, column in enumerate(zip(*ids, strict=False)) if len(set(column)) > 1)

@@ -23,14 +23,15 @@ from shapes import SHAPES, write_shape
 
 from longstride.bench.step import time_prefill
 from longstride.checkpoint import dummy
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
 from longstride.engine.engine import Engine
-from longstride.engine.options import EngineOptions
 from longstride.errors import LongstrideError
 from longstride.kernels.cpu import CpuKernels
-from longstride.kernels.gpus import find_gpus
-from longstride.kernels.triton import TritonKernels, host_tables
-from longstride.kernels.triton.host import Crossings
+from longstride.kernels.triton import TritonKernels
+from longstride.kernels.triton.offload import host_embedding as host_tables
+from longstride.kernels.triton.offload.host_callback import Crossings
+from longstride.platform.gpus import find_gpu_platform
 
 SHAPE = "Qwen3.6-35B-A3B-GPTQ-Int4"
 TINY = {"vocab_size": 64, "hidden_size": 128, "num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 8}
@@ -41,7 +42,7 @@ CONTEXT, STREAMS, ROUNDS = 1024, [1, 4], 7
 
 def new_engine(layers, context, threads):
     """Drawing every weight anew would take the host minutes, so it packs the same block again and again."""
-    card, draw, drawn = find_gpus("auto"), dummy._random_rows, {}
+    card, draw, drawn = find_gpu_platform("auto"), dummy._random_rows, {}
 
     def random_rows(shape, kind, deviation, generator):
         if generator.device.type == "cpu" and kind.format.quantized:
@@ -54,7 +55,7 @@ def new_engine(layers, context, threads):
     options = EngineOptions(load_format="dummy", cpu_moe_layers=layers, threads=threads, **options)
     backend = functools.partial(TritonKernels, device=torch.device(card.kind if card else "cpu"))
     with tempfile.TemporaryDirectory() as folder, patch.object(dummy, "_random_rows", random_rows):
-        return Engine(Source(write_shape(SHAPE, folder)), options, backend=backend)
+        return Engine(ModelSource(write_shape(SHAPE, folder)), options, backend=backend)
 
 
 def fewest_layers(context, threads):
@@ -92,12 +93,12 @@ def measure(layers, context, steps, threads, machine):
         prefill = context / min(time_prefill(engine, context) for _ in range(2))
         for streams in STREAMS:
             seconds, bandwidths = np.array(rounds(engine, streams, context, steps, machine)).T
-            taken = mixture.up.experts * (1 - (1 - mixture.top / mixture.up.experts) ** streams)
+            taken = mixture.up.num_experts * (1 - (1 - mixture.top_k / mixture.up.num_experts) ** streams)
             ratios = seconds / (floors := layers * taken * expert_bytes(mixture) / bandwidths)
             line(
                 layers, streams, f"{streams / np.median(seconds):.0f}", f"{np.median(bandwidths) / 1e9:.0f}",
                 f"{np.median(floors) * 1e3:.2f}", f"{np.median(ratios):.2f}",
-                f"{ratios.min():.2f} to {ratios.max():.2f}", f"{guessed(engine, streams, mixture.top):.0%}",
+                f"{ratios.min():.2f} to {ratios.max():.2f}", f"{guessed(engine, streams, mixture.top_k):.0%}",
                 f"{prefill:,.0f}",
             )  # fmt: skip
 
@@ -142,7 +143,7 @@ def guessed(engine, tier, top):
 
 
 def expert_bytes(mixture):
-    return (mixture.up.nbytes + mixture.down.nbytes) // mixture.up.experts
+    return (mixture.up.nbytes + mixture.down.nbytes) // mixture.up.num_experts
 
 
 def look_ups(rows=2**22, columns=24):

@@ -14,10 +14,10 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from longstride import SamplingParams
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
 from longstride.engine.engine import Engine
-from longstride.engine.options import EngineOptions
-from longstride.kernels.cpu.cores import usable_cores
+from longstride.platform.cores import usable_cores
 
 WINDOW = 512
 FORMATS = {
@@ -66,7 +66,7 @@ def main():
     if args.gguf and not args.llama_bin:
         parser.error("--gguf needs --llama-bin")
 
-    source = Source(args.model)
+    source = ModelSource(args.model)
     tokens = Tokenizer.from_file(str(source.require("tokenizer.json"))).encode(args.text.read_text("utf-8")).ids
     windows = [tokens[i * WINDOW : (i + 1) * WINDOW] for i in range(min(args.windows, len(tokens) // WINDOW))]
     if not windows:

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from shapes import SHAPES
 
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
-from longstride.engine.options import EngineOptions
-from longstride.engine.params import SamplingParams
 
 SMALL = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 4, "vocab_size": 1000}
 
@@ -28,7 +28,7 @@ def new_engine(config, quantization):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         options = EngineOptions(load_format="dummy", quantization=quantization, context_length=32768)
-        return closing(Engine(Source(folder), options))
+        return closing(Engine(ModelSource(folder), options))
 
 
 def text(length):
@@ -84,7 +84,7 @@ def main(shape="Qwen3.5-0.8B", quantization=None):
         for when, seconds in (("at once", at_once), ("after a pause", warm)):
             print(f"  {when}: {seconds * 1e3:,.1f} ms, {cold / seconds:.1f} times sooner")
     with new_engine(SHAPES["Qwen3.5-0.8B"] | SMALL, quantization) as engine:
-        extra, chunk = tool_loop(engine), engine.runner.kernels.scan_chunk
+        extra, chunk = tool_loop(engine), engine.runner.kernels.gdn_chunk_size
         print(f"Tool loop: at most {max(extra)} tokens a step beyond the new ones, with scan chunks of {chunk}")
 
 

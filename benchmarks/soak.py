@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.serving import events, exchange, request, server
 from tests.checkpoints import write_checkpoint
-from tests.text.vocabularies import VOCABULARY_SIZE, byte_level, save
+from tests.frontend.vocabularies import VOCAB_SIZE, byte_level, save
 
 SLOTS = 64
 CONTEXT = "--context-length=1024"
@@ -35,7 +35,7 @@ MALFORMED = [
     b"\xff\xfe",
     b"[" * 5000,
     {"prompt": 7},
-    {"prompt": [VOCABULARY_SIZE]},
+    {"prompt": [VOCAB_SIZE]},
     {"prompt": [5] * 2000, "stream": True},
     {"prompt": "the", "temperature": -1},
     {"prompt": "the", "json_schema": {"type": "nonsense"}},
@@ -56,7 +56,7 @@ def new_job(chance, prefixes):
     elif chance.random() < 0.2:
         sampling["stop"] = [chance.choice("aeiou")]
     elif chance.random() < 0.5:  # a random model seldom repeats itself, and n-gram drafts need that
-        sampling["logit_bias"] = dict.fromkeys(map(str, chance.sample(range(3, VOCABULARY_SIZE), 3)), 6)
+        sampling["logit_bias"] = dict.fromkeys(map(str, chance.sample(range(3, VOCAB_SIZE), 3)), 6)
     fields, scored = sampling | {"max_tokens": tokens, "return_token_ids": True}, chance.random() < 0.3
     messages = [{"role": "system", "content": prefix}, {"role": "user", "content": question}]
     own = sampling | {"max_new_tokens": tokens, "sampling_seed": sampling["seed"]}
@@ -150,7 +150,7 @@ def main():
     jobs = [new_job(chance, prefixes) for _ in range(min(args.distinct, args.requests))]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LONGSTRIDE_CACHE"] = folder
-        write_checkpoint(Path(folder), "qwen3_5_moe", vocab_size=VOCABULARY_SIZE, eos_token_id=2)
+        write_checkpoint(Path(folder), "qwen3_5_moe", vocab_size=VOCAB_SIZE, eos_token_id=2)
         save(byte_level(), Path(folder))
         with server(folder, CONTEXT, "--threads=1", *PLAIN) as (port, _):
             expected = asyncio.run(solo_answers(port, jobs))

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from benchmarks.cpu_speculation import LETTER
 from benchmarks.serving import exchange, request, server
-from longstride.server.intake import MAX_BODY_BYTES, MAX_VALUES
+from longstride.server.body_limits import MAX_BODY_BYTES, MAX_VALUES
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 TEXT = LETTER * (MAX_BODY_BYTES // len(LETTER) - 1)

@@ -14,7 +14,7 @@ LOAD = """
 import re, sys
 from longstride.checkpoint.source import Source
 from longstride.engine.engine import Engine
-from longstride.engine.options import EngineOptions
+from longstride.config.options import EngineOptions
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024

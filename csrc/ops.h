@@ -177,8 +177,8 @@ struct Layout {
   Sequences sequences;
   Size max_tokens, max_rows, max_outputs;
   std::int32_t *row_slot, *row_position, *row_length, *row_prompt_length, *row_outputs, *row_drafts, *row_accepted;
-  std::int32_t *live_rows, *live_tokens, *live_outputs, *row_start, *row_origin;
-  std::int32_t *token_row, *token_position, *token_id, *token_cell, *token_next, *output_token;
+  std::int32_t *live_rows, *num_tokens, *num_outputs, *query_start_loc, *anchor_indices;
+  std::int32_t *token_row, *positions, *token_id, *slot_mapping, *next_token_ids, *logits_indices;
 };
 
 struct Mailbox {
@@ -219,14 +219,14 @@ using embed = void(Worker&, const Weight&, const std::int32_t* ids, bool share, 
 using select = void(Worker&, const Tensor& stream, Size rows, const std::int32_t* index, const Live&,
                     const Tensor& out);
 using linear = void(Worker&, const Tensor& x, const Norm&, const Weight&, const Live&, bool add, const Tensor& out);
-using mix_experts = void(Worker&, const Tensor& x, const Norm&, const Tensor& scores, const std::int32_t* ids,
-                         const Mixture&, const Live&, std::uint32_t* flag, const Tensor& guesses, bool add,
-                         const Tensor& out);
+using fused_moe = void(Worker&, const Tensor& x, const Norm&, const Tensor& scores, const std::int32_t* ids,
+                       const Mixture&, const Live&, std::uint32_t* flag, const Tensor& guesses, bool add,
+                       const Tensor& out);
 using rotary = void(Worker&, const float* frequencies, float scale, const Layout&, const Tensor& out);
-using rotate_and_store = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const Norm& q_norm,
-                              const Norm& k_norm, const Tensor& rotary, const Cache&, const Layout&, const Tensor& out);
+using rope_and_cache = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const Norm& q_norm,
+                            const Norm& k_norm, const Tensor& rotary, const Cache&, const Layout&, const Tensor& out);
 using attend = void(Worker&, const Tensor& q, const Tensor& gate, const Cache&, float scale, const Mask&, const Layout&,
-                    const Tensor& out, const Tensor& log_sums);
+                    const Tensor& out, const Tensor& lse);
 using convolve = void(Worker&, const Tensor& x, const float* taps, const Tensor& state, const Layout&,
                       const Tensor& out);
 using delta_rule = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& z, const Tensor& a,
@@ -235,46 +235,46 @@ using delta_rule = void(Worker&, const Tensor& q, const Tensor& k, const Tensor&
 using steer = void(Worker&, const Tensor& logits, const Steering&, const Live&);
 using sample = void(Worker&, const Tensor& logits, const std::int32_t* ids, const Settings*, const Layout&, Sample*);
 using exchange = void(Worker&, const Parcel& a, const Parcel& b, const Parcel& c, const Mailbox&, const Live&);
-using add_ranks = void(Worker&, const Tensor& parts, const Live&, bool add, const Tensor& out);
-using merge_shards = void(Worker&, const Tensor& parts, const Tensor& log_sums, const Tensor& gate, const Live&,
-                          const Tensor& out);
+using sum_ranks = void(Worker&, const Tensor& parts, const Live&, bool add, const Tensor& out);
+using merge_attention_states = void(Worker&, const Tensor& parts, const Tensor& lse, const Tensor& gate, const Live&,
+                                    const Tensor& out);
 using accept = void(Worker&, const Sample*, const Layout&);
 using follow = void(Worker&, const std::int32_t* slots, const std::int32_t* prompt_lengths, Size rows, const Layout&,
                     Size shift, Size length, Size outputs, Size fill);
 using normalize = void(Worker&, const Tensor& x, const Norm&, const Live&, const Tensor& out);
 using pointwise = void(Worker&, Formula, const Tensor& a, const Tensor& b, const Tensor& c, const Live&,
                        const Tensor& out);
-using convolve_rows = void(Worker&, const Tensor& x, const float* base, const Tensor& dynamic, const Layout&, bool add,
-                           const Tensor& out);
+using dynamic_conv1d = void(Worker&, const Tensor& x, const float* base, const Tensor& dynamic, const Layout&, bool add,
+                            const Tensor& out);
 using scatter = void(Worker&, const Tensor& scores, const Indices& ids, const Live&, const Tensor& out);
 using turn = void(Worker&, const Tensor& x, const Norm&, const Tensor& rotary, const Live&, const Tensor& out);
 using remember = void(Worker&, const Tensor& x, const Tensor& ring, const Layout&);
-using pool_groups = void(Worker&, const Tensor& x, const Tensor& ring, const Tensor& bias, Size ratio, const Layout&,
+using compress_kv = void(Worker&, const Tensor& x, const Tensor& ring, const Tensor& bias, Size ratio, const Layout&,
                          const Tensor& out);
-using store_entries = void(Worker&, const Tensor& x, const Norm&, const float* frequencies, Size count, const Entries&,
-                           const Layout&);
-using pick_entries = void(Worker&, const Tensor& q, const Tensor& weights, const Tensor& rotary, const Entries&,
-                          const Blocks&, const Layout&, const Indices& out);
-using attend_latent = void(Worker&, const Tensor& q, bool normalize, float eps, const Tensor& rotary,
-                           const Tensor& keys, const Window&, const float* sinks, const Entries&, const Indices& picks,
-                           const Layout&, const Tensor& out);
-using read_streams = void(Worker&, const Tensor& streams, const Tensor& reads, const Live&, const Tensor& out);
-using weigh_streams = void(Worker&, const Tensor& streams, const StreamMixer&, const Tensor& reads, const Live&,
-                           const Tensor& gates, const Tensor& out);
-using write_streams = void(Worker&, const Tensor& streams, const Tensor& y, const Tensor& gates, const Live&,
-                           const Tensor& out);
-using gate_streams = void(Worker&, const Tensor& streams, const Tensor& offer, const float* weight, float eps,
-                          const Live&, const Tensor& out);
+using store_compressed_kv = void(Worker&, const Tensor& x, const Norm&, const float* frequencies, Size count,
+                                 const Entries&, const Layout&);
+using indexer_top_k = void(Worker&, const Tensor& q, const Tensor& weights, const Tensor& rotary, const Entries&,
+                           const Blocks&, const Layout&, const Indices& out);
+using sparse_mla = void(Worker&, const Tensor& q, bool normalize, float eps, const Tensor& rotary, const Tensor& keys,
+                        const Window&, const float* sinks, const Entries&, const Indices& picks, const Layout&,
+                        const Tensor& out);
+using mhc_reduce = void(Worker&, const Tensor& streams, const Tensor& reads, const Live&, const Tensor& out);
+using mhc_pre = void(Worker&, const Tensor& streams, const StreamMixer&, const Tensor& reads, const Live&,
+                     const Tensor& gates, const Tensor& out);
+using mhc_post = void(Worker&, const Tensor& streams, const Tensor& y, const Tensor& gates, const Live&,
+                      const Tensor& out);
+using engram_gate = void(Worker&, const Tensor& streams, const Tensor& offer, const float* weight, float eps,
+                         const Live&, const Tensor& out);
 using hash_ngrams = void(Worker&, const NgramHash&, const Layout&, const Indices& out);
 using look_up_rows = void(Worker&, const HostTable&, const std::int32_t* rows, const Live&, const Tensor& out);
 }  // namespace op
 
 // clang-format off
 #define LONGSTRIDE_OPS(X) \
-  X(quantize) X(pack) X(unpack) X(locate) X(embed) X(select) X(linear) X(mix_experts) X(rotary) X(rotate_and_store) \
-  X(attend) X(convolve) X(delta_rule) X(steer) X(sample) X(exchange) X(add_ranks) X(merge_shards) X(accept) \
-  X(follow) X(normalize) X(pointwise) X(convolve_rows) X(scatter) X(turn) X(remember) X(pool_groups) X(store_entries) \
-  X(pick_entries) X(attend_latent) X(read_streams) X(weigh_streams) X(write_streams) X(gate_streams) X(hash_ngrams) \
+  X(quantize) X(pack) X(unpack) X(locate) X(embed) X(select) X(linear) X(fused_moe) X(rotary) X(rope_and_cache) \
+  X(attend) X(convolve) X(delta_rule) X(steer) X(sample) X(exchange) X(sum_ranks) X(merge_attention_states) X(accept) \
+  X(follow) X(normalize) X(pointwise) X(dynamic_conv1d) X(scatter) X(turn) X(remember) X(compress_kv) X(store_compressed_kv) \
+  X(indexer_top_k) X(sparse_mla) X(mhc_reduce) X(mhc_pre) X(mhc_post) X(engram_gate) X(hash_ngrams) \
   X(look_up_rows)
 // clang-format on
 

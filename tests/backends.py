@@ -6,8 +6,8 @@ import os
 import pytest
 import torch
 
-from longstride.kernels.gpus import find_gpus
 from longstride.kernels.reference import ReferenceKernels
+from longstride.platform.gpus import find_gpu_platform
 
 try:
     from longstride.kernels.cpu import CpuKernels, available_isas
@@ -18,9 +18,9 @@ except ImportError:  # the GPU tests run from a checkout that was never built
 if not os.environ.get("EVERY_ISA"):
     del ISAS[1:-1]
 
-CARD = find_gpus("auto")
+GPU = find_gpu_platform("auto")
 TRITON = pytest.param("triton", marks=pytest.mark.gpu)
-TRITON_ON_CARD = pytest.param("triton", marks=[pytest.mark.gpu, pytest.mark.card])
+TRITON_ON_GPU = pytest.param("triton", marks=[pytest.mark.gpu, pytest.mark.needs_gpu])
 NATIVE = [*ISAS, TRITON]
 ALL = ["reference", *NATIVE]
 
@@ -32,7 +32,7 @@ def new_kernels(backend, dtype=torch.float32, threads=2):
     if backend == "triton":
         from longstride.kernels.triton import TritonKernels
 
-        return TritonKernels(dtype, torch.device(CARD.kind if CARD else "cpu"))
+        return TritonKernels(dtype, torch.device(GPU.kind if GPU else "cpu"))
     return CpuKernels(dtype, threads, None if backend == "cpu" else backend)
 
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.backends import CARD
+from tests.backends import GPU
 from tests.interpreter import use_interpreter
 
 torch.set_num_threads(1)  # the models are tiny, and threads that share a core spend their time waiting
 
-if not CARD:
+if not GPU:
     use_interpreter()
 
 settings.register_profile(
@@ -40,7 +40,7 @@ def pytest_collection():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("card") and not CARD:
+    if item.get_closest_marker("needs_gpu") and not GPU:
         pytest.skip("needs a GPU")
     if item.get_closest_marker("gpu"):
         pytest.importorskip("triton")

@@ -4,22 +4,22 @@ import random
 
 import torch
 
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
 from longstride.engine.engine import Engine
-from longstride.engine.options import EngineOptions
 from tests.backends import new_kernels
 
 
 def new_engine(folder, backend="cpu", *, threads=2, in_flight=None, **options):
     def kernels(dtype):
         made = new_kernels(backend, dtype, threads)
-        made.steps_in_flight = in_flight or made.steps_in_flight
+        made.max_batches_in_flight = in_flight or made.max_batches_in_flight
         return made
 
     defaults = {"max_running_requests": 8, "speculative_algorithm": "NONE"}
     if backend == "triton":  # few tiers: each costs a compile on a card, and an empty step in the interpreter
         defaults |= {"chunked_prefill_size": 128, "cudagraph_capture_sizes": [4]}
-    return Engine(Source(folder), EngineOptions(**defaults | options), backend=kernels)
+    return Engine(ModelSource(folder), EngineOptions(**defaults | options), backend=kernels)
 
 
 def random_prompt(length, seed=0, vocabulary=203):

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from longstride.kernels.peers import Peers
+from longstride.kernels.communicator import Communicator
 
 
-class ThreadPeers(Peers):
+class ThreadPeers(Communicator):
     def __init__(self, rank, board, barrier, mailbox):
-        self.rank, self.size, self.mailbox = rank, len(board), mailbox
+        self.rank, self.size, self.shared_buffer = rank, len(board), mailbox
         self._board, self._barrier = board, barrier
 
     def move(self, x):

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from longstride import LLM, SamplingParams
-from tests.text.vocabularies import write_model
+from tests.frontend.vocabularies import write_model
 
 ROOT = Path(__file__).parents[1]
 SOURCES = [".gitignore", "CMakeLists.txt", "LICENSE", "Makefile", "README.md", "constraints.txt", "pyproject.toml"]

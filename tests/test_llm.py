@@ -16,8 +16,8 @@ from transformers import AutoTokenizer
 
 import longstride
 from longstride import LLM, LongstrideError, SamplingParams
-from tests.text.agents import Director, json_call, tool, write_agent
-from tests.text.vocabularies import VOCABULARY_SIZE, write_model
+from tests.frontend.agents import Director, json_call, tool, write_agent
+from tests.frontend.vocabularies import VOCAB_SIZE, write_model
 
 SEEDED = SamplingParams(seed=1, max_tokens=24, ignore_eos=True, logprobs=2)
 
@@ -111,7 +111,7 @@ def test_the_tokenizers_eos_stops_though_the_config_names_another(llm, oracle):
     assert {output.finish_reason for output in outputs if output.token_ids[-1] == oracle.eos_token_id} == {"stop"}
 
 
-@pytest.mark.parametrize("bad", [[], [VOCABULARY_SIZE], [-1], [1.5], [1] * 200, None, b"the", "\ud800"])
+@pytest.mark.parametrize("bad", [[], [VOCAB_SIZE], [-1], [1.5], [1] * 200, None, b"the", "\ud800"])
 def test_a_bad_prompt_refuses_its_batch_and_leaves_nothing_running(llm, bad):
     with pytest.raises(LongstrideError):
         llm.generate(["the", bad], SEEDED)
@@ -243,7 +243,7 @@ def test_after_an_exception_at_any_line_a_retry_equals_a_cold_run(llm):
             Interrupter(target).run(call)
         signal.signal(signal.SIGINT, handler)  # no real signal's handler runs while they are being swapped
         assert call() == cold
-        assert (engine.stats().used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.slots)
+        assert (engine.stats().used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.num_slots)
 
 
 def test_logits_that_are_not_finite_raise_an_error_that_does_not_blame_the_request(llm, monkeypatch):

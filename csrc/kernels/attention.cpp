@@ -59,7 +59,7 @@ template <class Element>
 struct Attention {
   using Bits = typename Element::Bits;
 
-  const Tensor &q, &gate, &out, &log_sums;
+  const Tensor &q, &gate, &out, &lse;
   const Cache& cache;
   const Layout& layout;
   const float scale;
@@ -117,7 +117,7 @@ struct Attention {
 
   float* query_in(const Tensor& tensor, const Block& block, Size i) const {
     const Size query = block.first + i % block.count, head = block.first_head + i / block.count;
-    return at(tensor, layout.row_start[block.row] + query / group, head * group + query % group);
+    return at(tensor, layout.query_start_loc[block.row] + query / group, head * group + query % group);
   }
 
   Range keys_seen(const Block& block, Size i) const { return keys_seen(block.row, block.first + i % block.count); }
@@ -232,10 +232,9 @@ struct Attention {
   }
 
   void finish(const Block& block, Size i, float* part) const {
-    if (log_sums.data) {
+    if (lse.data) {
       const auto [begin, end] = keys_seen(block, i);
-      *query_in(log_sums, block, i) =
-          begin < end ? part_at(part).peak * LN_2 + __builtin_logf(part_at(part).total) : -INF;
+      *query_in(lse, block, i) = begin < end ? part_at(part).peak * LN_2 + __builtin_logf(part_at(part).total) : -INF;
       if (begin == end) return;
     }
     const float inverse = cache.value_scale * UNIT<Element> / part_at(part).total,
@@ -299,7 +298,7 @@ struct Attention {
     };
     attend_all(scratch, deal, [](const Task&) {});
     worker.barrier();
-    const Range mine = worker.share(*layout.live_tokens * q.heads);
+    const Range mine = worker.share(*layout.num_tokens * q.heads);
     Size query = 0;
     for_blocks([&](const Block& block) {
       const Size stride = block.queries() * part_stride;
@@ -333,9 +332,9 @@ struct Attention {
 }  // namespace
 
 void attend(Worker& worker, const Tensor& q, const Tensor& gate, const Cache& cache, float scale, const Mask& mask,
-            const Layout& layout, const Tensor& out, const Tensor& log_sums) {
+            const Layout& layout, const Tensor& out, const Tensor& lse) {
   with_element(cache, [&]<class Element>(Element) {
-    Attention<Element>{q, gate, out, log_sums, cache, layout, scale / LN_2 * cache.key_scale * UNIT<Element>, mask}.run(
+    Attention<Element>{q, gate, out, lse, cache, layout, scale / LN_2 * cache.key_scale * UNIT<Element>, mask}.run(
         worker);
   });
 }

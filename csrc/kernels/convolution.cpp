@@ -10,7 +10,7 @@ void convolve(Worker& worker, const Tensor& x, const float* taps, const Tensor& 
   const Size begin = strips.begin * STRIP, end = min(strips.end * STRIP, x.size);
   if (begin >= end || !drafts_fit(worker, layout, state.heads - (TAPS - 1))) return;
   for (Size row = 0; row < *layout.live_rows; ++row) {
-    const Size slot = layout.row_slot[row], start = layout.row_start[row], length = layout.row_length[row];
+    const Size slot = layout.row_slot[row], start = layout.query_start_loc[row], length = layout.row_length[row];
     const Size drafts = layout.row_drafts[row], window_end = layout.row_accepted[row] + TAPS - 1;
     const auto input = [&](Size i) { return i < 0 ? at(state, slot, window_end + i) : at(x, start + i); };
     const Size bytes = (end - begin) * sizeof(float);

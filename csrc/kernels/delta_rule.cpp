@@ -99,7 +99,7 @@ struct DeltaRule {
   }
 
   // Returns the chunk's decay.
-  float scan_chunk(Size first, Size count, Size head, float* state, Scratch& scratch, Prefetcher& next) const {
+  float gdn_chunk_size(Size first, Size count, Size head, float* state, Scratch& scratch, Prefetcher& next) const {
     const Size key_head = head / (v.heads / k.heads);
     auto *keys = scratch.probes, *queries = keys + count, *updates = scratch.answers, *results = updates + count;
     for (Size i = 0; i < count; ++i) {
@@ -173,7 +173,7 @@ void delta_rule(Worker& worker, const Tensor& q, const Tensor& k, const Tensor& 
         state = static_cast<float*>(__builtin_memcpy(scratch.draft_state, state, states.size * sizeof(float)));
       count = min(length - i, chunk - (position + i) % chunk);
       Prefetcher next = Prefetcher::over(i + count < length ? state : ahead, states.size * sizeof(float));
-      const float decay = rule.scan_chunk(layout.row_start[row] + i, count, head, state, scratch, next);
+      const float decay = rule.gdn_chunk_size(layout.query_start_loc[row] + i, count, head, state, scratch, next);
       if (i >= sure) rule.write_note(note(i - sure), decay, scratch);
     }
     if (!early) following = worker.claim();

@@ -18,9 +18,10 @@ void accept(Worker& worker, const Sample* samples, const Layout& layout) {
       while (anchor < end && tokens[anchor] == chosen(anchor)) ++anchor;
       tokens[anchor] = chosen(anchor);
       sequences.anchors[2 * slot] = anchor;
-      sequences.anchors[2 * slot + 1] = layout.row_start[row] + anchor - 1 - position;
+      sequences.anchors[2 * slot + 1] = layout.query_start_loc[row] + anchor - 1 - position;
     }
-    __builtin_memcpy(layout.token_next + layout.row_start[row], tokens + position + 1, length * sizeof *tokens);
+    __builtin_memcpy(layout.next_token_ids + layout.query_start_loc[row], tokens + position + 1,
+                     length * sizeof *tokens);
   }
 }
 
@@ -41,7 +42,7 @@ void follow(Worker& worker, const std::int32_t* slots, const std::int32_t* promp
     layout.row_prompt_length[row] = live ? prompt_lengths[row] : 0;
     layout.row_outputs[row] = live * outputs;
     layout.row_drafts[row] = layout.row_accepted[row] = 0;
-    layout.row_origin[row] = live ? sequences.anchors[2 * slot + 1] : 0;
+    layout.anchor_indices[row] = live ? sequences.anchors[2 * slot + 1] : 0;
     for (Size i = 1; live && fill >= 0 && i < length; ++i)
       sequences.tokens[slot * sequences.context + position + i] = fill;
   }

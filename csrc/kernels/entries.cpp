@@ -24,20 +24,20 @@ void turn(Worker& worker, const Tensor& x, const Norm& norm, const Tensor& rotar
 }
 
 void remember(Worker& worker, const Tensor& x, const Tensor& ring, const Layout& layout) {
-  for_share(worker, *layout.live_tokens, [&](Size token) {
-    const Size row = layout.token_row[token], position = layout.token_position[token];
+  for_share(worker, *layout.num_tokens, [&](Size token) {
+    const Size row = layout.token_row[token], position = layout.positions[token];
     if (position + ring.heads >= layout.row_position[row] + layout.row_length[row])
       __builtin_memcpy(at(ring, layout.row_slot[row], position % ring.heads), at(x, token), x.size * sizeof(float));
   });
 }
 
 // A token's tasks lie far apart, so that several threads share even one group.
-void pool_groups(Worker& worker, const Tensor& x, const Tensor& ring, const Tensor& bias, Size ratio,
+void compress_kv(Worker& worker, const Tensor& x, const Tensor& ring, const Tensor& bias, Size ratio,
                  const Layout& layout, const Tensor& out) {
-  const Size tokens = *layout.live_tokens, size = out.size, reach = bias.size / size * ratio;
+  const Size tokens = *layout.num_tokens, size = out.size, reach = bias.size / size * ratio;
   for_share(worker, tokens * ceil_div(size, POOLED), [&](Size task) {
     const Size token = task % tokens, first = task / tokens * POOLED, width = min(POOLED, size - first);
-    const Size end = layout.token_position[token] + 1;
+    const Size end = layout.positions[token] + 1;
     float* to = at(out, token) + first;
     if (end % ratio) return void(__builtin_memset(to, 0, width * sizeof(float)));
     const auto for_vectors = [&](auto visit) INLINED {
@@ -60,10 +60,10 @@ void pool_groups(Worker& worker, const Tensor& x, const Tensor& ring, const Tens
   });
 }
 
-void store_entries(Worker& worker, const Tensor& x, const Norm& norm, const float* frequencies, Size count,
-                   const Entries& entries, const Layout& layout) {
-  for_share(worker, *layout.live_tokens, [&](Size token) {
-    const Size end = layout.token_position[token] + 1;
+void store_compressed_kv(Worker& worker, const Tensor& x, const Norm& norm, const float* frequencies, Size count,
+                         const Entries& entries, const Layout& layout) {
+  for_share(worker, *layout.num_tokens, [&](Size token) {
+    const Size end = layout.positions[token] + 1;
     if (end % entries.ratio) return;
     float cos[MAX_LATENT / 2], sin[MAX_LATENT / 2], entry[MAX_LATENT];
     for (Size i = 0; i < count; ++i) {

@@ -203,9 +203,9 @@ bool await_rows(Worker& worker, std::uint32_t* flag, auto pass_time) {
 
 }  // namespace
 
-void mix_experts(Worker& worker, const Tensor& x, const Norm& norm, const Tensor& scores, const std::int32_t* ids,
-                 const Mixture& mixture, const Live& live, std::uint32_t* flag, const Tensor& guesses, bool add,
-                 const Tensor& out) {
+void fused_moe(Worker& worker, const Tensor& x, const Norm& norm, const Tensor& scores, const std::int32_t* ids,
+               const Mixture& mixture, const Live& live, std::uint32_t* flag, const Tensor& guesses, bool add,
+               const Tensor& out) {
   Guessed guessed;
   if (flag && !await_rows(worker, flag, [&](auto stop) { guessed.fetch(worker, guesses, ids, mixture, live, stop); }))
     return;

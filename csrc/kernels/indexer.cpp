@@ -19,7 +19,7 @@ struct Indexer {
   const Layout& layout;
   const Indices& out;
 
-  const Size tokens = *layout.live_tokens, padded = round_up(q.heads, LANES),
+  const Size tokens = *layout.num_tokens, padded = round_up(q.heads, LANES),
              listing = blocks.wanted * blocks.listed.size;
   const bool listed = blocks.listed.data && !blocks.wanted;
 
@@ -192,8 +192,8 @@ struct Indexer {
 
 }  // namespace
 
-void pick_entries(Worker& worker, const Tensor& q, const Tensor& weights, const Tensor& rotary, const Entries& entries,
-                  const Blocks& blocks, const Layout& layout, const Indices& out) {
+void indexer_top_k(Worker& worker, const Tensor& q, const Tensor& weights, const Tensor& rotary, const Entries& entries,
+                   const Blocks& blocks, const Layout& layout, const Indices& out) {
   Indexer{worker, q, weights, rotary, entries, blocks, layout, out}.run();
 }
 

@@ -9,7 +9,8 @@ namespace longstride::ISA {
 // What a token's request had at a position: in the step if that lies in the token's row, and otherwise in the ring.
 INLINE const float* recall(const Tensor& x, const Tensor& ring, const Layout& layout, Size token, Size position) {
   const Size row = layout.token_row[token], offset = position - layout.row_position[row];
-  return offset >= 0 ? at(x, layout.row_start[row] + offset) : at(ring, layout.row_slot[row], position % ring.heads);
+  return offset >= 0 ? at(x, layout.query_start_loc[row] + offset)
+                     : at(ring, layout.row_slot[row], position % ring.heads);
 }
 
 // The entries that one token sees.
@@ -18,7 +19,7 @@ struct SeenEntries {
   const Entries& entries;
   const Layout& layout;
   const Size token;
-  const Size count = entries.data ? (layout.token_position[token] + 1) / entries.ratio : 0;
+  const Size count = entries.data ? (layout.positions[token] + 1) / entries.ratio : 0;
   const Size bytes = entries.size * (entries.format == Format::FLOAT32 ? 4 : 2);  // of one
   const Size room = ceil_div(PAGE, entries.ratio);                                // in a page
   const Size reciprocal = ceil_div(1 << 16, entries.ratio);                       // exact for places in a page

@@ -22,7 +22,7 @@ struct LatentAttention {
   const Indices& picks;
   const Layout& layout;
 
-  const Size tokens = *layout.live_tokens, size = q.size;
+  const Size tokens = *layout.num_tokens, size = q.size;
   const Size width = tokens >= 4 * worker.count ? HEADS : PANEL, groups = ceil_div(q.heads, width);  // of heads
 
   // The softmax of some heads over some keys. The weighted sums of the values are not yet divided.
@@ -53,7 +53,7 @@ struct LatentAttention {
   };
 
   Seen seen_by(Size token) const {
-    const Size row = layout.token_row[token], start = layout.row_position[row], next = layout.token_position[token] + 1;
+    const Size row = layout.token_row[token], start = layout.row_position[row], next = layout.positions[token] + 1;
     const Range near = window.block ? Range{max(start - window.span, 0), start + layout.row_length[row]}
                                     : Range{max(next - window.span, 0), next};
     const SeenEntries far{worker, entries, layout, token};
@@ -211,9 +211,9 @@ struct LatentAttention {
 
 }  // namespace
 
-void attend_latent(Worker& worker, const Tensor& q, bool normalize, float eps, const Tensor& rotary, const Tensor& keys,
-                   const Window& window, const float* sinks, const Entries& entries, const Indices& picks,
-                   const Layout& layout, const Tensor& out) {
+void sparse_mla(Worker& worker, const Tensor& q, bool normalize, float eps, const Tensor& rotary, const Tensor& keys,
+                const Window& window, const float* sinks, const Entries& entries, const Indices& picks,
+                const Layout& layout, const Tensor& out) {
   LatentAttention{worker, q, rotary, keys, out, normalize, eps, window, sinks, entries, picks, layout}.run();
 }
 

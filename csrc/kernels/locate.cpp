@@ -34,25 +34,25 @@ void locate(Worker& worker, const Layout& layout) {
   }
   for (Size row = 0; row < rows; ++row) {
     const Size slot = layout.row_slot[row], end = layout.row_position[row] + layout.row_length[row];
-    layout.row_start[row] = token;
+    layout.query_start_loc[row] = token;
     for (Size position = layout.row_position[row]; position < end; ++position, ++token) {
       layout.token_row[token] = row;
-      layout.token_position[token] = position;
+      layout.positions[token] = position;
       layout.token_id[token] = sequences.tokens[slot * sequences.context + position];
       const Size place = position / sequences.shards,
                  page = sequences.pages[slot * sequences.pages_per_slot + place / PAGE];
-      layout.token_cell[token] = holds(sequences, position) ? page * PAGE + place % PAGE : -1;
-      if (end - position <= layout.row_outputs[row]) layout.output_token[output++] = token;
+      layout.slot_mapping[token] = holds(sequences, position) ? page * PAGE + place % PAGE : -1;
+      if (end - position <= layout.row_outputs[row]) layout.logits_indices[output++] = token;
     }
   }
   *layout.live_rows = rows;
-  *layout.live_tokens = token;
-  *layout.live_outputs = output;
-  for (; rows < layout.max_rows; ++rows) layout.row_start[rows] = token;
-  for (; output < layout.max_outputs; ++output) layout.output_token[output] = -1;
+  *layout.num_tokens = token;
+  *layout.num_outputs = output;
+  for (; rows < layout.max_rows; ++rows) layout.query_start_loc[rows] = token;
+  for (; output < layout.max_outputs; ++output) layout.logits_indices[output] = -1;
   for (; token < layout.max_tokens; ++token) {
-    layout.token_row[token] = layout.token_cell[token] = -1;
-    layout.token_position[token] = layout.token_id[token] = 0;
+    layout.token_row[token] = layout.slot_mapping[token] = -1;
+    layout.positions[token] = layout.token_id[token] = 0;
   }
 }
 

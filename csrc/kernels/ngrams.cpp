@@ -40,10 +40,10 @@ void read_rows(Worker& worker, const HostTable& table, const std::int32_t* rows,
 
 void hash_ngrams(Worker& worker, const NgramHash& hash, const Layout& layout, const Indices& out) {
   const Size heads = out.size / (hash.longest - 1);
-  for_share(worker, *layout.live_tokens, [&](Size token) {
+  for_share(worker, *layout.num_tokens, [&](Size token) {
     const std::int32_t* ids = layout.sequences.tokens + slot_of(layout, token) * layout.sequences.context;
     std::uint64_t mixed = 0;
-    for (Size back = 0, position = layout.token_position[token]; back < hash.longest; ++back, --position) {
+    for (Size back = 0, position = layout.positions[token]; back < hash.longest; ++back, --position) {
       const Size id = position < 0 ? 0 : ids[position];
       if (id < 0 || id >= hash.vocabulary) return worker.fail("a token id is outside the n-grams' codes");
       mixed ^= std::uint64_t(position < 0 ? hash.padding : hash.codes[id]) * hash.multipliers[back];

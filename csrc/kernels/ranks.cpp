@@ -3,7 +3,7 @@
 
 namespace longstride::ISA {
 
-void add_ranks(Worker& worker, const Tensor& parts, const Live& live, bool add, const Tensor& out) {
+void sum_ranks(Worker& worker, const Tensor& parts, const Live& live, bool add, const Tensor& out) {
   for_live(worker, live, [&](Size row) {
     float* to = at(out, row);
     fill_row(to, out.size, [&](Size c, Size left) {
@@ -15,11 +15,11 @@ void add_ranks(Worker& worker, const Tensor& parts, const Live& live, bool add, 
 }
 
 // A rank's heads lie side by side in `parts`.
-void merge_shards(Worker& worker, const Tensor& parts, const Tensor& log_sums, const Tensor& gate, const Live& live,
-                  const Tensor& out) {
+void merge_attention_states(Worker& worker, const Tensor& parts, const Tensor& lse, const Tensor& gate,
+                            const Live& live, const Tensor& out) {
   for_share(worker, rows_of(worker, live) * out.heads, [&](Size task) {
     const Size token = task / out.heads, head = task % out.heads;
-    const auto log_sum = [&](Size rank) { return at(log_sums, token, rank)[head]; };
+    const auto log_sum = [&](Size rank) { return at(lse, token, rank)[head]; };
     F peak = splat(-INF), total{}, sums[MAX_HEAD / LANES];
     for (Size rank = 0; rank < parts.heads; ++rank) peak = max(peak, splat(log_sum(rank)));
     for (Size d = 0; d < out.size; d += LANES) sums[d / LANES] = F{};

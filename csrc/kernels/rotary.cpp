@@ -37,25 +37,25 @@ void store_head(const Cache& cache, Size cell, Size head, Size size, const float
 }  // namespace
 
 void rotary(Worker& worker, const float* frequencies, float scale, const Layout& layout, const Tensor& out) {
-  for_share(worker, *layout.live_tokens, [&](Size token) {
+  for_share(worker, *layout.num_tokens, [&](Size token) {
     for (Size i = 0; i < out.size; ++i) {
-      const float angle = layout.token_position[token] * frequencies[i];
+      const float angle = layout.positions[token] * frequencies[i];
       at(out, token, 0)[i] = scale * __builtin_cosf(angle);
       at(out, token, 1)[i] = scale * __builtin_sinf(angle);
     }
   });
 }
 
-void rotate_and_store(Worker& worker, const Tensor& q, const Tensor& k, const Tensor& v, const Norm& q_norm,
-                      const Norm& k_norm, const Tensor& rotary, const Cache& cache, const Layout& layout,
-                      const Tensor& out) {
-  for_share(worker, *layout.live_tokens * k.heads, [&](Size task) {
-    const Size token = task / k.heads, head = task % k.heads, cell = layout.token_cell[token],
+void rope_and_cache(Worker& worker, const Tensor& q, const Tensor& k, const Tensor& v, const Norm& q_norm,
+                    const Norm& k_norm, const Tensor& rotary, const Cache& cache, const Layout& layout,
+                    const Tensor& out) {
+  for_share(worker, *layout.num_tokens * k.heads, [&](Size task) {
+    const Size token = task / k.heads, head = task % k.heads, cell = layout.slot_mapping[token],
                group = q.heads / k.heads;
     for (Size h = head * group; h < (head + 1) * group; ++h) {
       rotate_head(at(q, token, h), q.size, q_norm, rotary, token, at(out, token, h));
     }
-    if (!holds(layout.sequences, layout.token_position[token])) return;
+    if (!holds(layout.sequences, layout.positions[token])) return;
     if (cell < 0 || cell >= cache.pages * PAGE) return worker.fail("a page is outside the KV cache");
     float key[MAX_HEAD];
     rotate_head(at(k, token, head), k.size, k_norm, rotary, token, key);

@@ -50,11 +50,11 @@ void pointwise(Worker& worker, Formula formula, const Tensor& a, const Tensor& b
   });
 }
 
-void convolve_rows(Worker& worker, const Tensor& x, const float* base, const Tensor& dynamic, const Layout& layout,
-                   bool add, const Tensor& out) {
+void dynamic_conv1d(Worker& worker, const Tensor& x, const float* base, const Tensor& dynamic, const Layout& layout,
+                    bool add, const Tensor& out) {
   const Size group = x.size / dynamic.size;
-  for_share(worker, *layout.live_tokens, [&](Size token) {
-    const Size taps = min(dynamic.heads, token - layout.row_start[layout.token_row[token]] + 1);
+  for_share(worker, *layout.num_tokens, [&](Size token) {
+    const Size taps = min(dynamic.heads, token - layout.query_start_loc[layout.token_row[token]] + 1);
     float* to = at(out, token);
     if (!add) __builtin_memset(to, 0, x.size * sizeof(float));
     for (Size tap = 0; tap < taps; ++tap) {

@@ -209,9 +209,9 @@ void report_logprobs(Scores logits, Columns columns, Size chosen, Size wanted, S
 
 void sample(Worker& worker, const Tensor& all_logits, const std::int32_t* ids, const Settings* all_settings,
             const Layout& layout, Sample* samples) {
-  for_claimed(worker, *layout.live_outputs, [&](Size output) {
-    const Size token = layout.output_token[output], row = layout.token_row[token], slot = layout.row_slot[row];
-    const Size next = layout.token_position[token] + 1, prompt = layout.row_prompt_length[row], size = all_logits.size;
+  for_claimed(worker, *layout.num_outputs, [&](Size output) {
+    const Size token = layout.logits_indices[output], row = layout.token_row[token], slot = layout.row_slot[row];
+    const Size next = layout.positions[token] + 1, prompt = layout.row_prompt_length[row], size = all_logits.size;
     const Settings& settings = all_settings[slot];
     const Scores logits{at(all_logits, output), size};
     std::int32_t* tokens = layout.sequences.tokens + slot * layout.sequences.context;

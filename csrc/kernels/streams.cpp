@@ -79,15 +79,15 @@ void open_gates(const StreamProducts* products, const Tensor& streams, const Str
 
 }  // namespace
 
-void read_streams(Worker& worker, const Tensor& streams, const Tensor& reads, const Live& live, const Tensor& out) {
+void mhc_reduce(Worker& worker, const Tensor& streams, const Tensor& reads, const Live& live, const Tensor& out) {
   for_share(worker, rows_of(worker, live), out.size, FLOATS_IN_LINE,
             [&](Size token, Range columns) { sum_streams(streams, token, at(reads, token), columns, at(out, token)); });
 }
 
 // A task is one stream of a few tokens, by a few gates. A stream's tasks come together, so that its weights stay
 // cached.
-void weigh_streams(Worker& worker, const Tensor& streams, const StreamMixer& mixer, const Tensor& reads,
-                   const Live& live, const Tensor& gates, const Tensor& out) {
+void mhc_pre(Worker& worker, const Tensor& streams, const StreamMixer& mixer, const Tensor& reads, const Live& live,
+             const Tensor& gates, const Tensor& out) {
   const Size tokens = rows_of(worker, live), count = streams.heads, size = streams.size;
   const Size token_tiles = ceil_div(tokens, TOKEN_TILE), gate_tiles = ceil_div(gates.size, GATE_TILE);
   auto* products = static_cast<StreamProducts*>(worker.shared(tokens * count * sizeof(StreamProducts)));
@@ -116,8 +116,8 @@ void weigh_streams(Worker& worker, const Tensor& streams, const StreamMixer& mix
   });
 }
 
-void write_streams(Worker& worker, const Tensor& streams, const Tensor& y, const Tensor& gates, const Live& live,
-                   const Tensor& out) {
+void mhc_post(Worker& worker, const Tensor& streams, const Tensor& y, const Tensor& gates, const Live& live,
+              const Tensor& out) {
   with_constant<MAX_STREAMS>(streams.heads, [&](auto count) {
     constexpr int COUNT = count.value;
     for_share(worker, rows_of(worker, live), out.size, FLOATS_IN_LINE, [&](Size token, Range columns) {
@@ -137,8 +137,8 @@ void write_streams(Worker& worker, const Tensor& streams, const Tensor& y, const
   });
 }
 
-void gate_streams(Worker& worker, const Tensor& streams, const Tensor& offer, const float* weight, float eps,
-                  const Live& live, const Tensor& out) {
+void engram_gate(Worker& worker, const Tensor& streams, const Tensor& offer, const float* weight, float eps,
+                 const Live& live, const Tensor& out) {
   const Size count = streams.heads, size = streams.size;
   for_share(worker, rows_of(worker, live) * count, [&](Size task) {
     const Size token = task / count, stream = task % count;

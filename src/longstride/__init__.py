@@ -8,11 +8,11 @@ from longstride.errors import LongstrideError
 __all__ = ["LLM", "LongstrideError", "SamplingParams"]
 
 if TYPE_CHECKING:
-    from longstride.engine.params import SamplingParams
+    from longstride.config.sampling_params import SamplingParams
     from longstride.llm import LLM
 else:
     # Importing torch takes seconds, which `longstride --help` should not wait for.
-    _HOMES = {"LLM": "longstride.llm", "SamplingParams": "longstride.engine.params"}
+    _HOMES = {"LLM": "longstride.llm", "SamplingParams": "longstride.config.sampling_params"}
 
     def __getattr__(name):
         if name not in _HOMES:

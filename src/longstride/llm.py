@@ -10,15 +10,15 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from longstride.engine.options import EngineOptions
-from longstride.engine.params import SamplingParams
+from longstride.config.options import EngineOptions
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.request import TokenLogprobs
 from longstride.errors import LongstrideError, RequestError
-from longstride.text.answer import Answer, Piece
-from longstride.text.chat import Chat
-from longstride.text.parts import ToolCall, tool_calls
-from longstride.text.pipeline import Pipeline, Prompt
-from longstride.text.tools import read_tools
+from longstride.frontend.chat.request import Chat
+from longstride.frontend.front_end import FrontEnd, Prompt
+from longstride.frontend.output_state import OutputDelta, OutputState
+from longstride.frontend.parsers.parts import ToolCall, tool_calls
+from longstride.frontend.tools import read_tools
 
 log = logging.getLogger("longstride")
 
@@ -50,7 +50,7 @@ class LLM:
     def __init__(
         self, model: str | os.PathLike[str], *, chat_template: str | Path | None = None, **engine_flags: Any
     ) -> None:
-        self._pipeline = Pipeline(os.fspath(model), EngineOptions.from_keywords(engine_flags), chat_template)
+        self._pipeline = FrontEnd(os.fspath(model), EngineOptions.from_keywords(engine_flags), chat_template)
         self._lock = threading.RLock()  # a signal handler may call close() on the thread that is generating
         self._closed = False
         # Runs if this is collected, or the interpreter exits, without close(). It holds the costs and nothing large.
@@ -93,13 +93,13 @@ class LLM:
 
     def _run(self, batch: Sequence[Prompt | Chat], sampling_params: object) -> list[Result]:
         pairs = zip(batch, _one_each(sampling_params, len(batch)), strict=True)
-        pieces: dict[Answer, Piece] = {}
+        pieces: dict[OutputState, OutputDelta] = {}
         with self._lock:
             if self._closed:
                 raise LongstrideError("this LLM is closed; make a new one")
             groups = [self._pipeline.choices(prompt, params) for prompt, params in pairs]
             answers = [answer for group in groups for answer in group]
-            self._pipeline.run(answers, lambda piece: pieces.setdefault(piece.answer, piece))
+            self._pipeline.run(answers, lambda piece: pieces.setdefault(piece.state, piece))
         if len(pieces) < len(answers):
             raise LongstrideError("a signal handler ended this call by using or closing its LLM")
         return [_result([pieces[answer] for answer in group]) for group in groups]
@@ -129,8 +129,8 @@ def _one_each(params: object, count: int) -> Sequence[SamplingParams]:
     return params
 
 
-def _result(choices: list[Piece]) -> Result:
-    answer = choices[0].answer
+def _result(choices: list[OutputDelta]) -> Result:
+    answer = choices[0].state
     return Result(
         prompt_token_ids=answer.prompt_ids,
         prompt_logprobs=None if answer.request.params.prompt_logprobs is None else answer.request.prompt_logprobs,
@@ -139,11 +139,11 @@ def _result(choices: list[Piece]) -> Result:
     )
 
 
-def _output(piece: Piece) -> Output:
+def _output(piece: OutputDelta) -> Output:
     assert piece.finish_reason is not None
     error = None
     if piece.finish_reason == "error":
-        error = str(piece.answer.request.failure)
+        error = str(piece.state.request.failure)
         log.warning("An answer was ended early: %s", error)
     logprobs, calls = piece.logprobs or None, tool_calls(piece.parts)
     return Output(piece.text, piece.token_ids, piece.finish_reason, logprobs, piece.reasoning, calls, error)

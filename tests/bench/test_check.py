@@ -7,17 +7,17 @@ import pytest
 import torch
 
 from longstride.bench.check.findings import tokenization_finding
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 from longstride.cli import main
 from longstride.engine.engine import Engine
+from longstride.frontend.tokenizer import Tokenizer
 from longstride.models import qwen3_5
 from longstride.models.rope import read_rope
-from longstride.text.tokenizer import Tokenizer
 from tests.checkpoint.writers import fp8_blocks, gptq, quantize_folder
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.deepseek import write_deepseek
+from tests.frontend.vocabularies import save, with_qwen2s_pattern, write_model
 from tests.speculation.drafters import add_tensors, write_pair
-from tests.text.vocabularies import save, with_qwen2s_pattern, write_model
 
 SMALL = ["--threads", "1", "--max-running-requests", "4", "--context-length", "256"]
 SPECULATION, BATCH, CACHE, ORACLE = "speculation on, off", "batched, alone", "cached, cold", "transformers"
@@ -129,7 +129,7 @@ def test_without_transformers_the_rest_still_runs(check, folder, monkeypatch):
 
 
 def test_other_token_ids_than_transformers_are_caught(tmp_path):
-    files = Source(save(with_qwen2s_pattern(), tmp_path))
+    files = ModelSource(save(with_qwen2s_pattern(), tmp_path))
     as_stored = Tokenizer(files)
     edit_json(tmp_path / "config.json", model_type="qwen3_5")
     assert tokenization_finding(files, Tokenizer(files)).status == "ok"

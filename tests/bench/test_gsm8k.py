@@ -11,8 +11,8 @@ from longstride import LLM, SamplingParams
 from longstride.bench import gsm8k
 from longstride.cli import main
 from tests.bench.mocks import OpenAiMock, serving
+from tests.frontend.vocabularies import write_model
 from tests.server.running import server_thread
-from tests.text.vocabularies import write_model
 
 
 def problem(n, trait=""):

@@ -11,9 +11,9 @@ import pytest
 from longstride import LLM, SamplingParams
 from longstride.cli import main
 from tests.bench.mocks import OpenAiMock, serving
+from tests.frontend.vocabularies import write_model
 from tests.server.running import PATIENCE, server_thread
 from tests.speculation.drafters import steer
-from tests.text.vocabularies import write_model
 
 CHUNKS = [
     {"choices": [{"text": "one two three"}]},

@@ -5,12 +5,12 @@ import torch
 
 from benchmarks.shapes import SHAPES
 from longstride.bench.step import decode_bytes
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader, open_checkpoint
-from longstride.checkpoint.source import Source
-from longstride.engine.params import SamplingParams
+from longstride.checkpoint.source import ModelSource
+from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
-from longstride.kernels.weights import Format, dequantize, quantize
+from longstride.kernels.weights import WeightFormat, dequantize, quantize
 from longstride.models.registry import find_family
 from tests.backends import shared_kernels
 from tests.checkpoints import edit_json, write_checkpoint
@@ -24,12 +24,14 @@ def test_experts_are_quantised_and_routers_never(tmp_path, quantization):
     model = write_checkpoint(tmp_path, "qwen3_5_moe")
     for name, tensor in model.named_parameters():
         if tensor.dim() > 1 and not name.endswith(("gate.weight", "conv1d.weight")):
-            format = Format.INT6 if (name, quantization) == ("lm_head.weight", "int4") else Format(quantization)
+            format = (
+                WeightFormat.INT6 if (name, quantization) == ("lm_head.weight", "int4") else WeightFormat(quantization)
+            )
             tensor.data = dequantize(*quantize(tensor.data.flatten(0, -2), format)).view_as(tensor)
     engine = new_engine(tmp_path, "reference", quantization=quantization)
     mixture = engine.model.layers[0][1].mixture
-    assert {weight.format for weight in (mixture.up, mixture.down, *mixture.shared)} == {Format(quantization)}
-    assert mixture.router.format is Format.FLOAT32
+    assert {weight.format for weight in (mixture.up, mixture.down, *mixture.shared)} == {WeightFormat(quantization)}
+    assert mixture.router.format is WeightFormat.FLOAT32
     [run] = generate(engine, [(random_prompt(60), SamplingParams(max_tokens=1, logprobs=3, prompt_logprobs=3))])
     assert logprob_errors(model, *run).max() < 2e-3
 
@@ -51,12 +53,12 @@ def test_a_config_that_does_not_fit_the_experts_is_refused(tmp_path, changes, ca
 
 
 def test_the_published_shape_packs_only_its_routed_experts(tmp_path):
-    config = Config(GPTQ)
-    checkpoint = open_checkpoint(Source(tmp_path), config, "dummy")
+    config = ModelConfig(GPTQ)
+    checkpoint = open_checkpoint(ModelSource(tmp_path), config, "dummy")
     loader = Loader(shared_kernels("reference", torch.bfloat16), checkpoint, dry=True)
     find_family(config)(config, loader)
-    assert loader.formats.keys() == {Format.INT4, Format.BFLOAT16}
-    assert loader.formats[Format.INT4] == 40 * 256 * 3 * 512 * 2048 * (4 + 16 / 128) / 8
+    assert loader.formats.keys() == {WeightFormat.INT4, WeightFormat.BFLOAT16}
+    assert loader.formats[WeightFormat.INT4] == 40 * 256 * 3 * 512 * 2048 * (4 + 16 / 128) / 8
 
 
 @pytest.fixture
@@ -72,7 +74,7 @@ def narrow(tmp_path):
 def test_random_weights_spread_a_prompt_over_the_experts_of_the_last_layer(narrow):
     engine = new_engine(narrow, "reference", load_format="dummy", cudagraph_capture_sizes=[256])
     kernels, last, taken = engine.runner.kernels, engine.model.layers[-1][1], []
-    mix = kernels.mix_experts
+    mix = kernels.fused_moe
 
     def watching(x, mixture, live, **options):
         if mixture is last.mixture:
@@ -80,7 +82,7 @@ def test_random_weights_spread_a_prompt_over_the_experts_of_the_last_layer(narro
             taken.append(scores[: int(live), :-1].topk(4).indices)
         return mix(x, mixture, live, **options)
 
-    kernels.mix_experts = watching
+    kernels.fused_moe = watching
     generate(engine, [(random_prompt(128, vocabulary=2000), SamplingParams(max_tokens=1))])
     counts = torch.cat(taken).flatten().bincount(minlength=32)
     assert counts.sum() == 512 and counts.min() > 0 and counts.max() < 3 * 16

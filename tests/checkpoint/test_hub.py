@@ -5,12 +5,12 @@ import json
 import huggingface_hub
 import pytest
 
-from longstride.checkpoint.config import Config
-from longstride.checkpoint.source import Source
-from longstride.engine.model_files import ModelFiles
-from longstride.engine.options import EngineOptions
+from longstride.checkpoint.config import ModelConfig
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
 from longstride.errors import LongstrideError
-from longstride.speculation.select import DrafterChoice
+from longstride.speculation.drafters.select import DrafterChoice
+from longstride.startup.model_files import ModelFiles
 from tests.checkpoint.mock_hub import DROP, mock_hub
 
 REPO = "owner/model"
@@ -37,7 +37,7 @@ def publish(hub, tmp_path_factory):
 
 def start(source=None):
     """The content of each file that a start finds."""
-    source = source or Source(REPO)
+    source = source or ModelSource(REPO)
     return {name: path.read_text() for name in ASKED if (path := source.find(name))}
 
 
@@ -66,7 +66,7 @@ def test_a_second_start_asks_nothing_whatever_the_hub_has_by_then(hub, publish, 
 
 def test_a_commit_during_a_start_or_after_half_of_one_changes_nothing(hub, publish, tmp_path):
     first = publish("one")
-    source = Source(REPO)
+    source = ModelSource(REPO)
     source.require("config.json")
     publish("two", ASKED)
     assert start() == start(source) == dict.fromkeys(STORED, "one")
@@ -75,11 +75,11 @@ def test_a_commit_during_a_start_or_after_half_of_one_changes_nothing(hub, publi
 
 def test_another_rank_keeps_the_commit_when_another_program_moves_the_branch(publish):
     publish("one")
-    source = Source(REPO)
+    source = ModelSource(REPO)
     source.require("config.json")
     publish("two")
     huggingface_hub.hf_hub_download(REPO, "config.json")
-    assert start(Source(REPO, commits=json.loads(json.dumps(source.commits)))) == dict.fromkeys(STORED, "one")
+    assert start(ModelSource(REPO, commits=json.loads(json.dumps(source.commits)))) == dict.fromkeys(STORED, "one")
     assert start() == dict.fromkeys(STORED, "two")
 
 
@@ -101,7 +101,7 @@ def test_a_cached_listing_says_which_files_an_offline_start_lacks(hub, publish, 
     publish("one", [*STORED, "chat_template.jinja"])
     huggingface_hub.snapshot_download(REPO, ignore_patterns="*.jinja")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert Source(REPO).find("tokenizer.json") is None
+    assert ModelSource(REPO).find("tokenizer.json") is None
     with pytest.raises(LongstrideError, match=r"chat_template\.jinja .* not in the cache.*HF_HUB_OFFLINE"):
         start()
 
@@ -113,7 +113,7 @@ def test_the_tokenizer_and_the_drafter_go_to_the_download_dir(publish, tmp_path)
         "owner/drafter@main": publish('{"architectures": ["DFlashDraftModel"]}', ["config.json"], "owner/drafter"),
     }
     files = ModelFiles(REPO, EngineOptions(download_dir=str(tmp_path / "own"), tokenizer_path="owner/tokenizer"))
-    DrafterChoice(Config.read(files), "auto", "owner/drafter", None, "auto", mixed=False)
+    DrafterChoice(ModelConfig.read(files), "auto", "owner/drafter", None, "auto", mixed=False)
     assert files.commits == commits
     assert len(list(tmp_path.glob("own/models--*"))) == 3
     assert not (tmp_path / "cache").exists()

@@ -4,7 +4,7 @@ import transformers
 from compressed_tensors.quantization import QuantizationArgs
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from tests.checkpoint.test_loading import refused
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import generate, logprob_errors, new_engine, random_prompt

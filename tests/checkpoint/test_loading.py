@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 
 from longstride.checkpoint import matrices
 from longstride.checkpoint.finite import first_non_finite_row
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
-from longstride.kernels.weights import Format
+from longstride.kernels.weights import WeightFormat
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import answers, generate, new_engine, random_prompt
 
@@ -50,7 +50,7 @@ def test_vision_draft_and_repeated_head_tensors_are_skipped(original, folder):
 
     edit_tensors(folder, add)
     engine = new_engine(folder)
-    assert engine.model.head is engine.model.embedding
+    assert engine.model.lm_head is engine.model.embedding
     assert answers(engine, JOB) == answers(new_engine(original), JOB)
 
 
@@ -79,9 +79,9 @@ def test_a_matrix_that_no_group_divides_stays_unquantised(tmp_path):
     write_checkpoint(tmp_path, "llama", intermediate_size=50, dtype=torch.float16)
     model = new_engine(tmp_path, quantization="int4").model
     formats = [
-        weight.format for weight in (model.embedding, model.layers[0][1].up, model.layers[0][1].down, model.head)
+        weight.format for weight in (model.embedding, model.layers[0][1].up, model.layers[0][1].down, model.lm_head)
     ]
-    assert formats == [Format.INT4, Format.INT4, Format.FLOAT16, Format.INT6]
+    assert formats == [WeightFormat.INT4, WeightFormat.INT4, WeightFormat.FLOAT16, WeightFormat.INT6]
 
 
 @pytest.mark.parametrize("quantization", [None, "int4"])

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
 from tests.checkpoint.test_loading import edit_tensors
 from tests.checkpoint.writers import auto_round, awq, compressed, fp8_blocks, gptq, quantize_folder
@@ -88,7 +88,7 @@ def test_naming_the_stored_format_leaves_a_checkpoint_as_stored(tmp_path, flag, 
     write_checkpoint(folder := tmp_path / "model", "llama", dtype=torch.bfloat16)
     quantize_folder(folder, writer.config, only(PROJECTIONS, writer))
     named = new_engine(folder, quantization=flag)
-    assert named.model.head.format.value == named.model.embedding.format.value == "bfloat16"
+    assert named.model.lm_head.format.value == named.model.embedding.format.value == "bfloat16"
     assert answers(named, JOBS) == answers(new_engine(folder), JOBS)
 
 

@@ -8,9 +8,9 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32,
 from safetensors.torch import save_file
 
 from longstride.checkpoint import matrices
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader, open_checkpoint
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError
 from tests.backends import TRITON, shared_kernels
 from tests.checkpoint.writers import auto_round, awq, changed, compressed, fp8_blocks, gptq, write_weight
@@ -99,7 +99,7 @@ def store(folder, writers, shape=(160, INPUTS), config=None, edit=lambda tensors
     edit(tensors)
     save_file(tensors, folder / "model.safetensors")
     config = next(filter(None, writers.values())).config if config is None else config
-    return open_checkpoint(Source(folder), Config({"quantization_config": config}), "auto"), floats
+    return open_checkpoint(ModelSource(folder), ModelConfig({"quantization_config": config}), "auto"), floats
 
 
 def new_loader(checkpoint, backend="reference", dtype=torch.bfloat16, **options):
@@ -108,9 +108,9 @@ def new_loader(checkpoint, backend="reference", dtype=torch.bfloat16, **options)
 
 def held(loader, weight):
     """[experts * outputs, inputs], with its columns put back in the order of the inputs."""
-    rows = loader.kernels.unpack(weight).cpu().view(weight.experts, weight.outputs, -1)
-    if weight.order is not None:
-        rows = torch.empty_like(rows).scatter_(2, weight.order.cpu().long()[:, None].expand_as(rows), rows)
+    rows = loader.kernels.unpack(weight).cpu().view(weight.num_experts, weight.out_features, -1)
+    if weight.input_permutation is not None:
+        rows = torch.empty_like(rows).scatter_(2, weight.input_permutation.cpu().long()[:, None].expand_as(rows), rows)
     return rows.flatten(0, 1)
 
 
@@ -121,12 +121,12 @@ def test_a_stored_matrix_is_repacked_exactly(tmp_path, monkeypatch, backend, sch
     checkpoint, [floats] = store(tmp_path, {"a": writer})
     monkeypatch.setattr(matrices, "slices", lambda *_: [(0, 13), (13, 130), (130, 160)])  # inside words and blocks
     loader, dry = (new_loader(checkpoint, backend, quantization="int8", dry=dry) for dry in (False, True))
-    weight = loader.matrix({"a": 160}, INPUTS)
+    weight = loader.linear({"a": 160}, INPUTS)
     loader.checkpoint.check()
-    assert (weight.format.value, weight.group) == (format, group)
+    assert (weight.format.value, weight.group_size) == (format, group)
     assert torch.equal(held(loader, weight), floats)
     assert torch.equal(checkpoint.floats("a.weight", floats.shape), floats)
-    dry.matrix({"a": 160}, INPUTS)
+    dry.linear({"a": 160}, INPUTS)
     assert backend == "reference" or dry.nbytes == pytest.approx(weight.nbytes, rel=0.02)
 
 
@@ -144,7 +144,7 @@ def test_experts_are_repacked_exactly(tmp_path, scheme, fused):
 
 def test_block_fp8_keeps_its_inputs_in_float32(tmp_path):
     checkpoint, _ = store(tmp_path, {"a": fp8_blocks()})
-    assert new_loader(checkpoint, dtype=torch.float32).matrix({"a": 160}, INPUTS).format.value == "fp8"
+    assert new_loader(checkpoint, dtype=torch.float32).linear({"a": 160}, INPUTS).format.value == "fp8"
 
 
 def mixed(*writers):
@@ -156,7 +156,7 @@ def test_parts_that_differ_run_as_separate_products(tmp_path):
     writers = {"a": first, "b": first, "c": second, "d": wide, "e": None, "f": None}
     checkpoint, floats = store(tmp_path, writers, config=mixed(first, wide))
     loader = new_loader(checkpoint)
-    runs = loader.runs(dict.fromkeys(writers, 160), INPUTS)
+    runs = loader.merged_linears(dict.fromkeys(writers, 160), INPUTS)
     assert [(weight.format.value, len(widths)) for weight, widths in runs] == [
         ("int4-zeros", 2),
         ("int4-zeros", 1),
@@ -171,7 +171,7 @@ def test_one_weight_widens_its_parts_without_loss(tmp_path, caplog):
     checkpoint, floats = store(tmp_path, writers, config=mixed(writers["a"], writers["b"]))
     loader = new_loader(checkpoint, quantization="int8")
     weight = loader.experts([f"{module}.weight" for module in writers], 3, 160, INPUTS)
-    assert (weight.format.value, weight.group) == ("int8-zeros", 32) and not caplog.text
+    assert (weight.format.value, weight.group_size) == ("int8-zeros", 32) and not caplog.text
     assert torch.equal(held(loader, weight)[:320], torch.cat(floats[:2]))
     assert torch.allclose(held(loader, weight)[320:], floats[2], atol=0.002)
 
@@ -187,7 +187,7 @@ def test_one_weight_widens_its_parts_without_loss(tmp_path, caplog):
 def test_parts_with_no_common_format_are_dequantised_with_a_notice(tmp_path, caplog, writers):
     checkpoint, floats = store(tmp_path, writers)
     loader = new_loader(checkpoint, dtype=torch.float32, quantization="int4")
-    weight = loader.matrix(dict.fromkeys(writers, 160), INPUTS, gated=True)
+    weight = loader.linear(dict.fromkeys(writers, 160), INPUTS, gated=True)
     assert weight.format.value == "float32" and torch.equal(held(loader, weight), torch.cat(floats))
     assert "a.weight" in caplog.text and "float32" in caplog.text
 
@@ -261,7 +261,7 @@ FOUND_BY_THE_DRY_RUN = [
 def test_the_dry_run_names_what_is_wrong(tmp_path, writer, edit, cause):
     with pytest.raises(LongstrideError, match=cause) as caught:
         loader = new_loader(store(tmp_path, {"a": writer}, edit=edit or len)[0], dry=True)
-        loader.matrix({"a": 160}, INPUTS)
+        loader.linear({"a": 160}, INPUTS)
         loader.checkpoint.check()
     assert "\n" not in str(caught.value)
 

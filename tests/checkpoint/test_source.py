@@ -3,7 +3,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import errors
 
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 from longstride.checkpoint.tensors import INDEX, SINGLE, find_files
 from longstride.errors import LongstrideError
 from tests.checkpoints import SMOLLM, edit_json
@@ -21,7 +21,7 @@ def failing(error):
 @pytest.mark.parametrize("name", ["", "/no/such/folder", "./absent", "a/b/c", "https://127.0.0.1/a/b", __file__])
 def test_a_path_that_is_no_folder_is_refused_without_the_hub(name):
     with pytest.raises(LongstrideError, match="folder"):
-        Source(name)
+        ModelSource(name)
 
 
 @pytest.mark.parametrize(
@@ -37,23 +37,23 @@ def test_a_path_that_is_no_folder_is_refused_without_the_hub(name):
 def test_a_failed_download_names_its_cause(monkeypatch, error, cause):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", failing(error))
     with pytest.raises(LongstrideError, match=cause):
-        Source("nobody/nothing").require("config.json")
+        ModelSource("nobody/nothing").require("config.json")
 
 
 @pytest.mark.hub
 def test_a_cached_file_needs_no_network(monkeypatch):
-    config = Source(SMOLLM).json("config.json")
+    config = ModelSource(SMOLLM).json("config.json")
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", failing(AssertionError("asked the hub")))
-    assert Source(SMOLLM).json("config.json") == config
+    assert ModelSource(SMOLLM).json("config.json") == config
     assert config["hidden_size"] == 576
-    assert Source(SMOLLM).find("absent.json", download=False) is None
+    assert ModelSource(SMOLLM).find("absent.json", download=False) is None
 
 
 def test_a_link_to_nothing_is_not_taken_for_an_absent_file(tmp_path):
     """As in a snapshot that is mounted without its blobs."""
     (tmp_path / "generation_config.json").symlink_to("../../blobs/0")
     with pytest.raises(LongstrideError, match=r"generation_config\.json is a link to \.\./\.\./blobs/0"):
-        Source(tmp_path).json("generation_config.json")
+        ModelSource(tmp_path).json("generation_config.json")
 
 
 @pytest.mark.parametrize(
@@ -67,4 +67,4 @@ def test_a_stale_index_beside_a_single_file_loads(tmp_path, listed, loaded):
     for name in (SINGLE, "mtp.safetensors"):
         (tmp_path / name).touch()
     edit_json(tmp_path / INDEX, weight_map=dict(enumerate(listed)))
-    assert [file.name for file in find_files(Source(tmp_path))] == loaded
+    assert [file.name for file in find_files(ModelSource(tmp_path))] == loaded

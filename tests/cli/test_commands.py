@@ -11,8 +11,8 @@ import pytest
 from longstride import LLM, SamplingParams
 from longstride.cli import main
 from longstride.engine.engine import Engine
-from longstride.text.chat_renderer import ChatRenderer
-from tests.text.vocabularies import TEMPLATE, write_model
+from longstride.frontend.chat.renderer import ChatRenderer
+from tests.frontend.vocabularies import TEMPLATE, write_model
 
 SMALL = ["--context-length", "256", "--threads", "1"]
 SEEDED = ["--seed", "5", "--max-tokens", "12", *SMALL]

@@ -1,6 +1,6 @@
 import pytest
 
-from longstride.engine.options import EngineOptions
+from longstride.config.options import EngineOptions
 
 CLEAN = """\
 model: m

@@ -11,8 +11,8 @@ import typer
 
 from longstride import LongstrideError
 from longstride.cli import commands, main
-from longstride.engine.options import EngineOptions, flag
-from longstride.engine.peer_flags import IMPLIED, PEER_FLAGS, SPELLINGS, VALUE_SPELLINGS, opposite
+from longstride.config.options import EngineOptions, flag
+from longstride.config.peer_flags import IMPLIED, PEER_FLAGS, SPELLINGS, VALUE_SPELLINGS, opposite
 from longstride.server.settings import ServerSettings
 
 

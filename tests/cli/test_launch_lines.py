@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 
 from longstride import SamplingParams
 from longstride.cli import main
-from longstride.kernels.weights import Format
+from longstride.kernels.weights import WeightFormat
 from tests.checkpoint.writers import fp8_blocks, gptq, quantize_folder
 from tests.checkpoints import write_checkpoint
+from tests.frontend.vocabularies import VOCAB_SIZE, byte_level, save
 from tests.speculation.drafters import add_tensors, new_mtp
-from tests.text.vocabularies import VOCABULARY_SIZE, byte_level, save
 
 CONTEXT = 262144
 SGLANG = f"--model-path MODEL --tp-size 1 --mem-fraction-static 0.8 --context-length {CONTEXT} --reasoning-parser qwen3"
@@ -33,7 +33,7 @@ def models(tmp_path_factory):
     """Qwen3.5-35B-A3B's layout with its MTP layer, in bf16 and with GPTQ and FP8 experts."""
     root = tmp_path_factory.mktemp("models")
     for name, writer in {"bf16": None, "gptq": gptq(sym=True), "fp8": fp8_blocks(32)}.items():
-        settings = {"vocab_size": VOCABULARY_SIZE, "max_position_embeddings": CONTEXT, "dtype": torch.bfloat16}
+        settings = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": CONTEXT, "dtype": torch.bfloat16}
         write_checkpoint(folder := root / name, "qwen3_5_moe_multimodal", **settings)
         stored, prefix = load_file(folder / "model.safetensors"), "model.language_model.layers.1."
         layer = {key.replace(prefix, "mtp.layers.0."): x for key, x in stored.items() if key.startswith(prefix)}
@@ -90,11 +90,15 @@ def test_plain_tools_and_text_only(start, line):
 @pytest.mark.parametrize(("line", "drafts"), [(f"{SGLANG} {SGLANG_MTP}", 3), (f"{VLLM} {VLLM_MTP}", 2)])
 @pytest.mark.parametrize(
     ("model", "flags", "format"),
-    [("bf16", "", Format.BFLOAT16), ("gptq", "--quantization moe_wna16", Format.INT4), ("fp8", "", Format.FP8_W8A8)],
+    [
+        ("bf16", "", WeightFormat.BFLOAT16),
+        ("gptq", "--quantization moe_wna16", WeightFormat.INT4),
+        ("fp8", "", WeightFormat.FP8_W8A8),
+    ],
 )
 def test_mtp_on_each_release(start, line, drafts, model, flags, format):
     seen = start(f"{line} {flags}", model)
-    assert (seen["drafter"].algorithm, seen["drafter"].drafts) == ("NEXTN", drafts) and format in seen["formats"]
+    assert (seen["drafter"].algorithm, seen["drafter"].num_drafts) == ("NEXTN", drafts) and format in seen["formats"]
 
 
 @pytest.mark.parametrize(

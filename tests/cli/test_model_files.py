@@ -5,12 +5,12 @@ import shutil
 import pytest
 
 from longstride import LLM, LongstrideError, SamplingParams
-from longstride.checkpoint.config import Config
-from longstride.engine.model_files import ModelFiles
-from longstride.engine.options import EngineOptions
+from longstride.checkpoint.config import ModelConfig
+from longstride.config.options import EngineOptions
 from longstride.models.rope import read_rope
+from longstride.startup.model_files import ModelFiles
 from tests.checkpoints import edit_json
-from tests.text.vocabularies import save, sentencepiece, write_model
+from tests.frontend.vocabularies import save, sentencepiece, write_model
 
 SMALL = {"context_length": 64, "threads": 1, "max_running_requests": 1, "speculative_algorithm": "NONE"}
 PLAIN = {"rope_type": "default", "rope_theta": 500.0}
@@ -33,8 +33,8 @@ OLD_YARN = {"type" if key == "rope_type" else key: value for key, value in YARN.
 def test_a_rope_override_takes_effect_in_either_spelling_at_either_level(tmp_path, stored, changes, meant):
     edit_json(tmp_path / "config.json", **stored, max_position_embeddings=64)
     files = ModelFiles(str(tmp_path), EngineOptions(json_model_override_args=changes))
-    rope = read_rope(Config.read(files), 32)
-    expected = read_rope(Config({"rope_parameters": meant, "max_position_embeddings": 64}), 32)
+    rope = read_rope(ModelConfig.read(files), 32)
+    expected = read_rope(ModelConfig({"rope_parameters": meant, "max_position_embeddings": 64}), 32)
     assert (rope.frequencies.tolist(), *rope[1:]) == (expected.frequencies.tolist(), *expected[1:])
 
 

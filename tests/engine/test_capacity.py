@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from longstride.cache.storage import CacheSpec, State
+from longstride.config.options import EngineOptions
 from longstride.engine.capacity import plan_capacity
-from longstride.engine.options import EngineOptions
 from longstride.errors import LongstrideError
-from longstride.kernels import cgroup
-from longstride.kernels.memory import Memory, host_memory
 from longstride.kernels.reference import ReferenceKernels
+from longstride.platform import cgroup
+from longstride.platform.memory import Memory, host_memory
 
 MIB = 2**20
 SPEC = CacheSpec(kv=[(4, 256, None)] * 4, states=[State(1, (MIB,), 0)])  # 16 KiB a token and 4 MiB a request
@@ -27,39 +27,43 @@ def plan(free_mib, weights_mib=100, **keywords):
 
 def test_ample_memory_holds_every_request_at_full_length(caplog):
     capacity = plan(100_000)
-    assert (capacity.context, capacity.slots, capacity.pages * capacity.page_size) == (8192, 64, 64 * 8192)
+    assert (capacity.max_model_len, capacity.num_slots, capacity.num_pages * capacity.page_size) == (
+        8192,
+        64,
+        64 * 8192,
+    )
     assert capacity.tiers == (1, 2, 4, 8, 16, 32, 64, 128, 256)
     assert not caplog.text
 
 
 def test_defaults_are_lowered_with_a_notice_and_fit(caplog):
     capacity = plan(400, gpu_memory_utilization=0.5)
-    tokens = capacity.pages * capacity.page_size
-    assert 98 * MIB < tokens * 16384 + (capacity.slots + capacity.checkpoints) * 4 * MIB <= 100 * MIB
-    assert capacity.context == tokens < 8192
+    tokens = capacity.num_pages * capacity.page_size
+    assert 98 * MIB < tokens * 16384 + (capacity.num_slots + capacity.num_snapshots) * 4 * MIB <= 100 * MIB
+    assert capacity.max_model_len == tokens < 8192
     assert f"context lowered from 8192 to {tokens}" in caplog.text
-    assert f"running requests limited to {capacity.slots}" in caplog.text
+    assert f"running requests limited to {capacity.num_slots}" in caplog.text
 
 
 def test_a_given_context_comes_before_default_slots_and_the_default_share():
     tight = plan(300, max_model_len=8000)
-    assert (tight.context, tight.slots, tight.checkpoints) == (8000, 3, 4)
+    assert (tight.max_model_len, tight.num_slots, tight.num_snapshots) == (8000, 3, 4)
     full = plan(20_000, 18_000, max_model_len=8000)
-    assert (full.context, full.slots) == (8000, 4) and full.prefixes
+    assert (full.max_model_len, full.num_slots) == (8000, 4) and full.prefix_caching
     for weights, options in ((19_000, {}), (18_000, {"mem_fraction_static": 0.85})):
         with pytest.raises(LongstrideError, match="too little memory"):
             plan(20_000, weights, **options)
 
 
 def test_a_hybrid_without_room_for_a_checkpoint_has_no_prefix_cache(caplog):
-    assert not plan(276, max_model_len=8192, max_num_seqs=1).prefixes
+    assert not plan(276, max_model_len=8192, max_num_seqs=1).prefix_caching
     assert "prefix cache is off" in caplog.text
-    assert plan(9000, disable_radix_cache=True).checkpoints == 0
+    assert plan(9000, disable_radix_cache=True).num_snapshots == 0
 
 
 def test_the_largest_step_is_always_a_tier_and_holds_a_scan_chunk(caplog):
     assert plan(9000, cudagraph_capture_sizes=[12, 6, 6, 900], max_num_batched_tokens=100).tiers == (6, 12, 100)
-    assert plan(9000, chunked_prefill_size=5, max_num_seqs=4).step_tokens == 16 + 3
+    assert plan(9000, chunked_prefill_size=5, max_num_seqs=4).max_batch_tokens == 16 + 3
     assert "raised to 19" in caplog.text
 
 

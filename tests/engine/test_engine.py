@@ -2,9 +2,9 @@ import collections
 
 import pytest
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError, RequestError
-from tests.backends import ISAS, TRITON_ON_CARD
+from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt
 
@@ -76,7 +76,7 @@ def test_stop_tokens_and_defaults_come_from_the_checkpoint(tmp_path, engine):
         new_engine(tmp_path)
 
 
-@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 @pytest.mark.parametrize("in_flight", [1, 2])
 def test_an_abort_at_any_step_frees_everything_and_disturbs_nobody(folder, backend, in_flight):
     engine = new_engine(folder, backend, in_flight=in_flight, max_running_requests=2, chunked_prefill_size=80)
@@ -94,7 +94,7 @@ def test_an_abort_at_any_step_frees_everything_and_disturbs_nobody(folder, backe
             updates += engine.step()
         assert [[update[1:] for update in updates if update.request is r] for r in (first, last)] == expected
         assert len(dropped.tokens) == seen
-        assert (engine.scheduler.pages.available, engine.scheduler.slots.available) == (engine.capacity.pages, 2)
+        assert (engine.scheduler.pages.available, engine.scheduler.slots.available) == (engine.capacity.num_pages, 2)
 
 
 @pytest.mark.parametrize(("size", "expected"), [(80, 10), (16, 38)])
@@ -109,11 +109,11 @@ def test_a_long_prompt_and_a_running_answer_do_not_stall_each_other(folder, size
     assert abs(steps - expected) <= 1
 
 
-@pytest.mark.parametrize("backend", ["reference", *ISAS[:1], TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", ["reference", *ISAS[:1], TRITON_ON_GPU])
 def test_prompts_around_the_scan_chunk_match_transformers_whole_and_chunked(tmp_path, backend):
     model = write_checkpoint(tmp_path)
     whole = new_engine(tmp_path, backend, chunked_prefill_size=512)
-    chunk = whole.capacity.prompt_grid
+    chunk = whole.capacity.chunk_alignment
     params = SamplingParams(max_tokens=9, seed=0, logprobs=3)
     jobs = [(random_prompt(n, n), params) for n in (1, 2, 3, chunk - 1, chunk, chunk + 1, 2 * chunk + 1)]
     for engine in (whole, new_engine(tmp_path, backend, chunked_prefill_size=chunk + 3)):

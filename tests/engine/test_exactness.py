@@ -5,9 +5,9 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.kernels.layout import Row
-from tests.backends import ISAS, TRITON, TRITON_ON_CARD
+from tests.backends import ISAS, TRITON, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engines import answers, new_engine, random_prompt
 from tests.kernels.harness import same_bits
@@ -56,7 +56,7 @@ deployments = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 @pytest.mark.parametrize(
     ("family", "dtype", "quantization"),
     [
@@ -77,13 +77,13 @@ def test_batch_chunks_capture_overlap_and_threads_change_no_bit(folders, backend
         work, arrivals = zip(*traffic, strict=True)
         engine = new_engine(folders[family], backend, **deployment, **model)
         assert answers(engine, work, arrivals) == [answers(plain, [job])[0] for job in work]
-        assert engine.scheduler.pages.available == engine.capacity.pages
-        assert engine.scheduler.slots.available == engine.capacity.slots
+        assert engine.scheduler.pages.available == engine.capacity.num_pages
+        assert engine.scheduler.slots.available == engine.capacity.num_slots
 
     check()
 
 
-@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 @pytest.mark.parametrize("in_flight", [1, 2])
 def test_a_preempted_request_resumes_with_the_same_bits(folders, backend, in_flight):
     params = [SamplingParams(max_tokens=150, seed=i, logprobs=2, frequency_penalty=0.2) for i in range(4)]

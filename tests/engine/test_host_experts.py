@@ -6,16 +6,16 @@ import sys
 
 import pytest
 
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
-from longstride.engine.options import EngineOptions
-from longstride.engine.params import SamplingParams
 from longstride.errors import LongstrideError
-from longstride.kernels.host import HostWeight, Offloading
-from longstride.kernels.memory import Memory
+from longstride.kernels.offload import HostWeight, Offloading
 from longstride.kernels.reference import ReferenceKernels
-from longstride.kernels.weights import Format
-from tests.backends import ISAS, TRITON, TRITON_ON_CARD
+from longstride.kernels.weights import WeightFormat
+from longstride.platform.memory import Memory
+from tests.backends import ISAS, TRITON, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.deepseek import in_transformers, write_deepseek
 from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt, record_batches
@@ -69,7 +69,7 @@ def test_a_gguf_files_experts_stay_packed(tmp_path, backend):
     types, sizes = {"down_exps": "Q8_0", "exps": "Q4_K", "": "F32"}, {"num_hidden_layers": 1, "hidden_size": 256}
     _, file = files.write_pair(tmp_path, "qwen3_moe", types, sizes=sizes)
     engine = new_engine(file, backend, dtype="float32", cpu_moe_layers=1, **SMALL)
-    assert on_host(engine) == [True] and engine.model.layers[0][1].mixture.up.format is Format.INT4_K
+    assert on_host(engine) == [True] and engine.model.layers[0][1].mixture.up.format is WeightFormat.INT4_K
     on_cpu = new_engine(file, "cpu", dtype="float32")  # it rounds the experts' inputs to 8 bits too
     [(found, _)], [(expected, _)] = (answers(each, [SCORED]) for each in (engine, on_cpu))
     assert [x.logprob for x in found] == pytest.approx([x.logprob for x in expected], abs=2e-3)
@@ -87,10 +87,10 @@ def test_batches_drafts_and_steps_in_flight_change_no_bit(tmp_path, backend):
     steer(engine, [request.tokens for request, _ in runs], accuracy=1)
     batches = record_batches(engine)
     assert answers(engine, work) == [([], [update[1:] for update in updates]) for _, updates in runs]
-    assert any(sum(row.drafts > 0 for row in batch.rows.values()) == 2 for batch in batches)
+    assert any(sum(row.num_drafts > 0 for row in batch.rows.values()) == 2 for batch in batches)
 
 
-@pytest.mark.parametrize("backend", [TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [TRITON_ON_GPU])
 def test_captured_traffic_with_drafts_and_cached_prefixes(tmp_path, backend):
     write_checkpoint(tmp_path, "qwen3_5_moe")
     model, chance = {"dtype": "bfloat16", "quantization": "int4", "cpu_moe_layers": 2}, random.Random(0)
@@ -118,16 +118,16 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def start(folder, monkeypatch):
     """Starts on a device of that much memory, and runs no step."""
-    monkeypatch.setattr("longstride.engine.startup.Runner", lambda kernels, *_: kernels)
+    monkeypatch.setattr("longstride.startup.build.Runner", lambda kernels, *_: kernels)
 
     def start(free=2**20, host=2**20, offloading=True, model=folder, **keywords):
         class Device(ReferenceKernels, *[Offloading] * offloading):
             def memory(self, ranks=1):
                 return Memory(free * KIB, free * KIB)
 
-        monkeypatch.setattr("longstride.engine.startup.host_memory", lambda ranks: Memory(host * KIB, host * KIB))
+        monkeypatch.setattr("longstride.startup.build.host_memory", lambda ranks: Memory(host * KIB, host * KIB))
         options = EngineOptions.from_keywords({"speculative_algorithm": "NONE", "threads": 1} | keywords)
-        return Engine(Source(model), options, backend=Device)
+        return Engine(ModelSource(model), options, backend=Device)
 
     return start
 

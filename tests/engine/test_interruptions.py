@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 import longstride
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
-from longstride.engine.mirror import Mirror
-from longstride.engine.params import SamplingParams
-from longstride.engine.prefixes import Prefixes
+from longstride.engine.input_broadcast import InputBroadcast
+from longstride.engine.kv_cache_manager import KVCacheManager
 from longstride.errors import GenerationError, LongstrideError
-from tests.backends import ISAS, TRITON_ON_CARD
+from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engine.guides import Residues
 from tests.engine.test_scheduler import check_ownership
@@ -85,10 +85,10 @@ def use(engine, requests):
 def assert_as_new(engine, expected):
     assert answers(engine, JOBS) == expected
     check_ownership(engine)
-    assert (engine.stats().used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.slots)
+    assert (engine.stats().used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.num_slots)
 
 
-@pytest.fixture(scope="module", params=[*ISAS[:1], TRITON_ON_CARD])
+@pytest.fixture(scope="module", params=[*ISAS[:1], TRITON_ON_GPU])
 def drafting(request, tmp_path_factory):
     """A hybrid model with a drafter, overlapped steps and too few pages; and the outputs of a plain, fresh engine."""
     folder = tmp_path_factory.mktemp("model")
@@ -163,11 +163,11 @@ def test_ranks_go_on_after_an_exception_between_steps_and_stop_after_one_inside_
         expected = answers(engine, JOBS)
         engine.submit(request := new_request(engine, *JOBS[0]))
         engine.step()
-        with pytest.raises(TimeoutError), tracing(raising(TimeoutError, 20), Prefixes.detach.__code__):
+        with pytest.raises(TimeoutError), tracing(raising(TimeoutError, 20), KVCacheManager.detach.__code__):
             engine.abort(request)
         assert_as_new(engine, expected)
 
-        with pytest.raises(KeyboardInterrupt), tracing(raising(KeyboardInterrupt, 30), Mirror.act.__code__):
+        with pytest.raises(KeyboardInterrupt), tracing(raising(KeyboardInterrupt, 30), InputBroadcast.act.__code__):
             answers(engine, JOBS)
         with pytest.raises(LongstrideError, match="all ranks have stopped"):
             answers(engine, JOBS)

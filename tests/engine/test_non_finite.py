@@ -3,10 +3,10 @@
 import pytest
 from safetensors.torch import load_file
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.errors import GenerationError
-from longstride.speculation.drafter import Chain
-from tests.backends import ISAS, TRITON_ON_CARD
+from longstride.speculation.drafters.base import Proposal
+from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engine.guides import Residues
 from tests.engine.test_scheduler import check_ownership
@@ -23,7 +23,7 @@ GOOD_JOBS = [
 ]
 
 
-@pytest.fixture(scope="module", params=[*ISAS[:1], TRITON_ON_CARD])
+@pytest.fixture(scope="module", params=[*ISAS[:1], TRITON_ON_GPU])
 def backend(request):
     return request.param
 
@@ -60,7 +60,7 @@ def test_a_request_fails_alone_even_if_others_share_its_pages(engines, arrivals,
         pass
     assert answers(engine, GOOD_JOBS) == expected
     check_ownership(engine)
-    assert (engine.stats().used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.slots)
+    assert (engine.stats().used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.num_slots)
 
 
 def test_pages_that_an_aborted_request_spoilt_change_no_output(engines):
@@ -74,7 +74,7 @@ def test_pages_that_an_aborted_request_spoilt_change_no_output(engines):
 
 def test_a_draft_that_overflows_changes_no_output(engines, monkeypatch):
     plain, engine = engines
-    monkeypatch.setattr(engine.speculator.drafter, "proposer", lambda: lambda *_: Chain([5, BAD], [2.0, 2.0]))
+    monkeypatch.setattr(engine.speculator.drafter, "proposer", lambda: lambda *_: Proposal([5, BAD], [2.0, 2.0]))
     runs = generate(engine, GOOD_JOBS)
     assert any(request.isolated for request, _ in runs)
     assert answers(engine, GOOD_JOBS) == answers(plain, GOOD_JOBS)
@@ -90,7 +90,7 @@ def test_an_output_that_overflows_fails_at_the_same_token_with_drafts(engines, m
 
     def propose(tokens, _):
         coming = request.tokens[len(tokens) :][:4]
-        return Chain(coming, [2.0] * len(coming))
+        return Proposal(coming, [2.0] * len(coming))
 
     monkeypatch.setattr(engine.speculator.drafter, "proposer", lambda: propose)
     assert answers(engine, [job]) == answers(plain, [job])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import generate, new_engine
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from longstride.cache.keys import page_keys, root_key
-from longstride.engine.params import SamplingParams
-from tests.backends import ISAS, TRITON, TRITON_ON_CARD
+from longstride.config.sampling_params import SamplingParams
+from tests.backends import ISAS, TRITON, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt, record_batches
 from tests.speculation.drafters import steer, write_pair
 
-backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 families = pytest.mark.parametrize("family", ["qwen3_5", "llama"])
 MODEL = {"dtype": "bfloat16"}
 

@@ -6,15 +6,15 @@ import random
 
 import pytest
 
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine import capacity
-from longstride.engine.params import SamplingParams
-from tests.backends import ISAS, TRITON_ON_CARD
+from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engine.guides import Residues
 from tests.engines import answers, generate, new_engine, new_request, random_prompt
 from tests.speculation.drafters import steer
 
-backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 MODEL = {"dtype": "bfloat16", "context_length": 448}
 
 
@@ -59,7 +59,7 @@ def check_ownership(engine):
     own = [page for request in running for page in request.pages[len(request.path) :]]
     assert sorted(tree._free + own + [node.page for node in (*users, *tree.idle)]) == list(range(tree.size))
     checkpoints = tree._checkpoints._free + [node.checkpoint for node in tree.saved]
-    assert sorted(checkpoints) == list(range(engine.capacity.checkpoints))
+    assert sorted(checkpoints) == list(range(engine.capacity.num_snapshots))
 
 
 def run_traffic(engine, jobs, chance):
@@ -120,7 +120,7 @@ def test_arrivals_aborts_stops_evictions_and_preemptions(folders, monkeypatch, b
             steer(engine, [request.tokens for _, request, _ in jobs], accuracy=0.8)
         run_traffic(engine, jobs, chance)
         stats = engine.stats()
-        assert (stats.used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.slots)
+        assert (stats.used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.num_slots)
         totals.update(hits=stats.prompt_hits, preemptions=stats.preemptions, accepted=stats.accepted.total())
     assert totals["hits"] > 3000 and totals["preemptions"] > 5 and totals["accepted"] > 500
 

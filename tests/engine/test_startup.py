@@ -7,12 +7,12 @@ import sys
 import pytest
 import torch
 
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
-from longstride.engine.options import EngineOptions
-from longstride.engine.params import SamplingParams
 from longstride.errors import LongstrideError
-from tests.backends import CARD
+from tests.backends import GPU
 from tests.checkpoints import write_checkpoint
 from tests.engines import generate, new_engine, random_prompt
 
@@ -22,8 +22,8 @@ from pathlib import Path
 import triton
 from longstride.checkpoint.source import Source
 from longstride.engine.engine import Engine
-from longstride.engine.options import EngineOptions
-from longstride.engine.params import SamplingParams
+from longstride.config.options import EngineOptions
+from longstride.config.sampling_params import SamplingParams
 
 logging.basicConfig(level="INFO")
 loaded = []
@@ -49,7 +49,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.gpu
-@pytest.mark.card
+@pytest.mark.needs_gpu
 def test_a_second_start_compiles_nothing_and_no_request_waits_for_a_compile(folder, tmp_path):
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
     runs = []
@@ -67,7 +67,7 @@ def test_each_start_logs_its_phases_and_new_lengths_only_replay_captures(folder,
     caplog.set_level(logging.INFO, "longstride")
     for _ in range(2):
         caplog.clear()
-        engine = Engine(Source(folder), EngineOptions(device="cpu"))
+        engine = Engine(ModelSource(folder), EngineOptions(device="cpu"))
         assert all(phase in caplog.text for phase in ("device", "files", "weights", "compile and capture"))
         for operation in ("capture", "linear", "locate"):
             monkeypatch.setattr(engine.runner.kernels, operation, None)
@@ -77,25 +77,25 @@ def test_each_start_logs_its_phases_and_new_lengths_only_replay_captures(folder,
 
 def test_torchs_thread_setting_is_put_back(folder):
     before = torch.get_num_threads()
-    Engine(Source(folder), EngineOptions(device="cpu", threads=1))
+    Engine(ModelSource(folder), EngineOptions(device="cpu", threads=1))
     assert torch.get_num_threads() == before
 
 
 def test_the_instruction_set_can_be_chosen(folder):
-    engine = Engine(Source(folder), EngineOptions(device="cpu", cpu_isa="portable"))
+    engine = Engine(ModelSource(folder), EngineOptions(device="cpu", cpu_isa="portable"))
     assert "portable" in engine.runner.kernels.name
     with pytest.raises(LongstrideError, match=r"cannot run the instruction set mmx; choose from .*portable"):
-        Engine(Source(folder), EngineOptions(device="cpu", cpu_isa="mmx"))
+        Engine(ModelSource(folder), EngineOptions(device="cpu", cpu_isa="mmx"))
 
 
-@pytest.mark.skipif(CARD, reason="needs a machine without a GPU")
+@pytest.mark.skipif(GPU, reason="needs a machine without a GPU")
 @pytest.mark.parametrize("device", ["cuda", "xpu"])
 def test_asking_for_an_absent_gpu_names_the_way_out(folder, device):
     with pytest.raises(LongstrideError, match=f"cannot use --device {device}.*--device cpu"):
-        Engine(Source(folder), EngineOptions(device=device))
+        Engine(ModelSource(folder), EngineOptions(device=device))
 
 
 def test_a_failed_allocation_is_explained(folder, monkeypatch):
-    monkeypatch.setattr("longstride.engine.runner.Cache", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr("longstride.engine.model_runner.Cache", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(LongstrideError, match=r"out of memory.*--mem-fraction-static"):
         new_engine(folder, "reference")

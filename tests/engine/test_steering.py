@@ -2,15 +2,15 @@ import itertools
 
 import pytest
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.errors import RequestError
-from tests.backends import ISAS, TRITON_ON_CARD
+from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engine.guides import Residues
 from tests.engines import answers, generate, new_engine, random_prompt
 from tests.speculation.drafters import steer
 
-backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 FIXED = {"speculative_algorithm": "NGRAM", "speculative_verify": "fixed"}
 PROMPT = random_prompt(11)
 

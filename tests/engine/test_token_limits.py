@@ -7,16 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.token_limits import TokenLimits
 from longstride.errors import RequestError
-from longstride.text.bad_words import BadWordMatcher
-from tests.backends import ISAS, TRITON_ON_CARD
+from longstride.frontend.grammar.bad_words import BadWordMatcher
+from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engine.guides import Residues
 from tests.engines import new_engine, random_prompt, record_batches
+from tests.frontend.agents import permits
 from tests.speculation.drafters import steer
-from tests.text.agents import permits
 
 EOS = 3
 TOKENS = st.integers(0, 4)
@@ -71,7 +71,7 @@ def test_masks_follow_the_definitions(allowed, bad_words, min_tokens, output, dr
         expected.append(after)
 
     limits = TokenLimits(
-        vocabulary_size=5,
+        vocab_size=5,
         allowed_token_ids=tuple(allowed),
         bad_words=matcher(bad_words),
         min_tokens=min_tokens,
@@ -88,7 +88,7 @@ def test_masks_follow_the_definitions(allowed, bad_words, min_tokens, output, dr
             limits.narrow_drafts(*arguments)
 
 
-@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 def test_limits_keep_their_bits_under_speculation_overlap_and_preemption(folder, backend):
     bad_words = ((9,), (4, 5), (6, 6, 7), (8, 8))
     jobs = []

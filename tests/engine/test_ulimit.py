@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from longstride import LLM
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
 from tests.checkpoints import write_checkpoint
 from tests.engines import generate, new_engine, random_prompt

@@ -24,17 +24,17 @@ class Stage:
     def __init__(self, kernels, slots=4, context=512, vocabulary=50):
         self.kernels = kernels
         self.sequences = Sequences(slots, context, kernels.page_size, kernels.device)
-        self.pages = self.sequences.pages.numel()
-        self.sequences.pages.copy_(torch.randperm(self.pages).view_as(self.sequences.pages))
+        self.pages = self.sequences.page_table.numel()
+        self.sequences.page_table.copy_(torch.randperm(self.pages).view_as(self.sequences.page_table))
         self.sequences.tokens.copy_(torch.randint(vocabulary, (slots, context)))
 
     def layout(self, rows, tier=None):
         """A located layout, by default with a little padding."""
         tier = tier or sum(row.length for row in rows) + 3
         generated = sum(row.length for row in rows if row.position >= row.prompt_length)
-        layout = Layout(tier, max(generated, sum(row.outputs for row in rows)) + 1, self.sequences)
+        layout = Layout(tier, max(generated, sum(row.num_outputs for row in rows)) + 1, self.sequences)
         self.kernels.upload(layout.rows, layout.encode(rows))
-        self.kernels.locate(layout)
+        self.kernels.prepare_metadata(layout)
         return layout
 
     def gather(self, inputs, rows, layout):
@@ -42,7 +42,7 @@ class Stage:
         step = torch.full((layout.max_tokens, *inputs.shape[2:-1], inputs.shape[-1] + 16), torch.nan)
         live = torch.cat([inputs[row.slot, row.position : row.position + row.length] for row in rows])
         step[: len(live), ..., :-16] = live
-        return step.to(self.kernels.device, self.kernels.activations)[..., :-16]
+        return step.to(self.kernels.device, self.kernels.activation_dtype)[..., :-16]
 
     def run(self, steps, operation, inputs, tier=None):
         """Calls operation(layout, *step_inputs) for each step, and returns each slot's results in order."""
@@ -50,7 +50,7 @@ class Stage:
         for rows in steps:
             layout = self.layout(rows, tier)
             result = operation(layout, *(self.gather(x, rows, layout) for x in inputs)).float().cpu()
-            for row, part in zip(rows, result[: int(layout.live_tokens)].split([r.length for r in rows]), strict=True):
+            for row, part in zip(rows, result[: int(layout.num_tokens)].split([r.length for r in rows]), strict=True):
                 results.setdefault(row.slot, []).append(part)
         return {slot: torch.cat(parts) for slot, parts in results.items()}
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from longstride.kernels.weights import Format
+from longstride.kernels.weights import WeightFormat
 
 
 class Kind(NamedTuple):
-    format: Format
+    format: WeightFormat
     group: int = 32  # 0: the whole row
 
     def __str__(self):
@@ -17,14 +17,18 @@ class Kind(NamedTuple):
 
 
 KINDS = [
-    *(Kind(format, 256 if format.has_factors else 32) for format in Format if format is not Format.FP8_W8A8),
-    Kind(Format.INT4, 128),
-    Kind(Format.INT4_ZEROS, 128),
-    Kind(Format.INT8_ZEROS, 64),
-    Kind(Format.FP8, 0),
-    Kind(Format.FP8_W8A8, 128),
-    Kind(Format.FP8_W8A8, 32),
-    Kind(Format.INT5_K),
+    *(
+        Kind(format, 256 if format.has_factors else 32)
+        for format in WeightFormat
+        if format is not WeightFormat.FP8_W8A8
+    ),
+    Kind(WeightFormat.INT4, 128),
+    Kind(WeightFormat.INT4_ZEROS, 128),
+    Kind(WeightFormat.INT8_ZEROS, 64),
+    Kind(WeightFormat.FP8, 0),
+    Kind(WeightFormat.FP8_W8A8, 128),
+    Kind(WeightFormat.FP8_W8A8, 32),
+    Kind(WeightFormat.INT5_K),
 ]
 
 
@@ -34,7 +38,7 @@ def random_rows(rows, inputs, format, group):
     if not format.quantized:
         values = (torch.randn(rows, inputs) * spread).to(format.dtype)
         return [values], values.double()
-    if format is Format.MXFP4:
+    if format is WeightFormat.MXFP4:
         values = torch.randint(16, (rows, inputs), dtype=torch.uint8)
         powers = torch.randint(-3, 0, groups) + torch.tensor(spread).log2().round().long()
         exponent, half = (values >> 1 & 3).double(), (values & 1).double() / 2
@@ -84,8 +88,8 @@ def random_weight(kernels, outputs, inputs, format, gated=False, group=32, exper
 
 def as_multiplied(x, weight):
     """The input that a product with this weight sees."""
-    if weight.format is not Format.FP8_W8A8:
+    if weight.format is not WeightFormat.FP8_W8A8:
         return x.double()
-    groups = x.float().reshape(len(x), -1, weight.group)
+    groups = x.float().reshape(len(x), -1, weight.group_size)
     step = groups.abs().amax(2, keepdim=True) / 448
     return ((groups / step).to(torch.float8_e4m3fn).double() * step).flatten(1)

@@ -2,10 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from longstride.kernels.interface import CAUSAL, Mask
 from longstride.kernels.layout import Row
-from longstride.kernels.weights import Norm
-from tests.backends import ALL, ISAS, TRITON_ON_CARD, shared_kernels
+from longstride.kernels.ops.attention import CAUSAL, AttentionMask
+from longstride.kernels.weights import RMSNorm
+from tests.backends import ALL, ISAS, TRITON_ON_GPU, shared_kernels
 from tests.kernels.harness import DTYPES, Stage, assert_near, dtype_name, rows_of, same_bits
 
 
@@ -26,14 +26,14 @@ class Attention:
         norms = self.norms()
 
         def operation(layout, q, k, v, gate):
-            rotary = kernels.rotary(self.frequencies.to(kernels.device), 1.1, layout)
-            q = kernels.rotate_and_store(q, k, v, norms, rotary, cache, layout)
-            return kernels.attend(q, cache, size**-0.5, layout, gate if norms else None, self.mask)
+            rotary = kernels.rope_cos_sin(self.frequencies.to(kernels.device), 1.1, layout)
+            q = kernels.rope_and_cache(q, k, v, norms, rotary, cache, layout)
+            return kernels.paged_attention(q, cache, size**-0.5, layout, gate if norms else None, self.mask)
 
         return self.stage.run(steps, operation, self.inputs, tier)
 
     def norms(self):
-        return self.scales and tuple(Norm(scale.to(self.stage.kernels.device), 1e-6) for scale in self.scales)
+        return self.scales and tuple(RMSNorm(scale.to(self.stage.kernels.device), 1e-6) for scale in self.scales)
 
     def expected(self, slot, length, visible=None):
         """Complex multiplication and PyTorch's attention, over the whole sequence in float64."""
@@ -80,11 +80,11 @@ def test_mixed_rows_match_pytorch(backend, dtype, shape):
     attention = Attention(shared_kernels(backend, dtype), *shape)
     for slot, result in attention.run(MIXED).items():
         assert_near(result, attention.expected(slot, len(result)), dtype)
-    unused = attention.stage.sequences.pages[1].long()
+    unused = attention.stage.sequences.page_table[1].long()
     assert attention.cache.keys[unused].isnan().all() and attention.cache.values[unused].isnan().all()
 
 
-@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 @pytest.mark.parametrize("shape", [(9, 3, 64, 64, False), (18, 1, 32, 8, True), (4, 1, 256, 64, True)], ids=str)
 def test_a_long_request_is_right_and_keeps_its_bits(backend, dtype, shape):
@@ -99,13 +99,23 @@ def test_a_long_request_is_right_and_keeps_its_bits(backend, dtype, shape):
 
 
 @pytest.mark.parametrize("backend", ALL)
-@pytest.mark.parametrize("mask", [Mask(True, 1), Mask(True, 37), Mask(False), Mask(False, 4), Mask(False, 70)], ids=str)
+@pytest.mark.parametrize(
+    "mask",
+    [
+        AttentionMask(True, 1),
+        AttentionMask(True, 37),
+        AttentionMask(False),
+        AttentionMask(False, 4),
+        AttentionMask(False, 70),
+    ],
+    ids=str,
+)
 def test_windows_and_rows_that_see_both_ways(backend, mask):
     check_mask(Attention(shared_kernels(backend), 4, 2, 32, 32, False, mask=mask), MIXED)
 
 
-@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
-@pytest.mark.parametrize("mask", [Mask(True, 300), Mask(False), Mask(False, 513)], ids=str)
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
+@pytest.mark.parametrize("mask", [AttentionMask(True, 300), AttentionMask(False), AttentionMask(False, 513)], ids=str)
 def test_masks_where_keys_are_split(backend, mask):
     attention = Attention(shared_kernels(backend, torch.bfloat16), 8, 2, 128, 128, True, 1, 1100, mask)
     check_mask(attention, [[row] for row in rows_of(0, 1015, [1015, 1016, 1032, 1039])])
@@ -128,7 +138,7 @@ def test_an_8_bit_cache_holds_scaled_e4m3(backend, dtype, shape, scales):
     assert attention.cache.keys.element_size() == attention.cache.values.element_size() == 1
 
 
-@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 def test_an_8_bit_cache_keeps_its_bits_however_a_request_is_cut(backend):
     attention = Attention(shared_kernels(backend, torch.bfloat16), 8, 1, 256, 64, True, 1, 1100, fp8=(0.5, 2.0))
     alone = attention.run([[row] for row in rows_of(0, 1015, [1015, *range(1016, 1036)])])[0]
@@ -144,7 +154,7 @@ def check_mask(attention, steps):
         ]
         visible = torch.zeros(len(ends), len(ends), dtype=torch.bool)
         for query, end in enumerate(ends):
-            reach = attention.mask.window or len(ends)
+            reach = attention.mask.sliding_window or len(ends)
             visible[
                 query, max(0, query + 1 - reach) : query + 1 if attention.mask.causal else min(end, query + reach)
             ] = 1

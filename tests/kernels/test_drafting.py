@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from longstride.kernels.interface import Formula
 from longstride.kernels.layout import PADDING, Layout, Row
-from longstride.kernels.sampling import SAMPLE_WORDS
-from longstride.kernels.weights import Norm
+from longstride.kernels.ops.drafting import ElementwiseOp
+from longstride.kernels.sampling import SAMPLE_RECORD_WORDS
+from longstride.kernels.weights import RMSNorm
 from tests.backends import ALL, shared_kernels
 from tests.kernels.harness import Stage, assert_near, dtype_name
 
@@ -18,7 +18,9 @@ def live(kernels, count):
 
 
 def strided(kernels, values, dtype=None):
-    return torch.cat([values, values], dim=1).to(kernels.device, dtype or kernels.activations)[:, : values.shape[1]]
+    return torch.cat([values, values], dim=1).to(kernels.device, dtype or kernels.activation_dtype)[
+        :, : values.shape[1]
+    ]
 
 
 def test_accept_finds_each_anchor(backend):
@@ -37,9 +39,9 @@ def test_accept_finds_each_anchor(backend):
     ]
     layout = stage.layout([row for row, _, _ in cases])
     choices = torch.tensor([choice for _, chosen, _ in cases for choice in chosen])
-    samples = torch.zeros(layout.max_outputs, SAMPLE_WORDS, dtype=torch.int32, device=stage.kernels.device)
+    samples = torch.zeros(layout.max_outputs, SAMPLE_RECORD_WORDS, dtype=torch.int32, device=stage.kernels.device)
     samples[: len(choices), 0] = choices
-    stage.kernels.accept(samples, layout)
+    stage.kernels.accept_drafts(samples, layout)
 
     anchors, following = [[-7, -7]] * 8, []
     for row, chosen, anchor in cases:
@@ -50,7 +52,7 @@ def test_accept_finds_each_anchor(backend):
         following += tokens[row.slot][row.position + 1 : end + 1]
     assert sequences.tokens.tolist() == tokens
     assert sequences.anchors.tolist() == anchors
-    assert layout.token_next[: len(following)].tolist() == following
+    assert layout.next_token_ids[: len(following)].tolist() == following
 
 
 @pytest.mark.parametrize(("shift", "length", "outputs", "fill"), [(0, 5, 4, 99), (-1, 1, 1, -1), (2, 3, 0, -1)])
@@ -62,11 +64,11 @@ def test_follow_starts_rows_at_the_anchors(backend, shift, length, outputs, fill
     requests, layout = Layout(3, 3, sequences), Layout(3 * length, 3 * length, sequences)
     stage.kernels.upload(requests.rows, requests.encode([Row(4, 1, 9, 6, 9, 8, 2), Row(0, 1, 1, 7, 1)]))
     layout.rows.fill_(3)
-    stage.kernels.follow(requests.rows, layout, shift, length, outputs, fill)
+    stage.kernels.prepare_draft_rows(requests.rows, layout, shift, length, outputs, fill)
 
     expected = [Row(4, 14 + shift, length, 6, outputs), Row(0, 10 + shift, length, 7, outputs)]
     assert [Row(*row) for row in layout.rows.T.tolist()] == expected + [PADDING] * (layout.max_rows - 2)
-    assert layout.row_origin[:2].tolist() == [26, 30]
+    assert layout.anchor_indices[:2].tolist() == [26, 30]
     for row in expected if fill >= 0 else []:
         tokens[row.slot][row.position + 1 : row.position + length] = [fill] * (length - 1)
     assert sequences.tokens.tolist() == tokens
@@ -77,15 +79,15 @@ def test_follow_starts_rows_at_the_anchors(backend, shift, length, outputs, fill
 def test_normalize_writes_into_a_slice(backend, dtype, wide):
     kernels = shared_kernels(backend, dtype)
     x, weight = torch.randn(5, 75) * 40, torch.randn(75)
-    out = torch.zeros(5, 100, dtype=torch.float32 if wide else kernels.activations, device=kernels.device)
-    norm = Norm(weight.to(kernels.device), 1e-3)
-    kernels.normalize(strided(kernels, x, torch.float32), norm, live(kernels, 4), out[:, 9:84])
+    out = torch.zeros(5, 100, dtype=torch.float32 if wide else kernels.activation_dtype, device=kernels.device)
+    norm = RMSNorm(weight.to(kernels.device), 1e-3)
+    kernels.rms_norm(strided(kernels, x, torch.float32), norm, live(kernels, 4), out[:, 9:84])
     assert_near(out[:4, 9:84], torch.nn.functional.rms_norm(x[:4], (75,), weight, 1e-3), dtype)
     assert not out[:, :9].any() and not out[:, 84:].any()
 
 
 @dtypes
-@pytest.mark.parametrize("formula", Formula, ids=lambda formula: formula.name)
+@pytest.mark.parametrize("formula", ElementwiseOp, ids=lambda formula: formula.name)
 @pytest.mark.parametrize("width", [1, 1100])
 def test_pointwise_formulas(backend, dtype, formula, width):
     kernels = shared_kernels(backend, dtype)
@@ -98,7 +100,7 @@ def test_pointwise_formulas(backend, dtype, formula, width):
     ]
     inputs = [strided(kernels, x, kind) for x, kind in zip(values, [None, torch.float32, None], strict=True)]
     out = torch.zeros(4, width + 2, device=kernels.device)
-    kernels.pointwise(formula, tuple(inputs[:count]), live(kernels, 3), out[:, 1:-1])
+    kernels.elementwise(formula, tuple(inputs[:count]), live(kernels, 3), out[:, 1:-1])
     np.testing.assert_allclose(out[:3, 1:-1].cpu(), expected[:3], rtol=1e-4, atol=1e-5)
     assert not out[:, 0].any() and not out[:, -1].any()
 
@@ -115,7 +117,7 @@ def test_convolve_rows_stays_inside_each_row(backend, dtype, taps, group, add):
         torch.randn(13, 80),
     )
     out = strided(kernels, before, torch.float32 if add else None)
-    kernels.convolve_rows(strided(kernels, x), base.to(kernels.device), strided(kernels, dynamic), layout, out, add)
+    kernels.dynamic_conv1d(strided(kernels, x), base.to(kernels.device), strided(kernels, dynamic), layout, out, add)
 
     same_row = torch.block_diag(torch.ones(4, 4), torch.ones(1, 1), torch.ones(5, 5))
     shifts = torch.stack([torch.diag(torch.ones(10 - i), -i) * same_row for i in range(taps)])
@@ -130,7 +132,7 @@ def test_scatter_leaves_other_tokens_impossible(backend, count):
     ids[2] = 10**9
     on_device = strided(kernels, ids, torch.int32)
     for rows, given in ((ids, on_device), (ids[:1].expand(3, -1), on_device[:1].expand(3, -1))):
-        logits = kernels.scatter(strided(kernels, scores, torch.float32), given, live(kernels, 2), 5003).cpu()
+        logits = kernels.scatter_logits(strided(kernels, scores, torch.float32), given, live(kernels, 2), 5003).cpu()
         for row in range(2):
             assert torch.equal(logits[row, rows[row]], scores[row])
             assert (logits[row] == -torch.inf).sum() == 5003 - count

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from longstride.kernels.interface import DeltaRule
 from longstride.kernels.layout import Row
-from longstride.kernels.weights import Norm
-from tests.backends import ALL, ISAS, NATIVE, TRITON_ON_CARD, shared_kernels
+from longstride.kernels.ops.gdn import GdnParams
+from longstride.kernels.weights import RMSNorm
+from tests.backends import ALL, ISAS, NATIVE, TRITON_ON_GPU, shared_kernels
 from tests.kernels.harness import Stage, assert_near, dtype_name, rows_of, same_bits
 
 token_by_token = inspect.unwrap(modeling_qwen3_5.torch_recurrent_gated_delta_rule)
@@ -24,12 +24,12 @@ class Convolution:
     def run(self, steps):
         kernels = self.stage.kernels
         self.state, taps = self.stage.poisoned(4, 3 + DRAFTS, self.x.shape[2]), self.taps.to(kernels.device)
-        return self.stage.run(steps, lambda layout, x: kernels.convolve(x, taps, self.state, layout), [self.x])
+        return self.stage.run(steps, lambda layout, x: kernels.causal_conv1d(x, taps, self.state, layout), [self.x])
 
     def check(self, slot, result):
         x = F.pad(self.x[slot, : len(result)].T, (3, 0))
         expected = F.silu(F.conv1d(x, self.taps.T[:, None], groups=len(x))).T
-        assert_near(result, expected, self.stage.kernels.activations)
+        assert_near(result, expected, self.stage.kernels.activation_dtype)
         assert torch.equal(self.state[slot, :3].cpu(), x.T[-3:])
 
 
@@ -42,23 +42,25 @@ class Recurrence:
         ]
         self.rate = torch.logspace(-2, 1.2, value_heads)  # from a long memory to almost none
         self.bias, self.scale = torch.randn(value_heads), torch.randn(value_size)
-        self.held_width = kernels.held_width(key_heads, value_heads, key_size, value_size)
+        self.buffered_update_width = kernels.buffered_update_width(key_heads, value_heads, key_size, value_size)
         self.state_shape = (4, value_heads, key_size, value_size)
 
     def run(self, steps):
         kernels = self.stage.kernels
         rate, bias, scale = (x.to(kernels.device) for x in (self.rate, self.bias, self.scale))
-        rule = DeltaRule(rate, bias, Norm(scale, 1e-6))
+        rule = GdnParams(rate, bias, RMSNorm(scale, 1e-6))
         self.state = self.stage.poisoned(*self.state_shape)
-        self.held = held = self.stage.poisoned(4, kernels.state_window - 1 + DRAFTS, self.held_width)
+        self.held = held = self.stage.poisoned(4, kernels.state_write_interval - 1 + DRAFTS, self.buffered_update_width)
         self.prompts = {row.slot: row.prompt_length for rows in steps for row in rows}
-        return self.stage.run(steps, lambda at, *x: kernels.delta_rule(*x, rule, self.state, held, at), self.inputs)
+        return self.stage.run(
+            steps, lambda at, *x: kernels.gated_delta_rule(*x, rule, self.state, held, at), self.inputs
+        )
 
     def check(self, slot, result):
         kernels, length = self.stage.kernels, len(result)
-        tolerance = 3e-4 if kernels.activations == torch.float32 else 3e-2
+        tolerance = 3e-4 if kernels.activation_dtype == torch.float32 else 3e-2
         assert_near(result, self.expect(slot, length)[0], tolerance)
-        held = max(0, length - self.prompts[slot]) % kernels.state_window
+        held = max(0, length - self.prompts[slot]) % kernels.state_write_interval
         states = self.state[slot], self.expect(slot, length - held)[1]
         if kernels.name.startswith("triton"):  # which has an order of its own inside a head
             states = (state.flatten(1).sort().values for state in states)
@@ -82,7 +84,7 @@ layers = pytest.mark.parametrize("layer", [Convolution, Recurrence])
 @pytest.mark.parametrize(("chunks", "extra"), [(0, 1), (0, 2), (0, 3), (1, -1), (1, 0), (1, 1), (2, 1)])
 def test_prompts_around_the_scan_chunk_whole_and_split_then_eight_tokens(backend, layer, chunks, extra):
     layer = layer(shared_kernels(backend))
-    prompt = chunks * layer.stage.kernels.scan_chunk + extra
+    prompt = chunks * layer.stage.kernels.gdn_chunk_size + extra
     decoded = range(prompt, prompt + 9)
     odd = sorted({cut for cut in (1, prompt // 3, prompt - 2) if 0 < cut < prompt})
     whole, split = rows_of(2, prompt, decoded), rows_of(0, prompt, [*odd, *decoded])
@@ -125,7 +127,7 @@ def test_a_text_that_repeats_one_token_stays_accurate(backend, prompt):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
 def test_cuts_on_the_grid_and_other_rows_change_no_bit(backend, layer, dtype):
     layer = layer(shared_kernels(backend, dtype))
-    chunk = layer.stage.kernels.scan_chunk
+    chunk = layer.stage.kernels.gdn_chunk_size
     prompt = 3 * chunk + 1
     alone = layer.run([[row] for row in rows_of(1, prompt, range(prompt, prompt + 7))])[1]
     state = layer.state[1]
@@ -153,7 +155,7 @@ def test_blocks_with_every_accepted_count_match_stepping_and_the_scan(backend, l
     check_blocks(layer(shared_kernels(backend)), slots)
 
 
-@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 @pytest.mark.parametrize("shape", [(2, 4, 128, 128), (2, 6, 16, 48)], ids=str)
 def test_blocks_at_other_head_shapes(backend, shape):
     check_blocks(Recurrence(shared_kernels(backend, torch.bfloat16), *shape), [3, 0, 2])
@@ -183,7 +185,7 @@ def check_blocks(layer, slots, counts=(*((5, right) for right in range(6)), (2, 
 
     slot, length = slots[0], len(kept[slots[0]])
     scanned = layer.run([[Row(slot, 0, length, length, 0)]])[slot]
-    assert_near(kept[slot], scanned, 3e-4 if kernels.activations == torch.float32 else 3e-2)
+    assert_near(kept[slot], scanned, 3e-4 if kernels.activation_dtype == torch.float32 else 3e-2)
     if kernels.name == "reference":
         return
     for cuts in (range(1 + slot, length + 1), [1 + slot, length]):  # one at a time, and as after a preemption

@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from longstride.kernels.latent import Blocks, Window
 from longstride.kernels.layout import Row
-from longstride.kernels.weights import Norm
-from tests.backends import ALL, ISAS, TRITON_ON_CARD, shared_kernels
+from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, SlidingWindow
+from longstride.kernels.weights import RMSNorm
+from tests.backends import ALL, ISAS, TRITON_ON_GPU, shared_kernels
 from tests.kernels.harness import DTYPES, Stage, assert_near, dtype_name, rows_of, same_bits
 
 DRAFTS = 3
@@ -33,20 +33,20 @@ class Case:
         self.kernels, self.size, self.ratio = kernels, size, ratio
         self.stage = Stage(kernels, slots, context)
         self.frequencies = 100 ** -(torch.arange(turned) / turned)
-        self.norm = Norm(1 + 0.3 * torch.randn(size), 1e-6)
-        self.groups = self.random(size)  # what `store_entries` takes
+        self.norm = RMSNorm(1 + 0.3 * torch.randn(size), 1e-6)
+        self.groups = self.random(size)  # what `store_compressed_kv` takes
 
     def random(self, *shape):
-        return self.stage.random(self.stage.sequences.slots, self.stage.sequences.context, *shape)
+        return self.stage.random(self.stage.sequences.slots, self.stage.sequences.max_model_len, *shape)
 
     def put(self, x):
-        return Norm(self.put(x.weight), x.eps) if isinstance(x, Norm) else x.to(self.kernels.device)
+        return RMSNorm(self.put(x.weight), x.eps) if isinstance(x, RMSNorm) else x.to(self.kernels.device)
 
     def ring(self, reach, width, dtype):
         return self.stage.poisoned(self.stage.sequences.slots, reach + DRAFTS, width).to(dtype)
 
-    def new_entries(self):
-        entries = self.kernels.new_entries(self.stage.pages, self.ratio, self.size)
+    def new_compressed_kv(self):
+        entries = self.kernels.new_compressed_kv(self.stage.pages, self.ratio, self.size)
         entries.data.view(torch.uint8).fill_(255)  # NaN in every type
         return entries
 
@@ -59,7 +59,7 @@ class Case:
                 later = [other.position for step in steps[index + 1 :] for other in step if other.slot == row.slot]
                 kept.append(later[0] - row.position if later else row.length)
             result = operation(layout, *(self.gather(x, rows, kept, layout.max_tokens) for x in inputs))
-            parts = result.cpu()[: int(layout.live_tokens)].split([row.length for row in rows])
+            parts = result.cpu()[: int(layout.num_tokens)].split([row.length for row in rows])
             for row, part, count in zip(rows, parts, kept, strict=True):
                 results.setdefault(row.slot, []).append(part[:count])
         return {slot: torch.cat(parts) for slot, parts in results.items()}
@@ -101,8 +101,8 @@ class Pooling(Case):
         ring = self.ring(self.bias.numel() // self.size - 1, self.x.shape[2], torch.float32)
 
         def operation(layout, x):
-            result = self.kernels.pool_groups(x, ring, self.put(self.bias), self.size, layout)
-            self.kernels.remember(x, ring, layout)
+            result = self.kernels.compress_kv(x, ring, self.put(self.bias), self.size, layout)
+            self.kernels.write_window_cache(x, ring, layout)
             return result
 
         return self.play(steps, operation, [self.x], tier)
@@ -136,20 +136,20 @@ class Attention(Case):
 
     def run(self, steps, tier=None):
         kernels, norm, frequencies = self.kernels, self.put(self.norm), self.put(self.frequencies)
-        window = Window(self.ring(self.span, self.size, kernels.activations), self.span, self.block)
-        self.entries = entries = None if self.top is None else self.new_entries()
+        window = SlidingWindow(self.ring(self.span, self.size, kernels.activation_dtype), self.span, self.block)
+        self.entries = entries = None if self.top is None else self.new_compressed_kv()
 
         def operation(layout, q, x, groups, picks):
-            rotary = kernels.rotary(frequencies, 1.0, layout)
-            keys = kernels.turn(x, norm, rotary, layout.live_tokens)
+            rotary = kernels.rope_cos_sin(frequencies, 1.0, layout)
+            keys = kernels.rms_norm_rope(x, norm, rotary, layout.num_tokens)
             if entries:
-                kernels.store_entries(groups, norm, frequencies, entries, layout)
+                kernels.store_compressed_kv(groups, norm, frequencies, entries, layout)
             sinks, picks = self.put(self.sinks), picks if self.top else None
-            result = kernels.attend_latent(q, self.eps, rotary, keys, window, sinks, layout, entries, picks)
-            kernels.remember(keys, window.ring, layout)
+            result = kernels.sparse_mla(q, self.eps, rotary, keys, window, sinks, layout, entries, picks)
+            kernels.write_window_cache(keys, window.cache, layout)
             return result
 
-        return self.play(steps, operation, [self.q.to(kernels.activations), self.x, self.groups, self.picks], tier)
+        return self.play(steps, operation, [self.q.to(kernels.activation_dtype), self.x, self.groups, self.picks], tier)
 
     def expected(self, slot, length, visible=None):
         positions, q = torch.arange(length), self.q[slot, :length].double()
@@ -179,21 +179,21 @@ class Indexer(Case):
         self.q, self.weights = self.random(heads, self.size), self.random(heads)
         if whole:
             self.q, self.weights, self.groups = (self.q / 2).round(), self.weights.round(), self.groups.sign()
-            self.norm, self.frequencies = Norm(torch.ones(self.size), 0.0), 0 * self.frequencies
+            self.norm, self.frequencies = RMSNorm(torch.ones(self.size), 0.0), 0 * self.frequencies
 
     def run(self, steps, tier=None):
-        kernels, keys, frequencies = self.kernels, self.new_entries(), self.put(self.frequencies)
+        kernels, keys, frequencies = self.kernels, self.new_compressed_kv(), self.put(self.frequencies)
 
         def operation(layout, q, weights, groups):
-            rotary = kernels.rotary(frequencies, 1.0, layout)
-            kernels.store_entries(groups, self.put(self.norm), frequencies, keys, layout)
-            picks, blocks = kernels.pick_entries(q, weights, rotary, keys, self.top, layout, self.blocks)
+            rotary = kernels.rope_cos_sin(frequencies, 1.0, layout)
+            kernels.store_compressed_kv(groups, self.put(self.norm), frequencies, keys, layout)
+            picks, blocks = kernels.indexer_top_k(q, weights, rotary, keys, self.top, layout, self.blocks)
             if blocks is None:
                 return picks
-            among, again = kernels.pick_entries(-q, weights, rotary, keys, self.top, layout, blocks)
+            among, again = kernels.indexer_top_k(-q, weights, rotary, keys, self.top, layout, blocks)
             return torch.cat([picks, again.listed, among], dim=1)
 
-        return self.play(steps, operation, [self.q.to(kernels.activations), self.weights, self.groups], tier)
+        return self.play(steps, operation, [self.q.to(kernels.activation_dtype), self.weights, self.groups], tier)
 
     def scores(self, slot, length, sign=1):
         """For each token, a list."""
@@ -254,7 +254,7 @@ def test_attention_covers_the_window_the_entries_and_the_sink(backend, dtype, op
     attention = Attention(shared_kernels(backend, dtype), **options)
     check(attention, steps)
     if attention.entries and steps is not REJECTED:
-        assert attention.entries.data[attention.stage.sequences.pages[3].long()].isnan().all()
+        assert attention.entries.data[attention.stage.sequences.page_table[3].long()].isnan().all()
 
 
 @pytest.mark.parametrize("backend", ALL)
@@ -274,8 +274,8 @@ def test_a_block_sees_all_of_its_row(backend):
     ("dtype", "options", "steps"),
     [
         (torch.float32, {"heads": 1, "top": 4, "size": 16}, REJECTED),
-        (torch.bfloat16, {"heads": 3, "top": 5, "ratio": 1, "blocks": Blocks(4, 3)}, MIXED),
-        (torch.float16, {"heads": 17, "top": 8, "ratio": 2, "blocks": Blocks(2, 3)}, MIXED),
+        (torch.bfloat16, {"heads": 3, "top": 5, "ratio": 1, "blocks": CandidateBlocks(4, 3)}, MIXED),
+        (torch.float16, {"heads": 17, "top": 8, "ratio": 2, "blocks": CandidateBlocks(2, 3)}, MIXED),
     ],
     ids=dtype_name,
 )
@@ -291,7 +291,7 @@ def test_the_indexer_turns_queries_and_keys(backend):
 
 @pytest.mark.parametrize("backend", ALL)
 def test_picks_are_valid_even_from_nan(backend):
-    indexer = Indexer(shared_kernels(backend), 2, 4, Blocks(2, 3), ratio=1)
+    indexer = Indexer(shared_kernels(backend), 2, 4, CandidateBlocks(2, 3), ratio=1)
     indexer.q[:, ::2], indexer.weights[:, ::3], indexer.groups[:, 5::4] = torch.nan, -torch.nan, torch.nan
     indexer.weights[:, 1::6] = -torch.inf
     for seen, row in enumerate(indexer.run([[Row(0, 0, 20, 20, 0)]])[0].tolist(), 1):
@@ -306,12 +306,12 @@ CASES = {
     "pooling": (Pooling, {"halves": 2, "size": 128}),
     "picks": (Attention, {"heads": 35, "top": 150, "ratio": 2, **WIDE}),
     "few heads": (Attention, {"heads": 2, "top": 0, "ratio": 1, "size": 48}),
-    "indexer": (Indexer, {"heads": 32, "top": 100, "ratio": 1, "blocks": Blocks(8, 20), "size": 128}),
-    "rounded indexer": (Indexer, {"heads": 5, "top": 70, "ratio": 2, "whole": False, "blocks": Blocks(3, 40)}),
+    "indexer": (Indexer, {"heads": 32, "top": 100, "ratio": 1, "blocks": CandidateBlocks(8, 20), "size": 128}),
+    "rounded indexer": (Indexer, {"heads": 5, "top": 70, "ratio": 2, "whole": False, "blocks": CandidateBlocks(3, 40)}),
 }
 
 
-@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 @pytest.mark.parametrize(("name", "dtype"), list(zip(CASES, 2 * DTYPES, strict=False)), ids=dtype_name)
 def test_a_long_request_is_right_and_keeps_its_bits(backend, name, dtype):
     kind, options = CASES[name]
@@ -319,7 +319,7 @@ def test_a_long_request_is_right_and_keeps_its_bits(backend, name, dtype):
     steps = [[row] for row in rows_of(1, 390, [390, *range(391, 401)])]
     alone = (check(case, steps) if options.get("whole", True) else case.run(steps))[1]
 
-    ours = rows_of(1, 400 if case.kernels.one_attention else 390, [1, 133, 256, 389, 390, 393, 399, 400])
+    ours = rows_of(1, 400 if case.kernels.prefill_matches_decode else 390, [1, 133, 256, 389, 390, 393, 399, 400])
     others = rows_of(0, 40, [7, 40, 41, 42, 50, 51, 52, 53])
     steps = [[a, b][:: (-1) ** i] for i, (a, b) in enumerate(zip(ours, others, strict=True))]
     if backend in ISAS:

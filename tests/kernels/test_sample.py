@@ -4,8 +4,8 @@ import torch
 from transformers import generation
 
 from longstride.kernels.layout import Row
-from longstride.kernels.sampling import SAMPLE, SAMPLE_WORDS, SETTINGS, gumbel_noise
-from tests.backends import ALL, ISAS, TRITON_ON_CARD, shared_kernels
+from longstride.kernels.sampling import SAMPLE_RECORD, SAMPLE_RECORD_WORDS, SAMPLING_RECORD, gumbel_noise
+from tests.backends import ALL, ISAS, TRITON_ON_GPU, shared_kernels
 from tests.kernels.harness import Stage
 
 OFF = {"temperature": 1, "top_p": 1, "repetition_penalty": 1, "logprobs": -1}
@@ -14,19 +14,21 @@ OFF = {"temperature": 1, "top_p": 1, "repetition_penalty": 1, "logprobs": -1}
 def sample(stage, logits, rows, settings, ids=None):
     """`settings` holds the fields that are not off, by slot."""
     kernels, layout = stage.kernels, stage.layout(rows)
-    table = np.zeros(stage.sequences.slots, SETTINGS)
+    table = np.zeros(stage.sequences.slots, SAMPLING_RECORD)
     for slot, fields in settings.items():
         for name, value in (OFF | fields).items():
             table[name][slot] = value
     padded = stage.poisoned(layout.max_outputs, 2, logits.shape[1])[:, 1]
     padded[: len(logits)] = logits
-    samples = torch.zeros(layout.max_outputs, SAMPLE_WORDS, dtype=torch.int32, device=kernels.device)
+    samples = torch.zeros(layout.max_outputs, SAMPLE_RECORD_WORDS, dtype=torch.int32, device=kernels.device)
     table = torch.from_numpy(table.view(np.int32)).view(len(table), -1).to(kernels.device)
     if ids is None:
         kernels.sample(padded, table, samples, layout)
     else:
-        kernels.sample_among(padded, ids.to(kernels.device, torch.int32), int(ids[-1]) + 1, table, samples, layout)
-    return kernels.download(samples)().view(SAMPLE)[: len(logits), 0]
+        kernels.sample_from_subset(
+            padded, ids.to(kernels.device, torch.int32), int(ids[-1]) + 1, table, samples, layout
+        )
+    return kernels.download(samples)().view(SAMPLE_RECORD)[: len(logits), 0]
 
 
 def expected_token(logits, tokens, prompt_length, fields):
@@ -96,7 +98,7 @@ def test_every_rule_matches_transformers(backend):
     check_rules(backend, vocabulary=1003, length=3)
 
 
-@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 @pytest.mark.parametrize(("vocabulary", "length"), [(301, 20), (248_320, 2)])
 def test_every_rule_at_length(backend, vocabulary, length):
     check_rules(backend, vocabulary, length)

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from longstride.kernels.interface import CAUSAL, Formula, Mask
 from longstride.kernels.layout import Layout, Row, Sequences
-from longstride.kernels.weights import Format
-from tests.backends import ALL, CARD, ISAS, TRITON_ON_CARD, new_kernels, shared_kernels
+from longstride.kernels.ops.attention import CAUSAL, AttentionMask
+from longstride.kernels.ops.drafting import ElementwiseOp
+from longstride.kernels.weights import WeightFormat
+from tests.backends import ALL, GPU, ISAS, TRITON_ON_GPU, new_kernels, shared_kernels
 from tests.kernels.harness import assert_near, dtype_name, rows_of, same_bits
 from tests.kernels.matrices import random_weight
 from tests.kernels.test_attention import MIXED, Attention, check_mask
@@ -26,8 +27,8 @@ class Sharded(Attention):
         for shard in range(self.shards):
             sequences = Sequences(slots, context, kernels.page_size, kernels.device, shard, self.shards)
             sequences.tokens.zero_()
-            sequences.pages.copy_(torch.arange(sequences.pages.numel()).view_as(sequences.pages).flip(1))
-            cache = kernels.new_kv_cache(sequences.pages.numel(), kv_heads, size, self.fp8)
+            sequences.page_table.copy_(torch.arange(sequences.page_table.numel()).view_as(sequences.page_table).flip(1))
+            cache = kernels.new_kv_cache(sequences.page_table.numel(), kv_heads, size, self.fp8)
             for part in (cache.keys, cache.values):
                 part.view(torch.uint8).fill_(255)
             ranks.append((Layout(tier, 32, sequences), cache))
@@ -38,16 +39,16 @@ class Sharded(Attention):
 
         def step():
             for shard, (layout, cache) in enumerate(ranks):
-                kernels.locate(layout)
-                turned = kernels.rotate_and_store(
-                    q, k, v, norms, kernels.rotary(frequencies, 1.1, layout), cache, layout
+                kernels.prepare_metadata(layout)
+                turned = kernels.rope_and_cache(
+                    q, k, v, norms, kernels.rope_cos_sin(frequencies, 1.1, layout), cache, layout
                 )
-                part, log_sum = kernels.attend_shard(turned, cache, size**-0.5, layout, self.mask)
+                part, log_sum = kernels.partial_attention(turned, cache, size**-0.5, layout, self.mask)
                 for source, target in ((part.flatten(1), parts[shard].flatten(1)), (log_sum, sums[shard])):
-                    kernels.pointwise(Formula.COPY, (source,), layout.live_tokens, target)
+                    kernels.elementwise(ElementwiseOp.COPY, (source,), layout.num_tokens, target)
             by_token = (parts.transpose(0, 1), sums.transpose(0, 1))
-            merged = kernels.merge_shards(*by_token, layout.live_tokens, gate if norms else None)
-            kernels.pointwise(Formula.COPY, (merged,), layout.live_tokens, result)
+            merged = kernels.merge_attention_states(*by_token, layout.num_tokens, gate if norms else None)
+            kernels.elementwise(ElementwiseOp.COPY, (merged,), layout.num_tokens, result)
 
         for layout, _ in ranks:
             kernels.upload(layout.rows, layout.encode([]))
@@ -59,7 +60,7 @@ class Sharded(Attention):
                 buffer.copy_(stage.gather(x, rows, layout))
             replay()
             lengths = [row.length for row in rows]
-            self.cells.append([layout.token_cell[: sum(lengths)].tolist() for layout, _ in ranks])
+            self.cells.append([layout.slot_mapping[: sum(lengths)].tolist() for layout, _ in ranks])
             for row, part in zip(rows, result[: sum(lengths)].cpu().clone().split(lengths), strict=True):
                 results.setdefault(row.slot, []).append(part)
         return {slot: torch.cat(parts) for slot, parts in results.items()}
@@ -82,7 +83,7 @@ def sharded(shards, *arguments, **keywords):
     ids=dtype_name,
 )
 def test_merged_shards_match_full_attention(backend, shards, dtype, shape, fp8):
-    if backend == "triton" and not CARD and shape[0] > 16:  # the interpreter's time goes by the head
+    if backend == "triton" and not GPU and shape[0] > 16:  # the interpreter's time goes by the head
         shape = (shape[0] // shape[1], 1, *shape[2:])
     attention = sharded(shards, shared_kernels(backend, dtype), *shape, fp8=fp8)
     for slot, result in attention.run(MIXED).items():
@@ -102,14 +103,16 @@ def test_prompts_shorter_than_the_ranks_and_a_live_token_in_cell_0(backend):
 
 
 @pytest.mark.parametrize("backend", ALL)
-@pytest.mark.parametrize("mask", [Mask(True, 2), Mask(True, 37), Mask(False), Mask(False, 4)], ids=str)
+@pytest.mark.parametrize(
+    "mask", [AttentionMask(True, 2), AttentionMask(True, 37), AttentionMask(False), AttentionMask(False, 4)], ids=str
+)
 def test_windows_and_rows_that_see_both_ways(backend, mask):
     check_mask(sharded(3, shared_kernels(backend), 4, 2, 32, 32, False, mask=mask), MIXED)
 
 
-@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 @pytest.mark.parametrize("shards", [2, 4])
-@pytest.mark.parametrize("mask", [CAUSAL, Mask(True, 600)], ids=str)
+@pytest.mark.parametrize("mask", [CAUSAL, AttentionMask(True, 600)], ids=str)
 def test_a_long_request_is_right_and_keeps_its_bits(backend, shards, mask):
     attention = sharded(shards, shared_kernels(backend, torch.bfloat16), 16, 2, 256, 64, True, 1, 1100, mask)
     whole = [[row] for row in rows_of(0, 1015, [1015, *range(1016, 1046)])]
@@ -124,15 +127,15 @@ def test_parts_are_added_in_the_order_of_their_ranks(backend):
     parts, stream = torch.randn(3, 9, 1100) * torch.tensor([1e4, 1, 1e-4])[:, None, None], torch.randn(9, 1100)
     live, total = torch.tensor([7], dtype=torch.int32, device=kernels.device), stream.to(kernels.device, copy=True)
     by_token, expected = parts.to(kernels.device).transpose(0, 1), (parts[0] + parts[1] + parts[2])[:7]
-    assert torch.equal(kernels.add_ranks(by_token, live)[:7].cpu(), expected)
-    assert kernels.add_ranks(by_token, live, total) is total
+    assert torch.equal(kernels.sum_ranks(by_token, live)[:7].cpu(), expected)
+    assert kernels.sum_ranks(by_token, live, total) is total
     assert torch.equal(total.cpu(), torch.cat([stream[:7] + expected, stream[7:]]))
 
 
 @pytest.mark.parametrize("backend", ALL)
 def test_a_share_of_a_table_gives_zeros_for_other_ids(backend):
     kernels = shared_kernels(backend, torch.bfloat16)
-    table, exact = random_weight(kernels, 20, 64, Format.INT4)
+    table, exact = random_weight(kernels, 20, 64, WeightFormat.INT4)
     ids, live = (torch.tensor(x, dtype=torch.int32, device=kernels.device) for x in ([0, 47, 48, 67, 68, 5000], [6]))
     expected = torch.zeros(6, 64)
     expected[2:4] = exact[[0, 19]]
@@ -158,7 +161,7 @@ def test_a_captured_exchange_moves_the_live_rows(backend, mailbox):
         def step():
             for parts, out in (((x[:, 0, :7], x[:, 0, 7:]), gathered), ((x[..., :7], x[..., 7:]), dealt)):
                 for part, target in zip(kernels.exchange(parts, peers, live), out.split([21, 129], 1), strict=True):
-                    kernels.pointwise(Formula.COPY, (part.flatten(1),), live, target)
+                    kernels.elementwise(ElementwiseOp.COPY, (part.flatten(1),), live, target)
 
         replay = kernels.capture(step)
         for turn, count in zip(sent, counts, strict=True):

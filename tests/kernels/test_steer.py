@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from longstride.kernels.interface import Steering
+from longstride.kernels.ops.sampling import BiasAndBitmask
 from tests.backends import ALL, shared_kernels
 
 
@@ -27,5 +27,5 @@ def test_masks_and_biases_reach_only_their_outputs(backend, vocabulary):
     logits, live, *tables = (
         x.to(kernels.device) for x in (logits, torch.tensor([5]).int(), outputs, masks, ids, biases)
     )
-    kernels.steer(logits[:, :vocabulary], Steering(*tables), live)
+    kernels.apply_bias_and_bitmask(logits[:, :vocabulary], BiasAndBitmask(*tables), live)
     assert torch.equal(logits.cpu(), expected)

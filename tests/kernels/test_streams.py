@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import rms_norm
 
 from longstride.kernels.layout import Row
-from longstride.kernels.streams import NgramHash, StreamMixer
+from longstride.kernels.ops.hyper_connections import HyperConnection, NgramHash
 from tests.backends import ALL, NATIVE, shared_kernels
 from tests.kernels.harness import DTYPES, Stage, assert_near, dtype_name, same_bits
 
@@ -28,7 +28,7 @@ def counted(kernels, x):
 def random_mixer(kernels, count, width, mixes=True, rounds=20):
     gates = count * (2 + count) if mixes else count
     parts = (torch.randn(gates, count * width) / (count * width) ** 0.5, 1 + torch.rand(gates), torch.randn(gates))
-    return StreamMixer(*(part.to(kernels.device) for part in parts), 1e-2, 1e-3, rounds)
+    return HyperConnection(*(part.to(kernels.device) for part in parts), 1e-2, 1e-3, rounds)
 
 
 def expected_gates(streams, mixer):
@@ -40,7 +40,7 @@ def expected_gates(streams, mixer):
     if mix.size:
         mix = mix.reshape(count, count)
         mix = np.diag(1 / mix.sum(1)) @ mix + mixer.eps
-        for round in range(mixer.rounds):
+        for round in range(mixer.sinkhorn_iterations):
             mix = np.diag(1 / (mix.sum(1) + mixer.eps)) @ mix if round else mix
             mix = mix @ np.diag(1 / (mix.sum(0) + mixer.eps))
     return torch.from_numpy(np.concatenate([read / (1 + read) + mixer.eps, 2 * write / (1 + write), mix.ravel()]))
@@ -53,7 +53,7 @@ def test_gates_and_the_weighted_sum(backend, count, width, tokens, mixes, rounds
     kernels = shared_kernels(backend, torch.bfloat16)
     x = torch.randn(tokens, count, width) * torch.logspace(-1, 5, tokens)[:, None, None]
     mixer, live = random_mixer(kernels, count, width, mixes, rounds), counted(kernels, x)
-    total, gates = kernels.weigh_streams(placed(kernels, x), mixer, live)
+    total, gates = kernels.mhc_pre(placed(kernels, x), mixer, live)
     expected = torch.stack([expected_gates(token, mixer) for token in x])
     assert total.dtype == gates.dtype == torch.float32
     torch.testing.assert_close(gates[:tokens].cpu().double(), expected, rtol=1e-4, atol=1e-7)
@@ -66,10 +66,10 @@ def test_reading_by_other_gates(backend, count, width):
     kernels, x, reads = shared_kernels(backend), torch.randn(7, count, width), torch.rand(7, count)
     streams, mixer, live = placed(kernels, x), random_mixer(kernels, count, width), counted(kernels, x)
     expected = torch.einsum("ts,tsw->tw", reads.double(), x.double())
-    assert_near(kernels.read_streams(streams, placed(kernels, reads), live)[:7], expected, torch.float32)
-    total, gates = kernels.weigh_streams(streams, mixer, live, placed(kernels, reads))
+    assert_near(kernels.mhc_reduce(streams, placed(kernels, reads), live)[:7], expected, torch.float32)
+    total, gates = kernels.mhc_pre(streams, mixer, live, placed(kernels, reads))
     assert_near(total[:7], expected, torch.float32)
-    torch.testing.assert_close(gates[:7], kernels.weigh_streams(streams, mixer, live)[1][:7], rtol=1e-5, atol=1e-7)
+    torch.testing.assert_close(gates[:7], kernels.mhc_pre(streams, mixer, live)[1][:7], rtol=1e-5, atol=1e-7)
 
 
 @pytest.mark.parametrize("backend", ALL)
@@ -80,8 +80,8 @@ def test_writing_mixes_the_streams(backend, count, width, copies):
     kernels, x, y = shared_kernels(backend), torch.randn(6, 1 if copies else count, width), torch.randn(6, width)
     streams, mixer = placed(kernels, x).expand(-1, count, -1), random_mixer(kernels, count, width)
     x, live = x.expand(-1, count, -1).double(), counted(kernels, x)
-    _, gates = kernels.weigh_streams(streams, mixer, live)
-    result = kernels.write_streams(streams, placed(kernels, y), gates, live)
+    _, gates = kernels.mhc_pre(streams, mixer, live)
+    result = kernels.mhc_post(streams, placed(kernels, y), gates, live)
     _, write, mix = torch.stack([expected_gates(token, mixer) for token in x]).split([count, count, count**2], 1)
     expected = torch.einsum("tj,tw->tjw", write, y.double()) + torch.einsum("tij,tiw->tjw", mix.view(6, count, -1), x)
     assert result.shape == streams.shape and result.dtype == torch.float32
@@ -96,8 +96,8 @@ def test_an_offer_enters_as_far_as_it_agrees(backend, count, width, dtype):
     kernels, x, weight = shared_kernels(backend, dtype), torch.randn(9, count, width), torch.randn(count, width)
     offer = torch.randn(9, count + 1, width).to(dtype).double()
     x[0] = 0  # where the floor decides
-    inputs = (placed(kernels, x), placed(kernels, offer, dtype=kernels.activations), weight.to(kernels.device))
-    result = kernels.gate_streams(*inputs, 1e-2, counted(kernels, x))[:9].cpu()
+    inputs = (placed(kernels, x), placed(kernels, offer, dtype=kernels.activation_dtype), weight.to(kernels.device))
+    result = kernels.engram_gate(*inputs, 1e-2, counted(kernels, x))[:9].cpu()
     pair = (rms_norm(part, (width,), eps=1e-2) for part in (x.double(), offer[:, :count]))
     agreement = torch.einsum("tsw,tsw,sw->ts", *pair, weight.double()) / width**0.5
     share = (torch.where(agreement < 0, -1, 1) * agreement.abs().clamp(min=1e-6) ** 0.5).sigmoid()
@@ -134,10 +134,10 @@ def test_a_token_keeps_its_bits_in_any_batch(backend):
 
     def run(rows, padding):
         streams, live = placed(kernels, x[rows], padding), counted(kernels, x[rows])
-        total, gates = kernels.weigh_streams(streams, mixer, live)
-        written = kernels.write_streams(streams, placed(kernels, y[rows], padding), gates, live)
-        offered = placed(kernels, offer[rows], padding, kernels.activations)
-        results = (total, gates, written, kernels.gate_streams(streams, offered, weight, 1e-6, live))
+        total, gates = kernels.mhc_pre(streams, mixer, live)
+        written = kernels.mhc_post(streams, placed(kernels, y[rows], padding), gates, live)
+        offered = placed(kernels, offer[rows], padding, kernels.activation_dtype)
+        results = (total, gates, written, kernels.engram_gate(streams, offered, weight, 1e-6, live))
         return torch.cat([part[: len(x[rows])].flatten(1) for part in results], dim=1)
 
     whole = run(slice(None), 0)

@@ -5,11 +5,11 @@ import pytest
 import torch
 import transformers
 
-from longstride.checkpoint.source import Source
-from longstride.engine.params import SamplingParams
-from longstride.kernels.weights import Format, dequantize
+from longstride.checkpoint.source import ModelSource
+from longstride.config.sampling_params import SamplingParams
+from longstride.kernels.weights import WeightFormat, dequantize
 from longstride.models import registry
-from tests.backends import ISAS, TRITON, TRITON_ON_CARD
+from tests.backends import ISAS, TRITON, TRITON_ON_GPU
 from tests.checkpoints import FAMILIES, SMOLLM, write_checkpoint
 from tests.engines import generate, logprob_errors, new_engine, random_prompt
 
@@ -53,7 +53,7 @@ def worst_error(folder, backend, shape):
     return max(logprob_errors(model, *run).max() for run in runs)
 
 
-@pytest.mark.parametrize("backend", ["reference", *ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", ["reference", *ISAS, TRITON_ON_GPU])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_float32_on_odd_shapes(tmp_path, backend, shape):
     assert worst_error(tmp_path, backend, shape) < 2e-3
@@ -76,7 +76,7 @@ def test_the_family_in_the_docs(tmp_path, monkeypatch):
 
 def worst_error_on_real_weights(backend, name=SMOLLM):
     engine = new_engine(name, backend, dtype="float32", context_length=1024, max_total_tokens=1024)
-    folder = Source(name).require("tokenizer.json").parent
+    folder = ModelSource(name).require("tokenizer.json").parent
     text = "The lighthouse keeper counted 1,204 steps.\n\ndef climb(steps):\n    return sum(range(steps))\n" * 6
     prompt = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json")).encode(text)
     [run] = generate(engine, [(prompt, SCORED)])
@@ -106,7 +106,9 @@ def long_errors(folder, backend, family, quantization):
     kernels = engine.runner.kernels
     for name, tensor in model.named_parameters():
         if quantization and tensor.dim() == 2:
-            format = Format.INT6 if (name, quantization) == ("lm_head.weight", "int4") else Format(quantization)
+            format = (
+                WeightFormat.INT6 if (name, quantization) == ("lm_head.weight", "int4") else WeightFormat(quantization)
+            )
             tensor.data = dequantize(*kernels.quantize(tensor.data.to(kernels.device, torch.bfloat16), format)).cpu()
 
     params = SamplingParams(max_tokens=24, seed=0, logprobs=1, prompt_logprobs=1)
@@ -114,7 +116,7 @@ def long_errors(folder, backend, family, quantization):
     return logprob_errors(model.to(kernels.device), *run)
 
 
-@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 @pytest.mark.parametrize("family", REAL_HEADS)
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_narrow_formats_at_real_head_sizes_past_8000_tokens(tmp_path, backend, family, quantization):

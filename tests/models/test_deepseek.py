@@ -6,18 +6,18 @@ import os
 import pytest
 import torch
 
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.dummy import DummyCheckpoint
 from longstride.checkpoint.loader import Loader
 from longstride.checkpoint.quantization import Quantization
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 from longstride.checkpoint.tensors import Tensors
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
-from longstride.kernels.weights import Format
+from longstride.kernels.weights import WeightFormat
 from longstride.models.deepseek import v4
-from longstride.parallel.shard import Shard
-from tests.backends import ISAS, TRITON, TRITON_ON_CARD, shared_kernels
+from longstride.parallel.state import ParallelState
+from tests.backends import ISAS, TRITON, TRITON_ON_GPU, shared_kernels
 from tests.checkpoints import edit_json
 from tests.deepseek import VERSIONS, YARN, in_transformers, write_deepseek
 from tests.engines import generate, logprob_errors, new_engine, random_prompt
@@ -39,7 +39,7 @@ def errors(oracle, engine, jobs=JOBS):
     return torch.cat([logprob_errors(oracle, *run) for run in generate(engine, jobs)])
 
 
-@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 @versions
 def test_float32(tmp_path, backend, version):
     oracle = write_with_oracle(tmp_path, version)
@@ -49,11 +49,11 @@ def test_float32(tmp_path, backend, version):
 @versions
 def test_fp8_with_mxfp4_experts_is_read_exactly(tmp_path, version):
     oracle, engine = write_with_oracle(tmp_path, version, quantized=True), new_engine(tmp_path, "reference")
-    assert set(engine.model.build.loader.formats) == {Format.FLOAT32, Format.FP8, Format.MXFP4}
+    assert set(engine.model.build.loader.formats) == {WeightFormat.FLOAT32, WeightFormat.FP8, WeightFormat.MXFP4}
     assert errors(oracle, engine, [(random_prompt(124), SCORED)]).max() < 2e-3
 
 
-@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 @versions
 def test_float32_at_the_real_head_sizes_and_window(tmp_path, backend, version):
     oracle = write_with_oracle(tmp_path, version, hc_mult=2, o_groups=1, index_topk=40, **REAL_HEADS)
@@ -76,7 +76,7 @@ def test_float32_even_without_a_card(tmp_path, backend, version):
     assert errors(oracle, engine, [(random_prompt(15), SamplingParams(max_tokens=2, seed=0, logprobs=5))]).max() < 2e-3
 
 
-@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 @versions
 @pytest.mark.parametrize(
     ("dtype", "quantized", "limit"),
@@ -135,7 +135,7 @@ def test_engram_tables_stay_in_their_file(tmp_path):
     assert len(parts) == 4 and all(any(start <= x.data_ptr() < end for start, end in mapped) for x in parts)
 
 
-@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 @pytest.mark.parametrize("harm", ["overwrite", "truncate", "truncate within a step"])
 def test_a_table_that_changes_while_serving_is_an_error_that_names_its_file(tmp_path, backend, harm):
     write_deepseek(tmp_path, "v41")
@@ -211,8 +211,8 @@ def test_what_is_not_implemented_is_refused_by_its_key(tmp_path, version, key, v
 
 def test_dcp_and_an_fp8_cache_are_refused_by_name(tmp_path):
     write_deepseek(tmp_path, "v4")
-    loader = Loader(shared_kernels("reference"), DummyCheckpoint(Quantization()), shard=Shard(0, 2, 2))
+    loader = Loader(shared_kernels("reference"), DummyCheckpoint(Quantization()), parallel=ParallelState(0, 2, 2))
     with pytest.raises(LongstrideError, match="--dcp-size is not supported"):
-        v4.build(Config.read(Source(tmp_path)), loader)
+        v4.build(ModelConfig.read(ModelSource(tmp_path)), loader)
     with pytest.raises(LongstrideError, match="FP8 KV cache is not supported"):
         new_engine(tmp_path, kv_cache_dtype="fp8_e4m3")

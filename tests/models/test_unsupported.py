@@ -6,7 +6,7 @@ import json
 import pytest
 import transformers
 
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.dummy import DummyCheckpoint
 from longstride.checkpoint.loader import Loader
 from longstride.checkpoint.quantization import Quantization
@@ -18,7 +18,7 @@ from tests.checkpoints import FAMILIES, edit_json, write_checkpoint
 from tests.deepseek import write_deepseek
 from tests.engines import new_engine
 
-# Settings of transformers' configs that `Config.used` need not show.
+# Settings of transformers' configs that `ModelConfig.used` need not show.
 TRAINING = {"initializer_range", "attention_dropout", "output_router_logits", "router_aux_loss_coef"}
 TRAINING |= {"router_jitter_noise", "pretraining_tp", "use_cache", "num_nextn_predict_layers"}
 TOKENS = {"pad_token_id", "bos_token_id", "eos_token_id"}
@@ -38,7 +38,7 @@ def folders(tmp_path_factory):
 def checked(folder, **changes):
     values = json.loads((folder / "config.json").read_text())
     values.get("text_config", values).update(changes)
-    config = Config(values)
+    config = ModelConfig(values)
     find_family(config)(config, Loader(shared_kernels("reference"), DummyCheckpoint(Quantization()), dry=True))
     refuse_unsupported(config)
     return config

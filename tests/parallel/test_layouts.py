@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
-from longstride.kernels.gpus import GPUS
-from longstride.parallel.shard import MANY_ROWS
-from tests.backends import ISAS, TRITON, TRITON_ON_CARD, new_kernels
+from longstride.parallel.state import MANY_ROWS
+from longstride.platform.gpus import GPUS
+from tests.backends import ISAS, TRITON, TRITON_ON_GPU, new_kernels
 from tests.checkpoints import write_checkpoint
 from tests.engine.test_scheduler import random_jobs, run_traffic
 from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt, record_batches
@@ -82,7 +82,7 @@ def test_drafts_match_those_of_one_rank(tmp_path, name):
     )
 
 
-@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 def test_blocks_at_every_offset_with_a_prefix_cache_and_8_bit_keys(tmp_path, backend):
     _, _, drafter = write_pair(tmp_path, "nextn", **HYBRID)
     model = {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3"}
@@ -97,8 +97,8 @@ def test_blocks_at_every_offset_with_a_prefix_cache_and_8_bit_keys(tmp_path, bac
         batches = record_batches(engine)
         assert answers(engine, work) == [([], [update[1:] for update in updates]) for _, updates in runs]
         assert engine.stats().prompt_hits == 2 * 256
-    rows = [row for batch in batches for row in batch.rows.values() if row.drafts]
-    assert {row.position % 4 for row in rows} == {0, 1, 2, 3} <= {row.accepted for row in rows}
+    rows = [row for batch in batches for row in batch.rows.values() if row.num_drafts]
+    assert {row.position % 4 for row in rows} == {0, 1, 2, 3} <= {row.num_accepted for row in rows}
 
     rescored = [(request.tokens, SamplingParams(max_tokens=1, prompt_logprobs=0)) for request, _ in runs]
     alone = [
@@ -168,7 +168,7 @@ def test_cards_that_cannot_capture_an_exchange_give_the_same_bits(
     kind, recorded = type(new_kernels(backend)), set()
     exchange = kind.exchange
     monkeypatch.setattr(kind, "exchange", lambda *given: recorded.add(given[1][0].dim()) or exchange(*given))
-    monkeypatch.setattr("longstride.engine.startup.find_gpus", lambda device: GPUS["xpu"])
+    monkeypatch.setattr("longstride.startup.build.find_gpus", lambda device: GPUS["xpu"])
     monkeypatch.setattr(GPUS["xpu"], "captures_all_gather", gathers)
     if not gathers:
         monkeypatch.setattr(kind, "capture", None)

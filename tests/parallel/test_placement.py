@@ -1,7 +1,7 @@
 import pytest
 
-from longstride.kernels.cpu import cores
-from longstride.parallel.placement import own_cpus
+from longstride.platform import cores
+from longstride.platform.affinity import own_cpus
 
 EVERY = set(range(16))
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
 from longstride.kernels.cpu import CpuKernels
 from longstride.parallel import links
@@ -114,7 +114,7 @@ def test_a_rank_that_dies_during_a_long_load_is_an_error_and_the_next_engine_sta
     with pytest.raises(LongstrideError, match="rank 1 was ended by SIGKILL"):
         new_engine(pair[0], threads=1, tp_size=2, dcp_size=2, device="cpu")
     with closing(new_engine(pair[0], threads=1, tp_size=2, dcp_size=2, device="cpu")) as engine:
-        assert engine.ranks.shard.peers.mailbox is None
+        assert engine.ranks.parallel.tp_group.shared_buffer is None
         assert [update[0] for update in answers(engine, WORK[1:2])[0][1]] == expected_tokens(pair[0])
 
 

@@ -13,7 +13,7 @@ from longstride.parallel import groups
 from longstride.parallel.launch import Place
 from longstride.parallel.links import Channel, Link
 from longstride.parallel.ranks import Ranks
-from longstride.parallel.shard import Shard
+from longstride.parallel.state import ParallelState
 from longstride.parallel.watchdog import Watchdog
 
 
@@ -39,12 +39,12 @@ def test_nccl_that_hangs_or_fails_at_start_up_gives_the_usual_remedies(monkeypat
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
     monkeypatch.setattr("longstride.parallel.ranks.ECHO_SECONDS", 0)
     with pytest.raises(LongstrideError, match=f"NCCL could not connect .*{cause}.*NCCL_DEBUG.*NCCL_P2P_DISABLE=1"):
-        Ranks(Shard(0, 2), Place(0, 0, 2), 0.2)._join_groups(None, torch.device("cuda"))
+        Ranks(ParallelState(0, 2), Place(0, 0, 2), 0.2)._join_groups(None, torch.device("cuda"))
     release.set()
 
 
 def test_an_exit_while_loading_tells_the_other_ranks_of_no_failure(ends):
-    ranks = Ranks(Shard(0, 2), Place(0, 0, 2), 60, ends[0])
+    ranks = Ranks(ParallelState(0, 2), Place(0, 0, 2), 60, ends[0])
     with pytest.raises(SystemExit), ranks.working(stepping=False):
         raise SystemExit(0)
     while isinstance(message := ends[1].pulse.hear(), list):

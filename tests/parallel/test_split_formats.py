@@ -48,5 +48,5 @@ def test_fp8_experts_in_shares_narrower_than_a_scale_block(tmp_path, tp):
     for dtype, limit in (("float32", 2e-4), ("bfloat16", 0.03)):  # 8-bit activations are grouped by the share
         with threaded_engine(folder, tp=tp, dtype=dtype) as engine:
             down = engine.model.layers[0][1].mixture.down
-            assert (down.format.value[:3], down.inputs) == ("fp8", 512 // tp)
+            assert (down.format.value[:3], down.in_features) == ("fp8", 512 // tp)
             assert abs(scores(engine) - scores(new_engine(folder, dtype=dtype))).mean() < limit

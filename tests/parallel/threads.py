@@ -5,11 +5,12 @@ import threading
 from contextlib import closing, suppress
 from unittest import mock
 
-from longstride.engine import engine, startup
+from longstride.engine import engine
 from longstride.parallel.launch import Place
 from longstride.parallel.links import Channel, Link
 from longstride.parallel.ranks import Ranks
-from longstride.parallel.shard import Shard
+from longstride.parallel.state import ParallelState
+from longstride.startup import build as startup
 from tests import engines
 from tests.backends import new_kernels
 from tests.ranks import new_group
@@ -18,7 +19,7 @@ _LAUNCHING = threading.Lock()  # Triton's interpreter keeps its state in globals
 
 
 class _ThreadRanks(Ranks):
-    def settle(self, gpus):
+    def claim_device(self, gpus):
         return 1
 
     def connect(self, device, module, work):
@@ -43,7 +44,7 @@ def threaded_engine(folder, backend="cpu", *, tp, dcp=1, mailbox=2**18, **option
     every, contexts = new_group(tp, mailbox), [peers for _ in range(tp // dcp) for peers in new_group(dcp, mailbox)]
     merge = options.get("dcp_comm_backend", "a2a")
     leader, *followers = (
-        _ThreadRanks(Shard(rank, tp, dcp, merge, every[rank], contexts[rank]), Place(rank, rank, tp), 60)
+        _ThreadRanks(ParallelState(rank, tp, dcp, merge, every[rank], contexts[rank]), Place(rank, rank, tp), 60)
         for rank in range(tp)
     )
     for rank, follower in enumerate(followers, 1):

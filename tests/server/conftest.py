@@ -1,8 +1,8 @@
 import pytest
 
+from tests.frontend.agents import Director, write_agent
+from tests.frontend.vocabularies import write_model
 from tests.server.running import server_thread
-from tests.text.agents import Director, write_agent
-from tests.text.vocabularies import write_model
 
 
 @pytest.fixture(scope="session")

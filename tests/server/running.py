@@ -16,11 +16,11 @@ import httpx
 import openai
 import uvloop
 
-from longstride.engine.options import EngineOptions
+from longstride.config.options import EngineOptions
+from longstride.frontend.front_end import FrontEnd
 from longstride.server.lifecycle import Server
 from longstride.server.listener import listen, url
 from longstride.server.settings import ServerSettings
-from longstride.text.pipeline import Pipeline
 
 PATIENCE = 120  # seconds, so that a hang becomes a failure
 LONGSTRIDE = [sys.executable, "-c", "import sys; from longstride.cli import main; sys.exit(main())"]
@@ -64,7 +64,7 @@ class Brake:
 class Running:
     url: str
     client: openai.OpenAI
-    pipeline: Pipeline
+    pipeline: FrontEnd
     server: Server
     outcome: Future
     http: httpx.Client
@@ -86,7 +86,7 @@ class Running:
 @contextmanager
 def server_thread(folder, api_keys=(), model_names=("tiny/model",), settings=None, **options):
     settings = ServerSettings(model_names=tuple(model_names), api_keys=tuple(api_keys), **(settings or {}))
-    pipeline, made = Pipeline(str(folder), EngineOptions(threads=1, **options)), Future()
+    pipeline, made = FrontEnd(str(folder), EngineOptions(threads=1, **options)), Future()
 
     async def main():
         made.set_result(Server(pipeline, listener, settings))

@@ -11,10 +11,10 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel
 
 from longstride.errors import RequestError
-from longstride.text.grammars import Matcher
+from longstride.frontend.grammar.compiler import Matcher
+from tests.frontend.agents import Director, json_call, tool, xml_call
 from tests.server.running import server_thread
 from tests.speculation.drafters import steer
-from tests.text.agents import Director, json_call, tool, xml_call
 
 WIDTH = 16
 MESSAGES = [{"role": "user", "content": "the fox"}]
@@ -196,7 +196,7 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_request(agent, monkeypatc
     def fail(matcher, token):
         raise RequestError("too complex")
 
-    monkeypatch.setattr(Matcher, "take", fail)
+    monkeypatch.setattr(Matcher, "advance", fail)
     agent.director.says("so</think>{}")
     request = {"model": "any", "messages": MESSAGES, "response_format": {"type": "json_object"}}
     with pytest.raises(openai.BadRequestError, match="too complex"):

@@ -3,8 +3,8 @@ import pytest
 from anthropic.types import Message
 from pydantic import BaseModel
 
+from tests.frontend.agents import xml_call
 from tests.server.running import PATIENCE
-from tests.text.agents import xml_call
 
 MESSAGES = [{"role": "user", "content": "the fox"}]
 SCHEMA = {"type": "object", "properties": {"x": {"enum": [1, 2]}, "label": {"const": "a"}}, "required": ["x"]}

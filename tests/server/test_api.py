@@ -9,8 +9,8 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from longstride import LLM, SamplingParams
+from tests.frontend.vocabularies import VOCAB_SIZE
 from tests.server.running import PATIENCE, server_thread
-from tests.text.vocabularies import VOCABULARY_SIZE
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for /v1/completions
 
@@ -225,7 +225,7 @@ BAD = [
     ("prompt", *completion(prompt=[1, "a"])),
     ("prompt", *completion(prompt=[True])),
     ("prompt", *completion(prompt=[])),
-    ("token", *completion(prompt=[VOCABULARY_SIZE])),
+    ("token", *completion(prompt=[VOCAB_SIZE])),
     ("token", *completion(prompt=[[1], [-1]], stream=True)),
     ("token", *completion(prompt=[2**70])),
     ("context", *completion(prompt=[1] * 200, stream=True)),
@@ -250,7 +250,7 @@ BAD = [
     ("logit_bias", *completion(logit_bias={"one": 5})),
     ("logit_bias", *completion(logit_bias={"1": 101})),
     ("logit_bias", *completion(logit_bias={"1": float("nan")})),
-    ("logit_bias", *completion(logit_bias={str(VOCABULARY_SIZE): 1})),
+    ("logit_bias", *completion(logit_bias={str(VOCAB_SIZE): 1})),
     ("too long: over", *completion(prompt="the dog " * 100_000)),
     ("thinking_budget", *chat(thinking_token_budget=-2)),
     ("chat_template", *chat(chat_template="{{ 1 }}")),

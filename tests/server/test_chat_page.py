@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from longstride.frontend import front_end as pipeline
 from longstride.server import reply
-from longstride.text import pipeline
+from tests.frontend.agents import Director
 from tests.server.browser import CHROMIUM, Tab, browser_process
 from tests.server.running import Brake, server_thread
 from tests.speculation.drafters import steer
-from tests.text.agents import Director
 
 KEY = "sesame-é"
 IDLE = "$('#send').textContent === 'Send'"

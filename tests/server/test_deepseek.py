@@ -7,11 +7,11 @@ import anthropic
 import pytest
 
 from tests.deepseek import VERSIONS, write_deepseek
+from tests.frontend.agents import Director, dsml_calls, tool, write_tokenizer
+from tests.frontend.vocabularies import VOCAB_SIZE
 from tests.server import test_anthropic, test_responses
 from tests.server.running import PATIENCE, server_thread
 from tests.server.test_agents import MESSAGES, TOOLS, VOTE, WIDTH, Vote, ask, plain_and_drafting, said
-from tests.text.agents import Director, dsml_calls, tool, write_tokenizer
-from tests.text.vocabularies import VOCABULARY_SIZE
 
 CONTEXT = 4096
 LEAN = {"engram_layer_ids": [], "dspark_block_size": 0}  # for any tokenizer, and for blocks of any width
@@ -21,7 +21,7 @@ ADD = ("add", {"x": 1, "label": "2"})
 @pytest.fixture(scope="module", params=VERSIONS)
 def deepseek(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    write_deepseek(folder, request.param, vocab_size=VOCABULARY_SIZE, max_position_embeddings=CONTEXT, **LEAN)
+    write_deepseek(folder, request.param, vocab_size=VOCAB_SIZE, max_position_embeddings=CONTEXT, **LEAN)
     write_tokenizer(folder, "special")
     with server_thread(folder, context_length=CONTEXT, speculative_algorithm="NONE") as running:
         running.director, running.folder, running.version = Director(running.pipeline), folder, request.param

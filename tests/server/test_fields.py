@@ -9,11 +9,11 @@ import pytest
 from openai.types.chat import ChatCompletionChunk
 
 from longstride.errors import GenerationError
+from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.server.anthropic_body import MessagesBody
 from longstride.server.bodies import ChatBody, CompletionBody
 from longstride.server.openai import ChatWording, CompletionWording
-from longstride.text.answer import Answer, Piece
-from tests.text.agents import xml_call
+from tests.frontend.agents import xml_call
 
 USER = {"role": "user", "content": "the fox"}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
@@ -225,7 +225,7 @@ def test_tokenize_takes_the_fields_of_each_peer(agent):
 
 
 def test_running_usage_reads_only_the_choice_that_grew(agent):
-    class Watched(Answer):
+    class Watched(OutputState):
         reads = 0
 
         def __init__(self):
@@ -238,7 +238,7 @@ def test_running_usage_reads_only_the_choice_that_grew(agent):
     body = CompletionBody.model_validate({"prompt": ["a"] * 2048, "stream_options": {"continuous_usage_stats": True}})
     answers = [Watched() for _ in body.prompts]
     wording = CompletionWording(body, answers, agent.pipeline, "any")
-    chunks = [wording.chunk(Piece(answer, token_count=count)) for count in (1, 3) for answer in answers]
+    chunks = [wording.chunk(OutputDelta(answer, token_count=count)) for count in (1, 3) for answer in answers]
     usage = json.loads(chunks[-1][6:])["usage"]
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (2 * 2048, 3 * 2048)
     assert usage["prompt_tokens_details"]["cached_tokens"] == 2048 and Watched.reads < 10 * len(chunks)
@@ -248,7 +248,7 @@ def test_a_chats_keep_alive_is_an_empty_chunk_of_an_unfinished_choice(agent):
     body = ChatBody.model_validate({"messages": [USER], "n": 2, "stream": True})
     answers = agent.pipeline.choices(body.chat(), body.sampling_params())
     wording = ChatWording(body, answers, agent.pipeline, "any")
-    wording.chunk(Piece(answers[0], finish_reason="stop"))
+    wording.chunk(OutputDelta(answers[0], finish_reason="stop"))
     (choice,) = ChatCompletionChunk.model_validate_json(wording.keep_alive()[6:]).choices
     assert (choice.index, choice.delta.content, choice.finish_reason) == (1, "", None)
 

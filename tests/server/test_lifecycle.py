@@ -9,9 +9,9 @@ import pytest
 
 from longstride import LongstrideError
 from longstride.errors import RequestError
+from longstride.frontend.grammar.matcher import AnswerGuide
 from longstride.kernels.cpu import available_isas
 from longstride.server import lifecycle
-from longstride.text.guide import AnswerGuide
 from tests.checkpoints import SMOLLM
 from tests.server.running import LONGSTRIDE, PATIENCE, Brake, client_for, server_process, server_thread, wait_until
 
@@ -40,7 +40,9 @@ def test_a_client_that_leaves_frees_its_request(one_slot, monkeypatch, phase, st
     brake.release()
     wait_until(lambda: not engine.busy)
     assert brake.steps <= steps + 2
-    wait_until(lambda: engine.scheduler.pages.available == engine.capacity.pages and engine.scheduler.slots.available)
+    wait_until(
+        lambda: engine.scheduler.pages.available == engine.capacity.num_pages and engine.scheduler.slots.available
+    )
     assert served.client.completions.create(**SHORT).choices[0] == expected
 
 

@@ -12,7 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longstride.errors import RequestError
-from longstride.server import client, intake, mailbox
+from longstride.server import body_limits as intake
+from longstride.server import client
+from longstride.server import output_queue as mailbox
 from tests.server.running import PATIENCE, Brake, wait_until
 
 ROUTE = "/v1/completions"
@@ -121,7 +123,7 @@ def test_a_body_that_trickles_and_headers_that_never_end_are_cut_off(served, mon
 
 def test_large_bodies_and_many_choices_of_long_prompts_have_a_limit_together(served, monkeypatch):
     monkeypatch.setattr(intake, "MAX_OPEN_BYTES", 2**16)
-    monkeypatch.setattr("longstride.text.pipeline.MAX_PROMPT_ENTRIES", 100)
+    monkeypatch.setattr("longstride.frontend.front_end.MAX_PROMPT_ENTRIES", 100)
 
     def status(path="/v1/completions", **body):
         return httpx.post(served.url + path, json={"max_tokens": 1} | body, timeout=PATIENCE).status_code

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tests.text.agents import tool, xml_call
+from tests.frontend.agents import tool, xml_call
 
 SCHEMA = {
     "type": "object",

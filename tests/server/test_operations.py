@@ -8,11 +8,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file
 
-from longstride.server import pulse
+from longstride.server import stats_logger
 from tests.checkpoints import add_tensors
+from tests.frontend.vocabularies import write_model
 from tests.server.running import Brake, server_thread, wait_until
 from tests.speculation.drafters import steer
-from tests.text.vocabularies import write_model
 
 WIDTH = 4
 KEY = {"authorization": "Bearer first"}
@@ -22,10 +22,10 @@ BODY = {"prompt": PROMPT, "max_tokens": 1 + 2 * WIDTH, "seed": 0, "ignore_eos": 
 
 @pytest.fixture(scope="module")
 def keyed(folder):
-    """It has two keys, two names, a quick pulse, and drafts for BODY that are all right."""
+    """It has two keys, two names, a quick stats_logger, and drafts for BODY that are all right."""
     options = {"context_length": 256, "speculative_num_draft_tokens": WIDTH, "speculative_verify": "fixed"}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pulse, "PERIOD_SECONDS", 0.5)
+        patch.setattr(stats_logger, "PERIOD_SECONDS", 0.5)
         with server_thread(folder, ["first", "sécond"], ["one", "two"], **options) as served:
             steer(served.pipeline.engine, [PROMPT + complete(served)["choices"][0]["token_ids"]], 1)
             yield served
@@ -151,7 +151,7 @@ def test_recent_rates_are_logged_and_exported_only_while_there_is_work(keyed, ca
     assert "tokens/s" in caplog.messages[-1]
     wait_until(quiet)
     caplog.clear()
-    time.sleep(pulse.PERIOD_SECONDS)
+    time.sleep(stats_logger.PERIOD_SECONDS)
     assert not caplog.text
 
 

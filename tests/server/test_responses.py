@@ -3,7 +3,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from tests.text.agents import xml_call
+from tests.frontend.agents import xml_call
 
 ADD = {"type": "function", "name": "add", "parameters": {"properties": {"x": {"enum": [1, 2]}}, "required": ["x"]}}
 TOOLS = [

@@ -84,7 +84,7 @@ def test_server_info(servers):
     plain, drafting = servers
     capacity = plain.pipeline.engine.capacity
     expected = {
-        "max_total_num_tokens": capacity.pages * capacity.page_size,
+        "max_total_num_tokens": capacity.num_pages * capacity.page_size,
         "context_length": 128,
         "speculative_algorithm": None,
         "internal_states": [{}],

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from longstride.speculation.drafter import Chain
+from longstride.speculation.drafters.base import Proposal
 from tests.checkpoints import write_checkpoint
 
 HIDDEN, VOCABULARY, RANK, MASK = 64, 203, 32, 200
@@ -176,8 +176,8 @@ def steer(engine, truths, accuracy, seen=None):
         if seen is not None and records is not None:
             seen.append((list(tokens), records.copy()))
         truth = next((truth for truth in truths if truth[: len(tokens)] == tokens), [])
-        coming = (truth[len(tokens) :] + [0] * drafter.longest)[: drafter.longest]
+        coming = (truth[len(tokens) :] + [0] * drafter.max_drafts)[: drafter.max_drafts]
         chain = [token if chance.random() < accuracy else (token + 1) % VOCABULARY for token in coming]
-        return Chain(chain, np.full(len(chain), 2.0))
+        return Proposal(chain, np.full(len(chain), 2.0))
 
     drafter.proposer = lambda: propose

@@ -9,12 +9,12 @@ import pytest
 from longstride.engine.scheduler import Batch
 from longstride.engine.speculator import Speculator
 from longstride.kernels.layout import Row
-from longstride.speculation.budget import Budget, Offer
-from longstride.speculation.calibration import Record
-from longstride.speculation.costs import Costs, Load
-from longstride.speculation.drafter import Chain
-from longstride.speculation.ngram import Ngram
-from longstride.speculation.rests import Rests
+from longstride.speculation.drafters.base import Proposal
+from longstride.speculation.drafters.ngram import Ngram
+from longstride.speculation.policy.budget import Offer, VerifyBudget
+from longstride.speculation.policy.calibrator import Calibrator
+from longstride.speculation.policy.cost_model import CostModel, Load
+from longstride.speculation.policy.draft_gate import DraftGate
 
 DRAFTS = 15
 MACHINES = {  # seconds for (tokens, the keys that they attend to)
@@ -25,10 +25,14 @@ MACHINES = {  # seconds for (tokens, the keys that they attend to)
 
 def simulate(machine, requests, context, accuracy, draft_cost=0.0, cycles=300, budget=None, rests=None):
     """Tokens a second against plain decoding, and against the best fixed length. Drafts claim to be 80% sure."""
-    budget, chance, shared = budget or Budget(Costs(), adaptive=True), random.Random(1), Record.new_shared()
-    rests = rests or Rests(budget)
-    records = [Record(shared) for _ in range(requests)]
-    chain = Chain([1] * DRAFTS, np.full(DRAFTS, np.log(4)))
+    budget, chance, shared = (
+        budget or VerifyBudget(CostModel(), adaptive=True),
+        random.Random(1),
+        Calibrator.new_shared(),
+    )
+    rests = rests or DraftGate(budget)
+    records = [Calibrator(shared) for _ in range(requests)]
+    chain = Proposal([1] * DRAFTS, np.full(DRAFTS, np.log(4)))
     plain = MACHINES[machine](requests, requests * context)
     tokens = seconds = 0
     for _ in range(cycles):
@@ -73,7 +77,7 @@ def test_it_stays_near_plain_decoding_at_worst_and_near_the_best_length(
 
 def test_room_goes_to_the_likeliest_drafts_of_any_request():
     offers = [Offer([0.9, 0.3, 0.2], 10), Offer([], 10), Offer([0.8, 0.7, 0.001], 10)]
-    fixed, adaptive = Budget(Costs(), adaptive=False), Budget(Costs(), adaptive=True)
+    fixed, adaptive = VerifyBudget(CostModel(), adaptive=False), VerifyBudget(CostModel(), adaptive=True)
     assert fixed.lengths(Load(3, 30), offers, room=3) == [1, 0, 2]
     assert fixed.lengths(Load(3, 30), offers, room=9) == [3, 0, 3]
     assert adaptive.lengths(Load(3, 30), offers, room=9) == [0, 0, 0]  # it times a plain cycle first
@@ -83,7 +87,11 @@ def test_room_goes_to_the_likeliest_drafts_of_any_request():
 
 
 def test_many_requests_begin_to_draft_although_a_few_drafts_would_not_repay_the_wait():
-    budget, load, offers = Budget(Costs(), adaptive=True), Load(64, 64_000), [Offer([0.8, 0.64, 0.5], 1000)] * 64
+    budget, load, offers = (
+        VerifyBudget(CostModel(), adaptive=True),
+        Load(64, 64_000),
+        [Offer([0.8, 0.64, 0.5], 1000)] * 64,
+    )
     for _ in range(100):
         count = sum(budget.lengths(load, offers, 256))
         budget.costs.note(load, count, count * 1000, 10e-3 + bool(count) * 1.5e-3 + count * 5e-6)
@@ -91,7 +99,7 @@ def test_many_requests_begin_to_draft_although_a_few_drafts_would_not_repay_the_
 
 
 def test_a_drafter_that_was_dropped_is_tried_again_and_taken_back():
-    rests = Rests(budget := Budget(Costs(), adaptive=True))
+    rests = DraftGate(budget := VerifyBudget(CostModel(), adaptive=True))
     simulate("gpu", 1, 1000, accuracy=0, draft_cost=0.4, budget=budget, rests=rests)
     tries = [rests.choose(Load(1, 1000, 1), 256)[0] for _ in range(200)]
     assert 2 <= sum(tries) <= 6 and (True, True) in pairwise(tries)  # a GPU can time only the second
@@ -101,20 +109,20 @@ def test_a_drafter_that_was_dropped_is_tried_again_and_taken_back():
 
 
 def test_a_draft_step_that_paid_for_one_request_is_timed_again_for_more():
-    rests = Rests(budget := Budget(Costs(), adaptive=True))
+    rests = DraftGate(budget := VerifyBudget(CostModel(), adaptive=True))
     assert simulate("cpu", 1, 100, accuracy=0.7, draft_cost=0.2, budget=budget, rests=rests)[0] > 1.3
     assert simulate("cpu", 3, 100, accuracy=0.7, draft_cost=0.5, budget=budget, rests=rests)[0] > 0.95
 
 
 def test_costs_are_kept_for_the_next_start_and_a_damaged_file_is_replaced(tmp_path, monkeypatch):
     monkeypatch.setenv("LONGSTRIDE_CACHE", str(tmp_path))
-    budget = Budget(Costs("this machine"), adaptive=True)
+    budget = VerifyBudget(CostModel("this machine"), adaptive=True)
     simulate("cpu", 8, 1000, accuracy=0.6, budget=budget)
     budget.costs.save()
     load, weak, sure = Load(8, 8000), [Offer([0.3, 0.1], 1000)] * 8, [Offer([0.99], 1000)] * 8
-    assert Budget(Costs("this machine"), True).lengths(load, weak, 256) == [0] * 8
-    assert any(Budget(Costs("this machine"), True).lengths(load, sure, 256))
-    assert not Costs("another").known
+    assert VerifyBudget(CostModel("this machine"), True).lengths(load, weak, 256) == [0] * 8
+    assert any(VerifyBudget(CostModel("this machine"), True).lengths(load, sure, 256))
+    assert not CostModel("another").known
 
     [file] = (tmp_path / "costs").iterdir()
     whole = file.read_bytes()
@@ -124,28 +132,32 @@ def test_costs_are_kept_for_the_next_start_and_a_damaged_file_is_replaced(tmp_pa
         damages.append(file.with_name("other.npy").read_bytes())
     for damaged in damages:
         file.write_bytes(damaged)
-        costs = Costs("this machine")
+        costs = CostModel("this machine")
         assert not costs.known
         costs.note(load, 0, 0, 0.01)
         costs.save()
-        assert Costs("this machine").known
+        assert CostModel("this machine").known
 
 
 def test_costs_that_cannot_be_saved_leave_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setenv("LONGSTRIDE_CACHE", str(tmp_path))
-    costs = Costs("this machine")
+    costs = CostModel("this machine")
     costs.note(Load(1, 10), 0, 0, 0.01)
     costs.save()
     [file] = (tmp_path / "costs").iterdir()
     file.unlink()
     file.mkdir()
     costs.save()
-    assert list(file.parent.iterdir()) == [file] and not Costs("this machine").known
+    assert list(file.parent.iterdir()) == [file] and not CostModel("this machine").known
 
 
 def test_a_record_corrects_a_drafter_that_is_too_sure_or_too_modest():
     for claimed, accuracy in [(4.0, 0.2), (-2.0, 0.9), (float("nan"), 0.5)]:
-        record, chain, chance = Record(Record.new_shared()), Chain([1], np.array([claimed])), random.Random(0)
+        record, chain, chance = (
+            Calibrator(Calibrator.new_shared()),
+            Proposal([1], np.array([claimed])),
+            random.Random(0),
+        )
         estimates = []
         for _ in range(400):
             record.learn(chain, [int(chance.random() < accuracy)])
@@ -154,7 +166,7 @@ def test_a_record_corrects_a_drafter_that_is_too_sure_or_too_modest():
 
 
 def test_a_step_that_only_seems_short_because_the_host_was_late_is_not_believed():
-    budget = Budget(Costs(), adaptive=True)
+    budget = VerifyBudget(CostModel(), adaptive=True)
     speculator = Speculator(Ngram(3), budget, scheduler=None)
     for delayed in range(3):
         for seconds in [6e-3] * (9 + delayed) + [11e-3, 1e-3, 6e-3, 6e-3]:

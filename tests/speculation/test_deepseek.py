@@ -8,10 +8,10 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
-from longstride.speculation.drafter import Chain
-from tests.backends import ISAS, TRITON_ON_CARD
+from longstride.speculation.drafters.base import Proposal
+from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import edit_json
 from tests.deepseek import VERSIONS, in_transformers, write_deepseek
 from tests.engine.test_exactness import CONTEXT, deployments, jobs
@@ -23,7 +23,7 @@ from tests.speculation.drafters import steer, write_drafter
 from tests.speculation.test_draft_logits import assert_drafted_from, rounds
 from tests.speculation.test_exactness import truths_of
 
-backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 versions = pytest.mark.parametrize("version", VERSIONS)
 DSPARK = {"speculative_algorithm": "DSPARK", "speculative_verify": "fixed", "speculative_mix": "none"}
 RELEASED = {"quantized": True, "dtype": torch.bfloat16}
@@ -31,7 +31,7 @@ RELEASED = {"quantized": True, "dtype": torch.bfloat16}
 
 def poisoned(engine):
     """Whatever is read before it is written now spoils the answer."""
-    for table in (*engine.runner.cache.states, *(entries.data for entries in engine.runner.cache.entries)):
+    for table in (*engine.runner.cache.states, *(entries.data for entries in engine.runner.cache.compressed_kv)):
         table.view(torch.uint8).fill_(255)
     return engine
 
@@ -71,13 +71,13 @@ def test_blocks_that_accept_0_to_5_drafts_around_every_edge(tmp_path, backend, v
     def propose(tokens, _):
         truth, right = plans[tuple(tokens[:9])]
         coming = truth[len(tokens) :][:5]
-        return Chain(coming[:right] + [(token + 1) % 203 for token in coming[right:]], [2.0] * 5)
+        return Proposal(coming[:right] + [(token + 1) % 203 for token in coming[right:]], [2.0] * 5)
 
     engine = poisoned(new_engine(tmp_path, backend, in_flight=1, chunked_prefill_size=512, **DSPARK))
     engine.speculator.drafter.proposer, batches = lambda: propose, record_batches(engine)
     assert [[u[1:] for u in updates] for _, updates in generate(engine, work)] == [[u[1:] for u in x] for _, x in runs]
     rows = [row for batch in batches for row in batch.rows.values() if row.position >= row.prompt_length]
-    assert {(row.position - row.accepted - 1, row.accepted) for row in rows} >= set(cases)
+    assert {(row.position - row.num_accepted - 1, row.num_accepted) for row in rows} >= set(cases)
 
 
 @backends

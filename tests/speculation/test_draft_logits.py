@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from longstride.engine.params import SamplingParams
-from longstride.kernels.sampling import SETTINGS, gumbel_noise
-from longstride.speculation.drafter import COOLING
-from tests.backends import ISAS, TRITON_ON_CARD
+from longstride.config.sampling_params import SamplingParams
+from longstride.kernels.sampling import SAMPLING_RECORD, gumbel_noise
+from longstride.speculation.drafters.base import COOLING
+from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engines import generate, new_engine, random_prompt
 from tests.speculation import references
 from tests.speculation.drafters import MASK, add_moe_mtp, add_tensors, steer, write_pair
 
-pytestmark = pytest.mark.parametrize("backend", ["reference", *ISAS[:1], TRITON_ON_CARD])
+pytestmark = pytest.mark.parametrize("backend", ["reference", *ISAS[:1], TRITON_ON_GPU])
 
 SEED = 11
 JOBS = [(random_prompt(n, n), SamplingParams(max_tokens=12, seed=SEED, temperature=0.8)) for n in (70, 1, 14)]
@@ -33,7 +33,7 @@ def rounds(folder, backend, options):
 
     def listing_the_likeliest(target, values):
         if any(target.data_ptr() == row.data_ptr() for row in runner.draft_settings):
-            values.view(SETTINGS)["logprobs"] = 8
+            values.view(SAMPLING_RECORD)["logprobs"] = 8
         upload(target, values)
 
     runner.kernels.upload = listing_the_likeliest

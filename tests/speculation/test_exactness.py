@@ -7,14 +7,14 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from longstride.engine.params import SamplingParams
-from longstride.speculation.drafter import NO_CHAIN
-from tests.backends import ISAS, TRITON, TRITON_ON_CARD
+from longstride.config.sampling_params import SamplingParams
+from longstride.speculation.drafters.base import NO_PROPOSAL
+from tests.backends import ISAS, TRITON, TRITON_ON_GPU
 from tests.engine.test_exactness import CONTEXT, deployments, jobs
 from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt, record_batches
 from tests.speculation.drafters import steer, write_pair
 
-backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 FIXED = {"speculative_algorithm": "NGRAM", "speculative_verify": "fixed"}
 
 
@@ -60,14 +60,14 @@ def test_any_drafter_on_any_traffic(tmp_path, backend, name, quantization):
         if accuracy is not None:
             steer(engine, truths_of(plain, work), accuracy)
         assert answers(engine, work, arrivals) == answers(plain, work)
-        assert engine.scheduler.pages.available == engine.capacity.pages
+        assert engine.scheduler.pages.available == engine.capacity.num_pages
         gained.append(engine.speculator.tokens - engine.speculator.rounds)
 
     check()
     assert sum(gained) > 20
 
 
-@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 @pytest.mark.parametrize("drafts", [1, 7, 15])
 @pytest.mark.parametrize("eager", [False, True])
 def test_256_greedy_tokens_with_a_perfect_a_useless_and_a_real_drafter(folder, backend, drafts, eager):
@@ -120,10 +120,12 @@ def test_a_prompt_joins_a_step_with_a_verify_row_and_a_plain_one(folder, backend
     steer(engine, truths_of(plain, work), accuracy=0.8)
     steered = engine.speculator.drafter.proposer()
     silent = iter([False, True, False])  # the second request never gets a draft
-    engine.speculator.drafter.proposer = lambda: (lambda *_: NO_CHAIN) if next(silent) else steered
+    engine.speculator.drafter.proposer = lambda: (lambda *_: NO_PROPOSAL) if next(silent) else steered
     batches = record_batches(engine)
     assert answers(engine, work, [0, 0, 6]) == [answers(plain, [job])[0] for job in work]
-    assert [(4, 3), (1, 0), (33, 0)] in [[(row.length, row.drafts) for row in batch.rows.values()] for batch in batches]
+    assert [(4, 3), (1, 0), (33, 0)] in [
+        [(row.length, row.num_drafts) for row in batch.rows.values()] for batch in batches
+    ]
 
 
 @backends
@@ -166,7 +168,7 @@ def test_a_step_thrown_away_in_flight_leaves_no_trace(folder, backend, continues
         engine.submit(request)
     while len(batches) < 4:
         updates += engine.step()
-    assert batches[-1].rows[requests[1]].drafts == 5  # launched, and not yet collected
+    assert batches[-1].rows[requests[1]].num_drafts == 5  # launched, and not yet collected
     (engine.scheduler.preempt if continues else engine.abort)(requests[1])
     seen = len(requests[1].tokens) - 9
     while engine.busy:

@@ -1,8 +1,8 @@
 import pytest
 
-from longstride.engine.params import SamplingParams
-from longstride.speculation.drafter import NO_CHAIN, Chain, Drafter
-from longstride.speculation.mixed import Mixed
+from longstride.config.sampling_params import SamplingParams
+from longstride.speculation.drafters.base import NO_PROPOSAL, Drafter, Proposal
+from longstride.speculation.drafters.mixed import Mixed
 from tests.engines import answers, new_engine, random_prompt
 from tests.speculation.drafters import write_pair
 
@@ -11,10 +11,10 @@ class Fixed(Drafter):
     algorithm = "DSPARK"
 
     def __init__(self, tokens, odds):
-        self.drafts, self.chain = len(tokens), Chain(tokens, odds)
+        self.num_drafts, self.chain = len(tokens), Proposal(tokens, odds)
 
     def proposer(self):
-        return lambda tokens, records: NO_CHAIN if records is None else self.chain
+        return lambda tokens, records: NO_PROPOSAL if records is None else self.chain
 
 
 def mixed(text, tokens, odds, drafts=None):
@@ -24,8 +24,8 @@ def mixed(text, tokens, odds, drafts=None):
 def test_agreement_is_surer_than_either_and_the_surer_goes_on():
     text = [*range(1, 30), 0, *range(1, 9)]
     agreed, opposed = mixed(text, [9, 10], [1, 1]), mixed(text, [9, 40, 41], [1, 6, 6])
-    assert agreed.tokens[:12] == list(range(9, 21)) and agreed.odds[0] > 1.5
-    assert opposed.tokens == [9, 40, 41] and opposed.odds[1] < 6 <= opposed.odds[2]
+    assert agreed.tokens[:12] == list(range(9, 21)) and agreed.log_odds[0] > 1.5
+    assert opposed.tokens == [9, 40, 41] and opposed.log_odds[1] < 6 <= opposed.log_odds[2]
     assert mixed(text, [9, 40, 41], [1, -2, 6], drafts=3).tokens == [9, 10, 11]
 
 

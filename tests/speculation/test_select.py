@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from benchmarks.shapes import SHAPES
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.dummy import DummyCheckpoint
 from longstride.checkpoint.loader import Loader
 from longstride.checkpoint.quantization import Quantization
-from longstride.engine.options import EngineOptions
-from longstride.engine.startup import _common
+from longstride.config.options import EngineOptions
 from longstride.errors import LongstrideError
-from longstride.kernels.interface import Mask
-from longstride.kernels.weights import Format
+from longstride.kernels.ops.attention import AttentionMask
+from longstride.kernels.weights import WeightFormat
 from longstride.models import qwen3_5
+from longstride.startup.build import _common
 from tests.backends import ISAS, TRITON, new_kernels
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import new_engine
@@ -24,7 +24,7 @@ from tests.speculation.drafters import BLOCK, SLIDING, TARGET, add_tensors, new_
 
 def chosen(folder, **options):
     speculator = new_engine(folder, "reference", **{"speculative_algorithm": "auto"} | options).speculator
-    return speculator and (speculator.drafter.algorithm, speculator.drafter.drafts)
+    return speculator and (speculator.drafter.algorithm, speculator.drafter.num_drafts)
 
 
 def test_auto_takes_the_given_drafter_then_the_mtp_layer_then_ngram(tmp_path):
@@ -60,8 +60,8 @@ def test_a_drafter_is_quantised_like_the_target_and_borrows_what_it_only_copies(
     add_tensors(tmp_path / "drafter", copies)
     engine = new_engine(tmp_path, "reference", quantization="int8", **options)
     drafter = engine.speculator.drafter.learned
-    assert drafter.head is engine.model.head and drafter.embedding is engine.model.embedding
-    assert drafter.fuse.format is drafter.layers[0].out.format is drafter.markov_out.format is Format.INT8
+    assert drafter.head is engine.model.lm_head and drafter.embedding is engine.model.embedding
+    assert drafter.fuse.format is drafter.layers[0].out.format is drafter.markov_out.format is WeightFormat.INT8
 
     copies["embed_tokens.weight"].data[BLOCK["mask_token_id"]] += 1  # a drafter may train only its mask
     add_tensors(tmp_path / "drafter", copies)
@@ -84,7 +84,10 @@ def test_sliding_layers_default_as_in_qwen3_and_an_unknown_key_is_reported(tmp_p
     sliding = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
     edit_json(tmp_path / "drafter" / "config.json", **sliding, dflash_config=BLOCK | {"novelty": 3})
     layers = new_engine(tmp_path, "reference", **options).speculator.drafter.learned.layers
-    assert [layer.mask for layer in layers[::2]] == [Mask(causal=False), Mask(causal=True, window=9)]
+    assert [layer.mask for layer in layers[::2]] == [
+        AttentionMask(causal=False),
+        AttentionMask(causal=True, sliding_window=9),
+    ]
     assert "dflash_config.novelty" in caplog.text
 
 
@@ -92,8 +95,8 @@ def test_sliding_layers_default_as_in_qwen3_and_an_unknown_key_is_reported(tmp_p
 def test_verifying_a_block_of_16_at_the_9b_shape_takes_under_32_mb_a_request(backend):
     kernels = new_kernels(backend, torch.bfloat16)
     loader = Loader(kernels, DummyCheckpoint(Quantization()), dry=True)
-    spec = qwen3_5.build(Config(SHAPES["Qwen3.5-9B"]), loader).cache_spec
-    plain, drafting = spec.slot_bytes(), dataclasses.replace(spec, drafts=15).slot_bytes()
+    spec = qwen3_5.build(ModelConfig(SHAPES["Qwen3.5-9B"]), loader).cache_spec
+    plain, drafting = spec.slot_bytes(), dataclasses.replace(spec, max_drafts=15).slot_bytes()
     assert 0 < drafting - plain < 32e6 < plain
 
 
@@ -169,7 +172,7 @@ def test_mixed_chains_are_as_long_as_matches_unless_a_width_is_given(tmp_path):
     _, _, options = write_pair(tmp_path, "nextn")
     for flags, longest in [({}, 15), ({"speculative_num_steps": 2}, 2), ({"speculative_mix": "none"}, 3)]:
         engine = new_engine(tmp_path, "reference", max_running_requests=24, **options, **flags)
-        assert engine.model.cache_spec.drafts == longest and engine.capacity.draft_tiers[-1] == 24
+        assert engine.model.cache_spec.max_drafts == longest and engine.capacity.draft_tiers[-1] == 24
 
 
 def test_ranks_compare_both_widths_of_a_drafter():

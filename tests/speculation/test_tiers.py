@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.kernels.layout import Row
-from tests.backends import ISAS, TRITON_ON_CARD
+from tests.backends import ISAS, TRITON_ON_GPU
 from tests.deepseek import VERSIONS, write_deepseek
 from tests.engines import new_engine, random_prompt
 from tests.speculation.drafters import write_pair
 
-pytestmark = pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_CARD])
+pytestmark = pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 
 
 @pytest.fixture(scope="module", params=["qwen3_5", *VERSIONS])
@@ -28,7 +28,7 @@ def new_runner(folder, backend, tiers, width=6, **options):
     """A runner with 24 slots that have all their pages, and whose rows a test stages itself."""
     options |= {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": width, "max_running_requests": 24}
     engine = new_engine(folder, backend, cudagraph_capture_sizes=tiers, context_length=64, **options)
-    runner, pages = engine.runner, engine.runner.sequences.pages
+    runner, pages = engine.runner, engine.runner.sequences.page_table
     pages.copy_(torch.randperm(pages.numel()).view_as(pages))
     for slot in range(24):
         runner.kernels.upload(
@@ -63,9 +63,9 @@ def test_one_request_padded_into_each_tier_finds_its_capture(folder, backend):
     tiers = [6, 12, 24, 36]
     for index, tier in enumerate(tiers):
         runner = new_runner(folder, backend, tiers[index:])
-        runner.kernels.locate = None  # nothing can run but a capture
+        runner.kernels.prepare_metadata = None  # nothing can run but a capture
         assert verify(runner, {5: 6}) == expected
-        assert runner.tiers[tier].layout.token_position.tolist() == [*range(8, 14)] + [0] * (tier - 6)
+        assert runner.tiers[tier].layout.positions.tolist() == [*range(8, 14)] + [0] * (tier - 6)
 
 
 def test_rows_of_3_and_4_in_a_tier_captured_with_full_rows(folder, backend):
@@ -75,7 +75,7 @@ def test_rows_of_3_and_4_in_a_tier_captured_with_full_rows(folder, backend):
     runner._launches[tier.number] = runner.kernels.capture(tier.step)  # with those rows still staged
 
     together = verify(runner, {7: 3, 0: 4})
-    assert tier.layout.row_start[:2].tolist() == [0, 3]
+    assert tier.layout.query_start_loc[:2].tolist() == [0, 3]
     assert tier.layout.token_row.tolist() == [0, 0, 0, 1, 1, 1, 1] + [-1] * 5
     assert together == alone(new_runner(folder, backend, [4], enforce_eager=True), {7: 3, 0: 4})
 

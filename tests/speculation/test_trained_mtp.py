@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from longstride.engine.params import SamplingParams
-from tests.backends import ISAS, TRITON_ON_CARD
+from longstride.config.sampling_params import SamplingParams
+from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engines import answers, new_engine
 from tests.speculation.drafters import add_tensors, new_mtp
@@ -43,7 +43,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 def test_a_trained_mtp_layer_reaches_an_accept_length_above_2(folder, backend):
     texts = pattern(6, 16).tolist()
     work = [(text[:3], SamplingParams(max_tokens=13, temperature=0, logprobs=1)) for text in texts]

@@ -3,7 +3,7 @@
 import json
 
 from longstride.cli import main
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from tests.checkpoints import write_checkpoint
 from tests.deepseek import VERSIONS, write_deepseek
 from tests.engines import generate, new_engine, random_prompt

@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from longstride.checkpoint.loader import Loader
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
-from longstride.kernels.sampling import SETTINGS
-from longstride.kernels.weights import Format, dequantize, quantize
-from longstride.parallel.shard import Shard
+from longstride.kernels.sampling import SAMPLING_RECORD
+from longstride.kernels.weights import WeightFormat, dequantize, quantize
+from longstride.parallel.state import ParallelState
 from longstride.training import run
 from longstride.training.answers import Answer
 from longstride.training.batches import Item, collate
@@ -52,7 +52,7 @@ def rounds(engine):
 
     def listing_the_likeliest(target, values):
         if any(target.data_ptr() == row.data_ptr() for row in runner.draft_settings):
-            values.view(SETTINGS)["logprobs"] = 8
+            values.view(SAMPLING_RECORD)["logprobs"] = 8
         upload(target, values)
 
     def watched(tokens, records):
@@ -87,7 +87,9 @@ def test_the_engine_drafts_what_was_trained(tmp_path, trained, family, flags, to
         listed = logprobs.gather(1, torch.tensor(records["top_tokens"][:, :8].tolist()))
         np.testing.assert_allclose(records["top_logprobs"][:, :8], listed, atol=tolerance)
         odds = logprobs.exp().amax(1).logit() if odds is None else odds[:4]
-        np.testing.assert_allclose(chain.odds, odds.numpy() * calibration[:, 0] + calibration[:, 1], atol=2 * tolerance)
+        np.testing.assert_allclose(
+            chain.log_odds, odds.numpy() * calibration[:, 0] + calibration[:, 1], atol=2 * tolerance
+        )
     stores_head = "lm_head.weight" in load_file(drafter / "model.safetensors")
     assert stores_head == ("draft_vocab_size" in flags and "weight_format" not in flags)
 
@@ -97,7 +99,7 @@ def test_error_feedback_beats_plain_rounding_on_new_inputs_like_its_samples():
     weight, inputs = torch.randn(40, 96), torch.randn(2000, 96) / torch.arange(1, 97) @ torch.randn(96, 96)
     weight[0], inputs[:, 5] = 0, 0
     seen, new = inputs.chunk(2)
-    ours, plain = dequantize(*round_to_int4(weight, seen.T @ seen)), dequantize(*quantize(weight, Format.INT4))
+    ours, plain = dequantize(*round_to_int4(weight, seen.T @ seen)), dequantize(*quantize(weight, WeightFormat.INT4))
     assert (new @ (ours - weight).T).norm() < 0.5 * (new @ (plain - weight).T).norm() and not ours[0].any()
 
 
@@ -131,13 +133,13 @@ def test_additions_are_optional_and_a_newer_version_is_refused_by_name(tmp_path,
             new_engine(tmp_path, speculative_algorithm="auto", speculative_draft_model_path=tmp_path / "drafter")
     edit_json(tmp_path / "drafter/config.json", longstride=None)
     for _, records, chain in rounds(with_drafter(tmp_path, tmp_path / "drafter")):
-        assert chain.odds == records["logprob"].tolist()
+        assert chain.log_odds == records["logprob"].tolist()
 
 
 def test_rows_of_a_quantised_head_are_picked_alike_on_one_rank_and_on_two(tmp_path):
     write_target(tmp_path)
     head = (stored := load_file(tmp_path / "model.safetensors")).pop("lm_head.weight")
-    codes, scales = quantize(head, Format.INT8)
+    codes, scales = quantize(head, WeightFormat.INT8)
     save_file(stored | {"lm_head.weight": codes, "lm_head.weight_scale": scales}, tmp_path / "model.safetensors")
     weights = {"type": "int", "num_bits": 8, "strategy": "group", "group_size": 32}
     scheme = {"quant_method": "compressed-tensors", "format": "int-quantized"}
@@ -149,9 +151,9 @@ def test_rows_of_a_quantised_head_are_picked_alike_on_one_rank_and_on_two(tmp_pa
     alone = with_drafter(tmp_path, drafter)
     assert torch.equal(alone.runner.kernels.unpack(alone.speculator.drafter.head), expected)
     for rank, rows in enumerate([expected[:48], expected[48:]]):
-        loader = Loader(alone.runner.kernels, alone.model.build.loader.checkpoint, shard=Shard(rank, 2))
+        loader = Loader(alone.runner.kernels, alone.model.build.loader.checkpoint, parallel=ParallelState(rank, 2))
         share = loader.head_rows(loader.checkpoint, "lm_head", 203, 64, kept.nonzero()[:, 0])
-        assert share.outputs == 48 and torch.equal(loader.kernels.unpack(share)[: len(rows)], rows)
+        assert share.out_features == 48 and torch.equal(loader.kernels.unpack(share)[: len(rows)], rows)
 
 
 def test_the_window_covers_all_but_the_longest_sequences(tmp_path):

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from longstride.checkpoint.config import Config
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.config import ModelConfig
+from longstride.checkpoint.source import ModelSource
 from longstride.training import objective
 from longstride.training.answers import Answer, Answers
 from longstride.training.batches import collate, training_items
@@ -63,7 +63,7 @@ def test_the_loss_in_chunks_has_the_gradients_of_its_formula(tmp_path, monkeypat
     """In bfloat16 too, as on a GPU."""
     write_target(tmp_path)
     monkeypatch.setattr(objective, "chunk_logits", lambda _: 1)
-    engine, recipe = new_engine(tmp_path), choose_recipe(Config.read(Source(tmp_path)), {})
+    engine, recipe = new_engine(tmp_path), choose_recipe(ModelConfig.read(ModelSource(tmp_path)), {})
     model, target = DraftModel(recipe, 64, 203), Target(engine.runner.kernels, engine.model, recipe.taps, 2, 60, 0)
     answers = [Answer(n, False, 3, np.array(random_prompt(n, n), np.int32)) for n in (60, 9)]
     batch = collate(training_items(answers, range(2), 40, seed=0), target, recipe.drafts, recipe.block)

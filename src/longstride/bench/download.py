@@ -8,7 +8,7 @@ from http.client import HTTPException
 from pathlib import Path
 
 from longstride.errors import LongstrideError
-from longstride.user_cache import cache_folder
+from longstride.platform.user_cache import cache_folder
 
 log = logging.getLogger("longstride")
 

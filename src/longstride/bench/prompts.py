@@ -3,7 +3,7 @@
 import random
 
 from longstride.errors import LongstrideError
-from longstride.text.prompt_files import Prompt, asked
+from longstride.frontend.prompt_files import Prompt, asked
 
 # Common enough to be one token each in any published vocabulary.
 _WORDS = (

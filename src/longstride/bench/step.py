@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch
 from rich.table import Table
 
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
-from longstride.engine.params import SamplingParams
 from longstride.engine.request import Request
 from longstride.errors import LongstrideError
-from longstride.kernels.interface import Kernels
-from longstride.kernels.weights import Format
-from longstride.models.experts import Experts
+from longstride.kernels.ops.core import Kernels
+from longstride.kernels.weights import WeightFormat
+from longstride.models.moe import MoE
 
 STEPS = 32
 
@@ -77,9 +77,9 @@ def decode_bytes(engine: Engine, requests: int, context: int) -> int:
     Of a layer's experts, it counts as many as the requests take between them on average, if they choose evenly.
     """
     model = engine.model
-    unread = 0 if model.head.data is model.embedding.data else model.embedding.nbytes
-    for mixture in (layer.mixture for _, layer in model.layers if isinstance(layer, Experts)):
-        idle = (1 - mixture.top / mixture.up.experts) ** requests
+    unread = 0 if model.lm_head.data is model.embedding.data else model.embedding.nbytes
+    for mixture in (layer.mixture for _, layer in model.layers if isinstance(layer, MoE)):
+        idle = (1 - mixture.top_k / mixture.up.num_experts) ** requests
         unread += round(idle * (mixture.up.nbytes + mixture.down.nbytes))
     return engine.weight_bytes - unread + requests * model.cache_traffic(context)
 
@@ -87,10 +87,10 @@ def decode_bytes(engine: Engine, requests: int, context: int) -> int:
 def read_bandwidth(kernels: Kernels) -> float:
     """Bytes a second from a matrix far larger than any cache, by the fastest reader: on a CPU that may not be torch."""
     weight = kernels.new_weight(
-        2**17 // kernels.dtype.itemsize, 2**12, Format(str(kernels.dtype).removeprefix("torch."))
+        2**17 // kernels.dtype.itemsize, 2**12, WeightFormat(str(kernels.dtype).removeprefix("torch."))
     )
     words = weight.data.view(-1).view(torch.float32).fill_(1)
-    row = torch.ones(1, weight.inputs, dtype=kernels.activations, device=kernels.device)
+    row = torch.ones(1, weight.in_features, dtype=kernels.activation_dtype, device=kernels.device)
     live = torch.ones(1, dtype=torch.int32, device=kernels.device)
     reads: list[Callable[[], torch.Tensor]] = [words.sum, lambda: kernels.linear(row, weight, live)[0, 0]]
     best = float("inf")
@@ -104,7 +104,7 @@ def read_bandwidth(kernels: Kernels) -> float:
 def _decode_tokens(engine: Engine, requests: int, context: int, steps: int = STEPS) -> int:
     """Enough that the first request is still being answered when the timing ends."""
     capacity = engine.capacity
-    least_chunk = max(1, capacity.step_tokens - requests - capacity.prompt_grid + 2)
+    least_chunk = max(1, capacity.max_batch_tokens - requests - capacity.chunk_alignment + 2)
     return steps + 8 + (requests - 1) * context // least_chunk
 
 
@@ -112,20 +112,18 @@ def _check_room(engine: Engine, requests: int, prompt: int, answer: int) -> None
     capacity, tokens = engine.capacity, prompt + answer
     if requests < 1 or prompt < 1:
         raise LongstrideError("batch sizes, --context and --prefill must be positive")
-    if requests > min(capacity.slots, capacity.step_tokens):
+    if requests > min(capacity.num_slots, capacity.max_batch_tokens):
         raise LongstrideError(f"{requests} requests cannot run at once; raise --max-running-requests or measure fewer")
-    if tokens > capacity.context or requests * -(-tokens // capacity.page_size) > capacity.pages:
+    if tokens > capacity.max_model_len or requests * -(-tokens // capacity.page_size) > capacity.num_pages:
         raise LongstrideError(
-            f"{requests} requests of {tokens} tokens do not fit a context of {capacity.context} and a KV cache of "
+            f"{requests} requests of {tokens} tokens do not fit a context of {capacity.max_model_len} and a KV cache of "
             f"{capacity.cache_tokens}; lower --context or --prefill"
         )
 
 
 def _submit(engine: Engine, requests: int, prompt: int, answer: int) -> list[Request]:
     params = SamplingParams(max_tokens=answer, temperature=1, top_k=0, top_p=1, ignore_eos=True)
-    made = [
-        engine.new_request(random.choices(range(engine.vocabulary_size), k=prompt), params) for _ in range(requests)
-    ]
+    made = [engine.new_request(random.choices(range(engine.vocab_size), k=prompt), params) for _ in range(requests)]
     for request in made:
         engine.submit(request)
     return made

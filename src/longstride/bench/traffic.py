@@ -15,7 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from longstride.bench.client import Client, Exchange, Json
 from longstride.bench.report import accept_length, summarise
 from longstride.errors import LongstrideError
-from longstride.text.prompt_files import Prompt
+from longstride.frontend.prompt_files import Prompt
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ class Pool:
     def available(self) -> int:
         return len(self._free)
 
-    def take(self, count: int) -> list[int]:
+    def allocate(self, count: int) -> list[int]:
         return [self._free.pop() for _ in range(count)]
 
-    def give(self, numbers: list[int]) -> None:
+    def free(self, numbers: list[int]) -> None:
         self._free += reversed(numbers)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longstride.kernels.interface import Kernels
+from longstride.kernels.ops.core import Kernels
 
 
 class State(NamedTuple):
@@ -32,37 +32,39 @@ class CacheSpec:
     """What a model's layers keep. Each layer adds its needs, and gets their index in `Cache`."""
 
     kv: list[tuple[int, int, tuple[float, float] | None]] = field(default_factory=list)
-    entries: list[tuple[int, int, int]] = field(default_factory=list)  # ratio, size, and the numbers for each position
+    compressed_kv: list[tuple[int, int, int]] = field(
+        default_factory=list
+    )  # ratio, size, and the numbers for each position
     states: list[State] = field(default_factory=list)
-    drafts: int = 0  # the most that one row verifies
+    max_drafts: int = 0  # the most that one row verifies
 
     def add_kv(self, heads: int, head_size: int, scales: tuple[float, float] | None = None) -> int:
         """With `scales`, the layer's cache is FP8."""
         self.kv.append((heads, head_size, scales))
         return len(self.kv) - 1
 
-    def add_entries(self, ratio: int, size: int, page_size: int) -> int:
-        self.entries.append((ratio, size, math.ceil(math.ceil(page_size / ratio) * size / page_size)))
-        return len(self.entries) - 1
+    def add_compressed_kv(self, ratio: int, size: int, page_size: int) -> int:
+        self.compressed_kv.append((ratio, size, math.ceil(math.ceil(page_size / ratio) * size / page_size)))
+        return len(self.compressed_kv) - 1
 
     def add_state(self, rows: int, *shape: int, per_draft: int = 0, for_answers: int = 0) -> int:
         self.states.append(State(rows, shape, per_draft, for_answers))
         return len(self.states) - 1
 
-    def add_ring(self, span: int, width: int, dtype: torch.dtype) -> int:
+    def add_window_cache(self, span: int, width: int, dtype: torch.dtype) -> int:
         """A state that holds a request's last `span` tokens, as in `kernels.latent`."""
         self.states.append(State(span, (width,), per_draft=1, dtype=dtype, ring=True))
         return len(self.states) - 1
 
     def token_bytes(self, dtype: torch.dtype) -> int:
         kv = sum(2 * heads * size * (1 if scales else dtype.itemsize) for heads, size, scales in self.kv)
-        return kv + sum(numbers for *_, numbers in self.entries) * dtype.itemsize
+        return kv + sum(numbers for *_, numbers in self.compressed_kv) * dtype.itemsize
 
     def slot_bytes(self) -> int:
-        return sum(state.nbytes(self.drafts, checkpoint=False) for state in self.states)
+        return sum(state.nbytes(self.max_drafts, checkpoint=False) for state in self.states)
 
-    def checkpoint_bytes(self) -> int:
-        return sum(state.nbytes(self.drafts, checkpoint=True) for state in self.states)
+    def snapshot_bytes(self) -> int:
+        return sum(state.nbytes(self.max_drafts, checkpoint=True) for state in self.states)
 
 
 class Cache:
@@ -71,12 +73,14 @@ class Cache:
     def __init__(self, spec: CacheSpec, kernels: Kernels, pages: int, slots: int, checkpoints: int = 0) -> None:
         def tables(count: int, checkpoint: bool) -> list[Tensor]:
             return [
-                torch.empty(count, s.height(spec.drafts, checkpoint), *s.shape, dtype=s.dtype, device=kernels.device)
+                torch.empty(
+                    count, s.height(spec.max_drafts, checkpoint), *s.shape, dtype=s.dtype, device=kernels.device
+                )
                 for s in spec.states
             ]
 
         self.kv = [kernels.new_kv_cache(pages, *shape) for shape in spec.kv]
-        self.entries = [kernels.new_entries(pages, ratio, size) for ratio, size, _ in spec.entries]
+        self.compressed_kv = [kernels.new_compressed_kv(pages, ratio, size) for ratio, size, _ in spec.compressed_kv]
         self.states = tables(slots, checkpoint=False)
         pairs = zip(self.states, tables(checkpoints, checkpoint=True), strict=True)
         self._kept = [(state[:, : s.shape[1]], s) for state, s in pairs if s.shape[1]]

@@ -15,8 +15,8 @@ from longstride.checkpoint.quantization import SUPPORTED, Quantization
 from longstride.checkpoint.schemes import Plane, Scheme
 from longstride.checkpoint.tensors import FLOATS, Shape, Tensors, slices
 from longstride.errors import LongstrideError
-from longstride.kernels.weights import Format
-from longstride.parallel.shard import Share, Size
+from longstride.kernels.weights import WeightFormat
+from longstride.parallel.state import ShardRange, Size
 
 # Tensors beside a weight, which show that it is quantised.
 MARKS = [Plane(suffix, ()) for suffix in (".qweight", "_packed", "_blocks", ".scales", "_scale", "_scale_inv")]
@@ -64,7 +64,7 @@ class Checkpoint:
         """Whether a weight is stored, quantised or not."""
         return weight in self.tensors.entries or self._mark(weight) is not None
 
-    def formats(self) -> set[Format]:
+    def formats(self) -> set[WeightFormat]:
         """The formats in which its quantised matrices are stored."""
         return {scheme.format for scheme in self.quantization.schemes}
 
@@ -90,7 +90,7 @@ class Checkpoint:
 
     def matrices(self, weights: list[str], outputs: Size, inputs: Size, experts: int = 0) -> list[Matrices]:
         """These weights, in runs that are stored alike. With `experts`, a single one holds that many matrices."""
-        outputs, inputs = Share.of(outputs), Share.of(inputs)
+        outputs, inputs = ShardRange.of(outputs), ShardRange.of(inputs)
         lead = (experts,) if experts else ()
         runs: list[Matrices] = []
         for (scheme, _), run in groupby(
@@ -103,7 +103,7 @@ class Checkpoint:
     def floats(self, weight: str, shape: Shape) -> Tensor:
         """A weight of [outputs, inputs] or [experts, outputs, inputs] in float32, however it is stored."""
         [stored] = self.matrices([weight], shape[-2], shape[-1], *shape[:-2])
-        blocks = stored.blocks(Kind(Format.FLOAT32), torch.device("cpu"))
+        blocks = stored.blocks(Kind(WeightFormat.FLOAT32), torch.device("cpu"))
         return torch.cat([block.values.float() for block in blocks]).view(shape)
 
     def _storage(self, weight: str, lead: Shape, outputs: int, inputs: int) -> tuple[Scheme | None, object]:

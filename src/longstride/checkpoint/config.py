@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError
 
 
-class Config:
+class ModelConfig:
     """A model's settings. Those of a multimodal model's text part lie over the top level's. Null counts as absent."""
 
-    def __init__(self, values: dict[str, Any], file: str = "config.json", source: Source | None = None) -> None:
+    def __init__(self, values: dict[str, Any], file: str = "config.json", source: ModelSource | None = None) -> None:
         self.file, self.source = file, source
         self.used: set[str] = set()  # the keys that have been read or checked
         text = values.get("text_config")
@@ -19,7 +19,7 @@ class Config:
             self.values["tie_word_embeddings"] = values["tie_word_embeddings"]
 
     @classmethod
-    def read(cls, source: Source) -> "Config":
+    def read(cls, source: ModelSource) -> "ModelConfig":
         source.require("config.json")
         return cls(source.json("config.json"), source.name if source.gguf else "config.json", source)
 

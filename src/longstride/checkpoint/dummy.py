@@ -13,8 +13,8 @@ from longstride.checkpoint.kinds import Kind, Rows, stored_kind
 from longstride.checkpoint.matrices import Matrices
 from longstride.checkpoint.quantization import Quantization
 from longstride.checkpoint.tensors import FLOATS, MULTIMODAL, TEXT_ONLY, Shape, Tensors, slices
-from longstride.kernels.weights import FP4_VALUES, Format
-from longstride.parallel.shard import Share, Size
+from longstride.kernels.weights import FP4_VALUES, WeightFormat
+from longstride.parallel.state import ShardRange, Size
 
 _PLAIN = re.compile(
     r"embed_tokens$|^(embed|head)$|\.(compressor|markov_head|confidence_head)\.|indexer\.w(eights_proj|k)$"
@@ -38,7 +38,7 @@ class DummyCheckpoint(Checkpoint):
         return torch.empty(shape).uniform_(low, high, generator=_generator(name, torch.device("cpu")))
 
     def matrices(self, weights: list[str], outputs: Size, inputs: Size, experts: int = 0) -> list[Matrices]:
-        outputs, inputs = Share.of(outputs), Share.of(inputs)
+        outputs, inputs = ShardRange.of(outputs), ShardRange.of(inputs)
         module, quantization = weights[0].removesuffix(".weight"), self.quantization
         plain = _PLAIN.search(module) or (module == "lm_head" and not quantization.settings.flag("lm_head"))
         excluded = plain or any(map(quantization.excludes, (module, module.replace(TEXT_ONLY, MULTIMODAL, 1))))
@@ -54,13 +54,13 @@ class _RandomMatrices:
 
     names: list[str]
     count: int
-    outputs: Share
-    inputs: Share
+    outputs: ShardRange
+    inputs: ShardRange
     kind: Kind | None
     orders: None = None
 
     def blocks(self, kind: Kind, device: torch.device, elements: int = 2**20) -> Iterator[Rows]:
-        generator = _generator(f"{self.names[0]} {self.outputs.runs} {self.inputs.runs}", device)
+        generator = _generator(f"{self.names[0]} {self.outputs.ranges} {self.inputs.ranges}", device)
         for start, stop in slices((self.count * self.outputs.size, self.inputs.size), elements):
             yield _random_rows((stop - start, self.inputs.size), kind, self.inputs.total**-0.5, generator)
 
@@ -69,7 +69,7 @@ def _random_rows(shape: tuple[int, int], kind: Kind, deviation: float, generator
     """Their mean is zero. Any other would push all tokens one way, and so to the same experts."""
     format, device = kind.format, generator.device
     groups = (shape[0], shape[1] // kind.group)
-    if format is Format.MXFP4:
+    if format is WeightFormat.MXFP4:
         exponent = 127 + round(float((deviation / torch.tensor(FP4_VALUES).std()).log2()))
         values = torch.randint(16, shape, generator=generator, dtype=torch.uint8, device=device)
         return Rows(values, values.new_full(groups, exponent))

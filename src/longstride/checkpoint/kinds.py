@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from longstride.checkpoint.schemes import Scheme, integer_format
-from longstride.kernels.weights import GROUP, GROUPS, K_GROUPS, Format
-from longstride.parallel.shard import Share
+from longstride.kernels.weights import GROUP, GROUPS, K_GROUPS, WeightFormat
+from longstride.parallel.state import ShardRange
 
 
 class Kind(NamedTuple):
-    format: Format
+    format: WeightFormat
     group: int = GROUP
 
 
@@ -25,7 +25,7 @@ class Rows(NamedTuple):
     zeros: Tensor | None = None
 
 
-def stored_kind(scheme: Scheme | None, inputs: Share) -> Kind | None:
+def stored_kind(scheme: Scheme | None, inputs: ShardRange) -> Kind | None:
     return None if scheme is None else Kind(scheme.format, scheme.unit(inputs))
 
 
@@ -34,18 +34,18 @@ def common_kind(kinds: Collection[Kind], inputs: int) -> Kind | None:
     formats = {kind.format for kind in kinds}
     if len(formats) == 1:
         [format] = formats
-    elif formats == {Format.INT4_K, Format.INT5_K}:
-        format = Format.INT5_K
+    elif formats == {WeightFormat.INT4_K, WeightFormat.INT5_K}:
+        format = WeightFormat.INT5_K
     elif all(format.dtype == torch.int8 and not format.has_factors for format in formats):
         format = integer_format(max(format.bits for format in formats), any(format.has_zeros for format in formats))
-    elif formats == {Format.FP8, Format.FP8_W8A8}:
-        format = Format.FP8
+    elif formats == {WeightFormat.FP8, WeightFormat.FP8_W8A8}:
+        format = WeightFormat.FP8
     else:
         return None
     unit = math.gcd(*(kind.group for kind in kinds))
     if unit % GROUP:
         return None
-    whole_rows = format is Format.FP8 and unit == inputs
+    whole_rows = format is WeightFormat.FP8 and unit == inputs
     groups = K_GROUPS if format.has_factors else GROUPS
     return Kind(format, unit if whole_rows else max(group for group in groups if unit % group == 0))
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from longstride.checkpoint.checkpoint import Checkpoint
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.dummy import DummyCheckpoint
 from longstride.checkpoint.finite import first_non_finite_row
 from longstride.checkpoint.kinds import Kind, Rows, common_kind, widen
@@ -18,18 +18,18 @@ from longstride.checkpoint.kv_scales import KVScales
 from longstride.checkpoint.matrices import DAMAGED, Matrices
 from longstride.checkpoint.picked import PickedRows
 from longstride.checkpoint.quantization import SUPPORTED, read_quantization
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 from longstride.checkpoint.tensors import INDEX, INDICES, SINGLE, Tensors, find_files
-from longstride.kernels.interface import Kernels
-from longstride.kernels.weights import GROUP, Format, Weight
-from longstride.parallel.shard import Shard, Share, Size
+from longstride.kernels.ops.core import Kernels
+from longstride.kernels.weights import GROUP, Weight, WeightFormat
+from longstride.parallel.state import ParallelState, ShardRange, Size
 
 log = logging.getLogger("longstride")
 
 Parts = Mapping[str, Size]  # linear layers that read the same input, as {module name: outputs}
 
 
-def open_checkpoint(source: Source, config: Config, load_format: str, owner: str = "") -> Checkpoint:
+def open_checkpoint(source: ModelSource, config: ModelConfig, load_format: str, owner: str = "") -> Checkpoint:
     quantization = read_quantization(source, config)
     dummy = DummyCheckpoint(quantization)
     if load_format == "dummy":
@@ -50,25 +50,25 @@ class Loader:
         checkpoint: Checkpoint,
         quantization: str | None = None,
         kv_cache_dtype: str = "auto",
-        shard: Shard | None = None,
+        shard: ParallelState | None = None,
         dry: bool = False,
     ) -> None:
-        self.shard = shard or Shard()
+        self.parallel = shard or ParallelState()
         self.kernels = kernels
         self.checkpoint = checkpoint.unread()
         self.kv_scales = KVScales(self.checkpoint, kv_cache_dtype)
         self.nbytes = 0
-        self.formats: Counter[Format] = Counter()  # the bytes of the matrices in each
-        self._options = (quantization, kv_cache_dtype, self.shard, dry)
-        self._plain = Kind(Format(str(kernels.dtype).removeprefix("torch.")))
+        self.formats: Counter[WeightFormat] = Counter()  # the bytes of the matrices in each
+        self._options = (quantization, kv_cache_dtype, self.parallel, dry)
+        self._plain = Kind(WeightFormat(str(kernels.dtype).removeprefix("torch.")))
         # Naming the format that a checkpoint is stored in describes it, and asks for no change.
         stored = {format.value.partition("-")[0] for format in checkpoint.formats()}
         self.quantization = None if quantization in stored else quantization
-        self._format = Format(self.quantization) if self.quantization else None
-        self._head_format = Format.INT6 if self._format is Format.INT4 else self._format
+        self._format = WeightFormat(self.quantization) if self.quantization else None
+        self._head_format = WeightFormat.INT6 if self._format is WeightFormat.INT4 else self._format
         self._dry = dry
 
-    def like(self, checkpoint: Checkpoint) -> "Loader":
+    def for_checkpoint(self, checkpoint: Checkpoint) -> "Loader":
         """A loader of another checkpoint into the same formats."""
         return Loader(self.kernels, checkpoint, *self._options)
 
@@ -76,18 +76,20 @@ class Loader:
         """Integers, on the host."""
         return self.checkpoint.tensor(name, shape, INDICES).to(torch.int64, copy=True)
 
-    def small(self, name: str, rows: Size, *rest: int) -> Tensor:
+    def float_tensor(self, name: str, rows: Size, *rest: int) -> Tensor:
         """A tensor that is never packed or rounded: float32, on the device."""
-        share = Share.of(rows)
+        share = ShardRange.of(rows)
         self.nbytes += 4 * share.size * math.prod(rest)
         stored = self.checkpoint.tensor(name, (share.total, *rest))
         if self._dry:
             return torch.zeros(share.size, *rest)
         if stored.isnan().any():
             raise self.checkpoint.tensors.refuse(name, "holds NaN", DAMAGED)
-        return torch.cat([stored[r.start : r.stop : r.step] for r in share.runs]).to(self.kernels.device, torch.float32)
+        return torch.cat([stored[r.start : r.stop : r.step] for r in share.ranges]).to(
+            self.kernels.device, torch.float32
+        )
 
-    def matrix(
+    def linear(
         self,
         parts: Parts,
         inputs: Size,
@@ -107,24 +109,26 @@ class Loader:
         """
         [whole] = owner.matrices([f"{name}.weight"], total, inputs)
         [(usual, _)] = self.formats.most_common(1) or [(self._plain.format, 0)]
-        format = {Format.INT4: Format.INT6, Format.INT8: Format.INT8}.get(usual, self._head_format)
-        return self._weight([PickedRows(whole, ids, self.shard.tokens(len(ids)))], format)
+        format = {WeightFormat.INT4: WeightFormat.INT6, WeightFormat.INT8: WeightFormat.INT8}.get(
+            usual, self._head_format
+        )
+        return self._weight([PickedRows(whole, ids, self.parallel.split_vocab(len(ids)))], format)
 
-    def table(self, name: str, rows: Size, width: int, *, head: bool = False, suffix: str = ".weight") -> Weight:
+    def embedding(self, name: str, rows: Size, width: int, *, head: bool = False, suffix: str = ".weight") -> Weight:
         """A matrix whose rows are looked up."""
-        weight = self.matrix({name: rows}, width, head=head, suffix=suffix)
-        if weight.order is not None:
+        weight = self.linear({name: rows}, width, head=head, suffix=suffix)
+        if weight.input_permutation is not None:
             raise self.checkpoint.tensors.refuse(name + suffix, "is a table with reordered columns", SUPPORTED)
         return weight
 
-    def grouped(self, name: str, outputs: Size, inputs: Size, count: int) -> Weight:
+    def grouped_linear(self, name: str, outputs: Size, inputs: Size, count: int) -> Weight:
         """Rows that make `count` matrices, each of which multiplies its own part of a wider input."""
         weight = self._weight(self._find({name: outputs}, inputs), self._format, experts=count)
-        if weight.order is not None:
+        if weight.input_permutation is not None:
             raise self.checkpoint.tensors.refuse(f"{name}.weight", "is grouped and has reordered columns", SUPPORTED)
         return weight
 
-    def runs(self, parts: Parts, inputs: int, *, bias: bool = False) -> list[tuple[Weight, list[int]]]:
+    def merged_linears(self, parts: Parts, inputs: int, *, bias: bool = False) -> list[tuple[Weight, list[int]]]:
         """A weight for each run of parts that are stored alike, with the outputs of each of those."""
 
         def likeness(part: Matrices) -> object:
@@ -148,20 +152,20 @@ class Loader:
             part for name, rows in parts.items() for part in self.checkpoint.matrices([name + suffix], rows, inputs)
         ]
 
-    def _kind(self, part: Matrices, inputs: int, format: Format | None) -> Kind:
+    def _kind(self, part: Matrices, inputs: int, format: WeightFormat | None) -> Kind:
         """What a part would be packed as on its own, where floats are quantised to `format`."""
         if part.kind is None:
             if format is None or inputs % GROUP:
                 return self._plain
-            return Kind(format, inputs if format is Format.FP8 else GROUP)
-        if part.kind.format is Format.FP8_W8A8 and self._plain.format is Format.FLOAT32:
-            return part.kind._replace(format=Format.FP8)
+            return Kind(format, inputs if format is WeightFormat.FP8 else GROUP)
+        if part.kind.format is WeightFormat.FP8_W8A8 and self._plain.format is WeightFormat.FLOAT32:
+            return part.kind._replace(format=WeightFormat.FP8)
         return part.kind
 
     def _weight(
         self,
         parts: list[Matrices],
-        format: Format | None,
+        format: WeightFormat | None,
         *,
         bias: bool = False,
         gated: bool = False,
@@ -184,11 +188,11 @@ class Loader:
         weight = self._pack(parts, inputs, kind or self._plain, gated, experts)
         if order is not None:
             self.nbytes += order.nbytes
-            weight.order = order if self._dry else order.contiguous().to(self.kernels.device)
+            weight.input_permutation = order if self._dry else order.contiguous().to(self.kernels.device)
         if bias:
             names = [(part.names[0].removesuffix(".weight") + ".bias", part.outputs) for part in parts]
-            biases = torch.cat([self.small(*name) for name in names])
-            weight.bias = biases if parts[0].inputs.runs[0].start == 0 else None  # one rank adds it
+            biases = torch.cat([self.float_tensor(*name) for name in names])
+            weight.bias = biases if parts[0].inputs.ranges[0].start == 0 else None  # one rank adds it
         return weight
 
     def _pack(self, parts: list[Matrices], inputs: int, kind: Kind, gated: bool = False, experts: int = 1) -> Weight:
@@ -219,5 +223,5 @@ class Loader:
     def _round(self, floats: Tensor, kind: Kind) -> Rows:
         if not kind.format.quantized:
             return Rows(floats.to(kind.format.dtype))
-        symmetric = Format(kind.format.value.removesuffix("-zeros"))
+        symmetric = WeightFormat(kind.format.value.removesuffix("-zeros"))
         return widen(*self.kernels.quantize(floats, symmetric), None, kind)

@@ -13,8 +13,8 @@ from torch import Tensor
 from longstride.checkpoint.kinds import Kind, Rows, stored_kind, widen
 from longstride.checkpoint.schemes import PLAIN, Plane, Scheme
 from longstride.checkpoint.tensors import Tensors, slices
-from longstride.kernels.weights import Format, dequantize
-from longstride.parallel.shard import Share
+from longstride.kernels.weights import WeightFormat, dequantize
+from longstride.parallel.state import ShardRange
 
 log = logging.getLogger("longstride")
 
@@ -26,13 +26,13 @@ class Matrices(Protocol):
 
     names: list[str]
     count: int
-    outputs: Share
-    inputs: Share  # one run
+    outputs: ShardRange
+    inputs: ShardRange  # one run
     kind: Kind | None  # None for floats
 
     @property
     def orders(self) -> Tensor | None:
-        """[count, inputs], as in `Weight.order`."""
+        """[count, inputs], as in `Weight.input_permutation`."""
 
     def blocks(self, kind: Kind, device: torch.device, elements: int = 2**20) -> Iterator[Rows]:
         """All their rows, about `elements` at a time: packed as `kind` with their columns in `orders`, or floats."""
@@ -43,19 +43,19 @@ class StoredMatrices:
     tensors: Tensors
     names: list[str]
     count: int  # more than the names if a tensor holds all experts
-    outputs: Share
-    inputs: Share
+    outputs: ShardRange
+    inputs: ShardRange
     scheme: Scheme | None
     kind: Kind | None = field(init=False)
     _vanished: bool = False
 
     def __post_init__(self) -> None:
         self.kind = stored_kind(self.scheme, self.inputs)
-        self._columns = self.inputs.runs[0]  # those that are read
+        self._columns = self.inputs.ranges[0]  # those that are read
         if self.kind and self.inputs.size < self.inputs.total:
             self._columns = range(self.inputs.total)
             if self.orders is None:
-                self._columns = self.inputs.runs[0]
+                self._columns = self.inputs.ranges[0]
             else:  # a rank's inputs are scattered over all groups
                 self.kind = self.kind._replace(group=1)
 
@@ -72,7 +72,7 @@ class StoredMatrices:
         return orders.int()
 
     def blocks(self, kind: Kind, device: torch.device, elements: int = 2**20) -> Iterator[Rows]:
-        runs, inputs = self.outputs.runs, len(self._columns)
+        runs, inputs = self.outputs.ranges, len(self._columns)
         together = max(1, elements // (self.outputs.size * inputs)) if len(runs) == 1 and runs[0].step == 1 else 1
         for first, run in product(range(0, self.count, together), runs):
             members = range(first, min(first + together, self.count))
@@ -94,7 +94,7 @@ class StoredMatrices:
             self._expect((values >= -8) & (values < 8), scheme.values, members, "holds more bits than its config says")
 
         # A last group that is cut short is split, like the others, into runs that divide the inputs.
-        unit = scheme.unit(Share(self.inputs.total, (columns,)))
+        unit = scheme.unit(ShardRange(self.inputs.total, (columns,)))
         groups = torch.arange(columns.start, columns.stop, unit, device=device) // span - columns.start // span
         scales, zeros = scales[:, groups], None if zeros is None else zeros[:, groups]
         order = None if self.orders is None else self.orders[members.start : members.stop, None].to(device).long()
@@ -105,7 +105,7 @@ class StoredMatrices:
             return widen(values.contiguous(), scales, zeros, kind)
         floats = dequantize(values, scales, zeros)
         if order is not None:
-            [own] = self.inputs.runs
+            [own] = self.inputs.ranges
             places = order.argsort(2)[..., own.start : own.stop]
             floats = floats.reshape(shape).gather(2, places.expand(*shape[:2], -1)).flatten(0, 1)
         return Rows(floats)
@@ -113,7 +113,7 @@ class StoredMatrices:
     def _convert_scales(self, scales: Tensor, scheme: Scheme, members: range, kind: Kind) -> Tensor:
         exact = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
         self._expect(exact.isfinite(), scheme.scales, members, "holds a scale that is not finite")
-        if scheme.format is Format.MXFP4:
+        if scheme.format is WeightFormat.MXFP4:
             return scales
         if kind.format.dtype != torch.int8:
             return exact

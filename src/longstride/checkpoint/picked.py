@@ -7,13 +7,13 @@ from torch import Tensor
 
 from longstride.checkpoint.kinds import Kind, Rows
 from longstride.checkpoint.matrices import Matrices
-from longstride.parallel.shard import Share
+from longstride.parallel.state import ShardRange
 
 
 class PickedRows:
     """`Matrices` whose row i is row `ids[i]` of `whole`. The ids rise, and `outputs` is a rank's share of them."""
 
-    def __init__(self, whole: Matrices, ids: Tensor, outputs: Share) -> None:
+    def __init__(self, whole: Matrices, ids: Tensor, outputs: ShardRange) -> None:
         self._whole, self._ids, self.outputs = whole, ids, outputs
         self.names, self.count, self.inputs, self.kind = whole.names, whole.count, whole.inputs, whole.kind
 
@@ -22,7 +22,7 @@ class PickedRows:
         return self._whole.orders
 
     def blocks(self, kind: Kind, device: torch.device, elements: int = 2**20) -> Iterator[Rows]:
-        for run in self.outputs.runs:
+        for run in self.outputs.ranges:
             ids, start = self._ids[run.start : run.stop], 0
             for block in self._whole.blocks(kind, device, elements):
                 inside = ids[(ids >= start) & (ids < start + len(block.values))] - start

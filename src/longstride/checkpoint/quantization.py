@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from longstride.checkpoint import schemes
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.schemes import ALL, Scheme
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 
 SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json")
 TELLING_KEYS = {"zero_point": "awq", "bits": "gptq", "producer": "modelopt"}  # where there is no quant_method
@@ -17,7 +17,7 @@ SUPPORTED = "use a GPTQ, AWQ, AutoRound, compressed-tensors, FP8 or MXFP4 checkp
 class Quantization(NamedTuple):
     schemes: tuple[Scheme, ...] = ()
     unsupported: str | None = None  # names a declared scheme that cannot be read
-    settings: Config = Config({})
+    settings: ModelConfig = ModelConfig({})
 
     def excludes(self, module: str) -> bool:
         """Whether the config lists a module as unquantised. Real lists mislead, so only random weights follow them."""
@@ -35,14 +35,14 @@ class _Unsupported(Exception):
     pass
 
 
-def read_quantization(source: Source, config: Config) -> Quantization:
+def read_quantization(source: ModelSource, config: ModelConfig) -> Quantization:
     """Older files keep it beside config.json, which may then hold a part of it."""
     key = "compression_config" if "compression_config" in config.values else "quantization_config"
     beside = next((source.json(file) for file in SIDE_FILES if source.find(file)), {})
     values = beside | _object(config, key)
     if not values:
         return Quantization()
-    settings = Config({"expert_dtype": config.values.get("expert_dtype")} | values, f"the {key} of {config.file}")
+    settings = ModelConfig({"expert_dtype": config.values.get("expert_dtype")} | values, f"the {key} of {config.file}")
     guess = next((method for key, method in TELLING_KEYS.items() if key in values), None)
     method = str(settings.values.get("quant_method", guess)).lower().replace("_", "-").removeprefix("intel/")
     found: list[Scheme] = []
@@ -62,23 +62,23 @@ def read_quantization(source: Source, config: Config) -> Quantization:
     return Quantization(tuple(sorted(found, key=lambda scheme: not scheme.format.has_zeros)), unsupported, settings)
 
 
-Groups = Iterator[tuple[Callable[[Config], list[Scheme]], Config]]
+Groups = Iterator[tuple[Callable[[ModelConfig], list[Scheme]], ModelConfig]]
 
 
-def _with_overrides(read: Callable[[Config], list[Scheme]], key: str = "") -> Callable[[Config], Groups]:
+def _with_overrides(read: Callable[[ModelConfig], list[Scheme]], key: str = "") -> Callable[[ModelConfig], Groups]:
     """The config's own settings, and each distinct way in which the object at `key` changes them for some modules."""
 
-    def groups(settings: Config) -> Groups:
-        overrides = Config(_object(settings, key), settings.file)
+    def groups(settings: ModelConfig) -> Groups:
+        overrides = ModelConfig(_object(settings, key), settings.file)
         distinct = {repr(value): _object(overrides, name) for name, value in overrides.values.items() if value}
         for override in [{}, *distinct.values()]:
             if override.get("bits") not in (16, 32):
-                yield read, Config(settings.values | Config(override).values, settings.file)
+                yield read, ModelConfig(settings.values | ModelConfig(override).values, settings.file)
 
     return groups
 
 
-def _gptq(settings: Config) -> list[Scheme]:
+def _gptq(settings: ModelConfig) -> list[Scheme]:
     key = "checkpoint_format" if "checkpoint_format" in settings.values else "format"
     layout = _choice(settings, key, "gptq", "gptq_v2")
     _choice(settings, "is_marlin_format", False)
@@ -89,7 +89,7 @@ def _gptq(settings: Config) -> list[Scheme]:
     return [schemes.gptq(bits, group, symmetric, layout == "gptq", settings.flag("desc_act") and group != ALL)]
 
 
-def _awq(settings: Config) -> list[Scheme]:
+def _awq(settings: ModelConfig) -> list[Scheme]:
     _choice(settings, "version", "gemm")
     _choice(settings, "bits" if "bits" in settings.values else "w_bit", 4)
     group = _group(settings, "q_group_size" if "q_group_size" in settings.values else "group_size")
@@ -97,7 +97,7 @@ def _awq(settings: Config) -> list[Scheme]:
     return [schemes.awq(group, False), *symmetric]
 
 
-def _auto_round(settings: Config) -> list[Scheme]:
+def _auto_round(settings: ModelConfig) -> list[Scheme]:
     _choice(settings, "data_type", "int", "int_sym", "int_asym")
     _choice(settings, "rotation_config", None)
     key = "packing_format" if "packing_format" in settings.values else "backend"
@@ -112,7 +112,7 @@ def _auto_round(settings: Config) -> list[Scheme]:
     return [schemes.gptq(bits, group, symmetric, less_one=not true_zeros)]
 
 
-def _fp8(settings: Config) -> list[Scheme]:
+def _fp8(settings: ModelConfig) -> list[Scheme]:
     _choice(settings, "fmt", "e4m3", "float8_e4m3fn")
     if "weight_block_size" not in settings.values:
         return [schemes.fp8(name, span) for name in ("_scale", "_scale_inv") for span in ((ALL, ALL), (1, ALL))]
@@ -122,20 +122,20 @@ def _fp8(settings: Config) -> list[Scheme]:
     return [*(schemes.fp8(name, block, dynamic) for name in names), *(schemes.mxfp4("", name) for name in experts)]
 
 
-def _compressed_groups(settings: Config) -> Groups:
+def _compressed_groups(settings: ModelConfig) -> Groups:
     if _object(settings, "transform_config") or _object(settings, "sparsity_config").get("format", "dense") != "dense":
         raise _Unsupported("compressed-tensors with a transform_config or a sparsity_config")
-    groups = Config(_object(settings, "config_groups"), settings.file)
+    groups = ModelConfig(_object(settings, "config_groups"), settings.file)
     for name in groups.values:
-        group = Config(_object(groups, name), settings.file)
+        group = ModelConfig(_object(groups, name), settings.file)
         if weights := _object(group, "weights"):
             inputs = _object(group, "input_activations")
             format = group.values.get("format", settings.values.get("format"))
             rounds_inputs = inputs.get("dynamic") and (inputs.get("type"), inputs.get("num_bits")) == ("float", 8)
-            yield _compressed, Config(weights | {"format": format, "rounds_inputs": rounds_inputs}, settings.file)
+            yield _compressed, ModelConfig(weights | {"format": format, "rounds_inputs": rounds_inputs}, settings.file)
 
 
-def _compressed(weights: Config) -> list[Scheme]:
+def _compressed(weights: ModelConfig) -> list[Scheme]:
     kind = _choice(weights, "type", "int", "float"), weights.size("num_bits", 8)
     if kind == ("float", 4) and weights.values.get("group_size") != 32:
         raise _Unsupported("NVFP4")
@@ -157,7 +157,7 @@ def _compressed(weights: Config) -> list[Scheme]:
     return [schemes.fp8("_scale", span, strategy == "block" and weights.flag("rounds_inputs"))]
 
 
-_READERS: dict[str, Callable[[Config], Groups]] = {
+_READERS: dict[str, Callable[[ModelConfig], Groups]] = {
     "gptq": _with_overrides(_gptq, "dynamic"),
     "awq": _with_overrides(_awq),
     "auto-round": _with_overrides(_auto_round, "extra_config"),
@@ -167,7 +167,7 @@ _READERS: dict[str, Callable[[Config], Groups]] = {
 }
 
 
-def _choice(settings: Config, key: str, *supported: object) -> object:
+def _choice(settings: ModelConfig, key: str, *supported: object) -> object:
     """The first is the default."""
     value = settings.values.get(key, supported[0])
     value = value.lower() if isinstance(value, str) else value
@@ -176,23 +176,23 @@ def _choice(settings: Config, key: str, *supported: object) -> object:
     return value
 
 
-def _bits(settings: Config, key: str) -> int:
+def _bits(settings: ModelConfig, key: str) -> int:
     _choice(settings, key, 2, 4, 8)
     return settings.size(key)
 
 
-def _group(settings: Config, key: str) -> int:
+def _group(settings: ModelConfig, key: str) -> int:
     return ALL if settings.values.get(key) == -1 else settings.size(key)
 
 
-def _block(settings: Config, key: str) -> tuple[int, int]:
+def _block(settings: ModelConfig, key: str) -> tuple[int, int]:
     match settings.values.get(key):
         case [int(outputs), int(inputs)] if outputs > 0 and inputs > 0:
             return outputs, inputs
     raise settings.refuse(key, "two positive integers")
 
 
-def _object(settings: Config, key: str) -> dict[str, Any]:
+def _object(settings: ModelConfig, key: str) -> dict[str, Any]:
     value = settings.values.get(key, {})
     if not isinstance(value, dict):
         raise settings.refuse(key, "an object")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from longstride.checkpoint.tensors import FLOATS, Shape
-from longstride.kernels.weights import Format
-from longstride.parallel.shard import Share
+from longstride.kernels.weights import WeightFormat
+from longstride.parallel.state import ShardRange
 
 ALL = 2**31  # a span that covers a whole dimension
 OUTPUTS, INPUTS = -2, -1
@@ -72,24 +72,24 @@ class Plane(NamedTuple):
 class Scheme:
     """Zeros beside a format that has none are optional, and must all be equal."""
 
-    format: Format
+    format: WeightFormat
     values: Plane
     scales: Plane
     zeros: Plane | None = None
     groups: Plane | None = None  # the group of each input; optional unless `reordered`
     reordered: bool = False
 
-    def unit(self, inputs: Share) -> int:
+    def unit(self, inputs: ShardRange) -> int:
         """The widest equal runs of these inputs that each have one scale."""
-        [own], span = inputs.runs, self.scales.span[1]
+        [own], span = inputs.ranges, self.scales.span[1]
         return len(own) if span >= inputs.total else math.gcd(span, own.start, len(own))
 
 
 PLAIN = Plane("", FLOATS)
 
 
-def integer_format(bits: int, zeros: bool) -> Format:
-    return Format(f"int{max(bits, 4)}" + "-zeros" * zeros)
+def integer_format(bits: int, zeros: bool) -> WeightFormat:
+    return WeightFormat(f"int{max(bits, 4)}" + "-zeros" * zeros)
 
 
 def gptq(bits: int, group: int, symmetric: bool, less_one: bool, reordered: bool = False) -> Scheme:
@@ -119,13 +119,13 @@ def compressed_integers(bits: int, span: tuple[int, int], symmetric: bool, reord
 
 
 def fp8(suffix: str, span: tuple[int, int], rounds_inputs: bool = False) -> Scheme:
-    format = Format.FP8_W8A8 if rounds_inputs else Format.FP8
+    format = WeightFormat.FP8_W8A8 if rounds_inputs else WeightFormat.FP8
     return Scheme(format, Plane("", ("F8_E4M3",)), Plane(suffix, FLOATS + EXPONENTS, span))
 
 
 def mxfp4(values: str, scales: str, tail: int = 0) -> Scheme:
     return Scheme(
-        Format.MXFP4, Plane(values, ("U8", "I8"), (1, 2), bits=4, tail=tail), Plane(scales, EXPONENTS, (1, 32))
+        WeightFormat.MXFP4, Plane(values, ("U8", "I8"), (1, 2), bits=4, tail=tail), Plane(scales, EXPONENTS, (1, 32))
     )
 
 

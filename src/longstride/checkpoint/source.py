@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from longstride.checkpoint.hub import HubSnapshot
 
 
-class Source:
+class ModelSource:
     """A model's files by name. Those of a hub model all come from one commit, and are downloaded only if not cached.
 
     A GGUF model, given as a path or as `place:choice`, has the JSON files that its settings stand for.
@@ -33,7 +33,7 @@ class Source:
         self._cache_dir = cache_dir
         path = Path(self.name).expanduser()
         self._folder = path if self.name and path.is_dir() else None
-        self._gguf: tuple[Source, str] | None = None
+        self._gguf: tuple[ModelSource, str] | None = None
         if self._folder is not None:
             return
         place, _, choice = self.name.rpartition(":")
@@ -42,9 +42,9 @@ class Source:
                 raise LongstrideError(
                     f"{self.name} is not a GGUF file; give one, the folder that holds config.json, or a hub name"
                 )
-            self._gguf = Source(path.parent), path.name
+            self._gguf = ModelSource(path.parent), path.name
         elif place and choice[:1] not in ("", "/"):
-            self._gguf = Source(place, revision, cache_dir, self.commits), choice
+            self._gguf = ModelSource(place, revision, cache_dir, self.commits), choice
         elif self.name.endswith(".gguf"):
             raise LongstrideError(f"there is no file {self.name}; give its path, or owner/model:FILE.gguf on the hub")
         elif self.name.count("/") > 1 or self.name[:1] in ("", "/", ".", "~"):
@@ -68,9 +68,9 @@ class Source:
 
         return HubSnapshot(self.name, self._revision, self._cache_dir, self.commits)
 
-    def companion(self, name: str) -> "Source":
+    def companion(self, name: str) -> "ModelSource":
         """Another model of the same start, such as a drafter, which is kept in the same cache."""
-        return Source(name, cache_dir=self._cache_dir, commits=self.commits)
+        return ModelSource(name, cache_dir=self._cache_dir, commits=self.commits)
 
     def find(self, file: str, download: bool = True) -> Path | None:
         """The file, or the GGUF file that stands for it. None only if there is none, or none at hand."""
@@ -101,7 +101,7 @@ class Source:
 
     def require_own(self, file: str) -> Path:
         """A file that lies beside the weights, even where an option takes it from another model."""
-        if path := Source.find(self, file):
+        if path := ModelSource.find(self, file):
             return path
         raise self.lacks(file)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from longstride.checkpoint.loader import Loader
-from longstride.kernels.host import HostWeight
+from longstride.kernels.offload import HostWeight
 from longstride.kernels.weights import Weight
 
 if TYPE_CHECKING:

@@ -15,9 +15,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from longstride.checkpoint.mapped import WeightFile
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError
-from longstride.kernels.memory import is_out_of_memory
+from longstride.platform.memory import is_out_of_memory
 
 Shape = tuple[int, ...]
 
@@ -131,7 +131,7 @@ class Tensors:
         return joined.flatten(0, 1)
 
 
-def find_files(source: Source) -> list[Path]:
+def find_files(source: ModelSource) -> list[Path]:
     """The weight files. As in transformers, a single file wins over an index, which an earlier save may have left.
 
     An index that lists the single file adds those beside it, such as a draft layer's.

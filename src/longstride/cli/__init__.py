@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from longstride.cli.api_keys import without_secrets
-from longstride.engine.refusals import OptionsError
+from longstride.config.refusals import OptionsError
 from longstride.errors import LongstrideError
-from longstride.kernels.memory import is_out_of_memory, ulimit_advice
+from longstride.platform.memory import is_out_of_memory, ulimit_advice
 from longstride.server.signals import exit_on_sigterm
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from longstride.engine.refusals import Refusals
+from longstride.config.refusals import Refusals
 from longstride.errors import LongstrideError
 
 log = logging.getLogger("longstride")

@@ -10,9 +10,9 @@ from typer import Option
 
 from longstride.bench.prompts import random_prompts
 from longstride.cli import client_flags as shared
-from longstride.engine.peer_spellings import json_object
+from longstride.config.peer_spellings import json_object
 from longstride.errors import LongstrideError
-from longstride.text.prompt_files import Flags, Prompt, read_prompts
+from longstride.frontend.prompt_files import Flags, Prompt, read_prompts
 
 log = logging.getLogger("longstride")
 

@@ -16,13 +16,13 @@ from longstride.cli.eval_gsm8k import eval_gsm8k
 from longstride.cli.flags import with_engine_flags
 from longstride.cli.launch_line import ModelCommand
 from longstride.cli.server_flags import server_settings
-from longstride.engine.options import EngineOptions
+from longstride.config.options import EngineOptions
 from longstride.errors import LongstrideError
 from longstride.parallel.launch import find_place
 from longstride.server.settings import ServerSettings
 
 if TYPE_CHECKING:
-    from longstride.text.pipeline import Pipeline
+    from longstride.frontend.front_end import FrontEnd
 
 log = logging.getLogger("longstride")
 
@@ -113,7 +113,7 @@ def generate(
 ) -> None:
     """Continue a text in the terminal."""
     from longstride.cli.terminal import print_answer
-    from longstride.engine.params import SamplingParams
+    from longstride.config.sampling_params import SamplingParams
 
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     with _loaded(model, options) as pipeline:
@@ -136,7 +136,7 @@ def chat(
 ) -> None:
     """Talk to a model in the terminal, one line a turn."""
     from longstride.cli.terminal import converse
-    from longstride.engine.params import SamplingParams
+    from longstride.config.sampling_params import SamplingParams
 
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     with _loaded(model, options, chat_template) as pipeline:
@@ -174,7 +174,7 @@ def step(
 
     from longstride.bench.step import measure_steps, step_table
     from longstride.engine.engine import Engine
-    from longstride.engine.model_files import ModelFiles
+    from longstride.startup.model_files import ModelFiles
 
     plain = options.without_speculation()
     if options not in (plain, replace(plain, speculative_algorithm="auto")):
@@ -185,10 +185,10 @@ def step(
 
 
 @contextmanager
-def _loaded(model: str, options: EngineOptions, chat_template: str | None = None) -> Iterator["Pipeline"]:
-    from longstride.text.pipeline import Pipeline
+def _loaded(model: str, options: EngineOptions, chat_template: str | None = None) -> Iterator["FrontEnd"]:
+    from longstride.frontend.front_end import FrontEnd
 
-    pipeline = Pipeline(model, options, chat_template)
+    pipeline = FrontEnd(model, options, chat_template)
     # What exists now lives until exit. A full collection that walked it all would stall every stream.
     gc.freeze()
     with closing(pipeline.engine):

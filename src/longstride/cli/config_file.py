@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from longstride.cli.api_keys import SECRET_FLAGS
-from longstride.engine.peer_spellings import json_value
-from longstride.engine.refusals import Refusals
+from longstride.config.peer_spellings import json_value
+from longstride.config.refusals import Refusals
 from longstride.errors import LongstrideError
 
 _TAG = "tag:yaml.org,2002:"

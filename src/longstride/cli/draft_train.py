@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from longstride.cli.flags import with_engine_flags
-from longstride.engine.options import EngineOptions, flag
+from longstride.config.options import EngineOptions, flag
 from longstride.errors import LongstrideError
 from longstride.speculation import MAX_WIDTH
 

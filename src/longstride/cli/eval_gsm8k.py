@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from longstride.cli import client_flags as shared
-from longstride.engine.peer_spellings import json_object
+from longstride.config.peer_spellings import json_object
 from longstride.errors import LongstrideError
 
 _USUAL_TOKENS = {"completion": 512, "chat": 2048}

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from longstride.engine.peer_spellings import json_object, json_value
-from longstride.engine.refusals import Refusals
+from longstride.config.peer_spellings import json_object, json_value
+from longstride.config.refusals import Refusals
 
 
 @dataclass(frozen=True)

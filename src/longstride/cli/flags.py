@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from longstride.engine.options import EngineOptions, JsonOption, flag
-from longstride.engine.peer_spellings import TOKEN_COUNTS, json_object
-from longstride.engine.refusals import Refusals
+from longstride.config.options import EngineOptions, JsonOption, flag
+from longstride.config.peer_spellings import TOKEN_COUNTS, json_object
+from longstride.config.refusals import Refusals
 
 Command = Callable[..., None]
 
@@ -50,12 +50,12 @@ def _check_names_and_defaults(values: Mapping[str, Any], refusals: Refusals) -> 
     """Makes now the checks that loading would make later. Their imports are slow, so each waits for its flag."""
     for name in ("reasoning_parser", "tool_call_parser"):
         if values[name]:
-            from longstride.text.markup import Markup
+            from longstride.frontend.parsers.output_format import OutputFormat
 
             with refusals.collect():
-                Markup.choose("", EngineOptions(**{name: values[name]}))
+                OutputFormat.choose("", EngineOptions(**{name: values[name]}))
     if values["override_generation_config"]:
-        from longstride.engine.model_files import check_generation_overrides
+        from longstride.startup.model_files import check_generation_overrides
 
         with refusals.collect():
             changes = json_object("--override-generation-config", values["override_generation_config"])

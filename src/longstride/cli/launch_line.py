@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 
 from longstride.cli.api_keys import SECRET_FLAGS
 from longstride.cli.flag_values import FlagValues, JsonKey, set_json_key
-from longstride.engine.peer_flags import (
+from longstride.config.peer_flags import (
     IMPLIED,
     PEER_FLAGS,
     SPELLINGS,
@@ -21,7 +21,7 @@ from longstride.engine.peer_flags import (
     find_peer_flag,
     opposite,
 )
-from longstride.engine.refusals import Refusals
+from longstride.config.refusals import Refusals
 from longstride.errors import LongstrideError
 
 _MODEL_FLAGS = ("--model-path", "--model")

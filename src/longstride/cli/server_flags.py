@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from longstride.cli.api_keys import server_keys
-from longstride.engine.refusals import Refusals
+from longstride.config.refusals import Refusals
 from longstride.errors import LongstrideError
 from longstride.server.settings import ServerSettings
 

@@ -7,22 +7,22 @@ from contextlib import suppress
 
 import typer
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.errors import RequestError
-from longstride.text.answer import Piece
-from longstride.text.chat import Chat
-from longstride.text.pipeline import Pipeline, Prompt
+from longstride.frontend.chat.request import Chat
+from longstride.frontend.front_end import FrontEnd, Prompt
+from longstride.frontend.output_state import OutputDelta
 
 log = logging.getLogger("longstride")
 
 
-def print_answer(pipeline: Pipeline, prompt: Prompt | Chat, params: SamplingParams) -> dict[str, str]:
+def print_answer(pipeline: FrontEnd, prompt: Prompt | Chat, params: SamplingParams) -> dict[str, str]:
     """Returns the answer as a message. Its reasoning is apart, for the template to keep or drop."""
     answer = pipeline.prepare(prompt, params, streamed=True)
-    pieces: list[Piece] = []
+    pieces: list[OutputDelta] = []
     times = [time.perf_counter()]
 
-    def show(piece: Piece) -> None:
+    def show(piece: OutputDelta) -> None:
         times.append(time.perf_counter())
         if piece.reasoning:
             typer.secho(piece.reasoning, nl=False, err=True, dim=True)
@@ -45,7 +45,7 @@ def print_answer(pipeline: Pipeline, prompt: Prompt | Chat, params: SamplingPara
     return {"role": "assistant", "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
 
 
-def converse(pipeline: Pipeline, system: str | None, params: SamplingParams) -> None:
+def converse(pipeline: FrontEnd, system: str | None, params: SamplingParams) -> None:
     """Reads a turn a line until the input ends. At a terminal, a refused or interrupted turn is forgotten."""
     pipeline.tokenizer.require_vocabulary("chat")
     pipeline.template.require()

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.request import Request
 from longstride.engine.token_limits import BadWords, TokenLimits
 from longstride.errors import LongstrideError, RequestError
-from longstride.kernels.sampling import SETTINGS
+from longstride.kernels.sampling import SAMPLING_RECORD
 
 OFF: dict[str, Any] = {
     "temperature": 1,
@@ -96,7 +96,9 @@ def new_request(
         prompt_length=len(tokens),
         max_length=min(context, len(tokens) + (params.max_tokens or context)),
         params=params,
-        settings=np.array([tuple(values[name] for name in SETTINGS.names or ())], SETTINGS).view(np.int32),
+        settings=np.array([tuple(values[name] for name in SAMPLING_RECORD.names or ())], SAMPLING_RECORD).view(
+            np.int32
+        ),
         stop_tokens=stop_tokens,
         limits=_token_limits(params, bad_words, defaults.end_tokens, stop_tokens, vocabulary),
         next_output=len(tokens) - 1 if params.prompt_logprobs is None else 0,
@@ -121,7 +123,7 @@ def _token_limits(
     if not (params.allowed_token_ids or bad_words or params.min_tokens):
         return None
     limits = _shared_limits(
-        vocabulary_size=vocabulary,
+        vocab_size=vocabulary,
         allowed_token_ids=tuple(_token_ids(params.allowed_token_ids or (), "allowed_token_ids", vocabulary)),
         bad_words=bad_words,
         min_tokens=params.min_tokens or 0,

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from longstride.cache.storage import CacheSpec
-from longstride.engine.options import EngineOptions
+from longstride.config.options import EngineOptions
 from longstride.errors import LongstrideError
-from longstride.kernels.interface import Kernels
+from longstride.kernels.ops.core import Kernels
 
 log = logging.getLogger("longstride")
 
@@ -31,23 +31,23 @@ class NoRoom(LongstrideError):
 
 @dataclass(frozen=True)
 class Capacity:
-    context: int
-    slots: int
-    pages: int
+    max_model_len: int
+    num_slots: int
+    num_pages: int
     page_size: int  # in positions, of which each rank of a context group holds its share
-    step_tokens: int
-    step_outputs: int
-    prompt_grid: int  # prompts are cut at its multiples
+    max_batch_tokens: int
+    max_batch_outputs: int
+    chunk_alignment: int  # prompts are cut at its multiples
     tiers: tuple[int, ...]
     draft_tiers: tuple[int, ...]  # the request counts for which the drafter's step is captured
-    prefixes: bool  # whether there is a prefix cache
-    kept_pages: int  # the most that it holds for no request
-    checkpoints: int  # the recurrent states that it holds
-    answers_reusable: bool  # whether an answer's keys and values are those that it would have as a prompt
+    prefix_caching: bool  # whether there is a prefix cache
+    max_cached_pages: int  # the most that it holds for no request
+    num_snapshots: int  # the recurrent states that it holds
+    decode_kv_reusable: bool  # whether an answer's keys and values are those that it would have as a prompt
 
     @property
     def cache_tokens(self) -> int:
-        return self.pages * self.page_size
+        return self.num_pages * self.page_size
 
 
 def plan_capacity(
@@ -75,32 +75,34 @@ def plan_capacity(
         notice("context lowered from %d to %d tokens, which is what the KV cache holds", context, tokens)
         context = tokens
 
-    grid = kernels.scan_chunk if spec.states else 1
-    step_tokens = min(options.chunked_prefill_size or kernels.step_tokens, slots * context)
+    grid = kernels.gdn_chunk_size if spec.states else 1
+    step_tokens = min(options.chunked_prefill_size or kernels.default_max_batch_tokens, slots * context)
     if grid > 1 and step_tokens < min(least := grid + slots - 1, slots * context):
         notice("--chunked-prefill-size raised to %d, to hold a scan chunk beside the other requests", least)
         step_tokens = least
     tiers = _tiers(step_tokens, options.cudagraph_capture_sizes)
     draft_tiers = _tiers(min(slots, max(1, MOST_DRAFTS // (step_drafts + 1)))) if step_drafts else ()
     # Room for every request's next token, and for drafts or a piece of a prompt that is being scored.
-    step_outputs = slots + max(grid, 32, min(slots * spec.drafts, MOST_DRAFTS))
+    step_outputs = slots + max(grid, 32, min(slots * spec.max_drafts, MOST_DRAFTS))
     prefixes = not options.disable_radix_cache and (checkpoints > 0 or not spec.states)
     sizes = (context, slots, pages, page_size, step_tokens, step_outputs, grid, tiers, draft_tiers)
     kept = pages
     if _shares_memory(options, kernels):
         page_bytes = max(1, spec.token_bytes(kernels.dtype)) * kernels.page_size
         kept = min(pages, max(HOST_CACHE // page_bytes, -(-context // page_size)))
-    return Capacity(*sizes, prefixes, kept, checkpoints, answers_reusable=kernels.one_attention and not spec.states)
+    return Capacity(
+        *sizes, prefixes, kept, checkpoints, decode_kv_reusable=kernels.prefill_matches_decode and not spec.states
+    )
 
 
 def memory_summary(capacity: Capacity, spec: CacheSpec, kernels: Kernels, weights: int, on_host: int) -> str:
     parts = {
         "weights": weights,
-        f"KV cache of {capacity.cache_tokens} tokens": capacity.pages
+        f"KV cache of {capacity.cache_tokens} tokens": capacity.num_pages
         * kernels.page_size
         * spec.token_bytes(kernels.dtype),
-        f"states of {capacity.slots} requests": capacity.slots * spec.slot_bytes(),
-        f"{capacity.checkpoints} states in the prefix cache": capacity.checkpoints * spec.checkpoint_bytes(),
+        f"states of {capacity.num_slots} requests": capacity.num_slots * spec.slot_bytes(),
+        f"{capacity.num_snapshots} states in the prefix cache": capacity.num_snapshots * spec.snapshot_bytes(),
         "experts on the host": on_host,
     }
     return ", ".join(f"{size(nbytes)} for {part}" for part, nbytes in parts.items() if nbytes)
@@ -122,7 +124,7 @@ def _fit_memory(
     page_size = kernels.page_size * options.dcp_size
     page_bytes = max(1, spec.token_bytes(kernels.dtype)) * kernels.page_size
     slot_bytes = spec.slot_bytes() + 4 * context + 4 * -(-context // page_size)
-    checkpoint_bytes = 0 if options.disable_radix_cache else spec.checkpoint_bytes()
+    checkpoint_bytes = 0 if options.disable_radix_cache else spec.snapshot_bytes()
     asked = -(-(options.max_total_tokens or options.context_length or 1) // page_size) * page_bytes
 
     allowed = int(free * (options.mem_fraction_static or USUAL_SHARE))

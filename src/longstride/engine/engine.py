@@ -12,25 +12,25 @@ from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from longstride.checkpoint.config import Config
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.config import ModelConfig
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.admission import Defaults, new_request
-from longstride.engine.afterwork import Afterwork
 from longstride.engine.batch import Batch
-from longstride.engine.options import EngineOptions
-from longstride.engine.params import SamplingParams
+from longstride.engine.idle_prefill import IdlePrefill
+from longstride.engine.model_runner import Results
 from longstride.engine.request import FinishReason, Request, TokenLogprobs, Update
-from longstride.engine.runner import Results
 from longstride.engine.scheduler import Scheduler
 from longstride.engine.speculator import Speculator
-from longstride.engine.startup import Backend, new_ranks, start
 from longstride.engine.stats import Stats
 from longstride.engine.token_limits import BadWords
 from longstride.errors import GenerationError, RequestError
 from longstride.kernels.layout import Row
 from longstride.parallel.launch import find_place
-from longstride.speculation.budget import Budget
-from longstride.speculation.costs import Costs
+from longstride.speculation.policy.budget import VerifyBudget
+from longstride.speculation.policy.cost_model import CostModel
+from longstride.startup.build import Backend, new_ranks, start
 
 log = logging.getLogger("longstride")
 
@@ -83,12 +83,12 @@ class Engine:
 
     def __init__(
         self,
-        source: Source,
+        source: ModelSource,
         options: EngineOptions,
         extra_stop_tokens: Iterable[int] = (),
         backend: Backend | None = None,
     ) -> None:
-        config = Config.read(source)
+        config = ModelConfig.read(source)
         self._defaults = Defaults(
             config.values, source.json("generation_config.json"), extra_stop_tokens, options.random_seed
         )
@@ -102,18 +102,18 @@ class Engine:
             raise
         self.model, drafter, self.weight_bytes, self.capacity, self.runner = started
         self.options = options
-        self.context_length = self.capacity.context
-        self.vocabulary_size = self.model.vocabulary_size
+        self.context_length = self.capacity.max_model_len
+        self.vocab_size = self.model.vocab_size
         self.scheduler = Scheduler(self.capacity)
-        self._afterwork = Afterwork(self.scheduler)
+        self._afterwork = IdlePrefill(self.scheduler)
         self.speculator: Speculator | None = None
         if drafter:
             machine = (platform.node(), self.runner.kernels.name, self.runner.kernels.dtype, options.enforce_eager)
-            drafting = (drafter.algorithm, drafter.drafts, str(options.speculative_draft_model_path))
+            drafting = (drafter.algorithm, drafter.num_drafts, str(options.speculative_draft_model_path))
             layout = (self.capacity.tiers, options.tp_size, options.dcp_size, options.dcp_comm_backend)
-            costs = Costs(repr((machine, config.values, options.quantization, drafting, layout)))
+            costs = CostModel(repr((machine, config.values, options.quantization, drafting, layout)))
             self.speculator = Speculator(
-                drafter, Budget(costs, options.speculative_verify == "adaptive"), self.scheduler
+                drafter, VerifyBudget(costs, options.speculative_verify == "adaptive"), self.scheduler
             )
         self._in_flight: deque[_Flight] = deque()
         self._landed = 0.0
@@ -121,7 +121,7 @@ class Engine:
         self._inconsistent = False
 
     def new_request(self, prompt: Sequence[int], params: SamplingParams, bad_words: BadWords | None = None) -> Request:
-        return new_request(prompt, params, self._defaults, self.context_length, self.vocabulary_size, bad_words)
+        return new_request(prompt, params, self._defaults, self.context_length, self.vocab_size, bad_words)
 
     @_resets_on_error
     def submit(self, request: Request) -> None:
@@ -175,7 +175,7 @@ class Engine:
             return self._step()
 
     def _step(self) -> list[Update]:
-        flights, most = self._in_flight, self.runner.kernels.steps_in_flight
+        flights, most = self._in_flight, self.runner.kernels.max_batches_in_flight
         if not (flights and flights[-1].batch.awaited) and self._launch() and len(flights) < most:
             return []
         if not flights:
@@ -243,7 +243,7 @@ class Engine:
         any_non_finite = any(results.non_finite)
         updates: list[Update] = []
         for request, row in batch.rows.items():
-            start, end = end, end + row.outputs
+            start, end = end, end + row.num_outputs
             if request.finished or request in batch.discarded:
                 continue  # it stopped, was aborted or began again while this step was in flight
             if any_non_finite and not request.failure and any(results.non_finite[start:end]):
@@ -324,6 +324,6 @@ class Engine:
         return None
 
     def _logprobs(self, record: np.void, count: int) -> TokenLogprobs:
-        count = min(count, self.vocabulary_size)
+        count = min(count, self.vocab_size)
         top = zip(record["top_tokens"][:count].tolist(), record["top_logprobs"][:count].tolist(), strict=True)
         return TokenLogprobs(int(record["token"]), float(record["logprob"]), tuple(top))

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from longstride.cache.prefix import Node
-from longstride.engine.guide import Guide
-from longstride.engine.params import SamplingParams
+from longstride.cache.prefix_tree import Node
+from longstride.config.sampling_params import SamplingParams
+from longstride.engine.grammar_matcher import GrammarMatcher
 from longstride.engine.token_limits import TokenLimits
 from longstride.errors import LongstrideError
 
@@ -31,7 +31,7 @@ class Request:
     stop_tokens: frozenset[int]
     next_output: int  # the first position whose logits no launched step computes
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
-    guide: Guide | None = None  # set before it is submitted
+    guide: GrammarMatcher | None = None  # set before it is submitted
     limits: TokenLimits | None = None
     cached_tokens: int = 0  # of its prompt, known by its first token
     finished: bool = False

@@ -6,7 +6,7 @@ from itertools import islice
 from longstride.cache.pool import Pool
 from longstride.engine.batch import Batch
 from longstride.engine.capacity import Capacity
-from longstride.engine.prefixes import TAIL, Prefixes
+from longstride.engine.kv_cache_manager import TAIL, KVCacheManager
 from longstride.engine.request import Request
 from longstride.engine.stats import Stats
 from longstride.kernels.layout import Row
@@ -27,14 +27,14 @@ class Scheduler:
 
     def reset(self) -> None:
         """Starts again with no requests, every slot and page free, and nothing cached."""
-        self.prefixes = Prefixes(self.capacity)
+        self.prefixes = KVCacheManager(self.capacity)
         self.pages = self.prefixes.tree
-        self.slots = Pool(self.capacity.slots)
+        self.slots = Pool(self.capacity.num_slots)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
 
     def schedule(self) -> Batch:
-        batch = Batch(self.capacity.step_tokens, self.capacity.step_outputs, self.capacity.step_outputs)
+        batch = Batch(self.capacity.max_batch_tokens, self.capacity.max_batch_outputs, self.capacity.max_batch_outputs)
         running, page = self.running, self.capacity.page_size
         for request in [r for r in running if r.next_output + 1 == r.max_length]:
             self.remove(request)  # its last step is launched, and later steps run after it
@@ -50,9 +50,9 @@ class Scheduler:
 
     def start(self, request: Request, batch: Batch) -> bool:
         """Gives a request a slot, which must be free, and its cached prefix. False if it cannot start yet."""
-        [slot] = self.slots.take(1)
+        [slot] = self.slots.allocate(1)
         if not self.prefixes.attach(request, islice(self.waiting, 1, 1 + LOOK_AHEAD), slot, batch):
-            self.slots.give([slot])
+            self.slots.free([slot])
             return False
         request.slot = slot
         self.running.append(request)
@@ -63,7 +63,7 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         if request.slot >= 0:
             self.running.remove(request)
-            self.slots.give([request.slot])
+            self.slots.free([request.slot])
             self.prefixes.detach(request)
             request.slot, request.computed, request.accepted = -1, 0, 0
         elif request in self.waiting:
@@ -88,10 +88,10 @@ class Scheduler:
     def reserve(self, request: Request, tokens: int, batch: Batch) -> bool:
         """Gives a request pages for that many tokens, if they are free."""
         needed = self._pages_needed(request, tokens)
-        if tokens > self.capacity.context or (needed > 0 and needed > self.pages.available):
+        if tokens > self.capacity.max_model_len or (needed > 0 and needed > self.pages.available):
             return False
         if needed > 0:
-            request.pages += self.pages.take(needed)
+            request.pages += self.pages.allocate(needed)
             batch.grown[request] = None
         return True
 
@@ -116,7 +116,7 @@ class Scheduler:
             batch.generated_left -= end - start
         else:
             end = min(prompt, start + batch.tokens_left, request.next_output + batch.outputs_left, *request.cuts[:1])
-            end -= end % self.capacity.prompt_grid if end < prompt else 0
+            end -= end % self.capacity.chunk_alignment if end < prompt else 0
         if end <= start:
             return False
         outputs = end - request.next_output if end > request.next_output else 0
@@ -157,6 +157,6 @@ class Scheduler:
         before = self.pages.available
         for request in self.running:
             if (spare := -self._pages_needed(request, request.length)) > 0:
-                self.pages.give(request.pages[-spare:])
+                self.pages.free(request.pages[-spare:])
                 del request.pages[-spare:]
         return self.pages.available > before

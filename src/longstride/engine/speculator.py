@@ -9,33 +9,33 @@ from numpy.typing import NDArray
 from longstride.engine.batch import Batch
 from longstride.engine.request import Request
 from longstride.engine.scheduler import Scheduler
-from longstride.speculation.budget import Budget, Offer
-from longstride.speculation.calibration import Record
-from longstride.speculation.costs import Load
-from longstride.speculation.drafter import NO_CHAIN, Chain, Drafter, Proposer
-from longstride.speculation.rests import Rests
+from longstride.speculation.drafters.base import NO_PROPOSAL, Drafter, Proposal, Proposer
+from longstride.speculation.policy.budget import Offer, VerifyBudget
+from longstride.speculation.policy.calibrator import Calibrator
+from longstride.speculation.policy.cost_model import Load
+from longstride.speculation.policy.draft_gate import DraftGate
 
 
 @dataclass(slots=True)
 class _Track:
     propose: Proposer
-    record: Record
-    chain: Chain = NO_CHAIN  # it follows the tokens that the host has seen
+    record: Calibrator
+    chain: Proposal = NO_PROPOSAL  # it follows the tokens that the host has seen
     survivals: Sequence[float] = ()
     verified: bool = False  # whether its last row had drafts, so that the device may hold a wrong one as its anchor
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, budget: Budget, scheduler: Scheduler) -> None:
+    def __init__(self, drafter: Drafter, budget: VerifyBudget, scheduler: Scheduler) -> None:
         self.drafter, self.budget = drafter, budget
         self.rounds = self.tokens = 0  # generated rows, and the tokens that came of them
         self.cycles: list[tuple[Batch, float, bool]] = []  # the arguments of `time`, until `review`
-        self._lessons: list[tuple[Record, Chain, list[int]]] = []
-        self._scheduler, self._rests = scheduler, Rests(budget)
+        self._lessons: list[tuple[Calibrator, Proposal, list[int]]] = []
+        self._scheduler, self._rests = scheduler, DraftGate(budget)
         self._plain: list[tuple[float, Load]] = []
         self._awaited = True  # whether the last cycle timed was
         self._tracks: dict[Request, _Track] = {}
-        self._corrections = Record.new_shared()
+        self._corrections = Calibrator.new_shared()
 
     def extend(self, batch: Batch) -> None:
         """Drafts take only the tokens and pages that the scheduler left, so they delay and preempt nobody."""
@@ -51,7 +51,7 @@ class Speculator:
                 offers.append(Offer(track.survivals[: request.max_length - reached], reached))
         if not sampling:
             return
-        drafted, verifies = self._choose_drafted(sampling, context) if self.drafter.has_step else ([], True)
+        drafted, verifies = self._choose_drafted(sampling, context) if self.drafter.has_draft_model else ([], True)
         room = min(batch.tokens_left, batch.outputs_left, batch.generated_left) if verifies else 0
         lengths = self.budget.lengths(Load(len(sampling), context, len(drafted)), offers, room)
         for request, length in zip(offering, lengths, strict=True):
@@ -69,7 +69,7 @@ class Speculator:
             if track.chain.tokens:
                 self._lessons.append((track.record, track.chain, tokens))
         else:
-            track = self._tracks[request] = _Track(self.drafter.proposer(), Record(self._corrections))
+            track = self._tracks[request] = _Track(self.drafter.proposer(), Calibrator(self._corrections))
         track.chain = chain = track.propose(request.tokens, records)
         if records is None:
             track.survivals = track.record.survivals(chain, self.budget.least)
@@ -126,7 +126,7 @@ class Speculator:
         drafted = [r for r in sampling if r.next_output + 2 < r.max_length][: capacity.draft_tiers[-1]]
         if not drafted:
             return [], True
-        room = min(capacity.step_tokens, capacity.step_outputs) - len(sampling)
+        room = min(capacity.max_batch_tokens, capacity.max_batch_outputs) - len(sampling)
         runs, verifies = self._rests.choose(Load(len(sampling), context, len(drafted)), room)
         return drafted if runs else [], verifies
 
@@ -144,4 +144,4 @@ class Speculator:
 
     def _reserve_draft_step(self, batch: Batch, request: Request) -> bool:
         row = batch.rows[request]
-        return self._scheduler.reserve(request, row.position + row.length + 1 + self.drafter.drafts, batch)
+        return self._scheduler.reserve(request, row.position + row.length + 1 + self.drafter.num_drafts, batch)

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from longstride.engine.guide import Allowed
+from longstride.engine.grammar_matcher import Allowed
 from longstride.errors import RequestError
 
 
@@ -25,7 +25,7 @@ class TokenLimits:
     def __init__(
         self,
         *,
-        vocabulary_size: int,
+        vocab_size: int,
         allowed_token_ids: tuple[int, ...],
         bad_words: BadWords | None,
         min_tokens: int,
@@ -33,7 +33,7 @@ class TokenLimits:
         stop_tokens: frozenset[int],
     ) -> None:
         """`stop_tokens` are those that end the output. Under `ignore_eos` they lack the `eos_tokens`."""
-        self._vocabulary_size = vocabulary_size
+        self._vocabulary_size = vocab_size
         self._min_tokens = min_tokens
         self._without_stops = self._mask(stop_tokens, allow=False)
         self._without_ends = self._mask(stop_tokens | eos_tokens, allow=False)
@@ -69,7 +69,7 @@ class TokenLimits:
     def narrow_drafts(
         self, allowed: Sequence[Allowed], output_length: int, latest: Sequence[int], drafts: Sequence[int]
     ) -> list[Allowed]:
-        """Limits the masks of `Guide.allowed`, and stops before the first draft that is forbidden or a dead end."""
+        """Limits the masks of `GrammarMatcher.allowed`, and stops before the first draft that is forbidden or a dead end."""
         tokens = list(latest)
         masks = [self.narrow(allowed[0], output_length, tokens)]
         for draft, after_draft in zip(drafts, allowed[1:], strict=False):

@@ -22,16 +22,16 @@ class Row(NamedTuple):
     position: int  # of its first token
     length: int
     prompt_length: int
-    outputs: int  # how many of its last tokens need logits
-    drafts: int = 0  # how many of its last tokens are guesses; only in a generated row, and never all of it
-    accepted: int = 0  # how many drafts of the slot's previous row proved right; they lie just before `position`
+    num_outputs: int  # how many of its last tokens need logits
+    num_drafts: int = 0  # how many of its last tokens are guesses; only in a generated row, and never all of it
+    num_accepted: int = 0  # how many drafts of the slot's previous row proved right; they lie just before `position`
 
     def with_drafts(self, drafts: int) -> "Row":
         slot, position, length, prompt_length, outputs, before, accepted = self
         return Row(slot, position, length + drafts - before, prompt_length, outputs + drafts - before, drafts, accepted)
 
 
-PADDING = Row(slot=-1, position=0, length=0, prompt_length=0, outputs=0)
+PADDING = Row(slot=-1, position=0, length=0, prompt_length=0, num_outputs=0)
 
 
 class Sequences:
@@ -41,18 +41,18 @@ class Sequences:
         self, slots: int, context: int, page_size: int, device: torch.device, shard: int = 0, shards: int = 1
     ) -> None:
         self.slots = slots
-        self.context = context
+        self.max_model_len = context
         self.page_size = page_size
-        self.shard, self.shards = shard, shards
+        self.dcp_rank, self.dcp_size = shard, shards
         # The host writes the prompt and the sampler appends to it, so a step never waits for the host to see a token.
         self.tokens = torch.empty(slots, context, dtype=torch.int32, device=device)
-        self.pages = torch.zeros(slots, -(-context // (page_size * shards)), dtype=torch.int32, device=device)
-        # From `Kernels.accept`: the position of each slot's newest token, and the index in the step of the one before.
+        self.page_table = torch.zeros(slots, -(-context // (page_size * shards)), dtype=torch.int32, device=device)
+        # From `Kernels.accept_drafts`: the position of each slot's newest token, and the index in the step of the one before.
         self.anchors = torch.zeros(slots, 2, dtype=torch.int32, device=device)
 
 
 class Layout:
-    """One token tier's buffers, all int32. The host stages `rows`, and `Kernels.locate` derives the rest from it.
+    """One token tier's buffers, all int32. The host stages `rows`, and `Kernels.prepare_metadata` derives the rest from it.
 
     Live rows, tokens and outputs come first and padding follows. A step holds at most `max_outputs` outputs, and at
     most as many generated tokens. It may hold no row at all.
@@ -69,16 +69,16 @@ class Layout:
 
         self.rows = buffer(len(Row._fields), self.max_rows)  # one line for each field of `Row`
 
-        self.live_rows, self.live_tokens, self.live_outputs = buffer(1), buffer(1), buffer(1)
-        self.row_start = buffer(self.max_rows)  # padding: the number of live tokens
+        self.num_rows, self.num_tokens, self.num_outputs = buffer(1), buffer(1), buffer(1)
+        self.query_start_loc = buffer(self.max_rows)  # padding: the number of live tokens
         self.token_row = buffer(max_tokens)  # padding: -1
-        self.token_position = buffer(max_tokens)  # padding: 0
-        self.token_id = buffer(max_tokens)  # padding: 0
-        self.token_cell = buffer(max_tokens)  # padding, and another rank's token: -1
-        self.output_token = buffer(self.max_outputs)  # the index in the step of each output's token; padding: -1
-        self.token_next = buffer(max_tokens)  # from `Kernels.accept`
-        self.row_origin = buffer(self.max_rows)  # from `Kernels.follow`
-        self.plan: Any = None  # more fixed buffers, if a back end's `locate` derives some for its own kernels
+        self.positions = buffer(max_tokens)  # padding: 0
+        self.input_ids = buffer(max_tokens)  # padding: 0
+        self.slot_mapping = buffer(max_tokens)  # padding, and another rank's token: -1
+        self.logits_indices = buffer(self.max_outputs)  # the index in the step of each output's token; padding: -1
+        self.next_token_ids = buffer(max_tokens)  # from `Kernels.accept_drafts`
+        self.anchor_indices = buffer(self.max_rows)  # from `Kernels.prepare_draft_rows`
+        self.backend_metadata: Any = None  # more fixed buffers, from a back end's `prepare_metadata`
 
     def encode(self, rows: Sequence[Row]) -> NDArray[np.int32]:
         """The contents of `self.rows` for a step of these rows."""

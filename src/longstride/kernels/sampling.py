@@ -8,7 +8,7 @@ from torch import Tensor
 MAX_TOP_LOGPROBS = 20
 
 # One record a slot. On the device the records are the rows of an int32 matrix, with floats stored as their bits.
-SETTINGS = np.dtype(
+SAMPLING_RECORD = np.dtype(
     [
         ("temperature", np.float32),  # 0 is greedy; otherwise at least 1e-5
         ("top_p", np.float32),  # 1 is off
@@ -25,7 +25,7 @@ SETTINGS = np.dtype(
 )
 
 # One record an output, stored in the same way. What the settings do not ask for is undefined.
-SAMPLE = np.dtype(
+SAMPLE_RECORD = np.dtype(
     [
         ("token", np.int32),
         ("logprob", np.float32),
@@ -35,26 +35,26 @@ SAMPLE = np.dtype(
     ]
 )
 
-SETTINGS_WORDS = SETTINGS.itemsize // 4
-SAMPLE_WORDS = SAMPLE.itemsize // 4
+SAMPLING_RECORD_WORDS = SAMPLING_RECORD.itemsize // 4
+SAMPLE_RECORD_WORDS = SAMPLE_RECORD.itemsize // 4
 
 
 def greedy_settings(logprobs: int) -> NDArray[np.int32]:
     """A record that chooses the likeliest token, and lists that many."""
-    record = np.zeros(1, SETTINGS)
+    record = np.zeros(1, SAMPLING_RECORD)
     record["top_p"], record["repetition_penalty"], record["logprobs"] = 1, 1, logprobs
     return record.view(np.int32)
 
 
 def sample_word(name: str) -> int:
     """The word of a record at which a field begins."""
-    assert SAMPLE.fields
-    return SAMPLE.fields[name][1] // 4
+    assert SAMPLE_RECORD.fields
+    return SAMPLE_RECORD.fields[name][1] // 4
 
 
 def sample_field(samples: Tensor, name: str) -> Tensor:
     """One field's columns in the records on the device, with its own type."""
-    kind = SAMPLE[name]
+    kind = SAMPLE_RECORD[name]
     first = sample_word(name)
     columns = samples[:, first : first + kind.itemsize // 4]
     return columns.view(torch.float32) if kind.base == np.float32 else columns

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 import torch
 
 from longstride.errors import LongstrideError
-from longstride.kernels.gpus import find_gpus
-from longstride.kernels.interface import Kernels
+from longstride.kernels.ops.core import Kernels
+from longstride.platform.gpus import find_gpu_platform
 
 if TYPE_CHECKING:
     from longstride.kernels.cpu import CpuKernels
 
 
 def select_kernels(device: str, dtype: torch.dtype, threads: int | None, isa: str | None = None) -> Kernels:
-    if not (gpus := find_gpus(device)):
+    if not (gpus := find_gpu_platform(device)):
         return cpu_kernels(dtype, threads, isa)
 
     try:

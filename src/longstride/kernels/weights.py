@@ -15,7 +15,7 @@ FP8_MAX = 448.0
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 
-class Format(Enum):
+class WeightFormat(Enum):
     """How a matrix is stored. In a quantised one, a weight is (its value - its group's zero) * its group's scale.
 
     The K formats scale on two levels. In place of zeros they have *factors*: two int8, a and b, for each 32 inputs.
@@ -51,7 +51,7 @@ class Format(Enum):
     @property
     def has_minima(self) -> bool:
         """Whether values are unsigned, and a group has a second scale for what a value of 0 stands for."""
-        return self in (Format.INT4_K, Format.INT5_K)
+        return self in (WeightFormat.INT4_K, WeightFormat.INT5_K)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -88,7 +88,7 @@ _PARTS = {
 
 
 @dataclass(frozen=True)
-class Norm:
+class RMSNorm:
     """x / sqrt(mean(x^2) + eps) * weight, over the last dimension."""
 
     weight: Tensor
@@ -104,33 +104,35 @@ class Weight:
     and the loader sets them.
     """
 
-    outputs: int
-    inputs: int
-    format: Format
+    out_features: int
+    in_features: int
+    format: WeightFormat
     gated: bool
     data: Tensor
     scales: Tensor | None = None
     zeros: Tensor | None = None  # or factors
-    group: int = GROUP
-    experts: int = 1
+    group_size: int = GROUP
+    num_experts: int = 1
     bias: Tensor | None = None  # float32 [experts * outputs], added before the gate
-    order: Tensor | None = None  # int32 [experts, inputs]: the input that each stored column multiplies
-    gain: float = 1.0  # multiplies a product with its bias, and the rows of a table; 1 if gated
-    limit: float = math.inf  # if gated, the gate is held below this, and the up projection within it of 0
+    input_permutation: Tensor | None = None  # int32 [experts, inputs]: the input that each stored column multiplies
+    output_scale: float = 1.0  # multiplies a product with its bias, and the rows of a table; 1 if gated
+    swiglu_limit: float = math.inf  # if gated, the gate is held below this, and the up projection within it of 0
 
     @property
     def nbytes(self) -> int:
         return sum(
-            part.nbytes for part in (self.data, self.scales, self.zeros, self.bias, self.order) if part is not None
+            part.nbytes
+            for part in (self.data, self.scales, self.zeros, self.bias, self.input_permutation)
+            if part is not None
         )
 
 
-def quantize(rows: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+def quantize(rows: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
     """Values and scales: for INT8, INT6 and INT4 in groups of GROUP, and for FP8 with one scale a row."""
-    if format is Format.FP8:
+    if format is WeightFormat.FP8:
         return round_to_fp8(rows, rows.shape[1])
     groups = torch.unflatten(rows.float(), 1, (-1, GROUP))
-    if format is Format.INT8:
+    if format is WeightFormat.INT8:
         scales = (groups.abs().amax(2, keepdim=True) / 127).half()
         codes = (groups / scales).nan_to_num(0, 0, 0).round().clamp(-127, 127)
     else:

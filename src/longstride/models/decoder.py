@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from longstride.cache.storage import Cache
-from longstride.kernels.interface import Kernels
 from longstride.kernels.layout import Layout
-from longstride.models.layers import Builder, FeedForward, Layer, Step
+from longstride.kernels.ops.core import Kernels
+from longstride.models.layers import MLP, ForwardContext, Layer, ModelBuilder
 from longstride.models.rope import Rope
 
 
@@ -25,16 +25,16 @@ USUAL = Names()
 SKIPPED = ("model.visual.", "mtp.", ".rotary_emb.inv_freq")
 
 # Is offered the stream that leaves each layer: as layer -1 the embedding, and after the last what the head reads.
-Tap = Callable[[int, Callable[[], Tensor], Step], None]
-NewFeedForward = Callable[[Builder, int, str], Layer]
+HiddenStateHook = Callable[[int, Callable[[], Tensor], ForwardContext], None]
+NewFeedForward = Callable[[ModelBuilder, int, str], Layer]
 
 
-def no_tap(layer: int, stream: Callable[[], Tensor], step: Step) -> None:
+def no_hook(layer: int, stream: Callable[[], Tensor], step: ForwardContext) -> None:
     pass
 
 
-def dense(build: Builder, index: int, layer: str) -> Layer:
-    return FeedForward(build, layer)
+def dense(build: ModelBuilder, index: int, layer: str) -> Layer:
+    return MLP(build, layer)
 
 
 class Decoder:
@@ -42,7 +42,7 @@ class Decoder:
 
     def __init__(
         self,
-        build: Builder,
+        build: ModelBuilder,
         rope: Rope,
         mixer: Callable[[int, str], Layer],
         feed_forward: NewFeedForward = dense,
@@ -50,38 +50,38 @@ class Decoder:
     ) -> None:
         config, loader, checkpoint = build.config, build.loader, build.loader.checkpoint
         self.new_feed_forward = feed_forward
-        self.vocabulary_size = config.size("vocab_size")
-        self.max_context = max(config.size("max_position_embeddings"), rope.context)
+        self.vocab_size = config.size("vocab_size")
+        self.max_model_len = max(config.size("max_position_embeddings"), rope.context)
         self.build = build
-        self.cache_spec = build.cache
-        self.depth = config.size("num_hidden_layers")
+        self.cache_spec = build.cache_spec
+        self.num_layers = config.size("num_hidden_layers")
 
         # Some tied checkpoints store the head again. If that copy differs, it is the head, as in transformers.
         copies = (f"{names.head}.weight", checkpoint, f"{names.embedding}.weight")
         tied = config.flag("tie_word_embeddings") and not checkpoint.differs(*copies)
         checkpoint.skip(*SKIPPED, *([copies[0]] if tied else []))
         self.embedding_name, self.head_name = names.embedding, names.embedding if tied else names.head
-        rows = build.shard.tokens(self.vocabulary_size)
-        self.embedding = loader.table(names.embedding, rows, build.hidden, head=tied)
-        self.head = self.embedding if tied else loader.matrix({names.head: rows}, build.hidden, head=True)
+        rows = build.parallel.split_vocab(self.vocab_size)
+        self.embedding = loader.embedding(names.embedding, rows, build.hidden_size, head=tied)
+        self.lm_head = self.embedding if tied else loader.linear({names.head: rows}, build.hidden_size, head=True)
         self.norm = build.norm(names.norm)
         self.rope = rope.to(self.norm.weight.device)
 
-        layers = [f"{names.layers}.{index}" for index in range(self.depth)]
+        layers = [f"{names.layers}.{index}" for index in range(self.num_layers)]
         self.layers = [(mixer(index, name), feed_forward(build, index, name)) for index, name in enumerate(layers)]
 
-    def __call__(self, kernels: Kernels, layout: Layout, cache: Cache, tap: Tap = no_tap) -> Tensor:
+    def __call__(self, kernels: Kernels, layout: Layout, cache: Cache, tap: HiddenStateHook = no_hook) -> Tensor:
         """The logits of the layout's outputs."""
         step = self.rope.begin(kernels, layout, cache)
-        stream = self.build.shard.embed(kernels, self.embedding, layout.token_id, layout.live_tokens)
+        stream = self.build.parallel.vocab_parallel_embed(kernels, self.embedding, layout.input_ids, layout.num_tokens)
         stream = self.run(stream, step, tap)
-        tap(self.depth, lambda: stream, step)
-        outputs = kernels.select(stream, layout.output_token, layout.live_outputs)
-        return self.build.shard.logits(
-            kernels, outputs, self.head, layout.live_outputs, self.norm, self.vocabulary_size
+        tap(self.num_layers, lambda: stream, step)
+        outputs = kernels.gather_rows(stream, layout.logits_indices, layout.num_outputs)
+        return self.build.parallel.vocab_parallel_logits(
+            kernels, outputs, self.lm_head, layout.num_outputs, self.norm, self.vocab_size
         )
 
-    def run(self, stream: Tensor, step: Step, tap: Tap) -> Tensor:
+    def run(self, stream: Tensor, step: ForwardContext, tap: HiddenStateHook) -> Tensor:
         """From the embedding to what the final norm reads."""
         tap(-1, lambda: stream, step)
         for index, (mixer, feed_forward) in enumerate(self.layers):
@@ -94,5 +94,5 @@ class Decoder:
         """The bytes that a generated token must move: keys, values and states once, and the states' share of writes."""
         spec, kernels = self.cache_spec, self.build.loader.kernels
         return context * spec.token_bytes(kernels.dtype) + round(
-            spec.checkpoint_bytes() * (1 + 1 / kernels.state_window)
+            spec.snapshot_bytes() * (1 + 1 / kernels.state_write_interval)
         )

@@ -2,28 +2,28 @@
 
 from torch import Tensor
 
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
-from longstride.kernels.weights import Norm
+from longstride.kernels.weights import RMSNorm
 from longstride.models.attention import Attention
 from longstride.models.decoder import Decoder
-from longstride.models.layers import Builder, FeedForward, Layer, Step
+from longstride.models.layers import MLP, ForwardContext, Layer, ModelBuilder
 from longstride.models.rope import read_rope
 
 
 class _Normalized(Layer):
-    def __init__(self, layer: Layer, after: Norm) -> None:
+    def __init__(self, layer: Layer, after: RMSNorm) -> None:
         self.layer, self.norm, self.after = layer, layer.norm, after
 
-    def apply(self, x: Tensor, step: Step, norm: Norm | None, add_to: Tensor | None) -> Tensor:
-        kernels, live, result = step.kernels, step.layout.live_tokens, self.layer.apply(x, step, norm, None)
-        kernels.normalize(result, self.after, live, result)
-        return kernels.add_ranks(result[:, None], live, add_to)
+    def apply(self, x: Tensor, step: ForwardContext, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
+        kernels, live, result = step.kernels, step.layout.num_tokens, self.layer.apply(x, step, norm, None)
+        kernels.rms_norm(result, self.after, live, result)
+        return kernels.sum_ranks(result[:, None], live, residual)
 
 
-def build(config: Config, loader: Loader) -> Decoder:
-    builder = Builder(config, loader, eps=1e-5)
-    size = builder.head_size("head_dim", builder.hidden // config.size("num_attention_heads"))
+def build(config: ModelConfig, loader: Loader) -> Decoder:
+    builder = ModelBuilder(config, loader, eps=1e-5)
+    size = builder.head_size("head_dim", builder.hidden_size // config.size("num_attention_heads"))
     rope = read_rope(config, size, share=1)
     # Reordering the rows of q and k alike changes no score, and gives the pairs that the kernels turn.
     turned = 2 * len(rope.frequencies)
@@ -33,7 +33,7 @@ def build(config: Config, loader: Loader) -> Decoder:
         made = Attention(builder, layer, size, biases=(True, False), order=order)
         return _Normalized(made, builder.norm(f"{layer}.post_self_attn_layernorm"))
 
-    def feed_forward(builder: Builder, _: int, layer: str) -> Layer:
-        return _Normalized(FeedForward(builder, layer), builder.norm(f"{layer}.post_mlp_layernorm"))
+    def feed_forward(builder: ModelBuilder, _: int, layer: str) -> Layer:
+        return _Normalized(MLP(builder, layer), builder.norm(f"{layer}.post_mlp_layernorm"))
 
     return Decoder(builder, rope, attention, feed_forward)

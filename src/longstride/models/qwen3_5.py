@@ -1,19 +1,19 @@
 """Qwen3.5 and Qwen3.6, dense or with experts: Gated DeltaNet layers, with gated attention in every few."""
 
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.models.attention import Attention
 from longstride.models.decoder import Decoder, NewFeedForward, dense
-from longstride.models.experts import Experts, load_mixture
-from longstride.models.layers import Builder, GatedDeltaNet, Layer
+from longstride.models.layers import GatedDeltaNet, Layer, ModelBuilder
+from longstride.models.moe import MoE, load_moe_weights
 from longstride.models.rope import read_rope
 
 LINEAR, FULL = "linear_attention", "full_attention"
 
 
-def build(config: Config, loader: Loader, feed_forward: NewFeedForward = dense) -> Decoder:
+def build(config: ModelConfig, loader: Loader, feed_forward: NewFeedForward = dense) -> Decoder:
     config.expect("attn_output_gate", True)
-    builder = Builder(config, loader, norm_offset=1)
+    builder = ModelBuilder(config, loader, norm_offset=1)
     size = builder.head_size("head_dim", 256)
     count, interval = config.size("num_hidden_layers"), config.size("full_attention_interval", 4)
     kinds = config.layer_types([LINEAR if (i + 1) % interval else FULL for i in range(count)], LINEAR, FULL)
@@ -27,13 +27,13 @@ def build(config: Config, loader: Loader, feed_forward: NewFeedForward = dense) 
     return Decoder(builder, read_rope(config, size, share=0.25), mixer, feed_forward)
 
 
-def build_moe(config: Config, loader: Loader) -> Decoder:
+def build_moe(config: ModelConfig, loader: Loader) -> Decoder:
     config.expect("mlp_only_layers", [])
     config.expect("decoder_sparse_step", 1)
     config.expect("norm_topk_prob", True)
     return build(config, loader, _experts)
 
 
-def _experts(build: Builder, index: int, layer: str) -> Layer:
+def _experts(build: ModelBuilder, index: int, layer: str) -> Layer:
     width, shared = (build.config.size(f"{kind}_intermediate_size") for kind in ("moe", "shared_expert"))
-    return Experts(build, layer, load_mixture(build, f"{layer}.mlp", width, shared_width=shared))
+    return MoE(build, layer, load_moe_weights(build, f"{layer}.mlp", width, shared_width=shared))

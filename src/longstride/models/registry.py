@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.errors import LongstrideError
 from longstride.models import glm4v, granite_moe, llama, qwen3, qwen3_5
 from longstride.models.decoder import Decoder
 from longstride.models.deepseek import v4, v41
 
-Family = Callable[[Config, Loader], Decoder]
+Family = Callable[[ModelConfig, Loader], Decoder]
 
 FAMILIES: dict[str, Family] = {
     "LlamaForCausalLM": llama.build,
@@ -26,7 +26,7 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-def find_family(config: Config) -> Family:
+def find_family(config: ModelConfig) -> Family:
     names = config.values.get("architectures")
     name = str(names[0]) if isinstance(names, list) and names else None
     if name not in FAMILIES:

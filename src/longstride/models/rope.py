@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from longstride.cache.storage import Cache
-from longstride.checkpoint.config import Config
-from longstride.kernels.interface import Kernels
+from longstride.checkpoint.config import ModelConfig
 from longstride.kernels.layout import Layout
-from longstride.models.layers import Step
+from longstride.kernels.ops.core import Kernels
+from longstride.models.layers import ForwardContext
 
 
 class Rope(NamedTuple):
@@ -21,12 +21,12 @@ class Rope(NamedTuple):
     def to(self, device: torch.device) -> "Rope":
         return self._replace(frequencies=self.frequencies.to(device))
 
-    def begin(self, kernels: Kernels, layout: Layout, cache: Cache) -> Step:
+    def begin(self, kernels: Kernels, layout: Layout, cache: Cache) -> ForwardContext:
         """A pass over a located layout, with its tokens' rotations."""
-        return Step(kernels, layout, cache, kernels.rotary(self.frequencies, self.scale, layout))
+        return ForwardContext(kernels, layout, cache, kernels.rope_cos_sin(self.frequencies, self.scale, layout))
 
 
-def read_rope(config: Config, head_size: int, share: float | None = None) -> Rope:
+def read_rope(config: ModelConfig, head_size: int, share: float | None = None) -> Rope:
     """A family with partial RoPE gives `share`: the part of a head that turns, where the config does not say."""
     if share is not None:
         config.used.add("partial_rotary_factor")
@@ -34,7 +34,7 @@ def read_rope(config: Config, head_size: int, share: float | None = None) -> Rop
     nested = config.values.get(key, {})
     if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
         raise config.refuse(key, "one object for all layers")
-    rope = Config({"rope_type": nested.get("type")} | config.values | nested, config.file)
+    rope = ModelConfig({"rope_type": nested.get("type")} | config.values | nested, config.file)
     rope.expect("rope_type", "default", "linear", "llama3", "yarn")
     turned = int(head_size * rope.number("partial_rotary_factor", share or 1))
     if not 0 < turned <= head_size or turned % 2:

@@ -1,6 +1,6 @@
 """Refuses a config with a setting that changes the maths, unless the model's family has read that setting."""
 
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 
 # Settings that transformers, vLLM or SGLang act on in some family, and that leave no trace in the tensors.
 # Each has the values at which it changes nothing.
@@ -43,11 +43,11 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 }
 
 
-def refuse_unsupported(config: Config) -> None:
+def refuse_unsupported(config: ModelConfig) -> None:
     """Comes after the family has built its model from `config`."""
     rope = config.values.get("rope_scaling") or config.values.get("rope_parameters") or {}
     unread = [key for key in NEUTRAL_VALUES if key not in config.used]
-    for settings in (config, Config(rope, config.file)):
+    for settings in (config, ModelConfig(rope, config.file)):
         for key in unread:
             settings.expect(key, *NEUTRAL_VALUES[key])
     if "layer_types" not in config.used:

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from longstride.errors import LongstrideError
-from longstride.kernels.gpus import GPUS
-from longstride.kernels.peers import MAILBOX_LINE, Peers
+from longstride.kernels.communicator import SHARED_BUFFER_LINE, Communicator
+from longstride.platform.gpus import GPUS
 
 MAILBOX_BYTES = 8 << 20  # for each rank, in each of its two groups
 NEVER = timedelta(days=30)  # the watchdog notices a hang first, and knows whose it is
@@ -24,12 +24,12 @@ _REMEDIES = {
 }
 
 
-class Group(Peers):
+class Group(Communicator):
     """Consecutive ranks, joined by shared memory or else by a process group."""
 
     def __init__(self, rank: int, size: int, means: "Tensor | dist.ProcessGroup", side_stream: bool = True) -> None:
         self.rank, self.size, self._moves = rank % size, size, 0
-        self.mailbox = means if isinstance(means, Tensor) else None
+        self.shared_buffer = means if isinstance(means, Tensor) else None
         self._group = None if isinstance(means, Tensor) else means
         self._gather, self._deal = dist.distributed_c10d.AllgatherOptions(), dist.AllToAllOptions()
         self._gather.asyncOp = self._deal.asyncOp = side_stream
@@ -50,13 +50,13 @@ class Group(Peers):
         """The exchanges that this rank has entered, but for those in a GPU's graph."""
         return (
             self._moves
-            if self.mailbox is None
-            else int(self.mailbox.view(torch.int32)[(1 + self.rank) * MAILBOX_LINE // 4])
+            if self.shared_buffer is None
+            else int(self.shared_buffer.view(torch.int32)[(1 + self.rank) * SHARED_BUFFER_LINE // 4])
         )
 
     def interrupt(self) -> None:
-        if self.mailbox is not None:
-            self.mailbox[0] = 1
+        if self.shared_buffer is not None:
+            self.shared_buffer[0] = 1
 
     def close(self) -> None:
         """Needs no other rank. NCCL waits until no CUDA graph holds one of its collectives."""

@@ -19,13 +19,13 @@ import torch
 import torch.distributed as dist
 
 from longstride.errors import LongstrideError
-from longstride.kernels.cpu.cores import usable_cores
-from longstride.kernels.gpus import GPUS, Gpus
 from longstride.parallel import groups, links
 from longstride.parallel.launch import Place
-from longstride.parallel.placement import own_cpus
-from longstride.parallel.shard import Shard
+from longstride.parallel.state import ParallelState
 from longstride.parallel.watchdog import AwakeClock, Watchdog
+from longstride.platform.affinity import own_cpus
+from longstride.platform.cores import usable_cores
+from longstride.platform.gpus import GPUS, GpuPlatform
 
 log = logging.getLogger("longstride")
 
@@ -37,8 +37,8 @@ _POLL_SECONDS = 0.1
 class Ranks:
     """With one rank it starts nothing, and every method is trivial."""
 
-    def __init__(self, shard: Shard, place: Place, timeout: int, link: links.Link | None = None) -> None:
-        self.shard, self.place = shard, place
+    def __init__(self, shard: ParallelState, place: Place, timeout: int, link: links.Link | None = None) -> None:
+        self.parallel, self.place = shard, place
         self.failure: str | None = None
         self.on_failure: Callable[[], object] = lambda: None  # called on another thread
         self._timeout, self._orders, self._working = timeout, 0, False
@@ -50,13 +50,13 @@ class Ranks:
         self._failed, self._failing = threading.Event(), threading.Lock()
         self._watchdog = self._watch() if link else None
         self._forked = False  # whether this is a copy in a forked child
-        if shard.size > 1:
+        if shard.tp_size > 1:
             _instances.add(self)
 
-    def settle(self, gpus: Gpus | None) -> int:
+    def claim_device(self, gpus: GpuPlatform | None) -> int:
         """Takes this rank's card or cores, and returns the threads that it can keep busy."""
         index, count = self.place.local_rank, self.place.local_size
-        if self.shard.size == 1:
+        if self.parallel.tp_size == 1:
             return usable_cores()
         if gpus and count > (cards := gpus.api.device_count()):
             raise LongstrideError(f"{count} ranks need as many GPUs, and this host has {cards}; lower --tp-size")
@@ -71,59 +71,59 @@ class Ranks:
 
     def connect(self, device: torch.device, module: str, work: object) -> None:
         """Finds the other ranks. Without torchrun, rank 0 starts `module` for each and sends it `work`."""
-        shard, place = self.shard, self.place
-        if shard.size == 1:
+        shard, place = self.parallel, self.place
+        if shard.tp_size == 1:
             return
-        one_host, store = place.local_size == shard.size, None
+        one_host, store = place.local_size == shard.tp_size, None
         if place.launched:
             store = self._meet(one_host or os.environ["MASTER_ADDR"] in ("localhost", "127.0.0.1"))
         elif shard.rank == 0:
             self._spawn(module, work)
         self._watchdog = self._watchdog or self._watch()
 
-        layout = (shard.rank, shard.size, shard.context_size)
+        layout = (shard.rank, shard.tp_size, shard.dcp_size)
         if device.type == "cpu" and one_host and hasattr(os, "memfd_create"):
-            self._groups = groups.shared_groups(self.decide(self._new_mailboxes), *layout)
+            self._groups = groups.shared_groups(self.broadcast(self._new_mailboxes), *layout)
         else:
             if store is None:
                 for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "CCL_KVS_IFACE", "FI_TCP_IFACE"):
                     os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-                folder = self.decide(self._new_folder)
-                store = dist.FileStore(os.path.join(folder, "store"), shard.size)
+                folder = self.broadcast(self._new_folder)
+                store = dist.FileStore(os.path.join(folder, "store"), shard.tp_size)
             self._groups = self._join_groups(store, device)
             for group in set(self._groups):
                 self.cleanup.callback(group.close)
-        shard.peers, shard.context_peers = self._groups
+        shard.tp_group, shard.dcp_group = self._groups
 
     def ready(self) -> None:
         """Ends start-up. From here on only rank 0 acts on a stop signal, since it needs the others to drain."""
-        if self.shard.rank and threading.current_thread() is threading.main_thread():
+        if self.parallel.rank and threading.current_thread() is threading.main_thread():
             for number in links.STOP_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
         self.gather("ready")
 
     def gather(self, value: Any) -> list[Any]:
         """On rank 0, every rank's value, as JSON carries it."""
-        if self.shard.rank:
+        if self.parallel.rank:
             self._links[0].orders.tell(value)
             return []
         return [value, *(link.orders.hear() for link in self._links)]
 
-    def decide(self, choose: Callable[[], Any]) -> Any:
+    def broadcast(self, choose: Callable[[], Any]) -> Any:
         """Rank 0's choice, on every rank."""
-        if self.shard.rank:
+        if self.parallel.rank:
             return self._links[0].orders.hear()
         value = choose()
         for link in self._links:
             link.orders.tell(value)
         return value
 
-    def send(self, order: bytes) -> None:
+    def send_command(self, order: bytes) -> None:
         self._orders += 1
         for link in self._links:
             link.orders.send(order)
 
-    def receive(self) -> bytearray:
+    def receive_command(self) -> bytearray:
         order = self._links[0].orders.receive()
         self._orders += 1
         return order
@@ -146,11 +146,11 @@ class Ranks:
             self._set_working(False, False)
             if self._links and isinstance(error, SystemExit):  # as on SIGTERM, which is no fault of any rank
                 self._stop(None)
-                self.failure = self.failure or f"rank {self.shard.rank} has exited"
+                self.failure = self.failure or f"rank {self.parallel.rank} has exited"
                 raise
             own = isinstance(error, LongstrideError | KeyboardInterrupt)
             if self._links and not self._failed.wait(0 if own else ECHO_SECONDS):
-                self._end(f"rank {self.shard.rank} failed: {error if own else repr(error)}", error)
+                self._end(f"rank {self.parallel.rank} failed: {error if own else repr(error)}", error)
                 raise
             self.check()
             raise
@@ -159,7 +159,7 @@ class Ranks:
         self._set_working(False, False)
 
     def close(self) -> None:
-        if self.shard.size == 1 or self._forked:
+        if self.parallel.tp_size == 1 or self._forked:
             return
         self._stop(None)
         if self._watchdog:
@@ -186,26 +186,26 @@ class Ranks:
     def _set_working(self, working: bool, stepping: bool) -> None:
         self._working = working
         if self._watchdog:
-            self._watchdog.stepping = stepping and self.shard.rank == 0
+            self._watchdog.stepping = stepping and self.parallel.rank == 0
 
     def _spawn(self, module: str, work: object) -> None:
         _bind(self._allowed)  # each child takes its own share of these
         try:
-            for rank in range(1, self.shard.size):
+            for rank in range(1, self.parallel.tp_size):
                 self._links.append(links.spawn(rank, module))
                 self._links[-1].orders.tell({"rank": rank, "work": work})
         finally:
             _bind(self._cpus)
 
     def _meet(self, loopback: bool) -> dist.Store:
-        rank, seconds = self.shard.rank, max(self._timeout, 600)  # a host may still be downloading the model
+        rank, seconds = self.parallel.rank, max(self._timeout, 600)  # a host may still be downloading the model
         try:
             store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
             store = dist.PrefixStore(f"longstride/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
             if rank:
                 self._links = [links.connect(store, rank, loopback, seconds)]
             else:
-                self._links = links.accept(store, self.shard.size, loopback, seconds)
+                self._links = links.accept(store, self.parallel.tp_size, loopback, seconds)
         except (OSError, RuntimeError, ValueError) as error:
             raise LongstrideError(
                 f"rank {rank} cannot reach the others ({error}); check torchrun's addresses"
@@ -215,19 +215,19 @@ class Ranks:
     def _join_groups(self, store: dist.Store, device: torch.device) -> list[groups.Group]:
         """Makes the process groups on another thread, since a collective library that hangs cannot be interrupted."""
         gpus = GPUS.get(device.type)
-        shard = self.shard
+        shard = self.parallel
         joined: Future[list[groups.Group]] = Future()
 
         def join() -> None:
             try:
                 if gpus:
                     gpus.api.set_device(self.place.local_rank)  # each thread has its own current device
-                joined.set_result(groups.distributed_groups(store, device, shard.rank, shard.size, shard.context_size))
+                joined.set_result(groups.distributed_groups(store, device, shard.rank, shard.tp_size, shard.dcp_size))
             except Exception as error:
                 joined.set_exception(error)
 
         self.gather("joining")  # the time counts from when the last rank is here
-        self.decide(lambda: "join")
+        self.broadcast(lambda: "join")
         threading.Thread(target=join, name="longstride-join", daemon=True).start()
         library = gpus.collectives if gpus else "gloo"
         clock = AwakeClock(_POLL_SECONDS)
@@ -248,7 +248,7 @@ class Ranks:
         return folder
 
     def _new_mailboxes(self) -> str:
-        self.cleanup.callback(os.close, descriptor := groups.new_mailboxes(self.shard.size))
+        self.cleanup.callback(os.close, descriptor := groups.new_mailboxes(self.parallel.tp_size))
         return f"/proc/{os.getpid()}/fd/{descriptor}"
 
     def _watch(self) -> Watchdog:
@@ -256,11 +256,11 @@ class Ranks:
             return [self._orders, sum(group.progress() for group in self._groups)]
 
         # Ctrl-Z or a debugger stops rank 0 alone. Its children lose their sockets if it dies, so they can wait.
-        is_child = self.shard.rank > 0 and not self.place.launched
+        is_child = self.parallel.rank > 0 and not self.place.launched
         return Watchdog(self._links, self._timeout, progress, self._end, allows_silence=is_child)
 
     def _end(self, failure: str | None, error: BaseException | None = None) -> None:
-        if self.shard.rank:
+        if self.parallel.rank:
             if failure and self._watchdog:
                 self._watchdog.stop(failure)
             if not isinstance(error, LongstrideError | None):

@@ -2,11 +2,11 @@
 
 from pydantic_core import from_json
 
+from longstride.frontend.output_state import OutputDelta, OutputState
+from longstride.frontend.schemas import plain_json
 from longstride.server.anthropic_body import MessagesBody, thinking_signature
 from longstride.server.blocks import Block, BlockWording
 from longstride.server.reply import Json
-from longstride.text.answer import Answer, Piece
-from longstride.text.schemas import plain_json
 
 _ERRORS = {
     401: "authentication_error",
@@ -24,7 +24,7 @@ def error_body(message: str, status: int) -> Json:
 
 
 class MessagesWording(BlockWording):
-    def __init__(self, body: MessagesBody, answer: Answer, model_name: str) -> None:
+    def __init__(self, body: MessagesBody, answer: OutputState, model_name: str) -> None:
         super().__init__(answer, model_name)
         self._shows_reasoning = body.shows_reasoning
 
@@ -34,17 +34,17 @@ class MessagesWording(BlockWording):
     def failure(self, message: str, status: int) -> str:
         return self._spell([error_body(message, status)])
 
-    def _reply(self, last: Piece) -> Json:
+    def _reply(self, last: OutputDelta) -> Json:
         return self._message(last) | {"content": [self._content(block) for block in self._blocks]} | _stop(last)
 
-    def _message(self, piece: Piece) -> Json:
+    def _message(self, piece: OutputDelta) -> Json:
         head = {"id": f"msg_{self._id}", "type": "message", "role": "assistant", "model": self._model_name}
         return head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(piece)}
 
     def _begin(self) -> list[Json]:
         """The prefix cache may not have been asked yet, so only message_delta tells cached tokens from the rest."""
         (answer,) = self.answers
-        message = self._message(Piece(answer))
+        message = self._message(OutputDelta(answer))
         message["usage"] |= {"input_tokens": len(answer.prompt_ids), "cache_read_input_tokens": 0}
         return [{"type": "message_start", "message": message}]
 
@@ -70,7 +70,7 @@ class MessagesWording(BlockWording):
         delta = {"type": "signature_delta", "signature": self._content(block)["signature"]}
         return [{"type": "content_block_delta", "index": block.index, "delta": delta}, stop]
 
-    def _end(self, last: Piece) -> list[Json]:
+    def _end(self, last: OutputDelta) -> list[Json]:
         return [{"type": "message_delta", "delta": _stop(last), "usage": _usage(last)}, {"type": "message_stop"}]
 
     def _content(self, block: Block) -> Json:
@@ -91,15 +91,15 @@ def _input(call: Block) -> object:
         return {"INVALID_JSON": call.text}
 
 
-def _stop(last: Piece) -> Json:
-    found = last.answer.stop_string
+def _stop(last: OutputDelta) -> Json:
+    found = last.state.stop_string
     return {"stop_reason": "stop_sequence" if found else _STOP_REASONS[str(last.finish_reason)], "stop_sequence": found}
 
 
-def _usage(piece: Piece) -> Json:
-    cached = piece.answer.request.cached_tokens
+def _usage(piece: OutputDelta) -> Json:
+    cached = piece.state.request.cached_tokens
     return {
-        "input_tokens": len(piece.answer.prompt_ids) - cached,
+        "input_tokens": len(piece.state.prompt_ids) - cached,
         "cache_read_input_tokens": cached,
         "cache_creation_input_tokens": 0,
         "output_tokens": piece.token_count,

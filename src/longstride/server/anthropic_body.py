@@ -6,14 +6,14 @@ from itertools import groupby
 from typing import Any, ClassVar
 
 from longstride.errors import RequestError
+from longstride.frontend.chat.messages import text_parts, tool_result_parts
+from longstride.frontend.chat.request import Chat
+from longstride.frontend.schemas import plain_json
+from longstride.frontend.tools import Tools, read_tools
 from longstride.server.bodies import ConversationBody
 from longstride.server.json_object import Items
 from longstride.server.reply import Json
 from longstride.server.tool_records import record_text
-from longstride.text.chat import Chat
-from longstride.text.messages import text_parts, tool_result_parts
-from longstride.text.schemas import plain_json
-from longstride.text.tools import Tools, read_tools
 
 # Claude Code changes this block in every request, which would defeat the cache.
 _BILLING = "x-anthropic-billing-header:"

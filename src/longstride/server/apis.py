@@ -5,6 +5,7 @@ from contextlib import suppress
 from fastapi import FastAPI, Response
 
 from longstride.errors import RequestError
+from longstride.frontend.front_end import FrontEnd
 from longstride.server import anthropic, openai
 from longstride.server.anthropic import MessagesWording
 from longstride.server.anthropic_body import MessagesBody
@@ -15,10 +16,9 @@ from longstride.server.reply import Json, Reply, json_response
 from longstride.server.responses import ResponsesWording
 from longstride.server.responses_body import ResponsesBody
 from longstride.server.tenant import Tenant
-from longstride.text.pipeline import Pipeline
 
 
-def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, model_name: str) -> None:
+def add_routes(app: FastAPI, pipeline: FrontEnd, engine: EngineThread, model_name: str) -> None:
     with suppress(RequestError):  # the model has no tokenizer
         pipeline.grammars.vocabulary()  # now, since later it would stall every stream
 

@@ -6,18 +6,18 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
+from longstride.frontend.front_end import FrontEnd
 from longstride.server import apis, chat_page, generate, operations, tokens
+from longstride.server.body_limits import BodyLanes, JsonRoute
 from longstride.server.engine_thread import EngineThread
-from longstride.server.gate import OPEN_PATHS, Gate
-from longstride.server.intake import BodyLanes, JsonRoute
+from longstride.server.error_handlers import EXPECTED, refusal
+from longstride.server.middleware import OPEN_PATHS, Gate
 from longstride.server.origins import HostMiddleware, OriginMiddleware
-from longstride.server.pulse import Pulse
-from longstride.server.refusals import EXPECTED, refusal
 from longstride.server.reply import Json
 from longstride.server.request_ids import RequestIdMiddleware
 from longstride.server.request_logger import RequestLogger
 from longstride.server.settings import ServerSettings
-from longstride.text.pipeline import Pipeline
+from longstride.server.stats_logger import StatsLogger
 
 _ERROR = {
     "type": "object",
@@ -32,7 +32,13 @@ _REFUSALS: dict[int | str, Json] = {
 
 class App(FastAPI):
     def __init__(
-        self, pipeline: Pipeline, engine: EngineThread, pulse: Pulse, settings: ServerSettings, *, on_loopback: bool
+        self,
+        pipeline: FrontEnd,
+        engine: EngineThread,
+        pulse: StatsLogger,
+        settings: ServerSettings,
+        *,
+        on_loopback: bool,
     ) -> None:
         super().__init__(
             title="Longstride",

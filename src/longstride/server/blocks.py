@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from longstride.frontend.output_state import OutputDelta, OutputState
+from longstride.frontend.parsers.parts import Kind
 from longstride.server.openai import new_id
 from longstride.server.reply import Json, event
-from longstride.text.answer import Answer, Piece
-from longstride.text.parts import Kind
 
 
 @dataclass
@@ -27,14 +27,14 @@ class Block:
 class BlockWording(ABC):
     """Each step of an answer gives events, every one of which has a type."""
 
-    def __init__(self, answer: Answer, model_name: str) -> None:
-        self.answers: Sequence[Answer] = [answer]
+    def __init__(self, answer: OutputState, model_name: str) -> None:
+        self.answers: Sequence[OutputState] = [answer]
         self._model_name = model_name
         self._id = new_id("")
         self._blocks: list[Block] = []
 
     @abstractmethod
-    def _reply(self, last: Piece) -> Json: ...
+    def _reply(self, last: OutputDelta) -> Json: ...
 
     @abstractmethod
     def _begin(self) -> list[Json]: ...
@@ -49,9 +49,9 @@ class BlockWording(ABC):
     def _close(self, block: Block) -> list[Json]: ...
 
     @abstractmethod
-    def _end(self, last: Piece) -> list[Json]: ...
+    def _end(self, last: OutputDelta) -> list[Json]: ...
 
-    def whole(self, pieces: list[Piece]) -> Json:
+    def whole(self, pieces: list[OutputDelta]) -> Json:
         (piece,) = pieces
         self._events(piece)
         return self._reply(piece)
@@ -59,7 +59,7 @@ class BlockWording(ABC):
     def opening(self) -> str:
         return self._spell(self._begin())
 
-    def chunk(self, piece: Piece) -> str:
+    def chunk(self, piece: OutputDelta) -> str:
         return self._spell(self._events(piece))
 
     def closing(self) -> str:
@@ -68,7 +68,7 @@ class BlockWording(ABC):
     def _spell(self, events: list[Json]) -> str:
         return "".join(f"event: {each['type']}\n{event(each)}" for each in events)
 
-    def _events(self, piece: Piece) -> list[Json]:
+    def _events(self, piece: OutputDelta) -> list[Json]:
         events: list[Json] = []
         blocks = self._blocks
         for kind, text in piece.parts:

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from functools import partial
 
 from longstride.errors import RequestError
-from longstride.kernels.cpu.cores import allowed_cpus
-from longstride.server.mailbox import Mailbox
-from longstride.server.meter import Meter
+from longstride.frontend.front_end import FrontEnd
+from longstride.frontend.output_state import OutputDelta, OutputState
+from longstride.platform.cores import allowed_cpus
+from longstride.server.output_queue import OutputQueue
+from longstride.server.request_metrics import RequestMetrics
 from longstride.server.tenant import TenantState
-from longstride.text.answer import Answer, Piece
-from longstride.text.pipeline import Pipeline
 
 log = logging.getLogger("longstride")
 
@@ -37,22 +37,22 @@ class QueueFull(Exception):
 class EngineThread:
     """Made and used on the event loop. The two threads share only a queue of orders and the finished pieces."""
 
-    def __init__(self, pipeline: Pipeline, on_stopped: Callable[[], None]) -> None:
+    def __init__(self, pipeline: FrontEnd, on_stopped: Callable[[], None]) -> None:
         self.failure: BaseException | None = None
         self.draining = False
-        self.meter = Meter(pipeline.engine)
+        self.meter = RequestMetrics(pipeline.engine)
         # One for each answer, from its request's first byte until its reply's last.
-        self.places = pipeline.engine.capacity.slots + pipeline.engine.options.max_queued_requests
+        self.places = pipeline.engine.capacity.num_slots + pipeline.engine.options.max_queued_requests
         self.places_taken = 0
         self._pipeline = pipeline
         self._on_stopped = on_stopped
         self._loop = asyncio.get_running_loop()
         self._stopped = self._loop.create_future()
         self._orders: queue.SimpleQueue[_Order] = queue.SimpleQueue()
-        self._mailboxes: dict[Answer, Mailbox] = {}
+        self._mailboxes: dict[OutputState, OutputQueue] = {}
         busy = pipeline.engine.runner.kernels.threads * pipeline.engine.ranks.place.local_size
         self._crowded = busy >= allowed_cpus()
-        self._held: list[Piece] = []
+        self._held: list[OutputDelta] = []
         self._due = 0.0
         self._thread = threading.Thread(target=self._work, name="longstride-engine", daemon=True)
         ranks = pipeline.engine.ranks
@@ -84,14 +84,14 @@ class EngineThread:
 
     @contextmanager
     def running(
-        self, answers: Sequence[Answer], arrived: float, tenant: TenantState, names: Collection[str] = ()
-    ) -> Iterator[Mailbox]:
+        self, answers: Sequence[OutputState], arrived: float, tenant: TenantState, names: Collection[str] = ()
+    ) -> Iterator[OutputQueue]:
         """Submits the answers of a request that holds a place. Leaving aborts those that are not finished."""
         if self._stopped.done():
             raise self._why_stopped()
         self.check_size(len(answers))
         with self.holding(len(answers) - 1):
-            mailbox = Mailbox(len(answers), tenant, names, lambda: self._orders.put(partial(self._abort, answers)))
+            mailbox = OutputQueue(len(answers), tenant, names, lambda: self._orders.put(partial(self._abort, answers)))
             self._orders.put(partial(self._submit, answers, arrived))
             self._mailboxes.update(dict.fromkeys(answers, mailbox))
             try:
@@ -131,9 +131,9 @@ class EngineThread:
     def _why_stopped(self) -> EngineStopped:
         return EngineStopped("the engine has failed" if self.failure else "the server is shutting down")
 
-    def _deliver(self, pieces: list[Piece]) -> None:
+    def _deliver(self, pieces: list[OutputDelta]) -> None:
         for piece in pieces:
-            if mailbox := self._mailboxes.get(piece.answer):
+            if mailbox := self._mailboxes.get(piece.state):
                 mailbox.put(piece)
 
     # The rest runs on the engine's thread.
@@ -144,7 +144,7 @@ class EngineThread:
                 pieces = self._pipeline.step()
                 self.meter.step(pieces)
                 self._held += pieces
-                ends = any(piece.finish_reason or len(piece.token_ids) == piece.answer.token_count for piece in pieces)
+                ends = any(piece.finish_reason or len(piece.token_ids) == piece.state.token_count for piece in pieces)
                 if ends or time.monotonic() >= self._due:  # an answer's first and last tokens never wait
                     self._hand_over()
         except BaseException as error:
@@ -156,7 +156,7 @@ class EngineThread:
         if self._held:
             self._loop.call_soon_threadsafe(self._deliver, self._held)
             if self._crowded:
-                streams = len({piece.answer for piece in self._held})
+                streams = len({piece.state for piece in self._held})
                 self._due = time.monotonic() + min(_BURST_SECONDS + _FOR_EACH_STREAM * streams, _LONGEST_BURST)
             self._held = []
 
@@ -179,12 +179,12 @@ class EngineThread:
                 pass
             return self._orders.get()
 
-    def _submit(self, answers: Sequence[Answer], arrived: float) -> None:
+    def _submit(self, answers: Sequence[OutputState], arrived: float) -> None:
         for answer in answers:
             self.meter.open(answer, arrived)
             self._pipeline.submit(answer)
 
-    def _abort(self, answers: Sequence[Answer]) -> None:
+    def _abort(self, answers: Sequence[OutputState]) -> None:
         for answer in answers:
             self.meter.close(answer, "abort")
             self._pipeline.abort(answer)

@@ -6,17 +6,17 @@ from typing import Any, ClassVar, NamedTuple
 
 from fastapi import FastAPI, Response
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.request import TokenLogprobs
 from longstride.errors import RequestError
+from longstride.frontend.front_end import FrontEnd
+from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.server.engine_thread import EngineThread
 from longstride.server.json_object import Items, Strict
 from longstride.server.openai import KEEP_ALIVE, error_body, meta_info, new_id
 from longstride.server.reply import Json, Reply, event
 from longstride.server.sampling_body import SamplingBody, joined_salt
 from longstride.server.tenant import Tenant
-from longstride.text.answer import Answer, Piece
-from longstride.text.pipeline import Pipeline
 
 _DONE = "data: [DONE]\n\n"
 _REPEATS = 2048  # the most entries that a stream repeats for each new token
@@ -88,10 +88,10 @@ class _Tag(NamedTuple):
     prompt_only: bool
 
 
-def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread) -> None:
+def add_routes(app: FastAPI, pipeline: FrontEnd, engine: EngineThread) -> None:
     @app.post("/generate")
     def generate(body: GenerateBody, tenant: Tenant) -> Response:
-        prompts, tags = body.prompts, dict[Answer, _Tag]()
+        prompts, tags = body.prompts, dict[OutputState, _Tag]()
         names = _one_each("rid", body.rid, len(prompts))
         engine.check_size(len(prompts))
         samplings = body.samplings
@@ -114,22 +114,22 @@ def _one_each(field: str, value: Any, count: int) -> list[Any]:
 class _Wording:
     """Every event has an answer's whole text so far."""
 
-    def __init__(self, body: GenerateBody, tags: Mapping[Answer, _Tag], pipeline: Pipeline) -> None:
-        self.answers: Sequence[Answer] = list(tags)
+    def __init__(self, body: GenerateBody, tags: Mapping[OutputState, _Tag], pipeline: FrontEnd) -> None:
+        self.answers: Sequence[OutputState] = list(tags)
         self._body, self._tags, self._pipeline = body, tags, pipeline
         self._several = body.batched or len(tags) > 1
-        self._so_far = {answer: Piece(answer) for answer in tags}
+        self._so_far = {answer: OutputDelta(answer) for answer in tags}
         self._sent = dict.fromkeys(tags, 0)
 
-    def whole(self, pieces: list[Piece]) -> Json | list[Json]:
-        results = [self._result(piece) for piece in sorted(pieces, key=lambda piece: self._tags[piece.answer])]
+    def whole(self, pieces: list[OutputDelta]) -> Json | list[Json]:
+        results = [self._result(piece) for piece in sorted(pieces, key=lambda piece: self._tags[piece.state])]
         return results if self._several else results[0]
 
     def opening(self) -> str:
         return ""
 
-    def chunk(self, piece: Piece) -> str:
-        answer = piece.answer
+    def chunk(self, piece: OutputDelta) -> str:
+        answer = piece.state
         so_far, sent = self._so_far[answer], self._sent[answer]
         so_far.text += piece.text
         so_far.token_ids += piece.token_ids
@@ -153,19 +153,19 @@ class _Wording:
     def failure(self, message: str, status: int) -> str:
         return event(error_body(message, status)) + _DONE
 
-    def _result(self, piece: Piece) -> Json:
-        tag = self._tags[piece.answer]
-        piece = Piece(piece.answer, finish_reason="length") if tag.prompt_only else piece
+    def _result(self, piece: OutputDelta) -> Json:
+        tag = self._tags[piece.state]
+        piece = OutputDelta(piece.state, finish_reason="length") if tag.prompt_only else piece
         meta = meta_info(piece, self._pipeline) | {"id": tag.name, "finish_reason": _finish_reason(piece)}
         if self._body.return_logprob:
             meta |= self._logprobs(piece)
         return {"text": piece.text, "output_ids": piece.token_ids, "meta_info": meta}
 
-    def _logprobs(self, piece: Piece) -> Json:
+    def _logprobs(self, piece: OutputDelta) -> Json:
         """Nothing predicts the first token that is asked for, so it has a null."""
-        prompt, start = piece.answer.prompt_ids, self._body.logprob_start_len
+        prompt, start = piece.state.prompt_ids, self._body.logprob_start_len
         first = [self._triple(token, None) for token in (prompt[start : start + 1] if start >= 0 else prompt[-1:])]
-        scored = piece.answer.request.prompt_logprobs[max(start, 0) :]
+        scored = piece.state.request.prompt_logprobs[max(start, 0) :]
         meta: Json = {
             "input_token_logprobs": first + [self._triple(entry.token, entry.logprob) for entry in scored],
             "output_token_logprobs": [self._triple(entry.token, entry.logprob) for entry in piece.logprobs],
@@ -183,7 +183,7 @@ class _Wording:
         return None if logprob is None else max(-9999.0, logprob), token, text
 
 
-def _finish_reason(piece: Piece) -> Json | None:
+def _finish_reason(piece: OutputDelta) -> Json | None:
     if piece.finish_reason == "length":
         return {"type": "length", "length": len(piece.token_ids)}
-    return {"type": "stop", "matched": piece.answer.stop_string or piece.token_ids[-1]} if piece.finish_reason else None
+    return {"type": "stop", "matched": piece.state.stop_string or piece.token_ids[-1]} if piece.finish_reason else None

@@ -15,13 +15,13 @@ import uvicorn
 import uvloop
 
 from longstride.errors import LongstrideError
+from longstride.frontend.front_end import FrontEnd
 from longstride.server.app import App
 from longstride.server.connection import Connection
 from longstride.server.engine_thread import EngineThread
 from longstride.server.listener import is_loopback, url
-from longstride.server.pulse import Pulse
 from longstride.server.settings import ServerSettings
-from longstride.text.pipeline import Pipeline
+from longstride.server.stats_logger import StatsLogger
 
 log = logging.getLogger("longstride")
 
@@ -36,10 +36,10 @@ _M_ARENA_MAX = -8
 class Server(uvicorn.Server):
     """Made on the event loop. SIGTERM lets open requests finish; Ctrl-C and a failed engine end them with errors."""
 
-    def __init__(self, pipeline: Pipeline, listener: socket.socket, settings: ServerSettings) -> None:
+    def __init__(self, pipeline: FrontEnd, listener: socket.socket, settings: ServerSettings) -> None:
         self._listener = listener
         self.engine = EngineThread(pipeline, self._engine_stopped)
-        self._pulse = Pulse(pipeline.engine)
+        self._pulse = StatsLogger(pipeline.engine)
         self._model_name = settings.model_names[0]
         self._hurried = False
         self._drain_start = 0.0
@@ -89,7 +89,7 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
 
-def serve(pipeline: Pipeline, listener: socket.socket, settings: ServerSettings) -> None:
+def serve(pipeline: FrontEnd, listener: socket.socket, settings: ServerSettings) -> None:
     async def main() -> None:
         server = Server(pipeline, listener, settings)
         gc.freeze()  # the HTTP stack lives until exit, and every full collection would walk it

@@ -8,8 +8,8 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from longstride.engine.engine import Engine
-from longstride.server.meter import Histogram, Meter
-from longstride.server.pulse import Pulse
+from longstride.server.request_metrics import Histogram, RequestMetrics
+from longstride.server.stats_logger import StatsLogger
 
 
 class _Peer:
@@ -62,7 +62,7 @@ _SPLIT_IN_SGLANG = {"first_token", "end_to_end", "mean_token_gap"}
 
 
 class _Metrics(Collector):
-    def __init__(self, engine: Engine, meter: Meter, pulse: Pulse, model_name: str) -> None:
+    def __init__(self, engine: Engine, meter: RequestMetrics, pulse: StatsLogger, model_name: str) -> None:
         self._engine, self._pulse = engine, pulse
         self._tallies = {"true": meter.streamed, "false": meter.whole}
         self._vllm = _Peer("vllm", model_name=model_name, engine="0")
@@ -119,7 +119,7 @@ class _Metrics(Collector):
         yield sglang.gauge("max_total_num_tokens", "Tokens that the KV cache can hold.", capacity.cache_tokens)
         yield sglang.gauge("num_used_tokens", "Tokens that running requests hold.", stats.used_tokens)
         yield sglang.gauge("kv_evictable_tokens", "Tokens that only the prefix cache holds.", stats.cached_tokens)
-        states = capacity.slots if self._engine.model.cache_spec.states else 0
+        states = capacity.num_slots if self._engine.model.cache_spec.states else 0
         free = min(states, self._engine.scheduler.slots.available)
         held = 1 - free / states if states else 0
         yield sglang.gauge("mamba_usage", "The share of recurrent states that running requests hold.", held)
@@ -134,7 +134,9 @@ class _Metrics(Collector):
     def _speculation(self) -> Iterator[Metric]:
         stats, speculator, sglang, vllm = self._engine.stats(), self._engine.speculator, self._scheduler, self._vllm
         recent, rounds = self._pulse.recent(), speculator.rounds if speculator else 0
-        places = {str(place): stats.accepted[place] for place in range(speculator.drafter.longest if speculator else 0)}
+        places = {
+            str(place): stats.accepted[place] for place in range(speculator.drafter.max_drafts if speculator else 0)
+        }
         yield sglang.gauge("spec_accept_length", "Tokens that a step gave a request, lately.", recent.accept_length)
         yield sglang.gauge("spec_accept_rate", "The share of drafts that were accepted, lately.", recent.accept_rate)
         yield self._front.counter("spec_verify_calls", "Steps that requests took after their first token.", rounds)
@@ -144,7 +146,7 @@ class _Metrics(Collector):
         yield vllm.counter("spec_decode_num_accepted_tokens_per_pos", "The same, by place.", places, by="position")
 
 
-def new_registry(engine: Engine, meter: Meter, pulse: Pulse, model_name: str) -> CollectorRegistry:
+def new_registry(engine: Engine, meter: RequestMetrics, pulse: StatsLogger, model_name: str) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_Metrics(engine, meter, pulse, model_name))
     ProcessCollector(registry=registry)

@@ -9,12 +9,12 @@ from itertools import accumulate
 
 from longstride.engine.admission import TOO_LONG
 from longstride.engine.request import TokenLogprobs
+from longstride.frontend.front_end import FrontEnd
+from longstride.frontend.output_state import OutputDelta, OutputState
+from longstride.frontend.parsers.parts import tool_calls
+from longstride.frontend.tokenizer import Tokenizer
 from longstride.server.bodies import ChatBody, CompletionBody, OpenAIBody
 from longstride.server.reply import Json, event
-from longstride.text.answer import Answer, Piece
-from longstride.text.parts import tool_calls
-from longstride.text.pipeline import Pipeline
-from longstride.text.tokenizer import Tokenizer
 
 KEEP_ALIVE = "\n"  # not a comment, which some benchmark clients would parse as JSON
 _DONE = "data: [DONE]\n\n"
@@ -31,12 +31,12 @@ def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
 
 
-def meta_info(piece: Piece, pipeline: Pipeline) -> Json:
+def meta_info(piece: OutputDelta, pipeline: FrontEnd) -> Json:
     """An answer's counts up to this piece, as SGLang names them."""
     meta: Json = {
-        "prompt_tokens": len(piece.answer.prompt_ids),
+        "prompt_tokens": len(piece.state.prompt_ids),
         "completion_tokens": piece.token_count,
-        "cached_tokens": piece.answer.request.cached_tokens,
+        "cached_tokens": piece.state.request.cached_tokens,
     }
     if pipeline.engine.speculator and piece.rounds > 0:
         meta |= {"spec_verify_ct": piece.rounds, "spec_accept_length": piece.token_count / piece.rounds}
@@ -80,20 +80,20 @@ class TokenFormatter:
 class _Usage:
     """Running totals of a request's tokens, so that reporting them does not visit every choice."""
 
-    def __init__(self, first_choices: Sequence[Answer]) -> None:
+    def __init__(self, first_choices: Sequence[OutputState]) -> None:
         self._prompt_tokens = sum(len(answer.prompt_ids) for answer in first_choices)
         self._uncounted_prompts = set(first_choices)
         self._cached_tokens = 0
         self._completion_tokens = 0
         self._reasoning_tokens = 0
 
-    def add(self, piece: Piece, previous: Piece | None) -> None:
-        previous = previous or Piece(piece.answer)
+    def add(self, piece: OutputDelta, previous: OutputDelta | None) -> None:
+        previous = previous or OutputDelta(piece.state)
         self._completion_tokens += piece.token_count - previous.token_count
         self._reasoning_tokens += piece.reasoning_tokens - previous.reasoning_tokens
-        if piece.answer in self._uncounted_prompts:
-            self._uncounted_prompts.remove(piece.answer)
-            self._cached_tokens += piece.answer.request.cached_tokens
+        if piece.state in self._uncounted_prompts:
+            self._uncounted_prompts.remove(piece.state)
+            self._cached_tokens += piece.state.request.cached_tokens
 
     def report(self) -> Json:
         return {
@@ -112,14 +112,14 @@ class _Wording(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: OpenAIBody, answers: Sequence[Answer], pipeline: Pipeline, model_name: str) -> None:
+    def __init__(self, body: OpenAIBody, answers: Sequence[OutputState], pipeline: FrontEnd, model_name: str) -> None:
         self.answers = answers
         self._body = body
         self._pipeline = pipeline
         self._tokenizer = pipeline.tokenizer
         self._indices = {answer: index for index, answer in enumerate(answers)}
         self._tokens = TokenFormatter(pipeline.tokenizer, as_ids=body.return_tokens_as_token_ids)
-        self._latest: dict[Answer, Piece] = {}
+        self._latest: dict[OutputState, OutputDelta] = {}
         self._usage = _Usage(answers[:: body.n])
         self._head: Json = {
             "id": self.id_prefix + body.request_id if body.request_id else new_id(self.id_prefix),
@@ -131,17 +131,17 @@ class _Wording(ABC):
             self._head["usage"] = None
 
     @abstractmethod
-    def _content(self, piece: Piece) -> Json:
+    def _content(self, piece: OutputDelta) -> Json:
         """What a choice says, and its log-probabilities."""
 
-    def whole(self, pieces: list[Piece]) -> Json:
+    def whole(self, pieces: list[OutputDelta]) -> Json:
         choices = sorted(map(self._choice, pieces), key=lambda choice: choice["index"])
         return self._head | {"choices": choices, "usage": self._usage.report()}
 
     def opening(self) -> str:
         return ""
 
-    def chunk(self, piece: Piece) -> str:
+    def chunk(self, piece: OutputDelta) -> str:
         return event(self._chunk(piece))
 
     def closing(self) -> str:
@@ -155,16 +155,16 @@ class _Wording(ABC):
     def failure(self, message: str, status: int) -> str:
         return event(error_body(message, status)) + _DONE
 
-    def _chunk(self, piece: Piece) -> Json:
+    def _chunk(self, piece: OutputDelta) -> Json:
         chunk = self._head | {"choices": [self._choice(piece)]}
         if self._body.stream_options.continuous_usage_stats:
             chunk["usage"] = self._usage.report()
         return chunk
 
-    def _choice(self, piece: Piece) -> Json:
-        choice = {"index": self._indices[piece.answer], **self._content(piece), "finish_reason": piece.finish_reason}
-        self._usage.add(piece, self._latest.get(piece.answer))
-        self._latest[piece.answer] = piece
+    def _choice(self, piece: OutputDelta) -> Json:
+        choice = {"index": self._indices[piece.state], **self._content(piece), "finish_reason": piece.finish_reason}
+        self._usage.add(piece, self._latest.get(piece.state))
+        self._latest[piece.state] = piece
         if self._body.return_token_ids:
             choice["token_ids"] = piece.token_ids
         live = self._body.stream_options.continuous_usage_stats
@@ -174,7 +174,7 @@ class _Wording(ABC):
                 choice["meta_info"]["decode_throughput"] = (piece.token_count - 1) / piece.seconds
         return choice
 
-    def _prompt_details(self, answer: Answer) -> Json:
+    def _prompt_details(self, answer: OutputState) -> Json:
         """What vLLM returns of the prompt, once and only if asked."""
         details: Json = {}
         if self._body.return_token_ids:
@@ -189,7 +189,9 @@ class CompletionWording(_Wording):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionBody, answers: Sequence[Answer], pipeline: Pipeline, model_name: str) -> None:
+    def __init__(
+        self, body: CompletionBody, answers: Sequence[OutputState], pipeline: FrontEnd, model_name: str
+    ) -> None:
         super().__init__(body, answers, pipeline, model_name)
         self._prompt_only = body.prompt_only
         self._top_count = body.logprobs
@@ -205,12 +207,14 @@ class CompletionWording(_Wording):
         text = prompt if isinstance(prompt, str) and not truncated else spelled
         return text, [max(0, start) for start in accumulate(map(len, texts[:-1]), initial=len(text) - len(spelled))]
 
-    def _choice(self, piece: Piece) -> Json:
-        details = {} if piece.answer in self._latest else self._prompt_details(piece.answer)
-        return super()._choice(Piece(piece.answer, finish_reason="length") if self._prompt_only else piece) | details
+    def _choice(self, piece: OutputDelta) -> Json:
+        details = {} if piece.state in self._latest else self._prompt_details(piece.state)
+        return (
+            super()._choice(OutputDelta(piece.state, finish_reason="length") if self._prompt_only else piece) | details
+        )
 
-    def _content(self, piece: Piece) -> Json:
-        answer, label = piece.answer, self._tokens.label
+    def _content(self, piece: OutputDelta) -> Json:
+        answer, label = piece.state, self._tokens.label
         echo, starts = self._echoes[self._indices[answer] // self._body.n] if self._echoes else ("", [])
         echoing = bool(self._echoes) and answer not in self._latest
         text = echo * echoing + piece.text
@@ -237,13 +241,13 @@ class ChatWording(_Wording):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: ChatBody, answers: Sequence[Answer], pipeline: Pipeline, model_name: str) -> None:
+    def __init__(self, body: ChatBody, answers: Sequence[OutputState], pipeline: FrontEnd, model_name: str) -> None:
         super().__init__(body, answers, pipeline, model_name)
         self._shows_reasoning = body.shows_reasoning
         self._last_call = dict.fromkeys(answers, -1)
 
-    def whole(self, pieces: list[Piece]) -> Json:
-        return super().whole(pieces) | self._prompt_details(pieces[0].answer)
+    def whole(self, pieces: list[OutputDelta]) -> Json:
+        return super().whole(pieces) | self._prompt_details(pieces[0].state)
 
     def opening(self) -> str:
         return "".join(self._empty_chunk(answer, role="assistant") for answer in self.answers)
@@ -255,31 +259,31 @@ class ChatWording(_Wording):
                 return self._empty_chunk(answer)
         return KEEP_ALIVE
 
-    def _empty_chunk(self, answer: Answer, **fields: str) -> str:
+    def _empty_chunk(self, answer: OutputState, **fields: str) -> str:
         delta = {**fields, "content": "", **_NO_REASONING}
         choice = {"index": self._indices[answer], "delta": delta, "logprobs": None, "finish_reason": None}
         return event(self._head | {"choices": [choice]})
 
-    def _chunk(self, piece: Piece) -> Json:
-        details = {} if self._latest else self._prompt_details(piece.answer)
+    def _chunk(self, piece: OutputDelta) -> Json:
+        details = {} if self._latest else self._prompt_details(piece.state)
         return super()._chunk(piece) | details
 
-    def _content(self, piece: Piece) -> Json:
+    def _content(self, piece: OutputDelta) -> Json:
         reasoning = piece.reasoning if self._shows_reasoning else ""
         logprobs = {"content": self._tokens.logprobs(piece.logprobs), "refusal": None} if piece.logprobs else None
         if self._body.stream:
             return {"delta": self._delta(piece, reasoning), "logprobs": logprobs}
         return {"message": _message(piece, reasoning), "logprobs": logprobs}
 
-    def _delta(self, piece: Piece, reasoning: str) -> Json:
+    def _delta(self, piece: OutputDelta, reasoning: str) -> Json:
         delta: Json = _reasoning(reasoning) if reasoning else {}
         calls: dict[int, Json] = {}
         for kind, text in piece.parts:
             if kind == "call":
-                self._last_call[piece.answer] += 1
-                calls[self._last_call[piece.answer]] = _call(text, "")
+                self._last_call[piece.state] += 1
+                calls[self._last_call[piece.state]] = _call(text, "")
             elif kind == "arguments":
-                calls.setdefault(self._last_call[piece.answer], {"function": {}})["function"]["arguments"] = text
+                calls.setdefault(self._last_call[piece.state], {"function": {}})["function"]["arguments"] = text
         if calls:
             delta["tool_calls"] = [{"index": index, **call} for index, call in calls.items()]
         if piece.text or not delta:
@@ -287,7 +291,7 @@ class ChatWording(_Wording):
         return _NO_REASONING | delta
 
 
-def _message(piece: Piece, reasoning: str) -> Json:
+def _message(piece: OutputDelta, reasoning: str) -> Json:
     message = {"role": "assistant", "content": piece.text, "refusal": None, **_reasoning(reasoning or None)}
     if calls := [_call(call.name, call.arguments) for call in tool_calls(piece.parts)]:
         message |= {"content": piece.text or None, "tool_calls": calls}

@@ -10,15 +10,15 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
-from longstride.engine.params import SamplingParams
+from longstride.frontend.front_end import FrontEnd
 from longstride.server.engine_thread import EngineThread
 from longstride.server.json_object import Strict
 from longstride.server.metrics import new_registry
-from longstride.server.pulse import Pulse
 from longstride.server.reply import Json, json_response
 from longstride.server.settings import ServerSettings
-from longstride.text.pipeline import Pipeline
+from longstride.server.stats_logger import StatsLogger
 
 
 class AbortBody(Strict):
@@ -26,7 +26,9 @@ class AbortBody(Strict):
     abort_all: bool = False
 
 
-def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, pulse: Pulse, settings: ServerSettings) -> None:
+def add_routes(
+    app: FastAPI, pipeline: FrontEnd, engine: EngineThread, pulse: StatsLogger, settings: ServerSettings
+) -> None:
     _add_descriptions(app, pipeline, settings.model_names)
     registry = new_registry(pipeline.engine, engine.meter, pulse, settings.model_names[0])
     has_several_tenants = len(set(settings.api_keys)) > 1
@@ -71,7 +73,7 @@ def add_routes(app: FastAPI, pipeline: Pipeline, engine: EngineThread, pulse: Pu
         return json_response({"success": True})
 
 
-def _add_descriptions(app: FastAPI, pipeline: Pipeline, model_names: tuple[str, ...]) -> None:
+def _add_descriptions(app: FastAPI, pipeline: FrontEnd, model_names: tuple[str, ...]) -> None:
     card = {
         "object": "model",
         "created": int(time.time()),
@@ -122,8 +124,8 @@ def _settings(engine: Engine) -> Json:
     options = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in asdict(engine.options).items()}
     return options | {
         "max_total_num_tokens": engine.capacity.cache_tokens,
-        "max_running_requests": engine.capacity.slots,
-        "chunked_prefill_size": engine.capacity.step_tokens,
+        "max_running_requests": engine.capacity.num_slots,
+        "chunked_prefill_size": engine.capacity.max_batch_tokens,
         "context_length": engine.context_length,
         "speculative_algorithm": speculator.drafter.algorithm if speculator else None,
         "internal_states": [state],

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from longstride.server.refusals import refusal
+from longstride.server.error_handlers import refusal
 
 _SAFE_METHODS = {"GET", "HEAD"}
 _PATHS_THAT_ACT_ON_GET = {"/flush_cache", "/health_generate"}

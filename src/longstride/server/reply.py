@@ -13,11 +13,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from longstride.errors import GenerationError, RequestError
+from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.server.client import Client
 from longstride.server.engine_thread import EngineStopped, EngineThread
-from longstride.server.mailbox import Mailbox
+from longstride.server.output_queue import OutputQueue
 from longstride.server.request_logger import RequestLogger
-from longstride.text.answer import Answer, Piece
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -35,14 +35,14 @@ _EVENT_HEADERS = (
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
-class Wording(Protocol):
+class ResponseFormatter(Protocol):
     """How one API spells the answers to one request. Streamed parts are complete server-sent events."""
 
-    answers: Sequence[Answer]
+    answers: Sequence[OutputState]
 
-    def whole(self, pieces: list[Piece]) -> Json | list[Json]: ...
+    def whole(self, pieces: list[OutputDelta]) -> Json | list[Json]: ...
     def opening(self) -> str: ...
-    def chunk(self, piece: Piece) -> str: ...
+    def chunk(self, piece: OutputDelta) -> str: ...
     def closing(self) -> str: ...
     def keep_alive(self) -> str: ...
     def failure(self, message: str, status: int) -> str: ...
@@ -70,13 +70,15 @@ def _dumps(data: Json | list[Json]) -> str:
 class Reply(Response):
     """`names` are what /abort_request knows it by."""
 
-    def __init__(self, engine: EngineThread, wording: Wording, *, streamed: bool, names: Collection[str] = ()) -> None:
+    def __init__(
+        self, engine: EngineThread, wording: ResponseFormatter, *, streamed: bool, names: Collection[str] = ()
+    ) -> None:
         super().__init__()
         self._engine = engine
         self._wording = wording
         self._streamed = streamed
         self._names = names
-        self._logged_pieces: list[Piece] | None = None
+        self._logged_pieces: list[OutputDelta] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answers = self._wording.answers
@@ -96,18 +98,18 @@ class Reply(Response):
         finally:
             await run_in_threadpool(logger.log_ended, number, answers, self._logged_pieces)
 
-    def _keep_for_log(self, pieces: list[Piece]) -> None:
+    def _keep_for_log(self, pieces: list[OutputDelta]) -> None:
         if self._logged_pieces is not None:
             self._logged_pieces += pieces
 
-    async def _whole(self, mailbox: Mailbox, client: Client) -> None:
+    async def _whole(self, mailbox: OutputQueue, client: Client) -> None:
         pieces = [piece async for news in mailbox for piece in news]
         self._keep_for_log(pieces)
         response = await _worded(pieces, lambda pieces: json_response(self._wording.whole(pieces)))
         await client.start(response.raw_headers)
         await client.write(bytes(response.body), last=True)
 
-    async def _stream(self, mailbox: Mailbox, client: Client) -> None:
+    async def _stream(self, mailbox: OutputQueue, client: Client) -> None:
         await client.start(list(_EVENT_HEADERS))
         waker = asyncio.create_task(_wake_regularly(mailbox))
         try:
@@ -123,7 +125,7 @@ class Reply(Response):
             waker.cancel()
         await client.write(ending.encode(), last=True)
 
-    async def _send_events(self, mailbox: Mailbox, client: Client) -> None:
+    async def _send_events(self, mailbox: OutputQueue, client: Client) -> None:
         """Sends the opening at once, then the outputs, and a keep-alive whenever they leave the stream silent."""
         with mailbox.writing():
             await client.write(self._wording.opening().encode())
@@ -139,21 +141,21 @@ class Reply(Response):
                 last_write = time.monotonic()
 
 
-async def _wake_regularly(mailbox: Mailbox) -> None:
+async def _wake_regularly(mailbox: OutputQueue) -> None:
     """One timer for the stream, since a timeout on each wait would slow every token."""
     while True:
         await asyncio.sleep(KEEP_ALIVE_SECONDS)
         mailbox.wake()
 
 
-async def _worded(pieces: list[Piece], word: Callable[[list[Piece]], T]) -> T:
+async def _worded(pieces: list[OutputDelta], word: Callable[[list[OutputDelta]], T]) -> T:
     quick = sum(map(_entries, pieces)) <= _QUICK_ENTRIES
     return word(pieces) if quick else await run_in_threadpool(word, pieces)
 
 
-def _entries(piece: Piece) -> int:
+def _entries(piece: OutputDelta) -> int:
     """A wording may repeat all of an answer's log-probabilities, and its prompt's, with any piece."""
-    request = piece.answer.request
+    request = piece.state.request
     counts = (request.params.logprobs, request.params.prompt_logprobs)
-    scored = len(request.prompt_logprobs) + (piece.answer.token_count if piece.logprobs else 0)
+    scored = len(request.prompt_logprobs) + (piece.state.token_count if piece.logprobs else 0)
     return len(piece.token_ids) + (scored and scored * (1 + max(count or 0 for count in counts)))

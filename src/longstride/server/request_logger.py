@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from itertools import count
 
-from longstride.engine.params import SamplingParams
-from longstride.text.answer import Answer, Piece
-from longstride.text.tokenizer import Tokenizer
+from longstride.config.sampling_params import SamplingParams
+from longstride.frontend.output_state import OutputDelta, OutputState
+from longstride.frontend.tokenizer import Tokenizer
 
 log = logging.getLogger("longstride")
 
@@ -27,7 +27,7 @@ class RequestLogger:
         self._max_log_len = max_log_len
         self._numbers = count(1)
 
-    def log_received(self, path: str, answers: Sequence[Answer]) -> int:
+    def log_received(self, path: str, answers: Sequence[OutputState]) -> int:
         """Returns the request's number in the log."""
         number = next(self._numbers)
         for index, answer in enumerate(answers):
@@ -42,12 +42,12 @@ class RequestLogger:
             )
         return number
 
-    def log_ended(self, number: int, answers: Sequence[Answer], pieces: Iterable[Piece]) -> None:
-        token_ids: dict[Answer, list[int]] = defaultdict(list)
-        finish_reasons: dict[Answer, str | None] = {}
+    def log_ended(self, number: int, answers: Sequence[OutputState], pieces: Iterable[OutputDelta]) -> None:
+        token_ids: dict[OutputState, list[int]] = defaultdict(list)
+        finish_reasons: dict[OutputState, str | None] = {}
         for piece in pieces:
-            token_ids[piece.answer] += piece.token_ids
-            finish_reasons[piece.answer] = piece.finish_reason
+            token_ids[piece.state] += piece.token_ids
+            finish_reasons[piece.state] = piece.finish_reason
         for index, answer in enumerate(answers):
             reason = finish_reasons.get(answer) or "unfinished"
             output = f": {self._quote(token_ids[answer])}" if self._log_outputs else ""

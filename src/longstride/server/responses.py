@@ -5,14 +5,14 @@ from collections import defaultdict
 from contextlib import suppress
 from itertools import count
 
+from longstride.frontend.output_state import OutputDelta, OutputState
+from longstride.frontend.schemas import parse_json
+from longstride.frontend.tokenizer import Tokenizer
 from longstride.server.blocks import Block, BlockWording
 from longstride.server.openai import TokenFormatter
 from longstride.server.reply import Json
 from longstride.server.responses_body import ResponsesBody
 from longstride.server.text_logprobs import TextLogprobs
-from longstride.text.answer import Answer, Piece
-from longstride.text.schemas import parse_json
-from longstride.text.tokenizer import Tokenizer
 
 # For each type of item: the name of its events, and the key that has its text.
 _STREAMS = {
@@ -24,7 +24,7 @@ _STREAMS = {
 
 
 class ResponsesWording(BlockWording):
-    def __init__(self, body: ResponsesBody, answer: Answer, tokenizer: Tokenizer, model_name: str) -> None:
+    def __init__(self, body: ResponsesBody, answer: OutputState, tokenizer: Tokenizer, model_name: str) -> None:
         super().__init__(answer, model_name)
         self._functions = body.functions
         self._shows_reasoning = body.shows_reasoning
@@ -60,20 +60,20 @@ class ResponsesWording(BlockWording):
     def _spell(self, events: list[Json]) -> str:
         return super()._spell([each | {"sequence_number": next(self._numbers)} for each in events])
 
-    def _events(self, piece: Piece) -> list[Json]:
+    def _events(self, piece: OutputDelta) -> list[Json]:
         if self._text_logprobs:
             self._text_logprobs.add(piece.logprobs)
         return super()._events(piece)
 
-    def _reply(self, last: Piece) -> Json:
-        prompt, cut = len(last.answer.prompt_ids), last.finish_reason == "length"
+    def _reply(self, last: OutputDelta) -> Json:
+        prompt, cut = len(last.state.prompt_ids), last.finish_reason == "length"
         return self._response | {
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": [self._item(block) for block in self._blocks],
             "usage": {
                 "input_tokens": prompt,
-                "input_tokens_details": {"cached_tokens": last.answer.request.cached_tokens, "cache_write_tokens": 0},
+                "input_tokens_details": {"cached_tokens": last.state.request.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": last.token_count,
                 "output_tokens_details": {"reasoning_tokens": last.reasoning_tokens},
                 "total_tokens": prompt + last.token_count,
@@ -117,7 +117,7 @@ class ResponsesWording(BlockWording):
             events.append(self._event(block, "response.content_part.done", part=part))
         return [*events, {"type": "response.output_item.done", "output_index": block.index, "item": item}]
 
-    def _end(self, last: Piece) -> list[Json]:
+    def _end(self, last: OutputDelta) -> list[Json]:
         response = self._reply(last)
         return [{"type": f"response.{response['status']}", "response": response}]
 

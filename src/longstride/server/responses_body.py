@@ -7,14 +7,14 @@ from typing import ClassVar
 from pydantic import Field
 
 from longstride.errors import RequestError
+from longstride.frontend.chat.messages import text_parts, tool_result_parts
+from longstride.frontend.chat.request import Chat
+from longstride.frontend.schemas import plain_json
+from longstride.frontend.tools import read_tools
 from longstride.server.bodies import ConversationBody, effort_variables
 from longstride.server.json_object import Items
 from longstride.server.reply import Json
 from longstride.server.tool_records import record_text
-from longstride.text.chat import Chat
-from longstride.text.messages import text_parts, tool_result_parts
-from longstride.text.schemas import plain_json
-from longstride.text.tools import read_tools
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _BOOKKEEPING = ("type", "id", "call_id", "caller", "execution", "fingerprint")

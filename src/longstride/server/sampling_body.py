@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import Field
 
-from longstride.engine.params import MAX_BIASES, MAX_REGEX_CHARACTERS, SamplingParams
+from longstride.config.sampling_params import MAX_BIASES, MAX_REGEX_CHARACTERS, SamplingParams
 from longstride.errors import RequestError
+from longstride.frontend.schemas import LENIENT, Schema, parse_json
 from longstride.server.json_object import Items, Strict, spelled
 from longstride.server.reply import Json
-from longstride.text.schemas import LENIENT, Schema, parse_json
 
 _LLAMA_CPP_PENALTY_WINDOW = 64
 _ESCAPES = {ord(mark): f"\\{mark}" for mark in r"\.+*?()|[]{}^$"}

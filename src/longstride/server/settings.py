@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from longstride.engine.refusals import Refusals
+from longstride.config.refusals import Refusals
 from longstride.errors import LongstrideError
 
 _NAME = r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]"

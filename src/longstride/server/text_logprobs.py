@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from longstride.engine.request import TokenLogprobs
-from longstride.text.detokenizer import Detokenizer
-from longstride.text.parts import END_THINK, THINK, Kind
-from longstride.text.tokenizer import Tokenizer
+from longstride.frontend.detokenizer import Detokenizer
+from longstride.frontend.parsers.parts import END_THINK, THINK, Kind
+from longstride.frontend.tokenizer import Tokenizer
 
 _THINKING_MARKERS = re.compile(rf"(\s*({THINK}|{END_THINK}))*")
 

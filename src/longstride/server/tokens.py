@@ -6,11 +6,11 @@ from fastapi import FastAPI, Response
 from pydantic import Field
 
 from longstride.errors import RequestError
+from longstride.frontend.front_end import FrontEnd
+from longstride.frontend.tokenizer import Tokenizer
 from longstride.server.bodies import ChatBody
 from longstride.server.json_object import Items, Strict, spelled
 from longstride.server.reply import Json, json_response
-from longstride.text.pipeline import Pipeline
-from longstride.text.tokenizer import Tokenizer
 
 
 class TokenizeBody(ChatBody):
@@ -31,7 +31,7 @@ class DetokenizeBody(Strict):
     skip_special_tokens: bool = False
 
 
-def add_routes(app: FastAPI, pipeline: Pipeline) -> None:
+def add_routes(app: FastAPI, pipeline: FrontEnd) -> None:
     tokenizer, engine = pipeline.tokenizer, pipeline.engine
 
     @app.post("/tokenize")
@@ -46,14 +46,14 @@ def add_routes(app: FastAPI, pipeline: Pipeline) -> None:
 
     @app.post("/detokenize")
     def detokenize(body: DetokenizeBody) -> Response:
-        if not all(0 <= token < engine.vocabulary_size for token in body.tokens):
-            raise RequestError(f"tokens must be token ids from 0 to {engine.vocabulary_size - 1}")
+        if not all(0 <= token < engine.vocab_size for token in body.tokens):
+            raise RequestError(f"tokens must be token ids from 0 to {engine.vocab_size - 1}")
         kept = (token for token in body.tokens if not (body.skip_special_tokens and tokenizer.is_special(token)))
         text = b"".join(tokenizer.token_bytes(token) for token in kept).decode(errors="replace")
         return json_response({"text": text, "prompt": text, "content": text})
 
 
-def _token_ids(body: TokenizeBody, pipeline: Pipeline) -> list[int]:
+def _token_ids(body: TokenizeBody, pipeline: FrontEnd) -> list[int]:
     if [body.prompt, body.content, body.messages or None].count(None) != 2:
         raise RequestError("give either prompt or messages")
     tokenizer = pipeline.tokenizer

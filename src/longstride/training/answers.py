@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
-from longstride.engine.params import SamplingParams
 from longstride.engine.request import Request
 from longstride.errors import LongstrideError, RequestError
-from longstride.text.chat import Chat
-from longstride.text.pipeline import Pipeline
-from longstride.text.prompt_files import Prompt
+from longstride.frontend.chat.request import Chat
+from longstride.frontend.front_end import FrontEnd
+from longstride.frontend.prompt_files import Prompt
 from longstride.training.folder import Folder
 from longstride.training.progress import Clock, bar
 from longstride.training.recipe import Recipe
@@ -77,7 +77,7 @@ class Answers:
         folder.write_tensors(f"run/answers-{self.files:06}.safetensors", tensors, {"seconds": self.seconds})
 
 
-def encode_prompts(pipeline: Pipeline, prompts: list[Prompt], recipe: Recipe, team: Team) -> list[Tokens]:
+def encode_prompts(pipeline: FrontEnd, prompts: list[Prompt], recipe: Recipe, team: Team) -> list[Tokens]:
     """The distinct ones that are short enough, shuffled. A repeated one could be both held out and trained on."""
     limit = min(recipe.max_prompt_tokens, pipeline.engine.context_length - 2)
     share = slice(len(prompts) * team.rank // team.size, len(prompts) * (team.rank + 1) // team.size)
@@ -98,7 +98,7 @@ def encode_prompts(pipeline: Pipeline, prompts: list[Prompt], recipe: Recipe, te
     return [distinct[index] for index in np.random.RandomState(recipe.seed).permutation(len(distinct))]
 
 
-def _encode(pipeline: Pipeline, prompt: Prompt, limit: int) -> Tokens | str | None:
+def _encode(pipeline: FrontEnd, prompt: Prompt, limit: int) -> Tokens | str | None:
     """Its tokens, or what is wrong with it, or None if it is too long."""
     try:
         if "messages" in prompt:
@@ -151,7 +151,7 @@ class Answerer:
     def _turn(self, jobs: Iterator[int]) -> list[Answer]:
         engine, finished, until = self._engine, [], time.monotonic() + TURN_SECONDS
         while time.monotonic() < until:
-            while len(self._running) < engine.capacity.slots and (job := next(jobs, None)) is not None:
+            while len(self._running) < engine.capacity.num_slots and (job := next(jobs, None)) is not None:
                 request = engine.new_request(self._prompts[job % len(self._prompts)].tolist(), self._params(job))
                 self._running[request] = job
                 engine.submit(request)

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longstride.kernels.weights import GROUP, Format, dequantize, quantize
-from longstride.speculation.additions import Additions
+from longstride.kernels.weights import GROUP, WeightFormat, dequantize, quantize
+from longstride.speculation.drafters.additions import Additions
 from longstride.training.batches import Batch
 from longstride.training.folder import Tensors
 from longstride.training.model import EPS, THETA, DraftModel
-from longstride.training.recipe import WeightFormat
+from longstride.training.recipe import ExportFormat
 from longstride.training.rounding import input_products, round_to_int4
 from longstride.training.target import Target
 
@@ -24,13 +24,13 @@ class Export:
     """Making one rounds the model's own weights to what is stored, so that its scores are those of the files."""
 
     def __init__(
-        self, model: DraftModel, target: Target, weight_format: WeightFormat, samples: Iterable[Batch]
+        self, model: DraftModel, target: Target, weight_format: ExportFormat, samples: Iterable[Batch]
     ) -> None:
         """`samples` are read only for int4."""
         self._model, self._format = model, weight_format
         self._products = input_products(model, samples, target.embedding) if weight_format == "int4" else {}
         self.tensors: Tensors = {}
-        self._modules: dict[Format, list[str]] = {}  # those that are quantised
+        self._modules: dict[WeightFormat, list[str]] = {}  # those that are quantised
         with torch.no_grad():
             # A norm follows `fc`, so only the ratios of these matter. Small ones would leave float16's range.
             scales = model.tap_scales / model.tap_scales.min().clamp_max(1)
@@ -96,9 +96,9 @@ class Export:
             self.tensors[name] = weight.bfloat16()
             return self.tensors[name]
         # A few of the target's channels are huge, and multiply the errors of `fc`.
-        format = Format.INT8 if name == "fc.weight" else Format(self._format)
+        format = WeightFormat.INT8 if name == "fc.weight" else WeightFormat(self._format)
         codes, scales = (
-            round_to_int4(weight, self._products[name]) if format is Format.INT4 else quantize(weight, format)
+            round_to_int4(weight, self._products[name]) if format is WeightFormat.INT4 else quantize(weight, format)
         )
         self._modules.setdefault(format, []).append(name.removesuffix(".weight"))
         self.tensors[f"{name}_packed"] = _pack(codes, format.bits)

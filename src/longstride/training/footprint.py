@@ -26,11 +26,11 @@ def room_for_states(
 ) -> int:
     """States what memory the run takes, and refuses one that does not fit. `free` is from before the target loaded."""
     target, kernels = engine.model, engine.runner.kernels
-    hidden, longest = target.build.hidden, max(map(len, prompts)) + recipe.max_tokens
+    hidden, longest = target.build.hidden_size, max(map(len, prompts)) + recipe.max_tokens
     width, itemsize = (len(recipe.taps) + 1) * hidden, compute_dtype(kernels.device).itemsize
 
     # Unpacking a table goes through float32.
-    tables = (4 + itemsize * (1 + (target.head is not target.embedding))) * target.vocabulary_size * hidden
+    tables = (4 + itemsize * (1 + (target.lm_head is not target.embedding))) * target.vocab_size * hidden
     spec, slots = target.cache_spec, effort.batch_size
     cache = slots * (longest * spec.token_bytes(kernels.dtype) + spec.slot_bytes())
     one_pass = 4 * pass_tokens(kernels, slots, longest) * (2 * width + 12 * hidden)
@@ -59,8 +59,8 @@ def room_for_states(
 
 def check_disk(engine: Engine, recipe: Recipe, prompts: list[Tokens], folder: Path) -> None:
     """A save keeps the old checkpoint until the new one is whole."""
-    parameters, head = _parameters(engine, recipe), recipe.draft_vocab_size * engine.model.build.hidden
-    head *= recipe.draft_vocab_size < engine.vocabulary_size
+    parameters, head = _parameters(engine, recipe), recipe.draft_vocab_size * engine.model.build.hidden_size
+    head *= recipe.draft_vocab_size < engine.vocab_size
     tokens = 4 * _tokens(recipe, prompts) + 32 * recipe.answers * len(prompts)
     needed = tokens + 2 * 12 * parameters + 2 * (parameters + head) + 2**20
     nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
@@ -79,5 +79,5 @@ def _tokens(recipe: Recipe, prompts: list[Tokens]) -> int:
 
 def _parameters(engine: Engine, recipe: Recipe) -> int:
     with torch.device("meta"):
-        model = DraftModel(recipe, engine.model.build.hidden, engine.vocabulary_size)
+        model = DraftModel(recipe, engine.model.build.hidden_size, engine.vocab_size)
     return sum(each.numel() for each in model.parameters())

@@ -1,4 +1,4 @@
-"""The drafter in PyTorch, under its published tensor names. It computes what `speculation/dspark.py` does."""
+"""The drafter in PyTorch, under its published tensor names. It computes what `speculation/drafters/dspark.py` does."""
 
 from typing import NamedTuple
 

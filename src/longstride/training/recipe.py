@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.errors import LongstrideError
 
-WeightFormat = Literal["bfloat16", "int8", "int4"]
+ExportFormat = Literal["bfloat16", "int8", "int4"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Effort:
     anchors: int  # in one answer
     learning_rate: float | None
     loss_temperature: float
-    weight_format: WeightFormat
+    weight_format: ExportFormat
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Recipe:
         return self.drafts + (not self.dspark)
 
 
-def choose_recipe(target: Config, given: dict[str, Any]) -> Recipe:
+def choose_recipe(target: ModelConfig, given: dict[str, Any]) -> Recipe:
     """Sizes follow the target's, and at the 8B scale come to those of the published drafters."""
     hidden, depth, vocabulary = map(target.size, ("hidden_size", "num_hidden_layers", "vocab_size"))
     dspark = given.get("algorithm", "dspark") == "dspark"

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from longstride.kernels.weights import GROUP, Format, quantize
+from longstride.kernels.weights import GROUP, WeightFormat, quantize
 from longstride.training.batches import Batch
 from longstride.training.folder import Tensors
 from longstride.training.model import DraftModel
@@ -35,7 +35,7 @@ def input_products(model: DraftModel, batches: Iterable[Batch], embedding: Tenso
 
 def round_to_int4(weight: Tensor, product: Tensor) -> tuple[Tensor, Tensor]:
     """Codes and scales, as from `quantize`. The largest inputs go first."""
-    _, scales = quantize(weight, Format.INT4)
+    _, scales = quantize(weight, WeightFormat.INT4)
     order = product.diag().argsort(descending=True, stable=True)
     product = product[order][:, order].double()
     product.diagonal().add_(DAMPING * product.diag().mean() + 1e-12)

@@ -12,15 +12,15 @@ from typing import Any
 
 import torch
 
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.tensors import SINGLE
+from longstride.config.options import EngineOptions
 from longstride.engine.capacity import size
-from longstride.engine.model_files import ModelFiles
-from longstride.engine.options import EngineOptions
 from longstride.errors import LongstrideError
+from longstride.frontend.front_end import FrontEnd
+from longstride.frontend.prompt_files import Flags, read_prompts
 from longstride.models.decoder import Decoder
-from longstride.text.pipeline import Pipeline
-from longstride.text.prompt_files import Flags, read_prompts
+from longstride.startup.model_files import ModelFiles
 from longstride.training.answers import Answerer, Answers, encode_prompts
 from longstride.training.beginning import initialize
 from longstride.training.card import model_card
@@ -81,13 +81,13 @@ class _Run:
         self._prompts = read_prompts(job.prompts, chat=CHAT[style], flags=Flags("--prompts", "--prompt-style"))
         self._origin = {"prompts": _digest(json.dumps(self._prompts, sort_keys=True).encode())}
         team.decide(lambda: folder.stored_recipe(self._origin, {}))
-        self._recipe = stored or choose_recipe(Config.read(ModelFiles(job.model, job.options)), job.given)
+        self._recipe = stored or choose_recipe(ModelConfig.read(ModelFiles(job.model, job.options)), job.given)
 
     def complete(self) -> None:
         job, team, folder, clock, recipe = self._job, self._team, self._folder, self._clock, self._recipe
         free, share = team.free_memory(), job.options.mem_fraction_static or USUAL_SHARE
         options = job.options if team.sharers == 1 else replace(job.options, mem_fraction_static=share / team.sharers)
-        pipeline = Pipeline(job.model, options, job.chat_template)
+        pipeline = FrontEnd(job.model, options, job.chat_template)
         with closing(engine := pipeline.engine):
             kernels, decoder = engine.runner.kernels, engine.model
             prompts = encode_prompts(pipeline, self._prompts, recipe, team)
@@ -123,7 +123,7 @@ class _Run:
 
     def _new_trainer(self, decoder: Decoder, target: Target, answers: Answers, history: History | None) -> Trainer:
         team, effort = self._team, self._job.effort
-        model = DraftModel(self._recipe, decoder.build.hidden, decoder.vocabulary_size).to(target.device)
+        model = DraftModel(self._recipe, decoder.build.hidden_size, decoder.vocab_size).to(target.device)
 
         def begin() -> Tensors:
             initialize(model, target, answers.usable(False))
@@ -144,7 +144,7 @@ class _Run:
             return
         folder.write_tensors(SINGLE, export.tensors)
         lengths = [len(each.tokens) for each in answers.every]
-        config = export.config(decoder.depth, decoder.max_context, lengths, scores.calibration())
+        config = export.config(decoder.num_layers, decoder.max_model_len, lengths, scores.calibration())
         folder.write_json("config.json", config)
         folder.write_card(model_card(job.model, self._recipe, job.effort, answers, trainer.history, scores))
         print(

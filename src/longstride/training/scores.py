@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from longstride.speculation.drafter import Floats
+from longstride.speculation.drafters.base import Floats
 from longstride.training.answers import Answer
 from longstride.training.batches import collate, every_anchor
 from longstride.training.objective import Objective

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from longstride.cache.storage import Cache
-from longstride.kernels.gpus import GPUS
-from longstride.kernels.interface import Formula, Kernels
 from longstride.kernels.layout import Layout, Row, Sequences
+from longstride.kernels.ops.core import Kernels
+from longstride.kernels.ops.drafting import ElementwiseOp
 from longstride.kernels.weights import Weight
 from longstride.models.decoder import Decoder
-from longstride.models.layers import Step
+from longstride.models.layers import ForwardContext
+from longstride.platform.gpus import GPUS
 from longstride.training.answers import Answer
 
 STEPS = 6  # a pass is as large as this many of the engine's, since nobody waits behind it
@@ -20,7 +21,7 @@ STORED = torch.bfloat16
 
 
 def pass_tokens(kernels: Kernels, slots: int, longest: int) -> int:
-    return max(longest, min(slots * longest, STEPS * kernels.step_tokens))
+    return max(longest, min(slots * longest, STEPS * kernels.default_max_batch_tokens))
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
@@ -36,16 +37,18 @@ class Target:
         self.device, self.dtype = kernels.device, compute_dtype(kernels.device)
         self.norm = model.norm
         self.embedding = _dense(kernels, model.embedding).to(self.dtype)
-        self.head = self.embedding if model.head is model.embedding else _dense(kernels, model.head).to(self.dtype)
+        self.head = (
+            self.embedding if model.lm_head is model.embedding else _dense(kernels, model.lm_head).to(self.dtype)
+        )
         self._kernels, self._model, self._taps, self._room = kernels, model, list(taps), room
         self._kept: dict[int, Tensor] = {}
         sequences = Sequences(slots, longest, kernels.page_size, self.device)
-        pages = sequences.pages
+        pages = sequences.page_table
         pages.copy_(torch.arange(pages.numel()).view_as(pages))
         self._cache = Cache(model.cache_spec, kernels, pages.numel(), slots)
         self._layout = layout = Layout(pass_tokens(kernels, slots, longest), slots, sequences)
-        shape = (layout.max_tokens, (len(taps) + 1) * model.build.hidden)
-        self._tapped = torch.empty(shape, dtype=kernels.activations, device=self.device)
+        shape = (layout.max_tokens, (len(taps) + 1) * model.build.hidden_size)
+        self._tapped = torch.empty(shape, dtype=kernels.activation_dtype, device=self.device)
         kernels.upload(layout.rows, layout.encode([]))
         self._replay = kernels.capture(self._pass)
 
@@ -75,13 +78,13 @@ class Target:
         kernels, layout, model = self._kernels, self._layout, self._model
         parts = self._tapped.chunk(len(self._taps) + 1, dim=1)
 
-        def tap(layer: int, stream: Callable[[], Tensor], _: Step) -> None:
+        def tap(layer: int, stream: Callable[[], Tensor], _: ForwardContext) -> None:
             if layer in self._taps:
-                kernels.pointwise(Formula.COPY, (stream(),), layout.live_tokens, parts[self._taps.index(layer)])
-            if layer == model.depth:
-                kernels.normalize(stream(), self.norm, layout.live_tokens, parts[-1])
+                kernels.elementwise(ElementwiseOp.COPY, (stream(),), layout.num_tokens, parts[self._taps.index(layer)])
+            if layer == model.num_layers:
+                kernels.rms_norm(stream(), self.norm, layout.num_tokens, parts[-1])
 
-        kernels.locate(layout)
+        kernels.prepare_metadata(layout)
         model(kernels, layout, self._cache, tap)
 
     def _passes(self, answers: list[Answer]) -> Iterator[list[Answer]]:
@@ -97,5 +100,5 @@ class Target:
 
 
 def _dense(kernels: Kernels, weight: Weight) -> Tensor:
-    matrix = kernels.unpack(weight) if weight.gain == 1 else kernels.unpack(weight) * weight.gain
-    return matrix if weight.order is None else matrix[:, weight.order[0].argsort()]
+    matrix = kernels.unpack(weight) if weight.output_scale == 1 else kernels.unpack(weight) * weight.output_scale
+    return matrix if weight.input_permutation is None else matrix[:, weight.input_permutation[0].argsort()]

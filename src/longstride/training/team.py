@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from longstride.errors import LongstrideError
-from longstride.kernels.cpu.cores import usable_cores
-from longstride.kernels.gpus import find_gpus
-from longstride.kernels.memory import host_memory
 from longstride.parallel.launch import find_place
+from longstride.platform.cores import usable_cores
+from longstride.platform.gpus import find_gpu_platform
+from longstride.platform.memory import host_memory
 
 Value = TypeVar("Value")
 
@@ -25,7 +25,7 @@ class Team:
         place = find_place(size := int(os.environ.get("WORLD_SIZE", 1)))
         self.rank, self.size = place.rank, size if place.launched else 1
         self.leads = self.rank == 0
-        self.gpus = gpus = find_gpus(device)
+        self.gpus = gpus = find_gpu_platform(device)
         self._neighbours = place.local_size if place.launched else 1
         self.cores = max(1, usable_cores() // self._neighbours)
         self._joined = self.size > 1

@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError
 from tests.checkpoint.gguf.files import convert, write, write_pair
 from tests.checkpoint.gguf.test_weights import JOBS
@@ -35,7 +35,7 @@ def hub(files, tmp_path, monkeypatch):
 
 
 def found(name):
-    (source := Source(name)).json("config.json")
+    (source := ModelSource(name)).json("config.json")
     return source.gguf.file.name
 
 
@@ -69,7 +69,7 @@ def test_a_type_picks_its_file_which_then_needs_no_network(files, hub, choice, n
 def test_a_choice_that_picks_nothing_is_explained(files, hub, choice, cause):
     for place in (files, REPO):
         with pytest.raises(LongstrideError, match=cause):
-            Source(f"{place}{choice}").require("config.json")
+            ModelSource(f"{place}{choice}").require("config.json")
 
 
 def test_a_mirror_without_listings_is_asked_for_the_usual_names(hub):

@@ -13,8 +13,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from longstride.checkpoint.source import Source
-from longstride.text.tokenizer import Tokenizer
+from longstride.checkpoint.source import ModelSource
+from longstride.frontend.tokenizer import Tokenizer
 from tests.checkpoint.gguf.files import add_mtp
 from tests.checkpoint.gguf.test_weights import FLOATS, JOBS, WIDE, WIDE_DELTA, WIDE_EXPERTS, gap
 from tests.checkpoints import SMOLLM, edit_json, write_checkpoint
@@ -49,7 +49,7 @@ def pair(request, tmp_path_factory):
     if family.startswith("qwen3_5"):
         add_mtp(folder)
     for file in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(Source(SMOLLM).require(file), folder)
+        shutil.copy(ModelSource(SMOLLM).require(file), folder)
     unused = {"AutoTokenizer": ["unused.Tokenizer", None]}  # without one, transformers forces the family's class
     edit_json(folder / "tokenizer_config.json", tokenizer_class="TokenizersBackend", auto_map=unused)
     run("convert_hf_to_gguf.py", folder, "--outtype", "f32", "--outfile", folder / "F32.gguf", *flags)
@@ -61,7 +61,7 @@ def test_a_converted_file_agrees_with_its_checkpoint(pair):
     engine, original = (new_engine(model, "reference", speculative_algorithm="auto") for model in (file, folder))
     assert engine.speculator.drafter.algorithm == original.speculator.drafter.algorithm
     assert gap(engine, original).max() < 1e-4
-    checkpoint = Source(file).gguf.checkpoint("")
+    checkpoint = ModelSource(file).gguf.checkpoint("")
     for name, tensor in load_file(folder / "model.safetensors").items():
         if name.startswith("mtp."):
             assert torch.allclose(checkpoint.tensor(name, tuple(tensor.shape)), tensor, rtol=0, atol=1e-6), name
@@ -84,7 +84,7 @@ def test_a_quantised_file_agrees_with_its_own_floats_and_its_parts(pair, tmp_pat
 def test_real_vocabularies_give_the_same_ids(tmp_path, name):
     file = ROOT / f"models/ggml-vocab-{name}.gguf"
     cases = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    tokenizer, chance = Tokenizer(Source(file)), random.Random(0)
+    tokenizer, chance = Tokenizer(ModelSource(file)), random.Random(0)
     pieces = [*"".join(cases), *cases, *tokenizer.named_tokens.values(), "'S", "e\u0301", "\r\n", " " * 37]
     text = "".join([*cases, *chance.choices(pieces, k=20_000), Path(__file__).read_text()])
     (tmp_path / "text").write_bytes(text.encode())

@@ -7,11 +7,11 @@ import gguf
 import pytest
 
 from longstride import LLM
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError
 from tests.checkpoint.gguf.files import convert, write_pair
 from tests.checkpoint.gguf.test_text import OWN, SMALL
-from tests.text.vocabularies import VOCABULARY_SIZE
+from tests.frontend.vocabularies import VOCAB_SIZE
 
 HUGE = struct.pack("<Q", 2**62)
 TENSOR = b"blk.0.ffn_down.weight"  # its dimensions follow, then two sizes, its type and its offset
@@ -19,7 +19,7 @@ TENSOR = b"blk.0.ffn_down.weight"  # its dimensions follow, then two sizes, its 
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    sizes = {"vocab_size": VOCABULARY_SIZE}
+    sizes = {"vocab_size": VOCAB_SIZE}
     return write_pair(tmp_path_factory.mktemp("pair"), "llama", "Q8_0", sizes=sizes, settings=OWN)
 
 
@@ -85,19 +85,22 @@ def test_a_setting(pair, tmp_path, key, value, cause):
 
 
 def test_a_scale_that_is_no_number(pair, tmp_path):
-    whole, start = pair[1].read_bytes(), Source(pair[1]).gguf.checkpoint("").tensors.entries["lm_head.weight"].offset
+    whole, start = (
+        pair[1].read_bytes(),
+        ModelSource(pair[1]).gguf.checkpoint("").tensors.entries["lm_head.weight"].offset,
+    )
     (file := tmp_path / "x.gguf").write_bytes(whole[:start] + b"\xff\xff" + whole[start + 2 :])
     refused(file, "output.weight holds a scale that is not finite")
 
 
 def test_no_change_to_a_header_raises_another_error(pair, tmp_path):
     whole, chance, errors = pair[1].read_bytes(), random.Random(0), 0
-    end = min(entry.offset for entry in Source(pair[1]).gguf.checkpoint("").tensors.entries.values())
+    end = min(entry.offset for entry in ModelSource(pair[1]).gguf.checkpoint("").tensors.entries.values())
     places = [*range(whole.index(b"ggml.merges")), *range(whole.index(b"ggml.bos"), end)]
     for place in chance.sample(places, 150):
         (file := tmp_path / "x.gguf").write_bytes(whole[:place] + chance.randbytes(1) + whole[place + 1 :])
         try:
-            source = Source(file)
+            source = ModelSource(file)
             source.json("generation_config.json")
             source.gguf.checkpoint("")
         except LongstrideError:

@@ -6,26 +6,26 @@ import pytest
 import tokenizers
 
 from longstride import LLM, SamplingParams
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError, RequestError
-from longstride.text.tokenizer import Tokenizer
+from longstride.frontend.tokenizer import Tokenizer
 from tests.checkpoint.gguf.files import convert, vocabulary, write
 from tests.checkpoints import SMOLLM, write_checkpoint
-from tests.text.test_tokenizer import TEXTS
-from tests.text.vocabularies import TEMPLATE, VOCABULARY_SIZE, byte_level, save, sentencepiece
+from tests.frontend.test_tokenizer import TEXTS
+from tests.frontend.vocabularies import TEMPLATE, VOCAB_SIZE, byte_level, save, sentencepiece
 
 CHAT = [{"role": "user", "content": "the dog"}]
 SMALL = {"threads": 1, "context_length": 128, "max_running_requests": 1, "speculative_algorithm": "none"}
-OWN = vocabulary(byte_level(), VOCABULARY_SIZE) | {"tokenizer.chat_template": TEMPLATE}
+OWN = vocabulary(byte_level(), VOCAB_SIZE) | {"tokenizer.chat_template": TEMPLATE}
 
 
 @pytest.mark.parametrize("new", [byte_level, sentencepiece, pytest.param(None, marks=pytest.mark.hub)])
 def test_ids_and_bytes_are_the_original_tokenizers(tmp_path, new):
-    source = Source(save(new(), tmp_path) if new else SMOLLM)
+    source = ModelSource(save(new(), tmp_path) if new else SMOLLM)
     inner = tokenizers.Tokenizer.from_file(str(source.require("tokenizer.json")))
     size, original = inner.get_vocab_size() + 3, Tokenizer(source)
     settings = vocabulary(inner, size, "gpt-2" if new else "smollm") | {"tokenizer.ggml.add_bos_token": bool(new)}
-    ours = Tokenizer(Source(write(tmp_path / "x.gguf", "llama", settings)))
+    ours = Tokenizer(ModelSource(write(tmp_path / "x.gguf", "llama", settings)))
     for text in TEXTS:
         assert ours.encode(text) == original.encode(text)
     assert [ours.text(token) for token in range(size)] == [original.text(token) for token in range(size)]
@@ -42,7 +42,7 @@ def test_ids_and_bytes_are_the_original_tokenizers(tmp_path, new):
     ],
 )
 def test_each_pre_tokenizer_cuts_its_own_words(tmp_path, pre, words):
-    source = Source(write(tmp_path / "x.gguf", "llama", OWN | {"tokenizer.ggml.pre": pre}))
+    source = ModelSource(write(tmp_path / "x.gguf", "llama", OWN | {"tokenizer.ggml.pre": pre}))
     inner, text = tokenizers.Tokenizer.from_buffer(source.read("tokenizer.json")), words.replace("|", "")
     assert "|".join(text[start:stop] for _, (start, stop) in inner.pre_tokenizer.pre_tokenize_str(text)) == words
     assert (inner.encode("").ids == [0]) == (pre in ("llama-bpe", "tekken"))
@@ -51,7 +51,7 @@ def test_each_pre_tokenizer_cuts_its_own_words(tmp_path, pre, words):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    write_checkpoint(folder, vocab_size=VOCABULARY_SIZE)
+    write_checkpoint(folder, vocab_size=VOCAB_SIZE)
     return save(byte_level(), folder)
 
 
@@ -73,7 +73,7 @@ def test_a_chat_needs_only_the_file(folder, tmp_path):
 def test_defaults_come_from_the_file_and_can_be_overridden(folder, tmp_path):
     settings = {"general.sampling.temp": 0.6, "general.sampling.top_k": 1, "tokenizer.ggml.eot_token_id": 2}
     file, free = converted(folder, tmp_path, OWN | settings), SamplingParams(max_tokens=8, seed=0)
-    stated = {key: value for key, value in Source(file).json("generation_config.json").items() if value}
+    stated = {key: value for key, value in ModelSource(file).json("generation_config.json").items() if value}
     assert stated == {"eos_token_id": [1, 2], "temperature": 0.6, "top_k": 1}
     assert chat(file, free) == chat(folder) != chat(file, free, sampling_defaults="openai")
     changes = {"hf_overrides": {"rms_norm_eps": 3.0}}

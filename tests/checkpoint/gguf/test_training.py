@@ -3,7 +3,7 @@
 import pytest
 
 from longstride.cli import main
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from longstride.training.card import _names
 from tests.checkpoint.gguf.files import convert
 from tests.engines import answers, new_engine

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from longstride.checkpoint.gguf.blocks import PACKINGS
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 from longstride.cli import main
-from longstride.engine.params import SamplingParams
-from longstride.kernels.weights import Format, dequantize
-from tests.backends import ISAS, TRITON_ON_CARD
+from longstride.config.sampling_params import SamplingParams
+from longstride.kernels.weights import WeightFormat, dequantize
+from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoint.gguf.files import encode, write_pair
 from tests.engines import answers, new_engine, random_prompt
 from tests.models.test_against_transformers import SHAPES
@@ -99,14 +99,14 @@ def test_fused_tensors_are_cut_apart(tmp_path, shape):
 def quantised(request, tmp_path_factory):
     family, sizes, types, formats = QUANTISED[request.param]
     folder, file = write_pair(tmp_path_factory.mktemp("pair"), family, types, sizes=sizes)
-    return file, new_engine(folder, "reference"), set(map(Format, formats.split()))
+    return file, new_engine(folder, "reference"), set(map(WeightFormat, formats.split()))
 
 
-@pytest.mark.parametrize("backend", ["reference", *ISAS[:1], TRITON_ON_CARD])
+@pytest.mark.parametrize("backend", ["reference", *ISAS[:1], TRITON_ON_GPU])
 def test_quantised_weights_stay_packed(quantised, backend):
     file, original, formats = quantised
     engine = new_engine(file, backend, dtype="float32")
-    assert set(engine.model.build.loader.formats) - {Format.FLOAT32} == formats
+    assert set(engine.model.build.loader.formats) - {WeightFormat.FLOAT32} == formats
     errors = gap(engine, original)
     assert errors.max() < 1e-4 if backend == "reference" else np.median(errors) < 0.03  # 8-bit activations
 
@@ -114,7 +114,7 @@ def test_quantised_weights_stay_packed(quantised, backend):
 def test_ranks_cut_through_blocks(quantised):
     file, original, formats = quantised
     with threaded_engine(file, "reference", tp=2, dtype="float32") as engine:
-        assert set(engine.model.build.loader.formats) - {Format.FLOAT32} == formats
+        assert set(engine.model.build.loader.formats) - {WeightFormat.FLOAT32} == formats
         assert gap(engine, original).max() < 2e-4
 
 
@@ -139,7 +139,7 @@ def test_halves_give_the_checkpoints_bits(tmp_path, kind, dtype, quantization):
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
 def test_the_mtp_layer_drafts(tmp_path, family):
     folder, file = write_pair(tmp_path, family, "Q8_0", sizes=DELTA, mtp=True)
-    checkpoint = Source(file).gguf.checkpoint("")
+    checkpoint = ModelSource(file).gguf.checkpoint("")
     for name, tensor in load_file(folder / "model.safetensors").items():
         read = checkpoint.floats if tensor.dim() == 2 else checkpoint.tensor
         assert torch.allclose(read(name, tuple(tensor.shape)), tensor, rtol=0, atol=1e-6), name

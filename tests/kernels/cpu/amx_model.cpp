@@ -41,7 +41,7 @@ extern "C" {
 
 const Ops* table() {
   static Ops ops{PANEL, weight_bytes};
-  ops.pack = pack, ops.unpack = unpack, ops.linear = linear, ops.mix_experts = mix_experts;
+  ops.pack = pack, ops.unpack = unpack, ops.linear = linear, ops.fused_moe = fused_moe;
   return &ops;
 }
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from longstride.kernels.cpu import CpuKernels, _native, available_isas
-from longstride.kernels.weights import Format
+from longstride.kernels.weights import WeightFormat
 from tests.kernels import test_linear
 from tests.kernels.cpu import test_arithmetic
 from tests.kernels.harness import assert_near, same_bits
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="AMX is used only on Linux on x86-64"
 )
 HERE, MODEL = Path(__file__).parent, "amx_model"
-BFLOAT16 = Kind(Format.BFLOAT16)
+BFLOAT16 = Kind(WeightFormat.BFLOAT16)
 INTEGERS = [kind for kind in KINDS if kind.format.dtype in (torch.int8, torch.uint8)]
 
 
@@ -77,11 +77,11 @@ def test_a_row_keeps_its_bits_in_tiles_of_every_height(model, kind):
     weight, _ = random_weight(kernels, 40, inputs, kind.format, group=kind.group)
     x = torch.randn(66, inputs)
     alone = torch.cat([product(kernels, row[None], weight) for row in x])
-    for rows in range(2, 67, 1 if kind.format in (Format.BFLOAT16, Format.INT8) else 7):
+    for rows in range(2, 67, 1 if kind.format in (WeightFormat.BFLOAT16, WeightFormat.INT8) else 7):
         assert same_bits(product(kernels, x[-rows:], weight), alone[-rows:]), rows
 
 
-@pytest.mark.parametrize("kind", [BFLOAT16, Kind(Format.INT8), Kind(Format.MXFP4)], ids=str)
+@pytest.mark.parametrize("kind", [BFLOAT16, Kind(WeightFormat.INT8), Kind(WeightFormat.MXFP4)], ids=str)
 def test_experts_conform(model, kind):
     layer = Layer(CpuKernels(torch.bfloat16, 3, MODEL), kind, extras=("shared", "bias"))
     x = layer.rows(100)
@@ -92,13 +92,13 @@ def test_experts_conform(model, kind):
 
 def test_even_and_odd_inputs_are_summed_apart_and_subnormal_ones_are_zero(model):
     kernels, x = CpuKernels(torch.bfloat16, 1, MODEL), torch.zeros(2, 32)
-    weight = kernels.new_weight(1, 32, Format.BFLOAT16)
+    weight = kernels.new_weight(1, 32, WeightFormat.BFLOAT16)
     kernels.pack(weight, 0, torch.full((1, 32), 2.0**20, dtype=torch.bfloat16))
     x[0, :3], x[1] = torch.tensor([2.0**30, 1, -(2.0**30)]), 2.0**-130
     assert product(kernels, x, weight).tolist() == [[2.0**20], [0]]
 
 
-@pytest.mark.parametrize("format", [Format.BFLOAT16, Format.INT8], ids=lambda format: format.value)
+@pytest.mark.parametrize("format", [WeightFormat.BFLOAT16, WeightFormat.INT8], ids=lambda format: format.value)
 def test_another_library_may_configure_or_release_the_callers_tiles(model, format):
     kernels, x = CpuKernels(torch.bfloat16, 1, MODEL), torch.randn(16, 64)
     weight, exact = random_weight(kernels, 40, 64, format)

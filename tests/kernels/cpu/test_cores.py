@@ -4,8 +4,7 @@ import sys
 
 import pytest
 
-from longstride.kernels import cgroup
-from longstride.kernels.cpu import cores
+from longstride.platform import cgroup, cores
 
 
 @pytest.fixture
@@ -57,7 +56,7 @@ def test_a_quota_caps_the_cores(machine, membership, files, expected):
 
 
 def test_counting_cores_loads_neither_torch_nor_the_extension():
-    code = "import sys, longstride.kernels.cpu.cores; print(*sys.modules)"
+    code = "import sys, longstride.platform.cores; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "longstride.kernels.cpu.cores" in modules
+    assert "longstride.platform.cores" in modules
     assert not {"torch", "longstride.kernels.cpu._native"} & set(modules)

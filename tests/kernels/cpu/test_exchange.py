@@ -5,8 +5,8 @@ import threading
 import pytest
 import torch
 
+from longstride.kernels.communicator import SHARED_BUFFER_LINE
 from longstride.kernels.cpu import CpuKernels
-from longstride.kernels.peers import MAILBOX_LINE
 from tests.ranks import new_group, on_each
 
 
@@ -26,7 +26,7 @@ def test_a_row_of_integers_larger_than_the_mailbox_arrives_whole(mailbox):
 
 def test_the_first_word_of_the_mailbox_ends_every_wait():
     kernels, peers, x = CpuKernels(torch.float32, 2), new_group(2, 1 << 12)[0], torch.zeros(1, 2000)
-    header = peers.mailbox.view(torch.int32)[:: MAILBOX_LINE // 4][:3]
+    header = peers.shared_buffer.view(torch.int32)[:: SHARED_BUFFER_LINE // 4][:3]
     replay = kernels.capture(lambda: [kernels.exchange([x], peers, one_row()) for _ in range(3)])
 
     def stop_once_it_waits():
@@ -47,9 +47,9 @@ def test_a_capture_that_is_cut_for_exchanges_reuses_its_scratch_and_passes_error
     def step():
         part = x
         for _ in range(10):
-            part = kernels.add_ranks(*kernels.exchange([part], peers, live), live)
+            part = kernels.sum_ranks(*kernels.exchange([part], peers, live), live)
             addresses.add(part.data_ptr())
-        kernels.add_ranks(part[:, None], live, total)
+        kernels.sum_ranks(part[:, None], live, total)
 
     replay = kernels.capture(step)
     replay()

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from longstride.kernels.interface import Steering
 from longstride.kernels.layout import Layout, Row, Sequences
-from longstride.kernels.weights import Format, Norm
+from longstride.kernels.ops.sampling import BiasAndBitmask
+from longstride.kernels.weights import RMSNorm, WeightFormat
 from tests.backends import shared_kernels
 from tests.kernels.harness import Stage, assert_near
 from tests.kernels.matrices import Kind, random_weight
@@ -21,7 +21,7 @@ class Bench:
         self.kernels = shared_kernels("cpu")
         self.stage = Stage(self.kernels, slots=2, context=64, vocabulary=50)
         self.layout = self.stage.layout([Row(1, 30, 4, 60, 1)], tier=4)
-        self.weight, self.exact = random_weight(self.kernels, 8, 32, Format.INT8)
+        self.weight, self.exact = random_weight(self.kernels, 8, 32, WeightFormat.INT8)
         self.x, self.heads = torch.zeros(4, 32), torch.zeros(4, 2, 16)
 
     def linear(self, x=None, live=4, **options):
@@ -29,16 +29,16 @@ class Bench:
 
     def store(self, pages, size=16, frequencies=8):
         cache, rotary = self.kernels.new_kv_cache(pages, 2, size), torch.zeros(4, 2, frequencies)
-        self.kernels.rotate_and_store(*[self.heads] * 3, None, rotary, cache, self.layout)
+        self.kernels.rope_and_cache(*[self.heads] * 3, None, rotary, cache, self.layout)
 
     def mix(self, **changes):
-        layer = Layer(self.kernels, Kind(Format.INT8), hidden=32, width=32)
-        self.kernels.mix_experts(self.x, replace(layer.mixture, **changes), self.layout.live_tokens)
+        layer = Layer(self.kernels, Kind(WeightFormat.INT8), hidden=32, width=32)
+        self.kernels.fused_moe(self.x, replace(layer.mixture, **changes), self.layout.num_tokens)
 
     def steer(self, mask=0, biases=0, token=0, words=1):
         outputs, ids = torch.tensor([[mask] * 4, [biases] * 4]).int(), torch.tensor([[token]]).int()
-        steering = Steering(outputs, torch.zeros(1, words).int(), ids, torch.zeros(1, 1))
-        self.kernels.steer(self.x, steering, self.layout.live_tokens)
+        steering = BiasAndBitmask(outputs, torch.zeros(1, words).int(), ids, torch.zeros(1, 1))
+        self.kernels.apply_bias_and_bitmask(self.x, steering, self.layout.num_tokens)
 
 
 MISTAKES = {
@@ -47,18 +47,18 @@ MISTAKES = {
     "input device": lambda b: b.linear(b.x.to("meta")),
     "transposed input": lambda b: b.linear(torch.zeros(32, 4).T),
     "live rows": lambda b: b.linear(live=5),
-    "short norm": lambda b: b.linear(norm=Norm(torch.ones(16), 1e-6)),
-    "short residual": lambda b: b.linear(add_to=torch.zeros(3, 8)),
-    "ragged groups": lambda b: b.kernels.new_weight(8, 40, Format.INT4),
+    "short norm": lambda b: b.linear(norm=RMSNorm(torch.ones(16), 1e-6)),
+    "short residual": lambda b: b.linear(residual=torch.zeros(3, 8)),
+    "ragged groups": lambda b: b.kernels.new_weight(8, 40, WeightFormat.INT4),
     "rows past the end": lambda b: b.kernels.pack(b.weight, 5, b.x.to(torch.int8), torch.ones(4, 1).half()),
     "no scales": lambda b: b.kernels.pack(b.weight, 0, b.x.to(torch.int8)),
     "no zeros": lambda b: b.kernels.pack(
-        b.kernels.new_weight(4, 32, Format.INT8_ZEROS), 0, b.x.char(), b.x[:, :1].half()
+        b.kernels.new_weight(4, 32, WeightFormat.INT8_ZEROS), 0, b.x.char(), b.x[:, :1].half()
     ),
-    "group": lambda b: b.kernels.new_weight(8, 96, Format.INT4, group=48),
-    "half a group": lambda b: b.kernels.new_weight(8, 192, Format.INT4, group=128),
+    "group": lambda b: b.kernels.new_weight(8, 96, WeightFormat.INT4, group=48),
+    "half a group": lambda b: b.kernels.new_weight(8, 192, WeightFormat.INT4, group=128),
     "order": lambda b: b.kernels.linear(
-        b.x, replace(b.weight, order=torch.full((1, 32), -1).int()), b.layout.live_tokens
+        b.x, replace(b.weight, order=torch.full((1, 32), -1).int()), b.layout.num_tokens
     ),
     "too many experts taken": lambda b: b.mix(top=7),
     "router's size": lambda b: b.mix(router=b.weight),
@@ -68,19 +68,19 @@ MISTAKES = {
     "biases' row": lambda b: b.steer(biases=1),
     "biased token": lambda b: b.steer(token=32),
     "cache's scale": lambda b: b.kernels.new_kv_cache(4, 2, 16, (0.0, 1.0)),
-    "small mailbox": lambda b: b.kernels.exchange([b.x], new_group(2, 512)[0], b.layout.live_tokens),
-    "receivers": lambda b: b.kernels.exchange([b.heads], new_group(3, 4096)[0], b.layout.live_tokens),
-    "token id": lambda b: b.kernels.embed(b.weight, b.layout.token_id, b.layout.live_tokens),
+    "small mailbox": lambda b: b.kernels.exchange([b.x], new_group(2, 512)[0], b.layout.num_tokens),
+    "receivers": lambda b: b.kernels.exchange([b.heads], new_group(3, 4096)[0], b.layout.num_tokens),
+    "token id": lambda b: b.kernels.embed(b.weight, b.layout.input_ids, b.layout.num_tokens),
     "slot": lambda b: b.stage.layout([Row(2, 0, 1, 1, 0)]),
     "past the context": lambda b: b.stage.layout([Row(0, 60, 5, 1, 0)]),
     "past the tier": lambda b: b.stage.layout([Row(0, 0, 5, 9, 0)], tier=4),
-    "page size": lambda b: b.kernels.locate(Layout(4, 4, Sequences(2, 64, 8, b.kernels.device))),
+    "page size": lambda b: b.kernels.prepare_metadata(Layout(4, 4, Sequences(2, 64, 8, b.kernels.device))),
     "written page": lambda b: b.store(pages=1),
-    "read page": lambda b: b.kernels.attend(b.heads, b.kernels.new_kv_cache(1, 2, 16), 1, b.layout),
+    "read page": lambda b: b.kernels.paged_attention(b.heads, b.kernels.new_kv_cache(1, 2, 16), 1, b.layout),
     "cache's head size": lambda b: b.store(pages=4, size=32),
     "frequencies": lambda b: b.store(pages=4, frequencies=9),
     "head size": lambda b: b.kernels.new_kv_cache(4, 2, 272),
-    "state's slots": lambda b: b.kernels.convolve(b.x, b.x, torch.zeros(1, 3, 32), b.layout),
+    "state's slots": lambda b: b.kernels.causal_conv1d(b.x, b.x, torch.zeros(1, 3, 32), b.layout),
 }
 
 

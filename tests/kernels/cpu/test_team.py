@@ -14,7 +14,7 @@ import torch
 from longstride.errors import LongstrideError
 from longstride.kernels.cpu import CpuKernels, available_isas
 from longstride.kernels.layout import Row
-from longstride.kernels.weights import Format
+from longstride.kernels.weights import WeightFormat
 from tests.kernels.harness import same_bits
 from tests.kernels.test_attention import Attention
 from tests.kernels.test_linear import product, random_weight
@@ -25,7 +25,7 @@ class Chain:
 
     def __init__(self, kernels, rows=5):
         self.kernels, self.addresses = kernels, set()
-        self.weight, self.exact = random_weight(kernels, 96, 64, Format.FLOAT32)
+        self.weight, self.exact = random_weight(kernels, 96, 64, WeightFormat.FLOAT32)
         self.x, self.total = torch.randn(rows, 64), torch.zeros(rows, 96)
         self.live = torch.tensor([rows], dtype=torch.int32)
 
@@ -35,7 +35,7 @@ class Chain:
             x = self.kernels.linear(x, self.weight, self.live)[:, 32:]
             self.addresses.add(x.data_ptr())
         for last in (x, first):
-            self.kernels.linear(last, self.weight, self.live, add_to=self.total)
+            self.kernels.linear(last, self.weight, self.live, residual=self.total)
 
     def gives_the_right_total(self, run):
         self.total.zero_()
@@ -131,7 +131,7 @@ def test_any_number_of_threads_gives_the_same_bits(isa):
     def results(threads):
         torch.manual_seed(0)
         kernels = CpuKernels(torch.bfloat16, threads, isa)
-        for format in Format:
+        for format in WeightFormat:
             weight, _ = random_weight(kernels, 2 * 77, 96, format, gated=True)
             yield from (product(kernels, torch.randn(rows, 96), weight) for rows in (1, 9, 61))
         attention = Attention(kernels, 6, 2, 48, 16, True, slots=1, context=400)
@@ -147,10 +147,10 @@ def test_any_number_of_threads_gives_the_same_bits(isa):
 def test_threads_that_help_each_other_add_every_column_once(isa, threads):
     kernels = CpuKernels(torch.float32, threads, isa)
     for outputs in (31, 32 * 7, 32 * 101 + 5):
-        weight, exact = random_weight(kernels, outputs, 64, Format.FLOAT32)
+        weight, exact = random_weight(kernels, outputs, 64, WeightFormat.FLOAT32)
         x, total, live = torch.randn(1, 64), torch.zeros(1, outputs), torch.ones(1, dtype=torch.int32)
         for _ in range(50):
-            kernels.linear(x, weight, live, add_to=total)
+            kernels.linear(x, weight, live, residual=total)
         assert torch.allclose(total.double(), 50 * x.double() @ exact.double().T, rtol=1e-3, atol=1e-3)
 
 

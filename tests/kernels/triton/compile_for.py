@@ -26,19 +26,22 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.shapes import SHAPES
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
 from longstride.engine.engine import Engine
-from longstride.engine.options import EngineOptions
 from longstride.kernels import triton as package
-from longstride.kernels.host import HostWeight
-from longstride.kernels.interface import DeltaRule, Formula, Mask, Mixture
-from longstride.kernels.latent import Blocks, Window
 from longstride.kernels.layout import Layout, Sequences
-from longstride.kernels.memory import Memory
-from longstride.kernels.streams import HostTable, NgramHash, StreamMixer
-from longstride.kernels.triton import packing
-from longstride.kernels.triton.launch import Card
-from longstride.kernels.weights import Format, Norm
+from longstride.kernels.offload import HostWeight
+from longstride.kernels.ops.attention import AttentionMask
+from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, SlidingWindow
+from longstride.kernels.ops.drafting import ElementwiseOp
+from longstride.kernels.ops.gdn import GdnParams
+from longstride.kernels.ops.hyper_connections import HostTable, HyperConnection, NgramHash
+from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.triton.gemm import packing
+from longstride.kernels.triton.launch import Gpu
+from longstride.kernels.weights import RMSNorm, WeightFormat
+from longstride.platform.memory import Memory
 from tests.kernels.harness import dtype_name
 
 # The kilobytes of shared memory that one program may use.
@@ -55,13 +58,18 @@ SMOLLM2 = {
     "tie_word_embeddings": True,
 }
 # Small groups have the most scales to hold. With 8-bit activations a group is a tile's depth, and 0 is the whole row.
-KINDS = [(format, 32) for format in Format if format.quantized or format is Format.BFLOAT16]
-KINDS += [(format, 256) for format in Format if format.has_factors]
-KINDS += [(Format.INT4_ZEROS, 128), (Format.FP8, 0), (Format.FP8_W8A8, 128), (Format.FP8_W8A8, 0)]
+KINDS = [(format, 32) for format in WeightFormat if format.quantized or format is WeightFormat.BFLOAT16]
+KINDS += [(format, 256) for format in WeightFormat if format.has_factors]
+KINDS += [
+    (WeightFormat.INT4_ZEROS, 128),
+    (WeightFormat.FP8, 0),
+    (WeightFormat.FP8_W8A8, 128),
+    (WeightFormat.FP8_W8A8, 0),
+]
 TIERS = [2**power for power in range(12)]
 
 
-class AbsentCard(Card):
+class AbsentCard(Gpu):
     """Compiles what is launched. A `quick` one skips variants that differ only in their arguments."""
 
     def __init__(self, name, quick=False):
@@ -108,7 +116,7 @@ def start_model(card, name, drafter=None, **options):
             Path(other, "config.json").write_text(json.dumps(SHAPES[drafter] | small))
             options["speculative_draft_model_path"] = other
         with mock.patch("longstride.checkpoint.dummy._RandomMatrices.blocks", return_value=[]):
-            Engine(Source(folder), EngineOptions(**options), backend=lambda dtype: AbsentKernels(dtype, card))
+            Engine(ModelSource(folder), EngineOptions(**options), backend=lambda dtype: AbsentKernels(dtype, card))
 
 
 def launch_products(card, format, group, dtype=torch.bfloat16, experts=False, tiers=TIERS):
@@ -120,29 +128,31 @@ def launch_products(card, format, group, dtype=torch.bfloat16, experts=False, ti
         shapes = ((2 * width, hidden, True), (hidden, width, False))
         return tuple(kernels.new_weight(*shape, format, gated, group, count) for *shape, gated in shapes)
 
-    (up, down), router = pair(4096, 12288), kernels.new_weight(257, 2048, Format(dtype_name(dtype)))
-    mixture = Mixture(router, *pair(2048, 512, 256), 8, True, pair(2048, 512))
+    (up, down), router = pair(4096, 12288), kernels.new_weight(257, 2048, WeightFormat(dtype_name(dtype)))
+    mixture = MoEWeights(router, *pair(2048, 512, 256), 8, True, pair(2048, 512))
     kernels.embed(down, torch.empty(16, dtype=torch.int32), live)
     for rows in tiers:
         stream, x = torch.empty(rows, 4096), torch.empty(rows, 4096, dtype=dtype)
-        kernels.linear(kernels.linear(x, up, live), down, live, add_to=stream)
+        kernels.linear(kernels.linear(x, up, live), down, live, residual=stream)
         if experts:
-            kernels.mix_experts(x[:, :2048], mixture, live, add_to=stream[:, :2048])
+            kernels.fused_moe(x[:, :2048], mixture, live, residual=stream[:, :2048])
 
 
 def launch_the_rest(card):
     """What only several ranks and the other drafters need."""
     card.doing, kernels = "ranks and drafters", AbsentKernels(torch.bfloat16, card)
     layout = Layout(16, 16, Sequences(64, 4096, kernels.page_size, kernels.device, 1, 2))
-    live, q, out = layout.live_tokens, torch.empty(16, 16, 256, dtype=kernels.dtype), torch.empty(16, 4096)
-    kernels.locate(layout)
-    parts, sums = kernels.attend_shard(q, kernels.new_kv_cache(4, 2, 256), 1, layout, Mask(causal=False, window=2048))
-    kernels.merge_shards(parts.view(16, 2, 8, 256), sums.view(16, 2, 8), live, q[:, :8])
-    kernels.add_ranks(torch.empty(16, 2, 4096), live, out)
-    for formula in Formula:
-        kernels.pointwise(formula, (q[:, 0],) * 3, live, q[:, 1])
-    kernels.convolve_rows(q.flatten(1), torch.empty(2, 4096), q.flatten(1)[:, :512], layout, out, add=True)
-    kernels.scatter(torch.empty(16, 64), torch.empty(16, 64, dtype=torch.int32), live, 248_320)
+    live, q, out = layout.num_tokens, torch.empty(16, 16, 256, dtype=kernels.dtype), torch.empty(16, 4096)
+    kernels.prepare_metadata(layout)
+    parts, sums = kernels.partial_attention(
+        q, kernels.new_kv_cache(4, 2, 256), 1, layout, AttentionMask(causal=False, sliding_window=2048)
+    )
+    kernels.merge_attention_states(parts.view(16, 2, 8, 256), sums.view(16, 2, 8), live, q[:, :8])
+    kernels.sum_ranks(torch.empty(16, 2, 4096), live, out)
+    for formula in ElementwiseOp:
+        kernels.elementwise(formula, (q[:, 0],) * 3, live, q[:, 1])
+    kernels.dynamic_conv1d(q.flatten(1), torch.empty(2, 4096), q.flatten(1)[:, :512], layout, out, add=True)
+    kernels.scatter_logits(torch.empty(16, 64), torch.empty(16, 64, dtype=torch.int32), live, 248_320)
 
 
 def launch_wide_heads(card, keys, values):
@@ -150,49 +160,55 @@ def launch_wide_heads(card, keys, values):
     card.doing, kernels = f"delta rule heads of {keys} by {values}", AbsentKernels(torch.bfloat16, card)
     layout = Layout(16, 16, Sequences(64, 4096, kernels.page_size, kernels.device))
     k, v, gate = (torch.empty(16, 16, *size, dtype=kernels.dtype) for size in ([keys], [values], []))
-    rule = DeltaRule(torch.empty(16), torch.empty(16), Norm(torch.empty(values), 1e-6))
-    state, held = torch.empty(4, 16, keys, values), torch.empty(4, 15, kernels.held_width(16, 16, keys, values))
-    kernels.locate(layout)
-    kernels.delta_rule(k, k, v, v, gate, gate, rule, state, held, layout)
+    rule = GdnParams(torch.empty(16), torch.empty(16), RMSNorm(torch.empty(values), 1e-6))
+    state, held = (
+        torch.empty(4, 16, keys, values),
+        torch.empty(4, 15, kernels.buffered_update_width(16, 16, keys, values)),
+    )
+    kernels.prepare_metadata(layout)
+    kernels.gated_delta_rule(k, k, v, v, gate, gate, rule, state, held, layout)
 
 
 def launch_streams(card, dtype=torch.bfloat16, width=4096):
     card.doing, kernels = f"streams of {width} in {dtype_name(dtype)}", AbsentKernels(dtype, card)
     layout = Layout(16, 16, Sequences(64, 4096, kernels.page_size, kernels.device))
-    streams, live, whole = torch.empty(16, 4, width), layout.live_tokens, torch.empty(24, dtype=torch.int32)
-    mixer = StreamMixer(torch.empty(24, 4 * width), *torch.empty(2, 24), 1e-6, 1e-6, 20)
-    kernels.locate(layout)
-    y, gates = kernels.weigh_streams(streams, mixer, live)
-    kernels.weigh_streams(streams, mixer, live, gates[:, :4])
-    kernels.read_streams(kernels.write_streams(streams, y, gates, live), gates[:, :4], live)
+    streams, live, whole = torch.empty(16, 4, width), layout.num_tokens, torch.empty(24, dtype=torch.int32)
+    mixer = HyperConnection(torch.empty(24, 4 * width), *torch.empty(2, 24), 1e-6, 1e-6, 20)
+    kernels.prepare_metadata(layout)
+    y, gates = kernels.mhc_pre(streams, mixer, live)
+    kernels.mhc_pre(streams, mixer, live, gates[:, :4])
+    kernels.mhc_reduce(kernels.mhc_post(streams, y, gates, live), gates[:, :4], live)
     kernels.hash_ngrams(NgramHash(whole, 0, whole[:4].long(), whole, whole), layout)
-    kernels.gate_streams(streams, torch.empty(16, 5, width, dtype=dtype), streams[0], 1e-6, live)
+    kernels.engram_gate(streams, torch.empty(16, 5, width, dtype=dtype), streams[0], 1e-6, live)
 
 
 def launch_latent(card, ratio, heads=64, scorers=64, blocks=None, dtype=torch.bfloat16):
     """One of DeepSeek-V4's attention layers. Ratio 0 has only the window, and with no `scorers` there are no picks."""
     card.doing, kernels = f"{heads} latent heads at ratio {ratio} in {dtype_name(dtype)}", AbsentKernels(dtype, card)
     layout = Layout(16, 16, Sequences(64, 2**17, kernels.page_size, kernels.device))
-    x, norm, frequencies = torch.empty(16, 512), Norm(torch.empty(512), 1e-6), torch.empty(32)
-    q, window = torch.empty(16, heads, 512, dtype=dtype), Window(torch.empty(4, 133, 512, dtype=dtype), 128, not ratio)
-    kernels.locate(layout)
-    rotary, entries, picks = kernels.rotary(frequencies, 1, layout), None, None
-    keys = kernels.turn(x, norm, rotary, layout.live_tokens)
+    x, norm, frequencies = torch.empty(16, 512), RMSNorm(torch.empty(512), 1e-6), torch.empty(32)
+    q, window = (
+        torch.empty(16, heads, 512, dtype=dtype),
+        SlidingWindow(torch.empty(4, 133, 512, dtype=dtype), 128, not ratio),
+    )
+    kernels.prepare_metadata(layout)
+    rotary, entries, picks = kernels.rope_cos_sin(frequencies, 1, layout), None, None
+    keys = kernels.rms_norm_rope(x, norm, rotary, layout.num_tokens)
     if ratio:
-        width, entries = 1024 if ratio == 4 else 512, kernels.new_entries(4, ratio, 512)
+        width, entries = 1024 if ratio == 4 else 512, kernels.new_compressed_kv(4, ratio, 512)
         inputs = (torch.empty(16, 2 * width), torch.empty(4, 2 * ratio + 5, 2 * width), torch.empty(ratio, width))
-        kernels.store_entries(kernels.pool_groups(*inputs, 512, layout), norm, frequencies, entries, layout)
+        kernels.store_compressed_kv(kernels.compress_kv(*inputs, 512, layout), norm, frequencies, entries, layout)
     if ratio and scorers:
         inputs = (
             torch.empty(16, scorers, 128, dtype=dtype),
             x[:, :scorers],
             rotary,
-            kernels.new_entries(4, ratio, 128),
+            kernels.new_compressed_kv(4, ratio, 128),
         )
         for _ in range(2):  # the second takes the blocks that the first has listed
-            picks, blocks = kernels.pick_entries(*inputs, 512, layout, blocks)
-    kernels.attend_latent(q, 1e-6, rotary, keys, window, torch.empty(heads), layout, entries, picks)
-    kernels.remember(keys, window.ring, layout)
+            picks, blocks = kernels.indexer_top_k(*inputs, 512, layout, blocks)
+    kernels.sparse_mla(q, 1e-6, rotary, keys, window, torch.empty(heads), layout, entries, picks)
+    kernels.write_window_cache(keys, window.cache, layout)
 
 
 def launch_deepseek_products(card, group, tiers=TIERS):
@@ -203,14 +219,16 @@ def launch_deepseek_products(card, group, tiers=TIERS):
         up = replace(kernels.new_weight(4096, 4096, kind[0], True, *kind[1:]), limit=10.0)
         return up, kernels.new_weight(4096, 2048, kind[0], False, *kind[1:])
 
-    router, live = kernels.new_weight(256, 4096, Format.BFLOAT16), torch.zeros(1, dtype=torch.int32)
-    mixture = Mixture(router, *pair(Format.MXFP4, 32, 256), 6, True, pair(Format.FP8_W8A8, group), softplus=True)
-    grouped = kernels.new_weight(1024, 4096, Format.FP8_W8A8, False, group, 8)
+    router, live = kernels.new_weight(256, 4096, WeightFormat.BFLOAT16), torch.zeros(1, dtype=torch.int32)
+    mixture = MoEWeights(
+        router, *pair(WeightFormat.MXFP4, 32, 256), 6, True, pair(WeightFormat.FP8_W8A8, group), softplus=True
+    )
+    grouped = kernels.new_weight(1024, 4096, WeightFormat.FP8_W8A8, False, group, 8)
     for rows in tiers:
         x, ids = torch.empty(rows, 8 * 4096, dtype=torch.bfloat16), live.repeat(rows)
         kernels.linear(x, grouped, live)
-        kernels.mix_experts(x[:, :4096], replace(mixture, favour=torch.empty(256)), live)
-        kernels.mix_experts(x[:, :4096], replace(mixture, table=live.repeat(9, 6)), live, ids=ids)
+        kernels.fused_moe(x[:, :4096], replace(mixture, correction_bias=torch.empty(256)), live)
+        kernels.fused_moe(x[:, :4096], replace(mixture, hash_table=live.repeat(9, 6)), live, ids=ids)
 
 
 def launch_host_work(card):
@@ -220,14 +238,19 @@ def launch_host_work(card):
     live, ids = torch.zeros(1, dtype=torch.int32), torch.zeros(16, 24, dtype=torch.int32)
     codes, powers = torch.empty(4, 256, dtype=torch.float8_e4m3fn), torch.empty(4, 8, dtype=torch.uint8)
     for table in (HostTable(codes, powers), HostTable(codes.bfloat16())):
-        kernels.look_up(table, ids, live)
-    routed = HostWeight(0, 0, Format.INT4, False, codes, experts=256, kernels=mock.Mock())
-    shared = kernels.new_weight(1024, 2048, Format.BFLOAT16, True), kernels.new_weight(2048, 512, Format.BFLOAT16)
+        kernels.host_embedding(table, ids, live)
+    routed = HostWeight(0, 0, WeightFormat.INT4, False, codes, num_experts=256, kernels=mock.Mock())
+    shared = (
+        kernels.new_weight(1024, 2048, WeightFormat.BFLOAT16, True),
+        kernels.new_weight(2048, 512, WeightFormat.BFLOAT16),
+    )
     for scores, own, table in ((257, shared, None), (256, shared, ids), (256, None, None)):
-        mixture = Mixture(kernels.new_weight(scores, 2048, Format.BFLOAT16), routed, routed, 8, True, own, table=table)
+        mixture = MoEWeights(
+            kernels.new_weight(scores, 2048, WeightFormat.BFLOAT16), routed, routed, 8, True, own, hash_table=table
+        )
         x, stream = torch.empty(16, 2048, dtype=kernels.dtype), torch.empty(16, 2048) if own else None
         for layer in (mixture, replace(mixture), mixture):  # once the next is known, it also sends a guess
-            kernels.mix_experts(x, layer, live, add_to=stream, ids=ids.flatten()[:16])
+            kernels.fused_moe(x, layer, live, residual=stream, ids=ids.flatten()[:16])
 
 
 def launch_all(card):
@@ -235,16 +258,26 @@ def launch_all(card):
     launch_the_rest(card)
     launch_host_work(card)
     launch_streams(card)
-    launch_latent(card, 2, scorers=32, blocks=Blocks(8, 2048))
+    launch_latent(card, 2, scorers=32, blocks=CandidateBlocks(8, 2048))
     if card.quick:
-        launch_products(card, Format.INT4, 32, tiers=[1, 2048])
-        kinds = [(Format.INT8_ZEROS, 64), (Format.FP8, 0), (Format.FP8_W8A8, 128), (Format.MXFP4, 32)]
-        for format, group in [*kinds, (Format.INT5_K, 256)]:
+        launch_products(card, WeightFormat.INT4, 32, tiers=[1, 2048])
+        kinds = [
+            (WeightFormat.INT8_ZEROS, 64),
+            (WeightFormat.FP8, 0),
+            (WeightFormat.FP8_W8A8, 128),
+            (WeightFormat.MXFP4, 32),
+        ]
+        for format, group in [*kinds, (WeightFormat.INT5_K, 256)]:
             launch_products(card, format, group, tiers=[64])
     else:
         for format, group in KINDS:
             launch_products(card, format, group, experts=True)
-        for format in (Format.INT4_ZEROS, Format.FP8, Format.MXFP4, Format.INT4_K):  # each has its own way to float16
+        for format in (
+            WeightFormat.INT4_ZEROS,
+            WeightFormat.FP8,
+            WeightFormat.MXFP4,
+            WeightFormat.INT4_K,
+        ):  # each has its own way to float16
             launch_products(card, format, 32, torch.float16)
         launch_wide_heads(card, 128, 256)
         launch_streams(card, torch.float32, 5120)
@@ -260,7 +293,7 @@ def launch_all(card):
 
 def every_kernel():
     """The jit functions that no other one calls."""
-    modules = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+    modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
     values = [value for module in modules for value in vars(importlib.import_module(module.name)).values()]
     functions = {f for f in values if isinstance(f, triton.JITFunction) and f.__module__.startswith(package.__name__)}
     called = {id(f.__globals__.get(name)) for f in functions for name in f.fn.__code__.co_names}

@@ -6,10 +6,10 @@ from unittest import mock
 
 import torch
 
-from longstride.kernels.gpus import GPUS
 from longstride.kernels.triton.graphs import Graphs
-from longstride.kernels.triton.host import Crossings, _wait
-from longstride.kernels.triton.host_experts import HostExperts
+from longstride.kernels.triton.offload.host_callback import Crossings, _wait
+from longstride.kernels.triton.offload.host_experts import HostExperts
+from longstride.platform.gpus import GPUS
 from tests.backends import new_kernels
 
 
@@ -32,7 +32,7 @@ class LateCard:
             return zeros(*shape, **options)
 
         monkeypatch.setattr(torch, "zeros", pinned)
-        monkeypatch.setattr("longstride.kernels.triton.host._PATIENCE", 0)
+        monkeypatch.setattr("longstride.kernels.triton.offload.host_callback._PATIENCE", 0)
         self.kernels = kernels = new_kernels("triton", dtype)
         self._run, kernels.card.launch = kernels.card.launch, self._launch
         kernels._graphs = Graphs(GPUS[kind], kernels.device)

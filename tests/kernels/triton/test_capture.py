@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from longstride.engine.params import SamplingParams
+from longstride.config.sampling_params import SamplingParams
 from tests.backends import new_kernels, shared_kernels
 from tests.checkpoints import write_checkpoint
 from tests.engines import answers, new_engine, random_prompt
 
-pytestmark = [pytest.mark.gpu, pytest.mark.card]
+pytestmark = [pytest.mark.gpu, pytest.mark.needs_gpu]
 
 
 @pytest.mark.parametrize("eager", [False, True])

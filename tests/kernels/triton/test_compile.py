@@ -43,7 +43,7 @@ def test_no_two_constants_share_a_name():
     from longstride.kernels import triton as package
 
     seen = {}
-    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         for name, value in vars(importlib.import_module(module.name)).items():
             if isinstance(value, tl.constexpr):
                 assert seen.setdefault(name, value.value) == value.value, name

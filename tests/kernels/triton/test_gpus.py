@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from longstride.errors import LongstrideError
-from longstride.kernels.gpus import GPUS, find_gpus
-from longstride.kernels.memory import Memory
 from longstride.kernels.select import select_kernels
 from longstride.parallel.groups import NEVER, distributed_groups
+from longstride.platform.gpus import GPUS, find_gpu_platform
+from longstride.platform.memory import Memory
 
 triton = pytest.importorskip("triton")
 
@@ -65,7 +65,7 @@ def new_kernels(device="auto"):
 def test_a_step_compiles_and_loads_before_it_is_recorded_into_the_shared_pool(plug, kind):
     api = plug(kind)
     kernels, seen = new_kernels(), []
-    assert kernels.device == torch.device(kind, 1) and find_gpus("cpu") is None
+    assert kernels.device == torch.device(kind, 1) and find_gpu_platform("cpu") is None
     api.set_device.assert_called_with(kernels.device)
 
     def step():
@@ -156,7 +156,7 @@ def test_an_intel_card_fuses_no_multiply_add_by_itself(plug):
 def test_an_intel_cards_free_memory_whatever_its_driver_reports(plug, reported, free, monkeypatch):
     api = plug("xpu")
     api.mem_get_info.side_effect, api.memory_reserved.return_value = [reported], GB
-    monkeypatch.setattr("longstride.kernels.gpus.host_memory", lambda: Memory(3 * GB, 16 * GB))
+    monkeypatch.setattr("longstride.platform.gpus.host_memory", lambda: Memory(3 * GB, 16 * GB))
     assert new_kernels().memory() == (free * GB, 8 * GB)
 
 

@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 import torch
 
-from longstride.kernels.gpus import GPUS
-from longstride.kernels.host import HostWeight
-from longstride.kernels.interface import Formula
-from longstride.kernels.streams import HostTable
-from longstride.kernels.weights import Format, Norm
-from tests.backends import CARD, ISAS, new_kernels, shared_kernels
+from longstride.kernels.offload import HostWeight
+from longstride.kernels.ops.drafting import ElementwiseOp
+from longstride.kernels.ops.hyper_connections import HostTable
+from longstride.kernels.weights import RMSNorm, WeightFormat
+from longstride.platform.gpus import GPUS
+from tests.backends import GPU, ISAS, new_kernels, shared_kernels
 from tests.kernels.harness import assert_near, same_bits
 from tests.kernels.matrices import Kind
 from tests.kernels.test_experts import Layer
@@ -25,10 +25,10 @@ pytestmark = pytest.mark.gpu
 needs_host = pytest.mark.skipif(not ISAS, reason="needs the C++ kernels")
 
 
-@pytest.fixture(params=[CARD.kind] if CARD else GPUS)
+@pytest.fixture(params=[GPU.kind] if GPU else GPUS)
 def card(request, monkeypatch):
-    if CARD:
-        real = {"finish": CARD.api.synchronize, "later": lambda task: task(), "watched_by": nullcontext}
+    if GPU:
+        real = {"finish": GPU.api.synchronize, "later": lambda task: task(), "watched_by": nullcontext}
         return SimpleNamespace(kernels=new_kernels("triton"), **real)
     from tests.kernels.triton.late_card import LateCard
 
@@ -49,8 +49,8 @@ def test_steps_of_several_tiers_look_up_one_behind_another(card, eager):
     rows, out = torch.zeros(9, 3, dtype=torch.int32, device=device), torch.zeros(9, 192, device=device)
 
     def step(tier):
-        found = tuple(kernels.look_up(table, rows[:tier], live) for table in tables)
-        kernels.pointwise(Formula.PRODUCT, found, live, out[:tier])
+        found = tuple(kernels.host_embedding(table, rows[:tier], live) for table in tables)
+        kernels.elementwise(ElementwiseOp.PRODUCT, found, live, out[:tier])
 
     runs = {tier: (lambda tier=tier: step(tier)) for tier in (4, 9, 1)}  # the shared block has to grow
     runs = runs if eager else {tier: kernels.capture(run) for tier, run in runs.items()}
@@ -68,9 +68,9 @@ def test_steps_of_several_tiers_look_up_one_behind_another(card, eager):
 
 
 def test_threads_share_a_large_look_up(card, monkeypatch):
-    monkeypatch.setattr("longstride.kernels.triton.host_tables._LEAST", 7)
+    monkeypatch.setattr("longstride.kernels.triton.offload.host_embedding._LEAST", 7)
     table, rows = HostTable(torch.randn(500, 16)), torch.randint(500, (40, 3), dtype=torch.int32)
-    found = card.kernels.look_up(table, rows.to(card.kernels.device), count_of(card, 37))
+    found = card.kernels.host_embedding(table, rows.to(card.kernels.device), count_of(card, 37))
     card.finish()
     assert torch.equal(found[:37].cpu(), table.values[rows[:37]].flatten(1))
 
@@ -80,7 +80,7 @@ def test_a_capture_that_fails_after_a_crossing_leaves_the_next_one_whole(card):
     rows, out = count_of(card, 3)[None], torch.zeros(1, 16, device=kernels.device)
 
     def step():
-        kernels.pointwise(Formula.COPY, (kernels.look_up(table, rows, live),), live, out)
+        kernels.elementwise(ElementwiseOp.COPY, (kernels.host_embedding(table, rows, live),), live, out)
         passes.append(gc.isenabled())
         if len(passes) == 3:
             raise MemoryError
@@ -96,9 +96,9 @@ def test_a_capture_that_fails_after_a_crossing_leaves_the_next_one_whole(card):
 
 
 def host_layer(kernels, host, extras):
-    layer, routed = Layer(kernels, Kind(Format.FLOAT32), hidden=48, width=32, extras=extras), {}
+    layer, routed = Layer(kernels, Kind(WeightFormat.FLOAT32), hidden=48, width=32, extras=extras), {}
     layer.kernels = host
-    for name, weight in zip(("up", "down"), layer._pair(Kind(Format.FLOAT32), 6, 32, extras), strict=True):
+    for name, weight in zip(("up", "down"), layer._pair(Kind(WeightFormat.FLOAT32), 6, 32, extras), strict=True):
         routed[name] = HostWeight(**vars(weight), kernels=host)
         layer.exact[id(routed[name])] = layer.exact[id(weight)]
     if "table" in extras:
@@ -117,8 +117,8 @@ def test_experts_on_the_host_in_two_layers_and_tiers(card, extras):
 
     def step(tier):
         rows = {"ids": None if ids is None else ids[:tier]}
-        first = kernels.mix_experts(x[:tier], layers[0].mixture, live, **rows)
-        kernels.mix_experts(first, layers[1].mixture, live, add_to=total[:tier], **rows)
+        first = kernels.fused_moe(x[:tier], layers[0].mixture, live, **rows)
+        kernels.fused_moe(first, layers[1].mixture, live, residual=total[:tier], **rows)
 
     with card.watched_by(host):
         runs, results = {tier: kernels.capture(lambda tier=tier: step(tier)) for tier in (5, 2)}, []
@@ -142,8 +142,8 @@ def test_a_step_is_cut_for_tables_and_for_many_rows_of_experts(card, rows):
     out = torch.zeros_like(x)
 
     def step():
-        kernels.mix_experts(x, layer.mixture, live, add_to=out)
-        kernels.mix_experts(kernels.look_up(table, ids, live), layer.mixture, live, add_to=out)
+        kernels.fused_moe(x, layer.mixture, live, residual=out)
+        kernels.fused_moe(kernels.host_embedding(table, ids, live), layer.mixture, live, residual=out)
 
     with mock.patch.object(kernels._graphs, "_begin", wraps=kernels._graphs._begin) as begin:
         replay = kernels.capture(step)
@@ -158,10 +158,10 @@ def test_a_step_is_cut_for_tables_and_for_many_rows_of_experts(card, rows):
 def test_the_host_awaits_the_experts_that_the_next_router_gives_this_input(card):
     kernels, host, live = card.kernels, shared_kernels("cpu"), count_of(card, 2)
     first, second = (host_layer(kernels, host, ()).mixture for _ in range(2))
-    x, norm = torch.randn(2, 48, device=kernels.device), Norm(torch.rand(48, device=kernels.device), 1e-6)
+    x, norm = torch.randn(2, 48, device=kernels.device), RMSNorm(torch.rand(48, device=kernels.device), 1e-6)
     with mock.patch.object(host, "mix_scored", wraps=host.mix_scored) as mix:
-        kernels.capture(lambda: kernels.mix_experts(kernels.mix_experts(x, first, live), second, live, norm=norm))()
-    expected = kernels.linear(x, second.router, live, norm=norm, logits=True)
+        kernels.capture(lambda: kernels.fused_moe(kernels.fused_moe(x, first, live), second, live, norm=norm))()
+    expected = kernels.linear(x, second.router, live, norm=norm, out_dtype=torch.float32)
     card.finish()
     none, guesses = (call.kwargs["guesses"] for call in mix.call_args_list)
     _, _, mixture, rows, _ = mix.call_args.args
@@ -177,7 +177,7 @@ def test_an_interrupted_step_leaves_no_card_waiting_and_the_next_one_right(card,
 
     def step():
         for _ in range(2):
-            kernels.mix_experts(x, layer.mixture, live, add_to=out)
+            kernels.fused_moe(x, layer.mixture, live, residual=out)
 
     replay = step if eager else kernels.capture(step)
     interrupt = mock.patch("longstride.kernels.cpu.recording.Recording.run", side_effect=KeyboardInterrupt)
@@ -193,17 +193,17 @@ def test_an_interrupted_step_leaves_no_card_waiting_and_the_next_one_right(card,
 
 
 @needs_host
-@pytest.mark.skipif(not CARD, reason="needs a driver")
+@pytest.mark.skipif(not GPU, reason="needs a driver")
 def test_another_thread_may_wait_for_the_card_while_a_graph_waits_for_the_host(card):
     kernels, live = card.kernels, count_of(card, 1)
     layer, out = host_layer(kernels, shared_kernels("cpu"), ()), torch.zeros(1, 48, device=kernels.device)
     x, large = layer.rows(1).to(kernels.device), torch.randn(4096, 4096, device=kernels.device)
-    replay = kernels.capture(lambda: [kernels.mix_experts(x, layer.mixture, live, add_to=out) for _ in range(4)])
+    replay = kernels.capture(lambda: [kernels.fused_moe(x, layer.mixture, live, residual=out) for _ in range(4)])
 
     def meddle():
         for _ in range(100):
             (large @ large).sum().item()
-            CARD.api.empty_cache()
+            GPU.api.empty_cache()
 
     out.zero_()
     with ThreadPoolExecutor(1) as pool:

@@ -15,15 +15,15 @@ pytestmark = pytest.mark.gpu
 def check_attention(stage, cache, heads, position):
     """Three generated tokens from `position` on, in one row and in three steps."""
     kernels, (_, kv_heads, page, size) = stage.kernels, cache.keys.shape
-    pages = stage.sequences.pages[0].long()
+    pages = stage.sequences.page_table[0].long()
     k, v = torch.randn(2, kv_heads, len(pages) * page, size, device=kernels.device).to(kernels.dtype)
     k[:, position + 3 :] = v[:, position + 3 :] = torch.nan
     cache.keys[pages], cache.values[pages] = (x.unflatten(1, (-1, page)).transpose(0, 1) for x in (k, v))
     q = torch.randn(3, heads, size, device=kernels.device).to(kernels.dtype)
 
-    together = kernels.attend(q, cache, 0.2, stage.layout([Row(0, position, 3, 1, 0)], 3))
+    together = kernels.paged_attention(q, cache, 0.2, stage.layout([Row(0, position, 3, 1, 0)], 3))
     for i in range(3):
-        alone = kernels.attend(q[i : i + 1], cache, 0.2, stage.layout([Row(0, position + i, 1, 1, 0)], 1))
+        alone = kernels.paged_attention(q[i : i + 1], cache, 0.2, stage.layout([Row(0, position + i, 1, 1, 0)], 1))
         assert same_bits(alone[0], together[i])
         seen = (x[:, : position + i + 1].double() for x in (k, v))
         expected = F.scaled_dot_product_attention(q[i].double().view(kv_heads, -1, size), *seen, scale=0.2)
@@ -31,24 +31,24 @@ def check_attention(stage, cache, heads, position):
 
 
 def test_a_row_across_the_point_where_the_splits_wrap():
-    from longstride.kernels.triton.attention import SPAN, split_count
+    from longstride.kernels.triton.attention.paged import SPAN, split_count
 
     wrap = SPAN * split_count(1)
     stage = Stage(shared_kernels("triton"), slots=1, context=wrap + 64)
     check_attention(stage, stage.kernels.new_kv_cache(stage.pages, 1, 16), heads=2, position=wrap - 1)
 
 
-@pytest.mark.card
+@pytest.mark.needs_gpu
 @pytest.mark.parametrize("kv_heads", [2, 4])
 def test_140k_tokens_at_the_far_end_of_a_huge_cache(kv_heads):
     stage = Stage(shared_kernels("triton", torch.bfloat16), slots=1, context=140_032)
     skipped = 2**31 // (stage.kernels.page_size * kv_heads * 256)
-    stage.sequences.pages += skipped
+    stage.sequences.page_table += skipped
     cache = stage.kernels.new_kv_cache(skipped + stage.pages, kv_heads, 256)
     check_attention(stage, cache, heads=4 * kv_heads, position=140_001)
 
 
-@pytest.mark.card
+@pytest.mark.needs_gpu
 @pytest.mark.parametrize("shape", [(1, 2, 32, 16), (1, 1, 256, 256)], ids=str)
 def test_a_state_past_two_to_the_31_elements(shape):
     layer = Recurrence(shared_kernels("triton", torch.bfloat16), *shape)

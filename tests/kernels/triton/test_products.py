@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from longstride.kernels.weights import Format
+from longstride.kernels.weights import WeightFormat
 from tests.backends import new_kernels, shared_kernels
 from tests.kernels.harness import assert_near, dtype_name, same_bits
 from tests.kernels.matrices import as_multiplied, random_weight
@@ -18,8 +18,8 @@ def run(kernels, x, weight, padding):
     """A narrow matrix adds to the stream, as it does in a model."""
     if weight.gated:
         return product(kernels, x, weight, padding)
-    stream = torch.full((len(x) + padding, weight.outputs), 0.3, device=kernels.device)
-    return product(kernels, x, weight, padding, add_to=stream)
+    stream = torch.full((len(x) + padding, weight.out_features), 0.3, device=kernels.device)
+    return product(kernels, x, weight, padding, residual=stream)
 
 
 def expected(x, exact, gated):
@@ -30,10 +30,10 @@ def expected(x, exact, gated):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=dtype_name)
 def test_split_sums_agree_whether_one_program_adds_them_or_several(gated, dtype):
-    from longstride.kernels.triton import tiles
+    from longstride.kernels.triton.gemm import tiles
 
     kernels = shared_kernels("triton", dtype)
-    weight, exact = random_weight(kernels, 72, 2048, Format.INT4, gated)
+    weight, exact = random_weight(kernels, 72, 2048, WeightFormat.INT4, gated)
     assert tiles.splits(weight) > 1
     x = torch.randn(3, 2048).to(dtype)
     spread = run(kernels, x, weight, 0)
@@ -41,7 +41,7 @@ def test_split_sums_agree_whether_one_program_adds_them_or_several(gated, dtype)
     assert same_bits(run(kernels, x, weight, 2000), spread)
 
 
-@pytest.mark.card
+@pytest.mark.needs_gpu
 @pytest.mark.parametrize("format", ["bfloat16", "int8", "int4", "fp8-w8a8"])
 @pytest.mark.parametrize(
     ("outputs", "gated"), [(272, False), (2048, False), (4096, False), (12352, False), (24576, True)]
@@ -49,7 +49,7 @@ def test_split_sums_agree_whether_one_program_adds_them_or_several(gated, dtype)
 def test_every_tile_gives_the_same_bits(format, outputs, gated):
     kernels, small = shared_kernels("triton", torch.bfloat16), new_kernels("triton", torch.bfloat16)
     small.card = dataclasses.replace(small.card, shared_memory=99 * 1024)
-    weight, exact = random_weight(kernels, outputs, 2048, Format(format), gated, 128 if "a8" in format else 32)
+    weight, exact = random_weight(kernels, outputs, 2048, WeightFormat(format), gated, 128 if "a8" in format else 32)
     x = torch.randn(2304, 2048).bfloat16()
     whole = run(kernels, x, weight, 0)
     assert_near(whole[::97], expected(as_multiplied(x[::97], weight), exact, gated), torch.bfloat16)
@@ -58,12 +58,12 @@ def test_every_tile_gives_the_same_bits(format, outputs, gated):
         assert same_bits(run(backend, x[rows], weight, tier - len(x[rows])), whole[rows]), tier
 
 
-@pytest.mark.card
+@pytest.mark.needs_gpu
 def test_a_matrix_of_more_than_two_to_the_31_weights():
     kernels = shared_kernels("triton", torch.bfloat16)
-    weight = kernels.new_weight(2**19 + 64, 4096, Format.BFLOAT16)
+    weight = kernels.new_weight(2**19 + 64, 4096, WeightFormat.BFLOAT16)
     last, x = torch.randn(64, 4096).bfloat16(), torch.randn(2, 4096).bfloat16()
     kernels.pack(weight, 2**19, last.to(kernels.device))
-    result = product(kernels, x, weight, logits=True)
+    result = product(kernels, x, weight, out_dtype=torch.float32)
     assert not result[:, : 2**19].any()
     assert_near(result[:, 2**19 :], x.double() @ last.double().T, 1e-4)

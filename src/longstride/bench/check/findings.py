@@ -12,14 +12,14 @@ from torch import Tensor
 
 from longstride.bench.check.runs import ANSWER_TOKENS, TOP, Job, Run, alone, new_jobs, next_turn, together
 from longstride.bench.check.weights import FloatWeights
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
 from longstride.engine.engine import Engine
-from longstride.engine.options import EngineOptions
 from longstride.engine.request import TokenLogprobs
-from longstride.kernels.cpu.cores import usable_cores
-from longstride.kernels.weights import Format
-from longstride.text.pipeline import Pipeline
-from longstride.text.tokenizer import Tokenizer
+from longstride.frontend.front_end import FrontEnd
+from longstride.frontend.tokenizer import Tokenizer
+from longstride.kernels.weights import WeightFormat
+from longstride.platform.cores import usable_cores
 
 # The mean gaps allowed, which are about three times or more what SmolLM2-135M and Granite 1B-A400M show.
 _FLOAT32_GAP, _HALF_GAP, _NARROW_GAP, _FP8_CACHE_GAP = 0.002, 0.05, 0.2, 0.2
@@ -47,7 +47,7 @@ class Finding(NamedTuple):
 def findings(model: str, options: EngineOptions) -> Iterator[Finding]:
     """The plain engine, the speculating one and transformers take turns in memory."""
     plain_options = options.without_speculation()
-    pipeline = Pipeline(model, plain_options)
+    pipeline = FrontEnd(model, plain_options)
     with closing(pipeline.engine):
         jobs = new_jobs(pipeline)
         scored = [replace(job, params=replace(job.params, prompt_logprobs=TOP)) for job in jobs]
@@ -59,7 +59,7 @@ def findings(model: str, options: EngineOptions) -> Iterator[Finding]:
     if options.speculative_algorithm != "NONE":
         gc.collect()
         # Every draft is verified, whether or not that pays on this machine.
-        pipeline = Pipeline(model, replace(options, speculative_verify="fixed", speculative_mix="none"))
+        pipeline = FrontEnd(model, replace(options, speculative_verify="fixed", speculative_mix="none"))
         with closing(pipeline.engine):
             single = alone(pipeline.engine, jobs)
             yield _same("speculation on, off", single, plain)
@@ -104,10 +104,14 @@ def _same(name: str, runs: Sequence[Run], expected: Sequence[Run]) -> Finding:
 def _accept_length(engine: Engine) -> Finding:
     assert engine.speculator is not None
     drafter, length = engine.speculator.drafter, engine.speculator.tokens / engine.speculator.rounds
-    detail = f"{length:.2f} tokens a step with {drafter.algorithm}, of at most {drafter.longest + 1}"
+    detail = f"{length:.2f} tokens a step with {drafter.algorithm}, of at most {drafter.max_drafts + 1}"
     if length >= _LEAST_ACCEPT_LENGTH:
         return Finding("accept length", "ok", detail)
-    remedy = "use one that was trained for this model" if drafter.has_step else "it pays only where answers repeat text"
+    remedy = (
+        "use one that was trained for this model"
+        if drafter.has_draft_model
+        else "it pays only where answers repeat text"
+    )
     return Finding("accept length", "warning", f"{detail}: the drafter earns nothing; {remedy}")
 
 
@@ -118,17 +122,17 @@ def _float_weights(engine: Engine) -> FloatWeights:
 
 def _gap_limit(engine: Engine) -> float:
     loader = engine.model.build.loader
-    if any(format.bits < 8 or format is Format.FP8_W8A8 for format in loader.formats):
+    if any(format.bits < 8 or format is WeightFormat.FP8_W8A8 for format in loader.formats):
         limit = _NARROW_GAP  # these meet 8-bit activations
     elif engine.model.build.loader.quantization == "fp8" and engine.options.tp_size > 1:
         limit = _NARROW_GAP  # each rank scales its own part of a row, and the oracle the whole
     else:
-        limit = _FLOAT32_GAP if set(loader.formats) == {Format.FLOAT32} else _HALF_GAP
+        limit = _FLOAT32_GAP if set(loader.formats) == {WeightFormat.FLOAT32} else _HALF_GAP
     limit += _FP8_CACHE_GAP * any(scales for *_, scales in engine.model.cache_spec.kv)
     return limit * (_EXPERTS_FACTOR if "num_experts_per_tok" in engine.model.build.config.values else 1)
 
 
-def tokenization_finding(files: Source, tokenizer: Tokenizer) -> Finding:
+def tokenization_finding(files: ModelSource, tokenizer: Tokenizer) -> Finding:
     """Compares the token ids of sample texts with transformers'."""
     name = "tokenization"
     if not files.find("tokenizer.json"):
@@ -153,7 +157,7 @@ def _cause(error: Exception) -> str:
 
 
 def _against_transformers(
-    files: Source, weights: FloatWeights, jobs: Sequence[Job], runs: Sequence[Run], limit: float
+    files: ModelSource, weights: FloatWeights, jobs: Sequence[Job], runs: Sequence[Run], limit: float
 ) -> Finding:
     if find_spec("transformers") is None:
         return Finding("transformers", "skipped", "it is not installed; run `pip install transformers` to compare")

@@ -11,13 +11,13 @@ import transformers
 from torch import Tensor, nn
 
 from longstride.bench.check.weights import FloatWeights
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 
 # With these left out, nothing in a config can name code to fetch or a quantisation library.
 _UNWANTED = ("auto_map", "quantization_config", "compression_config", "_implementation", "dtype")
 
 
-def token_ids(files: Source, texts: Sequence[str]) -> list[list[int]]:
+def token_ids(files: ModelSource, texts: Sequence[str]) -> list[list[int]]:
     """Encodes each text with the tokenizer that transformers builds from a copy of the model's files."""
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     with TemporaryDirectory() as name:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
-from longstride.engine.params import SamplingParams
 from longstride.engine.request import TokenLogprobs
 from longstride.errors import LongstrideError, RequestError
-from longstride.text.pipeline import Pipeline
+from longstride.frontend.front_end import FrontEnd
 
 ANSWER_TOKENS = 32
 TOP = 5
@@ -47,7 +47,7 @@ class Run:
     cached_tokens: int = field(default=0, compare=False)
 
 
-def new_jobs(pipeline: Pipeline) -> list[Job]:
+def new_jobs(pipeline: FrontEnd) -> list[Job]:
     """Greedy and sampled in turn. Each leaves room for its answer and for a next turn."""
     if (context := pipeline.engine.context_length) < _LEAST_CONTEXT:
         raise LongstrideError(f"a check needs a context of {_LEAST_CONTEXT} tokens; raise --context-length")
@@ -83,10 +83,10 @@ def alone(engine: Engine, jobs: Sequence[Job]) -> list[Run]:
     return [run for job in jobs for run in together(engine, [job])]
 
 
-def _prompt(pipeline: Pipeline, text: str) -> list[int]:
+def _prompt(pipeline: FrontEnd, text: str) -> list[int]:
     """As a chat if the model has a template, as text if it has a tokenizer, and else at random."""
     with suppress(RequestError):
         return pipeline.chat_prompt([{"role": "user", "content": text}])
     with suppress(RequestError):
         return pipeline.tokenizer.encode(text)
-    return random.Random(text).choices(range(pipeline.engine.vocabulary_size), k=len(text) // 3)
+    return random.Random(text).choices(range(pipeline.engine.vocab_size), k=len(text) // 3)

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.tensors import INDICES, Shape, slices
-from longstride.kernels.interface import Kernels
-from longstride.kernels.weights import GROUP, Format, dequantize
+from longstride.kernels.ops.core import Kernels
+from longstride.kernels.weights import GROUP, WeightFormat, dequantize
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _ROUTERS = (".gate.weight", ".shared_expert_gate.weight", ".router.weight")
@@ -24,7 +24,7 @@ class FloatWeights:
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, quantization: str | None, head: str) -> None:
         self._checkpoint, self._kernels = checkpoint, kernels
-        self._format = Format(quantization) if quantization else None
+        self._format = WeightFormat(quantization) if quantization else None
         self._heads = (_HEAD, f"{head}.weight")
 
     def read(self, name: str, like: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ class FloatWeights:
             matrix.copy_(self._matrices(self._stored_name(part), tuple(matrix.shape), self._format))
         return whole
 
-    def _matrices(self, name: str, shape: Shape, format: Format | None) -> Tensor:
+    def _matrices(self, name: str, shape: Shape, format: WeightFormat | None) -> Tensor:
         floats = self._checkpoint.floats(name, shape)
         [stored] = self._checkpoint.matrices([name], shape[-2], shape[-1], *shape[:-2])
         if format and not stored.kind and shape[-1] % GROUP == 0:
@@ -58,7 +58,7 @@ class FloatWeights:
         others = [name.removesuffix(end) + other for end, other in _PUBLISHED.items() if name.endswith(end)]
         return next(filter(self._checkpoint.has, map(self._checkpoint.stored_name, [name, *others])), name)
 
-    def _rounding(self, name: str) -> Format | None:
+    def _rounding(self, name: str) -> WeightFormat | None:
         if name.endswith(_ROUTERS):
             return None
-        return Format.INT6 if name in self._heads and self._format is Format.INT4 else self._format
+        return WeightFormat.INT6 if name in self._heads and self._format is WeightFormat.INT4 else self._format

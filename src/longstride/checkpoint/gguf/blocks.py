@@ -9,7 +9,7 @@ from gguf.quants import IQ4_NL
 from torch import Tensor
 
 from longstride.checkpoint.kinds import Rows
-from longstride.kernels.weights import Format
+from longstride.kernels.weights import WeightFormat
 
 TYPES_ADVICE = "use a Q4_K_M, Q5_K_M, Q6_K, Q8_0, Q4_0, MXFP4, F16 or BF16 file"
 
@@ -18,7 +18,7 @@ _FIFTH_BITS = torch.tensor([sum((byte >> bit & 1) << 8 * bit + 4 for bit in rang
 
 
 class Packing(NamedTuple):
-    format: Format
+    format: WeightFormat
     weights: int  # in a block, which is one group of the format
     nbytes: int
     split: Callable[[Tensor], Rows]  # takes bytes of [rows, blocks, nbytes]
@@ -105,15 +105,15 @@ def _iq4_nl(blocks: Tensor) -> Rows:
 
 
 PACKINGS = {
-    "Q8_0": Packing(Format.INT8, 32, 34, _q8_0),
-    "Q4_0": Packing(Format.INT4, 32, 18, partial(_centred, 8)),
-    "Q5_0": Packing(Format.INT6, 32, 22, partial(_centred, 16)),
-    "Q4_1": Packing(Format.INT4_K, 32, 20, _with_minimum),
-    "Q5_1": Packing(Format.INT5_K, 32, 24, _with_minimum),
-    "Q4_K": Packing(Format.INT4_K, 256, 144, _two_levels),
-    "Q5_K": Packing(Format.INT5_K, 256, 176, _two_levels),
-    "Q6_K": Packing(Format.INT6_K, 256, 210, _q6_k),
-    "MXFP4": Packing(Format.MXFP4, 32, 17, _mxfp4),
-    "Q3_K": Packing(Format.INT6_K, 256, 110, _q3_k),
-    "IQ4_NL": Packing(Format.INT8, 32, 18, _iq4_nl),
+    "Q8_0": Packing(WeightFormat.INT8, 32, 34, _q8_0),
+    "Q4_0": Packing(WeightFormat.INT4, 32, 18, partial(_centred, 8)),
+    "Q5_0": Packing(WeightFormat.INT6, 32, 22, partial(_centred, 16)),
+    "Q4_1": Packing(WeightFormat.INT4_K, 32, 20, _with_minimum),
+    "Q5_1": Packing(WeightFormat.INT5_K, 32, 24, _with_minimum),
+    "Q4_K": Packing(WeightFormat.INT4_K, 256, 144, _two_levels),
+    "Q5_K": Packing(WeightFormat.INT5_K, 256, 176, _two_levels),
+    "Q6_K": Packing(WeightFormat.INT6_K, 256, 210, _q6_k),
+    "MXFP4": Packing(WeightFormat.MXFP4, 32, 17, _mxfp4),
+    "Q3_K": Packing(WeightFormat.INT6_K, 256, 110, _q3_k),
+    "IQ4_NL": Packing(WeightFormat.INT8, 32, 18, _iq4_nl),
 }

@@ -15,8 +15,8 @@ from longstride.checkpoint.kinds import Kind, Rows, widen
 from longstride.checkpoint.matrices import Matrices
 from longstride.checkpoint.quantization import Quantization
 from longstride.checkpoint.tensors import FLOATS, Shape, slices
-from longstride.kernels.weights import GROUP, Format, dequantize
-from longstride.parallel.shard import Share, Size
+from longstride.kernels.weights import GROUP, WeightFormat, dequantize
+from longstride.parallel.state import ShardRange, Size
 
 
 class GgufCheckpoint(Checkpoint):
@@ -28,11 +28,11 @@ class GgufCheckpoint(Checkpoint):
     def tensor(self, name: str, shape: Shape, dtypes: Collection[str] = FLOATS) -> Tensor:
         return self.tensors.restore(name, super().tensor(name, shape, dtypes))
 
-    def formats(self) -> set[Format]:
+    def formats(self) -> set[WeightFormat]:
         return {PACKINGS[entry.dtype].format for entry in self.tensors.stored.values() if entry.dtype in PACKINGS}
 
     def matrices(self, weights: list[str], outputs: Size, inputs: Size, experts: int = 0) -> list[Matrices]:
-        outputs, inputs = Share.of(outputs), Share.of(inputs)
+        outputs, inputs = ShardRange.of(outputs), ShardRange.of(inputs)
         runs = groupby(weights, lambda weight: self._type(weight, (outputs.total, inputs.total)))
         return [_GgufMatrices(self.tensors, list(run), outputs, inputs, PACKINGS.get(type)) for type, run in runs]
 
@@ -51,15 +51,15 @@ class _GgufMatrices:
 
     tensors: GgufTensors
     names: list[str]
-    outputs: Share
-    inputs: Share
+    outputs: ShardRange
+    inputs: ShardRange
     packing: Packing | None
     orders: None = None
     count: int = field(init=False)
     kind: Kind | None = field(init=False)
 
     def __post_init__(self) -> None:
-        [own], order = self.inputs.runs, self.tensors.column_order(self.names[0])
+        [own], order = self.inputs.ranges, self.tensors.column_order(self.names[0])
         self._columns = None  # in the file, unless they are all of them in order
         self._unit = self.packing.weights if self.packing else len(own)  # how many of those stay together
         if order is not None or len(own) < self.inputs.total:
@@ -69,7 +69,7 @@ class _GgufMatrices:
         self.count, self.kind = len(self.names), self.packing and Kind(self.packing.format, self._unit)
 
     def blocks(self, kind: Kind, device: torch.device, elements: int = 2**20) -> Iterator[Rows]:
-        rows = torch.cat([torch.arange(run.start, run.stop, run.step) for run in self.outputs.runs])
+        rows = torch.cat([torch.arange(run.start, run.stop, run.step) for run in self.outputs.ranges])
         together = max(1, elements // (len(rows) * self.inputs.total))
         for first in range(0, self.count, together):
             names = self.names[first : first + together]

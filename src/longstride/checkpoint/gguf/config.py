@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.gguf.header import Header
 from longstride.checkpoint.tensors import Entry
 from longstride.errors import LongstrideError
@@ -83,7 +83,7 @@ def read_config(header: Header, file: str) -> tuple[Architecture, dict[str, Any]
     architecture, tensors = ARCHITECTURES[name], {entry.name: entry for entry in header.tensors}
     own = {key.removeprefix(f"{name}."): value for key, value in header.settings.items()}
     short = {key: value for key, value in own.items() if not key.startswith("tokenizer.")}
-    settings = Config({k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in short.items()}, file)
+    settings = ModelConfig({k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in short.items()}, file)
     settings.expect("attention.causal", True)
     settings.expect("prism.hadamard.version")  # rotated weights, which need rotated inputs
     if "expert_count" not in architecture.sizes.values():
@@ -133,7 +133,7 @@ def _dtype(tensors: list[Entry]) -> str:
     return _DTYPES.get(weights.most_common(1)[0][0], "bfloat16")
 
 
-def _rope(settings: Config, head_size: int, architecture: Architecture, divisors: Entry | None) -> dict[str, Any]:
+def _rope(settings: ModelConfig, head_size: int, architecture: Architecture, divisors: Entry | None) -> dict[str, Any]:
     theta, turned = settings.number("rope.freq_base", 1e4), settings.size("rope.dimension_count", head_size)
     settings.expect("rope.scaling.type", "none", *(() if divisors else ("linear", "yarn")))
     settings.expect("rope.scale_linear", 0, 1)

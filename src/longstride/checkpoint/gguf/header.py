@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from longstride.checkpoint.tensors import Entry
 from longstride.errors import LongstrideError
-from longstride.kernels.memory import is_out_of_memory
+from longstride.platform.memory import is_out_of_memory
 
 AGAIN = "delete it and download it again"
 # Far more than any model has, and few enough to read in a moment.

@@ -12,7 +12,7 @@ from longstride.checkpoint.gguf.config import Architecture, architecture_name, r
 from longstride.checkpoint.gguf.header import AGAIN, Header, read_header
 from longstride.checkpoint.gguf.tensors import GgufTensors
 from longstride.checkpoint.gguf.tokenizer import Vocabulary
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 from longstride.checkpoint.tensors import FLOATS, Entry
 from longstride.errors import LongstrideError
 
@@ -27,7 +27,7 @@ _COMPANION = re.compile(r"mmproj|(^|/)mtp-", re.IGNORECASE)  # a vision tower, o
 class GgufModel:
     """`choice` is a file of `place`, or a type such as Q4_K_M."""
 
-    def __init__(self, place: Source, choice: str) -> None:
+    def __init__(self, place: ModelSource, choice: str) -> None:
         if place.hub:
             place.hub.use_own_commit(choice, lambda: _is_at_hand(place, choice))
         name = choice if choice.lower().endswith(".gguf") or place.find(choice, False) else _choose(place, choice)
@@ -113,12 +113,12 @@ def _models(files: list[str] | None) -> set[str]:
     return {_part(name, 1) for name in files or () if name.endswith(".gguf") and not _COMPANION.search(name)}
 
 
-def _is_at_hand(place: Source, choice: str) -> bool:
+def _is_at_hand(place: ModelSource, choice: str) -> bool:
     files = place.files(download=False) or []
     return _part(choice, 1) in files or bool(_of_type(_models(files), choice))
 
 
-def _choose(place: Source, type: str) -> str:
+def _choose(place: ModelSource, type: str) -> str:
     """Among the files at hand, then among those that the hub lists, and if it lists none by the usual names."""
     if _UNSUPPORTED.fullmatch(type):  # before gigabytes are downloaded
         raise LongstrideError(f"GGUF files of the type {type} are not supported; {TYPES_ADVICE}")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gguf import TokenType
 
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.gguf.header import AGAIN, Strings
 from longstride.checkpoint.split_patterns import PRE_TOKENIZERS, WHOLE_WORDS
 from longstride.errors import LongstrideError
@@ -109,7 +109,7 @@ class Vocabulary:
         key = f"tokenizer.ggml.{name}_token_id"
         if key not in self._all or not self._tokens:
             return None
-        return Config({key: self._all[key], "vocab_size": len(self._tokens)}, self._file).token(key)
+        return ModelConfig({key: self._all[key], "vocab_size": len(self._tokens)}, self._file).token(key)
 
     def _of_type(self, *types: TokenType) -> list[int]:
         return [int(token) for token in np.flatnonzero(np.isin(self._types, types))]

@@ -5,16 +5,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from longstride.kernels.communicator import Communicator
 from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.exchange import record_exchange
 from longstride.kernels.cpu.latent import CpuLatent
 from longstride.kernels.cpu.recording import ABSENT, Recording, check, require, require_heads
 from longstride.kernels.cpu.streams import CpuStreams
-from longstride.kernels.interface import CAUSAL, DeltaRule, Formula, KVCache, Mask, Mixture, Steering
 from longstride.kernels.layout import Layout, Row
-from longstride.kernels.peers import Peers
-from longstride.kernels.sampling import SETTINGS_WORDS
-from longstride.kernels.weights import Norm, Weight
+from longstride.kernels.ops.attention import CAUSAL, AttentionMask, KVCache
+from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
+from longstride.kernels.ops.gdn import GdnOps, GdnParams
+from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.ops.sampling import BiasAndBitmask
+from longstride.kernels.sampling import SAMPLING_RECORD_WORDS
+from longstride.kernels.weights import RMSNorm, Weight
 
 
 def available_isas() -> list[str]:
@@ -28,29 +32,29 @@ def _attend(
     cache: KVCache,
     scale: float,
     layout: Layout,
-    mask: Mask,
+    mask: AttentionMask,
     gate: _native.Tensor,
-    log_sums: _native.Tensor,
+    lse: _native.Tensor,
 ) -> Tensor:
     _, heads, size = q.shape
     require_heads(heads, cache.heads, size)
-    out, seen = r.result(layout.max_tokens, heads, size), _native.Mask(mask.causal, mask.window)
+    out, seen = r.result(layout.max_tokens, heads, size), _native.Mask(mask.causal, mask.sliding_window)
     queries, results = r.tensor(q, *out.shape), r.tensor(out, *out.shape)
-    r.program.attend(queries, gate, r.cache(cache, size), scale, seen, r.layout(layout), results, log_sums)
+    r.program.attend(queries, gate, r.cache(cache, size), scale, seen, r.layout(layout), results, lse)
     return out
 
 
-class CpuKernels(CpuLatent, CpuStreams):
+class CpuKernels(CpuLatent, CpuStreams, GdnOps, DraftingOps):
     # The step
 
-    def locate(self, layout: Layout) -> None:
+    def prepare_metadata(self, layout: Layout) -> None:
         with self._record() as r:
             r.program.locate(r.layout(layout))
 
     def embed(self, table: Weight, ids: Tensor, live: Tensor, first: int | None = None) -> Tensor:
         rows = len(ids)
         with self._record() as r:
-            out = r.result(rows, table.inputs)
+            out = r.result(rows, table.in_features)
             r.program.embed(
                 r.weight(table),
                 r.dense(ids, torch.int32, rows),
@@ -61,7 +65,7 @@ class CpuKernels(CpuLatent, CpuStreams):
             )
         return out
 
-    def select(self, stream: Tensor, index: Tensor, live: Tensor) -> Tensor:
+    def gather_rows(self, stream: Tensor, index: Tensor, live: Tensor) -> Tensor:
         rows, (height, width) = len(index), stream.shape
         with self._record() as r:
             out = r.result(rows, width)
@@ -75,64 +79,64 @@ class CpuKernels(CpuLatent, CpuStreams):
         weight: Weight,
         live: Tensor,
         *,
-        norm: Norm | None = None,
-        add_to: Tensor | None = None,
-        logits: bool = False,
+        norm: RMSNorm | None = None,
+        residual: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        rows, width = len(x), weight.experts * weight.outputs // (1 + weight.gated)
-        plain = not weight.gated and weight.bias is weight.order is None and not norm
-        require(weight.experts == 1 or plain, "several matrices to have no gate, bias, order or norm")
+        rows, width = len(x), weight.num_experts * weight.out_features // (1 + weight.gated)
+        plain = not weight.gated and weight.bias is weight.input_permutation is None and not norm
+        require(weight.num_experts == 1 or plain, "several matrices to have no gate, bias, order or norm")
         with self._record() as r:
-            out = r.result(rows, width) if add_to is None else add_to
+            out = r.result(rows, width) if residual is None else residual
             r.program.linear(
-                r.tensor(x, rows, weight.experts * weight.inputs),
-                r.norm(norm, weight.inputs),
+                r.tensor(x, rows, weight.num_experts * weight.in_features),
+                r.norm(norm, weight.in_features),
                 r.weight(weight),
                 r.live(live, rows),
-                add_to is not None,
+                residual is not None,
                 r.tensor(out, rows, width),
             )
         return out
 
-    def mix_experts(
+    def fused_moe(
         self,
         x: Tensor,
-        mixture: Mixture,
+        mixture: MoEWeights,
         live: Tensor,
         *,
-        norm: Norm | None = None,
-        add_to: Tensor | None = None,
+        norm: RMSNorm | None = None,
+        residual: Tensor | None = None,
         ids: Tensor | None = None,
     ) -> Tensor:
         with self._record() as r:
             scores = self.linear(x, mixture.router, live, norm=norm)
-            out = r.result(*x.shape) if add_to is None else add_to
-            self.mix_scored(x, scores, mixture, live, out, norm=norm, add=add_to is not None, ids=ids)
+            out = r.result(*x.shape) if residual is None else residual
+            self.mix_scored(x, scores, mixture, live, out, norm=norm, add=residual is not None, ids=ids)
         return out
 
     def mix_scored(
         self,
         x: Tensor,
         scores: Tensor,
-        mixture: Mixture,
+        mixture: MoEWeights,
         live: Tensor,
         out: Tensor,
         *,
-        norm: Norm | None = None,
+        norm: RMSNorm | None = None,
         add: bool = False,
         ids: Tensor | None = None,
         flag: Tensor | None = None,
         guesses: Tensor | None = None,
     ) -> None:
-        """`mix_experts` from the router's float32 scores on. The router itself may be another back end's.
+        """`fused_moe` from the router's float32 scores on. The router itself may be another back end's.
 
         With a `flag`, it first waits for a device to set that to 1, and raises it to 2. If that takes more than a few
         milliseconds it does nothing. Meanwhile it fetches into the caches the experts that `guesses` would choose.
         """
-        (rows, width), experts = x.shape, mixture.up.experts
-        require(mixture.table is None or ids is not None, "token ids for a table of experts")
+        (rows, width), experts = x.shape, mixture.up.num_experts
+        require(mixture.hash_table is None or ids is not None, "token ids for a table of experts")
         with self._record() as r:
-            r.program.mix_experts(
+            r.program.fused_moe(
                 r.tensor(x, rows, width),
                 r.norm(norm, width),
                 r.tensor(scores, rows, experts + (bool(mixture.shared) and scores.shape[-1] > experts)),
@@ -145,19 +149,19 @@ class CpuKernels(CpuLatent, CpuStreams):
                 r.tensor(out, rows, width),
             )
 
-    def rotary(self, frequencies: Tensor, scale: float, layout: Layout) -> Tensor:
+    def rope_cos_sin(self, frequencies: Tensor, scale: float, layout: Layout) -> Tensor:
         with self._record() as r:
             out = r.result(layout.max_tokens, 2, len(frequencies))
             address = r.dense(frequencies, torch.float32, len(frequencies))
             r.program.rotary(address, scale, r.layout(layout), r.tensor(out, *out.shape))
         return out
 
-    def rotate_and_store(
+    def rope_and_cache(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        norms: tuple[Norm, Norm] | None,
+        norms: tuple[RMSNorm, RMSNorm] | None,
         rotary: Tensor,
         cache: KVCache,
         layout: Layout,
@@ -168,7 +172,7 @@ class CpuKernels(CpuLatent, CpuStreams):
         q_norm, k_norm = norms or (None, None)
         with self._record() as r:
             out = r.result(tokens, heads, size)
-            r.program.rotate_and_store(
+            r.program.rope_and_cache(
                 r.tensor(q, tokens, heads, size),
                 r.tensor(k, tokens, cache.heads, size),
                 r.tensor(v, tokens, cache.heads, size),
@@ -181,15 +185,21 @@ class CpuKernels(CpuLatent, CpuStreams):
             )
         return out
 
-    def attend(
-        self, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None = None, mask: Mask = CAUSAL
+    def paged_attention(
+        self,
+        q: Tensor,
+        cache: KVCache,
+        scale: float,
+        layout: Layout,
+        gate: Tensor | None = None,
+        mask: AttentionMask = CAUSAL,
     ) -> Tensor:
         with self._record() as r:
-            require(layout.sequences.shards == 1, "attend_shard on a split cache")
+            require(layout.sequences.dcp_size == 1, "partial_attention on a split cache")
             gates = ABSENT if gate is None else r.tensor(gate, layout.max_tokens, *q.shape[1:])
             return _attend(r, q, cache, scale, layout, mask, gates, ABSENT).flatten(1)
 
-    def convolve(self, x: Tensor, taps: Tensor, state: Tensor, layout: Layout) -> Tensor:
+    def causal_conv1d(self, x: Tensor, taps: Tensor, state: Tensor, layout: Layout) -> Tensor:
         channels = x.shape[-1]
         with self._record() as r:
             out = r.result(layout.max_tokens, channels)
@@ -202,7 +212,7 @@ class CpuKernels(CpuLatent, CpuStreams):
             )
         return out
 
-    def delta_rule(
+    def gated_delta_rule(
         self,
         q: Tensor,
         k: Tensor,
@@ -210,7 +220,7 @@ class CpuKernels(CpuLatent, CpuStreams):
         z: Tensor,
         a: Tensor,
         b: Tensor,
-        rule: DeltaRule,
+        rule: GdnParams,
         state: Tensor,
         held: Tensor,
         layout: Layout,
@@ -230,25 +240,25 @@ class CpuKernels(CpuLatent, CpuStreams):
                 r.tensor(a[..., None], tokens, heads, 1),
                 r.tensor(b[..., None], tokens, heads, 1),
                 r.dense(rule.decay_rate, torch.float32, heads),
-                r.dense(rule.decay_bias, torch.float32, heads),
+                r.dense(rule.dt_bias, torch.float32, heads),
                 r.norm(rule.norm, size),
                 r.tensor(state.flatten(2), slots, heads, key_size * size),
-                r.tensor(held, slots, held.shape[1], self.held_width(key_heads, heads, key_size, size)),
+                r.tensor(held, slots, held.shape[1], self.buffered_update_width(key_heads, heads, key_size, size)),
                 r.layout(layout),
                 r.tensor(out, *out.shape),
             )
         return out.flatten(1)
 
-    def steer(self, logits: Tensor, steering: Steering, live: Tensor) -> None:
+    def apply_bias_and_bitmask(self, logits: Tensor, steering: BiasAndBitmask, live: Tensor) -> None:
         rows, width = logits.shape
         with self._record() as r:
-            capacity = min(rows, steering.outputs.shape[1])
+            capacity = min(rows, steering.indices.shape[1])
             r.program.steer(r.tensor(logits, rows, width), r.steering(steering, width), r.live(live, capacity))
 
     def sample(self, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
-        self.sample_among(logits, None, logits.shape[-1], settings, samples, layout)
+        self.sample_from_subset(logits, None, logits.shape[-1], settings, samples, layout)
 
-    def sample_among(
+    def sample_from_subset(
         self, logits: Tensor, ids: Tensor | None, vocabulary: int, settings: Tensor, samples: Tensor, layout: Layout
     ) -> None:
         require(logits.shape[-1] > 0, "a vocabulary")
@@ -256,44 +266,42 @@ class CpuKernels(CpuLatent, CpuStreams):
             r.program.sample(
                 r.tensor(logits, max(len(logits), layout.max_outputs), logits.shape[-1]),
                 0 if ids is None else r.dense(ids, torch.int32, logits.shape[-1]),
-                r.dense(settings, torch.int32, max(len(settings), layout.sequences.slots), SETTINGS_WORDS),
+                r.dense(settings, torch.int32, max(len(settings), layout.sequences.slots), SAMPLING_RECORD_WORDS),
                 r.layout(layout),
                 r.samples(samples, layout),
             )
 
     # Ranks
 
-    def exchange(self, parts: Sequence[Tensor], peers: Peers, live: Tensor) -> list[Tensor]:
+    def exchange(self, parts: Sequence[Tensor], peers: Communicator, live: Tensor) -> list[Tensor]:
         with self._record() as r:
             return record_exchange(r, parts, peers, live)
 
-    def add_ranks(self, parts: Tensor, live: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def sum_ranks(self, parts: Tensor, live: Tensor, residual: Tensor | None = None) -> Tensor:
         rows, ranks, width = parts.shape
         require(ranks > 0, "at least one rank")
         with self._record() as r:
-            out = r.result(rows, width) if add_to is None else add_to
+            out = r.result(rows, width) if residual is None else residual
             source = r.tensor(parts, *parts.shape)
-            r.program.add_ranks(source, r.live(live, rows), add_to is not None, r.tensor(out, rows, width))
+            r.program.sum_ranks(source, r.live(live, rows), residual is not None, r.tensor(out, rows, width))
         return out
 
-    def attend_shard(
-        self, q: Tensor, cache: KVCache, scale: float, layout: Layout, mask: Mask = CAUSAL
+    def partial_attention(
+        self, q: Tensor, cache: KVCache, scale: float, layout: Layout, mask: AttentionMask = CAUSAL
     ) -> tuple[Tensor, Tensor]:
         with self._record() as r:
-            log_sums = r.result(layout.max_tokens, q.shape[1], 1)
-            return _attend(r, q, cache, scale, layout, mask, ABSENT, r.tensor(log_sums, *log_sums.shape)), log_sums[
-                ..., 0
-            ]
+            lse = r.result(layout.max_tokens, q.shape[1], 1)
+            return _attend(r, q, cache, scale, layout, mask, ABSENT, r.tensor(lse, *lse.shape)), lse[..., 0]
 
-    def merge_shards(self, parts: Tensor, log_sums: Tensor, live: Tensor, gate: Tensor | None = None) -> Tensor:
+    def merge_attention_states(self, parts: Tensor, lse: Tensor, live: Tensor, gate: Tensor | None = None) -> Tensor:
         tokens, ranks, heads, size = parts.shape
         require_heads(heads, heads, size)
         require(heads == 1 or parts.stride(2) == size, "a shard's heads side by side")
         with self._record() as r:
             out = r.result(tokens, heads, size)
-            r.program.merge_shards(
+            r.program.merge_attention_states(
                 r.tensor(parts.flatten(2), tokens, ranks, heads * size),
-                r.tensor(log_sums, tokens, ranks, heads),
+                r.tensor(lse, tokens, ranks, heads),
                 ABSENT if gate is None else r.tensor(gate, *out.shape),
                 r.live(live, tokens),
                 r.tensor(out, *out.shape),
@@ -302,11 +310,13 @@ class CpuKernels(CpuLatent, CpuStreams):
 
     # Drafting
 
-    def accept(self, samples: Tensor, layout: Layout) -> None:
+    def accept_drafts(self, samples: Tensor, layout: Layout) -> None:
         with self._record() as r:
             r.program.accept(r.samples(samples, layout), r.layout(layout))
 
-    def follow(self, rows: Tensor, layout: Layout, shift: int, length: int, outputs: int, fill: int = -1) -> None:
+    def prepare_draft_rows(
+        self, rows: Tensor, layout: Layout, shift: int, length: int, outputs: int, fill: int = -1
+    ) -> None:
         count = rows.shape[1]
         require(count <= layout.max_rows, "a layout with room for the rows")
         with self._record() as r:
@@ -315,26 +325,26 @@ class CpuKernels(CpuLatent, CpuStreams):
             )
             r.program.follow(slots, prompts, count, r.layout(layout), shift, length, outputs, fill)
 
-    def normalize(self, x: Tensor, norm: Norm, live: Tensor, out: Tensor) -> None:
+    def rms_norm(self, x: Tensor, norm: RMSNorm, live: Tensor, out: Tensor) -> None:
         rows, width = x.shape
         with self._record() as r:
             r.program.normalize(
                 r.tensor(x, rows, width), r.norm(norm, width), r.live(live, rows), r.tensor(out, rows, width)
             )
 
-    def pointwise(self, formula: Formula, inputs: tuple[Tensor, ...], live: Tensor, out: Tensor) -> None:
+    def elementwise(self, formula: ElementwiseOp, inputs: tuple[Tensor, ...], live: Tensor, out: Tensor) -> None:
         with self._record() as r:
             a, b, c, *_ = *(r.tensor(x, *out.shape) for x in inputs), ABSENT, ABSENT
             r.program.pointwise(
                 _native.Formula[formula.name], a, b, c, r.live(live, len(out)), r.tensor(out, *out.shape)
             )
 
-    def convolve_rows(self, x: Tensor, base: Tensor, dynamic: Tensor, layout: Layout, out: Tensor, add: bool) -> None:
+    def dynamic_conv1d(self, x: Tensor, base: Tensor, dynamic: Tensor, layout: Layout, out: Tensor, add: bool) -> None:
         tokens, (taps, channels) = layout.max_tokens, base.shape
         dynamic = dynamic.view(len(dynamic), taps, -1)
         require(channels % dynamic.shape[2] == 0, "channels in groups of equal size")
         with self._record() as r:
-            r.program.convolve_rows(
+            r.program.dynamic_conv1d(
                 r.tensor(x, tokens, channels),
                 r.dense(base, torch.float32, taps, channels),
                 r.tensor(dynamic, tokens, *dynamic.shape[1:]),
@@ -343,7 +353,7 @@ class CpuKernels(CpuLatent, CpuStreams):
                 r.tensor(out, tokens, channels),
             )
 
-    def scatter(self, scores: Tensor, ids: Tensor, live: Tensor, width: int) -> Tensor:
+    def scatter_logits(self, scores: Tensor, ids: Tensor, live: Tensor, width: int) -> Tensor:
         rows, count = scores.shape
         with self._record() as r:
             out = r.result(rows, width)

@@ -12,7 +12,6 @@ from torch import Tensor
 from longstride.errors import LongstrideError
 from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.allocation import Arena, Pool, transient
-from longstride.kernels.cpu.cores import allowed_cpus, usable_cores
 from longstride.kernels.cpu.recording import (
     ELEMENTS,
     FORMATS,
@@ -22,17 +21,19 @@ from longstride.kernels.cpu.recording import (
     require,
     require_heads,
 )
-from longstride.kernels.interface import Kernels, KVCache
-from longstride.kernels.weights import GROUP, Format, Weight
+from longstride.kernels.ops.attention import KVCache
+from longstride.kernels.ops.core import Kernels
+from longstride.kernels.weights import GROUP, Weight, WeightFormat
+from longstride.platform.cores import allowed_cpus, usable_cores
 
 
 class CpuBase(Kernels):
     device = torch.device("cpu")
-    activations = torch.float32
+    activation_dtype = torch.float32
     page_size = _native.PAGE
-    scan_chunk = _native.SCAN_CHUNK
-    step_tokens = 256
-    one_attention = True
+    gdn_chunk_size = _native.SCAN_CHUNK
+    default_max_batch_tokens = 256
+    prefill_matches_decode = True
 
     def __init__(self, dtype: torch.dtype, threads: int | None = None, isa: str | None = None) -> None:
         sets = {each.name: each for each in _native.instruction_sets()}
@@ -76,20 +77,23 @@ class CpuBase(Kernels):
     # Weights
 
     def new_weight(
-        self, outputs: int, inputs: int, format: Format, gated: bool = False, group: int = GROUP, experts: int = 1
+        self, outputs: int, inputs: int, format: WeightFormat, gated: bool = False, group: int = GROUP, experts: int = 1
     ) -> Weight:
         require(outputs > 0 and inputs > 0 and not (gated and outputs % 2), "a matrix, of even height if gated")
         require(experts > 0, "at least one expert")
         group = group if format.quantized else GROUP
-        shape = Weight(outputs, inputs, format, gated, torch.empty(0), group=group, experts=experts)
+        shape = Weight(outputs, inputs, format, gated, torch.empty(0), group_size=group, num_experts=experts)
         return replace(shape, data=self._arena.tensor([packed_bytes(self._set, shape)], torch.uint8))
 
-    def quantize(self, rows: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    def quantize(self, rows: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
         count, inputs = rows.shape
-        require(format in (Format.INT8, Format.INT6, Format.INT4, Format.FP8), "a format that has a quantising rule")
+        require(
+            format in (WeightFormat.INT8, WeightFormat.INT6, WeightFormat.INT4, WeightFormat.FP8),
+            "a format that has a quantising rule",
+        )
         require(rows.dtype in ELEMENTS and inputs % GROUP == 0, f"floats in groups of {GROUP}")
         codes = transient((count, inputs), format.dtype)
-        scales = transient((count, 1 if format is Format.FP8 else inputs // GROUP), format.scale_dtype)
+        scales = transient((count, 1 if format is WeightFormat.FP8 else inputs // GROUP), format.scale_dtype)
         with self._record(in_step=False) as r:
             values = r.dense(rows.contiguous(), rows.dtype, count, inputs)
             r.program.quantize(
@@ -101,11 +105,11 @@ class CpuBase(Kernels):
         self, weight: Weight, start: int, values: Tensor, scales: Tensor | None = None, zeros: Tensor | None = None
     ) -> None:
         count, format = len(values), weight.format
-        require(0 <= start <= weight.experts * weight.outputs - count, "rows inside the matrix")
+        require(0 <= start <= weight.num_experts * weight.out_features - count, "rows inside the matrix")
         require((scales is not None) == format.quantized, "scales with a quantised format, and only then")
         wanted = format.has_zeros or format.has_factors
         require((zeros is not None) == wanted, "zeros or factors with a format that has them, and only then")
-        shapes = format.shapes(count, weight.inputs, weight.group)
+        shapes = format.shapes(count, weight.in_features, weight.group_size)
         with self._record(in_step=False) as r:
             r.program.pack(
                 r.packed(weight),
@@ -118,7 +122,7 @@ class CpuBase(Kernels):
 
     def unpack(self, weight: Weight) -> Tensor:
         with self._record(in_step=False) as r:
-            out = r.result(weight.experts * weight.outputs, weight.inputs)
+            out = r.result(weight.num_experts * weight.out_features, weight.in_features)
             r.program.unpack(r.packed(weight), r.tensor(out, *out.shape))
         return out
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.base import CpuBase
 from longstride.kernels.cpu.recording import ELEMENTS, NO_INDICES, Recording, require
-from longstride.kernels.latent import Blocks, Entries, Window
 from longstride.kernels.layout import Layout
-from longstride.kernels.weights import Norm
+from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, SlidingWindow, SparseMlaOps
+from longstride.kernels.weights import RMSNorm
 
 _NO_ENTRIES = _native.Entries(0, 0, 1, 0, _native.Format.FLOAT32)
 
@@ -30,21 +30,21 @@ def _ring(r: Recording, ring: Tensor, reach: int, width: int, layout: Layout) ->
     return r.tensor(ring, max(len(ring), layout.sequences.slots), max(ring.shape[1], reach, 1), width)
 
 
-def _entries(r: Recording, entries: Entries, size: int, layout: Layout) -> _native.Entries:
+def _entries(r: Recording, entries: CompressedKV, size: int, layout: Layout) -> _native.Entries:
     pages, dtype, ratio = len(entries.data), entries.data.dtype, entries.ratio
-    require(pages > 0 and ratio > 0 and dtype in ELEMENTS, "entries from new_entries")
-    require(layout.sequences.shards == 1, "all of a request's entries on one rank")
+    require(pages > 0 and ratio > 0 and dtype in ELEMENTS, "entries from new_compressed_kv")
+    require(layout.sequences.dcp_size == 1, "all of a request's entries on one rank")
     data = r.dense(entries.data, dtype, pages, -(-_native.PAGE // ratio), size)
     return _native.Entries(data, pages, ratio, size, ELEMENTS[dtype])
 
 
-class CpuLatent(CpuBase):
-    def new_entries(self, pages: int, ratio: int, size: int) -> Entries:
+class CpuLatent(CpuBase, SparseMlaOps):
+    def new_compressed_kv(self, pages: int, ratio: int, size: int) -> CompressedKV:
         _require_size(size)
         require(ratio > 0, "at least one token for an entry")
-        return Entries(self._arena.tensor([pages, -(-self.page_size // ratio), size], self.dtype), ratio, size)
+        return CompressedKV(self._arena.tensor([pages, -(-self.page_size // ratio), size], self.dtype), ratio, size)
 
-    def turn(self, x: Tensor, norm: Norm, rotary: Tensor, live: Tensor) -> Tensor:
+    def rms_norm_rope(self, x: Tensor, norm: RMSNorm, rotary: Tensor, live: Tensor) -> Tensor:
         tokens, size = x.shape
         with self._record() as r:
             out, angles = r.result(tokens, size), _rotary(r, rotary, tokens, size)
@@ -52,19 +52,19 @@ class CpuLatent(CpuBase):
             r.program.turn(source, r.norm(norm, size), angles, r.live(live, tokens), target)
         return out
 
-    def remember(self, x: Tensor, ring: Tensor, layout: Layout) -> None:
+    def write_window_cache(self, x: Tensor, ring: Tensor, layout: Layout) -> None:
         width = x.shape[-1]
         with self._record() as r:
             source = r.tensor(x, layout.max_tokens, width)
             r.program.remember(source, _ring(r, ring, 1, width, layout), r.layout(layout))
 
-    def pool_groups(self, x: Tensor, ring: Tensor, bias: Tensor, size: int, layout: Layout) -> Tensor:
+    def compress_kv(self, x: Tensor, ring: Tensor, bias: Tensor, size: int, layout: Layout) -> Tensor:
         ratio, values = bias.shape
         _require_size(size)
         require(ratio > 0 and values in (size, 2 * size), "a bias for each place in a group, of one or two halves")
         with self._record() as r:
             out = r.result(layout.max_tokens, size)
-            r.program.pool_groups(
+            r.program.compress_kv(
                 r.tensor(x, layout.max_tokens, 2 * values),
                 _ring(r, ring, values // size * ratio - 1, 2 * values, layout),
                 r.tensor(bias, ratio, values),
@@ -74,11 +74,13 @@ class CpuLatent(CpuBase):
             )
         return out
 
-    def store_entries(self, x: Tensor, norm: Norm, frequencies: Tensor, entries: Entries, layout: Layout) -> None:
+    def store_compressed_kv(
+        self, x: Tensor, norm: RMSNorm, frequencies: Tensor, entries: CompressedKV, layout: Layout
+    ) -> None:
         size, count = entries.size, len(frequencies)
         _require_size(size, count)
         with self._record() as r:
-            r.program.store_entries(
+            r.program.store_compressed_kv(
                 r.tensor(x, layout.max_tokens, size),
                 r.norm(norm, size),
                 r.dense(frequencies, torch.float32, count),
@@ -87,16 +89,16 @@ class CpuLatent(CpuBase):
                 r.layout(layout),
             )
 
-    def pick_entries(
+    def indexer_top_k(
         self,
         q: Tensor,
         weights: Tensor,
         rotary: Tensor,
-        keys: Entries,
+        keys: CompressedKV,
         top: int,
         layout: Layout,
-        blocks: Blocks | None = None,
-    ) -> tuple[Tensor, Blocks | None]:
+        blocks: CandidateBlocks | None = None,
+    ) -> tuple[Tensor, CandidateBlocks | None]:
         tokens, (_, heads, size) = layout.max_tokens, q.shape
         require(heads > 0 and top > 0, "at least one head and one pick")
         with self._record() as r:
@@ -106,7 +108,7 @@ class CpuLatent(CpuBase):
                 listed = r.result(tokens, blocks.count).view(torch.int32) if blocks.listed is None else blocks.listed
                 shortlist = _native.Blocks(r.indices(listed, tokens, blocks.count), blocks.size, blocks.listed is None)
                 blocks = replace(blocks, listed=listed)
-            r.program.pick_entries(
+            r.program.indexer_top_k(
                 r.tensor(q, tokens, heads, size),
                 r.tensor(weights, tokens, heads),
                 _rotary(r, rotary, tokens, size),
@@ -117,16 +119,16 @@ class CpuLatent(CpuBase):
             )
         return out, blocks
 
-    def attend_latent(
+    def sparse_mla(
         self,
         q: Tensor,
         eps: float | None,
         rotary: Tensor,
         keys: Tensor,
-        window: Window,
+        window: SlidingWindow,
         sinks: Tensor,
         layout: Layout,
-        entries: Entries | None = None,
+        entries: CompressedKV | None = None,
         picks: Tensor | None = None,
     ) -> Tensor:
         tokens, (_, heads, size) = layout.max_tokens, q.shape
@@ -134,8 +136,8 @@ class CpuLatent(CpuBase):
         require(picks is None or entries is not None, "entries to go with picks")
         with self._record() as r:
             out = r.result(tokens, heads, size)
-            ring = _ring(r, window.ring, window.span - (not window.block), size, layout)
-            r.program.attend_latent(
+            ring = _ring(r, window.cache, window.span - (not window.block), size, layout)
+            r.program.sparse_mla(
                 r.tensor(q, tokens, heads, size),
                 eps is not None,
                 eps or 0.0,

@@ -8,13 +8,15 @@ from torch import Tensor
 
 from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.allocation import Pool
-from longstride.kernels.interface import KVCache, Mixture, Steering
 from longstride.kernels.layout import Layout
-from longstride.kernels.sampling import SAMPLE_WORDS
-from longstride.kernels.weights import GROUP, GROUPS, K_GROUPS, Format, Norm, Weight
+from longstride.kernels.ops.attention import KVCache
+from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.ops.sampling import BiasAndBitmask
+from longstride.kernels.sampling import SAMPLE_RECORD_WORDS
+from longstride.kernels.weights import GROUP, GROUPS, K_GROUPS, RMSNorm, Weight, WeightFormat
 
-FORMATS = {format: _native.Format[format.name] for format in Format.__members__.values()}
-ELEMENTS = {format.dtype: FORMATS[format] for format in Format if not format.quantized}
+FORMATS = {format: _native.Format[format.name] for format in WeightFormat.__members__.values()}
+ELEMENTS = {format.dtype: FORMATS[format] for format in WeightFormat if not format.quantized}
 ABSENT = _native.Tensor(0, 0, 0, 0, 0)
 NO_WEIGHT = _native.Weight(0, 0, 0, GROUP, 0, _native.Format.FLOAT32, False, 0, 0, 1.0, 0.0)
 NO_INDICES = _native.Indices(0, 0, 0, 0)
@@ -43,14 +45,16 @@ def page_shapes(isa: _native.InstructionSet, heads: int, size: int) -> tuple[tup
 
 
 def _native_weight(weight: Weight, data: int = 0, bias: int = 0, order: int = 0) -> _native.Weight:
-    shape = weight.outputs, weight.inputs, weight.group, weight.experts
-    return _native.Weight(data, *shape, FORMATS[weight.format], weight.gated, bias, order, weight.gain, weight.limit)
+    shape = weight.out_features, weight.in_features, weight.group_size, weight.num_experts
+    return _native.Weight(
+        data, *shape, FORMATS[weight.format], weight.gated, bias, order, weight.output_scale, weight.swiglu_limit
+    )
 
 
 def packed_bytes(isa: _native.InstructionSet, weight: Weight) -> int:
-    format, group, inputs = weight.format, weight.group, weight.inputs
+    format, group, inputs = weight.format, weight.group_size, weight.in_features
     if format.quantized:
-        groups = {Format.MXFP4: (GROUP,), Format.FP8: (*GROUPS, inputs)}.get(format, GROUPS)
+        groups = {WeightFormat.MXFP4: (GROUP,), WeightFormat.FP8: (*GROUPS, inputs)}.get(format, GROUPS)
         groups = K_GROUPS if format.has_factors else groups
         require(group in groups, f"groups of one of {groups} inputs in {format.value}")
         require(inputs % GROUP == inputs % group == 0, f"a multiple of {GROUP} inputs, in whole groups, to quantise")
@@ -109,7 +113,7 @@ class Recording:
         require(ids.stride(1) == 1 or size == 1, "ids whose last dimension is dense")
         return _native.Indices(self._address(ids), rows, size, ids.stride(0))
 
-    def norm(self, norm: Norm | None, size: int) -> _native.Norm:
+    def norm(self, norm: RMSNorm | None, size: int) -> _native.Norm:
         return _native.Norm(self.dense(norm.weight, torch.float32, size), norm.eps) if norm else _native.Norm(0, 0.0)
 
     def packed(self, weight: Weight, bias: int = 0, order: int = 0) -> _native.Weight:
@@ -120,28 +124,43 @@ class Recording:
         """With its bias and order."""
         bias = order = 0
         if weight.bias is not None:
-            bias = self.dense(weight.bias, torch.float32, weight.experts * weight.outputs)
-        if weight.order is not None:
-            order = self.dense(weight.order, torch.int32, weight.experts, weight.inputs)
-            require(weight.order.numpy().view("uint32").max() < weight.inputs, "an order made of the matrix's inputs")
+            bias = self.dense(weight.bias, torch.float32, weight.num_experts * weight.out_features)
+        if weight.input_permutation is not None:
+            order = self.dense(weight.input_permutation, torch.int32, weight.num_experts, weight.in_features)
+            require(
+                weight.input_permutation.numpy().view("uint32").max() < weight.in_features,
+                "an order made of the matrix's inputs",
+            )
         return self.packed(weight, bias, order)
 
-    def mixture(self, mixture: Mixture, width: int) -> _native.Mixture:
+    def mixture(self, mixture: MoEWeights, width: int) -> _native.Mixture:
         def pair(up: Weight, down: Weight, experts: int) -> tuple[_native.Weight, _native.Weight]:
             require(up.gated and not down.gated, "an expert's first matrix to be gated, and not its second")
-            fit = up.inputs == down.outputs == width and up.outputs == 2 * down.inputs
+            fit = up.in_features == down.out_features == width and up.out_features == 2 * down.in_features
             require(
-                fit and up.experts == down.experts == experts, "experts whose matrices fit each other and the input"
+                fit and up.num_experts == down.num_experts == experts,
+                "experts whose matrices fit each other and the input",
             )
             return self.weight(up), self.weight(down)
 
-        require(0 < mixture.top <= mixture.up.experts, "a token to take from one to all of the experts")
-        routed = pair(mixture.up, mixture.down, mixture.up.experts)
+        require(0 < mixture.top_k <= mixture.up.num_experts, "a token to take from one to all of the experts")
+        routed = pair(mixture.up, mixture.down, mixture.up.num_experts)
         shared = pair(*mixture.shared, 1) if mixture.shared else (NO_WEIGHT, NO_WEIGHT)
-        require(mixture.softplus or mixture.favour is mixture.table is None, "softplus scores under a favour or table")
-        favour = 0 if mixture.favour is None else self.dense(mixture.favour, torch.float32, mixture.up.experts)
-        table = NO_INDICES if mixture.table is None else self.indices(mixture.table, len(mixture.table), mixture.top)
-        return _native.Mixture(*routed, *shared, mixture.top, mixture.renormalize, mixture.softplus, favour, table)
+        require(
+            mixture.softplus or mixture.correction_bias is mixture.hash_table is None,
+            "softplus scores under a favour or table",
+        )
+        favour = (
+            0
+            if mixture.correction_bias is None
+            else self.dense(mixture.correction_bias, torch.float32, mixture.up.num_experts)
+        )
+        table = (
+            NO_INDICES
+            if mixture.hash_table is None
+            else self.indices(mixture.hash_table, len(mixture.hash_table), mixture.top_k)
+        )
+        return _native.Mixture(*routed, *shared, mixture.top_k, mixture.renormalize, mixture.softplus, favour, table)
 
     def cache(self, cache: KVCache, size: int) -> _native.Cache:
         pages, dtype = len(cache.keys), cache.keys.dtype
@@ -149,11 +168,11 @@ class Recording:
         key_shape, value_shape = page_shapes(self._isa, cache.heads, size)
         keys = self.dense(cache.keys, dtype, pages, *key_shape)
         values = self.dense(cache.values, dtype, pages, *value_shape)
-        format = FORMATS[Format.FP8] if cache.scales else ELEMENTS[dtype]
+        format = FORMATS[WeightFormat.FP8] if cache.scales else ELEMENTS[dtype]
         return _native.Cache(keys, values, pages, cache.heads, format, *cache.scales or (1.0, 1.0))
 
-    def steering(self, steering: Steering, vocabulary: int) -> _native.Steering:
-        outputs, masks, ids = steering.outputs, steering.masks, steering.ids
+    def steering(self, steering: BiasAndBitmask, vocabulary: int) -> _native.Steering:
+        outputs, masks, ids = steering.indices, steering.bitmasks, steering.bias_token_ids
         rows, width = ids.shape
         check(outputs, torch.int32, (2, outputs.shape[-1]))
         mask_of, biases_of = (self.dense(row, torch.int32, len(row)) for row in outputs)
@@ -169,7 +188,7 @@ class Recording:
         )
 
     def samples(self, samples: Tensor, layout: Layout) -> int:
-        return self.dense(samples, torch.int32, max(len(samples), layout.max_outputs), SAMPLE_WORDS)
+        return self.dense(samples, torch.int32, max(len(samples), layout.max_outputs), SAMPLE_RECORD_WORDS)
 
     def layout(self, layout: Layout) -> _native.Layout:
         if layout not in self._layouts:
@@ -182,21 +201,21 @@ class Recording:
 
         sequences = layout.sequences
         require(sequences.page_size == _native.PAGE, f"pages of {_native.PAGE} tokens")
-        slots, context, shard, shards = sequences.slots, sequences.context, sequences.shard, sequences.shards
+        slots, context, shard, shards = sequences.slots, sequences.max_model_len, sequences.dcp_rank, sequences.dcp_size
         require(0 <= shard < shards, "a shard that is one of the shards")
         pages = -(-context // (_native.PAGE * shards))
         tokens = self.dense(sequences.tokens, torch.int32, slots, context)
         anchors = self.dense(sequences.anchors, torch.int32, slots, 2)
-        table = self.dense(sequences.pages, torch.int32, slots, pages)
+        table = self.dense(sequences.page_table, torch.int32, slots, pages)
         return _native.Layout(
             _native.Sequences(tokens, anchors, table, slots, context, pages, shard, shards),
             layout.max_tokens,
             layout.max_rows,
             layout.max_outputs,
             *buffers(layout.max_rows, *layout.rows),
-            *buffers(1, layout.live_rows, layout.live_tokens, layout.live_outputs),
-            *buffers(layout.max_rows, layout.row_start, layout.row_origin),
-            *buffers(layout.max_tokens, layout.token_row, layout.token_position, layout.token_id, layout.token_cell),
-            *buffers(layout.max_tokens, layout.token_next),
-            *buffers(layout.max_outputs, layout.output_token),
+            *buffers(1, layout.num_rows, layout.num_tokens, layout.num_outputs),
+            *buffers(layout.max_rows, layout.query_start_loc, layout.anchor_indices),
+            *buffers(layout.max_tokens, layout.token_row, layout.positions, layout.input_ids, layout.slot_mapping),
+            *buffers(layout.max_tokens, layout.next_token_ids),
+            *buffers(layout.max_outputs, layout.logits_indices),
         )

@@ -7,7 +7,7 @@ from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.base import CpuBase
 from longstride.kernels.cpu.recording import ABSENT, ELEMENTS, Recording, require
 from longstride.kernels.layout import Layout
-from longstride.kernels.streams import HostTable, NgramHash, StreamMixer
+from longstride.kernels.ops.hyper_connections import HostTable, HyperConnection, HyperConnectionOps, NgramHash
 from longstride.kernels.weights import GROUP
 
 
@@ -18,16 +18,16 @@ def _streams(r: Recording, streams: Tensor) -> _native.Tensor:
     return r.tensor(streams, *streams.shape)
 
 
-class CpuStreams(CpuBase):
-    def read_streams(self, streams: Tensor, reads: Tensor, live: Tensor) -> Tensor:
+class CpuStreams(CpuBase, HyperConnectionOps):
+    def mhc_reduce(self, streams: Tensor, reads: Tensor, live: Tensor) -> Tensor:
         tokens, count, width = streams.shape
         with self._record() as r:
             out, factors = r.result(tokens, width), r.tensor(reads, tokens, count)
-            r.program.read_streams(_streams(r, streams), factors, r.live(live, tokens), r.tensor(out, *out.shape))
+            r.program.mhc_reduce(_streams(r, streams), factors, r.live(live, tokens), r.tensor(out, *out.shape))
         return out
 
-    def weigh_streams(
-        self, streams: Tensor, mixer: StreamMixer, live: Tensor, reads: Tensor | None = None
+    def mhc_pre(
+        self, streams: Tensor, mixer: HyperConnection, live: Tensor, reads: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         (tokens, count, width), height = streams.shape, len(mixer.weight)
         require(height in (count, count * (count + 2)), "a mixer with the read gates, or with all gates")
@@ -35,9 +35,9 @@ class CpuStreams(CpuBase):
             out, gates = r.result(tokens, width), r.result(tokens, height)
             weight = r.dense(mixer.weight, torch.float32, height, count * width)
             scales, biases = (r.dense(part, torch.float32, height) for part in (mixer.scales, mixer.biases))
-            r.program.weigh_streams(
+            r.program.mhc_pre(
                 _streams(r, streams),
-                _native.StreamMixer(weight, scales, biases, mixer.norm_eps, mixer.eps, mixer.rounds),
+                _native.StreamMixer(weight, scales, biases, mixer.norm_eps, mixer.eps, mixer.sinkhorn_iterations),
                 ABSENT if reads is None else r.tensor(reads, tokens, count),
                 r.live(live, tokens),
                 r.tensor(gates, *gates.shape),
@@ -45,11 +45,11 @@ class CpuStreams(CpuBase):
             )
         return out, gates
 
-    def write_streams(self, streams: Tensor, y: Tensor, gates: Tensor, live: Tensor) -> Tensor:
+    def mhc_post(self, streams: Tensor, y: Tensor, gates: Tensor, live: Tensor) -> Tensor:
         tokens, count, width = streams.shape
         with self._record() as r:
             out = r.result(*streams.shape)
-            r.program.write_streams(
+            r.program.mhc_post(
                 _streams(r, streams),
                 r.tensor(y, tokens, width),
                 r.tensor(gates, tokens, count * (count + 2)),
@@ -74,7 +74,7 @@ class CpuStreams(CpuBase):
             r.program.hash_ngrams(native, r.layout(layout), r.indices(out, *out.shape))
         return out
 
-    def look_up(self, table: HostTable, rows: Tensor, live: Tensor) -> Tensor:
+    def host_embedding(self, table: HostTable, rows: Tensor, live: Tensor) -> Tensor:
         (tokens, columns), (height, width), dtype = rows.shape, table.values.shape, table.values.dtype
         with self._record() as r:
             if table.scales is None:
@@ -92,11 +92,11 @@ class CpuStreams(CpuBase):
             )
         return out.flatten(1)
 
-    def gate_streams(self, streams: Tensor, offer: Tensor, weight: Tensor, eps: float, live: Tensor) -> Tensor:
+    def engram_gate(self, streams: Tensor, offer: Tensor, weight: Tensor, eps: float, live: Tensor) -> Tensor:
         tokens, count, width = streams.shape
         with self._record() as r:
             out = r.result(*streams.shape)
-            r.program.gate_streams(
+            r.program.engram_gate(
                 _streams(r, streams),
                 r.tensor(offer, tokens, count + 1, width),
                 r.dense(weight, torch.float32, count, width),

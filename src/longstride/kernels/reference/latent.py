@@ -5,27 +5,27 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from longstride.kernels.latent import Blocks, Entries, LatentKernels, Window
 from longstride.kernels.layout import Layout, Row
+from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, SlidingWindow, SparseMlaOps
 from longstride.kernels.reference.rows import live_rows, normalize
-from longstride.kernels.weights import Norm
+from longstride.kernels.weights import RMSNorm
 
 
-class ReferenceLatent(LatentKernels):
+class ReferenceLatent(SparseMlaOps):
     dtype: torch.dtype
     page_size: int
 
-    def new_entries(self, pages: int, ratio: int, size: int) -> Entries:
-        return Entries(torch.empty(pages, -(-self.page_size // ratio), size, dtype=self.dtype), ratio, size)
+    def new_compressed_kv(self, pages: int, ratio: int, size: int) -> CompressedKV:
+        return CompressedKV(torch.empty(pages, -(-self.page_size // ratio), size, dtype=self.dtype), ratio, size)
 
-    def turn(self, x: Tensor, norm: Norm, rotary: Tensor, live: Tensor) -> Tensor:
+    def rms_norm_rope(self, x: Tensor, norm: RMSNorm, rotary: Tensor, live: Tensor) -> Tensor:
         return _turn(normalize(x, norm), rotary[:, 0], rotary[:, 1])
 
-    def remember(self, x: Tensor, ring: Tensor, layout: Layout) -> None:
+    def write_window_cache(self, x: Tensor, ring: Tensor, layout: Layout) -> None:
         for row, token, position in _tokens(layout):
             ring[row.slot, position % ring.shape[1]] = x[token]
 
-    def pool_groups(self, x: Tensor, ring: Tensor, bias: Tensor, size: int, layout: Layout) -> Tensor:
+    def compress_kv(self, x: Tensor, ring: Tensor, bias: Tensor, size: int, layout: Layout) -> Tensor:
         result, ratio = torch.zeros(len(x), size), len(bias)
         for row, token, position in _tokens(layout):
             if (position + 1) % ratio:
@@ -39,23 +39,25 @@ class ReferenceLatent(LatentKernels):
             result[token] = (values * scores.softmax(0)).sum(0)
         return result
 
-    def store_entries(self, x: Tensor, norm: Norm, frequencies: Tensor, entries: Entries, layout: Layout) -> None:
+    def store_compressed_kv(
+        self, x: Tensor, norm: RMSNorm, frequencies: Tensor, entries: CompressedKV, layout: Layout
+    ) -> None:
         for row, token, position in _tokens(layout):
             if (position + 1) % entries.ratio == 0:
                 angles = (position + 1 - entries.ratio) * frequencies
                 place = self._places(entries, layout, row, torch.tensor(position // entries.ratio))
                 entries.data[place] = _turn(normalize(x[token], norm), angles.cos(), angles.sin()).to(self.dtype)
 
-    def pick_entries(
+    def indexer_top_k(
         self,
         q: Tensor,
         weights: Tensor,
         rotary: Tensor,
-        keys: Entries,
+        keys: CompressedKV,
         top: int,
         layout: Layout,
-        blocks: Blocks | None = None,
-    ) -> tuple[Tensor, Blocks | None]:
+        blocks: CandidateBlocks | None = None,
+    ) -> tuple[Tensor, CandidateBlocks | None]:
         picks, listed = (torch.full((len(q), n), -1, dtype=torch.int32) for n in (top, blocks.count if blocks else 0))
         for row, token, position in _tokens(layout):
             seen = torch.arange((position + 1) // keys.ratio)
@@ -67,25 +69,25 @@ class ReferenceLatent(LatentKernels):
             if blocks and blocks.listed is None and len(seen):
                 best = torch.tensor([*(part.max() for part in torch.split(scores, blocks.size)[:-1]), torch.inf])
                 listed[token, : min(blocks.count, len(best))] = _best(best, blocks.count)
-        return picks, Blocks(blocks.size, blocks.count, listed) if blocks and blocks.listed is None else blocks
+        return picks, CandidateBlocks(blocks.size, blocks.count, listed) if blocks and blocks.listed is None else blocks
 
-    def attend_latent(
+    def sparse_mla(
         self,
         q: Tensor,
         eps: float | None,
         rotary: Tensor,
         keys: Tensor,
-        window: Window,
+        window: SlidingWindow,
         sinks: Tensor,
         layout: Layout,
-        entries: Entries | None = None,
+        entries: CompressedKV | None = None,
         picks: Tensor | None = None,
     ) -> Tensor:
         result, size = torch.zeros(q.shape), q.shape[2]
-        q = q if eps is None else normalize(q, Norm(torch.ones(size), eps))
+        q = q if eps is None else normalize(q, RMSNorm(torch.ones(size), eps))
         for row, token, position in _tokens(layout):
             first, end = (row.position, row.position + row.length) if window.block else (position + 1, position + 1)
-            seen = _recall(keys, window.ring, row, token - position, range(max(0, first - window.span), end))
+            seen = _recall(keys, window.cache, row, token - position, range(max(0, first - window.span), end))
             if entries:
                 own = torch.arange((position + 1) // entries.ratio) if picks is None else picks[token]
                 seen = torch.cat([seen, entries.data[self._places(entries, layout, row, own[own >= 0])].float()])
@@ -94,9 +96,9 @@ class ReferenceLatent(LatentKernels):
             result[token] = _turn(scores.softmax(1)[:, :-1] @ seen, cos, -sin)
         return result.flatten(1)
 
-    def _places(self, entries: Entries, layout: Layout, row: Row, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    def _places(self, entries: CompressedKV, layout: Layout, row: Row, numbers: Tensor) -> tuple[Tensor, Tensor]:
         last = (numbers + 1) * entries.ratio - 1
-        return layout.sequences.pages[row.slot, last // self.page_size], last % self.page_size // entries.ratio
+        return layout.sequences.page_table[row.slot, last // self.page_size], last % self.page_size // entries.ratio
 
 
 def _tokens(layout: Layout) -> Iterator[tuple[Row, int, int]]:

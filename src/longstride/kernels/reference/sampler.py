@@ -5,15 +5,15 @@ import torch
 from torch import Tensor
 
 from longstride.kernels.layout import Layout, Row
-from longstride.kernels.sampling import SAMPLE, SETTINGS, gumbel_noise
+from longstride.kernels.sampling import SAMPLE_RECORD, SAMPLING_RECORD, gumbel_noise
 
 
 def sample(logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
-    for output, token in enumerate(layout.output_token[: int(layout.live_outputs)].tolist()):
+    for output, token in enumerate(layout.logits_indices[: int(layout.num_outputs)].tolist()):
         row = Row(*layout.rows[:, layout.token_row[token]].tolist())
-        position = int(layout.token_position[token]) + 1
+        position = int(layout.positions[token]) + 1
         tokens = layout.sequences.tokens[row.slot]
-        setting = settings.numpy().view(SETTINGS)[row.slot, 0]
+        setting = settings.numpy().view(SAMPLING_RECORD)[row.slot, 0]
         if position < row.prompt_length:
             choice = int(tokens[position])
         else:
@@ -23,7 +23,7 @@ def sample(logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) ->
             if position == row.position + row.length:
                 tokens[position] = choice
 
-        record = samples.numpy().view(SAMPLE)[output, 0]
+        record = samples.numpy().view(SAMPLE_RECORD)[output, 0]
         logprobs = logits[output].log_softmax(0)
         likeliest = logits[output].argsort(descending=True, stable=True)[: max(0, int(setting["logprobs"]))]
         record["token"], record["logprob"] = choice, float(logprobs[choice])

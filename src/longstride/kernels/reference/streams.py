@@ -4,29 +4,29 @@ import torch
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
+from longstride.kernels.ops.hyper_connections import HostTable, HyperConnection, HyperConnectionOps, NgramHash
 from longstride.kernels.reference.rows import live_rows, normalize
-from longstride.kernels.streams import HostTable, NgramHash, StreamKernels, StreamMixer
-from longstride.kernels.weights import Norm
+from longstride.kernels.weights import RMSNorm
 
 
-class ReferenceStreams(StreamKernels):
-    def read_streams(self, streams: Tensor, reads: Tensor, live: Tensor) -> Tensor:
+class ReferenceStreams(HyperConnectionOps):
+    def mhc_reduce(self, streams: Tensor, reads: Tensor, live: Tensor) -> Tensor:
         return (reads[..., None] * streams).sum(1)
 
-    def weigh_streams(
-        self, streams: Tensor, mixer: StreamMixer, live: Tensor, reads: Tensor | None = None
+    def mhc_pre(
+        self, streams: Tensor, mixer: HyperConnection, live: Tensor, reads: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         count = streams.shape[1]
         raw = _unit(streams.flatten(1), mixer.norm_eps) @ mixer.weight.T * mixer.scales + mixer.biases
         gates = [raw[:, :count].sigmoid() + mixer.eps]
         if raw.shape[1] > count:
             mix = raw[:, 2 * count :].view(-1, count, count).softmax(2) + mixer.eps
-            for along in [1, *[2, 1] * (mixer.rounds - 1)]:
+            for along in [1, *[2, 1] * (mixer.sinkhorn_iterations - 1)]:
                 mix = mix / (mix.sum(along, keepdim=True) + mixer.eps)
             gates += [2 * raw[:, count : 2 * count].sigmoid(), mix.flatten(1)]
-        return self.read_streams(streams, gates[0] if reads is None else reads, live), torch.cat(gates, dim=1)
+        return self.mhc_reduce(streams, gates[0] if reads is None else reads, live), torch.cat(gates, dim=1)
 
-    def write_streams(self, streams: Tensor, y: Tensor, gates: Tensor, live: Tensor) -> Tensor:
+    def mhc_post(self, streams: Tensor, y: Tensor, gates: Tensor, live: Tensor) -> Tensor:
         count = streams.shape[1]
         mix = gates[:, 2 * count :].view(-1, count, count)
         return gates[:, count : 2 * count, None] * y[:, None] + mix.mT @ streams
@@ -43,18 +43,18 @@ class ReferenceStreams(StreamKernels):
             result[span] = mixed[:, 1:].repeat_interleave(heads, dim=1) % hash.primes + hash.offsets
         return result
 
-    def look_up(self, table: HostTable, rows: Tensor, live: Tensor) -> Tensor:
+    def host_embedding(self, table: HostTable, rows: Tensor, live: Tensor) -> Tensor:
         rows = rows.where(torch.arange(len(rows))[:, None] < live, 0)
         found = table.values[rows].float()
         if table.scales is not None:
             found *= torch.exp2(table.scales[rows].float() - 127).repeat_interleave(32, dim=2)
         return found.flatten(1)
 
-    def gate_streams(self, streams: Tensor, offer: Tensor, weight: Tensor, eps: float, live: Tensor) -> Tensor:
+    def engram_gate(self, streams: Tensor, offer: Tensor, weight: Tensor, eps: float, live: Tensor) -> Tensor:
         match = (_unit(streams, eps) * _unit(offer[:, :-1], eps) * weight).sum(2, keepdim=True)
         match /= streams.shape[2] ** 0.5
         return streams + match.abs().clamp_min(1e-6).sqrt().copysign(match).sigmoid() * offer[:, -1:]
 
 
 def _unit(x: Tensor, eps: float) -> Tensor:
-    return normalize(x, Norm(torch.ones(1), eps))
+    return normalize(x, RMSNorm(torch.ones(1), eps))

@@ -9,24 +9,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longstride.errors import LongstrideError
-from longstride.kernels.gpus import GPUS
-from longstride.kernels.host import Offloading
-from longstride.kernels.interface import Kernels
-from longstride.kernels.memory import Memory
-from longstride.kernels.streams import HostTable
+from longstride.kernels.offload import Offloading
+from longstride.kernels.ops.core import Kernels
+from longstride.kernels.ops.hyper_connections import HostTable
 from longstride.kernels.triton.graphs import Graphs
-from longstride.kernels.triton.host import Crossings
-from longstride.kernels.triton.host_experts import HostExperts
-from longstride.kernels.triton.host_tables import look_up
-from longstride.kernels.triton.launch import Card
+from longstride.kernels.triton.launch import Gpu
+from longstride.kernels.triton.offload.host_callback import Crossings
+from longstride.kernels.triton.offload.host_embedding import look_up
+from longstride.kernels.triton.offload.host_experts import HostExperts
 from longstride.kernels.triton.primitives import INTERPRETED
 from longstride.kernels.triton.tensors import new_rows
+from longstride.platform.gpus import GPUS
+from longstride.platform.memory import Memory
 
 _Stage = tuple[Tensor, NDArray[np.int32], torch.Event]  # pinned memory, its values, and the end of a copy to it
 
 
 class TritonBase(Kernels, Offloading):
-    def __init__(self, dtype: torch.dtype, device: torch.device, card: Card | None = None) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, card: Gpu | None = None) -> None:
         """`card` stands in for the device's own, to compile for another."""
         self._gpus = gpus = GPUS.get(device.type)
         if card is None and bool(gpus) == bool(INTERPRETED):
@@ -35,7 +35,7 @@ class TritonBase(Kernels, Offloading):
             gpus.prepare_triton()
             device = torch.device(gpus.kind, gpus.api.current_device() if device.index is None else device.index)
             gpus.api.set_device(device)
-        self.card = card or Card.of(device)
+        self.card = card or Gpu.of(device)
         self._graphs = Graphs(gpus, device) if gpus else None
         self._crossings = Crossings(self.card, device, gpus, self._graphs)
         self._host_experts = HostExperts(self.card, self._crossings)
@@ -43,8 +43,8 @@ class TritonBase(Kernels, Offloading):
         self._stages: Callable[[torch.Size], list[_Stage]] = lru_cache(64)(lambda _: [])
         self.name = f"triton ({self.card.name})"
         self.device = device
-        self.dtype = self.activations = dtype
-        self.scan_chunk = 16 if dtype == torch.float32 else 64  # exact products do not run on tensor cores
+        self.dtype = self.activation_dtype = dtype
+        self.gdn_chunk_size = 16 if dtype == torch.float32 else 64  # exact products do not run on tensor cores
 
     def memory(self, ranks: int = 1) -> Memory:
         if not self._gpus:
@@ -90,6 +90,6 @@ class TritonBase(Kernels, Offloading):
         step()  # loads the kernels, which must not happen while recording
         return partial(self._crossings.guarded, self._graphs.record(step))
 
-    def look_up(self, table: HostTable, rows: Tensor, live: Tensor) -> Tensor:
+    def host_embedding(self, table: HostTable, rows: Tensor, live: Tensor) -> Tensor:
         out = new_rows(len(rows), rows.shape[1] * table.values.shape[1], self.dtype, self.device)
         return look_up(self.card, self._crossings, table, rows, live, out)

@@ -4,14 +4,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from longstride.kernels.triton.launch import Card
+from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import device_function, narrow
 from longstride.kernels.weights import FP8_MAX
 
 LARGEST = tl.constexpr(FP8_MAX)
 
 
-def as_fp8(card: Card, x: Tensor) -> Tensor:
+def as_fp8(card: Gpu, x: Tensor) -> Tensor:
     return x.view(torch.float8_e4m3fn if card.fp8 else torch.uint8)
 
 

@@ -9,13 +9,13 @@ from weakref import WeakSet
 
 import torch
 
-from longstride.kernels.gpus import Gpus
+from longstride.platform.gpus import GpuPlatform
 
 
 class Graphs:
     """All take their scratch from one pool. A step's graphs run in the order of recording, so they may hand it on."""
 
-    def __init__(self, gpus: Gpus, device: torch.device) -> None:
+    def __init__(self, gpus: GpuPlatform, device: torch.device) -> None:
         self._gpus, self._device = gpus, device
         self._stream = gpus.api.Stream(device)
         self._alive: WeakSet[Any] = WeakSet()

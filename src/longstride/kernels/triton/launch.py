@@ -11,12 +11,12 @@ import torch
 import triton
 
 from longstride.errors import LongstrideError
-from longstride.kernels.cpu.cores import allowed_cpus
 from longstride.kernels.triton.primitives import INTERPRETED
+from longstride.platform.cores import allowed_cpus
 
 
 @dataclass
-class Card:
+class Gpu:
     name: str
     processors: int
     shared_memory: int  # bytes that one program may use
@@ -28,7 +28,7 @@ class Card:
     INTEL_WARPS = 16  # each has a quarter to a half of the registers of NVIDIA's, and with fewer the products spill
 
     @classmethod
-    def of(cls, device: torch.device) -> "Card":
+    def of(cls, device: torch.device) -> "Gpu":
         if device.type == "cpu":
             _skip_overflow_checks()
             return cls("interpreter", 0, 0)

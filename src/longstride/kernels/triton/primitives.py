@@ -22,14 +22,14 @@ def on_nvidia(major):
 
 
 @device_function
-def admit_next():
-    """Lets the next kernel start, as far as its `await_previous`."""
+def pdl_launch_dependents():
+    """Lets the next kernel start, as far as its `pdl_wait`."""
     if on_nvidia(9):
         gdc_launch_dependents()
 
 
 @device_function
-def await_previous():
+def pdl_wait():
     """Waits for all earlier kernels. What a program reads before this must be `settled`, or never written."""
     if on_nvidia(9):
         gdc_wait()
@@ -39,7 +39,7 @@ def await_previous():
 def leave():
     """Ends a kernel whose idle programs do not wait. One must, as the next kernel waits for this one alone."""
     if tl.program_id(0) == 0:
-        await_previous()
+        pdl_wait()
 
 
 @device_function
@@ -61,13 +61,13 @@ def prefetch(pointers, count):
 @device_function
 def begin():
     """Comes before a kernel's first access to memory."""
-    admit_next()
-    await_previous()
+    pdl_launch_dependents()
+    pdl_wait()
 
 
 @device_function
 def batch(first, end, ITEMS: tl.constexpr):
-    """Item `first`. The interpreter takes `Card.batch` items at once, on an axis before a tile's two."""
+    """Item `first`. The interpreter takes `Gpu.batch` items at once, on an axis before a tile's two."""
     return tl.minimum(first + tl.arange(0, ITEMS)[:, None, None], end - 1) if INTERPRETED else first
 
 

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.schemes import EXPONENTS
 from longstride.errors import LongstrideError
-from longstride.kernels.streams import HostTable, NgramHash
-from longstride.models.deepseek.streams import stream_count
-from longstride.models.layers import Builder, Step
+from longstride.kernels.ops.hyper_connections import HostTable, NgramHash
+from longstride.models.deepseek.hyper_connections import stream_count
+from longstride.models.layers import ForwardContext, ModelBuilder
 
 RANDOM_ROWS = 2**12  # in each column of a table of random weights, which no file holds
 SCALED = 32  # numbers that share a scale
@@ -24,26 +24,26 @@ SCALED = 32  # numbers that share a scale
 class Engram:
     """It keeps no state: a token's history is its slot's tokens. Every rank runs all of it."""
 
-    def __init__(self, build: Builder, name: str, hash: NgramHash, rows: int) -> None:
+    def __init__(self, build: ModelBuilder, name: str, hash: NgramHash, rows: int) -> None:
         streams, width = stream_count(build), build.config.size("engram_head_dim", multiple_of=16)
         self.hash, self.eps, self.table = hash, build.eps, _table(build, f"{name}.embed", rows, width)
-        self.project = build.loader.matrix({f"{name}.wkv": (streams + 1) * build.hidden}, len(hash.primes) * width)
-        q, k = (build.loader.small(f"{name}.{part}_weight", streams, build.hidden) for part in "qk")
+        self.project = build.loader.linear({f"{name}.wkv": (streams + 1) * build.hidden_size}, len(hash.primes) * width)
+        q, k = (build.loader.float_tensor(f"{name}.{part}_weight", streams, build.hidden_size) for part in "qk")
         self.weight = q * k
 
-    def __call__(self, step: Step) -> Callable[[Tensor], Tensor]:
+    def __call__(self, step: ForwardContext) -> Callable[[Tensor], Tensor]:
         """The rows are fetched first, while a GPU has nothing to wait for."""
-        kernels, live = step.kernels, step.layout.live_tokens
-        found = kernels.look_up(self.table, kernels.hash_ngrams(self.hash, step.layout), live)
+        kernels, live = step.kernels, step.layout.num_tokens
+        found = kernels.host_embedding(self.table, kernels.hash_ngrams(self.hash, step.layout), live)
 
         def feed(streams: Tensor) -> Tensor:
             offer = kernels.linear(found, self.project, live).view(len(streams), -1, streams.shape[2])
-            return kernels.gate_streams(streams, offer, self.weight, self.eps, live)
+            return kernels.engram_gate(streams, offer, self.weight, self.eps, live)
 
         return feed
 
 
-def load_engrams(build: Builder) -> dict[int, Engram]:
+def load_engrams(build: ModelBuilder) -> dict[int, Engram]:
     """By the layer before which each runs."""
     config, device, random = build.config, build.loader.kernels.device, build.loader.checkpoint.random
     layers = config.integers("engram_layer_ids", config.size("num_hidden_layers"))
@@ -73,7 +73,7 @@ def load_engrams(build: Builder) -> dict[int, Engram]:
     return engrams
 
 
-def _table(build: Builder, name: str, rows: int, width: int) -> HostTable:
+def _table(build: ModelBuilder, name: str, rows: int, width: int) -> HostTable:
     checkpoint, weight = build.loader.checkpoint, f"{name}.weight"
     if f"{name}.scale" not in checkpoint.tensors.entries:
         return HostTable(checkpoint.mapped(weight, (rows, width)))
@@ -86,7 +86,7 @@ def _primes(least: int) -> Iterator[int]:
     return (n for n in count(max(least, 2)) if all(n % divisor for divisor in range(2, math.isqrt(n) + 1)))
 
 
-def _read_codes(config: Config, kinds: int) -> Tensor:
+def _read_codes(config: ModelConfig, kinds: int) -> Tensor:
     assert config.source
     codes, vocabulary = _codes(config.source.require_own("tokenizer.json")), config.size("vocab_size")
     if (found := max(codes, default=-1) + 1) != kinds:

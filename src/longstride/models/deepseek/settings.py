@@ -1,10 +1,10 @@
 """The settings that DeepSeek's configs and transformers' spell differently, and those that are refused."""
 
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.errors import LongstrideError
 from longstride.models.deepseek.names import use_own_names
-from longstride.models.layers import Builder
+from longstride.models.layers import ModelBuilder
 from longstride.models.rope import Rope, read_rope
 
 WINDOW, SPARSE, HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
@@ -24,8 +24,8 @@ _NEEDED = {
 }
 
 
-def new_builder(config: Config, loader: Loader) -> Builder:
-    if loader.shard.context_size > 1:
+def new_builder(config: ModelConfig, loader: Loader) -> ModelBuilder:
+    if loader.parallel.dcp_size > 1:
         raise LongstrideError("--dcp-size is not supported for DeepSeek-V4, whose cache is not split; use --dcp-size 1")
     for key, value in _NEEDED.items():
         config.expect(key, value)
@@ -34,10 +34,10 @@ def new_builder(config: Config, loader: Loader) -> Builder:
     use_own_names(loader.checkpoint)
     if loader.kv_scales("layers.0.attn"):
         raise LongstrideError("an FP8 KV cache is not supported for DeepSeek-V4; use --kv-cache-dtype bf16")
-    return Builder(config, loader)
+    return ModelBuilder(config, loader)
 
 
-def read_ratios(config: Config, *supported: int) -> list[int]:
+def read_ratios(config: ModelConfig, *supported: int) -> list[int]:
     """One for each layer. Those of the draft layers may follow in the config."""
     depth, ratios = config.size("num_hidden_layers"), config.values.get("compress_ratios")
     if not isinstance(ratios, list) or len(ratios) < depth or not all(r in supported for r in ratios[:depth]):
@@ -46,7 +46,7 @@ def read_ratios(config: Config, *supported: int) -> list[int]:
     return list(map(int, ratios[:depth]))
 
 
-def read_kinds(config: Config) -> list[tuple[str, int]]:
+def read_kinds(config: ModelConfig) -> list[tuple[str, int]]:
     """Each layer of V4 as one of RATIOS' kinds, with its ratio."""
     if "layer_types" not in config.values:
         kinds = {ratio: kind for kind, ratio in RATIOS.items()}
@@ -56,7 +56,7 @@ def read_kinds(config: Config) -> list[tuple[str, int]]:
     return [(kind, 0 if kind == WINDOW else rates.size(kind, RATIOS[kind])) for kind in named]
 
 
-def read_hashed(config: Config, default: int) -> list[bool]:
+def read_hashed(config: ModelConfig, default: int) -> list[bool]:
     """Whether each layer chooses its experts by token id."""
     count = config.values.get("num_hash_layers", default)
     if type(count) is not int:
@@ -65,7 +65,7 @@ def read_hashed(config: Config, default: int) -> list[bool]:
     return [kind == "hash_moe" for kind in config.layer_types(usual, "hash_moe", "moe", key="mlp_layer_types")]
 
 
-def read_ropes(config: Config) -> tuple[Rope, Rope]:
+def read_ropes(config: ModelConfig) -> tuple[Rope, Rope]:
     """That of the layers which have only a window, and that of the others."""
     size = config.size("head_dim")
     if "partial_rotary_factor" in config.values:
@@ -84,16 +84,16 @@ def read_ropes(config: Config) -> tuple[Rope, Rope]:
 
     def rope(settings: dict[str, object]) -> Rope:
         limit = {"max_position_embeddings": config.size("max_position_embeddings")}
-        own = Config(limit | {"rope_parameters": settings | {"partial_rotary_factor": 1}}, config.file)
+        own = ModelConfig(limit | {"rope_parameters": settings | {"partial_rotary_factor": 1}}, config.file)
         if (made := read_rope(own, turned)).scale != 1:
-            raise Config(settings, config.file).refuse("attention_factor", "1")
+            raise ModelConfig(settings, config.file).refuse("attention_factor", "1")
         return made
 
     return rope(near), rope(far)
 
 
-def _section(config: Config, key: str) -> Config:
+def _section(config: ModelConfig, key: str) -> ModelConfig:
     values = config.values.get(key, {})
     if not isinstance(values, dict):
         raise config.refuse(key, "an object")
-    return Config(values, f"the {key} of {config.file}")
+    return ModelConfig(values, f"the {key} of {config.file}")

@@ -1,17 +1,17 @@
 """DeepSeek-V4: a layer that looks beyond its window compresses for itself, finely with an indexer or coarsely."""
 
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.models.decoder import Decoder
 from longstride.models.deepseek.attention import LatentAttention
 from longstride.models.deepseek.compression import Compressor, Indexer, Recall, index_size
-from longstride.models.deepseek.experts import new_experts
+from longstride.models.deepseek.hyper_connections import StreamDecoder
+from longstride.models.deepseek.moe import new_experts
 from longstride.models.deepseek.settings import SPARSE, WINDOW, new_builder, read_hashed, read_kinds, read_ropes
-from longstride.models.deepseek.streams import StreamDecoder
 from longstride.models.layers import Layer
 
 
-def build(config: Config, loader: Loader) -> Decoder:
+def build(config: ModelConfig, loader: Loader) -> Decoder:
     for key in ("kv_source_layer_ids", "index_source_layer_ids", "engram_layer_ids"):
         config.expect(key, [])
     config.expect("candidate_source_layer_id", -1)

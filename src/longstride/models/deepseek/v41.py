@@ -1,18 +1,19 @@
 """DeepSeek-V4.1: a few layers compress and pick, and those after them share the result. Engram feeds some."""
 
+import torch
 from torch import Tensor
 
-from longstride.checkpoint.config import Config
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
-from longstride.kernels.latent import Blocks
+from longstride.kernels.ops.deepseek_v4 import CandidateBlocks
 from longstride.models.decoder import Decoder
 from longstride.models.deepseek.attention import LatentAttention
 from longstride.models.deepseek.compression import Compressor, Indexer, Recall, index_size
 from longstride.models.deepseek.engram import load_engrams
-from longstride.models.deepseek.experts import new_experts
+from longstride.models.deepseek.hyper_connections import StreamDecoder
+from longstride.models.deepseek.moe import new_experts
 from longstride.models.deepseek.settings import new_builder, read_hashed, read_ratios, read_ropes
-from longstride.models.deepseek.streams import StreamDecoder
-from longstride.models.layers import Builder, Layer, Step
+from longstride.models.layers import ForwardContext, Layer, ModelBuilder
 from longstride.models.rope import Rope
 
 STORING, PICKING, LISTING = "kv_source_layer_ids", "index_source_layer_ids", "candidate_source_layer_id"
@@ -21,20 +22,22 @@ STORING, PICKING, LISTING = "kv_source_layer_ids", "index_source_layer_ids", "ca
 class _Source(Compressor):
     """Its entries also give the indexers their keys."""
 
-    def __init__(self, build: Builder, name: str, rope: Rope, ratio: int) -> None:
+    def __init__(self, build: ModelBuilder, name: str, rope: Rope, ratio: int) -> None:
         super().__init__(build, f"{name}.compressor", rope, ratio, build.config.size("head_dim"), placed=False)
         size = index_size(build)
-        self.to_key = build.loader.matrix({f"{name}.indexer.wk": size}, self.size)
+        self.to_key = build.loader.linear({f"{name}.indexer.wk": size}, self.size)
         self.key_norm = build.norm(f"{name}.indexer.k_norm", size)
-        self.keys = build.cache.add_entries(ratio, size, build.loader.kernels.page_size)
+        self.keys = build.cache_spec.add_compressed_kv(ratio, size, build.loader.kernels.page_size)
 
-    def store(self, pooled: Tensor, step: Step) -> None:
+    def store(self, pooled: Tensor, step: ForwardContext) -> None:
         super().store(pooled, step)
-        keys = step.kernels.linear(pooled, self.to_key, step.layout.live_tokens, norm=self.norm, logits=True)
-        step.kernels.store_entries(keys, self.key_norm, self.frequencies, step.cache.entries[self.keys], step.layout)
+        keys = step.kernels.linear(pooled, self.to_key, step.layout.num_tokens, norm=self.norm, out_dtype=torch.float32)
+        step.kernels.store_compressed_kv(
+            keys, self.key_norm, self.frequencies, step.cache.compressed_kv[self.keys], step.layout
+        )
 
 
-def build(config: Config, loader: Loader) -> Decoder:
+def build(config: ModelConfig, loader: Loader) -> Decoder:
     config.expect("q_head_norm", False)
     config.expect("hc_pre_from_prev_sublayer", True)
     if config.size("num_experts_per_tok") < 2:  # a lone expert's weight is not normalised
@@ -67,11 +70,11 @@ def build(config: Config, loader: Loader) -> Decoder:
     )
 
 
-def _read_shortlists(config: Config, ratios: list[int], picking: list[int]) -> dict[int, Blocks]:
+def _read_shortlists(config: ModelConfig, ratios: list[int], picking: list[int]) -> dict[int, CandidateBlocks]:
     """By the layer that makes one."""
     layer = config.values.get(LISTING, -1)
     if layer == -1 or not config.values.get("candidate_topk_blocks"):
         return {}
     if layer not in picking or any(ratios[index] != ratios[layer] for index in picking if index > layer):
         raise config.refuse(LISTING, f"one of {PICKING}, with the compress ratio of those after it")
-    return {layer: Blocks(config.size("candidate_block_size"), config.size("candidate_topk_blocks"))}
+    return {layer: CandidateBlocks(config.size("candidate_block_size"), config.size("candidate_topk_blocks"))}

@@ -1,0 +1,1 @@
+"""Turns a chat into the token ids of its prompt."""

@@ -1,0 +1,1 @@
+"""Holds outputs to schemas, regular expressions and grammars."""

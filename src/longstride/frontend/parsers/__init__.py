@@ -1,0 +1,1 @@
+"""Divides a chat's output into reasoning, text and tool calls."""

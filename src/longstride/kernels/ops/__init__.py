@@ -1,0 +1,1 @@
+"""The operations that back ends implement."""

@@ -1,0 +1,1 @@
+"""GEMMs in every weight format."""

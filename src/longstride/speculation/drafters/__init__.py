@@ -1,0 +1,1 @@
+"""The drafters, which propose draft tokens."""

@@ -1,0 +1,1 @@
+"""Decides when to draft, and how many draft tokens to verify."""

@@ -1,0 +1,205 @@
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from longstride.checkpoint.source import ModelSource
+from longstride.errors import LongstrideError, RequestError
+from longstride.frontend.chat.efforts import EFFORTS
+from longstride.frontend.chat.template import ChatTemplate
+from longstride.frontend.tokenizer import Tokenizer
+from tests.checkpoints import SMOLLM
+from tests.frontend.agents import TEMPLATE
+from tests.frontend.vocabularies import byte_level, save
+
+HELLO = [{"role": "user", "content": "hello {{ 1 + 1 }}"}]
+EVERY_FEATURE = """{{ bos_token }}year {{ strftime_now('%Y') | length }}
+{% for message in messages %}
+    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% if message.role == 'assistant' %}
+        {% generation %}{% set inner = 1 %}{{ message.content | trim }}{% endgeneration %}{{ inner }}
+    {% else %}
+  {{ message | tojson }} {{ message | tojson(indent=2, sort_keys=true) }}
+    {% endif %}
+{% endfor %}
+{{ tools is none }} {{ flavour }}{% if add_generation_prompt %}{{ eos_token }}{% endif %}
+"""
+
+
+def load(name, given=None):
+    source = ModelSource(str(name))
+    return ChatTemplate(source, Tokenizer(source).named_tokens, given)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save(byte_level(), tmp_path, chat_template=EVERY_FEATURE)
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.hub)])
+def test_matches_transformers(folder, real):
+    name = SMOLLM if real else folder
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "<é> & 'so' {{ on }}"},
+        {"role": "assistant", "content": " yes "},
+        *HELLO,
+    ]
+    expected = AutoTokenizer.from_pretrained(name).apply_chat_template(
+        messages, tokenize=False, add_generation_prompt=True, flavour="mint"
+    )
+    assert load(name).render(messages, {"flavour": "mint"}) == expected
+
+
+def test_the_flag_wins_over_the_file_and_the_file_over_the_config(tmp_path):
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "config"}]
+    folder = save(byte_level(), tmp_path, chat_template=named)
+    assert load(folder).render(HELLO) == "config"
+    (folder / "chat_template.jinja").write_text("file")
+    assert load(folder).render(HELLO) == "file"
+    (folder / "mine.jinja").write_text("flag")
+    assert load(folder, folder / "mine.jinja").render(HELLO) == "flag"
+    assert load(folder, "{{ 'inline' }}").render(HELLO) == "inline"
+
+
+def test_messages_as_agents_send_them(folder):
+    def parts(name):
+        return [{"type": "text", "text": f"{name}1 "}, {"type": "text", "text": f"{name}2"}]
+
+    call = {"id": "0", "type": "function", "function": {"name": "add", "arguments": '{"x": 7}'}}
+    messages = [
+        *({"role": role, "content": parts(role[0])} for role in ("system", "developer", "user", "assistant")),
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": parts("t"), "tool_call_id": "0"},
+    ]
+    template = (
+        "{% for m in messages %}{{ m.role + ':' + m.content }}"
+        "{% for call in m.tool_calls %}{{ call.function.arguments.x }}{% endfor %}|{% endfor %}"
+    )
+    expected = "system:s1 s2|system:d1 d2|user:u1 u2|assistant:a1 a2|assistant:7|tool:t1 t2|"
+    assert load(folder, template).render(messages) == expected
+
+
+def test_a_template_that_wants_one_system_message_and_a_user_gets_them(folder):
+    def render(*turns):
+        messages = [{"role": role, "content": role[0] + str(index)} for index, role in enumerate(turns)]
+        return load(folder, TEMPLATE).render(messages, {"add_generation_prompt": False}).replace("<|turn|>", "")
+
+    assert render("system", "developer") == "system:s0\n\nd1</s>user:</s>"
+    late = render("user", "system", "assistant", "system", "system")
+    assert late == "user:u0\n\ns1</s>assistant:a2</s>user:s3\n\ns4</s>"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [("", "{}"), (None, "{}"), ('{"x": ', "{}"), ("[1]", "{}"), ({"x": 1}, '{"x": 1}'), (r'"{\"x\": 1}"', '{"x": 1}')],
+)
+def test_earlier_arguments_of_any_kind_are_taken(folder, arguments, shown):
+    messages = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+    assert load(folder, "{{ messages[-1].tool_calls[0].function.arguments | tojson }}").render(messages) == shown
+
+
+def test_variables_replace_neither_messages_nor_functions(folder):
+    template = load(folder, "{{ messages[0].content }} {{ range(2) | list }} {{ flavour }}")
+    variables = {"messages": [], "range": "mine", "flavour": "{{ 2 + 2 }}"}
+    assert template.render(HELLO, variables) == "hello {{ 1 + 1 }} [0, 1] {{ 2 + 2 }}"
+
+
+@pytest.mark.parametrize(
+    ("messages", "complaint"),
+    [
+        ([], "at least one"),
+        (["hello"], r"messages\[0\] must be an object"),
+        ([{"role": ["user"], "content": ""}], "role must be one of"),
+        ([{"role": "user"}], "content must be"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
+        ([{"role": "user", "content": [{"type": "text", "text": 1}]}], "must look like"),
+        ([{"role": "assistant", "tool_calls": 3}], "must be a list"),
+        ([{"role": "assistant", "tool_calls": [3]}], "function with a name"),
+    ],
+)
+def test_bad_messages_are_named(folder, messages, complaint):
+    with pytest.raises(RequestError, match=complaint):
+        load(folder).render(messages)
+
+
+@pytest.mark.parametrize(
+    ("template", "complaint"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ 1 // 0 }}", "by zero"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_a_failing_template_refuses_the_request(folder, template, complaint):
+    with pytest.raises(RequestError, match=complaint):
+        load(folder, template).render(HELLO)
+
+
+def test_a_bad_flag_fails_at_once_and_a_missing_template_only_in_chat(tmp_path):
+    folder = save(byte_level(), tmp_path, chat_template=None)
+    with pytest.raises(LongstrideError, match=r"absent\.jinja"):
+        load(folder, folder / "absent.jinja")
+    with pytest.raises(LongstrideError, match="line 2"):
+        load(folder, "\n{% if %}")
+    template = load(folder)
+    with pytest.raises(RequestError, match="--chat-template"):
+        template.render(HELLO)
+
+
+@pytest.mark.parametrize(
+    ("taken", "expected"),
+    [
+        (["low", "medium", "xhigh"], "off low low medium xhigh xhigh xhigh"),
+        (["none", "high"], "none high high high high high high"),
+        (EFFORTS, " ".join(EFFORTS)),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(folder, taken, expected):
+    template = load(
+        folder,
+        "{% set effort = reasoning_effort | default('unset') %}{% if enable_thinking is false %}off"
+        f"{{% elif effort in {[*taken, 'unset']} %}}"
+        "{{ effort }}{% else %}{{ raise_exception('no such effort') }}{% endif %}",
+    )
+    assert " ".join(template.render(HELLO, {"reasoning_effort": effort}) for effort in EFFORTS) == expected
+    assert template.render(HELLO, {"reasoning_effort": " High"}) == expected.split()[4]
+    assert template.render(HELLO, {"reasoning_effort": None}) == "unset"
+    with pytest.raises(RequestError, match="no such effort"):
+        template.render(HELLO, {"reasoning_effort": "much"})
+
+
+CLEAN = "{% for m in messages %}\n{{ m.role + ': ' + m.content -}}\n{% endfor %}\n{% if 1 %}\nyou:\n{% endif %}\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("a.jinja", "\ufeff" + CLEAN.replace("\n", "\r\n")),
+        ("a.jinja", " \n" + CLEAN.replace("}\n", "} \t\n") + "\n \n"),
+        ("tokenizer_config.json", "\ufeff" + json.dumps({"chat_template": CLEAN}, indent=1).replace("\n", " \r\n")),
+        ("config.txt", json.dumps({"chat_template": [{"name": "default", "template": CLEAN}]})),
+    ],
+)
+def test_a_template_file_as_users_save_it(folder, tmp_path_factory, name, saved):
+    file = tmp_path_factory.mktemp("given") / name
+    file.write_bytes(saved.encode())
+    assert load(folder, str(file)).render(HELLO) == "user: hello {{ 1 + 1 }}you:\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "cause"),
+    [
+        ("a.jinja", b"", "is empty"),
+        ("a.jinja", b"\xef\xbb\xbf \r\n", "is empty"),
+        ("a.jinja", CLEAN.encode("utf-16"), "is not UTF-8"),
+        ("a.jinja", CLEAN.replace("\n", " \n").encode(), "has spaces at the end of line 5"),
+        ("a.json", b'{"eos_token": "</s>"}', "holds no chat_template"),
+        ("a.json", b'{"chat_template": "{{ messages }}"', "as JSON"),
+    ],
+)
+def test_a_template_file_that_cannot_be_read_rightly_is_refused_by_name(folder, name, saved, cause):
+    (folder / name).write_bytes(saved)
+    with pytest.raises(LongstrideError, match=f"{name} {cause}"):
+        load(folder, folder / name)
