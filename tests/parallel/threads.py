@@ -29,13 +29,13 @@ class _ThreadRanks(Ranks):
 def _new_kernels(backend, dtype, threads):
     kernels = new_kernels(backend, dtype, 1)
     if backend == "triton":
-        launch = kernels.card.launch
+        launch = kernels.gpu.launch
 
         def in_turn(*arguments, **options):
             with _LAUNCHING:
                 launch(*arguments, **options)
 
-        kernels.card.launch = in_turn
+        kernels.gpu.launch = in_turn
     return kernels
 
 

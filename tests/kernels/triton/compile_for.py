@@ -92,8 +92,8 @@ class AbsentCard(Gpu):
 class AbsentKernels(package.TritonKernels):
     """Its weights are never written, and so take no memory."""
 
-    def __init__(self, dtype, card):
-        super().__init__(dtype, torch.device("cpu"), card)
+    def __init__(self, dtype, gpu):
+        super().__init__(dtype, torch.device("cpu"), gpu)
 
     def memory(self, ranks=1):
         return Memory(2**36, 2**36)
@@ -104,9 +104,9 @@ class AbsentKernels(package.TritonKernels):
         return replace(weight, **parts)
 
 
-def start_model(card, name, drafter=None, **options):
+def start_model(gpu, name, drafter=None, **options):
     """Starts an engine with two layers of a model, which launches every tier of it."""
-    card.doing = " ".join([name, *options.values()])
+    gpu.doing = " ".join([name, *options.values()])
     options |= {"load_format": "dummy", "context_length": 4096, "max_total_tokens": 4096, "disable_radix_cache": True}
     config = SHAPES.get(name, SMOLLM2) | {"num_hidden_layers": 2, "full_attention_interval": 2}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as other:
@@ -116,13 +116,13 @@ def start_model(card, name, drafter=None, **options):
             Path(other, "config.json").write_text(json.dumps(SHAPES[drafter] | small))
             options["speculative_draft_model_path"] = other
         with mock.patch("longstride.checkpoint.dummy._RandomMatrices.blocks", return_value=[]):
-            Engine(ModelSource(folder), EngineOptions(**options), backend=lambda dtype: AbsentKernels(dtype, card))
+            Engine(ModelSource(folder), EngineOptions(**options), backend=lambda dtype: AbsentKernels(dtype, gpu))
 
 
-def launch_products(card, format, group, dtype=torch.bfloat16, experts=False, tiers=TIERS):
+def launch_products(gpu, format, group, dtype=torch.bfloat16, experts=False, tiers=TIERS):
     """The 9B's feed-forward matrices, and the 35B-A3B's experts with a shared one in the same format."""
-    card.doing = f"{format.value}/{group or 'row'} weights, {dtype_name(dtype)} inputs"
-    kernels, live = AbsentKernels(dtype, card), torch.zeros(1, dtype=torch.int32)
+    gpu.doing = f"{format.value}/{group or 'row'} weights, {dtype_name(dtype)} inputs"
+    kernels, live = AbsentKernels(dtype, gpu), torch.zeros(1, dtype=torch.int32)
 
     def pair(hidden, width, count=1):
         shapes = ((2 * width, hidden, True), (hidden, width, False))
@@ -138,9 +138,9 @@ def launch_products(card, format, group, dtype=torch.bfloat16, experts=False, ti
             kernels.fused_moe(x[:, :2048], mixture, live, residual=stream[:, :2048])
 
 
-def launch_the_rest(card):
+def launch_the_rest(gpu):
     """What only several ranks and the other drafters need."""
-    card.doing, kernels = "ranks and drafters", AbsentKernels(torch.bfloat16, card)
+    gpu.doing, kernels = "ranks and drafters", AbsentKernels(torch.bfloat16, gpu)
     layout = Layout(16, 16, Sequences(64, 4096, kernels.page_size, kernels.device, 1, 2))
     live, q, out = layout.num_tokens, torch.empty(16, 16, 256, dtype=kernels.dtype), torch.empty(16, 4096)
     kernels.prepare_metadata(layout)
@@ -155,9 +155,9 @@ def launch_the_rest(card):
     kernels.scatter_logits(torch.empty(16, 64), torch.empty(16, 64, dtype=torch.int32), live, 248_320)
 
 
-def launch_wide_heads(card, keys, values):
+def launch_wide_heads(gpu, keys, values):
     """The delta rule with larger heads than any of the models has."""
-    card.doing, kernels = f"delta rule heads of {keys} by {values}", AbsentKernels(torch.bfloat16, card)
+    gpu.doing, kernels = f"delta rule heads of {keys} by {values}", AbsentKernels(torch.bfloat16, gpu)
     layout = Layout(16, 16, Sequences(64, 4096, kernels.page_size, kernels.device))
     k, v, gate = (torch.empty(16, 16, *size, dtype=kernels.dtype) for size in ([keys], [values], []))
     rule = GdnParams(torch.empty(16), torch.empty(16), RMSNorm(torch.empty(values), 1e-6))
@@ -169,8 +169,8 @@ def launch_wide_heads(card, keys, values):
     kernels.gated_delta_rule(k, k, v, v, gate, gate, rule, state, held, layout)
 
 
-def launch_streams(card, dtype=torch.bfloat16, width=4096):
-    card.doing, kernels = f"streams of {width} in {dtype_name(dtype)}", AbsentKernels(dtype, card)
+def launch_streams(gpu, dtype=torch.bfloat16, width=4096):
+    gpu.doing, kernels = f"streams of {width} in {dtype_name(dtype)}", AbsentKernels(dtype, gpu)
     layout = Layout(16, 16, Sequences(64, 4096, kernels.page_size, kernels.device))
     streams, live, whole = torch.empty(16, 4, width), layout.num_tokens, torch.empty(24, dtype=torch.int32)
     mixer = HyperConnection(torch.empty(24, 4 * width), *torch.empty(2, 24), 1e-6, 1e-6, 20)
@@ -182,9 +182,9 @@ def launch_streams(card, dtype=torch.bfloat16, width=4096):
     kernels.engram_gate(streams, torch.empty(16, 5, width, dtype=dtype), streams[0], 1e-6, live)
 
 
-def launch_latent(card, ratio, heads=64, scorers=64, blocks=None, dtype=torch.bfloat16):
+def launch_latent(gpu, ratio, heads=64, scorers=64, blocks=None, dtype=torch.bfloat16):
     """One of DeepSeek-V4's attention layers. Ratio 0 has only the window, and with no `scorers` there are no picks."""
-    card.doing, kernels = f"{heads} latent heads at ratio {ratio} in {dtype_name(dtype)}", AbsentKernels(dtype, card)
+    gpu.doing, kernels = f"{heads} latent heads at ratio {ratio} in {dtype_name(dtype)}", AbsentKernels(dtype, gpu)
     layout = Layout(16, 16, Sequences(64, 2**17, kernels.page_size, kernels.device))
     x, norm, frequencies = torch.empty(16, 512), RMSNorm(torch.empty(512), 1e-6), torch.empty(32)
     q, window = (
@@ -211,9 +211,9 @@ def launch_latent(card, ratio, heads=64, scorers=64, blocks=None, dtype=torch.bf
     kernels.write_window_cache(keys, window.cache, layout)
 
 
-def launch_deepseek_products(card, group, tiers=TIERS):
+def launch_deepseek_products(gpu, group, tiers=TIERS):
     """DeepSeek-V4-Flash's grouped product, and its experts by favour and by a table."""
-    card.doing, kernels = f"DeepSeek-V4's products in groups of {group}", AbsentKernels(torch.bfloat16, card)
+    gpu.doing, kernels = f"DeepSeek-V4's products in groups of {group}", AbsentKernels(torch.bfloat16, gpu)
 
     def pair(*kind):
         up = replace(kernels.new_weight(4096, 4096, kind[0], True, *kind[1:]), limit=10.0)
@@ -231,9 +231,9 @@ def launch_deepseek_products(card, group, tiers=TIERS):
         kernels.fused_moe(x[:, :4096], replace(mixture, hash_table=live.repeat(9, 6)), live, ids=ids)
 
 
-def launch_host_work(card):
+def launch_host_work(gpu):
     """Tables and experts that stay on the host, whose own part is left out."""
-    card.doing, kernels = "the host's work", AbsentKernels(torch.bfloat16, card)
+    gpu.doing, kernels = "the host's work", AbsentKernels(torch.bfloat16, gpu)
     kernels._crossings._card_waits = True
     live, ids = torch.zeros(1, dtype=torch.int32), torch.zeros(16, 24, dtype=torch.int32)
     codes, powers = torch.empty(4, 256, dtype=torch.float8_e4m3fn), torch.empty(4, 8, dtype=torch.uint8)
@@ -253,14 +253,14 @@ def launch_host_work(card):
             kernels.fused_moe(x, layer, live, residual=stream, ids=ids.flatten()[:16])
 
 
-def launch_all(card):
-    start_model(card, "Qwen3.6-35B-A3B-GPTQ-Int4", speculative_algorithm="NEXTN", kv_cache_dtype="fp8_e4m3")
-    launch_the_rest(card)
-    launch_host_work(card)
-    launch_streams(card)
-    launch_latent(card, 2, scorers=32, blocks=CandidateBlocks(8, 2048))
-    if card.quick:
-        launch_products(card, WeightFormat.INT4, 32, tiers=[1, 2048])
+def launch_all(gpu):
+    start_model(gpu, "Qwen3.6-35B-A3B-GPTQ-Int4", speculative_algorithm="NEXTN", kv_cache_dtype="fp8_e4m3")
+    launch_the_rest(gpu)
+    launch_host_work(gpu)
+    launch_streams(gpu)
+    launch_latent(gpu, 2, scorers=32, blocks=CandidateBlocks(8, 2048))
+    if gpu.quick:
+        launch_products(gpu, WeightFormat.INT4, 32, tiers=[1, 2048])
         kinds = [
             (WeightFormat.INT8_ZEROS, 64),
             (WeightFormat.FP8, 0),
@@ -268,27 +268,27 @@ def launch_all(card):
             (WeightFormat.MXFP4, 32),
         ]
         for format, group in [*kinds, (WeightFormat.INT5_K, 256)]:
-            launch_products(card, format, group, tiers=[64])
+            launch_products(gpu, format, group, tiers=[64])
     else:
         for format, group in KINDS:
-            launch_products(card, format, group, experts=True)
+            launch_products(gpu, format, group, experts=True)
         for format in (
             WeightFormat.INT4_ZEROS,
             WeightFormat.FP8,
             WeightFormat.MXFP4,
             WeightFormat.INT4_K,
         ):  # each has its own way to float16
-            launch_products(card, format, 32, torch.float16)
-        launch_wide_heads(card, 128, 256)
-        launch_streams(card, torch.float32, 5120)
+            launch_products(gpu, format, 32, torch.float16)
+        launch_wide_heads(gpu, 128, 256)
+        launch_streams(gpu, torch.float32, 5120)
         for ratio, heads, scorers in [(0, 64, 0), (4, 64, 64), (128, 64, 0), (4, 8, 64)]:
-            launch_latent(card, ratio, heads, scorers)
-        launch_latent(card, 4, dtype=torch.float32)
+            launch_latent(gpu, ratio, heads, scorers)
+        launch_latent(gpu, 4, dtype=torch.float32)
         for group in (128, 32):
-            launch_deepseek_products(card, group)
-        start_model(card, "Qwen3.5-9B", "Qwen3.5-9B-DFlash")
-        start_model(card, "SmolLM2-135M", quantization="int4")
-        start_model(card, "Qwen3.6-35B-A3B", dtype="float32")
+            launch_deepseek_products(gpu, group)
+        start_model(gpu, "Qwen3.5-9B", "Qwen3.5-9B-DFlash")
+        start_model(gpu, "SmolLM2-135M", quantization="int4")
+        start_model(gpu, "Qwen3.6-35B-A3B", dtype="float32")
 
 
 def every_kernel():
@@ -308,26 +308,26 @@ def spilled_bytes(compiled):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-def find_faults(card):
-    for kernel in every_kernel() - card.launched:
+def find_faults(gpu):
+    for kernel in every_kernel() - gpu.launched:
         yield f"{kernel.__name__} was never launched; add it to {__file__}"
-    for doing, compiled in card.compiled.values():
+    for doing, compiled in gpu.compiled.values():
         code, where = compiled.asm["ttgir"], f"{compiled.name} of {doing}"
-        if compiled.metadata.shared > card.shared_memory:
+        if compiled.metadata.shared > gpu.shared_memory_bytes:
             yield f"{where} needs {compiled.metadata.shared} bytes of shared memory"
-        if card.capability != 10 and "local_alloc %weights" in code:  # sm_100 takes no operand from registers
+        if gpu.capability != 10 and "local_alloc %weights" in code:  # sm_100 takes no operand from registers
             yield f"{where} passes dequantised weights through shared memory"
         if re.search(r"warp_group_dot .*dot_op.*\n.*pendings = [1-9]", code):
-            yield f"{where} does not wait for a product; see `primitives.awaited`"
-        if not card.fp8 and "e4m3" in re.sub(r"(\.file|//).*", "", compiled.asm["ptx"]):
+            yield f"{where} does not wait for a product; see `primitives.wgmma_wait`"
+        if not gpu.has_fp8 and "e4m3" in re.sub(r"(\.file|//).*", "", compiled.asm["ptx"]):
             yield f"{where} has FP8 instructions"
 
 
-def report(card):
-    print(f"\n{card.name}: {len(card.compiled)} kernels\n\n| Kernel | Variants | Most shared memory | Worst spill |")
+def report(gpu):
+    print(f"\n{gpu.name}: {len(gpu.compiled)} kernels\n\n| Kernel | Variants | Most shared memory | Worst spill |")
     print("|---|---|---|---|")
     by_name = defaultdict(list)
-    for doing, compiled in card.compiled.values():
+    for doing, compiled in gpu.compiled.values():
         by_name[compiled.name].append((spilled_bytes(compiled), compiled.metadata.shared, doing))
     for name, variants in sorted(by_name.items()):
         (spill, _, doing), shared = max(variants), max(shared for _, shared, _ in variants)
@@ -335,10 +335,10 @@ def report(card):
 
 
 @contextmanager
-def absent(card):
+def absent(gpu):
     driver = SimpleNamespace(
-        get_current_target=lambda: card.target,
-        get_current_device=lambda: card.name,  # Triton keeps kernels by device
+        get_current_target=lambda: gpu.target,
+        get_current_device=lambda: gpu.name,  # Triton keeps kernels by device
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
@@ -354,10 +354,10 @@ def main():
     if unknown := set(arguments.targets) - set(TARGETS):
         parser.error(f"{unknown.pop()} is not one of {', '.join(TARGETS)}")
     for name in arguments.targets:
-        with absent(card := AbsentCard(name, arguments.quick)):
-            launch_all(card)
-        report(card)
-        faults += [f"{name}: {fault}" for fault in find_faults(card)]
+        with absent(gpu := AbsentCard(name, arguments.quick)):
+            launch_all(gpu)
+        report(gpu)
+        faults += [f"{name}: {fault}" for fault in find_faults(gpu)]
     sys.exit("\n".join(faults) or None)
 
 

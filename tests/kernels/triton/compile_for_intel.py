@@ -42,20 +42,20 @@ def translate(folder, quick):
         for add in (passes.common.add_inliner, passes.common.add_canonicalizer, passes.common.add_symbol_dce):
             add(manager)
         manager.run(module, "")
-        file = folder / f"{source.name}-{len(card.compiled)}.ttir"
+        file = folder / f"{source.name}-{len(gpu.compiled)}.ttir"
         file.write_text(module.str_nodebug().replace("ttg.barrier all", "gpu.barrier"))
-        file.with_suffix(".json").write_text(json.dumps([card.doing, options.num_warps, options.num_stages]))
+        file.with_suffix(".json").write_text(json.dumps([gpu.doing, options.num_warps, options.num_stages]))
         return SimpleNamespace(hash=file)
 
-    card = AbsentCard("sm_86", quick)
-    card.capability, card.least_warps = 0, card.INTEL_WARPS
+    gpu = AbsentCard("sm_86", quick)
+    gpu.capability, gpu.min_warps = 0, gpu.INTEL_WARPS
     with (
-        absent(card),
+        absent(gpu),
         mock.patch("triton.compiler.compile", write),
         mock.patch("triton.language.target_info.current_target", mock.Mock(return_value=None, __triton_builtin__=True)),
     ):
-        launch_all(card)
-    assert every_kernel() <= card.launched and not any("inline_asm" in file.read_text() for file in card.compiled)
+        launch_all(gpu)
+    assert every_kernel() <= gpu.launched and not any("inline_asm" in file.read_text() for file in gpu.compiled)
 
 
 def lower(file):

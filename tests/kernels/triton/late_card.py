@@ -34,10 +34,10 @@ class LateCard:
         monkeypatch.setattr(torch, "zeros", pinned)
         monkeypatch.setattr("longstride.kernels.triton.offload.host_callback._PATIENCE", 0)
         self.kernels = kernels = new_kernels("triton", dtype)
-        self._run, kernels.card.launch = kernels.card.launch, self._launch
+        self._run, kernels.gpu.launch = kernels.gpu.launch, self._launch
         kernels._graphs = Graphs(GPUS[kind], kernels.device)
-        kernels._crossings = Crossings(kernels.card, kernels.device, GPUS[kind], kernels._graphs)
-        kernels._host_experts = HostExperts(kernels.card, kernels._crossings)
+        kernels._crossings = Crossings(kernels.gpu, kernels.device, GPUS[kind], kernels._graphs)
+        kernels._host_experts = HostExperts(kernels.gpu, kernels._crossings)
 
     def finish(self, until=lambda: False):
         assert self.recording is None, "the host waited while recording"
@@ -68,7 +68,7 @@ class LateCard:
         (self.queue if self.recording is None else self.recording).append(task)
 
     def _launch(self, *arguments, **options):
-        if not self.kernels.card._compiling:
+        if not self.kernels.gpu._compiling:
             self.later(partial(self._run, *arguments, **options))
 
     def _graph(self, spec):

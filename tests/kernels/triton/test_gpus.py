@@ -70,7 +70,7 @@ def test_a_step_compiles_and_loads_before_it_is_recorded_into_the_shared_pool(pl
 
     def step():
         recording = api.graph.capture_begin.call_count - api.graph.capture_end.call_count
-        seen.append((kernels.card._compiling, recording))
+        seen.append((kernels.gpu._compiling, recording))
 
     for pool in (None, api.graph.pool.return_value):
         kernels.capture(step)()
@@ -116,9 +116,9 @@ def test_only_hopper_takes_tuned_tiles_and_a_card_gets_only_what_it_has(
     plug, kind, facts, kilobytes, tuned, fp8, options
 ):
     plug(kind, kilobytes * 1024, **facts)
-    card, kernel = new_kernels().card, mock.Mock()
-    card.launch(kernel, (1,), **card.registers(8))
-    assert (card.roomy, card.fp8) == (tuned, fp8)
+    gpu, kernel = new_kernels().gpu, mock.Mock()
+    gpu.launch(kernel, (1,), **gpu.register_limit(8))
+    assert (gpu.fits_hopper_tiles, gpu.has_fp8) == (tuned, fp8)
     assert kernel.run.call_args.kwargs.keys() == {"grid", "warmup", "enable_fp_fusion"} | options
 
 
@@ -143,7 +143,7 @@ def test_a_kernel_that_is_too_large_for_the_card_is_named(plug):
     kernel = mock.Mock(__name__="_recur")
     kernel.run.side_effect = triton.OutOfResources(147_456, 101_376, "shared memory")
     with pytest.raises(LongstrideError, match=r"_recur needs more shared memory.*147456 against 101376"):
-        new_kernels().card.launch(kernel, (1,))
+        new_kernels().gpu.launch(kernel, (1,))
 
 
 def test_an_intel_card_fuses_no_multiply_add_by_itself(plug):

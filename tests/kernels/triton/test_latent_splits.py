@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 
 def with_processors(dtype, processors):
     kernels = new_kernels("triton", dtype)
-    kernels.card = replace(kernels.card, processors=processors)
+    kernels.gpu = replace(kernels.gpu, processors=processors)
     return kernels
 
 

@@ -38,9 +38,9 @@ def test_every_tile_is_computed_once_in_each_replay(tier, monkeypatch):
         experts.Job(scores.new_zeros(rows, weight.in_features).bfloat16(), weight, live.new_zeros(rows, hidden))
         for rows, weight in ((tier * top, mixture.down), (tier, mixture.shared[1]))
     ]
-    card, parts = kernels.card, scores[None]
+    gpu, parts = kernels.gpu, scores[None]
     replay = kernels.capture(
-        lambda: experts.multiply_experts(card, routing.route(card, parts, mixture, live), live, *jobs)
+        lambda: experts.multiply_experts(gpu, routing.route(gpu, parts, mixture, live), live, *jobs)
     )
     right = []  # left on the device, which other tests may share
     for rows in torch.randint(tier + 1, (1000 if GPU else 2,)).tolist():

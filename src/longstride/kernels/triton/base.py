@@ -18,7 +18,9 @@ from longstride.kernels.triton.offload.host_callback import Crossings
 from longstride.kernels.triton.offload.host_embedding import look_up
 from longstride.kernels.triton.offload.host_experts import HostExperts
 from longstride.kernels.triton.primitives import INTERPRETED
-from longstride.kernels.triton.tensors import new_rows
+from longstride.kernels.triton.rms_norm import rms_norm
+from longstride.kernels.triton.tensors import empty_aligned
+from longstride.kernels.weights import RMSNorm
 from longstride.platform.gpus import GPUS
 from longstride.platform.memory import Memory
 
@@ -26,36 +28,36 @@ _Stage = tuple[Tensor, NDArray[np.int32], torch.Event]  # pinned memory, its val
 
 
 class TritonBase(Kernels, Offloading):
-    def __init__(self, dtype: torch.dtype, device: torch.device, card: Gpu | None = None) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, gpu: Gpu | None = None) -> None:
         """`card` stands in for the device's own, to compile for another."""
-        self._gpus = gpus = GPUS.get(device.type)
-        if card is None and bool(gpus) == bool(INTERPRETED):
+        self.platform = gpus = GPUS.get(device.type)
+        if gpu is None and bool(gpus) == bool(INTERPRETED):
             raise LongstrideError("the Triton back end runs on a GPU, or on the CPU if TRITON_INTERPRET=1 is set")
         if gpus:
             gpus.prepare_triton()
             device = torch.device(gpus.kind, gpus.api.current_device() if device.index is None else device.index)
             gpus.api.set_device(device)
-        self.card = card or Gpu.of(device)
+        self.gpu = gpu or Gpu.of(device)
         self._graphs = Graphs(gpus, device) if gpus else None
-        self._crossings = Crossings(self.card, device, gpus, self._graphs)
-        self._host_experts = HostExperts(self.card, self._crossings)
+        self._crossings = Crossings(self.gpu, device, gpus, self._graphs)
+        self._host_experts = HostExperts(self.gpu, self._crossings)
         # Making a stage takes longer than using it, most of all once experts have emptied the host's caches.
         self._stages: Callable[[torch.Size], list[_Stage]] = lru_cache(64)(lambda _: [])
-        self.name = f"triton ({self.card.name})"
+        self.name = f"triton ({self.gpu.name})"
         self.device = device
         self.dtype = self.activation_dtype = dtype
         self.gdn_chunk_size = 16 if dtype == torch.float32 else 64  # exact products do not run on tensor cores
 
     def memory(self, ranks: int = 1) -> Memory:
-        if not self._gpus:
+        if not self.platform:
             return super().memory(ranks)
-        self._gpus.api.empty_cache()
-        return self._gpus.memory(self.device)
+        self.platform.api.empty_cache()
+        return self.platform.memory(self.device)
 
     def upload(self, target: Tensor, values: NDArray[np.int32]) -> None:
-        if not self._gpus:
+        if not self.platform:
             return super().upload(target, values)
-        if values.nbytes <= self._gpus.queued_bytes:
+        if values.nbytes <= self.platform.queued_bytes:
             staged = torch.from_numpy(values.copy())
         else:
             staged = torch.empty(target.shape, dtype=target.dtype, pin_memory=True)  # not reused until the copy is done
@@ -63,7 +65,7 @@ class TritonBase(Kernels, Offloading):
         target.copy_(staged, non_blocking=True)
 
     def download(self, source: Tensor) -> Callable[[], NDArray[np.int32]]:
-        if not self._gpus:
+        if not self.platform:
             return super().download(source)
         free = self._stages(source.shape)
         staged, values, copied = stage = free.pop() if free else self._new_stage(source)
@@ -85,11 +87,14 @@ class TritonBase(Kernels, Offloading):
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         if not self._graphs:
             return step
-        with self.card.compiling():
+        with self.gpu.compile_only():
             step()
         step()  # loads the kernels, which must not happen while recording
         return partial(self._crossings.guarded, self._graphs.record(step))
 
     def host_embedding(self, table: HostTable, rows: Tensor, live: Tensor) -> Tensor:
-        out = new_rows(len(rows), rows.shape[1] * table.values.shape[1], self.dtype, self.device)
-        return look_up(self.card, self._crossings, table, rows, live, out)
+        out = empty_aligned(len(rows), rows.shape[1] * table.values.shape[1], self.dtype, self.device)
+        return look_up(self.gpu, self._crossings, table, rows, live, out)
+
+    def _input(self, x: Tensor, norm: RMSNorm | None) -> Tensor:
+        return rms_norm(self.gpu, x, norm, empty_aligned(len(x), x.shape[1], self.dtype, self.device)) if norm else x

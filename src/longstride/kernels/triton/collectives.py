@@ -6,16 +6,17 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.triton.attention.paged import write_heads
+from longstride.kernels.triton.base import TritonBase
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import begin
-from longstride.kernels.triton.tensors import by_head, new_rows
+from longstride.kernels.triton.primitives import pdl_begin
+from longstride.kernels.triton.tensors import empty_aligned, heads_arg
 
 
-def sum_ranks(card: Gpu, parts: Tensor, live: Tensor, residual: Tensor | None) -> Tensor:
+def sum_ranks(gpu: Gpu, parts: Tensor, live: Tensor, residual: Tensor | None) -> Tensor:
     rows, ranks, width = parts.shape
-    out = new_rows(rows, width, torch.float32, parts.device) if residual is None else residual
-    tile = card.size(1, interpreted=128)
-    card.launch(
+    out = empty_aligned(rows, width, torch.float32, parts.device) if residual is None else residual
+    tile = gpu.block_size(1, interpreted=128)
+    gpu.launch(
         _add_ranks, (triton.cdiv(rows, tile), triton.cdiv(width, 512)),
         parts, *parts.stride()[:2], live, out, out.stride(0), width, ranks, residual is not None, tile, 512,
     )  # fmt: skip
@@ -23,13 +24,13 @@ def sum_ranks(card: Gpu, parts: Tensor, live: Tensor, residual: Tensor | None) -
 
 
 def merge_attention_states(
-    card: Gpu, parts: Tensor, lse: Tensor, live: Tensor, gate: Tensor | None, out: Tensor
+    gpu: Gpu, parts: Tensor, lse: Tensor, live: Tensor, gate: Tensor | None, out: Tensor
 ) -> Tensor:
     tokens, ranks, heads, size = parts.shape
-    tile = card.size(2, interpreted=512)
-    card.launch(
+    tile = gpu.block_size(2, interpreted=512)
+    gpu.launch(
         _merge_shards, (triton.cdiv(tokens * heads, tile),),
-        parts, *parts.stride()[:3], lse, *lse.stride(), live, None if gate is None else by_head(gate), out,
+        parts, *parts.stride()[:3], lse, *lse.stride(), live, None if gate is None else heads_arg(gate), out,
         ranks, heads, size, tile, triton.next_power_of_2(size), enable_fp_fusion=False,
     )  # fmt: skip
     return out
@@ -40,7 +41,7 @@ def _add_ranks(
     parts, stride, rank_stride, live, out, out_stride, width,
     RANKS: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    begin()
+    pdl_begin()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask = (row < tl.load(live)) & (column < width)
@@ -59,7 +60,7 @@ def _merge_shards(
     RANKS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     """A program takes TILE heads."""
-    begin()
+    pdl_begin()
     index, dim = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, DIMS)[None, :]
     token, head = (index // HEADS).to(tl.int64), index % HEADS
     counted = token < tl.load(live)
@@ -75,3 +76,12 @@ def _merge_shards(
         mass += weight
         parts += rank_stride
     write_heads(total / mass, gate, out, token, head, dim, counted & (dim < SIZE), HEADS, SIZE)
+
+
+class TritonCollectiveOps(TritonBase):
+    def sum_ranks(self, parts: Tensor, live: Tensor, residual: Tensor | None = None) -> Tensor:
+        return sum_ranks(self.gpu, parts, live, residual)
+
+    def merge_attention_states(self, parts: Tensor, lse: Tensor, live: Tensor, gate: Tensor | None = None) -> Tensor:
+        out = parts.new_empty(len(parts), parts.shape[2:].numel(), dtype=self.dtype)
+        return merge_attention_states(self.gpu, parts, lse, live, gate, out)

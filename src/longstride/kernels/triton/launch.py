@@ -18,11 +18,11 @@ from longstride.platform.cores import allowed_cpus
 @dataclass
 class Gpu:
     name: str
-    processors: int
-    shared_memory: int  # bytes that one program may use
+    num_sms: int
+    shared_memory_bytes: int  # bytes that one program may use
     capability: float = 0  # NVIDIA's compute capability, such as 8.6, and 0 for other makers
     index: int | None = None  # among CUDA's devices
-    least_warps: int = 0  # of a program that has several
+    min_warps: int = 0  # of a program that has several
     _compiling: bool = False
 
     INTEL_WARPS = 16  # each has a quarter to a half of the registers of NVIDIA's, and with fewer the products spill
@@ -35,7 +35,7 @@ class Gpu:
         limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
         if device.type == "xpu":
             intel = torch.xpu.get_device_properties(device)
-            return cls(intel.name, intel.gpu_subslice_count, limits["max_shared_mem"], least_warps=cls.INTEL_WARPS)
+            return cls(intel.name, intel.gpu_subslice_count, limits["max_shared_mem"], min_warps=cls.INTEL_WARPS)
         facts = torch.cuda.get_device_properties(device)
         capability = 0 if torch.version.hip else (10 * facts.major + facts.minor) / 10
         if 0 < capability < 8:
@@ -45,39 +45,39 @@ class Gpu:
         return cls(facts.name, facts.multi_processor_count, limits["max_shared_mem"], capability, device.index)
 
     @property
-    def roomy(self) -> bool:
+    def fits_hopper_tiles(self) -> bool:
         """Whether it takes the tiles that were tuned on Hopper, in 227 KB. Every other card's fit in 99 KB."""
-        return self.capability == 9 and self.shared_memory >= 227 * 1024
+        return self.capability == 9 and self.shared_memory_bytes >= 227 * 1024
 
     @property
-    def fp8(self) -> bool:
+    def has_fp8(self) -> bool:
         """Whether it has instructions that convert and multiply e4m3 numbers."""
         return self.capability >= 8.9
 
-    def grid(self, items: int, per_processor: int, shared_by: int = 1) -> tuple[int]:
+    def persistent_grid(self, items: int, programs_per_sm: int, second_axis: int = 1) -> tuple[int]:
         """The grid of a kernel in which program p of P takes items p, p + P, p + 2P and so on.
 
-        `shared_by` is the length of a second axis that the caller adds.
+        `second_axis` is the length of a second axis that the caller adds.
         """
-        return (max(1, min(items, per_processor * self.processors // shared_by)),)
+        return (max(1, min(items, programs_per_sm * self.num_sms // second_axis)),)
 
-    def size(self, size: int, interpreted: int) -> int:
+    def block_size(self, size: int, interpreted: int) -> int:
         """One side of a tile. The interpreter pays by the operation, not by the element, so it takes large ones."""
         return interpreted if INTERPRETED else size
 
-    def batch(self, items: int, elements: int) -> int:
-        """How many items a program takes at once, if each has tiles of that size. See `primitives.batch`."""
-        return self.size(1, interpreted=min(triton.next_power_of_2(items), max(1, 2**17 // elements)))
+    def items_per_program(self, items: int, elements: int) -> int:
+        """How many items a program takes at once, if each has tiles of that size. See `primitives.program_items`."""
+        return self.block_size(1, interpreted=min(triton.next_power_of_2(items), max(1, 2**17 // elements)))
 
-    def registers(self, warps: int) -> dict[str, int]:
+    def register_limit(self, warps: int) -> dict[str, int]:
         """The launch option that leaves a processor room for that many warps."""
         return {"maxnreg": min(255, 2048 // warps // 8 * 8)} if self.capability else {}
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         options.setdefault("enable_fp_fusion", True)
         if self.capability >= 9:
-            options["launch_pdl"] = True  # see `primitives.begin`
-        if 1 < options.get("num_warps", 4) < self.least_warps:
+            options["launch_pdl"] = True  # see `primitives.pdl_begin`
+        if 1 < options.get("num_warps", 4) < self.min_warps:
             options["num_warps"] = self.least_warps
         try:
             with np.errstate(all="ignore") if INTERPRETED else nullcontext():  # padding may hold anything
@@ -89,7 +89,7 @@ class Gpu:
             ) from None
 
     @contextmanager
-    def compiling(self) -> Iterator[None]:
+    def compile_only(self) -> Iterator[None]:
         """Inside it nothing runs: the kernels that would are compiled, for CUDA side by side.
 
         Intel's compiler changes the process's environment, which no other thread may read meanwhile.

@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
+from longstride.kernels.triton.base import TritonBase
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import begin, device_function, pdl_wait, settled
+from longstride.kernels.triton.primitives import device_function, load_before_wait, pdl_begin, pdl_wait
 
 STRETCH = tl.constexpr(16)
 BUNDLE = tl.constexpr(4)
@@ -39,54 +40,59 @@ _TOKENS, _OUTPUTS, _STRETCHES, _PROMPT_ROWS, _PROMPT_CHUNKS, _GENERATED_ROWS, _G
 
 @device_function
 def count(work):
-    return settled(work)
+    return load_before_wait(work)
 
 
 @device_function
 def last_position(work):
     """The highest position in the rows that the list covers."""
-    return settled(work + 1)
+    return load_before_wait(work + 1)
 
 
 @device_function
 def piece(work, index):
     """Its first token's index in the step and position, the tokens from there to its row's end, and its slot."""
     record = work + (index + 1) * _RECORD
-    return settled(record), settled(record + 1), settled(record + 2), settled(record + 3)
+    return (
+        load_before_wait(record),
+        load_before_wait(record + 1),
+        load_before_wait(record + 2),
+        load_before_wait(record + 3),
+    )
 
 
 @device_function
 def offset_in_row(work, index):
-    return settled(work + (index + 1) * _RECORD + 4)
+    return load_before_wait(work + (index + 1) * _RECORD + 4)
 
 
 @device_function
 def prompt_length(work, index):
-    return settled(work + (index + 1) * _RECORD + 5)
+    return load_before_wait(work + (index + 1) * _RECORD + 5)
 
 
 @device_function
 def generated_before(work, index):
     """In a generated row, its first token's index among the step's generated tokens."""
-    return settled(work + (index + 1) * _RECORD + 6)
+    return load_before_wait(work + (index + 1) * _RECORD + 6)
 
 
 @device_function
 def drafting(work, index):
     """Its row's `drafts` and `accepted`."""
     record = work + (index + 1) * _RECORD
-    return settled(record + 7), settled(record + 8)
+    return load_before_wait(record + 7), load_before_wait(record + 8)
 
 
-def locate(card: Gpu, layout: Layout, chunk: int) -> None:
+def locate(gpu: Gpu, layout: Layout, chunk: int) -> None:
     sequences, rows = layout.sequences, max(64, triton.next_power_of_2(layout.sequences.slots))
-    block, lists = card.size(max(2, 2048 // rows), interpreted=128), card.size(1, interpreted=_LISTS)
+    block, lists = gpu.block_size(max(2, 2048 // rows), interpreted=128), gpu.block_size(1, interpreted=_LISTS)
     if layout.backend_metadata is None:
         shape = (_LISTS, 1 + layout.max_tokens, _RECORD.value)
         layout.backend_metadata = Plan(
             *torch.zeros(shape, dtype=torch.int32, device=layout.rows.device)[: len(Plan._fields)]
         )
-    card.launch(
+    gpu.launch(
         _locate, (triton.cdiv(layout.max_tokens, block), triton.cdiv(len(Plan._fields), lists)),
         layout.rows, layout.backend_metadata[0], layout.max_rows, layout.max_tokens, layout.max_outputs,
         layout.num_rows, layout.num_tokens, layout.num_outputs, layout.query_start_loc, layout.logits_indices,
@@ -94,7 +100,7 @@ def locate(card: Gpu, layout: Layout, chunk: int) -> None:
         sequences.tokens, sequences.max_model_len, sequences.page_table, sequences.page_table.stride(0),
         sequences.dcp_rank, sequences.dcp_size, sequences.page_size, chunk, rows, block, lists,
     )  # fmt: skip
-    card.launch(_hold_back, (1,))
+    gpu.launch(_hold_back, (1,))
 
 
 @triton.jit
@@ -111,7 +117,7 @@ def _locate(
     PAGE: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, LISTS: tl.constexpr,
 ):  # fmt: skip
     """The axes are lists, pieces and rows."""
-    begin()
+    pdl_begin()
     kind = tl.program_id(1) * LISTS + tl.arange(0, LISTS)[:, None, None]
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :, None]
     every = tl.arange(0, ROWS)[None, None, :]
@@ -185,3 +191,10 @@ def _cut(kind, position, length, prompt, outputs, CHUNK: tl.constexpr):
     step = tl.where(kind == _GENERATED_BUNDLES, BUNDLE, step)
     whole = (kind == _PROMPT_ROWS) | (kind == _GENERATED_ROWS)
     return tl.where(skipped, length, first), tl.where(whole, length + 1, step)
+
+
+class TritonMetadataOps(TritonBase):
+    def prepare_metadata(self, layout: Layout) -> None:
+        if self.platform:
+            self.platform.api.set_device(self.device)  # Triton launches on the calling thread's device
+        locate(self.gpu, layout, self.gdn_chunk_size)

@@ -6,13 +6,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-NO_KEY = tl.constexpr(-(2**31))
+MIN_SORT_KEY = tl.constexpr(-(2**31))
 
 # The interpreter spends a millisecond on each call of a jit function, and runs a plain one just as well.
 device_function = (lambda function: function) if INTERPRETED else triton.jit
 
 # Gives a `while` its options, which the interpreter does not know.
-condition = (lambda value, **_: value) if INTERPRETED else tl.condition
+while_condition = (lambda value, **_: value) if INTERPRETED else tl.condition
 
 
 @triton.constexpr_function
@@ -36,20 +36,20 @@ def pdl_wait():
 
 
 @device_function
-def leave():
+def pdl_exit():
     """Ends a kernel whose idle programs do not wait. One must, as the next kernel waits for this one alone."""
     if tl.program_id(0) == 0:
         pdl_wait()
 
 
 @device_function
-def settled(pointer, mask=None, other=None):
+def load_before_wait(pointer, mask=None, other=None):
     """Loads what a finished kernel wrote, without waiting. Only waiting would drop old lines from the L1 cache."""
     return tl.load(pointer, mask, other, cache_modifier=".cg")
 
 
 @device_function
-def prefetch(pointers, count):
+def prefetch_l2(pointers, count):
     """Asks the L2 cache for that many elements from each pointer on. Both ends lie at multiples of 16 bytes."""
     if on_nvidia(9):
         size = tl.cast(count * (pointers.dtype.element_ty.primitive_bitwidth // 8), tl.int32)
@@ -59,44 +59,44 @@ def prefetch(pointers, count):
 
 
 @device_function
-def begin():
+def pdl_begin():
     """Comes before a kernel's first access to memory."""
     pdl_launch_dependents()
     pdl_wait()
 
 
 @device_function
-def batch(first, end, ITEMS: tl.constexpr):
+def program_items(first, end, ITEMS: tl.constexpr):
     """Item `first`. The interpreter takes `Gpu.batch` items at once, on an axis before a tile's two."""
     return tl.minimum(first + tl.arange(0, ITEMS)[:, None, None], end - 1) if INTERPRETED else first
 
 
 @device_function
-def most(x):
+def max_over_items(x):
     """The largest among a batch's items."""
     return tl.max(x) if INTERPRETED else x
 
 
 @device_function
-def item_sum(x):
+def sum_per_item(x):
     """The sum of each item's [1, n] values."""
     return tl.sum(x, -1, keep_dims=True) if INTERPRETED else tl.sum(x)
 
 
 @device_function
-def ceiling(count, size):
+def cdiv(count, size):
     return (count + size - 1) // size
 
 
 @device_function
-def as_key(x):
-    """Integers in the order of float32 values, all above NO_KEY. Both zeros give 0."""
+def to_sort_key(x):
+    """Integers in the order of float32 values, all above MIN_SORT_KEY. Both zeros give 0."""
     bits = x.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
 @device_function
-def narrow(x, dtype: tl.constexpr):
+def round_to(x, dtype: tl.constexpr):
     """Rounds float32 to the nearest value of `dtype`."""
     if INTERPRETED and dtype == tl.bfloat16:  # the interpreter's own conversion truncates
         bits = x.to(tl.uint32, bitcast=True)
@@ -108,7 +108,7 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @device_function
-def widen(x):
+def to_float32(x):
     """Converts to float32."""
     if INTERPRETED and x.dtype == tl.bfloat16:  # the interpreter's own conversion is slow
         result = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
@@ -118,21 +118,21 @@ def widen(x):
 
 
 @device_function
-def store(pointer, x, mask):
+def store_rounded(pointer, x, mask):
     """Stores float32 values in the pointer's type."""
-    tl.store(pointer, narrow(x, pointer.dtype.element_ty), mask)
+    tl.store(pointer, round_to(x, pointer.dtype.element_ty), mask)
 
 
 @device_function
 def dot(a, b, total=None):
     """total + a @ b in float32, without rounding the operands."""
     if INTERPRETED:  # it would multiply the bits of bfloat16 as integers
-        a, b = widen(a), widen(b)
+        a, b = to_float32(a), to_float32(b)
     return tl.dot(a, b, total, input_precision="ieee")
 
 
 @device_function
-def awaited(product):
+def wgmma_wait(product):
     """Makes a loop wait for a product whose left operand is in registers.
 
     Triton would let it run on while the next round overwrites them, which now and then changes the result.
@@ -143,7 +143,7 @@ def awaited(product):
 
 
 @device_function
-def pinned(x):
+def layout_barrier(x):
     """`x`, whose layout Triton may change only from here on. It would otherwise do so as early as it can."""
     if on_nvidia(8):
         PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth

@@ -12,18 +12,18 @@ from torch import Tensor
 from longstride.kernels.triton.primitives import device_function
 
 
-def new_rows(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def empty_aligned(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty(rows, width + -width % 16, dtype=dtype, device=device)[:, :width]
 
 
-def aligned(x: Tensor) -> Tensor:
+def ensure_aligned(x: Tensor) -> Tensor:
     """`x` itself if it came from one of our kernels, and otherwise perhaps a copy."""
     if x.data_ptr() % 16 == 0 and all(stride % 16 == 0 for stride in x.stride()[:-1]):
         return x
-    return new_rows(x.shape[:-1].numel(), x.shape[-1], x.dtype, x.device).view(x.shape).copy_(x)
+    return empty_aligned(x.shape[:-1].numel(), x.shape[-1], x.dtype, x.device).view(x.shape).copy_(x)
 
 
-class Heads(NamedTuple):
+class HeadsArg(NamedTuple):
     """A tensor of [tokens, heads, head size], as one argument."""
 
     data: Tensor
@@ -31,12 +31,12 @@ class Heads(NamedTuple):
     head_stride: int
 
 
-def by_head(x: Tensor) -> Heads:
-    x = aligned(x)
-    return Heads(x, x.stride(0), x.stride(1))
+def heads_arg(x: Tensor) -> HeadsArg:
+    x = ensure_aligned(x)
+    return HeadsArg(x, x.stride(0), x.stride(1))
 
 
 @device_function
-def head_at(x, token, head):
+def head_ptr(x, token, head):
     """The address of a head's first value."""
     return x.data + token.to(tl.int64) * x.token_stride + head * x.head_stride

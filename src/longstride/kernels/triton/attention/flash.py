@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.triton.fp8 import from_fp8
-from longstride.kernels.triton.primitives import device_function, dot, narrow, on_nvidia, widen
+from longstride.kernels.triton.primitives import device_function, dot, on_nvidia, round_to, to_float32
 
 
 class Pages(NamedTuple):
@@ -58,7 +58,7 @@ def attend_blocks(
     A block of which a query sees nothing leaves its sums exactly as they were.
     """
     if pages.value_scale is not None and queries.dtype == tl.bfloat16:
-        queries = widen(queries).to(tl.float16)  # to which FP8 converts in one instruction
+        queries = to_float32(queries).to(tl.float16)  # to which FP8 converts in one instruction
     key = tl.arange(0, KEYS)
     dim = tl.arange(0, queries.shape[1])[None, :]
     table = pages.table + slot.to(tl.int64) * pages.table_stride
@@ -80,7 +80,7 @@ def attend_blocks(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         values = _load(pages.v + base + place, written, queries.dtype)
-        total = dot(narrow(weights, values.dtype), values, total * shrink[:, None])
+        total = dot(round_to(weights, values.dtype), values, total * shrink[:, None])
         mass = mass * shrink + tl.sum(weights, 1)
         peak = new_peak
     factor = (1.0 if pages.value_scale is None else pages.value_scale) / mass

@@ -15,19 +15,19 @@ from torch import Tensor
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.attention import AttentionMask, KVCache
 from longstride.kernels.triton.attention.flash import Pages, Sight, attend_blocks, block_at, span_seen
-from longstride.kernels.triton.fp8 import as_fp8
+from longstride.kernels.triton.fp8 import view_as_fp8
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.metadata import BUNDLE, count, generated_before, last_position, piece
 from longstride.kernels.triton.primitives import (
     device_function,
-    leave,
+    pdl_exit,
     pdl_launch_dependents,
     pdl_wait,
     sigmoid,
-    store,
-    widen,
+    store_rounded,
+    to_float32,
 )
-from longstride.kernels.triton.tensors import by_head, head_at
+from longstride.kernels.triton.tensors import head_ptr, heads_arg
 
 SPAN = 128
 _LN2 = tl.constexpr(math.log(2))
@@ -39,7 +39,8 @@ def split_count(kv_heads: int) -> int:
 
 
 def attend(
-    card: Gpu, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None, mask: AttentionMask, chunk: int,
+    gpu: Gpu, q: Tensor, cache: KVCache, scale: float, layout: Layout, gate: Tensor | None,
+    mask: AttentionMask, chunk: int,
     out: Tensor, lse: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Writes dense [tokens, heads, head size] results, and [tokens, heads] logs of their sums if they are wanted."""
@@ -48,10 +49,12 @@ def attend(
     table = layout.sequences.page_table
     pages = Pages(cache.keys, cache.values, table, table.stride(0), None)
     if cache.scales:
-        pages = pages._replace(k=as_fp8(card, pages.k), v=as_fp8(card, pages.v), value_scale=float(cache.scales[1]))
+        pages = pages._replace(
+            k=view_as_fp8(gpu, pages.k), v=view_as_fp8(gpu, pages.v), value_scale=float(cache.scales[1])
+        )
         scale *= cache.scales[0]
-    inputs = (by_head(q), pages, scale * math.log2(math.e))
-    gates = None if gate is None else by_head(gate)
+    inputs = (heads_arg(q), pages, scale * math.log2(math.e))
+    gates = None if gate is None else heads_arg(gate)
     sight = Sight(
         *map(tl.constexpr, (mask.causal, mask.sliding_window, layout.sequences.dcp_rank, layout.sequences.dcp_size))
     )
@@ -59,13 +62,13 @@ def attend(
 
     # Tiles depend on the model and the card. Only the depth of a pipeline depends on the tier.
     exact = q.dtype == torch.float32
-    keys = card.size(16 if exact else 64 if card.roomy or dims < 256 else 32, interpreted=page)
+    keys = gpu.block_size(16 if exact else 64 if gpu.fits_hopper_tiles or dims < 256 else 32, interpreted=page)
     stages = 1 if exact else 3
-    together = 2 if group % 2 == 0 and card.roomy and not exact else 1
-    card.launch(
-        _attend_prompts, card.grid(triton.cdiv(tokens, chunk) * heads // together, 8),
+    together = 2 if group % 2 == 0 and gpu.fits_hopper_tiles and not exact else 1
+    gpu.launch(
+        _attend_prompts, gpu.persistent_grid(triton.cdiv(tokens, chunk) * heads // together, 8),
         *inputs, gates, out, lse, layout.backend_metadata.prompt_chunks, *shape, keys, chunk, together,
-        num_warps=4 * together, num_stages=1 if cache.scales and not card.roomy else stages,
+        num_warps=4 * together, num_stages=1 if cache.scales and not gpu.fits_hopper_tiles else stages,
     )  # fmt: skip
 
     splits = split_count(cache.heads)
@@ -74,15 +77,17 @@ def attend(
     work = layout.backend_metadata.generated_tokens
     bundle, bundles = (BUNDLE.value, layout.backend_metadata.generated_bundles) if group <= 8 else (1, work)
     lanes = max(16, triton.next_power_of_2(bundle * group))
-    lonely = cache.heads <= 2 or layout.max_outputs * cache.heads * splits <= card.processors
-    deep = lonely and card.roomy and not exact and lanes <= 64  # one program must keep a processor's loads going
-    card.launch(
-        _attend_splits, card.grid(layout.max_outputs * cache.heads * splits, 4),
+    lonely = cache.heads <= 2 or layout.max_outputs * cache.heads * splits <= gpu.num_sms
+    deep = (
+        lonely and gpu.fits_hopper_tiles and not exact and lanes <= 64
+    )  # one program must keep a processor's loads going
+    gpu.launch(
+        _attend_splits, gpu.persistent_grid(layout.max_outputs * cache.heads * splits, 4),
         *inputs, parts, sums, bundles, *shape, keys, lanes, bundle, splits, SPAN,
         num_stages=5 if deep else stages,
     )  # fmt: skip
-    card.launch(
-        _merge_splits, card.grid(layout.max_outputs * heads, 8),
+    gpu.launch(
+        _merge_splits, gpu.persistent_grid(layout.max_outputs * heads, 8),
         parts, sums, gates, out, lse, work, sight, heads, size, dims, splits, SPAN,
     )  # fmt: skip
     return out
@@ -106,7 +111,7 @@ def _attend_prompts(
         token, head = start + lane % CHUNK, first_head + lane // CHUNK
         mask = (lane % CHUNK < length) & (dim < SIZE)
         pdl_wait()
-        queries = tl.load(head_at(q, token, head) + dim, mask, 0.0)
+        queries = tl.load(head_ptr(q, token, head) + dim, mask, 0.0)
         begins, end = span_seen(position, length, remaining, sight)
         result, log_sum = attend_blocks(
             queries, position + lane % CHUNK, pages, slot, first_head // (HEADS // KV_HEADS), scale,
@@ -115,7 +120,7 @@ def _attend_prompts(
         write_heads(result, gate, out, token, head, dim, mask, HEADS, SIZE)
         if lse is not None:
             tl.store(lse + token * HEADS + head, log_sum[:, None] * _LN2, lane % CHUNK < length)
-    leave()
+    pdl_exit()
 
 
 @triton.jit
@@ -141,7 +146,7 @@ def _attend_splits(
             offset, head = lane // GROUP, kv_head * GROUP + lane % GROUP
             mask = (offset < length) & (dim < SIZE)
             pdl_wait()
-            queries = tl.load(head_at(q, token + offset, head) + dim, mask, 0.0)
+            queries = tl.load(head_ptr(q, token + offset, head) + dim, mask, 0.0)
             result, log_sum = attend_blocks(
                 queries, position + offset, pages, slot, kv_head, scale, first,
                 block_at(tl.maximum(begins - first, 0), KEYS, SPAN, SPLITS),
@@ -151,7 +156,7 @@ def _attend_splits(
             place = ((generated_before(work, index) + offset).to(tl.int64) * HEADS + head) * SPLITS + split
             tl.store(parts + place * SIZE + dim, result, mask)
             tl.store(sums + place, log_sum[:, None], offset < length)
-    leave()
+    pdl_exit()
 
 
 @triton.jit
@@ -177,11 +182,11 @@ def _merge_splits(
         write_heads(result, gate, out, token, item % HEADS, dim, dim < SIZE, HEADS, SIZE)
         if lse is not None:
             tl.store(lse + token * HEADS + item % HEADS, (peak + tl.log2(mass)) * _LN2)
-    leave()
+    pdl_exit()
 
 
 @device_function
 def write_heads(result, gate, out, token, head, dim, mask, HEADS: tl.constexpr, SIZE: tl.constexpr):
     if gate is not None:
-        result *= sigmoid(widen(tl.load(head_at(gate, token, head) + dim, mask, 0.0)))
-    store(out + (token.to(tl.int64) * HEADS + head) * SIZE + dim, result, mask)
+        result *= sigmoid(to_float32(tl.load(head_ptr(gate, token, head) + dim, mask, 0.0)))
+    store_rounded(out + (token.to(tl.int64) * HEADS + head) * SIZE + dim, result, mask)

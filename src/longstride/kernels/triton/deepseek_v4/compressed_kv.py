@@ -10,9 +10,9 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.ops.deepseek_v4 import CompressedKV
 from longstride.kernels.triton.deepseek_v4.rope import pair_frequencies, turned
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import begin, device_function, store
-from longstride.kernels.triton.rms_norm import rms_scale
-from longstride.kernels.triton.tensors import aligned
+from longstride.kernels.triton.primitives import device_function, pdl_begin, store_rounded
+from longstride.kernels.triton.rms_norm import inverse_rms
+from longstride.kernels.triton.tensors import ensure_aligned
 from longstride.kernels.weights import RMSNorm
 
 
@@ -47,11 +47,11 @@ def _in_page(entries, page, index):
 
 
 def store_compressed_kv(
-    card: Gpu, x: Tensor, norm: RMSNorm, frequencies: Tensor, entries: CompressedKV, layout: Layout
+    gpu: Gpu, x: Tensor, norm: RMSNorm, frequencies: Tensor, entries: CompressedKV, layout: Layout
 ) -> None:
-    x, dims = aligned(x), triton.next_power_of_2(entries.size)
-    tile = card.batch(len(x), dims)
-    card.launch(
+    x, dims = ensure_aligned(x), triton.next_power_of_2(entries.size)
+    tile = gpu.items_per_program(len(x), dims)
+    gpu.launch(
         _store_entries, (triton.cdiv(len(x), tile),),
         x, x.stride(0), norm.weight, float(norm.eps), frequencies, as_paged(entries, layout),
         layout.positions, layout.slot_mapping, len(x), len(frequencies), tile, dims,
@@ -66,10 +66,10 @@ def _store_entries(
     token, dim = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, DIMS)[None, :]
     index, turns = pair_frequencies(entries.SIZE, PAIRS, DIMS)
     frequency, scale = tl.load(frequencies + index, turns, 0.0), tl.load(weight + dim, dim < entries.SIZE, 0.0)
-    begin()
+    pdl_begin()
     cell, end = tl.load(cells + token, token < tokens, -1), tl.load(positions + token, token < tokens, 0) + 1
     mask = (cell >= 0) & (end % entries.RATIO == 0) & (dim < entries.SIZE)
     values = tl.load(x + token.to(tl.int64) * stride + dim, mask, 0.0)
     angle = (end - entries.RATIO).to(tl.float32) * frequency
-    values = turned(values * rms_scale(values, entries.SIZE, eps) * scale, tl.cos(angle), tl.sin(angle))
-    store(_in_page(entries, cell // entries.PAGE, cell % entries.PAGE // entries.RATIO) + dim, values, mask)
+    values = turned(values * inverse_rms(values, entries.SIZE, eps) * scale, tl.cos(angle), tl.sin(angle))
+    store_rounded(_in_page(entries, cell // entries.PAGE, cell % entries.PAGE // entries.RATIO) + dim, values, mask)

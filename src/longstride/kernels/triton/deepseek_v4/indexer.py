@@ -18,17 +18,17 @@ from longstride.kernels.triton.deepseek_v4.top_k import list_best, pad_list
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.metadata import count, last_position, piece
 from longstride.kernels.triton.primitives import (
-    NO_KEY,
-    as_key,
-    batch,
-    ceiling,
-    condition,
+    MIN_SORT_KEY,
+    cdiv,
     device_function,
     dot,
-    leave,
-    most,
+    max_over_items,
+    pdl_exit,
     pdl_launch_dependents,
     pdl_wait,
+    program_items,
+    to_sort_key,
+    while_condition,
 )
 
 SCRATCH_BYTES = 2**28  # for the scores of one pass
@@ -49,7 +49,7 @@ class _Scores(NamedTuple):
 
 
 def indexer_top_k(
-    card: Gpu, q: Tensor, weights: Tensor, keys: CompressedKV, top: int, layout: Layout, blocks: CandidateBlocks | None
+    gpu: Gpu, q: Tensor, weights: Tensor, keys: CompressedKV, top: int, layout: Layout, blocks: CandidateBlocks | None
 ) -> tuple[Tensor, CandidateBlocks | None]:
     """`q` is turned, and dense."""
     (tokens, heads, _), new, exact = q.shape, layout.rows.new_empty, q.dtype == torch.float32
@@ -63,22 +63,25 @@ def indexer_top_k(
     wanted = new(tokens, many) if blocks and listed is None else None
 
     lanes, dims, padded = (triton.next_power_of_2(n) for n in (max(16, heads), keys.size, size))
-    bundle = max(1, (16 if exact else 128 if card.roomy else 64) // lanes) if listed is None else 1
-    bundle, block = min(8, card.size(bundle, interpreted=4 if listed is None else 1)), max(padded, 32 if exact else 64)
+    bundle = max(1, (16 if exact else 128 if gpu.fits_hopper_tiles else 64) // lanes) if listed is None else 1
+    bundle, block = (
+        min(8, gpu.block_size(bundle, interpreted=4 if listed is None else 1)),
+        max(padded, 32 if exact else 64),
+    )
     steps = 2 if listed is None else 3  # loads that depend on each other share the stages
     tile = min(CHOICE_TILE, triton.next_power_of_2(max(width, top * size)))
     for first in range(0, tokens, rows):
-        card.launch(
-            _score_entries, card.grid(triton.cdiv(rows, bundle) * triton.cdiv(width * padded, block), 2),
+        gpu.launch(
+            _score_entries, gpu.persistent_grid(triton.cdiv(rows, bundle) * triton.cdiv(width * padded, block), 2),
             q, weights, weights.stride(0), as_paged(keys, layout), scores, layout.backend_metadata.tokens, first, rows,
             heads, lanes, dims, bundle, block, padded, 1 if exact else 1 + 2 * steps,
-            card.batch(triton.cdiv(rows, bundle), max(block, dims) * max(dims, bundle * lanes)),
+            gpu.items_per_program(triton.cdiv(rows, bundle), max(block, dims) * max(dims, bundle * lanes)),
             num_stages=1, enable_fp_fusion=False,
         )  # fmt: skip
-        card.launch(
-            _choose_entries, card.grid(rows, 2),
+        gpu.launch(
+            _choose_entries, gpu.persistent_grid(rows, 2),
             scores, shortlists, picks, wanted, layout.backend_metadata.tokens, first, rows, keys.ratio, top, tile,
-            card.batch(rows, tile), num_warps=8, num_stages=1, **card.registers(16),
+            gpu.items_per_program(rows, tile), num_warps=8, num_stages=1, **gpu.register_limit(16),
         )  # fmt: skip
     return picks, blocks if wanted is None else CandidateBlocks(size, many, wanted)
 
@@ -96,18 +99,18 @@ def _score_entries(
     pdl_launch_dependents()
     BLOCKS: tl.constexpr = KEYS // PADDED
     tokens, programs = tl.minimum(count(work) - start, rows), tl.num_programs(0)
-    bundles = ceiling(tl.maximum(tokens, 0), TOKENS)
-    tiles, among = ceiling(_blocks_seen(last_position(work), entries.RATIO, scores), BLOCKS), tl.maximum(bundles, 1)
+    bundles = cdiv(tl.maximum(tokens, 0), TOKENS)
+    tiles, among = cdiv(_blocks_seen(last_position(work), entries.RATIO, scores), BLOCKS), tl.maximum(bundles, 1)
     splits = tl.maximum(
         tl.maximum(tl.minimum(programs // among, tiles), tl.minimum(4 * programs // among, tiles // 16)), 1
     )
     lane, dim = tl.arange(0, TOKENS * LANES), tl.arange(0, DIMS)[None, :]
     key, member = tl.arange(0, KEYS)[:, None], tl.arange(0, TOKENS)[None, None, :]
     for first in tl.range(tl.program_id(0) * ITEMS, bundles * splits, programs * ITEMS, disable_licm=True):
-        item = batch(first, bundles * splits, ITEMS)
+        item = program_items(first, bundles * splits, ITEMS)
         split, row = item // bundles, item % bundles * TOKENS
         end = tl.minimum(row + TOKENS, tokens)
-        while condition(most(end - row) > 0, disable_licm=True):
+        while while_condition(max_over_items(end - row) > 0, disable_licm=True):
             token, position, remaining, slot = piece(work, start + tl.minimum(row, end - 1))
             token, length = token.to(tl.int64), tl.minimum(remaining, end - row)
             seen = tl.where(length > 0, (position + length) // entries.RATIO, 0)
@@ -119,7 +122,7 @@ def _score_entries(
             place = weights + (token + offset[None, :]) * weights_stride + head[None, :]
             shares = tl.load(place, (offset[None, :] < length) & (head[None, :] < HEADS), 0.0)
             line, mine = (row + member).to(tl.int64) * scores.blocks, member < length
-            for step in tl.range(0, most(ceiling(blocks - split * BLOCKS, splits * BLOCKS)), num_stages=STAGES):
+            for step in tl.range(0, max_over_items(cdiv(blocks - split * BLOCKS, splits * BLOCKS)), num_stages=STAGES):
                 base = (split + step * splits) * BLOCKS
                 block = base + key // PADDED
                 inside, number = (block < blocks) & (key % PADDED < scores.SIZE), block
@@ -129,20 +132,20 @@ def _score_entries(
                 known = inside & (entry >= 0) & (entry < seen)
                 held = tl.load(entry_at(entries, slot, entry, known) + dim, known & (dim < entries.SIZE), 0.0)
                 terms = tl.maximum(dot(held, tl.trans(queries)), 0) * shares
-                keys = as_key(tl.sum(tl.reshape(terms, (ITEMS, KEYS, TOKENS, LANES)), 3))
-                keys = tl.where(known & (entry < (position + member + 1) // entries.RATIO), keys, NO_KEY)
+                keys = to_sort_key(tl.sum(tl.reshape(terms, (ITEMS, KEYS, TOKENS, LANES)), 3))
+                keys = tl.where(known & (entry < (position + member + 1) // entries.RATIO), keys, MIN_SORT_KEY)
                 tl.store(scores.keys + (line + block) * scores.SIZE + key % PADDED, keys, inside & mine)
                 block = base + tl.arange(0, BLOCKS)[:, None]
                 peaks = tl.max(tl.reshape(keys, (ITEMS, BLOCKS, PADDED, TOKENS)), 2)
                 tl.store(scores.peaks + line + block, peaks, (block < blocks) & mine)
             row += length
-    leave()
+    pdl_exit()
 
 
 @device_function
 def _blocks_seen(position, RATIO: tl.constexpr, scores):
     """The most blocks that a token's row of scores holds."""
-    blocks = ceiling((position + 1) // RATIO, scores.SIZE)
+    blocks = cdiv((position + 1) // RATIO, scores.SIZE)
     return blocks if scores.listed is None else tl.minimum(blocks, scores.COUNT)
 
 
@@ -151,11 +154,11 @@ def _choose_entries(
     scores, shortlists, picks, wanted, work, start, rows,
     RATIO: tl.constexpr, TOP: tl.constexpr, TILE: tl.constexpr, ITEMS: tl.constexpr,
 ):  # fmt: skip
-    """An item is a token. In its blocks, an entry that it does not see has NO_KEY."""
+    """An item is a token. In its blocks, an entry that it does not see has MIN_SORT_KEY."""
     pdl_launch_dependents()
     tokens = tl.minimum(count(work) - start, rows)
     for first in range(tl.program_id(0) * ITEMS, tokens, tl.num_programs(0) * ITEMS):
-        row = batch(first, tokens, ITEMS).to(tl.int64)
+        row = program_items(first, tokens, ITEMS).to(tl.int64)
         token, position, _remaining, _slot = piece(work, start + row)
         token, blocks, line = token.to(tl.int64), _blocks_seen(position, RATIO, scores), row * scores.blocks
         pdl_wait()
@@ -170,4 +173,4 @@ def _choose_entries(
             own = wanted + token * scores.COUNT
             found = list_best(peaks, None, None, blocks - 1, own, scores.COUNT - 1, 1, TILE)
             pad_list(own, found, blocks - 1, scores.COUNT, TILE)
-    leave()
+    pdl_exit()

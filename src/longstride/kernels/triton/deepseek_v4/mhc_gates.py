@@ -13,8 +13,8 @@ from torch import Tensor
 
 from longstride.kernels.ops.hyper_connections import HyperConnection
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import begin, device_function, dot, narrow, sigmoid, widen
-from longstride.kernels.triton.tensors import by_head, head_at, new_rows
+from longstride.kernels.triton.primitives import device_function, dot, pdl_begin, round_to, sigmoid, to_float32
+from longstride.kernels.triton.tensors import empty_aligned, head_ptr, heads_arg
 
 _SUMS = tl.constexpr(32)  # room for every gate's sum, and last for the sum of squares
 
@@ -35,14 +35,20 @@ class Mixing(NamedTuple):
     ROUNDS: Any
 
 
-def gate_sums(card: Gpu, streams: Tensor, mixer: HyperConnection, live: Tensor, exact: bool) -> Mixing:
+def gate_sums(gpu: Gpu, streams: Tensor, mixer: HyperConnection, live: Tensor, exact: bool) -> Mixing:
     (tokens, _, width), (gates, inputs) = streams.shape, mixer.weight.shape
-    run = min(triton.next_power_of_2(inputs), card.size(64 if exact else 256 if card.roomy else 128, interpreted=2048))
-    runs, tile = triton.cdiv(inputs, run), card.size(16, interpreted=64)
-    sums, out = streams.new_empty(tokens, runs, _SUMS.value), new_rows(tokens, gates, torch.float32, streams.device)
-    card.launch(
-        _gate_sums, (runs, *card.grid(triton.cdiv(tokens, tile), 2, shared_by=runs)),
-        by_head(streams), mixer.weight, sums, live, gates, inputs, width, exact, tile, run, enable_fp_fusion=False,
+    run = min(
+        triton.next_power_of_2(inputs),
+        gpu.block_size(64 if exact else 256 if gpu.fits_hopper_tiles else 128, interpreted=2048),
+    )
+    runs, tile = triton.cdiv(inputs, run), gpu.block_size(16, interpreted=64)
+    sums, out = (
+        streams.new_empty(tokens, runs, _SUMS.value),
+        empty_aligned(tokens, gates, torch.float32, streams.device),
+    )
+    gpu.launch(
+        _gate_sums, (runs, *gpu.persistent_grid(triton.cdiv(tokens, tile), 2, second_axis=runs)),
+        heads_arg(streams), mixer.weight, sums, live, gates, inputs, width, exact, tile, run, enable_fp_fusion=False,
     )  # fmt: skip
     constants = map(tl.constexpr, (gates, inputs, runs, mixer.sinkhorn_iterations))
     numbers = (float(mixer.norm_eps), float(mixer.eps))
@@ -58,16 +64,18 @@ def _gate_sums(
     row, column = tl.arange(0, 2 * _SUMS)[:, None], tl.program_id(0) * RUN + tl.arange(0, RUN)[None, :]
     owner = row // 16 * 8 + row % 8
     w = tl.load(weight + owner * INPUTS + column, (owner < GATES) & (column < INPUTS), 0.0)  # no kernel writes it
-    w = tl.where(row % 16 < 8, w, 0) if EXACT else narrow(tl.where(row % 16 < 8, w, _low_part(w)), tl.bfloat16)
-    begin()
+    w = tl.where(row % 16 < 8, w, 0) if EXACT else round_to(tl.where(row % 16 < 8, w, _low_part(w)), tl.bfloat16)
+    pdl_begin()
     count, gate = tl.load(live), tl.arange(0, _SUMS)[None, :]
     for first in tl.range(tl.program_id(1) * TOKENS, count, tl.num_programs(1) * TOKENS, num_stages=3):
         token = first + tl.arange(0, TOKENS)[:, None]
-        x = tl.load(head_at(streams, token, column // WIDTH) + column % WIDTH, (token < count) & (column < INPUTS), 0.0)
+        x = tl.load(
+            head_ptr(streams, token, column // WIDTH) + column % WIDTH, (token < count) & (column < INPUTS), 0.0
+        )
         if EXACT:
             total = dot(w, tl.trans(x))
         else:
-            total = dot(w, tl.trans(narrow(x, tl.bfloat16)), dot(w, tl.trans(narrow(_low_part(x), tl.bfloat16))))
+            total = dot(w, tl.trans(round_to(x, tl.bfloat16)), dot(w, tl.trans(round_to(_low_part(x), tl.bfloat16))))
         total = tl.reshape(tl.sum(tl.reshape(total, (_SUMS // 8, 2, 8, TOKENS)), 1), (_SUMS, TOKENS))
         place = sums + (token * tl.num_programs(0) + tl.program_id(0)) * _SUMS
         tl.store(place + gate, tl.trans(total), (token < count) & (gate < GATES))
@@ -76,7 +84,7 @@ def _gate_sums(
 
 @device_function
 def _low_part(x):
-    return x - widen(narrow(x, tl.bfloat16))
+    return x - to_float32(round_to(x, tl.bfloat16))
 
 
 @device_function

@@ -15,24 +15,24 @@ from longstride.kernels.triton.deepseek_v4.window_cache import compress_kv, reme
 from longstride.kernels.weights import RMSNorm
 
 
-class TritonLatent(TritonBase, SparseMlaOps):
+class TritonSparseMlaOps(TritonBase, SparseMlaOps):
     def new_compressed_kv(self, pages: int, ratio: int, size: int) -> CompressedKV:
         shape = (pages, triton.cdiv(self.page_size, ratio), size)
         return CompressedKV(torch.empty(shape, dtype=self.dtype, device=self.device), ratio, size)
 
     def rms_norm_rope(self, x: Tensor, norm: RMSNorm, rotary: Tensor, live: Tensor) -> Tensor:
-        return turn(self.card, x[:, None], norm.weight, norm.eps, rotary, live, self.dtype)[:, 0]
+        return turn(self.gpu, x[:, None], norm.weight, norm.eps, rotary, live, self.dtype)[:, 0]
 
     def write_window_cache(self, x: Tensor, ring: Tensor, layout: Layout) -> None:
-        remember(self.card, x, ring, layout)
+        remember(self.gpu, x, ring, layout)
 
     def compress_kv(self, x: Tensor, ring: Tensor, bias: Tensor, size: int, layout: Layout) -> Tensor:
-        return compress_kv(self.card, x, ring, bias, size, layout)
+        return compress_kv(self.gpu, x, ring, bias, size, layout)
 
     def store_compressed_kv(
         self, x: Tensor, norm: RMSNorm, frequencies: Tensor, entries: CompressedKV, layout: Layout
     ) -> None:
-        store_compressed_kv(self.card, x, norm, frequencies, entries, layout)
+        store_compressed_kv(self.gpu, x, norm, frequencies, entries, layout)
 
     def indexer_top_k(
         self,
@@ -44,8 +44,8 @@ class TritonLatent(TritonBase, SparseMlaOps):
         layout: Layout,
         blocks: CandidateBlocks | None = None,
     ) -> tuple[Tensor, CandidateBlocks | None]:
-        turned = turn(self.card, q, None, None, rotary, layout.num_tokens, self.dtype)
-        return indexer_top_k(self.card, turned, weights, keys, top, layout, blocks)
+        turned = turn(self.gpu, q, None, None, rotary, layout.num_tokens, self.dtype)
+        return indexer_top_k(self.gpu, turned, weights, keys, top, layout, blocks)
 
     def sparse_mla(
         self,
@@ -59,5 +59,5 @@ class TritonLatent(TritonBase, SparseMlaOps):
         entries: CompressedKV | None = None,
         picks: Tensor | None = None,
     ) -> Tensor:
-        turned = turn(self.card, q, None, eps, rotary, layout.num_tokens, self.dtype)
-        return sparse_mla(self.card, turned, rotary, keys, window, sinks, layout, entries, picks).flatten(1)
+        turned = turn(self.gpu, q, None, eps, rotary, layout.num_tokens, self.dtype)
+        return sparse_mla(self.gpu, turned, rotary, keys, window, sinks, layout, entries, picks).flatten(1)

@@ -6,21 +6,21 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import begin, device_function, store, widen
-from longstride.kernels.triton.rms_norm import rms_scale
-from longstride.kernels.triton.tensors import by_head, head_at
+from longstride.kernels.triton.primitives import device_function, pdl_begin, store_rounded, to_float32
+from longstride.kernels.triton.rms_norm import inverse_rms
+from longstride.kernels.triton.tensors import head_ptr, heads_arg
 
 
 def turn(
-    card: Gpu, x: Tensor, weight: Tensor | None, eps: float | None, rotary: Tensor, live: Tensor, dtype: torch.dtype
+    gpu: Gpu, x: Tensor, weight: Tensor | None, eps: float | None, rotary: Tensor, live: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """Dense [tokens, heads, size], which with `eps` are first normalised."""
     (tokens, heads, size), out = x.shape, x.new_empty(x.shape, dtype=dtype)
     dims = triton.next_power_of_2(size)
-    tile = card.size(2048 // dims, interpreted=card.batch(tokens * heads, dims))
-    card.launch(
+    tile = gpu.block_size(2048 // dims, interpreted=gpu.items_per_program(tokens * heads, dims))
+    gpu.launch(
         _turn, (triton.cdiv(tokens * heads, tile),),
-        by_head(x), weight, None if eps is None else float(eps), rotary, out, live,
+        heads_arg(x), weight, None if eps is None else float(eps), rotary, out, live,
         heads, size, rotary.shape[2], tile, dims, enable_fp_fusion=False,
     )  # fmt: skip
     return out
@@ -33,14 +33,14 @@ def _turn(
 ):  # fmt: skip
     row, dim = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DIMS)[None, :]
     scale = 1.0 if weight is None else tl.load(weight + dim, dim < SIZE, 0.0)  # no kernel writes it
-    begin()
+    pdl_begin()
     token = row // HEADS
     counted = token < tl.load(live)
-    values = widen(tl.load(head_at(x, token, row % HEADS) + dim, counted & (dim < SIZE), 0.0))
+    values = to_float32(tl.load(head_ptr(x, token, row % HEADS) + dim, counted & (dim < SIZE), 0.0))
     cos, sin = load_angles(rotary, tl.where(counted, token, 0), SIZE, PAIRS, DIMS)
     if eps is not None:
-        values = values * rms_scale(values, SIZE, eps) * scale
-    store(out + row.to(tl.int64) * SIZE + dim, turned(values, cos, sin), counted & (dim < SIZE))
+        values = values * inverse_rms(values, SIZE, eps) * scale
+    store_rounded(out + row.to(tl.int64) * SIZE + dim, turned(values, cos, sin), counted & (dim < SIZE))
 
 
 @device_function

@@ -27,18 +27,18 @@ from longstride.kernels.triton.metadata import (
     prompt_length,
 )
 from longstride.kernels.triton.primitives import (
-    batch,
-    ceiling,
+    cdiv,
     device_function,
     dot,
-    item_sum,
-    leave,
-    most,
-    narrow,
+    max_over_items,
+    pdl_exit,
     pdl_launch_dependents,
     pdl_wait,
-    store,
-    widen,
+    program_items,
+    round_to,
+    store_rounded,
+    sum_per_item,
+    to_float32,
 )
 
 _RUN = tl.constexpr(128)  # a split's entries are a multiple of this
@@ -58,7 +58,7 @@ class _Splits(NamedTuple):
 
 
 def sparse_mla(
-    card: Gpu, q: Tensor, rotary: Tensor, keys: Tensor, window: SlidingWindow, sinks: Tensor, layout: Layout,
+    gpu: Gpu, q: Tensor, rotary: Tensor, keys: Tensor, window: SlidingWindow, sinks: Tensor, layout: Layout,
     entries: CompressedKV | None, picks: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """`q` is turned and dense, and is overwritten with the result."""
@@ -72,23 +72,24 @@ def sparse_mla(
         splits = _Splits(parts, sinks.new_empty(parts.shape[:3]), layout.backend_metadata.generated_tokens, *constants)
         most_items += layout.max_outputs * (many - 1)
 
-    wide = card.roomy and not exact and heads > 16
-    lanes = card.size(64 if wide else 16, interpreted=triton.next_power_of_2(heads))
-    block, ahead = (16, 0) if exact else (64, 1) if card.roomy else (32, 1)
-    block = card.size(block, interpreted=64)
-    card.launch(
-        _attend_latent, card.grid(most_items * triton.cdiv(heads, lanes), 1),
+    wide = gpu.fits_hopper_tiles and not exact and heads > 16
+    lanes = gpu.block_size(64 if wide else 16, interpreted=triton.next_power_of_2(heads))
+    block, ahead = (16, 0) if exact else (64, 1) if gpu.fits_hopper_tiles else (32, 1)
+    block = gpu.block_size(block, interpreted=64)
+    gpu.launch(
+        _attend_latent, gpu.persistent_grid(most_items * triton.cdiv(heads, lanes), 1),
         q, rotary, as_history(keys, window.cache), sinks,
         entries and as_paged(entries, layout), None if picks is None else (picks, picks.stride(0)), splits,
-        layout.backend_metadata.tokens, window.span, window.block, heads, size, rotary.shape[2], triton.next_power_of_2(top or 1),
-        lanes, dims, block, ahead, card.batch(2 * tokens, max(block, lanes) * max(block, dims)),
+        layout.backend_metadata.tokens, window.span, window.block, heads, size, rotary.shape[2],
+        triton.next_power_of_2(top or 1),
+        lanes, dims, block, ahead, gpu.items_per_program(2 * tokens, max(block, lanes) * max(block, dims)),
         num_warps=8 if wide else 4, num_stages=1,
     )  # fmt: skip
     if splits:
         most_items, lanes = layout.max_outputs * heads, triton.next_power_of_2(many)
-        card.launch(
-            _merge_latent, card.grid(most_items, 16),
-            splits, q, heads, size, lanes, dims, card.batch(most_items, lanes * dims),
+        gpu.launch(
+            _merge_latent, gpu.persistent_grid(most_items, 16),
+            splits, q, heads, size, lanes, dims, gpu.items_per_program(most_items, lanes * dims),
         )  # fmt: skip
     return q
 
@@ -99,7 +100,7 @@ def _runs(position, splits):
     seen = (position + 1) // splits.RATIO
     if splits.TOP:
         seen = tl.minimum(seen, splits.TOP)
-    return seen, ceiling(seen, _RUN * (splits.COUNT - 1)) * _RUN
+    return seen, cdiv(seen, _RUN * (splits.COUNT - 1)) * _RUN
 
 
 @triton.jit
@@ -117,9 +118,9 @@ def _attend_latent(
     items = tokens * GROUPS
     if splits is not None:
         generated, longest = count(splits.work), _runs(last_position(splits.work), splits)[0]
-        items += generated * tl.minimum(ceiling(longest, _RUN), splits.COUNT - 1) * GROUPS
+        items += generated * tl.minimum(cdiv(longest, _RUN), splits.COUNT - 1) * GROUPS
     for first in range(tl.program_id(0) * ITEMS, items, tl.num_programs(0) * ITEMS):
-        item = batch(first, items, ITEMS)
+        item = program_items(first, items, ITEMS)
         index, head = item // GROUPS, item % GROUPS * LANES + tl.arange(0, LANES)[:, None]
         split, source = index * 0, work
         if splits is not None:
@@ -137,11 +138,11 @@ def _attend_latent(
             end = tl.where(apart, tl.minimum(split * run, seen), seen)
             part = (generated_before(source, index).to(tl.int64) * HEADS + head) * splits.COUNT + split
             place, needed = tl.where(apart, splits.parts + part * SIZE, place), needed | (begins < end)
-        if most(needed.to(tl.int32)):
+        if max_over_items(needed.to(tl.int32)):
             pdl_wait()
             if picks is not None:
                 picked, rank = picks[0] + token.to(tl.int64) * picks[1], tl.arange(0, PICKS)[None, :]
-                end = item_sum((tl.load(picked + rank, rank < end, -1) >= 0).to(tl.int32))
+                end = sum_per_item((tl.load(picked + rank, rank < end, -1) >= 0).to(tl.int32))
             queries = tl.load(own + dim, mask, 0.0)
             sink = tl.load(sinks + head, (head < HEADS) & (split == 0), -float("inf")) * _LOG2_E
             peak = tl.maximum(sink, -1e30)
@@ -149,12 +150,12 @@ def _attend_latent(
 
             oldest = tl.maximum((position - offset if BLOCK else position + 1) - SPAN, 0)
             length = tl.where(split == 0, position + (remaining if BLOCK else 1) - oldest, 0)
-            for done in tl.range(0, most(length), KEYS, num_stages=1 + AHEAD):
+            for done in tl.range(0, max_over_items(length), KEYS, num_stages=1 + AHEAD):
                 rows = recall(history, slot, token - offset, position - offset, oldest + done + key)
                 peak, mass, total = _absorb(queries, rows, length - done, peak, mass, total, SIZE)
             if splits is not None:
                 STEPS: tl.constexpr = 2 if picks is None else 3  # loads that depend on each other share the stages
-                for done in tl.range(0, most(end - begins), KEYS, num_stages=1 + AHEAD * STEPS):
+                for done in tl.range(0, max_over_items(end - begins), KEYS, num_stages=1 + AHEAD * STEPS):
                     entry = begins + done + key
                     inside = entry < end
                     if picks is not None:
@@ -163,8 +164,8 @@ def _attend_latent(
                     peak, mass, total = _absorb(queries, rows, end - begins - done, peak, mass, total, SIZE)
                 tl.store(splits.lse + part, peak + tl.log2(mass), apart & (head < HEADS))
             cos, sin = load_angles(rotary, token, SIZE, PAIRS, DIMS)
-            store(place + dim, turned(total * tl.where(mass > 0, 1 / mass, 0), cos, -sin), mask)
-    leave()
+            store_rounded(place + dim, turned(total * tl.where(mass > 0, 1 / mass, 0), cos, -sin), mask)
+    pdl_exit()
 
 
 @device_function
@@ -173,11 +174,13 @@ def _absorb(queries, rows, left, peak, mass, total, SIZE: tl.constexpr):
     key, dim = tl.arange(0, rows.shape[-2]), tl.arange(0, queries.shape[-1])[None, :]
     keys = tl.load(rows + dim, (key[:, None] < left) & (dim < SIZE), 0.0)
     scores = dot(queries, tl.trans(keys)) * (_LOG2_E * SIZE**-0.5)
-    if most(-left) > -key.numel:  # the branch also hides the second product, or all warps would compute all scores
+    if (
+        max_over_items(-left) > -key.numel
+    ):  # the branch also hides the second product, or all warps would compute all scores
         scores = tl.where(key[None, :] < left, scores, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(scores, -1, keep_dims=True))
     weights, shrink = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
-    total = dot(narrow(weights, keys.dtype), keys, total * shrink)
+    total = dot(round_to(weights, keys.dtype), keys, total * shrink)
     return new_peak, mass * shrink + tl.sum(weights, -1, keep_dims=True), total
 
 
@@ -190,14 +193,14 @@ def _merge_latent(
     split, dim = tl.arange(0, LANES)[:, None], tl.arange(0, DIMS)[None, :]
     items = count(splits.work) * HEADS
     for first in range(tl.program_id(0) * ITEMS, items, tl.num_programs(0) * ITEMS):
-        item = batch(first, items, ITEMS)
+        item = program_items(first, items, ITEMS)
         token, position, _remaining, _slot = piece(splits.work, item // HEADS)
         seen, run = _runs(position, splits)
         part, used = item.to(tl.int64) * splits.COUNT + split, (split == 0) | ((split - 1) * run < seen)
         pdl_wait()
         log_sum = tl.load(splits.lse + part, used, -float("inf"))
-        results = widen(tl.load(splits.parts + part * SIZE + dim, used & (dim < SIZE), 0.0))
+        results = to_float32(tl.load(splits.parts + part * SIZE + dim, used & (dim < SIZE), 0.0))
         weight = tl.exp2(log_sum - tl.max(log_sum, -2, keep_dims=True))
         result = tl.sum(results * weight, -2, keep_dims=True) / tl.sum(weight, -2, keep_dims=True)
-        store(out + (token.to(tl.int64) * HEADS + item % HEADS) * SIZE + dim, result, dim < SIZE)
-    leave()
+        store_rounded(out + (token.to(tl.int64) * HEADS + item % HEADS) * SIZE + dim, result, dim < SIZE)
+    pdl_exit()

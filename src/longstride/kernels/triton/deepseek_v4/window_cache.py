@@ -9,8 +9,8 @@ from torch import Tensor
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.metadata import STRETCH, count, offset_in_row, piece
-from longstride.kernels.triton.primitives import begin, device_function, leave, pdl_launch_dependents, pdl_wait
-from longstride.kernels.triton.tensors import aligned
+from longstride.kernels.triton.primitives import device_function, pdl_begin, pdl_exit, pdl_launch_dependents, pdl_wait
+from longstride.kernels.triton.tensors import ensure_aligned
 
 
 class History(NamedTuple):
@@ -25,7 +25,7 @@ class History(NamedTuple):
 
 
 def as_history(x: Tensor, ring: Tensor) -> History:
-    x = aligned(x)
+    x = ensure_aligned(x)
     return History(x, x.stride(0), ring, ring.stride(0), ring.stride(1), tl.constexpr(ring.shape[1]))
 
 
@@ -42,10 +42,10 @@ def _in_ring(history, slot, position):
     return history.ring + slot.to(tl.int64) * history.slot_stride + index * history.ring_stride
 
 
-def remember(card: Gpu, x: Tensor, ring: Tensor, layout: Layout) -> None:
+def remember(gpu: Gpu, x: Tensor, ring: Tensor, layout: Layout) -> None:
     block = triton.next_power_of_2(x.shape[1])
-    tile = card.size(max(1, 2048 // block), interpreted=card.batch(len(x), block))
-    card.launch(
+    tile = gpu.block_size(max(1, 2048 // block), interpreted=gpu.items_per_program(len(x), block))
+    gpu.launch(
         _remember,
         (triton.cdiv(len(x), tile),),
         as_history(x, ring),
@@ -62,18 +62,18 @@ def _remember(history, work, WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: t
     counted = token < count(work)
     _token, position, remaining, slot = piece(work, tl.where(counted, token, 0))
     mask = counted & (remaining <= history.LENGTH) & (column < WIDTH)
-    begin()
+    pdl_begin()
     values = tl.load(history.step + token.to(tl.int64) * history.step_stride + column, mask)
     tl.store(_in_ring(history, slot, position) + column, values, mask)
 
 
-def compress_kv(card: Gpu, x: Tensor, ring: Tensor, bias: Tensor, size: int, layout: Layout) -> Tensor:
+def compress_kv(gpu: Gpu, x: Tensor, ring: Tensor, bias: Tensor, size: int, layout: Layout) -> Tensor:
     out, ratio, halves = x.new_empty(len(x), size), len(bias), bias.shape[1] // size
     groups, members = (triton.next_power_of_2(n) for n in (triton.cdiv(STRETCH.value, ratio), halves * ratio))
-    block = min(triton.next_power_of_2(size), card.size(max(16, 2048 // (groups * members)), interpreted=512))
+    block = min(triton.next_power_of_2(size), gpu.block_size(max(16, 2048 // (groups * members)), interpreted=512))
     blocks = triton.cdiv(size, block)
-    (programs,) = card.grid(layout.max_rows + len(x) // STRETCH.value, 16, shared_by=blocks)
-    card.launch(
+    (programs,) = gpu.persistent_grid(layout.max_rows + len(x) // STRETCH.value, 16, second_axis=blocks)
+    gpu.launch(
         _pool_groups, (programs, blocks),
         as_history(x, ring), bias, bias.stride(0), out, layout.backend_metadata.stretches,
         size, ratio, halves, groups, members, block, enable_fp_fusion=False,
@@ -108,4 +108,4 @@ def _pool_groups(
             mean = tl.sum(odds * values, 1, keep_dims=True) / tl.sum(odds, 1, keep_dims=True)
             tl.store(results + last * SIZE, mean, (last < length) & (channel < SIZE))
         tl.store(results + lane * SIZE, 0.0, (lane < length) & ((position + lane + 1) % RATIO != 0) & (channel < SIZE))
-    leave()
+    pdl_exit()

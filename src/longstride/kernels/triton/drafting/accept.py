@@ -6,24 +6,25 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import begin
+from longstride.kernels.triton.primitives import pdl_begin
 
 _BLOCK = 256
 
 
-def accept(card: Gpu, samples: Tensor, layout: Layout) -> None:
+def accept(gpu: Gpu, samples: Tensor, layout: Layout) -> None:
     sequences = layout.sequences
-    card.launch(
-        _accept, card.grid(layout.max_rows, 4),
-        samples, samples.stride(0), layout.rows, layout.max_rows, layout.num_rows, layout.query_start_loc, layout.next_token_ids,
+    gpu.launch(
+        _accept, gpu.persistent_grid(layout.max_rows, 4),
+        samples, samples.stride(0), layout.rows, layout.max_rows, layout.num_rows, layout.query_start_loc,
+        layout.next_token_ids,
         sequences.tokens, sequences.max_model_len, sequences.anchors,
         max(64, triton.next_power_of_2(sequences.slots)), _BLOCK,
     )  # fmt: skip
 
 
-def follow(card: Gpu, rows: Tensor, layout: Layout, shift: int, length: int, outputs: int, fill: int) -> None:
+def follow(gpu: Gpu, rows: Tensor, layout: Layout, shift: int, length: int, outputs: int, fill: int) -> None:
     sequences = layout.sequences
-    card.launch(
+    gpu.launch(
         _follow, (triton.cdiv(layout.max_rows, 32),),
         rows, rows.shape[1], layout.rows, layout.max_rows, layout.anchor_indices, shift, length, outputs, fill,
         sequences.tokens, sequences.max_model_len, sequences.anchors, 32,
@@ -35,7 +36,7 @@ def _accept(
     samples, sample_stride, rows, max_rows, live_rows, query_start_loc, next_token_ids, tokens, context, anchors,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    begin()
+    pdl_begin()
     every, lane = tl.arange(0, ROWS), tl.arange(0, BLOCK)
     for row in range(tl.program_id(0), tl.load(live_rows), tl.num_programs(0)):
         fields = rows + row
@@ -65,7 +66,7 @@ def _follow(
     source, count, rows, max_rows, anchor_indices, shift, length, outputs, fill, tokens, context, anchors,
     ROWS: tl.constexpr,
 ):  # fmt: skip
-    begin()
+    pdl_begin()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     slot = tl.load(source + row, row < count, -1)
     live = slot >= 0

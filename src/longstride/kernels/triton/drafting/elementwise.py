@@ -8,8 +8,8 @@ from torch import Tensor
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.drafting import ElementwiseOp
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import begin, device_function, sigmoid, store, widen
-from longstride.kernels.triton.tensors import new_rows
+from longstride.kernels.triton.primitives import device_function, pdl_begin, sigmoid, store_rounded, to_float32
+from longstride.kernels.triton.tensors import empty_aligned
 
 _BLOCK = 1024
 _TANH, _PRODUCT, _GATE, _BLEND = (
@@ -17,24 +17,24 @@ _TANH, _PRODUCT, _GATE, _BLEND = (
 )
 
 
-def pointwise(card: Gpu, formula: ElementwiseOp, inputs: tuple[Tensor, ...], live: Tensor, out: Tensor) -> None:
+def pointwise(gpu: Gpu, formula: ElementwiseOp, inputs: tuple[Tensor, ...], live: Tensor, out: Tensor) -> None:
     a, b, c, *_ = *map(_rows, inputs), None, None
-    card.launch(_pointwise, _grid(card, out), a, b, c, live, _rows(out), out.shape[1], int(formula), _BLOCK)
+    gpu.launch(_pointwise, _grid(gpu, out), a, b, c, live, _rows(out), out.shape[1], int(formula), _BLOCK)
 
 
-def dynamic_conv1d(card: Gpu, x: Tensor, base: Tensor, dynamic: Tensor, layout: Layout, out: Tensor, add: bool) -> None:
+def dynamic_conv1d(gpu: Gpu, x: Tensor, base: Tensor, dynamic: Tensor, layout: Layout, out: Tensor, add: bool) -> None:
     taps, channels = base.shape
-    card.launch(
-        _convolve_rows, _grid(card, out),
+    gpu.launch(
+        _convolve_rows, _grid(gpu, out),
         _rows(x), base, _rows(dynamic), layout.num_tokens, layout.token_row, layout.query_start_loc, _rows(out),
         channels, taps, dynamic.shape[1] // taps, add, _BLOCK,
     )  # fmt: skip
 
 
-def scatter(card: Gpu, scores: Tensor, ids: Tensor, live: Tensor, width: int) -> Tensor:
-    out = new_rows(len(scores), width, torch.float32, scores.device)
-    card.launch(_rule_out, _grid(card, out), live, _rows(out), width, _BLOCK)
-    card.launch(_scatter, _grid(card, scores), _rows(scores), _rows(ids), live, _rows(out), ids.shape[1], _BLOCK)
+def scatter(gpu: Gpu, scores: Tensor, ids: Tensor, live: Tensor, width: int) -> Tensor:
+    out = empty_aligned(len(scores), width, torch.float32, scores.device)
+    gpu.launch(_rule_out, _grid(gpu, out), live, _rows(out), width, _BLOCK)
+    gpu.launch(_scatter, _grid(gpu, scores), _rows(scores), _rows(ids), live, _rows(out), ids.shape[1], _BLOCK)
     return out
 
 
@@ -42,10 +42,10 @@ def _rows(x: Tensor) -> tuple[Tensor, int]:
     return x, x.stride(0)
 
 
-def _grid(card: Gpu, x: Tensor) -> tuple[int, int]:
+def _grid(gpu: Gpu, x: Tensor) -> tuple[int, int]:
     """Rows are dealt out along the first axis, and the second covers the columns."""
     blocks = triton.cdiv(x.shape[1], _BLOCK)
-    return (*card.grid(len(x), 16, shared_by=blocks), blocks)
+    return (*gpu.persistent_grid(len(x), 16, second_axis=blocks), blocks)
 
 
 @device_function
@@ -60,21 +60,21 @@ def _tanh(x):
 
 @triton.jit
 def _pointwise(a, b, c, live, out, width, FORMULA: tl.constexpr, BLOCK: tl.constexpr):
-    begin()
+    pdl_begin()
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < width
     for row in range(tl.program_id(0), tl.load(live), tl.num_programs(0)):
-        x = widen(tl.load(_at(a, row) + column, inside))
+        x = to_float32(tl.load(_at(a, row) + column, inside))
         if FORMULA == _TANH:
             x = _tanh(x)
         elif FORMULA == _PRODUCT:
-            x *= widen(tl.load(_at(b, row) + column, inside))
+            x *= to_float32(tl.load(_at(b, row) + column, inside))
         elif FORMULA >= _GATE:
-            result = sigmoid(x) * widen(tl.load(_at(b, row) + column, inside))
+            result = sigmoid(x) * to_float32(tl.load(_at(b, row) + column, inside))
             if FORMULA == _BLEND:
-                result += sigmoid(-x) * _tanh(widen(tl.load(_at(c, row) + column, inside)))
+                result += sigmoid(-x) * _tanh(to_float32(tl.load(_at(c, row) + column, inside)))
             x = result
-        store(_at(out, row) + column, x, inside)
+        store_rounded(_at(out, row) + column, x, inside)
 
 
 @triton.jit
@@ -82,22 +82,22 @@ def _convolve_rows(
     x, base, dynamic, live, token_row, query_start_loc, out,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, GROUPS: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    begin()
+    pdl_begin()
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channel < CHANNELS
     for token in range(tl.program_id(0), tl.load(live), tl.num_programs(0)):
         before = token - tl.load(query_start_loc + tl.load(token_row + token))
-        total = widen(tl.load(_at(out, token) + channel, inside)) if ADD else tl.full((BLOCK,), 0, tl.float32)
+        total = to_float32(tl.load(_at(out, token) + channel, inside)) if ADD else tl.full((BLOCK,), 0, tl.float32)
         for tap in tl.static_range(TAPS):
             varying = tl.load(_at(dynamic, token) + tap * GROUPS + channel // (CHANNELS // GROUPS), inside)
-            weight = tl.load(base + tap * CHANNELS + channel, inside) + widen(varying)
-            total += weight * widen(tl.load(_at(x, token - tap) + channel, inside & (tap <= before), 0.0))
-        store(_at(out, token) + channel, total, inside)
+            weight = tl.load(base + tap * CHANNELS + channel, inside) + to_float32(varying)
+            total += weight * to_float32(tl.load(_at(x, token - tap) + channel, inside & (tap <= before), 0.0))
+        store_rounded(_at(out, token) + channel, total, inside)
 
 
 @triton.jit
 def _rule_out(live, out, width, BLOCK: tl.constexpr):
-    begin()
+    pdl_begin()
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     for row in range(tl.program_id(0), tl.load(live), tl.num_programs(0)):
         tl.store(_at(out, row) + column, -float("inf"), column < width)
@@ -105,7 +105,7 @@ def _rule_out(live, out, width, BLOCK: tl.constexpr):
 
 @triton.jit
 def _scatter(scores, ids, live, out, count, BLOCK: tl.constexpr):
-    begin()
+    pdl_begin()
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < count
     for row in range(tl.program_id(0), tl.load(live), tl.num_programs(0)):

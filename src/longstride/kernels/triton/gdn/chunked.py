@@ -24,32 +24,33 @@ from longstride.kernels.triton.metadata import count, piece
 from longstride.kernels.triton.primitives import (
     device_function,
     dot,
-    leave,
-    narrow,
+    pdl_exit,
     pdl_launch_dependents,
     pdl_wait,
-    store,
-    widen,
+    round_to,
+    store_rounded,
+    to_float32,
 )
-from longstride.kernels.triton.tensors import head_at
+from longstride.kernels.triton.tensors import head_ptr
 
 
-def scan(card: Gpu, x: DeltaInputs, shape: DeltaShape, state: Tensor, layout: Layout, chunk: int) -> Tensor:
+def scan(gpu: Gpu, x: DeltaInputs, shape: DeltaShape, state: Tensor, layout: Layout, chunk: int) -> Tensor:
     """q @ S for each prompt token: float32 [tokens, value heads, value size]."""
     tokens, like = layout.max_tokens, x.v.data
     solve, mix = (like.new_empty(tokens, shape.heads, chunk) for _ in range(2))
     factors = like.new_empty(tokens, shape.heads, 4, dtype=torch.float32)
     reads = like.new_empty(tokens, shape.heads, shape.value_size, dtype=torch.float32)
     chunks = triton.cdiv(tokens, chunk)
-    card.launch(
-        _prepare, card.grid(chunks * shape.heads, 8),
+    gpu.launch(
+        _prepare, gpu.persistent_grid(chunks * shape.heads, 8),
         x, solve, mix, factors, layout.backend_metadata.prompt_chunks, *shape, chunk, chunk.bit_length() - 1,
     )  # fmt: skip
-    values = card.size(32, interpreted=triton.next_power_of_2(shape.value_size))
-    card.launch(
-        _scan, card.grid(chunks * shape.heads * triton.cdiv(shape.value_size, values), 2),
-        x, solve, mix, factors, state, state.stride(0), reads, layout.backend_metadata.prompt_rows, *shape, chunk, values,
-        num_stages=2 if card.roomy else 1,
+    values = gpu.block_size(32, interpreted=triton.next_power_of_2(shape.value_size))
+    gpu.launch(
+        _scan, gpu.persistent_grid(chunks * shape.heads * triton.cdiv(shape.value_size, values), 2),
+        x, solve, mix, factors, state, state.stride(0), reads, layout.backend_metadata.prompt_rows, *shape,
+        chunk, values,
+        num_stages=2 if gpu.fits_hopper_tiles else 1,
     )  # fmt: skip
     return reads
 
@@ -69,11 +70,11 @@ def _prepare(
         start, position, remaining, _slot = piece(work, item // HEADS)
         head = item % HEADS
         length = tl.minimum(remaining, CHUNK - position % CHUNK)
-        q = tl.load(head_at(x.q, start + i, head // GROUP) + dim, (i < length) & (dim < KEY_SIZE), 0.0)
-        k = tl.load(head_at(x.k, start + i, head // GROUP) + dim, (i < length) & (dim < KEY_SIZE), 0.0)
+        q = tl.load(head_ptr(x.q, start + i, head // GROUP) + dim, (i < length) & (dim < KEY_SIZE), 0.0)
+        k = tl.load(head_ptr(x.k, start + i, head // GROUP) + dim, (i < length) & (dim < KEY_SIZE), 0.0)
         a, b = load_each(x.a, start + lane, head, lane < length), load_each(x.b, start + lane, head, lane < length)
         log_decay, beta = gates(a, b, load_rates(x, head), lane < length)
-        q_scale, k_scale = unit_scale(widen(q), 1) * KEY_SIZE**-0.5, unit_scale(widen(k), 1)
+        q_scale, k_scale = unit_scale(to_float32(q), 1) * KEY_SIZE**-0.5, unit_scale(to_float32(k), 1)
         running = tl.cumsum(log_decay, 0)
         last = tl.sum(tl.where(lane == length - 1, running, 0))
         decay = tl.exp(tl.where(j <= i, running[:, None] - running[None, :], -float("inf"))) * k_scale[None, :]
@@ -83,11 +84,11 @@ def _prepare(
         tl.store(factors + place * 4 + 1, tl.exp(running) * k_scale, lane < length)
         tl.store(factors + place * 4 + 2, tl.exp(last - running) * k_scale, lane < length)
         tl.store(factors + place * 4 + 3, tl.exp(last), lane < length)
-        store(mix + place[:, None] * CHUNK + j, dot(q, tl.trans(k)) * decay * q_scale[:, None], i < length)
+        store_rounded(mix + place[:, None] * CHUNK + j, dot(q, tl.trans(k)) * decay * q_scale[:, None], i < length)
         below = tl.where(j < i, dot(k, tl.trans(k)) * decay * (beta * k_scale)[:, None], 0)
         inverse = _invert(below, i, j, LEVELS, "ieee" if k.dtype == tl.float32 else None)
-        store(solve + place[:, None] * CHUNK + j, inverse * beta[None, :], i < length)
-    leave()
+        store_rounded(solve + place[:, None] * CHUNK + j, inverse * beta[None, :], i < length)
+    pdl_exit()
 
 
 @device_function
@@ -125,20 +126,20 @@ def _scan(
             live = i < tl.minimum(cut + CHUNK, remaining) - offset
             token = start + offset + i
             place = token.to(tl.int64) * HEADS + head
-            q = tl.load(head_at(x.q, token, head // GROUP) + dim[None, :], live & (dim[None, :] < KEY_SIZE), 0.0)
-            k = tl.load(head_at(x.k, token, head // GROUP) + dim[None, :], live & (dim[None, :] < KEY_SIZE), 0.0)
-            v = tl.load(head_at(x.v, token, head) + column, live & (column < VALUE_SIZE), 0.0)
+            q = tl.load(head_ptr(x.q, token, head // GROUP) + dim[None, :], live & (dim[None, :] < KEY_SIZE), 0.0)
+            k = tl.load(head_ptr(x.k, token, head // GROUP) + dim[None, :], live & (dim[None, :] < KEY_SIZE), 0.0)
+            v = tl.load(head_ptr(x.v, token, head) + column, live & (column < VALUE_SIZE), 0.0)
             q_factor = tl.load(factors + place * 4, live, 0.0)
             k_factor = tl.load(factors + place * 4 + 1, live, 0.0)
             tail = tl.load(factors + place * 4 + 2, live, 0.0)
             decay = tl.load(factors + ((start + offset).to(tl.int64) * HEADS + head) * 4 + 3)
 
-            before = narrow(state, dtype)
-            errors = narrow(widen(v) - k_factor * dot(k, before), dtype)
+            before = round_to(state, dtype)
+            errors = round_to(to_float32(v) - k_factor * dot(k, before), dtype)
             updates = dot(tl.load(solve + place * CHUNK + j, live, 0.0), errors)
-            read = dot(tl.load(mix + place * CHUNK + j, live, 0.0), narrow(updates, dtype), q_factor * dot(q, before))
-            state = dot(tl.trans(k), narrow(tail * updates, dtype), state * decay)
+            read = dot(tl.load(mix + place * CHUNK + j, live, 0.0), round_to(updates, dtype), q_factor * dot(q, before))
+            state = dot(tl.trans(k), round_to(tail * updates, dtype), state * decay)
             tl.store(reads + place * VALUE_SIZE + column, read, live & (column < VALUE_SIZE))
         tl.debug_barrier()
         store_state(saved, first, tl.trans(state), (KEY_SIZE, VALUE_SIZE))
-    leave()
+    pdl_exit()

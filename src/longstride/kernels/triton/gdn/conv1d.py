@@ -9,24 +9,24 @@ from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.metadata import STRETCH, count, drafting, offset_in_row, piece
 from longstride.kernels.triton.primitives import (
     device_function,
-    leave,
+    load_before_wait,
+    pdl_exit,
     pdl_launch_dependents,
     pdl_wait,
-    settled,
     silu,
-    store,
-    widen,
+    store_rounded,
+    to_float32,
 )
-from longstride.kernels.triton.tensors import aligned, new_rows
+from longstride.kernels.triton.tensors import empty_aligned, ensure_aligned
 
 
-def convolve(card: Gpu, x: Tensor, taps: Tensor, state: Tensor, layout: Layout) -> Tensor:
-    x, (tokens, channels) = aligned(x), x.shape
-    out = new_rows(tokens, channels, x.dtype, x.device)
-    block = card.size(256, interpreted=512)
+def convolve(gpu: Gpu, x: Tensor, taps: Tensor, state: Tensor, layout: Layout) -> Tensor:
+    x, (tokens, channels) = ensure_aligned(x), x.shape
+    out = empty_aligned(tokens, channels, x.dtype, x.device)
+    block = gpu.block_size(256, interpreted=512)
     blocks = triton.cdiv(channels, block)
-    (programs,) = card.grid(max(layout.max_rows, tokens // STRETCH.value), 16, shared_by=blocks)
-    card.launch(
+    (programs,) = gpu.persistent_grid(max(layout.max_rows, tokens // STRETCH.value), 16, second_axis=blocks)
+    gpu.launch(
         _convolve, (programs, blocks),
         x, x.stride(0), taps, state, state.stride(0), out, out.stride(0), layout.backend_metadata.stretches,
         channels, block, min(triton.next_power_of_2(tokens), STRETCH.value), enable_fp_fusion=False,
@@ -52,12 +52,12 @@ def _convolve(
         saved = state + slot.to(tl.int64) * state_stride + channel
         drafts, accepted = drafting(work, item)
         oldest, resumed = saved + accepted * CHANNELS, inside & (offset == 0) & (position > 0)
-        before = [settled(oldest + age * CHANNELS, resumed, 0.0) for age in (0, 1, 2)]
+        before = [load_before_wait(oldest + age * CHANNELS, resumed, 0.0) for age in (0, 1, 2)]
         tl.debug_barrier()  # the new state overwrites those
         pdl_wait()
         source, result = (here, stride, inside), (out + start.to(tl.int64) * out_stride + channel, out_stride)
         earlier = [tl.load(here + (age - 3) * stride, inside & (offset > 0), 0.0) for age in (0, 1, 2)]
-        inputs = [tl.where(offset > 0, widen(earlier[age]), before[age]) for age in (0, 1, 2)]
+        inputs = [tl.where(offset > 0, to_float32(earlier[age]), before[age]) for age in (0, 1, 2)]
         kept = tl.where(offset == 0, remaining - drafts - 3, remaining)  # the first token that goes into the state
         saved -= kept * CHANNELS
         if remaining == 1:
@@ -65,8 +65,8 @@ def _convolve(
         else:
             _stretch(source, inputs, weights, result, saved, kept, remaining, CHANNELS, LONGEST)
             for token in range(tl.maximum(kept, STRETCH), remaining):
-                tl.store(saved + token * CHANNELS, widen(tl.load(here + token * stride, inside)), inside)
-    leave()
+                tl.store(saved + token * CHANNELS, to_float32(tl.load(here + token * stride, inside)), inside)
+    pdl_exit()
 
 
 @device_function
@@ -74,11 +74,11 @@ def _stretch(source, inputs, weights, result, saved, kept, length, CHANNELS: tl.
     """`inputs` are the three before it. All loads come before the first store, which they would have to wait for."""
     here, stride, inside = source
     for token in tl.static_range(TOKENS):
-        inputs += (widen(tl.load(here + token * stride, inside & (token < length), 0.0)),)
+        inputs += (to_float32(tl.load(here + token * stride, inside & (token < length), 0.0)),)
     for token in tl.static_range(TOKENS):
         total = inputs[token] * weights[0]
         for tap in tl.static_range(1, 4):
             total = tl.fma(inputs[token + tap], weights[tap], total)
-        store(result[0] + token * result[1], silu(total), inside & (token < length))
+        store_rounded(result[0] + token * result[1], silu(total), inside & (token < length))
     for token in tl.static_range(-3, TOKENS):
         tl.store(saved + token * CHANNELS, inputs[token + 3], inside & ((token >= kept) & (token < length)))

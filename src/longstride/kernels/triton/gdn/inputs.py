@@ -7,16 +7,16 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.ops.gdn import GdnParams
-from longstride.kernels.triton.primitives import device_function, sigmoid, softplus, widen
-from longstride.kernels.triton.tensors import Heads, by_head
+from longstride.kernels.triton.primitives import device_function, sigmoid, softplus, to_float32
+from longstride.kernels.triton.tensors import HeadsArg, heads_arg
 
 
 class DeltaInputs(NamedTuple):
-    q: Heads
-    k: Heads
-    v: Heads
-    a: Heads
-    b: Heads
+    q: HeadsArg
+    k: HeadsArg
+    v: HeadsArg
+    a: HeadsArg
+    b: HeadsArg
     decay_rate: Tensor
     decay_bias: Tensor
 
@@ -32,8 +32,8 @@ class DeltaShape(NamedTuple):
 def delta_inputs(
     q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rule: GdnParams
 ) -> tuple[DeltaInputs, DeltaShape]:
-    decay, strength = (Heads(x, x.stride(0), 1) for x in (a, b))  # read one by one, so never copied
-    inputs = DeltaInputs(by_head(q), by_head(k), by_head(v), decay, strength, rule.decay_rate, rule.dt_bias)
+    decay, strength = (HeadsArg(x, x.stride(0), 1) for x in (a, b))  # read one by one, so never copied
+    inputs = DeltaInputs(heads_arg(q), heads_arg(k), heads_arg(v), decay, strength, rule.decay_rate, rule.dt_bias)
     (key_heads, key_size), (heads, value_size) = k.shape[1:], v.shape[1:]
     return inputs, DeltaShape(heads, heads // key_heads, key_size, value_size, triton.next_power_of_2(key_size))
 
@@ -46,7 +46,7 @@ def load_rates(x, head):
 @device_function
 def load_each(x, token, head, live):
     """`a` or `b`."""
-    return widen(tl.load(x.data + token.to(tl.int64) * x.token_stride + head, live, 0.0))
+    return to_float32(tl.load(x.data + token.to(tl.int64) * x.token_stride + head, live, 0.0))
 
 
 @device_function

@@ -22,22 +22,22 @@ from longstride.kernels.triton.gdn.state import load_state, store_state
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.metadata import count, drafting, piece, prompt_length
 from longstride.kernels.triton.primitives import (
-    condition,
     device_function,
     dot,
-    leave,
-    narrow,
+    layout_barrier,
+    load_before_wait,
+    pdl_exit,
     pdl_launch_dependents,
     pdl_wait,
-    pinned,
-    prefetch,
-    settled,
+    prefetch_l2,
+    round_to,
     silu,
-    store,
-    widen,
+    store_rounded,
+    to_float32,
+    while_condition,
 )
-from longstride.kernels.triton.rms_norm import rms_scale
-from longstride.kernels.triton.tensors import by_head, head_at
+from longstride.kernels.triton.rms_norm import inverse_rms
+from longstride.kernels.triton.tensors import head_ptr, heads_arg
 from longstride.kernels.weights import RMSNorm
 
 WINDOW = tl.constexpr(16)
@@ -49,19 +49,19 @@ def note_width(key_size: int, value_size: int, dtype: torch.dtype) -> int:
 
 
 def recur(
-    card: Gpu, x: DeltaInputs, shape: DeltaShape, z: Tensor, norm: RMSNorm, state: Tensor, held: Tensor,
+    gpu: Gpu, x: DeltaInputs, shape: DeltaShape, z: Tensor, norm: RMSNorm, state: Tensor, held: Tensor,
     scanned: Tensor, layout: Layout, chunk: int,
 ) -> Tensor:  # fmt: skip
     """`scanned` is the scan's result. Finishing it here spares every step a launch."""
     out = z.new_empty(layout.max_tokens, shape.heads * shape.value_size)
     values = triton.next_power_of_2(shape.value_size)
-    card.launch(
-        _recur, card.grid(max(layout.max_rows, layout.max_tokens // chunk) * shape.heads, 1),
-        x, state, state.stride(0), held, held.view(z.dtype), scanned, (by_head(z), norm.weight, norm.eps, out),
+    gpu.launch(
+        _recur, gpu.persistent_grid(max(layout.max_rows, layout.max_tokens // chunk) * shape.heads, 1),
+        x, state, state.stride(0), held, held.view(z.dtype), scanned, (heads_arg(z), norm.weight, norm.eps, out),
         layout.backend_metadata.generated_rows, layout.backend_metadata.prompt_chunks,
         *shape, values, held.shape[1], held.shape[2] // shape.heads, chunk,
         num_warps=8 if values >= 128 else 4, num_stages=1, enable_fp_fusion=False,
-        **card.registers(9 if shape.keys * values <= 16384 else 8),  # the ninth warp's are for its neighbours
+        **gpu.register_limit(9 if shape.keys * values <= 16384 else 8),  # the ninth warp's are for its neighbours
     )  # fmt: skip
     return out
 
@@ -93,31 +93,36 @@ def _recur(
         ring = (slot.to(tl.int64) * RING * HEADS + head) * NOTE
         state = load_state(saved, 0, prompt + window > 0, (KEY_SIZE, VALUE_SIZE), KEYS, VALUES)
         if later == item + tl.num_programs(0):
-            prefetch(coming + later % HEADS * KEY_SIZE * VALUE_SIZE, KEY_SIZE * VALUE_SIZE)
-        while condition(window < end, disable_licm=True):  # a `for` would carry the state in several layouts
+            prefetch_l2(coming + later % HEADS * KEY_SIZE * VALUE_SIZE, KEY_SIZE * VALUE_SIZE)
+        while while_condition(window < end, disable_licm=True):  # a `for` would carry the state in several layouts
             index = window + lane
             old, new = index < first, (index >= first) & (index < end)
             place, token = index % RING * (HEADS * NOTE), start + index - first
             note, decays = notes + ring * PER_FLOAT + place[:, None] * PER_FLOAT, floats + ring + place + NOTE - 4
             keys, values = new[:, None] & (dim < KEY_SIZE), new[:, None] & (column < VALUE_SIZE)
-            old_k = settled(note + dim, old[:, None] & (dim < KEY_SIZE), 0.0)
-            updates = settled(note + KEY_SIZE + column, old[:, None] & (column < VALUE_SIZE), 0.0)
-            old_decay, scale = settled(decays, old, 0.0), tl.load(weight + column, column < VALUE_SIZE)
+            old_k = load_before_wait(note + dim, old[:, None] & (dim < KEY_SIZE), 0.0)
+            updates = load_before_wait(note + KEY_SIZE + column, old[:, None] & (column < VALUE_SIZE), 0.0)
+            old_decay, scale = load_before_wait(decays, old, 0.0), tl.load(weight + column, column < VALUE_SIZE)
             if window + WINDOW > first:
                 pdl_wait()
                 pdl_launch_dependents()
-            q = tl.load(head_at(x.q, token[:, None], head // GROUP) + dim, keys, 0.0)
-            k = tl.load(head_at(x.k, token[:, None], head // GROUP) + dim, keys, 0.0)
-            v = tl.load(head_at(x.v, token[:, None], head) + column, values, 0.0)
-            gate = tl.load(head_at(z, token[:, None], head) + column, values, 0.0)
+            q = tl.load(head_ptr(x.q, token[:, None], head // GROUP) + dim, keys, 0.0)
+            k = tl.load(head_ptr(x.k, token[:, None], head // GROUP) + dim, keys, 0.0)
+            v = tl.load(head_ptr(x.v, token[:, None], head) + column, values, 0.0)
+            gate = tl.load(head_ptr(z, token[:, None], head) + column, values, 0.0)
             log_decay, beta = gates(load_each(x.a, token, head, new), load_each(x.b, token, head, new), rates, new)
-            q, k, v, updates = pinned(q), pinned(tl.where(keys, k, old_k)), pinned(v), pinned(updates)
+            q, k, v, updates = (
+                layout_barrier(q),
+                layout_barrier(tl.where(keys, k, old_k)),
+                layout_barrier(v),
+                layout_barrier(updates),
+            )
             log_decay = tl.where(new, log_decay, old_decay)
 
-            running, k_scale = tl.cumsum(log_decay, 0), unit_scale(widen(k), 1)
+            running, k_scale = tl.cumsum(log_decay, 0), unit_scale(to_float32(k), 1)
             steps = tl.maximum(first - window, 0), tl.minimum(end - window, WINDOW)
-            updates, read = _solve(narrow(state, k.dtype), q, k, v, updates, running, beta, k_scale, steps)
-            read *= unit_scale(widen(q), 1)[:, None] * KEY_SIZE**-0.5
+            updates, read = _solve(round_to(state, k.dtype), q, k, v, updates, running, beta, k_scale, steps)
+            read *= unit_scale(to_float32(q), 1)[:, None] * KEY_SIZE**-0.5
             at = (token[:, None].to(tl.int64) * HEADS + head) * VALUE_SIZE + column
             _finish(read, gate, scale, eps, out + at, values, VALUE_SIZE)
 
@@ -128,7 +133,7 @@ def _recur(
                 tl.store(decays, log_decay, new)
             if (window < kept) | (window + WINDOW < end):
                 last = tl.sum(tl.where(lane == WINDOW - 1, running, 0))
-                added = narrow(widen(updates) * (tl.exp(last - running) * k_scale)[None, :], k.dtype)
+                added = round_to(to_float32(updates) * (tl.exp(last - running) * k_scale)[None, :], k.dtype)
                 state = dot(added, k, state * tl.exp(last))
                 if window + WINDOW == kept:
                     store_state(saved, 0, state, (KEY_SIZE, VALUE_SIZE))
@@ -142,10 +147,10 @@ def _recur(
         places = ((start + offset).to(tl.int64) * HEADS + head) * VALUE_SIZE + column
         reads, gated = (
             tl.load(scanned + places, live, 0.0),
-            tl.load(head_at(z, start + offset, head) + column, live, 0.0),
+            tl.load(head_ptr(z, start + offset, head) + column, live, 0.0),
         )
         _finish(reads, gated, tl.load(weight + column, column < VALUE_SIZE), eps, out + places, live, VALUE_SIZE)
-    leave()
+    pdl_exit()
 
 
 @device_function
@@ -154,18 +159,18 @@ def _solve(state, q, k, v, updates, running, beta, k_scale, steps):
     dtype: tl.constexpr = state.dtype
     j, i = tl.arange(0, WINDOW)[:, None], tl.arange(0, WINDOW)[None, :]
     decay = tl.exp(tl.where(j <= i, running[None, :] - running[:, None], -float("inf"))) * k_scale[:, None]
-    earlier = narrow(tl.where(j < i, dot(k, tl.trans(k)) * decay * -(beta * k_scale)[None, :], 0), dtype)
-    mix = narrow(dot(k, tl.trans(q)) * decay, dtype)
+    earlier = round_to(tl.where(j < i, dot(k, tl.trans(k)) * decay * -(beta * k_scale)[None, :], 0), dtype)
+    mix = round_to(dot(k, tl.trans(q)) * decay, dtype)
     by_key, by_query = dot(state, tl.trans(k)), dot(state, tl.trans(q))
-    errors = (tl.trans(widen(v)) - (tl.exp(running) * k_scale)[None, :] * by_key) * beta[None, :]
+    errors = (tl.trans(to_float32(v)) - (tl.exp(running) * k_scale)[None, :] * by_key) * beta[None, :]
     read = tl.exp(running)[None, :] * by_query
-    found = tl.trans(widen(updates))
+    found = tl.trans(to_float32(updates))
     for step in range(steps[0], steps[1]):
-        found = tl.where(i == step, dot(narrow(found, dtype), earlier, errors), found)
-    rounded = narrow(found, dtype)
+        found = tl.where(i == step, dot(round_to(found, dtype), earlier, errors), found)
+    rounded = round_to(found, dtype)
     return rounded, tl.trans(dot(rounded, mix, read))
 
 
 @device_function
 def _finish(read, gate, weight, eps, out, mask, SIZE: tl.constexpr):
-    store(out, read * rms_scale(read, SIZE, eps) * (silu(widen(gate)) * weight), mask)
+    store_rounded(out, read * inverse_rms(read, SIZE, eps) * (silu(to_float32(gate)) * weight), mask)

@@ -5,14 +5,16 @@ It is [strips of 16 values, tiles of 8 keys, 128]. Value 8h + r and key 2c + e o
 
 import triton.language as tl
 
-from longstride.kernels.triton.primitives import device_function, settled
+from longstride.kernels.triton.primitives import device_function, load_before_wait
 
 
 @device_function
 def load_state(head, first, wanted, SIZES, KEYS: tl.constexpr, VALUES: tl.constexpr):
     """[VALUES, KEYS] from value `first` on, and zeros unless `wanted`. SIZES holds the real key and value sizes."""
     place, inside = _places(head, first, SIZES, KEYS, VALUES)
-    tiles = tl.reshape(settled(place, tl.where(wanted, inside, False), 0.0), (VALUES // 16, KEYS // 8, 8, 4, 2, 2))
+    tiles = tl.reshape(
+        load_before_wait(place, tl.where(wanted, inside, False), 0.0), (VALUES // 16, KEYS // 8, 8, 4, 2, 2)
+    )
     return tl.reshape(tl.permute(tiles, (0, 4, 2, 1, 3, 5)), (VALUES, KEYS))
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import num_threads
 
-from longstride.kernels.triton.primitives import device_function, narrow, on_nvidia
+from longstride.kernels.triton.primitives import device_function, on_nvidia, round_to
 
 
 @triton.constexpr_function
@@ -61,11 +61,11 @@ def load_tile(w, strip, first, INPUTS: tl.constexpr, EVEN: tl.constexpr, dtype: 
     elif dtype == tl.float16 and on_nvidia(8):
         even, odd = _in_float16(w, pairs, scale, zero, least)
     elif MINIMA:
-        even = narrow(_number(w, pairs & 0xFFFF) * scale + least, dtype)
-        odd = narrow(_number(w, pairs >> 16) * scale + least, dtype)
+        even = round_to(_number(w, pairs & 0xFFFF) * scale + least, dtype)
+        odd = round_to(_number(w, pairs >> 16) * scale + least, dtype)
     else:
-        even = narrow((_number(w, pairs & 0xFFFF) - zero) * scale, dtype)
-        odd = narrow((_number(w, pairs >> 16) - zero) * scale, dtype)
+        even = round_to((_number(w, pairs & 0xFFFF) - zero) * scale, dtype)
+        odd = round_to((_number(w, pairs >> 16) - zero) * scale, dtype)
     return tl.reshape(tl.permute(tl.join(even, odd), (0, 5, 3, 1, 2, 6, 4, 7)), (16 * STRIPS, INPUTS))
 
 

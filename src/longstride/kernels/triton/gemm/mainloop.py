@@ -12,7 +12,16 @@ import triton.language as tl
 
 from longstride.kernels.triton.fp8 import from_fp8
 from longstride.kernels.triton.gemm.dequantize import load_tile, tile_scale
-from longstride.kernels.triton.primitives import awaited, ceiling, device_function, dot, narrow, silu, store, widen
+from longstride.kernels.triton.primitives import (
+    cdiv,
+    device_function,
+    dot,
+    round_to,
+    silu,
+    store_rounded,
+    to_float32,
+    wgmma_wait,
+)
 
 
 @device_function
@@ -56,20 +65,20 @@ def multiply(
         if w.BITS:
             weights = load_tile(w, strip, k, INPUTS, EVEN, dtype)
         elif bulk[1] is not None:
-            weights = bulk[1].load([expert * ceiling(w.outputs, 16) * 16 + first_output, k])
+            weights = bulk[1].load([expert * cdiv(w.outputs, 16) * 16 + first_output, k])
         else:
             weights = tl.load(w_data + k, inside, None if EVEN else 0.0)
         if dtype == tl.uint8:
             weights, values = from_fp8(weights, tl.float16), from_fp8(values, tl.float16)
         elif weights.dtype != dtype:
-            weights = narrow(widen(weights), dtype)
+            weights = round_to(to_float32(weights), dtype)
         if W8A8 and w.GROUP:
             scale = _fp8_scale(x, w_scales, row * groups, present, k // INPUTS)
             total = tl.fma(dot(weights, tl.trans(values)), scale, total)
         else:
             total = dot(weights, tl.trans(values), total)
             if w.data.dtype.element_ty != dtype:
-                total = awaited(total)
+                total = wgmma_wait(total)
     if w.BITS:
         total *= tile_scale(dtype)
     elif W8A8 and not w.GROUP:
@@ -111,7 +120,7 @@ def write(total, w, expert, rows, first_output, out, ADD: tl.constexpr, skipped=
     total *= w.gain
     if ADD:
         total += tl.load(place, mask)
-    store(place, total, mask)
+    store_rounded(place, total, mask)
 
 
 @device_function

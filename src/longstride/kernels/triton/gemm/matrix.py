@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from longstride.kernels.triton.fp8 import as_fp8
+from longstride.kernels.triton.fp8 import view_as_fp8
 from longstride.kernels.triton.gemm.packing import in_units
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import GROUPS, Weight, WeightFormat
@@ -33,10 +33,10 @@ class Matrix(NamedTuple):
     GATED: Any
 
 
-def as_matrix(card: Gpu, weight: Weight) -> Matrix:
+def as_matrix(gpu: Gpu, weight: Weight) -> Matrix:
     format, data, scales, zeros = weight.format, weight.data, weight.scales, weight.zeros
     if format is WeightFormat.FP8_W8A8:
-        data = as_fp8(card, data)
+        data = view_as_fp8(gpu, data)
     elif scales is not None:
         scales = scales.flatten(2).view(torch.int64 if format is WeightFormat.FP8 or format.has_minima else torch.int32)
         zeros = None if zeros is None else zeros.flatten(2).view(torch.int32)

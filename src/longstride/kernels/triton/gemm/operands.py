@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longstride.kernels.triton.fp8 import LARGEST, as_fp8, store_fp8
+from longstride.kernels.triton.fp8 import E4M3_MAX, store_fp8, view_as_fp8
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import begin, store, widen
-from longstride.kernels.triton.tensors import aligned, new_rows
+from longstride.kernels.triton.primitives import pdl_begin, store_rounded, to_float32
+from longstride.kernels.triton.tensors import empty_aligned, ensure_aligned
 from longstride.kernels.weights import Weight, WeightFormat
 
 
@@ -21,21 +21,22 @@ class Operand(NamedTuple):
     REPEAT: Any  # row r of the product reads row r // REPEAT
 
 
-def as_operand(card: Gpu, x: Tensor, weight: Weight, repeat: int = 1, experts: Tensor | None = None) -> Operand:
+def as_operand(gpu: Gpu, x: Tensor, weight: Weight, repeat: int = 1, experts: Tensor | None = None) -> Operand:
     """`experts` holds the expert of each row of the product."""
     rounded = weight.format is WeightFormat.FP8_W8A8
     if weight.input_permutation is None and not rounded:
-        x = aligned(x)
+        x = ensure_aligned(x)
         return Operand(x, x.stride(0), None, tl.constexpr(repeat))
     copies = 1 if weight.input_permutation is None else repeat
     rows, groups = len(x) * copies, x.shape[1] // weight.group_size
-    out = new_rows(rows, x.shape[1], torch.uint8 if rounded else x.dtype, x.device)
-    out, scales = (as_fp8(card, out), x.new_empty(rows, groups, dtype=torch.float32)) if rounded else (out, None)
+    out = empty_aligned(rows, x.shape[1], torch.uint8 if rounded else x.dtype, x.device)
+    out, scales = (view_as_fp8(gpu, out), x.new_empty(rows, groups, dtype=torch.float32)) if rounded else (out, None)
     block = triton.next_power_of_2(weight.group_size)
-    tile = max(1, card.size(1024, interpreted=16384) // block)
-    card.launch(
+    tile = max(1, gpu.block_size(1024, interpreted=16384) // block)
+    gpu.launch(
         _arrange, (triton.cdiv(rows * groups, tile),),
-        x, x.stride(0), weight.input_permutation, experts, out, out.stride(0), scales, rows, groups, weight.group_size, copies,
+        x, x.stride(0), weight.input_permutation, experts, out, out.stride(0), scales, rows, groups,
+        weight.group_size, copies,
         tile, block,
     )  # fmt: skip
     return Operand(out, out.stride(0), scales, tl.constexpr(repeat // copies))
@@ -47,7 +48,7 @@ def _arrange(
     TILE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A program takes TILE groups."""
-    begin()
+    pdl_begin()
     index, lane = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, BLOCK)[None, :]
     row, column = (index // groups).to(tl.int64), index % groups * GROUP + lane
     mask = (row < rows) & (lane < GROUP)
@@ -56,10 +57,10 @@ def _arrange(
         if experts is not None:
             order += tl.load(experts + row, row < rows, 0) * groups * GROUP
         source = tl.load(order + column, mask, 0)
-    values = widen(tl.load(x + row // copies * stride + source, mask, 0.0))
+    values = to_float32(tl.load(x + row // copies * stride + source, mask, 0.0))
     if scales is None:
-        store(out + row * out_stride + column, values, mask)
+        store_rounded(out + row * out_stride + column, values, mask)
     else:
-        scale = tl.div_rn(tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-30), LARGEST)
+        scale = tl.div_rn(tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-30), E4M3_MAX)
         tl.store(scales + index, scale, row < rows)
         store_fp8(out + row * out_stride + column, values, scale, mask)

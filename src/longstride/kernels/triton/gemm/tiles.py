@@ -102,7 +102,7 @@ def splits(weight: Weight) -> int:
     return 1
 
 
-def choose(card: Gpu, rows: int, weight: Weight, dtype: torch.dtype) -> Tile:
+def choose(gpu: Gpu, rows: int, weight: Weight, dtype: torch.dtype) -> Tile:
     if weight.format.quantized:
         table = (
             _W8A8 if weight.format is WeightFormat.FP8_W8A8 else _FOUR_BITS if weight.format.bits == 4 else _QUANTIZED
@@ -114,10 +114,10 @@ def choose(card: Gpu, rows: int, weight: Weight, dtype: torch.dtype) -> Tile:
         for most_rows, most, tile in table
         if rows <= most_rows and weight.num_experts * weight.out_features <= most
     )
-    return _fit(_untuned(card, rows, weight, dtype) or tile, weight)
+    return _fit(_untuned(gpu, rows, weight, dtype) or tile, weight)
 
 
-def for_experts(card: Gpu, rows: int, pairs: int, weight: Weight, dtype: torch.dtype) -> Tile:
+def for_experts(gpu: Gpu, rows: int, pairs: int, weight: Weight, dtype: torch.dtype) -> Tile:
     if weight.format.bits > 4 or weight.format.has_factors:
         table = _OTHER_EXPERTS
     else:
@@ -126,7 +126,7 @@ def for_experts(card: Gpu, rows: int, pairs: int, weight: Weight, dtype: torch.d
     tile = next(up if weight.gated else down for most, up, down in table if size <= most)
     if weight.format.bits == 16:
         tile = tile._replace(inputs=64)
-    return _fit(_untuned(card, rows, weight, dtype) or tile, weight)
+    return _fit(_untuned(gpu, rows, weight, dtype) or tile, weight)
 
 
 def beside(tile: Tile, rows: int, routed: Weight, shared: Weight) -> Tile:
@@ -137,14 +137,14 @@ def beside(tile: Tile, rows: int, routed: Weight, shared: Weight) -> Tile:
     return _fit(tile, shared)
 
 
-def _untuned(card: Gpu, rows: int, weight: Weight, dtype: torch.dtype) -> Tile | None:
+def _untuned(gpu: Gpu, rows: int, weight: Weight, dtype: torch.dtype) -> Tile | None:
     if INTERPRETED:  # one shape, on which NumPy's order of summation depends
         return Tile(32, 256, 256, 4, 1, spread=rows <= 32)
     if torch.float32 in (dtype, weight.format.dtype):
         return Tile(16 if rows <= 16 else 64, 64, 32, 4, 2, spread=rows <= 16)
-    if not card.roomy and rows > 16 and weight.format is WeightFormat.FP8_W8A8:
+    if not gpu.fits_hopper_tiles and rows > 16 and weight.format is WeightFormat.FP8_W8A8:
         return Tile(64, 64, 64, 4, 3)  # it holds two sums
-    if not card.roomy:
+    if not gpu.fits_hopper_tiles:
         return Tile(16, 64, 128, 4, 4, spread=True) if rows <= 16 else Tile(64, 128, 64, 4, 3)
     return None
 

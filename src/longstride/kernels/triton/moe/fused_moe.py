@@ -20,16 +20,16 @@ from longstride.kernels.triton.gemm.operands import as_operand
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.moe.routing import FEW, Routing, route
 from longstride.kernels.triton.primitives import (
-    begin,
-    ceiling,
+    cdiv,
     device_function,
-    leave,
+    load_before_wait,
+    pdl_begin,
+    pdl_exit,
     pdl_launch_dependents,
     pdl_wait,
-    settled,
-    widen,
+    to_float32,
 )
-from longstride.kernels.triton.tensors import new_rows
+from longstride.kernels.triton.tensors import empty_aligned
 from longstride.kernels.weights import Weight
 
 
@@ -52,25 +52,25 @@ class _Target(NamedTuple):
 
 
 def fused_moe(
-    card: Gpu, x: Tensor, mixture: MoEWeights, live: Tensor, out: Tensor, add: bool, ids: Tensor | None
+    gpu: Gpu, x: Tensor, mixture: MoEWeights, live: Tensor, out: Tensor, add: bool, ids: Tensor | None
 ) -> Tensor:
     def job(x: Tensor, weight: Weight, rows: int) -> Job:
         return Job(
             x,
             weight,
-            new_rows(rows, weight.out_features // 2 if weight.gated else weight.out_features, x.dtype, x.device),
+            empty_aligned(rows, weight.out_features // 2 if weight.gated else weight.out_features, x.dtype, x.device),
         )
 
     rows, width = out.shape
-    routing = route(card, linear_in_parts(card, x, mixture.router, live), mixture, live, ids)
+    routing = route(gpu, linear_in_parts(gpu, x, mixture.router, live), mixture, live, ids)
     routed = shared = x
     for index, weight in enumerate((mixture.up, mixture.down)):
         jobs = [job(routed, weight, rows * mixture.top_k)]
         jobs += [job(shared, mixture.shared[index], rows)] if mixture.shared else []
-        multiply_experts(card, routing, live, *jobs, second=index == 1)
+        multiply_experts(gpu, routing, live, *jobs, second=index == 1)
         routed, shared = jobs[0].out, jobs[-1].out
-    tile, block = card.size(1, interpreted=128), card.size(512, interpreted=128)
-    card.launch(
+    tile, block = gpu.block_size(1, interpreted=128), gpu.block_size(512, interpreted=128)
+    gpu.launch(
         _mix, (triton.cdiv(rows, tile), triton.cdiv(width, block)),
         routed, routed.stride(0), routing.weights, shared, routing.gates,
         live, rows, out, out.stride(0), width, mixture.top_k, mixture.hash_table is not None, add, tile, block,
@@ -79,33 +79,33 @@ def fused_moe(
 
 
 def multiply_experts(
-    card: Gpu, routing: Routing, live: Tensor, routed: Job, shared: Job | None = None, *, second: bool = False
+    gpu: Gpu, routing: Routing, live: Tensor, routed: Job, shared: Job | None = None, *, second: bool = False
 ) -> None:
     """With few rows the `second` product starts once the routing is settled, and finds a tile before it waits."""
     (rows, experts), pairs = routing.lists.shape, len(routed.out)
-    tile = tiles.for_experts(card, rows, pairs, routed.weight, routed.x.dtype)
-    arguments = _arguments(card, routed, tile, routing.experts)
+    tile = tiles.for_experts(gpu, rows, pairs, routed.weight, routed.x.dtype)
+    arguments = _arguments(gpu, routed, tile, routing.experts)
     most = min(pairs, experts + pairs // tile.rows) * triton.cdiv(routed.weight.out_features, tile.outputs)
     shared_arguments: tuple[Any, ...] = (None, None, None)
     if shared:
         beside = tiles.beside(tile, rows, routed.weight, shared.weight)
-        shared_arguments = _arguments(card, shared, beside, None)
+        shared_arguments = _arguments(gpu, shared, beside, None)
         most += triton.cdiv(rows, tile.rows) * triton.cdiv(shared.weight.out_features, beside.outputs)
-    card.launch(
-        _multiply_experts, card.grid(most, tile.programs),
+    gpu.launch(
+        _multiply_experts, gpu.persistent_grid(most, tile.programs),
         *arguments, *shared_arguments, routing.lists, routing.counts, live, rows,
         second and routing.counts is None, shared is not None, experts, triton.next_power_of_2(experts),
         tile.rows, tile.short,
-        num_warps=tile.warps, num_stages=tile.stages, **card.registers(tile.warps * tile.programs),
+        num_warps=tile.warps, num_stages=tile.stages, **gpu.register_limit(tile.warps * tile.programs),
         enable_fp_fusion=False,
     )  # fmt: skip
 
 
-def _arguments(card: Gpu, job: Job, tile: tiles.Tile, experts: Tensor | None) -> tuple[Any, ...]:
+def _arguments(gpu: Gpu, job: Job, tile: tiles.Tile, experts: Tensor | None) -> tuple[Any, ...]:
     x, weight, out = job
     constants = map(tl.constexpr, (tile.outputs, tile.inputs, weight.in_features % tile.inputs == 0))
-    operand = as_operand(card, x, weight, len(out) // len(x), experts)
-    return operand, as_matrix(card, weight), _Target(out, out.stride(0), *constants)
+    operand = as_operand(gpu, x, weight, len(out) // len(x), experts)
+    return operand, as_matrix(gpu, weight), _Target(out, out.stride(0), *constants)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -121,8 +121,8 @@ def _multiply_experts(
     program, programs = tl.program_id(0), tl.num_programs(0)
     first = program
     if SHARED:
-        count, across = settled(live), ceiling(shared_w.outputs, shared_out.OUTPUTS)
-        shared_tiles = ceiling(count, ROWS) * across
+        count, across = load_before_wait(live), cdiv(shared_w.outputs, shared_out.OUTPUTS)
+        shared_tiles = cdiv(count, ROWS) * across
         for tile in range(program, shared_tiles, programs):
             if EARLY:
                 pdl_wait()
@@ -133,11 +133,13 @@ def _multiply_experts(
     if counts is None:
         heights = tl.full((BLOCK,), 0, tl.int32)  # in tiles
         for row in tl.static_range(FEW):
-            heights |= (settled(lists + row * EXPERTS + every, (every < EXPERTS) & (row < rows), -1) >= 0).to(tl.int32)
+            heights |= (load_before_wait(lists + row * EXPERTS + every, (every < EXPERTS) & (row < rows), -1) >= 0).to(
+                tl.int32
+            )
     else:
         lengths = tl.load(counts + every, every < EXPERTS, 0)
-        heights = ceiling(lengths, ROWS)
-    ends, across = tl.cumsum(heights, 0), ceiling(w.outputs, out.OUTPUTS)
+        heights = cdiv(lengths, ROWS)
+    ends, across = tl.cumsum(heights, 0), cdiv(w.outputs, out.OUTPUTS)
     if SHORT > 0:  # experts with one short tile come last, so that all programs get as many of each kind
         tall = tl.where(lengths <= SHORT, 0, heights)
         tall_ends = tl.cumsum(tall, 0)
@@ -157,7 +159,7 @@ def _multiply_experts(
             _compute(x, w, out, expert, (lists + expert, EXPERTS, start, length), tile % across, ROWS)
     pdl_launch_dependents()
     if EARLY:
-        leave()
+        pdl_exit()
 
 
 @device_function
@@ -174,7 +176,7 @@ def _mix(
     routed, stride, weights, shared, gates, live, rows, out, out_stride, width,
     TOP: tl.constexpr, REPEATS: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    begin()
+    pdl_begin()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     mask, counted = (row < rows) & (column < width), row < tl.load(live)
@@ -182,9 +184,9 @@ def _mix(
     total = tl.load(out, mask) if ADD else tl.full((ROWS, BLOCK), 0, tl.float32)
     for rank in tl.static_range(TOP):
         pair = row * TOP + rank
-        result, weight = widen(tl.load(routed + pair * stride + column, mask)), tl.load(weights + pair, row < rows)
+        result, weight = to_float32(tl.load(routed + pair * stride + column, mask)), tl.load(weights + pair, row < rows)
         total = tl.fma(tl.where(weight == 0, 0, result) if REPEATS else result, weight, total)
     if gates is not None:
         gate = tl.load(gates + row, row < rows)
-        total = tl.fma(widen(tl.load(shared + row * stride + column, mask)), gate, total)
+        total = tl.fma(to_float32(tl.load(shared + row * stride + column, mask)), gate, total)
     tl.store(out, tl.where(counted, total, 0), mask & counted if ADD else mask)

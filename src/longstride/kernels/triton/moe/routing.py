@@ -12,7 +12,7 @@ from torch import Tensor
 
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import NO_KEY, as_key, begin, sigmoid, softplus
+from longstride.kernels.triton.primitives import MIN_SORT_KEY, pdl_begin, sigmoid, softplus, to_sort_key
 
 FEW = tl.constexpr(16)  # so many rows fit any tile, and so their lists may have gaps
 
@@ -25,14 +25,14 @@ class Routing(NamedTuple):
     counts: Tensor | None  # the lists' lengths; without them, pairs stay in their own rows and the gaps are -1
 
 
-def route(card: Gpu, scores: Tensor, mixture: MoEWeights, live: Tensor, ids: Tensor | None = None) -> Routing:
+def route(gpu: Gpu, scores: Tensor, mixture: MoEWeights, live: Tensor, ids: Tensor | None = None) -> Routing:
     """`scores` is [parts, rows, scores], and is added up here."""
     rows, experts, top = scores.shape[1], mixture.up.num_experts, mixture.top_k
     gates = scores.new_empty(rows) if mixture.shared else None
     taken, weights, pairs = live.new_empty(rows * top), scores.new_empty(rows * top), live.new_empty(rows, experts)
-    tile, block = card.size(1, interpreted=128), triton.next_power_of_2(experts)
+    tile, block = gpu.block_size(1, interpreted=128), triton.next_power_of_2(experts)
     table = None if mixture.hash_table is None else (mixture.hash_table, ids)
-    card.launch(
+    gpu.launch(
         _route, (triton.cdiv(rows, tile),),
         scores, scores.stride(1), live, rows, taken, weights, gates, pairs, mixture.correction_bias, table,
         len(scores), experts, top, mixture.renormalize, mixture.softplus, mixture.router.out_features > experts,
@@ -40,8 +40,8 @@ def route(card: Gpu, scores: Tensor, mixture: MoEWeights, live: Tensor, ids: Ten
     )  # fmt: skip
     if rows <= FEW.value:
         return Routing(taken, weights, gates, pairs, None)
-    lists, counts, tile = torch.empty_like(pairs), live.new_empty(experts), card.size(1, interpreted=block)
-    card.launch(_close_gaps, (triton.cdiv(experts, tile),), pairs, live, lists, counts, experts, tile, 512)
+    lists, counts, tile = torch.empty_like(pairs), live.new_empty(experts), gpu.block_size(1, interpreted=block)
+    gpu.launch(_close_gaps, (triton.cdiv(experts, tile),), pairs, live, lists, counts, experts, tile, 512)
     return Routing(taken, weights, gates, lists, counts)
 
 
@@ -55,7 +55,7 @@ def _route(
     row, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     if favour is not None:
         bonus = tl.load(favour + expert, expert < EXPERTS, 0.0)  # no kernel writes it
-    begin()
+    pdl_begin()
     mask = (row < rows) & (expert < EXPERTS)
     count = tl.load(live)
     values, gate = tl.full((ROWS, BLOCK), 0, tl.float32), tl.full((ROWS, 1), 0, tl.float32)
@@ -68,11 +68,11 @@ def _route(
         values = tl.sqrt(softplus(values))
     pair = tl.full((ROWS, BLOCK), -1, tl.int32)
     if table is None:
-        keys = tl.where(expert < EXPERTS, as_key(values if favour is None else values + bonus), NO_KEY)
+        keys = tl.where(expert < EXPERTS, to_sort_key(values if favour is None else values + bonus), MIN_SORT_KEY)
         for rank in range(TOP):
             best = keys == tl.max(keys, 1, keep_dims=True)
             chosen = expert == tl.min(tl.where(best, expert, BLOCK), 1, keep_dims=True)
-            pair, keys = tl.where(chosen, row * TOP + rank, pair), tl.where(chosen, NO_KEY, keys)
+            pair, keys = tl.where(chosen, row * TOP + rank, pair), tl.where(chosen, MIN_SORT_KEY, keys)
     else:
         token, times = tl.load(table[1] + row, row < count, 0), tl.full((ROWS, BLOCK), 0, tl.float32)
         ranks = tl.arange(0, triton.next_power_of_2(TOP))[None, :]
@@ -102,7 +102,7 @@ def _route(
 
 @triton.jit
 def _close_gaps(pairs, live, lists, counts, EXPERTS: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr):
-    begin()
+    pdl_begin()
     expert = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     count, length = tl.load(live), tl.full((TILE, 1), 0, tl.int32)
     for first in range(0, count, ROWS):

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from longstride.kernels.triton.graphs import Graphs
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import begin, device_function, widen
+from longstride.kernels.triton.primitives import device_function, pdl_begin, to_float32
 from longstride.platform.gpus import GpuPlatform
 
 Columns = tuple[int, torch.dtype]  # a buffer's width and type
@@ -32,8 +32,8 @@ _PATIENCE = 2.0
 class Crossings:
     """A crossing's answer is read before the next one sends, so all of them, in every tier, share one block."""
 
-    def __init__(self, card: Gpu, device: torch.device, gpus: GpuPlatform | None, graphs: Graphs | None) -> None:
-        self._card, self._pinned, self._graphs = card, gpus is not None, graphs
+    def __init__(self, gpu: Gpu, device: torch.device, gpus: GpuPlatform | None, graphs: Graphs | None) -> None:
+        self._card, self._pinned, self._graphs = gpu, gpus is not None, graphs
         self._drain = (lambda: gpus.api.current_stream(device).synchronize()) if gpus else _nothing
         self._idle = (lambda: gpus.api.current_stream(device).query()) if gpus else lambda: True
         self._card_waits = bool(gpus and gpus.waits_for_host)
@@ -123,7 +123,7 @@ def from_host(pointer, mask):
 
 @triton.jit
 def _send(live, count, a, b, c, signal, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    begin()
+    pdl_begin()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     rows = tl.load(live)
@@ -145,7 +145,7 @@ def _send(live, count, a, b, c, signal, ROWS: tl.constexpr, BLOCK: tl.constexpr)
 @triton.jit
 def _wait(signals):
     """One warp looks, since the bus would serve several in turn."""
-    begin()
+    pdl_begin()
     while tl.load(signals, volatile=True) > 0:
         pass
 
@@ -155,5 +155,5 @@ def _copy(part, row, column, rows):
     mask = (row < rows) & (column < part[3])
     values = tl.load(part[0] + row * part[1] + column, mask)
     if part[2].dtype.element_ty == tl.float32:
-        values = widen(values)
+        values = to_float32(values)
     tl.store(part[2] + row * part[3] + column, values, mask)

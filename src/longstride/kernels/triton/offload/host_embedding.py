@@ -15,7 +15,7 @@ from longstride.kernels.ops.hyper_connections import HostTable
 from longstride.kernels.triton.fp8 import from_fp8
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.offload.host_callback import Crossings, from_host
-from longstride.kernels.triton.primitives import begin, store, widen
+from longstride.kernels.triton.primitives import pdl_begin, store_rounded, to_float32
 
 Bytes = NDArray[np.uint8]
 
@@ -24,7 +24,7 @@ _READERS = 16  # more than many hosts have cores: a row that is not in memory ke
 _LEAST = 1024  # rows that are worth a thread
 
 
-def look_up(card: Gpu, crossings: Crossings, table: HostTable, rows: Tensor, live: Tensor, out: Tensor) -> Tensor:
+def look_up(gpu: Gpu, crossings: Crossings, table: HostTable, rows: Tensor, live: Tensor, out: Tensor) -> Tensor:
     (tokens, columns), width = rows.shape, out.shape[1]
     planes = [table.values] if table.scales is None else [table.values.view(torch.uint8), table.scales]
     buffers = crossings.buffers(tokens, (columns, torch.int32), *((columns * x.shape[1], x.dtype) for x in planes))
@@ -33,8 +33,8 @@ def look_up(card: Gpu, crossings: Crossings, table: HostTable, rows: Tensor, liv
     crossings.send((live, rows), buffers)
     crossings.answer(partial(_readers().gather, pairs, wanted.numpy(), count.numpy()))
     # With fewer groups than a program has threads, Triton would fetch a scale across the bus for each value.
-    tile, groups = card.size(1, interpreted=64), card.size(128, interpreted=16)
-    card.launch(
+    tile, groups = gpu.block_size(1, interpreted=64), gpu.block_size(128, interpreted=16)
+    gpu.launch(
         _decode, (triton.cdiv(tokens, tile), triton.cdiv(width, groups * _GROUP.value)),
         values, scales[0] if scales else None, live, out, out.stride(0), width, tile, groups,
     )  # fmt: skip
@@ -76,7 +76,7 @@ def _faults() -> int:
 
 @triton.jit
 def _decode(values, scales, live, out, stride, WIDTH: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr):
-    begin()
+    pdl_begin()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
     group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[None, :, None]
     column = group * _GROUP + tl.arange(0, _GROUP)[None, None, :]
@@ -84,8 +84,8 @@ def _decode(values, scales, live, out, stride, WIDTH: tl.constexpr, ROWS: tl.con
     mask = counted & (column < WIDTH)
     found = from_host(values + row * WIDTH + column, mask)
     if scales is None:
-        result = widen(found)
+        result = to_float32(found)
     else:
         power = from_host(scales + row * (WIDTH // _GROUP) + group, counted & (group < WIDTH // _GROUP)).to(tl.int32)
         result = from_fp8(found, tl.float32) * tl.where(power > 0, power << 23, 1 << 22).to(tl.float32, bitcast=True)
-    store(out + row * stride + column, result, mask)
+    store_rounded(out + row * stride + column, result, mask)

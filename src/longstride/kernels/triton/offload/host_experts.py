@@ -17,9 +17,9 @@ from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.offload.host_callback import Crossings, Run, from_host
-from longstride.kernels.triton.primitives import begin, sigmoid
-from longstride.kernels.triton.rms_norm import normalize
-from longstride.kernels.triton.tensors import new_rows
+from longstride.kernels.triton.primitives import pdl_begin, sigmoid
+from longstride.kernels.triton.rms_norm import rms_norm
+from longstride.kernels.triton.tensors import empty_aligned
 from longstride.kernels.weights import RMSNorm
 
 _GUESSING_ROWS = 32  # a larger step takes far more experts than the caches hold
@@ -35,8 +35,8 @@ class _Layer:
 
 
 class HostExperts:
-    def __init__(self, card: Gpu, crossings: Crossings) -> None:
-        self._card, self._crossings = card, crossings
+    def __init__(self, gpu: Gpu, crossings: Crossings) -> None:
+        self._card, self._crossings = gpu, crossings
         self._layers: dict[int, _Layer] = {}
 
     def mix(
@@ -54,7 +54,11 @@ class HostExperts:
         wide, narrow = (width, torch.float32), (experts, torch.float32)
         buffers = crossings.buffers(rows, wide, narrow, (1, torch.int32), narrow, wide)
         layer = self._layer(mixture, norm)
-        x = normalize(self._card, stream, norm, new_rows(rows, width, kernels.dtype, out.device)) if norm else stream
+        x = (
+            rms_norm(self._card, stream, norm, empty_aligned(rows, width, kernels.dtype, out.device))
+            if norm
+            else stream
+        )
         scores = kernels.linear(x, mixture.router, live, out_dtype=torch.float32)
         by_id = [ids[:, None]] if ids is not None and mixture.hash_table is not None else []
         crossings.send([live, x, scores[:, :experts], *by_id], buffers)
@@ -107,7 +111,7 @@ class HostExperts:
 def _add_part(
     part, part_stride, gates, live, rows, out, stride, width, ADD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ):
-    begin()
+    pdl_begin()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     counted = row < tl.load(live)

@@ -6,25 +6,26 @@ from torch import Tensor
 
 from longstride.kernels.ops.sampling import BiasAndBitmask
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import begin
+from longstride.kernels.triton.primitives import pdl_begin
 
 _BLOCK = 4096
 
 
-def steer(card: Gpu, logits: Tensor, steering: BiasAndBitmask, live: Tensor) -> None:
+def steer(gpu: Gpu, logits: Tensor, steering: BiasAndBitmask, live: Tensor) -> None:
     outputs, vocabulary = logits.shape
     blocks = triton.cdiv(vocabulary, _BLOCK)
-    card.launch(
-        _steer, (*card.grid(outputs, 8, shared_by=blocks), blocks),
+    gpu.launch(
+        _steer, (*gpu.persistent_grid(outputs, 8, second_axis=blocks), blocks),
         logits, logits.stride(0), vocabulary, live, steering.indices, steering.indices.shape[1],
-        steering.bitmasks, steering.bitmasks.shape[1], steering.bias_token_ids, steering.biases, steering.bias_token_ids.shape[1], _BLOCK,
+        steering.bitmasks, steering.bitmasks.shape[1], steering.bias_token_ids, steering.biases,
+        steering.bias_token_ids.shape[1], _BLOCK,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["outputs", "words", "width"])
 def _steer(logits, stride, vocabulary, live, choices, outputs, masks, words, ids, biases, width, BLOCK: tl.constexpr):
     """A program owns BLOCK tokens of an output, and passes over the biases of the others."""
-    begin()
+    pdl_begin()
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     for output in range(tl.program_id(0), tl.load(live), tl.num_programs(0)):
         row = logits + tl.cast(output, tl.int64) * stride

@@ -13,7 +13,7 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.sampling import MAX_TOP_LOGPROBS, SAMPLE_RECORD_WORDS, sample_word
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.metadata import count, piece, prompt_length
-from longstride.kernels.triton.primitives import begin, device_function
+from longstride.kernels.triton.primitives import device_function, pdl_begin
 from longstride.kernels.triton.sampling.scores import (
     INFINITE,
     NEVER,
@@ -25,20 +25,20 @@ from longstride.kernels.triton.sampling.scores import (
     score,
     setting,
 )
-from longstride.kernels.triton.tensors import aligned
+from longstride.kernels.triton.tensors import ensure_aligned
 
 _WORDS, _TOP = tl.constexpr(SAMPLE_RECORD_WORDS), tl.constexpr(MAX_TOP_LOGPROBS)
 _NON_FINITE = tl.constexpr(sample_word("non_finite"))
 _TILE = tl.constexpr(32)  # segments read at a time
 
 
-def sample(card: Gpu, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
-    logits = aligned(logits)
-    summary = score(card, logits, settings, layout)
+def sample(gpu: Gpu, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
+    logits = ensure_aligned(logits)
+    summary = score(gpu, logits, settings, layout)
     outputs, segments = summary.best_score.shape
     shortlists = logits.new_empty(outputs, segments, dtype=torch.int32)
-    card.launch(
-        _choose, card.grid(outputs, 2),
+    gpu.launch(
+        _choose, gpu.persistent_grid(outputs, 2),
         logits, logits.stride(0), summary, shortlists, settings, samples,
         layout.sequences.tokens, layout.sequences.max_model_len, layout.backend_metadata.outputs,
         logits.shape[1], segments, max(256, triton.next_power_of_2(segments)), num_warps=8, num_stages=1,
@@ -50,7 +50,7 @@ def _choose(
     logits, stride, summary, shortlists, settings, samples, tokens, context, work, vocabulary, segments,
     SEGMENTS: tl.constexpr,
 ):  # fmt: skip
-    begin()
+    pdl_begin()
     segment = tl.arange(0, SEGMENTS)
     real = segment < segments
     for output in range(tl.program_id(0), count(work), tl.num_programs(0)):

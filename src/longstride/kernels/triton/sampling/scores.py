@@ -11,7 +11,7 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.sampling import SAMPLING_RECORD, SAMPLING_RECORD_WORDS
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.metadata import count, piece, prompt_length
-from longstride.kernels.triton.primitives import begin, device_function
+from longstride.kernels.triton.primitives import device_function, pdl_begin
 
 SEGMENT = tl.constexpr(128)
 NEVER = tl.constexpr(-float("inf"))
@@ -32,17 +32,18 @@ class Scores(NamedTuple):
     logit_mass: Tensor  # the sum of exp(logit - best_logit)
 
 
-def score(card: Gpu, logits: Tensor, settings: Tensor, layout: Layout) -> Scores:
+def score(gpu: Gpu, logits: Tensor, settings: Tensor, layout: Layout) -> Scores:
     outputs, vocabulary = logits.shape
-    block = card.size(16, interpreted=64)
+    block = gpu.block_size(16, interpreted=64)
     segments = triton.cdiv(vocabulary, block * SEGMENT.value) * block
     best_score, best_noisy, best_token, best_logit, mass = logits.new_empty(5, outputs, segments)
     scores = logits.new_empty(outputs, segments, SEGMENT.value)
     result = Scores(scores, best_score, best_noisy, best_token.view(torch.int32), best_logit, mass)
-    (programs,) = card.grid(outputs, 16, shared_by=segments // block)
-    card.launch(
+    (programs,) = gpu.persistent_grid(outputs, 16, second_axis=segments // block)
+    gpu.launch(
         _score, (programs, segments // block),
-        logits, logits.stride(0), settings, layout.sequences.tokens, layout.sequences.max_model_len, layout.backend_metadata.outputs,
+        logits, logits.stride(0), settings, layout.sequences.tokens, layout.sequences.max_model_len,
+        layout.backend_metadata.outputs,
         result, vocabulary, segments, block,
     )  # fmt: skip
     return result
@@ -100,7 +101,7 @@ def best_of(values, ids, axis: tl.constexpr):
 
 @triton.jit(do_not_specialize=["context"])
 def _score(logits, stride, settings, tokens, context, work, out, vocabulary, segments, BLOCK: tl.constexpr):
-    begin()
+    pdl_begin()
     segment = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     token = segment[:, None] * SEGMENT + tl.arange(0, SEGMENT)[None, :]
     for output in tl.range(tl.program_id(0), count(work), tl.num_programs(0), num_stages=1):
