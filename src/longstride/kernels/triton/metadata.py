@@ -112,7 +112,7 @@ def _hold_back():
 def _locate(
     rows, lists, max_rows, max_tokens, max_outputs,
     live_rows, num_tokens, num_outputs, query_start_loc, logits_indices,
-    token_row, positions, token_id, slot_mapping,
+    token_row, token_positions, token_id, slot_mapping,
     tokens, context, pages, pages_stride, shard, SHARDS: tl.constexpr,
     PAGE: tl.constexpr, CHUNK: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, LISTS: tl.constexpr,
 ):  # fmt: skip
@@ -158,7 +158,7 @@ def _locate(
     page = tl.load(pages + slot.to(tl.int64) * pages_stride + place // PAGE, mask & held)
     tl.store(token_id + index, tl.load(tokens + slot.to(tl.int64) * context + position, mask & live, 0), mask)
     tl.store(token_row + index, tl.where(live, row, -1), mask)
-    tl.store(positions + index, tl.where(live, position, 0), mask)
+    tl.store(token_positions + index, tl.where(live, position, 0), mask)
     tl.store(slot_mapping + index, tl.where(held, page * PAGE + place % PAGE, -1), mask)
 
 
