@@ -23,8 +23,8 @@ from shapes import SHAPES
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.speculator import Speculator
 from longstride.speculation.drafters.deepseek import USUAL_DEPTH
-from longstride.speculation.policy.budget import VerifyBudget
 from longstride.speculation.policy.cost_model import CostModel
+from longstride.speculation.policy.policy import SpeculationPolicy
 
 SHAPE = "DeepSeek-V4-Flash"
 LAYER_BYTES = 3.6e9  # of weights
@@ -168,8 +168,8 @@ def ragged(counts=(1, 16, 64), context=256, tokens=256):
         line(count, "none", 0, 1, f"{plain:,.0f}", 1, "")
         drafter.proposer = simulated_proposer(truth, drafter.num_drafts, SPREAD)
         for verify in ("full width", "ragged, learning", "ragged"):
-            budget, before = VerifyBudget(costs, adaptive=verify != "full width"), stats.drafts
-            engine.speculator = speculator = Speculator(drafter, budget, engine.scheduler)
+            policy, before = SpeculationPolicy(costs, adaptive=verify != "full width"), stats.drafts
+            engine.speculator = speculator = Speculator(drafter, policy, engine.scheduler)
             answers, rate = serve(engine, count, context, tokens)
             each = (f"{total / speculator.rounds:.2f}" for total in (stats.drafts - before, speculator.tokens))
             line(count, verify, *each, f"{rate:,.0f}", f"{rate / plain:.2f}", "yes" if answers == truth else "NO")

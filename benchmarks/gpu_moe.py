@@ -20,6 +20,7 @@ from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.select import select_kernels
 from longstride.kernels.weights import WeightFormat
 from longstride.speculation.drafters.base import NO_PROPOSAL, Proposal
+from longstride.speculation.policy.policy import SpeculationPolicy
 
 SHAPE = "Qwen3.6-35B-A3B-GPTQ-Int4"
 EXPERTS, TOP, HIDDEN, WIDTH = (
@@ -138,7 +139,7 @@ def simulated_proposer(answers, drafts, spread=(ACCEPTANCE, ACCEPTANCE)):
 def speculation(counts=(1, 8, 32, 128), context=256, tokens=384):
     sizes = {"context_length": 1024, "max_running_requests": max(counts)}
     plain, engine = new_engine(SHAPE, **sizes), new_engine(SHAPE, "NEXTN", **sizes)
-    drafter, budget = engine.speculator.drafter, engine.speculator.budget
+    drafter, costs = engine.speculator.drafter, engine.speculator.policy.costs
     useless = drafter.proposer
     header("Requests", "Plain, tokens/s", f"With {ACCEPTANCE:.0%} of drafts right (simulated)", "With none right")
     for count in counts:
@@ -146,7 +147,8 @@ def speculation(counts=(1, 8, 32, 128), context=256, tokens=384):
         cells = []
         for proposer in (simulated_proposer(truth, drafter.num_drafts), useless):
             drafter.proposer = proposer
-            engine.speculator = speculator = Speculator(drafter, budget, engine.scheduler)  # it keeps only the costs
+            policy = SpeculationPolicy(costs, adaptive=True)  # it keeps only the costs
+            engine.speculator = speculator = Speculator(drafter, policy, engine.scheduler)
             answers, rate = serve(engine, count, context, tokens)
             assert answers == truth
             cells.append(f"{rate / base:.2f} times, {speculator.tokens / speculator.rounds:.2f} tokens a round")

@@ -294,7 +294,7 @@ def test_an_llm_that_is_dropped_is_freed_and_saves_its_costs(folder, tmp_path, m
     del llm
     gc.collect()
     assert engine() is None
-    assert LLM(folder, context_length=64, threads=1)._pipeline.engine.speculator.budget.costs.known
+    assert LLM(folder, context_length=64, threads=1)._pipeline.engine.speculator.policy.costs.known
 
 
 def test_costs_that_were_learnt_with_other_tiers_are_not_taken(folder, tmp_path, monkeypatch):
@@ -303,11 +303,11 @@ def test_costs_that_were_learnt_with_other_tiers_are_not_taken(folder, tmp_path,
         llm.generate("the", SEEDED)
     for sizes in ([1], [1, 8]):
         with closing(LLM(folder, context_length=64, threads=1, cudagraph_capture_sizes=sizes)) as llm:
-            assert llm._pipeline.engine.speculator.budget.costs.known == (sizes == [1])
+            assert llm._pipeline.engine.speculator.policy.costs.known == (sizes == [1])
 
 
 def test_an_llm_that_is_open_at_exit_saves_its_costs(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("LONGSTRIDE_CACHE", str(tmp_path))
     code = f"from longstride import *; llm = LLM({str(folder)!r}, context_length=64, threads=1); "
     subprocess.run([sys.executable, "-c", code + f"llm.generate('the', {SEEDED!r})"], check=True)
-    assert LLM(folder, context_length=64, threads=1)._pipeline.engine.speculator.budget.costs.known
+    assert LLM(folder, context_length=64, threads=1)._pipeline.engine.speculator.policy.costs.known

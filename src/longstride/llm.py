@@ -55,7 +55,7 @@ class LLM:
         self._closed = False
         # Runs if this is collected, or the interpreter exits, without close(). It holds the costs and nothing large.
         speculator = self._pipeline.engine.speculator
-        self._save_costs = weakref.finalize(self, speculator.budget.costs.save) if speculator else None
+        self._save_costs = weakref.finalize(self, speculator.policy.costs.save) if speculator else None
 
     def generate(
         self,

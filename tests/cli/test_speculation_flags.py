@@ -37,7 +37,7 @@ def flags(keywords):
 
 def chosen(engine):
     speculator = engine.speculator
-    return speculator and (speculator.drafter.algorithm, speculator.drafter.num_drafts, speculator.budget.adaptive)
+    return speculator and (speculator.drafter.algorithm, speculator.drafter.num_drafts, speculator.policy.adaptive)
 
 
 @pytest.fixture

@@ -11,10 +11,11 @@ from longstride.engine.speculator import Speculator
 from longstride.kernels.layout import Row
 from longstride.speculation.drafters.base import Proposal
 from longstride.speculation.drafters.ngram import Ngram
-from longstride.speculation.policy.budget import Offer, VerifyBudget
+from longstride.speculation.policy.budget import Candidates, VerifyBudget
 from longstride.speculation.policy.calibrator import Calibrator
 from longstride.speculation.policy.cost_model import CostModel, Load
 from longstride.speculation.policy.draft_gate import DraftGate
+from longstride.speculation.policy.policy import SpeculationPolicy
 
 DRAFTS = 15
 MACHINES = {  # seconds for (tokens, the keys that they attend to)
@@ -36,20 +37,20 @@ def simulate(machine, requests, context, accuracy, draft_cost=0.0, cycles=300, b
     plain = MACHINES[machine](requests, requests * context)
     tokens = seconds = 0
     for _ in range(cycles):
-        offers = [Offer(record.survivals(chain), context) for record in records]
+        offers = [Candidates(record.survivals(chain), context) for record in records]
         load = Load(requests, requests * context, requests if draft_cost else 0)
         runs, verifies = rests.choose(load, 256) if draft_cost else (True, True)
         if not runs:
-            load, offers = load._replace(drafted=0), []
+            load, offers = load._replace(num_drafting=0), []
         for offer in offers:
-            rests.see(offer.survivals)
+            rests.see(offer.accept_probs)
         lengths = budget.lengths(load, offers, 256 * verifies)
         for record, length in zip(records, lengths, strict=False):
             came = [1] * next(n for n in range(length + 2) if n > length or chance.random() >= accuracy)
             record.learn(chain, [*came, 0][: length + 1])
             tokens += min(len(came), length)
         width = requests + sum(lengths)
-        cost = MACHINES[machine](width, width * context) + bool(load.drafted) * draft_cost * plain
+        cost = MACHINES[machine](width, width * context) + bool(load.num_drafting) * draft_cost * plain
         tokens, seconds = tokens + requests, seconds + cost
         noise = chance.lognormvariate(0, 0.08) * (6 if chance.random() < 0.02 else 1)
         budget.costs.note(load, sum(lengths), sum(lengths) * context, cost * noise)
@@ -76,7 +77,7 @@ def test_it_stays_near_plain_decoding_at_worst_and_near_the_best_length(
 
 
 def test_room_goes_to_the_likeliest_drafts_of_any_request():
-    offers = [Offer([0.9, 0.3, 0.2], 10), Offer([], 10), Offer([0.8, 0.7, 0.001], 10)]
+    offers = [Candidates([0.9, 0.3, 0.2], 10), Candidates([], 10), Candidates([0.8, 0.7, 0.001], 10)]
     fixed, adaptive = VerifyBudget(CostModel(), adaptive=False), VerifyBudget(CostModel(), adaptive=True)
     assert fixed.lengths(Load(3, 30), offers, room=3) == [1, 0, 2]
     assert fixed.lengths(Load(3, 30), offers, room=9) == [3, 0, 3]
@@ -90,7 +91,7 @@ def test_many_requests_begin_to_draft_although_a_few_drafts_would_not_repay_the_
     budget, load, offers = (
         VerifyBudget(CostModel(), adaptive=True),
         Load(64, 64_000),
-        [Offer([0.8, 0.64, 0.5], 1000)] * 64,
+        [Candidates([0.8, 0.64, 0.5], 1000)] * 64,
     )
     for _ in range(100):
         count = sum(budget.lengths(load, offers, 256))
@@ -119,7 +120,7 @@ def test_costs_are_kept_for_the_next_start_and_a_damaged_file_is_replaced(tmp_pa
     budget = VerifyBudget(CostModel("this machine"), adaptive=True)
     simulate("cpu", 8, 1000, accuracy=0.6, budget=budget)
     budget.costs.save()
-    load, weak, sure = Load(8, 8000), [Offer([0.3, 0.1], 1000)] * 8, [Offer([0.99], 1000)] * 8
+    load, weak, sure = Load(8, 8000), [Candidates([0.3, 0.1], 1000)] * 8, [Candidates([0.99], 1000)] * 8
     assert VerifyBudget(CostModel("this machine"), True).lengths(load, weak, 256) == [0] * 8
     assert any(VerifyBudget(CostModel("this machine"), True).lengths(load, sure, 256))
     assert not CostModel("another").known
@@ -166,11 +167,12 @@ def test_a_record_corrects_a_drafter_that_is_too_sure_or_too_modest():
 
 
 def test_a_step_that_only_seems_short_because_the_host_was_late_is_not_believed():
-    budget = VerifyBudget(CostModel(), adaptive=True)
+    budget = SpeculationPolicy(CostModel(), adaptive=True)
     speculator = Speculator(Ngram(3), budget, scheduler=None)
     for delayed in range(3):
         for seconds in [6e-3] * (9 + delayed) + [11e-3, 1e-3, 6e-3, 6e-3]:
             speculator.time(Batch(0, 0, 0, {None: Row(0, 100, 1, 9, 1)}), seconds, overlapped=True)
+            budget.update()
             if budget.costs.known:
                 assert budget.costs.curve(Load(1, 100), 0).seconds[0] == pytest.approx(6e-3, rel=0.1)
     assert budget.costs.known

@@ -177,5 +177,5 @@ def test_mixed_chains_are_as_long_as_matches_unless_a_width_is_given(tmp_path):
 
 def test_ranks_compare_both_widths_of_a_drafter():
     options, kernels = EngineOptions(), SimpleNamespace(name="cpu", dtype="float32")
-    drafters = [SimpleNamespace(algorithm="NEXTN", drafts=a, longest=b) for a, b in [(3, 15), (15, 15), (3, 3)]]
+    drafters = [SimpleNamespace(algorithm="NEXTN", num_drafts=a, max_drafts=b) for a, b in [(3, 15), (15, 15), (3, 3)]]
     assert len({_common(options, kernels, SimpleNamespace(values={}), each)["drafter"] for each in drafters}) == 3

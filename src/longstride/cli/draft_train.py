@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from longstride.cli.flags import with_engine_flags
+from longstride.config.limits import MAX_VERIFY_WIDTH
 from longstride.config.options import EngineOptions, flag
 from longstride.errors import LongstrideError
-from longstride.speculation import MAX_WIDTH
 
 _SIZED = "by the target"
 
@@ -37,7 +37,7 @@ def draft_train(
         Literal["dspark", "dflash"] | None, Option(case_sensitive=False, show_default="dspark", help="What to train.")
     ] = None,
     drafts: Annotated[
-        int | None, Option(min=1, max=MAX_WIDTH - 1, show_default="7", help="Tokens guessed in a round.")
+        int | None, Option(min=1, max=MAX_VERIFY_WIDTH - 1, show_default="7", help="Tokens guessed in a round.")
     ] = None,
     layers: Annotated[int | None, Option(min=1, show_default=_SIZED, help="The drafter's.")] = None,
     intermediate_size: Annotated[int | None, Option(min=32, show_default=_SIZED, help="Of its feed-forward.")] = None,

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any
 
+from longstride.config.limits import MAX_VERIFY_WIDTH
 from longstride.config.peer_flags import SPELLINGS, find_peer_flag, opposite
 from longstride.config.peer_spellings import json_object, own_value, speculation_options
 from longstride.config.refusals import Refusals
 from longstride.errors import LongstrideError
-from longstride.speculation import MAX_WIDTH
 
 JsonOption = Mapping[str, Any] | None  # also given as text
 
@@ -208,10 +208,10 @@ class EngineOptions:
                 f"--speculative-num-draft-tokens {width} and --speculative-num-steps {self.drafts} describe no chain, "
                 "whose width is its steps plus one; give only one of them"
             )
-        if width and not 1 < width <= MAX_WIDTH:
-            raise LongstrideError(f"--speculative-num-draft-tokens must be from 2 to {MAX_WIDTH}, not {width}")
-        if self.drafts and self.drafts >= MAX_WIDTH:
-            raise LongstrideError(f"--speculative-num-steps must be below {MAX_WIDTH}, not {self.drafts}")
+        if width and not 1 < width <= MAX_VERIFY_WIDTH:
+            raise LongstrideError(f"--speculative-num-draft-tokens must be from 2 to {MAX_VERIFY_WIDTH}, not {width}")
+        if self.drafts and self.drafts >= MAX_VERIFY_WIDTH:
+            raise LongstrideError(f"--speculative-num-steps must be below {MAX_VERIFY_WIDTH}, not {self.drafts}")
 
     @property
     def drafts(self) -> int | None:

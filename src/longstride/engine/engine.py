@@ -28,8 +28,8 @@ from longstride.engine.token_limits import BadWords
 from longstride.errors import GenerationError, RequestError
 from longstride.kernels.layout import Row
 from longstride.parallel.launch import find_place
-from longstride.speculation.policy.budget import VerifyBudget
 from longstride.speculation.policy.cost_model import CostModel
+from longstride.speculation.policy.policy import SpeculationPolicy
 from longstride.startup.build import Backend, new_ranks, start
 
 log = logging.getLogger("longstride")
@@ -113,7 +113,7 @@ class Engine:
             layout = (self.capacity.tiers, options.tp_size, options.dcp_size, options.dcp_comm_backend)
             costs = CostModel(repr((machine, config.values, options.quantization, drafting, layout)))
             self.speculator = Speculator(
-                drafter, VerifyBudget(costs, options.speculative_verify == "adaptive"), self.scheduler
+                drafter, SpeculationPolicy(costs, options.speculative_verify == "adaptive"), self.scheduler
             )
         self._in_flight: deque[_Flight] = deque()
         self._landed = 0.0
@@ -184,7 +184,7 @@ class Engine:
         if flight.batch.awaited and most > 1:
             self._launch()  # the device is idle, and need not stay so while the caller reads the tokens
         if self.speculator:
-            self.speculator.review()
+            self.speculator.policy.update()
         return updates
 
     def _launch(self) -> bool:
@@ -230,7 +230,7 @@ class Engine:
             self._in_flight.popleft().results()
         self._stop_ranks()
         if self.speculator:
-            self.speculator.budget.costs.save()
+            self.speculator.policy.costs.save()
         self.speculator = None
         vars(self).pop("model", None)
         vars(self).pop("runner", None)
@@ -261,7 +261,7 @@ class Engine:
         if speculator:
             now = time.perf_counter()
             if wanted:  # otherwise the caller may have left it in flight for any time
-                speculator.cycles.append((batch, now - max(flight.began, self._landed), flight.began < self._landed))
+                speculator.time(batch, now - max(flight.began, self._landed), flight.began < self._landed)
             self._landed = now
         return updates
 

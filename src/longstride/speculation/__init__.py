@@ -1,3 +1,1 @@
-"""Drafters, which guess the next tokens, and the budget that decides how many guesses to verify."""
-
-MAX_WIDTH = 64  # of a verify row: the anchor and its drafts
+"""Speculative decoding: drafters propose draft tokens, and the policy decides how many of them to verify."""

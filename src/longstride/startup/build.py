@@ -88,7 +88,7 @@ def start(
                 refuse_unsupported(config)
                 loader.checkpoint.check()
                 target_bytes = loader.nbytes
-                drafter, drafter_bytes = choice.build(model)
+                drafter, drafter_bytes, model.cache_spec = choice.build(model)
                 drafts = drafter.num_drafts if drafter and drafter.has_draft_model else 0
                 needs = Needs(
                     target_bytes + drafter_bytes, loader.routed, model.cache_spec, model.max_model_len, drafts
@@ -121,7 +121,7 @@ def start(
             ranks.loading = True
             loader = SplitLoader(kernels, checkpoint, options.quantization, *loading, host=host, layers=layers)
             model = family(config, loader)
-            drafter, _ = choice.build(model)
+            drafter, _, model.cache_spec = choice.build(model)
             checkpoint.tensors.check_unchanged()
             ranks.loading = False
             ranks.check()

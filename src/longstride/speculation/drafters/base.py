@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from longstride.cache.storage import Cache
+from longstride.cache.storage import Cache, CacheSpec
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
 from longstride.models.layers import ForwardContext
 
 Floats = NDArray[np.float64]
+DraftSamples = NDArray[np.void]
 
 # A drafter's scores are flatter than the target's by its own doubt, which the noise that they share does not resolve.
 COOLING = 0.7  # so it samples at this share of the temperature
@@ -64,6 +65,7 @@ class Drafter(ABC):
     algorithm: str
     num_drafts: int  # in each chain of its own
     has_draft_model = False
+    cache_spec: CacheSpec | None = None  # the target's layers and then its own, if it has any
     by_position = False  # whether its step orders records by place in the chain, and not by request
 
     @property

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
+from longstride.config.limits import MAX_VERIFY_WIDTH
 from longstride.errors import LongstrideError
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import ElementwiseOp
@@ -15,7 +16,6 @@ from longstride.models.deepseek.attention import LatentAttention, LatentContext
 from longstride.models.deepseek.hyper_connections import StreamDecoder, Streams
 from longstride.models.deepseek.moe import new_experts
 from longstride.models.layers import ForwardContext
-from longstride.speculation import MAX_WIDTH
 from longstride.speculation.drafters.dspark import DSpark
 
 KEY, MARK = "dspark_block_size", "mtp.0.main_proj.weight"  # a checkpoint with both has the drafter
@@ -66,8 +66,8 @@ class DeepSeekDSpark(DSpark):
         taps = config.integers(TAPS, target.num_layers)
         if not taps:
             raise config.refuse(TAPS, "a list of layer numbers")
-        if config.size(KEY) >= MAX_WIDTH:
-            raise config.refuse(KEY, f"at most {MAX_WIDTH - 1}")
+        if config.size(KEY) >= MAX_VERIFY_WIDTH:
+            raise config.refuse(KEY, f"at most {MAX_VERIFY_WIDTH - 1}")
         for key in ("markov_head_type", "dspark_markov_head_type"):
             config.expect(key, "vanilla")
         config.values = config.values | {

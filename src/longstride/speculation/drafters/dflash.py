@@ -1,6 +1,7 @@
 """DFlash: a few Qwen3 layers turn the anchor and a run of mask tokens into a whole chain in one pass."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Protocol
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from longstride.cache.storage import Cache
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
+from longstride.config.limits import MAX_VERIFY_WIDTH
 from longstride.errors import LongstrideError
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
@@ -20,7 +22,6 @@ from longstride.models.attention import Attention, ContextKV
 from longstride.models.decoder import USUAL, Decoder
 from longstride.models.layers import MLP, ForwardContext, ModelBuilder
 from longstride.models.rope import read_rope
-from longstride.speculation import MAX_WIDTH
 from longstride.speculation.drafters.additions import read_additions
 from longstride.speculation.drafters.base import NO_PROPOSAL, Drafter, DraftStep, Proposal, Proposer, sampled_odds
 from longstride.speculation.drafters.block_config import check_fit, read_masks, read_taps
@@ -41,7 +42,8 @@ class DFlash(Drafter):
 
     def __init__(self, target: Decoder, config: ModelConfig, loader: Loader, drafts: int | None) -> None:
         check_fit(config, target)
-        self.build = ModelBuilder(config, loader, cache=target.cache_spec)
+        self.cache_spec = deepcopy(target.cache_spec)
+        self.build = ModelBuilder(config, loader, cache=self.cache_spec)
         self.vocab_size = target.vocab_size
         self.mask_token: int = config.values["mask_token_id"]
         self.taps = read_taps(config, target)
@@ -49,8 +51,8 @@ class DFlash(Drafter):
         # Either each row predicts the next position, or each mask predicts its own and the anchor's row is unused.
         unused = 0 if config.flag("sample_from_anchor") else 1
         self.num_drafts = drafts or config.size("block_size", 16) - unused
-        if not 0 < self.num_drafts < MAX_WIDTH:
-            raise config.refuse("block_size", f"from {1 + unused} to {MAX_WIDTH - 1 + unused}")
+        if not 0 < self.num_drafts < MAX_VERIFY_WIDTH:
+            raise config.refuse("block_size", f"from {1 + unused} to {MAX_VERIFY_WIDTH - 1 + unused}")
         self.block = self.num_drafts + unused
 
         self.load_layers(target)

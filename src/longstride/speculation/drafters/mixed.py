@@ -34,6 +34,7 @@ class Mixed(Drafter):
     def __init__(self, learned: Drafter, drafts: int | None = None) -> None:
         self.learned, self._longest = learned, max(learned.num_drafts, Ngram(drafts).num_drafts)
         self.algorithm, self.num_drafts, self.by_position = learned.algorithm, learned.num_drafts, learned.by_position
+        self.cache_spec = learned.cache_spec
         self._weights = [list(prior) for prior in PRIORS]
 
     @property

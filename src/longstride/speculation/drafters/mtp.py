@@ -1,7 +1,7 @@
 """The multi-token prediction layer inside Qwen3.5 and Qwen3.6 checkpoints."""
 
 from collections.abc import Callable
-from copy import copy
+from copy import copy, deepcopy
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ class NextN(Drafter):
     def __init__(self, target: Decoder, loader: Loader, drafts: int | None) -> None:
         build, layer = copy(target.build), "mtp.layers.0"
         build.loader = loader
+        build.cache_spec = self.cache_spec = deepcopy(target.cache_spec)
         loader.checkpoint.skip("model.", USUAL.head, ".rotary_emb.")
         build.config.expect("mtp_num_hidden_layers", 1)
         build.config.expect("mtp_use_dedicated_embeddings", False)

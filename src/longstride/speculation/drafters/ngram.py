@@ -7,12 +7,15 @@ from itertools import cycle, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from longstride.speculation import MAX_WIDTH
+from longstride.config.limits import MAX_VERIFY_WIDTH
 from longstride.speculation.drafters.base import NO_PROPOSAL, Drafter, Proposal, Proposer
 
 LONGEST = 64  # a longer match is trusted no more
 EVEN_ODDS = 2.5  # the length of a match that is as likely to go on as to end
-ODDS = [0, *(math.log(min(length, LONGEST) / EVEN_ODDS) for length in range(1, LONGEST + MAX_WIDTH))]  # by length
+ODDS = [
+    0,
+    *(math.log(min(length, LONGEST) / EVEN_ODDS) for length in range(1, LONGEST + MAX_VERIFY_WIDTH)),
+]  # by length
 
 
 class Ngram(Drafter):

@@ -1,7 +1,10 @@
 """Chooses and builds the drafter."""
 
 import logging
+from dataclasses import replace
+from typing import NamedTuple
 
+from longstride.cache.storage import CacheSpec
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader, open_checkpoint
@@ -22,6 +25,14 @@ log = logging.getLogger("longstride")
 
 BLOCK_DRAFTERS = {"dflash": DFlash, "dflash2": DFlash2, "dspark": DSpark}
 PATH_FLAG = "--speculative-draft-model-path"
+
+
+class BuiltDrafter(NamedTuple):
+    """A drafter, and the memory that it needs."""
+
+    drafter: Drafter | None
+    weight_bytes: int
+    cache_spec: CacheSpec  # the target's, with the drafter's layers and room for its draft tokens
 
 
 class DrafterChoice:
@@ -45,8 +56,8 @@ class DrafterChoice:
             self._source = target.source.companion(path) if target.source else ModelSource(path)
             self._config = read_block_config(self._source)
 
-    def build(self, target: Decoder) -> tuple[Drafter | None, int]:
-        """Loads it as the target was loaded, dry or not, and checks its tensors. Also returns the bytes it takes."""
+    def build(self, target: Decoder) -> BuiltDrafter:
+        """Loads it as the target was loaded, dry or not, and checks its tensors."""
         loader = target.build.loader
         if self._source is not None and self._checkpoint is None:
             self._checkpoint = open_checkpoint(self._source, self._config, self._load_format, "the drafter's ")
@@ -54,8 +65,10 @@ class DrafterChoice:
         drafter = self._from_source(target, loader) if self._source else self._built_in(target, loader)
         if drafter and drafter.has_draft_model and self._mixed:
             drafter = Mixed(drafter, self._drafts)
-        target.cache_spec.max_drafts = drafter.max_drafts if drafter else 0
-        return drafter, loader.nbytes if drafter and drafter.has_draft_model else 0
+        if drafter is None:
+            return BuiltDrafter(None, 0, target.cache_spec)
+        cache_spec = replace(drafter.cache_spec or target.cache_spec, max_drafts=drafter.max_drafts)
+        return BuiltDrafter(drafter, loader.nbytes if drafter.has_draft_model else 0, cache_spec)
 
     def _from_source(self, target: Decoder, loader: Loader) -> Drafter:
         drafter = BLOCK_DRAFTERS[self._config.values["kind"]](target, self._config, loader, self._drafts)
@@ -74,8 +87,6 @@ class DrafterChoice:
             raise LongstrideError(
                 f"this checkpoint has no MTP layer for {kind.algorithm} ({mark}); use --speculative-algorithm auto"
             )
-        spec = target.cache_spec
-        layers, states = len(spec.kv), len(spec.states)
         try:
             drafter = kind(target, loader, self._drafts)
             loader.checkpoint.check()
@@ -83,7 +94,6 @@ class DrafterChoice:
             if self._algorithm != "auto":
                 raise
             log.warning("drafting with NGRAM, since the MTP layer cannot be used: %s", str(error).partition(";")[0])
-            del spec.kv[layers:], spec.states[states:]
             self._algorithm = "NGRAM"
             return Ngram(self._drafts)
         return drafter

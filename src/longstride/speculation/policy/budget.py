@@ -11,11 +11,11 @@ VARY_EVERY = 12
 Ranked = list[tuple[float, int, int]]  # each draft's chance, the index of its offer, and its context
 
 
-class Offer(NamedTuple):
+class Candidates(NamedTuple):
     """One request's drafts."""
 
-    survivals: Sequence[float]
-    context: int
+    accept_probs: Sequence[float]
+    context_len: int
 
 
 class VerifyBudget:
@@ -30,7 +30,7 @@ class VerifyBudget:
         self._fewer = True
         self._reach = 0  # the most drafts that a cycle has verified
 
-    def lengths(self, load: Load, offers: Sequence[Offer], room: int) -> list[int]:
+    def lengths(self, load: Load, offers: Sequence[Candidates], room: int) -> list[int]:
         """How many drafts of each offer to verify, at most `room` in all."""
         lengths = [0] * len(offers)
         if self.adaptive:
@@ -52,7 +52,7 @@ class VerifyBudget:
     def outcomes(self, load: Load, ranked: Ranked) -> list[tuple[float, float]]:
         """The tokens and seconds on taking none of the ranked drafts, the first, the first two, and so on."""
         seconds, per_key, _ = self.costs.curve(load, len(ranked))
-        tokens, keys, usual = float(load.requests), 0.0, load.context / load.requests
+        tokens, keys, usual = float(load.num_requests), 0.0, load.context_len / load.num_requests
         outcomes = [(tokens, seconds[0])]
         for count, (chance, _, context) in enumerate(ranked, 1):
             tokens, keys = tokens + chance, keys + context - usual
@@ -62,7 +62,7 @@ class VerifyBudget:
 
     def _most(self, load: Load) -> int:
         """It starts at a draft a request, since fewer might never repay a GPU's wait for them."""
-        return 2 * self._reach + max(4, load.requests)
+        return 2 * self._reach + max(4, load.num_requests)
 
     def _count(self, load: Load, ranked: Ranked) -> int:
         """The best count, but for two rules that let costs be learnt safely.
@@ -81,7 +81,7 @@ class VerifyBudget:
         return count
 
 
-def rank(offers: Sequence[Offer], least: float, room: int) -> Ranked:
+def rank(offers: Sequence[Candidates], least: float, room: int) -> Ranked:
     """The likeliest drafts first."""
     drafts = [
         (chance, owner, context)

@@ -24,9 +24,20 @@ _PRIOR = np.diag(SPREAD**2)
 class Load(NamedTuple):
     """What a cycle does whatever it verifies."""
 
-    requests: int
-    context: int  # of all requests together
-    drafted: int = 0  # the requests in its draft step
+    num_requests: int
+    context_len: int  # of all requests together
+    num_drafting: int = 0  # the requests in its draft step
+
+
+class StepTiming(NamedTuple):
+    """How long a step of decode rows took, with its draft step and the host's work."""
+
+    load: Load
+    num_drafts: int  # the draft tokens that it verified
+    draft_context_len: int  # the context lengths of those tokens, summed
+    seconds: float
+    needs_sync: bool = True  # whether the host had to see its output before launching the next
+    overlapped: bool = False  # whether it was launched while the step before it ran
 
 
 class Curve(NamedTuple):
@@ -67,7 +78,7 @@ class CostModel:
         if curve is None or len(curve.seconds) <= drafts:
             counts = np.arange(2.0 * drafts + 16)
             seconds = self._estimate(load, counts)
-            cheapest = ((seconds[1:] - seconds[0]) / counts[1:]).min() * load.requests / seconds[0]
+            cheapest = ((seconds[1:] - seconds[0]) / counts[1:]).min() * load.num_requests / seconds[0]
             curve = self._curves[key] = Curve(
                 seconds.tolist(), max(0, float(self._weights[-5])) / KEYS, float(cheapest)
             )
@@ -87,13 +98,13 @@ class CostModel:
 
     def _estimate(self, load: Load, drafts: Floats) -> Floats:
         """Hopeful seconds for rising counts of drafts that begin with none."""
-        terms = _terms(load, drafts, drafts * (load.context / load.requests))
+        terms = _terms(load, drafts, drafts * (load.context_len / load.num_requests))
         expected = max(float(terms[0] @ self._weights), 1e-6)
         base = max(expected - 0.5 * float(terms[0] @ self._covariance @ terms[0]) ** 0.5, 0.5 * expected)
         extra = terms - terms[0]
         doubt = np.sqrt(np.abs(((extra @ self._covariance) * extra).sum(1)))
         # A draft never costs as much as a request. So one wild timing cannot keep sure drafts from being tried again.
-        hoped = np.minimum(extra @ self._weights - 0.5 * doubt, 0.9 * base / load.requests * drafts)
+        hoped = np.minimum(extra @ self._weights - 0.5 * doubt, 0.9 * base / load.num_requests * drafts)
         costs: Floats = base + np.maximum.accumulate(hoped)
         return costs
 
@@ -132,12 +143,12 @@ class CostModel:
 
 
 def _likeness(load: Load) -> tuple[int, int, int]:
-    return load.requests, load.drafted, load.context.bit_length()
+    return load.num_requests, load.num_drafting, load.context_len.bit_length()
 
 
 def _terms(load: Load, drafts: Floats | int, draft_keys: Floats | int) -> Floats:
     """Drafts make the host wait for a step that it could otherwise have run ahead of, which has a term of its own."""
-    requests, keys, drafted = load.requests, load.context / KEYS, load.drafted
+    requests, keys, drafted = load.num_requests, load.context_len / KEYS, load.num_drafting
     terms = np.empty((*np.shape(drafts), len(SPREAD)))
     terms[...] = 1, requests, 0, *[0] * len(KNOTS), keys, 0, 0, drafted > 0, drafted, keys * drafted / requests
     terms[..., 2] = requests + drafts

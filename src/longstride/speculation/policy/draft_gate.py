@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import cycle, islice
 
-from longstride.speculation.policy.budget import HOPELESS, Offer, VerifyBudget, rank
+from longstride.speculation.policy.budget import HOPELESS, Candidates, VerifyBudget, rank
 from longstride.speculation.policy.cost_model import Load
 
 RETRY_SHARE = 0.01  # of the time goes to finding out whether drafting has begun to pay
@@ -59,21 +59,23 @@ class DraftGate:
         """If enough has been learnt, judges the latest load anew, before the verdict is needed."""
         if self._asked:
             (load, room), (made, timings) = self._asked, self._reviewed
-            if self._costs.timings > timings or self._made - made > min(made // 2, SAMPLES * load.requests):
+            if self._costs.timings > timings or self._made - made > min(made // 2, SAMPLES * load.num_requests):
                 self._verdicts, self._reviewed = {}, (self._made, self._costs.timings)
                 self._verdict(load, room)
 
     def _verdict(self, load: Load, room: int) -> tuple[bool, float]:
         """Whether a draft step pays, and the credit that it takes to try the opposite."""
-        if (key := (load.requests, load.drafted)) not in self._verdicts:
-            plain = self._costs.curve(Load(load.requests, load.context), 0).seconds[0]
-            chains, context = cycle(self._chains or [HOPED]), load.context // load.requests
+        if (key := (load.num_requests, load.num_drafting)) not in self._verdicts:
+            plain = self._costs.curve(Load(load.num_requests, load.context_len), 0).seconds[0]
+            chains, context = cycle(self._chains or [HOPED]), load.context_len // load.num_requests
             tokens, seconds, gains = 0.0, 0.0, []  # the gains of the newest steps: of one, of two, and so on
-            for age in range(-(-SAMPLES // load.drafted)):
-                ranked = rank([Offer(chain, context) for chain in islice(chains, load.drafted)], HOPELESS, room)
+            for age in range(-(-SAMPLES // load.num_drafting)):
+                ranked = rank(
+                    [Candidates(chain, context) for chain in islice(chains, load.num_drafting)], HOPELESS, room
+                )
                 best = max(self._budget.outcomes(load, ranked), key=lambda each: each[0] / each[1])
                 tokens, seconds = tokens + best[0] * FADING**age, seconds + best[1] * FADING**age
-                gains.append(tokens / seconds * plain / load.requests - 1 - MARGIN)
+                gains.append(tokens / seconds * plain / load.num_requests - 1 - MARGIN)
             gain = max(gains[-1], gains[0]) if self._resting else gains[-1]  # one good try takes a drafter back
             price = 2 * gain**2 if gain > 0 else 2 * (self._costs.curve(load, 0).seconds[0] / plain - 1)
             self._verdicts[key] = gain > 0, max(price, 0.1)
