@@ -216,7 +216,7 @@ def launch_deepseek_products(gpu, group, tiers=TIERS):
     gpu.doing, kernels = f"DeepSeek-V4's products in groups of {group}", AbsentKernels(torch.bfloat16, gpu)
 
     def pair(*kind):
-        up = replace(kernels.new_weight(4096, 4096, kind[0], True, *kind[1:]), limit=10.0)
+        up = replace(kernels.new_weight(4096, 4096, kind[0], True, *kind[1:]), swiglu_limit=10.0)
         return up, kernels.new_weight(4096, 2048, kind[0], False, *kind[1:])
 
     router, live = kernels.new_weight(256, 4096, WeightFormat.BFLOAT16), torch.zeros(1, dtype=torch.int32)

@@ -18,7 +18,7 @@ class DeltaInputs(NamedTuple):
     a: HeadsArg
     b: HeadsArg
     decay_rate: Tensor
-    decay_bias: Tensor
+    dt_bias: Tensor
 
 
 class DeltaShape(NamedTuple):
