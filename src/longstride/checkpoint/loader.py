@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import groupby
 
 import torch
@@ -18,9 +18,11 @@ from longstride.checkpoint.kv_scales import KVScales
 from longstride.checkpoint.matrices import DAMAGED, Matrices
 from longstride.checkpoint.picked import PickedRows
 from longstride.checkpoint.quantization import SUPPORTED, read_quantization
+from longstride.checkpoint.schemes import EXPONENTS
 from longstride.checkpoint.source import ModelSource
 from longstride.checkpoint.tensors import INDEX, INDICES, SINGLE, Tensors, find_files
 from longstride.kernels.ops.core import Kernels
+from longstride.kernels.ops.hyper_connections import HostTable
 from longstride.kernels.weights import GROUP, Weight, WeightFormat
 from longstride.parallel.state import ParallelState, ShardRange, Size
 
@@ -50,10 +52,10 @@ class Loader:
         checkpoint: Checkpoint,
         quantization: str | None = None,
         kv_cache_dtype: str = "auto",
-        shard: ParallelState | None = None,
+        parallel: ParallelState | None = None,
         dry: bool = False,
     ) -> None:
-        self.parallel = shard or ParallelState()
+        self.parallel = parallel or ParallelState()
         self.kernels = kernels
         self.checkpoint = checkpoint.unread()
         self.kv_scales = KVScales(self.checkpoint, kv_cache_dtype)
@@ -75,6 +77,34 @@ class Loader:
     def indices(self, name: str, *shape: int) -> Tensor:
         """Integers, on the host."""
         return self.checkpoint.tensor(name, shape, INDICES).to(torch.int64, copy=True)
+
+    def index_table(self, name: str, shape: tuple[int, ...], num_choices: int) -> Tensor:
+        """Loads a table of indices below `num_choices` onto the device, as int32."""
+        table = self.indices(name, *shape)
+        if self.checkpoint.random:
+            table = torch.arange(table.numel()).view_as(table) % num_choices
+        if table.min() < 0 or table.max() >= num_choices:
+            raise self.checkpoint.tensors.refuse(name, f"holds an index outside 0 to {num_choices - 1}")
+        self.nbytes += 4 * table.numel()
+        return table.to(self.kernels.device, torch.int32)
+
+    def derived_indices(self, length: int, num_choices: int, derive: Callable[[], Tensor]) -> Tensor:
+        """Returns indices that `derive` computes from the model's other files. Dummy weights need no such files."""
+        return torch.arange(length) % num_choices if self.checkpoint.random else derive()
+
+    def hash_table_size(self, num_rows: int) -> int:
+        """Returns the number of rows that a hash into a `host_table` should spread over."""
+        return min(num_rows, 2**12) if self.checkpoint.random else num_rows
+
+    def host_table(self, name: str, num_rows: int, width: int, num_used_rows: int) -> HostTable:
+        """Maps an embedding table that stays in its file. Only its first `num_used_rows` rows may be looked up."""
+        checkpoint = self.checkpoint
+        if f"{name}.scale" not in checkpoint.tensors.entries:
+            return HostTable(
+                checkpoint.mapped(f"{name}.weight", (num_used_rows if checkpoint.random else num_rows, width))
+            )
+        values = checkpoint.mapped(f"{name}.weight", (num_rows, width), ("F8_E4M3",))
+        return HostTable(values, checkpoint.mapped(f"{name}.scale", (num_rows, width // 32), EXPONENTS))
 
     def float_tensor(self, name: str, rows: Size, *rest: int) -> Tensor:
         """A tensor that is never packed or rounded: float32, on the device."""
