@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -112,6 +111,7 @@ def start(
             free = kernels.memory(ranks.place.local_size).free
             own = (needs.weights, free, host_free)
             common = _common(options, kernels, config, drafter)
+            common["host experts"] = f"{len(layers)} layers on {host.target}" if host else "none"
             common |= {f"commit of {repo}": commit for repo, commit in source.commits.items()}
             weights, free, host_free = _agree(ranks, *own, common)
             room, more = Room(kernels, free, host_free if isinstance(kernels, Offloading) else None), weights - own[0]
@@ -188,7 +188,7 @@ def _common(options: EngineOptions, kernels: Kernels, config: ModelConfig, draft
     """What all ranks must share, since each samples for itself and must draw the same tokens."""
     names = ("quantization", "kv_cache_dtype", "load_format", "dcp_size", "dcp_comm_backend", "enforce_eager")
     return {flag(name): str(getattr(options, name)) for name in names} | {
-        "device": re.sub(r", \d+ threads?", "", kernels.name),
+        "device": f"{kernels.device.type} ({kernels.target})",
         "--dtype": str(kernels.dtype),
         "drafter": f"{drafter.algorithm} of {drafter.num_drafts} to {drafter.max_drafts}" if drafter else "none",
         "checksum of config.json": f"{zlib.crc32(json.dumps(config.values, sort_keys=True).encode()):08x}",

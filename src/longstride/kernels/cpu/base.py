@@ -44,6 +44,7 @@ class CpuBase(Kernels):
         require(self.threads > 0, "at least one thread")
         require(dtype in ELEMENTS, "float32, bfloat16 or float16")
         self.dtype = dtype
+        self.target = self.isa
         self.name = f"cpu ({self.isa}, {self.threads} thread{'s' * (self.threads > 1)})"
         try:
             self._team = _native.Team(self.threads, self.threads > allowed_cpus())

@@ -38,6 +38,7 @@ class Kernels(SparseMlaOps, HyperConnectionOps):
     """One back end, on one device, for a model whose unquantised weights and KV cache have the type `dtype`."""
 
     name: str  # for the log, such as "cpu (avx2, 8 threads)"
+    target = ""  # the instruction set or GPU model that the kernels are compiled for; it decides the bits
     device: torch.device
     dtype: torch.dtype
     activation_dtype: torch.dtype
@@ -242,9 +243,11 @@ class Kernels(SparseMlaOps, HyperConnectionOps):
         `gdn_chunk_size`: a prompt may be cut anywhere, but keeps its bits only when it is cut there. A product may
         round its operands, the state among them, to the activations' type.
 
-        A row leaves `state` as it is before its drafts, or a generated one as at the last multiple of `state_write_interval`
+        A row leaves `state` as it is before its drafts, or a generated one as at the last multiple of
+        `state_write_interval`
         generated tokens up to there. What each later token adds to it is in `held`, which is float32 [slots,
-        `state_write_interval` - 1 + most drafts, `buffered_update_width`]. Of the drafts, the next row counts those that were `accepted`.
+        `state_write_interval` - 1 + most drafts, `buffered_update_width`]. Of the drafts, the next row counts those
+        that were `accepted`.
         """
 
     @abstractmethod
@@ -298,7 +301,7 @@ class Kernels(SparseMlaOps, HyperConnectionOps):
 
     @abstractmethod
     def merge_attention_states(self, parts: Tensor, lse: Tensor, live: Tensor, gate: Tensor | None = None) -> Tensor:
-        """What `attend` gives, from `partial_attention`'s [tokens, ranks, heads, head size] and [tokens, ranks, heads]."""
+        """Merges `partial_attention`'s [tokens, ranks, heads, head size] and [tokens, ranks, heads]."""
 
     # Drafting. Here an input or `out` may be float32 or of the activations' type, and `live[0]` rows count.
 
@@ -318,7 +321,8 @@ class Kernels(SparseMlaOps, HyperConnectionOps):
         """Stages a layout on the device, with a row of `length` that starts `shift` after the anchor of each of `rows`.
 
         `rows` is dense and encoded like `layout.rows`, with at most as many rows. Only its slots and prompt lengths
-        count. `layout.anchor_indices` gets the index noted with each anchor. Unless `fill` is -1, each row's tokens after
+        count. `layout.anchor_indices` gets the index noted with each anchor. Unless `fill` is -1, each row's tokens
+        after
         its first are set to it.
         """
 

@@ -43,6 +43,7 @@ class TritonBase(Kernels, Offloading):
         self._host_experts = HostExperts(self.gpu, self._crossings)
         # Making a stage takes longer than using it, most of all once experts have emptied the host's caches.
         self._stages: Callable[[torch.Size], list[_Stage]] = lru_cache(64)(lambda _: [])
+        self.target = self.gpu.name
         self.name = f"triton ({self.gpu.name})"
         self.device = device
         self.dtype = self.activation_dtype = dtype
