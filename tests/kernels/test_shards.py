@@ -139,7 +139,7 @@ def test_a_share_of_a_table_gives_zeros_for_other_ids(backend):
     ids, live = (torch.tensor(x, dtype=torch.int32, device=kernels.device) for x in ([0, 47, 48, 67, 68, 5000], [6]))
     expected = torch.zeros(6, 64)
     expected[2:4] = exact[[0, 19]]
-    assert torch.equal(kernels.embed(table, ids, live, first=48).cpu(), expected)
+    assert torch.equal(kernels.embed(table, ids, live, 48).cpu(), expected)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,8 @@ def test_a_captured_exchange_moves_the_live_rows(backend, mailbox):
 
         def step():
             for parts, out in (((x[:, 0, :7], x[:, 0, 7:]), gathered), ((x[..., :7], x[..., 7:]), dealt)):
-                for part, target in zip(kernels.exchange(parts, peers, live), out.split([21, 129], 1), strict=True):
+                collective = kernels.all_gather if out is gathered else kernels.all_to_all
+                for part, target in zip(collective(parts, peers, live), out.split([21, 129], 1), strict=True):
                     kernels.elementwise(ElementwiseOp.COPY, (part.flatten(1),), live, target)
 
         replay = kernels.capture(step)

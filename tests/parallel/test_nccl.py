@@ -15,7 +15,7 @@ def test_an_exchange_through_nccl_is_captured(tmp_path, monkeypatch):
     peers, _ = distributed_groups(dist.FileStore(str(tmp_path / "store"), 1), kernels.device, 0, 1, 1)
     x, total = torch.zeros(2, 8, 64, device=kernels.device)
     live = torch.tensor([5], dtype=torch.int32, device=kernels.device)
-    replay = kernels.capture(lambda: kernels.sum_ranks(kernels.exchange([x], peers, live)[0], live, total))
+    replay = kernels.capture(lambda: kernels.sum_ranks(kernels.all_gather([x], peers, live)[0], live, total))
     for _ in range(3):
         x.normal_()
         total.fill_(1)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
+from longstride.config.limits import MAX_TOP_LOGPROBS
 from longstride.errors import RequestError
-from longstride.kernels.sampling import MAX_TOP_LOGPROBS
 
 MAX_ALLOWED_TOKENS = 2**18
 MAX_BAD_WORDS = 1024

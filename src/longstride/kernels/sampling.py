@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-MAX_TOP_LOGPROBS = 20
+from longstride.config.limits import MAX_TOP_LOGPROBS
 
 # One record a slot. On the device the records are the rows of an int32 matrix, with floats stored as their bits.
 SAMPLING_RECORD = np.dtype(

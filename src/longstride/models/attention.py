@@ -67,7 +67,7 @@ class Attention(Layer):
         if self.shard.dcp_size == 1 or not sent:
             return [*q, *own]
         assert peers
-        received = [part.flatten(1) for part in step.kernels.exchange(sent, peers, step.layout.num_tokens)]
+        received = [part.flatten(1) for part in step.kernels.all_gather(sent, peers, step.layout.num_tokens)]
         return [*received[: len(q)], *([by_head(x, self.size)[:, :: self.copies] for x in received[len(q) :]] or own)]
 
     def _merge(self, parts: Tensor, lse: Tensor, gate: Tensor | None, step: ForwardContext) -> Tensor:
@@ -76,9 +76,9 @@ class Attention(Layer):
         assert peers
         by_rank = (len(parts), peers.size, -1)
         if self.shard.dcp_comm_backend == "a2a":
-            parts, lse = kernels.exchange([parts.view(by_rank), lse.view(by_rank)], peers, live)
+            parts, lse = kernels.all_to_all([parts.view(by_rank), lse.view(by_rank)], peers, live)
         else:
-            gathered = kernels.exchange([parts.flatten(1), lse], peers, live)
+            gathered = kernels.all_gather([parts.flatten(1), lse], peers, live)
             parts, lse = (x.chunk(peers.size, 2)[peers.rank] for x in gathered)
         return kernels.merge_attention_states(by_head(parts, self.size), lse, live, gate)
 

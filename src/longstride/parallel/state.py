@@ -116,10 +116,10 @@ class ParallelState:
         """Every number is summed in rank order. For many rows each rank sums only some columns, which moves less."""
         assert self.tp_group
         if self.all_to_all and self.tp_size > 2 and len(part) >= MANY_ROWS and part.shape[1] % (16 * self.tp_size) == 0:
-            [parts] = kernels.exchange([part.view(len(part), self.tp_size, -1)], self.tp_group, live)
-            [sums] = kernels.exchange([kernels.sum_ranks(parts, live)], self.tp_group, live)
+            [parts] = kernels.all_to_all([part.view(len(part), self.tp_size, -1)], self.tp_group, live)
+            [sums] = kernels.all_gather([kernels.sum_ranks(parts, live)], self.tp_group, live)
             return kernels.sum_ranks(sums.flatten(1)[:, None], live, residual)
-        [parts] = kernels.exchange([part], self.tp_group, live)
+        [parts] = kernels.all_gather([part], self.tp_group, live)
         return kernels.sum_ranks(parts, live, residual)
 
     def row_parallel_linear(
@@ -141,7 +141,7 @@ class ParallelState:
         """Every rank gets them all, and so samples the same tokens."""
         logits = kernels.linear(x, head, live, norm=norm, out_dtype=torch.float32)
         return (
-            kernels.exchange([logits], self.tp_group, live)[0].flatten(1)[:, :vocabulary] if self.tp_group else logits
+            kernels.all_gather([logits], self.tp_group, live)[0].flatten(1)[:, :vocabulary] if self.tp_group else logits
         )
 
 

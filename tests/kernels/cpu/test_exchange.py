@@ -18,7 +18,7 @@ def one_row():
 def test_a_row_of_integers_larger_than_the_mailbox_arrives_whole(mailbox):
     sent = torch.randint(-(2**31), 2**31, (2, 1, 5000), dtype=torch.int32)
     received = on_each(
-        lambda peers: CpuKernels(torch.float32, 3).exchange([sent[peers.rank]], peers, one_row())[0],
+        lambda peers: CpuKernels(torch.float32, 3).all_gather([sent[peers.rank]], peers, one_row())[0],
         new_group(2, mailbox),
     )
     assert all(torch.equal(each, sent.transpose(0, 1)) for each in received)
@@ -27,7 +27,7 @@ def test_a_row_of_integers_larger_than_the_mailbox_arrives_whole(mailbox):
 def test_the_first_word_of_the_mailbox_ends_every_wait():
     kernels, peers, x = CpuKernels(torch.float32, 2), new_group(2, 1 << 12)[0], torch.zeros(1, 2000)
     header = peers.shared_buffer.view(torch.int32)[:: SHARED_BUFFER_LINE // 4][:3]
-    replay = kernels.capture(lambda: [kernels.exchange([x], peers, one_row()) for _ in range(3)])
+    replay = kernels.capture(lambda: [kernels.all_gather([x], peers, one_row()) for _ in range(3)])
 
     def stop_once_it_waits():
         while not header[1]:
@@ -47,7 +47,7 @@ def test_a_capture_that_is_cut_for_exchanges_reuses_its_scratch_and_passes_error
     def step():
         part = x
         for _ in range(10):
-            part = kernels.sum_ranks(*kernels.exchange([part], peers, live), live)
+            part = kernels.sum_ranks(*kernels.all_gather([part], peers, live), live)
             addresses.add(part.data_ptr())
         kernels.sum_ranks(part[:, None], live, total)
 

@@ -273,9 +273,13 @@ class CpuKernels(CpuLatent, CpuStreams, GdnOps, DraftingOps):
 
     # Ranks
 
-    def exchange(self, parts: Sequence[Tensor], peers: Communicator, live: Tensor) -> list[Tensor]:
+    def all_gather(self, tensors: Sequence[Tensor], group: Communicator, num_tokens: Tensor) -> list[Tensor]:
         with self._record() as r:
-            return record_exchange(r, parts, peers, live)
+            return record_exchange(r, tensors, group, num_tokens)
+
+    def all_to_all(self, tensors: Sequence[Tensor], group: Communicator, num_tokens: Tensor) -> list[Tensor]:
+        with self._record() as r:
+            return record_exchange(r, tensors, group, num_tokens)
 
     def sum_ranks(self, parts: Tensor, live: Tensor, residual: Tensor | None = None) -> Tensor:
         rows, ranks, width = parts.shape

@@ -1,4 +1,4 @@
-"""Paged attention."""
+"""The arguments of paged attention."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class KVCache:
-    """One layer's keys and values. The first dimension is the page; the order inside one is the back end's own.
+    """One layer's paged keys and values. The first dimension is the page; the back end chooses the order inside one.
 
-    With `scales`, one for keys and one for values, it holds each number over its scale, clamped and rounded to e4m3.
+    An FP8 cache has `scales`, one for keys and one for values. It holds each number divided by its scale, clamped and
+    rounded to e4m3.
     """
 
     keys: Tensor
@@ -20,10 +21,10 @@ class KVCache:
 
 @dataclass(frozen=True)
 class AttentionMask:
-    """The keys that a token sees: up to itself, or if not `causal` up to its row's end."""
+    """Says which keys a token sees: those up to itself or, if not `causal`, those up to the end of its row."""
 
     causal: bool = True
-    sliding_window: int = 0  # if not 0, only those fewer than this many positions away
+    sliding_window: int = 0  # if not 0, a token sees only keys fewer than this many positions away
 
 
 CAUSAL = AttentionMask()

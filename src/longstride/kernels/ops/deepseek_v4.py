@@ -1,21 +1,24 @@
-"""The operations of latent attention, in which one vector a token is both key and value for all heads.
+"""The optional op set of DeepSeek-V4's sparse multi-head latent attention (MLA).
 
-A token attends to a window of recent tokens and to *entries*, each of which sums up a group of `ratio` tokens.
+One latent vector for each token is both key and value for all heads. A token attends to a sliding window of recent
+tokens and to the *compressed KV*, each entry of which pools a group of `ratio` tokens.
 
-A *ring* is [slots, size, width], and holds what a slot's token at position p had at index p % size. It is longer than
-what is read from it by the most drafts, so a rejected draft overwrites nothing that is still needed. An operation takes
-its own row's tokens from the step and earlier ones from the ring, and `remember` comes after it.
+A *window cache* is a ring buffer [slots, length, width], which holds a slot's token at position p at index p % length.
+It is longer than the window by the most draft tokens in a row, so a rejected draft overwrites nothing that is still
+needed. An op takes its own row's tokens from its inputs and earlier tokens from the window cache, so
+`write_window_cache` comes after it.
 
-Here `rotary` is from `Kernels.rope_cos_sin` with F frequencies, and *turning* a vector rotates the adjacent pairs of its last
-2F numbers. Sizes are multiples of 16, up to MAX_SIZE. One rank holds all positions.
+`cos_sin` comes from `Kernels.rope_cos_sin`. With F frequencies, RoPE here rotates the adjacent pairs of a vector's last
+2F numbers. `head_dim` is a multiple of 16, up to this module's MAX_HEAD_DIM. One rank holds all positions.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
+from longstride.kernels.ops.core import Kernels
 from longstride.kernels.weights import RMSNorm
 
 MAX_SIZE = 512
@@ -23,20 +26,24 @@ MAX_SIZE = 512
 
 @dataclass(frozen=True)
 class CompressedKV:
-    """Paged like a KV cache, in `Kernels.dtype`. The first dimension is the page; the order inside is the back end's.
+    """One layer's compressed KV, of `Kernels.dtype`. It is paged like a KV cache, in the back end's own order.
 
     Entry e lies in the page of its group's last token, (e + 1) * ratio - 1, so a shared page depends on no later token.
     The token at position p sees the first (p + 1) // ratio entries.
     """
 
-    data: Tensor
+    data: Tensor  # its first dimension is the page
     ratio: int
     size: int
 
 
 @dataclass(frozen=True)
 class SlidingWindow:
-    """A token sees the `span` positions up to its own. In a `block`, it sees its row and the `span` before that."""
+    """A window cache, and how much of it a token sees.
+
+    A token sees `size` positions, ending with its own. If `bidirectional`, it sees its whole row and the `size`
+    positions before that row.
+    """
 
     cache: Tensor  # of the activations' type
     span: int
@@ -45,78 +52,86 @@ class SlidingWindow:
 
 @dataclass(frozen=True)
 class CandidateBlocks:
-    """A shortlist of entries, in aligned runs of `size`."""
+    """The aligned blocks of compressed KV entries to which an indexer limits its search."""
 
     size: int
     count: int
-    listed: Tensor | None = None  # int32 [tokens, count]: rising block numbers, then -1; None asks for such a list
+    # int32 [tokens, num_blocks]: ascending block numbers, padded with -1. None asks the indexer to choose them.
+    listed: Tensor | None = None
 
 
-class SparseMlaOps(ABC):
-    @abstractmethod
-    def new_compressed_kv(self, pages: int, ratio: int, size: int) -> CompressedKV:
-        """Unwritten pages, each with room for ceil(page size / ratio) entries."""
-
-    @abstractmethod
-    def rms_norm_rope(self, x: Tensor, norm: RMSNorm, rotary: Tensor, live: Tensor) -> Tensor:
-        """Float32 [tokens, size], normalised and turned, in the activations' type."""
+class SparseMlaOps(Kernels):
+    """A back end that can run DeepSeek-V4's attention."""
 
     @abstractmethod
-    def write_window_cache(self, x: Tensor, ring: Tensor, layout: Layout) -> None:
-        """Copies each row's last tokens, as many as fit, to a ring of the same type and width."""
+    def new_compressed_kv(self, num_pages: int, ratio: int, head_dim: int) -> CompressedKV:
+        """Allocates unwritten pages, each with room for ceil(page_size / ratio) entries."""
 
     @abstractmethod
-    def compress_kv(self, x: Tensor, ring: Tensor, bias: Tensor, size: int, layout: Layout) -> Tensor:
-        """For each token that ends a group, the group's weighted mean: [tokens, size]. Other tokens get zeros.
+    def rms_norm_rope(self, x: Tensor, norm: RMSNorm, cos_sin: Tensor, num_tokens: Tensor) -> Tensor:
+        """Applies RMSNorm and RoPE to float32 [tokens, head_dim]. The result has the activations' type."""
 
-        All is float32. `x` holds a token's values and then as many scores, to which `bias` [ratio, values] adds the row
-        of its place in the group. Each channel has its own softmax over the tokens. With 2 * `size` values, a group
-        pools the second half of its own tokens' and the first half of the preceding group's, if there is one.
+    @abstractmethod
+    def write_window_cache(self, x: Tensor, window_cache: Tensor, layout: Layout) -> None:
+        """Copies each row's last tokens, as many as fit, to a window cache of the same type and width."""
+
+    @abstractmethod
+    def compress_kv(
+        self, x: Tensor, window_cache: Tensor, position_bias: Tensor, head_dim: int, layout: Layout
+    ) -> Tensor:
+        """Returns [tokens, head_dim]: a group's weighted mean for the token that ends it, and zeros for other tokens.
+
+        Everything is float32. A row of `x` holds a token's values and then as many scores. `position_bias` is [ratio,
+        values], and its row for the token's place in the group is added to the scores. Each channel has its own softmax
+        over the tokens. With 2 * head_dim values the groups overlap: a group pools the second half of its own tokens'
+        values and the first half of the preceding group's, if there is one.
         """
 
     @abstractmethod
     def store_compressed_kv(
-        self, x: Tensor, norm: RMSNorm, frequencies: Tensor, entries: CompressedKV, layout: Layout
+        self, x: Tensor, norm: RMSNorm, inv_freq: Tensor, compressed_kv: CompressedKV, layout: Layout
     ) -> None:
-        """Stores each row of float32 `x` that ends a group, normalised, and turned as at the group's first position."""
+        """Stores each row of float32 `x` that ends a group, after RMSNorm and RoPE at the group's first position."""
 
     @abstractmethod
     def indexer_top_k(
         self,
         q: Tensor,
-        weights: Tensor,
-        rotary: Tensor,
-        keys: CompressedKV,
-        top: int,
+        head_weights: Tensor,
+        cos_sin: Tensor,
+        compressed_k: CompressedKV,
+        top_k: int,
         layout: Layout,
-        blocks: CandidateBlocks | None = None,
+        candidates: CandidateBlocks | None = None,
     ) -> tuple[Tensor, CandidateBlocks | None]:
-        """The `top` best entries of those that each token sees: int32 [tokens, top], rising, then -1.
+        """Selects the `top_k` best entries that each token sees: int32 [tokens, top_k], ascending, padded with -1.
 
-        q is [tokens, heads, size] and is turned first. An entry scores the sum over heads of float32 `weights`
-        [tokens, heads] times relu(q . key). A tie goes to the lowest entry, and even from NaN the picks are valid.
+        q is [tokens, heads, head_dim], and RoPE is applied to it first. An entry's score is the sum over heads of
+        float32 `head_weights` [tokens, heads] times relu(q . k). A tie goes to the lowest entry, and even NaN scores
+        give valid indices.
 
-        Where `blocks` are listed, only their entries count. Where they are not, all do, and they come back listed: the
-        block of the token's newest entry, and the others that hold the best scores. Ties go to the lowest again.
-        Scratch memory is bounded, however many tokens and however long the context.
+        If `candidates` has indices, only the entries of those blocks count. If it has none, all entries count, and it
+        is returned with indices: the block of the token's newest entry, and the other blocks that hold the best scores.
+        Ties again go to the lowest. Scratch memory is bounded, however many the tokens and however long the context.
         """
 
     @abstractmethod
     def sparse_mla(
         self,
         q: Tensor,
-        eps: float | None,
-        rotary: Tensor,
-        keys: Tensor,
+        q_norm_eps: float | None,
+        cos_sin: Tensor,
+        kv: Tensor,
         window: SlidingWindow,
         sinks: Tensor,
         layout: Layout,
-        entries: CompressedKV | None = None,
-        picks: Tensor | None = None,
+        compressed_kv: CompressedKV | None = None,
+        topk_indices: Tensor | None = None,
     ) -> Tensor:
-        """One softmax over a token's window and entries, turned back: [tokens, heads * size].
+        """Attends with one softmax to a token's window and compressed KV, then undoes RoPE: [tokens, heads * head_dim].
 
-        q is [tokens, heads, size]. With `eps` each head is first normalised without a weight; then it is turned. `keys`
-        are the step's own, from `turn`. Scores are over sqrt(size). Each head's float32 sink is one more score, whose
-        value is zero. Without `picks`, a token attends to all the entries that it sees.
+        q is [tokens, heads, head_dim]. With `q_norm_eps`, each head first gets an RMSNorm without a weight. Then RoPE
+        is applied to it. `kv` holds this step's own latents, from `rms_norm_rope`. Scores are divided by
+        sqrt(head_dim). Each head's float32 attention sink is one more score, whose value is zero. Without
+        `topk_indices`, a token attends to every entry that it sees.
         """

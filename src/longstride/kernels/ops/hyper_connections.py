@@ -1,33 +1,39 @@
-"""The operations on several residual streams: hyper-connections, and the n-gram tables that feed them.
+"""The optional op set of manifold-constrained hyper-connections (mHC), and of the Engram tables that feed them.
 
-Streams are float32 [tokens, streams, width], with any strides between tokens and streams, 0 too. There are at most
-MAX_STREAMS. The width is a multiple of 16. `live[0]` tokens count.
+With hyper-connections a model has several residual *streams* in place of one. They are float32 [tokens, num_streams,
+hidden_size], with any strides between tokens and between streams, even 0. There are at most MAX_STREAMS, and
+hidden_size is a multiple of 16.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
+from longstride.kernels.ops.core import Kernels
 
 MAX_STREAMS = 4
 
 
 @dataclass(frozen=True)
 class HyperConnection:
-    """Gives a token its gates. With S streams there are S read gates, then perhaps S write gates and an S by S mix.
+    """The parameters that give a token its gates around one sublayer.
 
-    With x all its streams in one vector, and m = weight @ x / sqrt(mean(x^2) + norm_eps) * scales + biases:
+    With S streams there are S *pre* gates, which mix the streams into the sublayer's input. They may be followed by S
+    *post* gates, which weigh its output, and an S by S *comb* matrix, which mixes the streams with each other.
 
-        read = sigmoid(m) + eps
-        write = 2 * sigmoid(m)
-        mix = softmax(m, within a row) + eps
+    With x all of a token's streams in one vector, and m = weight @ x / sqrt(mean(x^2) + norm_eps) * scales + biases:
 
-    The mix's columns, and then `rounds` - 1 times its rows and its columns, are divided by their sum plus eps.
+        pre = sigmoid(m) + eps
+        post = 2 * sigmoid(m)
+        comb = softmax(m, within a row) + eps
+
+    Sinkhorn normalisation then divides comb's columns, and `sinkhorn_iterations` - 1 more times its rows and its
+    columns, by their sum plus eps.
     """
 
-    weight: Tensor  # [gates, S * width]; all three are dense float32
+    weight: Tensor  # [gates, S * hidden_size]; all three tensors are contiguous float32
     scales: Tensor  # [gates]
     biases: Tensor  # [gates]
     norm_eps: float
@@ -37,54 +43,65 @@ class HyperConnection:
 
 @dataclass(frozen=True)
 class NgramHash:
-    """Column c of a token is offsets[c] + (the xor over i <= 1 + c // heads of code(i) * multipliers[i]) % primes[c].
+    """Hashes the n-grams that end at a token to rows of an Engram table, with one column for each n and hash head.
 
-    code(i) is that of the token i places back, or `padding` before the start. No product reaches 2^63.
+    Let id(i) be the mapped id of the token i places back, or `pad_id` before the start. Column c is then
+
+        offsets[c] + (the xor over i <= 1 + c // num_heads of id(i) * multipliers[i]) % primes[c]
+
+    No product reaches 2^63.
     """
 
-    codes: Tensor  # int32 [vocabulary]
+    codes: Tensor  # int32 [vocab_size]: each token's id in the compressed vocabulary
     padding: int
-    multipliers: Tensor  # int64 [longest n-gram]
-    primes: Tensor  # int32 [(longest n-gram - 1) * heads]
-    offsets: Tensor  # int32, as many
+    multipliers: Tensor  # int64 [max_ngram_size]
+    primes: Tensor  # int32 [(max_ngram_size - 1) * num_heads]
+    offsets: Tensor  # int32, shaped like `primes`
 
 
 @dataclass(frozen=True)
 class HostTable:
-    """Dense rows in host memory, which may be a mapped file of any size. Only the rows looked up are touched."""
+    """A contiguous embedding table in host memory. It may be a mapped file of any size: only used rows are touched."""
 
-    values: Tensor  # [rows, width]: float32, bfloat16 or float16, or with scales e4m3
-    scales: Tensor | None = None  # uint8 [rows, width / 32]: a byte b is 2^(b - 127)
+    values: Tensor  # [rows, width]: float32, bfloat16 or float16, or e4m3 if there are scales
+    scales: Tensor | None = None  # uint8 [rows, width / 32]: a byte b means 2^(b - 127)
 
 
-class HyperConnectionOps(ABC):
+class HyperConnectionOps(Kernels):
+    """A back end that can run hyper-connections and Engram."""
+
     @abstractmethod
-    def mhc_reduce(self, streams: Tensor, reads: Tensor, live: Tensor) -> Tensor:
-        """The sum of the streams times float32 `reads` [tokens, streams], whose rows have any stride: float32."""
+    def mhc_reduce(self, streams: Tensor, pre_gates: Tensor, num_tokens: Tensor) -> Tensor:
+        """Sums the streams in float32, weighted by float32 `pre_gates` [tokens, num_streams] of any row stride."""
 
     @abstractmethod
     def mhc_pre(
-        self, streams: Tensor, mixer: HyperConnection, live: Tensor, reads: Tensor | None = None
+        self, streams: Tensor, connection: HyperConnection, num_tokens: Tensor, pre_gates: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """`mhc_reduce` by `reads`, or else by the mixer's own read gates; and all its gates, in float32."""
+        """Returns a sublayer's input and all of the connection's gates, in float32.
+
+        The input is `mhc_reduce` by `pre_gates` if they are given, and otherwise by the connection's own pre gates.
+        """
 
     @abstractmethod
-    def mhc_post(self, streams: Tensor, y: Tensor, gates: Tensor, live: Tensor) -> Tensor:
-        """New streams: the j-th is write[j] * y plus the sum over i of mix[i, j] * the i-th. `y` is float32."""
+    def mhc_post(self, streams: Tensor, layer_output: Tensor, gates: Tensor, num_tokens: Tensor) -> Tensor:
+        """Returns new streams. Stream j is post[j] * the float32 `layer_output` + the sum of comb[i, j] * stream i."""
 
     @abstractmethod
-    def hash_ngrams(self, hash: NgramHash, layout: Layout) -> Tensor:
-        """int32 [tokens, columns], from the tokens of each one's slot."""
+    def hash_ngrams(self, ngram_hash: NgramHash, layout: Layout) -> Tensor:
+        """Returns each token's table rows, hashed from the tokens of its slot: int32 [tokens, columns]."""
 
     @abstractmethod
-    def host_embedding(self, table: HostTable, rows: Tensor, live: Tensor) -> Tensor:
-        """The table's rows at dense int32 [tokens, columns], side by side, in the activations' type."""
+    def host_embedding(self, table: HostTable, indices: Tensor, num_tokens: Tensor) -> Tensor:
+        """Concatenates the table's rows at contiguous int32 `indices` [tokens, columns], in the activations' type."""
 
     @abstractmethod
-    def engram_gate(self, streams: Tensor, offer: Tensor, weight: Tensor, eps: float, live: Tensor) -> Tensor:
-        """New streams, each with the value added as far as it agrees with its own key.
+    def engram_gate(self, streams: Tensor, kv: Tensor, weight: Tensor, eps: float, num_tokens: Tensor) -> Tensor:
+        """Returns new streams. Each has the value added, gated by how well the stream matches its own key.
 
-        `offer` is [tokens, streams + 1, width] of the activations' type: the keys, then the value. With stream and key
-        normalised without a weight, and d their product's sum by dense float32 `weight` [streams, width] over
-        sqrt(width), the value's share is sigmoid(sqrt(max(|d|, 1e-6)) with the sign of d).
+        `kv` is [tokens, num_streams + 1, hidden_size] of the activations' type: the keys, then the value. `weight` is
+        contiguous float32 [num_streams, hidden_size]. Stream and key each get an RMSNorm without a weight, and then:
+
+            score = sum(stream * key * weight) / sqrt(hidden_size)
+            gate = sigmoid(sign(score) * sqrt(max(|score|, 1e-6)))
         """

@@ -1,4 +1,4 @@
-"""Mixtures of experts."""
+"""The arguments of the fused MoE op."""
 
 from dataclasses import dataclass
 
@@ -9,14 +9,17 @@ from longstride.kernels.weights import Weight
 
 @dataclass(frozen=True)
 class MoEWeights:
-    """A mixture-of-experts layer. An expert computes down(up(x)), with `up` gated."""
+    """The weights and routing rule of one mixture-of-experts layer. Each expert is a SwiGLU MLP."""
 
-    router: Weight  # a score for each expert, and perhaps one more: the gate of the `shared` one
-    up: Weight
+    router: Weight  # gives a score for each expert, and perhaps one more, which gates the shared expert
+    up: Weight  # every expert's gate and up projections
     down: Weight
-    top_k: int  # the experts that a token takes
+    top_k: int
     renormalize: bool
-    shared: tuple[Weight, Weight] | None = None  # up and down of an expert that all tokens take, in formats of its own
+    # The gate-up and down projections of an expert that every token takes. They may have formats of their own.
+    shared: tuple[Weight, Weight] | None = None
     softplus: bool = False  # whether a score s counts as sqrt(softplus(s)), in place of a softmax
-    correction_bias: Tensor | None = None  # float32 [experts], with `softplus`: added to those for the choice alone
-    hash_table: Tensor | None = None  # int32 [vocabulary, top], with `softplus`: the choice by token id; it may repeat
+    # With `softplus`, float32 [num_experts]. It is added to the scores to choose experts, but not to weigh them.
+    correction_bias: Tensor | None = None
+    # With `softplus`, int32 [vocab_size, top_k]. It chooses the experts by token id, and may name one twice.
+    hash_table: Tensor | None = None

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from longstride.kernels.layout import PADDING, Layout, Row
 from longstride.kernels.ops.attention import CAUSAL, AttentionMask, KVCache
-from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.ops.gdn import GdnOps, GdnParams
 from longstride.kernels.ops.moe import MoEWeights
@@ -28,7 +27,7 @@ _FORMULAS: dict[ElementwiseOp, Callable[..., Tensor]] = {
 }
 
 
-class ReferenceKernels(ReferenceLatent, ReferenceStreams, Kernels, GdnOps, DraftingOps):
+class ReferenceKernels(ReferenceLatent, ReferenceStreams, GdnOps, DraftingOps):
     """Its sums are PyTorch's, so unlike the other back ends it may change a last bit with the batch."""
 
     name = "reference"

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
+from longstride.config.limits import MAX_TOP_LOGPROBS
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import ElementwiseOp
-from longstride.kernels.sampling import MAX_TOP_LOGPROBS, greedy_settings, sample_field
+from longstride.kernels.sampling import greedy_settings, sample_field
 from longstride.models.decoder import Decoder
 from longstride.models.layers import ForwardContext, Layer
 from longstride.speculation.drafters.base import DraftStep

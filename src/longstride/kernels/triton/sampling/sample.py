@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from longstride.config.limits import MAX_TOP_LOGPROBS
 from longstride.kernels.layout import Layout
-from longstride.kernels.sampling import MAX_TOP_LOGPROBS, SAMPLE_RECORD_WORDS, sample_word
+from longstride.kernels.sampling import SAMPLE_RECORD_WORDS, sample_word
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.metadata import count, piece, prompt_length
 from longstride.kernels.triton.primitives import device_function, pdl_begin
