@@ -7,7 +7,8 @@ from contextlib import suppress
 
 import pytest
 
-from longstride.frontend.parsers.parts import DSML, Thinking, text_of, tool_calls
+from longstride.engine.grammar_spec import ReasoningState
+from longstride.frontend.parsers.parts import DSML, text_of, tool_calls
 from longstride.frontend.tools import read_tools
 from tests.frontend.agents import tool, written_calls, xml_call
 from tests.frontend.test_reader import parts_of, read
@@ -63,9 +64,9 @@ def test_no_damage_makes_another_valid_call(form):
     chance = random.Random(0)
     for calls in OUTPUTS:
         whole = written_calls(form, *calls)
-        assert valid_calls(parts_of(whole, 1, Thinking.CLOSED, TOOLS, form=form)) == calls
+        assert valid_calls(parts_of(whole, 1, ReasoningState.CLOSED, TOOLS, form=form)) == calls
         for text in damaged(whole):
-            parts = parts_of(text, len(text), Thinking.CLOSED, TOOLS, form=form)
+            parts = parts_of(text, len(text), ReasoningState.CLOSED, TOOLS, form=form)
             found = valid_calls(parts)
             assert len(found) <= len(calls), text
             assert all(call in calls or is_written_rightly(call, text, form) for call in found), text
@@ -73,14 +74,14 @@ def test_no_damage_makes_another_valid_call(form):
             shows_damage = text_of(parts, "text") or len(found) < len(tool_calls(parts))
             assert len(found) == len(calls) or shows_damage or "wait" not in text or form == "generic", text
             if chance.random() < 0.1:
-                assert parts_of(text, chance.randint(1, 7), Thinking.CLOSED, TOOLS, form=form) == parts, text
+                assert parts_of(text, chance.randint(1, 7), ReasoningState.CLOSED, TOOLS, form=form) == parts, text
 
 
 @pytest.mark.parametrize("form", ["xml", "dsml"])
 def test_damage_to_a_call_on_one_line_merges_no_values(form):
     whole = written_calls(form, ("edit", {"path": "tides.txt", "count": 12})).replace("\n", "")
     for text in damaged(whole):
-        for _, arguments in valid_calls(parts_of(text, len(text), Thinking.CLOSED, TOOLS, form=form)):
+        for _, arguments in valid_calls(parts_of(text, len(text), ReasoningState.CLOSED, TOOLS, form=form)):
             # A doubled bracket beside a string is a flawless spelling of another string.
             assert arguments["path"] in ("tides.txt", ">tides.txt", "tides.txt<") and arguments["count"] == 12, text
 
@@ -120,7 +121,7 @@ def test_a_missing_last_brace_is_added_only_where_the_schema_places_it():
     def arguments(inner):
         text = '<tool_call>{"name": "f", "arguments": {"mode": {"x": 1, "count": 2}}</tool_call>'
         tools = read_tools([tool("f", {"mode": {"properties": {"x": {}, inner: {}}}, "path": {}})])
-        return valid_calls(parts_of(text, 1, Thinking.CLOSED, tools))
+        return valid_calls(parts_of(text, 1, ReasoningState.CLOSED, tools))
 
     assert arguments("count") == [("f", {"mode": {"x": 1, "count": 2}})]
     assert arguments("y") == []

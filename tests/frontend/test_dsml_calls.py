@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from longstride.engine.grammar_spec import ReasoningState
 from longstride.frontend.parsers.output_parser import OutputParser
-from longstride.frontend.parsers.parts import DSML, Thinking, merged, text_of
+from longstride.frontend.parsers.parts import DSML, merged, text_of
 from longstride.frontend.parsers.tool_formats import TOOL_FORMATS
 from longstride.frontend.tools import read_tools
 from tests.frontend import test_reader
@@ -30,9 +31,9 @@ def test_parallel_calls_with_strings_and_json(form):
     tricky = marked(' a "b" \\ {é}\n</@parameter>, </@ parameter> <\n')
     calls = [("f", {"text": tricky, "items": [1, {"é": None}], "maybe": "null", "either": "7"}), ("g", {})]
     text = "hm</think>One moment.\n\n" + dsml_calls(*calls, spaced=form == "spaced_dsml")
-    assert read(text, Thinking.OPEN, form=form) == ("hm", "One moment.", spelled(*calls))
+    assert read(text, ReasoningState.OPEN, form=form) == ("hm", "One moment.", spelled(*calls))
     single = read_tools(OFFERED, parallel=False)
-    assert read(text, Thinking.OPEN, single, form=form) == ("hm", "One moment.", spelled(calls[0]))
+    assert read(text, ReasoningState.OPEN, single, form=form) == ("hm", "One moment.", spelled(calls[0]))
 
 
 @pytest.mark.parametrize(
@@ -98,11 +99,11 @@ def test_what_is_no_call_stays_as_text():
 def test_arguments_come_as_they_are_written_and_a_cut_call_is_left_open():
     call = ("f", {"text": "a long string", "count": 12})
     text, ((_, whole),) = dsml_calls(call), spelled(call)
-    reader = OutputParser(Thinking.CLOSED, TOOLS, TOOL_FORMATS["dsml"])
+    reader = OutputParser(ReasoningState.CLOSED, TOOLS, TOOL_FORMATS["dsml"])
     reader.add(text[: text.index("ong")])
     assert text_of(reader.parts, "arguments") == '{"text": "a l'
     for end in range(text.index('"f">') + 4, text.rindex("invoke>")):
-        parts = parts_of(text[:end], 3, Thinking.CLOSED, cut=True, form="dsml")
+        parts = parts_of(text[:end], 3, ReasoningState.CLOSED, cut=True, form="dsml")
         arguments = text_of(parts, "arguments")
         assert whole.startswith(arguments) and arguments != whole and not text_of(parts, "text")
 
@@ -114,10 +115,10 @@ def test_a_cut_inside_the_next_calls_tag_leaves_no_text():
 
 def test_calls_made_while_thinking_count_once():
     block, calls = dsml_calls(ONE, ("g", {})), spelled(ONE, ("g", {}))
-    assert read(f"so\n\n{block}", Thinking.OPEN) == ("so", "", calls)
-    assert read(f"so\n\n{block}</think>Done.", Thinking.OPEN) == ("so", "Done.", calls)
-    assert read(f"so\n\n{block}</think>{dsml_calls(ONE)}", Thinking.OPEN) == ("so", "", calls[:1])
-    assert read(f"so\n\n{block}", Thinking.OPEN, cut=True)[2] == []
+    assert read(f"so\n\n{block}", ReasoningState.OPEN) == ("so", "", calls)
+    assert read(f"so\n\n{block}</think>Done.", ReasoningState.OPEN) == ("so", "Done.", calls)
+    assert read(f"so\n\n{block}</think>{dsml_calls(ONE)}", ReasoningState.OPEN) == ("so", "", calls[:1])
+    assert read(f"so\n\n{block}", ReasoningState.OPEN, cut=True)[2] == []
 
 
 FRAGMENTS = [
@@ -130,7 +131,7 @@ FRAGMENTS = [
 
 
 @settings(max_examples=300)
-@given(st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=14), st.sampled_from(Thinking), st.booleans())
+@given(st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=14), st.sampled_from(ReasoningState), st.booleans())
 def test_pieces_of_any_size_add_up_to_the_whole(fragments, thinking, cut):
     text = marked("".join(fragments))
     whole = OutputParser(thinking, TOOLS, TOOL_FORMATS["dsml"])

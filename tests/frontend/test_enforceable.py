@@ -4,12 +4,11 @@ import pytest
 
 from longstride.checkpoint.source import ModelSource
 from longstride.errors import RequestError
-from longstride.frontend.grammar.compiler import Grammars
 from longstride.frontend.schemas import LENIENT
 from longstride.frontend.tokenizer import Tokenizer
 from longstride.frontend.tools import read_tools
 from tests.frontend.agents import EOS, tool, write_tokenizer, written_calls
-from tests.frontend.test_guide import SIZE, accepts, encode, new_guide
+from tests.frontend.test_guide import SIZE, Grammars, accepts, encode, new_guide
 
 CODE = {"type": "string", "pattern": "^[0-9]+$"}
 LOOKAHEAD = {"type": "string", "pattern": "^(?!-)[a-z-]+$", "maxLength": 3}

@@ -4,13 +4,12 @@ from itertools import product
 import pytest
 
 from longstride.checkpoint.source import ModelSource
+from longstride.engine.grammar_spec import ReasoningState
 from longstride.errors import RequestError
-from longstride.frontend.grammar.compiler import Grammars
 from longstride.frontend.grammar.gbnf import Gbnf
-from longstride.frontend.parsers.parts import Thinking
 from longstride.frontend.tokenizer import Tokenizer
 from tests.frontend.agents import EOS, write_tokenizer
-from tests.frontend.test_guide import SIZE, accepts, encode, new_guide
+from tests.frontend.test_guide import SIZE, Grammars, accepts, encode, new_guide
 
 # A rule that is never used, and makes each character a lexeme.
 RECURSION = '\nunused ::= "(" unused ")" | "x"'
@@ -50,7 +49,7 @@ def test_a_grammar_may_recurse_and_applies_after_thinking(grammars):
     grammar = 'root ::= root "+" term | term\nterm ::= [0-9]+ | "(" root ")"'
     texts = ["1", "(1+(22))+3", "(1", "1+", "()"]
     assert [matches(grammars, grammar, text) for text in texts] == [True, True, False, False, False]
-    guide = new_guide(grammars, Thinking.OPEN, Gbnf(grammar))
+    guide = new_guide(grammars, ReasoningState.OPEN, Gbnf(grammar))
     assert accepts(guide, encode(grammars.tokenizer, "so</think>\n1")) and not accepts(
         guide, encode(grammars.tokenizer, "a")
     )

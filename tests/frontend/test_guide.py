@@ -13,13 +13,16 @@ import pytest
 from pydantic import AnyUrl, BaseModel, ConfigDict, Field
 
 from longstride.checkpoint.source import ModelSource
+from longstride.config.sampling_params import SamplingParams
+from longstride.engine.grammar_spec import ReasoningState
 from longstride.errors import RequestError
 from longstride.frontend.detokenizer import Detokenizer
-from longstride.frontend.grammar import compiler as grammars_module
-from longstride.frontend.grammar.compiler import Grammars
-from longstride.frontend.grammar.matcher import AnswerGuide
+from longstride.frontend.grammar import backend as backend_module
+from longstride.frontend.grammar.compiler import GrammarCompiler
+from longstride.frontend.grammar.factory import MatcherFactory
+from longstride.frontend.grammar.gbnf import Gbnf
 from longstride.frontend.parsers.output_parser import OutputParser
-from longstride.frontend.parsers.parts import DSML, Thinking, text_of, tool_calls
+from longstride.frontend.parsers.parts import DSML, text_of, tool_calls
 from longstride.frontend.parsers.tool_formats import TOOL_FORMATS
 from longstride.frontend.tokenizer import Tokenizer
 from longstride.frontend.tools import Tools, read_tools
@@ -54,8 +57,23 @@ def tokenizer(request, tmp_path_factory):
     return Tokenizer(ModelSource(write_tokenizer(tmp_path_factory.mktemp("tokenizer"), request.param)))
 
 
-def new_guide(grammars, thinking=Thinking.CLOSED, schema=None, tools=None, budget=None, stops=(EOS,)):
-    return AnswerGuide(grammars, grammars.rules(schema, tools or Tools(), thinking), thinking, budget, stops)
+class Grammars:
+    def __init__(self, tokenizer, vocab_size, form):
+        self.tokenizer = tokenizer
+        self.factory = MatcherFactory(tokenizer, vocab_size)
+        self.compiler = GrammarCompiler(self.factory.backend, TOOL_FORMATS[form])
+
+
+def new_guide(grammars, thinking=ReasoningState.CLOSED, schema=None, tools=None, budget=None, stops=(EOS,)):
+    if isinstance(schema, Gbnf):
+        params = SamplingParams(grammar=schema.text or " ")
+    elif isinstance(schema, str):
+        params = SamplingParams(regex=schema)
+    else:
+        params = SamplingParams(json_schema=schema)
+    return grammars.factory.grammar_matcher(
+        grammars.compiler.compile(params, tools or Tools(), thinking, budget), stops
+    )
 
 
 def encode(tokenizer, text):
@@ -86,10 +104,10 @@ def walk(guide, tokenizer, thinking, tools, opening, seed, form="xml"):
 @pytest.mark.parametrize(
     ("thinking", "opening"),
     [
-        (Thinking.CLOSED, ""),
-        (Thinking.OPEN, "{ so </think>"),
-        (Thinking.UNDECIDED, "<think> so\n</think>\n"),
-        (Thinking.UNDECIDED, "{"),
+        (ReasoningState.CLOSED, ""),
+        (ReasoningState.OPEN, "{ so </think>"),
+        (ReasoningState.UNDECIDED, "<think> so\n</think>\n"),
+        (ReasoningState.UNDECIDED, "{"),
     ],
 )
 def test_whatever_a_schema_allows_after_thinking_satisfies_it(tokenizer, thinking, opening):
@@ -99,7 +117,7 @@ def test_whatever_a_schema_allows_after_thinking_satisfies_it(tokenizer, thinkin
         Trip.model_validate_json(text_of(walk(guide, tokenizer, thinking, Tools(), opening, seed), "text"))
 
 
-@pytest.mark.parametrize(("thinking", "opening"), [(Thinking.CLOSED, ""), (Thinking.OPEN, "so</think>")])
+@pytest.mark.parametrize(("thinking", "opening"), [(ReasoningState.CLOSED, ""), (ReasoningState.OPEN, "so</think>")])
 @pytest.mark.parametrize("pattern", [r"^\d{2}/(é|[a-c]+)$", r'"\w\."\n-', "(yes|no)?"])
 def test_whatever_a_regex_allows_matches_it(tokenizer, thinking, opening, pattern):
     grammars = Grammars(tokenizer, SIZE, "json")
@@ -121,8 +139,8 @@ def test_whatever_a_regex_allows_matches_it(tokenizer, thinking, opening, patter
 def test_whatever_a_strict_tool_allows_is_a_valid_call(tokenizer, form, choice, opening):
     grammars, tools = Grammars(tokenizer, SIZE, form), read_tools([TRIP], choice)
     for seed in range(4):
-        guide = new_guide(grammars, Thinking.OPEN, tools=tools)
-        parts = walk(guide, tokenizer, Thinking.OPEN, tools, opening.format(TOOL_FORMATS[form].call), seed, form)
+        guide = new_guide(grammars, ReasoningState.OPEN, tools=tools)
+        parts = walk(guide, tokenizer, ReasoningState.OPEN, tools, opening.format(TOOL_FORMATS[form].call), seed, form)
         assert [Trip.model_validate_json(call.arguments) for call in tool_calls(parts)]
 
 
@@ -255,7 +273,9 @@ def test_a_block_of_drafts_gets_the_masks_of_single_steps_and_changes_nothing(to
     grammars, chance = Grammars(tokenizer, SIZE, "xml"), random.Random(0)
     call = xml_call("trip", note="", code="07", mode="1", place={"x": 1})
     tokens = encode(tokenizer, f"<think>so</think>{call}\n{call}")
-    single, drafting = (new_guide(grammars, Thinking.UNDECIDED, tools=read_tools([TRIP], choice)) for _ in range(2))
+    single, drafting = (
+        new_guide(grammars, ReasoningState.UNDECIDED, tools=read_tools([TRIP], choice)) for _ in range(2)
+    )
     expected = []
     for token in [*tokens, EOS]:
         expected.append(single.allowed([])[0])
@@ -270,11 +290,11 @@ def test_a_block_of_drafts_gets_the_masks_of_single_steps_and_changes_nothing(to
 
 
 def test_drafts_that_reach_the_bound_on_work_only_cut_their_block(tokenizer, monkeypatch):
-    monkeypatch.setattr(grammars_module, "_ROW_ITEMS", 50)
+    monkeypatch.setattr(backend_module, "MAX_PARSER_ITEMS", 50)
     wide = {"type": "object", "properties": dict.fromkeys(map(str, range(99)), True)}
     schema = {"type": "array", "items": {"anyOf": [{"type": "integer"}, wide]}}
     grammars, costly = Grammars(tokenizer, SIZE, "json"), encode(tokenizer, ', {"1": 2}')
-    single, drafting = (new_guide(grammars, Thinking.OPEN, schema) for _ in range(2))
+    single, drafting = (new_guide(grammars, ReasoningState.OPEN, schema) for _ in range(2))
     tokens = encode(tokenizer, "</think>" + json.dumps(list(range(30)))[:-1])
     for start, token in enumerate(tokens):
         assert len(drafting.allowed(drafts := tokens[start : start + 2] + costly)) <= len(drafts) or start < 8
@@ -286,7 +306,7 @@ def test_drafts_that_reach_the_bound_on_work_only_cut_their_block(tokenizer, mon
             accepts(guide, costly)
 
 
-@pytest.mark.parametrize(("thinking", "opening"), [(Thinking.OPEN, ""), (Thinking.UNDECIDED, " <think>")])
+@pytest.mark.parametrize(("thinking", "opening"), [(ReasoningState.OPEN, ""), (ReasoningState.UNDECIDED, " <think>")])
 @pytest.mark.parametrize("budget", [0, 3])
 def test_a_budget_leaves_only_the_closing_marker(tokenizer, thinking, opening, budget):
     guide = new_guide(Grammars(tokenizer, SIZE, "xml"), thinking, budget=budget)
@@ -297,7 +317,7 @@ def test_a_budget_leaves_only_the_closing_marker(tokenizer, thinking, opening, b
 
 
 def test_no_token_ends_the_thinking_of_a_demanded_answer_or_runs_past_its_marker(tokenizer):
-    guide = new_guide(Grammars(tokenizer, SIZE, "xml"), Thinking.OPEN, {"type": "object"})
+    guide = new_guide(Grammars(tokenizer, SIZE, "xml"), ReasoningState.OPEN, {"type": "object"})
     assert accepts(guide, encode(tokenizer, "a>x</think"))
     (mask,) = guide.allowed([])
     banned = [token for token in range(SIZE) if not permits(mask, token)]
@@ -343,7 +363,7 @@ def test_bad_and_costly_schemas_are_refused(tmp_path):
         ("too many definitions", chain(5000, 0)),
     ]:
         with pytest.raises(RequestError, match=complaint) as caught:
-            grammars.rules(schema, Tools(), Thinking.CLOSED)
+            new_guide(grammars, schema=schema)
         assert "\n" not in str(caught.value)
     widest = {"properties": dict.fromkeys(map(str, range(512)), True), "additionalProperties": True}
     assert accepts(new_guide(grammars, schema=widest), encode(grammars.tokenizer, '{"0": 1, "1": [], "other": 2}'))

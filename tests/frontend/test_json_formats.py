@@ -5,18 +5,18 @@ import json
 import pytest
 
 from longstride.checkpoint.source import ModelSource
+from longstride.engine.grammar_spec import ReasoningState
 from longstride.errors import RequestError
 from longstride.frontend.chat.messages import plain_messages
 from longstride.frontend.chat.tool_prompt import with_calls_for_template
-from longstride.frontend.grammar.compiler import Grammars
 from longstride.frontend.parsers.output_format import OutputFormat
 from longstride.frontend.parsers.output_parser import OutputParser
-from longstride.frontend.parsers.parts import Thinking, text_of, tool_calls
+from longstride.frontend.parsers.parts import text_of, tool_calls
 from longstride.frontend.parsers.tool_formats import TOOL_FORMATS
 from longstride.frontend.tokenizer import Tokenizer
 from longstride.frontend.tools import read_tools
 from tests.frontend.agents import EOS, json_call, tool, write_tokenizer, written_calls
-from tests.frontend.test_guide import LOOSE, SIZE, TRIP, Trip, accepts, encode, new_guide, walk
+from tests.frontend.test_guide import LOOSE, SIZE, TRIP, Grammars, Trip, accepts, encode, new_guide, walk
 from tests.frontend.test_markup import choose
 from tests.frontend.test_reader import read
 
@@ -74,14 +74,14 @@ def test_arguments_and_other_json_are_streamed(form):
         (written_calls(form, ("next_tide", {"port": "Cork"})).partition("rk")[0], "arguments", '{"port": "Co'),
         ('{"city": "Co', "text", '{"city": "Co'),
     ]:
-        reader = OutputParser(Thinking.CLOSED, TOOLS, TOOL_FORMATS[form])
+        reader = OutputParser(ReasoningState.CLOSED, TOOLS, TOOL_FORMATS[form])
         reader.add(text)
         assert text_of(reader.parts, kind) == expected
 
 
 @pytest.mark.parametrize("end", ["</tool_call>", ""])
 def test_under_the_generic_prompt_the_output_ends_with_its_calls(end):
-    reader = OutputParser(Thinking.CLOSED, TOOLS, TOOL_FORMATS["generic"])
+    reader = OutputParser(ReasoningState.CLOSED, TOOLS, TOOL_FORMATS["generic"])
     reader.add(f"{json_call('next_tide', port='Cork')}\n<tool_call>\n{CALL}\n{end}\n")
     assert not reader.done
     reader.add("<tool_response>")
@@ -105,7 +105,7 @@ def test_under_the_generic_prompt_the_output_ends_with_its_calls(end):
 )
 def test_whatever_a_strict_tool_allows_is_a_valid_call(tokenizer, form, choice, opening):
     grammars, tools = Grammars(tokenizer, SIZE, form), read_tools([TRIP], choice)
-    thinking = Thinking.UNDECIDED if "<think>" in opening else Thinking.CLOSED
+    thinking = ReasoningState.UNDECIDED if "<think>" in opening else ReasoningState.CLOSED
     for seed in range(2):
         parts = walk(new_guide(grammars, thinking, tools=tools), tokenizer, thinking, tools, opening, seed, form)
         assert [Trip.model_validate_json(call.arguments) for call in tool_calls(parts)]

@@ -2,10 +2,10 @@ import pytest
 
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
+from longstride.engine.grammar_spec import ReasoningState
 from longstride.errors import LongstrideError
 from longstride.frontend.chat.built_in_templates import built_in_template
 from longstride.frontend.parsers.output_format import OutputFormat
-from longstride.frontend.parsers.parts import Thinking
 from tests.checkpoints import edit_json
 from tests.frontend.agents import TEMPLATE
 
@@ -40,13 +40,13 @@ def test_deepseeks_parsers_follow_its_template_and_take_the_peers_names(tmp_path
 @pytest.mark.parametrize(
     ("prompt", "begun", "thinking"),
     [
-        ("assistant\n<think>\n", "", Thinking.OPEN),
-        ("assistant\n<think>\n\n</think>\n\n", "", Thinking.CLOSED),
-        ("user: what is <think>? assistant\n", "", Thinking.UNDECIDED),
-        ("user: what is <think>? assistant\n", "It is", Thinking.CLOSED),
-        ("assistant\n", "<think>Well,", Thinking.OPEN),
+        ("assistant\n<think>\n", "", ReasoningState.OPEN),
+        ("assistant\n<think>\n\n</think>\n\n", "", ReasoningState.CLOSED),
+        ("user: what is <think>? assistant\n", "", ReasoningState.UNDECIDED),
+        ("user: what is <think>? assistant\n", "It is", ReasoningState.CLOSED),
+        ("assistant\n", "<think>Well,", ReasoningState.OPEN),
     ],
 )
 def test_the_end_of_the_prompt_says_whether_thinking_is_open(prompt, begun, thinking):
     assert choose(TEMPLATE).thinking_after(prompt + begun, begun) == thinking
-    assert choose("").thinking_after(prompt + begun, begun) == Thinking.CLOSED
+    assert choose("").thinking_after(prompt + begun, begun) == ReasoningState.CLOSED

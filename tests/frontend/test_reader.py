@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from longstride.engine.grammar_spec import ReasoningState
 from longstride.frontend.parsers.output_parser import OutputParser
-from longstride.frontend.parsers.parts import MARKERS, Thinking, merged, text_of, tool_calls
+from longstride.frontend.parsers.parts import MARKERS, merged, text_of, tool_calls
 from longstride.frontend.parsers.tool_formats import TOOL_FORMATS
 from longstride.frontend.tools import Tools, read_tools
 from tests.frontend.agents import json_call, tool, xml_call
@@ -42,7 +43,7 @@ def parts_of(text, size, thinking, tools=TOOLS, cut=False, form="xml"):
     return merged(reader.parts)
 
 
-def read(text, thinking=Thinking.CLOSED, tools=TOOLS, cut=False, form="xml"):
+def read(text, thinking=ReasoningState.CLOSED, tools=TOOLS, cut=False, form="xml"):
     """The reasoning, text and calls, which pieces of every size agree on."""
     parts = parts_of(text, len(text), thinking, tools, cut, form)
     for size in range(1, len(text)):
@@ -53,12 +54,12 @@ def read(text, thinking=Thinking.CLOSED, tools=TOOLS, cut=False, form="xml"):
 @pytest.mark.parametrize(
     ("thinking", "text", "reasoning", "answer"),
     [
-        (Thinking.OPEN, "so \n then\n</think>\n\nyes </think> ", "so \n then", "yes </think> "),
-        (Thinking.OPEN, " so </thi", " so </thi", ""),
-        (Thinking.OPEN, "the <tool_call> tag\n", "the <tool_call> tag\n", ""),
-        (Thinking.UNDECIDED, "\n<think>\nso\n</think>\n\nyes", "so", "yes"),
-        (Thinking.UNDECIDED, " <thin> and <think>", "", " <thin> and <think>"),
-        (Thinking.CLOSED, " <think>so</think>\n", "", " <think>so</think>\n"),
+        (ReasoningState.OPEN, "so \n then\n</think>\n\nyes </think> ", "so \n then", "yes </think> "),
+        (ReasoningState.OPEN, " so </thi", " so </thi", ""),
+        (ReasoningState.OPEN, "the <tool_call> tag\n", "the <tool_call> tag\n", ""),
+        (ReasoningState.UNDECIDED, "\n<think>\nso\n</think>\n\nyes", "so", "yes"),
+        (ReasoningState.UNDECIDED, " <thin> and <think>", "", " <thin> and <think>"),
+        (ReasoningState.CLOSED, " <think>so</think>\n", "", " <think>so</think>\n"),
     ],
 )
 def test_reasoning(thinking, text, reasoning, answer):
@@ -70,8 +71,8 @@ def test_parallel_calls_after_text(call):
     tricky = 'a "b" \\ {é}\n\n</parameter>, </function></tool_call>\n'
     text = f"hm\n</think>\n\nOne moment.\n\n{call('f', text=tricky, count=2)}\n{call('g')}\n"
     first = json.dumps({"text": tricky, "count": 2}, ensure_ascii=False)
-    assert read(text, Thinking.OPEN) == ("hm", "One moment.", [("f", first), ("g", "{}")])
-    assert read(text, Thinking.OPEN, read_tools(OFFERED, parallel=False))[2] == [("f", first)]
+    assert read(text, ReasoningState.OPEN) == ("hm", "One moment.", [("f", first), ("g", "{}")])
+    assert read(text, ReasoningState.OPEN, read_tools(OFFERED, parallel=False))[2] == [("f", first)]
     assert read(call("g"), tools=read_tools(OFFERED, "none")) == ("", call("g"), [])
 
 
@@ -169,11 +170,11 @@ def test_what_is_no_call_stays_as_text(body):
 def test_arguments_come_as_they_are_written_and_a_cut_call_is_left_open(call):
     text = call("f", text="a long string", count=12)
     whole = '{"text": "a long string", "count": 12}'
-    reader = OutputParser(Thinking.CLOSED, TOOLS, TOOL_FORMATS["xml"])
+    reader = OutputParser(ReasoningState.CLOSED, TOOLS, TOOL_FORMATS["xml"])
     reader.add(text[: text.index("string")])
     assert text_of(reader.parts, "arguments") == '{"text": "a long '
     for end in range(text.index("text"), text.index("12") + 2):
-        parts = parts_of(text[:end], 3, Thinking.CLOSED, cut=True)
+        parts = parts_of(text[:end], 3, ReasoningState.CLOSED, cut=True)
         arguments = text_of(parts, "arguments")
         assert whole.startswith(arguments) and arguments != whole and not text_of(parts, "text")
 
@@ -181,13 +182,13 @@ def test_arguments_come_as_they_are_written_and_a_cut_call_is_left_open(call):
 @CALLS
 def test_a_call_made_while_thinking_counts_once(call):
     drafted, calls = f"so\n{call('f', count=1)}\n", [("f", '{"count": 1}')]
-    assert read(drafted, Thinking.OPEN) == ("so", "", calls)
-    assert read(f"{drafted}</think>\n\nDone.", Thinking.OPEN) == ("so", "Done.", calls)
-    assert read(f"{drafted}</think>{call('f', count=1)}", Thinking.OPEN) == ("so", "", calls)
-    assert read(f"{drafted}no</think>{call('g')}", Thinking.OPEN) == ("so\n\nno", "", [("g", "{}")])
-    assert read(drafted, Thinking.OPEN, cut=True)[2] == []
+    assert read(drafted, ReasoningState.OPEN) == ("so", "", calls)
+    assert read(f"{drafted}</think>\n\nDone.", ReasoningState.OPEN) == ("so", "Done.", calls)
+    assert read(f"{drafted}</think>{call('f', count=1)}", ReasoningState.OPEN) == ("so", "", calls)
+    assert read(f"{drafted}no</think>{call('g')}", ReasoningState.OPEN) == ("so\n\nno", "", [("g", "{}")])
+    assert read(drafted, ReasoningState.OPEN, cut=True)[2] == []
     half = drafted[: drafted.index("1")]
-    assert read(f"{half}</think>no", Thinking.OPEN) == (half.rstrip(), "no", [])
+    assert read(f"{half}</think>no", ReasoningState.OPEN) == (half.rstrip(), "no", [])
 
 
 FRAGMENTS = [
@@ -202,7 +203,7 @@ FRAGMENTS = [
 
 
 @settings(max_examples=200)
-@given(st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=14), st.sampled_from(Thinking), st.booleans())
+@given(st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=14), st.sampled_from(ReasoningState), st.booleans())
 def test_pieces_of_any_size_add_up_to_the_whole(fragments, thinking, cut):
     text = "".join(fragments)
     whole = OutputParser(thinking, TOOLS, TOOL_FORMATS["xml"])
@@ -214,7 +215,7 @@ def test_pieces_of_any_size_add_up_to_the_whole(fragments, thinking, cut):
 @pytest.mark.parametrize("start", ["", "<tool_call>", "<tool_call>{", "<tool_call><function=f><parameter=items>"])
 @pytest.mark.parametrize("filler", [" ", "\n", "a", "<"])
 def test_nothing_is_scanned_twice(start, filler):
-    for thinking in Thinking:
+    for thinking in ReasoningState:
         reader = OutputParser(thinking, TOOLS, TOOL_FORMATS["xml"])
         reader.add(start)
         for _ in range(100):

@@ -11,7 +11,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel
 
 from longstride.errors import RequestError
-from longstride.frontend.grammar.compiler import Matcher
+from longstride.frontend.grammar.rewindable import RewindableMatcher
 from tests.frontend.agents import Director, json_call, tool, xml_call
 from tests.server.running import server_thread
 from tests.speculation.drafters import steer
@@ -189,14 +189,14 @@ def test_a_long_prompt_is_refused_in_the_words_that_make_agents_compact(agent):
 
 def test_the_vocabulary_is_compiled_before_any_request(agent_folder):
     with server_thread(agent_folder, context_length=64, speculative_algorithm="NONE") as fresh:
-        assert fresh.pipeline.grammars._vocabulary is not None
+        assert fresh.pipeline.matcher_factory.backend._vocabulary is not None
 
 
 def test_a_grammar_that_fails_midway_ends_only_its_own_request(agent, monkeypatch):
     def fail(matcher, token):
         raise RequestError("too complex")
 
-    monkeypatch.setattr(Matcher, "advance", fail)
+    monkeypatch.setattr(RewindableMatcher, "accept_token", fail)
     agent.director.says("so</think>{}")
     request = {"model": "any", "messages": MESSAGES, "response_format": {"type": "json_object"}}
     with pytest.raises(openai.BadRequestError, match="too complex"):

@@ -9,7 +9,7 @@ import pytest
 
 from longstride import LongstrideError
 from longstride.errors import RequestError
-from longstride.frontend.grammar.matcher import AnswerGuide
+from longstride.frontend.grammar.matcher import StructuredOutputMatcher
 from longstride.kernels.cpu import available_isas
 from longstride.server import lifecycle
 from tests.checkpoints import SMOLLM
@@ -70,7 +70,7 @@ def test_an_answer_whose_guide_fails_ends_only_its_own_request(one_slot, monkeyp
         raise RequestError("the grammar is too complex")
 
     expected = one_slot.client.completions.create(**SHORT).choices[0]
-    monkeypatch.setattr(AnswerGuide, "advance", fail)
+    monkeypatch.setattr(StructuredOutputMatcher, "advance", fail)
     with pytest.raises(openai.APIError if stream else openai.BadRequestError, match="too complex"):
         list(one_slot.client.completions.create(**SHORT, stream=stream, extra_body={"json_schema": {"type": "object"}}))
     assert one_slot.client.completions.create(**SHORT).choices[0] == expected

@@ -11,20 +11,19 @@ from typing import Any
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
+from longstride.engine.grammar_spec import ReasoningState
 from longstride.engine.request import Request
 from longstride.errors import GenerationError, RequestError
 from longstride.frontend.chat.renderer import ChatRenderer
 from longstride.frontend.chat.request import Chat, ChatPrompt
 from longstride.frontend.chat.template import ChatTemplate
 from longstride.frontend.detokenizer import Detokenizer
-from longstride.frontend.grammar.bad_words import BadWordCompiler
-from longstride.frontend.grammar.compiler import Grammars, Shape
-from longstride.frontend.grammar.gbnf import Gbnf
-from longstride.frontend.grammar.matcher import AnswerGuide
+from longstride.frontend.grammar.compiler import GrammarCompiler, has_structured_output
+from longstride.frontend.grammar.factory import MatcherFactory
 from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.frontend.parsers.output_format import OutputFormat
 from longstride.frontend.parsers.output_parser import OutputParser
-from longstride.frontend.parsers.parts import Thinking
+from longstride.frontend.parsers.tool_formats import TOOL_FORMATS
 from longstride.frontend.signals import deferred_signals
 from longstride.frontend.tokenizer import Tokenizer
 from longstride.frontend.tools import Tools
@@ -45,8 +44,9 @@ class FrontEnd:
         self.markup = OutputFormat.choose(self.template.text or "", options)
         self._renderer = ChatRenderer(self.tokenizer, self.template, self.markup, options)
         self.engine = Engine(source, options, extra_stop_tokens=self.tokenizer.stop_tokens)
-        self.grammars = Grammars(self.tokenizer, self.engine.vocab_size, self.markup.form)
-        self._bad_words = BadWordCompiler(self.tokenizer, self.engine.vocab_size)
+        self.matcher_factory = MatcherFactory(self.tokenizer, self.engine.vocab_size)
+        self._tool_format = TOOL_FORMATS[self.markup.form]
+        self._grammar_compiler = GrammarCompiler(self.matcher_factory.backend, self._tool_format)
         self._open: dict[Request, OutputState] = {}
 
     def chat_prompt(
@@ -98,20 +98,20 @@ class FrontEnd:
         ids = self.truncated(self._prompt_ids(prompt, params), params)
         if isinstance(prompt, ChatPrompt):
             thinking, tools = prompt.thinking, prompt.tools
-            if prompt.continued and thinking is not Thinking.OPEN and _shape(params) is not None:
+            if prompt.continued and thinking is not ReasoningState.OPEN and has_structured_output(params):
                 raise RequestError("a schema or regex applies to a whole answer; do not also begin the assistant's")
         else:
-            thinking, tools = Thinking.CLOSED, Tools()
+            thinking, tools = ReasoningState.CLOSED, Tools()
         if len(ids) < self.engine.context_length and _entries(ids, params) > room:
             raise RequestError(
                 f"the choices hold over {MAX_PROMPT_ENTRIES:,} prompt tokens, log-probabilities and token limits; "
                 "split the request"
             )
-        bad_words = self._bad_words.matcher(params.bad_words)
+        bad_words = self.matcher_factory.bad_words_matcher(params.bad_words)
         answers = []
         for each in params.each_choice():
             request = self.engine.new_request(ids, each, bad_words)
-            reader = OutputParser(thinking, tools, self.grammars.form)
+            reader = OutputParser(thinking, tools, self._tool_format)
             detokenizer = Detokenizer(
                 self.tokenizer,
                 markers=reader.seeks_markers,
@@ -143,20 +143,26 @@ class FrontEnd:
             kept = context - output_tokens if output_tokens < context else context - 1
         return prompt_ids[-kept:]
 
-    def _thinking(self, prompt_ids: list[int], params: SamplingParams) -> Thinking:
+    def _thinking(self, prompt_ids: list[int], params: SamplingParams) -> ReasoningState:
         """For a prompt that the caller has rendered. Its answer may open a thought only if no schema forbids that."""
         end = b"".join(self.tokenizer.token_bytes(int(token)) for token in prompt_ids[-32:])
         thinking = self.markup.thinking_after(end.decode(errors="replace"))
-        return Thinking.CLOSED if thinking is Thinking.UNDECIDED and _shape(params) is not None else thinking
+        return (
+            ReasoningState.CLOSED
+            if thinking is ReasoningState.UNDECIDED and has_structured_output(params)
+            else thinking
+        )
 
-    def _guide(self, answers: list[OutputState], params: SamplingParams, thinking: Thinking, tools: Tools) -> None:
-        rules = self.grammars.rules(_shape(params), tools, thinking)
+    def _guide(
+        self, answers: list[OutputState], params: SamplingParams, thinking: ReasoningState, tools: Tools
+    ) -> None:
         budget, request = params.thinking_budget, answers[0].request
-        if budget is not None and (thinking is Thinking.CLOSED or request.prompt_length + budget >= request.max_length):
+        if budget is not None and request.prompt_length + budget >= request.max_length:
             budget = None  # a guide that limits nothing would still keep steps from overlapping
-        if any(rules) or budget is not None:
+        spec = self._grammar_compiler.compile(params, tools, thinking, budget)
+        if spec is not None:
             for answer in answers:
-                answer.request.guide = AnswerGuide(self.grammars, rules, thinking, budget, request.stop_tokens)
+                answer.request.guide = self.matcher_factory.grammar_matcher(spec, request.stop_tokens)
 
     def submit(self, answer: OutputState) -> None:
         self._open[answer.request] = answer
@@ -204,12 +210,6 @@ class FrontEnd:
 def _joined_salt(tenant: str, cache_salt: str | None) -> str:
     """A digest of the pair, so that no tenant can choose a `cache_salt` that reaches another's prefixes."""
     return hashlib.sha256(json.dumps([tenant, cache_salt]).encode()).hexdigest()
-
-
-def _shape(params: SamplingParams) -> Shape | None:
-    if params.grammar is not None:
-        return Gbnf(params.grammar)
-    return params.regex or params.json_schema
 
 
 def _starts_text(prompt: Prompt | ChatPrompt, params: SamplingParams) -> bool:

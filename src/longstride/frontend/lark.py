@@ -42,7 +42,8 @@ class Lark:
 
     def text(self, start: str) -> str:
         # Without forcing, any tokens that spell the right bytes are allowed, and the tokenizer is never called back.
-        return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._definitions])
+        text = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._definitions])
+        return text.encode(errors="replace").decode()
 
     def define(self, name: str, body: str) -> None:
         """Adds a rule, or a terminal if the name is in upper case."""

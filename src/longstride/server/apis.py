@@ -20,7 +20,7 @@ from longstride.server.tenant import Tenant
 
 def add_routes(app: FastAPI, pipeline: FrontEnd, engine: EngineThread, model_name: str) -> None:
     with suppress(RequestError):  # the model has no tokenizer
-        pipeline.grammars.vocabulary()  # now, since later it would stall every stream
+        pipeline.matcher_factory.warm_up()  # now, since later it would stall every stream
 
     # FastAPI runs plain functions on its thread pool, which keeps templates, tokenising and grammars off the loop.
     @app.post("/v1/completions")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from longstride.frontend.parsers.parts import Thinking
+from longstride.engine.grammar_spec import ReasoningState
 from longstride.frontend.tools import Tools
 
 
@@ -20,7 +20,7 @@ class Chat:
 @dataclass(frozen=True)
 class ChatPrompt:
     token_ids: list[int]
-    thinking: Thinking
+    thinking: ReasoningState
     tools: Tools
     continued: bool
 

@@ -1,120 +1,170 @@
-"""Holds an answer to its thinking budget and its grammars."""
+"""The grammar matcher, which holds one output to its grammars and its reasoning budget."""
 
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
-
-from longstride.engine.grammar_matcher import Allowed
+from longstride.engine.grammar_spec import GrammarSpec, ReasoningState
 from longstride.errors import RequestError
-from longstride.frontend.grammar.compiler import Grammars, Mask, Matcher, Rules
-from longstride.frontend.parsers.parts import END_THINK, THINK, Thinking
+from longstride.frontend.grammar.backend import GrammarBackend
+from longstride.frontend.grammar.bitmask import TokenBitmask, bitmask_of, full_bitmask, is_allowed
+from longstride.frontend.grammar.rewindable import RewindableMatcher
+from longstride.frontend.parsers.parts import END_THINK, THINK
 from longstride.frontend.parsers.scanner import SPACE
 
-_THINK, _END_THINK = THINK.encode(), END_THINK.encode()
-_DRAFT_SECONDS = 0.005  # of CPU time for one block's masks; the drafts that it does not reach go unverified
+_THINK = THINK.encode()
+_END_THINK = END_THINK.encode()
+_WHITESPACE = SPACE.encode()
+
+# The CPU time for the bitmasks of one request's drafts. The drafts that it does not reach are not verified.
+_MAX_DRAFT_SECONDS = 0.005
 
 
-class _State(NamedTuple):
-    thinking: Thinking
-    grammar: Matcher | None = None
-    depth: int = 0  # the tokens that the grammar has taken
-    spent: int = 0  # the tokens of thought
+class _Position(NamedTuple):
+    """Where an output stands after some tokens. Drafts make new positions, and leave the output's own as it is."""
+
+    reasoning_state: ReasoningState
+    grammar: RewindableMatcher | None = None  # None in free text
+    num_grammar_tokens: int = 0
+    num_reasoning_tokens: int = 0
     tail: bytes = b""  # the latest text, enough to find a marker in
 
 
-class AnswerGuide:
-    """Markers are found in the text, as `OutputParser` finds them, so it does not matter how they are tokenised."""
+class StructuredOutputMatcher:
+    """Implements the engine's `GrammarMatcher` for a `GrammarSpec`.
 
-    def __init__(
-        self, grammars: Grammars, rules: Rules, thinking: Thinking, budget: int | None, stop_tokens: Collection[int]
-    ) -> None:
-        self._grammars = grammars
-        self._rules = Rules(*(matcher and matcher.copy() for matcher in rules))
-        self._state = _State(thinking, self._rules.from_start)
-        self._budget = budget
-        self._call_markers = [marker.encode() for marker in grammars.form.call_markers]
-        self._tail_size = max(map(len, self._call_markers)) - 1  # they are longer than the thinking markers
-        self._closing = [] if budget is None else grammars.tokenizer.encode(END_THINK, add_special_tokens=False)
-        self._overshoots = grammars.vocabulary().overshoots if any(rules) else {}
-        # With ignore_eos, these pad an answer that is complete.
-        self._ends = frozenset(stop_tokens or grammars.tokenizer.stop_tokens)
-        self._end_mask = self._mask_of(self._ends)
-        self._everything = np.full(grammars.words, -1, np.int32)
-        self._everything[-1] = np.uint32(2**32 - 1 >> -grammars.vocab_size % 32).view(np.int32)
+    Markers such as </think> switch from one grammar to the next. They are found in the text, as the output parser
+    finds them, so it does not matter how they are tokenized.
+    """
 
-    def allowed(self, drafts: Sequence[int]) -> list[Allowed]:
-        state, deadline = self._state, time.thread_time() + _DRAFT_SECONDS
-        masks, first = [self._allowed(state)], state.grammar
-        with suppress(RequestError):  # the answer may never come to where a draft failed
+    def __init__(self, backend: GrammarBackend, spec: GrammarSpec, stop_tokens: Collection[int]) -> None:
+        self._spec = spec
+        self._tokenizer = backend.tokenizer
+        self._vocab_size = backend.vocab_size
+
+        start_grammar = _new_matcher(backend, spec.start_grammar)
+        self._after_reasoning_grammar = _new_matcher(backend, spec.after_reasoning_grammar)
+        self._tool_call_grammar = _new_matcher(backend, spec.tool_call_grammar)
+        self._position = _Position(spec.reasoning_state, start_grammar)
+
+        self._tool_call_markers = [marker.encode() for marker in spec.tool_call_markers]
+        self._tail_size = max(map(len, [_END_THINK, *self._tool_call_markers])) - 1
+        self._overshooting_tokens: Mapping[bytes, list[int]] = {}
+        if self._after_reasoning_grammar or self._tool_call_grammar:
+            self._overshooting_tokens = backend.overshooting_tokens((END_THINK, *spec.tool_call_markers))
+
+        # Under ignore_eos the request has no stop tokens, and the tokenizer's pad an output that is complete.
+        self._stop_tokens = frozenset(stop_tokens or self._tokenizer.stop_tokens)
+        self._stop_bitmask = bitmask_of(self._stop_tokens, self._vocab_size)
+        self._full_bitmask = full_bitmask(self._vocab_size)
+
+    def allowed(self, drafts: Sequence[int]) -> list[TokenBitmask | None]:
+        """Returns the bitmask of the next token, and one after each draft token, as far as the drafts are allowed."""
+        deadline = time.thread_time() + _MAX_DRAFT_SECONDS
+        position = self._position
+        current_grammar = position.grammar
+        bitmasks = [self._bitmask_at(position)]
+
+        with suppress(RequestError):  # the output may never come to where a draft failed
             for token in drafts:
-                if (mask := masks[-1]) is not None and not mask[token // 32] >> token % 32 & 1:
+                if not is_allowed(bitmasks[-1], token):
                     break
-                state = self._after(state, token)
-                # A matcher that started over could not be rewound to where the answer stands.
-                if (first and state.grammar is not first) or time.thread_time() > deadline:
+                position = self._position_after(position, token)
+                # If the current grammar started over, it could not be rewound to where the output stands.
+                if current_grammar is not None and position.grammar is not current_grammar:
                     break
-                masks.append(self._allowed(state))
-        return masks
+                if time.thread_time() > deadline:
+                    break
+                bitmasks.append(self._bitmask_at(position))
+        return bitmasks
 
     def advance(self, token: int) -> None:
-        self._state = self._after(self._state, token)
+        """Accepts the output's next token."""
+        self._position = self._position_after(self._position, token)
 
-    def _after(self, state: _State, token: int) -> _State:
-        thinking, grammar, depth, spent, tail = state
-        rules, text = self._rules, self._grammars.tokenizer.text(token, markers=True)
-        tail += text
-        if thinking is Thinking.OPEN and _END_THINK in tail:
-            return _State(Thinking.CLOSED, rules.after_thinking)
-        if thinking is Thinking.UNDECIDED:
-            tail = tail.lstrip(SPACE.encode())
+    def _position_after(self, position: _Position, token: int) -> _Position:
+        reasoning_state = position.reasoning_state
+        tail = position.tail + self._tokenizer.text(token, markers=True)
+        if reasoning_state is ReasoningState.OPEN and _END_THINK in tail:
+            return _Position(ReasoningState.CLOSED, self._after_reasoning_grammar)
+        if reasoning_state is ReasoningState.UNDECIDED:
+            tail = tail.lstrip(_WHITESPACE)
             if tail.startswith(_THINK):
-                return _State(Thinking.OPEN)
-            thinking = thinking if _THINK.startswith(tail) else Thinking.CLOSED
+                return _Position(ReasoningState.OPEN)
+            if not _THINK.startswith(tail):
+                reasoning_state = ReasoningState.CLOSED
+
+        grammar = position.grammar
+        num_grammar_tokens = position.num_grammar_tokens
         if grammar is None:
-            grammar = rules.after_call_marker if any(marker in tail for marker in self._call_markers) else None
-        elif self._forced(state) is None:
-            grammar.rewind(depth)
-            if not (token in self._ends and grammar.complete):
-                grammar.take(token)
-                depth += 1
-            if grammar is rules.after_call_marker and grammar.complete:
-                grammar, depth = None, 0
-        return _State(thinking, grammar, depth, spent + (thinking is Thinking.OPEN), tail[-self._tail_size :])
+            if any(marker in tail for marker in self._tool_call_markers):
+                grammar = self._tool_call_grammar
+        elif self._forced_token(position) is None:
+            grammar.rewind_to(num_grammar_tokens)
+            is_padding = token in self._stop_tokens and grammar.is_complete
+            if not is_padding:
+                grammar.accept_token(token)
+                num_grammar_tokens += 1
+            if grammar is self._tool_call_grammar and grammar.is_complete:
+                grammar = None  # free text goes on after the call
+                num_grammar_tokens = 0
 
-    def _forced(self, state: _State) -> int | None:
-        if state.thinking is not Thinking.OPEN or self._budget is None or state.spent < self._budget:
+        num_reasoning_tokens = position.num_reasoning_tokens
+        if reasoning_state is ReasoningState.OPEN:
+            num_reasoning_tokens += 1
+        tail = tail[-self._tail_size :]
+        return _Position(reasoning_state, grammar, num_grammar_tokens, num_reasoning_tokens, tail)
+
+    def _forced_token(self, position: _Position) -> int | None:
+        """Returns the next token of </think> if the reasoning budget is spent."""
+        budget = self._spec.reasoning_budget
+        if budget is None or position.reasoning_state is not ReasoningState.OPEN:
             return None
-        return self._closing[(state.spent - self._budget) % len(self._closing)]
+        num_forced = position.num_reasoning_tokens - budget
+        if num_forced < 0:
+            return None
+        end_tokens = self._spec.reasoning_end_tokens
+        return end_tokens[num_forced % len(end_tokens)]
 
-    def _allowed(self, state: _State) -> Allowed:
-        if (forced := self._forced(state)) is not None:
-            return self._mask_of([forced])
-        if state.grammar is None:
-            return self._free(state)
-        state.grammar.rewind(state.depth)
-        mask = state.grammar.mask()
-        if state.grammar.complete:
-            mask |= self._end_mask
-        elif (unended := mask & ~self._end_mask).any():
-            mask = unended
-        if not mask.any():
-            raise RequestError("no token of this model can go on with or end the answer; change the schema")
-        return mask
+    def _bitmask_at(self, position: _Position) -> TokenBitmask | None:
+        forced_token = self._forced_token(position)
+        if forced_token is not None:
+            return bitmask_of([forced_token], self._vocab_size)
+        if position.grammar is None:
+            return self._free_text_bitmask(position)
+        position.grammar.rewind_to(position.num_grammar_tokens)
+        return self._grammar_bitmask(position.grammar)
 
-    def _free(self, state: _State) -> Allowed:
-        """Anything, except to end before a demanded answer, or to run past a marker unseen by the grammar it starts."""
-        demanded = state.thinking is Thinking.OPEN and self._rules.after_thinking
-        banned = list(self._ends) if demanded else []
-        if demanded or self._rules.after_call_marker:
-            banned += self._overshoots.get(state.tail[state.tail.rfind(b"<") :], ())
-        return self._everything & ~self._mask_of(banned) if banned else None
+    def _grammar_bitmask(self, grammar: RewindableMatcher) -> TokenBitmask:
+        """Allows stop tokens once the grammar is complete, and before that only if nothing else can go on with it."""
+        bitmask = grammar.next_token_bitmask()
+        if grammar.is_complete:
+            bitmask |= self._stop_bitmask
+        else:
+            without_stop_tokens = bitmask & ~self._stop_bitmask
+            if without_stop_tokens.any():
+                return without_stop_tokens
+        if not bitmask.any():
+            raise RequestError("no token of this model can go on with or end the output; change the schema")
+        return bitmask
 
-    def _mask_of(self, tokens: Iterable[int]) -> Mask:
-        mask = np.zeros(self._grammars.words, np.uint32)
-        for token in tokens:
-            if token < self._grammars.vocab_size:
-                mask[token // 32] |= 1 << token % 32
-        return mask.view(np.int32)
+    def _free_text_bitmask(self, position: _Position) -> TokenBitmask | None:
+        """Bans only stopping before a structured output, and running past a marker with text that no grammar sees."""
+        is_reasoning = position.reasoning_state is ReasoningState.OPEN
+        awaits_grammar = is_reasoning and self._after_reasoning_grammar is not None
+
+        banned: list[int] = []
+        if awaits_grammar:
+            banned += self._stop_tokens
+        if awaits_grammar or self._tool_call_grammar is not None:
+            marker_start = position.tail.rfind(b"<")
+            banned += self._overshooting_tokens.get(position.tail[marker_start:], ())
+
+        if not banned:
+            return None
+        return self._full_bitmask & ~bitmask_of(banned, self._vocab_size)
+
+
+def _new_matcher(backend: GrammarBackend, grammar: str | None) -> RewindableMatcher | None:
+    return None if grammar is None else backend.new_matcher(grammar)

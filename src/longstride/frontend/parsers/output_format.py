@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from longstride.config.options import EngineOptions, flag
+from longstride.engine.grammar_spec import ReasoningState
 from longstride.errors import LongstrideError
-from longstride.frontend.parsers.parts import CALL, DSML, END_THINK, GRANITE_CALL, THINK, Thinking
+from longstride.frontend.parsers.parts import CALL, DSML, END_THINK, GRANITE_CALL, THINK
 from longstride.frontend.parsers.tool_formats import ToolFormatName
 
 T = TypeVar("T")
@@ -56,14 +57,14 @@ class OutputFormat:
         form = _named("tool_call_parser", options.tool_call_parser, _TOOL_CALL_PARSERS, shown)
         return cls(thinks, form, True) if form and "tools" in template else cls(thinks, "generic", False)
 
-    def thinking_after(self, prompt: str, begun: str = "") -> Thinking:
+    def thinking_after(self, prompt: str, begun: str = "") -> ReasoningState:
         """Only the end of a prompt counts, and `begun`, the assistant's own words there: a user's may hold markers."""
         if not self.thinks:
-            return Thinking.CLOSED
+            return ReasoningState.CLOSED
         prompt = prompt.rstrip()
         if prompt.endswith(THINK) or begun.rfind(THINK) > begun.rfind(END_THINK):
-            return Thinking.OPEN
-        return Thinking.CLOSED if begun or prompt.endswith(END_THINK) else Thinking.UNDECIDED
+            return ReasoningState.OPEN
+        return ReasoningState.CLOSED if begun or prompt.endswith(END_THINK) else ReasoningState.UNDECIDED
 
 
 def _named(option: str, name: str | None, known: Mapping[str, T], automatic: T) -> T:

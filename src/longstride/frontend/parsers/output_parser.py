@@ -3,7 +3,8 @@
 import re
 from contextlib import suppress
 
-from longstride.frontend.parsers.parts import END_THINK, THINK, Emit, Kind, Part, Thinking, tool_calls
+from longstride.engine.grammar_spec import ReasoningState
+from longstride.frontend.parsers.parts import END_THINK, THINK, Emit, Kind, Part, tool_calls
 from longstride.frontend.parsers.scanner import SPACE, Reading, Scanner, discard
 from longstride.frontend.parsers.tool_formats import Spelling, ToolFormat
 from longstride.frontend.parsers.wrapped_arguments import ArgumentsUnwrapper
@@ -16,13 +17,13 @@ _STRAY_CLOSERS = re.compile(r"(?:[\s\]};,]|</[^<>]*>)*")
 class OutputParser:
     """Drops the markers and the spaces that set them off, and nothing else. What is not a call stays as text."""
 
-    def __init__(self, thinking: Thinking, tools: Tools, form: ToolFormat) -> None:
+    def __init__(self, thinking: ReasoningState, tools: Tools, form: ToolFormat) -> None:
         self.parts: list[Part] = []
         self.called = False
         self.done = False  # nothing more may follow
         self.thought_start: int | None = None  # in characters, once it is known
         self.thought_end: int | None = None
-        self.seeks_markers = thinking is not Thinking.CLOSED or bool(tools.allowed)
+        self.seeks_markers = thinking is not ReasoningState.CLOSED or bool(tools.allowed)
         self._tools = tools
         self._form = form
         self._calls = form.call_markers if tools.allowed else ()
@@ -38,16 +39,16 @@ class OutputParser:
             self.parts.append(Part(kind, text))
             self.called |= kind == "call"
 
-    def _read(self, thinking: Thinking) -> Reading[None]:
+    def _read(self, thinking: ReasoningState) -> Reading[None]:
         scan, prose = self._scan, _Prose("text", self._emit, holds_spaces=bool(self._calls))
         drafts: list[tuple[str, list[Part]]] = []
-        if thinking is Thinking.UNDECIDED:
+        if thinking is ReasoningState.UNDECIDED:
             if (yield from scan.phrase(THINK)):
-                thinking = Thinking.OPEN
+                thinking = ReasoningState.OPEN
                 yield from scan.take("\n")
             else:
                 prose.write(scan.kept())
-        if thinking is Thinking.OPEN:
+        if thinking is ReasoningState.OPEN:
             drafts = yield from self._read_thought()
         yield from self._read_answer(prose)
         # A call made while thinking stands, unless the model went on to make others or was not allowed to finish.
@@ -90,7 +91,7 @@ class OutputParser:
         yield from scan.take(form.end_call)
 
     def _whole_calls(self, text: str) -> list[Part]:
-        reader = OutputParser(Thinking.CLOSED, self._tools, self._form)
+        reader = OutputParser(ReasoningState.CLOSED, self._tools, self._form)
         reader.add(text, last=True, cut=True)
         with suppress(ValueError):
             if [parse_json(call.arguments) for call in tool_calls(reader.parts)]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from enum import Enum, auto
 from itertools import groupby
 from typing import Literal, NamedTuple
 
@@ -15,14 +14,6 @@ MARKERS = (THINK, END_THINK, CALL, END_CALL, DSML, GRANITE_CALL, LLAMA_CALL)
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 Emit = Callable[[Kind, str], object]
-
-
-class Thinking(Enum):
-    """Where an answer stands."""
-
-    UNDECIDED = auto()  # it thinks if it begins with the marker
-    OPEN = auto()
-    CLOSED = auto()
 
 
 class Part(NamedTuple):
