@@ -31,9 +31,9 @@ def check_attention(stage, cache, heads, position):
 
 
 def test_a_row_across_the_point_where_the_splits_wrap():
-    from longstride.kernels.triton.attention.paged import SPAN, split_count
+    from longstride.kernels.triton.attention.decode import PARTITION_SIZE, num_kv_splits
 
-    wrap = SPAN * split_count(1)
+    wrap = PARTITION_SIZE * num_kv_splits(1)
     stage = Stage(shared_kernels("triton"), slots=1, context=wrap + 64)
     check_attention(stage, stage.kernels.new_kv_cache(stage.pages, 1, 16), heads=2, position=wrap - 1)
 

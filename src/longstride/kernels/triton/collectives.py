@@ -1,87 +1,147 @@
-"""Combines what several ranks computed, one rank after another. The inputs are views with any strides."""
+"""The reductions that follow a collective: summing the ranks' partial results, and merging their attention states.
+
+Each goes through the ranks one after another, so every rank gets the same bits. The inputs are views with any strides.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from longstride.kernels.triton.attention.paged import write_heads
+from longstride.kernels.triton.attention.flash import store_gated_output
 from longstride.kernels.triton.base import TritonBase
-from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import pdl_begin
 from longstride.kernels.triton.tensors import empty_aligned, heads_arg
 
-
-def sum_ranks(gpu: Gpu, parts: Tensor, live: Tensor, residual: Tensor | None) -> Tensor:
-    rows, ranks, width = parts.shape
-    out = empty_aligned(rows, width, torch.float32, parts.device) if residual is None else residual
-    tile = gpu.block_size(1, interpreted=128)
-    gpu.launch(
-        _add_ranks, (triton.cdiv(rows, tile), triton.cdiv(width, 512)),
-        parts, *parts.stride()[:2], live, out, out.stride(0), width, ranks, residual is not None, tile, 512,
-    )  # fmt: skip
-    return out
-
-
-def merge_attention_states(
-    gpu: Gpu, parts: Tensor, lse: Tensor, live: Tensor, gate: Tensor | None, out: Tensor
-) -> Tensor:
-    tokens, ranks, heads, size = parts.shape
-    tile = gpu.block_size(2, interpreted=512)
-    gpu.launch(
-        _merge_shards, (triton.cdiv(tokens * heads, tile),),
-        parts, *parts.stride()[:3], lse, *lse.stride(), live, None if gate is None else heads_arg(gate), out,
-        ranks, heads, size, tile, triton.next_power_of_2(size), enable_fp_fusion=False,
-    )  # fmt: skip
-    return out
-
-
-@triton.jit
-def _add_ranks(
-    parts, stride, rank_stride, live, out, out_stride, width,
-    RANKS: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    pdl_begin()
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    mask = (row < tl.load(live)) & (column < width)
-    parts += row * stride + column
-    out += row * out_stride + column
-    total = tl.load(parts, mask)
-    for _ in tl.static_range(1, RANKS):
-        parts += rank_stride
-        total += tl.load(parts, mask)
-    tl.store(out, tl.load(out, mask) + total if ADD else total, mask)
-
-
-@triton.jit(do_not_specialize=["sum_stride", "sum_rank_stride", "sum_head_stride"])
-def _merge_shards(
-    parts, stride, rank_stride, head_stride, lse, sum_stride, sum_rank_stride, sum_head_stride, live, gate, out,
-    RANKS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, DIMS: tl.constexpr,
-):  # fmt: skip
-    """A program takes TILE heads."""
-    pdl_begin()
-    index, dim = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, DIMS)[None, :]
-    token, head = (index // HEADS).to(tl.int64), index % HEADS
-    counted = token < tl.load(live)
-    parts += token * stride + head * head_stride + dim
-    lse += token * sum_stride + head * sum_head_stride
-    peak = tl.full((TILE, 1), -float("inf"), tl.float32)
-    for rank in tl.static_range(RANKS):
-        peak = tl.maximum(peak, tl.load(lse + rank * sum_rank_stride, counted, 0.0))
-    total, mass = tl.full((TILE, DIMS), 0, tl.float32), tl.full((TILE, 1), 0, tl.float32)
-    for rank in tl.static_range(RANKS):
-        weight = tl.exp(tl.load(lse + rank * sum_rank_stride, counted, 0.0) - peak)
-        total = tl.where(weight > 0, tl.fma(tl.load(parts, counted & (dim < SIZE), 0.0), weight, total), total)
-        mass += weight
-        parts += rank_stride
-    write_heads(total / mass, gate, out, token, head, dim, counted & (dim < SIZE), HEADS, SIZE)
+_SUM_BLOCK_D = 512
 
 
 class TritonCollectiveOps(TritonBase):
-    def sum_ranks(self, parts: Tensor, live: Tensor, residual: Tensor | None = None) -> Tensor:
-        return sum_ranks(self.gpu, parts, live, residual)
+    """Implements the ops that combine what several ranks computed."""
 
-    def merge_attention_states(self, parts: Tensor, lse: Tensor, live: Tensor, gate: Tensor | None = None) -> Tensor:
-        out = parts.new_empty(len(parts), parts.shape[2:].numel(), dtype=self.dtype)
-        return merge_attention_states(self.gpu, parts, lse, live, gate, out)
+    def sum_ranks(self, partials: Tensor, num_tokens: Tensor, residual: Tensor | None = None) -> Tensor:
+        max_tokens, num_ranks, width = partials.shape
+        out = empty_aligned(max_tokens, width, torch.float32, partials.device) if residual is None else residual
+        block_t = self.gpu.block_size(1, interpreted=128)
+        self.gpu.launch(
+            sum_ranks_kernel,
+            (triton.cdiv(max_tokens, block_t), triton.cdiv(width, _SUM_BLOCK_D)),
+            partials,
+            partials.stride(0),
+            partials.stride(1),
+            num_tokens,
+            out,
+            out.stride(0),
+            width,
+            NUM_RANKS=num_ranks,
+            ACCUMULATE=residual is not None,
+            BLOCK_T=block_t,
+            BLOCK_D=_SUM_BLOCK_D,
+        )
+        return out
+
+    def merge_attention_states(
+        self, partials: Tensor, lse: Tensor, num_tokens: Tensor, gate: Tensor | None = None
+    ) -> Tensor:
+        max_tokens, num_ranks, num_heads, head_dim = partials.shape
+        out = partials.new_empty(max_tokens, num_heads * head_dim, dtype=self.dtype)
+        block_m = self.gpu.block_size(2, interpreted=512)
+        self.gpu.launch(
+            merge_attention_states_kernel,
+            (triton.cdiv(max_tokens * num_heads, block_m),),
+            partials,
+            *partials.stride()[:3],
+            lse,
+            *lse.stride(),
+            num_tokens,
+            None if gate is None else heads_arg(gate),
+            out,
+            NUM_RANKS=num_ranks,
+            NUM_HEADS=num_heads,
+            HEAD_DIM=head_dim,
+            BLOCK_M=block_m,
+            BLOCK_D=triton.next_power_of_2(head_dim),
+            enable_fp_fusion=False,
+        )
+        return out
+
+
+@triton.jit
+def sum_ranks_kernel(
+    partials_ptr,
+    partials_token_stride,
+    partials_rank_stride,
+    num_tokens_ptr,
+    out_ptr,
+    out_stride,
+    width,
+    NUM_RANKS: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    """Sums one tile over the ranks, and writes the sum or adds it to the output."""
+    pdl_begin()
+    token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    offs_d = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+    mask = (token < tl.load(num_tokens_ptr)) & (offs_d < width)
+    partials_ptr += token * partials_token_stride + offs_d
+    out_ptr += token * out_stride + offs_d
+
+    acc = tl.load(partials_ptr, mask)
+    for _ in tl.static_range(1, NUM_RANKS):
+        partials_ptr += partials_rank_stride
+        acc += tl.load(partials_ptr, mask)
+
+    if ACCUMULATE:
+        acc = tl.load(out_ptr, mask) + acc
+    tl.store(out_ptr, acc, mask)
+
+
+@triton.jit(do_not_specialize=["lse_token_stride", "lse_rank_stride", "lse_head_stride"])
+def merge_attention_states_kernel(
+    partials_ptr,
+    partials_token_stride,
+    partials_rank_stride,
+    partials_head_stride,
+    lse_ptr,
+    lse_token_stride,
+    lse_rank_stride,
+    lse_head_stride,
+    num_tokens_ptr,
+    gate,
+    out_ptr,
+    NUM_RANKS: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    """Averages the ranks' attention outputs, weighted by their LSEs. A program takes BLOCK_M (token, head) pairs."""
+    pdl_begin()
+    offs_m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    token = (offs_m // NUM_HEADS).to(tl.int64)
+    head = offs_m % NUM_HEADS
+    is_token = token < tl.load(num_tokens_ptr)
+    partials_ptr += token * partials_token_stride + head * partials_head_stride + offs_d
+    lse_ptr += token * lse_token_stride + head * lse_head_stride
+
+    max_lse = tl.full((BLOCK_M, 1), -float("inf"), tl.float32)
+    for rank in tl.static_range(NUM_RANKS):
+        lse = tl.load(lse_ptr + rank * lse_rank_stride, is_token, 0.0)
+        max_lse = tl.maximum(max_lse, lse)
+
+    acc = tl.full((BLOCK_M, BLOCK_D), 0, tl.float32)
+    weight_sum = tl.full((BLOCK_M, 1), 0, tl.float32)
+    for rank in tl.static_range(NUM_RANKS):
+        lse = tl.load(lse_ptr + rank * lse_rank_stride, is_token, 0.0)
+        weight = tl.exp(lse - max_lse)
+        has_keys = weight > 0  # the output of a rank without any is undefined, and may be NaN
+        mask = is_token & (offs_d < HEAD_DIM)
+        partial = tl.load(partials_ptr, mask, 0.0)
+        acc = tl.where(has_keys, tl.fma(partial, weight, acc), acc)
+        weight_sum += weight
+        partials_ptr += partials_rank_stride
+
+    store_gated_output(out_ptr, acc / weight_sum, gate, token, head, offs_d, mask, NUM_HEADS, HEAD_DIM)

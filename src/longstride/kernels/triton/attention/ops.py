@@ -5,53 +5,67 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.attention import CAUSAL, AttentionMask, KVCache
-from longstride.kernels.triton.attention.paged import attend
-from longstride.kernels.triton.attention.rope import rope_and_cache, rotary
+from longstride.kernels.triton.attention.arguments import AttentionArgs, attention_args
+from longstride.kernels.triton.attention.decode import decode_attention
+from longstride.kernels.triton.attention.prefill import prefill_attention
+from longstride.kernels.triton.attention.rope import rope_and_cache, rope_cos_sin
 from longstride.kernels.triton.base import TritonBase
 from longstride.kernels.weights import RMSNorm
 
 
 class TritonAttentionOps(TritonBase):
+    """Implements the KV cache, RoPE and paged attention."""
+
     page_size = 64
 
     def new_kv_cache(
-        self, pages: int, heads: int, head_size: int, scales: tuple[float, float] | None = None
+        self, num_pages: int, num_kv_heads: int, head_dim: int, scales: tuple[float, float] | None = None
     ) -> KVCache:
-        shape = (pages, heads, self.page_size, head_size)
+        shape = (num_pages, num_kv_heads, self.page_size, head_dim)
         dtype = torch.float8_e4m3fn if scales else self.dtype
-        keys, values = (torch.empty(shape, dtype=dtype, device=self.device) for _ in range(2))
-        return KVCache(keys, values, heads, scales)
+        keys = torch.empty(shape, dtype=dtype, device=self.device)
+        values = torch.empty(shape, dtype=dtype, device=self.device)
+        return KVCache(keys, values, num_kv_heads, scales)
 
-    def rope_cos_sin(self, frequencies: Tensor, scale: float, layout: Layout) -> Tensor:
-        return rotary(self.gpu, frequencies, scale, layout)
+    def rope_cos_sin(self, inv_freq: Tensor, scale: float, layout: Layout) -> Tensor:
+        return rope_cos_sin(self.gpu, inv_freq, scale, layout)
 
     def rope_and_cache(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        norms: tuple[RMSNorm, RMSNorm] | None,
-        rotary: Tensor,
-        cache: KVCache,
+        qk_norms: tuple[RMSNorm, RMSNorm] | None,
+        cos_sin: Tensor,
+        kv_cache: KVCache,
         layout: Layout,
     ) -> Tensor:
-        return rope_and_cache(self.gpu, q, k, v, norms, rotary, cache, layout)
+        return rope_and_cache(self.gpu, q, k, v, qk_norms, cos_sin, kv_cache, layout)
 
     def paged_attention(
         self,
         q: Tensor,
-        cache: KVCache,
+        kv_cache: KVCache,
         scale: float,
         layout: Layout,
         gate: Tensor | None = None,
         mask: AttentionMask = CAUSAL,
     ) -> Tensor:
-        return attend(self.gpu, q, cache, scale, layout, gate, mask, self.gdn_chunk_size, q.new_empty(q.shape)).flatten(
-            1
-        )
+        out = q.new_empty(q.shape)
+        args = attention_args(self.gpu, q, kv_cache, scale, layout, gate, mask)
+        self._attention(args, layout, out, lse=None)
+        return out.flatten(1)
 
     def partial_attention(
-        self, q: Tensor, cache: KVCache, scale: float, layout: Layout, mask: AttentionMask = CAUSAL
+        self, q: Tensor, kv_cache: KVCache, scale: float, layout: Layout, mask: AttentionMask = CAUSAL
     ) -> tuple[Tensor, Tensor]:
-        out, lse = (q.new_empty(shape, dtype=torch.float32) for shape in (q.shape, q.shape[:2]))
-        return attend(self.gpu, q, cache, scale, layout, None, mask, self.gdn_chunk_size, out, lse), lse
+        out = q.new_empty(q.shape, dtype=torch.float32)
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+        args = attention_args(self.gpu, q, kv_cache, scale, layout, gate=None, mask=mask)
+        self._attention(args, layout, out, lse)
+        return out, lse
+
+    def _attention(self, args: AttentionArgs, layout: Layout, out: Tensor, lse: Tensor | None) -> None:
+        """Launches the kernels for both kinds of token. One whose work list is empty returns at once."""
+        prefill_attention(self.gpu, args, layout, self.gdn_chunk_size, out, lse)
+        decode_attention(self.gpu, args, layout, out, lse)

@@ -1,6 +1,11 @@
-"""Rotary positions: the step's table of angles, and the kernel that turns queries and keys and fills the cache."""
+"""RoPE (Su et al., 2021) in the GPT-NeoX style, where dimension i is paired with dimension i + NUM_FREQS.
 
-import torch
+`rope_cos_sin_kernel` computes the step's cosines and sines once, for all layers. `rope_and_cache_kernel` fuses a
+layer's QK norm, RoPE and KV cache write.
+"""
+
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,88 +20,185 @@ from longstride.kernels.triton.tensors import head_ptr, heads_arg
 from longstride.kernels.weights import RMSNorm
 
 
-def rotary(gpu: Gpu, frequencies: Tensor, scale: float, layout: Layout) -> Tensor:
-    tokens, count = layout.max_tokens, len(frequencies)
-    out = frequencies.new_empty(tokens, 2, count)
-    tile = gpu.block_size(4, interpreted=256)
+class _NormArg(NamedTuple):
+    """An RMSNorm, as one kernel argument."""
+
+    weight_ptr: Tensor
+    eps: float
+
+
+def rope_cos_sin(gpu: Gpu, inv_freq: Tensor, scale: float, layout: Layout) -> Tensor:
+    """Returns the scaled cosines and sines of every token's angles: [tokens, 2, frequencies]."""
+    num_freqs = len(inv_freq)
+    cos_sin = inv_freq.new_empty(layout.max_tokens, 2, num_freqs)
+    block_t = gpu.block_size(4, interpreted=256)
     gpu.launch(
-        _angles, (triton.cdiv(tokens, tile),),
-        frequencies, float(scale), layout.positions, out, tokens, count, tile, triton.next_power_of_2(count),
-    )  # fmt: skip
-    return out
+        rope_cos_sin_kernel,
+        (triton.cdiv(layout.max_tokens, block_t),),
+        inv_freq,
+        float(scale),
+        layout.positions,
+        cos_sin,
+        layout.max_tokens,
+        NUM_FREQS=num_freqs,
+        BLOCK_T=block_t,
+        BLOCK_F=triton.next_power_of_2(num_freqs),
+    )
+    return cos_sin
+
+
+@triton.jit(do_not_specialize=["max_tokens"])
+def rope_cos_sin_kernel(
+    inv_freq_ptr,
+    scale,
+    positions_ptr,
+    cos_sin_ptr,
+    max_tokens,
+    NUM_FREQS: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_F: tl.constexpr,
+):
+    """Computes the cosines and sines of a block of tokens."""
+    pdl_begin()
+    token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    offs_f = tl.arange(0, BLOCK_F)[None, :]
+
+    positions = tl.load(positions_ptr + token, token < max_tokens, 0).to(tl.float32)
+    inv_freq = tl.load(inv_freq_ptr + offs_f, offs_f < NUM_FREQS, 0)
+    angles = positions * inv_freq
+
+    mask = (token < max_tokens) & (offs_f < NUM_FREQS)
+    cos_ptr = cos_sin_ptr + token * 2 * NUM_FREQS
+    tl.store(cos_ptr + offs_f, scale * tl.cos(angles), mask)
+    sin_ptr = cos_ptr + NUM_FREQS
+    tl.store(sin_ptr + offs_f, scale * tl.sin(angles), mask)
 
 
 def rope_and_cache(
-    gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, norms: tuple[RMSNorm, RMSNorm] | None, angles: Tensor, cache: KVCache,
+    gpu: Gpu,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qk_norms: tuple[RMSNorm, RMSNorm] | None,
+    cos_sin: Tensor,
+    kv_cache: KVCache,
     layout: Layout,
-) -> Tensor:  # fmt: skip
-    tokens, heads, size = q.shape
-    out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-    q_norm, k_norm = [(norm.weight, norm.eps) for norm in norms] if norms else (None, None)
-    keys, values = (view_as_fp8(gpu, part) if cache.scales else part for part in (cache.keys, cache.values))
-    scales = tuple(map(float, cache.scales)) if cache.scales else None
-    tile = gpu.block_size(4, interpreted=128)
+) -> Tensor:
+    """Normalises and rotates q and k, writes k and v to the cache, and returns the new q, which is dense."""
+    max_tokens, num_heads, head_dim = q.shape
+    q_out = q.new_empty(q.shape)
+
+    q_norm = None
+    k_norm = None
+    if qk_norms:
+        q_norm, k_norm = (_NormArg(norm.weight, norm.eps) for norm in qk_norms)
+
+    k_cache = kv_cache.keys
+    v_cache = kv_cache.values
+    k_scale = None
+    v_scale = None
+    if kv_cache.scales:
+        k_cache = view_as_fp8(gpu, k_cache)
+        v_cache = view_as_fp8(gpu, v_cache)
+        k_scale, v_scale = map(float, kv_cache.scales)
+
+    block_t = gpu.block_size(4, interpreted=128)
     gpu.launch(
-        _rotate_and_store, (triton.cdiv(tokens, tile), heads + cache.heads),
-        heads_arg(q), heads_arg(k), heads_arg(v), q_norm, k_norm, angles, layout.slot_mapping, tokens, out,
-        keys, values, scales, heads, cache.heads, size, angles.shape[2], cache.keys.shape[2],
-        tile, triton.next_power_of_2(size),
-    )  # fmt: skip
-    return out
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _angles(frequencies, scale, positions, out, tokens, COUNT: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr):
-    pdl_begin()
-    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    index = tl.arange(0, BLOCK)[None, :]
-    angle = tl.load(positions + token, token < tokens, 0).to(tl.float32) * tl.load(
-        frequencies + index, index < COUNT, 0
+        rope_and_cache_kernel,
+        (triton.cdiv(max_tokens, block_t), num_heads + kv_cache.heads),
+        heads_arg(q),
+        heads_arg(k),
+        heads_arg(v),
+        q_norm,
+        k_norm,
+        cos_sin,
+        layout.slot_mapping,
+        max_tokens,
+        q_out,
+        k_cache,
+        v_cache,
+        k_scale,
+        v_scale,
+        NUM_HEADS=num_heads,
+        NUM_KV_HEADS=kv_cache.heads,
+        HEAD_DIM=head_dim,
+        NUM_FREQS=cos_sin.shape[2],
+        PAGE_SIZE=k_cache.shape[2],
+        BLOCK_T=block_t,
+        BLOCK_D=triton.next_power_of_2(head_dim),
     )
-    mask = (token < tokens) & (index < COUNT)
-    tl.store(out + token * 2 * COUNT + index, scale * tl.cos(angle), mask)
-    tl.store(out + token * 2 * COUNT + COUNT + index, scale * tl.sin(angle), mask)
+    return q_out
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _rotate_and_store(
-    q, k, v, q_norm, k_norm, angles, cells, tokens, out, keys, values, scales,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
-    TOKENS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+@triton.jit(do_not_specialize=["max_tokens"])
+def rope_and_cache_kernel(
+    queries,
+    keys,
+    values,
+    q_norm,
+    k_norm,
+    cos_sin_ptr,
+    slot_mapping_ptr,
+    max_tokens,
+    q_out_ptr,
+    k_cache_ptr,
+    v_cache_ptr,
+    k_scale,
+    v_scale,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    NUM_FREQS: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    """Processes one head of a block of tokens. The grid's second axis holds the query heads and then the KV heads."""
     pdl_begin()
-    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     head = tl.program_id(1)
-    dim = tl.arange(0, BLOCK)[None, :]
-    mask = (token < tokens) & (dim < SIZE)
-    angles += token * 2 * PAIRS
-    if head < HEADS:
-        query = _rotate(head_ptr(q, token, head), q_norm, angles, dim, mask, SIZE, PAIRS)
-        store_rounded(out + (token * HEADS + head) * SIZE + dim, query, mask)
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    mask = (token < max_tokens) & (offs_d < HEAD_DIM)
+    cos_sin_ptr += token * 2 * NUM_FREQS
+
+    if head < NUM_HEADS:
+        q = _norm_and_rope(head_ptr(queries, token, head), q_norm, cos_sin_ptr, offs_d, mask, HEAD_DIM, NUM_FREQS)
+        store_rounded(q_out_ptr + (token * NUM_HEADS + head) * HEAD_DIM + offs_d, q, mask)
     else:
-        head -= HEADS
-        cell = tl.load(cells + token, token < tokens, -1).to(tl.int64)
-        value = tl.load(head_ptr(v, token, head) + dim, mask)
-        key = _rotate(head_ptr(k, token, head), k_norm, angles, dim, mask, SIZE, PAIRS)
-        place = ((cell // PAGE * KV_HEADS + head) * PAGE + cell % PAGE) * SIZE + dim
-        if scales is None:
-            store_rounded(keys + place, key, mask & (cell >= 0))
-            tl.store(values + place, value, mask & (cell >= 0))
+        kv_head = head - NUM_HEADS
+        cache_index = tl.load(slot_mapping_ptr + token, token < max_tokens, -1).to(tl.int64)
+        v = tl.load(head_ptr(values, token, kv_head) + offs_d, mask)
+        k = _norm_and_rope(head_ptr(keys, token, kv_head), k_norm, cos_sin_ptr, offs_d, mask, HEAD_DIM, NUM_FREQS)
+
+        page = cache_index // PAGE_SIZE
+        offs_cache = ((page * NUM_KV_HEADS + kv_head) * PAGE_SIZE + cache_index % PAGE_SIZE) * HEAD_DIM + offs_d
+        k_ptrs = k_cache_ptr + offs_cache
+        cache_mask = mask & (cache_index >= 0)
+        if k_scale is None:
+            store_rounded(k_ptrs, k, cache_mask)
+            tl.store(v_cache_ptr + offs_cache, v, cache_mask)
         else:
-            store_fp8(keys + place, key, scales[0], mask & (cell >= 0))
-            store_fp8(values + place, to_float32(value), scales[1], mask & (cell >= 0))
+            store_fp8(k_ptrs, k, k_scale, cache_mask)
+            store_fp8(v_cache_ptr + offs_cache, to_float32(v), v_scale, cache_mask)
 
 
 @device_function
-def _rotate(head, norm, angles, dim, mask, SIZE: tl.constexpr, PAIRS: tl.constexpr):
-    turns = dim < 2 * PAIRS
-    partner = (dim + PAIRS) % (2 * PAIRS)
-    x = to_float32(tl.load(head + dim, mask, 0.0))
-    y = to_float32(tl.load(head + partner, mask & turns, 0.0))
-    cos = tl.load(angles + dim % PAIRS, mask & turns, 1.0)
-    sin = tl.load(angles + PAIRS + dim % PAIRS, mask & turns, 0.0)
+def _norm_and_rope(x_ptr, norm, cos_sin_ptr, offs_d, mask, HEAD_DIM: tl.constexpr, NUM_FREQS: tl.constexpr):
+    """Loads one head of each token, applies its RMSNorm if it has one, and rotates it, in float32."""
+    ROTARY_DIM: tl.constexpr = 2 * NUM_FREQS
+    is_rotary = offs_d < ROTARY_DIM
+    offs_paired = (offs_d + NUM_FREQS) % ROTARY_DIM
+    x = to_float32(tl.load(x_ptr + offs_d, mask, 0.0))
+    x_paired = to_float32(tl.load(x_ptr + offs_paired, mask & is_rotary, 0.0))
+    cos = tl.load(cos_sin_ptr + offs_d % NUM_FREQS, mask & is_rotary, 1.0)
+    sin = tl.load(cos_sin_ptr + NUM_FREQS + offs_d % NUM_FREQS, mask & is_rotary, 0.0)
+
     if norm is not None:
-        x_weight, y_weight = tl.load(norm[0] + dim, dim < SIZE, 0.0), tl.load(norm[0] + partner)
-        scale = inverse_rms(x, SIZE, norm[1])
-        x, y = x * scale * x_weight, y * scale * y_weight
-    return tl.fma(x, cos, tl.where(dim < PAIRS, -y, y) * sin)
+        weight = tl.load(norm.weight_ptr + offs_d, offs_d < HEAD_DIM, 0.0)
+        weight_paired = tl.load(norm.weight_ptr + offs_paired)
+        inv_rms = inverse_rms(x, HEAD_DIM, norm.eps)
+        x = x * inv_rms * weight
+        x_paired = x_paired * inv_rms * weight_paired
+
+    x_rotated_half = tl.where(offs_d < NUM_FREQS, -x_paired, x_paired)
+    return tl.fma(x, cos, x_rotated_half * sin)

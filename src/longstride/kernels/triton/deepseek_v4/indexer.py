@@ -16,7 +16,6 @@ from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV
 from longstride.kernels.triton.deepseek_v4.compressed_kv import as_paged, entry_at
 from longstride.kernels.triton.deepseek_v4.top_k import list_best, pad_list
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.metadata import count, last_position, piece
 from longstride.kernels.triton.primitives import (
     MIN_SORT_KEY,
     cdiv,
@@ -30,6 +29,7 @@ from longstride.kernels.triton.primitives import (
     to_sort_key,
     while_condition,
 )
+from longstride.kernels.triton.work_lists import load_max_position, load_num_spans, load_span
 
 SCRATCH_BYTES = 2**28  # for the scores of one pass
 CHOICE_TILE = 4096  # the keys that a choice holds in registers
@@ -98,9 +98,9 @@ def _score_entries(
     """
     pdl_launch_dependents()
     BLOCKS: tl.constexpr = KEYS // PADDED
-    tokens, programs = tl.minimum(count(work) - start, rows), tl.num_programs(0)
+    tokens, programs = tl.minimum(load_num_spans(work) - start, rows), tl.num_programs(0)
     bundles = cdiv(tl.maximum(tokens, 0), TOKENS)
-    tiles, among = cdiv(_blocks_seen(last_position(work), entries.RATIO, scores), BLOCKS), tl.maximum(bundles, 1)
+    tiles, among = cdiv(_blocks_seen(load_max_position(work), entries.RATIO, scores), BLOCKS), tl.maximum(bundles, 1)
     splits = tl.maximum(
         tl.maximum(tl.minimum(programs // among, tiles), tl.minimum(4 * programs // among, tiles // 16)), 1
     )
@@ -111,7 +111,7 @@ def _score_entries(
         split, row = item // bundles, item % bundles * TOKENS
         end = tl.minimum(row + TOKENS, tokens)
         while while_condition(max_over_items(end - row) > 0, disable_licm=True):
-            token, position, remaining, slot = piece(work, start + tl.minimum(row, end - 1))
+            token, position, remaining, slot = load_span(work, start + tl.minimum(row, end - 1))
             token, length = token.to(tl.int64), tl.minimum(remaining, end - row)
             seen = tl.where(length > 0, (position + length) // entries.RATIO, 0)
             blocks = tl.where(length > 0, _blocks_seen(position + length - 1, entries.RATIO, scores), 0)
@@ -156,10 +156,10 @@ def _choose_entries(
 ):  # fmt: skip
     """An item is a token. In its blocks, an entry that it does not see has MIN_SORT_KEY."""
     pdl_launch_dependents()
-    tokens = tl.minimum(count(work) - start, rows)
+    tokens = tl.minimum(load_num_spans(work) - start, rows)
     for first in range(tl.program_id(0) * ITEMS, tokens, tl.num_programs(0) * ITEMS):
         row = program_items(first, tokens, ITEMS).to(tl.int64)
-        token, position, _remaining, _slot = piece(work, start + row)
+        token, position, _remaining, _slot = load_span(work, start + row)
         token, blocks, line = token.to(tl.int64), _blocks_seen(position, RATIO, scores), row * scores.blocks
         pdl_wait()
         peaks, shortlist = scores.peaks + line, shortlists + row * TOP

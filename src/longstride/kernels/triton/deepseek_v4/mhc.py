@@ -9,10 +9,10 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.ops.hyper_connections import HyperConnection, HyperConnectionOps, NgramHash
 from longstride.kernels.triton.base import TritonBase
 from longstride.kernels.triton.deepseek_v4.mhc_gates import Mixing, gate_sums, simple_gates, store_mix
-from longstride.kernels.triton.metadata import count, piece
 from longstride.kernels.triton.primitives import pdl_begin, sigmoid, sum_per_item, to_float32
 from longstride.kernels.triton.rms_norm import inverse_rms
 from longstride.kernels.triton.tensors import empty_aligned, head_ptr, heads_arg
+from longstride.kernels.triton.work_lists import load_num_spans, load_span
 
 _COLUMNS = 1024  # of a program that takes a token's streams together
 
@@ -125,8 +125,8 @@ def _hash_ngrams(
     LONGEST: tl.constexpr, COLUMNS: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     token, column = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, BLOCK)[None, :]
-    counted = token < count(work)
-    _token, position, _remaining, slot = piece(work, tl.where(counted, token, 0))
+    counted = token < load_num_spans(work)
+    _token, position, _remaining, slot = load_span(work, tl.where(counted, token, 0))
     pdl_begin()
     mixed = tl.full((TOKENS, BLOCK), 0, tl.int64)
     for back in tl.static_range(LONGEST):

@@ -18,14 +18,6 @@ from longstride.kernels.triton.deepseek_v4.compressed_kv import as_paged, entry_
 from longstride.kernels.triton.deepseek_v4.rope import load_angles, turned
 from longstride.kernels.triton.deepseek_v4.window_cache import as_history, recall
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.metadata import (
-    count,
-    generated_before,
-    last_position,
-    offset_in_row,
-    piece,
-    prompt_length,
-)
 from longstride.kernels.triton.primitives import (
     cdiv,
     device_function,
@@ -39,6 +31,14 @@ from longstride.kernels.triton.primitives import (
     store_rounded,
     sum_per_item,
     to_float32,
+)
+from longstride.kernels.triton.work_lists import (
+    load_decode_index,
+    load_max_position,
+    load_num_spans,
+    load_offset_in_row,
+    load_prompt_length,
+    load_span,
 )
 
 _RUN = tl.constexpr(128)  # a split's entries are a multiple of this
@@ -69,7 +69,7 @@ def sparse_mla(
         many = min(1 + triton.cdiv(top, _RUN.value), MOST_SPLITS) if top else MOST_SPLITS
         parts = q.new_empty(layout.max_outputs, heads, many, size)
         constants = map(tl.constexpr, (many, entries.ratio, top))
-        splits = _Splits(parts, sinks.new_empty(parts.shape[:3]), layout.backend_metadata.generated_tokens, *constants)
+        splits = _Splits(parts, sinks.new_empty(parts.shape[:3]), layout.backend_metadata.decode_tokens, *constants)
         most_items += layout.max_outputs * (many - 1)
 
     wide = gpu.fits_hopper_tiles and not exact and heads > 16
@@ -114,10 +114,10 @@ def _attend_latent(
     pdl_launch_dependents()
     GROUPS: tl.constexpr = (HEADS + LANES - 1) // LANES
     key, dim = tl.arange(0, KEYS)[:, None], tl.arange(0, DIMS)[None, :]
-    tokens = count(work)
+    tokens = load_num_spans(work)
     items = tokens * GROUPS
     if splits is not None:
-        generated, longest = count(splits.work), _runs(last_position(splits.work), splits)[0]
+        generated, longest = load_num_spans(splits.work), _runs(load_max_position(splits.work), splits)[0]
         items += generated * tl.minimum(cdiv(longest, _RUN), splits.COUNT - 1) * GROUPS
     for first in range(tl.program_id(0) * ITEMS, items, tl.num_programs(0) * ITEMS):
         item = program_items(first, items, ITEMS)
@@ -127,16 +127,16 @@ def _attend_latent(
             later, among = index - tokens, tl.maximum(generated, 1)
             split, source = tl.where(later < 0, 0, 1 + later // among), tl.where(later < 0, work, splits.work)
             index = tl.where(later < 0, index, later % among)
-        token, position, remaining, slot = piece(source, index)
-        offset, mask = offset_in_row(source, index), (head < HEADS) & (dim < SIZE)
+        token, position, remaining, slot = load_span(source, index)
+        offset, mask = load_offset_in_row(source, index), (head < HEADS) & (dim < SIZE)
         own, needed = q + (token.to(tl.int64) * HEADS + head) * SIZE, split == 0
         place = own
         if splits is not None:
-            apart = position >= prompt_length(source, index)
+            apart = position >= load_prompt_length(source, index)
             seen, run = _runs(position, splits)
             begins = tl.maximum(split - 1, 0) * run
             end = tl.where(apart, tl.minimum(split * run, seen), seen)
-            part = (generated_before(source, index).to(tl.int64) * HEADS + head) * splits.COUNT + split
+            part = (load_decode_index(source, index).to(tl.int64) * HEADS + head) * splits.COUNT + split
             place, needed = tl.where(apart, splits.parts + part * SIZE, place), needed | (begins < end)
         if max_over_items(needed.to(tl.int32)):
             pdl_wait()
@@ -191,10 +191,10 @@ def _merge_latent(
     """An item is one head of a generated token."""
     pdl_launch_dependents()
     split, dim = tl.arange(0, LANES)[:, None], tl.arange(0, DIMS)[None, :]
-    items = count(splits.work) * HEADS
+    items = load_num_spans(splits.work) * HEADS
     for first in range(tl.program_id(0) * ITEMS, items, tl.num_programs(0) * ITEMS):
         item = program_items(first, items, ITEMS)
-        token, position, _remaining, _slot = piece(splits.work, item // HEADS)
+        token, position, _remaining, _slot = load_span(splits.work, item // HEADS)
         seen, run = _runs(position, splits)
         part, used = item.to(tl.int64) * splits.COUNT + split, (split == 0) | ((split - 1) * run < seen)
         pdl_wait()

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.metadata import STRETCH, count, offset_in_row, piece
 from longstride.kernels.triton.primitives import device_function, pdl_begin, pdl_exit, pdl_launch_dependents, pdl_wait
 from longstride.kernels.triton.tensors import ensure_aligned
+from longstride.kernels.triton.work_lists import TOKEN_BLOCK_SIZE, load_num_spans, load_offset_in_row, load_span
 
 
 class History(NamedTuple):
@@ -59,8 +59,8 @@ def remember(gpu: Gpu, x: Tensor, ring: Tensor, layout: Layout) -> None:
 @triton.jit
 def _remember(history, work, WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: tl.constexpr):
     token, column = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, BLOCK)[None, :]
-    counted = token < count(work)
-    _token, position, remaining, slot = piece(work, tl.where(counted, token, 0))
+    counted = token < load_num_spans(work)
+    _token, position, remaining, slot = load_span(work, tl.where(counted, token, 0))
     mask = counted & (remaining <= history.LENGTH) & (column < WIDTH)
     pdl_begin()
     values = tl.load(history.step + token.to(tl.int64) * history.step_stride + column, mask)
@@ -69,13 +69,13 @@ def _remember(history, work, WIDTH: tl.constexpr, TOKENS: tl.constexpr, BLOCK: t
 
 def compress_kv(gpu: Gpu, x: Tensor, ring: Tensor, bias: Tensor, size: int, layout: Layout) -> Tensor:
     out, ratio, halves = x.new_empty(len(x), size), len(bias), bias.shape[1] // size
-    groups, members = (triton.next_power_of_2(n) for n in (triton.cdiv(STRETCH.value, ratio), halves * ratio))
+    groups, members = (triton.next_power_of_2(n) for n in (triton.cdiv(TOKEN_BLOCK_SIZE.value, ratio), halves * ratio))
     block = min(triton.next_power_of_2(size), gpu.block_size(max(16, 2048 // (groups * members)), interpreted=512))
     blocks = triton.cdiv(size, block)
-    (programs,) = gpu.persistent_grid(layout.max_rows + len(x) // STRETCH.value, 16, second_axis=blocks)
+    (programs,) = gpu.persistent_grid(layout.max_rows + len(x) // TOKEN_BLOCK_SIZE.value, 16, second_axis=blocks)
     gpu.launch(
         _pool_groups, (programs, blocks),
-        as_history(x, ring), bias, bias.stride(0), out, layout.backend_metadata.stretches,
+        as_history(x, ring), bias, bias.stride(0), out, layout.backend_metadata.token_blocks,
         size, ratio, halves, groups, members, block, enable_fp_fusion=False,
     )  # fmt: skip
     return out
@@ -88,12 +88,12 @@ def _pool_groups(
 ):  # fmt: skip
     """An item is a stretch. The axes are the groups that end in it, their members, and channels."""
     pdl_launch_dependents()
-    lane, member = tl.arange(0, STRETCH)[:, None, None], tl.arange(0, MEMBERS)[None, :, None]
+    lane, member = tl.arange(0, TOKEN_BLOCK_SIZE)[:, None, None], tl.arange(0, MEMBERS)[None, :, None]
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, None, :]
     column, real = member // RATIO * SIZE + channel, (member < HALVES * RATIO) & (channel < SIZE)
-    for item in range(tl.program_id(0), count(work), tl.num_programs(0)):
-        start, position, remaining, slot = piece(work, item)
-        offset, length = offset_in_row(work, item), tl.minimum(remaining, STRETCH)
+    for item in range(tl.program_id(0), load_num_spans(work), tl.num_programs(0)):
+        start, position, remaining, slot = load_span(work, item)
+        offset, length = load_offset_in_row(work, item), tl.minimum(remaining, TOKEN_BLOCK_SIZE)
         results = out + start.to(tl.int64) * SIZE + channel
         first = RATIO - 1 - position % RATIO
         pdl_wait()

@@ -1,5 +1,6 @@
-"""The inputs of the gated delta rule, as the scan and the recurrence both read them."""
+"""The inputs of the gated delta rule, and the gating and normalisation that its chunked and recurrent forms share."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -10,53 +11,76 @@ from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.triton.primitives import device_function, sigmoid, softplus, to_float32
 from longstride.kernels.triton.tensors import HeadsArg, heads_arg
 
+_L2_NORM_EPS = tl.constexpr(1e-6)
 
-class DeltaInputs(NamedTuple):
+
+class GdnInputs(NamedTuple):
+    """The inputs of `GdnOps.gated_delta_rule`, as one kernel argument."""
+
     q: HeadsArg
     k: HeadsArg
     v: HeadsArg
-    a: HeadsArg
-    b: HeadsArg
-    decay_rate: Tensor
-    dt_bias: Tensor
+    a: HeadsArg  # the input of the decay
+    b: HeadsArg  # the input of beta
+    decay_rate_ptr: Tensor
+    dt_bias_ptr: Tensor
 
 
-class DeltaShape(NamedTuple):
-    heads: int  # value heads
-    group: int  # value heads to a key head
-    key_size: int
-    value_size: int
-    keys: int  # the key size, rounded up to a power of two
+@dataclass(frozen=True)
+class GdnShape:
+    """The numbers and sizes of a layer's heads."""
+
+    num_k_heads: int
+    num_v_heads: int
+    head_k_dim: int
+    head_v_dim: int
+
+    def kernel_constants(self) -> dict[str, int]:
+        """Returns the constexpr arguments that every kernel of the gated delta rule takes."""
+        return {
+            "NUM_V_HEADS": self.num_v_heads,
+            "GROUP_SIZE": self.num_v_heads // self.num_k_heads,  # the value heads that share a key head
+            "HEAD_K_DIM": self.head_k_dim,
+            "BLOCK_K": self.block_k,
+        }
+
+    @property
+    def block_k(self) -> int:
+        """The width of a tile that holds one key."""
+        return int(triton.next_power_of_2(self.head_k_dim))
 
 
-def delta_inputs(
-    q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, rule: GdnParams
-) -> tuple[DeltaInputs, DeltaShape]:
-    decay, strength = (HeadsArg(x, x.stride(0), 1) for x in (a, b))  # read one by one, so never copied
-    inputs = DeltaInputs(heads_arg(q), heads_arg(k), heads_arg(v), decay, strength, rule.decay_rate, rule.dt_bias)
-    (key_heads, key_size), (heads, value_size) = k.shape[1:], v.shape[1:]
-    return inputs, DeltaShape(heads, heads // key_heads, key_size, value_size, triton.next_power_of_2(key_size))
+def gdn_inputs(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, params: GdnParams) -> GdnInputs:
+    return GdnInputs(
+        q=heads_arg(q),
+        k=heads_arg(k),
+        v=heads_arg(v),
+        # These two are read a number at a time, so they need no aligned copy.
+        a=HeadsArg(a, token_stride=a.stride(0), head_stride=1),
+        b=HeadsArg(b, token_stride=b.stride(0), head_stride=1),
+        decay_rate_ptr=params.decay_rate,
+        dt_bias_ptr=params.dt_bias,
+    )
 
 
 @device_function
-def load_rates(x, head):
-    return tl.load(x.decay_rate + head), tl.load(x.dt_bias + head)
+def load_gate_input(gate_input, token, head, mask):
+    """Loads one head's `a` or `b` for some tokens, in float32."""
+    ptrs = gate_input.data + token.to(tl.int64) * gate_input.token_stride + head
+    return to_float32(tl.load(ptrs, mask, 0.0))
 
 
 @device_function
-def load_each(x, token, head, live):
-    """`a` or `b`."""
-    return to_float32(tl.load(x.data + token.to(tl.int64) * x.token_stride + head, live, 0.0))
+def compute_gates(a, b, decay_rate, dt_bias, mask):
+    """Returns the log of each token's decay, and its beta. Both are 0 for a token that is masked off."""
+    a += dt_bias
+    log_decay = tl.where(mask, -decay_rate * softplus(a), 0)
+    beta = tl.where(mask, sigmoid(b), 0)
+    return log_decay, beta
 
 
 @device_function
-def gates(a, b, rates, live):
-    """The logarithm of the state's decay, and the strength of the update. Both are 0 where a token is not live."""
-    a += rates[1]
-    return tl.where(live, -rates[0] * softplus(a), 0), tl.where(live, sigmoid(b), 0)
-
-
-@device_function
-def unit_scale(x, axis: tl.constexpr):
-    """What gives float32 vectors a length of 1."""
-    return tl.rsqrt(tl.sum(x * x, axis) + 1e-6)
+def inverse_l2_norm(x):
+    """Returns the factor that gives each row of a tile a length of 1."""
+    x = to_float32(x)
+    return tl.rsqrt(tl.sum(x * x, 1) + _L2_NORM_EPS)

@@ -1,15 +1,18 @@
-"""The gated delta rule over generated rows, and the gated norm that ends the rule for all rows.
+"""The gated delta rule for decode rows, and the gated RMSNorm that follows the rule for all rows.
 
-An answer is cut into *windows* of 16 tokens, counted from its first. The stored state S is that at the start of the
-last unfinished window, and each later token leaves a *note*: its key, its update and its decay. With G, D and U as in
-`scan`, token i of a window takes
+A request's decode tokens are cut into *intervals* of STATE_WRITE_INTERVAL, counted from the end of its prompt. The
+stored SSM state S is that at the start of the last unfinished interval. Each later token leaves a *buffered update* in
+its slot's ring buffer: its key K, its update U and its log decay. With G and D as in `chunked`, token i of an interval
+computes
 
-    U[i]    = beta * (v - exp(G[i]) * k S - sum over j < i of D[i, j] * (k . K[j]) * U[j])
-    read[i] = exp(G[i]) * q S + sum over j <= i of D[i, j] * (q . K[j]) * U[j]
+    U[i] = beta * (v - exp(G[i]) * k S - sum over j < i of D[i, j] * (k . K[j]) * U[j])
+    O[i] = exp(G[i]) * q S + sum over j <= i of D[i, j] * (q . K[j]) * U[j]
 
-That depends on its position alone. So a verify row costs about as much as one token, a rejected draft leaves only a
-note that is overwritten, and the state is written once a window.
+That arithmetic depends on the token's position alone. So a verify row costs about as much as one token, a rejected
+draft leaves only a buffered update that is overwritten, and the state is written once an interval.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,10 +20,9 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
-from longstride.kernels.triton.gdn.inputs import DeltaInputs, DeltaShape, gates, load_each, load_rates, unit_scale
-from longstride.kernels.triton.gdn.state import load_state, store_state
+from longstride.kernels.triton.gdn.inputs import GdnInputs, GdnShape, compute_gates, inverse_l2_norm, load_gate_input
+from longstride.kernels.triton.gdn.ssm_state import load_ssm_state, store_ssm_state
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.metadata import count, drafting, piece, prompt_length
 from longstride.kernels.triton.primitives import (
     device_function,
     dot,
@@ -37,140 +39,281 @@ from longstride.kernels.triton.primitives import (
     while_condition,
 )
 from longstride.kernels.triton.rms_norm import inverse_rms
-from longstride.kernels.triton.tensors import head_ptr, heads_arg
+from longstride.kernels.triton.tensors import HeadsArg, head_ptr, heads_arg
+from longstride.kernels.triton.work_lists import (
+    chunk_length,
+    load_draft_counts,
+    load_num_spans,
+    load_prompt_length,
+    load_span,
+    work_lists,
+)
 from longstride.kernels.weights import RMSNorm
 
-WINDOW = tl.constexpr(16)
+STATE_WRITE_INTERVAL = tl.constexpr(16)
+_LOG_DECAY_WORDS = tl.constexpr(4)  # one float32, padded to 16 bytes
 
 
-def note_width(key_size: int, value_size: int, dtype: torch.dtype) -> int:
-    """In floats: the key and the update in `dtype`, then the logarithm of the decay, padded to 16 bytes."""
-    return (key_size + value_size) * dtype.itemsize // 4 + 4
+class _GatedNormArg(NamedTuple):
+    """The gate, the parameters and the output of the gated RMSNorm, as one kernel argument."""
+
+    z: HeadsArg
+    weight_ptr: Tensor
+    eps: float
+    out_ptr: Tensor
 
 
-def recur(
-    gpu: Gpu, x: DeltaInputs, shape: DeltaShape, z: Tensor, norm: RMSNorm, state: Tensor, held: Tensor,
-    scanned: Tensor, layout: Layout, chunk: int,
-) -> Tensor:  # fmt: skip
-    """`scanned` is the scan's result. Finishing it here spares every step a launch."""
-    out = z.new_empty(layout.max_tokens, shape.heads * shape.value_size)
-    values = triton.next_power_of_2(shape.value_size)
+def buffered_update_words(head_k_dim: int, head_v_dim: int, dtype: torch.dtype) -> int:
+    """Returns the float32 words of one head's buffered update: the key and update in `dtype`, then the log decay."""
+    vector_bytes = (head_k_dim + head_v_dim) * dtype.itemsize
+    return vector_bytes // 4 + int(_LOG_DECAY_WORDS.value)
+
+
+def recurrent_gated_delta_rule(
+    gpu: Gpu,
+    inputs: GdnInputs,
+    shape: GdnShape,
+    z: Tensor,
+    norm: RMSNorm,
+    ssm_state: Tensor,
+    buffered_updates: Tensor,
+    prefill_out: Tensor,
+    layout: Layout,
+    chunk_size: int,
+) -> Tensor:
+    """Runs the rule over the decode rows, and returns every token's gated and normalised output.
+
+    `prefill_out` is the result of the chunked scan. Normalising it here spares every step a launch.
+    """
+    lists = work_lists(layout)
+    out = z.new_empty(layout.max_tokens, shape.num_v_heads * shape.head_v_dim)
+    _, ring_size, token_words = buffered_updates.shape
+
+    block_v = triton.next_power_of_2(shape.head_v_dim)
+    # Where the state leaves room for it, a ninth warp's registers stay free for the kernels before and after.
+    warps_per_sm = 9 if shape.block_k * block_v <= 128 * 128 else 8
+    num_items = max(layout.max_rows, layout.max_tokens // chunk_size) * shape.num_v_heads
     gpu.launch(
-        _recur, gpu.persistent_grid(max(layout.max_rows, layout.max_tokens // chunk) * shape.heads, 1),
-        x, state, state.stride(0), held, held.view(z.dtype), scanned, (heads_arg(z), norm.weight, norm.eps, out),
-        layout.backend_metadata.generated_rows, layout.backend_metadata.prompt_chunks,
-        *shape, values, held.shape[1], held.shape[2] // shape.heads, chunk,
-        num_warps=8 if values >= 128 else 4, num_stages=1, enable_fp_fusion=False,
-        **gpu.register_limit(9 if shape.keys * values <= 16384 else 8),  # the ninth warp's are for its neighbours
-    )  # fmt: skip
+        gdn_recurrent_kernel,
+        gpu.persistent_grid(num_items, programs_per_sm=1),
+        inputs,
+        ssm_state,
+        ssm_state.stride(0),
+        buffered_updates,
+        buffered_updates.view(z.dtype),
+        prefill_out,
+        _GatedNormArg(heads_arg(z), norm.weight, norm.eps, out),
+        lists.decode_rows,
+        lists.prefill_chunks,
+        **shape.kernel_constants(),
+        HEAD_V_DIM=shape.head_v_dim,
+        BLOCK_V=block_v,
+        RING_SIZE=ring_size,
+        UPDATE_WORDS=token_words // shape.num_v_heads,
+        CHUNK_SIZE=chunk_size,
+        num_warps=8 if block_v >= 128 else 4,
+        num_stages=1,
+        enable_fp_fusion=False,
+        **gpu.register_limit(warps_per_sm),
+    )
     return out
 
 
 @triton.jit
-def _recur(
-    x, states, state_stride, floats, notes, scanned, result, rows, chunks,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, KEYS: tl.constexpr,
-    VALUES: tl.constexpr, RING: tl.constexpr, NOTE: tl.constexpr, CHUNK: tl.constexpr,
-):  # fmt: skip
-    """A slot's notes lie in a ring, which `floats` also points to.
+def gdn_recurrent_kernel(
+    inputs,
+    ssm_state_ptr,
+    ssm_state_stride,
+    ring_words_ptr,
+    ring_vectors_ptr,
+    prefill_out_ptr,
+    norm,
+    decode_rows,
+    prefill_chunks,
+    NUM_V_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    HEAD_K_DIM: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    HEAD_V_DIM: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    RING_SIZE: tl.constexpr,
+    UPDATE_WORDS: tl.constexpr,
+    CHUNK_SIZE: tl.constexpr,
+):
+    """Runs the recurrence, where an item is one value head of one decode row. Then it normalises the prefill chunks.
 
-    The state and the updates are transposed, so that each product's result is the next one's left operand.
+    The two ring pointers both address the buffered updates: as float32, and in the activations' type. The state and the
+    updates are held transposed, so that each GEMM's result is the next one's left operand.
     """
-    z, weight, eps, out = result
-    PER_FLOAT: tl.constexpr = 32 // notes.dtype.element_ty.primitive_bitwidth
-    lane, dim, column = tl.arange(0, WINDOW), tl.arange(0, KEYS)[None, :], tl.arange(0, VALUES)[None, :]
-    items, chunk_count = count(rows) * HEADS, count(chunks)
-    for item in tl.range(tl.program_id(0), items, tl.num_programs(0), disable_licm=True):
-        start, position, length, slot = piece(rows, item // HEADS)
-        drafts, accepted = drafting(rows, item // HEADS)
-        head, prompt = item % HEADS, prompt_length(rows, item // HEADS)
-        later = tl.minimum(item + tl.num_programs(0), items - 1)
-        coming = states + piece(rows, later // HEADS)[3].to(tl.int64) * state_stride
-        first, rates = position - prompt, load_rates(x, head)
-        window, end = (first - accepted) // WINDOW * WINDOW, first + length
-        kept = (end - drafts) // WINDOW * WINDOW  # the window at whose start the state will be stored
-        saved = states + slot.to(tl.int64) * state_stride + head * KEY_SIZE * VALUE_SIZE
-        ring = (slot.to(tl.int64) * RING * HEADS + head) * NOTE
-        state = load_state(saved, 0, prompt + window > 0, (KEY_SIZE, VALUE_SIZE), KEYS, VALUES)
-        if later == item + tl.num_programs(0):
-            prefetch_l2(coming + later % HEADS * KEY_SIZE * VALUE_SIZE, KEY_SIZE * VALUE_SIZE)
-        while while_condition(window < end, disable_licm=True):  # a `for` would carry the state in several layouts
-            index = window + lane
-            old, new = index < first, (index >= first) & (index < end)
-            place, token = index % RING * (HEADS * NOTE), start + index - first
-            note, decays = notes + ring * PER_FLOAT + place[:, None] * PER_FLOAT, floats + ring + place + NOTE - 4
-            keys, values = new[:, None] & (dim < KEY_SIZE), new[:, None] & (column < VALUE_SIZE)
-            old_k = load_before_wait(note + dim, old[:, None] & (dim < KEY_SIZE), 0.0)
-            updates = load_before_wait(note + KEY_SIZE + column, old[:, None] & (column < VALUE_SIZE), 0.0)
-            old_decay, scale = load_before_wait(decays, old, 0.0), tl.load(weight + column, column < VALUE_SIZE)
-            if window + WINDOW > first:
+    ELEMENTS_PER_WORD: tl.constexpr = 32 // ring_vectors_ptr.dtype.element_ty.primitive_bitwidth
+    offs_t = tl.arange(0, STATE_WRITE_INTERVAL)
+    offs_k = tl.arange(0, BLOCK_K)[None, :]
+    offs_v = tl.arange(0, BLOCK_V)[None, :]
+    num_items = load_num_spans(decode_rows) * NUM_V_HEADS
+    num_chunks = load_num_spans(prefill_chunks)
+
+    for item in tl.range(tl.program_id(0), num_items, tl.num_programs(0), disable_licm=True):
+        row_index = item // NUM_V_HEADS
+        row = load_span(decode_rows, row_index)
+        num_drafts, num_accepted = load_draft_counts(decode_rows, row_index)
+        head = item % NUM_V_HEADS
+        prompt_length = load_prompt_length(decode_rows, row_index)
+        next_item = tl.minimum(item + tl.num_programs(0), num_items - 1)
+        next_row = load_span(decode_rows, next_item // NUM_V_HEADS)
+        next_slot_state_ptr = ssm_state_ptr + next_row.slot.to(tl.int64) * ssm_state_stride
+
+        # The state is loaded as at `interval_start`, and left as at `stored_start`. These and the row's bounds count
+        # tokens from the end of the prompt.
+        row_start = row.position - prompt_length
+        decay_rate = tl.load(inputs.decay_rate_ptr + head)
+        dt_bias = tl.load(inputs.dt_bias_ptr + head)
+        interval_start = _start_of_interval(row_start - num_accepted)
+        row_end = row_start + row.num_remaining
+        stored_start = _start_of_interval(row_end - num_drafts)
+
+        state_ptr = ssm_state_ptr + row.slot.to(tl.int64) * ssm_state_stride + head * HEAD_K_DIM * HEAD_V_DIM
+        ring_offset = (row.slot.to(tl.int64) * RING_SIZE * NUM_V_HEADS + head) * UPDATE_WORDS
+        has_state = prompt_length + interval_start > 0
+        state = load_ssm_state(state_ptr, 0, has_state, HEAD_K_DIM, HEAD_V_DIM, BLOCK_K, BLOCK_V)
+        if next_item == item + tl.num_programs(0):
+            next_state_ptr = next_slot_state_ptr + next_item % NUM_V_HEADS * HEAD_K_DIM * HEAD_V_DIM
+            prefetch_l2(next_state_ptr, HEAD_K_DIM * HEAD_V_DIM)
+
+        # A `for` loop would carry the state in several layouts.
+        while while_condition(interval_start < row_end, disable_licm=True):
+            # The interval's tokens before the row are buffered, and those in the row are new.
+            index = interval_start + offs_t
+            is_buffered = index < row_start
+            is_new = (index >= row_start) & (index < row_end)
+            offs_ring = index % RING_SIZE * (NUM_V_HEADS * UPDATE_WORDS)
+            token = row.first_token + index - row_start
+            vectors_ptrs = ring_vectors_ptr + ring_offset * ELEMENTS_PER_WORD + offs_ring[:, None] * ELEMENTS_PER_WORD
+            log_decay_ptrs = ring_words_ptr + ring_offset + offs_ring + UPDATE_WORDS - _LOG_DECAY_WORDS
+            new_k_mask = is_new[:, None] & (offs_k < HEAD_K_DIM)
+            new_v_mask = is_new[:, None] & (offs_v < HEAD_V_DIM)
+
+            # Load what earlier steps left, while the kernel before this one may still be running.
+            ring_k_ptrs = vectors_ptrs + offs_k
+            buffered_k = load_before_wait(ring_k_ptrs, is_buffered[:, None] & (offs_k < HEAD_K_DIM), 0.0)
+            ring_update_ptrs = vectors_ptrs + HEAD_K_DIM + offs_v
+            updates = load_before_wait(ring_update_ptrs, is_buffered[:, None] & (offs_v < HEAD_V_DIM), 0.0)
+            buffered_log_decay = load_before_wait(log_decay_ptrs, is_buffered, 0.0)
+            norm_weight = tl.load(norm.weight_ptr + offs_v, offs_v < HEAD_V_DIM)
+
+            # Load the new tokens, and join them to the buffered ones.
+            if interval_start + STATE_WRITE_INTERVAL > row_start:
                 pdl_wait()
                 pdl_launch_dependents()
-            q = tl.load(head_ptr(x.q, token[:, None], head // GROUP) + dim, keys, 0.0)
-            k = tl.load(head_ptr(x.k, token[:, None], head // GROUP) + dim, keys, 0.0)
-            v = tl.load(head_ptr(x.v, token[:, None], head) + column, values, 0.0)
-            gate = tl.load(head_ptr(z, token[:, None], head) + column, values, 0.0)
-            log_decay, beta = gates(load_each(x.a, token, head, new), load_each(x.b, token, head, new), rates, new)
-            q, k, v, updates = (
-                layout_barrier(q),
-                layout_barrier(tl.where(keys, k, old_k)),
-                layout_barrier(v),
-                layout_barrier(updates),
-            )
-            log_decay = tl.where(new, log_decay, old_decay)
+            q = tl.load(head_ptr(inputs.q, token[:, None], head // GROUP_SIZE) + offs_k, new_k_mask, 0.0)
+            k = tl.load(head_ptr(inputs.k, token[:, None], head // GROUP_SIZE) + offs_k, new_k_mask, 0.0)
+            v = tl.load(head_ptr(inputs.v, token[:, None], head) + offs_v, new_v_mask, 0.0)
+            z = tl.load(head_ptr(norm.z, token[:, None], head) + offs_v, new_v_mask, 0.0)
+            a = load_gate_input(inputs.a, token, head, is_new)
+            b = load_gate_input(inputs.b, token, head, is_new)
+            log_decay, beta = compute_gates(a, b, decay_rate, dt_bias, is_new)
+            q = layout_barrier(q)
+            k = layout_barrier(tl.where(new_k_mask, k, buffered_k))
+            v = layout_barrier(v)
+            updates = layout_barrier(updates)
+            log_decay = tl.where(is_new, log_decay, buffered_log_decay)
 
-            running, k_scale = tl.cumsum(log_decay, 0), unit_scale(to_float32(k), 1)
-            steps = tl.maximum(first - window, 0), tl.minimum(end - window, WINDOW)
-            updates, read = _solve(round_to(state, k.dtype), q, k, v, updates, running, beta, k_scale, steps)
-            read *= unit_scale(to_float32(q), 1)[:, None] * KEY_SIZE**-0.5
-            at = (token[:, None].to(tl.int64) * HEADS + head) * VALUE_SIZE + column
-            _finish(read, gate, scale, eps, out + at, values, VALUE_SIZE)
+            # Compute the new tokens' updates and outputs.
+            g = tl.cumsum(log_decay, 0)
+            k_scale = inverse_l2_norm(k)
+            new_start = tl.maximum(row_start - interval_start, 0)
+            new_end = tl.minimum(row_end - interval_start, STATE_WRITE_INTERVAL)
+            rounded_state = round_to(state, k.dtype)
+            updates, out = _solve_interval(rounded_state, q, k, v, updates, g, beta, k_scale, new_start, new_end)
+            out *= inverse_l2_norm(q)[:, None] * HEAD_K_DIM**-0.5
+            offs_out = (token[:, None].to(tl.int64) * NUM_V_HEADS + head) * HEAD_V_DIM + offs_v
+            _store_gated_rms_norm(norm.out_ptr + offs_out, out, z, norm_weight, norm.eps, new_v_mask, HEAD_V_DIM)
 
-            tl.debug_barrier()  # new notes overwrite those of earlier windows
-            if window >= kept:
-                tl.store(note + dim, k, keys)
-                tl.store(note + KEY_SIZE + column, tl.trans(updates), values)
-                tl.store(decays, log_decay, new)
-            if (window < kept) | (window + WINDOW < end):
-                last = tl.sum(tl.where(lane == WINDOW - 1, running, 0))
-                added = round_to(to_float32(updates) * (tl.exp(last - running) * k_scale)[None, :], k.dtype)
-                state = dot(added, k, state * tl.exp(last))
-                if window + WINDOW == kept:
-                    store_state(saved, 0, state, (KEY_SIZE, VALUE_SIZE))
-            window += WINDOW
+            # Buffer the new tokens, unless the stored state will include them.
+            tl.debug_barrier()  # they overwrite the buffered updates of earlier intervals
+            if interval_start >= stored_start:
+                tl.store(ring_k_ptrs, k, new_k_mask)
+                tl.store(ring_update_ptrs, tl.trans(updates), new_v_mask)
+                tl.store(log_decay_ptrs, log_decay, is_new)
 
-    for item in range(tl.program_id(0), chunk_count * HEADS, tl.num_programs(0)):
-        pdl_wait()
-        start, position, remaining, _slot = piece(chunks, item // HEADS)
-        head, offset = item % HEADS, tl.arange(0, CHUNK)[:, None]
-        live = (offset < tl.minimum(remaining, CHUNK - position % CHUNK)) & (column < VALUE_SIZE)
-        places = ((start + offset).to(tl.int64) * HEADS + head) * VALUE_SIZE + column
-        reads, gated = (
-            tl.load(scanned + places, live, 0.0),
-            tl.load(head_ptr(z, start + offset, head) + column, live, 0.0),
-        )
-        _finish(reads, gated, tl.load(weight + column, column < VALUE_SIZE), eps, out + places, live, VALUE_SIZE)
+            # Advance the state over the interval, if it is to be stored or the row goes on.
+            if (interval_start < stored_start) | (interval_start + STATE_WRITE_INTERVAL < row_end):
+                g_last = tl.sum(tl.where(offs_t == STATE_WRITE_INTERVAL - 1, g, 0))
+                decayed_updates = to_float32(updates) * (tl.exp(g_last - g) * k_scale)[None, :]
+                state = dot(round_to(decayed_updates, k.dtype), k, state * tl.exp(g_last))
+                if interval_start + STATE_WRITE_INTERVAL == stored_start:
+                    store_ssm_state(state_ptr, 0, state, HEAD_K_DIM, HEAD_V_DIM)
+            interval_start += STATE_WRITE_INTERVAL
+
+    _normalize_prefill_chunks(
+        prefill_out_ptr, norm, prefill_chunks, num_chunks, offs_v, NUM_V_HEADS, HEAD_V_DIM, CHUNK_SIZE
+    )
     pdl_exit()
 
 
 @device_function
-def _solve(state, q, k, v, updates, running, beta, k_scale, steps):
-    """A window's updates, given those before `steps`, and its reads before the query's norm."""
-    dtype: tl.constexpr = state.dtype
-    j, i = tl.arange(0, WINDOW)[:, None], tl.arange(0, WINDOW)[None, :]
-    decay = tl.exp(tl.where(j <= i, running[None, :] - running[:, None], -float("inf"))) * k_scale[:, None]
-    earlier = round_to(tl.where(j < i, dot(k, tl.trans(k)) * decay * -(beta * k_scale)[None, :], 0), dtype)
-    mix = round_to(dot(k, tl.trans(q)) * decay, dtype)
-    by_key, by_query = dot(state, tl.trans(k)), dot(state, tl.trans(q))
-    errors = (tl.trans(to_float32(v)) - (tl.exp(running) * k_scale)[None, :] * by_key) * beta[None, :]
-    read = tl.exp(running)[None, :] * by_query
-    found = tl.trans(to_float32(updates))
-    for step in range(steps[0], steps[1]):
-        found = tl.where(i == step, dot(round_to(found, dtype), earlier, errors), found)
-    rounded = round_to(found, dtype)
-    return rounded, tl.trans(dot(rounded, mix, read))
+def _start_of_interval(index):
+    return index // STATE_WRITE_INTERVAL * STATE_WRITE_INTERVAL
 
 
 @device_function
-def _finish(read, gate, weight, eps, out, mask, SIZE: tl.constexpr):
-    store_rounded(out, read * inverse_rms(read, SIZE, eps) * (silu(to_float32(gate)) * weight), mask)
+def _solve_interval(state, q, k, v, buffered_updates, g, beta, k_scale, new_start, new_end):
+    """Solves for the updates of an interval's new tokens, by forward substitution after the buffered ones.
+
+    Returns all of the interval's updates, transposed, and its outputs before the query's scale. Every matrix here is
+    the transpose of its namesake in `chunked`.
+    """
+    dtype: tl.constexpr = state.dtype
+    j = tl.arange(0, STATE_WRITE_INTERVAL)[:, None]
+    i = tl.arange(0, STATE_WRITE_INTERVAL)[None, :]
+    decay = tl.exp(tl.where(j <= i, g[None, :] - g[:, None], -float("inf"))) * k_scale[:, None]
+    minus_lower = tl.where(j < i, dot(k, tl.trans(k)) * decay * -(beta * k_scale)[None, :], 0)
+    minus_lower = round_to(minus_lower, dtype)
+    scores = round_to(dot(k, tl.trans(q)) * decay, dtype)
+
+    k_state = dot(state, tl.trans(k))
+    q_state = dot(state, tl.trans(q))
+    errors = tl.trans(to_float32(v)) - (tl.exp(g) * k_scale)[None, :] * k_state
+    errors *= beta[None, :]
+    out_from_state = tl.exp(g)[None, :] * q_state
+
+    updates = tl.trans(to_float32(buffered_updates))
+    for t in range(new_start, new_end):
+        updates = tl.where(i == t, dot(round_to(updates, dtype), minus_lower, errors), updates)
+    rounded_updates = round_to(updates, dtype)
+
+    out = dot(rounded_updates, scores, out_from_state)
+    return rounded_updates, tl.trans(out)
+
+
+@device_function
+def _normalize_prefill_chunks(
+    prefill_out_ptr,
+    norm,
+    prefill_chunks,
+    num_chunks,
+    offs_v,
+    NUM_V_HEADS: tl.constexpr,
+    HEAD_V_DIM: tl.constexpr,
+    CHUNK_SIZE: tl.constexpr,
+):
+    """Applies the gated RMSNorm to the chunked scan's outputs. An item is one value head of one chunk."""
+    for item in range(tl.program_id(0), num_chunks * NUM_V_HEADS, tl.num_programs(0)):
+        pdl_wait()
+        chunk = load_span(prefill_chunks, item // NUM_V_HEADS)
+        head = item % NUM_V_HEADS
+        offs_t = tl.arange(0, CHUNK_SIZE)[:, None]
+        mask = (offs_t < chunk_length(chunk, CHUNK_SIZE)) & (offs_v < HEAD_V_DIM)
+        token = chunk.first_token + offs_t
+        offs_out = (token.to(tl.int64) * NUM_V_HEADS + head) * HEAD_V_DIM + offs_v
+
+        out = tl.load(prefill_out_ptr + offs_out, mask, 0.0)
+        z = tl.load(head_ptr(norm.z, token, head) + offs_v, mask, 0.0)
+        norm_weight = tl.load(norm.weight_ptr + offs_v, offs_v < HEAD_V_DIM)
+        _store_gated_rms_norm(norm.out_ptr + offs_out, out, z, norm_weight, norm.eps, mask, HEAD_V_DIM)
+
+
+@device_function
+def _store_gated_rms_norm(out_ptrs, x, z, weight, eps, mask, HEAD_V_DIM: tl.constexpr):
+    normalized = x * inverse_rms(x, HEAD_V_DIM, eps)
+    gate = silu(to_float32(z)) * weight
+    store_rounded(out_ptrs, normalized * gate, mask)

@@ -13,7 +13,6 @@ from longstride.config.limits import MAX_TOP_LOGPROBS
 from longstride.kernels.layout import Layout
 from longstride.kernels.sampling import SAMPLE_RECORD_WORDS, sample_word
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.metadata import count, piece, prompt_length
 from longstride.kernels.triton.primitives import device_function, pdl_begin
 from longstride.kernels.triton.sampling.scores import (
     INFINITE,
@@ -27,6 +26,7 @@ from longstride.kernels.triton.sampling.scores import (
     setting,
 )
 from longstride.kernels.triton.tensors import ensure_aligned
+from longstride.kernels.triton.work_lists import load_num_spans, load_prompt_length, load_span
 
 _WORDS, _TOP = tl.constexpr(SAMPLE_RECORD_WORDS), tl.constexpr(MAX_TOP_LOGPROBS)
 _NON_FINITE = tl.constexpr(sample_word("non_finite"))
@@ -54,12 +54,12 @@ def _choose(
     pdl_begin()
     segment = tl.arange(0, SEGMENTS)
     real = segment < segments
-    for output in range(tl.program_id(0), count(work), tl.num_programs(0)):
-        _token, position, remaining, slot = piece(work, output)
+    for output in range(tl.program_id(0), load_num_spans(work), tl.num_programs(0)):
+        _token, position, remaining, slot = load_span(work, output)
         row = tl.cast(output, tl.int64)
         first = row * segments
         following = tokens + slot.to(tl.int64) * context + position + 1
-        if position + 1 < prompt_length(work, output):
+        if position + 1 < load_prompt_length(work, output):
             token = tl.load(following)
             highest = tl.max(tl.load(summary.best_logit + first + segment, real, NEVER))
         else:

@@ -10,8 +10,8 @@ from torch import Tensor
 from longstride.kernels.layout import Layout
 from longstride.kernels.sampling import SAMPLING_RECORD, SAMPLING_RECORD_WORDS
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.metadata import count, piece, prompt_length
 from longstride.kernels.triton.primitives import device_function, pdl_begin
+from longstride.kernels.triton.work_lists import load_num_spans, load_prompt_length, load_span
 
 SEGMENT = tl.constexpr(128)
 NEVER = tl.constexpr(-float("inf"))
@@ -104,12 +104,12 @@ def _score(logits, stride, settings, tokens, context, work, out, vocabulary, seg
     pdl_begin()
     segment = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     token = segment[:, None] * SEGMENT + tl.arange(0, SEGMENT)[None, :]
-    for output in tl.range(tl.program_id(0), count(work), tl.num_programs(0), num_stages=1):
-        _token, position, _remaining, slot = piece(work, output)
+    for output in tl.range(tl.program_id(0), load_num_spans(work), tl.num_programs(0), num_stages=1):
+        _token, position, _remaining, slot = load_span(work, output)
         row = tl.cast(output, tl.int64)
         summary, scores = row * segments + segment, out.scores + row * segments * SEGMENT
         values = load_logits(logits + row * stride, token, vocabulary)
-        prompt = prompt_length(work, output)
+        prompt = load_prompt_length(work, output)
         if (setting(settings, slot, "logprobs") >= 0) | (position + 1 < prompt):
             peak = tl.max(values, 1)
             tl.store(out.best_logit + summary, peak)
