@@ -83,7 +83,7 @@ class AbsentCard(Gpu):
             self.compiled.setdefault(compiled.hash, (self.doing, compiled))
 
         self.launched.add(kernel)
-        likeness = (kernel, self.doing, str(options))
+        likeness = (kernel, self.doing, str({k: v for k, v in options.items() if k not in kernel.arg_names}))
         if not self.quick or likeness not in self._seen:
             self._seen.add(likeness)
             super().launch(SimpleNamespace(run=run), grid, *arguments, **options)

@@ -48,7 +48,7 @@ def test_split_sums_agree_whether_one_program_adds_them_or_several(gated, dtype)
 )
 def test_every_tile_gives_the_same_bits(format, outputs, gated):
     kernels, small = shared_kernels("triton", torch.bfloat16), new_kernels("triton", torch.bfloat16)
-    small.gpu = dataclasses.replace(small.gpu, shared_memory=99 * 1024)
+    small.gpu = dataclasses.replace(small.gpu, shared_memory_bytes=99 * 1024)
     weight, exact = random_weight(kernels, outputs, 2048, WeightFormat(format), gated, 128 if "a8" in format else 32)
     x = torch.randn(2304, 2048).bfloat16()
     whole = run(kernels, x, weight, 0)

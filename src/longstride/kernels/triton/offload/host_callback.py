@@ -64,7 +64,7 @@ class Crossings:
         """
         live, *matrices = sent
         parts = [(x, x.stride(0), to, x.shape[1]) for x, to in zip(matrices, buffers[1:], strict=False)]
-        tile, block = self._card.size(1, interpreted=128), self._card.size(512, interpreted=128)
+        tile, block = self._card.block_size(1, interpreted=128), self._card.block_size(512, interpreted=128)
         grid = (triton.cdiv(len(matrices[0]), tile), triton.cdiv(max(x.shape[1] for x in matrices), block))
         signal = (self._arrived, self.flag) if asking else None
         self._card.launch(_send, grid, live, buffers[0], *[*parts, None, None][:3], signal, tile, block)

@@ -77,7 +77,7 @@ class HostExperts:
 
     def _add(self, part: Tensor, gates: Tensor | None, live: Tensor, out: Tensor, add: bool) -> None:
         rows, width = out.shape
-        tile, block = self._card.size(1, interpreted=128), self._card.size(512, interpreted=128)
+        tile, block = self._card.block_size(1, interpreted=128), self._card.block_size(512, interpreted=128)
         self._card.launch(
             _add_part, (triton.cdiv(rows, tile), triton.cdiv(width, block)),
             part, part.stride(0), None if gates is None else (gates, gates.stride(0)),
