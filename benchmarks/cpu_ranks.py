@@ -19,7 +19,7 @@ from rich.table import Table
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine.engine import Engine
+from longstride.startup.build import build_engine
 
 LAYOUTS = {
     "one rank": {},
@@ -44,7 +44,7 @@ def load(args, layout):
         mem_fraction_static=1.0,
         **layout,
     )
-    engine, requests = Engine(ModelSource(args.model), options), []
+    engine, requests = build_engine(ModelSource(args.model), options), []
     return len(engine.model.cache_spec.kv)
 
 

@@ -184,7 +184,7 @@ class Run:
     """Keeps `count` requests running while the prompts last. Only steps in which all of them answer are counted."""
 
     def __init__(self, pipeline, prompts, count, params):
-        self.engine, self.count = pipeline.engine, count
+        self.engine, self.count = pipeline.client.engine, count
         self.requests = [new_request(pipeline, prompt, params) for prompt in prompts]
         self.waiting, self.running = self.requests[::-1], []
         self.tokens = self.seconds = 0
@@ -221,7 +221,7 @@ def race(pipelines, prompts, count, args):
 
 def accept_length(pipeline):
     """Since the last call."""
-    speculator = pipeline.engine.speculator
+    speculator = pipeline.client.engine.speculator
     length, speculator.tokens, speculator.rounds = speculator.tokens / speculator.rounds, 0, 0
     return f"{length:.2f}"
 
@@ -251,7 +251,7 @@ def noise(args):
     """The engine has no flag for this, so the drafter's sampling settings are changed on their way to the device."""
     options = {"speculative_verify": "fixed", "speculative_mix": "none", "chunked_prefill_size": 1024}
     pipeline = new_pipeline(args, speculative_draft_model_path=args.drafter, **options)
-    runner, upload, changes = pipeline.engine.runner, pipeline.engine.runner.kernels.upload, {}
+    runner, upload, changes = pipeline.client.engine.runner, pipeline.client.engine.runner.kernels.upload, {}
     drafters = {settings.data_ptr() for settings in runner.draft_settings}
 
     def changing(target, values):
@@ -270,9 +270,9 @@ def noise(args):
             changes.update(way)
             requests = list(map(partial(new_request, pipeline), prompts_of(file, args), params))
             for request in requests:
-                pipeline.engine.submit(request)
-            while pipeline.engine.busy:
-                pipeline.engine.step()
+                pipeline.client.engine.submit(request)
+            while pipeline.client.engine.busy:
+                pipeline.client.engine.step()
             lengths.append(accept_length(pipeline))
             texts.append([request.tokens for request in requests])
         assert all(each == texts[0] for each in texts)

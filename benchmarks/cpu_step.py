@@ -30,11 +30,11 @@ from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.batch import Batch
-from longstride.engine.engine import Engine
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.weights import Weight, WeightFormat
 from longstride.models.layers import Layer, MergedLinear
 from longstride.platform.cores import usable_cores
+from longstride.startup.build import build_engine
 
 CONTEXT, REQUESTS, USUAL_PROMPT = 1024, 16, 512
 STEPS, TURNS = 8, 4  # one request is timed for several turns of that many steps
@@ -57,7 +57,7 @@ class Session:
             max_total_tokens=requests * (CONTEXT + 128),
         )
         with tempfile.TemporaryDirectory() as scratch:
-            self.engine = Engine(ModelSource(write_shape(model, scratch) if model in SHAPES else model), options)
+            self.engine = build_engine(ModelSource(write_shape(model, scratch) if model in SHAPES else model), options)
         self.prefill(256)  # warms it up
 
     def request(self, tokens):

@@ -15,10 +15,10 @@ def run(model, quantization, cpus, barrier):
     from longstride.bench.step import time_decode
     from longstride.checkpoint.source import ModelSource
     from longstride.config.options import EngineOptions
-    from longstride.engine.engine import Engine
+    from longstride.startup.build import build_engine
 
     options = EngineOptions(device="cpu", quantization=quantization, disable_radix_cache=True).without_speculation()
-    engine, seconds = Engine(ModelSource(model), options), []
+    engine, seconds = build_engine(ModelSource(model), options), []
     for _ in range(5):
         barrier.wait()
         seconds.append(time_decode(engine, 1, 1024))

@@ -19,9 +19,9 @@ from cpu_step import CONTEXT, TURNS, Session, peer_speeds, print_table, ratio_ce
 
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
-from longstride.engine.engine import Engine
 from longstride.frontend.tokenizer import Tokenizer
 from longstride.platform.cores import usable_cores
+from longstride.startup.build import build_engine
 
 DECODE, PREFILL = (1, 1), (1, CONTEXT)
 
@@ -72,7 +72,7 @@ def speed(args, file):
 def memory(args, file):
     """File, MiB | Weights, MiB | Peak over the weights"""
     empty = psutil.Process().memory_info().rss
-    weights = Engine(ModelSource(file), EngineOptions(device="cpu", threads=args.threads)).weight_bytes
+    weights = build_engine(ModelSource(file), EngineOptions(device="cpu", threads=args.threads)).weight_bytes
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
     return f"{file.stat().st_size / 2**20:,.0f}", f"{weights / 2**20:,.0f}", f"{(peak - empty) / weights:.2f}"
 

@@ -168,8 +168,10 @@ def ragged(counts=(1, 16, 64), context=256, tokens=256):
         line(count, "none", 0, 1, f"{plain:,.0f}", 1, "")
         drafter.proposer = simulated_proposer(truth, drafter.num_drafts, SPREAD)
         for verify in ("full width", "ragged, learning", "ragged"):
-            policy, before = SpeculationPolicy(costs, adaptive=verify != "full width"), stats.drafts
+            policy, before = SpeculationPolicy(costs, adaptive=verify != "full width"), stats.num_draft_tokens
             engine.speculator = speculator = Speculator(drafter, policy, engine.scheduler)
             answers, rate = serve(engine, count, context, tokens)
-            each = (f"{total / speculator.rounds:.2f}" for total in (stats.drafts - before, speculator.tokens))
+            each = (
+                f"{total / speculator.rounds:.2f}" for total in (stats.num_draft_tokens - before, speculator.tokens)
+            )
             line(count, verify, *each, f"{rate:,.0f}", f"{rate / plain:.2f}", "yes" if answers == truth else "NO")

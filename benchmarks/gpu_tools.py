@@ -11,9 +11,9 @@ from shapes import write_shape
 
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
-from longstride.engine.engine import Engine
 from longstride.kernels.triton.moe import fused_moe as experts
 from longstride.platform.gpus import find_gpu_platform
+from longstride.startup.build import build_engine
 
 # Bytes a second and dense bf16 operations a second, of the SXM cards.
 DATASHEETS = {"H200": (4.8e12, 989e12), "H100": (3.35e12, 989e12)}
@@ -35,7 +35,7 @@ def new_engine(shape, algorithm="NONE", changes=None, **options):
         if algorithm == "DFLASH":
             options["speculative_draft_model_path"] = write_shape(f"{shape}-DFlash", Path(folder, "drafter"))
         options = EngineOptions(device=gpus().kind, load_format="dummy", **options)
-        return Engine(ModelSource(write_shape(shape, folder, **changes or {})), options)
+        return build_engine(ModelSource(write_shape(shape, folder, **changes or {})), options)
 
 
 def experts_taken(engine, tier):

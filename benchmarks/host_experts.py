@@ -25,13 +25,13 @@ from longstride.bench.step import time_prefill
 from longstride.checkpoint import dummy
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
-from longstride.engine.engine import Engine
 from longstride.errors import LongstrideError
 from longstride.kernels.cpu import CpuKernels
 from longstride.kernels.triton import TritonKernels
 from longstride.kernels.triton.offload import host_embedding as host_tables
 from longstride.kernels.triton.offload.host_callback import Crossings
 from longstride.platform.gpus import find_gpu_platform
+from longstride.startup.build import build_engine
 
 SHAPE = "Qwen3.6-35B-A3B-GPTQ-Int4"
 TINY = {"vocab_size": 64, "hidden_size": 128, "num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 8}
@@ -55,7 +55,7 @@ def new_engine(layers, context, threads):
     options = EngineOptions(load_format="dummy", cpu_moe_layers=layers, threads=threads, **options)
     backend = functools.partial(TritonKernels, device=torch.device(card.kind if card else "cpu"))
     with tempfile.TemporaryDirectory() as folder, patch.object(dummy, "_random_rows", random_rows):
-        return Engine(ModelSource(write_shape(SHAPE, folder)), options, backend=backend)
+        return build_engine(ModelSource(write_shape(SHAPE, folder)), options, backend=backend)
 
 
 def fewest_layers(context, threads):

@@ -16,8 +16,8 @@ from tokenizers import Tokenizer
 from longstride import SamplingParams
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
-from longstride.engine.engine import Engine
 from longstride.platform.cores import usable_cores
+from longstride.startup.build import build_engine
 
 WINDOW = 512
 FORMATS = {
@@ -33,7 +33,7 @@ FORMATS = {
 
 def ours(source, options, windows):
     gc.collect()  # the engine before this one
-    engine = Engine(source, EngineOptions(**options, speculative_algorithm="NONE"))
+    engine = build_engine(source, EngineOptions(**options, speculative_algorithm="NONE"))
     requests = [engine.new_request(window, SamplingParams(max_tokens=1, prompt_logprobs=0)) for window in windows]
     for request in requests:
         engine.submit(request)

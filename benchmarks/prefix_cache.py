@@ -19,7 +19,7 @@ from shapes import SHAPES
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine.engine import Engine
+from longstride.startup.build import build_engine
 
 SMALL = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 4, "vocab_size": 1000}
 
@@ -28,7 +28,7 @@ def new_engine(config, quantization):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         options = EngineOptions(load_format="dummy", quantization=quantization, context_length=32768)
-        return closing(Engine(ModelSource(folder), options))
+        return closing(build_engine(ModelSource(folder), options))
 
 
 def text(length):
@@ -49,7 +49,7 @@ def ask(engine, prompt, length):
 
 
 def pause(engine):
-    while engine.tidy():
+    while engine.run_idle_step():
         pass
 
 

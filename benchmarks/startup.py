@@ -13,7 +13,7 @@ COMMAND = [sys.executable, "-c", "from longstride.cli import main; main()"]
 LOAD = """
 import re, sys
 from longstride.checkpoint.source import Source
-from longstride.engine.engine import Engine
+from longstride.startup.build import build_engine
 from longstride.config.options import EngineOptions
 
 def peak():
@@ -22,7 +22,7 @@ def peak():
 source = Source(sys.argv[1])
 source.require("config.json")
 interpreter = peak()
-engine = Engine(source, EngineOptions(device="cpu", quantization=sys.argv[2] or None))
+engine = build_engine(source, EngineOptions(device="cpu", quantization=sys.argv[2] or None))
 print(interpreter, engine.weight_bytes, peak())
 """
 

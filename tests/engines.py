@@ -1,73 +1,131 @@
 """Builds and drives engines."""
 
 import random
+from typing import NamedTuple
 
 import torch
 
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
-from longstride.engine.engine import Engine
+from longstride.engine.protocol import Constraints, TokenLogprobs
+from longstride.frontend.request_builder import RequestBuilder
+from longstride.frontend.token_limits import TokenLimiter
+from longstride.startup.build import build_engine
 from tests.backends import new_kernels
+
+MAX_STEPS = 20_000
+
+
+class TokenUpdate(NamedTuple):
+    """One token of an `EngineOutput`. An error is an update of its own, whose token is -1."""
+
+    request_id: int
+    token: int
+    logprobs: TokenLogprobs | None
+    finish_reason: str | None
 
 
 def new_engine(folder, backend="cpu", *, threads=2, in_flight=None, **options):
-    def kernels(dtype):
-        made = new_kernels(backend, dtype, threads)
-        made.max_batches_in_flight = in_flight or made.max_batches_in_flight
-        return made
+    def make_kernels(dtype):
+        kernels = new_kernels(backend, dtype, threads)
+        if in_flight:
+            kernels.max_batches_in_flight = in_flight
+        return kernels
 
     defaults = {"max_running_requests": 8, "speculative_algorithm": "NONE"}
-    if backend == "triton":  # few tiers: each costs a compile on a card, and an empty step in the interpreter
+    if backend == "triton":  # few tiers: each costs a compile on a GPU, and an empty step in the interpreter
         defaults |= {"chunked_prefill_size": 128, "cudagraph_capture_sizes": [4]}
-    return Engine(ModelSource(folder), EngineOptions(**defaults | options), backend=kernels)
+    return build_engine(ModelSource(folder), EngineOptions(**defaults | options), backend=make_kernels)
 
 
 def random_prompt(length, seed=0, vocabulary=203):
     return random.Random(seed).choices(range(vocabulary), k=length)
 
 
-def new_request(engine, prompt, params, new_guide=None):
-    request = engine.new_request(prompt, params)
-    request.guide = new_guide and new_guide()
-    return request
+def new_request(engine, prompt, params):
+    """Returns the message for a prompt, or raises `RequestError`."""
+    return RequestBuilder(engine.info).build(prompt, params)
+
+
+def submit(engine, prompt, params, new_grammar=None, bad_words=None):
+    """Adds a request with its constraints ready. Returns the scheduler's own `Request`, for a test to look into."""
+    message = new_request(engine, prompt, params)
+    grammar = new_grammar() if new_grammar else None
+    limiter = None
+    if message.token_limits:
+        limiter = TokenLimiter(message.token_limits, message.stop_token_ids, bad_words, engine.info.vocab_size)
+
+    engine.add(message, Constraints(grammar, limiter))
+    return engine.scheduler.requests[message.request_id]
+
+
+def step(engine):
+    """Runs a step, and returns its outputs token by token."""
+    updates = []
+    for output in engine.step():
+        for index, token in enumerate(output.token_ids):
+            logprobs = output.logprobs[index] if output.logprobs else None
+            updates.append(TokenUpdate(output.request_id, token, logprobs, None))
+        if output.error:
+            updates.append(TokenUpdate(output.request_id, -1, None, None))
+        updates[-1] = updates[-1]._replace(finish_reason=output.finish_reason)
+    return updates
 
 
 def generate(engine, jobs, arrivals=None):
-    """Runs jobs for `new_request`, each submitted after its number of steps. Returns their requests and updates."""
-    requests = [new_request(engine, *job) for job in jobs]
-    updates = {request: [] for request in requests}
+    """Runs jobs, which are arguments of `submit`, each after its number of steps. Returns requests and updates."""
     arrivals = arrivals or [0] * len(jobs)
-    step = 0
-    while step <= max(arrivals) or engine.busy:
-        for request, arrival in zip(requests, arrivals, strict=True):
-            if arrival == step:
-                engine.submit(request)
-        for update in engine.step():
-            updates[update.request].append(update)
-        step += 1
-        assert step < 20_000, "the engine makes no progress"
-    return list(updates.items())
+    requests = [None] * len(jobs)
+    updates = {}
+
+    num_steps = 0
+    while num_steps <= max(arrivals) or engine.busy:
+        for index, (job, arrival) in enumerate(zip(jobs, arrivals, strict=True)):
+            if arrival == num_steps:
+                requests[index] = submit(engine, *job)
+                updates[requests[index].request_id] = []
+        for update in step(engine):
+            updates[update.request_id].append(update)
+        num_steps += 1
+        assert num_steps < MAX_STEPS, "the engine makes no progress"
+    return [(request, updates[request.request_id]) for request in requests]
 
 
 def answers(engine, jobs, arrivals=None):
-    """All that a caller sees of each job, comparable with ==."""
-    return [
-        (request.prompt_logprobs, [update[1:] for update in updates])
-        for request, updates in generate(engine, jobs, arrivals)
-    ]
+    """Returns all that a caller sees of each job, comparable with ==."""
+    seen = []
+    for request, updates in generate(engine, jobs, arrivals):
+        seen.append((request.prompt_logprobs, without_ids(updates)))
+    return seen
+
+
+def without_ids(updates):
+    return [(update.token, update.logprobs, update.finish_reason) for update in updates]
 
 
 def record_batches(engine):
-    batches, launch = [], engine.runner.launch
-    engine.runner.launch = lambda batch: batches.append(batch) or launch(batch)
+    """Returns a list to which each batch is added as it is launched."""
+    batches = []
+    launch = engine.runner.launch
+
+    def recording_launch(batch):
+        batches.append(batch)
+        return launch(batch)
+
+    engine.runner.launch = recording_launch
     return batches
 
 
 def logprob_errors(model, request, updates):
-    """How far each log-probability that the engine reported is from that of a transformers model."""
+    """Returns how far each log-probability that the engine reported is from that of a transformers model."""
     reported = request.prompt_logprobs + [update.logprobs for update in updates]
     with torch.no_grad():
-        tokens = torch.tensor([request.tokens[:-1]], device=model.device)
-        expected = model(tokens, logits_to_keep=len(reported)).logits[0].log_softmax(-1).cpu()
-    pairs = [[(entry.token, entry.logprob), *entry.top] for entry in reported]
-    return torch.tensor([abs(row[t].item() - p) for row, known in zip(expected, pairs, strict=True) for t, p in known])
+        input_ids = torch.tensor([request.tokens[:-1]], device=model.device)
+        logits = model(input_ids, logits_to_keep=len(reported)).logits[0]
+    expected = logits.log_softmax(-1).cpu()
+
+    errors = []
+    for row, entry in zip(expected, reported, strict=True):
+        for token, logprob in [(entry.token, entry.logprob), *entry.top]:
+            errors.append(abs(row[token].item() - logprob))
+    return torch.tensor(errors)

@@ -1,5 +1,7 @@
 """Errors that the user can mend. Each message is one line: the cause, then the way out."""
 
+from typing import Self
+
 
 class LongstrideError(Exception):
     """A model, option or machine that cannot be served."""
@@ -7,6 +9,22 @@ class LongstrideError(Exception):
 
 class RequestError(LongstrideError, ValueError):
     """A request that cannot be served. No other request is affected."""
+
+    code: str | None = None  # OpenAI's name for this kind of error, if it has one
+
+
+class PromptTooLongError(RequestError):
+    """A prompt that leaves no room in the context for an output token."""
+
+    code = "context_length_exceeded"
+
+    @classmethod
+    def of(cls, num_tokens: int | str, max_model_len: int) -> Self:
+        """Agents look for Anthropic's words or for OpenAI's, and then compact their history."""
+        return cls(
+            f"the prompt is too long: {num_tokens} tokens > {max_model_len - 1}, since this model's maximum context "
+            f"length is {max_model_len} tokens with the completion; shorten the prompt or raise --context-length"
+        )
 
 
 class GenerationError(LongstrideError):

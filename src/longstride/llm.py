@@ -3,7 +3,6 @@
 import logging
 import os
 import threading
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -12,13 +11,14 @@ from typing import Any
 
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine.request import TokenLogprobs
+from longstride.engine.protocol import TokenLogprobs
 from longstride.errors import LongstrideError, RequestError
 from longstride.frontend.chat.request import Chat
 from longstride.frontend.front_end import FrontEnd, Prompt
 from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.frontend.parsers.parts import ToolCall, tool_calls
 from longstride.frontend.tools import read_tools
+from longstride.startup.tp_worker import run_if_tp_worker
 
 log = logging.getLogger("longstride")
 
@@ -50,12 +50,11 @@ class LLM:
     def __init__(
         self, model: str | os.PathLike[str], *, chat_template: str | Path | None = None, **engine_flags: Any
     ) -> None:
-        self._pipeline = FrontEnd(os.fspath(model), EngineOptions.from_keywords(engine_flags), chat_template)
+        options = EngineOptions.from_keywords(engine_flags)
+        run_if_tp_worker(os.fspath(model), options)  # under torchrun, a script goes on only on rank 0
+        self._pipeline = FrontEnd(os.fspath(model), options, chat_template)
         self._lock = threading.RLock()  # a signal handler may call close() on the thread that is generating
         self._closed = False
-        # Runs if this is collected, or the interpreter exits, without close(). It holds the costs and nothing large.
-        speculator = self._pipeline.engine.speculator
-        self._save_costs = weakref.finalize(self, speculator.policy.costs.save) if speculator else None
 
     def generate(
         self,
@@ -87,9 +86,7 @@ class LLM:
             if not self._closed:
                 self._closed = True
                 self._pipeline.abort_all()
-                self._pipeline.engine.close()
-                if self._save_costs:
-                    self._save_costs.detach()
+                self._pipeline.client.close()
 
     def _run(self, batch: Sequence[Prompt | Chat], sampling_params: object) -> list[Result]:
         pairs = zip(batch, _one_each(sampling_params, len(batch)), strict=True)
@@ -133,9 +130,9 @@ def _result(choices: list[OutputDelta]) -> Result:
     answer = choices[0].state
     return Result(
         prompt_token_ids=answer.prompt_ids,
-        prompt_logprobs=None if answer.request.params.prompt_logprobs is None else answer.request.prompt_logprobs,
+        prompt_logprobs=None if answer.params.prompt_logprobs is None else answer.prompt_logprobs,
         outputs=[_output(piece) for piece in choices],
-        cached_tokens=answer.request.cached_tokens,
+        cached_tokens=answer.cached_tokens,
     )
 
 
@@ -143,7 +140,7 @@ def _output(piece: OutputDelta) -> Output:
     assert piece.finish_reason is not None
     error = None
     if piece.finish_reason == "error":
-        error = str(piece.state.request.failure)
+        error = str(piece.state.failure)
         log.warning("An answer was ended early: %s", error)
     logprobs, calls = piece.logprobs or None, tool_calls(piece.parts)
     return Output(piece.text, piece.token_ids, piece.finish_reason, logprobs, piece.reasoning, calls, error)

@@ -110,12 +110,12 @@ def test_the_last_bit_is_caught(check, folder, monkeypatch, spoilt, expected):
     step = Engine.step
 
     def inexact(engine):
-        return [
-            update._replace(logprobs=update.logprobs._replace(logprob=update.logprobs.logprob * (1 + 2**-23)))
-            if spoilt(engine, update.request)
-            else update
-            for update in step(engine)
-        ]
+        requests = dict(engine.scheduler.requests)
+        outputs = step(engine)
+        for output in outputs:
+            if spoilt(engine, requests[output.request_id]):
+                output.logprobs = [entry._replace(logprob=entry.logprob * (1 + 2**-23)) for entry in output.logprobs]
+        return outputs
 
     monkeypatch.setattr(Engine, "step", inexact)
     assert failed(check(folder, "")) == expected

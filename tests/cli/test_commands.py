@@ -10,7 +10,6 @@ import pytest
 
 from longstride import LLM, SamplingParams
 from longstride.cli import main
-from longstride.engine.engine import Engine
 from longstride.frontend.chat.renderer import ChatRenderer
 from tests.frontend.vocabularies import TEMPLATE, write_model
 
@@ -110,6 +109,6 @@ def test_ctrl_c_while_loading_is_quiet(folder, capsys, monkeypatch):
     def interrupted(*arguments, **keywords):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Engine, "__init__", interrupted)
+    monkeypatch.setattr("longstride.startup.build.start_rank", interrupted)
     assert main(["serve", folder, "--port", "0"]) == 130
     assert capsys.readouterr().err == ""

@@ -56,7 +56,7 @@ def start(models, monkeypatch):
             prompt = pipeline.chat_prompt([{"role": "user", "content": "the fox"}])
             answer = pipeline.prepare(prompt, SamplingParams(max_tokens=4, ignore_eos=True))
             pipeline.run([answer], lambda piece: None)
-            engine = pipeline.engine
+            engine = pipeline.client.engine
             seen.update(names=list(settings.model_names), keys=list(settings.api_keys))
             seen.update(context=engine.context_length, tokens=answer.token_count)
             seen.update(

@@ -9,12 +9,12 @@ import pytest
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine.engine import Engine
 from longstride.errors import LongstrideError
 from longstride.kernels.offload import HostWeight, Offloading
 from longstride.kernels.reference import ReferenceKernels
 from longstride.kernels.weights import WeightFormat
 from longstride.platform.memory import Memory
+from longstride.startup.build import build_engine
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.deepseek import in_transformers, write_deepseek
@@ -105,7 +105,7 @@ def test_captured_traffic_with_drafts_and_cached_prefixes(tmp_path, backend):
         for _ in range(2):
             found = answers(engine, work, [chance.randrange(30) for _ in work])
             assert found == [([], [update[1:] for update in updates]) for _, updates in runs]
-        assert engine.stats().prompt_hits > 0
+        assert engine.stats().num_prefix_hit_tokens > 0
 
 
 @pytest.fixture(scope="module")
@@ -118,16 +118,16 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def start(folder, monkeypatch):
     """Starts on a device of that much memory, and runs no step."""
-    monkeypatch.setattr("longstride.startup.build.Runner", lambda kernels, *_: kernels)
+    monkeypatch.setattr("longstride.startup.rank_setup.Runner", lambda kernels, *_: kernels)
 
     def start(free=2**20, host=2**20, offloading=True, model=folder, **keywords):
         class Device(ReferenceKernels, *[Offloading] * offloading):
             def memory(self, ranks=1):
                 return Memory(free * KIB, free * KIB)
 
-        monkeypatch.setattr("longstride.startup.build.host_memory", lambda ranks: Memory(host * KIB, host * KIB))
+        monkeypatch.setattr("longstride.startup.rank_setup.host_memory", lambda ranks: Memory(host * KIB, host * KIB))
         options = EngineOptions.from_keywords({"speculative_algorithm": "NONE", "threads": 1} | keywords)
-        return Engine(ModelSource(model), options, backend=Device)
+        return build_engine(ModelSource(model), options, backend=Device)
 
     return start
 

@@ -77,7 +77,7 @@ def use(engine, requests):
     engine.abort(requests[-1])
     while engine.busy:
         engine.step()
-    while engine.tidy():
+    while engine.run_idle_step():
         pass
     engine.abort_all()
 
@@ -85,7 +85,7 @@ def use(engine, requests):
 def assert_as_new(engine, expected):
     assert answers(engine, JOBS) == expected
     check_ownership(engine)
-    assert (engine.stats().used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.num_slots)
+    assert (engine.stats().num_used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.num_slots)
 
 
 @pytest.fixture(scope="module", params=[*ISAS[:1], TRITON_ON_GPU])

@@ -47,20 +47,20 @@ def engines(request, backend, tmp_path_factory):
 def test_a_request_fails_alone_even_if_others_share_its_pages(engines, arrivals, extra):
     plain, engine = engines
     engine.flush_cache()
-    before = engine.stats().non_finite_requests
+    before = engine.stats().num_non_finite_requests
     bad_job = ([*SHARED[:70], BAD, *SHARED[71:]], SamplingParams(**PARAMS | extra), Residues)
     (bad, updates), *others = generate(engine, [bad_job, *GOOD_JOBS], arrivals)
     assert [update[1:] for update in updates] == [(-1, None, "error")]
     assert isinstance(bad.failure, GenerationError) and "NaN or infinite" in str(bad.failure)
-    assert engine.stats().non_finite_requests == before + 1
+    assert engine.stats().num_non_finite_requests == before + 1
 
     expected = answers(plain, GOOD_JOBS)
     assert [(request.prompt_logprobs, [update[1:] for update in each]) for request, each in others] == expected
-    while engine.tidy():
+    while engine.run_idle_step():
         pass
     assert answers(engine, GOOD_JOBS) == expected
     check_ownership(engine)
-    assert (engine.stats().used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.num_slots)
+    assert (engine.stats().num_used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.num_slots)
 
 
 def test_pages_that_an_aborted_request_spoilt_change_no_output(engines):

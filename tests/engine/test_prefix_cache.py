@@ -46,7 +46,7 @@ class Pair:
         return request.cached_tokens
 
     def pause(self):
-        while self.engine.tidy():
+        while self.engine.run_idle_step():
             pass
 
 
@@ -74,7 +74,7 @@ def test_a_tool_loop_with_pauses_computes_only_what_is_new(folders, backend, fam
         assert new <= computed <= new + pair.page
         history = request.tokens + random_prompt(new := 5 + 20 * turn, turn)
         pair.pause()
-    assert pair.engine.stats().cached_states <= 10  # none is left of an answer's middle
+    assert pair.engine.stats().num_snapshots <= 10  # none is left of an answer's middle
 
 
 def test_a_pause_does_not_push_out_the_newest_chats(folders):
@@ -89,14 +89,14 @@ def test_a_host_keeps_only_so_much_for_no_request(folders, monkeypatch):
     pair = Pair(folders["llama"], "cpu", context_length=256)
     prompts = [random_prompt(140, seed) for seed in range(3)]
     assert [pair.hit(prompt) for prompt in prompts + prompts[::-1]] == [0, 0, 0, 128, 128, 0]
-    assert pair.engine.stats().cached_tokens == 256 < pair.engine.capacity.cache_tokens
+    assert pair.engine.stats().num_evictable_tokens == 256 < pair.engine.capacity.cache_tokens
 
 
 def test_an_interrupted_pause_keeps_what_it_reached(folders):
     pair = Pair(folders["qwen3_5"], "cpu")
     [request], _ = pair.ask(random_prompt(40), length=300)
-    assert all(pair.engine.tidy() for _ in range(3))
-    assert pair.engine.stats().used_tokens == 0
+    assert all(pair.engine.run_idle_step() for _ in range(3))
+    assert pair.engine.stats().num_used_tokens == 0
     assert pair.hit(request.tokens) == 4 * pair.page
 
 
@@ -113,7 +113,7 @@ def test_prompts_that_arrive_together_compute_their_common_part_once(folders, ba
     pair, shots = Pair(folders[family], backend), random_prompt(300)
     requests, _ = pair.ask(*(shots + random_prompt(100, question) for question in range(1, 7)))
     assert [request.cached_tokens for request in requests] == [0] + 5 * [300 // pair.page * pair.page]
-    assert pair.engine.stats().prompt_hits == sum(request.cached_tokens for request in requests)
+    assert pair.engine.stats().num_prefix_hit_tokens == sum(request.cached_tokens for request in requests)
 
 
 @families
@@ -149,7 +149,12 @@ def test_a_prompt_that_is_scored_or_flushed_or_a_page_long_is_computed(folders, 
     assert pair.hit(prompt[:32]) == 0
     pair.engine.flush_cache()
     stats = pair.engine.stats()
-    assert (stats.cached_tokens, stats.cached_states, pair.engine.tidy(), pair.hit(prompt)) == (0, 0, False, 0)
+    assert (stats.num_evictable_tokens, stats.num_snapshots, pair.engine.run_idle_step(), pair.hit(prompt)) == (
+        0,
+        0,
+        False,
+        0,
+    )
 
 
 @families
@@ -176,7 +181,7 @@ def test_no_rejected_draft_reaches_the_next_turn(tmp_path, backend, name):
         if turn % 3 < 2:
             pair.pause()
     stats = pair.engine.stats()
-    assert 50 < stats.accepted.total() < stats.drafts
+    assert 50 < sum(stats.num_accepted_by_position) < stats.num_draft_tokens
 
 
 @backends

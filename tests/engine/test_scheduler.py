@@ -82,7 +82,7 @@ def run_traffic(engine, jobs, chance):
             while engine.busy:
                 for update in engine.step():
                     got[update.request].append(update[1:])
-            while engine.tidy() and chance.random() < 0.8:
+            while engine.run_idle_step() and chance.random() < 0.8:
                 check_ownership(engine)
         for update in engine.step():
             got[update.request].append(update[1:])
@@ -120,8 +120,12 @@ def test_arrivals_aborts_stops_evictions_and_preemptions(folders, monkeypatch, b
             steer(engine, [request.tokens for _, request, _ in jobs], accuracy=0.8)
         run_traffic(engine, jobs, chance)
         stats = engine.stats()
-        assert (stats.used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.num_slots)
-        totals.update(hits=stats.prompt_hits, preemptions=stats.preemptions, accepted=stats.accepted.total())
+        assert (stats.num_used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.num_slots)
+        totals.update(
+            hits=stats.num_prefix_hit_tokens,
+            preemptions=stats.num_preemptions,
+            accepted=sum(stats.num_accepted_by_position),
+        )
     assert totals["hits"] > 3000 and totals["preemptions"] > 5 and totals["accepted"] > 500
 
 
@@ -133,7 +137,7 @@ def test_one_request_alone_among_23_others_in_other_splits_and_from_the_cache(fo
     others = [(random_prompt(3 + 5 * n, n + 1), dataclasses.replace(params, max_tokens=60)) for n in range(23)]
     engine = new_engine(folder, backend, max_running_requests=24, **MODEL)
     [alone] = answers(engine, [job])
-    assert answers(engine, [job]) == [alone] and engine.stats().prompt_hits == 192
+    assert answers(engine, [job]) == [alone] and engine.stats().num_prefix_hit_tokens == 192
     engine.flush_cache()
     assert answers(engine, [*others, job])[-1] == alone
     assert answers(new_engine(folder, backend, chunked_prefill_size=75, **MODEL), [job]) == [alone]

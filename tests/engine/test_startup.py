@@ -10,8 +10,8 @@ import torch
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine.engine import Engine
 from longstride.errors import LongstrideError
+from longstride.startup.build import build_engine
 from tests.backends import GPU
 from tests.checkpoints import write_checkpoint
 from tests.engines import generate, new_engine, random_prompt
@@ -21,7 +21,7 @@ import json, logging, sys
 from pathlib import Path
 import triton
 from longstride.checkpoint.source import Source
-from longstride.engine.engine import Engine
+from longstride.startup.build import build_engine
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
 
@@ -29,7 +29,7 @@ logging.basicConfig(level="INFO")
 loaded = []
 triton.knobs.runtime.jit_post_compile_hook = lambda **kernel: loaded.append(kernel["repr"])
 options = EngineOptions(device="cuda", chunked_prefill_size=128, enforce_eager=sys.argv[2] == "1")
-engine = Engine(Source(sys.argv[1]), options)
+engine = build_engine(Source(sys.argv[1]), options)
 at_start = len(loaded)
 for length in (1, 5, 16, 77, 128, 333):
     engine.submit(engine.new_request([7] * length, SamplingParams(max_tokens=9, top_p=0.5, logprobs=length % 3)))
@@ -67,7 +67,7 @@ def test_each_start_logs_its_phases_and_new_lengths_only_replay_captures(folder,
     caplog.set_level(logging.INFO, "longstride")
     for _ in range(2):
         caplog.clear()
-        engine = Engine(ModelSource(folder), EngineOptions(device="cpu"))
+        engine = build_engine(ModelSource(folder), EngineOptions(device="cpu"))
         assert all(phase in caplog.text for phase in ("device", "files", "weights", "compile and capture"))
         for operation in ("capture", "linear", "locate"):
             monkeypatch.setattr(engine.runner.kernels, operation, None)
@@ -77,22 +77,22 @@ def test_each_start_logs_its_phases_and_new_lengths_only_replay_captures(folder,
 
 def test_torchs_thread_setting_is_put_back(folder):
     before = torch.get_num_threads()
-    Engine(ModelSource(folder), EngineOptions(device="cpu", threads=1))
+    build_engine(ModelSource(folder), EngineOptions(device="cpu", threads=1))
     assert torch.get_num_threads() == before
 
 
 def test_the_instruction_set_can_be_chosen(folder):
-    engine = Engine(ModelSource(folder), EngineOptions(device="cpu", cpu_isa="portable"))
+    engine = build_engine(ModelSource(folder), EngineOptions(device="cpu", cpu_isa="portable"))
     assert "portable" in engine.runner.kernels.name
     with pytest.raises(LongstrideError, match=r"cannot run the instruction set mmx; choose from .*portable"):
-        Engine(ModelSource(folder), EngineOptions(device="cpu", cpu_isa="mmx"))
+        build_engine(ModelSource(folder), EngineOptions(device="cpu", cpu_isa="mmx"))
 
 
 @pytest.mark.skipif(GPU, reason="needs a machine without a GPU")
 @pytest.mark.parametrize("device", ["cuda", "xpu"])
 def test_asking_for_an_absent_gpu_names_the_way_out(folder, device):
     with pytest.raises(LongstrideError, match=f"cannot use --device {device}.*--device cpu"):
-        Engine(ModelSource(folder), EngineOptions(device=device))
+        build_engine(ModelSource(folder), EngineOptions(device=device))
 
 
 def test_a_failed_allocation_is_explained(folder, monkeypatch):

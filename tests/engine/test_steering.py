@@ -36,7 +36,7 @@ def test_a_guide_holds_at_every_place_of_a_block_and_only_for_its_request(folder
     engine = new_engine(folder, backend, in_flight=in_flight, **FIXED)
     steer(engine, [request.tokens for request, _ in generate(plain, work)], accuracy=0.8)
     assert answers(engine, work) == expected
-    assert engine.stats().accepted.total() > 100
+    assert sum(engine.stats().num_accepted_by_position) > 100
 
 
 @backends
@@ -65,7 +65,7 @@ def test_a_guide_that_fails_ends_only_its_request(folder, early, in_flight):
     assert [update.finish_reason for update in updates] == [None] * 5 + ["error"]
     assert str(failed.failure) == "too complex"
     assert [update[1:] for update in others] == answers(engine, [(PROMPT, params)])[0][1]
-    assert engine.stats().used_tokens == 0
+    assert engine.stats().num_used_tokens == 0
 
 
 @pytest.mark.parametrize("bias", [{203: 1}, {-1: 1}, {"5": 1}, {5: 101}, {5: float("nan")}, [5]], ids=str)

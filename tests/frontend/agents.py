@@ -123,7 +123,10 @@ class Director:
 
     def __init__(self, pipeline):
         self.tokens, self.prompt_ids = [], []
-        self._tokenizer, self._submit, pipeline.submit = pipeline.tokenizer, pipeline.submit, self.submit
+        self._tokenizer = pipeline.tokenizer
+        self._build_constraints = pipeline.constraint_builder
+        self._engine = pipeline.client.engine
+        pipeline.client.add = self.add
 
     def says(self, text):
         self.tokens = [*self._tokenizer.encode(text, add_special_tokens=False), EOS] if text else []
@@ -132,8 +135,10 @@ class Director:
     def prompt(self):
         return b"".join(map(self._tokenizer.token_bytes, self.prompt_ids)).decode()
 
-    def submit(self, answer):
-        self.prompt_ids = answer.prompt_ids
+    def add(self, request):
+        self.prompt_ids = request.prompt_token_ids
+        constraints = None
         if self.tokens:
-            answer.request.guide = Script(self.tokens, answer.request.guide)
-        self._submit(answer)
+            constraints = self._build_constraints(request)
+            constraints = constraints._replace(grammar=Script(self.tokens, constraints.grammar))
+        self._engine.add(request, constraints)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from longstride.engine.grammar_spec import ReasoningState
+from longstride.engine.protocol import ReasoningState
 from longstride.frontend.parsers.parts import DSML, text_of, tool_calls
 from longstride.frontend.tools import read_tools
 from tests.frontend.agents import tool, written_calls, xml_call

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longstride.engine.grammar_spec import ReasoningState
+from longstride.engine.protocol import ReasoningState
 from longstride.frontend.parsers.output_parser import OutputParser
 from longstride.frontend.parsers.parts import DSML, merged, text_of
 from longstride.frontend.parsers.tool_formats import TOOL_FORMATS

@@ -4,7 +4,7 @@ from itertools import product
 import pytest
 
 from longstride.checkpoint.source import ModelSource
-from longstride.engine.grammar_spec import ReasoningState
+from longstride.engine.protocol import ReasoningState
 from longstride.errors import RequestError
 from longstride.frontend.grammar.gbnf import Gbnf
 from longstride.frontend.tokenizer import Tokenizer

@@ -14,7 +14,7 @@ from pydantic import AnyUrl, BaseModel, ConfigDict, Field
 
 from longstride.checkpoint.source import ModelSource
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine.grammar_spec import ReasoningState
+from longstride.engine.protocol import ReasoningState
 from longstride.errors import RequestError
 from longstride.frontend.detokenizer import Detokenizer
 from longstride.frontend.grammar import backend as backend_module

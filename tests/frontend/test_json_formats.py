@@ -5,7 +5,7 @@ import json
 import pytest
 
 from longstride.checkpoint.source import ModelSource
-from longstride.engine.grammar_spec import ReasoningState
+from longstride.engine.protocol import ReasoningState
 from longstride.errors import RequestError
 from longstride.frontend.chat.messages import plain_messages
 from longstride.frontend.chat.tool_prompt import with_calls_for_template

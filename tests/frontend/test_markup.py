@@ -2,7 +2,7 @@ import pytest
 
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
-from longstride.engine.grammar_spec import ReasoningState
+from longstride.engine.protocol import ReasoningState
 from longstride.errors import LongstrideError
 from longstride.frontend.chat.built_in_templates import built_in_template
 from longstride.frontend.parsers.output_format import OutputFormat

@@ -34,7 +34,7 @@ def llm(folder):
 @pytest.fixture
 def says(llm):
     yield Director(llm._pipeline).says
-    del llm._pipeline.submit
+    del llm._pipeline.client.add
 
 
 @pytest.fixture(scope="module")
@@ -208,9 +208,9 @@ def test_each_tenant_and_each_salt_has_its_own_prefixes(llm):
     def cached_tokens(tenant, cache_salt):
         answer = llm._pipeline.prepare([7] * 100, replace(ONE_TOKEN, cache_salt=cache_salt), tenant=tenant)
         llm._pipeline.run([answer], lambda piece: None)
-        return answer.request.cached_tokens
+        return answer.cached_tokens
 
-    digest = llm._pipeline.prepare([7], ONE_TOKEN, tenant="a").request.params.cache_salt
+    digest = llm._pipeline.prepare([7], ONE_TOKEN, tenant="a").params.cache_salt
     for owner in [("", None), ("a", None), ("b", None), ("", "a"), ("a", "b"), ("ab", None), ("b", "b"), ("", digest)]:
         assert cached_tokens(*owner) == 0 < cached_tokens(*owner)
 

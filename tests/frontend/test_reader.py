@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longstride.engine.grammar_spec import ReasoningState
+from longstride.engine.protocol import ReasoningState
 from longstride.frontend.parsers.output_parser import OutputParser
 from longstride.frontend.parsers.parts import MARKERS, merged, text_of, tool_calls
 from longstride.frontend.parsers.tool_formats import TOOL_FORMATS

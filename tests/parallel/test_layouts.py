@@ -96,7 +96,7 @@ def test_blocks_at_every_offset_with_a_prefix_cache_and_8_bit_keys(tmp_path, bac
         steer(engine, [request.tokens for request, _ in runs], accuracy=0.7)
         batches = record_batches(engine)
         assert answers(engine, work) == [([], [update[1:] for update in updates]) for _, updates in runs]
-        assert engine.stats().prompt_hits == 2 * 256
+        assert engine.stats().num_prefix_hit_tokens == 2 * 256
     rows = [row for batch in batches for row in batch.rows.values() if row.num_drafts]
     assert {row.position % 4 for row in rows} == {0, 1, 2, 3} <= {row.num_accepted for row in rows}
 
@@ -118,7 +118,7 @@ def test_random_traffic_has_the_same_bits_under_either_merge_and_transport(tmp_p
         with threaded_engine(tmp_path, **model, **drafting, **options) as engine:
             steer(engine, [request.tokens for _, request, _ in jobs], accuracy=0.8)
             run_traffic(engine, jobs, chance)
-            assert engine.stats().prompt_hits > 0
+            assert engine.stats().num_prefix_hit_tokens > 0
 
 
 def test_sums_of_many_rows_and_of_few_have_the_same_bits(tmp_path):
@@ -168,7 +168,7 @@ def test_cards_that_cannot_capture_an_exchange_give_the_same_bits(
     kind, recorded = type(new_kernels(backend)), set()
     exchange = kind.exchange
     monkeypatch.setattr(kind, "exchange", lambda *given: recorded.add(given[1][0].dim()) or exchange(*given))
-    monkeypatch.setattr("longstride.startup.build.find_gpus", lambda device: GPUS["xpu"])
+    monkeypatch.setattr("longstride.startup.rank_setup.find_gpus", lambda device: GPUS["xpu"])
     monkeypatch.setattr(GPUS["xpu"], "captures_all_gather", gathers)
     if not gathers:
         monkeypatch.setattr(kind, "capture", None)

@@ -16,7 +16,7 @@ from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
 from longstride.kernels.cpu import CpuKernels
 from longstride.parallel import links
-from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt
+from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt, submit
 from tests.parallel.test_layouts import HYBRID
 from tests.parallel.threads import threaded_engine
 from tests.server.running import LONGSTRIDE, client_for, server_process, wait_until
@@ -68,7 +68,7 @@ def test_a_layout_matches_transformers_and_itself_with_every_feature_off(pair, t
         engine.runner.launch = lambda batch: masks.append(os.sched_getaffinity(0)) or launch(batch)
         steer(engine, [request.tokens for request, _ in runs], accuracy=0.7)
         assert answers(engine, WORK) == [([], [update[1:] for update in updates]) for _, updates in runs]
-        assert engine.stats().prompt_hits == 128 and engine.stats().accepted.total() > 10
+        assert engine.stats().num_prefix_hit_tokens == 128 and sum(engine.stats().num_accepted_by_position) > 10
         others = processes_of(engine)
         assert os.sched_getaffinity(0) == allowed
         masks = [masks[-1], *(set(other.cpu_affinity()) for other in others)]
@@ -81,7 +81,7 @@ def test_a_layout_matches_transformers_and_itself_with_every_feature_off(pair, t
 )
 def test_a_rank_that_dies_or_hangs_in_a_step_is_named_and_all_stop(pair, harm, cause):
     with closing(new_engine(pair[0], threads=1, tp_size=3, device="cpu", watchdog_timeout=3)) as engine:
-        engine.submit(engine.new_request(random_prompt(5), SamplingParams()))
+        submit(engine, random_prompt(5), SamplingParams())
         engine.step()
         others = processes_of(engine)
         others[1].send_signal(harm)

@@ -5,12 +5,12 @@ import threading
 from contextlib import closing, suppress
 from unittest import mock
 
-from longstride.engine import engine
 from longstride.parallel.launch import Place
 from longstride.parallel.links import Channel, Link
 from longstride.parallel.ranks import Ranks
 from longstride.parallel.state import ParallelState
-from longstride.startup import build as startup
+from longstride.startup.build import build_engine
+from longstride.startup.tp_worker import run_tp_worker
 from tests import engines
 from tests.backends import new_kernels
 from tests.ranks import new_group
@@ -52,18 +52,17 @@ def threaded_engine(folder, backend="cpu", *, tp, dcp=1, mailbox=2**18, **option
         leader._links.append(Link(rank, ours, ours))
         follower._links.append(Link(0, theirs, theirs))
 
-    def follow(ranks, *arguments):
+    def follow(source, options, ranks):
         with closing(ranks), suppress(EOFError, ConnectionError):
-            startup.start(*arguments, ranks)
+            run_tp_worker(source, options, ranks, lambda dtype: _new_kernels(backend, dtype, 1))
 
-    def start(source, config, options, own, ranks):
-        arguments = (source, config, options, lambda dtype: _new_kernels(backend, dtype, 1))
+    def start(source, options, **keywords):
         for follower in followers:
-            threading.Thread(target=follow, args=(follower, *arguments), daemon=True).start()
-        return startup.start(source, config, options, own, ranks)
+            threading.Thread(target=follow, args=(source, options, follower), daemon=True).start()
+        return build_engine(source, options, ranks=leader, **keywords)
 
     with (
-        mock.patch.multiple(engine, new_ranks=lambda *_: leader, start=start),
+        mock.patch.object(engines, "build_engine", start),
         mock.patch.object(engines, "new_kernels", _new_kernels),
     ):
         return closing(engines.new_engine(folder, backend, tp_size=tp, dcp_size=dcp, **options))

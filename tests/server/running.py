@@ -92,7 +92,7 @@ def server_thread(folder, api_keys=(), model_names=("tiny/model",), settings=Non
         made.set_result(Server(pipeline, listener, settings))
         await made.result().serve_until_stopped()
 
-    with closing(pipeline.engine), listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
+    with closing(pipeline.client.engine), listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
         address, outcome = url(listener), pool.submit(uvloop.run, main())
         server = made.result(PATIENCE)
         try:

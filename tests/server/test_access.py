@@ -55,7 +55,7 @@ def test_each_key_and_each_salt_has_its_own_prefixes_and_a_flush_is_the_callers(
 
 @pytest.mark.parametrize("body", [{"rid": "same"}, {"abort_all": True}])
 def test_a_key_aborts_only_its_own_requests(shared, monkeypatch, body):
-    brake = Brake(shared.pipeline.engine, monkeypatch)
+    brake = Brake(shared.pipeline.client.engine, monkeypatch)
     request = {"input_ids": [5], "rid": "same", "sampling_params": {"max_new_tokens": 2}}
     with (
         closing(shared.start("/generate", request, key="red")) as red,

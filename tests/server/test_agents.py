@@ -238,18 +238,18 @@ def test_a_final_message_is_continued(agent):
 def plain_and_drafting(plain, folder):
     """Asks a plain server, and one whose drafts are the script, in blocks of 16. The replies must be equal."""
     fixed = {"speculative_num_draft_tokens": WIDTH, "speculative_verify": "fixed"}
-    with server_thread(folder, context_length=plain.pipeline.engine.context_length, **fixed) as drafting:
+    with server_thread(folder, context_length=plain.pipeline.client.engine.context_length, **fixed) as drafting:
         drafting.director, truths = Director(drafting.pipeline), []
-        steer(drafting.pipeline.engine, truths, 1)
+        steer(drafting.pipeline.client.engine, truths, 1)
 
         def ask_both(script, **fields):
             """Also gives the steps after the first that the drafting server took."""
             fields |= {"logprobs": True, "also_streamed": False}
             expected = ask(plain, script, **fields)
             truths[:] = [plain.director.prompt_ids + plain.director.tokens + [7] * WIDTH]
-            before = drafting.pipeline.engine.speculator.rounds
+            before = drafting.pipeline.client.engine.speculator.rounds
             assert ask(drafting, script, **fields) == expected
-            return expected, drafting.pipeline.engine.speculator.rounds - before
+            return expected, drafting.pipeline.client.engine.speculator.rounds - before
 
         yield ask_both
 

@@ -8,7 +8,7 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletionChunk
 
-from longstride.errors import GenerationError
+from longstride.engine.protocol import EngineError, EngineOutput, ErrorCode
 from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.server.anthropic_body import MessagesBody
 from longstride.server.bodies import ChatBody, CompletionBody
@@ -257,11 +257,16 @@ def test_a_chats_keep_alive_is_an_empty_chunk_of_an_unfinished_choice(agent):
 def failing(agent, monkeypatch):
     """The engine fails each request at its first token, as it does one whose logits are not finite."""
 
-    def submit(answer):
-        answer.request.failure = GenerationError("the logits are NaN")
-        agent.director.submit(answer)
+    outputs = agent.pipeline.client.outputs
+    error = EngineError(ErrorCode.NON_FINITE_LOGITS, "the logits are NaN")
 
-    monkeypatch.setattr(agent.pipeline, "submit", submit)
+    def failed_outputs():
+        request_ids = [output.request_id for output in outputs()]
+        for request_id in request_ids:
+            agent.pipeline.client.abort(request_id)
+        return [EngineOutput(request_id, [], finish_reason="error", error=error) for request_id in request_ids]
+
+    monkeypatch.setattr(agent.pipeline.client, "outputs", failed_outputs)
     agent.director.says("12")
     return agent
 

@@ -165,7 +165,7 @@ def test_large_bodies_take_turns_and_hold_up_nothing_smaller(served, monkeypatch
 
 
 def test_a_full_queue_refuses_at_once_and_counts_requests_that_are_being_tokenised(served, monkeypatch):
-    brake, tokenised = Brake(served.pipeline.engine, monkeypatch), threading.Event()
+    brake, tokenised = Brake(served.pipeline.client.engine, monkeypatch), threading.Event()
     monkeypatch.setattr(served.pipeline.tokenizer, "encode", lambda *_, **__: tokenised.wait(PATIENCE) * [5])
     with ThreadPoolExecutor(2) as pool:
         admitted = [pool.submit(served.http.post, ROUTE, json=SHORT | {"prompt": "text"})]
@@ -204,14 +204,14 @@ def start_without_reading(served, body):
 
 def test_a_reader_that_falls_far_behind_loses_its_request_and_holds_up_no_other(served, monkeypatch):
     monkeypatch.setattr(mailbox, "MAX_BACKLOG", 50)
-    brake = Brake(served.pipeline.engine, monkeypatch)
+    brake = Brake(served.pipeline.client.engine, monkeypatch)
     with start_without_reading(served, WORDY | {"stream": True}) as connection:
         (letters,) = served.server.engine._mailboxes.values()
         while letters._unfinished:  # slowly enough for the server itself to keep up
             brake.allowed += 5
             wait_until(lambda: brake.steps >= brake.allowed or not letters._unfinished)
         brake.release()
-        wait_until(lambda: not served.pipeline.engine.busy)
+        wait_until(lambda: not served.pipeline.client.engine.busy)
         assert brake.steps < 400
         assert served.http.post(ROUTE, json=SHORT).status_code == 200
         *_, error, done, _ = connection.getresponse().read().split(b"\n\n")

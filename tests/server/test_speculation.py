@@ -27,7 +27,11 @@ def servers(folder):
         completion, chat = BODIES.values()
         prompts = plain.pipeline.tokenizer.encode(completion["prompt"]), plain.pipeline.chat_prompt(chat["messages"])
         answers = [ask(plain.url, route, body)["token_ids"] for route, body in BODIES.items()]
-        steer(drafting.pipeline.engine, [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)], 1)
+        steer(
+            drafting.pipeline.client.engine,
+            [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)],
+            1,
+        )
         yield plain, drafting
 
 
@@ -82,7 +86,7 @@ def test_the_limit_and_a_stop_string_in_one_block_are_met_in_order(servers, stre
 
 def test_server_info(servers):
     plain, drafting = servers
-    capacity = plain.pipeline.engine.capacity
+    capacity = plain.pipeline.client.engine.capacity
     expected = {
         "max_total_num_tokens": capacity.num_pages * capacity.page_size,
         "context_length": 128,

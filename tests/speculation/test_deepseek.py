@@ -116,7 +116,7 @@ def test_a_preempted_request_resumes_with_the_same_bits(tmp_path, backend, versi
     plain = new_engine(tmp_path, backend)
     tight = poisoned(new_engine(tmp_path, backend, max_total_tokens=384, context_length=256, **DSPARK))
     steer(tight, truths_of(plain, work), 0.7)
-    assert answers(tight, work) == answers(plain, work) and tight.scheduler.stats.preemptions
+    assert answers(tight, work) == answers(plain, work) and tight.scheduler.stats.num_preemptions
 
 
 @backends

@@ -11,7 +11,7 @@ from longstride.config.sampling_params import SamplingParams
 from longstride.speculation.drafters.base import NO_PROPOSAL
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU
 from tests.engine.test_exactness import CONTEXT, deployments, jobs
-from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt, record_batches
+from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt, record_batches, step, submit
 from tests.speculation.drafters import steer, write_pair
 
 backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
@@ -133,9 +133,7 @@ def test_many_rows_are_verified_and_the_device_is_busy_again_before_their_tokens
     work = [(random_prompt(5, n), SamplingParams(max_tokens=30, seed=n)) for n in range(6)]
     engine = new_engine(folder, backend, in_flight=2, speculative_num_steps=3, **FIXED)
     steer(engine, truths := truths_of(new_engine(folder, backend), work), accuracy=0.8)
-    batches, requests = record_batches(engine), [engine.new_request(*job) for job in work]
-    for request in requests:
-        engine.submit(request)
+    batches, requests = record_batches(engine), [submit(engine, *job) for job in work]
     while engine.busy:
         engine.step()
         assert engine._in_flight or all(request.finished for request in requests)
@@ -147,10 +145,10 @@ def test_a_step_that_was_left_in_flight_is_not_timed(folder):
     engine = new_engine(folder, in_flight=2, **FIXED)
     steer(engine, [], accuracy=0)
     timed = engine.speculator.time = Mock()
-    engine.submit(request := engine.new_request(random_prompt(5), SamplingParams(max_tokens=99)))
+    request = submit(engine, random_prompt(5), SamplingParams(max_tokens=99))
     for _ in range(6):
         engine.step()
-    engine.abort(request)
+    engine.abort(request.request_id)
     assert engine.busy and timed.called
     timed.reset_mock()
     assert not engine.step() and not timed.called
@@ -163,20 +161,21 @@ def test_a_step_thrown_away_in_flight_leaves_no_trace(folder, backend, continues
     plain = new_engine(folder, backend)
     engine = new_engine(folder, backend, in_flight=2, speculative_num_steps=5, **FIXED)
     steer(engine, truths_of(plain, work), accuracy=0.8)
-    batches, requests, updates = record_batches(engine), [engine.new_request(*job) for job in work], []
-    for request in requests:
-        engine.submit(request)
+    batches, requests, updates = record_batches(engine), [submit(engine, *job) for job in work], []
     while len(batches) < 4:
-        updates += engine.step()
+        updates += step(engine)
     assert batches[-1].rows[requests[1]].num_drafts == 5  # launched, and not yet collected
-    (engine.scheduler.preempt if continues else engine.abort)(requests[1])
+    if continues:
+        engine.scheduler.preempt(requests[1])
+    else:
+        engine.abort(requests[1].request_id)
     seen = len(requests[1].tokens) - 9
     while engine.busy:
-        updates += engine.step()
+        updates += step(engine)
 
     expected = [tokens for _, tokens in answers(plain, work)]
     expected[1] = expected[1] if continues else expected[1][:seen]
-    assert [[update[1:] for update in updates if update.request is r] for r in requests] == expected
+    assert [[update[1:] for update in updates if update.request_id == r.request_id] for r in requests] == expected
 
 
 def test_pages_that_drafts_took_are_given_back_before_anyone_is_preempted(tmp_path):

@@ -15,7 +15,7 @@ from longstride.errors import LongstrideError
 from longstride.kernels.ops.attention import AttentionMask
 from longstride.kernels.weights import WeightFormat
 from longstride.models import qwen3_5
-from longstride.startup.build import _common
+from longstride.startup.rank_setup import _common
 from tests.backends import ISAS, TRITON, new_kernels
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import new_engine

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from longstride.config.sampling_params import SamplingParams
+from longstride.engine.sampling_record import sampling_record
 from longstride.kernels.layout import Row
 from tests.backends import ISAS, TRITON_ON_GPU
 from tests.deepseek import VERSIONS, write_deepseek
-from tests.engines import new_engine, random_prompt
+from tests.engines import new_engine, new_request, random_prompt
 from tests.speculation.drafters import write_pair
 
 pytestmark = pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
@@ -32,7 +33,8 @@ def new_runner(folder, backend, tiers, width=6, **options):
     pages.copy_(torch.randperm(pages.numel()).view_as(pages))
     for slot in range(24):
         runner.kernels.upload(
-            runner.settings[slot], engine.new_request([1], SamplingParams(seed=slot, logprobs=3)).settings
+            runner.settings[slot],
+            sampling_record(new_request(engine, [1], SamplingParams(seed=slot, logprobs=3)).sampling),
         )
     return runner
 

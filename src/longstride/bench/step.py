@@ -12,8 +12,9 @@ from rich.table import Table
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
-from longstride.engine.request import Request
+from longstride.engine.protocol import EngineOutput
 from longstride.errors import LongstrideError
+from longstride.frontend.request_builder import RequestBuilder
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.weights import WeightFormat
 from longstride.models.moe import MoE
@@ -52,8 +53,9 @@ def step_table(costs: Sequence[StepCost]) -> Table:
 def time_decode(engine: Engine, requests: int, context: int, steps: int = STEPS) -> float:
     """The mean seconds of a step once that many distinct prompts of `context` tokens are all being answered."""
     running = _submit(engine, requests, context, _decode_tokens(engine, requests, context, steps))
-    while len(running[-1].tokens) < context + 2:
-        _step(engine)
+    num_last_tokens = 0
+    while num_last_tokens < 2:
+        num_last_tokens += sum(len(output.token_ids) for output in _step(engine) if output.request_id == running[-1])
     began = time.perf_counter()
     for _ in range(steps):
         _step(engine)
@@ -116,28 +118,31 @@ def _check_room(engine: Engine, requests: int, prompt: int, answer: int) -> None
         raise LongstrideError(f"{requests} requests cannot run at once; raise --max-running-requests or measure fewer")
     if tokens > capacity.max_model_len or requests * -(-tokens // capacity.page_size) > capacity.num_pages:
         raise LongstrideError(
-            f"{requests} requests of {tokens} tokens do not fit a context of {capacity.max_model_len} and a KV cache of "
-            f"{capacity.cache_tokens}; lower --context or --prefill"
+            f"{requests} requests of {tokens} tokens do not fit a context of {capacity.max_model_len} and a KV cache "
+            f"of {capacity.cache_tokens}; lower --context or --prefill"
         )
 
 
-def _submit(engine: Engine, requests: int, prompt: int, answer: int) -> list[Request]:
+def _submit(engine: Engine, requests: int, prompt: int, answer: int) -> list[int]:
     params = SamplingParams(max_tokens=answer, temperature=1, top_k=0, top_p=1, ignore_eos=True)
-    made = [engine.new_request(random.choices(range(engine.vocab_size), k=prompt), params) for _ in range(requests)]
+    builder = RequestBuilder(engine.info)
+    made = [builder.build(random.choices(range(engine.vocab_size), k=prompt), params) for _ in range(requests)]
     for request in made:
-        engine.submit(request)
-    return made
+        engine.add(request)
+    return [request.request_id for request in made]
 
 
-def _step(engine: Engine) -> None:
+def _step(engine: Engine) -> list[EngineOutput]:
     """Raises if a request fails, since the steps that are left would time nothing."""
-    for update in engine.step():
-        if update.request.failure:
-            raise update.request.failure
+    outputs = engine.step()
+    for output in outputs:
+        if output.error:
+            raise output.error.to_exception()
+    return outputs
 
 
-def _drain(engine: Engine, requests: list[Request]) -> None:
-    for request in requests:
-        engine.abort(request)
+def _drain(engine: Engine, request_ids: list[int]) -> None:
+    for request_id in request_ids:
+        engine.abort(request_id)
     while engine.busy:
         engine.step()

@@ -173,13 +173,15 @@ def step(
     import rich
 
     from longstride.bench.step import measure_steps, step_table
-    from longstride.engine.engine import Engine
+    from longstride.startup.build import build_engine
     from longstride.startup.model_files import ModelFiles
+    from longstride.startup.tp_worker import run_if_tp_worker
 
     plain = options.without_speculation()
     if options not in (plain, replace(plain, speculative_algorithm="auto")):
         log.warning("the speculation flags are ignored: this times plain steps; `bench serve` measures speculation")
-    with closing(Engine(ModelFiles(model, options), plain)) as engine:
+    run_if_tp_worker(model, plain)
+    with closing(build_engine(ModelFiles(model, options), plain)) as engine:
         steps = measure_steps(engine, batch_sizes=batch_sizes or [1, 4, 16], context=context, prefill=prefill)
     rich.print(step_table(steps))
 
@@ -187,9 +189,11 @@ def step(
 @contextmanager
 def _loaded(model: str, options: EngineOptions, chat_template: str | None = None) -> Iterator["FrontEnd"]:
     from longstride.frontend.front_end import FrontEnd
+    from longstride.startup.tp_worker import run_if_tp_worker
 
+    run_if_tp_worker(model, options)
     pipeline = FrontEnd(model, options, chat_template)
     # What exists now lives until exit. A full collection that walked it all would stall every stream.
     gc.freeze()
-    with closing(pipeline.engine):
+    with closing(pipeline.client):
         yield pipeline

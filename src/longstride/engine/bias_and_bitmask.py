@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from longstride.config.sampling_params import MAX_BIASES
 from longstride.engine.batch import Batch
 from longstride.engine.capacity import Capacity
-from longstride.engine.grammar_matcher import Allowed
 from longstride.engine.input_broadcast import InputBroadcast
+from longstride.engine.protocol import EngineError, ErrorCode, TokenBitmask
 from longstride.engine.request import Request
 from longstride.errors import RequestError
 from longstride.kernels.layout import Row
@@ -62,7 +62,7 @@ class Steerer:
         masks: list[NDArray[np.int32]] = []
         mask_rows: dict[int, int] = {}  # by the mask's id, since many outputs may share one
         for request, row in batch.rows.items():
-            allowed: list[Allowed] = []
+            allowed: list[TokenBitmask] = []
             if row.num_outputs and row.position + row.length >= request.prompt_length:
                 allowed = _allowed(request, row, drafts(request)[: row.num_drafts] if row.num_drafts else [], batch)
                 batch.rows[request] = row = row.with_drafts(len(allowed) - 1)
@@ -84,19 +84,19 @@ def _is_limited(request: Request) -> bool:
     return request.limits is not None and request.limits.applies(len(request.tokens) - request.prompt_length)
 
 
-def _allowed(request: Request, row: Row, drafts: list[int], batch: Batch) -> list[Allowed]:
+def _allowed(request: Request, row: Row, drafts: list[int], batch: Batch) -> list[TokenBitmask]:
     """The masks of a row's sampled outputs. Those that depend on the position alone do not wait for tokens."""
     guide = request.guide
     limits = request.limits
     if guide or (limits and limits.lookback):
         batch.awaited = True  # the host must see this step's tokens before it can limit the next
     try:
-        masks: list[Allowed] = guide.allowed(drafts) if guide else [None] * (len(drafts) + 1)
+        masks: list[TokenBitmask] = guide.allowed(drafts) if guide else [None] * (len(drafts) + 1)
         if limits is None:
             return masks
         position = row.position + row.length - row.num_drafts  # of the first token that the row samples
         latest = request.tokens[max(request.prompt_length, position - limits.lookback) : position]
-        return limits.narrow_drafts(masks, position - request.prompt_length, latest, drafts)
+        return limits.narrow(masks, position - request.prompt_length, latest, drafts)
     except RequestError as error:
-        request.failure = error.with_traceback(None)
+        request.failure = EngineError(ErrorCode.CONSTRAINT, str(error))
         return [None]

@@ -1,36 +1,43 @@
 """Token ids in, token ids out."""
 
 import logging
-import platform
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from functools import wraps
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
-from longstride.checkpoint.config import ModelConfig
-from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
-from longstride.config.sampling_params import SamplingParams
-from longstride.engine.admission import Defaults, new_request
 from longstride.engine.batch import Batch
+from longstride.engine.constraint_queue import ConstraintQueue
 from longstride.engine.idle_prefill import IdlePrefill
-from longstride.engine.model_runner import Results
-from longstride.engine.request import FinishReason, Request, TokenLogprobs, Update
+from longstride.engine.model_runner import ModelRunner, Results
+from longstride.engine.protocol import (
+    ConstraintFactory,
+    Constraints,
+    EngineError,
+    EngineInfo,
+    EngineOutput,
+    EngineRequest,
+    ErrorCode,
+    FinishReason,
+    PrefillReport,
+    Stats,
+    TokenLogprobs,
+)
+from longstride.engine.request import Request, new_request
 from longstride.engine.scheduler import Scheduler
 from longstride.engine.speculator import Speculator
-from longstride.engine.stats import Stats
-from longstride.engine.token_limits import BadWords
-from longstride.errors import GenerationError, RequestError
+from longstride.errors import RequestError
 from longstride.kernels.layout import Row
-from longstride.parallel.launch import find_place
-from longstride.speculation.policy.cost_model import CostModel
+from longstride.models.decoder import Decoder
+from longstride.parallel.ranks import Ranks
+from longstride.speculation.drafters.base import Drafter
 from longstride.speculation.policy.policy import SpeculationPolicy
-from longstride.startup.build import Backend, new_ranks, start
 
 log = logging.getLogger("longstride")
 
@@ -75,67 +82,73 @@ class _Flight(NamedTuple):
 
 
 class Engine:
-    """One thread drives it. Only `new_request` and `stats` may be called from others.
+    """One thread drives it. Only `stats` may be called from others.
 
-    An exception that leaves a method finishes every open request with a `failure` and no update, and empties the
-    prefix cache. The engine is then as new, unless it has several ranks and was in a step: those all stop.
+    An exception that leaves a method fails every open request, as the next step reports, and empties the prefix cache.
+    The engine is then as new, unless it has several ranks and was in a step: those all stop.
     """
 
     def __init__(
         self,
-        source: ModelSource,
+        *,
+        info: EngineInfo,
         options: EngineOptions,
-        extra_stop_tokens: Iterable[int] = (),
-        backend: Backend | None = None,
+        model: Decoder,
+        weight_bytes: int,
+        runner: ModelRunner,
+        ranks: Ranks,
+        drafter: Drafter | None,
+        policy: SpeculationPolicy | None,
+        constraint_factory: ConstraintFactory | None,
     ) -> None:
-        config = ModelConfig.read(source)
-        self._defaults = Defaults(
-            config.values, source.json("generation_config.json"), extra_stop_tokens, options.random_seed
-        )
-        self.ranks = new_ranks(options, find_place(options.tp_size))
-        self._stop_ranks = weakref.finalize(self, self.ranks.close)
-        try:
-            with self.ranks.working(stepping=False):
-                started = start(source, config, options, backend, self.ranks)
-        except BaseException:
-            self._stop_ranks()
-            raise
-        self.model, drafter, self.weight_bytes, self.capacity, self.runner = started
+        self.info = info
         self.options = options
-        self.context_length = self.capacity.max_model_len
-        self.vocab_size = self.model.vocab_size
-        self.scheduler = Scheduler(self.capacity)
+        self.model = model
+        self.weight_bytes = weight_bytes
+        self.runner = runner
+        self.ranks = ranks
+        self._stop_ranks = weakref.finalize(self, ranks.close)
+        self.capacity = runner.capacity
+        self.context_length = info.max_model_len
+        self.vocab_size = info.vocab_size
+        self.scheduler = Scheduler(self.capacity, info.max_drafts)
         self._afterwork = IdlePrefill(self.scheduler)
-        self.speculator: Speculator | None = None
-        if drafter:
-            machine = (platform.node(), self.runner.kernels.name, self.runner.kernels.dtype, options.enforce_eager)
-            drafting = (drafter.algorithm, drafter.num_drafts, str(options.speculative_draft_model_path))
-            layout = (self.capacity.tiers, options.tp_size, options.dcp_size, options.dcp_comm_backend)
-            costs = CostModel(repr((machine, config.values, options.quantization, drafting, layout)))
-            self.speculator = Speculator(
-                drafter, SpeculationPolicy(costs, options.speculative_verify == "adaptive"), self.scheduler
-            )
+        self.speculator = Speculator(drafter, policy, self.scheduler) if drafter and policy else None
+        self._constraint_queue = ConstraintQueue(constraint_factory)
         self._in_flight: deque[_Flight] = deque()
         self._landed = 0.0
-        self._open: dict[Request, None] = {}  # submitted and not finished
+        self._open: set[int] = set()
+        self._errors: dict[int, EngineError] = {}
         self._inconsistent = False
 
-    def new_request(self, prompt: Sequence[int], params: SamplingParams, bad_words: BadWords | None = None) -> Request:
-        return new_request(prompt, params, self._defaults, self.context_length, self.vocab_size, bad_words)
-
     @_resets_on_error
-    def submit(self, request: Request) -> None:
-        self._open[request] = None
+    def add(self, message: EngineRequest, constraints: Constraints | None = None) -> None:
+        """Queues a request. A caller in this process may bring its constraints, if it has built them already."""
+        self._open.add(message.request_id)
+        if constraints is None and (message.grammar or message.token_limits):
+            self._constraint_queue.add(message, time.monotonic())
+        else:
+            self._enqueue(new_request(message, constraints or Constraints(), time.monotonic()))
+
+    def _enqueue(self, request: Request) -> None:
+        self.scheduler.requests[request.request_id] = request
         self.scheduler.waiting.append(request)
 
     @_resets_on_error
-    def abort(self, request: Request) -> None:
-        self._finish(request)
+    def abort(self, request_id: int) -> None:
+        self._abort(request_id)
 
     @_resets_on_error
     def abort_all(self) -> None:
-        for request in list(self._open):
-            self._finish(request)
+        for request_id in sorted(self._open):
+            self._abort(request_id)
+
+    def _abort(self, request_id: int) -> None:
+        self._constraint_queue.remove(request_id)
+        if request_id in self.scheduler.requests:
+            self._finish(self.scheduler.requests[request_id])
+        self._errors.pop(request_id, None)
+        self._open.discard(request_id)
 
     def _finish(self, request: Request) -> None:
         """Frees its slot and pages at once. A step in flight may still write to them, but before any next owner's."""
@@ -145,14 +158,12 @@ class Engine:
             self._afterwork.add(request)
             if self.speculator:
                 self.speculator.forget(request)
-            self._open.pop(request, None)
+            del self.scheduler.requests[request.request_id]
 
     def _reset(self) -> None:
         """Drops all that an interrupted call may have left half done, such as cached pages that no step has written."""
-        for request in self._open:
-            request.failure = request.failure or GenerationError(INTERRUPTED)
-            request.finished = True
-        self._open.clear()
+        self._errors = dict.fromkeys(self._open, EngineError(ErrorCode.INTERRUPTED, INTERRUPTED))
+        self._constraint_queue.clear()
         self._in_flight.clear()  # the device ends these steps before any later one
         self._afterwork.jobs.clear()
         self.scheduler.reset()
@@ -163,18 +174,34 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.waiting or self.scheduler.running or self._in_flight)
+        return bool(self._open or self._in_flight)
 
     @_resets_on_error
-    def step(self) -> list[Update]:
+    def step(self) -> list[EngineOutput]:
         """Launches a step, and returns the tokens of the oldest one in flight if no more may be launched.
 
         If a GPU had to wait for those tokens, the next step is launched before they are returned.
         """
+        if self._constraint_queue:
+            self._take_built_requests()
         with self.ranks.working():
-            return self._step()
+            outputs = self._step()
+        while self._errors:
+            request_id, error = self._errors.popitem()
+            outputs.append(EngineOutput(request_id, [], finish_reason="error", error=error))
+        self._open.difference_update([output.request_id for output in outputs if output.finish_reason])
+        return outputs
 
-    def _step(self) -> list[Update]:
+    def _take_built_requests(self) -> None:
+        if not self.scheduler.requests and not self._in_flight:
+            self._constraint_queue.wait()
+        for message, arrival_time, constraints in self._constraint_queue.pop_done():
+            try:
+                self._enqueue(new_request(message, constraints.result(), arrival_time))
+            except RequestError as error:
+                self._errors[message.request_id] = EngineError(ErrorCode.CONSTRAINT, str(error))
+
+    def _step(self) -> list[EngineOutput]:
         flights, most = self._in_flight, self.runner.kernels.max_batches_in_flight
         if not (flights and flights[-1].batch.awaited) and self._launch() and len(flights) < most:
             return []
@@ -197,7 +224,7 @@ class Engine:
         return results is not None
 
     @_resets_on_error
-    def tidy(self) -> bool:
+    def run_idle_step(self) -> bool:
         """Spends one short step on bringing finished answers into the prefix cache. False if there is none to take."""
         batch = None if self.busy else self._afterwork.schedule()
         with self.ranks.working():
@@ -210,12 +237,15 @@ class Engine:
         scheduler, tree, page = self.scheduler, self.scheduler.pages, self.capacity.page_size
         return replace(
             scheduler.stats,
-            running=sum(not request.finished for request in list(scheduler.running)),
-            waiting=len(scheduler.waiting),
-            used_tokens=(tree.size - tree.available) * page,
-            cached_tokens=len(tree.idle) * page,
-            cached_states=len(tree.saved),
-            accepted=scheduler.stats.accepted.copy(),
+            num_running=sum(not request.finished for request in list(scheduler.running)),
+            num_waiting=len(scheduler.waiting) + len(self._constraint_queue),
+            num_free_slots=scheduler.slots.available,
+            num_used_tokens=(tree.size - tree.available) * page,
+            num_evictable_tokens=len(tree.idle) * page,
+            num_snapshots=len(tree.saved),
+            num_accepted_by_position=scheduler.stats.num_accepted_by_position.copy(),
+            num_spec_rounds=self.speculator.rounds if self.speculator else 0,
+            num_spec_tokens=self.speculator.tokens if self.speculator else 0,
         )
 
     @_resets_on_error
@@ -228,6 +258,7 @@ class Engine:
         """Gives back the weights and caches."""
         while self._in_flight and not self.ranks.failure:
             self._in_flight.popleft().results()
+        self._constraint_queue.clear()
         self._stop_ranks()
         if self.speculator:
             self.speculator.policy.costs.save()
@@ -235,13 +266,13 @@ class Engine:
         vars(self).pop("model", None)
         vars(self).pop("runner", None)
 
-    def _collect(self, flight: _Flight) -> list[Update]:
+    def _collect(self, flight: _Flight) -> list[EngineOutput]:
         batch = flight.batch
         results = flight.results()
         drafted = dict(zip(batch.drafted, results.drafts, strict=True))
         speculator, end, wanted = self.speculator, 0, False
         any_non_finite = any(results.non_finite)
-        updates: list[Update] = []
+        updates: list[EngineOutput] = []
         for request, row in batch.rows.items():
             start, end = end, end + row.num_outputs
             if request.finished or request in batch.discarded:
@@ -255,7 +286,10 @@ class Engine:
             if speculator and len(request.tokens) > seen:
                 speculator.advance(request, request.tokens[seen:], drafted.get(request))
             if request.failure:
-                updates.append(Update(request, -1, None, "error"))
+                if not updates or updates[-1].request_id != request.request_id:
+                    updates.append(EngineOutput(request.request_id, []))
+                updates[-1].finish_reason = "error"
+                updates[-1].error = request.failure
             if ended or request.failure:
                 self._finish(request)
         if speculator:
@@ -273,14 +307,14 @@ class Engine:
         """
         if request.isolated:
             log.error("A request has failed: %s", NON_FINITE)
-            request.failure = GenerationError(NON_FINITE)
-            self.scheduler.stats.non_finite_requests += 1
+            request.failure = EngineError(ErrorCode.NON_FINITE_LOGITS, NON_FINITE)
+            self.scheduler.stats.num_non_finite_requests += 1
             return
         self.scheduler.isolate(request)
         for flight in self._in_flight:
             flight.batch.discarded.append(request)
 
-    def _settle(self, request: Request, row: Row, results: Results, at: int, updates: list[Update]) -> bool:
+    def _settle(self, request: Request, row: Row, results: Results, at: int, updates: list[EngineOutput]) -> bool:
         """Adds a row's tokens, whose samples start `at`, until one is not its draft. True if one ends the answer."""
         _, position, length, prompt_length, outputs, drafts, _ = row
         samples = results.samples
@@ -293,15 +327,21 @@ class Engine:
             return False
         guesses = self._chain(request) if drafts else ()
         count, accepted = request.params.logprobs, 0
+        output = EngineOutput(request.request_id, [], None if count is None else [])
+        if len(request.tokens) == prompt_length:
+            output.prefill = PrefillReport(request.cached_tokens, request.queue_seconds, request.prompt_logprobs)
+        updates.append(output)
         while True:
             token = results.tokens[at + accepted]
             reason = self._append(request, token)
-            logprobs = None if count is None else self._logprobs(samples[at + accepted], count)
-            updates.append(Update(request, token, logprobs, reason))
+            output.token_ids.append(token)
+            output.finish_reason = reason
+            if output.logprobs is not None:
+                output.logprobs.append(self._logprobs(samples[at + accepted], count or 0))
             if accepted == drafts or reason or request.failure or token != guesses[accepted]:
                 break
             accepted += 1
-        self.scheduler.stats.generated_tokens += 1 + accepted
+        self.scheduler.stats.num_generated_tokens += 1 + accepted
         if drafts:
             self.scheduler.accept(request, drafts, accepted)
         return reason is not None
@@ -320,7 +360,7 @@ class Engine:
             try:
                 request.guide.advance(token)
             except RequestError as error:
-                request.failure = error.with_traceback(None)
+                request.failure = EngineError(ErrorCode.CONSTRAINT, str(error))
         return None
 
     def _logprobs(self, record: np.void, count: int) -> TokenLogprobs:

@@ -102,7 +102,7 @@ class KVCacheManager:
         start = len(keys) * size
         end = (tokens - 1) // size * size
         if start < end and self._on and not request.isolated:
-            parent = keys[-1] if keys else root_key(request.params.cache_salt)
+            parent = keys[-1] if keys else root_key(request.cache_salt)
             keys += page_keys(parent, request.tokens[start:end], size)
         return keys
 

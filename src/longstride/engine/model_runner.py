@@ -16,6 +16,7 @@ from longstride.engine.batch import Batch
 from longstride.engine.bias_and_bitmask import Steerer
 from longstride.engine.capacity import Capacity
 from longstride.engine.input_broadcast import InputBroadcast
+from longstride.engine.sampling_record import sampling_record
 from longstride.kernels.layout import Layout, Row, Sequences
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.sampling import BiasAndBitmask
@@ -91,9 +92,9 @@ class ModelRunner:
     def launch(self, batch: Batch) -> Callable[[], Results] | None:
         upload, sequences = self.mirror.upload, self.sequences
         for request in batch.admitted:
-            upload(self.settings[request.slot], request.settings)
+            upload(self.settings[request.slot], sampling_record(request.params))
             if self.drafter:
-                settings = request.settings.copy()
+                settings = sampling_record(request.params)
                 settings.view(SAMPLING_RECORD)["logprobs"] = 0  # a draft's probability is its confidence
                 settings.view(SAMPLING_RECORD)["temperature"] *= COOLING
                 upload(self.draft_settings[request.slot], settings)

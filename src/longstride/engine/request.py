@@ -1,33 +1,28 @@
 """A request's progress, and what a step reports about it."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from longstride.cache.prefix_tree import Node
-from longstride.config.sampling_params import SamplingParams
-from longstride.engine.grammar_matcher import GrammarMatcher
-from longstride.engine.token_limits import TokenLimits
-from longstride.errors import LongstrideError
-
-FinishReason = Literal["stop", "length", "error"]
-
-
-class TokenLogprobs(NamedTuple):
-    token: int
-    logprob: float
-    top: tuple[tuple[int, float], ...]  # the likeliest tokens, best first
+from longstride.engine.protocol import (
+    Constraints,
+    EngineError,
+    EngineRequest,
+    GrammarMatcher,
+    SamplingSpec,
+    TokenLimits,
+    TokenLogprobs,
+)
 
 
 @dataclass(eq=False, slots=True)
 class Request:
+    request_id: int
     tokens: list[int]  # the prompt, then the generated tokens that the host has seen
     prompt_length: int
     max_length: int
-    params: SamplingParams
-    settings: NDArray[np.int32]  # its `sampling.SETTINGS` record
+    params: SamplingSpec
+    cache_salt: str | None
+    arrival_time: float
     stop_tokens: frozenset[int]
     next_output: int  # the first position whose logits no launched step computes
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
@@ -35,7 +30,8 @@ class Request:
     limits: TokenLimits | None = None
     cached_tokens: int = 0  # of its prompt, known by its first token
     finished: bool = False
-    failure: LongstrideError | None = None  # a RequestError if its guide ended it, and otherwise a GenerationError
+    failure: EngineError | None = None
+    queue_seconds: float = 0
     isolated: bool = False  # it met non-finite logits, so it shares no pages and verifies no drafts
     started: bool = False
     keys: list[bytes] = field(default_factory=list)  # of its pages in the prefix tree
@@ -54,10 +50,18 @@ class Request:
         return self.next_output + 1 if self.next_output >= self.prompt_length else self.prompt_length
 
 
-class Update(NamedTuple):
-    """One generated token. With the reason "error" there is none: it is -1, and the request has its `failure`."""
-
-    request: Request
-    token: int
-    logprobs: TokenLogprobs | None
-    finish_reason: FinishReason | None
+def new_request(message: EngineRequest, constraints: Constraints, arrival_time: float) -> Request:
+    prompt_length = len(message.prompt_token_ids)
+    return Request(
+        request_id=message.request_id,
+        tokens=list(message.prompt_token_ids),
+        prompt_length=prompt_length,
+        max_length=prompt_length + message.max_tokens,
+        params=message.sampling,
+        cache_salt=message.cache_salt,
+        arrival_time=arrival_time,
+        stop_tokens=message.stop_token_ids,
+        next_output=prompt_length - 1 if message.sampling.prompt_logprobs is None else 0,
+        guide=constraints.grammar,
+        limits=constraints.token_limits,
+    )

@@ -1,5 +1,6 @@
 """Chooses each step's rows: first come, first served. It knows no tensors."""
 
+import time
 from collections import deque
 from itertools import islice
 
@@ -7,8 +8,8 @@ from longstride.cache.pool import Pool
 from longstride.engine.batch import Batch
 from longstride.engine.capacity import Capacity
 from longstride.engine.kv_cache_manager import TAIL, KVCacheManager
+from longstride.engine.protocol import Stats
 from longstride.engine.request import Request
-from longstride.engine.stats import Stats
 from longstride.kernels.layout import Row
 
 LOOK_AHEAD = 4  # waiting requests that are searched for a prefix in common with the one being admitted
@@ -20,9 +21,9 @@ class Scheduler:
     When pages run out, the youngest gives up its own, and later starts again from what the prefix cache still has.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, max_drafts: int = 0) -> None:
         self.capacity = capacity
-        self.stats = Stats()
+        self.stats = Stats(num_accepted_by_position=[0] * max_drafts)
         self.reset()
 
     def reset(self) -> None:
@@ -32,6 +33,7 @@ class Scheduler:
         self.slots = Pool(self.capacity.num_slots)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
+        self.requests: dict[int, Request] = {}  # every unfinished one, by its id
 
     def schedule(self) -> Batch:
         batch = Batch(self.capacity.max_batch_tokens, self.capacity.max_batch_outputs, self.capacity.max_batch_outputs)
@@ -72,7 +74,7 @@ class Scheduler:
     def preempt(self, request: Request) -> None:
         self.remove(request)
         self.waiting.appendleft(request)
-        self.stats.preemptions += 1
+        self.stats.num_preemptions += 1
 
     def isolate(self, request: Request) -> None:
         """Has a request recomputed in pages of its own, up to the last output that the host has taken."""
@@ -101,10 +103,10 @@ class Scheduler:
         if request.slot >= 0:
             request.computed += accepted
             request.accepted = accepted
-        self.stats.verifies += 1
-        self.stats.drafts += drafts
+        self.stats.num_verifies += 1
+        self.stats.num_draft_tokens += drafts
         for place in range(accepted):
-            self.stats.accepted[place] += 1
+            self.stats.num_accepted_by_position[place] += 1
 
     def add_row(self, request: Request, batch: Batch) -> bool:
         """Adds as many of a request's tokens as fit. False if what is left should come before any younger request."""
@@ -138,8 +140,9 @@ class Scheduler:
         self.waiting.popleft()
         if not request.started:
             request.started, request.cached_tokens = True, request.computed
-            self.stats.prompt_tokens += request.prompt_length
-            self.stats.prompt_hits += request.computed
+            request.queue_seconds = time.monotonic() - request.arrival_time
+            self.stats.num_prompt_tokens += request.prompt_length
+            self.stats.num_prefix_hit_tokens += request.computed
         return True
 
     def _pages_needed(self, request: Request, tokens: int) -> int:

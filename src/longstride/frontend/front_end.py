@@ -5,28 +5,31 @@ import json
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine.engine import Engine
-from longstride.engine.grammar_spec import ReasoningState
-from longstride.engine.request import Request
+from longstride.engine.protocol import EngineRequest, ReasoningState
 from longstride.errors import GenerationError, RequestError
 from longstride.frontend.chat.renderer import ChatRenderer
 from longstride.frontend.chat.request import Chat, ChatPrompt
 from longstride.frontend.chat.template import ChatTemplate
+from longstride.frontend.constraints import ConstraintBuilder
 from longstride.frontend.detokenizer import Detokenizer
 from longstride.frontend.grammar.compiler import GrammarCompiler, has_structured_output
-from longstride.frontend.grammar.factory import MatcherFactory
-from longstride.frontend.output_state import OutputDelta, OutputState
+from longstride.frontend.output_state import OutputDelta, OutputState, take_deltas
 from longstride.frontend.parsers.output_format import OutputFormat
 from longstride.frontend.parsers.output_parser import OutputParser
 from longstride.frontend.parsers.tool_formats import TOOL_FORMATS
+from longstride.frontend.request_builder import RequestBuilder
 from longstride.frontend.signals import deferred_signals
 from longstride.frontend.tokenizer import Tokenizer
 from longstride.frontend.tools import Tools
+from longstride.startup.build import start_in_process
 from longstride.startup.model_files import ModelFiles
 
 Prompt = str | Sequence[int]
@@ -34,7 +37,7 @@ MAX_PROMPT_ENTRIES = 2**24
 
 
 class FrontEnd:
-    """`submit`, `abort`, `abort_all`, `step` and `run` are for one thread at a time, and the rest for any."""
+    """`submit`, `abort`, `abort_all`, `advance`, `step` and `run` are for one thread at a time; the rest for any."""
 
     def __init__(self, model: str, options: EngineOptions, chat_template: str | Path | None = None) -> None:
         self.source = source = ModelFiles(model, options)
@@ -43,11 +46,17 @@ class FrontEnd:
         self.template = ChatTemplate(source, self.tokenizer.named_tokens, chat_template)
         self.markup = OutputFormat.choose(self.template.text or "", options)
         self._renderer = ChatRenderer(self.tokenizer, self.template, self.markup, options)
-        self.engine = Engine(source, options, extra_stop_tokens=self.tokenizer.stop_tokens)
-        self.matcher_factory = MatcherFactory(self.tokenizer, self.engine.vocab_size)
+        self.options = options
+        # An engine in this process shares the builder, and with it every grammar that is compiled here.
+        constraint_builder = cache(partial(ConstraintBuilder, self.tokenizer))
+        self.client = start_in_process(source, options, constraint_builder)
+        self.info = self.client.info
+        self.constraint_builder = constraint_builder(self.info.vocab_size)
+        self.matcher_factory = self.constraint_builder.matchers
+        self.request_builder = RequestBuilder(self.info, self.tokenizer.stop_tokens, options.random_seed)
         self._tool_format = TOOL_FORMATS[self.markup.form]
         self._grammar_compiler = GrammarCompiler(self.matcher_factory.backend, self._tool_format)
-        self._open: dict[Request, OutputState] = {}
+        self._open: dict[int, OutputState] = {}
 
     def chat_prompt(
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
@@ -56,7 +65,7 @@ class FrontEnd:
 
     def render(self, chat: Chat, *, any_length: bool = False) -> ChatPrompt:
         """The answer to a rendered chat comes divided into reasoning, text and calls. Any other is all text."""
-        return self._renderer.render(chat, None if any_length else self.engine.context_length)
+        return self._renderer.render(chat, None if any_length else self.info.max_model_len)
 
     def prepare(
         self, prompt: Prompt | Chat | ChatPrompt, params: SamplingParams, *, streamed: bool = False, tenant: str = ""
@@ -102,15 +111,18 @@ class FrontEnd:
                 raise RequestError("a schema or regex applies to a whole answer; do not also begin the assistant's")
         else:
             thinking, tools = ReasoningState.CLOSED, Tools()
-        if len(ids) < self.engine.context_length and _entries(ids, params) > room:
+        if len(ids) < self.info.max_model_len and _entries(ids, params) > room:
             raise RequestError(
                 f"the choices hold over {MAX_PROMPT_ENTRIES:,} prompt tokens, log-probabilities and token limits; "
                 "split the request"
             )
-        bad_words = self.matcher_factory.bad_words_matcher(params.bad_words)
+        choice_params = params.each_choice()
+        requests = [self.request_builder.build(ids, each) for each in choice_params]
+        grammar_thinking = thinking if isinstance(prompt, ChatPrompt) else self._thinking(ids, params)
+        requests = self._with_grammar(requests, params, grammar_thinking, tools)
+        self.constraint_builder.check_first_token(requests[0])
         answers = []
-        for each in params.each_choice():
-            request = self.engine.new_request(ids, each, bad_words)
+        for request, each in zip(requests, choice_params, strict=True):
             reader = OutputParser(thinking, tools, self._tool_format)
             detokenizer = Detokenizer(
                 self.tokenizer,
@@ -118,9 +130,7 @@ class FrontEnd:
                 skip_special_tokens=params.skip_special_tokens is not False,
                 starts_text=_starts_text(prompt, params),
             )
-            answers.append(OutputState(request, ids, detokenizer, reader, streamed=streamed))
-        self._guide(answers, params, thinking if isinstance(prompt, ChatPrompt) else self._thinking(ids, params), tools)
-        _check_first_token(answers[0].request)
+            answers.append(OutputState(request, each, detokenizer, reader, streamed=streamed))
         return answers
 
     def _prompt_ids(self, prompt: Prompt | ChatPrompt, params: SamplingParams) -> list[int]:
@@ -128,7 +138,7 @@ class FrontEnd:
             ids = prompt.token_ids
             return self.tokenizer.with_special_tokens(ids) if params.add_special_tokens else ids
         if isinstance(prompt, str):
-            context = self.engine.context_length if params.truncate_prompt_tokens is None else None
+            context = self.info.max_model_len if params.truncate_prompt_tokens is None else None
             add_special_tokens = params.add_special_tokens is not False
             return self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens, context=context)
         return list(prompt)
@@ -138,7 +148,7 @@ class FrontEnd:
         if kept is None:
             return prompt_ids
         if kept == -1:
-            context = self.engine.context_length
+            context = self.info.max_model_len
             output_tokens = params.max_tokens or 1
             kept = context - output_tokens if output_tokens < context else context - 1
         return prompt_ids[-kept:]
@@ -153,42 +163,47 @@ class FrontEnd:
             else thinking
         )
 
-    def _guide(
-        self, answers: list[OutputState], params: SamplingParams, thinking: ReasoningState, tools: Tools
-    ) -> None:
-        budget, request = params.thinking_budget, answers[0].request
-        if budget is not None and request.prompt_length + budget >= request.max_length:
-            budget = None  # a guide that limits nothing would still keep steps from overlapping
-        spec = self._grammar_compiler.compile(params, tools, thinking, budget)
-        if spec is not None:
-            for answer in answers:
-                answer.request.guide = self.matcher_factory.grammar_matcher(spec, request.stop_tokens)
+    def _with_grammar(
+        self, requests: list[EngineRequest], params: SamplingParams, thinking: ReasoningState, tools: Tools
+    ) -> list[EngineRequest]:
+        budget = params.thinking_budget
+        if budget is not None and budget >= requests[0].max_tokens:
+            budget = None  # a matcher that limits nothing would still keep steps from overlapping
+        spec = self._grammar_compiler.compile(params, tools, thinking, None if budget is None else int(budget))
+        return [structs.replace(request, grammar=spec) for request in requests]
 
     def submit(self, answer: OutputState) -> None:
-        self._open[answer.request] = answer
-        self.engine.submit(answer.request)
+        self._open[answer.request.request_id] = answer
+        self.client.add(answer.request)
 
     def abort(self, answer: OutputState) -> None:
-        if self._open.pop(answer.request, None):
-            self.engine.abort(answer.request)
+        if self._open.pop(answer.request.request_id, None):
+            self.client.abort(answer.request.request_id)
 
     def abort_all(self) -> None:
         self._open.clear()
-        self.engine.abort_all()
+        self.client.abort_all()
 
-    def step(self) -> list[OutputDelta]:
+    def advance(self) -> list[OutputState]:
+        """Takes the engine's next outputs, and returns the states that they changed."""
         grown: dict[OutputState, None] = {}
-        for update in self.engine.step():
-            # Tokens behind a stop string find their request closed.
-            if answer := self._open.get(update.request):
-                answer.add(update)
-                grown[answer] = None
-                if answer.finished:
-                    self.abort(answer)
+        for output in self.client.outputs():
+            answer = self._open.get(output.request_id)
+            if answer is None:
+                continue  # it was aborted, or ended at a stop string
+            answer.add(output)
+            grown[answer] = None
+            if output.finish_reason:
+                del self._open[output.request_id]
+            elif answer.finished:
+                self.abort(answer)
         now = time.monotonic()
         for answer in grown:
             answer.end_step(now)
-        return [answer.take() for answer in grown if answer.streamed or answer.finished]
+        return list(grown)
+
+    def step(self) -> list[OutputDelta]:
+        return take_deltas(self.advance())
 
     def run(self, answers: Sequence[OutputState], receive: Callable[[OutputDelta], object]) -> None:
         """Steps until these answers are finished. They have the engine to themselves, and it is left empty."""
@@ -199,8 +214,8 @@ class FrontEnd:
                     self.submit(answer)
                 while self._open:
                     for piece in self.step():
-                        if isinstance(piece.state.request.failure, GenerationError):
-                            raise piece.state.request.failure
+                        if isinstance(piece.state.failure, GenerationError):
+                            raise piece.state.failure
                         receive(piece)
                     deliver_signals()
             finally:
@@ -215,12 +230,6 @@ def _joined_salt(tenant: str, cache_salt: str | None) -> str:
 def _starts_text(prompt: Prompt | ChatPrompt, params: SamplingParams) -> bool:
     """A chat's reply is a text of its own, but keeps a first space that a regex or grammar has matched."""
     return isinstance(prompt, ChatPrompt) and not prompt.continued and not (params.regex or params.grammar)
-
-
-def _check_first_token(request: Request) -> None:
-    """Raises now, before anything runs, if a grammar and the token limits agree on no first token."""
-    if request.guide and request.limits:
-        request.limits.narrow(request.guide.allowed([])[0], 0, ())
 
 
 def _entries(prompt_ids: list[int], params: SamplingParams) -> int:

@@ -3,7 +3,9 @@
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 
-from longstride.engine.request import Request, TokenLogprobs, Update
+from longstride.config.sampling_params import SamplingParams
+from longstride.engine.protocol import EngineOutput, EngineRequest, FinishReason, TokenLogprobs
+from longstride.errors import LongstrideError
 from longstride.frontend.detokenizer import Detokenizer
 from longstride.frontend.parsers.output_parser import OutputParser
 from longstride.frontend.parsers.parts import Part, merged, text_of
@@ -21,7 +23,7 @@ class OutputDelta:
     token_ids: list[int] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)  # where each token's text starts in the whole answer
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # one for each token, if asked for
-    finish_reason: str | None = None  # "stop", "length", "tool_calls", or "error" with the request's `failure`
+    finish_reason: str | None = None  # "stop", "length", "tool_calls", or "error" with the state's `failure`
     token_count: int = 0  # in the answer so far
     reasoning_tokens: int = 0  # of those
     rounds: int = 0  # the steps that gave it tokens so far, after the first
@@ -32,15 +34,27 @@ class OutputState:
     """A streamed answer comes as one piece a step; any other as a single piece when it is finished."""
 
     def __init__(
-        self, request: Request, prompt_ids: list[int], detokenizer: Detokenizer, reader: OutputParser, *, streamed: bool
+        self,
+        request: EngineRequest,
+        params: SamplingParams,
+        detokenizer: Detokenizer,
+        reader: OutputParser,
+        *,
+        streamed: bool,
     ) -> None:
         self.request = request
-        self.prompt_ids = prompt_ids
+        self.params = params
+        self.prompt_ids = request.prompt_token_ids
+        # These three are known from the first token on.
+        self.cached_tokens = 0
+        self.queue_seconds = 0.0
+        self.prompt_logprobs: list[TokenLogprobs] = []
+        self.failure: LongstrideError | None = None
         self.streamed = streamed
         self.token_count = 0
         self.finished = False
         self._detokenizer = detokenizer
-        self._stops = StopStrings(request.params.stop_strings, include_match=request.params.include_stop_str_in_output)
+        self._stops = StopStrings(params.stop_strings, include_match=params.include_stop_str_in_output)
         self._reader = reader
         self._rounds = -1
         self._first_time = self._last_time = 0.0
@@ -57,16 +71,32 @@ class OutputState:
         """The one that ended it."""
         return self._stops.match
 
-    def add(self, update: Update) -> None:
-        reason, text = update.finish_reason, ""
-        if reason != "error":
-            self.token_count += 1
-            self._token_ids.append(update.token)
-            self._offsets.append(self._characters)
-            if update.logprobs is not None:
-                self._logprobs.append(update.logprobs)
-            if reason != "stop" or self.request.params.include_stop_str_in_output:
-                text = self._detokenizer.add(update.token)
+    def add(self, output: EngineOutput) -> None:
+        """Takes a step's tokens, as far as one that finishes the output here, such as the end of a stop string."""
+        if output.prefill:
+            self.cached_tokens = output.prefill.num_cached_tokens
+            self.queue_seconds = output.prefill.queue_seconds
+            self.prompt_logprobs = output.prefill.prompt_logprobs
+        last = len(output.token_ids) - 1
+        for index, token in enumerate(output.token_ids):
+            reason = output.finish_reason if index == last and not output.error else None
+            self._add_token(token, output.logprobs[index] if output.logprobs else None, reason)
+            if self.finished:
+                return
+        if output.error:
+            self.failure = output.error.to_exception()
+            self._add_decoded("", "error")
+
+    def _add_token(self, token: int, logprobs: TokenLogprobs | None, reason: FinishReason | None) -> None:
+        self.token_count += 1
+        self._token_ids.append(token)
+        self._offsets.append(self._characters)
+        if logprobs is not None:
+            self._logprobs.append(logprobs)
+        is_shown = reason != "stop" or self.params.include_stop_str_in_output
+        self._add_decoded(self._detokenizer.add(token) if is_shown else "", reason)
+
+    def _add_decoded(self, text: str, reason: FinishReason | None) -> None:
         if reason:
             text += self._detokenizer.flush()
         self._characters += len(text)
@@ -86,7 +116,7 @@ class OutputState:
 
     def _collect_parts(self) -> None:
         """Takes the reader's new parts, up to a stop string. Only content can hold one: not thinking, nor a call."""
-        may_stop = self.token_count > (self.request.params.min_tokens or 0)
+        may_stop = self.token_count > (self.params.min_tokens or 0)
         for part in self._take_parsed():
             if part.kind == "text":
                 self._add_text(self._stops.add(part.text, may_stop=may_stop))
@@ -132,3 +162,8 @@ class OutputState:
             return 0
         closing = self.token_count if end is None else bisect_right(self._offsets, end) - 1
         return max(0, closing - bisect_left(self._offsets, start))
+
+
+def take_deltas(states: list[OutputState]) -> list[OutputDelta]:
+    """Takes what is new from those that are streamed or finished."""
+    return [state.take() for state in states if state.streamed or state.finished]

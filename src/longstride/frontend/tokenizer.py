@@ -9,8 +9,7 @@ import tokenizers
 
 from longstride.checkpoint.source import ModelSource
 from longstride.checkpoint.split_patterns import PRE_TOKENIZERS
-from longstride.engine.admission import prompt_too_long
-from longstride.errors import LongstrideError, RequestError
+from longstride.errors import LongstrideError, PromptTooLongError, RequestError
 from longstride.frontend.escaping import ESCAPE, unescape
 from longstride.frontend.parsers.parts import MARKERS
 
@@ -139,7 +138,7 @@ class Tokenizer:
             count += len(_token_ids(self._backend, text[start : start + _SLICE], False)) - _CUT_TOKENS
             if count > limit:
                 if context:
-                    raise prompt_too_long(f"over {count}", context)
+                    raise PromptTooLongError.of(f"over {count}", context)
                 raise RequestError(f"the text has more than {MAX_TOKENS} tokens; split it")
 
     def with_special_tokens(self, token_ids: list[int]) -> list[int]:

@@ -97,7 +97,7 @@ def _stop(last: OutputDelta) -> Json:
 
 
 def _usage(piece: OutputDelta) -> Json:
-    cached = piece.state.request.cached_tokens
+    cached = piece.state.cached_tokens
     return {
         "input_tokens": len(piece.state.prompt_ids) - cached,
         "cache_read_input_tokens": cached,

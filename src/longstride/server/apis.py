@@ -57,8 +57,8 @@ def add_routes(app: FastAPI, pipeline: FrontEnd, engine: EngineThread, model_nam
         return json_response({"input_tokens": len(pipeline.render(body.chat(), any_length=True).token_ids)})
 
 
-def error_body_for(path: str, message: str, status: int, param: str | None = None) -> Json:
+def error_body_for(path: str, message: str, status: int, param: str | None = None, code: str | None = None) -> Json:
     """An error in the form of the API that the path belongs to."""
     if path.startswith("/v1/messages"):
         return anthropic.error_body(message, status)
-    return openai.error_body(message, status, param)
+    return openai.error_body(message, status, param, code)

@@ -11,7 +11,7 @@ from functools import partial
 
 from longstride.errors import RequestError
 from longstride.frontend.front_end import FrontEnd
-from longstride.frontend.output_state import OutputDelta, OutputState
+from longstride.frontend.output_state import OutputDelta, OutputState, take_deltas
 from longstride.platform.cores import allowed_cpus
 from longstride.server.output_queue import OutputQueue
 from longstride.server.request_metrics import RequestMetrics
@@ -40,9 +40,9 @@ class EngineThread:
     def __init__(self, pipeline: FrontEnd, on_stopped: Callable[[], None]) -> None:
         self.failure: BaseException | None = None
         self.draining = False
-        self.meter = RequestMetrics(pipeline.engine)
+        self.meter = RequestMetrics()
         # One for each answer, from its request's first byte until its reply's last.
-        self.places = pipeline.engine.capacity.num_slots + pipeline.engine.options.max_queued_requests
+        self.places = pipeline.info.max_running_requests + pipeline.options.max_queued_requests
         self.places_taken = 0
         self._pipeline = pipeline
         self._on_stopped = on_stopped
@@ -50,14 +50,12 @@ class EngineThread:
         self._stopped = self._loop.create_future()
         self._orders: queue.SimpleQueue[_Order] = queue.SimpleQueue()
         self._mailboxes: dict[OutputState, OutputQueue] = {}
-        busy = pipeline.engine.runner.kernels.threads * pipeline.engine.ranks.place.local_size
-        self._crowded = busy >= allowed_cpus()
+        self._crowded = pipeline.info.num_cpu_threads >= allowed_cpus()
         self._held: list[OutputDelta] = []
         self._due = 0.0
         self._thread = threading.Thread(target=self._work, name="longstride-engine", daemon=True)
-        ranks = pipeline.engine.ranks
-        ranks.on_failure = partial(self._orders.put, ranks.check)
-        self._orders.put(ranks.check)
+        pipeline.client.on_failure(partial(self._orders.put, pipeline.client.check_health))
+        self._orders.put(pipeline.client.check_health)
         self._thread.start()
 
     def check(self) -> None:
@@ -141,8 +139,9 @@ class EngineThread:
     def _work(self) -> None:
         try:
             while self._follow_orders():
-                pieces = self._pipeline.step()
-                self.meter.step(pieces)
+                grown = self._pipeline.advance()
+                pieces = take_deltas(grown)
+                self.meter.step(grown, pieces)
                 self._held += pieces
                 ends = any(piece.finish_reason or len(piece.token_ids) == piece.state.token_count for piece in pieces)
                 if ends or time.monotonic() >= self._due:  # an answer's first and last tokens never wait
@@ -162,7 +161,7 @@ class EngineThread:
 
     def _follow_orders(self) -> bool:
         """Returns once there is a step to take, or False when told to stop."""
-        while not (self._orders.empty() and self._pipeline.engine.busy):
+        while not (self._orders.empty() and self._pipeline.client.busy):
             self._hand_over()
             order = self._next_order()
             if order is None:
@@ -175,7 +174,7 @@ class EngineThread:
         try:
             return self._orders.get(timeout=_LULL_SECONDS)
         except queue.Empty:
-            while self._orders.empty() and self._pipeline.engine.tidy():
+            while self._orders.empty() and self._pipeline.client.run_idle_step():
                 pass
             return self._orders.get()
 

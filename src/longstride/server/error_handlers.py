@@ -40,7 +40,8 @@ async def refusal(request: Request, error: Exception) -> Response:
             status, message, headers = 503, str(error), {"retry-after": "1"}
         case _:
             status, message = 500, "the server failed; its log has the cause"
-    response = json_response(error_body_for(request.scope["path"], message, status, param), status)
+    code = error.code if isinstance(error, RequestError) else None
+    response = json_response(error_body_for(request.scope["path"], message, status, param, code), status)
     response.headers.update(headers or {})
     return response
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from fastapi import FastAPI, Response
 
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine.request import TokenLogprobs
+from longstride.engine.protocol import TokenLogprobs
 from longstride.errors import RequestError
 from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.output_state import OutputDelta, OutputState
@@ -136,7 +136,7 @@ class _Wording:
         so_far.logprobs += piece.logprobs
         so_far.finish_reason, so_far.token_count, so_far.rounds = piece.finish_reason, piece.token_count, piece.rounds
         # Events grow sparser in a long answer, or its cost would be the square of its length, and for a late reader.
-        scored = len(so_far.logprobs) + len(answer.request.prompt_logprobs)
+        scored = len(so_far.logprobs) + len(answer.prompt_logprobs)
         size = len(so_far.token_ids) + 4 * scored * (1 + self._body.top_logprobs_num)
         stride = max(size / _REPEATS, (answer.token_count - piece.token_count) / 4)
         if sent and not piece.finish_reason and piece.token_count - sent < stride:
@@ -165,7 +165,7 @@ class _Wording:
         """Nothing predicts the first token that is asked for, so it has a null."""
         prompt, start = piece.state.prompt_ids, self._body.logprob_start_len
         first = [self._triple(token, None) for token in (prompt[start : start + 1] if start >= 0 else prompt[-1:])]
-        scored = piece.state.request.prompt_logprobs[max(start, 0) :]
+        scored = piece.state.prompt_logprobs[max(start, 0) :]
         meta: Json = {
             "input_token_logprobs": first + [self._triple(entry.token, entry.logprob) for entry in scored],
             "output_token_logprobs": [self._triple(entry.token, entry.logprob) for entry in piece.logprobs],

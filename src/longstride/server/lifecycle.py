@@ -39,7 +39,7 @@ class Server(uvicorn.Server):
     def __init__(self, pipeline: FrontEnd, listener: socket.socket, settings: ServerSettings) -> None:
         self._listener = listener
         self.engine = EngineThread(pipeline, self._engine_stopped)
-        self._pulse = StatsLogger(pipeline.engine)
+        self._pulse = StatsLogger(pipeline.client)
         self._model_name = settings.model_names[0]
         self._hurried = False
         self._drain_start = 0.0

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from longstride.engine.engine import Engine
+from longstride.engine.protocol import EngineClient
 from longstride.server.request_metrics import Histogram, RequestMetrics
 from longstride.server.stats_logger import StatsLogger
 
@@ -62,7 +62,7 @@ _SPLIT_IN_SGLANG = {"first_token", "end_to_end", "mean_token_gap"}
 
 
 class _Metrics(Collector):
-    def __init__(self, engine: Engine, meter: RequestMetrics, pulse: StatsLogger, model_name: str) -> None:
+    def __init__(self, engine: EngineClient, meter: RequestMetrics, pulse: StatsLogger, model_name: str) -> None:
         self._engine, self._pulse = engine, pulse
         self._tallies = {"true": meter.streamed, "false": meter.whole}
         self._vllm = _Peer("vllm", model_name=model_name, engine="0")
@@ -77,13 +77,13 @@ class _Metrics(Collector):
     def _load(self) -> Iterator[Metric]:
         stats, sglang, vllm = self._engine.stats(), self._scheduler, self._vllm
         for peer, name in ((sglang, "num_running_reqs"), (vllm, "num_requests_running")):
-            yield peer.gauge(name, "Requests that run.", stats.running)
+            yield peer.gauge(name, "Requests that run.", stats.num_running)
         for peer, name in ((sglang, "num_queue_reqs"), (vllm, "num_requests_waiting")):
-            yield peer.gauge(name, "Requests that wait.", stats.waiting)
+            yield peer.gauge(name, "Requests that wait.", stats.num_waiting)
         for peer, name in ((sglang, "num_retracted_requests"), (vllm, "num_preemptions")):
-            yield peer.counter(name, "Times that a request gave up its memory.", stats.preemptions)
+            yield peer.counter(name, "Times that a request gave up its memory.", stats.num_preemptions)
         yield vllm.counter(
-            "corrupted_requests", "Requests failed by NaN or infinite logits.", stats.non_finite_requests
+            "corrupted_requests", "Requests failed by NaN or infinite logits.", stats.num_non_finite_requests
         )
         yield sglang.gauge("gen_throughput", "Tokens generated a second, lately.", self._pulse.recent().throughput)
 
@@ -112,41 +112,41 @@ class _Metrics(Collector):
                 yield self._vllm.histogram(vllm_name, meaning, parts)
 
     def _cache(self) -> Iterator[Metric]:
-        stats, capacity, sglang, vllm = self._engine.stats(), self._engine.capacity, self._scheduler, self._vllm
-        usage = stats.used_tokens / capacity.cache_tokens
+        stats, info, sglang, vllm = self._engine.stats(), self._engine.info, self._scheduler, self._vllm
+        usage = stats.num_used_tokens / info.kv_cache_tokens
         for peer, name in ((sglang, "token_usage"), (vllm, "kv_cache_usage_perc")):
             yield peer.gauge(name, "The share of the KV cache that running requests hold.", usage)
-        yield sglang.gauge("max_total_num_tokens", "Tokens that the KV cache can hold.", capacity.cache_tokens)
-        yield sglang.gauge("num_used_tokens", "Tokens that running requests hold.", stats.used_tokens)
-        yield sglang.gauge("kv_evictable_tokens", "Tokens that only the prefix cache holds.", stats.cached_tokens)
-        states = capacity.num_slots if self._engine.model.cache_spec.states else 0
-        free = min(states, self._engine.scheduler.slots.available)
+        yield sglang.gauge("max_total_num_tokens", "Tokens that the KV cache can hold.", info.kv_cache_tokens)
+        yield sglang.gauge("num_used_tokens", "Tokens that running requests hold.", stats.num_used_tokens)
+        yield sglang.gauge(
+            "kv_evictable_tokens", "Tokens that only the prefix cache holds.", stats.num_evictable_tokens
+        )
+        states = info.max_running_requests if info.has_recurrent_state else 0
+        free = min(states, stats.num_free_slots)
         held = 1 - free / states if states else 0
         yield sglang.gauge("mamba_usage", "The share of recurrent states that running requests hold.", held)
         yield sglang.gauge("mamba_available_tokens", "Recurrent states that are free for requests.", free)
-        yield sglang.gauge("mamba_evictable_tokens", "Recurrent states in the prefix cache.", stats.cached_states)
+        yield sglang.gauge("mamba_evictable_tokens", "Recurrent states in the prefix cache.", stats.num_snapshots)
         hit_rate, hits = self._pulse.recent().hit_rate, "Prompt tokens found in the prefix cache."
         yield sglang.gauge("cache_hit_rate", "The share of prompt tokens found in the prefix cache, lately.", hit_rate)
-        yield self._front.counter("cached_tokens", hits, {"device": stats.prompt_hits}, by="cache_source")
-        yield vllm.counter("prefix_cache_hits", hits, stats.prompt_hits)
-        yield vllm.counter("prefix_cache_queries", "Prompt tokens sought in the prefix cache.", stats.prompt_tokens)
+        yield self._front.counter("cached_tokens", hits, {"device": stats.num_prefix_hit_tokens}, by="cache_source")
+        yield vllm.counter("prefix_cache_hits", hits, stats.num_prefix_hit_tokens)
+        yield vllm.counter("prefix_cache_queries", "Prompt tokens sought in the prefix cache.", stats.num_prompt_tokens)
 
     def _speculation(self) -> Iterator[Metric]:
-        stats, speculator, sglang, vllm = self._engine.stats(), self._engine.speculator, self._scheduler, self._vllm
-        recent, rounds = self._pulse.recent(), speculator.rounds if speculator else 0
-        places = {
-            str(place): stats.accepted[place] for place in range(speculator.drafter.max_drafts if speculator else 0)
-        }
+        stats, sglang, vllm = self._engine.stats(), self._scheduler, self._vllm
+        recent, rounds = self._pulse.recent(), stats.num_spec_rounds
+        places = {str(place): count for place, count in enumerate(stats.num_accepted_by_position)}
         yield sglang.gauge("spec_accept_length", "Tokens that a step gave a request, lately.", recent.accept_length)
         yield sglang.gauge("spec_accept_rate", "The share of drafts that were accepted, lately.", recent.accept_rate)
         yield self._front.counter("spec_verify_calls", "Steps that requests took after their first token.", rounds)
-        yield vllm.counter("spec_decode_num_drafts", "Chains of drafts that were verified.", stats.verifies)
-        yield vllm.counter("spec_decode_num_draft_tokens", "Drafts that were verified.", stats.drafts)
+        yield vllm.counter("spec_decode_num_drafts", "Chains of drafts that were verified.", stats.num_verifies)
+        yield vllm.counter("spec_decode_num_draft_tokens", "Drafts that were verified.", stats.num_draft_tokens)
         yield vllm.counter("spec_decode_num_accepted_tokens", "Drafts that were accepted.", sum(places.values()))
         yield vllm.counter("spec_decode_num_accepted_tokens_per_pos", "The same, by place.", places, by="position")
 
 
-def new_registry(engine: Engine, meter: RequestMetrics, pulse: StatsLogger, model_name: str) -> CollectorRegistry:
+def new_registry(engine: EngineClient, meter: RequestMetrics, pulse: StatsLogger, model_name: str) -> CollectorRegistry:
     registry = CollectorRegistry()
     registry.register(_Metrics(engine, meter, pulse, model_name))
     ProcessCollector(registry=registry)

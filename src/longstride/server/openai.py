@@ -7,8 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate
 
-from longstride.engine.admission import TOO_LONG
-from longstride.engine.request import TokenLogprobs
+from longstride.engine.protocol import TokenLogprobs
 from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.frontend.parsers.parts import tool_calls
@@ -21,9 +20,9 @@ _DONE = "data: [DONE]\n\n"
 _NO_REASONING: Json = {"reasoning_content": None}  # code written for SGLang reads this attribute of every delta
 
 
-def error_body(message: str, status: int, param: str | None = None) -> Json:
+def error_body(message: str, status: int, param: str | None = None, code: str | None = None) -> Json:
     kind = "invalid_request_error" if status < 500 else "server_error"
-    code = "invalid_api_key" if status == 401 else "context_length_exceeded" if message.startswith(TOO_LONG) else None
+    code = "invalid_api_key" if status == 401 else code
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
@@ -36,9 +35,9 @@ def meta_info(piece: OutputDelta, pipeline: FrontEnd) -> Json:
     meta: Json = {
         "prompt_tokens": len(piece.state.prompt_ids),
         "completion_tokens": piece.token_count,
-        "cached_tokens": piece.state.request.cached_tokens,
+        "cached_tokens": piece.state.cached_tokens,
     }
-    if pipeline.engine.speculator and piece.rounds > 0:
+    if pipeline.info.speculative_algorithm and piece.rounds > 0:
         meta |= {"spec_verify_ct": piece.rounds, "spec_accept_length": piece.token_count / piece.rounds}
     return meta
 
@@ -93,7 +92,7 @@ class _Usage:
         self._reasoning_tokens += piece.reasoning_tokens - previous.reasoning_tokens
         if piece.state in self._uncounted_prompts:
             self._uncounted_prompts.remove(piece.state)
-            self._cached_tokens += piece.state.request.cached_tokens
+            self._cached_tokens += piece.state.cached_tokens
 
     def report(self) -> Json:
         return {
@@ -180,7 +179,7 @@ class _Wording(ABC):
         if self._body.return_token_ids:
             details["prompt_token_ids"] = answer.prompt_ids
         if self._body.prompt_logprobs is not None:
-            scored = answer.request.prompt_logprobs
+            scored = answer.prompt_logprobs
             details["prompt_logprobs"] = self._tokens.prompt_logprobs(scored, self._body.prompt_logprobs)
         return details
 
@@ -220,7 +219,7 @@ class CompletionWording(_Wording):
         text = echo * echoing + piece.text
         if self._top_count is None:
             return {"text": text, "logprobs": None}
-        entries = answer.request.prompt_logprobs * echoing + piece.logprobs
+        entries = answer.prompt_logprobs * echoing + piece.logprobs
         unpredicted = [None] * echoing  # the first token of a prompt
         logprobs = {
             "tokens": [label(answer.prompt_ids[0])] * echoing + [label(entry.token) for entry in entries],

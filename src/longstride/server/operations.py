@@ -11,7 +11,6 @@ from prometheus_client import generate_latest
 from starlette.exceptions import HTTPException
 
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine.engine import Engine
 from longstride.frontend.front_end import FrontEnd
 from longstride.server.engine_thread import EngineThread
 from longstride.server.json_object import Strict
@@ -30,7 +29,7 @@ def add_routes(
     app: FastAPI, pipeline: FrontEnd, engine: EngineThread, pulse: StatsLogger, settings: ServerSettings
 ) -> None:
     _add_descriptions(app, pipeline, settings.model_names)
-    registry = new_registry(pipeline.engine, engine.meter, pulse, settings.model_names[0])
+    registry = new_registry(pipeline.client, engine.meter, pulse, settings.model_names[0])
     has_several_tenants = len(set(settings.api_keys)) > 1
 
     @app.get("/health")
@@ -64,7 +63,7 @@ def add_routes(
         if has_several_tenants:
             request.scope["tenant"].forget_prefixes()
         else:
-            await engine.between_steps(pipeline.engine.flush_cache)
+            await engine.between_steps(pipeline.client.flush_cache)
         return json_response({"success": True})
 
     @app.post("/abort_request")
@@ -78,13 +77,13 @@ def _add_descriptions(app: FastAPI, pipeline: FrontEnd, model_names: tuple[str, 
         "object": "model",
         "created": int(time.time()),
         "owned_by": "longstride",
-        "max_model_len": pipeline.engine.context_length,
+        "max_model_len": pipeline.info.max_model_len,
     }
     cards = {name: {"id": name} | card for name in model_names}
     path = pipeline.source.name
     names = {
         "model_path": path,
-        "tokenizer_path": os.fspath(pipeline.engine.options.tokenizer_path or path),
+        "tokenizer_path": os.fspath(pipeline.options.tokenizer_path or path),
         "served_model_name": model_names[0],
     }
 
@@ -106,27 +105,27 @@ def _add_descriptions(app: FastAPI, pipeline: FrontEnd, model_names: tuple[str, 
     @app.get("/server_info")
     @app.get("/get_server_info")
     async def server_info() -> Response:
-        return json_response(_settings(pipeline.engine) | names | {"version": app.version})
+        return json_response(_settings(pipeline) | names | {"version": app.version})
 
     @app.get("/version")
     async def version() -> Response:
         return json_response({"version": app.version})
 
 
-def _settings(engine: Engine) -> Json:
+def _settings(pipeline: FrontEnd) -> Json:
     """SGLang's form, and the two counts from which a client can work out the accept length of its own run."""
-    speculator, state = engine.speculator, dict[str, float]()
-    if speculator:
-        rounds, tokens = speculator.rounds, speculator.tokens
+    info, stats, state = pipeline.info, pipeline.client.stats(), dict[str, float]()
+    if info.speculative_algorithm:
+        rounds, tokens = stats.num_spec_rounds, stats.num_spec_tokens
         state = {"spec_rounds": rounds, "spec_tokens": tokens}
         if rounds:
             state["avg_spec_accept_length"] = tokens / rounds
-    options = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in asdict(engine.options).items()}
+    options = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in asdict(pipeline.options).items()}
     return options | {
-        "max_total_num_tokens": engine.capacity.cache_tokens,
-        "max_running_requests": engine.capacity.num_slots,
-        "chunked_prefill_size": engine.capacity.max_batch_tokens,
-        "context_length": engine.context_length,
-        "speculative_algorithm": speculator.drafter.algorithm if speculator else None,
+        "max_total_num_tokens": info.kv_cache_tokens,
+        "max_running_requests": info.max_running_requests,
+        "chunked_prefill_size": info.max_batch_tokens,
+        "context_length": info.max_model_len,
+        "speculative_algorithm": info.speculative_algorithm,
         "internal_states": [state],
     }

@@ -62,8 +62,8 @@ class OutputQueue:
         if self._backlog is not None:
             self._backlog += 1
         if piece.finish_reason == "error":
-            assert piece.state.request.failure
-            self.fail(piece.state.request.failure)
+            assert piece.state.failure
+            self.fail(piece.state.failure)
         elif self._backlog and self._backlog > self._max_backlog:
             self._pieces.clear()
             self.fail(RequestError(f"the client fell {self._max_backlog} events behind; read the stream as it comes"))

@@ -155,7 +155,7 @@ async def _worded(pieces: list[OutputDelta], word: Callable[[list[OutputDelta]],
 
 def _entries(piece: OutputDelta) -> int:
     """A wording may repeat all of an answer's log-probabilities, and its prompt's, with any piece."""
-    request = piece.state.request
-    counts = (request.params.logprobs, request.params.prompt_logprobs)
-    scored = len(request.prompt_logprobs) + (piece.state.token_count if piece.logprobs else 0)
+    state = piece.state
+    counts = (state.params.logprobs, state.params.prompt_logprobs)
+    scored = len(state.prompt_logprobs) + (piece.state.token_count if piece.logprobs else 0)
     return len(piece.token_ids) + (scored and scored * (1 + max(count or 0 for count in counts)))

@@ -36,7 +36,7 @@ class RequestLogger:
                 number,
                 index,
                 path,
-                _given_params(answer.request.params),
+                _given_params(answer.params),
                 len(answer.prompt_ids),
                 self._quote(answer.prompt_ids),
             )

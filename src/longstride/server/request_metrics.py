@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from longstride.engine.engine import Engine
-from longstride.engine.request import Request
 from longstride.frontend.output_state import OutputDelta, OutputState
 
 _SECONDS = [round(step * 10**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2, 2.5, 4, 5, 6, 8)]
@@ -45,7 +43,6 @@ class _Clock:
     tally: Tally
     arrived: float
     submitted: float
-    started: float = 0
     first_token: float = 0
     last_token: float = 0
     tokens: int = 0
@@ -54,11 +51,9 @@ class _Clock:
 class RequestMetrics:
     """Only the engine's thread writes. Any may read the tallies."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self) -> None:
         self.streamed, self.whole = Tally(), Tally()
-        self._engine = engine
-        self._clocks: dict[Request, _Clock] = {}
-        self._stepped = 0.0
+        self._clocks: dict[OutputState, _Clock] = {}
 
     @property
     def open_answers(self) -> int:
@@ -66,21 +61,18 @@ class RequestMetrics:
 
     def open(self, answer: OutputState, arrived: float) -> None:
         tally = self.streamed if answer.streamed else self.whole
-        self._clocks[answer.request] = _Clock(answer, tally, arrived, time.monotonic())
+        self._clocks[answer] = _Clock(answer, tally, arrived, time.monotonic())
 
-    def step(self, pieces: list[OutputDelta]) -> None:
+    def step(self, grown: list[OutputState], pieces: list[OutputDelta]) -> None:
         now = time.monotonic()
-        for request in self._engine.scheduler.running:
-            if clock := self._clocks.get(request):
-                self._advance(clock, now)
+        for answer in grown:
+            self._advance(self._clocks[answer], now)
         for piece in pieces:
             if piece.finish_reason:
-                self._advance(self._clocks[piece.state.request], now)
                 self.close(piece.state, piece.finish_reason)
-        self._stepped = now
 
     def close(self, answer: OutputState, reason: str) -> None:
-        if not (clock := self._clocks.pop(answer.request, None)):
+        if not (clock := self._clocks.pop(answer, None)):
             return
         tally, decoding = clock.tally, clock.last_token - clock.first_token
         # An answer that stops for its tool calls has a reason of its own, which the peers' metrics lack.
@@ -95,9 +87,6 @@ class RequestMetrics:
 
     def _advance(self, clock: _Clock, now: float) -> None:
         tally, new = clock.tally, clock.answer.token_count - clock.tokens
-        if not clock.started:
-            clock.started = max(self._stepped, clock.submitted)
-            tally.queue.add(clock.started - clock.submitted)
         if not new:
             return
         if clock.tokens:
@@ -106,7 +95,8 @@ class RequestMetrics:
         else:
             clock.first_token = now
             tally.first_token.add(now - clock.arrived)
-            tally.prefill.add(now - clock.started)
+            tally.queue.add(clock.answer.queue_seconds)
+            tally.prefill.add(now - clock.submitted - clock.answer.queue_seconds)
             tally.prompt_tokens += len(clock.answer.prompt_ids)
         tally.generated_tokens += new
         clock.tokens += new

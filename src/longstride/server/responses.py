@@ -73,7 +73,7 @@ class ResponsesWording(BlockWording):
             "output": [self._item(block) for block in self._blocks],
             "usage": {
                 "input_tokens": prompt,
-                "input_tokens_details": {"cached_tokens": last.state.request.cached_tokens, "cache_write_tokens": 0},
+                "input_tokens_details": {"cached_tokens": last.state.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": last.token_count,
                 "output_tokens_details": {"reasoning_tokens": last.reasoning_tokens},
                 "total_tokens": prompt + last.token_count,

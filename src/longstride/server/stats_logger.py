@@ -6,7 +6,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from longstride.engine.engine import Engine
+from longstride.engine.protocol import EngineClient
 
 log = logging.getLogger("longstride")
 
@@ -41,21 +41,21 @@ class Counts(NamedTuple):
 
 
 class StatsLogger:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
         self._beats = deque([self.totals()], maxlen=2)
 
     def totals(self) -> Counts:
-        stats, speculator = self._engine.stats(), self._engine.speculator
+        stats = self._engine.stats()
         return Counts(
             time.monotonic(),
-            stats.prompt_tokens,
-            stats.prompt_hits,
-            stats.generated_tokens,
-            stats.drafts,
-            stats.accepted.total(),
-            speculator.rounds if speculator else 0,
-            speculator.tokens if speculator else 0,
+            stats.num_prompt_tokens,
+            stats.num_prefix_hit_tokens,
+            stats.num_generated_tokens,
+            stats.num_draft_tokens,
+            sum(stats.num_accepted_by_position),
+            stats.num_spec_rounds,
+            stats.num_spec_tokens,
         )
 
     def recent(self) -> Counts:
@@ -70,12 +70,12 @@ class StatsLogger:
 
     def _report(self, period: Counts) -> None:
         stats = self._engine.stats()
-        if stats.running or stats.waiting or period.prompt_tokens or period.generated_tokens:
+        if stats.num_running or stats.num_waiting or period.prompt_tokens or period.generated_tokens:
             log.info(
-                f"{stats.running} running, {stats.waiting} waiting; "
+                f"{stats.num_running} running, {stats.num_waiting} waiting; "
                 f"prompts {period.prompt_tokens / period.seconds:,.1f} tokens/s ({period.hit_rate:.0%} cached), "
                 f"answers {period.throughput:,.1f} tokens/s; "
-                f"KV cache {stats.used_tokens / self._engine.capacity.cache_tokens:.0%} used"
+                f"KV cache {stats.num_used_tokens / self._engine.info.kv_cache_tokens:.0%} used"
                 + (f"; accept length {period.accept_length:.2f}" if period.rounds else "")
             )
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from longstride.engine.request import TokenLogprobs
+from longstride.engine.protocol import TokenLogprobs
 from longstride.frontend.detokenizer import Detokenizer
 from longstride.frontend.parsers.parts import END_THINK, THINK, Kind
 from longstride.frontend.tokenizer import Tokenizer

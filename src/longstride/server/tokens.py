@@ -32,12 +32,12 @@ class DetokenizeBody(Strict):
 
 
 def add_routes(app: FastAPI, pipeline: FrontEnd) -> None:
-    tokenizer, engine = pipeline.tokenizer, pipeline.engine
+    tokenizer, info = pipeline.tokenizer, pipeline.info
 
     @app.post("/tokenize")
     def tokenize(body: TokenizeBody) -> Response:
         tokens = _token_ids(body, pipeline)
-        reply: Json = {"tokens": tokens, "count": len(tokens), "max_model_len": engine.context_length}
+        reply: Json = {"tokens": tokens, "count": len(tokens), "max_model_len": info.max_model_len}
         if body.return_token_strs:
             reply["token_strs"] = [tokenizer.token_label(token) for token in tokens]
         if body.with_pieces:
@@ -46,8 +46,8 @@ def add_routes(app: FastAPI, pipeline: FrontEnd) -> None:
 
     @app.post("/detokenize")
     def detokenize(body: DetokenizeBody) -> Response:
-        if not all(0 <= token < engine.vocab_size for token in body.tokens):
-            raise RequestError(f"tokens must be token ids from 0 to {engine.vocab_size - 1}")
+        if not all(0 <= token < info.vocab_size for token in body.tokens):
+            raise RequestError(f"tokens must be token ids from 0 to {info.vocab_size - 1}")
         kept = (token for token in body.tokens if not (body.skip_special_tokens and tokenizer.is_special(token)))
         text = b"".join(tokenizer.token_bytes(token) for token in kept).decode(errors="replace")
         return json_response({"text": text, "prompt": text, "content": text})

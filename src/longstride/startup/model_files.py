@@ -8,12 +8,12 @@ from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.config.refusals import Refusals
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine.admission import OFF
 from longstride.errors import LongstrideError, RequestError
 from longstride.platform.memory import check_process_limits
+from longstride.startup.sampling_defaults import NEUTRAL_SAMPLING
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_SAMPLING_KEYS = (*OFF, "do_sample")
+_SAMPLING_KEYS = (*NEUTRAL_SAMPLING, "do_sample")
 _ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
 
 
@@ -55,7 +55,7 @@ def check_generation_overrides(changes: Mapping[str, Any]) -> None:
     for key, value in changes.items():
         if key not in known:
             refusals.add(f"--override-generation-config has {key}, which is not supported; use {', '.join(known)}")
-        elif key in OFF:
+        elif key in NEUTRAL_SAMPLING:
             try:
                 SamplingParams(**{key: value})
             except RequestError as error:

@@ -1,26 +1,51 @@
-"""The process of a rank that rank 0 starts on its own host."""
+"""A TP worker: a rank other than 0. It has no scheduler, and repeats on its device what rank 0 does on its own."""
 
 import logging
+from typing import NoReturn
 
 from longstride.checkpoint.config import ModelConfig
+from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.parallel import links
-from longstride.parallel.launch import Place
-from longstride.startup.build import new_ranks, start
+from longstride.parallel.launch import Place, find_place
+from longstride.parallel.ranks import Ranks
 from longstride.startup.model_files import ModelFiles
+from longstride.startup.rank_setup import Backend, new_ranks, start_rank
+
+
+def run_if_tp_worker(model: str, options: EngineOptions) -> None:
+    """Returns at once, unless torchrun started this process as a rank other than 0. Then it works until it exits."""
+    place = find_place(options.tp_size)
+    if place.rank == 0:
+        return
+    source = ModelFiles(model, options)
+    ranks = new_ranks(options, place)
+    with ranks.working(stepping=False):
+        run_tp_worker(source, options, ranks)
+
+
+def run_tp_worker(
+    source: ModelSource, options: EngineOptions, ranks: Ranks, backend: Backend | None = None
+) -> NoReturn:
+    """Loads this rank's shard, and then runs rank 0's commands for as long as the process lives."""
+    started = start_rank(source, ModelConfig.read(source), options, backend, ranks)
+    started.runner.mirror.follow()
 
 
 def main() -> None:
+    """The entry point of a worker that rank 0 starts on its own host."""
     logging.basicConfig(format="%(message)s", level=logging.ERROR)  # rank 0 gives the same notices
     link = links.inherit()
-    order = link.orders.hear()
-    rank = order["rank"]
-    work = order["work"]
+    assignment = link.orders.hear()
+    rank = assignment["rank"]
+    work = assignment["work"]
+
     options = EngineOptions(**work["options"])
-    ranks = new_ranks(options, Place(rank, rank, options.tp_size), link)
+    place = Place(rank=rank, local_rank=rank, local_size=options.tp_size)
+    ranks = new_ranks(options, place, link)
     with ranks.working(stepping=False):
         source = ModelFiles(work["model"], options, work["commits"])
-        start(source, ModelConfig.read(source), options, None, ranks)
+        run_tp_worker(source, options, ranks)
 
 
 if __name__ == "__main__":

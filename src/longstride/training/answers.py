@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
-from longstride.engine.request import Request
 from longstride.errors import LongstrideError, RequestError
 from longstride.frontend.chat.request import Chat
 from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.prompt_files import Prompt
+from longstride.frontend.request_builder import RequestBuilder
 from longstride.training.folder import Folder
 from longstride.training.progress import Clock, bar
 from longstride.training.recipe import Recipe
@@ -79,7 +79,7 @@ class Answers:
 
 def encode_prompts(pipeline: FrontEnd, prompts: list[Prompt], recipe: Recipe, team: Team) -> list[Tokens]:
     """The distinct ones that are short enough, shuffled. A repeated one could be both held out and trained on."""
-    limit = min(recipe.max_prompt_tokens, pipeline.engine.context_length - 2)
+    limit = min(recipe.max_prompt_tokens, pipeline.info.max_model_len - 2)
     share = slice(len(prompts) * team.rank // team.size, len(prompts) * (team.rank + 1) // team.size)
     parts = team.gather([_encode(pipeline, prompt, limit) for prompt in prompts[share]])
     encoded, long = {}, 0
@@ -107,7 +107,7 @@ def _encode(pipeline: FrontEnd, prompt: Prompt, limit: int) -> Tokens | str | No
             tokens = pipeline.tokenizer.encode(text) if isinstance(text := prompt["prompt"], str) else text
         if len(tokens) > limit:
             return None
-        pipeline.engine.new_request(tokens, SamplingParams(seed=0))
+        pipeline.request_builder.build(tokens, SamplingParams(seed=0))
     except RequestError as error:
         untemplated = "messages" in prompt and not pipeline.template.text
         return str(error) + "; with --prompt-style raw, text needs no chat template" * untemplated
@@ -117,9 +117,12 @@ def _encode(pipeline: FrontEnd, prompt: Prompt, limit: int) -> Tokens | str | No
 class Answerer:
     """Keeps the engine full of one process's share of the jobs that are not done."""
 
-    def __init__(self, engine: Engine, prompts: list[Tokens], recipe: Recipe, team: Team) -> None:
+    def __init__(
+        self, engine: Engine, builder: RequestBuilder, prompts: list[Tokens], recipe: Recipe, team: Team
+    ) -> None:
         self._engine, self._prompts, self._recipe, self._team = engine, prompts, recipe, team
-        self._running: dict[Request, int] = {}
+        self._builder = builder
+        self._running: dict[int, tuple[int, list[int]]] = {}  # by request id: its job and its tokens so far
 
     def complete(self, answers: Answers, folder: Folder, clock: Clock, deadline: float) -> None:
         """Adds to `answers` until all are there. At the deadline, unfinished ones are kept as far as they got."""
@@ -131,7 +134,7 @@ class Answerer:
         with bar("answering", team.leads) as show:
             while len(answers.every) < total:
                 late = team.decide(lambda: clock() >= deadline)
-                unfinished = [self._answer(*pair) for pair in self._running.items()] if late else []
+                unfinished = [self._answer(*pair) for pair in self._running.values()] if late else []
                 unfinished = [each for part in team.gather(unfinished) for each in part if each.anchors]
                 ended = late and Answers(answers.every + unfinished).enough
                 new = unfinished if ended else [each for part in team.gather(self._turn(jobs)) for each in part]
@@ -152,13 +155,18 @@ class Answerer:
         engine, finished, until = self._engine, [], time.monotonic() + TURN_SECONDS
         while time.monotonic() < until:
             while len(self._running) < engine.capacity.num_slots and (job := next(jobs, None)) is not None:
-                request = engine.new_request(self._prompts[job % len(self._prompts)].tolist(), self._params(job))
-                self._running[request] = job
-                engine.submit(request)
+                request = self._builder.build(self._prompts[job % len(self._prompts)].tolist(), self._params(job))
+                self._running[request.request_id] = (job, list(request.prompt_token_ids))
+                engine.add(request)
             if not self._running:
                 break
-            ended = [update.request for update in engine.step() if update.finish_reason]
-            finished += [self._answer(request, self._running.pop(request)) for request in ended]
+            for output in engine.step():
+                if output.error:
+                    raise output.error.to_exception()
+                _, tokens = self._running[output.request_id]
+                tokens += output.token_ids
+                if output.finish_reason:
+                    finished.append(self._answer(*self._running.pop(output.request_id)))
         return finished
 
     def _params(self, job: int) -> SamplingParams:
@@ -170,7 +178,6 @@ class Answerer:
         turn, place = divmod(job % len(self._prompts), HOLD_EVERY)
         return place == 0 and turn < self._recipe.held_out
 
-    def _answer(self, request: Request, job: int) -> Answer:
-        if request.failure:
-            raise request.failure
-        return Answer(job, self._held_out(job), request.prompt_length, np.array(request.tokens, np.int32))
+    def _answer(self, job: int, tokens: list[int]) -> Answer:
+        prompt_length = len(self._prompts[job % len(self._prompts)])
+        return Answer(job, self._held_out(job), prompt_length, np.array(tokens, np.int32))

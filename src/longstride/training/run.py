@@ -16,6 +16,7 @@ from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.tensors import SINGLE
 from longstride.config.options import EngineOptions
 from longstride.engine.capacity import size
+from longstride.engine.in_process_client import engine_of
 from longstride.errors import LongstrideError
 from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.prompt_files import Flags, read_prompts
@@ -88,7 +89,7 @@ class _Run:
         free, share = team.free_memory(), job.options.mem_fraction_static or USUAL_SHARE
         options = job.options if team.sharers == 1 else replace(job.options, mem_fraction_static=share / team.sharers)
         pipeline = FrontEnd(job.model, options, job.chat_template)
-        with closing(engine := pipeline.engine):
+        with closing(engine := engine_of(pipeline.client)):
             kernels, decoder = engine.runner.kernels, engine.model
             prompts = encode_prompts(pipeline, self._prompts, recipe, team)
             encoded = {"weights": _fingerprint(decoder), "tokens": _digest(b"\xff".join(map(bytes, prompts)))}
@@ -99,7 +100,9 @@ class _Run:
             clock.earlier = history.seconds if history else answers.seconds
             if history is None:  # once training has begun, the answers are final
                 deadline = 60 * ANSWERING_SHARE * (job.effort.minutes or math.inf)
-                Answerer(engine, prompts, recipe, team).complete(answers, folder, clock, deadline)
+                Answerer(engine, pipeline.request_builder, prompts, recipe, team).complete(
+                    answers, folder, clock, deadline
+                )
         if not answers.enough:
             raise LongstrideError(
                 "too few answers have a second token to train and test on; "

@@ -28,7 +28,6 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.shapes import SHAPES
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
-from longstride.engine.engine import Engine
 from longstride.kernels import triton as package
 from longstride.kernels.layout import Layout, Sequences
 from longstride.kernels.offload import HostWeight
@@ -42,6 +41,7 @@ from longstride.kernels.triton.gemm import packing
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import RMSNorm, WeightFormat
 from longstride.platform.memory import Memory
+from longstride.startup.build import build_engine
 from tests.kernels.harness import dtype_name
 
 # The kilobytes of shared memory that one program may use.
@@ -116,7 +116,7 @@ def start_model(gpu, name, drafter=None, **options):
             Path(other, "config.json").write_text(json.dumps(SHAPES[drafter] | small))
             options["speculative_draft_model_path"] = other
         with mock.patch("longstride.checkpoint.dummy._RandomMatrices.blocks", return_value=[]):
-            Engine(ModelSource(folder), EngineOptions(**options), backend=lambda dtype: AbsentKernels(dtype, gpu))
+            build_engine(ModelSource(folder), EngineOptions(**options), backend=lambda dtype: AbsentKernels(dtype, gpu))
 
 
 def launch_products(gpu, format, group, dtype=torch.bfloat16, experts=False, tiers=TIERS):

@@ -15,11 +15,13 @@ from longstride.bench.check.weights import FloatWeights
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.engine.engine import Engine
-from longstride.engine.request import TokenLogprobs
+from longstride.engine.in_process_client import engine_of
+from longstride.engine.protocol import TokenLogprobs
 from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.tokenizer import Tokenizer
 from longstride.kernels.weights import WeightFormat
 from longstride.platform.cores import usable_cores
+from longstride.startup.tp_worker import run_if_tp_worker
 
 # The mean gaps allowed, which are about three times or more what SmolLM2-135M and Granite 1B-A400M show.
 _FLOAT32_GAP, _HALF_GAP, _NARROW_GAP, _FP8_CACHE_GAP = 0.002, 0.05, 0.2, 0.2
@@ -47,24 +49,25 @@ class Finding(NamedTuple):
 def findings(model: str, options: EngineOptions) -> Iterator[Finding]:
     """The plain engine, the speculating one and transformers take turns in memory."""
     plain_options = options.without_speculation()
+    run_if_tp_worker(model, plain_options)
     pipeline = FrontEnd(model, plain_options)
-    with closing(pipeline.engine):
+    with closing(engine := engine_of(pipeline.client)):
         jobs = new_jobs(pipeline)
         scored = [replace(job, params=replace(job.params, prompt_logprobs=TOP)) for job in jobs]
-        plain = alone(pipeline.engine, scored)
-        weights, limit = _float_weights(pipeline.engine), _gap_limit(pipeline.engine)
+        plain = alone(engine, scored)
+        weights, limit = _float_weights(engine), _gap_limit(engine)
         if options.speculative_algorithm == "NONE":
             yield Finding("speculation on, off", "skipped", "--speculative-algorithm is NONE")
-            yield from _self_checks(pipeline.engine, jobs, plain)
+            yield from _self_checks(engine, jobs, plain)
     if options.speculative_algorithm != "NONE":
         gc.collect()
         # Every draft is verified, whether or not that pays on this machine.
         pipeline = FrontEnd(model, replace(options, speculative_verify="fixed", speculative_mix="none"))
-        with closing(pipeline.engine):
-            single = alone(pipeline.engine, jobs)
+        with closing(engine := engine_of(pipeline.client)):
+            single = alone(engine, jobs)
             yield _same("speculation on, off", single, plain)
-            yield _accept_length(pipeline.engine)
-            yield from _self_checks(pipeline.engine, jobs, single)
+            yield _accept_length(engine)
+            yield from _self_checks(engine, jobs, single)
     gc.collect()
     yield tokenization_finding(pipeline.source, pipeline.tokenizer)
     if options.load_format == "dummy":
@@ -79,7 +82,7 @@ def _self_checks(engine: Engine, jobs: Sequence[Job], single: Sequence[Run]) -> 
     if engine.options.disable_radix_cache:
         yield Finding("cached, cold", "skipped", "--disable-radix-cache is given")
         return
-    while engine.tidy():
+    while engine.run_idle_step():
         pass
     turn = next_turn(jobs[0], single[0])
     warm = together(engine, [*jobs, turn], cold=False)

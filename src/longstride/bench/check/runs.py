@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
-from longstride.engine.request import TokenLogprobs
+from longstride.engine.protocol import TokenLogprobs
 from longstride.errors import LongstrideError, RequestError
 from longstride.frontend.front_end import FrontEnd
+from longstride.frontend.request_builder import RequestBuilder
 
 ANSWER_TOKENS = 32
 TOP = 5
@@ -49,7 +50,7 @@ class Run:
 
 def new_jobs(pipeline: FrontEnd) -> list[Job]:
     """Greedy and sampled in turn. Each leaves room for its answer and for a next turn."""
-    if (context := pipeline.engine.context_length) < _LEAST_CONTEXT:
+    if (context := pipeline.info.max_model_len) < _LEAST_CONTEXT:
         raise LongstrideError(f"a check needs a context of {_LEAST_CONTEXT} tokens; raise --context-length")
     usual = SamplingParams(max_tokens=ANSWER_TOKENS, ignore_eos=True, logprobs=TOP, top_k=0, top_p=0.9)
     return [
@@ -66,17 +67,22 @@ def together(engine: Engine, jobs: Sequence[Job], *, cold: bool = True) -> list[
     """They arrive a step apart, so that prompts share steps with answers."""
     if cold:
         engine.flush_cache()
-    runs = {engine.new_request(job.prompt, job.params): Run() for job in jobs}
-    waiting = list(runs)
+    builder = RequestBuilder(engine.info)
+    waiting = [builder.build(job.prompt, job.params) for job in jobs]
+    runs = {request.request_id: Run() for request in waiting}
     while waiting or engine.busy:
         if waiting:
-            engine.submit(waiting.pop())
-        for update in engine.step():
-            if update.request.failure:
-                raise update.request.failure
-            assert update.logprobs is not None
-            runs[update.request].answer.append(update.logprobs)
-    return [Run(run.answer, request.prompt_logprobs, request.cached_tokens) for request, run in runs.items()]
+            engine.add(waiting.pop())
+        for output in engine.step():
+            if output.error:
+                raise output.error.to_exception()
+            assert output.logprobs is not None
+            run = runs[output.request_id]
+            run.answer += output.logprobs
+            if output.prefill:
+                run.prompt = output.prefill.prompt_logprobs
+                run.cached_tokens = output.prefill.num_cached_tokens
+    return list(runs.values())
 
 
 def alone(engine: Engine, jobs: Sequence[Job]) -> list[Run]:
@@ -89,4 +95,4 @@ def _prompt(pipeline: FrontEnd, text: str) -> list[int]:
         return pipeline.chat_prompt([{"role": "user", "content": text}])
     with suppress(RequestError):
         return pipeline.tokenizer.encode(text)
-    return random.Random(text).choices(range(pipeline.engine.vocab_size), k=len(text) // 3)
+    return random.Random(text).choices(range(pipeline.info.vocab_size), k=len(text) // 3)

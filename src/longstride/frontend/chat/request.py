@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from longstride.engine.grammar_spec import ReasoningState
+from longstride.engine.protocol import ReasoningState
 from longstride.frontend.tools import Tools
 
 

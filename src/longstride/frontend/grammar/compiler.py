@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 from functools import partial
 
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine.grammar_spec import GrammarSpec, ReasoningState
+from longstride.engine.protocol import GrammarSpec, ReasoningState
 from longstride.errors import RequestError
 from longstride.frontend.grammar.backend import GrammarBackend
 from longstride.frontend.grammar.deep_stack import run_on_deep_stack

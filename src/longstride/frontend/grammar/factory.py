@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Self
 
 from longstride.checkpoint.source import ModelSource
-from longstride.engine.grammar_spec import GrammarSpec
+from longstride.engine.protocol import GrammarSpec
 from longstride.frontend.grammar.backend import GrammarBackend
 from longstride.frontend.grammar.bad_words import BadWordCompiler, BadWordMatcher
 from longstride.frontend.grammar.matcher import StructuredOutputMatcher

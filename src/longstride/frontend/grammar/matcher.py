@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from longstride.engine.grammar_spec import GrammarSpec, ReasoningState
+from longstride.engine.protocol import GrammarSpec, ReasoningState
 from longstride.errors import RequestError
 from longstride.frontend.grammar.backend import GrammarBackend
 from longstride.frontend.grammar.bitmask import TokenBitmask, bitmask_of, full_bitmask, is_allowed

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from longstride.config.options import EngineOptions, flag
-from longstride.engine.grammar_spec import ReasoningState
+from longstride.engine.protocol import ReasoningState
 from longstride.errors import LongstrideError
 from longstride.frontend.parsers.parts import CALL, DSML, END_THINK, GRANITE_CALL, THINK
 from longstride.frontend.parsers.tool_formats import ToolFormatName

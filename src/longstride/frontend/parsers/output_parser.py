@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from longstride.engine.grammar_spec import ReasoningState
+from longstride.engine.protocol import ReasoningState
 from longstride.frontend.parsers.parts import END_THINK, THINK, Emit, Kind, Part, tool_calls
 from longstride.frontend.parsers.scanner import SPACE, Reading, Scanner, discard
 from longstride.frontend.parsers.tool_formats import Spelling, ToolFormat

@@ -1,0 +1,266 @@
+"""The boundary between the front end and the engine: plain messages, and the client that carries them.
+
+Every message can be encoded with `msgspec.msgpack`, so an engine may run in this process or in another. Neither side
+changes a message once it is sent. The front end validates each request against `EngineInfo`, and the engine trusts it.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import StrEnum
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from longstride.errors import GenerationError, LongstrideError, RequestError
+
+# Requests.
+
+
+class SamplingSpec(Struct, frozen=True, kw_only=True):
+    """How a request samples. Every default is resolved, and every value is in the sampler's range."""
+
+    seed: int  # from 0 to 2**64 - 1
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    penalty_window: int = 0  # how many of the latest tokens the penalties count; 0 is no window
+    logit_bias: dict[int, float] = {}
+    logprobs: int | None = None  # how many of the likeliest tokens to list beside each output token's logprob
+    prompt_logprobs: int | None = None  # the same for each prompt token after the first
+
+
+class ReasoningState(StrEnum):
+    """Whether an output is inside its reasoning."""
+
+    UNDECIDED = "undecided"  # the model reasons if its output begins with <think>
+    OPEN = "open"
+    CLOSED = "closed"
+
+
+class GrammarSpec(Struct, frozen=True):
+    """Describes the grammars and the reasoning budget of one output.
+
+    Each grammar is text in llguidance's dialect of Lark, which the front end has already compiled once to check it.
+    Where a grammar is None, that stretch of the output is free.
+    """
+
+    reasoning_state: ReasoningState  # before the output's first token
+    start_grammar: str | None
+    after_reasoning_grammar: str | None
+    tool_call_grammar: str | None  # it starts after each of `tool_call_markers` in free text
+    tool_call_markers: tuple[str, ...]
+    reasoning_budget: int | None  # in tokens
+    reasoning_end_tokens: tuple[int, ...]  # these are forced once the budget is spent
+
+
+class TokenLimitSpec(Struct, frozen=True, kw_only=True):
+    """A request's `allowed_token_ids`, `bad_words` and `min_tokens`."""
+
+    allowed_token_ids: tuple[int, ...] = ()
+    bad_words: tuple[str, ...] = ()
+    min_tokens: int = 0
+    eos_token_ids: frozenset[int] = frozenset()  # `min_tokens` bans them even where they are not stop tokens
+
+
+class EngineRequest(Struct, frozen=True, kw_only=True):
+    """One completion to generate. A request with `n` choices is `n` of these."""
+
+    request_id: int  # never used twice with one engine
+    prompt_token_ids: list[int]
+    max_tokens: int  # at least 1; with the prompt, at most `EngineInfo.max_model_len`
+    sampling: SamplingSpec
+    stop_token_ids: frozenset[int] = frozenset()
+    cache_salt: str | None = None  # only requests with the same salt share cached prefixes
+    grammar: GrammarSpec | None = None
+    token_limits: TokenLimitSpec | None = None
+
+
+# Outputs.
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class TokenLogprobs(NamedTuple):
+    """A token's log-probability, with those of the likeliest tokens at its position."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # token ids and logprobs, best first
+
+
+class ErrorCode(StrEnum):
+    """Why the engine failed a request."""
+
+    CONSTRAINT = "constraint"  # its grammar or token limits could not be enforced, or left no token
+    NON_FINITE_LOGITS = "non_finite_logits"
+    INTERRUPTED = "interrupted"  # an exception left the engine while the request was open
+
+
+class EngineError(Struct, frozen=True):
+    """The failure of one request. No other request is affected by it."""
+
+    code: ErrorCode
+    message: str
+
+    def to_exception(self) -> LongstrideError:
+        """Returns a `RequestError` if the request is at fault, and otherwise a `GenerationError`."""
+        if self.code is ErrorCode.CONSTRAINT:
+            return RequestError(self.message)
+        return GenerationError(self.message)
+
+
+class PrefillReport(Struct, frozen=True):
+    """What is known about a request once its prompt is computed."""
+
+    num_cached_tokens: int  # of the prompt, found in the prefix cache
+    queue_seconds: float  # from `add` until it was first scheduled
+    prompt_logprobs: list[TokenLogprobs]  # empty unless they were asked for
+
+
+class EngineOutput(Struct, array_like=True):
+    """What one step gave one request: at least one token, or an error, or tokens and then an error."""
+
+    request_id: int
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None = None  # one for each token, if they were asked for
+    prefill: PrefillReport | None = None  # comes with the request's first token
+    finish_reason: FinishReason | None = None  # set on its last output; after "stop" the last token is a stop token
+    error: EngineError | None = None  # set if and only if the reason is "error"
+
+
+# The engine's state.
+
+
+class EngineInfo(Struct, frozen=True, kw_only=True):
+    """What is fixed once an engine has started."""
+
+    vocab_size: int
+    max_model_len: int
+    sampling_defaults: dict[str, int | float | None]  # the model's, by the names of `SamplingParams`' fields
+    eos_token_ids: frozenset[int]  # those that config.json and generation_config.json name
+
+    max_running_requests: int
+    max_batch_tokens: int
+    kv_cache_tokens: int
+    has_recurrent_state: bool
+
+    device_type: str  # torch's name for it, such as "cpu" or "cuda"
+    num_cpu_threads: int  # that a step keeps busy on this host, over all its ranks
+
+    speculative_algorithm: str | None  # None without speculation
+    max_drafts: int  # the most draft tokens that one request verifies in a step
+
+
+class Stats(Struct, kw_only=True):
+    """What the engine holds and has done, for metrics and logs."""
+
+    # Now.
+    num_running: int = 0
+    num_waiting: int = 0
+    num_free_slots: int = 0
+    num_used_tokens: int = 0  # in the pages of running requests
+    num_evictable_tokens: int = 0  # in the pages that only the prefix cache holds
+    num_snapshots: int = 0  # recurrent states in the prefix cache
+
+    # Since the start.
+    num_prompt_tokens: int = 0
+    num_prefix_hit_tokens: int = 0  # prompt tokens that came from the prefix cache
+    num_generated_tokens: int = 0
+    num_preemptions: int = 0
+    num_non_finite_requests: int = 0  # that failed because their logits were NaN or infinite
+    num_verifies: int = 0  # rows with draft tokens
+    num_draft_tokens: int = 0
+    num_accepted_by_position: list[int] = []  # `max_drafts` long
+    num_spec_rounds: int = 0  # decode rows, with draft tokens or without, in an engine that speculates
+    num_spec_tokens: int = 0  # the tokens that those rows gave
+
+
+class EngineClient(Protocol):
+    """The front end's only way to an engine. One thread at a time drives it; any may use `info` and `stats`."""
+
+    @property
+    def info(self) -> EngineInfo: ...
+
+    @property
+    def busy(self) -> bool:
+        """Whether `outputs` should be called again, because a request is open or a step is in flight."""
+
+    def add(self, request: EngineRequest) -> None:
+        """Queues a request. Unless it is aborted, its last output has a finish reason."""
+
+    def abort(self, request_id: int) -> None:
+        """Ends a request with no last output, and ignores an id that is not open. Outputs on their way may arrive."""
+
+    def abort_all(self) -> None: ...
+
+    def outputs(self) -> list[EngineOutput]:
+        """Returns the next outputs, in order for each request. It waits about one step, and may return none."""
+
+    def run_idle_step(self) -> bool:
+        """Lends this thread to one short step of idle prefill. Returns False if the engine has no use for it."""
+
+    def stats(self) -> Stats: ...
+
+    def flush_cache(self) -> None:
+        """Forgets every cached prefix. Running requests are not disturbed."""
+
+    def check_health(self) -> None:
+        """Raises a `LongstrideError` if the engine has stopped, as it does when it loses a rank."""
+
+    def on_failure(self, callback: Callable[[], object]) -> None:
+        """Has `callback` called, on any thread, if the engine stops between calls. `check_health` then raises."""
+
+    def close(self) -> None:
+        """Stops the engine and frees its weights and caches."""
+
+
+# Constraints. They run on the engine's side and are never sent. The engine knows no text, so it is given a factory.
+
+# One bit for each token id, in int32 words, with at least one bit set. None allows every token.
+TokenBitmask = NDArray[np.int32] | None
+
+
+class GrammarMatcher(Protocol):
+    """Follows one request's output through its grammar. What it allows must depend on the output's tokens alone.
+
+    A `RequestError` from either method fails that request and no other.
+    """
+
+    def allowed(self, drafts: Sequence[int]) -> list[TokenBitmask]:
+        """Returns the tokens that may come next, and then those that may follow each draft token. It changes nothing.
+
+        The list stops before the first draft token that is not allowed, or sooner, and has at least one entry.
+        """
+
+    def advance(self, token: int) -> None:
+        """Takes the output's next token. It is not called for the token that ends the output."""
+
+
+class TokenLimits(Protocol):
+    """Bans tokens by the output's length and its latest tokens. It keeps no state, so requests may share it."""
+
+    lookback: int  # how many of the latest output tokens it needs to see
+
+    def applies(self, output_length: int) -> bool:
+        """Returns whether it may ban a token once the output is this long, or longer."""
+
+    def narrow(
+        self, bitmasks: Sequence[TokenBitmask], output_length: int, latest: Sequence[int], drafts: Sequence[int]
+    ) -> list[TokenBitmask]:
+        """Narrows a grammar's bitmasks, and cuts them as a grammar does. Raises `RequestError` if no token is left."""
+
+
+class Constraints(NamedTuple):
+    """What limits the tokens that a request may sample."""
+
+    grammar: GrammarMatcher | None = None
+    token_limits: TokenLimits | None = None
+
+
+# Builds a request's constraints, or raises `RequestError`. It may be slow, and is called on several threads at once.
+ConstraintFactory = Callable[[EngineRequest], Constraints]

@@ -1,0 +1,31 @@
+"""Encodes a request's sampling settings for the device."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longstride.engine.protocol import SamplingSpec
+from longstride.kernels.sampling import SAMPLING_RECORD
+
+NO_LOGPROBS = -1
+
+
+def sampling_record(sampling: SamplingSpec) -> NDArray[np.int32]:
+    """Returns the words of one `SAMPLING_RECORD`."""
+    asked = [count for count in (sampling.logprobs, sampling.prompt_logprobs) if count is not None]
+    seed_high, seed_low = divmod(sampling.seed, 2**32)
+    values = {
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "repetition_penalty": sampling.repetition_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "top_k": sampling.top_k,
+        "logprobs": max(asked, default=NO_LOGPROBS),
+        "seed_low": seed_low,
+        "seed_high": seed_high,
+        "penalty_window": sampling.penalty_window,
+    }
+    assert SAMPLING_RECORD.names
+    fields = tuple(values[name] for name in SAMPLING_RECORD.names)
+    return np.array([fields], SAMPLING_RECORD).view(np.int32)
