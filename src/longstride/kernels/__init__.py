@@ -1,1 +1,1 @@
-"""The step's layout, one typed interface to its operations, and the back ends that implement it."""
+"""The layout of a step, the contracts of its ops (`ops/`), and the back ends that implement them."""

@@ -1,4 +1,4 @@
-"""How a step reaches other ranks."""
+"""The transport through which a step's collectives reach other ranks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -6,24 +6,37 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-# A mailbox starts as zeros. It begins with lines of this many bytes, of which only the first int32 is used: one that
-# is set to make every wait fail, and then for each rank the number of rounds of exchanges that it has entered.
+# A shared buffer starts as zeros. Its header is made of lines of this many bytes, each of which holds one int32. The
+# first is a flag that makes every wait fail. Then each rank has one that counts the exchange rounds it has entered.
 SHARED_BUFFER_LINE = 128
 
 
 class Communicator(ABC):
-    """The ranks of a group, which make the same exchanges in the same order."""
+    """A group of ranks, all of which run the same collectives in the same order."""
 
     rank: int
     size: int
-    shared_buffer: Tensor | None = None  # uint8 memory that they all map, if they are on one host's CPUs
+    shared_buffer: Tensor | None = None  # uint8 memory that every rank maps, if all are on one host's CPUs
 
     @abstractmethod
     def move(self, x: Tensor) -> Tensor:
-        """Dense [1, ...] goes to all ranks, and of dense [size, ...] each gets its own. Gives [size, ...] by sender."""
+        """Sends a contiguous tensor, and returns what was received: [sender, ...].
 
-    def exchange(self, parts: Sequence[Tensor]) -> list[Tensor]:
-        """`Kernels.exchange` of all rows, in one `move`."""
-        by_rank = [part[None] if part.dim() == 2 else part.transpose(0, 1) for part in parts]
-        received = self.move(torch.cat(by_rank, 2) if len(parts) > 1 else by_rank[0].contiguous())
-        return list(received.transpose(0, 1).split_with_sizes([part.shape[-1] for part in parts], 2))
+        A tensor of [1, ...] goes to every rank (all-gather). Of [size, ...], each rank gets its own part (all-to-all).
+        """
+
+    def exchange(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Runs `Kernels.all_gather` or `Kernels.all_to_all`, as the shapes say, on all rows and in one message."""
+        by_receiver = [_receiver_first(tensor) for tensor in tensors]
+        message = torch.cat(by_receiver, 2) if len(tensors) > 1 else by_receiver[0].contiguous()
+        received = self.move(message).transpose(0, 1)
+
+        widths = [tensor.shape[-1] for tensor in tensors]
+        return list(received.split_with_sizes(widths, 2))
+
+
+def _receiver_first(tensor: Tensor) -> Tensor:
+    """Views [rows, width] as [1, rows, width], and [rows, receiver, width] as [receiver, rows, width]."""
+    if tensor.dim() == 2:
+        return tensor[None]
+    return tensor.transpose(0, 1)

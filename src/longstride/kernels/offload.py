@@ -1,26 +1,26 @@
-"""Routed experts that stay in host memory while the rest of their model is on a GPU."""
+"""Expert offloading: routed experts that stay in host memory while the rest of their model is on a GPU."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from longstride.kernels.weights import Weight
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the GPU back end must load where the C++ extension is not built
     from longstride.kernels.cpu import CpuKernels
 
 
 @dataclass(kw_only=True)
 class HostWeight(Weight):
-    """The `up` or `down` of a `MoEWeights`, packed by the CPU back end that is to run it."""
+    """A routed experts' weight in host memory, with the CPU back end that packed it and will run it."""
 
     kernels: "CpuKernels"
 
 
-def host_layers(layers: int, asked: int) -> list[int]:
-    """Which layers go to the host. They are spread evenly, since the host prepares for one while the card works."""
-    asked = min(asked, layers)
-    return [index * layers // asked for index in range(asked)]
-
-
 class Offloading:
-    """Marks a back end whose `fused_moe` takes a mixture of `HostWeight`s."""
+    """Marks a back end whose `fused_moe` accepts experts that are `HostWeight`s."""
+
+
+def host_layers(num_layers: int, num_requested: int) -> list[int]:
+    """Chooses the layers to offload. They are spread evenly, since the host prepares for one while the GPU works."""
+    num_offloaded = min(num_requested, num_layers)
+    return [index * num_layers // num_offloaded for index in range(num_offloaded)]

@@ -1,4 +1,4 @@
-"""Chooses the back end for a device."""
+"""Chooses the back end for a device. Each is imported only when chosen, since neither need be installed."""
 
 from typing import TYPE_CHECKING
 
@@ -13,17 +13,20 @@ if TYPE_CHECKING:
 
 
 def select_kernels(device: str, dtype: torch.dtype, threads: int | None, isa: str | None = None) -> Kernels:
-    if not (gpus := find_gpu_platform(device)):
+    """Creates the Triton back end if `device` means a GPU, and otherwise the CPU back end."""
+    gpu_platform = find_gpu_platform(device)
+    if not gpu_platform:
         return cpu_kernels(dtype, threads, isa)
 
     try:
         from longstride.kernels.triton import TritonKernels
     except ImportError as error:
         raise LongstrideError(f"the GPU kernels need Triton ({error}); install it, or use --device cpu") from None
-    return TritonKernels(dtype, torch.device(gpus.kind))
+    return TritonKernels(dtype, torch.device(gpu_platform.kind))
 
 
 def cpu_kernels(dtype: torch.dtype, threads: int | None, isa: str | None, use: str = "") -> "CpuKernels":
+    """Creates the CPU back end. If it is not built, the error says what it was needed for."""
     try:
         from longstride.kernels.cpu import CpuKernels
     except ImportError as error:

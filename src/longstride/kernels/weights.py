@@ -1,52 +1,56 @@
-"""Weight formats, and the rule that quantises a matrix."""
+"""Weight formats, and the rules that quantise and dequantise a matrix."""
 
 import math
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-GROUP = 32  # consecutive inputs that share a scale when Longstride quantises to integers
-GROUPS = (32, 64, 128)  # those that kernels take
-K_GROUPS = (*GROUPS, 256)  # the same for a format with factors
-STRETCHES = (-1.0, -0.5, 0.0, 0.5, 1.0)  # how far past the lowest code a group's largest weight is tried
+GROUP = 32  # the consecutive inputs that share a scale when Longstride quantises to integers
+GROUPS = (32, 64, 128)  # the group sizes that kernels accept
+K_GROUPS = (*GROUPS, 256)  # the same for a K-quant
+SCALE_SEARCH_OFFSETS = (-1.0, -0.5, 0.0, 0.5, 1.0)  # how far past the lowest code a group's largest weight is tried
 FP8_MAX = 448.0
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+E8M0_BIAS = 127  # a scale byte b means 2^(b - 127)
 
 
 class WeightFormat(Enum):
-    """How a matrix is stored. In a quantised one, a weight is (its value - its group's zero) * its group's scale.
+    """How a matrix is stored. In a quantised format, a weight is (its value - its group's zero point) * its scale.
 
-    The K formats scale on two levels. In place of zeros they have *factors*: two int8, a and b, for each 32 inputs.
+    The K-quants, which come from GGUF, scale on two levels. In place of zero points they have *sub-scales*: two int8
+    numbers, a and b, for each 32 inputs.
     """
 
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
-    INT8 = "int8"  # values -128 to 127
-    INT6 = "int6"  # -32 to 31; the head of an int4 model
+    INT8 = "int8"  # values from -128 to 127
+    INT6 = "int6"  # -32 to 31; the LM head of an int4 model
     INT4 = "int4"  # -8 to 7
-    INT8_ZEROS = "int8-zeros"  # the only formats with zeros, which have the values' range
+    INT8_ZEROS = "int8-zeros"  # these two are the only formats with zero points, which have the values' range
     INT4_ZEROS = "int4-zeros"
-    FP8 = "fp8"  # e4m3; its group may also be the whole row
-    FP8_W8A8 = "fp8-w8a8"  # e4m3, and a product first takes its input through `round_to_fp8` in the same groups
-    MXFP4 = "mxfp4"  # a value is an index into FP4_VALUES, and a scale byte b is 2^(b - 127); groups of 32 only
-    INT4_K = "int4-k"  # values 0 to 15; a group has two scales s and m, and a weight is value * s * a + m * b
-    INT5_K = "int5-k"  # the same with values 0 to 31
-    INT6_K = "int6-k"  # -32 to 31; a weight is value * scale * a in the first 16 of the 32 inputs, and then * b
+    FP8 = "fp8"  # e4m3; a group may also be the whole row
+    FP8_W8A8 = "fp8-w8a8"  # e4m3, and a GEMM first puts its input through `round_to_fp8` in the same groups
+    MXFP4 = "mxfp4"  # a value is an index into FP4_VALUES, and a scale is an e8m0 byte; groups of 32 only
+    INT4_K = "int4-k"  # values from 0 to 15; a group has two scales s and m, and a weight is value * s * a + m * b
+    INT5_K = "int5-k"  # the same with values from 0 to 31
+    INT6_K = "int6-k"  # -32 to 31; a weight is value * scale * a in the first 16 of 32 inputs, and * b in the rest
 
     @property
     def quantized(self) -> bool:
-        return "float" not in self.value
+        return _STORAGE[self].scale_dtype is not None
 
     @property
     def has_zeros(self) -> bool:
-        return self.value.endswith("zeros")
+        return self in (WeightFormat.INT8_ZEROS, WeightFormat.INT4_ZEROS)
 
     @property
     def has_factors(self) -> bool:
-        return self.value.endswith("-k")
+        """Whether this is a K-quant, which has sub-scales."""
+        return self in (WeightFormat.INT4_K, WeightFormat.INT5_K, WeightFormat.INT6_K)
 
     @property
     def has_minima(self) -> bool:
@@ -55,41 +59,73 @@ class WeightFormat(Enum):
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type of the values, and zeros or factors, that `Kernels.pack` takes."""
-        dtype: torch.dtype = _PARTS[self.value[:3]][0] if self.quantized else getattr(torch, self.value)
-        return dtype
+        """The type in which `Kernels.pack` takes the values, and any zero points or sub-scales."""
+        return _STORAGE[self].dtype
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        return _PARTS[self.value[:3]][1]
+        scale_dtype = _STORAGE[self].scale_dtype
+        assert scale_dtype is not None, f"{self.value} has no scales"
+        return scale_dtype
 
     @property
     def bits(self) -> int:
-        """Bits a weight, without the scales."""
-        return int(next(filter(str.isdigit, self.value))) if self.quantized else 8 * self.dtype.itemsize
+        """The bits of one weight, not counting the scales."""
+        return _STORAGE[self].bits
 
-    def nbytes(self, outputs: int, inputs: int, group: int = GROUP) -> int:
-        header = self.scale_dtype.itemsize * (1 + self.has_minima) + self.has_zeros if self.quantized else 0
-        return outputs * (inputs * self.bits // 8 + inputs // group * header + inputs // GROUP * 2 * self.has_factors)
-
-    def shapes(self, rows: int, inputs: int, group: int) -> list[tuple[int, ...]]:
-        """Those of what `Kernels.pack` takes: the values, any scales, and any zeros or factors."""
-        groups = (rows, inputs // group)
+    def nbytes(self, out_features: int, in_features: int, group_size: int = GROUP) -> int:
+        """Returns the bytes of a tightly packed matrix."""
+        row_bytes = in_features * self.bits // 8
+        num_groups = in_features // group_size
+        if self.quantized:
+            scales_per_group = 2 if self.has_minima else 1
+            row_bytes += num_groups * scales_per_group * self.scale_dtype.itemsize
+        if self.has_zeros:
+            row_bytes += num_groups
         if self.has_factors:
-            return [(rows, inputs), (*groups, 2) if self.has_minima else groups, (rows, inputs // GROUP, 2)]
-        return [(rows, inputs), *[groups] * (self.quantized + self.has_zeros)]
+            row_bytes += 2 * (in_features // GROUP)
+        return out_features * row_bytes
+
+    def shapes(self, num_rows: int, in_features: int, group_size: int) -> list[tuple[int, ...]]:
+        """Returns the shapes that `Kernels.pack` takes: of the values, any scales, and any zeros or sub-scales."""
+        shapes: list[tuple[int, ...]] = [(num_rows, in_features)]
+        per_group = (num_rows, in_features // group_size)
+        if self.quantized:
+            shapes.append((*per_group, 2) if self.has_minima else per_group)
+        if self.has_zeros:
+            shapes.append(per_group)
+        if self.has_factors:
+            shapes.append((num_rows, in_features // GROUP, 2))
+        return shapes
 
 
-_PARTS = {
-    "int": (torch.int8, torch.float16),
-    "fp8": (torch.float8_e4m3fn, torch.float32),
-    "mxf": (torch.uint8, torch.uint8),
+class _Storage(NamedTuple):
+    bits: int
+    dtype: torch.dtype
+    scale_dtype: torch.dtype | None = None
+
+
+_STORAGE = {
+    WeightFormat.FLOAT32: _Storage(32, torch.float32),
+    WeightFormat.BFLOAT16: _Storage(16, torch.bfloat16),
+    WeightFormat.FLOAT16: _Storage(16, torch.float16),
+    WeightFormat.INT8: _Storage(8, torch.int8, torch.float16),
+    WeightFormat.INT6: _Storage(6, torch.int8, torch.float16),
+    WeightFormat.INT4: _Storage(4, torch.int8, torch.float16),
+    WeightFormat.INT8_ZEROS: _Storage(8, torch.int8, torch.float16),
+    WeightFormat.INT4_ZEROS: _Storage(4, torch.int8, torch.float16),
+    WeightFormat.FP8: _Storage(8, torch.float8_e4m3fn, torch.float32),
+    WeightFormat.FP8_W8A8: _Storage(8, torch.float8_e4m3fn, torch.float32),
+    WeightFormat.MXFP4: _Storage(4, torch.uint8, torch.uint8),
+    WeightFormat.INT4_K: _Storage(4, torch.int8, torch.float16),
+    WeightFormat.INT5_K: _Storage(5, torch.int8, torch.float16),
+    WeightFormat.INT6_K: _Storage(6, torch.int8, torch.float16),
 }
 
 
 @dataclass(frozen=True)
 class RMSNorm:
-    """x / sqrt(mean(x^2) + eps) * weight, over the last dimension."""
+    """The parameters of x / sqrt(mean(x^2) + eps) * weight, over the last dimension."""
 
     weight: Tensor
     eps: float
@@ -97,11 +133,10 @@ class RMSNorm:
 
 @dataclass
 class Weight:
-    """A matrix of [outputs, inputs] for each of `experts`, packed as its back end likes.
+    """An [out_features, in_features] matrix for each of `num_experts`, packed in its back end's own layout.
 
-    In a quantised format GROUP and `group` divide `inputs`. The first half of a `gated` matrix's rows is the gate and
-    the second the up projection: its product is silu(gate) * up, half as wide. The last four fields are not packed,
-    and the loader sets them.
+    In a quantised format, 32 and `group_size` divide `in_features`. The first half of a `gated` matrix's rows is the
+    gate projection and the second half the up projection, so its GEMM gives silu(gate) * up, which is half as wide.
     """
 
     out_features: int
@@ -110,75 +145,113 @@ class Weight:
     gated: bool
     data: Tensor
     scales: Tensor | None = None
-    zeros: Tensor | None = None  # or factors
+    zeros: Tensor | None = None  # zero points, or a K-quant's sub-scales
     group_size: int = GROUP
     num_experts: int = 1
-    bias: Tensor | None = None  # float32 [experts * outputs], added before the gate
-    input_permutation: Tensor | None = None  # int32 [experts, inputs]: the input that each stored column multiplies
-    output_scale: float = 1.0  # multiplies a product with its bias, and the rows of a table; 1 if gated
-    swiglu_limit: float = math.inf  # if gated, the gate is held below this, and the up projection within it of 0
+
+    # The rest is not packed. The loader or the model sets it.
+    bias: Tensor | None = None  # float32 [num_experts * out_features], added before the SwiGLU
+    input_permutation: Tensor | None = None  # int32 [num_experts, in_features]: the input of each stored column
+    output_scale: float = 1.0  # multiplies a GEMM's result with its bias, and an embedding's rows; 1 if gated
+    swiglu_limit: float = math.inf  # if gated, the gate is clamped from above to this, and up to plus or minus this
 
     @property
     def nbytes(self) -> int:
-        return sum(
-            part.nbytes
-            for part in (self.data, self.scales, self.zeros, self.bias, self.input_permutation)
-            if part is not None
-        )
+        tensors = (self.data, self.scales, self.zeros, self.bias, self.input_permutation)
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 def quantize(rows: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
-    """Values and scales: for INT8, INT6 and INT4 in groups of GROUP, and for FP8 with one scale a row."""
+    """Returns values and scales. INT8, INT6 and INT4 have a scale for each 32 inputs, and FP8 has one for each row."""
     if format is WeightFormat.FP8:
-        return round_to_fp8(rows, rows.shape[1])
-    groups = torch.unflatten(rows.float(), 1, (-1, GROUP))
+        return round_to_fp8(rows, group_size=rows.shape[1])
+
+    groups = _split_groups(rows, GROUP)
     if format is WeightFormat.INT8:
-        scales = (groups.abs().amax(2, keepdim=True) / 127).half()
-        codes = (groups / scales).nan_to_num(0, 0, 0).round().clamp(-127, 127)
+        absmax = groups.abs().amax(2, keepdim=True)
+        scales = (absmax / 127).half()
+        scaled = (groups / scales).nan_to_num(0, 0, 0)
+        codes = scaled.round().clamp(-127, 127)
     else:
-        codes, scales = _search(groups, 2 ** (format.bits - 1))
-    return codes.to(torch.int8).flatten(1), scales.half().squeeze(2)
+        codes, scales = _search_scales(groups, limit=2 ** (format.bits - 1))
+
+    values = codes.to(torch.int8).flatten(1)
+    return values, scales.half().squeeze(2)
 
 
-def round_to_fp8(rows: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    """e4m3 values, and for each group the float32 scale that takes its largest magnitude to FP8_MAX."""
-    groups = torch.unflatten(rows.float(), 1, (-1, group))
-    scales = groups.abs().amax(2, keepdim=True).clamp_min(1e-30) / FP8_MAX
-    return (groups / scales).clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).flatten(1), scales.squeeze(2)
+def round_to_fp8(rows: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+    """Returns e4m3 values, and for each group the float32 scale that takes its largest magnitude to FP8_MAX."""
+    groups = _split_groups(rows, group_size)
+    absmax = groups.abs().amax(2, keepdim=True)
+    scales = absmax.clamp_min(1e-30) / FP8_MAX
+    scaled = (groups / scales).clamp(-FP8_MAX, FP8_MAX)
+    values = scaled.to(torch.float8_e4m3fn).flatten(1)
+    return values, scales.squeeze(2)
 
 
-def _search(groups: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    """Tries several codes for a group's largest weight, fits the scale to each rounding, and keeps the best fit.
+def _search_scales(groups: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+    """Returns codes from -limit to limit - 1, and scales.
 
-    An error counts for more on a large weight. Plain least squares clips those, and on real models does no better than
-    no search.
+    It tries several codes for each group's largest weight, fits the scale to each rounding by weighted least squares,
+    and keeps the best fit. An error counts for more on a large weight. Plain least squares clips those, and on real
+    models does no better than no search.
     """
-    peak = groups.gather(2, groups.abs().argmax(2, keepdim=True))
+    largest = groups.gather(2, groups.abs().argmax(2, keepdim=True))
+    relative = (groups / largest).nan_to_num(0, 0, 0)
+
     squares = groups.square()
     importance = (squares + squares.mean(2, keepdim=True)).sqrt()
     weighted = importance * groups
-    relative = (groups / peak).nan_to_num(0, 0, 0)
-    best_codes, best_scales, best_fit = torch.zeros_like(groups), torch.zeros_like(peak), torch.zeros_like(peak)
-    for stretch in STRETCHES:
-        codes = (relative * -(limit + stretch)).round_().clamp_(-limit, limit - 1)
-        match = (weighted * codes).sum(2, keepdim=True)
-        scales = match / (importance * codes * codes).sum(2, keepdim=True)
-        fit = match * scales  # what the weighted squared error falls by; NaN, and so never better, for a group of zeros
-        better = fit > best_fit
-        best_codes, best_scales = codes.where(better, best_codes), scales.where(better, best_scales)
-        best_fit = fit.where(better, best_fit)
+
+    best_codes = torch.zeros_like(groups)
+    best_scales = torch.zeros_like(largest)
+    best_gain = torch.zeros_like(largest)
+    for offset in SCALE_SEARCH_OFFSETS:
+        largest_code = -(limit + offset)
+        codes = (relative * largest_code).round_().clamp_(-limit, limit - 1)
+        correlation = (weighted * codes).sum(2, keepdim=True)
+        scales = correlation / (importance * codes * codes).sum(2, keepdim=True)
+
+        # This is the fall in the weighted squared error. For a group of zeros it is NaN, and so never better.
+        gain = correlation * scales
+        is_better = gain > best_gain
+        best_codes = codes.where(is_better, best_codes)
+        best_scales = scales.where(is_better, best_scales)
+        best_gain = gain.where(is_better, best_gain)
     return best_codes, best_scales
 
 
 def dequantize(values: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
-    """Float32 rows from what `Kernels.pack` takes, whose types and shapes tell the format and the group."""
-    if values.dtype == torch.uint8:
-        values, scales = torch.tensor(FP4_VALUES, device=values.device)[values.int()], torch.exp2(scales.float() - 127)
+    """Returns float32 rows from what `Kernels.pack` takes. The types and shapes tell the format and the group size."""
     if zeros is not None and zeros.dim() == 3:
-        upper = scales.float().reshape(*scales.shape[:2], 1, -1)
-        pairs = (torch.unflatten(zeros, 1, (scales.shape[1], -1)) * upper).flatten(1, 2)
-        if scales.dim() == 2:
-            return dequantize(values, pairs.flatten(1))
-        return (values.reshape(len(values), -1, GROUP) * pairs[..., :1] + pairs[..., 1:]).flatten(1)
-    groups = torch.unflatten(values.float(), 1, (scales.shape[1], -1))
-    return ((groups if zeros is None else groups - zeros[..., None]) * scales.float()[..., None]).flatten(1)
+        return _dequantize_k_quant(values, scales, sub_scales=zeros)
+
+    if values.dtype == torch.uint8:  # MXFP4
+        fp4_values = torch.tensor(FP4_VALUES, device=values.device)
+        values = fp4_values[values.int()]
+        scales = torch.exp2(scales.float() - E8M0_BIAS)
+
+    num_groups = scales.shape[1]
+    groups = torch.unflatten(values.float(), 1, (num_groups, -1))
+    if zeros is not None:
+        groups = groups - zeros[..., None]
+    return (groups * scales.float()[..., None]).flatten(1)
+
+
+def _dequantize_k_quant(values: Tensor, scales: Tensor, sub_scales: Tensor) -> Tensor:
+    num_rows, num_groups = scales.shape[:2]
+    group_scales = scales.float().reshape(num_rows, num_groups, 1, -1)
+    sub_scales = torch.unflatten(sub_scales, 1, (num_groups, -1))
+    pairs = (sub_scales * group_scales).flatten(1, 2)  # [rows, in_features / 32, 2]
+
+    has_mins = scales.dim() == 3
+    if not has_mins:
+        return dequantize(values, pairs.flatten(1))  # each of a pair scales 16 inputs
+
+    steps = pairs[..., :1]
+    mins = pairs[..., 1:]
+    return (values.reshape(num_rows, -1, GROUP) * steps + mins).flatten(1)
+
+
+def _split_groups(rows: Tensor, group_size: int) -> Tensor:
+    return torch.unflatten(rows.float(), 1, (-1, group_size))

@@ -1,0 +1,86 @@
+"""The ops of speculative decoding."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from longstride.kernels.layout import PADDING, Layout, Row
+from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
+from longstride.kernels.reference.common import iterate_rows
+
+_FUNCTIONS: dict[ElementwiseOp, Callable[..., Tensor]] = {
+    ElementwiseOp.COPY: torch.clone,
+    ElementwiseOp.TANH: torch.tanh,
+    ElementwiseOp.PRODUCT: torch.mul,
+    ElementwiseOp.GATE: lambda a, b: a.sigmoid() * b,
+    ElementwiseOp.BLEND: lambda a, b, c: torch.lerp(c.tanh(), b, a.sigmoid()),
+}
+
+
+class ReferenceDraftingOps(DraftingOps):
+    def accept_drafts(self, samples: Tensor, layout: Layout) -> None:
+        sequences = layout.sequences
+        outputs_end = 0
+        for row, tokens in iterate_rows(layout):
+            token_ids = sequences.tokens[row.slot]
+            end = row.position + row.length
+            outputs_end += row.num_outputs
+
+            if row.num_outputs and end >= row.prompt_length:
+                # These were sampled for each draft token's position, and for the one after the row.
+                sampled = samples[outputs_end - row.num_drafts - 1 : outputs_end, 0]
+                drafts = token_ids[end - row.num_drafts : end]
+                num_accepted = int((sampled[:-1] == drafts).cumprod(0).sum())
+                num_rejected = row.num_drafts - num_accepted
+
+                anchor_position = end - num_rejected
+                token_ids[anchor_position] = sampled[num_accepted]
+                sequences.anchors[row.slot, 0] = anchor_position
+                sequences.anchors[row.slot, 1] = tokens.stop - 1 - num_rejected
+
+            layout.next_token_ids[tokens] = token_ids[row.position + 1 : end + 1]
+
+    def prepare_draft_rows(
+        self, rows: Tensor, layout: Layout, offset: int, length: int, num_outputs: int, fill_token: int = -1
+    ) -> None:
+        sequences = layout.sequences
+        layout.rows.T[:] = torch.tensor(PADDING)
+        for index, fields in enumerate(rows.T.tolist()):
+            request = Row(*fields)
+            if request.slot < 0:
+                continue
+
+            anchor_position, anchor_index = sequences.anchors[request.slot].tolist()
+            start = anchor_position + offset
+            row = Row(request.slot, start, length, request.prompt_length, num_outputs)
+            layout.rows[:, index] = torch.tensor(row)
+            layout.anchor_indices[index] = anchor_index
+            if fill_token >= 0:
+                sequences.tokens[request.slot, start + 1 : start + length] = fill_token
+
+    def elementwise(self, op: ElementwiseOp, inputs: tuple[Tensor, ...], num_tokens: Tensor, out: Tensor) -> None:
+        tokens = slice(int(num_tokens))
+        operands = [x[tokens] for x in inputs]
+        out[tokens] = _FUNCTIONS[op](*operands)
+
+    def dynamic_conv1d(
+        self, x: Tensor, base_weight: Tensor, dynamic_weight: Tensor, layout: Layout, out: Tensor, add: bool
+    ) -> None:
+        kernel_size, num_channels = base_weight.shape
+        by_group = torch.unflatten(dynamic_weight, 1, (kernel_size, -1))
+        group_size = num_channels // by_group.shape[2]
+        weight = base_weight + by_group.repeat_interleave(group_size, dim=2)
+
+        for _, tokens in iterate_rows(layout):
+            for token in range(tokens.start, tokens.stop):
+                oldest = max(tokens.start, token + 1 - kernel_size)
+                newest_first = x[oldest : token + 1].flip(0)
+                output = (weight[token, : len(newest_first)] * newest_first).sum(0)
+                out[token] = output + out[token] if add else output
+
+    def scatter_logits(self, scores: Tensor, token_ids: Tensor, num_rows: Tensor, vocab_size: int) -> Tensor:
+        rows = slice(int(num_rows))
+        logits = torch.full((len(scores), vocab_size), -torch.inf)
+        logits[rows].scatter_(1, token_ids[rows].long(), scores[rows])
+        return logits

@@ -1,0 +1,97 @@
+"""Hyper-connections (mHC) and Engram tables."""
+
+import torch
+from torch import Tensor
+
+from longstride.kernels.layout import Layout
+from longstride.kernels.ops.hyper_connections import HostTable, HyperConnection, HyperConnectionOps, NgramHash
+from longstride.kernels.reference.common import iterate_rows, unweighted_rms_norm, zero_padding
+from longstride.kernels.weights import E8M0_BIAS
+
+
+class ReferenceHyperConnectionOps(HyperConnectionOps):
+    def mhc_reduce(self, streams: Tensor, pre_gates: Tensor, num_tokens: Tensor) -> Tensor:
+        return (pre_gates[..., None] * streams).sum(1)
+
+    def mhc_pre(
+        self, streams: Tensor, connection: HyperConnection, num_tokens: Tensor, pre_gates: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        num_streams = streams.shape[1]
+        x = unweighted_rms_norm(streams.flatten(1), connection.norm_eps)
+        logits = x @ connection.weight.T * connection.scales + connection.biases
+        pre_logits, post_logits, comb_logits = _split_gates(logits, num_streams)
+
+        own_pre_gates = pre_logits.sigmoid() + connection.eps
+        gates = [own_pre_gates]
+        if logits.shape[1] > num_streams:
+            post_gates = 2 * post_logits.sigmoid()
+            comb = _sinkhorn(comb_logits.view(-1, num_streams, num_streams), connection)
+            gates += [post_gates, comb.flatten(1)]
+
+        if pre_gates is None:
+            pre_gates = own_pre_gates
+        return self.mhc_reduce(streams, pre_gates, num_tokens), torch.cat(gates, dim=1)
+
+    def mhc_post(self, streams: Tensor, layer_output: Tensor, gates: Tensor, num_tokens: Tensor) -> Tensor:
+        num_streams = streams.shape[1]
+        _, post_gates, comb = _split_gates(gates, num_streams)
+        comb = comb.view(-1, num_streams, num_streams)
+        return post_gates[..., None] * layer_output[:, None] + comb.mT @ streams
+
+    def hash_ngrams(self, ngram_hash: NgramHash, layout: Layout) -> Tensor:
+        max_ngram_size = len(ngram_hash.multipliers)
+        num_columns = len(ngram_hash.primes)
+        num_heads = num_columns // (max_ngram_size - 1)
+        padding = torch.full((max_ngram_size - 1,), ngram_hash.padding)
+
+        indices = torch.zeros(layout.max_tokens, num_columns, dtype=torch.int32)
+        for row, tokens in iterate_rows(layout):
+            token_ids = layout.sequences.tokens[row.slot, : row.position + row.length]
+            mapped_ids = torch.cat([padding, ngram_hash.codes[token_ids]])
+            newest_first = mapped_ids[row.position :].unfold(0, max_ngram_size, 1).flip(1)
+
+            # After the running xor, column n - 1 is the hash of the n-gram.
+            hashes = newest_first * ngram_hash.multipliers
+            for column in range(1, max_ngram_size):
+                hashes[:, column] ^= hashes[:, column - 1]
+
+            by_head = hashes[:, 1:].repeat_interleave(num_heads, dim=1)
+            indices[tokens] = by_head % ngram_hash.primes + ngram_hash.offsets
+        return indices
+
+    def host_embedding(self, table: HostTable, indices: Tensor, num_tokens: Tensor) -> Tensor:
+        indices = zero_padding(indices, num_tokens)
+        embeddings = table.values[indices].float()
+        if table.scales is not None:
+            scales = torch.exp2(table.scales[indices].float() - E8M0_BIAS)
+            embeddings *= scales.repeat_interleave(32, dim=2)
+        return embeddings.flatten(1)
+
+    def engram_gate(self, streams: Tensor, kv: Tensor, weight: Tensor, eps: float, num_tokens: Tensor) -> Tensor:
+        hidden_size = streams.shape[2]
+        q = unweighted_rms_norm(streams, eps)
+        k = unweighted_rms_norm(kv[:, :-1], eps)
+        v = kv[:, -1:]
+
+        scores = (q * k * weight).sum(2, keepdim=True) / hidden_size**0.5
+        signed_root = scores.abs().clamp_min(1e-6).sqrt().copysign(scores)
+        return streams + signed_root.sigmoid() * v
+
+
+def _split_gates(gates: Tensor, num_streams: int) -> tuple[Tensor, ...]:
+    """Splits each token's gates into pre, post and comb. The last two may be empty."""
+    return gates.tensor_split([num_streams, 2 * num_streams], dim=1)
+
+
+def _sinkhorn(logits: Tensor, connection: HyperConnection) -> Tensor:
+    """Makes each token's matrix nearly doubly stochastic."""
+    eps = connection.eps
+
+    def normalize(matrix: Tensor, dim: int) -> Tensor:
+        return matrix / (matrix.sum(dim, keepdim=True) + eps)
+
+    comb = normalize(logits.softmax(2) + eps, dim=1)
+    for _ in range(connection.sinkhorn_iterations - 1):
+        comb = normalize(comb, dim=2)
+        comb = normalize(comb, dim=1)
+    return comb
