@@ -1,1 +1,1 @@
-"""One short file a model family, built from shared layers."""
+"""The model families. Each is one short file that builds a `Decoder` from the shared layers in `layers/`."""

@@ -1,4 +1,4 @@
-"""Grouped-query attention, on a whole KV cache or on one that ranks split by position."""
+"""Grouped-query attention over a paged KV cache, with tensor parallelism and decode context parallelism (DCP)."""
 
 from collections.abc import Sequence
 
@@ -6,101 +6,179 @@ from torch import Tensor
 
 from longstride.kernels.ops.attention import CAUSAL, AttentionMask
 from longstride.kernels.weights import RMSNorm
-from longstride.models.layers import ForwardContext, Layer, MergedLinear, ModelBuilder, by_head
+from longstride.models.layers.base import ForwardContext, Layer, split_heads
+from longstride.models.layers.builder import ModelBuilder
+from longstride.models.layers.linear import MergedLinear
 from longstride.parallel.state import ShardRange
 
 
 class Attention(Layer):
-    """In a `gated` one, each head's query is followed by the gate of its output.
+    """One attention layer. Ranks split the heads; within a DCP group they split the KV cache by position instead.
 
-    `biases` says whether q, k and v have one, and whether the output has. `order` reorders each head of q and k.
+    Args:
+        qk_norm: Whether each head of q and k has an RMSNorm.
+        gated: Whether q_proj gives, after each head's query, a gate for that head's output.
+        scale: The factor on the scores. The default is head_dim ** -0.5.
+        qkv_bias: Whether q_proj, k_proj and v_proj have biases. The default is the config's attention_bias.
+        o_bias: The same for o_proj.
+        qk_dim_order: The order in which to load the dimensions of each head of q and k, if not as they are stored.
     """
 
     def __init__(
         self,
-        build: ModelBuilder,
-        layer: str,
-        size: int,
+        builder: ModelBuilder,
+        prefix: str,
+        head_dim: int,
         *,
         qk_norm: bool = False,
         gated: bool = False,
         mask: AttentionMask = CAUSAL,
-        biases: tuple[bool, bool] | None = None,
-        order: Sequence[range] = (),
+        scale: float | None = None,
+        qkv_bias: bool | None = None,
+        o_bias: bool | None = None,
+        qk_dim_order: Sequence[range] = (),
     ) -> None:
-        config, name, shard = build.config, f"{layer}.self_attn", build.parallel
-        kv_total = config.size("num_key_value_heads", config.size("num_attention_heads"))
-        heads, kv = shard.split_heads(
-            config.size("num_attention_heads", multiple_of=kv_total), kv_total, attention=True
-        )
-        bias, out_bias = biases or (config.flag("attention_bias"),) * 2
-        self.name, self.size, self.gated, self.mask, self.shard = name, size, gated, mask, shard
-        self.scale, self.copies = size**-0.5, shard.kv_replicas(kv_total)
-        self.rows = [_reordered(heads, size * (2 if gated else 1), order), _reordered(kv, size, order), kv.times(size)]
-        parts = {f"{name}.{part}_proj": rows for part, rows in zip("qkv", self.rows, strict=True)}
+        config = builder.config
+        self.name = f"{prefix}.self_attn"
+        self.parallel = builder.parallel
+        self.head_dim = head_dim
+        self.q_proj_head_dim = 2 * head_dim if gated else head_dim
+        self.gated = gated
+        self.mask = mask
+        self.scale = head_dim**-0.5 if scale is None else scale
 
-        self.norm = build.norm(f"{layer}.input_layernorm")
-        self.qkv = MergedLinear(build, parts, bias)
-        self.qk_norms = (build.norm(f"{name}.q_norm", size), build.norm(f"{name}.k_norm", size)) if qk_norm else None
-        self.out = build.loader.linear({f"{name}.o_proj": build.hidden_size}, heads.times(size), bias=out_bias)
-        self.kv = build.cache_spec.add_kv(kv.size * shard.dcp_size // self.copies, size, build.loader.kv_scales(name))
+        total_kv_heads = config.size("num_key_value_heads", config.size("num_attention_heads"))
+        total_heads = config.size("num_attention_heads", multiple_of=total_kv_heads)
+        heads, kv_heads = self.parallel.split_heads(total_heads, total_kv_heads, attention=True)
+        self.num_kv_replicas = self.parallel.kv_replicas(total_kv_heads)
 
-    def apply(self, x: Tensor, step: ForwardContext, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
-        kernels, layout, cache = step.kernels, step.layout, step.cache.kv[self.kv]
-        q, k, v = self.qkv(x, step, norm)
-        width = self.size * (2 if self.gated else 1)
-        gate = by_head(q, width)[..., self.size :] if self.gated else None
-        q, k, v = self.gather(step, k, v, q)
-        q = kernels.rope_and_cache(
-            by_head(q, width)[..., : self.size], k, v, self.qk_norms, step.cos_sin, cache, layout
-        )
-        if self.shard.dcp_size == 1:
-            attended = kernels.paged_attention(q, cache, self.scale, layout, gate, self.mask)
+        if qkv_bias is None:
+            qkv_bias = config.flag("attention_bias")
+        if o_bias is None:
+            o_bias = config.flag("attention_bias")
+
+        self.norm = builder.norm(f"{prefix}.input_layernorm")
+        self.qkv_bias = qkv_bias
+        self.kv_projections = {
+            f"{self.name}.k_proj": _head_channels(kv_heads, head_dim, qk_dim_order),
+            f"{self.name}.v_proj": kv_heads.times(head_dim),
+        }
+        q_projection = {f"{self.name}.q_proj": _head_channels(heads, self.q_proj_head_dim, qk_dim_order)}
+        self.qkv = MergedLinear(builder, q_projection | self.kv_projections, bias=qkv_bias)
+
+        self.qk_norms: tuple[RMSNorm, RMSNorm] | None = None
+        if qk_norm:
+            q_norm = builder.norm(f"{self.name}.q_norm", head_dim)
+            k_norm = builder.norm(f"{self.name}.k_norm", head_dim)
+            self.qk_norms = (q_norm, k_norm)
+
+        o_projection = {f"{self.name}.o_proj": builder.hidden_size}
+        self.o_proj = builder.loader.linear(o_projection, heads.times(head_dim), bias=o_bias)
+
+        # For its own positions, a rank caches every distinct KV head of its DCP group.
+        num_cached_heads = kv_heads.size * self.parallel.dcp_size // self.num_kv_replicas
+        kv_scales = builder.loader.kv_scales(self.name)
+        self.kv_cache_index = builder.cache_spec.add_kv(num_cached_heads, head_dim, kv_scales)
+
+    def apply(
+        self, hidden_states: Tensor, context: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
+    ) -> Tensor:
+        kernels = context.kernels
+        kv_cache = context.cache.kv[self.kv_cache_index]
+
+        q, k, v = self.qkv(hidden_states, context, norm)
+        gate = None
+        if self.gated:
+            gate = split_heads(q, self.q_proj_head_dim)[..., self.head_dim :]
+
+        [q], k, v = self._gather_dcp_heads([q], k, v, context)
+        q = split_heads(q, self.q_proj_head_dim)[..., : self.head_dim]
+        q = kernels.rope_and_cache(q, k, v, self.qk_norms, context.cos_sin, kv_cache, context.layout)
+
+        if self.parallel.dcp_size == 1:
+            output = kernels.paged_attention(q, kv_cache, self.scale, context.layout, gate, self.mask)
         else:
-            attended = self._merge(*kernels.partial_attention(q, cache, self.scale, layout, self.mask), gate, step)
-        return self.shard.row_parallel_linear(kernels, attended, self.out, layout.num_tokens, residual)
+            partial, lse = kernels.partial_attention(q, kv_cache, self.scale, context.layout, self.mask)
+            output = self._merge_dcp_outputs(partial, lse, gate, context)
+        return self.parallel.row_parallel_linear(kernels, output, self.o_proj, context.num_tokens, residual)
 
-    def gather(self, step: ForwardContext, k: Tensor, v: Tensor, *q: Tensor) -> list[Tensor]:
-        """The whole context group's queries, if given, and then its distinct keys and values, by head."""
-        peers, own = self.shard.dcp_group, [by_head(x, self.size) for x in (k, v)]
-        sent = [*q] if self.copies == self.shard.dcp_size else [*q, k, v]
-        if self.shard.dcp_size == 1 or not sent:
-            return [*q, *own]
-        assert peers
-        received = [part.flatten(1) for part in step.kernels.all_gather(sent, peers, step.layout.num_tokens)]
-        return [*received[: len(q)], *([by_head(x, self.size)[:, :: self.copies] for x in received[len(q) :]] or own)]
+    def store_kv(self, k: Tensor, v: Tensor, context: ForwardContext) -> None:
+        """Writes the outputs of k_proj and v_proj to the KV cache, without attending."""
+        _, k, v = self._gather_dcp_heads([], k, v, context)
+        kv_cache = context.cache.kv[self.kv_cache_index]
+        unused_q = k
+        context.kernels.rope_and_cache(unused_q, k, v, self.qk_norms, context.cos_sin, kv_cache, context.layout)
 
-    def _merge(self, parts: Tensor, lse: Tensor, gate: Tensor | None, step: ForwardContext) -> Tensor:
-        """A stock reduce-scatter sums in an order that depends on the batch, so `ag_rs` gathers and keeps a part."""
-        kernels, live, peers = step.kernels, step.layout.num_tokens, self.shard.dcp_group
-        assert peers
-        by_rank = (len(parts), peers.size, -1)
-        if self.shard.dcp_comm_backend == "a2a":
-            parts, lse = kernels.all_to_all([parts.view(by_rank), lse.view(by_rank)], peers, live)
+    def _gather_dcp_heads(
+        self, queries: list[Tensor], k: Tensor, v: Tensor, context: ForwardContext
+    ) -> tuple[list[Tensor], Tensor, Tensor]:
+        """Returns the whole DCP group's queries, if there are any, and its distinct keys and values split by head.
+
+        It needs one all-gather at most. Keys and values are not sent if every rank of the group has the same ones.
+        """
+        has_all_kv_heads = self.num_kv_replicas == self.parallel.dcp_size
+        if has_all_kv_heads:
+            queries = self._all_gather(queries, context)
+            return queries, split_heads(k, self.head_dim), split_heads(v, self.head_dim)
+
+        *queries, k, v = self._all_gather([*queries, k, v], context)
+        distinct_heads = slice(None, None, self.num_kv_replicas)
+        k = split_heads(k, self.head_dim)[:, distinct_heads]
+        v = split_heads(v, self.head_dim)[:, distinct_heads]
+        return queries, k, v
+
+    def _all_gather(self, tensors: list[Tensor], context: ForwardContext) -> list[Tensor]:
+        """Concatenates each tensor's columns over the DCP group."""
+        if self.parallel.dcp_size == 1 or not tensors:
+            return tensors
+        assert self.parallel.dcp_group
+        gathered = context.kernels.all_gather(tensors, self.parallel.dcp_group, context.num_tokens)
+        return [tensor.flatten(1) for tensor in gathered]
+
+    def _merge_dcp_outputs(self, partial: Tensor, lse: Tensor, gate: Tensor | None, context: ForwardContext) -> Tensor:
+        """Collects every rank's partial attention for this rank's heads, and merges them."""
+        kernels = context.kernels
+        group = self.parallel.dcp_group
+        assert group
+
+        if self.parallel.dcp_comm_backend == "a2a":
+            by_receiver = (len(partial), group.size, -1)
+            sent = [partial.view(by_receiver), lse.view(by_receiver)]
+            partials, lse = kernels.all_to_all(sent, group, context.num_tokens)
         else:
-            gathered = kernels.all_gather([parts.flatten(1), lse], peers, live)
-            parts, lse = (x.chunk(peers.size, 2)[peers.rank] for x in gathered)
-        return kernels.merge_attention_states(by_head(parts, self.size), lse, live, gate)
+            # A library's reduce-scatter sums in an order that depends on the batch, so "ag_rs" gathers every head and
+            # keeps this rank's.
+            partials, lse = kernels.all_gather([partial.flatten(1), lse], group, context.num_tokens)
+            partials = partials.chunk(group.size, 2)[group.rank]
+            lse = lse.chunk(group.size, 2)[group.rank]
+
+        return kernels.merge_attention_states(split_heads(partials, self.head_dim), lse, context.num_tokens, gate)
 
 
 class ContextKV:
-    """Gives attention layers keys and values that come from another input than their own."""
+    """Fills attention layers' KV caches from one input that is not their own, such as a target model's states."""
 
-    def __init__(self, build: ModelBuilder, layers: list[Attention]) -> None:
+    def __init__(self, builder: ModelBuilder, layers: list[Attention]) -> None:
         self.layers = layers
-        parts = {f"{layer.name}.{part}_proj": layer.rows[1] for layer in layers for part in "kv"}
-        self.project = MergedLinear(build, parts, build.config.flag("attention_bias"))
+        projections: dict[str, ShardRange] = {}
+        for layer in layers:
+            projections |= layer.kv_projections
+        self.kv_proj = MergedLinear(builder, projections, bias=layers[0].qkv_bias)
 
-    def store(self, x: Tensor, norm: RMSNorm, step: ForwardContext) -> None:
-        projected = self.project(x, step, norm)
-        for layer, *own in zip(self.layers, projected[::2], projected[1::2], strict=True):
-            k, v = layer.gather(step, *own)
-            # It has no queries.
-            step.kernels.rope_and_cache(k, k, v, layer.qk_norms, step.cos_sin, step.cache.kv[layer.kv], step.layout)
+    def store(self, hidden_states: Tensor, norm: RMSNorm, context: ForwardContext) -> None:
+        outputs = self.kv_proj(hidden_states, context, norm)
+        for layer, k, v in zip(self.layers, outputs[::2], outputs[1::2], strict=True):
+            layer.store_kv(k, v, context)
 
 
-def _reordered(heads: ShardRange, width: int, order: Sequence[range]) -> ShardRange:
-    if not order:
-        return heads.times(width)
-    rows = [range(head * width, (head + 1) * width) for run in heads.ranges for head in run]
-    return ShardRange(heads.total * width, tuple(head[r.start : r.stop : r.step] for head in rows for r in order if r))
+def _head_channels(heads: ShardRange, head_dim: int, dim_order: Sequence[range]) -> ShardRange:
+    """Returns the output channels of these heads, with each head's in `dim_order` if one is given."""
+    if not dim_order:
+        return heads.times(head_dim)
+
+    channels = []
+    for head_range in heads.ranges:
+        for head in head_range:
+            start = head * head_dim
+            channels += [range(start + dims.start, start + dims.stop, dims.step) for dims in dim_order if dims]
+    return ShardRange(heads.total * head_dim, tuple(channels))

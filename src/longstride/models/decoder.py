@@ -1,4 +1,4 @@
-"""The one forward pass: embedding, layers, head."""
+"""The decoder-only transformer that every family builds: an embedding, a stack of layers and an LM head."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,93 +6,144 @@ from typing import NamedTuple
 from torch import Tensor
 
 from longstride.cache.storage import Cache
+from longstride.checkpoint.checkpoint import Checkpoint
+from longstride.checkpoint.config import ModelConfig
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
-from longstride.models.layers import MLP, ForwardContext, Layer, ModelBuilder
+from longstride.models.layers.base import ForwardContext, Layer
+from longstride.models.layers.builder import ModelBuilder
+from longstride.models.layers.mlp import MLP
 from longstride.models.rope import Rope
 
 
-class Names(NamedTuple):
+class DecoderNames(NamedTuple):
+    """The names of a decoder's outer modules in a checkpoint."""
+
     embedding: str = "model.embed_tokens"
     head: str = "lm_head"
     norm: str = "model.norm"
     layers: str = "model.layers"
 
 
-USUAL = Names()
+USUAL = DecoderNames()
 
-# Stored tensors that may go unused: the vision tower, the draft layer, and frequencies that the config also gives.
-SKIPPED = ("model.visual.", "mtp.", ".rotary_emb.inv_freq")
+# Stored tensors that may go unused: the vision tower, the MTP layer, and frequencies that the config also gives.
+_OPTIONAL_TENSORS = ("model.visual.", "mtp.", ".rotary_emb.inv_freq")
 
-# Is offered the stream that leaves each layer: as layer -1 the embedding, and after the last what the head reads.
+# Is called with a layer's index and a function that returns the hidden states which leave that layer. Index -1 is the
+# embedding, and index num_layers is what the final norm reads. With hyper-connections the function launches a kernel,
+# so a hook calls it only for the layers that it wants.
 HiddenStateHook = Callable[[int, Callable[[], Tensor], ForwardContext], None]
-NewFeedForward = Callable[[ModelBuilder, int, str], Layer]
+
+# These build one half of a decoder layer, from the layer's index and its prefix in the checkpoint. An MLP factory is
+# also given the builder, because an MTP drafter calls it again with its own.
+MixerFactory = Callable[[int, str], Layer]
+MlpFactory = Callable[[ModelBuilder, int, str], Layer]
 
 
-def no_hook(layer: int, stream: Callable[[], Tensor], step: ForwardContext) -> None:
-    pass
+def no_hook(layer_index: int, get_hidden_states: Callable[[], Tensor], context: ForwardContext) -> None:
+    """The `HiddenStateHook` that does nothing."""
 
 
-def dense(build: ModelBuilder, index: int, layer: str) -> Layer:
-    return MLP(build, layer)
+def build_dense_mlp(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
+    return MLP(builder, prefix)
+
+
+class DecoderLayer(NamedTuple):
+    """A token mixer (attention or Gated DeltaNet), followed by a feed-forward network (dense or MoE)."""
+
+    mixer: Layer
+    mlp: Layer
+
+    def __call__(self, residual: Tensor, context: ForwardContext) -> None:
+        self.mixer(residual, context)
+        self.mlp(residual, context)
 
 
 class Decoder:
-    """A stack in which each `mixer(index, name)` is followed by a `feed_forward(build, index, name)`."""
+    """A causal language model. Prefill, decode and verify rows all go through its one forward pass."""
 
     def __init__(
         self,
-        build: ModelBuilder,
+        builder: ModelBuilder,
         rope: Rope,
-        mixer: Callable[[int, str], Layer],
-        feed_forward: NewFeedForward = dense,
-        names: Names = USUAL,
+        build_mixer: MixerFactory,
+        build_mlp: MlpFactory = build_dense_mlp,
+        names: DecoderNames = USUAL,
     ) -> None:
-        config, loader, checkpoint = build.config, build.loader, build.loader.checkpoint
-        self.new_feed_forward = feed_forward
+        config = builder.config
+        self.build = builder
+        self.new_feed_forward = build_mlp
+        self.parallel = builder.parallel
+        self.cache_spec = builder.cache_spec
         self.vocab_size = config.size("vocab_size")
         self.max_model_len = max(config.size("max_position_embeddings"), rope.context)
-        self.build = build
-        self.cache_spec = build.cache_spec
         self.num_layers = config.size("num_hidden_layers")
 
-        # Some tied checkpoints store the head again. If that copy differs, it is the head, as in transformers.
-        copies = (f"{names.head}.weight", checkpoint, f"{names.embedding}.weight")
-        tied = config.flag("tie_word_embeddings") and not checkpoint.differs(*copies)
-        checkpoint.skip(*SKIPPED, *([copies[0]] if tied else []))
-        self.embedding_name, self.head_name = names.embedding, names.embedding if tied else names.head
-        rows = build.parallel.split_vocab(self.vocab_size)
-        self.embedding = loader.embedding(names.embedding, rows, build.hidden_size, head=tied)
-        self.lm_head = self.embedding if tied else loader.linear({names.head: rows}, build.hidden_size, head=True)
-        self.norm = build.norm(names.norm)
+        loader = builder.loader
+        is_tied = _has_tied_embeddings(config, loader.checkpoint, names)
+        loader.checkpoint.skip(*_OPTIONAL_TENSORS)
+        vocab_shard = self.parallel.split_vocab(self.vocab_size)
+        self.embedding_name = names.embedding
+        self.embedding = loader.embedding(names.embedding, vocab_shard, builder.hidden_size, head=is_tied)
+        if is_tied:
+            loader.checkpoint.skip(f"{names.head}.weight")
+            self.head_name = names.embedding
+            self.lm_head = self.embedding
+        else:
+            self.head_name = names.head
+            self.lm_head = loader.linear({names.head: vocab_shard}, builder.hidden_size, head=True)
+
+        self.norm = builder.norm(names.norm)
         self.rope = rope.to(self.norm.weight.device)
 
-        layers = [f"{names.layers}.{index}" for index in range(self.num_layers)]
-        self.layers = [(mixer(index, name), feed_forward(build, index, name)) for index, name in enumerate(layers)]
+        self.layers: list[DecoderLayer] = []
+        for index in range(self.num_layers):
+            prefix = f"{names.layers}.{index}"
+            mixer = build_mixer(index, prefix)
+            mlp = build_mlp(builder, index, prefix)
+            self.layers.append(DecoderLayer(mixer, mlp))
 
-    def __call__(self, kernels: Kernels, layout: Layout, cache: Cache, tap: HiddenStateHook = no_hook) -> Tensor:
-        """The logits of the layout's outputs."""
-        step = self.rope.begin(kernels, layout, cache)
-        stream = self.build.parallel.vocab_parallel_embed(kernels, self.embedding, layout.input_ids, layout.num_tokens)
-        stream = self.run(stream, step, tap)
-        tap(self.num_layers, lambda: stream, step)
-        outputs = kernels.gather_rows(stream, layout.logits_indices, layout.num_outputs)
-        return self.build.parallel.vocab_parallel_logits(
-            kernels, outputs, self.lm_head, layout.num_outputs, self.norm, self.vocab_size
-        )
+    def __call__(self, kernels: Kernels, layout: Layout, cache: Cache, hook: HiddenStateHook = no_hook) -> Tensor:
+        """Runs the forward pass, and returns the logits of the layout's outputs."""
+        context = self.rope.begin(kernels, layout, cache)
+        with kernels.trace_range("embedding"):
+            embeddings = self.parallel.vocab_parallel_embed(
+                kernels, self.embedding, layout.input_ids, layout.num_tokens
+            )
 
-    def run(self, stream: Tensor, step: ForwardContext, tap: HiddenStateHook) -> Tensor:
-        """From the embedding to what the final norm reads."""
-        tap(-1, lambda: stream, step)
-        for index, (mixer, feed_forward) in enumerate(self.layers):
-            mixer(stream, step)
-            feed_forward(stream, step)
-            tap(index, lambda: stream, step)
-        return stream
+        hidden_states = self.forward_layers(embeddings, context, hook)
+        hook(self.num_layers, lambda: hidden_states, context)
 
-    def cache_traffic(self, context: int) -> int:
-        """The bytes that a generated token must move: keys, values and states once, and the states' share of writes."""
-        spec, kernels = self.cache_spec, self.build.loader.kernels
-        return context * spec.token_bytes(kernels.dtype) + round(
-            spec.snapshot_bytes() * (1 + 1 / kernels.state_write_interval)
-        )
+        with kernels.trace_range("lm_head"):
+            outputs = kernels.gather_rows(hidden_states, layout.logits_indices, layout.num_outputs)
+            return self.parallel.vocab_parallel_logits(
+                kernels, outputs, self.lm_head, layout.num_outputs, self.norm, self.vocab_size
+            )
+
+    def forward_layers(self, embeddings: Tensor, context: ForwardContext, hook: HiddenStateHook) -> Tensor:
+        """Runs every layer, and returns the hidden states that the final norm reads. It may overwrite `embeddings`."""
+        residual = embeddings
+        hook(-1, lambda: residual, context)
+        for index, layer in enumerate(self.layers):
+            with context.kernels.trace_range(f"layers.{index}"):
+                layer(residual, context)
+            hook(index, lambda: residual, context)
+        return residual
+
+    def cache_traffic(self, context_length: int) -> int:
+        """Returns the bytes of cache that one decode token must move.
+
+        It reads its keys, values and recurrent states once, and pays its share of the states' writes.
+        """
+        kernels = self.build.loader.kernels
+        kv_bytes = context_length * self.cache_spec.token_bytes(kernels.dtype)
+        state_passes = 1 + 1 / kernels.state_write_interval
+        return kv_bytes + round(self.cache_spec.snapshot_bytes() * state_passes)
+
+
+def _has_tied_embeddings(config: ModelConfig, checkpoint: Checkpoint, names: DecoderNames) -> bool:
+    """Some tied checkpoints store the LM head as well. If that copy differs, it is the head, as in transformers."""
+    if not config.flag("tie_word_embeddings"):
+        return False
+    return not checkpoint.differs(f"{names.head}.weight", checkpoint, f"{names.embedding}.weight")

@@ -1,4 +1,4 @@
-"""GLM-4.1V's text model: Llama with a norm after each layer too, and adjacent dimensions that turn together."""
+"""GLM-4.1V's text model: Llama with an RMSNorm after each sublayer too, and interleaved (GPT-J style) partial RoPE."""
 
 from torch import Tensor
 
@@ -7,33 +7,45 @@ from longstride.checkpoint.loader import Loader
 from longstride.kernels.weights import RMSNorm
 from longstride.models.attention import Attention
 from longstride.models.decoder import Decoder
-from longstride.models.layers import MLP, ForwardContext, Layer, ModelBuilder
+from longstride.models.layers.base import ForwardContext, Layer
+from longstride.models.layers.builder import ModelBuilder
+from longstride.models.layers.mlp import MLP
 from longstride.models.rope import read_rope
 
 
-class _Normalized(Layer):
-    def __init__(self, layer: Layer, after: RMSNorm) -> None:
-        self.layer, self.norm, self.after = layer, layer.norm, after
+class SandwichNorm(Layer):
+    """Wraps a layer, and normalises its output before the residual add."""
 
-    def apply(self, x: Tensor, step: ForwardContext, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
-        kernels, live, result = step.kernels, step.layout.num_tokens, self.layer.apply(x, step, norm, None)
-        kernels.rms_norm(result, self.after, live, result)
-        return kernels.sum_ranks(result[:, None], live, residual)
+    def __init__(self, layer: Layer, post_norm: RMSNorm) -> None:
+        self.layer = layer
+        self.norm = layer.norm
+        self.post_norm = post_norm
+
+    def apply(
+        self, hidden_states: Tensor, context: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
+    ) -> Tensor:
+        kernels = context.kernels
+        output = self.layer.apply(hidden_states, context, norm, residual=None)
+        kernels.rms_norm(output, self.post_norm, context.num_tokens, output)
+        return kernels.sum_ranks(output[:, None], context.num_tokens, residual)  # over one rank, it is a plain add
 
 
 def build(config: ModelConfig, loader: Loader) -> Decoder:
-    builder = ModelBuilder(config, loader, eps=1e-5)
-    size = builder.head_size("head_dim", builder.hidden_size // config.size("num_attention_heads"))
-    rope = read_rope(config, size, share=1)
-    # Reordering the rows of q and k alike changes no score, and gives the pairs that the kernels turn.
-    turned = 2 * len(rope.frequencies)
-    order = (range(0, turned, 2), range(1, turned, 2), range(turned, size))
+    builder = ModelBuilder(config, loader, default_eps=1e-5)
+    head_dim = builder.read_llama_head_dim()
+    rope = read_rope(config, head_dim, default_partial_factor=1)
 
-    def attention(_: int, layer: str) -> Layer:
-        made = Attention(builder, layer, size, biases=(True, False), order=order)
-        return _Normalized(made, builder.norm(f"{layer}.post_self_attn_layernorm"))
+    # The kernels rotate dimension i with i + rotary_dim / 2, so the even dimensions are loaded before the odd ones.
+    # Reordering q and k alike changes no score.
+    rotary_dim = 2 * len(rope.frequencies)
+    dim_order = (range(0, rotary_dim, 2), range(1, rotary_dim, 2), range(rotary_dim, head_dim))
 
-    def feed_forward(builder: ModelBuilder, _: int, layer: str) -> Layer:
-        return _Normalized(MLP(builder, layer), builder.norm(f"{layer}.post_mlp_layernorm"))
+    def build_attention(layer_index: int, prefix: str) -> Layer:
+        attention = Attention(builder, prefix, head_dim, qkv_bias=True, o_bias=False, qk_dim_order=dim_order)
+        return SandwichNorm(attention, builder.norm(f"{prefix}.post_self_attn_layernorm"))
 
-    return Decoder(builder, rope, attention, feed_forward)
+    def build_mlp(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
+        mlp = MLP(builder, prefix)
+        return SandwichNorm(mlp, builder.norm(f"{prefix}.post_mlp_layernorm"))
+
+    return Decoder(builder, rope, build_attention, build_mlp)

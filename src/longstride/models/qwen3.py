@@ -1,32 +1,47 @@
-"""Qwen3: Llama with normalised queries and keys, and in Qwen3-MoE experts in some or all layers."""
+"""Qwen3 and Qwen3-MoE: Llama with an RMSNorm on queries and keys and, in the latter, MoE in some or all layers."""
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.models.attention import Attention
-from longstride.models.decoder import Decoder, NewFeedForward, dense
-from longstride.models.layers import MLP, Layer, ModelBuilder
+from longstride.models.decoder import Decoder, MlpFactory, build_dense_mlp
+from longstride.models.layers.base import Layer
+from longstride.models.layers.builder import ModelBuilder
+from longstride.models.layers.mlp import MLP
 from longstride.models.moe import MoE, load_moe_weights
 from longstride.models.rope import read_rope
 
 
-def build(config: ModelConfig, loader: Loader, feed_forward: NewFeedForward = dense, head_size: int = 128) -> Decoder:
-    config.used.add("sliding_window")  # it counts only under use_sliding_window
-    builder = ModelBuilder(config, loader)
-    size = builder.head_size("head_dim", head_size)
-    rope = read_rope(config, size)
-    return Decoder(builder, rope, lambda _, name: Attention(builder, name, size, qk_norm=True), feed_forward)
+def build(config: ModelConfig, loader: Loader) -> Decoder:
+    return _build_decoder(config, loader, build_dense_mlp, default_head_dim=128)
 
 
 def build_moe(config: ModelConfig, loader: Loader) -> Decoder:
-    return build(config, loader, _experts, config.size("hidden_size") // config.size("num_attention_heads"))
+    default_head_dim = config.size("hidden_size") // config.size("num_attention_heads")
+    return _build_decoder(config, loader, _build_dense_or_moe, default_head_dim)
 
 
-def _experts(build: ModelBuilder, index: int, layer: str) -> Layer:
-    config = build.config
+def _build_decoder(config: ModelConfig, loader: Loader, build_mlp: MlpFactory, default_head_dim: int) -> Decoder:
+    config.used.add("sliding_window")  # it counts only with use_sliding_window, which is refused
+    builder = ModelBuilder(config, loader)
+    head_dim = builder.head_size("head_dim", default_head_dim)
+
+    def build_attention(layer_index: int, prefix: str) -> Layer:
+        return Attention(builder, prefix, head_dim, qk_norm=True)
+
+    return Decoder(builder, read_rope(config, head_dim), build_attention, build_mlp)
+
+
+def _build_dense_or_moe(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
+    config = builder.config
     dense_layers = config.values.get("mlp_only_layers", [])
     if not isinstance(dense_layers, list):
         raise config.refuse("mlp_only_layers", "a list of layer numbers")
-    if index in dense_layers or (index + 1) % config.size("decoder_sparse_step", 1):
-        return MLP(build, layer)
-    width, renormalize = config.size("moe_intermediate_size"), config.flag("norm_topk_prob")
-    return MoE(build, layer, load_moe_weights(build, f"{layer}.mlp", width, renormalize=renormalize))
+
+    sparse_step = config.size("decoder_sparse_step", 1)
+    if layer_index in dense_layers or (layer_index + 1) % sparse_step:
+        return MLP(builder, prefix)
+
+    intermediate_size = config.size("moe_intermediate_size")
+    renormalize = config.flag("norm_topk_prob")
+    weights = load_moe_weights(builder, f"{prefix}.mlp", intermediate_size, renormalize=renormalize)
+    return MoE(builder, prefix, weights)

@@ -1,39 +1,55 @@
-"""Qwen3.5 and Qwen3.6, dense or with experts: Gated DeltaNet layers, with gated attention in every few."""
+"""Qwen3.5 and Qwen3.6, dense or MoE: Gated DeltaNet layers, with gated full attention in every few layers."""
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.models.attention import Attention
-from longstride.models.decoder import Decoder, NewFeedForward, dense
-from longstride.models.layers import GatedDeltaNet, Layer, ModelBuilder
+from longstride.models.decoder import Decoder, MlpFactory, build_dense_mlp
+from longstride.models.layers.base import Layer
+from longstride.models.layers.builder import ModelBuilder
+from longstride.models.layers.gated_delta_net import GatedDeltaNet
 from longstride.models.moe import MoE, load_moe_weights
 from longstride.models.rope import read_rope
 
-LINEAR, FULL = "linear_attention", "full_attention"
+LINEAR_ATTENTION = "linear_attention"
+FULL_ATTENTION = "full_attention"
 
 
-def build(config: ModelConfig, loader: Loader, feed_forward: NewFeedForward = dense) -> Decoder:
-    config.expect("attn_output_gate", True)
-    builder = ModelBuilder(config, loader, norm_offset=1)
-    size = builder.head_size("head_dim", 256)
-    count, interval = config.size("num_hidden_layers"), config.size("full_attention_interval", 4)
-    kinds = config.layer_types([LINEAR if (i + 1) % interval else FULL for i in range(count)], LINEAR, FULL)
-
-    def mixer(index: int, name: str) -> Layer:
-        if kinds[index] == LINEAR:
-            return GatedDeltaNet(builder, name)
-        return Attention(builder, name, size, qk_norm=True, gated=True)
-
-    # The mrope settings share out frequencies among position axes. Text has equal axes, so they change nothing.
-    return Decoder(builder, read_rope(config, size, share=0.25), mixer, feed_forward)
+def build(config: ModelConfig, loader: Loader) -> Decoder:
+    return _build_decoder(config, loader, build_dense_mlp)
 
 
 def build_moe(config: ModelConfig, loader: Loader) -> Decoder:
     config.expect("mlp_only_layers", [])
     config.expect("decoder_sparse_step", 1)
     config.expect("norm_topk_prob", True)
-    return build(config, loader, _experts)
+    return _build_decoder(config, loader, _build_moe_layer)
 
 
-def _experts(build: ModelBuilder, index: int, layer: str) -> Layer:
-    width, shared = (build.config.size(f"{kind}_intermediate_size") for kind in ("moe", "shared_expert"))
-    return MoE(build, layer, load_moe_weights(build, f"{layer}.mlp", width, shared_width=shared))
+def _build_decoder(config: ModelConfig, loader: Loader, build_mlp: MlpFactory) -> Decoder:
+    config.expect("attn_output_gate", True)
+    builder = ModelBuilder(config, loader, norm_offset=1)
+    head_dim = builder.head_size("head_dim", 256)
+    layer_types = _read_layer_types(config)
+
+    def build_mixer(layer_index: int, prefix: str) -> Layer:
+        if layer_types[layer_index] == LINEAR_ATTENTION:
+            return GatedDeltaNet(builder, prefix)
+        return Attention(builder, prefix, head_dim, qk_norm=True, gated=True)
+
+    # M-RoPE shares out the frequencies among position axes. For text all axes are equal, so it changes nothing.
+    rope = read_rope(config, head_dim, default_partial_factor=0.25)
+    return Decoder(builder, rope, build_mixer, build_mlp)
+
+
+def _read_layer_types(config: ModelConfig) -> list[str]:
+    num_layers = config.size("num_hidden_layers")
+    interval = config.size("full_attention_interval", 4)
+    default = [LINEAR_ATTENTION if (index + 1) % interval else FULL_ATTENTION for index in range(num_layers)]
+    return config.layer_types(default, LINEAR_ATTENTION, FULL_ATTENTION)
+
+
+def _build_moe_layer(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
+    intermediate_size = builder.config.size("moe_intermediate_size")
+    shared_size = builder.config.size("shared_expert_intermediate_size")
+    weights = load_moe_weights(builder, f"{prefix}.mlp", intermediate_size, shared_intermediate_size=shared_size)
+    return MoE(builder, prefix, weights)

@@ -1,4 +1,4 @@
-"""Finds a checkpoint's family."""
+"""Maps the architecture that config.json names to the function that builds it."""
 
 from collections.abc import Callable
 
@@ -9,9 +9,9 @@ from longstride.models import glm4v, granite_moe, llama, qwen3, qwen3_5
 from longstride.models.decoder import Decoder
 from longstride.models.deepseek import v4, v41
 
-Family = Callable[[ModelConfig, Loader], Decoder]
+ModelFactory = Callable[[ModelConfig, Loader], Decoder]
 
-FAMILIES: dict[str, Family] = {
+FAMILIES: dict[str, ModelFactory] = {
     "LlamaForCausalLM": llama.build,
     "Qwen3ForCausalLM": qwen3.build,
     "Qwen3MoeForCausalLM": qwen3.build_moe,
@@ -26,10 +26,13 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-def find_family(config: ModelConfig) -> Family:
-    names = config.values.get("architectures")
-    name = str(names[0]) if isinstance(names, list) and names else None
-    if name not in FAMILIES:
-        problem = f"the architecture {name} is not supported" if name else "config.json names no architecture"
-        raise LongstrideError(f"{problem}; use one of {', '.join(FAMILIES)}")
-    return FAMILIES[name]
+def find_family(config: ModelConfig) -> ModelFactory:
+    """Returns the function that builds the config's architecture, or raises an error that lists the supported ones."""
+    architectures = config.values.get("architectures")
+    if not isinstance(architectures, list) or not architectures:
+        problem = "config.json names no architecture"
+    elif str(architectures[0]) not in FAMILIES:
+        problem = f"the architecture {architectures[0]} is not supported"
+    else:
+        return FAMILIES[architectures[0]]
+    raise LongstrideError(f"{problem}; use one of {', '.join(FAMILIES)}")

@@ -1,4 +1,4 @@
-"""Rotary frequencies, with the long-context scalings that Llama and Qwen models use."""
+"""Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling for long contexts."""
 
 import math
 from typing import NamedTuple
@@ -10,60 +10,96 @@ from longstride.cache.storage import Cache
 from longstride.checkpoint.config import ModelConfig
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
-from longstride.models.layers import ForwardContext
+from longstride.models.layers.base import ForwardContext
 
 
 class Rope(NamedTuple):
+    """A model's RoPE: the angle for each position of each rotated pair, and a factor on the cosines and sines."""
+
     frequencies: Tensor
     scale: float = 1.0
     context: int = 0  # the length that a scaling reaches, which a config's max_position_embeddings may not count
 
     def to(self, device: torch.device) -> "Rope":
-        return self._replace(frequencies=self.frequencies.to(device))
+        return Rope(self.frequencies.to(device), self.scale, self.context)
 
     def begin(self, kernels: Kernels, layout: Layout, cache: Cache) -> ForwardContext:
-        """A pass over a located layout, with its tokens' rotations."""
-        return ForwardContext(kernels, layout, cache, kernels.rope_cos_sin(self.frequencies, self.scale, layout))
+        """Returns the context of a forward pass, with cos and sin at its positions. Follows `prepare_metadata`."""
+        cos_sin = kernels.rope_cos_sin(self.frequencies, self.scale, layout)
+        return ForwardContext(kernels, layout, cache, cos_sin)
 
 
-def read_rope(config: ModelConfig, head_size: int, share: float | None = None) -> Rope:
-    """A family with partial RoPE gives `share`: the part of a head that turns, where the config does not say."""
-    if share is not None:
+def read_rope(config: ModelConfig, head_dim: int, default_partial_factor: float | None = None) -> Rope:
+    """Reads a model's RoPE. A family that supports partial RoPE passes its default for partial_rotary_factor."""
+    if default_partial_factor is not None:
         config.used.add("partial_rotary_factor")
+
+    parameters = _read_rope_parameters(config)
+    parameters.expect("rope_type", "default", "linear", "llama3", "yarn")
+    rotary_dim = int(head_dim * parameters.number("partial_rotary_factor", default_partial_factor or 1))
+    if not 0 < rotary_dim <= head_dim or rotary_dim % 2:
+        raise parameters.refuse("partial_rotary_factor", "an even number of a head's dimensions")
+
+    theta = parameters.number("rope_theta", 1e4)
+    exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
+    inv_freq = 1.0 / theta**exponents
+
+    rope_type = parameters.values.get("rope_type", "default")
+    if rope_type == "default":
+        return Rope(inv_freq)
+    factor = parameters.number("factor")
+    if rope_type == "linear":
+        return Rope(inv_freq / factor)
+
+    # Llama 3 and YaRN slow down the pairs that rotated only a few times within the original context, and keep the rest.
+    original_length = _read_original_length(config, parameters)
+    if rope_type == "llama3":
+        ramp = _llama3_ramp(parameters, inv_freq, original_length)
+        return Rope(inv_freq.lerp(inv_freq / factor, ramp))
+
+    ramp = _yarn_ramp(parameters, rotary_dim, theta, original_length)
+    attention_factor = parameters.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return Rope(inv_freq.lerp(inv_freq / factor, ramp), attention_factor, int(original_length * factor))
+
+
+def _read_rope_parameters(config: ModelConfig) -> ModelConfig:
+    """Returns the config with its RoPE section laid over the top level."""
     key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
-    nested = config.values.get(key, {})
-    if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
+    section = config.values.get(key, {})
+    if not isinstance(section, dict) or any(isinstance(value, dict) for value in section.values()):
         raise config.refuse(key, "one object for all layers")
-    rope = ModelConfig({"rope_type": nested.get("type")} | config.values | nested, config.file)
-    rope.expect("rope_type", "default", "linear", "llama3", "yarn")
-    turned = int(head_size * rope.number("partial_rotary_factor", share or 1))
-    if not 0 < turned <= head_size or turned % 2:
-        raise rope.refuse("partial_rotary_factor", "an even number of a head's dimensions")
-    theta = rope.number("rope_theta", 1e4)
-    frequencies = 1.0 / theta ** (torch.arange(0, turned, 2, dtype=torch.float32) / turned)
 
-    kind = rope.values.get("rope_type", "default")
-    if kind == "default":
-        return Rope(frequencies)
-    factor = rope.number("factor")
-    if kind == "linear":
-        return Rope(frequencies / factor)
+    old_spelling = {"rope_type": section.get("type")}
+    return ModelConfig(old_spelling | config.values | section, config.file)
 
-    # Both of the others slow down the pairs that turned only a few times in the trained context, and keep the rest.
-    trained = rope.size("original_max_position_embeddings", rope.size("max_position_embeddings"))
-    trained = config.size("original_max_position_embeddings", trained)  # the outer one wins, as in transformers
-    if kind == "llama3":
-        few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-        slowed = ((many - trained * frequencies / math.tau) / (many - few)).clamp(0, 1)
-        return Rope(frequencies.lerp(frequencies / factor, slowed))
 
-    rope.expect("mscale_all_dim", 0)
-    rope.expect("truncate", True)
-    first, last = (
-        turned / 2 * math.log(trained / (turns * math.tau), theta)
-        for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
-    )
-    first, last = max(math.floor(first), 0), min(math.ceil(last), turned - 1)
-    slowed = ((torch.arange(turned // 2) - first) / max(last - first, 1e-3)).clamp(0, 1)
-    scale = rope.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-    return Rope(frequencies.lerp(frequencies / factor, slowed), scale, int(trained * factor))
+def _read_original_length(config: ModelConfig, parameters: ModelConfig) -> int:
+    """Reads the context length before scaling. The top level wins over the RoPE section, as in transformers."""
+    key = "original_max_position_embeddings"
+    in_section = parameters.size(key, parameters.size("max_position_embeddings"))
+    return config.size(key, in_section)
+
+
+def _llama3_ramp(parameters: ModelConfig, inv_freq: Tensor, original_length: int) -> Tensor:
+    """Returns how far each pair is slowed down, from 0 to 1."""
+    low = parameters.number("low_freq_factor")
+    high = parameters.number("high_freq_factor")
+    num_rotations = original_length * inv_freq / math.tau
+    return ((high - num_rotations) / (high - low)).clamp(0, 1)
+
+
+def _yarn_ramp(parameters: ModelConfig, rotary_dim: int, theta: float, original_length: int) -> Tensor:
+    """Returns how far each pair is slowed down, from 0 to 1 (Peng et al., "YaRN", 2023)."""
+    parameters.expect("mscale_all_dim", 0)
+    parameters.expect("truncate", True)
+
+    def find_pair(num_rotations: float) -> float:
+        return rotary_dim / 2 * math.log(original_length / (num_rotations * math.tau), theta)
+
+    fast_pair = find_pair(parameters.number("beta_fast", 32))
+    slow_pair = find_pair(parameters.number("beta_slow", 1))
+    start = max(math.floor(fast_pair), 0)
+    end = min(math.ceil(slow_pair), rotary_dim - 1)
+
+    pairs = torch.arange(rotary_dim // 2)
+    return ((pairs - start) / max(end - start, 1e-3)).clamp(0, 1)

@@ -1,1 +1,1 @@
-"""DeepSeek-V4 and V4.1: latent attention over a window and compressed entries, between several residual streams."""
+"""DeepSeek-V4 and V4.1: sparse latent attention over a sliding window and a compressed KV, with hyper-connections."""

@@ -1,105 +1,217 @@
-"""Attention in which all heads share one vector a token, with narrow projections on both sides."""
+"""DeepSeek-V4's attention, in which one latent vector for each token is the key and the value of all heads.
+
+A token attends to a sliding window and, in most layers, to a compressed KV. The query and the output each go through a
+low-rank projection.
+"""
+
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from longstride.kernels.ops.deepseek_v4 import MAX_SIZE, SlidingWindow
-from longstride.kernels.weights import RMSNorm
-from longstride.models.deepseek.compression import PICKS, Recall
-from longstride.models.layers import ForwardContext, Layer, MergedLinear, ModelBuilder, by_head
+from longstride.kernels.ops.deepseek_v4 import MAX_SIZE, CandidateBlocks, SlidingWindow, SparseMlaOps
+from longstride.kernels.weights import RMSNorm, Weight
+from longstride.models.deepseek.compressor import Compressor
+from longstride.models.deepseek.indexer import Indexer
+from longstride.models.layers.base import ForwardContext, Layer, split_heads
+from longstride.models.layers.builder import ModelBuilder
+from longstride.models.layers.linear import MergedLinear
+from longstride.models.rope import Rope
 from longstride.parallel.state import ShardRange
 
-FAR = "rotary of entries"  # in `ForwardContext.shared`
+
+@dataclass(frozen=True)
+class Compression:
+    """Describes the compressed KV to which a layer attends, and the layer's part in filling and indexing it."""
+
+    rope: Rope
+    kv_source: Compressor  # writes that compressed KV; it belongs to this layer or to an earlier one
+    is_sparse: bool  # whether a token attends only to the top-k entries
+    compressors: tuple[Compressor, ...] = ()  # those that this layer runs
+    indexer: Indexer | None = None  # a sparse layer without one reuses the top-k indices of the last that has one
+
+
+@dataclass(frozen=True)
+class CrossLayerState:
+    """What one attention layer hands to the next within a forward pass. It starts empty."""
+
+    compress_cos_sin: Tensor | None = None  # all layers with a compressed KV have the same RoPE
+    topk_indices: Tensor | None = None
+    candidates: CandidateBlocks | None = None
 
 
 class LatentAttention(Layer):
-    """Ranks split the heads, and each keeps the whole cache. A drafter's `block` is never remembered."""
+    """One sparse multi-head latent attention layer. Ranks split the heads, and each keeps the whole cache.
+
+    Args:
+        compression: None for a layer that has only its sliding window.
+        head_norm: Whether each query head gets an RMSNorm without a weight.
+        block: Whether the layer is a drafter's, whose tokens see their whole row and are never cached.
+    """
 
     def __init__(
-        self, build: ModelBuilder, layer: str, recall: Recall | None, *, head_norm: bool, block: bool = False
+        self,
+        builder: ModelBuilder,
+        prefix: str,
+        compression: Compression | None,
+        *,
+        head_norm: bool,
+        block: bool = False,
     ) -> None:
-        config, loader, name = build.config, build.loader, f"{layer}.attn"
-        self.build, self.name, self.recall, self.block = build, name, recall, block
-        self.size, self.span = build.head_size("head_dim", most=MAX_SIZE), config.size("sliding_window")
-        self.eps = build.eps if head_norm else None
-        rank, group_total = config.size("q_lora_rank"), config.size("o_groups")
-        head_total = config.size("num_attention_heads", multiple_of=group_total)
-        heads, groups = build.parallel.split_heads(head_total, group_total)
-        indexer = recall and recall.indexer
+        config = builder.config
+        loader = builder.loader
+        ops = loader.kernels.require(SparseMlaOps)
+        self.name = f"{prefix}.attn"
+        self.parallel = builder.parallel
+        self.compression = compression
+        self.bidirectional = block
+        self.head_dim = builder.head_size("head_dim", maximum=MAX_SIZE)
+        self.window_size = config.size("sliding_window")
+        self.q_head_norm_eps = builder.eps if head_norm else None
 
-        self.norm = build.norm(f"{layer}.attn_norm")
-        self.narrow = MergedLinear(build, {f"{name}.wq_a": rank, f"{name}.wkv": self.size})
-        self.q_norm, self.kv_norm = build.norm(f"{name}.q_norm", rank), build.norm(f"{name}.kv_norm", self.size)
-        queries = {f"{name}.wq_b": heads.times(self.size)} | (indexer.query_parts if indexer else {})
-        self.queries = MergedLinear(build, queries, inputs=rank)
-        self.sinks = loader.float_tensor(f"{name}.attn_sink", heads)
-        self.ring = build.cache_spec.add_window_cache(self.span, self.size, loader.kernels.activation_dtype)
+        q_lora_rank = config.size("q_lora_rank")
+        total_groups = config.size("o_groups")
+        total_heads = config.size("num_attention_heads", multiple_of=total_groups)
+        heads, groups = self.parallel.split_heads(total_heads, total_groups)
 
-        # One product feeds the compressors and the indexer.
-        wanted = [each.parts for each in (*recall.compressors, indexer) if each] if recall else []
-        self.widths = [sum(parts.values()) for parts in wanted]
-        joined = {part: width for parts in wanted for part, width in parts.items()}
-        self.summary = loader.linear(joined, build.hidden_size) if joined else None
+        self.norm = builder.norm(f"{prefix}.attn_norm")
+        self.qkv_a_proj = MergedLinear(builder, {f"{self.name}.wq_a": q_lora_rank, f"{self.name}.wkv": self.head_dim})
+        self.q_norm = builder.norm(f"{self.name}.q_norm", q_lora_rank)
+        self.kv_norm = builder.norm(f"{self.name}.kv_norm", self.head_dim)
 
-        # Where ranks split a group, each gets a part of its sum, and the second projection keeps it a part.
-        per_group, middle = head_total // group_total, groups.times(config.size("o_lora_rank"))
-        first = heads.ranges[0].start % per_group
-        inside = ShardRange(per_group, (range(first, first + heads.size // groups.size),))
-        self.by_group = loader.grouped_linear(f"{name}.wo_a", middle, inside.times(self.size), groups.size)
-        self.out = loader.linear({f"{name}.wo_b": build.hidden_size}, middle)
+        q_projections: dict[str, int | ShardRange] = {f"{self.name}.wq_b": heads.times(self.head_dim)}
+        if compression and compression.indexer:
+            q_projections.update(compression.indexer.q_projections)
+        self.q_b_proj = MergedLinear(builder, q_projections, in_features=q_lora_rank)
 
-    def apply(self, x: Tensor, step: ForwardContext, norm: RMSNorm | None, residual: Tensor | None) -> Tensor:
-        kernels, layout, live, rotary = step.kernels, step.layout, step.layout.num_tokens, self._rotary(step)
-        narrow, keys = self.narrow(x, step, norm, out_dtype=torch.float32)
-        q, *index_q = self.queries(narrow, step, self.q_norm)
-        keys, entries, picks = kernels.rms_norm_rope(keys, self.kv_norm, rotary, live), None, None
-        if recall := self.recall:
-            if self.summary:
-                parts = kernels.linear(x, self.summary, live, norm=norm, out_dtype=torch.float32).split_with_sizes(
-                    self.widths, 1
+        self.sinks = loader.float_tensor(f"{self.name}.attn_sink", heads)
+        self.window_cache_index = builder.cache_spec.add_window_cache(
+            self.window_size, self.head_dim, ops.activation_dtype
+        )
+        self.compression_proj, self.compression_sizes = _load_compression_proj(builder, compression)
+        self.o_a_proj, self.o_b_proj = self._load_output_projections(builder, heads, groups)
+
+    def _load_output_projections(
+        self, builder: ModelBuilder, heads: ShardRange, groups: ShardRange
+    ) -> tuple[Weight, Weight]:
+        """Loads the grouped projection of each group of heads to a low rank, and the projection from there.
+
+        Where ranks split a group, each gets a partial sum from the first, and the second keeps it a partial sum.
+        """
+        heads_per_group = heads.total // groups.total
+        start = heads.ranges[0].start % heads_per_group
+        stop = start + heads.size // groups.size
+        heads_in_group = ShardRange(heads_per_group, (range(start, stop),))
+        in_channels = heads_in_group.times(self.head_dim)
+        low_rank_channels = groups.times(builder.config.size("o_lora_rank"))
+
+        o_a_proj = builder.loader.grouped_linear(f"{self.name}.wo_a", low_rank_channels, in_channels, groups.size)
+        o_b_proj = builder.loader.linear({f"{self.name}.wo_b": builder.hidden_size}, low_rank_channels)
+        return o_a_proj, o_b_proj
+
+    def apply(
+        self, hidden_states: Tensor, context: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
+    ) -> Tensor:
+        """Runs a layer that needs no earlier layer's indexer."""
+        output, _ = self.forward_with_state(hidden_states, context, norm, residual, CrossLayerState())
+        return output
+
+    def forward_with_state(
+        self,
+        hidden_states: Tensor,
+        context: ForwardContext,
+        norm: RMSNorm | None,
+        residual: Tensor | None,
+        state: CrossLayerState,
+    ) -> tuple[Tensor, CrossLayerState]:
+        """Returns the layer's output, and the state to hand to the next attention layer."""
+        ops = context.kernels.require(SparseMlaOps)
+        layout = context.layout
+        compression = self.compression
+
+        cos_sin = context.cos_sin
+        if compression:
+            if state.compress_cos_sin is None:
+                cos_sin = ops.rope_cos_sin(compression.rope.frequencies, compression.rope.scale, layout)
+                state = replace(state, compress_cos_sin=cos_sin)
+            else:
+                cos_sin = state.compress_cos_sin
+
+        q_low_rank, kv = self.qkv_a_proj(hidden_states, context, norm, out_dtype=torch.float32)
+        q, *indexer_q = self.q_b_proj(q_low_rank, context, self.q_norm)
+        q = split_heads(q, self.head_dim)
+        kv = ops.rms_norm_rope(kv, self.kv_norm, cos_sin, layout.num_tokens)
+
+        compressed_kv = None
+        topk_indices = None
+        if compression:
+            projected = self._project_for_compression(hidden_states, context, norm)
+            for index, compressor in enumerate(compression.compressors):
+                compressor(projected[index], context)
+            if compression.indexer:
+                indices, candidates = compression.indexer(
+                    indexer_q[0], projected[-1], cos_sin, state.candidates, context
                 )
-                for compressor, part in zip(recall.compressors, parts, strict=False):
-                    compressor(part, step)
-                if recall.indexer:
-                    recall.indexer(index_q[0], parts[-1], rotary, step)
-            entries, picks = step.cache.compressed_kv[recall.entries], step.shared[PICKS] if recall.picked else None
-        window = SlidingWindow(step.cache.states[self.ring], self.span, self.block)
-        attended = kernels.sparse_mla(
-            by_head(q, self.size), self.eps, rotary, keys, window, self.sinks, layout, entries, picks
-        )
-        if not self.block:
-            kernels.write_window_cache(keys, window.cache, layout)
-        return self.build.parallel.row_parallel_linear(
-            kernels, kernels.linear(attended, self.by_group, live), self.out, live, residual
-        )
+                state = replace(state, topk_indices=indices, candidates=candidates)
 
-    def traffic(self, context: int) -> int:
-        """The bytes of the cache that a token reads, not counting a shortlist's savings."""
-        kernels, recall = self.build.loader.kernels, self.recall
-        window = min(context, self.span) * self.size * kernels.activation_dtype.itemsize
-        if recall is None:
-            return window
-        seen = context // self.build.cache_spec.compressed_kv[recall.entries][0]
-        attended = min(seen, self.build.config.size("index_topk")) if recall.picked else seen
-        return (
-            window
-            + (attended * self.size + (seen * recall.indexer.size if recall.indexer else 0)) * kernels.dtype.itemsize
-        )
+            compressed_kv = context.cache.compressed_kv[compression.kv_source.compressed_kv_index]
+            if compression.is_sparse:
+                topk_indices = state.topk_indices
+                assert topk_indices is not None, f"no indexer has run before {self.name}"
 
-    def _rotary(self, step: ForwardContext) -> Tensor:
-        if self.recall and FAR not in step.shared:
-            step.shared[FAR] = step.kernels.rope_cos_sin(self.recall.rope.frequencies, 1.0, step.layout)
-        return step.shared[FAR] if self.recall else step.cos_sin
+        window_cache = context.cache.states[self.window_cache_index]
+        window = SlidingWindow(window_cache, self.window_size, self.bidirectional)
+        output = ops.sparse_mla(
+            q, self.q_head_norm_eps, cos_sin, kv, window, self.sinks, layout, compressed_kv, topk_indices
+        )
+        if not self.bidirectional:
+            ops.write_window_cache(kv, window_cache, layout)
+
+        low_rank = ops.linear(output, self.o_a_proj, layout.num_tokens)
+        output = self.parallel.row_parallel_linear(ops, low_rank, self.o_b_proj, layout.num_tokens, residual)
+        return output, state
+
+    def _project_for_compression(
+        self, hidden_states: Tensor, context: ForwardContext, norm: RMSNorm | None
+    ) -> list[Tensor]:
+        """Returns the input of each of this layer's compressors, and then the head weights of its indexer."""
+        if self.compression_proj is None:
+            return []
+        merged = context.kernels.linear(
+            hidden_states, self.compression_proj, context.num_tokens, norm=norm, out_dtype=torch.float32
+        )
+        return list(merged.split_with_sizes(self.compression_sizes, 1))
 
 
 class LatentContext:
-    """Fills the windows of layers from another input than their own."""
+    """Fills attention layers' window caches from one input that is not their own, such as a target model's states."""
 
-    def __init__(self, build: ModelBuilder, layers: list[LatentAttention]) -> None:
+    def __init__(self, builder: ModelBuilder, layers: list[LatentAttention]) -> None:
         self.layers = layers
-        self.project = MergedLinear(build, {f"{layer.name}.wkv": layer.size for layer in layers})
+        self.kv_proj = MergedLinear(builder, {f"{layer.name}.wkv": layer.head_dim for layer in layers})
 
-    def store(self, x: Tensor, norm: RMSNorm, step: ForwardContext) -> None:
-        for layer, keys in zip(self.layers, self.project(x, step, norm, out_dtype=torch.float32), strict=True):
-            turned = step.kernels.rms_norm_rope(keys, layer.kv_norm, step.cos_sin, step.layout.num_tokens)
-            step.kernels.write_window_cache(turned, step.cache.states[layer.ring], step.layout)
+    def store(self, hidden_states: Tensor, norm: RMSNorm, context: ForwardContext) -> None:
+        ops = context.kernels.require(SparseMlaOps)
+        outputs = self.kv_proj(hidden_states, context, norm, out_dtype=torch.float32)
+        for layer, projected in zip(self.layers, outputs, strict=True):
+            kv = ops.rms_norm_rope(projected, layer.kv_norm, context.cos_sin, context.num_tokens)
+            window_cache = context.cache.states[layer.window_cache_index]
+            ops.write_window_cache(kv, window_cache, context.layout)
+
+
+def _load_compression_proj(builder: ModelBuilder, compression: Compression | None) -> tuple[Weight | None, list[int]]:
+    """Loads the one GEMM that feeds a layer's compressors and its indexer, and returns the outputs of each of them."""
+    if compression is None:
+        return None, []
+    consumers: list[Compressor | Indexer] = list(compression.compressors)
+    if compression.indexer:
+        consumers.append(compression.indexer)
+    if not consumers:
+        return None, []
+
+    projections: dict[str, int] = {}
+    output_sizes = []
+    for consumer in consumers:
+        projections |= consumer.projections
+        output_sizes.append(sum(consumer.projections.values()))
+    return builder.loader.linear(projections, builder.hidden_size), output_sizes

@@ -1,117 +1,178 @@
-"""Engram: a token's last few ids are hashed into large tables on the host, whose rows are gated into the streams."""
+"""Engram: a token's last few ids are hashed into large host tables, whose rows are gated into the residual streams."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import accumulate, count, islice
 from pathlib import Path
 
 import numpy as np
 import torch
+from tokenizers import Regex, Tokenizer, normalizers
 from torch import Tensor
 
 from longstride.checkpoint.config import ModelConfig
-from longstride.checkpoint.schemes import EXPONENTS
 from longstride.errors import LongstrideError
-from longstride.kernels.ops.hyper_connections import HostTable, NgramHash
-from longstride.models.deepseek.hyper_connections import stream_count
-from longstride.models.layers import ForwardContext, ModelBuilder
+from longstride.kernels.ops.hyper_connections import HyperConnectionOps, NgramHash
+from longstride.models.deepseek.config import read_num_streams
+from longstride.models.layers.base import ForwardContext
+from longstride.models.layers.builder import ModelBuilder
 
-RANDOM_ROWS = 2**12  # in each column of a table of random weights, which no file holds
-SCALED = 32  # numbers that share a scale
+_MULTIPLIER_SEED_STEP = 10007
+_MAX_INT64 = 2**63 - 1
 
 
 class Engram:
-    """It keeps no state: a token's history is its slot's tokens. Every rank runs all of it."""
+    """One layer's n-gram memory. It needs no cache, as a token's history is its slot's tokens. Every rank runs it all.
 
-    def __init__(self, build: ModelBuilder, name: str, hash: NgramHash, rows: int) -> None:
-        streams, width = stream_count(build), build.config.size("engram_head_dim", multiple_of=16)
-        self.hash, self.eps, self.table = hash, build.eps, _table(build, f"{name}.embed", rows, width)
-        self.project = build.loader.linear({f"{name}.wkv": (streams + 1) * build.hidden_size}, len(hash.primes) * width)
-        q, k = (build.loader.float_tensor(f"{name}.{part}_weight", streams, build.hidden_size) for part in "qk")
-        self.weight = q * k
+    The hash reaches only the first `num_used_rows` of the table's `num_rows`.
+    """
 
-    def __call__(self, step: ForwardContext) -> Callable[[Tensor], Tensor]:
-        """The rows are fetched first, while a GPU has nothing to wait for."""
-        kernels, live = step.kernels, step.layout.num_tokens
-        found = kernels.host_embedding(self.table, kernels.hash_ngrams(self.hash, step.layout), live)
+    def __init__(
+        self, builder: ModelBuilder, prefix: str, ngram_hash: NgramHash, num_rows: int, num_used_rows: int
+    ) -> None:
+        loader = builder.loader
+        hidden_size = builder.hidden_size
+        num_streams = read_num_streams(builder.config)
+        head_dim = builder.config.size("engram_head_dim", multiple_of=16)
+        self.ngram_hash = ngram_hash
+        self.eps = builder.eps
+        self.table = loader.host_table(f"{prefix}.embed", num_rows, head_dim, num_used_rows)
 
-        def feed(streams: Tensor) -> Tensor:
-            offer = kernels.linear(found, self.project, live).view(len(streams), -1, streams.shape[2])
-            return kernels.engram_gate(streams, offer, self.weight, self.eps, live)
+        # It gives a key for each stream, and one value.
+        num_columns = len(ngram_hash.primes)
+        self.kv_proj = loader.linear({f"{prefix}.wkv": (num_streams + 1) * hidden_size}, num_columns * head_dim)
 
-        return feed
+        q_weight = loader.float_tensor(f"{prefix}.q_weight", num_streams, hidden_size)
+        k_weight = loader.float_tensor(f"{prefix}.k_weight", num_streams, hidden_size)
+        self.qk_weight = q_weight * k_weight
+
+    def look_up(self, context: ForwardContext) -> Tensor:
+        """Returns each token's rows of the table. They depend on token ids alone, so it can run before any layer."""
+        ops = context.kernels.require(HyperConnectionOps)
+        indices = ops.hash_ngrams(self.ngram_hash, context.layout)
+        return ops.host_embedding(self.table, indices, context.num_tokens)
+
+    def __call__(self, streams: Tensor, embeddings: Tensor, context: ForwardContext) -> Tensor:
+        """Returns the streams with the `embeddings` from `look_up` gated into them."""
+        ops = context.kernels.require(HyperConnectionOps)
+        max_tokens, _, hidden_size = streams.shape
+        kv = ops.linear(embeddings, self.kv_proj, context.num_tokens)
+        kv = kv.view(max_tokens, -1, hidden_size)
+        return ops.engram_gate(streams, kv, self.qk_weight, self.eps, context.num_tokens)
 
 
-def load_engrams(build: ModelBuilder) -> dict[int, Engram]:
-    """By the layer before which each runs."""
-    config, device, random = build.config, build.loader.kernels.device, build.loader.checkpoint.random
-    layers = config.integers("engram_layer_ids", config.size("num_hidden_layers"))
-    if not layers:
+def load_engrams(builder: ModelBuilder) -> dict[int, Engram]:
+    """Loads a model's Engram modules, keyed by the index of the layer before which each runs."""
+    config = builder.config
+    loader = builder.loader
+    device = loader.kernels.device
+    layer_indices = config.integers("engram_layer_ids", config.size("num_hidden_layers"))
+    if not layer_indices:
         return {}
-    if (longest := config.size("engram_max_ngram_size")) < 2:
-        raise config.refuse("engram_max_ngram_size", "at least 2")
-    columns, heights = (longest - 1) * config.size("engram_n_heads"), config.integers("engram_num_embeddings", 2**31)
-    if len(heights) != len(layers):
-        raise config.refuse("engram_num_embeddings", "a size for each of engram_layer_ids")
-    if (least := config.size("engram_vocab_size")) * columns > min(heights):
-        raise config.refuse("engram_num_embeddings", f"room for {columns} columns of engram_vocab_size")
-    kinds = config.size("engram_compressed_vocab_size")
-    codes = torch.arange(config.size("vocab_size")) % kinds if random else _read_codes(config, kinds)
-    padding, codes = int(codes[config.token("engram_pad_token_id", 2)]), codes.to(device, torch.int32)
 
-    engrams, coming = {}, _primes(min(least, RANDOM_ROWS) if random else least)
-    for layer, height in zip(layers, heights, strict=True):
-        sizes = list(islice(coming, columns))
-        if sum(sizes) > height and not random:
-            raise config.refuse("engram_num_embeddings", f"{sum(sizes)} rows for layer {layer}")
-        # The published tables are addressed by these draws.
-        odd = np.random.default_rng(10007 * layer).integers(0, max(1, (2**63 - 1) // kinds // 2), longest) * 2 + 1
-        primes, offsets = torch.tensor([sizes, [0, *accumulate(sizes[:-1])]], dtype=torch.int32, device=device)
-        hash = NgramHash(codes, padding, torch.from_numpy(odd).to(device), primes, offsets)
-        engrams[layer] = Engram(build, f"layers.{layer}.engram", hash, sum(sizes) if random else height)
+    max_ngram_size = config.size("engram_max_ngram_size")
+    if max_ngram_size < 2:
+        raise config.refuse("engram_max_ngram_size", "at least 2")
+    num_columns = (max_ngram_size - 1) * config.size("engram_n_heads")
+    table_sizes = _read_table_sizes(config, len(layer_indices), num_columns)
+
+    num_ids = config.size("engram_compressed_vocab_size")
+    token_map = loader.derived_indices(config.size("vocab_size"), num_ids, lambda: _read_token_map(config, num_ids))
+    pad_id = int(token_map[config.token("engram_pad_token_id", 2)])
+    token_map = token_map.to(device, torch.int32)
+
+    # Each column of each layer has a part of its table whose size is a prime that no other column has.
+    unused_primes = _primes_from(loader.hash_table_size(config.size("engram_vocab_size")))
+    engrams = {}
+    for layer_index, num_rows in zip(layer_indices, table_sizes, strict=True):
+        primes = list(islice(unused_primes, num_columns))
+        *offsets, num_used_rows = accumulate(primes, initial=0)
+        if num_used_rows > num_rows:
+            raise config.refuse("engram_num_embeddings", f"{num_used_rows} rows for layer {layer_index}")
+
+        ngram_hash = NgramHash(
+            token_map,
+            pad_id,
+            multipliers=_draw_multipliers(layer_index, max_ngram_size, num_ids).to(device),
+            primes=torch.tensor(primes, dtype=torch.int32, device=device),
+            offsets=torch.tensor(offsets, dtype=torch.int32, device=device),
+        )
+        engrams[layer_index] = Engram(builder, f"layers.{layer_index}.engram", ngram_hash, num_rows, num_used_rows)
     return engrams
 
 
-def _table(build: ModelBuilder, name: str, rows: int, width: int) -> HostTable:
-    checkpoint, weight = build.loader.checkpoint, f"{name}.weight"
-    if f"{name}.scale" not in checkpoint.tensors.entries:
-        return HostTable(checkpoint.mapped(weight, (rows, width)))
-    build.config.size("engram_head_dim", multiple_of=SCALED)
-    values = checkpoint.mapped(weight, (rows, width), ("F8_E4M3",))
-    return HostTable(values, checkpoint.mapped(f"{name}.scale", (rows, width // SCALED), EXPONENTS))
+def _read_table_sizes(config: ModelConfig, num_tables: int, num_columns: int) -> list[int]:
+    table_sizes = config.integers("engram_num_embeddings", 2**31)
+    if len(table_sizes) != num_tables:
+        raise config.refuse("engram_num_embeddings", "a size for each of engram_layer_ids")
+    if config.size("engram_vocab_size") * num_columns > min(table_sizes):
+        raise config.refuse("engram_num_embeddings", f"room for {num_columns} columns of engram_vocab_size")
+    return table_sizes
 
 
-def _primes(least: int) -> Iterator[int]:
-    return (n for n in count(max(least, 2)) if all(n % divisor for divisor in range(2, math.isqrt(n) + 1)))
+def _draw_multipliers(layer_index: int, max_ngram_size: int, num_ids: int) -> Tensor:
+    """Draws odd multipliers whose product with any id fits int64. The published tables depend on these very draws."""
+    generator = np.random.default_rng(_MULTIPLIER_SEED_STEP * layer_index)
+    bound = max(1, _MAX_INT64 // num_ids // 2)
+    halves = generator.integers(0, bound, max_ngram_size)
+    return torch.from_numpy(2 * halves + 1)
 
 
-def _read_codes(config: ModelConfig, kinds: int) -> Tensor:
+def _primes_from(start: int) -> Iterator[int]:
+    for number in count(max(start, 2)):
+        divisors = range(2, math.isqrt(number) + 1)
+        if all(number % divisor for divisor in divisors):
+            yield number
+
+
+def _read_token_map(config: ModelConfig, num_ids: int) -> Tensor:
+    """Returns each token's id in the compressed vocabulary, which must have `num_ids` ids."""
     assert config.source
-    codes, vocabulary = _codes(config.source.require_own("tokenizer.json")), config.size("vocab_size")
-    if (found := max(codes, default=-1) + 1) != kinds:
-        raise config.refuse("engram_compressed_vocab_size", f"{found}, as tokenizer.json has")
-    return torch.tensor((codes + [0] * vocabulary)[:vocabulary])  # no text has the ids that the tokenizer lacks
+    mapped_ids = _compress_vocabulary(config.source.require_own("tokenizer.json"))
+    num_found = max(mapped_ids, default=-1) + 1
+    if num_found != num_ids:
+        raise config.refuse("engram_compressed_vocab_size", f"{num_found}, as tokenizer.json has")
+
+    # The model may have more token ids than the tokenizer. No text has those, so any mapping will do.
+    vocab_size = config.size("vocab_size")
+    padding = [0] * (vocab_size - len(mapped_ids))
+    return torch.tensor(mapped_ids[:vocab_size] + padding)
 
 
-@lru_cache(maxsize=1)  # a model is built twice
-def _codes(file: Path) -> list[int]:
-    """Tokens share a code if they differ only in case, accents and spacing. Codes count up in order of first use."""
-    from tokenizers import Regex, Tokenizer, normalizers
-
+@lru_cache(maxsize=1)  # a model is built twice: a dry run, then the real one
+def _compress_vocabulary(tokenizer_file: Path) -> list[int]:
+    """Gives one id to all tokens that differ only in case, accents and spacing. Ids count up in order of first use."""
     try:
-        tokenizer = Tokenizer.from_file(str(file))
+        tokenizer = Tokenizer.from_file(str(tokenizer_file))
     except Exception as error:  # the library raises nothing narrower
-        raise LongstrideError(f"cannot read {file}: {error}; download it again") from None
-    steps = [normalizers.NFKC(), normalizers.NFD(), normalizers.StripAccents(), normalizers.Lowercase()]
-    fold, strip = normalizers.Sequence([*steps, normalizers.Replace(Regex(r"[ \t\r\n]+"), " ")]), normalizers.Strip()
+        raise LongstrideError(f"cannot read {tokenizer_file}: {error}; download it again") from None
 
-    def key(token: int) -> str:
-        text: str = tokenizer.decode([token], skip_special_tokens=False)
-        if "\ufffd" in text:  # a part of a character
-            return str(tokenizer.id_to_token(token))
-        folded = fold.normalize_str(text)
-        return (folded if folded == " " else strip.normalize_str(folded)) or text
+    fold = normalizers.Sequence(
+        [
+            normalizers.NFKC(),
+            normalizers.NFD(),
+            normalizers.StripAccents(),
+            normalizers.Lowercase(),
+            normalizers.Replace(Regex(r"[ \t\r\n]+"), " "),
+        ]
+    )
+    strip = normalizers.Strip()
 
-    known: dict[str, int] = {}
-    return [known.setdefault(key(token), len(known)) for token in range(tokenizer.get_vocab_size())]
+    def normalize(token_id: int) -> str:
+        text: str = tokenizer.decode([token_id], skip_special_tokens=False)
+        if "\ufffd" in text:  # the token is only a part of a character
+            return str(tokenizer.id_to_token(token_id))
+        folded: str = fold.normalize_str(text)
+        if folded != " ":
+            folded = strip.normalize_str(folded)
+        return folded or text
+
+    ids_by_text: dict[str, int] = {}
+    mapped_ids = []
+    for token_id in range(tokenizer.get_vocab_size()):
+        text = normalize(token_id)
+        if text not in ids_by_text:
+            ids_by_text[text] = len(ids_by_text)
+        mapped_ids.append(ids_by_text[text])
+    return mapped_ids

@@ -1,99 +1,181 @@
-"""Hyper-connections: each layer reads a mix of several residual streams, and writes to all of them."""
+"""A decoder with manifold-constrained hyper-connections (mHC).
 
-from collections.abc import Callable, Mapping, Sequence
+It has several residual streams in place of one. Each sublayer reads a gated mix of them, and writes to all of them.
+"""
+
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from longstride.kernels.ops.hyper_connections import MAX_STREAMS, HyperConnection
-from longstride.models.decoder import Decoder, HiddenStateHook, NewFeedForward, no_hook
-from longstride.models.deepseek.attention import LatentAttention
-from longstride.models.deepseek.names import NAMES
-from longstride.models.layers import ForwardContext, Layer, ModelBuilder
+from longstride.kernels.ops.hyper_connections import HyperConnection, HyperConnectionOps
+from longstride.models.decoder import Decoder, HiddenStateHook, MixerFactory, MlpFactory, no_hook
+from longstride.models.deepseek.attention import CrossLayerState, LatentAttention
+from longstride.models.deepseek.config import read_num_streams
+from longstride.models.deepseek.engram import Engram
+from longstride.models.deepseek.names import DECODER_NAMES
+from longstride.models.layers.base import ForwardContext, Layer
+from longstride.models.layers.builder import ModelBuilder
 from longstride.models.rope import Rope
 
-# Is given the step as it begins, and returns what changes the streams before one layer.
-Feeder = Callable[[ForwardContext], Callable[[Tensor], Tensor]]
+
+class _ConnectedLayer(NamedTuple):
+    """A decoder layer, with the hyper-connection around each of its halves."""
+
+    attention: LatentAttention
+    attention_connection: HyperConnection
+    mlp: Layer
+    mlp_connection: HyperConnection
 
 
 class Streams:
-    """Runs the named pairs of layers. The tensors of `merge` join the streams at the end.
+    """Runs a stack of decoder layers over several residual streams.
 
-    Without them, every layer reads by the gates of the one before it, and the end by those of the last.
+    Args:
+        layers: Each layer's attention and MLP, by the layer's prefix in the checkpoint.
+        head_prefix: The prefix of the connection that reduces the streams to one at the end, as in V4. Without one, as
+            in V4.1, each sublayer is read by the pre gates of the sublayer before it, and the end by those of the last.
+        engrams: The Engram modules, by the index of the layer before which each runs.
     """
 
     def __init__(
         self,
-        build: ModelBuilder,
-        pairs: Mapping[str, Sequence[Layer]],
-        merge: str | None,
-        feeders: Mapping[int, Feeder] | None = None,
+        builder: ModelBuilder,
+        layers: Mapping[str, Sequence[Layer]],
+        head_prefix: str | None,
+        engrams: Mapping[int, Engram] | None = None,
     ) -> None:
-        self.count = count = stream_count(build)
-        widths = [count, count, count * count]
-        self.pairs = [
-            [(_mixer(build, f"{name}.hc_{part}", widths), x) for part, x in zip(("attn", "ffn"), pair, strict=True)]
-            for name, pair in pairs.items()
-        ]
-        self.merge, self.feeders = _mixer(build, merge, [count]) if merge else None, feeders or {}
-        self.first, self.mean = (
-            x.to(build.loader.kernels.device) for x in (torch.eye(1, count), torch.full((1, count), 1 / count))
-        )
+        device = builder.loader.kernels.require(HyperConnectionOps).device
+        num_streams = read_num_streams(builder.config)
+        self.num_streams = num_streams
+        self.feeders = engrams or {}
 
-    def __call__(self, embedded: Tensor, step: ForwardContext, tap: HiddenStateHook = no_hook) -> Tensor:
-        """A tap sees the mean of the streams."""
-        kernels, live, tokens = step.kernels, step.layout.num_tokens, len(embedded)
-        feeds = {index: feeder(step) for index, feeder in self.feeders.items()}
-        streams, mean = embedded[:, None].expand(-1, self.count, -1), self.mean.expand(tokens, -1)
-        reads = self.first.expand(tokens, -1)
-        for index, pair in enumerate(self.pairs):
-            if index in feeds:
-                streams = feeds.pop(index)(streams)
-            tap(index - 1, partial(kernels.mhc_reduce, streams, mean, live), step)
-            for mixer, layer in pair:
-                x, gates = kernels.mhc_pre(streams, mixer, live, None if self.merge else reads)
-                streams = kernels.mhc_post(streams, layer.apply(x, step, layer.norm, None), gates, live)
-                reads = gates[:, : self.count]
-        tap(len(self.pairs) - 1, partial(kernels.mhc_reduce, streams, mean, live), step)
-        if self.merge:
-            return kernels.mhc_pre(streams, self.merge, live)[0]
-        return kernels.mhc_reduce(streams, reads, live)
+        self.layers: list[_ConnectedLayer] = []
+        gate_counts = [num_streams, num_streams, num_streams * num_streams]  # pre, post and comb
+        for prefix, (attention, mlp) in layers.items():
+            assert isinstance(attention, LatentAttention)
+            attention_connection = _load_connection(builder, f"{prefix}.hc_attn", gate_counts)
+            mlp_connection = _load_connection(builder, f"{prefix}.hc_ffn", gate_counts)
+            self.layers.append(_ConnectedLayer(attention, attention_connection, mlp, mlp_connection))
+        self.merge = _load_connection(builder, head_prefix, [num_streams]) if head_prefix else None
+
+        self.first_stream_gates = torch.eye(1, num_streams).to(device)
+        self.mean_gates = torch.full((1, num_streams), 1 / num_streams).to(device)
+
+    def __call__(self, embeddings: Tensor, context: ForwardContext, hook: HiddenStateHook = no_hook) -> Tensor:
+        """Returns the hidden states that the final norm reads. The hook is offered the mean of the streams."""
+        ops = context.kernels.require(HyperConnectionOps)
+        num_tokens = context.num_tokens
+        max_tokens = len(embeddings)
+
+        # The host looks these up first, while a GPU has nothing to wait for.
+        engram_embeddings = {index: engram.look_up(context) for index, engram in self.feeders.items()}
+
+        streams = embeddings[:, None].expand(-1, self.num_streams, -1)
+        mean_gates = self.mean_gates.expand(max_tokens, -1)
+        gates = self.first_stream_gates.expand(max_tokens, -1)
+        state = CrossLayerState()
+
+        for index, layer in enumerate(self.layers):
+            if index in self.feeders:
+                with ops.trace_range("Engram"):
+                    streams = self.feeders[index](streams, engram_embeddings.pop(index), context)
+            hook(index - 1, partial(ops.mhc_reduce, streams, mean_gates, num_tokens), context)
+
+            with ops.trace_range(f"layers.{index}"):
+                streams, gates, state = self._forward_attention(layer, streams, gates, state, context)
+                streams, gates = self._forward_mlp(layer, streams, gates, context)
+        hook(len(self.layers) - 1, partial(ops.mhc_reduce, streams, mean_gates, num_tokens), context)
+
+        if self.merge is None:
+            return ops.mhc_reduce(streams, gates[:, : self.num_streams], num_tokens)
+        hidden_states, _ = ops.mhc_pre(streams, self.merge, num_tokens)
+        return hidden_states
+
+    def _forward_attention(
+        self, layer: _ConnectedLayer, streams: Tensor, gates: Tensor, state: CrossLayerState, context: ForwardContext
+    ) -> tuple[Tensor, Tensor, CrossLayerState]:
+        ops = context.kernels.require(HyperConnectionOps)
+        attention = layer.attention
+        with ops.trace_range(type(attention).__name__):
+            hidden_states, gates = self._read_streams(streams, layer.attention_connection, gates, context)
+            output, state = attention.forward_with_state(hidden_states, context, attention.norm, None, state)
+            return ops.mhc_post(streams, output, gates, context.num_tokens), gates, state
+
+    def _forward_mlp(
+        self, layer: _ConnectedLayer, streams: Tensor, gates: Tensor, context: ForwardContext
+    ) -> tuple[Tensor, Tensor]:
+        ops = context.kernels.require(HyperConnectionOps)
+        with ops.trace_range(type(layer.mlp).__name__):
+            hidden_states, gates = self._read_streams(streams, layer.mlp_connection, gates, context)
+            output = layer.mlp.apply(hidden_states, context, layer.mlp.norm, residual=None)
+            return ops.mhc_post(streams, output, gates, context.num_tokens), gates
+
+    def _read_streams(
+        self, streams: Tensor, connection: HyperConnection, previous_gates: Tensor, context: ForwardContext
+    ) -> tuple[Tensor, Tensor]:
+        """Returns a sublayer's input, and its own gates."""
+        ops = context.kernels.require(HyperConnectionOps)
+        pre_gates = previous_gates[:, : self.num_streams] if self.merge is None else None
+        return ops.mhc_pre(streams, connection, context.num_tokens, pre_gates)
 
 
 class StreamDecoder(Decoder):
+    """The decoder of DeepSeek-V4 and V4.1, whose layers run between hyper-connections."""
+
     def __init__(
         self,
-        build: ModelBuilder,
+        builder: ModelBuilder,
         rope: Rope,
-        mixer: Callable[[int, str], Layer],
-        feed_forward: NewFeedForward,
-        merge: str | None,
-        feeders: Mapping[int, Feeder] | None = None,
+        build_attention: MixerFactory,
+        build_mlp: MlpFactory,
+        head_prefix: str | None,
+        engrams: Mapping[int, Engram] | None = None,
     ) -> None:
-        super().__init__(build, rope, mixer, feed_forward, NAMES)
-        pairs = {f"{NAMES.layers}.{index}": pair for index, pair in enumerate(self.layers)}
-        self.streams = Streams(build, pairs, merge, feeders)
+        super().__init__(builder, rope, build_attention, build_mlp, DECODER_NAMES)
+        layers = {f"{DECODER_NAMES.layers}.{index}": layer for index, layer in enumerate(self.layers)}
+        self.streams = Streams(builder, layers, head_prefix, engrams)
 
-    def run(self, stream: Tensor, step: ForwardContext, tap: HiddenStateHook) -> Tensor:
-        return self.streams(stream, step, tap)
+    def forward_layers(self, embeddings: Tensor, context: ForwardContext, hook: HiddenStateHook) -> Tensor:
+        return self.streams(embeddings, context, hook)
 
-    def cache_traffic(self, context: int) -> int:
-        """The windows, the entries that are attended, and the keys that indexers score."""
-        return sum(mixer.traffic(context) for mixer, _ in self.layers if isinstance(mixer, LatentAttention))
+    def cache_traffic(self, context_length: int) -> int:
+        """Counts the windows, the entries attended to and the keys that indexers score, as if without candidates."""
+        kernels = self.build.loader.kernels
+        total = 0
+        for layer in self.streams.layers:
+            attention = layer.attention
+            window_tokens = min(context_length, attention.window_size)
+            total += window_tokens * attention.head_dim * kernels.activation_dtype.itemsize
+
+            compression = attention.compression
+            if compression is None:
+                continue
+            num_entries = context_length // compression.kv_source.ratio
+            if compression.indexer:
+                total += num_entries * compression.indexer.head_dim * kernels.dtype.itemsize
+            if compression.is_sparse:
+                num_entries = min(num_entries, self.build.config.size("index_topk"))
+            total += num_entries * attention.head_dim * kernels.dtype.itemsize
+        return total
 
 
-def stream_count(build: ModelBuilder) -> int:
-    if (count := build.config.size("hc_mult", 4)) > MAX_STREAMS:
-        raise build.config.refuse("hc_mult", f"at most {MAX_STREAMS}")
-    return count
+def _load_connection(builder: ModelBuilder, prefix: str, gate_counts: list[int]) -> HyperConnection:
+    """Loads a connection that has so many gates of each kind. The checkpoint has one scale for each kind."""
+    config = builder.config
+    loader = builder.loader
+    num_streams = gate_counts[0]
+    num_gates = sum(gate_counts)
 
-
-def _mixer(build: ModelBuilder, name: str, widths: list[int]) -> HyperConnection:
-    """Each kind of gate has that many, and one scale."""
-    config, small, gates = build.config, build.loader.float_tensor, sum(widths)
-    scales = torch.cat([x.expand(n) for x, n in zip(small(f"{name}_scale", len(widths)), widths, strict=True)])
-    weight, biases = small(f"{name}_fn", gates, widths[0] * build.hidden_size), small(f"{name}_base", gates)
+    scales_by_kind = loader.float_tensor(f"{prefix}_scale", len(gate_counts))
+    scales = [scale.expand(count) for scale, count in zip(scales_by_kind, gate_counts, strict=True)]
     return HyperConnection(
-        weight, scales, biases, build.eps, config.number("hc_eps", 1e-6), config.size("hc_sinkhorn_iters", 20)
+        weight=loader.float_tensor(f"{prefix}_fn", num_gates, num_streams * builder.hidden_size),
+        scales=torch.cat(scales),
+        biases=loader.float_tensor(f"{prefix}_base", num_gates),
+        norm_eps=builder.eps,
+        eps=config.number("hc_eps", 1e-6),
+        sinkhorn_iterations=config.size("hc_sinkhorn_iters", 20),
     )

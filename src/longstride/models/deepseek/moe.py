@@ -1,38 +1,46 @@
-"""DeepSeek's routing: by the root of a softplus, or in the first layers by token id."""
+"""DeepSeek-V4's MoE layer, which routes by sqrt(softplus(score)) or, in the first layers, by token id."""
 
 import math
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
-from longstride.models.deepseek.names import MATRICES
-from longstride.models.layers import ModelBuilder
+from longstride.checkpoint.config import ModelConfig
+from longstride.models.deepseek.names import MOE_NAMES
+from longstride.models.layers.builder import ModelBuilder
 from longstride.models.moe import MoE, load_moe_weights
 
 
-def new_experts(build: ModelBuilder, layer: str, hashed: bool = False) -> MoE:
-    config, name = build.config, f"{layer}.ffn"
-    count, width = config.size("n_routed_experts"), config.size("moe_intermediate_size")
-    mixture = load_moe_weights(build, name, width, shared_width=width, matrices=MATRICES, shared=("shared_experts",))
-    assert mixture.shared
-    limit = math.inf if config.values.get("swiglu_limit") == 0 else config.number("swiglu_limit", 10)
-    mixture.up.swiglu_limit = mixture.shared[0].swiglu_limit = limit
-    mixture.down.output_scale = config.number("routed_scaling_factor", 1.5)
-    if hashed:
-        build.loader.checkpoint.skip(f"{name}.gate.bias")  # releases with vision have one, for images
-        mixture = replace(mixture, hash_table=_table(build, f"{name}.gate.tid2eid", count, mixture.top_k))
+def new_experts(builder: ModelBuilder, prefix: str, *, hash_routing: bool = False) -> MoE:
+    """Builds the MoE of one decoder layer. With `hash_routing`, a stored table names each token id's experts."""
+    config = builder.config
+    loader = builder.loader
+    name = f"{prefix}.ffn"
+    num_experts = config.size("n_routed_experts")
+    intermediate_size = config.size("moe_intermediate_size")
+    weights = load_moe_weights(
+        builder, name, intermediate_size, shared_intermediate_size=intermediate_size, names=MOE_NAMES
+    )
+
+    assert weights.shared
+    shared_gate_up, _ = weights.shared
+    swiglu_limit = _read_swiglu_limit(config)
+    shared_gate_up.swiglu_limit = swiglu_limit
+    weights.up.swiglu_limit = swiglu_limit
+    weights.down.output_scale = config.number("routed_scaling_factor", 1.5)
+
+    hash_table = None
+    correction_bias = None
+    if hash_routing:
+        loader.checkpoint.skip(f"{name}.gate.bias")  # releases with vision have one, for image tokens
+        table_shape = (config.size("vocab_size"), weights.top_k)
+        hash_table = loader.index_table(f"{name}.gate.tid2eid", table_shape, num_experts)
     else:
-        mixture = replace(mixture, correction_bias=build.loader.float_tensor(f"{name}.gate.bias", count))
-    return MoE(build, layer, replace(mixture, softplus=True), "ffn_norm")
+        correction_bias = loader.float_tensor(f"{name}.gate.bias", num_experts)
+
+    weights = replace(weights, softplus=True, correction_bias=correction_bias, hash_table=hash_table)
+    return MoE(builder, prefix, weights, norm_name="ffn_norm")
 
 
-def _table(build: ModelBuilder, name: str, experts: int, top: int) -> Tensor:
-    loader = build.loader
-    table = loader.indices(name, build.config.size("vocab_size"), top)
-    if loader.checkpoint.random:
-        table = torch.arange(table.numel()).view_as(table) % experts
-    if table.min() < 0 or table.max() >= experts:
-        raise loader.checkpoint.tensors.refuse(name, f"names an expert outside 0 to {experts - 1}")
-    loader.nbytes += 4 * table.numel()
-    return table.to(loader.kernels.device, torch.int32)
+def _read_swiglu_limit(config: ModelConfig) -> float:
+    if config.values.get("swiglu_limit") == 0:  # which means no limit
+        return math.inf
+    return config.number("swiglu_limit", 10)

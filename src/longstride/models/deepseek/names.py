@@ -1,13 +1,21 @@
-"""DeepSeek's own tensor names, and how transformers' map onto them."""
+"""DeepSeek's own tensor names, which the model code uses, and how transformers' names map onto them."""
 
 from longstride.checkpoint.checkpoint import Checkpoint
-from longstride.models.decoder import Names
+from longstride.models.decoder import DecoderNames
+from longstride.models.layers.mlp import SwigluNames
+from longstride.models.moe import MoENames
 
-NAMES = Names(embedding="embed", head="head", norm="norm", layers="layers")
-MATRICES = ("w1", "w3", "w2")  # gate, up and down
+DECODER_NAMES = DecoderNames(embedding="embed", head="head", norm="norm", layers="layers")
+MOE_NAMES = MoENames(
+    swiglu=SwigluNames(gate="w1", up="w3", down="w2"),
+    shared_expert="shared_experts",
+    shared_expert_gate=None,
+)
 
-_VISION = ("vision.", "aligner.", "image_", ".bias_vl")
-_RENAMED = {  # in this order
+_VISION_TENSORS = ("vision.", "aligner.", "image_", ".bias_vl")
+
+# These replacements are applied in order.
+_FROM_TRANSFORMERS = {
     "embed_tokens.": "embed.",
     "lm_head.": "head.",
     "hc_head.hc_": "hc_head_",
@@ -38,13 +46,14 @@ _RENAMED = {  # in this order
 }
 
 
-def use_own_names(checkpoint: Checkpoint) -> None:
-    checkpoint.rename(_own_name)
-    checkpoint.skip(*_VISION)
+def use_deepseek_names(checkpoint: Checkpoint) -> None:
+    """Renames a checkpoint that transformers saved, and lets its vision tensors go unused."""
+    checkpoint.rename(_to_deepseek_name)
+    checkpoint.skip(*_VISION_TENSORS)
 
 
-def _own_name(name: str) -> str:
+def _to_deepseek_name(name: str) -> str:
     name = name.removeprefix("model.")
-    for theirs, own in _RENAMED.items():
-        name = name.replace(theirs, own)
+    for old, new in _FROM_TRANSFORMERS.items():
+        name = name.replace(old, new)
     return name

@@ -1,34 +1,74 @@
-"""DeepSeek-V4: a layer that looks beyond its window compresses for itself, finely with an indexer or coarsely."""
+"""DeepSeek-V4. A layer that sees beyond its window has a compressed KV of its own.
+
+In compressed sparse attention (CSA) the groups are small, and an indexer selects among them. In heavily compressed
+attention (HCA) they are large, and a token attends to all of them.
+"""
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.models.decoder import Decoder
-from longstride.models.deepseek.attention import LatentAttention
-from longstride.models.deepseek.compression import Compressor, Indexer, Recall, index_size
+from longstride.models.deepseek.attention import Compression, LatentAttention
+from longstride.models.deepseek.compressor import Compressor
+from longstride.models.deepseek.config import (
+    HEAVILY_COMPRESSED_ATTENTION,
+    SLIDING_ATTENTION,
+    AttentionType,
+    create_builder,
+    read_attention_types,
+    read_hash_routing,
+    read_ropes,
+)
 from longstride.models.deepseek.hyper_connections import StreamDecoder
+from longstride.models.deepseek.indexer import Indexer, read_index_head_dim
 from longstride.models.deepseek.moe import new_experts
-from longstride.models.deepseek.settings import SPARSE, WINDOW, new_builder, read_hashed, read_kinds, read_ropes
-from longstride.models.layers import Layer
+from longstride.models.layers.base import Layer
+from longstride.models.layers.builder import ModelBuilder
+from longstride.models.rope import Rope
 
 
 def build(config: ModelConfig, loader: Loader) -> Decoder:
-    for key in ("kv_source_layer_ids", "index_source_layer_ids", "engram_layer_ids"):
-        config.expect(key, [])
+    _refuse_v41_settings(config)
+    builder = create_builder(config, loader)
+    attention_types = read_attention_types(config)
+    hash_routing = read_hash_routing(config, default_num_hash_layers=3)
+    main_rope, compress_rope = read_ropes(config)
+    compress_rope = compress_rope.to(loader.kernels.device)
+
+    def build_attention(layer_index: int, prefix: str) -> Layer:
+        compression = _build_compression(builder, f"{prefix}.attn", attention_types[layer_index], compress_rope)
+        return LatentAttention(builder, prefix, compression, head_norm=True)
+
+    def build_moe(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
+        return new_experts(builder, prefix, hash_routing=hash_routing[layer_index])
+
+    return StreamDecoder(builder, main_rope, build_attention, build_moe, head_prefix="hc_head")
+
+
+def _refuse_v41_settings(config: ModelConfig) -> None:
+    config.expect("kv_source_layer_ids", [])
+    config.expect("index_source_layer_ids", [])
+    config.expect("engram_layer_ids", [])
     config.expect("candidate_source_layer_id", -1)
     config.expect("q_head_norm", True)
     config.expect("hc_pre_from_prev_sublayer", False)
-    builder, kinds, hashed = new_builder(config, loader), read_kinds(config), read_hashed(config, 3)
-    near, far = (rope.to(loader.kernels.device) for rope in read_ropes(config))
 
-    def recall(name: str, kind: str, ratio: int) -> Recall:
-        own = Compressor(builder, f"{name}.compressor", far, ratio, config.size("head_dim"), overlap=kind == SPARSE)
-        if kind != SPARSE:
-            return Recall(far, own.entries, False, (own,))
-        keys = Compressor(builder, f"{name}.indexer.compressor", far, ratio, index_size(builder), overlap=True)
-        return Recall(far, own.entries, True, (own, keys), Indexer(builder, f"{name}.indexer", keys.entries))
 
-    def attention(index: int, layer: str) -> Layer:
-        beyond = None if kinds[index][0] == WINDOW else recall(f"{layer}.attn", *kinds[index])
-        return LatentAttention(builder, layer, beyond, head_norm=True)
+def _build_compression(
+    builder: ModelBuilder, prefix: str, attention_type: AttentionType, rope: Rope
+) -> Compression | None:
+    if attention_type.name == SLIDING_ATTENTION:
+        return None
 
-    return StreamDecoder(builder, near, attention, lambda b, i, layer: new_experts(b, layer, hashed[i]), "hc_head")
+    ratio = attention_type.compress_ratio
+    head_dim = builder.config.size("head_dim")
+    if attention_type.name == HEAVILY_COMPRESSED_ATTENTION:
+        compressor = Compressor(builder, f"{prefix}.compressor", rope, ratio, head_dim)
+        return Compression(rope, kv_source=compressor, is_sparse=False, compressors=(compressor,))
+
+    compressor = Compressor(builder, f"{prefix}.compressor", rope, ratio, head_dim, overlap=True)
+    index_head_dim = read_index_head_dim(builder)
+    k_compressor = Compressor(builder, f"{prefix}.indexer.compressor", rope, ratio, index_head_dim, overlap=True)
+    indexer = Indexer(builder, f"{prefix}.indexer", k_compressor.compressed_kv_index)
+    return Compression(
+        rope, kv_source=compressor, is_sparse=True, compressors=(compressor, k_compressor), indexer=indexer
+    )

@@ -1,80 +1,127 @@
-"""DeepSeek-V4.1: a few layers compress and pick, and those after them share the result. Engram feeds some."""
+"""DeepSeek-V4.1. A few source layers compress the KV or run an indexer, and the layers after them share the results.
+
+Engram feeds some layers.
+"""
 
 import torch
 from torch import Tensor
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
-from longstride.kernels.ops.deepseek_v4 import CandidateBlocks
+from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, SparseMlaOps
 from longstride.models.decoder import Decoder
-from longstride.models.deepseek.attention import LatentAttention
-from longstride.models.deepseek.compression import Compressor, Indexer, Recall, index_size
+from longstride.models.deepseek.attention import Compression, LatentAttention
+from longstride.models.deepseek.compressor import Compressor
+from longstride.models.deepseek.config import create_builder, read_compress_ratios, read_hash_routing, read_ropes
 from longstride.models.deepseek.engram import load_engrams
 from longstride.models.deepseek.hyper_connections import StreamDecoder
+from longstride.models.deepseek.indexer import Indexer, read_index_head_dim
 from longstride.models.deepseek.moe import new_experts
-from longstride.models.deepseek.settings import new_builder, read_hashed, read_ratios, read_ropes
-from longstride.models.layers import ForwardContext, Layer, ModelBuilder
+from longstride.models.layers.base import ForwardContext, Layer
+from longstride.models.layers.builder import ModelBuilder
 from longstride.models.rope import Rope
 
-STORING, PICKING, LISTING = "kv_source_layer_ids", "index_source_layer_ids", "candidate_source_layer_id"
+_KV_SOURCES = "kv_source_layer_ids"
+_INDEX_SOURCES = "index_source_layer_ids"
+_CANDIDATE_SOURCE = "candidate_source_layer_id"
 
 
-class _Source(Compressor):
-    """Its entries also give the indexers their keys."""
+class SharedCompressor(Compressor):
+    """A compressor that also projects each of its entries to a key for the indexers."""
 
-    def __init__(self, build: ModelBuilder, name: str, rope: Rope, ratio: int) -> None:
-        super().__init__(build, f"{name}.compressor", rope, ratio, build.config.size("head_dim"), placed=False)
-        size = index_size(build)
-        self.to_key = build.loader.linear({f"{name}.indexer.wk": size}, self.size)
-        self.key_norm = build.norm(f"{name}.indexer.k_norm", size)
-        self.keys = build.cache_spec.add_compressed_kv(ratio, size, build.loader.kernels.page_size)
+    def __init__(self, builder: ModelBuilder, prefix: str, rope: Rope, ratio: int) -> None:
+        head_dim = builder.config.size("head_dim")
+        super().__init__(builder, f"{prefix}.compressor", rope, ratio, head_dim, has_position_bias=False)
 
-    def store(self, pooled: Tensor, step: ForwardContext) -> None:
-        super().store(pooled, step)
-        keys = step.kernels.linear(pooled, self.to_key, step.layout.num_tokens, norm=self.norm, out_dtype=torch.float32)
-        step.kernels.store_compressed_kv(
-            keys, self.key_norm, self.frequencies, step.cache.compressed_kv[self.keys], step.layout
-        )
+        index_head_dim = read_index_head_dim(builder)
+        page_size = builder.loader.kernels.page_size
+        self.k_proj = builder.loader.linear({f"{prefix}.indexer.wk": index_head_dim}, head_dim)
+        self.k_norm = builder.norm(f"{prefix}.indexer.k_norm", index_head_dim)
+        self.compressed_k_index = builder.cache_spec.add_compressed_kv(ratio, index_head_dim, page_size)
+
+    def store(self, pooled: Tensor, context: ForwardContext) -> None:
+        super().store(pooled, context)
+
+        ops = context.kernels.require(SparseMlaOps)
+        k = ops.linear(pooled, self.k_proj, context.num_tokens, norm=self.norm, out_dtype=torch.float32)
+        compressed_k = context.cache.compressed_kv[self.compressed_k_index]
+        ops.store_compressed_kv(k, self.k_norm, self.inv_freq, compressed_k, context.layout)
+
+
+class _SharingPlan:
+    """Says which layers compress, which run an indexer, and whose compressed KV each of the others reads."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.ratios = read_compress_ratios(config, supported=(0, 1, 2))
+        self.kv_sources = config.integers(_KV_SOURCES, len(self.ratios))
+        self.index_sources = config.integers(_INDEX_SOURCES, len(self.ratios))
+
+        all_are_compressed = all(self.ratios[index] for index in self.index_sources)
+        if not all_are_compressed or not set(self.kv_sources) <= set(self.index_sources):
+            raise config.refuse(_INDEX_SOURCES, f"layers with a compress ratio, all of {_KV_SOURCES} among them")
+
+        self.candidates_by_layer = self._read_candidates(config)
+        self.kv_source_by_layer = {
+            index: self._find_kv_source(config, index) for index, ratio in enumerate(self.ratios) if ratio
+        }
+
+    def _read_candidates(self, config: ModelConfig) -> dict[int, CandidateBlocks]:
+        """Returns the candidate blocks to choose, by the layer that chooses them. There is one such layer at most."""
+        source = config.values.get(_CANDIDATE_SOURCE, -1)
+        if source == -1 or not config.values.get("candidate_topk_blocks"):
+            return {}
+
+        error = config.refuse(_CANDIDATE_SOURCE, f"one of {_INDEX_SOURCES}, with the compress ratio of those after it")
+        if source not in self.index_sources:
+            raise error
+        later_ratios = {self.ratios[index] for index in self.index_sources if index > source}
+        if later_ratios - {self.ratios[source]}:
+            raise error
+
+        block_size = config.size("candidate_block_size")
+        num_blocks = config.size("candidate_topk_blocks")
+        return {source: CandidateBlocks(block_size, num_blocks)}
+
+    def _find_kv_source(self, config: ModelConfig, layer_index: int) -> int:
+        source = max((index for index in self.kv_sources if index <= layer_index), default=None)
+        if source is None or self.ratios[source] != self.ratios[layer_index]:
+            wanted = f"the last of them up to layer {layer_index} to have that layer's compress ratio"
+            raise config.refuse(_KV_SOURCES, wanted)
+        return source
 
 
 def build(config: ModelConfig, loader: Loader) -> Decoder:
     config.expect("q_head_norm", False)
     config.expect("hc_pre_from_prev_sublayer", True)
-    if config.size("num_experts_per_tok") < 2:  # a lone expert's weight is not normalised
+    if config.size("num_experts_per_tok") < 2:  # the model does not normalise a lone expert's weight, and we would
         raise config.refuse("num_experts_per_tok", "at least 2")
-    builder, ratios, hashed = new_builder(config, loader), read_ratios(config, 0, 1, 2), read_hashed(config, 0)
-    near, far = (rope.to(loader.kernels.device) for rope in read_ropes(config))
-    storing, picking = (config.integers(key, len(ratios)) for key in (STORING, PICKING))
-    if not all(ratios[index] for index in picking) or not set(storing) <= set(picking):
-        raise config.refuse(PICKING, f"layers with a compress ratio, all of {STORING} among them")
-    shortlists = _read_shortlists(config, ratios, picking)
-    sources: list[_Source] = []
 
-    def recall(index: int, name: str) -> Recall:
-        own = (_Source(builder, name, far, ratios[index]),) if index in storing else ()
-        sources.extend(own)
-        if not sources or sources[-1].ratio != ratios[index]:
-            raise config.refuse(STORING, f"the last of them up to layer {index} to have that layer's compress ratio")
-        indexer = (
-            Indexer(builder, f"{name}.indexer", sources[-1].keys, shortlists.get(index)) if index in picking else None
-        )
-        return Recall(far, sources[-1].entries, True, own, indexer)
+    builder = create_builder(config, loader)
+    plan = _SharingPlan(config)
+    hash_routing = read_hash_routing(config, default_num_hash_layers=0)
+    main_rope, compress_rope = read_ropes(config)
+    compress_rope = compress_rope.to(loader.kernels.device)
 
-    def attention(index: int, layer: str) -> Layer:
-        return LatentAttention(
-            builder, layer, recall(index, f"{layer}.attn") if ratios[index] else None, head_norm=False
-        )
+    compressors = {
+        index: SharedCompressor(builder, f"layers.{index}.attn", compress_rope, plan.ratios[index])
+        for index in sorted(set(plan.kv_sources))
+    }
 
-    return StreamDecoder(
-        builder, near, attention, lambda b, i, layer: new_experts(b, layer, hashed[i]), None, load_engrams(builder)
-    )
+    def build_compression(layer_index: int, prefix: str) -> Compression:
+        kv_source = compressors[plan.kv_source_by_layer[layer_index]]
+        own_compressors = (kv_source,) if layer_index in plan.kv_sources else ()
+        indexer = None
+        if layer_index in plan.index_sources:
+            candidates = plan.candidates_by_layer.get(layer_index)
+            indexer = Indexer(builder, f"{prefix}.attn.indexer", kv_source.compressed_k_index, candidates)
+        return Compression(compress_rope, kv_source, is_sparse=True, compressors=own_compressors, indexer=indexer)
 
+    def build_attention(layer_index: int, prefix: str) -> Layer:
+        compression = build_compression(layer_index, prefix) if plan.ratios[layer_index] else None
+        return LatentAttention(builder, prefix, compression, head_norm=False)
 
-def _read_shortlists(config: ModelConfig, ratios: list[int], picking: list[int]) -> dict[int, CandidateBlocks]:
-    """By the layer that makes one."""
-    layer = config.values.get(LISTING, -1)
-    if layer == -1 or not config.values.get("candidate_topk_blocks"):
-        return {}
-    if layer not in picking or any(ratios[index] != ratios[layer] for index in picking if index > layer):
-        raise config.refuse(LISTING, f"one of {PICKING}, with the compress ratio of those after it")
-    return {layer: CandidateBlocks(config.size("candidate_block_size"), config.size("candidate_topk_blocks"))}
+    def build_moe(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
+        return new_experts(builder, prefix, hash_routing=hash_routing[layer_index])
+
+    engrams = load_engrams(builder)
+    return StreamDecoder(builder, main_rope, build_attention, build_moe, head_prefix=None, engrams=engrams)

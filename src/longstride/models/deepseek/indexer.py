@@ -1,0 +1,50 @@
+"""The indexer, which selects the compressed KV entries to which each token attends."""
+
+from torch import Tensor
+
+from longstride.kernels.ops.deepseek_v4 import MAX_SIZE, CandidateBlocks, SparseMlaOps
+from longstride.models.layers.base import ForwardContext, split_heads
+from longstride.models.layers.builder import ModelBuilder
+
+
+class Indexer:
+    """Scores entries by small keys of their own, and keeps the top k. Its attention layer runs its projections for it.
+
+    Every rank runs all of it, so that all agree without a collective. An indexer with `candidates_to_choose` also
+    chooses the blocks to which later indexers limit their search.
+    """
+
+    def __init__(
+        self,
+        builder: ModelBuilder,
+        prefix: str,
+        compressed_k_index: int,
+        candidates_to_choose: CandidateBlocks | None = None,
+    ) -> None:
+        num_heads = builder.config.size("index_n_heads")
+        self.head_dim = read_index_head_dim(builder)
+        self.top_k = builder.config.size("index_topk")
+        self.compressed_k_index = compressed_k_index
+        self.candidates_to_choose = candidates_to_choose
+
+        self.projections = {f"{prefix}.weights_proj": num_heads}  # of the hidden states
+        self.q_projections = {f"{prefix}.wq_b": num_heads * self.head_dim}  # of the low-rank query
+
+    def __call__(
+        self,
+        q: Tensor,
+        head_weights: Tensor,
+        cos_sin: Tensor,
+        candidates: CandidateBlocks | None,
+        context: ForwardContext,
+    ) -> tuple[Tensor, CandidateBlocks | None]:
+        """Returns the top-k indices, and the candidates for later indexers: its own, or those that it was given."""
+        ops = context.kernels.require(SparseMlaOps)
+        q = split_heads(q, self.head_dim)
+        compressed_k = context.cache.compressed_kv[self.compressed_k_index]
+        candidates = self.candidates_to_choose or candidates
+        return ops.indexer_top_k(q, head_weights, cos_sin, compressed_k, self.top_k, context.layout, candidates)
+
+
+def read_index_head_dim(builder: ModelBuilder) -> int:
+    return builder.head_size("index_head_dim", maximum=MAX_SIZE)

@@ -1,0 +1,50 @@
+"""The interface of a layer, and the context in which it runs."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from longstride.cache.storage import Cache
+from longstride.kernels.layout import Layout
+from longstride.kernels.ops.core import Kernels
+from longstride.kernels.weights import RMSNorm
+
+
+@dataclass(frozen=True)
+class ForwardContext:
+    """What every layer of one forward pass reads."""
+
+    kernels: Kernels
+    layout: Layout
+    cache: Cache
+    cos_sin: Tensor  # RoPE at this step's positions
+
+    @property
+    def num_tokens(self) -> Tensor:
+        return self.layout.num_tokens
+
+
+class Layer(ABC):
+    """A token mixer or a feed-forward network, with the RMSNorm that precedes it.
+
+    The norm is fused into the first GEMM and the residual add into the last, so both are arguments of `forward`.
+    """
+
+    norm: RMSNorm
+
+    def __call__(self, residual: Tensor, context: ForwardContext) -> None:
+        """Computes residual += layer(norm(residual)), in place."""
+        with context.kernels.trace_range(type(self).__name__):
+            self.apply(residual, context, self.norm, residual)
+
+    @abstractmethod
+    def apply(
+        self, hidden_states: Tensor, context: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
+    ) -> Tensor:
+        """Returns the layer's output in float32. `norm` and `residual` are as in `Kernels.linear`."""
+
+
+def split_heads(x: Tensor, head_dim: int) -> Tensor:
+    """Views [..., num_heads * head_dim] as [..., num_heads, head_dim]."""
+    return x.view(*x.shape[:-1], -1, head_dim)

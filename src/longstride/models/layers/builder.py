@@ -1,0 +1,48 @@
+"""What layers are built from."""
+
+from longstride.cache.storage import CacheSpec
+from longstride.checkpoint.config import ModelConfig
+from longstride.checkpoint.loader import Loader
+from longstride.kernels.ops.core import MAX_HEAD_DIM
+from longstride.kernels.weights import RMSNorm
+
+
+class ModelBuilder:
+    """Gives a layer its config and weights, and collects in `cache_spec` the caches that it asks for.
+
+    A family whose norms scale by 1 + weight sets `norm_offset` to 1. `default_eps` is the family's default for
+    rms_norm_eps.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        loader: Loader,
+        norm_offset: float = 0,
+        cache: CacheSpec | None = None,
+        default_eps: float = 1e-6,
+    ) -> None:
+        config.expect("hidden_act", "silu", "swish")
+        self.config = config
+        self.loader = loader
+        self.parallel = loader.parallel
+        self.cache_spec = cache or CacheSpec()
+        self.hidden_size = config.size("hidden_size")
+        self.eps = config.number("rms_norm_eps", default_eps)
+        self._norm_offset = norm_offset
+
+    def norm(self, prefix: str, size: int | None = None) -> RMSNorm:
+        """Loads an RMSNorm over `size` channels, by default hidden_size."""
+        weight = self.loader.float_tensor(f"{prefix}.weight", size or self.hidden_size)
+        return RMSNorm(weight + self._norm_offset, self.eps)
+
+    def head_size(self, key: str, default: int | None = None, maximum: int = MAX_HEAD_DIM) -> int:
+        """Reads a head dimension from the config, and refuses one that the kernels do not support."""
+        head_dim = self.config.size(key, default, multiple_of=16)
+        if head_dim > maximum:
+            raise self.config.refuse(key, f"at most {maximum}")
+        return head_dim
+
+    def read_llama_head_dim(self) -> int:
+        """Reads head_dim, which is hidden_size / num_attention_heads where the config does not give it."""
+        return self.head_size("head_dim", self.hidden_size // self.config.size("num_attention_heads"))
