@@ -2,8 +2,7 @@
 
 from longstride.kernels.triton.attention.ops import TritonAttentionOps
 from longstride.kernels.triton.collectives import TritonCollectiveOps
-from longstride.kernels.triton.deepseek_v4.mhc import TritonHyperConnectionOps
-from longstride.kernels.triton.deepseek_v4.ops import TritonSparseMlaOps
+from longstride.kernels.triton.deepseek_v4.ops import TritonHyperConnectionOps, TritonSparseMlaOps
 from longstride.kernels.triton.drafting.ops import TritonDraftingOps
 from longstride.kernels.triton.gdn.ops import TritonGdnOps
 from longstride.kernels.triton.gemm.ops import TritonGemmOps

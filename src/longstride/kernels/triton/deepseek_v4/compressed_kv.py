@@ -1,6 +1,10 @@
-"""Latent attention's entries. A page is [entries, size]."""
+"""The paged cache of compressed KV: finding an entry in it, and storing new ones.
 
-from typing import Any, NamedTuple
+An *entry* is one vector that stands for a group of `ratio` tokens. It lies in the page of its group's last token, and a
+page is [entries, head_dim].
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,7 +12,7 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.deepseek_v4 import CompressedKV
-from longstride.kernels.triton.deepseek_v4.rope import pair_frequencies, turned
+from longstride.kernels.triton.deepseek_v4.rope import pair_frequencies, rotate_pairs
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import device_function, pdl_begin, store_rounded
 from longstride.kernels.triton.rms_norm import inverse_rms
@@ -16,60 +20,107 @@ from longstride.kernels.triton.tensors import ensure_aligned
 from longstride.kernels.weights import RMSNorm
 
 
-class Paged(NamedTuple):
-    """A layer's entries and every slot's pages, as one argument."""
+class CompressedKVArg(NamedTuple):
+    """A layer's compressed KV and the page table, as one kernel argument."""
 
-    data: Tensor
-    table: Tensor
-    table_stride: int
-    STRIDE: Any
-    PAGE: Any
-    RATIO: Any
-    SIZE: Any
+    entries_ptr: Tensor
+    page_table_ptr: Tensor
+    page_table_stride: int
+    PAGE_STRIDE: tl.constexpr
+    PAGE_SIZE: tl.constexpr  # in tokens
+    RATIO: tl.constexpr
+    HEAD_DIM: tl.constexpr
 
 
-def as_paged(entries: CompressedKV, layout: Layout) -> Paged:
-    table, sizes = layout.sequences.page_table, (layout.sequences.page_size, entries.ratio, entries.size)
-    return Paged(entries.data, table, table.stride(0), *map(tl.constexpr, (entries.data.stride(0), *sizes)))
+def compressed_kv_arg(compressed_kv: CompressedKV, layout: Layout) -> CompressedKVArg:
+    sequences = layout.sequences
+    return CompressedKVArg(
+        entries_ptr=compressed_kv.data,
+        page_table_ptr=sequences.page_table,
+        page_table_stride=sequences.page_table.stride(0),
+        PAGE_STRIDE=tl.constexpr(compressed_kv.data.stride(0)),
+        PAGE_SIZE=tl.constexpr(sequences.page_size),
+        RATIO=tl.constexpr(compressed_kv.ratio),
+        HEAD_DIM=tl.constexpr(compressed_kv.size),
+    )
 
 
 @device_function
-def entry_at(entries, slot, entry, mask):
-    """The address of an entry's first value."""
-    last = (entry * entries.RATIO + (entries.RATIO - 1)).to(tl.uint32)  # which divides in fewer instructions
-    page = tl.load(entries.table + slot.to(tl.int64) * entries.table_stride + last // entries.PAGE, mask, 0)
-    return _in_page(entries, page, (last % entries.PAGE // entries.RATIO).to(tl.int32))
+def entry_ptr(cache, slot, entry, mask):
+    """Returns the address of the first value of a slot's entry."""
+    last_position = entry * cache.RATIO + (cache.RATIO - 1)
+    last_position = last_position.to(tl.uint32)  # unsigned division takes fewer instructions
+    slot_pages_ptr = cache.page_table_ptr + slot.to(tl.int64) * cache.page_table_stride
+    page = tl.load(slot_pages_ptr + last_position // cache.PAGE_SIZE, mask, 0)
+    index_in_page = last_position % cache.PAGE_SIZE // cache.RATIO
+    return _ptr_in_page(cache, page, index_in_page.to(tl.int32))
 
 
 @device_function
-def _in_page(entries, page, index):
-    return entries.data + (page.to(tl.int64) * entries.STRIDE + index * entries.SIZE)
+def _ptr_in_page(cache, page, index_in_page):
+    return cache.entries_ptr + (page.to(tl.int64) * cache.PAGE_STRIDE + index_in_page * cache.HEAD_DIM)
 
 
 def store_compressed_kv(
-    gpu: Gpu, x: Tensor, norm: RMSNorm, frequencies: Tensor, entries: CompressedKV, layout: Layout
+    gpu: Gpu, x: Tensor, norm: RMSNorm, inv_freq: Tensor, compressed_kv: CompressedKV, layout: Layout
 ) -> None:
-    x, dims = ensure_aligned(x), triton.next_power_of_2(entries.size)
-    tile = gpu.items_per_program(len(x), dims)
+    """Normalises, rotates and stores the vector of each token that ends a group."""
+    x = ensure_aligned(x)
+    max_tokens = len(x)
+    block_d = triton.next_power_of_2(compressed_kv.size)
+    block_t = gpu.items_per_program(max_tokens, block_d)
     gpu.launch(
-        _store_entries, (triton.cdiv(len(x), tile),),
-        x, x.stride(0), norm.weight, float(norm.eps), frequencies, as_paged(entries, layout),
-        layout.positions, layout.slot_mapping, len(x), len(frequencies), tile, dims,
-    )  # fmt: skip
+        store_compressed_kv_kernel,
+        (triton.cdiv(max_tokens, block_t),),
+        x,
+        x.stride(0),
+        norm.weight,
+        float(norm.eps),
+        inv_freq,
+        compressed_kv_arg(compressed_kv, layout),
+        layout.positions,
+        layout.slot_mapping,
+        max_tokens,
+        NUM_FREQS=len(inv_freq),
+        BLOCK_T=block_t,
+        BLOCK_D=block_d,
+    )
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _store_entries(
-    x, stride, weight, eps, frequencies, entries, positions, cells, tokens,
-    PAIRS: tl.constexpr, TOKENS: tl.constexpr, DIMS: tl.constexpr,
-):  # fmt: skip
-    token, dim = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.arange(0, DIMS)[None, :]
-    index, turns = pair_frequencies(entries.SIZE, PAIRS, DIMS)
-    frequency, scale = tl.load(frequencies + index, turns, 0.0), tl.load(weight + dim, dim < entries.SIZE, 0.0)
+@triton.jit(do_not_specialize=["max_tokens"])
+def store_compressed_kv_kernel(
+    x_ptr,
+    x_stride,
+    weight_ptr,
+    eps,
+    inv_freq_ptr,
+    cache,
+    positions_ptr,
+    slot_mapping_ptr,
+    max_tokens,
+    NUM_FREQS: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    """Stores the entries of a block of tokens. Each is rotated as at its group's first position."""
+    token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    offs_f, is_rotary = pair_frequencies(cache.HEAD_DIM, NUM_FREQS, BLOCK_D)
+    inv_freq = tl.load(inv_freq_ptr + offs_f, is_rotary, 0.0)  # no kernel writes these two
+    weight = tl.load(weight_ptr + offs_d, offs_d < cache.HEAD_DIM, 0.0)
     pdl_begin()
-    cell, end = tl.load(cells + token, token < tokens, -1), tl.load(positions + token, token < tokens, 0) + 1
-    mask = (cell >= 0) & (end % entries.RATIO == 0) & (dim < entries.SIZE)
-    values = tl.load(x + token.to(tl.int64) * stride + dim, mask, 0.0)
-    angle = (end - entries.RATIO).to(tl.float32) * frequency
-    values = turned(values * inverse_rms(values, entries.SIZE, eps) * scale, tl.cos(angle), tl.sin(angle))
-    store_rounded(_in_page(entries, cell // entries.PAGE, cell % entries.PAGE // entries.RATIO) + dim, values, mask)
+
+    cache_index = tl.load(slot_mapping_ptr + token, token < max_tokens, -1)
+    next_position = tl.load(positions_ptr + token, token < max_tokens, 0) + 1
+    ends_group = (cache_index >= 0) & (next_position % cache.RATIO == 0)
+    mask = ends_group & (offs_d < cache.HEAD_DIM)
+    x = tl.load(x_ptr + token.to(tl.int64) * x_stride + offs_d, mask, 0.0)
+
+    group_position = next_position - cache.RATIO
+    angles = group_position.to(tl.float32) * inv_freq
+    x = x * inverse_rms(x, cache.HEAD_DIM, eps) * weight
+    x = rotate_pairs(x, tl.cos(angles), tl.sin(angles))
+
+    page = cache_index // cache.PAGE_SIZE
+    index_in_page = cache_index % cache.PAGE_SIZE // cache.RATIO
+    store_rounded(_ptr_in_page(cache, page, index_in_page) + offs_d, x, mask)

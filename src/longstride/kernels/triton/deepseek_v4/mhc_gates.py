@@ -1,10 +1,16 @@
-"""The gates of hyper-connections: a long product with few outputs, and then Sinkhorn's rounds.
+"""The gates of manifold-constrained hyper-connections (mHC; Xie et al., 2025).
 
-The inputs are cut into runs, so that even one token occupies the card. A program keeps one run's weights and passes
-tokens through them. For tensor cores each float32 number is the sum of two in bfloat16, which holds 17 of its bits.
+With S streams, a token has S pre gates, and then perhaps S post gates and an S by S comb matrix. Their logits are a
+GEMM of all its streams with few outputs, scaled by the streams' inverse RMS.
+
+1. `mhc_gemm_kernel` is a split-K GEMM, so that even one token occupies the GPU. A program keeps one split's weights and
+   passes tokens through them. For the tensor cores each float32 number is the sum of two in bfloat16, which holds 17
+   of its bits.
+2. The device functions, which `mhc_reduce_kernel` calls, add up the splits and compute the gates. The comb matrix is
+   made doubly stochastic by the Sinkhorn-Knopp iteration.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,117 +22,190 @@ from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import device_function, dot, pdl_begin, round_to, sigmoid, to_float32
 from longstride.kernels.triton.tensors import empty_aligned, head_ptr, heads_arg
 
-_SUMS = tl.constexpr(32)  # room for every gate's sum, and last for the sum of squares
+_NUM_SUMS = tl.constexpr(32)  # a split has room for every gate's sum, and last for the sum of squares
 
 
-class Mixing(NamedTuple):
-    """A mixer with its sums and its result, as one argument."""
+class GatesArg(NamedTuple):
+    """The GEMM's partial sums, the parameters that turn them into gates, and the gates, as one kernel argument."""
 
-    sums: Tensor  # [tokens, RUNS, _SUMS]
-    scales: Tensor
-    biases: Tensor
+    partial_sums_ptr: Tensor  # [tokens, NUM_SPLITS, _NUM_SUMS]
+    scales_ptr: Tensor
+    biases_ptr: Tensor
     norm_eps: float
     eps: float
-    gates: Tensor
-    stride: int
-    GATES: Any
-    INPUTS: Any
-    RUNS: Any
-    ROUNDS: Any
+    out_ptr: Tensor  # [tokens, NUM_GATES]
+    out_stride: int
+    NUM_GATES: tl.constexpr
+    IN_FEATURES: tl.constexpr
+    NUM_SPLITS: tl.constexpr
+    SINKHORN_ITERATIONS: tl.constexpr
 
 
-def gate_sums(gpu: Gpu, streams: Tensor, mixer: HyperConnection, live: Tensor, exact: bool) -> Mixing:
-    (tokens, _, width), (gates, inputs) = streams.shape, mixer.weight.shape
-    run = min(
-        triton.next_power_of_2(inputs),
-        gpu.block_size(64 if exact else 256 if gpu.fits_hopper_tiles else 128, interpreted=2048),
-    )
-    runs, tile = triton.cdiv(inputs, run), gpu.block_size(16, interpreted=64)
-    sums, out = (
-        streams.new_empty(tokens, runs, _SUMS.value),
-        empty_aligned(tokens, gates, torch.float32, streams.device),
-    )
+def mhc_gemm(gpu: Gpu, streams: Tensor, connection: HyperConnection, num_tokens: Tensor, is_float32: bool) -> GatesArg:
+    """Computes the gates' partial sums and allocates the gates. For a model that `is_float32`, nothing is rounded."""
+    max_tokens, _, hidden_size = streams.shape
+    num_gates, in_features = connection.weight.shape
+    block_k = min(triton.next_power_of_2(in_features), _max_split_size(gpu, is_float32))
+    block_t = gpu.block_size(16, interpreted=64)
+    num_splits = triton.cdiv(in_features, block_k)
+    partial_sums = streams.new_empty(max_tokens, num_splits, _NUM_SUMS.value)
+    gates = empty_aligned(max_tokens, num_gates, torch.float32, streams.device)
+
+    (num_programs,) = gpu.persistent_grid(triton.cdiv(max_tokens, block_t), programs_per_sm=2, second_axis=num_splits)
     gpu.launch(
-        _gate_sums, (runs, *gpu.persistent_grid(triton.cdiv(tokens, tile), 2, second_axis=runs)),
-        heads_arg(streams), mixer.weight, sums, live, gates, inputs, width, exact, tile, run, enable_fp_fusion=False,
-    )  # fmt: skip
-    constants = map(tl.constexpr, (gates, inputs, runs, mixer.sinkhorn_iterations))
-    numbers = (float(mixer.norm_eps), float(mixer.eps))
-    return Mixing(sums, mixer.scales, mixer.biases, *numbers, out, out.stride(0), *constants)
+        mhc_gemm_kernel,
+        (num_splits, num_programs),
+        heads_arg(streams),
+        connection.weight,
+        partial_sums,
+        num_tokens,
+        NUM_GATES=num_gates,
+        IN_FEATURES=in_features,
+        HIDDEN_SIZE=hidden_size,
+        IS_FLOAT32=is_float32,
+        BLOCK_T=block_t,
+        BLOCK_K=block_k,
+        enable_fp_fusion=False,
+    )
+    return GatesArg(
+        partial_sums_ptr=partial_sums,
+        scales_ptr=connection.scales,
+        biases_ptr=connection.biases,
+        norm_eps=float(connection.norm_eps),
+        eps=float(connection.eps),
+        out_ptr=gates,
+        out_stride=gates.stride(0),
+        NUM_GATES=tl.constexpr(num_gates),
+        IN_FEATURES=tl.constexpr(in_features),
+        NUM_SPLITS=tl.constexpr(num_splits),
+        SINKHORN_ITERATIONS=tl.constexpr(connection.sinkhorn_iterations),
+    )
+
+
+def _max_split_size(gpu: Gpu, is_float32: bool) -> int:
+    if is_float32:
+        split_size = 64
+    elif gpu.fits_hopper_tiles:
+        split_size = 256
+    else:
+        split_size = 128
+    return gpu.block_size(split_size, interpreted=2048)
 
 
 @triton.jit
-def _gate_sums(
-    streams, weight, sums, live, GATES: tl.constexpr, INPUTS: tl.constexpr, WIDTH: tl.constexpr,
-    EXACT: tl.constexpr, TOKENS: tl.constexpr, RUN: tl.constexpr,
-):  # fmt: skip
-    """Of 16 rows of weights, 8 are high parts and 8 their low parts, which puts both products in one thread."""
-    row, column = tl.arange(0, 2 * _SUMS)[:, None], tl.program_id(0) * RUN + tl.arange(0, RUN)[None, :]
-    owner = row // 16 * 8 + row % 8
-    w = tl.load(weight + owner * INPUTS + column, (owner < GATES) & (column < INPUTS), 0.0)  # no kernel writes it
-    w = tl.where(row % 16 < 8, w, 0) if EXACT else round_to(tl.where(row % 16 < 8, w, _low_part(w)), tl.bfloat16)
+def mhc_gemm_kernel(
+    streams,
+    weight_ptr,
+    partial_sums_ptr,
+    num_tokens_ptr,
+    NUM_GATES: tl.constexpr,
+    IN_FEATURES: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
+    IS_FLOAT32: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+):
+    """Computes one split's sums for every gate, and its sum of squares. An item is a block of tokens.
+
+    Of every 16 rows of the weight tile, 8 are the high parts of 8 gates and 8 their low parts. That puts both of a
+    gate's products in one thread.
+    """
+    offs_m = tl.arange(0, 2 * _NUM_SUMS)[:, None]
+    offs_k = tl.program_id(0) * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+    gate = offs_m // 16 * 8 + offs_m % 8
+    weight_ptrs = weight_ptr + gate * IN_FEATURES + offs_k
+    weight = tl.load(weight_ptrs, (gate < NUM_GATES) & (offs_k < IN_FEATURES), 0.0)  # no kernel writes it
+    is_high_part = offs_m % 16 < 8
+    if IS_FLOAT32:
+        weight = tl.where(is_high_part, weight, 0)
+    else:
+        weight = round_to(tl.where(is_high_part, weight, _low_part(weight)), tl.bfloat16)
+
     pdl_begin()
-    count, gate = tl.load(live), tl.arange(0, _SUMS)[None, :]
-    for first in tl.range(tl.program_id(1) * TOKENS, count, tl.num_programs(1) * TOKENS, num_stages=3):
-        token = first + tl.arange(0, TOKENS)[:, None]
-        x = tl.load(
-            head_ptr(streams, token, column // WIDTH) + column % WIDTH, (token < count) & (column < INPUTS), 0.0
-        )
-        if EXACT:
-            total = dot(w, tl.trans(x))
+    num_tokens = tl.load(num_tokens_ptr)
+    offs_gate = tl.arange(0, _NUM_SUMS)[None, :]
+    for start_t in tl.range(tl.program_id(1) * BLOCK_T, num_tokens, tl.num_programs(1) * BLOCK_T, num_stages=3):
+        token = start_t + tl.arange(0, BLOCK_T)[:, None]
+        x_ptrs = head_ptr(streams, token, offs_k // HIDDEN_SIZE) + offs_k % HIDDEN_SIZE
+        is_token = token < num_tokens
+        x = tl.load(x_ptrs, is_token & (offs_k < IN_FEATURES), 0.0)
+
+        if IS_FLOAT32:
+            acc = dot(weight, tl.trans(x))
         else:
-            total = dot(w, tl.trans(round_to(x, tl.bfloat16)), dot(w, tl.trans(round_to(_low_part(x), tl.bfloat16))))
-        total = tl.reshape(tl.sum(tl.reshape(total, (_SUMS // 8, 2, 8, TOKENS)), 1), (_SUMS, TOKENS))
-        place = sums + (token * tl.num_programs(0) + tl.program_id(0)) * _SUMS
-        tl.store(place + gate, tl.trans(total), (token < count) & (gate < GATES))
-        tl.store(place + _SUMS - 1, tl.sum(x * x, 1, keep_dims=True), token < count)
+            x_high = tl.trans(round_to(x, tl.bfloat16))
+            x_low = tl.trans(round_to(_low_part(x), tl.bfloat16))
+            acc = dot(weight, x_high, dot(weight, x_low))
+        by_weight_part = tl.reshape(acc, (_NUM_SUMS // 8, 2, 8, BLOCK_T))
+        sums = tl.reshape(tl.sum(by_weight_part, 1), (_NUM_SUMS, BLOCK_T))
+
+        sums_ptr = partial_sums_ptr + (token * tl.num_programs(0) + tl.program_id(0)) * _NUM_SUMS
+        tl.store(sums_ptr + offs_gate, tl.trans(sums), is_token & (offs_gate < NUM_GATES))
+        tl.store(sums_ptr + _NUM_SUMS - 1, tl.sum(x * x, 1, keep_dims=True), is_token)
 
 
 @device_function
 def _low_part(x):
+    """Returns what rounding to bfloat16 loses."""
     return x - to_float32(round_to(x, tl.bfloat16))
 
 
 @device_function
-def simple_gates(mixing, token, counted, kept, STREAMS: tl.constexpr, LANES: tl.constexpr):
-    """The read and write gates of [tokens, 1, 1], as [tokens, 1, 2 * LANES]. They are also stored if `kept`."""
-    gate = tl.arange(0, 2 * LANES)[None, None, :]
-    real = (gate < 2 * STREAMS) & (gate < mixing.GATES)
-    odds = sigmoid(_raw(mixing, token, counted, gate, real))
-    gates = tl.where(gate < STREAMS, odds + mixing.eps, 2 * odds)
-    tl.store(mixing.gates + token * mixing.stride + gate, gates, counted & real & kept)
-    return gates
+def compute_pre_and_post_gates(gates, token, is_token, should_store, NUM_STREAMS: tl.constexpr, BLOCK_S: tl.constexpr):
+    """Returns the pre and post gates of tokens [BLOCK_T, 1, 1] as [BLOCK_T, 1, 2 * BLOCK_S], and may store them."""
+    gate = tl.arange(0, 2 * BLOCK_S)[None, None, :]
+    is_gate = (gate < 2 * NUM_STREAMS) & (gate < gates.NUM_GATES)
+    activations = sigmoid(_gate_logits(gates, token, is_token, gate, is_gate))
+    values = tl.where(gate < NUM_STREAMS, activations + gates.eps, 2 * activations)
+    tl.store(gates.out_ptr + token * gates.out_stride + gate, values, is_token & is_gate & should_store)
+    return values
 
 
 @device_function
-def store_mix(mixing, token, counted, STREAMS: tl.constexpr, LANES: tl.constexpr):
-    cell = tl.arange(0, LANES * LANES)[None, None, :]
-    gate, real = (2 + cell // LANES) * STREAMS + cell % LANES, (cell // LANES < STREAMS) & (cell % LANES < STREAMS)
-    raw = _raw(mixing, token, counted, gate, real)
-    mix = _sinkhorn(tl.reshape(raw, (token.shape[0], LANES, LANES)), mixing, STREAMS)
-    tl.store(mixing.gates + token * mixing.stride + gate, tl.reshape(mix, raw.shape), counted & real)
+def store_comb_matrix(gates, token, is_token, NUM_STREAMS: tl.constexpr, BLOCK_S: tl.constexpr):
+    """Computes and stores the comb matrices of tokens [BLOCK_T, 1, 1]."""
+    element = tl.arange(0, BLOCK_S * BLOCK_S)[None, None, :]
+    source = element // BLOCK_S
+    first_gate = (2 + source) * NUM_STREAMS  # after the pre and post gates
+    target = element % BLOCK_S
+    gate = first_gate + target
+    is_gate = (source < NUM_STREAMS) & (target < NUM_STREAMS)
+
+    logits = _gate_logits(gates, token, is_token, gate, is_gate)
+    comb = _sinkhorn(tl.reshape(logits, (token.shape[0], BLOCK_S, BLOCK_S)), gates, NUM_STREAMS)
+    tl.store(gates.out_ptr + token * gates.out_stride + gate, tl.reshape(comb, logits.shape), is_token & is_gate)
 
 
 @device_function
-def _raw(mixing, token, counted, gate, real):
-    run = tl.arange(0, triton.next_power_of_2(mixing.RUNS))[None, :, None]
-    place, mask = mixing.sums + (token * mixing.RUNS + run) * _SUMS, counted & (run < mixing.RUNS)
-    squares, sums = tl.load(place + _SUMS - 1, mask, 0.0), tl.load(place + gate, mask & real, 0.0)
-    scales, biases = tl.load(mixing.scales + gate, real, 0.0), tl.load(mixing.biases + gate, real, 0.0)
-    unit = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / mixing.INPUTS + mixing.norm_eps)
-    return tl.sum(sums, 1, keep_dims=True) * unit * scales + biases
+def _gate_logits(gates, token, is_token, gate, is_gate):
+    """Adds up the splits of some gates, and applies the inverse RMS, the scales and the biases."""
+    split = tl.arange(0, triton.next_power_of_2(gates.NUM_SPLITS))[None, :, None]
+    sums_ptr = gates.partial_sums_ptr + (token * gates.NUM_SPLITS + split) * _NUM_SUMS
+    mask = is_token & (split < gates.NUM_SPLITS)
+    sums_of_squares = tl.load(sums_ptr + _NUM_SUMS - 1, mask, 0.0)
+    sums = tl.load(sums_ptr + gate, mask & is_gate, 0.0)
+    scales = tl.load(gates.scales_ptr + gate, is_gate, 0.0)
+    biases = tl.load(gates.biases_ptr + gate, is_gate, 0.0)
+
+    mean_square = tl.sum(sums_of_squares, 1, keep_dims=True) / gates.IN_FEATURES
+    inv_rms = tl.rsqrt(mean_square + gates.norm_eps)
+    return tl.sum(sums, 1, keep_dims=True) * inv_rms * scales + biases
 
 
 @device_function
-def _sinkhorn(raw, mixing, STREAMS: tl.constexpr):
-    """Lanes past the streams form a block of their own, which no real row or column meets."""
-    lane = tl.arange(0, raw.shape[1])
-    joined = (lane[None, :, None] < STREAMS) == (lane[None, None, :] < STREAMS)
-    raw = tl.where(joined, raw, -float("inf"))
-    mix = tl.exp(raw - tl.max(raw, 2, keep_dims=True))
-    mix = tl.where(joined, mix / tl.sum(mix, 2, keep_dims=True) + mixing.eps, 0)
-    mix /= tl.sum(mix, 1, keep_dims=True) + mixing.eps
-    for _ in range(mixing.ROUNDS - 1):
-        mix /= tl.sum(mix, 2, keep_dims=True) + mixing.eps
-        mix /= tl.sum(mix, 1, keep_dims=True) + mixing.eps
-    return mix
+def _sinkhorn(logits, gates, NUM_STREAMS: tl.constexpr):
+    """Takes the softmax of each row of [BLOCK_T, BLOCK_S, BLOCK_S], and then normalises columns and rows in turn.
+
+    The padding past the streams forms a diagonal block of its own, which no real row or column meets.
+    """
+    stream = tl.arange(0, logits.shape[1])
+    is_in_block = (stream[None, :, None] < NUM_STREAMS) == (stream[None, None, :] < NUM_STREAMS)
+    logits = tl.where(is_in_block, logits, -float("inf"))
+    comb = tl.exp(logits - tl.max(logits, 2, keep_dims=True))
+    comb = tl.where(is_in_block, comb / tl.sum(comb, 2, keep_dims=True) + gates.eps, 0)
+
+    comb /= tl.sum(comb, 1, keep_dims=True) + gates.eps
+    for _ in range(gates.SINKHORN_ITERATIONS - 1):
+        comb /= tl.sum(comb, 2, keep_dims=True) + gates.eps
+        comb /= tl.sum(comb, 1, keep_dims=True) + gates.eps
+    return comb

@@ -1,4 +1,4 @@
-"""Latent attention on a GPU: the way from each operation to its kernels."""
+"""The DeepSeek-V4 ops of the Triton back end."""
 
 import torch
 import triton
@@ -6,58 +6,96 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, SlidingWindow, SparseMlaOps
+from longstride.kernels.ops.hyper_connections import HyperConnection, HyperConnectionOps, NgramHash
 from longstride.kernels.triton.base import TritonBase
 from longstride.kernels.triton.deepseek_v4.compressed_kv import store_compressed_kv
+from longstride.kernels.triton.deepseek_v4.compressor import compress_kv
+from longstride.kernels.triton.deepseek_v4.engram import engram_gate, hash_ngrams
 from longstride.kernels.triton.deepseek_v4.indexer import indexer_top_k
-from longstride.kernels.triton.deepseek_v4.rope import turn
+from longstride.kernels.triton.deepseek_v4.mhc import mhc_post, mhc_reduce
+from longstride.kernels.triton.deepseek_v4.mhc_gates import mhc_gemm
+from longstride.kernels.triton.deepseek_v4.rope import rms_norm_rope
 from longstride.kernels.triton.deepseek_v4.sparse_mla import sparse_mla
-from longstride.kernels.triton.deepseek_v4.window_cache import compress_kv, remember
+from longstride.kernels.triton.deepseek_v4.window_cache import write_window_cache
 from longstride.kernels.weights import RMSNorm
 
 
 class TritonSparseMlaOps(TritonBase, SparseMlaOps):
-    def new_compressed_kv(self, pages: int, ratio: int, size: int) -> CompressedKV:
-        shape = (pages, triton.cdiv(self.page_size, ratio), size)
-        return CompressedKV(torch.empty(shape, dtype=self.dtype, device=self.device), ratio, size)
+    """Implements sparse MLA, with its caches, its compressor and its indexer."""
 
-    def rms_norm_rope(self, x: Tensor, norm: RMSNorm, rotary: Tensor, live: Tensor) -> Tensor:
-        return turn(self.gpu, x[:, None], norm.weight, norm.eps, rotary, live, self.dtype)[:, 0]
+    def new_compressed_kv(self, num_pages: int, ratio: int, head_dim: int) -> CompressedKV:
+        entries_per_page = triton.cdiv(self.page_size, ratio)
+        data = torch.empty(num_pages, entries_per_page, head_dim, dtype=self.dtype, device=self.device)
+        return CompressedKV(data, ratio, head_dim)
 
-    def write_window_cache(self, x: Tensor, ring: Tensor, layout: Layout) -> None:
-        remember(self.gpu, x, ring, layout)
+    def rms_norm_rope(self, x: Tensor, norm: RMSNorm, cos_sin: Tensor, num_tokens: Tensor) -> Tensor:
+        single_head = x[:, None]
+        out = rms_norm_rope(
+            self.gpu, single_head, cos_sin, num_tokens, self.dtype, norm_eps=norm.eps, norm_weight=norm.weight
+        )
+        return out[:, 0]
 
-    def compress_kv(self, x: Tensor, ring: Tensor, bias: Tensor, size: int, layout: Layout) -> Tensor:
-        return compress_kv(self.gpu, x, ring, bias, size, layout)
+    def write_window_cache(self, x: Tensor, window_cache: Tensor, layout: Layout) -> None:
+        write_window_cache(self.gpu, x, window_cache, layout)
+
+    def compress_kv(
+        self, x: Tensor, window_cache: Tensor, position_bias: Tensor, head_dim: int, layout: Layout
+    ) -> Tensor:
+        return compress_kv(self.gpu, x, window_cache, position_bias, head_dim, layout)
 
     def store_compressed_kv(
-        self, x: Tensor, norm: RMSNorm, frequencies: Tensor, entries: CompressedKV, layout: Layout
+        self, x: Tensor, norm: RMSNorm, inv_freq: Tensor, compressed_kv: CompressedKV, layout: Layout
     ) -> None:
-        store_compressed_kv(self.gpu, x, norm, frequencies, entries, layout)
+        store_compressed_kv(self.gpu, x, norm, inv_freq, compressed_kv, layout)
 
     def indexer_top_k(
         self,
         q: Tensor,
-        weights: Tensor,
-        rotary: Tensor,
-        keys: CompressedKV,
-        top: int,
+        head_weights: Tensor,
+        cos_sin: Tensor,
+        compressed_k: CompressedKV,
+        top_k: int,
         layout: Layout,
-        blocks: CandidateBlocks | None = None,
+        candidates: CandidateBlocks | None = None,
     ) -> tuple[Tensor, CandidateBlocks | None]:
-        turned = turn(self.gpu, q, None, None, rotary, layout.num_tokens, self.dtype)
-        return indexer_top_k(self.gpu, turned, weights, keys, top, layout, blocks)
+        q = rms_norm_rope(self.gpu, q, cos_sin, layout.num_tokens, self.dtype, norm_eps=None)
+        return indexer_top_k(self.gpu, q, head_weights, compressed_k, top_k, layout, candidates)
 
     def sparse_mla(
         self,
         q: Tensor,
-        eps: float | None,
-        rotary: Tensor,
-        keys: Tensor,
+        q_norm_eps: float | None,
+        cos_sin: Tensor,
+        kv: Tensor,
         window: SlidingWindow,
         sinks: Tensor,
         layout: Layout,
-        entries: CompressedKV | None = None,
-        picks: Tensor | None = None,
+        compressed_kv: CompressedKV | None = None,
+        topk_indices: Tensor | None = None,
     ) -> Tensor:
-        turned = turn(self.gpu, q, None, eps, rotary, layout.num_tokens, self.dtype)
-        return sparse_mla(self.gpu, turned, rotary, keys, window, sinks, layout, entries, picks).flatten(1)
+        q = rms_norm_rope(self.gpu, q, cos_sin, layout.num_tokens, self.dtype, norm_eps=q_norm_eps)
+        out = sparse_mla(self.gpu, q, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices)
+        return out.flatten(1)
+
+
+class TritonHyperConnectionOps(TritonBase, HyperConnectionOps):
+    """Implements mHC and Engram."""
+
+    def mhc_reduce(self, streams: Tensor, pre_gates: Tensor, num_tokens: Tensor) -> Tensor:
+        return mhc_reduce(self.gpu, streams, num_tokens, pre_gates)
+
+    def mhc_pre(
+        self, streams: Tensor, connection: HyperConnection, num_tokens: Tensor, pre_gates: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        gates = mhc_gemm(self.gpu, streams, connection, num_tokens, is_float32=self.dtype == torch.float32)
+        layer_input = mhc_reduce(self.gpu, streams, num_tokens, pre_gates, gates)
+        return layer_input, gates.out_ptr
+
+    def mhc_post(self, streams: Tensor, layer_output: Tensor, gates: Tensor, num_tokens: Tensor) -> Tensor:
+        return mhc_post(self.gpu, streams, layer_output, gates, num_tokens)
+
+    def hash_ngrams(self, ngram_hash: NgramHash, layout: Layout) -> Tensor:
+        return hash_ngrams(self.gpu, ngram_hash, layout)
+
+    def engram_gate(self, streams: Tensor, kv: Tensor, weight: Tensor, eps: float, num_tokens: Tensor) -> Tensor:
+        return engram_gate(self.gpu, streams, kv, weight, eps, num_tokens)

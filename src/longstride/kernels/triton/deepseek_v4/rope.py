@@ -1,4 +1,4 @@
-"""Rotary positions on adjacent pairs at a vector's end, as latent attention has them."""
+"""RoPE as DeepSeek-V4's attention applies it: to adjacent pairs (the GPT-J style) in a head's last dimensions."""
 
 import torch
 import triton
@@ -11,55 +11,99 @@ from longstride.kernels.triton.rms_norm import inverse_rms
 from longstride.kernels.triton.tensors import head_ptr, heads_arg
 
 
-def turn(
-    gpu: Gpu, x: Tensor, weight: Tensor | None, eps: float | None, rotary: Tensor, live: Tensor, dtype: torch.dtype
+def rms_norm_rope(
+    gpu: Gpu,
+    x: Tensor,
+    cos_sin: Tensor,
+    num_tokens: Tensor,
+    out_dtype: torch.dtype,
+    *,
+    norm_eps: float | None = None,
+    norm_weight: Tensor | None = None,
 ) -> Tensor:
-    """Dense [tokens, heads, size], which with `eps` are first normalised."""
-    (tokens, heads, size), out = x.shape, x.new_empty(x.shape, dtype=dtype)
-    dims = triton.next_power_of_2(size)
-    tile = gpu.block_size(2048 // dims, interpreted=gpu.items_per_program(tokens * heads, dims))
+    """Returns dense, rotated [tokens, heads, head_dim]. With `norm_eps`, each head passes through an RMSNorm first."""
+    max_tokens, num_heads, head_dim = x.shape
+    out = x.new_empty(x.shape, dtype=out_dtype)
+    num_vectors = max_tokens * num_heads
+    block_d = triton.next_power_of_2(head_dim)
+    block_m = gpu.block_size(2048 // block_d, interpreted=gpu.items_per_program(num_vectors, block_d))
     gpu.launch(
-        _turn, (triton.cdiv(tokens * heads, tile),),
-        heads_arg(x), weight, None if eps is None else float(eps), rotary, out, live,
-        heads, size, rotary.shape[2], tile, dims, enable_fp_fusion=False,
-    )  # fmt: skip
+        rms_norm_rope_kernel,
+        (triton.cdiv(num_vectors, block_m),),
+        heads_arg(x),
+        norm_weight,
+        None if norm_eps is None else float(norm_eps),
+        cos_sin,
+        out,
+        num_tokens,
+        NUM_HEADS=num_heads,
+        HEAD_DIM=head_dim,
+        NUM_FREQS=cos_sin.shape[2],
+        BLOCK_M=block_m,
+        BLOCK_D=block_d,
+        enable_fp_fusion=False,
+    )
     return out
 
 
 @triton.jit
-def _turn(
-    x, weight, eps, rotary, out, live,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr, DIMS: tl.constexpr,
-):  # fmt: skip
-    row, dim = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, DIMS)[None, :]
-    scale = 1.0 if weight is None else tl.load(weight + dim, dim < SIZE, 0.0)  # no kernel writes it
+def rms_norm_rope_kernel(
+    heads,
+    weight_ptr,
+    eps,
+    cos_sin_ptr,
+    out_ptr,
+    num_tokens_ptr,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    NUM_FREQS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    """Normalises and rotates BLOCK_M (token, head) pairs."""
+    offs_m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    weight = 1.0 if weight_ptr is None else tl.load(weight_ptr + offs_d, offs_d < HEAD_DIM, 0.0)  # no kernel writes it
     pdl_begin()
-    token = row // HEADS
-    counted = token < tl.load(live)
-    values = to_float32(tl.load(head_ptr(x, token, row % HEADS) + dim, counted & (dim < SIZE), 0.0))
-    cos, sin = load_angles(rotary, tl.where(counted, token, 0), SIZE, PAIRS, DIMS)
+
+    token = offs_m // NUM_HEADS
+    is_token = token < tl.load(num_tokens_ptr)
+    x_ptrs = head_ptr(heads, token, offs_m % NUM_HEADS) + offs_d
+    mask = is_token & (offs_d < HEAD_DIM)
+    x = to_float32(tl.load(x_ptrs, mask, 0.0))
+    cos, sin = load_cos_sin(cos_sin_ptr, tl.where(is_token, token, 0), HEAD_DIM, NUM_FREQS, BLOCK_D)
+
     if eps is not None:
-        values = values * inverse_rms(values, SIZE, eps) * scale
-    store_rounded(out + row.to(tl.int64) * SIZE + dim, turned(values, cos, sin), counted & (dim < SIZE))
+        x = x * inverse_rms(x, HEAD_DIM, eps) * weight
+    store_rounded(out_ptr + offs_m.to(tl.int64) * HEAD_DIM + offs_d, rotate_pairs(x, cos, sin), mask)
 
 
 @device_function
-def pair_frequencies(SIZE: tl.constexpr, PAIRS: tl.constexpr, DIMS: tl.constexpr):
-    """Which frequency each of a vector's pairs takes, and whether it turns at all: [1, DIMS / 2]."""
-    index = tl.arange(0, DIMS // 2)[None, :] - (SIZE // 2 - PAIRS)
-    return index, (index >= 0) & (index < PAIRS)
+def pair_frequencies(HEAD_DIM: tl.constexpr, NUM_FREQS: tl.constexpr, BLOCK_D: tl.constexpr):
+    """Returns the index of each pair's frequency, and whether the pair is rotated at all. Both are [1, BLOCK_D / 2]."""
+    NUM_UNROTATED: tl.constexpr = HEAD_DIM // 2 - NUM_FREQS
+    offs_f = tl.arange(0, BLOCK_D // 2)[None, :] - NUM_UNROTATED
+    is_rotary = (offs_f >= 0) & (offs_f < NUM_FREQS)
+    return offs_f, is_rotary
 
 
 @device_function
-def load_angles(rotary, token, SIZE: tl.constexpr, PAIRS: tl.constexpr, DIMS: tl.constexpr):
-    index, turns = pair_frequencies(SIZE, PAIRS, DIMS)
-    place = rotary + token * (2 * PAIRS) + index
-    return tl.load(place, turns, 1.0), tl.load(place + PAIRS, turns, 0.0)
+def load_cos_sin(cos_sin_ptr, token, HEAD_DIM: tl.constexpr, NUM_FREQS: tl.constexpr, BLOCK_D: tl.constexpr):
+    """Loads a token's cosine and sine for each pair. Those of a pair that is not rotated are 1 and 0."""
+    offs_f, is_rotary = pair_frequencies(HEAD_DIM, NUM_FREQS, BLOCK_D)
+    cos_ptrs = cos_sin_ptr + token * (2 * NUM_FREQS) + offs_f
+    cos = tl.load(cos_ptrs, is_rotary, 1.0)
+    sin = tl.load(cos_ptrs + NUM_FREQS, is_rotary, 0.0)
+    return cos, sin
 
 
 @device_function
-def turned(x, cos, sin):
-    ROWS: tl.constexpr = x.shape[-2]
-    DIMS: tl.constexpr = x.shape[-1]
-    even, odd = tl.split(tl.reshape(x, (x.numel // (ROWS * DIMS), ROWS, DIMS // 2, 2)))
-    return tl.reshape(tl.join(even * cos - odd * sin, odd * cos + even * sin), x.shape)
+def rotate_pairs(x, cos, sin):
+    """Rotates the adjacent pairs along the last axis of a tile, which in the interpreter may have an axis of items."""
+    BLOCK_M: tl.constexpr = x.shape[-2]
+    BLOCK_D: tl.constexpr = x.shape[-1]
+    NUM_ITEMS: tl.constexpr = x.numel // (BLOCK_M * BLOCK_D)
+    even, odd = tl.split(tl.reshape(x, (NUM_ITEMS, BLOCK_M, BLOCK_D // 2, 2)))
+    rotated_even = even * cos - odd * sin
+    rotated_odd = odd * cos + even * sin
+    return tl.reshape(tl.join(rotated_even, rotated_odd), x.shape)

@@ -1,11 +1,15 @@
-"""Attention to a window and to entries, with a token's heads as the rows of a tile.
+"""Sparse MLA: FlashAttention-2 (Dao, 2023) over a token's sliding window and its compressed KV entries.
 
-A prompt token reads its window and then its entries. For a generated token, split 0 is the window and the sink, and the
-others are equal runs of entries, whose length depends on the position alone. A second kernel merges them.
+One vector is both key and value for all heads, so the rows of a tile are one token's heads.
+
+1. `sparse_mla_kernel` computes a prefill token in one item: its sink, its window and then its entries. A decode token
+   is split. Split 0 is the sink and the window, and the others are equal ranges of entries, whose length depends on
+   the token's position alone. Each result is rotated back by the token's RoPE angles.
+2. `merge_mla_splits_kernel` averages a decode token's splits, weighted by their LSEs.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -14,9 +18,10 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.deepseek_v4 import CompressedKV, SlidingWindow
-from longstride.kernels.triton.deepseek_v4.compressed_kv import as_paged, entry_at
-from longstride.kernels.triton.deepseek_v4.rope import load_angles, turned
-from longstride.kernels.triton.deepseek_v4.window_cache import as_history, recall
+from longstride.kernels.triton.attention.flash import MIN_RUNNING_MAX
+from longstride.kernels.triton.deepseek_v4.compressed_kv import compressed_kv_arg, entry_ptr
+from longstride.kernels.triton.deepseek_v4.rope import load_cos_sin, rotate_pairs
+from longstride.kernels.triton.deepseek_v4.window_cache import recent_token_ptr, recent_tokens_arg
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import (
     cdiv,
@@ -39,168 +44,346 @@ from longstride.kernels.triton.work_lists import (
     load_offset_in_row,
     load_prompt_length,
     load_span,
+    work_lists,
 )
 
-_RUN = tl.constexpr(128)  # a split's entries are a multiple of this
-MOST_SPLITS = 16
+MAX_SPLITS = 16
+_SPLIT_ALIGNMENT = tl.constexpr(128)  # a split's number of entries is a multiple of this
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-class _Splits(NamedTuple):
-    """The generated tokens' partial results, as one argument."""
+class _SplitsArg(NamedTuple):
+    """The decode tokens' partial results, as one kernel argument."""
 
-    parts: Tensor  # [tokens, heads, COUNT, size], normalised, and of the activations' type
-    lse: Tensor  # [tokens, heads, COUNT], to base 2
-    work: Tensor
-    COUNT: Any
-    RATIO: Any
-    TOP: Any  # 0 without picks
+    out_ptr: Tensor  # [decode tokens, heads, NUM_SPLITS, head_dim], normalised, in the activations' type
+    lse_ptr: Tensor  # [decode tokens, heads, NUM_SPLITS], to base 2
+    decode_tokens: Tensor
+    NUM_SPLITS: tl.constexpr
+    RATIO: tl.constexpr
+    TOP_K: tl.constexpr  # 0 if a token attends to all the entries that it sees
+
+
+class _SoftmaxState(NamedTuple):
+    """What the online softmax carries from one block of keys to the next."""
+
+    running_max: tl.tensor
+    running_sum: tl.tensor
+    acc: tl.tensor
 
 
 def sparse_mla(
-    gpu: Gpu, q: Tensor, rotary: Tensor, keys: Tensor, window: SlidingWindow, sinks: Tensor, layout: Layout,
-    entries: CompressedKV | None, picks: Tensor | None,
-) -> Tensor:  # fmt: skip
-    """`q` is turned and dense, and is overwritten with the result."""
-    (tokens, heads, size), exact = q.shape, q.dtype == torch.float32
-    dims, top = triton.next_power_of_2(size), 0 if picks is None else picks.shape[1]
-    splits, most_items = None, tokens
-    if entries:
-        many = min(1 + triton.cdiv(top, _RUN.value), MOST_SPLITS) if top else MOST_SPLITS
-        parts = q.new_empty(layout.max_outputs, heads, many, size)
-        constants = map(tl.constexpr, (many, entries.ratio, top))
-        splits = _Splits(parts, sinks.new_empty(parts.shape[:3]), layout.backend_metadata.decode_tokens, *constants)
-        most_items += layout.max_outputs * (many - 1)
+    gpu: Gpu,
+    q: Tensor,
+    cos_sin: Tensor,
+    kv: Tensor,
+    window: SlidingWindow,
+    sinks: Tensor,
+    layout: Layout,
+    compressed_kv: CompressedKV | None,
+    topk_indices: Tensor | None,
+) -> Tensor:
+    """Overwrites `q`, which is dense and already rotated, with the attention's output, and returns it."""
+    max_tokens, num_heads, head_dim = q.shape
+    top_k = 0 if topk_indices is None else topk_indices.shape[1]
+    is_float32 = q.dtype == torch.float32
 
-    wide = gpu.fits_hopper_tiles and not exact and heads > 16
-    lanes = gpu.block_size(64 if wide else 16, interpreted=triton.next_power_of_2(heads))
-    block, ahead = (16, 0) if exact else (64, 1) if gpu.fits_hopper_tiles else (32, 1)
-    block = gpu.block_size(block, interpreted=64)
+    cache = None
+    splits = None
+    max_token_splits = max_tokens
+    if compressed_kv:
+        cache = compressed_kv_arg(compressed_kv, layout)
+        splits = _allocate_splits(q, compressed_kv.ratio, top_k, layout)
+        max_token_splits += layout.max_outputs * (splits.NUM_SPLITS.value - 1)
+
+    takes_wide_tiles = gpu.fits_hopper_tiles and not is_float32 and num_heads > 16
+    block_h = gpu.block_size(64 if takes_wide_tiles else 16, interpreted=triton.next_power_of_2(num_heads))
+    block_n = _keys_per_tile(gpu, is_float32)
+    block_d = triton.next_power_of_2(head_dim)
+    max_tile_elements = max(block_n, block_h) * max(block_n, block_d)
     gpu.launch(
-        _attend_latent, gpu.persistent_grid(most_items * triton.cdiv(heads, lanes), 1),
-        q, rotary, as_history(keys, window.cache), sinks,
-        entries and as_paged(entries, layout), None if picks is None else (picks, picks.stride(0)), splits,
-        layout.backend_metadata.tokens, window.span, window.block, heads, size, rotary.shape[2],
-        triton.next_power_of_2(top or 1),
-        lanes, dims, block, ahead, gpu.items_per_program(2 * tokens, max(block, lanes) * max(block, dims)),
-        num_warps=8 if wide else 4, num_stages=1,
-    )  # fmt: skip
+        sparse_mla_kernel,
+        gpu.persistent_grid(max_token_splits * triton.cdiv(num_heads, block_h), programs_per_sm=1),
+        q,
+        cos_sin,
+        recent_tokens_arg(kv, window.cache),
+        sinks,
+        cache,
+        topk_indices,
+        None if topk_indices is None else topk_indices.stride(0),
+        splits,
+        work_lists(layout).tokens,
+        WINDOW_SIZE=window.span,
+        BIDIRECTIONAL=window.block,
+        NUM_HEADS=num_heads,
+        HEAD_DIM=head_dim,
+        NUM_FREQS=cos_sin.shape[2],
+        BLOCK_TOP_K=triton.next_power_of_2(max(1, top_k)),
+        BLOCK_H=block_h,
+        BLOCK_N=block_n,
+        BLOCK_D=block_d,
+        PREFETCH_DEPTH=0 if is_float32 else 1,
+        ITEMS=gpu.items_per_program(2 * max_tokens, max_tile_elements),
+        num_warps=8 if takes_wide_tiles else 4,
+        num_stages=1,
+    )
     if splits:
-        most_items, lanes = layout.max_outputs * heads, triton.next_power_of_2(many)
-        gpu.launch(
-            _merge_latent, gpu.persistent_grid(most_items, 16),
-            splits, q, heads, size, lanes, dims, gpu.items_per_program(most_items, lanes * dims),
-        )  # fmt: skip
+        _merge_splits(gpu, splits, q)
     return q
 
 
+def _keys_per_tile(gpu: Gpu, is_float32: bool) -> int:
+    if is_float32:
+        num_keys = 16
+    elif gpu.fits_hopper_tiles:
+        num_keys = 64
+    else:
+        num_keys = 32
+    return gpu.block_size(num_keys, interpreted=64)
+
+
+def _allocate_splits(q: Tensor, ratio: int, top_k: int, layout: Layout) -> _SplitsArg:
+    _, num_heads, head_dim = q.shape
+    num_splits = MAX_SPLITS
+    if top_k:
+        num_splits = min(1 + triton.cdiv(top_k, _SPLIT_ALIGNMENT.value), MAX_SPLITS)
+    return _SplitsArg(
+        out_ptr=q.new_empty(layout.max_outputs, num_heads, num_splits, head_dim),
+        lse_ptr=q.new_empty(layout.max_outputs, num_heads, num_splits, dtype=torch.float32),
+        decode_tokens=work_lists(layout).decode_tokens,
+        NUM_SPLITS=tl.constexpr(num_splits),
+        RATIO=tl.constexpr(ratio),
+        TOP_K=tl.constexpr(top_k),
+    )
+
+
+def _merge_splits(gpu: Gpu, splits: _SplitsArg, out: Tensor) -> None:
+    max_decode_tokens, num_heads, num_splits, head_dim = splits.out_ptr.shape
+    max_items = max_decode_tokens * num_heads
+    block_splits = triton.next_power_of_2(num_splits)
+    block_d = triton.next_power_of_2(head_dim)
+    gpu.launch(
+        merge_mla_splits_kernel,
+        gpu.persistent_grid(max_items, programs_per_sm=16),
+        splits,
+        out,
+        NUM_HEADS=num_heads,
+        HEAD_DIM=head_dim,
+        BLOCK_SPLITS=block_splits,
+        BLOCK_D=block_d,
+        ITEMS=gpu.items_per_program(max_items, block_splits * block_d),
+    )
+
+
 @device_function
-def _runs(position, splits):
-    """The most entries that a token attends to, and how many of them a generated token puts in one split."""
-    seen = (position + 1) // splits.RATIO
-    if splits.TOP:
-        seen = tl.minimum(seen, splits.TOP)
-    return seen, cdiv(seen, _RUN * (splits.COUNT - 1)) * _RUN
+def _max_entries(position, splits):
+    """Returns the most entries that the token at a position attends to."""
+    num_entries = (position + 1) // splits.RATIO
+    if splits.TOP_K:
+        num_entries = tl.minimum(num_entries, splits.TOP_K)
+    return num_entries
+
+
+@device_function
+def _entries_per_split(num_entries, splits):
+    return cdiv(num_entries, _SPLIT_ALIGNMENT * (splits.NUM_SPLITS - 1)) * _SPLIT_ALIGNMENT
 
 
 @triton.jit
-def _attend_latent(
-    q, rotary, history, sinks, entries, picks, splits, work,
-    SPAN: tl.constexpr, BLOCK: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
-    PICKS: tl.constexpr, LANES: tl.constexpr, DIMS: tl.constexpr, KEYS: tl.constexpr, AHEAD: tl.constexpr,
+def sparse_mla_kernel(
+    q_ptr,
+    cos_sin_ptr,
+    recent,
+    sinks_ptr,
+    cache,
+    topk_indices_ptr,
+    topk_indices_stride,
+    splits,
+    tokens,
+    WINDOW_SIZE: tl.constexpr,
+    BIDIRECTIONAL: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    NUM_FREQS: tl.constexpr,
+    BLOCK_TOP_K: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    PREFETCH_DEPTH: tl.constexpr,
     ITEMS: tl.constexpr,
-):  # fmt: skip
-    """An item is LANES heads of one split. Every token's split 0 comes first, and then the generated tokens' others."""
-    pdl_launch_dependents()
-    GROUPS: tl.constexpr = (HEADS + LANES - 1) // LANES
-    key, dim = tl.arange(0, KEYS)[:, None], tl.arange(0, DIMS)[None, :]
-    tokens = load_num_spans(work)
-    items = tokens * GROUPS
-    if splits is not None:
-        generated, longest = load_num_spans(splits.work), _runs(load_max_position(splits.work), splits)[0]
-        items += generated * tl.minimum(cdiv(longest, _RUN), splits.COUNT - 1) * GROUPS
-    for first in range(tl.program_id(0) * ITEMS, items, tl.num_programs(0) * ITEMS):
-        item = program_items(first, items, ITEMS)
-        index, head = item // GROUPS, item % GROUPS * LANES + tl.arange(0, LANES)[:, None]
-        split, source = index * 0, work
-        if splits is not None:
-            later, among = index - tokens, tl.maximum(generated, 1)
-            split, source = tl.where(later < 0, 0, 1 + later // among), tl.where(later < 0, work, splits.work)
-            index = tl.where(later < 0, index, later % among)
-        token, position, remaining, slot = load_span(source, index)
-        offset, mask = load_offset_in_row(source, index), (head < HEADS) & (dim < SIZE)
-        own, needed = q + (token.to(tl.int64) * HEADS + head) * SIZE, split == 0
-        place = own
-        if splits is not None:
-            apart = position >= load_prompt_length(source, index)
-            seen, run = _runs(position, splits)
-            begins = tl.maximum(split - 1, 0) * run
-            end = tl.where(apart, tl.minimum(split * run, seen), seen)
-            part = (load_decode_index(source, index).to(tl.int64) * HEADS + head) * splits.COUNT + split
-            place, needed = tl.where(apart, splits.parts + part * SIZE, place), needed | (begins < end)
-        if max_over_items(needed.to(tl.int32)):
-            pdl_wait()
-            if picks is not None:
-                picked, rank = picks[0] + token.to(tl.int64) * picks[1], tl.arange(0, PICKS)[None, :]
-                end = sum_per_item((tl.load(picked + rank, rank < end, -1) >= 0).to(tl.int32))
-            queries = tl.load(own + dim, mask, 0.0)
-            sink = tl.load(sinks + head, (head < HEADS) & (split == 0), -float("inf")) * _LOG2_E
-            peak = tl.maximum(sink, -1e30)
-            mass, total = tl.exp2(sink - peak), tl.full(queries.shape, 0, tl.float32)
+):
+    """Computes attention. An item is BLOCK_H heads of one split of one token.
 
-            oldest = tl.maximum((position - offset if BLOCK else position + 1) - SPAN, 0)
-            length = tl.where(split == 0, position + (remaining if BLOCK else 1) - oldest, 0)
-            for done in tl.range(0, max_over_items(length), KEYS, num_stages=1 + AHEAD):
-                rows = recall(history, slot, token - offset, position - offset, oldest + done + key)
-                peak, mass, total = _absorb(queries, rows, length - done, peak, mass, total, SIZE)
+    Every token's split 0 comes first, and then the decode tokens' other splits. Without compressed KV, `cache` and
+    `splits` are None and no token is split.
+    """
+    NUM_HEAD_BLOCKS: tl.constexpr = (NUM_HEADS + BLOCK_H - 1) // BLOCK_H
+    # An entry's address takes a load from the page table, and before that one of its index. They share the stages.
+    NUM_DEPENDENT_LOADS: tl.constexpr = 2 if topk_indices_ptr is None else 3
+    ENTRY_STAGES: tl.constexpr = 1 + PREFETCH_DEPTH * NUM_DEPENDENT_LOADS
+    WINDOW_STAGES: tl.constexpr = 1 + PREFETCH_DEPTH
+    pdl_launch_dependents()
+    offs_n = tl.arange(0, BLOCK_N)[:, None]
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+
+    num_tokens = load_num_spans(tokens)
+    num_items = num_tokens * NUM_HEAD_BLOCKS
+    if splits is not None:
+        num_decode_tokens = load_num_spans(splits.decode_tokens)
+        step_max_entries = _max_entries(load_max_position(splits.decode_tokens), splits)
+        num_entry_splits = tl.minimum(cdiv(step_max_entries, _SPLIT_ALIGNMENT), splits.NUM_SPLITS - 1)
+        num_items += num_decode_tokens * num_entry_splits * NUM_HEAD_BLOCKS
+
+    for first_item in range(tl.program_id(0) * ITEMS, num_items, tl.num_programs(0) * ITEMS):
+        # Find the item's heads, split and token.
+        item = program_items(first_item, num_items, ITEMS)
+        span_index = item // NUM_HEAD_BLOCKS
+        head = item % NUM_HEAD_BLOCKS * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+        split = span_index * 0
+        work_list = tokens
+        if splits is not None:
+            extra_index = span_index - num_tokens  # among the splits after the first
+            split_stride = tl.maximum(num_decode_tokens, 1)
+            is_first_split = extra_index < 0
+            split = tl.where(is_first_split, 0, 1 + extra_index // split_stride)
+            work_list = tl.where(is_first_split, tokens, splits.decode_tokens)
+            span_index = tl.where(is_first_split, span_index, extra_index % split_stride)
+        span = load_span(work_list, span_index)
+        offset_in_row = load_offset_in_row(work_list, span_index)
+        is_head = head < NUM_HEADS
+        q_mask = is_head & (offs_d < HEAD_DIM)
+        q_head_ptrs = q_ptr + (span.first_token.to(tl.int64) * NUM_HEADS + head) * HEAD_DIM
+
+        # Find its entries, and where its output goes: over its query, or for a decode token to a split's buffer.
+        has_window = split == 0
+        has_work = has_window
+        out_head_ptrs = q_head_ptrs
+        if splits is not None:
+            is_decode = span.position >= load_prompt_length(work_list, span_index)
+            num_entries = _max_entries(span.position, splits)
+            split_size = _entries_per_split(num_entries, splits)
+            start_entry = tl.maximum(split - 1, 0) * split_size
+            end_entry = tl.where(is_decode, tl.minimum(split * split_size, num_entries), num_entries)
+            decode_index = load_decode_index(work_list, span_index)
+            split_index = (decode_index.to(tl.int64) * NUM_HEADS + head) * splits.NUM_SPLITS + split
+            out_head_ptrs = tl.where(is_decode, splits.out_ptr + split_index * HEAD_DIM, q_head_ptrs)
+            has_work = has_window | (start_entry < end_entry)
+
+        if max_over_items(has_work.to(tl.int32)):
+            pdl_wait()
+            if topk_indices_ptr is not None:
+                indices_ptr = topk_indices_ptr + span.first_token.to(tl.int64) * topk_indices_stride
+                end_entry = _count_indices(indices_ptr, end_entry, BLOCK_TOP_K)
+            q = tl.load(q_head_ptrs + offs_d, q_mask, 0.0)
+            sinks = tl.load(sinks_ptr + head, is_head & has_window, -float("inf"))
+            state = _start_softmax(sinks, q)
+
+            window_start, window_length = _window_range(span, offset_in_row, has_window, WINDOW_SIZE, BIDIRECTIONAL)
+            for start_n in tl.range(0, max_over_items(window_length), BLOCK_N, num_stages=WINDOW_STAGES):
+                row_first_token = span.first_token - offset_in_row
+                row_position = span.position - offset_in_row
+                kv_positions = window_start + start_n + offs_n
+                window_ptrs = recent_token_ptr(recent, span.slot, row_first_token, row_position, kv_positions)
+                state = _attend_block(state, q, window_ptrs, window_length - start_n, HEAD_DIM)
+
             if splits is not None:
-                STEPS: tl.constexpr = 2 if picks is None else 3  # loads that depend on each other share the stages
-                for done in tl.range(0, max_over_items(end - begins), KEYS, num_stages=1 + AHEAD * STEPS):
-                    entry = begins + done + key
-                    inside = entry < end
-                    if picks is not None:
-                        entry = tl.load(picked + entry, inside, 0)
-                    rows = entry_at(entries, slot, entry, inside)
-                    peak, mass, total = _absorb(queries, rows, end - begins - done, peak, mass, total, SIZE)
-                tl.store(splits.lse + part, peak + tl.log2(mass), apart & (head < HEADS))
-            cos, sin = load_angles(rotary, token, SIZE, PAIRS, DIMS)
-            store_rounded(place + dim, turned(total * tl.where(mass > 0, 1 / mass, 0), cos, -sin), mask)
+                for start_n in tl.range(0, max_over_items(end_entry - start_entry), BLOCK_N, num_stages=ENTRY_STAGES):
+                    entry = start_entry + start_n + offs_n
+                    is_entry = entry < end_entry
+                    if topk_indices_ptr is not None:
+                        entry = tl.load(indices_ptr + entry, is_entry, 0)
+                    entry_ptrs = entry_ptr(cache, span.slot, entry, is_entry)
+                    state = _attend_block(state, q, entry_ptrs, end_entry - start_entry - start_n, HEAD_DIM)
+                lse_ptrs = splits.lse_ptr + split_index
+                tl.store(lse_ptrs, state.running_max + tl.log2(state.running_sum), is_decode & is_head)
+
+            cos, sin = load_cos_sin(cos_sin_ptr, span.first_token, HEAD_DIM, NUM_FREQS, BLOCK_D)
+            out_ptrs = out_head_ptrs + offs_d
+            out = state.acc * tl.where(state.running_sum > 0, 1 / state.running_sum, 0)
+            store_rounded(out_ptrs, rotate_pairs(out, cos, -sin), q_mask)
     pdl_exit()
 
 
 @device_function
-def _absorb(queries, rows, left, peak, mass, total, SIZE: tl.constexpr):
-    """One step of flash attention, over the first `left` of the keys at `rows`. With none it changes nothing."""
-    key, dim = tl.arange(0, rows.shape[-2]), tl.arange(0, queries.shape[-1])[None, :]
-    keys = tl.load(rows + dim, (key[:, None] < left) & (dim < SIZE), 0.0)
-    scores = dot(queries, tl.trans(keys)) * (_LOG2_E * SIZE**-0.5)
-    if (
-        max_over_items(-left) > -key.numel
-    ):  # the branch also hides the second product, or all warps would compute all scores
-        scores = tl.where(key[None, :] < left, scores, -float("inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, -1, keep_dims=True))
-    weights, shrink = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
-    total = dot(round_to(weights, keys.dtype), keys, total * shrink)
-    return new_peak, mass * shrink + tl.sum(weights, -1, keep_dims=True), total
+def _count_indices(indices_ptr, limit, BLOCK_TOP_K: tl.constexpr):
+    """Counts those of a token's first `limit` top-k indices that are not padding."""
+    offsets = tl.arange(0, BLOCK_TOP_K)[None, :]
+    indices = tl.load(indices_ptr + offsets, offsets < limit, -1)
+    return sum_per_item((indices >= 0).to(tl.int32))
+
+
+@device_function
+def _window_range(span, offset_in_row, has_window, WINDOW_SIZE: tl.constexpr, BIDIRECTIONAL: tl.constexpr):
+    """Returns the first position of a token's window, and its length, which is 0 unless `has_window`."""
+    if BIDIRECTIONAL:
+        start = tl.maximum(span.position - offset_in_row - WINDOW_SIZE, 0)
+        end = span.position + span.num_remaining
+    else:
+        end = span.position + 1
+        start = tl.maximum(end - WINDOW_SIZE, 0)
+    return start, tl.where(has_window, end - start, 0)
+
+
+@device_function
+def _start_softmax(sinks, q):
+    """Returns the state after the sinks, each of which is a score whose value is zero."""
+    scores = sinks * _LOG2_E
+    running_max = tl.maximum(scores, MIN_RUNNING_MAX)
+    running_sum = tl.exp2(scores - running_max)
+    return _SoftmaxState(running_max, running_sum, acc=tl.full(q.shape, 0, tl.float32))
+
+
+@device_function
+def _attend_block(state, q, kv_ptrs, num_keys, HEAD_DIM: tl.constexpr):
+    """Returns the state after the first `num_keys` of the vectors at `kv_ptrs`. With none, nothing changes."""
+    offs_n = tl.arange(0, kv_ptrs.shape[-2])
+    offs_d = tl.arange(0, q.shape[-1])[None, :]
+    kv = tl.load(kv_ptrs + offs_d, (offs_n[:, None] < num_keys) & (offs_d < HEAD_DIM), 0.0)
+    scores = dot(q, tl.trans(kv)) * (_LOG2_E * HEAD_DIM**-0.5)
+
+    # Only a partial block needs the mask. The branch also hides the second GEMM from Triton's choice of a layout for
+    # the first, or all warps would compute all scores.
+    if max_over_items(-num_keys) > -offs_n.numel:
+        scores = tl.where(offs_n[None, :] < num_keys, scores, -float("inf"))
+
+    running_max = tl.maximum(state.running_max, tl.max(scores, -1, keep_dims=True))
+    p = tl.exp2(scores - running_max)
+    rescale = tl.exp2(state.running_max - running_max)
+    acc = dot(round_to(p, kv.dtype), kv, state.acc * rescale)
+    running_sum = state.running_sum * rescale + tl.sum(p, -1, keep_dims=True)
+    return _SoftmaxState(running_max, running_sum, acc)
 
 
 @triton.jit
-def _merge_latent(
-    splits, out, HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, DIMS: tl.constexpr, ITEMS: tl.constexpr
+def merge_mla_splits_kernel(
+    splits,
+    out_ptr,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    ITEMS: tl.constexpr,
 ):
-    """An item is one head of a generated token."""
+    """Merges the splits. An item is one head of one decode token."""
     pdl_launch_dependents()
-    split, dim = tl.arange(0, LANES)[:, None], tl.arange(0, DIMS)[None, :]
-    items = load_num_spans(splits.work) * HEADS
-    for first in range(tl.program_id(0) * ITEMS, items, tl.num_programs(0) * ITEMS):
-        item = program_items(first, items, ITEMS)
-        token, position, _remaining, _slot = load_span(splits.work, item // HEADS)
-        seen, run = _runs(position, splits)
-        part, used = item.to(tl.int64) * splits.COUNT + split, (split == 0) | ((split - 1) * run < seen)
+    offs_split = tl.arange(0, BLOCK_SPLITS)[:, None]
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    num_items = load_num_spans(splits.decode_tokens) * NUM_HEADS
+
+    for first_item in range(tl.program_id(0) * ITEMS, num_items, tl.num_programs(0) * ITEMS):
+        item = program_items(first_item, num_items, ITEMS)
+        span = load_span(splits.decode_tokens, item // NUM_HEADS)
+        num_entries = _max_entries(span.position, splits)
+        split_size = _entries_per_split(num_entries, splits)
+        split_index = item.to(tl.int64) * splits.NUM_SPLITS + offs_split
+        is_used = (offs_split == 0) | ((offs_split - 1) * split_size < num_entries)
+
         pdl_wait()
-        log_sum = tl.load(splits.lse + part, used, -float("inf"))
-        results = to_float32(tl.load(splits.parts + part * SIZE + dim, used & (dim < SIZE), 0.0))
-        weight = tl.exp2(log_sum - tl.max(log_sum, -2, keep_dims=True))
-        result = tl.sum(results * weight, -2, keep_dims=True) / tl.sum(weight, -2, keep_dims=True)
-        store_rounded(out + (token.to(tl.int64) * HEADS + item % HEADS) * SIZE + dim, result, dim < SIZE)
+        split_lse = tl.load(splits.lse_ptr + split_index, is_used, -float("inf"))
+        split_out = tl.load(splits.out_ptr + split_index * HEAD_DIM + offs_d, is_used & (offs_d < HEAD_DIM), 0.0)
+        split_out = to_float32(split_out)
+        weights = tl.exp2(split_lse - tl.max(split_lse, -2, keep_dims=True))
+        out = tl.sum(split_out * weights, -2, keep_dims=True) / tl.sum(weights, -2, keep_dims=True)
+
+        token_head = span.first_token.to(tl.int64) * NUM_HEADS + item % NUM_HEADS
+        store_rounded(out_ptr + token_head * HEAD_DIM + offs_d, out, offs_d < HEAD_DIM)
     pdl_exit()

@@ -1,58 +1,109 @@
-"""The highest of many integer keys, exactly and without sorting: a bisection finds the bar, and a scan lists them."""
+"""An exact top-k of integer sort keys, without sorting.
+
+A bisection over the keys' 32 bits finds the threshold that the k best reach, and a prefix sum then lists their indices
+in rising order. The first tile of keys stays in registers throughout.
+"""
 
 import triton.language as tl
 
 from longstride.kernels.triton.primitives import MIN_SORT_KEY, device_function, max_over_items, sum_per_item
 
+# One prefix sum makes two counts: of keys above the threshold in a word's low half, and of ties in its high half.
+_TIES_SHIFT = tl.constexpr(16)
+_ONE_TIE = tl.constexpr(1 << _TIES_SHIFT.value)
+_ABOVE_MASK = tl.constexpr(_ONE_TIE.value - 1)
+
 
 @device_function
-def list_best(keys, blocks, names, length, out, TOP: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr):
-    """Writes the rising indices of the TOP best among `length` keys, and returns how many. Ties go to the lowest.
+def store_top_k(
+    keys_ptr,
+    num_keys,
+    out_ptr,
+    TOP_K: tl.constexpr,
+    TILE_SIZE: tl.constexpr,
+    blocks_ptr=None,
+    block_ids_ptr=None,
+    BLOCK_SIZE: tl.constexpr = 1,
+):
+    """Writes the rising indices of the TOP_K highest keys, and returns how many it wrote.
 
-    MIN_SORT_KEY is never listed. With `blocks`, the keys are those of these rising runs of SIZE. With `names`, run r is
-    written as run names[r]. The first tile of keys stays in registers.
+    A tie goes to the lowest index, and MIN_SORT_KEY is never listed. With `blocks_ptr`, the keys are only those of the
+    listed blocks of BLOCK_SIZE, which rise. With `block_ids_ptr`, an index in block b is written as the same place in
+    block `block_ids[b]`.
     """
-    index, held = _load_keys(keys, blocks, 0, length, SIZE, TILE)
-    bar = (
-        length * 0 + MIN_SORT_KEY
-    )  # `reaching` keys are at least this, and `beyond` are higher than any bar still possible
-    reaching, beyond, bit = length, length * 0, tl.full((), 31, tl.int32)
-    while (max_over_items(reaching) > TOP) & (bit >= 0):
-        trial = bar ^ (1 << bit)
-        marks = (held >= trial).to(tl.int32)
-        for first in range(TILE, max_over_items(length), TILE):
-            marks += (_load_keys(keys, blocks, first, length, SIZE, TILE)[1] >= trial).to(tl.int32)
-        found = sum_per_item(marks)
-        bar, reaching = tl.where(found >= TOP, trial, bar), tl.where(found >= TOP, found, reaching)
-        beyond, bit = tl.where(found >= TOP, beyond, found), bit - 1
+    index, keys = _load_keys(keys_ptr, blocks_ptr, 0, num_keys, BLOCK_SIZE, TILE_SIZE)
+    threshold, num_ties_wanted = _find_threshold(keys, keys_ptr, blocks_ptr, num_keys, TOP_K, BLOCK_SIZE, TILE_SIZE)
 
-    ties = tl.where(bar == MIN_SORT_KEY, 0, tl.where(reaching > TOP, TOP - beyond, TOP))  # that there is room for
-    written = length * 0
-    for first in range(0, max_over_items(length), TILE):
-        if first > 0:
-            index, held = _load_keys(keys, blocks, first, length, SIZE, TILE)
-        marks = tl.where(held > bar, 1, tl.where(held == bar, 1 << 16, 0))  # two counts in one scan
-        upto, total = tl.cumsum(marks, -1), sum_per_item(marks)
-        taken = (held > bar) | ((held == bar) & (upto >> 16 <= ties))
-        name = index if names is None else tl.load(names + index // SIZE, taken, 0) * SIZE + index % SIZE
-        tl.store(out + written + (upto & 0xFFFF) + tl.minimum(upto >> 16, ties) - 1, name, taken)
-        tied = tl.minimum(total >> 16, ties)
-        written, ties = written + (total & 0xFFFF) + tied, ties - tied
-    return written
+    num_written = num_keys * 0
+    for start in range(0, max_over_items(num_keys), TILE_SIZE):
+        if start > 0:
+            index, keys = _load_keys(keys_ptr, blocks_ptr, start, num_keys, BLOCK_SIZE, TILE_SIZE)
+        is_above = keys > threshold
+        is_tie = keys == threshold
+        counts = tl.where(is_above, 1, tl.where(is_tie, _ONE_TIE, 0))
+        prefix_counts = tl.cumsum(counts, -1)
+        tile_counts = sum_per_item(counts)
+        ties_so_far = prefix_counts >> _TIES_SHIFT
+        is_selected = is_above | (is_tie & (ties_so_far <= num_ties_wanted))
 
+        out_index = index
+        if block_ids_ptr is not None:
+            block_id = tl.load(block_ids_ptr + index // BLOCK_SIZE, is_selected, 0)
+            out_index = block_id * BLOCK_SIZE + index % BLOCK_SIZE
+        out_ptrs = out_ptr + num_written + (prefix_counts & _ABOVE_MASK) + tl.minimum(ties_so_far, num_ties_wanted) - 1
+        tl.store(out_ptrs, out_index, is_selected)
 
-@device_function
-def pad_list(out, length, last, ROOM: tl.constexpr, TILE: tl.constexpr):
-    """Ends a list with `last`, and then -1."""
-    for first in range(0, ROOM, TILE):
-        index = first + tl.arange(0, TILE)[None, :]
-        tl.store(out + index, tl.where(index == length, last, -1), (index >= length) & (index < ROOM))
+        num_ties_taken = tl.minimum(tile_counts >> _TIES_SHIFT, num_ties_wanted)
+        num_written = num_written + (tile_counts & _ABOVE_MASK) + num_ties_taken
+        num_ties_wanted -= num_ties_taken
+    return num_written
 
 
 @device_function
-def _load_keys(keys, blocks, first, length, SIZE: tl.constexpr, TILE: tl.constexpr):
-    index = first + tl.arange(0, TILE)[None, :]
-    inside = index < length
-    if blocks is not None:
-        index = tl.load(blocks + index // SIZE, inside, 0) * SIZE + index % SIZE
-    return index, tl.load(keys + index, inside, MIN_SORT_KEY)
+def _find_threshold(
+    first_keys, keys_ptr, blocks_ptr, num_keys, TOP_K: tl.constexpr, BLOCK_SIZE: tl.constexpr, TILE_SIZE: tl.constexpr
+):
+    """Returns a threshold, and how many keys equal to it make up the top k together with all those above it."""
+    threshold = num_keys * 0 + MIN_SORT_KEY
+    num_reaching = num_keys  # the keys that are at least the threshold
+    num_above = num_keys * 0  # the keys that are higher than any threshold still possible
+    bit = tl.full((), 31, tl.int32)
+
+    while (max_over_items(num_reaching) > TOP_K) & (bit >= 0):
+        trial = threshold ^ (1 << bit)
+        counts = (first_keys >= trial).to(tl.int32)
+        for start in range(TILE_SIZE, max_over_items(num_keys), TILE_SIZE):
+            _, keys = _load_keys(keys_ptr, blocks_ptr, start, num_keys, BLOCK_SIZE, TILE_SIZE)
+            counts += (keys >= trial).to(tl.int32)
+        num_reaching_trial = sum_per_item(counts)
+
+        has_enough = num_reaching_trial >= TOP_K
+        threshold = tl.where(has_enough, trial, threshold)
+        num_reaching = tl.where(has_enough, num_reaching_trial, num_reaching)
+        num_above = tl.where(has_enough, num_above, num_reaching_trial)
+        bit -= 1
+
+    takes_all_keys = threshold == MIN_SORT_KEY
+    num_ties_wanted = tl.where(num_reaching > TOP_K, TOP_K - num_above, TOP_K)
+    return threshold, tl.where(takes_all_keys, 0, num_ties_wanted)
+
+
+@device_function
+def _load_keys(keys_ptr, blocks_ptr, start, num_keys, BLOCK_SIZE: tl.constexpr, TILE_SIZE: tl.constexpr):
+    """Loads a tile of keys, and returns their indices and the keys. Those past the end read as MIN_SORT_KEY."""
+    index = start + tl.arange(0, TILE_SIZE)[None, :]
+    mask = index < num_keys
+    if blocks_ptr is not None:
+        block = tl.load(blocks_ptr + index // BLOCK_SIZE, mask, 0)
+        index = block * BLOCK_SIZE + index % BLOCK_SIZE
+    return index, tl.load(keys_ptr + index, mask, MIN_SORT_KEY)
+
+
+@device_function
+def pad_indices(out_ptr, length, last_index, CAPACITY: tl.constexpr, TILE_SIZE: tl.constexpr):
+    """Appends `last_index` to a list of `length` indices, and fills the rest of it with -1."""
+    for start in range(0, CAPACITY, TILE_SIZE):
+        offsets = start + tl.arange(0, TILE_SIZE)[None, :]
+        out_ptrs = out_ptr + offsets
+        padding = tl.where(offsets == length, last_index, -1)
+        tl.store(out_ptrs, padding, (offsets >= length) & (offsets < CAPACITY))

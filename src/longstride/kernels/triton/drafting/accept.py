@@ -1,4 +1,8 @@
-"""Settles a step's drafts, and stages the rows of a draft step from where that left each request."""
+"""Accepts a step's draft tokens on the device, and stages a draft step's rows from where that left each request.
+
+A request's *anchor* is the token sampled after its last accepted one. `accept_drafts_kernel` records it in
+`Sequences.anchors`, and `prepare_draft_rows_kernel` reads it there, so the host waits for neither.
+"""
 
 import triton
 import triton.language as tl
@@ -7,75 +11,168 @@ from torch import Tensor
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import pdl_begin
+from longstride.kernels.triton.row_fields import (
+    ROW_LENGTH,
+    ROW_NUM_ACCEPTED,
+    ROW_NUM_DRAFTS,
+    ROW_NUM_OUTPUTS,
+    ROW_POSITION,
+    ROW_PROMPT_LENGTH,
+    ROW_SLOT,
+)
+from longstride.kernels.triton.sampling.records import SAMPLE_TOKEN
 
-_BLOCK = 256
+# A slot's record in `Sequences.anchors`.
+_ANCHOR_POSITION = tl.constexpr(0)
+_ANCHOR_INDEX = tl.constexpr(1)  # the index in the step of the token before the anchor
+_ANCHOR_WORDS = tl.constexpr(2)
+
+_ACCEPT_BLOCK_T = 256  # more than a row's drafts
+_PREPARE_BLOCK_ROWS = 32
 
 
-def accept(gpu: Gpu, samples: Tensor, layout: Layout) -> None:
+def accept_drafts(gpu: Gpu, samples: Tensor, layout: Layout) -> None:
+    """Finds and records each row's anchor, and writes `layout.next_token_ids`."""
     sequences = layout.sequences
     gpu.launch(
-        _accept, gpu.persistent_grid(layout.max_rows, 4),
-        samples, samples.stride(0), layout.rows, layout.max_rows, layout.num_rows, layout.query_start_loc,
+        accept_drafts_kernel,
+        gpu.persistent_grid(layout.max_rows, programs_per_sm=4),
+        samples,
+        samples.stride(0),
+        layout.rows,
+        layout.max_rows,
+        layout.num_rows,
+        layout.query_start_loc,
         layout.next_token_ids,
-        sequences.tokens, sequences.max_model_len, sequences.anchors,
-        max(64, triton.next_power_of_2(sequences.slots)), _BLOCK,
-    )  # fmt: skip
+        sequences.tokens,
+        sequences.max_model_len,
+        sequences.anchors,
+        BLOCK_ROWS=max(64, triton.next_power_of_2(sequences.slots)),
+        BLOCK_T=_ACCEPT_BLOCK_T,
+    )
 
 
-def follow(gpu: Gpu, rows: Tensor, layout: Layout, shift: int, length: int, outputs: int, fill: int) -> None:
+@triton.jit(do_not_specialize=["max_rows", "max_model_len"])
+def accept_drafts_kernel(
+    samples_ptr,
+    samples_stride,
+    rows_ptr,
+    max_rows,
+    num_rows_ptr,
+    query_start_loc_ptr,
+    next_token_ids_ptr,
+    tokens_ptr,
+    max_model_len,
+    anchors_ptr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+):
+    """Accepts drafts up to the first that differs from the token sampled for its position. An item is a row."""
+    pdl_begin()
+    offs_row = tl.arange(0, BLOCK_ROWS)
+    offs_t = tl.arange(0, BLOCK_T)
+    sampled_ptr = samples_ptr + SAMPLE_TOKEN
+
+    for row in range(tl.program_id(0), tl.load(num_rows_ptr), tl.num_programs(0)):
+        row_ptr = rows_ptr + row
+        slot = tl.load(row_ptr + ROW_SLOT * max_rows)
+        position = tl.load(row_ptr + ROW_POSITION * max_rows)
+        length = tl.load(row_ptr + ROW_LENGTH * max_rows)
+        prompt_length = tl.load(row_ptr + ROW_PROMPT_LENGTH * max_rows)
+        num_outputs = tl.load(row_ptr + ROW_NUM_OUTPUTS * max_rows)
+        num_drafts = tl.load(row_ptr + ROW_NUM_DRAFTS * max_rows)
+        first_token = tl.load(query_start_loc_ptr + row)
+        slot_tokens_ptr = tokens_ptr + slot.to(tl.int64) * max_model_len
+        end_position = position + length
+        has_anchor = (num_outputs > 0) & (end_position >= prompt_length)
+
+        # `first_output` sampled for the first draft's position. Without drafts it is the row's last output.
+        outputs_per_row = tl.load(rows_ptr + ROW_NUM_OUTPUTS * max_rows + offs_row, offs_row <= row, 0)
+        first_output = tl.sum(outputs_per_row) - 1 - num_drafts
+        sampled_ptrs = sampled_ptr + (first_output + offs_t) * samples_stride
+        is_draft = offs_t < num_drafts
+        sampled_ids = tl.load(sampled_ptrs, has_anchor & is_draft, 0)
+        is_past_drafts = offs_t >= num_drafts
+        draft_ids = tl.load(slot_tokens_ptr + end_position - num_drafts + offs_t, is_draft, 0)
+        num_accepted = tl.min(tl.where(is_past_drafts | (sampled_ids != draft_ids), offs_t, BLOCK_T))
+
+        anchor_position = tl.where(has_anchor, end_position - num_drafts + num_accepted, -1)
+        anchor_id = tl.load(sampled_ptr + (first_output + num_accepted) * samples_stride, has_anchor, 0)
+        for start in range(0, length, BLOCK_T):
+            is_token = start + offs_t < length
+            next_position = position + 1 + start + offs_t
+            is_anchor = next_position == anchor_position
+            next_ids = tl.where(is_anchor, anchor_id, tl.load(slot_tokens_ptr + next_position, is_token, 0))
+            tl.store(next_token_ids_ptr + first_token + start + offs_t, next_ids, is_token)
+
+        tl.store(slot_tokens_ptr + anchor_position, anchor_id, has_anchor)
+        anchor_ptr = anchors_ptr + slot * _ANCHOR_WORDS
+        tl.store(anchor_ptr + _ANCHOR_POSITION, anchor_position, has_anchor)
+        tl.store(anchor_ptr + _ANCHOR_INDEX, first_token + anchor_position - 1 - position, has_anchor)
+
+
+def prepare_draft_rows(
+    gpu: Gpu, source_rows: Tensor, layout: Layout, offset: int, length: int, num_outputs: int, fill_token: int
+) -> None:
+    """Writes `layout.rows`: for each source row, a row of `length` tokens that starts `offset` after its anchor."""
     sequences = layout.sequences
     gpu.launch(
-        _follow, (triton.cdiv(layout.max_rows, 32),),
-        rows, rows.shape[1], layout.rows, layout.max_rows, layout.anchor_indices, shift, length, outputs, fill,
-        sequences.tokens, sequences.max_model_len, sequences.anchors, 32,
-    )  # fmt: skip
+        prepare_draft_rows_kernel,
+        (triton.cdiv(layout.max_rows, _PREPARE_BLOCK_ROWS),),
+        source_rows,
+        source_rows.shape[1],
+        layout.rows,
+        layout.max_rows,
+        layout.anchor_indices,
+        offset,
+        length,
+        num_outputs,
+        fill_token,
+        sequences.tokens,
+        sequences.max_model_len,
+        sequences.anchors,
+        BLOCK_ROWS=_PREPARE_BLOCK_ROWS,
+    )
 
 
-@triton.jit(do_not_specialize=["max_rows", "context"])
-def _accept(
-    samples, sample_stride, rows, max_rows, live_rows, query_start_loc, next_token_ids, tokens, context, anchors,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+@triton.jit(
+    do_not_specialize=["max_source_rows", "max_rows", "offset", "length", "num_outputs", "fill_token", "max_model_len"]
+)
+def prepare_draft_rows_kernel(
+    source_rows_ptr,
+    max_source_rows,
+    rows_ptr,
+    max_rows,
+    anchor_indices_ptr,
+    offset,
+    length,
+    num_outputs,
+    fill_token,
+    tokens_ptr,
+    max_model_len,
+    anchors_ptr,
+    BLOCK_ROWS: tl.constexpr,
+):
+    """Writes a block of rows. Those past the source's become padding."""
     pdl_begin()
-    every, lane = tl.arange(0, ROWS), tl.arange(0, BLOCK)
-    for row in range(tl.program_id(0), tl.load(live_rows), tl.num_programs(0)):
-        fields = rows + row
-        slot, position, length = tl.load(fields), tl.load(fields + max_rows), tl.load(fields + 2 * max_rows)
-        prompt, outputs = tl.load(fields + 3 * max_rows), tl.load(fields + 4 * max_rows)
-        drafts, start = tl.load(fields + 5 * max_rows), tl.load(query_start_loc + row)
-        own, end = tokens + slot.to(tl.int64) * context, position + length
-        settles = (outputs > 0) & (end >= prompt)
-        # The choice for the first draft's position, which is the last choice if there is no draft.
-        first = tl.sum(tl.load(rows + 4 * max_rows + every, every <= row, 0)) - 1 - drafts
-        chosen = tl.load(samples + (first + lane) * sample_stride, settles & (lane < drafts), 0)
-        wrong = (lane >= drafts) | (chosen != tl.load(own + end - drafts + lane, lane < drafts, 0))
-        accepted = tl.min(tl.where(wrong, lane, BLOCK))
-        anchor = tl.where(settles, end - drafts + accepted, -1)
-        token = tl.load(samples + (first + accepted) * sample_stride, settles, 0)
-        for offset in range(0, length, BLOCK):
-            inside, place = offset + lane < length, position + 1 + offset + lane
-            following = tl.where(place == anchor, token, tl.load(own + place, inside, 0))
-            tl.store(next_token_ids + start + offset + lane, following, inside)
-        tl.store(own + anchor, token, settles)
-        tl.store(anchors + 2 * slot, anchor, settles)
-        tl.store(anchors + 2 * slot + 1, start + anchor - 1 - position, settles)
+    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    slot = tl.load(source_rows_ptr + ROW_SLOT * max_source_rows + row, row < max_source_rows, -1)
+    is_row = slot >= 0
+    anchor_ptrs = anchors_ptr + slot * _ANCHOR_WORDS
+    position = tl.load(anchor_ptrs + _ANCHOR_POSITION, is_row, 0) + offset
+    prompt_length = tl.load(source_rows_ptr + ROW_PROMPT_LENGTH * max_source_rows + row, is_row, 0)
 
+    slot_ptrs = rows_ptr + ROW_SLOT * max_rows + row
+    mask = row < max_rows
+    tl.store(slot_ptrs, slot, mask)
+    tl.store(rows_ptr + ROW_POSITION * max_rows + row, tl.where(is_row, position, 0), mask)
+    tl.store(rows_ptr + ROW_LENGTH * max_rows + row, tl.where(is_row, length, 0), mask)
+    tl.store(rows_ptr + ROW_PROMPT_LENGTH * max_rows + row, tl.where(is_row, prompt_length, 0), mask)
+    tl.store(rows_ptr + ROW_NUM_OUTPUTS * max_rows + row, tl.where(is_row, num_outputs, 0), mask)
+    tl.store(rows_ptr + ROW_NUM_DRAFTS * max_rows + row, 0, mask)
+    tl.store(rows_ptr + ROW_NUM_ACCEPTED * max_rows + row, 0, mask)
+    tl.store(anchor_indices_ptr + row, tl.load(anchor_ptrs + _ANCHOR_INDEX, is_row, 0), mask)
 
-@triton.jit(do_not_specialize=["count", "max_rows", "shift", "length", "outputs", "fill", "context"])
-def _follow(
-    source, count, rows, max_rows, anchor_indices, shift, length, outputs, fill, tokens, context, anchors,
-    ROWS: tl.constexpr,
-):  # fmt: skip
-    pdl_begin()
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    slot = tl.load(source + row, row < count, -1)
-    live = slot >= 0
-    position = tl.load(anchors + 2 * slot, live, 0) + shift
-    prompt = tl.load(source + 3 * count + row, live, 0)
-    fields = (position, length, prompt, outputs, 0, 0)
-    tl.store(rows + row, slot, row < max_rows)
-    for field in tl.static_range(6):
-        tl.store(rows + (field + 1) * max_rows + row, tl.where(live, fields[field], 0), row < max_rows)
-    tl.store(anchor_indices + row, tl.load(anchors + 2 * slot + 1, live, 0), row < max_rows)
-    for offset in range(1, tl.where(fill < 0, 0, length)):
-        tl.store(tokens + slot.to(tl.int64) * context + position + offset, fill, live)
+    fill_end = tl.where(fill_token < 0, 0, length)
+    for t in range(1, fill_end):
+        tl.store(tokens_ptr + slot.to(tl.int64) * max_model_len + position + t, fill_token, is_row)

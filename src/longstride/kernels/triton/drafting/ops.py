@@ -5,29 +5,33 @@ from torch import Tensor
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.triton.base import TritonBase
-from longstride.kernels.triton.drafting import accept as drafts
-from longstride.kernels.triton.drafting import elementwise as rowwise
+from longstride.kernels.triton.drafting.accept import accept_drafts, prepare_draft_rows
+from longstride.kernels.triton.drafting.elementwise import dynamic_conv1d, elementwise, scatter_logits
 from longstride.kernels.triton.rms_norm import rms_norm
 from longstride.kernels.weights import RMSNorm
 
 
 class TritonDraftingOps(TritonBase, DraftingOps):
+    """Implements the ops of speculative decoding."""
+
     def accept_drafts(self, samples: Tensor, layout: Layout) -> None:
-        drafts.accept(self.gpu, samples, layout)
+        accept_drafts(self.gpu, samples, layout)
 
     def prepare_draft_rows(
-        self, rows: Tensor, layout: Layout, shift: int, length: int, outputs: int, fill: int = -1
+        self, rows: Tensor, layout: Layout, offset: int, length: int, num_outputs: int, fill_token: int = -1
     ) -> None:
-        drafts.follow(self.gpu, rows, layout, shift, length, outputs, fill)
+        prepare_draft_rows(self.gpu, rows, layout, offset, length, num_outputs, fill_token)
 
     def rms_norm(self, x: Tensor, norm: RMSNorm, live: Tensor, out: Tensor) -> None:
         rms_norm(self.gpu, x, norm, out)
 
-    def elementwise(self, formula: ElementwiseOp, inputs: tuple[Tensor, ...], live: Tensor, out: Tensor) -> None:
-        rowwise.pointwise(self.gpu, formula, inputs, live, out)
+    def elementwise(self, op: ElementwiseOp, inputs: tuple[Tensor, ...], num_tokens: Tensor, out: Tensor) -> None:
+        elementwise(self.gpu, op, inputs, num_tokens, out)
 
-    def dynamic_conv1d(self, x: Tensor, base: Tensor, dynamic: Tensor, layout: Layout, out: Tensor, add: bool) -> None:
-        rowwise.dynamic_conv1d(self.gpu, x, base, dynamic, layout, out, add)
+    def dynamic_conv1d(
+        self, x: Tensor, base_weight: Tensor, dynamic_weight: Tensor, layout: Layout, out: Tensor, add: bool
+    ) -> None:
+        dynamic_conv1d(self.gpu, x, base_weight, dynamic_weight, layout, out, accumulate=add)
 
-    def scatter_logits(self, scores: Tensor, ids: Tensor, live: Tensor, width: int) -> Tensor:
-        return rowwise.scatter(self.gpu, scores, ids, live, width)
+    def scatter_logits(self, scores: Tensor, token_ids: Tensor, num_rows: Tensor, vocab_size: int) -> Tensor:
+        return scatter_logits(self.gpu, scores, token_ids, num_rows, vocab_size)

@@ -1,7 +1,8 @@
-"""The sampler's second kernel: one program an output chooses its token from the summaries of `scores`.
+"""The sampler, which uses the Gumbel-max trick: the token with the highest sum of score and noise is the sample.
 
-Nothing is sorted. The k-th best segment bounds the k-th best score, so top-k reads about k segments. Top-p needs no
-threshold: if the winner lies outside the nucleus, so does every score up to its own, and the rest compete again.
+1. `sampling_scores_kernel` scores the vocabulary, and summarises each segment of it.
+2. `sample_kernel` gives each output one program. That takes the best token of the summaries, applies top-k, top-p and
+   min-p (`filters`), and writes the sample record with its log-probabilities (`logprobs`).
 """
 
 import torch
@@ -9,201 +10,106 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longstride.config.limits import MAX_TOP_LOGPROBS
 from longstride.kernels.layout import Layout
-from longstride.kernels.sampling import SAMPLE_RECORD_WORDS, sample_word
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import device_function, pdl_begin
-from longstride.kernels.triton.sampling.scores import (
-    INFINITE,
-    NEVER,
-    SEGMENT,
-    best_of,
-    is_filtered,
-    load_logits,
-    noise,
-    score,
-    setting,
+from longstride.kernels.triton.primitives import pdl_begin
+from longstride.kernels.triton.sampling.filters import sample_filtered
+from longstride.kernels.triton.sampling.logprobs import store_logprobs
+from longstride.kernels.triton.sampling.records import (
+    SAMPLE_NON_FINITE,
+    SAMPLE_TOKEN,
+    SAMPLE_WORDS,
+    has_filter,
+    load_param,
 )
+from longstride.kernels.triton.sampling.scores import summarize_segments
+from longstride.kernels.triton.sampling.segments import NEG_INF, POS_INF, SEGMENT_SIZE, load_logits, max_and_lowest_id
 from longstride.kernels.triton.tensors import ensure_aligned
-from longstride.kernels.triton.work_lists import load_num_spans, load_prompt_length, load_span
-
-_WORDS, _TOP = tl.constexpr(SAMPLE_RECORD_WORDS), tl.constexpr(MAX_TOP_LOGPROBS)
-_NON_FINITE = tl.constexpr(sample_word("non_finite"))
-_TILE = tl.constexpr(32)  # segments read at a time
+from longstride.kernels.triton.work_lists import load_num_spans, load_prompt_length, load_span, work_lists
 
 
-def sample(gpu: Gpu, logits: Tensor, settings: Tensor, samples: Tensor, layout: Layout) -> None:
+def sample(gpu: Gpu, logits: Tensor, sampling_records: Tensor, samples: Tensor, layout: Layout) -> None:
+    """Writes each output's sample record, and appends the token after a row's last to its slot."""
     logits = ensure_aligned(logits)
-    summary = score(gpu, logits, settings, layout)
-    outputs, segments = summary.best_score.shape
-    shortlists = logits.new_empty(outputs, segments, dtype=torch.int32)
+    summaries = summarize_segments(gpu, logits, sampling_records, layout)
+    max_outputs, num_segments = summaries.max_score.shape
+    candidate_segments = logits.new_empty(max_outputs, num_segments, dtype=torch.int32)
     gpu.launch(
-        _choose, gpu.persistent_grid(outputs, 2),
-        logits, logits.stride(0), summary, shortlists, settings, samples,
-        layout.sequences.tokens, layout.sequences.max_model_len, layout.backend_metadata.outputs,
-        logits.shape[1], segments, max(256, triton.next_power_of_2(segments)), num_warps=8, num_stages=1,
-    )  # fmt: skip
+        sample_kernel,
+        gpu.persistent_grid(max_outputs, programs_per_sm=2),
+        logits,
+        logits.stride(0),
+        summaries,
+        candidate_segments,
+        sampling_records,
+        samples,
+        layout.sequences.tokens,
+        layout.sequences.max_model_len,
+        work_lists(layout).outputs,
+        logits.shape[1],
+        num_segments,
+        BLOCK_SEGMENTS=max(256, triton.next_power_of_2(num_segments)),
+        num_warps=8,
+        num_stages=1,
+    )
 
 
-@triton.jit(do_not_specialize=["context"])
-def _choose(
-    logits, stride, summary, shortlists, settings, samples, tokens, context, work, vocabulary, segments,
-    SEGMENTS: tl.constexpr,
-):  # fmt: skip
+@triton.jit(do_not_specialize=["max_model_len"])
+def sample_kernel(
+    logits_ptr,
+    logits_stride,
+    summaries,
+    candidate_segments_ptr,
+    params_ptr,
+    samples_ptr,
+    tokens_ptr,
+    max_model_len,
+    outputs,
+    vocab_size,
+    num_segments,
+    BLOCK_SEGMENTS: tl.constexpr,
+):
+    """Samples tokens. An item is an output, and a tile holds all of its segments."""
     pdl_begin()
-    segment = tl.arange(0, SEGMENTS)
-    real = segment < segments
-    for output in range(tl.program_id(0), load_num_spans(work), tl.num_programs(0)):
-        _token, position, remaining, slot = load_span(work, output)
-        row = tl.cast(output, tl.int64)
-        first = row * segments
-        following = tokens + slot.to(tl.int64) * context + position + 1
-        if position + 1 < load_prompt_length(work, output):
-            token = tl.load(following)
-            highest = tl.max(tl.load(summary.best_logit + first + segment, real, NEVER))
+    segment = tl.arange(0, BLOCK_SEGMENTS)
+    is_segment = segment < num_segments
+
+    for item in range(tl.program_id(0), load_num_spans(outputs), tl.num_programs(0)):
+        span = load_span(outputs, item)
+        slot = span.slot
+        output = tl.cast(item, tl.int64)
+        first_segment = output * num_segments
+        next_token_ptr = tokens_ptr + slot.to(tl.int64) * max_model_len + span.position + 1
+        next_position = span.position + 1
+
+        if next_position < load_prompt_length(outputs, item):
+            token_id = tl.load(next_token_ptr)
+            max_value = tl.max(tl.load(summaries.max_logit + first_segment + segment, is_segment, NEG_INF))
         else:
-            noisy = tl.load(summary.best_noisy + first + segment, real, NEVER)
-            highest, token = best_of(noisy, tl.load(summary.best_token + first + segment, real, vocabulary), None)
-            if is_filtered(settings, slot):
-                peaks = tl.load(summary.best_score + first + segment, real, NEVER)
-                scores = summary.scores + first * SEGMENT
-                token = _filter(token, scores, peaks, shortlists + first, settings, slot, position + 1)
-            token = tl.minimum(token, vocabulary - 1)
-            tl.store(following, token, (remaining == 1) & (position + 1 < context))
-        record = samples + row * _WORDS
-        tl.store(record, token)
-        chosen = load_logits(logits + row * stride, token, vocabulary)
-        tl.store(record + _NON_FINITE, ((highest == INFINITE) | (tl.abs(chosen) == INFINITE)).to(tl.int32))
+            noisy_scores = tl.load(summaries.max_noisy_score + first_segment + segment, is_segment, NEG_INF)
+            token_ids = tl.load(summaries.argmax_token + first_segment + segment, is_segment, vocab_size)
+            max_value, token_id = max_and_lowest_id(noisy_scores, token_ids)
+            if has_filter(params_ptr, slot):
+                max_scores = tl.load(summaries.max_score + first_segment + segment, is_segment, NEG_INF)
+                scores_ptr = summaries.scores + first_segment * SEGMENT_SIZE
+                scratch_ptr = candidate_segments_ptr + first_segment
+                token_id = sample_filtered(
+                    token_id, scores_ptr, max_scores, scratch_ptr, params_ptr, slot, next_position
+                )
+            token_id = tl.minimum(token_id, vocab_size - 1)  # even unusable logits give a valid id
+            ends_row = span.num_remaining == 1
+            tl.store(next_token_ptr, token_id, ends_row & (next_position < max_model_len))
 
-        wanted = setting(settings, slot, "logprobs")
-        if wanted >= 0:
-            peaks = tl.load(summary.best_logit + first + segment, real, NEVER)
-            masses = tl.load(summary.logit_mass + first + segment, real, 0.0)
-            _report(record, token, wanted, logits + row * stride, vocabulary, peaks, masses)
+        sample_ptr = samples_ptr + output * SAMPLE_WORDS
+        tl.store(sample_ptr + SAMPLE_TOKEN, token_id)
+        output_logits_ptr = logits_ptr + output * logits_stride
+        token_logit = load_logits(output_logits_ptr, token_id, vocab_size)
+        non_finite_ptr = sample_ptr + SAMPLE_NON_FINITE
+        is_non_finite = (max_value == POS_INF) | (tl.abs(token_logit) == POS_INF)
+        tl.store(non_finite_ptr, is_non_finite.to(tl.int32))
 
-
-@device_function
-def _filter(token, scores, peaks, shortlist, settings, slot, position):
-    """The winner among the tokens that the filters keep, given `token`, the winner among all."""
-    top_k, top_p = setting(settings, slot, "top_k"), setting(settings, slot, "top_p")
-    best = tl.max(peaks)
-    floor = tl.full((), NEVER, tl.float32)
-    if (top_k > 0) & (top_k <= tl.sum((peaks > NEVER).to(tl.int32))):
-        floor = _threshold(peaks, top_k, tl.min(tl.where(peaks > NEVER, peaks, best)), best)
-    listed = ((peaks > NEVER) & (peaks >= floor)).to(tl.int32)
-    tl.store(shortlist + tl.cumsum(listed, 0) - 1, tl.arange(0, peaks.shape[0]), listed > 0)
-    tl.debug_barrier()
-    candidates = (scores, shortlist, tl.sum(listed))
-    if top_k > 0:
-        floor = _threshold(candidates, top_k, floor, best)
-
-    least = tl.maximum(floor, best + tl.log(setting(settings, slot, "min_p")))
-    value = tl.load(scores + token)
-    rejected = value < least
-    searching = best > NEVER
-    while searching:
-        if rejected:
-            token = _draw(candidates, least, token, settings, slot, position)
-            value = tl.load(scores + token)
-        rejected = (top_p < 1) & (value < best)
-        if rejected:
-            kept, better = _masses(candidates, best, floor, value)
-            rejected = better >= top_p * kept
-        least = _from_rank(_rank(value) + 1)
-        searching = rejected
-    return token
-
-
-@device_function
-def _load(candidates, first):
-    """The scores and ids of a tile of the listed segments."""
-    scores, shortlist, listed = candidates
-    index = first + tl.arange(0, _TILE)[:, None]
-    token = tl.load(shortlist + index, index < listed, 0) * SEGMENT + tl.arange(0, SEGMENT)[None, :]
-    return tl.load(scores + token, index < listed, NEVER), token
-
-
-@device_function
-def _rank(x):
-    """An integer that orders floats as they compare, with no gaps."""
-    bits = x.to(tl.int32, bitcast=True).to(tl.int64)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-
-
-@device_function
-def _from_rank(rank):
-    size = tl.abs(rank).to(tl.int32).to(tl.float32, bitcast=True)
-    return tl.where(rank < 0, -size, size)
-
-
-@device_function
-def _threshold(values, k, low, high):
-    """A bound that exactly the k best values and their ties reach, by bisection. At least k reach `low`."""
-    lower, upper = _rank(low), _rank(high)
-    while lower < upper:
-        middle = (lower + upper + 1) >> 1
-        reached = _count(values, _from_rank(middle))
-        lower = tl.where(reached >= k, middle, lower)
-        upper = tl.where(reached > k, upper, tl.where(reached == k, middle, middle - 1))
-    return _from_rank(lower)
-
-
-@device_function
-def _count(values, bound):
-    """How many reach the bound, of a tensor or of the candidates."""
-    if isinstance(values, tl.tensor):
-        reached = (values >= bound).to(tl.int32)
-    else:
-        reached = tl.full((_TILE, SEGMENT), 0, tl.int32)
-        for first in range(0, values[2], _TILE):
-            reached += (_load(values, first)[0] >= bound).to(tl.int32)
-    return tl.sum(reached)
-
-
-@device_function
-def _masses(candidates, best, floor, value):
-    """The probability, up to a factor, of scores that reach `floor` and of those above `value`."""
-    kept = tl.full((_TILE, SEGMENT), 0, tl.float32)
-    better = kept
-    for first in tl.range(0, candidates[2], _TILE, num_stages=3):
-        scores, _token = _load(candidates, first)
-        mass = tl.exp(scores - best)
-        kept += tl.where(scores >= floor, mass, 0)
-        better += tl.where(scores > value, mass, 0)
-    return tl.sum(kept), tl.sum(better)
-
-
-@device_function
-def _draw(candidates, least, token, settings, slot, position):
-    """The winner among scores that reach `least`."""
-    best = tl.full((), NEVER, tl.float32)
-    for first in range(0, candidates[2], _TILE):
-        scores, ids = _load(candidates, first)
-        noisy = tl.where(scores >= least, scores + noise(settings, slot, position, ids), NEVER)
-        value, winner = best_of(noisy, ids, None)
-        token = tl.where(value > best, winner, token)
-        best = tl.maximum(best, value)
-    return token
-
-
-@device_function
-def _report(record, token, wanted, logits, vocabulary, peaks, masses):
-    """Writes the token's log-probability, and takes the likeliest tokens one by one from the best segment left."""
-    floats = record.to(tl.pointer_type(tl.float32))
-    peak = tl.max(peaks)
-    log_sum = tl.log(tl.sum(masses * tl.exp(peaks - peak)))
-    tl.store(floats + 1, tl.load(logits + token) - peak - log_sum)
-    segment = tl.arange(0, peaks.shape[0])
-    holders = segment * SEGMENT - 1  # with `peaks`: no token up to this one is left at a segment's peak
-    for place in range(wanted):
-        value, holder = best_of(peaks, holders, None)
-        ids = (holder + 1) // SEGMENT * SEGMENT + tl.arange(0, SEGMENT)
-        values = load_logits(logits, ids, vocabulary)
-        found = tl.min(tl.where((values == value) & (ids > holder), ids, vocabulary - 1))
-        tl.store(record + 2 + place, found)
-        tl.store(floats + 2 + _TOP + place, value - peak - log_sum)
-        left = (values < value) | ((values == value) & (ids > found))
-        next_peak, next_id = best_of(tl.where(left, values, NEVER), ids, None)
-        here = holders == holder
-        peaks, holders = tl.where(here, next_peak, peaks), tl.where(here, next_id - 1, holders)
+        num_top_logprobs = load_param(params_ptr, slot, "logprobs")
+        if num_top_logprobs >= 0:
+            max_logits = tl.load(summaries.max_logit + first_segment + segment, is_segment, NEG_INF)
+            sum_exps = tl.load(summaries.sum_exp + first_segment + segment, is_segment, 0.0)
+            store_logprobs(sample_ptr, token_id, num_top_logprobs, output_logits_ptr, vocab_size, max_logits, sum_exps)

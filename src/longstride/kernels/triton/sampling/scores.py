@@ -1,6 +1,8 @@
-"""The sampler's first kernel: penalties, temperature and noise, and a summary of each segment of the vocabulary."""
+"""The sampler's first kernel, which is spread over the whole GPU.
 
-from typing import NamedTuple
+A program takes a block of the vocabulary. It applies the penalties, the temperature and the Gumbel noise, and writes a
+summary of each segment, from which the second kernel can sample without reading the whole vocabulary again.
+"""
 
 import torch
 import triton
@@ -8,158 +10,157 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
-from longstride.kernels.sampling import SAMPLING_RECORD, SAMPLING_RECORD_WORDS
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import device_function, pdl_begin
-from longstride.kernels.triton.work_lists import load_num_spans, load_prompt_length, load_span
+from longstride.kernels.triton.sampling.noise import gumbel_noise
+from longstride.kernels.triton.sampling.records import has_filter, load_param
+from longstride.kernels.triton.sampling.segments import (
+    NEG_INF,
+    SEGMENT_SIZE,
+    SegmentSummaries,
+    load_logits,
+    max_and_lowest_id,
+)
+from longstride.kernels.triton.work_lists import load_num_spans, load_prompt_length, load_span, work_lists
 
-SEGMENT = tl.constexpr(128)
-NEVER = tl.constexpr(-float("inf"))
-INFINITE = tl.constexpr(float("inf"))
-
-_SETTINGS_WORDS = tl.constexpr(SAMPLING_RECORD_WORDS)
-_IN_PROMPT = tl.constexpr(1 << 30)
-
-
-class Scores(NamedTuple):
-    """`scores` is [outputs, segments, SEGMENT], written only where a filter is on. The rest is [outputs, segments]."""
-
-    scores: Tensor
-    best_score: Tensor
-    best_noisy: Tensor  # the best score plus noise
-    best_token: Tensor  # which token has it
-    best_logit: Tensor
-    logit_mass: Tensor  # the sum of exp(logit - best_logit)
+_IN_PROMPT_FLAG = tl.constexpr(1 << 30)  # in a token's count: it occurs where only the repetition penalty looks
+_BLOCK_HISTORY = tl.constexpr(1024)  # the tokens of a slot that are counted at a time
 
 
-def score(gpu: Gpu, logits: Tensor, settings: Tensor, layout: Layout) -> Scores:
-    outputs, vocabulary = logits.shape
-    block = gpu.block_size(16, interpreted=64)
-    segments = triton.cdiv(vocabulary, block * SEGMENT.value) * block
-    best_score, best_noisy, best_token, best_logit, mass = logits.new_empty(5, outputs, segments)
-    scores = logits.new_empty(outputs, segments, SEGMENT.value)
-    result = Scores(scores, best_score, best_noisy, best_token.view(torch.int32), best_logit, mass)
-    (programs,) = gpu.persistent_grid(outputs, 16, second_axis=segments // block)
+def summarize_segments(gpu: Gpu, logits: Tensor, sampling_records: Tensor, layout: Layout) -> SegmentSummaries:
+    """Scores every output's logits, and returns the summaries of their segments."""
+    max_outputs, vocab_size = logits.shape
+    block_segments = gpu.block_size(16, interpreted=64)
+    num_blocks = triton.cdiv(vocab_size, block_segments * SEGMENT_SIZE.value)
+    num_segments = num_blocks * block_segments
+
+    max_score, max_noisy_score, argmax_token, max_logit, sum_exp = logits.new_empty(5, max_outputs, num_segments)
+    summaries = SegmentSummaries(
+        scores=logits.new_empty(max_outputs, num_segments, SEGMENT_SIZE.value),
+        max_score=max_score,
+        max_noisy_score=max_noisy_score,
+        argmax_token=argmax_token.view(torch.int32),
+        max_logit=max_logit,
+        sum_exp=sum_exp,
+    )
+
+    (num_programs,) = gpu.persistent_grid(max_outputs, programs_per_sm=16, second_axis=num_blocks)
     gpu.launch(
-        _score, (programs, segments // block),
-        logits, logits.stride(0), settings, layout.sequences.tokens, layout.sequences.max_model_len,
-        layout.backend_metadata.outputs,
-        result, vocabulary, segments, block,
-    )  # fmt: skip
-    return result
+        sampling_scores_kernel,
+        (num_programs, num_blocks),
+        logits,
+        logits.stride(0),
+        sampling_records,
+        layout.sequences.tokens,
+        layout.sequences.max_model_len,
+        work_lists(layout).outputs,
+        summaries,
+        vocab_size,
+        num_segments,
+        BLOCK_SEGMENTS=block_segments,
+    )
+    return summaries
 
 
-@triton.constexpr_function
-def _field(name):
-    """The word at which a setting lies, and its type."""
-    return list(SAMPLING_RECORD.names or ()).index(name), getattr(tl, SAMPLING_RECORD[name].name)
-
-
-@device_function
-def setting(settings, slot, NAME: tl.constexpr):
-    return tl.load(settings + slot * _SETTINGS_WORDS + _field(NAME)[0]).to(_field(NAME)[1], bitcast=True)
-
-
-@device_function
-def is_filtered(settings, slot):
-    cuts = (setting(settings, slot, "top_k") > 0) | (setting(settings, slot, "top_p") < 1)
-    return (cuts | (setting(settings, slot, "min_p") > 0)) & (setting(settings, slot, "temperature") > 0)
-
-
-@device_function
-def noise(settings, slot, position, token):
-    """`sampling.gumbel_noise`."""
-    low, high = setting(settings, slot, "seed_low"), setting(settings, slot, "seed_high")
-    place = position.to(tl.uint32)
-    first = _mix(_mix(_mix(place + 0x9E3779B9) ^ low) + high)
-    second = _mix(_mix(first ^ high) + place) ^ low
-    bits = _mix(_mix(token.to(tl.uint32) + first) ^ second)
-    return -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) * 2.0**-23))
-
-
-@device_function
-def _mix(x):
-    x = (x ^ (x >> 16)) * 0x85EBCA6B
-    x = (x ^ (x >> 13)) * 0xC2B2AE35
-    return x ^ (x >> 16)
-
-
-@device_function
-def load_logits(logits, token, vocabulary):
-    """Tokens past the end are read as minus infinity. NaN is read as infinity, so that it wins and is noticed."""
-    values = tl.load(logits + token, token < vocabulary, NEVER)
-    return tl.where(values == values, values, INFINITE)
-
-
-@device_function
-def best_of(values, ids, axis: tl.constexpr):
-    """The highest value, and the lowest id that has it."""
-    best = tl.max(values, axis)
-    tied = values == (best if axis is None else tl.expand_dims(best, axis))
-    return best, tl.min(tl.where(tied, ids, 2**31 - 1), axis)
-
-
-@triton.jit(do_not_specialize=["context"])
-def _score(logits, stride, settings, tokens, context, work, out, vocabulary, segments, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["max_model_len"])
+def sampling_scores_kernel(
+    logits_ptr,
+    logits_stride,
+    params_ptr,
+    tokens_ptr,
+    max_model_len,
+    outputs,
+    summaries,
+    vocab_size,
+    num_segments,
+    BLOCK_SEGMENTS: tl.constexpr,
+):
+    """Summarises a block of segments. An item is an output."""
     pdl_begin()
-    segment = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    token = segment[:, None] * SEGMENT + tl.arange(0, SEGMENT)[None, :]
-    for output in tl.range(tl.program_id(0), load_num_spans(work), tl.num_programs(0), num_stages=1):
-        _token, position, _remaining, slot = load_span(work, output)
-        row = tl.cast(output, tl.int64)
-        summary, scores = row * segments + segment, out.scores + row * segments * SEGMENT
-        values = load_logits(logits + row * stride, token, vocabulary)
-        prompt = load_prompt_length(work, output)
-        if (setting(settings, slot, "logprobs") >= 0) | (position + 1 < prompt):
-            peak = tl.max(values, 1)
-            tl.store(out.best_logit + summary, peak)
-            tl.store(out.logit_mass + summary, tl.sum(tl.where(values > NEVER, tl.exp(values - peak[:, None]), 0), 1))
+    segment = tl.program_id(1) * BLOCK_SEGMENTS + tl.arange(0, BLOCK_SEGMENTS)
+    token_ids = segment[:, None] * SEGMENT_SIZE + tl.arange(0, SEGMENT_SIZE)[None, :]
 
-        if position + 1 >= prompt:
-            repetition = setting(settings, slot, "repetition_penalty")
-            presence = setting(settings, slot, "presence_penalty")
-            frequency = setting(settings, slot, "frequency_penalty")
-            if (repetition != 1) | (presence != 0) | (frequency != 0):
-                history = tokens + slot.to(tl.int64) * context
-                window = setting(settings, slot, "penalty_window")
-                first_counted = tl.where(window > 0, tl.maximum(position + 1 - window, 0), prompt)
-                first_seen = tl.where((window == 0) & (repetition != 1), 0, first_counted)
-                seen = _occurrences(scores, token, history, first_seen, first_counted, position + 1)
-                values = tl.where(
-                    seen > 0, tl.where(values > 0, tl.div_rn(values, repetition), values * repetition), values
-                )
-                times = seen % _IN_PROMPT
-                values -= tl.where(times > 0, frequency * times + presence, 0)
-                values = tl.where(values == values, values, NEVER)
+    for item in tl.range(tl.program_id(0), load_num_spans(outputs), tl.num_programs(0), num_stages=1):
+        span = load_span(outputs, item)
+        slot = span.slot
+        output = tl.cast(item, tl.int64)
+        offs_summary = output * num_segments + segment
+        scores_ptr = summaries.scores + output * num_segments * SEGMENT_SIZE
+        logits = load_logits(logits_ptr + output * logits_stride, token_ids, vocab_size)
+        prompt_length = load_prompt_length(outputs, item)
+        wants_logprobs = load_param(params_ptr, slot, "logprobs") >= 0
+        next_position = span.position + 1
 
-            noisy, temperature = values, setting(settings, slot, "temperature")
+        # In the prompt nothing is sampled, and the highest logit is what shows whether the logits are finite.
+        if wants_logprobs | (next_position < prompt_length):
+            max_logit = tl.max(logits, 1)
+            tl.store(summaries.max_logit + offs_summary, max_logit)
+            sum_exp_ptrs = summaries.sum_exp + offs_summary
+            exp_logits = tl.where(logits > NEG_INF, tl.exp(logits - max_logit[:, None]), 0)
+            tl.store(sum_exp_ptrs, tl.sum(exp_logits, 1))
+
+        if next_position >= prompt_length:
+            scores = _apply_penalties(
+                logits, token_ids, scores_ptr, params_ptr, slot, tokens_ptr, max_model_len, prompt_length, next_position
+            )
+            noisy_scores = scores
+            temperature = load_param(params_ptr, slot, "temperature")
             if temperature > 0:
-                values = tl.div_rn(values, temperature)
-                noisy = values + noise(settings, slot, position + 1, token)
-            if is_filtered(settings, slot):
-                tl.store(scores + token, values)
-                tl.store(out.best_score + summary, tl.max(values, 1))
-            best, winner = best_of(noisy, token, 1)
-            tl.store(out.best_noisy + summary, best)
-            tl.store(out.best_token + summary, winner)
+                scores = tl.div_rn(scores, temperature)
+                noisy_scores = scores + gumbel_noise(params_ptr, slot, next_position, token_ids)
+
+            if has_filter(params_ptr, slot):
+                tl.store(scores_ptr + token_ids, scores)
+                tl.store(summaries.max_score + offs_summary, tl.max(scores, 1))
+            max_noisy_score, argmax_token = max_and_lowest_id(noisy_scores, token_ids, axis=1)
+            tl.store(summaries.max_noisy_score + offs_summary, max_noisy_score)
+            tl.store(summaries.argmax_token + offs_summary, argmax_token)
 
 
 @device_function
-def _occurrences(scratch, token, history, start, first_counted, end):
-    """How often each token occurs from `first_counted` on, plus _IN_PROMPT if it occurs between `start` and there.
+def _apply_penalties(
+    logits, token_ids, scratch_ptr, params_ptr, slot, tokens_ptr, max_model_len, prompt_length, next_position
+):
+    """Returns the logits after the repetition, presence and frequency penalties, as `Kernels.sample` defines them."""
+    repetition_penalty = load_param(params_ptr, slot, "repetition_penalty")
+    presence_penalty = load_param(params_ptr, slot, "presence_penalty")
+    frequency_penalty = load_param(params_ptr, slot, "frequency_penalty")
+    has_repetition_penalty = repetition_penalty != 1
 
-    No other program touches these tokens' scratch, and the integer updates commute.
+    if has_repetition_penalty | (presence_penalty != 0) | (frequency_penalty != 0):
+        history_ptr = tokens_ptr + slot.to(tl.int64) * max_model_len
+        window = load_param(params_ptr, slot, "penalty_window")
+        count_start = tl.where(window > 0, tl.maximum(next_position - window, 0), prompt_length)
+        flag_start = tl.where((window == 0) & has_repetition_penalty, 0, count_start)
+        flagged_counts = _count_tokens(scratch_ptr, token_ids, history_ptr, flag_start, count_start, next_position)
+
+        occurs = flagged_counts > 0
+        penalized = tl.where(logits > 0, tl.div_rn(logits, repetition_penalty), logits * repetition_penalty)
+        logits = tl.where(occurs, penalized, logits)
+        counts = flagged_counts % _IN_PROMPT_FLAG
+        logits -= tl.where(counts > 0, frequency_penalty * counts + presence_penalty, 0)
+        logits = tl.where(logits == logits, logits, NEG_INF)
+    return logits
+
+
+@device_function
+def _count_tokens(scratch_ptr, token_ids, history_ptr, flag_start, count_start, end):
+    """Counts each token id's occurrences from `count_start` to `end`, and flags those from `flag_start` up to there.
+
+    No other program touches these ids' scratch, and the integer updates commute, so the result is deterministic.
     """
-    tally = scratch.to(tl.pointer_type(tl.int32))
-    tl.store(tally + token, 0)
+    counts_ptr = scratch_ptr.to(tl.pointer_type(tl.int32))
+    tl.store(counts_ptr + token_ids, 0)
     tl.debug_barrier()
-    for first in range(start, end, 1024):
-        place = first + tl.arange(0, 1024)
-        seen = tl.load(history + place, place < end, -1)
-        ours = (seen >= 0) & (seen // token.numel == tl.program_id(1))
-        tl.atomic_or(tally + seen, _IN_PROMPT, ours & (place < first_counted), "relaxed", "cta")
-        tl.atomic_add(tally + seen, 1, ours & (place >= first_counted), "relaxed", "cta")
+
+    for start in range(flag_start, end, _BLOCK_HISTORY):
+        position = start + tl.arange(0, _BLOCK_HISTORY)
+        history = tl.load(history_ptr + position, position < end, -1)
+        is_in_block = (history >= 0) & (history // token_ids.numel == tl.program_id(1))
+        tl.atomic_or(counts_ptr + history, _IN_PROMPT_FLAG, is_in_block & (position < count_start), "relaxed", "cta")
+        tl.atomic_add(counts_ptr + history, 1, is_in_block & (position >= count_start), "relaxed", "cta")
     tl.debug_barrier()
-    counts = tl.load(tally + token, volatile=True)
-    tl.debug_barrier()
-    return counts
+
+    flagged_counts = tl.load(counts_ptr + token_ids, volatile=True)
+    tl.debug_barrier()  # the scores then overwrite the scratch
+    return flagged_counts
