@@ -1,1 +1,13 @@
-"""Finding a checkpoint, and reading its configuration and weights."""
+"""Finds a model's files, and reads its config and weights.
+
+Imports point down this list:
+
+- `loader`: what model code asks for its weights. `open_checkpoint` chooses the file format.
+- `preflight`: the checks that run before weights are downloaded.
+- `config` and `source`: config.json, and a model's files by name.
+- `formats/`: one subpackage for each file format. Each implements `checkpoint.Checkpoint`.
+- `quantization/`: one module for each `quant_method` of safetensors checkpoints.
+- `weights/`: turns stored matrices into a back end's packed weights.
+- `sources/`: the places that hold files, which are a local folder and the Hugging Face Hub.
+- `tensors`, `mapped` and `settings`: memory-mapped tensors, and type-checked access to JSON objects.
+"""

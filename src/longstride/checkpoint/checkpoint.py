@@ -1,164 +1,167 @@
-"""Finds how a checkpoint stores each matrix, and keeps track of the tensors that were asked for."""
+"""The interface to a model's stored weights, which also tracks the tensors that the model has asked for."""
 
-from collections.abc import Callable, Collection, Iterator
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 from copy import copy
-from functools import lru_cache
-from itertools import groupby
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from longstride.checkpoint.kinds import Kind
-from longstride.checkpoint.matrices import Matrices, StoredMatrices
-from longstride.checkpoint.quantization import SUPPORTED, Quantization
-from longstride.checkpoint.schemes import Plane, Scheme
-from longstride.checkpoint.tensors import FLOATS, Shape, Tensors, slices
-from longstride.errors import LongstrideError
+from longstride.checkpoint.quantization import Quantization
+from longstride.checkpoint.tensors import FLOAT_DTYPES, INDEX_DTYPES, Shape, TensorEntry, TensorIndex, split_rows
+from longstride.checkpoint.weights.pack_spec import PackSpec
+from longstride.checkpoint.weights.reader import MatrixReader
 from longstride.kernels.weights import WeightFormat
 from longstride.parallel.state import ShardRange, Size
 
-# Tensors beside a weight, which show that it is quantised.
-MARKS = [Plane(suffix, ()) for suffix in (".qweight", "_packed", "_blocks", ".scales", "_scale", "_scale_inv")]
-# What a quantised module may also store: its shape, and how to round inputs that Longstride keeps more precise.
-SPARE = [Plane(suffix, ()) for suffix in ("_shape", ".input_scale", ".input_zero_point", ".activation_scale")]
 
+class Checkpoint(ABC):
+    """Gives a model's weights by their names in transformers. There is a subclass for each file format."""
 
-class Checkpoint:
-    random = False  # whether it makes up whatever is asked of it
+    random = False  # whether it makes up dummy weights for whatever is asked of it
 
-    def __init__(self, tensors: Tensors, quantization: Quantization) -> None:
+    def __init__(self, tensors: TensorIndex, quantization: Quantization) -> None:
         self.tensors = tensors
         self.quantization = quantization
-        self._used: set[str] = set()
-        self._skipped: list[str] = []
-        self.stored_name: Callable[[str], str] = str  # of a tensor in transformers' modules
+        self._used_names: set[str] = set()
+        self._skipped_patterns: list[str] = []
+        self._rename: Callable[[str], str | None] | None = None
+        # Shared with all copies, because a model is built twice and a comparison reads two large matrices.
+        self._comparisons: dict[tuple[TensorEntry, TensorEntry], bool] = {}
 
-    def unread(self) -> Self:
-        """The same checkpoint, with no tensor used or skipped."""
-        other = copy(self)
-        other._used, other._skipped = set(), []
-        return other
+    # Names.
 
-    def rename(self, rename: Callable[[str], str | None]) -> None:
-        """For a family that is published under several sets of names. Tensors that get none are left out."""
-        self.tensors, self.stored_name = self.tensors.renamed(rename), lambda name: rename(name) or name
+    def has(self, weight_name: str) -> bool:
+        """Tells whether a weight is stored, quantized or not."""
+        return weight_name in self.tensors.entries or self.is_quantized(weight_name)
 
-    def skip(self, *parts: str) -> None:
-        """Lets tensors with one of these in their name go unused."""
-        self._skipped += parts
+    def is_quantized(self, weight_name: str) -> bool:
+        entry = self.tensors.entries.get(weight_name)
+        return entry is not None and entry.dtype not in FLOAT_DTYPES
 
-    def check(self) -> None:
-        """Raises if a tensor went unused, or a scheme is declared that none showed."""
-        if self.quantization.unsupported:
-            raise self._unsupported(None)
-        for name, entry in self.tensors.entries.items():
-            if name in self._used or any(part in name for part in self._skipped):
-                continue
-            # Some GPTQ writers give every module a bias of zeros.
-            packed = name.removesuffix("bias") + "qweight" in self._used
-            if not (packed and entry.dtype in FLOATS and not self.tensors.view(name).any()):
-                raise self.tensors.refuse(name, "is not used by this architecture and quantization_config")
-
-    def has(self, weight: str) -> bool:
-        """Whether a weight is stored, quantised or not."""
-        return weight in self.tensors.entries or self._mark(weight) is not None
-
-    def formats(self) -> set[WeightFormat]:
-        """The formats in which its quantised matrices are stored."""
+    def stored_formats(self) -> set[WeightFormat]:
+        """Returns the formats of its quantized matrices."""
         return {scheme.format for scheme in self.quantization.schemes}
 
-    def differs(self, weight: str, other: "Checkpoint", other_weight: str) -> bool:
-        """Whether both are stored, and are not the same floats."""
-        if not (self.has(weight) and other.has(other_weight)):
+    def rename(self, rename: Callable[[str], str | None]) -> None:
+        """Renames all tensors, for a family that is published under several sets of names.
+
+        Tensors for which `rename` gives None are left out.
+        """
+        self.tensors = self.tensors.renamed(rename)
+        self._rename = rename
+
+    def translate_name(self, transformers_name: str) -> str:
+        """Returns the name by which a tensor of transformers' modules goes after `rename`."""
+        if self._rename is None:
+            return transformers_name
+        return self._rename(transformers_name) or transformers_name
+
+    def differs(self, weight_name: str, other: "Checkpoint", other_name: str) -> bool:
+        """Tells whether two weights are both stored, and are not the same floats."""
+        if not (self.has(weight_name) and other.has(other_name)):
             return False
-        quantized = self._mark(weight) or other._mark(other_weight)
-        return bool(quantized) or _differ(self.tensors, weight, other.tensors, other_weight)
+        if self.is_quantized(weight_name) or other.is_quantized(other_name):
+            return True
 
-    def tensor(self, name: str, shape: Shape, dtypes: Collection[str] = FLOATS) -> Tensor:
-        self.tensors.require(name, shape, dtypes)
-        self._used.add(name)
-        return self.tensors.view(name).view(shape)
+        pair = (self.tensors.entries[weight_name], other.tensors.entries[other_name])
+        if pair not in self._comparisons:
+            self._comparisons[pair] = _are_equal(self.tensors, weight_name, other.tensors, other_name)
+        return not self._comparisons[pair]
 
-    def mapped(self, name: str, shape: Shape, dtypes: Collection[str] = FLOATS) -> Tensor:
-        """A tensor that stays in its file and is never written, so it may be larger than memory."""
-        if self.random:
-            return self.tensor(name, shape, dtypes)
-        self.tensors.require(name, shape, dtypes)
-        self._used.add(name)
-        return self.tensors.view(name, scattered=True).view(shape)
+    # Tracking which tensors are used.
 
-    def matrices(self, weights: list[str], outputs: Size, inputs: Size, experts: int = 0) -> list[Matrices]:
-        """These weights, in runs that are stored alike. With `experts`, a single one holds that many matrices."""
-        outputs, inputs = ShardRange.of(outputs), ShardRange.of(inputs)
-        lead = (experts,) if experts else ()
-        runs: list[Matrices] = []
-        for (scheme, _), run in groupby(
-            weights, lambda weight: self._storage(weight, lead, outputs.total, inputs.total)
-        ):
-            names = list(run)
-            runs.append(StoredMatrices(self.tensors, names, experts or len(names), outputs, inputs, scheme))
-        return runs
+    def fresh_copy(self) -> Self:
+        """Returns the same checkpoint with no tensor used or skipped."""
+        fresh = copy(self)
+        fresh._used_names = set()
+        fresh._skipped_patterns = []
+        return fresh
 
-    def floats(self, weight: str, shape: Shape) -> Tensor:
-        """A weight of [outputs, inputs] or [experts, outputs, inputs] in float32, however it is stored."""
-        [stored] = self.matrices([weight], shape[-2], shape[-1], *shape[:-2])
-        blocks = stored.blocks(Kind(WeightFormat.FLOAT32), torch.device("cpu"))
+    def skip(self, *patterns: str) -> None:
+        """Allows tensors to go unused if their name contains one of these strings."""
+        self._skipped_patterns += patterns
+
+    def check(self) -> None:
+        """Raises if a tensor went unused, or if the config declares a scheme that is not supported."""
+        self.quantization.check_supported()
+        for name in self.tensors.entries:
+            if name not in self._used_names and not self._may_go_unused(name):
+                raise self.tensors.refuse(name, "is not used by this architecture and quantization_config")
+
+    def _may_go_unused(self, name: str) -> bool:
+        return any(pattern in name for pattern in self._skipped_patterns)
+
+    # Reading.
+
+    @abstractmethod
+    def open_matrices(
+        self, weight_names: list[str], out_shard: ShardRange, in_shard: ShardRange, num_experts: int | None = None
+    ) -> list[MatrixReader]:
+        """Checks these weights, and returns a reader for each run of neighbours that are stored in the same way.
+
+        With `num_experts` there is one name, whose tensor holds that many matrices.
+        """
+
+    def open_matrix(
+        self, weight_name: str, out_features: Size, in_features: Size, num_experts: int | None = None
+    ) -> MatrixReader:
+        out_shard = ShardRange.of(out_features)
+        in_shard = ShardRange.of(in_features)
+        [reader] = self.open_matrices([weight_name], out_shard, in_shard, num_experts)
+        return reader
+
+    def read_dequantized(self, weight_name: str, shape: Shape) -> Tensor:
+        """Reads [out_features, in_features], or such a matrix for each expert, as float32, however it is stored."""
+        *experts_dim, out_features, in_features = shape
+        reader = self.open_matrix(weight_name, out_features, in_features, *experts_dim)
+        blocks = reader.read_blocks(PackSpec(WeightFormat.FLOAT32), torch.device("cpu"))
         return torch.cat([block.values.float() for block in blocks]).view(shape)
 
-    def _storage(self, weight: str, lead: Shape, outputs: int, inputs: int) -> tuple[Scheme | None, object]:
-        """The first declared scheme that the weight's tensors fit, and what else the weights of one run share."""
-        tensors, mark = self.tensors, self._mark(weight)
-        if mark is None:
-            if self.quantization.unsupported and weight not in tensors.entries:
-                raise self._unsupported(None)
-            tensors.require(weight, (*lead, outputs, inputs))
-            self._used.add(weight)
-            return None, tensors.entries[weight].dtype
+    def read_tensor(self, name: str, shape: Shape, dtypes: Collection[str] = FLOAT_DTYPES) -> Tensor:
+        """Reads a tensor that is never quantized, such as a norm's weight or a bias."""
+        self._use(name, shape, dtypes)
+        return self.tensors.view(name).view(shape)
 
-        misfits = []
-        for scheme in self.quantization.schemes:
-            wanted = list(self._wanted(scheme, weight, lead, outputs, inputs))
-            problems = [(tensor[0], problem) for tensor in wanted if (problem := tensors.misfit(*tensor))]
-            if not problems:
-                self._used.update([name for name, *_ in wanted], [plane.name(weight) for plane in SPARE])
-                return scheme, [(name.rpartition(".")[2], tensors.entries[name].dtype) for name, *_ in wanted]
-            misfits.append(problems)
-        if self.quantization.unsupported:
-            raise self._unsupported(mark)
-        if not misfits:
-            raise tensors.refuse(mark, f"is {tensors.entries[mark].dtype}, but no quantization_config describes it")
-        nearest = min(misfits, key=lambda problems: sum(1 + (name not in tensors.entries) for name, _ in problems))
-        name, problem = nearest[0]
-        raise tensors.refuse(name, f"{problem}, which contradicts the quantization_config")
+    def read_index_table(self, name: str, shape: Shape, num_choices: int) -> Tensor:
+        """Reads a table of indices, which must be below `num_choices`."""
+        table = self.read_tensor(name, shape, INDEX_DTYPES).to(torch.int64, copy=True)
+        if table.min() < 0 or table.max() >= num_choices:
+            raise self.tensors.refuse(name, f"holds an index outside 0 to {num_choices - 1}")
+        return table
 
-    def _wanted(
-        self, scheme: Scheme, weight: str, lead: Shape, outputs: int, inputs: int
-    ) -> Iterator[tuple[str, Shape, tuple[str, ...]]]:
-        needed = (True, True, scheme.format.has_zeros, scheme.reordered)
-        for plane, required in zip((scheme.values, scheme.scales, scheme.zeros, scheme.groups), needed, strict=True):
-            if plane and ((name := plane.name(weight)) in self.tensors.entries or required):
-                rows, columns = plane.shape(outputs, inputs)
-                last = (columns // plane.tail, plane.tail) if plane.tail else (columns,)
-                yield name, (*lead, rows, *last), plane.dtypes
+    def derive_indices(self, length: int, num_choices: int, derive: Callable[[], Tensor]) -> Tensor:
+        """Returns `length` indices below `num_choices`, which `derive` computes from the model's other files."""
+        return derive()
 
-    def _mark(self, weight: str) -> str | None:
-        entries = self.tensors.entries
-        if weight in entries and entries[weight].dtype not in FLOATS:
-            return weight
-        return next((name for plane in MARKS if (name := plane.name(weight)) in entries), None)
+    def hash_table_size(self, num_rows: int) -> int:
+        """Returns the number of rows over which to hash, for a table that the config gives `num_rows`."""
+        return num_rows
 
-    def _unsupported(self, tensor: str | None) -> LongstrideError:
-        problem = f"is quantised by {self.quantization.unsupported}, which is not supported"
-        if tensor is None:
-            return LongstrideError(f"this checkpoint {problem}; {SUPPORTED}")
-        return self.tensors.refuse(tensor, problem, SUPPORTED)
+    def map_table(self, name: str, shape: Shape, num_used_rows: int, dtypes: Collection[str] = FLOAT_DTYPES) -> Tensor:
+        """Maps a table that stays in its file and is never written, so it may be larger than memory.
+
+        The caller looks up only its first `num_used_rows` rows.
+        """
+        self._use(name, shape, dtypes)
+        return self.tensors.view_table(name).view(shape)
+
+    def _use(self, name: str, shape: Shape, dtypes: Collection[str] = FLOAT_DTYPES) -> None:
+        self.tensors.require(name, shape, dtypes)
+        self._used_names.add(name)
 
 
-@lru_cache(maxsize=4)  # a model is built twice
-def _differ(tensors: Tensors, name: str, other_tensors: Tensors, other: str) -> bool:
+def _are_equal(tensors: TensorIndex, name: str, other_tensors: TensorIndex, other_name: str) -> bool:
     shape = tensors.entries[name].shape
-    return shape != other_tensors.entries[other].shape or not all(
-        torch.equal(tensors.view(name)[start:stop].float(), other_tensors.view(other)[start:stop].float())
-        for start, stop in slices(shape)
-    )
+    if shape != other_tensors.entries[other_name].shape:
+        return False
+
+    # Each block is mapped anew, so that the pages of the last one are released.
+    for rows in split_rows(shape[0], math.prod(shape[1:])):
+        block = tensors.view(name)[rows].float()
+        other_block = other_tensors.view(other_name)[rows].float()
+        if not torch.equal(block, other_block):
+            return False
+    return True

@@ -1,91 +1,141 @@
-"""Random weights that keep activations at a usual size, the same on every run."""
+"""Dummy weights for `--load-format dummy`. They keep activations at a usual size, and are the same on every run."""
 
 import re
 import zlib
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import Tensor
 
 from longstride.checkpoint.checkpoint import Checkpoint
-from longstride.checkpoint.kinds import Kind, Rows, stored_kind
-from longstride.checkpoint.matrices import Matrices
 from longstride.checkpoint.quantization import Quantization
-from longstride.checkpoint.tensors import FLOATS, MULTIMODAL, TEXT_ONLY, Shape, Tensors, slices
+from longstride.checkpoint.quantization.scheme import QuantScheme
+from longstride.checkpoint.tensors import (
+    BLOCK_NUMEL,
+    FLOAT_DTYPES,
+    MULTIMODAL_PREFIX,
+    TEXT_ONLY_PREFIX,
+    Shape,
+    TensorIndex,
+    split_rows,
+)
+from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock
+from longstride.checkpoint.weights.reader import MatrixReader
 from longstride.kernels.weights import FP4_VALUES, WeightFormat
-from longstride.parallel.state import ShardRange, Size
+from longstride.parallel.state import ShardRange
 
-_PLAIN = re.compile(
+# Quantization tools leave these modules alone, whether or not the config says so.
+_NEVER_QUANTIZED = re.compile(
     r"embed_tokens$|^(embed|head)$|\.(compressor|markov_head|confidence_head)\.|indexer\.w(eights_proj|k)$"
 )
+# A real hash table may be larger than memory, and a dummy one has no file to stay in.
+_MAX_HASH_TABLE_SIZE = 2**12
+_E8M0_BIAS = 127
 
 
 class DummyCheckpoint(Checkpoint):
-    """Modules have the first declared scheme, unless the config excludes them or writers always do.
-
-    Experts with a type of their own have the last.
-    """
+    """Makes up every tensor that is asked for, in the formats that the quantization_config declares."""
 
     random = True
 
     def __init__(self, quantization: Quantization) -> None:
-        super().__init__(Tensors([]), quantization)
+        super().__init__(TensorIndex(), quantization)
 
-    def tensor(self, name: str, shape: Shape, dtypes: Collection[str] = FLOATS) -> Tensor:
+    def open_matrices(
+        self, weight_names: list[str], out_shard: ShardRange, in_shard: ShardRange, num_experts: int | None = None
+    ) -> list[MatrixReader]:
+        reader = DummyMatrixReader(weight_names, num_experts or len(weight_names), out_shard, in_shard)
+        scheme = self._choose_scheme(weight_names[0].removesuffix(".weight"))
+        if scheme:
+            reader.stored_spec = scheme.pack_spec(in_shard)
+        return [reader]
+
+    def read_tensor(self, name: str, shape: Shape, dtypes: Collection[str] = FLOAT_DTYPES) -> Tensor:
+        generator = _seeded_generator(name, torch.device("cpu"))
+        tensor = torch.empty(shape)
+        if len(shape) == 1:
+            return tensor.uniform_(0.5, 1.0, generator=generator)
         bound = (3 / shape[-1]) ** 0.5
-        low, high = (0.5, 1.0) if len(shape) == 1 else (-bound, bound)
-        return torch.empty(shape).uniform_(low, high, generator=_generator(name, torch.device("cpu")))
+        return tensor.uniform_(-bound, bound, generator=generator)
 
-    def matrices(self, weights: list[str], outputs: Size, inputs: Size, experts: int = 0) -> list[Matrices]:
-        outputs, inputs = ShardRange.of(outputs), ShardRange.of(inputs)
-        module, quantization = weights[0].removesuffix(".weight"), self.quantization
-        plain = _PLAIN.search(module) or (module == "lm_head" and not quantization.settings.flag("lm_head"))
-        excluded = plain or any(map(quantization.excludes, (module, module.replace(TEXT_ONLY, MULTIMODAL, 1))))
-        narrow = ".experts." in module and quantization.settings.values.get("expert_dtype") == "fp4"
-        scheme = quantization.schemes[-1 if narrow else 0] if quantization.schemes and not excluded else None
-        kind = stored_kind(scheme, inputs)
-        return [_RandomMatrices(weights, experts or len(weights), outputs, inputs, kind)]
+    def read_index_table(self, name: str, shape: Shape, num_choices: int) -> Tensor:
+        return torch.arange(torch.Size(shape).numel()).view(shape) % num_choices
+
+    def derive_indices(self, length: int, num_choices: int, derive: Callable[[], Tensor]) -> Tensor:
+        return torch.arange(length) % num_choices
+
+    def hash_table_size(self, num_rows: int) -> int:
+        return min(num_rows, _MAX_HASH_TABLE_SIZE)
+
+    def map_table(self, name: str, shape: Shape, num_used_rows: int, dtypes: Collection[str] = FLOAT_DTYPES) -> Tensor:
+        return self.read_tensor(name, (num_used_rows, *shape[1:]))
+
+    def _choose_scheme(self, module: str) -> QuantScheme | None:
+        """Returns the first declared scheme, or the last for experts that have a dtype of their own."""
+        schemes = self.quantization.schemes
+        if self._stays_unquantized(module) or not schemes:
+            return None
+        has_fp4_experts = self.quantization.settings.get("expert_dtype") == "fp4"
+        if has_fp4_experts and ".experts." in module:
+            return schemes[-1]
+        return schemes[0]
+
+    def _stays_unquantized(self, module: str) -> bool:
+        if _NEVER_QUANTIZED.search(module):
+            return True
+        if module == "lm_head" and not self.quantization.settings.flag("lm_head"):
+            return True
+        multimodal_name = module.replace(TEXT_ONLY_PREFIX, MULTIMODAL_PREFIX, 1)
+        return self.quantization.ignores(module) or self.quantization.ignores(multimodal_name)
 
 
-@dataclass
-class _RandomMatrices:
-    """Made on the device, already in the format that is asked for."""
+class DummyMatrixReader(MatrixReader):
+    """Draws matrices on the device, directly in the format that is asked for."""
 
-    names: list[str]
-    count: int
-    outputs: ShardRange
-    inputs: ShardRange
-    kind: Kind | None
-    orders: None = None
-
-    def blocks(self, kind: Kind, device: torch.device, elements: int = 2**20) -> Iterator[Rows]:
-        generator = _generator(f"{self.names[0]} {self.outputs.ranges} {self.inputs.ranges}", device)
-        for start, stop in slices((self.count * self.outputs.size, self.inputs.size), elements):
-            yield _random_rows((stop - start, self.inputs.size), kind, self.inputs.total**-0.5, generator)
+    def read_blocks(self, spec: PackSpec, device: torch.device, block_numel: int = BLOCK_NUMEL) -> Iterator[RowBlock]:
+        generator = _seeded_generator(f"{self.names[0]} {self.out_shard.ranges} {self.in_shard.ranges}", device)
+        std = self.in_shard.total**-0.5
+        for rows in split_rows(self.num_rows, self.in_shard.size, block_numel):
+            shape = (rows.stop - rows.start, self.in_shard.size)
+            yield random_block(shape, spec, std, generator)
 
 
-def _random_rows(shape: tuple[int, int], kind: Kind, deviation: float, generator: torch.Generator) -> Rows:
-    """Their mean is zero. Any other would push all tokens one way, and so to the same experts."""
-    format, device = kind.format, generator.device
-    groups = (shape[0], shape[1] // kind.group)
-    if format is WeightFormat.MXFP4:
-        exponent = 127 + round(float((deviation / torch.tensor(FP4_VALUES).std()).log2()))
-        values = torch.randint(16, shape, generator=generator, dtype=torch.uint8, device=device)
-        return Rows(values, values.new_full(groups, exponent))
-    if format.dtype == torch.int8:
-        peak = 2 ** (format.bits - 1) - 1
-        values = torch.randint(-peak, peak + 1, shape, generator=generator, dtype=torch.int8, device=device)
-        scale = deviation / (peak * (peak + 1) / 3) ** 0.5
-    else:
-        bound = 3**0.5 * (1 if format.quantized else deviation)
-        values = torch.empty(shape, device=device).uniform_(-bound, bound, generator=generator).to(format.dtype)
-        scale = deviation
+def random_block(shape: tuple[int, int], spec: PackSpec, std: float, generator: torch.Generator) -> RowBlock:
+    """Draws weights with this standard deviation and a mean of zero.
+
+    Any other mean would push all tokens in one direction, and so to the same experts.
+    """
+    format = spec.format
+    device = generator.device
     if not format.quantized:
-        return Rows(values)
-    scales = torch.full(groups, scale, dtype=format.scale_dtype, device=device)
-    return Rows(values, scales, values.new_zeros(groups) if format.has_zeros else None)
+        return RowBlock(_uniform(shape, std, generator).to(format.dtype))
+
+    scale: float
+    if format is WeightFormat.MXFP4:
+        values = torch.randint(len(FP4_VALUES), shape, generator=generator, dtype=torch.uint8, device=device)
+        exponent = (std / torch.tensor(FP4_VALUES).std()).log2()
+        scale = _E8M0_BIAS + round(float(exponent))
+    elif format.dtype == torch.int8:
+        max_code = 2 ** (format.bits - 1) - 1
+        values = torch.randint(-max_code, max_code + 1, shape, generator=generator, dtype=torch.int8, device=device)
+        code_variance = max_code * (max_code + 1) / 3
+        scale = std / code_variance**0.5
+    else:
+        values = _uniform(shape, 1, generator).to(format.dtype)
+        scale = std
+
+    num_rows, in_features = shape
+    scales_shape = (num_rows, in_features // spec.group_size)
+    scales = torch.full(scales_shape, scale, dtype=format.scale_dtype, device=device)
+    zeros = values.new_zeros(scales_shape) if format.has_zeros else None
+    return RowBlock(values, scales, zeros)
 
 
-def _generator(name: str, device: torch.device) -> torch.Generator:
-    return torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+def _uniform(shape: Shape, std: float, generator: torch.Generator) -> Tensor:
+    bound = 3**0.5 * std
+    return torch.empty(shape, device=generator.device).uniform_(-bound, bound, generator=generator)
+
+
+def _seeded_generator(name: str, device: torch.device) -> torch.Generator:
+    seed = zlib.crc32(name.encode())
+    return torch.Generator(device).manual_seed(seed)

@@ -1,52 +1,78 @@
-"""Whether an attention layer's cache is FP8, and with which scales."""
+"""Decides whether each attention layer's KV cache is FP8, and reads its scales."""
 
 import math
 
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.errors import LongstrideError
 
-# Under an attention module, with {} for k or v.
-SPELLINGS = ("{}_scale", "attn.{}_scale", "{0}_proj.{0}_scale", "qkv_proj.{}_scale", "{}_proj.output_scale", "kv_scale")
-_ENDINGS = tuple("." + spelling.format(part) for spelling in SPELLINGS for part in "kv")
-# Of the other operands of attention, which Longstride does not round.
-_SPARE = ("q_scale", "attn.q_scale", "q_proj.output_scale", "prob_scale", "attn.prob_scale", "prob_output_scale")
+# The names that a scale may have under its attention module, in which {kv} is "k" or "v".
+_SCALE_NAMES = (
+    "{kv}_scale",
+    "attn.{kv}_scale",
+    "{kv}_proj.{kv}_scale",
+    "qkv_proj.{kv}_scale",
+    "{kv}_proj.output_scale",
+    "kv_scale",
+)
+_SCALE_SUFFIXES = tuple("." + name.format(kv=kv) for name in _SCALE_NAMES for kv in "kv")
+_ZERO_POINT_SUFFIXES = (".k_zero_point", ".v_zero_point")
+# The scales of attention's other operands, which Longstride does not round.
+_UNUSED_SUFFIXES = (
+    ".q_scale",
+    ".attn.q_scale",
+    ".q_proj.output_scale",
+    ".prob_scale",
+    ".attn.prob_scale",
+    ".prob_output_scale",
+)
+_SUPPORTED_SCHEME = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
+_UNIT_SCALES = (1.0, 1.0)
 _ADVICE = "use --kv-cache-dtype bf16"
-_SCHEME = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
 
 
-class KVScales:
-    """Follows `--kv-cache-dtype`."""
+class KVScaleReader:
+    """Applies `--kv-cache-dtype` to a checkpoint. With "auto", the cache is FP8 if the checkpoint is calibrated."""
 
-    def __init__(self, checkpoint: Checkpoint, choice: str) -> None:
-        self._checkpoint, self._choice = checkpoint, choice
-        self._stored = [name for name in checkpoint.tensors.entries if name.endswith(_ENDINGS)]
-        self._scheme = checkpoint.quantization.settings.values.get("kv_cache_scheme")
-        if choice != "bf16" and self._scheme not in (None, "static"):
+    def __init__(self, checkpoint: Checkpoint, kv_cache_dtype: str) -> None:
+        self._checkpoint = checkpoint
+        self._kv_cache_dtype = kv_cache_dtype
+        self._stored_names = [name for name in checkpoint.tensors.entries if name.endswith(_SCALE_SUFFIXES)]
+        self._scheme = checkpoint.quantization.settings.get("kv_cache_scheme")
+        if kv_cache_dtype != "bf16" and self._scheme not in (None, "static"):
             _check_scheme(self._scheme)
 
-    def __call__(self, attention: str) -> tuple[float, float] | None:
-        checkpoint = self._checkpoint
-        checkpoint.skip(*(f"{attention}.{name}" for name in _SPARE))
-        if self._choice == "bf16":
-            checkpoint.skip(*(attention + ending for ending in (*_ENDINGS, ".k_zero_point", ".v_zero_point")))
+    def read(self, module: str) -> tuple[float, float] | None:
+        """Returns the K and V scales of an attention module, or None if its cache is not FP8."""
+        self._skip(module, _UNUSED_SUFFIXES)
+        if self._kv_cache_dtype == "bf16":
+            self._skip(module, _SCALE_SUFFIXES + _ZERO_POINT_SUFFIXES)
             return None
-        if attention.startswith("mtp."):  # calibration seldom runs this layer
-            calibrated = any(name.startswith(attention) for name in self._stored)
-        else:
-            calibrated = bool(self._stored or self._scheme)
-            if calibrated and checkpoint.random:
-                return 1.0, 1.0
-        if calibrated:
-            return self._read(attention, "k"), self._read(attention, "v")
-        return None if self._choice == "auto" else (1.0, 1.0)
 
-    def _read(self, attention: str, part: str) -> float:
+        if not self._is_calibrated(module):
+            return None if self._kv_cache_dtype == "auto" else _UNIT_SCALES
+        if self._checkpoint.random:
+            return _UNIT_SCALES
+        return self._read_scale(module, "k"), self._read_scale(module, "v")
+
+    def _skip(self, module: str, suffixes: tuple[str, ...]) -> None:
+        self._checkpoint.skip(*(module + suffix for suffix in suffixes))
+
+    def _is_calibrated(self, module: str) -> bool:
+        if module.startswith("mtp."):  # calibration seldom runs the MTP layer
+            return any(name.startswith(module) for name in self._stored_names)
+        return bool(self._stored_names or self._scheme)
+
+    def _read_scale(self, module: str, kv: str) -> float:
         tensors = self._checkpoint.tensors
-        names = [f"{attention}.{spelling.format(part)}" for spelling in SPELLINGS]
-        name = next((name for name in names if name in tensors.entries), names[0])
-        if problem := tensors.misfit(name, (1,)):
-            raise tensors.refuse(name, f"{problem}, and the checkpoint's FP8 KV cache needs that scale", _ADVICE)
-        scale = float(self._checkpoint.tensor(name, (1,)))
+        candidates = [f"{module}.{name.format(kv=kv)}" for name in _SCALE_NAMES]
+        stored = [name for name in candidates if name in tensors.entries]
+        name = (stored or candidates)[0]
+
+        mismatch = tensors.find_mismatch(name, shape=(1,))
+        if mismatch:
+            raise tensors.refuse(name, f"{mismatch}, and the checkpoint's FP8 KV cache needs that scale", _ADVICE)
+
+        scale = float(self._checkpoint.read_tensor(name, shape=(1,)))
         if not 0 < scale < math.inf:
             raise tensors.refuse(name, f"is {scale}, not a positive scale", _ADVICE)
         return scale
@@ -54,7 +80,10 @@ class KVScales:
 
 def _check_scheme(scheme: object) -> None:
     settings = scheme if isinstance(scheme, dict) else {"type": scheme}
-    for key, value in _SCHEME.items():
-        if settings.get(key) not in (None, value):
-            problem = f"has {key} = {settings[key]!r}, where Longstride needs {value!r}"
-            raise LongstrideError(f"the checkpoint's kv_cache_scheme {problem}; {_ADVICE}")
+    for key, supported in _SUPPORTED_SCHEME.items():
+        value = settings.get(key)
+        if value not in (None, supported):
+            raise LongstrideError(
+                f"the checkpoint's kv_cache_scheme has {key} = {value!r}, where Longstride needs {supported!r}; "
+                f"{_ADVICE}"
+            )

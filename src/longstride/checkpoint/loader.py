@@ -1,6 +1,5 @@
-"""Turns stored tensors into a back end's weights."""
+"""Opens a checkpoint, and loads the weights that a model's constructor asks for."""
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -12,39 +11,46 @@ from torch import Tensor
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.dummy import DummyCheckpoint
-from longstride.checkpoint.finite import first_non_finite_row
-from longstride.checkpoint.kinds import Kind, Rows, common_kind, widen
-from longstride.checkpoint.kv_scales import KVScales
-from longstride.checkpoint.matrices import DAMAGED, Matrices
-from longstride.checkpoint.picked import PickedRows
-from longstride.checkpoint.quantization import SUPPORTED, read_quantization
-from longstride.checkpoint.schemes import EXPONENTS
+from longstride.checkpoint.formats.safetensors.checkpoint import SafetensorsCheckpoint
+from longstride.checkpoint.formats.safetensors.files import SafetensorsIndex, find_weight_files, has_local_weights
+from longstride.checkpoint.kv_scales import KVScaleReader
+from longstride.checkpoint.preflight import check_before_download
+from longstride.checkpoint.quantization import SUPPORTED_ADVICE, read_quantization
 from longstride.checkpoint.source import ModelSource
-from longstride.checkpoint.tensors import INDEX, INDICES, SINGLE, Tensors, find_files
+from longstride.checkpoint.tensors import DAMAGE_ADVICE, E8M0_DTYPES, INDEX_DTYPES, Shape
+from longstride.checkpoint.weights.packer import WeightPacker, WeightPlan
+from longstride.checkpoint.weights.reader import MatrixReader, RowSubsetReader
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.hyper_connections import HostTable
-from longstride.kernels.weights import GROUP, Weight, WeightFormat
+from longstride.kernels.weights import Weight, WeightFormat
 from longstride.parallel.state import ParallelState, ShardRange, Size
 
-log = logging.getLogger("longstride")
+# Linear layers that read the same input, as {module name: out_features}.
+Parts = Mapping[str, Size]
 
-Parts = Mapping[str, Size]  # linear layers that read the same input, as {module name: outputs}
+_TABLE_GROUP_SIZE = 32  # the number of elements of an FP8 host table that share a scale
 
 
-def open_checkpoint(source: ModelSource, config: ModelConfig, load_format: str, owner: str = "") -> Checkpoint:
+def open_checkpoint(source: ModelSource, config: ModelConfig, load_format: str, error_prefix: str = "") -> Checkpoint:
+    """Finds or downloads a model's weight files, and reads their headers. Errors begin with `error_prefix`."""
     quantization = read_quantization(source, config)
-    dummy = DummyCheckpoint(quantization)
     if load_format == "dummy":
-        return dummy
+        return DummyCheckpoint(quantization)
     if source.gguf:
-        return source.gguf.checkpoint(owner)
-    if not any(source.find(file, download=False) for file in (SINGLE, INDEX)):
-        dummy.check()  # refuses an unsupported scheme before gigabytes are downloaded
-    return Checkpoint(Tensors(find_files(source), owner), quantization)
+        return source.gguf.open_checkpoint(error_prefix)
+
+    if not has_local_weights(source):
+        check_before_download(quantization)
+    tensors = SafetensorsIndex(find_weight_files(source), error_prefix)
+    return SafetensorsCheckpoint(tensors, quantization)
 
 
 class Loader:
-    """What a model asks for its weights. A `dry` one reads no matrix: it checks the tensors and adds up the bytes."""
+    """Loads this rank's shard of each weight, in the format of a back end.
+
+    `quantization` is the format to which unquantized matrices are rounded. A `dry` run reads no matrix: it only checks
+    the tensors and adds up the bytes that they will take.
+    """
 
     def __init__(
         self,
@@ -55,203 +61,208 @@ class Loader:
         parallel: ParallelState | None = None,
         dry: bool = False,
     ) -> None:
-        self.parallel = parallel or ParallelState()
         self.kernels = kernels
-        self.checkpoint = checkpoint.unread()
-        self.kv_scales = KVScales(self.checkpoint, kv_cache_dtype)
-        self.nbytes = 0
-        self.formats: Counter[WeightFormat] = Counter()  # the bytes of the matrices in each
-        self._options = (quantization, kv_cache_dtype, self.parallel, dry)
-        self._plain = Kind(WeightFormat(str(kernels.dtype).removeprefix("torch.")))
-        # Naming the format that a checkpoint is stored in describes it, and asks for no change.
-        stored = {format.value.partition("-")[0] for format in checkpoint.formats()}
-        self.quantization = None if quantization in stored else quantization
+        self.checkpoint = checkpoint.fresh_copy()
+        self.parallel = parallel or ParallelState()
+        self.nbytes = 0  # of everything that has been loaded so far
+        self.formats: Counter[WeightFormat] = Counter()  # the bytes of the matrices in each format
+
+        self._requested_quantization = quantization
+        self._kv_cache_dtype = kv_cache_dtype
+        self._is_dry_run = dry
+        self._packer = WeightPacker(kernels, is_dry_run=dry)
+        self._kv_scales = KVScaleReader(self.checkpoint, kv_cache_dtype)
+
+        # Naming the format that a checkpoint is already stored in only describes it, and asks for no change.
+        stored_formats = {format.value.partition("-")[0] for format in checkpoint.stored_formats()}
+        self.quantization = None if quantization in stored_formats else quantization
         self._format = WeightFormat(self.quantization) if self.quantization else None
-        self._head_format = WeightFormat.INT6 if self._format is WeightFormat.INT4 else self._format
-        self._dry = dry
+        self._lm_head_format = WeightFormat.INT6 if self._format is WeightFormat.INT4 else self._format
 
     def for_checkpoint(self, checkpoint: Checkpoint) -> "Loader":
-        """A loader of another checkpoint into the same formats."""
-        return Loader(self.kernels, checkpoint, *self._options)
-
-    def indices(self, name: str, *shape: int) -> Tensor:
-        """Integers, on the host."""
-        return self.checkpoint.tensor(name, shape, INDICES).to(torch.int64, copy=True)
-
-    def index_table(self, name: str, shape: tuple[int, ...], num_choices: int) -> Tensor:
-        """Loads a table of indices below `num_choices` onto the device, as int32."""
-        table = self.indices(name, *shape)
-        if self.checkpoint.random:
-            table = torch.arange(table.numel()).view_as(table) % num_choices
-        if table.min() < 0 or table.max() >= num_choices:
-            raise self.checkpoint.tensors.refuse(name, f"holds an index outside 0 to {num_choices - 1}")
-        self.nbytes += 4 * table.numel()
-        return table.to(self.kernels.device, torch.int32)
-
-    def derived_indices(self, length: int, num_choices: int, derive: Callable[[], Tensor]) -> Tensor:
-        """Returns indices that `derive` computes from the model's other files. Dummy weights need no such files."""
-        return torch.arange(length) % num_choices if self.checkpoint.random else derive()
-
-    def hash_table_size(self, num_rows: int) -> int:
-        """Returns the number of rows that a hash into a `host_table` should spread over."""
-        return min(num_rows, 2**12) if self.checkpoint.random else num_rows
-
-    def host_table(self, name: str, num_rows: int, width: int, num_used_rows: int) -> HostTable:
-        """Maps an embedding table that stays in its file. Only its first `num_used_rows` rows may be looked up."""
-        checkpoint = self.checkpoint
-        if f"{name}.scale" not in checkpoint.tensors.entries:
-            return HostTable(
-                checkpoint.mapped(f"{name}.weight", (num_used_rows if checkpoint.random else num_rows, width))
-            )
-        values = checkpoint.mapped(f"{name}.weight", (num_rows, width), ("F8_E4M3",))
-        return HostTable(values, checkpoint.mapped(f"{name}.scale", (num_rows, width // 32), EXPONENTS))
-
-    def float_tensor(self, name: str, rows: Size, *rest: int) -> Tensor:
-        """A tensor that is never packed or rounded: float32, on the device."""
-        share = ShardRange.of(rows)
-        self.nbytes += 4 * share.size * math.prod(rest)
-        stored = self.checkpoint.tensor(name, (share.total, *rest))
-        if self._dry:
-            return torch.zeros(share.size, *rest)
-        if stored.isnan().any():
-            raise self.checkpoint.tensors.refuse(name, "holds NaN", DAMAGED)
-        return torch.cat([stored[r.start : r.stop : r.step] for r in share.ranges]).to(
-            self.kernels.device, torch.float32
+        """Returns a loader with the same options for another checkpoint, such as a drafter's."""
+        return Loader(
+            self.kernels,
+            checkpoint,
+            self._requested_quantization,
+            self._kv_cache_dtype,
+            self.parallel,
+            dry=self._is_dry_run,
         )
+
+    # Matrices.
 
     def linear(
         self,
         parts: Parts,
-        inputs: Size,
+        in_features: Size,
         *,
         bias: bool = False,
         gated: bool = False,
         head: bool = False,
         suffix: str = ".weight",
     ) -> Weight:
-        format = self._head_format if head else self._format
-        return self._weight(self._find(parts, inputs, suffix), format, bias=bias, gated=gated)
+        """Loads linear layers as one weight, one below the other. An LM `head` may keep more bits than the rest."""
+        readers = self._open_parts(parts, in_features, suffix)
+        quantize_to = self._lm_head_format if head else self._format
+        weight = self._load(self._packer.plan(readers, quantize_to, gated=gated))
+        if bias:
+            weight.bias = self._load_bias(readers)
+        return weight
 
-    def head_rows(self, owner: Checkpoint, name: str, total: int, inputs: int, ids: Tensor) -> Weight:
-        """This rank's share of the rows at these rising ids, from the head of another checkpoint.
+    def merged_linears(self, parts: Parts, in_features: int, *, bias: bool = False) -> list[tuple[Weight, list[int]]]:
+        """Loads linear layers as few weights as their formats allow, by merging neighbours that are stored alike.
 
-        Floats are quantised as a head would be beside the matrices that are loaded so far.
+        Returns each weight with the output sizes of the layers in it.
         """
-        [whole] = owner.matrices([f"{name}.weight"], total, inputs)
-        [(usual, _)] = self.formats.most_common(1) or [(self._plain.format, 0)]
-        format = {WeightFormat.INT4: WeightFormat.INT6, WeightFormat.INT8: WeightFormat.INT8}.get(
-            usual, self._head_format
-        )
-        return self._weight([PickedRows(whole, ids, self.parallel.split_vocab(len(ids)))], format)
+        merged = []
+        for _, run in groupby(self._open_parts(parts, in_features), key=self._merge_key):
+            readers = list(run)
+            weight = self._load(self._packer.plan(readers, self._format))
+            if bias:
+                weight.bias = self._load_bias(readers)
+            output_sizes = [reader.out_shard.size for reader in readers]
+            merged.append((weight, output_sizes))
+        return merged
 
-    def embedding(self, name: str, rows: Size, width: int, *, head: bool = False, suffix: str = ".weight") -> Weight:
-        """A matrix whose rows are looked up."""
-        weight = self.linear({name: rows}, width, head=head, suffix=suffix)
-        if weight.input_permutation is not None:
-            raise self.checkpoint.tensors.refuse(name + suffix, "is a table with reordered columns", SUPPORTED)
+    def grouped_linear(self, name: str, out_features: Size, in_features: Size, num_groups: int) -> Weight:
+        """Loads a weight whose rows make `num_groups` matrices, each of which multiplies its own slice of the input."""
+        readers = self._open_parts({name: out_features}, in_features)
+        weight = self._load(self._packer.plan(readers, self._format, num_experts=num_groups))
+        self._refuse_permutation(weight, f"{name}.weight", "is grouped and has reordered columns")
         return weight
 
-    def grouped_linear(self, name: str, outputs: Size, inputs: Size, count: int) -> Weight:
-        """Rows that make `count` matrices, each of which multiplies its own part of a wider input."""
-        weight = self._weight(self._find({name: outputs}, inputs), self._format, experts=count)
-        if weight.input_permutation is not None:
-            raise self.checkpoint.tensors.refuse(f"{name}.weight", "is grouped and has reordered columns", SUPPORTED)
+    def embedding(
+        self, name: str, num_embeddings: Size, embedding_dim: int, *, head: bool = False, suffix: str = ".weight"
+    ) -> Weight:
+        """Loads a matrix whose rows are looked up. With `head`, it is also the tied LM head."""
+        weight = self.linear({name: num_embeddings}, embedding_dim, head=head, suffix=suffix)
+        self._refuse_permutation(weight, name + suffix, "is a table with reordered columns")
         return weight
 
-    def merged_linears(self, parts: Parts, inputs: int, *, bias: bool = False) -> list[tuple[Weight, list[int]]]:
-        """A weight for each run of parts that are stored alike, with the outputs of each of those."""
+    def head_rows(
+        self, checkpoint: Checkpoint, name: str, vocab_size: int, hidden_size: int, token_ids: Tensor
+    ) -> Weight:
+        """Loads the rows of some tokens from another checkpoint's LM head. `token_ids` ascend.
 
-        def likeness(part: Matrices) -> object:
-            kind = common_kind([self._kind(part, inputs, self._format)], inputs)
-            return kind, None if part.orders is None else part.orders.tolist()
+        Floats are quantized as an LM head would be beside the matrices that have been loaded so far.
+        """
+        full_head = checkpoint.open_matrix(f"{name}.weight", vocab_size, hidden_size)
+        reader = RowSubsetReader(full_head, token_ids, self.parallel.split_vocab(len(token_ids)))
 
-        runs = [list(run) for _, run in groupby(self._find(parts, inputs), likeness)]
-        return [(self._weight(run, self._format, bias=bias), [part.outputs.size for part in run]) for run in runs]
+        quantize_to = self._lm_head_format
+        main_format = max(self.formats, key=self.formats.__getitem__, default=None)
+        if main_format is WeightFormat.INT4:
+            quantize_to = WeightFormat.INT6
+        elif main_format is WeightFormat.INT8:
+            quantize_to = WeightFormat.INT8
+        return self._load(self._packer.plan([reader], quantize_to))
 
-    def router(self, parts: Parts, inputs: int) -> Weight:
-        """Always floats, since a small error in a score changes the choice of experts."""
-        return self._pack(self._find(parts, inputs), inputs, self._plain)
+    def router(self, parts: Parts, hidden_size: int) -> Weight:
+        """Loads an MoE router. It is never quantized, because a small error in a logit changes the choice of experts."""
+        readers = self._open_parts(parts, hidden_size)
+        return self._load(WeightPlan(readers, self._packer.float_spec))
 
-    def experts(self, weights: list[str], count: int, outputs: Size, inputs: Size, *, gated: bool = False) -> Weight:
-        """From one tensor that holds all experts, or from the same number for each. `outputs` are of one matrix."""
-        parts = self.checkpoint.matrices(weights, outputs, inputs, count * (len(weights) == 1))
-        return self._weight(parts, self._format, gated=gated, experts=count)
+    def experts(
+        self, weight_names: list[str], num_experts: int, out_features: Size, in_features: Size, *, gated: bool = False
+    ) -> Weight:
+        """Loads one projection of all routed experts. `out_features` is that of one stored matrix.
 
-    def _find(self, parts: Parts, inputs: Size, suffix: str = ".weight") -> list[Matrices]:
+        `weight_names` is either one tensor that holds all experts, or the same number of tensors for each expert.
+        """
+        out_shard = ShardRange.of(out_features)
+        in_shard = ShardRange.of(in_features)
+        num_fused_experts = num_experts if len(weight_names) == 1 else None
+        readers = self.checkpoint.open_matrices(weight_names, out_shard, in_shard, num_fused_experts)
+        return self._load_experts(self._packer.plan(readers, self._format, gated=gated, num_experts=num_experts))
+
+    # Other tensors.
+
+    def float_tensor(self, name: str, num_rows: Size, *row_shape: int) -> Tensor:
+        """Loads a tensor that is never packed or rounded onto the device, as float32."""
+        shard = ShardRange.of(num_rows)
+        self.nbytes += shard.size * math.prod(row_shape) * torch.float32.itemsize
+        stored = self.checkpoint.read_tensor(name, (shard.total, *row_shape))
+        if self._is_dry_run:
+            return torch.zeros(shard.size, *row_shape)
+        if stored.isnan().any():
+            raise self.checkpoint.tensors.refuse(name, "holds NaN", DAMAGE_ADVICE)
+
+        pieces = [stored[rows.start : rows.stop : rows.step] for rows in shard.ranges]
+        return torch.cat(pieces).to(self.kernels.device, torch.float32)
+
+    def indices(self, name: str, *shape: int) -> Tensor:
+        """Reads a tensor of integers into host memory, as int64."""
+        return self.checkpoint.read_tensor(name, shape, INDEX_DTYPES).to(torch.int64, copy=True)
+
+    def index_table(self, name: str, shape: Shape, num_choices: int) -> Tensor:
+        """Loads a table of indices below `num_choices` onto the device, as int32."""
+        table = self.checkpoint.read_index_table(name, shape, num_choices).to(self.kernels.device, torch.int32)
+        self.nbytes += table.nbytes
+        return table
+
+    def derived_indices(self, length: int, num_choices: int, derive: Callable[[], Tensor]) -> Tensor:
+        """Returns indices that `derive` computes from the model's other files. Dummy weights need no such files."""
+        return self.checkpoint.derive_indices(length, num_choices, derive)
+
+    def hash_table_size(self, num_rows: int) -> int:
+        """Returns the number of rows of a `host_table` over which to hash. Dummy weights have fewer than the config."""
+        return self.checkpoint.hash_table_size(num_rows)
+
+    def host_table(self, name: str, num_rows: int, width: int, num_used_rows: int) -> HostTable:
+        """Maps an embedding table that stays in its file. Only its first `num_used_rows` rows may be looked up."""
+        checkpoint = self.checkpoint
+        values_name = f"{name}.weight"
+        scales_name = f"{name}.scale"
+        if scales_name not in checkpoint.tensors.entries:
+            return HostTable(checkpoint.map_table(values_name, (num_rows, width), num_used_rows))
+
+        if width % _TABLE_GROUP_SIZE:
+            problem = f"scales rows of width {width}, which is not a multiple of {_TABLE_GROUP_SIZE}"
+            raise checkpoint.tensors.refuse(scales_name, problem)
+        values = checkpoint.map_table(values_name, (num_rows, width), num_used_rows, ("F8_E4M3",))
+        scales = checkpoint.map_table(scales_name, (num_rows, width // _TABLE_GROUP_SIZE), num_used_rows, E8M0_DTYPES)
+        return HostTable(values, scales)
+
+    def kv_scales(self, module: str) -> tuple[float, float] | None:
+        """Returns the K and V scales of an attention module, or None if its KV cache is not FP8."""
+        return self._kv_scales.read(module)
+
+    def _open_parts(self, parts: Parts, in_features: Size, suffix: str = ".weight") -> list[MatrixReader]:
         return [
-            part for name, rows in parts.items() for part in self.checkpoint.matrices([name + suffix], rows, inputs)
+            self.checkpoint.open_matrix(module + suffix, out_features, in_features)
+            for module, out_features in parts.items()
         ]
 
-    def _kind(self, part: Matrices, inputs: int, format: WeightFormat | None) -> Kind:
-        """What a part would be packed as on its own, where floats are quantised to `format`."""
-        if part.kind is None:
-            if format is None or inputs % GROUP:
-                return self._plain
-            return Kind(format, inputs if format is WeightFormat.FP8 else GROUP)
-        if part.kind.format is WeightFormat.FP8_W8A8 and self._plain.format is WeightFormat.FLOAT32:
-            return part.kind._replace(format=WeightFormat.FP8)
-        return part.kind
+    def _merge_key(self, reader: MatrixReader) -> object:
+        """Returns a value that is equal for matrices that can share a weight."""
+        spec = self._packer.choose_spec([reader], self._format)
+        permutations = reader.input_permutations
+        return spec, None if permutations is None else permutations.tolist()
 
-    def _weight(
-        self,
-        parts: list[Matrices],
-        format: WeightFormat | None,
-        *,
-        bias: bool = False,
-        gated: bool = False,
-        experts: int = 1,
-    ) -> Weight:
-        inputs = parts[0].inputs.size
-        kind, order = common_kind({self._kind(part, inputs, format) for part in parts}, inputs), None
-        if kind and any(part.orders is not None for part in parts):
-            natural = torch.arange(inputs, dtype=torch.int32)
-            orders = torch.cat([natural.expand(p.count, -1) if p.orders is None else p.orders for p in parts])
-            order = orders.view(experts, -1, inputs)[:, 0]
-            if not (orders.view(experts, -1, inputs) == order[:, None]).all():
-                kind = order = None
-        if kind is None and not self._dry:
-            problem = "has groups that no kernel takes" if len(parts) == 1 else "has parts that share no packed format"
-            log.warning(
-                "the weight of %s %s, so it is held in %s", parts[0].names[0], problem, self._plain.format.value
-            )
+    def _load(self, plan: WeightPlan, packer: WeightPacker | None = None) -> Weight:
+        packer = packer or self._packer
+        num_bytes = packer.count_bytes(plan)
+        self.formats[plan.spec.format] += num_bytes
+        self.nbytes += num_bytes
+        if plan.input_permutation is not None:
+            self.nbytes += plan.input_permutation.nbytes
+        return packer.pack(plan, self.checkpoint.tensors)
 
-        weight = self._pack(parts, inputs, kind or self._plain, gated, experts)
-        if order is not None:
-            self.nbytes += order.nbytes
-            weight.input_permutation = order if self._dry else order.contiguous().to(self.kernels.device)
-        if bias:
-            names = [(part.names[0].removesuffix(".weight") + ".bias", part.outputs) for part in parts]
-            biases = torch.cat([self.float_tensor(*name) for name in names])
-            weight.bias = biases if parts[0].inputs.ranges[0].start == 0 else None  # one rank adds it
-        return weight
+    def _load_experts(self, plan: WeightPlan) -> Weight:
+        """Loads routed experts. A subclass may put them on another device."""
+        return self._load(plan)
 
-    def _pack(self, parts: list[Matrices], inputs: int, kind: Kind, gated: bool = False, experts: int = 1) -> Weight:
-        kernels, rows = self.kernels, sum(part.count * part.outputs.size for part in parts)
-        nbytes = experts * kernels.weight_bytes(rows // experts, inputs, *kind)
-        self.nbytes += nbytes
-        self.formats[kind.format] += nbytes
-        if self._dry:
-            return Weight(rows // experts, inputs, kind.format, gated, torch.empty(0))
-        weight, start = kernels.new_weight(rows // experts, inputs, kind.format, gated, kind.group, experts), 0
-        # Larger matrices come in larger blocks, which keeps both the overhead and the extra memory at a small share.
-        least = 2**20 if kernels.device.type == "cpu" else 2**24  # a GPU spends a small block on launches
-        for part in parts:
-            part_start = start
-            for block in part.blocks(kind, kernels.device, max(least, part.count * part.outputs.size * inputs // 64)):
-                self._check_finite(part, block, start - part_start)
-                kernels.pack(weight, start, *(self._round(block.values, kind) if block.scales is None else block))
-                start += len(block.values)
-        return weight
+    def _load_bias(self, readers: list[MatrixReader]) -> Tensor | None:
+        biases = []
+        for reader in readers:
+            module = reader.names[0].removesuffix(".weight")
+            biases.append(self.float_tensor(f"{module}.bias", reader.out_shard))
 
-    def _check_finite(self, part: Matrices, block: Rows, first_row: int) -> None:
-        row = first_non_finite_row(block.values)
-        if row is not None:
-            matrix = (first_row + row) // part.outputs.size
-            name = part.names[matrix % len(part.names)]
-            raise self.checkpoint.tensors.refuse(name, "holds a weight that is NaN or infinite", DAMAGED)
+        # In a row-parallel layer, only the rank with the first inputs adds the bias.
+        has_first_inputs = readers[0].in_shard.ranges[0].start == 0
+        return torch.cat(biases) if has_first_inputs else None
 
-    def _round(self, floats: Tensor, kind: Kind) -> Rows:
-        if not kind.format.quantized:
-            return Rows(floats.to(kind.format.dtype))
-        symmetric = WeightFormat(kind.format.value.removesuffix("-zeros"))
-        return widen(*self.kernels.quantize(floats, symmetric), None, kind)
+    def _refuse_permutation(self, weight: Weight, name: str, problem: str) -> None:
+        if weight.input_permutation is not None:
+            raise self.checkpoint.tensors.refuse(name, problem, SUPPORTED_ADVICE)

@@ -1,23 +1,33 @@
-"""Where a model's files come from: a folder, the hub, or a GGUF file in either."""
+"""Resolves the name of a model to its files: a folder, a hub repository, or a GGUF file in either."""
 
-import json
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
+from longstride.checkpoint.sources.base import FileSource, Repository
+from longstride.checkpoint.sources.local import LocalFolder
 from longstride.errors import LongstrideError
 
+# The gguf and huggingface_hub packages are slow to import, so they are imported only for a model that needs them.
 if TYPE_CHECKING:
-    from longstride.checkpoint.gguf.model import GgufModel
-    from longstride.checkpoint.hub import HubSnapshot
+    from longstride.checkpoint.formats.gguf.model import GgufModel
+
+_GGUF_MAGIC = b"GGUF"
 
 
-class ModelSource:
-    """A model's files by name. Those of a hub model all come from one commit, and are downloaded only if not cached.
+class _Location(NamedTuple):
+    repository: str  # a folder, or a repository on the hub
+    gguf_selector: str | None = None  # a file in it, or a quantization type such as Q4_K_M
 
-    A GGUF model, given as a path or as `place:choice`, has the JSON files that its settings stand for.
-    `commits` holds the hub commits that this start has settled on so far.
+
+class ModelSource(FileSource):
+    """Gives a model's files by name. Those of a hub model come from one commit, and are downloaded unless cached.
+
+    A GGUF model is named by its path or as `repository:selector`. It has the JSON files that its header stands for,
+    and `find` returns the GGUF file for each of them.
+
+    `commits` holds the hub commits that this start-up has pinned so far.
     """
 
     def __init__(
@@ -31,111 +41,87 @@ class ModelSource:
         self.commits = {} if commits is None else commits
         self._revision = revision
         self._cache_dir = cache_dir
-        path = Path(self.name).expanduser()
-        self._folder = path if self.name and path.is_dir() else None
-        self._gguf: tuple[ModelSource, str] | None = None
-        if self._folder is not None:
-            return
-        place, _, choice = self.name.rpartition(":")
-        if path.is_file():
-            if not _is_gguf(path):
-                raise LongstrideError(
-                    f"{self.name} is not a GGUF file; give one, the folder that holds config.json, or a hub name"
-                )
-            self._gguf = ModelSource(path.parent), path.name
-        elif place and choice[:1] not in ("", "/"):
-            self._gguf = ModelSource(place, revision, cache_dir, self.commits), choice
-        elif self.name.endswith(".gguf"):
-            raise LongstrideError(f"there is no file {self.name}; give its path, or owner/model:FILE.gguf on the hub")
-        elif self.name.count("/") > 1 or self.name[:1] in ("", "/", ".", "~"):
-            raise LongstrideError(
-                f"there is no folder {self.name!r}; give a model's folder, or a hub name (owner/model)"
-            )
-
-    @cached_property
-    def gguf(self) -> "GgufModel | None":
-        if self._gguf is None:
-            return None
-        from longstride.checkpoint.gguf.model import GgufModel  # which is built on this module
-
-        return GgufModel(*self._gguf)
-
-    @cached_property
-    def hub(self) -> "HubSnapshot | None":
-        if self._folder is not None or self._gguf is not None:
-            return None
-        from longstride.checkpoint.hub import HubSnapshot  # slow to import, and a folder does not need it
-
-        return HubSnapshot(self.name, self._revision, self._cache_dir, self.commits)
+        self._location = _parse_name(self.name)
 
     def companion(self, name: str) -> "ModelSource":
-        """Another model of the same start, such as a drafter, which is kept in the same cache."""
+        """Opens another model of the same start-up, such as a drafter, with the same cache and pinned commits."""
         return ModelSource(name, cache_dir=self._cache_dir, commits=self.commits)
 
     def find(self, file: str, download: bool = True) -> Path | None:
-        """The file, or the GGUF file that stands for it. None only if there is none, or none at hand."""
-        if self.gguf:
-            return self.gguf.file if self.gguf.has(file) else None
-        if self.hub:
-            return self.hub.find(file, download)
-        assert self._folder
-        path = self._folder / file
-        if path.is_symlink() and not path.exists():
-            raise LongstrideError(
-                f"{path} is a link to {path.readlink()}, which does not exist; copy or mount that file too"
-            )
-        return path if path.is_file() else None
-
-    def files(self, download: bool) -> list[str] | None:
-        """The names of those at hand, or with `download` of all. None if the hub does not say."""
-        if self.hub:
-            return self.hub.listed_files() if download else self.hub.cached_files()
-        folder = self._folder
-        assert folder
-        return [path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("*/*"))]
-
-    def require(self, file: str) -> Path:
-        if path := self.find(file):
-            return path
-        raise self.lacks(file)
-
-    def require_own(self, file: str) -> Path:
-        """A file that lies beside the weights, even where an option takes it from another model."""
-        if path := ModelSource.find(self, file):
-            return path
-        raise self.lacks(file)
-
-    def lacks(self, what: str) -> LongstrideError:
-        if self.gguf:
-            return LongstrideError(f"{self.name} holds nothing that stands for {what}; use another model")
-        hint = ", or for GGUF files add a type such as :Q4_K_M" * (what == "config.json")
-        if self._folder is not None:
-            return LongstrideError(f"the folder {self.name} has no {what}; give the folder of a complete model{hint}")
-        if self.hub and self.hub.outage:
-            return LongstrideError(f"the cache has no {what} of {self.name}, and {self.hub.outage}")
-        return LongstrideError(
-            f"found no folder {self.name}, and no {what} for that name on the hub; check the name{hint}"
-        )
+        return self._files.find(file, download)
 
     def read(self, file: str) -> bytes:
-        path = self.require(file)
-        return self.gguf.read(file) if self.gguf else path.read_bytes()
+        return self._files.read(file)
 
-    def json(self, file: str) -> dict[str, Any]:
-        """The object in a JSON file, or an empty one if there is no such file."""
-        path = self.find(file)
-        try:
-            content = json.loads(self.read(file)) if path else {}
-        except (OSError, ValueError) as error:
-            raise LongstrideError(f"cannot read {path} as JSON: {error}; mend it or download it again") from None
-        if not isinstance(content, dict):
-            raise LongstrideError(f"{path} does not hold a JSON object; mend it or download it again")
-        return content
+    def missing_file_error(self, file: str) -> LongstrideError:
+        return self._files.missing_file_error(file)
+
+    def require_own(self, file: str) -> Path:
+        """Returns the file that lies beside the weights, even if a subclass takes that file from another model."""
+        return self._files.require(file)
+
+    @cached_property
+    def gguf(self) -> "GgufModel | None":
+        """The GGUF model, if the name refers to one. First use finds its file and reads the header."""
+        selector = self._location.gguf_selector
+        if selector is None:
+            return None
+        from longstride.checkpoint.formats.gguf.model import GgufModel
+
+        return GgufModel(self.name, self._repository, selector)
+
+    @cached_property
+    def _repository(self) -> Repository:
+        name = self._location.repository
+        if _is_folder(name):
+            return LocalFolder(name)
+        from longstride.checkpoint.sources.hub import HubRepository
+
+        return HubRepository(name, self._revision, self._cache_dir, self.commits)
+
+    @property
+    def _files(self) -> FileSource:
+        return self.gguf or self._repository
 
 
-def _is_gguf(file: Path) -> bool:
-    """Ollama's have no suffix."""
-    if file.suffix == ".gguf" or not os.access(file, os.R_OK):
-        return file.suffix == ".gguf"
-    with file.open("rb") as stream:
-        return stream.read(4) == b"GGUF"
+def _parse_name(name: str) -> _Location:
+    """Refuses a name that can only be a wrong path, without asking the hub."""
+    if _is_folder(name):
+        return _Location(name)
+
+    path = Path(name).expanduser()
+    if path.is_file():
+        if not _is_gguf_file(path):
+            raise LongstrideError(
+                f"{name} is not a GGUF file; give one, the folder that holds config.json, or a hub name"
+            )
+        return _Location(str(path.parent), path.name)
+
+    repository, _, selector = name.rpartition(":")
+    if repository and selector and not selector.startswith("/"):
+        _check_repository_name(repository)
+        return _Location(repository, selector)
+
+    if name.endswith(".gguf"):
+        raise LongstrideError(f"there is no file {name}; give its path, or owner/model:FILE.gguf on the hub")
+    _check_repository_name(name)
+    return _Location(name)
+
+
+def _check_repository_name(name: str) -> None:
+    could_be_on_hub = name and name.count("/") <= 1 and not name.startswith(("/", ".", "~"))
+    if not (could_be_on_hub or _is_folder(name)):
+        raise LongstrideError(f"there is no folder {name!r}; give a model's folder, or a hub name (owner/model)")
+
+
+def _is_folder(name: str) -> bool:
+    return bool(name) and Path(name).expanduser().is_dir()
+
+
+def _is_gguf_file(path: Path) -> bool:
+    if path.suffix == ".gguf":
+        return True
+    if not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as stream:  # Ollama's files have no suffix
+        return stream.read(len(_GGUF_MAGIC)) == _GGUF_MAGIC

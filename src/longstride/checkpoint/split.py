@@ -1,34 +1,71 @@
-"""Loads a model with some layers of routed experts on the host."""
+"""Loads a model with the routed experts of some layers in host memory, for `--cpu-moe-layers`."""
 
+import re
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.loader import Loader
+from longstride.checkpoint.weights.packer import WeightPacker, WeightPlan
 from longstride.kernels.offload import HostWeight
+from longstride.kernels.ops.core import Kernels
 from longstride.kernels.weights import Weight
+from longstride.parallel.state import ParallelState
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the native extension is imported only if it is used
     from longstride.kernels.cpu import CpuKernels
+
+_LAYER_PREFIX = re.compile(r".*?\.\d+\.")  # as in "model.layers.7."
 
 
 class SplitLoader(Loader):
-    """A drafter's loader, which comes from `like`, keeps everything on the device."""
+    """Packs the routed experts of `layers` with the `host` back end, and everything else with `kernels`.
+
+    `layers` counts only the layers that have routed experts. A drafter's loader, which comes from `for_checkpoint`,
+    keeps everything on the device.
+    """
 
     def __init__(
-        self, *loading: Any, dry: bool = False, host: "CpuKernels | None" = None, layers: Collection[int] = ()
+        self,
+        kernels: Kernels,
+        checkpoint: Checkpoint,
+        quantization: str | None = None,
+        kv_cache_dtype: str = "auto",
+        parallel: ParallelState | None = None,
+        dry: bool = False,
+        host: "CpuKernels | None" = None,
+        layers: Collection[int] = (),
     ) -> None:
-        super().__init__(*loading, dry=dry)  # type: ignore[misc]
-        self.routed: list[int] = []  # the bytes of each layer's routed experts, which `nbytes` includes
-        self._host, self._layers = host, layers
+        super().__init__(kernels, checkpoint, quantization, kv_cache_dtype, parallel, dry=dry)
+        self._host_kernels = host
+        self._offloaded_layers = layers
+        self._expert_bytes: dict[str, int] = {}  # by the name of the layer
 
-    def experts(self, *arguments: Any, gated: bool = False) -> Weight:
-        self.routed += [0] * gated  # a layer's gated matrices come first
-        device, before = self.kernels, self.nbytes
-        host = self._host if len(self.routed) - 1 in self._layers else None
-        self.kernels = host or device
-        try:
-            weight = super().experts(*arguments, gated=gated)
-        finally:
-            self.kernels = device
-        self.routed[-1] += self.nbytes - before
-        return HostWeight(**vars(weight), kernels=host) if host else weight
+    @property
+    def routed(self) -> list[int]:
+        """The bytes of each MoE layer's routed experts, which `nbytes` includes."""
+        return list(self._expert_bytes.values())
+
+    def _load_experts(self, plan: WeightPlan) -> Weight:
+        layer_name = _layer_name(plan.readers[0].names[0])
+        self._expert_bytes.setdefault(layer_name, 0)
+        moe_layer_index = list(self._expert_bytes).index(layer_name)
+
+        bytes_before = self.nbytes
+        if self._host_kernels and moe_layer_index in self._offloaded_layers:
+            weight = self._load_on_host(plan, self._host_kernels)
+        else:
+            weight = self._load(plan)
+        self._expert_bytes[layer_name] += self.nbytes - bytes_before
+        return weight
+
+    def _load_on_host(self, plan: WeightPlan, host_kernels: "CpuKernels") -> Weight:
+        packer = WeightPacker(host_kernels, is_dry_run=self._is_dry_run)
+        weight = self._load(plan, packer)
+        return HostWeight(**vars(weight), kernels=host_kernels)
+
+
+def _layer_name(weight_name: str) -> str:
+    match = _LAYER_PREFIX.match(weight_name)
+    assert match, f"the experts {weight_name} are in no numbered layer"
+    return match[0]

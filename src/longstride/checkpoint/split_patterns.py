@@ -1,23 +1,55 @@
-"""The regular expressions by which byte-level tokenizers cut a text into words, under llama.cpp's names."""
+"""The regular expressions with which byte-level BPE tokenizers split text into words, by their names in llama.cpp."""
 
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
-
-
-def _words(letters: str, number: str) -> str:
-    return rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+_CONTRACTIONS = r"'s|'t|'re|'ve|'m|'ll|'d"
+_WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"
+_WHITESPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_DIGIT = r"\p{N}"
 
 
-_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3")
-WHOLE_WORDS = (*_LLAMA3, "tekken")  # these take a word that is a token without merging, and begin with BOS
-# The patterns that cut a text into words, one after another.
+def _gpt4_style(letters: str, number: str) -> str:
+    alternatives = [
+        f"(?i:{_CONTRACTIONS})",
+        f"{_WORD_PREFIX}[{letters}]+",
+        number,
+        rf" ?[^\s{letters}\p{{N}}]+[\r\n]*",
+        _WHITESPACE,
+    ]
+    return "|".join(alternatives)
+
+
+_GPT2 = _CONTRACTIONS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3 = _gpt4_style(letters=r"\p{L}", number=r"\p{N}{1,3}")
+_QWEN2 = _gpt4_style(letters=r"\p{L}", number=_DIGIT)
+_QWEN35 = _gpt4_style(letters=r"\p{L}\p{M}", number=_DIGIT)
+_TEKKEN = "|".join(
+    [
+        f"{_WORD_PREFIX}{_UPPER}*{_LOWER}+",
+        f"{_WORD_PREFIX}{_UPPER}+{_LOWER}*",
+        _DIGIT,
+        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
+        _WHITESPACE,
+    ]
+)
+
+# The patterns of each pre-tokenizer, which are applied one after another.
 PRE_TOKENIZERS = {
-    **dict.fromkeys((*_LLAMA3, "dbrx", "smaug-bpe"), (_words(r"\p{L}", r"\p{N}{1,3}"),)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), (_words(r"\p{L}", r"\p{N}"),)),
-    "qwen35": (_words(r"\p{L}\p{M}", r"\p{N}"),),
-    **dict.fromkeys(("smollm", "refact", "starcoder"), (r"\p{N}", _GPT2)),
+    "llama3": (_LLAMA3,),
+    "llama-v3": (_LLAMA3,),
+    "llama-bpe": (_LLAMA3,),
+    "falcon3": (_LLAMA3,),
+    "dbrx": (_LLAMA3,),
+    "smaug-bpe": (_LLAMA3,),
+    "qwen2": (_QWEN2,),
+    "deepseek-r1-qwen": (_QWEN2,),
+    "qwen35": (_QWEN35,),
+    "smollm": (_DIGIT, _GPT2),
+    "refact": (_DIGIT, _GPT2),
+    "starcoder": (_DIGIT, _GPT2),
     "gpt-2": (_GPT2,),
     "tekken": (_TEKKEN,),
 }
+
+# With these pre-tokenizers, a word that is a token skips the merges, and a text begins with BOS by default.
+IGNORE_MERGES_PRE_TOKENIZERS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken")

@@ -1,32 +1,27 @@
-"""A checkpoint's tensors, read a few rows at a time."""
+"""An index of the tensors in a checkpoint's files, which maps each tensor when it is read."""
 
-import json
 import math
 import mmap
 import warnings
-from collections.abc import Callable, Collection, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator
 from copy import copy
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from longstride.checkpoint.mapped import WeightFile
-from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError
 from longstride.platform.memory import is_out_of_memory
 
 Shape = tuple[int, ...]
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-TEXT_ONLY, MULTIMODAL = "model.", "model.language_model."
-FLOATS, INDICES = ("BF16", "F16", "F32"), ("I32", "I64")
-MISFIT = "use the config.json that was saved with these weights, or download the model again"
-
-_DTYPES = {
+# Stored dtypes go by their names in safetensors.
+FLOAT_DTYPES = ("BF16", "F16", "F32")
+INDEX_DTYPES = ("I32", "I64")
+E8M0_DTYPES = ("U8", "F8_E8M0")  # a byte b stands for 2^(b - 127)
+_TORCH_DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
@@ -38,127 +33,137 @@ _DTYPES = {
     "I64": torch.int64,
 }
 
+# The language model's tensors have one of these prefixes in a file. They are always looked up by the first.
+TEXT_ONLY_PREFIX = "model."
+MULTIMODAL_PREFIX = "model.language_model."
 
-def slices(shape: Shape, elements: int = 2**20) -> Iterator[tuple[int, int]]:
-    """Ranges of rows of about that many elements."""
-    step = max(64, elements // math.prod(shape[1:]) // 64 * 64)
-    return ((start, min(start + step, shape[0])) for start in range(0, shape[0], step))
+MISMATCH_ADVICE = "use the config.json that was saved with these weights, or download the model again"
+DAMAGE_ADVICE = "download the model again, or use another checkpoint of it"
+
+BLOCK_NUMEL = 2**20  # how many elements of a matrix are read at a time, by default
+_ROW_ALIGNMENT = 64
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
+    """Describes where one tensor is stored."""
+
     file: Path
-    offset: int
-    name: str
+    offset: int  # in bytes from the start of the file
+    name: str  # in the file
     shape: Shape
     dtype: str
 
 
-class Tensors:
-    """safetensors files, sharded or not, under the names of the text-only layout. Errors begin with `owner`."""
+class TensorIndex:
+    """Finds a checkpoint's tensors by name. A file format's subclass fills `entries` from the headers.
 
-    def __init__(self, files: list[Path], owner: str = "") -> None:
-        self.entries: dict[str, Entry] = {}
-        self._owner = owner
-        self.files = {file: WeightFile(file) for file in files}
-        for file in files:
-            for entry in _read_header(file):
-                twin = self.entries.setdefault(entry.name.replace(MULTIMODAL, TEXT_ONLY, 1), entry)
-                if twin is not entry:
-                    raise LongstrideError(
-                        f"tensor {entry.name} is in both {twin.file} and {file}; save the model again"
-                    )
-        self._prefix = MULTIMODAL if any(e.name.startswith(MULTIMODAL) for e in self.entries.values()) else TEXT_ONLY
+    `error_prefix` begins every error about a tensor, as in "the drafter's ".
+    """
+
+    def __init__(self, paths: Iterable[Path] = (), error_prefix: str = "") -> None:
+        self.entries: dict[str, TensorEntry] = {}
+        self._files = {path: WeightFile(path) for path in paths}
+        self._error_prefix = error_prefix
+        self._stored_prefix = TEXT_ONLY_PREFIX
 
     def renamed(self, rename: Callable[[str], str | None]) -> Self:
-        """The same tensors under other names, without those that get none."""
-        other = copy(self)
-        other.entries = {}
+        """Returns an index of the same tensors under other names, without those for which `rename` gives None."""
+        renamed = copy(self)
+        renamed.entries = {}
         for name, entry in self.entries.items():
-            if (new := rename(name)) and (twin := other.entries.setdefault(new, entry)) is not entry:
-                raise self.refuse(name, f"is also stored as {twin.name}", "save the model again")
-        return other
+            new_name = rename(name)
+            if not new_name:
+                continue
+            if new_name in renamed.entries:
+                duplicate = renamed.entries[new_name]
+                raise self.refuse(name, f"is also stored as {duplicate.name}", "save the model again")
+            renamed.entries[new_name] = entry
+        return renamed
 
-    def refuse(self, name: str, problem: str, advice: str = MISFIT) -> LongstrideError:
-        stored = self.entries[name].name if name in self.entries else name.replace(TEXT_ONLY, self._prefix, 1)
-        return LongstrideError(f"{self._owner}tensor {stored} {problem}; {advice}")
+    def refuse(self, name: str, problem: str, advice: str = MISMATCH_ADVICE) -> LongstrideError:
+        """Builds the error for a wrong or missing tensor, under the name that it has or would have in the file."""
+        if name in self.entries:
+            stored_name = self.entries[name].name
+        else:
+            stored_name = name.replace(TEXT_ONLY_PREFIX, self._stored_prefix, 1)
+        return LongstrideError(f"{self._error_prefix}tensor {stored_name} {problem}; {advice}")
 
-    def misfit(self, name: str, shape: Shape, dtypes: Collection[str] = FLOATS) -> str | None:
-        """What is wrong with a tensor, if anything. Dimensions of 1 do not count."""
+    def find_mismatch(self, name: str, shape: Shape, dtypes: Collection[str] = FLOAT_DTYPES) -> str | None:
+        """Says how a tensor differs from what is expected, or returns None. Dimensions of size 1 are ignored."""
         entry = self.entries.get(name)
         if entry is None:
             return "is missing"
         if entry.dtype not in dtypes:
             return f"is {entry.dtype}, not {' or '.join(dtypes)}"
-        if entry.shape != shape and [n for n in entry.shape if n != 1] != [n for n in shape if n != 1]:
+        if entry.shape != shape and _squeezed(entry.shape) != _squeezed(shape):
             return f"is {list(entry.shape)}, not {list(shape)}"
         return None
 
-    def require(self, name: str, shape: Shape, dtypes: Collection[str] = FLOATS) -> None:
-        if problem := self.misfit(name, shape, dtypes):
-            raise self.refuse(name, problem)
+    def require(self, name: str, shape: Shape, dtypes: Collection[str] = FLOAT_DTYPES) -> None:
+        mismatch = self.find_mismatch(name, shape, dtypes)
+        if mismatch:
+            raise self.refuse(name, mismatch)
 
-    def view(self, name: str, scattered: bool = False) -> Tensor:
-        """A tensor that is read as it is touched. Its pages count as this process's memory until it is dropped.
+    def view(self, name: str) -> Tensor:
+        """Maps a tensor, which is read as it is touched. Its pages count as this process's memory until it is freed."""
+        return self._map(name, WeightFile.map)
 
-        A `scattered` one must not be written. In return the system reserves no memory for it, and does not read ahead.
-        """
-        entry = self.entries[name]
-        dtype, lead = _DTYPES[entry.dtype], entry.offset % mmap.ALLOCATIONGRANULARITY
-        file = self.files[entry.file]
-        map_part = file.map_table if scattered else file.map
-        pages = map_part(entry.offset - lead, lead + math.prod(entry.shape) * dtype.itemsize)
-        aligned = pages if lead % dtype.itemsize == 0 else bytearray(memoryview(pages)[lead:])
-        with warnings.catch_warnings(action="ignore") if scattered else nullcontext():  # torch has no read-only tensors
-            return torch.frombuffer(aligned, dtype=dtype, offset=lead if aligned is pages else 0).view(entry.shape)
+    def view_table(self, name: str) -> Tensor:
+        """Maps a tensor that must never be written. In return it reserves no memory, and is not read ahead."""
+        with warnings.catch_warnings(action="ignore"):  # torch warns that it has no read-only tensors
+            return self._map(name, WeightFile.map_table)
+
+    def read_concatenated(self, names: list[str], shape: Shape, index: tuple[slice, ...]) -> Tensor:
+        """Reads the same slice of several tensors of one shape and dtype, concatenated along the first dimension."""
+        first = self.view(names[0]).view(shape)[index]
+        if len(names) == 1:
+            return first
+
+        stacked = first.new_empty(len(names), *first.shape)
+        for target, name in zip(stacked, names, strict=True):  # one at a time, because each view holds a file open
+            target.copy_(self.view(name).view(shape)[index])
+        return stacked.flatten(0, 1)
 
     def check_unchanged(self) -> None:
         """Raises if any file has changed since its header was read."""
-        for file in self.files.values():
+        for file in self._files.values():
             file.check()
 
     def mapped_files(self) -> list[WeightFile]:
-        """The files that steps still read after loading."""
-        return [file for file in self.files.values() if file.descriptor is not None]
+        """Returns the files that steps still read after loading."""
+        return [file for file in self._files.values() if file.has_mapped_table]
 
-    def stack(self, names: list[str], shape: Shape, part: tuple[slice, ...] = ()) -> Tensor:
-        """The same part of several tensors of one shape and type, joined along its first dimension."""
-        first = self.view(names[0]).view(shape)[part]
-        if len(names) == 1:
-            return first
-        joined = first.new_empty(len(names), *first.shape)
-        for target, name in zip(joined, names, strict=True):  # one at a time, since a view holds a file open
-            target.copy_(self.view(name).view(shape)[part])
-        return joined.flatten(0, 1)
+    def _map(self, name: str, map_bytes: Callable[[WeightFile, int, int], mmap.mmap]) -> Tensor:
+        entry = self.entries[name]
+        dtype = _TORCH_DTYPES[entry.dtype]
+        num_bytes = math.prod(entry.shape) * dtype.itemsize
 
+        # A mapping must begin at a page boundary.
+        padding = entry.offset % mmap.ALLOCATIONGRANULARITY
+        mapping = map_bytes(self._files[entry.file], entry.offset - padding, padding + num_bytes)
 
-def find_files(source: ModelSource) -> list[Path]:
-    """The weight files. As in transformers, a single file wins over an index, which an earlier save may have left.
-
-    An index that lists the single file adds those beside it, such as a draft layer's.
-    """
-    weight_map = source.json(INDEX).get("weight_map")
-    shards = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
-    if single := source.find(SINGLE):
-        return [path for path in map(source.find, shards) if path] if SINGLE in shards else [single]
-    if not shards:
-        raise source.lacks(f"{SINGLE} or {INDEX} with a weight_map (--load-format dummy needs no weights)")
-    return [source.require(file) for file in shards]
+        if padding % dtype.itemsize == 0:
+            flat = torch.frombuffer(mapping, dtype=dtype, offset=padding)
+        else:
+            aligned_copy = bytearray(memoryview(mapping)[padding:])
+            flat = torch.frombuffer(aligned_copy, dtype=dtype)
+        return flat.view(entry.shape)
 
 
-def _read_header(file: Path) -> list[Entry]:
-    """safetensors checks the file. It cannot release a part of one, and opening it again parses every entry again."""
-    try:
-        with safe_open(file, "np"), file.open("rb") as stream:  # "pt" would reserve memory for the whole file
-            length = int.from_bytes(stream.read(8), "little")
-            header = json.loads(stream.read(length))
-    except SafetensorError as error:
-        raise LongstrideError(f"{file} is truncated or damaged ({error}); delete it and download it again") from None
-    except OSError as error:
-        if is_out_of_memory(error):
-            raise
-        raise LongstrideError(f"cannot read {file}: {error}; check its permissions") from None
-    header.pop("__metadata__", None)
-    return [
-        Entry(file, 8 + length + entry["data_offsets"][0], name, tuple(entry["shape"]), entry["dtype"])
-        for name, entry in header.items()
-    ]
+def split_rows(num_rows: int, row_numel: int, block_numel: int = BLOCK_NUMEL) -> Iterator[slice]:
+    """Splits the rows of a matrix into blocks of about `block_numel` elements."""
+    rows_per_block = block_numel // row_numel // _ROW_ALIGNMENT * _ROW_ALIGNMENT
+    rows_per_block = max(rows_per_block, _ROW_ALIGNMENT)
+    for start in range(0, num_rows, rows_per_block):
+        yield slice(start, min(start + rows_per_block, num_rows))
+
+
+def unreadable_file_error(path: Path, error: OSError) -> Exception:
+    """Returns what to raise for a weight file that cannot be opened. A lack of memory is left for start-up to explain."""
+    if is_out_of_memory(error):
+        return error
+    return LongstrideError(f"cannot read {path}: {error}; check its permissions")
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -1,0 +1,1 @@
+"""The file formats of weights. Each implements `Checkpoint` and `MatrixReader`."""

@@ -1,0 +1,70 @@
+"""The GGUF architectures that can be served, and how each maps to a model class of transformers."""
+
+from dataclasses import dataclass, field
+
+from longstride.checkpoint.formats.gguf.header import Header
+from longstride.errors import LongstrideError
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model_class: str
+    model_type: str
+    size_keys: dict[str, str]  # the GGUF key for each of config.json's integers that only some families have
+    multiplier_keys: dict[str, str] = field(default_factory=dict)  # the same for Granite's floats
+    moe_module: str = "mlp"
+    router_module: str = "gate"
+    has_permuted_qk: bool = False  # whether the converter interleaved the two halves of each head for RoPE
+    is_hybrid: bool = False  # whether it has Gated DeltaNet layers, as Qwen3.5 does
+
+    @property
+    def is_moe(self) -> bool:
+        return "expert_count" in self.size_keys.values()
+
+
+_DENSE = {"intermediate_size": "feed_forward_length"}
+_TOP_K = {"num_experts_per_tok": "expert_used_count"}
+_MOE = _TOP_K | {"num_experts": "expert_count", "moe_intermediate_size": "expert_feed_forward_length"}
+_SHARED_EXPERT = {"shared_expert_intermediate_size": "expert_shared_feed_forward_length"}
+_GDN = {
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+}
+
+ARCHITECTURES = {
+    "llama": Architecture("LlamaForCausalLM", "llama", _DENSE, has_permuted_qk=True),
+    "qwen3": Architecture("Qwen3ForCausalLM", "qwen3", _DENSE),
+    "qwen3moe": Architecture("Qwen3MoeForCausalLM", "qwen3_moe", _MOE),
+    "qwen35": Architecture("Qwen3_5ForCausalLM", "qwen3_5_text", _GDN | _DENSE, is_hybrid=True),
+    "qwen35moe": Architecture(
+        "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", _GDN | _MOE | _SHARED_EXPERT, is_hybrid=True
+    ),
+    "granitemoe": Architecture(
+        "GraniteMoeForCausalLM",
+        "granitemoe",
+        _DENSE | _TOP_K | {"num_local_experts": "expert_count"},
+        multiplier_keys={
+            "embedding_multiplier": "embedding_scale",
+            "residual_multiplier": "residual_scale",
+            "logits_scaling": "logit_scale",
+        },
+        moe_module="block_sparse_moe",
+        router_module="router",
+        has_permuted_qk=True,
+    ),
+}
+
+
+def architecture_name(header: Header) -> str:
+    return str(header.metadata.get("general.architecture"))
+
+
+def find_architecture(header: Header, file: str) -> Architecture:
+    name = architecture_name(header)
+    if name not in ARCHITECTURES:
+        raise LongstrideError(
+            f"{file} has the architecture {name}, which is not supported; use one of {', '.join(ARCHITECTURES)}"
+        )
+    return ARCHITECTURES[name]

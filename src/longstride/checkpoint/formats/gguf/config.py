@@ -1,0 +1,102 @@
+"""Rebuilds config.json from a GGUF file's header."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from longstride.checkpoint.formats.gguf.architectures import Architecture, architecture_name
+from longstride.checkpoint.formats.gguf.header import Header
+from longstride.checkpoint.formats.gguf.rope import read_rope_parameters
+from longstride.checkpoint.settings import Settings
+from longstride.checkpoint.tensors import TensorEntry
+from longstride.errors import LongstrideError
+
+_MAX_EXPERTS = 2**12
+_COMMON_SIZE_KEYS = {
+    "hidden_size": "embedding_length",
+    "max_position_embeddings": "context_length",
+    "num_attention_heads": "attention.head_count",
+}
+_CONFIG_DTYPES = {"F16": "float16", "F32": "float32"}
+
+
+def build_config(header: Header, architecture: Architecture, file: str) -> dict[str, Any]:
+    """Returns the contents of config.json. `header` lists the tensors of all parts of the model."""
+    metadata = _model_metadata(header, file)
+    tensors = {entry.name: entry for entry in header.tensors}
+    _check_supported(metadata, architecture, tensors)
+
+    size_keys = _COMMON_SIZE_KEYS | architecture.size_keys
+    config: dict[str, Any] = {key: metadata.size(gguf_key) for key, gguf_key in size_keys.items()}
+    num_heads = config["num_attention_heads"]
+    head_dim = metadata.size("attention.key_length", config["hidden_size"] // num_heads)
+
+    # block_count includes the MTP layers.
+    num_mtp_layers = metadata.size("nextn_predict_layers") if metadata.flag("nextn_predict_layers") else 0
+    num_layers = metadata.size("block_count") - num_mtp_layers
+
+    config |= {
+        "architectures": [architecture.model_class],
+        "model_type": architecture.model_type,
+        "dtype": _main_dtype(header.tensors),
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "num_hidden_layers": num_layers,
+        "num_key_value_heads": metadata.size("attention.head_count_kv", num_heads),
+        "head_dim": head_dim,
+        "rms_norm_eps": metadata.number("attention.layer_norm_rms_epsilon"),
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "attention_bias": "blk.0.attn_output.bias" in tensors,
+        "rope_parameters": read_rope_parameters(metadata, head_dim, architecture, tensors.get("rope_freqs.weight")),
+    }
+    if "num_experts" in config:
+        config["norm_topk_prob"] = True
+    if architecture.is_hybrid:
+        config["linear_value_head_dim"] = metadata.size("ssm.inner_size") // config["linear_num_value_heads"]
+        config["mtp_num_hidden_layers"] = num_mtp_layers
+        config["layer_types"] = [_layer_type(tensors, layer) for layer in range(num_layers)]
+    if architecture.multiplier_keys:
+        for key, gguf_key in architecture.multiplier_keys.items():
+            config[key] = metadata.number(gguf_key, default=1)
+        config["attention_multiplier"] = metadata.number("attention.scale", default=head_dim**-0.5)
+    return config
+
+
+def _model_metadata(header: Header, file: str) -> Settings:
+    """Returns the metadata without the tokenizer's, and without the architecture's name in front of each key."""
+    prefix = architecture_name(header) + "."
+    values = {}
+    for full_key, value in header.metadata.items():
+        key = full_key.removeprefix(prefix)
+        if not key.startswith("tokenizer."):
+            values[key] = value.tolist() if isinstance(value, np.ndarray) else value
+    return Settings(values, file)
+
+
+def _check_supported(metadata: Settings, architecture: Architecture, tensors: dict[str, TensorEntry]) -> None:
+    metadata.expect("attention.causal", True)
+    metadata.expect("prism.hadamard.version")  # rotated weights, which need rotated activations
+
+    if not architecture.is_moe:
+        metadata.expect("expert_count", 0)
+    elif metadata.size("expert_count") > _MAX_EXPERTS:
+        raise metadata.refuse("expert_count", f"at most {_MAX_EXPERTS}")
+
+    if "token_embd.weight" not in tensors:
+        raise LongstrideError(f"{metadata.file} has no tensor token_embd.weight; give the file of a whole model")
+    if metadata.size("block_count") > len(tensors):
+        raise metadata.refuse("block_count", f"no more layers than its {len(tensors)} tensors")
+
+
+def _main_dtype(tensors: list[TensorEntry]) -> str:
+    """Returns the dtype that most weights have, or bfloat16 if they are quantized."""
+    numel_by_type: Counter[str] = Counter()
+    for entry in tensors:
+        numel_by_type[entry.dtype] += math.prod(entry.shape)
+    [(main_type, _)] = numel_by_type.most_common(1)
+    return _CONFIG_DTYPES.get(main_type, "bfloat16")
+
+
+def _layer_type(tensors: dict[str, TensorEntry], layer: int) -> str:
+    return "linear_attention" if f"blk.{layer}.ssm_out.weight" in tensors else "full_attention"

@@ -1,0 +1,131 @@
+"""Reads the schemes that a quantization_config declares. A module's stored tensors then show which one it has, if any.
+
+To support another `quant_method`, add a module with a `QuantMethod` and list it in `METHODS`.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from longstride.checkpoint.quantization.auto_round import AutoRound
+from longstride.checkpoint.quantization.awq import Awq
+from longstride.checkpoint.quantization.compressed_tensors import CompressedTensors
+from longstride.checkpoint.quantization.fp8 import Fp8
+from longstride.checkpoint.quantization.gptq import Gptq
+from longstride.checkpoint.quantization.method import QuantMethod, UnsupportedQuantization
+from longstride.checkpoint.quantization.mxfp4 import Mxfp4
+from longstride.checkpoint.quantization.scheme import QuantScheme
+from longstride.checkpoint.settings import Settings
+from longstride.checkpoint.sources.base import FileSource
+from longstride.errors import LongstrideError
+
+METHODS: dict[str, QuantMethod] = {
+    "auto-round": AutoRound(),
+    "awq": Awq(),
+    "compressed-tensors": CompressedTensors(),
+    "fp8": Fp8(),
+    "gptq": Gptq(),
+    "mxfp4": Mxfp4(),
+}
+SUPPORTED_ADVICE = "use a GPTQ, AWQ, AutoRound, compressed-tensors, FP8 or MXFP4 checkpoint that docs/models.md lists"
+
+# Older checkpoints keep the settings in one of these files, and config.json may then hold a part of them.
+_CONFIG_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json")
+# If there is no quant_method, the first of these keys that is present gives it away.
+_METHOD_BY_KEY = {"zero_point": "awq", "bits": "gptq", "producer": "modelopt"}
+_IGNORE_LIST_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore")
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """Holds a checkpoint's quantization_config. The default describes an unquantized checkpoint."""
+
+    schemes: tuple[QuantScheme, ...] = ()
+    unsupported: str | None = None  # describes a declared scheme that cannot be read
+    settings: Settings = field(default_factory=lambda: Settings({}, "quantization_config"))
+
+    def check_supported(self) -> None:
+        if self.unsupported:
+            raise LongstrideError(f"this checkpoint {self.describe_unsupported()}; {SUPPORTED_ADVICE}")
+
+    def describe_unsupported(self) -> str:
+        return f"is quantized by {self.unsupported}, which is not supported"
+
+    def ignores(self, module: str) -> bool:
+        """Tells whether the config lists a module as unquantized.
+
+        Published lists are often wrong, so only dummy weights follow them.
+        """
+        ignored_names = []
+        for key in _IGNORE_LIST_KEYS:
+            ignored_names += self.settings.get(key, ())
+        if any(f".{name}." in f".{module}." for name in ignored_names):
+            return True
+
+        # compressed-tensors, GPTQModel and AutoRound each have a notation of their own.
+        patterns = [name.removeprefix("re:") for name in ignored_names if name.startswith("re:")]
+        for rule in self.settings.get("dynamic", ()):
+            if rule.startswith("-:"):
+                patterns.append(rule.removeprefix("-:"))
+        for name, override in self.settings.get("extra_config", {}).items():
+            if override.get("bits") == 16:
+                patterns.append(re.escape(name))
+        return any(re.match(pattern, module) for pattern in patterns)
+
+
+def read_quantization(source: FileSource, model_config: Settings) -> Quantization:
+    """Reads a model's quantization settings. An unsupported scheme is recorded, so that an error can name its tensor."""
+    key = "compression_config" if "compression_config" in model_config.values else "quantization_config"
+    values = _read_config_file(source) | model_config.get_dict(key)
+    if not values:
+        return Quantization()
+
+    inherited = {"expert_dtype": model_config.values.get("expert_dtype")}
+    settings = Settings(inherited | values, f"the {key} of {model_config.file}")
+    method_name = _normalize_method_name(settings.get("quant_method", _infer_method_name(values)))
+
+    schemes: list[QuantScheme] = []
+    unsupported = None
+    try:
+        method = _find_method(method_name, settings)
+        for group in method.config_groups(settings):
+            try:
+                schemes += method.read_schemes(group)
+            except UnsupportedQuantization as error:  # the other groups still tell which tensors are not at fault
+                unsupported = f"{method_name} with {error}"
+    except UnsupportedQuantization as error:
+        unsupported = str(error)
+
+    # If two schemes fit the same tensors, reading the zero points is right for both, so those that do come first.
+    schemes.sort(key=lambda scheme: not scheme.format.has_zeros)
+    return Quantization(tuple(schemes), unsupported, settings)
+
+
+def _read_config_file(source: FileSource) -> dict[str, Any]:
+    for file in _CONFIG_FILES:
+        if source.find(file):
+            return source.json(file)
+    return {}
+
+
+def _infer_method_name(values: dict[str, Any]) -> str | None:
+    for key, method_name in _METHOD_BY_KEY.items():
+        if key in values:
+            return method_name
+    return None
+
+
+def _normalize_method_name(name: object) -> str:
+    return str(name).lower().replace("_", "-").removeprefix("intel/")
+
+
+def _find_method(name: str, settings: Settings) -> QuantMethod:
+    if name in METHODS:
+        return METHODS[name]
+
+    # ModelOpt names its format in quant_algo, which hf_quant_config.json nests one level down.
+    modelopt_config = settings.get_dict("quantization") or settings.values
+    algorithm = modelopt_config.get("quant_algo")
+    if algorithm:
+        raise UnsupportedQuantization(f"quant_method {name} ({algorithm})")
+    raise UnsupportedQuantization(f"quant_method {name}")

@@ -1,0 +1,1 @@
+"""Turns stored matrices into a back end's packed weights, whatever file format they come from."""
