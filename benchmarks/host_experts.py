@@ -42,7 +42,7 @@ CONTEXT, STREAMS, ROUNDS = 1024, [1, 4], 7
 
 def new_engine(layers, context, threads):
     """Drawing every weight anew would take the host minutes, so it packs the same block again and again."""
-    card, draw, drawn = find_gpu_platform("auto"), dummy._random_rows, {}
+    card, draw, drawn = find_gpu_platform("auto"), dummy.random_block, {}
 
     def random_rows(shape, kind, deviation, generator):
         if generator.device.type == "cpu" and kind.format.quantized:
@@ -54,7 +54,7 @@ def new_engine(layers, context, threads):
     options |= {"context_length": 8 * CONTEXT, "chunked_prefill_size": context, "max_running_requests": max(STREAMS)}
     options = EngineOptions(load_format="dummy", cpu_moe_layers=layers, threads=threads, **options)
     backend = functools.partial(TritonKernels, device=torch.device(card.kind if card else "cpu"))
-    with tempfile.TemporaryDirectory() as folder, patch.object(dummy, "_random_rows", random_rows):
+    with tempfile.TemporaryDirectory() as folder, patch.object(dummy, "random_block", random_rows):
         return build_engine(ModelSource(write_shape(SHAPE, folder)), options, backend=backend)
 
 

@@ -8,10 +8,10 @@ import torch
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.dummy import DummyCheckpoint
+from longstride.checkpoint.formats.safetensors.files import SafetensorsIndex
 from longstride.checkpoint.loader import Loader
 from longstride.checkpoint.quantization import Quantization
 from longstride.checkpoint.source import ModelSource
-from longstride.checkpoint.tensors import Tensors
 from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
 from longstride.kernels.weights import WeightFormat
@@ -161,7 +161,7 @@ def test_a_table_may_be_larger_than_memory(tmp_path):
         stream.write(len(header).to_bytes(8, "little") + header.encode())
         stream.seek(rows * 256 - 1, os.SEEK_CUR)
         stream.write(b"\x38")
-    assert Tensors([file]).view("table", scattered=True)[-1, -2:].float().tolist() == [0, 1]
+    assert SafetensorsIndex([file]).view_table("table")[-1, -2:].float().tolist() == [0, 1]
     file.unlink()
 
 

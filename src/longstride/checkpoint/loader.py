@@ -159,7 +159,7 @@ class Loader:
         return self._load(self._packer.plan([reader], quantize_to))
 
     def router(self, parts: Parts, hidden_size: int) -> Weight:
-        """Loads an MoE router. It is never quantized, because a small error in a logit changes the choice of experts."""
+        """Loads an MoE router. It is never quantized, since a small error in a logit changes the choice of experts."""
         readers = self._open_parts(parts, hidden_size)
         return self._load(WeightPlan(readers, self._packer.float_spec))
 

@@ -159,7 +159,7 @@ def split_rows(num_rows: int, row_numel: int, block_numel: int = BLOCK_NUMEL) ->
 
 
 def unreadable_file_error(path: Path, error: OSError) -> Exception:
-    """Returns what to raise for a weight file that cannot be opened. A lack of memory is left for start-up to explain."""
+    """Returns what to raise for a weight file that cannot be opened. Start-up explains a lack of memory itself."""
     if is_out_of_memory(error):
         return error
     return LongstrideError(f"cannot read {path}: {error}; check its permissions")

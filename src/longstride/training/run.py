@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from longstride.checkpoint.config import ModelConfig
-from longstride.checkpoint.tensors import SINGLE
+from longstride.checkpoint.formats.safetensors.files import WEIGHTS_FILE
 from longstride.config.options import EngineOptions
 from longstride.engine.capacity import size
 from longstride.engine.in_process_client import engine_of
@@ -145,13 +145,13 @@ class _Run:
         scores = trainer.score()
         if not self._team.leads:
             return
-        folder.write_tensors(SINGLE, export.tensors)
+        folder.write_tensors(WEIGHTS_FILE, export.tensors)
         lengths = [len(each.tokens) for each in answers.every]
         config = export.config(decoder.num_layers, decoder.max_model_len, lengths, scores.calibration())
         folder.write_json("config.json", config)
         folder.write_card(model_card(job.model, self._recipe, job.effort, answers, trainer.history, scores))
         print(
-            f"wrote {folder.path} ({size((folder.path / SINGLE).stat().st_size)}): on held-out prompts, "
+            f"wrote {folder.path} ({size((folder.path / WEIGHTS_FILE).stat().st_size)}): on held-out prompts, "
             f"accept length {scores.accept_length:.2f} and first draft right {scores.first_hit_rate:.1%} of the time"
         )
 

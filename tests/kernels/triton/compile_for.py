@@ -115,7 +115,7 @@ def start_model(gpu, name, drafter=None, **options):
             small = {"num_hidden_layers": 1, "dflash_config": {"mask_token_id": 0, "target_layer_ids": [0]}}
             Path(other, "config.json").write_text(json.dumps(SHAPES[drafter] | small))
             options["speculative_draft_model_path"] = other
-        with mock.patch("longstride.checkpoint.dummy._RandomMatrices.blocks", return_value=[]):
+        with mock.patch("longstride.checkpoint.dummy.DummyMatrixReader.read_blocks", return_value=[]):
             build_engine(ModelSource(folder), EngineOptions(**options), backend=lambda dtype: AbsentKernels(dtype, gpu))
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from longstride.checkpoint.checkpoint import Checkpoint
-from longstride.checkpoint.tensors import INDICES, Shape, slices
+from longstride.checkpoint.tensors import INDEX_DTYPES, Shape, split_rows
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.weights import GROUP, WeightFormat, dequantize
 
@@ -30,9 +30,9 @@ class FloatWeights:
     def read(self, name: str, like: Tensor) -> Tensor:
         stored, shape = self._stored_name(name), tuple(like.shape)
         if not like.is_floating_point():
-            return self._checkpoint.tensor(stored, shape, INDICES).to(like.dtype)
+            return self._checkpoint.read_tensor(stored, shape, INDEX_DTYPES).to(like.dtype)
         if len(shape) < 2 or ".conv1d." in name or (len(shape) == 2 and not name.endswith(".weight")):
-            return self._checkpoint.tensor(stored, shape).float()
+            return self._checkpoint.read_tensor(stored, shape).float()
         if len(shape) == 2 or self._checkpoint.has(stored):
             return self._matrices(stored, shape, self._rounding(name))
         experts, _, fused = name.rpartition(".")
@@ -44,19 +44,17 @@ class FloatWeights:
         return whole
 
     def _matrices(self, name: str, shape: Shape, format: WeightFormat | None) -> Tensor:
-        floats = self._checkpoint.floats(name, shape)
-        [stored] = self._checkpoint.matrices([name], shape[-2], shape[-1], *shape[:-2])
-        if format and not stored.kind and shape[-1] % GROUP == 0:
+        floats = self._checkpoint.read_dequantized(name, shape)
+        stored = self._checkpoint.open_matrix(name, shape[-2], shape[-1], *shape[:-2])
+        if format and not stored.stored_spec and shape[-1] % GROUP == 0:
             rows = floats.view(-1, shape[-1])
-            for start, stop in slices(tuple(rows.shape)):
-                rows[start:stop] = dequantize(
-                    *self._kernels.quantize(rows[start:stop].to(self._kernels.device), format)
-                )
+            for block in split_rows(*rows.shape):
+                rows[block] = dequantize(*self._kernels.quantize(rows[block].to(self._kernels.device), format))
         return floats
 
     def _stored_name(self, name: str) -> str:
         others = [name.removesuffix(end) + other for end, other in _PUBLISHED.items() if name.endswith(end)]
-        return next(filter(self._checkpoint.has, map(self._checkpoint.stored_name, [name, *others])), name)
+        return next(filter(self._checkpoint.has, map(self._checkpoint.translate_name, [name, *others])), name)
 
     def _rounding(self, name: str) -> WeightFormat | None:
         if name.endswith(_ROUTERS):

@@ -74,7 +74,7 @@ class Quantization:
 
 
 def read_quantization(source: FileSource, model_config: Settings) -> Quantization:
-    """Reads a model's quantization settings. An unsupported scheme is recorded, so that an error can name its tensor."""
+    """Reads a model's quantization settings. An unsupported scheme is recorded, so that errors can name a tensor."""
     key = "compression_config" if "compression_config" in model_config.values else "quantization_config"
     values = _read_config_file(source) | model_config.get_dict(key)
     if not values:

@@ -61,7 +61,7 @@ class Repository(FileSource):
     def list_all_files(self) -> list[str] | None:
         """Lists all files, or returns None if the server gives no listing."""
 
-    def select_model(self, model: str, is_local: Callable[[], bool]) -> None:  # noqa: B027
+    def select_model(self, model: str, is_local: Callable[[], bool]) -> None:
         """Prepares to fetch one of several models. `is_local` tells whether `list_local_files` now includes it."""
 
 

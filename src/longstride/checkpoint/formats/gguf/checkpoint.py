@@ -153,7 +153,7 @@ class _GgufMatrixReader(MatrixReader):
 
 
 def _aligned_run_length(columns: Tensor) -> int:
-    """Returns the largest n for which `columns` consists of runs of n consecutive numbers that begin at multiples of n."""
+    """Returns the largest n such that `columns` is made of runs of n consecutive numbers from a multiple of n."""
     jumps = (columns.diff() != 1).nonzero().flatten() + 1
     run_indices = [0, *jumps.tolist()]
     run_starts = columns[run_indices].tolist()
