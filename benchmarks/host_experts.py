@@ -29,7 +29,7 @@ from longstride.errors import LongstrideError
 from longstride.kernels.cpu import CpuKernels
 from longstride.kernels.triton import TritonKernels
 from longstride.kernels.triton.offload import host_embedding as host_tables
-from longstride.kernels.triton.offload.host_callback import Crossings
+from longstride.kernels.triton.offload.host_callback import HostCallbacks
 from longstride.platform.gpus import find_gpu_platform
 from longstride.startup.build import build_engine
 
@@ -128,13 +128,13 @@ def rounds(engine, streams, context, steps, machine):
 
 def guessed(engine, tier, top):
     """Runs a tier's last step again, and gives the share of the host's experts that the layer before had guessed."""
-    sent, send = {True: [], False: []}, Crossings.send
+    sent, send = {True: [], False: []}, HostCallbacks.send
 
-    def keeping(crossings, matrices, buffers, asking=True):
-        sent[asking].append(matrices[-1].topk(top).indices)
-        send(crossings, matrices, buffers, asking=asking)
+    def keeping(callbacks, num_tokens, host_num_tokens, copies, set_flag=True):
+        sent[set_flag].append(copies[-1].source.topk(top).indices)
+        send(callbacks, num_tokens, host_num_tokens, copies, set_flag=set_flag)
 
-    with patch.object(Crossings, "send", keeping):
+    with patch.object(HostCallbacks, "send", keeping):
         engine.runner.tiers[tier].step()
     hits = [
         (a[:, :, None] == b[:, None]).any(2).float().mean() for a, b in zip(sent[True][1:], sent[False], strict=True)
@@ -156,7 +156,7 @@ def look_ups(rows=2**22, columns=24):
         for tokens in (1, 16, 256, 8192):
             pairs = [(np.asarray(plane), np.ones((tokens * columns, plane.shape[1]), np.uint8)) for plane in planes]
             draws = list(np.random.default_rng(0).integers(rows, size=(20, tokens, columns), dtype=np.int32))
-            seconds = fastest(lambda p=pairs, d=draws, n=tokens: host_tables._readers().gather(p, d.pop(), [n]))
+            seconds = fastest(lambda p=pairs, d=draws, n=tokens: host_tables.shared_gatherer().gather(p, d.pop(), [n]))
             line(tokens, f"{seconds * 1e6:,.0f}", f"{seconds / tokens / columns * 1e9:.0f}")
 
 

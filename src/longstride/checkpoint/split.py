@@ -53,16 +53,16 @@ class SplitLoader(Loader):
 
         bytes_before = self.nbytes
         if self._host_kernels and moe_layer_index in self._offloaded_layers:
-            weight = self._load_on_host(plan, self._host_kernels)
+            weight = self._load_on_host(plan, self._host_kernels, moe_layer_index)
         else:
             weight = self._load(plan)
         self._expert_bytes[layer_name] += self.nbytes - bytes_before
         return weight
 
-    def _load_on_host(self, plan: WeightPlan, host_kernels: "CpuKernels") -> Weight:
+    def _load_on_host(self, plan: WeightPlan, host_kernels: "CpuKernels", layer_id: int) -> Weight:
         packer = WeightPacker(host_kernels, is_dry_run=self._is_dry_run)
         weight = self._load(plan, packer)
-        return HostWeight(**vars(weight), kernels=host_kernels)
+        return HostWeight(**vars(weight), kernels=host_kernels, layer_id=layer_id)
 
 
 def _layer_name(weight_name: str) -> str:

@@ -14,6 +14,7 @@ class HostWeight(Weight):
     """A routed experts' weight in host memory, with the CPU back end that packed it and will run it."""
 
     kernels: "CpuKernels"
+    layer_id: int  # which of the model's MoE layers it belongs to; the ids rise in the order in which layers run
 
 
 class Offloading:

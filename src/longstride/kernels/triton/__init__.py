@@ -1,4 +1,4 @@
-"""The GPU back end, in Triton. docs/gpu.md describes it."""
+"""The GPU back end, written in Triton. docs/gpu.md describes it."""
 
 from longstride.kernels.triton.backend import TritonKernels
 

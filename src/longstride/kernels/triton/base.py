@@ -1,7 +1,8 @@
-"""The part of the GPU back end that is not kernels: the device, transfers, captured steps and the host's work."""
+"""What all op sets of the Triton back end share: the device, transfers, graph capture and host callbacks."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from contextlib import AbstractContextManager
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,90 +13,88 @@ from longstride.errors import LongstrideError
 from longstride.kernels.offload import Offloading
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.hyper_connections import HostTable
-from longstride.kernels.triton.graphs import Graphs
+from longstride.kernels.triton.graphs import GraphRecorder
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.offload.host_callback import Crossings
-from longstride.kernels.triton.offload.host_embedding import look_up
+from longstride.kernels.triton.offload.host_callback import HostCallbacks
+from longstride.kernels.triton.offload.host_embedding import host_embedding
 from longstride.kernels.triton.offload.host_experts import HostExperts
 from longstride.kernels.triton.primitives import INTERPRETED
 from longstride.kernels.triton.rms_norm import rms_norm
-from longstride.kernels.triton.tensors import empty_aligned
+from longstride.kernels.triton.transfers import AsyncTransfers
 from longstride.kernels.weights import RMSNorm
-from longstride.platform.gpus import GPUS
+from longstride.platform.gpus import GPUS, GpuPlatform
 from longstride.platform.memory import Memory
-
-_Stage = tuple[Tensor, NDArray[np.int32], torch.Event]  # pinned memory, its values, and the end of a copy to it
 
 
 class TritonBase(Kernels, Offloading):
+    """The base class of the Triton op sets. In Triton's interpreter it has no `platform`, and captures no graphs."""
+
     def __init__(self, dtype: torch.dtype, device: torch.device, gpu: Gpu | None = None) -> None:
-        """`card` stands in for the device's own, to compile for another."""
-        self.platform = gpus = GPUS.get(device.type)
-        if gpu is None and bool(gpus) == bool(INTERPRETED):
+        """`gpu` stands in for the device's own GPU, to compile the kernels for one that is not present."""
+        platform = GPUS.get(device.type)
+        is_on_gpu = platform is not None
+        if gpu is None and is_on_gpu == bool(INTERPRETED):
             raise LongstrideError("the Triton back end runs on a GPU, or on the CPU if TRITON_INTERPRET=1 is set")
-        if gpus:
-            gpus.prepare_triton()
-            device = torch.device(gpus.kind, gpus.api.current_device() if device.index is None else device.index)
-            gpus.api.set_device(device)
+        if platform is not None:
+            platform.prepare_triton()
+            device = _make_current(platform, device)
+
+        self.platform = platform
+        self.device = device
         self.gpu = gpu or Gpu.of(device)
-        self._graphs = Graphs(gpus, device) if gpus else None
-        self._crossings = Crossings(self.gpu, device, gpus, self._graphs)
-        self._host_experts = HostExperts(self.gpu, self._crossings)
-        # Making a stage takes longer than using it, most of all once experts have emptied the host's caches.
-        self._stages: Callable[[torch.Size], list[_Stage]] = lru_cache(64)(lambda _: [])
         self.target = self.gpu.name
         self.name = f"triton ({self.gpu.name})"
-        self.device = device
-        self.dtype = self.activation_dtype = dtype
-        self.gdn_chunk_size = 16 if dtype == torch.float32 else 64  # exact products do not run on tensor cores
+        self.dtype = dtype
+        self.activation_dtype = dtype
+        self.gdn_chunk_size = 16 if dtype == torch.float32 else 64  # IEEE float32 GEMMs do not run on tensor cores
+
+        self.graphs = GraphRecorder(platform, device) if platform else None
+        self.host_callbacks = HostCallbacks(self.gpu, device, platform, self.graphs)
+        self.host_experts = HostExperts(self.gpu, self.host_callbacks)
+        self._transfers = AsyncTransfers(platform, device) if platform else None
 
     def memory(self, ranks: int = 1) -> Memory:
-        if not self.platform:
+        if self.platform is None:
             return super().memory(ranks)
         self.platform.api.empty_cache()
         return self.platform.memory(self.device)
 
     def upload(self, target: Tensor, values: NDArray[np.int32]) -> None:
-        if not self.platform:
-            return super().upload(target, values)
-        if values.nbytes <= self.platform.queued_bytes:
-            staged = torch.from_numpy(values.copy())
+        if self._transfers is None:
+            super().upload(target, values)
         else:
-            staged = torch.empty(target.shape, dtype=target.dtype, pin_memory=True)  # not reused until the copy is done
-            staged.numpy()[...] = values
-        target.copy_(staged, non_blocking=True)
+            self._transfers.upload(target, values)
 
     def download(self, source: Tensor) -> Callable[[], NDArray[np.int32]]:
-        if not self.platform:
+        if self._transfers is None:
             return super().download(source)
-        free = self._stages(source.shape)
-        staged, values, copied = stage = free.pop() if free else self._new_stage(source)
-        staged.copy_(source, non_blocking=True)
-        copied.record(torch.accelerator.current_stream(self.device.index))
-
-        def wait() -> NDArray[np.int32]:
-            copied.synchronize()
-            result = values.copy()
-            free.append(stage)
-            return result
-
-        return wait
-
-    def _new_stage(self, source: Tensor) -> _Stage:
-        staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
-        return staged, staged.numpy(), torch.Event(self.device)
+        return self._transfers.download(source)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        if not self._graphs:
+        if self.graphs is None:
             return step
         with self.gpu.compile_only():
             step()
         step()  # loads the kernels, which must not happen while recording
-        return partial(self._crossings.guarded, self._graphs.record(step))
+        replay = self.graphs.record(step)
+        return partial(self.host_callbacks.run_guarded, replay)
 
-    def host_embedding(self, table: HostTable, rows: Tensor, live: Tensor) -> Tensor:
-        out = empty_aligned(len(rows), rows.shape[1] * table.values.shape[1], self.dtype, self.device)
-        return look_up(self.gpu, self._crossings, table, rows, live, out)
+    def trace_range(self, name: str) -> AbstractContextManager[None]:
+        if self.device.type != "cuda":
+            return super().trace_range(name)
+        nvtx_range: AbstractContextManager[None] = torch.cuda.nvtx.range("{}", name)
+        return nvtx_range
 
-    def _input(self, x: Tensor, norm: RMSNorm | None) -> Tensor:
-        return rms_norm(self.gpu, x, norm, empty_aligned(len(x), x.shape[1], self.dtype, self.device)) if norm else x
+    def rms_norm(self, x: Tensor, norm: RMSNorm, num_tokens: Tensor, out: Tensor) -> None:
+        rms_norm(self.gpu, x, norm, out)
+
+    def host_embedding(self, table: HostTable, indices: Tensor, num_tokens: Tensor) -> Tensor:
+        return host_embedding(self.gpu, self.host_callbacks, table, indices, num_tokens, self.dtype)
+
+
+def _make_current(platform: GpuPlatform, device: torch.device) -> torch.device:
+    """Makes `device` the current one, and returns it with its index."""
+    index = platform.api.current_device() if device.index is None else device.index
+    device = torch.device(platform.kind, index)
+    platform.api.set_device(device)
+    return device

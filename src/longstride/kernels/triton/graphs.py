@@ -1,8 +1,13 @@
-"""Records steps as graphs. One that needs the host also has calls of Python, which may cut it into several."""
+"""Records steps as CUDA or XPU graphs.
+
+A step that needs the host in its middle replays as a sequence of graphs and Python calls, much like vLLM's piecewise
+CUDA graphs.
+"""
 
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -11,65 +16,93 @@ import torch
 
 from longstride.platform.gpus import GpuPlatform
 
+Action = Callable[[], None]
 
-class Graphs:
-    """All take their scratch from one pool. A step's graphs run in the order of recording, so they may hand it on."""
 
-    def __init__(self, gpus: GpuPlatform, device: torch.device) -> None:
-        self._gpus, self._device = gpus, device
-        self._stream = gpus.api.Stream(device)
-        self._alive: WeakSet[Any] = WeakSet()
-        self._open: Any = None
-        self._parts: list[Callable[[], None]] = []
-        self._calls: list[Callable[[], None]] = []  # those that follow the open graph's launch
+@dataclass
+class _OpenGraph:
+    """The graph that is being recorded."""
 
-    def record(self, step: Callable[[], None]) -> Callable[[], None]:
-        self._gpus.api.synchronize(self._device)
-        self._gpus.api.empty_cache()
-        with _uncollected(), self._gpus.api.stream(self._stream):
-            try:
-                self._begin()
-                step()
-            finally:
-                parts, self._parts = self._parts, []
-                self._end(parts)
-        return parts[0] if len(parts) == 1 else partial(_in_turn, parts)
+    graph: Any
+    host_calls: list[Action] = field(default_factory=list)  # what a replay calls once it has launched the graph
+
+
+class GraphRecorder:
+    """Records graphs that all take their scratch memory from one pool.
+
+    A step's graphs replay in the order in which they were recorded, so one may hand scratch memory on to the next.
+    """
+
+    def __init__(self, platform: GpuPlatform, device: torch.device) -> None:
+        self.platform = platform
+        self._device = device
+        self._stream = platform.api.Stream(device)
+        self._living_graphs: WeakSet[Any] = WeakSet()
+        self._open: _OpenGraph | None = None
+        self._actions: list[Action] = []  # the replay of the step that is being recorded, so far
 
     @property
-    def recording(self) -> bool:
+    def is_recording(self) -> bool:
         return self._open is not None
 
-    def call(self, function: Callable[[], None], *, cut: bool) -> None:
-        """Has each replay call it once the work so far is launched. Unless it may `cut`, so is the work after it."""
-        self._calls.append(function)
-        if cut:
-            self._end(self._parts)
-            self._begin()
+    def record(self, step: Action) -> Action:
+        """Records what `step` launches, and returns a function that replays it."""
+        api = self.platform.api
+        api.synchronize(self._device)
+        api.empty_cache()
 
-    def _begin(self) -> None:
-        sibling = next(iter(self._alive), None)  # a pool dies with its last graph
-        self._open = self._gpus.begin_graph(sibling.pool() if sibling else None)
+        actions = self._actions
+        try:
+            with _gc_disabled(), api.stream(self._stream):
+                try:
+                    self._begin_graph()
+                    step()
+                finally:
+                    self._end_graph()
+        finally:
+            self._actions = []
+        return actions[0] if len(actions) == 1 else partial(_run_in_order, actions)
 
-    def _end(self, parts: list[Callable[[], None]]) -> None:
-        graph, calls, self._open, self._calls = self._open, self._calls, None, []
-        if graph is not None:
-            graph.capture_end()
-            self._alive.add(graph)
-            parts += [graph.replay, *calls]
+    def add_host_call(self, function: Action, *, split_graph: bool) -> None:
+        """Makes each replay call `function` once the kernels recorded so far have been launched.
+
+        With `split_graph`, later kernels go into a new graph, which is launched after the call. Without it they stay
+        in the open graph, and so are launched before the call too.
+        """
+        assert self._open is not None
+        self._open.host_calls.append(function)
+        if split_graph:
+            self._end_graph()
+            self._begin_graph()
+
+    def _begin_graph(self) -> None:
+        sibling = next(iter(self._living_graphs), None)  # a pool dies with its last graph
+        pool = sibling.pool() if sibling else None
+        self._open = _OpenGraph(self.platform.begin_graph(pool))
+
+    def _end_graph(self) -> None:
+        ended = self._open
+        self._open = None
+        if ended is None:  # beginning or ending a graph has failed
+            return
+        ended.graph.capture_end()
+        self._living_graphs.add(ended.graph)
+        self._actions.append(ended.graph.replay)
+        self._actions.extend(ended.host_calls)
 
 
 @contextmanager
-def _uncollected() -> Iterator[None]:
-    """An earlier engine's graphs may be garbage by now, and destroying a graph spoils the one being recorded."""
-    enabled = gc.isenabled()
+def _gc_disabled() -> Iterator[None]:
+    """Holds the garbage collector off. It could destroy an earlier engine's graph, which spoils a recording."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if enabled:
+        if was_enabled:
             gc.enable()
 
 
-def _in_turn(parts: list[Callable[[], None]]) -> None:
-    for part in parts:
-        part()
+def _run_in_order(actions: list[Action]) -> None:
+    for action in actions:
+        action()

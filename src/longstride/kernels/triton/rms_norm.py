@@ -1,38 +1,74 @@
-"""RMS normalisation of the residual stream, ahead of a product."""
+"""RMSNorm (Zhang and Sennrich, 2019). A program holds a whole row, so each value is read once."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import device_function, pdl_begin, store_rounded, to_float32
-from longstride.kernels.triton.tensors import ensure_aligned
+from longstride.kernels.triton.tensors import empty_aligned, ensure_aligned
 from longstride.kernels.weights import RMSNorm
 
 
+def apply_input_norm(gpu: Gpu, x: Tensor, norm: RMSNorm | None, dtype: torch.dtype) -> Tensor:
+    """Returns the input of a GEMM: `x` normalised and rounded to `dtype`, or `x` itself if there is no norm."""
+    if norm is None:
+        return x
+    out = empty_aligned(len(x), x.shape[1], dtype, x.device)
+    return rms_norm(gpu, x, norm, out)
+
+
 def rms_norm(gpu: Gpu, x: Tensor, norm: RMSNorm, out: Tensor) -> Tensor:
-    x, (rows, width) = ensure_aligned(x), x.shape
-    tile, block = gpu.block_size(1, interpreted=64), triton.next_power_of_2(width)
+    x = ensure_aligned(x)
+    M, N = x.shape
+    block_m = gpu.block_size(1, interpreted=64)
+    block_n = triton.next_power_of_2(N)
     gpu.launch(
-        _normalize, (triton.cdiv(rows, tile),),
-        x, x.stride(0), norm.weight, norm.eps, out, out.stride(0), rows, width, tile, block,
-        num_warps=8 if block >= 2048 else 4,
-    )  # fmt: skip
+        rms_norm_kernel,
+        (triton.cdiv(M, block_m),),
+        x_ptr=x,
+        stride_xm=x.stride(0),
+        weight_ptr=norm.weight,
+        eps=norm.eps,
+        out_ptr=out,
+        stride_om=out.stride(0),
+        M=M,
+        N=N,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        num_warps=8 if block_n >= 2048 else 4,
+    )
     return out
 
 
 @device_function
-def inverse_rms(x, size, eps):
-    """What normalises each row of a tile whose columns past `size` are zero."""
-    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / size + eps)
+def inverse_rms(x, width, eps):
+    """Returns 1 / sqrt(mean(x^2) + eps) for each row of a tile whose columns past `width` are zero."""
+    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / width + eps)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _normalize(x, stride, weight, eps, out, out_stride, rows, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, BLOCK)[None, :]
-    mask = (row < rows) & (column < width)
-    scale = tl.load(weight + column, column < width)  # no kernel writes it, and it is seldom in a cache
+@triton.jit(do_not_specialize=["M"])
+def rms_norm_kernel(
+    x_ptr,
+    stride_xm,
+    weight_ptr,
+    eps,
+    out_ptr,
+    stride_om,
+    M,
+    N,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
+    offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    offs_n = tl.arange(0, BLOCK_N)[None, :]
+    mask = (offs_m < M) & (offs_n < N)
+
+    # No kernel writes the weight, and it is seldom in a cache, so it is loaded before the wait.
+    weight = tl.load(weight_ptr + offs_n, offs_n < N)
     pdl_begin()
-    values = to_float32(tl.load(x + row * stride + column, mask, 0.0))
-    store_rounded(out + row * out_stride + column, values * inverse_rms(values, width, eps) * scale, mask)
+
+    x = to_float32(tl.load(x_ptr + offs_m * stride_xm + offs_n, mask, 0.0))
+    out_ptrs = out_ptr + offs_m * stride_om + offs_n
+    store_rounded(out_ptrs, x * inverse_rms(x, N, eps) * weight, mask)

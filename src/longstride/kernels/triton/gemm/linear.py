@@ -1,4 +1,14 @@
-"""The product with a dense layer's matrix, or with several side by side, for every format and number of rows."""
+"""The GEMM of a linear layer, or of several matrices side by side, in every weight format and for any M.
+
+`gemm_kernel` gives each program one [BLOCK_M, BLOCK_N] tile of the output. The program
+1. asks the L2 cache for its first weights, while the kernel before it finishes (PDL),
+2. runs the main loop (see `mainloop`), and
+3. runs the fused epilogue (see `epilogue`).
+
+Split-K is deterministic: K is cut into equal parts, each part is summed alone, and the partial sums are added in order.
+Either one program does all of that, or each split has a program of its own and `split_k_reduce_kernel` adds them. The
+bits are the same both ways, so the choice may depend on M.
+"""
 
 import torch
 import triton
@@ -6,117 +16,236 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from longstride.kernels.triton.gemm import tiles
-from longstride.kernels.triton.gemm.mainloop import finish, multiply, write
-from longstride.kernels.triton.gemm.matrix import as_matrix
-from longstride.kernels.triton.gemm.operands import as_operand
-from longstride.kernels.triton.gemm.packing import STRIP, in_units
+from longstride.kernels.triton.gemm.configs import choose_gemm_config, choose_split_k
+from longstride.kernels.triton.gemm.epilogue import OutputArg, gemm_epilogue, store_accumulator
+from longstride.kernels.triton.gemm.input_arg import prepare_input
+from longstride.kernels.triton.gemm.mainloop import gemm_mainloop
+from longstride.kernels.triton.gemm.packing import PANEL_ROWS, uses_fragment_layout
+from longstride.kernels.triton.gemm.tile_rows import TileRows
+from longstride.kernels.triton.gemm.weight_arg import PANEL_N, weight_arg
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import cdiv, pdl_begin, pdl_launch_dependents, pdl_wait, prefetch_l2
+from longstride.kernels.triton.primitives import (
+    cdiv,
+    device_function,
+    pdl_begin,
+    pdl_launch_dependents,
+    pdl_wait,
+    prefetch_l2,
+)
 from longstride.kernels.triton.tensors import empty_aligned
 from longstride.kernels.weights import Weight
 
-_BAND = 8  # row tiles that run side by side, and so share each tile of weights in the L2 cache
+_GROUP_SIZE_M = 8  # tiles along M that run side by side, and so share each tile of weights in the L2 cache
+_REDUCE_BLOCK_N = 512
 
 
-def linear(gpu: Gpu, x: Tensor, weight: Weight, live: Tensor, out: Tensor, add: bool) -> Tensor:
-    if (parts := _launch(gpu, x, weight, live, out, add)) is not None:
-        rows, high = len(x), gpu.block_size(1 if len(x) <= 16 else 4, interpreted=32)
-        gpu.launch(
-            _sum_parts, (triton.cdiv(rows, high), triton.cdiv(weight.out_features, 512), weight.num_experts),
-            parts, rows, as_matrix(gpu, weight), live, (out, out.stride(0)), add,
-            len(parts), weight.num_experts, high, 512, enable_fp_fusion=False,
-        )  # fmt: skip
+def linear(gpu: Gpu, x: Tensor, weight: Weight, num_tokens: Tensor, out: Tensor, *, add_residual: bool) -> Tensor:
+    """Writes x @ weight^T to `out`, or adds it to the residual there."""
+    partials = _launch_gemm(gpu, x, weight, num_tokens, out, add_residual=add_residual)
+    if partials is None:
+        return out
+
+    split_k, M, _ = partials.shape
+    block_m = gpu.block_size(1 if M <= 16 else 4, interpreted=32)
+    grid = (triton.cdiv(M, block_m), triton.cdiv(weight.out_features, _REDUCE_BLOCK_N), weight.num_experts)
+    gpu.launch(
+        split_k_reduce_kernel,
+        grid,
+        partials_ptr=partials,
+        M=M,
+        w=weight_arg(gpu, weight),
+        num_tokens_ptr=num_tokens,
+        out=OutputArg(out, out.stride(0)),
+        ADD_RESIDUAL=add_residual,
+        SPLIT_K=split_k,
+        NUM_MATRICES=weight.num_experts,
+        BLOCK_M=block_m,
+        BLOCK_N=_REDUCE_BLOCK_N,
+        enable_fp_fusion=False,
+    )
     return out
 
 
-def linear_in_parts(gpu: Gpu, x: Tensor, weight: Weight, live: Tensor) -> Tensor:
-    """float32 [parts, rows, at least the outputs], which the caller adds up in order. That spares a launch."""
+def linear_partial_sums(gpu: Gpu, x: Tensor, weight: Weight, num_tokens: Tensor) -> Tensor:
+    """Returns x @ weight^T as float32 [splits, M, at least N]. A caller that adds the splits itself saves a launch."""
     out = empty_aligned(len(x), weight.out_features, torch.float32, x.device)
-    if weight.bias is not None or weight.output_scale != 1:
-        return linear(gpu, x, weight, live, out, add=False)[None]
-    parts = _launch(gpu, x, weight, live, out, add=False)
-    return out[None] if parts is None else parts
+    needs_epilogue = weight.bias is not None or weight.output_scale != 1
+    if needs_epilogue:
+        return linear(gpu, x, weight, num_tokens, out, add_residual=False).unsqueeze(0)
+
+    partials = _launch_gemm(gpu, x, weight, num_tokens, out, add_residual=False)
+    return out.unsqueeze(0) if partials is None else partials
 
 
-def _launch(gpu: Gpu, x: Tensor, weight: Weight, live: Tensor, out: Tensor, add: bool) -> Tensor | None:
-    """Writes the result, or else returns its parts."""
-    rows, width = len(x), weight.out_features + -weight.out_features % STRIP
-    tile, splits = tiles.choose(gpu, rows, weight, x.dtype), tiles.splits(weight)
-    row_tiles, output_tiles = triton.cdiv(rows, tile.rows), triton.cdiv(weight.out_features, tile.outputs)
-    spread = splits if tile.spread else 1  # programs that share one tile's runs of inputs
-    parts = x.new_empty(spread, rows, weight.num_experts * width, dtype=torch.float32) if spread > 1 else None
+def _launch_gemm(
+    gpu: Gpu, x: Tensor, weight: Weight, num_tokens: Tensor, out: Tensor, *, add_residual: bool
+) -> Tensor | None:
+    """Launches `gemm_kernel`. If the splits run in parallel, it leaves `out` alone and returns their partial sums."""
+    M = len(x)
+    config = choose_gemm_config(gpu, M, weight, x.dtype)
+    split_k = choose_split_k(weight)
+    num_parallel_splits = split_k if config.parallel_split_k else 1
 
-    operand, matrix, result = as_operand(gpu, x, weight), as_matrix(gpu, weight), (out, out.stride(0))
-    x_tiles = w_tiles = None
-    if tile.bulk and gpu.capability >= 9 and weight.in_features % 16 == 0:
-        x_tiles = TensorDescriptor.from_tensor(operand.data, [tile.rows, tile.inputs])
-        if not in_units(weight.format):
-            w_tiles = TensorDescriptor.from_tensor(matrix.data, [tile.outputs, tile.inputs])
+    partials = None
+    if num_parallel_splits > 1:
+        padded_n = triton.cdiv(weight.out_features, PANEL_ROWS) * PANEL_ROWS
+        partials = x.new_empty(num_parallel_splits, M, weight.num_experts * padded_n, dtype=torch.float32)
+
+    x_arg = prepare_input(gpu, x, weight)
+    w_arg = weight_arg(gpu, weight)
+    use_tma = config.use_tma and gpu.has_tma and weight.in_features % 16 == 0
+    x_desc = None
+    w_desc = None
+    if use_tma:
+        x_desc = TensorDescriptor.from_tensor(x_arg.data, [config.block_m, config.block_k])
+        if not uses_fragment_layout(weight.format):
+            w_desc = TensorDescriptor.from_tensor(w_arg.data, [config.block_n, config.block_k])
+
+    num_pid_m = triton.cdiv(M, config.block_m)
+    num_pid_n = triton.cdiv(weight.out_features, config.block_n)
+    grid = (
+        min(num_pid_m, _GROUP_SIZE_M),
+        weight.num_experts * num_pid_n,
+        triton.cdiv(num_pid_m, _GROUP_SIZE_M) * num_parallel_splits,
+    )
     gpu.launch(
-        _multiply, (min(row_tiles, _BAND), weight.num_experts * output_tiles, triton.cdiv(row_tiles, _BAND) * spread),
-        operand, matrix, x_tiles, w_tiles, live, result, parts, rows,
-        add, splits, weight.num_experts, weight.in_features % tile.inputs == 0, tile.rows, tile.outputs, tile.inputs,
-        tile.ahead if x_tiles else 0,
-        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False,
-    )  # fmt: skip
-    return parts
+        gemm_kernel,
+        grid,
+        x=x_arg,
+        w=w_arg,
+        x_desc=x_desc,
+        w_desc=w_desc,
+        num_tokens_ptr=num_tokens,
+        out=OutputArg(out, out.stride(0)),
+        partials_ptr=partials,
+        M=M,
+        ADD_RESIDUAL=add_residual,
+        SPLIT_K=split_k,
+        NUM_MATRICES=weight.num_experts,
+        EVEN_K=weight.in_features % config.block_k == 0,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k,
+        PREFETCH_K=config.prefetch_k if use_tma else 0,
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
+        enable_fp_fusion=False,
+    )
+    return partials
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _multiply(
-    x, w, x_tiles, w_tiles, live, out, parts, rows,
-    ADD: tl.constexpr, SPLITS: tl.constexpr, MATRICES: tl.constexpr, EVEN: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, AHEAD: tl.constexpr,
-):  # fmt: skip
-    SPREAD: tl.constexpr = 1 if parts is None else SPLITS
-    first_row = (tl.program_id(2) // SPREAD * tl.num_programs(0) + tl.program_id(0)) * ROWS
-    matrix = tl.program_id(1) // cdiv(w.outputs, OUTPUTS) if MATRICES > 1 else 0
-    first_output = (tl.program_id(1) - matrix * cdiv(w.outputs, OUTPUTS)) * OUTPUTS
-    width = cdiv(w.outputs, 16) * 16
-    part = tl.program_id(2) % SPREAD
-    run = w.inputs if SPLITS == 1 else w.inputs // (SPLITS * INPUTS) * INPUTS
+@triton.jit(do_not_specialize=["M"])
+def gemm_kernel(
+    x,
+    w,
+    x_desc,
+    w_desc,
+    num_tokens_ptr,
+    out,
+    partials_ptr,  # [SPLIT_K, M, NUM_MATRICES, padded N], or None if each program adds up all its splits
+    M,
+    ADD_RESIDUAL: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    NUM_MATRICES: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PREFETCH_K: tl.constexpr,
+):
+    """The grid is [tiles of one group along M, matrices * tiles along N, groups along M * parallel splits]."""
+    PARALLEL_SPLITS: tl.constexpr = 1 if partials_ptr is None else SPLIT_K
+    pid_m = tl.program_id(2) // PARALLEL_SPLITS * tl.num_programs(0) + tl.program_id(0)
+    m_start = pid_m * BLOCK_M
 
-    if AHEAD:  # two pieces of each row, which gives every thread one
-        half, size = tl.arange(0, 2 * OUTPUTS), tl.minimum(run, AHEAD) // 16 * 8
-        output = matrix * width + tl.minimum(first_output + half // 2, w.outputs - 1).to(tl.int64)
-        prefetch_l2(w.data + output * w.inputs + part * run + half % 2 * size, size)
+    matrix = tl.program_id(1) // cdiv(w.out_features, BLOCK_N) if NUM_MATRICES > 1 else 0
+    pid_n = tl.program_id(1) - matrix * cdiv(w.out_features, BLOCK_N)
+    n_start = pid_n * BLOCK_N
+    padded_n = cdiv(w.out_features, PANEL_N) * PANEL_N
+
+    pid_k = tl.program_id(2) % PARALLEL_SPLITS
+    # Written as a multiple of BLOCK_K, which tells the compiler the alignment of each split's start.
+    split_size = w.in_features if SPLIT_K == 1 else w.in_features // (SPLIT_K * BLOCK_K) * BLOCK_K
+
+    if PREFETCH_K:
+        _prefetch_weights(w, matrix * padded_n, n_start, pid_k * split_size, split_size, BLOCK_N, PREFETCH_K)
     pdl_wait()
-    if not ADD and not w.GATED:  # what follows is no product, and can fetch its state meanwhile
+    if not ADD_RESIDUAL and not w.GATED:  # the next kernel is no GEMM, and can load its state meanwhile
         pdl_launch_dependents()
-    count = tl.load(live)
-    if ROWS > 16 and first_row >= count:  # a smaller tile starts without waiting for `count`
+    num_tokens = tl.load(num_tokens_ptr)
+    if BLOCK_M > 16 and m_start >= num_tokens:  # a smaller tile starts without waiting for that load
         return
 
-    total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
-    for split in range(SPLITS // SPREAD):
-        product = multiply(
-            x, w, (x_tiles, w_tiles), (None, 1, first_row, rows), matrix, first_output, (part + split) * run, run,
-            ROWS, OUTPUTS, INPUTS, EVEN, MATRICES,
-        )  # fmt: skip
-        total = product if SPLITS == SPREAD else total + product
-    pdl_launch_dependents()  # any sooner, and the next product's programs crowd onto the few processors that have room
+    acc = tl.full((BLOCK_N, BLOCK_M), 0, tl.float32)
+    for split in range(SPLIT_K // PARALLEL_SPLITS):
+        partial = gemm_mainloop(
+            x,
+            w,
+            rows=TileRows(m_start, M),
+            expert=matrix,
+            n_start=n_start,
+            k_start=(pid_k + split) * split_size,
+            k_size=split_size,
+            BLOCK_M=BLOCK_M,
+            BLOCK_N=BLOCK_N,
+            BLOCK_K=BLOCK_K,
+            EVEN_K=EVEN_K,
+            NUM_MATRICES=NUM_MATRICES,
+            x_desc=x_desc,
+            w_desc=w_desc,
+        )
+        acc = partial if SPLIT_K == PARALLEL_SPLITS else acc + partial
+    pdl_launch_dependents()  # any sooner, and the next GEMM's programs would crowd onto the few SMs that have room
 
-    if parts is None:
-        finish(total, w, 0, (None, 1, first_row, count), first_output, (out[0] + matrix * w.outputs, out[1]), ADD)
+    if partials_ptr is None:
+        matrix_out = OutputArg(out.data + matrix * w.out_features, out.stride)
+        store_accumulator(acc, w, 0, TileRows(m_start, num_tokens), n_start, matrix_out, ADD_RESIDUAL)
     else:
-        row, place = first_row + tl.arange(0, ROWS)[:, None], first_output + tl.arange(0, OUTPUTS)[None, :]
-        line = (part * rows + row) * MATRICES + matrix
-        tl.store(parts + line * width + place, tl.trans(total), (row < count) & (place < width))
+        offs_m = m_start + tl.arange(0, BLOCK_M)[:, None]
+        offs_n = n_start + tl.arange(0, BLOCK_N)[None, :]
+        partial_rows = (pid_k * M + offs_m) * NUM_MATRICES + matrix
+        partial_ptrs = partials_ptr + partial_rows * padded_n + offs_n
+        tl.store(partial_ptrs, tl.trans(acc), (offs_m < num_tokens) & (offs_n < padded_n))
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _sum_parts(
-    parts, rows, w, live, out,
-    ADD: tl.constexpr, SPLITS: tl.constexpr, MATRICES: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
-):  # fmt: skip
+@device_function
+def _prefetch_weights(w, matrix_n_start, n_start, k_start, k_size, BLOCK_N: tl.constexpr, PREFETCH_K: tl.constexpr):
+    """Asks the L2 cache for the start of a tile's weight rows. Each row is two requests, so every thread makes one."""
+    request = tl.arange(0, 2 * BLOCK_N)
+    request_size = tl.minimum(k_size, PREFETCH_K) // 16 * 8  # half of the inputs, in whole 16 bytes
+    offs_n = tl.minimum(n_start + request // 2, w.out_features - 1).to(tl.int64)
+    row_ptrs = w.data + (matrix_n_start + offs_n) * w.in_features
+    prefetch_l2(row_ptrs + k_start + request % 2 * request_size, request_size)
+
+
+@triton.jit(do_not_specialize=["M"])
+def split_k_reduce_kernel(
+    partials_ptr,
+    M,
+    w,
+    num_tokens_ptr,
+    out,
+    ADD_RESIDUAL: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    NUM_MATRICES: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+):
+    """Adds the partial sums of `gemm_kernel` in order, and runs the epilogue."""
     pdl_begin()
-    matrix = tl.program_id(2) if MATRICES > 1 else 0
-    first_row, first_output = tl.program_id(0) * ROWS, tl.program_id(1) * OUTPUTS
-    row, place = first_row + tl.arange(0, ROWS)[:, None], first_output + tl.arange(0, OUTPUTS)[None, :]
-    width, count = (w.outputs + 15) // 16 * 16, tl.load(live)
-    total = tl.full((ROWS, OUTPUTS), 0, tl.float32)
-    for part in tl.static_range(SPLITS):
-        line = (part * rows + row) * MATRICES + matrix
-        total += tl.load(parts + line * width + place, (row < rows) & (place < width))
-    write(total, w, 0, (None, 1, first_row, count), first_output, (out[0] + matrix * w.outputs, out[1]), ADD)
+    matrix = tl.program_id(2) if NUM_MATRICES > 1 else 0
+    m_start = tl.program_id(0) * BLOCK_M
+    n_start = tl.program_id(1) * BLOCK_N
+    offs_m = m_start + tl.arange(0, BLOCK_M)[:, None]
+    offs_n = n_start + tl.arange(0, BLOCK_N)[None, :]
+    padded_n = cdiv(w.out_features, PANEL_N) * PANEL_N
+    num_tokens = tl.load(num_tokens_ptr)
+
+    acc = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
+    for split in tl.static_range(SPLIT_K):
+        partial_rows = (split * M + offs_m) * NUM_MATRICES + matrix
+        partial_ptrs = partials_ptr + partial_rows * padded_n + offs_n
+        acc += tl.load(partial_ptrs, (offs_m < M) & (offs_n < padded_n))
+
+    matrix_out = OutputArg(out.data + matrix * w.out_features, out.stride)
+    gemm_epilogue(acc, w, 0, TileRows(m_start, num_tokens), n_start, matrix_out, ADD_RESIDUAL)

@@ -1,145 +1,116 @@
-"""One tile of a matrix product in any format: the device functions that dense layers and experts share.
+"""The main loop of a GEMM tile in any weight format, which dense layers and MoE experts share.
 
-A tile is weights @ x^T: tensor cores take their left operand from registers, where it is dequantised, and accept a
-right operand as narrow as 8. Every tile sums along the inputs in the same order. Kernels that use these are compiled
-without fused multiply-adds, as the compiler would fuse differently in different tiles.
+Each step loads [BLOCK_M, BLOCK_K] activations and [BLOCK_N, BLOCK_K] weights, by pointer or through TMA, dequantises
+the weights and accumulates in float32. Triton pipelines the loads.
 
-`rows` is (list, step, first, count): a tile's rows are the numbers from `first` on that are below `count`, or with a
-list its entries at `step` times those, where -1 is no row.
+The operands are swapped: a tile is weights @ x^T. Tensor cores take their left operand from registers, which is where
+weights are dequantised, and they accept a right operand as narrow as 8, which suits a decode step's few tokens.
+
+Every tile shape sums along K in the same order, so a token's bits do not depend on the batch. For the same reason a
+kernel that uses this loop must be launched with `enable_fp_fusion=False`: the compiler would fuse multiplies and adds
+differently in different tiles.
 """
 
 import triton.language as tl
 
 from longstride.kernels.triton.fp8 import from_fp8
-from longstride.kernels.triton.gemm.dequantize import load_tile, tile_scale
-from longstride.kernels.triton.primitives import (
-    cdiv,
-    device_function,
-    dot,
-    round_to,
-    silu,
-    store_rounded,
-    to_float32,
-    wgmma_wait,
-)
+from longstride.kernels.triton.gemm.dequantize import dequantize_scale, load_dequantized
+from longstride.kernels.triton.gemm.tile_rows import row_offsets
+from longstride.kernels.triton.gemm.weight_arg import PANEL_N
+from longstride.kernels.triton.primitives import cdiv, device_function, dot, round_to, to_float32, wgmma_wait
 
 
 @device_function
-def multiply(
-    x, w, bulk, rows, expert, first_output, start, run,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, EVEN: tl.constexpr, MATRICES: tl.constexpr = 1,
-):  # fmt: skip
-    """The [OUTPUTS, ROWS] sums over `run` inputs from `start` on, which if EVEN is a multiple of INPUTS.
-
-    `bulk` holds descriptors of x and of w, or None for each. With FP8 activations in groups, INPUTS is the group.
-    A row of x holds the inputs of MATRICES experts side by side.
-    """
+def gemm_mainloop(
+    x,  # an InputArg
+    w,  # a WeightArg
+    rows,  # a TileRows
+    expert,
+    n_start,
+    k_start,
+    k_size,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,  # with FP8 activations in groups, this must be the group size
+    EVEN_K: tl.constexpr,  # whether BLOCK_K divides k_size
+    NUM_MATRICES: tl.constexpr = 1,  # a row of x holds the inputs of this many experts, side by side
+    x_desc=None,  # TMA descriptors; an operand that has none is loaded by pointer
+    w_desc=None,
+):
+    """Returns the float32 [BLOCK_N, BLOCK_M] sums over `k_size` inputs from `k_start` on."""
     dtype: tl.constexpr = x.data.dtype.element_ty
     W8A8: tl.constexpr = x.scales is not None
-    row, present = _rows(rows, 0, ROWS)
-    row = (row // x.REPEAT).to(tl.int64)
-    column = tl.arange(0, INPUTS)[None, :]
-    shift = expert * w.inputs if MATRICES > 1 else 0
-    x_data = x.data + (row[:, None] * x.stride + column + shift)
-    if w.BITS:
-        strip = _strips(w, expert, first_output // 16 + tl.arange(0, OUTPUTS // 16))[:, None, None]
-    else:
-        output = first_output + tl.arange(0, OUTPUTS)
-        strip = _strips(w, expert, output // 16)
-        w_data = w.data + ((strip * 16 + output % 16)[:, None] * w.inputs + column)
-    if W8A8:
-        groups = w.inputs // w.GROUP if w.GROUP else 1
-        w_scales = w.scales + (strip * groups * 16 + output % 16)
-        if MATRICES > 1:
-            row = row * MATRICES + expert
 
-    total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
-    STAGES: tl.constexpr = 4 if W8A8 else None  # only a loop that names its stages also loads scales ahead
-    for step in tl.range((run + INPUTS - 1) // INPUTS, num_stages=STAGES):
-        k = start + step * INPUTS
-        inside = None if EVEN else column < w.inputs - k
-        if bulk[0] is not None:
-            values = bulk[0].load([rows[2], shift + k])
+    offs_m, mask_m = row_offsets(rows, 0, BLOCK_M)
+    offs_m = (offs_m // x.REPEAT).to(tl.int64)
+    offs_k = tl.arange(0, BLOCK_K)[None, :]
+    x_k_offset = expert * w.in_features if NUM_MATRICES > 1 else 0
+    x_ptrs = x.data + (offs_m[:, None] * x.stride + offs_k + x_k_offset)
+
+    if w.BITS:
+        offs_panel = n_start // PANEL_N + tl.arange(0, BLOCK_N // PANEL_N)
+        panels = _stored_panels(w, expert, offs_panel)[:, None, None]
+    else:
+        offs_n = n_start + tl.arange(0, BLOCK_N)
+        panels = _stored_panels(w, expert, offs_n // PANEL_N)
+        stored_n = panels * PANEL_N + offs_n % PANEL_N
+        w_ptrs = w.data + (stored_n[:, None] * w.in_features + offs_k)
+
+    if W8A8:
+        num_groups = w.in_features // w.GROUP_SIZE if w.GROUP_SIZE else 1
+        w_scale_ptrs = w.scales + (panels * num_groups * PANEL_N + offs_n % PANEL_N)
+        x_scale_rows = offs_m * NUM_MATRICES + expert if NUM_MATRICES > 1 else offs_m
+
+    acc = tl.full((BLOCK_N, BLOCK_M), 0, tl.float32)
+    NUM_STAGES: tl.constexpr = 4 if W8A8 else None  # Triton pipelines the scales only in a loop that names its stages
+    for step in tl.range(cdiv(k_size, BLOCK_K), num_stages=NUM_STAGES):
+        k = k_start + step * BLOCK_K
+        mask_k = None if EVEN_K else offs_k < w.in_features - k
+
+        if x_desc is not None:
+            inputs = x_desc.load([rows.start, x_k_offset + k])
         else:
-            values = tl.load(x_data + k, present[:, None] if EVEN else present[:, None] & inside, 0.0)
+            inputs = tl.load(x_ptrs + k, mask_m[:, None] if EVEN_K else mask_m[:, None] & mask_k, 0.0)
+
         if w.BITS:
-            weights = load_tile(w, strip, k, INPUTS, EVEN, dtype)
-        elif bulk[1] is not None:
-            weights = bulk[1].load([expert * cdiv(w.outputs, 16) * 16 + first_output, k])
+            weights = load_dequantized(w, panels, k, BLOCK_K, EVEN_K, dtype)
+        elif w_desc is not None:
+            expert_n_start = expert * cdiv(w.out_features, PANEL_N) * PANEL_N
+            weights = w_desc.load([expert_n_start + n_start, k])
         else:
-            weights = tl.load(w_data + k, inside, None if EVEN else 0.0)
-        if dtype == tl.uint8:
-            weights, values = from_fp8(weights, tl.float16), from_fp8(values, tl.float16)
+            weights = tl.load(w_ptrs + k, mask_k, None if EVEN_K else 0.0)
+
+        if dtype == tl.uint8:  # FP8 on a GPU that has no instructions for it
+            weights = from_fp8(weights, tl.float16)
+            inputs = from_fp8(inputs, tl.float16)
         elif weights.dtype != dtype:
             weights = round_to(to_float32(weights), dtype)
-        if W8A8 and w.GROUP:
-            scale = _fp8_scale(x, w_scales, row * groups, present, k // INPUTS)
-            total = tl.fma(dot(weights, tl.trans(values)), scale, total)
+
+        if W8A8 and w.GROUP_SIZE:
+            scales = _load_fp8_scales(x, w_scale_ptrs, x_scale_rows * num_groups, mask_m, k // BLOCK_K)
+            acc = tl.fma(dot(weights, tl.trans(inputs)), scales, acc)
         else:
-            total = dot(weights, tl.trans(values), total)
-            if w.data.dtype.element_ty != dtype:
-                total = wgmma_wait(total)
+            acc = dot(weights, tl.trans(inputs), acc)
+            if w.data.dtype.element_ty != dtype:  # the weights were converted, so they are in registers
+                acc = wgmma_wait(acc)
+
     if w.BITS:
-        total *= tile_scale(dtype)
-    elif W8A8 and not w.GROUP:
-        total *= _fp8_scale(x, w_scales, row, present, 0)
-    return total
+        acc *= dequantize_scale(dtype)
+    elif W8A8 and not w.GROUP_SIZE:
+        acc *= _load_fp8_scales(x, w_scale_ptrs, x_scale_rows, mask_m, 0)
+    return acc
 
 
 @device_function
-def finish(total, w, expert, rows, first_output, out, ADD: tl.constexpr, skipped=0):
-    """Stores an [outputs, rows] tile of sums, a large one in halves to spare registers."""
-    HALF: tl.constexpr = total.shape[1] // 2
-    if total.numel > 8192:
-        first, second = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, HALF)), (0, 2, 1)))
-        finish(first, w, expert, rows, first_output, out, ADD, skipped)
-        finish(second, w, expert, rows, first_output, out, ADD, skipped + HALF)
-    else:
-        write(tl.trans(total), w, expert, rows, first_output, out, ADD, skipped)
+def _stored_panels(w, expert, offs_panel):
+    """Returns where an expert's panels lie among all experts'. Panels past the expert's end repeat its last one."""
+    num_panels = cdiv(w.out_features, PANEL_N)
+    return (expert * num_panels + tl.minimum(offs_panel, num_panels - 1)).to(tl.int64)
 
 
 @device_function
-def write(total, w, expert, rows, first_output, out, ADD: tl.constexpr, skipped=0):
-    """Takes a [rows, outputs] tile through the bias, the gate, the gain and the residual. `out` is (data, stride)."""
-    WIDTH: tl.constexpr = total.shape[1] // 2 if w.GATED else total.shape[1]
-    width = w.outputs // 2 if w.GATED else w.outputs
-    column = (first_output // 2 if w.GATED else first_output) + tl.arange(0, WIDTH)[None, :]
-    if w.GATED:
-        gate, up = tl.split(tl.permute(tl.reshape(total, (total.shape[0], WIDTH // 8, 2, 8)), (0, 1, 3, 2)))
-        total, up = tl.reshape(gate, (total.shape[0], WIDTH)), tl.reshape(up, (total.shape[0], WIDTH))
-    if w.bias is not None:
-        total += tl.load(w.bias + expert * w.outputs + column, column < width)
-        if w.GATED:
-            up += tl.load(w.bias + expert * w.outputs + width + column, column < width)
-    if w.GATED:
-        if w.limit is not None:
-            total, up = tl.minimum(total, w.limit), tl.minimum(tl.maximum(up, -w.limit), w.limit)
-        total = silu(total) * up
-    row, present = _rows(rows, skipped, total.shape[0])
-    place, mask = out[0] + (row[:, None].to(tl.int64) * out[1] + column), present[:, None] & (column < width)
-    total *= w.gain
-    if ADD:
-        total += tl.load(place, mask)
-    store_rounded(place, total, mask)
-
-
-@device_function
-def _rows(rows, skipped, ROWS: tl.constexpr):
-    row = rows[2] + skipped + tl.arange(0, ROWS)
-    present = row < rows[3]
-    if rows[0] is not None:
-        row = tl.load(rows[0] + row * rows[1], present, -1)
-        present = row >= 0
-    return row, present
-
-
-@device_function
-def _strips(w, expert, strip):
-    """Where an expert's strips are stored. Those past its end repeat the last."""
-    strips = (w.outputs + 15) // 16
-    return (expert * strips + tl.minimum(strip, strips - 1)).to(tl.int64)
-
-
-@device_function
-def _fp8_scale(x, w_scales, first, present, group):
-    return tl.load(w_scales + group * 16)[:, None] * tl.load(x.scales + first + group, present, 0.0)[None, :]
+def _load_fp8_scales(x, w_scale_ptrs, x_scale_offsets, mask_m, group):
+    """Returns one group's weight scales times its activation scales, as [BLOCK_N, BLOCK_M]."""
+    w_scales = tl.load(w_scale_ptrs + group * PANEL_N)[:, None]
+    x_scales = tl.load(x.scales + x_scale_offsets + group, mask_m, 0.0)[None, :]
+    return w_scales * x_scales

@@ -1,113 +1,217 @@
-"""How weights lie in memory.
+"""Packs weights into the memory layout that the GEMM kernels read, and unpacks them again.
 
-Each expert's rows are padded to whole *strips* of 16. A gated matrix's strip holds 8 gate rows and then their 8 up
-rows, which puts a gate and its up in one thread. A format that tensor cores take as it is, a float or FP8_W8A8, is
-then row-major, and its scales are [strips, groups, row].
+Each expert's rows are padded to whole panels of 16. Row 8h + r of a panel is row r of its half h. In a gated matrix
+half 0 holds 8 gate rows and half 1 their 8 up rows, so that one thread gets both a gate and its up projection.
 
-The other formats, which `dequantize` reads, are [strips, units, words], in the order in which a warp feeds a *unit* of
-16 x 32 weights to a tensor core, so that no value moves between threads. Row 8h + r and input 8p + 2c + e belong to
-thread 4r + c, as half e of its pair 4h + p. A thread's 8 pairs fill its words from the low bits up, the halves 16 bits
-apart. Integer codes are offset to be unsigned. Those of 5 or 6 bits are a plane of their low 4 bits followed by one of
-the rest. In a plane of single bits two threads share a word, and a pair lies at bit 8h + 4 * (c % 2) + p.
-Scales, zeros and factors are [strips, groups, r, h], with the two numbers of a K format side by side.
+Row-major layout
+    Tensor cores take float and FP8_W8A8 weights as they are, so these stay row-major. The scales of FP8_W8A8 are
+    [panels, groups, 16].
+
+Fragment layout
+    All other formats are dequantised in registers (see `dequantize`). As in Marlin (Frantar et al., 2024), they are
+    stored in the order in which a warp feeds them to a tensor core, so that no value has to move between threads.
+
+    - The data is int32 [panels, fragments, words]. A fragment is 16 rows by 32 columns.
+    - Row 8h + r and column 8p + 2c + e of a fragment belong to thread 4r + c, as element e of its pair 4h + p.
+    - A thread's 8 pairs fill its words from the low bits up. The two elements of a pair lie 16 bits apart.
+    - Signed integer codes are offset to be unsigned.
+    - Codes of 5 or 6 bits are stored as two bit planes: their low 4 bits, then the rest. In a plane of single bits two
+      threads share a word, and a pair lies at bit 8h + 4 * (c % 2) + p.
+    - Scales, zero points and sub-block scales are [panels, groups, r, h]. Where a K-quant has two numbers for a group,
+      they lie side by side.
 """
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from longstride.kernels.weights import Weight, WeightFormat, dequantize
 
-STRIP, UNIT = 16, 32
+PANEL_ROWS = 16
+FRAGMENT_COLUMNS = 32
+_HALF_PANEL_ROWS = PANEL_ROWS // 2
 
 
-def in_units(format: WeightFormat) -> bool:
+class _RowIndex(NamedTuple):
+    """Indexes some rows of a tensor whose first axes are [panels, h, r]."""
+
+    panel: Tensor
+    h: Tensor
+    r: Tensor
+
+
+class _BitPlane(NamedTuple):
+    """The part of a weight's data that holds `num_bits` bits of every code, from `low_bit` up."""
+
+    data: Tensor  # uint8 [panels, h, r, fragments, c, e, word, byte]; where threads share a word, c // 2 replaces c
+    num_bits: int
+    low_bit: int
+
+
+def uses_fragment_layout(format: WeightFormat) -> bool:
     return format.quantized and format is not WeightFormat.FP8_W8A8
 
 
 def new_weight(
-    outputs: int, inputs: int, format: WeightFormat, gated: bool, group: int, experts: int, device: torch.device
+    out_features: int,
+    in_features: int,
+    format: WeightFormat,
+    *,
+    gated: bool,
+    group_size: int,
+    num_experts: int,
+    device: torch.device,
 ) -> Weight:
-    strips = experts * -(-outputs // STRIP)
-    if in_units(format):
-        data = torch.zeros(strips, inputs // UNIT, STRIP * format.bits, dtype=torch.int32, device=device)
+    """Allocates a weight of zeros for `pack` to fill."""
+    num_panels = num_experts * triton.cdiv(out_features, PANEL_ROWS)
+    if uses_fragment_layout(format):
+        num_fragments = in_features // FRAGMENT_COLUMNS
+        words_per_fragment = PANEL_ROWS * format.bits
+        data = torch.zeros(num_panels, num_fragments, words_per_fragment, dtype=torch.int32, device=device)
     else:
-        data = torch.zeros(
-            strips * STRIP, inputs, dtype=torch.uint8 if format.quantized else format.dtype, device=device
-        )
-    shapes = [(strips, groups, STRIP, *pair) for _, groups, *pair in format.shapes(1, inputs, group)[1:]]
-    scales = data.new_zeros(shapes[0], dtype=format.scale_dtype) if shapes else None
-    zeros = data.new_zeros(shapes[1], dtype=format.dtype) if len(shapes) > 1 else None
-    return Weight(outputs, inputs, format, gated, data, scales, zeros, group, experts)
+        dtype = torch.uint8 if format.quantized else format.dtype
+        data = torch.zeros(num_panels * PANEL_ROWS, in_features, dtype=dtype, device=device)
+
+    def new_group_params(unpacked_shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        _, num_groups, *pair = unpacked_shape
+        return data.new_zeros((num_panels, num_groups, PANEL_ROWS, *pair), dtype=dtype)
+
+    shapes = format.shapes(1, in_features, group_size)  # the values, any scales, and any zeros or sub-block scales
+    scales = new_group_params(shapes[1], format.scale_dtype) if len(shapes) > 1 else None
+    zeros = new_group_params(shapes[2], format.dtype) if len(shapes) > 2 else None
+    return Weight(out_features, in_features, format, gated, data, scales, zeros, group_size, num_experts)
 
 
-def pack(weight: Weight, start: int, values: Tensor, scales: Tensor | None, zeros: Tensor | None) -> None:
-    place = _places(weight, start, len(values))
-    for stored, rows in ((weight.scales, scales), (weight.zeros, zeros)):
-        if stored is not None and rows is not None:
-            _by_row(weight, stored)[place] = rows
-    if not in_units(weight.format):
-        weight.data.view(-1, 2, 8, weight.in_features)[place] = values.view(weight.data.dtype)
-        return
-    codes = (values.view(torch.uint8) + _offset(weight.format)).unflatten(1, (-1, 4, 4, 2)).movedim(2, 4)
-    for plane, bits, low in _planes(weight):
-        fields = codes if bits == weight.format.bits else codes >> low & 2**bits - 1
-        fields = fields.unflatten(2, (plane.shape[4], -1)).transpose(3, 4).flatten(4)
-        packed, *rest = fields.unflatten(4, (*plane.shape[-2:], -1)).unbind(-1)
-        for index, field in enumerate(rest, 1):
-            packed = packed.add(field, alpha=1 << bits * index)
-        plane[place] = packed
+def pack(weight: Weight, start_row: int, values: Tensor, scales: Tensor | None, zeros: Tensor | None) -> None:
+    """Stores consecutive rows, which are counted across all experts."""
+    rows = _index_rows(weight, start_row, len(values))
+    if weight.scales is not None and scales is not None:
+        _group_params_by_row(weight, weight.scales)[rows] = scales
+    if weight.zeros is not None and zeros is not None:
+        _group_params_by_row(weight, weight.zeros)[rows] = zeros
+
+    if uses_fragment_layout(weight.format):
+        _pack_fragments(weight, rows, values)
+    else:
+        _row_major_data_by_row(weight)[rows] = values.view(weight.data.dtype)
 
 
 def unpack(weight: Weight) -> Tensor:
-    place = _places(weight, 0, weight.num_experts * weight.out_features)
-    if in_units(weight.format):
-        codes = torch.zeros((), dtype=torch.uint8, device=weight.data.device)
-        for plane, bits, low in _planes(weight):
-            shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=plane.device)
-            fields = ((plane[place][..., None] >> shifts & 2**bits - 1) << low).flatten(4)
-            codes = codes + torch.unflatten(fields, 4, (-1, 4)).transpose(3, 4).flatten(2, 3)
-        values = (codes - _offset(weight.format)).movedim(4, 2).flatten(1)
+    """Returns all experts' rows, dequantised to float32."""
+    rows = _index_rows(weight, 0, weight.num_experts * weight.out_features)
+    if uses_fragment_layout(weight.format):
+        values = _unpack_fragments(weight, rows)
     else:
-        values = weight.data.view(-1, 2, 8, weight.in_features)[place]
+        values = _row_major_data_by_row(weight)[rows]
     values = values.view(weight.format.dtype)
     if weight.scales is None:
         return values.float()
-    zeros = None if weight.zeros is None else _by_row(weight, weight.zeros)[place]
-    return dequantize(values, _by_row(weight, weight.scales)[place], zeros)
+
+    scales = _group_params_by_row(weight, weight.scales)[rows]
+    zeros = None if weight.zeros is None else _group_params_by_row(weight, weight.zeros)[rows]
+    return dequantize(values, scales, zeros)
 
 
-def _places(weight: Weight, start: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The strip, h and r of some rows."""
-    index = torch.arange(start, start + count, device=weight.data.device)
-    first, row = index // weight.out_features * -(-weight.out_features // STRIP), index % weight.out_features
+def _pack_fragments(weight: Weight, rows: _RowIndex, values: Tensor) -> None:
+    codes = values.view(torch.uint8) + _code_offset(weight.format)
+    codes = torch.unflatten(codes, 1, (-1, 4, 4, 2))  # [rows, fragments, p, c, e]
+    codes = codes.movedim(2, 4)  # [rows, fragments, c, e, p]
+
+    for plane in _bit_planes(weight):
+        fields = codes
+        if plane.num_bits != weight.format.bits:
+            fields = (codes >> plane.low_bit) & (2**plane.num_bits - 1)
+
+        # Bring the fields that share a byte onto the last axis.
+        num_columns, _, num_words, num_bytes = plane.data.shape[4:]
+        fields = torch.unflatten(fields, 2, (num_columns, -1))
+        fields = fields.transpose(3, 4).flatten(4)
+        fields = torch.unflatten(fields, 4, (num_words, num_bytes, -1))
+
+        packed, *higher_fields = fields.unbind(-1)
+        for index, field in enumerate(higher_fields, start=1):
+            packed = packed.add(field, alpha=1 << (plane.num_bits * index))
+        plane.data[rows] = packed
+
+
+def _unpack_fragments(weight: Weight, rows: _RowIndex) -> Tensor:
+    device = weight.data.device
+    codes = torch.zeros((), dtype=torch.uint8, device=device)
+    for plane in _bit_planes(weight):
+        packed = plane.data[rows].unsqueeze(-1)
+        shifts = torch.arange(0, 8, plane.num_bits, dtype=torch.uint8, device=device)
+        fields = (packed >> shifts) & (2**plane.num_bits - 1)
+        fields = (fields << plane.low_bit).flatten(4)
+
+        fields = torch.unflatten(fields, 4, (-1, 4))
+        codes = codes + fields.transpose(3, 4).flatten(2, 3)  # [rows, fragments, c, e, p]
+
+    values = codes - _code_offset(weight.format)
+    return values.movedim(4, 2).flatten(1)
+
+
+def _index_rows(weight: Weight, start_row: int, num_rows: int) -> _RowIndex:
+    index = torch.arange(start_row, start_row + num_rows, device=weight.data.device)
+    expert = index // weight.out_features
+    row = index % weight.out_features
+    first_panel = expert * triton.cdiv(weight.out_features, PANEL_ROWS)
+
     if not weight.gated:
-        return first + row // STRIP, row // 8 % 2, row % 8
-    half = weight.out_features // 2
-    column = row % half
-    return first + column // 8, row // half, column % 8
+        h = row // _HALF_PANEL_ROWS % 2
+        return _RowIndex(first_panel + row // PANEL_ROWS, h, row % _HALF_PANEL_ROWS)
+
+    intermediate_size = weight.out_features // 2
+    h = row // intermediate_size  # 0 for a gate row and 1 for an up row
+    feature = row % intermediate_size
+    return _RowIndex(first_panel + feature // _HALF_PANEL_ROWS, h, feature % _HALF_PANEL_ROWS)
 
 
-def _offset(format: WeightFormat) -> int:
-    return 1 << format.bits - 1 if format.dtype == torch.int8 and not format.has_minima else 0
+def _code_offset(format: WeightFormat) -> int:
+    """Returns what is added to a value to make its code unsigned."""
+    is_signed = format.dtype == torch.int8 and not format.has_minima
+    return 1 << (format.bits - 1) if is_signed else 0
 
 
-def _by_row(weight: Weight, factors: Tensor) -> Tensor:
-    """Scales, zeros or factors as [strips, h, r, groups, ...]."""
-    if in_units(weight.format):
-        return torch.unflatten(factors, 2, (8, 2)).transpose(1, 3)
-    return torch.unflatten(factors, 2, (2, 8)).permute(0, 2, 3, 1)
+def _row_major_data_by_row(weight: Weight) -> Tensor:
+    """Views row-major data as [panels, h, r, in_features]."""
+    return weight.data.view(-1, 2, _HALF_PANEL_ROWS, weight.in_features)
 
 
-def _planes(weight: Weight) -> Iterator[tuple[Tensor, int, int]]:
-    """Each plane's bytes as [strips, h, r, units, c, e, word, byte], its bits, and the lowest of them in a code.
+def _group_params_by_row(weight: Weight, params: Tensor) -> Tensor:
+    """Views scales, zero points or sub-block scales as [panels, h, r, groups, ...]."""
+    if uses_fragment_layout(weight.format):
+        return torch.unflatten(params, 2, (_HALF_PANEL_ROWS, 2)).transpose(1, 3)
+    return torch.unflatten(params, 2, (2, _HALF_PANEL_ROWS)).permute(0, 2, 3, 1)
 
-    Where threads share a word, c // 2 takes the place of c.
-    """
-    data, low = weight.data.view(torch.uint8), 0
-    for bits in (4, weight.format.bits - 4) if weight.format.bits in (5, 6) else (weight.format.bits,):
-        shape = (len(data), 2, 8, data.shape[1], min(4, 2 * bits), 2, max(1, bits // 4), 1 if bits <= 2 else 2)
-        strides = (data.stride(0), 1 if bits <= 2 else bits, 8 * bits, data.stride(1), max(4, 2 * bits), 2, 4, 1)
-        yield data.as_strided(shape, strides, 4 * STRIP * low), bits, low
-        low += bits
+
+def _bit_planes(weight: Weight) -> list[_BitPlane]:
+    num_bits = weight.format.bits
+    if num_bits not in (5, 6):
+        return [_view_bit_plane(weight, num_bits, low_bit=0)]
+    return [
+        _view_bit_plane(weight, 4, low_bit=0),
+        _view_bit_plane(weight, num_bits - 4, low_bit=4),
+    ]
+
+
+def _view_bit_plane(weight: Weight, num_bits: int, low_bit: int) -> _BitPlane:
+    data = weight.data.view(torch.uint8)
+    num_panels, num_fragments, _ = data.shape
+    h_shares_a_word = num_bits <= 2  # then one byte holds a thread's four values of p
+
+    sizes_and_strides = [
+        (num_panels, data.stride(0)),
+        (2, 1 if h_shares_a_word else num_bits),  # h
+        (_HALF_PANEL_ROWS, 8 * num_bits),  # r
+        (num_fragments, data.stride(1)),
+        (min(4, 2 * num_bits), max(4, 2 * num_bits)),  # c
+        (2, 2),  # e
+        (max(1, num_bits // 4), 4),  # word
+        (1 if h_shares_a_word else 2, 1),  # byte
+    ]
+    sizes, strides = zip(*sizes_and_strides, strict=True)
+    bytes_per_bit = PANEL_ROWS * FRAGMENT_COLUMNS // 8  # what one bit of every code takes in a fragment
+    plane = data.as_strided(sizes, strides, low_bit * bytes_per_bit)
+    return _BitPlane(plane, num_bits, low_bit)

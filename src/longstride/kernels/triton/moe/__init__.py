@@ -1,1 +1,1 @@
-"""Mixtures of experts."""
+"""Mixture-of-experts (MoE) layers: routing, and the grouped GEMMs of the experts."""

@@ -7,26 +7,30 @@ from longstride.kernels.offload import HostWeight
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.triton.base import TritonBase
 from longstride.kernels.triton.moe.fused_moe import fused_moe
+from longstride.kernels.triton.rms_norm import apply_input_norm
 from longstride.kernels.triton.tensors import empty_aligned
 from longstride.kernels.weights import RMSNorm
 
 
 class TritonMoEOps(TritonBase):
+    """Implements `Kernels.fused_moe`, with the routed experts on the GPU or on the host."""
+
     def fused_moe(
         self,
         x: Tensor,
-        mixture: MoEWeights,
-        live: Tensor,
+        moe: MoEWeights,
+        num_tokens: Tensor,
         *,
         norm: RMSNorm | None = None,
         residual: Tensor | None = None,
         ids: Tensor | None = None,
     ) -> Tensor:
-        out = (
-            empty_aligned(len(x), mixture.down.out_features, torch.float32, self.device)
-            if residual is None
-            else residual
-        )
-        if isinstance(mixture.up, HostWeight):
-            return self._host_experts.mix(self, x, norm, mixture, live, ids, out, residual is not None)
-        return fused_moe(self.gpu, self._input(x, norm), mixture, live, out, residual is not None, ids)
+        add_residual = residual is not None
+        out = residual
+        if out is None:
+            out = empty_aligned(len(x), moe.down.out_features, torch.float32, self.device)
+
+        if isinstance(moe.up, HostWeight):
+            return self.host_experts.fused_moe(self, x, moe, norm, num_tokens, ids, out, add_residual=add_residual)
+        x = apply_input_norm(self.gpu, x, norm, self.dtype)
+        return fused_moe(self.gpu, x, moe, num_tokens, ids, out, add_residual=add_residual)

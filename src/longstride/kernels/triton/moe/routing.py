@@ -1,6 +1,16 @@
-"""Chooses each row's experts, and lists each expert's rows. A *pair* is a row's choice: row * top + its rank.
+"""Chooses each token's experts, and lists each expert's tokens.
 
-Where a table names an expert again, the first pair takes both weights. The other has weight 0, and is in no list.
+A token-expert pair is one of a token's `top_k` choices. Its id is token * top_k + the rank of the choice.
+
+1. `moe_route_kernel` adds up the router's partial sums, chooses the experts by top-k or from a hash table, and computes
+   their weights. It writes each pair's id at [token, expert] of a matrix that is otherwise -1, so that a column of the
+   matrix lists one expert's pairs, with gaps.
+2. For more than MAX_UNCOMPACTED_TOKENS tokens, `moe_compact_kernel` closes those gaps and counts each expert's pairs.
+
+Nothing is sorted, and there are no atomics.
+
+A hash table may name an expert twice for one token. The first pair then takes both weights, while the second has a
+weight of 0 and is in no list.
 """
 
 from typing import NamedTuple
@@ -12,103 +22,235 @@ from torch import Tensor
 
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import MIN_SORT_KEY, pdl_begin, sigmoid, softplus, to_sort_key
+from longstride.kernels.triton.primitives import (
+    MIN_SORT_KEY,
+    device_function,
+    pdl_begin,
+    sigmoid,
+    softplus,
+    to_sort_key,
+)
 
-FEW = tl.constexpr(16)  # so many rows fit any tile, and so their lists may have gaps
+MAX_UNCOMPACTED_TOKENS = tl.constexpr(16)  # so many rows fit in any one GEMM tile, gaps included
+_COMPACT_BLOCK_M = 512
 
 
 class Routing(NamedTuple):
-    experts: Tensor  # of each pair
-    weights: Tensor  # of each pair
-    gates: Tensor | None  # the shared expert's weight in each row
-    lists: Tensor  # [rows, experts]: a column holds an expert's live pairs, in order
-    counts: Tensor | None  # the lists' lengths; without them, pairs stay in their own rows and the gaps are -1
+    """The experts that a step's tokens have chosen."""
+
+    topk_ids: Tensor  # int32 [pairs]: the expert of each pair
+    topk_weights: Tensor  # float32 [pairs]
+    shared_weights: Tensor | None  # float32 [tokens]: the shared expert's weight
+    expert_pairs: Tensor  # int32 [tokens, experts]: a column lists one expert's pairs in order, without padding tokens'
+    expert_counts: Tensor | None  # the lists' lengths; without them a pair stays in its token's row, and gaps are -1
 
 
-def route(gpu: Gpu, scores: Tensor, mixture: MoEWeights, live: Tensor, ids: Tensor | None = None) -> Routing:
-    """`scores` is [parts, rows, scores], and is added up here."""
-    rows, experts, top = scores.shape[1], mixture.up.num_experts, mixture.top_k
-    gates = scores.new_empty(rows) if mixture.shared else None
-    taken, weights, pairs = live.new_empty(rows * top), scores.new_empty(rows * top), live.new_empty(rows, experts)
-    tile, block = gpu.block_size(1, interpreted=128), triton.next_power_of_2(experts)
-    table = None if mixture.hash_table is None else (mixture.hash_table, ids)
+def route(gpu: Gpu, logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_ids: Tensor | None = None) -> Routing:
+    """Routes by `logits`, which holds the router's partial sums as [splits, tokens, outputs]."""
+    split_k, M, _ = logits.shape
+    num_experts = moe.up.num_experts
+    shared_weights = logits.new_empty(M) if moe.shared else None
+    topk_ids = num_tokens.new_empty(M * moe.top_k)
+    topk_weights = logits.new_empty(M * moe.top_k)
+    expert_pairs = num_tokens.new_empty(M, num_experts)
+
+    block_m = gpu.block_size(1, interpreted=128)
     gpu.launch(
-        _route, (triton.cdiv(rows, tile),),
-        scores, scores.stride(1), live, rows, taken, weights, gates, pairs, mixture.correction_bias, table,
-        len(scores), experts, top, mixture.renormalize, mixture.softplus, mixture.router.out_features > experts,
-        tile, block, num_warps=1,
-    )  # fmt: skip
-    if rows <= FEW.value:
-        return Routing(taken, weights, gates, pairs, None)
-    lists, counts, tile = torch.empty_like(pairs), live.new_empty(experts), gpu.block_size(1, interpreted=block)
-    gpu.launch(_close_gaps, (triton.cdiv(experts, tile),), pairs, live, lists, counts, experts, tile, 512)
-    return Routing(taken, weights, gates, lists, counts)
+        moe_route_kernel,
+        (triton.cdiv(M, block_m),),
+        logits_ptr=logits,
+        stride_lm=logits.stride(1),
+        num_tokens_ptr=num_tokens,
+        M=M,
+        topk_ids_ptr=topk_ids,
+        topk_weights_ptr=topk_weights,
+        shared_weights_ptr=shared_weights,
+        expert_pairs_ptr=expert_pairs,
+        correction_bias_ptr=moe.correction_bias,
+        hash_table_ptr=moe.hash_table,
+        token_ids_ptr=None if moe.hash_table is None else token_ids,
+        SPLIT_K=split_k,
+        NUM_EXPERTS=num_experts,
+        TOP_K=moe.top_k,
+        RENORMALIZE=moe.renormalize,
+        SOFTPLUS=moe.softplus,
+        HAS_SHARED_GATE=moe.router.out_features > num_experts,
+        BLOCK_M=block_m,
+        BLOCK_E=triton.next_power_of_2(num_experts),
+        num_warps=1,
+    )
+
+    expert_counts = None
+    if MAX_UNCOMPACTED_TOKENS.value < M:
+        expert_pairs, expert_counts = _compact(gpu, expert_pairs, num_tokens)
+    return Routing(topk_ids, topk_weights, shared_weights, expert_pairs, expert_counts)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _route(
-    scores, stride, live, rows, taken, weights, gates, pairs, favour, table,
-    PARTS: tl.constexpr, EXPERTS: tl.constexpr, TOP: tl.constexpr, RENORMALIZE: tl.constexpr, SOFTPLUS: tl.constexpr,
-    GATED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """Scores are compared as integers, whose maximum over a warp is one instruction."""
-    row, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    if favour is not None:
-        bonus = tl.load(favour + expert, expert < EXPERTS, 0.0)  # no kernel writes it
+def _compact(gpu: Gpu, expert_pairs: Tensor, num_tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the experts' lists without their gaps, and the lists' lengths."""
+    num_experts = expert_pairs.shape[1]
+    compacted = torch.empty_like(expert_pairs)
+    expert_counts = num_tokens.new_empty(num_experts)
+    block_e = gpu.block_size(1, interpreted=triton.next_power_of_2(num_experts))
+    gpu.launch(
+        moe_compact_kernel,
+        (triton.cdiv(num_experts, block_e),),
+        expert_pairs_ptr=expert_pairs,
+        num_tokens_ptr=num_tokens,
+        compacted_ptr=compacted,
+        expert_counts_ptr=expert_counts,
+        NUM_EXPERTS=num_experts,
+        BLOCK_E=block_e,
+        BLOCK_M=_COMPACT_BLOCK_M,
+    )
+    return compacted, expert_counts
+
+
+@triton.jit(do_not_specialize=["M"])
+def moe_route_kernel(
+    logits_ptr,
+    stride_lm,
+    num_tokens_ptr,
+    M,
+    topk_ids_ptr,
+    topk_weights_ptr,
+    shared_weights_ptr,
+    expert_pairs_ptr,
+    correction_bias_ptr,
+    hash_table_ptr,
+    token_ids_ptr,
+    SPLIT_K: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    SOFTPLUS: tl.constexpr,
+    HAS_SHARED_GATE: tl.constexpr,  # whether the router has one more output, which gates the shared expert
+    BLOCK_M: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+):
+    offs_m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    offs_e = tl.arange(0, BLOCK_E)[None, :]
+    if correction_bias_ptr is not None:  # no kernel writes it, so it can be loaded before the wait
+        correction_bias = tl.load(correction_bias_ptr + offs_e, offs_e < NUM_EXPERTS, 0.0)
     pdl_begin()
-    mask = (row < rows) & (expert < EXPERTS)
-    count = tl.load(live)
-    values, gate = tl.full((ROWS, BLOCK), 0, tl.float32), tl.full((ROWS, 1), 0, tl.float32)
-    for part in tl.static_range(PARTS):
-        values += tl.load(scores + (part * rows + row) * stride + expert, mask, -float("inf"))
-        if GATED:
-            gate += tl.load(scores + (part * rows + row) * stride + EXPERTS, row < rows)
-    values = tl.where(values == values, values, -float("inf"))
-    if SOFTPLUS:
-        values = tl.sqrt(softplus(values))
-    pair = tl.full((ROWS, BLOCK), -1, tl.int32)
-    if table is None:
-        keys = tl.where(expert < EXPERTS, to_sort_key(values if favour is None else values + bonus), MIN_SORT_KEY)
-        for rank in range(TOP):
-            best = keys == tl.max(keys, 1, keep_dims=True)
-            chosen = expert == tl.min(tl.where(best, expert, BLOCK), 1, keep_dims=True)
-            pair, keys = tl.where(chosen, row * TOP + rank, pair), tl.where(chosen, MIN_SORT_KEY, keys)
-    else:
-        token, times = tl.load(table[1] + row, row < count, 0), tl.full((ROWS, BLOCK), 0, tl.float32)
-        ranks = tl.arange(0, triton.next_power_of_2(TOP))[None, :]
-        row_of_table = tl.load(table[0] + token * TOP + ranks, ranks < TOP, 0)
-        for rank in range(TOP):
-            named = tl.sum(tl.where(ranks == rank, row_of_table, 0), 1, keep_dims=True)
-            chosen = expert == named
-            again = (tl.max(tl.where(chosen, pair, -1), 1, keep_dims=True) >= 0) & (row < rows)
-            tl.store(weights + row * TOP + rank, 0.0, again)
-            tl.store(taken + row * TOP + rank, named, again)
-            pair, times = tl.where(chosen & (pair < 0), row * TOP + rank, pair), times + chosen
-        values = tl.where(pair >= 0, values * times, 0)
-    tl.store(pairs + row * EXPERTS + expert, tl.where(row < count, pair, -1), mask)
+    mask_m = offs_m < M
+    mask_e = offs_e < NUM_EXPERTS
+    mask = mask_m & mask_e
+    num_tokens = tl.load(num_tokens_ptr)
 
-    odds = values if SOFTPLUS else tl.exp(values - tl.max(values, 1, keep_dims=True))
+    scores = tl.full((BLOCK_M, BLOCK_E), 0, tl.float32)
+    shared_logit = tl.full((BLOCK_M, 1), 0, tl.float32)
+    for split in tl.static_range(SPLIT_K):
+        row_ptrs = logits_ptr + (split * M + offs_m) * stride_lm
+        scores += tl.load(row_ptrs + offs_e, mask, -float("inf"))
+        if HAS_SHARED_GATE:
+            shared_logit += tl.load(row_ptrs + NUM_EXPERTS, mask_m)
+    scores = tl.where(scores == scores, scores, -float("inf"))  # a NaN ranks last
+    if SOFTPLUS:
+        scores = tl.sqrt(softplus(scores))
+
+    if hash_table_ptr is None:
+        biased_scores = scores if correction_bias_ptr is None else scores + correction_bias
+        pair_ids = _choose_top_k(biased_scores, offs_m, offs_e, mask_e, TOP_K)
+    else:
+        token_ids = tl.load(token_ids_ptr + offs_m, offs_m < num_tokens, 0)
+        table_ptrs = hash_table_ptr + token_ids * TOP_K
+        pair_ids, times_named = _choose_by_table(
+            table_ptrs, topk_ids_ptr, topk_weights_ptr, offs_m, offs_e, mask_m, TOP_K
+        )
+        scores = tl.where(pair_ids >= 0, scores * times_named, 0)
+    pair_ptrs = expert_pairs_ptr + offs_m * NUM_EXPERTS + offs_e
+    tl.store(pair_ptrs, tl.where(offs_m < num_tokens, pair_ids, -1), mask)
+
+    weights = _routing_weights(scores, pair_ids, RENORMALIZE, SOFTPLUS)
+    is_chosen = mask & (pair_ids >= 0)
+    tl.store(topk_weights_ptr + pair_ids, weights, is_chosen)
+    tl.store(topk_ids_ptr + pair_ids, offs_e, is_chosen)
+    if shared_weights_ptr is not None:
+        tl.store(shared_weights_ptr + offs_m, sigmoid(shared_logit) if HAS_SHARED_GATE else 1.0, mask_m)
+
+
+@device_function
+def _choose_top_k(scores, offs_m, offs_e, mask_e, TOP_K: tl.constexpr):
+    """Returns the pair id of each chosen [token, expert], and -1 elsewhere. A tie goes to the lowest expert.
+
+    Scores are compared as integers, whose maximum over a warp is one instruction.
+    """
+    BLOCK_E: tl.constexpr = scores.shape[1]
+    pair_ids = tl.full(scores.shape, -1, tl.int32)
+    keys = tl.where(mask_e, to_sort_key(scores), MIN_SORT_KEY)
+    for rank in range(TOP_K):
+        is_best = keys == tl.max(keys, 1, keep_dims=True)
+        expert = tl.min(tl.where(is_best, offs_e, BLOCK_E), 1, keep_dims=True)
+        is_chosen = offs_e == expert
+        pair_ids = tl.where(is_chosen, offs_m * TOP_K + rank, pair_ids)
+        keys = tl.where(is_chosen, MIN_SORT_KEY, keys)
+    return pair_ids
+
+
+@device_function
+def _choose_by_table(table_ptrs, topk_ids_ptr, topk_weights_ptr, offs_m, offs_e, mask_m, TOP_K: tl.constexpr):
+    """Returns pair ids as `_choose_top_k` does, and how often the token's row of the table names each expert.
+
+    A pair that repeats an expert gets no place among those ids, so its expert and its weight of 0 are stored here.
+    """
+    BLOCK_M: tl.constexpr = offs_m.shape[0]
+    BLOCK_E: tl.constexpr = offs_e.shape[1]
+    pair_ids = tl.full((BLOCK_M, BLOCK_E), -1, tl.int32)
+    times_named = tl.full((BLOCK_M, BLOCK_E), 0, tl.float32)
+    offs_rank = tl.arange(0, triton.next_power_of_2(TOP_K))[None, :]
+    named_experts = tl.load(table_ptrs + offs_rank, offs_rank < TOP_K, 0)
+
+    for rank in range(TOP_K):
+        expert = tl.sum(tl.where(offs_rank == rank, named_experts, 0), 1, keep_dims=True)
+        is_chosen = offs_e == expert
+        earlier_pair = tl.max(tl.where(is_chosen, pair_ids, -1), 1, keep_dims=True)
+        is_repeat = (earlier_pair >= 0) & mask_m
+        tl.store(topk_weights_ptr + offs_m * TOP_K + rank, 0.0, is_repeat)
+        tl.store(topk_ids_ptr + offs_m * TOP_K + rank, expert, is_repeat)
+
+        pair_ids = tl.where(is_chosen & (pair_ids < 0), offs_m * TOP_K + rank, pair_ids)
+        times_named += is_chosen
+    return pair_ids, times_named
+
+
+@device_function
+def _routing_weights(scores, pair_ids, RENORMALIZE: tl.constexpr, SOFTPLUS: tl.constexpr):
+    """Returns the softmax of the scores, or with SOFTPLUS the scores. RENORMALIZE makes the chosen ones sum to 1."""
+    weights = scores if SOFTPLUS else tl.exp(scores - tl.max(scores, 1, keep_dims=True))
     if RENORMALIZE:
-        odds = tl.where(pair >= 0, odds, 0)
+        weights = tl.where(pair_ids >= 0, weights, 0)
+
     if not SOFTPLUS:
-        odds /= tl.sum(odds, 1, keep_dims=True)
+        weights /= tl.sum(weights, 1, keep_dims=True)
     elif RENORMALIZE:
-        odds /= tl.sum(odds, 1, keep_dims=True) + 1e-20
-    tl.store(weights + pair, odds, mask & (pair >= 0))
-    tl.store(taken + pair, expert, mask & (pair >= 0))
-    if gates is not None:
-        tl.store(gates + row, sigmoid(gate) if GATED else 1.0, row < rows)
+        weights /= tl.sum(weights, 1, keep_dims=True) + 1e-20
+    return weights
 
 
 @triton.jit
-def _close_gaps(pairs, live, lists, counts, EXPERTS: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr):
+def moe_compact_kernel(
+    expert_pairs_ptr,
+    num_tokens_ptr,
+    compacted_ptr,
+    expert_counts_ptr,
+    NUM_EXPERTS: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+):
+    """Moves each expert's pairs to the top of its column, in order, by a prefix sum."""
     pdl_begin()
-    expert = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
-    count, length = tl.load(live), tl.full((TILE, 1), 0, tl.int32)
-    for first in range(0, count, ROWS):
-        row = first + tl.arange(0, ROWS)[None, :]
-        pair = tl.load(pairs + row * EXPERTS + expert, (row < count) & (expert < EXPERTS), -1)
-        listed = (pair >= 0).to(tl.int32)
-        tl.store(lists + (length + tl.cumsum(listed, 1) - 1) * EXPERTS + expert, pair, pair >= 0)
-        length += tl.sum(listed, 1, keep_dims=True)
-    tl.store(counts + expert, length, expert < EXPERTS)
+    offs_e = tl.program_id(0) * BLOCK_E + tl.arange(0, BLOCK_E)[:, None]
+    num_tokens = tl.load(num_tokens_ptr)
+
+    counts = tl.full((BLOCK_E, 1), 0, tl.int32)
+    for m_start in range(0, num_tokens, BLOCK_M):
+        offs_m = m_start + tl.arange(0, BLOCK_M)[None, :]
+        pair_ptrs = expert_pairs_ptr + offs_m * NUM_EXPERTS + offs_e
+        pair_ids = tl.load(pair_ptrs, (offs_m < num_tokens) & (offs_e < NUM_EXPERTS), -1)
+
+        is_listed = (pair_ids >= 0).to(tl.int32)
+        positions = counts + tl.cumsum(is_listed, 1) - 1
+        tl.store(compacted_ptr + positions * NUM_EXPERTS + offs_e, pair_ids, pair_ids >= 0)
+        counts += tl.sum(is_listed, 1, keep_dims=True)
+    tl.store(expert_counts_ptr + offs_e, counts, offs_e < NUM_EXPERTS)

@@ -1,1 +1,1 @@
-"""Weights that stay on the host."""
+"""Offloading: experts and embedding tables that stay in host memory, and the host callbacks that reach them."""

@@ -1,8 +1,14 @@
-"""Looks up rows of a table that stays on the host, which gathers their bytes. The card decodes them."""
+"""Looks up rows of an embedding table that stays in host memory.
+
+The GPU sends the indices to the host, a host callback gathers the rows' bytes into pinned memory, and
+`host_embedding_kernel` reads them from there and dequantises them.
+"""
 
 import resource
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,78 +20,132 @@ from torch import Tensor
 from longstride.kernels.ops.hyper_connections import HostTable
 from longstride.kernels.triton.fp8 import from_fp8
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.offload.host_callback import Crossings, from_host
-from longstride.kernels.triton.primitives import pdl_begin, store_rounded, to_float32
+from longstride.kernels.triton.offload.host_callback import BufferSpec, HostCallbacks, HostCopy, load_from_host
+from longstride.kernels.triton.primitives import device_function, pdl_begin, store_rounded, to_float32
+from longstride.kernels.triton.tensors import empty_aligned
 
-Bytes = NDArray[np.uint8]
+_TABLE_GROUP_SIZE = tl.constexpr(32)  # values that share a scale
+_NUM_THREADS = 16  # more than many hosts have cores, since a row that is not in memory makes its thread wait for disk
+_MIN_ROWS_PER_THREAD = 1024  # while the table is in memory
+_MAX_WARM_PAGE_FAULTS = 2
 
-_GROUP = tl.constexpr(32)  # values that share a scale
-_READERS = 16  # more than many hosts have cores: a row that is not in memory keeps its thread waiting for the disk
-_LEAST = 1024  # rows that are worth a thread
 
+def host_embedding(
+    gpu: Gpu, callbacks: HostCallbacks, table: HostTable, indices: Tensor, num_tokens: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Returns, for each token, the table's rows at its `indices`, side by side."""
+    M, rows_per_token = indices.shape
+    width = rows_per_token * table.values.shape[1]
+    out = empty_aligned(M, width, dtype, indices.device)
 
-def look_up(gpu: Gpu, crossings: Crossings, table: HostTable, rows: Tensor, live: Tensor, out: Tensor) -> Tensor:
-    (tokens, columns), width = rows.shape, out.shape[1]
-    planes = [table.values] if table.scales is None else [table.values.view(torch.uint8), table.scales]
-    buffers = crossings.buffers(tokens, (columns, torch.int32), *((columns * x.shape[1], x.dtype) for x in planes))
-    count, wanted, values, *scales = buffers
-    pairs = [(_bytes(x, len(x)), _bytes(to, tokens * columns)) for x, to in zip(planes, buffers[2:], strict=True)]
-    crossings.send((live, rows), buffers)
-    crossings.answer(partial(_readers().gather, pairs, wanted.numpy(), count.numpy()))
+    parts = [table.values] if table.scales is None else [table.values.view(torch.uint8), table.scales]
+    index_spec = BufferSpec(rows_per_token, torch.int32)
+    part_specs = [BufferSpec(rows_per_token * part.shape[1], part.dtype) for part in parts]
+    host_num_tokens, host_indices, *gathered = callbacks.buffers(M, index_spec, *part_specs)
+    gathers = [
+        Gather(table=_as_byte_rows(part, len(part)), out=_as_byte_rows(buffer, M * rows_per_token))
+        for part, buffer in zip(parts, gathered, strict=True)
+    ]
+
+    callbacks.send(num_tokens, host_num_tokens, [HostCopy(indices, host_indices)])
+    callbacks.run_on_host(partial(shared_gatherer().gather, gathers, host_indices.numpy(), host_num_tokens.numpy()))
+
+    block_m = gpu.block_size(1, interpreted=64)
     # With fewer groups than a program has threads, Triton would fetch a scale across the bus for each value.
-    tile, groups = gpu.block_size(1, interpreted=64), gpu.block_size(128, interpreted=16)
+    block_groups = gpu.block_size(128, interpreted=16)
     gpu.launch(
-        _decode, (triton.cdiv(tokens, tile), triton.cdiv(width, groups * _GROUP.value)),
-        values, scales[0] if scales else None, live, out, out.stride(0), width, tile, groups,
-    )  # fmt: skip
+        host_embedding_kernel,
+        (triton.cdiv(M, block_m), triton.cdiv(width, block_groups * _TABLE_GROUP_SIZE.value)),
+        values_ptr=gathered[0],
+        scales_ptr=None if table.scales is None else gathered[1],
+        num_tokens_ptr=num_tokens,
+        out_ptr=out,
+        stride_om=out.stride(0),
+        WIDTH=width,
+        BLOCK_M=block_m,
+        BLOCK_GROUPS=block_groups,
+    )
     return out
 
 
-def _bytes(x: Tensor, rows: int) -> Bytes:
-    return x.view(-1).view(torch.uint8).view(rows, -1).numpy()
+def _as_byte_rows(x: Tensor, num_rows: int) -> NDArray[np.uint8]:
+    return x.view(-1).view(torch.uint8).view(num_rows, -1).numpy()
 
 
-class _Readers:
-    """Threads that share a gather if it is large, or if the last one had to wait for the disk."""
+class Gather(NamedTuple):
+    """A table's values or scales, and the buffer that chosen rows of them are copied to."""
+
+    table: NDArray[np.uint8]
+    out: NDArray[np.uint8]
+
+
+class RowGatherer:
+    """Gathers rows of tables. Threads share the work if there is much, or if the last gather had to wait for disk."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(_READERS, "look-up")
-        self._cold = False
+        self._pool = ThreadPoolExecutor(_NUM_THREADS, thread_name_prefix="host-embedding")
+        self._is_cold = False
 
-    def gather(self, pairs: list[tuple[Bytes, Bytes]], wanted: NDArray[np.int32], count: NDArray[np.int32]) -> None:
-        rows, faults = wanted[: count[0]].ravel(), _faults()
+    def gather(self, gathers: Sequence[Gather], indices: NDArray[np.int32], num_tokens: NDArray[np.int32]) -> None:
+        rows = indices[: num_tokens[0]].ravel()
+        faults_before = _num_major_page_faults()
 
-        def take(start: int, stop: int) -> None:
-            for table, out in pairs:
-                table.take(rows[start:stop], 0, out[start:stop], "clip")  # in its default mode it copies twice
+        def gather_range(start: int, end: int) -> None:
+            for table, out in gathers:
+                table.take(rows[start:end], axis=0, out=out[start:end], mode="clip")  # the default mode copies twice
 
-        if (shares := min(_READERS, len(rows) // (1 if self._cold else _LEAST))) < 2:
-            take(0, len(rows))
+        min_rows_per_thread = 1 if self._is_cold else _MIN_ROWS_PER_THREAD
+        num_threads = min(_NUM_THREADS, len(rows) // min_rows_per_thread)
+        if num_threads < 2:
+            gather_range(0, len(rows))
         else:
-            ends = [len(rows) * share // shares for share in range(shares + 1)]
-            list(self._pool.map(take, ends, ends[1:]))
-        self._cold = _faults() > faults + 2
+            bounds = [len(rows) * thread // num_threads for thread in range(num_threads + 1)]
+            list(self._pool.map(gather_range, bounds, bounds[1:]))  # waits for all, and raises what they raise
+
+        self._is_cold = _num_major_page_faults() - faults_before > _MAX_WARM_PAGE_FAULTS
 
 
-_readers = cache(_Readers)
+@cache
+def shared_gatherer() -> RowGatherer:
+    """Returns the one gatherer of this process."""
+    return RowGatherer()
 
 
-def _faults() -> int:
+def _num_major_page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
 
 
 @triton.jit
-def _decode(values, scales, live, out, stride, WIDTH: tl.constexpr, ROWS: tl.constexpr, GROUPS: tl.constexpr):
+def host_embedding_kernel(
+    values_ptr,
+    scales_ptr,
+    num_tokens_ptr,
+    out_ptr,
+    stride_om,
+    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+):
+    """Converts the gathered rows to the activations' type. With scales they are FP8, and otherwise floats."""
+    NUM_GROUPS: tl.constexpr = WIDTH // _TABLE_GROUP_SIZE
     pdl_begin()
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
-    group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[None, :, None]
-    column = group * _GROUP + tl.arange(0, _GROUP)[None, None, :]
-    counted = row < tl.load(live)
-    mask = counted & (column < WIDTH)
-    found = from_host(values + row * WIDTH + column, mask)
-    if scales is None:
-        result = to_float32(found)
+    offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None, None]
+    offs_group = tl.program_id(1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)[None, :, None]
+    offs_n = offs_group * _TABLE_GROUP_SIZE + tl.arange(0, _TABLE_GROUP_SIZE)[None, None, :]
+    is_real = offs_m < tl.load(num_tokens_ptr)
+    mask = is_real & (offs_n < WIDTH)
+
+    values = load_from_host(values_ptr + offs_m * WIDTH + offs_n, mask)
+    if scales_ptr is None:
+        values = to_float32(values)
     else:
-        power = from_host(scales + row * (WIDTH // _GROUP) + group, counted & (group < WIDTH // _GROUP)).to(tl.int32)
-        result = from_fp8(found, tl.float32) * tl.where(power > 0, power << 23, 1 << 22).to(tl.float32, bitcast=True)
-    store_rounded(out + row * stride + column, result, mask)
+        scales = load_from_host(scales_ptr + offs_m * NUM_GROUPS + offs_group, is_real & (offs_group < NUM_GROUPS))
+        values = from_fp8(values, tl.float32) * _from_e8m0(scales)
+    store_rounded(out_ptr + offs_m * stride_om + offs_n, values, mask)
+
+
+@device_function
+def _from_e8m0(scales):
+    """Converts scale bytes b to 2^(b - 127). For b = 0 that is a subnormal float32."""
+    exponents = scales.to(tl.int32)
+    return tl.where(exponents > 0, exponents << 23, 1 << 22).to(tl.float32, bitcast=True)

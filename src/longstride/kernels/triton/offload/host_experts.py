@@ -1,11 +1,12 @@
-"""A mixture-of-experts layer whose routed experts run on the host. The card has the router and the shared expert.
+"""An MoE layer whose routed experts run on the host, while the GPU runs the router and the shared expert.
 
-The two take turns. So that the host's memory is not idle in the card's turn, the card also gives each layer's input to
-the next one's router, and the host fetches the experts of that *guess* into its caches. No result depends on it.
+The host and the GPU take turns, so the host's memory would be idle during the GPU's turn. To use that time, the GPU
+also gives each layer's input to the router of the next offloaded layer, and the host prefetches the experts of that
+prediction into its caches. No result depends on the prediction.
 """
 
 from dataclasses import dataclass, field, replace
-from functools import partial
+from typing import NamedTuple
 
 import torch
 import triton
@@ -15,112 +16,211 @@ from torch import Tensor
 from longstride.kernels.offload import HostWeight
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.triton.graphs import Action
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.offload.host_callback import Crossings, Run, from_host
+from longstride.kernels.triton.offload.host_callback import BufferSpec, HostCallbacks, HostCopy, load_from_host
 from longstride.kernels.triton.primitives import pdl_begin, sigmoid
-from longstride.kernels.triton.rms_norm import rms_norm
-from longstride.kernels.triton.tensors import empty_aligned
+from longstride.kernels.triton.rms_norm import apply_input_norm
+from longstride.kernels.triton.tensors import tile_offsets
 from longstride.kernels.weights import RMSNorm
 
-_GUESSING_ROWS = 32  # a larger step takes far more experts than the caches hold
+# Up to this many tokens, experts are prefetched and the GPU waits inside its graph. A larger step takes far more
+# experts than the host's caches hold.
+_MAX_SMALL_STEP_TOKENS = 32
+
+
+class _HostBuffers(NamedTuple):
+    """The pinned memory through which the GPU and the host exchange one layer's inputs and output."""
+
+    num_tokens: Tensor
+    x: Tensor
+    router_logits: Tensor
+    token_ids: Tensor
+    predicted_logits: Tensor
+    out: Tensor
 
 
 @dataclass
-class _Layer:
-    whole: MoEWeights  # held so that no other takes its id
+class _HostLayer:
+    """What is kept about one offloaded layer."""
+
+    moe: MoEWeights
     norm: RMSNorm | None
-    routed: MoEWeights
-    next: "_Layer | None" = None  # the one that first ran after it
-    runs: dict[int, Run] = field(default_factory=dict)  # the host's work for each number of rows
+    routed: MoEWeights  # the host's part: without the shared expert, and with the routing tables in host memory
+    callbacks: dict[int, Action] = field(default_factory=dict)  # the host's recorded work, by tier
 
 
 class HostExperts:
-    def __init__(self, gpu: Gpu, crossings: Crossings) -> None:
-        self._card, self._crossings = gpu, crossings
-        self._layers: dict[int, _Layer] = {}
+    """Runs the offloaded MoE layers of one model, which it tells apart by `HostWeight.layer_id`."""
 
-    def mix(
+    def __init__(self, gpu: Gpu, callbacks: HostCallbacks) -> None:
+        self._gpu = gpu
+        self._callbacks = callbacks
+        self._layers: dict[int, _HostLayer] = {}
+
+    def fused_moe(
         self,
         kernels: Kernels,
-        stream: Tensor,
+        hidden_states: Tensor,
+        moe: MoEWeights,
         norm: RMSNorm | None,
-        mixture: MoEWeights,
-        live: Tensor,
-        ids: Tensor | None,
+        num_tokens: Tensor,
+        token_ids: Tensor | None,
         out: Tensor,
-        add: bool,
+        *,
+        add_residual: bool,
     ) -> Tensor:
-        (rows, width), experts, crossings = stream.shape, mixture.up.num_experts, self._crossings
-        wide, narrow = (width, torch.float32), (experts, torch.float32)
-        buffers = crossings.buffers(rows, wide, narrow, (1, torch.int32), narrow, wide)
-        layer = self._layer(mixture, norm)
-        x = (
-            rms_norm(self._card, stream, norm, empty_aligned(rows, width, kernels.dtype, out.device))
-            if norm
-            else stream
-        )
-        scores = kernels.linear(x, mixture.router, live, out_dtype=torch.float32)
-        by_id = [ids[:, None]] if ids is not None and mixture.hash_table is not None else []
-        crossings.send([live, x, scores[:, :experts], *by_id], buffers)
-        if mixture.shared:  # it is added first, since that brings the guess's input nearer to the real one
-            up, down = mixture.shared
-            shared = kernels.linear(kernels.linear(x, up, live), down, live, out_dtype=torch.float32)
-            self._add(shared, scores[:, experts] if mixture.router.out_features > experts else None, live, out, add)
-        if layer.next and rows <= _GUESSING_ROWS:
-            guesses = kernels.linear(
-                stream, layer.next.whole.router, live, norm=layer.next.norm, out_dtype=torch.float32
-            )
-            crossings.send([live, guesses[:, :experts]], [buffers[0], buffers[-2]], asking=False)
-        crossings.answer(self._run(layer, buffers), watching=True, brief=rows <= _GUESSING_ROWS)
-        self._add(buffers[-1], None, live, out, add or bool(mixture.shared))
+        """Writes the layer's output to the float32 `out`, or adds it to the residual there."""
+        assert isinstance(moe.up, HostWeight)
+        layer_id = moe.up.layer_id
+        self._register(layer_id, moe, norm)
+        M, hidden_size = hidden_states.shape
+        num_experts = moe.up.num_experts
+        is_small_step = M <= _MAX_SMALL_STEP_TOKENS
+        buffers = self._buffers(M, hidden_size, num_experts)
+
+        x = apply_input_norm(self._gpu, hidden_states, norm, kernels.dtype)
+        logits = kernels.linear(x, moe.router, num_tokens, out_dtype=torch.float32)
+        copies = [HostCopy(x, buffers.x), HostCopy(logits[:, :num_experts], buffers.router_logits)]
+        if token_ids is not None and moe.hash_table is not None:
+            copies.append(HostCopy(token_ids.unsqueeze(1), buffers.token_ids))
+        self._callbacks.send(num_tokens, buffers.num_tokens, copies)
+
+        # The shared expert is added first. Where `out` is the residual stream, that improves the prediction's input.
+        if moe.shared:
+            gate_up, down = moe.shared
+            intermediate = kernels.linear(x, gate_up, num_tokens)
+            shared = kernels.linear(intermediate, down, num_tokens, out_dtype=torch.float32)
+            gate_logits = logits[:, num_experts] if moe.router.out_features > num_experts else None
+            self._add_output(shared, gate_logits, num_tokens, out, accumulate=add_residual)
+
+        next_layer = self._next_layer(layer_id)
+        if is_small_step and next_layer is not None:
+            self._send_prediction(kernels, hidden_states, next_layer, num_tokens, buffers)
+
+        callback = self._callback(layer_id, buffers, is_small_step=is_small_step)
+        self._callbacks.run_on_host(callback, polls_flag=True, is_short=is_small_step)
+        self._add_output(buffers.out, None, num_tokens, out, accumulate=add_residual or moe.shared is not None)
         return out
 
-    def _add(self, part: Tensor, gates: Tensor | None, live: Tensor, out: Tensor, add: bool) -> None:
-        rows, width = out.shape
-        tile, block = self._card.block_size(1, interpreted=128), self._card.block_size(512, interpreted=128)
-        self._card.launch(
-            _add_part, (triton.cdiv(rows, tile), triton.cdiv(width, block)),
-            part, part.stride(0), None if gates is None else (gates, gates.stride(0)),
-            live, rows, out, out.stride(0), width, add, tile, block,
-        )  # fmt: skip
+    def _register(self, layer_id: int, moe: MoEWeights, norm: RMSNorm | None) -> None:
+        """Notes a layer when it first runs. A step runs before it is recorded, so by then all layers are known."""
+        if layer_id in self._layers:
+            if self._layers[layer_id].moe is not moe:
+                raise ValueError(f"two offloaded MoE layers have the id {layer_id}; a back end serves one model")
+            return
 
-    def _layer(self, mixture: MoEWeights, norm: RMSNorm | None) -> _Layer:
-        if id(mixture) not in self._layers:
-            favour, table = (x if x is None else x.cpu() for x in (mixture.correction_bias, mixture.hash_table))
-            layer = _Layer(mixture, norm, replace(mixture, shared=None, correction_bias=favour, hash_table=table))
-            if last := next(reversed(self._layers.values()), None):
-                alike = (last.whole.up.num_experts, last.whole.up.in_features) == (
-                    mixture.up.num_experts,
-                    mixture.up.in_features,
-                )
-                last.next = layer if alike else None
-            self._layers[id(mixture)] = layer
-        return self._layers[id(mixture)]
+        routed = replace(
+            moe,
+            shared=None,
+            correction_bias=None if moe.correction_bias is None else moe.correction_bias.cpu(),
+            hash_table=None if moe.hash_table is None else moe.hash_table.cpu(),
+        )
+        self._layers[layer_id] = _HostLayer(moe, norm, routed)
 
-    def _run(self, layer: _Layer, buffers: list[Tensor]) -> Run:
+    def _next_layer(self, layer_id: int) -> _HostLayer | None:
+        """Returns the offloaded layer after this one, if it has the same sizes and so can share the buffers."""
+        later_ids = [other_id for other_id in self._layers if other_id > layer_id]
+        if not later_ids:
+            return None
+        next_layer = self._layers[min(later_ids)]
+        ours = self._layers[layer_id].moe.up
+        theirs = next_layer.moe.up
+        has_same_sizes = ours.num_experts == theirs.num_experts and ours.in_features == theirs.in_features
+        return next_layer if has_same_sizes else None
+
+    def _buffers(self, M: int, hidden_size: int, num_experts: int) -> _HostBuffers:
+        hidden_states = BufferSpec(hidden_size, torch.float32)
+        logits = BufferSpec(num_experts, torch.float32)
+        token_ids = BufferSpec(1, torch.int32)
+        return _HostBuffers(*self._callbacks.buffers(M, hidden_states, logits, token_ids, logits, hidden_states))
+
+    def _send_prediction(
+        self, kernels: Kernels, hidden_states: Tensor, next_layer: _HostLayer, num_tokens: Tensor, buffers: _HostBuffers
+    ) -> None:
+        """Sends the logits that the next layer's router gives this layer's input."""
+        moe = next_layer.moe
+        logits = kernels.linear(hidden_states, moe.router, num_tokens, norm=next_layer.norm, out_dtype=torch.float32)
+        copy = HostCopy(logits[:, : moe.up.num_experts], buffers.predicted_logits)
+        self._callbacks.send(num_tokens, buffers.num_tokens, [copy], set_flag=False)
+
+    def _callback(self, layer_id: int, buffers: _HostBuffers, *, is_small_step: bool) -> Action:
+        """Returns the host's work for a layer in one tier. The CPU back end records it the first time."""
+        layer = self._layers[layer_id]
+        tier = len(buffers.x)
+        if tier in layer.callbacks:
+            return layer.callbacks[tier]
+
         assert isinstance(layer.routed.up, HostWeight)
-        host, routed, (count, x, scores, ids, guesses, out) = layer.routed.up.kernels, layer.routed, buffers
-        if len(x) not in layer.runs:
-            guessed = len(x) <= _GUESSING_ROWS and any(other.next is layer for other in self._layers.values())
-            mix = partial(host.mix_scored, x, scores, routed, count, out, ids=ids[:, 0], flag=self._crossings.flag)
-            layer.runs[len(x)] = host.capture(lambda: mix(guesses=guesses if guessed else None))
-        return layer.runs[len(x)]
+        cpu_kernels = layer.routed.up.kernels
+        is_predicted = is_small_step and any(self._next_layer(other_id) is layer for other_id in self._layers)
+
+        def run_experts() -> None:
+            cpu_kernels.mix_scored(
+                buffers.x,
+                buffers.router_logits,
+                layer.routed,
+                buffers.num_tokens,
+                buffers.out,
+                ids=buffers.token_ids[:, 0],
+                flag=self._callbacks.flag,
+                guesses=buffers.predicted_logits if is_predicted else None,
+            )
+
+        layer.callbacks[tier] = cpu_kernels.capture(run_experts)
+        return layer.callbacks[tier]
+
+    def _add_output(
+        self, x: Tensor, gate_logits: Tensor | None, num_tokens: Tensor, out: Tensor, *, accumulate: bool
+    ) -> None:
+        M, N = out.shape
+        block_m = self._gpu.block_size(1, interpreted=128)
+        block_n = self._gpu.block_size(512, interpreted=128)
+        self._gpu.launch(
+            add_expert_output_kernel,
+            (triton.cdiv(M, block_m), triton.cdiv(N, block_n)),
+            x_ptr=x,
+            stride_xm=x.stride(0),
+            gate_logits_ptr=gate_logits,
+            stride_gm=None if gate_logits is None else gate_logits.stride(0),
+            num_tokens_ptr=num_tokens,
+            M=M,
+            out_ptr=out,
+            stride_om=out.stride(0),
+            N=N,
+            ACCUMULATE=accumulate,
+            BLOCK_M=block_m,
+            BLOCK_N=block_n,
+        )
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _add_part(
-    part, part_stride, gates, live, rows, out, stride, width, ADD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+@triton.jit(do_not_specialize=["M"])
+def add_expert_output_kernel(
+    x_ptr,  # the shared expert's output on the GPU, or the routed experts' in host memory
+    stride_xm,
+    gate_logits_ptr,
+    stride_gm,
+    num_tokens_ptr,
+    M,
+    out_ptr,
+    stride_om,
+    N,
+    ACCUMULATE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ):
+    """Adds x, times the sigmoid of any gate, to `out`. Unless ACCUMULATE it overwrites `out`, and zeroes padding."""
     pdl_begin()
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    counted = row < tl.load(live)
-    mask = counted & (column < width)
-    total = from_host(part + row * part_stride + column, mask)
-    if gates is not None:
-        total *= sigmoid(tl.load(gates[0] + row * gates[1], counted, 0.0))
-    out += row * stride + column
-    if ADD:
-        tl.store(out, tl.load(out, mask) + total, mask)
+    offs_m, offs_n = tile_offsets(BLOCK_M, BLOCK_N)
+    is_real = offs_m < tl.load(num_tokens_ptr)
+    mask = is_real & (offs_n < N)
+
+    x = load_from_host(x_ptr + offs_m * stride_xm + offs_n, mask)
+    if gate_logits_ptr is not None:
+        x *= sigmoid(tl.load(gate_logits_ptr + offs_m * stride_gm, is_real, 0.0))
+
+    out_ptrs = out_ptr + (offs_m * stride_om + offs_n)
+    if ACCUMULATE:
+        tl.store(out_ptrs, tl.load(out_ptrs, mask) + x, mask)
     else:
-        tl.store(out, total, (row < rows) & (column < width))
+        tl.store(out_ptrs, x, (offs_m < M) & (offs_n < N))

@@ -1,3 +1,5 @@
+"""Tests graph capture and transfers on a real GPU."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,25 +18,32 @@ pytestmark = [pytest.mark.gpu, pytest.mark.needs_gpu]
 def test_another_thread_may_drive_the_engine(tmp_path, eager):
     write_checkpoint(tmp_path, "qwen3_5")
     engine = new_engine(tmp_path, "triton", enforce_eager=eager)
-    jobs = [(random_prompt(70), SamplingParams(max_tokens=8, seed=1, logprobs=2))]
-    with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(answers, engine, jobs).result() == answers(engine, jobs)
+    requests = [(random_prompt(70), SamplingParams(max_tokens=8, seed=1, logprobs=2))]
+
+    with ThreadPoolExecutor(1) as pool:
+        from_other_thread = pool.submit(answers, engine, requests).result()
+
+    assert from_other_thread == answers(engine, requests)
 
 
-def test_transfers_queue_behind_a_busy_card_in_order():
+def test_transfers_queue_in_order_behind_a_busy_gpu():
     kernels = shared_kernels("triton")
-    target, values = torch.zeros(5, dtype=torch.int32, device=kernels.device), np.zeros(5, np.int32)
-    busy = torch.randn(8192, 8192, device=kernels.device)
-    busy @ busy
-    copies = []
+    target = torch.zeros(5, dtype=torch.int32, device=kernels.device)
+    values = np.zeros(5, np.int32)
+    large_matrix = torch.randn(8192, 8192, device=kernels.device)
+    torch.matmul(large_matrix, large_matrix)  # keeps the GPU busy
+
+    downloads = []
     for step in range(20):
         values[:] = step
         kernels.upload(target, values)
-        copies.append(kernels.download(target))
-    assert [copy().tolist() for copy in copies] == [[step] * 5 for step in range(20)]
+        downloads.append(kernels.download(target))
+
+    for step, wait in enumerate(downloads):
+        assert wait().tolist() == [step] * 5
 
 
-def test_a_capture_after_all_earlier_ones_were_dropped():
+def test_a_capture_works_after_all_earlier_graphs_were_dropped():
     kernels = new_kernels("triton")
     x, out = torch.zeros(2, 8, device=kernels.device)
     for value in (1, 2):

@@ -1,0 +1,70 @@
+"""Turns a `Weight` into one kernel argument."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from longstride.kernels.triton.fp8 import view_as_fp8
+from longstride.kernels.triton.gemm.packing import FRAGMENT_COLUMNS, PANEL_ROWS, uses_fragment_layout
+from longstride.kernels.triton.launch import Gpu
+from longstride.kernels.weights import GROUPS, Weight, WeightFormat
+
+# The sizes of `packing`, as kernels read them.
+PANEL_N = tl.constexpr(PANEL_ROWS)
+FRAGMENT_K = tl.constexpr(FRAGMENT_COLUMNS)
+
+_EXPONENT_BITS = {WeightFormat.FP8: 4, WeightFormat.MXFP4: 2}
+
+
+class WeightArg(NamedTuple):
+    """A packed weight as kernels take it. The fields in capitals are compile-time constants."""
+
+    data: Tensor
+    scales: Tensor | None  # in the fragment layout, this and the next two are viewed as whole words
+    zeros: Tensor | None
+    sub_scales: Tensor | None  # a K-quant's sub-block scales
+    bias: Tensor | None
+    output_scale: float
+    swiglu_limit: float | None
+    out_features: int
+    in_features: int
+    BITS: tl.constexpr  # the width of a code in the fragment layout, or 0 if the data is row-major
+    EXPONENT_BITS: tl.constexpr  # how many of those bits are an exponent; 0 for integers
+    GROUP_SIZE: tl.constexpr  # the inputs that share a scale, or 0 if a whole row does
+    GATED: tl.constexpr
+
+
+def weight_arg(gpu: Gpu, weight: Weight) -> WeightArg:
+    format = weight.format
+    data = weight.data
+    scales = weight.scales
+    zeros = weight.zeros
+    if format is WeightFormat.FP8_W8A8:
+        data = view_as_fp8(gpu, data)
+    elif scales is not None:
+        # A word holds the scales of rows r and r + 8. FP8's are float32, and a K-quant with mins has two for a row.
+        has_wide_scales = format is WeightFormat.FP8 or format.has_minima
+        scales = scales.flatten(2).view(torch.int64 if has_wide_scales else torch.int32)
+        if zeros is not None:
+            zeros = zeros.flatten(2).view(torch.int32)
+
+    has_groups = weight.group_size in GROUPS or format.has_factors
+    has_limit = weight.swiglu_limit < math.inf
+    return WeightArg(
+        data=data,
+        scales=scales,
+        zeros=None if format.has_factors else zeros,
+        sub_scales=zeros if format.has_factors else None,
+        bias=weight.bias,
+        output_scale=float(weight.output_scale),
+        swiglu_limit=float(weight.swiglu_limit) if has_limit else None,
+        out_features=weight.out_features,
+        in_features=weight.in_features,
+        BITS=tl.constexpr(format.bits if uses_fragment_layout(format) else 0),
+        EXPONENT_BITS=tl.constexpr(_EXPONENT_BITS.get(format, 0)),
+        GROUP_SIZE=tl.constexpr(weight.group_size if has_groups else 0),
+        GATED=tl.constexpr(weight.gated),
+    )

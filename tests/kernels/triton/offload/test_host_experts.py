@@ -1,0 +1,213 @@
+"""Tests MoE layers whose routed experts run on the host, and through them the callbacks that a GPU waits for."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from longstride.kernels.offload import HostWeight
+from longstride.kernels.ops.hyper_connections import HostTable
+from longstride.kernels.weights import RMSNorm, WeightFormat
+from tests.backends import GPU, ISAS, shared_kernels
+from tests.kernels.harness import assert_near, same_bits
+from tests.kernels.matrices import Kind
+from tests.kernels.test_experts import Layer
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not ISAS, reason="needs the C++ kernels")]
+
+FLOAT32 = Kind(WeightFormat.FLOAT32)
+NUM_EXPERTS = 6
+HIDDEN_SIZE = 48
+INTERMEDIATE_SIZE = 32
+VOCAB_SIZE = 9
+
+
+def offloaded_layer(kernels, layer_id=0, extras=()):
+    """Returns a layer on the GPU whose routed experts are replaced by ones on the host."""
+    cpu_kernels = shared_kernels("cpu")
+    layer = Layer(kernels, FLOAT32, NUM_EXPERTS, hidden=HIDDEN_SIZE, width=INTERMEDIATE_SIZE, extras=extras)
+    layer.kernels = cpu_kernels
+
+    def offload(weight):
+        host_weight = HostWeight(**vars(weight), kernels=cpu_kernels, layer_id=layer_id)
+        layer.exact[id(host_weight)] = layer.exact[id(weight)]
+        return host_weight
+
+    gate_up, down = layer._pair(FLOAT32, NUM_EXPERTS, INTERMEDIATE_SIZE, extras)
+    layer.mixture = replace(layer.mixture, up=offload(gate_up), down=offload(down))
+    if "table" in extras:
+        hash_table = torch.randint(NUM_EXPERTS, (VOCAB_SIZE, 2), dtype=torch.int32, device=kernels.device)
+        layer.mixture = replace(layer.mixture, softplus=True, hash_table=hash_table)
+    return layer
+
+
+def token_count(kernels, count):
+    return torch.tensor([count], dtype=torch.int32, device=kernels.device)
+
+
+@pytest.mark.parametrize("extras", [("gain",), ("shared", "order"), ("ungated", "limit", "table")])
+def test_two_layers_give_the_same_bits_in_two_tiers(gpu, extras):
+    kernels = gpu.kernels
+    first = offloaded_layer(kernels, 0, extras)
+    second = offloaded_layer(kernels, 1, extras)
+    token_ids = None
+    if "table" in extras:
+        token_ids = torch.randint(VOCAB_SIZE, (5,), dtype=torch.int32, device=kernels.device)
+    x = first.rows(5).to(kernels.device)
+    residual = torch.zeros_like(x)
+    num_tokens = token_count(kernels, 0)
+
+    def step(tier):
+        ids = None if token_ids is None else token_ids[:tier]
+        hidden_states = kernels.fused_moe(x[:tier], first.mixture, num_tokens, ids=ids)
+        kernels.fused_moe(hidden_states, second.mixture, num_tokens, residual=residual[:tier], ids=ids)
+
+    with gpu.polled_by(shared_kernels("cpu")):
+        replays = {tier: kernels.capture(partial(step, tier)) for tier in (5, 2)}
+
+    results = []
+
+    def run(tier, count):
+        gpu.enqueue(lambda: num_tokens.fill_(count))
+        gpu.enqueue(lambda: residual.fill_(1))
+        replays[tier]()
+        gpu.enqueue(lambda: results.append(residual.clone()))
+
+    run(tier=5, count=4)
+    run(tier=2, count=1)
+    gpu.synchronize()
+
+    four_tokens, one_token = results
+    expected = second.expected(first.expected(x.cpu(), token_ids), token_ids)
+    assert_near(four_tokens[:4], 1 + expected[:4], 1e-4)
+    assert same_bits(four_tokens[0], one_token[0])
+    assert (four_tokens[4:] == 1).all()
+    assert (one_token[1:] == 1).all()
+
+
+@pytest.mark.parametrize("tier", [2, 33])
+def test_a_graph_is_split_for_a_table_and_for_the_experts_of_a_large_step(gpu, tier):
+    """The experts run both before the table's look-up and after it."""
+    kernels = gpu.kernels
+    layer = offloaded_layer(kernels)
+    table = HostTable(torch.randn(5, 16))
+    indices = torch.randint(5, (tier, 3), dtype=torch.int32, device=kernels.device)
+    x = layer.rows(tier).to(kernels.device)
+    out = torch.zeros_like(x)
+    num_tokens = token_count(kernels, 2)
+
+    def step():
+        kernels.fused_moe(x, layer.mixture, num_tokens, residual=out)
+        embeddings = kernels.host_embedding(table, indices, num_tokens)
+        kernels.fused_moe(embeddings, layer.mixture, num_tokens, residual=out)
+
+    platform = kernels.graphs.platform
+    with mock.patch.object(platform, "begin_graph", wraps=platform.begin_graph) as begin_graph:
+        replay = kernels.capture(step)
+    gpu_waits_for_experts = tier == 2 and platform.waits_for_host
+    assert begin_graph.call_count == (2 if gpu_waits_for_experts else 4)
+
+    gpu.enqueue(out.zero_)
+    replay()
+    gpu.synchronize()
+    embeddings = table.values[indices.cpu()].flatten(1)
+    expected = layer.expected(x.cpu()) + layer.expected(embeddings)
+    assert_near(out[:2], expected[:2], 1e-4)
+
+
+def test_the_host_prefetches_by_the_logits_that_the_next_router_gives_this_input(gpu):
+    kernels = gpu.kernels
+    cpu_kernels = shared_kernels("cpu")
+    first = offloaded_layer(kernels, layer_id=3).mixture
+    second = offloaded_layer(kernels, layer_id=7).mixture
+    x = torch.randn(2, HIDDEN_SIZE, device=kernels.device)
+    norm = RMSNorm(torch.rand(HIDDEN_SIZE, device=kernels.device), 1e-6)
+    num_tokens = token_count(kernels, 2)
+
+    def step():
+        hidden_states = kernels.fused_moe(x, first, num_tokens)
+        kernels.fused_moe(hidden_states, second, num_tokens, norm=norm)
+
+    with mock.patch.object(cpu_kernels, "mix_scored", wraps=cpu_kernels.mix_scored) as run_experts:
+        replay = kernels.capture(step)
+        replay()
+    expected_logits = kernels.linear(x, second.router, num_tokens, norm=norm, out_dtype=torch.float32)
+    gpu.synchronize()
+
+    first_call, second_call = run_experts.call_args_list
+    assert first_call.kwargs["guesses"] is None
+    assert same_bits(second_call.kwargs["guesses"], expected_logits.cpu())
+    _, _, host_moe, host_num_tokens, _ = second_call.args
+    assert host_moe.up is second.up
+    assert host_num_tokens == 2
+
+
+def test_two_layers_with_one_id_are_refused(gpu):
+    kernels = gpu.kernels
+    x = torch.randn(1, HIDDEN_SIZE, device=kernels.device)
+    num_tokens = token_count(kernels, 1)
+    kernels.fused_moe(x, offloaded_layer(kernels, layer_id=4).mixture, num_tokens)
+
+    with pytest.raises(ValueError, match="have the id 4"):
+        kernels.fused_moe(x, offloaded_layer(kernels, layer_id=4).mixture, num_tokens)
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_an_interrupted_step_leaves_no_gpu_waiting_and_the_next_step_right(gpu, eager):
+    kernels = gpu.kernels
+    layer = offloaded_layer(kernels)
+    x = layer.rows(1).to(kernels.device)
+    out = torch.zeros_like(x)
+    num_tokens = token_count(kernels, 1)
+
+    def step():
+        for _ in range(2):
+            kernels.fused_moe(x, layer.mixture, num_tokens, residual=out)
+
+    replay = step if eager else kernels.capture(step)
+    interrupt = mock.patch("longstride.kernels.cpu.recording.Recording.run", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        replay()
+    gpu.synchronize()
+    if not eager:  # an eager step does not trust the flag
+        assert kernels.host_callbacks.flag == 0
+
+    x.copy_(layer.rows(1))
+    out.zero_()
+    replay()
+    gpu.synchronize()
+    assert_near(out, 2 * layer.expected(x.cpu()), 1e-4)
+
+
+@pytest.mark.skipif(not GPU, reason="needs a driver")
+def test_another_thread_may_wait_for_the_gpu_while_a_graph_waits_for_the_host(gpu):
+    kernels = gpu.kernels
+    layer = offloaded_layer(kernels)
+    x = layer.rows(1).to(kernels.device)
+    out = torch.zeros_like(x)
+    num_tokens = token_count(kernels, 1)
+    large_matrix = torch.randn(4096, 4096, device=kernels.device)
+    calls_per_step = 4
+
+    def step():
+        for _ in range(calls_per_step):
+            kernels.fused_moe(x, layer.mixture, num_tokens, residual=out)
+
+    def synchronize_repeatedly():
+        for _ in range(100):
+            (large_matrix @ large_matrix).sum().item()
+            GPU.api.empty_cache()
+
+    replay = kernels.capture(step)
+    out.zero_()
+    num_replays = 0
+    with ThreadPoolExecutor(1) as pool:
+        other_thread = pool.submit(synchronize_repeatedly)
+        while num_replays == 0 or not other_thread.done():
+            replay()
+            num_replays += 1
+        other_thread.result()
+    assert_near(out / (calls_per_step * num_replays), layer.expected(x.cpu()), 1e-2)

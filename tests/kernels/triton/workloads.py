@@ -1,0 +1,324 @@
+"""Launches every kernel of the Triton back end on an `AbsentGpu`, at the shapes of real models."""
+
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from benchmarks.shapes import SHAPES
+from longstride.checkpoint.dummy import DummyMatrixReader
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
+from longstride.kernels.layout import Layout, Sequences
+from longstride.kernels.offload import HostWeight
+from longstride.kernels.ops.attention import AttentionMask
+from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, SlidingWindow
+from longstride.kernels.ops.drafting import ElementwiseOp
+from longstride.kernels.ops.gdn import GdnParams
+from longstride.kernels.ops.hyper_connections import HostTable, HyperConnection, NgramHash
+from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.weights import RMSNorm, WeightFormat
+from longstride.startup.build import build_engine
+from tests.kernels.harness import dtype_name
+from tests.kernels.triton.absent_gpu import AbsentKernels
+
+SMOLLM2_CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "dtype": "bfloat16",
+    "vocab_size": 49_152,
+    "max_position_embeddings": 8192,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
+
+# Formats and group sizes. Small groups have the most scales to hold, and with FP8 activations a group is BLOCK_K.
+WHOLE_ROW = 0
+ALL_FORMATS = [
+    *((format, 32) for format in WeightFormat if format.quantized or format is WeightFormat.BFLOAT16),
+    *((format, 256) for format in WeightFormat if format.has_factors),
+    (WeightFormat.INT4_ZEROS, 128),
+    (WeightFormat.FP8, WHOLE_ROW),
+    (WeightFormat.FP8_W8A8, 128),
+    (WeightFormat.FP8_W8A8, WHOLE_ROW),
+]
+QUICK_FORMATS = [
+    (WeightFormat.INT8_ZEROS, 64),
+    (WeightFormat.FP8, WHOLE_ROW),
+    (WeightFormat.FP8_W8A8, 128),
+    (WeightFormat.MXFP4, 32),
+    (WeightFormat.INT5_K, 256),
+]
+# Each of these takes another way to float16.
+FLOAT16_FORMATS = [WeightFormat.INT4_ZEROS, WeightFormat.FP8, WeightFormat.MXFP4, WeightFormat.INT4_K]
+
+ALL_TIERS = [2**power for power in range(12)]
+TIER = 16  # of the workloads that launch one tier
+EPS = 1e-6
+
+
+def launch_all(gpu):
+    start_engine(gpu, "Qwen3.6-35B-A3B-GPTQ-Int4", speculative_algorithm="NEXTN", kv_cache_dtype="fp8_e4m3")
+    launch_collectives_and_drafting(gpu)
+    launch_offloading(gpu)
+    launch_permuted_input(gpu)
+    launch_hyper_connections(gpu)
+    launch_sparse_mla(gpu, ratio=2, num_indexer_heads=32, candidates=CandidateBlocks(8, 2048))
+    if gpu.quick:
+        launch_some_formats(gpu)
+    else:
+        launch_all_variants(gpu)
+
+
+def launch_some_formats(gpu):
+    launch_gemms(gpu, WeightFormat.INT4, 32, tiers=[1, 2048])
+    for format, group_size in QUICK_FORMATS:
+        launch_gemms(gpu, format, group_size, tiers=[64])
+
+
+def launch_all_variants(gpu):
+    for format, group_size in ALL_FORMATS:
+        launch_gemms(gpu, format, group_size, with_moe=True)
+    for format in FLOAT16_FORMATS:
+        launch_gemms(gpu, format, 32, torch.float16)
+
+    launch_wide_gdn_heads(gpu, head_k_dim=128, head_v_dim=256)
+    launch_hyper_connections(gpu, torch.float32, hidden_size=5120)
+    launch_sparse_mla(gpu, ratio=0, num_indexer_heads=0)
+    launch_sparse_mla(gpu, ratio=4)
+    launch_sparse_mla(gpu, ratio=128, num_indexer_heads=0)
+    launch_sparse_mla(gpu, ratio=4, num_heads=8)
+    launch_sparse_mla(gpu, ratio=4, dtype=torch.float32)
+    launch_deepseek_gemms(gpu, group_size=128)
+    launch_deepseek_gemms(gpu, group_size=32)
+
+    start_engine(gpu, "Qwen3.5-9B", drafter="Qwen3.5-9B-DFlash")
+    start_engine(gpu, "SmolLM2-135M", quantization="int4")
+    start_engine(gpu, "Qwen3.6-35B-A3B", dtype="float32")
+
+
+def begin_workload(gpu, description, dtype=torch.bfloat16):
+    """Names the launches that follow, and returns a back end for them."""
+    gpu.workload = description
+    return AbsentKernels(dtype, gpu)
+
+
+def new_layout(kernels, max_model_len=4096, shard=()):
+    """Returns a layout whose metadata has been prepared. `shard` is a rank and the number of ranks that share KV."""
+    sequences = Sequences(64, max_model_len, kernels.page_size, kernels.device, *shard)
+    layout = Layout(TIER, TIER, sequences)
+    kernels.prepare_metadata(layout)
+    return layout
+
+
+def int32_zeros(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def new_mlp(kernels, hidden_size, intermediate_size, format, group_size=32, num_experts=1):
+    gate_up = kernels.new_weight(2 * intermediate_size, hidden_size, format, True, group_size, num_experts)
+    down = kernels.new_weight(hidden_size, intermediate_size, format, False, group_size, num_experts)
+    return gate_up, down
+
+
+def start_engine(gpu, model, drafter=None, **options):
+    """Starts an engine with two layers of a model, which launches every tier."""
+    gpu.workload = " ".join([model, *options.values()])
+    options |= {"load_format": "dummy", "context_length": 4096, "max_total_tokens": 4096, "disable_radix_cache": True}
+    config = SHAPES.get(model, SMOLLM2_CONFIG) | {"num_hidden_layers": 2, "full_attention_interval": 2}
+
+    with tempfile.TemporaryDirectory() as model_folder, tempfile.TemporaryDirectory() as drafter_folder:
+        Path(model_folder, "config.json").write_text(json.dumps(config))
+        if drafter:
+            one_layer = {"num_hidden_layers": 1, "dflash_config": {"mask_token_id": 0, "target_layer_ids": [0]}}
+            Path(drafter_folder, "config.json").write_text(json.dumps(SHAPES[drafter] | one_layer))
+            options["speculative_draft_model_path"] = drafter_folder
+
+        source = ModelSource(model_folder)
+        with mock.patch.object(DummyMatrixReader, "read_blocks", return_value=[]):  # draws no weights
+            build_engine(source, EngineOptions(**options), backend=lambda dtype: AbsentKernels(dtype, gpu))
+
+
+def launch_gemms(gpu, format, group_size, dtype=torch.bfloat16, with_moe=False, tiers=ALL_TIERS):
+    """Launches Qwen3.5-9B's MLP, and Qwen3.6-35B-A3B's MoE layer with a shared expert in the same format."""
+    kernels = begin_workload(gpu, f"{format.value}/{group_size or 'row'} weights, {dtype_name(dtype)} inputs", dtype)
+    num_tokens = int32_zeros(1)
+    gate_up, down = new_mlp(kernels, 4096, 12288, format, group_size)
+
+    router = kernels.new_weight(257, 2048, WeightFormat(dtype_name(dtype)))
+    routed = new_mlp(kernels, 2048, 512, format, group_size, num_experts=256)
+    shared = new_mlp(kernels, 2048, 512, format, group_size)
+    moe = MoEWeights(router, *routed, top_k=8, renormalize=True, shared=shared)
+
+    kernels.embed(down, int32_zeros(TIER), num_tokens)
+    for tier in tiers:
+        x = torch.empty(tier, 4096, dtype=dtype)
+        residual = torch.empty(tier, 4096)
+        intermediate = kernels.linear(x, gate_up, num_tokens)
+        kernels.linear(intermediate, down, num_tokens, residual=residual)
+        if with_moe:
+            kernels.fused_moe(x[:, :2048], moe, num_tokens, residual=residual[:, :2048])
+
+
+def launch_permuted_input(gpu):
+    """Launches a GEMM whose weight has its columns in another order, as GPTQ's `desc_act` leaves them."""
+    kernels = begin_workload(gpu, "permuted inputs")
+    weight = kernels.new_weight(64, 512, WeightFormat.BFLOAT16)
+    weight.input_permutation = int32_zeros(1, 512)
+    kernels.linear(torch.empty(TIER, 512, dtype=kernels.dtype), weight, int32_zeros(1))
+
+
+def launch_deepseek_gemms(gpu, group_size):
+    """Launches DeepSeek-V4-Flash's grouped output projection, and its MoE layer with both kinds of routing."""
+    kernels = begin_workload(gpu, f"DeepSeek-V4's GEMMs in groups of {group_size}")
+    num_tokens = int32_zeros(1)
+    output_projection = kernels.new_weight(1024, 4096, WeightFormat.FP8_W8A8, False, group_size, 8)
+
+    router = kernels.new_weight(256, 4096, WeightFormat.BFLOAT16)
+    routed = new_mlp(kernels, 4096, 2048, WeightFormat.MXFP4, num_experts=256)
+    shared = new_mlp(kernels, 4096, 2048, WeightFormat.FP8_W8A8, group_size)
+    for gate_up, _ in (routed, shared):
+        gate_up.swiglu_limit = 10.0
+    moe = MoEWeights(router, *routed, top_k=6, renormalize=True, shared=shared, softplus=True)
+    biased_moe = replace(moe, correction_bias=torch.empty(256))
+    hashed_moe = replace(moe, hash_table=int32_zeros(9, 6))
+
+    for tier in ALL_TIERS:
+        x = torch.empty(tier, 8 * 4096, dtype=kernels.dtype)
+        kernels.linear(x, output_projection, num_tokens)
+        kernels.fused_moe(x[:, :4096], biased_moe, num_tokens)
+        kernels.fused_moe(x[:, :4096], hashed_moe, num_tokens, ids=int32_zeros(tier))
+
+
+def launch_collectives_and_drafting(gpu):
+    """Launches the kernels that only several ranks need, and those of the drafters that `start_engine` leaves out."""
+    kernels = begin_workload(gpu, "collectives and drafting")
+    layout = new_layout(kernels, shard=(1, 2))
+    num_tokens = layout.num_tokens
+    q = torch.empty(TIER, 16, 256, dtype=kernels.dtype)
+    residual = torch.empty(TIER, 4096)
+
+    kv_cache = kernels.new_kv_cache(4, 2, 256)
+    mask = AttentionMask(causal=False, sliding_window=2048)
+    partials, lse = kernels.partial_attention(q, kv_cache, 1, layout, mask)
+    kernels.merge_attention_states(partials.view(TIER, 2, 8, 256), lse.view(TIER, 2, 8), num_tokens, q[:, :8])
+    kernels.sum_ranks(torch.empty(TIER, 2, 4096), num_tokens, residual)
+
+    x = q[:, 0]
+    for op in ElementwiseOp:
+        kernels.elementwise(op, (x, x, x), num_tokens, q[:, 1])
+    hidden_states = q.flatten(1)
+    kernels.dynamic_conv1d(hidden_states, torch.empty(2, 4096), hidden_states[:, :512], layout, residual, add=True)
+    kernels.scatter_logits(torch.empty(TIER, 64), int32_zeros(TIER, 64), num_tokens, 248_320)
+
+
+def launch_wide_gdn_heads(gpu, head_k_dim, head_v_dim):
+    """Launches the gated delta rule with larger heads than any of the models has."""
+    kernels = begin_workload(gpu, f"GDN heads of {head_k_dim} by {head_v_dim}")
+    layout = new_layout(kernels)
+    num_heads = 16
+    k = torch.empty(TIER, num_heads, head_k_dim, dtype=kernels.dtype)
+    v = torch.empty(TIER, num_heads, head_v_dim, dtype=kernels.dtype)
+    gate = torch.empty(TIER, num_heads, dtype=kernels.dtype)
+
+    params = GdnParams(torch.empty(num_heads), torch.empty(num_heads), RMSNorm(torch.empty(head_v_dim), EPS))
+    ssm_state = torch.empty(4, num_heads, head_k_dim, head_v_dim)
+    update_width = kernels.buffered_update_width(num_heads, num_heads, head_k_dim, head_v_dim)
+    buffered_updates = torch.empty(4, 15, update_width)
+    kernels.gated_delta_rule(k, k, v, v, gate, gate, params, ssm_state, buffered_updates, layout)
+
+
+def launch_hyper_connections(gpu, dtype=torch.bfloat16, hidden_size=4096):
+    """Launches the mHC and Engram ops on four residual streams."""
+    kernels = begin_workload(gpu, f"hyper-connections of {hidden_size} in {dtype_name(dtype)}", dtype)
+    layout = new_layout(kernels)
+    num_tokens = layout.num_tokens
+    streams = torch.empty(TIER, 4, hidden_size)
+    connection = HyperConnection(torch.empty(24, 4 * hidden_size), *torch.empty(2, 24), EPS, EPS, 20)
+
+    layer_input, gates = kernels.mhc_pre(streams, connection, num_tokens)
+    pre_gates = gates[:, :4]
+    kernels.mhc_pre(streams, connection, num_tokens, pre_gates)
+    new_streams = kernels.mhc_post(streams, layer_input, gates, num_tokens)
+    kernels.mhc_reduce(new_streams, pre_gates, num_tokens)
+
+    integers = int32_zeros(24)
+    kernels.hash_ngrams(NgramHash(integers, 0, integers[:4].long(), integers, integers), layout)
+    kv = torch.empty(TIER, 5, hidden_size, dtype=dtype)
+    kernels.engram_gate(streams, kv, streams[0], EPS, num_tokens)
+
+
+def launch_sparse_mla(gpu, ratio, num_heads=64, num_indexer_heads=64, candidates=None, dtype=torch.bfloat16):
+    """Launches one of DeepSeek-V4's attention layers. At ratio 0 it has only the sliding window."""
+    kernels = begin_workload(gpu, f"{num_heads} MLA heads at ratio {ratio} in {dtype_name(dtype)}", dtype)
+    layout = new_layout(kernels, max_model_len=2**17)
+    head_dim = 512
+    x = torch.empty(TIER, head_dim)
+    norm = RMSNorm(torch.empty(head_dim), EPS)
+    inv_freq = torch.empty(32)
+    cos_sin = kernels.rope_cos_sin(inv_freq, 1, layout)
+    kv = kernels.rms_norm_rope(x, norm, cos_sin, layout.num_tokens)
+
+    compressed_kv = None
+    if ratio:
+        width = 2 * head_dim if ratio == 4 else head_dim
+        compressed_kv = kernels.new_compressed_kv(4, ratio, head_dim)
+        projected = torch.empty(TIER, 2 * width)
+        compressor_cache = torch.empty(4, 2 * ratio + 5, 2 * width)
+        pooled = kernels.compress_kv(projected, compressor_cache, torch.empty(ratio, width), head_dim, layout)
+        kernels.store_compressed_kv(pooled, norm, inv_freq, compressed_kv, layout)
+
+    topk_indices = None
+    if num_indexer_heads:
+        indexer_q = torch.empty(TIER, num_indexer_heads, 128, dtype=dtype)
+        head_weights = x[:, :num_indexer_heads]
+        compressed_k = kernels.new_compressed_kv(4, ratio, 128)
+        for _ in range(2):  # the second call searches the candidate blocks that the first has listed
+            topk_indices, candidates = kernels.indexer_top_k(
+                indexer_q, head_weights, cos_sin, compressed_k, 512, layout, candidates
+            )
+
+    q = torch.empty(TIER, num_heads, head_dim, dtype=dtype)
+    is_bidirectional = ratio == 0
+    window = SlidingWindow(torch.empty(4, 133, head_dim, dtype=dtype), 128, is_bidirectional)
+    sinks = torch.empty(num_heads)
+    kernels.sparse_mla(q, EPS, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices)
+    kernels.write_window_cache(kv, window.cache, layout)
+
+
+def launch_offloading(gpu):
+    """Launches the GPU's part of host tables and host experts."""
+    kernels = begin_workload(gpu, "offloading")
+    kernels.host_callbacks.gpu_can_wait = True
+    num_tokens = int32_zeros(1)
+    indices = int32_zeros(TIER, 24)
+
+    values = torch.empty(4, 256, dtype=torch.float8_e4m3fn)
+    scales = torch.empty(4, 8, dtype=torch.uint8)
+    kernels.host_embedding(HostTable(values, scales), indices, num_tokens)
+    kernels.host_embedding(HostTable(values.bfloat16()), indices, num_tokens)
+
+    def launch_two_layers(first_id, num_router_outputs, shared=None, hash_table=None):
+        router = kernels.new_weight(num_router_outputs, 2048, WeightFormat.BFLOAT16)
+        layers = []
+        for layer_id in (first_id, first_id + 1):
+            routed = HostWeight(
+                0, 0, WeightFormat.INT4, False, values, num_experts=256, kernels=mock.Mock(), layer_id=layer_id
+            )
+            moe = MoEWeights(router, routed, routed, top_k=8, renormalize=True, shared=shared, hash_table=hash_table)
+            layers.append(moe)
+
+        x = torch.empty(TIER, 2048, dtype=kernels.dtype)
+        residual = torch.empty(TIER, 2048) if shared else None
+        for moe in (*layers, layers[0]):  # once the second layer is known, the first also sends a prediction
+            kernels.fused_moe(x, moe, num_tokens, residual=residual, ids=int32_zeros(TIER))
+
+    shared = new_mlp(kernels, 2048, 512, WeightFormat.BFLOAT16)
+    launch_two_layers(0, num_router_outputs=257, shared=shared)
+    launch_two_layers(2, num_router_outputs=256, shared=shared, hash_table=indices)
+    launch_two_layers(4, num_router_outputs=256)
