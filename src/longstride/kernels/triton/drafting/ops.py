@@ -7,8 +7,6 @@ from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.triton.base import TritonBase
 from longstride.kernels.triton.drafting.accept import accept_drafts, prepare_draft_rows
 from longstride.kernels.triton.drafting.elementwise import dynamic_conv1d, elementwise, scatter_logits
-from longstride.kernels.triton.rms_norm import rms_norm
-from longstride.kernels.weights import RMSNorm
 
 
 class TritonDraftingOps(TritonBase, DraftingOps):
@@ -21,9 +19,6 @@ class TritonDraftingOps(TritonBase, DraftingOps):
         self, rows: Tensor, layout: Layout, offset: int, length: int, num_outputs: int, fill_token: int = -1
     ) -> None:
         prepare_draft_rows(self.gpu, rows, layout, offset, length, num_outputs, fill_token)
-
-    def rms_norm(self, x: Tensor, norm: RMSNorm, live: Tensor, out: Tensor) -> None:
-        rms_norm(self.gpu, x, norm, out)
 
     def elementwise(self, op: ElementwiseOp, inputs: tuple[Tensor, ...], num_tokens: Tensor, out: Tensor) -> None:
         elementwise(self.gpu, op, inputs, num_tokens, out)
