@@ -89,6 +89,7 @@ def grouped_gemm(
         expert_counts_ptr=routing.expert_counts,
         num_tokens_ptr=num_tokens,
         M=M,
+        HAS_SHARED=shared is not None,
         WAIT_LATE=follows_grouped_gemm and routing.expert_counts is None,
         NUM_EXPERTS=num_experts,
         BLOCK_E=triton.next_power_of_2(num_experts),
@@ -121,6 +122,7 @@ def fused_moe_kernel(
     expert_counts_ptr,
     num_tokens_ptr,
     M,
+    HAS_SHARED: tl.constexpr,  # Triton 3.6 cannot compare `shared` with None, as it is a tuple that holds one
     WAIT_LATE: tl.constexpr,  # wait for the previous kernel before each tile, and not at the start
     NUM_EXPERTS: tl.constexpr,
     BLOCK_E: tl.constexpr,
@@ -135,7 +137,7 @@ def fused_moe_kernel(
     num_programs = tl.num_programs(0)
 
     first_tile = pid
-    if shared is not None:
+    if HAS_SHARED:
         num_shared_tiles = _compute_shared_tiles(shared, num_tokens_ptr, WAIT_LATE, BLOCK_M)
         first_tile = (pid + num_programs - num_shared_tiles % num_programs) % num_programs
 
