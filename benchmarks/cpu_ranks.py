@@ -13,6 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from multiprocessing import get_context
 
+from engines import add_request
 from rich.console import Console
 from rich.table import Table
 
@@ -51,9 +52,8 @@ def load(args, layout):
 def grow(count, context):
     """Until that many distinct prompts are being answered."""
     while len(requests) < count:
-        prompt = random.choices(range(engine.vocab_size), k=context)
-        requests.append(engine.new_request(prompt, SamplingParams(temperature=1, top_k=0, top_p=1, ignore_eos=True)))
-        engine.submit(requests[-1])
+        prompt = random.choices(range(engine.info.vocab_size), k=context)
+        requests.append(add_request(engine, prompt, SamplingParams(temperature=1, top_k=0, top_p=1, ignore_eos=True)))
     while len(requests[-1].tokens) < context + 2:
         engine.step()
 

@@ -21,6 +21,8 @@ from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from pathlib import Path
 
+from engines import add_message
+
 from benchmarks.plots import plot
 from benchmarks.serving import server
 from longstride import cli
@@ -185,22 +187,22 @@ class Run:
 
     def __init__(self, pipeline, prompts, count, params):
         self.engine, self.count = pipeline.client.engine, count
-        self.requests = [new_request(pipeline, prompt, params) for prompt in prompts]
-        self.waiting, self.running = self.requests[::-1], []
+        self.waiting = [new_request(pipeline, prompt, params) for prompt in reversed(prompts)]
+        self.requests, self.running = [], []
         self.tokens = self.seconds = 0
 
     def refill(self):
         self.running = [request for request in self.running if not request.finished]
         while self.waiting and len(self.running) < self.count:
-            self.running.append(self.waiting.pop())
-            self.engine.submit(self.running[-1])
+            self.requests.append(add_message(self.engine, self.waiting.pop()))
+            self.running.append(self.requests[-1])
         return len(self.running) == self.count
 
     def advance(self):
         until = time.perf_counter() + TURN
         while self.refill() and time.perf_counter() < until:
             answering = all(len(request.tokens) > request.prompt_length for request in self.running)
-            began, tokens = time.perf_counter(), len(self.engine.step())
+            began, tokens = time.perf_counter(), sum(len(output.token_ids) for output in self.engine.step())
             if answering:
                 self.tokens, self.seconds = self.tokens + tokens, self.seconds + time.perf_counter() - began
         time.sleep(0.005)  # for its threads to stop spinning
@@ -212,10 +214,10 @@ def race(pipelines, prompts, count, args):
     while busy := [run for run in runs if run.refill()]:
         min(busy, key=lambda run: run.tokens).advance()
     for run in runs:
-        for request, first in zip(run.requests, runs[0].requests, strict=True):
+        for request, first in zip(run.requests, runs[0].requests, strict=False):
             assert all(map(operator.eq, request.tokens, first.tokens))
         for request in run.running:
-            run.engine.abort(request)
+            run.engine.abort(request.request_id)
     return [run.tokens / run.seconds for run in runs]
 
 
@@ -268,9 +270,8 @@ def noise(args):
         for way in ways.values():
             changes.clear()
             changes.update(way)
-            requests = list(map(partial(new_request, pipeline), prompts_of(file, args), params))
-            for request in requests:
-                pipeline.client.engine.submit(request)
+            messages = map(partial(new_request, pipeline), prompts_of(file, args), params)
+            requests = [add_message(pipeline.client.engine, message) for message in messages]
             while pipeline.client.engine.busy:
                 pipeline.client.engine.step()
             lengths.append(accept_length(pipeline))

@@ -18,10 +18,12 @@ from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import mean, median
+from unittest.mock import patch
 
 import psutil
 import torch
 from cpu_kernels import Limits, Machine
+from engines import add_request
 from plots import plot
 from shapes import SHAPES, write_shape
 
@@ -29,7 +31,6 @@ from longstride.bench.step import decode_bytes
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine.batch import Batch
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.weights import Weight, WeightFormat
 from longstride.models.layers import Layer, MergedLinear
@@ -62,13 +63,13 @@ class Session:
 
     def request(self, tokens):
         params = SamplingParams(temperature=1, top_k=0, top_p=1, ignore_eos=True)
-        return self.engine.new_request(random.choices(range(self.engine.vocab_size), k=tokens), params)
+        return add_request(self.engine, random.choices(range(self.engine.info.vocab_size), k=tokens), params)
 
     def prefill(self, tokens):
         """Replaces all requests with one, and returns the seconds until its first token."""
         for request in list(self.engine.scheduler.running):
-            self.engine.abort(request)
-        self.engine.submit(self.request(tokens))
+            self.engine.abort(request.request_id)
+        self.request(tokens)
         began = time.perf_counter()
         while not self.engine.step():
             pass
@@ -76,18 +77,22 @@ class Session:
 
     def decode(self, requests):
         """The seconds of a step. As in llama-batched-bench, new requests get a copy of the first one's cache."""
-        scheduler, cache, batch = self.engine.scheduler, self.engine.runner.cache, Batch(0, 0, 0)
-        first = scheduler.running[0]
-        while len(scheduler.running) < requests:
-            request = self.request(CONTEXT + 1)
-            assert scheduler.start(request, batch) and scheduler.reserve(request, CONTEXT, batch)
-            request.computed = CONTEXT
+        scheduler, cache = self.engine.scheduler, self.engine.runner.cache
+        first, start, allocations = scheduler.running[0], scheduler._start, scheduler.kv_cache.allocations
+
+        def start_with_a_copy(request, hit, plan):
+            start(request, hit._replace(num_tokens=CONTEXT), plan)
+            assert scheduler.kv_cache.allocate(request, CONTEXT)
+            pages = allocations[request].pages
             for table in (half for kv in cache.kv for half in (kv.keys, kv.values)):
-                table[request.pages] = table[first.pages[: len(request.pages)]]
+                table[pages] = table[allocations[first].pages[: len(pages)]]
             for table in cache.states:
                 table[request.slot] = table[first.slot]
-        self.engine.runner.launch(batch)
-        self.engine.step()
+
+        for _ in range(requests - len(scheduler.running)):
+            self.request(CONTEXT + 1)
+        with patch.object(scheduler, "_start", start_with_a_copy):
+            self.engine.step()
         began = time.perf_counter()
         assert sum(len(self.engine.step()) for _ in range(STEPS)) == STEPS * requests
         return (time.perf_counter() - began) / STEPS

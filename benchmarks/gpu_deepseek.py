@@ -16,6 +16,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+from engines import add_request
 from gpu_moe import serve, simulated_proposer
 from gpu_tools import datasheet, experts_taken, gpus, header, line, new_engine
 from shapes import SHAPES
@@ -54,22 +55,19 @@ def start(requests, context, algorithm="NONE", **options):
 @contextmanager
 def resumed(engine, count, context, tail=TAIL):
     """Requests that take whatever their pages hold for all but the `tail` of their prompts."""
-    prefixes = engine.scheduler.prefixes
-    attach, grid = prefixes.attach, engine.capacity.chunk_alignment
+    kv_cache, grid = engine.scheduler.kv_cache, engine.capacity.chunk_alignment
+    lock_prefix = kv_cache.lock_prefix
 
-    def skipping(request, *rest):
-        attached = attach(request, *rest)
-        request.computed = (context - tail) // grid * grid
-        return attached
+    def skipping(*arguments, **keywords):
+        hit = lock_prefix(*arguments, **keywords)
+        return hit and hit._replace(num_tokens=(context - tail) // grid * grid)
 
-    prompts = [random.Random(index).choices(range(engine.vocab_size), k=context) for index in range(count)]
-    requests = [engine.new_request(prompt, SamplingParams(seed=seed)) for seed, prompt in enumerate(prompts)]
-    for request in requests:
-        engine.submit(request)
-    with patch.object(prefixes, "attach", skipping):
+    prompts = [random.Random(index).choices(range(engine.info.vocab_size), k=context) for index in range(count)]
+    requests = [add_request(engine, prompt, SamplingParams(seed=seed)) for seed, prompt in enumerate(prompts)]
+    with patch.object(kv_cache, "lock_prefix", skipping):
         yield requests
     for request in requests:
-        engine.abort(request)
+        engine.abort(request.request_id)
     while engine.busy:
         engine.step()
 
@@ -163,13 +161,13 @@ def ragged(counts=(1, 16, 64), context=256, tokens=256):
     print(f"Up to {engine.capacity.draft_tiers[-1]} requests a step get a chain of {drafter.num_drafts} drafts")
     header("Requests", "Verify", "Drafts a round", "Tokens a round", "Tokens/s", "Times plain", "The same tokens")
     for count in counts:
-        engine.speculator = None
+        engine.scheduler.speculator = None
         truth, plain = serve(engine, count, context, tokens)
         line(count, "none", 0, 1, f"{plain:,.0f}", 1, "")
         drafter.proposer = simulated_proposer(truth, drafter.num_drafts, SPREAD)
         for verify in ("full width", "ragged, learning", "ragged"):
             policy, before = SpeculationPolicy(costs, adaptive=verify != "full width"), stats.num_draft_tokens
-            engine.speculator = speculator = Speculator(drafter, policy, engine.scheduler)
+            engine.scheduler.speculator = speculator = Speculator(drafter, policy, engine.capacity)
             answers, rate = serve(engine, count, context, tokens)
             each = (
                 f"{total / speculator.rounds:.2f}" for total in (stats.num_draft_tokens - before, speculator.tokens)

@@ -10,6 +10,7 @@ import statistics
 import time
 
 import torch
+from engines import add_request
 from gpu_tools import datasheet, experts_taken, gpus, header, line, new_engine, time_replays
 from shapes import SHAPES
 
@@ -33,10 +34,8 @@ ACCEPTANCE = 0.8  # of a simulated draft, if those before it were right
 
 
 def submit(engine, count, context, tokens):
-    prompts = [random.Random(index).choices(range(engine.vocab_size), k=context) for index in range(count)]
-    requests = [engine.new_request(prompt, SamplingParams(max_tokens=tokens, seed=0)) for prompt in prompts]
-    for request in requests:
-        engine.submit(request)
+    prompts = [random.Random(index).choices(range(engine.info.vocab_size), k=context) for index in range(count)]
+    requests = [add_request(engine, prompt, SamplingParams(max_tokens=tokens, seed=0)) for prompt in prompts]
     return requests
 
 
@@ -148,7 +147,7 @@ def speculation(counts=(1, 8, 32, 128), context=256, tokens=384):
         for proposer in (simulated_proposer(truth, drafter.num_drafts), useless):
             drafter.proposer = proposer
             policy = SpeculationPolicy(costs, adaptive=True)  # it keeps only the costs
-            engine.speculator = speculator = Speculator(drafter, policy, engine.scheduler)
+            engine.scheduler.speculator = speculator = Speculator(drafter, policy, engine.capacity)
             answers, rate = serve(engine, count, context, tokens)
             assert answers == truth
             cells.append(f"{rate / base:.2f} times, {speculator.tokens / speculator.rounds:.2f} tokens a round")

@@ -8,6 +8,7 @@ import random
 import statistics
 import time
 
+from engines import add_request
 from gpu_tools import header, line, new_engine
 
 from longstride.config.sampling_params import SamplingParams
@@ -23,8 +24,8 @@ def start(algorithm, longest, **options):
 
 def answer(engine, context, tokens):
     """One sampled request's tokens, and the mean seconds of the steps that gave all but the first and last."""
-    prompt = random.Random(context).choices(range(engine.vocab_size), k=context)
-    engine.submit(request := engine.new_request(prompt, SamplingParams(max_tokens=tokens, seed=0)))
+    prompt = random.Random(context).choices(range(engine.info.vocab_size), k=context)
+    request = add_request(engine, prompt, SamplingParams(max_tokens=tokens, seed=0))
     times = []
     while engine.busy:
         if engine.step():
@@ -58,12 +59,12 @@ def cycle_costs():
 
 
 def timed_rounds(engine, truth, rounds=18):
-    engine.submit(request := engine.new_request(truth[:1024], SamplingParams(max_tokens=330, seed=0)))
+    request = add_request(engine, truth[:1024], SamplingParams(max_tokens=330, seed=0))
     times = []
     while len(times) < rounds + 2:
         if engine.step():
             times.append(time.perf_counter())
-    engine.abort(request)
+    engine.abort(request.request_id)
     while engine.busy:
         engine.step()
     assert request.tokens == truth[: len(request.tokens)]

@@ -120,7 +120,7 @@ def rounds(engine, streams, context, steps, machine):
         results.append(((time.perf_counter() - began) / steps, bandwidth))
     assert not any(request.finished for request in requests)
     for request in requests:
-        engine.abort(request)
+        engine.abort(request.request_id)
     while engine.busy:
         engine.step()
     return results

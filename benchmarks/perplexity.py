@@ -11,6 +11,7 @@ import statistics
 import subprocess
 from pathlib import Path
 
+from engines import add_request
 from tokenizers import Tokenizer
 
 from longstride import SamplingParams
@@ -34,9 +35,7 @@ FORMATS = {
 def ours(source, options, windows):
     gc.collect()  # the engine before this one
     engine = build_engine(source, EngineOptions(**options, speculative_algorithm="NONE"))
-    requests = [engine.new_request(window, SamplingParams(max_tokens=1, prompt_logprobs=0)) for window in windows]
-    for request in requests:
-        engine.submit(request)
+    requests = [add_request(engine, window, SamplingParams(max_tokens=1, prompt_logprobs=0)) for window in windows]
     while engine.busy:
         engine.step()
     scores = [entry.logprob for request in requests for entry in request.prompt_logprobs[WINDOW // 2 :]]

@@ -14,6 +14,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+from engines import add_request
 from shapes import SHAPES
 
 from longstride.checkpoint.source import ModelSource
@@ -37,9 +38,8 @@ def text(length):
 
 def ask(engine, prompt, length):
     """The finished request, and the seconds to its first token."""
-    request = engine.new_request(prompt, SamplingParams(max_tokens=length))
     began = time.perf_counter()
-    engine.submit(request)
+    request = add_request(engine, prompt, SamplingParams(max_tokens=length))
     while not engine.step():
         pass
     seconds = time.perf_counter() - began

@@ -12,14 +12,14 @@ import time
 COMMAND = [sys.executable, "-c", "from longstride.cli import main; main()"]
 LOAD = """
 import re, sys
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 from longstride.startup.build import build_engine
 from longstride.config.options import EngineOptions
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 
-source = Source(sys.argv[1])
+source = ModelSource(sys.argv[1])
 source.require("config.json")
 interpreter = peak()
 engine = build_engine(source, EngineOptions(device="cpu", quantization=sys.argv[2] or None))

@@ -103,6 +103,39 @@ def without_ids(updates):
     return [(update.token, update.logprobs, update.finish_reason) for update in updates]
 
 
+def drain(engine):
+    """Steps until the engine is not busy, and returns the updates."""
+    updates = []
+    while engine.busy:
+        updates += step(engine)
+    return updates
+
+
+def updates_of(request, updates):
+    """Returns one request's updates, as `answers` gives them."""
+    return without_ids(update for update in updates if update.request_id == request.request_id)
+
+
+def assert_all_free(engine):
+    stats = engine.stats()
+    assert stats.num_used_tokens == 0
+    assert stats.num_free_slots == engine.capacity.num_slots
+
+
+def record_errors(engine, monkeypatch):
+    """Returns a dict to which each error that a step reports is added, under its request's id."""
+    errors = {}
+    engine_step = engine.step
+
+    def recording_step():
+        outputs = engine_step()
+        errors.update({output.request_id: output.error for output in outputs if output.error})
+        return outputs
+
+    monkeypatch.setattr(engine, "step", recording_step)
+    return errors
+
+
 def record_batches(engine):
     """Returns a list to which each batch is added as it is launched."""
     batches = []

@@ -247,7 +247,7 @@ def test_after_an_exception_at_any_line_a_retry_equals_a_cold_run(llm):
 
 
 def test_logits_that_are_not_finite_raise_an_error_that_does_not_blame_the_request(llm, monkeypatch):
-    expected, steerer = llm.generate("the", SEEDED), llm._pipeline.client.engine.runner.steerer
+    expected, steerer = llm.generate("the", SEEDED), llm._pipeline.client.engine.runner.bias_and_bitmask
     stage = steerer.stage
 
     def poisoned(*arguments):

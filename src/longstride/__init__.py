@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from longstride.llm import LLM
 else:
     # Importing torch takes seconds, which `longstride --help` should not wait for.
-    _HOMES = {"LLM": "longstride.llm", "SamplingParams": "longstride.config.sampling_params"}
+    _MODULE_OF = {"LLM": "longstride.llm", "SamplingParams": "longstride.config.sampling_params"}
 
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_HOMES[name]), name)
+        return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
     def __dir__():
-        return [*globals(), *_HOMES]
+        return [*globals(), *_MODULE_OF]

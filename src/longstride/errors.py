@@ -29,3 +29,11 @@ class PromptTooLongError(RequestError):
 
 class GenerationError(LongstrideError):
     """A valid request that the model could not compute. The fault is the server's; no other request is affected."""
+
+
+def format_bytes(num_bytes: int) -> str:
+    """Words a size for a message, in KiB, MiB or GiB."""
+    for unit, unit_bytes in (("GiB", 2**30), ("MiB", 2**20)):
+        if num_bytes >= unit_bytes:
+            return f"{num_bytes / unit_bytes:.1f} {unit}"
+    return f"{num_bytes / 2**10:.1f} KiB"

@@ -58,7 +58,7 @@ def start(models, monkeypatch):
             pipeline.run([answer], lambda piece: None)
             engine = pipeline.client.engine
             seen.update(names=list(settings.model_names), keys=list(settings.api_keys))
-            seen.update(context=engine.context_length, tokens=answer.token_count)
+            seen.update(context=engine.info.max_model_len, tokens=answer.token_count)
             seen.update(
                 drafter=engine.speculator.drafter, formats=engine.model.build.loader.formats, options=engine.options
             )

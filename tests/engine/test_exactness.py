@@ -9,7 +9,7 @@ from longstride.config.sampling_params import SamplingParams
 from longstride.kernels.layout import Row
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
-from tests.engines import answers, new_engine, random_prompt
+from tests.engines import answers, assert_all_free, new_engine, random_prompt, record_batches, submit
 from tests.kernels.harness import same_bits
 
 WIDE = {"vocab_size": 1000, "hidden_size": 192, "intermediate_size": 416, "head_dim": 64, "linear_key_head_dim": 32}
@@ -77,8 +77,7 @@ def test_batch_chunks_capture_overlap_and_threads_change_no_bit(folders, backend
         work, arrivals = zip(*traffic, strict=True)
         engine = new_engine(folders[family], backend, **deployment, **model)
         assert answers(engine, work, arrivals) == [answers(plain, [job])[0] for job in work]
-        assert engine.scheduler.pages.available == engine.capacity.num_pages
-        assert engine.scheduler.slots.available == engine.capacity.num_slots
+        assert_all_free(engine)
 
     check()
 
@@ -86,42 +85,55 @@ def test_batch_chunks_capture_overlap_and_threads_change_no_bit(folders, backend
 @pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 @pytest.mark.parametrize("in_flight", [1, 2])
 def test_a_preempted_request_resumes_with_the_same_bits(folders, backend, in_flight):
-    params = [SamplingParams(max_tokens=150, seed=i, logprobs=2, frequency_penalty=0.2) for i in range(4)]
-    work = [(random_prompt(30 + 20 * i, i), params[i]) for i in range(4)]
+    work = []
+    for seed in range(4):
+        params = SamplingParams(max_tokens=150, seed=seed, logprobs=2, frequency_penalty=0.2)
+        work.append((random_prompt(30 + 20 * seed, seed), params))
+    roomy = new_engine(folders["qwen3_5"], backend, dtype="bfloat16")
     tight = new_engine(folders["qwen3_5"], backend, in_flight=in_flight, dtype="bfloat16", max_total_tokens=384)
-    admissions = []
-    launch = tight.runner.launch
-    tight.runner.launch = lambda batch: admissions.extend(batch.admitted) or launch(batch)
+    batches = record_batches(tight)
 
-    assert answers(tight, work) == answers(new_engine(folders["qwen3_5"], backend, dtype="bfloat16"), work)
-    assert len(admissions) > len(work)
+    assert answers(tight, work) == answers(roomy, work)
+    assert sum(len(batch.admitted) for batch in batches) > len(work)
 
 
 @pytest.mark.parametrize("backend", [*ISAS, TRITON])
 def test_a_full_capture_replayed_with_five_rows_leaves_other_slots_alone(tmp_path, backend):
     write_checkpoint(tmp_path, "qwen3_5")
-    live, idle = [5, 0, 7, 2, 3], [1, 4, 6]
-    results = []
-    for eager in (False, True):
-        engine = new_engine(tmp_path, backend, enforce_eager=eager, cudagraph_capture_sizes=[8], context_length=64)
-        runner = engine.runner
-        for state in runner.cache.states:
-            state.zero_()  # parts of them stay unwritten
-        for slot in range(8):
-            engine.submit(engine.new_request(random_prompt(2 + slot, slot), SamplingParams(seed=slot, logprobs=3)))
-        while len(engine.scheduler.running) < 8 or engine.scheduler.running[-1].computed < 10:
-            engine.step()  # the last of these is a step of eight rows
-        requests = {request.slot: request for request in engine.scheduler.running}
-        idle_pages = [page for slot in idle for page in requests[slot].pages]
+    captured = step_five_of_eight(tmp_path, backend, enforce_eager=False)
+    eager = step_five_of_eight(tmp_path, backend, enforce_eager=True)
+    assert all(map(same_bits, captured, eager))
 
-        def snapshot(runner=runner, idle_pages=idle_pages):
-            kv = [part[idle_pages] for cache in runner.cache.kv for part in (cache.keys, cache.values)]
-            return [*kv, *(table[idle] for table in (*runner.cache.states, runner.sequences.tokens))]
 
-        before = snapshot()
-        samples = runner.run([Row(slot, requests[slot].computed, 1, 2 + slot, 1) for slot in live])().samples
-        assert all(map(same_bits, before, snapshot()))
-        results.append(
-            [torch.from_numpy(samples["top_logprobs"][:, :3].copy()), *(state[live] for state in runner.cache.states)]
-        )
-    assert all(map(same_bits, *results))
+def step_five_of_eight(folder, backend, *, enforce_eager):
+    """Runs five slots after a step of eight, checks the other three, and returns what the five computed."""
+    active_slots = [5, 0, 7, 2, 3]
+    idle_slots = [1, 4, 6]
+    engine = new_engine(folder, backend, enforce_eager=enforce_eager, cudagraph_capture_sizes=[8], context_length=64)
+    runner = engine.runner
+    for state in runner.cache.states:
+        state.zero_()  # parts of them stay unwritten
+
+    requests = []
+    for slot in range(8):
+        requests.append(submit(engine, random_prompt(2 + slot, slot), SamplingParams(seed=slot, logprobs=3)))
+    while requests[-1].num_computed_tokens < 10:
+        engine.step()  # the last of these is a step of eight rows
+    assert [request.slot for request in requests] == list(range(8))
+
+    idle_pages = []
+    for slot in idle_slots:
+        idle_pages += engine.scheduler.kv_cache.allocations[requests[slot]].pages
+
+    def copy_idle_memory():
+        copies = [table[idle_slots] for table in (*runner.cache.states, runner.sequences.tokens)]
+        for cache in runner.cache.kv:
+            copies += [cache.keys[idle_pages], cache.values[idle_pages]]
+        return copies
+
+    before = copy_idle_memory()
+    rows = [Row(slot, requests[slot].num_computed_tokens, 1, 2 + slot, 1) for slot in active_slots]
+    wait = runner.run(rows)
+    top_logprobs = wait().samples["top_logprobs"][:, :3].copy()
+    assert all(map(same_bits, before, copy_idle_memory()))
+    return [torch.from_numpy(top_logprobs), *(state[active_slots] for state in runner.cache.states)]

@@ -2,8 +2,10 @@
 
 import random
 import sys
+from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -12,12 +14,14 @@ from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
 from longstride.engine.input_broadcast import InputBroadcast
 from longstride.engine.kv_cache_manager import KVCacheManager
-from longstride.errors import GenerationError, LongstrideError
+from longstride.engine.protocol import ErrorCode
+from longstride.engine.request import RequestStatus
+from longstride.errors import LongstrideError
 from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
-from tests.engine.guides import Residues
-from tests.engine.test_scheduler import check_ownership
-from tests.engines import answers, generate, new_engine, new_request, random_prompt
+from tests.engine.grammars import ResidueGrammar
+from tests.engine.test_scheduler import check_bookkeeping
+from tests.engines import answers, assert_all_free, drain, generate, new_engine, random_prompt, submit
 from tests.parallel.threads import threaded_engine
 from tests.speculation.drafters import steer, write_pair
 
@@ -27,13 +31,21 @@ ERRORS = (TimeoutError, KeyboardInterrupt, MemoryError)
 SHARED = random_prompt(70)
 JOBS = [
     (SHARED + random_prompt(9, 1), SamplingParams(max_tokens=20, seed=1, logprobs=1)),
-    (SHARED + random_prompt(20, 2), SamplingParams(max_tokens=9, seed=2, logprobs=1), Residues),
+    (SHARED + random_prompt(20, 2), SamplingParams(max_tokens=9, seed=2, logprobs=1), ResidueGrammar),
     (random_prompt(28, 3), SamplingParams(max_tokens=12, seed=3, logit_bias={3: 2.0}, prompt_logprobs=0)),
 ]
 
 
+class Subject(NamedTuple):
+    """An engine to interrupt, and what a plain, fresh engine makes of the jobs."""
+
+    engine: Engine
+    answers: list
+    tokens: list
+
+
 @contextmanager
-def tracing(visit, function=None):
+def tracing(visit, only_code=None):
     """Calls `visit` with the frame before each bytecode of Longstride's functions, or of that one."""
 
     def trace(frame, event, _):
@@ -43,10 +55,11 @@ def tracing(visit, function=None):
 
     def enter(frame, *_):
         code = frame.f_code
-        if code is function or (function is None and code.co_filename.startswith(SOURCE)):
-            frame.f_trace_opcodes = True
-            return trace
-        return None
+        is_traced = code is only_code if only_code else code.co_filename.startswith(SOURCE)
+        if not is_traced:
+            return None
+        frame.f_trace_opcodes = True
+        return trace
 
     previous = sys.gettrace()
     sys.settrace(enter)
@@ -57,26 +70,25 @@ def tracing(visit, function=None):
 
 
 def raising(error, count):
-    """A visitor that raises at its `count`-th call."""
-    left = [count]
+    """Returns a visitor that raises at its `count`-th call."""
 
     def visit(_):
-        left[0] -= 1
-        if not left[0]:
+        nonlocal count
+        count -= 1
+        if count == 0:
             raise error
 
     return visit
 
 
-def use(engine, requests):
-    """Calls every method that changes an engine."""
-    for request in requests:
-        engine.submit(request)
+def call_every_method(engine, requests):
+    """Calls each method that changes an engine, and adds the jobs' requests to `requests`."""
+    for job in JOBS:
+        requests.append(submit(engine, *job))
     for _ in range(5):
         engine.step()
-    engine.abort(requests[-1])
-    while engine.busy:
-        engine.step()
+    engine.abort(requests[-1].request_id)
+    drain(engine)
     while engine.run_idle_step():
         pass
     engine.abort_all()
@@ -84,90 +96,103 @@ def use(engine, requests):
 
 def assert_as_new(engine, expected):
     assert answers(engine, JOBS) == expected
-    check_ownership(engine)
-    assert (engine.stats().num_used_tokens, engine.scheduler.slots.available) == (0, engine.capacity.num_slots)
+    check_bookkeeping(engine)
+    assert_all_free(engine)
 
 
 @pytest.fixture(scope="module", params=[*ISAS[:1], TRITON_ON_GPU])
-def drafting(request, tmp_path_factory):
-    """A hybrid model with a drafter, overlapped steps and too few pages; and the outputs of a plain, fresh engine."""
+def subject(request, tmp_path_factory):
+    """A hybrid model with a drafter, overlapped steps and too few pages."""
     folder = tmp_path_factory.mktemp("model")
     _, _, options = write_pair(folder, "nextn")
-    plain = new_engine(folder, request.param, threads=1, in_flight=1, disable_radix_cache=True)
     limits = {"max_total_tokens": 192, "context_length": 128, "chunked_prefill_size": 64}
     engine = new_engine(folder, request.param, threads=1, in_flight=2, speculative_verify="fixed", **limits, **options)
-    return engine, answers(plain, JOBS), [done.tokens for done, _ in generate(plain, JOBS)]
+
+    plain = new_engine(folder, request.param, threads=1, in_flight=1, disable_radix_cache=True)
+    tokens = [finished.tokens for finished, _ in generate(plain, JOBS)]
+    return Subject(engine, answers(plain, JOBS), tokens)
 
 
-@pytest.mark.parametrize("real_drafts", [True, False])
-def test_an_exception_at_any_point_leaves_the_engine_as_new(drafting, real_drafts, monkeypatch):
-    engine, expected, truths = drafting
-    if not real_drafts:
-        monkeypatch.setattr(engine.speculator.drafter, "proposer", None)  # put back afterwards
-        steer(engine, truths, accuracy=0.8)
-    counts = {}
+@pytest.mark.parametrize("has_real_drafts", [True, False])
+def test_an_exception_at_any_point_leaves_the_engine_as_new(subject, has_real_drafts, monkeypatch):
+    engine = subject.engine
+    if not has_real_drafts:
+        monkeypatch.setattr(engine.speculator.drafter, "proposer", None)  # so that it is put back afterwards
+        steer(engine, subject.tokens, accuracy=0.8)
+    num_bytecodes = Counter()
     engine.flush_cache()
-    with tracing(lambda frame: counts.update({frame.f_code: counts.get(frame.f_code, 0) + 1})):
-        use(engine, [new_request(engine, *job) for job in JOBS])
+    with tracing(lambda frame: num_bytecodes.update([frame.f_code])):
+        call_every_method(engine, [])
 
     # The function is drawn first, so that rare bookkeeping is hit as often as the hot loops.
-    chance, raised = random.Random(real_drafts), 0
-    for function in chance.choices(list(counts), k=100):
+    rng = random.Random(has_real_drafts)
+    num_raised = 0
+    for code in rng.choices(list(num_bytecodes), k=100):
         engine.flush_cache()
-        requests = [new_request(engine, *job) for job in JOBS]
+        requests = []
+        visit = raising(rng.choice(ERRORS), rng.randint(1, num_bytecodes[code]))
         try:
-            with tracing(raising(chance.choice(ERRORS), chance.randint(1, counts[function])), function):
-                use(engine, requests)
+            with tracing(visit, code):
+                call_every_method(engine, requests)
         except ERRORS:
-            raised += 1
-        while engine.busy:  # an exception before a call has begun changes nothing
-            engine.step()
-        assert_as_new(engine, expected)
-        assert all(
-            request.tokens == truth[: len(request.tokens)] for request, truth in zip(requests, truths, strict=True)
-        )
-    assert raised > 60
+            num_raised += 1
+
+        drain(engine)  # an exception before a call has begun changes nothing
+        assert_as_new(engine, subject.answers)
+        for request, tokens in zip(requests, subject.tokens, strict=False):
+            assert request.finished
+            assert request.tokens == tokens[: len(request.tokens)]
+    assert num_raised > 60
 
 
-def test_a_second_exception_during_the_reset_is_survived(drafting, monkeypatch):
-    engine, expected, _ = drafting
+def test_a_second_exception_during_the_reset_is_survived_and_the_request_is_told(subject, monkeypatch):
+    engine = subject.engine
 
     def fail(_):
         raise MemoryError
 
     for count in range(1, 90, 4):
         engine.flush_cache()
-        engine.submit(request := new_request(engine, *JOBS[0]))
+        request = submit(engine, *JOBS[0])
         with monkeypatch.context() as patch, suppress(*ERRORS):
             patch.setattr(engine.runner, "launch", fail)  # after the prompt's pages have entered the prefix tree
             with tracing(raising(KeyboardInterrupt, count), Engine._reset.__code__):
                 engine.step()
-        assert_as_new(engine, expected)
-        assert request.finished and isinstance(request.failure, GenerationError)
+
+        assert engine.busy
+        [output] = engine.step()
+        assert output.request_id == request.request_id
+        assert output.finish_reason == "error"
+        assert output.error.code is ErrorCode.INTERRUPTED
+        assert_as_new(engine, subject.answers)
 
 
-def test_aborting_everything_keeps_the_prefix_cache(drafting):
-    engine, expected, _ = drafting
+def test_aborting_everything_keeps_the_prefix_cache(subject):
+    engine = subject.engine
     generate(engine, JOBS[:1])
-    engine.submit(request := new_request(engine, *JOBS[0]))
+    request = submit(engine, *JOBS[0])
     engine.step()
     engine.abort_all()
-    assert request.finished and request.failure is None
-    assert generate(engine, JOBS[:1])[0][0].cached_tokens == 64
-    assert_as_new(engine, expected)
+
+    assert request.status is RequestStatus.ABORTED
+    assert drain(engine) == []
+    [(again, _)] = generate(engine, JOBS[:1])
+    assert again.cached_tokens == 64
+    assert_as_new(engine, subject.answers)
 
 
 def test_ranks_go_on_after_an_exception_between_steps_and_stop_after_one_inside_a_step(tmp_path):
     write_checkpoint(tmp_path, "llama")
     with threaded_engine(tmp_path, tp=2) as engine:
         expected = answers(engine, JOBS)
-        engine.submit(request := new_request(engine, *JOBS[0]))
+        request = submit(engine, *JOBS[0])
         engine.step()
-        with pytest.raises(TimeoutError), tracing(raising(TimeoutError, 20), KVCacheManager.detach.__code__):
-            engine.abort(request)
+        with pytest.raises(TimeoutError), tracing(raising(TimeoutError, 20), KVCacheManager.free.__code__):
+            engine.abort(request.request_id)
+        drain(engine)
         assert_as_new(engine, expected)
 
-        with pytest.raises(KeyboardInterrupt), tracing(raising(KeyboardInterrupt, 30), InputBroadcast.act.__code__):
+        with pytest.raises(KeyboardInterrupt), tracing(raising(KeyboardInterrupt, 30), InputBroadcast.launch.__code__):
             answers(engine, JOBS)
         with pytest.raises(LongstrideError, match="all ranks have stopped"):
             answers(engine, JOBS)

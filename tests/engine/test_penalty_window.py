@@ -1,4 +1,4 @@
-"""`repeat_last_n`, as a request's field and as a default. tests/kernels/test_sample.py has the arithmetic."""
+"""`repeat_last_n`, as a request's field and as a default. The sampler's own tests have the arithmetic."""
 
 import pytest
 
@@ -18,7 +18,7 @@ def engine(tmp_path_factory):
 
 
 def output(engine, prompt, **fields):
-    """Greedy tokens where each favourite beats the next one, unless it is penalised."""
+    """Returns the rank of each greedy token among the favourites. Each beats the next, unless it is penalised."""
     biases = {token: 100 - 10 * rank for rank, token in enumerate(FAVOURITES)}
     params = SamplingParams(max_tokens=8, temperature=0, logit_bias=biases, repetition_penalty=1000, **fields)
     [(request, _)] = generate(engine, [(prompt, params)])

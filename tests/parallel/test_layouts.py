@@ -168,7 +168,7 @@ def test_cards_that_cannot_capture_an_exchange_give_the_same_bits(
     kind, recorded = type(new_kernels(backend)), set()
     exchange = kind.exchange
     monkeypatch.setattr(kind, "exchange", lambda *given: recorded.add(given[1][0].dim()) or exchange(*given))
-    monkeypatch.setattr("longstride.startup.rank_setup.find_gpus", lambda device: GPUS["xpu"])
+    monkeypatch.setattr("longstride.startup.rank_setup.find_gpu_platform", lambda device: GPUS["xpu"])
     monkeypatch.setattr(GPUS["xpu"], "captures_all_gather", gathers)
     if not gathers:
         monkeypatch.setattr(kind, "capture", None)

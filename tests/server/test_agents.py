@@ -238,7 +238,7 @@ def test_a_final_message_is_continued(agent):
 def plain_and_drafting(plain, folder):
     """Asks a plain server, and one whose drafts are the script, in blocks of 16. The replies must be equal."""
     fixed = {"speculative_num_draft_tokens": WIDTH, "speculative_verify": "fixed"}
-    with server_thread(folder, context_length=plain.pipeline.client.engine.context_length, **fixed) as drafting:
+    with server_thread(folder, context_length=plain.pipeline.info.max_model_len, **fixed) as drafting:
         drafting.director, truths = Director(drafting.pipeline), []
         steer(drafting.pipeline.client.engine, truths, 1)
 

@@ -1,7 +1,6 @@
 """What the peers' fields, and the SDKs' blocks and items, do to a prompt and its reply."""
 
 import json
-from types import SimpleNamespace
 
 import anthropic
 import openai
@@ -229,7 +228,7 @@ def test_running_usage_reads_only_the_choice_that_grew(agent):
         reads = 0
 
         def __init__(self):
-            self.prompt_ids, self.request = [1, 2], SimpleNamespace(cached_tokens=1)
+            self.prompt_ids, self.cached_tokens = [1, 2], 1
 
         def __getattribute__(self, name):
             Watched.reads += 1

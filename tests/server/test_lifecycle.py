@@ -41,7 +41,9 @@ def test_a_client_that_leaves_frees_its_request(one_slot, monkeypatch, phase, st
     wait_until(lambda: not engine.busy)
     assert brake.steps <= steps + 2
     wait_until(
-        lambda: engine.scheduler.pages.available == engine.capacity.num_pages and engine.scheduler.slots.available
+        lambda: (
+            engine.scheduler.kv_cache.tree.available == engine.capacity.num_pages and engine.scheduler.slots.available
+        )
     )
     assert served.client.completions.create(**SHORT).choices[0] == expected
 

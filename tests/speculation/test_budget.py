@@ -6,14 +6,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from longstride.engine.scheduler import Batch
-from longstride.engine.speculator import Speculator
-from longstride.kernels.layout import Row
 from longstride.speculation.drafters.base import Proposal
-from longstride.speculation.drafters.ngram import Ngram
 from longstride.speculation.policy.budget import Candidates, VerifyBudget
 from longstride.speculation.policy.calibrator import Calibrator
-from longstride.speculation.policy.cost_model import CostModel, Load
+from longstride.speculation.policy.cost_model import CostModel, Load, StepTiming
 from longstride.speculation.policy.draft_gate import DraftGate
 from longstride.speculation.policy.policy import SpeculationPolicy
 
@@ -168,10 +164,9 @@ def test_a_record_corrects_a_drafter_that_is_too_sure_or_too_modest():
 
 def test_a_step_that_only_seems_short_because_the_host_was_late_is_not_believed():
     budget = SpeculationPolicy(CostModel(), adaptive=True)
-    speculator = Speculator(Ngram(3), budget, scheduler=None)
     for delayed in range(3):
         for seconds in [6e-3] * (9 + delayed) + [11e-3, 1e-3, 6e-3, 6e-3]:
-            speculator.time(Batch(0, 0, 0, {None: Row(0, 100, 1, 9, 1)}), seconds, overlapped=True)
+            budget.record_step(StepTiming(Load(1, 102), 0, 0, seconds, needs_sync=False, overlapped=True))
             budget.update()
             if budget.costs.known:
                 assert budget.costs.curve(Load(1, 100), 0).seconds[0] == pytest.approx(6e-3, rel=0.1)

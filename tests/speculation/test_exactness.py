@@ -60,7 +60,7 @@ def test_any_drafter_on_any_traffic(tmp_path, backend, name, quantization):
         if accuracy is not None:
             steer(engine, truths_of(plain, work), accuracy)
         assert answers(engine, work, arrivals) == answers(plain, work)
-        assert engine.scheduler.pages.available == engine.capacity.num_pages
+        assert engine.scheduler.kv_cache.tree.available == engine.capacity.num_pages
         gained.append(engine.speculator.tokens - engine.speculator.rounds)
 
     check()
@@ -138,13 +138,13 @@ def test_many_rows_are_verified_and_the_device_is_busy_again_before_their_tokens
         engine.step()
         assert engine._in_flight or all(request.finished for request in requests)
     assert [request.tokens for request in requests] == truths
-    assert max(len(batch.guessed) for batch in batches) == 6
+    assert max(len(batch.draft_writes) for batch in batches) == 6
 
 
 def test_a_step_that_was_left_in_flight_is_not_timed(folder):
     engine = new_engine(folder, in_flight=2, **FIXED)
     steer(engine, [], accuracy=0)
-    timed = engine.speculator.time = Mock()
+    timed = engine.speculator.record_step = Mock()
     request = submit(engine, random_prompt(5), SamplingParams(max_tokens=99))
     for _ in range(6):
         engine.step()

@@ -15,7 +15,7 @@ from longstride.errors import LongstrideError
 from longstride.kernels.ops.attention import AttentionMask
 from longstride.kernels.weights import WeightFormat
 from longstride.models import qwen3_5
-from longstride.startup.rank_setup import _common
+from longstride.startup.rank_agreement import shared_settings
 from tests.backends import ISAS, TRITON, new_kernels
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import new_engine
@@ -178,4 +178,6 @@ def test_mixed_chains_are_as_long_as_matches_unless_a_width_is_given(tmp_path):
 def test_ranks_compare_both_widths_of_a_drafter():
     options, kernels = EngineOptions(), SimpleNamespace(name="cpu", dtype="float32")
     drafters = [SimpleNamespace(algorithm="NEXTN", num_drafts=a, max_drafts=b) for a, b in [(3, 15), (15, 15), (3, 3)]]
-    assert len({_common(options, kernels, SimpleNamespace(values={}), each)["drafter"] for each in drafters}) == 3
+    assert (
+        len({shared_settings(options, kernels, SimpleNamespace(values={}), each)["drafter"] for each in drafters}) == 3
+    )

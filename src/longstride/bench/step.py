@@ -126,7 +126,7 @@ def _check_room(engine: Engine, requests: int, prompt: int, answer: int) -> None
 def _submit(engine: Engine, requests: int, prompt: int, answer: int) -> list[int]:
     params = SamplingParams(max_tokens=answer, temperature=1, top_k=0, top_p=1, ignore_eos=True)
     builder = RequestBuilder(engine.info)
-    made = [builder.build(random.choices(range(engine.vocab_size), k=prompt), params) for _ in range(requests)]
+    made = [builder.build(random.choices(range(engine.info.vocab_size), k=prompt), params) for _ in range(requests)]
     for request in made:
         engine.add(request)
     return [request.request_id for request in made]

@@ -1,1 +1,1 @@
-"""What requests keep between steps: KV pages and recurrent states."""
+"""What requests keep between steps: the paged KV cache, recurrent states, and the prefix tree that shares them."""

@@ -9,22 +9,25 @@ from array import array
 from collections.abc import Sequence
 from hashlib import sha256
 
-_ROOT = b"\x00"
-_PAGE = b"\x01"
+_ROOT_TAG = b"\x00"
+_PAGE_TAG = b"\x01"
 
 
 def root_key(salt: str | None) -> bytes:
-    """The parent of a request's first page."""
-    return sha256(_ROOT + json.dumps({"salt": salt}).encode()).digest()
+    """Returns the parent of a request's first page."""
+    description = json.dumps({"salt": salt}).encode()
+    return sha256(_ROOT_TAG + description).digest()
 
 
-def page_keys(parent: bytes, tokens: Sequence[int], page_size: int) -> list[bytes]:
-    """The keys of the whole pages of tokens that follow the page or root whose key is `parent`."""
-    words = array("i", tokens)
-    data = words.tobytes()
+def page_keys(parent: bytes, token_ids: Sequence[int], page_size: int) -> list[bytes]:
+    """Returns the keys of the full pages of tokens that follow the page or root whose key is `parent`."""
+    words = array("i", token_ids)
+    token_bytes = words.tobytes()
     page_bytes = page_size * words.itemsize
+
     keys = []
-    for end in range(page_bytes, len(data) + 1, page_bytes):
-        parent = sha256(_PAGE + parent + data[end - page_bytes : end]).digest()
+    for end in range(page_bytes, len(token_bytes) + 1, page_bytes):
+        page = token_bytes[end - page_bytes : end]
+        parent = sha256(_PAGE_TAG + parent + page).digest()
         keys.append(parent)
     return keys

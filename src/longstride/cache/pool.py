@@ -1,8 +1,8 @@
-"""Hands out pages or slots by number."""
+"""A free list of numbered things: pages, slots or state snapshots."""
 
 
 class Pool:
-    """The last returned is the first reused, so that a light load keeps touching the same memory."""
+    """Allocates the numbers below `size`. The last freed is the first reused, so a light load touches little memory."""
 
     def __init__(self, size: int) -> None:
         self.size = size

@@ -1,4 +1,4 @@
-"""The tree of cached prefixes. It hands out page and checkpoint numbers, and knows no tensors."""
+"""The tree of cached prefixes, with one node for each page. It hands out page and snapshot numbers, not tensors."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -9,100 +9,111 @@ from longstride.cache.pool import Pool
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """One full page. Its key comes from `cache.keys`, and a *checkpoint* is the recurrent state after them."""
+    """One full page of a prefix."""
 
-    siblings: dict[bytes, "Node"]
-    key: bytes
+    siblings: dict[bytes, "Node"]  # its parent's children, itself among them
+    key: bytes  # from `cache.keys`
     page: int
     children: dict[bytes, "Node"] = field(default_factory=dict)
-    users: int = 1
-    checkpoint: int | None = None
+    lock_count: int = 1  # the running requests that use it
+    snapshot: int | None = None  # a hybrid model's recurrent state at the end of the page
 
 
 class PrefixTree(Pool):
-    """A pool of pages in which those that no request holds keep their contents, until they are the oldest and needed.
+    """A pool of pages in which unlocked pages keep their contents, until they are the least recently used and needed.
 
-    A request holds a whole path from the root and lets go of it leaf first, so the oldest idle node is always a leaf.
+    A request locks a whole path from the root and unlocks it leaf first, so the next node to evict is always a leaf.
     """
 
-    def __init__(self, pages: int, checkpoints: int, most_idle: int) -> None:
-        super().__init__(pages)
-        self._most_idle = most_idle
-        self.idle: OrderedDict[Node, None] = OrderedDict()
-        self.saved: OrderedDict[Node, None] = OrderedDict()  # those with a checkpoint
-        self._checkpoints = Pool(checkpoints)
+    def __init__(self, num_pages: int, num_snapshots: int, max_evictable: int) -> None:
+        super().__init__(num_pages)
+        # Both are sets, with the least recently used node first.
+        self.evictable: OrderedDict[Node, None] = OrderedDict()
+        self.with_snapshot: OrderedDict[Node, None] = OrderedDict()
+        self._max_evictable = max_evictable
+        self._snapshots = Pool(num_snapshots)
         self._roots: dict[bytes, Node] = {}
 
     @property
     def available(self) -> int:
-        return super().available + len(self.idle)
+        return super().available + len(self.evictable)
 
     def allocate(self, count: int) -> list[int]:
         self._evict(count - super().available)
         return super().allocate(count)
 
     def match(self, keys: Iterable[bytes]) -> list[Node]:
-        path, level = [], self._roots
+        """Returns the path of the longest cached prefix."""
+        path = []
+        children = self._roots
         for key in keys:
-            if key not in level:
+            node = children.get(key)
+            if node is None:
                 break
-            path.append(level[key])
-            level = level[key].children
+            path.append(node)
+            children = node.children
         return path
 
-    def hold(self, path: Sequence[Node]) -> None:
+    def lock(self, path: Sequence[Node]) -> None:
         for node in path:
-            node.users += 1
-            self.idle.pop(node, None)
+            node.lock_count += 1
+            self.evictable.pop(node, None)
 
-    def release(self, path: Sequence[Node]) -> None:
+    def unlock(self, path: Sequence[Node]) -> None:
         for node in reversed(path):
-            node.users -= 1
-            if not node.users:
-                self.idle[node] = None
-        self._evict(len(self.idle) - self._most_idle)
+            node.lock_count -= 1
+            if node.lock_count == 0:
+                self.evictable[node] = None
+        self._evict(len(self.evictable) - self._max_evictable)
 
     def extend(self, path: list[Node], key: bytes, page: int) -> int:
-        """Adds a page to a held path, and returns the one to use. If the tree has a twin, `page` is given back."""
-        level = path[-1].children if path else self._roots
-        if key in level:
-            self.hold([level[key]])
+        """Adds a page to a locked path, and returns the one to use. If the tree has the key, `page` is freed."""
+        children = path[-1].children if path else self._roots
+        node = children.get(key)
+        if node:
+            self.lock([node])
             self.free([page])
         else:
-            level[key] = Node(level, key, page)
-        path.append(level[key])
-        return level[key].page
+            node = Node(children, key, page)
+            children[key] = node
+        path.append(node)
+        return node.page
 
-    def save(self, node: Node) -> int:
-        """Gives a node a checkpoint, if need be the least recently used one."""
-        if not self._checkpoints.available:
-            self.unsave(next(iter(self.saved)))
-        [node.checkpoint] = self._checkpoints.allocate(1)
-        self.saved[node] = None
-        return node.checkpoint
+    def allocate_snapshot(self, node: Node) -> int:
+        """Gives a node a state snapshot, if need be the least recently used one."""
+        if not self._snapshots.available:
+            least_recent = next(iter(self.with_snapshot))
+            self.free_snapshot(least_recent)
+        [node.snapshot] = self._snapshots.allocate(1)
+        self.with_snapshot[node] = None
+        return node.snapshot
 
-    def unsave(self, node: Node) -> None:
-        if node.checkpoint is not None:
-            self._checkpoints.free([node.checkpoint])
-            node.checkpoint = None
-            del self.saved[node]
+    def touch_snapshot(self, node: Node) -> None:
+        """Makes a node's state snapshot the most recently used."""
+        self.with_snapshot.move_to_end(node)
+
+    def free_snapshot(self, node: Node) -> None:
+        if node.snapshot is not None:
+            self._snapshots.free([node.snapshot])
+            node.snapshot = None
+            del self.with_snapshot[node]
 
     def discard(self, first_key: bytes) -> None:
-        """Nothing matches the prefixes that begin with this page any more. Their nodes are evicted as usual."""
+        """Stops the prefixes that begin with this page from matching. Their nodes are evicted as usual."""
         node = self._roots.pop(first_key, None)
         if node:
             node.siblings = {first_key: node}
 
     def clear(self) -> None:
-        """Nodes that are held stay with their requests, but nothing matches them any more."""
-        self._evict(len(self.idle))
-        for node in list(self.saved):
-            self.unsave(node)
+        """Stops every prefix from matching. Locked nodes stay with their requests."""
+        self._evict(len(self.evictable))
+        for node in list(self.with_snapshot):
+            self.free_snapshot(node)
         self._roots = {}
 
     def _evict(self, count: int) -> None:
         for _ in range(count):
-            node, _ = self.idle.popitem(last=False)
+            node, _ = self.evictable.popitem(last=False)
             del node.siblings[node.key]
-            self.unsave(node)
+            self.free_snapshot(node)
             self.free([node.page])

@@ -1,4 +1,4 @@
-"""The tensors behind pages and slots."""
+"""What a model's layers keep between steps, and the tensors that hold it."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,94 +8,132 @@ import torch
 from torch import Tensor
 
 from longstride.kernels.ops.core import Kernels
+from longstride.kernels.ops.deepseek_v4 import SparseMlaOps
 
 
-class State(NamedTuple):
-    """A table with a part for each slot. A prompt leaves all that it needs in the first `rows`, unless it is a ring."""
+class KVSpec(NamedTuple):
+    """One attention layer's paged KV cache."""
 
-    rows: int
-    shape: tuple[int, ...]  # of a row
-    per_draft: int
-    for_answers: int = 0
+    num_kv_heads: int
+    head_dim: int
+    scales: tuple[float, float] | None  # of the keys and the values, if the cache is FP8
+
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        itemsize = 1 if self.scales else dtype.itemsize
+        return 2 * self.num_kv_heads * self.head_dim * itemsize
+
+
+class CompressedKVSpec(NamedTuple):
+    """One paged cache of DeepSeek-V4's compressed KV."""
+
+    ratio: int  # the tokens that one entry stands for
+    head_dim: int
+    values_per_token: int  # a token's share of a page, rounded up
+
+
+class StateSpec(NamedTuple):
+    """One table with a fixed-size part for each slot, such as a layer's conv state or SSM state."""
+
+    num_rows: int  # a prefill leaves all that it needs in these, so a snapshot holds no more
+    row_shape: tuple[int, ...]
+    rows_per_draft: int = 0
+    num_decode_rows: int = 0
     dtype: torch.dtype = torch.float32
-    ring: bool = False
+    is_ring: bool = False  # any of its rows may then hold a prompt's token, so a snapshot holds them all
 
-    def height(self, drafts: int, checkpoint: bool) -> int:
-        return self.rows if checkpoint and not self.ring else self.rows + self.for_answers + self.per_draft * drafts
+    def slot_rows(self, max_drafts: int) -> int:
+        return self.num_rows + self.num_decode_rows + self.rows_per_draft * max_drafts
 
-    def nbytes(self, drafts: int, checkpoint: bool) -> int:
-        return self.height(drafts, checkpoint) * math.prod(self.shape) * self.dtype.itemsize
+    def snapshot_rows(self, max_drafts: int) -> int:
+        return self.slot_rows(max_drafts) if self.is_ring else self.num_rows
+
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * self.dtype.itemsize
 
 
 @dataclass
 class CacheSpec:
-    """What a model's layers keep. Each layer adds its needs, and gets their index in `Cache`."""
+    """Lists what a model's layers keep. Each layer adds what it needs, and gets its index in `Cache`."""
 
-    kv: list[tuple[int, int, tuple[float, float] | None]] = field(default_factory=list)
-    compressed_kv: list[tuple[int, int, int]] = field(
-        default_factory=list
-    )  # ratio, size, and the numbers for each position
-    states: list[State] = field(default_factory=list)
-    max_drafts: int = 0  # the most that one row verifies
+    kv: list[KVSpec] = field(default_factory=list)
+    compressed_kv: list[CompressedKVSpec] = field(default_factory=list)
+    states: list[StateSpec] = field(default_factory=list)
+    max_drafts: int = 0  # the most draft tokens that one row verifies
 
-    def add_kv(self, heads: int, head_size: int, scales: tuple[float, float] | None = None) -> int:
-        """With `scales`, the layer's cache is FP8."""
-        self.kv.append((heads, head_size, scales))
+    def add_kv(self, num_kv_heads: int, head_dim: int, scales: tuple[float, float] | None = None) -> int:
+        self.kv.append(KVSpec(num_kv_heads, head_dim, scales))
         return len(self.kv) - 1
 
-    def add_compressed_kv(self, ratio: int, size: int, page_size: int) -> int:
-        self.compressed_kv.append((ratio, size, math.ceil(math.ceil(page_size / ratio) * size / page_size)))
+    def add_compressed_kv(self, ratio: int, head_dim: int, page_size: int) -> int:
+        entries_per_page = math.ceil(page_size / ratio)
+        values_per_token = math.ceil(entries_per_page * head_dim / page_size)
+        self.compressed_kv.append(CompressedKVSpec(ratio, head_dim, values_per_token))
         return len(self.compressed_kv) - 1
 
-    def add_state(self, rows: int, *shape: int, per_draft: int = 0, for_answers: int = 0) -> int:
-        self.states.append(State(rows, shape, per_draft, for_answers))
+    def add_state(self, num_rows: int, *row_shape: int, per_draft: int = 0, for_answers: int = 0) -> int:
+        """Adds a float32 state, with more rows for each draft token and more that only a decode uses."""
+        self.states.append(StateSpec(num_rows, row_shape, rows_per_draft=per_draft, num_decode_rows=for_answers))
         return len(self.states) - 1
 
-    def add_window_cache(self, span: int, width: int, dtype: torch.dtype) -> int:
-        """A state that holds a request's last `span` tokens, as in `kernels.latent`."""
-        self.states.append(State(span, (width,), per_draft=1, dtype=dtype, ring=True))
+    def add_window_cache(self, window_size: int, width: int, dtype: torch.dtype) -> int:
+        """Adds a ring buffer of a request's last `window_size` tokens."""
+        self.states.append(StateSpec(window_size, (width,), rows_per_draft=1, dtype=dtype, is_ring=True))
         return len(self.states) - 1
 
     def token_bytes(self, dtype: torch.dtype) -> int:
-        kv = sum(2 * heads * size * (1 if scales else dtype.itemsize) for heads, size, scales in self.kv)
-        return kv + sum(numbers for *_, numbers in self.compressed_kv) * dtype.itemsize
+        """Returns the bytes of one token in all paged caches."""
+        kv_bytes = sum(layer.token_bytes(dtype) for layer in self.kv)
+        num_compressed_values = sum(layer.values_per_token for layer in self.compressed_kv)
+        return kv_bytes + num_compressed_values * dtype.itemsize
 
     def slot_bytes(self) -> int:
-        return sum(state.nbytes(self.max_drafts, checkpoint=False) for state in self.states)
+        """Returns the bytes of one running request's states."""
+        return sum(state.slot_rows(self.max_drafts) * state.row_bytes() for state in self.states)
 
     def snapshot_bytes(self) -> int:
-        return sum(state.nbytes(self.max_drafts, checkpoint=True) for state in self.states)
+        return sum(state.snapshot_rows(self.max_drafts) * state.row_bytes() for state in self.states)
+
+
+class _SnapshotTables(NamedTuple):
+    by_slot: Tensor  # the rows of a state that a snapshot holds
+    by_snapshot: Tensor
 
 
 class Cache:
-    """Left unwritten, so that a host commits memory only to the pages and slots that are used."""
+    """The tensors of a `CacheSpec`. They are left unwritten, so that a host commits memory only to what is used."""
 
-    def __init__(self, spec: CacheSpec, kernels: Kernels, pages: int, slots: int, checkpoints: int = 0) -> None:
-        def tables(count: int, checkpoint: bool) -> list[Tensor]:
-            return [
-                torch.empty(
-                    count, s.height(spec.max_drafts, checkpoint), *s.shape, dtype=s.dtype, device=kernels.device
-                )
-                for s in spec.states
-            ]
+    def __init__(
+        self, spec: CacheSpec, kernels: Kernels, num_pages: int, num_slots: int, num_snapshots: int = 0
+    ) -> None:
+        def new_table(count: int, num_rows: int, state: StateSpec) -> Tensor:
+            return torch.empty(count, num_rows, *state.row_shape, dtype=state.dtype, device=kernels.device)
 
-        self.kv = [kernels.new_kv_cache(pages, *shape) for shape in spec.kv]
-        self.compressed_kv = [kernels.new_compressed_kv(pages, ratio, size) for ratio, size, _ in spec.compressed_kv]
-        self.states = tables(slots, checkpoint=False)
-        pairs = zip(self.states, tables(checkpoints, checkpoint=True), strict=True)
-        self._kept = [(state[:, : s.shape[1]], s) for state, s in pairs if s.shape[1]]
+        self.kv = [kernels.new_kv_cache(num_pages, *layer) for layer in spec.kv]
+        self.compressed_kv = [
+            kernels.require(SparseMlaOps).new_compressed_kv(num_pages, layer.ratio, layer.head_dim)
+            for layer in spec.compressed_kv
+        ]
+        self.states = [new_table(num_slots, state.slot_rows(spec.max_drafts), state) for state in spec.states]
 
-    def save(self, slot: int, checkpoint: int) -> None:
-        """Copies the state that the steps already launched leave, which must be that of a prompt."""
-        _copy([(saved[checkpoint], state[slot]) for state, saved in self._kept])
+        self._snapshot_tables = []
+        for state, table in zip(spec.states, self.states, strict=True):
+            num_rows = state.snapshot_rows(spec.max_drafts)
+            if num_rows:
+                snapshots = new_table(num_snapshots, num_rows, state)
+                self._snapshot_tables.append(_SnapshotTables(table[:, :num_rows], snapshots))
 
-    def restore(self, slot: int, checkpoint: int) -> None:
-        _copy([(state[slot], saved[checkpoint]) for state, saved in self._kept])
+    def save(self, slot: int, snapshot: int) -> None:
+        """Copies the state that the launched steps leave in a slot, whose last row must have been a prefill."""
+        for tables in self._snapshot_tables:
+            _copy(tables.by_snapshot[snapshot], tables.by_slot[slot])
+
+    def restore(self, slot: int, snapshot: int) -> None:
+        for tables in self._snapshot_tables:
+            _copy(tables.by_slot[slot], tables.by_snapshot[snapshot])
 
 
-def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    for target, source in pairs:
-        if target.is_cpu:  # torch would wake threads of its own, which then compete with the step's
-            target.view(torch.uint8).numpy()[...] = source.view(torch.uint8).numpy()
-        else:
-            target.copy_(source)
+def _copy(target: Tensor, source: Tensor) -> None:
+    if target.is_cpu:  # torch would wake threads of its own, which then compete with the step's
+        target.view(torch.uint8).numpy()[...] = source.view(torch.uint8).numpy()
+    else:
+        target.copy_(source)

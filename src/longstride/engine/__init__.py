@@ -1,1 +1,1 @@
-"""Requests, the scheduler and the step runner: token ids in, token ids out."""
+"""The engine: token ids in, token ids out. Start with `protocol`, then `engine` and `scheduler`."""

@@ -1,102 +1,90 @@
-"""Turns requests' guides, token limits and logit biases into the tables that `Kernels.apply_bias_and_bitmask` reads."""
+"""Fills the tables that `Kernels.apply_bias_and_bitmask` reads."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from longstride.config.sampling_params import MAX_BIASES
 from longstride.engine.batch import Batch
 from longstride.engine.capacity import Capacity
 from longstride.engine.input_broadcast import InputBroadcast
-from longstride.engine.protocol import EngineError, ErrorCode, TokenBitmask
-from longstride.engine.request import Request
-from longstride.errors import RequestError
-from longstride.kernels.layout import Row
-from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.sampling import BiasAndBitmask
 
-Drafts = Callable[[Request], list[int]]
+NONE = -1  # in place of a row's index or a token id
 
 
-class Steerer:
-    def __init__(self, kernels: Kernels, mirror: InputBroadcast, capacity: Capacity, vocabulary: int) -> None:
-        def table(*shape: int) -> torch.Tensor:
-            return torch.empty(shape, dtype=torch.int32, device=kernels.device)
+class BiasAndBitmaskStager:
+    """Uploads each slot's logit biases, and each step's token bitmasks."""
 
-        outputs, biases = capacity.max_batch_outputs, (capacity.num_slots, min(MAX_BIASES, vocabulary))
+    def __init__(self, device: torch.device, broadcast: InputBroadcast, capacity: Capacity, vocab_size: int) -> None:
+        def new_table(*shape: int) -> Tensor:
+            return torch.empty(shape, dtype=torch.int32, device=device)
+
+        self._max_outputs = capacity.max_batch_outputs
+        self._max_biases = min(MAX_BIASES, vocab_size)
+        bitmask_words = -(-vocab_size // 32)
         self.tables = BiasAndBitmask(
-            table(2, outputs).fill_(-1),
-            table(outputs, -(-vocabulary // 32)),
-            table(*biases),
-            table(*biases).view(torch.float32),
+            indices=new_table(2, self._max_outputs).fill_(NONE),
+            bitmasks=new_table(self._max_outputs, bitmask_words),
+            bias_token_ids=new_table(capacity.num_slots, self._max_biases),
+            biases=new_table(capacity.num_slots, self._max_biases).view(torch.float32),
         )
-        mirror.add(*vars(self.tables).values())
-        self._upload = mirror.upload
-        self._active = False  # whether the device's table steers any output
 
-    def stage(self, batch: Batch, drafts: Drafts) -> None:
-        """Also cuts each row at the first draft that its guide or its token limits forbid."""
-        for request in batch.admitted:
-            if request.params.logit_bias:
-                self._stage_biases(request)
-        steered = bool([r for r in batch.rows if r.guide or r.params.logit_bias or (r.limits and _is_limited(r))])
-        if steered or self._active:
-            self._stage_outputs(batch, drafts)
-        self._active = steered
+        self._broadcast = broadcast
+        self._indices = broadcast.register(self.tables.indices)
+        self._bitmasks = broadcast.register(self.tables.bitmasks)
+        self._bias_token_ids = broadcast.register(self.tables.bias_token_ids)
+        self._biases = broadcast.register(self.tables.biases)
+        self._are_indices_clear = True  # on the device, so that a step without bitmasks or biases uploads nothing
+
+    def stage(self, batch: Batch) -> None:
+        for admission in batch.admitted:
+            if admission.sampling.logit_bias:
+                self._stage_biases(admission.slot, admission.sampling.logit_bias)
+        if batch.bitmasks or not self._are_indices_clear:
+            self._stage_outputs(batch)
+        self._are_indices_clear = not batch.bitmasks
 
     def reset(self) -> None:
         """Forgets what the device's tables hold."""
-        self._active = True
+        self._are_indices_clear = False
 
-    def _stage_biases(self, request: Request) -> None:
-        biases, width = request.params.logit_bias or {}, self.tables.bias_token_ids.shape[1]
-        ids, amounts = np.full(width, -1, np.int32), np.zeros(width, np.float32)
-        ids[: len(biases)], amounts[: len(biases)] = list(biases), list(biases.values())
-        self._upload(self.tables.bias_token_ids[request.slot], ids)
-        self._upload(self.tables.biases[request.slot].view(torch.int32), amounts.view(np.int32))
+    def _stage_biases(self, slot: int, logit_bias: Mapping[int, float]) -> None:
+        token_ids = np.full(self._max_biases, NONE, np.int32)
+        biases = np.zeros(self._max_biases, np.float32)
+        token_ids[: len(logit_bias)] = list(logit_bias)
+        biases[: len(logit_bias)] = list(logit_bias.values())
+        self._broadcast.upload_row(self._bias_token_ids, slot, token_ids)
+        self._broadcast.upload_row(self._biases, slot, biases.view(np.int32))
 
-    def _stage_outputs(self, batch: Batch, drafts: Drafts) -> None:
-        outputs, end = np.full(self.tables.indices.shape, -1, np.int32), 0
-        masks: list[NDArray[np.int32]] = []
-        mask_rows: dict[int, int] = {}  # by the mask's id, since many outputs may share one
+    def _stage_outputs(self, batch: Batch) -> None:
+        indices = np.full((2, self._max_outputs), NONE, np.int32)
+        bitmask_indices, bias_indices = indices
+        # Requests with the same limits share one bitmask object, which is uploaded once.
+        distinct: list[NDArray[np.int32]] = []
+        index_by_identity: dict[int, int] = {}
+
+        end = 0
         for request, row in batch.rows.items():
-            allowed: list[TokenBitmask] = []
-            if row.num_outputs and row.position + row.length >= request.prompt_length:
-                allowed = _allowed(request, row, drafts(request)[: row.num_drafts] if row.num_drafts else [], batch)
-                batch.rows[request] = row = row.with_drafts(len(allowed) - 1)
             end += row.num_outputs
-            for output, mask in enumerate(allowed, end - len(allowed)):  # outputs that score the prompt come before
-                if request.params.logit_bias:
-                    outputs[1, output] = request.slot
-                if mask is not None:
-                    if id(mask) not in mask_rows:
-                        mask_rows[id(mask)] = len(masks)
-                        masks.append(mask)
-                    outputs[0, output] = mask_rows[id(mask)]
-        self._upload(self.tables.indices, outputs)
-        if masks:
-            self._upload(self.tables.bitmasks[: len(masks)], np.stack(masks))
+            bitmasks = batch.bitmasks.get(request)
+            if bitmasks is None:
+                continue
+            start = end - len(bitmasks)  # any outputs before these score the prompt
+            if request.sampling.logit_bias:
+                bias_indices[start:end] = row.slot
 
+            for output, bitmask in enumerate(bitmasks, start):
+                if bitmask is None:
+                    continue
+                if id(bitmask) not in index_by_identity:
+                    index_by_identity[id(bitmask)] = len(distinct)
+                    distinct.append(bitmask)
+                bitmask_indices[output] = index_by_identity[id(bitmask)]
 
-def _is_limited(request: Request) -> bool:
-    return request.limits is not None and request.limits.applies(len(request.tokens) - request.prompt_length)
-
-
-def _allowed(request: Request, row: Row, drafts: list[int], batch: Batch) -> list[TokenBitmask]:
-    """The masks of a row's sampled outputs. Those that depend on the position alone do not wait for tokens."""
-    guide = request.guide
-    limits = request.limits
-    if guide or (limits and limits.lookback):
-        batch.awaited = True  # the host must see this step's tokens before it can limit the next
-    try:
-        masks: list[TokenBitmask] = guide.allowed(drafts) if guide else [None] * (len(drafts) + 1)
-        if limits is None:
-            return masks
-        position = row.position + row.length - row.num_drafts  # of the first token that the row samples
-        latest = request.tokens[max(request.prompt_length, position - limits.lookback) : position]
-        return limits.narrow(masks, position - request.prompt_length, latest, drafts)
-    except RequestError as error:
-        request.failure = EngineError(ErrorCode.CONSTRAINT, str(error))
-        return [None]
+        self._broadcast.upload(self._indices, indices)
+        if distinct:
+            self._broadcast.upload_row(self._bitmasks, 0, np.concatenate(distinct))

@@ -1,68 +1,96 @@
-"""Recomputes finished answers as prompts, so that the next turn finds them in the prefix cache."""
+"""Idle prefill: finished outputs are recomputed as prompts, so that a chat's next turn finds them in the prefix cache.
+
+It is needed only where a decode leaves other bits in the cache than a prefill of the same tokens.
+"""
 
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from longstride.cache.prefix_tree import Node
-from longstride.engine.batch import Batch
-from longstride.engine.kv_cache_manager import TAIL
+from longstride.engine.capacity import Capacity
+from longstride.engine.kv_cache_manager import GENERATION_PROMPT_TOKENS, KVCacheManager
 from longstride.engine.request import Request
-from longstride.engine.scheduler import Scheduler
 
-BACKLOG = 64
-PIECES = 8  # to a full step; a request that arrives waits for one
+MAX_JOBS = 64
+CHUNKS_PER_FULL_STEP = 8  # a request that arrives waits for one chunk
+
+
+class IdleChunk(NamedTuple):
+    """A stretch of a finished output to compute, from the end of its cached prefix."""
+
+    request: Request  # its prompt is the finished request's prompt and output
+    end: int
+    previous_end: int | None  # a state snapshot was saved there only so that this chunk could start from it
 
 
 @dataclass
 class _Job:
     request: Request
-    prompt_length: int  # before its answer
-    reached: Node | None = None  # it has a checkpoint only so that the next piece can start there
+    original_prompt_length: int
+    previous_end: int | None = None
 
 
-class IdlePrefill:
-    """Each piece is a request of one step, so between two it holds nothing that a real request could need."""
+class IdlePrefillQueue:
+    """Holds the latest finished outputs, and cuts the oldest into chunks."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        capacity, self._scheduler = scheduler.capacity, scheduler
-        self._page = capacity.page_size
-        self._piece = max(1, capacity.max_batch_tokens // PIECES // self._page) * self._page
-        wanted = (
-            capacity.prefix_caching and not capacity.decode_kv_reusable and self._piece <= capacity.max_batch_tokens
-        )
-        # The backlog fits in half of the cache, so that old answers cannot push out new ones.
-        most = min(BACKLOG, max(1, capacity.num_snapshots // 4)) if capacity.num_snapshots else BACKLOG
-        self._room = capacity.max_cached_pages * self._page // 2
-        self.jobs: deque[_Job] = deque(maxlen=most if wanted else 0)
+    def __init__(self, capacity: Capacity) -> None:
+        self._page_size = capacity.page_size
+        pages_per_chunk = max(1, capacity.max_batch_tokens // CHUNKS_PER_FULL_STEP // capacity.page_size)
+        self._chunk_size = pages_per_chunk * capacity.page_size
+        chunk_fits = self._chunk_size <= capacity.max_batch_tokens
+        self._is_enabled = capacity.prefix_caching and not capacity.decode_kv_reusable and chunk_fits
 
-    def add(self, request: Request) -> None:
-        if request.isolated:
+        # The queue fits in half of the cache, so that old outputs cannot push out new ones.
+        self._max_tokens = capacity.max_cached_pages * capacity.page_size // 2
+        max_jobs = MAX_JOBS
+        if capacity.num_snapshots:
+            max_jobs = min(MAX_JOBS, max(1, capacity.num_snapshots // 4))
+        self._jobs: deque[_Job] = deque(maxlen=max_jobs)
+
+    def add(self, ended: Request) -> None:
+        """Queues a request that has ended, if its output has filled a page that can be shared."""
+        num_prompt_pages = (ended.prompt_length - 1) // self._page_size
+        if not self._is_enabled or ended.is_isolated or len(ended.page_keys) == num_prompt_pages:
             return
-        length = len(request.tokens)
-        if (length - 1) // self._page > (request.prompt_length - 1) // self._page:
-            whole = replace(request, prompt_length=length, next_output=length - 1, guide=None)
-            self.jobs.append(_Job(whole, request.prompt_length))
-            while len(self.jobs) > 1 and sum(job.request.prompt_length for job in self.jobs) > self._room:
-                self.jobs.popleft()
 
-    def schedule(self) -> Batch | None:
-        """A piece of the oldest answer, for an idle engine. Its request must be removed once it is launched."""
-        scheduler = self._scheduler
-        while self.jobs:
-            job, batch = self.jobs[0], Batch(self._piece, 0, 0)
-            request, last = job.request, (job.request.prompt_length - 1) // self._page * self._page
-            scheduler.start(request, batch)
-            evicted = request.computed <= job.prompt_length - TAIL - self._page
-            end = min(request.computed + self._piece, last)
-            if end == last or evicted:
-                self.jobs.popleft()
-            if end > request.computed and not evicted:
-                scheduler.reserve(request, request.length, batch)
-                if job.reached:
-                    scheduler.pages.unsave(job.reached)
-                request.cuts = [end]
-                scheduler.add_row(request, batch)
-                job.reached = request.path[end // self._page - 1]
-                return batch
-            scheduler.remove(request)
+        self._jobs.append(_Job(_as_prompt(ended), ended.prompt_length))
+        while len(self._jobs) > 1 and self._num_tokens() > self._max_tokens:
+            self._jobs.popleft()
+
+    def clear(self) -> None:
+        self._jobs.clear()
+
+    def next_chunk(self, kv_cache: KVCacheManager) -> IdleChunk | None:
+        """Returns the next chunk, which the caller must compute, or None if no job has one."""
+        while self._jobs:
+            job = self._jobs[0]
+            start = kv_cache.num_cached_tokens(job.request)
+            last = len(job.request.page_keys) * self._page_size
+            end = min(start + self._chunk_size, last)
+
+            # A prompt that has left the cache is not worth computing again.
+            was_evicted = start <= job.original_prompt_length - GENERATION_PROMPT_TOKENS - self._page_size
+            if end == last or was_evicted:
+                self._jobs.popleft()
+            if end > start and not was_evicted:
+                chunk = IdleChunk(job.request, end, job.previous_end)
+                job.previous_end = end
+                return chunk
         return None
+
+    def _num_tokens(self) -> int:
+        return sum(job.request.prompt_length for job in self._jobs)
+
+
+def _as_prompt(ended: Request) -> Request:
+    num_tokens = len(ended.tokens)
+    return Request(
+        request_id=ended.request_id,
+        prompt_length=num_tokens,
+        max_length=num_tokens,
+        sampling=ended.sampling,
+        cache_salt=ended.cache_salt,
+        tokens=ended.tokens,
+        page_keys=ended.page_keys,
+        next_logits_position=num_tokens - 1,
+    )

@@ -1,7 +1,14 @@
-"""Has every rank do on its device what rank 0 does on its own."""
+"""Has every TP worker do on its device what rank 0 does on its own.
 
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+Rank 0 sends one command for each launch. A command is int32 words: any number of uploads, and then one operation.
+
+    upload:     table index, offset, count, that many values
+    operation:  its number, two arguments
+"""
+
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -12,53 +19,90 @@ from longstride.errors import LongstrideError
 from longstride.kernels.ops.core import Kernels
 from longstride.parallel.ranks import Ranks
 
-Action = Callable[[int, int], None]
+HEADER_WORDS = 3  # of an upload, and of an operation
+
+
+class Operation(IntEnum):
+    """What a rank can be told to launch."""
+
+    REPLAY = 0  # a captured step's number
+    SCATTER_TOKENS = 1  # the number of staged words
+    RESTORE_STATE = 2  # a slot and a snapshot
+    SAVE_STATE = 3  # a slot and a snapshot
+
+
+Handler = Callable[[int, int], None]
+
+
+class Table(NamedTuple):
+    """A tensor that the host writes, under the index by which every rank knows it."""
+
+    table_index: int
+    tensor: Tensor
+    words: Tensor  # the same memory as flat int32
+    row_words: int
 
 
 class InputBroadcast:
-    """All ranks list the same tables and actions. An order is some uploads, and then one action.
+    """Uploads inputs and launches operations, here and on the TP workers. With one rank it sends nothing."""
 
-    In int32 words, an upload is a table's index, an offset, a count and the values. An action is its index and its two
-    arguments.
-    """
+    def __init__(self, kernels: Kernels, ranks: Ranks, handlers: Mapping[Operation, Handler]) -> None:
+        self._kernels = kernels
+        self._ranks = ranks
+        self._handlers = handlers
+        self._has_workers = ranks.parallel.tp_size > 1
+        self._tables: list[Table] = []
+        self._command: list[NDArray[np.int32]] = []  # the uploads that are not sent yet
+        self._is_launching = False  # it stays set if a launch is cut short, which only some ranks may then have made
 
-    def __init__(self, kernels: Kernels, ranks: Ranks, actions: Sequence[Action]) -> None:
-        self._kernels, self._ranks, self._actions = kernels, ranks, list(actions)
-        self._tables: list[Tensor] = []
-        self._indices: dict[int, int] = {}
-        self._order: list[NDArray[np.int32]] | None = [] if ranks.parallel.tp_size > 1 else None
-        self._acting = False  # it stays set if an action is cut short, which only some ranks may then have done
+    def register(self, tensor: Tensor) -> Table:
+        """Takes a contiguous tensor of 32-bit values. All ranks run the same code to register the same tables."""
+        words = tensor.view(torch.int32).view(-1)
+        table = Table(len(self._tables), tensor, words, tensor.shape[-1])
+        self._tables.append(table)
+        return table
 
-    def add(self, *tables: Tensor) -> None:
-        """Dense tensors that each fill their storage."""
-        for table in tables:
-            self._indices[table.data_ptr()] = len(self._tables)
-            self._tables.append(table.view(torch.int32).flatten())
+    def upload(self, table: Table, values: NDArray[np.int32]) -> None:
+        """Replaces a whole table with values of its shape."""
+        self._kernels.upload(table.tensor, values)
+        if self._has_workers:
+            self._queue_upload(table, 0, values.ravel())
 
-    def upload(self, target: Tensor, values: NDArray[np.int32]) -> None:
-        self._kernels.upload(target, values)
-        if self._order is not None:
-            place = (self._indices[target.untyped_storage().data_ptr()], target.storage_offset(), target.numel())
-            self._order += [np.array(place, np.int32), values.ravel()]
+    def upload_row(self, table: Table, row: int, values: NDArray[np.int32], column: int = 0) -> None:
+        """Writes a flat run of values, from a place in a row onward."""
+        offset = row * table.row_words + column
+        self._kernels.upload(table.words[offset : offset + len(values)], values)
+        if self._has_workers:
+            self._queue_upload(table, offset, values)
 
-    def act(self, action: Action, first: int, second: int = 0) -> None:
-        if self._order is None:
-            return action(first, second)
-        if self._acting:
+    def launch(self, operation: Operation, first: int, second: int = 0) -> None:
+        handler = self._handlers[operation]
+        if not self._has_workers:
+            handler(first, second)
+            return
+
+        if self._is_launching:
             raise LongstrideError("an exception left the ranks at different points of a step")
-        self._acting = True
-        self._order.append(np.array([self._actions.index(action), first, second], np.int32))
-        self._ranks.send_command(b"".join(part.tobytes() for part in self._order))
-        self._order.clear()
-        action(first, second)
-        self._acting = False
+        self._is_launching = True
+        self._command.append(np.array([operation, first, second], np.int32))
+        self._ranks.send_command(b"".join(part.tobytes() for part in self._command))
+        self._command.clear()
+        handler(first, second)
+        self._is_launching = False
 
-    def follow(self) -> NoReturn:
+    def run_commands(self) -> NoReturn:
+        """A TP worker's loop."""
         while True:
             words = np.frombuffer(self._ranks.receive_command(), np.int32)
-            while len(words) > 3:
-                index, offset, count = words[:3].tolist()
-                self._kernels.upload(self._tables[index][offset : offset + count], words[3 : 3 + count])
-                words = words[3 + count :]
-            index, first, second = words.tolist()
-            self._actions[index](first, second)
+            while len(words) > HEADER_WORDS:
+                index, offset, count = words[:HEADER_WORDS].tolist()
+                target = self._tables[index].words[offset : offset + count]
+                self._kernels.upload(target, words[HEADER_WORDS : HEADER_WORDS + count])
+                words = words[HEADER_WORDS + count :]
+
+            operation, first, second = words.tolist()
+            self._handlers[operation](first, second)
+
+    def _queue_upload(self, table: Table, offset: int, values: NDArray[np.int32]) -> None:
+        self._command.append(np.array([table.table_index, offset, len(values)], np.int32))
+        self._command.append(values)

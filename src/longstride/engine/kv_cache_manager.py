@@ -1,118 +1,242 @@
-"""What a request takes from the prefix tree and leaves in it, and where a hybrid model's states are saved."""
+"""Gives running requests their pages, shares them through the prefix tree, and places state snapshots."""
 
-from collections.abc import Iterable
-from itertools import takewhile
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from longstride.cache.keys import page_keys, root_key
 from longstride.cache.prefix_tree import Node, PrefixTree
-from longstride.engine.batch import Batch
 from longstride.engine.capacity import Capacity
 from longstride.engine.request import Request
 
-TAIL = 8  # the end of a chat prompt opens the answer, and a template may word that differently in the next turn
-SHARES = 4  # a long prompt gets up to this many more checkpoints, where its steps happen to end
+# The end of a chat prompt opens the assistant's turn, and a template may word that differently in the next turn.
+GENERATION_PROMPT_TOKENS = 8
+# A long prompt gets up to this many more state snapshots, where its steps happen to end.
+NUM_EXTRA_SNAPSHOTS = 4
+MIN_EXTRA_SNAPSHOT_GAP_PAGES = 4
+
+
+class PrefixHit(NamedTuple):
+    """Where a request starts."""
+
+    num_tokens: int
+    snapshot: int | None  # a hybrid model's state at that position
+
+
+@dataclass(slots=True)
+class Allocation:
+    """What one running request holds."""
+
+    pages: list[int]  # its page table
+    path: list[Node]  # its first pages, which it has locked in the prefix tree
+    snapshot_positions: list[int]  # where its prefill rows must yet end, so that its state can be saved there
 
 
 class KVCacheManager:
-    """Pages enter the tree as their row is scheduled. They are never the page of a request's newest token.
+    """Keeps the pages of running requests. It reads a `Request` and never writes one.
 
-    A request computes tokens whose pages it shares if it lacks their state or logits. It then writes the same bits.
+    Pages enter the prefix tree as their row is scheduled, but never the page of a request's newest token. A request
+    computes tokens whose pages it shares if it lacks their state or their logits. It then writes the same bits.
     """
 
     def __init__(self, capacity: Capacity) -> None:
         self.tree = PrefixTree(capacity.num_pages, capacity.num_snapshots, capacity.max_cached_pages)
-        self._size = capacity.page_size
-        self._on, self._hybrid, self._answers = (
-            capacity.prefix_caching,
-            capacity.num_snapshots > 0,
-            capacity.decode_kv_reusable,
-        )
+        self.allocations: dict[Request, Allocation] = {}
+        self._capacity = capacity
+        self._page_size = capacity.page_size
+        self._has_snapshots = capacity.num_snapshots > 0
+        self._changed: dict[Request, Allocation] = {}  # the device does not have their page tables yet
 
-    def attach(self, request: Request, following: Iterable[Request], slot: int, batch: Batch) -> bool:
-        """Starts a request from what is cached. False if it must wait for pages, or for a state from this step."""
-        path = self.tree.match(keys := self._keys(request))
-        start = self._deepest(path[: request.next_output // self._size])
-        checkpoint = path[start - 1].checkpoint if start else None
-        needed = -(-request.length // self._size) - sum(node.users > 0 for node in path)
-        if needed > self.tree.available or checkpoint in batch.saved:
+    def num_cached_tokens(self, request: Request) -> int:
+        """Returns the position at which a request would start now."""
+        path = self.tree.match(self._shareable_keys(request))
+        return self._num_reusable_pages(request, path) * self._page_size
+
+    def lock_prefix(
+        self, request: Request, following: Iterable[Request] = (), unwritten_snapshots: Container[int] = ()
+    ) -> PrefixHit | None:
+        """Gives a request its cached prefix. Returns None if it must wait for pages, or for an unwritten snapshot.
+
+        A state snapshot is planned wherever one of the `following` requests' prompts branches off from its own.
+        """
+        path = self.tree.match(self._shareable_keys(request))
+        num_reused = self._num_reusable_pages(request, path)
+        snapshot = path[num_reused - 1].snapshot if num_reused else None
+        if snapshot is not None and snapshot in unwritten_snapshots:
+            return None
+        num_locked_by_others = sum(node.lock_count > 0 for node in path)
+        if self._num_pages(request.num_tokens) - num_locked_by_others > self.tree.available:
+            return None
+
+        self.tree.lock(path)
+        if snapshot is not None:
+            self.tree.touch_snapshot(path[num_reused - 1])
+        snapshot_positions = []
+        if self._has_snapshots:
+            snapshot_positions = self._plan_snapshots(request, following, path, num_reused)
+
+        allocation = Allocation([node.page for node in path], path, snapshot_positions)
+        self.allocations[request] = allocation
+        self._changed[request] = allocation
+        return PrefixHit(num_reused * self._page_size, snapshot)
+
+    def allocate(self, request: Request, num_tokens: int) -> bool:
+        """Gives a request pages for that many tokens. Returns False, and changes nothing, if they cannot be had."""
+        if num_tokens > self._capacity.max_model_len:
             return False
-        self.tree.hold(path)
-        request.path, request.pages, request.computed = path, [node.page for node in path], start * self._size
-        batch.grown[request] = None
-        if checkpoint is not None:
-            batch.restored[slot] = checkpoint
-            self.tree.saved.move_to_end(path[start - 1])
-        if self._hybrid:
-            # Where it leaves the tree, where the prompts behind it leave it, and where it ends.
-            forks = [len(path), *(_shared(keys, self._keys(other)) for other in following)]
-            end = (request.prompt_length - TAIL) // self._size
-            pages = {min(page, end) for page in (*forks, end)}
-            wanted = [
-                page for page in pages if page > start and (page > len(path) or path[page - 1].checkpoint is None)
-            ]
-            request.cuts = sorted(page * self._size for page in wanted)
+        allocation = self.allocations[request]
+        if num_tokens <= len(allocation.pages) * self._page_size:
+            return True
+
+        num_needed = self._num_pages(num_tokens) - len(allocation.pages)
+        if num_needed > self.tree.available:
+            return False
+        allocation.pages += self.tree.allocate(num_needed)
+        self._changed[request] = allocation
         return True
 
-    def advance(self, request: Request, batch: Batch) -> None:
-        """Adds the pages that a request's row completes, and its state if the row ends at a cut."""
-        path, end = request.path, request.computed
-        if not self._on or (end > request.prompt_length and not self._answers):
+    def cache_computed_tokens(self, request: Request) -> int | None:
+        """Shares the pages that a request's new row completes. Returns the snapshot for its state, if one is due."""
+        end = request.num_computed_tokens
+        is_shareable = end <= request.prompt_length or self._capacity.decode_kv_reusable
+        if not is_shareable or not self._capacity.prefix_caching:
+            return None
+
+        allocation = self.allocations[request]
+        if len(allocation.path) < end // self._page_size:
+            self._share_pages(request, allocation)
+        if self._has_snapshots:
+            return self._take_snapshot(request, allocation)
+        return None
+
+    def snapshot_positions(self, request: Request) -> list[int]:
+        """Returns where a request's prefill rows must yet end, in order."""
+        return self.allocations[request].snapshot_positions
+
+    def move_snapshot(self, request: Request, old_position: int | None, new_position: int) -> None:
+        """Frees the state snapshot at one position of a request, and plans a single one at another."""
+        allocation = self.allocations[request]
+        allocation.snapshot_positions = [new_position]
+        if old_position is None:
             return
-        if len(path) < end // self._size and self._extend(request, end):
-            batch.grown[request] = None
-        if not self._hybrid:
-            return
-        due = request.cuts[:1] == [end]
-        if due:
-            del request.cuts[0]
-        page, inside = divmod(end, self._size)
-        if not inside and page <= len(path) and path[page - 1].checkpoint is None:
-            gap = (page - self._deepest(path[:page])) * self._size
-            if due or (request.cuts and gap * SHARES >= max(request.prompt_length, 16 * self._size)):
-                batch.saved[self.tree.save(path[page - 1])] = request.slot
+        depth = old_position // self._page_size
+        if depth <= len(allocation.path):
+            self.tree.free_snapshot(allocation.path[depth - 1])
 
-    def detach(self, request: Request) -> None:
-        self._extend(request, request.computed)
-        path = request.path
-        if self._hybrid and (deepest := self._deepest(path)):
-            self.tree.saved.move_to_end(path[deepest - 1])  # the next turn starts here
-        self.tree.release(path)
-        self.tree.free(request.pages[len(path) :])
-        request.path, request.pages, request.cuts = [], [], []
+    def take_changed_page_tables(self) -> dict[int, list[int]]:
+        """Returns, by slot, the page tables that have changed since the last call."""
+        page_tables = {}
+        for request, allocation in self._changed.items():
+            page_tables[request.slot] = allocation.pages.copy()
+        self._changed.clear()
+        return page_tables
 
-    def discard(self, request: Request) -> None:
-        """Keeps later requests from all that a detached request may have read or written."""
-        if request.keys:
-            self.tree.discard(request.keys[0])
-        request.keys = []
+    def free(self, request: Request) -> None:
+        """Frees all that a request holds. What it has computed stays in the prefix cache."""
+        allocation = self.allocations.pop(request)
+        self._share_pages(request, allocation)
+        self._changed.pop(request, None)
 
-    def _extend(self, request: Request, computed: int) -> bool:
-        """Whether any of its pages was exchanged for a shared one."""
-        path, pages, exchanged = request.path, request.pages, False
-        for index, key in enumerate(self._keys(request)[len(path) : computed // self._size], len(path)):
-            page = self.tree.extend(path, key, pages[index])
-            exchanged |= page != pages[index]
-            pages[index] = page
-        return exchanged
+        path = allocation.path
+        depth = self._deepest_start(path)
+        if self._has_snapshots and depth:
+            self.tree.touch_snapshot(path[depth - 1])  # the next turn starts here
+        self.tree.unlock(path)
+        self.tree.free(allocation.pages[len(path) :])
 
-    def _keys(self, request: Request) -> list[bytes]:
-        """One for each page that the request may share."""
-        keys, size = request.keys, self._size
-        tokens = len(request.tokens) if self._answers else request.prompt_length
-        start = len(keys) * size
-        end = (tokens - 1) // size * size
-        if start < end and self._on and not request.isolated:
-            parent = keys[-1] if keys else root_key(request.cache_salt)
-            keys += page_keys(parent, request.tokens[start:end], size)
-        return keys
+    def free_draft_pages(self) -> int:
+        """Frees the pages that only draft tokens had a use for, and returns their number."""
+        num_freed = 0
+        for request, allocation in self.allocations.items():
+            num_kept = self._num_pages(request.num_tokens)
+            spare = allocation.pages[num_kept:]
+            del allocation.pages[num_kept:]
+            self.tree.free(spare)
+            num_freed += len(spare)
+        return num_freed
 
-    def _deepest(self, path: list[Node]) -> int:
-        """After how many of these pages a request can start."""
+    def discard_prefix(self, request: Request) -> None:
+        """Keeps later requests from all that a freed request may have read or written."""
+        keys = self._shareable_keys(request)
+        if keys:
+            self.tree.discard(keys[0])
+
+    def _plan_snapshots(
+        self, request: Request, following: Iterable[Request], path: list[Node], num_reused: int
+    ) -> list[int]:
+        """Returns where the prompt leaves the tree, where the following prompts leave it, and where it ends."""
+        keys = self._shareable_keys(request)
+        last_depth = (request.prompt_length - GENERATION_PROMPT_TOKENS) // self._page_size
+        depths = {last_depth, min(len(path), last_depth)}
+        for other in following:
+            num_common = _common_prefix_length(keys, self._shareable_keys(other))
+            depths.add(min(num_common, last_depth))
+
+        positions = []
+        for depth in sorted(depths):
+            if depth <= num_reused:
+                continue
+            if depth > len(path) or path[depth - 1].snapshot is None:
+                positions.append(depth * self._page_size)
+        return positions
+
+    def _take_snapshot(self, request: Request, allocation: Allocation) -> int | None:
+        end = request.num_computed_tokens
+        is_planned = allocation.snapshot_positions[:1] == [end]
+        if is_planned:
+            del allocation.snapshot_positions[0]
+
+        path = allocation.path
+        depth, offset = divmod(end, self._page_size)
+        if offset or depth > len(path) or path[depth - 1].snapshot is not None:
+            return None
+
+        gap = depth - self._deepest_start(path[:depth])
+        is_far_from_last = (
+            gap >= MIN_EXTRA_SNAPSHOT_GAP_PAGES and gap * self._page_size * NUM_EXTRA_SNAPSHOTS >= request.prompt_length
+        )
+        if is_planned or (allocation.snapshot_positions and is_far_from_last):
+            return self.tree.allocate_snapshot(path[depth - 1])
+        return None
+
+    def _share_pages(self, request: Request, allocation: Allocation) -> None:
+        """Moves a request's computed pages into the tree. Where the tree has the same page, the request takes that."""
+        num_pages = min(request.num_computed_tokens // self._page_size, self._num_shareable_pages(request))
+        for index in range(len(allocation.path), num_pages):
+            page = self.tree.extend(allocation.path, request.page_keys[index], allocation.pages[index])
+            if page != allocation.pages[index]:
+                allocation.pages[index] = page
+                self._changed[request] = allocation
+
+    def _num_shareable_pages(self, request: Request) -> int:
+        if request.is_isolated or not self._capacity.prefix_caching:
+            return 0
+        if self._capacity.decode_kv_reusable:
+            return len(request.page_keys)
+        return (request.prompt_length - 1) // self._page_size
+
+    def _shareable_keys(self, request: Request) -> list[bytes]:
+        return request.page_keys[: self._num_shareable_pages(request)]
+
+    def _num_reusable_pages(self, request: Request, path: list[Node]) -> int:
+        """A request must compute every position whose logits it wants, even if the page is cached."""
+        return self._deepest_start(path[: request.next_logits_position // self._page_size])
+
+    def _deepest_start(self, path: list[Node]) -> int:
+        """Returns after how many of these pages a request can start. A hybrid model needs a state snapshot there."""
         depth = len(path)
-        while self._hybrid and depth and path[depth - 1].checkpoint is None:
-            depth -= 1
+        if self._has_snapshots:
+            while depth and path[depth - 1].snapshot is None:
+                depth -= 1
         return depth
 
+    def _num_pages(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._page_size)
 
-def _shared(keys: list[bytes], others: list[bytes]) -> int:
-    return sum(takewhile(bool, map(bytes.__eq__, keys, others)))
+
+def _common_prefix_length(keys: list[bytes], other_keys: list[bytes]) -> int:
+    length = 0
+    for key, other_key in zip(keys, other_keys, strict=False):
+        if key != other_key:
+            break
+        length += 1
+    return length

@@ -1,209 +1,299 @@
-"""Stages a batch into its token tier and launches that tier's capture."""
+"""Uploads a batch's inputs, and launches the captured step of the smallest tier that holds it."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from longstride.cache.storage import Cache
 from longstride.checkpoint.mapped import WeightFile
-from longstride.engine.batch import Batch
-from longstride.engine.bias_and_bitmask import Steerer
+from longstride.engine.batch import Admission, Batch, TokenWrite
+from longstride.engine.bias_and_bitmask import BiasAndBitmaskStager
 from longstride.engine.capacity import Capacity
-from longstride.engine.input_broadcast import InputBroadcast
-from longstride.engine.sampling_record import sampling_record
+from longstride.engine.input_broadcast import Handler, InputBroadcast, Operation, Table
+from longstride.engine.sampling_record import draft_sampling_record, sampling_record
+from longstride.engine.step_results import StepResults
 from longstride.kernels.layout import Layout, Row, Sequences
 from longstride.kernels.ops.core import Kernels
+from longstride.kernels.ops.drafting import DraftingOps
 from longstride.kernels.ops.sampling import BiasAndBitmask
-from longstride.kernels.sampling import SAMPLE_RECORD, SAMPLE_RECORD_WORDS, SAMPLING_RECORD, SAMPLING_RECORD_WORDS
+from longstride.kernels.sampling import SAMPLE_RECORD, SAMPLE_RECORD_WORDS, SAMPLING_RECORD_WORDS
 from longstride.models.decoder import Decoder, no_hook
 from longstride.parallel.ranks import Ranks
-from longstride.speculation.drafters.base import COOLING, Drafter, DraftStep
+from longstride.speculation.drafters.base import Drafter, DraftStep
 
-FEW_UPLOADS = 3  # more rows' drafts than this are quicker sent in one, and spread on the device
+MAX_SEPARATE_WRITES = 3  # the draft tokens of more rows are quicker sent in one upload, and scattered on the device
+SCATTER_WORDS = 3  # for each token: its slot, its position and its id
 
-
-class Results(NamedTuple):
-    """`sampling.SAMPLE` records."""
-
-    samples: NDArray[np.void]  # one for each output
-    tokens: list[int]  # those that they chose
-    non_finite: list[int]  # and whether each is unusable
-    drafts: list[NDArray[np.void]]  # a chain for each drafted request
+Step = Callable[[], None]
+PendingResults = Callable[[], StepResults]  # waits for the step; call it once
 
 
-class _Tier(NamedTuple):
+class Tier(NamedTuple):
+    """A step that is captured for up to some number of tokens."""
+
     layout: Layout
-    step: Callable[[], None]  # it holds the tensors of which a capture has only the addresses
-    number: int  # of its launch
-    rows: list[Row]  # those that the layout holds
+    step: Step  # it keeps alive the tensors of which a capture has only the addresses
+    number: int  # its index among the launches
+    rows_table: Table
+    staged_rows: list[Row]  # those that the layout holds now
 
 
 class ModelRunner:
+    """Owns the caches and the captured steps. Every rank has one, and those of TP workers repeat rank 0's launches."""
+
     def __init__(
-        self, kernels: Kernels, model: Decoder, drafter: Drafter | None, capacity: Capacity, eager: bool, ranks: Ranks
+        self,
+        kernels: Kernels,
+        model: Decoder,
+        drafter: Drafter | None,
+        capacity: Capacity,
+        ranks: Ranks,
+        *,
+        enforce_eager: bool,
     ) -> None:
-        def table(*shape: int) -> Tensor:
-            return torch.zeros(shape, dtype=torch.int32, device=kernels.device)
+        self.kernels = kernels
+        self.capacity = capacity
+        self._draft_model = drafter if drafter and drafter.has_draft_model else None
+        self._num_drafts = self._draft_model.num_drafts if self._draft_model else 0
+        self._enforce_eager = enforce_eager
+        self._launches: list[Step] = []
+        if ranks.parallel.tp_size > 1:
+            ranks.cleanup.callback(self._launches.clear)  # captures must die before the groups that they use
 
-        self.kernels, self.capacity = kernels, capacity
-        self.drafter = drafter if drafter and drafter.has_draft_model else None
+        # What outlives a step.
         self.cache = Cache(model.cache_spec, kernels, capacity.num_pages, capacity.num_slots, capacity.num_snapshots)
-        self._launches: list[Callable[[], None]] = []
-        if ranks.parallel.tp_size > 1:  # captures must die before the groups that they use
-            ranks.cleanup.callback(self._launches.clear)
-        self._replay = partial(_replay, self._launches, model.build.loader.checkpoint.tensors.mapped_files())
-        shard, shards = ranks.parallel.rank % ranks.parallel.dcp_size, ranks.parallel.dcp_size
+        dcp_size = ranks.parallel.dcp_size
+        dcp_rank = ranks.parallel.rank % dcp_size
         self.sequences = Sequences(
-            capacity.num_slots, capacity.max_model_len, kernels.page_size, kernels.device, shard, shards
+            capacity.num_slots, capacity.max_model_len, kernels.page_size, kernels.device, dcp_rank, dcp_size
         )
-        self._guesses = table(3 * capacity.max_batch_outputs)
-        self._spread = partial(_spread, self._guesses, self.sequences.tokens)
-        self.mirror = InputBroadcast(kernels, ranks, [self._replay, self._spread, self.cache.restore, self.cache.save])
-        self.steerer = Steerer(kernels, self.mirror, capacity, model.vocab_size)
-        self.settings, self.draft_settings = (
-            table(capacity.num_slots, SAMPLING_RECORD_WORDS),
-            table(capacity.num_slots, SAMPLING_RECORD_WORDS),
-        )
-        self.mirror.add(
-            self.settings, self.draft_settings, self.sequences.tokens, self.sequences.page_table, self._guesses
-        )
-        # The draft step's records lie just before the target's, so that one copy fetches both.
-        self._drafts = self.drafter.num_drafts if self.drafter else 0
-        self._first_sample = self._drafts * max(capacity.draft_tiers, default=0)
-        self._records = table(self._first_sample + capacity.max_batch_outputs, SAMPLE_RECORD_WORDS)
-        self._eager = eager
-        self._tokens, self._span = self.sequences.tokens.view(-1), lru_cache(1024)(partial(self._records.narrow, 0))
+        self.settings = self._zeros(capacity.num_slots, SAMPLING_RECORD_WORDS)
+        self.draft_settings = self._zeros(capacity.num_slots, SAMPLING_RECORD_WORDS)
+        scatter_buffer = self._zeros(SCATTER_WORDS * capacity.max_batch_outputs)
 
-        if self.drafter:
-            self.drafter.allocate(
-                kernels, max(capacity.max_batch_tokens, capacity.draft_tiers[-1] * (self._drafts + 1))
-            )
-        self.tiers = {size: self._target_tier(model, size) for size in reversed(capacity.tiers)}
-        self.draft_tiers = {size: self._draft_tier(size) for size in reversed(capacity.draft_tiers)}
-        self._spread(3, 0)  # loads its kernel
-        kernels.download(self._records)()
+        # How the host writes it.
+        self.broadcast = InputBroadcast(kernels, ranks, self._handlers(model, scatter_buffer))
+        self.bias_and_bitmask = BiasAndBitmaskStager(kernels.device, self.broadcast, capacity, model.vocab_size)
+        self._sampling_table = self.broadcast.register(self.settings)
+        self._draft_sampling_table = self.broadcast.register(self.draft_settings)
+        self._token_table = self.broadcast.register(self.sequences.tokens)
+        self._page_table = self.broadcast.register(self.sequences.page_table)
+        self._scatter_table = self.broadcast.register(scatter_buffer)
 
-    def launch(self, batch: Batch) -> Callable[[], Results] | None:
-        upload, sequences = self.mirror.upload, self.sequences
-        for request in batch.admitted:
-            upload(self.settings[request.slot], sampling_record(request.params))
-            if self.drafter:
-                settings = sampling_record(request.params)
-                settings.view(SAMPLING_RECORD)["logprobs"] = 0  # a draft's probability is its confidence
-                settings.view(SAMPLING_RECORD)["temperature"] *= COOLING
-                upload(self.draft_settings[request.slot], settings)
-        together = len(batch.guessed) > FEW_UPLOADS
-        for slot, position, tokens in batch.written if together else batch.written + batch.guessed:
-            start = slot * sequences.max_model_len + position
-            upload(self._tokens[start : start + len(tokens)], np.array(tokens, np.int32))
-        if together:
-            words = [x for slot, at, tokens in batch.guessed for each in enumerate(tokens, at) for x in (slot, *each)]
-            upload(self._guesses[: len(words)], np.array(words, np.int32))
-            self.mirror.act(self._spread, len(words))
-        for request in batch.grown:
-            upload(sequences.page_table[request.slot, : len(request.pages)], np.array(request.pages, np.int32))
-        for slot, checkpoint in batch.restored.items():
-            self.mirror.act(self.cache.restore, slot, checkpoint)
+        # The draft model's samples lie just before the target's, so that one copy fetches both.
+        max_drafting = max(capacity.draft_tiers, default=0)
+        self._first_target_sample = max_drafting * self._num_drafts
+        self._samples = self._zeros(self._first_target_sample + capacity.max_batch_outputs, SAMPLE_RECORD_WORDS)
+        self._narrow_samples = lru_cache(1024)(partial(self._samples.narrow, 0))  # making a view takes microseconds
+
+        # The largest tier is captured first, so that the others can share its scratch memory.
+        if self._draft_model:
+            max_draft_tokens = max_drafting * (self._num_drafts + 1)
+            self._draft_model.allocate(kernels, max(capacity.max_batch_tokens, max_draft_tokens))
+        self.tiers = {size: self._capture_target(model, size) for size in reversed(capacity.tiers)}
+        self.draft_tiers = {size: self._capture_draft_model(size) for size in reversed(capacity.draft_tiers)}
+
+        # No request should be the first to load these kernels.
+        _scatter_tokens(scatter_buffer, self.sequences.tokens, SCATTER_WORDS)
+        kernels.download(self._samples)()
+
+    def launch(self, batch: Batch) -> PendingResults | None:
+        """Launches a batch without waiting for it. Returns None if it has no row."""
+        with self.kernels.trace_range("prepare_inputs"):
+            self._prepare_inputs(batch)
         if not batch.rows:
             return None
-        results = self.run(list(batch.rows.values()), [batch.rows[r] for r in batch.drafted])
-        for checkpoint, slot in batch.saved.items():
-            self.mirror.act(self.cache.save, slot, checkpoint)
+
+        drafting_rows = [batch.rows[request] for request in batch.drafting]
+        results = self.run(list(batch.rows.values()), drafting_rows)
+        for snapshot, slot in batch.snapshot_saves.items():
+            self.broadcast.launch(Operation.SAVE_STATE, slot, snapshot)
         return results
 
-    def run(self, rows: Sequence[Row], drafted: Sequence[Row] = ()) -> Callable[[], Results]:
-        """Launches the step, and a draft step for some of its rows. The result waits, once, for both."""
-        self._launch(self.tiers[_smallest(self.capacity.tiers, sum([row.length for row in rows]))], rows)
-        size = _smallest(self.capacity.draft_tiers, len(drafted)) if drafted else 0
-        if drafted:
-            self._launch(self.draft_tiers[size], [Row(row.slot, 0, 0, row.prompt_length, 0) for row in drafted])
-        count, outputs = size * self._drafts, sum([row.num_outputs for row in rows])
-        wait = self.kernels.download(self._span(self._first_sample - count, count + max(1, outputs)))
-        # The views are made now, while a GPU works.
-        words = np.empty((count + max(1, outputs), SAMPLE_RECORD_WORDS), np.int32)
-        records, tokens, drafts = np.frombuffer(words, SAMPLE_RECORD), words[count:, 0], self._drafts
-        by_position = self.drafter and self.drafter.by_position
-        chains = [records[i:count:size] if by_position else records[i * drafts :][:drafts] for i in range(len(drafted))]
-        samples = records[count:]
-        non_finite = samples["non_finite"]
+    def run(self, rows: Sequence[Row], drafting_rows: Sequence[Row] = ()) -> PendingResults:
+        """Launches the target's step, and then the draft model's for some of its rows."""
+        num_tokens = 0
+        num_outputs = 0
+        for row in rows:
+            num_tokens += row.length
+            num_outputs += row.num_outputs
+        with self.kernels.trace_range("forward"):
+            self._replay(self.tiers[_smallest_tier(self.capacity.tiers, num_tokens)], rows)
 
-        def results() -> Results:
-            words[...] = wait()
-            return Results(samples, tokens.tolist(), non_finite.tolist(), chains)
-
-        return results
+        draft_tier_size = 0
+        if drafting_rows:
+            draft_tier_size = _smallest_tier(self.capacity.draft_tiers, len(drafting_rows))
+            # Only the device knows their positions, which depend on the draft tokens that it has just accepted.
+            requests = [Row(row.slot, 0, 0, row.prompt_length, 0) for row in drafting_rows]
+            with self.kernels.trace_range("draft"):
+                self._replay(self.draft_tiers[draft_tier_size], requests)
+        return self._download(num_outputs, len(drafting_rows), draft_tier_size)
 
     def reset(self) -> None:
         """Forgets what the device's tables hold, so that the next launch uploads all that it needs."""
         for tier in (*self.tiers.values(), *self.draft_tiers.values()):
-            tier.rows.clear()
-        self.steerer.reset()
+            tier.staged_rows.clear()
+        self.bias_and_bitmask.reset()
 
-    def _launch(self, tier: _Tier, rows: Sequence[Row]) -> None:
-        if rows != tier.rows:  # a draft step's seldom change
-            self.mirror.upload(tier.layout.rows, tier.layout.encode(rows))
-            tier.rows[:] = rows
-        self.mirror.act(self._replay, tier.number)
+    # Each step.
 
-    def _target_tier(self, model: Decoder, tokens: int) -> _Tier:
-        layout = Layout(tokens, self.capacity.max_batch_outputs, self.sequences)
-        samples = self._records[self._first_sample :][: layout.max_outputs]
-        tables = (self.cache, self.steerer.tables, self.settings, samples)
-        return self._capture(layout, partial(_step, self.kernels, model, self.drafter, layout, *tables))
+    def _prepare_inputs(self, batch: Batch) -> None:
+        self.bias_and_bitmask.stage(batch)
+        for admission in batch.admitted:
+            self._admit(admission)
+        if batch.draft_writes:
+            self._write_tokens(batch.draft_writes)
+        for slot, pages in batch.page_tables.items():
+            self.broadcast.upload_row(self._page_table, slot, np.array(pages, np.int32))
 
-    def _draft_tier(self, requests: int) -> _Tier:
-        assert self.drafter
-        layout = Layout(requests, requests, self.sequences)
-        samples = self._records[self._first_sample - requests * self._drafts : self._first_sample]
-        work = DraftStep(self.kernels, self.cache, layout, self.draft_settings, samples)
-        return self._capture(layout, self.drafter.plan_step(work))
+    def _admit(self, admission: Admission) -> None:
+        slot = admission.slot
+        record = sampling_record(admission.sampling)
+        self.broadcast.upload_row(self._sampling_table, slot, record)
+        if self._draft_model:
+            self.broadcast.upload_row(self._draft_sampling_table, slot, draft_sampling_record(record))
 
-    def _capture(self, layout: Layout, step: Callable[[], None]) -> _Tier:
+        self.broadcast.upload_row(self._token_table, slot, np.array(admission.token_ids, np.int32))
+        if admission.snapshot is not None:
+            self.broadcast.launch(Operation.RESTORE_STATE, slot, admission.snapshot)
+
+    def _write_tokens(self, writes: Sequence[TokenWrite]) -> None:
+        if len(writes) <= MAX_SEPARATE_WRITES:
+            for slot, position, token_ids in writes:
+                self.broadcast.upload_row(self._token_table, slot, np.array(token_ids, np.int32), position)
+            return
+
+        words: list[int] = []
+        for slot, first_position, token_ids in writes:
+            for position, token_id in enumerate(token_ids, first_position):
+                words += (slot, position, token_id)
+        self.broadcast.upload_row(self._scatter_table, 0, np.array(words, np.int32))
+        self.broadcast.launch(Operation.SCATTER_TOKENS, len(words))
+
+    def _replay(self, tier: Tier, rows: Sequence[Row]) -> None:
+        if rows != tier.staged_rows:  # the draft model's seldom change
+            self.broadcast.upload(tier.rows_table, tier.layout.encode(rows))
+            tier.staged_rows[:] = rows
+        self.broadcast.launch(Operation.REPLAY, tier.number)
+
+    def _download(self, num_outputs: int, num_drafting: int, draft_tier_size: int) -> PendingResults:
+        """Starts to copy the samples to the host. The views of them are made now, while a GPU works."""
+        num_drafts = self._num_drafts
+        num_draft_samples = draft_tier_size * num_drafts
+        num_samples = num_draft_samples + max(1, num_outputs)
+        wait = self.kernels.download(self._narrow_samples(self._first_target_sample - num_draft_samples, num_samples))
+
+        words = np.empty((num_samples, SAMPLE_RECORD_WORDS), np.int32)
+        records = np.frombuffer(words, SAMPLE_RECORD)
+        samples = records[num_draft_samples:]
+        token_ids = samples["token"]
+        non_finite = samples["non_finite"]
+
+        draft_samples = []
+        for index in range(num_drafting):
+            if self._draft_model and self._draft_model.by_position:
+                draft_samples.append(records[index:num_draft_samples:draft_tier_size])
+            else:
+                draft_samples.append(records[index * num_drafts : (index + 1) * num_drafts])
+
+        def results() -> StepResults:
+            words[...] = wait()
+            return StepResults(samples, token_ids.tolist(), non_finite.tolist(), draft_samples)
+
+        return results
+
+    # Start-up. Nothing that is kept refers back to the runner, so its memory is freed without the cycle collector.
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=self.kernels.device)
+
+    def _handlers(self, model: Decoder, scatter_buffer: Tensor) -> dict[Operation, Handler]:
+        mapped_files = model.build.loader.checkpoint.tensors.mapped_files()
+        return {
+            Operation.REPLAY: partial(_launch_step, self._launches, mapped_files),
+            Operation.SCATTER_TOKENS: partial(_scatter_tokens, scatter_buffer, self.sequences.tokens),
+            Operation.RESTORE_STATE: self.cache.restore,
+            Operation.SAVE_STATE: self.cache.save,
+        }
+
+    def _capture_target(self, model: Decoder, max_tokens: int) -> Tier:
+        layout = Layout(max_tokens, self.capacity.max_batch_outputs, self.sequences)
+        step = _TargetStep(
+            kernels=self.kernels,
+            model=model,
+            draft_model=self._draft_model,
+            layout=layout,
+            cache=self.cache,
+            bias_and_bitmask=self.bias_and_bitmask.tables,
+            sampling_records=self.settings,
+            samples=self._samples.narrow(0, self._first_target_sample, layout.max_outputs),
+        )
+        return self._capture(layout, step)
+
+    def _capture_draft_model(self, max_requests: int) -> Tier:
+        assert self._draft_model
+        layout = Layout(max_requests, max_requests, self.sequences)
+        num_samples = max_requests * self._num_drafts
+        samples = self._samples.narrow(0, self._first_target_sample - num_samples, num_samples)
+        buffers = DraftStep(self.kernels, self.cache, layout, self.draft_settings, samples)
+        return self._capture(layout, self._draft_model.plan_step(buffers))
+
+    def _capture(self, layout: Layout, step: Step) -> Tier:
         self.kernels.upload(layout.rows, layout.encode([]))
-        self._launches.append(step if self._eager else self.kernels.capture(step))
-        self._launches[-1]()  # an empty step, so that no request is the first to compile or load a kernel
-        self.mirror.add(layout.rows)
-        return _Tier(layout, step, len(self._launches) - 1, [])
+        launch = step if self._enforce_eager else self.kernels.capture(step)
+        launch()  # an empty step, so that no request is the first to compile or load a kernel
+
+        number = len(self._launches)
+        self._launches.append(launch)
+        return Tier(layout, step, number, self.broadcast.register(layout.rows), staged_rows=[])
 
 
-def _step(
-    kernels: Kernels,
-    model: Decoder,
-    drafter: Drafter | None,
-    layout: Layout,
-    cache: Cache,
-    steering: BiasAndBitmask,
-    settings: Tensor,
-    samples: Tensor,
-) -> None:
-    kernels.prepare_metadata(layout)
-    logits = model(kernels, layout, cache, drafter.on_hidden_state if drafter else no_hook)
-    kernels.apply_bias_and_bitmask(logits, steering, layout.num_outputs)
-    kernels.sample(logits, settings, samples, layout)
-    if drafter:
-        kernels.accept_drafts(samples, layout)
-        drafter.observe(kernels, layout, cache)
+@dataclass(frozen=True, kw_only=True)
+class _TargetStep:
+    """All that the device does in one step of the target model."""
+
+    kernels: Kernels
+    model: Decoder
+    draft_model: Drafter | None
+    layout: Layout
+    cache: Cache
+    bias_and_bitmask: BiasAndBitmask
+    sampling_records: Tensor
+    samples: Tensor
+
+    def __call__(self) -> None:
+        kernels = self.kernels
+        layout = self.layout
+        on_hidden_state = self.draft_model.on_hidden_state if self.draft_model else no_hook
+
+        kernels.prepare_metadata(layout)
+        logits = self.model(kernels, layout, self.cache, on_hidden_state)
+        kernels.apply_bias_and_bitmask(logits, self.bias_and_bitmask, layout.num_outputs)
+        kernels.sample(logits, self.sampling_records, self.samples, layout)
+        if self.draft_model:
+            kernels.require(DraftingOps).accept_drafts(self.samples, layout)
+            self.draft_model.observe(kernels, layout, self.cache)
 
 
-def _replay(launches: list[Callable[[], None]], mapped_files: list[WeightFile], index: int, _: int) -> None:
-    """Launches a step. The host has read the step's table rows by the time the launch returns, on a GPU too."""
+def _launch_step(launches: list[Step], mapped_files: list[WeightFile], number: int, _unused: int = 0) -> None:
+    """The host has read the step's rows of the mapped tables by the time the launch returns, on a GPU too."""
     for file in mapped_files:
         file.check()  # so that a rank on another host stops before it adds to the step's sums
-    launches[index]()
+    launches[number]()
     for file in mapped_files:
         file.check()
 
 
-def _spread(guesses: Tensor, table: Tensor, words: int, _: int) -> None:
-    slots, positions, tokens = guesses[:words].view(-1, 3).unbind(1)
-    table.index_put_((slots, positions), tokens)
+def _scatter_tokens(buffer: Tensor, token_table: Tensor, num_words: int, _unused: int = 0) -> None:
+    slots, positions, token_ids = buffer[:num_words].view(-1, SCATTER_WORDS).unbind(1)
+    token_table.index_put_((slots, positions), token_ids)
 
 
-def _smallest(sizes: Sequence[int], needed: int) -> int:
+def _smallest_tier(sizes: Sequence[int], needed: int) -> int:
     return sizes[bisect_left(sizes, needed)]

@@ -99,6 +99,7 @@ class ErrorCode(StrEnum):
     CONSTRAINT = "constraint"  # its grammar or token limits could not be enforced, or left no token
     NON_FINITE_LOGITS = "non_finite_logits"
     INTERRUPTED = "interrupted"  # an exception left the engine while the request was open
+    INTERNAL = "internal"  # building its constraints raised an unexpected exception
 
 
 class EngineError(Struct, frozen=True):

@@ -1,11 +1,11 @@
-"""A request's progress, and what a step reports about it."""
+"""A request inside the engine. Only the scheduler writes one, and nothing outside the engine holds one."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Self
 
-from longstride.cache.prefix_tree import Node
 from longstride.engine.protocol import (
     Constraints,
-    EngineError,
     EngineRequest,
     GrammarMatcher,
     SamplingSpec,
@@ -13,55 +13,94 @@ from longstride.engine.protocol import (
     TokenLogprobs,
 )
 
+NO_SLOT = -1
 
-@dataclass(eq=False, slots=True)
+
+class RequestStatus(Enum):
+    """Where a request stands."""
+
+    WAITING = auto()  # it is new, or was preempted
+    RUNNING = auto()  # it has a slot and pages
+    FINISHING = auto()  # its last step is in flight, and it has freed its slot and pages already
+    FINISHED = auto()  # its last output is made
+    ABORTED = auto()  # it ended without a last output
+
+
+DONE = (RequestStatus.FINISHED, RequestStatus.ABORTED)
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
 class Request:
-    request_id: int
-    tokens: list[int]  # the prompt, then the generated tokens that the host has seen
-    prompt_length: int
-    max_length: int
-    params: SamplingSpec
-    cache_salt: str | None
-    arrival_time: float
-    stop_tokens: frozenset[int]
-    next_output: int  # the first position whose logits no launched step computes
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
-    guide: GrammarMatcher | None = None  # set before it is submitted
-    limits: TokenLimits | None = None
-    cached_tokens: int = 0  # of its prompt, known by its first token
-    finished: bool = False
-    failure: EngineError | None = None
-    queue_seconds: float = 0
-    isolated: bool = False  # it met non-finite logits, so it shares no pages and verifies no drafts
-    started: bool = False
-    keys: list[bytes] = field(default_factory=list)  # of its pages in the prefix tree
+    """One completion and its progress.
 
-    # Held while it runs.
-    slot: int = -1
-    pages: list[int] = field(default_factory=list)
-    path: list[Node] = field(default_factory=list)  # its first pages, which are in the prefix tree
-    cuts: list[int] = field(default_factory=list)  # where its rows must yet end, so that its state can be saved
-    computed: int = 0  # the tokens that launched steps put into the cache, drafts aside
-    accepted: int = 0  # the drafts of its last row that proved right
+    The host may be a step ahead of the tokens that it has seen. So `tokens` tells what has come back from the device,
+    and the positions tell what the launched steps will have done once they end.
+    """
+
+    request_id: int
+    prompt_length: int
+    max_length: int  # of the prompt and the output together
+    sampling: SamplingSpec
+    cache_salt: str | None
+    stop_token_ids: frozenset[int] = frozenset()
+    grammar: GrammarMatcher | None = None
+    token_limits: TokenLimits | None = None
+    arrival_time: float = 0
+
+    status: RequestStatus = RequestStatus.WAITING
+    tokens: list[int]  # the prompt, then the output tokens that the host has seen
+    page_keys: list[bytes] = field(
+        default_factory=list
+    )  # in the prefix cache, for each full page before the last token
+    next_logits_position: int  # the first position whose logits are wanted and that no launched step computes
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+
+    # Set when it is first admitted.
+    queue_seconds: float | None = None
+    cached_tokens: int = 0
+
+    # Valid while it is running.
+    slot: int = NO_SLOT
+    num_computed_tokens: int = 0  # that the launched steps put into the cache, draft tokens aside
+    num_accepted: int = 0  # draft tokens of its latest row that were accepted
+    had_drafts: bool = False  # its latest row had some, so the device may hold a rejected one as its last token
+
+    # Set once it has met non-finite logits.
+    is_isolated: bool = False  # it shares no pages and verifies no draft tokens
+    first_valid_batch: int = 0  # its results from batches with lower numbers are dropped
+
+    @classmethod
+    def from_message(cls, message: EngineRequest, constraints: Constraints, arrival_time: float) -> Self:
+        prompt_length = len(message.prompt_token_ids)
+        scores_prompt = message.sampling.prompt_logprobs is not None
+        return cls(
+            request_id=message.request_id,
+            prompt_length=prompt_length,
+            max_length=prompt_length + message.max_tokens,
+            sampling=message.sampling,
+            cache_salt=message.cache_salt,
+            stop_token_ids=message.stop_token_ids,
+            grammar=constraints.grammar,
+            token_limits=constraints.token_limits,
+            arrival_time=arrival_time,
+            tokens=list(message.prompt_token_ids),
+            next_logits_position=0 if scores_prompt else prompt_length - 1,
+        )
 
     @property
-    def length(self) -> int:
-        """Its tokens on the device once the launched steps end."""
-        return self.next_output + 1 if self.next_output >= self.prompt_length else self.prompt_length
+    def num_tokens(self) -> int:
+        """The number of its tokens on the device once the launched steps end, draft tokens aside."""
+        if self.next_logits_position < self.prompt_length:
+            return self.prompt_length
+        return self.next_logits_position + 1
 
+    @property
+    def finished(self) -> bool:
+        return self.status in DONE
 
-def new_request(message: EngineRequest, constraints: Constraints, arrival_time: float) -> Request:
-    prompt_length = len(message.prompt_token_ids)
-    return Request(
-        request_id=message.request_id,
-        tokens=list(message.prompt_token_ids),
-        prompt_length=prompt_length,
-        max_length=prompt_length + message.max_tokens,
-        params=message.sampling,
-        cache_salt=message.cache_salt,
-        arrival_time=arrival_time,
-        stop_tokens=message.stop_token_ids,
-        next_output=prompt_length - 1 if message.sampling.prompt_logprobs is None else 0,
-        guide=constraints.grammar,
-        limits=constraints.token_limits,
-    )
+    def check_invariant(self) -> None:
+        assert (
+            0 <= self.num_computed_tokens <= self.next_logits_position < self.num_tokens
+            and self.prompt_length <= len(self.tokens) <= self.num_tokens <= self.max_length
+            and (self.slot != NO_SLOT) == (self.status is RequestStatus.RUNNING)
+        )

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from longstride.engine.protocol import SamplingSpec
 from longstride.kernels.sampling import SAMPLING_RECORD
+from longstride.speculation.drafters.base import COOLING
 
 NO_LOGPROBS = -1
 
@@ -29,3 +30,12 @@ def sampling_record(sampling: SamplingSpec) -> NDArray[np.int32]:
     assert SAMPLING_RECORD.names
     fields = tuple(values[name] for name in SAMPLING_RECORD.names)
     return np.array([fields], SAMPLING_RECORD).view(np.int32)
+
+
+def draft_sampling_record(target_record: NDArray[np.int32]) -> NDArray[np.int32]:
+    """Returns the record with which a draft model samples. It keeps the seed, and so the target's noise."""
+    words = target_record.copy()
+    record = words.view(SAMPLING_RECORD)
+    record["logprobs"] = 0  # a draft token's probability is the draft model's confidence in it
+    record["temperature"] *= COOLING
+    return words

@@ -1,165 +1,438 @@
-"""Chooses each step's rows: first come, first served. It knows no tensors."""
+"""Chooses each step's rows, and turns a step's results into outputs. It knows no tensors."""
 
+import logging
 import time
 from collections import deque
+from collections.abc import Sequence
 from itertools import islice
 
+from longstride.cache.keys import page_keys, root_key
 from longstride.cache.pool import Pool
-from longstride.engine.batch import Batch
+from longstride.engine.batch import Admission, Batch, BatchPlan, Chunk
 from longstride.engine.capacity import Capacity
-from longstride.engine.kv_cache_manager import TAIL, KVCacheManager
-from longstride.engine.protocol import Stats
-from longstride.engine.request import Request
+from longstride.engine.idle_prefill import IdlePrefillQueue
+from longstride.engine.kv_cache_manager import GENERATION_PROMPT_TOKENS, KVCacheManager, PrefixHit
+from longstride.engine.protocol import EngineError, EngineOutput, ErrorCode, PrefillReport, Stats
+from longstride.engine.request import DONE, NO_SLOT, Request, RequestStatus
+from longstride.engine.speculator import Speculator
+from longstride.engine.step_results import StepResults
+from longstride.engine.token_bitmasks import token_bitmasks
+from longstride.errors import RequestError
 from longstride.kernels.layout import Row
 
-LOOK_AHEAD = 4  # waiting requests that are searched for a prefix in common with the one being admitted
+log = logging.getLogger("longstride")
+
+NUM_LOOKAHEAD_REQUESTS = 4  # waiting requests that are searched for a prefix in common with the one being admitted
+
+NON_FINITE = EngineError(
+    ErrorCode.NON_FINITE_LOGITS,
+    "the model computed logits that are NaN or infinite; "
+    "use --dtype bfloat16 if it runs in float16, or else another checkpoint",
+)
 
 
 class Scheduler:
-    """Only the youngest running request can have much to compute, so a prompt does not hold up a decode.
+    """Serves requests first come, first served, and is the only writer of a `Request`.
 
-    When pages run out, the youngest gives up its own, and later starts again from what the prefix cache still has.
+    Only the youngest running request can have much to compute, so a prefill does not hold up a decode. When pages run
+    out, the youngest is preempted, and later starts again from what the prefix cache still has.
     """
 
-    def __init__(self, capacity: Capacity, max_drafts: int = 0) -> None:
+    def __init__(self, capacity: Capacity, speculator: Speculator | None = None) -> None:
         self.capacity = capacity
-        self.stats = Stats(num_accepted_by_position=[0] * max_drafts)
-        self.reset()
+        self.speculator = speculator
+        max_drafts = speculator.drafter.max_drafts if speculator else 0
+        self.stats = Stats(num_accepted_by_position=[0] * max_drafts)  # its totals; the engine adds the rest
+        self._num_batches = 0
+
+        self.requests: dict[int, Request] = {}  # by id, all that are neither finished nor aborted
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # oldest first
+        self.slots = Pool(capacity.num_slots)
+        self.kv_cache = KVCacheManager(capacity)
+        self.idle_prefill = IdlePrefillQueue(capacity)
+
+    def add(self, request: Request) -> None:
+        self._update_page_keys(request)
+        self.requests[request.request_id] = request
+        self.waiting.append(request)
+
+    def abort(self, request: Request) -> None:
+        self._end(request, RequestStatus.ABORTED)
+
+    def flush_cache(self) -> None:
+        self.idle_prefill.clear()
+        self.kv_cache.tree.clear()
 
     def reset(self) -> None:
-        """Starts again with no requests, every slot and page free, and nothing cached."""
-        self.prefixes = KVCacheManager(self.capacity)
-        self.pages = self.prefixes.tree
+        """Aborts every request and starts again with nothing cached. It trusts none of the old bookkeeping."""
+        for request in self.requests.values():
+            request.status = RequestStatus.ABORTED
+        self.requests = {}
+        self.waiting = deque()
+        self.running = []
         self.slots = Pool(self.capacity.num_slots)
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []
-        self.requests: dict[int, Request] = {}  # every unfinished one, by its id
+        self.kv_cache = KVCacheManager(self.capacity)
+        self.idle_prefill.clear()
+        if self.speculator:
+            self.speculator.reset()
+
+    # Before a step.
 
     def schedule(self) -> Batch:
-        batch = Batch(self.capacity.max_batch_tokens, self.capacity.max_batch_outputs, self.capacity.max_batch_outputs)
-        running, page = self.running, self.capacity.page_size
-        for request in [r for r in running if r.next_output + 1 == r.max_length]:
-            self.remove(request)  # its last step is launched, and later steps run after it
-        index = 0
-        while index < len(running) or self._admit(batch):
-            request = running[index]
-            if request.length > len(request.pages) * page and not self._grow(request, batch):
-                break
-            if not self.add_row(request, batch):
-                break
-            index += 1
+        """Returns the next batch, and counts its tokens as computed. The caller must launch it."""
+        # A request whose last step is launched needs its slot no longer, since later steps run after that one.
+        finishing = [request for request in self.running if request.next_logits_position + 1 == request.max_length]
+        for request in finishing:
+            self._release(request, RequestStatus.FINISHING)
+
+        plan = BatchPlan(self.capacity.max_batch_tokens, self.capacity.max_batch_outputs)
+        has_room = self._schedule_running(plan)
+        if has_room:
+            self._schedule_waiting(plan)
+        if self.speculator:
+            self._schedule_drafts(plan, self.speculator)
+        self._apply_constraints(plan)
+        return self._freeze(plan)
+
+    def schedule_idle_prefill(self) -> Batch | None:
+        """Returns a batch with a chunk of a finished output, if one is due. Nothing else may be running."""
+        chunk = self.idle_prefill.next_chunk(self.kv_cache)
+        if chunk is None:
+            return None
+
+        # Its request runs for this one batch, so between two it holds nothing that a real request could need.
+        request = chunk.request
+        plan = BatchPlan(self.capacity.max_batch_tokens, max_outputs=0)
+        hit = self.kv_cache.lock_prefix(request)
+        assert hit
+        self._start(request, hit, plan)
+        self.kv_cache.allocate(request, request.num_tokens)
+        self.kv_cache.move_snapshot(request, chunk.previous_end, chunk.end)
+        self._add_chunk(request, chunk.end, plan)
+
+        batch = self._freeze(plan)
+        self._release(request, RequestStatus.WAITING)
         return batch
 
-    def start(self, request: Request, batch: Batch) -> bool:
-        """Gives a request a slot, which must be free, and its cached prefix. False if it cannot start yet."""
-        [slot] = self.slots.allocate(1)
-        if not self.prefixes.attach(request, islice(self.waiting, 1, 1 + LOOK_AHEAD), slot, batch):
-            self.slots.free([slot])
-            return False
-        request.slot = slot
-        self.running.append(request)
-        batch.admitted.append(request)
-        batch.written.append((slot, 0, request.tokens))
+    def _schedule_running(self, plan: BatchPlan) -> bool:
+        """Returns whether younger requests may follow."""
+        for request in self.running:  # noqa: SIM110 (each turn has effects; preemption shortens the list from its end)
+            if not self._schedule_request(request, plan):
+                return False
         return True
 
-    def remove(self, request: Request) -> None:
-        if request.slot >= 0:
-            self.running.remove(request)
-            self.slots.free([request.slot])
-            self.prefixes.detach(request)
-            request.slot, request.computed, request.accepted = -1, 0, 0
-        elif request in self.waiting:
-            self.waiting.remove(request)
+    def _schedule_waiting(self, plan: BatchPlan) -> None:
+        while self.waiting and self.slots.available and plan.tokens_left:
+            request = self.waiting[0]
+            if len(request.tokens) < request.num_tokens:
+                return  # it was preempted with a token still in flight
+
+            following = islice(self.waiting, 1, 1 + NUM_LOOKAHEAD_REQUESTS)
+            hit = self.kv_cache.lock_prefix(request, following, unwritten_snapshots=plan.snapshot_saves)
+            if hit is None:
+                return
+
+            self.waiting.popleft()
+            self._start(request, hit, plan)
+            if request.queue_seconds is None:
+                self._record_first_admission(request)
+            others_may_follow = self._schedule_request(request, plan)
+            if not others_may_follow:
+                return
+
+    def _start(self, request: Request, hit: PrefixHit, plan: BatchPlan) -> None:
+        [request.slot] = self.slots.allocate(1)
+        request.status = RequestStatus.RUNNING
+        request.num_computed_tokens = hit.num_tokens
+        request.check_invariant()
+        self.running.append(request)
+        plan.admitted.append(Admission(request.slot, request.sampling, request.tokens, hit.snapshot))
+
+    def _record_first_admission(self, request: Request) -> None:
+        request.queue_seconds = time.monotonic() - request.arrival_time
+        request.cached_tokens = request.num_computed_tokens
+        self.stats.num_prompt_tokens += request.prompt_length
+        self.stats.num_prefix_hit_tokens += request.cached_tokens
+
+    def _schedule_request(self, request: Request, plan: BatchPlan) -> bool:
+        """Adds as many of a running request's tokens as fit. Returns whether younger requests may follow."""
+        num_tokens = request.num_tokens
+        while not self.kv_cache.allocate(request, num_tokens):
+            self._make_room()
+            if request.status is not RequestStatus.RUNNING:
+                return False
+
+        start = request.num_computed_tokens
+        if start < request.prompt_length:
+            return self._schedule_prefill(request, plan)
+
+        # A decode row is one token, unless the request was preempted and its output is being recomputed. Only the
+        # newest token needs logits. This is the hot path, so it calls no `min`.
+        end = num_tokens if plan.outputs_left else num_tokens - 1
+        if end - start > plan.tokens_left:
+            end = start + plan.tokens_left
+        if end - start > plan.decode_tokens_left:
+            end = start + plan.decode_tokens_left
+        if end <= start:
+            return False
+
+        plan.decode_tokens_left -= end - start
+        self._add_chunk(request, end, plan)
+        return end == num_tokens
+
+    def _schedule_prefill(self, request: Request, plan: BatchPlan) -> bool:
+        start = request.num_computed_tokens
+        num_tokens = request.num_tokens
+        snapshot_positions = self.kv_cache.snapshot_positions(request)
+
+        end = min(request.prompt_length, start + plan.tokens_left, request.next_logits_position + plan.outputs_left)
+        if snapshot_positions:
+            end = min(end, snapshot_positions[0])
+        if end < request.prompt_length:
+            end -= end % self.capacity.chunk_alignment
+        if end <= start:
+            return False
+
+        # A prompt that stops only for its last state snapshot has too little left to hold up the next request.
+        is_nearly_done = num_tokens - end < self.capacity.page_size + GENERATION_PROMPT_TOKENS
+        stops_at_last_snapshot = snapshot_positions == [end]
+        self._add_chunk(request, end, plan)
+        return end == num_tokens or (stops_at_last_snapshot and is_nearly_done)
+
+    def _add_chunk(self, request: Request, end: int, plan: BatchPlan) -> None:
+        start = request.num_computed_tokens
+        num_outputs = 0
+        if end > request.next_logits_position:
+            num_outputs = end - request.next_logits_position
+        is_sampling = num_outputs > 0 and end >= request.prompt_length
+
+        plan.chunks.append(Chunk(request, start, end, num_outputs, request.num_accepted, is_sampling))
+        plan.tokens_left -= end - start
+        plan.outputs_left -= num_outputs
+        request.num_computed_tokens = end
+        request.next_logits_position += num_outputs
+        request.num_accepted = 0
+
+        snapshot = self.kv_cache.cache_computed_tokens(request)
+        if snapshot is not None:
+            plan.snapshot_saves[snapshot] = request.slot
+
+    def _make_room(self) -> None:
+        """Frees the pages that only draft tokens had a use for, or else preempts the youngest request."""
+        num_freed = self.kv_cache.free_draft_pages()
+        if num_freed == 0:
+            self.preempt(self.running[-1])
 
     def preempt(self, request: Request) -> None:
-        self.remove(request)
+        self._release(request, RequestStatus.WAITING)
         self.waiting.appendleft(request)
         self.stats.num_preemptions += 1
 
-    def isolate(self, request: Request) -> None:
-        """Has a request recomputed in pages of its own, up to the last output that the host has taken."""
-        self.remove(request)
-        self.prefixes.discard(request)
-        request.isolated = True
-        if request.params.prompt_logprobs is None or len(request.tokens) > request.prompt_length:
-            request.next_output = len(request.tokens) - 1
+    def _schedule_drafts(self, plan: BatchPlan, speculator: Speculator) -> None:
+        """Draft tokens take only the budget and the pages that are left, so they delay and preempt nobody."""
+        token_budget = min(plan.tokens_left, plan.outputs_left, plan.decode_tokens_left)
+        choice = speculator.choose(plan.chunks, token_budget)
+
+        for request, drafts in choice.drafts.items():
+            if drafts:
+                plan.needs_sync = True
+            num_tokens = request.num_computed_tokens
+            if len(request.tokens) < num_tokens:
+                continue  # its last token is in flight; since the host now waits, it can verify in the next step
+            has_pages = self.kv_cache.allocate(request, num_tokens + len(drafts))
+            if drafts and has_pages:
+                plan.drafts[request] = drafts
+            elif request.had_drafts:
+                plan.drafts[request] = []
+            request.had_drafts = bool(drafts) and has_pages
+
+        for request in choice.drafting:
+            # The draft model writes the cache at the token that this step samples, and at its own draft tokens.
+            row_end = request.num_computed_tokens + len(plan.drafts.get(request, ()))
+            has_pages = self.kv_cache.allocate(request, row_end + 1 + speculator.drafter.num_drafts)
+            if has_pages:
+                plan.drafting.append(request)
+                plan.needs_sync = True
+
+    def _apply_constraints(self, plan: BatchPlan) -> None:
+        """Adds the token bitmasks, and cuts each request's draft tokens at the first that is not allowed."""
+        for chunk in plan.chunks:
+            request = chunk.request
+            limits = request.token_limits
+            has_limits = limits and limits.applies(len(request.tokens) - request.prompt_length)
+            if not (request.grammar or has_limits or request.sampling.logit_bias) or not chunk.is_sampling:
+                continue
+            if request.grammar or (limits and limits.lookback):
+                plan.needs_sync = True  # the next bitmask depends on this step's tokens
+
+            drafts = plan.drafts.get(request, [])
+            try:
+                bitmasks = token_bitmasks(request, chunk.end, drafts)
+            except RequestError as error:
+                # The row still runs, since its pages are in the prefix cache already.
+                plan.errors[request] = EngineError(ErrorCode.CONSTRAINT, str(error))
+                bitmasks = [None]
+            plan.bitmasks[request] = bitmasks
+            if drafts:
+                plan.drafts[request] = drafts[: len(bitmasks) - 1]
+
+    def _freeze(self, plan: BatchPlan) -> Batch:
+        self._num_batches += 1
+        return plan.freeze(self._num_batches, self.kv_cache.take_changed_page_tables())
+
+    # After a step.
+
+    def process_results(self, batch: Batch, results: StepResults) -> list[EngineOutput]:
+        """Adds a step's tokens to their requests, finishes those that have ended, and returns their outputs."""
+        draft_samples = dict(zip(batch.drafting, results.draft_samples, strict=True))
+        has_failures = any(results.non_finite) or bool(batch.errors)
+        outputs = []
+
+        end = 0
+        for request, row in batch.rows.items():
+            start = end
+            end += row.num_outputs
+            if start == end or request.status in DONE or batch.number < request.first_valid_batch:
+                continue  # the row has no output, or the request ended or began again while the step was in flight
+
+            if has_failures and (request in batch.errors or any(results.non_finite[start:end])):
+                output = self._process_failure(request, batch.errors.get(request))
+            else:
+                output = self._process_row(request, row, batch.drafts.get(request, ()), results, start)
+            if output is None:
+                continue
+
+            outputs.append(output)
+            if self.speculator and output.token_ids:
+                self.speculator.propose(request, output.token_ids, draft_samples.get(request))
+            if output.finish_reason:
+                self._end(request, RequestStatus.FINISHED)
+        return outputs
+
+    def _process_row(
+        self, request: Request, row: Row, drafts: Sequence[int], results: StepResults, start: int
+    ) -> EngineOutput | None:
+        """Takes a row's results, which begin at output `start` of the step. Returns None if it samples no token."""
+        output = EngineOutput(request.request_id, [])
+        if row.position < row.prompt_length:
+            ends_prompt = row.position + row.length == row.prompt_length
+            num_scored = row.num_outputs - 1 if ends_prompt else row.num_outputs
+            request.prompt_logprobs += results.logprobs(start, num_scored, request.sampling.prompt_logprobs or 0)
+            if not ends_prompt:
+                return None
+            start += num_scored
+            output.prefill = PrefillReport(request.cached_tokens, request.queue_seconds or 0, request.prompt_logprobs)
+
+        # The token after a draft token counts only if the target has sampled that draft token too.
+        self._append_token(request, results.token_ids[start], output)
+        num_accepted = 0
+        for draft in drafts:
+            if output.finish_reason or draft != output.token_ids[-1]:
+                break
+            num_accepted += 1
+            self._append_token(request, results.token_ids[start + num_accepted], output)
+        if drafts:
+            self._accept_drafts(request, len(drafts), num_accepted)
+
+        if request.sampling.logprobs is not None:
+            output.logprobs = results.logprobs(start, 1 + num_accepted, request.sampling.logprobs)
+        self.stats.num_generated_tokens += 1 + num_accepted
+        return output
+
+    def _append_token(self, request: Request, token_id: int, output: EngineOutput) -> None:
+        """Adds a token to a request and to its output, which gets a finish reason if the token is the last."""
+        position = len(request.tokens)
+        request.tokens.append(token_id)
+        output.token_ids.append(token_id)
+        if position % self.capacity.page_size == 0:
+            self._update_page_keys(request)
+
+        if token_id in request.stop_token_ids:
+            output.finish_reason = "stop"
+        elif position + 1 == request.max_length:
+            output.finish_reason = "length"
+        elif request.grammar:
+            try:
+                request.grammar.advance(token_id)
+            except RequestError as error:
+                output.finish_reason = "error"
+                output.error = EngineError(ErrorCode.CONSTRAINT, str(error))
+
+    def _accept_drafts(self, request: Request, num_drafts: int, num_accepted: int) -> None:
+        request.next_logits_position += num_accepted
+        if request.slot != NO_SLOT:
+            request.num_computed_tokens += num_accepted
+            request.num_accepted = num_accepted
+
+        self.stats.num_verifies += 1
+        self.stats.num_draft_tokens += num_drafts
+        for position in range(num_accepted):
+            self.stats.num_accepted_by_position[position] += 1
+
+    def _process_failure(self, request: Request, error: EngineError | None) -> EngineOutput | None:
+        """Fails a request with its constraints' error. Without one, its row had non-finite logits.
+
+        NaN spreads to earlier tokens of a row, since masked attention multiplies it by zero. So the cause may be a
+        rejected draft token, or another request that wrote a shared page, and neither may change an output. The request
+        is therefore recomputed in isolation, and fails only if its logits are non-finite again.
+        """
+        if error is None:
+            if not request.is_isolated:
+                self._isolate(request)
+                return None
+            log.error("A request has failed: %s", NON_FINITE.message)
+            self.stats.num_non_finite_requests += 1
+            error = NON_FINITE
+        return EngineOutput(request.request_id, [], finish_reason="error", error=error)
+
+    def _isolate(self, request: Request) -> None:
+        """Has a request recomputed in pages of its own, from the last output that the host has taken."""
+        self._release(request, RequestStatus.WAITING)
+        self.kv_cache.discard_prefix(request)
+        request.is_isolated = True
+        request.first_valid_batch = self._num_batches + 1
+
+        has_output = len(request.tokens) > request.prompt_length
+        if has_output or request.sampling.prompt_logprobs is None:
+            request.next_logits_position = len(request.tokens) - 1
         else:
-            request.next_output = len(request.prompt_logprobs)
+            request.next_logits_position = len(request.prompt_logprobs)
         self.waiting.appendleft(request)
 
-    def reserve(self, request: Request, tokens: int, batch: Batch) -> bool:
-        """Gives a request pages for that many tokens, if they are free."""
-        needed = self._pages_needed(request, tokens)
-        if tokens > self.capacity.max_model_len or (needed > 0 and needed > self.pages.available):
-            return False
-        if needed > 0:
-            request.pages += self.pages.allocate(needed)
-            batch.grown[request] = None
-        return True
+    # At any time.
 
-    def accept(self, request: Request, drafts: int, accepted: int) -> None:
-        """Counts the accepted drafts of its last row as computed."""
-        request.next_output += accepted
-        if request.slot >= 0:
-            request.computed += accepted
-            request.accepted = accepted
-        self.stats.num_verifies += 1
-        self.stats.num_draft_tokens += drafts
-        for place in range(accepted):
-            self.stats.num_accepted_by_position[place] += 1
+    def _end(self, request: Request, status: RequestStatus) -> None:
+        self._release(request, status)
+        del self.requests[request.request_id]
+        self.idle_prefill.add(request)
+        if self.speculator:
+            self.speculator.forget(request)
 
-    def add_row(self, request: Request, batch: Batch) -> bool:
-        """Adds as many of a request's tokens as fit. False if what is left should come before any younger request."""
-        start, length, prompt = request.computed, request.length, request.prompt_length
-        if start >= prompt:  # its only output is its newest token; this is the hot path, so it calls no `min`
-            room = batch.generated_left if batch.generated_left < batch.tokens_left else batch.tokens_left
-            end = length if batch.outputs_left else length - 1
-            end = end if end - start <= room else start + room
-            batch.generated_left -= end - start
-        else:
-            end = min(prompt, start + batch.tokens_left, request.next_output + batch.outputs_left, *request.cuts[:1])
-            end -= end % self.capacity.chunk_alignment if end < prompt else 0
-        if end <= start:
-            return False
-        outputs = end - request.next_output if end > request.next_output else 0
-        batch.rows[request] = Row(request.slot, start, end - start, prompt, outputs, 0, request.accepted)
-        batch.tokens_left -= end - start
-        batch.outputs_left -= outputs
-        others_may_follow = end == length or (request.cuts == [end] and length - end < self.capacity.page_size + TAIL)
-        request.computed, request.accepted = end, 0
-        request.next_output += outputs
-        self.prefixes.advance(request, batch)
-        return others_may_follow
+    def _release(self, request: Request, status: RequestStatus) -> None:
+        """Takes a request out of its queue, frees its slot and pages, and gives it a new status.
 
-    def _admit(self, batch: Batch) -> bool:
-        if not self.waiting or not self.slots.available or not batch.tokens_left:
-            return False
-        request = self.waiting[0]
-        if len(request.tokens) < request.length or not self.start(request, batch):
-            return False  # it was preempted with a token still in flight, or it does not fit yet
-        self.waiting.popleft()
-        if not request.started:
-            request.started, request.cached_tokens = True, request.computed
-            request.queue_seconds = time.monotonic() - request.arrival_time
-            self.stats.num_prompt_tokens += request.prompt_length
-            self.stats.num_prefix_hit_tokens += request.computed
-        return True
+        A step in flight may still write to them, but it does so before any step of their next owner.
+        """
+        request.check_invariant()
+        if request.status is RequestStatus.RUNNING:
+            self.running.remove(request)
+            self.slots.free([request.slot])
+            self.kv_cache.free(request)
+        elif request.status is RequestStatus.WAITING:
+            self.waiting.remove(request)
 
-    def _pages_needed(self, request: Request, tokens: int) -> int:
-        return -(-tokens // self.capacity.page_size) - len(request.pages)
+        request.status = status
+        request.slot = NO_SLOT
+        request.num_computed_tokens = 0
+        request.num_accepted = 0
+        request.had_drafts = False
 
-    def _grow(self, request: Request, batch: Batch) -> bool:
-        """Gives a request pages for all its tokens. False if it had to be preempted itself."""
-        while request.slot >= 0 and not self.reserve(request, request.length, batch):
-            if not self._reclaim():
-                self.preempt(self.running[-1])
-        return request.slot >= 0
-
-    def _reclaim(self) -> bool:
-        """Takes back the pages that only drafts had a use for. False if there are none."""
-        before = self.pages.available
-        for request in self.running:
-            if (spare := -self._pages_needed(request, request.length)) > 0:
-                self.pages.free(request.pages[-spare:])
-                del request.pages[-spare:]
-        return self.pages.available > before
+    def _update_page_keys(self, request: Request) -> None:
+        """Hashes the full pages that have no key yet. The page of a request's newest token never has one."""
+        if not self.capacity.prefix_caching:
+            return
+        page_size = self.capacity.page_size
+        parent = request.page_keys[-1] if request.page_keys else root_key(request.cache_salt)
+        start = len(request.page_keys) * page_size
+        request.page_keys += page_keys(parent, request.tokens[start:-1], page_size)

@@ -1,105 +1,111 @@
-"""Adds drafts to a scheduled batch, and learns from what became of them."""
+"""Connects the scheduler to a drafter and to the speculation policy."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from longstride.engine.batch import Batch
+from longstride.engine.batch import Batch, Chunk
+from longstride.engine.capacity import Capacity
 from longstride.engine.request import Request
-from longstride.engine.scheduler import Scheduler
-from longstride.speculation.drafters.base import Drafter
+from longstride.speculation.drafters.base import Drafter, DraftSamples
 from longstride.speculation.policy.budget import Candidates
 from longstride.speculation.policy.cost_model import Load, StepTiming
 from longstride.speculation.policy.policy import RequestDrafts, SpeculationPolicy
 
 
-@dataclass(slots=True)
-class _Track:
-    drafts: RequestDrafts
-    verified: bool = False  # whether its last row had drafts, so that the device may hold a wrong one as its anchor
+class DraftChoice(NamedTuple):
+    """What the policy would like a step to do. The scheduler grants as much as it has pages for."""
+
+    drafts: dict[Request, list[int]]  # the tokens to verify; every request whose last row had drafts is listed
+    drafting: list[Request]  # the draft model should run for these after the step
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, policy: SpeculationPolicy, scheduler: Scheduler) -> None:
-        self.drafter, self.policy = drafter, policy
-        self.rounds = self.tokens = 0  # generated rows, and the tokens that came of them
-        self._scheduler = scheduler
-        self._tracks: dict[Request, _Track] = {}
+    """Keeps each request's latest draft tokens, and chooses which to verify. It changes no request and no batch."""
 
-    def extend(self, batch: Batch) -> None:
-        """Drafts take only the tokens and pages that the scheduler left, so they delay and preempt nobody."""
-        sampling, offering, offers, context = [], [], [], 0
-        for request, (_, position, length, prompt_length, outputs, _, _) in batch.rows.items():
-            if not outputs or position + length < prompt_length or request.isolated:
+    def __init__(self, drafter: Drafter, policy: SpeculationPolicy, capacity: Capacity) -> None:
+        self.drafter = drafter
+        self.policy = policy
+        self.rounds = 0  # decode rows
+        self.tokens = 0  # the tokens that they gave
+        self._capacity = capacity
+        self._drafts: dict[Request, RequestDrafts] = {}
+
+    def choose(self, chunks: Sequence[Chunk], token_budget: int) -> DraftChoice:
+        """Chooses at most `token_budget` draft tokens to add to a step's chunks, and whom the draft model runs for."""
+        sampling = []
+        context_len = 0
+        candidates = {}
+        for chunk in chunks:
+            request = chunk.request
+            if not chunk.is_sampling or request.is_isolated:
                 continue
+            length_after = chunk.end + 1
             sampling.append(request)
-            context += (reached := position + length + 1)
-            track = self._tracks.get(request)
-            if track and (track.drafts.accept_probs or track.verified) and position >= prompt_length:
-                offering.append(request)
-                offers.append(Candidates(track.drafts.accept_probs[: request.max_length - reached], reached))
+            context_len += length_after
+
+            drafts = self._drafts.get(request)
+            if drafts and (drafts.accept_probs or request.had_drafts) and chunk.start >= request.prompt_length:
+                accept_probs = drafts.accept_probs[: request.max_length - length_after]
+                candidates[request] = Candidates(accept_probs, length_after)
         if not sampling:
-            return
-        drafted, verifies = self._choose_drafted(sampling, context) if self.drafter.has_draft_model else ([], True)
-        room = min(batch.tokens_left, batch.outputs_left, batch.generated_left) if verifies else 0
-        lengths = self.policy.choose_num_drafts(Load(len(sampling), context, len(drafted)), offers, room)
-        for request, length in zip(offering, lengths, strict=True):
-            self._add_drafts(batch, request, length)
-        batch.drafted = [request for request in drafted if self._reserve_draft_step(batch, request)]
-        batch.awaited |= bool(batch.drafted) or any(lengths)
+            return DraftChoice({}, [])
 
-    def chain(self, request: Request) -> list[int]:
-        return self._tracks[request].drafts.token_ids
+        drafting = self._draftable(sampling)
+        if drafting:
+            max_verify_tokens = min(self._capacity.max_batch_tokens, self._capacity.max_batch_outputs)
+            load = Load(len(sampling), context_len, len(drafting))
+            draft_plan = self.policy.plan_draft_step(load, max_verify_tokens - len(sampling))
+            if not draft_plan.run_draft_step:
+                drafting = []
+            if not draft_plan.verify:
+                token_budget = 0
 
-    def advance(self, request: Request, tokens: list[int], records: NDArray[np.void] | None) -> None:
-        """Takes the tokens that a row gave, and the records of the draft step if the request was in one."""
-        if track := self._tracks.get(request):
-            self.rounds, self.tokens = self.rounds + 1, self.tokens + len(tokens)
+        load = Load(len(sampling), context_len, len(drafting))
+        counts = self.policy.choose_num_drafts(load, list(candidates.values()), token_budget)
+        chosen = {}
+        for request, num_drafts in zip(candidates, counts, strict=True):
+            chosen[request] = self._drafts[request].token_ids[:num_drafts]
+        return DraftChoice(chosen, drafting)
+
+    def propose(self, request: Request, new_token_ids: list[int], draft_samples: DraftSamples | None) -> None:
+        """Makes a request's next draft tokens. `draft_samples` is the draft model's output, if that ran for it."""
+        drafts = self._drafts.get(request)
+        if drafts is None:
+            drafts = self.policy.new_request(self.drafter.proposer())
+            self._drafts[request] = drafts
         else:
-            track = self._tracks[request] = _Track(self.policy.new_request(self.drafter.proposer()))
-        self.policy.propose(track.drafts, request.tokens, tokens, records, request.max_length - len(request.tokens) - 1)
+            self.rounds += 1
+            self.tokens += len(new_token_ids)
+
+        max_drafts = request.max_length - len(request.tokens) - 1
+        self.policy.propose(drafts, request.tokens, new_token_ids, draft_samples, max_drafts)
+
+    def record_step(self, batch: Batch, seconds: float, *, overlapped: bool) -> None:
+        """Tells the policy how long a step took, if it only decoded. No other step shows what draft tokens cost."""
+        context_len = 0
+        num_drafts = 0
+        draft_context_len = 0
+        for row in batch.rows.values():
+            if row.position < row.prompt_length or row.length != 1 + row.num_drafts:
+                return
+            context_len += row.position + 2  # with its last token and the one that it samples, as in `choose`
+            num_drafts += row.num_drafts
+            draft_context_len += row.num_drafts * row.position
+
+        load = Load(len(batch.rows), context_len, len(batch.drafting))
+        self.policy.record_step(StepTiming(load, num_drafts, draft_context_len, seconds, batch.needs_sync, overlapped))
 
     def forget(self, request: Request) -> None:
-        self._tracks.pop(request, None)
+        self._drafts.pop(request, None)
 
     def reset(self) -> None:
-        """Forgets all requests and cycles. What was learnt stays, since it cannot change an output."""
-        self._tracks.clear()
+        """Forgets all requests. What the policy has learnt stays, since it cannot change an output."""
+        self._drafts.clear()
         self.policy.reset()
 
-    def time(self, batch: Batch, seconds: float, overlapped: bool) -> None:
-        """Only cycles that do nothing but answer tell what drafts cost."""
-        context = drafts = keys = 0
-        for _, position, length, prompt_length, _, count, _ in batch.rows.values():
-            if position < prompt_length or length != 1 + count:
-                return
-            context, drafts, keys = context + position + 2, drafts + count, keys + count * position
-        load = Load(len(batch.rows), context, len(batch.drafted))
-        self.policy.record_step(StepTiming(load, drafts, keys, seconds, batch.awaited, overlapped))
-
-    def _choose_drafted(self, sampling: list[Request], context: int) -> tuple[list[Request], bool]:
-        """The requests of the draft step, and whether the cycle may verify drafts."""
-        capacity = self._scheduler.capacity
-        drafted = [r for r in sampling if r.next_output + 2 < r.max_length][: capacity.draft_tiers[-1]]
-        if not drafted:
-            return [], True
-        room = min(capacity.max_batch_tokens, capacity.max_batch_outputs) - len(sampling)
-        runs, verifies = self.policy.plan_draft_step(Load(len(sampling), context, len(drafted)), room)
-        return drafted if runs else [], verifies
-
-    def _add_drafts(self, batch: Batch, request: Request, length: int) -> None:
-        track, row = self._tracks[request], batch.rows[request]
-        anchor = row.position + row.length - 1
-        if len(request.tokens) <= anchor:
-            return  # its anchor is still in flight; if its drafts look good, the host waits and has them next time
-        if length and not self._scheduler.reserve(request, anchor + 1 + length, batch):
-            length = 0
-        if length or track.verified:
-            batch.guessed.append((request.slot, anchor, [request.tokens[anchor], *track.drafts.token_ids[:length]]))
-            batch.rows[request] = row.with_drafts(length)
-        track.verified = length > 0
-
-    def _reserve_draft_step(self, batch: Batch, request: Request) -> bool:
-        row = batch.rows[request]
-        return self._scheduler.reserve(request, row.position + row.length + 1 + self.drafter.num_drafts, batch)
+    def _draftable(self, sampling: list[Request]) -> list[Request]:
+        """Returns the requests that have room for a draft token, as many as the draft model's step holds."""
+        if not self.drafter.has_draft_model:
+            return []
+        with_room = [request for request in sampling if request.num_tokens + 1 < request.max_length]
+        return with_room[: self._capacity.draft_tiers[-1]]

@@ -9,13 +9,15 @@ from longstride.config.options import EngineOptions
 from longstride.engine.engine import Engine
 from longstride.engine.in_process_client import InProcessClient
 from longstride.engine.protocol import ConstraintFactory, EngineClient, EngineInfo
+from longstride.engine.speculator import Speculator
 from longstride.errors import LongstrideError
 from longstride.parallel.launch import find_place
 from longstride.parallel.ranks import Ranks
 from longstride.speculation.policy.cost_model import CostModel
 from longstride.speculation.policy.policy import SpeculationPolicy
-from longstride.startup.rank_setup import Backend, Started, new_ranks, start_rank
+from longstride.startup.rank_setup import Backend, StartedRank, new_ranks, start_rank
 from longstride.startup.sampling_defaults import SamplingDefaults, read_sampling_defaults
+from longstride.startup.summary import log_summary
 
 # Makes the constraint factory for a vocabulary's size, which is known only once the model is built.
 NewConstraintFactory = Callable[[int], ConstraintFactory]
@@ -50,16 +52,17 @@ def build_engine(
     try:
         with ranks.working(stepping=False):
             started = start_rank(source, config, options, backend, ranks)
+        log_summary(source.name, options, started)
+
         info = _engine_info(started, defaults, ranks)
         return Engine(
             info=info,
             options=options,
             model=started.model,
-            weight_bytes=started.weight_bytes,
+            weight_bytes=started.target_weight_bytes,
             runner=started.runner,
             ranks=ranks,
-            drafter=started.drafter,
-            policy=_speculation_policy(started, config, options),
+            speculator=_new_speculator(started, config, options),
             constraint_factory=new_constraint_factory(info.vocab_size) if new_constraint_factory else None,
         )
     except BaseException:
@@ -67,7 +70,7 @@ def build_engine(
         raise
 
 
-def _engine_info(started: Started, defaults: SamplingDefaults, ranks: Ranks) -> EngineInfo:
+def _engine_info(started: StartedRank, defaults: SamplingDefaults, ranks: Ranks) -> EngineInfo:
     capacity = started.runner.capacity
     kernels = started.runner.kernels
     drafter = started.drafter
@@ -87,7 +90,7 @@ def _engine_info(started: Started, defaults: SamplingDefaults, ranks: Ranks) -> 
     )
 
 
-def _speculation_policy(started: Started, config: ModelConfig, options: EngineOptions) -> SpeculationPolicy | None:
+def _new_speculator(started: StartedRank, config: ModelConfig, options: EngineOptions) -> Speculator | None:
     drafter = started.drafter
     if drafter is None:
         return None
@@ -98,4 +101,6 @@ def _speculation_policy(started: Started, config: ModelConfig, options: EngineOp
     drafting = (drafter.algorithm, drafter.num_drafts, str(options.speculative_draft_model_path))
     layout = (started.runner.capacity.tiers, options.tp_size, options.dcp_size, options.dcp_comm_backend)
     cost_key = repr((machine, config.values, options.quantization, drafting, layout))
-    return SpeculationPolicy(CostModel(cost_key), adaptive=options.speculative_verify == "adaptive")
+
+    policy = SpeculationPolicy(CostModel(cost_key), adaptive=options.speculative_verify == "adaptive")
+    return Speculator(drafter, policy, started.runner.capacity)

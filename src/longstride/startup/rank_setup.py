@@ -1,22 +1,21 @@
-"""From a checkpoint to a runner whose every tier is captured."""
+"""What every rank does to start: from a checkpoint to a model runner whose every tier is captured."""
 
-import json
 import logging
 import time
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
 import torch
 
+from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import open_checkpoint
 from longstride.checkpoint.source import ModelSource
 from longstride.checkpoint.split import SplitLoader
-from longstride.config.options import EngineOptions, flag
-from longstride.engine.capacity import Capacity, Notice, memory_summary, size
+from longstride.config.options import EngineOptions
+from longstride.engine.capacity import Capacity
 from longstride.engine.model_runner import ModelRunner
 from longstride.errors import LongstrideError
 from longstride.kernels.offload import Offloading, host_layers
@@ -33,195 +32,272 @@ from longstride.platform.gpus import GpuPlatform, find_gpu_platform
 from longstride.platform.memory import host_memory, is_out_of_memory, ulimit_advice
 from longstride.speculation.drafters.base import Drafter
 from longstride.speculation.drafters.select import DrafterChoice
-from longstride.startup.memory_plan import Needs, Room
+from longstride.startup.capacity_plan import ModelNeeds, Notice
+from longstride.startup.memory_plan import MemoryPlanner
+from longstride.startup.rank_agreement import RankMemory, agree, shared_settings
 
 log = logging.getLogger("longstride")
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+WORKER_MODULE = "longstride.startup.tp_worker"
 
 Backend = Callable[[torch.dtype], Kernels]
 
 
-class Started(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class StartedRank:
+    """A rank that is ready for its first step."""
+
     model: Decoder
     drafter: Drafter | None
-    weight_bytes: int
-    capacity: Capacity
     runner: ModelRunner
+    target_weight_bytes: int
+    total_weight_bytes: int  # with the drafter's; on rank 0, the most of any rank
+    host_expert_bytes: int  # the part of those that --cpu-moe-layers keeps on the host
+    phase_seconds: dict[str, float]
+
+
+class _DryRun(NamedTuple):
+    """A model that is built without reading a weight."""
+
+    needs: ModelNeeds
+    drafter: Drafter | None
+    target_weight_bytes: int
+
+
+class _HostExperts(NamedTuple):
+    """The MoE layers whose routed experts run on the host, and the kernels that run them."""
+
+    layers: list[int]
+    kernels: Kernels | None
 
 
 def new_ranks(options: EngineOptions, place: Place, link: Link | None = None) -> Ranks:
-    shard = ParallelState(place.rank, options.tp_size, options.dcp_size, options.dcp_comm_backend)
-    return Ranks(shard, place, options.watchdog_timeout, link)
+    parallel = ParallelState(place.rank, options.tp_size, options.dcp_size, options.dcp_comm_backend)
+    return Ranks(parallel, place, options.watchdog_timeout, link)
 
 
 def start_rank(
     source: ModelSource, config: ModelConfig, options: EngineOptions, backend: Backend | None, ranks: Ranks
-) -> Started:
-    """Every rank calls it."""
-    family = find_family(config)
-    stored = config.values.get("dtype") or config.values.get("torch_dtype")
-    dtype = DTYPES.get(str(stored) if options.dtype == "auto" else options.dtype, torch.bfloat16)
+) -> StartedRank:
+    """Loads this rank's shard and captures its steps. It returns once all ranks have done so."""
+    return _RankSetup(source, config, options, ranks).run(backend)
+
+
+class _RankSetup:
+    def __init__(self, source: ModelSource, config: ModelConfig, options: EngineOptions, ranks: Ranks) -> None:
+        self._source = source
+        self._config = config
+        self._ranks = ranks
+        self._notice: Notice = log.warning if ranks.parallel.rank == 0 else log.debug
+        self._phase_seconds: dict[str, float] = {}
+
+        self._family = find_family(config)
+        self._dtype = _model_dtype(config, options)
+        self._drafter_choice = DrafterChoice(
+            config,
+            options.speculative_algorithm,
+            options.speculative_draft_model_path,
+            options.drafts,
+            options.load_format,
+            mixed=options.speculative_mix == "ngram",
+        )
+
+        gpus = find_gpu_platform(options.device)
+        num_cores = ranks.claim_device(gpus)
+        self._num_threads = options.threads or num_cores
+        if gpus and options.tp_size > 1:
+            options = _avoid_uncapturable_collectives(options, gpus, ranks.parallel, self._notice)
+        self._options = options
+
+    def run(self, backend: Backend | None) -> StartedRank:
+        options = self._options
+        ranks = self._ranks
+        with _torch_threads(self._num_threads), _explaining_out_of_memory():
+            with self._timed("device"):
+                kernels = self._new_kernels(backend)
+
+            with self._timed("files"):
+                checkpoint = open_checkpoint(self._source, self._config, options.load_format)
+                # It finds a wrong tensor or a lack of memory before any time goes into reading.
+                dry_run = self._dry_run(kernels, checkpoint, options.quantization)
+                ranks.parallel.check()
+                host_experts = self._place_experts(kernels, len(dry_run.needs.expert_bytes))
+
+            with self._timed("ranks"):
+                work = {"model": self._source.name, "options": asdict(options), "commits": self._source.commits}
+                ranks.connect(kernels.device, WORKER_MODULE, work)
+                memory = self._agree_on_memory(kernels, dry_run, host_experts)
+                capacity = self._plan_capacity(kernels, checkpoint, dry_run.needs, memory)
+
+            with self._timed("weights"):
+                model, drafter = self._load(kernels, checkpoint, host_experts)
+
+            with self._timed("compile and capture"):
+                runner = ModelRunner(kernels, model, drafter, capacity, ranks, enforce_eager=options.enforce_eager)
+                ranks.ready()
+
+        return StartedRank(
+            model=model,
+            drafter=drafter,
+            runner=runner,
+            target_weight_bytes=dry_run.target_weight_bytes,
+            total_weight_bytes=memory.weight_bytes,
+            host_expert_bytes=sum(dry_run.needs.expert_bytes[layer] for layer in host_experts.layers),
+            phase_seconds=self._phase_seconds,
+        )
+
+    def _new_kernels(self, backend: Backend | None) -> Kernels:
+        if backend:
+            return backend(self._dtype)
+        return select_kernels(self._options.device, self._dtype, self._num_threads, self._options.cpu_isa)
+
+    def _dry_run(self, kernels: Kernels, checkpoint: Checkpoint, quantization: str | None) -> _DryRun:
+        kv_cache_dtype = self._options.kv_cache_dtype
+        loader = SplitLoader(kernels, checkpoint, quantization, kv_cache_dtype, self._ranks.parallel, dry=True)
+        model = self._family(self._config, loader)
+        refuse_unsupported(self._config)
+        loader.checkpoint.check()
+        target_weight_bytes = loader.nbytes
+
+        built = self._drafter_choice.build(model)
+        drafter = built.drafter
+        needs = ModelNeeds(
+            weight_bytes=target_weight_bytes + built.weight_bytes,
+            cache_spec=built.cache_spec,
+            max_model_len=model.max_model_len,
+            num_drafts=drafter.num_drafts if drafter and drafter.has_draft_model else 0,
+            expert_bytes=loader.routed,
+        )
+        return _DryRun(needs, drafter, target_weight_bytes)
+
+    def _place_experts(self, kernels: Kernels, num_moe_layers: int) -> _HostExperts:
+        """Follows --cpu-moe-layers as far as the model and the back end allow."""
+        asked = self._options.cpu_moe_layers
+        if not asked:
+            return _HostExperts([], None)
+        if num_moe_layers == 0 or not isinstance(kernels, Offloading):
+            reason = "the whole model is on the CPU" if num_moe_layers else "the model has no experts"
+            self._notice("--cpu-moe-layers is ignored: %s", reason)
+            return _HostExperts([], None)
+        if asked > num_moe_layers:
+            self._notice("--cpu-moe-layers lowered to %d, which is every layer that has experts", num_moe_layers)
+
+        layers = host_layers(num_moe_layers, asked)
+        host = cpu_kernels(self._dtype, self._num_threads, self._options.cpu_isa, ", which --cpu-moe-layers needs,")
+        noun = "layer" if len(layers) == 1 else "layers"
+        kernels.name += f" with the experts of {len(layers)} {noun} on {host.name}"
+        kernels.threads = host.threads
+        return _HostExperts(layers, host)
+
+    def _agree_on_memory(self, kernels: Kernels, dry_run: _DryRun, host_experts: _HostExperts) -> RankMemory:
+        num_local_ranks = self._ranks.place.local_size
+        memory = RankMemory(
+            weight_bytes=dry_run.needs.weight_bytes,
+            host_free=host_memory(num_local_ranks).free,
+            device_free=kernels.memory(num_local_ranks).free,
+        )
+
+        settings = shared_settings(self._options, kernels, self._config, dry_run.drafter)
+        settings["host experts"] = "none"
+        if host_experts.kernels:
+            settings["host experts"] = f"{len(host_experts.layers)} layers on {host_experts.kernels.target}"
+        for repo, commit in self._source.commits.items():
+            settings[f"commit of {repo}"] = commit
+        return agree(self._ranks, memory, settings)
+
+    def _plan_capacity(
+        self, kernels: Kernels, checkpoint: Checkpoint, needs: ModelNeeds, memory: RankMemory
+    ) -> Capacity:
+        """Rank 0 plans for all, as if it had the weights of the rank with the most."""
+        extra_bytes = memory.weight_bytes - needs.weight_bytes
+
+        def on_largest_rank(own: ModelNeeds) -> ModelNeeds:
+            return replace(own, weight_bytes=own.weight_bytes + extra_bytes)
+
+        def dry_run(quantization: str) -> ModelNeeds:
+            return on_largest_rank(self._dry_run(kernels, checkpoint, quantization).needs)
+
+        planner = MemoryPlanner(
+            options=self._options,
+            kernels=kernels,
+            device_free=memory.device_free,
+            host_free=memory.host_free if isinstance(kernels, Offloading) else None,
+        )
+        fields = self._ranks.broadcast(lambda: asdict(planner.fit(on_largest_rank(needs), dry_run)))
+        return Capacity(**fields)
+
+    def _load(
+        self, kernels: Kernels, checkpoint: Checkpoint, host_experts: _HostExperts
+    ) -> tuple[Decoder, Drafter | None]:
+        options = self._options
+        ranks = self._ranks
+        ranks.loading = True
+        loader = SplitLoader(
+            kernels,
+            checkpoint,
+            options.quantization,
+            options.kv_cache_dtype,
+            ranks.parallel,
+            host=host_experts.kernels,
+            layers=host_experts.layers,
+        )
+        model = self._family(self._config, loader)
+        built = self._drafter_choice.build(model)
+        model.cache_spec = built.cache_spec  # the target's layers, and then the drafter's
+        checkpoint.tensors.check_unchanged()
+        ranks.loading = False
+
+        ranks.check()
+        return model, built.drafter
+
+    @contextmanager
+    def _timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._phase_seconds[phase] = time.perf_counter() - start
+
+
+def _model_dtype(config: ModelConfig, options: EngineOptions) -> torch.dtype:
+    name: str = options.dtype
+    if name == "auto":
+        name = str(config.values.get("dtype") or config.values.get("torch_dtype"))
+    dtype = DTYPES.get(name, torch.bfloat16)
+
     if options.kv_cache_dtype == "bf16" and dtype.itemsize != 2:
         raise LongstrideError(
             "--kv-cache-dtype bf16 needs a 16-bit model, and this one is float32; add --dtype bfloat16"
         )
-    drafting = (options.speculative_algorithm, options.speculative_draft_model_path, options.drafts)
-    choice = DrafterChoice(config, *drafting, options.load_format, mixed=options.speculative_mix == "ngram")
-    phases: dict[str, float] = {}
-
-    cores = ranks.claim_device(gpus := find_gpu_platform(options.device))
-    if gpus and options.tp_size > 1:
-        options = _capturable(options, gpus, ranks.parallel)
-
-    with _torch_threads(threads := options.threads or cores), _explaining_out_of_memory():
-        with _timed(phases, "device"):
-            kernels = backend(dtype) if backend else select_kernels(options.device, dtype, threads, options.cpu_isa)
-        with _timed(phases, "files"):
-            checkpoint = open_checkpoint(source, config, options.load_format)
-            loading = (options.kv_cache_dtype, ranks.parallel)
-
-            def outline(quantization: str | None) -> tuple[Needs, Drafter | None, int]:
-                loader = SplitLoader(kernels, checkpoint, quantization, *loading, dry=True)
-                model = family(config, loader)
-                refuse_unsupported(config)
-                loader.checkpoint.check()
-                target_bytes = loader.nbytes
-                drafter, drafter_bytes, model.cache_spec = choice.build(model)
-                drafts = drafter.num_drafts if drafter and drafter.has_draft_model else 0
-                needs = Needs(
-                    target_bytes + drafter_bytes, loader.routed, model.cache_spec, model.max_model_len, drafts
-                )
-                return needs, drafter, target_bytes
-
-            # A dry run finds a wrong tensor or a lack of memory before any time goes into reading.
-            needs, drafter, target_bytes = outline(options.quantization)
-            ranks.parallel.check()
-            layers = _host_layers(
-                options, kernels, len(needs.routed), log.debug if ranks.parallel.rank else log.warning
-            )
-            host = cpu_kernels(dtype, threads, options.cpu_isa, ", which --cpu-moe-layers needs,") if layers else None
-            if host:
-                kernels.name += f" with the experts of {len(layers)} layer{'s' * (len(layers) > 1)} on {host.name}"
-                kernels.threads = host.threads
-        with _timed(phases, "ranks"):
-            work = {"model": source.name, "options": asdict(options), "commits": source.commits}
-            ranks.connect(kernels.device, "longstride.startup.tp_worker", work)
-            host_free = host_memory(ranks.place.local_size).free
-            free = kernels.memory(ranks.place.local_size).free
-            own = (needs.weights, free, host_free)
-            common = _common(options, kernels, config, drafter)
-            common["host experts"] = f"{len(layers)} layers on {host.target}" if host else "none"
-            common |= {f"commit of {repo}": commit for repo, commit in source.commits.items()}
-            weights, free, host_free = _agree(ranks, *own, common)
-            room, more = Room(kernels, free, host_free if isinstance(kernels, Offloading) else None), weights - own[0]
-            plan = (options, needs.plus(more), lambda quantization: outline(quantization)[0].plus(more))
-            capacity = Capacity(*ranks.broadcast(lambda: astuple(room.fit(*plan))))
-        with _timed(phases, "weights"):
-            ranks.loading = True
-            loader = SplitLoader(kernels, checkpoint, options.quantization, *loading, host=host, layers=layers)
-            model = family(config, loader)
-            drafter, _, model.cache_spec = choice.build(model)
-            checkpoint.tensors.check_unchanged()
-            ranks.loading = False
-            ranks.check()
-        with _timed(phases, "compile and capture"):
-            runner = ModelRunner(kernels, model, drafter, capacity, options.enforce_eager, ranks)
-            ranks.ready()
-    if ranks.parallel.rank:
-        return Started(model, drafter, target_bytes, capacity, runner)
-
-    log.info(
-        "%s on %s: %s of %s weights, context %d, %sKV cache of %d tokens, %d requests at once",
-        source.name,
-        kernels.name + (f", each of {options.tp_size} ranks (DCP {options.dcp_size})" if options.tp_size > 1 else ""),
-        size(weights),
-        " + ".join(format.value for format, _ in model.build.loader.formats.most_common()),
-        capacity.max_model_len,
-        "FP8 " if any(scales for *_, scales in model.cache_spec.kv) else "",
-        capacity.cache_tokens,
-        capacity.num_slots,
-    )
-    apart = sum(needs.routed[layer] for layer in layers)
-    log.info("memory: %s", memory_summary(capacity, model.cache_spec, kernels, weights - apart, apart))
-    if drafter:
-        held = model.cache_spec.slot_bytes() - replace(model.cache_spec, max_drafts=0).slot_bytes()
-        log.info(
-            "speculation: %s with up to %d drafts, %s verify%s",
-            drafter.algorithm,
-            drafter.max_drafts,
-            options.speculative_verify,
-            f", {size(held)} more state a request" if held else "",
-        )
-    log.info("start-up: %s", ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in phases.items()))
-    return Started(model, drafter, target_bytes, capacity, runner)
+    return dtype
 
 
-def _host_layers(options: EngineOptions, kernels: Kernels, most: int, notice: Notice) -> list[int]:
-    """Which layers, among those that have routed experts, keep them on the host."""
-    if not (asked := options.cpu_moe_layers):
-        return []
-    if not most or not isinstance(kernels, Offloading):
-        notice(
-            "--cpu-moe-layers is ignored: %s", "the whole model is on the CPU" if most else "the model has no experts"
-        )
-        return []
-    if asked > most:
-        notice("--cpu-moe-layers lowered to %d, which is every layer that has experts", most)
-    return host_layers(most, asked)
-
-
-def _capturable(options: EngineOptions, gpus: GpuPlatform, shard: ParallelState) -> EngineOptions:
-    """Keeps out of graphs the exchanges that these cards cannot record. No bit changes."""
-    notice, library = log.warning if shard.rank == 0 else log.debug, gpus.collectives.upper()
-    if not options.enforce_eager and not gpus.captures_all_gather:
+def _avoid_uncapturable_collectives(
+    options: EngineOptions, gpus: GpuPlatform, parallel: ParallelState, notice: Notice
+) -> EngineOptions:
+    """Keeps out of graphs the collectives that these GPUs cannot capture. No bit changes."""
+    if options.enforce_eager:
+        return options
+    library = gpus.collectives.upper()
+    if not gpus.captures_all_gather:
         notice("torch %s cannot capture %s; using --enforce-eager", torch.__version__, library)
         return replace(options, enforce_eager=True)
-    if not options.enforce_eager and not gpus.captures_all_to_all:
-        if shard.dcp_size > 1 and shard.dcp_comm_backend == "a2a":
+
+    if not gpus.captures_all_to_all:
+        if parallel.dcp_size > 1 and parallel.dcp_comm_backend == "a2a":
             notice("%s's all-to-all is not captured; using --dcp-comm-backend ag_rs", library)
-        shard.all_to_all, shard.dcp_comm_backend = False, "ag_rs"
+        parallel.all_to_all = False
+        parallel.dcp_comm_backend = "ag_rs"
     return options
 
 
-def _common(options: EngineOptions, kernels: Kernels, config: ModelConfig, drafter: Drafter | None) -> dict[str, str]:
-    """What all ranks must share, since each samples for itself and must draw the same tokens."""
-    names = ("quantization", "kv_cache_dtype", "load_format", "dcp_size", "dcp_comm_backend", "enforce_eager")
-    return {flag(name): str(getattr(options, name)) for name in names} | {
-        "device": f"{kernels.device.type} ({kernels.target})",
-        "--dtype": str(kernels.dtype),
-        "drafter": f"{drafter.algorithm} of {drafter.num_drafts} to {drafter.max_drafts}" if drafter else "none",
-        "checksum of config.json": f"{zlib.crc32(json.dumps(config.values, sort_keys=True).encode()):08x}",
-    }
-
-
-def _agree(ranks: Ranks, weights: int, free: int, host: int, common: dict[str, str]) -> tuple[int, int, int]:
-    """On rank 0, the most weights and the least free memory of any rank, on its device and on its host."""
-    for rank, (other_weights, other_free, other_host, others) in enumerate(ranks.gather((weights, free, host, common))):
-        weights, free, host = max(weights, other_weights), min(free, other_free), min(host, other_host)
-        for name, value in common.items():
-            if others.get(name, value) != value:  # a host may have its own copy in a folder
-                raise LongstrideError(
-                    f"rank {rank}'s {name} is {others[name]}, and rank 0's is {value}; make them equal"
-                )
-    return weights, free, host
-
-
 @contextmanager
-def _timed(phases: dict[str, float], phase: str) -> Iterator[None]:
-    began = time.perf_counter()
-    yield
-    phases[phase] = time.perf_counter() - began
-
-
-@contextmanager
-def _torch_threads(ours: int) -> Iterator[None]:
-    """Only loading computes with torch, so the caller's setting is put back.
+def _torch_threads(num_kernel_threads: int) -> Iterator[None]:
+    """Limits torch's threads while loading, which is all that computes with torch, and puts back the caller's setting.
 
     It gets half as many as our kernels. Its threads spin between small operations, so one without a core stalls all.
     """
     before = torch.get_num_threads()
-    torch.set_num_threads(min(before, max(1, ours // 2)))
+    torch.set_num_threads(min(before, max(1, num_kernel_threads // 2)))
     try:
         yield
     finally:

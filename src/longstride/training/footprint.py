@@ -6,9 +6,8 @@ from pathlib import Path
 
 import torch
 
-from longstride.engine.capacity import size
 from longstride.engine.engine import Engine
-from longstride.errors import LongstrideError
+from longstride.errors import LongstrideError, format_bytes
 from longstride.training.answers import Tokens
 from longstride.training.batches import BUNDLE
 from longstride.training.model import DraftModel
@@ -44,33 +43,38 @@ def room_for_states(
         "a step": effort.batch_size * (recipe.layers * layer + 10 * longest * width) + logits,
     }
     allowed, needed = int(free * share), sum(parts.values())
-    listed = ", ".join(f"{size(nbytes)} for {part}" for part, nbytes in parts.items())
+    listed = ", ".join(f"{format_bytes(nbytes)} for {part}" for part, nbytes in parts.items())
     if needed > allowed:
         raise LongstrideError(
-            f"too little memory: training needs {listed}, and --mem-fraction-static allows {size(allowed)} of the "
-            f"{size(free)} free on {kernels.device}; raise it, lower --batch-size or --anchors, or use --quantization"
+            f"too little memory: training needs {listed}, and --mem-fraction-static allows {format_bytes(allowed)} "
+            f"of the {format_bytes(free)} free on {kernels.device}; raise it, lower --batch-size or --anchors, "
+            "or use --quantization"
         )
     states = _tokens(recipe, prompts) * width * STORED.itemsize
     room = min(states, allowed - needed)
-    rest = f" of up to {size(states)}; the rest are computed again" if room < states else ""
-    log.info("memory for training: about %s, and at most %s for the target's states%s", listed, size(room), rest)
+    rest = f" of up to {format_bytes(states)}; the rest are computed again" if room < states else ""
+    log.info(
+        "memory for training: about %s, and at most %s for the target's states%s", listed, format_bytes(room), rest
+    )
     return room
 
 
 def check_disk(engine: Engine, recipe: Recipe, prompts: list[Tokens], folder: Path) -> None:
     """A save keeps the old checkpoint until the new one is whole."""
     parameters, head = _parameters(engine, recipe), recipe.draft_vocab_size * engine.model.build.hidden_size
-    head *= recipe.draft_vocab_size < engine.vocab_size
+    head *= recipe.draft_vocab_size < engine.info.vocab_size
     tokens = 4 * _tokens(recipe, prompts) + 32 * recipe.answers * len(prompts)
     needed = tokens + 2 * 12 * parameters + 2 * (parameters + head) + 2**20
     nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
     held = sum(file.stat().st_size for file in folder.glob("run/*"))
     if needed > (free := shutil.disk_usage(nearest).free + held):
         raise LongstrideError(
-            f"too little disk: the run needs {size(needed)}, and {nearest} has {size(free)}; "
+            f"too little disk: the run needs {format_bytes(needed)}, and {nearest} has {format_bytes(free)}; "
             "free some, or give another --output"
         )
-    log.info("disk: at most %s, for a drafter of %s parameters and its answers", size(needed), f"{parameters:,}")
+    log.info(
+        "disk: at most %s, for a drafter of %s parameters and its answers", format_bytes(needed), f"{parameters:,}"
+    )
 
 
 def _tokens(recipe: Recipe, prompts: list[Tokens]) -> int:
@@ -79,5 +83,5 @@ def _tokens(recipe: Recipe, prompts: list[Tokens]) -> int:
 
 def _parameters(engine: Engine, recipe: Recipe) -> int:
     with torch.device("meta"):
-        model = DraftModel(recipe, engine.model.build.hidden_size, engine.vocab_size)
+        model = DraftModel(recipe, engine.model.build.hidden_size, engine.info.vocab_size)
     return sum(each.numel() for each in model.parameters())

@@ -15,9 +15,8 @@ import torch
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.formats.safetensors.files import WEIGHTS_FILE
 from longstride.config.options import EngineOptions
-from longstride.engine.capacity import size
 from longstride.engine.in_process_client import engine_of
-from longstride.errors import LongstrideError
+from longstride.errors import LongstrideError, format_bytes
 from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.prompt_files import Flags, read_prompts
 from longstride.models.decoder import Decoder
@@ -151,7 +150,7 @@ class _Run:
         folder.write_json("config.json", config)
         folder.write_card(model_card(job.model, self._recipe, job.effort, answers, trainer.history, scores))
         print(
-            f"wrote {folder.path} ({size((folder.path / WEIGHTS_FILE).stat().st_size)}): on held-out prompts, "
+            f"wrote {folder.path} ({format_bytes((folder.path / WEIGHTS_FILE).stat().st_size)}): on held-out prompts, "
             f"accept length {scores.accept_length:.2f} and first draft right {scores.first_hit_rate:.1%} of the time"
         )
 

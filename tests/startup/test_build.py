@@ -1,3 +1,5 @@
+"""What building an engine does before the first request, and how it refuses."""
+
 import json
 import logging
 import os
@@ -20,19 +22,21 @@ START_AND_SERVE = """
 import json, logging, sys
 from pathlib import Path
 import triton
-from longstride.checkpoint.source import Source
+from longstride.checkpoint.source import ModelSource
 from longstride.startup.build import build_engine
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
+from longstride.frontend.request_builder import RequestBuilder
 
 logging.basicConfig(level="INFO")
 loaded = []
 triton.knobs.runtime.jit_post_compile_hook = lambda **kernel: loaded.append(kernel["repr"])
 options = EngineOptions(device="cuda", chunked_prefill_size=128, enforce_eager=sys.argv[2] == "1")
-engine = build_engine(Source(sys.argv[1]), options)
+engine = build_engine(ModelSource(sys.argv[1]), options)
 at_start = len(loaded)
 for length in (1, 5, 16, 77, 128, 333):
-    engine.submit(engine.new_request([7] * length, SamplingParams(max_tokens=9, top_p=0.5, logprobs=length % 3)))
+    params = SamplingParams(max_tokens=9, top_p=0.5, logprobs=length % 3)
+    engine.add(RequestBuilder(engine.info).build([7] * length, params))
     engine.step()
 while engine.busy:
     engine.step()
@@ -53,14 +57,18 @@ def folder(tmp_path_factory):
 def test_a_second_start_compiles_nothing_and_no_request_waits_for_a_compile(folder, tmp_path):
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
     runs = []
-    for eager in "001":
-        command = [sys.executable, "-c", START_AND_SERVE, str(folder), eager]
+    for enforce_eager in ("0", "0", "1"):
+        command = [sys.executable, "-c", START_AND_SERVE, str(folder), enforce_eager]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert "compile and capture" in done.stderr
         runs.append(json.loads(done.stdout))
-    assert all(run["at_start"] and not run["while_serving"] for run in runs)
-    assert runs[0]["built"] and runs[0]["built"] == runs[1]["built"] == runs[2]["built"]
+
+    assert runs[0]["built"]
+    for run in runs:
+        assert run["at_start"]
+        assert not run["while_serving"]
+        assert run["built"] == runs[0]["built"]
 
 
 def test_each_start_logs_its_phases_and_new_lengths_only_replay_captures(folder, caplog, monkeypatch):
@@ -69,7 +77,7 @@ def test_each_start_logs_its_phases_and_new_lengths_only_replay_captures(folder,
         caplog.clear()
         engine = build_engine(ModelSource(folder), EngineOptions(device="cpu"))
         assert all(phase in caplog.text for phase in ("device", "files", "weights", "compile and capture"))
-        for operation in ("capture", "linear", "locate"):
+        for operation in ("capture", "linear", "prepare_metadata"):
             monkeypatch.setattr(engine.runner.kernels, operation, None)
         jobs = [(random_prompt(length), SamplingParams(max_tokens=3)) for length in (1, 5, 77, 333, 900)]
         assert [len(updates) for _, updates in generate(engine, jobs, [0, 1, 2, 3, 4])] == [3] * 5
@@ -99,3 +107,11 @@ def test_a_failed_allocation_is_explained(folder, monkeypatch):
     monkeypatch.setattr("longstride.engine.model_runner.Cache", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(LongstrideError, match=r"out of memory.*--mem-fraction-static"):
         new_engine(folder, "reference")
+
+
+def test_a_tp_worker_under_torchrun_is_refused_an_engine(folder, monkeypatch):
+    torchrun = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    for name, value in torchrun.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(LongstrideError, match="only rank 0 has an engine"):
+        build_engine(ModelSource(folder), EngineOptions(device="cpu", tp_size=2))

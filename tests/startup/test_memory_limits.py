@@ -1,4 +1,4 @@
-"""Under ulimit, caches are sized to the limit, or the start names it."""
+"""Under ulimit or a container's limit, caches are sized to the limit, or the start names it."""
 
 import resource
 from contextlib import closing, contextmanager
@@ -9,6 +9,8 @@ import pytest
 from longstride import LLM
 from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
+from longstride.platform import cgroup
+from longstride.platform.memory import Memory, host_memory
 from tests.checkpoints import write_checkpoint
 from tests.engines import generate, new_engine, random_prompt
 
@@ -16,14 +18,16 @@ LIMITS = {"ulimit -v": (resource.RLIMIT_AS, "vms"), "ulimit -d": (resource.RLIMI
 
 
 @contextmanager
-def limited(command, room):
+def limited(command, free_bytes):
+    """Sets the soft limit that far above what the process uses."""
     kind, figure = LIMITS[command]
-    before = resource.getrlimit(kind)
-    resource.setrlimit(kind, (getattr(psutil.Process().memory_info(), figure) + room, before[1]))
+    used_bytes = getattr(psutil.Process().memory_info(), figure)
+    soft, hard = resource.getrlimit(kind)
+    resource.setrlimit(kind, (used_bytes + free_bytes, hard))
     try:
         yield
     finally:
-        resource.setrlimit(kind, before)
+        resource.setrlimit(kind, (soft, hard))
 
 
 @pytest.fixture(scope="module")
@@ -48,3 +52,20 @@ def test_a_limit_that_is_too_low_is_named(folder, command):
         LLM(folder)
     with limited(command, 2**30), pytest.raises(LongstrideError, match=f"raise the limit of `{command} "):
         new_engine(folder, max_total_tokens=2**22, max_running_requests=64)
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "limit_file", "stat"),
+    [
+        ("0::/pod/box", "pod", "memory.max", "anon 300\nfile 600"),
+        ("5:cpu:/other\n4:memory:/pod/box", "memory", "memory.limit_in_bytes", "total_cache 600\ntotal_rss 300"),
+    ],
+)
+def test_a_containers_limit_counts(tmp_path, monkeypatch, membership, folder, limit_file, stat):
+    (tmp_path / folder).mkdir()
+    (tmp_path / "self").write_text(membership)
+    (tmp_path / folder / limit_file).write_text("1000\n")
+    (tmp_path / folder / "memory.stat").write_text(stat)
+    monkeypatch.setattr(cgroup, "MEMBERSHIP", tmp_path / "self")
+    monkeypatch.setattr(cgroup, "MOUNT", tmp_path)
+    assert host_memory() == Memory(700, 1000)

@@ -1,8 +1,9 @@
-"""--cpu-moe-layers."""
+"""--cpu-moe-layers: which experts stay on the host, what they compute, and the advice when a model does not fit."""
 
 import random
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,7 +19,7 @@ from longstride.startup.build import build_engine
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.deepseek import in_transformers, write_deepseek
-from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt, record_batches
+from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt, record_batches, without_ids
 from tests.parallel.threads import threaded_engine
 from tests.speculation.drafters import steer
 
@@ -30,6 +31,7 @@ KIB = 2**10
 
 
 def on_host(engine):
+    """Returns, for each MoE layer, whether its experts are on the host."""
     return [isinstance(layer.mixture.up, HostWeight) for _, layer in engine.model.layers if hasattr(layer, "mixture")]
 
 
@@ -42,11 +44,14 @@ def on_host(engine):
         ("qwen3_5_moe", {"layer_types": ["full_attention"], "fused": True}, 2, [True]),
     ],
 )
-def test_against_transformers(tmp_path, backend, family, settings, tp, placed):
-    model, options = write_checkpoint(tmp_path, family, **settings), SMALL | {"cpu_moe_layers": 1}
+def test_experts_on_the_host_match_transformers(tmp_path, backend, family, settings, tp, placed):
+    model = write_checkpoint(tmp_path, family, **settings)
+    options = SMALL | {"cpu_moe_layers": 1}
     if tp == 1:
-        [run] = generate(engine := new_engine(tmp_path, backend, **options), [SCORED])
-        assert on_host(engine) == placed and engine.runner.kernels.threads > 0
+        engine = new_engine(tmp_path, backend, **options)
+        [run] = generate(engine, [SCORED])
+        assert on_host(engine) == placed
+        assert engine.info.num_cpu_threads > 0
     else:
         with threaded_engine(tmp_path, backend, tp=tp, enforce_eager=True, **options) as engine:
             [run] = generate(engine, [SCORED])
@@ -55,7 +60,7 @@ def test_against_transformers(tmp_path, backend, family, settings, tp, placed):
 
 
 @pytest.mark.parametrize("backend", [TRITON])
-def test_deepseeks_routing_by_token_and_by_score(tmp_path, backend):
+def test_deepseek_routes_to_the_host_by_token_and_by_score(tmp_path, backend):
     few = {"num_hidden_layers": 2, "compress_ratios": [0, 0], "dspark_block_size": 0, "hc_sinkhorn_iters": 2}
     oracle = in_transformers(*write_deepseek(tmp_path, "v4", **few), tmp_path / "oracle")
     engine = new_engine(tmp_path, backend, cpu_moe_layers=2, **SMALL)
@@ -66,13 +71,16 @@ def test_deepseeks_routing_by_token_and_by_score(tmp_path, backend):
 @pytest.mark.parametrize("backend", [TRITON])
 def test_a_gguf_files_experts_stay_packed(tmp_path, backend):
     files = pytest.importorskip("tests.checkpoint.gguf.files")
-    types, sizes = {"down_exps": "Q8_0", "exps": "Q4_K", "": "F32"}, {"num_hidden_layers": 1, "hidden_size": 256}
+    types = {"down_exps": "Q8_0", "exps": "Q4_K", "": "F32"}
+    sizes = {"num_hidden_layers": 1, "hidden_size": 256}
     _, file = files.write_pair(tmp_path, "qwen3_moe", types, sizes=sizes)
     engine = new_engine(file, backend, dtype="float32", cpu_moe_layers=1, **SMALL)
-    assert on_host(engine) == [True] and engine.model.layers[0][1].mixture.up.format is WeightFormat.INT4_K
+    assert on_host(engine) == [True]
+    assert engine.model.layers[0][1].mixture.up.format is WeightFormat.INT4_K
     on_cpu = new_engine(file, "cpu", dtype="float32")  # it rounds the experts' inputs to 8 bits too
-    [(found, _)], [(expected, _)] = (answers(each, [SCORED]) for each in (engine, on_cpu))
-    assert [x.logprob for x in found] == pytest.approx([x.logprob for x in expected], abs=2e-3)
+    [(found, _)] = answers(engine, [SCORED])
+    [(expected, _)] = answers(on_cpu, [SCORED])
+    assert [entry.logprob for entry in found] == pytest.approx([entry.logprob for entry in expected], abs=2e-3)
 
 
 @pytest.mark.parametrize("backend", [TRITON])
@@ -86,15 +94,16 @@ def test_batches_drafts_and_steps_in_flight_change_no_bit(tmp_path, backend):
     engine = new_engine(tmp_path, backend, in_flight=1, max_running_requests=2, **model, **drafting)
     steer(engine, [request.tokens for request, _ in runs], accuracy=1)
     batches = record_batches(engine)
-    assert answers(engine, work) == [([], [update[1:] for update in updates]) for _, updates in runs]
-    assert any(sum(row.num_drafts > 0 for row in batch.rows.values()) == 2 for batch in batches)
+    assert answers(engine, work) == [([], without_ids(updates)) for _, updates in runs]
+    assert any(len(batch.drafts) == 2 and all(batch.drafts.values()) for batch in batches)
 
 
 @pytest.mark.parametrize("backend", [TRITON_ON_GPU])
-def test_captured_traffic_with_drafts_and_cached_prefixes(tmp_path, backend):
+def test_capture_drafts_and_cached_prefixes_change_no_bit(tmp_path, backend):
     write_checkpoint(tmp_path, "qwen3_5_moe")
-    model, chance = {"dtype": "bfloat16", "quantization": "int4", "cpu_moe_layers": 2}, random.Random(0)
-    prompts = [random_prompt(chance.randrange(1, 400), seed % 3) for seed in range(12)]
+    model = {"dtype": "bfloat16", "quantization": "int4", "cpu_moe_layers": 2}
+    rng = random.Random(0)
+    prompts = [random_prompt(rng.randrange(1, 400), seed % 3) for seed in range(12)]
     work = [(prompt, SamplingParams(max_tokens=40, seed=1, logprobs=2)) for prompt in prompts]
     alone = {"max_running_requests": 1, "disable_radix_cache": True, "enforce_eager": True, "in_flight": 1}
     runs = generate(new_engine(tmp_path, backend, **model, **alone), work)
@@ -103,8 +112,8 @@ def test_captured_traffic_with_drafts_and_cached_prefixes(tmp_path, backend):
         if drafting:
             steer(engine, [request.tokens for request, _ in runs], accuracy=0.7)
         for _ in range(2):
-            found = answers(engine, work, [chance.randrange(30) for _ in work])
-            assert found == [([], [update[1:] for update in updates]) for _, updates in runs]
+            found = answers(engine, work, [rng.randrange(30) for _ in work])
+            assert found == [([], without_ids(updates)) for _, updates in runs]
         assert engine.stats().num_prefix_hit_tokens > 0
 
 
@@ -117,11 +126,17 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def start(folder, monkeypatch):
-    """Starts on a device of that much memory, and runs no step."""
-    monkeypatch.setattr("longstride.startup.rank_setup.Runner", lambda kernels, *_: kernels)
+    """Returns a function that starts on a device and a host with so many KiB free, and runs no step."""
+
+    def runner_without_steps(kernels, model, drafter, capacity, *_, **__):
+        return SimpleNamespace(kernels=kernels, capacity=capacity)
+
+    monkeypatch.setattr("longstride.startup.rank_setup.ModelRunner", runner_without_steps)
 
     def start(free=2**20, host=2**20, offloading=True, model=folder, **keywords):
-        class Device(ReferenceKernels, *[Offloading] * offloading):
+        bases = (ReferenceKernels, Offloading) if offloading else (ReferenceKernels,)
+
+        class Device(*bases):
             def memory(self, ranks=1):
                 return Memory(free * KIB, free * KIB)
 
@@ -133,7 +148,7 @@ def start(folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("given", "cause", "ways"),
+    ("given", "cause", "num_ways"),
     [
         ({"free": 700}, "too little memory", 3),
         ({"free": 300}, "too little memory", 2),
@@ -145,21 +160,21 @@ def start(folder, monkeypatch):
         ({"free": 50}, "too little memory.*smaller model", 0),
     ],
 )
-def test_advice_works_when_followed_and_names_the_fewest_layers(start, given, cause, ways):
+def test_advice_works_when_followed_and_names_the_fewest_layers(start, given, cause, num_ways):
     with pytest.raises(LongstrideError, match=cause) as refusal:
         start(**given)
     advice = re.findall(r"use (--[^;(]+)(?:\(a context of (\d+) tokens(?:, or (\d+) with (\d))?)?", str(refusal.value))
-    assert len(advice) == ways, refusal.value
-    for words, context, longer, better in advice:
+    assert len(advice) == num_ways, refusal.value
+    for words, context, longer_context, more_layers in advice:
         flags = {name.replace("-", "_"): value for name, value in re.findall(r"--(\S+) (\S+)", words)}
         layers = int(flags.pop("cpu_moe_layers", given.get("cpu_moe_layers", 0)))
         engine = start(**given | flags | {"cpu_moe_layers": layers})
         assert sum(on_host(engine)) == layers
-        assert engine.context_length == int(
-            context or given.get("context_length") or given.get("max_total_tokens", 1024)
-        )
-        if better:
-            assert start(**given | flags | {"cpu_moe_layers": int(better)}).context_length == int(longer)
+        expected_context = context or given.get("context_length") or given.get("max_total_tokens", 1024)
+        assert engine.info.max_model_len == int(expected_context)
+        if more_layers:
+            roomier = start(**given | flags | {"cpu_moe_layers": int(more_layers)})
+            assert roomier.info.max_model_len == int(longer_context)
         if layers:
             with pytest.raises(LongstrideError):
                 start(**given | flags | {"cpu_moe_layers": layers - 1})
@@ -167,9 +182,12 @@ def test_advice_works_when_followed_and_names_the_fewest_layers(start, given, ca
 
 def test_a_count_that_cannot_be_met_gets_a_notice(start, tmp_path, caplog):
     write_checkpoint(tmp_path, "llama")
-    assert on_host(start(n_cpu_moe=9)) == [True] * 4 and "lowered to 4" in caplog.text
-    assert not any(on_host(start(cpu_moe_layers=2, offloading=False))) and "whole model is on the CPU" in caplog.text
-    assert not on_host(start(model=tmp_path, cpu_moe_layers=2)) and "has no experts" in caplog.text
+    assert on_host(start(n_cpu_moe=9)) == [True] * 4
+    assert "lowered to 4" in caplog.text
+    assert not any(on_host(start(cpu_moe_layers=2, offloading=False)))
+    assert "whole model is on the CPU" in caplog.text
+    assert not on_host(start(model=tmp_path, cpu_moe_layers=2))
+    assert "has no experts" in caplog.text
 
 
 def test_the_hosts_layers_are_spread(start):

@@ -1,0 +1,237 @@
+"""Sizes an engine's caches and steps for the memory that its weights leave.
+
+A default is lowered, with a notice, to what fits. A value that the user gave is met or refused.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from longstride.cache.storage import CacheSpec
+from longstride.config.options import EngineOptions
+from longstride.engine.capacity import Capacity
+from longstride.errors import LongstrideError, format_bytes
+from longstride.kernels.ops.core import Kernels
+
+log = logging.getLogger("longstride")
+
+DEFAULT_MEM_FRACTION = 0.85  # of free memory; more is taken if a few requests need it, until SCRATCH_BYTES are left
+SCRATCH_BYTES = 5 * 2**28
+DEFAULT_NUM_SLOTS = 64
+FEW_SLOTS = 4
+MAX_SNAPSHOTS = 256
+HOST_CACHE_BYTES = 2**31  # for cached pages and again for snapshots, where other programs share the memory
+MAX_STEP_DRAFTS = 256  # past this many in one step, verifying a token costs about as much as decoding it
+MIN_EXTRA_OUTPUTS = 32
+INT32_BYTES = 4
+
+Notice = Callable[..., None]  # takes the arguments of a logging call
+
+
+class DoesNotFitError(LongstrideError):
+    """A lack of memory, which smaller weights might mend."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause}; {remedy}")
+        self.cause = cause
+        self.remedy = remedy
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelNeeds:
+    """What a dry run of a model and its drafter finds."""
+
+    weight_bytes: int
+    cache_spec: CacheSpec
+    max_model_len: int
+    num_drafts: int = 0  # that the draft model makes for one request, if there is a draft model
+    expert_bytes: Sequence[int] = ()  # the part of the weights that each MoE layer's routed experts take
+
+
+class _CacheSizes(NamedTuple):
+    num_slots: int
+    num_pages: int
+    num_snapshots: int
+
+
+def plan_capacity(
+    options: EngineOptions, kernels: Kernels, needs: ModelNeeds, free_bytes: int, notice: Notice = log.warning
+) -> Capacity:
+    """`needs.weight_bytes` are those on the device whose `free_bytes` are given."""
+    return _CapacityPlanner(options, kernels, needs, free_bytes, notice).plan()
+
+
+class _CapacityPlanner:
+    def __init__(
+        self, options: EngineOptions, kernels: Kernels, needs: ModelNeeds, free_bytes: int, notice: Notice
+    ) -> None:
+        self._options = options
+        self._kernels = kernels
+        self._needs = needs
+        self._free_bytes = free_bytes
+        self._notice = notice
+
+        spec = needs.cache_spec
+        self._wanted_len = options.context_length or needs.max_model_len
+        self._page_size = kernels.page_size * options.dcp_size
+        self._page_bytes = max(1, spec.token_bytes(kernels.dtype)) * kernels.page_size
+        table_words = self._wanted_len + self._num_pages(self._wanted_len)  # a slot's tokens and its page table
+        self._slot_bytes = spec.slot_bytes() + INT32_BYTES * table_words
+        self._snapshot_bytes = 0 if options.disable_radix_cache else spec.snapshot_bytes()
+        asked_tokens = options.max_total_tokens or options.context_length or 1
+        self._asked_kv_bytes = self._num_pages(asked_tokens) * self._page_bytes
+
+        is_sized_by_user = options.mem_fraction_static or options.max_total_tokens
+        self._shares_memory = kernels.device.type == "cpu" and not is_sized_by_user  # with other programs
+
+    def plan(self) -> Capacity:
+        options = self._options
+        spec = self._needs.cache_spec
+        if self._wanted_len > self._needs.max_model_len:
+            raise LongstrideError(
+                f"--context-length {self._wanted_len} is past the model's limit; "
+                f"use at most {self._needs.max_model_len}"
+            )
+
+        num_slots, num_pages, num_snapshots = self._divide_memory()
+        max_model_len = self._max_model_len(num_pages)
+        max_cached_pages = num_pages
+        if self._shares_memory:
+            host_cache_pages = max(HOST_CACHE_BYTES // self._page_bytes, self._num_pages(max_model_len))
+            max_cached_pages = min(num_pages, host_cache_pages)
+
+        chunk_alignment = self._kernels.gdn_chunk_size if spec.states else 1
+        max_batch_tokens = self._max_batch_tokens(num_slots, max_model_len, chunk_alignment)
+        # Beside every request's next token there is room for draft tokens, or for a chunk of a prompt that is scored.
+        max_step_drafts = min(num_slots * spec.max_drafts, MAX_STEP_DRAFTS)
+        num_extra_outputs = max(chunk_alignment, MIN_EXTRA_OUTPUTS, max_step_drafts)
+
+        can_resume = num_snapshots > 0 or not spec.states
+        return Capacity(
+            max_model_len=max_model_len,
+            num_slots=num_slots,
+            num_pages=num_pages,
+            page_size=self._page_size,
+            max_batch_tokens=max_batch_tokens,
+            max_batch_outputs=num_slots + num_extra_outputs,
+            chunk_alignment=chunk_alignment,
+            tiers=_tiers(max_batch_tokens, options.cudagraph_capture_sizes),
+            draft_tiers=self._draft_tiers(num_slots),
+            prefix_caching=can_resume and not options.disable_radix_cache,
+            max_cached_pages=max_cached_pages,
+            num_snapshots=num_snapshots,
+            decode_kv_reusable=self._kernels.prefill_matches_decode and not spec.states,
+        )
+
+    def _divide_memory(self) -> _CacheSizes:
+        """Slots come first, then state snapshots, and pages take the rest."""
+        cache_bytes = self._cache_bytes()
+        num_slots = self._num_slots(cache_bytes)
+        cache_bytes -= num_slots * self._slot_bytes
+
+        num_snapshots = self._num_snapshots(cache_bytes, num_slots)
+        cache_bytes -= num_snapshots * self._snapshot_bytes
+        return _CacheSizes(num_slots, self._num_kv_pages(cache_bytes, num_slots), num_snapshots)
+
+    def _cache_bytes(self) -> int:
+        """Returns the memory that --mem-fraction-static allows beside the weights."""
+        options = self._options
+        weight_bytes = self._needs.weight_bytes
+        allowed = int(self._free_bytes * (options.mem_fraction_static or DEFAULT_MEM_FRACTION))
+        if options.mem_fraction_static is None:
+            num_slots = options.max_running_requests or FEW_SLOTS
+            wanted = weight_bytes + self._asked_kv_bytes + num_slots * (self._slot_bytes + self._snapshot_bytes)
+            allowed = max(allowed, min(wanted, self._free_bytes - SCRATCH_BYTES))
+
+        least = weight_bytes + self._slot_bytes + self._page_bytes
+        if allowed < least:
+            raise DoesNotFitError(
+                f"too little memory: the model needs {format_bytes(least)}, and --mem-fraction-static allows "
+                f"{format_bytes(allowed)} of the {format_bytes(self._free_bytes)} free on {self._kernels.device}",
+                "raise that share, free some memory or take a smaller model",
+            )
+        return allowed - weight_bytes
+
+    def _num_slots(self, cache_bytes: int) -> int:
+        max_slots = (cache_bytes - self._page_bytes) // self._slot_bytes
+        asked = self._options.max_running_requests
+        if asked:
+            if asked > max_slots:
+                cause = f"too little memory for --max-running-requests {asked}"
+                raise DoesNotFitError(cause, f"use fewer than {max_slots + 1}")
+            return asked
+
+        beside_asked_kv = (cache_bytes - self._asked_kv_bytes) // (self._slot_bytes + self._snapshot_bytes)
+        num_slots = max(1, min(DEFAULT_NUM_SLOTS, max_slots // 2, beside_asked_kv))
+        if num_slots < DEFAULT_NUM_SLOTS:
+            self._notice("running requests limited to %d, to leave memory for the KV cache", num_slots)
+        return num_slots
+
+    def _num_snapshots(self, cache_bytes: int, num_slots: int) -> int:
+        if self._snapshot_bytes == 0:
+            return 0
+        spare_bytes = min(cache_bytes // 4, cache_bytes - self._asked_kv_bytes)
+        if self._shares_memory:
+            spare_bytes = min(spare_bytes, HOST_CACHE_BYTES)
+
+        wanted = max(MAX_SNAPSHOTS, 2 * num_slots)
+        num_snapshots = min(wanted, max(0, spare_bytes) // self._snapshot_bytes)
+        if num_snapshots == 0:
+            self._notice("the prefix cache is off: no memory is left for a recurrent state")
+        return num_snapshots
+
+    def _num_kv_pages(self, cache_bytes: int, num_slots: int) -> int:
+        options = self._options
+        max_pages = cache_bytes // self._page_bytes
+        num_pages = self._num_pages(options.max_total_tokens) if options.max_total_tokens else max_pages
+
+        # More pages than for this many full contexts would not be used.
+        num_sequences = num_slots if options.disable_radix_cache else max(num_slots, DEFAULT_NUM_SLOTS)
+        num_pages = min(num_pages, num_sequences * self._num_pages(self._wanted_len))
+        if num_pages > max_pages:
+            cause = f"too little memory for --max-total-tokens {options.max_total_tokens}"
+            raise DoesNotFitError(cause, f"use at most {max_pages * self._page_size}")
+        return num_pages
+
+    def _max_model_len(self, num_pages: int) -> int:
+        wanted = self._wanted_len
+        cache_tokens = min(num_pages * self._page_size, self._options.max_total_tokens or wanted)
+        if cache_tokens >= wanted:
+            return wanted
+        if self._options.context_length:
+            raise DoesNotFitError(
+                f"--context-length {wanted} is more than the {cache_tokens} tokens that the KV cache holds",
+                "lower the context, or raise --max-total-tokens or --mem-fraction-static",
+            )
+        self._notice("context lowered from %d to %d tokens, which is what the KV cache holds", wanted, cache_tokens)
+        return cache_tokens
+
+    def _max_batch_tokens(self, num_slots: int, max_model_len: int, chunk_alignment: int) -> int:
+        all_tokens = num_slots * max_model_len
+        wanted = self._options.chunked_prefill_size or self._kernels.default_max_batch_tokens
+        max_batch_tokens = min(wanted, all_tokens)
+
+        least = chunk_alignment + num_slots - 1
+        if chunk_alignment > 1 and max_batch_tokens < min(least, all_tokens):
+            self._notice("--chunked-prefill-size raised to %d, to hold a scan chunk beside the other requests", least)
+            return least
+        return max_batch_tokens
+
+    def _draft_tiers(self, num_slots: int) -> tuple[int, ...]:
+        num_drafts = self._needs.num_drafts
+        if num_drafts == 0:
+            return ()
+        max_requests = max(1, MAX_STEP_DRAFTS // (num_drafts + 1))
+        return _tiers(min(num_slots, max_requests))
+
+    def _num_pages(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._page_size)
+
+
+def _tiers(largest: int, sizes: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Returns the given sizes, or else the powers of two, that are below `largest`, and then `largest`."""
+    if not sizes:
+        sizes = [2**power for power in range(largest.bit_length())]
+    smaller = {size for size in sizes if size < largest}
+    return (*sorted(smaller), largest)

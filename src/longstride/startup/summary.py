@@ -1,0 +1,70 @@
+"""The lines that are logged once an engine has started."""
+
+import logging
+from dataclasses import replace
+
+from longstride.config.options import EngineOptions
+from longstride.errors import format_bytes
+from longstride.startup.rank_setup import StartedRank
+
+log = logging.getLogger("longstride")
+
+
+def log_summary(model_name: str, options: EngineOptions, started: StartedRank) -> None:
+    _log_model(model_name, options, started)
+    _log_memory(started)
+    _log_speculation(options, started)
+    phases = [f"{phase} {seconds:.2f} s" for phase, seconds in started.phase_seconds.items()]
+    log.info("start-up: %s", ", ".join(phases))
+
+
+def _log_model(model_name: str, options: EngineOptions, started: StartedRank) -> None:
+    capacity = started.runner.capacity
+    device = started.runner.kernels.name
+    if options.tp_size > 1:
+        device += f", each of {options.tp_size} ranks (DCP {options.dcp_size})"
+    formats = [weight_format.value for weight_format, _ in started.model.build.loader.formats.most_common()]
+    has_fp8_cache = any(layer.scales for layer in started.model.cache_spec.kv)
+
+    log.info(
+        "%s on %s: %s of %s weights, context %d, %s of %d tokens, %d requests at once",
+        model_name,
+        device,
+        format_bytes(started.total_weight_bytes),
+        " + ".join(formats),
+        capacity.max_model_len,
+        "FP8 KV cache" if has_fp8_cache else "KV cache",
+        capacity.cache_tokens,
+        capacity.num_slots,
+    )
+
+
+def _log_memory(started: StartedRank) -> None:
+    capacity = started.runner.capacity
+    kernels = started.runner.kernels
+    spec = started.model.cache_spec
+    page_bytes = kernels.page_size * spec.token_bytes(kernels.dtype)
+    parts = {
+        "weights": started.total_weight_bytes - started.host_expert_bytes,
+        f"KV cache of {capacity.cache_tokens} tokens": capacity.num_pages * page_bytes,
+        f"states of {capacity.num_slots} requests": capacity.num_slots * spec.slot_bytes(),
+        f"{capacity.num_snapshots} states in the prefix cache": capacity.num_snapshots * spec.snapshot_bytes(),
+        "experts on the host": started.host_expert_bytes,
+    }
+    sizes = [f"{format_bytes(num_bytes)} for {part}" for part, num_bytes in parts.items() if num_bytes]
+    log.info("memory: %s", ", ".join(sizes))
+
+
+def _log_speculation(options: EngineOptions, started: StartedRank) -> None:
+    drafter = started.drafter
+    if drafter is None:
+        return
+    spec = started.model.cache_spec
+    draft_state_bytes = spec.slot_bytes() - replace(spec, max_drafts=0).slot_bytes()
+    log.info(
+        "speculation: %s with up to %d drafts, %s verify%s",
+        drafter.algorithm,
+        drafter.max_drafts,
+        options.speculative_verify,
+        f", {format_bytes(draft_state_bytes)} more state a request" if draft_state_bytes else "",
+    )

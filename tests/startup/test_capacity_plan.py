@@ -1,0 +1,90 @@
+"""How the memory beside the weights is divided."""
+
+import pytest
+import torch
+
+from longstride.cache.storage import CacheSpec, KVSpec, StateSpec
+from longstride.config.options import EngineOptions
+from longstride.errors import LongstrideError
+from longstride.kernels.reference import ReferenceKernels
+from longstride.startup.capacity_plan import ModelNeeds, plan_capacity
+
+MIB = 2**20
+TOKEN_BYTES = 2**14
+STATE_BYTES = 4 * MIB
+SPEC = CacheSpec(kv=[KVSpec(4, 256, None)] * 4, states=[StateSpec(1, (MIB,))])
+
+
+def plan(free_mib, weights_mib=100, **keywords):
+    options = EngineOptions.from_keywords(keywords)
+    needs = ModelNeeds(weight_bytes=weights_mib * MIB, cache_spec=SPEC, max_model_len=8192)
+    return plan_capacity(options, ReferenceKernels(torch.bfloat16), needs, free_mib * MIB)
+
+
+def test_ample_memory_holds_every_request_at_full_length(caplog):
+    capacity = plan(100_000)
+    assert capacity.max_model_len == 8192
+    assert capacity.num_slots == 64
+    assert capacity.cache_tokens == 64 * 8192
+    assert capacity.tiers == (1, 2, 4, 8, 16, 32, 64, 128, 256)
+    assert not caplog.text
+
+
+def test_defaults_are_lowered_with_a_notice_and_fit(caplog):
+    capacity = plan(400, gpu_memory_utilization=0.5)
+    num_states = capacity.num_slots + capacity.num_snapshots
+    assert 98 * MIB < capacity.cache_tokens * TOKEN_BYTES + num_states * STATE_BYTES <= 100 * MIB
+    assert capacity.max_model_len == capacity.cache_tokens < 8192
+    assert f"context lowered from 8192 to {capacity.cache_tokens}" in caplog.text
+    assert f"running requests limited to {capacity.num_slots}" in caplog.text
+
+
+def test_a_given_context_comes_before_the_default_number_of_slots():
+    capacity = plan(300, max_model_len=8000)
+    assert capacity.max_model_len == 8000
+    assert capacity.num_slots == 3
+    assert capacity.num_snapshots == 4
+
+
+def test_the_default_memory_fraction_rises_for_large_weights_but_leaves_scratch_memory():
+    capacity = plan(20_000, weights_mib=18_000, max_model_len=8000)
+    assert capacity.max_model_len == 8000
+    assert capacity.num_slots == 4
+    assert capacity.prefix_caching
+
+    with pytest.raises(LongstrideError, match="too little memory"):
+        plan(20_000, weights_mib=19_000)
+    with pytest.raises(LongstrideError, match="too little memory"):
+        plan(20_000, weights_mib=18_000, mem_fraction_static=0.85)
+
+
+def test_a_hybrid_model_without_room_for_a_snapshot_has_no_prefix_cache(caplog):
+    assert not plan(276, max_model_len=8192, max_num_seqs=1).prefix_caching
+    assert "prefix cache is off" in caplog.text
+    assert plan(9000, disable_radix_cache=True).num_snapshots == 0
+
+
+def test_the_largest_step_is_always_a_tier_and_holds_a_scan_chunk(caplog):
+    assert plan(9000, cudagraph_capture_sizes=[12, 6, 6, 900], max_num_batched_tokens=100).tiers == (6, 12, 100)
+    assert plan(9000, chunked_prefill_size=5, max_num_seqs=4).max_batch_tokens == 16 + 3
+    assert "raised to 19" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "cause"),
+    [
+        (110, {}, r"too little memory: the model needs 104.* 110.0 MiB free.*smaller model"),
+        (400, {"max_num_seqs": 64}, "--max-running-requests 64"),
+        (400, {"max_total_tokens": 50_000}, "--max-total-tokens 50000; use at most"),
+        (260, {"max_model_len": 8000}, "--context-length 8000 is more than"),
+        (9000, {"context_length": 8193}, "at most 8192"),
+        (9000, {"dtype": "int3"}, "--dtype must be one of auto, bfloat16"),
+        (9000, {"threads": 0}, "--threads must be a positive integer"),
+        (9000, {"mem_fraction_static": 1.5}, "--mem-fraction-static"),
+        (9000, {"cudagraph_capture_sizes": [4, -1]}, "--cudagraph-capture-sizes"),
+        (9000, {"quantisation": "int8"}, "nearest is quantization"),
+    ],
+)
+def test_what_cannot_be_met_is_refused_by_flag(free, options, cause):
+    with pytest.raises(LongstrideError, match=cause):
+        plan(free, **options)
