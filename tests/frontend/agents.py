@@ -5,7 +5,7 @@ import json
 import numpy as np
 from tokenizers import AddedToken
 
-from longstride.frontend.parsers.parts import DSML, MARKERS
+from longstride.frontend.tokenization.markers import DSML, MARKERS
 from tests.checkpoints import write_checkpoint
 from tests.frontend.vocabularies import VOCAB_SIZE, byte_level, save
 

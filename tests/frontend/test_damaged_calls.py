@@ -8,7 +8,8 @@ from contextlib import suppress
 import pytest
 
 from longstride.engine.protocol import ReasoningState
-from longstride.frontend.parsers.parts import DSML, text_of, tool_calls
+from longstride.frontend.parsers.parts import text_of, tool_calls
+from longstride.frontend.tokenization.markers import DSML
 from longstride.frontend.tools import read_tools
 from tests.frontend.agents import tool, written_calls, xml_call
 from tests.frontend.test_reader import parts_of, read

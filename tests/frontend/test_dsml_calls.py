@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from longstride.engine.protocol import ReasoningState
 from longstride.frontend.parsers.output_parser import OutputParser
-from longstride.frontend.parsers.parts import DSML, merged, text_of
+from longstride.frontend.parsers.parts import merged, text_of
 from longstride.frontend.parsers.tool_formats import TOOL_FORMATS
+from longstride.frontend.tokenization.markers import DSML
 from longstride.frontend.tools import read_tools
 from tests.frontend import test_reader
 from tests.frontend.agents import dsml_calls, xml_call

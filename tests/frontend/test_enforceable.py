@@ -4,7 +4,7 @@ import pytest
 
 from longstride.checkpoint.source import ModelSource
 from longstride.errors import RequestError
-from longstride.frontend.schemas import LENIENT
+from longstride.frontend.schemas.inspection import LENIENT
 from longstride.frontend.tokenizer import Tokenizer
 from longstride.frontend.tools import read_tools
 from tests.frontend.agents import EOS, tool, write_tokenizer, written_calls

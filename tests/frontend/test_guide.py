@@ -22,8 +22,9 @@ from longstride.frontend.grammar.compiler import GrammarCompiler
 from longstride.frontend.grammar.factory import MatcherFactory
 from longstride.frontend.grammar.gbnf import Gbnf
 from longstride.frontend.parsers.output_parser import OutputParser
-from longstride.frontend.parsers.parts import DSML, text_of, tool_calls
+from longstride.frontend.parsers.parts import text_of, tool_calls
 from longstride.frontend.parsers.tool_formats import TOOL_FORMATS
+from longstride.frontend.tokenization.markers import DSML
 from longstride.frontend.tokenizer import Tokenizer
 from longstride.frontend.tools import Tools, read_tools
 from tests.frontend.agents import EOS, dsml_calls, json_call, permits, tool, write_tokenizer, xml_call

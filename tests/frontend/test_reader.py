@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from longstride.engine.protocol import ReasoningState
 from longstride.frontend.parsers.output_parser import OutputParser
-from longstride.frontend.parsers.parts import MARKERS, merged, text_of, tool_calls
+from longstride.frontend.parsers.parts import merged, text_of, tool_calls
 from longstride.frontend.parsers.tool_formats import TOOL_FORMATS
+from longstride.frontend.tokenization.markers import MARKERS
 from longstride.frontend.tools import Tools, read_tools
 from tests.frontend.agents import json_call, tool, xml_call
 

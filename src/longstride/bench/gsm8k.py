@@ -11,8 +11,8 @@ from typing import Any
 
 from longstride.bench.download import cached
 from longstride.errors import LongstrideError
+from longstride.frontend.datasets.records import read_records
 from longstride.frontend.prompt_files import Prompt
-from longstride.frontend.records import read_records
 
 log = logging.getLogger("longstride")
 

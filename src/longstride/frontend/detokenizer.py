@@ -1,4 +1,4 @@
-"""Token ids to text, one at a time."""
+"""Incremental detokenization: turns token ids into text, one at a time."""
 
 import codecs
 
@@ -6,9 +6,10 @@ from longstride.frontend.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Special tokens have no text while `skip_special_tokens`, except for the parsers' `markers` if those are wanted.
+    """Decodes one output's tokens, and holds back the bytes of a character until it is whole.
 
-    It continues a prompt's text, unless it `starts_text`. A SentencePiece vocabulary then drops a first space.
+    Under `skip_special_tokens` special tokens have no text, except the parsers' markers if those are kept. The output
+    continues the prompt's text, unless it `starts_text`. A SentencePiece vocabulary then drops its first space.
     """
 
     def __init__(
@@ -20,22 +21,23 @@ class Detokenizer:
         starts_text: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
-        self._markers = markers
+        self._keep_markers = markers
         self._skip_special_tokens = skip_special_tokens
-        self._strip_space = starts_text and tokenizer.strips_first_space
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._strips_next_space = starts_text and tokenizer.strips_first_space
+        self._utf8_decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token: int) -> str:
-        """The characters that this token completes."""
+        """Returns the characters that this token completes."""
         if self._skip_special_tokens:
-            data = self._tokenizer.text(token, markers=self._markers)
+            data = self._tokenizer.output_bytes(token, keep_markers=self._keep_markers)
         else:
             data = self._tokenizer.token_bytes(token)
-        if self._strip_space and data:
-            self._strip_space = False
+
+        if self._strips_next_space and data:
+            self._strips_next_space = False
             data = data.removeprefix(b" ")
-        return self._utf8.decode(data)
+        return self._utf8_decoder.decode(data)
 
     def flush(self) -> str:
-        """U+FFFD if the tokens ended inside a character."""
-        return self._utf8.decode(b"", final=True)
+        """Returns U+FFFD if the tokens ended inside a character, and else nothing."""
+        return self._utf8_decoder.decode(b"", final=True)

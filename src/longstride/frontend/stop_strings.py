@@ -1,49 +1,63 @@
-"""Finds stop strings in text that arrives in pieces."""
+"""Finds stop strings in text that arrives in chunks."""
 
 from collections.abc import Sequence
 
 
 class StopStrings:
+    """Passes one output's text on up to its first stop string, and holds back what may be the start of one."""
+
     def __init__(self, stops: Sequence[str], *, include_match: bool = False) -> None:
         self._stops = stops
         self._include_match = include_match
-        self._held = ""
-        self.match: str | None = None
+        self._held_text = ""
+        self.match: str | None = None  # the stop string that was found
 
     @property
     def found(self) -> bool:
         return self.match is not None
 
     def add(self, text: str, *, may_stop: bool = True) -> str:
-        """The text that is now certain to be output. What may begin a stop string is held back.
+        """Returns the text that is now certain to be output.
 
-        Unless `may_stop`, a stop string that ends in this text is passed over.
+        Unless `may_stop`, a stop string that ends in this chunk is passed over.
         """
-        seen = len(self._held)
-        text = self._held + text
-        matches = []
-        for stop in self._stops if may_stop else ():
-            start = text.find(stop, max(0, seen - len(stop) + 1))
-            if start >= 0:
-                matches.append((start, stop))
+        num_old_characters = len(self._held_text)
+        text = self._held_text + text
+
+        matches = self._find_matches(text, num_old_characters) if may_stop else []
         if matches:
             start, self.match = min(matches)
-            self._held = ""
-            return text[:start] + (self.match if self._include_match else "")
-        end = min((_partial_start(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[end:]
+            self._held_text = ""
+            end = start + len(self.match) if self._include_match else start
+            return text[:end]
+
+        partial_starts = [_partial_match_start(text, stop) for stop in self._stops]
+        end = min(partial_starts, default=len(text))
+        self._held_text = text[end:]
         return text[:end]
 
     def flush(self) -> str:
-        """The text held back, once nothing can continue it."""
-        text = self._held
-        self._held = ""
+        """Returns the text that was held back. Call it once nothing can continue that text."""
+        text = self._held_text
+        self._held_text = ""
         return text
 
+    def _find_matches(self, text: str, num_old_characters: int) -> list[tuple[int, str]]:
+        """Returns each stop string that ends after the old characters, with where it starts."""
+        matches = []
+        for stop in self._stops:
+            earliest_start = max(0, num_old_characters - len(stop) + 1)
+            start = text.find(stop, earliest_start)
+            if start >= 0:
+                matches.append((start, stop))
+        return matches
 
-def _partial_start(text: str, stop: str) -> int:
-    """Where the longest end of the text that begins `stop` starts."""
+
+def _partial_match_start(text: str, stop: str) -> int:
+    """Returns where the longest suffix of the text starts that is a prefix of `stop`."""
     start = text.find(stop[0])
-    while start >= 0 and not stop.startswith(text[start:]):
+    while start >= 0:
+        if stop.startswith(text[start:]):
+            return start
         start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+    return len(text)

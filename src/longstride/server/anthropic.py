@@ -3,7 +3,7 @@
 from pydantic_core import from_json
 
 from longstride.frontend.output_state import OutputDelta, OutputState
-from longstride.frontend.schemas import plain_json
+from longstride.frontend.schemas.json_values import plain_json
 from longstride.server.anthropic_body import MessagesBody, thinking_signature
 from longstride.server.blocks import Block, BlockWording
 from longstride.server.reply import Json

@@ -6,9 +6,9 @@ from itertools import groupby
 from typing import Any, ClassVar
 
 from longstride.errors import RequestError
-from longstride.frontend.chat.messages import text_parts, tool_result_parts
+from longstride.frontend.chat.content_parts import text_parts, tool_result_parts
 from longstride.frontend.chat.request import Chat
-from longstride.frontend.schemas import plain_json
+from longstride.frontend.schemas.json_values import plain_json
 from longstride.frontend.tools import Tools, read_tools
 from longstride.server.bodies import ConversationBody
 from longstride.server.json_object import Items

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import count
 
 from longstride.frontend.output_state import OutputDelta, OutputState
-from longstride.frontend.schemas import parse_json
+from longstride.frontend.schemas.json_values import parse_json
 from longstride.frontend.tokenizer import Tokenizer
 from longstride.server.blocks import Block, BlockWording
 from longstride.server.openai import TokenFormatter

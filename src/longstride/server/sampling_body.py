@@ -7,7 +7,8 @@ from pydantic import Field
 
 from longstride.config.sampling_params import MAX_BIASES, MAX_REGEX_CHARACTERS, SamplingParams
 from longstride.errors import RequestError
-from longstride.frontend.schemas import LENIENT, Schema, parse_json
+from longstride.frontend.schemas.inspection import LENIENT, Schema
+from longstride.frontend.schemas.json_values import parse_json
 from longstride.server.json_object import Items, Strict, spelled
 from longstride.server.reply import Json
 

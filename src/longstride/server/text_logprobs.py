@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from longstride.engine.protocol import TokenLogprobs
 from longstride.frontend.detokenizer import Detokenizer
-from longstride.frontend.parsers.parts import END_THINK, THINK, Kind
+from longstride.frontend.parsers.parts import Kind
+from longstride.frontend.tokenization.markers import END_THINK, THINK
 from longstride.frontend.tokenizer import Tokenizer
 
 _THINKING_MARKERS = re.compile(rf"(\s*({THINK}|{END_THINK}))*")

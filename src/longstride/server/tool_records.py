@@ -2,7 +2,7 @@
 
 import json
 
-from longstride.frontend.chat.messages import media_note
+from longstride.frontend.chat.content_parts import media_note
 
 
 def record_text(record: object) -> str:

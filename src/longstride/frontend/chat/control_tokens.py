@@ -1,39 +1,54 @@
-"""Says which tokens give a chat prompt its structure, and so may come only from the template."""
+"""Finds the tokens that give a chat prompt its structure, and so may come only from the template."""
 
 import re
 from contextlib import suppress
 
 from longstride.errors import RequestError
 from longstride.frontend.chat.template import ChatTemplate
-from longstride.frontend.parsers.parts import MARKERS
+from longstride.frontend.tokenization.markers import MARKERS
 from longstride.frontend.tokenizer import Tokenizer
 
 # Clients that run a tool loop by hand write these in their own messages, and Qwen's templates expect that.
-_RESULT_TAGS = frozenset(("<tool_response>", "</tool_response>"))
-# Vocabularies often leave the mark "special" off tokens of this shape. DeepSeek's have full-width bars.
-_BARRED = re.compile("<[|\uff5c].+[|\uff5c]>")
-_PROBES = (("system", "user", "assistant", "user"), ("user", "assistant", "user"), ("user", "assistant", "tool"))
+_TOOL_RESULT_TAGS = frozenset(("<tool_response>", "</tool_response>"))
+
+# Vocabularies often fail to mark tokens of the shape <|...|> as special. DeepSeek's have full-width bars.
+_CONTROL_TOKEN_SHAPE = re.compile("<[|\uff5c].+[|\uff5c]>")
+
+_PROBE_ROLES = (
+    ("system", "user", "assistant", "user"),
+    ("user", "assistant", "user"),
+    ("user", "assistant", "tool"),
+)
+_PROBE_VARIABLES = {"documents": [{"title": "x", "text": "x"}]}
 
 
-def control_tokens(tokenizer: Tokenizer, template: ChatTemplate) -> set[str]:
-    """The special tokens, and the other added tokens that delimit turns."""
-    barred = {token for token in tokenizer.added_tokens.values() if _BARRED.fullmatch(token)}
-    return tokenizer.special_tokens | barred | _turn_delimiters(tokenizer, template)
+def find_control_tokens(tokenizer: Tokenizer, template: ChatTemplate) -> set[str]:
+    """Returns the special tokens, and the other added tokens that delimit turns."""
+    tokens = tokenizer.special_tokens | _find_turn_delimiters(tokenizer, template)
+    for spelling in tokenizer.added_tokens.values():
+        if _CONTROL_TOKEN_SHAPE.fullmatch(spelling):
+            tokens.add(spelling)
+    return tokens
 
 
-def result_tokens(tokenizer: Tokenizer) -> frozenset[str]:
-    """The further tokens that a tool's result may not hold, because they delimit it."""
-    return _RESULT_TAGS.intersection(tokenizer.added_tokens.values())
+def find_tool_result_tokens(tokenizer: Tokenizer) -> frozenset[str]:
+    """Returns the further tokens that a tool's result may not hold, because they delimit it."""
+    return _TOOL_RESULT_TAGS.intersection(tokenizer.added_tokens.values())
 
 
-def _turn_delimiters(tokenizer: Tokenizer, template: ChatTemplate) -> set[str]:
+def _find_turn_delimiters(tokenizer: Tokenizer, template: ChatTemplate) -> set[str]:
+    """Renders a few chats, and returns the added tokens that the template wrote into them."""
     token_ids: set[int] = set()
-    for roles in _PROBES:
+    for roles in _PROBE_ROLES:
         messages = [{"role": role, "content": "x"} for role in roles]
         with suppress(RequestError):
-            prompt = template.render(messages, {"documents": [{"title": "x", "text": "x"}]})
+            prompt = template.render(messages, _PROBE_VARIABLES)
             token_ids.update(tokenizer.encode(prompt, add_special_tokens=False))
-    written = {tokenizer.added_tokens[token] for token in token_ids & tokenizer.added_tokens.keys()}
-    # Some vocabularies also add ordinary words, and runs of white space.
-    delimiters = {token for token in written if token == token.strip() and not token.isalnum()}
-    return delimiters.difference(MARKERS, _RESULT_TAGS)
+
+    delimiters = set()
+    for token in token_ids & tokenizer.added_tokens.keys():
+        spelling = tokenizer.added_tokens[token]
+        # Some vocabularies also add ordinary words, and runs of whitespace.
+        if spelling == spelling.strip() and not spelling.isalnum():
+            delimiters.add(spelling)
+    return delimiters.difference(MARKERS, _TOOL_RESULT_TAGS)

@@ -5,38 +5,59 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from longstride.errors import RequestError
-from longstride.frontend.chat.messages import Message, with_a_user_message
+from longstride.frontend.chat.messages import Message, ensure_user_message
 
 Document = Mapping[str, Any]
 
+_BAD_DOCUMENTS = 'documents must be a list of objects like {"title": "...", "text": "..."}'
 
-def plain_documents(documents: object) -> list[Document]:
+
+def normalize_documents(documents: object) -> list[Document]:
     """Checks a request's documents. A string becomes the text of one."""
-    if not isinstance(documents, list | tuple) or not all(isinstance(each, str | Mapping) for each in documents):
-        raise RequestError('documents must be a list of objects like {"title": "...", "text": "..."}')
-    return [{"text": each} if isinstance(each, str) else each for each in documents]
+    if not isinstance(documents, list | tuple):
+        raise RequestError(_BAD_DOCUMENTS)
+
+    normalized: list[Document] = []
+    for document in documents:
+        if isinstance(document, str):
+            normalized.append({"text": document})
+        elif isinstance(document, Mapping):
+            normalized.append(document)
+        else:
+            raise RequestError(_BAD_DOCUMENTS)
+    return normalized
 
 
-def all_have_text(documents: Sequence[Document]) -> bool:
-    """Whether a template can read them. It would show a document without a text as empty."""
-    return all(isinstance(document.get("text"), str) and document["text"] for document in documents)
+def has_text(document: Document) -> bool:
+    """Says whether a template can read the document. It would show one without a text as empty."""
+    text = document.get("text")
+    return isinstance(text, str) and bool(text)
 
 
-def with_documents_in_text(messages: list[Message], documents: Sequence[Document]) -> list[Message]:
+def inline_documents(messages: list[Message], documents: Sequence[Document]) -> list[Message]:
     """Puts the documents before the first user message's text, where they gain no system message's authority."""
-    messages = list(with_a_user_message(messages))
-    first = next(index for index, message in enumerate(messages) if message["role"] == "user")
-    texts = [*map(_as_text, documents), messages[first]["content"]]
-    messages[first] = messages[first] | {"content": "\n\n".join(texts)}
+    messages = list(ensure_user_message(messages))
+    roles = [message["role"] for message in messages]
+    index = roles.index("user")
+
+    texts = [_format_document(document) for document in documents]
+    texts.append(messages[index]["content"])
+    messages[index] = messages[index] | {"content": "\n\n".join(texts)}
     return messages
 
 
-def _as_text(document: Document) -> str:
-    lines = [f"{key}: {_spelled(value)}" for key, value in document.items() if key != "text" and value is not None]
+def _format_document(document: Document) -> str:
+    lines = ["<document>"]
+    for key, value in document.items():
+        if key != "text" and value is not None:
+            lines.append(f"{key}: {_format_value(value)}")
     if document.get("text") is not None:
-        lines.append(_spelled(document["text"]))
-    return "\n".join(["<document>", *lines, "</document>"])
+        lines.append(_format_value(document["text"]))
+    lines.append("</document>")
+    return "\n".join(lines)
 
 
-def _spelled(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+def _format_value(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=str)

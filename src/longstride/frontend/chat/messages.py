@@ -1,38 +1,43 @@
-"""Brings chat messages from the forms that clients send to the one that every template reads."""
+"""Normalizes chat messages, from the forms that clients send to the one that every template reads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
 from longstride.errors import RequestError
-from longstride.frontend.schemas import parse_json
+from longstride.frontend.chat.content_parts import reasoning_of_part, text_parts, tool_result_parts
+from longstride.frontend.schemas.json_values import parse_json
 
 Message = dict[str, Any]
 
 MAX_MESSAGES = 2**15
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-# What a part holds, by its type in the APIs of OpenAI, Anthropic and MCP.
-_MEDIA = {
-    **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "an image"),
-    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
-    **dict.fromkeys(("video", "video_url", "input_video"), "a video"),
-    **dict.fromkeys(("file", "input_file", "document"), "a file"),
+
+# The role that a template sees for each role that a client may send.
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
 }
 
 
-def plain_messages(messages: object, part_separator: str) -> list[Message]:
-    """Content becomes one string, and a tool call's arguments a dict. Other keys pass through unless null."""
+def normalize_messages(messages: object, part_separator: str) -> list[Message]:
+    """Makes each content one string, and each tool call's arguments a dict. Other keys pass through unless null."""
     if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
         raise RequestError(f"messages must be a list of at least one message, and at most {MAX_MESSAGES}")
-    plain = [_plain_message(each, f"messages[{index}]", part_separator) for index, each in enumerate(messages)]
-    return _results_in_order(plain)
+    normalized = []
+    for index, message in enumerate(messages):
+        normalized.append(_normalize_message(message, f"messages[{index}]", part_separator))
+    return _sort_tool_results(normalized)
 
 
-def with_one_system_message(messages: list[Message]) -> list[Message]:
-    """A later one keeps its place, so that the prompt before it stays cached.
+def merge_system_messages(messages: list[Message]) -> list[Message]:
+    """Rewrites a chat for a template that takes a system message only at the start.
 
-    It joins the message before it, since a new user turn would make a template drop the reasoning of a tool loop.
+    A later system message keeps its place, so that the prompt before it stays cached. It joins the message before it,
+    since a new user turn would make a template drop the reasoning of a tool loop.
     """
     groups: list[list[Message]] = []
     for message in messages:
@@ -42,101 +47,104 @@ def with_one_system_message(messages: list[Message]) -> list[Message]:
             groups.append([message | {"role": "user"}])
         else:
             groups[-1].append(message)
-    return [group[0] | {"content": "\n\n".join(each["content"] for each in group)} for group in groups]
+
+    merged = []
+    for group in groups:
+        content = "\n\n".join(message["content"] for message in group)
+        merged.append(group[0] | {"content": content})
+    return merged
 
 
-def with_a_user_message(messages: list[Message]) -> list[Message]:
-    """Agents that compact their history can be left with none."""
+def ensure_user_message(messages: list[Message]) -> list[Message]:
+    """Adds an empty user message if there is none. Agents that compact their history can be left without one."""
     if any(message["role"] == "user" for message in messages):
         return messages
-    start = int(messages[0]["role"] == "system")
-    return [*messages[:start], {"role": "user", "content": ""}, *messages[start:]]
+    index = 1 if messages[0]["role"] == "system" else 0
+    return [*messages[:index], {"role": "user", "content": ""}, *messages[index:]]
 
 
-def _plain_message(message: object, where: str, part_separator: str) -> Message:
-    if not isinstance(message, Mapping):
+def _normalize_message(given: object, where: str, part_separator: str) -> Message:
+    if not isinstance(given, Mapping):
         raise RequestError(f"{where} must be an object with a role and content")
-    plain = {key: value for key, value in message.items() if value is not None}
-    role = plain.get("role")
+    message = {key: value for key, value in given.items() if value is not None}
+
+    role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"{where}.role must be one of {', '.join(_ROLES)}")
-    plain["role"] = _ROLES[role]
-    content, thought = plain.get("content", "" if role in ("assistant", "tool") else None), ""
-    if role == "assistant" and isinstance(content, list | tuple):
-        thought = "".join(filter(None, map(_thought, content)))
-        content = [part if _thought(part) is None else "" for part in content]
-    read_parts = tool_result_parts if role == "tool" else text_parts
-    plain["content"] = part_separator.join(read_parts(content, f"{where}.content"))
-    thought = plain["reasoning"] if isinstance(plain.get("reasoning"), str) and not thought else thought
-    if thought and not plain.get("reasoning_content"):
-        plain["reasoning_content"] = thought
-    if calls := plain.pop("tool_calls", None):
-        if not isinstance(calls, list | tuple):
-            raise RequestError(f"{where}.tool_calls must be a list")
-        plain["tool_calls"] = [_plain_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
-    return plain
+    message["role"] = _ROLES[role]
+    if role in ("assistant", "tool"):
+        message.setdefault("content", "")
+
+    reasoning = _read_reasoning(message)
+    message["content"] = part_separator.join(_read_content(message, f"{where}.content"))
+    if reasoning and not message.get("reasoning_content"):
+        message["reasoning_content"] = reasoning
+
+    tool_calls = message.pop("tool_calls", None)
+    if tool_calls:
+        message["tool_calls"] = _normalize_tool_calls(tool_calls, f"{where}.tool_calls")
+    return message
 
 
-def _thought(part: object) -> str | None:
-    match part:
-        case {"type": "thinking", "thinking": str(text)} | {"type": "reasoning", "reasoning": str(text)}:
-            return text
-    return None
+def _read_reasoning(message: Message) -> str:
+    """Returns the reasoning in the parts of an assistant's content, or else that under the key `reasoning`."""
+    content = message.get("content")
+    if message["role"] == "assistant" and isinstance(content, list | tuple):
+        reasoning = "".join(reasoning_of_part(part) or "" for part in content)
+        if reasoning:
+            return reasoning
+    stated = message.get("reasoning")
+    return stated if isinstance(stated, str) else ""
 
 
-def text_parts(content: object, where: str) -> list[str]:
-    """Those that are not empty."""
-    content = [content] if isinstance(content, str) else content
-    if not isinstance(content, list | tuple):
-        raise RequestError(f"{where} must be a string or a list of text parts")
-    texts = []
-    for index, part in enumerate(content):
-        match part:
-            case {"type": "text" | "input_text" | "output_text", "text": str(text)} | {"refusal": str(text)}:
-                texts.append(text)
-            case str():
-                texts.append(part)
-            case {"type": str(kind)} if kind != "text":
-                raise RequestError(f"{where}[{index}] has the type {kind!r}, which is not supported; send only text")
-            case _:
-                raise RequestError(f'{where}[{index}] must look like {{"type": "text", "text": "..."}}')
-    return list(filter(None, texts))
-
-
-def tool_result_parts(content: object, where: str) -> list[str]:
-    """The texts of a tool's result, with a note for each image or other medium.
-
-    A client cannot take a result out of its history, so refusing one would end the conversation.
-    """
-    if isinstance(content, list | tuple):
-        content = [media_note(part) or part for part in content]
+def _read_content(message: Message, where: str) -> list[str]:
+    content = message.get("content")
+    if message["role"] == "tool":
+        return tool_result_parts(content, where)
+    if message["role"] == "assistant" and isinstance(content, list | tuple):
+        # Reasoning parts are emptied and not removed, so that an error gives the right index.
+        content = [part if reasoning_of_part(part) is None else "" for part in content]
     return text_parts(content, where)
 
 
-def media_note(part: object) -> str | None:
-    match part:
-        case {"type": str(kind)} if kind in _MEDIA:
-            return f"[The tool returned {_MEDIA[kind]}, which is left out because this model reads only text.]"
-    return None
+def _normalize_tool_calls(calls: object, where: str) -> list[dict[str, Any]]:
+    if not isinstance(calls, list | tuple):
+        raise RequestError(f"{where} must be a list")
+
+    normalized = []
+    for index, call in enumerate(calls):
+        function = call.get("function") if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise RequestError(f"{where}[{index}] must hold a function with a name")
+        arguments = _parse_arguments(function.get("arguments"))
+        normalized.append({**call, "function": {**function, "arguments": arguments}})
+    return normalized
 
 
-def _plain_call(call: Any, where: str) -> dict[str, Any]:
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise RequestError(f"{where} must hold a function with a name")
-    # A call that was cut off or garbled stays in a client's history, where it must not fail every later turn.
-    arguments = function.get("arguments")
+def _parse_arguments(arguments: object) -> Mapping[str, Any]:
+    """A call that was truncated or garbled stays in a client's history, where it must not fail every later turn."""
     with suppress(ValueError):
-        while isinstance(arguments, str):
+        while isinstance(arguments, str):  # some clients encode them twice
             arguments = parse_json(arguments)
-    return {**call, "function": {**function, "arguments": arguments if isinstance(arguments, Mapping) else {}}}
+    return arguments if isinstance(arguments, Mapping) else {}
 
 
-def _results_in_order(messages: list[Message]) -> list[Message]:
-    """Templates show no ids, so only its place ties a result to its call."""
+def _sort_tool_results(messages: list[Message]) -> list[Message]:
+    """Puts results in the order of their calls. Templates show no ids, so only its place ties a result to its call."""
     ordered: list[Message] = []
-    for role, run in groupby(messages, lambda message: message["role"]):
-        calls = ordered[-1].get("tool_calls", ()) if ordered and role == "tool" else ()
-        places = {str(call.get("id")): place for place, call in enumerate(calls)}
-        ordered += sorted(run, key=lambda message: places.get(str(message.get("tool_call_id")), len(calls)))
+    for role, group in groupby(messages, lambda message: message["role"]):
+        if role == "tool" and ordered:
+            ordered += _in_order_of_calls(list(group), ordered[-1].get("tool_calls", ()))
+        else:
+            ordered += group
     return ordered
+
+
+def _in_order_of_calls(results: list[Message], calls: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """A result that belongs to none of the calls goes last."""
+    index_of_call = {str(call.get("id")): index for index, call in enumerate(calls)}
+
+    def call_index(result: Message) -> int:
+        return index_of_call.get(str(result.get("tool_call_id")), len(calls))
+
+    return sorted(results, key=call_index)

@@ -10,22 +10,28 @@ from longstride.frontend.tools import Tools
 
 @dataclass(frozen=True)
 class Chat:
+    """A chat request, before it is checked and rendered."""
+
     messages: Sequence[Mapping[str, Any]]  # in the form of OpenAI's chat API
-    variables: Mapping[str, Any] | None = None  # for the template
+    variables: Mapping[str, Any] | None = None  # for the chat template
     tools: Tools = field(default_factory=Tools)
-    continued: bool = False  # the answer goes on from the last message, which is the assistant's
+    continued: bool = False  # the output goes on from the last message, which is the assistant's
     documents: Sequence[Mapping[str, Any] | str] = ()  # for retrieval-augmented generation: a title and a text each
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
+    """A rendered chat, with what the parsers and the grammars must know about it."""
+
     token_ids: list[int]
-    thinking: ReasoningState
+    thinking: ReasoningState  # in which the output starts
     tools: Tools
     continued: bool
 
 
 def with_enable_thinking(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """DeepSeek's clients call that variable `thinking`."""
+    """Returns a copy in which `thinking`, as DeepSeek's clients call it, also sets `enable_thinking`."""
     thinking = variables.get("thinking")
-    return {"enable_thinking": thinking, **variables} if isinstance(thinking, bool) else dict(variables)
+    if isinstance(thinking, bool):
+        return {"enable_thinking": thinking, **variables}
+    return dict(variables)

@@ -1,65 +1,62 @@
-"""Renders conversations with a model's Jinja template, in a sandbox."""
+"""Renders chats with a model's Jinja template, and adapts them to what that template accepts."""
 
-import json
 import re
 import uuid
 from collections.abc import Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
 from jinja2 import nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError, RequestError
-from longstride.frontend.chat.built_in_templates import built_in_template
-from longstride.frontend.chat.efforts import EFFORTS, with_nearest_effort
-from longstride.frontend.chat.messages import Message, plain_messages, with_a_user_message, with_one_system_message
-from longstride.frontend.chat.template_files import file_template, is_template_text, stored_template
-from longstride.frontend.escaping import unescape
+from longstride.frontend.chat.builtin_templates import find_builtin_template
+from longstride.frontend.chat.jinja_sandbox import new_environment
+from longstride.frontend.chat.messages import Message, ensure_user_message, merge_system_messages, normalize_messages
+from longstride.frontend.chat.reasoning_effort import REASONING_EFFORTS, with_nearest_effort
+from longstride.frontend.chat.template_files import is_template_text, read_model_template, read_template_file
+from longstride.frontend.tokenization.escaping import unescape
 
+_DEFAULT_VARIABLES = {"tools": None, "documents": None, "add_generation_prompt": True}
 _TRAILING_SPACES = re.compile(r"[ \t]+$", re.MULTILINE)
 
 
 class ChatTemplate:
-    """The given template (a file, or its text), else ours for the model, else its own. Completions need none."""
+    """The template that the user gives (a file, or its text), else ours for the model, else the model's own.
+
+    A template that the user gives is checked at once. Completions need none, so any other is compiled on first use.
+    What a template accepts is found out by *probes*: small chats that are rendered to see what reaches the prompt.
+    """
 
     def __init__(self, source: ModelSource, named_tokens: Mapping[str, str], given: str | Path | None = None) -> None:
+        self.text: str | None = None
+        self.part_separator = ""  # between the text parts of one message
         self._model_name = source.name
         self._named_tokens = named_tokens
-        self._environment = _new_environment()
-        self._name = "the chat template"
-        self.part_separator = ""
-        self.text: str | None
-        if isinstance(given, str) and is_template_text(given):
-            self.text = given.removeprefix("\ufeff")
-            self.require()
-        elif given is not None:
-            self._name = f"the chat template {given}"
-            self.text = file_template(Path(given).expanduser())
-            self.require()
-            if Path(given).suffix.lower() != ".json":
-                self._refuse_stray_spaces(self.text)
-        elif built_in := built_in_template(source):
-            self.text = built_in.text
-            self.part_separator = built_in.part_separator
-            self._environment.globals.update(built_in.constants)
-        else:
-            self.text = stored_template(source)
+        self._environment = new_environment()
+        self._name = "the chat template"  # in errors
         self._is_given = given is not None
 
-    def require(self) -> None:
-        """Raises if there is no template that compiles."""
-        _ = self._template
+        if given is None:
+            self._load_for_model(source)
+        elif isinstance(given, str) and is_template_text(given):
+            self.text = given.removeprefix("\ufeff")
+            self.require()
+        else:
+            self._load_file(given)
 
-    def refuse_other_text(self) -> None:
-        """Raises if what was given is no chat template. Any text compiles, and would be every chat's whole prompt."""
-        if self._is_given and not any(name.name == "messages" for name in self._syntax.find_all(nodes.Name)):
+    def require(self) -> None:
+        """Raises `RequestError` if there is no template that compiles."""
+        _ = self._compiled
+
+    def check_reads_messages(self) -> None:
+        """Refuses a given text that is no chat template. Any text compiles, and would be every chat's whole prompt."""
+        if not self._is_given:
+            return
+        variables = {node.name for node in self._syntax_tree.find_all(nodes.Name)}
+        if "messages" not in variables:
             raise LongstrideError(f"{self._name} never reads `messages`; give --chat-template a model's Jinja template")
 
     def render(
@@ -67,118 +64,161 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         variables: Mapping[str, Any] | None = None,
         *,
-        continued: bool = False,
+        continue_final_message: bool = False,
     ) -> str:
-        """As `render_plain`, for messages in any of the forms that clients send."""
-        return self.render_plain(plain_messages(messages, self.part_separator), variables or {}, continued=continued)
+        """Does what `render_normalized` does, for messages in any of the forms that clients send."""
+        normalized = normalize_messages(messages, self.part_separator)
+        return self.render_normalized(normalized, variables or {}, continue_final_message=continue_final_message)
 
-    def render_plain(self, messages: list[Message], variables: Mapping[str, Any], *, continued: bool = False) -> str:
-        """The prompt that asks for the assistant's next turn, or if `continued` for the rest of its last one."""
+    def render_normalized(
+        self, messages: list[Message], variables: Mapping[str, Any], *, continue_final_message: bool = False
+    ) -> str:
+        """Returns the prompt that asks for the assistant's next turn, or for the rest of its last one."""
         self.require()
-        if not self._takes_late_system:
-            messages = with_one_system_message(messages)
-        if self._needs_user:
-            messages = with_a_user_message(messages)
+        if not self._accepts_late_system_message:
+            messages = merge_system_messages(messages)
+        if self._needs_user_message:
+            messages = ensure_user_message(messages)
+
         if variables.get("reasoning_effort") is None:
-            variables = {name: value for name, value in variables.items() if name != "reasoning_effort"}
+            variables = dict(variables)
+            variables.pop("reasoning_effort", None)
         else:
             variables = with_nearest_effort(variables, self._accepted_efforts)
-        if not continued:
-            return self._render(messages, variables)
-        last = messages[-1]
-        if last["role"] != "assistant" or "tool_calls" in last:
-            raise RequestError("only an assistant's message without tool calls can be continued; end with one")
-        end = uuid.uuid4().hex
-        messages = [*messages[:-1], last | {"content": last["content"] + end}]
-        prompt, found, _ = self._render(messages, {**variables, "add_generation_prompt": False}).partition(end)
-        if not found:
-            raise RequestError("the chat template leaves out the last message, so it cannot be continued")
-        return prompt
+
+        if continue_final_message:
+            return self._render_unfinished(messages, variables)
+        return self._render(self._compiled, messages, variables)
 
     @cached_property
     def shows_documents(self) -> bool:
-        text = "the document speaks"
-        return text in (self._probe(["user"], {"documents": [{"title": "a title", "text": text}]}) or "")
+        """Whether the variable `documents` reaches the prompt."""
+        document = {"title": "a title", "text": _probe_text("document")}
+        prompt = self._probe(self._compiled, ["user"], {"documents": [document]})
+        return prompt is not None and document["text"] in prompt
 
     def literals(self) -> set[str]:
-        """The texts that the template itself spells."""
-        constants = {node.value for node in self._syntax.find_all(nodes.Const) if isinstance(node.value, str)}
-        return constants | {node.data for node in self._syntax.find_all(nodes.TemplateData)}
+        """Returns the texts that the template itself spells."""
+        literals = {node.data for node in self._syntax_tree.find_all(nodes.TemplateData)}
+        for constant in self._syntax_tree.find_all(nodes.Const):
+            if isinstance(constant.value, str):
+                literals.add(constant.value)
+        return literals
 
     def separators(self) -> set[str]:
-        """The texts that the template cuts out of others, with `split` or `replace`."""
-        found = set()
-        for node in self._syntax.find_all((nodes.Call, nodes.Filter)):
+        """Returns the texts that the template cuts out of others, with `split` or `replace`."""
+        separators = set()
+        for node in self._syntax_tree.find_all((nodes.Call, nodes.Filter)):
             match node:
                 case nodes.Call(node=nodes.Getattr(attr="split" | "replace"), args=[nodes.Const(value=str(text)), *_]):
-                    found.add(text)
+                    separators.add(text)
                 case nodes.Filter(name="replace", args=[nodes.Const(value=str(text)), *_]):
-                    found.add(text)
-        return found - {""}
+                    separators.add(text)
+        return separators - {""}
 
-    def _render(
-        self, messages: list[Message], variables: Mapping[str, Any], template: jinja2.Template | None = None
-    ) -> str:
-        template = template or self._template
-        given = {name: value for name, value in variables.items() if name not in template.globals}
-        defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
+    def _load_for_model(self, source: ModelSource) -> None:
+        builtin = find_builtin_template(source)
+        if builtin is None:
+            self.text = read_model_template(source)
+            return
+        self.text = builtin.text
+        self.part_separator = builtin.part_separator
+        self._environment.globals.update(builtin.constants)
+
+    def _load_file(self, file: str | Path) -> None:
+        path = Path(file).expanduser()
+        self._name = f"the chat template {file}"
+        self.text = read_template_file(path)
+        self.require()
+        if path.suffix.lower() != ".json":
+            self._check_trailing_spaces(self.text)
+
+    def _check_trailing_spaces(self, text: str) -> None:
+        """Refuses invisible spaces at the end of a line that reach a prompt, since nothing says if they are meant."""
+        roles = ("user", "assistant", "user")
+        prompt = self._probe(self._compiled, roles)
+
+        def stripping_changes_prompt(end: int) -> bool:
+            stripped_text = _TRAILING_SPACES.sub("", text[:end]) + text[end:]
+            stripped_template = self._environment.from_string(stripped_text)
+            return self._probe(stripped_template, roles) != prompt
+
+        line_ends = [spaces.end() for spaces in _TRAILING_SPACES.finditer(text)]
+        if not line_ends or not stripping_changes_prompt(line_ends[-1]):
+            return
+
+        first_end = next(filter(stripping_changes_prompt, line_ends), line_ends[-1])
+        line_number = text.count("\n", 0, first_end) + 1
+        raise LongstrideError(
+            f"{self._name} has spaces at the end of line {line_number}, which would reach every prompt; "
+            "remove them, or write them as {{ ' ' }}"
+        )
+
+    def _render_unfinished(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        """Renders a chat up to the end of its last message's content, which a sentinel finds in the prompt."""
+        *earlier, last = messages
+        if last["role"] != "assistant" or "tool_calls" in last:
+            raise RequestError("only an assistant's message without tool calls can be continued; end with one")
+
+        sentinel = uuid.uuid4().hex
+        last = last | {"content": last["content"] + sentinel}
+        variables = {**variables, "add_generation_prompt": False}
+        prompt = self._render(self._compiled, [*earlier, last], variables)
+        if sentinel not in prompt:
+            raise RequestError("the chat template leaves out the last message, so it cannot be continued")
+        return prompt[: prompt.index(sentinel)]
+
+    def _render(self, template: jinja2.Template, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        """A request's variables replace neither the messages nor the template's functions and constants."""
+        all_variables: dict[str, Any] = {**self._named_tokens, **_DEFAULT_VARIABLES}
+        for name, value in variables.items():
+            if name not in template.globals:
+                all_variables[name] = value
+        all_variables["messages"] = messages
+
         try:
-            return template.render({**self._named_tokens, **defaults, **given, "messages": messages})
+            return template.render(all_variables)
         except Exception as error:  # a template is a program, and fails in any of Python's ways
             raise RequestError(f"the chat template refused these messages: {unescape(str(error))}") from None
 
     @cached_property
-    def _takes_late_system(self) -> bool:
-        return self._shows("user", "system")
+    def _accepts_late_system_message(self) -> bool:
+        return self._shows_last_message(["user", "system"])
 
     @cached_property
-    def _needs_user(self) -> bool:
-        return not self._shows("system")
+    def _needs_user_message(self) -> bool:
+        return not self._shows_last_message(["system"])
 
     @cached_property
     def _accepted_efforts(self) -> set[str]:
-        prompts = {each: self._probe(["user"], {"reasoning_effort": each, "enable_thinking": True}) for each in EFFORTS}
-        return {effort for effort, prompt in prompts.items() if prompt is not None}
+        accepted = set()
+        for effort in REASONING_EFFORTS:
+            prompt = self._probe(self._compiled, ["user"], {"reasoning_effort": effort, "enable_thinking": True})
+            if prompt is not None:
+                accepted.add(effort)
+        return accepted
 
-    def _shows(self, *roles: str) -> bool:
-        """Whether the last of such messages reaches the prompt."""
-        return f"the {roles[-1]} speaks" in (self._probe(roles, {}) or "")
+    def _shows_last_message(self, roles: Sequence[str]) -> bool:
+        prompt = self._probe(self._compiled, roles)
+        return prompt is not None and _probe_text(roles[-1]) in prompt
 
     def _probe(
-        self, roles: Sequence[str], variables: Mapping[str, Any], template: jinja2.Template | None = None
+        self, template: jinja2.Template, roles: Sequence[str], variables: Mapping[str, Any] | None = None
     ) -> str | None:
-        """The prompt of a chat with these roles, or None if the template refuses it."""
-        messages = [{"role": role, "content": f"the {role} speaks"} for role in roles]
+        """Returns the prompt of a chat with these roles, or None if the template refuses it."""
+        messages = [{"role": role, "content": _probe_text(role)} for role in roles]
         try:
-            return self._render(messages, variables, template)
+            return self._render(template, messages, variables or {})
         except RequestError:
             return None
 
-    def _refuse_stray_spaces(self, text: str) -> None:
-        """Raises if unseen spaces at the end of a line reach a prompt, since nothing says whether they are meant."""
-        roles = ("user", "assistant", "user")
-        prompt = self._probe(roles, {})
-
-        def stripping_matters(end: int) -> bool:
-            stripped = _TRAILING_SPACES.sub("", text[:end]) + text[end:]
-            return self._probe(roles, {}, self._environment.from_string(stripped)) != prompt
-
-        ends = [spaces.end() for spaces in _TRAILING_SPACES.finditer(text)]
-        if ends and stripping_matters(ends[-1]):
-            first = next(filter(stripping_matters, ends), ends[-1])
-            line = text.count("\n", 0, first) + 1
-            raise LongstrideError(
-                f"{self._name} has spaces at the end of line {line}, which would reach every prompt; "
-                "remove them, or write them as {{ ' ' }}"
-            )
-
     @cached_property
-    def _syntax(self) -> nodes.Template:
+    def _syntax_tree(self) -> nodes.Template:
         self.require()
         return self._environment.parse(self.text or "")
 
     @cached_property
-    def _template(self) -> jinja2.Template:
+    def _compiled(self) -> jinja2.Template:
         if self.text is None:
             raise RequestError(f"{self._model_name} has no chat template; give one with --chat-template")
         try:
@@ -190,31 +230,5 @@ class ChatTemplate:
             ) from None
 
 
-def _new_environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-    return environment
-
-
-def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
-) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's text for training. Here it only renders its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+def _probe_text(speaker: str) -> str:
+    return f"the {speaker} speaks"

@@ -8,52 +8,63 @@ from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError
 
 _ADVICE = "give --chat-template a Jinja file, or a JSON file with a chat_template"
-# Jinja drops the line end behind a statement or a comment, but not if a space comes between them.
-_SPACES_BEHIND_A_TAG = re.compile(r"(?<=[%#]\})(?:\s+\Z|[ \t]+$)", re.MULTILINE)
-_SPACES_BEFORE_THE_FIRST_TAG = re.compile(r"\A\s+(?=\{[{%#])")
+_JSON_OBJECT_START = re.compile(r'\s*\{\s*"')
+
+# Jinja drops the newline after a statement or a comment, but not if a space comes between them.
+_WHITESPACE_AFTER_TAG = re.compile(r"(?<=[%#]\})(?:\s+\Z|[ \t]+$)", re.MULTILINE)
+_WHITESPACE_BEFORE_FIRST_TAG = re.compile(r"\A\s+(?=\{[{%#])")
 
 
-def stored_template(source: ModelSource) -> str | None:
-    """The model's chat_template.jinja, or else the template in its tokenizer_config.json."""
+def read_model_template(source: ModelSource) -> str | None:
+    """Returns the model's chat_template.jinja, or else the template in its tokenizer_config.json."""
     path = source.find("chat_template.jinja")
-    text = _read(path) if path else ""
-    return text if text.strip() else _template_in(source.json("tokenizer_config.json"))
+    if path:
+        text = _read_text(path)
+        if text.strip():
+            return text
+    return _template_in_config(source.json("tokenizer_config.json"))
 
 
 def is_template_text(given: str) -> bool:
+    """Tells a template's text from the path of a file."""
     return "{{" in given or "{%" in given
 
 
-def file_template(path: Path) -> str:
-    """The template in a Jinja file, less the spaces around its tags that editors leave, or that in a JSON file."""
-    text = _read(path)
+def read_template_file(path: Path) -> str:
+    """Returns the template in a JSON file, or that in a Jinja file less the whitespace that editors leave at tags."""
+    text = _read_text(path)
     if not text.strip():
         raise LongstrideError(f"{path} is empty; {_ADVICE}")
-    if path.suffix.lower() != ".json" and not re.match(r'\s*\{\s*"', text):
-        text = _SPACES_BEFORE_THE_FIRST_TAG.sub("", text)
-        return _SPACES_BEHIND_A_TAG.sub("", text)
+
+    is_json = path.suffix.lower() == ".json" or _JSON_OBJECT_START.match(text)
+    if not is_json:
+        text = _WHITESPACE_BEFORE_FIRST_TAG.sub("", text)
+        return _WHITESPACE_AFTER_TAG.sub("", text)
+
     try:
-        template = _template_in(json.loads(text))
+        config = json.loads(text)
     except ValueError as error:
         raise LongstrideError(f"cannot read {path} as JSON ({error}); {_ADVICE}") from None
+    template = _template_in_config(config)
     if template is None:
         raise LongstrideError(f"{path} holds no chat_template; {_ADVICE}")
     return template
 
 
-def _template_in(config: object) -> str | None:
+def _template_in_config(config: object) -> str | None:
+    """Returns a config's only template, or the default one of its named templates."""
     match config:
         case {"chat_template": str(template)} if template.strip():
             return template
-        case {"chat_template": list(named)}:
-            for each in named:
-                match each:
+        case {"chat_template": list(named_templates)}:
+            for named in named_templates:
+                match named:
                     case {"name": "default", "template": str(template)}:
                         return template
     return None
 
 
-def _read(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:

@@ -1,80 +1,98 @@
-"""Writes tools, earlier calls and their results in the way that a model's template can show them."""
+"""Writes tools, earlier tool calls and their results in the way that a model's template can show them."""
 
 import json
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from longstride.frontend.chat.messages import Message
-from longstride.frontend.parsers.parts import CALL, END_CALL, GRANITE_CALL
 from longstride.frontend.parsers.tool_formats import ToolFormatName
+from longstride.frontend.tokenization.markers import END_TOOL_CALL, GRANITE_TOOL_CALL, TOOL_CALL
 
-_INSTRUCTIONS = (
+_GENERIC_INSTRUCTIONS = (
     "These functions are available, one a line:\n{tools}\n\n"
-    'To call one, write {call}\n{{"name": "its name", "arguments": {{"a parameter": "its value"}}}}\n{end}\n'
+    'To call one, write {start}\n{{"name": "its name", "arguments": {{"a parameter": "its value"}}}}\n{end}\n'
     "Its result then arrives in a <tool_response>."
 )
 
 
-def with_calls_for_template(messages: list[Message], form: ToolFormatName) -> list[Message]:
-    """Earlier calls and results, as the templates of that format take them. What is offered now plays no part."""
-    match form:
+def adapt_tool_history(messages: list[Message], tool_format: ToolFormatName) -> list[Message]:
+    """Rewrites earlier calls and results as the templates of that format take them, whatever is offered now."""
+    match tool_format:
         case "generic":
-            return [_in_text(message) for message in messages]
+            return [_as_generic_text(message) for message in messages]
         case "granite":
-            return [_with_granite_calls(message) for message in messages]
+            return [_as_granite_text(message) for message in messages]
         case "llama3":
-            return _with_single_calls(messages)
+            return _split_parallel_calls(messages)
     return messages
 
 
-def with_tools_in_text(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """The generic prompt, for a template without a format that we read: the system message describes the tools."""
+def inline_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """Describes the tools in the system message, for a template that has no tool format which we can parse."""
     if not tools:
         return messages
-    lines = "\n".join(_json(tool["function"]) for tool in tools)
-    instructions = _INSTRUCTIONS.format(tools=lines, call=CALL, end=END_CALL)
+    definitions = "\n".join(_to_json(tool["function"]) for tool in tools)
+    instructions = _GENERIC_INSTRUCTIONS.format(tools=definitions, start=TOOL_CALL, end=END_TOOL_CALL)
+
     first, *rest = messages
-    if first["role"] == "system":
-        return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
-    return [{"role": "system", "content": instructions}, first, *rest]
+    if first["role"] != "system":
+        return [{"role": "system", "content": instructions}, *messages]
+    system_message = first | {"content": f"{first['content']}\n\n{instructions}"}
+    return [system_message, *rest]
 
 
-def _in_text(message: Message) -> Message:
+def _as_generic_text(message: Message) -> Message:
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-    return _with_calls_as(message, [f"{CALL}\n{_json(call)}\n{END_CALL}" for call in _calls(message)])
+    texts = [f"{TOOL_CALL}\n{_to_json(call)}\n{END_TOOL_CALL}" for call in _names_and_arguments(message)]
+    return _replace_calls(message, texts)
 
 
-def _with_granite_calls(message: Message) -> Message:
+def _as_granite_text(message: Message) -> Message:
     """Granite's template shows only a message's content."""
-    calls = _calls(message)
-    return _with_calls_as(message, [GRANITE_CALL + _json(calls)]) if calls else message
+    calls = _names_and_arguments(message)
+    if not calls:
+        return message
+    return _replace_calls(message, [GRANITE_TOOL_CALL + _to_json(calls)])
 
 
-def _with_single_calls(messages: list[Message]) -> list[Message]:
+def _split_parallel_calls(messages: list[Message]) -> list[Message]:
     """Llama 3's template takes one call a message, and shows no text beside it. Each result follows its call."""
     split: list[Message] = []
-    waiting: list[Message] = []
+    waiting_calls: deque[Message] = deque()
     for message in messages:
-        count = 1 if message["role"] == "tool" else len(waiting)
-        split += waiting[:count]
-        del waiting[:count]
+        if message["role"] != "tool":
+            split += waiting_calls
+            waiting_calls.clear()
+        elif waiting_calls:
+            split.append(waiting_calls.popleft())
+
         calls = message.get("tool_calls", ())
-        waiting += [message | {"content": "", "tool_calls": [call]} for call in calls]
+        for call in calls:
+            waiting_calls.append(message | {"content": "", "tool_calls": [call]})
         if message["content"] or not calls:
-            split.append(_with_calls_as(message, []))
-    return split + waiting
+            split.append(_replace_calls(message, texts=[]))
+
+    split += waiting_calls
+    return split
 
 
-def _calls(message: Message) -> list[dict[str, Any]]:
-    functions = [call["function"] for call in message.get("tool_calls", ())]
-    return [{"name": function["name"], "arguments": function["arguments"]} for function in functions]
+def _names_and_arguments(message: Message) -> list[dict[str, Any]]:
+    calls = []
+    for call in message.get("tool_calls", ()):
+        function = call["function"]
+        calls.append({"name": function["name"], "arguments": function["arguments"]})
+    return calls
 
 
-def _with_calls_as(message: Message, texts: list[str]) -> Message:
-    kept = {key: value for key, value in message.items() if key != "tool_calls"}
-    return kept | {"content": "\n".join(filter(None, [message["content"], *texts]))}
+def _replace_calls(message: Message, texts: list[str]) -> Message:
+    """Returns the message without its `tool_calls`, and with these texts after its content."""
+    lines = [text for text in (message["content"], *texts) if text]
+    replaced = message | {"content": "\n".join(lines)}
+    replaced.pop("tool_calls", None)
+    return replaced
 
 
-def _json(value: object) -> str:
+def _to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)

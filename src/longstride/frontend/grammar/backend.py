@@ -94,7 +94,7 @@ class GrammarBackend:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         self.tokenizer.require_vocabulary("a schema")
-        texts = [self.tokenizer.text(token, markers=True) for token in range(self.vocab_size)]
+        texts = [self.tokenizer.output_bytes(token, keep_markers=True) for token in range(self.vocab_size)]
         table = _TokenTable(texts, num_bits=BITS_PER_WORD * self._num_words)
         llguidance_tokenizer = LLTokenizer(TokenizerWrapper(table), slices=_TOKEN_SLICES)
 

@@ -12,12 +12,19 @@ from longstride.errors import RequestError
 from longstride.frontend.grammar.backend import GrammarBackend
 from longstride.frontend.grammar.deep_stack import run_on_deep_stack
 from longstride.frontend.grammar.enforceable import enforceable_part
-from longstride.frontend.grammar.gbnf import Gbnf
-from longstride.frontend.grammar.tool_calls import EnforcedSchemas, call_grammar, text_or_calls_grammar
-from longstride.frontend.lark import GAP, MAX_CHARACTERS, Lark, literal, regex
-from longstride.frontend.parsers.parts import END_THINK, THINK
+from longstride.frontend.grammar.gbnf import add_gbnf
+from longstride.frontend.grammar.lark import MAX_LARK_CHARACTERS, OPTIONAL_WHITESPACE, LarkBuilder, literal, regex_body
+from longstride.frontend.grammar.tool_calls import (
+    EnforcedSchemas,
+    calls_grammar,
+    single_call_grammar,
+    text_or_calls_grammar,
+)
 from longstride.frontend.parsers.tool_formats import ToolFormat
-from longstride.frontend.schemas import Schema, check_limits, is_lenient, plain_json
+from longstride.frontend.schemas.inspection import Schema, is_lenient
+from longstride.frontend.schemas.json_values import plain_json
+from longstride.frontend.schemas.limits import check_limits
+from longstride.frontend.tokenization.markers import END_THINK, THINK
 from longstride.frontend.tools import Tool, Tools
 
 
@@ -26,8 +33,13 @@ class _Regex:
     pattern: str
 
 
+@dataclass(frozen=True)
+class _Gbnf:
+    grammar: str
+
+
 # What the whole content of an output must match.
-_Constraint = Schema | _Regex | Gbnf
+_Constraint = Schema | _Regex | _Gbnf
 
 
 @dataclass
@@ -69,7 +81,7 @@ class GrammarCompiler:
             start_grammar=grammars.start,
             after_reasoning_grammar=grammars.after_reasoning,
             tool_call_grammar=grammars.tool_call,
-            tool_call_markers=self._tool_format.call_markers,
+            tool_call_markers=self._tool_format.start_markers,
             reasoning_budget=reasoning_budget,
             reasoning_end_tokens=tuple(reasoning_end_tokens),
         )
@@ -80,7 +92,7 @@ class GrammarCompiler:
         """Tries every schema whole. If that fails, those that are not strict lose what cannot be enforced."""
         strict_schemas = {tool.name: tool.parameters for tool in tools.allowed if tool.strict}
         # A required call also holds the tools that are not strict to their schemas.
-        lenient_tools = [tool for tool in tools.allowed if tools.required and not tool.strict]
+        lenient_tools = [tool for tool in tools.allowed if tools.is_call_required and not tool.strict]
         lenient_schemas = {tool.name: tool.parameters for tool in lenient_tools}
 
         try:
@@ -104,14 +116,14 @@ class GrammarCompiler:
         total_size = 0
         for tool in tools:
             total_size += len(json.dumps(tool.parameters))
-            if total_size > MAX_CHARACTERS:
+            if total_size > MAX_LARK_CHARACTERS:
                 break
             with suppress(RequestError):
                 check_limits(tool.parameters, f"the schema of {tool.name}")
                 schema = run_on_deep_stack(partial(enforceable_part, tool.parameters))
-                lark = Lark()
-                call = self._tool_format.spellings[0].grammar(lark, tool.name, schema, strict=False)
-                self._backend.check(lark.text(call), keep=False)
+                lark = LarkBuilder()
+                call = single_call_grammar(lark, self._tool_format.main_syntax, tool, schema)
+                self._backend.check(lark.build(call), keep=False)
                 schemas[tool.name] = schema
         return schemas
 
@@ -130,41 +142,41 @@ class GrammarCompiler:
         grammars = _Grammars()
         has_strict_tool = any(tool.strict for tool in tools.allowed)
         restricts_calls = has_strict_tool or len(tools.allowed) < len(tools.offered)
-        if constraint is None and not tools.required and not restricts_calls:
+        if constraint is None and not tools.is_call_required and not restricts_calls:
             return grammars
         for name, schema in schemas.items():
             check_limits(schema, f"the schema of {name}")
 
-        lark = Lark()
+        lark = LarkBuilder()
         alternatives = []  # for the whole content after the reasoning; with none, it is free text
-        if constraint is not None and not tools.required:
+        if constraint is not None and not tools.is_call_required:
             alternatives.append(_constraint_grammar(lark, constraint))
 
-        allows_free_text = constraint is None and not tools.required
-        if tools.allowed and allows_free_text and self._tool_format.marker_is_optional:
+        allows_free_text = constraint is None and not tools.is_call_required
+        if tools.allowed and allows_free_text and self._tool_format.is_marker_optional:
             alternatives.append(text_or_calls_grammar(lark, self._tool_format, tools, schemas))
         elif tools.allowed:
-            calls = call_grammar(lark, self._tool_format, tools, schemas)
+            calls = calls_grammar(lark, self._tool_format, tools, schemas)
             if not allows_free_text:
                 alternatives.append(calls.whole)
-            if restricts_calls and not tools.required:
-                grammars.tool_call = lark.text(calls.after_marker)
+            if restricts_calls and not tools.is_call_required:
+                grammars.tool_call = lark.build(calls.after_marker)
         if not alternatives:
             return grammars
 
         content = " | ".join(alternatives)
         if reasoning_state is ReasoningState.CLOSED:
-            grammars.start = lark.text(content)
+            grammars.start = lark.build(content)
             return grammars
         if reasoning_state is ReasoningState.UNDECIDED:
-            grammars.start = lark.text(f"{content} | {literal(THINK)}")
-        grammars.after_reasoning = lark.text(f"{GAP} ({content})")
+            grammars.start = lark.build(f"{content} | {literal(THINK)}")
+        grammars.after_reasoning = lark.build(f"{OPTIONAL_WHITESPACE} ({content})")
         return grammars
 
 
 def _read_constraint(params: SamplingParams) -> _Constraint | None:
     if params.grammar is not None:
-        return Gbnf(params.grammar)
+        return _Gbnf(params.grammar)
     if params.regex:
         return _Regex(params.regex)
     if params.json_schema is None:
@@ -174,9 +186,9 @@ def _read_constraint(params: SamplingParams) -> _Constraint | None:
     return schema
 
 
-def _constraint_grammar(lark: Lark, constraint: _Constraint) -> str:
-    if isinstance(constraint, Gbnf):
-        return constraint.residual(lark)
+def _constraint_grammar(lark: LarkBuilder, constraint: _Constraint) -> str:
+    if isinstance(constraint, _Gbnf):
+        return add_gbnf(lark, constraint.grammar)
     if isinstance(constraint, _Regex):
-        return lark.terminal(f"/{regex(constraint.pattern)}/")
-    return lark.json(constraint)
+        return lark.add_terminal(f"/{regex_body(constraint.pattern)}/")
+    return lark.add_json(constraint)

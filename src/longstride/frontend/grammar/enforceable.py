@@ -5,47 +5,68 @@ import json
 from functools import lru_cache
 from typing import Any
 
-from longstride.frontend import schemas
-from longstride.frontend.lark import Lark
-from longstride.frontend.schemas import Schema
+from longstride.frontend.grammar.lark import LarkBuilder
+from longstride.frontend.schemas.inspection import Schema, resolve_reference, subschemas
 
-# llguidance passes over the keywords that it does not know, but refuses some values of these.
-_KEYWORDS = (
-    *("type", "const", "enum", "required", "pattern", "multipleOf"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
-    *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
+# llguidance ignores the keywords that it does not know, but refuses some values of these.
+_CHECKED_KEYWORDS = (
+    "type",
+    "const",
+    "enum",
+    "required",
+    "pattern",
+    "multipleOf",
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "minLength",
+    "maxLength",
+    "minItems",
+    "maxItems",
+    "minProperties",
+    "maxProperties",
 )
 
 
 def enforceable_part(schema: Schema) -> Schema:
-    """A copy without each keyword that does not compile on its own, such as a `pattern` with a lookahead."""
-    part = copy.deepcopy(dict(schema))
-    for node in schemas.subschemas(part):
-        for keyword in _KEYWORDS:
-            if keyword in node and not _compiles({keyword: node[keyword]}):
+    """Returns a copy without each keyword that does not compile on its own, such as a `pattern` with a lookahead."""
+    root = copy.deepcopy(dict(schema))
+    for node in subschemas(root):
+        for keyword in _CHECKED_KEYWORDS:
+            if keyword in node and not _compiles(keyword, node[keyword]):
                 del node[keyword]
-        if "$ref" in node and not _resolves(node["$ref"], part):
+        if "$ref" in node and not _resolves(node["$ref"], root):
             del node["$ref"]
-        patterns = node.get("patternProperties")
-        if isinstance(patterns, dict) and not _compiles({"patternProperties": dict.fromkeys(patterns, True)}):
-            del node["patternProperties"]
-            node["additionalProperties"] = True  # or the keys that the patterns allowed would be forbidden
-    return part
+        _drop_bad_pattern_properties(node)
+    return root
+
+
+def _drop_bad_pattern_properties(schema: dict[str, Any]) -> None:
+    patterns = schema.get("patternProperties")
+    if not isinstance(patterns, dict):
+        return
+    if not _compiles("patternProperties", dict.fromkeys(patterns, True)):
+        del schema["patternProperties"]
+        schema["additionalProperties"] = True  # or the keys that the patterns allowed would be forbidden
 
 
 def _resolves(reference: object, root: Schema) -> bool:
-    return isinstance(reference, str) and isinstance(schemas.resolve(reference, root), dict | bool)
+    if not isinstance(reference, str):
+        return False
+    return isinstance(resolve_reference(reference, root), dict | bool)
 
 
-def _compiles(schema: dict[str, Any]) -> bool:
-    return _text_compiles(json.dumps(schema))
+def _compiles(keyword: str, value: object) -> bool:
+    return _schema_compiles(json.dumps({keyword: value}))
 
 
 @lru_cache(1024)
-def _text_compiles(text: str) -> bool:
+def _schema_compiles(schema_text: str) -> bool:
     from llguidance import LLMatcher
 
-    lark = Lark()
-    grammar = LLMatcher.grammar_from_lark(lark.text(lark.json(json.loads(text), strict=False)))
+    lark = LarkBuilder()
+    start = lark.add_json(json.loads(schema_text), strict=False)
+    grammar = LLMatcher.grammar_from_lark(lark.build(start))
     is_error, _ = LLMatcher.validate_grammar_with_warnings(grammar)
     return not is_error

@@ -5,192 +5,235 @@ then never match. Here a grammar without recursion is one lexeme, and in any oth
 """
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import NoReturn
 
 from longstride.errors import RequestError
-from longstride.frontend.lark import Lark
+from longstride.frontend.grammar.lark import LarkBuilder
 
 MAX_DEPTH = 24
-MAX_REPEATS = 100_000
+MAX_REPETITION_BOUND = 100_000
 MAX_REPETITIONS = 4096  # the time to compile can grow with the square of their number
 
-_TOKEN = re.compile(
+_LEXEME = re.compile(
     r"""(?P<skip>(?:\s|\#[^\r\n]*)+)
     | (?P<head>[\w-]+)\s*::=
     | (?P<name>[\w-]+)
     | "(?P<string>(?:[^"\\]|\\.)*)"
     | \[(?P<set>(?:[^]\\]|\\.)*)]
-    | \{(?P<count>\s*[0-9]{1,9}\s*(?:,\s*(?:[0-9]{1,9}\s*)?)?)}
-    | (?P<sign>[()|*+?.])""",
+    | \{(?P<bounds>\s*[0-9]{1,9}\s*(?:,\s*(?:[0-9]{1,9}\s*)?)?)}
+    | (?P<operator>[()|*+?.])""",
     re.VERBOSE | re.DOTALL,
 )
-_CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
-_CHARACTERS = re.compile(_CHARACTER, re.DOTALL)
-_RANGES = re.compile(f"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)
-_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
-_ANY_CHARACTER = "/(?s:.)/"
-_UNREADABLE = {
+# What is wrong if no lexeme matches, by the character at that place.
+_LEXER_ERRORS = {
     '"': "a string is not closed",
     "[": "a character set is not closed",
     "{": "a repetition must look like {2}, {2,} or {2,5}",
     "<": "references to tokens are not supported",
 }
 
+_CHARACTER_PATTERN = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
+_CHARACTER = re.compile(_CHARACTER_PATTERN, re.DOTALL)
+_CHARACTER_RANGE = re.compile(f"({_CHARACTER_PATTERN})(?:-({_CHARACTER_PATTERN}))?", re.DOTALL)
+_LETTER_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
+_MAX_CODE_POINT = 0x10FFFF
+_SURROGATES = range(0xD800, 0xE000)
 
-@dataclass(frozen=True)
-class Gbnf:
-    """A GBNF grammar, whose start is the rule `root`."""
+_ANY_CHARACTER = "/(?s:.)/"
+_EMPTY = '""'
+_NAME_PREFIX = "@"  # stands for the prefix of a rule's name until that is known; a literal "@" is written as an escape
 
-    text: str
 
-    def residual(self, lark: Lark) -> str:
-        """Defines the rules in `lark`, and returns an expression for the whole grammar."""
-        parser = _Parser(self.text.removeprefix("\ufeff"))
-        parser.parse()
-        try:
-            TopologicalSorter(parser.references).prepare()
-            prefix = "GBNF"
-        except CycleError:
-            prefix = "gbnf"
-        for name, body in parser.bodies.items():
-            lark.define(f"{prefix}_{parser.number(name)}", body.replace("@", f"{prefix}_"))
-        return f"{prefix}_{parser.number('root')}"
+def add_gbnf(lark: LarkBuilder, grammar: str) -> str:
+    """Defines the rules of a GBNF grammar, and returns the name of its rule `root`."""
+    parser = _Parser(grammar.removeprefix("\ufeff"))
+    parser.parse()
+
+    # A name in upper case defines a terminal, which cannot be recursive.
+    prefix = "gbnf_" if _has_cycle(parser.references) else "GBNF_"
+    for name, body in parser.bodies.items():
+        lark.define(f"{prefix}{parser.rule_number(name)}", body.replace(_NAME_PREFIX, prefix))
+    return f"{prefix}{parser.rule_number('root')}"
+
+
+def _has_cycle(references: Mapping[str, set[str]]) -> bool:
+    try:
+        TopologicalSorter(references).prepare()
+    except CycleError:
+        return True
+    return False
+
+
+class _Lexer:
+    """Holds the current lexeme of a GBNF grammar. Its kind is the name of a group in `_LEXEME`, or "end"."""
+
+    def __init__(self, text: str) -> None:
+        self.kind = ""
+        self.value = ""
+        self._text = text
+        self._start = 0
+        self._end = 0
+
+    def advance(self) -> None:
+        """Moves to the next lexeme, past whitespace and comments."""
+        self.kind = "skip"
+        while self.kind == "skip":
+            self._start = self._end
+            if self._start == len(self._text):
+                self.kind = "end"
+                return
+            lexeme = _LEXEME.match(self._text, self._start)
+            if lexeme is None:
+                self.fail(_LEXER_ERRORS.get(self._text[self._start], "this is not GBNF"))
+            self.kind = str(lexeme.lastgroup)
+            self.value = lexeme[self.kind]
+            self._end = lexeme.end()
+
+    def is_operator(self, *operators: str) -> bool:
+        return self.kind == "operator" and self.value in operators
+
+    def fail(self, cause: str) -> NoReturn:
+        line_number = self._text.count("\n", 0, self._start) + 1
+        excerpt = self._text[self._start : self._start + 20]
+        place = ascii(excerpt) if excerpt else "its end"
+        raise RequestError(f"the GBNF grammar has an error in line {line_number}, at {place} ({cause}); mend it")
 
 
 class _Parser:
-    """Writes each rule's body in Lark, with `@` and a number for each reference to a rule."""
+    """Writes the body of each GBNF rule in Lark, by recursive descent. Rules are referred to by number."""
 
     def __init__(self, text: str) -> None:
         self.bodies: dict[str, str] = {}
-        self.references: dict[str, set[str]] = {}
-        self._numbers: dict[str, int] = {}
-        self._repetitions = 0
-        self._text = text
-        self._start = 0  # of the current token
-        self._end = 0
-        self._kind = ""
-        self._value = ""
+        self.references: dict[str, set[str]] = {}  # the rules that each rule refers to
+        self._lexer = _Lexer(text)
+        self._rule_numbers: dict[str, int] = {}
+        self._num_repetitions = 0
 
-    def number(self, name: str) -> int:
-        return self._numbers.setdefault(name, len(self._numbers))
+    def rule_number(self, name: str) -> int:
+        return self._rule_numbers.setdefault(name, len(self._rule_numbers))
 
     def parse(self) -> None:
-        self._advance()
-        while self._kind != "end":
-            if self._kind != "head":
-                self._fail("expected a rule such as `root ::= ...`")
-            name = self._value
-            if name in self.bodies:
-                self._fail(f"the rule {name} is defined twice")
-            self.references[name] = set()
-            self._advance()
-            self.bodies[name] = self._alternatives(self.references[name], depth=0)
-        for name in ("root", *self._numbers):
+        self._lexer.advance()
+        while self._lexer.kind != "end":
+            self._parse_rule()
+        for name in ("root", *self._rule_numbers):
             if name not in self.bodies:
                 raise RequestError(f"the GBNF grammar has no rule named {name[:100]}; define it")
 
-    def _alternatives(self, references: set[str], depth: int) -> str:
+    def _parse_rule(self) -> None:
+        lexer = self._lexer
+        if lexer.kind != "head":
+            lexer.fail("expected a rule such as `root ::= ...`")
+        name = lexer.value
+        if name in self.bodies:
+            lexer.fail(f"the rule {name} is defined twice")
+
+        lexer.advance()
+        self.references[name] = set()
+        self.bodies[name] = self._parse_alternatives(name, depth=0)
+
+    def _parse_alternatives(self, rule: str, depth: int) -> str:
+        lexer = self._lexer
         if depth > MAX_DEPTH:
-            self._fail(f"groups are nested more than {MAX_DEPTH} deep")
-        sequences = [self._sequence(references, depth)]
-        while self._is_sign("|"):
-            self._advance()
-            sequences.append(self._sequence(references, depth))
+            lexer.fail(f"groups are nested more than {MAX_DEPTH} deep")
+
+        sequences = [self._parse_sequence(rule, depth)]
+        while lexer.is_operator("|"):
+            lexer.advance()
+            sequences.append(self._parse_sequence(rule, depth))
         return " | ".join(sequences)
 
-    def _sequence(self, references: set[str], depth: int) -> str:
+    def _parse_sequence(self, rule: str, depth: int) -> str:
+        lexer = self._lexer
         items = []
-        while self._kind not in ("head", "end") and not self._is_sign("|)"):
-            item = self._atom(references, depth)
-            self._advance()
-            while self._kind == "count" or self._is_sign("*+?"):
-                item = self._repeated(item)
-                self._advance()
+        while lexer.kind not in ("head", "end") and not lexer.is_operator("|", ")"):
+            item = self._parse_atom(rule, depth)
+            lexer.advance()
+            while lexer.kind == "bounds" or lexer.is_operator("*", "+", "?"):
+                item = self._repeat(item)
+                lexer.advance()
             items.append(item)
-        return " ".join(items) or '""'
+        return " ".join(items) or _EMPTY
 
-    def _atom(self, references: set[str], depth: int) -> str:
-        if self._kind == "name":
-            references.add(self._value)
-            return f"@{self.number(self._value)}"
-        if self._kind == "string":
-            characters = [f"/{self._escaped(each)}/" for each in _CHARACTERS.findall(self._value)]
-            return f"({' '.join(characters)})" if characters else '""'
-        if self._kind == "set":
-            return self._character_set()
-        if self._is_sign("."):
+    def _parse_atom(self, rule: str, depth: int) -> str:
+        """Leaves the lexer on the atom's last lexeme."""
+        lexer = self._lexer
+        if lexer.kind == "name":
+            self.references[rule].add(lexer.value)
+            return f"{_NAME_PREFIX}{self.rule_number(lexer.value)}"
+        if lexer.kind == "string":
+            return self._translate_string(lexer.value)
+        if lexer.kind == "set":
+            return self._translate_set(lexer.value)
+        if lexer.is_operator("."):
             return _ANY_CHARACTER
-        if not self._is_sign("("):
-            self._fail("there is nothing to repeat")
-        self._advance()
-        group = self._alternatives(references, depth + 1)
-        if not self._is_sign(")"):
-            self._fail("expected `)`")
+        if not lexer.is_operator("("):
+            lexer.fail("there is nothing to repeat")
+
+        lexer.advance()
+        group = self._parse_alternatives(rule, depth + 1)
+        if not lexer.is_operator(")"):
+            lexer.fail("expected `)`")
         return f"({group})"
 
-    def _repeated(self, item: str) -> str:
-        self._repetitions += 1
-        if self._repetitions > MAX_REPETITIONS:
-            self._fail(f"it has more than {MAX_REPETITIONS} repetitions")
+    def _repeat(self, item: str) -> str:
+        """Applies the current lexeme, which is a repetition, to the item."""
+        lexer = self._lexer
+        self._num_repetitions += 1
+        if self._num_repetitions > MAX_REPETITIONS:
+            lexer.fail(f"it has more than {MAX_REPETITIONS} repetitions")
         if item.endswith(("*", "+", "?", "}")):
             item = f"({item})"
-        if self._kind == "sign":
-            return item + self._value
-        count = "".join(self._value.split())
-        bounds = [int(bound) for bound in count.split(",") if bound]
-        if bounds != sorted(bounds) or bounds[-1] > MAX_REPEATS:
-            self._fail(f"a repetition's bounds must be in order, and at most {MAX_REPEATS}")
-        if bounds[-1] == 0:
-            return f"{item}*" if count.endswith(",") else '""'
-        return f"{item}{{{count}}}"
+        if lexer.kind == "operator":
+            return item + lexer.value
 
-    def _character_set(self) -> str:
-        negation = "^" if self._value.startswith("^") else ""
+        bounds_text = "".join(lexer.value.split())
+        bounds = [int(bound) for bound in bounds_text.split(",") if bound]
+        if bounds != sorted(bounds) or bounds[-1] > MAX_REPETITION_BOUND:
+            lexer.fail(f"a repetition's bounds must be in order, and at most {MAX_REPETITION_BOUND}")
+        if bounds[-1] == 0:
+            is_unbounded = bounds_text.endswith(",")
+            return f"{item}*" if is_unbounded else _EMPTY
+        return f"{item}{{{bounds_text}}}"
+
+    def _translate_string(self, text: str) -> str:
+        characters = [f"/{self._escape(character)}/" for character in _CHARACTER.findall(text)]
+        if not characters:
+            return _EMPTY
+        return f"({' '.join(characters)})"
+
+    def _translate_set(self, text: str) -> str:
+        negation = "^" if text.startswith("^") else ""
         ranges = []
-        for first, last in _RANGES.findall(self._value.removeprefix("^")):
-            if last and self._code_point(last) < self._code_point(first):
-                self._fail(f"the range {first}-{last} runs backwards")
-            ranges.append(f"{self._escaped(first)}-{self._escaped(last or first)}")
+        for first, last in _CHARACTER_RANGE.findall(text.removeprefix("^")):
+            last = last or first
+            if self._code_point(last) < self._code_point(first):
+                self._lexer.fail(f"the range {first}-{last} runs backwards")
+            ranges.append(f"{self._escape(first)}-{self._escape(last)}")
+
         if ranges:
             return f"/[{negation}{''.join(ranges)}]/"
         if not negation:
-            self._fail("a character set is empty")
+            self._lexer.fail("a character set is empty")
         return _ANY_CHARACTER
 
-    def _escaped(self, character: str) -> str:
+    def _escape(self, character: str) -> str:
         return f"\\x{{{self._code_point(character):x}}}"
 
     def _code_point(self, character: str) -> int:
-        if len(character) > 2:
-            code = int(character[2:], 16)
-        elif character[1:].isalnum() and character[1:] not in _ESCAPES:
-            self._fail(f"{character} is not an escape of GBNF")
+        """Decodes one character of GBNF, which is itself, a backslash and a character, or a hexadecimal escape."""
+        if len(character) == 1:
+            code_point = ord(character)
+        elif len(character) == 2:
+            escaped = character[1]
+            if escaped.isalnum() and escaped not in _LETTER_ESCAPES:
+                self._lexer.fail(f"{character} is not an escape of GBNF")
+            code_point = ord(_LETTER_ESCAPES.get(escaped, escaped))
         else:
-            code = ord(_ESCAPES.get(character[1:], character[-1]))
-        if code > 0x10FFFF or 0xD800 <= code <= 0xDFFF:
-            self._fail(f"U+{code:X} is not a character")
-        return code
+            code_point = int(character[2:], 16)
 
-    def _is_sign(self, signs: str) -> bool:
-        return self._kind == "sign" and self._value in signs
-
-    def _advance(self) -> None:
-        self._kind = "skip"
-        while self._kind == "skip":
-            self._start = self._end
-            if self._start == len(self._text):
-                self._kind = "end"
-                return
-            token = _TOKEN.match(self._text, self._start)
-            if token is None:
-                self._fail(_UNREADABLE.get(self._text[self._start], "this is not GBNF"))
-            self._kind = str(token.lastgroup)
-            self._value = token[self._kind]
-            self._end = token.end()
-
-    def _fail(self, cause: str) -> NoReturn:
-        line = self._text.count("\n", 0, self._start) + 1
-        place = ascii(self._text[self._start : self._start + 20]) if self._start < len(self._text) else "its end"
-        raise RequestError(f"the GBNF grammar has an error in line {line}, at {place} ({cause}); mend it")
+        if code_point > _MAX_CODE_POINT or code_point in _SURROGATES:
+            self._lexer.fail(f"U+{code_point:X} is not a character")
+        return code_point

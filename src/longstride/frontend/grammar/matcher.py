@@ -10,12 +10,11 @@ from longstride.errors import RequestError
 from longstride.frontend.grammar.backend import GrammarBackend
 from longstride.frontend.grammar.bitmask import TokenBitmask, bitmask_of, full_bitmask, is_allowed
 from longstride.frontend.grammar.rewindable import RewindableMatcher
-from longstride.frontend.parsers.parts import END_THINK, THINK
-from longstride.frontend.parsers.scanner import SPACE
+from longstride.frontend.tokenization.markers import END_THINK, THINK, WHITESPACE
 
 _THINK = THINK.encode()
 _END_THINK = END_THINK.encode()
-_WHITESPACE = SPACE.encode()
+_WHITESPACE = WHITESPACE.encode()
 
 # The CPU time for the bitmasks of one request's drafts. The drafts that it does not reach are not verified.
 _MAX_DRAFT_SECONDS = 0.005
@@ -85,7 +84,7 @@ class StructuredOutputMatcher:
 
     def _position_after(self, position: _Position, token: int) -> _Position:
         reasoning_state = position.reasoning_state
-        tail = position.tail + self._tokenizer.text(token, markers=True)
+        tail = position.tail + self._tokenizer.output_bytes(token, keep_markers=True)
         if reasoning_state is ReasoningState.OPEN and _END_THINK in tail:
             return _Position(ReasoningState.CLOSED, self._after_reasoning_grammar)
         if reasoning_state is ReasoningState.UNDECIDED:

@@ -1,65 +1,118 @@
-"""Writes the grammar of an output's tool calls, in a model's format."""
+"""Writes the grammar of an output's tool calls, in a model's tool format."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from longstride.frontend.lark import GAP, Lark, literal, regex
+from longstride.frontend.grammar.lark import OPTIONAL_WHITESPACE, LarkBuilder, literal, one_of, regex_body, sequence
+from longstride.frontend.grammar.tagged_calls import dsml_call_grammar, xml_call_grammar
 from longstride.frontend.parsers.tool_formats import ToolFormat
-from longstride.frontend.schemas import Schema
-from longstride.frontend.tools import Tools
+from longstride.frontend.schemas.inspection import Schema, is_leaf
+from longstride.frontend.tool_calling.syntaxes import CallSyntax, DsmlSyntax, JsonSyntax, XmlSyntax
+from longstride.frontend.tools import Tool, Tools
 
-# By the tool's name. A tool that has none takes any arguments.
+# The schema that each tool is held to, by its name. A tool that has none takes any arguments.
 EnforcedSchemas = Mapping[str, Schema]
 
+_COLON = "/: ?/"
+_COMMA = "/, ?/"
+_BOUNDED_WHITESPACE = r"[ \n]{0,8}"
+_ANY_WHITESPACE = r"[ \t\r\n]*"
 
-class CallGrammar(NamedTuple):
-    whole: str
-    after_marker: str
+
+class CallsGrammar(NamedTuple):
+    whole: str  # all of an output's calls, with their markers
+    after_marker: str  # the rest of one block of calls, after its start marker
 
 
-def call_grammar(lark: Lark, form: ToolFormat, tools: Tools, enforced: EnforcedSchemas) -> CallGrammar:
-    spelling = form.spellings[0]
-    bodies = [spelling.grammar(lark, tool.name, enforced.get(tool.name), tool.strict) for tool in tools.allowed]
-    block = _block(form, tools, lark.rule(" | ".join(bodies)))
-    after_marker = lark.rule(f"{GAP} {block}")
-    marker = f"({' | '.join(map(literal, form.call_markers))})"
-    if form.marker_is_optional:
+def calls_grammar(lark: LarkBuilder, tool_format: ToolFormat, tools: Tools, schemas: EnforcedSchemas) -> CallsGrammar:
+    """Returns expressions for calls of the allowed tools."""
+    calls = []
+    for tool in tools.allowed:
+        calls.append(single_call_grammar(lark, tool_format.main_syntax, tool, schemas.get(tool.name)))
+    any_call = lark.add_rule(" | ".join(calls))
+    after_marker = lark.add_rule(_rest_of_block(tool_format, tools, any_call))
+
+    marker = one_of(*map(literal, tool_format.start_markers))
+    if tool_format.is_marker_optional:
         marker += "?"
-    if form.one_block:
-        lead = "" if form.marker_is_optional else GAP
-        return CallGrammar(f"{lead} {marker} {after_marker}", after_marker)
-    repeat = "+" if tools.parallel else ""
-    return CallGrammar(f"({marker} {after_marker}){repeat}", after_marker)
+
+    if not tool_format.has_single_block:
+        repetition = "+" if tools.allows_parallel_calls else ""
+        whole = f"({marker} {after_marker}){repetition}"
+    elif tool_format.is_marker_optional:
+        whole = sequence(marker, after_marker)
+    else:
+        whole = sequence(OPTIONAL_WHITESPACE, marker, after_marker)
+    return CallsGrammar(whole, after_marker)
 
 
-def text_or_calls_grammar(lark: Lark, form: ToolFormat, tools: Tools, enforced: EnforcedSchemas) -> str:
-    """For a format whose calls need no marker: calls, or any text that the parser will not take for one.
+def text_or_calls_grammar(lark: LarkBuilder, tool_format: ToolFormat, tools: Tools, schemas: EnforcedSchemas) -> str:
+    """Returns an expression for calls that need no marker, or for any text that the parser will not take for one.
 
     The lexer is greedy, so a call's first lexeme runs to the end of its name, where it can no longer be text.
     """
-    spelling = form.leading
-    assert spelling is not None
-    marker = regex(form.call.replace("|", r"\|"))
-    bodies = []
+    syntax = tool_format.leading_syntax
+    assert syntax is not None
+    marker = regex_body(tool_format.start_marker.replace("|", r"\|"))
+
+    calls = []
     for tool in tools.allowed:
-        head = spelling.head_pattern([tool.name], space=r"[ \n]{0,8}")
-        rest = spelling.grammar_after_name(lark, enforced.get(tool.name), tool.strict)
-        bodies.append(rf"/[ \n]{{0,4}}({marker})?{head}/ {rest}")
-    any_space = r"[ \t\r\n]*"
-    any_head = spelling.head_pattern([tool.name for tool in tools.allowed], any_space)
-    text = lark.terminal(f"/(?s:.+)/ & ~/({any_space}{any_head}|(?s:.*){marker})(?s:.*)/")
-    calls = lark.rule(" | ".join(bodies))
-    if tools.parallel:
-        calls = f"{calls} ({literal(form.separator)} {calls})*"
-    return f"{text}? | {calls}"
+        head = _json_head_pattern([tool.name], _BOUNDED_WHITESPACE)
+        rest = _json_after_name(lark, syntax, tool, schemas.get(tool.name))
+        calls.append(rf"/[ \n]{{0,4}}({marker})?{head}/ {rest}")
+
+    any_head = _json_head_pattern([tool.name for tool in tools.allowed], _ANY_WHITESPACE)
+    holds_call = f"/({_ANY_WHITESPACE}{any_head}|(?s:.*){marker})(?s:.*)/"
+    text = lark.add_terminal(f"/(?s:.+)/ & ~{holds_call}")
+
+    any_call = lark.add_rule(" | ".join(calls))
+    if tools.allows_parallel_calls:
+        return f"{text}? | {any_call} ({literal(tool_format.separator)} {any_call})*"
+    return f"{text}? | {any_call}"
 
 
-def _block(form: ToolFormat, tools: Tools, call: str) -> str:
-    """The calls that share one pair of markers, and the closing one."""
-    parts = [literal(form.list_start), GAP, call] if form.list_start else [call]
-    if form.one_block and tools.parallel:
-        separator = f"{literal(form.separator)} {GAP}" if form.separator else ""
-        parts.append(f"({separator} {call})*")
-    if form.end_call:
-        parts += [literal(form.end_call), GAP]
-    return " ".join(parts)
+def single_call_grammar(lark: LarkBuilder, syntax: CallSyntax, tool: Tool, schema: Schema | None) -> str:
+    """Returns an expression for one call of the tool, whose arguments fit `schema` if there is one."""
+    if isinstance(syntax, XmlSyntax):
+        return xml_call_grammar(lark, syntax, tool, schema)
+    if isinstance(syntax, DsmlSyntax):
+        return dsml_call_grammar(lark, syntax, tool, schema)
+
+    # These are the lexemes of a JSON object, so that the lexer can follow a call and a JSON output at once.
+    head = sequence(literal("{"), literal('"name"'), _COLON, literal(f'"{tool.name}"'))
+    return sequence(head, _json_after_name(lark, syntax, tool, schema))
+
+
+def _rest_of_block(tool_format: ToolFormat, tools: Tools, call: str) -> str:
+    """Returns an expression for the calls that share one pair of markers, and for the end marker."""
+    items = [OPTIONAL_WHITESPACE]
+    if tool_format.list_start:
+        items += [literal(tool_format.list_start), OPTIONAL_WHITESPACE]
+    items.append(call)
+
+    if tool_format.has_single_block and tools.allows_parallel_calls:
+        next_call = call
+        if tool_format.separator:
+            next_call = sequence(literal(tool_format.separator), OPTIONAL_WHITESPACE, call)
+        items.append(f"({next_call})*")
+
+    if tool_format.end_marker:
+        items += [literal(tool_format.end_marker), OPTIONAL_WHITESPACE]
+    return sequence(*items)
+
+
+def _json_after_name(lark: LarkBuilder, syntax: JsonSyntax, tool: Tool, schema: Schema | None) -> str:
+    schema = schema or {}
+    if is_leaf(schema):
+        schema = {**schema, "type": "object"}
+    key = literal(f'"{syntax.arguments_key}"')
+    arguments = lark.add_json(schema, strict=tool.strict)
+    return sequence(_COMMA, key, _COLON, arguments, literal("}"), OPTIONAL_WHITESPACE)
+
+
+def _json_head_pattern(names: Iterable[str], whitespace: str) -> str:
+    """Returns a regular expression for a JSON call of one of these tools, up to the end of its name."""
+    any_name = regex_body("|".join(map(re.escape, names)))
+    type_member = whitespace.join(JsonSyntax.type_member) + whitespace
+    return whitespace.join([r"\{", f'({type_member})?"name"', ":", f'"({any_name})"'])

@@ -1,236 +1,208 @@
-"""A tool call as JSON, {"name": "add", "arguments": {"x": 1}}, as Qwen3, Granite and Llama 3 write it."""
+"""Parses a tool call that is written as JSON: {"name": "add", "arguments": {"x": 1}}.
 
-import json
-import re
-from collections.abc import Iterable
-from contextlib import suppress
+If the name comes first, the arguments are streamed. With its keys in another order, a call is judged only when whole.
+"""
+
 from functools import partial
 from typing import Any, NamedTuple
 
-from longstride.frontend import schemas
-from longstride.frontend.lark import GAP, Lark, literal, regex
-from longstride.frontend.parsers.bare_values import as_json
-from longstride.frontend.parsers.parts import CALL, END_CALL, Emit, ToolCall
-from longstride.frontend.parsers.scanner import Reading, Scanner, Sink
-from longstride.frontend.schemas import Schema, is_leaf, parse_json
-from longstride.frontend.tools import NAME, Tools
+from longstride.frontend.parsers.json_members import peek_more_members, read_members
+from longstride.frontend.parsers.parts import Emit, ToolCall
+from longstride.frontend.parsers.scanner import Parsing, Scanner, Sink
+from longstride.frontend.schemas.inspection import Schema, listed_properties
+from longstride.frontend.schemas.json_values import dump_json, parse_json
+from longstride.frontend.tool_calling.syntaxes import JsonSyntax
+from longstride.frontend.tools import NAME_CHARACTERS, Tools, is_tool_name
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_IDLE_KEYS = {"type", "id", "index"}  # beside the name and the arguments
-_TYPE = ('"type"', ":", '"function"', ",")
-_CLOSERS = {"{": "}", "[": "]"}
-_CONTROLS = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
+_QUOTED_ARGUMENT_KEYS = tuple(f'"{key}"' for key in _ARGUMENT_KEYS)
+_IGNORED_KEYS = {"type", "id", "index"}  # a call may have these beside its name and arguments
 
 
-class CalledName(NamedTuple):
+class CallName(NamedTuple):
     name: str  # empty if the text is no call
-    is_first: bool  # it came before the arguments
+    precedes_arguments: bool
 
 
-class JsonCalls:
-    """Reads either key for the arguments, and asks for the model's own in grammars."""
+def parse_json_call(scanner: Scanner, tools: Tools, emit: Emit) -> Parsing[bool]:
+    """Emits the call that begins here, and says whether it was one."""
+    start = scanner.position
+    name = yield from _read_head(scanner)
+    if name:
+        emit("call", name)
+        yield from _stream_arguments(scanner, tools.parameters_of(name), partial(emit, "arguments"))
+        return True
 
-    OPENING = "{"
-
-    def __init__(self, arguments_key: str) -> None:
-        self._arguments_key = arguments_key
-
-    def read(self, scan: Scanner, tools: Tools, emit: Emit) -> Reading[bool]:
-        start = scan.position
-        name = yield from _read_head(scan)
-        if name:
-            emit("call", name)
-            yield from _read_arguments(scan, tools.parameters(name), partial(emit, "arguments"))
-            return True
-        call = yield from _read_whole_call(scan, start)
-        if call:
-            emit("call", call.name)
-            emit("arguments", call.arguments)
-        return call is not None
-
-    def read_name(self, scan: Scanner) -> Reading[CalledName]:
-        """Reads as little as tells whether a call begins here, and of which tool."""
-        yield from scan.spaces()
-        start = scan.position
-        name = yield from _read_head(scan)
-        if name:
-            return CalledName(name, is_first=True)
-        if scan.position > start:
-            keys = [f'"{key}"' for key in (*_ARGUMENT_KEYS, "function")]
-            if (yield from scan.sees_any(keys)):
-                call = yield from _read_whole_call(scan, start)
-                name = call.name if call else ""
-        return CalledName(name, is_first=False)
-
-    def grammar(self, lark: Lark, name: str, parameters: Schema | None, strict: bool) -> str:
-        # These are the lexemes of a JSON object, so that the lexer can follow a call and a JSON answer at once.
-        head = ['"{"', literal('"name"'), "/: ?/", literal(f'"{name}"')]
-        return " ".join([*head, self.grammar_after_name(lark, parameters, strict)])
-
-    def grammar_after_name(self, lark: Lark, parameters: Schema | None, strict: bool) -> str:
-        schema = parameters or {}
-        arguments = lark.json({**schema, "type": "object"} if is_leaf(schema) else schema, strict=strict)
-        return " ".join(["/, ?/", literal(f'"{self._arguments_key}"'), "/: ?/", arguments, '"}"', GAP])
-
-    def head_pattern(self, names: Iterable[str], space: str) -> str:
-        """A regular expression for a call of one of these tools, up to the end of its name."""
-        choices = regex("|".join(map(re.escape, names)))
-        return space.join([r"\{", f'({space.join(_TYPE)}{space})?"name"', ":", f'"({choices})"'])
+    scanner.rewind_to(start)
+    call = yield from _read_whole_call(scanner)
+    if call is None:
+        return False
+    emit("call", call.name)
+    emit("arguments", call.arguments)
+    return True
 
 
-def _read_head(scan: Scanner) -> Reading[str]:
-    """Reads a call up to its arguments, if its name comes before them. Returns the name, or else nothing."""
-    if not (yield from scan.take("{")):
+def read_call_name(scanner: Scanner) -> Parsing[CallName]:
+    """Reads as little as tells whether a call begins here, and of which tool."""
+    yield from scanner.take_whitespace()
+    start = scanner.position
+    name = yield from _read_head(scanner)
+    if name:
+        return CallName(name, precedes_arguments=True)
+
+    is_object = scanner.position > start
+    if is_object and (yield from scanner.peek_any((*_QUOTED_ARGUMENT_KEYS, '"function"'))):
+        scanner.rewind_to(start)
+        call = yield from _read_whole_call(scanner)
+        if call is not None:
+            name = call.name
+    return CallName(name, precedes_arguments=False)
+
+
+def _read_head(scanner: Scanner) -> Parsing[str]:
+    """Reads a call up to its arguments, if its name comes before them. Returns the name, or else the empty string."""
+    if not (yield from scanner.take("{")):
         return ""
-    yield from scan.spaces()
-    if (yield from scan.sees(_TYPE[0])) and not (yield from scan.phrase(*_TYPE)):
+    yield from scanner.take_whitespace()
+
+    before_name: tuple[str, ...] = ('"name"', ":", '"')
+    if (yield from scanner.peek('"type"')):
+        before_name = JsonSyntax.type_member + before_name
+    if not (yield from scanner.take_sequence(*before_name)):
         return ""
-    if not (yield from scan.phrase('"name"', ":", '"')):
+    name = yield from scanner.take_run(NAME_CHARACTERS)
+    if not (yield from scanner.take_sequence('"', ",")):
         return ""
-    name = yield from scan.run(NAME)
-    if not (yield from scan.phrase('"', ",")):
+
+    yield from scanner.take_whitespace()
+    if not (yield from scanner.take_first(*_QUOTED_ARGUMENT_KEYS)):
         return ""
-    for key in _ARGUMENT_KEYS:
-        if (yield from scan.phrase(f'"{key}"')):
-            if not (yield from scan.phrase(":")):
-                return ""
-            yield from scan.spaces()
-            return name if (yield from scan.sees("{")) else ""
-    return ""
+    if not (yield from scanner.take_sequence(":")):
+        return ""
+    yield from scanner.take_whitespace()
+    has_object = yield from scanner.peek("{")
+    return name if has_object else ""
 
 
-def _read_whole_call(scan: Scanner, start: int) -> Reading[ToolCall | None]:
-    """Reads the object that began at `start`. With its keys in another order, it can be judged only when whole."""
-    kept = scan.kept()
-    scan.put_back(kept[len(kept) - (scan.position - start) :])
-    texts: list[str] = []
-    yield from scan.take("{")
-    missing = yield from _read_members(scan, texts.append)
-    if missing is None or not (yield from scan.take("}")) or (yield from _sees_more_members(scan)):
+def _read_whole_call(scanner: Scanner) -> Parsing[ToolCall | None]:
+    """Reads a whole object, and returns the call that it spells, if any."""
+    members: list[str] = []
+    yield from scanner.take("{")
+    missing_closers = yield from read_members(scanner, members.append)
+    if missing_closers is None:
         return None
-    with suppress(ValueError, RecursionError):
-        return _as_call(parse_json("{" + "".join(texts) + "}"))
-    return None
+    is_closed = yield from scanner.take("}")
+    if not is_closed or (yield from peek_more_members(scanner)):
+        return None
+
+    try:
+        return _as_tool_call(_parse_members(members))
+    except (ValueError, RecursionError):
+        return None
 
 
-def _as_call(call: dict[str, Any]) -> ToolCall | None:
-    if call.keys() - _IDLE_KEYS == {"function"} and isinstance(call["function"], dict):
+def _as_tool_call(call: dict[str, Any]) -> ToolCall | None:
+    # OpenAI's form has the name and the arguments under "function".
+    if call.keys() - _IGNORED_KEYS == {"function"} and isinstance(call["function"], dict):
         call = call["function"]
+
     name = call.get("name")
-    others = call.keys() - _IDLE_KEYS - {"name"}
-    if not isinstance(name, str) or not name or not NAME.fullmatch(name):
+    if not isinstance(name, str) or not is_tool_name(name):
         return None
-    if len(others) > 1 or not others <= set(_ARGUMENT_KEYS):
+    other_keys = call.keys() - _IGNORED_KEYS - {"name"}
+    if len(other_keys) > 1 or not other_keys.issubset(_ARGUMENT_KEYS):
         return None
-    arguments = call[others.pop()] if others else None
+
+    arguments = call[other_keys.pop()] if other_keys else None
     if arguments is None or arguments == "":
         arguments = {}
     if isinstance(arguments, str):
         arguments = parse_json(arguments)
-    return ToolCall(name, as_json(arguments)) if isinstance(arguments, dict) else None
+    if not isinstance(arguments, dict):
+        return None
+    return ToolCall(name, dump_json(arguments))
 
 
-def _read_arguments(scan: Scanner, schema: Schema, sink: Sink) -> Reading[None]:
+def _stream_arguments(scanner: Scanner, schema: Schema, sink: Sink) -> Parsing[None]:
     """Streams the arguments. Their last brace waits until the end of the call shows that it was theirs."""
-    texts: list[str] = []
+    chunks: list[str] = []
 
     def write(text: str) -> None:
-        texts.append(text)
+        chunks.append(text)
         sink(text)
 
-    write((yield from scan.take("{")))
-    missing = yield from _read_members(scan, write)
-    if missing is None:
+    opening_brace = yield from scanner.take("{")
+    write(opening_brace)
+    missing_closers = yield from read_members(scanner, write)
+    if missing_closers is None:
         return
-    closers = missing + "}"
-    is_closed = False
-    if (yield from scan.take("}")):
-        if (yield from scan.phrase(",")) and not (yield from _read_idle_members(scan, schema)):
+
+    is_call_closed = False
+    has_closing_brace = yield from scanner.take("}")
+    if has_closing_brace:
+        has_lost_argument = yield from _read_trailing_members(scanner, schema)
+        if has_lost_argument:
             return
-        while (yield from scan.phrase("}")):
-            is_closed = True
-        if (yield from _sees_more_members(scan)):
+        is_call_closed = yield from scanner.take_repeats("}")
+        if (yield from peek_more_members(scanner)):
             return
-    if is_closed or _closes_plainly("".join(texts) + closers, schema):
+
+    closers = missing_closers + "}"
+    if is_call_closed or _can_only_close_at_end("".join(chunks) + closers, schema):
         sink(closers)
 
 
-def _read_idle_members(scan: Scanner, schema: Schema) -> Reading[bool]:
-    """Reads what follows the arguments in a call. Says whether none of it can be an argument that lost its place."""
-    yield from scan.spaces()
-    if (yield from scan.sees("{")):  # the next call of a list
-        return True
-    texts: list[str] = []
-    yield from _read_members(scan, texts.append)
-    with suppress(ValueError):
-        keys: set[str] = set(parse_json("{" + "".join(texts) + "}"))
-        return keys <= _IDLE_KEYS - schemas.properties(schema).keys()
-    return False
+def _read_trailing_members(scanner: Scanner, schema: Schema) -> Parsing[bool]:
+    """Reads the members of a call after its arguments. Says whether one may be an argument that lost its place."""
+    has_comma = yield from scanner.take_sequence(",")
+    if not has_comma:
+        return False
+    yield from scanner.take_whitespace()
+    if (yield from scanner.peek("{")):  # the next call of a list
+        return False
 
-
-def _sees_more_members(scan: Scanner) -> Reading[bool]:
-    """Whether a comma and a key follow, so that the object was closed too early."""
-    comma = yield from scan.take(",")
-    spaces = yield from scan.spaces()
-    found = bool(comma) and (yield from scan.sees('"'))
-    scan.put_back(comma + spaces)
-    return found
-
-
-def _closes_plainly(text: str, schema: Schema) -> bool:
-    """Whether brackets that the model left out can only belong at the end of these arguments."""
+    members: list[str] = []
+    yield from read_members(scanner, members.append)
     try:
-        pending: list[tuple[Any, object]] = [(parse_json(text), schema)]
+        keys = set(_parse_members(members))
     except ValueError:
-        return True  # they are broken with or without brackets
+        return True
+    harmless_keys = _IGNORED_KEYS - listed_properties(schema).keys()
+    return not keys.issubset(harmless_keys)
+
+
+def _parse_members(members: list[str]) -> dict[str, Any]:
+    parsed: dict[str, Any] = parse_json("{" + "".join(members) + "}")
+    return parsed
+
+
+def _can_only_close_at_end(arguments: str, root: Schema) -> bool:
+    """Says whether the brackets that the model left out can only belong at the end of these arguments."""
+    try:
+        pending: list[tuple[Any, object]] = [(parse_json(arguments), root)]
+    except ValueError:
+        return True  # they are broken with or without the brackets
+
     while pending:
-        value, value_schema = pending.pop()
+        value, schema = pending.pop()
         if isinstance(value, list):
-            if any(isinstance(item, list) and len(item) > 1 for item in value):
-                return False
-            pending += [(item, None) for item in value]
+            for item in value:
+                if isinstance(item, list) and len(item) > 1:
+                    return False  # its later items may belong to the outer list
+                pending.append((item, None))
         elif isinstance(value, dict):
-            outer = schemas.properties(value_schema, schema)
+            properties = listed_properties(schema, root)
             for key, member in value.items():
-                inner = schemas.properties(outer.get(key), schema)
-                if isinstance(member, dict) and not set(list(member)[1:]) <= inner.keys() - outer.keys():
+                if _may_hold_outer_members(member, properties.get(key), properties, root):
                     return False
-                pending.append((member, outer.get(key)))
+                pending.append((member, properties.get(key)))
     return True
 
 
-def _read_members(scan: Scanner, sink: Sink) -> Reading[str | None]:
-    """Reads an object up to its closing brace or a closing marker, and drops any comma too many.
-
-    Returns the brackets that are still open within it, or None if it has neither end.
-    """
-    closers: list[str] = []
-    while mark := (yield from scan.until((*'{}[]",', CALL, END_CALL), sink)):
-        if mark == CALL:
-            return None
-        if mark == END_CALL or (mark == "}" and not closers):
-            return "".join(reversed(closers))
-        yield from scan.take(mark)
-        if mark == ",":
-            mark += yield from scan.spaces()
-            if (yield from scan.sees_any("}]")):
-                continue
-        sink(mark)
-        if mark == '"':
-            yield from _read_string(scan, sink)
-        elif mark in _CLOSERS:
-            closers.append(_CLOSERS[mark])
-        elif mark in _CLOSERS.values():
-            if not closers:
-                return None
-            closers.pop()
-    return None
-
-
-def _read_string(scan: Scanner, sink: Sink) -> Reading[None]:
-    """Escapes the line ends and tabs that models leave raw when they write code."""
-    while mark := (yield from scan.until(('"', "\\"), lambda text: sink(text.translate(_CONTROLS)))):
-        sink((yield from scan.take(mark)))
-        if mark == '"':
-            return
-        sink((yield from scan.take('"')) or (yield from scan.take("\\")) or (yield from scan.take("\n")))
+def _may_hold_outer_members(value: object, schema: object, outer_properties: Schema, root: Schema) -> bool:
+    """Says whether the value is an object in which a key after the first may belong to the object around it."""
+    if not isinstance(value, dict):
+        return False
+    inner_only_keys = listed_properties(schema, root).keys() - outer_properties.keys()
+    later_keys = list(value)[1:]
+    return not inner_only_keys.issuperset(later_keys)

@@ -1,23 +1,29 @@
-"""How a model marks its reasoning and spells its tool calls."""
+"""Chooses a model's reasoning parser and tool format, from its chat template or from the options."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from longstride.config.options import EngineOptions, flag
 from longstride.engine.protocol import ReasoningState
 from longstride.errors import LongstrideError
-from longstride.frontend.parsers.parts import CALL, DSML, END_THINK, GRANITE_CALL, THINK
 from longstride.frontend.parsers.tool_formats import ToolFormatName
+from longstride.frontend.tokenization.markers import DSML, END_THINK, GRANITE_TOOL_CALL, THINK, TOOL_CALL
 
 T = TypeVar("T")
 
-# SGLang's and vLLM's names.
+# SGLang's and vLLM's names for --reasoning-parser, and whether each looks for <think>.
 _REASONING_PARSERS = {
-    **dict.fromkeys(("qwen3", "qwen3_thinking", "deepseek_r1"), True),
-    **dict.fromkeys(("deepseek_v4", "deepseekv4", "deepseek_v41", "deepseekv41"), True),
+    "qwen3": True,
+    "qwen3_thinking": True,
+    "deepseek_r1": True,
+    "deepseek_v4": True,
+    "deepseekv4": True,
+    "deepseek_v41": True,
+    "deepseekv41": True,
     "none": False,
 }
+# Their names for --tool-call-parser.
 _TOOL_CALL_PARSERS: dict[str, ToolFormatName] = {
     "qwen3_coder": "xml",
     "qwen3_xml": "xml",
@@ -32,43 +38,70 @@ _TOOL_CALL_PARSERS: dict[str, ToolFormatName] = {
     "llama3_json": "llama3",
     "llama3": "llama3",
 }
-# A template has the first form of which it holds every sign.
-_SIGNS: dict[ToolFormatName, tuple[str, ...]] = {
+# A template has the first tool format of which it contains every text.
+_TEMPLATE_SIGNATURES: dict[ToolFormatName, tuple[str, ...]] = {
     "spaced_dsml": (f"{DSML} ",),
     "dsml": (DSML,),
-    "xml": (CALL, "<function="),
-    "json": (CALL,),
-    "granite": (GRANITE_CALL, "<|start_of_role|>"),
+    "xml": (TOOL_CALL, "<function="),
+    "json": (TOOL_CALL,),
+    "granite": (GRANITE_TOOL_CALL, "<|start_of_role|>"),
     "llama3": ("<|start_header_id|>ipython", '"parameters": '),
 }
 
 
 @dataclass(frozen=True)
 class OutputFormat:
-    thinks: bool
+    """Describes how a model marks its reasoning and writes its tool calls."""
+
+    has_reasoning: bool
     form: ToolFormatName
     template_has_tools: bool  # if not, the messages must describe them
 
     @classmethod
-    def choose(cls, template: str, options: EngineOptions) -> "OutputFormat":
-        marked = THINK in template or END_THINK in template
-        shown = next((form for form, signs in _SIGNS.items() if all(sign in template for sign in signs)), None)
-        thinks = _named("reasoning_parser", options.reasoning_parser, _REASONING_PARSERS, marked)
-        form = _named("tool_call_parser", options.tool_call_parser, _TOOL_CALL_PARSERS, shown)
-        return cls(thinks, form, True) if form and "tools" in template else cls(thinks, "generic", False)
+    def choose(cls, template: str, options: EngineOptions) -> Self:
+        """Follows the options where they name a parser, and else the text of the chat template."""
+        has_reasoning = _look_up_parser("reasoning_parser", options.reasoning_parser, _REASONING_PARSERS)
+        if has_reasoning is None:
+            has_reasoning = THINK in template or END_THINK in template
 
-    def thinking_after(self, prompt: str, begun: str = "") -> ReasoningState:
-        """Only the end of a prompt counts, and `begun`, the assistant's own words there: a user's may hold markers."""
-        if not self.thinks:
+        tool_format = _look_up_parser("tool_call_parser", options.tool_call_parser, _TOOL_CALL_PARSERS)
+        if tool_format is None:
+            tool_format = _detect_tool_format(template)
+
+        if tool_format is None or "tools" not in template:
+            return cls(has_reasoning, "generic", template_has_tools=False)
+        return cls(has_reasoning, tool_format, template_has_tools=True)
+
+    def thinking_after(self, prompt: str, continued_text: str = "") -> ReasoningState:
+        """Returns the reasoning state in which an output starts after this prompt.
+
+        A user's text may hold markers, so only the very end of the prompt counts, and `continued_text`: the assistant's
+        own message at that end, if the output continues one.
+        """
+        if not self.has_reasoning:
             return ReasoningState.CLOSED
+
         prompt = prompt.rstrip()
-        if prompt.endswith(THINK) or begun.rfind(THINK) > begun.rfind(END_THINK):
+        continues_reasoning = continued_text.rfind(THINK) > continued_text.rfind(END_THINK)
+        if prompt.endswith(THINK) or continues_reasoning:
             return ReasoningState.OPEN
-        return ReasoningState.CLOSED if begun or prompt.endswith(END_THINK) else ReasoningState.UNDECIDED
+        if prompt.endswith(END_THINK) or continued_text:
+            return ReasoningState.CLOSED
+        return ReasoningState.UNDECIDED
 
 
-def _named(option: str, name: str | None, known: Mapping[str, T], automatic: T) -> T:
+def _look_up_parser(option: str, name: str | None, parsers: Mapping[str, T]) -> T | None:
+    """Returns None if the option leaves the choice to the template."""
     key = str(name or "auto").lower().replace("-", "_")
-    if key != "auto" and key not in known:
-        raise LongstrideError(f"{flag(option)} {name} is not supported; use one of auto, {', '.join(known)}")
-    return known.get(key, automatic)
+    if key == "auto":
+        return None
+    if key not in parsers:
+        raise LongstrideError(f"{flag(option)} {name} is not supported; use one of auto, {', '.join(parsers)}")
+    return parsers[key]
+
+
+def _detect_tool_format(template: str) -> ToolFormatName | None:
+    for name, signature in _TEMPLATE_SIGNATURES.items():
+        if all(text in template for text in signature):
+            return name
+    return None

@@ -1,253 +1,173 @@
 """Reads a call's parameters from tags, as Qwen's XML and DeepSeek's DSML have them, and writes them as JSON.
 
-Values are not escaped, so a tag may be markup or part of a file that the model writes, and models damage their markup.
-The JSON object is closed only if the call has one plain meaning. Otherwise it stays broken, and no client runs it.
+Models damage their markup. The JSON object is closed only if the call has one plain meaning. Otherwise it stays broken,
+so that no client runs it.
 """
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from longstride.frontend import schemas
-from longstride.frontend.parsers.bare_values import as_json, typed
-from longstride.frontend.parsers.scanner import SPACE, Reading, Scanner, Sink, discard
-from longstride.frontend.schemas import Schema
+from longstride.frontend.parsers.parameter_values import typed_json
+from longstride.frontend.parsers.scanner import Parsing, Scanner, Sink, discard
+from longstride.frontend.parsers.tagged_values import ValueReader
+from longstride.frontend.schemas.inspection import (
+    Schema,
+    allowed_types,
+    allows_strings,
+    listed_properties,
+    required_by_any_branch,
+)
+from longstride.frontend.schemas.json_values import dump_json
+from longstride.frontend.tokenization.markers import WHITESPACE
+from longstride.frontend.tool_calling.syntaxes import TaggedSyntax
 
-_TAG_REMNANT = re.compile(r"^<|</|[<>]$")
-_TAG_WORDS = ("parameter", "name=", "string=")
-
-
-@dataclass(frozen=True)
-class Tags:
-    function: str  # up to the tool's name
-    end_function: str
-    parameter: str  # up to the key
-    end_parameter: str
-    end_call: str
-    key_end: str
-    values_on_own_lines: bool = False  # the line ends around a value are markup, and a tag within a line is text
+_MIN_TAG_SIMILARITY = 0.9  # for a text to count as a misspelled tag
 
 
 @dataclass(frozen=True)
-class Head:
+class ParameterTag:
     """A parameter's opening tag."""
 
     text: str
     key: str
-    is_string: bool  # so its value can be streamed
+    is_string: bool  # if so, its value can be streamed
 
 
-HeadReader = Callable[[Scanner, Schema], Reading[Head | None]]
+# Reads the rest of a parameter's opening tag, given the tool's schema. Returns None if the tag is damaged.
+ParameterTagReader = Callable[[Scanner, TaggedSyntax, Schema], Parsing[ParameterTag | None]]
 
 
-class ParameterReader:
-    """Reads one call, from the end of its function's opening tag."""
+class TaggedCallReader:
+    """Reads one call from the end of its function's opening tag, and passes its arguments to a sink as JSON."""
 
-    def __init__(self, scan: Scanner, tags: Tags, schema: Schema, write: Sink) -> None:
-        self._scan = scan
-        self._tags = tags
+    def __init__(
+        self, scanner: Scanner, syntax: TaggedSyntax, read_tag: ParameterTagReader, schema: Schema, sink: Sink
+    ) -> None:
+        self._scanner = scanner
+        self._syntax = syntax
+        self._read_tag = read_tag
         self._schema = schema
-        self._properties = schemas.properties(schema)
-        self._write = write
-        self._values: dict[str, str] = {}
-        self._ends = (tags.end_function, tags.end_call, tags.function)
+        self._sink = sink
 
-    def read(self, function_tag: str, read_head: HeadReader) -> Reading[None]:
-        scan = self._scan
-        while (yield from scan.phrase(function_tag)):
-            pass  # the tag was doubled
-        if (yield from scan.sees("{")):  # the arguments as JSON, in place of tags
-            self._write((yield from self._read_rest()))
+        self._properties = listed_properties(schema)
+        self._call_ends = (syntax.function_end, syntax.calls_end, syntax.opening)
+        self._values: dict[str, str] = {}  # the text of each parameter so far
+
+    def read(self, function_tag: str) -> Parsing[None]:
+        scanner = self._scanner
+        yield from scanner.take_repeats(function_tag)  # the model may have doubled it
+
+        if (yield from scanner.peek("{")):  # the arguments are JSON, in place of tags
+            arguments = yield from self._read_to_call_end()
+            self._sink(arguments)
         else:
-            self._write("{")
-            if (yield from self._read_parameters(read_head)) and (yield from self._read_end()):
-                self._write("}")
+            self._sink("{")
+            is_whole = yield from self._read_parameters()
+            if is_whole:
+                self._sink("}")
                 return
-            yield from scan.until(self._ends, discard)
-        yield from scan.take(self._tags.end_function)
+            yield from scanner.take_until(self._call_ends, discard)
+        yield from scanner.take(self._syntax.function_end)
 
-    def _read_parameters(self, read_head: HeadReader) -> Reading[bool]:
-        scan = self._scan
-        while (yield from scan.phrase(self._tags.parameter)):
-            head = yield from read_head(scan, self._schema)
-            if head is None:
+    def _read_parameters(self) -> Parsing[bool]:
+        """Reads the parameters and the function's closing tag. Says whether the call is surely whole."""
+        while (yield from self._scanner.take_sequence(self._syntax.parameter_start)):
+            is_whole = yield from self._read_parameter()
+            if not is_whole:
                 return False
-            while (yield from scan.take(head.text)) or (yield from scan.take(f"\n{head.text}")):
-                pass  # the tag was doubled
-            separator = ", " if self._values else ""
-            self._write(f"{separator}{as_json(head.key)}: ")
-            value = yield from self._read_value(head)
-            if value is None or self._values.setdefault(head.key, value) != value:
-                return False
-        return True
+        return (yield from self._read_function_end())
 
-    def _read_end(self) -> Reading[bool]:
-        """Reads the function's closing tag, and says whether the parameters before it were all."""
-        scan, tags = self._scan, self._tags
-        rest = yield from self._read_rest()
-        if rest and not _is_damaged(rest, tags.end_function):
+    def _read_parameter(self) -> Parsing[bool]:
+        tag = yield from self._read_tag(self._scanner, self._syntax, self._schema)
+        if tag is None:
             return False
-        if (yield from scan.take(tags.end_function)):
-            return not (yield from scan.phrase(tags.parameter))
-        if not (yield from scan.sees_any(self._ends)) and (scan.cut or rest == "<"):
+        while (yield from self._scanner.take_first(tag.text, f"\n{tag.text}")):
+            pass  # the model doubled the tag
+
+        separator = ", " if self._values else ""
+        self._sink(f"{separator}{dump_json(tag.key)}: ")
+        if tag.is_string:
+            text = yield from self._stream_string(tag.key)
+        else:
+            text = yield from self._read_typed_value(tag.key)
+        if text is None:
             return False
-        if rest or (yield from scan.sees(tags.end_call)):
-            return True
-        # Without a closing tag, only the schema can tell a finished call from an abandoned one.
-        has_required = self._values.keys() >= schemas.required_names(self._schema)
-        return has_required and bool(self._values or not self._properties)
 
-    def _read_rest(self) -> Reading[str]:
-        texts: list[str] = []
-        yield from self._scan.until(self._ends, texts.append)
-        return "".join(texts).strip(SPACE)
+        # A parameter may be repeated only with the same value.
+        first_text = self._values.setdefault(tag.key, text)
+        return text == first_text
 
-    def _read_value(self, head: Head) -> Reading[str | None]:
-        """Writes a value as JSON, a string as it comes. Returns its text, or None if its end is unclear."""
-        texts: list[str] = []
+    def _stream_string(self, key: str) -> Parsing[str | None]:
+        """Writes a string as it comes. Returns its text, or None if its end is unclear."""
+        chunks: list[str] = []
 
-        def collect(text: str) -> None:
-            texts.append(text)
-            if head.is_string:
-                self._write(as_json(text)[1:-1])
+        def write(text: str) -> None:
+            chunks.append(text)
+            self._sink(dump_json(text)[1:-1])
 
-        if head.is_string:
-            self._write('"')
-        unread = [key for key in self._properties if key != head.key and key not in self._values]
-        reader = _ValueReader(self._scan, self._tags, unread if self._properties else None, collect)
-        if not (yield from reader.read()):
+        self._sink('"')
+        is_whole = yield from self._read_value(key, write)
+        if not is_whole:
             return None
-        text = "".join(texts)
-        if head.is_string:
-            self._write('"')
-            return text
-        types = schemas.types(self._properties.get(head.key), self._schema)
-        if not types & {"string", "any"} and (text.startswith(">") or text.endswith("<")):
-            return None  # a part of a tag
-        self._write(typed(text, types))
+        self._sink('"')
+        return "".join(chunks)
+
+    def _read_typed_value(self, key: str) -> Parsing[str | None]:
+        """Writes a value once it is whole, with the type that its schema gives it. Returns as `_stream_string` does."""
+        chunks: list[str] = []
+        is_whole = yield from self._read_value(key, chunks.append)
+        if not is_whole:
+            return None
+
+        text = "".join(chunks)
+        types = allowed_types(self._properties.get(key), self._schema)
+        holds_part_of_tag = text.startswith(">") or text.endswith("<")
+        if holds_part_of_tag and not allows_strings(types):
+            return None
+        self._sink(typed_json(text, types))
         return text
 
+    def _read_value(self, key: str, sink: Sink) -> Parsing[bool]:
+        next_keys = None
+        if self._properties:
+            next_keys = [other for other in self._properties if other != key and other not in self._values]
+        return ValueReader(self._scanner, self._syntax, next_keys, sink).read()
 
-class _ValueReader:
-    """Finds the end of one value."""
-
-    def __init__(self, scan: Scanner, tags: Tags, unread_keys: list[str] | None, sink: Sink) -> None:
-        self._scan = scan
-        self._tags = tags
-        self._sink = sink
-        self._next_tags = (tags.parameter, tags.end_function, tags.end_call, tags.function)
-        # The tags that end a value whose closing tag was left out.
-        self._next_parameters = [tags.parameter]
-        if unread_keys is not None:
-            self._next_parameters = [tags.parameter + key + tags.key_end for key in unread_keys]
-        self._is_block = False  # it began on a line of its own
-        self._line: list[str] = []  # its latest line
-        self._has_lines = False  # more than one
-        self._holds_closing_tag = False
-        self._open_elements = 0  # of an XML file's own <parameter> elements
-
-    def read(self) -> Reading[bool]:
-        """Passes the value's text on, and says whether it is surely whole."""
-        scan, tags = self._scan, self._tags
-        if tags.values_on_own_lines:
-            self._is_block = bool((yield from scan.take("\n")) or (yield from scan.take("\r\n")))
-        starts_line = self._is_block
-        while True:
-            position = scan.position
-            if not (yield from scan.until(("\n", "<"), self._add)):
-                return False
-            newline = yield from scan.take("\n")
-            starts_line = bool(newline) or (starts_line and scan.position == position)
-            if (yield from scan.sees(tags.end_parameter)):
-                is_whole = yield from self._at_closing_tag(newline, starts_line)
-            else:
-                is_whole = yield from self._at_other_tag(newline, starts_line)
-            if is_whole is not None:
-                return is_whole
-            starts_line = False
-
-    def _at_closing_tag(self, newline: str, starts_line: bool) -> Reading[bool | None]:
-        """Returns None if the tag is part of the value."""
-        scan, tags = self._scan, self._tags
-        yield from scan.take(tags.end_parameter)
-        spaces = yield from scan.spaces()
-        is_last = (yield from scan.sees_any(self._next_tags)) or (yield from scan.sees_end(*self._next_tags))
-        is_markup = not self._open_elements and (starts_line or not self._is_block)
-        is_markup = is_markup and not (yield from self._sees_sentence_go_on(spaces))
-        if not is_last and not is_markup:
-            self._holds_closing_tag |= not self._open_elements
-            self._open_elements = max(0, self._open_elements - 1)
-            self._add(newline + tags.end_parameter)
-            # A final line end may belong to the next closing tag.
-            self._add(spaces.removesuffix("\n"))
-            scan.put_back(spaces[len(spaces.removesuffix("\n")) :])
-            return None
-        if not tags.values_on_own_lines:
-            self._add(newline)
-        while (yield from scan.phrase(tags.end_parameter)):
-            pass  # the tag was doubled
-        return starts_line or not self._is_block or "".join(self._line) != "<"
-
-    def _sees_sentence_go_on(self, spaces: str) -> Reading[bool]:
-        """Whether the tag before these spaces was only mentioned."""
-        if not spaces:
-            return (yield from self._scan.sees_any(",.;)`"))
-        return "\n" not in spaces and not (yield from self._scan.sees_any(_TAG_WORDS))
-
-    def _at_other_tag(self, newline: str, starts_line: bool) -> Reading[bool | None]:
-        """Returns None unless a tag follows that ends the value, whose own closing tag was then left out."""
-        scan, tags = self._scan, self._tags
-        if not tags.values_on_own_lines:
-            is_end = yield from scan.sees_any(self._next_tags)
-        elif (starts_line or not self._is_block) and (yield from scan.sees(tags.parameter)):
-            is_end = True
-        else:
-            is_end = yield from self._sees_end_of_call(starts_line or not self._is_block)
-        if is_end:
-            if (yield from scan.sees(tags.parameter)) and not (yield from scan.sees_any(self._next_parameters)):
-                return False
-            return not self._holds_closing_tag and not self._ends_in_remnant()
-        if scan.ends_within(*self._next_tags, tags.end_parameter):
+    def _read_function_end(self) -> Parsing[bool]:
+        """Reads the function's closing tag, and says whether the parameters before it were all of them."""
+        scanner = self._scanner
+        syntax = self._syntax
+        remnant = yield from self._read_to_call_end()
+        if remnant and not _is_damaged_tag(remnant, syntax.function_end):
             return False
-        element = tags.end_parameter.replace("/", "").removesuffix(">")
-        if not newline and tags.values_on_own_lines and (yield from scan.sees_any((f"{element}>", f"{element} "))):
-            self._open_elements += 1
-        self._add(newline or (yield from scan.take("<")))
-        return None
 
-    def _ends_in_remnant(self) -> bool:
-        """Whether the last line may be what is left of a closing tag, or of the line that the tag stood on."""
-        line = "".join(self._line).strip(SPACE)
-        if not line:
-            return self._tags.values_on_own_lines and self._has_lines
-        return bool(_TAG_REMNANT.search(line))
+        has_closing_tag = yield from scanner.take(syntax.function_end)
+        if has_closing_tag:
+            has_more_parameters = yield from scanner.take_sequence(syntax.parameter_start)
+            return not has_more_parameters
 
-    def _sees_end_of_call(self, is_place_for_tag: bool) -> Reading[bool]:
-        scan, tags = self._scan, self._tags
-        if is_place_for_tag:
-            followers = (tags.end_call, tags.function)
-            if (yield from scan.sees_any(tags.end_function + gap + tag for gap in ("\n", "") for tag in followers)):
-                return True
-            if (yield from scan.sees_last(tags.end_function)):
-                return True
-        for start in ("", f"{tags.end_function}\n"):
-            for end in ("", "\n"):
-                if (yield from scan.sees_last(start + tags.end_call + end)):
-                    return True
-        return False
+        has_later_tag = yield from scanner.peek_any(self._call_ends)
+        if not has_later_tag and (scanner.is_truncated or remnant == "<"):
+            return False
+        if remnant or (yield from scanner.peek(syntax.calls_end)):
+            return True
 
-    def _add(self, text: str) -> None:
-        self._sink(text)
-        _, newline, last_line = text.rpartition("\n")
-        if newline:
-            self._line = []
-            self._has_lines = True
-        self._line.append(last_line)
+        # Without a closing tag, only the schema can tell a finished call from an abandoned one.
+        if self._properties and not self._values:
+            return False
+        return required_by_any_branch(self._schema).issubset(self._values)
+
+    def _read_to_call_end(self) -> Parsing[str]:
+        start = self._scanner.position
+        yield from self._scanner.take_until(self._call_ends, discard)
+        return self._scanner.text_since(start).strip(WHITESPACE)
 
 
-def _is_damaged(text: str, tag: str) -> bool:
-    """Whether the text is that tag, cut short or misspelt."""
+def _is_damaged_tag(text: str, tag: str) -> bool:
+    """Says whether the text is that tag, cut short or misspelled."""
     if tag.startswith(text):
         return True
-    return len(text) < 2 * len(tag) and SequenceMatcher(None, text, tag).ratio() > 0.9
+    if len(text) >= 2 * len(tag):
+        return False
+    return SequenceMatcher(None, text, tag).ratio() > _MIN_TAG_SIMILARITY

@@ -1,73 +1,118 @@
-"""The forms in which models write tool calls."""
+"""The formats in which models write tool calls: the markers around the calls, and the syntax of each call."""
 
-from typing import Literal, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-from longstride.frontend.lark import Lark
-from longstride.frontend.parsers import xml_calls
-from longstride.frontend.parsers.dsml_calls import DsmlCalls
-from longstride.frontend.parsers.json_calls import JsonCalls
-from longstride.frontend.parsers.parts import CALL, DSML, END_CALL, GRANITE_CALL, LLAMA_CALL, Emit
-from longstride.frontend.parsers.scanner import Reading, Scanner
-from longstride.frontend.schemas import Schema
-from longstride.frontend.tools import Tools
+from longstride.frontend.tokenization.markers import (
+    DSML,
+    END_TOOL_CALL,
+    GRANITE_TOOL_CALL,
+    LLAMA_TOOL_CALL,
+    TOOL_CALL,
+)
+from longstride.frontend.tool_calling.syntaxes import (
+    DEEPSEEK_V4,
+    DEEPSEEK_V41,
+    JSON,
+    LLAMA_JSON,
+    XML,
+    CallSyntax,
+    DsmlSyntax,
+    JsonSyntax,
+)
 
 ToolFormatName = Literal["xml", "json", "dsml", "spaced_dsml", "granite", "llama3", "generic"]
 
 
-class Spelling(Protocol):
-    """Of one call, between the markers."""
+class UnmarkedCall(NamedTuple):
+    """The texts around a tool's name that surely make a call, even where the model left out the start marker."""
 
-    OPENING: str
-
-    def read(self, scan: Scanner, tools: Tools, emit: Emit) -> Reading[bool]:
-        """Emits the call that begins here, and says whether it was one."""
-
-    def grammar(self, lark: Lark, name: str, parameters: Schema | None, strict: bool) -> str:
-        """For a call of this tool, with any arguments if there are no `parameters`."""
+    before_name: str
+    after_name: str
 
 
-class ToolFormat(NamedTuple):
-    call: str
-    end_call: str  # empty if nothing closes the calls
-    spellings: tuple[Spelling, ...]  # all are understood, and grammars ask for the first
-    unmarked: tuple[str, str] | None = (
-        None  # around a tool's name, these are surely a call, even without `call` before them
-    )
-    synonyms: tuple[str, ...] = ()  # of `call`, which start a grammar as it does
-    misspelt: tuple[str, ...] = ()  # what models write for `call` by mistake
-    one_block: bool = False  # all of an answer's calls share one pair of markers, which an empty line sets off
-    list_start: str = ""  # between `call` and the first call of a block
+@dataclass(frozen=True)
+class ToolFormat:
+    start_marker: str
+    end_marker: str  # empty if nothing closes the calls
+    syntaxes: tuple[CallSyntax, ...]  # the parser reads them all, and grammars ask for the first
+
+    # A block is the calls between one pair of markers.
+    has_single_block: bool = False  # all of an output's calls share one block, which an empty line sets off
+    list_start: str = ""  # between the start marker and a block's first call
     separator: str = ""  # between the calls of a block
-    leading: JsonCalls | None = None  # an output may begin with such a call, without `call` before it
-    marker_is_optional: bool = False  # that is the model's usual way, so strict tools are called so too
-    ends_with_calls: bool = False  # the model was not trained to stop after its calls, and would invent their results
+
+    other_start_markers: tuple[str, ...] = ()  # these start a grammar as the start marker does
+    misspelled_markers: tuple[str, ...] = ()  # what models write for the start marker by mistake
+    unmarked_call: UnmarkedCall | None = None
+    leading_syntax: JsonSyntax | None = None  # an output may begin with such a call, without the start marker
+    is_marker_optional: bool = False  # that is the model's usual way, so strict tools are called so too
+    calls_end_output: bool = False  # the model was not trained to stop after its calls, and would invent their results
 
     @property
-    def call_markers(self) -> tuple[str, ...]:
-        return (self.call, *self.synonyms)
+    def start_markers(self) -> tuple[str, ...]:
+        return (self.start_marker, *self.other_start_markers)
+
+    @property
+    def main_syntax(self) -> CallSyntax:
+        """The syntax that the model was trained on."""
+        return self.syntaxes[0]
 
 
-def _dsml(tags: DsmlCalls, *misspelt: str) -> ToolFormat:
-    slips = tuple(f"<{DSML}{name}>" for name in misspelt)
-    return ToolFormat(tags.call, tags.end_call, (tags,), (tags.OPENING, '"'), misspelt=slips, one_block=True)
+def _dsml_format(syntax: DsmlSyntax, misspelled_markers: tuple[str, ...] = ()) -> ToolFormat:
+    return ToolFormat(
+        start_marker=syntax.calls_start,
+        end_marker=syntax.calls_end,
+        syntaxes=(syntax,),
+        has_single_block=True,
+        misspelled_markers=misspelled_markers,
+        unmarked_call=UnmarkedCall(before_name=syntax.opening, after_name='"'),
+    )
 
 
-_UNMARKED_XML = (xml_calls.OPENING, ">\n<")
-_JSON = JsonCalls("arguments")
-_LLAMA_JSON = JsonCalls("parameters")
+_UNMARKED_XML_CALL = UnmarkedCall(before_name=XML.opening, after_name=">\n<")
 
 TOOL_FORMATS: dict[ToolFormatName, ToolFormat] = {
-    "xml": ToolFormat(CALL, END_CALL, (xml_calls, _JSON), _UNMARKED_XML),
-    "json": ToolFormat(CALL, END_CALL, (_JSON, xml_calls), _UNMARKED_XML),
-    "dsml": _dsml(DsmlCalls("tool_calls", "invoke", "parameter"), "toolcalls", "tool"),
-    "spaced_dsml": _dsml(DsmlCalls(" calls", " invoke", " parameter")),
-    # Granite 3.1 writes <tool_call>, though its template asks for the other marker.
+    "xml": ToolFormat(
+        start_marker=TOOL_CALL,
+        end_marker=END_TOOL_CALL,
+        syntaxes=(XML, JSON),
+        unmarked_call=_UNMARKED_XML_CALL,
+    ),
+    "json": ToolFormat(
+        start_marker=TOOL_CALL,
+        end_marker=END_TOOL_CALL,
+        syntaxes=(JSON, XML),
+        unmarked_call=_UNMARKED_XML_CALL,
+    ),
+    "dsml": _dsml_format(DEEPSEEK_V4, misspelled_markers=(f"<{DSML}toolcalls>", f"<{DSML}tool>")),
+    "spaced_dsml": _dsml_format(DEEPSEEK_V41),
     "granite": ToolFormat(
-        GRANITE_CALL, "]", (_JSON,), synonyms=(CALL,), one_block=True, list_start="[", separator=",", leading=_JSON
+        start_marker=GRANITE_TOOL_CALL,
+        end_marker="]",
+        syntaxes=(JSON,),
+        has_single_block=True,
+        list_start="[",
+        separator=",",
+        other_start_markers=(TOOL_CALL,),  # Granite 3.1 writes this, though its template asks for the other
+        leading_syntax=JSON,
     ),
     "llama3": ToolFormat(
-        LLAMA_CALL, "", (_LLAMA_JSON,), one_block=True, separator=";", leading=_LLAMA_JSON, marker_is_optional=True
+        start_marker=LLAMA_TOOL_CALL,
+        end_marker="",
+        syntaxes=(LLAMA_JSON,),
+        has_single_block=True,
+        separator=";",
+        leading_syntax=LLAMA_JSON,
+        is_marker_optional=True,
     ),
-    # What tool_prompt.py asks of a model that has no format of its own.
-    "generic": ToolFormat(CALL, END_CALL, (_JSON, xml_calls), _UNMARKED_XML, leading=_JSON, ends_with_calls=True),
+    # What chat/tool_prompt.py asks of a model that has no format of its own.
+    "generic": ToolFormat(
+        start_marker=TOOL_CALL,
+        end_marker=END_TOOL_CALL,
+        syntaxes=(JSON, XML),
+        unmarked_call=_UNMARKED_XML_CALL,
+        leading_syntax=JSON,
+        calls_end_output=True,
+    ),
 }

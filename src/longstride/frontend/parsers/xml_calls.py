@@ -1,92 +1,63 @@
-"""Qwen3.5's form of a tool call: <function=add><parameter=x>1</parameter></function>, each on its own line.
+"""Parses a tool call in Qwen3.5's syntax: <function=add><parameter=x>1</parameter></function>."""
 
-A string is written bare and any other value as JSON, so only the schema tells 1 from "1".
-"""
-
-import re
 from functools import partial
+from itertools import product
 
-from longstride.errors import RequestError
-from longstride.frontend import schemas
-from longstride.frontend.lark import Lark, literal
-from longstride.frontend.parsers.bare_values import needs_quotes, strings
-from longstride.frontend.parsers.parts import END_CALL, Emit
-from longstride.frontend.parsers.scanner import Reading, Scanner
-from longstride.frontend.parsers.tagged_calls import Head, ParameterReader, Tags
-from longstride.frontend.schemas import Schema
-from longstride.frontend.tools import NAME, Tools
+from longstride.frontend.parsers.parts import Emit
+from longstride.frontend.parsers.scanner import Parsing, Scanner
+from longstride.frontend.parsers.tagged_calls import ParameterTag, TaggedCallReader
+from longstride.frontend.schemas.inspection import Schema, allowed_types, listed_properties
+from longstride.frontend.tool_calling.bare_strings import is_bare_string
+from longstride.frontend.tool_calling.syntaxes import TaggedSyntax, XmlSyntax
+from longstride.frontend.tools import NAME_CHARACTERS, Tools
 
-OPENING, _END_FUNCTION = "<function=", "</function>"
-_PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
-_TAGS = Tags(OPENING, _END_FUNCTION, _PARAMETER, _END_PARAMETER, END_CALL, key_end=">", values_on_own_lines=True)
-_KEY = re.compile(r"[^>\n]*")
-_NULLS = [start + word + end for start in ("", "\n") for word in ("null", "None") for end in ("\n<", "</")]
+# A value that is only null or None, up to the start of the tag after it.
+_NULL_VALUES = ["".join(pieces) for pieces in product(("", "\n"), ("null", "None"), ("\n<", "</"))]
 
 
-def read(scan: Scanner, tools: Tools, emit: Emit) -> Reading[bool]:
-    yield from scan.take(OPENING)
-    name = yield from scan.run(NAME)
-    if not name or not (yield from scan.take(">")):
+def parse_xml_call(scanner: Scanner, syntax: XmlSyntax, tools: Tools, emit: Emit) -> Parsing[bool]:
+    """Emits the call that begins here, and says whether it was one."""
+    yield from scanner.take(syntax.opening)
+    name = yield from scanner.take_run(NAME_CHARACTERS)
+    if not name:
         return False
+    if not (yield from scanner.take(">")):
+        return False
+
     emit("call", name)
-    reader = ParameterReader(scan, _TAGS, tools.parameters(name), partial(emit, "arguments"))
-    yield from reader.read(f"{OPENING}{name}>", _read_head)
+    schema = tools.parameters_of(name)
+    reader = TaggedCallReader(scanner, syntax, _read_parameter_tag, schema, partial(emit, "arguments"))
+    yield from reader.read(function_tag=f"{syntax.opening}{name}>")
     return True
 
 
-def _read_head(scan: Scanner, root: Schema) -> Reading[Head | None]:
-    written = yield from scan.run(_KEY)
-    if not (yield from scan.take(">")):
+def _read_parameter_tag(scanner: Scanner, syntax: TaggedSyntax, root: Schema) -> Parsing[ParameterTag | None]:
+    written_key = yield from scanner.take_run(syntax.key_characters)
+    if not (yield from scanner.take(">")):
         return None
-    if (yield from scan.sees(">\n")):
-        yield from scan.take(">")
-    members = schemas.properties(root)
-    key = written if written in members else written.strip(" =\"'")
-    if key not in members and (not key or "<" in key or key != written):
+    if (yield from scanner.peek(">\n")):  # the model doubled the bracket
+        yield from scanner.take(">")
+
+    properties = listed_properties(root)
+    key = _intended_key(written_key, properties)
+    if key is None:
         return None
-    schema = members.get(key)
-    is_string = _is_bare(schema, root)
-    if "null" in schemas.types(schema, root) and (yield from scan.sees_any(_NULLS)):
-        is_string = False
-    return Head(f"{_PARAMETER}{written}>", key, is_string)
+
+    schema = properties.get(key)
+    is_null = False
+    if "null" in allowed_types(schema, root):
+        is_null = yield from scanner.peek_any(_NULL_VALUES)
+    is_string = not is_null and is_bare_string(schema, root)
+    return ParameterTag(f"{syntax.parameter_start}{written_key}>", key, is_string)
 
 
-def _is_bare(schema: object, root: Schema) -> bool:
-    return schemas.types(schema, root) - {"null"} == {"string"} and not needs_quotes(schema, root)
-
-
-def grammar(lark: Lark, name: str, parameters: Schema | None, strict: bool) -> str:
-    end = literal(f"\n{_END_PARAMETER}\n")
-    if parameters is None or not (strict or schemas.properties(parameters)):
-        body = [rf"({literal(_PARAMETER)} /[^>\n]{{1,256}}>\n/ {lark.terminal(f'({_bare({})}) {end}')})*"]
-    else:
-        body, required = [], schemas.required(parameters, f"the schema of {name}")
-        members = schemas.properties(parameters)
-        for key in members | dict.fromkeys(required):
-            if not _KEY.fullmatch(key):
-                raise RequestError(f"this model cannot spell the parameter {key!r} of {name}; rename it")
-            if _is_bare(schema := members.get(key, {}), parameters):
-                leaves = filter(schemas.is_leaf, schemas.branches(schema, parameters))
-                value = lark.terminal(f"({' | '.join(map(_bare, leaves))}) {end}")
-            else:
-                spellings = [lark.json(schemas.standalone(schema, parameters), strict=strict)]
-                value = f"({' | '.join(spellings + _python_words(schema, parameters))}) {end}"
-            head = literal(f"{_PARAMETER}{key}>\n")
-            body.append(f"({head} {value})" + "?" * (key not in required))
-    return " ".join([literal(f"{OPENING}{name}>\n"), *body, literal(f"{_END_FUNCTION}\n")])
-
-
-def _python_words(schema: object, root: Schema) -> list[str]:
-    """Those that are sure to fit. A model denied the None that its template taught it might write 0."""
-    for branch in schemas.branches(schema, root):
-        if branch.keys() & {"const", "enum", "allOf", "oneOf", *(() if schemas.is_leaf(branch) else ("type",))}:
-            return []
-    types = schemas.types(schema, root)
-    return ['"True" | "False"'] * ("boolean" in types) + ['"None"'] * ("null" in types)
-
-
-def _bare(schema: Schema) -> str:
-    """A regular expression for the strings of a schema, and its null."""
-    values = schemas.choices(schema)
-    null = "null" in schemas.types(schema, {}) and (values is None or None in values)
-    return " | ".join(strings(schema, (_PARAMETER, _END_PARAMETER, _END_FUNCTION)) + ['"null"'] * null)
+def _intended_key(written_key: str, properties: Schema) -> str | None:
+    """Forgives stray quotes and spaces around a key that the schema lists. Any other key must be flawless."""
+    if written_key in properties:
+        return written_key
+    key = written_key.strip(" =\"'")
+    if key in properties:
+        return key
+    if not key or "<" in key or key != written_key:
+        return None
+    return key

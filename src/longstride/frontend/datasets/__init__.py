@@ -1,0 +1,1 @@
+"""Reads the files of prompts and problems that users give to benchmarks and to training."""
