@@ -1,4 +1,4 @@
-"""A tiny model that thinks and calls tools as Qwen does, and says what a test tells it to."""
+"""A tiny model that reasons and calls tools as Qwen does, and says what a test tells it to."""
 
 import json
 
@@ -39,43 +39,57 @@ TEMPLATE = r"""
 
 
 def tool(name, properties=None, *, strict=False, **schema):
+    """Returns a tool's definition in OpenAI's form. Other keywords go into its schema."""
     parameters = {"type": "object", "properties": properties or {}, **schema}
     return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": strict}}
 
 
 def xml_call(name, **arguments):
-    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
-    parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
-    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+    lines = ["<tool_call>", f"<function={name}>"]
+    for key, value in arguments.items():
+        text = value if isinstance(value, str) else json.dumps(value)
+        lines += [f"<parameter={key}>", text, "</parameter>"]
+    lines += ["</function>", "</tool_call>"]
+    return "\n".join(lines)
 
 
 def json_call(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{call}\n</tool_call>"
 
 
 def dsml_calls(*calls, spaced=False):
-    """DeepSeek-V4's block, or V4.1's, of calls that are each a name and its arguments."""
-    block, mark = (f"{DSML} calls", f"{DSML} ") if spaced else (f"{DSML}tool_calls", DSML)
+    """Returns DeepSeek-V4's block, or with `spaced` V4.1's, of calls that are each a name and its arguments."""
+    block = f"{DSML} calls" if spaced else f"{DSML}tool_calls"
+    prefix = f"{DSML} " if spaced else DSML
+
     lines = [f"<{block}>"]
     for name, arguments in calls:
-        lines.append(f'<{mark}invoke name="{name}">')
+        lines.append(f'<{prefix}invoke name="{name}">')
         for key, value in arguments.items():
-            flag, text = ("true", value) if isinstance(value, str) else ("false", json.dumps(value, ensure_ascii=False))
-            lines.append(f'<{mark}parameter name="{key}" string="{flag}">{text}</{mark}parameter>')
-        lines += [""] * (spaced and not arguments) + [f"</{mark}invoke>"]
-    return "\n".join([*lines, f"</{block}>"])
+            is_string = isinstance(value, str)
+            text = value if is_string else json.dumps(value, ensure_ascii=False)
+            opening_tag = f'<{prefix}parameter name="{key}" string="{json.dumps(is_string)}">'
+            lines.append(f"{opening_tag}{text}</{prefix}parameter>")
+        if spaced and not arguments:
+            lines.append("")
+        lines.append(f"</{prefix}invoke>")
+    lines.append(f"</{block}>")
+    return "\n".join(lines)
 
 
-def written_calls(form, *calls):
-    """An output of these calls, each a name and its arguments, in any format."""
-    if form.endswith("dsml"):
-        return dsml_calls(*calls, spaced=form == "spaced_dsml")
-    if form == "granite":
-        return "<|tool_call|>" + json.dumps([{"name": name, "arguments": arguments} for name, arguments in calls])
-    if form == "llama3":
-        return "; ".join(json.dumps({"name": name, "parameters": arguments}) for name, arguments in calls)
-    write = xml_call if form == "xml" else json_call
-    return "\n".join(write(name, **arguments) for name, arguments in calls)
+def format_calls(tool_format, *calls):
+    """Returns an output of these calls, each a name and its arguments, in any tool format."""
+    if tool_format.endswith("dsml"):
+        return dsml_calls(*calls, spaced=tool_format == "spaced_dsml")
+    if tool_format == "granite":
+        objects = [{"name": name, "arguments": arguments} for name, arguments in calls]
+        return "<|tool_call|>" + json.dumps(objects)
+    if tool_format == "llama3":
+        objects = [{"name": name, "parameters": arguments} for name, arguments in calls]
+        return "; ".join(map(json.dumps, objects))
+    format_call = xml_call if tool_format == "xml" else json_call
+    return "\n".join(format_call(name, **arguments) for name, arguments in calls)
 
 
 def write_tokenizer(folder, markers="added"):
@@ -92,44 +106,58 @@ def write_agent(folder, markers="added"):
     return write_tokenizer(folder, markers)
 
 
-def permits(mask, token):
-    return mask is None or bool(mask[token // 32] >> token % 32 & 1)
+def permits(bitmask, token):
+    """Says whether a token bitmask allows the token. None allows every token."""
+    if bitmask is None:
+        return True
+    word, bit = divmod(token, 32)
+    return bool((bitmask[word] >> bit) & 1)
 
 
-class Script:
-    """Stands in for a trained model: it picks its tokens until the request's own guide forbids one."""
+class ScriptedMatcher:
+    """Stands in for a trained model: it forces its tokens until the request's own grammar matcher forbids one."""
 
-    def __init__(self, tokens, guide):
-        self.tokens, self.guide = list(tokens), guide
+    def __init__(self, tokens, matcher):
+        self._tokens = list(tokens)
+        self._matcher = matcher
 
     def allowed(self, drafts):
-        masks = self.guide.allowed(drafts) if self.guide else [None] * (len(drafts) + 1)
-        for index, token in enumerate(self.tokens[: len(masks)]):
-            if not permits(masks[index], token):
+        bitmasks = [None] * (len(drafts) + 1)
+        if self._matcher:
+            bitmasks = self._matcher.allowed(drafts)
+
+        for index, token in enumerate(self._tokens[: len(bitmasks)]):
+            if not permits(bitmasks[index], token):
                 break
-            masks[index] = np.packbits(np.arange(VOCAB_SIZE) == token, bitorder="little").view(np.int32)
-            if list(drafts[index : index + 1]) != [token]:
-                return masks[: index + 1]
-        return masks
+            is_token = np.arange(VOCAB_SIZE) == token
+            bitmasks[index] = np.packbits(is_token, bitorder="little").view(np.int32)
+            if index == len(drafts) or drafts[index] != token:
+                return bitmasks[: index + 1]
+        return bitmasks
 
     def advance(self, token):
-        self.tokens = self.tokens[1:] if self.tokens[:1] == [token] else []
-        if self.guide:
-            self.guide.advance(token)
+        follows_script = self._tokens[:1] == [token]
+        self._tokens = self._tokens[1:] if follows_script else []
+        if self._matcher:
+            self._matcher.advance(token)
 
 
 class Director:
-    """Gives the answers that a pipeline runs a script, and keeps the latest prompt."""
+    """Scripts the outputs of a front end's requests, and keeps the latest prompt."""
 
-    def __init__(self, pipeline):
-        self.tokens, self.prompt_ids = [], []
-        self._tokenizer = pipeline.tokenizer
-        self._build_constraints = pipeline.constraint_builder
-        self._engine = pipeline.client.engine
-        pipeline.client.add = self.add
+    def __init__(self, front_end):
+        self.tokens = []
+        self.prompt_ids = []
+        self._tokenizer = front_end.tokenizer
+        self._build_constraints = front_end.constraint_builder
+        self._engine = front_end.client.engine
+        front_end.client.add = self.add
 
     def says(self, text):
-        self.tokens = [*self._tokenizer.encode(text, add_special_tokens=False), EOS] if text else []
+        """Sets the text of every later output. An empty text leaves the model free."""
+        self.tokens = []
+        if text:
+            self.tokens = [*self._tokenizer.encode(text, add_special_tokens=False), EOS]
 
     @property
     def prompt(self):
@@ -140,5 +168,5 @@ class Director:
         constraints = None
         if self.tokens:
             constraints = self._build_constraints(request)
-            constraints = constraints._replace(grammar=Script(self.tokens, constraints.grammar))
+            constraints = constraints._replace(grammar=ScriptedMatcher(self.tokens, constraints.grammar))
         self._engine.add(request, constraints)

@@ -19,6 +19,7 @@ _CORPUS = ["the quick brown fox jumps over the lazy dog, and then the other dog 
 
 
 def byte_level() -> Tokenizer:
+    """Returns a byte-level BPE tokenizer, as Qwen and Llama 3 have."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -31,25 +32,30 @@ def byte_level() -> Tokenizer:
 
 
 def with_qwen2s_pattern() -> Tokenizer:
-    """It is trained under Qwen3.5's pattern, so each of `MARKED_WORDS` is one token."""
+    """Returns a tokenizer with Qwen2's split pattern. Under Qwen3.5's, each of `MARKED_WORDS` is one token."""
 
-    def splitter(name):
+    def pre_tokenizer(name):
         words = pre_tokenizers.Split(Regex(PRE_TOKENIZERS[name][0]), "isolated")
         return pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = splitter("qwen35")
+    tokenizer.pre_tokenizer = pre_tokenizer("qwen35")
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(special_tokens=SPECIALS, initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator([MARKED_WORDS], trainer)
-    tokenizer.pre_tokenizer = splitter("qwen2")
+    tokenizer.pre_tokenizer = pre_tokenizer("qwen2")
     return tokenizer
 
 
 def sentencepiece() -> Tokenizer:
+    """Returns a SentencePiece tokenizer with byte fallback, as Llama 2 has."""
     merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "▁")]
-    spellings = [*SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdefghijklmnopqrstuvwxyz"]
-    vocabulary = {spelling: token for token, spelling in enumerate([*spellings, *map("".join, merges)])}
+    spellings = list(SPECIALS)
+    spellings += [f"<0x{byte:02X}>" for byte in range(256)]
+    spellings += "▁abcdefghijklmnopqrstuvwxyz"
+    spellings += [left + right for left, right in merges]
+    vocabulary = {spelling: token for token, spelling in enumerate(spellings)}
+
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
     tokenizer.add_special_tokens(SPECIALS)
     tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
@@ -60,15 +66,20 @@ def sentencepiece() -> Tokenizer:
 
 
 def save(tokenizer: Tokenizer, folder: Path, **config) -> Path:
-    """The tokenizer adds a BOS, and so does its chat template."""
+    """Writes the tokenizer's files. The tokenizer adds a BOS, and so does its chat template."""
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     tokenizer.save(str(folder / "tokenizer.json"))
-    defaults = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(defaults | {"chat_template": TEMPLATE} | config))
+    defaults = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "chat_template": TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(defaults | config))
     return folder
 
 
 def write_model(folder: Path) -> Path:
-    """A random hybrid model. Like Qwen3.5, it has more ids than its tokenizer, and its config names another EOS."""
+    """Writes a random hybrid model. Like Qwen3.5, it has more ids than its tokenizer, and its own EOS."""
     write_checkpoint(folder, vocab_size=VOCAB_SIZE, eos_token_id=2)
     return save(byte_level(), folder)

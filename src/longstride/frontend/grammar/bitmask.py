@@ -5,7 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-TokenBitmask = NDArray[np.int32]
+from longstride.engine.protocol import TokenBitmask
+
+BitmaskWords = NDArray[np.int32]  # a `TokenBitmask` that is not None
 
 BITS_PER_WORD = 32
 
@@ -14,7 +16,7 @@ def num_bitmask_words(vocab_size: int) -> int:
     return (vocab_size + BITS_PER_WORD - 1) // BITS_PER_WORD
 
 
-def bitmask_of(tokens: Iterable[int], vocab_size: int) -> TokenBitmask:
+def bitmask_of(tokens: Iterable[int], vocab_size: int) -> BitmaskWords:
     """Returns a bitmask that allows only these tokens. Ids past the vocabulary are ignored."""
     words = np.zeros(num_bitmask_words(vocab_size), np.uint32)
     for token in tokens:
@@ -24,7 +26,7 @@ def bitmask_of(tokens: Iterable[int], vocab_size: int) -> TokenBitmask:
     return words.view(np.int32)
 
 
-def full_bitmask(vocab_size: int) -> TokenBitmask:
+def full_bitmask(vocab_size: int) -> BitmaskWords:
     """Returns a bitmask that allows every token, and no id past the vocabulary."""
     words = np.full(num_bitmask_words(vocab_size), 0xFFFFFFFF, np.uint32)
     num_unused_bits = -vocab_size % BITS_PER_WORD
@@ -32,7 +34,7 @@ def full_bitmask(vocab_size: int) -> TokenBitmask:
     return words.view(np.int32)
 
 
-def is_allowed(bitmask: TokenBitmask | None, token: int) -> bool:
+def is_allowed(bitmask: TokenBitmask, token: int) -> bool:
     """Says whether the token's bit is set. No bitmask allows every token."""
     if bitmask is None:
         return True

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from longstride.engine.protocol import GrammarSpec, ReasoningState
+from longstride.engine.protocol import GrammarSpec, ReasoningState, TokenBitmask
 from longstride.errors import RequestError
 from longstride.frontend.grammar.backend import GrammarBackend
-from longstride.frontend.grammar.bitmask import TokenBitmask, bitmask_of, full_bitmask, is_allowed
+from longstride.frontend.grammar.bitmask import BitmaskWords, bitmask_of, full_bitmask, is_allowed
 from longstride.frontend.grammar.rewindable import RewindableMatcher
 from longstride.frontend.tokenization.markers import END_THINK, THINK, WHITESPACE
 
@@ -58,7 +58,7 @@ class StructuredOutputMatcher:
         self._stop_bitmask = bitmask_of(self._stop_tokens, self._vocab_size)
         self._full_bitmask = full_bitmask(self._vocab_size)
 
-    def allowed(self, drafts: Sequence[int]) -> list[TokenBitmask | None]:
+    def allowed(self, drafts: Sequence[int]) -> list[TokenBitmask]:
         """Returns the bitmask of the next token, and one after each draft token, as far as the drafts are allowed."""
         deadline = time.thread_time() + _MAX_DRAFT_SECONDS
         position = self._position
@@ -126,7 +126,7 @@ class StructuredOutputMatcher:
         end_tokens = self._spec.reasoning_end_tokens
         return end_tokens[num_forced % len(end_tokens)]
 
-    def _bitmask_at(self, position: _Position) -> TokenBitmask | None:
+    def _bitmask_at(self, position: _Position) -> TokenBitmask:
         forced_token = self._forced_token(position)
         if forced_token is not None:
             return bitmask_of([forced_token], self._vocab_size)
@@ -135,7 +135,7 @@ class StructuredOutputMatcher:
         position.grammar.rewind_to(position.num_grammar_tokens)
         return self._grammar_bitmask(position.grammar)
 
-    def _grammar_bitmask(self, grammar: RewindableMatcher) -> TokenBitmask:
+    def _grammar_bitmask(self, grammar: RewindableMatcher) -> BitmaskWords:
         """Allows stop tokens once the grammar is complete, and before that only if nothing else can go on with it."""
         bitmask = grammar.next_token_bitmask()
         if grammar.is_complete:
@@ -148,7 +148,7 @@ class StructuredOutputMatcher:
             raise RequestError("no token of this model can go on with or end the output; change the schema")
         return bitmask
 
-    def _free_text_bitmask(self, position: _Position) -> TokenBitmask | None:
+    def _free_text_bitmask(self, position: _Position) -> TokenBitmask:
         """Bans only stopping before a structured output, and running past a marker with text that no grammar sees."""
         is_reasoning = position.reasoning_state is ReasoningState.OPEN
         awaits_grammar = is_reasoning and self._after_reasoning_grammar is not None

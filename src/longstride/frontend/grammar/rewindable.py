@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from longstride.errors import RequestError
-from longstride.frontend.grammar.bitmask import TokenBitmask
+from longstride.frontend.grammar.bitmask import BitmaskWords
 
 if TYPE_CHECKING:  # llguidance is imported by the first request that needs it
     from llguidance import LLMatcher
@@ -40,7 +40,7 @@ class RewindableMatcher:
         raise_if_failed(self._matcher)
         self._tokens.append(token)
 
-    def next_token_bitmask(self) -> TokenBitmask:
+    def next_token_bitmask(self) -> BitmaskWords:
         """Returns the tokens with text that may come next."""
         data = self._matcher.compute_bitmask()
         raise_if_failed(self._matcher)

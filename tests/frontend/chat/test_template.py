@@ -5,14 +5,15 @@ from transformers import AutoTokenizer
 
 from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError, RequestError
-from longstride.frontend.chat.efforts import EFFORTS
+from longstride.frontend.chat.reasoning_effort import REASONING_EFFORTS
 from longstride.frontend.chat.template import ChatTemplate
 from longstride.frontend.tokenizer import Tokenizer
 from tests.checkpoints import SMOLLM
 from tests.frontend.agents import TEMPLATE
+from tests.frontend.chat.messages import message, text_parts, tool_call_message
 from tests.frontend.vocabularies import byte_level, save
 
-HELLO = [{"role": "user", "content": "hello {{ 1 + 1 }}"}]
+HELLO = [message("user", "hello {{ 1 + 1 }}")]
 EVERY_FEATURE = """{{ bos_token }}year {{ strftime_now('%Y') | length }}
 {% for message in messages %}
     {% if message.role == 'system' %}{% continue %}{% endif %}
@@ -24,10 +25,11 @@ EVERY_FEATURE = """{{ bos_token }}year {{ strftime_now('%Y') | length }}
 {% endfor %}
 {{ tools is none }} {{ flavour }}{% if add_generation_prompt %}{{ eos_token }}{% endif %}
 """
+CLEAN = "{% for m in messages %}\n{{ m.role + ': ' + m.content -}}\n{% endfor %}\n{% if 1 %}\nyou:\n{% endif %}\n"
 
 
-def load(name, given=None):
-    source = ModelSource(str(name))
+def load_template(model, given=None):
+    source = ModelSource(str(model))
     return ChatTemplate(source, Tokenizer(source).named_tokens, given)
 
 
@@ -36,58 +38,63 @@ def folder(tmp_path):
     return save(byte_level(), tmp_path, chat_template=EVERY_FEATURE)
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.hub)])
-def test_matches_transformers(folder, real):
-    name = SMOLLM if real else folder
+@pytest.mark.parametrize("is_real_model", [False, pytest.param(True, marks=pytest.mark.hub)])
+def test_prompts_match_transformers(folder, is_real_model):
+    model = SMOLLM if is_real_model else folder
     messages = [
-        {"role": "system", "content": "Be brief."},
-        {"role": "user", "content": "<é> & 'so' {{ on }}"},
-        {"role": "assistant", "content": " yes "},
+        message("system", "Be brief."),
+        message("user", "<é> & 'so' {{ on }}"),
+        message("assistant", " yes "),
         *HELLO,
     ]
-    expected = AutoTokenizer.from_pretrained(name).apply_chat_template(
-        messages, tokenize=False, add_generation_prompt=True, flavour="mint"
-    )
-    assert load(name).render(messages, {"flavour": "mint"}) == expected
+    oracle = AutoTokenizer.from_pretrained(model)
+    expected = oracle.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, flavour="mint")
+    assert load_template(model).render(messages, {"flavour": "mint"}) == expected
 
 
 def test_the_flag_wins_over_the_file_and_the_file_over_the_config(tmp_path):
-    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "config"}]
-    folder = save(byte_level(), tmp_path, chat_template=named)
-    assert load(folder).render(HELLO) == "config"
+    named_templates = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "config"}]
+    folder = save(byte_level(), tmp_path, chat_template=named_templates)
+    assert load_template(folder).render(HELLO) == "config"
+
     (folder / "chat_template.jinja").write_text("file")
-    assert load(folder).render(HELLO) == "file"
-    (folder / "mine.jinja").write_text("flag")
-    assert load(folder, folder / "mine.jinja").render(HELLO) == "flag"
-    assert load(folder, "{{ 'inline' }}").render(HELLO) == "inline"
+    assert load_template(folder).render(HELLO) == "file"
+
+    given = folder / "mine.jinja"
+    given.write_text("flag")
+    assert load_template(folder, given).render(HELLO) == "flag"
+    assert load_template(folder, "{{ 'inline' }}").render(HELLO) == "inline"
 
 
-def test_messages_as_agents_send_them(folder):
-    def parts(name):
-        return [{"type": "text", "text": f"{name}1 "}, {"type": "text", "text": f"{name}2"}]
-
+def test_messages_are_taken_as_agents_send_them(folder):
     call = {"id": "0", "type": "function", "function": {"name": "add", "arguments": '{"x": 7}'}}
     messages = [
-        *({"role": role, "content": parts(role[0])} for role in ("system", "developer", "user", "assistant")),
-        {"role": "assistant", "content": None, "tool_calls": [call]},
-        {"role": "tool", "content": parts("t"), "tool_call_id": "0"},
+        message("system", text_parts("s1 ", "s2")),
+        message("developer", text_parts("d1 ", "d2")),
+        message("user", text_parts("u1 ", "u2")),
+        message("assistant", text_parts("a1 ", "a2")),
+        message("assistant", None, tool_calls=[call]),
+        message("tool", text_parts("t1 ", "t2"), tool_call_id="0"),
     ]
     template = (
         "{% for m in messages %}{{ m.role + ':' + m.content }}"
         "{% for call in m.tool_calls %}{{ call.function.arguments.x }}{% endfor %}|{% endfor %}"
     )
     expected = "system:s1 s2|system:d1 d2|user:u1 u2|assistant:a1 a2|assistant:7|tool:t1 t2|"
-    assert load(folder, template).render(messages) == expected
+    assert load_template(folder, template).render(messages) == expected
 
 
 def test_a_template_that_wants_one_system_message_and_a_user_gets_them(folder):
-    def render(*turns):
-        messages = [{"role": role, "content": role[0] + str(index)} for index, role in enumerate(turns)]
-        return load(folder, TEMPLATE).render(messages, {"add_generation_prompt": False}).replace("<|turn|>", "")
+    template = load_template(folder, TEMPLATE)
+
+    def render(*roles):
+        messages = [message(role, f"{role[0]}{index}") for index, role in enumerate(roles)]
+        prompt = template.render(messages, {"add_generation_prompt": False})
+        return prompt.replace("<|turn|>", "")
 
     assert render("system", "developer") == "system:s0\n\nd1</s>user:</s>"
-    late = render("user", "system", "assistant", "system", "system")
-    assert late == "user:u0\n\ns1</s>assistant:a2</s>user:s3\n\ns4</s>"
+    with_late_system = render("user", "system", "assistant", "system", "system")
+    assert with_late_system == "user:u0\n\ns1</s>assistant:a2</s>user:s3\n\ns4</s>"
 
 
 @pytest.mark.parametrize(
@@ -95,18 +102,20 @@ def test_a_template_that_wants_one_system_message_and_a_user_gets_them(folder):
     [("", "{}"), (None, "{}"), ('{"x": ', "{}"), ("[1]", "{}"), ({"x": 1}, '{"x": 1}'), (r'"{\"x\": 1}"', '{"x": 1}')],
 )
 def test_earlier_arguments_of_any_kind_are_taken(folder, arguments, shown):
-    messages = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
-    assert load(folder, "{{ messages[-1].tool_calls[0].function.arguments | tojson }}").render(messages) == shown
+    template = load_template(folder, "{{ messages[-1].tool_calls[0].function.arguments | tojson }}")
+    call_message = tool_call_message("f", arguments)
+    del call_message["content"]
+    assert template.render([call_message]) == shown
 
 
 def test_variables_replace_neither_messages_nor_functions(folder):
-    template = load(folder, "{{ messages[0].content }} {{ range(2) | list }} {{ flavour }}")
+    template = load_template(folder, "{{ messages[0].content }} {{ range(2) | list }} {{ flavour }}")
     variables = {"messages": [], "range": "mine", "flavour": "{{ 2 + 2 }}"}
     assert template.render(HELLO, variables) == "hello {{ 1 + 1 }} [0, 1] {{ 2 + 2 }}"
 
 
 @pytest.mark.parametrize(
-    ("messages", "complaint"),
+    ("messages", "cause"),
     [
         ([], "at least one"),
         (["hello"], r"messages\[0\] must be an object"),
@@ -118,13 +127,13 @@ def test_variables_replace_neither_messages_nor_functions(folder):
         ([{"role": "assistant", "tool_calls": [3]}], "function with a name"),
     ],
 )
-def test_bad_messages_are_named(folder, messages, complaint):
-    with pytest.raises(RequestError, match=complaint):
-        load(folder).render(messages)
+def test_bad_messages_are_refused_with_their_cause(folder, messages, cause):
+    with pytest.raises(RequestError, match=cause):
+        load_template(folder).render(messages)
 
 
 @pytest.mark.parametrize(
-    ("template", "complaint"),
+    ("template", "cause"),
     [
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ 1 // 0 }}", "by zero"),
@@ -132,45 +141,47 @@ def test_bad_messages_are_named(folder, messages, complaint):
         ("{{ messages.append(1) }}", "unsafe"),
     ],
 )
-def test_a_failing_template_refuses_the_request(folder, template, complaint):
-    with pytest.raises(RequestError, match=complaint):
-        load(folder, template).render(HELLO)
+def test_a_failing_template_refuses_the_request(folder, template, cause):
+    with pytest.raises(RequestError, match=cause):
+        load_template(folder, template).render(HELLO)
 
 
 def test_a_bad_flag_fails_at_once_and_a_missing_template_only_in_chat(tmp_path):
     folder = save(byte_level(), tmp_path, chat_template=None)
     with pytest.raises(LongstrideError, match=r"absent\.jinja"):
-        load(folder, folder / "absent.jinja")
+        load_template(folder, folder / "absent.jinja")
     with pytest.raises(LongstrideError, match="line 2"):
-        load(folder, "\n{% if %}")
-    template = load(folder)
+        load_template(folder, "\n{% if %}")
+
+    template = load_template(folder)
     with pytest.raises(RequestError, match="--chat-template"):
         template.render(HELLO)
 
 
 @pytest.mark.parametrize(
-    ("taken", "expected"),
+    ("accepted", "expected"),
     [
         (["low", "medium", "xhigh"], "off low low medium xhigh xhigh xhigh"),
         (["none", "high"], "none high high high high high high"),
-        (EFFORTS, " ".join(EFFORTS)),
+        (REASONING_EFFORTS, " ".join(REASONING_EFFORTS)),
     ],
 )
-def test_an_effort_becomes_the_nearest_that_the_template_takes(folder, taken, expected):
-    template = load(
+def test_an_effort_becomes_the_nearest_that_the_template_accepts(folder, accepted, expected):
+    template = load_template(
         folder,
         "{% set effort = reasoning_effort | default('unset') %}{% if enable_thinking is false %}off"
-        f"{{% elif effort in {[*taken, 'unset']} %}}"
+        f"{{% elif effort in {[*accepted, 'unset']} %}}"
         "{{ effort }}{% else %}{{ raise_exception('no such effort') }}{% endif %}",
     )
-    assert " ".join(template.render(HELLO, {"reasoning_effort": effort}) for effort in EFFORTS) == expected
-    assert template.render(HELLO, {"reasoning_effort": " High"}) == expected.split()[4]
-    assert template.render(HELLO, {"reasoning_effort": None}) == "unset"
+
+    def render(effort):
+        return template.render(HELLO, {"reasoning_effort": effort})
+
+    assert " ".join(map(render, REASONING_EFFORTS)) == expected
+    assert render(" High") == render("high")
+    assert render(None) == "unset"
     with pytest.raises(RequestError, match="no such effort"):
-        template.render(HELLO, {"reasoning_effort": "much"})
-
-
-CLEAN = "{% for m in messages %}\n{{ m.role + ': ' + m.content -}}\n{% endfor %}\n{% if 1 %}\nyou:\n{% endif %}\n"
+        render("much")
 
 
 @pytest.mark.parametrize(
@@ -182,10 +193,10 @@ CLEAN = "{% for m in messages %}\n{{ m.role + ': ' + m.content -}}\n{% endfor %}
         ("config.txt", json.dumps({"chat_template": [{"name": "default", "template": CLEAN}]})),
     ],
 )
-def test_a_template_file_as_users_save_it(folder, tmp_path_factory, name, saved):
+def test_a_template_file_is_read_as_users_save_it(folder, tmp_path_factory, name, saved):
     file = tmp_path_factory.mktemp("given") / name
     file.write_bytes(saved.encode())
-    assert load(folder, str(file)).render(HELLO) == "user: hello {{ 1 + 1 }}you:\n"
+    assert load_template(folder, str(file)).render(HELLO) == "user: hello {{ 1 + 1 }}you:\n"
 
 
 @pytest.mark.parametrize(
@@ -200,6 +211,7 @@ def test_a_template_file_as_users_save_it(folder, tmp_path_factory, name, saved)
     ],
 )
 def test_a_template_file_that_cannot_be_read_rightly_is_refused_by_name(folder, name, saved, cause):
-    (folder / name).write_bytes(saved)
+    file = folder / name
+    file.write_bytes(saved)
     with pytest.raises(LongstrideError, match=f"{name} {cause}"):
-        load(folder, folder / name)
+        load_template(folder, file)

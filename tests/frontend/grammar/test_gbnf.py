@@ -3,25 +3,23 @@ from itertools import product
 
 import pytest
 
-from longstride.checkpoint.source import ModelSource
 from longstride.engine.protocol import ReasoningState
 from longstride.errors import RequestError
-from longstride.frontend.grammar.gbnf import Gbnf
-from longstride.frontend.tokenizer import Tokenizer
-from tests.frontend.agents import EOS, write_tokenizer
-from tests.frontend.test_guide import SIZE, Grammars, accepts, encode, new_guide
+from tests.frontend.grammar.harness import GrammarHarness, accepts
 
-# A rule that is never used, and makes each character a lexeme.
+# A rule that is never used. Its recursion makes each character of the grammar a lexeme.
 RECURSION = '\nunused ::= "(" unused ")" | "x"'
 
 
 @pytest.fixture(scope="module")
-def grammars(tmp_path_factory):
-    return Grammars(Tokenizer(ModelSource(write_tokenizer(tmp_path_factory.mktemp("tokenizer")))), SIZE, "json")
+def harness(tokenizer):
+    return GrammarHarness(tokenizer)
 
 
-def matches(grammars, grammar, text):
-    return accepts(new_guide(grammars, schema=Gbnf(grammar)), [*encode(grammars.tokenizer, text), EOS])
+def short_texts(alphabet):
+    for length in range(4):
+        for characters in product(alphabet, repeat=length):
+            yield "".join(characters)
 
 
 @pytest.mark.parametrize("recursion", ["", RECURSION])
@@ -40,25 +38,28 @@ def matches(grammars, grammar, text):
         ),
     ],
 )
-def test_a_grammar_admits_what_the_same_regex_does(grammars, recursion, grammar, pattern, alphabet):
-    for text in ("".join(each) for size in range(4) for each in product(alphabet, repeat=size)):
-        assert matches(grammars, grammar + recursion, text) == bool(re.fullmatch(pattern, text, re.DOTALL)), text
+def test_a_grammar_allows_what_the_same_regex_matches(harness, recursion, grammar, pattern, alphabet):
+    for text in short_texts(alphabet):
+        matches = re.fullmatch(pattern, text, re.DOTALL) is not None
+        assert harness.allows_output(text, grammar=grammar + recursion) == matches, text
 
 
-def test_a_grammar_may_recurse_and_applies_after_thinking(grammars):
+def test_a_grammar_may_recurse_and_applies_after_reasoning(harness):
     grammar = 'root ::= root "+" term | term\nterm ::= [0-9]+ | "(" root ")"'
-    texts = ["1", "(1+(22))+3", "(1", "1+", "()"]
-    assert [matches(grammars, grammar, text) for text in texts] == [True, True, False, False, False]
-    guide = new_guide(grammars, ReasoningState.OPEN, Gbnf(grammar))
-    assert accepts(guide, encode(grammars.tokenizer, "so</think>\n1")) and not accepts(
-        guide, encode(grammars.tokenizer, "a")
-    )
+    for text in ("1", "(1+(22))+3"):
+        assert harness.allows_output(text, grammar=grammar)
+    for text in ("(1", "1+", "()"):
+        assert not harness.allows_output(text, grammar=grammar)
+
+    matcher = harness.new_matcher(state=ReasoningState.OPEN, grammar=grammar)
+    assert accepts(matcher, harness.encode("so</think>\n1"))
+    assert not accepts(matcher, harness.encode("a"))
 
 
 @pytest.mark.parametrize(
     ("grammar", "cause"),
     [
-        ("", "no rule named root"),
+        ("# only a comment", "no rule named root"),
         ("root ::= word", "no rule named word"),
         ('root ::= "a"\nroot ::= "b"', "line 2.*defined twice"),
         ('root ::= "a', "string is not closed"),
@@ -77,6 +78,6 @@ def test_a_grammar_may_recurse_and_applies_after_thinking(grammars):
         ("root ::= " + "(" * 9999, "nested"),
     ],
 )
-def test_a_bad_grammar_is_refused_with_its_cause(grammars, grammar, cause):
+def test_a_bad_grammar_is_refused_with_its_cause(harness, grammar, cause):
     with pytest.raises(RequestError, match=cause):
-        new_guide(grammars, schema=Gbnf(grammar))
+        harness.compile(grammar=grammar)
