@@ -44,7 +44,7 @@ def experts_taken(engine, tier):
 
     def counting(card, scores, mixture, live, ids):
         routing = route(card, scores, mixture, live, ids)
-        counts.append(len(routing.experts[: int(live) * mixture.top_k].unique()))
+        counts.append(len(routing.topk_ids[: int(live) * mixture.top_k].unique()))
         return routing
 
     with patch.object(experts, "route", counting):

@@ -6,6 +6,7 @@ It fails if a kernel does not compile, needs more shared memory than the GPU has
 """
 
 import argparse
+import ast
 import importlib
 import pkgutil
 import re
@@ -39,7 +40,8 @@ def all_kernels():
 
     callees = set()
     for function in functions:
-        used_globals = (function.__globals__.get(name) for name in function.fn.__code__.co_names)
+        names = [node.id for node in ast.walk(function.parse()) if isinstance(node, ast.Name)]
+        used_globals = [function.__globals__.get(name) for name in names]
         callees.update(value for value in used_globals if isinstance(value, triton.JITFunction))
     return functions - callees
 
