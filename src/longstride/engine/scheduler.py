@@ -87,8 +87,11 @@ class Scheduler:
             self._release(request, RequestStatus.FINISHING)
 
         plan = BatchPlan(self.capacity.max_batch_tokens, self.capacity.max_batch_outputs)
-        has_room = self._schedule_running(plan)
-        if has_room:
+        for request in self.running:  # a preemption shortens this list from its end
+            others_may_follow = self._schedule_request(request, plan)
+            if not others_may_follow:
+                break
+        else:
             self._schedule_waiting(plan)
         if self.speculator:
             self._schedule_drafts(plan, self.speculator)
@@ -114,13 +117,6 @@ class Scheduler:
         batch = self._freeze(plan)
         self._release(request, RequestStatus.WAITING)
         return batch
-
-    def _schedule_running(self, plan: BatchPlan) -> bool:
-        """Returns whether younger requests may follow."""
-        for request in self.running:  # noqa: SIM110 (each turn has effects; preemption shortens the list from its end)
-            if not self._schedule_request(request, plan):
-                return False
-        return True
 
     def _schedule_waiting(self, plan: BatchPlan) -> None:
         while self.waiting and self.slots.available and plan.tokens_left:
@@ -261,7 +257,8 @@ class Scheduler:
             request = chunk.request
             limits = request.token_limits
             has_limits = limits and limits.applies(len(request.tokens) - request.prompt_length)
-            if not (request.grammar or has_limits or request.sampling.logit_bias) or not chunk.is_sampling:
+            is_constrained = request.grammar or has_limits or request.sampling.logit_bias
+            if not is_constrained or not chunk.is_sampling:
                 continue
             if request.grammar or (limits and limits.lookback):
                 plan.needs_sync = True  # the next bitmask depends on this step's tokens

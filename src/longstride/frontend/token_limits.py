@@ -4,12 +4,10 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from longstride.engine.protocol import TokenBitmask, TokenLimitSpec
 from longstride.errors import RequestError
-
-BITS_PER_WORD = 32
+from longstride.frontend.grammar.bitmask import BITS_PER_WORD, BitmaskWords, is_allowed, num_bitmask_words
 
 
 class BadWords(Hashable, Protocol):
@@ -55,7 +53,7 @@ class TokenLimiter:
         recent = list(latest)
         narrowed = [self._narrow_one(bitmasks[0], output_length, recent)]
         for draft, after_draft in zip(drafts, bitmasks[1:], strict=False):
-            if not _allows(narrowed[-1], draft):
+            if not is_allowed(narrowed[-1], draft):
                 break
             recent.append(draft)
             if len(recent) > self.lookback:
@@ -85,9 +83,9 @@ class TokenLimiter:
             raise self._no_token_left(output_length, has_grammar=grammar_bitmask is not None)
         return bitmask
 
-    def _bitmask(self, token_ids: Collection[int], *, allow: bool) -> NDArray[np.int32]:
+    def _bitmask(self, token_ids: Collection[int], *, allow: bool) -> BitmaskWords:
         """Returns a bitmask of these tokens alone, or of all others."""
-        num_words = -(-self._vocab_size // BITS_PER_WORD)
+        num_words = num_bitmask_words(self._vocab_size)
         in_vocabulary = [token_id for token_id in token_ids if 0 <= token_id < self._vocab_size]
         bits = np.zeros(num_words * BITS_PER_WORD, bool)
         bits[: self._vocab_size] = not allow
@@ -109,12 +107,5 @@ class TokenLimiter:
         )
 
 
-def _intersect(bitmask: TokenBitmask, other: NDArray[np.int32]) -> NDArray[np.int32]:
+def _intersect(bitmask: TokenBitmask, other: BitmaskWords) -> BitmaskWords:
     return other if bitmask is None else bitmask & other
-
-
-def _allows(bitmask: TokenBitmask, token_id: int) -> bool:
-    if bitmask is None:
-        return True
-    word, bit = divmod(token_id, BITS_PER_WORD)
-    return bool(bitmask[word] >> bit & 1)
