@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -35,6 +35,9 @@ from longstride.speculation.drafters.select import DrafterChoice
 from longstride.startup.capacity_plan import ModelNeeds, Notice
 from longstride.startup.memory_plan import MemoryPlanner
 from longstride.startup.rank_agreement import RankMemory, agree, shared_settings
+
+if TYPE_CHECKING:  # the C++ extension is optional on a GPU
+    from longstride.kernels.cpu.backend import CpuKernels
 
 log = logging.getLogger("longstride")
 
@@ -69,7 +72,7 @@ class _HostExperts(NamedTuple):
     """The MoE layers whose routed experts run on the host, and the kernels that run them."""
 
     layers: list[int]
-    kernels: Kernels | None
+    kernels: "CpuKernels | None"
 
 
 def new_ranks(options: EngineOptions, place: Place, link: Link | None = None) -> Ranks:
