@@ -21,8 +21,7 @@ from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from pathlib import Path
 
-from engines import add_message
-
+from benchmarks.engines import add_message
 from benchmarks.plots import plot
 from benchmarks.serving import server
 from longstride import cli

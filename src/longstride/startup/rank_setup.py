@@ -37,7 +37,7 @@ from longstride.startup.memory_plan import MemoryPlanner
 from longstride.startup.rank_agreement import RankMemory, agree, shared_settings
 
 if TYPE_CHECKING:  # the C++ extension is optional on a GPU
-    from longstride.kernels.cpu.backend import CpuKernels
+    from longstride.kernels.cpu import CpuKernels
 
 log = logging.getLogger("longstride")
 
