@@ -26,11 +26,14 @@ import numpy as np
 from benchmarks.cpu_speculation import EDITS, PROSE
 from longstride import LLM, SamplingParams
 from longstride.frontend.prompt_files import Flags, asked, read_prompts
+from longstride.speculation.drafters import mixed
 from longstride.speculation.drafters.base import NO_PROPOSAL, Drafter, Proposal
-from longstride.speculation.drafters.mixed import Mixed
-from longstride.speculation.drafters.ngram import Ngram
-from longstride.speculation.policy.budget import Candidates
+from longstride.speculation.drafters.mixed import MixedDrafter
+from longstride.speculation.drafters.ngram import NgramDrafter
+from longstride.speculation.policy.budget import Candidates, VerifyBudget, rank_drafts
+from longstride.speculation.policy.calibrator import Calibrator
 from longstride.speculation.policy.cost_model import CostModel, Load, StepTiming
+from longstride.speculation.policy.draft_gate import DRAFT_AND_VERIFY, DraftGate
 from longstride.speculation.policy.policy import SpeculationPolicy
 
 PROMPTS_PER_FILE = 12
@@ -105,7 +108,7 @@ def record(args):
 def record_traces(llm, prompts):
     """Withholds every proposal from the engine, so that the draft model runs after each token."""
     front_end = llm._pipeline
-    drafter = front_end.engine.speculator.drafter
+    drafter = front_end.client.engine.speculator.drafter
     propose = drafter.proposer()
     traces = []
 
@@ -118,7 +121,7 @@ def record_traces(llm, prompts):
             trace["token_ids"] = list(token_ids)
             if samples is not None:
                 proposal = propose(token_ids, samples)
-                trace["proposals"][len(token_ids)] = [proposal.tokens, list(proposal.log_odds)]
+                trace["proposals"][len(token_ids)] = [proposal.token_ids, list(proposal.log_odds)]
             return NO_PROPOSAL
 
         return record_proposal
@@ -135,9 +138,9 @@ def record_traces(llm, prompts):
 
 def step_ms(llm, batch_size):
     """Returns the median CPU time of a decode step. Unlike wall time, it leaves out other programs' turns."""
-    engine = llm._pipeline.engine
+    engine = llm._pipeline.client.engine
     for index in range(batch_size):
-        engine.submit(engine.new_request([100 + index], SamplingParams(max_tokens=12, ignore_eos=True)))
+        engine.add(llm._pipeline.request_builder.build([100 + index], SamplingParams(max_tokens=12, ignore_eos=True)))
     times = []
     while engine.busy:
         start = time.process_time()
@@ -166,7 +169,7 @@ class MiswiredDrafter(RecordedDrafter):
         def propose(token_ids, samples):
             if samples is None:
                 return NO_PROPOSAL
-            return Proposal([token + 1 for token in samples.tokens], samples.log_odds)
+            return Proposal([token + 1 for token in samples.token_ids], samples.log_odds)
 
         return propose
 
@@ -254,7 +257,19 @@ def plan_step(policy, drafter, running):
     return load, policy.choose_num_drafts(load, candidates, token_budget)
 
 
-ABLATIONS = {}
+def verify_everything(budget, load, candidates, token_budget):
+    return rank_drafts(candidates, min_prob=0, limit=token_budget)
+
+
+# Each removes one part of the policy while it is entered.
+ABLATIONS = {
+    "the verify budget": patch.object(VerifyBudget, "choose", verify_everything),
+    "the calibrator": patch.object(Calibrator, "learn", lambda *_: None),
+}
+DRAFT_MODEL_ABLATIONS = {
+    "the draft gate": patch.object(DraftGate, "plan", lambda *_: DRAFT_AND_VERIFY),
+    "the mixer's regression": patch.object(mixed, "MIX_LEARNING_RATE", 0),
+}
 
 
 def replay(args):
@@ -263,9 +278,10 @@ def replay(args):
     machines = {"this CPU": Machine(dict(recording["target_ms"]), dict(recording["draft_ms"]))} | MACHINES
     num_drafts = max(len(tokens) for trace in traces for tokens, _ in trace["proposals"].values())
     drafters = {
-        "n-gram": lambda: Ngram(None),
-        "draft model and n-gram": lambda: Mixed(RecordedDrafter(num_drafts)),
-        "miswired draft model and n-gram": lambda: Mixed(MiswiredDrafter(num_drafts)),
+        "n-gram": lambda: NgramDrafter(None),
+        "draft model and n-gram": lambda: MixedDrafter(RecordedDrafter(num_drafts)),
+        "miswired draft model and n-gram": lambda: MixedDrafter(MiswiredDrafter(num_drafts)),
+        "miswired draft model alone": lambda: MiswiredDrafter(num_drafts),
     }
     cases = [(name, concurrency) for name in machines for concurrency in args.requests]
 
@@ -283,10 +299,10 @@ def replay(args):
         print_row("---", ["---"] * len(cases))
         whole = speeds(new_drafter, nullcontext())
         print_row("Times plain decoding", [f"{speed:.2f}" for speed in whole])
-        for part, (ablation, needs_draft_model) in ABLATIONS.items():
-            if new_drafter().has_draft_model or not needs_draft_model:
-                gains = np.divide(whole, speeds(new_drafter, ablation)) - 1
-                print_row(f"Gain from {part}", [f"{gain:+.1%}" for gain in gains])
+        ablations = ABLATIONS | DRAFT_MODEL_ABLATIONS if new_drafter().has_draft_model else ABLATIONS
+        for part, ablation in ablations.items() if args.ablate else ():
+            gains = np.divide(whole, speeds(new_drafter, ablation)) - 1
+            print_row(f"Gain from {part}", [f"{gain:+.1%}" for gain in gains])
         print()
 
 
@@ -303,6 +319,7 @@ def main():
     parser.add_argument("--drafter", default="drafters/smollm2-135m")
     parser.add_argument("--requests", type=int, nargs="+", default=[1, 4, 32], help="at most 32")
     parser.add_argument("--seeds", type=int, default=1, help="orders of the traces, each with its own timing noise")
+    parser.add_argument("--ablate", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
     {"record": record, "replay": replay}[args.command](args)
 

@@ -1,21 +1,26 @@
-"""Random drafters in the published layouts, and stand-ins whose chains are as right as a test wants."""
+"""Random drafters in the published layouts, and stand-ins whose proposals are as accurate as a test wants."""
 
 import json
 import random
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
+from longstride.kernels.sampling import SAMPLING_RECORD
 from longstride.speculation.drafters.base import Proposal
 from tests.checkpoints import write_checkpoint
+from tests.engines import generate
 
-HIDDEN, VOCABULARY, RANK, MASK = 64, 203, 32, 200
+HIDDEN_SIZE = 64
+VOCAB_SIZE = 203
+HEAD_RANK = 32  # of the Markov head and of the selector
+MASK_TOKEN_ID = 200
 TARGET = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 QWEN3 = {
     "model_type": "qwen3",
-    "hidden_size": HIDDEN,
-    "vocab_size": VOCABULARY,
+    "hidden_size": HIDDEN_SIZE,
+    "vocab_size": VOCAB_SIZE,
     "intermediate_size": 96,
     "num_hidden_layers": 2,
     "num_attention_heads": 6,
@@ -24,160 +29,237 @@ QWEN3 = {
     "rms_norm_eps": 1e-5,
     "max_position_embeddings": 1024,
 }
-THETA = {"rope_parameters": {"rope_type": "default", "rope_theta": 5000.0}}
+ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 5000.0}}
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9, "use_sliding_window": True}
-BLOCK = {"mask_token_id": MASK, "target_layer_ids": [1, 0]}
+BLOCK = {"mask_token_id": MASK_TOKEN_ID, "target_layer_ids": [1, 0]}
 DFLASH = QWEN3 | {"architectures": ["DFlashDraftModel"], "num_target_layers": 3}
-SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": RANK, "selector_top_k": 8}
-HEADS = {"markov_rank": RANK, "enable_confidence_head": True, "confidence_head_with_markov": True}
-DSPARK = QWEN3 | THETA | BLOCK | HEADS | {"architectures": ["Qwen3DSparkModel"], "block_size": 5}
-SPECULATORS = {"aux_hidden_state_layer_ids": [2, 1], "mask_token_id": MASK, "block_size": 6}
-NESTED = "transformer_layer_config"
+SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": HEAD_RANK, "selector_top_k": 8}
+HEADS = {"markov_rank": HEAD_RANK, "enable_confidence_head": True, "confidence_head_with_markov": True}
+DSPARK = QWEN3 | ROPE | BLOCK | HEADS | {"architectures": ["Qwen3DSparkModel"], "block_size": 5}
+SPECULATORS = {"aux_hidden_state_layer_ids": [2, 1], "mask_token_id": MASK_TOKEN_ID, "block_size": 6}
+NESTED_KEY = "transformer_layer_config"
 
 CONFIGS = {
     "dflash-early": DFLASH | {"rope_theta": 5000.0, "block_size": 6, "dflash_config": BLOCK},
-    "dflash-sliding": DFLASH | THETA | SLIDING | {"dflash_config": BLOCK | {"block_size": 6}},
-    "dflash-causal": DFLASH | THETA | {"is_causal": True, "dflash_config": BLOCK | {"block_size": 6}},
+    "dflash-sliding": DFLASH | ROPE | SLIDING | {"dflash_config": BLOCK | {"block_size": 6}},
+    "dflash-causal": DFLASH | ROPE | {"is_causal": True, "dflash_config": BLOCK | {"block_size": 6}},
     "dflash2": DFLASH
-    | THETA
+    | ROPE
     | SLIDING
     | {"architectures": ["DFlash2DraftModel"], "is_causal": False, "sliding_window": 4}
     | {"dflash_config": BLOCK | SELECTOR | {"block_size": 6}},
     "speculators-dflash": SPECULATORS
-    | {"speculators_model_type": "dflash", "draft_vocab_size": 90, "transformer_layer_config": QWEN3 | THETA | SLIDING},
+    | {"speculators_model_type": "dflash", "draft_vocab_size": 90, "transformer_layer_config": QWEN3 | ROPE | SLIDING},
     "speculators-dspark": SPECULATORS
     | HEADS
-    | {"speculators_model_type": "dspark", "draft_vocab_size": 90, "transformer_layer_config": QWEN3 | THETA},
+    | {"speculators_model_type": "dspark", "draft_vocab_size": 90, "transformer_layer_config": QWEN3 | ROPE},
     "dspark-rank-0": DSPARK | {"markov_rank": 0, "enable_confidence_head": False},
     "dspark-vanilla": DSPARK | {"markov_head_type": "vanilla", "target_layer_ids": [-1, 1]},
     "dspark-gated": DSPARK | {"markov_head_type": "gated", "confidence_head_with_markov": False},
     "dspark-rnn": DSPARK | {"markov_head_type": "rnn"},
     "dspark-community": DFLASH
-    | THETA
+    | ROPE
     | {"architectures": ["DSparkDraftModel"], "block_size": 5}
     | {"dflash_config": BLOCK | HEADS | {"markov_head_type": "vanilla", "projector_type": "dspark"}},
 }
 
 
-def flat(config):
-    return config.get(NESTED, {}) | config | config.get("dflash_config", {})
+class WrittenPair(NamedTuple):
+    target: torch.nn.Module  # the transformers model
+    drafter_tensors: dict
+    engine_options: dict
 
 
 def random_tensors(shapes):
-    return {
-        name: torch.randn(shape) / shape[-1] ** 0.5 if len(shape) > 1 else 0.5 + 0.3 * torch.randn(shape)
-        for name, shape in shapes.items()
-    }
+    tensors = {}
+    for name, shape in shapes.items():
+        is_matrix = len(shape) > 1
+        tensors[name] = torch.randn(shape) / shape[-1] ** 0.5 if is_matrix else 0.5 + 0.3 * torch.randn(shape)
+    return tensors
 
 
-def layer_shapes(layer, queries, heads, kv_heads, size):
+def layer_shapes(layer, num_heads, num_kv_heads, head_dim, gated=False):
+    q_size = num_heads * head_dim
     shapes = {
-        "input_layernorm": (HIDDEN,),
-        "post_attention_layernorm": (HIDDEN,),
-        "self_attn.q_proj": (queries * size, HIDDEN),
-        "self_attn.k_proj": (kv_heads * size, HIDDEN),
-        "self_attn.v_proj": (kv_heads * size, HIDDEN),
-        "self_attn.o_proj": (HIDDEN, heads * size),
-        "self_attn.q_norm": (size,),
-        "self_attn.k_norm": (size,),
-        "mlp.gate_proj": (96, HIDDEN),
-        "mlp.up_proj": (96, HIDDEN),
-        "mlp.down_proj": (HIDDEN, 96),
+        "input_layernorm": (HIDDEN_SIZE,),
+        "post_attention_layernorm": (HIDDEN_SIZE,),
+        "self_attn.q_proj": (2 * q_size if gated else q_size, HIDDEN_SIZE),
+        "self_attn.k_proj": (num_kv_heads * head_dim, HIDDEN_SIZE),
+        "self_attn.v_proj": (num_kv_heads * head_dim, HIDDEN_SIZE),
+        "self_attn.o_proj": (HIDDEN_SIZE, q_size),
+        "self_attn.q_norm": (head_dim,),
+        "self_attn.k_norm": (head_dim,),
+        "mlp.gate_proj": (96, HIDDEN_SIZE),
+        "mlp.up_proj": (96, HIDDEN_SIZE),
+        "mlp.down_proj": (HIDDEN_SIZE, 96),
     }
     return {f"{layer}.{name}.weight": shape for name, shape in shapes.items()}
 
 
-def write_drafter(folder, name, heads=(6, 3)):
-    """Saves one of CONFIGS, and returns its tensors."""
-    config = flat(CONFIGS[name])
-    outputs = config.get("draft_vocab_size", VOCABULARY)
-    shapes = {"fc.weight": (HIDDEN, 2 * HIDDEN), "hidden_norm.weight": (HIDDEN,), "norm.weight": (HIDDEN,)}
-    for layer in ("layers.0", "layers.1"):
-        shapes |= layer_shapes(layer, heads[0], *heads, 16)
-        for conv in (f"{layer}.attention_conv", f"{layer}.mlp_conv") if name == "dflash2" else ():
-            shapes |= {f"{conv}.base_kernel": (2, 2, HIDDEN), f"{conv}.kernel_projection.weight": (16, HIDDEN)}
-    if name == "dflash2":
-        shapes |= {f"candidate_selector.{end}_codebook": (VOCABULARY, RANK) for end in ("predecessor", "successor")}
-        shapes["candidate_selector.hidden_projection.weight"] = (RANK, HIDDEN)
-    if config.get("markov_rank"):
-        shapes |= {"markov_head.markov_w1.weight": (VOCABULARY, RANK), "markov_head.markov_w2.weight": (outputs, RANK)}
-    linears = {
-        "markov_head.gate_proj": (name == "dspark-gated", RANK, HIDDEN + RANK),
-        "markov_head.joint_proj": (name == "dspark-rnn", 3 * RANK, 2 * RANK + HIDDEN),
-        "confidence_head.proj": (config.get("enable_confidence_head"), 1, HIDDEN + RANK * (name != "dspark-gated")),
+def backbone_shapes(name, num_heads, num_kv_heads):
+    shapes = {
+        "fc.weight": (HIDDEN_SIZE, 2 * HIDDEN_SIZE),
+        "hidden_norm.weight": (HIDDEN_SIZE,),
+        "norm.weight": (HIDDEN_SIZE,),
     }
-    for module, (present, rows, columns) in linears.items():
-        shapes |= {f"{module}.weight": (rows, columns), f"{module}.bias": (rows,)} if present else {}
-    if outputs < VOCABULARY or name == "dspark-vanilla":
-        shapes |= {"embed_tokens.weight": (VOCABULARY, HIDDEN), "lm_head.weight": (outputs, HIDDEN)}
+    for layer in ("layers.0", "layers.1"):
+        shapes |= layer_shapes(layer, num_heads, num_kv_heads, head_dim=16)
+        if name == "dflash2":
+            for conv in (f"{layer}.attention_conv", f"{layer}.mlp_conv"):
+                shapes[f"{conv}.base_kernel"] = (2, 2, HIDDEN_SIZE)
+                shapes[f"{conv}.kernel_projection.weight"] = (16, HIDDEN_SIZE)
+    return shapes
+
+
+def head_shapes(name, config, draft_vocab_size):
+    shapes = {}
+
+    def add_linear(module, out_features, in_features):
+        shapes[f"{module}.weight"] = (out_features, in_features)
+        shapes[f"{module}.bias"] = (out_features,)
+
+    if name == "dflash2":
+        shapes["candidate_selector.predecessor_codebook"] = (VOCAB_SIZE, HEAD_RANK)
+        shapes["candidate_selector.successor_codebook"] = (VOCAB_SIZE, HEAD_RANK)
+        shapes["candidate_selector.hidden_projection.weight"] = (HEAD_RANK, HIDDEN_SIZE)
+    if config.get("markov_rank"):
+        shapes["markov_head.markov_w1.weight"] = (VOCAB_SIZE, HEAD_RANK)
+        shapes["markov_head.markov_w2.weight"] = (draft_vocab_size, HEAD_RANK)
+    if name == "dspark-gated":
+        add_linear("markov_head.gate_proj", HEAD_RANK, HIDDEN_SIZE + HEAD_RANK)
+    if name == "dspark-rnn":
+        add_linear("markov_head.joint_proj", 3 * HEAD_RANK, 2 * HEAD_RANK + HIDDEN_SIZE)
+    if config.get("enable_confidence_head"):
+        markov_features = HEAD_RANK if config["confidence_head_with_markov"] else 0
+        add_linear("confidence_head.proj", 1, HIDDEN_SIZE + markov_features)
+    if draft_vocab_size < VOCAB_SIZE or name == "dspark-vanilla":
+        shapes["embed_tokens.weight"] = (VOCAB_SIZE, HIDDEN_SIZE)
+        shapes["lm_head.weight"] = (draft_vocab_size, HIDDEN_SIZE)
+    return shapes
+
+
+def write_drafter(folder, name, heads=(6, 3)):
+    """Saves one of CONFIGS with `heads` query and KV heads, and returns its tensors."""
+    num_heads, num_kv_heads = heads
+    config = CONFIGS[name]
+    flat_config = config.get(NESTED_KEY, {}) | config | config.get("dflash_config", {})
+    draft_vocab_size = flat_config.get("draft_vocab_size", VOCAB_SIZE)
 
     torch.manual_seed(2)
+    shapes = backbone_shapes(name, num_heads, num_kv_heads) | head_shapes(name, flat_config, draft_vocab_size)
     tensors = random_tensors(shapes)
     for key in tensors:
-        tensors[key] *= 5 if "markov_w1" in key or "predecessor" in key else 1  # so that the token before matters
-    if outputs < VOCABULARY:
-        kept = torch.randperm(VOCABULARY)[:outputs].sort().values
-        tensors |= {"d2t": kept - torch.arange(outputs), "t2d": torch.isin(torch.arange(VOCABULARY), kept)}
+        if "markov_w1" in key or "predecessor" in key:
+            tensors[key] *= 5  # so that the previous token matters
+    if draft_vocab_size < VOCAB_SIZE:
+        target_ids = torch.randperm(VOCAB_SIZE)[:draft_vocab_size].sort().values
+        tensors["d2t"] = target_ids - torch.arange(draft_vocab_size)
+        tensors["t2d"] = torch.isin(torch.arange(VOCAB_SIZE), target_ids)
+
+    overrides = {"num_attention_heads": num_heads, "num_key_value_heads": num_kv_heads}
+    if NESTED_KEY in config:
+        overrides = {NESTED_KEY: config[NESTED_KEY] | overrides}
     folder.mkdir(exist_ok=True)
-    counts = dict(zip(("num_attention_heads", "num_key_value_heads"), heads, strict=True))
-    (folder / "config.json").write_text(
-        json.dumps(CONFIGS[name] | ({NESTED: config[NESTED] | counts} if NESTED in config else counts))
-    )
+    (folder / "config.json").write_text(json.dumps(config | overrides))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return tensors
 
 
 def new_mtp():
-    shapes = {f"mtp.{name}.weight": (HIDDEN,) for name in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")}
-    return random_tensors(shapes | {"mtp.fc.weight": (HIDDEN, 2 * HIDDEN)} | layer_shapes("mtp.layers.0", 8, 4, 2, 32))
+    """Returns the tensors of a random MTP layer."""
+    norms = ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding")
+    shapes = {f"mtp.{name}.weight": (HIDDEN_SIZE,) for name in norms}
+    shapes["mtp.fc.weight"] = (HIDDEN_SIZE, 2 * HIDDEN_SIZE)
+    shapes |= layer_shapes("mtp.layers.0", num_heads=4, num_kv_heads=2, head_dim=32, gated=True)
+    return random_tensors(shapes)
 
 
 def add_moe_mtp(folder, fused):
     """Adds an MTP layer to a "qwen3_5_moe" checkpoint, and returns its tensors with the experts fused."""
-    shapes = {"gate.weight": (6, HIDDEN), "shared_expert_gate.weight": (1, HIDDEN)}
-    shapes |= {f"shared_expert.{part}_proj.weight": (64, 64) for part in ("gate", "up", "down")}
-    shapes |= {"experts.gate_up_proj": (6, 64, HIDDEN), "experts.down_proj": (6, HIDDEN, 32)}
+    moe_shapes = {
+        "gate.weight": (6, HIDDEN_SIZE),
+        "shared_expert_gate.weight": (1, HIDDEN_SIZE),
+        "shared_expert.gate_proj.weight": (64, 64),
+        "shared_expert.up_proj.weight": (64, 64),
+        "shared_expert.down_proj.weight": (64, 64),
+        "experts.gate_up_proj": (6, 64, HIDDEN_SIZE),
+        "experts.down_proj": (6, HIDDEN_SIZE, 32),
+    }
     tensors = {name: tensor for name, tensor in new_mtp().items() if ".mlp." not in name}
-    tensors |= random_tensors({f"mtp.layers.0.mlp.{name}": shape for name, shape in shapes.items()})
-    stored, experts = dict(tensors), "mtp.layers.0.mlp.experts"
+    tensors |= random_tensors({f"mtp.layers.0.mlp.{name}": shape for name, shape in moe_shapes.items()})
+
+    stored = dict(tensors)
     if not fused:
-        parts = (*stored.pop(f"{experts}.gate_up_proj").chunk(2, dim=1), stored.pop(f"{experts}.down_proj"))
-        for part, matrices in zip(("gate", "up", "down"), parts, strict=True):
-            stored |= {f"{experts}.{index}.{part}_proj.weight": matrix for index, matrix in enumerate(matrices)}
+        experts = "mtp.layers.0.mlp.experts"
+        gate, up = stored.pop(f"{experts}.gate_up_proj").chunk(2, dim=1)
+        down = stored.pop(f"{experts}.down_proj")
+        for projection, matrices in {"gate_proj": gate, "up_proj": up, "down_proj": down}.items():
+            for index, matrix in enumerate(matrices):
+                stored[f"{experts}.{index}.{projection}.weight"] = matrix
     add_tensors(folder, stored)
     return tensors
 
 
 def add_tensors(folder, tensors):
+    """Adds tensors to a checkpoint, or replaces those of the same names."""
     file = folder / "model.safetensors"
-    save_file({name: x.detach().clone() for name, x in (load_file(file) | tensors).items()}, file)
+    merged = load_file(file) | tensors
+    save_file({name: tensor.detach().clone() for name, tensor in merged.items()}, file)
 
 
 def write_pair(folder, name, heads=(6, 3), **settings):
-    """Saves a hybrid target and the named drafter. Returns the target, the drafter's tensors and the engine options."""
+    """Saves a hybrid target, with "ngram", "nextn" or one of CONFIGS as its drafter."""
     target = write_checkpoint(folder, "qwen3_5", **TARGET, **settings)
     if name == "ngram":
-        return target, {}, {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 6}
+        return WrittenPair(target, {}, {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 6})
     if name == "nextn":
-        add_tensors(folder, tensors := new_mtp())
-        return target, tensors, {"speculative_algorithm": "auto"}
+        tensors = new_mtp()
+        add_tensors(folder, tensors)
+        return WrittenPair(target, tensors, {"speculative_algorithm": "auto"})
+    tensors = write_drafter(folder / "drafter", name, heads)
     options = {"speculative_algorithm": "auto", "speculative_draft_model_path": folder / "drafter"}
-    return target, write_drafter(folder / "drafter", name, heads), options
+    return WrittenPair(target, tensors, options)
+
+
+def true_sequences(engine, jobs):
+    """Returns each job's prompt and completion as one list of tokens."""
+    return [request.tokens for request, _ in generate(engine, jobs)]
 
 
 def steer(engine, truths, accuracy, seen=None):
-    """Replaces each chain by the true continuation, each token of which is right with that probability.
+    """Replaces each proposal by the continuation in `truths`, each token of which stays right with that probability.
 
-    The real drafter still runs, and `seen` gets the tokens and records that it saw and gave in each round.
+    The real draft model still runs. In each step, `seen` gets the request's tokens and the draft model's samples.
     """
-    drafter, chance = engine.speculator.drafter, random.Random(0)
+    drafter = engine.speculator.drafter
+    num_drafts = drafter.max_drafts
+    rng = random.Random(0)
 
-    def propose(tokens, records):
-        if seen is not None and records is not None:
-            seen.append((list(tokens), records.copy()))
-        truth = next((truth for truth in truths if truth[: len(tokens)] == tokens), [])
-        coming = (truth[len(tokens) :] + [0] * drafter.max_drafts)[: drafter.max_drafts]
-        chain = [token if chance.random() < accuracy else (token + 1) % VOCABULARY for token in coming]
-        return Proposal(chain, np.full(len(chain), 2.0))
+    def propose(token_ids, samples):
+        if seen is not None and samples is not None:
+            seen.append((list(token_ids), samples.copy()))
+        truth = next((truth for truth in truths if truth[: len(token_ids)] == token_ids), [])
+        padded = truth[len(token_ids) :] + [0] * num_drafts
+        draft_ids = [token if rng.random() < accuracy else (token + 1) % VOCAB_SIZE for token in padded[:num_drafts]]
+        return Proposal(draft_ids, [2.0] * num_drafts)
 
     drafter.proposer = lambda: propose
+
+
+def report_draft_top_logprobs(engine, num_logprobs):
+    """Makes the draft step list its likeliest tokens, by changing its sampling records on their way to the device."""
+    runner = engine.runner
+    upload = runner.kernels.upload
+    addresses = {record.data_ptr() for record in runner.draft_settings}
+
+    def patched_upload(target, values):
+        if target.data_ptr() in addresses:
+            values.view(SAMPLING_RECORD)["logprobs"] = num_logprobs
+        upload(target, values)
+
+    runner.kernels.upload = patched_upload
+
+
+def accept_length(engine):
+    """Returns the mean number of tokens that the engine's decode rows have yielded."""
+    return engine.speculator.tokens / engine.speculator.rounds

@@ -1,3 +1,5 @@
+"""Which drafter the options lead to, and which drafters and options are refused."""
+
 import dataclasses
 import json
 from types import SimpleNamespace
@@ -19,39 +21,47 @@ from longstride.startup.rank_agreement import shared_settings
 from tests.backends import ISAS, TRITON, new_kernels
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import new_engine
-from tests.speculation.drafters import BLOCK, SLIDING, TARGET, add_tensors, new_mtp, write_drafter, write_pair
+from tests.speculation.drafters import BLOCK, SLIDING, TARGET, add_tensors, write_drafter, write_pair
+
+
+def build_speculator(folder, **options):
+    return new_engine(folder, "reference", **{"speculative_algorithm": "auto"} | options).speculator
 
 
 def chosen(folder, **options):
-    speculator = new_engine(folder, "reference", **{"speculative_algorithm": "auto"} | options).speculator
-    return speculator and (speculator.drafter.algorithm, speculator.drafter.num_drafts)
+    """Returns the algorithm and the number of draft tokens that the options lead to."""
+    drafter = build_speculator(folder, **options).drafter
+    return drafter.algorithm, drafter.num_drafts
 
 
-def test_auto_takes_the_given_drafter_then_the_mtp_layer_then_ngram(tmp_path):
+def test_without_a_draft_model_auto_takes_ngram(tmp_path):
     write_checkpoint(tmp_path, **TARGET)
     assert chosen(tmp_path) == ("NGRAM", 15)
+    assert chosen(tmp_path, speculative_algorithm="NEXTN", load_format="dummy") == ("NEXTN", 3)
     with pytest.raises(LongstrideError, match="no MTP layer"):
         chosen(tmp_path, speculative_algorithm="NEXTN")
-    assert chosen(tmp_path, speculative_algorithm="NEXTN", load_format="dummy") == ("NEXTN", 3)
-
-    add_tensors(tmp_path, new_mtp())
-    assert chosen(tmp_path) == ("NEXTN", 3)
-    assert chosen(tmp_path, speculative_algorithm="ngram", speculative_num_draft_tokens=4) == ("NGRAM", 3)
-    assert chosen(tmp_path, speculative_algorithm="None") is None
-    assert chosen(tmp_path, speculative_config='{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}') == (
-        "NEXTN",
-        2,
-    )
-
-    write_drafter(drafter := tmp_path / "drafter", "dspark-rnn")
-    assert chosen(tmp_path, speculative_draft_model_path=drafter) == ("DSPARK", 5)
-    assert chosen(
-        tmp_path, speculative_config={"method": "dspark", "model": str(drafter)}, speculative_num_steps=3
-    ) == ("DSPARK", 3)
-    with pytest.raises(LongstrideError, match="NGRAM takes no drafter"):
-        chosen(tmp_path, speculative_draft_model_path=drafter, speculative_algorithm="NGRAM")
     with pytest.raises(LongstrideError, match="needs a drafter"):
         chosen(tmp_path, speculative_algorithm="DFLASH")
+
+
+def test_auto_prefers_the_mtp_layer_to_ngram(tmp_path):
+    write_pair(tmp_path, "nextn")
+    vllm_config = '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'
+    assert chosen(tmp_path) == ("NEXTN", 3)
+    assert chosen(tmp_path, speculative_config=vllm_config) == ("NEXTN", 2)
+    assert chosen(tmp_path, speculative_algorithm="ngram", speculative_num_draft_tokens=4) == ("NGRAM", 3)
+    assert build_speculator(tmp_path, speculative_algorithm="None") is None
+
+
+def test_auto_prefers_a_given_drafter_to_the_mtp_layer(tmp_path):
+    write_pair(tmp_path, "nextn")
+    drafter = tmp_path / "drafter"
+    write_drafter(drafter, "dspark-rnn")
+    vllm_config = {"method": "dspark", "model": str(drafter)}
+    assert chosen(tmp_path, speculative_draft_model_path=drafter) == ("DSPARK", 5)
+    assert chosen(tmp_path, speculative_config=vllm_config, speculative_num_steps=3) == ("DSPARK", 3)
+    with pytest.raises(LongstrideError, match="NGRAM takes no drafter"):
+        chosen(tmp_path, speculative_draft_model_path=drafter, speculative_algorithm="NGRAM")
 
 
 def test_a_drafter_is_quantised_like_the_target_and_borrows_what_it_only_copies(tmp_path):
@@ -60,8 +70,9 @@ def test_a_drafter_is_quantised_like_the_target_and_borrows_what_it_only_copies(
     add_tensors(tmp_path / "drafter", copies)
     engine = new_engine(tmp_path, "reference", quantization="int8", **options)
     drafter = engine.speculator.drafter.learned
-    assert drafter.head is engine.model.lm_head and drafter.embedding is engine.model.embedding
-    assert drafter.fuse.format is drafter.layers[0].out.format is drafter.markov_out.format is WeightFormat.INT8
+    assert drafter.lm_head is engine.model.lm_head
+    assert drafter.embedding is engine.model.embedding
+    assert drafter.fuse.format is drafter.layers[0].o_proj.format is drafter.markov_w2.format is WeightFormat.INT8
 
     copies["embed_tokens.weight"].data[BLOCK["mask_token_id"]] += 1  # a drafter may train only its mask
     add_tensors(tmp_path / "drafter", copies)
@@ -73,7 +84,8 @@ def test_an_mtp_layer_that_cannot_be_used_stops_only_those_who_asked_for_it(tmp_
     write_pair(tmp_path, "nextn")
     add_tensors(tmp_path, {"mtp.fc.bias": torch.zeros(64)})
     engine = new_engine(tmp_path, "reference", speculative_algorithm="auto")
-    assert engine.speculator.drafter.algorithm == "NGRAM" and len(engine.runner.cache.kv) == 1
+    assert engine.speculator.drafter.algorithm == "NGRAM"
+    assert len(engine.runner.cache.kv) == 1
     assert "mtp.fc.bias is not used" in caplog.text
     with pytest.raises(LongstrideError, match=r"mtp\.fc\.bias is not used"):
         chosen(tmp_path, speculative_algorithm="NEXTN")
@@ -96,8 +108,9 @@ def test_verifying_a_block_of_16_at_the_9b_shape_takes_under_32_mb_a_request(bac
     kernels = new_kernels(backend, torch.bfloat16)
     loader = Loader(kernels, DummyCheckpoint(Quantization()), dry=True)
     spec = qwen3_5.build(ModelConfig(SHAPES["Qwen3.5-9B"]), loader).cache_spec
-    plain, drafting = spec.slot_bytes(), dataclasses.replace(spec, max_drafts=15).slot_bytes()
-    assert 0 < drafting - plain < 32e6 < plain
+    plain_bytes = spec.slot_bytes()
+    drafting_bytes = dataclasses.replace(spec, max_drafts=15).slot_bytes()
+    assert 0 < drafting_bytes - plain_bytes < 32e6 < plain_bytes
 
 
 @pytest.mark.parametrize(
@@ -168,16 +181,19 @@ def test_sglangs_launch_line_for_mtp_is_a_chain():
     assert EngineOptions.from_keywords(line | {"speculative_num_draft_tokens": 4}).drafts == 3
 
 
-def test_mixed_chains_are_as_long_as_matches_unless_a_width_is_given(tmp_path):
+def test_mixed_proposals_are_as_long_as_matches_unless_a_width_is_given(tmp_path):
     _, _, options = write_pair(tmp_path, "nextn")
-    for flags, longest in [({}, 15), ({"speculative_num_steps": 2}, 2), ({"speculative_mix": "none"}, 3)]:
+    for flags, max_drafts in [({}, 15), ({"speculative_num_steps": 2}, 2), ({"speculative_mix": "none"}, 3)]:
         engine = new_engine(tmp_path, "reference", max_running_requests=24, **options, **flags)
-        assert engine.model.cache_spec.max_drafts == longest and engine.capacity.draft_tiers[-1] == 24
+        assert engine.model.cache_spec.max_drafts == max_drafts
+        assert engine.capacity.draft_tiers[-1] == 24
 
 
 def test_ranks_compare_both_widths_of_a_drafter():
-    options, kernels = EngineOptions(), SimpleNamespace(name="cpu", dtype="float32")
-    drafters = [SimpleNamespace(algorithm="NEXTN", num_drafts=a, max_drafts=b) for a, b in [(3, 15), (15, 15), (3, 3)]]
-    assert (
-        len({shared_settings(options, kernels, SimpleNamespace(values={}), each)["drafter"] for each in drafters}) == 3
-    )
+    options = EngineOptions()
+    kernels = new_kernels("reference", torch.float32)
+    descriptions = set()
+    for num_drafts, max_drafts in [(3, 15), (15, 15), (3, 3)]:
+        drafter = SimpleNamespace(algorithm="NEXTN", num_drafts=num_drafts, max_drafts=max_drafts)
+        descriptions.add(shared_settings(options, kernels, SimpleNamespace(values={}), drafter)["drafter"])
+    assert len(descriptions) == 3

@@ -1,28 +1,45 @@
-"""A tiny hybrid target, and the command line that trains for it."""
+"""A tiny hybrid target, and the command line that trains a drafter for it."""
 
 import json
 
 from longstride.cli import main
-from longstride.config.sampling_params import SamplingParams
 from tests.checkpoints import write_checkpoint
 from tests.deepseek import VERSIONS, write_deepseek
-from tests.engines import generate, new_engine, random_prompt
+from tests.engines import new_engine, random_prompt
 from tests.speculation.drafters import TARGET
 
-QUICK = {"device": "cpu", "threads": 1, "max_tokens": 20, "answers": 1, "drafts": 4, "epochs": 1, "batch_size": 8}
+NUM_DRAFTS = 4
+MAX_TOKENS = 20
+QUICK_FLAGS = {
+    "device": "cpu",
+    "threads": 1,
+    "max_tokens": MAX_TOKENS,
+    "answers": 1,
+    "drafts": NUM_DRAFTS,
+    "epochs": 1,
+    "batch_size": 8,
+}
+
+
+def write_prompts(folder, prompts):
+    (folder / "prompts.jsonl").write_text("\n".join(json.dumps({"prompt": prompt}) for prompt in prompts))
 
 
 def write_target(folder, family="qwen3_5", prompts=40, **settings):
-    write = write_deepseek if family in VERSIONS else write_checkpoint
-    model = write(folder, family, **(TARGET if family == "qwen3_5" else {}) | settings)
-    lines = [json.dumps({"prompt": random_prompt(2 + seed % 5, seed)}) for seed in range(prompts)]
-    (folder / "prompts.jsonl").write_text("\n".join(lines))
+    """Saves a random model, and that many short prompts beside it."""
+    if family == "qwen3_5":
+        settings = TARGET | settings
+    write_model = write_deepseek if family in VERSIONS else write_checkpoint
+    model = write_model(folder, family, **settings)
+    write_prompts(folder, [random_prompt(2 + seed % 5, seed) for seed in range(prompts)])
     return model
 
 
 def line(target, output, **flags):
-    flags = {"prompts": target / "prompts.jsonl", "output": output} | QUICK | flags
-    return ["draft", "train", str(target), *(f"--{name}={value}" for name, value in flags.items() if value is not None)]
+    """Returns the arguments of a quick run. A flag that is None is left out."""
+    flags = {"prompts": target / "prompts.jsonl", "output": output} | QUICK_FLAGS | flags
+    arguments = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+    return ["draft", "train", str(target), *arguments]
 
 
 def train(target, output, **flags):
@@ -33,11 +50,11 @@ def read_log(output):
     return [json.loads(entry) for entry in (output / "run/log.jsonl").read_text().splitlines()]
 
 
+def read_config(output):
+    return json.loads((output / "config.json").read_text())
+
+
 def with_drafter(target, drafter, backend="cpu", **options):
+    """Returns an engine that verifies all of the drafter's tokens, and no others."""
     drafting = {"speculative_algorithm": "auto", "speculative_verify": "fixed", "speculative_mix": "none"}
     return new_engine(target, backend, threads=1, speculative_draft_model_path=drafter, **drafting | options)
-
-
-def accept_length(engine, prompts):
-    generate(engine, [(prompt, SamplingParams(max_tokens=QUICK["max_tokens"], temperature=0)) for prompt in prompts])
-    return engine.speculator.tokens / engine.speculator.rounds

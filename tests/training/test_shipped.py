@@ -1,3 +1,5 @@
+"""The drafter that the repository holds, on its real target."""
+
 from pathlib import Path
 
 import pytest
@@ -16,4 +18,4 @@ def test_the_shipped_drafter_is_small_and_drafts_well():
     question = "A ferry carries 14 cars on each trip. How many cars does it carry in 6 trips?"
     llm.chat([{"role": "user", "content": question}], SamplingParams(max_tokens=32, temperature=0))
     speculator = llm._pipeline.client.engine.speculator
-    assert speculator.tokens > 2 * speculator.rounds > 0  # the answer varies with the instruction set
+    assert speculator.tokens > 2 * speculator.rounds > 0  # the completion varies with the instruction set

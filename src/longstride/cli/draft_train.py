@@ -73,8 +73,8 @@ def draft_train(
         if width and width % 32:
             raise LongstrideError(f"{flag(name)} must be a multiple of 32, not {width}")
 
-    from longstride.training.recipe import Effort
-    from longstride.training.run import Job, train
+    from longstride.training.recipe import TrainingOptions
+    from longstride.training.run import TrainingJob, train
 
     recipe = {
         "algorithm": algorithm,
@@ -92,5 +92,7 @@ def draft_train(
         "seed": seed,
     }
     given = {name: value for name, value in recipe.items() if value is not None}
-    effort = Effort(epochs, minutes, batch_size or 0, anchors, learning_rate, loss_temperature, weight_format)
-    train(Job(model, prompts, output, chat_template, given, effort, options))
+    training = TrainingOptions(
+        epochs, minutes, batch_size or 0, anchors, learning_rate, loss_temperature, weight_format
+    )
+    train(TrainingJob(model, prompts, output, chat_template, given, training, options))

@@ -1,1 +1,1 @@
-"""Trains a DSpark or DFlash drafter on a model's own answers. `run.train` is the whole of it, in order."""
+"""Trains a DSpark or DFlash drafter on a model's own completions. Start reading at `run.train`."""

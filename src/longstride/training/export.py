@@ -1,4 +1,4 @@
-"""Writes a drafter in the public format."""
+"""Converts a trained draft model to the published checkpoint format."""
 
 import math
 from collections.abc import Iterable
@@ -9,114 +9,170 @@ import torch
 from torch import Tensor
 
 from longstride.kernels.weights import GROUP, WeightFormat, dequantize, quantize
-from longstride.speculation.drafters.additions import Additions
+from longstride.speculation.drafters.extensions import Calibration, ConfigExtensions
 from longstride.training.batches import Batch
-from longstride.training.folder import Tensors
-from longstride.training.model import EPS, THETA, DraftModel
+from longstride.training.gptq import collect_hessians, gptq_int4
+from longstride.training.model import RMS_NORM_EPS, ROPE_THETA, DraftModel
 from longstride.training.recipe import ExportFormat
-from longstride.training.rounding import input_products, round_to_int4
-from longstride.training.target import Target
+from longstride.training.run_folder import Tensors
+from longstride.training.target import FrozenTarget
 
-LEAST_WINDOW = 256
+# Keys from further back than any in training would halve the accept length, so the drafter gets a sliding window.
+MIN_WINDOW = 256
+WINDOW_QUANTILE = 0.99  # of the lengths that it was trained on
+WINDOW_MULTIPLE = 64
 
 
-class Export:
-    """Making one rounds the model's own weights to what is stored, so that its scores are those of the files."""
+class Exporter:
+    """Makes a drafter's tensors and then its config."""
 
-    def __init__(
-        self, model: DraftModel, target: Target, weight_format: ExportFormat, samples: Iterable[Batch]
-    ) -> None:
-        """`samples` are read only for int4."""
-        self._model, self._format = model, weight_format
-        self._products = input_products(model, samples, target.embedding) if weight_format == "int4" else {}
-        self.tensors: Tensors = {}
-        self._modules: dict[WeightFormat, list[str]] = {}  # those that are quantised
-        with torch.no_grad():
-            # A norm follows `fc`, so only the ratios of these matter. Small ones would leave float16's range.
-            scales = model.tap_scales / model.tap_scales.min().clamp_max(1)
-            model.fc.weight.mul_(scales.repeat_interleave(model.hidden))
-            model.tap_scales.fill_(1)
-            for name, parameter in model.named_parameters():
-                parameter.copy_(self._store(name, parameter))
-        ids = model.target_ids.cpu()
-        self._reduced = len(ids) < model.vocabulary
-        if self._reduced:
-            self.tensors |= {
-                "d2t": ids - torch.arange(len(ids)),
-                "t2d": torch.isin(torch.arange(model.vocabulary), ids),
-            }
-            if weight_format == "bfloat16":  # the format for other engines, which need the copy
-                self.tensors["lm_head.weight"] = target.head[model.target_ids].bfloat16()
+    def __init__(self, model: DraftModel, target: FrozenTarget, weight_format: ExportFormat) -> None:
+        self._model = model
+        self._target = target
+        self._weight_format = weight_format
+        self._has_reduced_vocab = model.recipe.draft_vocab_size < model.vocab_size
+        self._stores_lm_head = self._has_reduced_vocab and weight_format == "bfloat16"  # other engines need the copy
 
-    def config(
-        self, depth: int, context: int, lengths: list[int], calibration: tuple[tuple[float, float], ...]
-    ) -> dict[str, Any]:
-        """`depth` and `context` are the target's, and `lengths` those of the sequences that were trained on."""
-        model, recipe = self._model, self._model.recipe
-        block = {"block_size": recipe.block, "mask_token_id": int(model.mask_token), "target_layer_ids": recipe.taps}
-        config: dict[str, Any] = {
-            "architectures": ["Qwen3DSparkModel" if recipe.dspark else "DFlashDraftModel"],
+    @torch.no_grad()
+    def round_weights(self, calibration_batches: Iterable[Batch]) -> Tensors:
+        """Returns the tensors to store, and rounds the model's own weights to them, so that it predicts as they do.
+
+        The batches are read only for int4.
+        """
+        model = self._model
+        hessians = {}
+        if self._weight_format == "int4":
+            hessians = collect_hessians(model, calibration_batches, self._target.embedding)
+        self._fold_layer_scales()
+
+        tensors = {}
+        for name, weight in model.named_parameters():
+            weight_format = self._quantized_format(name, weight)
+            if weight_format is None:
+                tensors[name] = weight.bfloat16()
+                weight.copy_(tensors[name])
+                continue
+
+            if weight_format is WeightFormat.INT4:
+                codes, scales = gptq_int4(weight, hessians[name])
+            else:
+                codes, scales = quantize(weight, weight_format)
+            tensors[f"{name}_packed"] = _pack(codes, weight_format.bits)
+            tensors[f"{name}_scale"] = scales
+            tensors[f"{name}_shape"] = torch.tensor(weight.shape)
+            weight.copy_(dequantize(codes, scales))
+        return tensors | self._vocabulary_tensors()
+
+    def config(self, seq_lens: list[int], calibration: Calibration) -> dict[str, Any]:
+        """Returns config.json. `seq_lens` are the lengths of the sequences that the model was trained on."""
+        config = self._backbone_config(seq_lens) | self._block_config()
+        if self._has_reduced_vocab:
+            config["draft_vocab_size"] = self._model.recipe.draft_vocab_size
+        quantization_config = self._quantization_config()
+        if quantization_config:
+            config["quantization_config"] = quantization_config
+
+        head_from_target = self._has_reduced_vocab and not self._stores_lm_head
+        return config | ConfigExtensions(head_from_target, calibration).as_config()
+
+    def _fold_layer_scales(self) -> None:
+        """Folds `tap_scales` into `fc`. Only their ratios matter, since a norm follows; small ones would underflow."""
+        model = self._model
+        scales = model.tap_scales / model.tap_scales.min().clamp_max(1)
+        model.fc.weight.mul_(scales.repeat_interleave(model.hidden_size))
+        model.tap_scales.fill_(1)
+
+    def _quantized_format(self, name: str, weight: Tensor) -> WeightFormat | None:
+        """Returns how a weight is quantised, or None if it is stored in bfloat16."""
+        is_quantizable = weight.dim() == 2 and len(weight) > 1 and weight.shape[1] % GROUP == 0
+        if self._weight_format == "bfloat16" or not is_quantizable:
+            return None
+        if name == "fc.weight":  # a few of the target's channels are huge, and multiply this matrix's errors
+            return WeightFormat.INT8
+        return WeightFormat(self._weight_format)
+
+    def _vocabulary_tensors(self) -> Tensors:
+        if not self._has_reduced_vocab:
+            return {}
+        target_ids = self._model.target_ids.cpu()
+        tensors = {
+            "d2t": target_ids - torch.arange(len(target_ids)),
+            "t2d": torch.isin(torch.arange(self._model.vocab_size), target_ids),
+        }
+        if self._stores_lm_head:
+            tensors["lm_head.weight"] = self._target.lm_head[self._model.target_ids].bfloat16()
+        return tensors
+
+    def _backbone_config(self, seq_lens: list[int]) -> dict[str, Any]:
+        model = self._model
+        recipe = model.recipe
+        window = math.ceil(np.quantile(seq_lens, WINDOW_QUANTILE) / WINDOW_MULTIPLE) * WINDOW_MULTIPLE
+        return {
+            "architectures": ["Qwen3DSparkModel" if recipe.is_dspark else "DFlashDraftModel"],
             "model_type": "qwen3",
             "dtype": "bfloat16",
-            "vocab_size": model.vocabulary,
-            "hidden_size": model.hidden,
+            "vocab_size": model.vocab_size,
+            "hidden_size": model.hidden_size,
             "intermediate_size": recipe.intermediate_size,
             "num_hidden_layers": recipe.layers,
-            # Keys from further back than any in training would halve the accept length.
             "layer_types": ["sliding_attention"] * recipe.layers,
             "use_sliding_window": True,
-            "sliding_window": max(LEAST_WINDOW, math.ceil(np.quantile(lengths, 0.99) / 64) * 64),
+            "sliding_window": max(MIN_WINDOW, window),
             "is_causal": False,
             "num_attention_heads": recipe.heads,
             "num_key_value_heads": recipe.kv_heads,
             "head_dim": recipe.head_size,
             "hidden_act": "silu",
             "attention_bias": False,
-            "rms_norm_eps": EPS,
-            "rope_theta": THETA,
-            "rope_parameters": {"rope_type": "default", "rope_theta": THETA},
-            "max_position_embeddings": context,
+            "rms_norm_eps": RMS_NORM_EPS,
+            "rope_theta": ROPE_THETA,
+            "rope_parameters": {"rope_type": "default", "rope_theta": ROPE_THETA},
+            "max_position_embeddings": self._target.model.max_model_len,
             "tie_word_embeddings": False,
-            "num_target_layers": depth,
+            "num_target_layers": self._target.model.num_layers,
         }
-        if recipe.dspark:
-            config |= block | {"markov_rank": recipe.markov_rank, "markov_head_type": "vanilla"}
-            config |= {"enable_confidence_head": True, "confidence_head_with_markov": recipe.markov_rank > 0}
-        else:
-            config |= {"block_size": recipe.block, "dflash_config": block}
-        if self._reduced:
-            config["draft_vocab_size"] = recipe.draft_vocab_size
-        if self._modules:
-            config["quantization_config"] = self._quantization_config()
-        return config | Additions(self._reduced and "lm_head.weight" not in self.tensors, calibration).as_config()
 
-    def _store(self, name: str, weight: Tensor) -> Tensor:
-        """Returns the values that a reader gets back."""
-        if self._format == "bfloat16" or weight.dim() < 2 or len(weight) == 1 or weight.shape[1] % GROUP:
-            self.tensors[name] = weight.bfloat16()
-            return self.tensors[name]
-        # A few of the target's channels are huge, and multiply the errors of `fc`.
-        format = WeightFormat.INT8 if name == "fc.weight" else WeightFormat(self._format)
-        codes, scales = (
-            round_to_int4(weight, self._products[name]) if format is WeightFormat.INT4 else quantize(weight, format)
-        )
-        self._modules.setdefault(format, []).append(name.removesuffix(".weight"))
-        self.tensors[f"{name}_packed"] = _pack(codes, format.bits)
-        self.tensors |= {f"{name}_scale": scales, f"{name}_shape": torch.tensor(weight.shape)}
-        return dequantize(codes, scales)
-
-    def _quantization_config(self) -> dict[str, Any]:
-        weights = {"type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
-        groups = {
-            f"group_{index}": {"targets": modules, "weights": weights | {"num_bits": format.bits}}
-            for index, (format, modules) in enumerate(self._modules.items())
+    def _block_config(self) -> dict[str, Any]:
+        recipe = self._model.recipe
+        block = {
+            "block_size": recipe.block_size,
+            "mask_token_id": int(self._model.mask_token),
+            "target_layer_ids": recipe.taps,
         }
-        method = {"quant_method": "compressed-tensors", "format": "pack-quantized", "quantization_status": "compressed"}
-        return method | {"config_groups": groups}
+        if not recipe.is_dspark:
+            return {"block_size": recipe.block_size, "dflash_config": block}
+        return block | {
+            "markov_rank": recipe.markov_rank,
+            "markov_head_type": "vanilla",
+            "enable_confidence_head": True,
+            "confidence_head_with_markov": recipe.markov_rank > 0,
+        }
+
+    def _quantization_config(self) -> dict[str, Any] | None:
+        """Returns the config of compressed-tensors, or None if nothing is quantised."""
+        modules_by_format: dict[WeightFormat, list[str]] = {}
+        for name, weight in self._model.named_parameters():
+            weight_format = self._quantized_format(name, weight)
+            if weight_format is not None:
+                modules_by_format.setdefault(weight_format, []).append(name.removesuffix(".weight"))
+        if not modules_by_format:
+            return None
+
+        scheme = {"type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
+        groups = {}
+        for index, (weight_format, modules) in enumerate(modules_by_format.items()):
+            groups[f"group_{index}"] = {"targets": modules, "weights": scheme | {"num_bits": weight_format.bits}}
+        return {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "quantization_status": "compressed",
+            "config_groups": groups,
+        }
 
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
-    """Unsigned fields in int32 words, the lowest first."""
+    """Packs signed codes as unsigned fields of int32 words, the lowest first."""
     fields = (codes.int() + 2 ** (bits - 1)).to(torch.uint8)
-    packed: Tensor = fields if bits == 8 else fields[:, ::2] | fields[:, 1::2] << 4
-    return packed.contiguous().view(torch.int32)
+    if bits == 4:
+        fields = fields[:, ::2] | fields[:, 1::2] << 4
+    return fields.contiguous().view(torch.int32)

@@ -1,62 +1,78 @@
-"""The run's clock, and its progress bar."""
+"""The run's clock, its periodic tasks and its progress bar."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 log = logging.getLogger("longstride")
 
-LINE_SECONDS = 30
+LOG_LINE_SECONDS = 30
+
+ShowProgress = Callable[[float, str], None]  # takes the share done, and a note
 
 
-class Clock:
-    """The seconds that a run has taken, with those before it was resumed."""
+class RunClock:
+    """Counts the seconds that a run has taken, including those before it was resumed."""
 
     def __init__(self) -> None:
-        self._began, self.earlier = time.monotonic(), 0.0
+        self.seconds_before_resume = 0.0
+        self._started_at = time.monotonic()
 
-    def __call__(self) -> float:
-        return self.earlier + time.monotonic() - self._began
+    def now(self) -> float:
+        return self.seconds_before_resume + time.monotonic() - self._started_at
 
 
-class Chore:
-    """Work that recurs at least `wait` seconds apart, and takes at most a tenth of the time."""
+class PeriodicTask:
+    """Schedules recurring work, such as saving, so that it takes at most a tenth of the time."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: RunClock) -> None:
+        self.due_at = 0.0
+        self.duration = 0.0  # of the last time
         self._clock = clock
-        self.due = self.cost = 0.0
 
     @contextmanager
-    def doing(self, wait: float) -> Iterator[None]:
-        began = self._clock()
+    def running(self, min_interval: float) -> Iterator[None]:
+        """Times the work, and makes it due again in at least `min_interval` seconds."""
+        started_at = self._clock.now()
         yield
-        self.cost = self._clock() - began
-        self.due = self._clock() + max(wait, 9 * self.cost)
+        self.duration = self._clock.now() - started_at
+        self.due_at = self._clock.now() + max(min_interval, 9 * self.duration)
 
 
 @contextmanager
-def bar(title: str, shown: bool) -> Iterator[Callable[[float, str], None]]:
-    """Yields what takes the share done and a note. Without a terminal it logs a line now and then, and the last."""
+def progress_bar(title: str, visible: bool) -> Iterator[ShowProgress]:
+    """Shows progress as a bar. Without a terminal, it logs a line now and then, and the last one."""
     console = Console(stderr=True)
-    columns = (TextColumn(title), BarColumn(20), TaskProgressColumn(), TimeRemainingColumn(), "{task.description}")
-    live = shown and console.is_terminal
-    logged, line = time.monotonic(), ""
+    if not visible:
+        yield lambda share_done, note: None
+    elif console.is_terminal:
+        columns = (TextColumn(title), BarColumn(20), TaskProgressColumn(), TimeRemainingColumn(), "{task.description}")
+        with Progress(*columns, console=console, refresh_per_second=2) as progress:
+            task = progress.add_task("", total=1)
+            yield lambda share_done, note: progress.update(task, completed=min(share_done, 1), description=note)
+    else:
+        progress_log = _ProgressLog(title)
+        yield progress_log.show
+        progress_log.flush()
 
-    def show(share: float, note: str) -> None:
-        nonlocal logged, line
-        progress.update(task, completed=min(share, 1), description=note)
-        line = f"{title} {min(share, 1):.0%}: {note}" if shown and not live else ""
-        if line and time.monotonic() > logged + LINE_SECONDS:
-            log.info("%s", line)
-            logged, line = time.monotonic(), ""
 
-    progress = Progress(*columns, console=console, refresh_per_second=2)
-    task = progress.add_task("", total=1)
-    with progress if live else nullcontext():
-        yield show
-    if line:
-        log.info("%s", line)
+class _ProgressLog:
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._logged_at = time.monotonic()
+        self._unlogged_line = ""
+
+    def show(self, share_done: float, note: str) -> None:
+        self._unlogged_line = f"{self._title} {min(share_done, 1):.0%}: {note}"
+        if time.monotonic() > self._logged_at + LOG_LINE_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._unlogged_line:
+            log.info("%s", self._unlogged_line)
+            self._logged_at = time.monotonic()
+            self._unlogged_line = ""

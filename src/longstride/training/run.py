@@ -1,157 +1,238 @@
-"""A whole run: check, answer, train, calibrate, export. Run again, it takes up where its folder left off."""
+"""A whole run: check, generate, train, calibrate and export. Run again, it resumes from what its folder holds."""
 
 import gc
 import hashlib
 import json
 import logging
 import math
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from longstride.checkpoint.config import ModelConfig
-from longstride.checkpoint.formats.safetensors.files import WEIGHTS_FILE
 from longstride.config.options import EngineOptions
+from longstride.engine.engine import Engine
 from longstride.engine.in_process_client import engine_of
 from longstride.errors import LongstrideError, format_bytes
 from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.prompt_files import Flags, read_prompts
+from longstride.kernels.ops.core import Kernels
 from longstride.models.decoder import Decoder
 from longstride.startup.model_files import ModelFiles
-from longstride.training.answers import Answerer, Answers, encode_prompts
-from longstride.training.beginning import initialize
-from longstride.training.card import model_card
-from longstride.training.export import Export
-from longstride.training.folder import CHECKPOINT, Folder, Tensors
-from longstride.training.footprint import USUAL_SHARE, check_disk, room_for_states
+from longstride.training.card import render_model_card
+from longstride.training.completions import Dataset, TokenIds
+from longstride.training.distributed import World
+from longstride.training.export import Exporter
+from longstride.training.generation import CompletionGenerator
+from longstride.training.initialization import initialize
 from longstride.training.model import DraftModel
-from longstride.training.progress import Clock
-from longstride.training.recipe import Effort, Recipe, choose_recipe
-from longstride.training.target import Target
-from longstride.training.team import Team
-from longstride.training.trainer import History, Trainer
+from longstride.training.progress import RunClock
+from longstride.training.prompts import encode_prompts
+from longstride.training.recipe import Recipe, TrainingOptions, choose_recipe
+from longstride.training.resources import DEFAULT_MEM_FRACTION, check_disk, plan_hidden_state_cache
+from longstride.training.run_folder import CHECKPOINT_FILE, CONFIG_FILE, WEIGHTS_FILE, RunFolder, Tensors
+from longstride.training.target import FrozenTarget
+from longstride.training.trainer import Trainer, TrainerState, checkpoint_tensors, load_checkpoint_tensors
 
 log = logging.getLogger("longstride")
 
-ANSWERING_SHARE = 0.4  # of --minutes
-CHAT = {"auto": None, "chat": True, "raw": False}
+GENERATION_SHARE = 0.4  # of --minutes
+DEFAULT_CPU_BATCH_SIZE = 2
+DEFAULT_GPU_BATCH_SIZE = 32
+IS_CHAT_BY_PROMPT_STYLE = {"auto": None, "chat": True, "raw": False}
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
+    """The arguments of `longstride draft train`."""
+
     model: str
     prompts: Path
     output: Path
     chat_template: str | None
-    given: dict[str, Any]  # the fields of `Recipe` that the user set
-    effort: Effort
-    options: EngineOptions
+    recipe_overrides: dict[str, Any]  # the fields of `Recipe` that the user set
+    options: TrainingOptions
+    engine_options: EngineOptions
 
 
-def train(job: Job) -> None:
-    if job.options.tp_size > 1:
+class _Generated(NamedTuple):
+    """What training takes over once the engine is closed."""
+
+    kernels: Kernels
+    target_model: Decoder
+    dataset: Dataset
+    saved_state: TrainerState | None  # if an earlier run began to train
+    cache_bytes: int  # for the target's hidden states
+
+
+def train(job: TrainingJob) -> None:
+    if job.engine_options.tp_size > 1:
         raise LongstrideError("training needs the whole target in each process; leave out --tp-size, and use torchrun")
-    threads, level = torch.get_num_threads(), log.level
-    with closing(Team(job.options.device)) as team, closing(Folder(job.output)) as folder:
-        options = replace(job.options.without_speculation(), threads=job.options.threads or team.cores)
-        effort = replace(job.effort, batch_size=job.effort.batch_size or (32 if team.gpus else 2))
-        torch.set_num_threads(options.threads or threads)
-        log.setLevel(level if team.leads else logging.ERROR)
+
+    with closing(World(job.engine_options.device)) as world, closing(RunFolder(job.output)) as folder:
+        num_threads = job.engine_options.threads or world.num_cores
+        batch_size = job.options.batch_size or (DEFAULT_GPU_BATCH_SIZE if world.gpus else DEFAULT_CPU_BATCH_SIZE)
+        job = replace(
+            job,
+            options=replace(job.options, batch_size=batch_size),
+            engine_options=replace(job.engine_options.without_speculation(), threads=num_threads),
+        )
         try:
-            _Run(replace(job, options=options, effort=effort), team, folder).complete()
+            with _process_settings(num_threads, is_quiet=not world.is_leader):
+                _Run(job, world, folder).run()
         except torch.OutOfMemoryError:
             raise LongstrideError(
                 "ran out of memory; lower --mem-fraction-static or --batch-size, and run again to resume"
             ) from None
-        finally:
-            torch.set_num_threads(threads)
-            log.setLevel(level)
+
+
+@contextmanager
+def _process_settings(num_threads: int, is_quiet: bool) -> Iterator[None]:
+    """Sets torch's threads and the log level, which belong to the whole process, for the run alone."""
+    callers_threads = torch.get_num_threads()
+    callers_level = log.level
+    torch.set_num_threads(num_threads)
+    if is_quiet:
+        log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(callers_threads)
+        log.setLevel(callers_level)
 
 
 class _Run:
-    """Making one checks what can be checked without the target's weights."""
+    def __init__(self, job: TrainingJob, world: World, folder: RunFolder) -> None:
+        """Reads the prompts, and checks what can be checked without the target's weights."""
+        self._job = job
+        self._world = world
+        self._folder = folder
+        self._clock = RunClock()
 
-    def __init__(self, job: Job, team: Team, folder: Folder) -> None:
-        self._job, self._team, self._folder, self._clock = job, team, folder, Clock()
-        stored = team.decide(lambda: folder.stored_recipe({}, job.given))
-        style = job.given.get("prompt_style", (stored or Recipe).prompt_style)
-        self._prompts = read_prompts(job.prompts, chat=CHAT[style], flags=Flags("--prompts", "--prompt-style"))
-        self._origin = {"prompts": _digest(json.dumps(self._prompts, sort_keys=True).encode())}
-        team.decide(lambda: folder.stored_recipe(self._origin, {}))
-        self._recipe = stored or choose_recipe(ModelConfig.read(ModelFiles(job.model, job.options)), job.given)
+        stored_recipe = world.run_on_leader(lambda: folder.stored_recipe({}, job.recipe_overrides))
+        default_style = stored_recipe.prompt_style if stored_recipe else Recipe.prompt_style
+        is_chat = IS_CHAT_BY_PROMPT_STYLE[job.recipe_overrides.get("prompt_style", default_style)]
+        self._prompts = read_prompts(job.prompts, chat=is_chat, flags=Flags("--prompts", "--prompt-style"))
+        self._prompts_digest = _digest(json.dumps(self._prompts, sort_keys=True).encode())
+        world.run_on_leader(lambda: folder.stored_recipe({"prompts": self._prompts_digest}, {}))
+        self._recipe = stored_recipe or self._new_recipe()
 
-    def complete(self) -> None:
-        job, team, folder, clock, recipe = self._job, self._team, self._folder, self._clock, self._recipe
-        free, share = team.free_memory(), job.options.mem_fraction_static or USUAL_SHARE
-        options = job.options if team.sharers == 1 else replace(job.options, mem_fraction_static=share / team.sharers)
-        pipeline = FrontEnd(job.model, options, job.chat_template)
-        with closing(engine := engine_of(pipeline.client)):
-            kernels, decoder = engine.runner.kernels, engine.model
-            prompts = encode_prompts(pipeline, self._prompts, recipe, team)
-            encoded = {"weights": _fingerprint(decoder), "tokens": _digest(b"\xff".join(map(bytes, prompts)))}
-            room = room_for_states(engine, recipe, job.effort, prompts, free, share) if team.trains else 0
-            team.decide(lambda: check_disk(engine, recipe, prompts, folder.path))
-            team.decide(lambda: folder.claim(self._origin | encoded, recipe))
-            answers, history = team.decide(self._read_progress)
-            clock.earlier = history.seconds if history else answers.seconds
-            if history is None:  # once training has begun, the answers are final
-                deadline = 60 * ANSWERING_SHARE * (job.effort.minutes or math.inf)
-                Answerer(engine, pipeline.request_builder, prompts, recipe, team).complete(
-                    answers, folder, clock, deadline
-                )
-        if not answers.enough:
+    def run(self) -> None:
+        generated = self._generate()
+        dataset = generated.dataset
+        if not dataset.is_trainable:
             raise LongstrideError(
-                "too few answers have a second token to train and test on; "
+                "too few completions have a second token to train and test on; "
                 "give more prompts or another --prompt-style, and a new --output"
             )
-        if not team.keep_trainers():
+        self._world.shrink_to_trainers()
+        if not self._world.is_trainer:
             return
-        gc.collect()  # the engine's caches
-        longest = max(len(each.tokens) for each in answers.every)
-        target = Target(kernels, decoder, recipe.taps, job.effort.batch_size, longest, room)
-        trainer = self._new_trainer(decoder, target, answers, history)
-        trainer.train(folder, clock)
-        self._export(trainer, decoder, target, answers)
 
-    def _read_progress(self) -> tuple[Answers, History | None]:
-        answers, folder = Answers.read(self._folder), self._folder
-        history = History(**folder.read_notes(CHECKPOINT)) if folder.names(CHECKPOINT) else None
-        if answers.every:
-            log.info("resuming with %d answers, at step %d", len(answers.every), history.steps if history else 0)
-        return answers, history
+        gc.collect()  # frees the engine's caches
+        seq_lens = [len(completion.token_ids) for completion in dataset.completions]
+        target = FrozenTarget(
+            generated.kernels,
+            generated.target_model,
+            self._recipe.taps,
+            self._job.options.batch_size,
+            max(seq_lens),
+            generated.cache_bytes,
+        )
+        trainer = self._new_trainer(target, dataset, generated.saved_state)
+        trainer.train(self._folder, self._clock)
+        self._export(trainer, target, dataset, seq_lens)
 
-    def _new_trainer(self, decoder: Decoder, target: Target, answers: Answers, history: History | None) -> Trainer:
-        team, effort = self._team, self._job.effort
-        model = DraftModel(self._recipe, decoder.build.hidden_size, decoder.vocab_size).to(target.device)
+    def _new_recipe(self) -> Recipe:
+        target_config = ModelConfig.read(ModelFiles(self._job.model, self._job.engine_options))
+        return choose_recipe(target_config, self._job.recipe_overrides)
 
-        def begin() -> Tensors:
-            initialize(model, target, answers.usable(False))
-            return {f"model.{name}": tensor.cpu() for name, tensor in model.state_dict().items()}
+    def _generate(self) -> _Generated:
+        """Starts the engine, claims the folder, and generates the completions that it lacks."""
+        job = self._job
+        world = self._world
+        free_bytes = world.free_memory()
+        mem_fraction = job.engine_options.mem_fraction_static or DEFAULT_MEM_FRACTION
+        engine_options = job.engine_options
+        if world.max_processes_per_device > 1:
+            engine_options = replace(engine_options, mem_fraction_static=mem_fraction / world.max_processes_per_device)
 
-        tensors = team.decide((lambda: self._folder.read_tensors(CHECKPOINT)) if history else begin)
-        model.load_state_dict({name: tensors[f"model.{name}"] for name in model.state_dict()})
-        trainer = Trainer(model, target, answers, effort, team, history or History(began=self._clock()))
-        if history:
-            trainer.optimizer.restore(tensors, history.steps)
+        front_end = FrontEnd(job.model, engine_options, job.chat_template)
+        with closing(engine_of(front_end.client)) as engine:
+            prompts = encode_prompts(front_end, self._prompts, self._recipe, world)
+            cache_bytes = 0
+            if world.is_trainer:
+                cache_bytes = plan_hidden_state_cache(
+                    engine, self._recipe, job.options, prompts, free_bytes, mem_fraction
+                )
+            world.run_on_leader(lambda: self._claim_folder(engine, prompts))
+
+            dataset, saved_state = world.run_on_leader(self._read_progress)
+            self._clock.seconds_before_resume = saved_state.seconds if saved_state else dataset.saved_at
+            if saved_state is None:  # once training has begun, the dataset is final
+                deadline = 60 * GENERATION_SHARE * (job.options.minutes or math.inf)
+                generator = CompletionGenerator(engine, front_end.request_builder, prompts, self._recipe, world)
+                generator.fill(dataset, self._folder, self._clock, deadline)
+            return _Generated(engine.runner.kernels, engine.model, dataset, saved_state, cache_bytes)
+
+    def _claim_folder(self, engine: Engine, prompts: list[TokenIds]) -> None:
+        check_disk(engine, self._recipe, prompts, self._folder.path)
+        origin = {
+            "prompts": self._prompts_digest,
+            "weights": _weights_digest(engine.model),
+            "tokens": _digest(b"\xff".join(prompt.tobytes() for prompt in prompts)),
+        }
+        self._folder.claim(origin, self._recipe)
+
+    def _read_progress(self) -> tuple[Dataset, TrainerState | None]:
+        folder = self._folder
+        dataset = Dataset.read(folder)
+        state = TrainerState(**folder.read_notes(CHECKPOINT_FILE)) if folder.glob(CHECKPOINT_FILE) else None
+        if dataset.completions:
+            log.info("resuming with %d completions, at step %d", len(dataset.completions), state.steps if state else 0)
+        return dataset, state
+
+    def _new_trainer(self, target: FrozenTarget, dataset: Dataset, saved_state: TrainerState | None) -> Trainer:
+        """Gives every process the leader's weights, whether they are new or from the checkpoint."""
+        model = DraftModel(self._recipe, target.model.build.hidden_size, target.model.vocab_size).to(target.device)
+
+        def read_or_initialize() -> Tensors:
+            if saved_state:
+                return self._folder.read_tensors(CHECKPOINT_FILE)
+            initialize(model, target, dataset.train_split())
+            return {name: tensor.cpu() for name, tensor in checkpoint_tensors(model).items()}
+
+        tensors = self._world.run_on_leader(read_or_initialize)
+        load_checkpoint_tensors(model, tensors)
+        state = saved_state or TrainerState(began=self._clock.now())
+        trainer = Trainer(model, target, dataset, self._job.options, self._world, state)
+        if saved_state:
+            trainer.optimizer.load_moments(tensors, saved_state.steps)
         return trainer
 
-    def _export(self, trainer: Trainer, decoder: Decoder, target: Target, answers: Answers) -> None:
-        job, folder = self._job, self._folder
-        export = Export(trainer.model, target, job.effort.weight_format, trainer.samples())
-        scores = trainer.score()
-        if not self._team.leads:
+    def _export(self, trainer: Trainer, target: FrozenTarget, dataset: Dataset, seq_lens: list[int]) -> None:
+        """Rounds the weights, evaluates and calibrates them as rounded, and writes the drafter."""
+        folder = self._folder
+        weight_format = self._job.options.weight_format
+        exporter = Exporter(trainer.model, target, weight_format)
+        tensors = exporter.round_weights(trainer.calibration_batches())
+        evaluation = trainer.evaluate()
+        if not self._world.is_leader:
             return
-        folder.write_tensors(WEIGHTS_FILE, export.tensors)
-        lengths = [len(each.tokens) for each in answers.every]
-        config = export.config(decoder.num_layers, decoder.max_model_len, lengths, scores.calibration())
-        folder.write_json("config.json", config)
-        folder.write_card(model_card(job.model, self._recipe, job.effort, answers, trainer.history, scores))
+
+        card = render_model_card(self._job.model, self._recipe, weight_format, dataset, trainer.state, evaluation)
+        folder.write_tensors(WEIGHTS_FILE, tensors)
+        folder.write_json(CONFIG_FILE, exporter.config(seq_lens, evaluation.calibration()))
+        folder.write_model_card(card)
+
+        file_size = format_bytes((folder.path / WEIGHTS_FILE).stat().st_size)
         print(
-            f"wrote {folder.path} ({format_bytes((folder.path / WEIGHTS_FILE).stat().st_size)}): on held-out prompts, "
-            f"accept length {scores.accept_length:.2f} and first draft right {scores.first_hit_rate:.1%} of the time"
+            f"wrote {folder.path} ({file_size}): on held-out prompts, accept length {evaluation.accept_length:.2f} "
+            f"and first draft right {evaluation.first_hit_rate:.1%} of the time"
         )
 
 
@@ -159,9 +240,12 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _fingerprint(target: Decoder) -> str:
-    """Of the first bytes of some stored tensors: enough to tell a fine-tune from its base, wherever it lies."""
-    tensors = target.build.loader.checkpoint.tensors
+def _weights_digest(model: Decoder) -> str:
+    """Digests the first values of up to 1,024 stored tensors: enough to tell a fine-tune from its base model."""
+    tensors = model.build.loader.checkpoint.tensors
     names = sorted(tensors.entries)
-    starts = (tensors.view(name).flatten()[:64].view(torch.uint8) for name in names[:: len(names) // 1024 + 1])
-    return _digest(b"".join(start.numpy().tobytes() for start in starts))
+    data = b""
+    for name in names[:: len(names) // 1024 + 1]:
+        first_values = tensors.view(name).flatten()[:64]
+        data += first_values.view(torch.uint8).numpy().tobytes()
+    return _digest(data)

@@ -1,1 +1,1 @@
-"""The drafters, which propose draft tokens."""
+"""The drafters, which propose draft tokens. `base.py` is their interface, and `select.py` builds one."""

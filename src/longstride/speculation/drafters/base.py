@@ -1,6 +1,5 @@
-"""What the engine asks of a drafter."""
+"""The interface between the engine and a drafter."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,87 +12,94 @@ from torch import Tensor
 from longstride.cache.storage import Cache, CacheSpec
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
+from longstride.kernels.ops.drafting import DraftingOps
 from longstride.models.layers import ForwardContext
+from longstride.speculation.log_odds import logprob_to_log_odds
 
 Floats = NDArray[np.float64]
-DraftSamples = NDArray[np.void]
+DraftSamples = NDArray[np.void]  # the draft step's output for one request: a SAMPLE_RECORD for each draft token
 
-# A drafter's scores are flatter than the target's by its own doubt, which the noise that they share does not resolve.
-COOLING = 0.7  # so it samples at this share of the temperature
+# A draft model samples at this share of the request's temperature. Its logits are flatter than the target's by its own
+# uncertainty, which the sampling noise that they share does not resolve.
+COOLING = 0.7
 
 
 class Proposal(NamedTuple):
-    """Guesses at a request's next tokens."""
+    """The draft tokens for one request, in order."""
 
-    tokens: list[int]
-    log_odds: Sequence[float]  # the drafter's log-odds that each is right if those before it are
-    unmixed: list[float] | None = None  # the survivals of the draft step's own chain, if this may be another
+    token_ids: list[int]
+    log_odds: Sequence[float]  # the drafter's confidence that each is right if those before it are
+    # If n-gram matches are mixed in: the acceptance probabilities that the draft model's tokens would have alone.
+    draft_model_probs: Sequence[float] | None = None
 
 
 NO_PROPOSAL = Proposal([], ())
 
-# One request's source of chains. It gets the request's tokens, and its `sampling.SAMPLE` records if a draft step ran.
-Proposer = Callable[[list[int], NDArray[np.void] | None], Proposal]
+# Makes one request's proposals, from all its tokens so far and from its samples if a draft step ran.
+Proposer = Callable[[list[int], DraftSamples | None], Proposal]
 
 
 @dataclass(frozen=True)
 class DraftStep:
-    """The fixed buffers of the draft step for up to `requests.max_rows` requests."""
+    """The fixed buffers of one tier of the draft step, which serves up to `requests.max_rows` requests."""
 
     kernels: Kernels
     cache: Cache
-    requests: Layout  # the host stages their slots and prompt lengths; their anchors are known only on the device
-    settings: Tensor  # each slot's own, so that drafts share the target's noise
-    samples: Tensor  # [requests * drafts, record]
+    requests: Layout  # the host uploads their slots and prompt lengths; only the device knows their anchors
+    sampling_records: Tensor  # each slot's own, so that draft tokens share the target's sampling noise
+    samples: Tensor  # the output: [requests * num_drafts, SAMPLE_RECORD_WORDS]
 
-    def new_layout(self, length: int) -> Layout:
-        tokens = self.requests.max_rows * length
-        return Layout(tokens, tokens, self.requests.sequences)
+    def new_layout(self, row_len: int) -> Layout:
+        """Returns a layout with room for a row of `row_len` tokens for each request."""
+        max_tokens = self.requests.max_rows * row_len
+        return Layout(max_tokens, max_tokens, self.requests.sequences)
 
-    def stage(self, layout: Layout, shift: int, length: int = 1, outputs: int = 1, fill: int = -1) -> None:
-        self.kernels.prepare_draft_rows(self.requests.rows, layout, shift, length, outputs, fill)
-        self.kernels.prepare_metadata(layout)
+    def prepare_rows(
+        self, layout: Layout, offset: int, row_len: int = 1, num_outputs: int = 1, fill_token: int = -1
+    ) -> None:
+        """Gives each request a row of `layout` that starts `offset` tokens after its anchor."""
+        ops = self.kernels.require(DraftingOps)
+        ops.prepare_draft_rows(self.requests.rows, layout, offset, row_len, num_outputs, fill_token)
+        ops.prepare_metadata(layout)
 
 
 class Drafter(ABC):
-    """A drafter with weights sees every step of the target, and has a step of its own. Both are captured.
+    """Proposes draft tokens. One without a draft model needs only `proposer`.
 
-    Its step runs straight after the target's, before the host has seen what that accepted. It may write keys, values
-    and tokens at the anchor and the `drafts` positions after it.
+    A draft model sees every step of the target, and has a step of its own. Both are captured. The draft step runs
+    straight after the target's, before the host has seen what that accepted. It may write keys, values and tokens at
+    the anchor and the `num_drafts` positions after it.
     """
 
     algorithm: str
-    num_drafts: int  # in each chain of its own
+    num_drafts: int  # that one draft step makes for a request
     has_draft_model = False
-    cache_spec: CacheSpec | None = None  # the target's layers and then its own, if it has any
-    by_position = False  # whether its step orders records by place in the chain, and not by request
+    cache_spec: CacheSpec | None = None  # the target's layers followed by the draft model's
+    by_position = False  # whether the draft step's samples are [num_drafts, requests], and not [requests, num_drafts]
 
     @property
     def max_drafts(self) -> int:
-        """The most drafts that it may propose."""
+        """The most draft tokens in a proposal."""
         return self.num_drafts
 
     @abstractmethod
-    def proposer(self) -> Proposer: ...
+    def proposer(self) -> Proposer:
+        """Returns the proposer for a new request."""
 
-    def allocate(self, kernels: Kernels, tokens: int) -> None:  # noqa: B027
-        """Makes the buffers for steps of up to that many tokens."""
+    def allocate(self, kernels: Kernels, max_tokens: int) -> None:  # noqa: B027
+        """Allocates the buffers for steps of up to `max_tokens` tokens."""
 
-    def on_hidden_state(self, layer: int, stream: Callable[[], Tensor], step: ForwardContext) -> None:  # noqa: B027
-        """The target's `HiddenStateHook`."""
+    def on_hidden_state(self, layer: int, get_hidden_states: Callable[[], Tensor], ctx: ForwardContext) -> None:  # noqa: B027
+        """Copies the target's hidden states that the draft model reads. It is the target's `HiddenStateHook`."""
 
     def observe(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:  # noqa: B027
-        """Ends the target's step, after `Kernels.accept_drafts`."""
+        """Writes the draft model's KV cache for the tokens of the target's step. It follows `accept_drafts`."""
 
-    def plan_step(self, work: DraftStep) -> Callable[[], None]:
-        """Makes what one tier needs, and returns its step, which fills `work.samples`."""
+    def plan_step(self, step: DraftStep) -> Callable[[], None]:
+        """Allocates what one tier needs, and returns the function that fills `step.samples`."""
         raise NotImplementedError
 
 
-def propose_sampled(tokens: list[int], records: NDArray[np.void] | None) -> Proposal:
-    return NO_PROPOSAL if records is None else Proposal(records["token"].tolist(), sampled_odds(records))
-
-
-def sampled_odds(records: NDArray[np.void]) -> list[float]:
-    """A sampled chain is trusted as far as the drafter found each token likely."""
-    return [x - math.log(-math.expm1(x)) if x < -1e-4 else 9.2 for x in records["logprob"].tolist()]
+def sampled_log_odds(samples: DraftSamples) -> list[float]:
+    """Returns the confidence of a draft model without a confidence head: the probability that it gave each token."""
+    return [logprob_to_log_odds(logprob) for logprob in samples["logprob"].tolist()]

@@ -8,13 +8,16 @@ from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError
 from longstride.kernels.ops.attention import AttentionMask
 from longstride.models.decoder import Decoder
-from longstride.speculation.drafters.additions import read_additions
+from longstride.speculation.drafters.extensions import read_extensions
 
 log = logging.getLogger("longstride")
 
-FILE = "the drafter's config.json"
-FULL, SLIDING = "full_attention", "sliding_attention"
-KINDS = {
+FILE_LABEL = "the drafter's config.json"
+FULL_ATTENTION = "full_attention"
+SLIDING_ATTENTION = "sliding_attention"
+QWEN3_MAX_WINDOW_LAYERS = 28  # the default of a Qwen3 config
+
+KIND_BY_ARCHITECTURE = {
     "DFlashDraftModel": "dflash",
     "DFlash2DraftModel": "dflash2",
     "Qwen3DSparkModel": "dspark",
@@ -22,7 +25,7 @@ KINDS = {
 }
 
 # Keys that change the maths, and the only values that are implemented.
-NEUTRAL: dict[str, tuple[object, ...]] = {
+SUPPORTED_VALUES: dict[str, tuple[object, ...]] = {
     "model_type": ("qwen3", "llama", "speculators"),
     "input_embedding_scale": (1,),
     "output_multiplier": (1,),
@@ -39,110 +42,177 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "is_neox_style": (True,),
 }
 
-# The other keys that `dflash_config` may hold. It is the drafter's own, so an unknown one may well change the maths.
-KNOWN = {"block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "sample_from_anchor"}
-KNOWN |= {"causal", "is_causal", "layer_types", "sliding_window", "use_swa", "swa_window_size", "draft_vocab_size"}
-KNOWN |= {"conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k", "markov_rank", "markov_head_type"}
-KNOWN |= {"enable_confidence_head", "confidence_head_with_markov", "confidence_head_alpha", "num_anchors"}
+# The other keys that `dflash_config` may hold. It is the drafter's own, so an unknown key may well change the maths.
+KNOWN_DFLASH_KEYS = {
+    # The block
+    "block_size",
+    "mask_token_id",
+    "target_layer_ids",
+    "num_target_layers",
+    "sample_from_anchor",
+    "draft_vocab_size",
+    "num_anchors",
+    # Attention
+    "causal",
+    "is_causal",
+    "layer_types",
+    "sliding_window",
+    "use_swa",
+    "swa_window_size",
+    # DFlash2
+    "conv_kernel_size",
+    "conv_group_size",
+    "selector_rank",
+    "selector_top_k",
+    # DSpark
+    "markov_rank",
+    "markov_head_type",
+    "enable_confidence_head",
+    "confidence_head_with_markov",
+    "confidence_head_alpha",
+}
 
 
 def read_block_config(source: ModelSource) -> ModelConfig:
-    """One flat config, whose `kind` is one of the values of KINDS."""
+    """Returns one flat config. Its added key `kind` is "dflash", "dflash2" or "dspark"."""
     source.require("config.json")
-    top = source.json("config.json")
-    if "speculators_model_type" in top:
-        config = ModelConfig(_nested(top, "transformer_layer_config") | _present(top), FILE)
-        config.expect("speculators_model_type", *sorted(set(KINDS.values())))
-        kind, defaults = top["speculators_model_type"], {"sample_from_anchor": False}
-        if "aux_hidden_state_layer_ids" in config.values:
-            config.values["target_layer_ids"] = [layer - 1 for layer in _integers(config, "aux_hidden_state_layer_ids")]
-    else:
-        config = ModelConfig(top | _nested(top, "dflash_config"), FILE)
-        names = top.get("architectures")
-        kind = KINDS.get(str(names[0])) if isinstance(names, list) and names else None
-        if kind is None:
-            raise config.refuse("architectures", f"one of {', '.join(KINDS)}")
-        kind = "dspark" if config.values.get("projector_type") == "dspark" else kind
-        defaults = {"sample_from_anchor": kind == "dspark"}
-    config.values = defaults | config.values | {"kind": kind}
+    stored = source.json("config.json")
+    is_speculators = "speculators_model_type" in stored
+    config = _flatten_speculators_layout(stored) if is_speculators else _flatten_dflash_layout(stored)
 
-    read_additions(config)  # a newer format is named before whatever else it may have changed
-    for key, values in NEUTRAL.items():
+    read_extensions(config)  # a newer format is reported before whatever else it may have changed
+    for key, values in SUPPORTED_VALUES.items():
         config.expect(key, *values)
-    for key in sorted(_nested(top, "dflash_config").keys() - KNOWN - NEUTRAL.keys()):
-        log.warning("%s has the unknown key dflash_config.%s; if it matters, few drafts will be accepted", FILE, key)
+
+    unknown_keys = _nested_object(stored, "dflash_config").keys() - KNOWN_DFLASH_KEYS - SUPPORTED_VALUES.keys()
+    for key in sorted(unknown_keys):
+        log.warning(
+            "%s has the unknown key dflash_config.%s; if it matters, few drafts will be accepted", FILE_LABEL, key
+        )
     if source.find("mask_embedding.pt"):
         raise LongstrideError(f"{source.name} has a mask_embedding.pt, which is not supported; use another drafter")
     return config
 
 
-def check_fit(config: ModelConfig, target: Decoder) -> None:
-    hidden = target.build.hidden_size
-    sizes = {"hidden_size": hidden, "target_hidden_size": hidden, "vocab_size": target.vocab_size}
-    for key, size in (sizes | {"num_target_layers": target.num_layers}).items():
-        if config.size(key, size) != size:
-            raise _misfit(f"its {key} is {config.size(key)} and the target's {size}")
-    mask = config.values.get("mask_token_id")
-    if type(mask) is not int:
+def check_fits_target(config: ModelConfig, target: Decoder) -> None:
+    target_sizes = {
+        "hidden_size": target.build.hidden_size,
+        "target_hidden_size": target.build.hidden_size,
+        "vocab_size": target.vocab_size,
+        "num_target_layers": target.num_layers,
+    }
+    for key, target_size in target_sizes.items():
+        size = config.size(key, target_size)
+        if size != target_size:
+            raise _mismatch_error(f"its {key} is {size} and the target's {target_size}")
+
+    mask_token_id = config.values.get("mask_token_id")
+    if type(mask_token_id) is not int:
         raise config.refuse("mask_token_id", "a token id")
-    if not 0 <= mask < target.vocab_size:
-        raise _misfit(f"its mask_token_id is {mask} and the target has {target.vocab_size} tokens")
-    if config.size("draft_vocab_size", target.vocab_size) > target.vocab_size:
-        raise _misfit(
-            f"its draft_vocab_size is {config.size('draft_vocab_size')} and the target's {sizes['vocab_size']}"
-        )
+    if not 0 <= mask_token_id < target.vocab_size:
+        raise _mismatch_error(f"its mask_token_id is {mask_token_id} and the target has {target.vocab_size} tokens")
+
+    draft_vocab_size = config.size("draft_vocab_size", target.vocab_size)
+    if draft_vocab_size > target.vocab_size:
+        raise _mismatch_error(f"its draft_vocab_size is {draft_vocab_size} and the target's {target.vocab_size}")
 
 
-def read_taps(config: ModelConfig, target: Decoder) -> list[int]:
-    """The target layers whose outputs the drafter reads; -1 is the embedding."""
+def read_target_layer_ids(config: ModelConfig, target: Decoder) -> list[int]:
+    """Returns the target's layers whose outputs the drafter reads. Layer -1 is the embedding."""
     if "target_layer_ids" in config.values:
-        taps = _integers(config, "target_layer_ids")
-    elif (count := config.size("num_hidden_layers")) == 1:
-        taps = [target.num_layers // 2]
-    else:  # early drafters spread theirs evenly from layer 1 to the third last
-        taps = [round(1 + index * (target.num_layers - 4) / (count - 1)) for index in range(count)]
-    if not all(-1 <= tap < target.num_layers for tap in taps):
-        raise _misfit(f"it reads layers {taps} and the target has {target.num_layers}")
-    return taps
+        layer_ids = _read_layer_ids(config, "target_layer_ids")
+    else:
+        layer_ids = _default_target_layer_ids(config.size("num_hidden_layers"), target.num_layers)
+    if not all(-1 <= layer_id < target.num_layers for layer_id in layer_ids):
+        raise _mismatch_error(f"it reads layers {layer_ids} and the target has {target.num_layers}")
+    return layer_ids
 
 
-def read_masks(config: ModelConfig) -> list[AttentionMask]:
-    """Full layers see the whole block, and sliding ones are causal, unless the config says otherwise."""
-    count = config.size("num_hidden_layers")
-    slides = config.flag("use_sliding_window") and "sliding_window" in config.values
-    first_sliding = config.values.get("max_window_layers", 28) if slides else count  # as in a Qwen3 config
-    kinds = config.layer_types([FULL if i in range(first_sliding) else SLIDING for i in range(count)], FULL, SLIDING)
-    if SLIDING in kinds and not config.flag("use_swa"):
+def read_attention_masks(config: ModelConfig) -> list[AttentionMask]:
+    """Returns each layer's mask. Unless the config says otherwise, sliding layers are causal and full ones are not."""
+    layer_types = _read_layer_types(config)
+    has_sliding_layers = SLIDING_ATTENTION in layer_types
+    if has_sliding_layers and not config.flag("use_swa"):
         config.expect("use_sliding_window", True)  # where it is false, engines disagree on whether the window holds
-    all_slide = config.flag("use_swa") and SLIDING not in kinds
+    all_have_window = config.flag("use_swa") and not has_sliding_layers
     window_key = "swa_window_size" if "swa_window_size" in config.values else "sliding_window"
-    sliding_is_causal = not config.flag("sliding_window_non_causal", "speculators_model_type" in config.values)
-    return [
-        AttentionMask(
-            causal=config.flag("is_causal", config.flag("causal", kind == SLIDING and sliding_is_causal)),
-            sliding_window=config.size(window_key) if all_slide or kind == SLIDING else 0,
-        )
-        for kind in kinds
-    ]
+    is_speculators = "speculators_model_type" in config.values
+    sliding_is_causal = not config.flag("sliding_window_non_causal", is_speculators)
+
+    masks = []
+    for layer_type in layer_types:
+        is_sliding = layer_type == SLIDING_ATTENTION
+        causal = config.flag("causal", is_sliding and sliding_is_causal)
+        causal = config.flag("is_causal", causal)
+        window = config.size(window_key) if is_sliding or all_have_window else 0
+        masks.append(AttentionMask(causal=causal, sliding_window=window))
+    return masks
 
 
-def _integers(config: ModelConfig, key: str) -> list[int]:
-    values = config.values[key]
-    if not isinstance(values, list) or not values or any(type(value) is not int for value in values):
+def _flatten_speculators_layout(stored: dict[str, Any]) -> ModelConfig:
+    """Reads the layout of the `speculators` library, which nests the layers' settings."""
+    values = _nested_object(stored, "transformer_layer_config") | _without_nulls(stored)
+    config = ModelConfig(values, FILE_LABEL)
+    config.expect("speculators_model_type", *sorted(set(KIND_BY_ARCHITECTURE.values())))
+    config.values["kind"] = stored["speculators_model_type"]
+    config.values.setdefault("sample_from_anchor", False)
+    if "aux_hidden_state_layer_ids" in config.values:  # these count the embedding as layer 0
+        layer_ids = _read_layer_ids(config, "aux_hidden_state_layer_ids")
+        config.values["target_layer_ids"] = [layer_id - 1 for layer_id in layer_ids]
+    return config
+
+
+def _flatten_dflash_layout(stored: dict[str, Any]) -> ModelConfig:
+    """Reads a transformers config, which may nest the drafter's own settings under `dflash_config`."""
+    config = ModelConfig(stored | _nested_object(stored, "dflash_config"), FILE_LABEL)
+    architectures = stored.get("architectures")
+    kind = None
+    if isinstance(architectures, list) and architectures:
+        kind = KIND_BY_ARCHITECTURE.get(str(architectures[0]))
+    if kind is None:
+        raise config.refuse("architectures", f"one of {', '.join(KIND_BY_ARCHITECTURE)}")
+    if config.values.get("projector_type") == "dspark":
+        kind = "dspark"
+    config.values["kind"] = kind
+    config.values.setdefault("sample_from_anchor", kind == "dspark")
+    return config
+
+
+def _default_target_layer_ids(num_draft_layers: int, num_target_layers: int) -> list[int]:
+    """Early drafters name no layers. They read one for each of their own, evenly from layer 1 to the third last."""
+    if num_draft_layers == 1:
+        return [num_target_layers // 2]
+    span = num_target_layers - 4
+    return [round(1 + index * span / (num_draft_layers - 1)) for index in range(num_draft_layers)]
+
+
+def _read_layer_types(config: ModelConfig) -> list[str]:
+    """Returns `layer_types`, with the default of a Qwen3 config."""
+    num_layers = config.size("num_hidden_layers")
+    full_layers = range(num_layers)
+    if config.flag("use_sliding_window") and "sliding_window" in config.values:
+        full_layers = range(config.values.get("max_window_layers", QWEN3_MAX_WINDOW_LAYERS))
+    default = [FULL_ATTENTION if index in full_layers else SLIDING_ATTENTION for index in range(num_layers)]
+    return config.layer_types(default, FULL_ATTENTION, SLIDING_ATTENTION)
+
+
+def _read_layer_ids(config: ModelConfig, key: str) -> list[int]:
+    layer_ids = config.values[key]
+    if not isinstance(layer_ids, list) or not layer_ids or any(type(each) is not int for each in layer_ids):
         raise config.refuse(key, "a list of layer numbers")
-    return values
+    return layer_ids
 
 
-def _nested(top: dict[str, Any], key: str) -> dict[str, Any]:
-    nested = top.get(key) or {}
+def _nested_object(stored: dict[str, Any], key: str) -> dict[str, Any]:
+    nested = stored.get(key) or {}
     if not isinstance(nested, dict):
-        raise ModelConfig(top, FILE).refuse(key, "an object")
-    return _present(nested)
+        raise ModelConfig(stored, FILE_LABEL).refuse(key, "an object")
+    return _without_nulls(nested)
 
 
-def _present(values: dict[str, Any]) -> dict[str, Any]:
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _misfit(difference: str) -> LongstrideError:
+def _mismatch_error(difference: str) -> LongstrideError:
     return LongstrideError(f"the drafter does not fit this model: {difference}; use a drafter trained for it")

@@ -1,7 +1,6 @@
 """The DSpark drafter inside DeepSeek-V4 and V4.1 checkpoints, whose layers are of the target's own kind."""
 
 from copy import copy
-from itertools import count
 
 from torch import Tensor
 
@@ -9,81 +8,110 @@ from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.config.limits import MAX_VERIFY_WIDTH
 from longstride.errors import LongstrideError
-from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import ElementwiseOp
 from longstride.models.decoder import Decoder
 from longstride.models.deepseek.attention import LatentAttention, LatentContext
 from longstride.models.deepseek.hyper_connections import StreamDecoder, Streams
 from longstride.models.deepseek.moe import new_experts
 from longstride.models.layers import ForwardContext
-from longstride.speculation.drafters.dspark import DSpark
+from longstride.speculation.drafters.dspark import DSparkDrafter
 
-KEY, MARK = "dspark_block_size", "mtp.0.main_proj.weight"  # a checkpoint with both has the drafter
-TAPS = "dspark_target_layer_ids"
-USUAL_DEPTH = 3
+BLOCK_SIZE_KEY = "dspark_block_size"
+TARGET_LAYER_IDS_KEY = "dspark_target_layer_ids"
+USUAL_DEPTH = 3  # the number of draft layers, where no tensors tell it
 
-_OWN_SIZES = ("n_routed_experts", "num_experts_per_tok")
-_RENAMED = {"markov_head.embed.": "markov_head.markov_w1.", "markov_head.head.": "markov_head.markov_w2."}
+_MOE_SIZE_KEYS = ("n_routed_experts", "num_experts_per_tok")  # the drafter may have its own, prefixed with "dspark_"
+_TENSOR_RENAMES = {"markov_head.embed.": "markov_head.markov_w1.", "markov_head.head.": "markov_head.markov_w2."}
 
 
-class DeepSeekDSpark(DSpark):
-    """Its block sees a window of keys made from the target's states, so its cost does not grow with the context."""
+class DeepSeekDSparkDrafter(DSparkDrafter):
+    """Its block attends to a sliding window of the context, so its cost does not grow with the context's length."""
 
-    confidence_bias = False
+    marker_tensor = "mtp.0.main_proj.weight"  # a checkpoint with this tensor and BLOCK_SIZE_KEY has the drafter
+    confidence_has_bias = False
 
-    def __init__(self, target: Decoder, loader: Loader, drafts: int | None) -> None:
+    def __init__(self, target: Decoder, loader: Loader, num_drafts: int | None) -> None:
         if not isinstance(target, StreamDecoder):
-            raise LongstrideError(f"config.json has {KEY}, but only DeepSeek-V4 holds a DSpark drafter; remove it")
-        self._merges = target.streams.merge is not None  # as V4 does, and V4.1 does not
-        loader.checkpoint.rename(_own_name)
-        super().__init__(target, self._as_dspark(target), loader, drafts)
+            raise LongstrideError(
+                f"config.json has {BLOCK_SIZE_KEY}, but only DeepSeek-V4 holds a DSpark drafter; remove it"
+            )
+        self._is_v4 = target.streams.merge is not None  # V4.1 has no head that merges the hyper-connections
+        loader.checkpoint.rename(_draft_tensor_name)
+        super().__init__(target, self._dspark_config(target), loader, num_drafts)
 
     def load_layers(self, target: Decoder) -> None:
-        build, checkpoint = self.build, self.build.loader.checkpoint
-        stored = next(index for index in count() if not checkpoint.has(f"mtp.{index}.attn_norm.weight"))
-        names = [f"mtp.{index}" for index in range(stored or USUAL_DEPTH)]
-        if any(build.config.integers("compress_ratios", 2**31)[target.num_layers :]):
-            raise build.config.refuse("compress_ratios", "0 for the draft layers")
-        checkpoint.skip(".bias_vl", *(f"{name}.{copied}." for name in names for copied in ("embed", "emb", "head")))
+        builder = self.builder
+        checkpoint = builder.loader.checkpoint
+        names = self._layer_names()
+        last_name = names[-1]
 
-        self.fuse = build.loader.linear({"mtp.0.main_proj": build.hidden_size}, len(self.taps) * build.hidden_size)
-        self.context_norm, self.norm = build.norm("mtp.0.main_norm"), build.norm(f"{names[-1]}.norm")
-        self.rope, self.heads = target.rope, f"{names[-1]}."
-        attention = [LatentAttention(build, name, None, head_norm=self._merges, block=True) for name in names]
-        self.context = LatentContext(build, attention)
-        pairs = {name: (mixer, new_experts(build, name)) for name, mixer in zip(names, attention, strict=True)}
-        self.streams = Streams(build, pairs, f"{names[-1]}.hc_head" if self._merges else None)
+        compress_ratios = builder.config.integers("compress_ratios", 2**31)
+        if any(compress_ratios[target.num_layers :]):
+            raise builder.config.refuse("compress_ratios", "0 for the draft layers")
+        checkpoint.skip(".bias_vl")
+        for name in names:  # copies of the target's embedding and LM head
+            checkpoint.skip(f"{name}.embed.", f"{name}.emb.", f"{name}.head.")
 
-    def run(self, stream: Tensor, step: ForwardContext) -> Tensor:
-        return self.streams(stream, step)
+        in_features = len(self.target_layer_ids) * builder.hidden_size
+        self.fuse = builder.loader.linear({"mtp.0.main_proj": builder.hidden_size}, in_features)
+        self.context_norm = builder.norm("mtp.0.main_norm")
+        self.norm = builder.norm(f"{last_name}.norm")
+        self.rope = target.rope
+        self.heads_prefix = f"{last_name}."
 
-    def describe(self, kernels: Kernels, states: Tensor, live: Tensor, out: Tensor) -> None:
-        kernels.elementwise(ElementwiseOp.COPY, (states,), live, out)
+        attentions = [LatentAttention(builder, name, None, head_norm=self._is_v4, block=True) for name in names]
+        self.context_kv = LatentContext(builder, attentions)
+        layers = {}
+        for name, attention in zip(names, attentions, strict=True):
+            layers[name] = (attention, new_experts(builder, name))
+        self.layer_stack = Streams(builder, layers, f"{last_name}.hc_head" if self._is_v4 else None)
 
-    def _as_dspark(self, target: Decoder) -> ModelConfig:
-        """The target's config, with the keys of a DSpark drafter."""
+    def run_layers(self, residual: Tensor, ctx: ForwardContext) -> Tensor:
+        return self.layer_stack(residual, ctx)
+
+    def write_head_input(self, hidden_states: Tensor, num_rows: Tensor, out: Tensor) -> None:
+        """These heads read the hidden states before the final norm."""
+        self.ops.elementwise(ElementwiseOp.COPY, (hidden_states,), num_rows, out)
+
+    def _layer_names(self) -> list[str]:
+        num_stored = 0
+        while self.builder.loader.checkpoint.has(f"mtp.{num_stored}.attn_norm.weight"):
+            num_stored += 1
+        return [f"mtp.{index}" for index in range(num_stored or USUAL_DEPTH)]
+
+    def _dspark_config(self, target: Decoder) -> ModelConfig:
+        """Returns a copy of the target's config with the keys of a DSpark drafter."""
         config = copy(target.build.config)
-        taps = config.integers(TAPS, target.num_layers)
-        if not taps:
-            raise config.refuse(TAPS, "a list of layer numbers")
-        if config.size(KEY) >= MAX_VERIFY_WIDTH:
-            raise config.refuse(KEY, f"at most {MAX_VERIFY_WIDTH - 1}")
-        for key in ("markov_head_type", "dspark_markov_head_type"):
-            config.expect(key, "vanilla")
+        layer_ids = config.integers(TARGET_LAYER_IDS_KEY, target.num_layers)
+        if not layer_ids:
+            raise config.refuse(TARGET_LAYER_IDS_KEY, "a list of layer numbers")
+        if not self._is_v4:  # V4.1 names the layers whose inputs are read
+            layer_ids = [layer_id - 1 for layer_id in layer_ids]
+        if config.size(BLOCK_SIZE_KEY) >= MAX_VERIFY_WIDTH:
+            raise config.refuse(BLOCK_SIZE_KEY, f"at most {MAX_VERIFY_WIDTH - 1}")
+        config.expect("markov_head_type", "vanilla")
+        config.expect("dspark_markov_head_type", "vanilla")
+
         config.values = config.values | {
-            "block_size": config.size(KEY),
+            "block_size": config.size(BLOCK_SIZE_KEY),
             "mask_token_id": config.token("dspark_noise_token_id"),
-            "target_layer_ids": taps if self._merges else [tap - 1 for tap in taps],  # V4.1's are layers' inputs
+            "target_layer_ids": layer_ids,
             "markov_rank": config.size("dspark_markov_rank"),
-            **{key: config.size(f"dspark_{key}") for key in _OWN_SIZES if config.values.get(f"dspark_{key}")},
-            **dict.fromkeys(("sample_from_anchor", "enable_confidence_head", "confidence_head_with_markov"), True),
+            "sample_from_anchor": True,
+            "enable_confidence_head": True,
+            "confidence_head_with_markov": True,
         }
+        for key in _MOE_SIZE_KEYS:
+            if config.values.get(f"dspark_{key}"):
+                config.values[key] = config.size(f"dspark_{key}")
         return config
 
 
-def _own_name(name: str) -> str | None:
-    if not name.startswith("mtp."):
+def _draft_tensor_name(stored_name: str) -> str | None:
+    """Returns the name under which the drafter reads a stored tensor, or None if the tensor is the target's."""
+    if not stored_name.startswith("mtp."):
         return None
-    for newer, older in _RENAMED.items():
+    name = stored_name
+    for newer, older in _TENSOR_RENAMES.items():
         name = name.replace(newer, older)
     return name

@@ -1,124 +1,192 @@
-"""A learned drafter, with n-gram matches mixed in where they are surer."""
+"""A draft model whose proposals are mixed with n-gram matches, token by token, wherever those are likelier.
 
-import math
+A match can supply a name that a reduced vocabulary lacks, and can continue where the draft model's tokens end. A small
+logistic regression rates both sources. It learns from each in every step, whether or not it was chosen.
+"""
+
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from itertools import cycle
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from longstride.cache.storage import Cache
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
 from longstride.models.layers import ForwardContext
-from longstride.speculation.drafters.base import Drafter, DraftStep, Proposal, Proposer
-from longstride.speculation.drafters.ngram import ODDS, Matcher, Ngram, search
-from longstride.speculation.policy.calibrator import bounded
-
-RECENT = 2048  # tokens that are searched for a match of a chain's own end
-UNLIKELY = 0.15  # once a chain's survival is below this, it gets no more matches
-RATE = 0.01
-
-# A guess's log-odds are a + b * (the learned draft's) + c * (the match's). Each case learns its a, b and c from these.
-LEARNED_ALONE, MATCH_ALONE, AGREED, LEARNED_OPPOSED, MATCH_OPPOSED = range(5)
-PRIORS = ((0.0, 1.0, 0.0), (0.1, 0.0, 1.0), (0.6, 0.9, 0.3), (-0.5, 1.0, -0.45), (-1.3, -0.55, 1.0))
+from longstride.speculation.constants import MIX_LEARNING_RATE, MIX_MIN_ACCEPT_PROB, MIX_SEARCH_WINDOW
+from longstride.speculation.drafters.base import Drafter, DraftSamples, DraftStep, Proposal, Proposer
+from longstride.speculation.drafters.ngram import DEFAULT_NUM_DRAFTS, MATCH_LOG_ODDS, NgramMatcher, find_longest_match
+from longstride.speculation.log_odds import clamp_log_odds, sigmoid
 
 
-class Mixed(Drafter):
-    """Only the host's choice of a chain differs. Matches are also offered while the draft step rests."""
+@dataclass(slots=True)
+class _Weights:
+    """A token's log-odds are bias + model * (the draft model's log-odds) + match * (the match's log-odds)."""
+
+    bias: float
+    model: float
+    match: float
+
+
+@dataclass(slots=True)
+class _Regression:
+    """The weights for each way in which the two sources can meet. All requests share them, and start from these."""
+
+    model_alone: _Weights = field(default_factory=lambda: _Weights(bias=0.0, model=1.0, match=0.0))
+    match_alone: _Weights = field(default_factory=lambda: _Weights(bias=0.1, model=0.0, match=1.0))
+    agreed: _Weights = field(default_factory=lambda: _Weights(bias=0.6, model=0.9, match=0.3))
+    model_opposed: _Weights = field(default_factory=lambda: _Weights(bias=-0.5, model=1.0, match=-0.45))
+    match_opposed: _Weights = field(default_factory=lambda: _Weights(bias=-1.3, model=-0.55, match=1.0))
+
+
+# A rated token, kept until its outcome is known: its index in the proposal, its id, the weights that rated it, the
+# draft model's and the match's log-odds, and the result. It is a plain tuple since a GPU waits while these are made.
+_Rating = tuple[int, int, _Weights, float, float, float]
+
+
+class MixedDrafter(Drafter):
+    """Wraps a draft model, and changes only the host's proposals. Matches continue while the model is switched off."""
 
     has_draft_model = True
 
-    def __init__(self, learned: Drafter, drafts: int | None = None) -> None:
-        self.learned, self._longest = learned, max(learned.num_drafts, Ngram(drafts).num_drafts)
-        self.algorithm, self.num_drafts, self.by_position = learned.algorithm, learned.num_drafts, learned.by_position
+    def __init__(self, learned: Drafter, num_drafts: int | None = None) -> None:
+        self.learned = learned
+        self.algorithm = learned.algorithm
+        self.num_drafts = learned.num_drafts
         self.cache_spec = learned.cache_spec
-        self._weights = [list(prior) for prior in PRIORS]
+        self.by_position = learned.by_position
+        self._max_drafts = max(learned.num_drafts, num_drafts or DEFAULT_NUM_DRAFTS)
+        self._regression = _Regression()
 
     @property
     def max_drafts(self) -> int:
-        return self._longest
+        return self._max_drafts
 
     def proposer(self) -> Proposer:
-        return _Mixer(self.learned.proposer(), self._longest, self._weights).propose
+        return _Mixer(self.learned.proposer(), self._max_drafts, self._regression).propose
 
-    def allocate(self, kernels: Kernels, tokens: int) -> None:
-        self.learned.allocate(kernels, tokens)
+    def allocate(self, kernels: Kernels, max_tokens: int) -> None:
+        self.learned.allocate(kernels, max_tokens)
 
-    def on_hidden_state(self, layer: int, stream: Callable[[], Tensor], step: ForwardContext) -> None:
-        self.learned.on_hidden_state(layer, stream, step)
+    def on_hidden_state(self, layer: int, get_hidden_states: Callable[[], Tensor], ctx: ForwardContext) -> None:
+        self.learned.on_hidden_state(layer, get_hidden_states, ctx)
 
     def observe(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:
         self.learned.observe(kernels, layout, cache)
 
-    def plan_step(self, work: DraftStep) -> Callable[[], None]:
-        return self.learned.plan_step(work)
+    def plan_step(self, step: DraftStep) -> Callable[[], None]:
+        return self.learned.plan_step(step)
+
+
+class _MatchCursor:
+    """Follows the longest match of a request's text as draft tokens are appended to it."""
+
+    def __init__(self, matcher: NgramMatcher, max_drafts: int) -> None:
+        self._max_drafts = max_drafts
+        self._text = matcher.text[-MIX_SEARCH_WINDOW:]
+        self._follow(matcher.text, matcher.match_end, matcher.match_len)
+
+    def append(self, token_id: int) -> None:
+        self._text += chr(token_id % sys.maxunicode)
+        if token_id == self.next_id:
+            self.match_len += 1
+            self.next_id = ord(next(self._continuation))
+        else:
+            match_end, match_len = find_longest_match(self._text)
+            self._follow(self._text, match_end, match_len)
+
+    def _follow(self, text: str, match_end: int, match_len: int) -> None:
+        self.match_len = match_len
+        self._continuation = cycle(text[match_end : match_end + self._max_drafts])
+        self.next_id: int | None = ord(next(self._continuation)) if match_len else None
 
 
 class _Mixer:
-    """At each place it takes the likelier of the learned draft and of what follows a match of the text up to there."""
+    """Makes one request's mixed proposals."""
 
-    def __init__(self, learned: Proposer, longest: int, weights: list[list[float]]) -> None:
-        self._learned, self._longest, self._weights = learned, longest, weights
-        self._matcher = Matcher(longest)
-        self._chain: list[int] = []
-        self._rated: list[tuple[int, int, int, float, float, float]] = []  # the arguments and result of each `_rate`
+    def __init__(self, propose_from_model: Proposer, max_drafts: int, regression: _Regression) -> None:
+        self._propose_from_model = propose_from_model
+        self._max_drafts = max_drafts
+        self._regression = regression
+        self._matcher = NgramMatcher(max_drafts)
+        self._mixed_ids: list[int] = []  # of the last proposal
+        self._ratings: list[_Rating] = []
 
-    def propose(self, tokens: list[int], records: NDArray[np.void] | None) -> Proposal:
-        matcher, size = self._matcher, self._longest
-        if self._rated:
-            self._learn(tokens[len(matcher.text) :])
-        if records is None:
-            return matcher.propose(tokens, None)
-        matcher.advance(tokens)
-        drafts, confidences, _ = self._learned(tokens, records)
-        text, length = matcher.text[-RECENT:], matcher.length
-        following = cycle(matcher.text[matcher.end : matcher.end + size])
-        chain, odds, own, survival = self._chain, [], [], 1.0
-        for place in range(size):
-            match, matched = (ord(next(following)), ODDS[length]) if length else (-1, 0)
-            if place < len(drafts):
-                token, learned = drafts[place], bounded(confidences[place])
-                case = AGREED if match == token else LEARNED_OPPOSED if length else LEARNED_ALONE
-                best = self._rate(place, token, case, learned, matched)
-                own.append(survival / (1 + math.exp(-best)))
-                if (
-                    case == LEARNED_OPPOSED
-                    and (other := self._rate(place, match, MATCH_OPPOSED, learned, matched)) > best
-                ):
-                    token, best, drafts = match, other, []  # the later drafts follow another token
-            elif length:
-                token, best = match, self._rate(place, match, MATCH_ALONE, 0, matched)
+    def propose(self, token_ids: list[int], samples: DraftSamples | None) -> Proposal:
+        if self._ratings:
+            self._learn(new_token_ids=token_ids[len(self._matcher.text) :])
+        if samples is None:
+            return self._matcher.propose(token_ids, None)
+        self._matcher.advance(token_ids)
+        return self._mix(self._propose_from_model(token_ids, samples))
+
+    def _mix(self, model: Proposal) -> Proposal:
+        """Takes, at each position, the likelier of the draft model's token and the match's."""
+        cursor = _MatchCursor(self._matcher, self._max_drafts)
+        num_model_drafts = len(model.token_ids)
+        mixed_ids = []
+        mixed_log_odds = []
+        draft_model_probs = []
+        accept_prob = 1.0
+
+        for index in range(self._max_drafts):
+            match_id = cursor.next_id
+            match_odds = MATCH_LOG_ODDS[cursor.match_len]
+            if index < num_model_drafts:
+                token_id = model.token_ids[index]
+                model_odds = clamp_log_odds(model.log_odds[index])
+                log_odds = self._rate(index, token_id, self._model_weights(token_id, match_id), model_odds, match_odds)
+                draft_model_probs.append(accept_prob * sigmoid(log_odds))
+
+                if match_id is not None and match_id != token_id:
+                    rival_odds = self._rate(index, match_id, self._regression.match_opposed, model_odds, match_odds)
+                    if rival_odds > log_odds:
+                        token_id = match_id
+                        log_odds = rival_odds
+                        num_model_drafts = 0  # the model's later tokens follow the one that lost
+            elif match_id is not None:
+                token_id = match_id
+                log_odds = self._rate(index, match_id, self._regression.match_alone, 0, match_odds)
             else:
                 break
-            chain.append(token)
-            odds.append(best)
-            survival /= 1 + math.exp(-best)
-            if survival < UNLIKELY:
-                break
-            text += chr(token % sys.maxunicode)
-            if token == match:
-                length += 1
-            else:
-                end, length = search(text)
-                following = cycle(text[end : end + size])
-        return Proposal(chain + drafts[len(chain) :], [*odds, *confidences[len(chain) : len(drafts)]], own)
 
-    def _rate(self, place: int, token: int, case: int, learned: float, matched: float) -> float:
-        a, b, c = self._weights[case]
-        odds = a + b * learned + c * matched
-        self._rated.append((place, token, case, learned, matched, odds))
-        return odds
-
-    def _learn(self, came: list[int]) -> None:
-        """A step of logistic regression for each guess, taken or not, up to where the chain went wrong."""
-        for place, token, case, learned, matched, odds in self._rated:
-            if place == len(came) or (place and self._chain[place - 1] != came[place - 1]):
+            mixed_ids.append(token_id)
+            mixed_log_odds.append(log_odds)
+            accept_prob *= sigmoid(log_odds)
+            if accept_prob < MIX_MIN_ACCEPT_PROB:
                 break
-            step, weights = RATE * ((token == came[place]) - 1 / (1 + math.exp(-odds))), self._weights[case]
-            weights[0] += step
-            weights[1] += step * learned
-            weights[2] += step * matched
-        self._chain, self._rated = [], []
+            cursor.append(token_id)
+
+        self._mixed_ids = mixed_ids
+        unmixed = slice(len(mixed_ids), num_model_drafts)  # the model's remaining tokens are passed on as they are
+        mixed_log_odds.extend(model.log_odds[unmixed])
+        return Proposal(mixed_ids + model.token_ids[unmixed], mixed_log_odds, draft_model_probs)
+
+    def _model_weights(self, model_id: int, match_id: int | None) -> _Weights:
+        if match_id is None:
+            return self._regression.model_alone
+        if match_id == model_id:
+            return self._regression.agreed
+        return self._regression.model_opposed
+
+    def _rate(self, index: int, token_id: int, weights: _Weights, model_odds: float, match_odds: float) -> float:
+        """Returns a token's log-odds, and keeps the rating for `_learn`."""
+        log_odds = weights.bias + weights.model * model_odds + weights.match * match_odds
+        self._ratings.append((index, token_id, weights, model_odds, match_odds, log_odds))
+        return log_odds
+
+    def _learn(self, new_token_ids: list[int]) -> None:
+        """Takes a gradient step for each rating, up to the position where the proposal went wrong."""
+        for index, token_id, weights, model_odds, match_odds, log_odds in self._ratings:
+            if index == len(new_token_ids):
+                break
+            if index > 0 and self._mixed_ids[index - 1] != new_token_ids[index - 1]:
+                break
+            is_right = token_id == new_token_ids[index]
+            step = MIX_LEARNING_RATE * (is_right - sigmoid(log_odds))
+            weights.bias += step
+            weights.model += step * model_odds
+            weights.match += step * match_odds
+        self._ratings.clear()

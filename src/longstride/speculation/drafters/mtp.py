@@ -1,4 +1,4 @@
-"""The multi-token prediction layer inside Qwen3.5 and Qwen3.6 checkpoints."""
+"""The multi-token prediction (MTP) layer inside Qwen3.5 and Qwen3.6 checkpoints, which SGLang calls NEXTN."""
 
 from collections.abc import Callable
 from copy import copy, deepcopy
@@ -10,85 +10,124 @@ from longstride.cache.storage import Cache
 from longstride.checkpoint.loader import Loader
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
-from longstride.kernels.ops.drafting import ElementwiseOp
+from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.models.attention import Attention, ContextKV
 from longstride.models.decoder import USUAL, Decoder
 from longstride.models.layers import ForwardContext
-from longstride.speculation.drafters.base import Drafter, DraftStep, Proposer, propose_sampled
+from longstride.speculation.drafters.base import (
+    NO_PROPOSAL,
+    Drafter,
+    DraftSamples,
+    DraftStep,
+    Proposal,
+    Proposer,
+    sampled_log_odds,
+)
 
-MARK = "mtp.fc.weight"  # a checkpoint with this weight has the layer
+DEFAULT_NUM_DRAFTS = 3
+LAYER_NAME = "mtp.layers.0"
 
 
-class NextN(Drafter):
-    """At position t it reads the state at t and the token at t + 1, and predicts the token at t + 2."""
+class MtpDrafter(Drafter):
+    """At position t, the layer reads the hidden state of t and the token at t + 1, and predicts the token at t + 2.
+
+    The first draft token comes from the target's hidden state, and each later one from the layer's own.
+    """
 
     algorithm = "NEXTN"
-    has_draft_model = by_position = True
+    marker_tensor = "mtp.fc.weight"  # a checkpoint with this tensor has the layer
+    has_draft_model = True
+    by_position = True
 
-    def __init__(self, target: Decoder, loader: Loader, drafts: int | None) -> None:
-        build, layer = copy(target.build), "mtp.layers.0"
-        build.loader = loader
-        build.cache_spec = self.cache_spec = deepcopy(target.cache_spec)
+    def __init__(self, target: Decoder, loader: Loader, num_drafts: int | None) -> None:
+        self.ops = loader.kernels.require(DraftingOps)
+        self.target = target
+        self.parallel = target.build.parallel
+        self.num_drafts = num_drafts or DEFAULT_NUM_DRAFTS
+        self.cache_spec = deepcopy(target.cache_spec)
+
+        # The layer is built like one of the target's, but counts its own weights and cache.
+        builder = copy(target.build)
+        builder.loader = loader
+        builder.cache_spec = self.cache_spec
+        builder.config.expect("mtp_num_hidden_layers", 1)
+        builder.config.expect("mtp_use_dedicated_embeddings", False)
         loader.checkpoint.skip("model.", USUAL.head, ".rotary_emb.")
-        build.config.expect("mtp_num_hidden_layers", 1)
-        build.config.expect("mtp_use_dedicated_embeddings", False)
-        self.target, self.shard, self.num_drafts = target, build.parallel, drafts or 3
-        self.token_norm, self.state_norm = (build.norm(f"mtp.pre_fc_norm_{part}") for part in ("embedding", "hidden"))
-        self.fuse = build.loader.linear({"mtp.fc": build.hidden_size}, 2 * build.hidden_size)
-        self.attention = Attention(build, layer, build.head_size("head_dim", 256), qk_norm=True, gated=True)
-        self.context = ContextKV(build, [self.attention])
-        self.feed_forward = target.new_feed_forward(build, target.num_layers, layer)
-        self.norm = build.norm("mtp.norm")
+
+        self.embedding_norm = builder.norm("mtp.pre_fc_norm_embedding")
+        self.hidden_norm = builder.norm("mtp.pre_fc_norm_hidden")
+        self.fuse = loader.linear({"mtp.fc": builder.hidden_size}, 2 * builder.hidden_size)
+        head_dim = builder.head_size("head_dim", 256)
+        self.attention = Attention(builder, LAYER_NAME, head_dim, qk_norm=True, gated=True)
+        self.context_kv = ContextKV(builder, [self.attention])
+        self.feed_forward = target.new_feed_forward(builder, target.num_layers, LAYER_NAME)
+        self.norm = builder.norm("mtp.norm")
 
     def proposer(self) -> Proposer:
-        return propose_sampled
+        return _propose
 
-    def allocate(self, kernels: Kernels, tokens: int) -> None:
-        hidden = self.target.build.hidden_size
-        self.states, self.inputs = torch.empty(2, tokens, hidden, dtype=torch.float32, device=kernels.device)
-        self.pairs = torch.empty(tokens, 2 * hidden, dtype=kernels.activation_dtype, device=kernels.device)
+    def allocate(self, kernels: Kernels, max_tokens: int) -> None:
+        hidden_size = self.target.build.hidden_size
+        device = kernels.device
+        # After the final norm: the target's during its step, and the layer's own during the draft step.
+        self.hidden_states = torch.empty(max_tokens, hidden_size, dtype=torch.float32, device=device)
+        # The layer's input for each token of the target's step, since any of them may precede an anchor.
+        self.layer_inputs = torch.empty(max_tokens, hidden_size, dtype=torch.float32, device=device)
+        self.fc_inputs = torch.empty(max_tokens, 2 * hidden_size, dtype=kernels.activation_dtype, device=device)
 
-    def on_hidden_state(self, layer: int, stream: Callable[[], Tensor], step: ForwardContext) -> None:
+    def on_hidden_state(self, layer: int, get_hidden_states: Callable[[], Tensor], ctx: ForwardContext) -> None:
         if layer == self.target.num_layers:
-            states = self.states[: step.layout.max_tokens]
-            step.kernels.rms_norm(stream(), self.target.norm, step.layout.num_tokens, states)
+            out = self.hidden_states[: ctx.layout.max_tokens]
+            self.ops.rms_norm(get_hidden_states(), self.target.norm, ctx.layout.num_tokens, out)
 
     def observe(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:
-        """Stores every token's key and value, and keeps its input in case a chain starts from it."""
-        inputs = self._inputs(kernels, layout.next_token_ids, layout.num_tokens)
-        self.context.store(inputs, self.attention.norm, self.target.rope.begin(kernels, layout, cache))
-        kernels.elementwise(ElementwiseOp.COPY, (inputs,), layout.num_tokens, self.inputs[: len(inputs)])
+        inputs = self._layer_input(layout.next_token_ids, layout.num_tokens)
+        ctx = self.target.rope.begin(kernels, layout, cache)
+        self.context_kv.store(inputs, self.attention.norm, ctx)
+        self.ops.elementwise(ElementwiseOp.COPY, (inputs,), layout.num_tokens, self.layer_inputs[: len(inputs)])
 
-    def plan_step(self, work: DraftStep) -> Callable[[], None]:
-        kernels, layouts = work.kernels, [work.new_layout(1), work.new_layout(1)]
+    def plan_step(self, step: DraftStep) -> Callable[[], None]:
+        layouts = (step.new_layout(1), step.new_layout(1))
 
-        def step() -> None:
-            behind, ahead = layouts  # the position of the state, and that of the token
-            work.stage(behind, -1)
-            for place, samples in enumerate(work.samples.chunk(self.num_drafts)):
-                work.stage(ahead, place)
-                live = ahead.num_tokens
-                if place:
-                    stream = self._inputs(kernels, ahead.input_ids, live)
+        def run() -> None:
+            # The layer runs at the hidden state's position, and samples at the token's, which is one further on.
+            state_layout, token_layout = layouts
+            step.prepare_rows(state_layout, offset=-1)
+            for index, samples in enumerate(step.samples.chunk(self.num_drafts)):
+                step.prepare_rows(token_layout, offset=index)
+                num_tokens = token_layout.num_tokens
+                if index == 0:
+                    residual = self.ops.gather_rows(self.layer_inputs, state_layout.anchor_indices, num_tokens)
                 else:
-                    stream = kernels.gather_rows(self.inputs, behind.anchor_indices, live)
-                at = self.target.rope.begin(kernels, behind, work.cache)
-                self.attention(stream, at)
-                self.feed_forward(stream, at)
-                kernels.rms_norm(stream, self.norm, live, self.states[: len(stream)])
-                logits = self.shard.vocab_parallel_logits(
-                    kernels, stream, self.target.lm_head, live, self.norm, self.target.vocab_size
-                )
-                kernels.sample(logits, work.settings, samples, ahead)
-                behind, ahead = ahead, behind
+                    residual = self._layer_input(token_layout.input_ids, num_tokens)
 
-        return step
+                ctx = self.target.rope.begin(self.ops, state_layout, step.cache)
+                logits = self._forward(residual, ctx, num_tokens)
+                self.ops.sample(logits, step.sampling_records, samples, token_layout)
+                state_layout, token_layout = token_layout, state_layout
 
-    def _inputs(self, kernels: Kernels, ids: Tensor, live: Tensor) -> Tensor:
-        pairs = self.pairs[: len(ids)]
-        tokens, states = pairs.chunk(2, dim=1)
-        kernels.rms_norm(
-            self.shard.vocab_parallel_embed(kernels, self.target.embedding, ids, live), self.token_norm, live, tokens
+        return run
+
+    def _layer_input(self, token_ids: Tensor, num_tokens: Tensor) -> Tensor:
+        """Projects each token's embedding together with the hidden state before it."""
+        fc_inputs = self.fc_inputs[: len(token_ids)]
+        embedding_half, hidden_half = fc_inputs.chunk(2, dim=1)
+        embeddings = self.parallel.vocab_parallel_embed(self.ops, self.target.embedding, token_ids, num_tokens)
+        self.ops.rms_norm(embeddings, self.embedding_norm, num_tokens, embedding_half)
+        self.ops.rms_norm(self.hidden_states[: len(token_ids)], self.hidden_norm, num_tokens, hidden_half)
+        return self.ops.linear(fc_inputs, self.fuse, num_tokens, out_dtype=torch.float32)
+
+    def _forward(self, residual: Tensor, ctx: ForwardContext, num_tokens: Tensor) -> Tensor:
+        """Runs the layer and returns its logits. Its hidden states are kept for the next draft token."""
+        self.attention(residual, ctx)
+        self.feed_forward(residual, ctx)
+        self.ops.rms_norm(residual, self.norm, num_tokens, self.hidden_states[: len(residual)])
+        return self.parallel.vocab_parallel_logits(
+            self.ops, residual, self.target.lm_head, num_tokens, self.norm, self.target.vocab_size
         )
-        kernels.rms_norm(self.states[: len(ids)], self.state_norm, live, states)
-        return kernels.linear(pairs, self.fuse, live, out_dtype=torch.float32)
+
+
+def _propose(token_ids: list[int], samples: DraftSamples | None) -> Proposal:
+    if samples is None:
+        return NO_PROPOSAL
+    return Proposal(samples["token"].tolist(), sampled_log_odds(samples))

@@ -1,66 +1,80 @@
-"""Drafts without weights: what followed the last time that the request's text ended like this."""
+"""N-gram drafts (prompt lookup): the tokens that followed the last time that the request's text ended like this."""
 
 import math
 import sys
 from itertools import cycle, islice
 
-import numpy as np
-from numpy.typing import NDArray
-
 from longstride.config.limits import MAX_VERIFY_WIDTH
-from longstride.speculation.drafters.base import NO_PROPOSAL, Drafter, Proposal, Proposer
+from longstride.speculation.constants import EVEN_ODDS_MATCH_LEN, MAX_MATCH_LEN
+from longstride.speculation.drafters.base import NO_PROPOSAL, Drafter, DraftSamples, Proposal, Proposer
 
-LONGEST = 64  # a longer match is trusted no more
-EVEN_ODDS = 2.5  # the length of a match that is as likely to go on as to end
-ODDS = [
-    0,
-    *(math.log(min(length, LONGEST) / EVEN_ODDS) for length in range(1, LONGEST + MAX_VERIFY_WIDTH)),
-]  # by length
+DEFAULT_NUM_DRAFTS = 15
 
 
-class Ngram(Drafter):
+def _match_log_odds(match_len: int) -> float:
+    if match_len == 0:
+        return 0
+    return math.log(min(match_len, MAX_MATCH_LEN) / EVEN_ODDS_MATCH_LEN)
+
+
+# The log-odds that a match continues, by its length. Each accepted draft token lengthens the match by one.
+MATCH_LOG_ODDS = [_match_log_odds(match_len) for match_len in range(MAX_MATCH_LEN + MAX_VERIFY_WIDTH)]
+
+
+class NgramDrafter(Drafter):
     algorithm = "NGRAM"
 
-    def __init__(self, drafts: int | None) -> None:
-        self.num_drafts = drafts or 15
+    def __init__(self, num_drafts: int | None) -> None:
+        self.num_drafts = num_drafts or DEFAULT_NUM_DRAFTS
 
     def proposer(self) -> Proposer:
-        return Matcher(self.num_drafts).propose
+        return NgramMatcher(self.num_drafts).propose
 
 
-class Matcher:
-    """Follows the longest earlier match of the text's end, and searches again only when that breaks off."""
+class NgramMatcher:
+    """Follows the longest earlier match of one request's last tokens, and searches again only when that breaks off."""
 
-    def __init__(self, drafts: int) -> None:
-        self._drafts = drafts
-        self.text = ""  # a character a token, so that the search runs in C
-        self.end = self.length = 0  # the match is text[end - length : end]
+    def __init__(self, num_drafts: int) -> None:
+        self._num_drafts = num_drafts
+        self.text = ""  # one character for each token, so that the search runs in C
+        self.match_end = 0  # the match is text[match_end - match_len : match_end]
+        self.match_len = 0
 
-    def advance(self, tokens: list[int]) -> None:
-        added = ""
-        for token in tokens[len(self.text) :]:
-            added += chr(token % sys.maxunicode)
-        self.text += added
-        if self.length and self.text.startswith(added, self.end):
-            self.end, self.length = self.end + len(added), min(self.length + len(added), LONGEST)
+    def advance(self, token_ids: list[int]) -> None:
+        """Takes in those of the request's tokens that it has not seen."""
+        new_text = ""
+        for token_id in token_ids[len(self.text) :]:
+            new_text += chr(token_id % sys.maxunicode)
+        self.text += new_text
+
+        if self.match_len and self.text.startswith(new_text, self.match_end):
+            self.match_end += len(new_text)
+            self.match_len = min(self.match_len + len(new_text), MAX_MATCH_LEN)
         else:
-            self.end, self.length = search(self.text)
+            self.match_end, self.match_len = find_longest_match(self.text)
 
-    def propose(self, tokens: list[int], records: NDArray[np.void] | None) -> Proposal:
-        self.advance(tokens)
-        if not self.length:
+    def propose(self, token_ids: list[int], samples: DraftSamples | None) -> Proposal:
+        self.advance(token_ids)
+        if not self.match_len:
             return NO_PROPOSAL
-        chain = tokens[self.end : self.end + self._drafts]
-        if len(chain) < self._drafts:  # a match that runs into the end of the text is a loop, and goes round again
-            chain = list(islice(cycle(chain), self._drafts))
-        return Proposal(chain, ODDS[self.length : self.length + self._drafts])
+
+        draft_ids = token_ids[self.match_end : self.match_end + self._num_drafts]
+        if len(draft_ids) < self._num_drafts:  # a match that runs into the end of the text is a loop, which repeats
+            draft_ids = list(islice(cycle(draft_ids), self._num_drafts))
+        return Proposal(draft_ids, MATCH_LOG_ODDS[self.match_len : self.match_len + self._num_drafts])
 
 
-def search(text: str) -> tuple[int, int]:
-    """The end and the length of the latest of the longest earlier matches of the text's end."""
-    end, length = len(text), 0
-    while length < LONGEST and (start := text.rfind(text[-length - 1 :], 0, end - 1)) >= 0:
-        end, length = start + length + 1, length + 1
-        while length < LONGEST and length < end and text[end - length - 1] == text[-length - 1]:
+def find_longest_match(text: str) -> tuple[int, int]:
+    """Returns the end and the length of the longest earlier match of the text's end. The latest wins a tie."""
+    end = len(text)
+    length = 0
+    while length < MAX_MATCH_LEN:
+        # Look further back for a match that is one longer, then extend it to the left as far as it goes.
+        start = text.rfind(text[-length - 1 :], 0, end - 1)
+        if start < 0:
+            break
+        length += 1
+        end = start + length
+        while length < MAX_MATCH_LEN and length < end and text[end - length - 1] == text[-length - 1]:
             length += 1
     return end, length

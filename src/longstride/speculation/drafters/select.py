@@ -11,19 +11,19 @@ from longstride.checkpoint.loader import Loader, open_checkpoint
 from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError
 from longstride.models.decoder import Decoder
-from longstride.speculation.drafters import deepseek
-from longstride.speculation.drafters import mtp as nextn
 from longstride.speculation.drafters.base import Drafter
 from longstride.speculation.drafters.block_config import read_block_config
-from longstride.speculation.drafters.dflash import DFlash
-from longstride.speculation.drafters.dflash2 import DFlash2
-from longstride.speculation.drafters.dspark import DSpark
-from longstride.speculation.drafters.mixed import Mixed
-from longstride.speculation.drafters.ngram import Ngram
+from longstride.speculation.drafters.deepseek import BLOCK_SIZE_KEY, DeepSeekDSparkDrafter
+from longstride.speculation.drafters.dflash import DFlashDrafter
+from longstride.speculation.drafters.dflash2 import DFlash2Drafter
+from longstride.speculation.drafters.dspark import DSparkDrafter
+from longstride.speculation.drafters.mixed import MixedDrafter
+from longstride.speculation.drafters.mtp import MtpDrafter
+from longstride.speculation.drafters.ngram import NgramDrafter
 
 log = logging.getLogger("longstride")
 
-BLOCK_DRAFTERS = {"dflash": DFlash, "dflash2": DFlash2, "dspark": DSpark}
+BLOCK_DRAFTERS = {"dflash": DFlashDrafter, "dflash2": DFlash2Drafter, "dspark": DSparkDrafter}
 PATH_FLAG = "--speculative-draft-model-path"
 
 
@@ -36,64 +36,95 @@ class BuiltDrafter(NamedTuple):
 
 
 class DrafterChoice:
-    """Made before anything is downloaded but configs, so that a contradiction is reported at once."""
+    """Checks the speculation options before any weights are downloaded, and builds the drafter later."""
 
     def __init__(
-        self, target: ModelConfig, algorithm: str, path: str | None, drafts: int | None, load_format: str, mixed: bool
+        self,
+        target_config: ModelConfig,
+        algorithm: str,
+        path: str | None,
+        num_drafts: int | None,
+        load_format: str,
+        mixed: bool,
     ) -> None:
-        self._algorithm, self._drafts, self._load_format, self._mixed = algorithm, drafts, load_format, mixed
-        self._checkpoint: Checkpoint | None = None
-        self._holds_dspark = target.flag(deepseek.KEY)
-        if self._holds_dspark and target.source and path == target.source.name:  # as some launch lines have it
-            path = None
-        if path is None and (algorithm == "DFLASH" or (algorithm == "DSPARK" and not self._holds_dspark)):
-            raise LongstrideError(f"--speculative-algorithm {algorithm} needs a drafter; give one with {PATH_FLAG}")
-        if path is not None and algorithm in ("NGRAM", "NEXTN"):
-            raise LongstrideError(f"--speculative-algorithm {algorithm} takes no drafter; leave out {PATH_FLAG}")
-        # The config decides between DFLASH and DSPARK: some DSpark checkpoints are published under DFlash's name.
+        """With `mixed`, a draft model's proposals are mixed with n-gram matches."""
+        self._algorithm = algorithm
+        self._num_drafts = num_drafts
+        self._load_format = load_format
+        self._mixed = mixed
+        self._target_has_dspark = target_config.flag(BLOCK_SIZE_KEY)
+
+        target_source = target_config.source
+        if self._target_has_dspark and target_source and path == target_source.name:
+            path = None  # some launch lines name the target as its own drafter
+        self._check_path(path)
+
         self._source: ModelSource | None = None
+        self._checkpoint: Checkpoint | None = None
         if path is not None and algorithm != "NONE":
-            self._source = target.source.companion(path) if target.source else ModelSource(path)
+            self._source = target_source.companion(path) if target_source else ModelSource(path)
             self._config = read_block_config(self._source)
 
     def build(self, target: Decoder) -> BuiltDrafter:
-        """Loads it as the target was loaded, dry or not, and checks its tensors."""
-        loader = target.build.loader
-        if self._source is not None and self._checkpoint is None:
-            self._checkpoint = open_checkpoint(self._source, self._config, self._load_format, "the drafter's ")
-        loader = loader.for_checkpoint(self._checkpoint or loader.checkpoint)
-        drafter = self._from_source(target, loader) if self._source else self._built_in(target, loader)
-        if drafter and drafter.has_draft_model and self._mixed:
-            drafter = Mixed(drafter, self._drafts)
-        if drafter is None:
-            return BuiltDrafter(None, 0, target.cache_spec)
-        cache_spec = replace(drafter.cache_spec or target.cache_spec, max_drafts=drafter.max_drafts)
-        return BuiltDrafter(drafter, loader.nbytes if drafter.has_draft_model else 0, cache_spec)
+        """Loads the drafter as the target was loaded, dry run or not, and checks its tensors."""
+        if self._algorithm == "NONE":
+            return BuiltDrafter(drafter=None, weight_bytes=0, cache_spec=target.cache_spec)
 
-    def _from_source(self, target: Decoder, loader: Loader) -> Drafter:
-        drafter = BLOCK_DRAFTERS[self._config.values["kind"]](target, self._config, loader, self._drafts)
+        target_loader = target.build.loader
+        if self._source:
+            loader = target_loader.for_checkpoint(self._open_checkpoint(self._source))
+            drafter = self._build_separate(target, loader)
+        else:
+            loader = target_loader.for_checkpoint(target_loader.checkpoint)
+            drafter = self._build_from_target(target, loader)
+        if drafter.has_draft_model and self._mixed:
+            drafter = MixedDrafter(drafter, self._num_drafts)
+
+        weight_bytes = loader.nbytes if drafter.has_draft_model else 0
+        cache_spec = replace(drafter.cache_spec or target.cache_spec, max_drafts=drafter.max_drafts)
+        return BuiltDrafter(drafter, weight_bytes, cache_spec)
+
+    def _check_path(self, path: str | None) -> None:
+        algorithm = self._algorithm
+        needs_path = algorithm == "DFLASH" or (algorithm == "DSPARK" and not self._target_has_dspark)
+        if path is None and needs_path:
+            raise LongstrideError(f"--speculative-algorithm {algorithm} needs a drafter; give one with {PATH_FLAG}")
+        if path is not None and algorithm in ("NGRAM", "NEXTN"):
+            raise LongstrideError(f"--speculative-algorithm {algorithm} takes no drafter; leave out {PATH_FLAG}")
+
+    def _open_checkpoint(self, source: ModelSource) -> Checkpoint:
+        if self._checkpoint is None:
+            self._checkpoint = open_checkpoint(source, self._config, self._load_format, "the drafter's ")
+        return self._checkpoint
+
+    def _build_separate(self, target: Decoder, loader: Loader) -> Drafter:
+        # The config decides, and not the flag: some DSpark checkpoints are published under DFlash's name.
+        drafter_class = BLOCK_DRAFTERS[self._config.values["kind"]]
+        drafter = drafter_class(target, self._config, loader, self._num_drafts)
         loader.checkpoint.check()
         return drafter
 
-    def _built_in(self, target: Decoder, loader: Loader) -> Drafter | None:
-        dspark = self._holds_dspark and self._algorithm != "NEXTN"
-        kind, mark = (deepseek.DeepSeekDSpark, deepseek.MARK) if dspark else (nextn.NextN, nextn.MARK)
-        stored = loader.checkpoint.has(mark)
-        if self._algorithm == "NONE":
-            return None
-        if self._algorithm == "NGRAM" or (self._algorithm == "auto" and not stored):
-            return Ngram(self._drafts)
-        if not stored and not loader.checkpoint.random:
+    def _build_from_target(self, target: Decoder, loader: Loader) -> Drafter:
+        """Builds the draft model in the target's own checkpoint. Under "auto", n-gram drafts replace a missing one."""
+        use_dspark = self._target_has_dspark and self._algorithm != "NEXTN"
+        drafter_class = DeepSeekDSparkDrafter if use_dspark else MtpDrafter
+        is_stored = loader.checkpoint.has(drafter_class.marker_tensor)
+        if self._algorithm == "NGRAM" or (self._algorithm == "auto" and not is_stored):
+            return NgramDrafter(self._num_drafts)
+        if not is_stored and not loader.checkpoint.random:
             raise LongstrideError(
-                f"this checkpoint has no MTP layer for {kind.algorithm} ({mark}); use --speculative-algorithm auto"
+                f"this checkpoint has no MTP layer for {drafter_class.algorithm} ({drafter_class.marker_tensor}); "
+                "use --speculative-algorithm auto"
             )
+
         try:
-            drafter = kind(target, loader, self._drafts)
+            drafter = drafter_class(target, loader, self._num_drafts)
             loader.checkpoint.check()
         except LongstrideError as error:
             if self._algorithm != "auto":
                 raise
-            log.warning("drafting with NGRAM, since the MTP layer cannot be used: %s", str(error).partition(";")[0])
-            self._algorithm = "NGRAM"
-            return Ngram(self._drafts)
+            cause, _, _advice = str(error).partition(";")
+            log.warning("drafting with NGRAM, since the MTP layer cannot be used: %s", cause)
+            self._algorithm = "NGRAM"  # so that the real build follows the dry run, and does not warn again
+            return NgramDrafter(self._num_drafts)
         return drafter

@@ -1,1 +1,1 @@
-"""Decides when to draft, and how many draft tokens to verify."""
+"""Decides when the draft model runs, and how many draft tokens are verified. `policy.py` is the entry point."""

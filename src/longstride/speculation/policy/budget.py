@@ -1,93 +1,95 @@
-"""Decides how many drafts each request verifies."""
+"""Decides how many draft tokens each request verifies."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from longstride.speculation.constants import INITIAL_MAX_DRAFTS, MIN_ACCEPT_PROB
 from longstride.speculation.policy.cost_model import CostModel, Load
 
-HOPELESS = 0.02  # a draft less likely than this is not worth weighing
-VARY_EVERY = 12
-
-Ranked = list[tuple[float, int, int]]  # each draft's chance, the index of its offer, and its context
+# A draft token's acceptance probability, its request's index, and that request's context length. It is a plain tuple
+# since hundreds are made and sorted between two steps, while a GPU waits.
+RankedDraft = tuple[float, int, int]
 
 
 class Candidates(NamedTuple):
-    """One request's drafts."""
+    """The draft tokens that one request could verify."""
 
-    accept_probs: Sequence[float]
+    accept_probs: Sequence[float]  # that each is accepted, with all before it
     context_len: int
 
 
+class Forecast(NamedTuple):
+    """What a step is expected to yield and to cost if it verifies `num_drafts` draft tokens."""
+
+    num_drafts: int
+    num_tokens: float
+    seconds: float
+
+
 class VerifyBudget:
-    """Ranks all drafts by their chance of being accepted, and takes those that give the most tokens a second."""
+    """Ranks all draft tokens by acceptance probability, and takes as many as give the most tokens a second."""
 
-    def __init__(self, costs: CostModel, adaptive: bool) -> None:
-        self.costs, self.adaptive = costs, adaptive
-        self.hopeless = HOPELESS if adaptive else 0.0
-        self.least = self.hopeless  # the survival below which a draft need not be offered, at the latest load
-        self._load: Load | None = None
-        self._counts: list[int] = []
-        self._fewer = True
-        self._reach = 0  # the most drafts that a cycle has verified
+    def __init__(self, costs: CostModel) -> None:
+        self.min_accept_prob = MIN_ACCEPT_PROB  # a less likely draft token is not worth verifying at the latest load
+        self._costs = costs
+        self._latest_load: Load | None = None
+        self._most_verified = 0  # in any step so far
 
-    def lengths(self, load: Load, offers: Sequence[Candidates], room: int) -> list[int]:
-        """How many drafts of each offer to verify, at most `room` in all."""
-        lengths = [0] * len(offers)
-        if self.adaptive:
-            if not self.costs.known:
-                return lengths
-            self._load, self.least = load, max(HOPELESS, 0.5 * self.costs.curve(load, 0).cheapest)
-        ranked = rank(offers, self.least, room)
-        if self.adaptive and ranked:
-            del ranked[self._count(load, ranked[: self._most(load)]) :]
-        for _, owner, _ in ranked:
-            lengths[owner] += 1
-        return lengths
+    def choose(self, load: Load, candidates: Sequence[Candidates], token_budget: int) -> list[RankedDraft]:
+        """Returns the draft tokens to verify. There are none until a plain step has been timed."""
+        if not self._costs.known:
+            return []
+        self._latest_load = load
+        # A draft token must be as likely as its share of a request's cost. Half that allows for the estimate's error.
+        self.min_accept_prob = max(MIN_ACCEPT_PROB, self._costs.curve(load).cheapest_draft / 2)
 
-    def review(self) -> None:
-        """Has the costs of the latest load ready before they are needed again."""
-        if self._load:
-            self.costs.curve(self._load, self._most(self._load))
+        ranked = rank_drafts(candidates, self.min_accept_prob, min(token_budget, self._max_drafts(load)))
+        if not ranked:
+            return []
+        num_drafts = best_forecast(self._costs, load, ranked).num_drafts
+        self._most_verified = max(self._most_verified, num_drafts)
+        return ranked[:num_drafts]
 
-    def outcomes(self, load: Load, ranked: Ranked) -> list[tuple[float, float]]:
-        """The tokens and seconds on taking none of the ranked drafts, the first, the first two, and so on."""
-        seconds, per_key, _ = self.costs.curve(load, len(ranked))
-        tokens, keys, usual = float(load.num_requests), 0.0, load.context_len / load.num_requests
-        outcomes = [(tokens, seconds[0])]
-        for count, (chance, _, context) in enumerate(ranked, 1):
-            tokens, keys = tokens + chance, keys + context - usual
-            cost = seconds[count] + per_key * keys
-            outcomes.append((tokens, cost if cost > seconds[0] else seconds[0]))
-        return outcomes
+    def precompute(self) -> None:
+        """Computes the latest load's cost curve now, so that the next `choose` is likely to find it cached."""
+        if self._latest_load:
+            self._costs.curve(self._latest_load, self._max_drafts(self._latest_load))
 
-    def _most(self, load: Load) -> int:
-        """It starts at a draft a request, since fewer might never repay a GPU's wait for them."""
-        return 2 * self._reach + max(4, load.num_requests)
-
-    def _count(self, load: Load, ranked: Ranked) -> int:
-        """The best count, but for two rules that let costs be learnt safely.
-
-        Counts grow by doubling, so that no cycle is far slower than expected. And after many that were alike, which
-        say nothing about what one draft costs, one is halved or doubled, in turn.
-        """
-        rates = [tokens / seconds for tokens, seconds in self.outcomes(load, ranked)]
-        count = rates.index(max(rates))
-        self._counts.append(count)
-        if len(self._counts) >= VARY_EVERY:
-            if 2 * min(self._counts) > max(self._counts):
-                count, self._fewer = count // 2 if self._fewer else min(2 * count, len(ranked)), not self._fewer
-            self._counts.clear()
-        self._reach = max(self._reach, count)
-        return count
+    def _max_drafts(self, load: Load) -> int:
+        return 2 * self._most_verified + max(INITIAL_MAX_DRAFTS, load.num_requests)
 
 
-def rank(offers: Sequence[Candidates], least: float, room: int) -> Ranked:
-    """The likeliest drafts first."""
+def rank_drafts(candidates: Sequence[Candidates], min_prob: float, limit: int) -> list[RankedDraft]:
+    """Returns the likeliest draft tokens first. A request's probabilities only fall, so its tokens stay in order."""
     drafts = [
-        (chance, owner, context)
-        for owner, (survivals, context) in enumerate(offers)
-        for chance in survivals
-        if chance >= least
+        (accept_prob, index, context_len)
+        for index, (accept_probs, context_len) in enumerate(candidates)
+        for accept_prob in accept_probs
+        if accept_prob >= min_prob
     ]
     drafts.sort(reverse=True)
-    return drafts[:room]
+    return drafts[:limit]
+
+
+def best_forecast(costs: CostModel, load: Load, ranked: list[RankedDraft]) -> Forecast:
+    """Finds how many of the first ranked draft tokens give the most tokens a second."""
+    curve = costs.curve(load, len(ranked))
+    base_seconds = curve.seconds[0]
+    mean_context_len = load.context_len / load.num_requests
+
+    num_tokens = float(load.num_requests)
+    extra_context_len = 0.0  # beyond the mean, which the curve assumes
+    best_num_drafts = 0
+    best_num_tokens = num_tokens
+    best_seconds = base_seconds
+    for num_drafts, (accept_prob, _, context_len) in enumerate(ranked, 1):
+        num_tokens += accept_prob
+        extra_context_len += context_len - mean_context_len
+        seconds = curve.seconds[num_drafts] + curve.seconds_per_context_token * extra_context_len
+        if seconds < base_seconds:
+            seconds = base_seconds
+        if num_tokens * best_seconds > best_num_tokens * seconds:
+            best_num_drafts = num_drafts
+            best_num_tokens = num_tokens
+            best_seconds = seconds
+    return Forecast(best_num_drafts, best_num_tokens, best_seconds)

@@ -1,51 +1,41 @@
-"""Corrects a drafter's confidence by its record."""
+"""Turns a drafter's confidence into acceptance probabilities."""
 
-import math
-
+from longstride.speculation.constants import CALIBRATION_RATE, CALIBRATION_WARMUP
 from longstride.speculation.drafters.base import Proposal
-
-RANGE = 6  # log-odds are rounded into bins from -RANGE to RANGE
-SHARED_RATE, OWN_RATE = 0.05, 0.15
+from longstride.speculation.log_odds import clamp_log_odds, sigmoid
 
 
 class Calibrator:
-    """One request's. All requests share a correction for each level of confidence, and each adds its own."""
+    """Learns one correction to the drafter's log-odds, from the latest draft tokens of all requests.
 
-    def __init__(self, shared: list[float]) -> None:
-        self._shared = shared
-        self._own = 0.0
-        self._scored = 0
+    A well-trained drafter hardly needs it. It is what lets the policy give up on one that is confident and wrong.
+    """
 
-    @staticmethod
-    def new_shared() -> list[float]:
-        return [0.0] * (2 * RANGE + 1)
+    def __init__(self) -> None:
+        self._correction = 0.0
+        self._num_scored = 0
 
-    def survivals(self, chain: Proposal, least: float = 0) -> list[float]:
-        """The chance that each draft is accepted, which needs all before it to be, for as long as it is `least`."""
-        survivals, survival = [], 1.0
-        for odds in chain.log_odds:
-            survival *= self._rate(odds)[0]
-            if survival < least:
+    def accept_probs(self, proposal: Proposal, min_prob: float = 0) -> list[float]:
+        """Returns the probability that each draft token and all before it are accepted, down to `min_prob`."""
+        accept_probs = []
+        accept_prob = 1.0
+        for log_odds in proposal.log_odds:
+            accept_prob *= self._prob_right(log_odds)
+            if accept_prob < min_prob:
                 break
-            survivals.append(survival)
-        return survivals
+            accept_probs.append(accept_prob)
+        return accept_probs
 
-    def learn(self, chain: Proposal, tokens: list[int]) -> None:
-        """Scores a chain against the tokens that came. The first draft is scored even if none was verified."""
-        for place, token in enumerate(tokens[: len(chain.tokens)]):
-            (chance, level), right = self._rate(chain.log_odds[place]), chain.tokens[place] == token
-            self._shared[level] += SHARED_RATE * (right - chance)
-            self._own += (OWN_RATE if self._scored > 10 else 2 / (3 + self._scored)) * (right - chance)
-            self._scored += 1  # a short record is quick to change
-            if not right:
+    def learn(self, proposal: Proposal, new_token_ids: list[int]) -> None:
+        """Scores a proposal against the tokens that followed. Its first token counts even if it was not verified."""
+        for draft_id, log_odds, true_id in zip(proposal.token_ids, proposal.log_odds, new_token_ids, strict=False):
+            is_right = draft_id == true_id
+            self._num_scored += 1
+            rate = max(CALIBRATION_RATE, CALIBRATION_WARMUP / self._num_scored)
+            self._correction += rate * (is_right - self._prob_right(log_odds))
+            if not is_right:
                 return
 
-    def _rate(self, odds: float) -> tuple[float, int]:
-        """A draft's chance, and its level of confidence."""
-        odds = bounded(odds)
-        level = int(odds + RANGE + 0.5)
-        return 1 / (1 + math.exp(-odds - self._shared[level] - self._own)), level
-
-
-def bounded(odds: float) -> float:
-    return RANGE if odds > RANGE else odds if odds > -RANGE else -RANGE  # NaN too
+    def _prob_right(self, log_odds: float) -> float:
+        """Returns the probability that a draft token is right if those before it are."""
+        return sigmoid(clamp_log_odds(log_odds) + self._correction)

@@ -1,32 +1,22 @@
-"""The seconds that a cycle takes, learnt from the cycles that serve requests."""
+"""Estimates how long a step takes, from the timings of the steps that serve requests."""
 
 import hashlib
 import io
+import math
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from longstride.platform.user_cache import cache_folder, read_checked, write_checked
+from longstride.speculation import constants
 from longstride.speculation.drafters.base import Floats
+from longstride.speculation.policy.cost_terms import CONTEXT_UNIT, NUM_TERMS, Load, Term, cost_terms, prior_deviations
 
-KNOTS = np.array([1.0, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256])  # the cost of a token may change at these counts
-KEYS = 32_768  # attention is counted in units of this many keys
+__all__ = ["CostCurve", "CostModel", "Load", "StepTiming"]
 
-# How large each term may be expected to be, beside the others. The order is that of `_terms`.
-SPREAD = np.array([1, 0.05, 0.15, *[0.04] * len(KNOTS), 1, 0.5, 0.1, 0.5, 0.25, 0.5])
-NOISE = 0.08  # of one timing, as a share of it
-DRIFT = 0.01  # of the machine's speed, from one cycle to the next
-CHANGE = 0.005  # of anything else
-BACKLOG, SLACK = 16, 0.5  # timings are learnt this many at a time, or once their errors add up to this many cycles
-_PRIOR = np.diag(SPREAD**2)
-
-
-class Load(NamedTuple):
-    """What a cycle does whatever it verifies."""
-
-    num_requests: int
-    context_len: int  # of all requests together
-    num_drafting: int = 0  # the requests in its draft step
+_PRIOR_COVARIANCE = np.diag(prior_deviations() ** 2)
+_MIN_SECONDS = 1e-6
 
 
 class StepTiming(NamedTuple):
@@ -40,119 +30,147 @@ class StepTiming(NamedTuple):
     overlapped: bool = False  # whether it was launched while the step before it ran
 
 
-class Curve(NamedTuple):
-    """The cost of a load."""
+class CostCurve(NamedTuple):
+    """The estimated cost of one load."""
 
-    seconds: list[float]  # by the count of drafts, in requests of the mean context
-    per_key: float  # for each further token in a draft's context
-    cheapest: float  # the least mean cost of some first drafts, in requests
+    seconds: list[float]  # by the number of draft tokens, if their requests have the mean context length
+    seconds_per_context_token: float  # for each token by which a draft token's context is longer than that
+    cheapest_draft: float  # the lowest mean cost of a draft token at any number of them, as a share of a request's
 
 
 class CostModel:
-    """A Kalman filter over a cost that is linear in a cycle's work. Nothing is measured at start-up.
+    """A Kalman filter over the weights of the terms in `cost_terms.py`. Nothing is measured at start-up.
 
-    Work that has never been timed is hoped to be cheap, so it gets tried, and then it has been timed.
+    Estimates are optimistic where they are uncertain. So work that has never been timed gets tried, and thereby timed.
     """
 
     def __init__(self, identity: str | None = None) -> None:
         """What was learnt is kept in the user's cache under `identity`, which names the machine and the model."""
-        self._file = (
-            cache_folder("costs") / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.npy" if identity else None
-        )
-        self._weights, self._covariance = np.zeros(len(SPREAD)), np.zeros_like(_PRIOR)
-        self.timings = 0  # learnt since the start
-        self._curves: dict[tuple[int, int, int], Curve] = {}
-        self._backlog: list[tuple[Load, int, int, float]] = []
-        self._error = 0.0  # of their estimates, in cycles
-        saved = read_checked(self._file) if self._file else None
-        if saved:
-            self._restore(np.load(io.BytesIO(saved)))
+        self.num_timings = 0  # learnt since the start
+        self._weights = np.zeros(NUM_TERMS)
+        self._covariance = np.zeros((NUM_TERMS, NUM_TERMS))
+        self._curves: dict[tuple[int, int, int], CostCurve] = {}
+        self._pending: list[StepTiming] = []
+        self._pending_error = 0.0  # of their estimates, in steps
+        self._file = _cache_file(identity) if identity else None
+        self._load_saved()
 
     @property
     def known(self) -> bool:
-        return bool(self._covariance[0, 0] > 0)
+        """Whether any step has been timed, in this run or an earlier one."""
+        return bool(self._covariance[Term.STEP, Term.STEP] > 0)
 
-    def curve(self, load: Load, drafts: int) -> Curve:
-        """For at least that many drafts. It is kept until more is learnt, so that most cycles compute nothing."""
-        curve = self._curves.get(key := _likeness(load))
-        if curve is None or len(curve.seconds) <= drafts:
-            counts = np.arange(2.0 * drafts + 16)
-            seconds = self._estimate(load, counts)
-            cheapest = ((seconds[1:] - seconds[0]) / counts[1:]).min() * load.num_requests / seconds[0]
-            curve = self._curves[key] = Curve(
-                seconds.tolist(), max(0, float(self._weights[-5])) / KEYS, float(cheapest)
-            )
+    def curve(self, load: Load, max_drafts: int = 0) -> CostCurve:
+        """Returns a curve that reaches at least `max_drafts`. Curves are cached, so most steps compute nothing."""
+        key = (load.num_requests, load.num_drafting, load.context_len.bit_length())
+        curve = self._curves.get(key)
+        if curve is None or len(curve.seconds) <= max_drafts:
+            curve = self._compute_curve(load, num_points=2 * max_drafts + 16)
+            self._curves[key] = curve
         return curve
 
-    def note(self, load: Load, drafts: int, draft_keys: int, seconds: float) -> None:
-        """Keeps a timing. Learning several at a time is quicker, but at first and after a surprise none waits."""
-        self._backlog.append((load, drafts, draft_keys, seconds))
-        self._error += seconds / self.curve(load, drafts).seconds[drafts] - 1 if self.known else SLACK
-        if abs(self._error) >= SLACK or len(self._backlog) >= min(BACKLOG, self.timings // 8):
-            self._catch_up()
+    def record(self, timing: StepTiming) -> None:
+        """Takes a timing. Timings are learnt in groups, except at first and after a surprise."""
+        if self.known:
+            estimate = self.curve(timing.load, timing.num_drafts).seconds[timing.num_drafts]
+            self._pending_error += timing.seconds / estimate - 1
+        self._pending.append(timing)
 
-    def _catch_up(self) -> None:
-        for timing in self._backlog:
-            self.learn(*timing)
-        self._backlog, self._error = [], 0
-
-    def _estimate(self, load: Load, drafts: Floats) -> Floats:
-        """Hopeful seconds for rising counts of drafts that begin with none."""
-        terms = _terms(load, drafts, drafts * (load.context_len / load.num_requests))
-        expected = max(float(terms[0] @ self._weights), 1e-6)
-        base = max(expected - 0.5 * float(terms[0] @ self._covariance @ terms[0]) ** 0.5, 0.5 * expected)
-        extra = terms - terms[0]
-        doubt = np.sqrt(np.abs(((extra @ self._covariance) * extra).sum(1)))
-        # A draft never costs as much as a request. So one wild timing cannot keep sure drafts from being tried again.
-        hoped = np.minimum(extra @ self._weights - 0.5 * doubt, 0.9 * base / load.num_requests * drafts)
-        costs: Floats = base + np.maximum.accumulate(hoped)
-        return costs
-
-    def learn(self, load: Load, drafts: int, draft_keys: int, seconds: float) -> None:
-        terms = _terms(load, drafts, draft_keys)
-        weights, covariance = self._weights, self._covariance
-        shape = _PRIOR / (terms @ _PRIOR @ terms)  # adds 1 to the variance of this cycle's cost
-        if not self.known:
-            covariance += shape * seconds**2
-        expected = float(terms @ weights) if self.known else seconds
-        typical = min(seconds, max(expected, seconds / 8))
-        covariance += shape * (CHANGE * typical) ** 2 + DRIFT**2 * weights[:, None] * weights
-        surprise, noise = seconds - terms @ weights, (NOISE * typical) ** 2
-        # Other programs can only slow a cycle down. So a slow one counts for little, and a fast one overrules the past.
-        if surprise < -3 * (terms @ covariance @ terms + noise) ** 0.5:
-            covariance += shape * surprise**2
-        pull = covariance @ terms
-        variance = terms @ pull + noise
-        weights += pull * (min(surprise, 2 * variance**0.5) / variance)
-        covariance -= pull[:, None] * (pull / variance)
-        self._curves.clear()
-        self.timings += 1
+        group_size = min(constants.MAX_PENDING_TIMINGS, self.num_timings // 8)
+        if len(self._pending) >= group_size or abs(self._pending_error) >= constants.MAX_PENDING_ERROR:
+            self._learn_pending()
 
     def save(self) -> None:
-        """Losing the file costs only a few poorly chosen cycles, so no error here is reported."""
-        self._catch_up()
+        """Writes the costs for the next start. Losing them costs only a few poor steps, so no error is reported."""
+        self._learn_pending()
         if self._file and self.known:
             buffer = io.BytesIO()
             np.save(buffer, np.vstack([self._weights, self._covariance]))
             write_checked(self._file, buffer.getvalue())
 
-    def _restore(self, saved: Floats) -> None:
-        if saved.shape == (len(SPREAD) + 1, len(SPREAD)) and np.isfinite(saved).all():
+    def _load_saved(self) -> None:
+        contents = read_checked(self._file) if self._file else None
+        if not contents:
+            return
+        saved = np.load(io.BytesIO(contents))
+        if saved.shape == (1 + NUM_TERMS, NUM_TERMS) and np.isfinite(saved).all():
             self._weights = saved[0]
-            self._covariance = saved[1:] + 0.1 * np.outer(saved[0], saved[0])  # the machine may be more or less busy
+            self._covariance = saved[1:] + constants.RESTART_VARIANCE * np.outer(self._weights, self._weights)
+
+    def _compute_curve(self, load: Load, num_points: int) -> CostCurve:
+        num_drafts = np.arange(float(num_points))
+        mean_context_len = load.context_len / load.num_requests
+        terms = cost_terms(load, num_drafts, num_drafts * mean_context_len)
+        base_seconds = self._estimate_base(terms[0])
+        request_seconds = base_seconds / load.num_requests
+
+        # What the draft tokens add. More of them never cost less.
+        extra_seconds = self._estimate_extra(terms - terms[0])
+        extra_seconds = np.minimum(extra_seconds, constants.MAX_DRAFT_COST * request_seconds * num_drafts)
+        extra_seconds = np.maximum.accumulate(extra_seconds)
+
+        context_weight = float(self._weights[Term.DRAFT_TOKEN_CONTEXT])
+        seconds_per_draft = extra_seconds[1:] / num_drafts[1:]
+        return CostCurve(
+            seconds=(base_seconds + extra_seconds).tolist(),
+            seconds_per_context_token=max(0, context_weight) / CONTEXT_UNIT,
+            cheapest_draft=float(seconds_per_draft.min()) / request_seconds,
+        )
+
+    def _estimate_base(self, terms: Floats) -> float:
+        """Returns an optimistic time for a step without draft tokens, but no less than half the expected one."""
+        expected = max(float(terms @ self._weights), _MIN_SECONDS)
+        deviation = math.sqrt(abs(terms @ self._covariance @ terms))
+        return max(expected - constants.OPTIMISM * deviation, expected / 2)
+
+    def _estimate_extra(self, extra_terms: Floats) -> Floats:
+        """Returns an optimistic time for each row of further work."""
+        variances = ((extra_terms @ self._covariance) * extra_terms).sum(1)
+        deviations = np.sqrt(np.abs(variances))
+        seconds: Floats = extra_terms @ self._weights - constants.OPTIMISM * deviations
+        return seconds
+
+    def _learn_pending(self) -> None:
+        for timing in self._pending:
+            self._learn(timing)
+        self._pending.clear()
+        self._pending_error = 0
+        self._curves.clear()
+
+    def _learn(self, timing: StepTiming) -> None:
+        """Runs one predict and update of the filter."""
+        weights = self._weights
+        covariance = self._covariance
+        terms = cost_terms(timing.load, timing.num_drafts, timing.draft_context_len)
+        # Adding this to the covariance adds 1 to the variance of this step's cost, spread as in the prior.
+        unit_covariance = _PRIOR_COVARIANCE / (terms @ _PRIOR_COVARIANCE @ terms)
+        expected = float(terms @ weights)
+
+        # Noise is in proportion to a step's usual time, which a stall must not inflate.
+        if self.known:
+            usual_seconds = min(timing.seconds, max(expected, timing.seconds / 8))
+        else:
+            usual_seconds = timing.seconds
+            covariance += unit_covariance * timing.seconds**2
+        noise_variance = (constants.TIMING_NOISE * usual_seconds) ** 2
+
+        # Predict: the costs may have drifted.
+        covariance += unit_covariance * (constants.TERM_DRIFT * usual_seconds) ** 2
+        covariance += constants.SPEED_DRIFT**2 * weights[:, None] * weights
+        error = timing.seconds - expected
+        deviation = (terms @ covariance @ terms + noise_variance) ** 0.5
+        if error < -constants.FAST_OUTLIER_DEVIATIONS * deviation:
+            covariance += unit_covariance * error**2
+
+        # Update.
+        cross_covariance = covariance @ terms
+        variance = terms @ cross_covariance + noise_variance
+        gain = cross_covariance / variance
+        weights += gain * min(error, constants.SLOW_OUTLIER_DEVIATIONS * variance**0.5)
+        covariance -= cross_covariance[:, None] * gain
+        self.num_timings += 1
 
 
-def _likeness(load: Load) -> tuple[int, int, int]:
-    return load.num_requests, load.num_drafting, load.context_len.bit_length()
-
-
-def _terms(load: Load, drafts: Floats | int, draft_keys: Floats | int) -> Floats:
-    """Drafts make the host wait for a step that it could otherwise have run ahead of, which has a term of its own."""
-    requests, keys, drafted = load.num_requests, load.context_len / KEYS, load.num_drafting
-    terms = np.empty((*np.shape(drafts), len(SPREAD)))
-    terms[...] = 1, requests, 0, *[0] * len(KNOTS), keys, 0, 0, drafted > 0, drafted, keys * drafted / requests
-    terms[..., 2] = requests + drafts
-    terms[..., 3:-6] = np.maximum(terms[..., 2:3] - KNOTS, 0)  # past those timed, a token costs what the last did
-    terms[..., -5] = draft_keys / KEYS
-    terms[..., -4] = drafts + drafted > 0
-    return terms
+def _cache_file(identity: str) -> Path:
+    digest = hashlib.sha256(identity.encode()).hexdigest()
+    return cache_folder("costs") / f"{digest[:24]}.npy"

@@ -1,82 +1,142 @@
-"""Decides whether a draft step is worth running."""
+"""Decides whether the draft model is worth running."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from itertools import cycle, islice
+from typing import NamedTuple
 
-from longstride.speculation.policy.budget import HOPELESS, Candidates, VerifyBudget, rank
-from longstride.speculation.policy.cost_model import Load
+from longstride.speculation import constants
+from longstride.speculation.policy.budget import Candidates, best_forecast, rank_drafts
+from longstride.speculation.policy.cost_model import CostModel, Load
 
-RETRY_SHARE = 0.01  # of the time goes to finding out whether drafting has begun to pay
-PATIENCE = 2  # and up to this many times less, as tries keep failing
-MARGIN = 0.06  # by which drafting must seem to pay, since the costs of drafts are hopeful
-SAMPLES, FADING = 16, 0.85  # the draft step is judged by this many of its latest chains, and less by older steps'
-HOPED = tuple(0.7**place for place in range(1, 9))  # the survivals of a chain, before it has made any
+_PROBE_STEPS = 2
+_MAX_KEPT_PROPOSALS = 128  # as many as the largest draft step makes
+
+
+class DraftPlan(NamedTuple):
+    """What the next step does about speculation."""
+
+    run_draft_step: bool
+    verify: bool  # whether it may verify the draft tokens that requests already have
+
+
+DRAFT_AND_VERIFY = DraftPlan(run_draft_step=True, verify=True)
+VERIFY_ONLY = DraftPlan(run_draft_step=False, verify=True)
+PLAIN = DraftPlan(run_draft_step=False, verify=False)
+
+
+class _Decision(NamedTuple):
+    should_draft: bool
+    probe_cost: float  # of trying the opposite, in plain steps
 
 
 class DraftGate:
-    """The step runs while chains like its latest would repay it. Now and then the opposite is tried.
+    """Runs the draft model while proposals like its latest would repay it, and now and then probes the opposite.
 
-    A try takes two cycles, since the first has drafts left to verify, or overlaps a plain step and cannot be timed.
-    Only plain cycles tell what the step has to beat, so one that barely pays is often left out.
+    While the draft model is off, only a probe can show that it has begun to pay. While it is on, only a probe times
+    the plain step that it has to beat. A probe lasts two steps, since the first still has draft tokens to verify, or
+    overlaps a plain step and cannot be timed.
     """
 
-    def __init__(self, budget: VerifyBudget) -> None:
-        self._budget, self._costs = budget, budget.costs
-        self._chains: deque[Sequence[float]] = deque(maxlen=128)  # the newest is first
-        self._made = 0  # of such chains
-        self._verdicts: dict[tuple[int, int], tuple[bool, float]] = {}
-        self._reviewed = 0, 0  # the counts of chains and of timings when the verdicts were last cleared
-        self._asked: tuple[Load, int] | None = None
-        self._resting = False
-        self._next: tuple[bool, bool] | None = None  # a try's second cycle
-        self._credit, self._tries = 0.0, 0
+    def __init__(self, costs: CostModel) -> None:
+        self._costs = costs
+        self._is_drafting = True
 
-    def choose(self, load: Load, room: int) -> tuple[bool, bool]:
-        """Whether a cycle runs the draft step, and whether it may verify drafts."""
-        if not self._budget.adaptive or not self._costs.known:
-            return not self._budget.adaptive, True
-        if choice := self._next:
-            self._next = None
-            return choice
-        self._asked = load, room
-        pays, price = self._verdict(load, room)
-        self._resting, self._tries = not pays, 0 if pays else self._tries
-        self._credit += RETRY_SHARE / min(1 + self._tries, PATIENCE)
-        if self._credit < price:
-            return pays, True
-        self._credit, self._tries, self._next = 0, self._tries + 1, (not pays, not pays)
-        return not pays, True
+        # The acceptance probabilities of the draft model's latest proposals, newest first.
+        self._proposals: deque[Sequence[float]] = deque(maxlen=_MAX_KEPT_PROPOSALS)
+        self._num_proposals = 0
 
-    def see(self, survivals: Sequence[float]) -> None:
-        """Takes a chain that the draft step made."""
-        self._chains.appendleft(survivals)
-        self._made += 1
-        if self._resting:
-            self._verdicts.clear()
+        # Decisions are cached by the numbers of requests and of drafting requests.
+        self._decisions: dict[tuple[int, int], _Decision] = {}
+        self._num_proposals_at_refresh = 0
+        self._num_timings_at_refresh = 0
+        self._latest_load: Load | None = None
+        self._latest_token_budget = 0
 
-    def review(self) -> None:
-        """If enough has been learnt, judges the latest load anew, before the verdict is needed."""
-        if self._asked:
-            (load, room), (made, timings) = self._asked, self._reviewed
-            if self._costs.timings > timings or self._made - made > min(made // 2, SAMPLES * load.num_requests):
-                self._verdicts, self._reviewed = {}, (self._made, self._costs.timings)
-                self._verdict(load, room)
+        self._probe_credit = 0.0  # the time saved up for the next probe, in plain steps
+        self._has_probed = False  # since the draft model last seemed to pay
+        self._second_probe_step: DraftPlan | None = None
 
-    def _verdict(self, load: Load, room: int) -> tuple[bool, float]:
-        """Whether a draft step pays, and the credit that it takes to try the opposite."""
-        if (key := (load.num_requests, load.num_drafting)) not in self._verdicts:
-            plain = self._costs.curve(Load(load.num_requests, load.context_len), 0).seconds[0]
-            chains, context = cycle(self._chains or [HOPED]), load.context_len // load.num_requests
-            tokens, seconds, gains = 0.0, 0.0, []  # the gains of the newest steps: of one, of two, and so on
-            for age in range(-(-SAMPLES // load.num_drafting)):
-                ranked = rank(
-                    [Candidates(chain, context) for chain in islice(chains, load.num_drafting)], HOPELESS, room
-                )
-                best = max(self._budget.outcomes(load, ranked), key=lambda each: each[0] / each[1])
-                tokens, seconds = tokens + best[0] * FADING**age, seconds + best[1] * FADING**age
-                gains.append(tokens / seconds * plain / load.num_requests - 1 - MARGIN)
-            gain = max(gains[-1], gains[0]) if self._resting else gains[-1]  # one good try takes a drafter back
-            price = 2 * gain**2 if gain > 0 else 2 * (self._costs.curve(load, 0).seconds[0] / plain - 1)
-            self._verdicts[key] = gain > 0, max(price, 0.1)
-        return self._verdicts[key]
+    def plan(self, load: Load, token_budget: int) -> DraftPlan:
+        if not self._costs.known:
+            return VERIFY_ONLY  # a plain step is timed first
+        if self._second_probe_step:
+            plan = self._second_probe_step
+            self._second_probe_step = None
+            return plan
+
+        self._latest_load = load
+        self._latest_token_budget = token_budget
+        decision = self._cached_decision(load, token_budget)
+        self._is_drafting = decision.should_draft
+        if self._is_drafting:
+            self._has_probed = False
+
+        self._probe_credit += constants.PROBE_TIME_SHARE / 2 if self._has_probed else constants.PROBE_TIME_SHARE
+        if self._probe_credit >= max(decision.probe_cost, constants.MIN_PROBE_COST):
+            return self._start_probe()
+        return DRAFT_AND_VERIFY if self._is_drafting else VERIFY_ONLY
+
+    def record_proposal(self, accept_probs: Sequence[float]) -> None:
+        """Takes the acceptance probabilities of a proposal that the draft model made."""
+        self._proposals.appendleft(accept_probs)
+        self._num_proposals += 1
+        if not self._is_drafting:
+            self._decisions.clear()  # a probe's result counts at once
+
+    def refresh(self) -> None:
+        """If enough has been learnt, decides anew for the latest load, so that the next `plan` finds it cached."""
+        load = self._latest_load
+        if load is None:
+            return
+        num_new_proposals = self._num_proposals - self._num_proposals_at_refresh
+        enough_proposals = min(self._num_proposals_at_refresh // 2, constants.GATE_WINDOW * load.num_requests)
+        if self._costs.num_timings > self._num_timings_at_refresh or num_new_proposals > enough_proposals:
+            self._num_proposals_at_refresh = self._num_proposals
+            self._num_timings_at_refresh = self._costs.num_timings
+            self._decisions.clear()
+            self._cached_decision(load, self._latest_token_budget)
+
+    def _start_probe(self) -> DraftPlan:
+        self._probe_credit = 0
+        self._has_probed = True
+        if self._is_drafting:
+            self._second_probe_step = PLAIN
+            return VERIFY_ONLY
+        self._second_probe_step = DRAFT_AND_VERIFY
+        return DRAFT_AND_VERIFY
+
+    def _cached_decision(self, load: Load, token_budget: int) -> _Decision:
+        key = (load.num_requests, load.num_drafting)
+        if key not in self._decisions:
+            self._decisions[key] = self._decide(load, token_budget)
+        return self._decisions[key]
+
+    def _decide(self, load: Load, token_budget: int) -> _Decision:
+        plain_seconds = self._costs.curve(load._replace(num_drafting=0)).seconds[0]
+        plain_rate = load.num_requests / plain_seconds
+        gain = self._drafting_rate(load, token_budget) / plain_rate - 1 - constants.GATE_MARGIN
+
+        if gain > 0:
+            # The more clearly drafting pays, the less a plain timing could change, and the rarer the probes.
+            return _Decision(should_draft=True, probe_cost=_PROBE_STEPS * gain**2)
+        draft_step_cost = self._costs.curve(load).seconds[0] / plain_seconds - 1
+        return _Decision(should_draft=False, probe_cost=_PROBE_STEPS * draft_step_cost)
+
+    def _drafting_rate(self, load: Load, token_budget: int) -> float:
+        """Returns the tokens a second of steps at this load whose requests have the latest proposals."""
+        proposals = cycle(self._proposals or [constants.GATE_INITIAL_ACCEPT_PROBS])
+        context_len = load.context_len // load.num_requests
+        forecasts = []
+        for _ in range(math.ceil(constants.GATE_WINDOW / load.num_drafting)):
+            candidates = [Candidates(probs, context_len) for probs in islice(proposals, load.num_drafting)]
+            ranked = rank_drafts(candidates, constants.MIN_ACCEPT_PROB, token_budget)
+            forecasts.append(best_forecast(self._costs, load, ranked))
+
+        num_tokens = sum(forecast.num_tokens for forecast in forecasts)
+        seconds = sum(forecast.seconds for forecast in forecasts)
+        if self._is_drafting:
+            return num_tokens / seconds
+        newest = forecasts[0]  # one good probe is enough to switch the draft model on again
+        return max(num_tokens / seconds, newest.num_tokens / newest.seconds)
