@@ -1,3 +1,5 @@
+"""Settings and fixtures for the whole suite."""
+
 import gc
 import re
 
@@ -18,19 +20,22 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+GPU_TEST_PATTERN = re.compile(rb"\b(TRITON|TRITON_ON_GPU|NATIVE|ALL)\b|mark\.gpu")
+
 
 def pytest_ignore_collect(collection_path, config):
-    """`-m gpu` skips the files that name no GPU back end, so it runs without the C++ and the HTTP stack."""
+    """Makes `-m gpu` skip the files that name no GPU back end, so that it runs without the C++ and the HTTP stack."""
     if config.option.markexpr != "gpu":
         return None
+
     files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
-    wanted = (re.search(rb"\b(TRITON(_ON_CARD)?|NATIVE|ALL)\b|mark\.gpu", file.read_bytes()) for file in files)
-    return None if any(wanted) else True
+    has_gpu_tests = any(GPU_TEST_PATTERN.search(file.read_bytes()) for file in files)
+    return None if has_gpu_tests else True
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """What is imported stays, so the garbage collector need never search it."""
+    """Freezes what collection imports. It is never freed, so the garbage collector need not search it."""
     gc.disable()
     try:
         return (yield)
@@ -47,7 +52,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def private_costs(tmp_path_factory):
+def private_cache_folder(tmp_path_factory):
     """Keeps what engines learn about this machine out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LONGSTRIDE_CACHE", str(tmp_path_factory.mktemp("cache")))
@@ -55,5 +60,5 @@ def private_costs(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seed_torch():
     torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter faster, and its products independent of their place in a tile, as a card's are."""
+"""Makes Triton's interpreter faster, and its matrix products independent of their place in a tile, as a GPU's are."""
 
 import os
 
@@ -11,56 +11,81 @@ def use_interpreter():
         import triton.runtime.interpreter
     except ImportError:
         return
-    _multiply_in_float64(triton.runtime.interpreter)
-    if triton.__version__.startswith("3.7."):  # these are its internals
-        _remember_types(triton.language)
-        _patch_once_a_launch(triton.runtime.interpreter)
+
+    interpreter = triton.runtime.interpreter
+    _compute_dot_in_float64(interpreter)
+    if triton.__version__.startswith("3.7."):  # the rest patches its internals
+        _cache_block_types(triton.language)
+        _cache_tensor_attributes(triton.language)
+        _cache_numpy_dtypes(interpreter)
+        _patch_language_once_per_launch(interpreter)
 
 
-def _multiply_in_float64(interpreter):
+def _compute_dot_in_float64(interpreter):
     """BLAS sums a tile's edges in another order than its middle. Rounding from float64 hides that."""
 
-    def create_dot(self, a, b, total, *_):
-        exact = a.data.astype(np.float64) @ b.data.astype(np.float64) + total.data
-        return interpreter.TensorHandle(exact.astype(total.data.dtype), total.dtype.scalar)
+    def create_dot(self, a, b, accumulator, *_):
+        exact = a.data.astype(np.float64) @ b.data.astype(np.float64) + accumulator.data
+        rounded = exact.astype(accumulator.data.dtype)
+        return interpreter.TensorHandle(rounded, accumulator.dtype.scalar)
 
     interpreter.InterpreterBuilder.create_dot = create_dot
 
 
-def _remember_types(tl):
-    new_type, new_tensor, types, tensors = tl.block_type.__init__, tl.tensor.__init__, {}, {}
+def _cache_block_types(tl):
+    original_init = tl.block_type.__init__
+    attributes = {}
 
-    def block_type(self, element_ty, shape):
-        if (key := (element_ty.name, *map(int, shape))) not in types:
-            new_type(self, element_ty, shape)
-            types[key] = vars(self).copy()
-        vars(self).update(types[key], element_ty=element_ty)
+    def cached_init(self, element_ty, shape):
+        key = (element_ty.name, *map(int, shape))
+        if key not in attributes:
+            original_init(self, element_ty, shape)
+            attributes[key] = vars(self).copy()
+        vars(self).update(attributes[key], element_ty=element_ty)
 
-    def tensor(self, handle, type):
-        if type.name not in tensors:
-            new_tensor(self, handle, type)
-            tensors[type.name] = vars(self).copy()
-        vars(self).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
-
-    tl.block_type.__init__, tl.tensor.__init__ = block_type, tensor
+    tl.block_type.__init__ = cached_init
 
 
-def _patch_once_a_launch(interpreter):
-    """It searches the whole language for functions to replace at each call of one such as `tl.sum`."""
-    patch, launch, numpy_type = interpreter._patch_lang, interpreter.GridExecutor.__call__, interpreter._get_np_dtype
-    scopes, numpy_types = {}, {}
+def _cache_tensor_attributes(tl):
+    original_init = tl.tensor.__init__
+    attributes = {}
 
-    def patch_lang(function):
-        return scopes.get(function.__module__) or scopes.setdefault(function.__module__, patch(function))
+    def cached_init(self, handle, type):
+        if type.name not in attributes:
+            original_init(self, handle, type)
+            attributes[type.name] = vars(self).copy()
+        vars(self).update(attributes[type.name], handle=handle, type=type, dtype=type.scalar)
 
-    def fresh_launch(*arguments, **keywords):
+    tl.tensor.__init__ = cached_init
+
+
+def _cache_numpy_dtypes(interpreter):
+    original_lookup = interpreter._get_np_dtype
+    dtypes = {}
+
+    def cached_lookup(type):
+        if type.name not in dtypes:
+            dtypes[type.name] = original_lookup(type)
+        return dtypes[type.name]
+
+    interpreter._get_np_dtype = cached_lookup
+
+
+def _patch_language_once_per_launch(interpreter):
+    """At each call of a function such as `tl.sum`, the interpreter searches the whole language for what to replace."""
+    original_patch = interpreter._patch_lang
+    original_launch = interpreter.GridExecutor.__call__
+    scopes = {}
+
+    def cached_patch(function):
+        module = function.__module__
+        if module not in scopes:
+            scopes[module] = original_patch(function)
+        return scopes[module]
+
+    def launch(*args, **kwargs):
         scopes.clear()
-        return launch(*arguments, **keywords)
+        return original_launch(*args, **kwargs)
 
-    def get_np_dtype(type):
-        if type.name not in numpy_types:
-            numpy_types[type.name] = numpy_type(type)
-        return numpy_types[type.name]
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_lang, fresh_launch
-    interpreter._get_np_dtype = get_np_dtype
+    interpreter._patch_lang = cached_patch
+    interpreter.GridExecutor.__call__ = launch

@@ -1,4 +1,4 @@
-"""Random weights in every format, beside their exact values worked out without the package's own decoding."""
+"""Random weights in every format, with their exact values worked out without the package's own dequantisation."""
 
 import math
 from typing import NamedTuple
@@ -7,89 +7,144 @@ import torch
 
 from longstride.kernels.weights import WeightFormat
 
+WHOLE_ROW = 0
+
 
 class Kind(NamedTuple):
+    """A weight format with a group size."""
+
     format: WeightFormat
-    group: int = 32  # 0: the whole row
+    group: int = 32  # or WHOLE_ROW
 
     def __str__(self):
-        return self.format.value + ("" if self.group == 32 else f"-{self.group or 'row'}")
+        if self.group == 32:
+            return self.format.value
+        return f"{self.format.value}-{self.group or 'row'}"
 
 
 KINDS = [
-    *(
-        Kind(format, 256 if format.has_factors else 32)
-        for format in WeightFormat
-        if format is not WeightFormat.FP8_W8A8
-    ),
+    Kind(format, 256 if format.has_factors else 32) for format in WeightFormat if format is not WeightFormat.FP8_W8A8
+]
+KINDS += [
     Kind(WeightFormat.INT4, 128),
     Kind(WeightFormat.INT4_ZEROS, 128),
     Kind(WeightFormat.INT8_ZEROS, 64),
-    Kind(WeightFormat.FP8, 0),
+    Kind(WeightFormat.FP8, WHOLE_ROW),
     Kind(WeightFormat.FP8_W8A8, 128),
     Kind(WeightFormat.FP8_W8A8, 32),
     Kind(WeightFormat.INT5_K),
 ]
 
 
-def random_rows(rows, inputs, format, group):
-    """What `pack` takes, and the same in float64."""
-    spread, groups = inputs**-0.5, (rows, inputs // group)
-    if not format.quantized:
-        values = (torch.randn(rows, inputs) * spread).to(format.dtype)
-        return [values], values.double()
-    if format is WeightFormat.MXFP4:
-        values = torch.randint(16, (rows, inputs), dtype=torch.uint8)
-        powers = torch.randint(-3, 0, groups) + torch.tensor(spread).log2().round().long()
-        exponent, half = (values >> 1 & 3).double(), (values & 1).double() / 2
-        numbers = torch.where(exponent == 0, half, 2 ** (exponent - 1) * (1 + half)) * (-1.0) ** (values >> 3)
-        return [values, (powers + 127).byte()], numbers * (2.0 ** powers.double()).repeat_interleave(group, dim=1)
+def random_weight(kernels, out_features, in_features, format, gated=False, group=32, experts=1):
+    """Returns a weight, packed in two uneven slices and out of order, and its exact values in float64."""
     if format.has_factors:
-        return _random_k_rows(rows, inputs, format, group, spread)
-    if format.dtype == torch.int8:
-        limit = 2 ** (format.bits - 1)
-        values = torch.randint(-limit, limit, (rows, inputs), dtype=torch.int8)
-        parts = [values, (torch.randn(groups) / limit * spread).half()]
-        if format.has_zeros:
-            parts.append(torch.randint(-limit, limit, groups, dtype=torch.int8))
-    else:
-        values = (torch.randn(rows, inputs) * 5 ** (4 * torch.rand(rows, inputs) ** 0.2 - 1)).clamp(-448, 448)
-        values[:, ::13] /= 3000  # subnormal numbers and zeros
-        parts = [values.to(format.dtype), (0.5 + torch.rand(groups)) / 64 * spread]
-    scales, *zeros = (part.double().repeat_interleave(group, dim=1) for part in parts[1:])
-    return parts, (parts[0].double() - sum(zeros)) * scales
+        group = math.gcd(group, in_features)  # as the loader does
+    if group == WHOLE_ROW:
+        group = in_features
 
+    num_rows = experts * out_features
+    weight = kernels.new_weight(out_features, in_features, format, gated, group, experts)
+    tensors, exact = random_rows(num_rows, in_features, format, group)
 
-def _random_k_rows(rows, inputs, format, group, spread):
-    levels, column = 2**format.bits, torch.arange(inputs)
-    if not format.has_minima:
-        values = torch.randint(-32, 32, (rows, inputs), dtype=torch.int8)
-        scales = (torch.randn(rows, inputs // group) / 2048 * spread).half()
-        factors = torch.randint(-128, 128, (rows, inputs // 32, 2), dtype=torch.int8)
-        steps = scales.double()[:, column // group] * factors[:, column // 32, column // 16 % 2]
-        return [values, scales, factors], values * steps
-    values = torch.randint(levels, (rows, inputs), dtype=torch.int8)
-    size = (0.5 + torch.rand(rows, inputs // group, 2)) * torch.randn(rows, inputs // group, 1) / 32 * spread
-    scales = (size * torch.tensor([2 / levels, -1])).half()
-    factors = torch.randint(64, (rows, inputs // 32, 2), dtype=torch.int8)
-    step, least = (scales.double()[:, column // group] * factors[:, column // 32]).unbind(2)
-    return [values, scales, factors], values * step + least
-
-
-def random_weight(kernels, outputs, inputs, format, gated=False, group=32, experts=1):
-    """A weight, packed in uneven slices out of order, and its exact values."""
-    group = math.gcd(group, inputs) if format.has_factors else group  # as the loader does
-    weight, rows = kernels.new_weight(outputs, inputs, format, gated, group or inputs, experts), experts * outputs
-    parts, exact = random_rows(rows, inputs, format, group or inputs)
-    for span in (slice(rows // 3 + 1, rows), slice(0, rows // 3 + 1)):
-        kernels.pack(weight, span.start, *(part[span].to(kernels.device) for part in parts))
+    split = num_rows // 3 + 1
+    for rows in (slice(split, num_rows), slice(0, split)):
+        on_device = [tensor[rows].to(kernels.device) for tensor in tensors]
+        kernels.pack(weight, rows.start, *on_device)
     return weight, exact
 
 
+def random_rows(num_rows, in_features, format, group_size):
+    """Returns the tensors that `pack` takes, and the values that they stand for in float64."""
+    shape = (num_rows, in_features)
+    std = in_features**-0.5
+    if not format.quantized:
+        values = (torch.randn(shape) * std).to(format.dtype)
+        return [values], values.double()
+    if format is WeightFormat.MXFP4:
+        return _random_mxfp4(shape, group_size, std)
+    if format is WeightFormat.INT6_K:
+        return _random_int6_k(shape, group_size, std)
+    if format.has_minima:
+        return _random_k_quant_with_mins(shape, format, group_size, std)
+    if format.dtype == torch.int8:
+        return _random_integers(shape, format, group_size, std)
+    return _random_fp8(shape, group_size, std)
+
+
 def as_multiplied(x, weight):
-    """The input that a product with this weight sees."""
+    """Returns, in float64, the input that a GEMM with this weight really multiplies."""
     if weight.format is not WeightFormat.FP8_W8A8:
         return x.double()
+
     groups = x.float().reshape(len(x), -1, weight.group_size)
-    step = groups.abs().amax(2, keepdim=True) / 448
-    return ((groups / step).to(torch.float8_e4m3fn).double() * step).flatten(1)
+    scales = groups.abs().amax(2, keepdim=True) / 448
+    rounded = (groups / scales).to(torch.float8_e4m3fn)
+    return (rounded.double() * scales).flatten(1)
+
+
+def _per_group(shape, group_size):
+    num_rows, in_features = shape
+    return num_rows, in_features // group_size
+
+
+def _per_input(per_group, group_size):
+    return per_group.double().repeat_interleave(group_size, dim=1)
+
+
+def _random_integers(shape, format, group_size, std):
+    limit = 2 ** (format.bits - 1)
+    values = torch.randint(-limit, limit, shape, dtype=torch.int8)
+    scales = (torch.randn(_per_group(shape, group_size)) / limit * std).half()
+    if not format.has_zeros:
+        return [values, scales], values.double() * _per_input(scales, group_size)
+
+    zeros = torch.randint(-limit, limit, scales.shape, dtype=torch.int8)
+    exact = (values.double() - _per_input(zeros, group_size)) * _per_input(scales, group_size)
+    return [values, scales, zeros], exact
+
+
+def _random_fp8(shape, group_size, std):
+    normal = torch.randn(shape)
+    magnitudes = 5 ** (4 * torch.rand(shape) ** 0.2 - 1)
+    values = (normal * magnitudes).clamp(-448, 448)
+    values[:, ::13] /= 3000  # subnormal numbers and zeros
+    values = values.to(torch.float8_e4m3fn)
+
+    scales = (0.5 + torch.rand(_per_group(shape, group_size))) / 64 * std
+    return [values, scales], values.double() * _per_input(scales, group_size)
+
+
+def _random_mxfp4(shape, group_size, std):
+    codes = torch.randint(16, shape, dtype=torch.uint8)
+    powers = torch.randint(-3, 0, _per_group(shape, group_size)) + torch.tensor(std).log2().round().long()
+
+    # A code is e2m1: a sign, two exponent bits and one mantissa bit.
+    sign = (-1.0) ** (codes >> 3)
+    exponent = (codes >> 1 & 3).double()
+    fraction = (codes & 1).double() / 2
+    magnitude = torch.where(exponent == 0, fraction, 2 ** (exponent - 1) * (1 + fraction))
+
+    exact = magnitude * sign * 2.0 ** _per_input(powers, group_size)
+    return [codes, (powers + 127).byte()], exact
+
+
+def _random_int6_k(shape, group_size, std):
+    values = torch.randint(-32, 32, shape, dtype=torch.int8)
+    scales = (torch.randn(_per_group(shape, group_size)) / 2048 * std).half()
+    sub_scales = torch.randint(-128, 128, (*_per_group(shape, 32), 2), dtype=torch.int8)
+
+    steps = _per_input(scales, group_size) * _per_input(sub_scales.flatten(1), 16)
+    return [values, scales, sub_scales], values * steps
+
+
+def _random_k_quant_with_mins(shape, format, group_size, std):
+    num_levels = 2**format.bits
+    groups = _per_group(shape, group_size)
+    values = torch.randint(num_levels, shape, dtype=torch.int8)
+    magnitudes = (0.5 + torch.rand(*groups, 2)) * torch.randn(*groups, 1) / 32 * std
+    scales = (magnitudes * torch.tensor([2 / num_levels, -1])).half()
+    sub_scales = torch.randint(64, (*_per_group(shape, 32), 2), dtype=torch.int8)
+
+    steps, mins = (_per_input(scales, group_size) * _per_input(sub_scales, 32)).unbind(2)
+    return [values, scales, sub_scales], values * steps + mins

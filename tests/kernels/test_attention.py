@@ -1,3 +1,5 @@
+"""RoPE, the KV cache and paged attention, step by step, against PyTorch's attention over whole sequences."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,157 +8,247 @@ from longstride.kernels.layout import Row
 from longstride.kernels.ops.attention import CAUSAL, AttentionMask
 from longstride.kernels.weights import RMSNorm
 from tests.backends import ALL, ISAS, TRITON_ON_GPU, shared_kernels
-from tests.kernels.harness import DTYPES, Stage, assert_near, dtype_name, rows_of, same_bits
+from tests.kernels.harness import (
+    DTYPES,
+    Stage,
+    assert_near,
+    dtype_name,
+    fill_with_nan,
+    interleave,
+    one_row_per_step,
+    rows_of,
+    same_bits,
+)
 
+ROPE_SCALE = 1.1
+EPS = 1e-6
 
-class Attention:
-    def __init__(self, kernels, heads, kv_heads, size, turned, qwen, slots=4, context=256, mask=CAUSAL, fp8=None):
-        self.mask, self.fp8 = mask, fp8
-        self.stage = stage = Stage(kernels, slots, context)
-        self.inputs = [stage.random(slots, context, count, size) for count in (heads, kv_heads, kv_heads, heads)]
-        self.frequencies = 1e4 ** -(torch.arange(0, turned, 2) / turned)
-        self.scales = [1 + 0.3 * torch.randn(size) for _ in range(2)] if qwen else None
-
-    def run(self, steps, tier=None):
-        kernels = self.stage.kernels
-        kv_heads, size = self.inputs[1].shape[2:]
-        self.cache = cache = kernels.new_kv_cache(self.stage.pages, kv_heads, size, self.fp8)
-        for part in (cache.keys, cache.values):
-            part.view(torch.uint8).fill_(255)  # NaN in every type
-        norms = self.norms()
-
-        def operation(layout, q, k, v, gate):
-            rotary = kernels.rope_cos_sin(self.frequencies.to(kernels.device), 1.1, layout)
-            q = kernels.rope_and_cache(q, k, v, norms, rotary, cache, layout)
-            return kernels.paged_attention(q, cache, size**-0.5, layout, gate if norms else None, self.mask)
-
-        return self.stage.run(steps, operation, self.inputs, tier)
-
-    def norms(self):
-        return self.scales and tuple(RMSNorm(scale.to(self.stage.kernels.device), 1e-6) for scale in self.scales)
-
-    def expected(self, slot, length, visible=None):
-        """Complex multiplication and PyTorch's attention, over the whole sequence in float64."""
-        q, k, v, gate = (x[slot, :length].double().transpose(0, 1) for x in self.inputs)
-        if self.scales:
-            q, k = (F.rms_norm(x, x.shape[-1:], w.double(), 1e-6) for x, w in zip((q, k), self.scales, strict=True))
-        half = len(self.frequencies)
-        turn = 1.1 * torch.exp(1j * torch.outer(torch.arange(length).float(), self.frequencies).double())
-        for x in (q, k):
-            turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * turn
-            x[..., : 2 * half] = torch.cat([turned.real, turned.imag], dim=-1)
-        if self.fp8:
-            k, v = (
-                (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).double() * scale
-                for x, scale in zip((k, v), self.fp8, strict=True)
-            )
-        result = F.scaled_dot_product_attention(
-            q[None], k[None], v[None], visible, is_causal=visible is None, enable_gqa=True
-        )[0]
-        return (result * gate.sigmoid() if self.scales else result).transpose(0, 1)
-
-
-MIXED = [
+# Prefill chunks, decode tokens and verify rows, in changing order. Slot 1 is never used.
+MIXED_STEPS = [
     [Row(2, 0, 67, 130, 0), Row(0, 0, 1, 1, 0)],
     [Row(0, 1, 1, 1, 0), Row(3, 0, 3, 3, 0), Row(2, 67, 62, 130, 0)],
     [Row(2, 129, 1, 130, 0), Row(0, 2, 6, 1, 0), Row(3, 3, 1, 3, 0)],
     [Row(3, 4, 2, 3, 0), Row(2, 130, 1, 130, 0)],
 ]
 
+# Two ways to run one long request: where each of its rows ends.
+LONG_PROMPT = 1015
+WHOLE_THEN_TOKEN_BY_TOKEN = range(LONG_PROMPT, 1036)
+UNEVEN_CHUNKS = [1, 333, 512, 1014, LONG_PROMPT, 1018, 1034, 1035]
 
+
+class Attention:
+    """Random inputs of one attention layer. With `gated` it has an output gate and QK norms, as Qwen3.5's does."""
+
+    def __init__(
+        self,
+        kernels,
+        num_heads,
+        num_kv_heads,
+        head_dim,
+        rotary_dim,
+        gated=False,
+        slots=4,
+        context=256,
+        mask=CAUSAL,
+        kv_scales=None,
+    ):
+        self.stage = Stage(kernels, slots, context)
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_dim = head_dim
+        self.gated = gated
+        self.mask = mask
+        self.kv_scales = kv_scales
+
+        q = self.stage.random(slots, context, num_heads, head_dim)
+        k = self.stage.random(slots, context, num_kv_heads, head_dim)
+        v = self.stage.random(slots, context, num_kv_heads, head_dim)
+        gate = self.stage.random(slots, context, num_heads, head_dim)
+        self.inputs = [q, k, v, gate]
+        self.inv_freq = 1e4 ** -(torch.arange(0, rotary_dim, 2) / rotary_dim)
+        if gated:
+            self.q_norm_weight = 1 + 0.3 * torch.randn(head_dim)
+            self.k_norm_weight = 1 + 0.3 * torch.randn(head_dim)
+
+    def new_kv_cache(self, num_pages):
+        kv_cache = self.stage.kernels.new_kv_cache(num_pages, self.num_kv_heads, self.head_dim, self.kv_scales)
+        fill_with_nan(kv_cache.keys, kv_cache.values)
+        return kv_cache
+
+    def qk_norms(self):
+        if not self.gated:
+            return None
+        device = self.stage.kernels.device
+        return RMSNorm(self.q_norm_weight.to(device), EPS), RMSNorm(self.k_norm_weight.to(device), EPS)
+
+    def run(self, steps, tier=None):
+        """Runs the steps on a new KV cache, and returns each slot's outputs."""
+        kernels = self.stage.kernels
+        self.kv_cache = self.new_kv_cache(self.stage.pages)
+        inv_freq = self.inv_freq.to(kernels.device)
+        qk_norms = self.qk_norms()
+
+        def attend(layout, q, k, v, gate):
+            cos_sin = kernels.rope_cos_sin(inv_freq, ROPE_SCALE, layout)
+            q = kernels.rope_and_cache(q, k, v, qk_norms, cos_sin, self.kv_cache, layout)
+            gate = gate if self.gated else None
+            return kernels.paged_attention(q, self.kv_cache, self.head_dim**-0.5, layout, gate, self.mask)
+
+        return self.stage.run(steps, attend, self.inputs, tier)
+
+    def expected(self, slot, length, visible=None):
+        """Computes a slot's outputs in float64. `visible` is a [query, key] mask, by default the causal one."""
+        q, k, v, gate = (x[slot, :length].double().transpose(0, 1) for x in self.inputs)
+        if self.gated:
+            q = F.rms_norm(q, [self.head_dim], self.q_norm_weight.double(), EPS)
+            k = F.rms_norm(k, [self.head_dim], self.k_norm_weight.double(), EPS)
+        q = self._rotate(q)
+        k = self._rotate(k)
+        if self.kv_scales:
+            k = _through_fp8(k, self.kv_scales[0])
+            v = _through_fp8(v, self.kv_scales[1])
+
+        is_causal = visible is None
+        [output] = F.scaled_dot_product_attention(
+            q[None], k[None], v[None], visible, is_causal=is_causal, enable_gqa=True
+        )
+        if self.gated:
+            output = output * gate.sigmoid()
+        return output.transpose(0, 1)
+
+    def _rotate(self, x):
+        """Applies RoPE to [heads, positions, head_dim] by complex multiplication."""
+        half = len(self.inv_freq)
+        angles = torch.outer(torch.arange(x.shape[1]).float(), self.inv_freq).double()
+        pairs = torch.complex(x[..., :half], x[..., half : 2 * half])
+        rotated = pairs * (ROPE_SCALE * torch.exp(1j * angles))
+        return torch.cat([rotated.real, rotated.imag, x[..., 2 * half :]], dim=-1)
+
+
+def _through_fp8(x, scale):
+    stored = (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return stored.double() * scale
+
+
+def visible_keys(rows, mask):
+    """Returns the [query, key] mask of a request that runs as these rows."""
+    length = sum(row.length for row in rows)
+    window = mask.sliding_window or length
+    visible = torch.zeros(length, length, dtype=torch.bool)
+    for row in rows:
+        row_end = row.position + row.length
+        for query in range(row.position, row_end):
+            start = max(0, query + 1 - window)
+            end = query + 1 if mask.causal else min(row_end, query + window)
+            visible[query, start:end] = True
+    return visible
+
+
+def run_and_check(case, steps):
+    """Runs the steps, checks every slot's outputs under the case's mask, and returns them."""
+    outputs = case.run(steps)
+    all_rows = [row for rows in steps for row in rows]
+    for slot, output in outputs.items():
+        visible = visible_keys([row for row in all_rows if row.slot == slot], case.mask)
+        assert_near(output, case.expected(slot, len(output), visible), case.stage.kernels.dtype)
+    return outputs
+
+
+# A shape is (num_heads, num_kv_heads, head_dim, rotary_dim).
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize(
-    ("dtype", "shape"),
+    ("dtype", "shape", "gated"),
     [
-        (torch.float32, (3, 1, 16, 16, False)),
-        (torch.float32, (2, 2, 80, 20, True)),
-        (torch.bfloat16, (6, 2, 64, 64, False)),
-        (torch.bfloat16, (4, 1, 256, 64, True)),
-        (torch.float16, (5, 1, 128, 128, True)),
+        (torch.float32, (3, 1, 16, 16), False),
+        (torch.float32, (2, 2, 80, 20), True),
+        (torch.bfloat16, (6, 2, 64, 64), False),
+        (torch.bfloat16, (4, 1, 256, 64), True),
+        (torch.float16, (5, 1, 128, 128), True),
     ],
     ids=dtype_name,
 )
-def test_mixed_rows_match_pytorch(backend, dtype, shape):
-    attention = Attention(shared_kernels(backend, dtype), *shape)
-    for slot, result in attention.run(MIXED).items():
-        assert_near(result, attention.expected(slot, len(result)), dtype)
-    unused = attention.stage.sequences.page_table[1].long()
-    assert attention.cache.keys[unused].isnan().all() and attention.cache.values[unused].isnan().all()
+def test_mixed_prefill_and_decode_rows_match_pytorch(backend, dtype, shape, gated):
+    case = Attention(shared_kernels(backend, dtype), *shape, gated)
+    for slot, output in case.run(MIXED_STEPS).items():
+        assert_near(output, case.expected(slot, len(output)), dtype)
+
+    unused_pages = case.stage.sequences.page_table[1].long()
+    assert case.kv_cache.keys[unused_pages].isnan().all()
+    assert case.kv_cache.values[unused_pages].isnan().all()
 
 
 @pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
-@pytest.mark.parametrize("shape", [(9, 3, 64, 64, False), (18, 1, 32, 8, True), (4, 1, 256, 64, True)], ids=str)
-def test_a_long_request_is_right_and_keeps_its_bits(backend, dtype, shape):
-    attention = Attention(shared_kernels(backend, dtype), *shape, slots=2, context=1100)
-    alone = attention.run([[row] for row in rows_of(1, 1015, [1015, *range(1016, 1036)])])[1]
-    assert_near(alone, attention.expected(1, 1035), dtype)
+@pytest.mark.parametrize(
+    ("shape", "gated"), [((9, 3, 64, 64), False), ((18, 1, 32, 8), True), ((4, 1, 256, 64), True)], ids=str
+)
+def test_a_long_request_is_right_and_keeps_its_bits_when_chunked_and_batched(backend, dtype, shape, gated):
+    case = Attention(shared_kernels(backend, dtype), *shape, gated, slots=2, context=1100)
+    alone = case.run(one_row_per_step(rows_of(1, LONG_PROMPT, WHOLE_THEN_TOKEN_BY_TOKEN)))[1]
+    assert_near(alone, case.expected(1, 1035), dtype)
 
-    ours = rows_of(1, 1015, [1, 333, 512, 1014, 1015, 1018, 1034, 1035])
-    others = rows_of(0, 40, [7, 40, 41, 42, 50, 51, 52, 53])
-    steps = [[a, b][:: (-1) ** i] for i, (a, b) in enumerate(zip(ours, others, strict=True))]
-    assert same_bits(attention.run(steps, tier=512)[1], alone)
+    chunked_rows = rows_of(1, LONG_PROMPT, UNEVEN_CHUNKS)
+    other_rows = rows_of(0, 40, [7, 40, 41, 42, 50, 51, 52, 53])
+    batched = case.run(interleave(chunked_rows, other_rows), tier=512)[1]
+    assert same_bits(batched, alone)
 
 
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize(
     "mask",
     [
-        AttentionMask(True, 1),
-        AttentionMask(True, 37),
-        AttentionMask(False),
-        AttentionMask(False, 4),
-        AttentionMask(False, 70),
+        AttentionMask(sliding_window=1),
+        AttentionMask(sliding_window=37),
+        AttentionMask(causal=False),
+        AttentionMask(causal=False, sliding_window=4),
+        AttentionMask(causal=False, sliding_window=70),
     ],
     ids=str,
 )
-def test_windows_and_rows_that_see_both_ways(backend, mask):
-    check_mask(Attention(shared_kernels(backend), 4, 2, 32, 32, False, mask=mask), MIXED)
+def test_sliding_windows_and_bidirectional_rows(backend, mask):
+    case = Attention(shared_kernels(backend), 4, 2, 32, 32, mask=mask)
+    run_and_check(case, MIXED_STEPS)
 
 
 @pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
-@pytest.mark.parametrize("mask", [AttentionMask(True, 300), AttentionMask(False), AttentionMask(False, 513)], ids=str)
-def test_masks_where_keys_are_split(backend, mask):
-    attention = Attention(shared_kernels(backend, torch.bfloat16), 8, 2, 128, 128, True, 1, 1100, mask)
-    check_mask(attention, [[row] for row in rows_of(0, 1015, [1015, 1016, 1032, 1039])])
+@pytest.mark.parametrize(
+    "mask",
+    [AttentionMask(sliding_window=300), AttentionMask(causal=False), AttentionMask(causal=False, sliding_window=513)],
+    ids=str,
+)
+def test_masks_hold_where_the_kv_is_split(backend, mask):
+    kernels = shared_kernels(backend, torch.bfloat16)
+    case = Attention(kernels, 8, 2, 128, 128, gated=True, slots=1, context=1100, mask=mask)
+    rows = rows_of(0, LONG_PROMPT, [LONG_PROMPT, 1016, 1032, 1039])
+    run_and_check(case, one_row_per_step(rows))
 
 
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize(
-    ("dtype", "shape", "scales"),
+    ("dtype", "shape", "gated", "kv_scales"),
     [
-        (torch.float32, (3, 1, 48, 16, False), (1.0, 1.0)),
-        (torch.bfloat16, (4, 1, 256, 64, True), (0.37, 0.005)),  # the largest values are clamped
-        (torch.float16, (6, 2, 64, 64, False), (0.02, 40.0)),  # many are subnormal
+        (torch.float32, (3, 1, 48, 16), False, (1.0, 1.0)),
+        (torch.bfloat16, (4, 1, 256, 64), True, (0.37, 0.005)),  # the largest values are clamped
+        (torch.float16, (6, 2, 64, 64), False, (0.02, 40.0)),  # many are subnormal
     ],
     ids=dtype_name,
 )
-def test_an_8_bit_cache_holds_scaled_e4m3(backend, dtype, shape, scales):
-    attention = Attention(shared_kernels(backend, dtype), *shape, fp8=scales)
-    for slot, result in attention.run(MIXED).items():
-        assert_near(result, attention.expected(slot, len(result)), dtype)
-    assert attention.cache.keys.element_size() == attention.cache.values.element_size() == 1
+def test_an_fp8_kv_cache_holds_scaled_e4m3(backend, dtype, shape, gated, kv_scales):
+    case = Attention(shared_kernels(backend, dtype), *shape, gated, kv_scales=kv_scales)
+    for slot, output in case.run(MIXED_STEPS).items():
+        assert_near(output, case.expected(slot, len(output)), dtype)
+
+    assert case.kv_cache.keys.element_size() == 1
+    assert case.kv_cache.values.element_size() == 1
 
 
 @pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
-def test_an_8_bit_cache_keeps_its_bits_however_a_request_is_cut(backend):
-    attention = Attention(shared_kernels(backend, torch.bfloat16), 8, 1, 256, 64, True, 1, 1100, fp8=(0.5, 2.0))
-    alone = attention.run([[row] for row in rows_of(0, 1015, [1015, *range(1016, 1036)])])[0]
-    cut = rows_of(0, 1015, [1, 333, 512, 1014, 1015, 1018, 1034, 1035])
-    assert same_bits(attention.run([[row] for row in cut], tier=512)[0], alone)
+def test_an_fp8_kv_cache_keeps_its_bits_however_a_request_is_chunked(backend):
+    kernels = shared_kernels(backend, torch.bfloat16)
+    case = Attention(kernels, 8, 1, 256, 64, gated=True, slots=1, context=1100, kv_scales=(0.5, 2.0))
 
+    whole = case.run(one_row_per_step(rows_of(0, LONG_PROMPT, WHOLE_THEN_TOKEN_BY_TOKEN)))[0]
+    chunked = case.run(one_row_per_step(rows_of(0, LONG_PROMPT, UNEVEN_CHUNKS)), tier=512)[0]
 
-def check_mask(attention, steps):
-    results = attention.run(steps)
-    for slot, result in results.items():
-        ends = [
-            row.position + row.length for rows in steps for row in rows if row.slot == slot for _ in range(row.length)
-        ]
-        visible = torch.zeros(len(ends), len(ends), dtype=torch.bool)
-        for query, end in enumerate(ends):
-            reach = attention.mask.sliding_window or len(ends)
-            visible[
-                query, max(0, query + 1 - reach) : query + 1 if attention.mask.causal else min(end, query + reach)
-            ] = 1
-        assert_near(result, attention.expected(slot, len(result), visible), attention.stage.kernels.dtype)
-    return results
+    assert same_bits(chunked, whole)

@@ -1,267 +1,403 @@
+"""The fused MoE op, against a loop over experts in float64."""
+
 import itertools
 from dataclasses import replace
+from typing import NamedTuple
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from longstride.kernels.offload import HostWeight
 from longstride.kernels.ops.moe import MoEWeights
-from longstride.kernels.weights import RMSNorm, WeightFormat
+from longstride.kernels.weights import RMSNorm, Weight, WeightFormat
 from tests.backends import ALL, GPU, ISAS, TRITON_ON_GPU, shared_kernels
-from tests.kernels.harness import assert_near, dtype_name, same_bits
+from tests.kernels.harness import assert_near, device_count, dtype_name, same_bits
 from tests.kernels.matrices import KINDS, Kind, as_multiplied, random_rows, random_weight
 
-INT4, W8A8 = Kind(WeightFormat.INT4, 128), Kind(WeightFormat.FP8_W8A8, 128)
-NARROW = [kind for kind in KINDS if kind.format.quantized]
+FLOAT32 = Kind(WeightFormat.FLOAT32)
+INT4 = Kind(WeightFormat.INT4, 128)
+W8A8 = Kind(WeightFormat.FP8_W8A8, 128)
+QUANTIZED_KINDS = [kind for kind in KINDS if kind.format.quantized]
+
+
+class Projection(NamedTuple):
+    weight: Weight
+    exact: torch.Tensor  # float64 [experts, out_features, in_features]
+
+    def __call__(self, x, expert):
+        weight = self.weight
+        if weight.input_permutation is not None:
+            x = x[:, weight.input_permutation[expert].cpu()]
+        output = as_multiplied(x, weight) @ self.exact[expert].T
+        if weight.bias is not None:
+            output += weight.bias.view(weight.num_experts, -1)[expert].cpu()
+        return weight.output_scale * output
+
+
+class Experts(NamedTuple):
+    gate_up: Projection
+    down: Projection
+
+    @property
+    def weights(self):
+        return self.gate_up.weight, self.down.weight
+
+    def __call__(self, x, expert, activation_dtype):
+        limit = self.gate_up.weight.swiglu_limit
+        gate, up = self.gate_up(x, expert).chunk(2, 1)
+        gate = gate.clamp(max=limit)
+        hidden_states = gate * gate.sigmoid() * up.clamp(-limit, limit)
+        return self.down(hidden_states.to(activation_dtype), expert)
 
 
 class Layer:
-    """Its router copies a row's first numbers, so that a test chooses the routing."""
+    """A random MoE layer whose router copies a token's first numbers, so that a test chooses the routing.
 
-    def __init__(self, kernels, kind, experts=6, top=2, hidden=128, width=128, *, renormalize=True, extras=()):
-        self.kernels, self.experts, self.top, self.hidden, self.exact = kernels, experts, top, hidden, {}
-        scores = experts + ("shared" in extras)
-        plain = WeightFormat(dtype_name(kernels.dtype))
-        router = kernels.new_weight(scores, hidden, plain)
-        kernels.pack(router, 0, torch.eye(scores, hidden, dtype=kernels.dtype, device=kernels.device))
-        routed = self._pair(kind, experts, width, extras)
-        shared = self._pair(Kind(plain), 1, 40, ()) if "shared" in extras else None
+    `extras` may hold: "shared" (a gated shared expert), "ungated" (one without a gate), "bias", "order" (input
+    permutations), "gain" (an output scale) and "limit" (a SwiGLU limit).
+    """
+
+    def __init__(self, kernels, kind, num_experts=6, top_k=2, hidden=128, width=128, *, renormalize=True, extras=()):
+        self.kernels = kernels
+        self.kind = kind
+        self.num_experts = num_experts
+        self.top_k = top_k
+        self.hidden_size = hidden
+        self.intermediate_size = width
+        self.extras = extras
+
+        plain_format = WeightFormat(dtype_name(kernels.dtype))
+        num_scores = num_experts + 1 if "shared" in extras else num_experts
+        router = kernels.new_weight(num_scores, hidden, plain_format)
+        kernels.pack(router, 0, torch.eye(num_scores, hidden, dtype=kernels.dtype, device=kernels.device))
+
+        self.routed = self._random_experts(kernels, kind, num_experts, width, extras)
+        self.shared = None
+        if "shared" in extras:
+            self.shared = self._random_experts(kernels, Kind(plain_format), 1, 40, extras=())
         if "ungated" in extras:
-            shared = self._pair(W8A8 if kind.format.quantized else kind, 1, width, extras)
-        self.mixture = MoEWeights(router, *routed, top, renormalize, shared)
+            shared_kind = W8A8 if kind.format.quantized else kind
+            self.shared = self._random_experts(kernels, shared_kind, 1, width, extras)
 
-    def _pair(self, kind, experts, width, extras):
-        pair = []
-        for outputs, inputs, gated in ((2 * width, self.hidden, True), (self.hidden, width, False)):
-            weight, exact = random_weight(self.kernels, outputs, inputs, kind.format, gated, kind.group, experts)
-            self.exact[id(weight)] = exact.view(experts, outputs, inputs)
+        shared_weights = self.shared.weights if self.shared else None
+        self.mixture = MoEWeights(router, *self.routed.weights, top_k, renormalize, shared_weights)
+
+    def _random_experts(self, kernels, kind, num_experts, intermediate_size, extras):
+        def random_projection(out_features, in_features, gated):
+            weight, exact = random_weight(
+                kernels, out_features, in_features, kind.format, gated, kind.group, num_experts
+            )
             if "bias" in extras:
-                weight.bias = torch.randn(experts * outputs, device=self.kernels.device)
+                weight.bias = torch.randn(num_experts * out_features, device=kernels.device)
             if "order" in extras:
-                weight.input_permutation = torch.rand(experts, inputs).argsort(1).int().to(self.kernels.device)
-            pair.append(weight)
-        pair[1].output_scale = 0.22 if "gain" in extras else 1.0
-        pair[0].swiglu_limit = 0.75 if "limit" in extras else torch.inf
-        return tuple(pair)
+                permutations = torch.rand(num_experts, in_features).argsort(1)
+                weight.input_permutation = permutations.int().to(kernels.device)
+            return Projection(weight, exact.view(num_experts, out_features, in_features))
 
-    def rows(self, count, popularity=None):
-        """Inputs whose experts are drawn without replacement, each as often as its popularity says."""
-        x = torch.randn(count, self.hidden)
-        taken = torch.multinomial(
-            (torch.ones(self.experts) if popularity is None else popularity).expand(count, -1), self.top
+        gate_up = random_projection(2 * intermediate_size, self.hidden_size, gated=True)
+        down = random_projection(self.hidden_size, intermediate_size, gated=False)
+        if "gain" in extras:
+            down.weight.output_scale = 0.22
+        if "limit" in extras:
+            gate_up.weight.swiglu_limit = 0.75
+        return Experts(gate_up, down)
+
+    def offload(self, host_kernels):
+        """Replaces the routed experts with new ones in host memory."""
+        self.routed = self._random_experts(
+            host_kernels, self.kind, self.num_experts, self.intermediate_size, self.extras
         )
-        x[:, : self.experts] = (-torch.rand(count, self.experts)).scatter(1, taken, 0.1 + torch.rand(count, self.top))
+        gate_up, down = (HostWeight(**vars(weight), kernels=host_kernels) for weight in self.routed.weights)
+        self.mixture = replace(self.mixture, up=gate_up, down=down)
+
+    def rows(self, num_tokens, popularity=None):
+        """Returns inputs whose experts are drawn without replacement, each in proportion to its `popularity`."""
+        if popularity is None:
+            popularity = torch.ones(self.num_experts)
+        x = torch.randn(num_tokens, self.hidden_size)
+        topk_ids = torch.multinomial(popularity.expand(num_tokens, -1), self.top_k)
+
+        losing_scores = -torch.rand(num_tokens, self.num_experts)
+        winning_scores = 0.1 + torch.rand(num_tokens, self.top_k)
+        x[:, : self.num_experts] = losing_scores.scatter(1, topk_ids, winning_scores)
         return x.to(self.kernels.dtype).float()
 
-    def run(self, x, live=None, **options):
+    def run(self, x, num_tokens=None, **options):
         kernels = self.kernels
-        count = torch.tensor([len(x) if live is None else live], dtype=torch.int32, device=kernels.device)
-        x = x.to(kernels.device, torch.float32 if "norm" in options else kernels.activation_dtype)
-        return kernels.fused_moe(x, self.mixture, count, **options).cpu()
+        count = device_count(kernels, len(x) if num_tokens is None else num_tokens)
+        dtype = torch.float32 if "norm" in options else kernels.activation_dtype
+        return kernels.fused_moe(x.to(kernels.device, dtype), self.mixture, count, **options).cpu()
 
-    def expected(self, x, ids=None):
-        """A loop over experts, in float64."""
-        mixture, total = self.mixture, torch.zeros(x.shape, dtype=torch.float64)
-        odds = x[:, : self.experts].double().exp()
-        odds = odds.log1p().sqrt() if mixture.softplus else odds / odds.sum(1, keepdim=True)
-        merit = (
-            odds
-            + (0 if mixture.correction_bias is None else mixture.correction_bias.cpu())
-            - 1e-12 * torch.arange(self.experts)
-        )
-        chosen = merit.topk(self.top).indices if ids is None else mixture.hash_table[ids].long().cpu()
-        weights = torch.nn.functional.one_hot(chosen, self.experts).sum(1) * odds
-        if mixture.renormalize:
+    def expected(self, x, token_ids=None):
+        activation_dtype = self.kernels.activation_dtype
+        output = torch.zeros(x.shape, dtype=torch.float64)
+        for expert, weights in enumerate(self._routing_weights(x, token_ids).T):
+            is_routed = weights > 0
+            if is_routed.any():
+                output[is_routed] += weights[is_routed, None] * self.routed(x[is_routed], expert, activation_dtype)
+
+        if self.shared:
+            has_gate = self.mixture.router.out_features > self.num_experts
+            gate = x[:, self.num_experts, None].sigmoid() if has_gate else 1
+            output += gate * self.shared(x, 0, activation_dtype)
+        return output
+
+    def _routing_weights(self, x, token_ids):
+        """Returns [tokens, experts], with 0 for the experts that a token does not take."""
+        moe = self.mixture
+        exponentials = x[:, : self.num_experts].double().exp()
+        if moe.softplus:
+            scores = exponentials.log1p().sqrt()
+        else:
+            scores = exponentials / exponentials.sum(1, keepdim=True)
+
+        if token_ids is None:
+            correction = 0 if moe.correction_bias is None else moe.correction_bias.cpu()
+            tie_break = 1e-12 * torch.arange(self.num_experts)
+            topk_ids = (scores + correction - tie_break).topk(self.top_k).indices
+        else:
+            topk_ids = moe.hash_table[token_ids].long().cpu()
+
+        weights = F.one_hot(topk_ids, self.num_experts).sum(1) * scores
+        if moe.renormalize:
             weights /= weights.sum(1, keepdim=True)
-        for expert, column in enumerate(weights.T):
-            if (rows := column > 0).any():
-                total[rows] += column[rows, None] * self._expert(x[rows], mixture.up, mixture.down, expert)
-        if mixture.shared:
-            gate = x[:, self.experts, None].sigmoid() if mixture.router.out_features > self.experts else 1
-            total += gate * self._expert(x, *mixture.shared, 0)
-        return total
-
-    def _expert(self, x, up, down, expert):
-        gate, value = self._times(x, up, expert).chunk(2, 1)
-        gate, value = gate.clamp(max=up.swiglu_limit), value.clamp(-up.swiglu_limit, up.swiglu_limit)
-        return self._times((gate * gate.sigmoid() * value).to(self.kernels.activation_dtype), down, expert)
-
-    def _times(self, x, weight, expert):
-        x = x if weight.input_permutation is None else x[:, weight.input_permutation[expert].cpu()]
-        bias = 0 if weight.bias is None else weight.bias.view(weight.num_experts, -1)[expert].cpu()
-        return weight.output_scale * (as_multiplied(x, weight) @ self.exact[id(weight)][expert].T + bias)
+        return weights
 
     def poison(self, expert):
-        for weight in (self.mixture.up, self.mixture.down):
-            parts, _ = random_rows(weight.out_features, weight.in_features, weight.format, weight.group_size)
-            parts[len(parts) > 1].fill_(254 if weight.format is WeightFormat.MXFP4 else torch.nan)
-            self.kernels.pack(weight, expert * weight.out_features, *(part.to(self.kernels.device) for part in parts))
+        """Overwrites an expert so that reading it gives NaN, or in MXFP4 a huge number."""
+        for weight in self.routed.weights:
+            tensors, _ = random_rows(weight.out_features, weight.in_features, weight.format, weight.group_size)
+            scales_or_floats = tensors[1] if weight.format.quantized else tensors[0]
+            scales_or_floats.fill_(254 if weight.format is WeightFormat.MXFP4 else torch.nan)
+            on_device = [tensor.to(self.kernels.device) for tensor in tensors]
+            self.kernels.pack(weight, expert * weight.out_features, *on_device)
 
-    def check(self, result, x, ids=None):
-        """Within 1e-2 over all rows, and a few times that in each: a single row's error is itself random."""
-        format, limit = self.mixture.up.format, 2e-5 if self.kernels.dtype == torch.float32 else 1e-2
-        overall, each = limit, (10 if format is WeightFormat.FP8_W8A8 else 3) * limit
-        if len(x) == 1 and self.mixture.shared and self.mixture.shared[1].format is WeightFormat.FP8_W8A8:
-            overall = each  # one hidden value that rounds to FP8 the other way moves its row by 1% or more
-        if self.kernels.name.startswith("cpu") and format.dtype in (torch.int8, torch.uint8):  # 8-bit activations
-            overall, each = 2e-2 if len(x) >= 16 else 8e-2, 8e-2
-        expected = self.expected(x, ids)
-        assert (result - expected).norm() <= overall * expected.norm()
-        assert_near(result, expected, each)
+    def check(self, output, x, token_ids=None):
+        overall_tolerance, row_tolerance = self._tolerances(len(x))
+        expected = self.expected(x, token_ids)
+        assert (output - expected).norm() <= overall_tolerance * expected.norm()
+        assert_near(output, expected, row_tolerance)
 
+    def _tolerances(self, num_tokens):
+        """Returns the relative error allowed over all rows, and a wider one for each, whose error is itself random."""
+        format = self.kind.format
+        has_int8_activations = self.kernels.name.startswith("cpu") and format.dtype in (torch.int8, torch.uint8)
+        if has_int8_activations:
+            overall = 2e-2 if num_tokens >= 16 else 8e-2
+            return overall, 8e-2
 
-def every_case(backend):
-    """The interpreter takes a quarter of them."""
-    cases = []
-    for kind in KINDS:
-        dtypes = [torch.bfloat16, torch.float16] if kind.format.quantized else [kind.format.dtype]
-        crossed = list(itertools.product(dtypes, [(), ("bias",)]))
-        few = backend == "triton" and not GPU
-        cases += [(kind, *case) for case in ([crossed[len(cases) % len(crossed)]] if few else crossed)]
-    marks = [pytest.mark.gpu] if backend == "triton" else []
-    return [
-        pytest.param(backend, *c, marks=marks, id="-".join([backend, str(c[0]), dtype_name(c[1]), *c[2]]))
-        for c in cases
-    ]
+        overall = 2e-5 if self.kernels.dtype == torch.float32 else 1e-2
+        per_row = 10 * overall if format is WeightFormat.FP8_W8A8 else 3 * overall
+        if num_tokens == 1 and self.shared and self.shared.down.weight.format is WeightFormat.FP8_W8A8:
+            overall = per_row  # one hidden value that rounds to FP8 the other way moves its row by 1% or more
+        return overall, per_row
 
 
-@pytest.mark.parametrize(
-    ("backend", "kind", "dtype", "extras"),
-    [case for name in ("reference", *ISAS, "triton") for case in every_case(name)],
-)
+def popularities(num_experts, top_k):
+    """Returns three distributions of tokens over experts, by name."""
+    favourites = torch.randperm(num_experts)[:top_k]
+    ranks = torch.randperm(num_experts)
+    return {
+        "even": torch.ones(num_experts),
+        "long-tailed": 1 / (1.0 + ranks) ** 1.2,
+        "same": torch.zeros(num_experts).index_fill(0, favourites, 1),
+    }
+
+
+def is_interpreted(backend):
+    return backend == "triton" and not GPU
+
+
+def format_cases():
+    """Yields every back end with every format, dtype and use of a bias. The interpreter takes one variant a format."""
+    for backend in ("reference", *ISAS, "triton"):
+        marks = [pytest.mark.gpu] if backend == "triton" else []
+        for index, kind in enumerate(KINDS):
+            dtypes = [torch.bfloat16, torch.float16] if kind.format.quantized else [kind.format.dtype]
+            variants = list(itertools.product(dtypes, [(), ("bias",)]))
+            if is_interpreted(backend):
+                variants = [variants[index % len(variants)]]
+
+            for dtype, extras in variants:
+                name = "-".join([backend, str(kind), dtype_name(dtype), *extras])
+                yield pytest.param(backend, kind, dtype, extras, marks=marks, id=name)
+
+
+@pytest.mark.parametrize(("backend", "kind", "dtype", "extras"), list(format_cases()))
 def test_every_format_matches_a_loop_over_experts(backend, kind, dtype, extras):
-    layer = Layer(shared_kernels(backend, dtype), kind, extras=extras)
-    fast = backend in ISAS[:1] or layer.kernels.device.type == "cuda"
-    for rows in (1, 4, 16, 8192 if fast else 70) if fast or backend != "triton" else (20,):
-        layer.check(layer.run(x := layer.rows(rows)), x)
+    case = Layer(shared_kernels(backend, dtype), kind, extras=extras)
+    if backend in ISAS[:1] or case.kernels.device.type == "cuda":
+        token_counts = [1, 4, 16, 8192]
+    elif backend == "triton":
+        token_counts = [20]
+    else:
+        token_counts = [1, 4, 16, 70]
+
+    for num_tokens in token_counts:
+        x = case.rows(num_tokens)
+        case.check(case.run(x), x)
 
 
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize("renormalize", [False, True])
-def test_odd_sizes_with_a_shared_expert_norm_gain_and_residual(backend, renormalize):
-    kernels, extras = shared_kernels(backend), ("shared", "gain", "bias")
-    layer = Layer(kernels, Kind(WeightFormat.FLOAT32), 5, 3, 43, 21, renormalize=renormalize, extras=extras)
-    x, scale = 300 * layer.rows(21), torch.rand(43) + 0.5
-    stream = x.to(kernels.device, copy=True)
-    live = torch.tensor([19], dtype=torch.int32, device=kernels.device)
-    kernels.fused_moe(stream, layer.mixture, live, norm=RMSNorm(scale.to(kernels.device), 1e-5), residual=stream)
-    expected = layer.expected(torch.nn.functional.rms_norm(x, (43,), scale, 1e-5))
-    assert_near((stream.cpu() - x)[:19], expected[:19], 1e-3)
-    assert torch.equal(stream[19:].cpu(), x[19:])
+def test_odd_sizes_with_a_shared_expert_norm_output_scale_and_residual(backend, renormalize):
+    kernels = shared_kernels(backend)
+    case = Layer(kernels, FLOAT32, 5, 3, 43, 21, renormalize=renormalize, extras=("shared", "gain", "bias"))
+    x = 300 * case.rows(21)
+    norm_weight = torch.rand(43) + 0.5
+    norm = RMSNorm(norm_weight.to(kernels.device), 1e-5)
+    residual = x.to(kernels.device, copy=True)
+
+    kernels.fused_moe(residual, case.mixture, device_count(kernels, 19), norm=norm, residual=residual)
+
+    expected = case.expected(F.rms_norm(x, [43], norm_weight, 1e-5))
+    assert_near((residual.cpu() - x)[:19], expected[:19], 1e-3)
+    assert torch.equal(residual[19:].cpu(), x[19:])
 
 
 @pytest.mark.parametrize("backend", ALL)
-@pytest.mark.parametrize("rows", [1, 37])
-def test_each_expert_may_order_its_columns(backend, rows):
-    layer = Layer(shared_kernels(backend, torch.float16), Kind(WeightFormat.INT4_ZEROS, 64), extras=("order", "shared"))
-    layer.check(layer.run(x := layer.rows(rows)), x)
+@pytest.mark.parametrize("num_tokens", [1, 37])
+def test_each_expert_may_have_its_own_input_permutation(backend, num_tokens):
+    kernels = shared_kernels(backend, torch.float16)
+    case = Layer(kernels, Kind(WeightFormat.INT4_ZEROS, 64), extras=("order", "shared"))
+    x = case.rows(num_tokens)
+    case.check(case.run(x), x)
 
 
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize("kind", KINDS, ids=str)
-def test_padding_gives_zeros_and_no_row_reads_an_expert_that_it_did_not_take(backend, kind):
-    layer = Layer(shared_kernels(backend, torch.float16 if kind.format.quantized else kind.format.dtype), kind)
-    first = torch.tensor([0.0, 1, 0, 1, 1, 0])
-    x = torch.cat([layer.rows(8, first), layer.rows(8, 1 - first)])
-    x[-1] = torch.nan
+def test_padding_gives_zeros_and_unused_experts_are_not_read(backend, kind):
+    dtype = torch.float16 if kind.format.quantized else kind.format.dtype
+    case = Layer(shared_kernels(backend, dtype), kind)
+    is_used = torch.tensor([0.0, 1, 0, 1, 1, 0])
+    tokens = case.rows(8, popularity=is_used)
+    padding = case.rows(8, popularity=1 - is_used)
+    padding[-1] = torch.nan
+    x = torch.cat([tokens, padding])
     for expert in (0, 2, 5):
-        layer.poison(expert)
-    half = layer.run(x, 8)
-    layer.check(half[:8], x[:8])
-    assert not half[8:].any() and not layer.run(x, 0).any()
+        case.poison(expert)
+
+    output = case.run(x, num_tokens=8)
+    case.check(output[:8], tokens)
+    assert not output[8:].any()
+    assert not case.run(x, num_tokens=0).any()
 
 
 @pytest.mark.parametrize("backend", ALL)
 def test_ties_go_to_the_lowest_expert_and_nan_stays_in_its_row(backend):
-    layer = Layer(shared_kernels(backend), Kind(WeightFormat.FLOAT32))
-    x = layer.rows(4)
-    x[0, :6], x[1, :6], x[2] = 0.5, torch.tensor([0.0, 1, 0, 2, 1, 1]), torch.nan
-    layer.check(layer.run(x)[[0, 1, 3]], x[[0, 1, 3]])
+    case = Layer(shared_kernels(backend), FLOAT32)
+    x = case.rows(4)
+    x[0, :6] = 0.5
+    x[1, :6] = torch.tensor([0.0, 1, 0, 2, 1, 1])
+    x[2] = torch.nan
+
+    finite_rows = [0, 1, 3]
+    case.check(case.run(x)[finite_rows], x[finite_rows])
 
 
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize("renormalize", [False, True])
-@pytest.mark.parametrize("favoured", [False, True])
-def test_softplus_scores_with_favour_limits_and_a_shared_expert_without_a_gate(backend, renormalize, favoured):
-    kernels, extras = shared_kernels(backend), ("ungated", "limit", "gain")
-    layer = Layer(kernels, Kind(WeightFormat.FLOAT32), 7, 3, 48, 32, renormalize=renormalize, extras=extras)
-    favour = torch.randn(7, device=kernels.device) if favoured else None
-    layer.mixture = replace(layer.mixture, softplus=True, correction_bias=favour)
+@pytest.mark.parametrize("has_correction_bias", [False, True])
+def test_softplus_routing_with_swiglu_limits_and_an_ungated_shared_expert(backend, renormalize, has_correction_bias):
+    kernels = shared_kernels(backend)
+    case = Layer(kernels, FLOAT32, 7, 3, 48, 32, renormalize=renormalize, extras=("ungated", "limit", "gain"))
+    correction_bias = torch.randn(7, device=kernels.device) if has_correction_bias else None
+    case.mixture = replace(case.mixture, softplus=True, correction_bias=correction_bias)
+
     x = torch.randn(21, 48)
-    x[0, :7], x[1, :7], x[2, 3] = 0.5, x[1, :7] - 22, 120  # a tie, and both tails of softplus
-    layer.check(layer.run(x), x)
+    x[0, :7] = 0.5  # a tie
+    x[1, :7] -= 22  # the lower tail of softplus
+    x[2, 3] = 120  # the upper tail
+    case.check(case.run(x), x)
 
 
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize("format", [WeightFormat.FLOAT32, WeightFormat.MXFP4], ids=lambda format: format.value)
-@pytest.mark.parametrize("rows", [1, 4, 15, 45])
-def test_a_table_chooses_by_token_and_may_name_an_expert_twice(backend, format, rows):
+@pytest.mark.parametrize("num_tokens", [1, 4, 15, 45])
+def test_hash_routing_goes_by_token_id_and_may_name_an_expert_twice(backend, format, num_tokens):
     kernels = shared_kernels(backend, torch.float16 if format.quantized else format.dtype)
-    layer = Layer(kernels, Kind(format), 5, 3, extras=("ungated", "limit"))
+    case = Layer(kernels, Kind(format), 5, 3, extras=("ungated", "limit"))
     table = torch.tensor([[1, 1, 1], [4, 1, 4], [0, 4, 3], [3, 1, 1]], dtype=torch.int32, device=kernels.device)
-    layer.mixture = replace(layer.mixture, softplus=True, hash_table=table)
-    layer.poison(2)
-    x, ids = layer.rows(rows + 1), (torch.arange(rows + 1, dtype=torch.int32, device=kernels.device) + 1) % 4
-    result = layer.run(x, rows, ids=ids)
-    layer.check(result[:rows], x[:rows], ids[:rows])
-    assert not result[rows:].any()
-    assert same_bits(layer.run(x[:1], ids=ids[:1]), result[:1]) or backend == "reference"
+    case.mixture = replace(case.mixture, softplus=True, hash_table=table)
+    case.poison(2)
+    x = case.rows(num_tokens + 1)
+    token_ids = torch.arange(1, num_tokens + 2, dtype=torch.int32, device=kernels.device) % 4
 
+    output = case.run(x, num_tokens, ids=token_ids)
 
-def popularities(experts, top):
-    few = torch.zeros(experts).index_fill(0, torch.randperm(experts)[:top], 1)
-    return {"even": torch.ones(experts), "long-tailed": 1 / (1.0 + torch.randperm(experts)) ** 1.2, "same": few}
+    case.check(output[:num_tokens], x[:num_tokens], token_ids[:num_tokens])
+    assert not output[num_tokens:].any()
+    if backend != "reference":
+        assert same_bits(case.run(x[:1], ids=token_ids[:1]), output[:1])
 
 
 @pytest.mark.parametrize("backend", ALL)
-def test_any_routing(backend):
+def test_even_long_tailed_and_identical_routing(backend):
     kernels = shared_kernels(backend, torch.float16)
-    experts, rows = (12, 40) if backend == "triton" and not GPU else (256, 300)
-    layer = Layer(kernels, INT4, experts, 8, hidden=384 if experts > 128 else 128)
-    for popularity in popularities(experts, 8).values():
-        layer.check(layer.run(x := layer.rows(rows, popularity)), x)
+    if is_interpreted(backend):
+        case = Layer(kernels, INT4, num_experts=12, top_k=8, hidden=128)
+        num_tokens = 40
+    else:
+        case = Layer(kernels, INT4, num_experts=256, top_k=8, hidden=384)
+        num_tokens = 300
+
+    for popularity in popularities(case.num_experts, case.top_k).values():
+        x = case.rows(num_tokens, popularity)
+        case.check(case.run(x), x)
 
 
 @pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
-@pytest.mark.parametrize("kind", [Kind(WeightFormat.BFLOAT16), *NARROW], ids=str)
-def test_a_row_keeps_its_bits_whatever_else_is_routed(backend, kind):
+@pytest.mark.parametrize("kind", [Kind(WeightFormat.BFLOAT16), *QUANTIZED_KINDS], ids=str)
+def test_a_token_keeps_its_bits_whatever_else_is_routed(backend, kind):
     kernels = shared_kernels(backend, torch.bfloat16)
-    hidden, width = (1024, 256) if backend == "triton" else (256, 128)
-    layer = Layer(kernels, kind, 16, 4, hidden, width, extras=("shared",))
-    norm = RMSNorm(torch.rand(hidden, device=kernels.device) + 0.5, 1e-6)
-    x = layer.rows(1100, popularities(16, 4)["long-tailed"])
-    whole = layer.run(x, norm=norm)
-    for start, live, tier in [(0, 1, 1), (9, 2, 2), (5, 3, 4), (40, 13, 16), (77, 1, 64), (200, 200, 256)]:
-        assert same_bits(layer.run(x[start : start + tier], live, norm=norm)[:live], whole[start : start + live])
+    hidden_size = 1024 if backend == "triton" else 256
+    intermediate_size = 256 if backend == "triton" else 128
+    case = Layer(kernels, kind, 16, 4, hidden_size, intermediate_size, extras=("shared",))
+    norm = RMSNorm(torch.rand(hidden_size, device=kernels.device) + 0.5, 1e-6)
+    x = case.rows(1100, popularities(16, 4)["long-tailed"])
+    whole = case.run(x, norm=norm)
+
+    for start, num_tokens, tier in [(0, 1, 1), (9, 2, 2), (5, 3, 4), (40, 13, 16), (77, 1, 64), (200, 200, 256)]:
+        output = case.run(x[start : start + tier], num_tokens, norm=norm)
+        assert same_bits(output[:num_tokens], whole[start : start + num_tokens])
 
 
 @pytest.mark.parametrize("backend", [TRITON_ON_GPU])
-def test_experts_of_deepseeks_size_keep_their_bits_in_each_of_their_tiles(backend):
-    layer = Layer(
-        shared_kernels(backend, torch.bfloat16), Kind(WeightFormat.MXFP4), 3, 2, 4096, 2048, extras=("ungated",)
-    )
-    whole = layer.run(x := layer.rows(100))
-    assert_near(whole[:4], layer.expected(x[:4]), 0.1)  # the shared expert rounds its inputs to FP8
-    assert all(same_bits(layer.run(x[:rows]), whole[:rows]) for rows in (1, 16, 20))
+def test_experts_of_deepseeks_size_keep_their_bits_in_each_tile_size(backend):
+    kernels = shared_kernels(backend, torch.bfloat16)
+    case = Layer(kernels, Kind(WeightFormat.MXFP4), 3, 2, 4096, 2048, extras=("ungated",))
+    x = case.rows(100)
+    whole = case.run(x)
+
+    assert_near(whole[:4], case.expected(x[:4]), 0.1)  # the shared expert rounds its inputs to FP8
+    for num_tokens in (1, 16, 20):
+        assert same_bits(case.run(x[:num_tokens]), whole[:num_tokens])
 
 
 @pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 @pytest.mark.parametrize("tier", [4, 64])
-def test_one_capture_serves_any_routing_and_batch(backend, tier):
+def test_one_capture_serves_any_routing_and_batch_size(backend, tier):
     kernels = shared_kernels(backend, torch.bfloat16)
-    layer = Layer(kernels, INT4, 16, 4, extras=("shared",))
+    case = Layer(kernels, INT4, 16, 4, extras=("shared",))
     x = torch.zeros(tier, 128, dtype=kernels.activation_dtype, device=kernels.device)
-    total, live = (
-        torch.zeros(tier, 128, device=kernels.device),
-        torch.zeros(1, dtype=torch.int32, device=kernels.device),
-    )
-    replay = kernels.capture(lambda: kernels.fused_moe(x, layer.mixture, live, residual=total))
-    counts = torch.randint(tier + 1, (1000,)).tolist()
-    batches = torch.stack([layer.rows(tier, torch.rand(16) ** (20 * torch.rand(())) + 1e-9) for _ in counts]).to(x)
-    equal = []  # left on the device, which other tests may share
-    for count, rows in zip(counts, batches, strict=True):
-        x.copy_(rows)
-        live.fill_(count)
-        total.zero_()
+    residual = torch.zeros(tier, 128, device=kernels.device)
+    num_tokens = device_count(kernels, 0)
+    replay = kernels.capture(lambda: kernels.fused_moe(x, case.mixture, num_tokens, residual=residual))
+
+    def random_batch():
+        popularity = torch.rand(16) ** (20 * torch.rand(())) + 1e-9  # from even to very skewed
+        return case.rows(tier, popularity)
+
+    token_counts = torch.randint(tier + 1, (1000,)).tolist()
+    batches = torch.stack([random_batch() for _ in token_counts]).to(x)
+
+    matches = []  # they stay on the device, so as not to wait 1,000 times for a GPU that other tests may share
+    for count, batch in zip(token_counts, batches, strict=True):
+        x.copy_(batch)
+        num_tokens.fill_(count)
+        residual.zero_()
         replay()
-        equal.append((total == kernels.fused_moe(rows, layer.mixture, live)).all())
-    assert torch.stack(equal).all()
+        eager = kernels.fused_moe(batch, case.mixture, num_tokens)
+        matches.append((residual == eager).all())
+    assert torch.stack(matches).all()

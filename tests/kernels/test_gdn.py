@@ -1,3 +1,5 @@
+"""Gated DeltaNet's convolution and recurrence, step by step, against PyTorch and transformers on whole sequences."""
+
 import inspect
 
 import pytest
@@ -9,185 +11,271 @@ from longstride.kernels.layout import Row
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.weights import RMSNorm
 from tests.backends import ALL, ISAS, NATIVE, TRITON_ON_GPU, shared_kernels
-from tests.kernels.harness import Stage, assert_near, dtype_name, rows_of, same_bits
+from tests.kernels.harness import Stage, assert_near, dtype_name, interleave, one_row_per_step, rows_of, same_bits
 
-token_by_token = inspect.unwrap(modeling_qwen3_5.torch_recurrent_gated_delta_rule)
+recurrent_gated_delta_rule = inspect.unwrap(modeling_qwen3_5.torch_recurrent_gated_delta_rule)
 
-DRAFTS = 20
+NUM_SLOTS = 4
+MAX_LENGTH = 300
+MAX_DRAFTS = 20
+CONV_HISTORY = 3
+EPS = 1e-6
 
 
-class Convolution:
-    def __init__(self, kernels, channels=88):
+def recurrence_tolerance(kernels):
+    return 3e-4 if kernels.activation_dtype == torch.float32 else 3e-2
+
+
+class ConvCase:
+    """Random inputs of `causal_conv1d`."""
+
+    def __init__(self, kernels, num_channels=88):
         self.stage = Stage(kernels)
-        self.x, self.taps = self.stage.random(4, 300, channels), torch.randn(4, channels)
+        self.num_channels = num_channels
+        self.x = self.stage.random(NUM_SLOTS, MAX_LENGTH, num_channels)
+        self.weight = torch.randn(CONV_HISTORY + 1, num_channels)
 
     def run(self, steps):
+        """Runs the steps on a new state, and returns each slot's outputs."""
         kernels = self.stage.kernels
-        self.state, taps = self.stage.poisoned(4, 3 + DRAFTS, self.x.shape[2]), self.taps.to(kernels.device)
-        return self.stage.run(steps, lambda layout, x: kernels.causal_conv1d(x, taps, self.state, layout), [self.x])
+        weight = self.weight.to(kernels.device)
+        self.conv_state = self.stage.poisoned(NUM_SLOTS, CONV_HISTORY + MAX_DRAFTS, self.num_channels)
 
-    def check(self, slot, result):
-        x = F.pad(self.x[slot, : len(result)].T, (3, 0))
-        expected = F.silu(F.conv1d(x, self.taps.T[:, None], groups=len(x))).T
-        assert_near(result, expected, self.stage.kernels.activation_dtype)
-        assert torch.equal(self.state[slot, :3].cpu(), x.T[-3:])
+        def convolve(layout, x):
+            return kernels.causal_conv1d(x, weight, self.conv_state, layout)
+
+        return self.stage.run(steps, convolve, [self.x])
+
+    def state(self, slot):
+        return self.conv_state[slot, :CONV_HISTORY]
+
+    def is_untouched(self, slot):
+        return self.conv_state[slot].isnan().all()
+
+    def check(self, slot, output):
+        """Checks a slot's outputs, and the state that it was left in."""
+        x = F.pad(self.x[slot, : len(output)].T, (CONV_HISTORY, 0))
+        expected = F.silu(F.conv1d(x, self.weight.T[:, None], groups=self.num_channels))
+        assert_near(output, expected.T, self.stage.kernels.activation_dtype)
+        assert torch.equal(self.state(slot).cpu(), x.T[-CONV_HISTORY:])
 
 
 class Recurrence:
-    def __init__(self, kernels, key_heads=1, value_heads=2, key_size=32, value_size=16):
+    """Random inputs of `gated_delta_rule`."""
+
+    def __init__(self, kernels, num_k_heads=1, num_v_heads=2, head_k_dim=32, head_v_dim=16):
         self.stage = Stage(kernels)
-        keys, values = (key_heads, key_size), (value_heads, value_size)
-        self.inputs = [
-            self.stage.random(4, 300, *shape) for shape in (keys, keys, values, values, values[:1], values[:1])
-        ]
-        self.rate = torch.logspace(-2, 1.2, value_heads)  # from a long memory to almost none
-        self.bias, self.scale = torch.randn(value_heads), torch.randn(value_size)
-        self.buffered_update_width = kernels.buffered_update_width(key_heads, value_heads, key_size, value_size)
-        self.state_shape = (4, value_heads, key_size, value_size)
+        self.heads_per_key = num_v_heads // num_k_heads
+        self.state_shape = (NUM_SLOTS, num_v_heads, head_k_dim, head_v_dim)
+        self.update_width = kernels.buffered_update_width(num_k_heads, num_v_heads, head_k_dim, head_v_dim)
+
+        def random(*shape):
+            return self.stage.random(NUM_SLOTS, MAX_LENGTH, *shape)
+
+        self.inputs = {
+            "q": random(num_k_heads, head_k_dim),
+            "k": random(num_k_heads, head_k_dim),
+            "v": random(num_v_heads, head_v_dim),
+            "z": random(num_v_heads, head_v_dim),
+            "a": random(num_v_heads),
+            "b": random(num_v_heads),
+        }
+        self.decay_rate = torch.logspace(-2, 1.2, num_v_heads)  # from a long memory to almost none
+        self.dt_bias = torch.randn(num_v_heads)
+        self.norm_weight = torch.randn(head_v_dim)
 
     def run(self, steps):
+        """Runs the steps on a new state, and returns each slot's outputs."""
         kernels = self.stage.kernels
-        rate, bias, scale = (x.to(kernels.device) for x in (self.rate, self.bias, self.scale))
-        rule = GdnParams(rate, bias, RMSNorm(scale, 1e-6))
-        self.state = self.stage.poisoned(*self.state_shape)
-        self.held = held = self.stage.poisoned(4, kernels.state_write_interval - 1 + DRAFTS, self.buffered_update_width)
-        self.prompts = {row.slot: row.prompt_length for rows in steps for row in rows}
-        return self.stage.run(
-            steps, lambda at, *x: kernels.gated_delta_rule(*x, rule, self.state, held, at), self.inputs
-        )
+        device = kernels.device
+        norm = RMSNorm(self.norm_weight.to(device), EPS)
+        params = GdnParams(self.decay_rate.to(device), self.dt_bias.to(device), norm)
 
-    def check(self, slot, result):
-        kernels, length = self.stage.kernels, len(result)
-        tolerance = 3e-4 if kernels.activation_dtype == torch.float32 else 3e-2
-        assert_near(result, self.expect(slot, length)[0], tolerance)
-        held = max(0, length - self.prompts[slot]) % kernels.state_write_interval
-        states = self.state[slot], self.expect(slot, length - held)[1]
-        if kernels.name.startswith("triton"):  # which has an order of its own inside a head
-            states = (state.flatten(1).sort().values for state in states)
-        assert_near(*states, tolerance)
+        max_updates = kernels.state_write_interval - 1 + MAX_DRAFTS
+        self.ssm_state = self.stage.poisoned(*self.state_shape)
+        self.buffered_updates = self.stage.poisoned(NUM_SLOTS, max_updates, self.update_width)
+        self.prompt_lengths = {row.slot: row.prompt_length for rows in steps for row in rows}
 
-    def expect(self, slot, length):
-        q, k, v, z, a, b = (x[slot, None, :length] for x in self.inputs)
-        q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
-        log_decay = -self.rate * F.softplus(a + self.bias)
-        read, state = token_by_token(
+        def recur(layout, *inputs):
+            return kernels.gated_delta_rule(*inputs, params, self.ssm_state, self.buffered_updates, layout)
+
+        return self.stage.run(steps, recur, self.inputs.values())
+
+    def state(self, slot):
+        return self.ssm_state[slot]
+
+    def is_untouched(self, slot):
+        return self.ssm_state[slot].isnan().all() and self.buffered_updates[slot].isnan().all()
+
+    def check(self, slot, output):
+        """Checks a slot's outputs, and the state that it was left in."""
+        kernels = self.stage.kernels
+        tolerance = recurrence_tolerance(kernels)
+        expected_output, _ = self.expected(slot, len(output))
+        assert_near(output, expected_output, tolerance)
+
+        num_decoded = max(0, len(output) - self.prompt_lengths[slot])
+        num_buffered = num_decoded % kernels.state_write_interval
+        _, expected_state = self.expected(slot, len(output) - num_buffered)
+        assert_near(kernels.unpack_ssm_state(self.state(slot)), expected_state, tolerance)
+
+    def expected(self, slot, length):
+        """Returns the outputs of a slot's first tokens, and the state after them."""
+        q, k, v, z, a, b = (x[slot, None, :length] for x in self.inputs.values())
+        q = q.repeat_interleave(self.heads_per_key, dim=2)
+        k = k.repeat_interleave(self.heads_per_key, dim=2)
+        log_decay = -self.decay_rate * F.softplus(a + self.dt_bias)
+        output, state = recurrent_gated_delta_rule(
             q, k, v, g=log_decay, beta=b.sigmoid(), output_final_state=True, use_qk_l2norm_in_kernel=True
         )
-        return (F.rms_norm(read, read.shape[-1:], self.scale, 1e-6) * F.silu(z))[0], state[0]
+        output = F.rms_norm(output, output.shape[-1:], self.norm_weight, EPS) * F.silu(z)
+        return output[0], state[0]
 
 
-layers = pytest.mark.parametrize("layer", [Convolution, Recurrence])
+both_ops = pytest.mark.parametrize("case_class", [ConvCase, Recurrence])
 
 
 @pytest.mark.parametrize("backend", ALL)
-@layers
-@pytest.mark.parametrize(("chunks", "extra"), [(0, 1), (0, 2), (0, 3), (1, -1), (1, 0), (1, 1), (2, 1)])
-def test_prompts_around_the_scan_chunk_whole_and_split_then_eight_tokens(backend, layer, chunks, extra):
-    layer = layer(shared_kernels(backend))
-    prompt = chunks * layer.stage.kernels.gdn_chunk_size + extra
-    decoded = range(prompt, prompt + 9)
-    odd = sorted({cut for cut in (1, prompt // 3, prompt - 2) if 0 < cut < prompt})
-    whole, split = rows_of(2, prompt, decoded), rows_of(0, prompt, [*odd, *decoded])
-    steps = [[row] for row in split[: len(odd)]] + [list(rows) for rows in zip(whole, split[len(odd) :], strict=True)]
-    for slot, result in layer.run(steps).items():
-        layer.check(slot, result)
-    assert layer.state[1].isnan().all() and layer.state[3].isnan().all()
+@both_ops
+@pytest.mark.parametrize(("num_chunks", "extra_tokens"), [(0, 1), (0, 2), (0, 3), (1, -1), (1, 0), (1, 1), (2, 1)])
+def test_prefill_around_the_chunk_size_whole_or_split_then_decode(backend, case_class, num_chunks, extra_tokens):
+    case = case_class(shared_kernels(backend))
+    prompt_length = num_chunks * case.stage.kernels.gdn_chunk_size + extra_tokens
+    later_ends = range(prompt_length, prompt_length + 9)
+    early_ends = sorted({end for end in (1, prompt_length // 3, prompt_length - 2) if 0 < end < prompt_length})
+    whole_rows = rows_of(2, prompt_length, later_ends)
+    split_rows = rows_of(0, prompt_length, [*early_ends, *later_ends])
+
+    steps = one_row_per_step(split_rows[: len(early_ends)])
+    steps += [list(pair) for pair in zip(whole_rows, split_rows[len(early_ends) :], strict=True)]
+    for slot, output in case.run(steps).items():
+        case.check(slot, output)
+    assert case.is_untouched(1)
+    assert case.is_untouched(3)
 
 
+# A shape is (num_k_heads, num_v_heads, head_k_dim, head_v_dim).
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize(
     ("dtype", "shape"),
     [(torch.float32, (2, 6, 16, 48)), (torch.bfloat16, (2, 4, 128, 128)), (torch.float16, (2, 2, 96, 32))],
     ids=dtype_name,
 )
-def test_head_shapes_and_types(backend, dtype, shape):
+def test_other_head_shapes_and_dtypes(backend, dtype, shape):
+    kernels = shared_kernels(backend, dtype)
     steps = [
         [Row(3, 0, 70, 70, 0), Row(0, 0, 2, 2, 0)],
         [Row(0, 2, 5, 2, 0), Row(1, 0, 9, 9, 0), Row(3, 70, 1, 70, 0)],
     ]
-    for layer in (Recurrence(shared_kernels(backend, dtype), *shape), Convolution(shared_kernels(backend, dtype), 300)):
-        for slot, result in layer.run(steps).items():
-            layer.check(slot, result)
+    for case in (Recurrence(kernels, *shape), ConvCase(kernels, num_channels=300)):
+        for slot, output in case.run(steps).items():
+            case.check(slot, output)
 
 
 @pytest.mark.parametrize("backend", ALL)
-@pytest.mark.parametrize("prompt", [150, 90])
-def test_a_text_that_repeats_one_token_stays_accurate(backend, prompt):
-    """Equal keys with no decay are the worst case for a triangular solve."""
-    layer = Recurrence(shared_kernels(backend))
-    for x in layer.inputs:
+@pytest.mark.parametrize("prompt_length", [150, 90])
+def test_a_text_that_repeats_one_token_stays_accurate(backend, prompt_length):
+    """Equal keys with no decay are the worst case for the chunked scan's triangular solve."""
+    case = Recurrence(shared_kernels(backend))
+    for x in case.inputs.values():
         x[:] = x[:, :1].clone()
-    layer.inputs[5][:] = 6
-    layer.rate[:] = 1e-3
-    layer.check(1, layer.run([[row] for row in rows_of(1, prompt, sorted({prompt, 150}))])[1])
+    case.inputs["b"][:] = 6
+    case.decay_rate[:] = 1e-3
+
+    rows = rows_of(1, prompt_length, sorted({prompt_length, 150}))
+    case.check(1, case.run(one_row_per_step(rows))[1])
 
 
 @pytest.mark.parametrize("backend", NATIVE)
-@layers
+@both_ops
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
-def test_cuts_on_the_grid_and_other_rows_change_no_bit(backend, layer, dtype):
-    layer = layer(shared_kernels(backend, dtype))
-    chunk = layer.stage.kernels.gdn_chunk_size
-    prompt = 3 * chunk + 1
-    alone = layer.run([[row] for row in rows_of(1, prompt, range(prompt, prompt + 7))])[1]
-    state = layer.state[1]
+def test_aligned_prefill_chunks_and_other_rows_change_no_bit(backend, case_class, dtype):
+    case = case_class(shared_kernels(backend, dtype))
+    chunk_size = case.stage.kernels.gdn_chunk_size
+    prompt_length = 3 * chunk_size + 1
+    whole_rows = rows_of(1, prompt_length, range(prompt_length, prompt_length + 7))
+    alone = case.run(one_row_per_step(whole_rows))[1]
+    state_alone = case.state(1)
 
-    ours = rows_of(1, prompt, [chunk, 3 * chunk, prompt, prompt + 5, prompt + 6])
-    others = rows_of(0, 5, [5, 6, 9, 10, 11])
-    steps = [[a, b][:: (-1) ** i] for i, (a, b) in enumerate(zip(ours, others, strict=True))]
-    assert same_bits(layer.run(steps)[1], alone)
-    assert same_bits(layer.state[1], state)
+    ends = [chunk_size, 3 * chunk_size, prompt_length, prompt_length + 5, prompt_length + 6]
+    other_rows = rows_of(0, 5, [5, 6, 9, 10, 11])
+    batched = case.run(interleave(rows_of(1, prompt_length, ends), other_rows))[1]
+    assert same_bits(batched, alone)
+    assert same_bits(case.state(1), state_alone)
 
 
-def verifying(slot, prompt, blocks):
-    """A prompt, a row for each (drafts, how many are accepted), and a last row that takes those in."""
-    rows, position, accepted = [Row(slot, 0, prompt, prompt, 0)], prompt, 0
-    for drafts, right in [*blocks, (0, 0)]:
-        rows.append(Row(slot, position, 1 + drafts, prompt, 0, drafts, accepted))
-        position, accepted = position + 1 + right, right
-    return rows
+# A round of speculation is (num_drafts, num_accepted).
+EVERY_ACCEPTED_COUNT = [(5, 0), (5, 1), (5, 2), (5, 3), (5, 4), (5, 5), (2, 2), (0, 0), (1, 0)]
 
 
 @pytest.mark.parametrize("backend", ALL)
-@layers
+@both_ops
 @pytest.mark.parametrize("slots", [[2], [3, 0, 2], [1, 3, 2, 0]], ids=str)
-def test_blocks_with_every_accepted_count_match_stepping_and_the_scan(backend, layer, slots):
-    check_blocks(layer(shared_kernels(backend)), slots)
+def test_verify_rows_with_every_accepted_count_match_decode_and_prefill(backend, case_class, slots):
+    check_verify_rows(case_class(shared_kernels(backend)), slots, EVERY_ACCEPTED_COUNT)
 
 
 @pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 @pytest.mark.parametrize("shape", [(2, 4, 128, 128), (2, 6, 16, 48)], ids=str)
-def test_blocks_at_other_head_shapes(backend, shape):
-    check_blocks(Recurrence(shared_kernels(backend, torch.bfloat16), *shape), [3, 0, 2])
+def test_verify_rows_at_other_head_shapes(backend, shape):
+    case = Recurrence(shared_kernels(backend, torch.bfloat16), *shape)
+    check_verify_rows(case, [3, 0, 2], EVERY_ACCEPTED_COUNT)
 
 
 @pytest.mark.parametrize("backend", NATIVE)
-@layers
-def test_blocks_that_cross_the_edges_of_windows(backend, layer):
-    """Edges fall among rejected drafts, among accepted ones and at an anchor, and a block spans three windows."""
-    counts = [(20, 13), (20, 0), (20, 20), (11, 11)]
-    check_blocks(layer(shared_kernels(backend, torch.bfloat16)), [0], counts)
+@both_ops
+def test_verify_rows_that_cross_state_writes(backend, case_class):
+    """Writes fall among rejected drafts, among accepted ones and at an anchor, and one row spans three intervals."""
+    rounds = [(20, 13), (20, 0), (20, 20), (11, 11)]
+    check_verify_rows(case_class(shared_kernels(backend, torch.bfloat16)), [0], rounds)
 
 
-def check_blocks(layer, slots, counts=(*((5, right) for right in range(6)), (2, 2), (0, 0), (1, 0))):
-    kernels = layer.stage.kernels
-    blocks = {slot: counts[slot:] + counts[:slot] for slot in slots}
-    rows = {slot: verifying(slot, 1 + slot, blocks[slot]) for slot in slots}
-    results = layer.run([list(step) for step in zip(*rows.values(), strict=True)])
-    kept, states = {}, layer.state[:, :3] if isinstance(layer, Convolution) else layer.state
-    for slot in slots:
-        sure = [1 + slot, *(1 + right for _, right in blocks[slot]), 1]
-        parts = results[slot].split([row.length for row in rows[slot]])
-        kept[slot] = torch.cat([part[:count] for part, count in zip(parts, sure, strict=True)])
-        layer.check(slot, kept[slot])
-    for slot in {0, 1, 2, 3} - {*slots}:
-        assert layer.state[slot].isnan().all() and getattr(layer, "held", layer.state)[slot].isnan().all()
+def speculative_rows(slot, prompt_length, rounds):
+    """Returns a prefill row, a verify row for each round, and a decode row that takes in the last accepted drafts."""
+    rows = [Row(slot, 0, prompt_length, prompt_length, num_outputs=0)]
+    position = prompt_length
+    previously_accepted = 0
+    for num_drafts, num_accepted in [*rounds, (0, 0)]:
+        rows.append(Row(slot, position, 1 + num_drafts, prompt_length, 0, num_drafts, previously_accepted))
+        position += 1 + num_accepted
+        previously_accepted = num_accepted
+    return rows
 
-    slot, length = slots[0], len(kept[slots[0]])
-    scanned = layer.run([[Row(slot, 0, length, length, 0)]])[slot]
-    assert_near(kept[slot], scanned, 3e-4 if kernels.activation_dtype == torch.float32 else 3e-2)
+
+def drop_rejected(output, rows):
+    """Returns a slot's outputs without those of its rejected draft tokens."""
+    by_position = output.new_empty(rows[-1].position + rows[-1].length + MAX_DRAFTS, *output.shape[1:])
+    for row, chunk in zip(rows, output.split([row.length for row in rows]), strict=True):
+        by_position[row.position : row.position + row.length] = chunk
+    return by_position[: rows[-1].position + rows[-1].length]
+
+
+def check_verify_rows(case, slots, rounds):
+    """Runs the rounds on each slot, starting from a different one, and compares with other ways to the same tokens."""
+    kernels = case.stage.kernels
+    rows = {slot: speculative_rows(slot, 1 + slot, rounds[slot:] + rounds[:slot]) for slot in slots}
+    outputs = case.run([list(step) for step in zip(*rows.values(), strict=True)])
+
+    accepted = {slot: drop_rejected(outputs[slot], rows[slot]) for slot in slots}
+    for slot in range(NUM_SLOTS):
+        if slot in slots:
+            case.check(slot, accepted[slot])
+        else:
+            assert case.is_untouched(slot)
+
+    slot = slots[0]
+    prompt_length = 1 + slot
+    length = len(accepted[slot])
+    state = case.state(slot)
+
+    prefilled = case.run([[Row(slot, 0, length, length, 0)]])[slot]
+    assert_near(accepted[slot], prefilled, recurrence_tolerance(kernels))
     if kernels.name == "reference":
         return
-    for cuts in (range(1 + slot, length + 1), [1 + slot, length]):  # one at a time, and as after a preemption
-        stepped = layer.run([[row] for row in rows_of(slot, 1 + slot, cuts)])[slot]
-        assert same_bits(kept[slot], stepped) and same_bits(states[slot], layer.state[slot, : states.shape[1]])
+
+    token_by_token = range(prompt_length, length + 1)
+    as_after_preemption = [prompt_length, length]
+    for ends in (token_by_token, as_after_preemption):
+        decoded = case.run(one_row_per_step(rows_of(slot, prompt_length, ends)))[slot]
+        assert same_bits(accepted[slot], decoded)
+        assert same_bits(state, case.state(slot))

@@ -1,4 +1,6 @@
-"""Latent attention, step by step, against formulas over whole sequences in float64."""
+"""DeepSeek-V4's sparse attention, step by step, against formulas over whole sequences in float64."""
+
+import math
 
 import pytest
 import torch
@@ -8,320 +10,453 @@ from longstride.kernels.layout import Row
 from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, SlidingWindow
 from longstride.kernels.weights import RMSNorm
 from tests.backends import ALL, ISAS, TRITON_ON_GPU, shared_kernels
-from tests.kernels.harness import DTYPES, Stage, assert_near, dtype_name, rows_of, same_bits
+from tests.kernels.harness import (
+    EXTRA_COLUMNS,
+    SlotOutputs,
+    Stage,
+    assert_near,
+    dtype_name,
+    fill_with_nan,
+    interleave,
+    one_row_per_step,
+    rows_of,
+    same_bits,
+)
 
-DRAFTS = 3
-MIXED = [
+MAX_DRAFTS = 3
+NO_COMPRESSED_KV = None
+ALL_ENTRIES = 0
+
+# Slot 0 has draft tokens, of which one is accepted. Slot 3 is never used.
+MIXED_STEPS = [
     [Row(2, 0, 21, 35, 0), Row(0, 0, 1, 1, 0)],
-    [Row(0, 1, 4, 1, 0, DRAFTS), Row(1, 0, 3, 3, 0), Row(2, 21, 14, 35, 0)],
+    [Row(0, 1, 4, 1, 0, MAX_DRAFTS), Row(1, 0, 3, 3, 0), Row(2, 21, 14, 35, 0)],
     [Row(2, 35, 1, 35, 0), Row(0, 3, 2, 1, 0), Row(1, 3, 1, 3, 0)],
 ]
 # Four requests whose drafts are rejected at every place in a group of four, and on both sides of position 32.
-REJECTED = [
+REJECTING_STEPS = [
     [Row(slot, 0, 29 + slot, 29 + slot, 0) for slot in range(4)],
-    [Row(slot, 29 + slot, 4, 29 + slot, 0, DRAFTS) for slot in range(4)],
-    [Row(slot, 30 + slot, 4, 29 + slot, 0, DRAFTS) for slot in range(4)],
+    [Row(slot, 29 + slot, 4, 29 + slot, 0, MAX_DRAFTS) for slot in range(4)],
+    [Row(slot, 30 + slot, 4, 29 + slot, 0, MAX_DRAFTS) for slot in range(4)],
     [Row(slot, 32 + slot, 3, 29 + slot, 0) for slot in range(4)],
 ]
-LONG = [[row] for row in rows_of(0, 127, [70, 127, 128, 131])]
+LONG_STEPS = one_row_per_step(rows_of(0, 127, [70, 127, 128, 131]))
 
 
 class Case:
-    """Inputs for every position of every slot. A draft that the slot's next row overwrites gets other inputs."""
+    """Random inputs for every position of every slot. A draft token that is later rejected gets other inputs."""
 
-    def __init__(self, kernels, slots=4, context=160, size=32, turned=4, ratio=4):
-        self.kernels, self.size, self.ratio = kernels, size, ratio
+    def __init__(self, kernels, slots=4, context=160, size=32, num_frequencies=4, ratio=4):
         self.stage = Stage(kernels, slots, context)
-        self.frequencies = 100 ** -(torch.arange(turned) / turned)
+        self.num_slots = slots
+        self.max_model_len = context
+        self.head_dim = size
+        self.ratio = ratio
+        self.inv_freq = 100 ** -(torch.arange(num_frequencies) / num_frequencies)
         self.norm = RMSNorm(1 + 0.3 * torch.randn(size), 1e-6)
-        self.groups = self.random(size)  # what `store_compressed_kv` takes
+        self.pooled = self.random(size)  # the input of `store_compressed_kv`
+
+    @property
+    def kernels(self):
+        return self.stage.kernels
 
     def random(self, *shape):
-        return self.stage.random(self.stage.sequences.slots, self.stage.sequences.max_model_len, *shape)
+        return self.stage.random(self.num_slots, self.max_model_len, *shape)
 
-    def put(self, x):
-        return RMSNorm(self.put(x.weight), x.eps) if isinstance(x, RMSNorm) else x.to(self.kernels.device)
+    def device_norm(self):
+        return RMSNorm(self.norm.weight.to(self.kernels.device), self.norm.eps)
 
-    def ring(self, reach, width, dtype):
-        return self.stage.poisoned(self.stage.sequences.slots, reach + DRAFTS, width).to(dtype)
+    def new_window_cache(self, window_size, width, dtype):
+        return self.stage.poisoned(self.num_slots, window_size + MAX_DRAFTS, width).to(dtype)
 
     def new_compressed_kv(self):
-        entries = self.kernels.new_compressed_kv(self.stage.pages, self.ratio, self.size)
-        entries.data.view(torch.uint8).fill_(255)  # NaN in every type
-        return entries
+        compressed_kv = self.kernels.new_compressed_kv(self.stage.pages, self.ratio, self.head_dim)
+        fill_with_nan(compressed_kv.data)
+        return compressed_kv
 
-    def play(self, steps, operation, inputs, tier=None):
-        """Calls operation(layout, *step_inputs) for each step, and returns each slot's lasting results."""
-        results = {}
+    def run_steps(self, steps, op, inputs, tier):
+        """Calls op(layout, *step_inputs) for each step, and returns each slot's outputs without rejected drafts'."""
+        outputs = SlotOutputs()
         for index, rows in enumerate(steps):
-            layout, kept = self.stage.layout(rows, tier), []
-            for row in rows:
-                later = [other.position for step in steps[index + 1 :] for other in step if other.slot == row.slot]
-                kept.append(later[0] - row.position if later else row.length)
-            result = operation(layout, *(self.gather(x, rows, kept, layout.max_tokens) for x in inputs))
-            parts = result.cpu()[: int(layout.num_tokens)].split([row.length for row in rows])
-            for row, part, count in zip(rows, parts, kept, strict=True):
-                results.setdefault(row.slot, []).append(part[:count])
-        return {slot: torch.cat(parts) for slot, parts in results.items()}
+            layout = self.stage.layout(rows, tier)
+            kept_lengths = [_kept_length(row, later_steps=steps[index + 1 :]) for row in rows]
+            step_inputs = [self._gather(x, rows, kept_lengths, layout.max_tokens) for x in inputs]
+            outputs.add(rows, op(layout, *step_inputs), kept_lengths)
+        return outputs.by_slot()
 
-    def gather(self, x, rows, kept, tokens):
-        """Floats come as a strided view."""
-        parts = [x[row.slot, row.position : row.position + row.length].clone() for row in rows]
+    def _gather(self, x, rows, kept_lengths, max_tokens):
+        """Returns a step's tokens. Indices are padded with a huge one; floats are a strided view padded with NaN."""
+        device = self.kernels.device
+        chunks = [x[row.slot, row.position : row.position + row.length].clone() for row in rows]
         if not x.is_floating_point():
-            return self.put(torch.cat([*parts, x.new_full((tokens, *x.shape[2:]), 1 << 30)])[:tokens])
-        for part, count in zip(parts, kept, strict=True):
-            part[count:] = -part[count:].flip(-1)
-        step = x.new_full((tokens, *x.shape[2:-1], x.shape[-1] + 16), torch.nan)
-        step[: sum(map(len, parts)), ..., :-16] = torch.cat(parts)
-        return self.put(step)[..., :-16]
+            padding = x.new_full((max_tokens, *x.shape[2:]), 1 << 30)
+            return torch.cat([*chunks, padding])[:max_tokens].to(device)
 
-    def turned(self, x, positions, sign=1):
-        """[positions, ..., size], by complex multiplication."""
-        angles = torch.outer(positions.float(), self.frequencies).double()
-        pairs = torch.view_as_complex(x.double().unflatten(-1, (-1, 2)).clone(memory_format=torch.contiguous_format))
-        pairs.movedim(0, -2)[..., -len(self.frequencies) :] *= torch.exp(sign * 1j * angles)
+        for chunk, kept_length in zip(chunks, kept_lengths, strict=True):
+            chunk[kept_length:] = -chunk[kept_length:].flip(-1)
+        tokens = torch.cat(chunks)
+        *middle, width = tokens.shape[1:]
+        padded = x.new_full((max_tokens, *middle, width + EXTRA_COLUMNS), torch.nan)
+        padded[: len(tokens), ..., :width] = tokens
+        return padded.to(device)[..., :width]
+
+    def rotate(self, x, positions):
+        """Applies RoPE to [positions, ..., head_dim] by complex multiplication."""
+        angles = torch.outer(positions.float(), self.inv_freq).double()
+        pairs = x.double().unflatten(-1, (-1, 2)).clone(memory_format=torch.contiguous_format)
+        pairs = torch.view_as_complex(pairs)
+        pairs.movedim(0, -2)[..., -len(self.inv_freq) :] *= torch.exp(1j * angles)
         return torch.view_as_real(pairs).flatten(-2)
 
-    def normalized(self, x):
-        return F.rms_norm(x.double(), x.shape[-1:], self.norm.weight.double(), self.norm.eps)
+    def normalize(self, x):
+        return F.rms_norm(x.double(), [self.head_dim], self.norm.weight.double(), self.norm.eps)
 
-    def entries_of(self, slot, length):
-        """The entries, and which of them each token sees."""
-        ends = torch.arange(length)[self.ratio - 1 :: self.ratio]
-        entries = self.turned(self.normalized(self.groups[slot, :length])[ends], ends + 1 - self.ratio)
-        return entries, ends <= torch.arange(length)[:, None]
+    def expected_entries(self, slot, length):
+        """Returns a slot's compressed KV, and the [token, entry] mask of the entries that each token sees."""
+        positions = torch.arange(length)
+        group_ends = positions[self.ratio - 1 :: self.ratio]
+        group_starts = group_ends + 1 - self.ratio
+        entries = self.rotate(self.normalize(self.pooled[slot, group_ends]), group_starts)
+        return entries, group_ends <= positions[:, None]
 
 
-class Pooling(Case):
-    def __init__(self, kernels, halves, **options):
+def _kept_length(row, later_steps):
+    """Returns how many of a row's tokens the slot's next row does not overwrite."""
+    for rows in later_steps:
+        for later_row in rows:
+            if later_row.slot == row.slot:
+                return later_row.position - row.position
+    return row.length
+
+
+class CompressorCase(Case):
+    def __init__(self, kernels, overlap, **options):
         super().__init__(kernels, **options)
-        self.x, self.bias = 2 * self.random(2 * halves * self.size), torch.randn(self.ratio, halves * self.size)
+        self.overlap = overlap
+        self.groups_per_entry = 2 if overlap else 1
+        num_values = self.groups_per_entry * self.head_dim
+        self.x = 2 * self.random(2 * num_values)
+        self.position_bias = torch.randn(self.ratio, num_values)
 
     def run(self, steps, tier=None):
-        ring = self.ring(self.bias.numel() // self.size - 1, self.x.shape[2], torch.float32)
+        kernels = self.kernels
+        num_earlier_tokens = self.groups_per_entry * self.ratio - 1
+        window_cache = self.new_window_cache(num_earlier_tokens, self.x.shape[2], torch.float32)
+        position_bias = self.position_bias.to(kernels.device)
 
-        def operation(layout, x):
-            result = self.kernels.compress_kv(x, ring, self.put(self.bias), self.size, layout)
-            self.kernels.write_window_cache(x, ring, layout)
-            return result
+        def compress(layout, x):
+            pooled = kernels.compress_kv(x, window_cache, position_bias, self.head_dim, layout)
+            kernels.write_window_cache(x, window_cache, layout)
+            return pooled
 
-        return self.play(steps, operation, [self.x], tier)
+        return self.run_steps(steps, compress, [self.x], tier)
 
-    def expected(self, slot, length):
-        whole = self.x[slot, : length - length % self.ratio].double()
-        values, scores = whole.unflatten(0, (-1, self.ratio)).chunk(2, dim=2)
-        scores = scores + self.bias
-        if values.shape[2] > self.size:
-            values, scores = (
-                torch.cat([F.pad(x[..., : self.size], (0, 0, 0, 0, 1, 0), value=fill)[:-1], x[..., self.size :]], dim=1)
-                for x, fill in ((values, 0), (scores, -torch.inf))
-            )
-        result = torch.zeros(length, self.size, dtype=torch.float64)
-        result[self.ratio - 1 :: self.ratio] = (values * scores.softmax(1)).sum(1)
-        return result
+    def check(self, slot, output):
+        length = len(output)
+        groups = self.x[slot, : length - length % self.ratio].double().unflatten(0, (-1, self.ratio))
+        values, scores = groups.chunk(2, dim=2)
+        scores = scores + self.position_bias
+        if self.overlap:
+            values = self._with_previous_group(values, fill=0)
+            scores = self._with_previous_group(scores, fill=-torch.inf)
+
+        expected = torch.zeros(length, self.head_dim, dtype=torch.float64)
+        expected[self.ratio - 1 :: self.ratio] = (values * scores.softmax(1)).sum(1)
+        assert_near(output, expected, torch.float32)
+
+    def _with_previous_group(self, groups, fill):
+        """Gives each group the first halves of the group before it, followed by its own second halves."""
+        first_halves, second_halves = groups.chunk(2, dim=2)
+        shifted = F.pad(first_halves, (0, 0, 0, 0, 1, 0), value=fill)[:-1]
+        return torch.cat([shifted, second_halves], dim=1)
 
 
 class Attention(Case):
-    """`top` is None without entries, and 0 for all of them."""
+    """Inputs of `sparse_mla`. `top_k` is a number of random entries for each token, ALL_ENTRIES or NO_COMPRESSED_KV."""
 
-    def __init__(self, kernels, heads, top, eps=1e-6, span=8, block=False, **options):
+    def __init__(self, kernels, num_heads, top_k, q_norm_eps=1e-6, window_size=8, bidirectional=False, **options):
         super().__init__(kernels, **options)
-        self.top, self.eps, self.span, self.block = top, eps, span, block
-        self.q, self.x, self.sinks = self.random(heads, self.size), self.random(self.size), 2 * torch.randn(heads)
-        context = self.x.shape[1]
-        luck = torch.rand(len(self.x), context, context // self.ratio + (top or 0))
-        seen = (torch.arange(context)[:, None] + 1) // self.ratio
-        picks = (luck + (torch.arange(luck.shape[2]) < seen)).topk(top or 1).indices.sort().values
-        self.picks = picks.where(picks < seen, -1).int()
+        self.has_compressed_kv = top_k is not NO_COMPRESSED_KV
+        self.is_sparse = self.has_compressed_kv and top_k != ALL_ENTRIES
+        self.q_norm_eps = q_norm_eps
+        self.window_size = window_size
+        self.bidirectional = bidirectional
+        self.q = self.random(num_heads, self.head_dim)
+        self.kv = self.random(self.head_dim)
+        self.sinks = 2 * torch.randn(num_heads)
+        self.topk_indices = self._random_topk_indices(top_k or 0)
+
+    def _random_topk_indices(self, top_k):
+        num_entries = self.max_model_len // self.ratio + top_k
+        num_visible = (torch.arange(self.max_model_len)[:, None] + 1) // self.ratio
+        is_visible = torch.arange(num_entries) < num_visible
+        priorities = torch.rand(self.num_slots, self.max_model_len, num_entries) + is_visible
+        indices = priorities.topk(max(top_k, 1)).indices.sort().values
+        return indices.where(indices < num_visible, -1).int()
 
     def run(self, steps, tier=None):
-        kernels, norm, frequencies = self.kernels, self.put(self.norm), self.put(self.frequencies)
-        window = SlidingWindow(self.ring(self.span, self.size, kernels.activation_dtype), self.span, self.block)
-        self.entries = entries = None if self.top is None else self.new_compressed_kv()
+        kernels = self.kernels
+        norm = self.device_norm()
+        inv_freq = self.inv_freq.to(kernels.device)
+        sinks = self.sinks.to(kernels.device)
+        window_cache = self.new_window_cache(self.window_size, self.head_dim, kernels.activation_dtype)
+        window = SlidingWindow(window_cache, self.window_size, self.bidirectional)
+        self.compressed_kv = self.new_compressed_kv() if self.has_compressed_kv else None
 
-        def operation(layout, q, x, groups, picks):
-            rotary = kernels.rope_cos_sin(frequencies, 1.0, layout)
-            keys = kernels.rms_norm_rope(x, norm, rotary, layout.num_tokens)
-            if entries:
-                kernels.store_compressed_kv(groups, norm, frequencies, entries, layout)
-            sinks, picks = self.put(self.sinks), picks if self.top else None
-            result = kernels.sparse_mla(q, self.eps, rotary, keys, window, sinks, layout, entries, picks)
-            kernels.write_window_cache(keys, window.cache, layout)
-            return result
+        def attend(layout, q, kv, pooled, topk_indices):
+            cos_sin = kernels.rope_cos_sin(inv_freq, 1.0, layout)
+            kv = kernels.rms_norm_rope(kv, norm, cos_sin, layout.num_tokens)
+            if self.has_compressed_kv:
+                kernels.store_compressed_kv(pooled, norm, inv_freq, self.compressed_kv, layout)
 
-        return self.play(steps, operation, [self.q.to(kernels.activation_dtype), self.x, self.groups, self.picks], tier)
+            topk_indices = topk_indices if self.is_sparse else None
+            output = kernels.sparse_mla(
+                q, self.q_norm_eps, cos_sin, kv, window, sinks, layout, self.compressed_kv, topk_indices
+            )
+            kernels.write_window_cache(kv, window_cache, layout)
+            return output
 
-    def expected(self, slot, length, visible=None):
-        positions, q = torch.arange(length), self.q[slot, :length].double()
-        q = self.turned(q if self.eps is None else F.rms_norm(q, q.shape[-1:], eps=self.eps), positions)
-        keys = self.turned(self.normalized(self.x[slot, :length]), positions)
+        inputs = [self.q.to(kernels.activation_dtype), self.kv, self.pooled, self.topk_indices]
+        return self.run_steps(steps, attend, inputs, tier)
+
+    def check(self, slot, output, visible=None):
+        """`visible` is the [query, key] mask of the window, by default the causal one."""
+        length = len(output)
+        positions = torch.arange(length)
+        q = self.q[slot, :length].double()
+        if self.q_norm_eps is not None:
+            q = F.rms_norm(q, [self.head_dim], eps=self.q_norm_eps)
+        q = self.rotate(q, positions)
+        kv = self.rotate(self.normalize(self.kv[slot, :length]), positions)
         if visible is None:
-            visible = torch.ones(length, length).tril().triu(1 - self.span).bool()
-        if self.top is not None:
-            entries, seen = self.entries_of(slot, length)
-            if self.top:
-                seen = (self.picks[slot, :length, :, None] == torch.arange(len(entries))).any(1)
-            keys, visible = torch.cat([keys, entries]), torch.cat([visible, seen], dim=1)
-        shares = (q @ keys.T / self.size**0.5).exp() * visible[:, None]
-        shares /= shares.sum(2, keepdim=True) + self.sinks.double().exp()[:, None]
-        return self.turned(shares @ keys, positions, -1)
+            visible = torch.ones(length, length).tril().triu(1 - self.window_size).bool()
+
+        if self.has_compressed_kv:
+            entries, visible_entries = self.expected_entries(slot, length)
+            if self.is_sparse:
+                visible_entries = (self.topk_indices[slot, :length, :, None] == torch.arange(len(entries))).any(1)
+            kv = torch.cat([kv, entries])
+            visible = torch.cat([visible, visible_entries], dim=1)
+
+        weights = (q @ kv.T / self.head_dim**0.5).exp() * visible[:, None]
+        weights /= weights.sum(2, keepdim=True) + self.sinks.double().exp()[:, None]
+        assert_near(output, self.rotate(weights @ kv, -positions), self.kernels.dtype)
 
 
 class Indexer(Case):
-    """With `whole`, all numbers are small integers, so that scores are exact and often tie, at zeros of both signs too.
+    """Inputs of `indexer_top_k`.
 
-    With `blocks`, a result holds the picks, the listed blocks, and the picks among those by the opposite queries.
+    With `integer_scores`, all numbers are small integers, so scores are exact and often tie, at zeros of both signs too.
+    With `candidates`, an output row holds the top-k indices, the chosen blocks, and the top-k indices within those
+    blocks for the negated queries.
     """
 
-    def __init__(self, kernels, heads, top, blocks=None, whole=True, **options):
+    def __init__(self, kernels, num_heads, top_k, candidates=None, integer_scores=True, **options):
         super().__init__(kernels, **options)
-        self.top, self.blocks = top, blocks
-        self.q, self.weights = self.random(heads, self.size), self.random(heads)
-        if whole:
-            self.q, self.weights, self.groups = (self.q / 2).round(), self.weights.round(), self.groups.sign()
-            self.norm, self.frequencies = RMSNorm(torch.ones(self.size), 0.0), 0 * self.frequencies
+        self.top_k = top_k
+        self.candidates = candidates
+        self.q = self.random(num_heads, self.head_dim)
+        self.head_weights = self.random(num_heads)
+        if integer_scores:
+            self.q = (self.q / 2).round()
+            self.head_weights = self.head_weights.round()
+            self.pooled = self.pooled.sign()
+            self.norm = RMSNorm(torch.ones(self.head_dim), 0.0)
+            self.inv_freq = torch.zeros_like(self.inv_freq)
 
     def run(self, steps, tier=None):
-        kernels, keys, frequencies = self.kernels, self.new_compressed_kv(), self.put(self.frequencies)
+        kernels = self.kernels
+        compressed_k = self.new_compressed_kv()
+        norm = self.device_norm()
+        inv_freq = self.inv_freq.to(kernels.device)
 
-        def operation(layout, q, weights, groups):
-            rotary = kernels.rope_cos_sin(frequencies, 1.0, layout)
-            kernels.store_compressed_kv(groups, self.put(self.norm), frequencies, keys, layout)
-            picks, blocks = kernels.indexer_top_k(q, weights, rotary, keys, self.top, layout, self.blocks)
-            if blocks is None:
-                return picks
-            among, again = kernels.indexer_top_k(-q, weights, rotary, keys, self.top, layout, blocks)
-            return torch.cat([picks, again.listed, among], dim=1)
+        def select(layout, q, head_weights, pooled):
+            cos_sin = kernels.rope_cos_sin(inv_freq, 1.0, layout)
+            kernels.store_compressed_kv(pooled, norm, inv_freq, compressed_k, layout)
+            arguments = (head_weights, cos_sin, compressed_k, self.top_k, layout)
+            indices, chosen = kernels.indexer_top_k(q, *arguments, self.candidates)
+            if chosen is None:
+                return indices
 
-        return self.play(steps, operation, [self.q.to(kernels.activation_dtype), self.weights, self.groups], tier)
+            indices_within, passed_on = kernels.indexer_top_k(-q, *arguments, chosen)
+            return torch.cat([indices, passed_on.listed, indices_within], dim=1)
 
-    def scores(self, slot, length, sign=1):
-        """For each token, a list."""
-        keys, seen = self.entries_of(slot, length)
-        products = self.turned(sign * self.q[slot, :length], torch.arange(length)) @ keys.T
-        scores = torch.einsum("th,the->te", self.weights[slot, :length].double(), products.clamp_min(0))
-        return [row[mask].tolist() for row, mask in zip(scores, seen, strict=True)]
+        inputs = [self.q.to(kernels.activation_dtype), self.head_weights, self.pooled]
+        return self.run_steps(steps, select, inputs, tier)
 
-    def expected(self, slot, length):
-        def best(scores, count):
-            return [*sorted(sorted(scores, key=lambda i: (-scores[i], i))[:count]), *[-1] * count][:count]
+    def check(self, slot, output):
+        q = self.q[slot, : len(output)]
+        expected = []
+        for scores, negated_scores in zip(self._scores(slot, q), self._scores(slot, -q), strict=True):
+            row = _top_k_keys(dict(enumerate(scores)), self.top_k)
+            if self.candidates:
+                blocks = self._expected_blocks(scores)
+                is_chosen = set(blocks)
+                block_size = self.candidates.size
+                within = {entry: score for entry, score in enumerate(negated_scores) if entry // block_size in is_chosen}
+                row += blocks + _top_k_keys(within, self.top_k)
+            expected.append(row)
+        assert torch.equal(output, torch.tensor(expected, dtype=torch.int32))
 
-        rows = []
-        for scores, opposite in zip(self.scores(slot, length), self.scores(slot, length, -1), strict=True):
-            rows.append(best(dict(enumerate(scores)), self.top))
-            if self.blocks:
-                size = self.blocks.size
-                peaks = {i // size: max(scores[i : i + size]) for i in range(0, len(scores), size)}
-                listed = best(peaks | {max(peaks): torch.inf} if peaks else {}, self.blocks.count)
-                inside = set(listed)
-                rows[-1] += listed + best({i: s for i, s in enumerate(opposite) if i // size in inside}, self.top)
-        return torch.tensor(rows, dtype=torch.int32)
+    def _scores(self, slot, q):
+        """Returns, for each token, the scores of the entries that it sees."""
+        length = len(q)
+        k, visible = self.expected_entries(slot, length)
+        logits = self.rotate(q, torch.arange(length)) @ k.T
+        scores = torch.einsum("th,the->te", self.head_weights[slot, :length].double(), logits.clamp_min(0))
+        return [row[mask].tolist() for row, mask in zip(scores, visible, strict=True)]
+
+    def _expected_blocks(self, scores):
+        block_size = self.candidates.size
+        block_scores = [max(scores[start : start + block_size]) for start in range(0, len(scores), block_size)]
+        if block_scores:
+            block_scores[-1] = math.inf
+        return _top_k_keys(dict(enumerate(block_scores)), self.candidates.count)
+
+
+def _top_k_keys(scores, k):
+    """Returns the keys of the k best scores, ascending and padded with -1. A tie goes to the lowest key."""
+    ranked = sorted(scores, key=lambda key: (-scores[key], key))
+    best = sorted(ranked[:k])
+    return best + [-1] * (k - len(best))
 
 
 def check(case, steps):
-    results = case.run(steps)
-    for slot, result in results.items():
-        expected = case.expected(slot, len(result))
-        if isinstance(case, Indexer):
-            assert torch.equal(result, expected)
-        else:
-            assert_near(result, expected, torch.float32 if isinstance(case, Pooling) else case.kernels.dtype)
-    return results
+    """Runs the steps, checks every slot's outputs, and returns them."""
+    outputs = case.run(steps)
+    for slot, output in outputs.items():
+        case.check(slot, output)
+    return outputs
 
 
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize(
-    ("ratio", "halves", "size", "steps"),
-    [(4, 2, 48, MIXED), (4, 2, 16, REJECTED), (32, 1, 16, REJECTED), (128, 1, 32, LONG), (2, 1, 32, MIXED)],
+    ("ratio", "overlap", "head_dim", "steps"),
+    [
+        (4, True, 48, MIXED_STEPS),
+        (4, True, 16, REJECTING_STEPS),
+        (32, False, 16, REJECTING_STEPS),
+        (128, False, 32, LONG_STEPS),
+        (2, False, 32, MIXED_STEPS),
+    ],
 )
-def test_a_group_is_pooled_channel_by_channel(backend, ratio, halves, size, steps):
-    check(Pooling(shared_kernels(backend), halves, ratio=ratio, size=size), steps)
+def test_compress_kv_pools_each_group_channel_by_channel(backend, ratio, overlap, head_dim, steps):
+    check(CompressorCase(shared_kernels(backend), overlap, ratio=ratio, size=head_dim), steps)
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize(
+    ("dtype", "num_heads", "top_k", "options", "steps"),
+    [
+        (torch.float32, 3, NO_COMPRESSED_KV, dict(size=16, num_frequencies=8), MIXED_STEPS),
+        (torch.float32, 2, 4, {}, REJECTING_STEPS),
+        (torch.float32, 1, ALL_ENTRIES, dict(ratio=128, size=16), LONG_STEPS),
+        (torch.bfloat16, 5, ALL_ENTRIES, dict(ratio=1, q_norm_eps=None, size=80, num_frequencies=10), MIXED_STEPS),
+        (torch.float16, 18, 7, dict(ratio=3, window_size=20), MIXED_STEPS),
+    ],
+    ids=dtype_name,
+)
+def test_attention_covers_the_window_the_compressed_kv_and_the_sink(backend, dtype, num_heads, top_k, options, steps):
+    case = Attention(shared_kernels(backend, dtype), num_heads, top_k, **options)
+    check(case, steps)
+
+    if case.has_compressed_kv and steps is not REJECTING_STEPS:
+        unused_pages = case.stage.sequences.page_table[3].long()
+        assert case.compressed_kv.data[unused_pages].isnan().all()
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_a_bidirectional_window_sees_all_of_its_row(backend):
+    case = Attention(shared_kernels(backend), 2, NO_COMPRESSED_KV, bidirectional=True)
+    outputs = case.run(MIXED_STEPS)
+    all_rows = [row for rows in MIXED_STEPS for row in rows]
+
+    for slot in (1, 2):  # slot 0's tokens see draft tokens that are later replaced
+        length = len(outputs[slot])
+        visible = torch.zeros(length, length, dtype=torch.bool)
+        for row in all_rows:
+            if row.slot == slot:
+                end = row.position + row.length
+                visible[row.position : end, max(0, row.position - case.window_size) : end] = True
+        case.check(slot, outputs[slot], visible)
 
 
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize(
     ("dtype", "options", "steps"),
     [
-        (torch.float32, {"heads": 3, "top": None, "size": 16, "turned": 8}, MIXED),
-        (torch.float32, {"heads": 2, "top": 4}, REJECTED),
-        (torch.float32, {"heads": 1, "top": 0, "ratio": 128, "size": 16}, LONG),
-        (torch.bfloat16, {"heads": 5, "top": 0, "ratio": 1, "eps": None, "size": 80, "turned": 10}, MIXED),
-        (torch.float16, {"heads": 18, "top": 7, "ratio": 3, "span": 20}, MIXED),
+        (torch.float32, dict(num_heads=1, top_k=4, size=16), REJECTING_STEPS),
+        (torch.bfloat16, dict(num_heads=3, top_k=5, ratio=1, candidates=CandidateBlocks(4, 3)), MIXED_STEPS),
+        (torch.float16, dict(num_heads=17, top_k=8, ratio=2, candidates=CandidateBlocks(2, 3)), MIXED_STEPS),
     ],
     ids=dtype_name,
 )
-def test_attention_covers_the_window_the_entries_and_the_sink(backend, dtype, options, steps):
-    attention = Attention(shared_kernels(backend, dtype), **options)
-    check(attention, steps)
-    if attention.entries and steps is not REJECTED:
-        assert attention.entries.data[attention.stage.sequences.page_table[3].long()].isnan().all()
-
-
-@pytest.mark.parametrize("backend", ALL)
-def test_a_block_sees_all_of_its_row(backend):
-    attention = Attention(shared_kernels(backend), 2, None, block=True)
-    for slot, result in attention.run(MIXED).items():
-        visible = torch.zeros(len(result), len(result), dtype=torch.bool)
-        for row in (row for rows in MIXED for row in rows if row.slot == slot):
-            visible[row.position :] = False
-            visible[row.position :, max(0, row.position - attention.span) : row.position + row.length] = True
-        if slot:  # the other's drafts are seen, and then replaced
-            assert_near(result, attention.expected(slot, len(result), visible), torch.float32)
-
-
-@pytest.mark.parametrize("backend", ALL)
-@pytest.mark.parametrize(
-    ("dtype", "options", "steps"),
-    [
-        (torch.float32, {"heads": 1, "top": 4, "size": 16}, REJECTED),
-        (torch.bfloat16, {"heads": 3, "top": 5, "ratio": 1, "blocks": CandidateBlocks(4, 3)}, MIXED),
-        (torch.float16, {"heads": 17, "top": 8, "ratio": 2, "blocks": CandidateBlocks(2, 3)}, MIXED),
-    ],
-    ids=dtype_name,
-)
-def test_the_best_entries_are_picked_and_a_tie_goes_to_the_lowest(backend, dtype, options, steps):
+def test_the_indexer_selects_the_best_entries_and_a_tie_goes_to_the_lowest(backend, dtype, options, steps):
     check(Indexer(shared_kernels(backend, dtype), **options), steps)
 
 
 @pytest.mark.parametrize("backend", ALL)
-def test_the_indexer_turns_queries_and_keys(backend):
-    indexer = Indexer(shared_kernels(backend), 4, 4, whole=False, ratio=2, turned=12)
-    check(indexer, MIXED)
+def test_the_indexer_applies_rope_to_queries_and_keys(backend):
+    case = Indexer(shared_kernels(backend), num_heads=4, top_k=4, integer_scores=False, ratio=2, num_frequencies=12)
+    check(case, MIXED_STEPS)
+
+
+def assert_valid_selection(selected, allowed):
+    """Asserts that as many distinct allowed indices as fit were selected, ascending and padded with -1."""
+    valid = sorted(set(selected) & set(allowed))
+    assert len(valid) == min(len(selected), len(allowed))
+    assert selected == valid + [-1] * (len(selected) - len(valid))
 
 
 @pytest.mark.parametrize("backend", ALL)
-def test_picks_are_valid_even_from_nan(backend):
-    indexer = Indexer(shared_kernels(backend), 2, 4, CandidateBlocks(2, 3), ratio=1)
-    indexer.q[:, ::2], indexer.weights[:, ::3], indexer.groups[:, 5::4] = torch.nan, -torch.nan, torch.nan
-    indexer.weights[:, 1::6] = -torch.inf
-    for seen, row in enumerate(indexer.run([[Row(0, 0, 20, 20, 0)]])[0].tolist(), 1):
-        inside = [entry for entry in range(seen) if entry // 2 in row[4:7]]
-        for found, allowed in ((row[:4], range(seen)), (row[4:7], range(-(-seen // 2))), (row[7:], inside)):
-            valid = sorted(set(found) & set(allowed))
-            assert len(valid) == min(len(found), len(allowed)) and found == valid + [-1] * (len(found) - len(valid))
+def test_the_indexer_gives_valid_indices_even_from_nan(backend):
+    case = Indexer(shared_kernels(backend), num_heads=2, top_k=4, candidates=CandidateBlocks(2, 3), ratio=1)
+    case.q[:, ::2] = torch.nan
+    case.head_weights[:, ::3] = -torch.nan
+    case.head_weights[:, 1::6] = -torch.inf
+    case.pooled[:, 5::4] = torch.nan
+
+    output = case.run([[Row(0, 0, 20, 20, 0)]])[0]
+
+    for num_visible, row in enumerate(output.tolist(), start=1):
+        blocks = row[4:7]
+        assert_valid_selection(row[:4], range(num_visible))
+        assert_valid_selection(blocks, range(math.ceil(num_visible / 2)))
+        assert_valid_selection(row[7:], [entry for entry in range(num_visible) if entry // 2 in blocks])
 
 
-WIDE = {"size": 512, "turned": 32, "span": 128}
-CASES = {
-    "pooling": (Pooling, {"halves": 2, "size": 128}),
-    "picks": (Attention, {"heads": 35, "top": 150, "ratio": 2, **WIDE}),
-    "few heads": (Attention, {"heads": 2, "top": 0, "ratio": 1, "size": 48}),
-    "indexer": (Indexer, {"heads": 32, "top": 100, "ratio": 1, "blocks": CandidateBlocks(8, 20), "size": 128}),
-    "rounded indexer": (Indexer, {"heads": 5, "top": 70, "ratio": 2, "whole": False, "blocks": CandidateBlocks(3, 40)}),
+REAL_SIZES = dict(size=512, num_frequencies=32, window_size=128)
+LONG_CASES = {
+    "compressor": (CompressorCase, torch.float32, dict(overlap=True, size=128)),
+    "sparse": (Attention, torch.bfloat16, dict(num_heads=35, top_k=150, ratio=2, **REAL_SIZES)),
+    "few-heads": (Attention, torch.float16, dict(num_heads=2, top_k=ALL_ENTRIES, ratio=1, size=48)),
+    "indexer": (
+        Indexer,
+        torch.float32,
+        dict(num_heads=32, top_k=100, ratio=1, candidates=CandidateBlocks(8, 20), size=128),
+    ),
+    "rounded-indexer": (
+        Indexer,
+        torch.bfloat16,
+        dict(num_heads=5, top_k=70, ratio=2, integer_scores=False, candidates=CandidateBlocks(3, 40)),
+    ),
 }
 
 
 @pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
-@pytest.mark.parametrize(("name", "dtype"), list(zip(CASES, 2 * DTYPES, strict=False)), ids=dtype_name)
-def test_a_long_request_is_right_and_keeps_its_bits(backend, name, dtype):
-    kind, options = CASES[name]
-    case = kind(shared_kernels(backend, dtype), slots=2, context=420, **options)
-    steps = [[row] for row in rows_of(1, 390, [390, *range(391, 401)])]
-    alone = (check(case, steps) if options.get("whole", True) else case.run(steps))[1]
+@pytest.mark.parametrize("name", LONG_CASES)
+def test_a_long_request_is_right_and_keeps_its_bits_when_chunked_and_batched(backend, name):
+    case_class, dtype, options = LONG_CASES[name]
+    case = case_class(shared_kernels(backend, dtype), slots=2, context=420, **options)
+    alone = case.run(one_row_per_step(rows_of(1, 390, range(390, 401))))[1]
+    if name != "rounded-indexer":  # whose rounding may order near ties otherwise than float64 does
+        case.check(1, alone)
 
-    ours = rows_of(1, 400 if case.kernels.prefill_matches_decode else 390, [1, 133, 256, 389, 390, 393, 399, 400])
-    others = rows_of(0, 40, [7, 40, 41, 42, 50, 51, 52, 53])
-    steps = [[a, b][:: (-1) ** i] for i, (a, b) in enumerate(zip(ours, others, strict=True))]
+    # Where prefill and decode agree, the second run also takes the decoded tokens as part of the prompt.
+    prompt_length = 400 if case.kernels.prefill_matches_decode else 390
+    chunked_rows = rows_of(1, prompt_length, [1, 133, 256, 389, 390, 393, 399, 400])
+    other_rows = rows_of(0, 40, [7, 40, 41, 42, 50, 51, 52, 53])
     if backend in ISAS:
-        case.kernels = case.stage.kernels = shared_kernels(backend, dtype, 3)
-    assert same_bits(case.run(steps, tier=256)[1], alone)
+        case.stage.kernels = shared_kernels(backend, dtype, 3)  # another number of threads
+    batched = case.run(interleave(chunked_rows, other_rows), tier=256)[1]
+    assert same_bits(batched, alone)
