@@ -103,12 +103,13 @@ class Layer:
             gate_up.weight.swiglu_limit = 0.75
         return Experts(gate_up, down)
 
-    def offload(self, host_kernels):
+    def offload(self, host_kernels, layer_id):
         """Replaces the routed experts with new ones in host memory."""
         self.routed = self._random_experts(
             host_kernels, self.kind, self.num_experts, self.intermediate_size, self.extras
         )
-        gate_up, down = (HostWeight(**vars(weight), kernels=host_kernels) for weight in self.routed.weights)
+        placement = {"kernels": host_kernels, "layer_id": layer_id}
+        gate_up, down = (HostWeight(**vars(weight), **placement) for weight in self.routed.weights)
         self.mixture = replace(self.mixture, up=gate_up, down=down)
 
     def rows(self, num_tokens, popularity=None):
@@ -147,10 +148,8 @@ class Layer:
         """Returns [tokens, experts], with 0 for the experts that a token does not take."""
         moe = self.mixture
         exponentials = x[:, : self.num_experts].double().exp()
-        if moe.softplus:
-            scores = exponentials.log1p().sqrt()
-        else:
-            scores = exponentials / exponentials.sum(1, keepdim=True)
+        softmax = exponentials / exponentials.sum(1, keepdim=True)
+        scores = exponentials.log1p().sqrt() if moe.softplus else softmax
 
         if token_ids is None:
             correction = 0 if moe.correction_bias is None else moe.correction_bias.cpu()

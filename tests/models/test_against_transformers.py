@@ -1,3 +1,5 @@
+"""Every family but DeepSeek against transformers, by the log-probabilities that an engine reports."""
+
 import gc
 from pathlib import Path
 
@@ -13,19 +15,18 @@ from tests.backends import ISAS, TRITON, TRITON_ON_GPU
 from tests.checkpoints import FAMILIES, SMOLLM, write_checkpoint
 from tests.engines import generate, logprob_errors, new_engine, random_prompt
 
-SCORED = SamplingParams(max_tokens=6, seed=0, logprobs=5, prompt_logprobs=5, ignore_eos=True)
-DEEP = ["linear_attention", "linear_attention", "full_attention", "linear_attention"]
-STRETCH = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 256}
+FLOAT32_TOLERANCE = 2e-4
+WITH_LOGPROBS = SamplingParams(max_tokens=6, seed=0, logprobs=5, prompt_logprobs=5, ignore_eos=True)
+SCALED_ROPE = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 256}
+LLAMA3_ROPE = SCALED_ROPE | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 8.0}
 
+# A family, and the settings in which its small random checkpoint differs from the usual one.
 SHAPES = {
     "glm-4.1v": ("glm4v", {}),
     "llama-bias": ("llama", {"attention_bias": True, "hidden_size": 40, "intermediate_size": 53}),
     "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}}),
-    "llama3-rope": (
-        "llama",
-        {"rope_parameters": STRETCH | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 8.0}},
-    ),
-    "qwen3-yarn": ("qwen3", {"rope_parameters": STRETCH | {"rope_type": "yarn"}, "head_dim": 48}),
+    "llama3-rope": ("llama", {"rope_parameters": LLAMA3_ROPE}),
+    "qwen3-yarn": ("qwen3", {"rope_parameters": SCALED_ROPE | {"rope_type": "yarn"}, "head_dim": 48}),
     "qwen3-tied-one-kv": ("qwen3", {"tie_word_embeddings": True, "num_attention_heads": 5, "num_key_value_heads": 1}),
     "qwen3.5-ratio-1-tied": ("qwen3_5", {"linear_num_key_heads": 2, "tie_word_embeddings": True}),
     "qwen3.5-ratio-2-one-kv-sharded": (
@@ -34,8 +35,14 @@ SHAPES = {
     ),
     "qwen3.5-ratio-3-tied": (
         "qwen3_5_multimodal",
-        {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
-        | {"tie_word_embeddings": True, "layer_types": DEEP, "num_attention_heads": 6},
+        {
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 6,
+            "linear_key_head_dim": 32,
+            "tie_word_embeddings": True,
+            "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+            "num_attention_heads": 6,
+        },
     ),
     "qwen3.5-moe-per-expert": ("qwen3_5_moe", {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 40}),
     "qwen3.5-moe-fused": ("qwen3_5_moe_multimodal", {"fused": True, "num_experts": 9, "num_experts_per_tok": 4}),
@@ -45,82 +52,101 @@ SHAPES = {
     "granite-moe-renamed": ("granitemoe", {"fused": True, "tie_word_embeddings": False, "attention_bias": True}),
 }
 
-
-def worst_error(folder, backend, shape):
-    family, settings = SHAPES[shape]
-    model = write_checkpoint(folder, family, **settings)
-    runs = generate(new_engine(folder, backend), [(random_prompt(length, length), SCORED) for length in (70, 1, 9)])
-    return max(logprob_errors(model, *run).max() for run in runs)
-
-
-@pytest.mark.parametrize("backend", ["reference", *ISAS, TRITON_ON_GPU])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_float32_on_odd_shapes(tmp_path, backend, shape):
-    assert worst_error(tmp_path, backend, shape) < 2e-3
-
-
-@pytest.mark.parametrize("backend", [TRITON])
-@pytest.mark.parametrize("shape", ["qwen3.5-ratio-2-one-kv-sharded", "qwen3.5-moe-per-expert"])
-def test_float32_on_a_hybrid_even_without_a_card(tmp_path, backend, shape):
-    assert worst_error(tmp_path, backend, shape) < 2e-3
-
-
-def test_the_family_in_the_docs(tmp_path, monkeypatch):
-    page, example = Path(__file__).parents[2] / "docs" / "adding-a-model.md", {}
-    exec(page.read_text().split("```")[1].removeprefix("python"), example)
-    monkeypatch.setitem(registry.FAMILIES, "Qwen2ForCausalLM", example["build"])
-    monkeypatch.setitem(FAMILIES, "qwen2", ("Qwen2", {}))
-    monkeypatch.setitem(SHAPES, "qwen2", ("qwen2", {}))
-    assert worst_error(tmp_path, "reference", "qwen2") < 2e-3
-
-
-def worst_error_on_real_weights(backend, name=SMOLLM):
-    engine = new_engine(name, backend, dtype="float32", context_length=1024, max_total_tokens=1024)
-    folder = ModelSource(name).require("tokenizer.json").parent
-    text = "The lighthouse keeper counted 1,204 steps.\n\ndef climb(steps):\n    return sum(range(steps))\n" * 6
-    prompt = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json")).encode(text)
-    [run] = generate(engine, [(prompt, SCORED)])
-    del engine
-    gc.collect()  # so that only one copy of the weights is held
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return logprob_errors(model, *run).max()
-
-
-@pytest.mark.hub
-@pytest.mark.parametrize("backend", ISAS[:1])
-def test_float32_on_real_weights(backend):
-    assert worst_error_on_real_weights(backend) < 2e-3
-
-
 REAL_HEADS = {
     "qwen3": {"head_dim": 128},
     "qwen3_5": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
 }
+LONG_PROMPT_LENGTH = 8200
+LONG_OUTPUT_LENGTH = 24
+
+
+def worst_error(folder, backend, shape):
+    """Returns the largest log-probability error of a small random model, over three requests in one batch."""
+    family, settings = SHAPES[shape]
+    model = write_checkpoint(folder, family, **settings)
+    jobs = [(random_prompt(length, seed=length), WITH_LOGPROBS) for length in (70, 1, 9)]
+    runs = generate(new_engine(folder, backend), jobs)
+    return max(logprob_errors(model, *run).max() for run in runs)
+
+
+def worst_error_on_real_weights(backend, name=SMOLLM):
+    folder = ModelSource(name).require("tokenizer.json").parent
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    text = "The lighthouse keeper counted 1,204 steps.\n\ndef climb(steps):\n    return sum(range(steps))\n" * 6
+
+    engine = new_engine(name, backend, dtype="float32", context_length=1024, max_total_tokens=1024)
+    [run] = generate(engine, [(tokenizer.encode(text), WITH_LOGPROBS)])
+    del engine
+    gc.collect()  # so that only one copy of the weights is held
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return logprob_errors(model, *run).max()
 
 
 def long_errors(folder, backend, family, quantization):
-    """Over 8,200 prompt tokens and 24 generated ones, two log-probabilities each, on the same dequantised weights."""
+    """Returns the errors over a long request, two for each token, against transformers on the same rounded weights."""
     shape = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 8400}
     model = write_checkpoint(folder, family, dtype=torch.bfloat16, **shape, **REAL_HEADS[family])
     engine = new_engine(folder, backend, quantization=quantization)
     kernels = engine.runner.kernels
-    for name, tensor in model.named_parameters():
-        if quantization and tensor.dim() == 2:
-            format = (
-                WeightFormat.INT6 if (name, quantization) == ("lm_head.weight", "int4") else WeightFormat(quantization)
-            )
-            tensor.data = dequantize(*kernels.quantize(tensor.data.to(kernels.device, torch.bfloat16), format)).cpu()
+    if quantization:
+        round_matrices(model, kernels, quantization)
 
-    params = SamplingParams(max_tokens=24, seed=0, logprobs=1, prompt_logprobs=1)
-    [run] = generate(engine, [(random_prompt(8200), params)])
+    params = SamplingParams(max_tokens=LONG_OUTPUT_LENGTH, seed=0, logprobs=1, prompt_logprobs=1)
+    [run] = generate(engine, [(random_prompt(LONG_PROMPT_LENGTH), params)])
     return logprob_errors(model.to(kernels.device), *run)
+
+
+def round_matrices(model, kernels, quantization):
+    """Gives a transformers model the weights that the engine gets by quantising."""
+    for name, parameter in model.named_parameters():
+        if parameter.dim() != 2:
+            continue
+        is_int4_head = name == "lm_head.weight" and quantization == "int4"
+        format = WeightFormat.INT6 if is_int4_head else WeightFormat(quantization)
+        values, scales = kernels.quantize(parameter.data.to(kernels.device, torch.bfloat16), format)
+        parameter.data = dequantize(values, scales).cpu()
+
+
+@pytest.mark.parametrize("backend", ["reference", *ISAS, TRITON_ON_GPU])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_float32_matches_on_odd_shapes(tmp_path, backend, shape):
+    assert worst_error(tmp_path, backend, shape) < FLOAT32_TOLERANCE
+
+
+@pytest.mark.parametrize("backend", [TRITON])
+@pytest.mark.parametrize("shape", ["qwen3.5-ratio-2-one-kv-sharded", "qwen3.5-moe-per-expert"])
+def test_a_float32_hybrid_matches_in_triton_even_without_a_gpu(tmp_path, backend, shape):
+    assert worst_error(tmp_path, backend, shape) < FLOAT32_TOLERANCE
+
+
+def test_the_family_in_the_docs_matches(tmp_path, monkeypatch):
+    page = Path(__file__).parents[2] / "docs" / "adding-a-model.md"
+    first_code_block = page.read_text().split("```")[1].removeprefix("python")
+    example = {}
+    exec(first_code_block, example)
+
+    monkeypatch.setitem(registry.FAMILIES, "Qwen2ForCausalLM", example["build"])
+    monkeypatch.setitem(FAMILIES, "qwen2", ("Qwen2", {}))
+    monkeypatch.setitem(SHAPES, "qwen2", ("qwen2", {}))
+    assert worst_error(tmp_path, "reference", "qwen2") < FLOAT32_TOLERANCE
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("backend", ISAS[:1])
+def test_float32_matches_on_real_weights(backend):
+    assert worst_error_on_real_weights(backend) < FLOAT32_TOLERANCE
 
 
 @pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 @pytest.mark.parametrize("family", REAL_HEADS)
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
-def test_narrow_formats_at_real_head_sizes_past_8000_tokens(tmp_path, backend, family, quantization):
+def test_narrow_formats_stay_close_at_real_head_sizes_past_8000_tokens(tmp_path, backend, family, quantization):
     errors = long_errors(tmp_path, backend, family, quantization)
-    # Integer weights may meet 8-bit activations, which add half a percent of noise in each of the ten products.
-    limit = 0.03 if quantization else 0.015
-    assert errors.mean() < limit and errors[-48:].mean() < 1.3 * limit and errors.max() < 0.3
+    decode_errors = errors[-2 * LONG_OUTPUT_LENGTH :]
+
+    # Integer weights may meet 8-bit activations, which add half a percent of noise in each of the ten GEMMs.
+    mean_limit = 0.03 if quantization else 0.015
+    assert errors.mean() < mean_limit
+    assert decode_errors.mean() < 1.3 * mean_limit
+    assert errors.max() < 0.3

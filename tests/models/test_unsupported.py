@@ -19,38 +19,57 @@ from tests.deepseek import write_deepseek
 from tests.engines import new_engine
 
 # Settings of transformers' configs that `ModelConfig.used` need not show.
-TRAINING = {"initializer_range", "attention_dropout", "output_router_logits", "router_aux_loss_coef"}
-TRAINING |= {"router_jitter_noise", "pretraining_tp", "use_cache", "num_nextn_predict_layers"}
-TOKENS = {"pad_token_id", "bos_token_id", "eos_token_id"}
+TRAINING_ONLY = {
+    "initializer_range",
+    "attention_dropout",
+    "output_router_logits",
+    "router_aux_loss_coef",
+    "router_jitter_noise",
+    "pretraining_tp",
+    "use_cache",
+    "num_nextn_predict_layers",
+}
+TOKEN_IDS = {"pad_token_id", "bos_token_id", "eos_token_id"}
 READ_DIRECTLY = {"rope_parameters", "rope_theta", "mlp_only_layers", "compress_rates", "num_experts"}
 INACTIVE = {"max_window_layers"}  # without use_sliding_window
+EXEMPT = TRAINING_ONLY | TOKEN_IDS | READ_DIRECTLY | INACTIVE
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
+    """Returns the folder of a small checkpoint of each family."""
     folders = {family: tmp_path_factory.mktemp(family) for family in (*FAMILIES, "deepseek")}
     for family in FAMILIES:
-        write_checkpoint(folders[family], family, **{"mlp_only_layers": [1]} if family == "qwen3_moe" else {})
+        settings = {"mlp_only_layers": [1]} if family == "qwen3_moe" else {}  # so that it has a dense layer too
+        write_checkpoint(folders[family], family, **settings)
     write_deepseek(folders["deepseek"], "v4")
     return folders
 
 
-def checked(folder, **changes):
+def build_and_check(folder, **changes):
+    """Builds the folder's model in a dry run with these settings changed, checks its config, and returns that."""
     values = json.loads((folder / "config.json").read_text())
     values.get("text_config", values).update(changes)
     config = ModelConfig(values)
-    find_family(config)(config, Loader(shared_kernels("reference"), DummyCheckpoint(Quantization()), dry=True))
+
+    build = find_family(config)
+    build(config, Loader(shared_kernels("reference"), DummyCheckpoint(Quantization()), dry=True))
     refuse_unsupported(config)
     return config
 
 
+def field_names(config):
+    return {field.name for field in dataclasses.fields(config)}
+
+
 @pytest.mark.parametrize("family", [*FAMILIES, "deepseek"])
 def test_every_setting_of_transformers_is_read_or_checked(folders, family):
-    theirs = transformers.AutoConfig.from_pretrained(folders[family]).get_text_config()
-    common = {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
-    settings = {field.name for field in dataclasses.fields(theirs)} - common
+    their_config = transformers.AutoConfig.from_pretrained(folders[family]).get_text_config()
+    settings = field_names(their_config) - field_names(transformers.PreTrainedConfig)
     assert "hidden_act" in settings
-    assert settings - checked(folders[family]).used - TRAINING - TOKENS - READ_DIRECTLY - INACTIVE == set()
+
+    unread = settings - build_and_check(folders[family]).used
+    assert unread - EXEMPT == set()
 
 
 @pytest.mark.parametrize(
@@ -76,7 +95,7 @@ def test_every_setting_of_transformers_is_read_or_checked(folders, family):
 )
 def test_a_setting_that_is_not_computed_is_refused_by_its_key(folders, family, key, value):
     with pytest.raises(LongstrideError, match=f"has {key} ="):
-        checked(folders[family], **{key: value})
+        build_and_check(folders[family], **{key: value})
 
 
 @pytest.mark.parametrize(
@@ -89,7 +108,8 @@ def test_a_setting_that_is_not_computed_is_refused_by_its_key(folders, family, k
     ids=str,
 )
 def test_settings_that_change_nothing_pass(folders, family, settings):
-    assert settings.items() <= checked(folders[family], **settings).values.items()
+    config = build_and_check(folders[family], **settings)
+    assert settings.items() <= config.values.items()
 
 
 def test_an_engine_checks_its_config(tmp_path):

@@ -143,7 +143,9 @@ def test_engram_gates_the_value_by_how_well_a_stream_matches_its_key(backend, nu
     kv = torch.randn(9, num_streams + 1, hidden_size).to(dtype).double()
 
     device_kv = padded(kernels, kv, dtype=kernels.activation_dtype)
-    output = kernels.engram_gate(padded(kernels, x), device_kv, weight.to(kernels.device), eps, device_count(kernels, 9))
+    output = kernels.engram_gate(
+        padded(kernels, x), device_kv, weight.to(kernels.device), eps, device_count(kernels, 9)
+    )
 
     q = F.rms_norm(x.double(), [hidden_size], eps=eps)
     k = F.rms_norm(kv[:, :num_streams], [hidden_size], eps=eps)

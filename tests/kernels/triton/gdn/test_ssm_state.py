@@ -7,7 +7,7 @@ import torch
 
 from longstride.kernels.layout import Row
 from tests.backends import shared_kernels
-from tests.kernels.test_gdn import Recurrence
+from tests.kernels.ops.test_gdn import DeltaRuleCase
 
 pytestmark = pytest.mark.gpu
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.needs_gpu
 @pytest.mark.parametrize("shape", [(1, 2, 32, 16), (1, 1, 256, 256)], ids=str)
 def test_a_slots_state_may_lie_past_2_to_the_31_elements(shape):
-    layer = Recurrence(shared_kernels("triton", torch.bfloat16), *shape)
+    layer = DeltaRuleCase(shared_kernels("triton", torch.bfloat16), *shape)
     slot = 3
     slot_stride = 2**31 // slot // 16 * 16 + 16
     storage = torch.empty(slot + 1, slot_stride, device=layer.stage.kernels.device)

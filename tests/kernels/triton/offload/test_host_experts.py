@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 import torch
 
-from longstride.kernels.offload import HostWeight
 from longstride.kernels.ops.hyper_connections import HostTable
 from longstride.kernels.weights import RMSNorm, WeightFormat
 from tests.backends import GPU, ISAS, shared_kernels
@@ -29,15 +28,8 @@ def offloaded_layer(kernels, layer_id=0, extras=()):
     """Returns a layer on the GPU whose routed experts are replaced by ones on the host."""
     cpu_kernels = shared_kernels("cpu")
     layer = Layer(kernels, FLOAT32, NUM_EXPERTS, hidden=HIDDEN_SIZE, width=INTERMEDIATE_SIZE, extras=extras)
+    layer.offload(cpu_kernels, layer_id)
     layer.kernels = cpu_kernels
-
-    def offload(weight):
-        host_weight = HostWeight(**vars(weight), kernels=cpu_kernels, layer_id=layer_id)
-        layer.exact[id(host_weight)] = layer.exact[id(weight)]
-        return host_weight
-
-    gate_up, down = layer._pair(FLOAT32, NUM_EXPERTS, INTERMEDIATE_SIZE, extras)
-    layer.mixture = replace(layer.mixture, up=offload(gate_up), down=offload(down))
     if "table" in extras:
         hash_table = torch.randint(NUM_EXPERTS, (VOCAB_SIZE, 2), dtype=torch.int32, device=kernels.device)
         layer.mixture = replace(layer.mixture, softplus=True, hash_table=hash_table)

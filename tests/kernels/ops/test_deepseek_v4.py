@@ -46,15 +46,15 @@ LONG_STEPS = one_row_per_step(rows_of(0, 127, [70, 127, 128, 131]))
 class Case:
     """Random inputs for every position of every slot. A draft token that is later rejected gets other inputs."""
 
-    def __init__(self, kernels, slots=4, context=160, size=32, num_frequencies=4, ratio=4):
-        self.stage = Stage(kernels, slots, context)
-        self.num_slots = slots
-        self.max_model_len = context
-        self.head_dim = size
+    def __init__(self, kernels, num_slots=4, max_model_len=160, head_dim=32, num_frequencies=4, ratio=4):
+        self.stage = Stage(kernels, num_slots, max_model_len)
+        self.num_slots = num_slots
+        self.max_model_len = max_model_len
+        self.head_dim = head_dim
         self.ratio = ratio
         self.inv_freq = 100 ** -(torch.arange(num_frequencies) / num_frequencies)
-        self.norm = RMSNorm(1 + 0.3 * torch.randn(size), 1e-6)
-        self.pooled = self.random(size)  # the input of `store_compressed_kv`
+        self.norm = RMSNorm(1 + 0.3 * torch.randn(head_dim), 1e-6)
+        self.pooled = self.random(head_dim)  # the input of `store_compressed_kv`
 
     @property
     def kernels(self):
@@ -171,7 +171,7 @@ class CompressorCase(Case):
         return torch.cat([shifted, second_halves], dim=1)
 
 
-class Attention(Case):
+class SparseMlaCase(Case):
     """Inputs of `sparse_mla`. `top_k` is a number of random entries for each token, ALL_ENTRIES or NO_COMPRESSED_KV."""
 
     def __init__(self, kernels, num_heads, top_k, q_norm_eps=1e-6, window_size=8, bidirectional=False, **options):
@@ -243,10 +243,10 @@ class Attention(Case):
         assert_near(output, self.rotate(weights @ kv, -positions), self.kernels.dtype)
 
 
-class Indexer(Case):
+class IndexerCase(Case):
     """Inputs of `indexer_top_k`.
 
-    With `integer_scores`, all numbers are small integers, so scores are exact and often tie, at zeros of both signs too.
+    With `integer_scores`, inputs are small integers, so scores are exact and often tie, at zeros of both signs too.
     With `candidates`, an output row holds the top-k indices, the chosen blocks, and the top-k indices within those
     blocks for the negated queries.
     """
@@ -293,7 +293,9 @@ class Indexer(Case):
                 blocks = self._expected_blocks(scores)
                 is_chosen = set(blocks)
                 block_size = self.candidates.size
-                within = {entry: score for entry, score in enumerate(negated_scores) if entry // block_size in is_chosen}
+                within = {
+                    entry: score for entry, score in enumerate(negated_scores) if entry // block_size in is_chosen
+                }
                 row += blocks + _top_k_keys(within, self.top_k)
             expected.append(row)
         assert torch.equal(output, torch.tensor(expected, dtype=torch.int32))
@@ -321,7 +323,7 @@ def _top_k_keys(scores, k):
     return best + [-1] * (k - len(best))
 
 
-def check(case, steps):
+def run_and_check(case, steps):
     """Runs the steps, checks every slot's outputs, and returns them."""
     outputs = case.run(steps)
     for slot, output in outputs.items():
@@ -341,24 +343,30 @@ def check(case, steps):
     ],
 )
 def test_compress_kv_pools_each_group_channel_by_channel(backend, ratio, overlap, head_dim, steps):
-    check(CompressorCase(shared_kernels(backend), overlap, ratio=ratio, size=head_dim), steps)
+    run_and_check(CompressorCase(shared_kernels(backend), overlap, ratio=ratio, head_dim=head_dim), steps)
 
 
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize(
     ("dtype", "num_heads", "top_k", "options", "steps"),
     [
-        (torch.float32, 3, NO_COMPRESSED_KV, dict(size=16, num_frequencies=8), MIXED_STEPS),
+        (torch.float32, 3, NO_COMPRESSED_KV, {"head_dim": 16, "num_frequencies": 8}, MIXED_STEPS),
         (torch.float32, 2, 4, {}, REJECTING_STEPS),
-        (torch.float32, 1, ALL_ENTRIES, dict(ratio=128, size=16), LONG_STEPS),
-        (torch.bfloat16, 5, ALL_ENTRIES, dict(ratio=1, q_norm_eps=None, size=80, num_frequencies=10), MIXED_STEPS),
-        (torch.float16, 18, 7, dict(ratio=3, window_size=20), MIXED_STEPS),
+        (torch.float32, 1, ALL_ENTRIES, {"ratio": 128, "head_dim": 16}, LONG_STEPS),
+        (
+            torch.bfloat16,
+            5,
+            ALL_ENTRIES,
+            {"ratio": 1, "q_norm_eps": None, "head_dim": 80, "num_frequencies": 10},
+            MIXED_STEPS,
+        ),
+        (torch.float16, 18, 7, {"ratio": 3, "window_size": 20}, MIXED_STEPS),
     ],
     ids=dtype_name,
 )
 def test_attention_covers_the_window_the_compressed_kv_and_the_sink(backend, dtype, num_heads, top_k, options, steps):
-    case = Attention(shared_kernels(backend, dtype), num_heads, top_k, **options)
-    check(case, steps)
+    case = SparseMlaCase(shared_kernels(backend, dtype), num_heads, top_k, **options)
+    run_and_check(case, steps)
 
     if case.has_compressed_kv and steps is not REJECTING_STEPS:
         unused_pages = case.stage.sequences.page_table[3].long()
@@ -367,7 +375,7 @@ def test_attention_covers_the_window_the_compressed_kv_and_the_sink(backend, dty
 
 @pytest.mark.parametrize("backend", ALL)
 def test_a_bidirectional_window_sees_all_of_its_row(backend):
-    case = Attention(shared_kernels(backend), 2, NO_COMPRESSED_KV, bidirectional=True)
+    case = SparseMlaCase(shared_kernels(backend), 2, NO_COMPRESSED_KV, bidirectional=True)
     outputs = case.run(MIXED_STEPS)
     all_rows = [row for rows in MIXED_STEPS for row in rows]
 
@@ -385,20 +393,20 @@ def test_a_bidirectional_window_sees_all_of_its_row(backend):
 @pytest.mark.parametrize(
     ("dtype", "options", "steps"),
     [
-        (torch.float32, dict(num_heads=1, top_k=4, size=16), REJECTING_STEPS),
-        (torch.bfloat16, dict(num_heads=3, top_k=5, ratio=1, candidates=CandidateBlocks(4, 3)), MIXED_STEPS),
-        (torch.float16, dict(num_heads=17, top_k=8, ratio=2, candidates=CandidateBlocks(2, 3)), MIXED_STEPS),
+        (torch.float32, {"num_heads": 1, "top_k": 4, "head_dim": 16}, REJECTING_STEPS),
+        (torch.bfloat16, {"num_heads": 3, "top_k": 5, "ratio": 1, "candidates": CandidateBlocks(4, 3)}, MIXED_STEPS),
+        (torch.float16, {"num_heads": 17, "top_k": 8, "ratio": 2, "candidates": CandidateBlocks(2, 3)}, MIXED_STEPS),
     ],
     ids=dtype_name,
 )
 def test_the_indexer_selects_the_best_entries_and_a_tie_goes_to_the_lowest(backend, dtype, options, steps):
-    check(Indexer(shared_kernels(backend, dtype), **options), steps)
+    run_and_check(IndexerCase(shared_kernels(backend, dtype), **options), steps)
 
 
 @pytest.mark.parametrize("backend", ALL)
 def test_the_indexer_applies_rope_to_queries_and_keys(backend):
-    case = Indexer(shared_kernels(backend), num_heads=4, top_k=4, integer_scores=False, ratio=2, num_frequencies=12)
-    check(case, MIXED_STEPS)
+    case = IndexerCase(shared_kernels(backend), num_heads=4, top_k=4, integer_scores=False, ratio=2, num_frequencies=12)
+    run_and_check(case, MIXED_STEPS)
 
 
 def assert_valid_selection(selected, allowed):
@@ -410,7 +418,7 @@ def assert_valid_selection(selected, allowed):
 
 @pytest.mark.parametrize("backend", ALL)
 def test_the_indexer_gives_valid_indices_even_from_nan(backend):
-    case = Indexer(shared_kernels(backend), num_heads=2, top_k=4, candidates=CandidateBlocks(2, 3), ratio=1)
+    case = IndexerCase(shared_kernels(backend), num_heads=2, top_k=4, candidates=CandidateBlocks(2, 3), ratio=1)
     case.q[:, ::2] = torch.nan
     case.head_weights[:, ::3] = -torch.nan
     case.head_weights[:, 1::6] = -torch.inf
@@ -425,20 +433,20 @@ def test_the_indexer_gives_valid_indices_even_from_nan(backend):
         assert_valid_selection(row[7:], [entry for entry in range(num_visible) if entry // 2 in blocks])
 
 
-REAL_SIZES = dict(size=512, num_frequencies=32, window_size=128)
+REAL_SIZES = {"head_dim": 512, "num_frequencies": 32, "window_size": 128}
 LONG_CASES = {
-    "compressor": (CompressorCase, torch.float32, dict(overlap=True, size=128)),
-    "sparse": (Attention, torch.bfloat16, dict(num_heads=35, top_k=150, ratio=2, **REAL_SIZES)),
-    "few-heads": (Attention, torch.float16, dict(num_heads=2, top_k=ALL_ENTRIES, ratio=1, size=48)),
+    "compressor": (CompressorCase, torch.float32, {"overlap": True, "head_dim": 128}),
+    "sparse": (SparseMlaCase, torch.bfloat16, dict(num_heads=35, top_k=150, ratio=2, **REAL_SIZES)),
+    "few-heads": (SparseMlaCase, torch.float16, {"num_heads": 2, "top_k": ALL_ENTRIES, "ratio": 1, "head_dim": 48}),
     "indexer": (
-        Indexer,
+        IndexerCase,
         torch.float32,
-        dict(num_heads=32, top_k=100, ratio=1, candidates=CandidateBlocks(8, 20), size=128),
+        {"num_heads": 32, "top_k": 100, "ratio": 1, "candidates": CandidateBlocks(8, 20), "head_dim": 128},
     ),
     "rounded-indexer": (
-        Indexer,
+        IndexerCase,
         torch.bfloat16,
-        dict(num_heads=5, top_k=70, ratio=2, integer_scores=False, candidates=CandidateBlocks(3, 40)),
+        {"num_heads": 5, "top_k": 70, "ratio": 2, "integer_scores": False, "candidates": CandidateBlocks(3, 40)},
     ),
 }
 
@@ -447,7 +455,7 @@ LONG_CASES = {
 @pytest.mark.parametrize("name", LONG_CASES)
 def test_a_long_request_is_right_and_keeps_its_bits_when_chunked_and_batched(backend, name):
     case_class, dtype, options = LONG_CASES[name]
-    case = case_class(shared_kernels(backend, dtype), slots=2, context=420, **options)
+    case = case_class(shared_kernels(backend, dtype), num_slots=2, max_model_len=420, **options)
     alone = case.run(one_row_per_step(rows_of(1, 390, range(390, 401))))[1]
     if name != "rounded-indexer":  # whose rounding may order near ties otherwise than float64 does
         case.check(1, alone)

@@ -60,7 +60,7 @@ class ConvCase:
         assert torch.equal(self.state(slot).cpu(), x.T[-CONV_HISTORY:])
 
 
-class Recurrence:
+class DeltaRuleCase:
     """Random inputs of `gated_delta_rule`."""
 
     def __init__(self, kernels, num_k_heads=1, num_v_heads=2, head_k_dim=32, head_v_dim=16):
@@ -132,7 +132,7 @@ class Recurrence:
         return output[0], state[0]
 
 
-both_ops = pytest.mark.parametrize("case_class", [ConvCase, Recurrence])
+both_ops = pytest.mark.parametrize("case_class", [ConvCase, DeltaRuleCase])
 
 
 @pytest.mark.parametrize("backend", ALL)
@@ -167,7 +167,7 @@ def test_other_head_shapes_and_dtypes(backend, dtype, shape):
         [Row(3, 0, 70, 70, 0), Row(0, 0, 2, 2, 0)],
         [Row(0, 2, 5, 2, 0), Row(1, 0, 9, 9, 0), Row(3, 70, 1, 70, 0)],
     ]
-    for case in (Recurrence(kernels, *shape), ConvCase(kernels, num_channels=300)):
+    for case in (DeltaRuleCase(kernels, *shape), ConvCase(kernels, num_channels=300)):
         for slot, output in case.run(steps).items():
             case.check(slot, output)
 
@@ -176,7 +176,7 @@ def test_other_head_shapes_and_dtypes(backend, dtype, shape):
 @pytest.mark.parametrize("prompt_length", [150, 90])
 def test_a_text_that_repeats_one_token_stays_accurate(backend, prompt_length):
     """Equal keys with no decay are the worst case for the chunked scan's triangular solve."""
-    case = Recurrence(shared_kernels(backend))
+    case = DeltaRuleCase(shared_kernels(backend))
     for x in case.inputs.values():
         x[:] = x[:, :1].clone()
     case.inputs["b"][:] = 6
@@ -218,7 +218,7 @@ def test_verify_rows_with_every_accepted_count_match_decode_and_prefill(backend,
 @pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 @pytest.mark.parametrize("shape", [(2, 4, 128, 128), (2, 6, 16, 48)], ids=str)
 def test_verify_rows_at_other_head_shapes(backend, shape):
-    case = Recurrence(shared_kernels(backend, torch.bfloat16), *shape)
+    case = DeltaRuleCase(shared_kernels(backend, torch.bfloat16), *shape)
     check_verify_rows(case, [3, 0, 2], EVERY_ACCEPTED_COUNT)
 
 
