@@ -102,13 +102,16 @@ def test_float32_matches_in_triton_even_without_a_gpu(tmp_path, backend, version
 @pytest.mark.parametrize(
     ("dtype", "quantized", "median_limit", "p95_limit"),
     [
-        pytest.param(torch.bfloat16, False, 0.05, 9.1, id="bfloat16"),
-        pytest.param(torch.float32, True, 0.03, 9.2, id="mxfp4"),
-        pytest.param(torch.bfloat16, True, 0.2, 9.3, id="e4m3-activations"),
+        pytest.param(torch.bfloat16, False, 0.05, 0.45, id="bfloat16"),
+        pytest.param(torch.float32, True, 0.03, 0.55, id="mxfp4"),
+        pytest.param(torch.bfloat16, True, 0.2, 1.4, id="e4m3-activations"),
     ],
 )
 def test_narrow_formats_stay_close(tmp_path, backend, version, dtype, quantized, median_limit, p95_limit):
-    """Rounding now and then flips a choice of experts or entries, so quantiles are bounded and the maximum is not."""
+    """Rounding now and then flips a choice of experts or entries, so quantiles are bounded and the maximum is not.
+
+    On a CPU, the 95th percentiles of the worse version are 0.24, 0.31 and 0.82.
+    """
     oracle = write_with_oracle(tmp_path, version, quantized=quantized, dtype=dtype)
     errors = measure_errors(oracle, new_engine(tmp_path, backend), [LONG_JOB])
 
@@ -142,7 +145,7 @@ def test_tensor_parallelism_matches(tmp_path, version, tp_size, quantized):
 
     if quantized:
         assert errors.median() < 0.03
-        assert errors.quantile(0.95) < 9.2
+        assert errors.quantile(0.95) < 0.55
     else:
         assert errors.max() < FLOAT32_TOLERANCE
 
