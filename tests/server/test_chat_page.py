@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from longstride.frontend import front_end as pipeline
-from longstride.server import reply
+from longstride.server.common import reply
 from tests.frontend.agents import Director
 from tests.server.browser import CHROMIUM, Tab, browser_process
 from tests.server.running import Brake, server_thread

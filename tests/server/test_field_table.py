@@ -17,11 +17,11 @@ from pydantic import ValidationError
 from typing_extensions import get_type_hints, is_typeddict
 
 from longstride.errors import RequestError
-from longstride.server.anthropic_body import MessagesBody, thinking_signature
-from longstride.server.bodies import ChatBody, CompletionBody
-from longstride.server.field_table import SECTIONS, Verdict, check_fields
-from longstride.server.generate import GenerateBody
-from longstride.server.responses_body import ResponsesBody
+from longstride.server.anthropic.protocol import MessagesBody, thinking_signature
+from longstride.server.common.field_table import SECTIONS, Verdict, check_fields
+from longstride.server.native.routes import GenerateBody
+from longstride.server.openai.protocol import ChatBody, CompletionBody
+from longstride.server.responses.protocol import ResponsesBody
 
 SDK_REQUESTS = [
     ("completions", completion_create_params.CompletionCreateParamsStreaming),

@@ -9,9 +9,9 @@ from openai.types.chat import ChatCompletionChunk
 
 from longstride.engine.protocol import EngineError, EngineOutput, ErrorCode
 from longstride.frontend.output_state import OutputDelta, OutputState
-from longstride.server.anthropic_body import MessagesBody
-from longstride.server.bodies import ChatBody, CompletionBody
-from longstride.server.openai import ChatWording, CompletionWording
+from longstride.server.anthropic.protocol import MessagesBody
+from longstride.server.openai.formatter import ChatWording, CompletionWording
+from longstride.server.openai.protocol import ChatBody, CompletionBody
 from tests.frontend.agents import xml_call
 
 USER = {"role": "user", "content": "the fox"}

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from longstride.bench.client import Client, Exchange
-from longstride.server import client, reply
+from longstride.server.common import client, reply
 from tests.server.running import PATIENCE, Brake, wait_until
 
 MESSAGES = [{"role": "user", "content": "a"}]

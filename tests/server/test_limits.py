@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from longstride.errors import RequestError
 from longstride.server import body_limits as intake
-from longstride.server import client
 from longstride.server import output_queue as mailbox
+from longstride.server.common import client
 from tests.server.running import PATIENCE, Brake, wait_until
 
 ROUTE = "/v1/completions"

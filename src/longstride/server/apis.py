@@ -6,15 +6,19 @@ from fastapi import FastAPI, Response
 
 from longstride.errors import RequestError
 from longstride.frontend.front_end import FrontEnd
-from longstride.server import anthropic, openai
-from longstride.server.anthropic import MessagesWording
-from longstride.server.anthropic_body import MessagesBody
-from longstride.server.bodies import ChatBody, CompletionBody
+from longstride.server.anthropic import formatter as anthropic
+from longstride.server.anthropic.formatter import MessagesWording
+from longstride.server.anthropic.protocol import MessagesBody
+from longstride.server.common.encoding import Json, json_response
+from longstride.server.common.reply import Reply
 from longstride.server.engine_thread import EngineThread
-from longstride.server.openai import ChatWording, CompletionWording
-from longstride.server.reply import Json, Reply, json_response
-from longstride.server.responses import ResponsesWording
-from longstride.server.responses_body import ResponsesBody
+from longstride.server.native import routes as native
+from longstride.server.native import tokenization
+from longstride.server.openai import formatter as openai
+from longstride.server.openai.formatter import ChatWording, CompletionWording
+from longstride.server.openai.protocol import ChatBody, CompletionBody
+from longstride.server.responses.formatter import ResponsesWording
+from longstride.server.responses.protocol import ResponsesBody
 from longstride.server.tenant import Tenant
 
 
@@ -55,6 +59,9 @@ def add_routes(app: FastAPI, pipeline: FrontEnd, engine: EngineThread, model_nam
     @app.post("/v1/messages/count_tokens")
     def count_tokens(body: MessagesBody) -> Response:
         return json_response({"input_tokens": len(pipeline.render(body.chat(), any_length=True).token_ids)})
+
+    native.add_routes(app, pipeline, engine)
+    tokenization.add_routes(app, pipeline)
 
 
 def error_body_for(path: str, message: str, status: int, param: str | None = None, code: str | None = None) -> Json:

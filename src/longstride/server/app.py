@@ -7,13 +7,13 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 
 from longstride.frontend.front_end import FrontEnd
-from longstride.server import apis, chat_page, generate, operations, tokens
+from longstride.server import apis, chat_page, operations
 from longstride.server.body_limits import BodyLanes, JsonRoute
+from longstride.server.common.encoding import Json
 from longstride.server.engine_thread import EngineThread
 from longstride.server.error_handlers import EXPECTED, refusal
 from longstride.server.middleware import OPEN_PATHS, Gate
 from longstride.server.origins import HostMiddleware, OriginMiddleware
-from longstride.server.reply import Json
 from longstride.server.request_ids import RequestIdMiddleware
 from longstride.server.request_logger import RequestLogger
 from longstride.server.settings import ServerSettings
@@ -56,8 +56,6 @@ class App(FastAPI):
             self.state.request_logger = logger
         self.router.route_class = JsonRoute
         apis.add_routes(self, pipeline, engine, settings.model_names[0])
-        generate.add_routes(self, pipeline, engine)
-        tokens.add_routes(self, pipeline)
         operations.add_routes(self, pipeline, engine, pulse, settings)
         if settings.webui:
             chat_page.add_routes(self)

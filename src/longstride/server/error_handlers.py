@@ -7,8 +7,8 @@ from starlette.exceptions import HTTPException
 
 from longstride.errors import GenerationError, RequestError
 from longstride.server.apis import error_body_for
+from longstride.server.common.encoding import json_response
 from longstride.server.engine_thread import EngineStopped, QueueFull
-from longstride.server.reply import json_response
 
 EXPECTED = (
     RequestError,

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AliasChoices, AliasPath, BaseModel, ConfigDict, Field, model_validator
 
-from longstride.server.field_table import check_fields
+from longstride.server.common.field_table import check_fields
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # a million bad items would otherwise make a million errors

@@ -12,10 +12,10 @@ from starlette.exceptions import HTTPException
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.frontend.front_end import FrontEnd
+from longstride.server.common.encoding import Json, json_response
 from longstride.server.engine_thread import EngineThread
 from longstride.server.json_object import Strict
 from longstride.server.metrics import new_registry
-from longstride.server.reply import Json, json_response
 from longstride.server.settings import ServerSettings
 from longstride.server.stats_logger import StatsLogger
 

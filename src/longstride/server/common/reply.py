@@ -1,12 +1,10 @@
 """Runs a request's answers for as long as its client stays, and sends them whole or as server-sent events."""
 
 import asyncio
-import io
-import json
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, nullcontext
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
@@ -14,12 +12,12 @@ from starlette.types import Receive, Scope, Send
 
 from longstride.errors import GenerationError, RequestError
 from longstride.frontend.output_state import OutputDelta, OutputState
-from longstride.server.client import Client
+from longstride.server.common.client import Client
+from longstride.server.common.encoding import Json, json_response
 from longstride.server.engine_thread import EngineStopped, EngineThread
 from longstride.server.output_queue import OutputQueue
 from longstride.server.request_logger import RequestLogger
 
-Json = dict[str, Any]
 T = TypeVar("T")
 
 KEEP_ALIVE_SECONDS = 5.0  # a stream is silent for at most twice this long
@@ -30,9 +28,6 @@ _EVENT_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # nginx would otherwise hold the opening and the keep-alives back
 )
-
-# ASCII output can carry any Python string, a lone surrogate quoted in an error included.
-_ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 
 class ResponseFormatter(Protocol):
@@ -46,25 +41,6 @@ class ResponseFormatter(Protocol):
     def closing(self) -> str: ...
     def keep_alive(self) -> str: ...
     def failure(self, message: str, status: int) -> str: ...
-
-
-def event(data: Json) -> str:
-    return f"data: {_dumps(data)}\n\n"
-
-
-def json_response(data: Json | list[Json], status: int = 200) -> Response:
-    return Response(_dumps(data), status, media_type="application/json")
-
-
-def _dumps(data: Json | list[Json]) -> str:
-    """What is worded off the event loop may be huge, and the quick encoder would hold the GIL throughout."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        text = io.StringIO()
-        text.writelines(_ENCODER.iterencode(data))
-        return text.getvalue()
-    return _ENCODER.encode(data)
 
 
 class Reply(Response):

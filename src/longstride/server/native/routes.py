@@ -11,11 +11,12 @@ from longstride.engine.protocol import TokenLogprobs
 from longstride.errors import RequestError
 from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.output_state import OutputDelta, OutputState
+from longstride.server.common.encoding import Json, event
+from longstride.server.common.reply import Reply
+from longstride.server.common.sampling_request import SamplingBody, joined_salt
 from longstride.server.engine_thread import EngineThread
 from longstride.server.json_object import Items, Strict
-from longstride.server.openai import KEEP_ALIVE, error_body, meta_info, new_id
-from longstride.server.reply import Json, Reply, event
-from longstride.server.sampling_body import SamplingBody, joined_salt
+from longstride.server.openai.formatter import KEEP_ALIVE, error_body, meta_info, new_id
 from longstride.server.tenant import Tenant
 
 _DONE = "data: [DONE]\n\n"

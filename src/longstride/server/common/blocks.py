@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.frontend.parsers.parts import Kind
-from longstride.server.openai import new_id
-from longstride.server.reply import Json, event
+from longstride.server.common.encoding import Json, event
+from longstride.server.openai.formatter import new_id
 
 
 @dataclass

@@ -12,8 +12,8 @@ from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.frontend.parsers.parts import tool_calls
 from longstride.frontend.tokenizer import Tokenizer
-from longstride.server.bodies import ChatBody, CompletionBody, OpenAIBody
-from longstride.server.reply import Json, event
+from longstride.server.common.encoding import Json, event
+from longstride.server.openai.protocol import ChatBody, CompletionBody, OpenAIBody
 
 KEEP_ALIVE = "\n"  # not a comment, which some benchmark clients would parse as JSON
 _DONE = "data: [DONE]\n\n"

@@ -4,9 +4,9 @@ from pydantic_core import from_json
 
 from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.frontend.schemas.json_values import plain_json
-from longstride.server.anthropic_body import MessagesBody, thinking_signature
-from longstride.server.blocks import Block, BlockWording
-from longstride.server.reply import Json
+from longstride.server.anthropic.protocol import MessagesBody, thinking_signature
+from longstride.server.common.blocks import Block, BlockWording
+from longstride.server.common.encoding import Json
 
 _ERRORS = {
     401: "authentication_error",

@@ -9,8 +9,8 @@ from longstride.config.sampling_params import MAX_BIASES, MAX_REGEX_CHARACTERS, 
 from longstride.errors import RequestError
 from longstride.frontend.schemas.inspection import LENIENT, Schema
 from longstride.frontend.schemas.json_values import parse_json
+from longstride.server.common.encoding import Json
 from longstride.server.json_object import Items, Strict, spelled
-from longstride.server.reply import Json
 
 _LLAMA_CPP_PENALTY_WINDOW = 64
 _ESCAPES = {ord(mark): f"\\{mark}" for mark in r"\.+*?()|[]{}^$"}

@@ -11,10 +11,10 @@ from longstride.frontend.chat.content_parts import text_parts, tool_result_parts
 from longstride.frontend.chat.request import Chat
 from longstride.frontend.schemas.json_values import plain_json
 from longstride.frontend.tools import read_tools
-from longstride.server.bodies import ConversationBody, effort_variables
+from longstride.server.common.encoding import Json
+from longstride.server.common.tool_records import record_text
 from longstride.server.json_object import Items
-from longstride.server.reply import Json
-from longstride.server.tool_records import record_text
+from longstride.server.openai.protocol import ConversationBody, effort_variables
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _BOOKKEEPING = ("type", "id", "call_id", "caller", "execution", "fingerprint")

@@ -9,10 +9,10 @@ from longstride.config.sampling_params import SamplingParams
 from longstride.errors import RequestError
 from longstride.frontend.chat.request import Chat, with_enable_thinking
 from longstride.frontend.tools import Tools, read_tools
-from longstride.server.field_table import is_harmless
+from longstride.server.common.encoding import Json
+from longstride.server.common.field_table import is_harmless
+from longstride.server.common.sampling_request import SamplingBody
 from longstride.server.json_object import Items, Strict, spelled
-from longstride.server.reply import Json
-from longstride.server.sampling_body import SamplingBody
 
 MAX_ANSWERS = 2048
 MAX_REQUEST_ID_CHARACTERS = 256  # every event repeats it

@@ -8,9 +8,9 @@ from pydantic import Field
 from longstride.errors import RequestError
 from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.tokenizer import Tokenizer
-from longstride.server.bodies import ChatBody
+from longstride.server.common.encoding import Json, json_response
 from longstride.server.json_object import Items, Strict, spelled
-from longstride.server.reply import Json, json_response
+from longstride.server.openai.protocol import ChatBody
 
 
 class TokenizeBody(ChatBody):

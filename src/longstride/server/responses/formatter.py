@@ -8,11 +8,11 @@ from itertools import count
 from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.frontend.schemas.json_values import parse_json
 from longstride.frontend.tokenizer import Tokenizer
-from longstride.server.blocks import Block, BlockWording
-from longstride.server.openai import TokenFormatter
-from longstride.server.reply import Json
-from longstride.server.responses_body import ResponsesBody
-from longstride.server.text_logprobs import TextLogprobs
+from longstride.server.common.blocks import Block, BlockWording
+from longstride.server.common.encoding import Json
+from longstride.server.openai.formatter import TokenFormatter
+from longstride.server.responses.protocol import ResponsesBody
+from longstride.server.responses.text_logprobs import TextLogprobs
 
 # For each type of item: the name of its events, and the key that has its text.
 _STREAMS = {

@@ -1,0 +1,1 @@
+"""What the HTTP APIs share: the field table, request fields, logprobs, content blocks and streaming."""
