@@ -33,7 +33,8 @@ from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.weights import Weight, WeightFormat
-from longstride.models.layers import Layer, MergedLinear
+from longstride.models.layers.base import Layer
+from longstride.models.layers.linear import MergedLinear
 from longstride.platform.cores import usable_cores
 from longstride.startup.build import build_engine
 

@@ -12,7 +12,7 @@ from longstride.cli import main
 from longstride.engine.engine import Engine
 from longstride.frontend.tokenizer import Tokenizer
 from longstride.models import qwen3_5
-from longstride.models.rope import read_rope
+from longstride.models.layers.rope import read_rope
 from tests.checkpoint.writers import fp8_blocks, gptq, quantize_folder
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.deepseek import write_deepseek

@@ -7,7 +7,7 @@ import pytest
 from longstride import LLM, LongstrideError, SamplingParams
 from longstride.checkpoint.config import ModelConfig
 from longstride.config.options import EngineOptions
-from longstride.models.rope import read_rope
+from longstride.models.layers.rope import read_rope
 from longstride.startup.model_files import ModelFiles
 from tests.checkpoints import edit_json
 from tests.frontend.vocabularies import save, sentencepiece, write_model

@@ -17,7 +17,7 @@ from longstride.errors import LongstrideError
 from longstride.frontend.request_builder import RequestBuilder
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.weights import WeightFormat
-from longstride.models.moe import MoE
+from longstride.models.layers.moe import MoE
 
 STEPS = 32
 

@@ -13,7 +13,7 @@ from longstride.kernels.ops.core import Kernels
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.mlp import MLP
-from longstride.models.rope import Rope
+from longstride.models.layers.rope import Rope
 
 
 class DecoderNames(NamedTuple):
@@ -41,7 +41,7 @@ MixerFactory = Callable[[int, str], Layer]
 MlpFactory = Callable[[ModelBuilder, int, str], Layer]
 
 
-def no_hook(layer_index: int, get_hidden_states: Callable[[], Tensor], context: ForwardContext) -> None:
+def no_hook(layer_index: int, get_hidden_states: Callable[[], Tensor], ctx: ForwardContext) -> None:
     """The `HiddenStateHook` that does nothing."""
 
 
@@ -55,9 +55,9 @@ class DecoderLayer(NamedTuple):
     mixer: Layer
     mlp: Layer
 
-    def __call__(self, residual: Tensor, context: ForwardContext) -> None:
-        self.mixer(residual, context)
-        self.mlp(residual, context)
+    def __call__(self, residual: Tensor, ctx: ForwardContext) -> None:
+        self.mixer(residual, ctx)
+        self.mlp(residual, ctx)
 
 
 class Decoder:
@@ -106,14 +106,14 @@ class Decoder:
 
     def __call__(self, kernels: Kernels, layout: Layout, cache: Cache, hook: HiddenStateHook = no_hook) -> Tensor:
         """Runs the forward pass, and returns the logits of the layout's outputs."""
-        context = self.rope.begin(kernels, layout, cache)
+        ctx = self.rope.begin(kernels, layout, cache)
         with kernels.trace_range("embedding"):
             embeddings = self.parallel.vocab_parallel_embed(
                 kernels, self.embedding, layout.input_ids, layout.num_tokens
             )
 
-        hidden_states = self.forward_layers(embeddings, context, hook)
-        hook(self.num_layers, lambda: hidden_states, context)
+        hidden_states = self.forward_layers(embeddings, ctx, hook)
+        hook(self.num_layers, lambda: hidden_states, ctx)
 
         with kernels.trace_range("lm_head"):
             outputs = kernels.gather_rows(hidden_states, layout.logits_indices, layout.num_outputs)
@@ -121,14 +121,14 @@ class Decoder:
                 kernels, outputs, self.lm_head, layout.num_outputs, self.norm, self.vocab_size
             )
 
-    def forward_layers(self, embeddings: Tensor, context: ForwardContext, hook: HiddenStateHook) -> Tensor:
+    def forward_layers(self, embeddings: Tensor, ctx: ForwardContext, hook: HiddenStateHook) -> Tensor:
         """Runs every layer, and returns the hidden states that the final norm reads. It may overwrite `embeddings`."""
         residual = embeddings
-        hook(-1, lambda: residual, context)
+        hook(-1, lambda: residual, ctx)
         for index, layer in enumerate(self.layers):
-            with context.kernels.trace_range(f"layers.{index}"):
-                layer(residual, context)
-            hook(index, lambda: residual, context)
+            with ctx.kernels.trace_range(f"layers.{index}"):
+                layer(residual, ctx)
+            hook(index, lambda: residual, ctx)
         return residual
 
     def cache_traffic(self, context_length: int) -> int:

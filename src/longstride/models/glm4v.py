@@ -5,12 +5,12 @@ from torch import Tensor
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.kernels.weights import RMSNorm
-from longstride.models.attention import Attention
 from longstride.models.decoder import Decoder
+from longstride.models.layers.attention import Attention
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.mlp import MLP
-from longstride.models.rope import read_rope
+from longstride.models.layers.rope import read_rope
 
 
 class SandwichNorm(Layer):
@@ -22,12 +22,12 @@ class SandwichNorm(Layer):
         self.post_norm = post_norm
 
     def apply(
-        self, hidden_states: Tensor, context: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
+        self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
-        kernels = context.kernels
-        output = self.layer.apply(hidden_states, context, norm, residual=None)
-        kernels.rms_norm(output, self.post_norm, context.num_tokens, output)
-        return kernels.sum_ranks(output[:, None], context.num_tokens, residual)  # over one rank, it is a plain add
+        kernels = ctx.kernels
+        output = self.layer.apply(hidden_states, ctx, norm, residual=None)
+        kernels.rms_norm(output, self.post_norm, ctx.num_tokens, output)
+        return kernels.sum_ranks(output[:, None], ctx.num_tokens, residual)  # over one rank, it is a plain add
 
 
 def build(config: ModelConfig, loader: Loader) -> Decoder:

@@ -5,12 +5,12 @@ from dataclasses import replace
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
-from longstride.models.attention import Attention
 from longstride.models.decoder import Decoder
+from longstride.models.layers.attention import Attention
 from longstride.models.layers.base import Layer
 from longstride.models.layers.builder import ModelBuilder
-from longstride.models.moe import MoE, MoENames, load_moe_weights
-from longstride.models.rope import read_rope
+from longstride.models.layers.moe import MoE, MoENames, load_moe_weights
+from longstride.models.layers.rope import read_rope
 
 _PUBLISHED_GATE_UP = "input_linear.weight"
 _PUBLISHED_DOWN = "output_linear.weight"

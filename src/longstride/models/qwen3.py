@@ -2,13 +2,13 @@
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
-from longstride.models.attention import Attention
 from longstride.models.decoder import Decoder, MlpFactory, build_dense_mlp
+from longstride.models.layers.attention import Attention
 from longstride.models.layers.base import Layer
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.mlp import MLP
-from longstride.models.moe import MoE, load_moe_weights
-from longstride.models.rope import read_rope
+from longstride.models.layers.moe import MoE, load_moe_weights
+from longstride.models.layers.rope import read_rope
 
 
 def build(config: ModelConfig, loader: Loader) -> Decoder:

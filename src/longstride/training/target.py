@@ -12,7 +12,7 @@ from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.weights import Weight
 from longstride.models.decoder import Decoder
-from longstride.models.layers import ForwardContext
+from longstride.models.layers.base import ForwardContext
 from longstride.platform.gpus import GPUS
 from longstride.training.completions import Completion
 

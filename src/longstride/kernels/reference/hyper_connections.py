@@ -73,7 +73,7 @@ class ReferenceHyperConnectionOps(HyperConnectionOps):
         k = unweighted_rms_norm(kv[:, :-1], eps)
         v = kv[:, -1:]
 
-        scores = (q * k * weight).sum(2, keepdim=True) / hidden_size**0.5
+        scores: Tensor = (q * k * weight).sum(2, keepdim=True) / hidden_size**0.5
         signed_root = scores.abs().clamp_min(1e-6).sqrt().copysign(scores)
         return streams + signed_root.sigmoid() * v
 

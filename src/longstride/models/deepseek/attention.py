@@ -16,7 +16,7 @@ from longstride.models.deepseek.indexer import Indexer
 from longstride.models.layers.base import ForwardContext, Layer, split_heads
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.linear import MergedLinear
-from longstride.models.rope import Rope
+from longstride.models.layers.rope import Rope
 from longstride.parallel.state import ShardRange
 
 
@@ -110,26 +110,26 @@ class LatentAttention(Layer):
         return o_a_proj, o_b_proj
 
     def apply(
-        self, hidden_states: Tensor, context: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
+        self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
         """Runs a layer that needs no earlier layer's indexer."""
-        output, _ = self.forward_with_state(hidden_states, context, norm, residual, CrossLayerState())
+        output, _ = self.forward_with_state(hidden_states, ctx, norm, residual, CrossLayerState())
         return output
 
     def forward_with_state(
         self,
         hidden_states: Tensor,
-        context: ForwardContext,
+        ctx: ForwardContext,
         norm: RMSNorm | None,
         residual: Tensor | None,
         state: CrossLayerState,
     ) -> tuple[Tensor, CrossLayerState]:
         """Returns the layer's output, and the state to hand to the next attention layer."""
-        ops = context.kernels.require(SparseMlaOps)
-        layout = context.layout
+        ops = ctx.kernels.require(SparseMlaOps)
+        layout = ctx.layout
         compression = self.compression
 
-        cos_sin = context.cos_sin
+        cos_sin = ctx.cos_sin
         if compression:
             if state.compress_cos_sin is None:
                 cos_sin = ops.rope_cos_sin(compression.rope.frequencies, compression.rope.scale, layout)
@@ -137,29 +137,27 @@ class LatentAttention(Layer):
             else:
                 cos_sin = state.compress_cos_sin
 
-        q_low_rank, kv = self.qkv_a_proj(hidden_states, context, norm, out_dtype=torch.float32)
-        q, *indexer_q = self.q_b_proj(q_low_rank, context, self.q_norm)
+        q_low_rank, kv = self.qkv_a_proj(hidden_states, ctx, norm, out_dtype=torch.float32)
+        q, *indexer_q = self.q_b_proj(q_low_rank, ctx, self.q_norm)
         q = split_heads(q, self.head_dim)
         kv = ops.rms_norm_rope(kv, self.kv_norm, cos_sin, layout.num_tokens)
 
         compressed_kv = None
         topk_indices = None
         if compression:
-            projected = self._project_for_compression(hidden_states, context, norm)
+            projected = self._project_for_compression(hidden_states, ctx, norm)
             for index, compressor in enumerate(compression.compressors):
-                compressor(projected[index], context)
+                compressor(projected[index], ctx)
             if compression.indexer:
-                indices, candidates = compression.indexer(
-                    indexer_q[0], projected[-1], cos_sin, state.candidates, context
-                )
+                indices, candidates = compression.indexer(indexer_q[0], projected[-1], cos_sin, state.candidates, ctx)
                 state = replace(state, topk_indices=indices, candidates=candidates)
 
-            compressed_kv = context.cache.compressed_kv[compression.kv_source.compressed_kv_index]
+            compressed_kv = ctx.cache.compressed_kv[compression.kv_source.compressed_kv_index]
             if compression.is_sparse:
                 topk_indices = state.topk_indices
                 assert topk_indices is not None, f"no indexer has run before {self.name}"
 
-        window_cache = context.cache.states[self.window_cache_index]
+        window_cache = ctx.cache.states[self.window_cache_index]
         window = SlidingWindow(window_cache, self.window_size, self.bidirectional)
         output = ops.sparse_mla(
             q, self.q_head_norm_eps, cos_sin, kv, window, self.sinks, layout, compressed_kv, topk_indices
@@ -172,13 +170,13 @@ class LatentAttention(Layer):
         return output, state
 
     def _project_for_compression(
-        self, hidden_states: Tensor, context: ForwardContext, norm: RMSNorm | None
+        self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None
     ) -> list[Tensor]:
         """Returns the input of each of this layer's compressors, and then the head weights of its indexer."""
         if self.compression_proj is None:
             return []
-        merged = context.kernels.linear(
-            hidden_states, self.compression_proj, context.num_tokens, norm=norm, out_dtype=torch.float32
+        merged = ctx.kernels.linear(
+            hidden_states, self.compression_proj, ctx.num_tokens, norm=norm, out_dtype=torch.float32
         )
         return list(merged.split_with_sizes(self.compression_sizes, 1))
 
@@ -190,13 +188,13 @@ class LatentContext:
         self.layers = layers
         self.kv_proj = MergedLinear(builder, {f"{layer.name}.wkv": layer.head_dim for layer in layers})
 
-    def store(self, hidden_states: Tensor, norm: RMSNorm, context: ForwardContext) -> None:
-        ops = context.kernels.require(SparseMlaOps)
-        outputs = self.kv_proj(hidden_states, context, norm, out_dtype=torch.float32)
+    def store(self, hidden_states: Tensor, norm: RMSNorm, ctx: ForwardContext) -> None:
+        ops = ctx.kernels.require(SparseMlaOps)
+        outputs = self.kv_proj(hidden_states, ctx, norm, out_dtype=torch.float32)
         for layer, projected in zip(self.layers, outputs, strict=True):
-            kv = ops.rms_norm_rope(projected, layer.kv_norm, context.cos_sin, context.num_tokens)
-            window_cache = context.cache.states[layer.window_cache_index]
-            ops.write_window_cache(kv, window_cache, context.layout)
+            kv = ops.rms_norm_rope(projected, layer.kv_norm, ctx.cos_sin, ctx.num_tokens)
+            window_cache = ctx.cache.states[layer.window_cache_index]
+            ops.write_window_cache(kv, window_cache, ctx.layout)
 
 
 def _load_compression_proj(builder: ModelBuilder, compression: Compression | None) -> tuple[Weight | None, list[int]]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from longstride.kernels.ops.deepseek_v4 import SparseMlaOps
 from longstride.models.layers.base import ForwardContext
 from longstride.models.layers.builder import ModelBuilder
-from longstride.models.rope import Rope
+from longstride.models.layers.rope import Rope
 
 
 class Compressor:
@@ -51,19 +51,19 @@ class Compressor:
         num_pooled_tokens = groups_per_entry * ratio
         self.window_cache_index = builder.cache_spec.add_window_cache(num_pooled_tokens, 2 * width, torch.float32)
 
-    def __call__(self, projected: Tensor, context: ForwardContext) -> None:
+    def __call__(self, projected: Tensor, ctx: ForwardContext) -> None:
         """Stores an entry for each token that ends a group. `projected` is the float32 output of `projections`."""
         if not self.needs_pooling:
-            self.store(projected, context)
+            self.store(projected, ctx)
             return
 
-        ops = context.kernels.require(SparseMlaOps)
-        window_cache = context.cache.states[self.window_cache_index]
-        pooled = ops.compress_kv(projected, window_cache, self.position_bias, self.head_dim, context.layout)
-        self.store(pooled, context)
-        ops.write_window_cache(projected, window_cache, context.layout)
+        ops = ctx.kernels.require(SparseMlaOps)
+        window_cache = ctx.cache.states[self.window_cache_index]
+        pooled = ops.compress_kv(projected, window_cache, self.position_bias, self.head_dim, ctx.layout)
+        self.store(pooled, ctx)
+        ops.write_window_cache(projected, window_cache, ctx.layout)
 
-    def store(self, pooled: Tensor, context: ForwardContext) -> None:
-        ops = context.kernels.require(SparseMlaOps)
-        compressed_kv = context.cache.compressed_kv[self.compressed_kv_index]
-        ops.store_compressed_kv(pooled, self.norm, self.inv_freq, compressed_kv, context.layout)
+    def store(self, pooled: Tensor, ctx: ForwardContext) -> None:
+        ops = ctx.kernels.require(SparseMlaOps)
+        compressed_kv = ctx.cache.compressed_kv[self.compressed_kv_index]
+        ops.store_compressed_kv(pooled, self.norm, self.inv_freq, compressed_kv, ctx.layout)

@@ -8,7 +8,7 @@ from longstride.errors import LongstrideError
 from longstride.kernels.ops.hyper_connections import MAX_STREAMS
 from longstride.models.deepseek.names import use_deepseek_names
 from longstride.models.layers.builder import ModelBuilder
-from longstride.models.rope import Rope, read_rope
+from longstride.models.layers.rope import Rope, read_rope
 
 SLIDING_ATTENTION = "sliding_attention"
 COMPRESSED_SPARSE_ATTENTION = "compressed_sparse_attention"

@@ -47,19 +47,19 @@ class Engram:
         k_weight = loader.float_tensor(f"{prefix}.k_weight", num_streams, hidden_size)
         self.qk_weight = q_weight * k_weight
 
-    def look_up(self, context: ForwardContext) -> Tensor:
+    def look_up(self, ctx: ForwardContext) -> Tensor:
         """Returns each token's rows of the table. They depend on token ids alone, so it can run before any layer."""
-        ops = context.kernels.require(HyperConnectionOps)
-        indices = ops.hash_ngrams(self.ngram_hash, context.layout)
-        return ops.host_embedding(self.table, indices, context.num_tokens)
+        ops = ctx.kernels.require(HyperConnectionOps)
+        indices = ops.hash_ngrams(self.ngram_hash, ctx.layout)
+        return ops.host_embedding(self.table, indices, ctx.num_tokens)
 
-    def __call__(self, streams: Tensor, embeddings: Tensor, context: ForwardContext) -> Tensor:
+    def __call__(self, streams: Tensor, embeddings: Tensor, ctx: ForwardContext) -> Tensor:
         """Returns the streams with the `embeddings` from `look_up` gated into them."""
-        ops = context.kernels.require(HyperConnectionOps)
+        ops = ctx.kernels.require(HyperConnectionOps)
         max_tokens, _, hidden_size = streams.shape
-        kv = ops.linear(embeddings, self.kv_proj, context.num_tokens)
+        kv = ops.linear(embeddings, self.kv_proj, ctx.num_tokens)
         kv = kv.view(max_tokens, -1, hidden_size)
-        return ops.engram_gate(streams, kv, self.qk_weight, self.eps, context.num_tokens)
+        return ops.engram_gate(streams, kv, self.qk_weight, self.eps, ctx.num_tokens)
 
 
 def load_engrams(builder: ModelBuilder) -> dict[int, Engram]:

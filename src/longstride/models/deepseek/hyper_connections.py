@@ -18,7 +18,7 @@ from longstride.models.deepseek.engram import Engram
 from longstride.models.deepseek.names import DECODER_NAMES
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
-from longstride.models.rope import Rope
+from longstride.models.layers.rope import Rope
 
 
 class _ConnectedLayer(NamedTuple):
@@ -64,14 +64,14 @@ class Streams:
         self.first_stream_gates = torch.eye(1, num_streams).to(device)
         self.mean_gates = torch.full((1, num_streams), 1 / num_streams).to(device)
 
-    def __call__(self, embeddings: Tensor, context: ForwardContext, hook: HiddenStateHook = no_hook) -> Tensor:
+    def __call__(self, embeddings: Tensor, ctx: ForwardContext, hook: HiddenStateHook = no_hook) -> Tensor:
         """Returns the hidden states that the final norm reads. The hook is offered the mean of the streams."""
-        ops = context.kernels.require(HyperConnectionOps)
-        num_tokens = context.num_tokens
+        ops = ctx.kernels.require(HyperConnectionOps)
+        num_tokens = ctx.num_tokens
         max_tokens = len(embeddings)
 
         # The host looks these up first, while a GPU has nothing to wait for.
-        engram_embeddings = {index: engram.look_up(context) for index, engram in self.feeders.items()}
+        engram_embeddings = {index: engram.look_up(ctx) for index, engram in self.feeders.items()}
 
         streams = embeddings[:, None].expand(-1, self.num_streams, -1)
         mean_gates = self.mean_gates.expand(max_tokens, -1)
@@ -81,13 +81,13 @@ class Streams:
         for index, layer in enumerate(self.layers):
             if index in self.feeders:
                 with ops.trace_range("Engram"):
-                    streams = self.feeders[index](streams, engram_embeddings.pop(index), context)
-            hook(index - 1, partial(ops.mhc_reduce, streams, mean_gates, num_tokens), context)
+                    streams = self.feeders[index](streams, engram_embeddings.pop(index), ctx)
+            hook(index - 1, partial(ops.mhc_reduce, streams, mean_gates, num_tokens), ctx)
 
             with ops.trace_range(f"layers.{index}"):
-                streams, gates, state = self._forward_attention(layer, streams, gates, state, context)
-                streams, gates = self._forward_mlp(layer, streams, gates, context)
-        hook(len(self.layers) - 1, partial(ops.mhc_reduce, streams, mean_gates, num_tokens), context)
+                streams, gates, state = self._forward_attention(layer, streams, gates, state, ctx)
+                streams, gates = self._forward_mlp(layer, streams, gates, ctx)
+        hook(len(self.layers) - 1, partial(ops.mhc_reduce, streams, mean_gates, num_tokens), ctx)
 
         if self.merge is None:
             return ops.mhc_reduce(streams, gates[:, : self.num_streams], num_tokens)
@@ -95,31 +95,31 @@ class Streams:
         return hidden_states
 
     def _forward_attention(
-        self, layer: _ConnectedLayer, streams: Tensor, gates: Tensor, state: CrossLayerState, context: ForwardContext
+        self, layer: _ConnectedLayer, streams: Tensor, gates: Tensor, state: CrossLayerState, ctx: ForwardContext
     ) -> tuple[Tensor, Tensor, CrossLayerState]:
-        ops = context.kernels.require(HyperConnectionOps)
+        ops = ctx.kernels.require(HyperConnectionOps)
         attention = layer.attention
         with ops.trace_range(type(attention).__name__):
-            hidden_states, gates = self._read_streams(streams, layer.attention_connection, gates, context)
-            output, state = attention.forward_with_state(hidden_states, context, attention.norm, None, state)
-            return ops.mhc_post(streams, output, gates, context.num_tokens), gates, state
+            hidden_states, gates = self._read_streams(streams, layer.attention_connection, gates, ctx)
+            output, state = attention.forward_with_state(hidden_states, ctx, attention.norm, None, state)
+            return ops.mhc_post(streams, output, gates, ctx.num_tokens), gates, state
 
     def _forward_mlp(
-        self, layer: _ConnectedLayer, streams: Tensor, gates: Tensor, context: ForwardContext
+        self, layer: _ConnectedLayer, streams: Tensor, gates: Tensor, ctx: ForwardContext
     ) -> tuple[Tensor, Tensor]:
-        ops = context.kernels.require(HyperConnectionOps)
+        ops = ctx.kernels.require(HyperConnectionOps)
         with ops.trace_range(type(layer.mlp).__name__):
-            hidden_states, gates = self._read_streams(streams, layer.mlp_connection, gates, context)
-            output = layer.mlp.apply(hidden_states, context, layer.mlp.norm, residual=None)
-            return ops.mhc_post(streams, output, gates, context.num_tokens), gates
+            hidden_states, gates = self._read_streams(streams, layer.mlp_connection, gates, ctx)
+            output = layer.mlp.apply(hidden_states, ctx, layer.mlp.norm, residual=None)
+            return ops.mhc_post(streams, output, gates, ctx.num_tokens), gates
 
     def _read_streams(
-        self, streams: Tensor, connection: HyperConnection, previous_gates: Tensor, context: ForwardContext
+        self, streams: Tensor, connection: HyperConnection, previous_gates: Tensor, ctx: ForwardContext
     ) -> tuple[Tensor, Tensor]:
         """Returns a sublayer's input, and its own gates."""
-        ops = context.kernels.require(HyperConnectionOps)
+        ops = ctx.kernels.require(HyperConnectionOps)
         pre_gates = previous_gates[:, : self.num_streams] if self.merge is None else None
-        return ops.mhc_pre(streams, connection, context.num_tokens, pre_gates)
+        return ops.mhc_pre(streams, connection, ctx.num_tokens, pre_gates)
 
 
 class StreamDecoder(Decoder):
@@ -138,8 +138,8 @@ class StreamDecoder(Decoder):
         layers = {f"{DECODER_NAMES.layers}.{index}": layer for index, layer in enumerate(self.layers)}
         self.streams = Streams(builder, layers, head_prefix, engrams)
 
-    def forward_layers(self, embeddings: Tensor, context: ForwardContext, hook: HiddenStateHook) -> Tensor:
-        return self.streams(embeddings, context, hook)
+    def forward_layers(self, embeddings: Tensor, ctx: ForwardContext, hook: HiddenStateHook) -> Tensor:
+        return self.streams(embeddings, ctx, hook)
 
     def cache_traffic(self, context_length: int) -> int:
         """Counts the windows, the entries attended to and the keys that indexers score, as if without candidates."""

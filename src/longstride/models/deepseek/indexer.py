@@ -36,14 +36,14 @@ class Indexer:
         head_weights: Tensor,
         cos_sin: Tensor,
         candidates: CandidateBlocks | None,
-        context: ForwardContext,
+        ctx: ForwardContext,
     ) -> tuple[Tensor, CandidateBlocks | None]:
         """Returns the top-k indices, and the candidates for later indexers: its own, or those that it was given."""
-        ops = context.kernels.require(SparseMlaOps)
+        ops = ctx.kernels.require(SparseMlaOps)
         q = split_heads(q, self.head_dim)
-        compressed_k = context.cache.compressed_kv[self.compressed_k_index]
+        compressed_k = ctx.cache.compressed_kv[self.compressed_k_index]
         candidates = self.candidates_to_choose or candidates
-        return ops.indexer_top_k(q, head_weights, cos_sin, compressed_k, self.top_k, context.layout, candidates)
+        return ops.indexer_top_k(q, head_weights, cos_sin, compressed_k, self.top_k, ctx.layout, candidates)
 
 
 def read_index_head_dim(builder: ModelBuilder) -> int:

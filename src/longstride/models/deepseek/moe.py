@@ -6,7 +6,7 @@ from dataclasses import replace
 from longstride.checkpoint.config import ModelConfig
 from longstride.models.deepseek.names import MOE_NAMES
 from longstride.models.layers.builder import ModelBuilder
-from longstride.models.moe import MoE, load_moe_weights
+from longstride.models.layers.moe import MoE, load_moe_weights
 
 
 def new_experts(builder: ModelBuilder, prefix: str, *, hash_routing: bool = False) -> MoE:

@@ -3,7 +3,7 @@
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.models.decoder import DecoderNames
 from longstride.models.layers.mlp import SwigluNames
-from longstride.models.moe import MoENames
+from longstride.models.layers.moe import MoENames
 
 DECODER_NAMES = DecoderNames(embedding="embed", head="head", norm="norm", layers="layers")
 MOE_NAMES = MoENames(

@@ -23,7 +23,7 @@ from longstride.models.deepseek.indexer import Indexer, read_index_head_dim
 from longstride.models.deepseek.moe import new_experts
 from longstride.models.layers.base import Layer
 from longstride.models.layers.builder import ModelBuilder
-from longstride.models.rope import Rope
+from longstride.models.layers.rope import Rope
 
 
 def build(config: ModelConfig, loader: Loader) -> Decoder:

@@ -19,7 +19,7 @@ from longstride.models.deepseek.indexer import Indexer, read_index_head_dim
 from longstride.models.deepseek.moe import new_experts
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
-from longstride.models.rope import Rope
+from longstride.models.layers.rope import Rope
 
 _KV_SOURCES = "kv_source_layer_ids"
 _INDEX_SOURCES = "index_source_layer_ids"
@@ -39,13 +39,13 @@ class SharedCompressor(Compressor):
         self.k_norm = builder.norm(f"{prefix}.indexer.k_norm", index_head_dim)
         self.compressed_k_index = builder.cache_spec.add_compressed_kv(ratio, index_head_dim, page_size)
 
-    def store(self, pooled: Tensor, context: ForwardContext) -> None:
-        super().store(pooled, context)
+    def store(self, pooled: Tensor, ctx: ForwardContext) -> None:
+        super().store(pooled, ctx)
 
-        ops = context.kernels.require(SparseMlaOps)
-        k = ops.linear(pooled, self.k_proj, context.num_tokens, norm=self.norm, out_dtype=torch.float32)
-        compressed_k = context.cache.compressed_kv[self.compressed_k_index]
-        ops.store_compressed_kv(k, self.k_norm, self.inv_freq, compressed_k, context.layout)
+        ops = ctx.kernels.require(SparseMlaOps)
+        k = ops.linear(pooled, self.k_proj, ctx.num_tokens, norm=self.norm, out_dtype=torch.float32)
+        compressed_k = ctx.cache.compressed_kv[self.compressed_k_index]
+        ops.store_compressed_kv(k, self.k_norm, self.inv_freq, compressed_k, ctx.layout)
 
 
 class _SharingPlan:
@@ -93,7 +93,7 @@ class _SharingPlan:
 def build(config: ModelConfig, loader: Loader) -> Decoder:
     config.expect("q_head_norm", False)
     config.expect("hc_pre_from_prev_sublayer", True)
-    if config.size("num_experts_per_tok") < 2:  # the model does not normalise a lone expert's weight, and we would
+    if config.size("num_experts_per_tok") < 2:  # V4.1 does not renormalise a lone expert's weight, but the op does
         raise config.refuse("num_experts_per_tok", "at least 2")
 
     builder = create_builder(config, loader)

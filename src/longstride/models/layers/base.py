@@ -33,14 +33,14 @@ class Layer(ABC):
 
     norm: RMSNorm
 
-    def __call__(self, residual: Tensor, context: ForwardContext) -> None:
+    def __call__(self, residual: Tensor, ctx: ForwardContext) -> None:
         """Computes residual += layer(norm(residual)), in place."""
-        with context.kernels.trace_range(type(self).__name__):
-            self.apply(residual, context, self.norm, residual)
+        with ctx.kernels.trace_range(type(self).__name__):
+            self.apply(residual, ctx, self.norm, residual)
 
     @abstractmethod
     def apply(
-        self, hidden_states: Tensor, context: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
+        self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
         """Returns the layer's output in float32. `norm` and `residual` are as in `Kernels.linear`."""
 

@@ -59,15 +59,15 @@ class GatedDeltaNet(Layer):
         )
 
     def apply(
-        self, hidden_states: Tensor, context: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
+        self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
-        ops = context.kernels.require(GdnOps)
-        conv_state = context.cache.states[self.conv_state_index]
-        ssm_state = context.cache.states[self.ssm_state_index]
-        buffered_updates = context.cache.states[self.buffered_updates_index]
+        ops = ctx.kernels.require(GdnOps)
+        conv_state = ctx.cache.states[self.conv_state_index]
+        ssm_state = ctx.cache.states[self.ssm_state_index]
+        buffered_updates = ctx.cache.states[self.buffered_updates_index]
 
-        qkv, z, a, b = self.project(hidden_states, context, norm)
-        qkv = ops.causal_conv1d(qkv, self.conv_weight, conv_state, context.layout)
+        qkv, z, a, b = self.project(hidden_states, ctx, norm)
+        qkv = ops.causal_conv1d(qkv, self.conv_weight, conv_state, ctx.layout)
 
         q, k, v = qkv.split_with_sizes(self.qkv_sizes, 1)
         q = split_heads(q, self.head_k_dim)
@@ -75,5 +75,5 @@ class GatedDeltaNet(Layer):
         v = split_heads(v, self.head_v_dim)
         z = split_heads(z, self.head_v_dim)
 
-        output = ops.gated_delta_rule(q, k, v, z, a, b, self.rule, ssm_state, buffered_updates, context.layout)
-        return self.parallel.row_parallel_linear(ops, output, self.out_proj, context.num_tokens, residual)
+        output = ops.gated_delta_rule(q, k, v, z, a, b, self.rule, ssm_state, buffered_updates, ctx.layout)
+        return self.parallel.row_parallel_linear(ops, output, self.out_proj, ctx.num_tokens, residual)

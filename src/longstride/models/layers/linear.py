@@ -21,11 +21,11 @@ class MergedLinear:
         self.runs = builder.loader.merged_linears(projections, in_features or builder.hidden_size, bias=bias)
 
     def __call__(
-        self, x: Tensor, context: ForwardContext, norm: RMSNorm | None, out_dtype: torch.dtype | None = None
+        self, x: Tensor, ctx: ForwardContext, norm: RMSNorm | None, out_dtype: torch.dtype | None = None
     ) -> list[Tensor]:
         """Returns each layer's output, in the order of `projections`."""
         outputs: list[Tensor] = []
         for weight, output_sizes in self.runs:
-            merged = context.kernels.linear(x, weight, context.num_tokens, norm=norm, out_dtype=out_dtype)
+            merged = ctx.kernels.linear(x, weight, ctx.num_tokens, norm=norm, out_dtype=out_dtype)
             outputs += merged.split_with_sizes(output_sizes, 1)
         return outputs

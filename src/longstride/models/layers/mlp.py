@@ -30,11 +30,11 @@ class MLP(Layer):
         self.up, self.down = load_swiglu(builder, f"{prefix}.mlp", intermediate_size)
 
     def apply(
-        self, hidden_states: Tensor, context: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
+        self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
-        kernels = context.kernels
-        hidden_states = kernels.linear(hidden_states, self.up, context.num_tokens, norm=norm)
-        return self.parallel.row_parallel_linear(kernels, hidden_states, self.down, context.num_tokens, residual)
+        kernels = ctx.kernels
+        hidden_states = kernels.linear(hidden_states, self.up, ctx.num_tokens, norm=norm)
+        return self.parallel.row_parallel_linear(kernels, hidden_states, self.down, ctx.num_tokens, residual)
 
 
 def load_swiglu(

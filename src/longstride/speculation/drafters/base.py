@@ -13,7 +13,7 @@ from longstride.cache.storage import Cache, CacheSpec
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import DraftingOps
-from longstride.models.layers import ForwardContext
+from longstride.models.layers.base import ForwardContext
 from longstride.speculation.log_odds import logprob_to_log_odds
 
 Floats = NDArray[np.float64]

@@ -13,7 +13,7 @@ from longstride.models.decoder import Decoder
 from longstride.models.deepseek.attention import LatentAttention, LatentContext
 from longstride.models.deepseek.hyper_connections import StreamDecoder, Streams
 from longstride.models.deepseek.moe import new_experts
-from longstride.models.layers import ForwardContext
+from longstride.models.layers.base import ForwardContext
 from longstride.speculation.drafters.dspark import DSparkDrafter
 
 BLOCK_SIZE_KEY = "dspark_block_size"

@@ -16,10 +16,12 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.weights import RMSNorm, Weight
-from longstride.models.attention import Attention, ContextKV
 from longstride.models.decoder import USUAL, Decoder
-from longstride.models.layers import MLP, ForwardContext, ModelBuilder
-from longstride.models.rope import read_rope
+from longstride.models.layers.attention import Attention, ContextKV
+from longstride.models.layers.base import ForwardContext
+from longstride.models.layers.builder import ModelBuilder
+from longstride.models.layers.mlp import MLP
+from longstride.models.layers.rope import read_rope
 from longstride.speculation.drafters.base import (
     NO_PROPOSAL,
     Drafter,

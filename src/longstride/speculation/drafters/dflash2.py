@@ -12,7 +12,7 @@ from longstride.kernels.ops.drafting import ElementwiseOp
 from longstride.kernels.sampling import greedy_settings, sample_field
 from longstride.kernels.weights import Weight
 from longstride.models.decoder import Decoder
-from longstride.models.layers import ForwardContext, Layer
+from longstride.models.layers.base import ForwardContext, Layer
 from longstride.speculation.drafters.base import DraftStep
 from longstride.speculation.drafters.dflash import BlockSampler, DFlashDrafter
 

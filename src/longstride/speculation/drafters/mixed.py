@@ -14,7 +14,7 @@ from torch import Tensor
 from longstride.cache.storage import Cache
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
-from longstride.models.layers import ForwardContext
+from longstride.models.layers.base import ForwardContext
 from longstride.speculation.constants import MIX_LEARNING_RATE, MIX_MIN_ACCEPT_PROB, MIX_SEARCH_WINDOW
 from longstride.speculation.drafters.base import Drafter, DraftSamples, DraftStep, Proposal, Proposer
 from longstride.speculation.drafters.ngram import DEFAULT_NUM_DRAFTS, MATCH_LOG_ODDS, NgramMatcher, find_longest_match

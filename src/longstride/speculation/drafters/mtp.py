@@ -11,9 +11,9 @@ from longstride.checkpoint.loader import Loader
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
-from longstride.models.attention import Attention, ContextKV
 from longstride.models.decoder import USUAL, Decoder
-from longstride.models.layers import ForwardContext
+from longstride.models.layers.attention import Attention, ContextKV
+from longstride.models.layers.base import ForwardContext
 from longstride.speculation.drafters.base import (
     NO_PROPOSAL,
     Drafter,

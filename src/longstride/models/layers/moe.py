@@ -37,11 +37,11 @@ class MoE(Layer):
         self.mixture = weights
 
     def apply(
-        self, hidden_states: Tensor, context: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
+        self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
-        kernels = context.kernels
-        num_tokens = context.num_tokens
-        token_ids = context.layout.input_ids
+        kernels = ctx.kernels
+        num_tokens = ctx.num_tokens
+        token_ids = ctx.layout.input_ids
         if self.parallel.tp_size == 1:
             return kernels.fused_moe(
                 hidden_states, self.mixture, num_tokens, norm=norm, residual=residual, ids=token_ids

@@ -81,36 +81,36 @@ class Attention(Layer):
         self.kv_cache_index = builder.cache_spec.add_kv(num_cached_heads, head_dim, kv_scales)
 
     def apply(
-        self, hidden_states: Tensor, context: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
+        self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
-        kernels = context.kernels
-        kv_cache = context.cache.kv[self.kv_cache_index]
+        kernels = ctx.kernels
+        kv_cache = ctx.cache.kv[self.kv_cache_index]
 
-        q, k, v = self.qkv(hidden_states, context, norm)
+        q, k, v = self.qkv(hidden_states, ctx, norm)
         gate = None
         if self.gated:
             gate = split_heads(q, self.q_proj_head_dim)[..., self.head_dim :]
 
-        [q], k, v = self._gather_dcp_heads([q], k, v, context)
+        [q], k, v = self._gather_dcp_heads([q], k, v, ctx)
         q = split_heads(q, self.q_proj_head_dim)[..., : self.head_dim]
-        q = kernels.rope_and_cache(q, k, v, self.qk_norms, context.cos_sin, kv_cache, context.layout)
+        q = kernels.rope_and_cache(q, k, v, self.qk_norms, ctx.cos_sin, kv_cache, ctx.layout)
 
         if self.parallel.dcp_size == 1:
-            output = kernels.paged_attention(q, kv_cache, self.scale, context.layout, gate, self.mask)
+            output = kernels.paged_attention(q, kv_cache, self.scale, ctx.layout, gate, self.mask)
         else:
-            partial, lse = kernels.partial_attention(q, kv_cache, self.scale, context.layout, self.mask)
-            output = self._merge_dcp_outputs(partial, lse, gate, context)
-        return self.parallel.row_parallel_linear(kernels, output, self.o_proj, context.num_tokens, residual)
+            partial, lse = kernels.partial_attention(q, kv_cache, self.scale, ctx.layout, self.mask)
+            output = self._merge_dcp_outputs(partial, lse, gate, ctx)
+        return self.parallel.row_parallel_linear(kernels, output, self.o_proj, ctx.num_tokens, residual)
 
-    def store_kv(self, k: Tensor, v: Tensor, context: ForwardContext) -> None:
+    def store_kv(self, k: Tensor, v: Tensor, ctx: ForwardContext) -> None:
         """Writes the outputs of k_proj and v_proj to the KV cache, without attending."""
-        _, k, v = self._gather_dcp_heads([], k, v, context)
-        kv_cache = context.cache.kv[self.kv_cache_index]
+        _, k, v = self._gather_dcp_heads([], k, v, ctx)
+        kv_cache = ctx.cache.kv[self.kv_cache_index]
         unused_q = k
-        context.kernels.rope_and_cache(unused_q, k, v, self.qk_norms, context.cos_sin, kv_cache, context.layout)
+        ctx.kernels.rope_and_cache(unused_q, k, v, self.qk_norms, ctx.cos_sin, kv_cache, ctx.layout)
 
     def _gather_dcp_heads(
-        self, queries: list[Tensor], k: Tensor, v: Tensor, context: ForwardContext
+        self, queries: list[Tensor], k: Tensor, v: Tensor, ctx: ForwardContext
     ) -> tuple[list[Tensor], Tensor, Tensor]:
         """Returns the whole DCP group's queries, if there are any, and its distinct keys and values split by head.
 
@@ -118,41 +118,41 @@ class Attention(Layer):
         """
         has_all_kv_heads = self.num_kv_replicas == self.parallel.dcp_size
         if has_all_kv_heads:
-            queries = self._all_gather(queries, context)
+            queries = self._all_gather(queries, ctx)
             return queries, split_heads(k, self.head_dim), split_heads(v, self.head_dim)
 
-        *queries, k, v = self._all_gather([*queries, k, v], context)
+        *queries, k, v = self._all_gather([*queries, k, v], ctx)
         distinct_heads = slice(None, None, self.num_kv_replicas)
         k = split_heads(k, self.head_dim)[:, distinct_heads]
         v = split_heads(v, self.head_dim)[:, distinct_heads]
         return queries, k, v
 
-    def _all_gather(self, tensors: list[Tensor], context: ForwardContext) -> list[Tensor]:
+    def _all_gather(self, tensors: list[Tensor], ctx: ForwardContext) -> list[Tensor]:
         """Concatenates each tensor's columns over the DCP group."""
         if self.parallel.dcp_size == 1 or not tensors:
             return tensors
         assert self.parallel.dcp_group
-        gathered = context.kernels.all_gather(tensors, self.parallel.dcp_group, context.num_tokens)
+        gathered = ctx.kernels.all_gather(tensors, self.parallel.dcp_group, ctx.num_tokens)
         return [tensor.flatten(1) for tensor in gathered]
 
-    def _merge_dcp_outputs(self, partial: Tensor, lse: Tensor, gate: Tensor | None, context: ForwardContext) -> Tensor:
+    def _merge_dcp_outputs(self, partial: Tensor, lse: Tensor, gate: Tensor | None, ctx: ForwardContext) -> Tensor:
         """Collects every rank's partial attention for this rank's heads, and merges them."""
-        kernels = context.kernels
+        kernels = ctx.kernels
         group = self.parallel.dcp_group
         assert group
 
         if self.parallel.dcp_comm_backend == "a2a":
             by_receiver = (len(partial), group.size, -1)
             sent = [partial.view(by_receiver), lse.view(by_receiver)]
-            partials, lse = kernels.all_to_all(sent, group, context.num_tokens)
+            partials, lse = kernels.all_to_all(sent, group, ctx.num_tokens)
         else:
             # A library's reduce-scatter sums in an order that depends on the batch, so "ag_rs" gathers every head and
             # keeps this rank's.
-            partials, lse = kernels.all_gather([partial.flatten(1), lse], group, context.num_tokens)
+            partials, lse = kernels.all_gather([partial.flatten(1), lse], group, ctx.num_tokens)
             partials = partials.chunk(group.size, 2)[group.rank]
             lse = lse.chunk(group.size, 2)[group.rank]
 
-        return kernels.merge_attention_states(split_heads(partials, self.head_dim), lse, context.num_tokens, gate)
+        return kernels.merge_attention_states(split_heads(partials, self.head_dim), lse, ctx.num_tokens, gate)
 
 
 class ContextKV:
@@ -165,10 +165,10 @@ class ContextKV:
             projections |= layer.kv_projections
         self.kv_proj = MergedLinear(builder, projections, bias=layers[0].qkv_bias)
 
-    def store(self, hidden_states: Tensor, norm: RMSNorm, context: ForwardContext) -> None:
-        outputs = self.kv_proj(hidden_states, context, norm)
+    def store(self, hidden_states: Tensor, norm: RMSNorm, ctx: ForwardContext) -> None:
+        outputs = self.kv_proj(hidden_states, ctx, norm)
         for layer, k, v in zip(self.layers, outputs[::2], outputs[1::2], strict=True):
-            layer.store_kv(k, v, context)
+            layer.store_kv(k, v, ctx)
 
 
 def _head_channels(heads: ShardRange, head_dim: int, dim_order: Sequence[range]) -> ShardRange:
