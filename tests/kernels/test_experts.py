@@ -25,14 +25,9 @@ class Projection(NamedTuple):
     weight: Weight
     exact: torch.Tensor  # float64 [experts, out_features, in_features]
 
-    def __call__(self, x, expert):
-        weight = self.weight
-        if weight.input_permutation is not None:
-            x = x[:, weight.input_permutation[expert].cpu()]
-        output = as_multiplied(x, weight) @ self.exact[expert].T
-        if weight.bias is not None:
-            output += weight.bias.view(weight.num_experts, -1)[expert].cpu()
-        return weight.output_scale * output
+    @property
+    def format(self):
+        return self.weight.format
 
 
 class Experts(NamedTuple):
@@ -42,13 +37,6 @@ class Experts(NamedTuple):
     @property
     def weights(self):
         return self.gate_up.weight, self.down.weight
-
-    def __call__(self, x, expert, activation_dtype):
-        limit = self.gate_up.weight.swiglu_limit
-        gate, up = self.gate_up(x, expert).chunk(2, 1)
-        gate = gate.clamp(max=limit)
-        hidden_states = gate * gate.sigmoid() * up.clamp(-limit, limit)
-        return self.down(hidden_states.to(activation_dtype), expert)
 
 
 class Layer:
@@ -131,18 +119,35 @@ class Layer:
         return kernels.fused_moe(x.to(kernels.device, dtype), self.mixture, count, **options).cpu()
 
     def expected(self, x, token_ids=None):
-        activation_dtype = self.kernels.activation_dtype
         output = torch.zeros(x.shape, dtype=torch.float64)
         for expert, weights in enumerate(self._routing_weights(x, token_ids).T):
             is_routed = weights > 0
             if is_routed.any():
-                output[is_routed] += weights[is_routed, None] * self.routed(x[is_routed], expert, activation_dtype)
+                expert_output = self._expected_swiglu(x[is_routed], self.routed, expert)
+                output[is_routed] += weights[is_routed, None] * expert_output
 
         if self.shared:
             has_gate = self.mixture.router.out_features > self.num_experts
             gate = x[:, self.num_experts, None].sigmoid() if has_gate else 1
-            output += gate * self.shared(x, 0, activation_dtype)
+            output += gate * self._expected_swiglu(x, self.shared, 0)
         return output
+
+    def _expected_swiglu(self, x, experts, expert):
+        limit = experts.gate_up.weight.swiglu_limit
+        gate, up = self._times(x, experts.gate_up, expert).chunk(2, 1)
+        gate = gate.clamp(max=limit)
+        hidden_states = gate * gate.sigmoid() * up.clamp(-limit, limit)
+        return self._times(hidden_states.to(self.kernels.activation_dtype), experts.down, expert)
+
+    def _times(self, x, projection, expert):
+        """Computes one expert's GEMM in float64. A subclass may round `x` as its back end does."""
+        weight = projection.weight
+        if weight.input_permutation is not None:
+            x = x[:, weight.input_permutation[expert].cpu()]
+        output = as_multiplied(x, weight) @ projection.exact[expert].T
+        if weight.bias is not None:
+            output += weight.bias.view(weight.num_experts, -1)[expert].cpu()
+        return weight.output_scale * output
 
     def _routing_weights(self, x, token_ids):
         """Returns [tokens, experts], with 0 for the experts that a token does not take."""
@@ -188,7 +193,7 @@ class Layer:
 
         overall = 2e-5 if self.kernels.dtype == torch.float32 else 1e-2
         per_row = 10 * overall if format is WeightFormat.FP8_W8A8 else 3 * overall
-        if num_tokens == 1 and self.shared and self.shared.down.weight.format is WeightFormat.FP8_W8A8:
+        if num_tokens == 1 and self.shared and self.shared.down.format is WeightFormat.FP8_W8A8:
             overall = per_row  # one hidden value that rounds to FP8 the other way moves its row by 1% or more
         return overall, per_row
 
