@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(longstride LANGUAGES CXX)
 
-option(LONGSTRIDE_EMULATE "Build the sets beyond AVX2 in software, to test them on a machine that lacks them" OFF)
+option(LONGSTRIDE_EMULATE "Emulate the instruction sets beyond AVX2, to test them on a machine that lacks them" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -18,22 +18,22 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 include_directories(csrc)
-nanobind_add_module(_native NB_STATIC csrc/runtime/module.cpp csrc/runtime/sets.cpp csrc/runtime/team.cpp)
+nanobind_add_module(_native NB_STATIC csrc/runtime/module.cpp csrc/runtime/isa.cpp csrc/runtime/thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
-set_source_files_properties(csrc/runtime/team.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(csrc/runtime/thread_pool.cpp PROPERTIES COMPILE_OPTIONS -O2)
 install(TARGETS _native LIBRARY DESTINATION longstride/kernels/cpu)
 
-# Compiles the kernels into the namespace longstride::NAME, over the vector header csrc/simd/HEADER. A set whose BASE is
-# another compiles only those that read weights.
-file(GLOB kernels CONFIGURE_DEPENDS csrc/kernels/*.cpp)
+# Compiles the kernels into the namespace longstride::NAME, over the vector header csrc/simd/HEADER. An instruction set
+# whose BASE is another compiles only the kernels that read packed weights, and takes the rest from that one.
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS csrc/kernels/*.cpp)
 function(add_instruction_set name base header)
   if(NOT name STREQUAL base)
-    list(FILTER kernels INCLUDE REGEX "/(experts|linear|pack|product|table)[.]cpp$")
+    list(FILTER kernels INCLUDE REGEX "/csrc/kernels/(gemm/[^/]+|moe/[^/]+|op_table[.]cpp)$")
   endif()
   add_library(${name} OBJECT ${kernels})
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_definitions(${name} PRIVATE ISA=${name} ISA_BASE=${base} ISA_HEADER="simd/${header}")
-  # A product and a sum fuse only where the source says so: otherwise a row's bits could depend on its tile.
+  # A multiply and an add fuse only where the source says so: otherwise a row's bits could depend on its tile.
   target_compile_options(${name} PRIVATE -O2 -ffp-contract=off -fno-math-errno -fno-strict-aliasing
                                          -Wall -Wextra -Wno-psabi ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
@@ -54,8 +54,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     set(vnni -mavx512vnni)
     set(bf16 -mavx512bf16)
   endif()
-  list(APPEND vnni ${avx512} -DISA_BYTE_DOT)
-  list(APPEND bf16 ${vnni} -DISA_BFLOAT_DOT)
+  list(APPEND vnni ${avx512} -DISA_INT8_DOT)
+  list(APPEND bf16 ${vnni} -DISA_BF16_DOT)
   add_instruction_set(avx2 avx2 avx2.h ${avx2})
   add_instruction_set(avx512 avx512 avx512.h ${avx512})
   add_instruction_set(avx512_vnni avx512 avx512.h ${vnni})
@@ -66,8 +66,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(CMAKE_REQUIRED_FLAGS -mavxvnni)
   check_cxx_source_compiles([[int main() { asm("tilerelease"); }]] LONGSTRIDE_RECENT_X86)
   if(LONGSTRIDE_RECENT_X86)
-    add_instruction_set(avx2_vnni avx2 avx2.h ${avx2} ${avx_vnni} -DISA_BYTE_DOT)
-    add_instruction_set(amx avx512 avx512.h ${bf16} -DISA_TILES)
+    add_instruction_set(avx2_vnni avx2 avx2.h ${avx2} ${avx_vnni} -DISA_INT8_DOT)
+    add_instruction_set(amx avx512 avx512.h ${bf16} -DISA_AMX)
     target_compile_definitions(_native PRIVATE LONGSTRIDE_RECENT_X86)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")

@@ -13,12 +13,13 @@ BUILD_TOOLS := scikit-build-core nanobind cmake ninja
 # Tests use only their model code and packers. Their own pins would bring a dataset stack, so they are not in the lock.
 ORACLES := dflash==0.1.0 auto-round==0.16.1
 CPP_FILES := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+STUB := src/longstride/kernels/cpu/_native.pyi
 BUILD_INPUTS := $(VENV)/.tools CMakeLists.txt $(shell find csrc)
 
 # The tools and the build folder persist, so an edit to the C++ recompiles only what it touches.
 INSTALL_PROJECT := SKBUILD_BUILD_DIR=$(VENV)/build $(PIP_INSTALL) --no-build-isolation --editable
 
-.PHONY: serve install install-dev test test-gpu lint lock
+.PHONY: serve install install-dev test test-gpu lint stubs lock
 
 serve: install
 	@exec $(BIN)/longstride serve "$(MODEL)" $(ARGS)
@@ -39,6 +40,11 @@ lint: install-dev
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the extension's type stub, after a change to csrc/runtime/module.cpp. A test fails if it is stale.
+stubs: install-dev
+	$(BIN)/python -m nanobind.stubgen --quiet --module longstride.kernels.cpu._native --output-file $(STUB)
+	$(BIN)/ruff format --quiet $(STUB)
 
 # Follows pyproject.toml and keeps the pins that still fit; ARGS=--upgrade moves them all. Needs uv.
 lock:

@@ -81,7 +81,7 @@ class Machine:
         self.loops.read_memory.argtypes = [ctypes.c_void_p, ctypes.c_long, ctypes.c_long]
         self.loops.multiply_add.argtypes, self.loops.multiply_add.restype = [ctypes.c_long], ctypes.c_long
         self.threads, self.pool = threads, ThreadPoolExecutor(threads)
-        self.buffers = Arena().take(threads * ((1 << 30) // threads)).reshape(threads, -1)
+        self.buffers = Arena().allocate(threads * ((1 << 30) // threads)).reshape(threads, -1)
         self.buffers.fill(1)
 
     def read(self, streams: int, buffer: np.ndarray) -> int:

@@ -1,65 +1,78 @@
-// The Python module. Tensors cross as addresses, which the Python side has checked.
+// The Python module. A pointer arrives as an address, which the Python side has checked, and 0 is null.
+//
+// After a change here, `make stubs` writes _native.pyi again.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <type_traits>
 
-#include "runtime/sets.h"
-#include "runtime/team.h"
+#include "runtime/isa.h"
+#include "runtime/thread_pool.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace longstride {
 namespace {
 
+// A list of kernel calls for one instruction set.
 struct Program {
-  const Ops* ops;
-  std::vector<Call> calls;
+  const OpTable* ops;
+  std::vector<KernelCall> calls;
 };
 
-struct TeamHandle {
-  std::unique_ptr<Team> team;
+// Owns a thread pool, but leaks it in a forked child, where joining its threads would hang.
+struct ThreadPoolHandle {
+  std::unique_ptr<ThreadPool> pool;
 
-  TeamHandle(Size threads, bool crowded) : team(new Team(threads, crowded)) {}
-  ~TeamHandle() {
-    if (team->forked()) (void)team.release();
+  ThreadPoolHandle(Size num_threads, bool oversubscribed) : pool(new ThreadPool(num_threads, oversubscribed)) {}
+  ~ThreadPoolHandle() {
+    if (pool->is_forked()) (void)pool.release();
   }
 };
 
-// How an argument of type T arrives from Python.
+// The type in which Python passes a T.
 template <class T>
-using Wire = std::conditional_t<std::is_pointer_v<T>, std::uintptr_t, T>;
+using FromPython = std::conditional_t<std::is_pointer_v<T>, std::uintptr_t, T>;
 
-template <class T>
-T from_wire(Wire<T> value) {
-  return (T)value;
+// A field of a struct, with its name as a keyword argument.
+template <class Struct, class T>
+struct Field {
+  T Struct::* member;
+  const char* name;
+};
+
+template <class Struct, class T>
+Field(T Struct::*, const char*) -> Field<Struct, T>;
+
+// Binds a plain struct, with a constructor that takes these fields as keyword arguments.
+template <class Struct, class... T>
+void bind_struct(nb::module_& module, const char* name, Field<Struct, T>... fields) {
+  const auto construct = [... members = fields.member](Struct* self, FromPython<T>... values) {
+    new (self) Struct{};
+    ((self->*members = (T)values), ...);
+  };
+  nb::class_<Struct>(module, name).def("__init__", construct, nb::kw_only(), nb::arg(fields.name)...);
 }
 
-// Binds a plain struct, to be built from its fields in order.
-template <class Struct, class... Fields>
-void bind_struct(nb::module_& module, const char* name) {
-  nb::class_<Struct>(module, name).def("__init__", [](Struct* self, Wire<Fields>... fields) {
-    new (self) Struct{from_wire<Fields>(fields)...};
-  });
-}
-
-// Binds an operation as a method that appends a call to the program.
+// Binds an op as a method that appends a call to the program.
 template <class... Args>
-void bind_op(nb::class_<Program>& program, const char* name, void (*Ops::*op)(Worker&, Args...)) {
-  program.def(name, [op](Program& self, Wire<Args>... args) {
-    self.calls.emplace_back([=, kernel = self.ops->*op](Worker& worker) { kernel(worker, from_wire<Args>(args)...); });
-  });
+void bind_op(nb::class_<Program>& program, const char* name, void (*OpTable::*op)(Worker&, Args...), auto... keywords) {
+  const auto append_call = [op](Program& self, FromPython<Args>... args) {
+    const auto kernel = self.ops->*op;
+    self.calls.emplace_back([=](Worker& worker) { kernel(worker, (Args)args...); });
+  };
+  program.def(name, append_call, keywords...);
 }
 
-}  // namespace
-
-NB_MODULE(_native, module) {
-  module.attr("PAGE") = PAGE;
-  module.attr("SCAN_CHUNK") = SCAN_CHUNK;
-  module.attr("MAX_HEAD") = MAX_HEAD;
-  module.attr("MAX_LATENT") = MAX_LATENT;
-  module.attr("MAX_STREAMS") = MAX_STREAMS;
+void bind_constants(nb::module_& module) {
+  module.attr("GROUP_SIZE") = GROUP_SIZE;
+  module.attr("KV_PAGE_SIZE") = KV_PAGE_SIZE;
+  module.attr("GDN_CHUNK_SIZE") = GDN_CHUNK_SIZE;
+  module.attr("MAX_HEAD_DIM") = MAX_HEAD_DIM;
+  module.attr("MAX_MLA_HEAD_DIM") = MAX_MLA_HEAD_DIM;
+  module.attr("MAX_MHC_STREAMS") = MAX_MHC_STREAMS;
 
   nb::enum_<Format>(module, "Format")
       .value("FLOAT32", Format::FLOAT32)
@@ -77,58 +90,158 @@ NB_MODULE(_native, module) {
       .value("INT5_K", Format::INT5_K)
       .value("INT6_K", Format::INT6_K);
 
-  nb::enum_<Formula>(module, "Formula")
-      .value("COPY", Formula::COPY)
-      .value("TANH", Formula::TANH)
-      .value("PRODUCT", Formula::PRODUCT)
-      .value("GATE", Formula::GATE)
-      .value("BLEND", Formula::BLEND);
+  nb::enum_<ElementwiseOp>(module, "ElementwiseOp")
+      .value("COPY", ElementwiseOp::COPY)
+      .value("TANH", ElementwiseOp::TANH)
+      .value("PRODUCT", ElementwiseOp::PRODUCT)
+      .value("GATE", ElementwiseOp::GATE)
+      .value("BLEND", ElementwiseOp::BLEND);
+}
 
-  using Ints = std::int32_t*;
-  bind_struct<Tensor, float*, Size, Size, Size, Size>(module, "Tensor");
-  bind_struct<Indices, Ints, Size, Size, Size>(module, "Indices");
-  bind_struct<Live, Ints, Size>(module, "Live");
-  bind_struct<Mask, bool, Size>(module, "Mask");
-  bind_struct<Norm, float*, float>(module, "Norm");
-  bind_struct<Weight, std::byte*, Size, Size, Size, Size, Format, bool, float*, Ints, float, float>(module, "Weight");
-  bind_struct<Mixture, Weight, Weight, Weight, Weight, Size, bool, bool, float*, Indices>(module, "Mixture");
-  bind_struct<Steering, Ints, Ints, std::uint32_t*, Ints, float*, Size, Size, Size>(module, "Steering");
-  bind_struct<Cache, std::byte*, std::byte*, Size, Size, Format, float, float>(module, "Cache");
-  bind_struct<Entries, std::byte*, Size, Size, Size, Format>(module, "Entries");
-  bind_struct<Window, Tensor, Size, bool>(module, "Window");
-  bind_struct<Blocks, Indices, Size, bool>(module, "Blocks");
-  bind_struct<StreamMixer, float*, float*, float*, float, float, Size>(module, "StreamMixer");
-  bind_struct<NgramHash, Ints, Ints, Ints, std::int64_t*, Size, Size, Size>(module, "NgramHash");
-  bind_struct<HostTable, std::byte*, std::uint8_t*, Size, Size, Format>(module, "HostTable");
-  bind_struct<Sequences, Ints, Ints, Ints, Size, Size, Size, Size, Size>(module, "Sequences");
-  bind_struct<Mailbox, std::byte*, Size, Size, Size>(module, "Mailbox");
-  bind_struct<Parcel, Tensor, Tensor>(module, "Parcel");
-  bind_struct<Layout, Sequences, Size, Size, Size, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints, Ints,
-              Ints, Ints, Ints, Ints, Ints, Ints, Ints>(module, "Layout");
+void bind_structs(nb::module_& module) {
+#define FIELD(name) Field(&Struct::name, #name)
+#define BIND(name, ...)                      \
+  {                                          \
+    using Struct = name;                     \
+    bind_struct(module, #name, __VA_ARGS__); \
+  }
+  BIND(Tensor, FIELD(data), FIELD(num_heads), FIELD(width), FIELD(token_stride), FIELD(head_stride));
+  BIND(IndexMatrix, FIELD(data), FIELD(num_rows), FIELD(width), FIELD(row_stride));
+  BIND(RowCount, FIELD(value), FIELD(capacity));
 
-  nb::class_<InstructionSet>(module, "InstructionSet")
-      .def("__init__",  // for the tests, which build a table of their own on a model of Intel's tiles
-           [](InstructionSet* self, const std::string& name, std::uintptr_t ops) {
-             new (self) InstructionSet{name, from_wire<const Ops*>(ops)};
-           })
-      .def_ro("name", &InstructionSet::name)
-      .def_prop_ro("panel", [](const InstructionSet& self) { return self.ops->panel; })
-      .def("weight_bytes", [](const InstructionSet& self, const Weight& w) { return self.ops->weight_bytes(w); });
-  module.def("instruction_sets", instruction_sets);
+  BIND(Rows, FIELD(slot), FIELD(position), FIELD(length), FIELD(prompt_length), FIELD(num_outputs), FIELD(num_drafts),
+       FIELD(num_accepted));
+  BIND(Sequences, FIELD(tokens), FIELD(anchors), FIELD(page_table), FIELD(num_slots), FIELD(max_model_len),
+       FIELD(pages_per_slot), FIELD(dcp_rank), FIELD(dcp_size));
+  BIND(Layout, FIELD(sequences), FIELD(max_tokens), FIELD(max_rows), FIELD(max_outputs), FIELD(rows), FIELD(num_rows),
+       FIELD(num_tokens), FIELD(num_outputs), FIELD(query_start_loc), FIELD(anchor_indices), FIELD(token_row),
+       FIELD(positions), FIELD(input_ids), FIELD(slot_mapping), FIELD(next_token_ids), FIELD(logits_indices));
 
+  BIND(RMSNorm, FIELD(weight), FIELD(eps));
+  BIND(Weight, FIELD(data), FIELD(out_features), FIELD(in_features), FIELD(group_size), FIELD(num_experts),
+       FIELD(format), FIELD(gated), FIELD(bias), FIELD(input_permutation), FIELD(output_scale), FIELD(swiglu_limit));
+  BIND(MoEWeights, FIELD(gate_up), FIELD(down), FIELD(shared_gate_up), FIELD(shared_down), FIELD(top_k),
+       FIELD(renormalize), FIELD(softplus), FIELD(correction_bias), FIELD(hash_table));
+
+  BIND(AttentionMask, FIELD(causal), FIELD(sliding_window));
+  BIND(KVCache, FIELD(keys), FIELD(values), FIELD(num_pages), FIELD(num_kv_heads), FIELD(format), FIELD(k_scale),
+       FIELD(v_scale));
+
+  BIND(BiasAndBitmask, FIELD(bitmask_indices), FIELD(bias_indices), FIELD(bitmasks), FIELD(bias_token_ids),
+       FIELD(biases), FIELD(num_bitmasks), FIELD(num_bias_rows), FIELD(bias_width));
+  BIND(SamplingRecords, FIELD(stride), FIELD(temperature), FIELD(top_p), FIELD(min_p), FIELD(repetition_penalty),
+       FIELD(presence_penalty), FIELD(frequency_penalty), FIELD(top_k), FIELD(logprobs), FIELD(penalty_window),
+       FIELD(seed_low), FIELD(seed_high));
+  BIND(SampleRecords, FIELD(stride), FIELD(max_top_logprobs), FIELD(token), FIELD(top_tokens), FIELD(non_finite),
+       FIELD(logprob), FIELD(top_logprobs));
+
+  BIND(SharedBuffer, FIELD(data), FIELD(num_bytes), FIELD(line_bytes), FIELD(rank), FIELD(num_ranks));
+  BIND(Transfer, FIELD(send), FIELD(recv));
+
+  BIND(CompressedKV, FIELD(data), FIELD(num_pages), FIELD(ratio), FIELD(head_dim), FIELD(format));
+  BIND(SlidingWindow, FIELD(cache), FIELD(size), FIELD(bidirectional));
+  BIND(CandidateBlocks, FIELD(indices), FIELD(block_size), FIELD(is_output));
+  BIND(HyperConnection, FIELD(weight), FIELD(scales), FIELD(biases), FIELD(norm_eps), FIELD(eps),
+       FIELD(sinkhorn_iterations));
+  BIND(NgramHash, FIELD(token_map), FIELD(primes), FIELD(offsets), FIELD(multipliers), FIELD(vocab_size), FIELD(pad_id),
+       FIELD(max_ngram_size));
+  BIND(HostTable, FIELD(values), FIELD(scales), FIELD(num_rows), FIELD(width), FIELD(format));
+#undef BIND
+#undef FIELD
+}
+
+void bind_isa(nb::module_& module) {
+  // The tests construct one, from an op table that they build on an emulation of AMX.
+  const auto construct = [](Isa* self, const std::string& name, std::uintptr_t op_table) {
+    new (self) Isa{name, reinterpret_cast<const OpTable*>(op_table)};
+  };
+  const auto panel_width = [](const Isa& self) { return self.ops->panel_width; };
+  const auto weight_bytes = [](const Isa& self, const Weight& weight) { return self.ops->packed_weight_bytes(weight); };
+
+  nb::class_<Isa>(module, "Isa")
+      .def("__init__", construct, "name"_a, "op_table"_a)
+      .def_ro("name", &Isa::name)
+      .def_prop_ro("panel_width", panel_width)
+      .def("packed_weight_bytes", weight_bytes, "weight"_a);
+  module.def("supported_isas", supported_isas);
+}
+
+void bind_program(nb::module_& module) {
   nb::class_<Program> program(module, "Program");
-  program.def("__init__", [](Program* self, const InstructionSet& set) { new (self) Program{set.ops, {}}; });
-#define X(name) bind_op(program, #name, &Ops::name);
-  LONGSTRIDE_OPS(X)
-#undef X
+  program.def("__init__", [](Program* self, const Isa& isa) { new (self) Program{isa.ops, {}}; }, "isa"_a);
 
-  nb::class_<TeamHandle>(module, "Team")
-      .def(nb::init<Size, bool>())
-      .def(
-          "run", [](TeamHandle& self, const Program& program) { self.team->run(program.calls); },
-          nb::call_guard<nb::gil_scoped_release>());
+#define BIND(name, ...) bind_op(program, #name, &OpTable::name, __VA_ARGS__)
+  BIND(quantize, "values"_a, "source_format"_a, "num_rows"_a, "in_features"_a, "target_format"_a, "codes"_a,
+       "scales"_a);
+  BIND(pack, "weight"_a, "start_row"_a, "num_rows"_a, "values"_a, "scales"_a, "zeros"_a);
+  BIND(unpack, "weight"_a, "out"_a);
 
-  nb::set_leak_warnings(false);  // a daemon thread may hold a team while the interpreter exits
+  BIND(prepare_metadata, "layout"_a);
+  BIND(gather_rows, "x"_a, "num_source_rows"_a, "indices"_a, "num_rows"_a, "out"_a);
+  BIND(rms_norm, "x"_a, "norm"_a, "num_tokens"_a, "out"_a);
+
+  BIND(embed, "weight"_a, "token_ids"_a, "is_shard"_a, "vocab_start"_a, "num_tokens"_a, "out"_a);
+  BIND(linear, "x"_a, "norm"_a, "weight"_a, "num_tokens"_a, "accumulate"_a, "out"_a);
+  BIND(fused_experts, "x"_a, "norm"_a, "router_logits"_a, "token_ids"_a, "moe"_a, "num_tokens"_a, "ready_flag"_a,
+       "predicted_logits"_a, "accumulate"_a, "out"_a);
+
+  BIND(rope_cos_sin, "inv_freq"_a, "scale"_a, "layout"_a, "out"_a);
+  BIND(rope_and_cache, "q"_a, "k"_a, "v"_a, "q_norm"_a, "k_norm"_a, "cos_sin"_a, "kv_cache"_a, "layout"_a, "out"_a);
+  BIND(paged_attention, "q"_a, "gate"_a, "kv_cache"_a, "scale"_a, "mask"_a, "layout"_a, "out"_a, "lse"_a);
+  BIND(merge_attention_states, "partials"_a, "lse"_a, "gate"_a, "num_tokens"_a, "out"_a);
+
+  BIND(causal_conv1d, "x"_a, "weight"_a, "conv_state"_a, "layout"_a, "out"_a);
+  BIND(gated_delta_rule, "q"_a, "k"_a, "v"_a, "z"_a, "a"_a, "b"_a, "decay_rate"_a, "dt_bias"_a, "norm"_a, "ssm_state"_a,
+       "buffered_updates"_a, "layout"_a, "out"_a);
+
+  BIND(apply_bias_and_bitmask, "logits"_a, "bias_and_bitmask"_a, "num_rows"_a);
+  BIND(sample, "logits"_a, "token_ids"_a, "sampling_records"_a, "layout"_a, "samples"_a);
+
+  BIND(shm_exchange, "first"_a, "second"_a, "third"_a, "buffer"_a, "num_tokens"_a);
+  BIND(sum_ranks, "partials"_a, "num_tokens"_a, "accumulate"_a, "out"_a);
+
+  BIND(accept_drafts, "samples"_a, "layout"_a);
+  BIND(prepare_draft_rows, "source_rows"_a, "num_source_rows"_a, "layout"_a, "offset"_a, "length"_a, "num_outputs"_a,
+       "fill_token"_a);
+  BIND(elementwise, "op"_a, "a"_a, "b"_a, "c"_a, "num_tokens"_a, "out"_a);
+  BIND(dynamic_conv1d, "x"_a, "base_weight"_a, "dynamic_weight"_a, "layout"_a, "accumulate"_a, "out"_a);
+  BIND(scatter_logits, "scores"_a, "token_ids"_a, "num_rows"_a, "out"_a);
+
+  BIND(rms_norm_rope, "x"_a, "norm"_a, "cos_sin"_a, "num_tokens"_a, "out"_a);
+  BIND(write_window_cache, "x"_a, "window_cache"_a, "layout"_a);
+  BIND(compress_kv, "x"_a, "window_cache"_a, "position_bias"_a, "ratio"_a, "layout"_a, "out"_a);
+  BIND(store_compressed_kv, "x"_a, "norm"_a, "inv_freq"_a, "num_freqs"_a, "compressed_kv"_a, "layout"_a);
+  BIND(indexer_top_k, "q"_a, "head_weights"_a, "cos_sin"_a, "compressed_k"_a, "candidates"_a, "layout"_a, "out"_a);
+  BIND(sparse_mla, "q"_a, "normalize_q"_a, "q_norm_eps"_a, "cos_sin"_a, "kv"_a, "window"_a, "sinks"_a,
+       "compressed_kv"_a, "topk_indices"_a, "layout"_a, "out"_a);
+
+  BIND(mhc_reduce, "streams"_a, "pre_gates"_a, "num_tokens"_a, "out"_a);
+  BIND(mhc_pre, "streams"_a, "connection"_a, "pre_gates"_a, "num_tokens"_a, "gates"_a, "out"_a);
+  BIND(mhc_post, "streams"_a, "layer_output"_a, "gates"_a, "num_tokens"_a, "out"_a);
+  BIND(hash_ngrams, "ngram_hash"_a, "layout"_a, "out"_a);
+  BIND(host_embedding, "table"_a, "indices"_a, "num_tokens"_a, "out"_a);
+  BIND(engram_gate, "streams"_a, "kv"_a, "weight"_a, "eps"_a, "num_tokens"_a, "out"_a);
+#undef BIND
+}
+
+void bind_thread_pool(nb::module_& module) {
+  const auto run = [](ThreadPoolHandle& self, const Program& program) { self.pool->run(program.calls); };
+
+  nb::class_<ThreadPoolHandle>(module, "ThreadPool")
+      .def(nb::init<Size, bool>(), "num_threads"_a, "oversubscribed"_a)
+      .def("run", run, "program"_a, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  module.doc() = "The extension built from csrc/. `make stubs` generates its stub. A pointer is an address, or 0.";
+  bind_constants(module);
+  bind_structs(module);
+  bind_isa(module);
+  bind_program(module);
+  bind_thread_pool(module);
+  nb::set_leak_warnings(false);  // a daemon thread may hold a pool while the interpreter exits
 }
 
 }  // namespace longstride

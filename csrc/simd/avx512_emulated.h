@@ -1,4 +1,4 @@
-// The AVX-512 intrinsics in software, to test those sets on a machine with AVX2 only.
+// The AVX-512 intrinsics in software, to test those instruction sets on a machine with AVX2 only.
 #pragma once
 
 #include <immintrin.h>

@@ -2,75 +2,99 @@
 #pragma once
 
 #ifndef ISA_LANES
-#define ISA_LANES 4  // the tests take 16 for their model of AMX
+#define ISA_LANES 4  // the tests take 16 for their emulation of AMX
 #endif
 
 namespace longstride::ISA {
 
 constexpr Size LANES = ISA_LANES;
-constexpr int TILE_ROWS = 4, INTEGER_TILE_ROWS = 4;
-constexpr bool SUMS_BEAT_PRODUCTS = true;
+constexpr int TILE_ROWS = 4;
+constexpr int INT_TILE_ROWS = 4;
+constexpr bool ADD_IS_FASTER_THAN_MULTIPLY = true;
 
-using F = Vector<float, LANES>;
-using I = Vector<std::int32_t, LANES>;
-using U = Vector<std::uint32_t, LANES>;
+using VecF = Vector<float, LANES>;
+using VecI = Vector<std::int32_t, LANES>;
+using VecU = Vector<std::uint32_t, LANES>;
 
-INLINE F fma(F a, F b, F c) { return a * b + c; }
-INLINE F max(F a, F b) { return a > b ? a : b; }
-INLINE F min(F a, F b) { return a < b ? a : b; }
-INLINE F sqrt(F x) {
-  UNROLL for (int i = 0; i < LANES; ++i) x[i] = __builtin_sqrtf(x[i]);
+INLINE VecF fma(VecF a, VecF b, VecF c) { return a * b + c; }
+INLINE VecF max(VecF a, VecF b) { return a > b ? a : b; }
+INLINE VecF min(VecF a, VecF b) { return a < b ? a : b; }
+INLINE VecF sqrt(VecF x) {
+  UNROLL
+  for (int i = 0; i < LANES; ++i) x[i] = __builtin_sqrtf(x[i]);
   return x;
 }
-INLINE I from_bytes(const void* bytes) {
-  I wide{};
-  UNROLL for (int i = 0; i < LANES; ++i) wide[i] = static_cast<const std::uint8_t*>(bytes)[i];
+
+INLINE VecI load_u8_as_i32(const void* bytes) {
+  VecI wide{};
+  UNROLL
+  for (int i = 0; i < LANES; ++i) wide[i] = static_cast<const std::uint8_t*>(bytes)[i];
   return wide;
 }
-INLINE U from_shorts(Vector<std::uint16_t, LANES> x) { return __builtin_convertvector(x, U); }
-INLINE auto shorts_from_bytes(const void* bytes) {
+INLINE VecU widen_u16(Vector<std::uint16_t, LANES> x) { return __builtin_convertvector(x, VecU); }
+
+INLINE auto load_i8_as_i16(const void* bytes) {
   Vector<std::int8_t, 2 * LANES> narrow;
   __builtin_memcpy(&narrow, bytes, sizeof narrow);
   return __builtin_convertvector(narrow, Vector<std::uint16_t, 2 * LANES>);
 }
-INLINE auto low_bytes(I x) { return __builtin_convertvector(x, Vector<std::int8_t, LANES>); }
-INLINE bool any(I mask) {
-  UNROLL for (int i = 1; i < LANES; ++i) mask[0] |= mask[i];
+INLINE auto narrow_to_bytes(VecI x) { return __builtin_convertvector(x, Vector<std::int8_t, LANES>); }
+INLINE bool any(VecI mask) {
+  UNROLL
+  for (int i = 1; i < LANES; ++i) mask[0] |= mask[i];
   return mask[0];
 }
 
 template <class V>
-INLINE void pin(V&) {}
+INLINE void keep_in_register(V&) {}
 
-INLINE F from_halves(Vector<std::uint16_t, LANES> halves) {
-  const U bits = __builtin_convertvector(halves, U), magnitude = bits & 0x7fff;
-  const U normal = (magnitude << 13) + (112 << 23);
-  const U subnormal = U(__builtin_convertvector(I(magnitude), F) * 0x1p-24f);
-  return F((magnitude < 0x400 ? subnormal : magnitude < 0x7c00 ? normal : normal | 0x7f800000) | (bits >> 15 << 31));
+// float32's exponent bias less float16's, in the place of float32's exponent.
+constexpr int HALF_REBIAS = 112 << 23;
+
+INLINE VecF half_to_float(Vector<std::uint16_t, LANES> halves) {
+  const VecU bits = __builtin_convertvector(halves, VecU);
+  const VecU magnitude = bits & 0x7fff;
+  const VecU normal = (magnitude << 13) + HALF_REBIAS;
+  const VecU subnormal = VecU(__builtin_convertvector(VecI(magnitude), VecF) * 0x1p-24f);
+  const VecU normal_or_special = magnitude < 0x7c00 ? normal : normal | 0x7f800000;
+  const VecU sign = bits >> 15 << 31;
+  return VecF((magnitude < 0x400 ? subnormal : normal_or_special) | sign);
 }
 
-INLINE Vector<std::uint16_t, LANES> to_halves(F x) {
-  const U magnitude = U(x) & 0x7fffffff;
-  const U normal = (magnitude - (112 << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-  const U subnormal = U(F(magnitude) + 0.5f) & 0x7ff;  // the last place of 0.5 is worth 2^-24
-  const U special = magnitude > 0x7f800000 ? U{} + 0x7e00 : U{} + 0x7c00;
-  const U bits = magnitude < (113 << 23) ? subnormal : magnitude < (143 << 23) ? normal : special;
-  return __builtin_convertvector(bits | (U(x) >> 31 << 15), Vector<std::uint16_t, LANES>);
+// Rounds to the nearest, and a tie to even.
+INLINE Vector<std::uint16_t, LANES> float_to_half(VecF x) {
+  constexpr int SMALLEST_NORMAL = 113 << 23;  // 2^-14
+  constexpr int TOO_LARGE = 143 << 23;        // 2^16
+  const VecU magnitude = VecU(x) & 0x7fffffff;
+  const VecU normal = (magnitude - HALF_REBIAS + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const VecU subnormal = VecU(VecF(magnitude) + 0.5f) & 0x7ff;  // the last place of 0.5 is worth 2^-24
+  const VecU nan_or_inf = magnitude > 0x7f800000 ? VecU{} + 0x7e00 : VecU{} + 0x7c00;
+  const VecU normal_or_special = magnitude < TOO_LARGE ? normal : nan_or_inf;
+  const VecU bits = magnitude < SMALLEST_NORMAL ? subnormal : normal_or_special;
+  const VecU sign = VecU(x) >> 31 << 15;
+  return __builtin_convertvector(bits | sign, Vector<std::uint16_t, LANES>);
 }
 
-INLINE U look_up(Table table, U bytes) {
-  auto entries = Vector<std::uint8_t, 4 * LANES>(bytes);
-  for (int i = 0; i < 4 * LANES; ++i) entries[i] = table[entries[i]];
-  return U(entries);
+INLINE VecU lookup_bytes(ByteTable table, VecU bytes) {
+  auto result = Vector<std::uint8_t, 4 * LANES>(bytes);
+  for (int i = 0; i < 4 * LANES; ++i) result[i] = table[result[i]];
+  return VecU(result);
 }
 
-INLINE I multiply_bytes(I unsigned_bytes, I signed_bytes) {
+INLINE VecI madd_u8_i8(VecI unsigned_bytes, VecI signed_bytes) {
   using Signed = Vector<std::int16_t, 2 * LANES>;
   using Unsigned = Vector<std::uint16_t, 2 * LANES>;
-  const Unsigned a = Unsigned(unsigned_bytes), b = Unsigned(signed_bytes);
-  return I(Signed(a & 0xff) * (Signed(b << 8) >> 8) + Signed(a >> 8) * (Signed(b) >> 8));
+  const Unsigned a = Unsigned(unsigned_bytes);
+  const Unsigned b = Unsigned(signed_bytes);
+  const Signed even = Signed(a & 0xff) * (Signed(b << 8) >> 8);
+  const Signed odd = Signed(a >> 8) * (Signed(b) >> 8);
+  return VecI(even + odd);
 }
 
-INLINE I multiply_shorts(I a, I b) { return (I(U(a) << 16) >> 16) * (I(U(b) << 16) >> 16) + (a >> 16) * (b >> 16); }
+INLINE VecI madd_i16(VecI a, VecI b) {
+  const VecI even = (VecI(VecU(a) << 16) >> 16) * (VecI(VecU(b) << 16) >> 16);
+  const VecI odd = (a >> 16) * (b >> 16);
+  return even + odd;
+}
 
 }  // namespace longstride::ISA

@@ -1,43 +1,47 @@
-// Vectors for the instruction set being compiled. Operators come from the compiler; the set's header adds:
+// SIMD vectors for the instruction set being compiled. Operators come from the compiler's vector extension, and the
+// instruction set's own header adds:
 //
-//   LANES, F, I, U      vectors of floats, and of signed and unsigned 32-bit integers
-//   TILE_ROWS           how many rows of two sums each fit in registers, with room for the operands
-//   INTEGER_TILE_ROWS   the same where a product needs a register of its own
-//   SUMS_BEAT_PRODUCTS  whether more units add integers than multiply them
+//   LANES                        the 32-bit lanes in a register
+//   VecF, VecI, VecU             vectors of float, int32 and uint32
+//   TILE_ROWS                    how many rows of two accumulators fit in registers, with room for the operands
+//   INT_TILE_ROWS                the same for integers, where a product may need a register of its own
+//   ADD_IS_FASTER_THAN_MULTIPLY  whether more execution units add integers than multiply them
 //   fma, sqrt, any
-//   min, max            give their second argument if either is NaN
-//   pin                 holds a value in a register here, so that the compiler does not reorder a tile and spill it
-//   from_halves, to_halves, low_bytes
-//   from_bytes          unsigned bytes from memory, in 32 bits
-//   from_shorts         unsigned 16-bit integers, in 32 bits
-//   shorts_from_bytes   signed bytes from memory, in 16 bits
-//   look_up             each byte, below 16, replaced by that entry of a table of 16 bytes
-//   multiply_bytes      unsigned times signed bytes, neighbours added, in 16 bits; the sums must fit
-//   multiply_shorts     signed 16-bit products, neighbours added, in 32 bits
-//   dot_bytes           with ISA_BYTE_DOT: adds four products of unsigned and signed bytes to each lane
-//   dot_bfloats         with ISA_BFLOAT_DOT: adds two bfloat16 products to each lane
+//   min, max                     these return their second argument if either is NaN
+//   keep_in_register             holds a value in a register here, so the compiler cannot reorder a tile and spill it
+//   half_to_float, float_to_half
+//   load_u8_as_i32, load_i8_as_i16, widen_u16
+//   narrow_to_bytes              the low byte of each lane
+//   lookup_bytes                 replaces each byte, which is below 16, by that element of a table of 16 bytes
+//   madd_u8_i8                   multiplies unsigned by signed bytes and adds pairs, in 16 bits; the sums must fit
+//   madd_i16                     multiplies signed 16-bit integers and adds pairs, in 32 bits
+//   dot_int8                     with ISA_INT8_DOT: adds four products of unsigned and signed bytes to each lane
+//   dot_bf16                     with ISA_BF16_DOT: adds two bfloat16 products to each lane
 //
-// With ISA_BY_LANE, as on Arm, a product can take one lane of a register as its factor: a second `fma` does so, and
-// `dot_bytes`, with signed bytes on both sides. ISA_TILES adds amx.h.
+// With ISA_BY_LANE, as on Arm, an instruction can multiply by one lane of a register. An overload of `fma` does so, and
+// so does `dot_int8`, whose bytes are then signed on both sides. ISA_AMX adds amx.h.
 //
-// Kernels call no inline function from outside their set's namespace, the standard library's included: the linker
-// would keep one copy of it for all sets.
+// Kernels call no inline function from outside their instruction set's namespace, the standard library's included: the
+// linker would keep one copy of it for all instruction sets.
 #pragma once
 
 #include <type_traits>
 #include <utility>
 
-#include "ops.h"
+#include "types.h"
 
 #ifdef LONGSTRIDE_EMULATE  // emulated vectors would take many minutes to inline and unroll
 #define INLINE inline
-#define INLINED
+#define INLINE_LAMBDA
 #define UNROLL
 #else
 #define INLINE inline __attribute__((always_inline))
-#define INLINED __attribute__((always_inline))  // for a lambda
+#define INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
+#define NOINLINE __attribute__((noinline))
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(count) PRAGMA(GCC unroll count)
 
 namespace longstride::ISA {
 template <class T, Size N>
@@ -46,7 +50,7 @@ struct VectorOf {
 };
 template <class T, Size N>
 using Vector = typename VectorOf<T, N>::type;
-using Table = Vector<std::uint8_t, 16>;
+using ByteTable = Vector<std::uint8_t, 16>;
 }  // namespace longstride::ISA
 
 #include ISA_HEADER
@@ -54,12 +58,13 @@ using Table = Vector<std::uint8_t, 16>;
 namespace longstride::ISA {
 
 #ifdef ISA_BY_LANE
-constexpr bool BY_LANE = true;
+constexpr bool MULTIPLIES_BY_LANE = true;
 #else
-constexpr bool BY_LANE = false;
+constexpr bool MULTIPLIES_BY_LANE = false;
 #endif
 
-constexpr Size LINE = 64;  // bytes in a cache line
+constexpr Size CACHE_LINE = 64;  // in bytes
+constexpr Size FLOATS_PER_CACHE_LINE = CACHE_LINE / sizeof(float);
 constexpr float INF = __builtin_inff();
 
 constexpr Size min(Size a, Size b) { return a < b ? a : b; }
@@ -67,7 +72,7 @@ constexpr Size max(Size a, Size b) { return a > b ? a : b; }
 constexpr Size ceil_div(Size a, Size b) { return (a + b - 1) / b; }
 constexpr Size round_up(Size a, Size b) { return ceil_div(a, b) * b; }
 
-template <class V = F>
+template <class V = VecF>
 INLINE V load(const void* from) {
   V v;
   __builtin_memcpy(&v, from, sizeof v);
@@ -80,34 +85,42 @@ INLINE void store(void* to, V v) {
 }
 
 // Keeps the compiler from carrying loaded values past this point, out of a loop say, when it would only spill them.
-INLINE void forget_loads() { asm volatile("" ::: "memory"); }
+INLINE void compiler_barrier() { asm volatile("" ::: "memory"); }
 
-INLINE F splat(float x) { return x - F{}; }
-INLINE I splat(std::int32_t x) { return x - I{}; }
-INLINE F magnitude(F x) { return F(U(x) & 0x7fffffff); }
-INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
+INLINE VecF splat(float x) { return x - VecF{}; }
+INLINE VecI splat(std::int32_t x) { return x - VecI{}; }
+INLINE VecF abs(VecF x) { return VecF(VecU(x) & 0x7fffffff); }
+INLINE VecF to_float(VecI x) { return __builtin_convertvector(x, VecF); }
 
-__attribute__((noinline, cold)) inline F load_few(const float* from, Size count, float fill) {
-  F v = splat(fill);
+__attribute__((noinline, cold)) inline VecF load_tail(const float* from, Size count, float fill) {
+  VecF v = splat(fill);
   for (Size i = 0; i < count; ++i) v[i] = from[i];
   return v;
 }
 
-__attribute__((noinline, cold)) inline void store_few(float* to, Size count, F v) {
+__attribute__((noinline, cold)) inline void store_tail(float* to, Size count, VecF v) {
   for (Size i = 0; i < count; ++i) to[i] = v[i];
 }
 
-// The first `count` lanes, which may be more than all. The rest are `fill`.
-INLINE F load_some(const float* from, Size count, float fill = 0) {
-  return count >= LANES ? load(from) : load_few(from, count, fill);
-}
-INLINE void store_some(float* to, Size count, F v) { count >= LANES ? store(to, v) : store_few(to, count, v); }
-
-INLINE I lane_numbers() {
-  static constexpr std::int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load<I>(numbers);
+// Loads the first `count` lanes, and sets the rest to `fill`. `count` may exceed LANES.
+INLINE VecF load_partial(const float* from, Size count, float fill = 0) {
+  return count >= LANES ? load(from) : load_tail(from, count, fill);
 }
 
+INLINE void store_partial(float* to, Size count, VecF v) {
+  if (count >= LANES) {
+    store(to, v);
+  } else {
+    store_tail(to, count, v);
+  }
+}
+
+INLINE VecI lane_indices() {
+  static constexpr std::int32_t indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<VecI>(indices);
+}
+
+// Exchanges the lanes that are `Distance` apart: one stage of a butterfly.
 template <std::size_t Distance, class V, std::size_t... Lane>
 INLINE V swap_lanes(V v, std::index_sequence<Lane...>) {
 #ifdef __clang__
@@ -117,25 +130,29 @@ INLINE V swap_lanes(V v, std::index_sequence<Lane...>) {
 #endif
 }
 
-// Alternates the lanes of a and b, from the first on or from the middle on.
+// Alternates the lanes of a and b, starting from lane `First` of each.
 template <std::size_t First, class V, std::size_t... Lane>
 INLINE V interleave(V a, V b, std::index_sequence<Lane...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * LANES)...);
 #else
-  return __builtin_shuffle(a, b, I{(First + Lane / 2 + Lane % 2 * LANES)...});
+  return __builtin_shuffle(a, b, VecI{(First + Lane / 2 + Lane % 2 * LANES)...});
 #endif
 }
 
-INLINE void transpose(F (&rows)[LANES]) {
-  constexpr auto ALL = std::make_index_sequence<LANES>{};
-  UNROLL for (Size stage = 1; stage < LANES; stage *= 2) {
-    F mixed[LANES];
-    UNROLL for (Size i = 0; i < LANES / 2; ++i) {
-      mixed[2 * i] = interleave<0>(rows[i], rows[i + LANES / 2], ALL);
-      mixed[2 * i + 1] = interleave<LANES / 2>(rows[i], rows[i + LANES / 2], ALL);
+// Transposes a square of LANES by LANES in registers.
+INLINE void transpose(VecF (&rows)[LANES]) {
+  constexpr auto ALL_LANES = std::make_index_sequence<LANES>{};
+  UNROLL
+  for (Size stage = 1; stage < LANES; stage *= 2) {
+    VecF interleaved[LANES];
+    UNROLL
+    for (Size i = 0; i < LANES / 2; ++i) {
+      interleaved[2 * i] = interleave<0>(rows[i], rows[i + LANES / 2], ALL_LANES);
+      interleaved[2 * i + 1] = interleave<LANES / 2>(rows[i], rows[i + LANES / 2], ALL_LANES);
     }
-    UNROLL for (Size i = 0; i < LANES; ++i) rows[i] = mixed[i];
+    UNROLL
+    for (Size i = 0; i < LANES; ++i) rows[i] = interleaved[i];
   }
 }
 
@@ -148,12 +165,12 @@ INLINE V reduce(V v, auto combine) {
 }
 
 template <class V>
-INLINE auto sum_of(V v) {
-  return reduce(v, [](V a, V b) INLINED { return a + b; })[0];
+INLINE auto reduce_sum(V v) {
+  return reduce(v, [](V a, V b) INLINE_LAMBDA { return a + b; })[0];
 }
 
-INLINE float max_of(F v) {
-  return reduce(v, [](F a, F b) INLINED { return max(a, b); })[0];
+INLINE float reduce_max(VecF v) {
+  return reduce(v, [](VecF a, VecF b) INLINE_LAMBDA { return max(a, b); })[0];
 }
 
 }  // namespace longstride::ISA

@@ -200,6 +200,6 @@ def test_what_the_host_lacks_is_named(start, monkeypatch):
             start(cpu_moe_layers=wrong)
     with pytest.raises(LongstrideError, match="instruction set sse1"):
         start(cpu_moe_layers=1, cpu_isa="sse1")
-    monkeypatch.setitem(sys.modules, "longstride.kernels.cpu.backend", None)
+    monkeypatch.setitem(sys.modules, "longstride.kernels.cpu", None)
     with pytest.raises(LongstrideError, match="--cpu-moe-layers needs, are not built"):
         start(cpu_moe_layers=1)

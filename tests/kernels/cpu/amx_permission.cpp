@@ -1,5 +1,5 @@
-// Prints the sets that are chosen on a processor with every feature, for test_amx.py. The argument is the kernel's
-// answer to a request for tiles: an error number, 0, or "real" to ask this machine's.
+// Prints the instruction sets that are chosen on a processor with every feature, for test_amx.py. The argument is the
+// kernel's reply to the request for AMX: an error number, 0, or "real" to ask this machine's kernel.
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -7,13 +7,14 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 
-const char* answer;
+const char* kernel_reply;
 
-long ask(long call, long request, long feature) {
-  std::printf("asked %ld %#lx %ld\n", call, request, feature);
-  if (*answer == 'r') return syscall(call, request, feature);
-  errno = std::atoi(answer);
+long fake_syscall(long number, long request, long feature) {
+  std::printf("syscall %ld %#lx %ld\n", number, request, feature);
+  if (std::strcmp(kernel_reply, "real") == 0) return syscall(number, request, feature);
+  errno = std::atoi(kernel_reply);
   return errno ? -1 : 0;
 }
 
@@ -21,15 +22,20 @@ long ask(long call, long request, long feature) {
 #define LONGSTRIDE_RECENT_X86
 #define __builtin_cpu_supports(feature) true
 #define __get_cpuid_count(leaf, subleaf, a, b, c, d) (*(a) = *(b) = *(c) = *(d) = ~0u)
-#define syscall ask
-#include "runtime/sets.cpp"
+#define syscall fake_syscall
+#include "runtime/isa.cpp"
 
 namespace longstride {
-const Ops portable::ops{}, avx2::ops{}, avx2_vnni::ops{}, avx512::ops{}, avx512_vnni::ops{}, avx512_vnni_bf16::ops{},
-    amx::ops{};
-}
+const OpTable portable::ops{};
+const OpTable avx2::ops{};
+const OpTable avx2_vnni::ops{};
+const OpTable avx512::ops{};
+const OpTable avx512_vnni::ops{};
+const OpTable avx512_vnni_bf16::ops{};
+const OpTable amx::ops{};
+}  // namespace longstride
 
-int main(int, char** arguments) {
-  answer = arguments[1];
-  for (const auto& set : longstride::instruction_sets()) std::puts(set.name.c_str());
+int main(int, char** argv) {
+  kernel_reply = argv[1];
+  for (const auto& isa : longstride::supported_isas()) std::puts(isa.name.c_str());
 }

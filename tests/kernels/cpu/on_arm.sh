@@ -3,8 +3,11 @@
 # Needs Debian with g++-aarch64-linux-gnu and qemu-user, and `make install`. Everything else goes into $ARM.
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
-ARM=${ARM:-$PWD/build/arm64} root=${ARM:-$PWD/build/arm64}/root PATH=$PWD/.venv/bin:$PATH
+ARM=${ARM:-$PWD/build/arm64}
+root=$ARM/root
+PATH=$PWD/.venv/bin:$PATH
 
+# Unpacks an arm64 Python, without installing it.
 if [ ! -d "$root" ]; then
   mkdir -p "$ARM"/apt/{lists,archives}/partial
   apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o Dir::Cache="$ARM/apt"

@@ -1,16 +1,6 @@
-"""The CPU back end: C++ kernels, run by one persistent team of threads."""
+"""The CPU back end: the C++ kernels in csrc/, run by one persistent thread pool."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from longstride.kernels.cpu.backend import CpuKernels, available_isas
+from longstride.kernels.cpu.backend import CpuKernels
+from longstride.kernels.cpu.base import available_isas
 
 __all__ = ["CpuKernels", "available_isas"]
-
-
-def __getattr__(name: str) -> Any:
-    """Loads the extension on first use, so that `cores` can be imported without it."""
-    if name not in __all__:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f"{__name__}.backend"), name)

@@ -1,239 +1,326 @@
-"""The extension built from csrc/. An `Address` is a data pointer, or 0 for none. csrc/ops.h has the arguments."""
+"""
+The extension built from csrc/. `make stubs` generates its stub. A pointer is an address, or 0.
+"""
 
-from enum import Enum
-from typing import TypeAlias
+import enum
 
-Address: TypeAlias = int
+GROUP_SIZE: int = 32
 
-PAGE: int
-SCAN_CHUNK: int
-MAX_HEAD: int
-MAX_LATENT: int
-MAX_STREAMS: int
+KV_PAGE_SIZE: int = 32
 
-class Format(Enum):
+GDN_CHUNK_SIZE: int = 16
+
+MAX_HEAD_DIM: int = 256
+
+MAX_MLA_HEAD_DIM: int = 512
+
+MAX_MHC_STREAMS: int = 4
+
+class Format(enum.Enum):
     FLOAT32 = 0
+
     BFLOAT16 = 1
+
     FLOAT16 = 2
+
     INT8 = 3
+
     INT6 = 4
+
     INT4 = 5
+
     INT8_ZEROS = 6
+
     INT4_ZEROS = 7
+
     FP8 = 8
+
     FP8_W8A8 = 9
+
     MXFP4 = 10
+
     INT4_K = 11
+
     INT5_K = 12
+
     INT6_K = 13
 
-class Formula(Enum):
+class ElementwiseOp(enum.Enum):
     COPY = 0
+
     TANH = 1
+
     PRODUCT = 2
+
     GATE = 3
+
     BLEND = 4
 
-class Indices:
-    def __init__(self, data: Address, rows: int, size: int, stride: int, /) -> None: ...
-
-class Live:
-    def __init__(self, count: Address, capacity: int, /) -> None: ...
-
-class Mask:
-    def __init__(self, causal: bool, window: int, /) -> None: ...
-
 class Tensor:
-    def __init__(self, data: Address, heads: int, size: int, token_stride: int, head_stride: int, /) -> None: ...
+    def __init__(self, *, data: int, num_heads: int, width: int, token_stride: int, head_stride: int) -> None: ...
 
-class Norm:
-    def __init__(self, weight: Address, eps: float, /) -> None: ...
+class IndexMatrix:
+    def __init__(self, *, data: int, num_rows: int, width: int, row_stride: int) -> None: ...
+
+class RowCount:
+    def __init__(self, *, value: int, capacity: int) -> None: ...
+
+class Rows:
+    def __init__(
+        self,
+        *,
+        slot: int,
+        position: int,
+        length: int,
+        prompt_length: int,
+        num_outputs: int,
+        num_drafts: int,
+        num_accepted: int,
+    ) -> None: ...
+
+class Sequences:
+    def __init__(
+        self,
+        *,
+        tokens: int,
+        anchors: int,
+        page_table: int,
+        num_slots: int,
+        max_model_len: int,
+        pages_per_slot: int,
+        dcp_rank: int,
+        dcp_size: int,
+    ) -> None: ...
+
+class Layout:
+    def __init__(
+        self,
+        *,
+        sequences: Sequences,
+        max_tokens: int,
+        max_rows: int,
+        max_outputs: int,
+        rows: Rows,
+        num_rows: int,
+        num_tokens: int,
+        num_outputs: int,
+        query_start_loc: int,
+        anchor_indices: int,
+        token_row: int,
+        positions: int,
+        input_ids: int,
+        slot_mapping: int,
+        next_token_ids: int,
+        logits_indices: int,
+    ) -> None: ...
+
+class RMSNorm:
+    def __init__(self, *, weight: int, eps: float) -> None: ...
 
 class Weight:
     def __init__(
         self,
-        data: Address,
-        outputs: int,
-        inputs: int,
-        group: int,
-        experts: int,
+        *,
+        data: int,
+        out_features: int,
+        in_features: int,
+        group_size: int,
+        num_experts: int,
         format: Format,
         gated: bool,
-        bias: Address,
-        order: Address,
-        gain: float,
-        limit: float,
-        /,
+        bias: int,
+        input_permutation: int,
+        output_scale: float,
+        swiglu_limit: float,
     ) -> None: ...
 
-class Mixture:
+class MoEWeights:
     def __init__(
         self,
-        up: Weight,
+        *,
+        gate_up: Weight,
         down: Weight,
-        shared_up: Weight,
+        shared_gate_up: Weight,
         shared_down: Weight,
-        top: int,
+        top_k: int,
         renormalize: bool,
         softplus: bool,
-        favour: Address,
-        table: Indices,
-        /,
+        correction_bias: int,
+        hash_table: IndexMatrix,
     ) -> None: ...
 
-class Steering:
-    def __init__(
-        self,
-        output_mask: Address,
-        output_biases: Address,
-        masks: Address,
-        ids: Address,
-        biases: Address,
-        mask_rows: int,
-        bias_rows: int,
-        width: int,
-        /,
-    ) -> None: ...
+class AttentionMask:
+    def __init__(self, *, causal: bool, sliding_window: int) -> None: ...
 
-class Cache:
+class KVCache:
     def __init__(
         self,
-        keys: Address,
-        values: Address,
-        pages: int,
-        heads: int,
+        *,
+        keys: int,
+        values: int,
+        num_pages: int,
+        num_kv_heads: int,
         format: Format,
-        key_scale: float,
-        value_scale: float,
-        /,
+        k_scale: float,
+        v_scale: float,
     ) -> None: ...
 
-class Entries:
-    def __init__(self, data: Address, pages: int, ratio: int, size: int, format: Format, /) -> None: ...
-
-class Window:
-    def __init__(self, ring: Tensor, span: int, block: bool, /) -> None: ...
-
-class Blocks:
-    def __init__(self, listed: Indices, size: int, wanted: bool, /) -> None: ...
-
-class StreamMixer:
+class BiasAndBitmask:
     def __init__(
-        self, weight: Address, scales: Address, biases: Address, norm_eps: float, eps: float, rounds: int, /
+        self,
+        *,
+        bitmask_indices: int,
+        bias_indices: int,
+        bitmasks: int,
+        bias_token_ids: int,
+        biases: int,
+        num_bitmasks: int,
+        num_bias_rows: int,
+        bias_width: int,
+    ) -> None: ...
+
+class SamplingRecords:
+    def __init__(
+        self,
+        *,
+        stride: int,
+        temperature: int,
+        top_p: int,
+        min_p: int,
+        repetition_penalty: int,
+        presence_penalty: int,
+        frequency_penalty: int,
+        top_k: int,
+        logprobs: int,
+        penalty_window: int,
+        seed_low: int,
+        seed_high: int,
+    ) -> None: ...
+
+class SampleRecords:
+    def __init__(
+        self,
+        *,
+        stride: int,
+        max_top_logprobs: int,
+        token: int,
+        top_tokens: int,
+        non_finite: int,
+        logprob: int,
+        top_logprobs: int,
+    ) -> None: ...
+
+class SharedBuffer:
+    def __init__(self, *, data: int, num_bytes: int, line_bytes: int, rank: int, num_ranks: int) -> None: ...
+
+class Transfer:
+    def __init__(self, *, send: Tensor, recv: Tensor) -> None: ...
+
+class CompressedKV:
+    def __init__(self, *, data: int, num_pages: int, ratio: int, head_dim: int, format: Format) -> None: ...
+
+class SlidingWindow:
+    def __init__(self, *, cache: Tensor, size: int, bidirectional: bool) -> None: ...
+
+class CandidateBlocks:
+    def __init__(self, *, indices: IndexMatrix, block_size: int, is_output: bool) -> None: ...
+
+class HyperConnection:
+    def __init__(
+        self, *, weight: int, scales: int, biases: int, norm_eps: float, eps: float, sinkhorn_iterations: int
     ) -> None: ...
 
 class NgramHash:
     def __init__(
         self,
-        codes: Address,
-        primes: Address,
-        offsets: Address,
-        multipliers: Address,
-        vocabulary: int,
-        padding: int,
-        longest: int,
-        /,
+        *,
+        token_map: int,
+        primes: int,
+        offsets: int,
+        multipliers: int,
+        vocab_size: int,
+        pad_id: int,
+        max_ngram_size: int,
     ) -> None: ...
 
 class HostTable:
-    def __init__(self, values: Address, scales: Address, rows: int, width: int, format: Format, /) -> None: ...
+    def __init__(self, *, values: int, scales: int, num_rows: int, width: int, format: Format) -> None: ...
 
-class Sequences:
-    def __init__(
-        self,
-        tokens: Address,
-        anchors: Address,
-        pages: Address,
-        slots: int,
-        context: int,
-        pages_per_slot: int,
-        shard: int,
-        shards: int,
-        /,
-    ) -> None: ...
-
-class Mailbox:
-    def __init__(self, data: Address, nbytes: int, rank: int, ranks: int, /) -> None: ...
-
-class Parcel:
-    def __init__(self, sent: Tensor, received: Tensor, /) -> None: ...
-
-class Layout:
-    def __init__(self, sequences: Sequences, tokens: int, rows: int, outputs: int, /, *buffers: Address) -> None: ...
-
-class InstructionSet:
-    def __init__(self, name: str, ops: int, /) -> None: ...
+class Isa:
+    def __init__(self, name: str, op_table: int) -> None: ...
     @property
     def name(self) -> str: ...
     @property
-    def panel(self) -> int: ...
-    def weight_bytes(self, weight: Weight, /) -> int: ...
+    def panel_width(self) -> int: ...
+    def packed_weight_bytes(self, weight: Weight) -> int: ...
 
-def instruction_sets() -> list[InstructionSet]: ...
+def supported_isas() -> list[Isa]: ...
 
 class Program:
-    def __init__(self, isa: InstructionSet, /) -> None: ...
+    def __init__(self, isa: Isa) -> None: ...
     def quantize(
         self,
-        values: Address,
-        source: Format,
-        rows: int,
-        inputs: int,
-        target: Format,
-        codes: Address,
-        scales: Address,
-        /,
+        values: int,
+        source_format: Format,
+        num_rows: int,
+        in_features: int,
+        target_format: Format,
+        codes: int,
+        scales: int,
     ) -> None: ...
-    def pack(
-        self, weight: Weight, start: int, rows: int, values: Address, scales: Address, zeros: Address, /
+    def pack(self, weight: Weight, start_row: int, num_rows: int, values: int, scales: int, zeros: int) -> None: ...
+    def unpack(self, weight: Weight, out: Tensor) -> None: ...
+    def prepare_metadata(self, layout: Layout) -> None: ...
+    def gather_rows(self, x: Tensor, num_source_rows: int, indices: int, num_rows: RowCount, out: Tensor) -> None: ...
+    def rms_norm(self, x: Tensor, norm: RMSNorm, num_tokens: RowCount, out: Tensor) -> None: ...
+    def embed(
+        self, weight: Weight, token_ids: int, is_shard: bool, vocab_start: int, num_tokens: RowCount, out: Tensor
     ) -> None: ...
-    def unpack(self, weight: Weight, out: Tensor, /) -> None: ...
-    def locate(self, layout: Layout, /) -> None: ...
-    def embed(self, table: Weight, ids: Address, share: bool, first: int, live: Live, out: Tensor, /) -> None: ...
-    def select(self, stream: Tensor, rows: int, index: Address, live: Live, out: Tensor, /) -> None: ...
-    def linear(self, x: Tensor, norm: Norm, weight: Weight, live: Live, add: bool, out: Tensor, /) -> None: ...
-    def fused_moe(
+    def linear(
+        self, x: Tensor, norm: RMSNorm, weight: Weight, num_tokens: RowCount, accumulate: bool, out: Tensor
+    ) -> None: ...
+    def fused_experts(
         self,
         x: Tensor,
-        norm: Norm,
-        scores: Tensor,
-        ids: Address,
-        mixture: Mixture,
-        live: Live,
-        flag: Address,
-        guesses: Tensor,
-        add: bool,
+        norm: RMSNorm,
+        router_logits: Tensor,
+        token_ids: int,
+        moe: MoEWeights,
+        num_tokens: RowCount,
+        ready_flag: int,
+        predicted_logits: Tensor,
+        accumulate: bool,
         out: Tensor,
-        /,
     ) -> None: ...
-    def rotary(self, frequencies: Address, scale: float, layout: Layout, out: Tensor, /) -> None: ...
+    def rope_cos_sin(self, inv_freq: int, scale: float, layout: Layout, out: Tensor) -> None: ...
     def rope_and_cache(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        q_norm: Norm,
-        k_norm: Norm,
-        rotary: Tensor,
-        cache: Cache,
+        q_norm: RMSNorm,
+        k_norm: RMSNorm,
+        cos_sin: Tensor,
+        kv_cache: KVCache,
         layout: Layout,
         out: Tensor,
-        /,
     ) -> None: ...
-    def attend(
+    def paged_attention(
         self,
         q: Tensor,
         gate: Tensor,
-        cache: Cache,
+        kv_cache: KVCache,
         scale: float,
-        mask: Mask,
+        mask: AttentionMask,
         layout: Layout,
         out: Tensor,
         lse: Tensor,
-        /,
     ) -> None: ...
-    def convolve(self, x: Tensor, taps: Address, state: Tensor, layout: Layout, out: Tensor, /) -> None: ...
-    def delta_rule(
+    def merge_attention_states(
+        self, partials: Tensor, lse: Tensor, gate: Tensor, num_tokens: RowCount, out: Tensor
+    ) -> None: ...
+    def causal_conv1d(self, x: Tensor, weight: int, conv_state: Tensor, layout: Layout, out: Tensor) -> None: ...
+    def gated_delta_rule(
         self,
         q: Tensor,
         k: Tensor,
@@ -241,76 +328,91 @@ class Program:
         z: Tensor,
         a: Tensor,
         b: Tensor,
-        decay_rate: Address,
-        decay_bias: Address,
-        norm: Norm,
-        state: Tensor,
-        held: Tensor,
+        decay_rate: int,
+        dt_bias: int,
+        norm: RMSNorm,
+        ssm_state: Tensor,
+        buffered_updates: Tensor,
         layout: Layout,
         out: Tensor,
-        /,
     ) -> None: ...
-    def steer(self, logits: Tensor, steering: Steering, live: Live, /) -> None: ...
-    def sample(self, logits: Tensor, ids: Address, settings: Address, layout: Layout, samples: Address, /) -> None: ...
-    def exchange(self, a: Parcel, b: Parcel, c: Parcel, mailbox: Mailbox, live: Live, /) -> None: ...
-    def sum_ranks(self, parts: Tensor, live: Live, add: bool, out: Tensor, /) -> None: ...
-    def merge_attention_states(self, parts: Tensor, lse: Tensor, gate: Tensor, live: Live, out: Tensor, /) -> None: ...
-    def accept(self, samples: Address, layout: Layout, /) -> None: ...
-    def follow(
+    def apply_bias_and_bitmask(self, logits: Tensor, bias_and_bitmask: BiasAndBitmask, num_rows: RowCount) -> None: ...
+    def sample(
+        self, logits: Tensor, token_ids: int, sampling_records: SamplingRecords, layout: Layout, samples: SampleRecords
+    ) -> None: ...
+    def shm_exchange(
+        self, first: Transfer, second: Transfer, third: Transfer, buffer: SharedBuffer, num_tokens: RowCount
+    ) -> None: ...
+    def sum_ranks(self, partials: Tensor, num_tokens: RowCount, accumulate: bool, out: Tensor) -> None: ...
+    def accept_drafts(self, samples: SampleRecords, layout: Layout) -> None: ...
+    def prepare_draft_rows(
         self,
-        slots: Address,
-        prompt_lengths: Address,
-        rows: int,
+        source_rows: Rows,
+        num_source_rows: int,
         layout: Layout,
-        shift: int,
+        offset: int,
         length: int,
-        outputs: int,
-        fill: int,
-        /,
+        num_outputs: int,
+        fill_token: int,
     ) -> None: ...
-    def normalize(self, x: Tensor, norm: Norm, live: Live, out: Tensor, /) -> None: ...
-    def pointwise(self, formula: Formula, a: Tensor, b: Tensor, c: Tensor, live: Live, out: Tensor, /) -> None: ...
+    def elementwise(
+        self, op: ElementwiseOp, a: Tensor, b: Tensor, c: Tensor, num_tokens: RowCount, out: Tensor
+    ) -> None: ...
     def dynamic_conv1d(
-        self, x: Tensor, base: Address, dynamic: Tensor, layout: Layout, add: bool, out: Tensor, /
+        self, x: Tensor, base_weight: int, dynamic_weight: Tensor, layout: Layout, accumulate: bool, out: Tensor
     ) -> None: ...
-    def scatter(self, scores: Tensor, ids: Indices, live: Live, out: Tensor, /) -> None: ...
-    def turn(self, x: Tensor, norm: Norm, rotary: Tensor, live: Live, out: Tensor, /) -> None: ...
-    def remember(self, x: Tensor, ring: Tensor, layout: Layout, /) -> None: ...
+    def scatter_logits(self, scores: Tensor, token_ids: IndexMatrix, num_rows: RowCount, out: Tensor) -> None: ...
+    def rms_norm_rope(self, x: Tensor, norm: RMSNorm, cos_sin: Tensor, num_tokens: RowCount, out: Tensor) -> None: ...
+    def write_window_cache(self, x: Tensor, window_cache: Tensor, layout: Layout) -> None: ...
     def compress_kv(
-        self, x: Tensor, ring: Tensor, bias: Tensor, ratio: int, layout: Layout, out: Tensor, /
+        self, x: Tensor, window_cache: Tensor, position_bias: Tensor, ratio: int, layout: Layout, out: Tensor
     ) -> None: ...
     def store_compressed_kv(
-        self, x: Tensor, norm: Norm, frequencies: Address, count: int, entries: Entries, layout: Layout, /
+        self, x: Tensor, norm: RMSNorm, inv_freq: int, num_freqs: int, compressed_kv: CompressedKV, layout: Layout
     ) -> None: ...
     def indexer_top_k(
-        self, q: Tensor, weights: Tensor, rotary: Tensor, keys: Entries, blocks: Blocks, layout: Layout, out: Indices, /
+        self,
+        q: Tensor,
+        head_weights: Tensor,
+        cos_sin: Tensor,
+        compressed_k: CompressedKV,
+        candidates: CandidateBlocks,
+        layout: Layout,
+        out: IndexMatrix,
     ) -> None: ...
     def sparse_mla(
         self,
         q: Tensor,
-        normalize: bool,
-        eps: float,
-        rotary: Tensor,
-        keys: Tensor,
-        window: Window,
-        sinks: Address,
-        entries: Entries,
-        picks: Indices,
+        normalize_q: bool,
+        q_norm_eps: float,
+        cos_sin: Tensor,
+        kv: Tensor,
+        window: SlidingWindow,
+        sinks: int,
+        compressed_kv: CompressedKV,
+        topk_indices: IndexMatrix,
         layout: Layout,
         out: Tensor,
-        /,
     ) -> None: ...
-    def mhc_reduce(self, streams: Tensor, reads: Tensor, live: Live, out: Tensor, /) -> None: ...
+    def mhc_reduce(self, streams: Tensor, pre_gates: Tensor, num_tokens: RowCount, out: Tensor) -> None: ...
     def mhc_pre(
-        self, streams: Tensor, mixer: StreamMixer, reads: Tensor, live: Live, gates: Tensor, out: Tensor, /
+        self,
+        streams: Tensor,
+        connection: HyperConnection,
+        pre_gates: Tensor,
+        num_tokens: RowCount,
+        gates: Tensor,
+        out: Tensor,
     ) -> None: ...
-    def mhc_post(self, streams: Tensor, y: Tensor, gates: Tensor, live: Live, out: Tensor, /) -> None: ...
+    def mhc_post(
+        self, streams: Tensor, layer_output: Tensor, gates: Tensor, num_tokens: RowCount, out: Tensor
+    ) -> None: ...
+    def hash_ngrams(self, ngram_hash: NgramHash, layout: Layout, out: IndexMatrix) -> None: ...
+    def host_embedding(self, table: HostTable, indices: int, num_tokens: RowCount, out: Tensor) -> None: ...
     def engram_gate(
-        self, streams: Tensor, offer: Tensor, weight: Address, eps: float, live: Live, out: Tensor, /
+        self, streams: Tensor, kv: Tensor, weight: int, eps: float, num_tokens: RowCount, out: Tensor
     ) -> None: ...
-    def hash_ngrams(self, hash: NgramHash, layout: Layout, out: Indices, /) -> None: ...
-    def look_up_rows(self, table: HostTable, rows: Address, live: Live, out: Tensor, /) -> None: ...
 
-class Team:
-    def __init__(self, threads: int, crowded: bool, /) -> None: ...
-    def run(self, program: Program, /) -> None: ...
+class ThreadPool:
+    def __init__(self, num_threads: int, oversubscribed: bool) -> None: ...
+    def run(self, program: Program) -> None: ...

@@ -1,4 +1,4 @@
-"""Memory for weights, caches and the scratch of captured steps."""
+"""Allocates the memory for weights, caches and the activations of captured steps."""
 
 import contextlib
 import math
@@ -12,81 +12,107 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-HUGE_PAGE = 2 << 20
-CHUNK = 64 << 20
-LINE = 64
+HUGE_PAGE_BYTES = 2 << 20
+CHUNK_BYTES = 64 << 20
+CACHE_LINE_BYTES = 64
+_ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 
 
 class Arena:
-    """Zeroed buffers side by side in huge pages, which stream faster than small ones and take fewer faults to fill.
+    """A bump allocator of zeroed buffers in huge pages, which are read faster than small ones and take fewer faults.
 
-    A page costs nothing until it is written. A chunk returns to the system when all of its buffers have died.
+    A page costs nothing until it is written. A chunk returns to the system when all of its buffers have been freed.
     """
 
     def __init__(self) -> None:
-        self._rest = np.empty(0, np.uint8)
+        self._unused = np.empty(0, np.uint8)  # the rest of the current chunk
         self._lock = threading.Lock()
 
-    def take(self, nbytes: int) -> NDArray[np.uint8]:
-        if nbytes > CHUNK // 2:
-            return _map(nbytes)
-        span = -(-nbytes // LINE) * LINE
+    def allocate(self, num_bytes: int) -> NDArray[np.uint8]:
+        if num_bytes > CHUNK_BYTES // 2:
+            return _map_huge_pages(num_bytes)
+
+        aligned_bytes = math.ceil(num_bytes / CACHE_LINE_BYTES) * CACHE_LINE_BYTES
         with self._lock:
-            if nbytes > len(self._rest):
-                # Buffers of one size, such as a KV cache's, then leave no rest, which ulimit would count.
-                self._rest = _map(CHUNK // span * span)
-            buffer, self._rest = self._rest[:nbytes], self._rest[span:]
+            if num_bytes > len(self._unused):
+                # Buffers of one size, such as a KV cache's, then leave no remainder, which ulimit would count.
+                chunk_bytes = CHUNK_BYTES // aligned_bytes * aligned_bytes
+                self._unused = _map_huge_pages(chunk_bytes)
+            buffer = self._unused[:num_bytes]
+            self._unused = self._unused[aligned_bytes:]
         return buffer
 
     def tensor(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.from_numpy(self.take(math.prod(shape) * dtype.itemsize)).view(dtype).view(*shape)
+        buffer = self.allocate(math.prod(shape) * dtype.itemsize)
+        return torch.from_numpy(buffer).view(dtype).view(*shape)
 
 
-def transient(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Pages that return to the system with the tensor. On the heap, lasting objects would pin the hole it leaves."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    region = mmap.mmap(
-        -1, max(1, nbytes), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_POPULATE", 0)
-    )
-    return torch.frombuffer(region, dtype=torch.uint8)[:nbytes].view(dtype).view(*shape)
-
-
-def _map(nbytes: int) -> NDArray[np.uint8]:
-    region = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def _map_huge_pages(num_bytes: int) -> NDArray[np.uint8]:
+    region = mmap.mmap(-1, num_bytes + HUGE_PAGE_BYTES, flags=_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):  # the system may have no huge pages
         region.madvise(mmap.MADV_HUGEPAGE)
-    whole = np.frombuffer(region, np.uint8)
-    return whole[-whole.ctypes.data % HUGE_PAGE :][:nbytes]
+
+    memory = np.frombuffer(region, np.uint8)
+    aligned_start = -memory.ctypes.data % HUGE_PAGE_BYTES
+    return memory[aligned_start : aligned_start + num_bytes]
 
 
-class Pool:
-    """Float32 scratch for captures. A buffer is lent again once its tensor and every view of that have died.
+def temporary_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Allocates a tensor whose pages return to the system when it is freed.
 
-    So a step of any depth cycles through a few buffers, which stay in the cache, and all captures share them.
+    On the heap, the long-lived objects around it would keep the hole that it leaves from being returned.
+    """
+    num_bytes = math.prod(shape) * dtype.itemsize
+    populate = getattr(mmap, "MAP_POPULATE", 0)  # only Linux has it
+    region = mmap.mmap(-1, max(1, num_bytes), flags=_ANONYMOUS | populate)
+
+    buffer = torch.frombuffer(region, dtype=torch.uint8)[:num_bytes]
+    return buffer.view(dtype).view(*shape)
+
+
+class ActivationPool:
+    """A caching allocator for the float32 activations of captured steps.
+
+    A buffer is reused once its tensor and every view of that tensor have been freed. So a step of any depth cycles
+    through a few buffers, which stay in the CPU's caches, and all captures share them.
     """
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
-        self._free: list[NDArray[np.uint8]] = []
-        self.buffers: dict[int, NDArray[np.uint8]] = {}  # by address
+        self._free_buffers: list[NDArray[np.uint8]] = []
+        self._buffers_by_address: dict[int, NDArray[np.uint8]] = {}
 
     def tensor(self, shape: Sequence[int]) -> Tensor:
-        nbytes = 4 * math.prod(shape)
-        fits = [(len(buffer), -index) for index, buffer in enumerate(self._free) if len(buffer) >= nbytes]
-        buffer = self._free.pop(-min(fits)[1]) if fits else self._arena.take(nbytes)  # the smallest, then the latest
-        array = buffer[:nbytes].view(np.float32).reshape(shape)
-        weakref.finalize(array, self._free.append, buffer).atexit = False
+        num_bytes = math.prod(shape) * torch.float32.itemsize
+        buffer = self._allocate(num_bytes)
+        array = buffer[:num_bytes].view(np.float32).reshape(shape)
+
+        # The tensor and its views keep `array` alive.
+        finalizer = weakref.finalize(array, self._free_buffers.append, buffer)
+        finalizer.atexit = False
+
         tensor = torch.from_numpy(array)
-        self.buffers[tensor.data_ptr()] = buffer
+        self._buffers_by_address[tensor.data_ptr()] = buffer
         return tensor
 
-    def alias(self, tensor: Tensor) -> Tensor:
-        """The same memory, but if it is the pool's, without keeping it from being lent again."""
-        buffer = self.buffers.get(tensor.untyped_storage().data_ptr())
+    def owns(self, storage_address: int) -> bool:
+        return storage_address in self._buffers_by_address
+
+    def weak_alias(self, tensor: Tensor) -> Tensor:
+        """Returns a tensor of the same memory. If that is the pool's, the alias does not keep it from being reused."""
+        buffer = self._buffers_by_address.get(tensor.untyped_storage().data_ptr())
         if buffer is None:
             return tensor
-        return (
-            torch.from_numpy(buffer)
-            .view(tensor.dtype)
-            .as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        )
+
+        elements = torch.from_numpy(buffer).view(tensor.dtype)
+        return elements.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def _allocate(self, num_bytes: int) -> NDArray[np.uint8]:
+        """Takes the smallest free buffer that fits, and of equal ones the last to be freed, or else a new one."""
+        sizes = [len(buffer) for buffer in self._free_buffers]
+        fitting = [index for index, size in enumerate(sizes) if size >= num_bytes]
+        if not fitting:
+            return self._arena.allocate(num_bytes)
+
+        best = min(reversed(fitting), key=lambda index: sizes[index])
+        return self._free_buffers.pop(best)

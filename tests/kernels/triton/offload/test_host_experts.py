@@ -123,15 +123,15 @@ def test_the_host_prefetches_by_the_logits_that_the_next_router_gives_this_input
         hidden_states = kernels.fused_moe(x, first, num_tokens)
         kernels.fused_moe(hidden_states, second, num_tokens, norm=norm)
 
-    with mock.patch.object(cpu_kernels, "mix_scored", wraps=cpu_kernels.mix_scored) as run_experts:
+    with mock.patch.object(cpu_kernels, "fused_experts", wraps=cpu_kernels.fused_experts) as run_experts:
         replay = kernels.capture(step)
         replay()
     expected_logits = kernels.linear(x, second.router, num_tokens, norm=norm, out_dtype=torch.float32)
     gpu.synchronize()
 
     first_call, second_call = run_experts.call_args_list
-    assert first_call.kwargs["guesses"] is None
-    assert same_bits(second_call.kwargs["guesses"], expected_logits.cpu())
+    assert first_call.kwargs["predicted_logits"] is None
+    assert same_bits(second_call.kwargs["predicted_logits"], expected_logits.cpu())
     _, _, host_moe, host_num_tokens, _ = second_call.args
     assert host_moe.up is second.up
     assert host_num_tokens == 2

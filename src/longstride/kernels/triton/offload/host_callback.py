@@ -28,7 +28,7 @@ from longstride.platform.gpus import GpuPlatform
 _BUFFER_ALIGNMENT = 256
 
 # The values of the flag. The GPU sets it to _INPUTS_READY, and a callback that polls it raises it to _INPUTS_TAKEN (see
-# `CpuKernels.mix_scored`).
+# `CpuKernels.fused_experts`).
 _IDLE = 0
 _INPUTS_READY = tl.constexpr(1)
 _INPUTS_TAKEN = 2

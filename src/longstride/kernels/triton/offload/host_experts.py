@@ -156,15 +156,15 @@ class HostExperts:
         is_predicted = is_small_step and any(self._next_layer(other_id) is layer for other_id in self._layers)
 
         def run_experts() -> None:
-            cpu_kernels.mix_scored(
+            cpu_kernels.fused_experts(
                 buffers.x,
                 buffers.router_logits,
                 layer.routed,
                 buffers.num_tokens,
                 buffers.out,
-                ids=buffers.token_ids[:, 0],
-                flag=self._callbacks.flag,
-                guesses=buffers.predicted_logits if is_predicted else None,
+                token_ids=buffers.token_ids[:, 0],
+                ready_flag=self._callbacks.flag,
+                predicted_logits=buffers.predicted_logits if is_predicted else None,
             )
 
         layer.callbacks[tier] = cpu_kernels.capture(run_experts)

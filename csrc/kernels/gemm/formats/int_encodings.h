@@ -1,0 +1,104 @@
+// What the codes and the header of each integer format mean.
+//
+// `pack` stores value + STORAGE_BIAS as a code of BITS bits. `decode` turns each byte of codes into weight / scale +
+// OFFSET, which is unsigned, as x86's dot products need. Where dot products take signed bytes, int8 has no OFFSET.
+#pragma once
+
+#include "kernels/common/dtypes.h"
+
+namespace longstride::ISA {
+
+// A signed byte is stored with this added, so that it can be loaded as unsigned.
+constexpr int SIGNED_BYTE_BIAS = 128;
+
+INLINE VecF load_biased_bytes(const std::byte* bytes) { return to_float(load_u8_as_i32(bytes) - SIGNED_BYTE_BIAS); }
+
+// The defaults, which an encoding may override.
+struct EncodingDefaults {
+  static constexpr bool HAS_ZERO_POINTS = false;
+  static constexpr bool HAS_SUB_SCALES = false;  // whether a block has two bytes a column, which multiply its scales
+  static constexpr bool HAS_MINS = false;        // whether the second scale and sub-scale give the weight of code 0
+  static constexpr int NUM_SUB_BLOCKS = 1;       // each has a sub-scale of its own
+
+  static INLINE VecU decode(VecU codes) { return codes; }
+};
+
+// Signed integers. A header is a float16 scale for each column, and then any zero points, a byte each.
+template <int Bits, bool HasZeroPoints = false>
+struct IntEncoding : EncodingDefaults {
+  using Scale = std::uint16_t;
+  static constexpr int BITS = Bits;
+  static constexpr int OFFSET = MULTIPLIES_BY_LANE && Bits == 8 ? 0 : 1 << (Bits - 1);
+  static constexpr std::uint8_t STORAGE_BIAS = OFFSET;
+  static constexpr bool HAS_ZERO_POINTS = HasZeroPoints;
+  static constexpr Size SCALE_BYTES = PANEL_WIDTH * sizeof(Scale);
+  static constexpr Size HEADER_BYTES = SCALE_BYTES + (HasZeroPoints ? PANEL_WIDTH : 0);
+
+  static INLINE void write_header(std::byte* header, Size column, Scale scale, int zero_point) {
+    store(header + column * sizeof(Scale), scale);
+    if (HasZeroPoints) store(header + SCALE_BYTES + column, std::uint8_t(zero_point + SIGNED_BYTE_BIAS));
+  }
+
+  static INLINE VecF load_scales(const std::byte* header, int vector) {
+    return Float16::load_panel(reinterpret_cast<const Scale*>(header), vector);
+  }
+
+  static INLINE VecF load_zero_points(const std::byte* header, int vector) {
+    return load_biased_bytes(header + SCALE_BYTES + vector * LANES);
+  }
+};
+
+template <int Bits>
+using ZeroPointEncoding = IntEncoding<Bits, true>;
+
+// GGUF's Q6_K: each half of a block has a sub-scale.
+struct Q6KEncoding : IntEncoding<6> {
+  static constexpr bool HAS_SUB_SCALES = true;
+  static constexpr int NUM_SUB_BLOCKS = 2;
+};
+
+// GGUF's Q4_K and Q5_K. Values are unsigned. A header is a float16 scale for each column, and then a float16 min.
+template <int Bits>
+struct KQuantMinEncoding : IntEncoding<Bits> {
+  using Base = IntEncoding<Bits>;
+  struct Scale {
+    std::uint16_t scale, min;
+  };
+  static constexpr std::uint8_t STORAGE_BIAS = 0;
+  static constexpr bool HAS_SUB_SCALES = true;
+  static constexpr bool HAS_MINS = true;
+  static constexpr Size HEADER_BYTES = 2 * Base::SCALE_BYTES;
+
+  static INLINE void write_header(std::byte* header, Size column, Scale scale, int /*zero_point*/) {
+    Base::write_header(header, column, scale.scale, 0);
+    Base::write_header(header + Base::SCALE_BYTES, column, scale.min, 0);
+  }
+
+  static INLINE VecF load_mins(const std::byte* header, int vector) {
+    return Base::load_scales(header + Base::SCALE_BYTES, vector);
+  }
+};
+
+// MXFP4, whose e2m1 values are integers when doubled. A header is an e8m0 exponent for each column.
+struct Mxfp4Encoding : EncodingDefaults {
+  using Scale = std::uint8_t;
+  static constexpr int BITS = 4;
+  static constexpr int OFFSET = 12;
+  static constexpr std::uint8_t STORAGE_BIAS = 0;
+  static constexpr Size HEADER_BYTES = PANEL_WIDTH;
+
+  // The table holds 2 * value + OFFSET.
+  static INLINE VecU decode(VecU codes) {
+    return lookup_bytes(ByteTable{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0}, codes);
+  }
+
+  static INLINE void write_header(std::byte* header, Size column, Scale scale, int /*zero_point*/) {
+    store(header + column, scale);
+  }
+
+  static INLINE VecF load_scales(const std::byte* header, int vector) {
+    return VecF(load_u8_as_i32(header + vector * LANES) << 23) * 0.5f;
+  }
+};
+
+}  // namespace longstride::ISA

@@ -1,0 +1,140 @@
+// Top-k routing: chooses each token's experts from its router logits, and sorts the tokens by expert.
+#pragma once
+
+#include "kernels/gemm/gemm.h"
+
+namespace longstride::ISA {
+
+struct SelectedExpert {
+  std::int32_t expert;
+  float weight;
+};
+
+// Up to BLOCK_M consecutive sorted tokens of one expert, which make one GEMM.
+struct ExpertBatch {
+  Size expert;
+  Size first_row;  // in the sorted tokens
+  Size num_rows;
+};
+
+struct ExpertBatches {
+  ExpertBatch* data;
+  Size count;
+
+  const ExpertBatch* begin() const { return data; }
+  const ExpertBatch* end() const { return data + count; }
+};
+
+// One step of an insertion sort that keeps the best `top_k`, with their scores in `weight`. Experts must come in rising
+// order from 0, so a tie goes to the lowest.
+INLINE void insert_top_k(Size expert, float score, Size top_k, SelectedExpert* selected) {
+  if (expert >= top_k && !(score > selected[top_k - 1].weight)) return;
+  Size i = min(expert, top_k - 1);
+  for (; i > 0 && score > selected[i - 1].weight; --i) selected[i] = selected[i - 1];
+  selected[i] = {std::int32_t(expert), score};
+}
+
+inline void topk_softmax(const float* logits, const MoEWeights& moe, SelectedExpert* selected) {
+  const Size num_experts = moe.gate_up.num_experts;
+  const Size top_k = moe.top_k;
+  for (Size expert = 0; expert < num_experts; ++expert) insert_top_k(expert, logits[expert], top_k, selected);
+
+  const float max_logit = selected[0].weight;
+  float denominator = 0;
+  for (Size i = 0; i < top_k; ++i) {
+    selected[i].weight = exp(splat(selected[i].weight - max_logit))[0];
+    denominator += selected[i].weight;
+  }
+  if (!moe.renormalize) {
+    VecF sums{};
+    for (Size i = 0; i < num_experts; i += LANES)
+      sums += exp(load_partial(logits + i, num_experts - i, -INF) - max_logit);
+    denominator = reduce_sum(sums);
+  }
+  for (Size i = 0; i < top_k; ++i) selected[i].weight /= denominator;
+}
+
+// Chooses by token id. Returns false if the id or the table is out of bounds, and then expert 0 stands in.
+INLINE bool select_by_hash(Size token_id, const MoEWeights& moe, SelectedExpert* selected) {
+  const bool id_is_valid = token_id >= 0 && token_id < moe.hash_table.num_rows;
+  bool valid = true;
+  for (Size i = 0; i < moe.top_k; ++i) {
+    const std::int32_t expert = id_is_valid ? at(moe.hash_table, token_id)[i] : -1;
+    valid &= expert >= 0 && expert < moe.gate_up.num_experts;
+    selected[i].expert = valid ? expert : 0;
+  }
+  return valid;
+}
+
+// DeepSeek-V4's routing, whose scores are sqrt(softplus(logit)). Returns false as `select_by_hash` does.
+inline bool topk_sqrt_softplus(const float* logits, Size token_id, const MoEWeights& moe, SelectedExpert* selected) {
+  const Size num_experts = moe.gate_up.num_experts;
+  const Size top_k = moe.top_k;
+  bool valid = true;
+  if (moe.hash_table.data) {
+    valid = select_by_hash(token_id, moe, selected);
+  } else {
+    for (Size first = 0; first < num_experts; first += LANES) {
+      const Size remaining = num_experts - first;
+      VecF scores = sqrt(softplus(load_partial(logits + first, remaining)));
+      if (moe.correction_bias) scores += load_partial(moe.correction_bias + first, remaining);
+      for (Size i = 0; i < min(LANES, remaining); ++i) insert_top_k(first + i, scores[i], top_k, selected);
+    }
+  }
+
+  float denominator = 0;
+  for (Size i = 0; i < top_k; ++i) {
+    selected[i].weight = sqrt(softplus(splat(logits[selected[i].expert])))[0];
+    denominator += selected[i].weight;
+  }
+  if (moe.renormalize) {
+    for (Size i = 0; i < top_k; ++i) selected[i].weight /= denominator + 1e-20f;
+  }
+  return valid;
+}
+
+// Writes a token's `top_k` experts, and then any shared expert, which is numbered after the routed ones. One logit more
+// than there are routed experts is the shared expert's gate. Returns false if the hash table lookup was out of bounds,
+// and even then the experts are valid.
+inline bool select_experts(const float* logits, Size num_logits, Size token_id, const MoEWeights& moe,
+                           SelectedExpert* selected) {
+  const Size num_experts = moe.gate_up.num_experts;
+  if (moe.shared_gate_up.data) {
+    const float weight = num_logits > num_experts ? sigmoid(splat(logits[num_experts]))[0] : 1;
+    selected[moe.top_k] = {std::int32_t(num_experts), weight};
+  }
+  if (moe.softplus) return topk_sqrt_softplus(logits, token_id, moe, selected);
+  topk_softmax(logits, moe, selected);
+  return true;
+}
+
+// Sorts the tokens by expert into `sorted_tokens`, with a counting sort, and cuts those into `batches`.
+// `expert_offsets` is scratch for `num_experts` numbers.
+inline void sort_by_expert(const SelectedExpert* selected, Size num_tokens, Size experts_per_token, Size num_experts,
+                           Size* expert_offsets, RoutedToken* sorted_tokens, ExpertBatches& batches) {
+  __builtin_memset(expert_offsets, 0, num_experts * sizeof(Size));
+  for (Size i = 0; i < num_tokens * experts_per_token; ++i) ++expert_offsets[selected[i].expert];
+
+  batches.count = 0;
+  Size first_row = 0;
+  for (Size expert = 0; expert < num_experts; ++expert) {
+    Size remaining = expert_offsets[expert];
+    expert_offsets[expert] = first_row;
+    while (remaining > 0) {
+      // The last two batches are about equal, so that neither has only a few rows.
+      const Size num_rows = remaining <= BLOCK_M ? remaining : min(BLOCK_M, round_up(remaining / 2, 8));
+      batches.data[batches.count++] = {expert, first_row, num_rows};
+      first_row += num_rows;
+      remaining -= num_rows;
+    }
+  }
+
+  for (Size token = 0; token < num_tokens; ++token) {
+    for (Size i = token * experts_per_token; i < (token + 1) * experts_per_token; ++i) {
+      const Size row = expert_offsets[selected[i].expert]++;
+      sorted_tokens[row] = {std::int32_t(token), selected[i].weight};
+    }
+  }
+}
+
+}  // namespace longstride::ISA

@@ -1,0 +1,229 @@
+"""DeepSeek-V4's sparse attention on the CPU (csrc/kernels/deepseek_v4)."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from longstride.kernels.cpu import _native
+from longstride.kernels.cpu.base import CpuBase
+from longstride.kernels.cpu.checks import check_head_dim, check_rope_freqs, require
+from longstride.kernels.cpu.recording import FLOAT_FORMATS, NO_INDICES, NULL, Recording
+from longstride.kernels.layout import Layout
+from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, SlidingWindow, SparseMlaOps
+from longstride.kernels.weights import RMSNorm
+
+_NO_COMPRESSED_KV = _native.CompressedKV(data=NULL, num_pages=0, ratio=1, head_dim=0, format=_native.Format.FLOAT32)
+_NO_CANDIDATES = _native.CandidateBlocks(indices=NO_INDICES, block_size=1, is_output=False)
+
+
+class CpuSparseMlaOps(CpuBase, SparseMlaOps):
+    def new_compressed_kv(self, num_pages: int, ratio: int, head_dim: int) -> CompressedKV:
+        _check_mla_head_dim(head_dim)
+        require(ratio > 0, "a positive compression ratio")
+        data = self._arena.tensor([num_pages, _entries_per_page(ratio), head_dim], self.dtype)
+        return CompressedKV(data, ratio, head_dim)
+
+    def rms_norm_rope(self, x: Tensor, norm: RMSNorm, cos_sin: Tensor, num_tokens: Tensor) -> Tensor:
+        max_tokens, head_dim = x.shape
+        _check_mla_head_dim(head_dim)
+        with self._record() as rec:
+            out = rec.new_output(max_tokens, head_dim)
+            rec.program.rms_norm_rope(
+                x=rec.tensor(x, max_tokens, head_dim),
+                norm=rec.norm(norm, head_dim),
+                cos_sin=_convert_cos_sin(rec, cos_sin, max_tokens, head_dim),
+                num_tokens=rec.row_count(num_tokens, max_tokens),
+                out=rec.output(out),
+            )
+        return out
+
+    def write_window_cache(self, x: Tensor, window_cache: Tensor, layout: Layout) -> None:
+        width = x.shape[-1]
+        with self._record() as rec:
+            rec.program.write_window_cache(
+                x=rec.tensor(x, layout.max_tokens, width),
+                window_cache=_convert_window_cache(rec, window_cache, layout, width, lookback=0),
+                layout=rec.layout(layout),
+            )
+
+    def compress_kv(
+        self,
+        x: Tensor,
+        window_cache: Tensor,
+        position_bias: Tensor,
+        head_dim: int,
+        layout: Layout,
+    ) -> Tensor:
+        ratio, num_values = position_bias.shape
+        _check_mla_head_dim(head_dim)
+        require(ratio > 0, "a positive compression ratio")
+        require(num_values in (head_dim, 2 * head_dim), "a position bias as wide as one head or two")
+        width = 2 * num_values  # the values, and then their scores
+        num_pooled_tokens = num_values // head_dim * ratio
+
+        with self._record() as rec:
+            out = rec.new_output(layout.max_tokens, head_dim)
+            rec.program.compress_kv(
+                x=rec.tensor(x, layout.max_tokens, width),
+                window_cache=_convert_window_cache(rec, window_cache, layout, width, lookback=num_pooled_tokens - 1),
+                position_bias=rec.tensor(position_bias, ratio, num_values),
+                ratio=ratio,
+                layout=rec.layout(layout),
+                out=rec.output(out),
+            )
+        return out
+
+    def store_compressed_kv(
+        self,
+        x: Tensor,
+        norm: RMSNorm,
+        inv_freq: Tensor,
+        compressed_kv: CompressedKV,
+        layout: Layout,
+    ) -> None:
+        head_dim = compressed_kv.size
+        num_freqs = len(inv_freq)
+        _check_mla_head_dim(head_dim)
+        check_rope_freqs(num_freqs, head_dim)
+
+        with self._record() as rec:
+            rec.program.store_compressed_kv(
+                x=rec.tensor(x, layout.max_tokens, head_dim),
+                norm=rec.norm(norm, head_dim),
+                inv_freq=rec.address(inv_freq, torch.float32, num_freqs),
+                num_freqs=num_freqs,
+                compressed_kv=_convert_compressed_kv(rec, compressed_kv, layout, head_dim),
+                layout=rec.layout(layout),
+            )
+
+    def indexer_top_k(
+        self,
+        q: Tensor,
+        head_weights: Tensor,
+        cos_sin: Tensor,
+        compressed_k: CompressedKV,
+        top_k: int,
+        layout: Layout,
+        candidates: CandidateBlocks | None = None,
+    ) -> tuple[Tensor, CandidateBlocks | None]:
+        max_tokens = layout.max_tokens
+        _, num_heads, head_dim = q.shape
+        _check_mla_head_dim(head_dim)
+        require(num_heads > 0 and top_k > 0, "at least one head, and a positive top_k")
+
+        with self._record() as rec:
+            topk_indices = rec.new_output(max_tokens, top_k).view(torch.int32)
+
+            native_candidates = _NO_CANDIDATES
+            if candidates is not None:
+                require(candidates.size > 0 and candidates.count > 0, "at least one block, of at least one entry")
+                block_indices = candidates.listed
+                if block_indices is None:
+                    block_indices = rec.new_output(max_tokens, candidates.count).view(torch.int32)
+                native_candidates = _native.CandidateBlocks(
+                    indices=rec.index_matrix(block_indices, max_tokens, candidates.count),
+                    block_size=candidates.size,
+                    is_output=candidates.listed is None,
+                )
+                candidates = replace(candidates, listed=block_indices)
+
+            rec.program.indexer_top_k(
+                q=rec.tensor(q, max_tokens, num_heads, head_dim),
+                head_weights=rec.tensor(head_weights, max_tokens, num_heads),
+                cos_sin=_convert_cos_sin(rec, cos_sin, max_tokens, head_dim),
+                compressed_k=_convert_compressed_kv(rec, compressed_k, layout, head_dim),
+                candidates=native_candidates,
+                layout=rec.layout(layout),
+                out=rec.index_matrix(topk_indices, max_tokens, top_k),
+            )
+        return topk_indices, candidates
+
+    def sparse_mla(
+        self,
+        q: Tensor,
+        q_norm_eps: float | None,
+        cos_sin: Tensor,
+        kv: Tensor,
+        window: SlidingWindow,
+        sinks: Tensor,
+        layout: Layout,
+        compressed_kv: CompressedKV | None = None,
+        topk_indices: Tensor | None = None,
+    ) -> Tensor:
+        max_tokens = layout.max_tokens
+        _, num_heads, head_dim = q.shape
+        _check_mla_head_dim(head_dim)
+        require(num_heads > 0, "at least one head")
+        require(topk_indices is None or compressed_kv is not None, "a compressed KV to go with top-k indices")
+
+        with self._record() as rec:
+            native_compressed_kv = _NO_COMPRESSED_KV
+            if compressed_kv is not None:
+                native_compressed_kv = _convert_compressed_kv(rec, compressed_kv, layout, head_dim)
+            native_indices = NO_INDICES
+            if topk_indices is not None:
+                native_indices = rec.index_matrix(topk_indices, max_tokens, topk_indices.shape[-1])
+
+            out = rec.new_output(max_tokens, num_heads, head_dim)
+            rec.program.sparse_mla(
+                q=rec.tensor(q, max_tokens, num_heads, head_dim),
+                normalize_q=q_norm_eps is not None,
+                q_norm_eps=q_norm_eps or 0.0,
+                cos_sin=_convert_cos_sin(rec, cos_sin, max_tokens, head_dim),
+                kv=rec.tensor(kv, max_tokens, head_dim),
+                window=_convert_window(rec, window, layout, head_dim),
+                sinks=rec.address(sinks, torch.float32, num_heads),
+                compressed_kv=native_compressed_kv,
+                topk_indices=native_indices,
+                layout=rec.layout(layout),
+                out=rec.output(out),
+            )
+        return out.flatten(1)
+
+
+def _check_mla_head_dim(head_dim: int) -> None:
+    check_head_dim(head_dim, _native.MAX_MLA_HEAD_DIM)
+
+
+def _entries_per_page(ratio: int) -> int:
+    return math.ceil(_native.KV_PAGE_SIZE / ratio)
+
+
+def _convert_cos_sin(rec: Recording, cos_sin: Tensor, max_tokens: int, head_dim: int) -> _native.Tensor:
+    num_freqs = cos_sin.shape[-1]
+    check_rope_freqs(num_freqs, head_dim)
+    return rec.tensor(cos_sin, max_tokens, 2, num_freqs)
+
+
+def _convert_window_cache(rec: Recording, cache: Tensor, layout: Layout, width: int, lookback: int) -> _native.Tensor:
+    """Converts a window cache from which the op reads up to `lookback` tokens before a row."""
+    num_slots = max(len(cache), layout.sequences.slots)
+    capacity = max(cache.shape[1], lookback, 1)
+    return rec.tensor(cache, num_slots, capacity, width)
+
+
+def _convert_window(rec: Recording, window: SlidingWindow, layout: Layout, head_dim: int) -> _native.SlidingWindow:
+    require(window.span > 0, "a sliding window that holds a token")
+    lookback = window.span if window.block else window.span - 1  # a causal window counts the token itself
+    return _native.SlidingWindow(
+        cache=_convert_window_cache(rec, window.cache, layout, head_dim, lookback),
+        size=window.span,
+        bidirectional=window.block,
+    )
+
+
+def _convert_compressed_kv(rec: Recording, cache: CompressedKV, layout: Layout, head_dim: int) -> _native.CompressedKV:
+    num_pages = len(cache.data)
+    dtype = cache.data.dtype
+    require(num_pages > 0 and cache.ratio > 0 and dtype in FLOAT_FORMATS, "a compressed KV from new_compressed_kv")
+    require(layout.sequences.dcp_size == 1, "all of a request's compressed KV on one rank")
+
+    return _native.CompressedKV(
+        data=rec.address(cache.data, dtype, num_pages, _entries_per_page(cache.ratio), head_dim),
+        num_pages=num_pages,
+        ratio=cache.ratio,
+        head_dim=head_dim,
+        format=FLOAT_FORMATS[dtype],
+    )

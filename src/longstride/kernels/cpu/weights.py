@@ -1,0 +1,86 @@
+"""Converts packed weights into native arguments. csrc/kernels/gemm/formats/packing.h describes their layout."""
+
+import torch
+
+from longstride.kernels.cpu import _native
+from longstride.kernels.cpu.checks import require
+from longstride.kernels.cpu.recording import NULL, Recording
+from longstride.kernels.weights import GROUP, GROUPS, K_GROUPS, Weight, WeightFormat
+
+NO_WEIGHT = _native.Weight(
+    data=NULL,
+    out_features=0,
+    in_features=0,
+    group_size=GROUP,
+    num_experts=0,
+    format=_native.Format.FLOAT32,
+    gated=False,
+    bias=NULL,
+    input_permutation=NULL,
+    output_scale=1.0,
+    swiglu_limit=0.0,
+)
+
+
+def native_format(format: WeightFormat) -> _native.Format:
+    return _native.Format[format.name]
+
+
+def packed_bytes(isa: _native.Isa, weight: Weight) -> int:
+    """Returns the size of `weight.data`, having checked that the kernels can multiply a weight of this shape."""
+    if weight.format.quantized:
+        _check_group_size(weight)
+    return isa.packed_weight_bytes(_describe(weight))
+
+
+def convert_packed_data(rec: Recording, weight: Weight) -> _native.Weight:
+    """Converts a weight without its bias and its input permutation, which `pack` and `unpack` do not read."""
+    return _describe(weight, data=_data_address(rec, weight))
+
+
+def convert_weight(rec: Recording, weight: Weight) -> _native.Weight:
+    bias = rec.optional_address(weight.bias, torch.float32, weight.num_experts * weight.out_features)
+    permutation = rec.optional_address(weight.input_permutation, torch.int32, weight.num_experts, weight.in_features)
+    if weight.input_permutation is not None:
+        largest_index = weight.input_permutation.numpy().view("uint32").max()  # a negative index counts as huge
+        require(largest_index < weight.in_features, "an input permutation of the matrix's own inputs")
+
+    return _describe(weight, data=_data_address(rec, weight), bias=bias, input_permutation=permutation)
+
+
+def _data_address(rec: Recording, weight: Weight) -> int:
+    return rec.address(weight.data, torch.uint8, packed_bytes(rec.isa, weight))
+
+
+def _describe(weight: Weight, *, data: int = NULL, bias: int = NULL, input_permutation: int = NULL) -> _native.Weight:
+    return _native.Weight(
+        data=data,
+        out_features=weight.out_features,
+        in_features=weight.in_features,
+        group_size=weight.group_size,
+        num_experts=weight.num_experts,
+        format=native_format(weight.format),
+        gated=weight.gated,
+        bias=bias,
+        input_permutation=input_permutation,
+        output_scale=weight.output_scale,
+        swiglu_limit=weight.swiglu_limit,
+    )
+
+
+def _check_group_size(weight: Weight) -> None:
+    group_sizes = _supported_group_sizes(weight)
+    require(weight.group_size in group_sizes, f"a group size among {group_sizes} for {weight.format.value}")
+
+    has_whole_groups = weight.in_features % GROUP == 0 and weight.in_features % weight.group_size == 0
+    require(has_whole_groups, f"a multiple of {GROUP} input features, in whole groups, to quantise")
+
+
+def _supported_group_sizes(weight: Weight) -> tuple[int, ...]:
+    if weight.format.has_factors:
+        return K_GROUPS
+    if weight.format is WeightFormat.MXFP4:
+        return (GROUP,)
+    if weight.format is WeightFormat.FP8:
+        return (*GROUPS, weight.in_features)
+    return GROUPS
