@@ -1,1 +1,6 @@
-"""Several ranks: how they split a model, find each other, and stop together."""
+"""Tensor parallelism (TP) and decode context parallelism (DCP).
+
+Rank 0 is the driver, and the other ranks are TP workers. Activations move through the communicators in `groups`.
+Everything else moves through the sockets in `links`: the driver's commands, and the heartbeats of the `watchdog`.
+`state` says how a model is sharded, and `ranks` starts and stops the processes.
+"""

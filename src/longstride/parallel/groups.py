@@ -1,8 +1,11 @@
-"""The ways in which activations move between ranks."""
+"""The communicators that move activations between ranks: shared memory on one host's CPUs, or else a process group."""
 
 import mmap
 import os
+import sys
+from abc import abstractmethod
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,92 +15,157 @@ from longstride.errors import LongstrideError
 from longstride.kernels.communicator import SHARED_BUFFER_LINE, Communicator
 from longstride.platform.gpus import GPUS
 
-MAILBOX_BYTES = 8 << 20  # for each rank, in each of its two groups
-NEVER = timedelta(days=30)  # the watchdog notices a hang first, and knows whose it is
-_TRIAL_WIDTHS = (1, 2**18)  # floats; small and large messages take different protocols, and either can hang
+# A process group never times out in practice. The watchdog notices a hang first, and knows which rank is at fault.
+NEVER = timedelta(days=30)
 
-_REMEDIES = {
-    "nccl": "set NCCL_DEBUG=INFO to see why, and try NCCL_P2P_DISABLE=1, NCCL_IB_DISABLE=1, "
-    "NCCL_SOCKET_IFNAME with the interface that joins the hosts, or in a container a larger --shm-size",
+_SHARED_BYTES_PER_RANK = 8 << 20  # in each of a rank's two groups
+_WARMUP_NUMELS = (1, 2**18)  # small and large messages take different protocols, and either can hang
+_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "CCL_KVS_IFACE", "FI_TCP_IFACE")
+_CONNECTION_ADVICE = {
+    "nccl": (
+        "set NCCL_DEBUG=INFO to see why, and try NCCL_P2P_DISABLE=1, NCCL_IB_DISABLE=1, "
+        "NCCL_SOCKET_IFNAME with the interface that joins the hosts, or in a container a larger --shm-size"
+    ),
     "xccl": "set CCL_LOG_LEVEL=info to see why, and try FI_TCP_IFACE with the interface that joins the hosts",
     "gloo": "set GLOO_SOCKET_IFNAME to the interface that joins the hosts, and check their firewalls",
 }
 
 
 class Group(Communicator):
-    """Consecutive ranks, joined by shared memory or else by a process group."""
+    """A communicator of consecutive ranks, which the watchdog can watch and stop. `rank` counts within the group."""
 
-    def __init__(self, rank: int, size: int, means: "Tensor | dist.ProcessGroup", side_stream: bool = True) -> None:
-        self.rank, self.size, self._moves = rank % size, size, 0
-        self.shared_buffer = means if isinstance(means, Tensor) else None
-        self._group = None if isinstance(means, Tensor) else means
-        self._gather, self._deal = dist.distributed_c10d.AllgatherOptions(), dist.AllToAllOptions()
-        self._gather.asyncOp = self._deal.asyncOp = side_stream
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank = rank
+        self.size = size
+
+    @abstractmethod
+    def count_collectives(self) -> int:
+        """Counts the collectives that this rank has entered, except those that a GPU's graph replays."""
+
+    def interrupt(self) -> None:
+        """Makes every rank's wait for a collective fail, if the transport allows that."""
+
+    def close(self) -> None:
+        """Frees the transport, without waiting for any other rank."""
+
+
+class SharedMemoryGroup(Group):
+    """Holds a buffer that all ranks map. The CPU kernels run their collectives through it themselves."""
+
+    shared_buffer: Tensor
+
+    def __init__(self, rank: int, size: int, shared_buffer: Tensor) -> None:
+        super().__init__(rank, size)
+        self.shared_buffer = shared_buffer
 
     def move(self, x: Tensor) -> Tensor:
-        assert self._group
-        self._moves += 1
+        raise TypeError("collectives over shared memory are run by the CPU kernels")
+
+    def count_collectives(self) -> int:
+        counter_offset = (1 + self.rank) * SHARED_BUFFER_LINE  # the first line holds the interrupt flag
+        return int(self.shared_buffer[counter_offset:].view(torch.int32)[0])
+
+    def interrupt(self) -> None:
+        self.shared_buffer[0] = 1
+
+
+class DistributedGroup(Group):
+    """Runs collectives through a process group of torch.distributed."""
+
+    def __init__(self, rank: int, size: int, process_group: "dist.ProcessGroup", *, async_op: bool) -> None:
+        super().__init__(rank, size)
+        self._process_group = process_group
+        self._num_collectives = 0
+
+        self._all_gather_options = dist.distributed_c10d.AllgatherOptions()
+        self._all_gather_options.asyncOp = async_op
+        self._all_to_all_options = dist.AllToAllOptions()
+        self._all_to_all_options.asyncOp = async_op
+
+    def move(self, x: Tensor) -> Tensor:
+        self._num_collectives += 1
         received = x.new_empty(self.size, *x.shape[1:])
         if len(x) == 1:
-            work = self._group._allgather_base(received, x, self._gather)
+            work = self._process_group._allgather_base(received, x, self._all_gather_options)
         else:
-            work = self._group.alltoall_base(received, x, [], [], self._deal)
+            work = self._process_group.alltoall_base(received, x, [], [], self._all_to_all_options)
         if work is not None:
             work.wait()
         return received
 
-    def progress(self) -> int:
-        """The exchanges that this rank has entered, but for those in a GPU's graph."""
-        return (
-            self._moves
-            if self.shared_buffer is None
-            else int(self.shared_buffer.view(torch.int32)[(1 + self.rank) * SHARED_BUFFER_LINE // 4])
-        )
-
-    def interrupt(self) -> None:
-        if self.shared_buffer is not None:
-            self.shared_buffer[0] = 1
+    def count_collectives(self) -> int:
+        return self._num_collectives
 
     def close(self) -> None:
-        """Needs no other rank. NCCL waits until no CUDA graph holds one of its collectives."""
-        if self._group:
-            self._group.abort()
+        """NCCL's abort waits until no CUDA graph holds one of its collectives."""
+        self._process_group.abort()
 
 
-def new_mailboxes(size: int) -> int:
-    """A file without a name, which no crash can leave behind, and which a small /dev/shm does not limit."""
-    descriptor = os.memfd_create("longstride")
-    os.ftruncate(descriptor, 2 * size * MAILBOX_BYTES)
-    return descriptor
+class Groups(NamedTuple):
+    tp: Group  # all ranks
+    dcp: Group  # the ranks that share this one's KV cache
 
 
-def shared_groups(path: str, rank: int, size: int, context_size: int) -> list[Group]:
-    """All ranks, and this one's context group."""
+def create_shared_memory(world_size: int) -> int:
+    """Creates the memory for `open_shared_memory_groups`, and returns its file descriptor.
+
+    The file has no name, so no crash can leave it behind, and a small /dev/shm does not limit it.
+    """
+    fd = os.memfd_create("longstride")
+    os.ftruncate(fd, 2 * world_size * _SHARED_BYTES_PER_RANK)
+    return fd
+
+
+def open_shared_memory_groups(path: str, rank: int, world_size: int, dcp_size: int) -> Groups:
     with open(path, "r+b") as file:
-        every, contexts = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8).chunk(2)
-    context = contexts.chunk(size // context_size)[rank // context_size]
-    return [Group(rank, size, every), Group(rank, context_size, context)]
+        memory = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
+    tp_buffer, dcp_buffers = memory.chunk(2)
+
+    dcp_group_index, dcp_rank = divmod(rank, dcp_size)
+    dcp_buffer = dcp_buffers.chunk(world_size // dcp_size)[dcp_group_index]
+    return Groups(
+        tp=SharedMemoryGroup(rank, world_size, tp_buffer),
+        dcp=SharedMemoryGroup(dcp_rank, dcp_size, dcp_buffer),
+    )
 
 
-def distributed_groups(store: dist.Store, device: torch.device, rank: int, size: int, context_size: int) -> list[Group]:
-    """The same, in process groups of their own, which leave torch.distributed's default one to the caller."""
-    every = _distributed_group(dist.PrefixStore("every", store), device, rank, size)
-    if not 1 < context_size < size:
-        return [every, every]
-    return [every, _distributed_group(dist.PrefixStore(str(rank // context_size), store), device, rank, context_size)]
+def distributed_groups(store: dist.Store, device: torch.device, rank: int, world_size: int, dcp_size: int) -> Groups:
+    """Creates process groups of our own, which leaves torch.distributed's default group to the caller."""
+    tp_group = _new_distributed_group(dist.PrefixStore("tp", store), device, rank, world_size)
+    if dcp_size in (1, world_size):  # with 1, the DCP group is never used
+        return Groups(tp=tp_group, dcp=tp_group)
+
+    dcp_group_index, dcp_rank = divmod(rank, dcp_size)
+    dcp_store = dist.PrefixStore(f"dcp{dcp_group_index}", store)
+    return Groups(tp=tp_group, dcp=_new_distributed_group(dcp_store, device, dcp_rank, dcp_size))
 
 
-def cannot_connect(library: str, cause: str) -> LongstrideError:
-    """The error for process groups that hang or fail at start-up, with the usual remedies."""
-    return LongstrideError(f"{library.upper()} could not connect the ranks ({cause}); {_REMEDIES[library]}")
+def default_to_loopback() -> None:
+    """Keeps the collective libraries of ranks on one host off the network, unless the user has chosen an interface."""
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    for variable in _INTERFACE_VARIABLES:
+        os.environ.setdefault(variable, interface)
 
 
-def _distributed_group(store: dist.Store, device: torch.device, rank: int, size: int) -> Group:
-    if gpus := GPUS.get(device.type):
-        group = Group(rank, size, gpus.process_group(store, rank % size, size, NEVER), gpus.side_stream)
+def connection_error(device: torch.device, cause: str) -> LongstrideError:
+    """Builds the error for process groups that hang or fail at start-up, with the usual remedies."""
+    platform = GPUS.get(device.type)
+    backend = platform.collectives if platform else "gloo"
+    return LongstrideError(f"{backend.upper()} could not connect the ranks ({cause}); {_CONNECTION_ADVICE[backend]}")
+
+
+def _new_distributed_group(store: dist.Store, device: torch.device, rank: int, size: int) -> Group:
+    platform = GPUS.get(device.type)
+    if platform:
+        process_group = platform.new_process_group(store, rank, size, NEVER)
+        group = DistributedGroup(rank, size, process_group, async_op=platform.has_collective_stream)
     else:
-        group = Group(rank, size, dist.ProcessGroupGloo(store, rank % size, size, NEVER))
-    for rows in (1, size):  # NCCL takes its memory on first use, which must come before the caches are sized
-        for width in _TRIAL_WIDTHS:
-            group.move(torch.zeros(rows, width, device=device)).cpu()  # the copy waits for a GPU's exchange
+        process_group = dist.ProcessGroupGloo(store, rank, size, NEVER)
+        group = DistributedGroup(rank, size, process_group, async_op=True)
+
+    # NCCL allocates its memory on first use, which must come before the caches are sized.
+    for num_parts in (1, size):  # an all-gather, and an all-to-all
+        for numel in _WARMUP_NUMELS:
+            received = group.move(torch.zeros(num_parts, numel, device=device))
+            received.cpu()  # waits for a GPU's collective
     return group

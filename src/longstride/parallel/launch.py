@@ -1,25 +1,39 @@
-"""Which rank a process is. This imports no torch, so that a command can ask before it opens a port."""
+"""Finds which rank this process is. It imports no torch, so that a command can ask before it opens a port."""
 
 import os
 from typing import NamedTuple
 
 from longstride.errors import LongstrideError
 
+_TORCHRUN_VARIABLES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"}
+
 
 class Place(NamedTuple):
+    """The position of a process among the ranks, and among those on its host."""
+
     rank: int
     local_rank: int
-    local_size: int  # the ranks on this host
-    launched: bool = False  # by torchrun, and not by rank 0
+    local_size: int  # the number of ranks on this host
+    launched: bool = False  # whether torchrun started the ranks; otherwise the driver starts them
 
 
-def find_place(size: int) -> Place:
-    """A model on one rank ignores torchrun, so that each of its processes can load one."""
-    if size == 1 or not {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        return Place(0, 0, size)
-    rank, world, local_rank, local_size = (
-        int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+def find_place(world_size: int) -> Place:
+    """Reads torchrun's environment, if there is one. Otherwise this process is the driver.
+
+    A model on one rank ignores torchrun, so that each of torchrun's processes can load a model of its own.
+    """
+    is_under_torchrun = _TORCHRUN_VARIABLES.issubset(os.environ)
+    if world_size == 1 or not is_under_torchrun:
+        return Place(rank=0, local_rank=0, local_size=world_size)
+
+    num_started = int(os.environ["WORLD_SIZE"])
+    if num_started != world_size:
+        raise LongstrideError(
+            f"torchrun started {num_started} ranks, and --tp-size is {world_size}; use --tp-size {num_started}"
+        )
+    return Place(
+        rank=int(os.environ["RANK"]),
+        local_rank=int(os.environ["LOCAL_RANK"]),
+        local_size=int(os.environ["LOCAL_WORLD_SIZE"]),
+        launched=True,
     )
-    if world != size:
-        raise LongstrideError(f"torchrun started {world} ranks, and --tp-size is {size}; use --tp-size {world}")
-    return Place(rank, local_rank, local_size, launched=True)

@@ -1,29 +1,23 @@
-"""The sockets between rank 0 and each other rank. They carry orders and signs of life, and never activations."""
+"""The sockets between the driver and each TP worker. They carry commands and heartbeats, and never activations."""
 
-import hmac
 import json
 import os
-import secrets
 import signal
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from torch.distributed import Store
-
-from longstride.errors import LongstrideError
-
-_GREETING_SECONDS = 5
-# A supervisor sends these to every process. Rank 0 alone acts on them, since it needs the others while it drains.
+# A supervisor sends these to every process. Only the driver acts on them, because it needs the workers while it drains.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+_LENGTH_BYTES = 4
 
 
 class Channel:
-    """Whole messages. Reading one that is closed raises EOFError."""
+    """Sends and receives length-prefixed messages over a socket. Receiving from a closed one raises EOFError."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)
@@ -35,103 +29,90 @@ class Channel:
         return self._socket.fileno()
 
     def send(self, message: bytes) -> None:
-        self._socket.sendall(len(message).to_bytes(4, "little") + message)
+        length = len(message).to_bytes(_LENGTH_BYTES, "little")
+        self._socket.sendall(length + message)
 
     def receive(self) -> bytearray:
-        return self._read(int.from_bytes(self._read(4), "little"))
+        length = int.from_bytes(self._read_exactly(_LENGTH_BYTES), "little")
+        return self._read_exactly(length)
 
-    def tell(self, value: object) -> None:
+    def send_json(self, value: object) -> None:
         self.send(json.dumps(value, default=str).encode())
 
     def hear(self) -> Any:
+        """Receives a value that was sent as JSON."""
         return json.loads(self.receive())
 
     def interrupt(self) -> None:
-        """Ends every wait on either side."""
+        """Ends every wait on this channel, at both ends."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._socket.close()
 
-    def _read(self, count: int) -> bytearray:
-        rest = memoryview(buffer := bytearray(count))
-        while rest:
-            if not (received := self._socket.recv_into(rest)):
+    def _read_exactly(self, num_bytes: int) -> bytearray:
+        buffer = bytearray(num_bytes)
+        unfilled = memoryview(buffer)
+        while unfilled:
+            num_received = self._socket.recv_into(unfilled)
+            if num_received == 0:
                 raise EOFError
-            rest = rest[received:]
+            unfilled = unfilled[num_received:]
         return buffer
 
 
 class Link(NamedTuple):
-    rank: int  # at the other end
-    orders: Channel
-    pulse: Channel
-    process: subprocess.Popen[bytes] | None = None  # if this rank started it
+    """One end of the connection between the driver and a TP worker."""
+
+    peer_rank: int
+    orders: Channel  # for commands, and for the values that are gathered and broadcast during start-up
+    heartbeats: Channel
+    process: subprocess.Popen[bytes] | None = None  # the peer's, if this rank started it
+
+    def interrupt(self) -> None:
+        self.orders.interrupt()
+        self.heartbeats.interrupt()
+
+    def close(self) -> None:
+        self.orders.close()
+        self.heartbeats.close()
 
 
-def spawn(rank: int, module: str) -> Link:
-    """Runs a module that calls `inherit`. It has a session of its own, and never gets `STOP_SIGNALS`."""
-    ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
-    with theirs[0], theirs[1], _blocking_stop_signals():
-        descriptors = [end.fileno() for end in theirs]
+def spawn_worker(rank: int, module: str) -> Link:
+    """Starts a process that runs `module`, which gets its end of the link from `inherit`.
+
+    The process has a session of its own, and never receives `STOP_SIGNALS`.
+    """
+    commands, worker_commands = socket.socketpair()
+    heartbeats, worker_heartbeats = socket.socketpair()
+    python_path = os.pathsep.join(entry for entry in sys.path if entry)
+
+    with worker_commands, worker_heartbeats, _stop_signals_blocked():
+        fds = [worker_commands.fileno(), worker_heartbeats.fileno()]
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, *map(str, descriptors)],
+            [sys.executable, "-P", "-m", module, *map(str, fds)],
             stdin=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            pass_fds=descriptors,
+            env=os.environ | {"PYTHONPATH": python_path},
+            pass_fds=fds,
             start_new_session=True,
         )
-    return Link(rank, Channel(ours[0]), Channel(ours[1]), process)
-
-
-@contextmanager
-def _blocking_stop_signals() -> Iterator[None]:
-    """Blocks them on this thread. A child inherits that, so it holds from its first instruction."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return Link(rank, Channel(commands), Channel(heartbeats), process)
 
 
 def inherit() -> Link:
-    orders, pulse = (Channel(socket.socket(fileno=int(word))) for word in sys.argv[1:3])
-    return Link(0, orders, pulse)
+    """Returns the link to the driver, in a process that `spawn_worker` started."""
+    commands_fd, heartbeats_fd = map(int, sys.argv[1:3])
+    commands = Channel(socket.socket(fileno=commands_fd))
+    heartbeats = Channel(socket.socket(fileno=heartbeats_fd))
+    return Link(0, commands, heartbeats)
 
 
-def accept(store: Store, size: int, loopback: bool, seconds: int) -> list[Link]:
-    """Listens only until every rank has shown the secret, which they get from torchrun's store."""
-    secret, deadline = secrets.token_hex(16).encode(), time.monotonic() + seconds
-    both = not loopback and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    found: dict[int, Channel] = {}
-    with socket.create_server(("127.0.0.1" if loopback else "", 0), family=family, dualstack_ipv6=both) as listener:
-        store.set("door", b"%d %s" % (listener.getsockname()[1], secret))
-        while missing := [index // 2 for index in range(2, 2 * size) if index not in found]:
-            listener.settimeout(max(0.01, deadline - time.monotonic()))
-            try:
-                connection, _ = listener.accept()
-            except TimeoutError:
-                raise LongstrideError(f"rank {missing[0]} did not join in {seconds} s; see its log") from None
-            connection.settimeout(_GREETING_SECONDS)
-            greeting = b""
-            with suppress(OSError):
-                greeting = connection.recv(len(secret) + 4, socket.MSG_WAITALL)
-            if hmac.compare_digest(greeting[4:], secret):
-                found[int.from_bytes(greeting[:4], "little")] = Channel(connection)
-            else:
-                connection.close()
-    return [Link(rank, found[2 * rank], found[2 * rank + 1]) for rank in range(1, size)]
-
-
-def connect(store: Store, rank: int, loopback: bool, seconds: int) -> Link:
-    port, secret = store.get("door").split()
-    channels = []
-    for index in (2 * rank, 2 * rank + 1):
-        connection = socket.create_connection(
-            ("127.0.0.1" if loopback else os.environ["MASTER_ADDR"], int(port)), seconds
-        )
-        connection.sendall(index.to_bytes(4, "little") + secret)
-        channels.append(Channel(connection))
-    return Link(0, channels[0], channels[1])
+@contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Blocks the stop signals on this thread. A child inherits the mask, so it is safe from its first instruction."""
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)

@@ -1,10 +1,13 @@
-"""The processes that serve one model. Rank 0 decides everything, and the others repeat what it does on its device."""
+"""Starts, connects and stops the processes that serve one model.
+
+The driver (rank 0) decides everything, and each TP worker repeats on its own device what the driver does on its. If
+any rank fails, all stop: a worker's process exits, and the driver raises an error that names the rank at fault.
+"""
 
 import logging
 import os
 import shutil
 import signal
-import sys
 import tempfile
 import threading
 import time
@@ -12,7 +15,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
-from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
@@ -21,270 +23,361 @@ import torch.distributed as dist
 from longstride.errors import LongstrideError
 from longstride.parallel import groups, links
 from longstride.parallel.launch import Place
+from longstride.parallel.rendezvous import join_torchrun_ranks
 from longstride.parallel.state import ParallelState
-from longstride.parallel.watchdog import AwakeClock, Watchdog
-from longstride.platform.affinity import own_cpus
+from longstride.parallel.watchdog import AwakeClock, Failure, Progress, Watchdog
+from longstride.platform.affinity import CpuBinding
 from longstride.platform.cores import usable_cores
 from longstride.platform.gpus import GPUS, GpuPlatform
 
 log = logging.getLogger("longstride")
 
-GRACE_SECONDS = 10  # for rank 0 to leave a step that can no longer end, before its process is ended
-ECHO_SECONDS = 3  # for news of another rank's end, which an error here may only echo
+# How long the driver has to leave a step that can no longer finish, before its process is ended.
+GRACE_SECONDS = 10
+# An unexpected error may only be the effect of another rank's death, so the watchdog gets this long to report that.
+ROOT_CAUSE_WAIT_SECONDS = 3
 _POLL_SECONDS = 0.1
 
 
 class Ranks:
-    """With one rank it starts nothing, and every method is trivial."""
+    """Coordinates this process with the other ranks. With a single rank it starts nothing, and every method is trivial.
 
-    def __init__(self, shard: ParallelState, place: Place, timeout: int, link: links.Link | None = None) -> None:
-        self.parallel, self.place = shard, place
-        self.failure: str | None = None
-        self.on_failure: Callable[[], object] = lambda: None  # called on another thread
-        self._timeout, self._orders, self._working = timeout, 0, False
-        self._links, self._groups = [link] if link else [], list[groups.Group]()
-        self.loading = False  # whether it is at long work that waits for no other rank
-        self._cpus: set[int] | None = None  # its own, to which a thread is bound while it is `working`
-        self._allowed: set[int] | None = None  # those that the thread has otherwise
-        self.cleanup = ExitStack()
-        self._failed, self._failing = threading.Event(), threading.Lock()
-        self._watchdog = self._watch() if link else None
-        self._forked = False  # whether this is a copy in a forked child
-        if shard.tp_size > 1:
+    `link` is the link to the driver, in a worker that the driver has spawned.
+    """
+
+    def __init__(
+        self, parallel: ParallelState, place: Place, timeout_seconds: int, link: links.Link | None = None
+    ) -> None:
+        self.parallel = parallel
+        self.place = place
+        self.failure: str | None = None  # why the ranks have stopped
+        self.on_failure: Callable[[], object] = lambda: None  # called on the watchdog's thread
+        self.loading = False  # set during long work that waits for no other rank, and so needs no deadline
+        self.cleanup = ExitStack()  # runs on `close`
+
+        self._timeout_seconds = timeout_seconds
+        self._links = [link] if link else []
+        self._groups: list[groups.Group] = []
+        self._cpu_binding = CpuBinding()
+        self._num_commands = 0
+        self._is_working = False
+        self._is_forked_copy = False
+        self._has_failed = threading.Event()
+        self._failure_lock = threading.Lock()
+
+        self._watchdog = self._start_watchdog() if link else None
+        if parallel.tp_size > 1:
             _instances.add(self)
 
-    def claim_device(self, gpus: GpuPlatform | None) -> int:
-        """Takes this rank's card or cores, and returns the threads that it can keep busy."""
-        index, count = self.place.local_rank, self.place.local_size
+    @property
+    def is_driver(self) -> bool:
+        return self.parallel.rank == 0
+
+    # Start-up.
+
+    def claim_device(self, platform: GpuPlatform | None) -> int:
+        """Selects this rank's GPU or binds it to its cores. Returns the number of threads that it can keep busy."""
         if self.parallel.tp_size == 1:
             return usable_cores()
-        if gpus and count > (cards := gpus.api.device_count()):
-            raise LongstrideError(f"{count} ranks need as many GPUs, and this host has {cards}; lower --tp-size")
-        threads = max(1, usable_cores() // count)
-        if gpus:
-            gpus.api.set_device(index)
-        elif hasattr(os, "sched_setaffinity"):
-            self._allowed = os.sched_getaffinity(0)
-            self._cpus = own_cpus(self._allowed, index, count)
-            _bind(self._cpus)
-        return min(threads, usable_cores())
 
-    def connect(self, device: torch.device, module: str, work: object) -> None:
-        """Finds the other ranks. Without torchrun, rank 0 starts `module` for each and sends it `work`."""
-        shard, place = self.parallel, self.place
-        if shard.tp_size == 1:
+        local_world_size = self.place.local_size
+        num_threads = max(1, usable_cores() // local_world_size)
+        if platform is None:
+            self._cpu_binding.claim(self.place.local_rank, local_world_size)
+            return min(num_threads, usable_cores())
+
+        num_gpus = platform.api.device_count()
+        if local_world_size > num_gpus:
+            raise LongstrideError(
+                f"{local_world_size} ranks need as many GPUs, and this host has {num_gpus}; lower --tp-size"
+            )
+        platform.api.set_device(self.place.local_rank)
+        return num_threads
+
+    def connect(self, device: torch.device, worker_module: str, work: object) -> None:
+        """Finds the other ranks, and gives `parallel` its communicators.
+
+        Without torchrun, the driver spawns `worker_module` for each worker, and sends it its rank and `work` as JSON.
+        """
+        parallel = self.parallel
+        if parallel.tp_size == 1:
             return
-        one_host, store = place.local_size == shard.tp_size, None
-        if place.launched:
-            store = self._meet(one_host or os.environ["MASTER_ADDR"] in ("localhost", "127.0.0.1"))
-        elif shard.rank == 0:
-            self._spawn(module, work)
-        self._watchdog = self._watchdog or self._watch()
 
-        layout = (shard.rank, shard.tp_size, shard.dcp_size)
-        if device.type == "cpu" and one_host and hasattr(os, "memfd_create"):
-            self._groups = groups.shared_groups(self.broadcast(self._new_mailboxes), *layout)
+        store = None
+        if self.place.launched:
+            store, self._links = join_torchrun_ranks(self.place, parallel.tp_size, self._timeout_seconds)
+        elif self.is_driver:
+            self._spawn_workers(worker_module, work)
+        if self._watchdog is None:
+            self._watchdog = self._start_watchdog()
+
+        is_one_host = self.place.local_size == parallel.tp_size
+        if device.type == "cpu" and is_one_host and hasattr(os, "memfd_create"):
+            path = self.broadcast(self._create_shared_memory)
+            connected = groups.open_shared_memory_groups(path, parallel.rank, parallel.tp_size, parallel.dcp_size)
         else:
             if store is None:
-                for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "CCL_KVS_IFACE", "FI_TCP_IFACE"):
-                    os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-                folder = self.broadcast(self._new_folder)
-                store = dist.FileStore(os.path.join(folder, "store"), shard.tp_size)
-            self._groups = self._join_groups(store, device)
-            for group in set(self._groups):
-                self.cleanup.callback(group.close)
-        shard.tp_group, shard.dcp_group = self._groups
+                store = self._create_local_store()
+            connected = self._create_process_groups(store, device)
+
+        self._groups = list(connected)
+        for group in set(connected):
+            self.cleanup.callback(group.close)
+        parallel.tp_group = connected.tp
+        parallel.dcp_group = connected.dcp
 
     def ready(self) -> None:
-        """Ends start-up. From here on only rank 0 acts on a stop signal, since it needs the others to drain."""
-        if self.parallel.rank and threading.current_thread() is threading.main_thread():
-            for number in links.STOP_SIGNALS:
-                signal.signal(number, signal.SIG_IGN)
+        """Ends start-up. From now on only the driver acts on a stop signal, because it needs the workers to drain."""
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if not self.is_driver and is_main_thread:
+            for signum in links.STOP_SIGNALS:
+                signal.signal(signum, signal.SIG_IGN)
         self.gather("ready")
 
-    def gather(self, value: Any) -> list[Any]:
-        """On rank 0, every rank's value, as JSON carries it."""
-        if self.parallel.rank:
-            self._links[0].orders.tell(value)
-            return []
-        return [value, *(link.orders.hear() for link in self._links)]
-
-    def broadcast(self, choose: Callable[[], Any]) -> Any:
-        """Rank 0's choice, on every rank."""
-        if self.parallel.rank:
-            return self._links[0].orders.hear()
-        value = choose()
-        for link in self._links:
-            link.orders.tell(value)
-        return value
-
-    def send_command(self, order: bytes) -> None:
-        self._orders += 1
-        for link in self._links:
-            link.orders.send(order)
-
-    def receive_command(self) -> bytearray:
-        order = self._links[0].orders.receive()
-        self._orders += 1
-        return order
-
-    def check(self) -> None:
-        if self.failure:
-            raise LongstrideError(self.failure if self._forked else f"{self.failure}; all ranks have stopped")
-
-    @contextmanager
-    def working(self, stepping: bool = True) -> Iterator[None]:
-        """Work that needs the other ranks. An error in it stops them all, and becomes that of the rank at fault."""
-        self.check()
-        self._set_working(True, stepping)
-        if self._cpus:
-            self._allowed = os.sched_getaffinity(0)
-            _bind(self._cpus)
-        try:
-            yield
-        except BaseException as error:
-            self._set_working(False, False)
-            if self._links and isinstance(error, SystemExit):  # as on SIGTERM, which is no fault of any rank
-                self._stop(None)
-                self.failure = self.failure or f"rank {self.parallel.rank} has exited"
-                raise
-            own = isinstance(error, LongstrideError | KeyboardInterrupt)
-            if self._links and not self._failed.wait(0 if own else ECHO_SECONDS):
-                self._end(f"rank {self.parallel.rank} failed: {error if own else repr(error)}", error)
-                raise
-            self.check()
-            raise
-        finally:
-            _bind(self._allowed)
-        self._set_working(False, False)
-
-    def close(self) -> None:
-        if self.parallel.tp_size == 1 or self._forked:
-            return
-        self._stop(None)
-        if self._watchdog:
-            self._watchdog.join()
-        for link in self._links:
-            link.orders.close()
-            link.pulse.close()
-        self._links, self._watchdog = [], None
-        closing = threading.Thread(target=self.cleanup.close, daemon=True)  # a card that is stuck could block it
-        try:
-            closing.start()
-            closing.join(GRACE_SECONDS)
-        except RuntimeError:  # no thread can start while the interpreter exits
-            self.cleanup.close()
-
-    def disown(self) -> None:
-        """Leaves the ranks to the parent, in a forked child. Its sockets would hide the parent's death from them."""
-        self._forked = True
-        self.failure = "this process is a fork of the one that started the ranks, and cannot use them"
-        for link in self._links:
-            link.orders.close()
-            link.pulse.close()
-
-    def _set_working(self, working: bool, stepping: bool) -> None:
-        self._working = working
-        if self._watchdog:
-            self._watchdog.stepping = stepping and self.parallel.rank == 0
-
-    def _spawn(self, module: str, work: object) -> None:
-        _bind(self._allowed)  # each child takes its own share of these
+    def _spawn_workers(self, module: str, work: object) -> None:
+        self._cpu_binding.unbind()  # each worker picks its own cores from those that it inherits
         try:
             for rank in range(1, self.parallel.tp_size):
-                self._links.append(links.spawn(rank, module))
-                self._links[-1].orders.tell({"rank": rank, "work": work})
+                link = links.spawn_worker(rank, module)
+                self._links.append(link)
+                link.orders.send_json({"rank": rank, "work": work})
         finally:
-            _bind(self._cpus)
+            self._cpu_binding.bind()
 
-    def _meet(self, loopback: bool) -> dist.Store:
-        rank, seconds = self.parallel.rank, max(self._timeout, 600)  # a host may still be downloading the model
-        try:
-            store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
-            store = dist.PrefixStore(f"longstride/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-            if rank:
-                self._links = [links.connect(store, rank, loopback, seconds)]
-            else:
-                self._links = links.accept(store, self.parallel.tp_size, loopback, seconds)
-        except (OSError, RuntimeError, ValueError) as error:
-            raise LongstrideError(
-                f"rank {rank} cannot reach the others ({error}); check torchrun's addresses"
-            ) from None
-        return store
+    def _create_shared_memory(self) -> str:
+        """Returns a path by which the other processes of this host can open it."""
+        fd = groups.create_shared_memory(self.parallel.tp_size)
+        self.cleanup.callback(os.close, fd)
+        return f"/proc/{os.getpid()}/fd/{fd}"
 
-    def _join_groups(self, store: dist.Store, device: torch.device) -> list[groups.Group]:
-        """Makes the process groups on another thread, since a collective library that hangs cannot be interrupted."""
-        gpus = GPUS.get(device.type)
-        shard = self.parallel
-        joined: Future[list[groups.Group]] = Future()
+    def _create_local_store(self) -> dist.Store:
+        """Creates a store that needs no port, for ranks on one host."""
+        groups.default_to_loopback()
+        folder = self.broadcast(self._create_temporary_folder)
+        return dist.FileStore(os.path.join(folder, "store"), self.parallel.tp_size)
 
-        def join() -> None:
-            try:
-                if gpus:
-                    gpus.api.set_device(self.place.local_rank)  # each thread has its own current device
-                joined.set_result(groups.distributed_groups(store, device, shard.rank, shard.tp_size, shard.dcp_size))
-            except Exception as error:
-                joined.set_exception(error)
-
-        self.gather("joining")  # the time counts from when the last rank is here
-        self.broadcast(lambda: "join")
-        threading.Thread(target=join, name="longstride-join", daemon=True).start()
-        library = gpus.collectives if gpus else "gloo"
-        clock = AwakeClock(_POLL_SECONDS)
-        while not wait([joined], _POLL_SECONDS).done:
-            self.check()
-            if clock.now() > self._timeout:
-                raise groups.cannot_connect(library, f"it made no connection in {self._timeout} s")
-        if error := joined.exception():
-            self._failed.wait(ECHO_SECONDS)
-            self.check()
-            raise groups.cannot_connect(library, " ".join(str(error).split())) from error
-        return joined.result()
-
-    def _new_folder(self) -> str:
-        """A TemporaryDirectory would be deleted when a forked child exits."""
-        folder = tempfile.mkdtemp()
+    def _create_temporary_folder(self) -> str:
+        folder = tempfile.mkdtemp()  # a TemporaryDirectory would be deleted when a forked child exits
         self.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         return folder
 
-    def _new_mailboxes(self) -> str:
-        self.cleanup.callback(os.close, descriptor := groups.new_mailboxes(self.parallel.tp_size))
-        return f"/proc/{os.getpid()}/fd/{descriptor}"
+    def _create_process_groups(self, store: dist.Store, device: torch.device) -> groups.Groups:
+        """Creates them on another thread, because a collective library that hangs cannot be interrupted."""
+        parallel = self.parallel
+        platform = GPUS.get(device.type)
+        future: Future[groups.Groups] = Future()
 
-    def _watch(self) -> Watchdog:
-        def progress() -> list[int]:
-            return [self._orders, sum(group.progress() for group in self._groups)]
+        def create() -> None:
+            try:
+                if platform:
+                    platform.api.set_device(self.place.local_rank)  # each thread has its own current device
+                created = groups.distributed_groups(store, device, parallel.rank, parallel.tp_size, parallel.dcp_size)
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                future.set_result(created)
 
-        # Ctrl-Z or a debugger stops rank 0 alone. Its children lose their sockets if it dies, so they can wait.
-        is_child = self.parallel.rank > 0 and not self.place.launched
-        return Watchdog(self._links, self._timeout, progress, self._end, allows_silence=is_child)
+        self._barrier()  # the timeout counts from when the last rank is here
+        threading.Thread(target=create, name="longstride-connect", daemon=True).start()
 
-    def _end(self, failure: str | None, error: BaseException | None = None) -> None:
-        if self.parallel.rank:
-            if failure and self._watchdog:
-                self._watchdog.stop(failure)
-            if not isinstance(error, LongstrideError | None):
-                log.error("%s", failure, exc_info=error)
-            _exit(failure, quietly=not self.place.launched and not (failure or "").startswith("rank 0 has"))
-        with self._failing:
-            self.failure = self.failure or failure
-            self._failed.set()
-            self._stop(self.failure)
-        if error is None:
-            self.on_failure()
-            deadline = time.monotonic() + GRACE_SECONDS
-            while self._working and not self.loading:
-                if time.monotonic() > deadline:  # a collective that waits for a lost rank cannot be left
-                    _exit(failure, quietly=False)
-                time.sleep(0.05)
+        clock = AwakeClock(_POLL_SECONDS)
+        wait([future], _POLL_SECONDS)
+        while not future.done():
+            self.check()
+            if clock.now() > self._timeout_seconds:
+                raise groups.connection_error(device, f"it made no connection in {self._timeout_seconds} s")
+            wait([future], _POLL_SECONDS)
 
-    def _stop(self, failure: str | None) -> None:
-        """The other ranks hold nothing that is worth waiting for."""
-        if self._watchdog:
-            self._watchdog.stop(failure)
+        error = future.exception()
+        if error:
+            self._has_failed.wait(ROOT_CAUSE_WAIT_SECONDS)
+            self.check()
+            one_line = " ".join(str(error).split())
+            raise groups.connection_error(device, one_line) from error
+        return future.result()
+
+    # Messages.
+
+    def gather(self, value: Any) -> list[Any]:
+        """Returns every rank's value on the driver, and an empty list on a worker. Workers' values travel as JSON."""
+        if not self.is_driver:
+            self._links[0].orders.send_json(value)
+            return []
+        worker_values = [link.orders.hear() for link in self._links]
+        return [value, *worker_values]
+
+    def broadcast(self, compute: Callable[[], Any]) -> Any:
+        """Calls `compute` on the driver only, and returns its result on every rank. It travels as JSON."""
+        if not self.is_driver:
+            return self._links[0].orders.hear()
+        value = compute()
         for link in self._links:
-            link.orders.interrupt()
-            link.pulse.interrupt()
+            link.orders.send_json(value)
+        return value
+
+    def send_command(self, command: bytes) -> None:
+        """Sends a command from the driver to every worker."""
+        self._num_commands += 1
+        for link in self._links:
+            link.orders.send(command)
+
+    def receive_command(self) -> bytearray:
+        """Waits on a worker for the driver's next command."""
+        command = self._links[0].orders.receive()
+        self._num_commands += 1
+        return command
+
+    def _barrier(self) -> None:
+        self.gather(None)
+        self.broadcast(lambda: None)
+
+    # Failures.
+
+    def check(self) -> None:
+        """Raises if the ranks have stopped."""
+        if self._is_forked_copy:
+            raise LongstrideError(self.failure)
+        if self.failure:
+            raise LongstrideError(f"{self.failure}; all ranks have stopped")
+
+    @contextmanager
+    def working(self, stepping: bool = True) -> Iterator[None]:
+        """Wraps work that needs the other ranks, and binds the thread to this rank's cores meanwhile.
+
+        An error in it stops all ranks. If another rank failed first, that rank's failure is raised in its place. With
+        `stepping`, the watchdog also expects the ranks to make progress.
+        """
+        self.check()
+        self._begin_work(expects_progress=stepping and self.is_driver)
+        self._cpu_binding.bind()
+        try:
+            yield
+        except BaseException as error:
+            self._end_work()
+            self._handle_error(error)
+            raise
+        finally:
+            self._cpu_binding.unbind()
+        self._end_work()
+
+    def _begin_work(self, *, expects_progress: bool) -> None:
+        self._is_working = True
+        if self._watchdog:
+            self._watchdog.expects_progress = expects_progress
+
+    def _end_work(self) -> None:
+        self._is_working = False
+        if self._watchdog:
+            self._watchdog.expects_progress = False
+
+    def _handle_error(self, error: BaseException) -> None:
+        """Stops all ranks for an error on this one, or raises the failure of another rank that caused the error."""
+        if not self._links:
+            self.check()
+            return
+
+        rank = self.parallel.rank
+        if isinstance(error, SystemExit):  # as on SIGTERM, which is no rank's fault
+            self._stop_peers(failure_message=None)
+            self.failure = self.failure or f"rank {rank} has exited"
+            return
+
+        is_own_error = isinstance(error, LongstrideError | KeyboardInterrupt)
+        if not is_own_error:
+            self._has_failed.wait(ROOT_CAUSE_WAIT_SECONDS)
+        if self._has_failed.is_set():
+            self.check()
+            return
+
+        description = str(error) if is_own_error else repr(error)
+        failure = Failure(f"rank {rank} failed: {description}")
+        if not self.is_driver:
+            self._exit_worker(failure, error)
+        self._record_failure(failure)
+
+    def _start_watchdog(self) -> Watchdog:
+        # Ctrl-Z or a debugger pauses only the driver. Workers that it spawned can wait for it without a timeout,
+        # because their sockets close if it dies.
+        is_spawned_worker = not self.is_driver and not self.place.launched
+        return Watchdog(
+            self._links,
+            self._timeout_seconds,
+            self._get_progress,
+            self._on_watchdog_end,
+            allows_silence=is_spawned_worker,
+        )
+
+    def _get_progress(self) -> Progress:
+        num_collectives = sum(group.count_collectives() for group in self._groups)
+        return Progress(self._num_commands, num_collectives)
+
+    def _on_watchdog_end(self, failure: Failure | None) -> None:
+        if not self.is_driver:
+            self._exit_worker(failure)
+        self._record_failure(failure)
+        self.on_failure()
+
+        # A collective that waits for a lost rank cannot be left, except by ending the process.
+        deadline = time.monotonic() + GRACE_SECONDS
+        while self._is_working and not self.loading:
+            if time.monotonic() > deadline:
+                _exit_process(failure, should_log=True)
+            time.sleep(_POLL_SECONDS / 2)
+
+    def _record_failure(self, failure: Failure | None) -> None:
+        """Stops the workers, on the driver. The first failure is the one that is kept."""
+        with self._failure_lock:
+            if failure and not self.failure:
+                self.failure = failure.message
+            self._has_failed.set()
+            self._stop_peers(self.failure)
+
+    def _exit_worker(self, failure: Failure | None, error: BaseException | None = None) -> NoReturn:
+        if failure is None:
+            _exit_process(None, should_log=False)
+
+        if self._watchdog:
+            self._watchdog.stop(failure.message)
+        if error is not None and not isinstance(error, LongstrideError):
+            log.error("%s", failure.message, exc_info=error)
+        # A spawned worker shares the driver's terminal, so it leaves the report to the driver, unless that is gone.
+        _exit_process(failure, should_log=self.place.launched or failure.is_peer_lost)
+
+    # Shutdown.
+
+    def close(self) -> None:
+        if self.parallel.tp_size == 1 or self._is_forked_copy:
+            return
+
+        self._stop_peers(failure_message=None)
+        if self._watchdog:
+            self._watchdog.join()
+        for link in self._links:
+            link.close()
+        self._links = []
+        self._watchdog = None
+
+        # A GPU that is stuck could block the cleanup for ever.
+        cleanup_thread = threading.Thread(target=self.cleanup.close, daemon=True)
+        try:
+            cleanup_thread.start()
+            cleanup_thread.join(GRACE_SECONDS)
+        except RuntimeError:  # no thread can start while the interpreter exits
+            self.cleanup.close()
+
+    def detach_after_fork(self) -> None:
+        """Leaves the ranks to the parent, in a forked child. The child's sockets would hide the parent's death."""
+        self._is_forked_copy = True
+        self.failure = "this process is a fork of the one that started the ranks, and cannot use them"
+        for link in self._links:
+            link.close()
+
+    def _stop_peers(self, failure_message: str | None) -> None:
+        """Ends every wait for this rank, and kills the workers that it spawned. They hold nothing worth waiting for."""
+        if self._watchdog:
+            self._watchdog.stop(failure_message)
+        for link in self._links:
+            link.interrupt()
             if link.process:
                 link.process.kill()
                 link.process.wait()
@@ -292,23 +385,20 @@ class Ranks:
             group.interrupt()
 
 
+def _exit_process(failure: Failure | None, *, should_log: bool) -> NoReturn:
+    if failure is None:
+        os._exit(0)
+    if should_log:
+        log.error("error: %s; all ranks have stopped", failure.message)
+    os._exit(1)
+
+
 _instances: weakref.WeakSet[Ranks] = weakref.WeakSet()
 
 
-def _disown_all() -> None:
+def _detach_all_after_fork() -> None:
     for ranks in _instances:
-        ranks.disown()
+        ranks.detach_after_fork()
 
 
-os.register_at_fork(after_in_child=_disown_all)
-
-
-def _bind(cpus: set[int] | None) -> None:
-    if cpus:
-        os.sched_setaffinity(0, cpus)
-
-
-def _exit(failure: str | None, quietly: bool) -> NoReturn:
-    if failure and not quietly:
-        log.error("error: %s; all ranks have stopped", failure)
-    os._exit(1 if failure else 0)
+os.register_at_fork(after_in_child=_detach_all_after_fork)

@@ -1,4 +1,8 @@
-"""One rank's share of a model, and the operations that join the shares."""
+"""Says which shard of each layer a rank holds, and runs the collectives that combine the shards.
+
+The sharding is Megatron-LM's tensor parallelism (Shoeybi et al., 2019): heads and MLP channels are column-parallel,
+their output projections are row-parallel, and the embedding and the LM head are split by vocabulary.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -11,144 +15,230 @@ from longstride.errors import LongstrideError
 from longstride.kernels.communicator import Communicator
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.weights import GROUP, GROUPS, RMSNorm, Weight
+from longstride.platform.partition import even_split
 
-MANY_ROWS = 64
+MIN_TOKENS_FOR_REDUCE_SCATTER = 64
+_SHARD_ALIGNMENT = 16  # of a rank's rows of the vocabulary, and of its columns in a reduce-scatter
 
 
 class ShardRange(NamedTuple):
-    """Some of the `total` outputs or inputs of a matrix, in the order in which a rank holds them."""
+    """One rank's part of a dimension of size `total`, as ranges in the order in which the rank holds them."""
 
     total: int
     ranges: tuple[range, ...]
 
     @classmethod
     def of(cls, size: "Size") -> "ShardRange":
-        return size if isinstance(size, ShardRange) else cls(size, (range(size),))
+        """Turns the size of an unsharded dimension into the shard that covers it. A shard is returned as it is."""
+        if isinstance(size, ShardRange):
+            return size
+        return cls(size, (range(size),))
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.ranges))
+        return sum(len(part) for part in self.ranges)
 
     def times(self, width: int) -> "ShardRange":
-        """The numbers of a share of heads that are this wide."""
-        return ShardRange(self.total * width, tuple(range(run.start * width, run.stop * width) for run in self.ranges))
+        """Turns a shard of heads into the shard of their elements, for heads of this width."""
+        ranges = tuple(range(part.start * width, part.stop * width) for part in self.ranges)
+        return ShardRange(self.total * width, ranges)
 
     def concat(self, other: "ShardRange") -> "ShardRange":
-        """Of two matrices that are stored one below the other."""
-        below = (range(self.total + run.start, self.total + run.stop, run.step) for run in other.ranges)
-        return ShardRange(self.total + other.total, (*self.ranges, *below))
+        """Returns the shard of two matrices that are stored one below the other."""
+        offset = self.total
+        shifted = tuple(range(offset + part.start, offset + part.stop, part.step) for part in other.ranges)
+        return ShardRange(self.total + other.total, self.ranges + shifted)
 
 
-Size = int | ShardRange  # all of that many outputs or inputs, or one rank's
+Size = int | ShardRange  # the size of an unsharded dimension, or this rank's shard of one
+
+
+class _HeadCounts(NamedTuple):
+    num_heads: int
+    num_kv_heads: int
+
+    def splits_evenly(self, tp_size: int) -> bool:
+        if self.num_heads % tp_size:
+            return False
+        return self.num_kv_heads % tp_size == 0 or tp_size % self.num_kv_heads == 0
 
 
 @dataclass
 class ParallelState:
-    """`size` ranks split heads and channels, and each `context_size` consecutive ones the KV cache."""
+    """All `tp_size` ranks split the heads and channels. Each `dcp_size` consecutive ranks split the KV cache by token.
+
+    The `split_*` methods never fail. They record each layer's shape, so that `check` can refuse an impossible layout
+    after the dry run, and suggest one that suits the whole model.
+    """
 
     rank: int = 0
     tp_size: int = 1
     dcp_size: int = 1
     dcp_comm_backend: str = "a2a"
-    tp_group: Communicator | None = None  # all ranks, once they are connected
+    tp_group: Communicator | None = None  # None until the ranks are connected
     dcp_group: Communicator | None = None
-    all_to_all: bool = True  # whether a step may send each rank a part of its own
-    _most: int = 2**31  # the ranks among which the narrowest layer can be split
-    _attention: set[tuple[int, int]] = field(default_factory=set)  # the heads and KV heads of each kind of layer
+    all_to_all: bool = True  # whether a step may use all-to-all
+    _max_tp_size: int = 2**31  # the width of the narrowest layer so far
+    _attention_heads: set[_HeadCounts] = field(default_factory=set)
 
-    def split_heads(self, heads: int, shared: int, *, attention: bool = False) -> tuple[ShardRange, ShardRange]:
-        """Its heads, and the key heads that they read. Those are copied where there are fewer than ranks."""
-        self._most = min(self._most, heads)
+    # Sharding.
+
+    def split_heads(
+        self, num_heads: int, num_kv_heads: int, *, attention: bool = False
+    ) -> tuple[ShardRange, ShardRange]:
+        """Returns this rank's query heads and the KV heads that they read.
+
+        KV heads are replicated if there are fewer of them than ranks. `attention` marks a layer that DCP applies to.
+        """
+        self._max_tp_size = min(self._max_tp_size, num_heads)
         if attention:
-            self._attention.add((heads, shared))
-        group = heads // shared
-        if shared >= self.tp_size:
-            keys = ShardRange(shared, (even_split(shared, self.tp_size, self.rank),))
-            return keys.times(group), keys
-        key = ((self.rank + 1) * shared - 1) // self.tp_size
-        first, last = key * self.tp_size // shared, (key + 1) * self.tp_size // shared
-        own = even_split(group, last - first, self.rank - first) or range(
-            1
-        )  # empty only in a layout that `check` refuses
-        return ShardRange(heads, (range(key * group + own.start, key * group + own.stop),)), ShardRange(
-            shared, (range(key, key + 1),)
-        )
+            self._attention_heads.add(_HeadCounts(num_heads, num_kv_heads))
 
-    def kv_replicas(self, shared: int) -> int:
-        """How many neighbours in a context group project the same KV heads."""
-        return math.gcd(max(1, self.tp_size // shared), self.dcp_size)
+        heads_per_kv_head = num_heads // num_kv_heads
+        if num_kv_heads >= self.tp_size:
+            kv_heads = _contiguous_shard(num_kv_heads, even_split(num_kv_heads, self.tp_size, self.rank))
+            return kv_heads.times(heads_per_kv_head), kv_heads
 
-    def split_channels(self, width: int) -> ShardRange:
-        """Its part of a feed-forward layer, cut where it can be between groups that share a scale."""
-        self._most = min(self._most, width)
-        even = [unit for unit in GROUPS if width % (unit * self.tp_size) == 0]
-        unit = max(even, default=GROUP if width % GROUP == 0 and width >= GROUP * self.tp_size else 1)
-        return ShardRange(width // unit, (even_split(width // unit, self.tp_size, self.rank) or range(1),)).times(unit)
+        # Consecutive ranks share a KV head, and split its query heads.
+        kv_head = ((self.rank + 1) * num_kv_heads - 1) // self.tp_size
+        first_rank = kv_head * self.tp_size // num_kv_heads
+        end_rank = (kv_head + 1) * self.tp_size // num_kv_heads
+        own = _nonempty_split(heads_per_kv_head, end_rank - first_rank, self.rank - first_rank)
 
-    def split_vocab(self, vocabulary: int) -> ShardRange:
-        """Its rows of a table. All ranks hold as many, a multiple of 16, so the last are padded with other rows."""
+        first_head = kv_head * heads_per_kv_head
+        heads = _contiguous_shard(num_heads, range(first_head + own.start, first_head + own.stop))
+        kv_heads = _contiguous_shard(num_kv_heads, range(kv_head, kv_head + 1))
+        return heads, kv_heads
+
+    def kv_replicas(self, num_kv_heads: int) -> int:
+        """Returns the number of consecutive ranks in a DCP group that project the same KV heads."""
+        ranks_per_kv_head = max(1, self.tp_size // num_kv_heads)
+        return math.gcd(ranks_per_kv_head, self.dcp_size)
+
+    def split_channels(self, intermediate_size: int) -> ShardRange:
+        """Returns this rank's channels of an MLP. If possible, it cuts between the groups that share a scale."""
+        self._max_tp_size = min(self._max_tp_size, intermediate_size)
+        block_size = self._channel_block_size(intermediate_size)
+        num_blocks = intermediate_size // block_size
+        blocks = _nonempty_split(num_blocks, self.tp_size, self.rank)
+        return _contiguous_shard(num_blocks, blocks).times(block_size)
+
+    def _channel_block_size(self, intermediate_size: int) -> int:
+        even_group_sizes = [size for size in GROUPS if intermediate_size % (size * self.tp_size) == 0]
+        if even_group_sizes:
+            return max(even_group_sizes)
+        has_group_for_each_rank = intermediate_size % GROUP == 0 and intermediate_size >= GROUP * self.tp_size
+        return GROUP if has_group_for_each_rank else 1
+
+    def split_vocab(self, vocab_size: int) -> ShardRange:
+        """Returns this rank's rows of an embedding or LM head.
+
+        All ranks hold the same, aligned number of rows, so the last ranks are padded with the table's first rows.
+        """
         if self.tp_size == 1:
-            return ShardRange.of(vocabulary)
-        count = -(-vocabulary // (16 * self.tp_size)) * 16
-        own = range(vocabulary)[self.rank * count : (self.rank + 1) * count]
-        return ShardRange(vocabulary, tuple(run for run in (own, range(count - len(own))) if run))
+            return ShardRange.of(vocab_size)
+
+        rows_per_rank = math.ceil(vocab_size / (_SHARD_ALIGNMENT * self.tp_size)) * _SHARD_ALIGNMENT
+        start = self.rank * rows_per_rank
+        own_rows = range(vocab_size)[start : start + rows_per_rank]
+        padding_rows = range(rows_per_rank - len(own_rows))
+        return ShardRange(vocab_size, tuple(rows for rows in (own_rows, padding_rows) if rows))
 
     def check(self) -> None:
-        """Raises unless every layer that was built so far can be split."""
-        if self.tp_size > (most := self._most):
+        """Raises unless every layer that has been built so far can be split."""
+        max_tp_size = self._max_tp_size
+        if self.tp_size > max_tp_size:
             raise LongstrideError(
-                f"--tp-size {self.tp_size} is more than the {most} heads of the narrowest layer; use at most {most}"
+                f"--tp-size {self.tp_size} is more than the {max_tp_size} heads of the narrowest layer; "
+                f"use at most {max_tp_size}"
             )
-        for heads, shared in sorted(self._attention):
-            if self.dcp_size > 1 and not _even(heads, shared, self.tp_size):
-                sizes = [
-                    str(size) for size in range(2, most + 1) if all(_even(*pair, size) for pair in self._attention)
-                ]
+        if self.dcp_size == 1:
+            return
+
+        for counts in sorted(self._attention_heads):
+            if not counts.splits_evenly(self.tp_size):
                 raise LongstrideError(
-                    f"--dcp-size needs equal shares, which --tp-size {self.tp_size} cannot make of {heads} heads "
-                    f"and {shared} KV heads; use --dcp-size 1"
-                    + (f", or --tp-size {' or '.join(sizes)}" if sizes else "")
+                    f"--dcp-size needs equal shards, which --tp-size {self.tp_size} cannot make of {counts.num_heads} "
+                    f"heads and {counts.num_kv_heads} KV heads; {self._suggest_even_layouts()}"
                 )
 
-    # The step.
+    def _suggest_even_layouts(self) -> str:
+        tp_sizes = []
+        for tp_size in range(2, self._max_tp_size + 1):
+            if all(counts.splits_evenly(tp_size) for counts in self._attention_heads):
+                tp_sizes.append(str(tp_size))
+        if tp_sizes:
+            return f"use --dcp-size 1, or --tp-size {' or '.join(tp_sizes)}"
+        return "use --dcp-size 1"
 
-    def all_reduce(self, kernels: Kernels, part: Tensor, live: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Every number is summed in rank order. For many rows each rank sums only some columns, which moves less."""
-        assert self.tp_group
-        if self.all_to_all and self.tp_size > 2 and len(part) >= MANY_ROWS and part.shape[1] % (16 * self.tp_size) == 0:
-            [parts] = kernels.all_to_all([part.view(len(part), self.tp_size, -1)], self.tp_group, live)
-            [sums] = kernels.all_gather([kernels.sum_ranks(parts, live)], self.tp_group, live)
-            return kernels.sum_ranks(sums.flatten(1)[:, None], live, residual)
-        [parts] = kernels.all_gather([part], self.tp_group, live)
-        return kernels.sum_ranks(parts, live, residual)
+    # Collectives inside a step.
+
+    def all_reduce(
+        self, kernels: Kernels, partial: Tensor, num_tokens: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        """Sums a tensor over all ranks, and adds it to `residual` if there is one.
+
+        Every element is summed in rank order, so both algorithms give the same bits.
+        """
+        group = self.tp_group
+        assert group
+        if not self._prefers_reduce_scatter(partial):
+            [partials] = kernels.all_gather([partial], group, num_tokens)
+            return kernels.sum_ranks(partials, num_tokens, residual)
+
+        # Each rank sums only some columns, and the ranks then gather the sums. This moves fewer bytes.
+        by_receiver = partial.view(len(partial), self.tp_size, -1)
+        [partials] = kernels.all_to_all([by_receiver], group, num_tokens)
+        own_sums = kernels.sum_ranks(partials, num_tokens)
+        [sums] = kernels.all_gather([own_sums], group, num_tokens)
+
+        # A sum over one rank only adds the residual.
+        return kernels.sum_ranks(sums.flatten(1)[:, None], num_tokens, residual)
+
+    def _prefers_reduce_scatter(self, partial: Tensor) -> bool:
+        max_tokens, width = partial.shape
+        if not self.all_to_all or self.tp_size <= 2 or max_tokens < MIN_TOKENS_FOR_REDUCE_SCATTER:
+            return False
+        return width % (_SHARD_ALIGNMENT * self.tp_size) == 0
 
     def row_parallel_linear(
-        self, kernels: Kernels, x: Tensor, weight: Weight, live: Tensor, residual: Tensor | None
+        self, kernels: Kernels, x: Tensor, weight: Weight, num_tokens: Tensor, residual: Tensor | None
     ) -> Tensor:
-        """A product whose inputs are split."""
+        """Runs a linear layer whose inputs are sharded, with a float32 result."""
         if self.tp_size == 1:
-            return kernels.linear(x, weight, live, residual=residual, out_dtype=torch.float32)
-        return self.all_reduce(kernels, kernels.linear(x, weight, live, out_dtype=torch.float32), live, residual)
+            return kernels.linear(x, weight, num_tokens, residual=residual, out_dtype=torch.float32)
+        partial = kernels.linear(x, weight, num_tokens, out_dtype=torch.float32)
+        return self.all_reduce(kernels, partial, num_tokens, residual)
 
-    def vocab_parallel_embed(self, kernels: Kernels, table: Weight, ids: Tensor, live: Tensor) -> Tensor:
+    def vocab_parallel_embed(self, kernels: Kernels, weight: Weight, token_ids: Tensor, num_tokens: Tensor) -> Tensor:
+        """Looks tokens up in a sharded embedding. A rank contributes zeros for the tokens that it does not hold."""
         if self.tp_size == 1:
-            return kernels.embed(table, ids, live)
-        return self.all_reduce(kernels, kernels.embed(table, ids, live, self.rank * table.out_features), live)
+            return kernels.embed(weight, token_ids, num_tokens)
+        vocab_start = self.rank * weight.out_features
+        partial = kernels.embed(weight, token_ids, num_tokens, vocab_start)
+        return self.all_reduce(kernels, partial, num_tokens)
 
     def vocab_parallel_logits(
-        self, kernels: Kernels, x: Tensor, head: Weight, live: Tensor, norm: RMSNorm, vocabulary: int
+        self,
+        kernels: Kernels,
+        hidden_states: Tensor,
+        lm_head: Weight,
+        num_rows: Tensor,
+        norm: RMSNorm,
+        vocab_size: int,
     ) -> Tensor:
-        """Every rank gets them all, and so samples the same tokens."""
-        logits = kernels.linear(x, head, live, norm=norm, out_dtype=torch.float32)
-        return (
-            kernels.all_gather([logits], self.tp_group, live)[0].flatten(1)[:, :vocabulary] if self.tp_group else logits
-        )
+        """Runs a sharded LM head. Every rank gets all the logits, and so samples the same tokens."""
+        logits = kernels.linear(hidden_states, lm_head, num_rows, norm=norm, out_dtype=torch.float32)
+        if self.tp_group is None:
+            return logits
+        [logits_by_rank] = kernels.all_gather([logits], self.tp_group, num_rows)
+        return logits_by_rank.flatten(1)[:, :vocab_size]
 
 
-def even_split(count: int, takers: int, index: int) -> range:
-    """One taker's even part. The first gets no fewer than any other."""
-    return range(-(-count * index // takers), -(-count * (index + 1) // takers))
+def _contiguous_shard(total: int, part: range) -> ShardRange:
+    return ShardRange(total, (part,))
 
 
-def _even(heads: int, shared: int, size: int) -> bool:
-    return heads % size == 0 and (shared % size == 0 or size % shared == 0)
+def _nonempty_split(num_items: int, num_parts: int, index: int) -> range:
+    """A part is empty only in a layout that `check` refuses. It then gets one item, so that the dry run can finish."""
+    return even_split(num_items, num_parts, index) or range(1)

@@ -1,4 +1,8 @@
-"""Notices a rank that has died or hangs. Rank 0 watches all the others, and each of those watches rank 0."""
+"""Notices a rank that has died or hangs. The driver watches every TP worker, and each worker watches the driver.
+
+Each rank sends heartbeats that say how far it has come. A rank has died if its socket closes, and is unresponsive if
+its heartbeats stop. If the heartbeats go on but nothing advances during a step, the rank that is behind is stuck.
+"""
 
 import selectors
 import signal
@@ -7,110 +11,167 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from longstride.parallel.links import Link
 
-PULSES = 10  # in one timeout
-IMPORT_SECONDS = 60  # more, before the first
-Progress = list[int]
+HEARTBEATS_PER_TIMEOUT = 10
+IMPORT_SECONDS = 60  # extra time before the first heartbeat, in which a new process imports torch
+_EXIT_WAIT_SECONDS = 2
+
+
+class Progress(NamedTuple):
+    """How far a rank has come. The rank with the lowest value is the furthest behind."""
+
+    num_commands: int
+    num_collectives: int
+
+
+class Failure(NamedTuple):
+    message: str
+    is_peer_lost: bool = False  # whether the other end is dead or silent, and so cannot report the failure itself
 
 
 class AwakeClock:
-    """Counts the seconds in which this process ran, for a reader that looks at least once an `interval`.
+    """Counts the seconds in which this process was running, for a caller that reads it at least once an interval.
 
     A longer gap was a pause, as by SIGSTOP or a frozen container, for which no other rank is to blame.
     """
 
-    def __init__(self, interval: float) -> None:
-        self._longest_gap = 2 * interval
-        self._last = time.monotonic()
+    def __init__(self, interval_seconds: float) -> None:
+        self._max_gap = 2 * interval_seconds
+        self._last_reading = time.monotonic()
         self._seconds = 0.0
 
     def now(self) -> float:
-        current = time.monotonic()
-        self._seconds += min(current - self._last, self._longest_gap)
-        self._last = current
+        reading = time.monotonic()
+        self._seconds += min(reading - self._last_reading, self._max_gap)
+        self._last_reading = reading
         return self._seconds
 
 
 class Watchdog:
-    """Calls `on_end` once, on a thread of its own: with what went wrong, or with None if rank 0 said to stop.
+    """Exchanges heartbeats over some links, on a thread of its own.
 
-    One that `allows_silence` waits for as long as the other end lives.
+    That thread calls `on_end` at most once: with what went wrong, or with None if the other end stopped in good order.
+    With `allows_silence`, it waits for as long as the other end is alive.
     """
 
     def __init__(
         self,
         links: list[Link],
-        timeout: int,
-        progress: Callable[[], Progress],
-        on_end: Callable[[str | None], None],
+        timeout_seconds: float,
+        get_progress: Callable[[], Progress],
+        on_end: Callable[[Failure | None], None],
+        *,
         allows_silence: bool = False,
     ) -> None:
+        self.expects_progress = False  # set on the driver while it waits for a step
+        self._links = links
+        self._timeout = timeout_seconds
+        self._get_progress = get_progress
+        self._on_end = on_end
         self._allows_silence = allows_silence
-        self.stepping = False  # whether rank 0 waits for a step, so that some rank must be making progress
-        self._links, self._timeout, self._progress, self._on_end = links, timeout, progress, on_end
-        self._sending = threading.Lock()
-        self._stopped = False
-        self._thread = threading.Thread(target=self._watch, name="longstride-watchdog", daemon=True)
+        self._send_lock = threading.Lock()
+        self._is_stopped = False
+
+        # Only the watchdog's thread uses these. All times are read from `_clock`.
+        self._interval = timeout_seconds / HEARTBEATS_PER_TIMEOUT
+        self._clock = AwakeClock(self._interval)
+        self._next_heartbeat_time = 0.0
+        self._last_progress_time = 0.0
+        self._last_heard_times = {link.peer_rank: float(IMPORT_SECONDS) for link in links}
+        self._progress_by_rank: dict[int, Progress] = {}
+
+        self._thread = threading.Thread(target=self._run, name="longstride-watchdog", daemon=True)
         self._thread.start()
 
-    def stop(self, failure: str | None) -> None:
-        """Tells the other ends why this one ends, and watches no more."""
-        self._stopped = True
-        self._tell({"end": failure})
+    def stop(self, failure_message: str | None) -> None:
+        """Tells the other ends why this rank stops, and watches no longer."""
+        self._is_stopped = True
+        self._send({"end": failure_message})
 
     def join(self) -> None:
         if self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _tell(self, message: object) -> None:
-        with self._sending:
+    def _send(self, message: dict[str, object]) -> None:
+        with self._send_lock:
             for link in self._links:
                 with suppress(OSError):
-                    link.pulse.tell(message)
+                    link.heartbeats.send_json(message)
 
-    def _watch(self) -> None:
+    def _run(self) -> None:
         with selectors.DefaultSelector() as selector:
             for link in self._links:
-                selector.register(link.pulse, selectors.EVENT_READ, link)
-            failure = self._wait_for_end(selector)
-        if not self._stopped:
+                selector.register(link.heartbeats, selectors.EVENT_READ, data=link)
+            failure = self._watch(selector)
+        if not self._is_stopped:
             self._on_end(failure)
 
-    def _wait_for_end(self, selector: selectors.BaseSelector) -> str | None:
-        clock = AwakeClock(self._timeout / PULSES)
-        moved = due = clock.now()
-        heard = {link.rank: moved + IMPORT_SECONDS for link in self._links}
-        reached: dict[int, Progress] = {}
-        while not self._stopped:
-            before = dict(reached)
-            for key, _ in selector.select(max(0, due - clock.now())):
-                link = key.data
+    def _watch(self, selector: selectors.BaseSelector) -> Failure | None:
+        """Returns once the ranks must stop."""
+        while not self._is_stopped:
+            wait_seconds = max(0, self._next_heartbeat_time - self._clock.now())
+            for key, _ in selector.select(wait_seconds):
+                link: Link = key.data
                 try:
-                    message = link.pulse.hear()
+                    message = link.heartbeats.hear()
                 except (EOFError, OSError):
-                    return f"rank {link.rank} {_fate(link.process)}"
-                if isinstance(message, dict):
-                    return message["end"]  # type: ignore[no-any-return]
-                heard[link.rank], reached[link.rank] = clock.now(), message
-            if (now := clock.now()) >= due:
-                self._tell(own := self._progress())
-                due, reached[0] = now + self._timeout / PULSES, own
-            if reached != before or not self.stepping:
-                moved = now
-            for rank, last in heard.items():
-                if now - last > self._timeout and not self._allows_silence:
-                    return f"rank {rank} has not answered for {self._timeout} s"
-            if now - moved > self._timeout:
-                last_rank = min(reached, key=reached.__getitem__)
-                behind = reached[last_rank] < max(reached.values())
-                return f"{f'rank {last_rank}' if behind else 'a step'} has made no progress for {self._timeout} s"
+                    return Failure(f"rank {link.peer_rank} {_describe_exit(link.process)}", is_peer_lost=True)
+                if "end" in message:
+                    return Failure(message["end"]) if message["end"] else None
+
+                self._last_heard_times[link.peer_rank] = self._clock.now()
+                self._record_progress(link.peer_rank, Progress(*message["progress"]))
+
+            now = self._clock.now()
+            if now >= self._next_heartbeat_time:
+                self._send_heartbeat(now)
+            if not self.expects_progress:
+                self._last_progress_time = now
+
+            failure = self._find_silent_rank(now) or self._find_stuck_rank(now)
+            if failure:
+                return failure
         return None
 
+    def _send_heartbeat(self, now: float) -> None:
+        progress = self._get_progress()
+        self._send({"progress": progress})
+        self._next_heartbeat_time = now + self._interval
+        self._record_progress(0, progress)  # only the driver ever expects progress, so only its record is read
 
-def _fate(process: subprocess.Popen[bytes] | None) -> str:
-    with suppress(subprocess.TimeoutExpired, ValueError):
-        if process and (status := process.wait(2)):
-            return f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    def _record_progress(self, rank: int, progress: Progress) -> None:
+        if progress != self._progress_by_rank.get(rank):
+            self._progress_by_rank[rank] = progress
+            self._last_progress_time = self._clock.now()
+
+    def _find_silent_rank(self, now: float) -> Failure | None:
+        if self._allows_silence:
+            return None
+        for rank, last_heard_time in self._last_heard_times.items():
+            if now - last_heard_time > self._timeout:
+                return Failure(f"rank {rank} has not answered for {self._timeout} s", is_peer_lost=True)
+        return None
+
+    def _find_stuck_rank(self, now: float) -> Failure | None:
+        if now - self._last_progress_time <= self._timeout:
+            return None
+        progress = self._progress_by_rank
+        slowest_rank = min(progress, key=progress.__getitem__)
+        is_behind = progress[slowest_rank] < max(progress.values())
+        culprit = f"rank {slowest_rank}" if is_behind else "a step"
+        return Failure(f"{culprit} has made no progress for {self._timeout} s")
+
+
+def _describe_exit(process: subprocess.Popen[bytes] | None) -> str:
+    """Says how the process at the other end of a closed link has ended, if this rank started it."""
+    if process is not None:
+        with suppress(subprocess.TimeoutExpired, ValueError):  # a real-time signal has no name
+            status = process.wait(_EXIT_WAIT_SECONDS)
+            if status < 0:
+                return f"was ended by {signal.Signals(-status).name}"
+            if status > 0:
+                return f"exited with status {status}"
     return "has died or lost its connection"

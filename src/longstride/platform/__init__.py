@@ -1,1 +1,1 @@
-"""What the machine offers: cgroups, cores, memory and GPUs."""
+"""Finds what the machine offers: cgroups, CPU cores, memory and GPUs."""

@@ -1,27 +1,80 @@
-"""Gives each CPU rank of a host cores of its own. Memory follows, as a page lies on the node that first writes it."""
+"""Gives each CPU rank of a host cores of its own.
 
+Memory follows the cores, because Linux puts a page on the NUMA node that first writes it.
+"""
+
+import os
 from collections import defaultdict
 
-from longstride.parallel.state import even_split
-from longstride.platform import cores
+from longstride.platform.cores import numa_node, physical_core
+from longstride.platform.partition import even_split
+
+Core = set[int]  # the logical CPUs of one physical core
 
 
-def own_cpus(allowed: set[int], index: int, ranks: int) -> set[int]:
-    """Whole cores, on one NUMA node if there are as many ranks as nodes. With too few cores, ranks share them all."""
-    by_node: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
-    for cpu in sorted(allowed):
-        node = next((cores.TOPOLOGY / f"cpu{cpu}").glob("node[0-9]*"), None)
-        by_node[node.name if node else ""][cores.siblings(cpu)].add(cpu)
-    nodes = [list(node.values()) for node in by_node.values()]
-    every = [core for node in nodes for core in node]
-    if ranks > len(every):
-        return allowed
-    if ranks <= len(nodes):
-        return set().union(*(core for node in even_split(len(nodes), ranks, index) for core in nodes[node]))
-    takers = [1] * len(nodes)
-    for _ in range(ranks - len(nodes)):  # each further rank goes where it gets the most cores
-        takers[max(range(len(nodes)), key=lambda node: len(nodes[node]) / (takers[node] + 1))] += 1
-    shares = [
-        [node[i] for i in even_split(len(node), n, k)] for node, n in zip(nodes, takers, strict=True) for k in range(n)
-    ]
-    return set().union(*shares[index])
+class CpuBinding:
+    """Binds the calling thread to one rank's CPUs while it computes. It does nothing until `claim` is called."""
+
+    def __init__(self) -> None:
+        self._own_cpus: set[int] | None = None
+        self._unbound_cpus: set[int] | None = None
+
+    def claim(self, local_rank: int, local_world_size: int) -> None:
+        """Chooses this rank's CPUs among those that the thread may use, and binds the thread to them."""
+        if hasattr(os, "sched_setaffinity"):
+            self._own_cpus = select_cpus(os.sched_getaffinity(0), local_rank, local_world_size)
+            self.bind()
+
+    def bind(self) -> None:
+        if self._own_cpus:
+            self._unbound_cpus = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, self._own_cpus)
+
+    def unbind(self) -> None:
+        if self._unbound_cpus:
+            os.sched_setaffinity(0, self._unbound_cpus)
+
+
+def select_cpus(allowed_cpus: set[int], local_rank: int, local_world_size: int) -> set[int]:
+    """Returns one rank's whole cores, which are on one NUMA node if there are at least as many ranks as nodes.
+
+    With fewer cores than ranks, all ranks share all of them.
+    """
+    nodes = _cores_by_node(allowed_cpus)
+    num_cores = sum(len(cores) for cores in nodes)
+    if local_world_size > num_cores:
+        return allowed_cpus
+
+    if local_world_size <= len(nodes):
+        own_nodes = even_split(len(nodes), local_world_size, local_rank)
+        own_cores = [core for node in own_nodes for core in nodes[node]]
+    else:
+        own_cores = _split_nodes(nodes, local_world_size)[local_rank]
+    return set().union(*own_cores)
+
+
+def _cores_by_node(cpus: set[int]) -> list[list[Core]]:
+    nodes: dict[str, dict[str, Core]] = defaultdict(dict)
+    for cpu in sorted(cpus):
+        cores = nodes[numa_node(cpu)]
+        cores.setdefault(physical_core(cpu), set()).add(cpu)
+    return [list(cores.values()) for cores in nodes.values()]
+
+
+def _split_nodes(nodes: list[list[Core]], num_ranks: int) -> list[list[Core]]:
+    """Returns each rank's cores. Every node gets a rank, and each further rank goes where it gets the most cores."""
+    ranks_per_node = [1] * len(nodes)
+
+    def cores_for_one_more_rank(node: int) -> float:
+        return len(nodes[node]) / (ranks_per_node[node] + 1)
+
+    for _ in range(num_ranks - len(nodes)):
+        best_node = max(range(len(nodes)), key=cores_for_one_more_rank)
+        ranks_per_node[best_node] += 1
+
+    cores_by_rank = []
+    for cores, num_node_ranks in zip(nodes, ranks_per_node, strict=True):
+        for index in range(num_node_ranks):
+            part = even_split(len(cores), num_node_ranks, index)
+            cores_by_rank.append(cores[part.start : part.stop])
+    return cores_by_rank

@@ -1,4 +1,4 @@
-"""Finds the Linux control groups that limit this process."""
+"""Finds the Linux cgroups that limit this process."""
 
 from pathlib import Path
 
@@ -6,16 +6,21 @@ MEMBERSHIP = Path("/proc/self/cgroup")
 MOUNT = Path("/sys/fs/cgroup")
 
 
-def cgroup_folders(controller: str) -> list[Path]:
-    """The folders of this process's group and its ancestors, in version 1 or 2. Some may not exist in a container."""
+def find_cgroup_folders(controller: str) -> list[Path]:
+    """Returns the folders of this process's cgroup and of its ancestors, for cgroup v1 or v2.
+
+    Inside a container, some of them may not exist.
+    """
     try:
         lines = MEMBERSHIP.read_text().splitlines()
     except OSError:
         return []
+
     folders = []
     for line in lines:
         _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            folders += [MOUNT / controllers / part for part in (group, *group.parents)]
+        is_v2 = not controllers
+        if is_v2 or controller in controllers.split(","):
+            cgroup = Path(path.lstrip("/"))
+            folders += [MOUNT / controllers / level for level in (cgroup, *cgroup.parents)]
     return folders

@@ -1,44 +1,61 @@
-"""How many threads this process can keep busy."""
+"""Reads the CPU topology, and counts the threads that this process can keep busy."""
 
 import os
 from pathlib import Path
 
 import psutil
 
-from longstride.platform.cgroup import cgroup_folders
+from longstride.platform.cgroup import find_cgroup_folders
 
 TOPOLOGY = Path("/sys/devices/system/cpu")
 
+# The files that together hold a quota and then its period, in cgroup v2 and v1.
+_QUOTA_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+
 
 def usable_cores() -> int:
-    """The physical cores in the affinity mask, capped by the whole cores in any CPU quota."""
-    quotas = [quota for folder in cgroup_folders("cpu") if (quota := _quota(folder))]
-    return max(1, min([_physical_cores(), *map(int, quotas)]))
+    """Counts the physical cores in the affinity mask, up to the whole cores of any CPU quota."""
+    num_cores = _count_physical_cores()
+    for folder in find_cgroup_folders("cpu"):
+        quota = _read_quota(folder)
+        if quota is not None:
+            num_cores = min(num_cores, int(quota))
+    return max(1, num_cores)
 
 
 def allowed_cpus() -> int:
-    """The logical CPUs in the affinity mask."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Counts the logical CPUs in the affinity mask."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
-def _physical_cores() -> int:
-    if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or 1
-    return len({siblings(cpu) for cpu in os.sched_getaffinity(0)})
-
-
-def siblings(cpu: int) -> str:
+def physical_core(cpu: int) -> str:
+    """Returns a key that the logical CPUs of one physical core share."""
     try:
         return (TOPOLOGY / f"cpu{cpu}/topology/thread_siblings_list").read_text()
     except OSError:
         return str(cpu)
 
 
-def _quota(folder: Path) -> float | None:
-    """In cores. Version 2 writes "max" for no quota, and version 1 writes -1."""
-    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+def numa_node(cpu: int) -> str:
+    """Returns the name of a logical CPU's NUMA node, which is empty if the system does not say."""
+    node = next((TOPOLOGY / f"cpu{cpu}").glob("node[0-9]*"), None)
+    return node.name if node else ""
+
+
+def _count_physical_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len({physical_core(cpu) for cpu in os.sched_getaffinity(0)})
+    return psutil.cpu_count(logical=False) or 1
+
+
+def _read_quota(folder: Path) -> float | None:
+    """Returns a cgroup's CPU quota in cores, if it has one. For none, v2 writes "max" and v1 writes -1."""
+    for files in _QUOTA_FILES:
         try:
-            quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+            text = " ".join((folder / file).read_text() for file in files)
+            quota, period = map(int, text.split())
         except (OSError, ValueError):
             continue
         return quota / period if quota > 0 else None

@@ -1,8 +1,7 @@
-"""What differs between makers of GPUs, on the host. `triton.launch` and `triton.primitives` have the rest."""
+"""What differs on the host between GPU vendors. `kernels.triton.launch` and `primitives` cover the device side."""
 
 import os
 from abc import ABC, abstractmethod
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -15,35 +14,42 @@ from longstride.platform.memory import Memory, host_memory
 
 
 class GpuPlatform(ABC):
-    """One maker's cards. Callers use `api` for what torch spells alike for all: devices, streams and events."""
+    """Describes one vendor's GPUs."""
 
     kind: str  # torch's device type
     collectives: str  # the name of its back end in torch.distributed
-    side_stream = True  # whether collectives run on a stream of their own
-    captures_all_gather = captures_all_to_all = True
-    queued_bytes = 0  # the most that the driver takes from unpinned memory at once, without waiting for the card
+    has_collective_stream = True  # whether collectives run on a stream of their own
+    captures_all_gather = True  # whether a graph can record an all-gather
+    captures_all_to_all = True
+    queued_bytes = 0  # the largest copy from pageable memory that the driver makes without waiting for the GPU
     waits_for_host = False  # whether a kernel may spin until the thread that launched it writes to pinned memory
 
     @property
     def api(self) -> Any:
+        """`torch.cuda` or its equivalent, for what all vendors spell alike: devices, streams and events."""
         return getattr(torch, self.kind)
 
     def memory(self, device: torch.device) -> Memory:
-        return Memory(*self.api.mem_get_info(device))
+        free, total = self.api.mem_get_info(device)
+        return Memory(free, total)
 
     def prepare_triton(self) -> None:  # noqa: B027
-        """Comes before the first kernel is compiled."""
+        """Checks and configures Triton. It must be called before the first kernel is compiled."""
 
     @abstractmethod
     def begin_graph(self, pool: Any) -> Any:
-        """A graph that records the current stream until its `capture_end`."""
+        """Returns a graph that captures the current stream until its `capture_end` is called."""
 
     @abstractmethod
-    def process_group(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any: ...
+    def new_process_group(self, store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> Any:
+        """Creates a process group of the vendor's collective library."""
 
 
-class _Cuda(GpuPlatform):
-    kind, collectives = "cuda", "nccl"
+class _CudaPlatform(GpuPlatform):
+    """NVIDIA's GPUs, and AMD's, which torch also calls "cuda"."""
+
+    kind = "cuda"
+    collectives = "nccl"
     queued_bytes = 0 if torch.version.hip else 2**14
     waits_for_host = not torch.version.hip and os.environ.get("CUDA_LAUNCH_BLOCKING", "0") == "0"
 
@@ -52,25 +58,31 @@ class _Cuda(GpuPlatform):
         graph.capture_begin(pool, capture_error_mode="thread_local")
         return graph
 
-    def process_group(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    def new_process_group(self, store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> Any:
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = timeout
-        return dist.ProcessGroupNCCL(store, rank, size, options)
+        return dist.ProcessGroupNCCL(store, rank, world_size, options)
 
 
-class _Xpu(GpuPlatform):
-    kind, collectives = "xpu", "xccl"
-    side_stream = False  # a SYCL graph records one queue
-    captures_all_gather = torch.__version__ >= "2.13"  # before that, XCCL polls its events even while recording
-    captures_all_to_all = False  # torch's own tests record only all-gathers and sums
+class _XpuPlatform(GpuPlatform):
+    """Intel's GPUs."""
+
+    kind = "xpu"
+    collectives = "xccl"
+    has_collective_stream = False  # a SYCL graph records one queue
+    captures_all_gather = torch.__version__ >= "2.13"  # before that, XCCL polls its events even during a capture
+    captures_all_to_all = False  # torch's own tests capture only all-gather and all-reduce
 
     def memory(self, device: torch.device) -> Memory:
-        """Some drivers report all memory as free, and an integrated GPU, which shares the host's, reports nothing."""
         total = self.api.get_device_properties(device).total_memory
-        free = host_memory().free
-        with suppress(RuntimeError):
-            free = super().memory(device).free
-        return Memory(min(free, total - self.api.memory_reserved(device)), total)
+        try:
+            reported_free = super().memory(device).free
+        except RuntimeError:  # an integrated GPU shares the host's memory, and reports nothing
+            reported_free = host_memory().free
+
+        # Some drivers report all memory as free.
+        unreserved = total - self.api.memory_reserved(device)
+        return Memory(min(reported_free, unreserved), total)
 
     def prepare_triton(self) -> None:
         import triton.backends
@@ -82,7 +94,7 @@ class _Xpu(GpuPlatform):
                 f"{', '.join(triton.backends.backends)}; uninstall it and install torch's XPU build, 2.12 or newer, "
                 "or use --device cpu"
             )
-        # Intel's Triton 3.7 ignores a launch's `enable_fp_fusion`, and tiles that fuse differently differ in bits.
+        # Intel's Triton 3.7 ignores a launch's `enable_fp_fusion`, and tiles that fuse differently give different bits.
         os.environ["TRITON_DEFAULT_FP_FUSION"] = "0"
 
     def begin_graph(self, pool: Any) -> Any:
@@ -90,24 +102,31 @@ class _Xpu(GpuPlatform):
         graph.capture_begin(pool)
         return graph
 
-    def process_group(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    def new_process_group(self, store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> Any:
         if not dist.is_xccl_available():
             raise LongstrideError(f"torch {torch.__version__} has no XCCL, which joins Intel GPUs; use --tp-size 1")
         options = dist.ProcessGroupXCCL.Options()
         options._timeout = timeout
-        return dist.ProcessGroupXCCL(store, rank, size, options)
+        return dist.ProcessGroupXCCL(store, rank, world_size, options)
 
 
-GPUS = {gpus.kind: gpus for gpus in (_Cuda(), _Xpu())}
+# By torch's device type, in the order in which `--device auto` tries them.
+GPUS: dict[str, GpuPlatform] = {"cuda": _CudaPlatform(), "xpu": _XpuPlatform()}
 
 
 def find_gpu_platform(device: str) -> GpuPlatform | None:
-    """The cards that a value of --device means, or None for the CPU."""
-    if device not in GPUS:
-        return next((gpus for gpus in GPUS.values() if device == "auto" and gpus.api.is_available()), None)
-    if not GPUS[device].api.is_available():
-        build = device.upper()
-        built = getattr(torch.version, device)
-        cause = "it finds no GPU; check the driver" if built else f"it has no {build}; install torch's {build} build"
-        raise LongstrideError(f"torch {torch.__version__} cannot use --device {device}: {cause}, or use --device cpu")
-    return GPUS[device]
+    """Returns the platform that a value of `--device` selects, or None for the CPU."""
+    if device == "auto":
+        available = (platform for platform in GPUS.values() if platform.api.is_available())
+        return next(available, None)
+
+    platform = GPUS.get(device)
+    if platform is None or platform.api.is_available():
+        return platform
+
+    is_built_for_device = getattr(torch.version, device)
+    if is_built_for_device:
+        cause = "it finds no GPU; check the driver"
+    else:
+        cause = f"it has no {device.upper()}; install torch's {device.upper()} build"
+    raise LongstrideError(f"torch {torch.__version__} cannot use --device {device}: {cause}, or use --device cpu")

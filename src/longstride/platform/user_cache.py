@@ -1,4 +1,4 @@
-"""Where Longstride keeps files that are safe to delete."""
+"""The folder in which Longstride keeps files that are safe to delete."""
 
 import os
 import secrets
@@ -9,28 +9,31 @@ from pathlib import Path
 _DIGEST_BYTES = sha256().digest_size
 
 
-def cache_folder(part: str) -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "longstride")
-    return Path(os.environ.get("LONGSTRIDE_CACHE") or usual, part)
+def cache_folder(name: str) -> Path:
+    """Returns a subfolder of the cache, which may not exist yet."""
+    cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    root = os.environ.get("LONGSTRIDE_CACHE") or Path(cache_home, "longstride")
+    return Path(root, name)
 
 
 def write_checked(file: Path, data: bytes) -> None:
-    """Replaces a file at once by the data and its digest. A cache that cannot be written is left as it is."""
-    partial = file.with_suffix(f".{secrets.token_hex(8)}")
+    """Atomically replaces a file with the data and its checksum. A cache that cannot be written is left as it is."""
+    temporary_file = file.with_suffix(f".{secrets.token_hex(8)}")
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
         try:
-            partial.write_bytes(data + sha256(data).digest())
-            partial.replace(file)
+            temporary_file.write_bytes(data + sha256(data).digest())
+            temporary_file.replace(file)
         finally:
-            partial.unlink(missing_ok=True)
+            temporary_file.unlink(missing_ok=True)
 
 
 def read_checked(file: Path) -> bytes | None:
-    """The data that `write_checked` stored, or None if the file is missing or damaged in any way."""
+    """Returns the data that `write_checked` stored, or None if the file is missing or damaged in any way."""
     try:
         stored = file.read_bytes()
     except OSError:
         return None
     data = stored[:-_DIGEST_BYTES]
-    return data if stored[-_DIGEST_BYTES:] == sha256(data).digest() else None
+    digest = stored[-_DIGEST_BYTES:]
+    return data if digest == sha256(data).digest() else None
