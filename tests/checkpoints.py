@@ -1,4 +1,4 @@
-"""Small random checkpoints, written by transformers in the published layouts."""
+"""Writes small random checkpoints with transformers, in the layouts of the published models."""
 
 import json
 
@@ -7,7 +7,7 @@ import transformers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-COMMON = {
+_COMMON = {
     "vocab_size": 203,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -20,7 +20,7 @@ COMMON = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
-HYBRID = {
+_HYBRID = {
     "head_dim": 32,
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 1,
@@ -28,70 +28,103 @@ HYBRID = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
 }
-EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-GRANITE = {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 32, "tie_word_embeddings": True}
-GRANITE |= {"embedding_multiplier": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.6, "logits_scaling": 2.0}
-VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "num_position_embeddings": 4}
+_MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_GRANITE = {
+    "num_local_experts": 6,
+    "num_experts_per_tok": 3,
+    "intermediate_size": 32,
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
+_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
 
-# The prefix of each one's classes in transformers, and its settings. Qwen3.5's also come as "..._multimodal".
+# For each family, the prefix of its classes in transformers, and its config. Qwen3.5's also come as "..._multimodal".
 FAMILIES = {
     "llama": ("Llama", {}),
     "qwen3": ("Qwen3", {}),
-    "qwen3_moe": ("Qwen3Moe", EXPERTS),
-    "qwen3_5": ("Qwen3_5", HYBRID),
-    "qwen3_5_moe": ("Qwen3_5Moe", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64}),
-    "granitemoe": ("GraniteMoe", GRANITE),
+    "qwen3_moe": ("Qwen3Moe", _MOE),
+    "qwen3_5": ("Qwen3_5", _HYBRID),
+    "qwen3_5_moe": ("Qwen3_5Moe", _HYBRID | _MOE | {"shared_expert_intermediate_size": 64}),
+    "granitemoe": ("GraniteMoe", _GRANITE),
     "glm4v": ("Glm4v", {}),
 }
 
 
-def write_checkpoint(folder, family="qwen3_5", *, dtype=torch.float32, shard_size="1GB", fused=False, **settings):
-    """Saves one of FAMILIES without a tokenizer, and returns it. With `fused`, a tensor holds all experts."""
+def write_checkpoint(folder, family="qwen3_5", *, dtype=torch.float32, shard_size="1GB", fused=False, **overrides):
+    """Saves a model of one of FAMILIES without a tokenizer, and returns it in float32.
+
+    With `fused`, one tensor holds all experts. Other keywords override the config.
+    """
     torch.manual_seed(1)
-    model = _new_model(family, settings)
+    model = _build_model(family, overrides)
     with torch.no_grad():
-        for name, tensor in model.named_parameters():
-            if name.endswith("A_log"):
-                tensor.uniform_(-4, 1)
-            elif tensor.dim() > 1:
-                tensor.normal_(std=tensor.shape[-1] ** -0.5)
-            else:  # norms and biases start at values that would hide a mistake
-                tensor.add_(0.3 * torch.randn_like(tensor))
-            tensor.data = tensor.data.to(dtype)
+        for name, parameter in model.named_parameters():
+            _randomize(name, parameter)
+            parameter.data = parameter.data.to(dtype)
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)
     return model.float().eval()
 
 
-def _new_model(family, settings):
-    prefix, defaults = FAMILIES[family.removesuffix("_multimodal")]
-    settings = COMMON | defaults | settings
+def edit_json(path, **changes):
+    """Changes keys of the object in a JSON file, which is created if there is none."""
+    content = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(content | changes))
 
-    def new(kind, *args, **keywords):
-        return getattr(transformers, prefix + kind)(*args, **keywords)
+
+def _randomize(name, parameter):
+    if name.endswith("A_log"):
+        parameter.uniform_(-4, 1)
+    elif parameter.dim() > 1:
+        parameter.normal_(std=parameter.shape[-1] ** -0.5)
+    else:  # norms and biases start at values that would hide a mistake
+        parameter.add_(0.3 * torch.randn_like(parameter))
+
+
+def _build_model(family, overrides):
+    class_prefix, family_config = FAMILIES[family.removesuffix("_multimodal")]
+    values = _COMMON | family_config | overrides
+
+    def find_class(suffix):
+        return getattr(transformers, class_prefix + suffix)
 
     if family == "glm4v":
-        rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
-        text = settings | {"rope_parameters": rope, "pad_token_id": None}
-        del text["head_dim"]
-        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 16}
-        return new("ForConditionalGeneration", new("Config", text_config=text, vision_config=vision))
-    if not family.startswith("qwen3_5"):
-        return new("ForCausalLM", new("Config", **settings))
-    pairs = settings["head_dim"] // 8
-    sections = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
-    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
-    rope |= {"mrope_section": sections, "mrope_interleaved": True}
-    settings |= {"num_hidden_layers": len(settings["layer_types"]), "rope_parameters": rope}
-    if family in FAMILIES:
-        return new("ForCausalLM", new("TextConfig", **settings))
-    config = new(
-        "Config",
-        text_config=settings,
-        vision_config=VISION | {"out_hidden_size": settings["hidden_size"]},
-        tie_word_embeddings=settings["tie_word_embeddings"],
-    )
-    return new("ForConditionalGeneration", config)
+        vision_config = _VISION | {"out_hidden_size": 16}
+        config = find_class("Config")(text_config=_glm4v_text_config(values), vision_config=vision_config)
+        return find_class("ForConditionalGeneration")(config)
+
+    if family.endswith("_multimodal"):
+        config = find_class("Config")(
+            text_config=_qwen3_5_text_config(values),
+            vision_config=_VISION | {"num_position_embeddings": 4, "out_hidden_size": values["hidden_size"]},
+            tie_word_embeddings=values["tie_word_embeddings"],
+        )
+        return find_class("ForConditionalGeneration")(config)
+
+    if family.startswith("qwen3_5"):
+        config = find_class("TextConfig")(**_qwen3_5_text_config(values))
+    else:
+        config = find_class("Config")(**values)
+    return find_class("ForCausalLM")(config)
 
 
-def edit_json(path, **changes):
-    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+def _glm4v_text_config(values):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+    text_config = values | {"rope_parameters": rope, "pad_token_id": None}
+    del text_config["head_dim"]
+    return text_config
+
+
+def _qwen3_5_text_config(values):
+    num_frequencies = values["head_dim"] // 8
+    third = num_frequencies // 3
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [num_frequencies - 2 * third, third, third],
+        "mrope_interleaved": True,
+    }
+    return values | {"num_hidden_layers": len(values["layer_types"]), "rope_parameters": rope}

@@ -4,11 +4,10 @@ import shutil
 
 import torch
 
+from tests.checkpoint.formats.gguf.cases import QUANTIZED_MODELS as GGUF_MODELS
 from tests.checkpoint.gguf import files as gguf_files
-from tests.checkpoint.gguf.test_weights import QUANTISED as GGUF_MODELS
-from tests.checkpoint.test_quantized_models import MODELS as QUANTIZED_MODELS
-from tests.checkpoint.test_quantized_models import only
-from tests.checkpoint.writers import quantize_folder
+from tests.checkpoint.quantization.cases import QUANTIZED_MODELS
+from tests.checkpoint.writers import matching, quantize_folder
 from tests.checkpoints import FAMILIES, write_checkpoint
 from tests.deepseek import VERSIONS, write_deepseek
 from tests.speculation.drafters import write_pair
@@ -57,7 +56,7 @@ def stored_formats(folder):
     cases = {}
     for name, (family, settings, writer, pattern) in QUANTIZED_MODELS.items():
         write_checkpoint(folder / name, family, **settings)
-        shutil.rmtree(quantize_folder(folder / name, writer.config, only(pattern, writer)))
+        shutil.rmtree(quantize_folder(folder / name, writer.config, matching(pattern, writer)))
         cases[name] = {"model": name} | BFLOAT16
     return cases
 

@@ -1,3 +1,5 @@
+"""Loading the experts and routers of MoE models."""
+
 import json
 
 import pytest
@@ -9,31 +11,65 @@ from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader, open_checkpoint
 from longstride.checkpoint.source import ModelSource
 from longstride.config.sampling_params import SamplingParams
-from longstride.errors import LongstrideError
 from longstride.kernels.weights import WeightFormat, dequantize, quantize
 from longstride.models.registry import find_family
 from tests.backends import shared_kernels
+from tests.checkpoint.helpers import assert_refused
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import generate, logprob_errors, new_engine, random_prompt
 
-GPTQ = SHAPES["Qwen3.6-35B-A3B-GPTQ-Int4"]
+QWEN_GPTQ_CONFIG = SHAPES["Qwen3.6-35B-A3B-GPTQ-Int4"]
+NUM_EXPERTS = 32
+TOP_K = 4
+NARROW_SIZES = {
+    "hidden_size": 128,
+    "vocab_size": 2000,
+    "num_hidden_layers": 20,
+    "max_position_embeddings": 256,
+    "num_experts": NUM_EXPERTS,
+    "num_experts_per_tok": TOP_K,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+    "num_attention_heads": 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+
+
+@pytest.fixture
+def narrow_model(tmp_path):
+    """The folder of a deep and narrow model, which has only a config."""
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_GPTQ_CONFIG | NARROW_SIZES))
+    return tmp_path
+
+
+def round_as_the_loader_does(model, format):
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1 or name.endswith(("gate.weight", "conv1d.weight")):
+            continue
+        is_int4_lm_head = name == "lm_head.weight" and format is WeightFormat.INT4
+        values, scales = quantize(parameter.data.flatten(0, -2), WeightFormat.INT6 if is_int4_lm_head else format)
+        parameter.data = dequantize(values, scales).view_as(parameter)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])
-def test_experts_are_quantised_and_routers_never(tmp_path, quantization):
+def test_experts_are_quantized_and_routers_are_not(tmp_path, quantization):
+    format = WeightFormat(quantization)
     model = write_checkpoint(tmp_path, "qwen3_5_moe")
-    for name, tensor in model.named_parameters():
-        if tensor.dim() > 1 and not name.endswith(("gate.weight", "conv1d.weight")):
-            format = (
-                WeightFormat.INT6 if (name, quantization) == ("lm_head.weight", "int4") else WeightFormat(quantization)
-            )
-            tensor.data = dequantize(*quantize(tensor.data.flatten(0, -2), format)).view_as(tensor)
+    round_as_the_loader_does(model, format)
+
     engine = new_engine(tmp_path, "reference", quantization=quantization)
-    mixture = engine.model.layers[0][1].mixture
-    assert {weight.format for weight in (mixture.up, mixture.down, *mixture.shared)} == {WeightFormat(quantization)}
-    assert mixture.router.format is WeightFormat.FLOAT32
-    [run] = generate(engine, [(random_prompt(60), SamplingParams(max_tokens=1, logprobs=3, prompt_logprobs=3))])
-    assert logprob_errors(model, *run).max() < 2e-3
+
+    moe = engine.model.layers[0].mlp.mixture
+    assert {weight.format for weight in (moe.up, moe.down, *moe.shared)} == {format}
+    assert moe.router.format is WeightFormat.FLOAT32
+
+    params = SamplingParams(max_tokens=1, logprobs=3, prompt_logprobs=3)
+    [(request, updates)] = generate(engine, [(random_prompt(60), params)])
+    assert logprob_errors(model, request, updates).max() < 2e-3
 
 
 @pytest.mark.parametrize(
@@ -48,50 +84,53 @@ def test_experts_are_quantised_and_routers_never(tmp_path, quantization):
 def test_a_config_that_does_not_fit_the_experts_is_refused(tmp_path, changes, cause):
     write_checkpoint(tmp_path, "qwen3_5_moe")
     edit_json(tmp_path / "config.json", **changes)
-    with pytest.raises(LongstrideError, match=cause):
-        new_engine(tmp_path)
+    assert_refused(tmp_path, cause)
 
 
-def test_the_published_shape_packs_only_its_routed_experts(tmp_path):
-    config = ModelConfig(GPTQ)
+def test_dummy_weights_of_qwens_gptq_release_quantize_only_the_routed_experts(tmp_path):
+    config = ModelConfig(QWEN_GPTQ_CONFIG)
     checkpoint = open_checkpoint(ModelSource(tmp_path), config, "dummy")
     loader = Loader(shared_kernels("reference", torch.bfloat16), checkpoint, dry=True)
+
     find_family(config)(config, loader)
+
+    num_expert_weights = 40 * 256 * 3 * 512 * 2048
+    bits_per_weight = 4 + 16 / 128
     assert loader.formats.keys() == {WeightFormat.INT4, WeightFormat.BFLOAT16}
-    assert loader.formats[WeightFormat.INT4] == 40 * 256 * 3 * 512 * 2048 * (4 + 16 / 128) / 8
+    assert loader.formats[WeightFormat.INT4] == num_expert_weights * bits_per_weight / 8
 
 
-@pytest.fixture
-def narrow(tmp_path):
-    sizes = {"hidden_size": 128, "vocab_size": 2000, "num_experts": 32, "num_experts_per_tok": 4}
-    sizes |= {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "num_hidden_layers": 20}
-    sizes |= {"num_attention_heads": 2, "head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
-    sizes |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "max_position_embeddings": 256}
-    (tmp_path / "config.json").write_text(json.dumps(GPTQ | sizes))
-    return tmp_path
+def test_dummy_weights_spread_a_prompt_over_the_experts_of_the_last_layer(narrow_model):
+    engine = new_engine(narrow_model, "reference", load_format="dummy", cudagraph_capture_sizes=[256])
+    kernels = engine.runner.kernels
+    last_layer = engine.model.layers[-1].mlp
+    fused_moe = kernels.fused_moe
+    topk_ids = []
+
+    def recording_fused_moe(x, moe, num_tokens, **kwargs):
+        if moe is last_layer.mixture:
+            router_logits = kernels.linear(x, moe.router, num_tokens, norm=last_layer.norm)
+            topk_ids.append(router_logits[: int(num_tokens), :NUM_EXPERTS].topk(TOP_K).indices)
+        return fused_moe(x, moe, num_tokens, **kwargs)
+
+    kernels.fused_moe = recording_fused_moe
+    prompt = random_prompt(128, 0, NARROW_SIZES["vocab_size"])
+    generate(engine, [(prompt, SamplingParams(max_tokens=1))])
+
+    tokens_per_expert = torch.cat(topk_ids).flatten().bincount(minlength=NUM_EXPERTS)
+    even_share = len(prompt) * TOP_K // NUM_EXPERTS
+    assert tokens_per_expert.sum() == len(prompt) * TOP_K
+    assert tokens_per_expert.min() > 0
+    assert tokens_per_expert.max() < 3 * even_share
 
 
-def test_random_weights_spread_a_prompt_over_the_experts_of_the_last_layer(narrow):
-    engine = new_engine(narrow, "reference", load_format="dummy", cudagraph_capture_sizes=[256])
-    kernels, last, taken = engine.runner.kernels, engine.model.layers[-1][1], []
-    mix = kernels.fused_moe
+def test_a_decode_step_is_expected_to_read_only_the_experts_that_it_routes_to(narrow_model):
+    engine = new_engine(narrow_model, load_format="dummy")
+    moes = [layer.mlp.mixture for layer in engine.model.layers]
+    expert_bytes = sum(moe.up.nbytes + moe.down.nbytes for moe in moes)
+    other_bytes = engine.weight_bytes - expert_bytes - engine.model.embedding.nbytes
 
-    def watching(x, mixture, live, **options):
-        if mixture is last.mixture:
-            scores = kernels.linear(x, mixture.router, live, norm=last.norm)
-            taken.append(scores[: int(live), :-1].topk(4).indices)
-        return mix(x, mixture, live, **options)
-
-    kernels.fused_moe = watching
-    generate(engine, [(random_prompt(128, vocabulary=2000), SamplingParams(max_tokens=1))])
-    counts = torch.cat(taken).flatten().bincount(minlength=32)
-    assert counts.sum() == 512 and counts.min() > 0 and counts.max() < 3 * 16
-
-
-def test_a_step_is_expected_to_read_only_the_experts_that_it_takes(narrow):
-    engine = new_engine(narrow, load_format="dummy")
-    experts = sum(layer.mixture.up.nbytes + layer.mixture.down.nbytes for _, layer in engine.model.layers)
-    others = engine.weight_bytes - experts - engine.model.embedding.nbytes
-    for requests, share in ((1, 1 / 8), (2, 15 / 64), (200, 1)):
-        states = 2 * requests * engine.model.cache_spec.slot_bytes()
-        assert decode_bytes(engine, requests, 0) - states == pytest.approx(others + share * experts, abs=20)
+    for num_requests, share_of_experts in {1: 1 / 8, 2: 15 / 64, 200: 1}.items():
+        state_bytes = 2 * num_requests * engine.model.cache_spec.slot_bytes()
+        weight_bytes = decode_bytes(engine, num_requests, 0) - state_bytes
+        assert weight_bytes == pytest.approx(other_bytes + share_of_experts * expert_bytes, abs=20)

@@ -12,46 +12,58 @@ import pytest
 from longstride.checkpoint.mapped import WeightFile
 from longstride.errors import LongstrideError
 
-SIZE = 2**16
-FOREIGN_BUS_ERROR = """
-import mmap, os, pathlib, resource, sys
-from longstride.checkpoint.mapped import WeightFile
+FILE_BYTES = 2**16
+
+# Installs the handler, and then reads past the end of a mapping that it does not guard.
+UNRELATED_BUS_ERROR = f"""
+import mmap, pathlib, resource, sys
+from {WeightFile.__module__} import WeightFile
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 table = WeightFile(pathlib.Path(sys.argv[1])).map_table(0, 1)
 with open(sys.argv[1], "r+b") as file:
-    foreign = mmap.mmap(file.fileno(), 0)
+    unguarded = mmap.mmap(file.fileno(), 0)
     file.truncate(0)
-foreign[0]
+unguarded[0]
 """
 
 
 @pytest.fixture
 def path(tmp_path):
-    (tmp_path / "weights").write_bytes(b"\1" * SIZE)
-    return tmp_path / "weights"
+    path = tmp_path / "weights"
+    path.write_bytes(b"\1" * FILE_BYTES)
+    return path
 
 
-def test_threads_that_gather_from_a_truncated_table_survive_it(path):
-    """As those of a GPU's host do."""
+def test_threads_that_gather_from_a_truncated_table_survive(path):
+    """The host threads that look rows up for a GPU do this."""
     file = WeightFile(path)
-    table = np.frombuffer(file.map_table(0, SIZE), np.uint8)
+    table = np.frombuffer(file.map_table(0, FILE_BYTES), np.uint8)
+    indices_by_thread = np.arange(FILE_BYTES).reshape(8, -1)
+
     os.truncate(path, 0)
     with ThreadPoolExecutor(8) as pool:
-        assert not any(rows.any() for rows in pool.map(table.take, np.arange(SIZE).reshape(8, -1)))
+        gathered = list(pool.map(table.take, indices_by_thread))
+
+    assert not np.any(gathered)
     with pytest.raises(LongstrideError, match=f"{path} was overwritten or truncated"):
         file.check()
 
 
-def test_a_file_that_is_replaced_by_name_stops_a_load_but_not_a_mapped_table(path):
-    loading, serving = WeightFile(path), WeightFile(path)
-    table = serving.map_table(0, SIZE)
-    path.with_name("new").write_bytes(bytes(SIZE))
-    path.with_name("new").replace(path)
-    serving.check()
+def test_renaming_over_a_file_stops_a_load_but_not_a_mapped_table(path):
+    loading_file = WeightFile(path)
+    serving_file = WeightFile(path)
+    table = serving_file.map_table(0, FILE_BYTES)
+
+    replacement = path.with_name("new")
+    replacement.write_bytes(bytes(FILE_BYTES))
+    replacement.replace(path)
+
+    serving_file.check()
     assert table[-1] == 1
     with pytest.raises(LongstrideError, match=f"{path} was overwritten"):
-        loading.map(0, SIZE)
+        loading_file.map(0, FILE_BYTES)
 
 
 def test_any_other_bus_error_still_ends_the_process(path):
-    assert subprocess.run([sys.executable, "-c", FOREIGN_BUS_ERROR, path], timeout=60).returncode == -signal.SIGBUS
+    process = subprocess.run([sys.executable, "-c", UNRELATED_BUS_ERROR, path], timeout=60)
+    assert process.returncode == -signal.SIGBUS

@@ -1,8 +1,9 @@
-"""Quantised tensors as the formats' own packages write them, each with the floats that it stands for."""
+"""Writes quantized tensors with the formats' own packages, and gives the floats that they stand for."""
 
 import functools
 import importlib
 import importlib.util
+import re
 import shutil
 import sys
 from collections.abc import Callable
@@ -12,140 +13,221 @@ import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme, preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
+from tests.checkpoint.helpers import read_tensors
 from tests.checkpoints import edit_json
 
 
 class Writer(NamedTuple):
-    config: dict
-    write: Callable  # from a float matrix to ({name under its module: tensor}, floats)
+    config: dict  # the quantization_config
+    write: Callable  # takes a float matrix, and returns its tensors by their names in the module, and their floats
+
+    def with_config(self, config):
+        return self._replace(config=config)
+
+    def with_settings(self, **changes):
+        return self.with_config(self.config | changes)
+
+    def with_tensors(self, convert):
+        """Converts the tensors to other names, shapes or dtypes, for a layout that no package here writes."""
+
+        def write(weight):
+            tensors, floats = self.write(weight)
+            return convert(tensors), floats
+
+        return self._replace(write=write)
+
+
+class _IntegerWeight(NamedTuple):
+    linear: torch.nn.Linear  # a layer from which the packers recover the codes, with its columns in plain groups
+    scales: torch.Tensor
+    zeros: torch.Tensor
+    g_idx: torch.Tensor
+    floats: torch.Tensor
 
 
 @functools.cache
-def _auto_round(module):
-    """A packer, without the `__init__` files above it, which import a dataset stack and patch transformers."""
-    for name in ("auto_round", "auto_round.utils", "auto_round.export", "auto_round.export.export_to_awq"):
-        sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
-    sys.modules["auto_round.utils"].get_packing_device = lambda _: torch.device("cpu")
+def _import_auto_round(module):
+    """Imports a packer without the `__init__` files above it, which import a dataset stack and patch transformers."""
+    for package in ("auto_round", "auto_round.utils", "auto_round.export", "auto_round.export.export_to_awq"):
+        sys.modules[package] = importlib.util.module_from_spec(importlib.util.find_spec(package))
+    sys.modules["auto_round.utils"].get_packing_device = lambda device: torch.device("cpu")
     return importlib.import_module(module)
 
 
-def _integers(weight, bits, group, sym, lowest_zero, seed):
-    """A linear layer whose codes the packers will find, its scales and zeros, each input's group, and the floats."""
-    outputs, inputs = weight.shape
-    regular = torch.arange(inputs) // (inputs if group == -1 else group)
-    groups = regular if seed is None else regular[torch.randperm(inputs, generator=torch.Generator().manual_seed(seed))]
-    shape = (outputs, int(regular[-1]) + 1)
-    scales = (weight.abs().max() / 2**bits * (1 + torch.rand(shape))).half().float()
-    zeros = torch.full(shape, 2 ** (bits - 1)) if sym else torch.randint(lowest_zero, 2**bits, shape)
-    codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 2**bits - 1)
-    linear = torch.nn.Linear(inputs, outputs, bias=False)
-    linear.weight.data = (codes - zeros[:, regular]) * scales[:, regular]
-    return linear, scales, zeros, groups.int(), (codes - zeros[:, groups]) * scales[:, groups]
+def _round_to_integers(weight, bits, group_size, *, sym, min_zero=0, order_seed=None):
+    """Rounds with random scales and zero points. With `order_seed`, the inputs of each group are scattered."""
+    out_features, in_features = weight.shape
+    if group_size == -1:
+        group_size = in_features
+    plain_g_idx = torch.arange(in_features) // group_size
+    g_idx = plain_g_idx
+    if order_seed is not None:
+        generator = torch.Generator().manual_seed(order_seed)
+        g_idx = plain_g_idx[torch.randperm(in_features, generator=generator)]
+
+    num_codes = 2**bits
+    shape = (out_features, int(plain_g_idx[-1]) + 1)
+    scales = weight.abs().max() / num_codes * (1 + torch.rand(shape))
+    scales = scales.half().float()
+    zeros = torch.full(shape, num_codes // 2) if sym else torch.randint(min_zero, num_codes, shape)
+    codes = (weight / scales[:, g_idx] + zeros[:, g_idx]).round().clamp(0, num_codes - 1)
+
+    def dequantize(groups):
+        return (codes - zeros[:, groups]) * scales[:, groups]
+
+    linear = torch.nn.Linear(in_features, out_features, bias=False)
+    linear.weight.data = dequantize(plain_g_idx)
+    return _IntegerWeight(linear, scales, zeros, g_idx.int(), dequantize(g_idx))
 
 
-def gptq(bits=4, group=32, *, sym=False, less_one=True, desc_act=False, seed=None, **settings):
-    """With `desc_act`, each matrix has an order of its own, unless a `seed` gives all the same."""
+def gptq(bits=4, group_size=32, *, sym=False, v1=True, desc_act=False, seed=None, **settings):
+    """With `desc_act`, each matrix has an order of its own, unless a `seed` gives all of them the same."""
+    config = {
+        "quant_method": "gptq",
+        "bits": bits,
+        "group_size": group_size,
+        "sym": sym,
+        "desc_act": desc_act,
+        "checkpoint_format": "gptq" if v1 else "gptq_v2",
+        **settings,
+    }
+    packer_module = "auto_round_extension.torch.qlinear_torch"
+    if v1:
+        packer_module += "_zp"
 
     def write(weight):
-        order = (int(torch.randint(2**20, ())) if seed is None else seed) if desc_act else None
-        linear, scales, zeros, groups, floats = _integers(weight, bits, group, sym, int(less_one), order)
-        module = _auto_round("auto_round_extension.torch.qlinear_torch" + "_zp" * less_one)
-        packed = module.QuantLinear(bits, group, linear.in_features, linear.out_features, False)
-        packed.device = "cpu"
-        packed.pack(linear, scales, zeros)
-        return packed.state_dict() | ({"g_idx": groups} if config["quant_method"] == "gptq" else {}), floats
+        order_seed = seed
+        if desc_act and seed is None:
+            order_seed = int(torch.randint(2**20, ()))
+        rounded = _round_to_integers(weight, bits, group_size, sym=sym, min_zero=int(v1), order_seed=order_seed)
 
-    config = {"quant_method": "gptq", "bits": bits, "group_size": group, "sym": sym, "desc_act": desc_act}
-    config |= {"checkpoint_format": "gptq" if less_one else "gptq_v2"} | settings
+        out_features, in_features = weight.shape
+        packed = _import_auto_round(packer_module).QuantLinear(bits, group_size, in_features, out_features, bias=False)
+        packed.device = "cpu"
+        packed.pack(rounded.linear, rounded.scales, rounded.zeros)
+
+        tensors = dict(packed.state_dict())
+        if config["quant_method"] == "gptq":
+            tensors["g_idx"] = rounded.g_idx
+        return tensors, rounded.floats
+
     return Writer(config, write)
 
 
-def awq(group=32, *, sym=False, **settings):
+def awq(group_size=32, *, sym=False, **settings):
     def write(weight):
-        linear, scales, zeros, _, floats = _integers(weight, 4, group, sym, 0, None)
-        packer = _auto_round("auto_round.export.export_to_awq.utils").WQLinear_GEMM
-        return packer.from_linear(linear, 4, group, scales=scales.T, zeros=zeros.T).state_dict(), floats
+        rounded = _round_to_integers(weight, 4, group_size, sym=sym)
+        packer = _import_auto_round("auto_round.export.export_to_awq.utils").WQLinear_GEMM
+        packed = packer.from_linear(rounded.linear, 4, group_size, scales=rounded.scales.T, zeros=rounded.zeros.T)
+        return packed.state_dict(), rounded.floats
 
-    config = {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": not sym, "version": "GEMM"}
+    config = {"quant_method": "awq", "bits": 4, "group_size": group_size, "zero_point": not sym, "version": "GEMM"}
     return Writer(config | settings, write)
 
 
-def auto_round(packing, bits=4, group=32, *, sym=False):
-    settings = {"quant_method": "auto-round", "packing_format": packing, "data_type": "int", "sym": sym}
-    if "awq" in packing:
-        return awq(group, **settings)._replace(config=settings | {"bits": 4, "group_size": group})
-    return gptq(bits, group, less_one=packing == "auto_round:auto_gptq", checkpoint_format=None, **settings)
+def auto_round(packing_format, bits=4, group_size=32, *, sym=False):
+    settings = {"quant_method": "auto-round", "packing_format": packing_format, "data_type": "int"}
+    if "awq" in packing_format:
+        config = settings | {"bits": 4, "group_size": group_size, "sym": sym}
+        return awq(group_size, sym=sym).with_config(config)
+    is_v1 = packing_format == "auto_round:auto_gptq"
+    return gptq(bits, group_size, sym=sym, v1=is_v1, checkpoint_format=None, **settings)
 
 
-def compressed(format, preset, scale_dtype=torch.bfloat16, **changes):
-    """One of compressed-tensors' presets, with some of its weights' settings changed."""
-    known = preset_name_to_scheme(preset, ["Linear"])
-    args = QuantizationArgs(**known.weights.model_dump() | changes)
-    scheme = QuantizationScheme(targets=["Linear"], weights=args, input_activations=known.input_activations)
+def compressed_tensors(format, preset, scale_dtype=torch.bfloat16, **weight_changes):
+    """Writes one of compressed-tensors' presets, with some settings of its weights changed."""
+    preset_scheme = preset_name_to_scheme(preset, ["Linear"])
+    args = QuantizationArgs(**preset_scheme.weights.model_dump() | weight_changes)
+    scheme = QuantizationScheme(targets=["Linear"], weights=args, input_activations=preset_scheme.input_activations)
     compressor = BaseCompressor.get_value_from_registry(format)
 
     def write(weight):
-        outputs, inputs = weight.shape
-        span = {"tensor": weight.shape, "channel": (1, inputs), "block": args.block_structure}
-        rows, columns = span.get(args.strategy, (1, args.group_size))
-        blocks = torch.nn.functional.pad(weight, (0, -inputs % columns, 0, -outputs % rows))
-        blocks = blocks.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
-        scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
-        if args.strategy == "tensor":
-            scales, zeros = scales.flatten(), zeros.flatten()
+        scales, zeros = _calibrate(weight, args)
         scales = scales.to(scale_dtype).float()
-        stored = compressor.compress({"weight": weight, "weight_scale": scales, "weight_zero_point": zeros}, scheme)
-        floats = compressor.decompress(stored, scheme)["weight"].float()
-        if stored["weight_scale"].is_floating_point():
-            stored["weight_scale"] = scales.to(scale_dtype)
-        return stored | ({"input_scale": torch.ones(1)} if preset == "FP8" else {}), floats
+        tensors = compressor.compress({"weight": weight, "weight_scale": scales, "weight_zero_point": zeros}, scheme)
+        floats = compressor.decompress(tensors, scheme)["weight"].float()
 
-    groups = {"group_0": scheme.model_dump(mode="json")}
-    return Writer({"quant_method": "compressed-tensors", "format": format, "config_groups": groups}, write)
+        if tensors["weight_scale"].is_floating_point():
+            tensors["weight_scale"] = scales.to(scale_dtype)
+        if preset == "FP8":
+            tensors["input_scale"] = torch.ones(1)
+        return tensors, floats
 
-
-def changed(writer, config, change):
-    """For layouts that no package here writes: the same tensors under other names, shapes or types."""
-
-    def write(weight):
-        tensors, floats = writer.write(weight)
-        return change(tensors), floats
-
-    return Writer(config, write)
+    config_groups = {"group_0": scheme.model_dump(mode="json")}
+    return Writer({"quant_method": "compressed-tensors", "format": format, "config_groups": config_groups}, write)
 
 
-def fp8_blocks(size=128, scale_dtype=torch.bfloat16):
-    config = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [size, size]}
-    writer = compressed("float-quantized", "FP8_BLOCK", scale_dtype, block_structure=[size, size])
-    return changed(writer, config, lambda t: {"weight": t["weight"], "weight_scale_inv": t["weight_scale"]})
+def _calibrate(weight, args):
+    """Returns scales and zero points from the minimum and maximum of each block."""
+    out_features, in_features = weight.shape
+    block_shapes = {"tensor": weight.shape, "channel": (1, in_features), "block": args.block_structure}
+    block_rows, block_columns = block_shapes.get(args.strategy, (1, args.group_size))
+
+    padded = torch.nn.functional.pad(weight, (0, -in_features % block_columns, 0, -out_features % block_rows))
+    blocks = padded.unflatten(1, (-1, block_columns)).unflatten(0, (-1, block_rows))
+    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
+    if args.strategy == "tensor":
+        return scales.flatten(), zeros.flatten()
+    return scales, zeros
+
+
+def fp8_blocks(block_size=128, scale_dtype=torch.bfloat16):
+    """Writes block FP8 as DeepSeek and Qwen publish it."""
+    block_shape = [block_size, block_size]
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": block_shape}
+
+    def rename(tensors):
+        return {"weight": tensors["weight"], "weight_scale_inv": tensors["weight_scale"]}
+
+    writer = compressed_tensors("float-quantized", "FP8_BLOCK", scale_dtype, block_structure=block_shape)
+    return writer.with_tensors(rename).with_config(config)
 
 
 def write_weight(name, weight, writer):
-    """Its tensors by their whole names, and its floats. Fused experts are written one by one and stacked."""
+    """Returns a weight's tensors by their full names, and its floats. Fused experts are written singly and stacked."""
     if weight.dim() == 3:
-        each, floats = zip(*(write_weight(name, matrix, writer) for matrix in weight), strict=True)
-        return {key: torch.stack([tensors[key] for tensors in each]) for key in each[0]}, torch.stack(floats)
+        tensors_by_expert, floats = zip(*(write_weight(name, matrix, writer) for matrix in weight), strict=True)
+        stacked = {}
+        for tensor_name in tensors_by_expert[0]:
+            stacked[tensor_name] = torch.stack([tensors[tensor_name] for tensors in tensors_by_expert])
+        return stacked, torch.stack(floats)
+
     tensors, floats = writer.write(weight.float())
-    module = name.removesuffix(".weight")
-    return {
-        name + key.removeprefix("weight") if key.startswith("weight") else f"{module}.{key}": tensor.contiguous()
-        for key, tensor in tensors.items()
-    }, floats
+    return {_full_name(name, key): tensor.contiguous() for key, tensor in tensors.items()}, floats
 
 
-def quantize_folder(folder, config, choose):
-    """Packs each matrix for which `choose(name)` gives a writer. Returns a folder with the same weights as floats."""
-    twin = shutil.copytree(folder, folder.with_name(folder.name + "-floats"))
-    stored, floats = {}, {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    for name, tensor in floats.items():
-        if tensor.dim() > 1 and "conv1d" not in name and (writer := choose(name)):
-            packed, floats[name] = write_weight(name, tensor, writer)
-            stored |= packed
+def _full_name(weight_name, key):
+    if key.startswith("weight"):
+        return weight_name + key.removeprefix("weight")
+    return f"{weight_name.removesuffix('.weight')}.{key}"
+
+
+def matching(pattern, writer):
+    """Returns a `choose_writer` that quantizes the weights whose names match the pattern."""
+    return lambda name: writer if re.search(pattern, name) else None
+
+
+def quantize_folder(folder, config, choose_writer):
+    """Quantizes each matrix for which `choose_writer(name)` gives a writer.
+
+    Returns a second folder, which has the same weights as floats.
+    """
+    float_folder = shutil.copytree(folder, folder.with_name(folder.name + "-floats"))
+    stored = {}
+    floats = {}
+    for name, tensor in read_tensors(folder).items():
+        is_matrix = tensor.dim() > 1 and "conv1d" not in name
+        writer = choose_writer(name) if is_matrix else None
+        if writer:
+            tensors, floats[name] = write_weight(name, tensor, writer)
+            stored |= tensors
         else:
             stored[name] = tensor
+            floats[name] = tensor
+
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
-    save_file(floats, twin / "model.safetensors", {"format": "pt"})
+    save_file(floats, float_folder / "model.safetensors", {"format": "pt"})
     edit_json(folder / "config.json", quantization_config=config)
-    return twin
+    return float_folder

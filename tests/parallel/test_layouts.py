@@ -1,6 +1,7 @@
-"""Every kind of layer and drafter, split among ranks."""
+"""Every kind of layer and drafter, under tensor parallelism and decode context parallelism."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,136 +9,158 @@ import torch
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
-from longstride.parallel.state import MANY_ROWS
+from longstride.parallel import links
+from longstride.parallel.state import MIN_TOKENS_FOR_REDUCE_SCATTER
 from longstride.platform.gpus import GPUS
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU, new_kernels
 from tests.checkpoints import write_checkpoint
 from tests.engine.test_scheduler import random_jobs, run_traffic
-from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt, record_batches
-from tests.parallel.threads import threaded_engine
+from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt, record_batches, without_ids
+from tests.parallel.threads import SHARDABLE_GDN, threaded_engine
 from tests.speculation.drafters import steer, write_pair
 
-SCORED = SamplingParams(max_tokens=5, seed=0, logprobs=3, prompt_logprobs=3)
-SHORT = SamplingParams(max_tokens=2, seed=0, logprobs=5)
-JOBS = [(random_prompt(length, length), SCORED) for length in (1, 2, 3, 70)]
-HYBRID = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-WIDE = {"num_attention_heads": 32, "num_key_value_heads": 2, "hidden_size": 512}
-NINE = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 72, "attention_bias": True}
+WITH_PROMPT_LOGPROBS = SamplingParams(max_tokens=5, seed=0, logprobs=3, prompt_logprobs=3)
+TWO_TOKENS = SamplingParams(max_tokens=2, seed=0, logprobs=5)
+JOBS = [(random_prompt(length, seed=length), WITH_PROMPT_LOGPROBS) for length in (1, 2, 3, 70)]
+MANY_HEADS = {"num_attention_heads": 32, "num_key_value_heads": 2, "hidden_size": 512}
+NINE_HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 72, "attention_bias": True}
 
 
 @pytest.mark.parametrize("backend", ISAS[:1])
 @pytest.mark.parametrize(
-    ("family", "settings", "tp", "dcp", "merge"),
+    ("family", "overrides", "tp", "dcp", "dcp_comm_backend"),
     [
-        ("glm4v", WIDE, 4, 1, "a2a"),
-        ("glm4v", WIDE, 4, 2, "ag_rs"),
-        ("glm4v", WIDE, 4, 4, "a2a"),
-        ("llama", NINE, 2, 1, "a2a"),  # unequal shares
-        ("llama", NINE, 5, 1, "a2a"),
-        ("llama", NINE, 3, 3, "a2a"),
-        ("qwen3", {"num_attention_heads": 6}, 6, 2, "a2a"),  # a context group that straddles two KV heads
-        ("qwen3_5", HYBRID | {"num_key_value_heads": 4, "tie_word_embeddings": True}, 2, 2, "ag_rs"),
-        ("qwen3_5_moe", HYBRID, 4, 4, "ag_rs"),
-        ("qwen3_5_moe", HYBRID | {"fused": True}, 2, 1, "a2a"),
+        ("glm4v", MANY_HEADS, 4, 1, "a2a"),
+        ("glm4v", MANY_HEADS, 4, 2, "ag_rs"),
+        ("glm4v", MANY_HEADS, 4, 4, "a2a"),
+        ("llama", NINE_HEADS, 2, 1, "a2a"),  # unequal shards
+        ("llama", NINE_HEADS, 5, 1, "a2a"),
+        ("llama", NINE_HEADS, 3, 3, "a2a"),
+        ("qwen3", {"num_attention_heads": 6}, 6, 2, "a2a"),  # a DCP group that straddles two KV heads
+        ("qwen3_5", SHARDABLE_GDN | {"num_key_value_heads": 4, "tie_word_embeddings": True}, 2, 2, "ag_rs"),
+        ("qwen3_5_moe", SHARDABLE_GDN, 4, 4, "ag_rs"),
+        ("qwen3_5_moe", SHARDABLE_GDN | {"fused": True}, 2, 1, "a2a"),
         ("granitemoe", {}, 2, 2, "a2a"),
     ],
     ids=lambda value: "" if isinstance(value, dict) else None,
 )
-def test_against_transformers(tmp_path, backend, family, settings, tp, dcp, merge):
-    model = write_checkpoint(tmp_path, family, **settings)
-    with threaded_engine(tmp_path, backend, tp=tp, dcp=dcp, dcp_comm_backend=merge, chunked_prefill_size=40) as engine:
-        for cache in engine.runner.cache.kv:
-            for part in (cache.keys, cache.values):
-                part.fill_(torch.nan)
-        long = random_prompt(150)
-        runs = generate(engine, [*JOBS, (long, SCORED)]) + generate(engine, [(long, SHORT)])
-    assert runs[-1][0].cached_tokens > 0
-    assert max(logprob_errors(model, *run).max() for run in runs) < 2e-3
+def test_logprobs_match_transformers(tmp_path, backend, family, overrides, tp, dcp, dcp_comm_backend):
+    model = write_checkpoint(tmp_path, family, **overrides)
+    options = {"dcp_comm_backend": dcp_comm_backend, "chunked_prefill_size": 40}
+    long_prompt = random_prompt(150)
+
+    with threaded_engine(tmp_path, backend, tp=tp, dcp=dcp, **options) as engine:
+        for cache in engine.runner.cache.kv:  # reading a slot that this rank never wrote would show
+            cache.keys.fill_(torch.nan)
+            cache.values.fill_(torch.nan)
+        runs = generate(engine, [*JOBS, (long_prompt, WITH_PROMPT_LOGPROBS)])
+        runs += generate(engine, [(long_prompt, TWO_TOKENS)])
+
+    repeated_request, _ = runs[-1]
+    assert repeated_request.cached_tokens > 0
+    for request, updates in runs:
+        assert logprob_errors(model, request, updates).max() < 2e-3
 
 
 @pytest.mark.parametrize("backend", [TRITON])
-def test_triton_agrees_with_transformers_even_without_a_card(tmp_path, backend):
-    model = write_checkpoint(tmp_path, "qwen3_5_moe", **HYBRID)
+def test_triton_matches_transformers_even_in_the_interpreter(tmp_path, backend):
+    model = write_checkpoint(tmp_path, "qwen3_5_moe", **SHARDABLE_GDN)
     options = {"enforce_eager": True, "max_running_requests": 1, "chunked_prefill_size": 16, "context_length": 16}
+
     with threaded_engine(tmp_path, backend, tp=2, dcp=2, **options) as engine:
-        [run] = generate(engine, [(random_prompt(5), SHORT)])
-    assert logprob_errors(model, *run).max() < 2e-3
+        [(request, updates)] = generate(engine, [(random_prompt(5), TWO_TOKENS)])
+
+    assert logprob_errors(model, request, updates).max() < 2e-3
 
 
-@pytest.mark.parametrize("name", ["nextn", "dflash-sliding", "dflash2", "speculators-dspark", "dspark-vanilla"])
-def test_drafts_match_those_of_one_rank(tmp_path, name):
-    """The drafter has 8 KV heads, and the target 2."""
-    _, _, options = write_pair(tmp_path, name, heads=(8, 8), **HYBRID)
+def record_drafts(engine):
+    draft_steps = []
+    steer(engine, [], 0, draft_steps)
+    generate(engine, [(random_prompt(37), SamplingParams(max_tokens=9, seed=0))])
+    return np.stack([samples for _, samples in draft_steps])
 
-    def drafts(engine):
-        steer(engine, [], 0, seen := [])
-        generate(engine, [(random_prompt(37), SamplingParams(max_tokens=9, seed=0))])
-        return np.stack([records for _, records in seen])
 
-    expected = drafts(new_engine(tmp_path, speculative_verify="fixed", **options))
+@pytest.mark.parametrize("drafter", ["nextn", "dflash-sliding", "dflash2", "speculators-dspark", "dspark-vanilla"])
+def test_drafts_match_those_of_one_rank(tmp_path, drafter):
+    """The drafter has 8 KV heads, and the target has 2."""
+    _, _, options = write_pair(tmp_path, drafter, heads=(8, 8), **SHARDABLE_GDN)
+    expected = record_drafts(new_engine(tmp_path, speculative_verify="fixed", **options))
+
     with threaded_engine(tmp_path, tp=4, dcp=2, speculative_verify="fixed", **options) as engine:
-        found = drafts(engine)
-    assert (
-        np.array_equal(found["token"], expected["token"]) and abs(found["logprob"] - expected["logprob"]).max() < 1e-3
-    )
+        drafts = record_drafts(engine)
+
+    assert np.array_equal(drafts["token"], expected["token"])
+    assert abs(drafts["logprob"] - expected["logprob"]).max() < 1e-3
 
 
 @pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
-def test_blocks_at_every_offset_with_a_prefix_cache_and_8_bit_keys(tmp_path, backend):
-    _, _, drafter = write_pair(tmp_path, "nextn", **HYBRID)
-    model = {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3"}
-    layout = {"tp": 4, "dcp": 4, "enforce_eager": backend == "triton"}  # threads cannot record one CUDA graph
-    work = [(random_prompt(270 + n), SamplingParams(max_tokens=40, seed=n, logprobs=2)) for n in range(3)]
-    with threaded_engine(
-        tmp_path, backend, disable_radix_cache=True, **layout | {"enforce_eager": True}, **model
-    ) as plain:
-        runs = generate(plain, work)
-    with threaded_engine(tmp_path, backend, speculative_verify="fixed", **layout, **model, **drafter) as engine:
-        steer(engine, [request.tokens for request, _ in runs], accuracy=0.7)
+def test_drafts_at_every_dcp_offset_keep_the_bits_with_a_prefix_cache_and_an_fp8_kv_cache(tmp_path, backend):
+    _, _, drafter_options = write_pair(tmp_path, "nextn", **SHARDABLE_GDN)
+    precision = {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3"}
+    common = precision | {"tp": 4, "dcp": 4}
+    jobs = [(random_prompt(270 + seed), SamplingParams(max_tokens=40, seed=seed, logprobs=2)) for seed in range(3)]
+    with threaded_engine(tmp_path, backend, disable_radix_cache=True, enforce_eager=True, **common) as engine:
+        plain_runs = generate(engine, jobs)
+    sequences = [request.tokens for request, _ in plain_runs]
+
+    # Threads cannot capture a CUDA graph together.
+    speculative = drafter_options | {"speculative_verify": "fixed", "enforce_eager": backend == "triton"}
+    with threaded_engine(tmp_path, backend, **common, **speculative) as engine:
+        steer(engine, sequences, accuracy=0.7)
         batches = record_batches(engine)
-        assert answers(engine, work) == [([], [update[1:] for update in updates]) for _, updates in runs]
+        assert answers(engine, jobs) == [([], without_ids(updates)) for _, updates in plain_runs]
         assert engine.stats().num_prefix_hit_tokens == 2 * 256
-    rows = [row for batch in batches for row in batch.rows.values() if row.num_drafts]
-    assert {row.position % 4 for row in rows} == {0, 1, 2, 3} <= {row.num_accepted for row in rows}
 
-    rescored = [(request.tokens, SamplingParams(max_tokens=1, prompt_logprobs=0)) for request, _ in runs]
-    alone = [
-        [entry.logprob for entry in known[-40:]]
-        for known, _ in answers(new_engine(tmp_path, backend, **model), rescored)
+    verify_rows = [row for batch in batches for row in batch.rows.values() if row.num_drafts]
+    assert {row.position % 4 for row in verify_rows} == {0, 1, 2, 3}
+    assert {row.num_accepted for row in verify_rows} >= {0, 1, 2, 3}
+
+    # One rank scores the same outputs as prompts.
+    scoring = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    scored_runs = generate(new_engine(tmp_path, backend, **precision), [(tokens, scoring) for tokens in sequences])
+    expected = [entry.logprob for request, _ in scored_runs for entry in request.prompt_logprobs[-40:]]
+    logprobs = [update.logprobs.logprob for _, updates in plain_runs for update in updates]
+    assert abs(np.array(logprobs) - expected).mean() < 0.02
+
+
+def test_random_traffic_has_the_same_bits_with_either_dcp_comm_backend_and_transport(tmp_path):
+    write_checkpoint(tmp_path, "qwen3_5_moe", **SHARDABLE_GDN)
+    rng = random.Random(1)
+    common = {"tp": 2, "dcp": 2, "dtype": "bfloat16", "context_length": 448}
+    with threaded_engine(tmp_path, disable_radix_cache=True, **common) as engine:
+        solo_runs = random_jobs(rng, engine, 16)
+
+    speculative = {"speculative_algorithm": "NGRAM", "speculative_verify": "fixed", "max_total_tokens": 640}
+    variants = [
+        {"dcp_comm_backend": "ag_rs", "in_flight": 2},
+        {"shared_buffer_bytes": 0, "chunked_prefill_size": 40},
     ]
-    assert abs(np.array(alone) - [[u.logprobs.logprob for u in updates] for _, updates in runs]).mean() < 0.02
-
-
-def test_random_traffic_has_the_same_bits_under_either_merge_and_transport(tmp_path):
-    write_checkpoint(tmp_path, "qwen3_5_moe", **HYBRID)
-    chance, model = random.Random(1), {"tp": 2, "dcp": 2, "dtype": "bfloat16", "context_length": 448}
-    with threaded_engine(tmp_path, disable_radix_cache=True, **model) as solo:
-        jobs = random_jobs(chance, solo, 16)
-    drafting = {"speculative_algorithm": "NGRAM", "speculative_verify": "fixed", "max_total_tokens": 640}
-    for options in ({"dcp_comm_backend": "ag_rs", "in_flight": 2}, {"mailbox": 0, "chunked_prefill_size": 40}):
-        with threaded_engine(tmp_path, **model, **drafting, **options) as engine:
-            steer(engine, [request.tokens for _, request, _ in jobs], accuracy=0.8)
-            run_traffic(engine, jobs, chance)
+    for variant in variants:
+        with threaded_engine(tmp_path, **common, **speculative, **variant) as engine:
+            steer(engine, [request.tokens for _, request, _ in solo_runs], accuracy=0.8)
+            run_traffic(engine, solo_runs, rng)
             assert engine.stats().num_prefix_hit_tokens > 0
 
 
-def test_sums_of_many_rows_and_of_few_have_the_same_bits(tmp_path):
+def test_both_all_reduce_algorithms_give_the_same_bits(tmp_path):
     write_checkpoint(tmp_path, "llama")
-    results = []
-    for rows in (MANY_ROWS // 2, 2 * MANY_ROWS):
-        with threaded_engine(tmp_path, tp=4, chunked_prefill_size=rows) as engine:
-            results.append(answers(engine, JOBS))
-    assert results[0] == results[1]
+
+    def outputs(chunked_prefill_size):
+        with threaded_engine(tmp_path, tp=4, chunked_prefill_size=chunked_prefill_size) as engine:
+            return answers(engine, JOBS)
+
+    assert outputs(MIN_TOKENS_FOR_REDUCE_SCATTER // 2) == outputs(MIN_TOKENS_FOR_REDUCE_SCATTER * 2)
 
 
-def test_with_copied_heads_dcp_2_holds_twice_the_tokens_in_the_same_memory(tmp_path):
+def test_with_replicated_kv_heads_dcp_2_holds_twice_the_tokens_in_the_same_memory(tmp_path):
     write_checkpoint(tmp_path, "glm4v")
 
-    def tokens_a_byte(dcp):
+    def tokens_per_byte(dcp):
         with threaded_engine(tmp_path, tp=4, dcp=dcp, max_total_tokens=1024) as engine:
-            return engine.capacity.cache_tokens / sum(c.keys.nbytes + c.values.nbytes for c in engine.runner.cache.kv)
+            cache_bytes = sum(cache.keys.nbytes + cache.values.nbytes for cache in engine.runner.cache.kv)
+            return engine.capacity.cache_tokens / cache_bytes
 
-    assert tokens_a_byte(2) == 2 * tokens_a_byte(1)
+    assert tokens_per_byte(dcp=2) == 2 * tokens_per_byte(dcp=1)
 
 
 @pytest.mark.parametrize(
@@ -148,31 +171,41 @@ def test_with_copied_heads_dcp_2_holds_twice_the_tokens_in_the_same_memory(tmp_p
         (10, 1, "--tp-size 10 is more than the 9 heads .* use at most 9"),
     ],
 )
-def test_a_layout_that_cannot_work_is_refused_before_any_rank_starts(tmp_path, monkeypatch, tp, dcp, cause):
-    write_checkpoint(tmp_path, "llama", **NINE)
-    monkeypatch.delattr("longstride.parallel.links.spawn")
+def test_an_impossible_layout_is_refused_before_any_worker_starts(tmp_path, monkeypatch, tp, dcp, cause):
+    write_checkpoint(tmp_path, "llama", **NINE_HEADS)
+    monkeypatch.delattr(links, "spawn_worker")
     with pytest.raises(LongstrideError, match=cause):
         new_engine(tmp_path, tp_size=tp, dcp_size=dcp)
 
 
 @pytest.mark.parametrize("backend", ISAS[:1])
-@pytest.mark.parametrize(("gathers", "notice"), [(True, "using --dcp-comm-backend ag_rs"), (False, "--enforce-eager")])
-def test_cards_that_cannot_capture_an_exchange_give_the_same_bits(
-    tmp_path, backend, gathers, notice, monkeypatch, caplog
+@pytest.mark.parametrize(
+    ("captures_all_gather", "notice"), [(True, "using --dcp-comm-backend ag_rs"), (False, "--enforce-eager")]
+)
+def test_gpus_that_cannot_capture_a_collective_give_the_same_bits(
+    tmp_path, monkeypatch, caplog, backend, captures_all_gather, notice
 ):
     write_checkpoint(tmp_path, "qwen3")
-    work, layout = [(random_prompt(MANY_ROWS + 9), SCORED)], {"tp": 4, "dcp": 2, "cudagraph_capture_sizes": [1]}
-    with threaded_engine(tmp_path, backend, **layout) as engine:
-        expected = answers(engine, work)
+    jobs = [(random_prompt(MIN_TOKENS_FOR_REDUCE_SCATTER + 9), WITH_PROMPT_LOGPROBS)]
+    options = {"tp": 4, "dcp": 2, "cudagraph_capture_sizes": [1]}
+    with threaded_engine(tmp_path, backend, **options) as engine:
+        expected = answers(engine, jobs)
 
-    kind, recorded = type(new_kernels(backend)), set()
-    exchange = kind.exchange
-    monkeypatch.setattr(kind, "exchange", lambda *given: recorded.add(given[1][0].dim()) or exchange(*given))
+    # Start-up now takes the CPU for an Intel GPU, which never captures all-to-all.
+    kernels_class = type(new_kernels(backend))
     monkeypatch.setattr("longstride.startup.rank_setup.find_gpu_platform", lambda device: GPUS["xpu"])
-    monkeypatch.setattr(GPUS["xpu"], "captures_all_gather", gathers)
-    if not gathers:
-        monkeypatch.setattr(kind, "capture", None)
-    with threaded_engine(tmp_path, backend, **layout) as engine:
-        assert answers(engine, work) == expected
+    monkeypatch.setattr(GPUS["xpu"], "captures_all_gather", captures_all_gather)
+    if not captures_all_gather:
+        monkeypatch.setattr(kernels_class, "capture", None)
+
+    with (
+        mock.patch.object(kernels_class, "all_gather", autospec=True, side_effect=kernels_class.all_gather) as gather,
+        mock.patch.object(kernels_class, "all_to_all", autospec=True, side_effect=kernels_class.all_to_all) as scatter,
+        threaded_engine(tmp_path, backend, **options) as engine,
+    ):
+        assert answers(engine, jobs) == expected
+
     assert caplog.text.count(notice) == 1
-    assert recorded == ({2} if gathers else {2, 3})  # a tensor of three dimensions has a part for each rank
+    assert gather.called
+    is_eager = not captures_all_gather
+    assert scatter.called == is_eager

@@ -1,4 +1,4 @@
-"""Engines whose ranks are threads, which start in milliseconds and can take any back end."""
+"""Engines whose ranks are threads, which start in milliseconds and can use any back end."""
 
 import socket
 import threading
@@ -15,54 +15,76 @@ from tests import engines
 from tests.backends import new_kernels
 from tests.ranks import new_group
 
-_LAUNCHING = threading.Lock()  # Triton's interpreter keeps its state in globals
+# Sizes that give a Gated DeltaNet enough heads to split.
+SHARDABLE_GDN = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+
+_launch_lock = threading.Lock()  # Triton's interpreter keeps its state in globals
 
 
 class _ThreadRanks(Ranks):
-    def claim_device(self, gpus):
+    """Is connected before start-up begins, and has no watchdog."""
+
+    def add_link(self, peer_rank, connection):
+        channel = Channel(connection)
+        self._links.append(Link(peer_rank, channel, channel))
+
+    def claim_device(self, platform):
         return 1
 
-    def connect(self, device, module, work):
-        """They are joined when they are made."""
+    def connect(self, device, worker_module, work):
+        pass
 
 
-def _new_kernels(backend, dtype, threads):
+def _new_rank_kernels(backend, dtype, num_threads=1):
+    """Returns kernels with one thread, however many are asked for."""
     kernels = new_kernels(backend, dtype, 1)
     if backend == "triton":
         launch = kernels.gpu.launch
 
-        def in_turn(*arguments, **options):
-            with _LAUNCHING:
-                launch(*arguments, **options)
+        def locked_launch(*args, **kwargs):
+            with _launch_lock:
+                launch(*args, **kwargs)
 
-        kernels.gpu.launch = in_turn
+        kernels.gpu.launch = locked_launch
     return kernels
 
 
-def threaded_engine(folder, backend="cpu", *, tp, dcp=1, mailbox=2**18, **options):
-    """A context manager. Without a mailbox, exchanges take the way of ranks on several hosts."""
-    every, contexts = new_group(tp, mailbox), [peers for _ in range(tp // dcp) for peers in new_group(dcp, mailbox)]
-    merge = options.get("dcp_comm_backend", "a2a")
-    leader, *followers = (
-        _ThreadRanks(ParallelState(rank, tp, dcp, merge, every[rank], contexts[rank]), Place(rank, rank, tp), 60)
-        for rank in range(tp)
-    )
-    for rank, follower in enumerate(followers, 1):
-        ours, theirs = map(Channel, socket.socketpair())
-        leader._links.append(Link(rank, ours, ours))
-        follower._links.append(Link(0, theirs, theirs))
+def _connect_ranks(tp_size, dcp_size, dcp_comm_backend, shared_buffer_bytes):
+    tp_groups = new_group(tp_size, shared_buffer_bytes)
+    dcp_groups = []
+    for _ in range(tp_size // dcp_size):
+        dcp_groups += new_group(dcp_size, shared_buffer_bytes)
 
-    def follow(source, options, ranks):
+    all_ranks = []
+    for rank in range(tp_size):
+        parallel = ParallelState(rank, tp_size, dcp_size, dcp_comm_backend, tp_groups[rank], dcp_groups[rank])
+        all_ranks.append(_ThreadRanks(parallel, Place(rank, rank, tp_size), timeout_seconds=60))
+
+    for rank in range(1, tp_size):
+        driver_end, worker_end = socket.socketpair()
+        all_ranks[0].add_link(rank, driver_end)
+        all_ranks[rank].add_link(0, worker_end)
+    return all_ranks
+
+
+def threaded_engine(folder, backend="cpu", *, tp, dcp=1, shared_buffer_bytes=2**18, **options):
+    """Returns a context manager that gives the engine.
+
+    Without a shared buffer, collectives take the path that they take between hosts.
+    """
+    driver, *workers = _connect_ranks(tp, dcp, options.get("dcp_comm_backend", "a2a"), shared_buffer_bytes)
+
+    def run_worker(source, engine_options, ranks):
         with closing(ranks), suppress(EOFError, ConnectionError):
-            run_tp_worker(source, options, ranks, lambda dtype: _new_kernels(backend, dtype, 1))
+            run_tp_worker(source, engine_options, ranks, lambda dtype: _new_rank_kernels(backend, dtype))
 
-    def start(source, options, **keywords):
-        for follower in followers:
-            threading.Thread(target=follow, args=(source, options, follower), daemon=True).start()
-        return build_engine(source, options, ranks=leader, **keywords)
+    def build_with_workers(source, engine_options, **kwargs):
+        for worker in workers:
+            threading.Thread(target=run_worker, args=(source, engine_options, worker), daemon=True).start()
+        return build_engine(source, engine_options, ranks=driver, **kwargs)
 
     with (
-        mock.patch.object(engines, "build_engine", start),
-        mock.patch.object(engines, "new_kernels", _new_kernels),
+        mock.patch.object(engines, "build_engine", build_with_workers),
+        mock.patch.object(engines, "new_kernels", _new_rank_kernels),
     ):
         return closing(engines.new_engine(folder, backend, tp_size=tp, dcp_size=dcp, **options))

@@ -1,20 +1,25 @@
-"""Writes GGUF files with the gguf package, changing a checkpoint as llama.cpp's converter does."""
+"""Writes GGUF files with the gguf package, and changes a checkpoint as llama.cpp's converter does.
+
+The converter's moves are applied to tensors of indices into the checkpoint's numbers. So the numbers that a quantized
+file stands for can be written back to the checkpoint, without code that undoes the moves.
+"""
 
 import json
 import math
 import re
+from typing import NamedTuple
 
 import gguf
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType as Type
-from safetensors.torch import load_file, save_file
+from gguf import GGMLQuantizationType as GgmlType
+from safetensors.torch import save_file
 
+from tests.checkpoint.helpers import edit_tensors, read_tensors
 from tests.checkpoints import write_checkpoint
-from tests.speculation.drafters import add_tensors
 
-ARCHITECTURES = {"qwen3_moe": "qwen3moe", "qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe"}
-SETTINGS = {
+_ARCHITECTURES = {"qwen3_moe": "qwen3moe", "qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe"}
+_CONFIG_KEYS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -36,37 +41,51 @@ SETTINGS = {
     "ssm.time_step_rank": "linear_num_value_heads",
     "rope.freq_base": "rope_theta",
 }
-DRAFTING = {
-    "fc": "eh_proj",
-    "pre_fc_norm_embedding": "enorm",
-    "pre_fc_norm_hidden": "hnorm",
-    "norm": "shared_head_norm",
+_MTP_MODULES = {
+    "mtp.fc.weight": "eh_proj",
+    "mtp.pre_fc_norm_embedding.weight": "enorm",
+    "mtp.pre_fc_norm_hidden.weight": "hnorm",
+    "mtp.norm.weight": "shared_head_norm",
 }
-# What newer converters join, the first whose parts are all there.
-FUSED = [
-    ("attn_qkv_gate", "attn_qkv", "attn_gate"),
-    ("attn_qkv", "attn_q", "attn_k", "attn_v"),
-    ("ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
-    ("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps"),
-]
-# The package cannot quantise to these: where a random block has its scales, and theirs for weights of deviation 1.
-RANDOM = {
-    Type.Q3_K: (108, [1 / 45]),
-    Type.Q4_K: (0, [1 / 250, 7.5 / 250]),
-    Type.Q5_K: (0, [1 / 500, 15.5 / 500]),
-    Type.Q6_K: (208, [1 / 1400]),
-    Type.IQ4_NL: (0, [1 / 70]),
+# What newer converters fuse, in this order.
+_FUSED_MODULES = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
 
 
-def write(file, architecture, settings, tensors=(), **options):
-    """Each tensor is its name, its stored array and its type."""
-    writer = gguf.GGUFWriter(file, architecture, **options)
-    for key, value in settings.items():
-        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(key, value, kind)
-    for name, stored, kind in tensors:
-        writer.add_tensor(name, stored, raw_dtype=kind)
+class _RandomBlock(NamedTuple):
+    scales_offset: int
+    scales: list[float]  # those that give random codes a standard deviation of 1
+
+
+# The gguf package cannot quantize to these types, so their blocks are random bytes with suitable scales.
+_RANDOM_BLOCKS = {
+    GgmlType.Q3_K: _RandomBlock(108, [1 / 45]),
+    GgmlType.Q4_K: _RandomBlock(0, [1 / 250, 7.5 / 250]),
+    GgmlType.Q5_K: _RandomBlock(0, [1 / 500, 15.5 / 500]),
+    GgmlType.Q6_K: _RandomBlock(208, [1 / 1400]),
+    GgmlType.IQ4_NL: _RandomBlock(0, [1 / 70]),
+}
+
+
+class GgufTensor(NamedTuple):
+    name: str
+    data: np.ndarray
+    ggml_type: GgmlType
+
+
+def write(file, architecture, metadata, tensors=(), **writer_options):
+    """Writes a GGUF file, and returns its path."""
+    writer = gguf.GGUFWriter(file, architecture, **writer_options)
+    for key, value in metadata.items():
+        value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, value_type)
+    for tensor in tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.ggml_type)
+
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -74,133 +93,226 @@ def write(file, architecture, settings, tensors=(), **options):
     return file
 
 
-def encode(floats, kind):
-    if kind not in RANDOM:
-        return gguf.quantize(floats, kind)
-    (start, scales), random = RANDOM[kind], np.random.default_rng(floats.view(np.uint32).flat[0])
-    weights, nbytes = gguf.GGML_QUANT_SIZES[kind]
-    blocks = random.integers(256, size=(floats.size // weights, nbytes), dtype=np.uint8)
-    scales = np.outer(random.uniform(0.5, 1.5, len(blocks)) * floats.std(), scales).astype(np.float16).view(np.uint8)
-    blocks[:, start : start + scales.shape[1]] = scales
+def quantize(floats, ggml_type):
+    """Returns blocks of a type. For some types, only their size resembles that of the floats."""
+    if ggml_type not in _RANDOM_BLOCKS:
+        return gguf.quantize(floats, ggml_type)
+
+    rng = np.random.default_rng(floats.view(np.uint32).flat[0])
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
+    num_blocks = floats.size // block_size
+    blocks = rng.integers(256, size=(num_blocks, block_bytes), dtype=np.uint8)
+
+    offset, unit_scales = _RANDOM_BLOCKS[ggml_type]
+    block_stds = rng.uniform(0.5, 1.5, num_blocks) * floats.std()
+    scale_bytes = np.outer(block_stds, unit_scales).astype(np.float16).view(np.uint8)
+    blocks[:, offset : offset + scale_bytes.shape[1]] = scale_bytes
     return blocks.reshape(*floats.shape[:-1], -1)
 
 
 def add_mtp(folder):
-    """An MTP layer in the shape of the last one, which attends."""
-    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
-    last, hidden = f"model.layers.{config['num_hidden_layers'] - 1}.", config["hidden_size"]
-    layer = {name.replace(last, "mtp.layers.0."): x.flip(-1) for name, x in tensors.items() if name.startswith(last)}
-    norms = {f"mtp.{name}.weight": 0.3 * torch.randn(hidden) for name in DRAFTING if name != "fc"}
-    add_tensors(folder, layer | norms | {"mtp.fc.weight": torch.randn(hidden, 2 * hidden) / hidden**0.5})
+    """Adds an MTP layer in the shape of the last layer, which must be an attention layer."""
+    config = _read_config(folder)
+    hidden_size = config["hidden_size"]
+    last_layer = f"model.layers.{config['num_hidden_layers'] - 1}."
+
+    with edit_tensors(folder) as tensors:
+        for name in [name for name in tensors if name.startswith(last_layer)]:
+            tensors[name.replace(last_layer, "mtp.layers.0.")] = tensors[name].flip(-1)
+        for name in _MTP_MODULES:
+            if "norm" in name:
+                tensors[name] = 0.3 * torch.randn(hidden_size)
+        tensors["mtp.fc.weight"] = torch.randn(hidden_size, 2 * hidden_size) / hidden_size**0.5
 
 
 def write_pair(folder, family, types="F32", *, mtp=False, sizes=None, **options):
-    """A checkpoint in `folder`, and a GGUF file beside it that holds the same numbers."""
-    write_checkpoint(folder / "model", family, **sizes or {})
+    """Writes a checkpoint and a GGUF file that hold the same numbers, and returns their paths."""
+    checkpoint = folder / "model"
+    write_checkpoint(checkpoint, family, **sizes or {})
     if mtp:
-        add_mtp(folder / "model")
-    return folder / "model", convert(folder / "model", folder / "model.gguf", family, types, **options)
+        add_mtp(checkpoint)
+    return checkpoint, convert(checkpoint, folder / "model.gguf", family, types, **options)
 
 
-def convert(folder, file, family, types="F32", *, fuse=False, settings=None, **options):
-    """`types` is one, or one for each pattern of names. The checkpoint's matrices become what the file holds."""
-    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
-    config |= config["rope_parameters"]
-    architecture, hybrid = ARCHITECTURES.get(family, family), family.startswith("qwen3_5")
-    numbers = torch.cat([tensor.flatten().float() for tensor in tensors.values()])
-    starts = torch.arange(len(numbers)).split([tensor.numel() for tensor in tensors.values()])
-    places = {name: place.view(tensors[name].shape) for name, place in zip(tensors, starts, strict=True)}
-    stored, wanted = [], types if isinstance(types, dict) else {"": types}
-    for name, place in _arranged(places, config, architecture, fuse).items():
-        floats, kind = numbers[place].numpy(), Type.F32
-        if name.endswith("ssm_a"):
-            floats = -np.exp(floats)
-        elif hybrid and name.endswith("norm.weight") and "ssm_norm" not in name:
-            floats = floats + 1
-        elif floats.ndim > 1 and not re.search("conv1d|gate_inp", name):
-            kind = Type[next(kind for pattern, kind in wanted.items() if re.search(pattern, name))]
-            floats = encode(floats, kind)
-            numbers[place] = torch.from_numpy(gguf.dequantize(floats, kind))
-        stored.append((name, floats, kind))
-    save_file({name: numbers[place] for name, place in places.items()}, folder / "model.safetensors")
+def convert(folder, file, family, types="F32", *, fuse=False, metadata=None, **writer_options):
+    """Converts a checkpoint, whose matrices then become what the file holds.
+
+    `types` is the name of a type, or {pattern: name}, where a matrix takes the first pattern that its name matches.
+    """
+    config = _read_config(folder)
+    architecture = _ARCHITECTURES.get(family, family)
+    type_by_pattern = types if isinstance(types, dict) else {"": types}
+    numbers, indices = _flatten(read_tensors(folder))
+
+    gguf_indices = _rename_and_reorder(indices, config, architecture)
+    if fuse:
+        _fuse(gguf_indices, num_blocks=config["num_hidden_layers"] + 1)
+
+    gguf_tensors = []
+    for name, index in gguf_indices.items():
+        floats = numbers[index].numpy()
+        if floats.ndim == 1 or re.search("conv1d|gate_inp", name):
+            gguf_tensors.append(GgufTensor(name, _transform_small_tensor(name, floats, family), GgmlType.F32))
+            continue
+        type_name = next(type_name for pattern, type_name in type_by_pattern.items() if re.search(pattern, name))
+        ggml_type = GgmlType[type_name]
+        blocks = quantize(floats, ggml_type)
+        gguf_tensors.append(GgufTensor(name, blocks, ggml_type))
+        numbers[index] = torch.from_numpy(gguf.dequantize(blocks, ggml_type))
+    save_file({name: numbers[index] for name, index in indices.items()}, folder / "model.safetensors")
+
     if config["rope_type"] == "llama3":
-        stored.append(("rope_freqs.weight", _divisors(config), Type.F32))
-    own = {f"{architecture}.{key}": value for key, value in _settings(config, "mtp.fc.weight" in tensors).items()}
-    return write(file, architecture, own | (settings or {}), stored, **options)
+        gguf_tensors.append(GgufTensor("rope_freqs.weight", _llama3_divisors(config), GgmlType.F32))
+    model_metadata = _build_metadata(config, has_mtp="mtp.fc.weight" in indices)
+    all_metadata = {f"{architecture}.{key}": value for key, value in model_metadata.items()} | (metadata or {})
+    return write(file, architecture, all_metadata, gguf_tensors, **writer_options)
 
 
-def _settings(config, mtp):
-    settings = {key: config[name] for key, name in SETTINGS.items() if config.get(name)}
-    settings["rope.dimension_count"] = int(config["head_dim"] * config.get("partial_rotary_factor", 1))
-    if experts := config.get("num_experts") or config.get("num_local_experts"):
-        settings["expert_count"] = experts
+def _read_config(folder):
+    config = json.loads((folder / "config.json").read_text())
+    return config | config["rope_parameters"]
+
+
+def _flatten(tensors):
+    """Returns all numbers in one vector, and for each tensor the indices of its numbers."""
+    indices = {}
+    start = 0
+    for name, tensor in tensors.items():
+        indices[name] = torch.arange(start, start + tensor.numel()).view(tensor.shape)
+        start += tensor.numel()
+    return torch.cat([tensor.flatten().float() for tensor in tensors.values()]), indices
+
+
+def _transform_small_tensor(name, floats, family):
+    if name.endswith("ssm_a"):
+        return -np.exp(floats)
+    if family.startswith("qwen3_5") and name.endswith("norm.weight") and "ssm_norm" not in name:
+        return floats + 1
+    return floats
+
+
+def _build_metadata(config, *, has_mtp):
+    metadata = {key: config[config_key] for key, config_key in _CONFIG_KEYS.items() if config.get(config_key)}
+    metadata["rope.dimension_count"] = int(config["head_dim"] * config.get("partial_rotary_factor", 1))
+
+    num_experts = config.get("num_experts") or config.get("num_local_experts")
+    if num_experts:
+        metadata["expert_count"] = num_experts
     if "linear_value_head_dim" in config:
-        settings["ssm.inner_size"] = config["linear_value_head_dim"] * config["linear_num_value_heads"]
-        settings["rope.dimension_sections"] = [*config["mrope_section"], 0]
+        metadata["ssm.inner_size"] = config["linear_value_head_dim"] * config["linear_num_value_heads"]
+        metadata["rope.dimension_sections"] = [*config["mrope_section"], 0]
     if config["rope_type"] in ("linear", "yarn"):
-        settings |= {"rope.scaling.type": config["rope_type"], "rope.scaling.factor": config["factor"]}
-        settings["rope.scaling.original_context_length"] = config.get("original_max_position_embeddings", 1)
-    return settings | ({"block_count": settings["block_count"] + 1, "nextn_predict_layers": 1} if mtp else {})
+        metadata["rope.scaling.type"] = config["rope_type"]
+        metadata["rope.scaling.factor"] = config["factor"]
+        metadata["rope.scaling.original_context_length"] = config.get("original_max_position_embeddings", 1)
+    if has_mtp:
+        metadata["block_count"] += 1
+        metadata["nextn_predict_layers"] = 1
+    return metadata
 
 
-def _divisors(config):
+def _llama3_divisors(config):
     from transformers import LlamaConfig
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    size, keys = config["head_dim"], ("rope_parameters", "head_dim", "max_position_embeddings")
-    scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](LlamaConfig(**{key: config[key] for key in keys}), "cpu")
-    return (1 / config["rope_theta"] ** (torch.arange(0, size, 2) / size) / scaled).numpy()
+    head_dim = config["head_dim"]
+    llama_config = LlamaConfig(
+        rope_parameters=config["rope_parameters"],
+        head_dim=head_dim,
+        max_position_embeddings=config["max_position_embeddings"],
+    )
+    scaled_inv_freq, _ = ROPE_INIT_FUNCTIONS["llama3"](llama_config, "cpu")
+    inv_freq = 1 / config["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
+    return (inv_freq / scaled_inv_freq).numpy()
 
 
-def _arranged(places, config, architecture, fuse):
-    """Where each number of each of the file's tensors comes from."""
-    layers, merged = config["num_hidden_layers"], {}
-    [names] = [gguf.get_tensor_name_map(a, layers + 1) for a, n in gguf.MODEL_ARCH_NAMES.items() if n == architecture]
-    for name, place in places.items():
-        name = re.sub(r"^mtp\.(\w+)(?=\.weight)", lambda match: f"blk.{layers}.nextn.{DRAFTING[match[1]]}", name)
-        name = name.replace("mtp.layers.0", f"model.layers.{layers}").replace("dt_bias", "dt_proj.bias")
-        if expert := re.search(r"experts\.(\d+)\.", name):
-            merged.setdefault(name.replace(expert[0], "experts."), {})[int(expert[1])] = place
-        elif "input_linear" in name:
-            for part, half in zip(("gate", "up"), place.chunk(2, 1), strict=True):
-                merged[name.replace("block_sparse_moe.input_linear", f"mlp.experts.{part}_proj")] = half
+def _rename_and_reorder(indices, config, architecture):
+    """Returns the indices of each tensor of the GGUF file, by its name there."""
+    num_layers = config["num_hidden_layers"]
+    [model_arch] = [arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
+    name_map = gguf.get_tensor_name_map(model_arch, num_layers + 1)
+
+    gguf_indices = {}
+    for name, index in _stack_experts(indices).items():
+        if name in _MTP_MODULES:
+            gguf_name = f"blk.{num_layers}.nextn.{_MTP_MODULES[name]}.weight"
         else:
-            merged[name] = _reordered(name, place, config, architecture)
-    arranged = {}
-    for name, place in merged.items():
-        place = torch.stack([place[index] for index in sorted(place)]) if isinstance(place, dict) else place
-        arranged[name if ".nextn." in name else names.get_name(name, (".weight", ".bias"))] = place.squeeze()
-    for layer, (whole, *parts) in ((layer, joined) for layer in range(layers + 1) for joined in FUSED * fuse):
-        for suffix in ("weight", "bias"):
-            if all(f"blk.{layer}.{part}.{suffix}" in arranged for part in parts):
-                pieces = [arranged.pop(f"blk.{layer}.{part}.{suffix}") for part in parts]
-                arranged[f"blk.{layer}.{whole}.{suffix}"] = torch.cat(pieces, pieces[0].dim() // 3)
-    return arranged
+            known_name = name.replace("mtp.layers.0", f"model.layers.{num_layers}").replace("dt_bias", "dt_proj.bias")
+            gguf_name = name_map.get_name(known_name, (".weight", ".bias"))
+
+        if architecture in ("llama", "granitemoe") and re.search(r"[qk]_proj", name):
+            index = _interleave_rope_halves(index, config["head_dim"])
+        elif "linear_attn" in name and "norm" not in name:
+            index = _tile_value_heads(name, index, config)
+        gguf_indices[gguf_name] = index.squeeze()
+    return gguf_indices
 
 
-def _reordered(name, place, config, architecture):
-    if architecture in ("llama", "granitemoe") and re.search(r"[qk]_proj", name):
-        halves = place.view(-1, 2, config["head_dim"] // 2, math.prod(place.shape[1:]))
-        return torch.stack(halves.unbind(1), 2).view(place.shape)
-    if "linear_attn" not in name or "norm" in name:
-        return place
-    heads, keys = config["linear_num_value_heads"], config["linear_num_key_heads"]
-    width, dim = config["linear_value_head_dim"] if place.shape[0] > heads else 1, int("out_proj" in name)
-    rest, values = place.tensor_split([-heads * width], dim)
-    values = values.chunk(heads, dim)
-    return torch.cat([rest, *(values[head % keys * (heads // keys) + head // keys] for head in range(heads))], dim)
+def _stack_experts(indices):
+    """Gives each projection of the routed experts one tensor for all experts."""
+    stacked = {}
+    by_expert = {}
+    for name, index in indices.items():
+        match = re.search(r"experts\.(\d+)\.", name)
+        if match:
+            stacked_name = name.replace(match[0], "experts.")
+            stacked[stacked_name] = None  # keeps its place in the order
+            by_expert.setdefault(stacked_name, {})[int(match[1])] = index
+        elif "input_linear" in name:  # Granite's gate and up projections
+            gate, up = index.chunk(2, 1)
+            stacked[name.replace("block_sparse_moe.input_linear", "mlp.experts.gate_proj")] = gate
+            stacked[name.replace("block_sparse_moe.input_linear", "mlp.experts.up_proj")] = up
+        else:
+            stacked[name] = index
+
+    for name, experts in by_expert.items():
+        stacked[name] = torch.stack([experts[expert] for expert in sorted(experts)])
+    return stacked
 
 
-def vocabulary(tokenizer, size, pre="gpt-2"):
-    """The settings for a tokenizer of the tokenizers package, padded to that many tokens."""
-    model, added = json.loads(tokenizer.to_str())["model"], tokenizer.get_added_tokens_decoder()
-    tokens = [tokenizer.id_to_token(token) or f"[PAD{token}]" for token in range(size)]
-    types = [gguf.TokenType.NORMAL] * tokenizer.get_vocab_size()
-    types += [gguf.TokenType.UNUSED] * (size - len(types))
-    for token, each in added.items():
-        types[token] = gguf.TokenType.CONTROL if each.special else gguf.TokenType.USER_DEFINED
-    own = {"model": "gpt2", "pre": pre, "merges": [" ".join(pair) for pair in model["merges"]]}
+def _interleave_rope_halves(index, head_dim):
+    halves = index.view(-1, 2, head_dim // 2, math.prod(index.shape[1:]))
+    return torch.stack(halves.unbind(1), 2).view(index.shape)
+
+
+def _tile_value_heads(name, index, config):
+    """Puts the first value head of every key head first, then the second of every key head, and so on."""
+    num_v_heads = config["linear_num_value_heads"]
+    num_k_heads = config["linear_num_key_heads"]
+    head_dim = config["linear_value_head_dim"] if index.shape[0] > num_v_heads else 1
+    dim = 1 if "out_proj" in name else 0
+
+    qk, values = index.tensor_split([-num_v_heads * head_dim], dim)
+    heads = values.chunk(num_v_heads, dim)
+    v_per_k = num_v_heads // num_k_heads
+    tiled = [heads[k_head * v_per_k + offset] for offset in range(v_per_k) for k_head in range(num_k_heads)]
+    return torch.cat([qk, *tiled], dim)
+
+
+def _fuse(gguf_indices, num_blocks):
+    for block in range(num_blocks):
+        for fused_module, modules in _FUSED_MODULES.items():
+            for suffix in ("weight", "bias"):
+                names = [f"blk.{block}.{module}.{suffix}" for module in modules]
+                if not all(name in gguf_indices for name in names):
+                    continue
+                parts = [gguf_indices.pop(name) for name in names]
+                rows_dim = 1 if parts[0].dim() == 3 else 0
+                gguf_indices[f"blk.{block}.{fused_module}.{suffix}"] = torch.cat(parts, rows_dim)
+
+
+def vocabulary(tokenizer, vocab_size, pre_tokenizer="gpt-2"):
+    """Returns the metadata for a tokenizer of the tokenizers package, padded to `vocab_size` tokens."""
+    tokens = [tokenizer.id_to_token(token_id) or f"[PAD{token_id}]" for token_id in range(vocab_size)]
+    num_real_tokens = tokenizer.get_vocab_size()
+    token_types = [gguf.TokenType.NORMAL] * num_real_tokens + [gguf.TokenType.UNUSED] * (vocab_size - num_real_tokens)
+    for token_id, added in tokenizer.get_added_tokens_decoder().items():
+        token_types[token_id] = gguf.TokenType.CONTROL if added.special else gguf.TokenType.USER_DEFINED
+
+    model = json.loads(tokenizer.to_str())["model"]
     if model["byte_fallback"]:
-        own = {"model": "llama", "scores": [-float(token) for token in range(size)]}
-    own |= {"tokens": tokens, "token_type": list(map(int, types)), "bos_token_id": 0, "eos_token_id": 1}
-    return {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+        metadata = {"model": "llama", "scores": [-float(token_id) for token_id in range(vocab_size)]}
+    else:
+        metadata = {"model": "gpt2", "pre": pre_tokenizer, "merges": [" ".join(pair) for pair in model["merges"]]}
+    metadata |= {"tokens": tokens, "token_type": list(map(int, token_types)), "bos_token_id": 0, "eos_token_id": 1}
+    return {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}

@@ -1,0 +1,74 @@
+"""The small models that the tests convert to GGUF, and how they are compared with their checkpoints."""
+
+from typing import NamedTuple
+
+from longstride.config.sampling_params import SamplingParams
+from tests.checkpoint.gguf.files import vocabulary
+from tests.checkpoint.helpers import prompt_logprobs
+from tests.engines import random_prompt
+from tests.frontend.vocabularies import TEMPLATE, VOCAB_SIZE, byte_level
+from tests.models.test_against_transformers import SHAPES
+
+JOBS = [(random_prompt(40), SamplingParams(max_tokens=1, temperature=0, logprobs=0, prompt_logprobs=0))]
+SMALL_LLM = {"threads": 1, "context_length": 128, "max_running_requests": 1, "speculative_algorithm": "none"}
+TOKENIZER_METADATA = vocabulary(byte_level(), VOCAB_SIZE) | {"tokenizer.chat_template": TEMPLATE}
+
+GDN = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_value_head_dim": 32}
+# The K types need rows that are multiples of 256.
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+WIDE_GDN = WIDE | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_value_head_dim": 128}
+WIDE_EXPERTS = {"num_experts": 3, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
+
+_LLAMA3_2_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+_Q4_K_M = {r"^output|_v\.|down": "Q6_K", "ssm_out|attn_qkv": "Q5_K", "alpha|beta": "F32", "": "Q4_K"}
+
+
+class FloatModel(NamedTuple):
+    family: str
+    sizes: dict
+
+
+class QuantizedModel(NamedTuple):
+    family: str
+    sizes: dict
+    types: dict
+    formats: set[str]  # in which its weights must be held, apart from the routers' floats
+
+
+_LLAMA3 = FloatModel(*SHAPES["llama3-rope"])
+FLOAT_MODELS = {
+    "llama-bias": FloatModel("llama", {"attention_bias": True}),
+    "llama-linear-rope": FloatModel(*SHAPES["llama-linear-rope"]),
+    "llama3-rope": FloatModel("llama", {"head_dim": 64, "rope_parameters": _LLAMA3.sizes["rope_parameters"]}),
+    "llama3.2-rope": FloatModel("llama", {"rope_parameters": _LLAMA3_2_ROPE}),
+    "qwen3-yarn": FloatModel(*SHAPES["qwen3-yarn"]),
+    "qwen3-moe": FloatModel("qwen3_moe", {"norm_topk_prob": True}),
+    "qwen3.5-tied": FloatModel("qwen3_5", GDN | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": FloatModel("qwen3_5_moe", GDN),
+    "granite": FloatModel("granitemoe", {}),
+}
+QUANTIZED_MODELS = {
+    "llama": QuantizedModel("llama", WIDE, _Q4_K_M, {"int4-k", "int6-k"}),
+    "qwen3.5-moe": QuantizedModel("qwen3_5_moe", WIDE_GDN | WIDE_EXPERTS, _Q4_K_M, {"int4-k", "int5-k", "int6-k"}),
+    "qwen3-gate-unlike-up": QuantizedModel("qwen3", WIDE, {"gate": "Q4_K", "": "Q5_K"}, {"int5-k"}),
+    "qwen3.5-small-blocks": QuantizedModel(
+        "qwen3_5",
+        GDN,
+        {"down": "Q4_1", "ssm_out": "Q5_1", "embd": "Q8_0", "attn": "Q5_0", "": "Q4_0"},
+        {"int4", "int6", "int8", "int4-k", "int5-k"},
+    ),
+    "granite": QuantizedModel(
+        "granitemoe", {"intermediate_size": 64}, {"exps": "MXFP4", "": "Q8_0"}, {"mxfp4", "int8"}
+    ),
+}
+
+
+def logprob_differences(engine, other_engine):
+    return abs(prompt_logprobs(engine, JOBS) - prompt_logprobs(other_engine, JOBS))

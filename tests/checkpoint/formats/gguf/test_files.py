@@ -1,0 +1,140 @@
+"""Finding GGUF files by their type, in a folder or on a hub, and joining split ones."""
+
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+
+from longstride.checkpoint.source import ModelSource
+from longstride.errors import LongstrideError
+from tests.checkpoint.formats.gguf.cases import JOBS
+from tests.checkpoint.gguf.files import GgufTensor, convert, write, write_pair
+from tests.engines import answers, new_engine
+
+REPO = "owner/Tiny-GGUF"
+
+
+@pytest.fixture(scope="module")
+def repo_folder(tmp_path_factory):
+    """A folder with several GGUF files of one model, as they are published."""
+    checkpoint, file = write_pair(tmp_path_factory.mktemp("pair"), "llama", "Q8_0")
+    folder = tmp_path_factory.mktemp("repo")
+    for name in ("Tiny-Q8_0", "Tiny-UD-Q8_0", "Tiny-UD-Q4_K_XL", "mmproj-BF16", "a.F16", "b.F16"):
+        shutil.copy(file, folder / f"{name}.gguf")
+
+    (folder / "BF16").mkdir()
+    convert(checkpoint, folder / "BF16/Tiny-BF16.gguf", "llama", "Q8_0", split_max_tensors=8, small_first_shard=True)
+    return folder
+
+
+@pytest.fixture
+def hub(hub, repo_folder):
+    hub.publish(REPO, repo_folder)
+    return hub
+
+
+def resolve(model):
+    """Opens all parts of a model, and returns the name of its first file."""
+    source = ModelSource(model)
+    source.json("config.json")
+    return source.gguf.file.name
+
+
+@pytest.mark.parametrize(
+    ("selector", "expected"),
+    [
+        ("q8_0", "Tiny-Q8_0.gguf"),
+        ("UD-Q8_0", "Tiny-UD-Q8_0.gguf"),
+        ("Q4_K_XL", "Tiny-UD-Q4_K_XL.gguf"),
+        ("BF16", "Tiny-BF16-00001-of-00004.gguf"),
+        ("b.F16.gguf", "b.F16.gguf"),
+    ],
+)
+def test_a_type_selects_its_file_which_then_needs_no_network(repo_folder, hub, selector, expected):
+    assert resolve(f"{repo_folder}:{selector}") == expected
+    assert resolve(f"{REPO}:{selector}") == expected
+
+    hub.requested_paths.clear()
+    assert resolve(f"{REPO}:{selector}") == expected
+    assert not hub.requested_paths
+
+
+@pytest.mark.parametrize(
+    ("suffix", "cause"),
+    [
+        (":Q6_K", "no GGUF file of the type Q6_K; use one of BF16, F16, Q8_0, UD-Q4_K_XL, UD-Q8_0"),
+        (":F16", "several files of the type F16: a.F16.gguf, b.F16.gguf; name one"),
+        (":IQ4_XS", "IQ4_XS are not supported"),
+        (":absent.gguf", "no absent.gguf"),
+        ("/absent.gguf", "there is no file"),
+        ("", "no config.json.*add a type such as :Q4_K_M"),
+    ],
+)
+def test_a_name_that_selects_no_single_file_is_explained(repo_folder, hub, suffix, cause):
+    for repository in (repo_folder, REPO):
+        with pytest.raises(LongstrideError, match=cause):
+            ModelSource(f"{repository}{suffix}").require("config.json")
+
+
+def test_a_mirror_without_listings_is_asked_for_the_usual_names(hub):
+    hub.serves_listings = False
+
+    assert resolve(f"{REPO}:q8_0") == "Tiny-Q8_0.gguf"
+    with pytest.raises(LongstrideError, match=r"did not list the files.*Tiny-Q6_K\.gguf.*:FILE\.gguf"):
+        resolve(f"{REPO}:Q6_K")
+
+
+def test_a_type_from_a_newer_commit_leaves_the_cached_one_usable(repo_folder, hub, tmp_path_factory):
+    assert resolve(f"{REPO}:Q8_0") == "Tiny-Q8_0.gguf"
+
+    newer_commit = tmp_path_factory.mktemp("repo")
+    shutil.copy(repo_folder / "Tiny-Q8_0.gguf", newer_commit / "Tiny-Q6_K.gguf")
+    hub.publish(REPO, newer_commit)
+    assert resolve(f"{REPO}:Q6_K") == "Tiny-Q6_K.gguf"
+
+    hub.requested_paths.clear()
+    assert resolve(f"{REPO}:Q8_0") == "Tiny-Q8_0.gguf"
+    assert resolve(f"{REPO}:Q6_K") == "Tiny-Q6_K.gguf"
+    assert not hub.requested_paths
+
+
+def test_any_part_of_a_split_file_gives_the_whole_model(repo_folder, hub):
+    expected = answers(new_engine(repo_folder / "Tiny-Q8_0.gguf"), JOBS)
+
+    for model in (repo_folder / "BF16/Tiny-BF16-00003-of-00004.gguf", f"{REPO}:BF16"):
+        assert answers(new_engine(model), JOBS) == expected
+
+
+def test_a_part_that_is_misnamed_wrong_or_missing_is_named(repo_folder, tmp_path):
+    parts_folder = shutil.copytree(repo_folder / "BF16", tmp_path / "parts")
+    first, second, third, last = sorted(parts_folder.iterdir())
+
+    renamed = shutil.copy(first, tmp_path / "renamed.gguf")
+    with pytest.raises(LongstrideError, match="one of 4 split files, but is not named so"):
+        resolve(renamed)
+
+    shutil.copy(last, second)
+    with pytest.raises(LongstrideError, match="have 18 tensors, and should have 21"):
+        resolve(first)
+
+    third.unlink()
+    with pytest.raises(LongstrideError, match=f"lacks {third.name}, which is part 3 of 4"):
+        resolve(first)
+
+
+@pytest.mark.parametrize(("architecture", "cause"), [("gemma3", "architecture gemma3"), ("llama", "the type Q2_K")])
+def test_an_unsupported_model_is_refused_before_its_second_part_is_downloaded(
+    hub, tmp_path_factory, architecture, cause
+):
+    folder = tmp_path_factory.mktemp("repo")
+    q2_k_block = np.zeros((1, 84), np.uint8)
+    tensors = [GgufTensor(name, q2_k_block, gguf.GGMLQuantizationType.Q2_K) for name in "ab"]
+    write(folder / "Big-Q4_K_XL.gguf", architecture, {}, tensors, split_max_tensors=1)
+    hub.publish(REPO, folder)
+
+    with pytest.raises(LongstrideError, match=cause):
+        resolve(f"{REPO}:Q4_K_XL")
+
+    assert any("00001-of" in path for path in hub.requested_paths)
+    assert not any("00002-of" in path for path in hub.requested_paths)

@@ -1,0 +1,150 @@
+"""A GGUF file gives the outputs of the checkpoint that holds the same numbers."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+from longstride.checkpoint.source import ModelSource
+from longstride.cli import main
+from longstride.config.sampling_params import SamplingParams
+from tests.backends import ISAS, TRITON_ON_GPU
+from tests.checkpoint.formats.gguf.cases import (
+    FLOAT_MODELS,
+    GDN,
+    JOBS,
+    QUANTIZED_MODELS,
+    WIDE,
+    WIDE_GDN,
+    logprob_differences,
+)
+from tests.checkpoint.gguf.files import write_pair
+from tests.checkpoint.helpers import read_tensors
+from tests.engines import answers, new_engine
+from tests.parallel.threads import threaded_engine
+from tests.speculation.drafters import TARGET, write_drafter
+
+
+def assert_same_logprobs(file, folder):
+    gguf_engine = new_engine(file, "reference", dtype="float32")
+    checkpoint_engine = new_engine(folder, "reference", dtype="float32")
+    assert logprob_differences(gguf_engine, checkpoint_engine).max() < 1e-4
+
+
+@pytest.mark.parametrize("model", FLOAT_MODELS.values(), ids=FLOAT_MODELS)
+def test_the_converters_changes_are_undone(tmp_path, model):
+    folder, file = write_pair(tmp_path, model.family, sizes=model.sizes)
+
+    gguf_engine = new_engine(file, "reference")
+    checkpoint_engine = new_engine(folder, "reference")
+
+    assert logprob_differences(gguf_engine, checkpoint_engine).max() < 1e-4
+    expected_frequencies = checkpoint_engine.model.rope.frequencies
+    assert torch.allclose(gguf_engine.model.rope.frequencies, expected_frequencies, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("name", ["llama-bias", "qwen3.5-moe"])
+def test_fused_tensors_are_split(tmp_path, name):
+    model = FLOAT_MODELS[name]
+    folder, file = write_pair(tmp_path, model.family, "Q8_0", sizes=model.sizes, fuse=True)
+    assert_same_logprobs(file, folder)
+
+
+def test_a_type_that_takes_far_more_memory_than_its_file_gets_a_warning(tmp_path, caplog):
+    types = {"down": "Q3_K", "attn": "IQ4_NL", "": "Q5_0"}
+    folder, file = write_pair(tmp_path, "llama", types, sizes=WIDE)
+
+    assert_same_logprobs(file, folder)
+    assert re.findall(r"(\w+) weights take 1.9 times", caplog.text) == ["IQ4_NL", "Q3_K"]
+
+
+class QuantizedFile(NamedTuple):
+    path: Path
+    checkpoint_engine: object
+    expected_formats: set[str]
+
+
+@pytest.fixture(scope="module", params=QUANTIZED_MODELS.values(), ids=QUANTIZED_MODELS)
+def quantized(request, tmp_path_factory):
+    model = request.param
+    folder, file = write_pair(tmp_path_factory.mktemp("pair"), model.family, model.types, sizes=model.sizes)
+    return QuantizedFile(file, new_engine(folder, "reference"), model.formats)
+
+
+def quantized_formats(engine):
+    return {format.value for format in engine.model.build.loader.formats} - {"float32"}
+
+
+@pytest.mark.parametrize("backend", ["reference", *ISAS[:1], TRITON_ON_GPU])
+def test_quantized_weights_stay_packed(quantized, backend):
+    engine = new_engine(quantized.path, backend, dtype="float32")
+
+    assert quantized_formats(engine) == quantized.expected_formats
+    differences = logprob_differences(engine, quantized.checkpoint_engine)
+    if backend == "reference":
+        assert differences.max() < 1e-4
+    else:  # these round activations to 8 bits
+        assert np.median(differences) < 0.03
+
+
+def test_weights_stay_packed_when_tp_shards_cut_through_blocks(quantized):
+    with threaded_engine(quantized.path, "reference", tp=2, dtype="float32") as engine:
+        assert quantized_formats(engine) == quantized.expected_formats
+        assert logprob_differences(engine, quantized.checkpoint_engine).max() < 2e-4
+
+
+def test_a_weight_that_no_packed_format_holds_is_dequantized(tmp_path, caplog):
+    sizes = WIDE_GDN | {"linear_num_value_heads": 16, "linear_value_head_dim": 16}
+    folder, file = write_pair(tmp_path, "qwen3_5", {"ffn_gate": "Q6_K", "": "Q4_K"}, sizes=sizes)
+
+    assert_same_logprobs(file, folder)
+    assert "out_proj.weight has groups that no kernel takes" in caplog.text
+    assert "share no packed format" in caplog.text
+
+
+@pytest.mark.parametrize(("type_name", "dtype"), [("BF16", "bfloat16"), ("F16", "float16")])
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_16_bit_file_gives_the_same_bits_as_its_checkpoint(tmp_path, type_name, dtype, quantization):
+    folder, file = write_pair(tmp_path, "llama", type_name)
+
+    gguf_engine = new_engine(file, quantization=quantization)
+    checkpoint_engine = new_engine(folder, dtype=dtype, quantization=quantization)
+
+    assert answers(gguf_engine, JOBS) == answers(checkpoint_engine, JOBS)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_the_mtp_layer_is_read_and_drafts(tmp_path, family):
+    folder, file = write_pair(tmp_path, family, "Q8_0", sizes=GDN, mtp=True)
+
+    checkpoint = ModelSource(file).gguf.open_checkpoint()
+    for name, expected in read_tensors(folder).items():
+        read = checkpoint.read_dequantized if expected.dim() == 2 else checkpoint.read_tensor
+        assert torch.allclose(read(name, tuple(expected.shape)), expected, rtol=0, atol=1e-6), name
+
+    engine = new_engine(file, speculative_algorithm="auto")
+    jobs = [([1, 2], SamplingParams(max_tokens=9, seed=0))]
+    assert engine.speculator.drafter.algorithm == "NEXTN"
+    assert answers(engine, jobs) == answers(new_engine(file), jobs)
+
+
+def assert_check_command_passes(file, capsys, *flags):
+    assert main(["check", str(file), "--threads", "1", "--context-length", "256", *flags]) == 0
+    findings = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
+    assert ["ok", "transformers"] in findings
+
+
+@pytest.mark.parametrize("name", ["llama3.2-rope", "qwen3-moe", "qwen3.5-moe", "granite"])
+def test_the_check_command_compares_a_file_with_transformers(tmp_path, capsys, name):
+    model = FLOAT_MODELS[name]
+    _, file = write_pair(tmp_path, model.family, sizes=model.sizes)
+    assert_check_command_passes(file, capsys, "--speculative-algorithm", "none")
+
+
+def test_the_check_command_accepts_a_file_with_a_drafter(tmp_path, capsys):
+    _, file = write_pair(tmp_path, "qwen3_5", sizes=TARGET)
+    write_drafter(tmp_path / "drafter", "dflash-early")
+    assert_check_command_passes(file, capsys, "--speculative-draft-model-path", str(tmp_path / "drafter"))

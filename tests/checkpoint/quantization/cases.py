@@ -1,0 +1,36 @@
+"""Small quantized models that cover every quantization method."""
+
+from typing import NamedTuple
+
+from tests.checkpoint.writers import Writer, awq, compressed_tensors, fp8_blocks, gptq
+
+LANGUAGE_MODEL = r"^model\.(?!visual).*"
+# This leaves out the routers and the two small gates of a Gated DeltaNet.
+PROJECTIONS = LANGUAGE_MODEL + r"(_proj|_qkv|_z|_linear)(\.weight)?$"
+ROUTED_EXPERTS = LANGUAGE_MODEL + r"\.experts\."
+
+
+class QuantizedModel(NamedTuple):
+    family: str
+    overrides: dict
+    writer: Writer
+    pattern: str = PROJECTIONS  # matches the names of the weights that are quantized
+
+
+QUANTIZED_MODELS = {
+    "gptq-with-its-head": QuantizedModel(
+        "llama", {"vocab_size": 224, "attention_bias": True}, gptq(desc_act=True), "_proj|lm_head"
+    ),
+    "gptq-experts-reordered": QuantizedModel("qwen3_moe", {}, gptq(desc_act=True, seed=1)),
+    "awq": QuantizedModel("qwen3_5_moe", {}, awq()),
+    "packed-everywhere": QuantizedModel(
+        "qwen3_5_moe_multimodal",
+        {},
+        compressed_tensors("pack-quantized", "W4A16_ASYM", group_size=32),
+        LANGUAGE_MODEL + "|lm_head",
+    ),
+    "fp8-per-tensor": QuantizedModel("qwen3", {}, compressed_tensors("float-quantized", "FP8")),
+    "fp8-per-channel-fused": QuantizedModel("granitemoe", {}, compressed_tensors("float-quantized", "FP8_DYNAMIC")),
+    "fp8-blocks-fused": QuantizedModel("qwen3_5_moe", {"fused": True}, fp8_blocks(32)),
+    "mxfp4": QuantizedModel("qwen3_moe", {}, compressed_tensors("mxfp4-pack-quantized", "MXFP4A16")),
+}
