@@ -178,7 +178,9 @@ def new_pipeline(args, **options):
 
 
 def new_request(pipeline, prompt, params):
-    return pipeline.prepare(prompt.get("prompt") or pipeline.chat_prompt(prompt["messages"]), params).request
+    return pipeline.inputs.prepare_one(
+        prompt.get("prompt") or pipeline.inputs.encode_chat(prompt["messages"]), params
+    ).request
 
 
 class Run:

@@ -107,7 +107,7 @@ def record(args):
 
 def record_traces(llm, prompts):
     """Withholds every proposal from the engine, so that the draft model runs after each token."""
-    front_end = llm._pipeline
+    front_end = llm._front_end
     drafter = front_end.client.engine.speculator.drafter
     propose = drafter.proposer()
     traces = []
@@ -127,7 +127,7 @@ def record_traces(llm, prompts):
         return record_proposal
 
     drafter.proposer = new_proposer
-    inputs = [prompt.get("prompt") or front_end.chat_prompt(prompt["messages"]) for prompt in prompts]
+    inputs = [prompt.get("prompt") or front_end.inputs.encode_chat(prompt["messages"]) for prompt in prompts]
     params = [
         SamplingParams(max_tokens=MAX_TOKENS, temperature=0 if seed % SAMPLE_EVERY else 0.8, seed=seed)
         for seed in range(len(inputs))
@@ -138,9 +138,9 @@ def record_traces(llm, prompts):
 
 def step_ms(llm, batch_size):
     """Returns the median CPU time of a decode step. Unlike wall time, it leaves out other programs' turns."""
-    engine = llm._pipeline.client.engine
+    engine = llm._front_end.client.engine
     for index in range(batch_size):
-        engine.add(llm._pipeline.request_builder.build([100 + index], SamplingParams(max_tokens=12, ignore_eos=True)))
+        engine.add(llm._front_end.request_builder.build([100 + index], SamplingParams(max_tokens=12, ignore_eos=True)))
     times = []
     while engine.busy:
         start = time.process_time()

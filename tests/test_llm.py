@@ -91,7 +91,7 @@ def test_several_tokens_in_a_step_change_nothing(llm, monkeypatch):
     text = llm.generate("the", SEEDED)[0].outputs[0].text
     params = [replace(SEEDED, stop=text[start : start + 2]) for start in range(0, len(text) - 1, 3)]
     expected = llm.generate(["the"] * len(params), params)
-    engine = llm._pipeline.client.engine
+    engine = llm._front_end.client.engine
     step = engine.step
     monkeypatch.setattr(engine, "step", lambda: [update for _ in range(5) if engine.busy for update in step()])
     assert llm.generate(["the"] * len(params), params) == expected
@@ -115,7 +115,7 @@ def test_the_tokenizers_eos_stops_though_the_config_names_another(llm, oracle):
 def test_a_bad_prompt_refuses_its_batch_and_leaves_nothing_running(llm, bad):
     with pytest.raises(LongstrideError):
         llm.generate(["the", bad], SEEDED)
-    assert not llm._pipeline.client.engine.busy
+    assert not llm._front_end.client.engine.busy
 
 
 def test_a_json_schema_and_several_answers(llm):
@@ -130,7 +130,7 @@ def test_a_json_schema_and_several_answers(llm):
 def test_chat_gives_reasoning_and_calls(tmp_path, markers):
     llm, tools = LLM(write_agent(tmp_path, markers), threads=1), [tool("f", {"x": {"const": 1}}, required=["x"])]
     messages, params = [{"role": "user", "content": "the"}], SamplingParams(seed=1, thinking_budget=5, max_tokens=200)
-    Director(llm._pipeline).says("1234567")
+    Director(llm._front_end).says("1234567")
     (output,) = llm.chat(messages, params, tools=tools, tool_choice=tools[0])[0].outputs
     assert (output.reasoning, output.text, output.finish_reason) == ("12345", "", "tool_calls")
     assert [(call.name, call.arguments) for call in output.tool_calls] == [("f", '{"x": 1}')]
@@ -184,7 +184,7 @@ def time_out(number, frame):
     [(signal.SIGINT, signal.default_int_handler, KeyboardInterrupt), (signal.SIGUSR1, time_out, TimeoutError)],
 )
 def test_a_signal_waits_for_the_step_and_leaves_the_llm_usable(llm, number, handler, error):
-    prompts, engine = [[number] * 80, "dog"], llm._pipeline.client.engine
+    prompts, engine = [[number] * 80, "dog"], llm._front_end.client.engine
     cold = llm.generate(prompts, replace(SEEDED, cache_salt="cold"))
     with signalled_in_a_step(engine, number, handler) as completed, pytest.raises(error):
         llm.generate(prompts, SEEDED)
@@ -195,7 +195,7 @@ def test_a_signal_waits_for_the_step_and_leaves_the_llm_usable(llm, number, hand
 
 def test_a_signal_handler_may_close_the_llm(folder):
     llm = LLM(folder, context_length=64, threads=1)
-    closing_handler = signalled_in_a_step(llm._pipeline.client.engine, signal.SIGUSR1, lambda *_: llm.close())
+    closing_handler = signalled_in_a_step(llm._front_end.client.engine, signal.SIGUSR1, lambda *_: llm.close())
     with closing_handler, pytest.raises(LongstrideError, match="a signal handler ended this call"):
         llm.generate("the", SEEDED)
 
@@ -229,7 +229,7 @@ class Interrupter:
 
 def test_after_an_exception_at_any_line_a_retry_equals_a_cold_run(llm):
     params = replace(SEEDED, n=2, max_tokens=3, min_tokens=2, stop="never", bad_words=["fox"])
-    engine, handler = llm._pipeline.client.engine, signal.getsignal(signal.SIGINT)
+    engine, handler = llm._front_end.client.engine, signal.getsignal(signal.SIGINT)
 
     def call():
         return llm.generate([7] * 70, params)
@@ -247,7 +247,7 @@ def test_after_an_exception_at_any_line_a_retry_equals_a_cold_run(llm):
 
 
 def test_logits_that_are_not_finite_raise_an_error_that_does_not_blame_the_request(llm, monkeypatch):
-    expected, steerer = llm.generate("the", SEEDED), llm._pipeline.client.engine.runner.bias_and_bitmask
+    expected, steerer = llm.generate("the", SEEDED), llm._front_end.client.engine.runner.bias_and_bitmask
     stage = steerer.stage
 
     def poisoned(*arguments):
@@ -289,12 +289,12 @@ def test_an_llm_that_is_dropped_is_freed_and_saves_its_costs(folder, tmp_path, m
     monkeypatch.setenv("LONGSTRIDE_CACHE", str(tmp_path))
     llm = LLM(folder, context_length=64, threads=1)
     llm.generate("the", SEEDED)
-    engine = weakref.ref(llm._pipeline.client.engine)
+    engine = weakref.ref(llm._front_end.client.engine)
     assert not list(tmp_path.iterdir())
     del llm
     gc.collect()
     assert engine() is None
-    assert LLM(folder, context_length=64, threads=1)._pipeline.client.engine.speculator.policy.costs.known
+    assert LLM(folder, context_length=64, threads=1)._front_end.client.engine.speculator.policy.costs.known
 
 
 def test_costs_that_were_learnt_with_other_tiers_are_not_taken(folder, tmp_path, monkeypatch):
@@ -303,11 +303,11 @@ def test_costs_that_were_learnt_with_other_tiers_are_not_taken(folder, tmp_path,
         llm.generate("the", SEEDED)
     for sizes in ([1], [1, 8]):
         with closing(LLM(folder, context_length=64, threads=1, cudagraph_capture_sizes=sizes)) as llm:
-            assert llm._pipeline.client.engine.speculator.policy.costs.known == (sizes == [1])
+            assert llm._front_end.client.engine.speculator.policy.costs.known == (sizes == [1])
 
 
 def test_an_llm_that_is_open_at_exit_saves_its_costs(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("LONGSTRIDE_CACHE", str(tmp_path))
     code = f"from longstride import *; llm = LLM({str(folder)!r}, context_length=64, threads=1); "
     subprocess.run([sys.executable, "-c", code + f"llm.generate('the', {SEEDED!r})"], check=True)
-    assert LLM(folder, context_length=64, threads=1)._pipeline.client.engine.speculator.policy.costs.known
+    assert LLM(folder, context_length=64, threads=1)._front_end.client.engine.speculator.policy.costs.known

@@ -1,4 +1,4 @@
-"""The Python API."""
+"""The Python API: offline inference with an engine in this process."""
 
 import logging
 import os
@@ -14,7 +14,8 @@ from longstride.config.sampling_params import SamplingParams
 from longstride.engine.protocol import TokenLogprobs
 from longstride.errors import LongstrideError, RequestError
 from longstride.frontend.chat.request import Chat
-from longstride.frontend.front_end import FrontEnd, Prompt
+from longstride.frontend.front_end import FrontEnd
+from longstride.frontend.input_processor import Prompt
 from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.frontend.parsers.parts import ToolCall, tool_calls
 from longstride.frontend.tools import read_tools
@@ -27,6 +28,8 @@ Conversation = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Output:
+    """One completion of a prompt."""
+
     text: str
     token_ids: list[int]
     finish_reason: str  # "stop", "length", "tool_calls" or "error"
@@ -38,10 +41,12 @@ class Output:
 
 @dataclass(frozen=True)
 class Result:
+    """A prompt and its `n` completions."""
+
     prompt_token_ids: list[int]
     prompt_logprobs: list[TokenLogprobs] | None  # for each prompt token after the first
     outputs: list[Output]
-    cached_tokens: int = field(compare=False)  # of the prompt; it changes nothing in the answer
+    cached_tokens: int = field(compare=False)  # of the prompt; they change nothing in the outputs
 
 
 class LLM:
@@ -50,19 +55,21 @@ class LLM:
     def __init__(
         self, model: str | os.PathLike[str], *, chat_template: str | Path | None = None, **engine_flags: Any
     ) -> None:
+        model = os.fspath(model)
         options = EngineOptions.from_keywords(engine_flags)
-        run_if_tp_worker(os.fspath(model), options)  # under torchrun, a script goes on only on rank 0
-        self._pipeline = FrontEnd(os.fspath(model), options, chat_template)
+        run_if_tp_worker(model, options)  # under torchrun, a script goes on only on rank 0
+
+        self._front_end = FrontEnd(model, options, chat_template)
         self._lock = threading.RLock()  # a signal handler may call close() on the thread that is generating
-        self._closed = False
+        self._is_closed = False
 
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[Result]:
-        """Continues a text, a list of token ids, or several of either as one batch. Gives a result a prompt."""
-        return self._run(_batch(prompts), sampling_params)
+        """Completes a text, a list of token ids, or several of either as one batch. Each prompt gets a result."""
+        return self._run(_as_prompts(prompts), sampling_params)
 
     def chat(
         self,
@@ -73,74 +80,107 @@ class LLM:
         tool_choice: str | Mapping[str, Any] = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Result]:
-        """Answers a conversation, or several as one batch. Gives a result a conversation."""
-        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        conversations: Sequence[Any] = messages if several else [messages]
-        offered = read_tools(tools or (), tool_choice)
-        chats = [Chat(conversation, chat_template_kwargs, offered) for conversation in conversations]
+        """Writes the next message of a conversation, or of several as one batch. Each conversation gets a result."""
+        offered_tools = read_tools(tools or (), tool_choice)
+        chats = [Chat(each, chat_template_kwargs, offered_tools) for each in _as_conversations(messages)]
         return self._run(chats, sampling_params)
 
     def close(self) -> None:
-        """Gives back the weights and caches now, without waiting for garbage collection."""
+        """Frees the weights and caches now, without waiting for garbage collection."""
         with self._lock:
-            if not self._closed:
-                self._closed = True
-                self._pipeline.abort_all()
-                self._pipeline.client.close()
+            if self._is_closed:
+                return
+            self._is_closed = True
+            self._front_end.outputs.abort_all()
+            self._front_end.client.close()
 
-    def _run(self, batch: Sequence[Prompt | Chat], sampling_params: object) -> list[Result]:
-        pairs = zip(batch, _one_each(sampling_params, len(batch)), strict=True)
-        pieces: dict[OutputState, OutputDelta] = {}
+    def _run(self, prompts: Sequence[Prompt | Chat], sampling_params: object) -> list[Result]:
+        all_params = _params_for_each_prompt(sampling_params, len(prompts))
+        choices_by_prompt: list[list[OutputState]] = []
+        states: list[OutputState] = []
+        deltas: list[OutputDelta] = []
+
         with self._lock:
-            if self._closed:
+            if self._is_closed:
                 raise LongstrideError("this LLM is closed; make a new one")
-            groups = [self._pipeline.choices(prompt, params) for prompt, params in pairs]
-            answers = [answer for group in groups for answer in group]
-            self._pipeline.run(answers, lambda piece: pieces.setdefault(piece.state, piece))
-        if len(pieces) < len(answers):
+            for prompt, params in zip(prompts, all_params, strict=True):
+                choices = self._front_end.inputs.prepare(prompt, params)
+                choices_by_prompt.append(choices)
+                states += choices
+            self._front_end.run(states, deltas.append)
+
+        if len(deltas) < len(states):
             raise LongstrideError("a signal handler ended this call by using or closing its LLM")
-        return [_result([pieces[answer] for answer in group]) for group in groups]
+        delta_by_state = {delta.state: delta for delta in deltas}
+        return [_make_result(choices, delta_by_state) for choices in choices_by_prompt]
 
 
-def _batch(prompts: object) -> list[Prompt]:
-    whole = _text_or_list(prompts)
-    if isinstance(whole, str) or (whole and isinstance(whole[0], Integral)):
-        return [whole]
-    return [_text_or_list(prompt) for prompt in whole]
+def _as_prompts(prompts: object) -> list[Prompt]:
+    """Returns a batch, whether one prompt or several were given."""
+    items = _as_text_or_list(prompts)
+    if isinstance(items, str):
+        return [items]
+    if items and isinstance(items[0], Integral):
+        return [items]
+    return [_as_text_or_list(prompt) for prompt in items]
 
 
-def _text_or_list(value: Any) -> str | list[Any]:
-    value = value.tolist() if hasattr(value, "tolist") else value  # arrays and tensors
+def _as_text_or_list(value: Any) -> str | list[Any]:
+    if hasattr(value, "tolist"):  # an array or a tensor
+        value = value.tolist()
     if isinstance(value, str):
         return value
-    if not isinstance(value, Iterable) or isinstance(value, Mapping | bytes):
+    if isinstance(value, Mapping | bytes) or not isinstance(value, Iterable):
         raise RequestError(f"a prompt must be a string or a list of token ids, not {type(value).__name__}")
     return list(value)
 
 
-def _one_each(params: object, count: int) -> Sequence[SamplingParams]:
-    if isinstance(params, SamplingParams | None):
-        return [params or SamplingParams()] * count
-    if not isinstance(params, Sequence) or [isinstance(each, SamplingParams) for each in params] != [True] * count:
-        raise RequestError(f"sampling_params must be one SamplingParams, or a list of {count}: one for each prompt")
-    return params
+def _as_conversations(messages: Any) -> Sequence[Any]:
+    """Returns a batch, whether one conversation or several were given."""
+    has_items = isinstance(messages, list | tuple) and len(messages) > 0
+    if has_items and isinstance(messages[0], list | tuple):
+        return list(messages)
+    return [messages]
 
 
-def _result(choices: list[OutputDelta]) -> Result:
-    answer = choices[0].state
+def _params_for_each_prompt(params: object, num_prompts: int) -> Sequence[SamplingParams]:
+    if params is None:
+        params = SamplingParams()
+    if isinstance(params, SamplingParams):
+        return [params] * num_prompts
+
+    if isinstance(params, Sequence) and len(params) == num_prompts:
+        are_all_params = all(isinstance(each, SamplingParams) for each in params)
+        if are_all_params:
+            return params
+    raise RequestError(f"sampling_params must be one SamplingParams, or a list of {num_prompts}: one for each prompt")
+
+
+def _make_result(choices: list[OutputState], delta_by_state: Mapping[OutputState, OutputDelta]) -> Result:
+    first = choices[0]
+    wants_prompt_logprobs = first.params.prompt_logprobs is not None
     return Result(
-        prompt_token_ids=answer.prompt_ids,
-        prompt_logprobs=None if answer.params.prompt_logprobs is None else answer.prompt_logprobs,
-        outputs=[_output(piece) for piece in choices],
-        cached_tokens=answer.cached_tokens,
+        prompt_token_ids=first.prompt_token_ids,
+        prompt_logprobs=first.prompt_logprobs if wants_prompt_logprobs else None,
+        outputs=[_make_output(delta_by_state[state]) for state in choices],
+        cached_tokens=first.num_cached_tokens,
     )
 
 
-def _output(piece: OutputDelta) -> Output:
-    assert piece.finish_reason is not None
+def _make_output(delta: OutputDelta) -> Output:
+    """The one delta of an output that is not streamed holds all of it."""
+    assert delta.finish_reason is not None
     error = None
-    if piece.finish_reason == "error":
-        error = str(piece.state.failure)
-        log.warning("An answer was ended early: %s", error)
-    logprobs, calls = piece.logprobs or None, tool_calls(piece.parts)
-    return Output(piece.text, piece.token_ids, piece.finish_reason, logprobs, piece.reasoning, calls, error)
+    if delta.finish_reason == "error":
+        error = str(delta.state.error)
+        log.warning("An output was ended early: %s", error)
+
+    return Output(
+        text=delta.text,
+        token_ids=delta.token_ids,
+        finish_reason=delta.finish_reason,
+        logprobs=delta.logprobs or None,
+        reasoning=delta.reasoning,
+        tool_calls=tool_calls(delta.parts),
+        error=error,
+    )

@@ -146,10 +146,12 @@ def test_the_real_server_gives_plain_answers_and_the_accept_length_of_the_run(tm
     results = llm.generate("the fox", params) + llm.chat([{"role": "user", "content": "a dog"}], params)
     fixed = {"speculative_num_draft_tokens": 4, "speculative_verify": "fixed"}
     with server_thread(tmp_path, context_length=128, **fixed) as served:
-        steer(served.pipeline.client.engine, [each.prompt_token_ids + each.outputs[0].token_ids for each in results], 1)
+        steer(
+            served.front_end.client.engine, [each.prompt_token_ids + each.outputs[0].token_ids for each in results], 1
+        )
         records = ["the fox", {"question": "a dog"}, "only the warm-up, whose drafts are wrong"]
         status, report = bench(served.url, "--num-prompts 2 --max-tokens 13 --ignore-eos", records)
-        speculator = served.pipeline.client.engine.speculator
+        speculator = served.front_end.client.engine.speculator
         assert (status, report["accept_length"]) == (0, 4) and speculator.tokens / speculator.rounds < 3
     assert [(answer["text"], answer["input_tokens"], answer["output_tokens"]) for answer in report["answers"]] == [
         (each.outputs[0].text, len(each.prompt_token_ids), 13) for each in results

@@ -30,7 +30,7 @@ def served(monkeypatch):
     """What `serve` would load and serve. It opens no port."""
     seen = SimpleNamespace()
 
-    def load(model, options, chat_template):
+    def load(model, options, chat_template, engine_process):
         seen.model = model
         seen.options = options
         return nullcontext()

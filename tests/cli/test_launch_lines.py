@@ -53,12 +53,12 @@ def start(models, monkeypatch):
         seen = {}
 
         def serve(pipeline, listener, settings):
-            prompt = pipeline.chat_prompt([{"role": "user", "content": "the fox"}])
-            answer = pipeline.prepare(prompt, SamplingParams(max_tokens=4, ignore_eos=True))
+            prompt = pipeline.inputs.encode_chat([{"role": "user", "content": "the fox"}])
+            answer = pipeline.inputs.prepare_one(prompt, SamplingParams(max_tokens=4, ignore_eos=True))
             pipeline.run([answer], lambda piece: None)
             engine = pipeline.client.engine
             seen.update(names=list(settings.model_names), keys=list(settings.api_keys))
-            seen.update(context=engine.info.max_model_len, tokens=answer.token_count)
+            seen.update(context=engine.info.max_model_len, tokens=answer.num_output_tokens)
             seen.update(
                 drafter=engine.speculator.drafter, formats=engine.model.build.loader.formats, options=engine.options
             )

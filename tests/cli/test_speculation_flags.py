@@ -67,11 +67,11 @@ def serve(monkeypatch):
     ],
 )
 def test_each_spelling_as_a_flag_and_as_a_keyword(serve, keywords, expected):
-    assert serve(flags(keywords)) == chosen(LLM(".", **SMALL | keywords)._pipeline.client.engine) == expected
+    assert serve(flags(keywords)) == chosen(LLM(".", **SMALL | keywords)._front_end.client.engine) == expected
 
 
 def test_vllms_short_flag_and_its_config_as_a_dict(serve):
-    expected = chosen(LLM(".", speculative_config=CONFIG, **SMALL)._pipeline.client.engine)
+    expected = chosen(LLM(".", speculative_config=CONFIG, **SMALL)._front_end.client.engine)
     assert expected == ("DSPARK", 2, False)
     for joint in " =":
         assert serve(flags({}) + shlex.split(f"-sc{joint}'{json.dumps(CONFIG)}'")) == expected

@@ -33,8 +33,8 @@ def llm(folder):
 
 @pytest.fixture
 def says(llm):
-    yield Director(llm._pipeline).says
-    del llm._pipeline.client.add
+    yield Director(llm._front_end).says
+    del llm._front_end.client.add
 
 
 @pytest.fixture(scope="module")
@@ -164,8 +164,10 @@ def test_in_a_chat_stop_strings_apply_to_the_content(llm, says, said, stop, reas
     assert (output.reasoning, output.text, output.finish_reason) == (reasoning, text, finish_reason)
     assert [json.loads(call.arguments) for call in output.tool_calls] == [{"x": "3.\n4"}] * calls
 
-    pipeline, pieces = llm._pipeline, []
-    answer = pipeline.prepare(Chat(MESSAGES, tools=read_tools(TOOLS, "auto")), SamplingParams(stop=stop), streamed=True)
+    pipeline, pieces = llm._front_end, []
+    answer = pipeline.inputs.prepare_one(
+        Chat(MESSAGES, tools=read_tools(TOOLS, "auto")), SamplingParams(stop=stop), stream=True
+    )
     pipeline.run([answer], pieces.append)
     assert "".join(piece.text for piece in pieces) == text
 
@@ -206,11 +208,11 @@ def test_truncate_prompt_tokens_keeps_the_end(llm, encode):
 
 def test_each_tenant_and_each_salt_has_its_own_prefixes(llm):
     def cached_tokens(tenant, cache_salt):
-        answer = llm._pipeline.prepare([7] * 100, replace(ONE_TOKEN, cache_salt=cache_salt), tenant=tenant)
-        llm._pipeline.run([answer], lambda piece: None)
-        return answer.cached_tokens
+        answer = llm._front_end.inputs.prepare_one([7] * 100, replace(ONE_TOKEN, cache_salt=cache_salt), tenant=tenant)
+        llm._front_end.run([answer], lambda piece: None)
+        return answer.num_cached_tokens
 
-    digest = llm._pipeline.prepare([7], ONE_TOKEN, tenant="a").params.cache_salt
+    digest = llm._front_end.inputs.prepare_one([7], ONE_TOKEN, tenant="a").params.cache_salt
     for owner in [("", None), ("a", None), ("b", None), ("", "a"), ("a", "b"), ("ab", None), ("b", "b"), ("", digest)]:
         assert cached_tokens(*owner) == 0 < cached_tokens(*owner)
 

@@ -27,5 +27,5 @@ def agent_folder(tmp_path_factory):
 def agent(agent_folder):
     """A server whose model says what `agent.director` tells it to."""
     with server_thread(agent_folder, context_length=2048, speculative_algorithm="NONE") as running:
-        running.director = Director(running.pipeline)
+        running.director = Director(running.front_end)
         yield running

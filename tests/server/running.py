@@ -1,4 +1,4 @@
-"""Servers on loopback for tests, in this process or in one of their own."""
+"""Servers on loopback for tests, on a thread of this process or in a process of their own."""
 
 import http.client
 import json
@@ -9,21 +9,34 @@ import sys
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import httpx
 import openai
 import uvloop
 
 from longstride.config.options import EngineOptions
+from longstride.engine_process.client import EngineProcessClient
+from longstride.engine_process.process import EngineProcess
 from longstride.frontend.front_end import FrontEnd
 from longstride.server.lifecycle import Server
-from longstride.server.listener import listen, url
+from longstride.server.listener import listen, url_of
 from longstride.server.settings import ServerSettings
 
 PATIENCE = 120  # seconds, so that a hang becomes a failure
-LONGSTRIDE = [sys.executable, "-c", "import sys; from longstride.cli import main; sys.exit(main())"]
+
+_RUN_CLI = "import sys; from longstride.cli import main; sys.exit(main())"
+LONGSTRIDE = [sys.executable, "-c", _RUN_CLI]
+
+# With this setup, `serve` gives the engine a process of its own, as it does on a GPU.
+AS_ON_A_GPU = "from longstride.platform import gpu_probe; gpu_probe.expects_gpu = lambda device: True"
+
+
+def longstride_after(setup):
+    """Returns the `longstride` command, in a process that first runs some Python."""
+    return [sys.executable, "-c", f"{setup}\n{_RUN_CLI}"]
 
 
 def client_for(address):
@@ -38,23 +51,26 @@ def wait_until(condition):
 
 
 class Brake:
-    """Lets the engine take a set number of steps, until the patch is undone."""
+    """Lets an engine in this process take only the `allowed` number of steps, until the patch is undone."""
 
     def __init__(self, engine, patch):
         self.steps = 0
         self.allowed = 0
-        self.error = None
-        step = engine.step
+        self.error = None  # if it is set, the next allowed step raises it
+        real_step = engine.step
 
-        def braked():
-            wait_until(lambda: self.steps < self.allowed or engine.step is not braked)
+        def may_step():
+            return self.steps < self.allowed or engine.step is not braked_step
+
+        def braked_step():
+            wait_until(may_step)
             if self.error:
                 raise self.error
-            updates = step()
+            outputs = real_step()
             self.steps += 1
-            return updates
+            return outputs
 
-        patch.setattr(engine, "step", braked)
+        patch.setattr(engine, "step", braked_step)
 
     def release(self):
         self.allowed = float("inf")
@@ -62,59 +78,108 @@ class Brake:
 
 @dataclass
 class Running:
+    """A server on a thread of this process, with clients for it."""
+
     url: str
     client: openai.OpenAI
-    pipeline: FrontEnd
-    server: Server
-    outcome: Future
     http: httpx.Client
+    front_end: FrontEnd
+    server: Server
+    outcome: Future  # of `serve_until_stopped`
+
+    @property
+    def engine(self):
+        """The engine itself, if it is in this process."""
+        return self.front_end.client.engine
+
+    @property
+    def output_queues(self):
+        """The queue of each output that has been submitted, and whose response has not ended."""
+        return self.server.engine._queues
+
+    @property
+    def bursts(self):
+        return self.server.engine._driver._bursts
 
     def connect(self):
         return http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE)
 
     def start(self, route, body, connection=None, key=""):
-        """Sends a request, and gives its connection once its answers are on their way to the engine."""
-        before, connection = set(self.server.engine._mailboxes), connection or self.connect()
+        """Sends a request, and returns its connection once its outputs are on their way to the engine."""
+        earlier_outputs = set(self.output_queues)
+        connection = connection or self.connect()
         connection.request("POST", route, json.dumps(body), {"content-type": "application/json", "x-api-key": key})
-        wait_until(lambda: set(self.server.engine._mailboxes) - before)
+        wait_until(lambda: set(self.output_queues) - earlier_outputs)
         return connection
 
-    def wait_for_places(self, taken):
-        wait_until(lambda: self.server.engine.places_taken == taken)
+    def wait_for_places(self, num_admitted):
+        """Waits until the server holds exactly this many outputs."""
+        wait_until(lambda: self.server.engine.admission.num_admitted == num_admitted)
+
+
+@contextmanager
+def open_front_end(folder, *, own_process=False, **options):
+    """Loads a model on one CPU thread, with its engine in this process or in its own."""
+    with ExitStack() as stack:
+        connect_engine = None
+        if own_process:
+            process = stack.enter_context(closing(EngineProcess()))
+            connect_engine = partial(EngineProcessClient, process)
+
+        front_end = FrontEnd(str(folder), EngineOptions(threads=1, **options), connect_engine=connect_engine)
+        with closing(front_end.client):
+            yield front_end
 
 
 @contextmanager
 def server_thread(folder, api_keys=(), model_names=("tiny/model",), settings=None, **options):
+    """Yields a `Running`. The options are those of `open_front_end`."""
     settings = ServerSettings(model_names=tuple(model_names), api_keys=tuple(api_keys), **(settings or {}))
-    pipeline, made = FrontEnd(str(folder), EngineOptions(threads=1, **options)), Future()
+    with open_front_end(folder, **options) as front_end, serving(front_end, settings) as running:
+        yield running
 
-    async def main():
-        made.set_result(Server(pipeline, listener, settings))
-        await made.result().serve_until_stopped()
 
-    with closing(pipeline.client.engine), listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
-        address, outcome = url(listener), pool.submit(uvloop.run, main())
-        server = made.result(PATIENCE)
+@contextmanager
+def serving(front_end, settings):
+    """Serves a front end that is already open, and yields a `Running`."""
+    started = Future()
+
+    async def serve(listener):
+        server = Server(front_end, listener, settings)
+        started.set_result(server)
+        await server.serve_until_stopped()
+
+    with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
+        url = url_of(listener)
+        outcome = pool.submit(uvloop.run, serve(listener))
+        server = started.result(PATIENCE)
         try:
-            with client_for(address) as client, httpx.Client(base_url=address, timeout=PATIENCE) as plain:
-                yield Running(address, client, pipeline, server, outcome, plain)
+            with client_for(url) as client, httpx.Client(base_url=url, timeout=PATIENCE) as plain_client:
+                yield Running(url, client, plain_client, front_end, server, outcome)
         finally:
             server.handle_exit(signal.SIGINT, None)
 
 
 @contextmanager
-def server_process(command, **popen):
-    """Gives the process, its address, and its log until then."""
-    with subprocess.Popen([*command, "--port", "0"], stderr=subprocess.PIPE, text=True, **popen) as process:
+def server_process(command, **popen_options):
+    """Runs a `serve` command on a free port. Yields the process, its address, and its log until then."""
+    command = [*command, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **popen_options) as process:
         watchdog = threading.Timer(PATIENCE, process.kill)
         watchdog.start()
         try:
-            log = ""
-            while not (address := re.search(r"Serving .* at (http://\S+)", log)):
-                line = process.stderr.readline()
-                assert line, log
-                log += line
-            yield process, address[1], log
+            address, log = _read_until_serving(process.stderr)
+            yield process, address, log
         finally:
             watchdog.cancel()
             process.kill()
+
+
+def _read_until_serving(stream):
+    log = ""
+    for line in iter(stream.readline, ""):
+        log += line
+        announcement = re.search(r"Serving .* at (http://\S+)", line)
+        if announcement:
+            return announcement[1], log
+    raise AssertionError(f"the server ended before it was ready:\n{log}")

@@ -31,7 +31,7 @@ def post(served, key, route, body=None):
 def app_with(served, on_loopback=True, **settings):
     """Gives a function that makes requests to another app on the same engine, with no socket."""
     settings = ServerSettings(model_names=("tiny",), **settings)
-    app = App(served.pipeline, served.server.engine, served.server._pulse, settings, on_loopback=on_loopback)
+    app = App(served.front_end, served.server.engine, served.server._pulse, settings, on_loopback=on_loopback)
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
     return lambda *args, **kwargs: asyncio.run(client.request(*args, **kwargs))
 
@@ -55,7 +55,7 @@ def test_each_key_and_each_salt_has_its_own_prefixes_and_a_flush_is_the_callers(
 
 @pytest.mark.parametrize("body", [{"rid": "same"}, {"abort_all": True}])
 def test_a_key_aborts_only_its_own_requests(shared, monkeypatch, body):
-    brake = Brake(shared.pipeline.client.engine, monkeypatch)
+    brake = Brake(shared.front_end.client.engine, monkeypatch)
     request = {"input_ids": [5], "rid": "same", "sampling_params": {"max_new_tokens": 2}}
     with (
         closing(shared.start("/generate", request, key="red")) as red,

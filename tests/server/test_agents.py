@@ -189,7 +189,7 @@ def test_a_long_prompt_is_refused_in_the_words_that_make_agents_compact(agent):
 
 def test_the_vocabulary_is_compiled_before_any_request(agent_folder):
     with server_thread(agent_folder, context_length=64, speculative_algorithm="NONE") as fresh:
-        assert fresh.pipeline.matcher_factory.backend._vocabulary is not None
+        assert fresh.front_end.constraint_builder.matchers.backend._vocabulary is not None
 
 
 def test_a_grammar_that_fails_midway_ends_only_its_own_request(agent, monkeypatch):
@@ -238,18 +238,18 @@ def test_a_final_message_is_continued(agent):
 def plain_and_drafting(plain, folder):
     """Asks a plain server, and one whose drafts are the script, in blocks of 16. The replies must be equal."""
     fixed = {"speculative_num_draft_tokens": WIDTH, "speculative_verify": "fixed"}
-    with server_thread(folder, context_length=plain.pipeline.info.max_model_len, **fixed) as drafting:
-        drafting.director, truths = Director(drafting.pipeline), []
-        steer(drafting.pipeline.client.engine, truths, 1)
+    with server_thread(folder, context_length=plain.front_end.info.max_model_len, **fixed) as drafting:
+        drafting.director, truths = Director(drafting.front_end), []
+        steer(drafting.front_end.client.engine, truths, 1)
 
         def ask_both(script, **fields):
             """Also gives the steps after the first that the drafting server took."""
             fields |= {"logprobs": True, "also_streamed": False}
             expected = ask(plain, script, **fields)
             truths[:] = [plain.director.prompt_ids + plain.director.tokens + [7] * WIDTH]
-            before = drafting.pipeline.client.engine.speculator.rounds
+            before = drafting.front_end.client.engine.speculator.rounds
             assert ask(drafting, script, **fields) == expected
-            return expected, drafting.pipeline.client.engine.speculator.rounds - before
+            return expected, drafting.front_end.client.engine.speculator.rounds - before
 
         yield ask_both
 
@@ -284,5 +284,5 @@ def test_a_strict_call_is_held_to_its_schema_inside_a_block(both):
 
 def test_a_budget_closes_thinking_inside_a_block(both, agent):
     reply, rounds = both("7" * 40, thinking_token_budget=10, max_tokens=20, ignore_eos=True)
-    assert agent.pipeline.tokenizer.token_bytes(reply["tokens"][10]) == b"</think>"
+    assert agent.front_end.tokenizer.token_bytes(reply["tokens"][10]) == b"</think>"
     assert (reply["reasoning"], reply["usage"], rounds) == ("7" * 10, (10, 20), 10) and reply["text"]

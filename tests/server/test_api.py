@@ -89,7 +89,7 @@ def test_chat_matches_the_library_whole_and_streamed(served, llm, stopped):
     for entry, expected in zip(choice.logprobs.content, output.logprobs, strict=True):
         assert (entry.logprob, bytes(entry.bytes)) == (
             expected.logprob,
-            served.pipeline.tokenizer.token_bytes(expected.token),
+            served.front_end.tokenizer.token_bytes(expected.token),
         )
         assert [top.logprob for top in entry.top_logprobs] == [logprob for _, logprob in expected.top]
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from longstride.frontend import front_end as pipeline
+from longstride.frontend import output_processor
 from longstride.server.common import reply
 from tests.frontend.agents import Director
 from tests.server.browser import CHROMIUM, Tab, browser_process
@@ -28,7 +28,7 @@ def browser(tmp_path_factory):
 
 @pytest.fixture
 def tab(browser, agent, monkeypatch):
-    monkeypatch.setattr(agent.server.engine, "_crowded", False)  # a braked engine would keep its burst
+    monkeypatch.setattr(agent.bursts, "is_enabled", False)  # a braked engine would keep its burst
     tab = Tab(browser)
     tab.call("Storage.clearDataForOrigin", origin=agent.url, storageTypes="local_storage")
     yield tab
@@ -100,7 +100,7 @@ def test_a_chat_has_folded_reasoning_and_shows_markup_as_text(page, agent):
 
 def test_an_answer_streams_and_stops_and_a_new_chat_ends_it(page, agent, monkeypatch):
     agent.director.says("</think>" + "7" * 999)
-    brake = Brake(agent.pipeline.client.engine, monkeypatch)
+    brake = Brake(agent.front_end.client.engine, monkeypatch)
     for leave, turns in [(lambda: page.press("Escape"), 2), (lambda: page.click("#send"), 4)]:
         page.type("count")
         page.press("Enter")
@@ -167,7 +167,7 @@ def test_errors_are_plain_and_give_the_message_back(page, agent):
 
 def test_an_answer_that_fails_midway_keeps_its_text(page, agent, monkeypatch):
     agent.director.says("</think>" + "7" * 999)
-    Brake(agent.pipeline.client.engine, monkeypatch).allowed = 20
+    Brake(agent.front_end.client.engine, monkeypatch).allowed = 20
     page.type("count")
     page.press("Enter")
     page.wait("$('.text')?.textContent")
@@ -189,7 +189,7 @@ def test_again_removes_nothing_until_its_replacement_arrives(page, agent, monkey
 
     page.call("Network.setBlockedURLs", urls=[])
     agent.director.says("</think>" + "7" * 999)
-    brake = Brake(agent.pipeline.client.engine, monkeypatch)
+    brake = Brake(agent.front_end.client.engine, monkeypatch)
     page.click(".answer:last-child .again", counts=(1, 2))
     agent.wait_for_places(1)
     assert page.text(".question, .text") == finished
@@ -209,7 +209,7 @@ def test_a_reload_keeps_the_conversation_the_draft_and_an_unfinished_turn(page, 
     assert page.text("article") == shown and page.run("$('#message').value") == "two"
 
     agent.director.says("</think>" + "7" * 999)
-    brake = Brake(agent.pipeline.client.engine, monkeypatch)
+    brake = Brake(agent.front_end.client.engine, monkeypatch)
     page.press("Enter")
     agent.wait_for_places(1)
     reload(page)
@@ -282,7 +282,7 @@ def test_a_setting_out_of_range_is_refused_and_esc_discards_it(page, agent, name
 def test_a_double_click_sends_once_and_stops_once(page, agent, monkeypatch):
     agent.director.says("</think>a")
     monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.005)
-    brake = Brake(agent.pipeline.client.engine, monkeypatch)
+    brake = Brake(agent.front_end.client.engine, monkeypatch)
     page.type("one")
     page.press("Enter")
     agent.wait_for_places(1)
@@ -307,7 +307,7 @@ def test_the_view_follows_an_answer_until_the_reader_scrolls_away(page, agent, m
         page.wait(f"$('.text').textContent.length > {length} + 10")
 
     agent.director.says("</think>" + "7\n" * 300)
-    brake = Brake(agent.pipeline.client.engine, monkeypatch)
+    brake = Brake(agent.front_end.client.engine, monkeypatch)
     page.type("count\n" * 40)
     page.press("Enter")
     for _ in range(2):
@@ -326,7 +326,7 @@ def test_the_view_follows_an_answer_until_the_reader_scrolls_away(page, agent, m
 
 def test_a_page_of_another_origin_cannot_flush_the_cache(tab, agent, one_slot, monkeypatch):
     flushes = []
-    monkeypatch.setattr(agent.pipeline.client.engine, "flush_cache", lambda: flushes.append(1))
+    monkeypatch.setattr(agent.front_end.client.engine, "flush_cache", lambda: flushes.append(1))
     for origin, expected in ((one_slot.url, []), (agent.url, [1])):
         tab.call("Page.navigate", url=f"{origin}/version")
         tab.wait(f"location.origin === '{origin}'")
@@ -361,11 +361,11 @@ def test_a_key_is_asked_for_and_the_figures_are_the_servers(tab, agent_folder, m
         assert KEY not in tab.run("JSON.stringify(localStorage)")
 
         # One token, and then three steps of four, each of which takes half a second by the pipeline's clock.
-        director, engine = Director(keyed.pipeline), keyed.pipeline.client.engine
+        director, engine = Director(keyed.front_end), keyed.front_end.client.engine
         director.says("</think>" + "7" * 11)
-        prompt = keyed.pipeline.chat_prompt([{"role": "user", "content": "count"}])
+        prompt = keyed.front_end.inputs.encode_chat([{"role": "user", "content": "count"}])
         steer(engine, [prompt + director.tokens], 1)
-        monkeypatch.setattr(pipeline, "time", SimpleNamespace(monotonic=lambda: engine.speculator.rounds / 2))
+        monkeypatch.setattr(output_processor, "time", SimpleNamespace(monotonic=lambda: engine.speculator.rounds / 2))
         say(tab, "count")
         assert tab.text(".figures") == ["13 tokens · 8.0 tokens/s · accept length 4.00"]
         assert keyed.http.get("/v1/models").status_code == 401

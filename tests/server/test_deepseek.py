@@ -24,7 +24,7 @@ def deepseek(request, tmp_path_factory):
     write_deepseek(folder, request.param, vocab_size=VOCAB_SIZE, max_position_embeddings=CONTEXT, **LEAN)
     write_tokenizer(folder, "special")
     with server_thread(folder, context_length=CONTEXT, speculative_algorithm="NONE") as running:
-        running.director, running.folder, running.version = Director(running.pipeline), folder, request.param
+        running.director, running.folder, running.version = Director(running.front_end), folder, request.param
         running.calls = partial(dsml_calls, spaced=request.param == "v41")
         yield running
 
@@ -46,7 +46,7 @@ def test_a_limit_while_thinking_leaves_no_answer_and_thinking_off_no_reasoning(d
 def test_a_requests_word_on_thinking_wins_over_the_servers_in_either_spelling(deepseek):
     options = {"default_chat_template_kwargs": {"thinking": False}, "speculative_algorithm": "NONE"}
     with server_thread(deepseek.folder, context_length=1024, **options) as quiet:
-        quiet.director = Director(quiet.pipeline)
+        quiet.director = Director(quiet.front_end)
         assert ask(quiet, "1")["text"] == ask(quiet, "1", enable_thinking=True)["reasoning"] == "1"
 
 

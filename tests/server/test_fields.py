@@ -228,7 +228,7 @@ def test_running_usage_reads_only_the_choice_that_grew(agent):
         reads = 0
 
         def __init__(self):
-            self.prompt_ids, self.cached_tokens = [1, 2], 1
+            self.prompt_token_ids, self.num_cached_tokens = [1, 2], 1
 
         def __getattribute__(self, name):
             Watched.reads += 1
@@ -236,8 +236,8 @@ def test_running_usage_reads_only_the_choice_that_grew(agent):
 
     body = CompletionBody.model_validate({"prompt": ["a"] * 2048, "stream_options": {"continuous_usage_stats": True}})
     answers = [Watched() for _ in body.prompts]
-    wording = CompletionWording(body, answers, agent.pipeline, "any")
-    chunks = [wording.chunk(OutputDelta(answer, token_count=count)) for count in (1, 3) for answer in answers]
+    wording = CompletionWording(body, answers, agent.front_end, "any")
+    chunks = [wording.chunk(OutputDelta(answer, num_output_tokens=count)) for count in (1, 3) for answer in answers]
     usage = json.loads(chunks[-1][6:])["usage"]
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (2 * 2048, 3 * 2048)
     assert usage["prompt_tokens_details"]["cached_tokens"] == 2048 and Watched.reads < 10 * len(chunks)
@@ -245,8 +245,8 @@ def test_running_usage_reads_only_the_choice_that_grew(agent):
 
 def test_a_chats_keep_alive_is_an_empty_chunk_of_an_unfinished_choice(agent):
     body = ChatBody.model_validate({"messages": [USER], "n": 2, "stream": True})
-    answers = agent.pipeline.choices(body.chat(), body.sampling_params())
-    wording = ChatWording(body, answers, agent.pipeline, "any")
+    answers = agent.front_end.inputs.prepare(body.chat(), body.sampling_params())
+    wording = ChatWording(body, answers, agent.front_end, "any")
     wording.chunk(OutputDelta(answers[0], finish_reason="stop"))
     (choice,) = ChatCompletionChunk.model_validate_json(wording.keep_alive()[6:]).choices
     assert (choice.index, choice.delta.content, choice.finish_reason) == (1, "", None)
@@ -256,16 +256,16 @@ def test_a_chats_keep_alive_is_an_empty_chunk_of_an_unfinished_choice(agent):
 def failing(agent, monkeypatch):
     """The engine fails each request at its first token, as it does one whose logits are not finite."""
 
-    outputs = agent.pipeline.client.outputs
+    outputs = agent.front_end.client.outputs
     error = EngineError(ErrorCode.NON_FINITE_LOGITS, "the logits are NaN")
 
     def failed_outputs():
         request_ids = [output.request_id for output in outputs()]
         for request_id in request_ids:
-            agent.pipeline.client.abort(request_id)
+            agent.front_end.client.abort(request_id)
         return [EngineOutput(request_id, [], finish_reason="error", error=error) for request_id in request_ids]
 
-    monkeypatch.setattr(agent.pipeline.client, "outputs", failed_outputs)
+    monkeypatch.setattr(agent.front_end.client, "outputs", failed_outputs)
     agent.director.says("12")
     return agent
 

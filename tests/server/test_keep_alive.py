@@ -23,7 +23,7 @@ STREAMS = {
 @pytest.fixture
 def brake(one_slot, monkeypatch):
     one_slot.wait_for_places(0)
-    return Brake(one_slot.pipeline.client.engine, monkeypatch)
+    return Brake(one_slot.front_end.client.engine, monkeypatch)
 
 
 @pytest.mark.parametrize("route", [route for route, (_, opening, _) in STREAMS.items() if opening])

@@ -25,7 +25,7 @@ PAST_EOS = {"extra_body": {"ignore_eos": True}}
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("phase", "steps"), [("queued", 2), ("prefill", 2), ("decode", 12)])
 def test_a_client_that_leaves_frees_its_request(one_slot, monkeypatch, phase, steps, stream):
-    served, engine = one_slot, one_slot.pipeline.client.engine
+    served, engine = one_slot, one_slot.front_end.client.engine
     expected = served.client.completions.create(**SHORT).choices[0]
     served.http.post("/flush_cache")
     brake, body = Brake(engine, monkeypatch), LONG | {"ignore_eos": True, "stream": stream}
@@ -57,7 +57,7 @@ def test_tokenising_does_not_hold_up_other_requests(one_slot, monkeypatch):
         assert release.wait(PATIENCE)
         return LONG["prompt"]
 
-    monkeypatch.setattr(served.pipeline.tokenizer, "encode", slow_encode)
+    monkeypatch.setattr(served.front_end.tokenizer, "encode", slow_encode)
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(served.client.completions.create, **SHORT | {"prompt": "text"})
         assert entered.wait(PATIENCE)
@@ -80,7 +80,7 @@ def test_an_answer_whose_guide_fails_ends_only_its_own_request(one_slot, monkeyp
 
 def test_a_failed_engine_fails_open_requests_health_and_the_server(folder, monkeypatch):
     with server_thread(folder, context_length=512) as served, ThreadPoolExecutor(2) as pool:
-        brake = Brake(served.pipeline.client.engine, monkeypatch)
+        brake = Brake(served.front_end.client.engine, monkeypatch)
         stop_serving = served.server.engine._on_stopped
         monkeypatch.setattr(served.server.engine, "_on_stopped", lambda: None)  # stay up to be asked
         whole = pool.submit(served.client.completions.create, **LONG)
@@ -100,7 +100,7 @@ def test_a_failed_engine_fails_open_requests_health_and_the_server(folder, monke
 @pytest.mark.parametrize("signals", [1, 2])
 def test_sigterm_drains_and_a_second_signal_ends_the_drain(folder, monkeypatch, signals):
     with server_thread(folder, context_length=512) as served:
-        brake = Brake(served.pipeline.client.engine, monkeypatch)
+        brake = Brake(served.front_end.client.engine, monkeypatch)
         stream = served.client.completions.create(**LONG, **PAST_EOS, stream=True)
         monkeypatch.setattr(lifecycle, "_ECHO_SECONDS", PATIENCE)
         for _ in ("from the supervisor", "passed on by a launcher"):

@@ -101,7 +101,7 @@ def test_a_body_needs_its_content_type(served):
 
 
 def test_a_body_that_stops_coming_gives_up_its_place(served, monkeypatch):
-    monkeypatch.setattr(intake, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(intake, "CLIENT_TIMEOUT_SECONDS", 0.05)
     with closing(served.connect()) as connection:
         connection.request("POST", ROUTE, "{", JSON | {"content-length": 2})
         assert connection.getresponse().status == 408
@@ -109,8 +109,8 @@ def test_a_body_that_stops_coming_gives_up_its_place(served, monkeypatch):
 
 
 def test_a_body_that_trickles_and_headers_that_never_end_are_cut_off(served, monkeypatch):
-    monkeypatch.setattr(intake, "PATIENCE_SECONDS", 0.3)
-    monkeypatch.setattr("longstride.server.connection.PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(intake, "CLIENT_TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr("longstride.server.connection.CLIENT_TIMEOUT_SECONDS", 0.3)
     address = ("127.0.0.1", httpx.URL(served.url).port)
     head = b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: 99999\r\n"
     for opening, reply in ((b"", b""), (head, b""), (head + b"\r\n", b"HTTP/1.1 408")):
@@ -143,7 +143,7 @@ def test_large_bodies_take_turns_and_hold_up_nothing_smaller(served, monkeypatch
         assert release.wait(PATIENCE)
         return [5]
 
-    monkeypatch.setattr(served.pipeline.tokenizer, "encode", encode)
+    monkeypatch.setattr(served.front_end.tokenizer, "encode", encode)
     monkeypatch.setattr(served.server.engine, "places", 100)
     body = json.dumps(SHORT | {"prompt": "text"}).ljust(int(mebibytes * 2**20))
     connections = [served.connect() for _ in range(45)]  # more than the pool has threads
@@ -165,8 +165,8 @@ def test_large_bodies_take_turns_and_hold_up_nothing_smaller(served, monkeypatch
 
 
 def test_a_full_queue_refuses_at_once_and_counts_requests_that_are_being_tokenised(served, monkeypatch):
-    brake, tokenised = Brake(served.pipeline.client.engine, monkeypatch), threading.Event()
-    monkeypatch.setattr(served.pipeline.tokenizer, "encode", lambda *_, **__: tokenised.wait(PATIENCE) * [5])
+    brake, tokenised = Brake(served.front_end.client.engine, monkeypatch), threading.Event()
+    monkeypatch.setattr(served.front_end.tokenizer, "encode", lambda *_, **__: tokenised.wait(PATIENCE) * [5])
     with ThreadPoolExecutor(2) as pool:
         admitted = [pool.submit(served.http.post, ROUTE, json=SHORT | {"prompt": "text"})]
         served.wait_for_places(1)
@@ -204,14 +204,14 @@ def start_without_reading(served, body):
 
 def test_a_reader_that_falls_far_behind_loses_its_request_and_holds_up_no_other(served, monkeypatch):
     monkeypatch.setattr(mailbox, "MAX_BACKLOG", 50)
-    brake = Brake(served.pipeline.client.engine, monkeypatch)
+    brake = Brake(served.front_end.client.engine, monkeypatch)
     with start_without_reading(served, WORDY | {"stream": True}) as connection:
         (letters,) = served.server.engine._mailboxes.values()
         while letters._unfinished:  # slowly enough for the server itself to keep up
             brake.allowed += 5
             wait_until(lambda: brake.steps >= brake.allowed or not letters._unfinished)
         brake.release()
-        wait_until(lambda: not served.pipeline.client.engine.busy)
+        wait_until(lambda: not served.front_end.client.engine.busy)
         assert brake.steps < 400
         assert served.http.post(ROUTE, json=SHORT).status_code == 200
         *_, error, done, _ = connection.getresponse().read().split(b"\n\n")
@@ -233,7 +233,7 @@ def test_a_fast_reader_is_not_blamed_for_the_servers_own_backlog(served, monkeyp
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_stops_reading_is_dropped(served, monkeypatch, stream):
-    monkeypatch.setattr(client, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(client, "CLIENT_TIMEOUT_SECONDS", 0.05)
     with start_without_reading(served, WORDY | {"stream": stream}) as connection:
         served.wait_for_places(0)
         with pytest.raises(IncompleteRead):

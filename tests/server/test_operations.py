@@ -26,7 +26,7 @@ def keyed(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stats_logger, "PERIOD_SECONDS", 0.5)
         with server_thread(folder, ["first", "sécond"], ["one", "two"], **options) as served:
-            steer(served.pipeline.client.engine, [PROMPT + complete(served)["choices"][0]["token_ids"]], 1)
+            steer(served.front_end.client.engine, [PROMPT + complete(served)["choices"][0]["token_ids"]], 1)
             yield served
 
 
@@ -173,13 +173,13 @@ def test_an_idle_server_caches_a_finished_answer_for_the_next_turn(one_slot):
 
     one_slot.http.post("/flush_cache")
     answer = generate([5], 200)["output_ids"]
-    wait_until(lambda: one_slot.pipeline.client.engine.stats().num_evictable_tokens > 100)
+    wait_until(lambda: one_slot.front_end.client.engine.stats().num_evictable_tokens > 100)
     assert generate([5, *answer, 6], 1)["meta_info"]["cached_tokens"] > 100
 
 
 def test_load_is_reported_and_requests_are_aborted_by_name_or_all_at_once(one_slot, monkeypatch):
     one_slot.http.post("/flush_cache")
-    brake, before = Brake(one_slot.pipeline.client.engine, monkeypatch), scrape(one_slot)
+    brake, before = Brake(one_slot.front_end.client.engine, monkeypatch), scrape(one_slot)
     kept, named = (one_slot.start("/generate", {"input_ids": PROMPT, "rid": name}) for name in ("kept", "named"))
     brake.allowed = 2
     wait_until(lambda: brake.steps == 2)
@@ -194,17 +194,17 @@ def test_load_is_reported_and_requests_are_aborted_by_name_or_all_at_once(one_sl
             assert "aborted" in json.load(connection.getresponse())["error"]["message"]
         one_slot.wait_for_places(left)
     brake.release()
-    wait_until(lambda: not one_slot.pipeline.client.engine.busy)
+    wait_until(lambda: not one_slot.front_end.client.engine.busy)
     assert scrape(one_slot)("sglang:num_aborted_requests_total") - before("sglang:num_aborted_requests_total") == 2
 
 
 @pytest.mark.parametrize("busy", [False, True])
 def test_health_generate_waits_for_a_step(one_slot, monkeypatch, busy):
-    brake = Brake(one_slot.pipeline.client.engine, monkeypatch)
+    brake = Brake(one_slot.front_end.client.engine, monkeypatch)
     with ThreadPoolExecutor(1) as pool, closing(one_slot.connect()) as connection:
         if busy:
             one_slot.start("/generate", {"input_ids": PROMPT}, connection)
-            wait_until(lambda: one_slot.pipeline.client.engine.busy)
+            wait_until(lambda: one_slot.front_end.client.engine.busy)
         probe = pool.submit(one_slot.http.get, "/health_generate")
         with pytest.raises(TimeoutError):
             probe.result(0.1)

@@ -25,10 +25,13 @@ def servers(folder):
         server_thread(folder, context_length=128, **fixed) as drafting,
     ):
         completion, chat = BODIES.values()
-        prompts = plain.pipeline.tokenizer.encode(completion["prompt"]), plain.pipeline.chat_prompt(chat["messages"])
+        prompts = (
+            plain.front_end.tokenizer.encode(completion["prompt"]),
+            plain.front_end.inputs.encode_chat(chat["messages"]),
+        )
         answers = [ask(plain.url, route, body)["token_ids"] for route, body in BODIES.items()]
         steer(
-            drafting.pipeline.client.engine,
+            drafting.front_end.client.engine,
             [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)],
             1,
         )
@@ -86,7 +89,7 @@ def test_the_limit_and_a_stop_string_in_one_block_are_met_in_order(servers, stre
 
 def test_server_info(servers):
     plain, drafting = servers
-    capacity = plain.pipeline.client.engine.capacity
+    capacity = plain.front_end.client.engine.capacity
     expected = {
         "max_total_num_tokens": capacity.num_pages * capacity.page_size,
         "context_length": 128,

@@ -17,5 +17,5 @@ def test_the_shipped_drafter_is_small_and_drafts_well():
     llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", threads=1, context_length=128, **drafting)
     question = "A ferry carries 14 cars on each trip. How many cars does it carry in 6 trips?"
     llm.chat([{"role": "user", "content": question}], SamplingParams(max_tokens=32, temperature=0))
-    speculator = llm._pipeline.client.engine.speculator
+    speculator = llm._front_end.client.engine.speculator
     assert speculator.tokens > 2 * speculator.rounds > 0  # the completion varies with the instruction set

@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -22,6 +22,7 @@ from longstride.parallel.launch import find_place
 from longstride.server.settings import ServerSettings
 
 if TYPE_CHECKING:
+    from longstride.engine_process.process import EngineProcess
     from longstride.frontend.front_end import FrontEnd
 
 log = logging.getLogger("longstride")
@@ -87,15 +88,23 @@ def serve(
     options: EngineOptions,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's HTTP APIs, with a chat page."""
+    from longstride.engine_process.process import EngineProcess
+    from longstride.platform.gpu_probe import expects_gpu
     from longstride.server.listener import listen
 
     log.setLevel(log_level.upper())
-    door = nullcontext() if find_place(options.tp_size).rank else listen(settings.host, port)
-    with door as listener, _loaded(model, options, chat_template) as pipeline:
-        assert listener  # the other ranks never get here
+    _run_if_tp_worker(model, options)
+    with ExitStack() as stack:
+        listener = stack.enter_context(listen(settings.host, port))
+
+        # It starts before the slow imports, so that its own overlap them.
+        engine_process = None
+        if expects_gpu(options.device):
+            engine_process = stack.enter_context(closing(EngineProcess()))
         from longstride.server import lifecycle
 
-        lifecycle.serve(pipeline, listener, settings)
+        front_end = stack.enter_context(_loaded(model, options, chat_template, engine_process))
+        lifecycle.serve(front_end, listener, settings)
 
 
 @app.command(cls=ModelCommand)
@@ -186,14 +195,25 @@ def step(
     rich.print(step_table(steps))
 
 
-@contextmanager
-def _loaded(model: str, options: EngineOptions, chat_template: str | None = None) -> Iterator["FrontEnd"]:
-    from longstride.frontend.front_end import FrontEnd
-    from longstride.startup.tp_worker import run_if_tp_worker
+def _run_if_tp_worker(model: str, options: EngineOptions) -> None:
+    """Never returns on torchrun's ranks other than 0. On rank 0 it imports no torch."""
+    if find_place(options.tp_size).rank:
+        from longstride.startup.tp_worker import run_if_tp_worker
 
-    run_if_tp_worker(model, options)
-    pipeline = FrontEnd(model, options, chat_template)
+        run_if_tp_worker(model, options)
+
+
+@contextmanager
+def _loaded(
+    model: str, options: EngineOptions, chat_template: str | None = None, engine_process: "EngineProcess | None" = None
+) -> Iterator["FrontEnd"]:
+    from longstride.engine_process.client import EngineProcessClient
+    from longstride.frontend.front_end import FrontEnd
+
+    _run_if_tp_worker(model, options)
+    connect_engine = partial(EngineProcessClient, engine_process) if engine_process else None
+    front_end = FrontEnd(model, options, chat_template, connect_engine=connect_engine)
     # What exists now lives until exit. A full collection that walked it all would stall every stream.
     gc.freeze()
-    with closing(pipeline.client):
-        yield pipeline
+    with closing(front_end.client):
+        yield front_end

@@ -10,7 +10,8 @@ import typer
 from longstride.config.sampling_params import SamplingParams
 from longstride.errors import RequestError
 from longstride.frontend.chat.request import Chat
-from longstride.frontend.front_end import FrontEnd, Prompt
+from longstride.frontend.front_end import FrontEnd
+from longstride.frontend.input_processor import Prompt
 from longstride.frontend.output_state import OutputDelta
 
 log = logging.getLogger("longstride")
@@ -18,7 +19,7 @@ log = logging.getLogger("longstride")
 
 def print_answer(pipeline: FrontEnd, prompt: Prompt | Chat, params: SamplingParams) -> dict[str, str]:
     """Returns the answer as a message. Its reasoning is apart, for the template to keep or drop."""
-    answer = pipeline.prepare(prompt, params, streamed=True)
+    answer = pipeline.inputs.prepare_one(prompt, params, stream=True)
     pieces: list[OutputDelta] = []
     times = [time.perf_counter()]
 
@@ -26,7 +27,7 @@ def print_answer(pipeline: FrontEnd, prompt: Prompt | Chat, params: SamplingPara
         times.append(time.perf_counter())
         if piece.reasoning:
             typer.secho(piece.reasoning, nl=False, err=True, dim=True)
-        if piece.text and piece.reasoning_tokens and not any(earlier.text for earlier in pieces):
+        if piece.text and piece.num_reasoning_tokens and not any(earlier.text for earlier in pieces):
             typer.echo("\n", err=True)
         pieces.append(piece)
         print(piece.text, end="", flush=True)
@@ -35,9 +36,11 @@ def print_answer(pipeline: FrontEnd, prompt: Prompt | Chat, params: SamplingPara
         pipeline.run([answer], show)
     finally:
         print(flush=True)
-    summary = f"{answer.token_count} tokens, the first in {times[1] - times[0]:.2f} s"
+    summary = f"{answer.num_output_tokens} tokens, the first in {times[1] - times[0]:.2f} s"
     if len(pieces) > 1:
-        summary += f", then {(answer.token_count - len(pieces[0].token_ids)) / (times[-1] - times[1]):.1f} a second"
+        summary += (
+            f", then {(answer.num_output_tokens - len(pieces[0].token_ids)) / (times[-1] - times[1]):.1f} a second"
+        )
     if pieces[-1].finish_reason == "length":
         summary += "; cut off by --max-tokens or the context's end"
     log.info("[%s]", summary)

@@ -1,6 +1,7 @@
-"""One request's output: the engine's tokens become text, which ends at a stop string."""
+"""The state of one output: its tokens are detokenized, parsed, and cut at a stop string."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from longstride.config.sampling_params import SamplingParams
@@ -8,162 +9,222 @@ from longstride.engine.protocol import EngineOutput, EngineRequest, FinishReason
 from longstride.errors import LongstrideError
 from longstride.frontend.detokenizer import Detokenizer
 from longstride.frontend.parsers.output_parser import OutputParser
-from longstride.frontend.parsers.parts import Part, merged, text_of
+from longstride.frontend.parsers.parts import Part, merged
 from longstride.frontend.stop_strings import StopStrings
 
 
-@dataclass
+@dataclass(slots=True)
 class OutputDelta:
-    """A stretch of an answer. Its parts may lag its tokens: the start of a character, marker or stop string waits."""
+    """What an output has gained since its last delta.
+
+    Its parts may lag its tokens, since the start of a character, a marker or a stop string is held back.
+    """
 
     state: "OutputState"
     text: str = ""
     reasoning: str = ""
     parts: list[Part] = field(default_factory=list)  # those two and the tool calls, in order
     token_ids: list[int] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)  # where each token's text starts in the whole answer
-    logprobs: list[TokenLogprobs] = field(default_factory=list)  # one for each token, if asked for
-    finish_reason: str | None = None  # "stop", "length", "tool_calls", or "error" with the state's `failure`
-    token_count: int = 0  # in the answer so far
-    reasoning_tokens: int = 0  # of those
-    rounds: int = 0  # the steps that gave it tokens so far, after the first
-    seconds: float = 0  # that those steps took, with any waits between them
+    text_offsets: list[int] = field(default_factory=list)  # where each token's text starts in the whole output
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # one for each token, if they were asked for
+    finish_reason: str | None = None  # "stop", "length", "tool_calls", or "error" with the state's `error`
+
+    # Totals of the output so far.
+    num_output_tokens: int = 0
+    num_reasoning_tokens: int = 0
+    num_decode_steps: int = 0  # the steps that gave it tokens, after the first
+    decode_seconds: float = 0  # that those steps took, with any waits between them
 
 
 class OutputState:
-    """A streamed answer comes as one piece a step; any other as a single piece when it is finished."""
+    """Turns one request's tokens into deltas. A streamed output has many, and any other has one when it is finished."""
 
     def __init__(
         self,
         request: EngineRequest,
         params: SamplingParams,
         detokenizer: Detokenizer,
-        reader: OutputParser,
+        parser: OutputParser,
         *,
-        streamed: bool,
+        stream: bool,
     ) -> None:
         self.request = request
         self.params = params
-        self.prompt_ids = request.prompt_token_ids
-        # These three are known from the first token on.
-        self.cached_tokens = 0
+        self.prompt_token_ids = request.prompt_token_ids
+        self.is_streamed = stream
+
+        # These are known from the first token on.
+        self.num_cached_tokens = 0
         self.queue_seconds = 0.0
         self.prompt_logprobs: list[TokenLogprobs] = []
-        self.failure: LongstrideError | None = None
-        self.streamed = streamed
-        self.token_count = 0
-        self.finished = False
+
+        self.num_output_tokens = 0
+        self.num_steps = 0  # that gave it tokens or an error
+        self.finish_reason: str | None = None
+        self.error: LongstrideError | None = None
+
         self._detokenizer = detokenizer
-        self._stops = StopStrings(params.stop_strings, include_match=params.include_stop_str_in_output)
-        self._reader = reader
-        self._rounds = -1
-        self._first_time = self._last_time = 0.0
-        self._characters = 0
-        self._offsets: list[int] = []
-        # Not kept as a Piece, whose reference back would leave the request's memory to the cycle collector.
-        self._parts: list[Part] = []
-        self._token_ids: list[int] = []
-        self._logprobs: list[TokenLogprobs] = []
-        self._finish_reason: str | None = None
+        self._parser = parser
+        self._stop_strings = StopStrings(params.stop_strings, include_match=params.include_stop_str_in_output)
+        self._has_stop_strings = bool(params.stop_strings)
+        self._first_step_time = 0.0
+        self._last_step_time = 0.0
+        self._num_characters = 0
+        self._text_offsets: list[int] = []
+
+        # The next delta. An `OutputDelta` would refer back to this, and leave its memory to the cycle collector.
+        self._new_parts: list[Part] = []
+        self._new_token_ids: list[int] = []
+        self._new_logprobs: list[TokenLogprobs] = []
+
+    @property
+    def is_finished(self) -> bool:
+        return self.finish_reason is not None
 
     @property
     def stop_string(self) -> str | None:
-        """The one that ended it."""
-        return self._stops.match
+        """The stop string that ended the output, if one did."""
+        return self._stop_strings.match
 
-    def add(self, output: EngineOutput) -> None:
-        """Takes a step's tokens, as far as one that finishes the output here, such as the end of a stop string."""
+    def add(self, output: EngineOutput, now: float) -> None:
+        """Takes one step's tokens, as far as one that finishes the output here, such as the end of a stop string."""
+        if not self.num_steps:
+            self._first_step_time = now
+        self._last_step_time = now
+        self.num_steps += 1
+
         if output.prefill:
-            self.cached_tokens = output.prefill.num_cached_tokens
+            self.num_cached_tokens = output.prefill.num_cached_tokens
             self.queue_seconds = output.prefill.queue_seconds
             self.prompt_logprobs = output.prefill.prompt_logprobs
-        last = len(output.token_ids) - 1
+
+        last_index = len(output.token_ids) - 1
         for index, token in enumerate(output.token_ids):
-            reason = output.finish_reason if index == last and not output.error else None
-            self._add_token(token, output.logprobs[index] if output.logprobs else None, reason)
-            if self.finished:
+            if output.logprobs:
+                self._new_logprobs.append(output.logprobs[index])
+            is_last = index == last_index and not output.error
+            self._add_token(token, output.finish_reason if is_last else None)
+            if self.finish_reason:
                 return
+
         if output.error:
-            self.failure = output.error.to_exception()
-            self._add_decoded("", "error")
+            self.error = output.error.to_exception()
+            self._add_text("", "error")
 
-    def _add_token(self, token: int, logprobs: TokenLogprobs | None, reason: FinishReason | None) -> None:
-        self.token_count += 1
-        self._token_ids.append(token)
-        self._offsets.append(self._characters)
-        if logprobs is not None:
-            self._logprobs.append(logprobs)
-        is_shown = reason != "stop" or self.params.include_stop_str_in_output
-        self._add_decoded(self._detokenizer.add(token) if is_shown else "", reason)
+    def take_delta(self) -> OutputDelta:
+        """Returns all that was added since the last call."""
+        parts = self._new_parts
+        if len(parts) > 1:
+            parts = merged(parts)
 
-    def _add_decoded(self, text: str, reason: FinishReason | None) -> None:
-        if reason:
-            text += self._detokenizer.flush()
-        self._characters += len(text)
-        self._reader.add(text, last=reason is not None, cut=reason in ("length", "error"))
-        self._collect_parts()
-        if reason == "error":
-            self._finish_reason = reason
-        elif self._stops.found:
-            self._finish_reason = "stop"
-        elif self._reader.done or (self._reader.called and reason == "stop"):
-            self._finish_reason = "tool_calls"
-        else:
-            self._finish_reason = reason
-        self.finished = self._finish_reason is not None
-        if self.finished:
-            self._add_text(self._stops.flush())
-
-    def _collect_parts(self) -> None:
-        """Takes the reader's new parts, up to a stop string. Only content can hold one: not thinking, nor a call."""
-        may_stop = self.token_count > (self.params.min_tokens or 0)
-        for part in self._take_parsed():
+        text = ""
+        reasoning = ""
+        for part in parts:
             if part.kind == "text":
-                self._add_text(self._stops.add(part.text, may_stop=may_stop))
+                text += part.text
+            elif part.kind == "reasoning":
+                reasoning += part.text
+
+        first_new_index = self.num_output_tokens - len(self._new_token_ids)
+        delta = OutputDelta(
+            state=self,
+            text=text,
+            reasoning=reasoning,
+            parts=parts,
+            token_ids=self._new_token_ids,
+            text_offsets=self._text_offsets[first_new_index:],
+            logprobs=self._new_logprobs,
+            finish_reason=self.finish_reason,
+            num_output_tokens=self.num_output_tokens,
+            num_reasoning_tokens=self._count_reasoning_tokens(),
+            num_decode_steps=self.num_steps - 1,
+            decode_seconds=self._last_step_time - self._first_step_time,
+        )
+
+        self._new_parts = []
+        self._new_token_ids = []
+        self._new_logprobs = []
+        return delta
+
+    def _add_token(self, token: int, engine_reason: FinishReason | None) -> None:
+        self.num_output_tokens += 1
+        self._new_token_ids.append(token)
+        self._text_offsets.append(self._num_characters)
+
+        is_hidden = engine_reason == "stop" and not self.params.include_stop_str_in_output
+        text = "" if is_hidden else self._detokenizer.add(token)
+        self._add_text(text, engine_reason)
+
+    def _add_text(self, text: str, engine_reason: FinishReason | None) -> None:
+        """Parses a token's text, and decides whether the output is finished."""
+        if engine_reason:
+            text += self._detokenizer.flush()
+        self._num_characters += len(text)
+
+        is_truncated = engine_reason in ("length", "error")
+        self._parser.add(text, last=engine_reason is not None, cut=is_truncated)
+        if self._has_stop_strings:
+            self._add_parts_until_stop_string()
+        else:
+            self._new_parts += self._take_parsed_parts()
+
+        self.finish_reason = self._choose_finish_reason(engine_reason)
+        if self.finish_reason:
+            self._add_content(self._stop_strings.flush())
+
+    def _choose_finish_reason(self, engine_reason: FinishReason | None) -> str | None:
+        if engine_reason == "error":
+            return engine_reason
+        if self._stop_strings.match is not None:
+            return "stop"
+        if self._parser.done or (engine_reason == "stop" and self._parser.called):
+            return "tool_calls"
+        return engine_reason
+
+    def _add_parts_until_stop_string(self) -> None:
+        """Only content can hold a stop string: not reasoning, nor a tool call."""
+        may_stop = self.num_output_tokens > (self.params.min_tokens or 0)
+        for part in self._take_parsed_parts():
+            if part.kind == "text":
+                self._add_content(self._stop_strings.add(part.text, may_stop=may_stop))
             else:
-                self._add_text(self._stops.flush())
-                self._parts.append(part)
-            if self._stops.found:
-                # The reader may still hold a call that was begun while thinking. Cut short, it gives that as thinking.
-                self._reader.add("", last=True, cut=True)
-                self._parts += [late for late in self._take_parsed() if late.kind == "reasoning"]
+                self._add_content(self._stop_strings.flush())
+                self._new_parts.append(part)
+
+            if self._stop_strings.match is not None:
+                self._add_held_reasoning()
                 return
 
-    def _take_parsed(self) -> list[Part]:
-        parts = self._reader.parts
-        self._reader.parts = []
+    def _add_held_reasoning(self) -> None:
+        """The parser may still hold a call that was begun while reasoning. Truncated, it gives that as reasoning."""
+        self._parser.add("", last=True, cut=True)
+        for part in self._take_parsed_parts():
+            if part.kind == "reasoning":
+                self._new_parts.append(part)
+
+    def _take_parsed_parts(self) -> list[Part]:
+        parts = self._parser.parts
+        self._parser.parts = []
         return parts
 
-    def _add_text(self, text: str) -> None:
+    def _add_content(self, text: str) -> None:
         if text:
-            self._parts.append(Part("text", text))
+            self._new_parts.append(Part("text", text))
 
-    def end_step(self, now: float) -> None:
-        """After all the tokens that a step gave it."""
-        self._rounds += 1
-        self._first_time, self._last_time = self._first_time if self._rounds else now, now
-
-    def take(self) -> OutputDelta:
-        """Everything that was added since the last call."""
-        piece = OutputDelta(self, token_ids=self._token_ids, logprobs=self._logprobs, finish_reason=self._finish_reason)
-        self._token_ids, self._logprobs = [], []
-        piece.parts = merged(self._parts)
-        self._parts = []
-        piece.text, piece.reasoning = text_of(piece.parts, "text"), text_of(piece.parts, "reasoning")
-        piece.offsets = self._offsets[self.token_count - len(piece.token_ids) :]
-        piece.token_count, piece.reasoning_tokens = self.token_count, self._reasoning_tokens()
-        piece.rounds, piece.seconds = self._rounds, self._last_time - self._first_time
-        return piece
-
-    def _reasoning_tokens(self) -> int:
-        """Those between the markers."""
-        start, end = self._reader.thought_start, self._reader.thought_end
-        if start is None:
+    def _count_reasoning_tokens(self) -> int:
+        """Counts the tokens between the reasoning's markers."""
+        start_character = self._parser.thought_start
+        if start_character is None:
             return 0
-        closing = self.token_count if end is None else bisect_right(self._offsets, end) - 1
-        return max(0, closing - bisect_left(self._offsets, start))
+        start = bisect_left(self._text_offsets, start_character)
+
+        end_character = self._parser.thought_end
+        if end_character is None:
+            return self.num_output_tokens - start
+        end = bisect_right(self._text_offsets, end_character) - 1
+        return max(0, end - start)
 
 
-def take_deltas(states: list[OutputState]) -> list[OutputDelta]:
-    """Takes what is new from those that are streamed or finished."""
-    return [state.take() for state in states if state.streamed or state.finished]
+def take_deltas(states: Iterable[OutputState]) -> list[OutputDelta]:
+    """Takes a delta from each state that is streamed or finished."""
+    return [state.take_delta() for state in states if state.is_streamed or state.is_finished]

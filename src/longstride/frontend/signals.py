@@ -5,42 +5,48 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+
+_Handler = Callable[[int, FrameType | None], object]
 
 
 @contextmanager
 def deferred_signals() -> Iterator[Callable[[], None]]:
-    """Holds each signal that has a Python handler until the yielded function is called, or the block ends."""
-    handlers = _python_handlers()
+    """Holds back each signal that has a Python handler, until the yielded function is called or the block ends."""
+    handlers = _find_python_handlers()
     pending: dict[int, FrameType | None] = {}
-    deferring = True
+    is_deferring = True
 
-    def defer(number: int, frame: FrameType | None) -> None:
-        if deferring:
-            pending[number] = frame
-        else:  # a handler that was already restored raised before this one could be
-            handlers[number](number, frame)
+    def defer(signum: int, frame: FrameType | None) -> None:
+        if is_deferring:
+            pending[signum] = frame
+        else:  # a handler that was already restored has raised before this one could be restored
+            handlers[signum](signum, frame)
 
     def deliver() -> None:
         while pending:
-            number, frame = pending.popitem()
-            handlers[number](number, frame)
+            signum, frame = pending.popitem()
+            handlers[signum](signum, frame)
 
     try:
-        for number in handlers:
-            signal.signal(number, defer)
+        for signum in handlers:
+            signal.signal(signum, defer)
         yield deliver
     finally:
-        deferring = False
-        for number, handler in handlers.items():
-            if signal.getsignal(number) is defer:  # a handler may have installed another
-                signal.signal(number, handler)
+        is_deferring = False
+        for signum, handler in handlers.items():
+            if signal.getsignal(signum) is defer:  # a handler may have installed another
+                signal.signal(signum, handler)
         deliver()
 
 
-def _python_handlers() -> dict[int, Callable[[int, FrameType | None], Any]]:
-    """The handlers that can interrupt this thread."""
+def _find_python_handlers() -> dict[int, _Handler]:
+    """Returns the handlers that can interrupt this thread, by signal number."""
     if threading.current_thread() is not threading.main_thread():
         return {}
-    installed = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
-    return {number: handler for number, handler in installed.items() if callable(handler)}
+
+    handlers: dict[int, _Handler] = {}
+    for signum in signal.valid_signals():
+        handler = signal.getsignal(signum)
+        if callable(handler):
+            handlers[int(signum)] = handler
+    return handlers

@@ -1,4 +1,4 @@
-"""Puts the routes together behind the gate, and describes them."""
+"""The FastAPI application: every route, behind the middleware."""
 
 from importlib.metadata import version
 from typing import Any
@@ -8,34 +8,40 @@ from starlette.middleware.cors import CORSMiddleware
 
 from longstride.frontend.front_end import FrontEnd
 from longstride.server import apis, chat_page, operations
-from longstride.server.body_limits import BodyLanes, JsonRoute
-from longstride.server.common.encoding import Json
-from longstride.server.engine_thread import EngineThread
-from longstride.server.error_handlers import EXPECTED, refusal
-from longstride.server.middleware import OPEN_PATHS, Gate
+from longstride.server.async_engine import AsyncEngine
+from longstride.server.body_limits import BodyLimiter, JsonRoute
+from longstride.server.error_handlers import EXPECTED_ERRORS, error_response
+from longstride.server.middleware import PUBLIC_PATHS, AdmissionMiddleware, AuthenticationMiddleware
 from longstride.server.origins import HostMiddleware, OriginMiddleware
 from longstride.server.request_ids import RequestIdMiddleware
 from longstride.server.request_logger import RequestLogger
 from longstride.server.settings import ServerSettings
 from longstride.server.stats_logger import StatsLogger
 
-_ERROR = {
+_ERROR_SCHEMA = {
     "type": "object",
     "required": ["error"],
     "properties": {"error": {"type": "object", "required": ["message", "type"]}},
 }
-_REFUSALS: dict[int | str, Json] = {
-    status: {"description": meaning, "content": {"application/json": {"schema": _ERROR}}}
-    for status, meaning in (("4XX", "The request is at fault."), ("503", "The server is full, stopping or broken."))
+_ERROR_CONTENT = {"application/json": {"schema": _ERROR_SCHEMA}}
+_ERROR_RESPONSES: dict[int | str, dict[str, Any]] = {
+    "4XX": {"description": "The request is at fault.", "content": _ERROR_CONTENT},
+    "503": {"description": "The server is full, stopping or broken.", "content": _ERROR_CONTENT},
+}
+_SECURITY_SCHEMES = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
 
 
 class App(FastAPI):
+    """Serves one model. Its `state` holds the `body_limiter` and the `request_logger`, which may be None."""
+
     def __init__(
         self,
-        pipeline: FrontEnd,
-        engine: EngineThread,
-        pulse: StatsLogger,
+        front_end: FrontEnd,
+        engine: AsyncEngine,
+        stats_logger: StatsLogger,
         settings: ServerSettings,
         *,
         on_loopback: bool,
@@ -46,28 +52,41 @@ class App(FastAPI):
             docs_url=None,
             redoc_url=None,
             openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
-            responses=_REFUSALS,
+            responses=_ERROR_RESPONSES,
         )
-        self._keyed = bool(settings.api_keys)
-        self.state.body_lanes = BodyLanes()
-        self.state.request_logger = None
-        if settings.enable_log_requests or settings.enable_log_outputs:
-            logger = RequestLogger(pipeline.tokenizer, settings.enable_log_outputs, settings.max_log_len)
-            self.state.request_logger = logger
+        self._needs_api_key = bool(settings.api_keys)
+        self.state.body_limiter = BodyLimiter()
+        self.state.request_logger = _new_request_logger(front_end, settings)
+
         self.router.route_class = JsonRoute
-        apis.add_routes(self, pipeline, engine, settings.model_names[0])
-        operations.add_routes(self, pipeline, engine, pulse, settings)
+        apis.add_routes(self, front_end, engine, settings.model_names[0])
+        operations.add_routes(self, front_end, engine, stats_logger, settings)
         if settings.webui:
             chat_page.add_routes(self)
-        for kind in (*EXPECTED, Exception):
-            self.add_exception_handler(kind, refusal)
-        self._add_access_checks(engine, settings, on_loopback)
-        if settings.enable_request_id_headers:
-            self.add_middleware(RequestIdMiddleware)
 
-    def _add_access_checks(self, engine: EngineThread, settings: ServerSettings, on_loopback: bool) -> None:
-        """A request meets the last of these first. A web page has no API key, so a key makes two of them needless."""
-        self.add_middleware(Gate, engine=engine, api_keys=settings.api_keys)
+        for error_type in (*EXPECTED_ERRORS, Exception):
+            self.add_exception_handler(error_type, error_response)
+        self._add_middleware(engine, settings, on_loopback=on_loopback)
+
+    def openapi(self) -> dict[str, Any]:
+        """Adds what FastAPI cannot see: which responses may be streams, and which routes need the API key."""
+        spec = super().openapi()
+        for route in self.routes:
+            if isinstance(route, JsonRoute) and route.can_stream:
+                responses = spec["paths"][route.path]["post"]["responses"]
+                responses["200"]["content"]["text/event-stream"] = {}
+
+        if self._needs_api_key:
+            spec["components"]["securitySchemes"] = _SECURITY_SCHEMES
+            spec["security"] = [{name: []} for name in _SECURITY_SCHEMES]
+            for path in PUBLIC_PATHS:
+                spec["paths"][path]["get"]["security"] = []
+        return spec
+
+    def _add_middleware(self, engine: AsyncEngine, settings: ServerSettings, *, on_loopback: bool) -> None:
+        """A request meets the last of these first."""
+        self.add_middleware(AdmissionMiddleware, engine=engine)
+        self.add_middleware(AuthenticationMiddleware, api_keys=settings.api_keys)
         if settings.allowed_origins:
             self.add_middleware(
                 CORSMiddleware,
@@ -77,25 +96,19 @@ class App(FastAPI):
                 allow_credentials=settings.allow_credentials,
                 expose_headers=["retry-after", "x-request-id"],
             )
-        if not settings.api_keys:
+
+        # A web page on another site has no API key, so a key makes these two checks needless.
+        is_keyless = not settings.api_keys
+        if is_keyless:
             self.add_middleware(OriginMiddleware, allowed_origins=settings.allowed_origins)
-        if settings.allowed_hosts or (on_loopback and not settings.api_keys):
+        if settings.allowed_hosts or (on_loopback and is_keyless):
             self.add_middleware(HostMiddleware, allowed_hosts=(settings.host.lower(), *settings.allowed_hosts))
 
-    def openapi(self) -> dict[str, Any]:
-        """Adds what FastAPI cannot see: which replies may be streams, and which routes need the key."""
-        spec = super().openapi()
-        for route in self.routes:
-            if isinstance(route, JsonRoute) and route.body_field:
-                model: Any = route.body_field.field_info.annotation
-                if "stream" in model.model_fields:
-                    spec["paths"][route.path]["post"]["responses"]["200"]["content"]["text/event-stream"] = {}
-        if self._keyed:
-            spec["components"]["securitySchemes"] = {
-                "bearer": {"type": "http", "scheme": "bearer"},
-                "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
-            }
-            spec["security"] = [{"bearer": []}, {"header": []}]
-            for path in OPEN_PATHS:
-                spec["paths"][path]["get"]["security"] = []
-        return spec
+        if settings.enable_request_id_headers:
+            self.add_middleware(RequestIdMiddleware)
+
+
+def _new_request_logger(front_end: FrontEnd, settings: ServerSettings) -> RequestLogger | None:
+    if not (settings.enable_log_requests or settings.enable_log_outputs):
+        return None
+    return RequestLogger(front_end.tokenizer, log_outputs=settings.enable_log_outputs, max_log_len=settings.max_log_len)

@@ -1,11 +1,9 @@
-"""Reads, limits, parses and validates JSON bodies without holding up the event loop or the engine."""
+"""Reads, limits, parses and validates request bodies, without holding up the event loop."""
 
 import asyncio
-import json
-from bisect import bisect_left
-from collections.abc import Callable, Coroutine
-from itertools import accumulate
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, cast
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
@@ -14,103 +12,146 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from longstride.errors import RequestError
-from longstride.server.engine_thread import QueueFull
-from longstride.server.listener import PATIENCE_SECONDS
+from longstride.server.errors import QueueFullError
+from longstride.server.json_parser import parse_json_body
+from longstride.server.listener import CLIENT_TIMEOUT_SECONDS
 
 MAX_BODY_BYTES = 16 * 2**20
-MAX_OPEN_BYTES = 512 * 2**20  # of all bodies that are being read, or wait to be parsed
-MAX_DEPTH = 128
-MAX_VALUES = 2**20
-MAX_CONTAINERS = 2**17  # each costs the garbage collector time, during which no thread runs
+MAX_BUFFERED_BYTES = 512 * 2**20  # of all the bodies that are being read or prepared, but for small ones
 
-_SLICE_BYTES = 2**14
-_SLOWEST = 2**14  # bytes a second, once a body has had its first minute
-
-# For each lane, its largest body and how many it prepares at once. Together they leave half of Starlette's 40 threads.
-_LANES = {2**14: 12, 2**16: 4, 2**18: 2, 2**20: 1, MAX_BODY_BYTES: 1}
-
-_open: dict[int, int] = {}  # the size of each such body that is not small
-
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-_DEPTH_CHANGE = [(byte in b"[{") - (byte in b"]}") for byte in range(256)]
+_SMALL_BODY_BYTES = 2**14  # such a body is quicker to parse on the event loop than to hand to a thread
+_MIN_BYTES_PER_SECOND = 2**14  # once a body has had its first minute
 
 
-class BodyLanes:
-    """Limits how many bodies are parsed, rendered and tokenised at once, which takes about 100 times their size.
+class _SizeClass(NamedTuple):
+    max_bytes: int
+    max_concurrency: int
 
-    Each range of sizes has a lane of its own, so a body never waits behind much larger ones.
+
+# Together they leave half of Starlette's 40 threads free.
+_SIZE_CLASSES = (
+    _SizeClass(max_bytes=2**14, max_concurrency=12),
+    _SizeClass(max_bytes=2**16, max_concurrency=4),
+    _SizeClass(max_bytes=2**18, max_concurrency=2),
+    _SizeClass(max_bytes=2**20, max_concurrency=1),
+    _SizeClass(max_bytes=MAX_BODY_BYTES, max_concurrency=1),
+)
+
+
+class BodyLimiter:
+    """Limits the memory that all bodies take together. Only the event loop uses it.
+
+    Parsing, rendering and tokenizing a body takes about 100 times its size, so few are prepared at once. Each size
+    class has a limit of its own, so a body never waits behind much larger ones.
     """
 
     def __init__(self) -> None:
-        self._sizes = list(_LANES)
-        self._semaphores = [asyncio.Semaphore(width) for width in _LANES.values()]
+        self.buffered_sizes: dict[Request, int] = {}
+        self._semaphores = {each.max_bytes: asyncio.Semaphore(each.max_concurrency) for each in _SIZE_CLASSES}
 
-    def for_size(self, size: int) -> asyncio.Semaphore:
-        return self._semaphores[bisect_left(self._sizes, size)]
+    def semaphore_for(self, size: int) -> asyncio.Semaphore:
+        size_class = min(max_bytes for max_bytes in self._semaphores if size <= max_bytes)
+        return self._semaphores[size_class]
+
+    @contextmanager
+    def buffering(self, request: Request) -> Iterator[Callable[[int], None]]:
+        """Counts a body during the block. The yielded function takes its size so far, and may refuse it."""
+
+        def set_size(size: int) -> None:
+            if size <= _SMALL_BODY_BYTES:
+                return
+            self.buffered_sizes[request] = size
+            if sum(self.buffered_sizes.values()) > MAX_BUFFERED_BYTES:
+                raise QueueFullError("too many large bodies are waiting; try again shortly")
+
+        try:
+            yield set_size
+        finally:
+            self.buffered_sizes.pop(request, None)
 
 
 class JsonRoute(APIRoute):
-    """FastAPI would do all of this on the event loop whatever the size, and without limits."""
+    """A route whose body is read under limits. FastAPI would parse any size of body, and on the event loop."""
+
+    @property
+    def body_model(self) -> type[BaseModel] | None:
+        if self.body_field is None:
+            return None
+        return cast(type[BaseModel], self.body_field.field_info.annotation)
+
+    @property
+    def can_stream(self) -> bool:
+        return self.body_model is not None and "stream" in self.body_model.model_fields
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        if self.body_field is None:
+        model = self.body_model
+        if model is None:
             return handle
-        model: Any = self.body_field.field_info.annotation
 
-        def validate(data: bytes) -> Any:
-            return model.model_validate(_parse(data))
+        async def handle_with_limits(request: Request) -> Response:
+            limiter: BodyLimiter = request.app.state.body_limiter
+            with limiter.buffering(request) as set_size:
+                data = await _read_body(request, set_size)
 
-        async def handle_json(request: Request) -> Response:
-            try:
-                data = await _read(request)
-                lane: asyncio.Semaphore = request.app.state.body_lanes.for_size(len(data))
-                must_wait = lane.locked()
+                semaphore = limiter.semaphore_for(len(data))
+                must_wait = semaphore.locked()
                 if must_wait:
                     await _check_connected(request)  # after a large body, uvicorn watches the socket only once asked
-                async with lane:
+
+                async with semaphore:
                     if must_wait:
                         await _check_connected(request)
-                    body = validate(data) if len(data) <= _SLICE_BYTES else await run_in_threadpool(validate, data)
-                    return await handle(_Validated(request, data, body))
-            finally:
-                _open.pop(id(request), None)
+                    body = await _validate(model, data)
+                    return await handle(_ValidatedRequest(request, data, body))
 
-        return handle_json
+        return handle_with_limits
 
 
-class _Validated(Request):
-    """FastAPI takes a model's instance as it is."""
+class _ValidatedRequest(Request):
+    """A request whose JSON is already a model's instance, which FastAPI takes as it is."""
 
-    def __init__(self, request: Request, data: bytes, body: BaseModel) -> None:
+    def __init__(self, request: Request, data: bytes, validated_body: BaseModel) -> None:
         super().__init__(request.scope, request.receive)
-        self._data, self._validated = data, body
+        self._data = data
+        self._validated_body = validated_body
 
     async def body(self) -> bytes:
         return self._data
 
     async def json(self) -> BaseModel:
-        return self._validated
+        return self._validated_body
 
 
-async def _read(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
-    data, now = bytearray(), asyncio.get_running_loop().time
-    began = now()
+async def _read_body(request: Request, on_growth: Callable[[int], None]) -> bytes:
+    """Reads a body that keeps coming, and that is not too slow on the whole."""
+    declared_size = int(request.headers.get("content-length", 0))
+    _check_size(declared_size)
+
+    loop = asyncio.get_running_loop()
+    start_time = loop.time()
+    data = bytearray()
     try:
-        async with asyncio.timeout(PATIENCE_SECONDS) as patience:
-            async for part in request.stream():
-                data += part
+        async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS) as timeout:
+            async for chunk in request.stream():
+                data += chunk
                 _check_size(len(data))
-                if len(data) > _SLICE_BYTES:
-                    _open[id(request)] = len(data)
-                    if sum(_open.values()) > MAX_OPEN_BYTES:
-                        raise QueueFull("too many large bodies are waiting; try again shortly")
-                patience.reschedule(min(now(), began + len(data) / _SLOWEST) + PATIENCE_SECONDS)
+                on_growth(len(data))
+
+                time_at_slowest_rate = start_time + len(data) / _MIN_BYTES_PER_SECOND
+                timeout.reschedule(min(loop.time(), time_at_slowest_rate) + CLIENT_TIMEOUT_SECONDS)
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, "the body stopped coming; send the request again", {"connection": "close"}) from None
     return bytes(data)
+
+
+async def _validate(model: type[BaseModel], data: bytes) -> BaseModel:
+    def parse_and_validate() -> BaseModel:
+        return model.model_validate(parse_json_body(data))
+
+    if len(data) <= _SMALL_BODY_BYTES:
+        return parse_and_validate()
+    return await run_in_threadpool(parse_and_validate)
 
 
 async def _check_connected(request: Request) -> None:
@@ -121,32 +162,3 @@ async def _check_connected(request: Request) -> None:
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB; split or shorten it")
-
-
-def _parse(data: bytes) -> object:
-    _check_structure(data)
-    try:
-        # The parser holds the GIL except in hooks that are written in Python.
-        return json.loads(data.decode("utf-8-sig"), parse_int=lambda s: int(s), parse_float=lambda s: float(s))
-    except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
-
-
-def _check_structure(data: bytes) -> None:
-    """Counts the brackets and commas that lie outside strings, a slice at a time so that other threads get turns."""
-    backslash, in_string, depth, commas, containers = b"", False, 0, 0, 0
-    for start in range(0, len(data), _SLICE_BYTES):
-        unescaped = (backslash + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
-        backslash = b"\\" * unescaped.endswith(b"\\")
-        stretches = unescaped.translate(None, _NOT_STRUCTURE).split(b'"')
-        marks = b"".join(stretches[in_string::2])
-        in_string ^= len(stretches) % 2 == 0
-        depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, marks), initial=depth))
-        depth = depths[-1]
-        containers += marks.count(b"[") + marks.count(b"{")
-        commas += marks.count(b",")
-        if max(depths) > MAX_DEPTH:
-            raise RequestError(f"the body is nested more than {MAX_DEPTH} levels deep; flatten it")
-        if containers > MAX_CONTAINERS or containers + commas > MAX_VALUES:
-            limits = f"{MAX_VALUES:,} JSON values or {MAX_CONTAINERS:,} arrays and objects"
-            raise HTTPException(413, f"the body has more than {limits}; split or shorten it")

@@ -1,4 +1,4 @@
-"""Takes the port before the weights load, so that a taken one is reported at once."""
+"""The listening socket. It is opened before the weights load, so that a port in use is reported at once."""
 
 import errno
 import resource
@@ -8,34 +8,50 @@ from ipaddress import ip_address
 
 from longstride.errors import LongstrideError
 
-PATIENCE_SECONDS = 60  # with a client that has stopped sending its body or reading its reply
+CLIENT_TIMEOUT_SECONDS = 60  # for a client that has stopped sending its request or reading its response
+
+_BACKLOG = 2048
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Clients that connect early wait in the socket's backlog until the server is ready."""
-    try:
-        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        family, *_, address = found[0]
-        listener = socket.create_server(address, family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise LongstrideError(f"port {port} is in use; stop what holds it or choose another with --port") from None
-        raise LongstrideError(f"cannot listen on {host}:{port} ({error}); choose another --host or --port") from None
-    # Connections inherit this. Without it a token may wait for the acknowledgement of the one before.
+    """Opens the socket. Clients that connect early wait in its backlog until the server is ready."""
+    listener = _bind(host, port)
+
+    # Connections inherit these options. Without the first, a token may wait for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # a closed connection otherwise keeps its unread bytes for ever
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 2000 * PATIENCE_SECONDS)
-    # Each queued request has a connection, and the usual soft limit is 1,024 files.
-    with suppress(ValueError, OSError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        timeout_ms = 2 * CLIENT_TIMEOUT_SECONDS * 1000
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+
+    _raise_open_file_limit()
     return listener
 
 
 def is_loopback(listener: socket.socket) -> bool:
-    return ip_address(listener.getsockname()[0]).is_loopback
+    host = listener.getsockname()[0]
+    return ip_address(host).is_loopback
 
 
-def url(listener: socket.socket) -> str:
+def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    if listener.family == socket.AF_INET6:
+        return f"http://[{host}]:{port}"
+    return f"http://{host}:{port}"
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        candidates = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        family, *_, address = candidates[0]
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise LongstrideError(f"port {port} is in use; stop what holds it or choose another with --port") from None
+        raise LongstrideError(f"cannot listen on {host}:{port} ({error}); choose another --host or --port") from None
+
+
+def _raise_open_file_limit() -> None:
+    """Each queued request has a connection, and the usual soft limit is 1,024 files."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -1,153 +1,248 @@
-"""Prometheus metrics, under SGLang's names and labels and under vLLM's. They are put together when scraped."""
+"""The Prometheus metrics, under SGLang's names and labels and under vLLM's. They are put together when scraped."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from longstride.engine.protocol import EngineClient
-from longstride.server.request_metrics import Histogram, RequestMetrics
-from longstride.server.stats_logger import StatsLogger
+from longstride.engine.protocol import EngineClient, Stats
+from longstride.server.metric_builder import MetricBuilder
+from longstride.server.request_metrics import FINISH_REASONS, Histogram, RequestMetrics
+from longstride.server.stats_logger import Activity, StatsLogger
 
 
-class _Peer:
-    """Makes metrics with one prefix and one set of labels. A value may be split by one more label."""
+class _HistogramSpec(NamedTuple):
+    """How one histogram of `OutputStats` is exported."""
 
-    def __init__(self, prefix: str, **labels: str) -> None:
-        self._prefix, self._labels = prefix, labels
-
-    def gauge(self, name: str, meaning: str, value: float) -> Metric:
-        metric = Metric(f"{self._prefix}:{name}", meaning, "gauge")
-        metric.add_sample(metric.name, self._labels, value)
-        return metric
-
-    def counter(self, name: str, meaning: str, value: float | Mapping[str, float], by: str = "") -> Metric:
-        metric = Metric(f"{self._prefix}:{name}", meaning, "counter")
-        for label, part in value.items() if isinstance(value, Mapping) else [("", value)]:
-            metric.add_sample(f"{metric.name}_total", self._labels | ({by: label} if by else {}), part)
-        return metric
-
-    def histogram(self, name: str, meaning: str, parts: Mapping[str, Histogram], by: str = "") -> Metric:
-        metric = Metric(f"{self._prefix}:{name}", meaning, "histogram")
-        series = [({by: label}, [part]) for label, part in parts.items()] if by else [({}, list(parts.values()))]
-        for extra, summed in series:
-            _add_buckets(metric, self._labels | extra, summed)
-        return metric
+    attribute: str
+    description: str
+    sglang_name: str | None = None
+    vllm_name: str | None = None
+    is_split_in_sglang: bool = False  # by `is_streaming`
+    is_from_sglang_scheduler: bool = False  # so it has the scheduler's labels
 
 
-def _add_buckets(metric: Metric, labels: dict[str, str], parts: Sequence[Histogram]) -> None:
-    counts = list(accumulate(map(sum, zip(*(part.counts for part in parts), strict=True))))
-    for bound, count in zip([*(str(float(bound)) for bound in parts[0].bounds), "+Inf"], counts, strict=True):
-        metric.add_sample(f"{metric.name}_bucket", labels | {"le": bound}, count)
-    metric.add_sample(f"{metric.name}_count", labels, counts[-1])
-    metric.add_sample(f"{metric.name}_sum", labels, sum(part.total for part in parts))
-
-
-# A tally's histogram, what it measures, its name in SGLang, and its name in vLLM.
 _HISTOGRAMS = [
-    ("first_token", "From arrival to the first token.", "time_to_first_token_seconds", "time_to_first_token_seconds"),
-    ("end_to_end", "From arrival to the last token.", "e2e_request_latency_seconds", "e2e_request_latency_seconds"),
-    ("token_gap", "Between tokens; those of one step share its time.", "inter_token_latency_seconds", ""),
-    ("step_gap", "Between the steps that give an answer tokens.", "", "inter_token_latency_seconds"),
-    ("mean_token_gap", "An answer's mean time between tokens.", *["request_time_per_output_token_seconds"] * 2),
-    ("queue", "From submission to the first step.", "queue_time_seconds", "request_queue_time_seconds"),
-    ("prefill", "From the first step to the first token.", "", "request_prefill_time_seconds"),
-    ("decode", "From the first token to the last.", "", "request_decode_time_seconds"),
-    ("prompt_length", "Tokens in a prompt.", "prompt_tokens_histogram", "request_prompt_tokens"),
-    ("answer_length", "Tokens in an answer.", "generation_tokens_histogram", "request_generation_tokens"),
+    _HistogramSpec(
+        "time_to_first_token",
+        "From arrival to the first token.",
+        sglang_name="time_to_first_token_seconds",
+        vllm_name="time_to_first_token_seconds",
+        is_split_in_sglang=True,
+    ),
+    _HistogramSpec(
+        "e2e_latency",
+        "From arrival to the last token.",
+        sglang_name="e2e_request_latency_seconds",
+        vllm_name="e2e_request_latency_seconds",
+        is_split_in_sglang=True,
+    ),
+    _HistogramSpec(
+        "inter_token_latency",
+        "Between tokens; those of one step share its time.",
+        sglang_name="inter_token_latency_seconds",
+    ),
+    _HistogramSpec(
+        "inter_step_latency",
+        "Between the steps that give an output tokens.",
+        vllm_name="inter_token_latency_seconds",
+    ),
+    _HistogramSpec(
+        "time_per_output_token",
+        "An output's mean time between tokens.",
+        sglang_name="request_time_per_output_token_seconds",
+        vllm_name="request_time_per_output_token_seconds",
+        is_split_in_sglang=True,
+    ),
+    _HistogramSpec(
+        "queue_time",
+        "From submission to the first step.",
+        sglang_name="queue_time_seconds",
+        vllm_name="request_queue_time_seconds",
+        is_from_sglang_scheduler=True,
+    ),
+    _HistogramSpec(
+        "prefill_time",
+        "From the first step to the first token.",
+        vllm_name="request_prefill_time_seconds",
+    ),
+    _HistogramSpec(
+        "decode_time",
+        "From the first token to the last.",
+        vllm_name="request_decode_time_seconds",
+    ),
+    _HistogramSpec(
+        "prompt_length",
+        "Tokens in a prompt.",
+        sglang_name="prompt_tokens_histogram",
+        vllm_name="request_prompt_tokens",
+    ),
+    _HistogramSpec(
+        "output_length",
+        "Tokens in an output.",
+        sglang_name="generation_tokens_histogram",
+        vllm_name="request_generation_tokens",
+    ),
 ]
-_SPLIT_IN_SGLANG = {"first_token", "end_to_end", "mean_token_gap"}
 
 
-class _Metrics(Collector):
-    def __init__(self, engine: EngineClient, meter: RequestMetrics, pulse: StatsLogger, model_name: str) -> None:
-        self._engine, self._pulse = engine, pulse
-        self._tallies = {"true": meter.streamed, "false": meter.whole}
-        self._vllm = _Peer("vllm", model_name=model_name, engine="0")
-        labels = {"model_name": model_name, "engine_type": "unified"}
-        self._front = _Peer("sglang", **labels)
-        self._scheduler = _Peer("sglang", **labels, tp_rank="0", pp_rank="0", moe_ep_rank="0")
-
-    def collect(self) -> Iterator[Metric]:
-        for group in (self._load, self._traffic, self._latency, self._cache, self._speculation):
-            yield from group()
-
-    def _load(self) -> Iterator[Metric]:
-        stats, sglang, vllm = self._engine.stats(), self._scheduler, self._vllm
-        for peer, name in ((sglang, "num_running_reqs"), (vllm, "num_requests_running")):
-            yield peer.gauge(name, "Requests that run.", stats.num_running)
-        for peer, name in ((sglang, "num_queue_reqs"), (vllm, "num_requests_waiting")):
-            yield peer.gauge(name, "Requests that wait.", stats.num_waiting)
-        for peer, name in ((sglang, "num_retracted_requests"), (vllm, "num_preemptions")):
-            yield peer.counter(name, "Times that a request gave up its memory.", stats.num_preemptions)
-        yield vllm.counter(
-            "corrupted_requests", "Requests failed by NaN or infinite logits.", stats.num_non_finite_requests
-        )
-        yield sglang.gauge("gen_throughput", "Tokens generated a second, lately.", self._pulse.recent().throughput)
-
-    def _traffic(self) -> Iterator[Metric]:
-        sglang, vllm, tallies = self._front, self._vllm, self._tallies.items()
-        for name, meaning, counts in (
-            ("prompt_tokens", "Tokens in prompts.", {key: tally.prompt_tokens for key, tally in tallies}),
-            ("generation_tokens", "Tokens in answers.", {key: tally.generated_tokens for key, tally in tallies}),
-        ):
-            yield sglang.counter(name, meaning, counts, by="is_streaming")
-            yield vllm.counter(name, meaning, sum(counts.values()))
-        streamed, whole = (tally.endings for _, tally in tallies)
-        endings = {reason: streamed[reason] + whole[reason] for reason in whole}
-        ended = {key: tally.endings.total() for key, tally in tallies}
-        yield sglang.counter("num_requests", "Answers that have ended.", ended, by="is_streaming")
-        yield sglang.counter("num_aborted_requests", "Answers that were given up.", endings["abort"])
-        yield vllm.counter("request_success", "Answers that have ended.", endings, by="finished_reason")
-
-    def _latency(self) -> Iterator[Metric]:
-        for field, meaning, sglang_name, vllm_name in _HISTOGRAMS:
-            parts = {key: getattr(tally, field) for key, tally in self._tallies.items()}
-            if sglang_name:
-                sglang = self._scheduler if field == "queue" else self._front
-                yield sglang.histogram(sglang_name, meaning, parts, by="is_streaming" * (field in _SPLIT_IN_SGLANG))
-            if vllm_name:
-                yield self._vllm.histogram(vllm_name, meaning, parts)
-
-    def _cache(self) -> Iterator[Metric]:
-        stats, info, sglang, vllm = self._engine.stats(), self._engine.info, self._scheduler, self._vllm
-        usage = stats.num_used_tokens / info.kv_cache_tokens
-        for peer, name in ((sglang, "token_usage"), (vllm, "kv_cache_usage_perc")):
-            yield peer.gauge(name, "The share of the KV cache that running requests hold.", usage)
-        yield sglang.gauge("max_total_num_tokens", "Tokens that the KV cache can hold.", info.kv_cache_tokens)
-        yield sglang.gauge("num_used_tokens", "Tokens that running requests hold.", stats.num_used_tokens)
-        yield sglang.gauge(
-            "kv_evictable_tokens", "Tokens that only the prefix cache holds.", stats.num_evictable_tokens
-        )
-        states = info.max_running_requests if info.has_recurrent_state else 0
-        free = min(states, stats.num_free_slots)
-        held = 1 - free / states if states else 0
-        yield sglang.gauge("mamba_usage", "The share of recurrent states that running requests hold.", held)
-        yield sglang.gauge("mamba_available_tokens", "Recurrent states that are free for requests.", free)
-        yield sglang.gauge("mamba_evictable_tokens", "Recurrent states in the prefix cache.", stats.num_snapshots)
-        hit_rate, hits = self._pulse.recent().hit_rate, "Prompt tokens found in the prefix cache."
-        yield sglang.gauge("cache_hit_rate", "The share of prompt tokens found in the prefix cache, lately.", hit_rate)
-        yield self._front.counter("cached_tokens", hits, {"device": stats.num_prefix_hit_tokens}, by="cache_source")
-        yield vllm.counter("prefix_cache_hits", hits, stats.num_prefix_hit_tokens)
-        yield vllm.counter("prefix_cache_queries", "Prompt tokens sought in the prefix cache.", stats.num_prompt_tokens)
-
-    def _speculation(self) -> Iterator[Metric]:
-        stats, sglang, vllm = self._engine.stats(), self._scheduler, self._vllm
-        recent, rounds = self._pulse.recent(), stats.num_spec_rounds
-        places = {str(place): count for place, count in enumerate(stats.num_accepted_by_position)}
-        yield sglang.gauge("spec_accept_length", "Tokens that a step gave a request, lately.", recent.accept_length)
-        yield sglang.gauge("spec_accept_rate", "The share of drafts that were accepted, lately.", recent.accept_rate)
-        yield self._front.counter("spec_verify_calls", "Steps that requests took after their first token.", rounds)
-        yield vllm.counter("spec_decode_num_drafts", "Chains of drafts that were verified.", stats.num_verifies)
-        yield vllm.counter("spec_decode_num_draft_tokens", "Drafts that were verified.", stats.num_draft_tokens)
-        yield vllm.counter("spec_decode_num_accepted_tokens", "Drafts that were accepted.", sum(places.values()))
-        yield vllm.counter("spec_decode_num_accepted_tokens_per_pos", "The same, by place.", places, by="position")
-
-
-def new_registry(engine: EngineClient, meter: RequestMetrics, pulse: StatsLogger, model_name: str) -> CollectorRegistry:
+def new_registry(
+    client: EngineClient, request_metrics: RequestMetrics, stats_logger: StatsLogger, model_name: str
+) -> CollectorRegistry:
+    """Returns the server's metrics, with the standard ones of this process."""
     registry = CollectorRegistry()
-    registry.register(_Metrics(engine, meter, pulse, model_name))
+    registry.register(_ServerCollector(client, request_metrics, stats_logger, model_name))
     ProcessCollector(registry=registry)
     return registry
+
+
+class _ServerCollector(Collector):
+    """Exports the engine's stats and the requests' metrics."""
+
+    def __init__(
+        self, client: EngineClient, request_metrics: RequestMetrics, stats_logger: StatsLogger, model_name: str
+    ) -> None:
+        self._client = client
+        self._stats_logger = stats_logger
+        self._by_streaming = {"true": request_metrics.streamed, "false": request_metrics.not_streamed}
+
+        # SGLang's scheduler gives its metrics more labels than its front end does.
+        labels = {"model_name": model_name, "engine_type": "unified"}
+        self._sglang = MetricBuilder("sglang", **labels)
+        self._sglang_scheduler = MetricBuilder("sglang", **labels, tp_rank="0", pp_rank="0", moe_ep_rank="0")
+        self._vllm = MetricBuilder("vllm", model_name=model_name, engine="0")
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._client.stats()
+        recent = self._stats_logger.recent_activity()
+
+        yield from self._collect_load(stats, recent)
+        yield from self._collect_tokens()
+        yield from self._collect_finished_outputs()
+        for spec in _HISTOGRAMS:
+            yield from self._collect_histogram(spec)
+        yield from self._collect_kv_cache(stats)
+        yield from self._collect_recurrent_states(stats)
+        yield from self._collect_prefix_cache(stats, recent)
+        yield from self._collect_speculation(stats, recent)
+
+    def _collect_load(self, stats: Stats, recent: Activity) -> Iterator[Metric]:
+        sglang = self._sglang_scheduler
+        vllm = self._vllm
+
+        description = "Requests that run."
+        yield sglang.gauge("num_running_reqs", description, stats.num_running)
+        yield vllm.gauge("num_requests_running", description, stats.num_running)
+
+        description = "Requests that wait."
+        yield sglang.gauge("num_queue_reqs", description, stats.num_waiting)
+        yield vllm.gauge("num_requests_waiting", description, stats.num_waiting)
+
+        description = "Times that a request was preempted."
+        yield sglang.counter("num_retracted_requests", description, stats.num_preemptions)
+        yield vllm.counter("num_preemptions", description, stats.num_preemptions)
+
+        description = "Requests failed by NaN or infinite logits."
+        yield vllm.counter("corrupted_requests", description, stats.num_non_finite_requests)
+        yield sglang.gauge("gen_throughput", "Tokens generated a second, lately.", recent.output_throughput)
+
+    def _collect_tokens(self) -> Iterator[Metric]:
+        prompt_tokens = {}
+        output_tokens = {}
+        for is_streaming, stats in self._by_streaming.items():
+            prompt_tokens[is_streaming] = stats.num_prompt_tokens
+            output_tokens[is_streaming] = stats.num_output_tokens
+
+        description = "Tokens in prompts."
+        yield self._sglang.counter_by("is_streaming", "prompt_tokens", description, prompt_tokens)
+        yield self._vllm.counter("prompt_tokens", description, sum(prompt_tokens.values()))
+
+        description = "Tokens in outputs."
+        yield self._sglang.counter_by("is_streaming", "generation_tokens", description, output_tokens)
+        yield self._vllm.counter("generation_tokens", description, sum(output_tokens.values()))
+
+    def _collect_finished_outputs(self) -> Iterator[Metric]:
+        by_streaming = dict.fromkeys(self._by_streaming, 0)
+        by_reason = dict.fromkeys(FINISH_REASONS, 0)
+        for is_streaming, stats in self._by_streaming.items():
+            for reason, count in stats.num_finished.items():
+                by_streaming[is_streaming] += count
+                by_reason[reason] += count
+
+        description = "Outputs that have ended."
+        yield self._sglang.counter_by("is_streaming", "num_requests", description, by_streaming)
+        yield self._sglang.counter("num_aborted_requests", "Outputs that were aborted.", by_reason["abort"])
+        yield self._vllm.counter_by("finished_reason", "request_success", description, by_reason)
+
+    def _collect_histogram(self, spec: _HistogramSpec) -> Iterator[Metric]:
+        by_streaming: dict[str, Histogram] = {}
+        for is_streaming, stats in self._by_streaming.items():
+            by_streaming[is_streaming] = getattr(stats, spec.attribute)
+        both = list(by_streaming.values())
+
+        sglang = self._sglang_scheduler if spec.is_from_sglang_scheduler else self._sglang
+        if spec.sglang_name and spec.is_split_in_sglang:
+            yield sglang.histogram_by("is_streaming", spec.sglang_name, spec.description, by_streaming)
+        elif spec.sglang_name:
+            yield sglang.histogram(spec.sglang_name, spec.description, both)
+        if spec.vllm_name:
+            yield self._vllm.histogram(spec.vllm_name, spec.description, both)
+
+    def _collect_kv_cache(self, stats: Stats) -> Iterator[Metric]:
+        sglang = self._sglang_scheduler
+        capacity = self._client.info.kv_cache_tokens
+
+        usage = stats.num_used_tokens / capacity
+        description = "The share of the KV cache that running requests hold."
+        yield sglang.gauge("token_usage", description, usage)
+        yield self._vllm.gauge("kv_cache_usage_perc", description, usage)
+
+        yield sglang.gauge("max_total_num_tokens", "Tokens that the KV cache can hold.", capacity)
+        yield sglang.gauge("num_used_tokens", "Tokens that running requests hold.", stats.num_used_tokens)
+        description = "Tokens that only the prefix cache holds."
+        yield sglang.gauge("kv_evictable_tokens", description, stats.num_evictable_tokens)
+
+    def _collect_recurrent_states(self, stats: Stats) -> Iterator[Metric]:
+        info = self._client.info
+        num_free = 0
+        usage = 0.0
+        if info.has_recurrent_state:
+            num_free = min(stats.num_free_slots, info.max_running_requests)
+            usage = 1 - num_free / info.max_running_requests
+
+        sglang = self._sglang_scheduler
+        yield sglang.gauge("mamba_usage", "The share of recurrent states that running requests hold.", usage)
+        yield sglang.gauge("mamba_available_tokens", "Recurrent states that are free for requests.", num_free)
+        yield sglang.gauge("mamba_evictable_tokens", "State snapshots in the prefix cache.", stats.num_snapshots)
+
+    def _collect_prefix_cache(self, stats: Stats, recent: Activity) -> Iterator[Metric]:
+        description = "The share of prompt tokens found in the prefix cache, lately."
+        yield self._sglang_scheduler.gauge("cache_hit_rate", description, recent.prefix_hit_rate)
+
+        num_hits = stats.num_prefix_hit_tokens
+        description = "Prompt tokens found in the prefix cache."
+        yield self._sglang.counter_by("cache_source", "cached_tokens", description, {"device": num_hits})
+        yield self._vllm.counter("prefix_cache_hits", description, num_hits)
+
+        description = "Prompt tokens sought in the prefix cache."
+        yield self._vllm.counter("prefix_cache_queries", description, stats.num_prompt_tokens)
+
+    def _collect_speculation(self, stats: Stats, recent: Activity) -> Iterator[Metric]:
+        sglang = self._sglang_scheduler
+        vllm = self._vllm
+
+        yield sglang.gauge("spec_accept_length", "Tokens that a step gave a request, lately.", recent.accept_length)
+        yield sglang.gauge("spec_accept_rate", "The share of draft tokens accepted, lately.", recent.accept_rate)
+        description = "Steps that requests took after their first token."
+        yield self._sglang.counter("spec_verify_calls", description, stats.num_spec_rounds)
+
+        yield vllm.counter("spec_decode_num_drafts", "Proposals that were verified.", stats.num_verifies)
+        yield vllm.counter("spec_decode_num_draft_tokens", "Draft tokens that were verified.", stats.num_draft_tokens)
+
+        accepted = stats.num_accepted_by_position
+        by_position = {str(position): count for position, count in enumerate(accepted)}
+        description = "Draft tokens that were accepted."
+        yield vllm.counter("spec_decode_num_accepted_tokens", description, sum(accepted))
+        yield vllm.counter_by("position", "spec_decode_num_accepted_tokens_per_pos", description, by_position)

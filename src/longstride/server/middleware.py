@@ -1,4 +1,4 @@
-"""What a request must pass before its body is read: the key, and a place in the queue."""
+"""What a request must pass before its body is read: the API key, and then admission."""
 
 import hashlib
 import hmac
@@ -7,53 +7,88 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from longstride.server.async_engine import AsyncEngine
 from longstride.server.chat_page import PAGE_FILES
-from longstride.server.engine_thread import EngineStopped, EngineThread, QueueFull
-from longstride.server.error_handlers import refusal
+from longstride.server.error_handlers import send_error
+from longstride.server.errors import EngineStoppedError, QueueFullError
 from longstride.server.tenant import TenantState
 
-OPEN_PATHS = {"/health", "/health_generate", "/metrics"}
+PUBLIC_PATHS = {"/health", "/health_generate", "/metrics"}  # these need no API key
+
 _CONTROL_PATHS = {"/flush_cache", "/reset_prefix_cache", "/abort_request"}  # needed most when the queue is full
+_WRONG_KEY = "the API key is missing or wrong; send it as Authorization: Bearer KEY or as x-api-key"
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, engine: EngineThread, api_keys: Sequence[str]) -> None:
+class AuthenticationMiddleware:
+    """Checks the API key, and puts its holder's `TenantState` in the scope as "tenant"."""
+
+    def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
         self._app = app
-        self._engine = engine
-        self._tenants = {_digest(key.encode(errors="surrogateescape")): TenantState() for key in api_keys}
         self._anonymous = TenantState(salt="")
+        self._tenants: dict[bytes, TenantState] = {}  # by the digest of their key
+        for key in api_keys:
+            self._tenants[_digest(key.encode(errors="surrogateescape"))] = TenantState()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["arrived"] = time.monotonic()
-        with ExitStack() as stack:
-            app = self._app
-            try:
-                scope["tenant"] = self._authenticate(scope)
-                if scope["method"] == "POST" and scope["path"] not in _CONTROL_PATHS:
-                    self._engine.check()
-                    stack.enter_context(self._engine.holding(1))
-            except (HTTPException, EngineStopped, QueueFull) as error:
-                app = await refusal(Request(scope), error)
-            await app(scope, receive, send)
+        tenant = self._authenticate(scope)
+        if tenant is None:
+            error = HTTPException(401, _WRONG_KEY, {"www-authenticate": "Bearer"})
+            await send_error(error, scope, receive, send)
+            return
 
-    def _authenticate(self, scope: Scope) -> TenantState:
-        if not self._tenants or scope["path"] in OPEN_PATHS or scope["path"] in PAGE_FILES:
+        scope["tenant"] = tenant
+        await self._app(scope, receive, send)
+
+    def _authenticate(self, scope: Scope) -> TenantState | None:
+        is_public = scope["path"] in PUBLIC_PATHS or scope["path"] in PAGE_FILES
+        if is_public or not self._tenants:
             return self._anonymous
-        headers = dict(scope["headers"])
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        offers = (token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
-        for offer in filter(None, offers):
-            digest = _digest(offer)
-            for key_digest, tenant in self._tenants.items():
-                if hmac.compare_digest(digest, key_digest):
+
+        for key in _offered_keys(scope):
+            offered_digest = _digest(key)
+            for digest, tenant in self._tenants.items():
+                if hmac.compare_digest(offered_digest, digest):
                     return tenant
-        message = "the API key is missing or wrong; send it as Authorization: Bearer KEY or as x-api-key"
-        raise HTTPException(401, message, {"www-authenticate": "Bearer"})
+        return None
+
+
+class AdmissionMiddleware:
+    """Admits each POST as one output until its response ends, and puts its "arrival_time" in the scope."""
+
+    def __init__(self, app: ASGIApp, engine: AsyncEngine) -> None:
+        self._app = app
+        self._engine = engine
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["arrival_time"] = time.monotonic()
+        if scope["method"] != "POST" or scope["path"] in _CONTROL_PATHS:
+            await self._app(scope, receive, send)
+            return
+
+        with ExitStack() as stack:
+            try:
+                self._engine.check_accepting()
+                stack.enter_context(self._engine.admission.admit(1))
+            except (EngineStoppedError, QueueFullError) as error:
+                await send_error(error, scope, receive, send)
+                return
+            await self._app(scope, receive, send)
+
+
+def _offered_keys(scope: Scope) -> list[bytes]:
+    """Returns the keys in the Authorization and X-Api-Key headers."""
+    headers = dict(scope["headers"])
+    keys = []
+
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() == b"bearer":
+        keys.append(token.strip())
+    keys.append(headers.get(b"x-api-key", b""))
+    return [key for key in keys if key]
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests are compared, so that the time taken does not tell even the key's length."""
+    """Digests are compared in place of keys, so that the time taken does not tell even a key's length."""
     return hashlib.sha256(key).digest()

@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.frontend.front_end import FrontEnd
+from longstride.server.async_engine import AsyncEngine
 from longstride.server.common.encoding import Json, json_response
-from longstride.server.engine_thread import EngineThread
 from longstride.server.json_object import Strict
 from longstride.server.metrics import new_registry
 from longstride.server.settings import ServerSettings
@@ -21,81 +21,58 @@ from longstride.server.stats_logger import StatsLogger
 
 
 class AbortBody(Strict):
+    """Names a request to abort, or asks to abort all the caller's."""
+
     rid: str = ""
     abort_all: bool = False
 
 
 def add_routes(
-    app: FastAPI, pipeline: FrontEnd, engine: EngineThread, pulse: StatsLogger, settings: ServerSettings
+    app: FastAPI, front_end: FrontEnd, engine: AsyncEngine, stats_logger: StatsLogger, settings: ServerSettings
 ) -> None:
-    _add_descriptions(app, pipeline, settings.model_names)
-    registry = new_registry(pipeline.client, engine.meter, pulse, settings.model_names[0])
-    has_several_tenants = len(set(settings.api_keys)) > 1
+    _add_model_routes(app, front_end, settings.model_names)
+    _add_info_routes(app, front_end, settings.model_names[0])
+    _add_health_routes(app, front_end, engine)
+    _add_control_routes(app, engine, settings)
 
-    @app.get("/health")
-    async def health() -> Response:
-        engine.check()
-        return json_response({"status": "ok"})
-
-    @app.get("/health_generate")
-    async def health_generate(request: Request) -> Response:
-        """Waits for the engine to end a step: one of other requests' if there are any, so that it never queues."""
-        engine.check()
-        if engine.meter.open_answers:
-            await engine.between_steps(lambda: None)
-        else:
-            probe = pipeline.prepare([0], SamplingParams(max_tokens=1))
-            with engine.running([probe], time.monotonic(), request.scope["tenant"]) as mailbox:
-                async for _ in mailbox:
-                    pass
-        return await health()
+    registry = new_registry(front_end.client, engine.metrics, stats_logger, settings.model_names[0])
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         text = await asyncio.to_thread(generate_latest, registry)  # not on Starlette's pool, which requests may fill
         return Response(text, media_type="text/plain; version=0.0.4")
 
-    @app.get("/flush_cache")
-    @app.post("/flush_cache")
-    @app.post("/reset_prefix_cache")
-    async def flush_cache(request: Request) -> Response:
-        """Forgets the cached prefixes of the caller's API key."""
-        if has_several_tenants:
-            request.scope["tenant"].forget_prefixes()
-        else:
-            await engine.between_steps(pipeline.client.flush_cache)
-        return json_response({"success": True})
 
-    @app.post("/abort_request")
-    async def abort_request(body: AbortBody, request: Request) -> Response:
-        engine.abort(request.scope["tenant"], None if body.abort_all else body.rid)
-        return json_response({"success": True})
-
-
-def _add_descriptions(app: FastAPI, pipeline: FrontEnd, model_names: tuple[str, ...]) -> None:
-    card = {
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "longstride",
-        "max_model_len": pipeline.info.max_model_len,
-    }
-    cards = {name: {"id": name} | card for name in model_names}
-    path = pipeline.source.name
-    names = {
-        "model_path": path,
-        "tokenizer_path": os.fspath(pipeline.options.tokenizer_path or path),
-        "served_model_name": model_names[0],
-    }
+def _add_model_routes(app: FastAPI, front_end: FrontEnd, model_names: tuple[str, ...]) -> None:
+    created = int(time.time())
+    model_cards = {}
+    for name in model_names:
+        model_cards[name] = {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "longstride",
+            "max_model_len": front_end.info.max_model_len,
+        }
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": list(cards.values())})
+        return json_response({"object": "list", "data": list(model_cards.values())})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        if name not in cards:
-            raise HTTPException(404, f"this server has only {', '.join(cards)}")
-        return json_response(cards[name])
+        if name not in model_cards:
+            raise HTTPException(404, f"this server has only {', '.join(model_cards)}")
+        return json_response(model_cards[name])
+
+
+def _add_info_routes(app: FastAPI, front_end: FrontEnd, model_name: str) -> None:
+    model_path = front_end.source.name
+    names = {
+        "model_path": model_path,
+        "tokenizer_path": os.fspath(front_end.options.tokenizer_path or model_path),
+        "served_model_name": model_name,
+    }
 
     @app.get("/model_info")
     @app.get("/get_model_info")
@@ -105,27 +82,81 @@ def _add_descriptions(app: FastAPI, pipeline: FrontEnd, model_names: tuple[str, 
     @app.get("/server_info")
     @app.get("/get_server_info")
     async def server_info() -> Response:
-        return json_response(_settings(pipeline) | names | {"version": app.version})
+        return json_response(_describe_engine(front_end) | names | {"version": app.version})
 
     @app.get("/version")
     async def version() -> Response:
         return json_response({"version": app.version})
 
 
-def _settings(pipeline: FrontEnd) -> Json:
-    """SGLang's form, and the two counts from which a client can work out the accept length of its own run."""
-    info, stats, state = pipeline.info, pipeline.client.stats(), dict[str, float]()
-    if info.speculative_algorithm:
-        rounds, tokens = stats.num_spec_rounds, stats.num_spec_tokens
-        state = {"spec_rounds": rounds, "spec_tokens": tokens}
-        if rounds:
-            state["avg_spec_accept_length"] = tokens / rounds
-    options = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in asdict(pipeline.options).items()}
+def _add_health_routes(app: FastAPI, front_end: FrontEnd, engine: AsyncEngine) -> None:
+    @app.get("/health")
+    async def health() -> Response:
+        engine.check_accepting()
+        return json_response({"status": "ok"})
+
+    @app.get("/health_generate")
+    async def health_generate(request: Request) -> Response:
+        """Waits for the engine to end a step: one of other requests' if there are any, so that it never queues."""
+        engine.check_accepting()
+        if engine.metrics.num_open_outputs:
+            await engine.wait_for_engine()
+        else:
+            await generate_one_token(request)
+        return await health()
+
+    async def generate_one_token(request: Request) -> None:
+        states = front_end.inputs.prepare([0], SamplingParams(max_tokens=1))
+        with engine.generate(states, request.scope["arrival_time"], request.scope["tenant"]) as queue:
+            async for _ in queue:
+                pass
+
+
+def _add_control_routes(app: FastAPI, engine: AsyncEngine, settings: ServerSettings) -> None:
+    has_several_tenants = len(set(settings.api_keys)) > 1
+
+    @app.get("/flush_cache")
+    @app.post("/flush_cache")
+    @app.post("/reset_prefix_cache")
+    async def flush_cache(request: Request) -> Response:
+        """Forgets the cached prefixes of the caller's API key."""
+        if has_several_tenants:
+            request.scope["tenant"].forget_prefixes()
+        else:
+            await engine.flush_cache()
+        return json_response({"success": True})
+
+    @app.post("/abort_request")
+    async def abort_request(body: AbortBody, request: Request) -> Response:
+        request_id = None if body.abort_all else body.rid
+        engine.abort(request.scope["tenant"], request_id)
+        return json_response({"success": True})
+
+
+def _describe_engine(front_end: FrontEnd) -> Json:
+    """Returns the options, with the values that start-up has chosen for them, in SGLang's form."""
+    options = {}
+    for name, value in asdict(front_end.options).items():
+        options[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    info = front_end.info
     return options | {
         "max_total_num_tokens": info.kv_cache_tokens,
         "max_running_requests": info.max_running_requests,
         "chunked_prefill_size": info.max_batch_tokens,
         "context_length": info.max_model_len,
         "speculative_algorithm": info.speculative_algorithm,
-        "internal_states": [state],
+        "internal_states": [_describe_speculation(front_end)],
     }
+
+
+def _describe_speculation(front_end: FrontEnd) -> Json:
+    """Returns the accept length, and the two counts from which a client can work out that of its own run."""
+    if not front_end.info.speculative_algorithm:
+        return {}
+
+    stats = front_end.client.stats()
+    state: Json = {"spec_rounds": stats.num_spec_rounds, "spec_tokens": stats.num_spec_tokens}
+    if stats.num_spec_rounds:
+        state["avg_spec_accept_length"] = stats.num_spec_tokens / stats.num_spec_rounds
+    return state

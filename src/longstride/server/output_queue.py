@@ -1,87 +1,113 @@
-"""Where one request's pieces wait until its client can take them."""
+"""Holds one HTTP request's deltas until its client can take them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
+from typing import Self
 
 from longstride.errors import RequestError
 from longstride.frontend.output_state import OutputDelta
 from longstride.server.tenant import TenantState
 
-# The pieces that may arrive during one write to a client: this many, and more for each output of the request.
+# The deltas that may arrive during one write to a client: this many, and more for each further output of the request.
 MAX_BACKLOG = 8192
 BACKLOG_PER_OUTPUT = 32
 
 
 class OutputQueue:
-    """Used on the event loop alone."""
+    """Gives one reader the deltas of a request's outputs. Only the event loop uses it.
 
-    def __init__(self, answers: int, tenant: TenantState, names: Collection[str], abort: Callable[[], None]) -> None:
+    Each turn of `async for` gives all the deltas that have come since the last. After `wake` there may be none.
+    """
+
+    def __init__(
+        self, num_outputs: int, tenant: TenantState, request_ids: Collection[str], *, abort: Callable[[], None]
+    ) -> None:
         self.tenant = tenant
-        self.names = names
-        self._unfinished = answers
+        self.request_ids = request_ids
+        self.num_unfinished = num_outputs
         self._abort = abort
-        self._pieces: list[OutputDelta] = []
-        self._error: Exception | None = None
-        self._news = asyncio.Event()
-        self._woken = False
-        self._max_backlog = MAX_BACKLOG + BACKLOG_PER_OUTPUT * (answers - 1)
-        self._backlog: int | None = None  # None unless a write is waiting for the client
 
-    async def __aiter__(self) -> AsyncIterator[list[OutputDelta]]:
-        """Each time, all the pieces that have come since the last. After `wake` there may be none."""
-        while self._unfinished or self._pieces or self._error:
-            if self._pieces or self._woken:
-                pieces = self._pieces
-                self._pieces = []
-                self._woken = False
-                yield pieces
-            elif self._error:
+        self._deltas: list[OutputDelta] = []
+        self._error: Exception | None = None
+        self._is_woken = False
+        self._has_news = asyncio.Event()
+        self._write = _Write(max_backlog=MAX_BACKLOG + BACKLOG_PER_OUTPUT * (num_outputs - 1))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[OutputDelta]:
+        while not (self._deltas or self._is_woken):
+            if self._error:
                 raise self._error
-            else:
-                self._news.clear()
-                await self._news.wait()
+            if not self.num_unfinished:
+                raise StopAsyncIteration
+            self._has_news.clear()
+            await self._has_news.wait()
+
+        deltas = self._deltas
+        self._deltas = []
+        self._is_woken = False
+        return deltas
 
     def wake(self) -> None:
-        """Gives the reader a turn even if no piece has come."""
-        self._woken = True
-        self._news.set()
+        """Gives the reader a turn even if no delta has come."""
+        self._is_woken = True
+        self._has_news.set()
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Marks a write to the client. Pieces that pile up at other times are the server's delay, not the client's."""
-        self._backlog = 0
-        try:
-            yield
-        finally:
-            self._backlog = None
+    def writing(self) -> "_Write":
+        """Marks a write to the client. Deltas that pile up at other times are the server's delay, not the client's."""
+        return self._write
 
-    def put(self, piece: OutputDelta) -> None:
-        if self._error:
+    def put(self, delta: OutputDelta) -> None:
+        if not self.num_unfinished:
             return
-        if self._backlog is not None:
-            self._backlog += 1
-        if piece.finish_reason == "error":
-            assert piece.state.failure
-            self.fail(piece.state.failure)
-        elif self._backlog and self._backlog > self._max_backlog:
-            self._pieces.clear()
-            self.fail(RequestError(f"the client fell {self._max_backlog} events behind; read the stream as it comes"))
-        else:
-            self._unfinished -= piece.finish_reason is not None
-            self._pieces.append(piece)
-            self._news.set()
+        if delta.finish_reason == "error":
+            assert delta.state.error
+            self.fail(delta.state.error)
+            return
+
+        write = self._write
+        if write.is_waiting:
+            write.backlog += 1
+            if write.backlog > write.max_backlog:
+                self._deltas.clear()
+                message = f"the client fell {write.max_backlog} events behind; read the stream as it comes"
+                self.fail(RequestError(message))
+                return
+
+        if delta.finish_reason:
+            self.num_unfinished -= 1
+        self._deltas.append(delta)
+        self._has_news.set()
 
     def fail(self, error: Exception) -> None:
-        """Ends the answers that are not finished. Their reader gets the error after the pieces that wait."""
-        if self._unfinished:
+        """Aborts the outputs that are not finished. The reader gets the error after the deltas that wait."""
+        if self.num_unfinished:
             self.close()
             self._error = error
-            self._news.set()
+            self._has_news.set()
 
     def close(self) -> None:
-        if self._unfinished:
-            self._unfinished = 0
+        """Aborts the outputs that are not finished."""
+        if self.num_unfinished:
+            self.num_unfinished = 0
             self._abort()
         # An error's traceback holds its readers, and with them the whole request, until a full collection.
         self._error = None
+
+
+class _Write:
+    """Counts the deltas that arrive during a write. It is a class, since `contextmanager` would slow every token."""
+
+    def __init__(self, max_backlog: int) -> None:
+        self.max_backlog = max_backlog
+        self.backlog = 0
+        self.is_waiting = False
+
+    def __enter__(self) -> None:
+        self.backlog = 0
+        self.is_waiting = True
+
+    def __exit__(self, *_: object) -> None:
+        self.is_waiting = False

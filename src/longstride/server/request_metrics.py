@@ -1,103 +1,150 @@
-"""Counts and times answers on the engine's thread, where the tokens of whole replies are seen as they come too."""
+"""Counts and times outputs as their tokens leave the engine, whether they are streamed or not."""
 
 import time
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from longstride.frontend.output_state import OutputDelta, OutputState
+from longstride.frontend.output_state import OutputState
 
-_SECONDS = [round(step * 10**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2, 2.5, 4, 5, 6, 8)]
-_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+FINISH_REASONS = ("stop", "length", "abort", "error")
+
+
+def _buckets(mantissas: Sequence[float], exponents: range) -> list[float]:
+    """Returns the same few bounds in each decade."""
+    bounds = []
+    for exponent in exponents:
+        for mantissa in mantissas:
+            bounds.append(round(mantissa * 10.0**exponent, 4))
+    return bounds
+
+
+_SECONDS_BUCKETS = _buckets([1, 1.5, 2, 2.5, 4, 5, 6, 8], range(-3, 4))
+_TOKEN_BUCKETS = _buckets([1, 2, 5], range(6))
 
 
 class Histogram:
-    """prometheus-client's takes locks and walks its buckets for each value, and has only one name."""
+    """Counts values by bucket. prometheus-client's locks and walks its buckets for each value, and has one name."""
 
-    def __init__(self, bounds: Sequence[float] = _SECONDS) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
-        self.total = 0.0
+    def __init__(self, upper_bounds: Sequence[float]) -> None:
+        self.upper_bounds = upper_bounds
+        self.counts = [0] * (len(upper_bounds) + 1)  # the last bucket has no bound
+        self.sum = 0.0
 
-    def add(self, value: float, times: int = 1) -> None:
-        self.counts[bisect_left(self.bounds, value)] += times
-        self.total += value * times
+    def observe(self, value: float, count: int = 1) -> None:
+        self.counts[bisect_left(self.upper_bounds, value)] += count
+        self.sum += value * count
 
 
-class Tally:
-    """Of the streamed answers, or of the others."""
+class OutputStats:
+    """The counters and histograms of the streamed outputs, or of the others."""
 
     def __init__(self) -> None:
-        self.prompt_tokens = self.generated_tokens = 0
-        self.endings = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
-        self.queue, self.prefill, self.decode = Histogram(), Histogram(), Histogram()
-        self.first_token, self.step_gap, self.token_gap = Histogram(), Histogram(), Histogram()
-        self.mean_token_gap, self.end_to_end = Histogram(), Histogram()
-        self.prompt_length, self.answer_length = Histogram(_TOKENS), Histogram(_TOKENS)
+        self.num_prompt_tokens = 0
+        self.num_output_tokens = 0
+        self.num_finished = dict.fromkeys(FINISH_REASONS, 0)
+
+        self.time_to_first_token = Histogram(_SECONDS_BUCKETS)
+        self.e2e_latency = Histogram(_SECONDS_BUCKETS)
+        self.inter_token_latency = Histogram(_SECONDS_BUCKETS)
+        self.inter_step_latency = Histogram(_SECONDS_BUCKETS)
+        self.time_per_output_token = Histogram(_SECONDS_BUCKETS)
+        self.queue_time = Histogram(_SECONDS_BUCKETS)
+        self.prefill_time = Histogram(_SECONDS_BUCKETS)
+        self.decode_time = Histogram(_SECONDS_BUCKETS)
+        self.prompt_length = Histogram(_TOKEN_BUCKETS)
+        self.output_length = Histogram(_TOKEN_BUCKETS)
 
 
 @dataclass(slots=True)
-class _Clock:
-    answer: OutputState
-    tally: Tally
-    arrived: float
-    submitted: float
-    first_token: float = 0
-    last_token: float = 0
-    tokens: int = 0
+class _Progress:
+    """What has been recorded of one open output."""
+
+    stats: OutputStats
+    arrival_time: float
+    submit_time: float
+    first_token_time: float = 0
+    last_token_time: float = 0
+    num_tokens: int = 0
+    num_steps: int = 0
 
 
 class RequestMetrics:
-    """Only the engine's thread writes. Any may read the tallies."""
+    """Records each output from its submission to its end. One thread records, and any may read the stats."""
 
     def __init__(self) -> None:
-        self.streamed, self.whole = Tally(), Tally()
-        self._clocks: dict[OutputState, _Clock] = {}
+        self.streamed = OutputStats()
+        self.not_streamed = OutputStats()
+        self._progress: dict[OutputState, _Progress] = {}
 
     @property
-    def open_answers(self) -> int:
-        return len(self._clocks)
+    def num_open_outputs(self) -> int:
+        return len(self._progress)
 
-    def open(self, answer: OutputState, arrived: float) -> None:
-        tally = self.streamed if answer.streamed else self.whole
-        self._clocks[answer] = _Clock(answer, tally, arrived, time.monotonic())
+    def record_submitted(self, state: OutputState, arrival_time: float) -> None:
+        stats = self.streamed if state.is_streamed else self.not_streamed
+        self._progress[state] = _Progress(stats, arrival_time, submit_time=time.monotonic())
 
-    def step(self, grown: list[OutputState], pieces: list[OutputDelta]) -> None:
+    def record_progress(self, states: Iterable[OutputState]) -> None:
+        """Records the new tokens of these outputs, and the end of those that are finished."""
         now = time.monotonic()
-        for answer in grown:
-            self._advance(self._clocks[answer], now)
-        for piece in pieces:
-            if piece.finish_reason:
-                self.close(piece.state, piece.finish_reason)
+        for state in states:
+            progress = self._progress[state]
+            if state.num_output_tokens and not progress.num_tokens:
+                _record_first_token(state, progress, now)
+            if state.num_output_tokens > progress.num_tokens:
+                _record_later_tokens(state, progress, now)
+            if state.finish_reason:
+                self.record_ended(state, state.finish_reason)
 
-    def close(self, answer: OutputState, reason: str) -> None:
-        if not (clock := self._clocks.pop(answer, None)):
+    def record_ended(self, state: OutputState, finish_reason: str) -> None:
+        """Does nothing if the output has ended already."""
+        progress = self._progress.pop(state, None)
+        if progress is None:
             return
-        tally, decoding = clock.tally, clock.last_token - clock.first_token
-        # An answer that stops for its tool calls has a reason of its own, which the peers' metrics lack.
-        tally.endings[reason if reason in tally.endings else "stop"] += 1
-        if reason not in ("abort", "error"):
-            tally.end_to_end.add(clock.last_token - clock.arrived)
-            tally.decode.add(decoding)
-            tally.prompt_length.add(len(answer.prompt_ids))
-            tally.answer_length.add(clock.tokens)
-            if clock.tokens > 1:
-                tally.mean_token_gap.add(decoding / (clock.tokens - 1))
 
-    def _advance(self, clock: _Clock, now: float) -> None:
-        tally, new = clock.tally, clock.answer.token_count - clock.tokens
-        if not new:
+        if finish_reason == "tool_calls":  # SGLang's and vLLM's metrics have no such reason
+            finish_reason = "stop"
+        stats = progress.stats
+        stats.num_finished[finish_reason] += 1
+        if finish_reason in ("abort", "error"):
             return
-        if clock.tokens:
-            tally.step_gap.add(now - clock.last_token)
-            tally.token_gap.add((now - clock.last_token) / new, new)
-        else:
-            clock.first_token = now
-            tally.first_token.add(now - clock.arrived)
-            tally.queue.add(clock.answer.queue_seconds)
-            tally.prefill.add(now - clock.submitted - clock.answer.queue_seconds)
-            tally.prompt_tokens += len(clock.answer.prompt_ids)
-        tally.generated_tokens += new
-        clock.tokens += new
-        clock.last_token = now
+
+        decode_seconds = progress.last_token_time - progress.first_token_time
+        stats.e2e_latency.observe(progress.last_token_time - progress.arrival_time)
+        stats.decode_time.observe(decode_seconds)
+        stats.prompt_length.observe(len(state.prompt_token_ids))
+        stats.output_length.observe(progress.num_tokens)
+        if progress.num_tokens > 1:
+            stats.time_per_output_token.observe(decode_seconds / (progress.num_tokens - 1))
+
+
+def _record_first_token(state: OutputState, progress: _Progress, now: float) -> None:
+    """The step that ends a prefill gives exactly one token."""
+    stats = progress.stats
+    stats.time_to_first_token.observe(now - progress.arrival_time)
+    stats.queue_time.observe(state.queue_seconds)
+    stats.prefill_time.observe(now - progress.submit_time - state.queue_seconds)
+    stats.num_prompt_tokens += len(state.prompt_token_ids)
+    stats.num_output_tokens += 1
+
+    progress.first_token_time = now
+    progress.last_token_time = now
+    progress.num_tokens = 1
+    progress.num_steps = 1
+
+
+def _record_later_tokens(state: OutputState, progress: _Progress, now: float) -> None:
+    """Tokens that arrive together share the time since the last ones, and so do their steps."""
+    num_new_tokens = state.num_output_tokens - progress.num_tokens
+    num_new_steps = state.num_steps - progress.num_steps
+    seconds = now - progress.last_token_time
+
+    stats = progress.stats
+    stats.inter_token_latency.observe(seconds / num_new_tokens, num_new_tokens)
+    stats.inter_step_latency.observe(seconds / num_new_steps, num_new_steps)
+    stats.num_output_tokens += num_new_tokens
+
+    progress.last_token_time = now
+    progress.num_tokens = state.num_output_tokens
+    progress.num_steps = state.num_steps

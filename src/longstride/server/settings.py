@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from longstride.config.refusals import Refusals
 from longstride.errors import LongstrideError
 
-_NAME = r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]"
-_HOST = re.compile(rf"(?P<name>\*|(\*\.)?({_NAME}))(:\d+)?")
-_ORIGIN = re.compile(rf"\*|null|[a-z][a-z0-9+.-]*://({_NAME})(:\d+)?")
+_HOSTNAME = r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]"  # a name, an IPv4 address, or an IPv6 address in brackets
+_HOST = re.compile(rf"(?P<name>\*|(\*\.)?({_HOSTNAME}))(:\d+)?")
+_ORIGIN = re.compile(rf"\*|null|[a-z][a-z0-9+.-]*://({_HOSTNAME})(:\d+)?")
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
@@ -16,27 +16,33 @@ _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 class ServerSettings:
     """What the server calls its model, whom it lets in, and what it logs."""
 
-    model_names: tuple[str, ...]
+    model_names: tuple[str, ...]  # responses carry the first
     host: str = "127.0.0.1"
+
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
     allowed_methods: tuple[str, ...] = ("*",)
     allowed_headers: tuple[str, ...] = ("*",)
     allow_credentials: bool = False
+
     enable_log_requests: bool = False
     enable_log_outputs: bool = False
     max_log_len: int | None = None
+
     enable_request_id_headers: bool = False
     disable_fastapi_docs: bool = False  # no /openapi.json
     webui: bool = True  # the chat page
 
     def __post_init__(self) -> None:
+        """Normalizes the hosts and origins, and refuses those that could never match."""
         refusals = Refusals()
         with refusals.collect():
-            object.__setattr__(self, "allowed_hosts", tuple(map(_normalize_host, self.allowed_hosts)))
+            hosts = tuple(map(_normalize_host, self.allowed_hosts))
+            object.__setattr__(self, "allowed_hosts", hosts)
         with refusals.collect():
-            object.__setattr__(self, "allowed_origins", tuple(map(_normalize_origin, self.allowed_origins)))
+            origins = tuple(map(_normalize_origin, self.allowed_origins))
+            object.__setattr__(self, "allowed_origins", origins)
         refusals.raise_if_any()
 
 
@@ -53,5 +59,7 @@ def _normalize_origin(origin: str) -> str:
     normalized = origin.strip().lower().removesuffix("/")
     if not _ORIGIN.fullmatch(normalized):
         raise LongstrideError(f"--allowed-origins has {origin!r}; give origins like https://app.example.com, or *")
+
     scheme, _, _ = normalized.partition(":")
-    return normalized.removesuffix(_DEFAULT_PORTS.get(scheme, ""))
+    default_port = _DEFAULT_PORTS.get(scheme, "")
+    return normalized.removesuffix(default_port)

@@ -19,8 +19,10 @@ class TenantState:
 
 
 async def _get_salt(request: Request) -> str:
+    """It is a coroutine, since FastAPI would send a plain function to its thread pool."""
     tenant: TenantState = request.scope["tenant"]
     return tenant.salt
 
 
-Tenant = Annotated[str, Depends(_get_salt)]  # a route's parameter, as the pipeline takes it
+# The type of a route's parameter that gets the caller's salt, which is the `tenant` of `InputProcessor`'s methods.
+Tenant = Annotated[str, Depends(_get_salt)]

@@ -66,7 +66,7 @@ def _encode(front_end: FrontEnd, prompt: Prompt, max_len: int) -> _Encoded:
 
 def _tokenize(front_end: FrontEnd, prompt: Prompt) -> list[int]:
     if "messages" in prompt:
-        return front_end.render(Chat(prompt["messages"]), any_length=True).token_ids
+        return front_end.inputs.render_chat(Chat(prompt["messages"]), any_length=True).token_ids
     if isinstance(prompt["prompt"], str):
         return front_end.tokenizer.encode(prompt["prompt"])
     return list(prompt["prompt"])

@@ -92,7 +92,7 @@ def alone(engine: Engine, jobs: Sequence[Job]) -> list[Run]:
 def _prompt(pipeline: FrontEnd, text: str) -> list[int]:
     """As a chat if the model has a template, as text if it has a tokenizer, and else at random."""
     with suppress(RequestError):
-        return pipeline.chat_prompt([{"role": "user", "content": text}])
+        return pipeline.inputs.encode_chat([{"role": "user", "content": text}])
     with suppress(RequestError):
         return pipeline.tokenizer.encode(text)
     return random.Random(text).choices(range(pipeline.info.vocab_size), k=len(text) // 3)

@@ -45,7 +45,7 @@ class MessagesWording(BlockWording):
         """The prefix cache may not have been asked yet, so only message_delta tells cached tokens from the rest."""
         (answer,) = self.answers
         message = self._message(OutputDelta(answer))
-        message["usage"] |= {"input_tokens": len(answer.prompt_ids), "cache_read_input_tokens": 0}
+        message["usage"] |= {"input_tokens": len(answer.prompt_token_ids), "cache_read_input_tokens": 0}
         return [{"type": "message_start", "message": message}]
 
     def _open(self, block: Block) -> list[Json]:
@@ -97,10 +97,10 @@ def _stop(last: OutputDelta) -> Json:
 
 
 def _usage(piece: OutputDelta) -> Json:
-    cached = piece.state.cached_tokens
+    cached = piece.state.num_cached_tokens
     return {
-        "input_tokens": len(piece.state.prompt_ids) - cached,
+        "input_tokens": len(piece.state.prompt_token_ids) - cached,
         "cache_read_input_tokens": cached,
         "cache_creation_input_tokens": 0,
-        "output_tokens": piece.token_count,
+        "output_tokens": piece.num_output_tokens,
     }

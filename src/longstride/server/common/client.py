@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from starlette.types import Message, Receive, Send
 
-from longstride.server.listener import PATIENCE_SECONDS
+from longstride.server.listener import CLIENT_TIMEOUT_SECONDS
 
 log = logging.getLogger("longstride")
 
@@ -48,11 +48,11 @@ class Client:
         while True:
             before = self._unsent
             try:
-                async with asyncio.timeout(PATIENCE_SECONDS):
+                async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
                     if (await self._receive())["type"] == "http.disconnect":
                         break
             except TimeoutError:
                 if before and before is self._unsent:
-                    log.warning("Dropped a client that read nothing for %d s", PATIENCE_SECONDS)
+                    log.warning("Dropped a client that read nothing for %d s", CLIENT_TIMEOUT_SECONDS)
                     break
         stay.reschedule(0)

@@ -12,9 +12,10 @@ from starlette.types import Receive, Scope, Send
 
 from longstride.errors import GenerationError, RequestError
 from longstride.frontend.output_state import OutputDelta, OutputState
+from longstride.server.async_engine import AsyncEngine
 from longstride.server.common.client import Client
 from longstride.server.common.encoding import Json, json_response
-from longstride.server.engine_thread import EngineStopped, EngineThread
+from longstride.server.errors import EngineStoppedError
 from longstride.server.output_queue import OutputQueue
 from longstride.server.request_logger import RequestLogger
 
@@ -47,7 +48,7 @@ class Reply(Response):
     """`names` are what /abort_request knows it by."""
 
     def __init__(
-        self, engine: EngineThread, wording: ResponseFormatter, *, streamed: bool, names: Collection[str] = ()
+        self, engine: AsyncEngine, wording: ResponseFormatter, *, streamed: bool, names: Collection[str] = ()
     ) -> None:
         super().__init__()
         self._engine = engine
@@ -60,7 +61,7 @@ class Reply(Response):
         answers = self._wording.answers
         logger: RequestLogger | None = scope["app"].state.request_logger
         async with self._logging(logger, scope["path"]) if logger else nullcontext():
-            with self._engine.running(answers, scope["arrived"], scope["tenant"], self._names) as mailbox:
+            with self._engine.generate(answers, scope["arrival_time"], scope["tenant"], self._names) as mailbox:
                 client = Client(receive, send)
                 await client.attend(self._stream(mailbox, client) if self._streamed else self._whole(mailbox, client))
 
@@ -95,7 +96,7 @@ class Reply(Response):
             ending = self._wording.failure(str(error), 400)
         except GenerationError as error:
             ending = self._wording.failure(str(error), 500)
-        except EngineStopped as error:
+        except EngineStoppedError as error:
             ending = self._wording.failure(str(error), 503)
         finally:
             waker.cancel()
@@ -133,5 +134,5 @@ def _entries(piece: OutputDelta) -> int:
     """A wording may repeat all of an answer's log-probabilities, and its prompt's, with any piece."""
     state = piece.state
     counts = (state.params.logprobs, state.params.prompt_logprobs)
-    scored = len(state.prompt_logprobs) + (piece.state.token_count if piece.logprobs else 0)
+    scored = len(state.prompt_logprobs) + (piece.state.num_output_tokens if piece.logprobs else 0)
     return len(piece.token_ids) + (scored and scored * (1 + max(count or 0 for count in counts)))

@@ -11,10 +11,10 @@ from longstride.engine.protocol import TokenLogprobs
 from longstride.errors import RequestError
 from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.output_state import OutputDelta, OutputState
+from longstride.server.async_engine import AsyncEngine
 from longstride.server.common.encoding import Json, event
 from longstride.server.common.reply import Reply
 from longstride.server.common.sampling_request import SamplingBody, joined_salt
-from longstride.server.engine_thread import EngineThread
 from longstride.server.json_object import Items, Strict
 from longstride.server.openai.formatter import KEEP_ALIVE, error_body, meta_info, new_id
 from longstride.server.tenant import Tenant
@@ -89,16 +89,16 @@ class _Tag(NamedTuple):
     prompt_only: bool
 
 
-def add_routes(app: FastAPI, pipeline: FrontEnd, engine: EngineThread) -> None:
+def add_routes(app: FastAPI, pipeline: FrontEnd, engine: AsyncEngine) -> None:
     @app.post("/generate")
     def generate(body: GenerateBody, tenant: Tenant) -> Response:
         prompts, tags = body.prompts, dict[OutputState, _Tag]()
         names = _one_each("rid", body.rid, len(prompts))
-        engine.check_size(len(prompts))
+        engine.admission.check_fits(len(prompts))
         samplings = body.samplings
         params = [body.params(sampling) for sampling in samplings]
-        engine.check_size(sum(each.n for each in params))
-        batch = pipeline.batch(zip(prompts, params, strict=True), streamed=body.stream, tenant=tenant)
+        engine.admission.check_fits(sum(each.n for each in params))
+        batch = pipeline.inputs.prepare_batch(zip(prompts, params, strict=True), stream=body.stream, tenant=tenant)
         for choices, sampling, name in zip(batch, samplings, names, strict=True):
             for answer in choices:
                 tags[answer] = _Tag(len(tags), name or new_id(""), sampling.prompt_only)
@@ -135,14 +135,18 @@ class _Wording:
         so_far.text += piece.text
         so_far.token_ids += piece.token_ids
         so_far.logprobs += piece.logprobs
-        so_far.finish_reason, so_far.token_count, so_far.rounds = piece.finish_reason, piece.token_count, piece.rounds
+        so_far.finish_reason, so_far.num_output_tokens, so_far.num_decode_steps = (
+            piece.finish_reason,
+            piece.num_output_tokens,
+            piece.num_decode_steps,
+        )
         # Events grow sparser in a long answer, or its cost would be the square of its length, and for a late reader.
         scored = len(so_far.logprobs) + len(answer.prompt_logprobs)
         size = len(so_far.token_ids) + 4 * scored * (1 + self._body.top_logprobs_num)
-        stride = max(size / _REPEATS, (answer.token_count - piece.token_count) / 4)
-        if sent and not piece.finish_reason and piece.token_count - sent < stride:
+        stride = max(size / _REPEATS, (answer.num_output_tokens - piece.num_output_tokens) / 4)
+        if sent and not piece.finish_reason and piece.num_output_tokens - sent < stride:
             return ""
-        self._sent[answer] = piece.token_count
+        self._sent[answer] = piece.num_output_tokens
         return event(self._result(so_far) | ({"index": self._tags[answer].place} if self._several else {}))
 
     def closing(self) -> str:
@@ -164,7 +168,7 @@ class _Wording:
 
     def _logprobs(self, piece: OutputDelta) -> Json:
         """Nothing predicts the first token that is asked for, so it has a null."""
-        prompt, start = piece.state.prompt_ids, self._body.logprob_start_len
+        prompt, start = piece.state.prompt_token_ids, self._body.logprob_start_len
         first = [self._triple(token, None) for token in (prompt[start : start + 1] if start >= 0 else prompt[-1:])]
         scored = piece.state.prompt_logprobs[max(start, 0) :]
         meta: Json = {

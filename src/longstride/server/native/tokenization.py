@@ -62,10 +62,10 @@ def _token_ids(body: TokenizeBody, pipeline: FrontEnd) -> list[int]:
     elif body.content is not None:
         tokens = tokenizer.encode(body.content, add_special_tokens=body.add_special_tokens is True)
     else:
-        tokens = pipeline.render(body.chat(), any_length=True).token_ids
+        tokens = pipeline.inputs.render_chat(body.chat(), any_length=True).token_ids
         if body.add_special_tokens:
             tokens = tokenizer.with_special_tokens(tokens)
-    return tokens if body.truncate_prompt_tokens is None else pipeline.truncated(tokens, body.sampling_params())
+    return tokens if body.truncate_prompt_tokens is None else pipeline.inputs.truncate(tokens, body.sampling_params())
 
 
 def _piece(token: int, tokenizer: Tokenizer) -> str | list[int]:

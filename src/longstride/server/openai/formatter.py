@@ -33,12 +33,15 @@ def new_id(prefix: str) -> str:
 def meta_info(piece: OutputDelta, pipeline: FrontEnd) -> Json:
     """An answer's counts up to this piece, as SGLang names them."""
     meta: Json = {
-        "prompt_tokens": len(piece.state.prompt_ids),
-        "completion_tokens": piece.token_count,
-        "cached_tokens": piece.state.cached_tokens,
+        "prompt_tokens": len(piece.state.prompt_token_ids),
+        "completion_tokens": piece.num_output_tokens,
+        "cached_tokens": piece.state.num_cached_tokens,
     }
-    if pipeline.info.speculative_algorithm and piece.rounds > 0:
-        meta |= {"spec_verify_ct": piece.rounds, "spec_accept_length": piece.token_count / piece.rounds}
+    if pipeline.info.speculative_algorithm and piece.num_decode_steps > 0:
+        meta |= {
+            "spec_verify_ct": piece.num_decode_steps,
+            "spec_accept_length": piece.num_output_tokens / piece.num_decode_steps,
+        }
     return meta
 
 
@@ -80,7 +83,7 @@ class _Usage:
     """Running totals of a request's tokens, so that reporting them does not visit every choice."""
 
     def __init__(self, first_choices: Sequence[OutputState]) -> None:
-        self._prompt_tokens = sum(len(answer.prompt_ids) for answer in first_choices)
+        self._prompt_tokens = sum(len(answer.prompt_token_ids) for answer in first_choices)
         self._uncounted_prompts = set(first_choices)
         self._cached_tokens = 0
         self._completion_tokens = 0
@@ -88,11 +91,11 @@ class _Usage:
 
     def add(self, piece: OutputDelta, previous: OutputDelta | None) -> None:
         previous = previous or OutputDelta(piece.state)
-        self._completion_tokens += piece.token_count - previous.token_count
-        self._reasoning_tokens += piece.reasoning_tokens - previous.reasoning_tokens
+        self._completion_tokens += piece.num_output_tokens - previous.num_output_tokens
+        self._reasoning_tokens += piece.num_reasoning_tokens - previous.num_reasoning_tokens
         if piece.state in self._uncounted_prompts:
             self._uncounted_prompts.remove(piece.state)
-            self._cached_tokens += piece.state.cached_tokens
+            self._cached_tokens += piece.state.num_cached_tokens
 
     def report(self) -> Json:
         return {
@@ -169,15 +172,15 @@ class _Wording(ABC):
         live = self._body.stream_options.continuous_usage_stats
         if self._body.return_meta_info and (piece.finish_reason or live):
             choice["meta_info"] = meta_info(piece, self._pipeline)
-            if live and piece.seconds:
-                choice["meta_info"]["decode_throughput"] = (piece.token_count - 1) / piece.seconds
+            if live and piece.decode_seconds:
+                choice["meta_info"]["decode_throughput"] = (piece.num_output_tokens - 1) / piece.decode_seconds
         return choice
 
     def _prompt_details(self, answer: OutputState) -> Json:
         """What vLLM returns of the prompt, once and only if asked."""
         details: Json = {}
         if self._body.return_token_ids:
-            details["prompt_token_ids"] = answer.prompt_ids
+            details["prompt_token_ids"] = answer.prompt_token_ids
         if self._body.prompt_logprobs is not None:
             scored = answer.prompt_logprobs
             details["prompt_logprobs"] = self._tokens.prompt_logprobs(scored, self._body.prompt_logprobs)
@@ -195,7 +198,7 @@ class CompletionWording(_Wording):
         self._prompt_only = body.prompt_only
         self._top_count = body.logprobs
         pairs = zip(body.prompts, answers[:: body.n], strict=True)
-        self._echoes = [self._echo(prompt, answer.prompt_ids) for prompt, answer in pairs] if body.echo else []
+        self._echoes = [self._echo(prompt, answer.prompt_token_ids) for prompt, answer in pairs] if body.echo else []
 
     def _echo(self, prompt: object, prompt_ids: list[int]) -> tuple[str, list[int]]:
         """A prompt's text, and where each token starts in it. A BOS that the tokenizer added takes no room."""
@@ -222,10 +225,10 @@ class CompletionWording(_Wording):
         entries = answer.prompt_logprobs * echoing + piece.logprobs
         unpredicted = [None] * echoing  # the first token of a prompt
         logprobs = {
-            "tokens": [label(answer.prompt_ids[0])] * echoing + [label(entry.token) for entry in entries],
+            "tokens": [label(answer.prompt_token_ids[0])] * echoing + [label(entry.token) for entry in entries],
             "token_logprobs": [*unpredicted, *(_finite(entry.logprob) for entry in entries)],
             "top_logprobs": [*unpredicted, *(self._top(entry) for entry in entries)],
-            "text_offset": starts * echoing + [len(echo) + offset for offset in piece.offsets],
+            "text_offset": starts * echoing + [len(echo) + offset for offset in piece.text_offsets],
         }
         return {"text": text, "logprobs": logprobs}
 

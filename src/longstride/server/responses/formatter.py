@@ -66,17 +66,17 @@ class ResponsesWording(BlockWording):
         return super()._events(piece)
 
     def _reply(self, last: OutputDelta) -> Json:
-        prompt, cut = len(last.state.prompt_ids), last.finish_reason == "length"
+        prompt, cut = len(last.state.prompt_token_ids), last.finish_reason == "length"
         return self._response | {
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": [self._item(block) for block in self._blocks],
             "usage": {
                 "input_tokens": prompt,
-                "input_tokens_details": {"cached_tokens": last.state.cached_tokens, "cache_write_tokens": 0},
-                "output_tokens": last.token_count,
-                "output_tokens_details": {"reasoning_tokens": last.reasoning_tokens},
-                "total_tokens": prompt + last.token_count,
+                "input_tokens_details": {"cached_tokens": last.state.num_cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": last.num_output_tokens,
+                "output_tokens_details": {"reasoning_tokens": last.num_reasoning_tokens},
+                "total_tokens": prompt + last.num_output_tokens,
             },
         }
 

@@ -1,0 +1,73 @@
+"""Starts and ends the engine's process. This imports little, so that a command can start the process first of all."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from longstride.platform.processes import kill_descendants
+
+MAIN_MODULE = "longstride.engine_process.main"
+
+# A terminal or a supervisor sends these to every process. Only the front end acts on them, since it needs the engine
+# while it drains.
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class EngineProcess:
+    """A child that imports torch at once, and then waits for an `EngineProcessClient` to name a model.
+
+    Its standard input is a pipe on which nothing is written. The pipe closes when this process ends, however it ends,
+    and the child then ends too.
+    """
+
+    def __init__(self) -> None:
+        self.socket, child_socket = socket.socketpair()
+        python_path = os.pathsep.join(filter(None, sys.path))
+
+        with child_socket, _stop_signals_blocked():
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", MAIN_MODULE, str(child_socket.fileno())],
+                stdin=subprocess.PIPE,
+                env=os.environ | {"PYTHONPATH": python_path},
+                pass_fds=[child_socket.fileno()],
+                start_new_session=True,
+            )
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Returns the exit status, or None if the process is still running after `timeout` seconds."""
+        try:
+            return self._child.wait(timeout)
+        except subprocess.TimeoutExpired:
+            return None
+
+    def kill(self) -> None:
+        """Kills the process and its TP workers, unless it has ended."""
+        if self._child.poll() is None:
+            kill_descendants(self.pid)
+            self._child.kill()
+            self._child.wait()
+
+    def close(self) -> None:
+        """Kills what is still running, and closes the socket and the pipe. A client is closed before its process."""
+        self.kill()
+        assert self._child.stdin
+        self._child.stdin.close()
+        self.socket.close()
+
+
+@contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Blocks them on this thread. A child inherits the mask, so it holds from the child's first instruction."""
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)

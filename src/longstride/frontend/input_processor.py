@@ -1,0 +1,229 @@
+"""Input processing: renders, tokenizes and validates a prompt, and makes its requests for the engine."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from msgspec import structs
+
+from longstride.config.sampling_params import SamplingParams
+from longstride.engine.protocol import EngineRequest, ReasoningState
+from longstride.errors import RequestError
+from longstride.frontend.chat.renderer import ChatRenderer
+from longstride.frontend.chat.request import Chat, ChatPrompt
+from longstride.frontend.constraints import ConstraintBuilder
+from longstride.frontend.detokenizer import Detokenizer
+from longstride.frontend.grammar.compiler import GrammarCompiler, has_structured_output
+from longstride.frontend.output_state import OutputState
+from longstride.frontend.parsers.output_format import OutputFormat
+from longstride.frontend.parsers.output_parser import OutputParser
+from longstride.frontend.parsers.tool_formats import TOOL_FORMATS
+from longstride.frontend.request_builder import RequestBuilder
+from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tools import Tools
+
+Prompt = str | Sequence[int]
+
+# The most prompt tokens, prompt logprobs and token limits that the choices of one API request may hold together.
+MAX_PROMPT_ENTRIES = 2**24
+
+_NUM_TAIL_TOKENS = 32  # enough of a prompt's end to tell whether it leaves the reasoning open
+
+
+class InputProcessor:
+    """Turns prompts into output states that are ready to submit. Any thread may use it.
+
+    It starts nothing, so a batch can be refused as a whole. Only requests with the same `tenant` and the same
+    `cache_salt` share cached prefixes.
+    """
+
+    def __init__(
+        self,
+        *,
+        tokenizer: Tokenizer,
+        renderer: ChatRenderer,
+        output_format: OutputFormat,
+        request_builder: RequestBuilder,
+        constraint_builder: ConstraintBuilder,
+        max_model_len: int,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._renderer = renderer
+        self._output_format = output_format
+        self._request_builder = request_builder
+        self._constraint_builder = constraint_builder
+        self._max_model_len = max_model_len
+        self._tool_format = TOOL_FORMATS[output_format.form]
+        self._grammar_compiler = GrammarCompiler(constraint_builder.matchers.backend, self._tool_format)
+
+    def render_chat(self, chat: Chat, *, any_length: bool = False) -> ChatPrompt:
+        """Applies the chat template. Only the output of a chat is split into reasoning, text and tool calls."""
+        max_length = None if any_length else self._max_model_len
+        return self._renderer.render(chat, max_length)
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """Returns the prompt tokens of a conversation without tools."""
+        return self.render_chat(Chat(messages, template_kwargs)).token_ids
+
+    def prepare(
+        self, prompt: Prompt | Chat | ChatPrompt, params: SamplingParams, *, stream: bool = False, tenant: str = ""
+    ) -> list[OutputState]:
+        """Returns the state of each of a prompt's `n` choices, or raises `RequestError`."""
+        return self._prepare(prompt, params, stream=stream, tenant=tenant, max_entries=MAX_PROMPT_ENTRIES)
+
+    def prepare_one(
+        self, prompt: Prompt | Chat | ChatPrompt, params: SamplingParams, *, stream: bool = False, tenant: str = ""
+    ) -> OutputState:
+        """Does what `prepare` does, for a caller that has room for only one choice."""
+        if params.n != 1:
+            raise RequestError("n must be 1 here; send a request for each output")
+        (state,) = self.prepare(prompt, params, stream=stream, tenant=tenant)
+        return state
+
+    def prepare_batch(
+        self, prompts_and_params: Iterable[tuple[Prompt, SamplingParams]], *, stream: bool = False, tenant: str = ""
+    ) -> list[list[OutputState]]:
+        """Returns the choices of each prompt of one API request. The prompts share `MAX_PROMPT_ENTRIES`."""
+        batch = []
+        num_entries_left = MAX_PROMPT_ENTRIES
+        for prompt, params in prompts_and_params:
+            choices = self._prepare(prompt, params, stream=stream, tenant=tenant, max_entries=num_entries_left)
+            batch.append(choices)
+            num_entries_left -= _count_entries(choices[0].prompt_token_ids, params)
+        return batch
+
+    def truncate(self, token_ids: list[int], params: SamplingParams) -> list[int]:
+        """Returns the end of a prompt that `truncate_prompt_tokens` keeps."""
+        num_kept = params.truncate_prompt_tokens
+        if num_kept is None:
+            return token_ids
+
+        if num_kept == -1:
+            num_output_tokens = params.max_tokens or 1
+            if num_output_tokens >= self._max_model_len:
+                num_output_tokens = 1
+            num_kept = self._max_model_len - num_output_tokens
+        return token_ids[-num_kept:]
+
+    def _prepare(
+        self, prompt: Prompt | Chat | ChatPrompt, params: SamplingParams, *, stream: bool, tenant: str, max_entries: int
+    ) -> list[OutputState]:
+        if tenant or params.cache_salt:
+            params = dataclasses.replace(params, cache_salt=_join_salts(tenant, params.cache_salt))
+        if params.stop_strings:
+            self._tokenizer.require_vocabulary("a stop string")
+
+        if isinstance(prompt, Chat):
+            prompt = self.render_chat(prompt, any_length=params.truncate_prompt_tokens is not None)
+        token_ids = self.truncate(self._encode(prompt, params), params)
+
+        chat = prompt if isinstance(prompt, ChatPrompt) else None
+        if chat:
+            _check_continuation(chat, params)
+        if len(token_ids) < self._max_model_len:  # a longer prompt gets a better error from the request builder
+            _check_entries(token_ids, params, max_entries)
+
+        choice_params = params.each_choice()
+        requests = [self._request_builder.build(token_ids, each) for each in choice_params]
+        requests = self._add_grammar(requests, params, chat)
+        self._constraint_builder.check_first_token(requests[0])
+
+        choices = zip(requests, choice_params, strict=True)
+        return [self._new_state(request, each, chat, stream=stream) for request, each in choices]
+
+    def _encode(self, prompt: Prompt | ChatPrompt, params: SamplingParams) -> list[int]:
+        if isinstance(prompt, ChatPrompt):
+            if params.add_special_tokens:
+                return self._tokenizer.with_special_tokens(prompt.token_ids)
+            return prompt.token_ids
+
+        if isinstance(prompt, str):
+            max_length = self._max_model_len if params.truncate_prompt_tokens is None else None
+            add_special_tokens = params.add_special_tokens is not False
+            return self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, context=max_length)
+        return list(prompt)
+
+    def _add_grammar(
+        self, requests: list[EngineRequest], params: SamplingParams, chat: ChatPrompt | None
+    ) -> list[EngineRequest]:
+        """Compiles the grammar that all the choices of a prompt share."""
+        first = requests[0]
+        if chat:
+            reasoning_state = chat.thinking
+            tools = chat.tools
+        else:
+            reasoning_state = self._find_reasoning_state(first.prompt_token_ids, params)
+            tools = Tools()
+
+        # A budget that cannot be spent gets no matcher, which would still keep steps from overlapping.
+        budget = None
+        if params.thinking_budget is not None and params.thinking_budget < first.max_tokens:
+            budget = int(params.thinking_budget)
+
+        grammar = self._grammar_compiler.compile(params, tools, reasoning_state, budget)
+        return [structs.replace(request, grammar=grammar) for request in requests]
+
+    def _find_reasoning_state(self, token_ids: list[int], params: SamplingParams) -> ReasoningState:
+        """Reads the end of a prompt that the caller has rendered. Under a schema, the output cannot open reasoning."""
+        tail = b"".join(map(self._tokenizer.token_bytes, token_ids[-_NUM_TAIL_TOKENS:]))
+        state = self._output_format.thinking_after(tail.decode(errors="replace"))
+        if state is ReasoningState.UNDECIDED and has_structured_output(params):
+            return ReasoningState.CLOSED
+        return state
+
+    def _new_state(
+        self, request: EngineRequest, params: SamplingParams, chat: ChatPrompt | None, *, stream: bool
+    ) -> OutputState:
+        if chat:
+            parser = OutputParser(chat.thinking, chat.tools, self._tool_format)
+        else:
+            parser = OutputParser(ReasoningState.CLOSED, Tools(), self._tool_format)
+
+        detokenizer = Detokenizer(
+            self._tokenizer,
+            markers=parser.seeks_markers,
+            skip_special_tokens=params.skip_special_tokens is not False,
+            starts_text=_starts_text(chat, params),
+        )
+        return OutputState(request, params, detokenizer, parser, stream=stream)
+
+
+def _join_salts(tenant: str, cache_salt: str | None) -> str:
+    """Returns a digest of the pair, so that no tenant can choose a `cache_salt` that reaches another's prefixes."""
+    pair = json.dumps([tenant, cache_salt])
+    return hashlib.sha256(pair.encode()).hexdigest()
+
+
+def _starts_text(chat: ChatPrompt | None, params: SamplingParams) -> bool:
+    """A chat's new message is a text of its own, but keeps a first space that a regex or grammar has matched."""
+    if chat is None or chat.continued:
+        return False
+    return not (params.regex or params.grammar)
+
+
+def _check_continuation(chat: ChatPrompt, params: SamplingParams) -> None:
+    has_begun_content = chat.continued and chat.thinking is not ReasoningState.OPEN
+    if has_begun_content and has_structured_output(params):
+        raise RequestError("a schema or regex applies to a whole message; do not also begin the assistant's")
+
+
+def _check_entries(token_ids: list[int], params: SamplingParams, max_entries: int) -> None:
+    if _count_entries(token_ids, params) > max_entries:
+        raise RequestError(
+            f"the choices hold over {MAX_PROMPT_ENTRIES:,} prompt tokens, log-probabilities and token limits; "
+            "split the request"
+        )
+
+
+def _count_entries(token_ids: list[int], params: SamplingParams) -> int:
+    """Returns a measure of the work that it takes to check and hold a prompt's choices."""
+    entries_per_token = 1
+    if params.prompt_logprobs is not None:
+        entries_per_token += 1 + params.prompt_logprobs
+
+    num_limits = len(params.allowed_token_ids or ()) + len(params.bad_words or ())
+    return params.n * (len(token_ids) * entries_per_token + num_limits)

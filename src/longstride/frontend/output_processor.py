@@ -1,0 +1,51 @@
+"""Output processing: follows the requests that the engine holds, and gives each its tokens."""
+
+import time
+from collections.abc import Iterable
+
+from longstride.engine.protocol import EngineClient, EngineOutput
+from longstride.frontend.output_state import OutputState
+
+
+class OutputProcessor:
+    """Submits and aborts requests, and routes the engine's outputs to their states. One thread at a time uses it."""
+
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
+        self._open_states: dict[int, OutputState] = {}  # by request id
+
+    @property
+    def has_open_requests(self) -> bool:
+        return bool(self._open_states)
+
+    def submit(self, state: OutputState) -> None:
+        self._open_states[state.request.request_id] = state
+        self._client.add(state.request)
+
+    def abort(self, state: OutputState) -> None:
+        """Ends a request in the engine, unless it has ended."""
+        request_id = state.request.request_id
+        if request_id in self._open_states:
+            del self._open_states[request_id]
+            self._client.abort(request_id)
+
+    def abort_all(self) -> None:
+        self._open_states.clear()
+        self._client.abort_all()
+
+    def process(self, outputs: Iterable[EngineOutput]) -> list[OutputState]:
+        """Takes the outputs of one step or of several. Returns the states that they changed, each once."""
+        now = time.monotonic()
+        changed_states: dict[int, OutputState] = {}
+        for output in outputs:
+            state = self._open_states.get(output.request_id)
+            if state is None:
+                continue  # it was aborted, or ended at a stop string
+
+            state.add(output, now)
+            changed_states[output.request_id] = state
+            if output.finish_reason:
+                del self._open_states[output.request_id]
+            elif state.is_finished:
+                self.abort(state)
+        return list(changed_states.values())

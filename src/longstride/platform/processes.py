@@ -1,0 +1,30 @@
+"""Settings of this process as a whole, and the ending of its children. This imports no torch."""
+
+import ctypes
+import platform
+import sys
+from contextlib import suppress
+
+import psutil
+
+_SWITCH_INTERVAL_SECONDS = 0.0005
+_M_ARENA_MAX = -8  # from glibc's malloc.h
+
+
+def tune_for_worker_threads() -> None:
+    """Prepares a process in which one thread must stay prompt while others parse requests or compile grammars."""
+    # The prompt thread takes the GIL back many times a step, and each time waits this long for a busy worker.
+    sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
+
+    # glibc gives each thread a heap of its own, and what is freed in one, such as a grammar, serves no other.
+    libc_name, _ = platform.libc_ver()
+    if libc_name == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def kill_descendants(pid: int | None = None) -> None:
+    """Kills all that a process has started, by default this one. Children go first, so none logs its parent's death."""
+    parents_first = psutil.Process(pid).children(recursive=True)
+    for process in reversed(parents_first):
+        with suppress(psutil.Error):
+            process.kill()
