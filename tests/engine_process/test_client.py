@@ -1,0 +1,160 @@
+"""An engine in its own process, against one in this process."""
+
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from longstride import SamplingParams
+from longstride.engine_process import client
+from longstride.errors import RequestError
+from longstride.server.settings import ServerSettings
+from tests.engines import random_prompt
+from tests.frontend.vocabularies import write_model
+from tests.server.running import open_front_end, serving, wait_until
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the OpenAI client's word for /v1/completions
+
+OPTIONS = {
+    "context_length": 512,
+    "speculative_algorithm": "NGRAM",
+    "speculative_num_draft_tokens": 4,
+    "speculative_verify": "fixed",
+}
+SEEDED = SamplingParams(seed=2**64 - 1, max_tokens=40, ignore_eos=True, logprobs=3)
+SCHEMA = {"type": "array", "items": {"enum": ["a", 1]}, "minItems": 8, "maxItems": 8}
+PROMPT = random_prompt(150)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def local(folder):
+    with open_front_end(folder, **OPTIONS) as front_end:
+        yield front_end
+
+
+@pytest.fixture(scope="module")
+def remote(folder):
+    with open_front_end(folder, own_process=True, **OPTIONS) as front_end:
+        yield front_end
+    assert front_end.client.process.wait(0) == 0
+
+
+def run(front_end, jobs):
+    """Returns all that a caller sees of each job's choices, comparable with ==."""
+    states = []
+    for prompt, params in jobs:
+        states += front_end.inputs.prepare(prompt, params)
+    deltas = {}
+    front_end.run(states, lambda delta: deltas.setdefault(delta.state, delta))
+
+    seen = []
+    for state in states:
+        delta = deltas[state]
+        seen.append([delta.text, delta.token_ids, delta.logprobs, delta.finish_reason])
+        seen.append([state.prompt_logprobs, repr(state.error)])
+    return seen
+
+
+def wait_for_commands(engine_client):
+    """Waits until the engine has run all the commands so far."""
+    number = engine_client.ping()
+    while engine_client.last_answered_ping < number:
+        engine_client.outputs()
+
+
+def test_tokens_and_logprobs_are_the_same_with_grammars_and_speculation(local, remote):
+    jobs = [
+        (PROMPT, replace(SEEDED, n=2, prompt_logprobs=2, top_p=0.9, logit_bias={5: 2.5})),
+        ("the", replace(SEEDED, json_schema=SCHEMA, ignore_eos=False)),
+        ("the", replace(SEEDED, regex="(12){15}", ignore_eos=False)),
+        ("the", replace(SEEDED, allowed_token_ids=[70, 71], min_tokens=3, bad_words=["fox"], cache_salt="\ud800")),
+        ("the", replace(SEEDED, regex="1234567", stop="45")),
+    ]
+    assert run(remote, jobs) == run(local, jobs)
+    assert sum(remote.client.stats().num_accepted_by_position) > 0
+
+
+def test_a_failed_constraint_ends_only_its_own_request(local, remote):
+    jobs = [("the", replace(SEEDED, regex="12", min_tokens=3, ignore_eos=False)), ("the", SEEDED)]
+    seen = run(remote, jobs)
+    assert seen == run(local, jobs)
+    assert RequestError.__name__ in seen[1][1]
+
+
+@pytest.mark.parametrize("chunk_tokens", [1, 7, 50, len(PROMPT)])
+def test_a_prompt_that_is_sent_in_chunks_arrives_whole(local, remote, monkeypatch, chunk_tokens):
+    monkeypatch.setattr(client, "PROMPT_CHUNK_TOKENS", chunk_tokens)
+    params = replace(SEEDED, max_tokens=2, prompt_logprobs=0)
+    jobs = [(PROMPT, params), (PROMPT[:60], params)]
+    assert run(remote, jobs) == run(local, jobs)
+
+
+def test_aborting_and_flushing_show_in_the_stats(remote):
+    (state,) = remote.inputs.prepare(PROMPT, replace(SEEDED, max_tokens=None))
+    remote.outputs.submit(state)
+    while not state.num_output_tokens:
+        remote.outputs.process(remote.client.outputs())
+
+    remote.outputs.abort(state)
+    wait_for_commands(remote.client)
+    stats = remote.client.stats()
+    assert (stats.num_running, stats.num_used_tokens) == (0, 0)
+    assert stats.num_evictable_tokens > 0
+    assert not remote.client.busy
+
+    remote.client.flush_cache()
+    wait_for_commands(remote.client)
+    assert remote.client.stats().num_evictable_tokens == 0
+
+
+def test_an_idle_engine_prefills_a_finished_output_by_itself(remote):
+    remote.client.flush_cache()
+    run(remote, [([5], replace(SEEDED, max_tokens=200))])
+
+    def has_cached_the_output():
+        remote.client.outputs()
+        return remote.client.stats().num_evictable_tokens > 100
+
+    wait_until(has_cached_the_output)
+
+
+def test_the_engine_steps_on_while_nobody_reads_and_the_steps_become_one_delta(remote):
+    params = replace(SEEDED, max_tokens=450, logprobs=20, n=4)  # more bytes than a socket holds
+    states = remote.inputs.prepare([5], params, stream=True)
+    for state in states:
+        remote.outputs.submit(state)
+
+    engine_process = psutil.Process(remote.client.process.pid)
+    wait_until(lambda: engine_process.cpu_percent(0.1) < 20)
+    outputs = []
+    while remote.client.busy:
+        outputs += remote.client.outputs()
+
+    assert set(remote.outputs.process(outputs)) == set(states)
+    for state in states:
+        delta = state.take_delta()
+        assert (len(delta.token_ids), len(delta.logprobs), delta.finish_reason) == (450, 450, "length")
+        assert delta.num_decode_steps >= 450 // OPTIONS["speculative_num_draft_tokens"]
+
+
+def test_a_server_gives_the_same_responses_and_its_operations_work(local, remote):
+    body = {"prompt": PROMPT, "max_tokens": 30, "seed": 0, "logprobs": 2, "ignore_eos": True, "model": "tiny"}
+    settings = ServerSettings(model_names=("tiny",))
+    with serving(local, settings) as served:
+        (expected,) = served.http.post("/v1/completions", json=body).json()["choices"]
+
+    with serving(remote, settings) as served:
+        assert served.http.post("/v1/completions", json=body).json()["choices"] == [expected]
+
+        stream = served.client.completions.create(model="tiny", prompt=PROMPT, extra_body=body, stream=True)
+        assert "".join(chunk.choices[0].text for chunk in stream) == expected["text"]
+
+        assert served.http.get("/health_generate").status_code == 200
+        assert served.http.post("/flush_cache").status_code == 200
+        assert remote.client.stats().num_evictable_tokens == 0
+        assert 'vllm:generation_tokens_total{engine="0",model_name="tiny"} 61.0' in served.http.get("/metrics").text
