@@ -11,9 +11,10 @@ import re
 from collections import Counter
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-SHARES = {"header": 0.46, "sum": 0.38, "request": 0.07, "chat": 0.09}
-OVERLAP = 10  # words in a row that a prompt may not share with an excluded file
+SHARES = {"header": 0.46, "word_problem": 0.38, "code_request": 0.07, "chat": 0.09}
+OVERLAP_WORDS = 10  # words in a row that a prompt may not share with an excluded file
 
 
 def words(text: str) -> list[str]:
@@ -82,98 +83,175 @@ FORMS = phrases(
 )
 PEOPLE = phrases("a child | a student | a beginner | a teacher | an engineer | a manager | a friend | a parent")
 LANGUAGES = ["Python"] * 8 + words("JavaScript Java C++ C Go Rust SQL Bash TypeScript")
+EXAMPLE_STYLES = [">>> {}\n    {!r}"] * 6 + ["{} == {!r}", "{} -> {!r}", "{} => {!r}", "{} returns {!r}"]
+DOCSTRING_END = '\n    """\n'
 
 
-class Writer(random.Random):
+class Header(NamedTuple):
+    """A function's header, with a gap in its docstring for the target to fill."""
+
+    start: str
+    end: str
+
+
+class PromptWriter(random.Random):
+    """Writes random prompts of each kind in SHARES."""
+
     def __init__(self, seed: int, questions: list[str]) -> None:
+        """Collects people's names and countable nouns from GSM8K's `questions`."""
         super().__init__(seed)
-        self.questions, text = questions, " ".join(questions)
-        lower = Counter(re.findall(r"\b[a-z]+\b", text))
-        named = re.findall(r"\b([A-Z][a-z]{2,})(?:'s| has| is| wants| bought)\b", text)
-        self.names = sorted({name for name in named if name.lower() not in lower})
-        units = "(?!times|years|hours|minutes|days|weeks|months|seconds|less|dollars|cents)"
-        counted = Counter(re.findall(rf"\d {units}([a-z]{{3,}}s)\b", text))
-        self.nouns = sorted(word for word, count in counted.items() if 6 * count > lower[word])
-        self.known = {word: pool for pool in (self.names, self.nouns) for word in pool}
+        self.questions = questions
+        text = " ".join(questions)
+        lowercase_counts = Counter(re.findall(r"\b[a-z]+\b", text))
 
-    def sum(self) -> str:
-        """A training question with other people, things and numbers, and at times a sentence from another."""
-        text, swaps = self.choice(self.questions), {}
+        subjects = re.findall(r"\b([A-Z][a-z]{2,})(?:'s| has| is| wants| bought)\b", text)
+        self.names = sorted({name for name in subjects if name.lower() not in lowercase_counts})
+
+        not_a_unit = "(?!times|years|hours|minutes|days|weeks|months|seconds|less|dollars|cents)"
+        counts_after_number = Counter(re.findall(rf"\d {not_a_unit}([a-z]{{3,}}s)\b", text))
+        self.nouns = sorted(word for word, count in counts_after_number.items() if 6 * count > lowercase_counts[word])
+
+        self.substitutes = dict.fromkeys(self.names, self.names) | dict.fromkeys(self.nouns, self.nouns)
+
+    def word_problem(self) -> str:
+        """Returns a training question with other people, things and numbers, and at times a sentence from another."""
+        text = self.choice(self.questions)
         if self.random() < 0.15:
             sentences = text.split(". ")
-            sentences.insert(self.randrange(len(sentences)), self.choice(self.questions).split(". ")[0])
+            index = self.randrange(len(sentences))
+            sentences.insert(index, self.choice(self.questions).split(". ")[0])
             text = ". ".join(sentences)
 
-        def other(word: str) -> str:
-            if word.isdigit() and word[0] != "0" and self.random() < 0.7:
-                step = 10 ** (len(word) - len(word.rstrip("0")))
-                return str(step * self.randint(1 + (step == 1), max(9, 2 * int(word) // step)))
-            return self.choice(self.known[word]) if word in self.known and self.random() < 0.7 else word
-
-        return re.sub(r"\w+", lambda found: swaps.setdefault(found[0], other(found[0])), text)
+        replacements: dict[str, str] = {}  # a word is replaced alike throughout
+        return re.sub(r"\w+", lambda match: replacements.setdefault(match[0], self._vary_word(match[0])), text)
 
     def chat(self) -> str:
-        fields = {"who": self.choice(PEOPLE), "form": self.choice(FORMS), "n": self.randint(2, 9)}
-        fields |= {"noun": self.choice(self.nouns), "name": self.choice(self.names)}
-        ask = " ".join(self.choice(ASKS).split()).format(*self.sample(TOPICS, 2), **fields)
-        return ask + self.choice(["", "", "", " Be brief.", " Use a list.", " Give an example.", " Thanks!"])
+        fields = {
+            "who": self.choice(PEOPLE),
+            "form": self.choice(FORMS),
+            "n": self.randint(2, 9),
+            "noun": self.choice(self.nouns),
+            "name": self.choice(self.names),
+        }
+        template = on_one_line(self.choice(ASKS))
+        question = template.format(*self.sample(TOPICS, 2), **fields)
+        return question + self.choice(["", "", "", " Be brief.", " Use a list.", " Give an example.", " Thanks!"])
 
-    def request(self) -> str:
+    def code_request(self) -> str:
         verb, kind, thing, other = map(self.choice, (VERBS, KINDS, THINGS, THINGS))
-        task = f"{verb} the {kind} {thing}s {self.choice(['in', 'of', 'from'])} a {self.choice(['list', other])}"
-        ask = self.choice(["Write a {} function to {}.", "In {}, how do I {}?", "Show me {} code to {}, with tests."])
-        return ask.format(self.choice(LANGUAGES), task)
+        preposition = self.choice(["in", "of", "from"])
+        container = self.choice(["list", other])
+        task = f"{verb} the {kind} {thing}s {preposition} a {container}"
+        templates = ["Write a {} function to {}.", "In {}, how do I {}?", "Show me {} code to {}, with tests."]
+        return self.choice(templates).format(self.choice(LANGUAGES), task)
 
-    def literal(self, kind: str) -> object:
-        inner = kind.partition("[")[2][:-1]
-        if kind.startswith("List"):
-            count = self.randint(1, 3) if "[" in inner else self.choice([0, 1, 2, 3, 3, 3, 4, 5, 6])
-            return [self.literal(inner) for _ in range(count)]
-        if kind.startswith("Dict"):
-            return {self.choice(SAMPLES): self.literal("int") for _ in range(self.randrange(3))}
-        if kind.startswith("Tuple"):
-            return self.literal("int"), self.literal("int")
-        if kind == "str":
-            return " ".join(self.choices(SAMPLES, k=self.choice([0, 1, 1, 1, 1, 2, 3])))
-        if kind == "float":
-            return round(self.uniform(-1, 9), self.choice([0, 1, 1, 2]))
-        if kind == "bool":
-            return self.random() < 0.5
-        return self.randint(*self.choice([(0, 5), (1, 9), (1, 9), (-5, 20), (0, 150)]))
-
-    def header(self) -> tuple[str, str]:
-        """The start of a function, up to some way into its docstring, and the docstring's end."""
+    def header(self) -> Header:
         verb, kind, thing, other = map(self.choice, (VERBS, KINDS, THINGS, THINGS))
-        shapes = [f"{verb}_{thing}", f"{verb}_{thing}s", f"{verb}_{kind}", f"{kind}_{thing}", f"{verb}_{kind}_{thing}s"]
-        name = self.choice([*shapes, f"{thing}_to_{other}", f"{thing}_{other}", verb + thing.title(), thing])
+        name = self._function_name(verb, kind, thing, other)
         types = self.choices(TYPES, k=self.choice([1, 1, 1, 2, 2, 3]))
-        arguments = {self.choice(ARGUMENTS[each]): each for each in types}
-        result = "bool" if verb in ("is", "has", "check") else self.choice([*TYPES, *types * 8])
-        listed = f"({', '.join(arguments)})"
-        if self.random() < 0.65:
-            listed = f"({', '.join(map(': '.join, arguments.items()))})" + f" -> {result}" * (self.random() < 0.9)
-            listed = listed.lower() if self.random() < 0.15 and "Optional" not in listed else listed
-        imported = ", ".join(dict.fromkeys(re.findall("List|Dict|Tuple|Any|Optional", listed)))
-        top = f"from typing import {imported}\n\n\n" if imported else self.choice(["", "\n", "\n\n", "import math\n\n"])
-        argument, first = next(iter(arguments.items()))
-        fields = {"input": SPOKEN.get(first, f"a list of {thing}s"), "a": SPOKEN.get(result, "a list"), "name": name}
-        fields |= {"argument": argument, "Verb": verb.title(), "kind": kind, "thing": thing}
-        opening = self.choice(["", " ", "\n    "]) + " ".join(self.choice(OPENINGS).split()).format(**fields)
+        arguments = {self.choice(ARGUMENTS[type_name]): type_name for type_name in types}
+        result_type = "bool" if verb in ("is", "has", "check") else self.choice([*TYPES, *types * 8])
+        signature = self._signature(arguments, result_type)
+        imports = self._imports(signature)
 
-        style = self.choice([">>> {}\n    {!r}"] * 6 + ["{} == {!r}", "{} -> {!r}", "{} => {!r}", "{} returns {!r}"])
+        first_argument, first_type = next(iter(arguments.items()))
+        fields = {
+            "input": SPOKEN.get(first_type, f"a list of {thing}s"),
+            "a": SPOKEN.get(result_type, "a list"),
+            "name": name,
+            "argument": first_argument,
+            "Verb": verb.title(),
+            "kind": kind,
+            "thing": thing,
+        }
+        space = self.choice(["", " ", "\n    "])
+        opening = on_one_line(self.choice(OPENINGS)).format(**fields)
+        examples = self._examples(name, list(arguments.values()), result_type)
+        return Header(f'{imports}def {name}{signature}:\n    """{space}{opening}', examples + DOCSTRING_END)
+
+    def _vary_word(self, word: str) -> str:
+        if word.isdigit() and word[0] != "0" and self.random() < 0.7:
+            unit = 10 ** (len(word) - len(word.rstrip("0")))  # round numbers stay round
+            lowest = 2 if unit == 1 else 1
+            return str(unit * self.randint(lowest, max(9, 2 * int(word) // unit)))
+        if word in self.substitutes and self.random() < 0.7:
+            return self.choice(self.substitutes[word])
+        return word
+
+    def _function_name(self, verb: str, kind: str, thing: str, other: str) -> str:
+        names = [
+            f"{verb}_{thing}",
+            f"{verb}_{thing}s",
+            f"{verb}_{kind}",
+            f"{kind}_{thing}",
+            f"{verb}_{kind}_{thing}s",
+            f"{thing}_to_{other}",
+            f"{thing}_{other}",
+            verb + thing.title(),
+            thing,
+        ]
+        return self.choice(names)
+
+    def _signature(self, arguments: dict[str, str], result_type: str) -> str:
+        if self.random() >= 0.65:
+            return f"({', '.join(arguments)})"
+        annotated = [f"{name}: {type_name}" for name, type_name in arguments.items()]
+        signature = f"({', '.join(annotated)})"
+        if self.random() < 0.9:
+            signature += f" -> {result_type}"
+        if self.random() < 0.15 and "Optional" not in signature:
+            return signature.lower()
+        return signature
+
+    def _imports(self, signature: str) -> str:
+        typing_names = dict.fromkeys(re.findall("List|Dict|Tuple|Any|Optional", signature))
+        if typing_names:
+            return f"from typing import {', '.join(typing_names)}\n\n\n"
+        return self.choice(["", "\n", "\n\n", "import math\n\n"])
+
+    def _examples(self, name: str, argument_types: list[str], result_type: str) -> str:
+        """Returns a docstring's example calls. Their results are random."""
+        style = self.choice(EXAMPLE_STYLES)
         lines = self.choice([[], [], [], [""], ["", "Examples:"], ["For example:"], ["Example:"]])
-        for _ in range(count := self.choice([0, 1, 1, 2, 2, 2, 3])):
-            values = [self.literal(each) for each in arguments.values()]
-            answer = self.literal(result)
-            if result == first and isinstance(values[0], list | str):  # results often repeat a part of the input
-                answer = self.choice([values[0][::-1], values[0][1:], values[0][::2], values[0], answer])
-            lines.append(style.format(f"{name}({', '.join(map(repr, values))})", answer))
-        end = "".join(f"\n    {line}".rstrip(" ") for line in lines) * bool(count) + '\n    """\n'
-        return f'{top}def {name}{listed}:\n    """{opening}', end
+        num_examples = self.choice([0, 1, 1, 2, 2, 2, 3])
+        if not num_examples:
+            return ""
+
+        for _ in range(num_examples):
+            values = [self._literal(type_name) for type_name in argument_types]
+            result = self._literal(result_type)
+            first = values[0]
+            if result_type == argument_types[0] and isinstance(first, list | str):
+                result = self.choice([first[::-1], first[1:], first[::2], first, result])  # as real results often are
+            call = f"{name}({', '.join(map(repr, values))})"
+            lines.append(style.format(call, result))
+        return "".join(f"\n    {line}".rstrip(" ") for line in lines)
+
+    def _literal(self, type_name: str) -> object:
+        if type_name.startswith("List"):
+            item_type = type_name.removeprefix("List[")[:-1]
+            length = self.randint(1, 3) if "[" in item_type else self.choice([0, 1, 2, 3, 3, 3, 4, 5, 6])
+            return [self._literal(item_type) for _ in range(length)]
+        if type_name.startswith("Dict"):
+            return {self.choice(SAMPLES): self._literal("int") for _ in range(self.randrange(3))}
+        if type_name.startswith("Tuple"):
+            return self._literal("int"), self._literal("int")
+        if type_name == "str":
+            return " ".join(self.choices(SAMPLES, k=self.choice([0, 1, 1, 1, 1, 2, 3])))
+        if type_name == "float":
+            return round(self.uniform(-1, 9), self.choice([0, 1, 1, 2]))
+        if type_name == "bool":
+            return self.random() < 0.5
+        low, high = self.choice([(0, 5), (1, 9), (1, 9), (-5, 20), (0, 150)])
+        return self.randint(low, high)
 
 
-def finish_headers(model: str, headers: list[tuple[str, str]]) -> list[str]:
-    """The target writes each description. A third keep whatever else it puts in the docstring, such as examples."""
+def on_one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def finish_headers(model: str, headers: list[Header]) -> list[str]:
+    """Has the target write each description. A third keep whatever else it puts in the docstring, such as examples."""
     from longstride import LLM, SamplingParams
 
     stops = [['"""'], ['"""', ">>>", "\n\n"], ['"""', ">>>", "Args:", ":param"]]
@@ -181,28 +259,50 @@ def finish_headers(model: str, headers: list[tuple[str, str]]) -> list[str]:
         SamplingParams(max_tokens=48 if seed % 3 else 96, temperature=0.9, min_p=0.01, stop=stops[seed % 3], seed=seed)
         for seed in range(len(headers))
     ]
-    sizes = {"max_running_requests": 512, "context_length": 256, "cudagraph_capture_sizes": [2048]}
-    llm = LLM(model, speculative_algorithm="NONE", disable_radix_cache=True, **sizes)
-    texts = []
-    for (start, end), result in zip(headers, llm.generate([start for start, _ in headers], params), strict=True):
-        text = (answer := result.outputs[0]).text
-        if answer.finish_reason == "length":
-            text = text[: max(text.rfind("\n"), text.rfind(". ") + 1)] or text
-        text = start + text.rstrip() + ('\n    """\n' if ">>>" in text else end)
-        texts.append(text if len(texts) % 5 else text.rstrip())  # without the last line break, it writes more bodies
-    return texts
+    llm = LLM(
+        model,
+        speculative_algorithm="NONE",
+        disable_radix_cache=True,
+        max_running_requests=512,
+        context_length=256,
+        cudagraph_capture_sizes=[2048],
+    )
+    results = llm.generate([header.start for header in headers], params)
+
+    prompts = []
+    for index, (header, result) in enumerate(zip(headers, results, strict=True)):
+        [completion] = result.outputs
+        description = completion.text
+        if completion.finish_reason == "length":  # cut it after its last whole line or sentence
+            cut = max(description.rfind("\n"), description.rfind(". ") + 1)
+            description = description[:cut] or description
+        end = DOCSTRING_END if ">>>" in description else header.end
+        prompt = header.start + description.rstrip() + end
+        prompts.append(prompt if index % 5 else prompt.rstrip())  # without the last line break, it writes more bodies
+    return prompts
 
 
-def runs_of_words(text: str) -> set[tuple[str, ...]]:
-    found = re.findall(r"\w+", text.lower())
-    return set(zip(*(found[start:] for start in range(OVERLAP)), strict=False))
+def word_ngrams(text: str) -> set[tuple[str, ...]]:
+    text_words = re.findall(r"\w+", text.lower())
+    starts = range(len(text_words) - OVERLAP_WORDS + 1)
+    return {tuple(text_words[start : start + OVERLAP_WORDS]) for start in starts}
 
 
-def read(file: Path) -> list[str]:
-    return [row.get("prompt") or row["question"] for row in map(json.loads, file.read_text().splitlines())]
+def read_texts(file: Path) -> list[str]:
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    return [row.get("prompt") or row["question"] for row in rows]
 
 
-def main() -> None:
+def write_questions(writer: PromptWriter, counts: dict[str, int]) -> list[str]:
+    """Returns the prompts that go through the chat template. Up to a quarter of the word problems are GSM8K's own."""
+    questions = writer.questions[: counts["word_problem"] // 4]
+    questions += [writer.word_problem() for _ in range(counts["word_problem"] - len(questions))]
+    questions += [writer.code_request() for _ in range(counts["code_request"])]
+    questions += [writer.chat() for _ in range(counts["chat"])]
+    return questions
+
+
+def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--questions", type=Path, required=True, help="GSM8K's training questions, as JSONL")
@@ -211,22 +311,31 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=130_000)
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
-    flags = parser.parse_args()
+    return parser.parse_args()
 
-    writer, counts = Writer(flags.seed, read(flags.questions)), {k: int(v * flags.count) for k, v in SHARES.items()}
-    headers = [writer.header() for _ in range(counts.pop("header"))]
-    with multiprocessing.get_context("spawn").Pool(flags.processes) as pool:
-        shares = [headers[start :: flags.processes] for start in range(flags.processes)]
-        finishing = pool.map_async(partial(finish_headers, flags.model), shares)
-        excluded = {run for file in flags.exclude for text in read(file) for run in runs_of_words(text)}
-        asked = writer.questions[: counts["sum"] // 4]
-        counts["sum"] -= len(asked)
-        asked += [getattr(writer, kind)() for kind, count in counts.items() for _ in range(count)]
-        rows = [{"question": text} for text in asked if excluded.isdisjoint(runs_of_words(text))]
-        finished = [text for share in finishing.get() for text in share]
-    rows += [{"prompt": text} for text in finished if excluded.isdisjoint(runs_of_words(text))]
-    flags.output.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    print(f"wrote {len(rows):,} prompts, and dropped {len(asked) + len(finished) - len(rows):,} for overlap")
+
+def main() -> None:
+    args = parse_args()
+    writer = PromptWriter(args.seed, read_texts(args.questions))
+    counts = {kind: int(share * args.count) for kind, share in SHARES.items()}
+    headers = [writer.header() for _ in range(counts["header"])]
+
+    with multiprocessing.get_context("spawn").Pool(args.processes) as pool:
+        shards = [headers[rank :: args.processes] for rank in range(args.processes)]
+        finishing = pool.map_async(partial(finish_headers, args.model), shards)
+        questions = write_questions(writer, counts)
+        functions = [text for shard in finishing.get() for text in shard]
+
+    excluded = set()
+    for file in args.exclude:
+        for text in read_texts(file):
+            excluded |= word_ngrams(text)
+    rows = [{"question": text} for text in questions if excluded.isdisjoint(word_ngrams(text))]
+    rows += [{"prompt": text} for text in functions if excluded.isdisjoint(word_ngrams(text))]
+
+    args.output.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    num_dropped = len(questions) + len(functions) - len(rows)
+    print(f"wrote {len(rows):,} prompts, and dropped {num_dropped:,} for overlap")
 
 
 if __name__ == "__main__":

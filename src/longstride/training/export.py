@@ -172,7 +172,7 @@ class Exporter:
 
 def _pack(codes: Tensor, bits: int) -> Tensor:
     """Packs signed codes as unsigned fields of int32 words, the lowest first."""
-    fields = (codes.int() + 2 ** (bits - 1)).to(torch.uint8)
+    fields: Tensor = (codes.int() + 2 ** (bits - 1)).to(torch.uint8)
     if bits == 4:
         fields = fields[:, ::2] | fields[:, 1::2] << 4
     return fields.contiguous().view(torch.int32)

@@ -157,9 +157,10 @@ class _DecoderLayer(nn.Module):
         self.mlp = _MLP(hidden_size, recipe.intermediate_size)
 
     def forward(self, hidden_states: Tensor, inputs: _AttentionInputs) -> Tensor:
-        hidden_states = hidden_states + self.self_attn(self.input_layernorm(hidden_states), inputs)
-        hidden_states = hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
-        return hidden_states
+        attention_output: Tensor = self.self_attn(self.input_layernorm(hidden_states), inputs)
+        hidden_states = hidden_states + attention_output
+        mlp_output: Tensor = self.mlp(self.post_attention_layernorm(hidden_states))
+        return hidden_states + mlp_output
 
 
 class _Attention(nn.Module):

@@ -83,6 +83,9 @@ class MixedDrafter(Drafter):
 class _MatchCursor:
     """Follows the longest match of a request's text as draft tokens are appended to it."""
 
+    match_len: int
+    next_id: int | None  # the token that follows the match, if there is a match
+
     def __init__(self, matcher: NgramMatcher, max_drafts: int) -> None:
         self._max_drafts = max_drafts
         self._text = matcher.text[-MIX_SEARCH_WINDOW:]
@@ -100,7 +103,7 @@ class _MatchCursor:
     def _follow(self, text: str, match_end: int, match_len: int) -> None:
         self.match_len = match_len
         self._continuation = cycle(text[match_end : match_end + self._max_drafts])
-        self.next_id: int | None = ord(next(self._continuation)) if match_len else None
+        self.next_id = ord(next(self._continuation)) if match_len else None
 
 
 class _Mixer:

@@ -164,9 +164,9 @@ class CostModel:
 
         # Update.
         cross_covariance = covariance @ terms
-        variance = terms @ cross_covariance + noise_variance
+        variance = float(terms @ cross_covariance) + noise_variance
         gain = cross_covariance / variance
-        weights += gain * min(error, constants.SLOW_OUTLIER_DEVIATIONS * variance**0.5)
+        weights += gain * min(error, constants.SLOW_OUTLIER_DEVIATIONS * math.sqrt(variance))
         covariance -= cross_covariance[:, None] * gain
         self.num_timings += 1
 
