@@ -46,7 +46,9 @@ def serve(monkeypatch):
 
     def run(words):
         seen = []
-        monkeypatch.setattr("longstride.server.lifecycle.serve", lambda made, *_: seen.append(chosen(made.engine)))
+        monkeypatch.setattr(
+            "longstride.server.lifecycle.serve", lambda made, *_: seen.append(chosen(made.client.engine))
+        )
         assert main(["serve", ".", "--port", "0", *words]) == 0
         return seen[0]
 
