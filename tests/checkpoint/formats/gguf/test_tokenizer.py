@@ -32,6 +32,7 @@ def assert_conversion_keeps_tokens(source, file, pre_tokenizer, *, add_bos):
         assert converted.encode(text) == original.encode(text)
     for token_id in range(padded_vocab_size):
         assert converted.token_bytes(token_id) == original.token_bytes(token_id)
+        assert converted.is_special(token_id) == original.is_special(token_id)
 
 
 @pytest.mark.parametrize("build_tokenizer", [byte_level, sentencepiece])
