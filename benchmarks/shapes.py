@@ -1,56 +1,84 @@
-"""The sizes of published models, for `--load-format dummy`."""
+"""The sizes and quantization settings of published models, as configs for `--load-format dummy`."""
 
 import json
 from pathlib import Path
+from typing import Any
 
+Config = dict[str, Any]
 
-def _qwen3_5(hidden, layers, heads, kv_heads, value_heads, width, tied):
-    return {
-        "architectures": ["Qwen3_5ForCausalLM"],
-        "model_type": "qwen3_5_text",
-        "dtype": "bfloat16",
-        "vocab_size": 248_320,
-        "max_position_embeddings": 262_144,
-        "hidden_size": hidden,
-        "intermediate_size": width,
-        "num_hidden_layers": layers,
-        "full_attention_interval": 4,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": 256,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": value_heads,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-        "linear_conv_kernel_dim": 4,
-        "rms_norm_eps": 1e-6,
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": 1e7,
-            "partial_rotary_factor": 0.25,
-            "mrope_section": [11, 11, 10],
-        },
-        "tie_word_embeddings": tied,
-    }
-
-
-_A3B = _qwen3_5(2048, 40, 16, 2, 32, None, tied=False) | {
+_QWEN3_5: Config = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "dtype": "bfloat16",
+    "vocab_size": 248_320,
+    "max_position_embeddings": 262_144,
+    "full_attention_interval": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [11, 11, 10],
+    },
+    "tie_word_embeddings": False,
+}
+_QWEN3_5_0_8B = _QWEN3_5 | {
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
+_QWEN3_5_9B = _QWEN3_5 | {
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 32,
+}
+_QWEN3_5_27B = _QWEN3_5 | {
+    "hidden_size": 5120,
+    "intermediate_size": 17_408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 48,
+}
+_QWEN3_6_35B_A3B = _QWEN3_5 | {
     "architectures": ["Qwen3_5MoeForCausalLM"],
     "model_type": "qwen3_5_moe_text",
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 32,
     "num_experts": 256,
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
-_ROUTED_EXPERTS_IN_4_BITS = {
-    "quant_method": "gptq",
-    "bits": 4,
-    "group_size": 128,
-    "sym": True,
-    "desc_act": False,
-    "dynamic": {f"-:.*{part}.*": {} for part in ("attn", "shared_expert", "mtp")},
+_QWEN3_5_9B_DFLASH: Config = {
+    "architectures": ["DFlashDraftModel"],
+    "block_size": 16,
+    "dflash_config": {"mask_token_id": 248_070, "target_layer_ids": [1, 8, 15, 22, 29]},
+    "vocab_size": 248_320,
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rope_theta": 1e7,
 }
-_V4_FLASH = {
+_DEEPSEEK_V4_FLASH: Config = {
     "architectures": ["DeepseekV4ForCausalLM"],
     "model_type": "deepseek_v4",
     "dtype": "bfloat16",
@@ -75,30 +103,115 @@ _V4_FLASH = {
     "quantization_config": {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]},
 }
 
-SHAPES = {
-    "Qwen3.5-0.8B": _qwen3_5(1024, 24, 8, 2, 16, 3584, tied=True),
-    "Qwen3.5-9B": _qwen3_5(4096, 32, 16, 4, 32, 12288, tied=False),
-    "Qwen3.6-35B-A3B": _A3B,
-    "Qwen3.6-35B-A3B-GPTQ-Int4": _A3B | {"quantization_config": _ROUTED_EXPERTS_IN_4_BITS},
-    "DeepSeek-V4-Flash": _V4_FLASH,
-    "Qwen3.5-9B-DFlash": {
-        "architectures": ["DFlashDraftModel"],
-        "block_size": 16,
-        "dflash_config": {"mask_token_id": 248_070, "target_layer_ids": [1, 8, 15, 22, 29]},
-        "vocab_size": 248_320,
-        "hidden_size": 4096,
-        "intermediate_size": 12288,
-        "num_hidden_layers": 5,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "rope_theta": 1e7,
-    },
+# in_proj_ba is vLLM's name for in_proj_b and in_proj_a once it has merged them.
+_SMALL_GDN_MODULES = ("linear_attn.in_proj_a", "linear_attn.in_proj_b", "linear_attn.in_proj_ba", "linear_attn.conv1d")
+_MOE_GATES = ("mlp.gate", "mlp.shared_expert_gate")
+
+
+def _unquantized_modules(config: Config) -> list[str]:
+    """Lists the modules that quantized Qwen checkpoints keep in bf16. vLLM matches only their full names."""
+    names = ["lm_head", "model.embed_tokens", "mtp.fc"]
+    modules = list(_SMALL_GDN_MODULES)
+    if "num_experts" in config:
+        modules += _MOE_GATES
+        names += [f"mtp.layers.0.{gate}" for gate in _MOE_GATES]
+
+    for layer in range(config["num_hidden_layers"]):
+        names += [f"model.language_model.layers.{layer}.{module}" for module in modules]
+    return names
+
+
+def _in_block_fp8(config: Config) -> Config:
+    """Adds FP8 weights with a scale for each block of 128 x 128. Activations are quantized at run time."""
+    quantization = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "weight_block_size": [128, 128],
+        "activation_scheme": "dynamic",
+        "modules_to_not_convert": _unquantized_modules(config),
+    }
+    return config | {"quantization_config": quantization}
+
+
+def _in_int4(config: Config) -> Config:
+    """Adds symmetric 4-bit weights in groups of 128, as compressed-tensors stores W4A16."""
+    weights = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 128}
+    quantization = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": None}},
+        "ignore": [*_unquantized_modules(config), "re:.*visual.*"],
+    }
+    return config | {"quantization_config": quantization}
+
+
+def _with_gptq_experts(config: Config) -> Config:
+    """Adds symmetric 4-bit weights in groups of 128, for the routed experts alone."""
+    unquantized = ("attn", "shared_expert", "mtp", "visual")
+    quantization = {
+        "quant_method": "gptq",
+        "bits": 4,
+        "group_size": 128,
+        "sym": True,
+        "desc_act": False,
+        "dynamic": {f"-:.*{part}.*": {} for part in unquantized},
+    }
+    return config | {"quantization_config": quantization}
+
+
+SHAPES: dict[str, Config] = {
+    "Qwen3.5-0.8B": _QWEN3_5_0_8B,
+    "Qwen3.5-9B": _QWEN3_5_9B,
+    "Qwen3.5-9B-DFlash": _QWEN3_5_9B_DFLASH,
+    "Qwen3.5-27B": _QWEN3_5_27B,
+    "Qwen3.5-27B-FP8": _in_block_fp8(_QWEN3_5_27B),
+    "Qwen3.5-27B-Int4": _in_int4(_QWEN3_5_27B),
+    "Qwen3.6-35B-A3B": _QWEN3_6_35B_A3B,
+    "Qwen3.6-35B-A3B-FP8": _in_block_fp8(_QWEN3_6_35B_A3B),
+    "Qwen3.6-35B-A3B-GPTQ-Int4": _with_gptq_experts(_QWEN3_6_35B_A3B),
+    "DeepSeek-V4-Flash": _DEEPSEEK_V4_FLASH,
+}
+
+# What `shrink` puts in place of a shape's sizes. Quantized matrices need widths that are multiples of 128.
+_TINY_SIZES: Config = {
+    "vocab_size": 640,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "full_attention_interval": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 128,
+    "shared_expert_intermediate_size": 128,
+    "dflash_config": {"mask_token_id": 0, "target_layer_ids": [0]},
+    "compress_ratios": [4, 128],
+    "q_lora_rank": 128,
+    "o_groups": 1,
+    "o_lora_rank": 128,
+    "index_n_heads": 2,
+    "index_topk": 16,
+    "n_routed_experts": 8,
 }
 
 
-def write_shape(name, folder, **changes):
-    """Writes the config.json of a shape, and returns its folder."""
+def shrink(config: Config) -> Config:
+    """Returns a tiny model with the same architecture and quantization, to try out a benchmark with."""
+    return {key: _TINY_SIZES.get(key, value) for key, value in config.items()}
+
+
+def write_config(config: Config, folder: str | Path) -> str:
+    """Writes a config.json, and returns the path of its folder."""
     Path(folder).mkdir(parents=True, exist_ok=True)
-    Path(folder, "config.json").write_text(json.dumps(SHAPES[name] | changes))
-    return folder
+    Path(folder, "config.json").write_text(json.dumps(config, indent=2))
+    return str(folder)
+
+
+def write_shape(name: str, folder: str | Path, **changes: Any) -> str:
+    """Writes the config.json of one of `SHAPES`, and returns the path of its folder."""
+    return write_config(SHAPES[name] | changes, folder)

@@ -1,0 +1,1 @@
+"""What the benchmarks share. Nothing here is run on its own."""

@@ -1,0 +1,1 @@
+"""Compares Longstride with other engines, which are installed apart from this project."""
