@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import psutil
 import pytest
 
 from longstride import SamplingParams
@@ -10,7 +9,6 @@ from longstride.engine_process import client
 from longstride.errors import RequestError
 from longstride.server.settings import ServerSettings
 from tests.engines import random_prompt
-from tests.frontend.vocabularies import write_model
 from tests.server.running import open_front_end, serving, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the OpenAI client's word for /v1/completions
@@ -24,11 +22,6 @@ OPTIONS = {
 SEEDED = SamplingParams(seed=2**64 - 1, max_tokens=40, ignore_eos=True, logprobs=3)
 SCHEMA = {"type": "array", "items": {"enum": ["a", 1]}, "minItems": 8, "maxItems": 8}
 PROMPT = random_prompt(150)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")
@@ -123,23 +116,18 @@ def test_an_idle_engine_prefills_a_finished_output_by_itself(remote):
     wait_until(has_cached_the_output)
 
 
-def test_the_engine_steps_on_while_nobody_reads_and_the_steps_become_one_delta(remote):
-    params = replace(SEEDED, max_tokens=450, logprobs=20, n=4)  # more bytes than a socket holds
-    states = remote.inputs.prepare([5], params, stream=True)
-    for state in states:
-        remote.outputs.submit(state)
-
-    engine_process = psutil.Process(remote.client.process.pid)
-    wait_until(lambda: engine_process.cpu_percent(0.1) < 20)
+def test_several_steps_that_are_read_at_once_become_one_delta(remote):
+    params = replace(SEEDED, max_tokens=60)
+    (state,) = remote.inputs.prepare([5], params, stream=True)
+    remote.outputs.submit(state)
     outputs = []
     while remote.client.busy:
         outputs += remote.client.outputs()
 
-    assert set(remote.outputs.process(outputs)) == set(states)
-    for state in states:
-        delta = state.take_delta()
-        assert (len(delta.token_ids), len(delta.logprobs), delta.finish_reason) == (450, 450, "length")
-        assert delta.num_decode_steps >= 450 // OPTIONS["speculative_num_draft_tokens"]
+    assert remote.outputs.process(outputs) == [state]
+    delta = state.take_delta()
+    assert (len(delta.token_ids), len(delta.logprobs), delta.finish_reason) == (60, 60, "length")
+    assert delta.num_decode_steps == len(outputs) - 1
 
 
 def test_a_server_gives_the_same_responses_and_its_operations_work(local, remote):

@@ -12,9 +12,15 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def one_slot(folder):
-    """It has room for one long request, so the next runs only if pages and state came back. Two more may wait."""
-    room = {"max_running_requests": 1, "max_queued_requests": 2, "context_length": 512, "max_total_tokens": 512}
-    with server_thread(folder, chunked_prefill_size=64, **room) as served:
+    """A server with room for one long request, so the next runs only if its pages and slot were freed. Two may wait."""
+    with server_thread(
+        folder,
+        max_running_requests=1,
+        max_queued_requests=2,
+        context_length=512,
+        max_total_tokens=512,
+        chunked_prefill_size=64,
+    ) as served:
         yield served
 
 
@@ -25,7 +31,7 @@ def agent_folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def agent(agent_folder):
-    """A server whose model says what `agent.director` tells it to."""
-    with server_thread(agent_folder, context_length=2048, speculative_algorithm="NONE") as running:
-        running.director = Director(running.front_end)
-        yield running
+    """A server whose model writes what `agent.director` tells it to."""
+    with server_thread(agent_folder, context_length=2048, speculative_algorithm="NONE") as served:
+        served.director = Director(served.front_end)
+        yield served
