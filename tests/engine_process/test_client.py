@@ -146,3 +146,16 @@ def test_a_server_gives_the_same_responses_and_its_operations_work(local, remote
         assert served.http.post("/flush_cache").status_code == 200
         assert remote.client.stats().num_evictable_tokens == 0
         assert 'vllm:generation_tokens_total{engine="0",model_name="tiny"} 61.0' in served.http.get("/metrics").text
+
+
+def test_a_server_sends_and_receives_more_than_a_socket_holds(remote):
+    num_choices = 128
+    prompt = [300] * 400
+    body = {"prompt": prompt, "n": num_choices, "max_tokens": 1, "logit_bias": dict.fromkeys(range(300), 1.5)}
+    with serving(remote, ServerSettings(model_names=("tiny",))) as served:
+        choices = served.http.post("/v1/completions", json=body).json()["choices"]
+        assert len(choices) == num_choices
+
+        body = {"prompt": [prompt] * 4, "max_tokens": 1, "prompt_logprobs": 20}
+        choices = served.http.post("/v1/completions", json=body).json()["choices"]
+        assert [len(choice["prompt_logprobs"]) for choice in choices] == [len(prompt)] * 4

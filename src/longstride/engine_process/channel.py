@@ -31,13 +31,14 @@ class Channel(Generic[Incoming]):
     """
 
     def __init__(self, connection: socket.socket, incoming_type: Any) -> None:
+        connection.setblocking(False)  # an event loop that watches it would do so in any case
         self._socket = connection
         self._encoder = msgpack.Encoder()
         self._decoder: msgpack.Decoder[Incoming] = msgpack.Decoder(incoming_type)
 
         self._received = bytearray()
-        self._poller = select.poll()
-        self._poller.register(connection, select.POLLIN)
+        self._readable = select.poll()
+        self._readable.register(connection, select.POLLIN)
 
         self._backlog: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()  # None ends the writer
         # Each count has one thread that changes it, so they need no lock.
@@ -60,10 +61,7 @@ class Channel(Generic[Incoming]):
         unsent = memoryview(_LENGTH_PREFIX.pack(len(payload)) + payload)
 
         if not self.num_unsent_bytes:
-            with suppress(BlockingIOError, ConnectionError):
-                num_sent = self._socket.send(unsent, socket.MSG_DONTWAIT)
-                unsent = unsent[num_sent:]
-
+            unsent = self._write_some(unsent)
         if unsent:
             self._num_queued_bytes += len(unsent)
             self._backlog.put(unsent)
@@ -78,7 +76,7 @@ class Channel(Generic[Incoming]):
             payload = self._pop_payload()
             if payload is not None:
                 return self._decoder.decode(payload)
-            if not self._poller.poll(timeout_ms):
+            if not self._readable.poll(timeout_ms):
                 return None
             self._read()
 
@@ -113,8 +111,23 @@ class Channel(Generic[Incoming]):
         del self._received[:end]
         return payload
 
+    def _write_some(self, data: memoryview) -> memoryview:
+        """Writes what the socket takes now, and returns the rest."""
+        try:
+            num_written = self._socket.send(data)
+        except BlockingIOError:
+            num_written = 0
+        except ConnectionError:  # the peer is gone
+            num_written = len(data)
+        return data[num_written:]
+
     def _write_backlog(self) -> None:
+        writable = select.poll()
+        writable.register(self._socket, select.POLLOUT)
+
         for data in iter(self._backlog.get, None):
-            with suppress(ConnectionError):
-                self._socket.sendall(data)
+            unsent = data
+            while unsent:
+                writable.poll()
+                unsent = self._write_some(unsent)
             self._num_written_bytes += len(data)
