@@ -99,7 +99,7 @@ void bind_constants(nb::module_& module) {
 }
 
 void bind_structs(nb::module_& module) {
-#define FIELD(name) Field(&Struct::name, #name)
+#define FIELD(name) Field{&Struct::name, #name}
 #define BIND(name, ...)                      \
   {                                          \
     using Struct = name;                     \

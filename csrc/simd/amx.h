@@ -1,5 +1,4 @@
-// Intel AMX (Advanced Matrix Extensions). A tile is a matrix of up to 16 rows of 64 bytes, in one of 8 numbered
-// registers.
+// Intel AMX (Advanced Matrix Extensions). A tile is a matrix of up to 16 rows of 64 bytes, in one of 8 registers.
 #pragma once
 
 #include "simd/vector.h"

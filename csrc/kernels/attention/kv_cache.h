@@ -3,8 +3,7 @@
 //   keys     [page][head][KV_PAGE_SIZE / PANEL_WIDTH][head_dim][PANEL_WIDTH tokens]
 //   values   [page][head][head_dim / PANEL_WIDTH, rounded up][KV_PAGE_SIZE][PANEL_WIDTH dimensions]
 //
-// Under decode context parallelism (DCP), rank position % dcp_size holds a token, as its local token position /
-// dcp_size.
+// Under decode context parallelism (DCP), the token at position p is on rank p % dcp_size, at index p / dcp_size.
 #pragma once
 
 #include "kernels/common/dtypes.h"

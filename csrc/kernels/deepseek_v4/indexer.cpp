@@ -1,6 +1,7 @@
 // The lightning indexer of DeepSeek Sparse Attention (introduced with DeepSeek-V3.2), over the compressed KV. It
-// chooses the top-k entries that each token attends to. An entry's score is the sum over heads of weight * relu(q .
-// key).
+// chooses the top-k entries that each token attends to. An entry's score is:
+//
+//   the sum over heads of weight * relu(q . key)
 //
 // A token's candidates are all the entries that it sees, or those in its candidate blocks. They are scored a few at a
 // time, and only the best so far are held. A token with many candidates has them cut into splits for several threads,

@@ -1,5 +1,4 @@
-// DeepSeek's RoPE, which is interleaved: with F frequencies, it rotates the adjacent pairs of a head's last 2 F
-// numbers.
+// DeepSeek's interleaved RoPE. With F frequencies, it rotates the adjacent pairs of a head's last 2 F numbers.
 #pragma once
 
 #include "kernels/common/kernel.h"

@@ -1,5 +1,4 @@
-// Writes the rows of a draft step from each slot's anchor, so that the host need not know how many drafts were
-// accepted.
+// Writes a draft step's rows from each slot's anchor, so that the host need not know how many drafts were accepted.
 #include "kernels/common/kernel.h"
 
 namespace longstride::ISA {

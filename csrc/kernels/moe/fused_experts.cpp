@@ -4,8 +4,7 @@
 //   1. Each token selects its experts and packs its activations once. The tokens are sorted by expert, into batches.
 //   2. The gate-up GEMMs are one flat list of tasks, cut by cost. A task is some panels for one batch.
 //   3. After a barrier, the intermediate activations are packed.
-//   4. In the down GEMMs a task is some columns of the output, to which it adds every batch in the order of the
-//   experts.
+//   4. In the down GEMMs a task is some columns of the output, to which it adds the batches in order.
 //
 // So the tasks of step 4 cost the same whatever the routing, and a token's sum has a fixed order without being held in
 // parts. When a GPU sends only a few tokens, the tasks are the slices of expert_prefetch.h instead.

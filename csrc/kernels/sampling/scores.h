@@ -1,5 +1,4 @@
-// Scans over one row of logits or scores. Each is a vector loop that looks closely at few tokens, and nothing is
-// sorted.
+// Scans over one row of logits or scores. Each is a vector loop that looks closely at few tokens. None sorts.
 #pragma once
 
 #include "simd/functions.h"

@@ -1,5 +1,4 @@
-// Derives the step's metadata from its rows: where each row starts, and each token's row, position, id and slot
-// mapping.
+// Derives the step's metadata from its rows: the row starts, and each token's row, position, id and slot mapping.
 #include "kernels/attention/kv_cache.h"
 #include "kernels/common/kernel.h"
 

@@ -14,8 +14,8 @@ struct IntActivations {
 
   // A word for each step: a quad, or two 16-bit activations.
   std::int32_t words[Arithmetic::NUM_STEPS];
-  // What each sub-block's accumulator starts from, to cancel the weights' OFFSET. Winograd's also cancels the sum of x
-  // y.
+  // What each sub-block's accumulator starts from, to cancel the weights' OFFSET.
+  // Winograd's trick has one more, which also cancels the sum of x y.
   std::int32_t initial_sums[NUM_SUB_BLOCKS + (Arithmetic::USE_WINOGRAD ? 1 : 0)];
   float scale;
   // With zero points, minus the sum of the integers. With mins, their sum times the scale.
