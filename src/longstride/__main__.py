@@ -1,4 +1,4 @@
-"""`python -m longstride`, which is how torchrun starts it."""
+"""Runs the `longstride` command as `python -m longstride`, which is how torchrun starts it."""
 
 import sys
 

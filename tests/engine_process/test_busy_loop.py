@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from longstride import LongstrideError, SamplingParams
-from longstride.config.refusals import OptionsError
+from longstride.config.error_collector import OptionsError
 from longstride.engine.in_process_client import InProcessClient
 from longstride.engine_process import busy_loop, messages
 from longstride.engine_process.busy_loop import BusyLoop

@@ -1,1 +1,1 @@
-"""The options of an engine and the parameters of a request."""
+"""The options of an engine (options.py, with one module a topic) and the parameters of a request."""

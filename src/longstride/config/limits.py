@@ -1,6 +1,7 @@
 """Limits that both the options and the code below them must respect."""
 
-MAX_VERIFY_WIDTH = 64  # the most tokens in a verify row: the anchor and its draft tokens
+# The most tokens in a verify row: the anchor and its draft tokens.
+MAX_VERIFY_WIDTH = 64
 
 # The most logprobs that a request may ask for at one position. csrc/ has a constant of the same name and value.
 MAX_TOP_LOGPROBS = 20

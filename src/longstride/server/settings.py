@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from longstride.config.refusals import Refusals
+from longstride.config.error_collector import ErrorCollector
 from longstride.errors import LongstrideError
 
 _HOSTNAME = r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]"  # a name, an IPv4 address, or an IPv6 address in brackets
@@ -36,14 +36,14 @@ class ServerSettings:
 
     def __post_init__(self) -> None:
         """Normalizes the hosts and origins, and refuses those that could never match."""
-        refusals = Refusals()
-        with refusals.collect():
+        errors = ErrorCollector()
+        with errors.collect():
             hosts = tuple(map(_normalize_host, self.allowed_hosts))
             object.__setattr__(self, "allowed_hosts", hosts)
-        with refusals.collect():
+        with errors.collect():
             origins = tuple(map(_normalize_origin, self.allowed_origins))
             object.__setattr__(self, "allowed_origins", origins)
-        refusals.raise_if_any()
+        errors.raise_if_any()
 
 
 def _normalize_host(host: str) -> str:

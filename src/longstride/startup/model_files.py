@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from longstride.checkpoint.source import ModelSource
+from longstride.config.error_collector import ErrorCollector
 from longstride.config.options import EngineOptions
-from longstride.config.refusals import Refusals
 from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError, RequestError
 from longstride.platform.memory import check_process_limits
@@ -54,16 +54,16 @@ class ModelFiles(ModelSource):
 def check_generation_overrides(overrides: Mapping[str, Any]) -> None:
     """Refuses every unknown key and wrong value of --override-generation-config."""
     known = (*_SAMPLING_KEYS, "eos_token_id")
-    refusals = Refusals()
+    errors = ErrorCollector()
     for key, value in overrides.items():
         if key not in known:
-            refusals.add(f"--override-generation-config has {key}, which is not supported; use {', '.join(known)}")
+            errors.add(f"--override-generation-config has {key}, which is not supported; use {', '.join(known)}")
         elif key in NEUTRAL_SAMPLING:
             try:
                 SamplingParams(**{key: value})
             except RequestError as error:
-                refusals.add(f"{error}; mend its flag, or --override-generation-config")
-    refusals.raise_if_any()
+                errors.add(f"{error}; mend its flag, or --override-generation-config")
+    errors.raise_if_any()
 
 
 def _override_generation_config(values: Json, options: EngineOptions) -> Json:

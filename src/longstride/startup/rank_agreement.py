@@ -5,7 +5,8 @@ import zlib
 from typing import NamedTuple
 
 from longstride.checkpoint.config import ModelConfig
-from longstride.config.options import EngineOptions, flag
+from longstride.config.fields import flag
+from longstride.config.options import EngineOptions
 from longstride.errors import LongstrideError
 from longstride.kernels.ops.core import Kernels
 from longstride.parallel.ranks import Ranks

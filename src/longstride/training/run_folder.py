@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from longstride.config.options import flag
+from longstride.config.fields import flag
 from longstride.errors import LongstrideError
 from longstride.training.recipe import Recipe
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
-from longstride.config.options import EngineOptions, flag
+from longstride.config.fields import flag
+from longstride.config.options import EngineOptions
 from longstride.engine.protocol import ReasoningState
 from longstride.errors import LongstrideError
 from longstride.frontend.parsers.tool_formats import ToolFormatName

@@ -1,0 +1,46 @@
+"""Loads a model for a command. The slow imports wait until a command runs."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+from longstride.config.options import EngineOptions
+
+if TYPE_CHECKING:
+    from longstride.engine_process.process import EngineProcess
+    from longstride.frontend.front_end import FrontEnd
+
+
+def divert_tp_worker(model: str, options: EngineOptions) -> None:
+    """Runs the TP worker on torchrun's ranks other than 0, and never returns there. On rank 0 it imports no torch."""
+    from longstride.parallel.launch import find_place
+
+    if find_place(options.tp_size).rank == 0:
+        return
+
+    from longstride.startup.tp_worker import run_if_tp_worker
+
+    run_if_tp_worker(model, options)
+
+
+@contextmanager
+def load_front_end(
+    model: str,
+    options: EngineOptions,
+    chat_template: str | None = None,
+    engine_process: "EngineProcess | None" = None,
+) -> Iterator["FrontEnd"]:
+    """Loads the model into `engine_process`, or else into this process, and closes the engine afterwards."""
+    from longstride.engine_process.client import EngineProcessClient
+    from longstride.frontend.front_end import FrontEnd
+
+    divert_tp_worker(model, options)
+    connect_engine = partial(EngineProcessClient, engine_process) if engine_process else None
+    front_end = FrontEnd(model, options, chat_template, connect_engine=connect_engine)
+
+    # What exists now lives until exit. A full garbage collection that walked it all would stall every stream.
+    gc.freeze()
+    with closing(front_end.client):
+        yield front_end

@@ -1,0 +1,99 @@
+"""The translator alone, on a small made-up command."""
+
+import shlex
+
+import pytest
+
+from longstride.cli.compat.command_spec import CommandSpec, OwnFlag
+from longstride.cli.compat.reader import ConfigEntry
+from longstride.cli.compat.translate import translate_argv
+from longstride.config.compat.flags import Arity
+
+COMMAND = CommandSpec(
+    flags=[
+        OwnFlag(["--context-length", "--max-model-len"], Arity.ONE),
+        OwnFlag(["--enforce-eager"], Arity.SWITCH),
+        OwnFlag(["--api-key"], Arity.MANY),
+        OwnFlag(["--hf-token"], Arity.ONE),
+        OwnFlag(["--override-generation-config"], Arity.ONE, is_json=True),
+    ],
+    positional_names=["MODEL"],
+)
+CONFIG_FILES = {
+    "saved.yaml": [
+        ConfigEntry("line 1: ", "--model", ["saved"]),
+        ConfigEntry("line 2: ", "--max-model-len", ["5"]),
+    ],
+}
+
+
+def translate(line):
+    return translate_argv(shlex.split(line), COMMAND, lambda path, errors: CONFIG_FILES[path])
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("m", "-- m"),
+        ("-m m -c 8k", "--context-length=8k -- m"),
+        ("--max_model_len 1 m --max-model-len=2", "--context-length=2 -- m"),
+        ("m --enforce-eager=yes", "--enforce-eager -- m"),
+        ("m --enforce-eager --no-enforce-eager", "-- m"),
+        ("m --api-key a b --api-key c", "--api-key=a --api-key=b --api-key=c -- m"),
+        ("m --temp .5", """'--override-generation-config={"temperature": 0.5}' -- m"""),
+        ("--config saved.yaml", "--context-length=5 -- saved"),
+        ("m -c 7 --config saved.yaml", "--context-length=7 -- m"),
+    ],
+)
+def test_a_line_becomes_canonical_flags_that_translate_to_themselves(line, expected):
+    translation = translate(line)
+    assert translation.argv == shlex.split(expected)
+    assert not translation.errors
+    assert translate(expected) == translation
+
+
+def test_notices_and_errors_are_returned_and_not_printed(capsys, caplog):
+    translation = translate("m --page-size 16 --enable-lora -c 5 --colour red")
+
+    assert translation.argv == ["--context-length=5", "--", "m"]
+    [notice] = translation.notices
+    assert notice.startswith("--page-size is ignored")
+    unsupported, unknown = translation.errors
+    assert unsupported.startswith("--enable-lora is not supported")
+    assert unknown.startswith("unknown flag --colour")
+    assert "".join(capsys.readouterr()) + caplog.text == ""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--api-key k s3cret",
+        "--api-key=k s3cret",
+        "--api_key k 12345 s3cret -c 5",
+        "--api-key k s3cret --config saved.yaml",
+        "--hf-token t s3cret --config saved.yaml",
+    ],
+)
+def test_a_word_that_may_be_a_key_is_never_the_model(line):
+    translation = translate(line)
+
+    [error] = translation.errors
+    assert "may be a key or the model" in error
+    assert "s3cret" not in repr(translation)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m --api-key k",
+        "--api-key k --model m",
+        "--api-key k -- m",
+        "--api-key k -c 5 m",
+        "--api-key k --hf-token t m",
+    ],
+)
+def test_a_model_that_cannot_be_a_key_is_accepted(line):
+    translation = translate(line)
+    assert not translation.errors
+    assert translation.positionals == ["m"]
+    assert "--api-key=k" in translation.flags
