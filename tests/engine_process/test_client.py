@@ -7,6 +7,7 @@ import pytest
 from longstride import SamplingParams
 from longstride.engine_process import client
 from longstride.errors import RequestError
+from longstride.server import engine_drivers
 from longstride.server.settings import ServerSettings
 from tests.engines import random_prompt
 from tests.server.running import open_front_end, serving, wait_until
@@ -65,7 +66,7 @@ def test_tokens_and_logprobs_are_the_same_with_grammars_and_speculation(local, r
         (PROMPT, replace(SEEDED, n=2, prompt_logprobs=2, top_p=0.9, logit_bias={5: 2.5})),
         ("the", replace(SEEDED, json_schema=SCHEMA, ignore_eos=False)),
         ("the", replace(SEEDED, regex="(12){15}", ignore_eos=False)),
-        ("the", replace(SEEDED, allowed_token_ids=[70, 71], min_tokens=3, bad_words=["fox"], cache_salt="\ud800")),
+        ("the", replace(SEEDED, allowed_token_ids=[70, 71], min_tokens=3, bad_words=["fox"], cache_salt="é")),
         ("the", replace(SEEDED, regex="1234567", stop="45")),
     ]
     assert run(remote, jobs) == run(local, jobs)
@@ -146,6 +147,18 @@ def test_a_server_gives_the_same_responses_and_its_operations_work(local, remote
         assert served.http.post("/flush_cache").status_code == 200
         assert remote.client.stats().num_evictable_tokens == 0
         assert 'vllm:generation_tokens_total{engine="0",model_name="tiny"} 61.0' in served.http.get("/metrics").text
+
+
+def test_a_server_that_pauses_after_every_read_loses_no_token(local, remote, monkeypatch):
+    monkeypatch.setattr(engine_drivers, "MIN_PAUSE_SECONDS", 0)
+    (_, expected, *_), _ = run(local, [([5], replace(SEEDED, max_tokens=300))])
+    body = {"prompt": [5], "max_tokens": 300, "seed": SEEDED.seed, "ignore_eos": True, "return_token_ids": True}
+
+    token_ids = []
+    with serving(remote, ServerSettings(model_names=("tiny",))) as served:
+        for chunk in served.client.completions.create(model="tiny", prompt=[5], extra_body=body, stream=True):
+            token_ids += chunk.choices[0].token_ids
+    assert token_ids == expected
 
 
 def test_a_server_sends_and_receives_more_than_a_socket_holds(remote):

@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -21,6 +22,9 @@ from longstride.server.request_metrics import RequestMetrics
 OnDeltas = Callable[[list[OutputDelta]], object]
 OnFailure = Callable[[BaseException], object]
 _Action = Callable[[], object]
+
+MIN_PAUSE_SECONDS = 0.001  # the event loop's timers are no finer
+MAX_PAUSE_SECONDS = 0.05
 
 
 class EngineDriver(ABC):
@@ -92,8 +96,9 @@ class _PendingPing(NamedTuple):
 class SocketDriver(EngineDriver):
     """Drives an engine in its own process. The event loop itself sends the commands and reads the outputs.
 
-    A loop that has fallen behind reads several steps at once and makes one delta of them for each output. A stream's
-    cost is mostly that of its events, so the loop catches up.
+    Streams get about half of the loop's time at most, so that new requests are not starved: after each round of reading
+    and writing, it pauses for as long as the round took. Steps that end meanwhile become one delta for each output. A
+    stream's cost is mostly that of its events, so the loop keeps up with any rate of steps.
     """
 
     _client: EngineProcessClient
@@ -103,7 +108,8 @@ class SocketDriver(EngineDriver):
     ) -> None:
         super().__init__(front_end, metrics, on_deltas, on_failure)
         self._pending_pings: deque[_PendingPing] = deque()
-        self._loop.add_reader(self._client.fileno(), self._read_outputs)
+        self._is_stopped = False
+        self._resume()
         self._loop.call_soon(self._read_outputs)  # the client may hold messages that the socket no longer shows
 
     def ping(self) -> asyncio.Future[None]:
@@ -112,6 +118,7 @@ class SocketDriver(EngineDriver):
         return pong
 
     def stop(self) -> None:
+        self._is_stopped = True
         self._loop.remove_reader(self._client.fileno())
 
     async def wait_until_stopped(self) -> None:
@@ -121,6 +128,7 @@ class SocketDriver(EngineDriver):
         action()
 
     def _read_outputs(self) -> None:
+        start_cpu_time = time.thread_time()  # waiting for the GIL is no reason to pause
         try:
             deltas = self._process(self._client.poll_outputs())
         except Exception as error:
@@ -131,6 +139,19 @@ class SocketDriver(EngineDriver):
         pings = self._pending_pings
         while pings and pings[0].number <= self._client.last_answered_ping:
             pings.popleft().pong.set_result(None)
+
+        if deltas:  # the streams that they woke are ahead of this in the loop's queue
+            self._loop.call_soon(self._pause, start_cpu_time)
+
+    def _pause(self, start_cpu_time: float) -> None:
+        round_seconds = time.thread_time() - start_cpu_time
+        if round_seconds >= MIN_PAUSE_SECONDS:
+            self._loop.remove_reader(self._client.fileno())
+            self._loop.call_later(min(round_seconds, MAX_PAUSE_SECONDS), self._resume)
+
+    def _resume(self) -> None:
+        if not self._is_stopped:
+            self._loop.add_reader(self._client.fileno(), self._read_outputs)
 
 
 class ThreadDriver(EngineDriver):
