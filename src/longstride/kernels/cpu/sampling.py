@@ -12,13 +12,7 @@ from longstride.kernels.cpu.checks import check_tensor, require
 from longstride.kernels.cpu.recording import Recording
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.sampling import BiasAndBitmask
-from longstride.kernels.sampling import (
-    MAX_TOP_LOGPROBS,
-    SAMPLE_RECORD,
-    SAMPLE_RECORD_WORDS,
-    SAMPLING_RECORD,
-    SAMPLING_RECORD_WORDS,
-)
+from longstride.kernels.sampling import SAMPLE_RECORD, SAMPLE_RECORD_WORDS, SAMPLING_RECORD, SAMPLING_RECORD_WORDS
 
 TOKENS_PER_BITMASK_WORD = 32
 
@@ -65,7 +59,7 @@ def convert_samples(rec: Recording, samples: Tensor, layout: Layout) -> _native.
     address = rec.address(samples, torch.int32, max_outputs, SAMPLE_RECORD_WORDS)
     return _native.SampleRecords(
         stride=SAMPLE_RECORD_WORDS,
-        max_top_logprobs=MAX_TOP_LOGPROBS,
+        max_top_logprobs=SAMPLE_RECORD["top_tokens"].shape[0],
         **_field_addresses(SAMPLE_RECORD, address),
     )
 
