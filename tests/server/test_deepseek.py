@@ -1,110 +1,169 @@
-"""DeepSeek's encoding and parsers, chosen from the config alone, through each API's official client."""
+"""DeepSeek's prompt encoding and parsers, which are chosen from the config alone, through each API's own SDK."""
 
 import json
 from functools import partial
 
-import anthropic
 import pytest
 
 from tests.deepseek import VERSIONS, write_deepseek
 from tests.frontend.agents import Director, dsml_calls, tool, write_tokenizer
 from tests.frontend.vocabularies import VOCAB_SIZE
-from tests.server import test_anthropic, test_responses
-from tests.server.running import PATIENCE, server_thread
-from tests.server.test_agents import MESSAGES, TOOLS, VOTE, WIDTH, Vote, ask, plain_and_drafting, said
+from tests.server.anthropic import sdk as anthropic_sdk
+from tests.server.openai.sdk import NUM_DRAFT_TOKENS, TOOLS, VOTE_TOOL, Message, Vote, chat, compare_with_speculation
+from tests.server.raw_requests import USER_MESSAGE
+from tests.server.responses import sdk as responses_sdk
+from tests.server.running import server_thread
 
-CONTEXT = 4096
-LEAN = {"engram_layer_ids": [], "dspark_block_size": 0}  # for any tokenizer, and for blocks of any width
-ADD = ("add", {"x": 1, "label": "2"})
+CONTEXT_LENGTH = 4096
 
 
 @pytest.fixture(scope="module", params=VERSIONS)
 def deepseek(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    write_deepseek(folder, request.param, vocab_size=VOCAB_SIZE, max_position_embeddings=CONTEXT, **LEAN)
+    """A scripted server of one version of DeepSeek. Its `format_calls` writes tool calls as that version does."""
+    version = request.param
+    folder = tmp_path_factory.mktemp(version)
+    write_deepseek(
+        folder,
+        version,
+        vocab_size=VOCAB_SIZE,
+        max_position_embeddings=CONTEXT_LENGTH,
+        engram_layer_ids=[],  # so that any tokenizer will do
+        dspark_block_size=0,  # and any number of draft tokens
+    )
     write_tokenizer(folder, "special")
-    with server_thread(folder, context_length=CONTEXT, speculative_algorithm="NONE") as running:
-        running.director, running.folder, running.version = Director(running.front_end), folder, request.param
-        running.calls = partial(dsml_calls, spaced=request.param == "v41")
+
+    with server_thread(folder, context_length=CONTEXT_LENGTH, speculative_algorithm="NONE") as running:
+        running.director = Director(running.front_end)
+        running.folder = folder
+        running.version = version
+        running.format_calls = partial(dsml_calls, spaced=version == "v41")
         yield running
 
 
-def test_a_limit_while_thinking_leaves_no_answer_and_thinking_off_no_reasoning(deepseek):
-    thinking, answering = ("12345", "", [], "length"), (None, "12345", [], "length")
-    for fields, expected in [
-        ({}, thinking),
-        ({"reasoning_effort": "max"}, thinking),
-        ({"enable_thinking": False, "chat_template_kwargs": {"thinking": True}}, thinking),
-        ({"reasoning_effort": "high", "chat_template_kwargs": {"thinking": False}}, answering),
-        ({"chat_template_kwargs": {"enable_thinking": False}}, answering),
-        ({"thinking": {"type": "disabled"}}, answering),
-        ({"reasoning_effort": "none"}, answering),
-    ]:
-        assert said(ask(deepseek, "1234567</think>8", max_tokens=5, **fields)) == expected
+def assert_tool_loop_was_encoded(first_prompt, script, second_prompt):
+    """The two text parts "p1" and "p2" were sent in the first turn, and again as the tool's result."""
+    assert "p1\n\np2" in first_prompt
+    assert second_prompt.startswith(first_prompt + script)
+    assert "<tool_result>p1\n\np2</tool_result>" in second_prompt
 
 
-def test_a_requests_word_on_thinking_wins_over_the_servers_in_either_spelling(deepseek):
+@pytest.mark.parametrize(
+    ("fields", "output_field"),
+    [
+        ({}, "reasoning"),
+        ({"reasoning_effort": "max"}, "reasoning"),
+        ({"enable_thinking": False, "chat_template_kwargs": {"thinking": True}}, "reasoning"),
+        ({"reasoning_effort": "high", "chat_template_kwargs": {"thinking": False}}, "text"),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "text"),
+        ({"thinking": {"type": "disabled"}}, "text"),
+        ({"reasoning_effort": "none"}, "text"),
+    ],
+)
+def test_the_output_starts_as_reasoning_unless_thinking_is_off(deepseek, fields, output_field):
+    result = chat(deepseek, "1234567</think>8", max_tokens=5, **fields)
+    assert result.message == Message(**{output_field: "12345"}, finish_reason="length")
+
+
+def test_a_request_overrides_the_servers_default_for_thinking_under_its_other_name(deepseek):
     options = {"default_chat_template_kwargs": {"thinking": False}, "speculative_algorithm": "NONE"}
-    with server_thread(deepseek.folder, context_length=1024, **options) as quiet:
-        quiet.director = Director(quiet.front_end)
-        assert ask(quiet, "1")["text"] == ask(quiet, "1", enable_thinking=True)["reasoning"] == "1"
+    with server_thread(deepseek.folder, context_length=1024, **options) as server:
+        server.director = Director(server.front_end)
+        assert chat(server, "1").message.text == "1"
+        assert chat(server, "1", enable_thinking=True).message.reasoning == "1"
 
 
-def test_calls(deepseek):
-    block, calls = deepseek.calls(ADD, ("wait", {})), [("add", json.dumps(ADD[1])), ("wait", "{}")]
-    assert said(ask(deepseek, f"so</think>Now.\n\n{block}", tools=TOOLS)) == ("so", "Now.", calls, "tool_calls")
-    assert said(ask(deepseek, f"so\n\n{block}", tools=TOOLS)) == ("so", "", calls, "tool_calls")
-    single = ask(deepseek, f"so</think>\n\n{block}", tools=TOOLS, parallel_tool_calls=False)
-    assert said(single) == ("so", "", calls[:1], "tool_calls")
-    demanded = ask(deepseek, f"\n\n{block}", tools=TOOLS, tool_choice="required", reasoning_effort="none")
-    assert said(demanded) == (None, "", calls, "tool_calls")
+def test_tool_calls_are_parsed_as_the_request_allows(deepseek):
+    arguments = {"x": 1, "label": "2"}
+    markup = deepseek.format_calls(("add", arguments), ("wait", {}))
+    calls = [("add", json.dumps(arguments)), ("wait", "{}")]
+    message_with_calls = partial(Message, finish_reason="tool_calls")
+
+    after_text = chat(deepseek, f"so</think>Now.\n\n{markup}", tools=TOOLS)
+    assert after_text.message == message_with_calls(reasoning="so", text="Now.", tool_calls=calls)
+
+    inside_reasoning = chat(deepseek, f"so\n\n{markup}", tools=TOOLS)
+    assert inside_reasoning.message == message_with_calls(reasoning="so", tool_calls=calls)
+
+    single = chat(deepseek, f"so</think>\n\n{markup}", tools=TOOLS, parallel_tool_calls=False)
+    assert single.message == message_with_calls(reasoning="so", tool_calls=calls[:1])
+
+    required = chat(deepseek, f"\n\n{markup}", tools=TOOLS, tool_choice="required", reasoning_effort="none")
+    assert required.message == message_with_calls(tool_calls=calls)
 
 
 def test_a_schema_is_shown_and_enforced(deepseek):
-    form = {"type": "json_schema", "json_schema": {"name": "n", "strict": False, "schema": Vote.model_json_schema()}}
-    Vote.model_validate_json(ask(deepseek, "so</think>Nonsense", response_format=form)["text"])
-    assert f"to reply:\n{json.dumps(Vote.model_json_schema())}<" in deepseek.director.prompt
+    schema = Vote.model_json_schema()
+    response_format = {"type": "json_schema", "json_schema": {"name": "n", "strict": False, "schema": schema}}
+    result = chat(deepseek, "so</think>Nonsense", response_format=response_format)
+    Vote.model_validate_json(result.message.text)
+    assert f"to reply:\n{json.dumps(schema)}<" in deepseek.director.prompt
 
 
-def test_the_responses_api(deepseek):
-    parts = [{"type": "input_text", "text": text} for text in ("p1", "p2")]
-    request = {"tools": [test_responses.ADD], "input": [{"role": "user", "content": parts}]}
-    whole = test_responses.ask(deepseek, "so</think>\n\n" + (block := deepseek.calls(("add", {"x": 1}))), **request)
-    assert test_responses.items(whole.output) == [("reasoning", "so"), ("function_call", None, "add", '{"x": 1}')]
-    first = deepseek.director.prompt
-    result = {"type": "function_call_output", "call_id": whole.output[1].call_id, "output": parts}
-    request["input"] += [*(item.to_dict() for item in whole.output), result]
-    test_responses.ask(deepseek, "a", **request)
-    assert "p1\n\np2" in first and deepseek.director.prompt.startswith(f"{first}so</think>\n\n{block}")
-    assert "<tool_result>p1\n\np2</tool_result>" in deepseek.director.prompt
+def test_a_tool_loop_in_the_responses_api(deepseek):
+    parts = [{"type": "input_text", "text": "p1"}, {"type": "input_text", "text": "p2"}]
+    tools = [responses_sdk.ADD_TOOL]
+    items = [{"role": "user", "content": parts}]
+    script = "so</think>\n\n" + deepseek.format_calls(("add", {"x": 1}))
+
+    response = responses_sdk.create_response(deepseek, script, input=items, tools=tools)
+    first_prompt = deepseek.director.prompt
+    assert responses_sdk.summarize_items(response.output) == [
+        ("reasoning", "so"),
+        ("function_call", None, "add", '{"x": 1}'),
+    ]
+
+    items += [item.to_dict() for item in response.output]
+    items.append({"type": "function_call_output", "call_id": response.output[1].call_id, "output": parts})
+    responses_sdk.create_response(deepseek, "a", input=items, tools=tools)
+    assert_tool_loop_was_encoded(first_prompt, script, deepseek.director.prompt)
 
 
-def test_anthropics_messages(deepseek):
-    parts, block = [{"type": "text", "text": text} for text in ("p1", "p2")], deepseek.calls(("add", {"x": 1}))
-    request = {"model": "any", "max_tokens": 300, "system": parts, "tools": [test_anthropic.ADD]}
-    with anthropic.Anthropic(base_url=deepseek.url, api_key="unused", max_retries=0, timeout=PATIENCE) as client:
+def test_a_tool_loop_in_anthropics_api(deepseek):
+    parts = [{"type": "text", "text": "p1"}, {"type": "text", "text": "p2"}]
+    request = {"model": "any", "max_tokens": 300, "system": parts, "tools": [anthropic_sdk.ADD_TOOL]}
+    messages = [USER_MESSAGE]
+    script = "so</think>\n\n" + deepseek.format_calls(("add", {"x": 1}))
+
+    with anthropic_sdk.anthropic_client(deepseek) as client:
         deepseek.director.says("yes")
-        assert test_anthropic.blocks(client.messages.create(**request, messages=MESSAGES)) == [("text", "yes")]
-        deepseek.director.says(f"so</think>\n\n{block}")
-        request["thinking"] = test_anthropic.THINKING
-        with client.messages.stream(**request, messages=MESSAGES) as stream:
-            message, first = stream.get_final_message(), deepseek.director.prompt
-        assert test_anthropic.blocks(message) == [("thinking", "so"), ("tool_use", "add", {"x": 1})]
-        result = {"type": "tool_result", "tool_use_id": message.content[1].id, "content": parts}
-        turns = [{"role": "assistant", "content": message.content}, {"role": "user", "content": [result]}]
-        client.messages.create(**request, messages=MESSAGES + turns)
-    assert "p1\n\np2" in first and deepseek.director.prompt.startswith(f"{first}so</think>\n\n{block}")
-    assert "<tool_result>p1\n\np2</tool_result>" in deepseek.director.prompt
+        message = client.messages.create(**request, messages=messages)
+        assert anthropic_sdk.summarize_blocks(message) == [("text", "yes")]
+
+        deepseek.director.says(script)
+        request["thinking"] = anthropic_sdk.THINKING
+        with client.messages.stream(**request, messages=messages) as stream:
+            message = stream.get_final_message()
+        first_prompt = deepseek.director.prompt
+        assert anthropic_sdk.summarize_blocks(message) == [("thinking", "so"), ("tool_use", "add", {"x": 1})]
+
+        tool_result = {"type": "tool_result", "tool_use_id": message.content[1].id, "content": parts}
+        messages.append({"role": "assistant", "content": message.content})
+        messages.append({"role": "user", "content": [tool_result]})
+        client.messages.create(**request, messages=messages)
+    assert_tool_loop_was_encoded(first_prompt, script, deepseek.director.prompt)
 
 
-def test_grammars_and_budgets_hold_inside_blocks_of_drafts(deepseek):
-    strict = tool("f", {"a": {"enum": [1, 2]}}, strict=True, required=["a"])
-    with plain_and_drafting(deepseek, deepseek.folder) as both:
-        for position in range(1, WIDTH + 1, 1 + 4 * (deepseek.version == "v41")):
-            reply, rounds = both("7" * position + "</think>N", tools=[strict], tool_choice=strict)
-            assert reply["reasoning"] == "7" * position and rounds <= reply["usage"][1] - position
-            assert json.loads(reply["calls"][0][1]) in ({"a": 1}, {"a": 2})
-        reply, _ = both("so</think>" + deepseek.calls(("Vote", {"agree": True, "colour": "green"})), tools=[VOTE])
-        Vote.model_validate_json(reply["calls"][0][1])
-        reply, _ = both("7" * 40, thinking_token_budget=10, max_tokens=20, ignore_eos=True)
-        assert (reply["reasoning"], reply["usage"]) == ("7" * 10, (10, 20)) and reply["text"]
+def test_grammars_and_budgets_hold_among_draft_tokens(deepseek):
+    strict_tool = tool("f", {"a": {"enum": [1, 2]}}, strict=True, required=["a"])
+    stride = 5 if deepseek.version == "v41" else 1  # one version is enough to try every position
+
+    with compare_with_speculation(deepseek, deepseek.folder) as chat_with_both:
+        for num_reasoning_tokens in range(1, NUM_DRAFT_TOKENS + 1, stride):
+            reasoning = "7" * num_reasoning_tokens
+            script = f"{reasoning}</think>N"
+            result, num_verify_steps = chat_with_both(script, tools=[strict_tool], tool_choice=strict_tool)
+            _, arguments = result.message.tool_calls[0]
+            assert result.message.reasoning == reasoning
+            assert json.loads(arguments) in ({"a": 1}, {"a": 2})
+            assert num_verify_steps <= result.num_completion_tokens - num_reasoning_tokens
+
+        invalid_vote = deepseek.format_calls(("Vote", {"agree": True, "colour": "green"}))
+        result, _ = chat_with_both(f"so</think>{invalid_vote}", tools=[VOTE_TOOL])
+        _, arguments = result.message.tool_calls[0]
+        Vote.model_validate_json(arguments)
+
+        result, _ = chat_with_both("7" * 40, thinking_token_budget=10, max_tokens=20, ignore_eos=True)
+        assert result.message.reasoning == "7" * 10
+        assert result.message.text
+        assert result.num_reasoning_tokens == 10
+        assert result.num_completion_tokens == 20

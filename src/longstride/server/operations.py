@@ -14,13 +14,13 @@ from longstride.config.sampling_params import SamplingParams
 from longstride.frontend.front_end import FrontEnd
 from longstride.server.async_engine import AsyncEngine
 from longstride.server.common.encoding import Json, json_response
-from longstride.server.json_object import Strict
+from longstride.server.common.request_model import RequestModel
 from longstride.server.metrics import new_registry
 from longstride.server.settings import ServerSettings
 from longstride.server.stats_logger import StatsLogger
 
 
-class AbortBody(Strict):
+class AbortBody(RequestModel):
     """Names a request to abort, or asks to abort all the caller's."""
 
     rid: str = ""

@@ -1,106 +1,148 @@
-"""The wording of Anthropic's Messages API."""
+"""Formats the response of /v1/messages."""
 
 from pydantic_core import from_json
 
 from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.frontend.schemas.json_values import plain_json
-from longstride.server.anthropic.protocol import MessagesBody, thinking_signature
-from longstride.server.common.blocks import Block, BlockWording
+from longstride.server.anthropic.errors import format_anthropic_error
+from longstride.server.anthropic.protocol import AnthropicMessagesRequest
+from longstride.server.anthropic.signatures import encode_thinking
+from longstride.server.common.blocks import BlockFormatter, ContentBlock
 from longstride.server.common.encoding import Json
+from longstride.server.common.formatter import new_id
+from longstride.server.common.served_model import ServedModel
 
-_ERRORS = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    500: "api_error",
-    503: "overloaded_error",
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "tool_calls": "tool_use",
 }
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
-def error_body(message: str, status: int) -> Json:
-    return {"type": "error", "error": {"type": _ERRORS.get(status, "invalid_request_error"), "message": message}}
+class AnthropicMessagesFormatter(BlockFormatter):
+    """Formats a message of thinking, text and tool_use blocks."""
 
+    def __init__(self, request: AnthropicMessagesRequest, state: OutputState, model: ServedModel) -> None:
+        super().__init__(state)
+        self._returns_reasoning = request.returns_reasoning
+        self._num_prompt_tokens = len(state.prompt_token_ids)
+        self._empty_message: Json = {
+            "id": f"msg_{new_id()}",
+            "type": "message",
+            "role": "assistant",
+            "model": model.name,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+        }
 
-class MessagesWording(BlockWording):
-    def __init__(self, body: MessagesBody, answer: OutputState, model_name: str) -> None:
-        super().__init__(answer, model_name)
-        self._shows_reasoning = body.shows_reasoning
-
-    def keep_alive(self) -> str:
-        return self._spell([{"type": "ping"}])
-
-    def failure(self, message: str, status: int) -> str:
-        return self._spell([error_body(message, status)])
-
-    def _reply(self, last: OutputDelta) -> Json:
-        return self._message(last) | {"content": [self._content(block) for block in self._blocks]} | _stop(last)
-
-    def _message(self, piece: OutputDelta) -> Json:
-        head = {"id": f"msg_{self._id}", "type": "message", "role": "assistant", "model": self._model_name}
-        return head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(piece)}
-
-    def _begin(self) -> list[Json]:
-        """The prefix cache may not have been asked yet, so only message_delta tells cached tokens from the rest."""
-        (answer,) = self.answers
-        message = self._message(OutputDelta(answer))
-        message["usage"] |= {"input_tokens": len(answer.prompt_token_ids), "cache_read_input_tokens": 0}
+    def format_start(self) -> list[Json]:
+        # The prefix cache may not have been searched yet, so only message_delta reports the cached tokens.
+        usage = self._format_usage(num_cached_tokens=0, num_output_tokens=0)
+        message = {**self._empty_message, "usage": usage}
         return [{"type": "message_start", "message": message}]
 
-    def _open(self, block: Block) -> list[Json]:
-        content = self._content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
-        return [{"type": "content_block_start", "index": block.index, "content_block": content}]
+    def format_keep_alive(self) -> list[Json]:
+        return [{"type": "ping"}]
 
-    def _grow(self, block: Block, text: str) -> list[Json]:
-        if block.kind == "reasoning" and not self._shows_reasoning:
-            return []
-        deltas = {
-            "reasoning": {"type": "thinking_delta", "thinking": text},
-            "text": {"type": "text_delta", "text": text},
-            "call": {"type": "input_json_delta", "partial_json": text},
+    def format_error(self, message: str, status: int) -> list[Json]:
+        return [format_anthropic_error(message, status)]
+
+    def _format_body(self, last_delta: OutputDelta) -> Json:
+        return {
+            **self._empty_message,
+            **_format_stop_reason(last_delta),
+            "content": [self._format_block(block) for block in self._blocks],
+            "usage": self._format_final_usage(last_delta),
         }
-        return [{"type": "content_block_delta", "index": block.index, "delta": deltas[block.kind]}]
 
-    def _close(self, block: Block) -> list[Json]:
-        stop = {"type": "content_block_stop", "index": block.index}
-        if block.kind != "reasoning":
-            return [stop]
-        # Some clients send back only thinking that is signed.
-        delta = {"type": "signature_delta", "signature": self._content(block)["signature"]}
-        return [{"type": "content_block_delta", "index": block.index, "delta": delta}, stop]
-
-    def _end(self, last: OutputDelta) -> list[Json]:
-        return [{"type": "message_delta", "delta": _stop(last), "usage": _usage(last)}, {"type": "message_stop"}]
-
-    def _content(self, block: Block) -> Json:
-        if block.kind == "reasoning" and not self._shows_reasoning:
-            return {"type": "thinking", "thinking": "", "signature": thinking_signature(block.text)}
+    def _format_block_start(self, block: ContentBlock) -> list[Json]:
+        content_block = self._format_block(block)
         if block.kind == "reasoning":
-            return {"type": "thinking", "thinking": block.text, "signature": block.id}
+            content_block["signature"] = ""  # it comes at the block's end
+        return [{"type": "content_block_start", "index": block.index, "content_block": content_block}]
+
+    def _format_block_delta(self, block: ContentBlock, text: str) -> list[Json]:
+        if block.kind == "text":
+            delta = {"type": "text_delta", "text": text}
+        elif block.kind == "call":
+            delta = {"type": "input_json_delta", "partial_json": text}
+        elif self._returns_reasoning:
+            delta = {"type": "thinking_delta", "thinking": text}
+        else:
+            return []
+        return [_format_delta_event(block, delta)]
+
+    def _format_block_end(self, block: ContentBlock) -> list[Json]:
+        events = []
+        if block.kind == "reasoning":
+            delta = {"type": "signature_delta", "signature": self._sign(block)}
+            events.append(_format_delta_event(block, delta))
+        events.append({"type": "content_block_stop", "index": block.index})
+        return events
+
+    def _format_finish(self, last_delta: OutputDelta) -> list[Json]:
+        message_delta = {
+            "type": "message_delta",
+            "delta": _format_stop_reason(last_delta),
+            "usage": self._format_final_usage(last_delta),
+        }
+        return [message_delta, {"type": "message_stop"}]
+
+    def _format_block(self, block: ContentBlock) -> Json:
         if block.kind == "text":
             return {"type": "text", "text": block.text}
-        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": _input(block)}
+        if block.kind == "reasoning":
+            return {
+                "type": "thinking",
+                "thinking": block.text if self._returns_reasoning else "",
+                "signature": self._sign(block),
+            }
+        return {
+            "type": "tool_use",
+            "id": f"toolu_{block.id}",
+            "name": block.tool_name,
+            "input": _parse_tool_input(block),
+        }
+
+    def _sign(self, block: ContentBlock) -> str:
+        """Returns the signature of a thinking block. Each has one, since some clients send back only signed blocks."""
+        if self._returns_reasoning:
+            return block.id
+        return encode_thinking(block.text)
+
+    def _format_final_usage(self, last_delta: OutputDelta) -> Json:
+        return self._format_usage(
+            num_cached_tokens=last_delta.state.num_cached_tokens,
+            num_output_tokens=last_delta.num_output_tokens,
+        )
+
+    def _format_usage(self, *, num_cached_tokens: int, num_output_tokens: int) -> Json:
+        return {
+            "input_tokens": self._num_prompt_tokens - num_cached_tokens,
+            "cache_read_input_tokens": num_cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": num_output_tokens,
+        }
 
 
-def _input(call: Block) -> object:
-    """A call that was cut off keeps its whole values. A garbled one must not pass for another valid call."""
+def _format_delta_event(block: ContentBlock, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": delta}
+
+
+def _format_stop_reason(last_delta: OutputDelta) -> Json:
+    stop_string = last_delta.state.stop_string
+    stop_reason = "stop_sequence" if stop_string else _STOP_REASONS[str(last_delta.finish_reason)]
+    return {"stop_reason": stop_reason, "stop_sequence": stop_string}
+
+
+def _parse_tool_input(block: ContentBlock) -> object:
+    """Parses a tool call's arguments.
+
+    A truncated call keeps the values that are complete. A garbled one must not pass for another valid call.
+    """
     try:
-        return plain_json(from_json(call.text or "{}", allow_partial=call.cut), "the input")
+        arguments = from_json(block.text or "{}", allow_partial=block.is_truncated)
+        return plain_json(arguments, "the input")
     except (ValueError, TypeError):
-        return {"INVALID_JSON": call.text}
-
-
-def _stop(last: OutputDelta) -> Json:
-    found = last.state.stop_string
-    return {"stop_reason": "stop_sequence" if found else _STOP_REASONS[str(last.finish_reason)], "stop_sequence": found}
-
-
-def _usage(piece: OutputDelta) -> Json:
-    cached = piece.state.num_cached_tokens
-    return {
-        "input_tokens": len(piece.state.prompt_token_ids) - cached,
-        "cache_read_input_tokens": cached,
-        "cache_creation_input_tokens": 0,
-        "output_tokens": piece.num_output_tokens,
-    }
+        return {"INVALID_JSON": block.text}

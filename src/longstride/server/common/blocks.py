@@ -1,85 +1,99 @@
-"""What Anthropic's API and OpenAI's Responses share: an answer is a row of blocks that open, grow and close."""
+"""The base of the Anthropic and Responses formatters, in whose APIs an output is a list of content blocks."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from abc import abstractmethod
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from longstride.frontend.output_state import OutputDelta, OutputState
-from longstride.frontend.parsers.parts import Kind
-from longstride.server.common.encoding import Json, event
-from longstride.server.openai.formatter import new_id
+from longstride.frontend.parsers.parts import Kind, Part
+from longstride.server.common.encoding import Json
+from longstride.server.common.formatter import ResponseFormatter, new_id
 
 
 @dataclass
-class Block:
+class ContentBlock:
+    """An unbroken stretch of reasoning or text, or one tool call, whose text is its arguments."""
+
     index: int
-    kind: Kind  # a "call" grows by its arguments
-    name: str = ""  # of the tool that it calls
-    texts: list[str] = field(default_factory=list)
-    id: str = field(default_factory=lambda: new_id(""))
-    cut: bool = False
+    kind: Kind
+    tool_name: str = ""
+    id: str = field(default_factory=new_id)
+    text_deltas: list[str] = field(default_factory=list)
+    is_truncated: bool = False  # by the token limit
 
     @property
     def text(self) -> str:
-        return "".join(self.texts)
+        return "".join(self.text_deltas)
 
 
-class BlockWording(ABC):
-    """Each step of an answer gives events, every one of which has a type."""
+class BlockFormatter(ResponseFormatter):
+    """Groups the parts of one output into content blocks. A subclass formats the start, deltas and end of each."""
 
-    def __init__(self, answer: OutputState, model_name: str) -> None:
-        self.answers: Sequence[OutputState] = [answer]
-        self._model_name = model_name
-        self._id = new_id("")
-        self._blocks: list[Block] = []
+    has_named_events: ClassVar[bool] = True
+    stream_terminator: ClassVar[str] = ""
 
-    @abstractmethod
-    def _reply(self, last: OutputDelta) -> Json: ...
+    def __init__(self, state: OutputState) -> None:
+        super().__init__([state])
+        self._blocks: list[ContentBlock] = []
 
     @abstractmethod
-    def _begin(self) -> list[Json]: ...
+    def _format_body(self, last_delta: OutputDelta) -> Json:
+        """Returns the whole response, once every block is complete."""
 
     @abstractmethod
-    def _open(self, block: Block) -> list[Json]: ...
+    def _format_block_start(self, block: ContentBlock) -> list[Json]:
+        """Returns the events that announce a block, which is still empty."""
 
     @abstractmethod
-    def _grow(self, block: Block, text: str) -> list[Json]: ...
+    def _format_block_delta(self, block: ContentBlock, text: str) -> list[Json]:
+        """Returns the events for the text that a block has just gained."""
 
     @abstractmethod
-    def _close(self, block: Block) -> list[Json]: ...
+    def _format_block_end(self, block: ContentBlock) -> list[Json]:
+        """Returns the events that close a complete block."""
 
     @abstractmethod
-    def _end(self, last: OutputDelta) -> list[Json]: ...
+    def _format_finish(self, last_delta: OutputDelta) -> list[Json]:
+        """Returns the events that follow the last block."""
 
-    def whole(self, pieces: list[OutputDelta]) -> Json:
-        (piece,) = pieces
-        self._events(piece)
-        return self._reply(piece)
+    def format_response(self, deltas: list[OutputDelta]) -> Json:
+        (delta,) = deltas
+        self.format_delta(delta)  # builds the blocks just as a stream does, so the two always agree
+        return self._format_body(delta)
 
-    def opening(self) -> str:
-        return self._spell(self._begin())
+    def format_delta(self, delta: OutputDelta) -> list[Json]:
+        events = []
+        for part in delta.parts:
+            if self._starts_block(part):
+                events += self._end_last_block()
+                events += self._start_block(part)
+            if part.kind != "call":
+                block = self._blocks[-1]
+                block.text_deltas.append(part.text)
+                events += self._format_block_delta(block, part.text)
 
-    def chunk(self, piece: OutputDelta) -> str:
-        return self._spell(self._events(piece))
+        if delta.finish_reason:
+            events += self._end_last_block(is_truncated=delta.finish_reason == "length")
+            events += self._format_finish(delta)
+        return events
 
-    def closing(self) -> str:
-        return ""
+    def _starts_block(self, part: Part) -> bool:
+        if part.kind == "call" or not self._blocks:
+            return True
+        if part.kind == "arguments":
+            return False
+        return part.kind != self._blocks[-1].kind
 
-    def _spell(self, events: list[Json]) -> str:
-        return "".join(f"event: {each['type']}\n{event(each)}" for each in events)
+    def _start_block(self, part: Part) -> list[Json]:
+        block = ContentBlock(index=len(self._blocks), kind=part.kind)
+        if part.kind == "call":
+            block.tool_name = part.text
+        self._blocks.append(block)
+        return self._format_block_start(block)
 
-    def _events(self, piece: OutputDelta) -> list[Json]:
-        events: list[Json] = []
-        blocks = self._blocks
-        for kind, text in piece.parts:
-            if kind == "call" or not blocks or kind not in ("arguments", blocks[-1].kind):
-                events += self._close(blocks[-1]) if blocks else []
-                blocks.append(Block(len(blocks), kind, text if kind == "call" else ""))
-                events += self._open(blocks[-1])
-            if kind != "call":
-                blocks[-1].texts.append(text)
-                events += self._grow(blocks[-1], text)
-        if piece.finish_reason and blocks:
-            blocks[-1].cut = piece.finish_reason == "length"
-            events += self._close(blocks[-1])
-        return events + self._end(piece) if piece.finish_reason else events
+    def _end_last_block(self, *, is_truncated: bool = False) -> list[Json]:
+        if not self._blocks:
+            return []
+        block = self._blocks[-1]
+        block.is_truncated = is_truncated
+        return self._format_block_end(block)

@@ -1,8 +1,8 @@
-"""The far end of one reply, which may leave or stop reading."""
+"""Sends one response to a client, which may disconnect or stop reading at any time."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 
 from starlette.types import Message, Receive, Send
@@ -14,45 +14,64 @@ log = logging.getLogger("longstride")
 _SLICE_BYTES = 2**16
 
 
-class Client:
-    def __init__(self, receive: Receive, send: Send) -> None:
-        self._receive, self._send = receive, send
-        self._unsent: Message | None = None
+class ClientConnection:
+    """The ASGI channel of one response."""
 
-    async def attend(self, work: Awaitable[None]) -> None:
-        """Does the work for as long as the client is there."""
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self._receive = receive
+        self._send = send
+        self._pending_message: Message | None = None  # the one whose send is waiting for the client
+
+    async def run_while_connected(self, work: Awaitable[None]) -> None:
+        """Awaits the work. If the client disconnects or stalls, it cancels the work and returns."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(None) as stay:
-                watch = asyncio.create_task(self._watch(stay))
+            async with asyncio.timeout(None) as deadline:
+                watcher = asyncio.create_task(self._expire_when_gone(deadline))
                 try:
                     await work
                 finally:
-                    watch.cancel()
+                    watcher.cancel()
 
-    async def start(self, headers: list[tuple[bytes, bytes]]) -> None:
-        self._unsent = {"type": "http.response.start", "status": 200, "headers": headers}
-        await self._send(self._unsent)
-        self._unsent = None
+    async def send_headers(self, headers: Iterable[tuple[bytes, bytes]]) -> None:
+        message = {"type": "http.response.start", "status": 200, "headers": list(headers)}
+        await self._send_message(message)
 
-    async def write(self, data: bytes, *, last: bool = False) -> None:
-        """In slices, each of which waits for the client, so that the transport never buffers much."""
-        for start in range(0, len(data) or last, _SLICE_BYTES):
+    async def send_body(self, data: bytes, *, is_last: bool = False) -> None:
+        """Sends data in slices. Each waits for the client, so the transport never buffers much."""
+        start = 0
+        while len(data) - start > _SLICE_BYTES:
             end = start + _SLICE_BYTES
-            more = end < len(data) or not last
-            self._unsent = {"type": "http.response.body", "body": data[start:end], "more_body": more}
-            await self._send(self._unsent)
-        self._unsent = None
+            await self._send_message(_body_message(data[start:end], more_body=True))
+            start = end
+        await self._send_message(_body_message(data[start:], more_body=not is_last))
 
-    async def _watch(self, stay: asyncio.Timeout) -> None:
-        """It looks now and then for a slice that is stuck, since a timer on each would slow every token."""
+    async def _send_message(self, message: Message) -> None:
+        self._pending_message = message
+        await self._send(message)
+        self._pending_message = None
+
+    async def _expire_when_gone(self, deadline: asyncio.Timeout) -> None:
+        await self._wait_until_gone()
+        deadline.reschedule(0)
+
+    async def _wait_until_gone(self) -> None:
+        """Returns once the client has disconnected, or one send has waited for a whole `CLIENT_TIMEOUT_SECONDS`.
+
+        It looks for a stalled send only now and then, since a timer on each send would slow every token.
+        """
         while True:
-            before = self._unsent
+            pending_before = self._pending_message
             try:
                 async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
-                    if (await self._receive())["type"] == "http.disconnect":
-                        break
+                    received = await self._receive()
             except TimeoutError:
-                if before and before is self._unsent:
+                if pending_before and pending_before is self._pending_message:
                     log.warning("Dropped a client that read nothing for %d s", CLIENT_TIMEOUT_SECONDS)
-                    break
-        stay.reschedule(0)
+                    return
+            else:
+                if received["type"] == "http.disconnect":
+                    return
+
+
+def _body_message(body: bytes, *, more_body: bool) -> Message:
+    return {"type": "http.response.body", "body": body, "more_body": more_body}

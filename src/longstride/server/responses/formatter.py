@@ -1,155 +1,183 @@
-"""The wording of OpenAI's Responses API."""
+"""Formats the response of /v1/responses."""
 
+import itertools
 import time
-from collections import defaultdict
-from contextlib import suppress
-from itertools import count
 
 from longstride.frontend.output_state import OutputDelta, OutputState
-from longstride.frontend.schemas.json_values import parse_json
-from longstride.frontend.tokenizer import Tokenizer
-from longstride.server.common.blocks import Block, BlockWording
+from longstride.server.common.blocks import BlockFormatter, ContentBlock
 from longstride.server.common.encoding import Json
-from longstride.server.openai.formatter import TokenFormatter
-from longstride.server.responses.protocol import ResponsesBody
-from longstride.server.responses.text_logprobs import TextLogprobs
-
-# For each type of item: the name of its events, and the key that has its text.
-_STREAMS = {
-    "reasoning": ("response.reasoning_text", "text"),
-    "message": ("response.output_text", "text"),
-    "function_call": ("response.function_call_arguments", "arguments"),
-    "custom_tool_call": ("response.custom_tool_call_input", "input"),
-}
+from longstride.server.common.formatter import new_id
+from longstride.server.common.logprobs import LogprobsFormatter
+from longstride.server.common.served_model import ServedModel
+from longstride.server.responses.logprobs_aligner import LogprobsAligner
+from longstride.server.responses.output_items import OutputItem, new_output_item
+from longstride.server.responses.protocol import ResponsesRequest
 
 
-class ResponsesWording(BlockWording):
-    def __init__(self, body: ResponsesBody, answer: OutputState, tokenizer: Tokenizer, model_name: str) -> None:
-        super().__init__(answer, model_name)
-        self._functions = body.functions
-        self._shows_reasoning = body.shows_reasoning
-        self._tokens = TokenFormatter(tokenizer)
-        self._text_logprobs: TextLogprobs | None = None
-        if body.wants_logprobs:
-            self._text_logprobs = TextLogprobs(tokenizer, skip_special_tokens=body.skip_special_tokens)
-        self._block_logprobs: dict[int, list[Json]] = defaultdict(list)
-        self._numbers = count()
-        quoted = {"instructions", "metadata", "parallel_tool_calls", "temperature", "tool_choice", "tools", "top_p"}
-        self._response: Json = {
-            "id": f"resp_{self._id}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": model_name,
-            "status": "in_progress",
-            "output": [],
-            "store": False,
-            "max_output_tokens": body.max_completion_tokens,
-            **dict.fromkeys(("error", "incomplete_details", "usage")),
-            **{name: getattr(body, name) for name in sorted(quoted)},
-        }
+class ResponsesFormatter(BlockFormatter):
+    """Formats a response of output items, one for each content block. Events are numbered as they are made."""
 
-    def keep_alive(self) -> str:
-        """An event, since Codex's idle timer counts nothing else."""
-        return self._spell([{"type": "response.in_progress", "response": self._response}])
+    def __init__(self, request: ResponsesRequest, state: OutputState, model: ServedModel) -> None:
+        super().__init__(state)
+        self._client_tools = request.client_tools
+        self._returns_reasoning = request.returns_reasoning
+        self._empty_response = _format_empty_response(request, model.name)
+        self._items: list[OutputItem] = []
+        self._sequence_numbers = itertools.count()
 
-    def failure(self, message: str, status: int) -> str:
-        code = "invalid_prompt" if status < 500 else "server_error"
-        failed = self._response | {"status": "failed", "error": {"code": code, "message": message}}
-        return self._spell([{"type": "response.failed", "response": failed}])
+        self._logprobs = LogprobsFormatter(model.tokenizer)
+        self._aligner: LogprobsAligner | None = None
+        if request.returns_logprobs:
+            self._aligner = LogprobsAligner(model.tokenizer, skip_special_tokens=request.skip_special_tokens)
 
-    def _spell(self, events: list[Json]) -> str:
-        return super()._spell([each | {"sequence_number": next(self._numbers)} for each in events])
-
-    def _events(self, piece: OutputDelta) -> list[Json]:
-        if self._text_logprobs:
-            self._text_logprobs.add(piece.logprobs)
-        return super()._events(piece)
-
-    def _reply(self, last: OutputDelta) -> Json:
-        prompt, cut = len(last.state.prompt_token_ids), last.finish_reason == "length"
-        return self._response | {
-            "status": "incomplete" if cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "output": [self._item(block) for block in self._blocks],
-            "usage": {
-                "input_tokens": prompt,
-                "input_tokens_details": {"cached_tokens": last.state.num_cached_tokens, "cache_write_tokens": 0},
-                "output_tokens": last.num_output_tokens,
-                "output_tokens_details": {"reasoning_tokens": last.num_reasoning_tokens},
-                "total_tokens": prompt + last.num_output_tokens,
-            },
-        }
-
-    def _begin(self) -> list[Json]:
-        return [{"type": f"response.{stage}", "response": self._response} for stage in ("created", "in_progress")]
-
-    def _open(self, block: Block) -> list[Json]:
-        item: Json = self._item(block) | {"status": "in_progress"}
-        if parts := item.get("content", []):
-            item["content"] = []
+    def format_start(self) -> list[Json]:
         return [
-            {"type": "response.output_item.added", "output_index": block.index, "item": item},
-            *(self._event(block, "response.content_part.added", part=part) for part in parts),
+            self._new_event("response.created", response=self._empty_response),
+            self._new_event("response.in_progress", response=self._empty_response),
         ]
 
-    def _grow(self, block: Block, text: str) -> list[Json]:
-        kind = self._type(block)
-        entries = self._text_logprobs.take(block.kind, text) if self._text_logprobs else []
-        if kind == "custom_tool_call" or (kind == "reasoning" and not self._shows_reasoning):
+    def format_delta(self, delta: OutputDelta) -> list[Json]:
+        if self._aligner:
+            self._aligner.add(delta.logprobs)
+        return super().format_delta(delta)
+
+    def format_keep_alive(self) -> list[Json]:
+        """Returns an event, since Codex's idle timer counts nothing else."""
+        return [self._new_event("response.in_progress", response=self._empty_response)]
+
+    def format_error(self, message: str, status: int) -> list[Json]:
+        code = "invalid_prompt" if status < 500 else "server_error"
+        response = {
+            **self._empty_response,
+            "status": "failed",
+            "error": {"code": code, "message": message},
+        }
+        return [self._new_event("response.failed", response=response)]
+
+    def _format_body(self, last_delta: OutputDelta) -> Json:
+        response = {
+            **self._empty_response,
+            "status": "completed",
+            "output": [item.format() for item in self._items],
+            "usage": _format_usage(last_delta),
+        }
+        if last_delta.finish_reason == "length":
+            response["status"] = "incomplete"
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        return response
+
+    def _format_block_start(self, block: ContentBlock) -> list[Json]:
+        item = new_output_item(block, self._client_tools, returns_reasoning=self._returns_reasoning)
+        self._items.append(item)
+
+        # An item is added without its content parts, each of which has an event of its own.
+        item_json = item.format()
+        item_json["status"] = "in_progress"
+        parts = item_json.get("content", [])
+        if parts:
+            item_json["content"] = []
+
+        events = [self._new_event("response.output_item.added", output_index=block.index, item=item_json)]
+        for part in parts:
+            events.append(self._new_item_event("response.content_part.added", item, part=part))
+        return events
+
+    def _format_block_delta(self, block: ContentBlock, text: str) -> list[Json]:
+        item = self._items[block.index]
+        entries = self._aligner.take(block.kind, text) if self._aligner else []
+        if item.is_hidden:
             return []
-        delta = self._event(block, f"{_STREAMS[kind][0]}.delta", delta=text)
-        if kind == "message":
-            delta["logprobs"] = self._tokens.logprobs(entries)
-            self._block_logprobs[block.index] += delta["logprobs"]
-        return [delta]
+        if item.type == "custom_tool_call":
+            return []  # its input is known only once its arguments can be parsed
 
-    def _close(self, block: Block) -> list[Json]:
-        item = self._item(block)
-        name, key = _STREAMS[item["type"]]
-        events = []
-        if "input" in item:
-            events.append(self._event(block, f"{name}.delta", delta=item["input"]))
+        event_type = f"{item.text_event_prefix}.delta"
+        if item.type != "message":
+            return [self._new_item_event(event_type, item, delta=text)]
+
+        logprobs = self._logprobs.format_output_logprobs(entries)
+        item.logprobs += logprobs
+        return [self._new_item_event(event_type, item, delta=text, logprobs=logprobs)]
+
+    def _format_block_end(self, block: ContentBlock) -> list[Json]:
+        item = self._items[block.index]
+        item_json = item.format()
         if block.kind == "call":
-            events.append(self._event(block, f"{name}.done", name=item["name"], **{key: item[key]}))
-        for part in item.get("content", []):
-            fields = {field: part[field] for field in ("text", "logprobs") if field in part}
-            events.append(self._event(block, f"{name}.done", **fields))
-            events.append(self._event(block, "response.content_part.done", part=part))
-        return [*events, {"type": "response.output_item.done", "output_index": block.index, "item": item}]
+            events = self._format_call_end(item, item_json)
+        else:
+            events = self._format_parts_end(item, item_json["content"])
 
-    def _end(self, last: OutputDelta) -> list[Json]:
-        response = self._reply(last)
-        return [{"type": f"response.{response['status']}", "response": response}]
+        events.append(self._new_event("response.output_item.done", output_index=block.index, item=item_json))
+        return events
 
-    def _event(self, block: Block, name: str, /, **fields: object) -> Json:
-        place: Json = {"item_id": _item_id(block), "output_index": block.index}
-        if block.kind != "call":
-            place["content_index"] = 0
-        return {"type": name, **place, **fields}
+    def _format_call_end(self, item: OutputItem, call: Json) -> list[Json]:
+        prefix = item.text_event_prefix
+        if item.type == "function_call":
+            return [self._new_item_event(f"{prefix}.done", item, name=call["name"], arguments=call["arguments"])]
+        return [
+            self._new_item_event(f"{prefix}.delta", item, delta=call["input"]),
+            self._new_item_event(f"{prefix}.done", item, name=call["name"], input=call["input"]),
+        ]
 
-    def _type(self, block: Block) -> str:
-        if block.kind != "call":
-            return "message" if block.kind == "text" else "reasoning"
-        return "custom_tool_call" if self._functions.get(block.name, {}).get("type") == "custom" else "function_call"
+    def _format_parts_end(self, item: OutputItem, parts: list[Json]) -> list[Json]:
+        events = []
+        for part in parts:
+            fields = {"text": part["text"]}
+            if item.type == "message":
+                fields["logprobs"] = part["logprobs"]
+            events.append(self._new_item_event(f"{item.text_event_prefix}.done", item, **fields))
+            events.append(self._new_item_event("response.content_part.done", item, part=part))
+        return events
 
-    def _item(self, block: Block) -> Json:
-        kind, text = self._type(block), block.text
-        item: Json = {"id": _item_id(block), "type": kind, "status": "incomplete" if block.cut else "completed"}
-        if kind == "reasoning":
-            content = [{"type": "reasoning_text", "text": text}] if self._shows_reasoning else []
-            return item | {"summary": [], "content": content}
-        if kind == "message":
-            logprobs = list(self._block_logprobs[block.index])
-            part = {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
-            return item | {"role": "assistant", "content": [part]}
-        tool = self._functions.get(block.name, {"name": block.name})
-        item |= {"call_id": f"call_{block.id}", **{key: tool[key] for key in ("name", "namespace") if tool.get(key)}}
-        if kind == "function_call":
-            return item | {"arguments": text}
-        with suppress(ValueError, KeyError):
-            text = str(parse_json(text)["input"])
-        return item | {"input": text}
+    def _format_finish(self, last_delta: OutputDelta) -> list[Json]:
+        response = self._format_body(last_delta)
+        return [self._new_event(f"response.{response['status']}", response=response)]
+
+    def _new_event(self, event_type: str, **fields: object) -> Json:
+        return {
+            "type": event_type,
+            **fields,
+            "sequence_number": next(self._sequence_numbers),
+        }
+
+    def _new_item_event(self, event_type: str, item: OutputItem, **fields: object) -> Json:
+        """Returns an event about the inside of an item. One that is no call has a single content part."""
+        position: Json = {"item_id": item.id, "output_index": item.block.index}
+        if item.block.kind != "call":
+            position["content_index"] = 0
+        return self._new_event(event_type, **position, **fields)
 
 
-def _item_id(block: Block) -> str:
-    return {"reasoning": "rs_", "text": "msg_", "call": "fc_"}[block.kind] + block.id
+def _format_empty_response(request: ResponsesRequest, model_name: str) -> Json:
+    """Returns a response that has no output yet. It repeats some of the request's settings."""
+    return {
+        "id": f"resp_{new_id()}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": model_name,
+        "status": "in_progress",
+        "output": [],
+        "store": False,
+        "max_output_tokens": request.max_completion_tokens,
+        "error": None,
+        "incomplete_details": None,
+        "usage": None,
+        "instructions": request.instructions,
+        "metadata": request.metadata,
+        "parallel_tool_calls": request.parallel_tool_calls,
+        "temperature": request.temperature,
+        "tool_choice": request.tool_choice,
+        "tools": request.tools,
+        "top_p": request.top_p,
+    }
+
+
+def _format_usage(last_delta: OutputDelta) -> Json:
+    state = last_delta.state
+    num_prompt_tokens = len(state.prompt_token_ids)
+    return {
+        "input_tokens": num_prompt_tokens,
+        "input_tokens_details": {"cached_tokens": state.num_cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": last_delta.num_output_tokens,
+        "output_tokens_details": {"reasoning_tokens": last_delta.num_reasoning_tokens},
+        "total_tokens": num_prompt_tokens + last_delta.num_output_tokens,
+    }

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from longstride.frontend import output_processor
-from longstride.server.common import reply
+from longstride.server.common import generation
 from tests.frontend.agents import Director
-from tests.server.browser import CHROMIUM, Tab, browser_process
+from tests.server.page.browser import CHROMIUM, Tab, browser_process
 from tests.server.running import Brake, server_thread
 from tests.speculation.drafters import steer
 
@@ -281,7 +281,7 @@ def test_a_setting_out_of_range_is_refused_and_esc_discards_it(page, agent, name
 
 def test_a_double_click_sends_once_and_stops_once(page, agent, monkeypatch):
     agent.director.says("</think>a")
-    monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.005)
+    monkeypatch.setattr(generation, "KEEP_ALIVE_SECONDS", 0.005)
     brake = Brake(agent.front_end.client.engine, monkeypatch)
     page.type("one")
     page.press("Enter")
