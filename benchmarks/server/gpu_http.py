@@ -3,9 +3,9 @@
 Usage, in the checkout: python -m benchmarks.server.gpu_http
 To try it out on a CPU: python -m benchmarks.server.gpu_http --tiny --device cpu --streams 8 --output-len 200
 
-The library and the server complete the same batch with dummy weights, with no speculation and no prefix cache. The
-server is timed from the first byte of the first request to the last of the last stream. Then, while the streams run
-again, another client sends bodies of 16 MiB, and the engine's own process times the gaps between its steps.
+The library and the server complete the same batch with dummy weights and with no speculation. The server is timed from
+the first byte of the first request to the last of the last stream. Then, while the streams run again, another client
+sends bodies of 16 MiB, and the engine's own process times the gaps between its steps.
 """
 
 import argparse
@@ -175,8 +175,6 @@ def main() -> None:
     if args.threads:
         options["threads"] = args.threads
     flags = [f"{flag(name)}={value}" for name, value in options.items()]
-    flags.append("--disable-radix-cache")
-    options["disable_radix_cache"] = True
 
     with tempfile.TemporaryDirectory() as folder:
         write_model_folder(config, Path(folder))
