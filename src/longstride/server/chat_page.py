@@ -7,12 +7,15 @@ from fastapi import FastAPI, Request, Response
 # The file behind each path. These need no API key.
 PAGE_FILES = {
     "/": "index.html",
-    "/page/answer.js": "answer.js",
     "/page/api.js": "api.js",
+    "/page/assistant_message.js": "assistant_message.js",
     "/page/chat.js": "chat.js",
+    "/page/composer.js": "composer.js",
+    "/page/errors.js": "errors.js",
     "/page/scroll.js": "scroll.js",
     "/page/settings.js": "settings.js",
     "/page/storage.js": "storage.js",
+    "/page/transcript.js": "transcript.js",
     "/page/style.css": "style.css",
     "/page/icon.svg": "icon.svg",
 }

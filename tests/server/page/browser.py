@@ -12,92 +12,135 @@ from tests.server.running import PATIENCE
 
 CHROMIUM = shutil.which("chromium")
 
-_FLAGS = """--headless --remote-debugging-pipe --disable-gpu --disable-quic --no-first-run --disable-sync
---disable-background-networking --disable-component-update --disable-dev-shm-usage --no-proxy-server
---blink-settings=primaryPointerType=4""".split()  # noqa: SIM905  (the last gives it a mouse)
-_CODES = {"Enter": 13, "Escape": 27, "Tab": 9}
+_FLAGS = [
+    "--headless",
+    "--remote-debugging-pipe",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-sync",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-dev-shm-usage",
+    "--no-proxy-server",
+    "--blink-settings=primaryPointerType=4",  # gives it a mouse
+]
+# Chromium reads commands from file descriptor 3 and writes to 4. This connects those to the shell's stdin and stdout.
+_CONNECT_PIPE = 'exec "$@" 3<&0 4>&1 </dev/null >&2'
+
+_KEY_CODES = {"Enter": 13, "Escape": 27, "Tab": 9}
+_SHIFT_MODIFIER = 8
 
 
 class Browser:
+    """A connection to Chromium, over which JSON messages end with a zero byte."""
+
     def __init__(self, process):
-        self.events = []
-        self._process, self._unread, self._sent = process, b"", 0
+        self.events = []  # all that came while it waited for a result
+        self._process = process
+        self._buffer = b""
+        self._last_id = 0
 
     def call(self, method, session=None, **params):
-        self._sent += 1
-        message = {"id": self._sent, "method": method, "params": params} | ({"sessionId": session} if session else {})
-        self._process.stdin.write(json.dumps(message).encode() + b"\0")
+        """Sends a DevTools command, and returns its result."""
+        self._last_id += 1
+        command = {"id": self._last_id, "method": method, "params": params}
+        if session:
+            command["sessionId"] = session
+        self._process.stdin.write(json.dumps(command).encode() + b"\0")
         self._process.stdin.flush()
-        while (reply := self._read()).get("id") != self._sent:
-            self.events.append(reply)
-        assert "error" not in reply, reply
-        return reply["result"]
 
-    def _read(self):
-        while b"\0" not in self._unread:
-            assert select.select([self._process.stdout], [], [], PATIENCE)[0], "the browser is silent"
-            data = os.read(self._process.stdout.fileno(), 2**16)
+        message = self._read_message()
+        while message.get("id") != self._last_id:
+            self.events.append(message)
+            message = self._read_message()
+        assert "error" not in message, message
+        return message["result"]
+
+    def _read_message(self):
+        stdout = self._process.stdout
+        while b"\0" not in self._buffer:
+            readable, _, _ = select.select([stdout], [], [], PATIENCE)
+            assert readable, "the browser is silent"
+            data = os.read(stdout.fileno(), 2**16)
             assert data, "the browser has ended"
-            self._unread += data
-        message, _, self._unread = self._unread.partition(b"\0")
+            self._buffer += data
+
+        message, _, self._buffer = self._buffer.partition(b"\0")
         return json.loads(message)
 
 
 class Tab:
+    """A new tab, which a test operates as a user would."""
+
     def __init__(self, browser):
         self._browser = browser
-        self.target = browser.call("Target.createTarget", url="about:blank")["targetId"]
-        self._session = browser.call("Target.attachToTarget", targetId=self.target, flatten=True)["sessionId"]
+        self._target = browser.call("Target.createTarget", url="about:blank")["targetId"]
+        self._session = browser.call("Target.attachToTarget", targetId=self._target, flatten=True)["sessionId"]
         for domain in ("Runtime", "Network", "Log"):
             self.call(f"{domain}.enable")
+
+    def close(self):
+        self._browser.call("Target.closeTarget", targetId=self._target)
 
     def call(self, method, **params):
         return self._browser.call(method, self._session, **params)
 
     def events(self, method):
-        mine = (event for event in self._browser.events if event.get("sessionId") == self._session)
-        return [event["params"] for event in mine if event["method"] == method]
+        """Returns the parameters of this tab's events of one kind."""
+        own_events = [event for event in self._browser.events if event.get("sessionId") == self._session]
+        return [event["params"] for event in own_events if event["method"] == method]
 
-    def run(self, expression):
-        """In which `$` finds an element."""
+    def evaluate(self, expression):
+        """Returns the value of a JavaScript expression, in which `$` finds an element."""
         source = f"(($) => {expression})((selector) => document.querySelector(selector))"
-        reply = self.call("Runtime.evaluate", expression=source, returnByValue=True, awaitPromise=True)
-        assert "exceptionDetails" not in reply, reply
-        return reply["result"].get("value")
+        outcome = self.call("Runtime.evaluate", expression=source, returnByValue=True, awaitPromise=True)
+        assert "exceptionDetails" not in outcome, outcome
+        return outcome["result"].get("value")
 
-    def wait(self, expression):
+    def wait_until(self, expression):
         deadline = time.monotonic() + PATIENCE
-        while not self.run(f"Boolean({expression})"):
+        while not self.evaluate(f"Boolean({expression})"):
             assert time.monotonic() < deadline, expression
             time.sleep(0.01)
 
-    def text(self, selector):
-        """That of each match, as far as it is shown."""
-        return self.run(
-            f"[...document.querySelectorAll({selector!r})].map((e) => e.innerText.replaceAll('\\xa0', ' '))"
-        )
+    def texts(self, selector):
+        """Returns the visible text of each element that matches."""
+        texts = self.evaluate(f"[...document.querySelectorAll({selector!r})].map((element) => element.innerText)")
+        return [text.replace("\N{NO-BREAK SPACE}", " ") for text in texts]
 
-    def click(self, selector, counts=(1,)):
-        """A double click has the counts 1 and 2."""
-        box = self.run(f"($({selector!r}).scrollIntoViewIfNeeded(), $({selector!r}).getBoundingClientRect().toJSON())")
-        place = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
-        for count in counts:
-            for kind in ("mousePressed", "mouseReleased"):
-                self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=count, **place)
+    def click(self, selector, *, num_clicks=1):
+        element = f"$({selector!r})"
+        box = self.evaluate(f"({element}.scrollIntoViewIfNeeded(), {element}.getBoundingClientRect().toJSON())")
+        center = {
+            "x": box["x"] + box["width"] / 2,
+            "y": box["y"] + box["height"] / 2,
+        }
+        for click_count in range(1, num_clicks + 1):
+            for event_type in ("mousePressed", "mouseReleased"):
+                self.call("Input.dispatchMouseEvent", type=event_type, button="left", clickCount=click_count, **center)
 
     def type(self, text):
         self.call("Input.insertText", text=text)
 
-    def press(self, key, shift=False):
-        fields = {"key": key, "windowsVirtualKeyCode": _CODES[key], "modifiers": 8 * shift}
-        self.call("Input.dispatchKeyEvent", type="keyDown", text="\r" * (key == "Enter"), **fields)
+    def press(self, key, *, shift=False):
+        fields = {
+            "key": key,
+            "windowsVirtualKeyCode": _KEY_CODES[key],
+            "modifiers": _SHIFT_MODIFIER if shift else 0,
+        }
+        text = "\r" if key == "Enter" else ""
+        self.call("Input.dispatchKeyEvent", type="keyDown", text=text, **fields)
         self.call("Input.dispatchKeyEvent", type="keyUp", **fields)
 
 
 @contextmanager
-def browser_process(profile):
-    flags = [*_FLAGS, f"--user-data-dir={profile}", *["--no-sandbox"] * (os.geteuid() == 0)]
-    command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >&2', "sh", CHROMIUM, *flags]  # its pipe is files 3 and 4
+def browser_process(profile_folder):
+    flags = [*_FLAGS, f"--user-data-dir={profile_folder}"]
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
+
+    command = ["sh", "-c", _CONNECT_PIPE, "sh", CHROMIUM, *flags]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:
             yield Browser(process)

@@ -1,6 +1,5 @@
 """The chat page, in a real browser."""
 
-import json
 import re
 from types import SimpleNamespace
 
@@ -9,13 +8,14 @@ import pytest
 from longstride.frontend import output_processor
 from longstride.server.common import generation
 from tests.frontend.agents import Director
-from tests.server.page.browser import CHROMIUM, Tab, browser_process
+from tests.server.page.browser import CHROMIUM, browser_process
+from tests.server.page.chat_tab import BOX_HAS_FOCUS, HAS_MODEL_NAME, ChatTab
 from tests.server.running import Brake, server_thread
 from tests.speculation.drafters import steer
 
-KEY = "sesame-é"
-IDLE = "$('#send').textContent === 'Send'"
-AT_END = "$('main').scrollHeight - $('main').scrollTop - $('main').clientHeight < 2"
+API_KEY = "sesame-é"
+LONG_SCRIPT = "</think>" + "7" * 999
+TOO_LONG_MESSAGE = "7" * 3000
 
 
 @pytest.fixture(scope="module")
@@ -28,99 +28,93 @@ def browser(tmp_path_factory):
 
 @pytest.fixture
 def tab(browser, agent, monkeypatch):
+    """A blank tab, in which no script may throw."""
     monkeypatch.setattr(agent.bursts, "is_enabled", False)  # a braked engine would keep its burst
-    tab = Tab(browser)
+    tab = ChatTab(browser)
     tab.call("Storage.clearDataForOrigin", origin=agent.url, storageTypes="local_storage")
     yield tab
     assert not tab.events("Runtime.exceptionThrown")
-    browser.call("Target.closeTarget", targetId=tab.target)
+    tab.close()
     agent.wait_for_places(0)
 
 
 @pytest.fixture
 def page(tab, agent):
-    visit(tab, agent)
+    """A tab that shows the chat page."""
+    tab.visit(agent)
     return tab
 
 
-def visit(tab, server, ready="$('#model').textContent === 'tiny/model' && $('#message:focus')"):
-    tab.call("Page.navigate", url=server.url)
-    tab.wait(f"$('#model') && {ready}")
-
-
-def say(tab, text):
-    tab.type(text)
-    tab.press("Enter")
-    tab.wait(IDLE)
-
-
-def reload(tab):
-    tab.run("window.isOld = true")
-    tab.call("Page.reload")
-    tab.wait("!window.isOld && $('#model')?.textContent === 'tiny/model' && $('#message:focus')")
-
-
-def fill(tab, name, value):
-    tab.run(f"($('[name={name}]').focus(), $('[name={name}]').select())")
-    tab.type(value)
-
-
-def requests(tab):
-    sent = (event["request"] for event in tab.events("Network.requestWillBeSent"))
-    return [json.loads(request["postData"]) for request in sent if request["method"] == "POST"]
+def abort_all(server):
+    server.http.post("/abort_request", json={"abort_all": True})
 
 
 def test_the_page_needs_no_key_and_forbids_other_sources(agent):
     policy = agent.http.get("/").headers["content-security-policy"]
-    assert policy.startswith("default-src 'none';") and not re.search("unsafe|http|data:|[*]", policy)
+    assert policy.startswith("default-src 'none';")
+    assert not re.search("unsafe|http|data:|[*]", policy)
     assert agent.http.get("/page/index.html").status_code == 404
 
 
 def test_a_chat_has_folded_reasoning_and_shows_markup_as_text(page, agent):
     markup = "<img src=x onerror=alert(1)>\n  **é** &amp; <script>1</script>"
     agent.director.says(f"<i>so</i></think>{markup}")
-    say(page, "<b>one</b>")
-    assert (page.text(".question"), page.text(".text"), page.text(".reasoning")) == (["<b>one</b>"], [markup], [""])
-    assert page.text("summary") == ["Thought for 9 tokens"]
+    page.chat("<b>one</b>")
+    assert page.transcript == ["<b>one</b>", markup]
+    assert page.texts(".reasoning") == [""]
+    assert page.texts("summary") == ["Thought for 9 tokens"]
+    assert re.fullmatch(r"\d+ tokens · [\d.]+ tokens/s", page.last_stats)
+
     page.click("summary")
-    assert page.text(".reasoning") == ["<i>so</i>"] and not page.text(":is(.question, .text, .reasoning) *")
-    assert re.fullmatch(r"\d+ tokens · [\d.]+ tokens/s", page.text(".figures")[0])
-    assert all(each["request"]["url"].startswith(agent.url) for each in page.events("Network.requestWillBeSent"))
+    assert page.texts(".reasoning") == ["<i>so</i>"]
+    assert not page.texts(":is(.user, .text, .reasoning) *")
+    assert all(request["url"].startswith(agent.url) for request in page.http_requests)
     assert not page.events("Log.entryAdded")
-    assert page.run("(() => { try { $('.text').innerHTML = 'x'; } catch (error) { return error.name; } })()")
+
+    # The browser itself refuses to parse a string as markup.
+    assert page.evaluate("(() => { try { $('.text').innerHTML = 'x'; } catch (error) { return error.name; } })()")
 
     page.click("#message")
-    say(page, "two")
+    page.chat("two")
     agent.director.says("</think>other")
-    page.click(".answer:last-child .again")
-    page.wait(IDLE)
-    assert page.text(".text") == [markup, "other"] and requests(page)[1] == requests(page)[2]
-    assert [message["content"] for message in requests(page)[2]["messages"]] == ["<b>one</b>", markup, "two"]
+    page.regenerate()
+    page.wait_until_idle()
+    _, second_request, repeated_request = page.chat_requests
+    assert page.texts(".text") == [markup, "other"]
+    assert repeated_request == second_request
+    assert [message["content"] for message in second_request["messages"]] == ["<b>one</b>", markup, "two"]
 
 
-def test_an_answer_streams_and_stops_and_a_new_chat_ends_it(page, agent, monkeypatch):
-    agent.director.says("</think>" + "7" * 999)
-    brake = Brake(agent.front_end.client.engine, monkeypatch)
-    for leave, turns in [(lambda: page.press("Escape"), 2), (lambda: page.click("#send"), 4)]:
-        page.type("count")
-        page.press("Enter")
+def test_escape_the_stop_button_and_a_new_chat_each_end_a_stream(page, agent, monkeypatch):
+    agent.director.says(LONG_SCRIPT)
+    brake = Brake(agent.engine, monkeypatch)
+    ways_to_stop = [lambda: page.press("Escape"), lambda: page.click("#send")]
+    for num_turns, stop in enumerate(ways_to_stop, start=1):
+        page.submit("count")
         brake.allowed += 20
-        page.wait("$('[aria-busy] .text')?.textContent.includes('77')")
-        assert "tokens/s" in page.text(".figures")[-1] and page.text("#send") == ["Stop"]
-        leave()
-        page.wait(IDLE)
-        assert page.text(".figures")[-1].endswith("stopped") and len(page.text("article")) == turns
+        page.wait_for_streamed_text("77")
+        assert "tokens/s" in page.last_stats
+        assert page.texts("#send") == ["Stop"]
+
+        stop()
+        page.wait_until_idle()
+        assert page.last_stats.endswith("stopped")
+        assert len(page.texts("article")) == 2 * num_turns
         agent.wait_for_places(0)
-    assert requests(page)[1]["messages"][1]["content"] == page.text(".text")[0]
-    page.type("more")
-    page.press("Enter")
+
+    stopped_message = page.chat_requests[1]["messages"][1]
+    assert stopped_message["content"] == page.texts(".text")[0]
+
+    page.submit("more")
     agent.wait_for_places(1)
     page.click("#new")
     agent.wait_for_places(0)
+
     brake.release()
     agent.director.says("</think>fresh")
-    say(page, "anew")
-    assert page.text(".question, .text") == ["anew", "fresh"] and len(requests(page)[-1]["messages"]) == 1
+    page.chat("anew")
+    assert page.transcript == ["anew", "fresh"]
+    assert len(page.chat_requests[-1]["messages"]) == 1
 
 
 def test_settings_reach_the_request_and_outlast_the_page(page, agent):
@@ -128,14 +122,17 @@ def test_settings_reach_the_request_and_outlast_the_page(page, agent):
     for value in ("Be brief.", "0", "3"):
         page.type(value)
         page.press("Tab")
-    page.run("$('select').value = 'off'")
+    page.evaluate("$('select').value = 'off'")
     page.click("dialog button")
-    page.wait("localStorage.length")
-    visit(page, agent)
+    page.wait_until("localStorage.length")
+
+    page.visit(agent)
     agent.director.says("12345")
-    say(page, "hello")
-    assert (page.text(".text"), requests(page)[0]["temperature"]) == (["123"], 0)
-    assert "system:Be brief." in agent.director.prompt and "cut off" in page.text(".figures")[0]
+    page.chat("hello")
+    assert page.texts(".text") == ["123"]
+    assert page.chat_requests[0]["temperature"] == 0
+    assert "system:Be brief." in agent.director.prompt
+    assert "cut off" in page.last_stats
 
 
 def test_enter_sends_neither_with_shift_nor_while_composing(page, agent):
@@ -145,227 +142,271 @@ def test_enter_sends_neither_with_shift_nor_while_composing(page, agent):
     page.press("Enter", shift=True)
     page.call("Input.imeSetComposition", text="にほん", selectionStart=3, selectionEnd=3)
     page.call("Input.dispatchKeyEvent", type="rawKeyDown", key="Enter", windowsVirtualKeyCode=13)
-    assert not page.text("article")
-    say(page, "日本")
-    assert page.text(".question") == ["one\n日本"]
+    assert not page.texts("article")
+
+    page.chat("日本")
+    assert page.texts(".user") == ["one\n日本"]
 
 
-def test_errors_are_plain_and_give_the_message_back(page, agent):
-    say(page, "7" * 3000)
-    assert "maximum context length is 2048" in page.text("#error")[0]
-    assert not page.text("article") and page.run("$('#message').value") == "7" * 3000
-    assert "new chat" not in page.text("#error")[0]
-    page.run("$('#message').select()")
+def test_an_error_is_plain_and_gives_the_message_back(page, agent):
+    page.chat(TOO_LONG_MESSAGE)
+    assert "maximum context length is 2048" in page.error
+    assert "new chat" not in page.error
+    assert not page.texts("article")
+    assert page.draft == TOO_LONG_MESSAGE
+
+    page.evaluate("$('#message').select()")
     agent.director.says("</think>a")
-    say(page, "short")
-    say(page, "7" * 3000)
-    assert page.text("#error")[0].endswith("or start a new chat") and page.text(".question") == ["short"]
-    page.call("Network.setBlockedURLs", urls=["*/v1/*"])
-    say(page, "")
-    assert "cannot be reached" in page.text("#error")[0]
+    page.chat("short")
+    page.chat(TOO_LONG_MESSAGE)
+    assert page.error.endswith("or start a new chat")
+    assert page.texts(".user") == ["short"]
+
+    page.block_api()
+    page.chat("")
+    assert "cannot be reached" in page.error
 
 
-def test_an_answer_that_fails_midway_keeps_its_text(page, agent, monkeypatch):
-    agent.director.says("</think>" + "7" * 999)
-    Brake(agent.front_end.client.engine, monkeypatch).allowed = 20
-    page.type("count")
-    page.press("Enter")
-    page.wait("$('.text')?.textContent")
-    agent.http.post("/abort_request", json={"abort_all": True})
-    page.wait(IDLE)
-    assert "aborted" in page.text("#error")[0] and page.text(".text")[0].startswith("7")
-
-
-def test_again_removes_nothing_until_its_replacement_arrives(page, agent, monkeypatch):
-    agent.director.says("</think>a")
-    for question in ("one", "two"):
-        say(page, question)
-    finished = ["one", "a", "two", "a"]
-    page.call("Network.setBlockedURLs", urls=["*/v1/*"])
-    for _ in range(2):
-        page.click(".answer:last-child .again")
-        page.wait(f"{IDLE} && $('#error').textContent")
-    assert page.text(".question, .text") == finished and not page.run("$('#message').value")
-
-    page.call("Network.setBlockedURLs", urls=[])
-    agent.director.says("</think>" + "7" * 999)
-    brake = Brake(agent.front_end.client.engine, monkeypatch)
-    page.click(".answer:last-child .again", counts=(1, 2))
-    agent.wait_for_places(1)
-    assert page.text(".question, .text") == finished
+def test_a_message_that_fails_midway_keeps_its_text(page, agent, monkeypatch):
+    agent.director.says(LONG_SCRIPT)
+    brake = Brake(agent.engine, monkeypatch)
     brake.allowed = 20
-    page.wait("$('[aria-busy] .text')?.textContent")
-    agent.http.post("/abort_request", json={"abort_all": True})
-    page.wait(IDLE)
-    assert page.text(".question, .text") == finished and len(requests(page)) == 5
+    page.submit("count")
+    page.wait_for_streamed_text("7")
+
+    abort_all(agent)
+    page.wait_until_idle()
+    assert "aborted" in page.error
+    assert page.texts(".text")[0].startswith("7")
+
+
+def test_a_failed_regeneration_leaves_the_old_message(page, agent, monkeypatch):
+    agent.director.says("</think>a")
+    page.chat("one")
+    page.chat("two")
+    transcript = ["one", "a", "two", "a"]
+
+    # It fails before its first token.
+    page.block_api()
+    for _ in range(2):
+        page.regenerate()
+        page.wait_until("$('#error').textContent")
+        page.wait_until_idle()
+    assert page.transcript == transcript
+    assert page.draft == ""
+
+    # It fails after some.
+    page.block_api(is_blocked=False)
+    agent.director.says(LONG_SCRIPT)
+    brake = Brake(agent.engine, monkeypatch)
+    page.regenerate(num_clicks=2)
+    agent.wait_for_places(1)
+    assert page.transcript == transcript
+
+    brake.allowed = 20
+    page.wait_for_streamed_text("7")
+    abort_all(agent)
+    page.wait_until_idle()
+    assert page.transcript == transcript
+    assert len(page.chat_requests) == 5
 
 
 def test_a_reload_keeps_the_conversation_the_draft_and_an_unfinished_turn(page, agent, monkeypatch):
     agent.director.says("so</think>a")
-    say(page, "one")
+    page.chat("one")
     page.type("two")
-    shown = page.text("article")
-    reload(page)
-    assert page.text("article") == shown and page.run("$('#message').value") == "two"
+    first_turn = page.texts("article")
+    page.reload()
+    assert page.texts("article") == first_turn
+    assert page.draft == "two"
 
-    agent.director.says("</think>" + "7" * 999)
-    brake = Brake(agent.front_end.client.engine, monkeypatch)
+    # A turn without a token becomes the draft again.
+    agent.director.says(LONG_SCRIPT)
+    brake = Brake(agent.engine, monkeypatch)
     page.press("Enter")
     agent.wait_for_places(1)
-    reload(page)
-    assert page.text("article") == shown and page.run("$('#message').value") == "two"
+    page.reload()
+    assert page.texts("article") == first_turn
+    assert page.draft == "two"
 
+    # A turn with some tokens keeps them.
     agent.wait_for_places(0)
     page.press("Enter")
     brake.allowed = 20
-    page.wait("$('[aria-busy] .text')?.textContent")
-    reload(page)
-    assert page.text(".question") == ["one", "two"] and page.text(".text")[1].startswith("7")
-    assert page.text(".figures")[1].endswith("interrupted")
-    assert requests(page)[-1]["messages"][1] == {"role": "assistant", "content": "a", "reasoning_content": "so"}
+    page.wait_for_streamed_text("7")
+    page.reload()
+    assert page.texts(".user") == ["one", "two"]
+    assert page.texts(".text")[1].startswith("7")
+    assert page.last_stats.endswith("interrupted")
+
+    restored_message = page.chat_requests[-1]["messages"][1]
+    assert restored_message == {"role": "assistant", "content": "a", "reasoning_content": "so"}
 
     page.click("#new")
-    reload(page)
-    assert not page.text("article")
+    page.reload()
+    assert not page.texts("article")
 
 
 def test_damaged_or_full_storage_leaves_the_page_working(tab, agent):
-    script = """
+    break_storage = """
         sessionStorage.setItem('longstride.conversation', '{"turns": [');
         Storage.prototype.setItem = () => { throw new Error('full'); };
     """
     tab.call("Page.enable")
-    tab.call("Page.addScriptToEvaluateOnNewDocument", source=script)
-    visit(tab, agent)
+    tab.call("Page.addScriptToEvaluateOnNewDocument", source=break_storage)
+    tab.visit(agent)
+
     tab.click("#open-settings")
-    fill(tab, "limit", "3")
+    tab.fill_setting("limit", "3")
     tab.press("Enter")
-    tab.wait("$('#message:focus')")
+    tab.wait_until(BOX_HAS_FOCUS)
+
     agent.director.says("</think>12345")
-    say(tab, "one")
-    assert requests(tab)[0]["max_tokens"] == 3 and not tab.run("$('#unsaved').hidden")
+    tab.chat("one")
+    assert tab.chat_requests[0]["max_tokens"] == 3
+    assert not tab.evaluate("$('#unsaved').hidden")
 
 
 def test_a_tab_saves_only_the_settings_that_it_changed(page, agent, browser):
     page.click("#open-settings")
-    other = Tab(browser)
-    visit(other, agent)
-    other.click("#open-settings")
-    fill(other, "limit", "3")
-    other.press("Enter")
-    other.wait("localStorage.length")
-    browser.call("Target.closeTarget", targetId=other.target)
+
+    other_tab = ChatTab(browser)
+    other_tab.visit(agent)
+    other_tab.click("#open-settings")
+    other_tab.fill_setting("limit", "3")
+    other_tab.press("Enter")
+    other_tab.wait_until("localStorage.length")
+    other_tab.close()
+
     page.call("Page.bringToFront")
-    page.wait("localStorage.length")
-    fill(page, "key", " sesame ")
+    page.wait_until("localStorage.length")
+    page.fill_setting("key", " sesame ")
     page.press("Enter")
-    page.wait("$('#message:focus')")
-    assert page.run("({...localStorage})") == {"longstride.limit": "3"}
-    assert page.run("sessionStorage['longstride.key']") == "sesame"
+    page.wait_until(BOX_HAS_FOCUS)
+    assert page.evaluate("({...localStorage})") == {"longstride.limit": "3"}
+    assert page.evaluate("sessionStorage['longstride.key']") == "sesame"
 
 
 @pytest.mark.parametrize(("name", "value"), [("limit", "0"), ("temperature", "-1")])
-def test_a_setting_out_of_range_is_refused_and_esc_discards_it(page, agent, name, value):
+def test_a_setting_out_of_range_is_refused_and_escape_discards_it(page, agent, name, value):
     page.click("#open-settings")
-    fill(page, name, value)
+    page.fill_setting(name, value)
     page.press("Enter")
-    assert page.run("$('dialog').open")
+    assert page.evaluate("$('dialog').open")
+
     page.press("Escape")
-    page.wait("$('#message:focus')")
+    page.wait_until(BOX_HAS_FOCUS)
     agent.director.says("</think>a")
-    say(page, "one")
-    assert page.text(".text") == ["a"] and not page.run("localStorage.length")
+    page.chat("one")
+    assert page.texts(".text") == ["a"]
+    assert page.evaluate("localStorage.length") == 0
+
     page.click("#open-settings")
-    assert page.run(f"$('[name={name}]').value") == ""
+    assert page.evaluate(f"$('[name={name}]').value") == ""
 
 
-def test_a_double_click_sends_once_and_stops_once(page, agent, monkeypatch):
+def test_a_double_click_stops_once_and_sends_once(page, agent, monkeypatch):
     agent.director.says("</think>a")
     monkeypatch.setattr(generation, "KEEP_ALIVE_SECONDS", 0.005)
-    brake = Brake(agent.front_end.client.engine, monkeypatch)
-    page.type("one")
-    page.press("Enter")
+    brake = Brake(agent.engine, monkeypatch)
+    page.submit("one")
     agent.wait_for_places(1)
-    page.click("#send", counts=(1, 2))
-    page.wait(IDLE)
-    assert page.run("$('#message').value") == "one" and len(requests(page)) == 1
+    page.click("#send", num_clicks=2)
+    page.wait_until_idle()
+    assert page.draft == "one"
+    assert len(page.chat_requests) == 1
 
     agent.wait_for_places(0)
     page.click("#message")
     page.type("!")
-    page.click("#send", counts=(1, 2))
+    page.click("#send", num_clicks=2)
     agent.wait_for_places(1)
     brake.release()
-    page.wait(IDLE)
-    assert page.text(".question, .text") == ["one!", "a"] and len(requests(page)) == 2
+    page.wait_until_idle()
+    assert page.transcript == ["one!", "a"]
+    assert len(page.chat_requests) == 2
 
 
-def test_the_view_follows_an_answer_until_the_reader_scrolls_away(page, agent, monkeypatch):
-    def grow():
-        length = page.run("$('.text').textContent.length")
-        brake.allowed += 20
-        page.wait(f"$('.text').textContent.length > {length} + 10")
-
+def test_the_view_follows_a_stream_until_the_reader_scrolls_away(page, agent, monkeypatch):
     agent.director.says("</think>" + "7\n" * 300)
-    brake = Brake(agent.front_end.client.engine, monkeypatch)
-    page.type("count\n" * 40)
-    page.press("Enter")
+    brake = Brake(agent.engine, monkeypatch)
+
+    def stream_more():
+        length = page.evaluate("$('.text').textContent.length")
+        brake.allowed += 20
+        page.wait_until(f"$('.text').textContent.length > {length + 10}")
+
+    # Neither a growing message box nor a shrinking window counts as scrolling away.
+    page.submit("count\n" * 40)
     for _ in range(2):
         page.type("line")
         page.press("Enter", shift=True)
-        grow()
-        assert page.run(AT_END)
-    page.call("Emulation.setDeviceMetricsOverride", width=320, height=300, deviceScaleFactor=1, mobile=False)
-    grow()
-    assert page.run(AT_END)
-    page.run("$('main').scrollTop = 10")
+        stream_more()
+        assert page.is_scrolled_to_end
+
+    page.resize(width=320, height=300, mobile=False)
+    stream_more()
+    assert page.is_scrolled_to_end
+
+    page.evaluate("$('main').scrollTop = 10")
     page.type("more\n")
-    grow()
-    assert page.run("$('main').scrollTop") == 10
+    stream_more()
+    assert page.evaluate("$('main').scrollTop") == 10
 
 
 def test_a_page_of_another_origin_cannot_flush_the_cache(tab, agent, one_slot, monkeypatch):
     flushes = []
-    monkeypatch.setattr(agent.front_end.client.engine, "flush_cache", lambda: flushes.append(1))
-    for origin, expected in ((one_slot.url, []), (agent.url, [1])):
+    monkeypatch.setattr(agent.engine, "flush_cache", lambda: flushes.append(True))
+
+    def flush_from(origin):
         tab.call("Page.navigate", url=f"{origin}/version")
-        tab.wait(f"location.origin === '{origin}'")
-        tab.run(f"fetch('{agent.url}/flush_cache', {{mode: 'no-cors', referrerPolicy: 'no-referrer'}}).then(() => 0)")
-        assert flushes == expected
+        tab.wait_until(f"location.origin === '{origin}'")
+        options = "{mode: 'no-cors', referrerPolicy: 'no-referrer'}"
+        tab.evaluate(f"fetch('{agent.url}/flush_cache', {options}).then(() => 0)")
+
+    flush_from(one_slot.url)
+    assert len(flushes) == 0
+    flush_from(agent.url)
+    assert len(flushes) == 1
 
 
-def test_a_phone_in_the_dark(page, agent):
-    light = page.run("getComputedStyle(document.body).backgroundColor")
-    page.call("Emulation.setDeviceMetricsOverride", width=320, height=480, deviceScaleFactor=1, mobile=True)
+def test_the_page_fits_a_phone_and_has_a_dark_theme(page, agent):
+    background = "getComputedStyle(document.body).backgroundColor"
+    light_background = page.evaluate(background)
+    page.resize(width=320, height=480, mobile=True)
     page.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": "dark"}])
+
     agent.director.says("</think>" + "7" * 400)
     page.type("8" * 300)
     page.click("#send")
-    page.wait(IDLE)
-    assert page.run("[document.documentElement, $('main')].map((e) => e.scrollWidth <= 320)") == [True, True]
-    assert page.run("$('.again').getBoundingClientRect().bottom <= $('footer').getBoundingClientRect().top")
-    assert page.run("getComputedStyle(document.body).backgroundColor") != light
+    page.wait_until_idle()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
+    assert page.evaluate("$('main').scrollWidth") <= 320
+    assert page.evaluate("$('.again').getBoundingClientRect().bottom <= $('footer').getBoundingClientRect().top")
+    assert page.evaluate(background) != light_background
 
 
-def test_a_key_is_asked_for_and_the_figures_are_the_servers(tab, agent_folder, monkeypatch):
-    fixed = {"speculative_num_draft_tokens": 4, "speculative_verify": "fixed"}
-    with server_thread(agent_folder, api_keys=[KEY], context_length=256, **fixed) as keyed:
-        visit(tab, keyed, "$('[name=key]:focus')")
-        tab.type("wrong")
+def test_a_key_is_asked_for_and_the_stats_are_the_servers(tab, agent_folder, monkeypatch):
+    options = {"speculative_num_draft_tokens": 4, "speculative_verify": "fixed"}
+    with server_thread(agent_folder, api_keys=[API_KEY], context_length=256, **options) as server:
+        tab.visit(server, ready="$('[name=key]:focus')")
+        tab.submit("wrong")
+        tab.wait_until("$('#error').textContent.includes('refused')")
+
+        tab.evaluate("$('#open-settings').click()")
+        tab.fill_setting("key", API_KEY)
         tab.press("Enter")
-        tab.wait("$('#error').textContent.includes('refused')")
-        tab.run("($('#open-settings').click(), $('[name=key]').focus(), $('[name=key]').select())")
-        tab.type(KEY)
-        tab.press("Enter")
-        tab.wait("$('#model').textContent === 'tiny/model'")
-        assert KEY not in tab.run("JSON.stringify(localStorage)")
+        tab.wait_until(HAS_MODEL_NAME)
+        assert API_KEY not in tab.evaluate("JSON.stringify(localStorage)")
 
-        # One token, and then three steps of four, each of which takes half a second by the pipeline's clock.
-        director, engine = Director(keyed.front_end), keyed.front_end.client.engine
+        # One token, and then three verify steps of four, each of which takes half a second by the front end's clock.
+        director = Director(server.front_end)
         director.says("</think>" + "7" * 11)
-        prompt = keyed.front_end.inputs.encode_chat([{"role": "user", "content": "count"}])
-        steer(engine, [prompt + director.tokens], 1)
-        monkeypatch.setattr(output_processor, "time", SimpleNamespace(monotonic=lambda: engine.speculator.rounds / 2))
-        say(tab, "count")
-        assert tab.text(".figures") == ["13 tokens · 8.0 tokens/s · accept length 4.00"]
-        assert keyed.http.get("/v1/models").status_code == 401
+        prompt_ids = server.front_end.inputs.encode_chat([{"role": "user", "content": "count"}])
+        steer(server.engine, [prompt_ids + director.tokens], accuracy=1)
+        clock = SimpleNamespace(monotonic=lambda: server.engine.speculator.rounds / 2)
+        monkeypatch.setattr(output_processor, "time", clock)
+
+        tab.chat("count")
+        assert tab.texts(".stats") == ["13 tokens · 8.0 tokens/s · accept length 4.00"]
+        assert server.http.get("/v1/models").status_code == 401

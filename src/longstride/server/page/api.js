@@ -1,6 +1,16 @@
-// The server's own OpenAI routes. Addresses are relative, so the page also works under a proxy's prefix.
+// Calls the server's own OpenAI routes. The addresses are relative, so the page also works under a proxy's prefix.
 
-export class Refusal extends Error {
+const DATA_PREFIX = "data: ";
+
+// With these, every chunk carries the token counts and the speed.
+const STREAM_FIELDS = {
+  stream: true,
+  stream_options: { continuous_usage_stats: true },
+  return_meta_info: true,
+};
+
+// An error that the server reported. Any other error means that it could not be reached.
+export class ApiError extends Error {
   constructor(message, status, code) {
     super(message);
     this.status = status;
@@ -8,36 +18,57 @@ export class Refusal extends Error {
   }
 }
 
-async function call(route, key, options = {}) {
-  const headers = { "content-type": "application/json" };
-  // A header holds bytes, and the server compares a key's UTF-8.
-  if (key) headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
-  const response = await fetch(route, { headers, ...options });
-  if (response.ok) return response;
-  const { message, code } = (await response.json().catch(() => null))?.error ?? {};
-  throw new Refusal(message ?? `the server answered with status ${response.status}`, response.status, code);
+export async function fetchModelName(apiKey) {
+  const response = await callApi("v1/models", apiKey);
+  const models = await response.json();
+  return models.data[0].id;
 }
 
-export async function modelName(key) {
-  return (await (await call("v1/models", key)).json()).data[0].id;
-}
+// Yields the chunks of a chat completion.
+export async function* streamChatCompletion(request, apiKey, signal) {
+  const body = JSON.stringify({ ...request, ...STREAM_FIELDS });
+  const response = await callApi("v1/chat/completions", apiKey, { method: "POST", body, signal });
 
-// Yields an answer's events.
-export async function* chat(request, key, signal) {
-  const live = { stream: true, stream_options: { continuous_usage_stats: true }, return_meta_info: true };
-  const body = JSON.stringify({ ...request, ...live });
-  const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read()).done; ) {
-    const lines = (rest + read.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines) {
-      if (!line.startsWith("data: ")) continue; // a keep-alive, or the end of an event
-      if (line === "data: [DONE]") return;
-      const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Refusal(event.error.message);
-      yield event;
-    }
+  for await (const line of readLines(response)) {
+    if (!line.startsWith(DATA_PREFIX)) continue; // a keep-alive, or the end of an event
+    const data = line.slice(DATA_PREFIX.length);
+    if (data === "[DONE]") return;
+
+    const chunk = JSON.parse(data);
+    if (chunk.error) throw new ApiError(chunk.error.message);
+    yield chunk;
   }
-  throw new Refusal("the connection ended before the answer did");
+  throw new ApiError("the connection ended before the answer did");
+}
+
+async function callApi(route, apiKey, options = {}) {
+  const headers = { "content-type": "application/json" };
+  if (apiKey) {
+    // A header holds bytes, and the server compares a key's UTF-8.
+    const keyBytes = new TextEncoder().encode(apiKey);
+    headers.authorization = `Bearer ${String.fromCharCode(...keyBytes)}`;
+  }
+
+  const response = await fetch(route, { headers, ...options });
+  if (!response.ok) throw await readError(response);
+  return response;
+}
+
+async function readError(response) {
+  const body = await response.json().catch(() => null); // a proxy's error may not be JSON
+  const message = body?.error?.message ?? `the server answered with status ${response.status}`;
+  return new ApiError(message, response.status, body?.error?.code);
+}
+
+async function* readLines(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let partialLine = "";
+  while (true) {
+    const { done, value } = await reader.read();
+    if (done) return;
+
+    const lines = (partialLine + value).split("\n");
+    partialLine = lines.pop();
+    yield* lines;
+  }
 }

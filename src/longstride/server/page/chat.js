@@ -1,117 +1,149 @@
-// The conversation and the message box.
+// The page's entry point. It runs a request for each turn, and saves the conversation so that a reload keeps it.
 
-import { Answer } from "./answer.js";
-import { Refusal, chat, modelName } from "./api.js";
-import { following, scrollToEnd } from "./scroll.js";
-import { dialog, openSettings, setting } from "./settings.js";
+import { fetchModelName, streamChatCompletion } from "./api.js";
+import { AssistantMessage } from "./assistant_message.js";
+import { Composer } from "./composer.js";
+import { clearError, isKeyError, showError } from "./errors.js";
+import { keepEndInView, scrollToEnd } from "./scroll.js";
+import { getSetting, openSettings, settingsDialog } from "./settings.js";
 import { tabStore } from "./storage.js";
+import { Transcript } from "./transcript.js";
 
-const DOUBLE_TAP_MS = 300;
+const transcript = new Transcript({ onRegenerate: regenerate });
+const composer = new Composer({ onSend: send, onStop: stop });
+let activeRequest = null; // the AbortController of the request that is streaming
 
-const find = (selector) => document.querySelector(selector);
-const transcript = find("#turns");
-const box = find("#message");
+// Starts a turn. If no token comes, the turn is removed and its text goes back into the message box.
+function send(userText) {
+  const message = new AssistantMessage();
+  transcript.addTurn(userText, message);
 
-let turns = []; // each has a question, its element, and an Answer
-let running = null; // the AbortController of the answer that is being written
-let lastPress = -Infinity; // when Send or Stop was pressed, if nothing was typed since
-
-function addTurn(question, answer) {
-  const element = Object.assign(document.createElement("article"), { className: "question", dir: "auto" });
-  element.textContent = question;
-  transcript.append(element, answer.element);
-  turns.push({ question, element, answer });
+  generate(message, {
+    onEnd() {
+      if (message.hasStarted) return;
+      transcript.removeLastTurn();
+      composer.draft = joinLines(userText, composer.draft);
+    },
+  });
 }
 
-// The request for an answer to the last question.
-function request() {
-  const messages = turns.flatMap(({ question, answer }) => [{ role: "user", content: question }, answer.message]);
-  messages.pop();
-  if (setting("system").trim()) messages.unshift({ role: "system", content: setting("system") });
+// Replaces the last assistant message. The old one stays until the new one starts, and returns if the new one fails.
+function regenerate() {
+  if (activeRequest) return;
+  const turn = transcript.lastTurn;
+  const message = new AssistantMessage();
+  turn.fallback = turn.assistantMessage;
+
+  generate(message, {
+    onFirstToken() {
+      transcript.replaceLastMessage(message);
+    },
+    onEnd({ hasFailed }) {
+      if (hasFailed && message.hasStarted) transcript.replaceLastMessage(turn.fallback);
+      turn.fallback = null;
+    },
+  });
+}
+
+function stop() {
+  activeRequest?.abort();
+}
+
+function startNewChat() {
+  stop();
+  setActiveRequest(null);
+  transcript.clear();
+  clearError();
+  saveConversation();
+  composer.focus();
+}
+
+// Streams the last turn's output into a message.
+async function generate(message, { onFirstToken = () => {}, onEnd }) {
+  const controller = new AbortController();
+  setActiveRequest(controller);
+  clearError();
+  saveConversation();
+  composer.focus();
+  scrollToEnd();
+
+  let error = null;
+  try {
+    await streamInto(message, controller, onFirstToken);
+  } catch (caught) {
+    error = caught;
+  }
+  if (activeRequest !== controller) return; // a new chat has begun
+
+  const wasStopped = controller.signal.aborted;
+  const hasFailed = error !== null && !wasStopped;
+  const note = wasStopped ? "stopped" : "interrupted";
+  keepEndInView(() => {
+    message.finish(error ? note : null);
+    onEnd({ hasFailed });
+    setActiveRequest(null);
+    if (hasFailed) {
+      showError(error, { hasHistory: transcript.lastTurn !== undefined });
+    } else {
+      clearError();
+    }
+    saveConversation();
+  });
+}
+
+async function streamInto(message, controller, onFirstToken) {
+  const chunks = streamChatCompletion(buildRequest(), getSetting("key"), controller.signal);
+  for await (const chunk of chunks) {
+    if (activeRequest !== controller) return;
+    const hadStarted = message.hasStarted;
+    message.addChunk(chunk);
+    if (message.hasStarted && !hadStarted) keepEndInView(onFirstToken);
+  }
+}
+
+// A setting that is left empty is sent as null, which the server takes as absent.
+function buildRequest() {
+  const messages = transcript.toApiMessages();
+  const systemPrompt = getSetting("system");
+  if (systemPrompt.trim()) messages.unshift({ role: "system", content: systemPrompt });
+
+  const thinking = getSetting("thinking");
   return {
     messages,
-    temperature: setting("temperature") ? Number(setting("temperature")) : null,
-    max_tokens: setting("limit") ? Number(setting("limit")) : null,
-    enable_thinking: setting("thinking") ? setting("thinking") === "on" : null,
+    temperature: getNumberSetting("temperature"),
+    max_tokens: getNumberSetting("limit"),
+    enable_thinking: thinking ? thinking === "on" : null,
   };
 }
 
-// A question that gets no answer goes back into the message box.
-function send(question) {
-  const answer = new Answer();
-  addTurn(question, answer);
-  generate(answer, () => {
-    if (answer.begun) return;
-    turns.pop().element.remove();
-    answer.element.remove();
-    setDraft(joinLines(question, box.value));
-  });
+function getNumberSetting(name) {
+  const text = getSetting(name);
+  return text ? Number(text) : null;
 }
 
-// The last answer stays until the new one begins, and comes back if the new one fails.
-function regenerate() {
-  const turn = turns.at(-1);
-  const previous = turn.answer;
-  const answer = new Answer();
-  const show = (shown) => {
-    transcript.lastElementChild.replaceWith(shown.element);
-    turn.answer = shown;
-  };
-  turn.previous = previous;
-  const onEnd = (hasFailed) => {
-    if (hasFailed && answer.begun) show(previous);
-    turn.previous = null;
-  };
-  generate(answer, onEnd, () => show(answer));
-}
-
-async function generate(answer, onEnd, onBegin = () => {}) {
-  const controller = new AbortController();
-  setRunning(controller);
-  report(null);
-  save();
-  box.focus();
-  scrollToEnd();
-  let failure = null;
-  try {
-    for await (const event of chat(request(), setting("key"), controller.signal)) {
-      if (running !== controller) break;
-      const hadBegun = answer.begun;
-      answer.add(event);
-      if (answer.begun && !hadBegun) following(onBegin);
-    }
-  } catch (error) {
-    failure = error;
-  }
-  if (running !== controller) return; // a new chat has begun
-  const isStopped = controller.signal.aborted;
-  following(() => {
-    answer.end(failure && (isStopped ? "stopped" : "interrupted"));
-    onEnd(Boolean(failure) && !isStopped);
-    setRunning(null);
-    report(isStopped ? null : failure);
-    save();
-  });
+function setActiveRequest(controller) {
+  activeRequest = controller;
+  const isStreaming = controller !== null;
+  transcript.setStreaming(isStreaming);
+  composer.setStreaming(isStreaming);
 }
 
 // Stores what a reload should show, which is what a failure of the running request would leave. Each tab has its own.
-function save() {
-  const kept = [];
-  let draft = box.value;
-  for (const { question, answer, previous } of turns) {
-    if (previous || answer.begun) kept.push({ question, answer: (previous ?? answer).state });
-    else draft = joinLines(question, draft);
-  }
-  const isSaved = tabStore.set("conversation", JSON.stringify({ turns: kept, draft }));
-  find("#unsaved").hidden = isSaved || !kept.length;
+function saveConversation() {
+  const { turns, unansweredText } = transcript.snapshot();
+  const draft = joinLines(unansweredText, composer.draft);
+  const isSaved = tabStore.set("conversation", JSON.stringify({ turns, draft }));
+  document.querySelector("#unsaved").hidden = isSaved || turns.length === 0;
 }
 
-function restore() {
+function restoreConversation() {
   try {
     const saved = JSON.parse(tabStore.get("conversation"));
-    for (const { question, answer } of saved.turns) addTurn(question, Answer.restored(answer));
-    setDraft(box.value || saved.draft);
-  } catch {} // nothing was saved, or something else wrote there
+    transcript.restore(saved.turns);
+    composer.draft = composer.draft || saved.draft;
+  } catch {
+    // Nothing was saved, or something else wrote there.
+  }
   scrollToEnd();
 }
 
@@ -119,94 +151,30 @@ function joinLines(...texts) {
   return texts.filter(Boolean).join("\n");
 }
 
-function setRunning(controller) {
-  running = controller;
-  transcript.classList.toggle("running", Boolean(running));
-  find("#send").textContent = running ? "Stop" : "Send";
-}
-
-function setDraft(text) {
-  box.value = text;
-  fitBox();
-}
-
-function fitBox() {
-  following(() => {
-    box.style.height = "auto";
-    box.style.height = `${box.scrollHeight}px`;
-  });
-}
-
-function report(error) {
-  let words = error instanceof Refusal ? error.message : "the server cannot be reached; check that it is running";
-  if (error?.code === "context_length_exceeded" && turns.length) words += ", or start a new chat";
-  const needsKey = error?.status === 401;
-  const keyWords = setting("key") ? "That API key was refused." : "This server needs an API key.";
-  find("#error").textContent = !error ? "" : needsKey ? `${keyWords} Give it in Settings.` : `Error: ${words}`;
-  find("#key-error").textContent = needsKey ? keyWords : "";
-}
-
+// Shows the model's name, which also tests the connection and the API key. Returns the error, if there is one.
 async function connect() {
   try {
-    const name = await modelName(setting("key"));
-    find("#model").textContent = name;
-    document.title = `${name} · Longstride`;
-    report(null);
+    const modelName = await fetchModelName(getSetting("key"));
+    document.querySelector("#model").textContent = modelName;
+    document.title = `${modelName} · Longstride`;
+    clearError();
+    return null;
   } catch (error) {
-    report(error);
+    showError(error);
     return error;
   }
 }
 
-// Safari ends an input method's composition before the key's event, which only its code then tells.
-const composing = (event) => event.isComposing || event.keyCode === 229;
-
-// The button turns from Send to Stop and back, so the second half of a double click would undo the first.
-find("#send").onclick = (event) => {
-  if (event.detail > 1 || event.timeStamp - lastPress < DOUBLE_TAP_MS) event.preventDefault();
-  else lastPress = event.timeStamp;
-};
-find("#composer").onsubmit = (event) => {
-  event.preventDefault();
-  if (running) return running.abort();
-  const text = box.value;
-  if (!text.trim()) return;
-  setDraft("");
-  send(text);
-};
-box.oninput = () => {
-  lastPress = -Infinity;
-  fitBox();
-};
-box.onkeydown = (event) => {
-  // A touch keyboard has no Shift+Enter, so there Enter starts a line.
-  if (event.key !== "Enter" || event.shiftKey || composing(event) || matchMedia("(pointer: coarse)").matches) return;
-  event.preventDefault();
-  if (!running && !event.repeat) find("#composer").requestSubmit();
-};
-document.onkeydown = (event) => {
-  if (event.key === "Escape" && !event.repeat && !composing(event) && !dialog.open) running?.abort();
-};
-transcript.onclick = (event) => {
-  if (event.target.matches(".again") && event.detail <= 1 && !running) regenerate();
-};
-find("#new").onclick = () => {
-  running?.abort();
-  setRunning(null);
-  turns = [];
-  transcript.replaceChildren();
-  report(null);
-  save();
-  box.focus();
-};
-find("#open-settings").onclick = () => openSettings();
-dialog.onclose = () => {
-  box.focus();
+document.querySelector("#address").textContent = new URL("v1", location.href).href;
+document.querySelector("#new").onclick = startNewChat;
+document.querySelector("#open-settings").onclick = () => openSettings();
+settingsDialog.onclose = () => {
+  composer.focus();
   connect();
 };
-window.onpagehide = save;
-document.onvisibilitychange = save; // a phone may discard a hidden tab with no further event
+window.onpagehide = saveConversation;
+document.onvisibilitychange = saveConversation; // a phone may discard a hidden tab with no further event
 
-find("#address").textContent = new URL("v1", location.href).href;
-restore();
-if ((await connect())?.status === 401) openSettings("key");
+restoreConversation();
+const connectionError = await connect();
+if (isKeyError(connectionError)) openSettings("key");

@@ -1,33 +1,43 @@
-// The settings dialog. Requests use what was saved, never what the form holds.
+// The settings dialog. Requests use the saved settings, never what the form holds.
 
 import { browserStore, tabStore } from "./storage.js";
 
-export const dialog = document.querySelector("#settings");
-const form = dialog.querySelector("form");
+const API_KEY = "key";
+
+export const settingsDialog = document.querySelector("#settings");
+const form = settingsDialog.querySelector("form");
 const fields = [...form.elements].filter((field) => field.name);
-const shown = new Map(); // each field's value when the dialog opened
+const valuesWhenOpened = new Map();
 
-const storeFor = (name) => (name === "key" ? tabStore : browserStore);
-
-export function setting(name) {
+// Returns a saved setting by the name of its field. It is an empty string if there is none.
+export function getSetting(name) {
   return storeFor(name).get(name);
 }
 
-export function openSettings(focusedName) {
-  if (!dialog.open) {
+export function openSettings(nameToFocus) {
+  if (!settingsDialog.open) {
     for (const field of fields) {
-      field.value = setting(field.name);
-      shown.set(field, field.value);
+      field.value = getSetting(field.name);
+      valuesWhenOpened.set(field, field.value);
     }
-    dialog.showModal();
+    settingsDialog.showModal();
   }
-  form.elements[focusedName]?.focus();
+  form.elements[nameToFocus]?.focus();
 }
 
-// Only a valid form is submitted, and Esc submits nothing. Another tab may have saved the fields left unchanged here.
-form.addEventListener("submit", () => {
+// The API key lasts only as long as the tab.
+function storeFor(name) {
+  return name === API_KEY ? tabStore : browserStore;
+}
+
+// Saves only the changed fields, since another tab may have saved the others in the meantime.
+function saveSettings() {
   for (const field of fields) {
-    if (field.value === shown.get(field)) continue;
-    storeFor(field.name).set(field.name, field.name === "key" ? field.value.trim() : field.value);
+    if (field.value === valuesWhenOpened.get(field)) continue;
+    const value = field.name === API_KEY ? field.value.trim() : field.value;
+    storeFor(field.name).set(field.name, value);
   }
-});
+}
+
+// The browser submits only a valid form, and Esc submits nothing.
+form.addEventListener("submit", saveSettings);

@@ -1,30 +1,31 @@
-// The browser's storage. A browser may forbid it or have it full; values then last as long as the page.
+// Keeps strings in the browser's storage. If that is forbidden or full, they last as long as the page.
 
 class Store {
-  #name;
-  #unsaved = new Map();
+  #storageName; // looked up at each use, since even reading `window.localStorage` may throw
+  #unsavedValues = new Map();
 
-  constructor(name) {
-    this.#name = name;
+  constructor(storageName) {
+    this.#storageName = storageName;
   }
 
+  // Returns a value, or an empty string if there is none.
   get(key) {
-    if (this.#unsaved.has(key)) return this.#unsaved.get(key);
+    if (this.#unsavedValues.has(key)) return this.#unsavedValues.get(key);
     try {
-      return window[this.#name].getItem(`longstride.${key}`) ?? "";
+      return window[this.#storageName].getItem(`longstride.${key}`) ?? "";
     } catch {
       return "";
     }
   }
 
-  // Returns whether the value will outlast the page.
+  // Stores a value, and returns whether it will outlast the page.
   set(key, value) {
     try {
-      window[this.#name].setItem(`longstride.${key}`, value);
-      this.#unsaved.delete(key);
+      window[this.#storageName].setItem(`longstride.${key}`, value);
+      this.#unsavedValues.delete(key);
       return true;
     } catch {
-      this.#unsaved.set(key, value);
+      this.#unsavedValues.set(key, value);
       return false;
     }
   }
