@@ -55,7 +55,7 @@ def transformers_answers(name, prompts, max_tokens):
     answers = [pack.feed([(n, *entry) for entry in enumerate(each[shared:], shared)], 1) for n, each in enumerate(ids)]
 
     def goes_on(answer):
-        ended = answer[-1] == pack.model.config.eos_token_id or gsm8k.STOP in tokenizer.decode(answer)
+        ended = answer[-1] == pack.model.config.eos_token_id or gsm8k.STOP_STRING in tokenizer.decode(answer)
         return not ended and len(answer) < max_tokens
 
     while live := [n for n, answer in enumerate(answers) if goes_on(answer)]:
@@ -64,7 +64,7 @@ def transformers_answers(name, prompts, max_tokens):
         for n, token in zip(live, tokens, strict=True):
             answers[n].append(token)
     texts = tokenizer.batch_decode(answers, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    return [text.partition(gsm8k.STOP)[0] for text in texts]
+    return [text.partition(gsm8k.STOP_STRING)[0] for text in texts]
 
 
 def our_report(options):

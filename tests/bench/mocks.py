@@ -1,17 +1,41 @@
-"""Stand-ins for other people's servers, on loopback."""
+"""A mock of another OpenAI-compatible server, on loopback."""
 
 import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 
-class OpenAiMock(BaseHTTPRequestHandler):
-    """A subclass has `answer(body)`. There is no /server_info."""
+class SeenRequest(NamedTuple):
+    path: str
+    body: dict | None = None
+
+
+class MockServer(ThreadingHTTPServer):
+    """Records the requests that it gets. A test may change its public attributes."""
+
+    request_queue_size = 512
+
+    def __init__(self, handler):
+        super().__init__(("127.0.0.1", 0), handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.requests = []
+        self.files = {}  # the text that it serves at each path
+        self.authorization = None  # the header that /v1/models asks for
+        self.on_request = lambda: None
+
+    @property
+    def bodies(self):
+        return [request.body for request in self.requests]
+
+
+class MockHandler(BaseHTTPRequestHandler):
+    """Serves /v1/models, the server's files and no /server_info. A subclass defines `complete(body)` for a POST."""
 
     def do_GET(self):
         if self.path in self.server.files:
-            self.server.seen.append((self.path, None))
+            self.server.requests.append(SeenRequest(self.path))
             self.reply(200, self.server.files[self.path])
         elif self.path != "/v1/models":
             self.reply(404, "nothing here")
@@ -21,30 +45,33 @@ class OpenAiMock(BaseHTTPRequestHandler):
             self.reply(200, '{"data": [{"id": "mock"}]}')
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        self.server.seen.append((self.path, body))
+        length = int(self.headers["content-length"])
+        body = json.loads(self.rfile.read(length))
+        self.server.requests.append(SeenRequest(self.path, body))
         self.server.on_request()
-        self.answer(body)
+        self.complete(body)
 
     def stream(self, chunks):
-        events = [chunk if isinstance(chunk, str) else json.dumps(chunk, ensure_ascii=False) for chunk in chunks]
-        self.reply(200, ": ping\r\n\r\n" + "".join(f"data: {each}\r\n\r\n" for each in events), "text/event-stream")
+        """Replies with a comment, and then an event for each chunk. A string is sent as it is."""
+        text = ": ping\r\n\r\n"
+        for chunk in chunks:
+            data = chunk if isinstance(chunk, str) else json.dumps(chunk, ensure_ascii=False)
+            text += f"data: {data}\r\n\r\n"
+        self.reply(200, text, "text/event-stream")
 
-    def reply(self, status, text, kind="application/json"):
+    def reply(self, status, text, content_type="application/json"):
         self.send_response(status)
-        self.send_header("content-type", kind)
+        self.send_header("content-type", content_type)
         self.end_headers()
         self.wfile.write(text.encode())
 
-    def log_message(self, *arguments):
-        pass
+    def log_message(self, *args):
+        """Keeps standard error for the command under test."""
 
 
 @contextmanager
-def serving(handler):
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        server.url, server.seen, server.files = f"http://127.0.0.1:{server.server_port}", [], {}
-        server.authorization, server.on_request = None, lambda: None
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+def mock_server(handler):
+    with MockServer(handler) as server:
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
         yield server
         server.shutdown()

@@ -1,1 +1,1 @@
-"""Measuring the engine."""
+"""The measuring commands: `bench serve`, `bench step`, `eval gsm8k` and `check`."""

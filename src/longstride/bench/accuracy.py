@@ -1,49 +1,55 @@
-"""Scores a server's answers to GSM8K."""
+"""Runs `eval gsm8k`: sends the problems to a server, and scores its completions."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 from longstride.bench import gsm8k
 from longstride.bench.client import Client, Exchange, Json
-from longstride.bench.traffic import progress, send
+from longstride.bench.report import count_failures, format_failures
+from longstride.bench.sender import new_progress_bar, send_requests
 from longstride.errors import LongstrideError
+
+_LABEL_WIDTH = 29
 
 
 def score(
-    client: Client, prompts: Sequence[Json], problems: Sequence[gsm8k.Problem], fields: Json, concurrency: int
+    client: Client,
+    prompts: Sequence[Json],
+    problems: Sequence[gsm8k.Problem],
+    common_fields: Json,
+    max_concurrency: int,
 ) -> Json:
-    """The report of one run. A failed request is neither right nor wrong."""
-    bodies = [prompt | fields for prompt in prompts]
-    with progress() as bar:
-        task = bar.add_task("Asking", total=len(bodies))
-        # The first goes alone: it shows whether any can succeed, and leaves the shots in the server's cache.
-        exchanges = send(client, bodies[:1], [0], 1, lambda: bar.advance(task))
-        if exchanges[0].error:
-            raise LongstrideError(f"the first request failed, so nothing was scored: {exchanges[0].error}")
-        exchanges += send(client, bodies[1:], [0] * len(bodies[1:]), concurrency, lambda: bar.advance(task))
-    answers = [_marked(exchange, problem) for exchange, problem in zip(exchanges, problems, strict=True)]
-    scored = [answer for answer in answers if not answer["error"]]
-    correct = sum(answer["correct"] for answer in scored)
-    accuracy = correct / len(scored)
+    """Runs an evaluation, and returns its report. A failed request is neither right nor wrong."""
+    bodies = [prompt | common_fields for prompt in prompts]
+    results = _send_all(client, bodies, max_concurrency)
+    end_time = max(result.end_time for result in results)
+
+    entries = [_grade(result, problem) for result, problem in zip(results, problems, strict=True)]
+    scored = [entry for entry in entries if not entry["error"]]
+    num_correct = sum(entry["correct"] for entry in scored)
+    accuracy = num_correct / len(scored)
+    variance = accuracy * (1 - accuracy)
+
     return {
         "base_url": client.url,
-        "request": fields,
+        "request": common_fields,
         "accuracy": accuracy,
-        "standard_error": math.sqrt(accuracy * (1 - accuracy) / len(scored)),
+        "standard_error": math.sqrt(variance / len(scored)),
         "scored": len(scored),
-        "correct": correct,
-        "without_number": sum(answer["given"] is None for answer in scored),
-        "cut_off": sum(answer["finish_reason"] == "length" for answer in scored),
-        "failed": len(answers) - len(scored),
-        "failures": dict(Counter(answer["error"] for answer in answers if answer["error"]).most_common()),
-        "duration": max(exchange.ended for exchange in exchanges) - exchanges[0].sent,
-        "answers": answers,
+        "correct": num_correct,
+        "without_number": sum(entry["given"] is None for entry in scored),
+        "cut_off": sum(entry["finish_reason"] == "length" for entry in scored),
+        "failed": len(entries) - len(scored),
+        "failures": count_failures(results),
+        "duration": end_time - results[0].start_time,
+        "answers": entries,
     }
 
 
 def as_text(report: Json) -> str:
-    rows = {
+    """Formats an evaluation's report for the terminal."""
+    values_by_label = {
         "Accuracy": f"{report['accuracy']:.3f} +- {report['standard_error']:.3f}",
         "Right": f"{report['correct']} of {report['scored']}",
         "Without a number": report["without_number"],
@@ -51,18 +57,40 @@ def as_text(report: Json) -> str:
         "Failed requests, not scored": report["failed"],
         "Seconds": f"{report['duration']:.1f}",
     }
-    lines = [f"{name:<29}{value}" for name, value in rows.items()]
-    return "\n".join([*lines, *(f"{count} failed: {cause}" for cause, count in report["failures"].items())])
+    lines = [f"{label:<{_LABEL_WIDTH}}{value}" for label, value in values_by_label.items()]
+    lines += format_failures(report)
+    return "\n".join(lines)
 
 
-def _marked(exchange: Exchange, problem: gsm8k.Problem) -> Json:
-    given = None if exchange.error else gsm8k.final_number(exchange.text[exchange.reasoning_end :])
+def _send_all(client: Client, bodies: Sequence[Json], max_concurrency: int) -> list[Exchange]:
+    with new_progress_bar() as progress:
+        task = progress.add_task("Evaluating", total=len(bodies))
+        advance = partial(progress.advance, task)
+
+        # The first goes alone. It shows whether any can succeed, and leaves the shots in the server's prefix cache.
+        [first_result] = send_requests(client, bodies[:1], max_concurrency=1, on_done=advance)
+        if first_result.error:
+            raise LongstrideError(f"the first request failed, so nothing was scored: {first_result.error}")
+
+        later_results = send_requests(client, bodies[1:], max_concurrency=max_concurrency, on_done=advance)
+    return [first_result, *later_results]
+
+
+def _grade(result: Exchange, problem: gsm8k.Problem) -> Json:
+    """Returns the report's entry for one problem."""
+    number = None
+    is_correct = None
+    if not result.error:
+        content = result.text[result.content_start :]
+        number = gsm8k.final_number(content)
+        is_correct = number == problem.number
+
     return {
         "question": problem.question,
-        "text": exchange.text,
+        "text": result.text,
         "expected": str(problem.number),
-        "given": None if given is None else str(given),
-        "correct": None if exchange.error else given == problem.number,
-        "finish_reason": exchange.finish_reason,
-        "error": exchange.error,
+        "given": None if number is None else str(number),
+        "correct": is_correct,
+        "finish_reason": result.finish_reason,
+        "error": result.error,
     }

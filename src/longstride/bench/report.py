@@ -1,20 +1,13 @@
-"""The figures of a load test, as JSON and as text."""
+"""Computes a load test's throughput and latencies, as JSON and as text."""
 
-import itertools
 import statistics
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 
 from longstride.bench.client import Exchange, Json
 
-_LATENCIES = {
-    "ttft": "Time to first token",
-    "tpot": "Time per output token",
-    "itl": "Inter-token latency",
-    "e2e_latency": "End-to-end latency",
-}
-_STATISTICS = ("mean", "median", "p90", "p99")
-_TOTALS = {
+_TOTAL_LABELS = {
     "completed": "Completed requests",
     "failed": "Failed requests",
     "duration": "Seconds",
@@ -23,86 +16,153 @@ _TOTALS = {
     "request_throughput": "Requests/s",
     "input_throughput": "Input tokens/s",
     "output_throughput": "Output tokens/s",
-    "accept_length": "Accept length",
 }
+_LATENCY_LABELS = {
+    "ttft": "Time to first token",
+    "tpot": "Time per output token",
+    "itl": "Inter-token latency",
+    "e2e_latency": "End-to-end latency",
+}
+_STATISTICS = ("mean", "median", "p90", "p99")
+_LABEL_WIDTH = 22
+_CELL_WIDTH = 12
 
 
-def summarise(exchanges: Sequence[Exchange]) -> Json:
-    """A failed request adds to the duration and to nothing else."""
-    good = [exchange for exchange in exchanges if not exchange.error]
-    duration = max(exchange.ended for exchange in exchanges) - min(exchange.sent for exchange in exchanges)
-    inputs, outputs = sum(each.prompt_tokens or 0 for each in good), sum(each.tokens for each in good)
+def summarize(results: Sequence[Exchange]) -> Json:
+    """Returns the figures of a run. A failed request adds to the duration and to no other figure."""
+    completed = [result for result in results if not result.error]
+    start_time = min(result.start_time for result in results)
+    end_time = max(result.end_time for result in results)
+    duration = end_time - start_time
+    num_input_tokens = sum(result.num_prompt_tokens or 0 for result in completed)
+    num_output_tokens = sum(result.tokens for result in completed)
+
     report: Json = {
-        "completed": len(good),
-        "failed": len(exchanges) - len(good),
-        "failures": dict(Counter(exchange.error for exchange in exchanges if exchange.error).most_common()),
+        "completed": len(completed),
+        "failed": len(results) - len(completed),
+        "failures": count_failures(results),
         "duration": duration,
-        "total_input_tokens": inputs,
-        "total_output_tokens": outputs,
-        "request_throughput": len(good) / duration,
-        "input_throughput": inputs / duration,
-        "output_throughput": outputs / duration,
+        "total_input_tokens": num_input_tokens,
+        "total_output_tokens": num_output_tokens,
+        "request_throughput": len(completed) / duration,
+        "input_throughput": num_input_tokens / duration,
+        "output_throughput": num_output_tokens / duration,
     }
-    samples = {
-        "ttft": [_first(each) - each.sent for each in good],
-        "tpot": [(each.ended - _first(each)) / (each.tokens - 1) for each in good if each.tokens > 1],
-        "itl": [later - earlier for each in good for earlier, later in itertools.pairwise(each.arrivals)],
-        "e2e_latency": [each.ended - each.sent for each in good],
-    }
-    for name, seconds in samples.items():
-        report |= {f"{kind}_{name}_ms": value for kind, value in zip(_STATISTICS, _spread(seconds), strict=True)}
-    return report | {"answers": [_answer(exchange) for exchange in exchanges]}
+    for latency, seconds in _latency_samples(completed).items():
+        for statistic, milliseconds in _statistics_in_ms(seconds).items():
+            report[f"{statistic}_{latency}_ms"] = milliseconds
+
+    report["answers"] = [_completion_entry(result) for result in results]
+    return report
 
 
-def accept_length(before: Sequence[Json], after: Sequence[Json]) -> Json:
-    """From a server's states on either side of a run. Without our counts there is only the mean over its life."""
+def count_failures(results: Sequence[Exchange]) -> dict[str, int]:
+    """Returns how many requests failed with each error, the commonest first."""
+    counts = Counter(result.error for result in results if result.error)
+    return dict(counts.most_common())
 
-    def growth(key: str) -> float:
-        return sum(_numbers(after, key)) - sum(_numbers(before, key))
 
-    if _numbers(before, "spec_rounds"):
-        rounds = growth("spec_rounds")
-        return {"accept_length": growth("spec_tokens") / rounds, "accept_length_over": "this run"} if rounds > 0 else {}
-    means = _numbers(after, "avg_spec_accept_length")
-    return {"accept_length": statistics.fmean(means), "accept_length_over": "the server's life"} if means else {}
+def summarize_acceptance(states_before: Sequence[Json], states_after: Sequence[Json]) -> Json:
+    """Returns the accept length, from a server's internal states on either side of a run, if it speculates.
+
+    Longstride reports running totals, which give the figure for this run. SGLang reports only a mean over its life.
+    """
+
+    def increase(key: str) -> float:
+        return sum(_numbers(states_after, key)) - sum(_numbers(states_before, key))
+
+    if _numbers(states_before, "spec_rounds"):
+        num_rounds = increase("spec_rounds")
+        if num_rounds <= 0:
+            return {}
+        return {"accept_length": increase("spec_tokens") / num_rounds, "accept_length_over": "this run"}
+
+    lifetime_means = _numbers(states_after, "avg_spec_accept_length")
+    if not lifetime_means:
+        return {}
+    return {"accept_length": statistics.fmean(lifetime_means), "accept_length_over": "the server's life"}
 
 
 def as_text(report: Json) -> str:
-    notes = {"accept_length": f"  (over {report.get('accept_length_over')})"}
-    lines = [f"{label:22}{_cell(report[key])}{notes.get(key, '')}" for key, label in _TOTALS.items() if key in report]
-    lines += ["", f"{'Milliseconds':22}" + "".join(f"{kind.capitalize():>12}" for kind in _STATISTICS)]
-    for name, label in _LATENCIES.items():
-        lines.append(f"{label:22}" + "".join(_cell(report[f"{kind}_{name}_ms"]) for kind in _STATISTICS))
-    lines += [f"{count} failed: {cause}" for cause, count in report["failures"].items()]
+    """Formats a load test's report for the terminal."""
+    lines = []
+    for key, label in _TOTAL_LABELS.items():
+        lines.append(_format_row(label, report[key]))
+    if "accept_length" in report:
+        row = _format_row("Accept length", report["accept_length"])
+        lines.append(f"{row}  (over {report['accept_length_over']})")
+
+    headings = [statistic.capitalize() for statistic in _STATISTICS]
+    lines += ["", _format_row("Milliseconds", *headings)]
+    for latency, label in _LATENCY_LABELS.items():
+        values = [report[f"{statistic}_{latency}_ms"] for statistic in _STATISTICS]
+        lines.append(_format_row(label, *values))
+
+    lines += format_failures(report)
     return "\n".join(lines)
 
 
-def _first(exchange: Exchange) -> float:
-    return exchange.arrivals[0] if exchange.arrivals else exchange.ended
+def format_failures(report: Json) -> list[str]:
+    return [f"{count} failed: {error}" for error, count in report["failures"].items()]
 
 
-def _spread(seconds: Sequence[float]) -> Sequence[float | None]:
-    values = [1e3 * each for each in seconds]
-    if len(values) < 2:
-        return [values[0] if values else None] * len(_STATISTICS)
-    percentiles = statistics.quantiles(values, n=100, method="inclusive")
-    return statistics.fmean(values), percentiles[49], percentiles[89], percentiles[98]
+def _latency_samples(results: Sequence[Exchange]) -> dict[str, list[float]]:
+    """Returns the seconds that were seen of each latency."""
+    samples: dict[str, list[float]] = {latency: [] for latency in _LATENCY_LABELS}
+    for result in results:
+        samples["ttft"].append(result.first_token_time - result.start_time)
+        samples["e2e_latency"].append(result.end_time - result.start_time)
+
+        if result.tokens > 1:
+            decode_seconds = result.end_time - result.first_token_time
+            samples["tpot"].append(decode_seconds / (result.tokens - 1))
+        for earlier, later in pairwise(result.arrivals):
+            samples["itl"].append(later - earlier)
+    return samples
 
 
-def _answer(exchange: Exchange) -> Json:
-    """Has no times, so that equal answers are equal in two reports."""
+def _statistics_in_ms(seconds: Sequence[float]) -> dict[str, float | None]:
+    milliseconds = [1e3 * value for value in seconds]
+    if not milliseconds:
+        return dict.fromkeys(_STATISTICS, None)
+    if len(milliseconds) == 1:
+        return dict.fromkeys(_STATISTICS, milliseconds[0])
+
+    percentiles = statistics.quantiles(milliseconds, n=100, method="inclusive")  # the first is the 1st percentile
     return {
-        "text": exchange.text,
-        "input_tokens": exchange.prompt_tokens,
-        "output_tokens": exchange.tokens,
-        "finish_reason": exchange.finish_reason,
-        "error": exchange.error,
+        "mean": statistics.fmean(milliseconds),
+        "median": percentiles[49],
+        "p90": percentiles[89],
+        "p99": percentiles[98],
+    }
+
+
+def _completion_entry(result: Exchange) -> Json:
+    """Describes one completion. It holds no times, so that equal completions are equal in two reports."""
+    return {
+        "text": result.text,
+        "input_tokens": result.num_prompt_tokens,
+        "output_tokens": result.tokens,
+        "finish_reason": result.finish_reason,
+        "error": result.error,
     }
 
 
 def _numbers(states: Sequence[Json], key: str) -> list[float]:
-    return [state[key] for state in states if isinstance(state.get(key), int | float)]
+    values = [state.get(key) for state in states]
+    return [value for value in values if isinstance(value, int | float)]
 
 
-def _cell(value: float | None) -> str:
-    return ("-" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:,.2f}").rjust(12)
+def _format_row(label: str, *values: str | float | None) -> str:
+    cells = [_format_value(value).rjust(_CELL_WIDTH) for value in values]
+    return label.ljust(_LABEL_WIDTH) + "".join(cells)
+
+
+def _format_value(value: str | float | None) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:,.2f}"

@@ -1,10 +1,10 @@
-"""The cost of whole engine steps, scheduling and sampling included, beside the limit that memory sets."""
+"""Times whole engine steps, with their scheduling and sampling, beside the limit that memory bandwidth sets."""
 
+import math
 import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -16,124 +16,92 @@ from longstride.engine.protocol import EngineOutput
 from longstride.errors import LongstrideError
 from longstride.frontend.request_builder import RequestBuilder
 from longstride.kernels.ops.core import Kernels
+from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.weights import WeightFormat
+from longstride.models.decoder import Decoder
 from longstride.models.layers.moe import MoE
 
-STEPS = 32
+DEFAULT_NUM_STEPS = 32
+
+_NUM_PREFILL_ROUNDS = 3
+_NUM_WARMUP_TOKENS = 2  # that the last request gets before the clock starts
+_NUM_SPARE_TOKENS = 8
+
+# The matrix whose reading measures the bandwidth. It is far larger than any cache.
+_PROBE_BYTES = 512 * 2**20
+_PROBE_IN_FEATURES = 4096
+_NUM_PROBE_ROUNDS = 2
+_NUM_PROBE_READS = 4  # in a round
 
 
-class StepCost(NamedTuple):
-    work: str
-    tokens: int
+class StepTime(NamedTuple):
+    """One row of the table of `bench step`."""
+
+    description: str
+    num_tokens: int
     seconds: float
-    floor: float | None  # the seconds that its bytes take at the measured bandwidth
+    floor_seconds: float | None = None  # what its bytes take at the measured bandwidth
 
 
-def measure_steps(engine: Engine, batch_sizes: Sequence[int], context: int, prefill: int) -> list[StepCost]:
-    for requests in batch_sizes:
-        _check_room(engine, requests, context, _decode_tokens(engine, requests, context))
-    _check_room(engine, 1, prefill, 1)
-    costs, kernels = [], engine.runner.kernels
-    for requests in batch_sizes:  # a shared machine's bandwidth drifts, so it is measured on both sides of each timing
-        bandwidth, seconds = read_bandwidth(kernels), time_decode(engine, requests, context)
-        floor = decode_bytes(engine, requests, context) / max(bandwidth, read_bandwidth(kernels))
-        costs.append(StepCost(f"decode, {requests} at {context} tokens", requests, seconds, floor))
-    seconds = statistics.median(time_prefill(engine, prefill) for _ in range(3))
-    return [*costs, StepCost(f"prefill of {prefill} tokens", prefill, seconds, None)]
+def measure_steps(engine: Engine, batch_sizes: Sequence[int], context: int, prefill: int) -> list[StepTime]:
+    """Times a decode step at each batch size and `context` tokens, and then a prefill of `prefill` tokens."""
+    for batch_size in batch_sizes:
+        output_length = _output_length(engine, batch_size, context, DEFAULT_NUM_STEPS)
+        _check_capacity(engine, batch_size, context, output_length)
+    _check_capacity(engine, num_requests=1, prompt_length=prefill, output_length=1)
+
+    step_times = [_measure_decode(engine, batch_size, context) for batch_size in batch_sizes]
+    prefill_seconds = statistics.median(time_prefill(engine, prefill) for _ in range(_NUM_PREFILL_ROUNDS))
+    step_times.append(StepTime(f"prefill of {prefill} tokens", prefill, prefill_seconds))
+    return step_times
 
 
-def step_table(costs: Sequence[StepCost]) -> Table:
+def step_table(step_times: Sequence[StepTime]) -> Table:
+    """Formats the result of `measure_steps`."""
     table = Table("Work", "ms", "Tokens/s", "Memory floor, ms", "Share of bandwidth")
-    for work, tokens, seconds, floor in costs:
-        limit = (f"{floor * 1e3:.2f}", f"{floor / seconds:.0%}") if floor else ("", "")
-        table.add_row(work, f"{seconds * 1e3:.2f}", f"{tokens / seconds:,.0f}", *limit)
+    for description, num_tokens, seconds, floor_seconds in step_times:
+        cells = [description, f"{seconds * 1e3:.2f}", f"{num_tokens / seconds:,.0f}"]
+        if floor_seconds:
+            cells += [f"{floor_seconds * 1e3:.2f}", f"{floor_seconds / seconds:.0%}"]
+        table.add_row(*cells)
     return table
 
 
-def time_decode(engine: Engine, requests: int, context: int, steps: int = STEPS) -> float:
-    """The mean seconds of a step once that many distinct prompts of `context` tokens are all being answered."""
-    running = _submit(engine, requests, context, _decode_tokens(engine, requests, context, steps))
-    num_last_tokens = 0
-    while num_last_tokens < 2:
-        num_last_tokens += sum(len(output.token_ids) for output in _step(engine) if output.request_id == running[-1])
-    began = time.perf_counter()
-    for _ in range(steps):
-        _step(engine)
-    seconds = (time.perf_counter() - began) / steps
-    _drain(engine, running)
-    return seconds
+def time_decode(engine: Engine, num_requests: int, context_length: int, num_steps: int = DEFAULT_NUM_STEPS) -> float:
+    """Returns the mean seconds of a step in which all of these requests decode. Their prompts are distinct."""
+    output_length = _output_length(engine, num_requests, context_length, num_steps)
+    request_ids = _add_random_requests(engine, num_requests, context_length, output_length)
 
+    num_warmup_tokens = 0
+    while num_warmup_tokens < _NUM_WARMUP_TOKENS:
+        for output in checked_step(engine):
+            if output.request_id == request_ids[-1]:
+                num_warmup_tokens += len(output.token_ids)
 
-def time_prefill(engine: Engine, tokens: int) -> float:
-    """The seconds from submitting a prompt to its first token."""
-    _submit(engine, 1, tokens, 1)
-    began = time.perf_counter()
+    start = time.perf_counter()
+    for _ in range(num_steps):
+        checked_step(engine)
+    seconds = time.perf_counter() - start
+
+    for request_id in request_ids:
+        engine.abort(request_id)
     while engine.busy:
-        _step(engine)
-    return time.perf_counter() - began
+        engine.step()
+    return seconds / num_steps
 
 
-def decode_bytes(engine: Engine, requests: int, context: int) -> int:
-    """Weights once, and what each request needs of its cache.
+def time_prefill(engine: Engine, num_tokens: int) -> float:
+    """Returns the seconds from adding a prompt to its first output token."""
+    _add_random_requests(engine, num_requests=1, prompt_length=num_tokens, output_length=1)
 
-    Of a layer's experts, it counts as many as the requests take between them on average, if they choose evenly.
-    """
-    model = engine.model
-    unread = 0 if model.lm_head.data is model.embedding.data else model.embedding.nbytes
-    for mixture in (layer.mixture for _, layer in model.layers if isinstance(layer, MoE)):
-        idle = (1 - mixture.top_k / mixture.up.num_experts) ** requests
-        unread += round(idle * (mixture.up.nbytes + mixture.down.nbytes))
-    return engine.weight_bytes - unread + requests * model.cache_traffic(context)
+    start = time.perf_counter()
+    while engine.busy:
+        checked_step(engine)
+    return time.perf_counter() - start
 
 
-def read_bandwidth(kernels: Kernels) -> float:
-    """Bytes a second from a matrix far larger than any cache, by the fastest reader: on a CPU that may not be torch."""
-    weight = kernels.new_weight(
-        2**17 // kernels.dtype.itemsize, 2**12, WeightFormat(str(kernels.dtype).removeprefix("torch."))
-    )
-    words = weight.data.view(-1).view(torch.float32).fill_(1)
-    row = torch.ones(1, weight.in_features, dtype=kernels.activation_dtype, device=kernels.device)
-    live = torch.ones(1, dtype=torch.int32, device=kernels.device)
-    reads: list[Callable[[], torch.Tensor]] = [words.sum, lambda: kernels.linear(row, weight, live)[0, 0]]
-    best = float("inf")
-    for read, _ in product(reads, range(2)):
-        began = time.perf_counter()
-        float(sum(read() for _ in range(4)))
-        best = min(best, (time.perf_counter() - began) / 4)
-    return words.nbytes / best
-
-
-def _decode_tokens(engine: Engine, requests: int, context: int, steps: int = STEPS) -> int:
-    """Enough that the first request is still being answered when the timing ends."""
-    capacity = engine.capacity
-    least_chunk = max(1, capacity.max_batch_tokens - requests - capacity.chunk_alignment + 2)
-    return steps + 8 + (requests - 1) * context // least_chunk
-
-
-def _check_room(engine: Engine, requests: int, prompt: int, answer: int) -> None:
-    capacity, tokens = engine.capacity, prompt + answer
-    if requests < 1 or prompt < 1:
-        raise LongstrideError("batch sizes, --context and --prefill must be positive")
-    if requests > min(capacity.num_slots, capacity.max_batch_tokens):
-        raise LongstrideError(f"{requests} requests cannot run at once; raise --max-running-requests or measure fewer")
-    if tokens > capacity.max_model_len or requests * -(-tokens // capacity.page_size) > capacity.num_pages:
-        raise LongstrideError(
-            f"{requests} requests of {tokens} tokens do not fit a context of {capacity.max_model_len} and a KV cache "
-            f"of {capacity.cache_tokens}; lower --context or --prefill"
-        )
-
-
-def _submit(engine: Engine, requests: int, prompt: int, answer: int) -> list[int]:
-    params = SamplingParams(max_tokens=answer, temperature=1, top_k=0, top_p=1, ignore_eos=True)
-    builder = RequestBuilder(engine.info)
-    made = [builder.build(random.choices(range(engine.info.vocab_size), k=prompt), params) for _ in range(requests)]
-    for request in made:
-        engine.add(request)
-    return [request.request_id for request in made]
-
-
-def _step(engine: Engine) -> list[EngineOutput]:
-    """Raises if a request fails, since the steps that are left would time nothing."""
+def checked_step(engine: Engine) -> list[EngineOutput]:
+    """Steps the engine, and raises if a request fails, since the steps that are left would measure nothing."""
     outputs = engine.step()
     for output in outputs:
         if output.error:
@@ -141,8 +109,103 @@ def _step(engine: Engine) -> list[EngineOutput]:
     return outputs
 
 
-def _drain(engine: Engine, request_ids: list[int]) -> None:
-    for request_id in request_ids:
-        engine.abort(request_id)
-    while engine.busy:
-        engine.step()
+def decode_bytes(engine: Engine, num_requests: int, context_length: int) -> int:
+    """Returns the bytes that a decode step must move: the weights once, and what each request needs of its cache.
+
+    Of a layer's experts, it counts as many as the requests use between them on average, if routing is uniform.
+    """
+    model = engine.model
+    weight_bytes = engine.weight_bytes
+    has_tied_embeddings = model.lm_head.data is model.embedding.data
+    if not has_tied_embeddings:
+        weight_bytes -= model.embedding.nbytes
+
+    for moe in moe_layers(model):
+        unused_share = (1 - moe.top_k / moe.up.num_experts) ** num_requests
+        expert_bytes = moe.up.nbytes + moe.down.nbytes
+        weight_bytes -= round(unused_share * expert_bytes)
+    return weight_bytes + num_requests * model.cache_traffic(context_length)
+
+
+def moe_layers(model: Decoder) -> list[MoEWeights]:
+    """Returns the weights of each of a model's MoE layers."""
+    return [layer.mlp.mixture for layer in model.layers if isinstance(layer.mlp, MoE)]
+
+
+def measure_bandwidth(kernels: Kernels) -> float:
+    """Returns the bytes a second of the faster of two readers, torch and our GEMM. On a CPU, torch may be the slower."""
+    out_features = _PROBE_BYTES // (_PROBE_IN_FEATURES * kernels.dtype.itemsize)
+    format = WeightFormat(str(kernels.dtype).removeprefix("torch."))
+    weight = kernels.new_weight(out_features, _PROBE_IN_FEATURES, format)
+    words = weight.data.view(-1).view(torch.float32).fill_(1)
+
+    x = torch.ones(1, _PROBE_IN_FEATURES, dtype=kernels.activation_dtype, device=kernels.device)
+    num_tokens = torch.ones(1, dtype=torch.int32, device=kernels.device)
+
+    def read_with_gemm() -> torch.Tensor:
+        return kernels.linear(x, weight, num_tokens)[0, 0]
+
+    seconds = min(_time_reads(words.sum), _time_reads(read_with_gemm))
+    return words.nbytes / seconds
+
+
+def _time_reads(read: Callable[[], torch.Tensor]) -> float:
+    """Returns the seconds of one read in the best round."""
+    best_seconds = math.inf
+    for _ in range(_NUM_PROBE_ROUNDS):
+        start = time.perf_counter()
+        total = sum(read() for _ in range(_NUM_PROBE_READS))
+        float(total)  # waits for a GPU
+        best_seconds = min(best_seconds, time.perf_counter() - start)
+    return best_seconds / _NUM_PROBE_READS
+
+
+def _measure_decode(engine: Engine, batch_size: int, context_length: int) -> StepTime:
+    # A shared machine's bandwidth drifts, so it is measured on both sides of the timing.
+    bandwidth_before = measure_bandwidth(engine.runner.kernels)
+    seconds = time_decode(engine, batch_size, context_length)
+    bandwidth_after = measure_bandwidth(engine.runner.kernels)
+
+    floor_seconds = decode_bytes(engine, batch_size, context_length) / max(bandwidth_before, bandwidth_after)
+    return StepTime(f"decode, {batch_size} at {context_length} tokens", batch_size, seconds, floor_seconds)
+
+
+def _output_length(engine: Engine, num_requests: int, context_length: int, num_steps: int) -> int:
+    """Returns enough tokens for the first request to decode through the others' prefills and the timed steps."""
+    capacity = engine.capacity
+    min_chunk_length = max(1, capacity.max_batch_tokens - num_requests - capacity.chunk_alignment + 2)
+    num_prefill_steps = (num_requests - 1) * context_length // min_chunk_length
+    return num_prefill_steps + num_steps + _NUM_SPARE_TOKENS
+
+
+def _check_capacity(engine: Engine, num_requests: int, prompt_length: int, output_length: int) -> None:
+    capacity = engine.capacity
+    if num_requests < 1 or prompt_length < 1:
+        raise LongstrideError("batch sizes, --context and --prefill must be positive")
+    if num_requests > min(capacity.num_slots, capacity.max_batch_tokens):
+        raise LongstrideError(
+            f"{num_requests} requests cannot run at once; raise --max-running-requests or measure fewer"
+        )
+
+    length = prompt_length + output_length
+    num_pages = num_requests * math.ceil(length / capacity.page_size)
+    if length > capacity.max_model_len or num_pages > capacity.num_pages:
+        raise LongstrideError(
+            f"{num_requests} requests of {length} tokens do not fit a context of {capacity.max_model_len} "
+            f"and a KV cache of {capacity.cache_tokens}; lower --context or --prefill"
+        )
+
+
+def _add_random_requests(engine: Engine, num_requests: int, prompt_length: int, output_length: int) -> list[int]:
+    """Adds requests that sample from the whole vocabulary, and returns their ids."""
+    params = SamplingParams(max_tokens=output_length, temperature=1, top_k=0, top_p=1, ignore_eos=True)
+    builder = RequestBuilder(engine.info)
+    vocabulary = range(engine.info.vocab_size)
+
+    request_ids = []
+    for _ in range(num_requests):
+        prompt = random.choices(vocabulary, k=prompt_length)
+        request = builder.build(prompt, params)
+        engine.add(request)
+        request_ids.append(request.request_id)
+    return request_ids

@@ -1,102 +1,82 @@
-"""Sends a load test's requests: the warm-up, then the measured ones at a set concurrency and rate."""
+"""Runs the load test of `bench serve`: a warm-up, and then the measured requests at a set concurrency and rate."""
 
-import itertools
 import math
 import random
-import threading
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from functools import partial
 
 from longstride.bench.client import Client, Exchange, Json
-from longstride.bench.report import accept_length, summarise
+from longstride.bench.report import summarize, summarize_acceptance
+from longstride.bench.sender import new_progress_bar, send_requests
 from longstride.errors import LongstrideError
 from longstride.frontend.prompt_files import Prompt
 
 
 @dataclass(frozen=True)
 class Traffic:
+    """Describes a load test."""
+
     prompts: Sequence[Prompt]
-    warm_up: Sequence[Prompt]
-    warm_up_tokens: int
-    fields: Json  # of every request's body
-    concurrency: int | None
+    warm_up: Sequence[Prompt]  # the prompts of the warm-up
+    warm_up_tokens: int  # the `max_tokens` of a warm-up request
+    fields: Json  # what the body of every request holds besides its prompt
+    concurrency: int | None  # the most requests in flight; None is no limit
     rate: float  # requests a second
     seed: int
 
 
-def arrival_times(count: int, rate: float, seed: int) -> list[float]:
-    """The seconds from the start at which a Poisson process sends each request. The first goes at once."""
-    chance = random.Random(seed)
-    return list(itertools.accumulate((chance.expovariate(rate) for _ in range(count - 1)), initial=0.0))
-
-
 def measure(client: Client, model: str | None, traffic: Traffic) -> Json:
-    """The report of one run."""
-    fields = {"model": client.model(model)} | traffic.fields
+    """Runs a load test, and returns its report."""
+    common_fields = {"model": client.model(model)} | traffic.fields
+    warmup_fields = common_fields | {"max_tokens": traffic.warm_up_tokens}
+    warmup_bodies = [warmup_fields | prompt for prompt in traffic.warm_up]
+
     # Each request has a seed of its own, so that sampled runs can be compared too.
-    bodies = [{"seed": traffic.seed + n} | fields | prompt for n, prompt in enumerate(traffic.prompts)]
-    warm_up = [fields | {"max_tokens": traffic.warm_up_tokens} | prompt for prompt in traffic.warm_up]
-    with progress() as bar:
-        task = bar.add_task("Warming up", total=len(warm_up))
-        warmed = send(client, warm_up, [0] * len(warm_up), traffic.concurrency, lambda: bar.advance(task))
-        _require_counts(warmed)
-        if warmed and all(exchange.error for exchange in warmed):
-            raise LongstrideError(f"the warm-up failed, so nothing was measured: {warmed[0].error}")
-        before = client.states()
-        bar.reset(task, description="Measuring", total=len(bodies))
-        times = arrival_times(len(bodies), traffic.rate, traffic.seed)
-        exchanges = send(client, bodies, times, traffic.concurrency, lambda: bar.advance(task))
-    _require_counts(exchanges)
+    bodies = []
+    for seed, prompt in enumerate(traffic.prompts, start=traffic.seed):
+        bodies.append({"seed": seed} | common_fields | prompt)
+    send_times = poisson_arrival_times(len(bodies), traffic.rate, traffic.seed)
+
+    with new_progress_bar() as progress:
+        task = progress.add_task("Warming up", total=len(warmup_bodies))
+        advance = partial(progress.advance, task)
+        warmup_results = send_requests(client, warmup_bodies, max_concurrency=traffic.concurrency, on_done=advance)
+        _fail_uncounted(warmup_results)
+        if warmup_results and all(result.error for result in warmup_results):
+            raise LongstrideError(f"the warm-up failed, so nothing was measured: {warmup_results[0].error}")
+
+        states_before = client.internal_states()
+        progress.reset(task, description="Measuring", total=len(bodies))
+        results = send_requests(
+            client, bodies, max_concurrency=traffic.concurrency, on_done=advance, send_times=send_times
+        )
+    _fail_uncounted(results)
+    states_after = client.internal_states()
+
     settings = {
         "base_url": client.url,
-        "request": fields,
+        "request": common_fields,
         "max_concurrency": traffic.concurrency,
         "request_rate": traffic.rate if math.isfinite(traffic.rate) else None,
         "warmup_requests": len(traffic.warm_up),
         "seed": traffic.seed,
     }
-    return settings | accept_length(before, client.states()) | summarise(exchanges)
+    return settings | summarize_acceptance(states_before, states_after) | summarize(results)
 
 
-def _require_counts(exchanges: Sequence[Exchange]) -> None:
-    for each in exchanges:
-        if not (each.error or each.tokens) and each.prompt_tokens is None:
-            each.error = "the server sent neither usage nor token ids, so tokens cannot be counted"
+def poisson_arrival_times(num_requests: int, rate: float, seed: int) -> list[float]:
+    """Returns the seconds from the start at which each request is sent. The first goes at once."""
+    rng = random.Random(seed)
+    times = [0.0]
+    while len(times) < num_requests:
+        times.append(times[-1] + rng.expovariate(rate))
+    return times
 
 
-def send(
-    client: Client, bodies: Sequence[Json], times: Sequence[float], concurrency: int | None, tick: Callable[[], None]
-) -> list[Exchange]:
-    """A thread for each request in flight. They are daemons, since an executor's would keep Ctrl-C waiting."""
-    places = threading.Semaphore(concurrency or len(bodies))
-    results = [Future[Exchange]() for _ in bodies]
-
-    def ask(body: Json, result: Future[Exchange]) -> None:
-        try:
-            result.set_result(client.ask(body))
-        except Exception as error:
-            result.set_exception(error)
-        places.release()
-        tick()
-
-    began = time.perf_counter()
-    for body, due, result in zip(bodies, times, results, strict=True):
-        time.sleep(max(0, began + due - time.perf_counter()))
-        places.acquire()
-        try:
-            threading.Thread(target=ask, args=(body, result), daemon=True).start()
-        except RuntimeError:
-            raise LongstrideError("too many requests are in flight for this machine; lower --max-concurrency") from None
-    return [result.result() for result in results]
-
-
-def progress() -> Progress:
-    """Drawn seldom, since the server may be on the same cores."""
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    return Progress(*columns, console=console, refresh_per_second=2, transient=True, disable=not console.is_terminal)
+def _fail_uncounted(results: Sequence[Exchange]) -> None:
+    """Gives an error to each result whose tokens the server did not count."""
+    for result in results:
+        is_counted = result.tokens or result.num_prompt_tokens is not None
+        if not is_counted and not result.error:
+            result.error = "the server sent neither usage nor token ids, so tokens cannot be counted"

@@ -1,1 +1,4 @@
-"""Checks the engine on a user's own weights: against transformers, and against itself."""
+"""`longstride check` tests the engine on a user's own weights: against itself, and against transformers.
+
+Start with findings.py, which runs the checks in order.
+"""

@@ -1,4 +1,7 @@
-"""transformers' token ids, and its log-probabilities in float32 on the CPU, with one layer in memory at a time."""
+"""Runs transformers, for its token ids and its logprobs. No other module of the package imports transformers.
+
+The model runs in float32 on the CPU, with one layer in memory at a time.
+"""
 
 import json
 from collections.abc import Sequence
@@ -13,68 +16,99 @@ from torch import Tensor, nn
 from longstride.bench.check.weights import FloatWeights
 from longstride.checkpoint.source import ModelSource
 
-# With these left out, nothing in a config can name code to fetch or a quantisation library.
-_UNWANTED = ("auto_map", "quantization_config", "compression_config", "_implementation", "dtype")
+Json = dict[str, Any]
+
+# Without the keys that hold one of these, nothing in a config can name code to fetch or a quantization library.
+_UNWANTED_KEY_PARTS = ("auto_map", "quantization_config", "compression_config", "_implementation", "dtype")
+_TOKENIZER_CONFIG_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
-def token_ids(files: ModelSource, texts: Sequence[str]) -> list[list[int]]:
+def encode(source: ModelSource, texts: Sequence[str]) -> list[list[int]]:
     """Encodes each text with the tokenizer that transformers builds from a copy of the model's files."""
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    with TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "tokenizer.json").write_bytes(files.read("tokenizer.json"))
-        for file in ("config.json", "tokenizer_config.json", "special_tokens_map.json"):
-            (folder / file).write_text(json.dumps(_plain(files.json(file))))
+    _silence_warnings()
+    with TemporaryDirectory() as folder:
+        Path(folder, "tokenizer.json").write_bytes(source.read("tokenizer.json"))
+        for file in _TOKENIZER_CONFIG_FILES:
+            config = _without_unwanted_keys(source.json(file))
+            Path(folder, file).write_text(json.dumps(config))
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
     return [tokenizer.encode(text, add_special_tokens=False) for text in texts]
 
 
 @torch.inference_mode()
-def log_probabilities(config: dict[str, Any], weights: FloatWeights, texts: Sequence[list[int]]) -> list[Tensor]:
-    """For each run of token ids, [its length, vocabulary]: the distribution after each token."""
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]  # it would advertise GPU kernels
-    model = _outline(config)
-    for name, block in _blocks(model):
-        _stream(block, name, weights)
-    # Padding on the right is invisible to a causal model, and one pass reads each weight once.
-    batch = nn.utils.rnn.pad_sequence([torch.tensor(text) for text in texts], batch_first=True)
-    rows = torch.cat([n * batch.shape[1] + torch.arange(len(text)) for n, text in enumerate(texts)])
-    model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].flatten(0, 1)[rows])
-    return list(model(batch, use_cache=False).logits.log_softmax(-1).split([len(text) for text in texts]))
+def compute_logprobs(config: Json, weights: FloatWeights, sequences: Sequence[list[int]]) -> list[Tensor]:
+    """Returns, for each sequence of token ids, the [length, vocab_size] logprobs that follow each token."""
+    _silence_warnings()
+    model = _build_on_meta_device(config)
+    for name in _top_module_names(model):
+        _load_only_while_running(model.get_submodule(name), name, weights)
+
+    # Padding on the right is invisible to a causal model, and one forward pass reads each weight once.
+    input_ids = nn.utils.rnn.pad_sequence([torch.tensor(sequence) for sequence in sequences], batch_first=True)
+    lengths = [len(sequence) for sequence in sequences]
+    is_real = torch.arange(max(lengths)) < torch.tensor(lengths).unsqueeze(1)
+
+    def drop_padding(_module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        [hidden_states] = inputs
+        return hidden_states[is_real]
+
+    model.lm_head.register_forward_pre_hook(drop_padding)
+    logits = model(input_ids, use_cache=False).logits
+    return list(logits.log_softmax(dim=-1).split(lengths))
 
 
-def _outline(values: dict[str, Any]) -> Any:
-    config = transformers.AutoConfig.for_model(**_plain(values)).get_text_config()
+def _silence_warnings() -> None:
+    """Keeps transformers from advertising GPU kernels, among other things."""
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+
+
+def _build_on_meta_device(values: Json) -> Any:
+    config = transformers.AutoConfig.for_model(**_without_unwanted_keys(values))
+    text_config = config.get_text_config()
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-            config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+            text_config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
+
+    # RoPE's frequencies are computed and not stored, so they are built again on the CPU.
     for module in list(model.modules()):
-        if hasattr(module, "rotary_emb"):  # its frequencies are computed, not stored
-            module.rotary_emb = type(module.rotary_emb)(config)
+        if hasattr(module, "rotary_emb"):
+            rope_class = type(module.rotary_emb)
+            module.rotary_emb = rope_class(text_config)
     return model.eval()
 
 
-def _plain(values: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in values.items() if not any(part in key for part in _UNWANTED)}
-    return {key: _plain(value) if isinstance(value, dict) else value for key, value in kept.items()}
+def _without_unwanted_keys(config: Json) -> Json:
+    kept = {}
+    for key, value in config.items():
+        if any(part in key for part in _UNWANTED_KEY_PARTS):
+            continue
+        kept[key] = _without_unwanted_keys(value) if isinstance(value, dict) else value
+    return kept
 
 
-def _blocks(model: Any) -> list[tuple[str, nn.Module]]:
-    names = [f"model.layers.{n}" for n in range(len(model.model.layers))]
-    names += [f"model.{name}" for name, _ in model.model.named_children() if name != "layers"]
-    return [(name, model.get_submodule(name)) for name in (*names, "lm_head")]
+def _top_module_names(model: Any) -> list[str]:
+    """Lists the modules that between them hold all weights: each layer, the decoder's other parts and the LM head."""
+    names = [f"model.layers.{index}" for index in range(len(model.model.layers))]
+    for name, _ in model.model.named_children():
+        if name != "layers":
+            names.append(f"model.{name}")
+
+    names.append("lm_head")
+    return names
 
 
-def _stream(block: nn.Module, prefix: str, weights: FloatWeights) -> None:
-    empty = block.state_dict()
+def _load_only_while_running(module: nn.Module, prefix: str, weights: FloatWeights) -> None:
+    """Has a module read its weights before each forward pass, and free them after it."""
+    meta_tensors = module.state_dict()
 
     def load(*_: object) -> None:
-        stored = {name: weights.read(f"{prefix}.{name}", tensor) for name, tensor in empty.items()}
-        block.load_state_dict(stored, assign=True)
+        tensors = {name: weights.read(f"{prefix}.{name}", like) for name, like in meta_tensors.items()}
+        module.load_state_dict(tensors, assign=True)
 
-    def drop(*_: object) -> None:
-        block.load_state_dict(empty, assign=True)
+    def unload(*_: object) -> None:
+        module.load_state_dict(meta_tensors, assign=True)
 
-    block.register_forward_pre_hook(load)
-    block.register_forward_hook(drop)
+    module.register_forward_pre_hook(load)
+    module.register_forward_hook(unload)

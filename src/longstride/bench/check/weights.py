@@ -1,4 +1,6 @@
-"""A checkpoint's weights as transformers' modules hold them: by their names, dequantised, with experts fused."""
+"""Reads a checkpoint's weights as transformers holds them: by its names, dequantized, and with the experts fused."""
+
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -7,12 +9,14 @@ from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.tensors import INDEX_DTYPES, Shape, split_rows
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.weights import GROUP, WeightFormat, dequantize
+from longstride.models.decoder import Decoder
 
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-_ROUTERS = (".gate.weight", ".shared_expert_gate.weight", ".router.weight")
-# Where a tensor is not stored under transformers' name, it may be under this one.
-_PUBLISHED = {
-    _HEAD: _EMBEDDING,
+_LM_HEAD = "lm_head.weight"
+_ROUTER_SUFFIXES = (".gate.weight", ".shared_expert_gate.weight", ".router.weight")
+
+# If a tensor is not stored under transformers' name, its name may have another suffix.
+_PUBLISHED_SUFFIXES = {
+    _LM_HEAD: "model.embed_tokens.weight",
     "experts.gate_up_proj": "input_linear.weight",
     "experts.down_proj": "output_linear.weight",
     "router.weight": "router.layer.weight",
@@ -20,43 +24,91 @@ _PUBLISHED = {
 
 
 class FloatWeights:
-    """With `quantization`, floats are first rounded as the engine rounds them, so that what is left is arithmetic."""
+    """Gives a checkpoint's tensors in float32.
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, quantization: str | None, head: str) -> None:
-        self._checkpoint, self._kernels = checkpoint, kernels
+    With `quantization`, matrices are first rounded as the engine rounds them, so that only the arithmetic differs.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, quantization: str | None, head_name: str) -> None:
+        self._checkpoint = checkpoint
+        self._kernels = kernels
         self._format = WeightFormat(quantization) if quantization else None
-        self._heads = (_HEAD, f"{head}.weight")
+        self._head_names = (_LM_HEAD, f"{head_name}.weight")
+
+    @classmethod
+    def of(cls, model: Decoder) -> Self:
+        """Returns the weights that a model was loaded from. They do not keep the model alive."""
+        loader = model.build.loader
+        return cls(loader.checkpoint, loader.kernels, loader.quantization, model.head_name)
 
     def read(self, name: str, like: Tensor) -> Tensor:
-        stored, shape = self._stored_name(name), tuple(like.shape)
+        """Returns the tensor that transformers calls `name`, with the shape of `like`."""
+        stored_name = self._stored_name(name)
+        shape = tuple(like.shape)
         if not like.is_floating_point():
-            return self._checkpoint.read_tensor(stored, shape, INDEX_DTYPES).to(like.dtype)
-        if len(shape) < 2 or ".conv1d." in name or (len(shape) == 2 and not name.endswith(".weight")):
-            return self._checkpoint.read_tensor(stored, shape).float()
-        if len(shape) == 2 or self._checkpoint.has(stored):
-            return self._matrices(stored, shape, self._rounding(name))
-        experts, _, fused = name.rpartition(".")
-        halves = fused.removesuffix("_proj").split("_")
-        names = [f"{experts}.{expert}.{half}_proj.weight" for expert in range(shape[0]) for half in halves]
-        whole = torch.empty(shape)
-        for part, matrix in zip(names, whole.view(len(names), -1, shape[2]), strict=True):
-            matrix.copy_(self._matrices(self._stored_name(part), tuple(matrix.shape), self._format))
-        return whole
+            indices = self._checkpoint.read_tensor(stored_name, shape, INDEX_DTYPES)
+            return indices.to(like.dtype)
 
-    def _matrices(self, name: str, shape: Shape, format: WeightFormat | None) -> Tensor:
-        floats = self._checkpoint.read_dequantized(name, shape)
-        stored = self._checkpoint.open_matrix(name, shape[-2], shape[-1], *shape[:-2])
-        if format and not stored.stored_spec and shape[-1] % GROUP == 0:
-            rows = floats.view(-1, shape[-1])
-            for block in split_rows(*rows.shape):
-                rows[block] = dequantize(*self._kernels.quantize(rows[block].to(self._kernels.device), format))
-        return floats
+        if not _is_gemm_weight(name, shape):
+            return self._checkpoint.read_tensor(stored_name, shape).float()
+
+        is_stored_whole = len(shape) == 2 or self._checkpoint.has(stored_name)
+        if is_stored_whole:
+            return self._read_matrices(stored_name, shape, self._format_of(name))
+        return self._fuse_experts(name, shape)
+
+    def _fuse_experts(self, name: str, shape: Shape) -> Tensor:
+        """Builds `gate_up_proj` or `down_proj` from a checkpoint that stores each expert's projections apart."""
+        num_experts, _, in_features = shape
+        prefix, _, fused_name = name.rpartition(".")
+        projections = fused_name.removesuffix("_proj").split("_")
+
+        fused = torch.empty(shape)
+        matrices = fused.view(num_experts, len(projections), -1, in_features)
+        for expert in range(num_experts):
+            for projection, matrix in zip(projections, matrices[expert], strict=True):
+                stored_name = self._stored_name(f"{prefix}.{expert}.{projection}_proj.weight")
+                matrix.copy_(self._read_matrices(stored_name, tuple(matrix.shape), self._format))
+        return fused
+
+    def _read_matrices(self, stored_name: str, shape: Shape, format: WeightFormat | None) -> Tensor:
+        """Reads a matrix, or one for each expert, and rounds it to `format` if the engine would."""
+        *expert_dims, out_features, in_features = shape
+        weights = self._checkpoint.read_dequantized(stored_name, shape)
+        reader = self._checkpoint.open_matrix(stored_name, out_features, in_features, *expert_dims)
+        is_stored_quantized = bool(reader.stored_spec)
+        if format is None or is_stored_quantized or in_features % GROUP:
+            return weights
+
+        rows = weights.view(-1, in_features)
+        for block in split_rows(len(rows), in_features):
+            values, scales = self._kernels.quantize(rows[block].to(self._kernels.device), format)
+            rows[block] = dequantize(values, scales)
+        return weights
 
     def _stored_name(self, name: str) -> str:
-        others = [name.removesuffix(end) + other for end, other in _PUBLISHED.items() if name.endswith(end)]
-        return next(filter(self._checkpoint.has, map(self._checkpoint.translate_name, [name, *others])), name)
+        candidates = [name]
+        for suffix, published_suffix in _PUBLISHED_SUFFIXES.items():
+            if name.endswith(suffix):
+                candidates.append(name.removesuffix(suffix) + published_suffix)
 
-    def _rounding(self, name: str) -> WeightFormat | None:
-        if name.endswith(_ROUTERS):
+        for candidate in candidates:
+            stored_name = self._checkpoint.translate_name(candidate)
+            if self._checkpoint.has(stored_name):
+                return stored_name
+        return name
+
+    def _format_of(self, name: str) -> WeightFormat | None:
+        """Returns the format to which the engine quantizes a weight."""
+        if name.endswith(_ROUTER_SUFFIXES):
             return None
-        return WeightFormat.INT6 if name in self._heads and self._format is WeightFormat.INT4 else self._format
+        if name in self._head_names and self._format is WeightFormat.INT4:
+            return WeightFormat.INT6
+        return self._format
+
+
+def _is_gemm_weight(name: str, shape: Shape) -> bool:
+    """Tells the weights that may be quantized from norms, biases, convolutions and small tables."""
+    if len(shape) < 2 or ".conv1d." in name:
+        return False
+    return len(shape) > 2 or name.endswith(".weight")
