@@ -133,7 +133,7 @@ def moe_layers(model: Decoder) -> list[MoEWeights]:
 
 
 def measure_bandwidth(kernels: Kernels) -> float:
-    """Returns the bytes a second of the faster of two readers, torch and our GEMM. On a CPU, torch may be the slower."""
+    """Returns the bytes a second of the faster of two readers: torch, and our GEMM, which may win on a CPU."""
     out_features = _PROBE_BYTES // (_PROBE_IN_FEATURES * kernels.dtype.itemsize)
     format = WeightFormat(str(kernels.dtype).removeprefix("torch."))
     weight = kernels.new_weight(out_features, _PROBE_IN_FEATURES, format)
