@@ -1,6 +1,7 @@
 """Connects Typer to the translator in compat/, for the commands that take a model."""
 
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +29,7 @@ class ModelCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         parameters = self.get_params(ctx)
-        translation = translate_argv(args, describe_command(parameters), _load_config)
+        translation = translate_argv(args, describe_command(parameters), _load_config, _path_exists)
         for notice in translation.notices:
             log.warning("%s", notice)
 
@@ -84,6 +85,11 @@ def _load_config(path: str, errors: ErrorCollector) -> list[ConfigEntry]:
     from longstride.cli.config_file import read_config_file
 
     return read_config_file(path, errors)
+
+
+def _path_exists(path: str) -> bool:
+    # Unlike Path.exists, this raises no error, which would show a word that may be a key.
+    return os.path.exists(os.path.expanduser(path))
 
 
 def _drop_mistyped_flags(ctx: Any, parameters: Sequence[Any], flags: list[str], errors: ErrorCollector) -> list[str]:

@@ -25,10 +25,13 @@ CONFIG_FILES = {
         ConfigEntry("line 2: ", "--max-model-len", ["5"]),
     ],
 }
+EXISTING_PATHS = {"folder", "model.gguf"}
 
 
 def translate(line):
-    return translate_argv(shlex.split(line), COMMAND, lambda path, errors: CONFIG_FILES[path])
+    return translate_argv(
+        shlex.split(line), COMMAND, lambda path, errors: CONFIG_FILES[path], EXISTING_PATHS.__contains__
+    )
 
 
 @pytest.mark.parametrize(
@@ -68,9 +71,12 @@ def test_notices_and_errors_are_returned_and_not_printed(capsys, caplog):
     "line",
     [
         "--api-key k s3cret",
-        "--api-key=k s3cret",
+        "--api-key k other s3cret",
+        "--api-key k a/b+s3cret==",
+        "--api-key k a/b/s3cret",
         "--api_key k 12345 s3cret -c 5",
         "--api-key k s3cret --config saved.yaml",
+        "--api-key k a/s3cret --config saved.yaml",
         "--hf-token t s3cret --config saved.yaml",
     ],
 )
@@ -86,6 +92,8 @@ def test_a_word_that_may_be_a_key_is_never_the_model(line):
     "line",
     [
         "m --api-key k",
+        "--api-key=k m",
+        "--api-key=k m --config saved.yaml",
         "--api-key k --model m",
         "--api-key k -- m",
         "--api-key k -c 5 m",
@@ -97,3 +105,21 @@ def test_a_model_that_cannot_be_a_key_is_accepted(line):
     assert not translation.errors
     assert translation.positionals == ["m"]
     assert "--api-key=k" in translation.flags
+
+
+@pytest.mark.parametrize("model", ["owner/name-1.5B", "owner/name:Q4_K_M", "folder", "folder:Q4_K_M", "model.gguf"])
+@pytest.mark.parametrize("keys", [["a"], ["a", "b/c", "d"]])
+def test_the_last_word_after_the_keys_is_the_model_if_it_looks_like_one(keys, model):
+    translation = translate(f"--api-key {' '.join(keys)} {model} --enforce-eager")
+
+    assert not translation.errors
+    assert translation.positionals == [model]
+    assert translation.flags == ["--enforce-eager", *(f"--api-key={key}" for key in keys)]
+
+
+def test_a_word_after_a_joined_key_is_never_a_key():
+    translation = translate("m --api-key=k s3cret")
+
+    [error] = translation.errors
+    assert "stray word after --api-key" in error
+    assert "s3cret" not in repr(translation)

@@ -48,6 +48,15 @@ def test_a_wrong_variable_is_named_and_not_shown(serve_error, monkeypatch, varia
     assert "s3cret" not in printed
 
 
+def test_a_models_folder_may_follow_the_key(serve, monkeypatch, tmp_path):
+    (tmp_path / "weights").mkdir()
+    monkeypatch.chdir(tmp_path)
+
+    served = serve("--api-key k weights")
+    assert served.model == "weights"
+    assert served.settings.api_keys == ("k",)
+
+
 def test_a_key_file_may_have_a_bom_crlf_and_comments(serve, monkeypatch, tmp_path):
     file = tmp_path / "keys"
     file.write_bytes(b"\xef\xbb\xbf# ours\r\n red fox \r\n\r\n012345")

@@ -3,11 +3,16 @@
 A misplaced word may be an API key or part of one, so no error here repeats a word.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from longstride.cli.secrets import SECRET_FLAGS
 from longstride.config.error_collector import ErrorCollector
+
+PathExists = Callable[[str], bool]
+
+_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+(:\S+)?", re.ASCII)  # owner/name, or owner/name:Q4_K_M
 
 
 class Positional(NamedTuple):
@@ -15,12 +20,14 @@ class Positional(NamedTuple):
 
     text: str
     previous_flag: str | None = None  # the flag that comes, with its values, directly before this word
+    follows_joined_value: bool = False  # that flag was written as `--flag=value`
 
 
 def resolve_positionals(
     given: Sequence[Positional],
     names: Sequence[str],
     errors: ErrorCollector,
+    path_exists: PathExists,
     *,
     model_from_flag: str | None,
     model_from_file: str | None,
@@ -38,7 +45,7 @@ def resolve_positionals(
             errors.add(f"{names[len(positionals)]} is missing (see --help)")
         return blanks
 
-    error = _find_misplaced_word(positionals, names, has_model_in_file=bool(model_from_file))
+    error = _find_misplaced_word(positionals, names, path_exists, has_model_in_file=bool(model_from_file))
     if error:
         errors.add(error)
         return blanks
@@ -46,7 +53,7 @@ def resolve_positionals(
 
 
 def _find_misplaced_word(
-    positionals: Sequence[Positional], names: Sequence[str], *, has_model_in_file: bool
+    positionals: Sequence[Positional], names: Sequence[str], path_exists: PathExists, *, has_model_in_file: bool
 ) -> str | None:
     """Returns the error to report, if there is one."""
     if len(positionals) > len(names):
@@ -54,13 +61,28 @@ def _find_misplaced_word(
         place = f" after {previous_flags[-1]}" if previous_flags else ""
         return f"there is a stray word{place}; give {' and '.join(names)} first, and quote a value that has spaces"
 
-    # A model's name is printed and sent to the hub, so a word that may be a key is never taken for one. --api-key
-    # takes any number of keys. After any other secret, the word is in doubt only if the line needs no model.
+    # A model's name is printed and sent to the hub, so a word that may be a key is never taken for one.
     model = positionals[0]
-    doubtful_after = SECRET_FLAGS if has_model_in_file else ("--api-key",)
-    if model.previous_flag in doubtful_after:
+    if _may_be_a_key(model, path_exists, has_model_in_file=has_model_in_file):
         return f"a word after {model.previous_flag} may be a key or the model; give the model first, or as --model"
 
     if model.text.lstrip().startswith("--"):
         return "a flag and its value are quoted as one word; give two words, or join them with ="
     return None
+
+
+def _may_be_a_key(word: Positional, path_exists: PathExists, *, has_model_in_file: bool) -> bool:
+    if word.follows_joined_value:
+        return False
+    if has_model_in_file:  # the line needs no model, so nothing suggests that the word is one
+        return word.previous_flag in SECRET_FLAGS
+
+    # Of the secrets, only --api-key takes any number of words.
+    return word.previous_flag == "--api-key" and not _looks_like_model(word.text, path_exists)
+
+
+def _looks_like_model(text: str, path_exists: PathExists) -> bool:
+    if _HUB_NAME.fullmatch(text):
+        return True
+    folder, _, _ = text.rpartition(":")  # as in FOLDER:Q4_K_M
+    return path_exists(text) or path_exists(folder)

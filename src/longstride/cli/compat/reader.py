@@ -47,6 +47,7 @@ class SourceReader:
 
         self._unread = deque(argv)
         previous_flag = None
+        follows_joined_value = False
         while self._unread:
             text = self._unread.popleft()
             if text == "--":
@@ -59,8 +60,9 @@ class SourceReader:
                     self._read_flag(word)
                 # An unknown flag may have a key glued to it, so errors about positionals must not name it.
                 previous_flag = word.name if self._command.is_known(word.name) else None
+                follows_joined_value = word.value is not None
             else:
-                self.positionals.append(Positional(text, previous_flag))
+                self.positionals.append(Positional(text, previous_flag, follows_joined_value))
                 previous_flag = None
 
     def read_config_entries(self, entries: Sequence[ConfigEntry]) -> None:
@@ -101,7 +103,7 @@ class SourceReader:
         elif foreign_flag and not own_flag:
             self._read_foreign_flag(word, foreign_flag)
         else:
-            while self._next_can_extend_list():
+            while self._can_extend_list():
                 self._unread.popleft()
             raise self._command.unknown_flag_error(word)
 
@@ -165,14 +167,24 @@ class SourceReader:
 
     def _take_values(self, word: FlagWord) -> list[str]:
         values = [self._take_first_value(word)]
-
-        # While a positional argument is still missing, only a number can be told from it.
-        has_all_positionals = len(self.positionals) >= self._num_expected_positionals
-        while self._next_can_extend_list() and (has_all_positionals or self._unread[0].isdecimal()):
+        while self._next_belongs_to(word):
             values.append(self._unread.popleft())
 
         _check_not_blank(word, values)
         return values
+
+    def _next_belongs_to(self, word: FlagWord) -> bool:
+        """Says whether the next word is one more value of a flag that takes a list."""
+        is_api_key = word.name == "--api-key"
+        if not self._can_extend_list() or (is_api_key and word.value is not None):
+            return False
+        if len(self.positionals) >= self._num_expected_positionals:
+            return True
+
+        # A positional argument is still missing. It is never a number, and among keys it can only be the last word.
+        if self._unread[0].isdecimal():
+            return True
+        return is_api_key and self._can_extend_list(index=1)
 
     def _take_first_value(self, word: FlagWord) -> str:
         if word.value is not None:
@@ -191,9 +203,15 @@ class SourceReader:
     def _next_is_value(self) -> bool:
         return bool(self._unread) and not self._next_name().startswith("--")
 
-    def _next_can_extend_list(self) -> bool:
-        """A mistyped short flag must not join a list, where it and its value would become API keys."""
-        return self._next_is_value() and not looks_like_flag(self._unread[0])
+    def _can_extend_list(self, index: int = 0) -> bool:
+        """Says whether an unread word may be a list's value.
+
+        A mistyped short flag must not join a list, where it and its value would become API keys.
+        """
+        if index >= len(self._unread):
+            return False
+        text = self._unread[index]
+        return not self._command.parse(text).name.startswith("--") and not looks_like_flag(text)
 
 
 def _check_not_blank(word: FlagWord, values: Sequence[str]) -> None:

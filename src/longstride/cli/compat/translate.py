@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from longstride.cli.compat.command_spec import CommandSpec
 from longstride.cli.compat.flag_values import FlagValues
-from longstride.cli.compat.positionals import resolve_positionals
+from longstride.cli.compat.positionals import PathExists, resolve_positionals
 from longstride.cli.compat.reader import ConfigEntry, SourceReader
 from longstride.config.error_collector import ErrorCollector
 
@@ -26,7 +26,9 @@ class Translation(NamedTuple):
         return [*self.flags, "--", *self.positionals]
 
 
-def translate_argv(argv: Sequence[str], command: CommandSpec, load_config: LoadConfig) -> Translation:
+def translate_argv(
+    argv: Sequence[str], command: CommandSpec, load_config: LoadConfig, path_exists: PathExists
+) -> Translation:
     """Rewrites the words after a command's name. It continues past an error, so that all of them are found.
 
     The command line overrides its --config files, a later file overrides an earlier one, and all of them override the
@@ -60,6 +62,7 @@ def translate_argv(argv: Sequence[str], command: CommandSpec, load_config: LoadC
         line.positionals,
         command.positional_names,
         errors,
+        path_exists,
         model_from_flag=line.model,
         model_from_file=model_from_file,
     )
