@@ -32,9 +32,9 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from benchmarks.common.arguments import new_parser
+from benchmarks.common.model_folder import QWEN_SHAPES, write_model_folder
 from benchmarks.common.tables import print_header, print_row
 from benchmarks.peers.http_load import Cell, LoadClient, LoadError, Workload, new_session, served_model
-from benchmarks.peers.model_folder import QWEN_SHAPES, write_model_folder
 from benchmarks.shapes import SHAPES, shrink
 
 DEFAULT_CELLS = ("decode", "prefill-4096", "prefill-32000", "clients-16", "clients-64", "clients-256")

@@ -12,8 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.common.model_folder import write_model_folder
 from benchmarks.common.tables import print_header, print_row
-from benchmarks.peers.model_folder import write_model_folder
 from benchmarks.server.two_processes import Server, Stream, serve, stream
 from benchmarks.shapes import SHAPES
 

@@ -20,9 +20,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.common.model_folder import QWEN_SHAPES, write_model_folder
 from benchmarks.common.processes import run_in_new_process
 from benchmarks.common.tables import print_header, print_row
-from benchmarks.peers.model_folder import QWEN_SHAPES, write_model_folder
 from benchmarks.server.two_processes import Server, post, serve, stream
 from benchmarks.shapes import SHAPES, shrink
 from longstride import SamplingParams

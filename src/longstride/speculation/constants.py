@@ -1,6 +1,6 @@
 """Every constant that tunes speculation, with the reason for it. None of them can change an output.
 
-benchmarks/speculation_policy.py measures what each part of the policy gains.
+benchmarks/speculation/policy_ablation.py measures what each part of the policy gains.
 """
 
 # Confidence

@@ -1,0 +1,1 @@
+"""Measures the accuracy, size and speed of weight formats."""

@@ -1,0 +1,1 @@
+"""Measures tensor parallelism and decode context parallelism."""

@@ -1,0 +1,1 @@
+"""Plots the training of a drafter."""
