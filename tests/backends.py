@@ -33,7 +33,7 @@ def new_kernels(backend, dtype=torch.float32, threads=2):
     if backend == "triton":
         from longstride.kernels.triton import TritonKernels
 
-        device = torch.device(GPU.kind if GPU else "cpu")
+        device = torch.device(GPU.device_type if GPU else "cpu")
         return TritonKernels(dtype, device)
 
     isa = None if backend == "cpu" else backend

@@ -38,8 +38,8 @@ def new_engine(folder, backend="cpu", *, threads=2, in_flight=None, **options):
     return build_engine(ModelSource(folder), EngineOptions(**defaults | options), backend=make_kernels)
 
 
-def random_prompt(length, seed=0, vocabulary=203):
-    return random.Random(seed).choices(range(vocabulary), k=length)
+def random_prompt(length, seed=0, vocab_size=203):
+    return random.Random(seed).choices(range(vocab_size), k=length)
 
 
 def new_request(engine, prompt, params):
@@ -91,7 +91,7 @@ def generate(engine, jobs, arrivals=None):
     return [(request, updates[request.request_id]) for request in requests]
 
 
-def answers(engine, jobs, arrivals=None):
+def completions(engine, jobs, arrivals=None):
     """Returns all that a caller sees of each job, comparable with ==."""
     seen = []
     for request, updates in generate(engine, jobs, arrivals):
@@ -112,7 +112,7 @@ def drain(engine):
 
 
 def updates_of(request, updates):
-    """Returns one request's updates, as `answers` gives them."""
+    """Returns one request's updates, as `completions` gives them."""
     return without_ids(update for update in updates if update.request_id == request.request_id)
 
 

@@ -18,7 +18,7 @@ class ThreadCommunicator(Communicator):
         self._sent_by_rank = sent_by_rank
         self._barrier = barrier
 
-    def move(self, x):
+    def send_and_receive(self, x):
         self._sent_by_rank[self.rank] = x
         self._barrier.wait()
         is_all_gather = len(x) == 1
@@ -28,7 +28,7 @@ class ThreadCommunicator(Communicator):
         return received
 
 
-def new_group(size, shared_buffer_bytes=0):
+def new_thread_communicators(size, shared_buffer_bytes=0):
     """Returns each rank's communicator. With a shared buffer, the CPU kernels run collectives through that."""
     sent_by_rank = [None] * size
     barrier = threading.Barrier(size, timeout=60)
@@ -38,7 +38,7 @@ def new_group(size, shared_buffer_bytes=0):
     return [ThreadCommunicator(rank, sent_by_rank, barrier, shared_buffer) for rank in range(size)]
 
 
-def on_each(function, items):
+def map_on_threads(function, items):
     """Calls a function on all items at the same time, each on a thread of its own, and returns the results."""
     with ThreadPoolExecutor(len(items)) as pool:
         return list(pool.map(function, items))

@@ -7,10 +7,10 @@ import torch
 from tests.checkpoint.formats.gguf.cases import QUANTIZED_MODELS as GGUF_MODELS
 from tests.checkpoint.gguf import files as gguf_files
 from tests.checkpoint.quantization.cases import QUANTIZED_MODELS
-from tests.checkpoint.writers import matching, quantize_folder
+from tests.checkpoint.quantization.writers import matching, quantize_folder
 from tests.checkpoints import FAMILIES, write_checkpoint
 from tests.deepseek import VERSIONS, write_deepseek
-from tests.speculation.drafters import write_pair
+from tests.speculation.drafters import write_target_and_drafter
 
 DRAFTERS = ("ngram", "nextn", "dflash-sliding", "dflash2", "speculators-dspark", "dspark-gated", "dspark-rnn")
 BFLOAT16 = {"dtype": "bfloat16"}
@@ -73,7 +73,7 @@ def gguf_formats(folder):
 def drafters(folder):
     cases = {}
     for name in DRAFTERS:
-        _, _, options = write_pair(folder / name, name)
+        _, _, options = write_target_and_drafter(folder / name, name)
         if "speculative_draft_model_path" in options:
             options["speculative_draft_model_path"] = f"{name}/drafter"
         cases[f"drafter-{name}"] = {"model": name} | options | BFLOAT16 | VERIFY_ALL

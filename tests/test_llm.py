@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 
 import longstride
 from longstride import LLM, LongstrideError, SamplingParams
-from tests.frontend.agents import Director, json_call, tool, write_agent
+from tests.frontend.agents import OutputScripter, json_call, tool, write_agent
 from tests.frontend.vocabularies import VOCAB_SIZE, write_model
 
 SEEDED = SamplingParams(seed=1, max_tokens=24, ignore_eos=True, logprobs=2)
@@ -221,7 +221,7 @@ def test_chat_splits_off_reasoning_and_tool_calls_and_generate_does_not(tmp_path
     messages = [{"role": "user", "content": "the"}]
     params = SamplingParams(seed=1, thinking_budget=5, max_tokens=200)
     with closing(LLM(write_agent(tmp_path, markers), threads=1)) as llm:
-        Director(llm._front_end).says("1234567")
+        OutputScripter(llm._front_end).set_output("1234567")
         (result,) = llm.chat(messages, params, tools=[TOOL], tool_choice=TOOL)
         raw = complete(llm, "the<think>\n", replace(params, json_schema={"const": 7}))
 
@@ -404,7 +404,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 def finds_stored_costs(folder, **options):
     with closing(small_llm(folder, **options)) as llm:
-        return engine_of(llm).speculator.policy.costs.known
+        return engine_of(llm).speculator.policy.costs.has_timings
 
 
 def test_an_llm_that_is_dropped_is_freed_and_saves_its_costs(folder, empty_cache):

@@ -19,7 +19,7 @@ from benchmarks.common.memory import MIB, measure_load
 from benchmarks.common.processes import run_in_new_process
 from benchmarks.common.tables import format_ratio, print_header, print_row
 from benchmarks.peers.llama_cpp import LLAMA_BIN_HELP, LlamaCpp, LlamaCppTimer
-from longstride.platform.cores import usable_cores
+from longstride.platform.cores import count_usable_cores
 
 
 class Table(NamedTuple):
@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--texts", type=Path, nargs="+", default=[], help="UTF-8 files; the first gives the perplexity")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--windows", type=int, default=16)
-    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--threads", type=int, default=count_usable_cores())
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     needs_texts = "ids" in args.tables or "accuracy" in args.tables

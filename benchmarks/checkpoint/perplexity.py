@@ -21,8 +21,8 @@ from benchmarks.peers.llama_cpp import LLAMA_BIN_HELP, LlamaCpp, Perplexity
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
-from longstride.frontend.tokenizer import Tokenizer
-from longstride.platform.cores import usable_cores
+from longstride.frontend.tokenization.tokenizer import Tokenizer
+from longstride.platform.cores import count_usable_cores
 from longstride.startup.build import build_engine
 
 WINDOW_LENGTH = 512
@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument(
         "--formats", nargs="+", choices=OPTIONS_BY_FORMAT, default=list(OPTIONS_BY_FORMAT), help="the first is the base"
     )
-    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--threads", type=int, default=count_usable_cores())
     parser.add_argument("--llama-bin", type=Path, help=LLAMA_BIN_HELP)
     parser.add_argument("--gguf", type=Path, nargs="*", default=[])
     args = parser.parse_args()

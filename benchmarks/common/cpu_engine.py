@@ -116,7 +116,7 @@ class CpuEngine:
     def count_macs(self, num_tokens: int, context_length: int) -> float:
         """Returns the multiply-adds of a request's last tokens, as the float32 ones that take as many instructions."""
         model = self.engine.model
-        num_heads = model.build.config.size("num_attention_heads")
+        num_heads = model.builder.config.get_size("num_attention_heads")
         macs_per_key = sum(2 * num_heads * layer.head_dim for layer in model.cache_spec.kv)
         mean_num_keys = context_length - (num_tokens - 1) / 2
         num_state_values = model.cache_spec.slot_bytes() / torch.float32.itemsize
@@ -131,8 +131,8 @@ class CpuEngine:
         if isinstance(part, Weight):
             return part.out_features * part.in_features / self._macs_per_lane(part.format)
         if isinstance(part, MoEWeights):
-            routed_macs = part.top_k * self._weight_macs([part.up, part.down])
-            return routed_macs + self._weight_macs([part.router, part.shared])
+            routed_macs = part.top_k * self._weight_macs([part.gate_up, part.down])
+            return routed_macs + self._weight_macs([part.router, part.shared_expert])
         if isinstance(part, Layer | MergedLinear):
             return self._weight_macs(list(vars(part).values()))
         if isinstance(part, list | tuple):

@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.common.testbed import Testbed
 from longstride.bench.step import moe_layers
 from longstride.engine.engine import Engine
-from longstride.speculation.drafters.deepseek import USUAL_DEPTH
+from longstride.speculation.drafters.deepseek import DEFAULT_NUM_DRAFT_LAYERS
 
 _LAYER_WEIGHT_BYTES = 3.6e9
 _LAYER_TOKEN_BYTES = 170  # of the average layer's cache
@@ -24,7 +24,7 @@ def new_deepseek_engine(
     if not testbed.is_trial:
         layer_bytes = _LAYER_WEIGHT_BYTES + max_requests * max_model_len * _LAYER_TOKEN_BYTES
         num_fitting = int((testbed.free_bytes() - _OTHER_BYTES) // layer_bytes)
-        num_drafter_layers = USUAL_DEPTH if algorithm == "DSPARK" else 0
+        num_drafter_layers = DEFAULT_NUM_DRAFT_LAYERS if algorithm == "DSPARK" else 0
         num_layers = min(num_all_layers, num_fitting - num_drafter_layers)
 
     changes = {

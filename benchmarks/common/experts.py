@@ -32,10 +32,10 @@ def count_used_experts(engine: Engine, tier: int) -> float:
 
 def expected_used_experts(moe: MoEWeights, num_tokens: int) -> float:
     """Returns how many experts some tokens use between them on average, if routing is uniform."""
-    num_experts = moe.up.num_experts
+    num_experts = moe.gate_up.num_experts
     unused_share = (1 - moe.top_k / num_experts) ** num_tokens
     return num_experts * (1 - unused_share)
 
 
 def bytes_per_expert(moe: MoEWeights) -> int:
-    return (moe.up.nbytes + moe.down.nbytes) // moe.up.num_experts
+    return (moe.gate_up.nbytes + moe.down.nbytes) // moe.gate_up.num_experts

@@ -61,7 +61,7 @@ class Testbed:
 
     @property
     def device_type(self) -> str:
-        return "cpu" if self.is_trial else self.platform.kind
+        return "cpu" if self.is_trial else self.platform.device_type
 
     @property
     def name(self) -> str:

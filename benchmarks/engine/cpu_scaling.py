@@ -13,7 +13,7 @@ from benchmarks.common.cpu_engine import BATCH_SIZE, CONTEXT_LENGTH, MODEL_HELP,
 from benchmarks.common.memory import MIB, peak_resident_bytes
 from benchmarks.common.processes import run_in_new_process
 from benchmarks.common.tables import print_header, print_row
-from longstride.platform.cores import usable_cores
+from longstride.platform.cores import count_usable_cores
 
 FACTOR = 10
 PROMPT_LENGTH = 512
@@ -76,7 +76,7 @@ def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("model", help=MODEL_HELP)
     parser.add_argument("--quantization")
-    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--threads", type=int, default=count_usable_cores())
     args = parser.parse_args()
 
     print_header("Ten times the", "Arithmetic", "Seconds", "Peak MiB", "Weights and caches, MiB")

@@ -19,7 +19,7 @@ from benchmarks.common.plots import PLOT_HELP, new_plot
 from benchmarks.common.processes import run_in_new_process
 from benchmarks.common.tables import format_ratio, print_header, print_row
 from benchmarks.peers.llama_cpp import LLAMA_BIN_HELP, LlamaCpp, LlamaCppTimer
-from longstride.platform.cores import usable_cores
+from longstride.platform.cores import count_usable_cores
 
 BAR_HEIGHT = 0.4
 
@@ -123,7 +123,7 @@ def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("--llama-bin", type=Path, required=True, help=LLAMA_BIN_HELP)
     parser.add_argument("--compare", nargs=3, action="append", default=[], metavar=("MODEL", "Q8_0", "Q4_0"))
-    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--threads", type=int, default=count_usable_cores())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--results", type=Path, help="a file that keeps results; what it holds is not measured again")
     parser.add_argument("--plot", metavar="FILE", help=PLOT_HELP)

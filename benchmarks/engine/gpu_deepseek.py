@@ -81,7 +81,7 @@ def weight_bytes_read(engine: Engine, num_used_experts: float) -> float:
     """Returns the bytes of all weights but the embedding and the experts that no token uses."""
     num_bytes: float = engine.weight_bytes - engine.model.embedding.nbytes
     for moe in moe_layers(engine.model):
-        num_unused_experts = moe.up.num_experts - num_used_experts
+        num_unused_experts = moe.gate_up.num_experts - num_used_experts
         num_bytes -= num_unused_experts * bytes_per_expert(moe)
     return num_bytes
 

@@ -27,8 +27,8 @@ from benchmarks.common.patching import replace_function, replace_method
 from benchmarks.common.tables import format_ratio, print_header, print_row
 from benchmarks.common.testbed import Testbed, new_gpu_parser
 from longstride.bench.step import moe_layers, time_prefill
-from longstride.checkpoint import dummy
-from longstride.checkpoint.dummy import random_block
+from longstride.checkpoint.formats import dummy
+from longstride.checkpoint.formats.dummy import random_block
 from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock
 from longstride.engine.engine import Engine
 from longstride.errors import LongstrideError
@@ -192,7 +192,7 @@ def main() -> None:
     cpu_kernels = CpuKernels(torch.bfloat16, args.threads)
     print(f"The host's back end: {cpu_kernels.name}")
     sizes = TRIAL_SIZES if testbed.is_trial else FULL_SIZES
-    benchmark = HostExpertsBenchmark(testbed, sizes, cpu_kernels.threads, CpuProbe(cpu_kernels.threads))
+    benchmark = HostExpertsBenchmark(testbed, sizes, cpu_kernels.num_threads, CpuProbe(cpu_kernels.num_threads))
 
     _ballast = testbed.limit_memory(args.gigabytes * 2**30)
     layer_counts = args.layers or benchmark.default_layer_counts()

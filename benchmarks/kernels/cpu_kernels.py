@@ -158,7 +158,7 @@ def main() -> None:
 
     torch.set_num_threads(1)
     kernels = CpuKernels(torch.bfloat16, args.threads, args.isa)
-    limits = CpuProbe(kernels.threads).measure()
+    limits = CpuProbe(kernels.num_threads).measure()
     print_header(kernels.name, "ms", "GB/s", "GMAC/s")
     print_row("limits, in float32", "", f"{limits.bytes_per_second / 1e9:.1f}", f"{limits.macs_per_second / 1e9:.1f}")
 

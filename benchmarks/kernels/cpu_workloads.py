@@ -17,7 +17,7 @@ from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.ops.hyper_connections import HyperConnection
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.sampling import SAMPLE_RECORD_WORDS, SAMPLING_RECORD
-from longstride.kernels.weights import GROUP, RMSNorm, Weight, WeightFormat
+from longstride.kernels.weights import GROUP_SIZE, RMSNorm, Weight, WeightFormat
 
 _MIB = 2**20
 _EPS = 1e-6
@@ -44,7 +44,7 @@ class Workload(NamedTuple):
 
 class Format(NamedTuple):
     weight_format: WeightFormat
-    group_size: int | None = GROUP  # None is the whole row
+    group_size: int | None = GROUP_SIZE  # None is the whole row
 
 
 class GemmShape(NamedTuple):

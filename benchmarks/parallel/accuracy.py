@@ -15,13 +15,13 @@ from pathlib import Path
 from benchmarks.common.arguments import new_parser
 from longstride import LLM, SamplingParams
 from longstride.engine.protocol import TokenLogprobs
-from longstride.frontend.prompt_files import Flags, read_prompts
+from longstride.frontend.datasets.prompt_files import FlagNames, read_prompts
 
 Outputs = list[list[TokenLogprobs]]
 
 
 def generate(args: argparse.Namespace, *, tp_size: int, dcp_size: int) -> Outputs:
-    prompts = read_prompts(args.file, chat=True, flags=Flags("QUESTIONS", "--chat"))
+    prompts = read_prompts(args.file, chat=True, flags=FlagNames("QUESTIONS", "--chat"))
     chats = [prompt["messages"] for prompt in prompts[: args.questions]]
     params = SamplingParams(temperature=0, max_tokens=args.tokens, ignore_eos=True, logprobs=5)
 

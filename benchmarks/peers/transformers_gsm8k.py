@@ -162,8 +162,8 @@ def main() -> None:
     parser.add_argument("--only-transformers", action="store_true")
     args = parser.parse_args()
 
-    shots, problems = gsm8k.split(gsm8k.read_problems(args.dataset), NUM_SHOTS, args.questions)
-    texts = [gsm8k.prompt(shots, problem, chat=False)["prompt"] for problem in problems]
+    shots, problems = gsm8k.split_few_shot(gsm8k.read_problems(args.dataset), NUM_SHOTS, args.questions)
+    texts = [gsm8k.few_shot_prompt(shots, problem, chat=False)["prompt"] for problem in problems]
     completions = load_or_complete(args, texts)
     if args.only_transformers:
         return

@@ -26,7 +26,7 @@ from longstride.bench.check.weights import FloatWeights
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 from longstride.startup.build import build_engine
 
 REAL_MODELS = (DEFAULT_MODEL, "ibm-granite/granite-3.1-1b-a400m-instruct")
@@ -115,7 +115,7 @@ def measure_errors(model: str, prompts: Sequence[list[int]], params: SamplingPar
         driver.step_until_done()
 
     sequences = [completion.token_ids[:-1] for completion in completions]
-    expected = compute_logprobs(source.json("config.json"), weights, sequences)
+    expected = compute_logprobs(source.read_json("config.json"), weights, sequences)
     errors = []
     for completion, expected_logprobs in zip(completions, expected, strict=True):
         errors += completion_errors(completion, expected_logprobs)

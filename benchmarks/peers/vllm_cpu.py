@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.common.arguments import new_parser
 from benchmarks.common.cpu_engine import BATCH_SIZE, CONTEXT_LENGTH, MODEL_HELP, NUM_STEPS, CpuEngine, Work
 from benchmarks.common.tables import format_ratio, print_header, print_row
-from longstride.platform.cores import usable_cores
+from longstride.platform.cores import count_usable_cores
 
 WORKER_FILE = Path(__file__).with_name("vllm_worker.py")
 PAUSE_SECONDS = 0.3  # in which the last engine's threads fall asleep
@@ -103,7 +103,7 @@ def main() -> None:
         peer_names = list(engines)
 
         for quantization in (None, "int8", "int4"):
-            engine = CpuEngine(args.model, quantization, num_threads=usable_cores(), max_requests=BATCH_SIZE)
+            engine = CpuEngine(args.model, quantization, num_threads=count_usable_cores(), max_requests=BATCH_SIZE)
             engines[f"Longstride, {quantization or 'bf16'}"] = engine
         speeds = measure(engines, args.rounds)
     print_table(speeds, peer_names)

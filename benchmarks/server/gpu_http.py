@@ -26,7 +26,7 @@ from benchmarks.common.tables import print_header, print_row
 from benchmarks.server.two_processes import Server, post, serve, stream
 from benchmarks.shapes import SHAPES, shrink
 from longstride import SamplingParams
-from longstride.config.options import flag
+from longstride.config.options import to_flag
 from longstride.server.body_limits import MAX_BODY_BYTES
 from longstride.server.json_parser import MAX_VALUES
 
@@ -174,7 +174,7 @@ def main() -> None:
     }
     if args.threads:
         options["threads"] = args.threads
-    flags = [f"{flag(name)}={value}" for name, value in options.items()]
+    flags = [f"{to_flag(name)}={value}" for name, value in options.items()]
 
     with tempfile.TemporaryDirectory() as folder:
         write_model_folder(config, Path(folder))

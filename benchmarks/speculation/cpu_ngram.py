@@ -12,7 +12,7 @@ from benchmarks.common.tables import format_ratio, print_header, print_row
 from benchmarks.common.texts import EDIT_PROMPTS, PROSE_PROMPTS
 from benchmarks.speculation.real_model import ChatModel, new_model_parser, race
 from benchmarks.speculation.simulation import accept_length
-from longstride.frontend.prompt_files import asked
+from longstride.frontend.datasets.prompt_files import single_turn_chat
 
 
 class Workload(NamedTuple):
@@ -37,7 +37,7 @@ def main() -> None:
 
     print_header("Text", "N-gram, tokens/s", "Plain", "Ratio (range)", "Accept length")
     for label, workload in WORKLOADS.items():
-        prompts = [asked(text) for text in workload.texts]
+        prompts = [single_turn_chat(text) for text in workload.texts]
         ngram_speeds = []
         plain_speeds = []
         for _ in range(args.rounds):

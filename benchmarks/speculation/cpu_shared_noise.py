@@ -19,7 +19,7 @@ from benchmarks.speculation.simulation import accept_length
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine import model_runner
 from longstride.engine.sampling_record import draft_sampling_record
-from longstride.frontend.prompt_files import Prompt
+from longstride.frontend.datasets.prompt_files import PromptBody
 from longstride.kernels.sampling import SAMPLING_RECORD
 
 # The fields of the draft model's sampling record that each way changes.
@@ -30,7 +30,9 @@ RECORD_CHANGES: dict[str, dict[str, int]] = {
 }
 
 
-def generate(model: ChatModel, prompts: Sequence[Prompt], max_tokens: int, changes: dict[str, int]) -> list[list[int]]:
+def generate(
+    model: ChatModel, prompts: Sequence[PromptBody], max_tokens: int, changes: dict[str, int]
+) -> list[list[int]]:
     def changed_record(target_record: NDArray[np.int32]) -> NDArray[np.int32]:
         words = draft_sampling_record(target_record)
         record = words.view(SAMPLING_RECORD)

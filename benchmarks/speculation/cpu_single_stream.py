@@ -17,9 +17,9 @@ from typing import NamedTuple
 from benchmarks.common.servers import run_server
 from benchmarks.common.tables import print_header, print_row
 from benchmarks.speculation.real_model import new_drafter_parser, read_prompt_file
-from longstride.bench.client import Client, Json
-from longstride.bench.traffic import Traffic, measure
-from longstride.frontend.prompt_files import Prompt
+from longstride.bench.client import Json, OpenAIClient
+from longstride.bench.load_test import LoadTest, run_load_test
+from longstride.frontend.datasets.prompt_files import PromptBody
 
 LOOP_LENGTH = 48
 LOOP_REPEATS = 3
@@ -51,23 +51,25 @@ def server_flags(args: argparse.Namespace) -> dict[str, list[str]]:
     }
 
 
-def run_prompts(clients: dict[str, Client], prompts: Sequence[Prompt], args: argparse.Namespace) -> list[Reports]:
+def run_prompts(
+    clients: dict[str, OpenAIClient], prompts: Sequence[PromptBody], args: argparse.Namespace
+) -> list[Reports]:
     """Runs a file's first prompts, after a warm-up on its last. Each prompt begins with another server."""
     order = deque(clients)
     warmup_prompts = prompts[-NUM_WARMUP_PROMPTS:]
 
     all_reports = []
     for prompt in prompts[: args.prompts]:
-        traffic = Traffic(
+        traffic = LoadTest(
             prompts=[prompt],
-            warm_up=warmup_prompts,
-            warm_up_tokens=min(args.tokens, WARMUP_TOKENS),
-            fields={"max_tokens": args.tokens, "temperature": 0},
-            concurrency=1,
-            rate=math.inf,
+            warmup_prompts=warmup_prompts,
+            warmup_max_tokens=min(args.tokens, WARMUP_TOKENS),
+            common_fields={"max_tokens": args.tokens, "temperature": 0},
+            max_concurrency=1,
+            request_rate=math.inf,
             seed=0,
         )
-        reports = {name: measure(clients[name], None, traffic) for name in order}
+        reports = {name: run_load_test(clients[name], None, traffic) for name in order}
         assert not any(report["failed"] for report in reports.values()), reports
         all_reports.append(reports)
 
@@ -125,7 +127,7 @@ def main() -> None:
         clients = {}
         for name, flags in server_flags(args).items():
             server = stack.enter_context(run_server(args.model, *flags))
-            clients[name] = Client(server.url, None, TIMEOUT_SECONDS)
+            clients[name] = OpenAIClient(server.url, None, TIMEOUT_SECONDS)
 
         print_header("Prompts", "Outputs", "Drafts", "Tokens/s", "ms a token", "Accept length", "Same text")
         for file in args.files:

@@ -1,7 +1,7 @@
 """Measures what each part of the speculation policy gains, by replaying recorded traces against a table of step costs.
 
     python -m benchmarks.speculation.policy_ablation record TRACES.json FILE...   run the real model once
-    python -m benchmarks.speculation.policy_ablation replay TRACES.json           simulate, with each part removed in turn
+    python -m benchmarks.speculation.policy_ablation replay TRACES.json   simulate, with each part removed in turn
 
 A request's tokens do not depend on speculation, and neither does what the draft model proposes after them. So `record`
 runs the draft model at every position, and `replay` can run the real proposers and policy with no model and no clock.
@@ -25,7 +25,7 @@ import numpy as np
 
 from benchmarks.common.texts import EDIT_PROMPTS, PROSE_PROMPTS
 from longstride import LLM, SamplingParams
-from longstride.frontend.prompt_files import Flags, asked, read_prompts
+from longstride.frontend.datasets.prompt_files import FlagNames, read_prompts, single_turn_chat
 from longstride.speculation.drafters import mixed
 from longstride.speculation.drafters.base import NO_PROPOSAL, Drafter, Proposal
 from longstride.speculation.drafters.mixed import MixedDrafter
@@ -84,9 +84,9 @@ MACHINES = {
 
 
 def record(args):
-    prompts = [asked(text) for text in EDIT_PROMPTS + PROSE_PROMPTS[::3]]
+    prompts = [single_turn_chat(text) for text in EDIT_PROMPTS + PROSE_PROMPTS[::3]]
     for file in args.files:
-        prompts += read_prompts(file, chat=None, flags=Flags("FILE", "--chat"))[:PROMPTS_PER_FILE]
+        prompts += read_prompts(file, chat=None, flags=FlagNames("FILE", "--chat"))[:PROMPTS_PER_FILE]
 
     options = {"device": "cpu", "threads": 1, "context_length": 1024, "max_running_requests": max(TIMED_BATCH_SIZES)}
     plain = LLM(args.model, speculative_algorithm="NONE", **options)
@@ -109,7 +109,7 @@ def record_traces(llm, prompts):
     """Withholds every proposal from the engine, so that the draft model runs after each token."""
     front_end = llm._front_end
     drafter = front_end.client.engine.speculator.drafter
-    propose = drafter.proposer()
+    propose = drafter.new_proposer()
     traces = []
 
     def new_proposer():
@@ -126,7 +126,7 @@ def record_traces(llm, prompts):
 
         return record_proposal
 
-    drafter.proposer = new_proposer
+    drafter.new_proposer = new_proposer
     inputs = [prompt.get("prompt") or front_end.inputs.encode_chat(prompt["messages"]) for prompt in prompts]
     params = [
         SamplingParams(max_tokens=MAX_TOKENS, temperature=0 if seed % SAMPLE_EVERY else 0.8, seed=seed)
@@ -158,14 +158,14 @@ class RecordedDrafter(Drafter):
     def __init__(self, num_drafts):
         self.num_drafts = num_drafts
 
-    def proposer(self):
+    def new_proposer(self):
         return lambda token_ids, samples: samples or NO_PROPOSAL
 
 
 class MiswiredDrafter(RecordedDrafter):
     """Is as confident as the real draft model, and never right, like one that was trained for another target."""
 
-    def proposer(self):
+    def new_proposer(self):
         def propose(token_ids, samples):
             if samples is None:
                 return NO_PROPOSAL
@@ -212,7 +212,7 @@ def simulate(traces, drafter, machine, concurrency, seed):
     while num_tokens < max(trace_tokens, MIN_TOKENS_PER_SLOT * concurrency):
         running = [request for request in running if request.num_remaining]
         while len(running) < concurrency:
-            request = ReplayedRequest(next(waiting), policy.new_request(drafter.proposer()))
+            request = ReplayedRequest(next(waiting), policy.new_request(drafter.new_proposer()))
             if request.num_remaining:
                 running.append(request)
 

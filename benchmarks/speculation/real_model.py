@@ -14,8 +14,8 @@ from benchmarks.speculation.simulation import reset_policy
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.in_process_client import engine_of
+from longstride.frontend.datasets.prompt_files import FlagNames, PromptBody, read_prompts
 from longstride.frontend.front_end import FrontEnd
-from longstride.frontend.prompt_files import Flags, Prompt, read_prompts
 
 DEFAULT_DRAFTER = Path(__file__).parents[2] / "drafters" / "smollm2-135m"
 
@@ -39,8 +39,8 @@ def new_drafter_parser(docstring: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def read_prompt_file(file: Path, args: argparse.Namespace) -> list[Prompt]:
-    return read_prompts(file, chat=args.chat or None, flags=Flags("FILE", "--chat"))
+def read_prompt_file(file: Path, args: argparse.Namespace) -> list[PromptBody]:
+    return read_prompts(file, chat=args.chat or None, flags=FlagNames("FILE", "--chat"))
 
 
 class ChatModel:
@@ -61,7 +61,7 @@ class ChatModel:
         if speculator:
             reset_policy(self.engine, speculator.drafter, adaptive=speculator.policy.adaptive)
 
-    def add(self, prompt: Prompt, params: SamplingParams) -> Completion:
+    def add(self, prompt: PromptBody, params: SamplingParams) -> Completion:
         inputs = self._front_end.inputs
         text_or_ids = prompt.get("prompt") or inputs.encode_chat(prompt["messages"])
         return self.driver.add_request(inputs.prepare_one(text_or_ids, params).request)
@@ -70,7 +70,9 @@ class ChatModel:
 class _Runner:
     """Keeps some requests running while its prompts last. Only steps in which all of them decode are counted."""
 
-    def __init__(self, model: ChatModel, prompts: Sequence[Prompt], concurrency: int, params: SamplingParams) -> None:
+    def __init__(
+        self, model: ChatModel, prompts: Sequence[PromptBody], concurrency: int, params: SamplingParams
+    ) -> None:
         self.model = model
         self.completions: list[Completion] = []
         self.num_tokens = 0
@@ -104,7 +106,7 @@ class _Runner:
         self.has_enough_prompts = len(self._running) == self._concurrency
 
 
-def race(models: Sequence[ChatModel], prompts: Sequence[Prompt], concurrency: int, max_tokens: int) -> list[float]:
+def race(models: Sequence[ChatModel], prompts: Sequence[PromptBody], concurrency: int, max_tokens: int) -> list[float]:
     """Returns each model's greedy tokens a second. The one that is behind runs next, so all meet the same noise."""
     params = SamplingParams(temperature=0, max_tokens=max_tokens)
     runners = [_Runner(model, prompts, concurrency, params) for model in models]

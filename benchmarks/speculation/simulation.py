@@ -86,7 +86,7 @@ def accept_length(engine: Engine) -> float:
 
 
 def _use_proposer(drafter: Drafter, propose: Proposer) -> AbstractContextManager[object]:
-    return replace_method(drafter.proposer, lambda: propose)
+    return replace_method(drafter.new_proposer, lambda: propose)
 
 
 def _wrong(token_id: int) -> int:

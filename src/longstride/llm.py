@@ -18,7 +18,7 @@ from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.input_processor import Prompt
 from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.frontend.parsers.parts import ToolCall, tool_calls
-from longstride.frontend.tools import read_tools
+from longstride.frontend.tool_calling.tools import read_tools
 from longstride.startup.tp_worker import run_if_tp_worker
 
 log = logging.getLogger("longstride")

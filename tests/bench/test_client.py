@@ -1,6 +1,6 @@
 """How the client reads the chunks of a stream."""
 
-from longstride.bench.client import Exchange
+from longstride.bench.client import RequestResult
 
 
 def delta_chunk(**delta):
@@ -16,10 +16,10 @@ def test_only_chunks_with_output_are_arrivals():
         {"choices": [{"delta": {}, "finish_reason": "stop"}]},
         {"usage": {"completion_tokens": 7}},
     ]
-    result = Exchange(start_time=0)
+    result = RequestResult(start_time=0)
     for now, chunk in enumerate(chunks):
         result.add(chunk, now)
 
-    assert result.arrivals == [1, 3]
+    assert result.chunk_times == [1, 3]
     assert result.text == "ab"
-    assert result.tokens == 7
+    assert result.num_output_tokens == 7

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from longstride.bench.client import Exchange
-from longstride.bench.report import as_text, summarize, summarize_acceptance
+from longstride.bench.client import RequestResult
+from longstride.bench.report import format_report, summarize, summarize_acceptance
 
 RESULTS = [
-    Exchange(start_time=10, arrivals=[11, 12, 15], end_time=15, num_prompt_tokens=30, tokens=9),
-    Exchange(start_time=12, arrivals=[15], end_time=15, num_prompt_tokens=10, tokens=1),
-    Exchange(start_time=13, arrivals=[13.1, 19], end_time=20, tokens=50, error="cut off"),
+    RequestResult(start_time=10, chunk_times=[11, 12, 15], end_time=15, num_prompt_tokens=30, num_output_tokens=9),
+    RequestResult(start_time=12, chunk_times=[15], end_time=15, num_prompt_tokens=10, num_output_tokens=1),
+    RequestResult(start_time=13, chunk_times=[13.1, 19], end_time=20, num_output_tokens=50, error="cut off"),
 ]
 
 
@@ -38,7 +38,7 @@ def test_latencies_follow_from_the_arrivals():
 
 
 def test_the_text_has_the_latencies_and_the_failures():
-    text = as_text(summarize(RESULTS))
+    text = format_report(summarize(RESULTS))
     rows = [" ".join(line.split()) for line in text.splitlines()]
 
     assert "Time to first token 2,000.00 2,000.00 2,800.00 2,980.00" in rows
@@ -48,7 +48,7 @@ def test_the_text_has_the_latencies_and_the_failures():
 
 def test_percentiles_equal_numpys():
     seconds = np.random.default_rng(0).exponential(size=137)
-    results = [Exchange(start_time=0, end_time=end_time, tokens=1) for end_time in seconds.tolist()]
+    results = [RequestResult(start_time=0, end_time=end_time, num_output_tokens=1) for end_time in seconds.tolist()]
     expected = 1e3 * np.array([seconds.mean(), *np.percentile(seconds, [50, 90, 99])])
 
     report = summarize(results)

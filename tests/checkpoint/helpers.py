@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
-from tests.engines import answers, generate, new_engine, random_prompt
+from tests.engines import completions, generate, new_engine, random_prompt
 
 SHORT_JOBS = [(random_prompt(20), SamplingParams(max_tokens=4, seed=0, logprobs=2))]
 
@@ -35,7 +35,7 @@ def assert_refused(folder, cause, **options):
 
 def short_outputs(folder, **options):
     """Starts an engine, and returns its outputs for a short prompt."""
-    return answers(new_engine(folder, **options), SHORT_JOBS)
+    return completions(new_engine(folder, **options), SHORT_JOBS)
 
 
 def prompt_logprobs(engine, jobs):

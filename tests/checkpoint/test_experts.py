@@ -63,8 +63,8 @@ def test_experts_are_quantized_and_routers_are_not(tmp_path, quantization):
 
     engine = new_engine(tmp_path, "reference", quantization=quantization)
 
-    moe = engine.model.layers[0].mlp.mixture
-    assert {weight.format for weight in (moe.up, moe.down, *moe.shared)} == {format}
+    moe = engine.model.layers[0].mlp.weights
+    assert {weight.format for weight in (moe.gate_up, moe.down, *moe.shared_expert)} == {format}
     assert moe.router.format is WeightFormat.FLOAT32
 
     params = SamplingParams(max_tokens=1, logprobs=3, prompt_logprobs=3)
@@ -90,14 +90,14 @@ def test_a_config_that_does_not_fit_the_experts_is_refused(tmp_path, changes, ca
 def test_dummy_weights_of_qwens_gptq_release_quantize_only_the_routed_experts(tmp_path):
     config = ModelConfig(QWEN_GPTQ_CONFIG)
     checkpoint = open_checkpoint(ModelSource(tmp_path), config, "dummy")
-    loader = Loader(shared_kernels("reference", torch.bfloat16), checkpoint, dry=True)
+    loader = Loader(shared_kernels("reference", torch.bfloat16), checkpoint, is_dry_run=True)
 
     find_family(config)(config, loader)
 
     num_expert_weights = 40 * 256 * 3 * 512 * 2048
     bits_per_weight = 4 + 16 / 128
-    assert loader.formats.keys() == {WeightFormat.INT4, WeightFormat.BFLOAT16}
-    assert loader.formats[WeightFormat.INT4] == num_expert_weights * bits_per_weight / 8
+    assert loader.bytes_by_format.keys() == {WeightFormat.INT4, WeightFormat.BFLOAT16}
+    assert loader.bytes_by_format[WeightFormat.INT4] == num_expert_weights * bits_per_weight / 8
 
 
 def test_dummy_weights_spread_a_prompt_over_the_experts_of_the_last_layer(narrow_model):
@@ -108,7 +108,7 @@ def test_dummy_weights_spread_a_prompt_over_the_experts_of_the_last_layer(narrow
     topk_ids = []
 
     def recording_fused_moe(x, moe, num_tokens, **kwargs):
-        if moe is last_layer.mixture:
+        if moe is last_layer.weights:
             router_logits = kernels.linear(x, moe.router, num_tokens, norm=last_layer.norm)
             topk_ids.append(router_logits[: int(num_tokens), :NUM_EXPERTS].topk(TOP_K).indices)
         return fused_moe(x, moe, num_tokens, **kwargs)
@@ -126,8 +126,8 @@ def test_dummy_weights_spread_a_prompt_over_the_experts_of_the_last_layer(narrow
 
 def test_a_decode_step_is_expected_to_read_only_the_experts_that_it_routes_to(narrow_model):
     engine = new_engine(narrow_model, load_format="dummy")
-    moes = [layer.mlp.mixture for layer in engine.model.layers]
-    expert_bytes = sum(moe.up.nbytes + moe.down.nbytes for moe in moes)
+    moes = [layer.mlp.weights for layer in engine.model.layers]
+    expert_bytes = sum(moe.gate_up.nbytes + moe.down.nbytes for moe in moes)
     other_bytes = engine.weight_bytes - expert_bytes - engine.model.embedding.nbytes
 
     for num_requests, share_of_experts in {1: 1 / 8, 2: 15 / 64, 200: 1}.items():

@@ -10,7 +10,7 @@ from longstride.config.sampling_params import SamplingParams
 from tests.checkpoint.helpers import assert_refused, edit_tensors
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import generate, logprob_errors, new_engine, random_prompt
-from tests.speculation.drafters import write_pair
+from tests.speculation.drafters import write_target_and_drafter
 
 FP8_SCHEME = QuantizationArgs(num_bits=8, type="float", strategy="tensor").model_dump(mode="json")
 # The K and V scales of each layer. The small ones make values saturate, so swapping two would show.
@@ -93,7 +93,7 @@ def test_an_fp8_cache_without_stored_scales_has_scales_of_one(tmp_path, model):
 
 
 def test_an_mtp_layer_needs_no_scales(tmp_path):
-    _, _, options = write_pair(tmp_path, "nextn")
+    _, _, options = write_target_and_drafter(tmp_path, "nextn")
     store_scales(tmp_path, [(), (0.5, 0.25)])
     declare_scheme(tmp_path)
 

@@ -7,7 +7,7 @@ from longstride.checkpoint.formats.safetensors import reader
 from longstride.kernels.weights import WeightFormat
 from tests.checkpoint.helpers import SHORT_JOBS, assert_refused, edit_tensors, read_tensors, short_outputs
 from tests.checkpoints import edit_json, write_checkpoint
-from tests.engines import answers, new_engine
+from tests.engines import completions, new_engine
 
 LAYER = "model.language_model.layers.0"
 
@@ -21,7 +21,7 @@ def test_vision_mtp_and_duplicate_lm_head_tensors_are_skipped(original_model, mo
     engine = new_engine(model_copy)
 
     assert engine.model.lm_head is engine.model.embedding
-    assert answers(engine, SHORT_JOBS) == short_outputs(original_model)
+    assert completions(engine, SHORT_JOBS) == short_outputs(original_model)
 
 
 def test_a_stored_lm_head_that_differs_is_used_although_the_config_ties_it(model_copy):
@@ -39,7 +39,7 @@ def test_small_float32_tensors_are_not_rounded_to_the_models_dtype(original_mode
 
     engine = new_engine(original_model, dtype="bfloat16", quantization="int4")
 
-    gdn_params = engine.model.layers[0].mixer.rule
+    gdn_params = engine.model.layers[0].mixer.params
     assert torch.equal(gdn_params.decay_rate, stored[f"{LAYER}.linear_attn.A_log"].exp())
     assert torch.equal(gdn_params.norm.weight, stored[f"{LAYER}.linear_attn.norm.weight"])
 
@@ -63,8 +63,8 @@ def test_a_matrix_that_no_group_size_divides_stays_unquantized(tmp_path):
 
     mlp = model.layers[0].mlp
     assert model.embedding.format is WeightFormat.INT4
-    assert mlp.up.format is WeightFormat.INT4
-    assert mlp.down.format is WeightFormat.FLOAT16
+    assert mlp.gate_up_proj.format is WeightFormat.INT4
+    assert mlp.down_proj.format is WeightFormat.FLOAT16
     assert model.lm_head.format is WeightFormat.INT6
 
 

@@ -16,4 +16,4 @@ def test_a_dangling_link_is_not_taken_for_an_absent_file(tmp_path):
     """This happens when a snapshot of the hub's cache is mounted without its blobs."""
     (tmp_path / "generation_config.json").symlink_to("../../blobs/0")
     with pytest.raises(LongstrideError, match=r"generation_config\.json is a link to \.\./\.\./blobs/0"):
-        ModelSource(tmp_path).json("generation_config.json")
+        ModelSource(tmp_path).read_json("generation_config.json")

@@ -9,7 +9,7 @@ from types import MappingProxyType
 import pytest
 
 from longstride import LongstrideError
-from longstride.config.fields import flag, list_options
+from longstride.config.fields import list_options, to_flag
 from longstride.config.options import TOPICS, EngineOptions
 
 OPTION_NAMES = [option.name for option in list_options(EngineOptions)]
@@ -24,7 +24,7 @@ def test_every_option_belongs_to_exactly_one_topic():
 
 @pytest.mark.parametrize("name", OPTION_NAMES)
 def test_a_value_of_the_wrong_type_gives_one_line_that_names_its_flag(name):
-    with pytest.raises(LongstrideError, match=rf"\A{flag(name)} must be .*\Z"):
+    with pytest.raises(LongstrideError, match=rf"\A{to_flag(name)} must be .*\Z"):
         EngineOptions(**{name: object()})
 
 
@@ -45,7 +45,7 @@ def test_a_value_of_the_wrong_type_gives_one_line_that_names_its_flag(name):
 def test_an_error_says_what_was_expected_and_what_was_given(name, value, expected):
     with pytest.raises(LongstrideError) as raised:
         EngineOptions(**{name: value})
-    assert str(raised.value) == f"{flag(name)} must be {expected}, not {value!r}"
+    assert str(raised.value) == f"{to_flag(name)} must be {expected}, not {value!r}"
 
 
 def test_wrong_keywords_values_and_combinations_are_reported_together():

@@ -108,6 +108,6 @@ def test_params_are_frozen_comparable_hashable_and_replaceable():
 
 
 def test_each_choice_has_its_own_seed_and_the_first_has_the_requests():
-    choices = SamplingParams(n=3, seed=5).each_choice()
+    choices = SamplingParams(n=3, seed=5).split_choices()
     assert choices[0] == SamplingParams(seed=5)
     assert len({choice.seed for choice in choices}) == 3

@@ -16,8 +16,8 @@ from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engine.grammars import ResidueGrammar
 from tests.engines import (
-    answers,
     assert_all_free,
+    completions,
     drain,
     generate,
     new_engine,
@@ -29,7 +29,7 @@ from tests.engines import (
     updates_of,
     without_ids,
 )
-from tests.speculation.drafters import steer
+from tests.speculation.drafters import replace_proposals
 
 backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 FIXED_NGRAMS = {"speculative_algorithm": "NGRAM", "speculative_verify": "fixed"}
@@ -51,18 +51,18 @@ def test_a_grammar_holds_at_every_verified_position_and_only_for_its_request(fol
     params = SamplingParams(max_tokens=80, seed=0, logprobs=2, prompt_logprobs=1)
     jobs = [(PROMPT[:5], params), (PROMPT, params, ResidueGrammar), (PROMPT[:8], params)]
     plain = new_engine(folder, backend, in_flight=1)
-    expected = [answers(plain, [job])[0] for job in jobs]
+    expected = [completions(plain, [job])[0] for job in jobs]
 
     prompt_logprobs, updates = expected[1]
     pairs = itertools.pairwise(token for token, _, _ in updates)
     repeats = [position for position, (before, token) in enumerate(pairs, 1) if before % 3 == token % 3]
     assert {position % 4 for position in repeats} == {0}
-    [(unconstrained_prompt_logprobs, _)] = answers(plain, [(PROMPT, params)])
+    [(unconstrained_prompt_logprobs, _)] = completions(plain, [(PROMPT, params)])
     assert prompt_logprobs == unconstrained_prompt_logprobs
 
     engine = new_engine(folder, backend, in_flight=in_flight, **FIXED_NGRAMS)
-    steer(engine, [request.tokens for request, _ in generate(plain, jobs)], accuracy=0.8)
-    assert answers(engine, jobs) == expected
+    replace_proposals(engine, [request.tokens for request, _ in generate(plain, jobs)], accuracy=0.8)
+    assert completions(engine, jobs) == expected
     assert sum(engine.stats().num_accepted_by_position) > 100
 
 
@@ -84,7 +84,7 @@ def test_a_bias_moves_its_tokens_in_the_output_alone(folder, backend):
     assert all(request.prompt_logprobs == usual.prompt_logprobs for request, _ in runs)
     assert without_ids(unbiased_updates) == without_ids(usual_updates)
 
-    in_slot_that_had_biases = answers(engine, [job(None)])
+    in_slot_that_had_biases = completions(engine, [job(None)])
     assert in_slot_that_had_biases == [(usual.prompt_logprobs, without_ids(usual_updates))]
 
 
@@ -98,7 +98,7 @@ def test_a_grammar_that_fails_ends_only_its_request(folder, method, in_flight, m
 
     assert [update.finish_reason for update in updates] == [None] * 5 + ["error"]
     assert errors == {failed.request_id: EngineError(ErrorCode.CONSTRAINT, "too complex")}
-    assert [([], without_ids(other_updates))] == answers(engine, [(PROMPT, SEEDED)])
+    assert [([], without_ids(other_updates))] == completions(engine, [(PROMPT, SEEDED)])
     assert_all_free(engine)
 
 
@@ -122,7 +122,7 @@ def test_steps_go_on_while_a_grammar_compiles(folder):
         return Constraints(grammar=ResidueGrammar())
 
     engine = engine_with_factory(folder, slow_factory)
-    [(_, expected)] = answers(engine, [(PROMPT, SEEDED, ResidueGrammar)])
+    [(_, expected)] = completions(engine, [(PROMPT, SEEDED, ResidueGrammar)])
     slow = add_constrained(engine)
     aborted = add_constrained(engine)
     plain = submit(engine, PROMPT, SEEDED)

@@ -12,8 +12,8 @@ from longstride.errors import LongstrideError
 from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import (
-    answers,
     assert_all_free,
+    completions,
     drain,
     generate,
     logprob_errors,
@@ -127,7 +127,7 @@ def test_the_first_output_reports_the_prefill_and_every_message_can_be_sent(engi
 def test_an_abort_at_any_step_frees_everything_and_disturbs_nobody(folder, backend, in_flight):
     engine = new_engine(folder, backend, in_flight=in_flight, max_running_requests=2, chunked_prefill_size=80)
     jobs = [(random_prompt(length), SamplingParams(seed=length, max_tokens=8, logprobs=1)) for length in (5, 33)]
-    expected = [updates for _, updates in answers(engine, jobs)]
+    expected = [updates for _, updates in completions(engine, jobs)]
 
     for num_steps in range(7):  # while it waits, in its prefill, and in its decode
         first = submit(engine, *jobs[0])

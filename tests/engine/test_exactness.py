@@ -9,7 +9,7 @@ from longstride.config.sampling_params import SamplingParams
 from longstride.kernels.layout import Row
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
-from tests.engines import answers, assert_all_free, new_engine, random_prompt, record_batches, submit
+from tests.engines import assert_all_free, completions, new_engine, random_prompt, record_batches, submit
 from tests.kernels.harness import same_bits
 
 WIDE = {"vocab_size": 1000, "hidden_size": 192, "intermediate_size": 416, "head_dim": 64, "linear_key_head_dim": 32}
@@ -76,7 +76,7 @@ def test_batch_chunks_capture_overlap_and_threads_change_no_bit(folders, backend
     def check(deployment, traffic):
         work, arrivals = zip(*traffic, strict=True)
         engine = new_engine(folders[family], backend, **deployment, **model)
-        assert answers(engine, work, arrivals) == [answers(plain, [job])[0] for job in work]
+        assert completions(engine, work, arrivals) == [completions(plain, [job])[0] for job in work]
         assert_all_free(engine)
 
     check()
@@ -93,7 +93,7 @@ def test_a_preempted_request_resumes_with_the_same_bits(folders, backend, in_fli
     tight = new_engine(folders["qwen3_5"], backend, in_flight=in_flight, dtype="bfloat16", max_total_tokens=384)
     batches = record_batches(tight)
 
-    assert answers(tight, work) == answers(roomy, work)
+    assert completions(tight, work) == completions(roomy, work)
     assert sum(len(batch.admitted) for batch in batches) > len(work)
 
 

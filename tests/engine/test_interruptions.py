@@ -21,9 +21,9 @@ from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engine.grammars import ResidueGrammar
 from tests.engine.test_scheduler import check_bookkeeping
-from tests.engines import answers, assert_all_free, drain, generate, new_engine, random_prompt, submit
+from tests.engines import assert_all_free, completions, drain, generate, new_engine, random_prompt, submit
 from tests.parallel.threads import threaded_engine
-from tests.speculation.drafters import steer, write_pair
+from tests.speculation.drafters import replace_proposals, write_target_and_drafter
 
 SOURCE = str(Path(longstride.__file__).parent)
 ERRORS = (TimeoutError, KeyboardInterrupt, MemoryError)
@@ -95,7 +95,7 @@ def call_every_method(engine, requests):
 
 
 def assert_as_new(engine, expected):
-    assert answers(engine, JOBS) == expected
+    assert completions(engine, JOBS) == expected
     check_bookkeeping(engine)
     assert_all_free(engine)
 
@@ -104,21 +104,21 @@ def assert_as_new(engine, expected):
 def subject(request, tmp_path_factory):
     """A hybrid model with a drafter, overlapped steps and too few pages."""
     folder = tmp_path_factory.mktemp("model")
-    _, _, options = write_pair(folder, "nextn")
+    _, _, options = write_target_and_drafter(folder, "nextn")
     limits = {"max_total_tokens": 192, "context_length": 128, "chunked_prefill_size": 64}
     engine = new_engine(folder, request.param, threads=1, in_flight=2, speculative_verify="fixed", **limits, **options)
 
     plain = new_engine(folder, request.param, threads=1, in_flight=1, disable_radix_cache=True)
     tokens = [finished.tokens for finished, _ in generate(plain, JOBS)]
-    return Subject(engine, answers(plain, JOBS), tokens)
+    return Subject(engine, completions(plain, JOBS), tokens)
 
 
 @pytest.mark.parametrize("has_real_drafts", [True, False])
 def test_an_exception_at_any_point_leaves_the_engine_as_new(subject, has_real_drafts, monkeypatch):
     engine = subject.engine
     if not has_real_drafts:
-        monkeypatch.setattr(engine.speculator.drafter, "proposer", None)  # so that it is put back afterwards
-        steer(engine, subject.tokens, accuracy=0.8)
+        monkeypatch.setattr(engine.speculator.drafter, "new_proposer", None)  # so that it is put back afterwards
+        replace_proposals(engine, subject.tokens, accuracy=0.8)
     num_bytecodes = Counter()
     engine.flush_cache()
     with tracing(lambda frame: num_bytecodes.update([frame.f_code])):
@@ -184,7 +184,7 @@ def test_aborting_everything_keeps_the_prefix_cache(subject):
 def test_ranks_go_on_after_an_exception_between_steps_and_stop_after_one_inside_a_step(tmp_path):
     write_checkpoint(tmp_path, "llama")
     with threaded_engine(tmp_path, tp=2) as engine:
-        expected = answers(engine, JOBS)
+        expected = completions(engine, JOBS)
         request = submit(engine, *JOBS[0])
         engine.step()
         with pytest.raises(TimeoutError), tracing(raising(TimeoutError, 20), KVCacheManager.free.__code__):
@@ -193,6 +193,6 @@ def test_ranks_go_on_after_an_exception_between_steps_and_stop_after_one_inside_
         assert_as_new(engine, expected)
 
         with pytest.raises(KeyboardInterrupt), tracing(raising(KeyboardInterrupt, 30), InputBroadcast.launch.__code__):
-            answers(engine, JOBS)
+            completions(engine, JOBS)
         with pytest.raises(LongstrideError, match="all ranks have stopped"):
-            answers(engine, JOBS)
+            completions(engine, JOBS)

@@ -11,8 +11,8 @@ from tests.checkpoints import write_checkpoint
 from tests.engine.grammars import ResidueGrammar
 from tests.engine.test_scheduler import check_bookkeeping
 from tests.engines import (
-    answers,
     assert_all_free,
+    completions,
     generate,
     new_engine,
     random_prompt,
@@ -24,7 +24,7 @@ from tests.speculation.drafters import add_tensors
 
 BAD = 202  # its embedding is past the range of float16
 PARAMS = {"max_tokens": 12, "seed": 0, "logprobs": 1, "logit_bias": {BAD: -100}}
-SHARED = random_prompt(100, vocabulary=BAD)
+SHARED = random_prompt(100, vocab_size=BAD)
 BAD_PROMPT = [*SHARED[:70], BAD, *SHARED[71:]]
 GOOD_JOBS = [
     (SHARED, SamplingParams(**PARAMS)),
@@ -70,11 +70,11 @@ def test_a_request_fails_alone_even_if_others_share_its_pages(engines, arrivals,
     assert "NaN or infinite" in str(exception)
     assert engine.stats().num_non_finite_requests == num_before + 1
 
-    expected = answers(plain, GOOD_JOBS)
+    expected = completions(plain, GOOD_JOBS)
     assert [(request.prompt_logprobs, without_ids(updates)) for request, updates in others] == expected
     while engine.run_idle_step():
         pass
-    assert answers(engine, GOOD_JOBS) == expected
+    assert completions(engine, GOOD_JOBS) == expected
     check_bookkeeping(engine)
     assert_all_free(engine)
 
@@ -85,7 +85,7 @@ def test_pages_that_an_aborted_request_spoilt_change_no_output(engines):
     bad = submit(engine, BAD_PROMPT, SamplingParams(**PARAMS))
     engine.step()
     engine.abort(bad.request_id)
-    assert answers(engine, GOOD_JOBS) == answers(plain, GOOD_JOBS)
+    assert completions(engine, GOOD_JOBS) == completions(plain, GOOD_JOBS)
 
 
 def test_a_draft_token_that_overflows_changes_no_output(engines, monkeypatch):
@@ -94,10 +94,10 @@ def test_a_draft_token_that_overflows_changes_no_output(engines, monkeypatch):
     def propose(*_):
         return Proposal([5, BAD], [2.0, 2.0])
 
-    monkeypatch.setattr(engine.speculator.drafter, "proposer", lambda: propose)
+    monkeypatch.setattr(engine.speculator.drafter, "new_proposer", lambda: propose)
     runs = generate(engine, GOOD_JOBS)
     assert any(request.is_isolated for request, _ in runs)
-    assert answers(engine, GOOD_JOBS) == answers(plain, GOOD_JOBS)
+    assert completions(engine, GOOD_JOBS) == completions(plain, GOOD_JOBS)
 
 
 def test_an_output_that_overflows_fails_at_the_same_token_with_drafts(engines, monkeypatch):
@@ -116,5 +116,5 @@ def test_an_output_that_overflows_fails_at_the_same_token_with_drafts(engines, m
         coming = request.tokens[len(tokens) : len(tokens) + 4]
         return Proposal(coming, [2.0] * len(coming))
 
-    monkeypatch.setattr(engine.speculator.drafter, "proposer", lambda: propose)
-    assert answers(engine, [job]) == answers(plain, [job])
+    monkeypatch.setattr(engine.speculator.drafter, "new_proposer", lambda: propose)
+    assert completions(engine, [job]) == completions(plain, [job])

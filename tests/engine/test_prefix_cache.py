@@ -7,7 +7,7 @@ from longstride.config.sampling_params import SamplingParams
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engines import (
-    answers,
+    completions,
     drain,
     generate,
     logprob_errors,
@@ -19,7 +19,7 @@ from tests.engines import (
     updates_of,
     without_ids,
 )
-from tests.speculation.drafters import steer, write_pair
+from tests.speculation.drafters import replace_proposals, write_target_and_drafter
 
 backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 families = pytest.mark.parametrize("family", ["qwen3_5", "llama"])
@@ -34,13 +34,13 @@ def folders(tmp_path_factory):
     return made
 
 
-class Pair:
+class CachedAndCold:
     """An engine with a prefix cache, whose every output is compared with that of an engine without one."""
 
     def __init__(self, folder, backend, **options):
         self.engine = new_engine(folder, backend, **MODEL | options)
         self.cold = new_engine(folder, backend, disable_radix_cache=True, **MODEL)
-        self.page = self.engine.capacity.page_size
+        self.page_size = self.engine.capacity.page_size
         self.batches = record_batches(self.engine)
 
     def ask(self, *prompts, length=4, **fields):
@@ -50,7 +50,7 @@ class Pair:
         self.batches.clear()
         runs = generate(self.engine, jobs)
         seen = [(request.prompt_logprobs, without_ids(updates)) for request, updates in runs]
-        assert seen == answers(self.cold, jobs)
+        assert seen == completions(self.cold, jobs)
 
         num_computed = 0
         for batch in self.batches:
@@ -73,16 +73,16 @@ class Pair:
 @families
 @pytest.mark.parametrize("opening_length", [20, 700])
 def test_a_chat_that_drops_its_reasoning_computes_from_near_the_first_change(folders, backend, family, opening_length):
-    pair = Pair(folders[family], backend)
+    pair = CachedAndCold(folders[family], backend)
     history = random_prompt(opening_length)
     generation_prompt = [7, 8]
     num_unchanged = 0
     for turn in range(4):
         # A page ends inside the generation prompt.
-        history += random_prompt(2 * pair.page - (len(history) + 1) % pair.page, turn)
+        history += random_prompt(2 * pair.page_size - (len(history) + 1) % pair.page_size, turn)
         prompt = history + generation_prompt
         [request], num_computed = pair.ask(prompt, length=90)
-        assert 0 <= num_unchanged - request.cached_tokens < pair.page + 8
+        assert 0 <= num_unchanged - request.cached_tokens < pair.page_size + 8
         assert num_computed == len(prompt) - request.cached_tokens
 
         num_unchanged = len(history)
@@ -93,12 +93,12 @@ def test_a_chat_that_drops_its_reasoning_computes_from_near_the_first_change(fol
 @backends
 @families
 def test_a_tool_loop_with_pauses_computes_only_what_is_new(folders, backend, family):
-    pair = Pair(folders[family], backend)
+    pair = CachedAndCold(folders[family], backend)
     num_new = 50
     history = random_prompt(num_new)
     for turn in range(5):
         [request], num_computed = pair.ask(history, length=200 + turn * 7)
-        assert num_new <= num_computed <= num_new + pair.page
+        assert num_new <= num_computed <= num_new + pair.page_size
 
         num_new = 5 + 20 * turn
         history = request.tokens + random_prompt(num_new, turn)
@@ -107,7 +107,7 @@ def test_a_tool_loop_with_pauses_computes_only_what_is_new(folders, backend, fam
 
 
 def test_idle_prefill_does_not_push_out_the_newest_chats(folders):
-    pair = Pair(folders["qwen3_5"], "cpu", max_total_tokens=2048)
+    pair = CachedAndCold(folders["qwen3_5"], "cpu", max_total_tokens=2048)
     chats = []
     for seed in range(10):
         [request], _ = pair.ask(random_prompt(440, seed), length=60)
@@ -118,49 +118,49 @@ def test_idle_prefill_does_not_push_out_the_newest_chats(folders):
 
 def test_a_host_caches_only_so_much_for_no_request(folders, monkeypatch):
     monkeypatch.setattr("longstride.startup.capacity_plan.HOST_CACHE_BYTES", 0)
-    pair = Pair(folders["llama"], "cpu", context_length=256)
+    pair = CachedAndCold(folders["llama"], "cpu", context_length=256)
     prompts = [random_prompt(140, seed) for seed in range(3)]
     assert [pair.hit(prompt) for prompt in prompts] == [0, 0, 0]
     assert [pair.hit(prompt) for prompt in reversed(prompts)] == [128, 128, 0]
     assert pair.engine.stats().num_evictable_tokens == 256
-    assert pair.engine.capacity.cache_tokens > 256
+    assert pair.engine.capacity.kv_cache_tokens > 256
 
 
 def test_interrupted_idle_prefill_keeps_what_it_reached(folders):
-    pair = Pair(folders["qwen3_5"], "cpu")
+    pair = CachedAndCold(folders["qwen3_5"], "cpu")
     [request], _ = pair.ask(random_prompt(40), length=300)
     for _ in range(3):
         assert pair.engine.run_idle_step()
     assert pair.engine.stats().num_used_tokens == 0
-    assert pair.hit(request.tokens) == 4 * pair.page
+    assert pair.hit(request.tokens) == 4 * pair.page_size
 
 
 @backends
 def test_a_snapshot_is_saved_where_prompts_branch(folders, backend):
-    pair = Pair(folders["qwen3_5"], backend)
+    pair = CachedAndCold(folders["qwen3_5"], backend)
     system = random_prompt(1000)
     first, second, third = (pair.hit(system + random_prompt(200, user)) for user in (1, 2, 3))
     assert first == 0
     assert 500 < second <= third
-    assert third == 1000 // pair.page * pair.page
+    assert third == 1000 // pair.page_size * pair.page_size
 
 
 @backends
 @families
 def test_prompts_that_arrive_together_compute_their_common_part_once(folders, backend, family):
-    pair = Pair(folders[family], backend)
+    pair = CachedAndCold(folders[family], backend)
     examples = random_prompt(300)
     prompts = [examples + random_prompt(100, question) for question in range(1, 7)]
     requests, _ = pair.ask(*prompts)
 
     hits = [request.cached_tokens for request in requests]
-    assert hits == [0] + 5 * [300 // pair.page * pair.page]
+    assert hits == [0] + 5 * [300 // pair.page_size * pair.page_size]
     assert pair.engine.stats().num_prefix_hit_tokens == sum(hits)
 
 
 @families
 def test_each_salt_has_its_own_pages_snapshots_and_idle_prefill(folders, family):
-    pair = Pair(folders[family], "cpu")
+    pair = CachedAndCold(folders[family], "cpu")
     prompt = random_prompt(80)
     salts = [None, "a", "b", "null", "\ud800"]
     assert [pair.hit(prompt, cache_salt=salt) for salt in salts] == [0] * 5
@@ -172,16 +172,16 @@ def test_each_salt_has_its_own_pages_snapshots_and_idle_prefill(folders, family)
 
 
 def test_short_prompts_still_share_a_step(folders):
-    pair = Pair(folders["qwen3_5"], "cpu")
+    pair = CachedAndCold(folders["qwen3_5"], "cpu")
     pair.ask(*(random_prompt(45, seed) for seed in range(5)))
     first, second, *_ = pair.batches
-    assert [row.length for row in first.rows.values()] == [32] * 5
-    assert [row.length for row in second.rows.values()] == [13] * 5
+    assert [row.length for row in first.random_tokens.values()] == [32] * 5
+    assert [row.length for row in second.random_tokens.values()] == [13] * 5
 
 
 @families
 def test_a_prompt_that_is_scored_or_flushed_or_a_page_long_is_computed(folders, family):
-    pair = Pair(folders[family], "cpu")
+    pair = CachedAndCold(folders[family], "cpu")
     prompt = random_prompt(150)
     assert pair.hit(prompt) == 0
     assert pair.hit(prompt) == 128
@@ -198,7 +198,7 @@ def test_a_prompt_that_is_scored_or_flushed_or_a_page_long_is_computed(folders, 
 
 @families
 def test_the_least_recently_used_prefix_is_evicted_first(folders, family):
-    pair = Pair(folders[family], "cpu", max_total_tokens=14 * 32)
+    pair = CachedAndCold(folders[family], "cpu", max_total_tokens=14 * 32)
     first, second, third, fourth = (random_prompt(140, seed) for seed in range(4))
     assert [pair.hit(prompt) for prompt in (first, second, third, first, fourth)] == [0, 0, 0, 128, 0]
     assert [pair.hit(prompt) for prompt in (first, third)] == [128, 128]
@@ -208,14 +208,14 @@ def test_the_least_recently_used_prefix_is_evicted_first(folders, family):
 @backends
 @pytest.mark.parametrize("name", ["ngram", "nextn", "dflash-sliding"])
 def test_no_rejected_draft_token_reaches_the_next_turn(tmp_path, backend, name):
-    _, _, options = write_pair(tmp_path, name)
-    pair = Pair(tmp_path, backend, speculative_verify="fixed", **options)
+    _, _, options = write_target_and_drafter(tmp_path, name)
+    pair = CachedAndCold(tmp_path, backend, speculative_verify="fixed", **options)
     truths = []
-    steer(pair.engine, truths, accuracy=0.7)
+    replace_proposals(pair.engine, truths, accuracy=0.7)
 
     history = random_prompt(50)
     for turn in range(6):
-        length = pair.page + turn
+        length = pair.page_size + turn
         [(truth, _)] = generate(pair.cold, [(history, SamplingParams(max_tokens=length, seed=0))])
         truths[:] = [truth.tokens]
         [request, _], _ = pair.ask(history, random_prompt(9 + 30 * turn, turn + 1), length=length)
@@ -231,10 +231,10 @@ def test_no_rejected_draft_token_reaches_the_next_turn(tmp_path, backend, name):
 @backends
 @pytest.mark.parametrize("name", ["nextn", "dflash-early", "dspark-vanilla"])
 def test_a_drafter_drafts_the_same_after_a_hit(tmp_path, backend, name):
-    _, _, options = write_pair(tmp_path, name)
+    _, _, options = write_target_and_drafter(tmp_path, name)
     engine = new_engine(tmp_path, backend, speculative_verify="fixed", **MODEL, **options)
     proposals = []
-    steer(engine, [], 0, proposals)
+    replace_proposals(engine, [], 0, proposals)
 
     job = (random_prompt(150), SamplingParams(max_tokens=4, seed=0))
     for expected_hit in (0, 128):
@@ -268,7 +268,7 @@ def test_a_preempted_request_resumes_from_its_cached_prompt(folders, backend, ke
     assert first_row.position == 128
     assert (first_row.slot == old_slot) == keeps_slot
     assert request.cached_tokens == 0
-    [(_, expected)] = answers(new_engine(folders["qwen3_5"], backend, **MODEL), [job])
+    [(_, expected)] = completions(new_engine(folders["qwen3_5"], backend, **MODEL), [job])
     assert updates_of(request, updates) == expected
 
 

@@ -14,8 +14,8 @@ from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engine.grammars import ResidueGrammar
 from tests.engines import (
-    answers,
     assert_all_free,
+    completions,
     drain,
     generate,
     new_engine,
@@ -25,7 +25,7 @@ from tests.engines import (
     updates_of,
     without_ids,
 )
-from tests.speculation.drafters import steer
+from tests.speculation.drafters import replace_proposals
 
 backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 MODEL = {"dtype": "bfloat16", "context_length": 448}
@@ -162,7 +162,7 @@ def test_arrivals_aborts_stops_evictions_and_preemptions_change_no_bit(folders, 
             **formats,
         )
         if engine.speculator:
-            steer(engine, [solo.request.tokens for solo in solo_runs], accuracy=0.8)
+            replace_proposals(engine, [solo.request.tokens for solo in solo_runs], accuracy=0.8)
         run_traffic(engine, solo_runs, rng)
         assert_all_free(engine)
 
@@ -184,13 +184,13 @@ def test_a_request_is_the_same_alone_among_23_others_in_other_chunks_and_cached(
     job = (random_prompt(205), params)
     others = [(random_prompt(3 + 5 * index, index + 1), replace(params, max_tokens=60)) for index in range(23)]
     engine = new_engine(folder, backend, max_running_requests=24, **MODEL)
-    [alone] = answers(engine, [job])
+    [alone] = completions(engine, [job])
 
-    assert answers(engine, [job]) == [alone]
+    assert completions(engine, [job]) == [alone]
     assert engine.stats().num_prefix_hit_tokens == 192
 
     engine.flush_cache()
-    assert answers(engine, [*others, job])[-1] == alone
+    assert completions(engine, [*others, job])[-1] == alone
 
     chunked = new_engine(folder, backend, chunked_prefill_size=75, **MODEL)
-    assert answers(chunked, [job]) == [alone]
+    assert completions(chunked, [job]) == [alone]

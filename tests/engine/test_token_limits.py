@@ -8,9 +8,9 @@ from longstride.config.sampling_params import SamplingParams
 from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engine.grammars import ResidueGrammar
-from tests.engines import answers, generate, new_engine, random_prompt, record_batches, without_ids
+from tests.engines import completions, generate, new_engine, random_prompt, record_batches, without_ids
 from tests.frontend.test_token_limits import byte_bad_words
-from tests.speculation.drafters import steer
+from tests.speculation.drafters import replace_proposals
 
 EOS = 3
 BAD_WORDS = ((9,), (4, 5), (6, 6, 7), (8, 8))
@@ -60,13 +60,13 @@ def test_limits_keep_their_bits_under_speculation_overlap_and_preemption(tmp_pat
     crowded = {"threads": 1, "in_flight": 2, "context_length": 128, "max_total_tokens": 512}
     overlapping = new_engine(tmp_path, backend, **crowded)
     speculating = new_engine(tmp_path, backend, speculative_algorithm="NGRAM", speculative_verify="fixed", **crowded)
-    steer(speculating, [request.tokens for request, _ in solo_runs], accuracy=0.8)
+    replace_proposals(speculating, [request.tokens for request, _ in solo_runs], accuracy=0.8)
     for engine in (overlapping, speculating):
-        assert answers(engine, jobs) == expected
+        assert completions(engine, jobs) == expected
         assert engine.stats().num_preemptions
     assert sum(speculating.stats().num_accepted_by_position) > 100
 
     # Bitmasks that depend on the position alone keep the host a step ahead.
     batches = record_batches(overlapping)
-    assert answers(overlapping, [jobs[0], jobs[2]]) == [expected[0], expected[2]]
+    assert completions(overlapping, [jobs[0], jobs[2]]) == [expected[0], expected[2]]
     assert not any(batch.needs_sync for batch in batches)

@@ -14,7 +14,7 @@ from longstride.engine_process import busy_loop, messages
 from longstride.engine_process.busy_loop import BusyLoop
 from longstride.engine_process.channel import Channel
 from tests.engines import new_engine, new_request
-from tests.server.running import PATIENCE, wait_until
+from tests.server.running import TIMEOUT_SECONDS, wait_until
 
 NUM_TOKENS = 300
 WORDY = SamplingParams(max_tokens=NUM_TOKENS, ignore_eos=True, logprobs=20)
@@ -43,14 +43,14 @@ def running_loop(engine, first_commands=()):
             yield front_channel, engine_channel
         finally:
             front_channel.send(messages.Close())
-        assert outcome.result(PATIENCE) is None
+        assert outcome.result(TIMEOUT_SECONDS) is None
 
 
 def reports_until_finished(channel, request):
     reports = []
     is_finished = False
     while not is_finished:
-        report = channel.receive(PATIENCE)
+        report = channel.receive(TIMEOUT_SECONDS)
         reports.append(report)
         is_finished = any(each.request_id == request.request_id and each.finish_reason for each in report.outputs)
     return reports

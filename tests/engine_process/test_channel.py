@@ -5,7 +5,7 @@ import pytest
 from msgspec import Struct
 
 from longstride.engine_process.channel import Channel, ChannelClosedError
-from tests.server.running import PATIENCE
+from tests.server.running import TIMEOUT_SECONDS
 
 MORE_THAN_A_SOCKET_HOLDS = 4 * 2**20
 
@@ -30,7 +30,7 @@ def test_sending_never_waits_and_messages_arrive_whole_and_in_order(channels):
         sender.send(blob)
     assert sender.num_unsent_bytes > MORE_THAN_A_SOCKET_HOLDS
 
-    assert [receiver.receive(PATIENCE) for _ in blobs] == blobs
+    assert [receiver.receive(TIMEOUT_SECONDS) for _ in blobs] == blobs
     assert receiver.receive() is None
 
 
@@ -51,4 +51,4 @@ def test_closing_does_not_wait_for_a_peer_that_never_reads(channels):
     sender.send(Blob(bytes(MORE_THAN_A_SOCKET_HOLDS)))
     sender.close()
     with pytest.raises(ChannelClosedError):
-        receiver.receive(PATIENCE)
+        receiver.receive(TIMEOUT_SECONDS)

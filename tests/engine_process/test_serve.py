@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from tests.server.running import AS_ON_A_GPU, PATIENCE, client_for, longstride_after, server_process, wait_until
+from tests.server.running import AS_ON_A_GPU, TIMEOUT_SECONDS, client_for, longstride_after, server_process, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the OpenAI client's word for /v1/completions
 
@@ -129,14 +129,14 @@ def test_under_torchrun_rank_0s_engine_joins_the_other_rank(folder):
                 assert chunks[-1].choices[0].finish_reason == "length"
 
                 process.terminate()
-                assert (process.wait(), worker.wait(PATIENCE)) == (0, 0)
+                assert (process.wait(), worker.wait(TIMEOUT_SECONDS)) == (0, 0)
         finally:
             worker.kill()
 
 
 def test_an_error_while_loading_is_one_line_with_status_1(folder):
     command = serve_command(folder, "--port", "0", "--context-length", "100000")
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
     (line,) = result.stderr.splitlines()
     assert line.startswith("error: --context-length 100000")
     assert result.returncode == 1
@@ -168,5 +168,5 @@ def test_a_signal_while_the_engine_loads_ends_both_processes(folder, tmp_path, v
         else:
             process.send_signal(signum)
 
-        _, stderr = process.communicate(timeout=PATIENCE / 2)  # the engine and its child hold these pipes too
+        _, stderr = process.communicate(timeout=TIMEOUT_SECONDS / 2)  # the engine and its child hold these pipes too
         assert (process.returncode, stderr) == (status, log)

@@ -106,7 +106,7 @@ def write_agent(folder, markers="added"):
     return write_tokenizer(folder, markers)
 
 
-def permits(bitmask, token):
+def allows_token(bitmask, token):
     """Says whether a token bitmask allows the token. None allows every token."""
     if bitmask is None:
         return True
@@ -127,7 +127,7 @@ class ScriptedMatcher:
             bitmasks = self._matcher.allowed(drafts)
 
         for index, token in enumerate(self._tokens[: len(bitmasks)]):
-            if not permits(bitmasks[index], token):
+            if not allows_token(bitmasks[index], token):
                 break
             is_token = np.arange(VOCAB_SIZE) == token
             bitmasks[index] = np.packbits(is_token, bitorder="little").view(np.int32)
@@ -142,7 +142,7 @@ class ScriptedMatcher:
             self._matcher.advance(token)
 
 
-class Director:
+class OutputScripter:
     """Scripts the outputs of a front end's requests, and keeps the latest prompt."""
 
     def __init__(self, front_end):
@@ -153,7 +153,7 @@ class Director:
         self._engine = front_end.client.engine
         front_end.client.add = self.add
 
-    def says(self, text):
+    def set_output(self, text):
         """Sets the text of every later output. An empty text leaves the model free."""
         self.tokens = []
         if text:

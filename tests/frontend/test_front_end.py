@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 from longstride import LLM, LongstrideError, SamplingParams
 from longstride.frontend.chat.request import Chat
-from longstride.frontend.tools import read_tools
-from tests.frontend.agents import EOS, Director, tool, write_agent, xml_call
+from longstride.frontend.tool_calling.tools import read_tools
+from tests.frontend.agents import EOS, OutputScripter, tool, write_agent, xml_call
 from tests.frontend.vocabularies import save, sentencepiece, write_model
 
 CONTEXT_LENGTH = 512
@@ -36,7 +36,7 @@ def llm(folder):
 @pytest.fixture
 def set_output(llm):
     """A function that makes the model write a text, until the test ends."""
-    yield Director(llm._front_end).says
+    yield OutputScripter(llm._front_end).set_output
     del llm._front_end.client.add
 
 
@@ -245,7 +245,7 @@ def test_in_a_completion_stop_strings_apply_to_reasoning_too(llm, set_output):
 def test_under_sentencepiece_only_a_new_message_drops_its_first_space(tmp_path):
     backend = sentencepiece()
     params = SamplingParams(max_tokens=2, allowed_token_ids=[backend.token_to_id("▁the")])
-    begun_chat = Chat([*MESSAGES, {"role": "assistant", "content": "a"}], continued=True)
+    begun_chat = Chat([*MESSAGES, {"role": "assistant", "content": "a"}], continue_final_message=True)
 
     with closing(LLM(save(backend, write_model(tmp_path)), context_length=64, threads=1)) as llm:
         assert text_of(llm.chat(MESSAGES, params)) == "the the"

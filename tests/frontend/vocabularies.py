@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from longstride.checkpoint.split_patterns import PRE_TOKENIZERS
+from longstride.checkpoint.pre_tokenizers import PRE_TOKENIZERS
 from tests.checkpoints import write_checkpoint
 
 VOCAB_SIZE = 320

@@ -62,16 +62,16 @@ class SlotOutputs:
         return {slot: torch.cat(chunks) for slot, chunks in self._chunks.items()}
 
 
-class Stage:
+class OpHarness:
     """A few slots with random tokens and a shuffled page table, on which a test runs steps."""
 
-    def __init__(self, kernels, slots=4, context=512, vocabulary=50):
+    def __init__(self, kernels, num_slots=4, max_model_len=512, vocab_size=50):
         self.kernels = kernels
-        self.sequences = Sequences(slots, context, kernels.page_size, kernels.device)
+        self.sequences = Sequences(num_slots, max_model_len, kernels.page_size, kernels.device)
         page_table = self.sequences.page_table
-        self.pages = page_table.numel()
-        page_table.copy_(torch.randperm(self.pages).view_as(page_table))
-        self.sequences.tokens.copy_(torch.randint(vocabulary, (slots, context)))
+        self.num_pages = page_table.numel()
+        page_table.copy_(torch.randperm(self.num_pages).view_as(page_table))
+        self.sequences.tokens.copy_(torch.randint(vocab_size, (num_slots, max_model_len)))
 
     def layout(self, rows, tier=None):
         """Returns a layout with its metadata prepared. By default it has a little padding."""

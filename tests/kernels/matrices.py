@@ -14,16 +14,16 @@ class Kind(NamedTuple):
     """A weight format with a group size."""
 
     format: WeightFormat
-    group: int = 32  # or WHOLE_ROW
+    group_size: int = 32  # or WHOLE_ROW
 
     def __str__(self):
-        if self.group == 32:
+        if self.group_size == 32:
             return self.format.value
-        return f"{self.format.value}-{self.group or 'row'}"
+        return f"{self.format.value}-{self.group_size or 'row'}"
 
 
 KINDS = [
-    Kind(format, 256 if format.has_factors else 32) for format in WeightFormat if format is not WeightFormat.FP8_W8A8
+    Kind(format, 256 if format.has_sub_scales else 32) for format in WeightFormat if format is not WeightFormat.FP8_W8A8
 ]
 KINDS += [
     Kind(WeightFormat.INT4, 128),
@@ -36,16 +36,16 @@ KINDS += [
 ]
 
 
-def random_weight(kernels, out_features, in_features, format, gated=False, group=32, experts=1):
+def random_weight(kernels, out_features, in_features, format, gated=False, group_size=32, num_experts=1):
     """Returns a weight, packed in two uneven slices and out of order, and its exact values in float64."""
-    if format.has_factors:
-        group = math.gcd(group, in_features)  # as the loader does
-    if group == WHOLE_ROW:
-        group = in_features
+    if format.has_sub_scales:
+        group_size = math.gcd(group_size, in_features)  # as the loader does
+    if group_size == WHOLE_ROW:
+        group_size = in_features
 
-    num_rows = experts * out_features
-    weight = kernels.new_weight(out_features, in_features, format, gated, group, experts)
-    tensors, exact = random_rows(num_rows, in_features, format, group)
+    num_rows = num_experts * out_features
+    weight = kernels.new_weight(out_features, in_features, format, gated, group_size, num_experts)
+    tensors, exact = random_rows(num_rows, in_features, format, group_size)
 
     split = num_rows // 3 + 1
     for rows in (slice(split, num_rows), slice(0, split)):
@@ -65,7 +65,7 @@ def random_rows(num_rows, in_features, format, group_size):
         return _random_mxfp4(shape, group_size, std)
     if format is WeightFormat.INT6_K:
         return _random_int6_k(shape, group_size, std)
-    if format.has_minima:
+    if format.has_mins:
         return _random_k_quant_with_mins(shape, format, group_size, std)
     if format.dtype == torch.int8:
         return _random_integers(shape, format, group_size, std)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from longstride.checkpoint.config import ModelConfig
-from longstride.checkpoint.dummy import DummyCheckpoint
+from longstride.checkpoint.formats.dummy import DummyCheckpoint
 from longstride.checkpoint.loader import Loader
 from longstride.checkpoint.quantization import Quantization
 from longstride.checkpoint.source import ModelSource
@@ -24,7 +24,7 @@ from tests.backends import ISAS, TRITON, TRITON_ON_GPU, shared_kernels
 from tests.checkpoints import edit_json
 from tests.deepseek import VERSIONS, YARN, in_transformers, write_deepseek
 from tests.engines import generate, logprob_errors, new_engine, random_prompt
-from tests.models.deepseek_maths import Maths
+from tests.models.deepseek_oracle import DeepseekOracle
 from tests.parallel.threads import threaded_engine
 
 FLOAT32_TOLERANCE = 2e-4
@@ -43,7 +43,7 @@ def write_with_oracle(folder, version, **settings):
     config, tensors = write_deepseek(folder, version, **settings)
     if version == "v4":
         return in_transformers(config, tensors, folder / "oracle")
-    return Maths(config, tensors)
+    return DeepseekOracle(config, tensors)
 
 
 def measure_errors(oracle, engine, jobs=JOBS):
@@ -63,7 +63,11 @@ def test_fp8_with_mxfp4_experts_is_read_exactly(tmp_path, version):
     oracle = write_with_oracle(tmp_path, version, quantized=True)
     engine = new_engine(tmp_path, "reference")
 
-    assert set(engine.model.build.loader.formats) == {WeightFormat.FLOAT32, WeightFormat.FP8, WeightFormat.MXFP4}
+    assert set(engine.model.builder.loader.bytes_by_format) == {
+        WeightFormat.FLOAT32,
+        WeightFormat.FP8,
+        WeightFormat.MXFP4,
+    }
     assert measure_errors(oracle, engine, [(random_prompt(124), WITH_LOGPROBS)]).max() < FLOAT32_TOLERANCE
 
 
@@ -160,7 +164,7 @@ def test_dummy_weights_take_the_formats_of_the_release(tmp_path, version):
     (tmp_path / "tokenizer.json").unlink()
     dummy = new_engine(tmp_path, load_format="dummy", **options)
 
-    assert dummy.model.build.loader.formats == stored.model.build.loader.formats
+    assert dummy.model.builder.loader.bytes_by_format == stored.model.builder.loader.bytes_by_format
     for _, updates in generate(dummy, JOBS):
         assert all(update.logprobs.logprob < 0 for update in updates)
 
@@ -191,7 +195,7 @@ def read_only_mappings(folder):
 
 def test_engram_tables_stay_in_their_file(tmp_path):
     write_deepseek(tmp_path, "v41", quantized=True)
-    engrams = new_engine(tmp_path).model.streams.feeders
+    engrams = new_engine(tmp_path).model.stack.engrams
     mappings = read_only_mappings(tmp_path)
 
     assert len(engrams) == 2

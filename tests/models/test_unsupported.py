@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from longstride.checkpoint.config import ModelConfig
-from longstride.checkpoint.dummy import DummyCheckpoint
+from longstride.checkpoint.formats.dummy import DummyCheckpoint
 from longstride.checkpoint.loader import Loader
 from longstride.checkpoint.quantization import Quantization
 from longstride.errors import LongstrideError
@@ -18,7 +18,7 @@ from tests.checkpoints import FAMILIES, edit_json, write_checkpoint
 from tests.deepseek import write_deepseek
 from tests.engines import new_engine
 
-# Settings of transformers' configs that `ModelConfig.used` need not show.
+# Settings of transformers' configs that `ModelConfig.used_keys` need not show.
 TRAINING_ONLY = {
     "initializer_range",
     "attention_dropout",
@@ -53,7 +53,7 @@ def build_and_check(folder, **changes):
     config = ModelConfig(values)
 
     build = find_family(config)
-    build(config, Loader(shared_kernels("reference"), DummyCheckpoint(Quantization()), dry=True))
+    build(config, Loader(shared_kernels("reference"), DummyCheckpoint(Quantization()), is_dry_run=True))
     refuse_unsupported(config)
     return config
 
@@ -68,7 +68,7 @@ def test_every_setting_of_transformers_is_read_or_checked(folders, family):
     settings = field_names(their_config) - field_names(transformers.PreTrainedConfig)
     assert "hidden_act" in settings
 
-    unread = settings - build_and_check(folders[family]).used
+    unread = settings - build_and_check(folders[family]).used_keys
     assert unread - EXEMPT == set()
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from longstride.parallel.groups import distributed_groups
+from longstride.parallel.groups import create_distributed_groups
 from tests.backends import new_kernels
 
 pytestmark = [pytest.mark.gpu, pytest.mark.needs_gpu]
@@ -14,7 +14,7 @@ def test_an_all_gather_through_nccl_is_captured(tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     kernels = new_kernels("triton", torch.bfloat16)
     store = dist.FileStore(str(tmp_path / "store"), 1)
-    group = distributed_groups(store, kernels.device, rank=0, world_size=1, dcp_size=1).tp
+    group = create_distributed_groups(store, kernels.device, rank=0, world_size=1, dcp_size=1).tp
     partial = torch.zeros(8, 64, device=kernels.device)
     residual = torch.zeros(8, 64, device=kernels.device)
     num_tokens = torch.tensor([5], dtype=torch.int32, device=kernels.device)

@@ -11,13 +11,13 @@ from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
 from longstride.parallel import links
 from longstride.parallel.state import MIN_TOKENS_FOR_REDUCE_SCATTER
-from longstride.platform.gpus import GPUS
+from longstride.platform.gpus import GPU_PLATFORMS
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU, new_kernels
 from tests.checkpoints import write_checkpoint
 from tests.engine.test_scheduler import random_jobs, run_traffic
-from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt, record_batches, without_ids
+from tests.engines import completions, generate, logprob_errors, new_engine, random_prompt, record_batches, without_ids
 from tests.parallel.threads import SHARDABLE_GDN, threaded_engine
-from tests.speculation.drafters import steer, write_pair
+from tests.speculation.drafters import replace_proposals, write_target_and_drafter
 
 WITH_PROMPT_LOGPROBS = SamplingParams(max_tokens=5, seed=0, logprobs=3, prompt_logprobs=3)
 TWO_TOKENS = SamplingParams(max_tokens=2, seed=0, logprobs=5)
@@ -75,7 +75,7 @@ def test_triton_matches_transformers_even_in_the_interpreter(tmp_path, backend):
 
 def record_drafts(engine):
     draft_steps = []
-    steer(engine, [], 0, draft_steps)
+    replace_proposals(engine, [], 0, draft_steps)
     generate(engine, [(random_prompt(37), SamplingParams(max_tokens=9, seed=0))])
     return np.stack([samples for _, samples in draft_steps])
 
@@ -83,7 +83,7 @@ def record_drafts(engine):
 @pytest.mark.parametrize("drafter", ["nextn", "dflash-sliding", "dflash2", "speculators-dspark", "dspark-vanilla"])
 def test_drafts_match_those_of_one_rank(tmp_path, drafter):
     """The drafter has 8 KV heads, and the target has 2."""
-    _, _, options = write_pair(tmp_path, drafter, heads=(8, 8), **SHARDABLE_GDN)
+    _, _, options = write_target_and_drafter(tmp_path, drafter, heads=(8, 8), **SHARDABLE_GDN)
     expected = record_drafts(new_engine(tmp_path, speculative_verify="fixed", **options))
 
     with threaded_engine(tmp_path, tp=4, dcp=2, speculative_verify="fixed", **options) as engine:
@@ -95,7 +95,7 @@ def test_drafts_match_those_of_one_rank(tmp_path, drafter):
 
 @pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 def test_drafts_at_every_dcp_offset_keep_the_bits_with_a_prefix_cache_and_an_fp8_kv_cache(tmp_path, backend):
-    _, _, drafter_options = write_pair(tmp_path, "nextn", **SHARDABLE_GDN)
+    _, _, drafter_options = write_target_and_drafter(tmp_path, "nextn", **SHARDABLE_GDN)
     precision = {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3"}
     common = precision | {"tp": 4, "dcp": 4}
     jobs = [(random_prompt(270 + seed), SamplingParams(max_tokens=40, seed=seed, logprobs=2)) for seed in range(3)]
@@ -106,9 +106,9 @@ def test_drafts_at_every_dcp_offset_keep_the_bits_with_a_prefix_cache_and_an_fp8
     # Threads cannot capture a CUDA graph together.
     speculative = drafter_options | {"speculative_verify": "fixed", "enforce_eager": backend == "triton"}
     with threaded_engine(tmp_path, backend, **common, **speculative) as engine:
-        steer(engine, sequences, accuracy=0.7)
+        replace_proposals(engine, sequences, accuracy=0.7)
         batches = record_batches(engine)
-        assert answers(engine, jobs) == [([], without_ids(updates)) for _, updates in plain_runs]
+        assert completions(engine, jobs) == [([], without_ids(updates)) for _, updates in plain_runs]
         assert engine.stats().num_prefix_hit_tokens == 2 * 256
 
     verify_rows = [row for batch in batches for row in batch.rows.values() if row.num_drafts]
@@ -137,7 +137,7 @@ def test_random_traffic_has_the_same_bits_with_either_dcp_comm_backend_and_trans
     ]
     for variant in variants:
         with threaded_engine(tmp_path, **common, **speculative, **variant) as engine:
-            steer(engine, [request.tokens for _, request, _ in solo_runs], accuracy=0.8)
+            replace_proposals(engine, [request.tokens for _, request, _ in solo_runs], accuracy=0.8)
             run_traffic(engine, solo_runs, rng)
             assert engine.stats().num_prefix_hit_tokens > 0
 
@@ -147,7 +147,7 @@ def test_both_all_reduce_algorithms_give_the_same_bits(tmp_path):
 
     def outputs(chunked_prefill_size):
         with threaded_engine(tmp_path, tp=4, chunked_prefill_size=chunked_prefill_size) as engine:
-            return answers(engine, JOBS)
+            return completions(engine, JOBS)
 
     assert outputs(MIN_TOKENS_FOR_REDUCE_SCATTER // 2) == outputs(MIN_TOKENS_FOR_REDUCE_SCATTER * 2)
 
@@ -158,7 +158,7 @@ def test_with_replicated_kv_heads_dcp_2_holds_twice_the_tokens_in_the_same_memor
     def tokens_per_byte(dcp):
         with threaded_engine(tmp_path, tp=4, dcp=dcp, max_total_tokens=1024) as engine:
             cache_bytes = sum(cache.keys.nbytes + cache.values.nbytes for cache in engine.runner.cache.kv)
-            return engine.capacity.cache_tokens / cache_bytes
+            return engine.capacity.kv_cache_tokens / cache_bytes
 
     assert tokens_per_byte(dcp=2) == 2 * tokens_per_byte(dcp=1)
 
@@ -189,12 +189,12 @@ def test_gpus_that_cannot_capture_a_collective_give_the_same_bits(
     jobs = [(random_prompt(MIN_TOKENS_FOR_REDUCE_SCATTER + 9), WITH_PROMPT_LOGPROBS)]
     options = {"tp": 4, "dcp": 2, "cudagraph_capture_sizes": [1]}
     with threaded_engine(tmp_path, backend, **options) as engine:
-        expected = answers(engine, jobs)
+        expected = completions(engine, jobs)
 
     # Start-up now takes the CPU for an Intel GPU, which never captures all-to-all.
     kernels_class = type(new_kernels(backend))
-    monkeypatch.setattr("longstride.startup.rank_setup.find_gpu_platform", lambda device: GPUS["xpu"])
-    monkeypatch.setattr(GPUS["xpu"], "captures_all_gather", captures_all_gather)
+    monkeypatch.setattr("longstride.startup.rank_setup.find_gpu_platform", lambda device: GPU_PLATFORMS["xpu"])
+    monkeypatch.setattr(GPU_PLATFORMS["xpu"], "captures_all_gather", captures_all_gather)
     if not captures_all_gather:
         monkeypatch.setattr(kernels_class, "capture", None)
 
@@ -203,7 +203,7 @@ def test_gpus_that_cannot_capture_a_collective_give_the_same_bits(
         mock.patch.object(kernels_class, "all_to_all", autospec=True, side_effect=kernels_class.all_to_all) as scatter,
         threaded_engine(tmp_path, backend, **options) as engine,
     ):
-        assert answers(engine, jobs) == expected
+        assert completions(engine, jobs) == expected
 
     assert caplog.text.count(notice) == 1
     assert gather.called

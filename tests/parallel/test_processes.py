@@ -18,10 +18,10 @@ from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
 from longstride.kernels.cpu import CpuKernels
 from longstride.parallel import links
-from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt, submit, without_ids
+from tests.engines import completions, generate, logprob_errors, new_engine, random_prompt, submit, without_ids
 from tests.parallel.threads import SHARDABLE_GDN, threaded_engine
 from tests.server.running import LONGSTRIDE, client_for, server_process, wait_until
-from tests.speculation.drafters import steer, write_pair
+from tests.speculation.drafters import replace_proposals, write_target_and_drafter
 
 JOBS = [(random_prompt(length), SamplingParams(max_tokens=12, seed=length, logprobs=3)) for length in (1, 3, 150, 170)]
 # The same request, for an engine and for a server.
@@ -39,7 +39,7 @@ class Target(NamedTuple):
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    hf_model, _, drafter_options = write_pair(folder, "nextn", **SHARDABLE_GDN)
+    hf_model, _, drafter_options = write_target_and_drafter(folder, "nextn", **SHARDABLE_GDN)
     return Target(folder, hf_model, drafter_options)
 
 
@@ -106,9 +106,9 @@ def test_processes_match_transformers_and_the_same_layout_with_every_feature_off
     allowed_cpus = os.sched_getaffinity(0)
     with new_cpu_engine(target.folder, tp, dcp, speculative_verify="fixed", **target.drafter_options) as engine:
         driver_affinities = record_step_affinities(engine)
-        steer(engine, [request.tokens for request, _ in plain_runs], accuracy=0.7)
+        replace_proposals(engine, [request.tokens for request, _ in plain_runs], accuracy=0.7)
 
-        assert answers(engine, JOBS) == [([], without_ids(updates)) for _, updates in plain_runs]
+        assert completions(engine, JOBS) == [([], without_ids(updates)) for _, updates in plain_runs]
         assert engine.stats().num_prefix_hit_tokens == 128
         assert sum(engine.stats().num_accepted_by_position) > 10
 
@@ -179,7 +179,7 @@ def test_a_worker_that_dies_during_a_long_load_is_an_error_and_the_next_engine_s
 
 def test_workers_outlive_a_forked_child_of_the_driver(target):
     with new_cpu_engine(target.folder) as engine:
-        expected = answers(engine, JOBS[:1])
+        expected = completions(engine, JOBS[:1])
 
         child_pid = os.fork()
         if child_pid == 0:
@@ -193,7 +193,7 @@ def test_workers_outlive_a_forked_child_of_the_driver(target):
         _, status = os.waitpid(child_pid, 0)
 
         assert status == 0
-        assert answers(engine, JOBS[:1]) == expected
+        assert completions(engine, JOBS[:1]) == expected
 
 
 def test_a_server_continues_after_a_pause_and_drains_when_every_process_gets_sigterm(target):

@@ -7,13 +7,13 @@ import torch
 
 from longstride.errors import LongstrideError
 from longstride.parallel import groups
-from longstride.parallel.launch import Place
-from longstride.parallel.ranks import Ranks
+from longstride.parallel.launch import RankPlacement
+from longstride.parallel.ranks import RankCoordinator
 from longstride.parallel.state import ParallelState
 
 
 def new_driver(timeout_seconds, link=None):
-    return Ranks(ParallelState(rank=0, tp_size=2), Place(0, 0, 2), timeout_seconds, link)
+    return RankCoordinator(ParallelState(rank=0, tp_size=2), RankPlacement(0, 0, 2), timeout_seconds, link)
 
 
 @pytest.mark.parametrize(("hangs", "cause"), [(True, "no connection in 0.2 s"), (False, "unhandled system error")])
@@ -25,7 +25,7 @@ def test_nccl_that_hangs_or_fails_at_start_up_gets_the_usual_remedies(monkeypatc
             test_is_over.wait()
         raise RuntimeError("unhandled system error")
 
-    monkeypatch.setattr(groups, "distributed_groups", failing_distributed_groups)
+    monkeypatch.setattr(groups, "create_distributed_groups", failing_distributed_groups)
     monkeypatch.setattr(torch.cuda, "set_device", lambda index: None)
     monkeypatch.setattr("longstride.parallel.ranks.ROOT_CAUSE_WAIT_SECONDS", 0)
     driver = new_driver(timeout_seconds=0.2 if hangs else 60)
@@ -39,11 +39,11 @@ def test_an_exit_during_start_up_is_not_reported_to_the_workers_as_a_failure(lin
     driver_end, worker_end = link_to_worker(1)
     driver = new_driver(timeout_seconds=60, link=driver_end)
 
-    with pytest.raises(SystemExit), driver.working(stepping=False):
+    with pytest.raises(SystemExit), driver.collective_work(is_step=False):
         raise SystemExit(0)
 
-    message = worker_end.heartbeats.hear()
+    message = worker_end.heartbeats.receive_json()
     while "progress" in message:
-        message = worker_end.heartbeats.hear()
+        message = worker_end.heartbeats.receive_json()
     assert message == {"end": None}
     driver.close()

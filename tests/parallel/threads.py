@@ -5,15 +5,15 @@ import threading
 from contextlib import closing, suppress
 from unittest import mock
 
-from longstride.parallel.launch import Place
+from longstride.parallel.launch import RankPlacement
 from longstride.parallel.links import Channel, Link
-from longstride.parallel.ranks import Ranks
+from longstride.parallel.ranks import RankCoordinator
 from longstride.parallel.state import ParallelState
 from longstride.startup.build import build_engine
 from longstride.startup.tp_worker import run_tp_worker
 from tests import engines
 from tests.backends import new_kernels
-from tests.ranks import new_group
+from tests.ranks import new_thread_communicators
 
 # Sizes that give a Gated DeltaNet enough heads to split.
 SHARDABLE_GDN = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
@@ -21,7 +21,7 @@ SHARDABLE_GDN = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _launch_lock = threading.Lock()  # Triton's interpreter keeps its state in globals
 
 
-class _ThreadRanks(Ranks):
+class _ThreadRanks(RankCoordinator):
     """Is connected before start-up begins, and has no watchdog."""
 
     def add_link(self, peer_rank, connection):
@@ -50,15 +50,15 @@ def _new_rank_kernels(backend, dtype, num_threads=1):
 
 
 def _connect_ranks(tp_size, dcp_size, dcp_comm_backend, shared_buffer_bytes):
-    tp_groups = new_group(tp_size, shared_buffer_bytes)
+    tp_groups = new_thread_communicators(tp_size, shared_buffer_bytes)
     dcp_groups = []
     for _ in range(tp_size // dcp_size):
-        dcp_groups += new_group(dcp_size, shared_buffer_bytes)
+        dcp_groups += new_thread_communicators(dcp_size, shared_buffer_bytes)
 
     all_ranks = []
     for rank in range(tp_size):
         parallel = ParallelState(rank, tp_size, dcp_size, dcp_comm_backend, tp_groups[rank], dcp_groups[rank])
-        all_ranks.append(_ThreadRanks(parallel, Place(rank, rank, tp_size), timeout_seconds=60))
+        all_ranks.append(_ThreadRanks(parallel, RankPlacement(rank, rank, tp_size), timeout_seconds=60))
 
     for rank in range(1, tp_size):
         driver_end, worker_end = socket.socketpair()

@@ -43,7 +43,7 @@ def configure_machine(tmp_path, monkeypatch):
 )
 def test_hyperthreads_of_one_core_count_once(configure_machine, affinity_mask, expected):
     configure_machine(affinity_mask)
-    assert cores.usable_cores() == expected
+    assert cores.count_usable_cores() == expected
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_hyperthreads_of_one_core_count_once(configure_machine, affinity_mask, e
 )
 def test_a_cgroup_quota_caps_the_cores(configure_machine, membership, cgroup_files, expected):
     configure_machine(range(16), membership, cgroup_files)
-    assert cores.usable_cores() == expected
+    assert cores.count_usable_cores() == expected
 
 
 def test_counting_cores_loads_neither_torch_nor_the_extension():

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.frontend.agents import Director, write_agent
+from tests.frontend.agents import OutputScripter, write_agent
 from tests.frontend.vocabularies import write_model
 from tests.server.running import server_thread
 
@@ -33,5 +33,5 @@ def agent_folder(tmp_path_factory):
 def agent(agent_folder):
     """A server whose model writes what `agent.director` tells it to."""
     with server_thread(agent_folder, context_length=2048, speculative_algorithm="NONE") as served:
-        served.director = Director(served.front_end)
+        served.director = OutputScripter(served.front_end)
         yield served

@@ -16,7 +16,7 @@ GENERATION_BODIES = {
 
 def post(server, route, script="1", **fields):
     """Has the model say `script`, and posts the route's small body with these fields added."""
-    server.director.says(script)
+    server.director.set_output(script)
     body = GENERATION_BODIES.get(route, {}) | fields
     return server.http.post(route, json=body)
 

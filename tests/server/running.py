@@ -25,7 +25,7 @@ from longstride.server.lifecycle import Server
 from longstride.server.listener import listen, url_of
 from longstride.server.settings import ServerSettings
 
-PATIENCE = 120  # seconds, so that a hang becomes a failure
+TIMEOUT_SECONDS = 120  # seconds, so that a hang becomes a failure
 
 _RUN_CLI = "import sys; from longstride.cli import main; sys.exit(main())"
 LONGSTRIDE = [sys.executable, "-c", _RUN_CLI]
@@ -40,44 +40,44 @@ def longstride_after(setup):
 
 
 def client_for(address):
-    return openai.OpenAI(base_url=f"{address}/v1", api_key="unused", max_retries=0, timeout=PATIENCE)
+    return openai.OpenAI(base_url=f"{address}/v1", api_key="unused", max_retries=0, timeout=TIMEOUT_SECONDS)
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)
 
 
-class Brake:
-    """Lets an engine in this process take only the `allowed` number of steps, until the patch is undone."""
+class StepLimiter:
+    """Lets an engine in this process take only the `max_steps` number of steps, until the patch is undone."""
 
     def __init__(self, engine, patch):
-        self.steps = 0
-        self.allowed = 0
+        self.num_steps = 0
+        self.max_steps = 0
         self.error = None  # if it is set, the next allowed step raises it
         real_step = engine.step
 
         def may_step():
-            return self.steps < self.allowed or engine.step is not braked_step
+            return self.num_steps < self.max_steps or engine.step is not braked_step
 
         def braked_step():
             wait_until(may_step)
             if self.error:
                 raise self.error
             outputs = real_step()
-            self.steps += 1
+            self.num_steps += 1
             return outputs
 
         patch.setattr(engine, "step", braked_step)
 
     def release(self):
-        self.allowed = float("inf")
+        self.max_steps = float("inf")
 
 
 @dataclass
-class Running:
+class RunningServer:
     """A server on a thread of this process, with clients for it."""
 
     url: str
@@ -102,7 +102,7 @@ class Running:
         return self.server.engine._driver._bursts
 
     def connect(self):
-        return http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE)
+        return http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=TIMEOUT_SECONDS)
 
     def start(self, route, body, connection=None, key=""):
         """Sends a request, and returns its connection once its outputs are on their way to the engine."""
@@ -112,7 +112,7 @@ class Running:
         wait_until(lambda: set(self.output_queues) - earlier_outputs)
         return connection
 
-    def wait_for_places(self, num_admitted):
+    def wait_for_admitted(self, num_admitted):
         """Waits until the server holds exactly this many outputs."""
         wait_until(lambda: self.server.engine.admission.num_admitted == num_admitted)
 
@@ -133,7 +133,7 @@ def open_front_end(folder, *, own_process=False, **options):
 
 @contextmanager
 def server_thread(folder, api_keys=(), model_names=("tiny/model",), settings=None, **options):
-    """Yields a `Running`. The options are those of `open_front_end`."""
+    """Yields a `RunningServer`. The options are those of `open_front_end`."""
     settings = ServerSettings(model_names=tuple(model_names), api_keys=tuple(api_keys), **(settings or {}))
     with open_front_end(folder, **options) as front_end, serving(front_end, settings) as running:
         yield running
@@ -141,7 +141,7 @@ def server_thread(folder, api_keys=(), model_names=("tiny/model",), settings=Non
 
 @contextmanager
 def serving(front_end, settings):
-    """Serves a front end that is already open, and yields a `Running`."""
+    """Serves a front end that is already open, and yields a `RunningServer`."""
     started = Future()
 
     async def serve(listener):
@@ -152,10 +152,10 @@ def serving(front_end, settings):
     with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
         url = url_of(listener)
         outcome = pool.submit(uvloop.run, serve(listener))
-        server = started.result(PATIENCE)
+        server = started.result(TIMEOUT_SECONDS)
         try:
-            with client_for(url) as client, httpx.Client(base_url=url, timeout=PATIENCE) as plain_client:
-                yield Running(url, client, plain_client, front_end, server, outcome)
+            with client_for(url) as client, httpx.Client(base_url=url, timeout=TIMEOUT_SECONDS) as plain_client:
+                yield RunningServer(url, client, plain_client, front_end, server, outcome)
         finally:
             server.handle_exit(signal.SIGINT, None)
 
@@ -165,7 +165,7 @@ def server_process(command, **popen_options):
     """Runs a `serve` command on a free port. Yields the process, its address, and its log until then."""
     command = [*command, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **popen_options) as process:
-        watchdog = threading.Timer(PATIENCE, process.kill)
+        watchdog = threading.Timer(TIMEOUT_SECONDS, process.kill)
         watchdog.start()
         try:
             address, log = _read_until_serving(process.stderr)

@@ -11,7 +11,7 @@ import pytest
 from longstride.errors import LongstrideError
 from longstride.server.app import App
 from longstride.server.settings import ServerSettings
-from tests.server.running import Brake, server_thread, wait_until
+from tests.server.running import StepLimiter, server_thread, wait_until
 
 PROMPT = list(range(3, 203))
 ALLOWED_ORIGIN = "https://app.example"
@@ -72,7 +72,7 @@ def test_each_key_and_each_salt_has_its_own_prefixes_and_a_flush_is_the_callers(
 
 @pytest.mark.parametrize("body", [{"rid": "same"}, {"abort_all": True}])
 def test_a_key_aborts_only_its_own_requests(shared, monkeypatch, body):
-    brake = Brake(shared.engine, monkeypatch)
+    brake = StepLimiter(shared.engine, monkeypatch)
     request = {"input_ids": [5], "rid": "same", "sampling_params": {"max_new_tokens": 2}}
     with (
         closing(shared.start("/generate", request, key="red")) as red,

@@ -111,7 +111,7 @@ def test_reasoning_can_be_left_out_of_a_response(agent, route, stream):
 @pytest.mark.parametrize("route", RICH_BODIES)
 def test_no_odd_value_in_any_place_fails_the_server(agent, route):
     """It starts from rich bodies, and so reaches deeper than a fuzzer that knows only the OpenAPI spec."""
-    agent.director.says(xml_call("g", a="a", b=[1], c="x"))
+    agent.director.set_output(xml_call("g", a="a", b=[1], c="x"))
     rng = random.Random(0)
     statuses = set()
     for _ in range(50):

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from tests.deepseek import VERSIONS, write_deepseek
-from tests.frontend.agents import Director, dsml_calls, tool, write_tokenizer
+from tests.frontend.agents import OutputScripter, dsml_calls, tool, write_tokenizer
 from tests.frontend.vocabularies import VOCAB_SIZE
 from tests.server.anthropic import sdk as anthropic_sdk
 from tests.server.openai.sdk import NUM_DRAFT_TOKENS, TOOLS, VOTE_TOOL, Message, Vote, chat, compare_with_speculation
@@ -33,7 +33,7 @@ def deepseek(request, tmp_path_factory):
     write_tokenizer(folder, "special")
 
     with server_thread(folder, context_length=CONTEXT_LENGTH, speculative_algorithm="NONE") as running:
-        running.director = Director(running.front_end)
+        running.director = OutputScripter(running.front_end)
         running.folder = folder
         running.version = version
         running.format_calls = partial(dsml_calls, spaced=version == "v41")
@@ -67,7 +67,7 @@ def test_the_output_starts_as_reasoning_unless_thinking_is_off(deepseek, fields,
 def test_a_request_overrides_the_servers_default_for_thinking_under_its_other_name(deepseek):
     options = {"default_chat_template_kwargs": {"thinking": False}, "speculative_algorithm": "NONE"}
     with server_thread(deepseek.folder, context_length=1024, **options) as server:
-        server.director = Director(server.front_end)
+        server.director = OutputScripter(server.front_end)
         assert chat(server, "1").message.text == "1"
         assert chat(server, "1", enable_thinking=True).message.reasoning == "1"
 
@@ -125,11 +125,11 @@ def test_a_tool_loop_in_anthropics_api(deepseek):
     script = "so</think>\n\n" + deepseek.format_calls(("add", {"x": 1}))
 
     with anthropic_sdk.anthropic_client(deepseek) as client:
-        deepseek.director.says("yes")
+        deepseek.director.set_output("yes")
         message = client.messages.create(**request, messages=messages)
         assert anthropic_sdk.summarize_blocks(message) == [("text", "yes")]
 
-        deepseek.director.says(script)
+        deepseek.director.set_output(script)
         request["thinking"] = anthropic_sdk.THINKING
         with client.messages.stream(**request, messages=messages) as stream:
             message = stream.get_final_message()

@@ -17,8 +17,8 @@ from longstride.server import lifecycle
 from tests.checkpoints import SMOLLM
 from tests.server.running import (
     LONGSTRIDE,
-    PATIENCE,
-    Brake,
+    TIMEOUT_SECONDS,
+    StepLimiter,
     client_for,
     longstride_after,
     server_process,
@@ -68,12 +68,12 @@ def test_a_client_that_leaves_frees_its_request(one_slot, monkeypatch, phase, nu
     expected = complete_short(one_slot)
     one_slot.http.post("/flush_cache")
 
-    brake = Brake(engine, monkeypatch)
+    brake = StepLimiter(engine, monkeypatch)
     body = LONG | {"ignore_eos": True, "stream": stream}
     num_clients = 2 if phase == "queued" else 1
     connections = [one_slot.start("/v1/completions", body) for _ in range(num_clients)]
-    brake.allowed = num_steps
-    wait_until(lambda: brake.steps == num_steps)
+    brake.max_steps = num_steps
+    wait_until(lambda: brake.num_steps == num_steps)
 
     (request,) = engine.scheduler.running
     has_output = len(request.tokens) > len(LONG["prompt"])
@@ -81,11 +81,11 @@ def test_a_client_that_leaves_frees_its_request(one_slot, monkeypatch, phase, nu
 
     while connections:
         connections.pop().close()
-        one_slot.wait_for_places(len(connections))
+        one_slot.wait_for_admitted(len(connections))
     brake.release()
     wait_until(lambda: not engine.busy)
 
-    assert brake.steps <= num_steps + 2
+    assert brake.num_steps <= num_steps + 2
     wait_until(lambda: is_empty(engine))
     assert complete_short(one_slot) == expected
 
@@ -97,13 +97,13 @@ def test_tokenizing_does_not_hold_up_other_requests(one_slot, monkeypatch):
 
     def slow_encode(text, **options):
         has_entered.set()
-        assert may_return.wait(PATIENCE)
+        assert may_return.wait(TIMEOUT_SECONDS)
         return LONG["prompt"]
 
     monkeypatch.setattr(one_slot.front_end.tokenizer, "encode", slow_encode)
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(one_slot.client.completions.create, **SHORT | {"prompt": "text"})
-        assert has_entered.wait(PATIENCE)
+        assert has_entered.wait(TIMEOUT_SECONDS)
         assert complete_short(one_slot) == expected
 
         may_return.set()
@@ -131,7 +131,7 @@ def test_a_failed_engine_fails_open_requests_health_and_the_server(folder, monke
 
     with server_thread(folder, context_length=512) as served, ThreadPoolExecutor(2) as pool:
         create = served.client.completions.create
-        brake = Brake(served.engine, monkeypatch)
+        brake = StepLimiter(served.engine, monkeypatch)
         whole = pool.submit(create, **LONG)
         streamed = pool.submit(lambda: list(create(**LONG, stream=True)))
         wait_until(lambda: len(served.output_queues) == 2)
@@ -147,16 +147,16 @@ def test_a_failed_engine_fails_open_requests_health_and_the_server(folder, monke
             assert served.http.get("/health").status_code == 503
 
         with pytest.raises(LongstrideError, match="no room"):
-            served.outcome.result(PATIENCE)
+            served.outcome.result(TIMEOUT_SECONDS)
 
 
 @pytest.mark.parametrize("has_second_signal", [False, True])
 def test_sigterm_drains_and_a_second_signal_ends_the_drain(folder, monkeypatch, has_second_signal):
     with server_thread(folder, context_length=512) as served:
-        brake = Brake(served.engine, monkeypatch)
+        brake = StepLimiter(served.engine, monkeypatch)
         stream = served.client.completions.create(**LONG, **IGNORE_EOS, stream=True)
 
-        monkeypatch.setattr(lifecycle, "DUPLICATE_SIGNAL_SECONDS", PATIENCE)
+        monkeypatch.setattr(lifecycle, "DUPLICATE_SIGNAL_SECONDS", TIMEOUT_SECONDS)
         served.server.handle_exit(signal.SIGTERM, None)  # from the supervisor
         served.server.handle_exit(signal.SIGTERM, None)  # passed on by a launcher
         with pytest.raises(openai.InternalServerError, match=r"503.*shutting down"):
@@ -173,7 +173,7 @@ def test_sigterm_drains_and_a_second_signal_ends_the_drain(folder, monkeypatch, 
         else:
             brake.release()
             assert list(stream)[-1].choices[0].finish_reason == "length"
-        assert served.outcome.result(PATIENCE) is None
+        assert served.outcome.result(TIMEOUT_SECONDS) is None
 
 
 def test_sigterm_while_loading_ends_the_process_and_its_workers_with_status_0(folder):
@@ -183,7 +183,7 @@ def test_sigterm_while_loading_ends_the_process_and_its_workers_with_status_0(fo
         assert worker.ppid() == process.pid
 
         process.terminate()
-        assert process.communicate(timeout=PATIENCE / 2) == (b"", b"")  # the worker holds these pipes too
+        assert process.communicate(timeout=TIMEOUT_SECONDS / 2) == (b"", b"")  # the worker holds these pipes too
         assert process.returncode == 0
 
 

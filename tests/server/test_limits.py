@@ -16,7 +16,7 @@ from longstride.server import body_limits, bursts, connection, output_queue
 from longstride.server.body_limits import MAX_BODY_BYTES
 from longstride.server.common import client
 from longstride.server.json_parser import MAX_CONTAINERS, MAX_DEPTH, MAX_VALUES
-from tests.server.running import PATIENCE, Brake, wait_until
+from tests.server.running import TIMEOUT_SECONDS, StepLimiter, wait_until
 
 ROUTE = "/v1/completions"
 JSON = {"content-type": "application/json"}
@@ -27,9 +27,9 @@ WORDY = {"prompt": [5], "max_tokens": 500, "ignore_eos": True, "logprobs": 20, "
 @pytest.fixture
 def served(one_slot):
     """A server that must be left empty and working, whatever a test does to it."""
-    one_slot.wait_for_places(0)
+    one_slot.wait_for_admitted(0)
     yield one_slot
-    one_slot.wait_for_places(0)
+    one_slot.wait_for_admitted(0)
     assert one_slot.http.post(ROUTE, json=SHORT).status_code == 200
 
 
@@ -38,8 +38,8 @@ def endless_bursts(served, monkeypatch):
     """Makes every delta but an output's first wait for that output's last."""
     monkeypatch.setattr(served.bursts, "is_enabled", True)
     monkeypatch.setattr(served.bursts, "_due_time", 0)
-    monkeypatch.setattr(bursts, "BASE_INTERVAL_SECONDS", PATIENCE)
-    monkeypatch.setattr(bursts, "MAX_INTERVAL_SECONDS", PATIENCE)
+    monkeypatch.setattr(bursts, "BASE_INTERVAL_SECONDS", TIMEOUT_SECONDS)
+    monkeypatch.setattr(bursts, "MAX_INTERVAL_SECONDS", TIMEOUT_SECONDS)
 
 
 def assert_refused(response, status, words):
@@ -139,7 +139,7 @@ def test_a_body_that_trickles_is_cut_off(served, monkeypatch):
 
 def status_of(served, route=ROUTE, **fields):
     """Posts on a connection of its own, since the server may close it."""
-    return httpx.post(served.url + route, json={"max_tokens": 1} | fields, timeout=PATIENCE).status_code
+    return httpx.post(served.url + route, json={"max_tokens": 1} | fields, timeout=TIMEOUT_SECONDS).status_code
 
 
 def test_large_bodies_have_a_limit_together_and_give_their_share_back(served, monkeypatch):
@@ -164,7 +164,7 @@ def test_large_bodies_take_turns_and_hold_up_nothing_smaller(served, monkeypatch
 
     def slow_encode(text, **_):
         encoded_texts.append(text)
-        assert may_return.wait(PATIENCE)
+        assert may_return.wait(TIMEOUT_SECONDS)
         return [5]
 
     monkeypatch.setattr(served.front_end.tokenizer, "encode", slow_encode)
@@ -197,11 +197,11 @@ def test_large_bodies_take_turns_and_hold_up_nothing_smaller(served, monkeypatch
 
 
 def test_a_full_queue_refuses_at_once_and_counts_requests_that_are_being_tokenized(served, monkeypatch):
-    brake = Brake(served.engine, monkeypatch)
+    brake = StepLimiter(served.engine, monkeypatch)
     may_return = threading.Event()
 
     def slow_encode(text, **_):
-        assert may_return.wait(PATIENCE)
+        assert may_return.wait(TIMEOUT_SECONDS)
         return [5]
 
     def post(**fields):
@@ -210,12 +210,12 @@ def test_a_full_queue_refuses_at_once_and_counts_requests_that_are_being_tokeniz
     monkeypatch.setattr(served.front_end.tokenizer, "encode", slow_encode)
     with ThreadPoolExecutor(2) as pool:
         tokenizing = pool.submit(post, prompt="text")
-        served.wait_for_places(1)
+        served.wait_for_admitted(1)
         assert post(prompt=[[5]] * 3).status_code == 503
-        served.wait_for_places(1)
+        served.wait_for_admitted(1)
 
         waiting = pool.submit(post, prompt=[[5]] * 2)
-        served.wait_for_places(3)
+        served.wait_for_admitted(3)
         refused = post(stream=True)
         assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
         assert served.http.get("/health").status_code == 200
@@ -239,7 +239,7 @@ def start_without_reading(served, body):
     """Starts a request on a connection whose buffers are so small that one output overflows them."""
     reader = served.connect()
     reader.sock = socket.socket()
-    reader.sock.settimeout(PATIENCE)
+    reader.sock.settimeout(TIMEOUT_SECONDS)
     reader.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     reader.sock.connect((reader.host, reader.port))
 
@@ -257,17 +257,17 @@ def start_without_reading(served, body):
 
 def test_a_reader_that_falls_far_behind_loses_its_request_and_holds_up_no_other(served, monkeypatch):
     monkeypatch.setattr(output_queue, "MAX_BACKLOG", 50)
-    brake = Brake(served.engine, monkeypatch)
+    brake = StepLimiter(served.engine, monkeypatch)
 
     with start_without_reading(served, WORDY | {"stream": True}) as reader:
         (queue,) = served.output_queues.values()
         while queue.num_unfinished:  # slowly enough for the server itself to keep up
-            brake.allowed += 5
-            wait_until(lambda: brake.steps >= brake.allowed or not queue.num_unfinished)
+            brake.max_steps += 5
+            wait_until(lambda: brake.num_steps >= brake.max_steps or not queue.num_unfinished)
         brake.release()
         wait_until(lambda: not served.engine.busy)
 
-        assert brake.steps < 400
+        assert brake.num_steps < 400
         assert served.http.post(ROUTE, json=SHORT).status_code == 200
         events = parse_events(reader.getresponse().read())
     assert "50 events behind" in events[-1]["error"]["message"]
@@ -287,7 +287,7 @@ def test_a_fast_reader_is_not_blamed_for_the_servers_own_backlog(served, endless
 def test_a_client_that_stops_reading_is_dropped(served, monkeypatch, stream):
     monkeypatch.setattr(client, "CLIENT_TIMEOUT_SECONDS", 0.05)
     with start_without_reading(served, WORDY | {"stream": stream}) as reader:
-        served.wait_for_places(0)
+        served.wait_for_admitted(0)
         with pytest.raises(IncompleteRead):
             reader.getresponse().read()
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 from longstride.server import stats_logger
 from tests.frontend.vocabularies import write_model
-from tests.server.running import Brake, server_thread, wait_until
-from tests.speculation.drafters import add_tensors, steer
+from tests.server.running import StepLimiter, server_thread, wait_until
+from tests.speculation.drafters import add_tensors, replace_proposals
 
 VERIFY_WIDTH = 4
 NUM_DECODE_STEPS = 2
@@ -31,7 +31,7 @@ def keyed(folder):
         patch.setattr(stats_logger, "LOG_INTERVAL_SECONDS", 0.5)
         with server_thread(folder, api_keys=["first", "sécond"], model_names=["one", "two"], **options) as served:
             output = complete(served)["choices"][0]["token_ids"]
-            steer(served.engine, [PROMPT + output], accuracy=1)
+            replace_proposals(served.engine, [PROMPT + output], accuracy=1)
             yield served
 
 
@@ -260,11 +260,11 @@ def test_load_is_reported_and_requests_are_aborted_by_id_or_all_at_once(one_slot
 
     one_slot.http.post("/flush_cache")
     num_aborted_before = scrape(one_slot)("sglang:num_aborted_requests_total")
-    brake = Brake(one_slot.engine, monkeypatch)
+    brake = StepLimiter(one_slot.engine, monkeypatch)
     running = one_slot.start("/generate", {"input_ids": PROMPT, "rid": "running"})
     waiting = one_slot.start("/generate", {"input_ids": PROMPT, "rid": "waiting"})
-    brake.allowed = 2
-    wait_until(lambda: brake.steps == 2)
+    brake.max_steps = 2
+    wait_until(lambda: brake.num_steps == 2)
 
     total = scrape(one_slot)
     assert total("sglang:num_running_reqs") == total("vllm:num_requests_running") == 1
@@ -273,9 +273,9 @@ def test_load_is_reported_and_requests_are_aborted_by_id_or_all_at_once(one_slot
     assert len(PROMPT) / 512 <= total("sglang:token_usage") == total("vllm:kv_cache_usage_perc") < 1
 
     abort(waiting, {"rid": "waiting"})
-    one_slot.wait_for_places(1)
+    one_slot.wait_for_admitted(1)
     abort(running, {"abort_all": True})
-    one_slot.wait_for_places(0)
+    one_slot.wait_for_admitted(0)
 
     brake.release()
     wait_until(lambda: not one_slot.engine.busy)
@@ -284,7 +284,7 @@ def test_load_is_reported_and_requests_are_aborted_by_id_or_all_at_once(one_slot
 
 @pytest.mark.parametrize("is_busy", [False, True])
 def test_health_generate_waits_for_a_step(one_slot, monkeypatch, is_busy):
-    brake = Brake(one_slot.engine, monkeypatch)
+    brake = StepLimiter(one_slot.engine, monkeypatch)
     with ThreadPoolExecutor(1) as pool, closing(one_slot.connect()) as connection:
         if is_busy:
             one_slot.start("/generate", {"input_ids": PROMPT}, connection)
@@ -295,4 +295,4 @@ def test_health_generate_waits_for_a_step(one_slot, monkeypatch, is_busy):
             probe.result(0.1)
         brake.release()
         assert probe.result().status_code == 200
-    one_slot.wait_for_places(0)
+    one_slot.wait_for_admitted(0)

@@ -4,9 +4,9 @@ import numpy as np
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.kernels.sampling import gumbel_noise
-from longstride.speculation.drafters.base import COOLING
+from longstride.speculation.drafters.base import DRAFT_TEMPERATURE_SCALE
 from tests.engines import generate, new_engine, random_prompt
-from tests.speculation.drafters import report_draft_top_logprobs, steer, true_sequences
+from tests.speculation.drafters import replace_proposals, report_draft_top_logprobs, true_sequences
 
 SEED = 11
 TEMPERATURE = 0.8
@@ -21,7 +21,7 @@ def collect_draft_steps(folder, backend, options):
     truths = true_sequences(engine, JOBS)
     report_draft_top_logprobs(engine, NUM_LOGPROBS)
     steps = []
-    steer(engine, truths, accuracy=0.6, seen=steps)
+    replace_proposals(engine, truths, accuracy=0.6, seen=steps)
     generate(engine, JOBS, arrivals=[0, 0, 2])
     assert 9 <= len(steps) < 28  # some draft tokens were accepted, and some were not
     return steps
@@ -40,7 +40,7 @@ def assert_sampled_from(logits, tokens, samples, log_odds=None):
 
     draft_ids = samples["token"].tolist()
     noise = np.stack([gumbel_noise(SEED, 0, len(tokens) + index, vocab_size) for index in range(num_drafts)])
-    assert draft_ids == (logits.numpy() / (TEMPERATURE * COOLING) + noise).argmax(1).tolist()
+    assert draft_ids == (logits.numpy() / (TEMPERATURE * DRAFT_TEMPERATURE_SCALE) + noise).argmax(1).tolist()
 
     confidence = logprobs[range(num_drafts), draft_ids] if log_odds is None else log_odds
     np.testing.assert_allclose(samples["logprob"], confidence, atol=2e-3)

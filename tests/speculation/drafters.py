@@ -16,7 +16,7 @@ HIDDEN_SIZE = 64
 VOCAB_SIZE = 203
 HEAD_RANK = 32  # of the Markov head and of the selector
 MASK_TOKEN_ID = 200
-TARGET = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+TARGET_SETTINGS = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 QWEN3 = {
     "model_type": "qwen3",
     "hidden_size": HIDDEN_SIZE,
@@ -207,9 +207,9 @@ def add_tensors(folder, tensors):
     save_file({name: tensor.detach().clone() for name, tensor in merged.items()}, file)
 
 
-def write_pair(folder, name, heads=(6, 3), **settings):
+def write_target_and_drafter(folder, name, heads=(6, 3), **settings):
     """Saves a hybrid target, with "ngram", "nextn" or one of CONFIGS as its drafter."""
-    target = write_checkpoint(folder, "qwen3_5", **TARGET, **settings)
+    target = write_checkpoint(folder, "qwen3_5", **TARGET_SETTINGS, **settings)
     if name == "ngram":
         return WrittenPair(target, {}, {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 6})
     if name == "nextn":
@@ -226,7 +226,7 @@ def true_sequences(engine, jobs):
     return [request.tokens for request, _ in generate(engine, jobs)]
 
 
-def steer(engine, truths, accuracy, seen=None):
+def replace_proposals(engine, truths, accuracy, seen=None):
     """Replaces each proposal by the continuation in `truths`, each token of which stays right with that probability.
 
     The real draft model still runs. In each step, `seen` gets the request's tokens and the draft model's samples.
@@ -243,14 +243,14 @@ def steer(engine, truths, accuracy, seen=None):
         draft_ids = [token if rng.random() < accuracy else (token + 1) % VOCAB_SIZE for token in padded[:num_drafts]]
         return Proposal(draft_ids, [2.0] * num_drafts)
 
-    drafter.proposer = lambda: propose
+    drafter.new_proposer = lambda: propose
 
 
 def report_draft_top_logprobs(engine, num_logprobs):
     """Makes the draft step list its likeliest tokens, by changing its sampling records on their way to the device."""
     runner = engine.runner
     upload = runner.kernels.upload
-    addresses = {record.data_ptr() for record in runner.draft_settings}
+    addresses = {record.data_ptr() for record in runner.draft_sampling_records}
 
     def patched_upload(target, values):
         if target.data_ptr() in addresses:
@@ -262,4 +262,4 @@ def report_draft_top_logprobs(engine, num_logprobs):
 
 def accept_length(engine):
     """Returns the mean number of tokens that the engine's decode rows have yielded."""
-    return engine.speculator.tokens / engine.speculator.rounds
+    return engine.speculator.num_tokens / engine.speculator.num_rounds

@@ -16,12 +16,12 @@ from tests.checkpoints import edit_json
 from tests.deepseek import VERSIONS, in_transformers, write_deepseek
 from tests.engine.test_exactness import CONTEXT, deployments
 from tests.engine.test_exactness import jobs as random_jobs
-from tests.engine.test_prefix_cache import Pair
-from tests.engines import answers, generate, new_engine, random_prompt, record_batches, without_ids
-from tests.models.deepseek_maths import Maths
+from tests.engine.test_prefix_cache import CachedAndCold
+from tests.engines import completions, generate, new_engine, random_prompt, record_batches, without_ids
+from tests.models.deepseek_oracle import DeepseekOracle
 from tests.parallel.threads import threaded_engine
 from tests.speculation.draft_checks import assert_sampled_from, collect_draft_steps, previous_token_ids
-from tests.speculation.drafters import VOCAB_SIZE, steer, true_sequences, write_drafter
+from tests.speculation.drafters import VOCAB_SIZE, replace_proposals, true_sequences, write_drafter
 
 backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 versions = pytest.mark.parametrize("version", VERSIONS)
@@ -58,7 +58,7 @@ def layer_outputs_in_transformers(model, token_ids):
 def test_draft_logits_match_a_reference_without_a_cache(tmp_path, backend, version):
     config, tensors = write_deepseek(tmp_path, version)
     is_v4 = version == "v4"
-    reference = Maths(config, tensors, is_v4)
+    reference = DeepseekOracle(config, tensors, is_v4)
     oracle = in_transformers(config, tensors, tmp_path / "oracle") if is_v4 else None
 
     for tokens, samples in collect_draft_steps(tmp_path, backend, {"speculative_algorithm": "auto"}):
@@ -91,7 +91,7 @@ def test_any_number_of_accepted_drafts_is_exact_around_a_compression_boundary(tm
         return Proposal(coming[:num_right] + wrong, [2.0] * NUM_DRAFTS)
 
     engine = poison_cache(new_engine(tmp_path, backend, in_flight=1, chunked_prefill_size=512, **DSPARK))
-    engine.speculator.drafter.proposer = lambda: propose
+    engine.speculator.drafter.new_proposer = lambda: propose
     batches = record_batches(engine)
     for (_, updates), (_, plain_updates) in zip(generate(engine, jobs), plain_runs, strict=True):
         assert without_ids(updates) == without_ids(plain_updates)
@@ -120,9 +120,9 @@ def test_any_traffic_on_any_deployment_gives_the_plain_outputs(tmp_path, backend
         options = DSPARK | deployment | {"speculative_mix": mix, "context_length": CONTEXT}
         engine = poison_cache(new_engine(tmp_path, backend, **options))
         if accuracy is not None:
-            steer(engine, true_sequences(plain, jobs), accuracy)
-        assert answers(engine, jobs, arrivals) == answers(plain, jobs)
-        accepted_counts.append(engine.speculator.tokens - engine.speculator.rounds)
+            replace_proposals(engine, true_sequences(plain, jobs), accuracy)
+        assert completions(engine, jobs, arrivals) == completions(plain, jobs)
+        accepted_counts.append(engine.speculator.num_tokens - engine.speculator.num_rounds)
 
     check()
     assert sum(accepted_counts) > 10
@@ -137,8 +137,8 @@ def test_a_preempted_request_resumes_with_the_same_bits(tmp_path, backend, versi
     ]
     plain = new_engine(tmp_path, backend)
     engine = poison_cache(new_engine(tmp_path, backend, max_total_tokens=384, context_length=256, **DSPARK))
-    steer(engine, true_sequences(plain, jobs), accuracy=0.7)
-    assert answers(engine, jobs) == answers(plain, jobs)
+    replace_proposals(engine, true_sequences(plain, jobs), accuracy=0.7)
+    assert completions(engine, jobs) == completions(plain, jobs)
     assert engine.scheduler.stats.num_preemptions
 
 
@@ -146,15 +146,15 @@ def test_a_preempted_request_resumes_with_the_same_bits(tmp_path, backend, versi
 @versions
 def test_a_cached_prefix_gives_the_same_outputs_and_draft_tokens(tmp_path, backend, version):
     write_deepseek(tmp_path, version)
-    pair = Pair(tmp_path, backend, **DSPARK)
+    pair = CachedAndCold(tmp_path, backend, **DSPARK)
     draft_steps = []
-    steer(poison_cache(pair.engine), [], accuracy=0, seen=draft_steps)
+    replace_proposals(poison_cache(pair.engine), [], accuracy=0, seen=draft_steps)
 
     history = random_prompt(150)
     for turn in range(3):
         [request], _ = pair.ask(history, length=45)
         if turn:
-            assert request.cached_tokens >= len(history) - 19 - pair.page
+            assert request.cached_tokens >= len(history) - 19 - pair.page_size
         history = request.tokens + random_prompt(19, turn)
         pair.pause()
 
@@ -164,7 +164,7 @@ def test_a_cached_prefix_gives_the_same_outputs_and_draft_tokens(tmp_path, backe
         return num_cached, [(samples["token"].tolist(), samples["logprob"].tolist()) for _, samples in draft_steps]
 
     num_cached, warm_drafts = ask_again()
-    assert num_cached > 256 - pair.page
+    assert num_cached > 256 - pair.page_size
     assert warm_drafts
     pair.engine.flush_cache()
     assert ask_again() == (0, warm_drafts)
@@ -176,13 +176,13 @@ def test_several_ranks_draft_as_one_does_and_stay_exact(tmp_path, version):
     params = SamplingParams(max_tokens=12, seed=0, logprobs=1)
     jobs = [(random_prompt(length, seed=length), params) for length in (124, 5)]
     with threaded_engine(tmp_path, tp=2) as plain:
-        expected = answers(plain, jobs)
+        expected = completions(plain, jobs)
         truths = true_sequences(plain, jobs)
 
     def outputs_and_log_odds(engine):
         draft_steps = []
-        steer(engine, truths, accuracy=0.7, seen=draft_steps)
-        outputs = answers(engine, jobs)
+        replace_proposals(engine, truths, accuracy=0.7, seen=draft_steps)
+        outputs = completions(engine, jobs)
         return outputs, torch.tensor([samples["logprob"].tolist() for _, samples in draft_steps])
 
     with threaded_engine(tmp_path, tp=2, **DSPARK) as engine:

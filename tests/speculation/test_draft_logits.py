@@ -7,7 +7,7 @@ from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.speculation import references
 from tests.speculation.draft_checks import assert_sampled_from, collect_draft_steps, previous_token_ids
-from tests.speculation.drafters import MASK_TOKEN_ID, add_moe_mtp, add_tensors, write_pair
+from tests.speculation.drafters import MASK_TOKEN_ID, add_moe_mtp, add_tensors, write_target_and_drafter
 
 pytestmark = pytest.mark.parametrize("backend", ["reference", *ISAS[:1], TRITON_ON_GPU])
 
@@ -26,7 +26,7 @@ def test_mtp_matches_a_reference_without_a_cache(tmp_path, backend, experts):
         target = write_checkpoint(tmp_path, "qwen3_5_moe")
         tensors = add_moe_mtp(tmp_path, fused=experts == "fused")
     else:
-        target, tensors, _ = write_pair(tmp_path, "nextn")
+        target, tensors, _ = write_target_and_drafter(tmp_path, "nextn")
 
     for tokens, samples in collect_draft_steps(tmp_path, backend, {"speculative_algorithm": "auto"}):
         assert len(samples) == 3
@@ -48,7 +48,7 @@ def test_mtp_matches_a_reference_without_a_cache(tmp_path, backend, experts):
     ],
 )
 def test_block_drafters_match_a_reference_without_a_cache(tmp_path, backend, name, layer_ids, block_size, window):
-    target, tensors, options = write_pair(tmp_path, name)
+    target, tensors, options = write_target_and_drafter(tmp_path, name)
     for tokens, samples in collect_draft_steps(tmp_path, backend, options):
         hidden_states = references.block_hidden_states(target, tensors, tokens, layer_ids, block_size, window)
         previous_ids = previous_token_ids(tokens, samples)
@@ -59,7 +59,7 @@ def test_block_drafters_match_a_reference_without_a_cache(tmp_path, backend, nam
 @pytest.mark.parametrize("name", ["dflash-early", "dflash-sliding", "dflash-causal", "dflash2"])
 def test_dflash_matches_its_authors_package(tmp_path, backend, name):
     dflash = pytest.importorskip("dflash.model")
-    target, _, options = write_pair(tmp_path, name)
+    target, _, options = write_target_and_drafter(tmp_path, name)
     model_class = dflash.DFlash2DraftModel if name == "dflash2" else dflash.DFlashDraftModel
     oracle, loading_info = model_class.from_pretrained(tmp_path / "drafter", output_loading_info=True)
     assert not loading_info["missing_keys"]
@@ -81,7 +81,7 @@ def test_dflash_matches_its_authors_package(tmp_path, backend, name):
 
 
 def test_a_reduced_vocabulary_may_be_in_any_order(tmp_path, backend):
-    target, tensors, options = write_pair(tmp_path, "speculators-dflash")
+    target, tensors, options = write_target_and_drafter(tmp_path, "speculators-dflash")
     draft_ids = torch.arange(len(tensors["d2t"]))
     target_ids = tensors["d2t"] + draft_ids
     reversed_vocab = {"d2t": target_ids.flip(0) - draft_ids, "lm_head.weight": tensors["lm_head.weight"].flip(0)}

@@ -13,7 +13,7 @@ from tests.backends import ISAS, TRITON, TRITON_ON_GPU
 from tests.engine.test_exactness import CONTEXT, deployments
 from tests.engine.test_exactness import jobs as random_jobs
 from tests.engines import (
-    answers,
+    completions,
     generate,
     logprob_errors,
     new_engine,
@@ -23,7 +23,7 @@ from tests.engines import (
     submit,
     without_ids,
 )
-from tests.speculation.drafters import steer, true_sequences, write_pair
+from tests.speculation.drafters import replace_proposals, true_sequences, write_target_and_drafter
 
 backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 FIXED_NGRAM = {"speculative_algorithm": "NGRAM", "speculative_verify": "fixed"}
@@ -32,7 +32,7 @@ FIXED_NGRAM = {"speculative_algorithm": "NGRAM", "speculative_verify": "fixed"}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    write_pair(folder, "ngram")
+    write_target_and_drafter(folder, "ngram")
     return folder
 
 
@@ -56,7 +56,7 @@ def sampled_jobs(prompt_lens, max_tokens=40, logprobs=2):
     ],
 )
 def test_any_drafter_on_any_traffic_gives_the_plain_outputs(tmp_path, backend, name, quantization):
-    _, _, options = write_pair(tmp_path, name)
+    _, _, options = write_target_and_drafter(tmp_path, name)
     model_options = {"dtype": "bfloat16", "quantization": quantization, "context_length": CONTEXT}
     plain = new_engine(tmp_path, backend, **model_options)
     accepted_counts = []
@@ -72,10 +72,10 @@ def test_any_drafter_on_any_traffic_gives_the_plain_outputs(tmp_path, backend, n
         jobs, arrivals = zip(*traffic, strict=True)
         engine = new_engine(tmp_path, backend, speculative_verify=verify, **deployment, **model_options, **options)
         if accuracy is not None:
-            steer(engine, true_sequences(plain, jobs), accuracy)
-        assert answers(engine, jobs, arrivals) == answers(plain, jobs)
+            replace_proposals(engine, true_sequences(plain, jobs), accuracy)
+        assert completions(engine, jobs, arrivals) == completions(plain, jobs)
         assert engine.scheduler.kv_cache.tree.available == engine.capacity.num_pages
-        accepted_counts.append(engine.speculator.tokens - engine.speculator.rounds)
+        accepted_counts.append(engine.speculator.num_tokens - engine.speculator.num_rounds)
 
     check()
     assert sum(accepted_counts) > 20
@@ -87,15 +87,15 @@ def test_any_drafter_on_any_traffic_gives_the_plain_outputs(tmp_path, backend, n
 def test_256_greedy_tokens_are_the_same_with_a_perfect_a_useless_and_a_real_drafter(folder, backend, num_drafts, eager):
     jobs = [(random_prompt(9), SamplingParams(max_tokens=256, temperature=0, logprobs=2))]
     plain = new_engine(folder, backend)
-    expected = answers(plain, jobs)
+    expected = completions(plain, jobs)
 
     def count_decode_steps(accuracy):
         options = {"speculative_num_steps": num_drafts, "enforce_eager": eager}
         engine = new_engine(folder, backend, in_flight=2, **options, **FIXED_NGRAM)
         if accuracy is not None:
-            steer(engine, true_sequences(plain, jobs), accuracy)
-        assert answers(engine, jobs) == expected
-        return engine.speculator.rounds
+            replace_proposals(engine, true_sequences(plain, jobs), accuracy)
+        assert completions(engine, jobs) == expected
+        return engine.speculator.num_rounds
 
     perfect = count_decode_steps(accuracy=1)
     useless = count_decode_steps(accuracy=0)
@@ -107,14 +107,14 @@ def test_256_greedy_tokens_are_the_same_with_a_perfect_a_useless_and_a_real_draf
 @pytest.mark.parametrize("backend", [TRITON])
 @pytest.mark.parametrize("name", ["nextn", "dflash-sliding"])
 def test_a_partly_right_drafter_agrees_with_transformers_even_without_a_gpu(tmp_path, backend, name):
-    target, _, options = write_pair(tmp_path, name)
+    target, _, options = write_target_and_drafter(tmp_path, name)
     jobs = [(random_prompt(5), SamplingParams(max_tokens=8, seed=1, logprobs=2))]
     engine = new_engine(tmp_path, backend, speculative_verify="fixed", max_running_requests=1, **options)
-    steer(engine, true_sequences(new_engine(tmp_path, "reference"), jobs), accuracy=0.7)
+    replace_proposals(engine, true_sequences(new_engine(tmp_path, "reference"), jobs), accuracy=0.7)
 
     [(request, updates)] = generate(engine, jobs)
     assert logprob_errors(target, request, updates).max() < 2e-3
-    assert 1 < engine.speculator.rounds < 7
+    assert 1 < engine.speculator.num_rounds < 7
 
 
 @backends
@@ -125,15 +125,15 @@ def test_a_stop_token_or_max_tokens_ends_a_request_among_its_accepted_drafts(fol
     [truth] = true_sequences(engine, [(prompt, SamplingParams(max_tokens=12, **sampling))])
     completion = truth[len(prompt) :]
     assert len(set(completion[:7])) == 7
-    steer(engine, [truth], accuracy=1)
+    replace_proposals(engine, [truth], accuracy=1)
 
     for stop_index, num_tokens, finish_reason in [(2, 3, "stop"), (4, 5, "stop"), (5, 5, "length")]:
-        steps_before = engine.speculator.rounds
+        steps_before = engine.speculator.num_rounds
         params = SamplingParams(max_tokens=5, stop_token_ids=[completion[stop_index]], **sampling)
         [(_, updates)] = generate(engine, [(prompt, params)])
         assert [update.token for update in updates] == completion[:num_tokens]
         assert [update.finish_reason for update in updates] == [None] * (num_tokens - 1) + [finish_reason]
-        assert engine.speculator.rounds - steps_before <= 2
+        assert engine.speculator.num_rounds - steps_before <= 2
 
 
 @backends
@@ -141,13 +141,13 @@ def test_a_prefill_shares_a_step_with_a_verify_row_and_a_plain_decode(folder, ba
     jobs = sampled_jobs([5, 9, 33])
     plain = new_engine(folder, backend)
     engine = new_engine(folder, backend, speculative_num_steps=3, **FIXED_NGRAM)
-    steer(engine, true_sequences(plain, jobs), accuracy=0.8)
-    propose = engine.speculator.drafter.proposer()
+    replace_proposals(engine, true_sequences(plain, jobs), accuracy=0.8)
+    propose = engine.speculator.drafter.new_proposer()
     proposers = iter([propose, lambda *_: NO_PROPOSAL, propose])  # the second request never gets a draft token
-    engine.speculator.drafter.proposer = lambda: next(proposers)
+    engine.speculator.drafter.new_proposer = lambda: next(proposers)
     batches = record_batches(engine)
 
-    assert answers(engine, jobs, arrivals=[0, 0, 6]) == [answers(plain, [job])[0] for job in jobs]
+    assert completions(engine, jobs, arrivals=[0, 0, 6]) == [completions(plain, [job])[0] for job in jobs]
     batch_shapes = [[(row.length, row.num_drafts) for row in batch.rows.values()] for batch in batches]
     assert [(4, 3), (1, 0), (33, 0)] in batch_shapes
 
@@ -157,7 +157,7 @@ def test_the_next_step_is_launched_before_the_tokens_of_many_verify_rows_are_ret
     jobs = [(random_prompt(5, seed), SamplingParams(max_tokens=30, seed=seed)) for seed in range(6)]
     truths = true_sequences(new_engine(folder, backend), jobs)
     engine = new_engine(folder, backend, in_flight=2, speculative_num_steps=3, **FIXED_NGRAM)
-    steer(engine, truths, accuracy=0.8)
+    replace_proposals(engine, truths, accuracy=0.8)
     batches = record_batches(engine)
 
     requests = [submit(engine, *job) for job in jobs]
@@ -170,7 +170,7 @@ def test_the_next_step_is_launched_before_the_tokens_of_many_verify_rows_are_ret
 
 def test_a_step_that_was_left_in_flight_is_not_timed(folder):
     engine = new_engine(folder, in_flight=2, **FIXED_NGRAM)
-    steer(engine, [], accuracy=0)
+    replace_proposals(engine, [], accuracy=0)
     record_step = Mock()
     engine.speculator.policy.record_step = record_step
     request = submit(engine, random_prompt(5), SamplingParams(max_tokens=99))
@@ -191,10 +191,10 @@ def test_a_verify_row_that_is_discarded_in_flight_leaves_no_trace(folder, backen
     jobs = sampled_jobs([5, 9, 20])
     plain = new_engine(folder, backend)
     engine = new_engine(folder, backend, in_flight=2, speculative_num_steps=5, **FIXED_NGRAM)
-    steer(engine, true_sequences(plain, jobs), accuracy=0.8)
+    replace_proposals(engine, true_sequences(plain, jobs), accuracy=0.8)
     batches = record_batches(engine)
     requests = [submit(engine, *job) for job in jobs]
-    expected = [updates for _, updates in answers(plain, jobs)]
+    expected = [updates for _, updates in completions(plain, jobs)]
 
     updates = []
     while len(batches) < 4:
@@ -215,9 +215,9 @@ def test_a_verify_row_that_is_discarded_in_flight_leaves_no_trace(folder, backen
 
 
 def test_pages_that_drafts_took_are_freed_before_any_request_is_preempted(tmp_path):
-    _, _, options = write_pair(tmp_path, "dflash-early")
+    _, _, options = write_target_and_drafter(tmp_path, "dflash-early")
     jobs = sampled_jobs([20, 30], max_tokens=10, logprobs=1)
     engine = new_engine(tmp_path, speculative_verify="fixed", max_total_tokens=96, **options)
     batches = record_batches(engine)
-    assert answers(engine, jobs) == answers(new_engine(tmp_path), jobs)
+    assert completions(engine, jobs) == completions(new_engine(tmp_path), jobs)
     assert sum(len(batch.admitted) for batch in batches) == 2

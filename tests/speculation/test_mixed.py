@@ -3,8 +3,8 @@ import pytest
 from longstride.config.sampling_params import SamplingParams
 from longstride.speculation.drafters.base import NO_PROPOSAL, Drafter, Proposal
 from longstride.speculation.drafters.mixed import MixedDrafter
-from tests.engines import answers, new_engine, random_prompt
-from tests.speculation.drafters import accept_length, write_pair
+from tests.engines import completions, new_engine, random_prompt
+from tests.speculation.drafters import accept_length, write_target_and_drafter
 
 SAMPLES = "stands in for the output of a draft step"
 
@@ -16,12 +16,12 @@ class ConstantDrafter(Drafter):
         self.num_drafts = len(token_ids)
         self.proposal = Proposal(token_ids, log_odds)
 
-    def proposer(self):
+    def new_proposer(self):
         return lambda token_ids, samples: NO_PROPOSAL if samples is None else self.proposal
 
 
 def mix(text, draft_ids, log_odds, num_drafts=None):
-    propose = MixedDrafter(ConstantDrafter(draft_ids, log_odds), num_drafts).proposer()
+    propose = MixedDrafter(ConstantDrafter(draft_ids, log_odds), num_drafts).new_proposer()
     return propose(text, SAMPLES)
 
 
@@ -47,7 +47,7 @@ def test_a_match_continues_from_the_draft_models_tokens():
 
 
 def test_a_draft_model_that_keeps_missing_loses_to_matches_which_need_no_draft_step():
-    propose = MixedDrafter(ConstantDrafter([0, 0, 0], [5] * 3), num_drafts=3).proposer()
+    propose = MixedDrafter(ConstantDrafter([0, 0, 0], [5] * 3), num_drafts=3).new_proposer()
     text = [1, 2, 3, 4] * 9
     first, *_, last = [propose(text[:length], SAMPLES) for length in range(5, 25)]
     assert first.token_ids == [0, 0, 0]
@@ -58,15 +58,15 @@ def test_a_draft_model_that_keeps_missing_loses_to_matches_which_need_no_draft_s
 
 @pytest.mark.parametrize("name", ["nextn", "dspark-vanilla"])
 def test_matches_help_a_useless_draft_model_and_change_no_bit(tmp_path, name):
-    _, _, options = write_pair(tmp_path, name)
+    _, _, options = write_target_and_drafter(tmp_path, name)
     looping = SamplingParams(max_tokens=40, seed=1, temperature=0.3, logprobs=2, logit_bias={7: 30, 9: 26})
     jobs = [(random_prompt(length, seed=length), looping) for length in (3, 70)]
-    expected = answers(new_engine(tmp_path), jobs)
+    expected = completions(new_engine(tmp_path), jobs)
 
     unmixed = new_engine(tmp_path, speculative_verify="fixed", speculative_mix="none", **options)
-    assert answers(unmixed, jobs) == expected
+    assert completions(unmixed, jobs) == expected
     assert accept_length(unmixed) < 1.2
 
     mixed = new_engine(tmp_path, speculative_verify="fixed", **options)
-    assert answers(mixed, jobs) == expected
+    assert completions(mixed, jobs) == expected
     assert accept_length(mixed) > 2

@@ -13,12 +13,12 @@ def match_ends(tokens, length):
 
 
 def propose_once(tokens, num_drafts):
-    return NgramDrafter(num_drafts).proposer()(tokens, None)
+    return NgramDrafter(num_drafts).new_proposer()(tokens, None)
 
 
 @given(st.lists(st.lists(token_ids, min_size=1, max_size=5), max_size=10))
 def test_a_proposal_continues_a_longest_match_however_the_tokens_arrive(pieces):
-    propose = NgramDrafter(4).proposer()
+    propose = NgramDrafter(4).new_proposer()
     tokens = []
     for piece in pieces:
         tokens += piece

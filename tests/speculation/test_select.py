@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.shapes import SHAPES
 from longstride.checkpoint.config import ModelConfig
-from longstride.checkpoint.dummy import DummyCheckpoint
+from longstride.checkpoint.formats.dummy import DummyCheckpoint
 from longstride.checkpoint.loader import Loader
 from longstride.checkpoint.quantization import Quantization
 from longstride.config.options import EngineOptions
@@ -21,7 +21,14 @@ from longstride.startup.rank_agreement import shared_settings
 from tests.backends import ISAS, TRITON, new_kernels
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import new_engine
-from tests.speculation.drafters import BLOCK, SLIDING, TARGET, add_tensors, write_drafter, write_pair
+from tests.speculation.drafters import (
+    BLOCK,
+    SLIDING,
+    TARGET_SETTINGS,
+    add_tensors,
+    write_drafter,
+    write_target_and_drafter,
+)
 
 
 def build_speculator(folder, **options):
@@ -35,7 +42,7 @@ def chosen(folder, **options):
 
 
 def test_without_a_draft_model_auto_takes_ngram(tmp_path):
-    write_checkpoint(tmp_path, **TARGET)
+    write_checkpoint(tmp_path, **TARGET_SETTINGS)
     assert chosen(tmp_path) == ("NGRAM", 15)
     assert chosen(tmp_path, speculative_algorithm="NEXTN", load_format="dummy") == ("NEXTN", 3)
     with pytest.raises(LongstrideError, match="no MTP layer"):
@@ -45,7 +52,7 @@ def test_without_a_draft_model_auto_takes_ngram(tmp_path):
 
 
 def test_auto_prefers_the_mtp_layer_to_ngram(tmp_path):
-    write_pair(tmp_path, "nextn")
+    write_target_and_drafter(tmp_path, "nextn")
     vllm_config = '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'
     assert chosen(tmp_path) == ("NEXTN", 3)
     assert chosen(tmp_path, speculative_config=vllm_config) == ("NEXTN", 2)
@@ -54,7 +61,7 @@ def test_auto_prefers_the_mtp_layer_to_ngram(tmp_path):
 
 
 def test_auto_prefers_a_given_drafter_to_the_mtp_layer(tmp_path):
-    write_pair(tmp_path, "nextn")
+    write_target_and_drafter(tmp_path, "nextn")
     drafter = tmp_path / "drafter"
     write_drafter(drafter, "dspark-rnn")
     vllm_config = {"method": "dspark", "model": str(drafter)}
@@ -65,23 +72,23 @@ def test_auto_prefers_a_given_drafter_to_the_mtp_layer(tmp_path):
 
 
 def test_a_drafter_is_quantised_like_the_target_and_borrows_what_it_only_copies(tmp_path):
-    target, _, options = write_pair(tmp_path, "dspark-rnn")
+    target, _, options = write_target_and_drafter(tmp_path, "dspark-rnn")
     copies = {"embed_tokens.weight": target.model.embed_tokens.weight, "lm_head.weight": target.lm_head.weight}
     add_tensors(tmp_path / "drafter", copies)
     engine = new_engine(tmp_path, "reference", quantization="int8", **options)
-    drafter = engine.speculator.drafter.learned
+    drafter = engine.speculator.drafter.draft_model
     assert drafter.lm_head is engine.model.lm_head
     assert drafter.embedding is engine.model.embedding
-    assert drafter.fuse.format is drafter.layers[0].o_proj.format is drafter.markov_w2.format is WeightFormat.INT8
+    assert drafter.fc.format is drafter.layers[0].o_proj.format is drafter.markov_w2.format is WeightFormat.INT8
 
     copies["embed_tokens.weight"].data[BLOCK["mask_token_id"]] += 1  # a drafter may train only its mask
     add_tensors(tmp_path / "drafter", copies)
     engine = new_engine(tmp_path, "reference", **options)
-    assert engine.speculator.drafter.learned.embedding is not engine.model.embedding
+    assert engine.speculator.drafter.draft_model.embedding is not engine.model.embedding
 
 
 def test_an_mtp_layer_that_cannot_be_used_stops_only_those_who_asked_for_it(tmp_path, caplog):
-    write_pair(tmp_path, "nextn")
+    write_target_and_drafter(tmp_path, "nextn")
     add_tensors(tmp_path, {"mtp.fc.bias": torch.zeros(64)})
     engine = new_engine(tmp_path, "reference", speculative_algorithm="auto")
     assert engine.speculator.drafter.algorithm == "NGRAM"
@@ -92,10 +99,10 @@ def test_an_mtp_layer_that_cannot_be_used_stops_only_those_who_asked_for_it(tmp_
 
 
 def test_sliding_layers_default_as_in_qwen3_and_an_unknown_key_is_reported(tmp_path, caplog):
-    _, _, options = write_pair(tmp_path, "dflash-early")
+    _, _, options = write_target_and_drafter(tmp_path, "dflash-early")
     sliding = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
     edit_json(tmp_path / "drafter" / "config.json", **sliding, dflash_config=BLOCK | {"novelty": 3})
-    layers = new_engine(tmp_path, "reference", **options).speculator.drafter.learned.layers
+    layers = new_engine(tmp_path, "reference", **options).speculator.drafter.draft_model.layers
     assert [layer.mask for layer in layers[::2]] == [
         AttentionMask(causal=False),
         AttentionMask(causal=True, sliding_window=9),
@@ -106,7 +113,7 @@ def test_sliding_layers_default_as_in_qwen3_and_an_unknown_key_is_reported(tmp_p
 @pytest.mark.parametrize("backend", [*ISAS[:1], TRITON])
 def test_verifying_a_block_of_16_at_the_9b_shape_takes_under_32_mb_a_request(backend):
     kernels = new_kernels(backend, torch.bfloat16)
-    loader = Loader(kernels, DummyCheckpoint(Quantization()), dry=True)
+    loader = Loader(kernels, DummyCheckpoint(Quantization()), is_dry_run=True)
     spec = qwen3_5.build(ModelConfig(SHAPES["Qwen3.5-9B"]), loader).cache_spec
     plain_bytes = spec.slot_bytes()
     drafting_bytes = dataclasses.replace(spec, max_drafts=15).slot_bytes()
@@ -140,14 +147,14 @@ def test_verifying_a_block_of_16_at_the_9b_shape_takes_under_32_mb_a_request(bac
     ],
 )
 def test_a_drafter_that_does_not_fit_is_refused_with_both_values(tmp_path, changes, cause):
-    _, _, options = write_pair(tmp_path, "dflash-early")
+    _, _, options = write_target_and_drafter(tmp_path, "dflash-early")
     edit_json(tmp_path / "drafter" / "config.json", **changes)
     with pytest.raises(LongstrideError, match=cause):
         chosen(tmp_path, **options)
 
 
 def test_a_side_file_or_a_vocabulary_map_that_would_be_misread_is_refused(tmp_path):
-    _, tensors, options = write_pair(tmp_path, "speculators-dflash")
+    _, tensors, options = write_target_and_drafter(tmp_path, "speculators-dflash")
     add_tensors(tmp_path / "drafter", {"d2t": tensors["d2t"] + 200})
     with pytest.raises(LongstrideError, match="d2t"):
         chosen(tmp_path, **options)
@@ -178,11 +185,11 @@ def test_a_setting_that_is_no_chain_is_refused_by_name(keywords, cause):
 
 def test_sglangs_launch_line_for_mtp_is_a_chain():
     line = {"speculative_algo": "NEXTN", "speculative_num_steps": 3, "speculative_eagle_topk": 1}
-    assert EngineOptions.from_keywords(line | {"speculative_num_draft_tokens": 4}).drafts == 3
+    assert EngineOptions.from_keywords(line | {"speculative_num_draft_tokens": 4}).num_drafts == 3
 
 
 def test_mixed_proposals_are_as_long_as_matches_unless_a_width_is_given(tmp_path):
-    _, _, options = write_pair(tmp_path, "nextn")
+    _, _, options = write_target_and_drafter(tmp_path, "nextn")
     for flags, max_drafts in [({}, 15), ({"speculative_num_steps": 2}, 2), ({"speculative_mix": "none"}, 3)]:
         engine = new_engine(tmp_path, "reference", max_running_requests=24, **options, **flags)
         assert engine.model.cache_spec.max_drafts == max_drafts

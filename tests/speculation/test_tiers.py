@@ -10,7 +10,7 @@ from longstride.kernels.layout import Row
 from tests.backends import ISAS, TRITON_ON_GPU
 from tests.deepseek import VERSIONS, write_deepseek
 from tests.engines import new_engine, new_request, random_prompt
-from tests.speculation.drafters import write_pair
+from tests.speculation.drafters import write_target_and_drafter
 
 pytestmark = pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 
@@ -24,7 +24,7 @@ def folder(tmp_path_factory, request):
     if request.param in VERSIONS:  # their window and their top-k are passed within a few tokens
         write_deepseek(folder, request.param, sliding_window=4, index_topk=1, candidate_block_size=2)
     else:
-        write_pair(folder, "ngram")
+        write_target_and_drafter(folder, "ngram")
     return folder
 
 
@@ -45,7 +45,7 @@ def new_runner(folder, backend, tiers, verify_width=6, **options):
     page_table.copy_(torch.randperm(page_table.numel()).view_as(page_table))
     for slot in range(NUM_SLOTS):
         request = new_request(engine, [1], SamplingParams(seed=slot, logprobs=3))
-        runner.kernels.upload(runner.settings[slot], sampling_record(request.sampling))
+        runner.kernels.upload(runner.sampling_records[slot], sampling_record(request.sampling))
     return runner
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from longstride.config.sampling_params import SamplingParams
 from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
-from tests.engines import answers, new_engine
+from tests.engines import completions, new_engine
 from tests.speculation.drafters import accept_length, add_tensors, new_mtp
 from tests.speculation.references import mtp_hidden_states
 
@@ -55,9 +55,9 @@ def test_a_trained_mtp_layer_reaches_an_accept_length_above_2(folder, backend):
     sequences = counting_sequences(6, 16).tolist()
     jobs = [(sequence[:3], SamplingParams(max_tokens=13, temperature=0, logprobs=1)) for sequence in sequences]
     engine = new_engine(folder, backend, speculative_algorithm="auto", speculative_verify="fixed")
-    outputs = answers(engine, jobs)
+    outputs = completions(engine, jobs)
 
-    assert outputs == answers(new_engine(folder, backend), jobs)
+    assert outputs == completions(new_engine(folder, backend), jobs)
     for sequence, (_, updates) in zip(sequences, outputs, strict=True):
         assert [token for token, _, _ in updates] == sequence[3:]
     assert accept_length(engine) > 2

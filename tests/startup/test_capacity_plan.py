@@ -25,7 +25,7 @@ def test_ample_memory_holds_every_request_at_full_length(caplog):
     capacity = plan(100_000)
     assert capacity.max_model_len == 8192
     assert capacity.num_slots == 64
-    assert capacity.cache_tokens == 64 * 8192
+    assert capacity.kv_cache_tokens == 64 * 8192
     assert capacity.tiers == (1, 2, 4, 8, 16, 32, 64, 128, 256)
     assert not caplog.text
 
@@ -33,9 +33,9 @@ def test_ample_memory_holds_every_request_at_full_length(caplog):
 def test_defaults_are_lowered_with_a_notice_and_fit(caplog):
     capacity = plan(400, gpu_memory_utilization=0.5)
     num_states = capacity.num_slots + capacity.num_snapshots
-    assert 98 * MIB < capacity.cache_tokens * TOKEN_BYTES + num_states * STATE_BYTES <= 100 * MIB
-    assert capacity.max_model_len == capacity.cache_tokens < 8192
-    assert f"context lowered from 8192 to {capacity.cache_tokens}" in caplog.text
+    assert 98 * MIB < capacity.kv_cache_tokens * TOKEN_BYTES + num_states * STATE_BYTES <= 100 * MIB
+    assert capacity.max_model_len == capacity.kv_cache_tokens < 8192
+    assert f"context lowered from 8192 to {capacity.kv_cache_tokens}" in caplog.text
     assert f"running requests limited to {capacity.num_slots}" in caplog.text
 
 

@@ -11,7 +11,7 @@ from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
-from longstride.kernels.offload import HostWeight, Offloading
+from longstride.kernels.offload import HostWeight, SupportsHostExperts
 from longstride.kernels.reference import ReferenceKernels
 from longstride.kernels.weights import WeightFormat
 from longstride.platform.memory import Memory
@@ -19,9 +19,9 @@ from longstride.startup.build import build_engine
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.deepseek import in_transformers, write_deepseek
-from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt, record_batches, without_ids
+from tests.engines import completions, generate, logprob_errors, new_engine, random_prompt, record_batches, without_ids
 from tests.parallel.threads import threaded_engine
-from tests.speculation.drafters import steer
+from tests.speculation.drafters import replace_proposals
 
 pytestmark = pytest.mark.skipif(not ISAS, reason="needs the C++ kernels")
 
@@ -32,7 +32,9 @@ KIB = 2**10
 
 def on_host(engine):
     """Returns, for each MoE layer, whether its experts are on the host."""
-    return [isinstance(layer.mixture.up, HostWeight) for _, layer in engine.model.layers if hasattr(layer, "mixture")]
+    return [
+        isinstance(layer.weights.gate_up, HostWeight) for _, layer in engine.model.layers if hasattr(layer, "weights")
+    ]
 
 
 @pytest.mark.parametrize("backend", [TRITON])
@@ -70,16 +72,16 @@ def test_deepseek_routes_to_the_host_by_token_and_by_score(tmp_path, backend):
 
 @pytest.mark.parametrize("backend", [TRITON])
 def test_a_gguf_files_experts_stay_packed(tmp_path, backend):
-    files = pytest.importorskip("tests.checkpoint.gguf.files")
+    files = pytest.importorskip("tests.checkpoint.formats.gguf.converter")
     types = {"down_exps": "Q8_0", "exps": "Q4_K", "": "F32"}
     sizes = {"num_hidden_layers": 1, "hidden_size": 256}
     _, file = files.write_pair(tmp_path, "qwen3_moe", types, sizes=sizes)
     engine = new_engine(file, backend, dtype="float32", cpu_moe_layers=1, **SMALL)
     assert on_host(engine) == [True]
-    assert engine.model.layers[0][1].mixture.up.format is WeightFormat.INT4_K
+    assert engine.model.layers[0][1].weights.gate_up.format is WeightFormat.INT4_K
     on_cpu = new_engine(file, "cpu", dtype="float32")  # it rounds the experts' inputs to 8 bits too
-    [(found, _)] = answers(engine, [SCORED])
-    [(expected, _)] = answers(on_cpu, [SCORED])
+    [(found, _)] = completions(engine, [SCORED])
+    [(expected, _)] = completions(on_cpu, [SCORED])
     assert [entry.logprob for entry in found] == pytest.approx([entry.logprob for entry in expected], abs=2e-3)
 
 
@@ -92,9 +94,9 @@ def test_batches_drafts_and_steps_in_flight_change_no_bit(tmp_path, backend):
     runs = generate(plain, work)
     drafting = {"speculative_algorithm": "NGRAM", "speculative_verify": "fixed", "speculative_num_steps": 2}
     engine = new_engine(tmp_path, backend, in_flight=1, max_running_requests=2, **model, **drafting)
-    steer(engine, [request.tokens for request, _ in runs], accuracy=1)
+    replace_proposals(engine, [request.tokens for request, _ in runs], accuracy=1)
     batches = record_batches(engine)
-    assert answers(engine, work) == [([], without_ids(updates)) for _, updates in runs]
+    assert completions(engine, work) == [([], without_ids(updates)) for _, updates in runs]
     assert any(len(batch.drafts) == 2 and all(batch.drafts.values()) for batch in batches)
 
 
@@ -110,9 +112,9 @@ def test_capture_drafts_and_cached_prefixes_change_no_bit(tmp_path, backend):
     for drafting in ({}, {"speculative_algorithm": "NGRAM", "speculative_verify": "fixed"}):
         engine = new_engine(tmp_path, backend, **model, **drafting)
         if drafting:
-            steer(engine, [request.tokens for request, _ in runs], accuracy=0.7)
+            replace_proposals(engine, [request.tokens for request, _ in runs], accuracy=0.7)
         for _ in range(2):
-            found = answers(engine, work, [rng.randrange(30) for _ in work])
+            found = completions(engine, work, [rng.randrange(30) for _ in work])
             assert found == [([], without_ids(updates)) for _, updates in runs]
         assert engine.stats().num_prefix_hit_tokens > 0
 
@@ -134,7 +136,7 @@ def start(folder, monkeypatch):
     monkeypatch.setattr("longstride.startup.rank_setup.ModelRunner", runner_without_steps)
 
     def start(free=2**20, host=2**20, offloading=True, model=folder, **keywords):
-        bases = (ReferenceKernels, Offloading) if offloading else (ReferenceKernels,)
+        bases = (ReferenceKernels, SupportsHostExperts) if offloading else (ReferenceKernels,)
 
         class Device(*bases):
             def memory(self, ranks=1):

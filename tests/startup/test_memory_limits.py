@@ -43,7 +43,7 @@ def test_default_caches_fit_the_limit(folder, command):
     with limited(command, 2**30), closing(new_engine(folder, max_running_requests=None)) as engine:
         [(_, updates)] = generate(engine, [(random_prompt(5), SamplingParams(max_tokens=3))])
         assert len(updates) == 3
-        assert 2**26 < engine.capacity.cache_tokens * 512 < 2**30
+        assert 2**26 < engine.capacity.kv_cache_tokens * 512 < 2**30
 
 
 @pytest.mark.parametrize("command", LIMITS)

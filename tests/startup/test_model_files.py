@@ -40,7 +40,7 @@ def test_a_rope_override_takes_effect_in_either_spelling_at_either_level(
     rope = read_rope(ModelConfig.read(files), 32)
     expected = read_rope(expected_config, 32)
 
-    assert rope.frequencies.tolist() == expected.frequencies.tolist()
+    assert rope.inv_freq.tolist() == expected.inv_freq.tolist()
     assert rope[1:] == expected[1:]
 
 
@@ -91,7 +91,7 @@ def test_another_models_tokenizer_equals_a_replaced_file(folder, tmp_path):
 def test_the_models_own_tokenizer_stays_available_for_weights_that_depend_on_it(folder, tmp_path):
     files = ModelFiles(str(folder), EngineOptions(tokenizer_path=str(save(sentencepiece(), tmp_path))))
     assert files.require("tokenizer.json").parent == tmp_path
-    assert files.require_own("tokenizer.json").parent == folder
+    assert files.require_beside_weights("tokenizer.json").parent == folder
 
 
 def test_a_requests_template_kwargs_override_the_defaults(folder):

@@ -6,7 +6,7 @@ from longstride.cli import main
 from tests.checkpoints import write_checkpoint
 from tests.deepseek import VERSIONS, write_deepseek
 from tests.engines import new_engine, random_prompt
-from tests.speculation.drafters import TARGET
+from tests.speculation.drafters import TARGET_SETTINGS
 
 NUM_DRAFTS = 4
 MAX_TOKENS = 20
@@ -28,14 +28,14 @@ def write_prompts(folder, prompts):
 def write_target(folder, family="qwen3_5", prompts=40, **settings):
     """Saves a random model, and that many short prompts beside it."""
     if family == "qwen3_5":
-        settings = TARGET | settings
+        settings = TARGET_SETTINGS | settings
     write_model = write_deepseek if family in VERSIONS else write_checkpoint
     model = write_model(folder, family, **settings)
     write_prompts(folder, [random_prompt(2 + seed % 5, seed) for seed in range(prompts)])
     return model
 
 
-def line(target, output, **flags):
+def train_arguments(target, output, **flags):
     """Returns the arguments of a quick run. A flag that is None is left out."""
     flags = {"prompts": target / "prompts.jsonl", "output": output} | QUICK_FLAGS | flags
     arguments = [f"--{name}={value}" for name, value in flags.items() if value is not None]
@@ -43,7 +43,7 @@ def line(target, output, **flags):
 
 
 def train(target, output, **flags):
-    assert main(line(target, output, **flags)) == 0
+    assert main(train_arguments(target, output, **flags)) == 0
 
 
 def read_log(output):
@@ -54,7 +54,7 @@ def read_config(output):
     return json.loads((output / "config.json").read_text())
 
 
-def with_drafter(target, drafter, backend="cpu", **options):
+def new_drafting_engine(target, drafter, backend="cpu", **options):
     """Returns an engine that verifies all of the drafter's tokens, and no others."""
     drafting = {"speculative_algorithm": "auto", "speculative_verify": "fixed", "speculative_mix": "none"}
     return new_engine(target, backend, threads=1, speculative_draft_model_path=drafter, **drafting | options)

@@ -22,7 +22,7 @@ from tests.checkpoints import edit_json
 from tests.engines import generate, random_prompt
 from tests.speculation import references
 from tests.speculation.drafters import report_draft_top_logprobs
-from tests.training.runs import NUM_DRAFTS, read_config, train, with_drafter, write_prompts, write_target
+from tests.training.runs import NUM_DRAFTS, new_drafting_engine, read_config, train, write_prompts, write_target
 
 NUM_LOGPROBS = 8
 
@@ -64,7 +64,7 @@ class DraftStepRecord(NamedTuple):
 def record_draft_steps(engine):
     """Runs one request, and returns what the drafter saw and proposed in each step."""
     drafter = engine.speculator.drafter
-    propose = drafter.proposer()
+    propose = drafter.new_proposer()
     records = []
 
     def recording_propose(token_ids, samples):
@@ -73,7 +73,7 @@ def record_draft_steps(engine):
             records.append(DraftStepRecord(list(token_ids), samples.copy(), proposal))
         return proposal
 
-    drafter.proposer = lambda: recording_propose
+    drafter.new_proposer = lambda: recording_propose
     report_draft_top_logprobs(engine, NUM_LOGPROBS)
     generate(engine, [(random_prompt(66), SamplingParams(max_tokens=8, temperature=0))])
     assert records
@@ -96,7 +96,7 @@ def test_the_engine_drafts_what_was_trained(tmp_path, family, flags, tolerance):
     write_target(tmp_path, family, **settings)
     drafter = TrainedDrafter(tmp_path, **flags)
     scales, shifts = np.array(read_config(drafter.folder)["longstride"]["calibration"]).T
-    engine = with_drafter(tmp_path, drafter.folder, quantization=flags.get("quantization"))
+    engine = new_drafting_engine(tmp_path, drafter.folder, quantization=flags.get("quantization"))
 
     for tokens, samples, proposal in record_draft_steps(engine):
         logits, log_odds = drafter.predict(tokens + proposal.token_ids, anchors=[len(tokens) - 1, 5])
@@ -145,10 +145,10 @@ def test_the_config_extensions_are_optional_and_a_newer_version_is_refused_by_na
     ]:
         edit_json(drafter / "config.json", longstride=extensions)
         with pytest.raises(LongstrideError, match=message):
-            with_drafter(tmp_path, drafter)
+            new_drafting_engine(tmp_path, drafter)
 
     edit_json(drafter / "config.json", longstride=None)
-    for record in record_draft_steps(with_drafter(tmp_path, drafter)):
+    for record in record_draft_steps(new_drafting_engine(tmp_path, drafter)):
         assert record.proposal.log_odds == record.samples["logprob"].tolist()
 
 
@@ -171,14 +171,14 @@ def test_rows_of_a_quantised_lm_head_are_picked_alike_on_one_rank_and_on_two(tmp
     target_ids = load_file(drafter / "model.safetensors")["t2d"].nonzero()[:, 0]
     expected = lm_head[target_ids]
 
-    engine = with_drafter(tmp_path, drafter)
+    engine = new_drafting_engine(tmp_path, drafter)
     kernels = engine.runner.kernels
     assert torch.equal(kernels.unpack(engine.speculator.drafter.lm_head), expected)
 
-    checkpoint = engine.model.build.loader.checkpoint
+    checkpoint = engine.model.builder.loader.checkpoint
     for rank, rows in enumerate([expected[:48], expected[48:]]):
         loader = Loader(kernels, checkpoint, parallel=ParallelState(rank, 2))
-        shard = loader.head_rows(checkpoint, "lm_head", 203, 64, target_ids)
+        shard = loader.lm_head_rows(checkpoint, "lm_head", 203, 64, target_ids)
         assert shard.out_features == 48
         assert torch.equal(kernels.unpack(shard)[: len(rows)], rows)
 

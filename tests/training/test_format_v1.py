@@ -11,9 +11,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from longstride.config.sampling_params import SamplingParams
-from tests.engines import answers, new_engine, random_prompt
+from tests.engines import completions, new_engine, random_prompt
 from tests.speculation.drafters import random_tensors
-from tests.training.runs import read_config, read_log, train, with_drafter, write_target
+from tests.training.runs import new_drafting_engine, read_config, read_log, train, write_target
 
 WEIGHT_SHAPES = {
     "fc.weight": (64, 64),
@@ -128,11 +128,11 @@ def test_a_stored_drafter_is_served(target, tmp_path):
     weights = {name: weight.bfloat16() for name, weight in random_tensors(WEIGHT_SHAPES).items()}
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
 
-    engine = with_drafter(target, tmp_path)
+    engine = new_drafting_engine(target, tmp_path)
     jobs = [(random_prompt(5), SamplingParams(max_tokens=9, seed=0))]
     assert engine.speculator.drafter.algorithm == "DSPARK"
     assert engine.speculator.drafter.num_drafts == 4
-    assert answers(engine, jobs) == answers(new_engine(target), jobs)
+    assert completions(engine, jobs) == completions(new_engine(target), jobs)
 
 
 def test_a_stored_run_is_resumed(target, tmp_path):

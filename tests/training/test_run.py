@@ -19,7 +19,7 @@ from longstride.training.completions import Dataset
 from longstride.training.run_folder import CHECKPOINT_FILE, RunFolder
 from longstride.training.trainer import Trainer
 from tests.checkpoints import edit_json
-from tests.training.runs import line, read_log, train, write_target
+from tests.training.runs import read_log, train, train_arguments, write_target
 
 EPOCHS = 4
 FINISHED_RUN = "finished"  # a subfolder of the target
@@ -67,7 +67,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(target, tmp_path, monkeypat
             patch.setattr(generation, "SAVE_SECONDS", 0)
             patch.setattr(generation, "SYNC_SECONDS", 0.001)
         interrupt_after_call(patch, owner, name, call_number)
-        assert main(line(target, tmp_path, epochs=EPOCHS, max_running_requests=4)) == 130
+        assert main(train_arguments(target, tmp_path, epochs=EPOCHS, max_running_requests=4)) == 130
     assert not (tmp_path / "config.json").exists()
 
     train(target, tmp_path, epochs=EPOCHS, max_tokens=None, answers=None, drafts=None)  # it remembers these
@@ -96,7 +96,7 @@ def train_on_two_processes_until_killed(target, output):
         "GLOO_SOCKET_IFNAME": "lo",
     }
     # With this many epochs, the learning rate has not begun to decay at the kill.
-    command = [sys.executable, "-m", "longstride", *line(target, output, epochs=10_000, batch_size=4)]
+    command = [sys.executable, "-m", "longstride", *train_arguments(target, output, epochs=10_000, batch_size=4)]
     leader, follower = (
         subprocess.Popen(command, env=environment | {"RANK": rank, "LOCAL_RANK": rank}, stderr=subprocess.PIPE)
         for rank in ("0", "1")
@@ -153,7 +153,7 @@ def test_minutes_bound_a_run_and_count_the_time_before_a_resume(target, tmp_path
 def refusal(capsys, target, output, **flags):
     """Returns the error of a run that must fail without changing its output folder."""
     contents_before = folder_contents(output)
-    assert main(line(target, output, **flags)) == 1
+    assert main(train_arguments(target, output, **flags)) == 1
     assert folder_contents(output) == contents_before
     return capsys.readouterr().err.splitlines()[-1]
 

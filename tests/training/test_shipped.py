@@ -18,4 +18,4 @@ def test_the_shipped_drafter_is_small_and_drafts_well():
     question = "A ferry carries 14 cars on each trip. How many cars does it carry in 6 trips?"
     llm.chat([{"role": "user", "content": question}], SamplingParams(max_tokens=32, temperature=0))
     speculator = llm._front_end.client.engine.speculator
-    assert speculator.tokens > 2 * speculator.rounds > 0  # the completion varies with the instruction set
+    assert speculator.num_tokens > 2 * speculator.num_rounds > 0  # the completion varies with the instruction set

@@ -8,7 +8,7 @@ from longstride.training.completions import Dataset
 from longstride.training.run_folder import RunFolder
 from tests.engines import generate, random_prompt
 from tests.speculation.drafters import accept_length, add_tensors
-from tests.training.runs import MAX_TOKENS, NUM_DRAFTS, read_config, read_log, train, with_drafter, write_target
+from tests.training.runs import MAX_TOKENS, NUM_DRAFTS, new_drafting_engine, read_config, read_log, train, write_target
 
 
 def write_learnable_target(folder):
@@ -20,7 +20,7 @@ def write_learnable_target(folder):
 
 
 def measure_accept_length(target, drafter, prompts):
-    engine = with_drafter(target, drafter)
+    engine = new_drafting_engine(target, drafter)
     generate(engine, [(prompt, SamplingParams(max_tokens=MAX_TOKENS, temperature=0)) for prompt in prompts])
     return accept_length(engine)
 

@@ -24,22 +24,22 @@ _FORMAT_ERRORS = (ValueError, LookupError, TypeError, AttributeError)  # JSON of
 
 
 @dataclass
-class Exchange:
+class RequestResult:
     """The result of one streamed request. Its times are seconds on one clock."""
 
     start_time: float
     end_time: float = 0
-    arrivals: list[float] = field(default_factory=list)  # the times of the chunks that carry output
+    chunk_times: list[float] = field(default_factory=list)  # the times of the chunks that carry output
     text: str = ""
     content_start: int = 0  # the index in `text` at which the reasoning ends
     num_prompt_tokens: int | None = None
-    tokens: int = 0  # the number of output tokens
+    num_output_tokens: int = 0  # the number of output tokens
     finish_reason: str | None = None
     error: str | None = None
 
     @property
     def first_token_time(self) -> float:
-        return self.arrivals[0] if self.arrivals else self.end_time
+        return self.chunk_times[0] if self.chunk_times else self.end_time
 
     def add(self, chunk: Json, now: float) -> None:
         """Records a chunk. It may carry any number of tokens, so only its token ids and its usage are counted."""
@@ -52,7 +52,7 @@ class Exchange:
         usage = chunk.get("usage")
         if usage:
             self.num_prompt_tokens = usage.get("prompt_tokens")
-            self.tokens = int(usage["completion_tokens"])
+            self.num_output_tokens = int(usage["completion_tokens"])
 
     def _add_choice(self, choice: Json, now: float) -> None:
         delta = choice.get("delta") or {}
@@ -65,13 +65,13 @@ class Exchange:
         # opening, its closing or a keep-alive.
         is_textless_token = "delta" not in choice and not finish_reason
         if reasoning or content or token_ids or delta.get("tool_calls") or is_textless_token:
-            self.arrivals.append(now)
+            self.chunk_times.append(now)
 
         if reasoning:
             self.text += reasoning
             self.content_start = len(self.text)
         self.text += content
-        self.tokens += len(token_ids)
+        self.num_output_tokens += len(token_ids)
 
         if finish_reason:
             self.finish_reason = finish_reason
@@ -91,7 +91,7 @@ class _Reply(NamedTuple):
     body: bytes
 
 
-class Client:
+class OpenAIClient:
     """Sends requests to one server. Any number of threads may use it, since each call opens its own connection."""
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
@@ -110,7 +110,7 @@ class Client:
                 raise LongstrideError("--api-key has a character that a header cannot carry; copy it again")
             self._headers["Authorization"] = f"Bearer {api_key}"
 
-    def model(self, name: str | None) -> str:
+    def resolve_model(self, name: str | None) -> str:
         """Returns `name`, or else the server's first model. Either way, it raises if the server cannot be reached."""
         try:
             reply = self._get("/v1/models")
@@ -136,13 +136,13 @@ class Client:
         except _CONNECTION_ERRORS + _FORMAT_ERRORS:
             return []
 
-    def ask(self, body: Json) -> Exchange:
+    def complete(self, body: Json) -> RequestResult:
         """Streams one completion or chat. A failure becomes the result's `error`. Connecting is not timed."""
         route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         streamed_body = body | {"stream": True, "stream_options": {"include_usage": True}}
         data = json.dumps(streamed_body).encode()
 
-        result = Exchange(start_time=time.perf_counter())
+        result = RequestResult(start_time=time.perf_counter())
         try:
             with closing(self._connect()) as connection:
                 result.start_time = time.perf_counter()
@@ -187,7 +187,7 @@ def _parse_address(url: str) -> _Address:
     return _Address(parts.hostname, parts.port or default_port, parts.path, is_https)
 
 
-def _read_response(response: HTTPResponse, result: Exchange) -> None:
+def _read_response(response: HTTPResponse, result: RequestResult) -> None:
     if response.status != HTTPStatus.OK:
         result.error = f"HTTP {response.status}: {response.reason}"
         with suppress(*_FORMAT_ERRORS):

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from longstride.bench.download import download_dataset
 from longstride.errors import LongstrideError
+from longstride.frontend.datasets.prompt_files import PromptBody
 from longstride.frontend.datasets.records import read_records
-from longstride.frontend.prompt_files import Prompt
 
 log = logging.getLogger("longstride")
 
@@ -52,7 +52,7 @@ class FewShotSplit(NamedTuple):
     scored: Sequence[Problem]
 
 
-def public_set() -> Path:
+def fetch_public_test_set() -> Path:
     """Returns the file of the public test set, which is downloaded the first time."""
     return download_dataset(PUBLIC_URL, PUBLIC_SHA256, "gsm8k-test.jsonl")
 
@@ -61,7 +61,7 @@ def read_problems(file: Path) -> list[Problem]:
     return read_records(file, _parse_problem, _EXAMPLE_RECORD, "--dataset-path")
 
 
-def split(problems: Sequence[Problem], num_shots: int, num_questions: int | None) -> FewShotSplit:
+def split_few_shot(problems: Sequence[Problem], num_shots: int, num_questions: int | None) -> FewShotSplit:
     """Takes the first problems as the shots. Neither they nor their repeats are scored."""
     shots = problems[:num_shots]
     shown_questions = {_normalized_question(shot) for shot in shots}
@@ -76,7 +76,7 @@ def split(problems: Sequence[Problem], num_shots: int, num_questions: int | None
     return FewShotSplit(shots, scored[:num_questions])
 
 
-def prompt(shots: Sequence[Problem], problem: Problem, *, chat: bool) -> Prompt:
+def few_shot_prompt(shots: Sequence[Problem], problem: Problem, *, chat: bool) -> PromptBody:
     """Returns the fields of a request that shows the shots and then asks the problem's question."""
     if chat:
         messages = []

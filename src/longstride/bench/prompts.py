@@ -3,7 +3,7 @@
 import random
 
 from longstride.errors import LongstrideError
-from longstride.frontend.prompt_files import Prompt, asked
+from longstride.frontend.datasets.prompt_files import PromptBody, single_turn_chat
 
 # These are common enough to be one token each in any published vocabulary.
 _COMMON_WORDS = (
@@ -15,7 +15,7 @@ _COMMON_WORDS = (
 _AMPLE_LENGTH = 64  # with this many tokens there are more distinct prompts than anyone can send
 
 
-def random_prompts(num_prompts: int, length: int, vocab_size: int, seed: int, *, chat: bool) -> list[Prompt]:
+def random_prompts(num_prompts: int, length: int, vocab_size: int, seed: int, *, chat: bool) -> list[PromptBody]:
     """Returns distinct prompts, so that no cache helps. They hold token ids below `vocab_size`, or for a chat words."""
     if not chat:
         sequences = _distinct_sequences(num_prompts, length, vocab_size, seed)
@@ -25,7 +25,7 @@ def random_prompts(num_prompts: int, length: int, vocab_size: int, seed: int, *,
     prompts = []
     for indices in _distinct_sequences(num_prompts, length, len(words), seed):
         text = " ".join(words[index] for index in indices)
-        prompts.append(asked(text))
+        prompts.append(single_turn_chat(text))
     return prompts
 
 

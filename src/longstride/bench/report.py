@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
-from longstride.bench.client import Exchange, Json
+from longstride.bench.client import Json, RequestResult
 
 _TOTAL_LABELS = {
     "completed": "Completed requests",
@@ -28,14 +28,14 @@ _LABEL_WIDTH = 22
 _CELL_WIDTH = 12
 
 
-def summarize(results: Sequence[Exchange]) -> Json:
+def summarize(results: Sequence[RequestResult]) -> Json:
     """Returns the figures of a run. A failed request adds to the duration and to no other figure."""
     completed = [result for result in results if not result.error]
     start_time = min(result.start_time for result in results)
     end_time = max(result.end_time for result in results)
     duration = end_time - start_time
     num_input_tokens = sum(result.num_prompt_tokens or 0 for result in completed)
-    num_output_tokens = sum(result.tokens for result in completed)
+    num_output_tokens = sum(result.num_output_tokens for result in completed)
 
     report: Json = {
         "completed": len(completed),
@@ -56,7 +56,7 @@ def summarize(results: Sequence[Exchange]) -> Json:
     return report
 
 
-def count_failures(results: Sequence[Exchange]) -> dict[str, int]:
+def count_failures(results: Sequence[RequestResult]) -> dict[str, int]:
     """Returns how many requests failed with each error, the commonest first."""
     counts = Counter(result.error for result in results if result.error)
     return dict(counts.most_common())
@@ -83,7 +83,7 @@ def summarize_acceptance(states_before: Sequence[Json], states_after: Sequence[J
     return {"accept_length": statistics.fmean(lifetime_means), "accept_length_over": "the server's life"}
 
 
-def as_text(report: Json) -> str:
+def format_report(report: Json) -> str:
     """Formats a load test's report for the terminal."""
     lines = []
     for key, label in _TOTAL_LABELS.items():
@@ -106,17 +106,17 @@ def format_failures(report: Json) -> list[str]:
     return [f"{count} failed: {error}" for error, count in report["failures"].items()]
 
 
-def _latency_samples(results: Sequence[Exchange]) -> dict[str, list[float]]:
+def _latency_samples(results: Sequence[RequestResult]) -> dict[str, list[float]]:
     """Returns the seconds that were seen of each latency."""
     samples: dict[str, list[float]] = {latency: [] for latency in _LATENCY_LABELS}
     for result in results:
         samples["ttft"].append(result.first_token_time - result.start_time)
         samples["e2e_latency"].append(result.end_time - result.start_time)
 
-        if result.tokens > 1:
+        if result.num_output_tokens > 1:
             decode_seconds = result.end_time - result.first_token_time
-            samples["tpot"].append(decode_seconds / (result.tokens - 1))
-        for earlier, later in pairwise(result.arrivals):
+            samples["tpot"].append(decode_seconds / (result.num_output_tokens - 1))
+        for earlier, later in pairwise(result.chunk_times):
             samples["itl"].append(later - earlier)
     return samples
 
@@ -137,12 +137,12 @@ def _statistics_in_ms(seconds: Sequence[float]) -> dict[str, float | None]:
     }
 
 
-def _completion_entry(result: Exchange) -> Json:
+def _completion_entry(result: RequestResult) -> Json:
     """Describes one completion. It holds no times, so that equal completions are equal in two reports."""
     return {
         "text": result.text,
         "input_tokens": result.num_prompt_tokens,
-        "output_tokens": result.tokens,
+        "output_tokens": result.num_output_tokens,
         "finish_reason": result.finish_reason,
         "error": result.error,
     }

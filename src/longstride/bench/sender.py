@@ -8,27 +8,27 @@ from concurrent.futures import Future
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from longstride.bench.client import Client, Exchange, Json
+from longstride.bench.client import Json, OpenAIClient, RequestResult
 from longstride.errors import LongstrideError
 
 
 def send_requests(
-    client: Client,
+    client: OpenAIClient,
     bodies: Sequence[Json],
     *,
     max_concurrency: int | None,
     on_done: Callable[[], None],
     send_times: Sequence[float] | None = None,
-) -> list[Exchange]:
+) -> list[RequestResult]:
     """Returns each body's result. A request waits for its send time, in seconds from now, and for a free place.
 
     Each request in flight has a thread. They are daemons, since an executor's threads would keep Ctrl-C waiting.
     """
     free_places = threading.Semaphore(max_concurrency or len(bodies))
 
-    def send(body: Json, future: Future[Exchange]) -> None:
+    def send(body: Json, future: Future[RequestResult]) -> None:
         try:
-            future.set_result(client.ask(body))
+            future.set_result(client.complete(body))
         except Exception as error:
             future.set_exception(error)
         free_places.release()
@@ -42,7 +42,7 @@ def send_requests(
             time.sleep(max(0, send_times[index] - elapsed))
         free_places.acquire()
 
-        future = Future[Exchange]()
+        future = Future[RequestResult]()
         futures.append(future)
         try:
             threading.Thread(target=send, args=(body, future), daemon=True).start()

@@ -43,20 +43,22 @@ class StepTime(NamedTuple):
     floor_seconds: float | None = None  # what its bytes take at the measured bandwidth
 
 
-def measure_steps(engine: Engine, batch_sizes: Sequence[int], context: int, prefill: int) -> list[StepTime]:
-    """Times a decode step at each batch size and `context` tokens, and then a prefill of `prefill` tokens."""
+def measure_steps(
+    engine: Engine, batch_sizes: Sequence[int], context_length: int, prefill_length: int
+) -> list[StepTime]:
+    """Times a decode step at each batch size, and then a prefill."""
     for batch_size in batch_sizes:
-        output_length = _output_length(engine, batch_size, context, DEFAULT_NUM_STEPS)
-        _check_capacity(engine, batch_size, context, output_length)
-    _check_capacity(engine, num_requests=1, prompt_length=prefill, output_length=1)
+        output_length = _output_length(engine, batch_size, context_length, DEFAULT_NUM_STEPS)
+        _check_capacity(engine, batch_size, context_length, output_length)
+    _check_capacity(engine, num_requests=1, prompt_length=prefill_length, output_length=1)
 
-    step_times = [_measure_decode(engine, batch_size, context) for batch_size in batch_sizes]
-    prefill_seconds = statistics.median(time_prefill(engine, prefill) for _ in range(_NUM_PREFILL_ROUNDS))
-    step_times.append(StepTime(f"prefill of {prefill} tokens", prefill, prefill_seconds))
+    step_times = [_measure_decode(engine, batch_size, context_length) for batch_size in batch_sizes]
+    prefill_seconds = statistics.median(time_prefill(engine, prefill_length) for _ in range(_NUM_PREFILL_ROUNDS))
+    step_times.append(StepTime(f"prefill of {prefill_length} tokens", prefill_length, prefill_seconds))
     return step_times
 
 
-def step_table(step_times: Sequence[StepTime]) -> Table:
+def format_step_table(step_times: Sequence[StepTime]) -> Table:
     """Formats the result of `measure_steps`."""
     table = Table("Work", "ms", "Tokens/s", "Memory floor, ms", "Share of bandwidth")
     for description, num_tokens, seconds, floor_seconds in step_times:
@@ -121,15 +123,15 @@ def decode_bytes(engine: Engine, num_requests: int, context_length: int) -> int:
         weight_bytes -= model.embedding.nbytes
 
     for moe in moe_layers(model):
-        unused_share = (1 - moe.top_k / moe.up.num_experts) ** num_requests
-        expert_bytes = moe.up.nbytes + moe.down.nbytes
+        unused_share = (1 - moe.top_k / moe.gate_up.num_experts) ** num_requests
+        expert_bytes = moe.gate_up.nbytes + moe.down.nbytes
         weight_bytes -= round(unused_share * expert_bytes)
     return weight_bytes + num_requests * model.cache_traffic(context_length)
 
 
 def moe_layers(model: Decoder) -> list[MoEWeights]:
     """Returns the weights of each of a model's MoE layers."""
-    return [layer.mlp.mixture for layer in model.layers if isinstance(layer.mlp, MoE)]
+    return [layer.mlp.weights for layer in model.layers if isinstance(layer.mlp, MoE)]
 
 
 def measure_bandwidth(kernels: Kernels) -> float:
@@ -192,7 +194,7 @@ def _check_capacity(engine: Engine, num_requests: int, prompt_length: int, outpu
     if length > capacity.max_model_len or num_pages > capacity.num_pages:
         raise LongstrideError(
             f"{num_requests} requests of {length} tokens do not fit a context of {capacity.max_model_len} "
-            f"and a KV cache of {capacity.cache_tokens}; lower --context or --prefill"
+            f"and a KV cache of {capacity.kv_cache_tokens}; lower --context or --prefill"
         )
 
 

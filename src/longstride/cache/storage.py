@@ -70,9 +70,11 @@ class CacheSpec:
         self.compressed_kv.append(CompressedKVSpec(ratio, head_dim, values_per_token))
         return len(self.compressed_kv) - 1
 
-    def add_state(self, num_rows: int, *row_shape: int, per_draft: int = 0, for_answers: int = 0) -> int:
+    def add_state(self, num_rows: int, *row_shape: int, rows_per_draft: int = 0, num_decode_rows: int = 0) -> int:
         """Adds a float32 state, with more rows for each draft token and more that only a decode uses."""
-        self.states.append(StateSpec(num_rows, row_shape, rows_per_draft=per_draft, num_decode_rows=for_answers))
+        self.states.append(
+            StateSpec(num_rows, row_shape, rows_per_draft=rows_per_draft, num_decode_rows=num_decode_rows)
+        )
         return len(self.states) - 1
 
     def add_window_cache(self, window_size: int, width: int, dtype: torch.dtype) -> int:

@@ -20,7 +20,7 @@ from longstride.parallel.state import ShardRange, Size
 class Checkpoint(ABC):
     """Gives a model's weights by their names in transformers. There is a subclass for each file format."""
 
-    random = False  # whether it makes up dummy weights for whatever is asked of it
+    is_dummy = False  # whether it makes up dummy weights for whatever is asked of it
 
     def __init__(self, tensors: TensorIndex, quantization: Quantization) -> None:
         self.tensors = tensors
@@ -84,12 +84,12 @@ class Checkpoint(ABC):
         """Allows tensors to go unused if their name contains one of these strings."""
         self._skipped_patterns += patterns
 
-    def check(self) -> None:
+    def check_all_used(self) -> None:
         """Raises if a tensor went unused, or if the config declares a scheme that is not supported."""
         self.quantization.check_supported()
         for name in self.tensors.entries:
             if name not in self._used_names and not self._may_go_unused(name):
-                raise self.tensors.refuse(name, "is not used by this architecture and quantization_config")
+                raise self.tensors.error_for(name, "is not used by this architecture and quantization_config")
 
     def _may_go_unused(self, name: str) -> bool:
         return any(pattern in name for pattern in self._skipped_patterns)
@@ -129,7 +129,7 @@ class Checkpoint(ABC):
         """Reads a table of indices, which must be below `num_choices`."""
         table = self.read_tensor(name, shape, INDEX_DTYPES).to(torch.int64, copy=True)
         if table.min() < 0 or table.max() >= num_choices:
-            raise self.tensors.refuse(name, f"holds an index outside 0 to {num_choices - 1}")
+            raise self.tensors.error_for(name, f"holds an index outside 0 to {num_choices - 1}")
         return table
 
     def derive_indices(self, length: int, num_choices: int, derive: Callable[[], Tensor]) -> Tensor:

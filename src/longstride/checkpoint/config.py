@@ -26,13 +26,13 @@ class ModelConfig(Settings):
     def read(cls, source: ModelSource) -> "ModelConfig":
         source.require("config.json")
         file = source.name if source.gguf else "config.json"
-        return cls(source.json("config.json"), file, source)
+        return cls(source.read_json("config.json"), file, source)
 
-    def layer_types(self, default: list[str], *supported: str, key: str = "layer_types") -> list[str]:
+    def get_layer_types(self, default: list[str], *supported: str, key: str = "layer_types") -> list[str]:
         """Returns the type of each layer. `default` has one entry for each layer, and so gives their number."""
         num_layers = len(default)
         layer_types = self.get(key, default)
         has_one_per_layer = isinstance(layer_types, list) and len(layer_types) == num_layers
         if has_one_per_layer and all(layer_type in supported for layer_type in layer_types):
             return list(layer_types)
-        raise self.refuse(key, f"{' or '.join(supported)} for each of {num_layers} layers")
+        raise self.error_for(key, f"{' or '.join(supported)} for each of {num_layers} layers")

@@ -50,7 +50,7 @@ class KVScaleReader:
 
         if not self._is_calibrated(module):
             return None if self._kv_cache_dtype == "auto" else _UNIT_SCALES
-        if self._checkpoint.random:
+        if self._checkpoint.is_dummy:
             return _UNIT_SCALES
         return self._read_scale(module, "k"), self._read_scale(module, "v")
 
@@ -70,11 +70,11 @@ class KVScaleReader:
 
         mismatch = tensors.find_mismatch(name, shape=(1,))
         if mismatch:
-            raise tensors.refuse(name, f"{mismatch}, and the checkpoint's FP8 KV cache needs that scale", _ADVICE)
+            raise tensors.error_for(name, f"{mismatch}, and the checkpoint's FP8 KV cache needs that scale", _ADVICE)
 
         scale = float(self._checkpoint.read_tensor(name, shape=(1,)))
         if not 0 < scale < math.inf:
-            raise tensors.refuse(name, f"is {scale}, not a positive scale", _ADVICE)
+            raise tensors.error_for(name, f"is {scale}, not a positive scale", _ADVICE)
         return scale
 
 

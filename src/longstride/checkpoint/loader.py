@@ -10,7 +10,7 @@ from torch import Tensor
 
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
-from longstride.checkpoint.dummy import DummyCheckpoint
+from longstride.checkpoint.formats.dummy import DummyCheckpoint
 from longstride.checkpoint.formats.safetensors.checkpoint import SafetensorsCheckpoint
 from longstride.checkpoint.formats.safetensors.files import SafetensorsIndex, find_weight_files, has_local_weights
 from longstride.checkpoint.kv_scales import KVScaleReader
@@ -26,7 +26,7 @@ from longstride.kernels.weights import Weight, WeightFormat
 from longstride.parallel.state import ParallelState, ShardRange, Size
 
 # Linear layers that read the same input, as {module name: out_features}.
-Parts = Mapping[str, Size]
+Projections = Mapping[str, Size]
 
 _TABLE_GROUP_SIZE = 32  # the number of elements of an FP8 host table that share a scale
 
@@ -48,7 +48,7 @@ def open_checkpoint(source: ModelSource, config: ModelConfig, load_format: str, 
 class Loader:
     """Loads this rank's shard of each weight, in the format of a back end.
 
-    `quantization` is the format to which unquantized matrices are rounded. A `dry` run reads no matrix: it only checks
+    `quantization` is the format to which unquantized matrices are rounded. A dry run reads no matrix: it only checks
     the tensors and adds up the bytes that they will take.
     """
 
@@ -59,18 +59,18 @@ class Loader:
         quantization: str | None = None,
         kv_cache_dtype: str = "auto",
         parallel: ParallelState | None = None,
-        dry: bool = False,
+        is_dry_run: bool = False,
     ) -> None:
         self.kernels = kernels
         self.checkpoint = checkpoint.fresh_copy()
         self.parallel = parallel or ParallelState()
         self.nbytes = 0  # of everything that has been loaded so far
-        self.formats: Counter[WeightFormat] = Counter()  # the bytes of the matrices in each format
+        self.bytes_by_format: Counter[WeightFormat] = Counter()  # the bytes of the matrices in each format
 
         self._requested_quantization = quantization
         self._kv_cache_dtype = kv_cache_dtype
-        self._is_dry_run = dry
-        self._packer = WeightPacker(kernels, is_dry_run=dry)
+        self._is_dry_run = is_dry_run
+        self._packer = WeightPacker(kernels, is_dry_run=is_dry_run)
         self._kv_scales = KVScaleReader(self.checkpoint, kv_cache_dtype)
 
         # Naming the format that a checkpoint is already stored in only describes it, and asks for no change.
@@ -87,30 +87,32 @@ class Loader:
             self._requested_quantization,
             self._kv_cache_dtype,
             self.parallel,
-            dry=self._is_dry_run,
+            is_dry_run=self._is_dry_run,
         )
 
     # Matrices.
 
     def linear(
         self,
-        parts: Parts,
+        parts: Projections,
         in_features: Size,
         *,
         bias: bool = False,
         gated: bool = False,
-        head: bool = False,
+        is_lm_head: bool = False,
         suffix: str = ".weight",
     ) -> Weight:
-        """Loads linear layers as one weight, one below the other. An LM `head` may keep more bits than the rest."""
+        """Loads linear layers as one weight, one below the other. An LM head may keep more bits than the rest."""
         readers = self._open_parts(parts, in_features, suffix)
-        quantize_to = self._lm_head_format if head else self._format
+        quantize_to = self._lm_head_format if is_lm_head else self._format
         weight = self._load(self._packer.plan(readers, quantize_to, gated=gated))
         if bias:
             weight.bias = self._load_bias(readers)
         return weight
 
-    def merged_linears(self, parts: Parts, in_features: int, *, bias: bool = False) -> list[tuple[Weight, list[int]]]:
+    def merged_linears(
+        self, parts: Projections, in_features: int, *, bias: bool = False
+    ) -> list[tuple[Weight, list[int]]]:
         """Loads linear layers as few weights as their formats allow, by merging neighbours that are stored alike.
 
         Returns each weight with the output sizes of the layers in it.
@@ -133,14 +135,14 @@ class Loader:
         return weight
 
     def embedding(
-        self, name: str, num_embeddings: Size, embedding_dim: int, *, head: bool = False, suffix: str = ".weight"
+        self, name: str, num_embeddings: Size, embedding_dim: int, *, is_lm_head: bool = False, suffix: str = ".weight"
     ) -> Weight:
-        """Loads a matrix whose rows are looked up. With `head`, it is also the tied LM head."""
-        weight = self.linear({name: num_embeddings}, embedding_dim, head=head, suffix=suffix)
+        """Loads a matrix whose rows are looked up. With `is_lm_head`, it is also the tied LM head."""
+        weight = self.linear({name: num_embeddings}, embedding_dim, is_lm_head=is_lm_head, suffix=suffix)
         self._refuse_permutation(weight, name + suffix, "is a table with reordered columns")
         return weight
 
-    def head_rows(
+    def lm_head_rows(
         self, checkpoint: Checkpoint, name: str, vocab_size: int, hidden_size: int, token_ids: Tensor
     ) -> Weight:
         """Loads the rows of some tokens from another checkpoint's LM head. `token_ids` ascend.
@@ -151,14 +153,14 @@ class Loader:
         reader = RowSubsetReader(full_head, token_ids, self.parallel.split_vocab(len(token_ids)))
 
         quantize_to = self._lm_head_format
-        main_format = max(self.formats, key=self.formats.__getitem__, default=None)
+        main_format = max(self.bytes_by_format, key=self.bytes_by_format.__getitem__, default=None)
         if main_format is WeightFormat.INT4:
             quantize_to = WeightFormat.INT6
         elif main_format is WeightFormat.INT8:
             quantize_to = WeightFormat.INT8
         return self._load(self._packer.plan([reader], quantize_to))
 
-    def router(self, parts: Parts, hidden_size: int) -> Weight:
+    def router(self, parts: Projections, hidden_size: int) -> Weight:
         """Loads an MoE router. It is never quantized, since a small error in a logit changes the choice of experts."""
         readers = self._open_parts(parts, hidden_size)
         return self._load(WeightPlan(readers, self._packer.float_spec))
@@ -186,7 +188,7 @@ class Loader:
         if self._is_dry_run:
             return torch.zeros(shard.size, *row_shape)
         if stored.isnan().any():
-            raise self.checkpoint.tensors.refuse(name, "holds NaN", DAMAGE_ADVICE)
+            raise self.checkpoint.tensors.error_for(name, "holds NaN", DAMAGE_ADVICE)
 
         pieces = [stored[rows.start : rows.stop : rows.step] for rows in shard.ranges]
         return torch.cat(pieces).to(self.kernels.device, torch.float32)
@@ -219,7 +221,7 @@ class Loader:
 
         if width % _TABLE_GROUP_SIZE:
             problem = f"scales rows of width {width}, which is not a multiple of {_TABLE_GROUP_SIZE}"
-            raise checkpoint.tensors.refuse(scales_name, problem)
+            raise checkpoint.tensors.error_for(scales_name, problem)
         values = checkpoint.map_table(values_name, (num_rows, width), num_used_rows, ("F8_E4M3",))
         scales = checkpoint.map_table(scales_name, (num_rows, width // _TABLE_GROUP_SIZE), num_used_rows, E8M0_DTYPES)
         return HostTable(values, scales)
@@ -228,7 +230,7 @@ class Loader:
         """Returns the K and V scales of an attention module, or None if its KV cache is not FP8."""
         return self._kv_scales.read(module)
 
-    def _open_parts(self, parts: Parts, in_features: Size, suffix: str = ".weight") -> list[MatrixReader]:
+    def _open_parts(self, parts: Projections, in_features: Size, suffix: str = ".weight") -> list[MatrixReader]:
         return [
             self.checkpoint.open_matrix(module + suffix, out_features, in_features)
             for module, out_features in parts.items()
@@ -243,7 +245,7 @@ class Loader:
     def _load(self, plan: WeightPlan, packer: WeightPacker | None = None) -> Weight:
         packer = packer or self._packer
         num_bytes = packer.count_bytes(plan)
-        self.formats[plan.spec.format] += num_bytes
+        self.bytes_by_format[plan.spec.format] += num_bytes
         self.nbytes += num_bytes
         if plan.input_permutation is not None:
             self.nbytes += plan.input_permutation.nbytes
@@ -265,4 +267,4 @@ class Loader:
 
     def _refuse_permutation(self, weight: Weight, name: str, problem: str) -> None:
         if weight.input_permutation is not None:
-            raise self.checkpoint.tensors.refuse(name, problem, SUPPORTED_ADVICE)
+            raise self.checkpoint.tensors.error_for(name, problem, SUPPORTED_ADVICE)

@@ -43,7 +43,7 @@ class ModelSource(FileSource):
         self._cache_dir = cache_dir
         self._location = _parse_name(self.name)
 
-    def companion(self, name: str) -> "ModelSource":
+    def open_companion(self, name: str) -> "ModelSource":
         """Opens another model of the same start-up, such as a drafter, with the same cache and pinned commits."""
         return ModelSource(name, cache_dir=self._cache_dir, commits=self.commits)
 
@@ -56,7 +56,7 @@ class ModelSource(FileSource):
     def missing_file_error(self, file: str) -> LongstrideError:
         return self._files.missing_file_error(file)
 
-    def require_own(self, file: str) -> Path:
+    def require_beside_weights(self, file: str) -> Path:
         """Returns the file that lies beside the weights, even if a subclass takes that file from another model."""
         return self._files.require(file)
 

@@ -76,11 +76,11 @@ class TensorIndex:
                 continue
             if new_name in renamed.entries:
                 duplicate = renamed.entries[new_name]
-                raise self.refuse(name, f"is also stored as {duplicate.name}", "save the model again")
+                raise self.error_for(name, f"is also stored as {duplicate.name}", "save the model again")
             renamed.entries[new_name] = entry
         return renamed
 
-    def refuse(self, name: str, problem: str, advice: str = MISMATCH_ADVICE) -> LongstrideError:
+    def error_for(self, name: str, problem: str, advice: str = MISMATCH_ADVICE) -> LongstrideError:
         """Builds the error for a wrong or missing tensor, under the name that it has or would have in the file."""
         if name in self.entries:
             stored_name = self.entries[name].name
@@ -102,7 +102,7 @@ class TensorIndex:
     def require(self, name: str, shape: Shape, dtypes: Collection[str] = FLOAT_DTYPES) -> None:
         mismatch = self.find_mismatch(name, shape, dtypes)
         if mismatch:
-            raise self.refuse(name, mismatch)
+            raise self.error_for(name, mismatch)
 
     def view(self, name: str) -> Tensor:
         """Maps a tensor, which is read as it is touched. Its pages count as this process's memory until it is freed."""

@@ -14,7 +14,7 @@ import yaml
 from longstride.cli.compat.reader import ConfigEntry
 from longstride.cli.secrets import SECRET_FLAGS
 from longstride.config.error_collector import ErrorCollector
-from longstride.config.fields import flag
+from longstride.config.fields import to_flag
 from longstride.config.json_options import parse_json_or_text
 from longstride.errors import LongstrideError
 
@@ -122,7 +122,7 @@ def _to_json_object(node: yaml.MappingNode) -> dict[str, Any]:
         key = _to_text(key_node)
         if key in json_object:
             raise LongstrideError(f"line {line} repeats a key of this value; keep one")
-        if flag(key) in _KEY_FLAGS:
+        if to_flag(key) in _KEY_FLAGS:
             raise LongstrideError(f"line {line} is indented, so it is part of this value; remove the indentation")
         json_object[key] = _to_json(value_node)
     return json_object

@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
 def divert_tp_worker(model: str, options: EngineOptions) -> None:
     """Runs the TP worker on torchrun's ranks other than 0, and never returns there. On rank 0 it imports no torch."""
-    from longstride.parallel.launch import find_place
+    from longstride.parallel.launch import find_rank_placement
 
-    if find_place(options.tp_size).rank == 0:
+    if find_rank_placement(options.tp_size).rank == 0:
         return
 
     from longstride.startup.tp_worker import run_if_tp_worker

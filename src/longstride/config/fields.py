@@ -32,7 +32,7 @@ class OptionInfo(NamedTuple):
     @property
     def flags(self) -> list[str]:
         """Its flag, and then the flags of its aliases."""
-        return [flag(name) for name in (self.name, *self.aliases)]
+        return [to_flag(name) for name in (self.name, *self.aliases)]
 
 
 def option(default: T, help: str, *, aliases: tuple[str, ...] = ()) -> T:
@@ -54,6 +54,6 @@ def list_options(options_type: type[Any]) -> list[OptionInfo]:
     return options
 
 
-def flag(name: str) -> str:
+def to_flag(name: str) -> str:
     """Returns the flag of an option or keyword, such as `--tp-size` for `tp_size`."""
     return "--" + name.replace("_", "-")

@@ -7,7 +7,7 @@ from longstride.config.compat.keywords import translate_keywords
 from longstride.config.compat.values import translate_values
 from longstride.config.device import DeviceOptions
 from longstride.config.error_collector import ErrorCollector
-from longstride.config.fields import flag, list_options
+from longstride.config.fields import list_options, to_flag
 from longstride.config.generation import ChatOptions, SamplingOptions
 from longstride.config.model import ModelOptions
 from longstride.config.parallel import ParallelOptions
@@ -52,7 +52,7 @@ class EngineOptions(
         values = dict(_DEFAULTS)
         for name, value in translate_values(given, _OPTIONS, errors).items():
             with errors.collect():
-                values[name] = _VALIDATOR.validate(name, value, label=flag(name))
+                values[name] = _VALIDATOR.validate(name, value, label=to_flag(name))
         vars(self).update(values)  # the class is frozen
 
         for check in (self._check_eagle_topk, self._check_verify_width, self._check_dcp_size):

@@ -181,7 +181,7 @@ class SamplingParams:
             return (self.stop,)
         return tuple(self.stop)
 
-    def each_choice(self) -> list[Self]:
+    def split_choices(self) -> list[Self]:
         """Returns the parameters of each of the `n` completions. The first is the completion that n=1 gives."""
         if self.n in (1, None):
             return [self]

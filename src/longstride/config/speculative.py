@@ -51,7 +51,7 @@ class SpeculativeOptions:
     )
 
     @property
-    def drafts(self) -> int | None:
+    def num_drafts(self) -> int | None:
         """The most draft tokens in a verify row, or None if the drafter decides."""
         if self.speculative_num_steps is not None:
             return self.speculative_num_steps

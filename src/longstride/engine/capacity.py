@@ -24,5 +24,5 @@ class Capacity:
     decode_kv_reusable: bool  # whether a decode writes the keys and values that a prefill of its tokens would
 
     @property
-    def cache_tokens(self) -> int:
+    def kv_cache_tokens(self) -> int:
         return self.num_pages * self.page_size

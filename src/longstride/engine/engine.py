@@ -29,7 +29,7 @@ from longstride.engine.scheduler import Scheduler
 from longstride.engine.speculator import Speculator
 from longstride.errors import RequestError
 from longstride.models.decoder import Decoder
-from longstride.parallel.ranks import Ranks
+from longstride.parallel.ranks import RankCoordinator
 
 log = logging.getLogger("longstride")
 
@@ -88,7 +88,7 @@ class Engine:
         model: Decoder,
         weight_bytes: int,
         runner: ModelRunner,
-        ranks: Ranks,
+        ranks: RankCoordinator,
         speculator: Speculator | None,
         constraint_factory: ConstraintFactory | None,
     ) -> None:
@@ -143,7 +143,7 @@ class Engine:
         """Takes one turn of the step loop. With a GPU, the outputs are those of an earlier launch, or none."""
         if self._constraint_queue:
             self._add_built_requests()
-        with self.ranks.working():
+        with self.ranks.collective_work():
             outputs = self._overlap_step()
 
         while self._unreported_errors:
@@ -158,7 +158,7 @@ class Engine:
     def run_idle_step(self) -> bool:
         """Spends one short step on bringing finished outputs into the prefix cache. Returns False if none is due."""
         batch = None if self.busy else self.scheduler.schedule_idle_prefill()
-        with self.ranks.working():
+        with self.ranks.collective_work():
             if batch is None:
                 return False
             wait = self.runner.launch(batch)
@@ -185,8 +185,8 @@ class Engine:
             num_evictable_tokens=len(tree.evictable) * page_size,
             num_snapshots=len(tree.with_snapshot),
             num_accepted_by_position=scheduler.stats.num_accepted_by_position.copy(),
-            num_spec_rounds=speculator.rounds if speculator else 0,
-            num_spec_tokens=speculator.tokens if speculator else 0,
+            num_spec_rounds=speculator.num_rounds if speculator else 0,
+            num_spec_tokens=speculator.num_tokens if speculator else 0,
         )
 
     def close(self) -> None:

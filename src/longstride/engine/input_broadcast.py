@@ -17,7 +17,7 @@ from torch import Tensor
 
 from longstride.errors import LongstrideError
 from longstride.kernels.ops.core import Kernels
-from longstride.parallel.ranks import Ranks
+from longstride.parallel.ranks import RankCoordinator
 
 HEADER_WORDS = 3  # of an upload, and of an operation
 
@@ -46,7 +46,7 @@ class Table(NamedTuple):
 class InputBroadcast:
     """Uploads inputs and launches operations, here and on the TP workers. With one rank it sends nothing."""
 
-    def __init__(self, kernels: Kernels, ranks: Ranks, handlers: Mapping[Operation, Handler]) -> None:
+    def __init__(self, kernels: Kernels, ranks: RankCoordinator, handlers: Mapping[Operation, Handler]) -> None:
         self._kernels = kernels
         self._ranks = ranks
         self._handlers = handlers

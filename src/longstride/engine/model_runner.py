@@ -24,7 +24,7 @@ from longstride.kernels.ops.drafting import DraftingOps
 from longstride.kernels.ops.sampling import BiasAndBitmask
 from longstride.kernels.sampling import SAMPLE_RECORD, SAMPLE_RECORD_WORDS, SAMPLING_RECORD_WORDS
 from longstride.models.decoder import Decoder, no_hook
-from longstride.parallel.ranks import Ranks
+from longstride.parallel.ranks import RankCoordinator
 from longstride.speculation.drafters.base import Drafter, DraftStep
 
 MAX_SEPARATE_WRITES = 3  # the draft tokens of more rows are quicker sent in one upload, and scattered on the device
@@ -53,7 +53,7 @@ class ModelRunner:
         model: Decoder,
         drafter: Drafter | None,
         capacity: Capacity,
-        ranks: Ranks,
+        ranks: RankCoordinator,
         *,
         enforce_eager: bool,
     ) -> None:
@@ -73,15 +73,15 @@ class ModelRunner:
         self.sequences = Sequences(
             capacity.num_slots, capacity.max_model_len, kernels.page_size, kernels.device, dcp_rank, dcp_size
         )
-        self.settings = self._zeros(capacity.num_slots, SAMPLING_RECORD_WORDS)
-        self.draft_settings = self._zeros(capacity.num_slots, SAMPLING_RECORD_WORDS)
+        self.sampling_records = self._zeros(capacity.num_slots, SAMPLING_RECORD_WORDS)
+        self.draft_sampling_records = self._zeros(capacity.num_slots, SAMPLING_RECORD_WORDS)
         scatter_buffer = self._zeros(SCATTER_WORDS * capacity.max_batch_outputs)
 
         # How the host writes it.
         self.broadcast = InputBroadcast(kernels, ranks, self._handlers(model, scatter_buffer))
         self.bias_and_bitmask = BiasAndBitmaskStager(kernels.device, self.broadcast, capacity, model.vocab_size)
-        self._sampling_table = self.broadcast.register(self.settings)
-        self._draft_sampling_table = self.broadcast.register(self.draft_settings)
+        self._sampling_table = self.broadcast.register(self.sampling_records)
+        self._draft_sampling_table = self.broadcast.register(self.draft_sampling_records)
         self._token_table = self.broadcast.register(self.sequences.tokens)
         self._page_table = self.broadcast.register(self.sequences.page_table)
         self._scatter_table = self.broadcast.register(scatter_buffer)
@@ -197,7 +197,7 @@ class ModelRunner:
 
         draft_samples = []
         for index in range(num_drafting):
-            if self._draft_model and self._draft_model.by_position:
+            if self._draft_model and self._draft_model.samples_by_position:
                 draft_samples.append(records[index:num_draft_samples:draft_tier_size])
             else:
                 draft_samples.append(records[index * num_drafts : (index + 1) * num_drafts])
@@ -214,7 +214,7 @@ class ModelRunner:
         return torch.zeros(shape, dtype=torch.int32, device=self.kernels.device)
 
     def _handlers(self, model: Decoder, scatter_buffer: Tensor) -> dict[Operation, Handler]:
-        mapped_files = model.build.loader.checkpoint.tensors.mapped_files()
+        mapped_files = model.builder.loader.checkpoint.tensors.mapped_files()
         return {
             Operation.REPLAY: partial(_launch_step, self._launches, mapped_files),
             Operation.SCATTER_TOKENS: partial(_scatter_tokens, scatter_buffer, self.sequences.tokens),
@@ -231,7 +231,7 @@ class ModelRunner:
             layout=layout,
             cache=self.cache,
             bias_and_bitmask=self.bias_and_bitmask.tables,
-            sampling_records=self.settings,
+            sampling_records=self.sampling_records,
             samples=self._samples.narrow(0, self._first_target_sample, layout.max_outputs),
         )
         return self._capture(layout, step)
@@ -241,8 +241,8 @@ class ModelRunner:
         layout = Layout(max_requests, max_requests, self.sequences)
         num_samples = max_requests * self._num_drafts
         samples = self._samples.narrow(0, self._first_target_sample - num_samples, num_samples)
-        buffers = DraftStep(self.kernels, self.cache, layout, self.draft_settings, samples)
-        return self._capture(layout, self._draft_model.plan_step(buffers))
+        buffers = DraftStep(self.kernels, self.cache, layout, self.draft_sampling_records, samples)
+        return self._capture(layout, self._draft_model.build_draft_step(buffers))
 
     def _capture(self, layout: Layout, step: Step) -> Tier:
         self.kernels.upload(layout.rows, layout.encode([]))
@@ -278,7 +278,7 @@ class _TargetStep:
         kernels.sample(logits, self.sampling_records, self.samples, layout)
         if self.draft_model:
             kernels.require(DraftingOps).accept_drafts(self.samples, layout)
-            self.draft_model.observe(kernels, layout, self.cache)
+            self.draft_model.write_kv_cache(kernels, layout, self.cache)
 
 
 def _launch_step(launches: list[Step], mapped_files: list[WeightFile], number: int, _unused: int = 0) -> None:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from longstride.engine.protocol import SamplingSpec
 from longstride.kernels.sampling import SAMPLING_RECORD
-from longstride.speculation.drafters.base import COOLING
+from longstride.speculation.drafters.base import DRAFT_TEMPERATURE_SCALE
 
 NO_LOGPROBS = -1
 
@@ -37,5 +37,5 @@ def draft_sampling_record(target_record: NDArray[np.int32]) -> NDArray[np.int32]
     words = target_record.copy()
     record = words.view(SAMPLING_RECORD)
     record["logprobs"] = 0  # a draft token's probability is the draft model's confidence in it
-    record["temperature"] *= COOLING
+    record["temperature"] *= DRAFT_TEMPERATURE_SCALE
     return words

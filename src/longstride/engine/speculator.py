@@ -25,8 +25,8 @@ class Speculator:
     def __init__(self, drafter: Drafter, policy: SpeculationPolicy, capacity: Capacity) -> None:
         self.drafter = drafter
         self.policy = policy
-        self.rounds = 0  # decode rows
-        self.tokens = 0  # the tokens that they gave
+        self.num_rounds = 0  # decode rows
+        self.num_tokens = 0  # the tokens that they gave
         self._capacity = capacity
         self._drafts: dict[Request, RequestDrafts] = {}
 
@@ -71,11 +71,11 @@ class Speculator:
         """Makes a request's next draft tokens. `draft_samples` is the draft model's output, if that ran for it."""
         drafts = self._drafts.get(request)
         if drafts is None:
-            drafts = self.policy.new_request(self.drafter.proposer())
+            drafts = self.policy.new_request(self.drafter.new_proposer())
             self._drafts[request] = drafts
         else:
-            self.rounds += 1
-            self.tokens += len(new_token_ids)
+            self.num_rounds += 1
+            self.num_tokens += len(new_token_ids)
 
         max_drafts = request.max_length - len(request.tokens) - 1
         self.policy.propose(drafts, request.tokens, new_token_ids, draft_samples, max_drafts)

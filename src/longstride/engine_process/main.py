@@ -51,7 +51,7 @@ def main() -> int:
 def _start_engine(channel: Channel[messages.Command], cleanup: ExitStack) -> EngineClient:
     # These take seconds, in which the front end opens the model's files. They may fail too, as under a memory limit.
     from longstride.frontend.constraints import ConstraintBuilder
-    from longstride.frontend.tokenizer import Tokenizer
+    from longstride.frontend.tokenization.tokenizer import Tokenizer
     from longstride.startup.build import start_in_process
     from longstride.startup.model_files import ModelFiles
 

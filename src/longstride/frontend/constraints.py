@@ -5,7 +5,7 @@ from functools import lru_cache
 from longstride.engine.protocol import Constraints, EngineRequest
 from longstride.frontend.grammar.factory import MatcherFactory
 from longstride.frontend.token_limits import TokenLimiter
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 
 _shared_limiter = lru_cache(16)(TokenLimiter)  # the requests of a batch then hold one set of bitmasks
 

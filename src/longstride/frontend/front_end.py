@@ -17,7 +17,7 @@ from longstride.frontend.output_state import OutputDelta, OutputState, take_delt
 from longstride.frontend.parsers.output_format import OutputFormat
 from longstride.frontend.request_builder import RequestBuilder
 from longstride.frontend.signals import deferred_signals
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 from longstride.startup.model_files import ModelFiles
 
 # Has an engine outside this process load a model, and returns its client.

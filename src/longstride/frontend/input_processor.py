@@ -14,15 +14,15 @@ from longstride.errors import RequestError
 from longstride.frontend.chat.renderer import ChatRenderer
 from longstride.frontend.chat.request import Chat, ChatPrompt
 from longstride.frontend.constraints import ConstraintBuilder
-from longstride.frontend.detokenizer import Detokenizer
 from longstride.frontend.grammar.compiler import GrammarCompiler, has_structured_output
 from longstride.frontend.output_state import OutputState
 from longstride.frontend.parsers.output_format import OutputFormat
 from longstride.frontend.parsers.output_parser import OutputParser
-from longstride.frontend.parsers.tool_formats import TOOL_FORMATS
 from longstride.frontend.request_builder import RequestBuilder
-from longstride.frontend.tokenizer import Tokenizer
-from longstride.frontend.tools import Tools
+from longstride.frontend.tokenization.detokenizer import Detokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
+from longstride.frontend.tool_calling.formats import TOOL_FORMATS
+from longstride.frontend.tool_calling.tools import Tools
 
 Prompt = str | Sequence[int]
 
@@ -55,7 +55,7 @@ class InputProcessor:
         self._request_builder = request_builder
         self._constraint_builder = constraint_builder
         self._max_model_len = max_model_len
-        self._tool_format = TOOL_FORMATS[output_format.form]
+        self._tool_format = TOOL_FORMATS[output_format.tool_format_name]
         self._grammar_compiler = GrammarCompiler(constraint_builder.matchers.backend, self._tool_format)
 
     def render_chat(self, chat: Chat, *, any_length: bool = False) -> ChatPrompt:
@@ -127,7 +127,7 @@ class InputProcessor:
         if len(token_ids) < self._max_model_len:  # a longer prompt gets a better error from the request builder
             _check_entries(token_ids, params, max_entries)
 
-        choice_params = params.each_choice()
+        choice_params = params.split_choices()
         requests = [self._request_builder.build(token_ids, each) for each in choice_params]
         requests = self._add_grammar(requests, params, chat)
         self._constraint_builder.check_first_token(requests[0])
@@ -144,7 +144,7 @@ class InputProcessor:
         if isinstance(prompt, str):
             max_length = self._max_model_len if params.truncate_prompt_tokens is None else None
             add_special_tokens = params.add_special_tokens is not False
-            return self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, context=max_length)
+            return self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, context_length=max_length)
         return list(prompt)
 
     def _add_grammar(
@@ -153,7 +153,7 @@ class InputProcessor:
         """Compiles the grammar that all the choices of a prompt share."""
         first = requests[0]
         if chat:
-            reasoning_state = chat.thinking
+            reasoning_state = chat.reasoning_state
             tools = chat.tools
         else:
             reasoning_state = self._find_reasoning_state(first.prompt_token_ids, params)
@@ -170,7 +170,7 @@ class InputProcessor:
     def _find_reasoning_state(self, token_ids: list[int], params: SamplingParams) -> ReasoningState:
         """Reads the end of a prompt that the caller has rendered. Under a schema, the output cannot open reasoning."""
         tail = b"".join(map(self._tokenizer.token_bytes, token_ids[-_NUM_TAIL_TOKENS:]))
-        state = self._output_format.thinking_after(tail.decode(errors="replace"))
+        state = self._output_format.reasoning_state_after(tail.decode(errors="replace"))
         if state is ReasoningState.UNDECIDED and has_structured_output(params):
             return ReasoningState.CLOSED
         return state
@@ -179,13 +179,13 @@ class InputProcessor:
         self, request: EngineRequest, params: SamplingParams, chat: ChatPrompt | None, *, stream: bool
     ) -> OutputState:
         if chat:
-            parser = OutputParser(chat.thinking, chat.tools, self._tool_format)
+            parser = OutputParser(chat.reasoning_state, chat.tools, self._tool_format)
         else:
             parser = OutputParser(ReasoningState.CLOSED, Tools(), self._tool_format)
 
         detokenizer = Detokenizer(
             self._tokenizer,
-            markers=parser.seeks_markers,
+            keep_markers=parser.needs_markers,
             skip_special_tokens=params.skip_special_tokens is not False,
             starts_text=_starts_text(chat, params),
         )
@@ -200,13 +200,13 @@ def _join_salts(tenant: str, cache_salt: str | None) -> str:
 
 def _starts_text(chat: ChatPrompt | None, params: SamplingParams) -> bool:
     """A chat's new message is a text of its own, but keeps a first space that a regex or grammar has matched."""
-    if chat is None or chat.continued:
+    if chat is None or chat.continue_final_message:
         return False
     return not (params.regex or params.grammar)
 
 
 def _check_continuation(chat: ChatPrompt, params: SamplingParams) -> None:
-    has_begun_content = chat.continued and chat.thinking is not ReasoningState.OPEN
+    has_begun_content = chat.continue_final_message and chat.reasoning_state is not ReasoningState.OPEN
     if has_begun_content and has_structured_output(params):
         raise RequestError("a schema or regex applies to a whole message; do not also begin the assistant's")
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.protocol import EngineOutput, EngineRequest, FinishReason, TokenLogprobs
 from longstride.errors import LongstrideError
-from longstride.frontend.detokenizer import Detokenizer
 from longstride.frontend.parsers.output_parser import OutputParser
-from longstride.frontend.parsers.parts import Part, merged
-from longstride.frontend.stop_strings import StopStrings
+from longstride.frontend.parsers.parts import Part, merge_parts
+from longstride.frontend.parsers.stop_strings import StopStrings
+from longstride.frontend.tokenization.detokenizer import Detokenizer
 
 
 @dataclass(slots=True)
@@ -115,7 +115,7 @@ class OutputState:
         """Returns all that was added since the last call."""
         parts = self._new_parts
         if len(parts) > 1:
-            parts = merged(parts)
+            parts = merge_parts(parts)
 
         text = ""
         reasoning = ""
@@ -162,7 +162,7 @@ class OutputState:
         self._num_characters += len(text)
 
         is_truncated = engine_reason in ("length", "error")
-        self._parser.add(text, last=engine_reason is not None, cut=is_truncated)
+        self._parser.add(text, is_last=engine_reason is not None, is_truncated=is_truncated)
         if self._has_stop_strings:
             self._add_parts_until_stop_string()
         else:
@@ -177,7 +177,7 @@ class OutputState:
             return engine_reason
         if self._stop_strings.match is not None:
             return "stop"
-        if self._parser.done or (engine_reason == "stop" and self._parser.called):
+        if self._parser.is_finished or (engine_reason == "stop" and self._parser.has_tool_call):
             return "tool_calls"
         return engine_reason
 
@@ -197,7 +197,7 @@ class OutputState:
 
     def _add_held_reasoning(self) -> None:
         """The parser may still hold a call that was begun while reasoning. Truncated, it gives that as reasoning."""
-        self._parser.add("", last=True, cut=True)
+        self._parser.add("", is_last=True, is_truncated=True)
         for part in self._take_parsed_parts():
             if part.kind == "reasoning":
                 self._new_parts.append(part)
@@ -213,12 +213,12 @@ class OutputState:
 
     def _count_reasoning_tokens(self) -> int:
         """Counts the tokens between the reasoning's markers."""
-        start_character = self._parser.thought_start
+        start_character = self._parser.reasoning_start
         if start_character is None:
             return 0
         start = bisect_left(self._text_offsets, start_character)
 
-        end_character = self._parser.thought_end
+        end_character = self._parser.reasoning_end
         if end_character is None:
             return self.num_output_tokens - start
         end = bisect_right(self._text_offsets, end_character) - 1

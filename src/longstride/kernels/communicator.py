@@ -19,7 +19,7 @@ class Communicator(ABC):
     shared_buffer: Tensor | None = None  # uint8 memory that every rank maps, if all are on one host's CPUs
 
     @abstractmethod
-    def move(self, x: Tensor) -> Tensor:
+    def send_and_receive(self, x: Tensor) -> Tensor:
         """Sends a contiguous tensor, and returns what was received: [sender, ...].
 
         A tensor of [1, ...] goes to every rank (all-gather). Of [size, ...], each rank gets its own part (all-to-all).
@@ -29,7 +29,7 @@ class Communicator(ABC):
         """Runs `Kernels.all_gather` or `Kernels.all_to_all`, as the shapes say, on all rows and in one message."""
         by_receiver = [_receiver_first(tensor) for tensor in tensors]
         message = torch.cat(by_receiver, 2) if len(tensors) > 1 else by_receiver[0].contiguous()
-        received = self.move(message).transpose(0, 1)
+        received = self.send_and_receive(message).transpose(0, 1)
 
         widths = [tensor.shape[-1] for tensor in tensors]
         return list(received.split_with_sizes(widths, 2))

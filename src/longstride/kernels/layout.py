@@ -52,7 +52,7 @@ class Sequences:
         dcp_rank: int = 0,
         dcp_size: int = 1,
     ) -> None:
-        self.slots = num_slots
+        self.num_slots = num_slots
         self.max_model_len = max_model_len
         self.page_size = page_size
         self.dcp_rank = dcp_rank
@@ -82,7 +82,7 @@ class Layout:
 
         self.sequences = sequences
         self.max_tokens = max_tokens
-        self.max_rows = min(max_tokens, sequences.slots)
+        self.max_rows = min(max_tokens, sequences.num_slots)
         self.max_outputs = min(max_tokens, max_outputs)
 
         self.rows = buffer(len(Row._fields), self.max_rows)  # [field of Row, row]

@@ -17,11 +17,11 @@ class HostWeight(Weight):
     layer_id: int  # which of the model's MoE layers it belongs to; the ids rise in the order in which layers run
 
 
-class Offloading:
+class SupportsHostExperts:
     """Marks a back end whose `fused_moe` accepts experts that are `HostWeight`s."""
 
 
-def host_layers(num_layers: int, num_requested: int) -> list[int]:
+def choose_host_layers(num_layers: int, num_requested: int) -> list[int]:
     """Chooses the layers to offload. They are spread evenly, since the host prepares for one while the GPU works."""
     num_offloaded = min(num_requested, num_layers)
     return [index * num_layers // num_offloaded for index in range(num_offloaded)]

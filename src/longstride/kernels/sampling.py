@@ -46,7 +46,7 @@ SAMPLE_RECORD_WORDS = SAMPLE_RECORD.itemsize // WORD_BYTES
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)  # keeps position 0 away from the hash's fixed point at 0
 
 
-def greedy_settings(num_logprobs: int) -> NDArray[np.int32]:
+def greedy_sampling_record(num_logprobs: int) -> NDArray[np.int32]:
     """Returns a SAMPLING_RECORD that chooses the likeliest token, and lists the `num_logprobs` likeliest."""
     record = np.zeros(1, SAMPLING_RECORD)
     record["top_p"] = 1
@@ -55,7 +55,7 @@ def greedy_settings(num_logprobs: int) -> NDArray[np.int32]:
     return record.view(np.int32)
 
 
-def sample_word(name: str) -> int:
+def sample_field_offset(name: str) -> int:
     """Returns the offset, in words, at which a field of SAMPLE_RECORD begins."""
     assert SAMPLE_RECORD.fields
     byte_offset = SAMPLE_RECORD.fields[name][1]
@@ -65,7 +65,7 @@ def sample_word(name: str) -> int:
 def sample_field(samples: Tensor, name: str) -> Tensor:
     """Returns a view of one field's columns in the SAMPLE_RECORDs on the device, with the field's own type."""
     field_type = SAMPLE_RECORD[name]
-    start = sample_word(name)
+    start = sample_field_offset(name)
     num_words = field_type.itemsize // WORD_BYTES
     columns = samples[:, start : start + num_words]
     if field_type.base == np.float32:

@@ -16,19 +16,19 @@ def select_kernels(device: str, dtype: torch.dtype, threads: int | None, isa: st
     """Creates the Triton back end if `device` means a GPU, and otherwise the CPU back end."""
     gpu_platform = find_gpu_platform(device)
     if not gpu_platform:
-        return cpu_kernels(dtype, threads, isa)
+        return create_cpu_kernels(dtype, threads, isa)
 
     try:
         from longstride.kernels.triton import TritonKernels
     except ImportError as error:
         raise LongstrideError(f"the GPU kernels need Triton ({error}); install it, or use --device cpu") from None
-    return TritonKernels(dtype, torch.device(gpu_platform.kind))
+    return TritonKernels(dtype, torch.device(gpu_platform.device_type))
 
 
-def cpu_kernels(dtype: torch.dtype, threads: int | None, isa: str | None, use: str = "") -> "CpuKernels":
+def create_cpu_kernels(dtype: torch.dtype, threads: int | None, isa: str | None, purpose: str = "") -> "CpuKernels":
     """Creates the CPU back end. If it is not built, the error says what it was needed for."""
     try:
         from longstride.kernels.cpu import CpuKernels
     except ImportError as error:
-        raise LongstrideError(f"the CPU kernels{use} are not built ({error}); run `pip install .`") from None
+        raise LongstrideError(f"the CPU kernels{purpose} are not built ({error}); run `pip install .`") from None
     return CpuKernels(dtype, threads, isa)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-GROUP = 32  # the consecutive inputs that share a scale when Longstride quantises to integers
-GROUPS = (32, 64, 128)  # the group sizes that kernels accept
-K_GROUPS = (*GROUPS, 256)  # the same for a K-quant
+GROUP_SIZE = 32  # the consecutive inputs that share a scale when Longstride quantises to integers
+GROUP_SIZES = (32, 64, 128)  # the group sizes that kernels accept
+K_QUANT_GROUP_SIZES = (*GROUP_SIZES, 256)  # the same for a K-quant
 SCALE_SEARCH_OFFSETS = (-1.0, -0.5, 0.0, 0.5, 1.0)  # how far past the lowest code a group's largest weight is tried
 FP8_MAX = 448.0
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
@@ -48,12 +48,12 @@ class WeightFormat(Enum):
         return self in (WeightFormat.INT8_ZEROS, WeightFormat.INT4_ZEROS)
 
     @property
-    def has_factors(self) -> bool:
+    def has_sub_scales(self) -> bool:
         """Whether this is a K-quant, which has sub-scales."""
         return self in (WeightFormat.INT4_K, WeightFormat.INT5_K, WeightFormat.INT6_K)
 
     @property
-    def has_minima(self) -> bool:
+    def has_mins(self) -> bool:
         """Whether values are unsigned, and a group has a second scale for what a value of 0 stands for."""
         return self in (WeightFormat.INT4_K, WeightFormat.INT5_K)
 
@@ -73,17 +73,17 @@ class WeightFormat(Enum):
         """The bits of one weight, not counting the scales."""
         return _STORAGE[self].bits
 
-    def nbytes(self, out_features: int, in_features: int, group_size: int = GROUP) -> int:
+    def nbytes(self, out_features: int, in_features: int, group_size: int = GROUP_SIZE) -> int:
         """Returns the bytes of a tightly packed matrix."""
         row_bytes = in_features * self.bits // 8
         num_groups = in_features // group_size
         if self.quantized:
-            scales_per_group = 2 if self.has_minima else 1
+            scales_per_group = 2 if self.has_mins else 1
             row_bytes += num_groups * scales_per_group * self.scale_dtype.itemsize
         if self.has_zeros:
             row_bytes += num_groups
-        if self.has_factors:
-            row_bytes += 2 * (in_features // GROUP)
+        if self.has_sub_scales:
+            row_bytes += 2 * (in_features // GROUP_SIZE)
         return out_features * row_bytes
 
     def shapes(self, num_rows: int, in_features: int, group_size: int) -> list[tuple[int, ...]]:
@@ -91,11 +91,11 @@ class WeightFormat(Enum):
         shapes: list[tuple[int, ...]] = [(num_rows, in_features)]
         per_group = (num_rows, in_features // group_size)
         if self.quantized:
-            shapes.append((*per_group, 2) if self.has_minima else per_group)
+            shapes.append((*per_group, 2) if self.has_mins else per_group)
         if self.has_zeros:
             shapes.append(per_group)
-        if self.has_factors:
-            shapes.append((num_rows, in_features // GROUP, 2))
+        if self.has_sub_scales:
+            shapes.append((num_rows, in_features // GROUP_SIZE, 2))
         return shapes
 
 
@@ -146,7 +146,7 @@ class Weight:
     data: Tensor
     scales: Tensor | None = None
     zeros: Tensor | None = None  # zero points, or a K-quant's sub-scales
-    group_size: int = GROUP
+    group_size: int = GROUP_SIZE
     num_experts: int = 1
 
     # The rest is not packed. The loader or the model sets it.
@@ -166,7 +166,7 @@ def quantize(rows: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
     if format is WeightFormat.FP8:
         return round_to_fp8(rows, group_size=rows.shape[1])
 
-    groups = _split_groups(rows, GROUP)
+    groups = _split_groups(rows, GROUP_SIZE)
     if format is WeightFormat.INT8:
         absmax = groups.abs().amax(2, keepdim=True)
         scales = (absmax / 127).half()
@@ -250,7 +250,7 @@ def _dequantize_k_quant(values: Tensor, scales: Tensor, sub_scales: Tensor) -> T
 
     steps = pairs[..., :1]
     mins = pairs[..., 1:]
-    return (values.reshape(num_rows, -1, GROUP) * steps + mins).flatten(1)
+    return (values.reshape(num_rows, -1, GROUP_SIZE) * steps + mins).flatten(1)
 
 
 def _split_groups(rows: Tensor, group_size: int) -> Tensor:

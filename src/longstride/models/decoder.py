@@ -25,7 +25,7 @@ class DecoderNames(NamedTuple):
     layers: str = "model.layers"
 
 
-USUAL = DecoderNames()
+HF_DECODER_NAMES = DecoderNames()
 
 # Stored tensors that may go unused: the vision tower, the MTP layer, and frequencies that the config also gives.
 _OPTIONAL_TENSORS = ("model.visual.", "mtp.", ".rotary_emb.inv_freq")
@@ -69,32 +69,32 @@ class Decoder:
         rope: Rope,
         build_mixer: MixerFactory,
         build_mlp: MlpFactory = build_dense_mlp,
-        names: DecoderNames = USUAL,
+        names: DecoderNames = HF_DECODER_NAMES,
     ) -> None:
         config = builder.config
-        self.build = builder
-        self.new_feed_forward = build_mlp
+        self.builder = builder
+        self.build_mlp = build_mlp
         self.parallel = builder.parallel
         self.cache_spec = builder.cache_spec
-        self.vocab_size = config.size("vocab_size")
-        self.max_model_len = max(config.size("max_position_embeddings"), rope.context)
-        self.num_layers = config.size("num_hidden_layers")
+        self.vocab_size = config.get_size("vocab_size")
+        self.max_model_len = max(config.get_size("max_position_embeddings"), rope.scaled_max_len)
+        self.num_layers = config.get_size("num_hidden_layers")
 
         loader = builder.loader
         is_tied = _has_tied_embeddings(config, loader.checkpoint, names)
         loader.checkpoint.skip(*_OPTIONAL_TENSORS)
         vocab_shard = self.parallel.split_vocab(self.vocab_size)
         self.embedding_name = names.embedding
-        self.embedding = loader.embedding(names.embedding, vocab_shard, builder.hidden_size, head=is_tied)
+        self.embedding = loader.embedding(names.embedding, vocab_shard, builder.hidden_size, is_lm_head=is_tied)
         if is_tied:
             loader.checkpoint.skip(f"{names.head}.weight")
-            self.head_name = names.embedding
+            self.lm_head_name = names.embedding
             self.lm_head = self.embedding
         else:
-            self.head_name = names.head
-            self.lm_head = loader.linear({names.head: vocab_shard}, builder.hidden_size, head=True)
+            self.lm_head_name = names.head
+            self.lm_head = loader.linear({names.head: vocab_shard}, builder.hidden_size, is_lm_head=True)
 
-        self.norm = builder.norm(names.norm)
+        self.norm = builder.load_norm(names.norm)
         self.rope = rope.to(self.norm.weight.device)
 
         self.layers: list[DecoderLayer] = []
@@ -106,7 +106,7 @@ class Decoder:
 
     def __call__(self, kernels: Kernels, layout: Layout, cache: Cache, hook: HiddenStateHook = no_hook) -> Tensor:
         """Runs the forward pass, and returns the logits of the layout's outputs."""
-        ctx = self.rope.begin(kernels, layout, cache)
+        ctx = self.rope.forward_context(kernels, layout, cache)
         with kernels.trace_range("embedding"):
             embeddings = self.parallel.vocab_parallel_embed(
                 kernels, self.embedding, layout.input_ids, layout.num_tokens
@@ -136,7 +136,7 @@ class Decoder:
 
         It reads its keys, values and recurrent states once, and pays its share of the states' writes.
         """
-        kernels = self.build.loader.kernels
+        kernels = self.builder.loader.kernels
         kv_bytes = context_length * self.cache_spec.token_bytes(kernels.dtype)
         state_passes = 1 + 1 / kernels.state_write_interval
         return kv_bytes + round(self.cache_spec.snapshot_bytes() * state_passes)
@@ -144,6 +144,6 @@ class Decoder:
 
 def _has_tied_embeddings(config: ModelConfig, checkpoint: Checkpoint, names: DecoderNames) -> bool:
     """Some tied checkpoints store the LM head as well. If that copy differs, it is the head, as in transformers."""
-    if not config.flag("tie_word_embeddings"):
+    if not config.get_bool("tie_word_embeddings"):
         return False
     return not checkpoint.differs(f"{names.head}.weight", checkpoint, f"{names.embedding}.weight")

@@ -21,11 +21,11 @@ class SandwichNorm(Layer):
         self.norm = layer.norm
         self.post_norm = post_norm
 
-    def apply(
+    def forward(
         self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
         kernels = ctx.kernels
-        output = self.layer.apply(hidden_states, ctx, norm, residual=None)
+        output = self.layer.forward(hidden_states, ctx, norm, residual=None)
         kernels.rms_norm(output, self.post_norm, ctx.num_tokens, output)
         return kernels.sum_ranks(output[:, None], ctx.num_tokens, residual)  # over one rank, it is a plain add
 
@@ -37,15 +37,15 @@ def build(config: ModelConfig, loader: Loader) -> Decoder:
 
     # The kernels rotate dimension i with i + rotary_dim / 2, so the even dimensions are loaded before the odd ones.
     # Reordering q and k alike changes no score.
-    rotary_dim = 2 * len(rope.frequencies)
+    rotary_dim = 2 * len(rope.inv_freq)
     dim_order = (range(0, rotary_dim, 2), range(1, rotary_dim, 2), range(rotary_dim, head_dim))
 
     def build_attention(layer_index: int, prefix: str) -> Layer:
         attention = Attention(builder, prefix, head_dim, qkv_bias=True, o_bias=False, qk_dim_order=dim_order)
-        return SandwichNorm(attention, builder.norm(f"{prefix}.post_self_attn_layernorm"))
+        return SandwichNorm(attention, builder.load_norm(f"{prefix}.post_self_attn_layernorm"))
 
     def build_mlp(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
         mlp = MLP(builder, prefix)
-        return SandwichNorm(mlp, builder.norm(f"{prefix}.post_mlp_layernorm"))
+        return SandwichNorm(mlp, builder.load_norm(f"{prefix}.post_mlp_layernorm"))
 
     return Decoder(builder, rope, build_attention, build_mlp)

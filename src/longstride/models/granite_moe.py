@@ -20,8 +20,8 @@ def build(config: ModelConfig, loader: Loader) -> Decoder:
     config.expect("norm_topk_prob", True)
     builder = ModelBuilder(config, loader)
     head_dim = builder.read_llama_head_dim()
-    residual_multiplier = config.number("residual_multiplier", 1)
-    attention_multiplier = config.number("attention_multiplier", 1)
+    residual_multiplier = config.get_float("residual_multiplier", 1)
+    attention_multiplier = config.get_float("attention_multiplier", 1)
 
     def build_attention(layer_index: int, prefix: str) -> Layer:
         attention = Attention(builder, prefix, head_dim, scale=attention_multiplier)
@@ -31,15 +31,15 @@ def build(config: ModelConfig, loader: Loader) -> Decoder:
     def build_moe(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
         moe_prefix = f"{prefix}.block_sparse_moe"
         names = _find_moe_names(loader.checkpoint, moe_prefix)
-        weights = load_moe_weights(builder, moe_prefix, config.size("intermediate_size"), names=names)
+        weights = load_moe_weights(builder, moe_prefix, config.get_size("intermediate_size"), names=names)
         weights.down.output_scale = residual_multiplier
         return MoE(builder, prefix, weights)
 
     model = Decoder(builder, read_rope(config, head_dim), build_attention, build_moe)
 
     # These are copies that share their data, since a tied embedding and LM head need different scales.
-    model.embedding = replace(model.embedding, output_scale=config.number("embedding_multiplier", 1))
-    model.lm_head = replace(model.lm_head, output_scale=1 / config.number("logits_scaling", 1))
+    model.embedding = replace(model.embedding, output_scale=config.get_float("embedding_multiplier", 1))
+    model.lm_head = replace(model.lm_head, output_scale=1 / config.get_float("logits_scaling", 1))
     return model
 
 

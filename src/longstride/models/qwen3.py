@@ -16,14 +16,14 @@ def build(config: ModelConfig, loader: Loader) -> Decoder:
 
 
 def build_moe(config: ModelConfig, loader: Loader) -> Decoder:
-    default_head_dim = config.size("hidden_size") // config.size("num_attention_heads")
+    default_head_dim = config.get_size("hidden_size") // config.get_size("num_attention_heads")
     return _build_decoder(config, loader, _build_dense_or_moe, default_head_dim)
 
 
 def _build_decoder(config: ModelConfig, loader: Loader, build_mlp: MlpFactory, default_head_dim: int) -> Decoder:
-    config.used.add("sliding_window")  # it counts only with use_sliding_window, which is refused
+    config.used_keys.add("sliding_window")  # it counts only with use_sliding_window, which is refused
     builder = ModelBuilder(config, loader)
-    head_dim = builder.head_size("head_dim", default_head_dim)
+    head_dim = builder.read_head_dim("head_dim", default_head_dim)
 
     def build_attention(layer_index: int, prefix: str) -> Layer:
         return Attention(builder, prefix, head_dim, qk_norm=True)
@@ -35,13 +35,13 @@ def _build_dense_or_moe(builder: ModelBuilder, layer_index: int, prefix: str) ->
     config = builder.config
     dense_layers = config.values.get("mlp_only_layers", [])
     if not isinstance(dense_layers, list):
-        raise config.refuse("mlp_only_layers", "a list of layer numbers")
+        raise config.error_for("mlp_only_layers", "a list of layer numbers")
 
-    sparse_step = config.size("decoder_sparse_step", 1)
+    sparse_step = config.get_size("decoder_sparse_step", 1)
     if layer_index in dense_layers or (layer_index + 1) % sparse_step:
         return MLP(builder, prefix)
 
-    intermediate_size = config.size("moe_intermediate_size")
-    renormalize = config.flag("norm_topk_prob")
+    intermediate_size = config.get_size("moe_intermediate_size")
+    renormalize = config.get_bool("norm_topk_prob")
     weights = load_moe_weights(builder, f"{prefix}.mlp", intermediate_size, renormalize=renormalize)
     return MoE(builder, prefix, weights)

@@ -28,7 +28,7 @@ def build_moe(config: ModelConfig, loader: Loader) -> Decoder:
 def _build_decoder(config: ModelConfig, loader: Loader, build_mlp: MlpFactory) -> Decoder:
     config.expect("attn_output_gate", True)
     builder = ModelBuilder(config, loader, norm_offset=1)
-    head_dim = builder.head_size("head_dim", 256)
+    head_dim = builder.read_head_dim("head_dim", 256)
     layer_types = _read_layer_types(config)
 
     def build_mixer(layer_index: int, prefix: str) -> Layer:
@@ -42,14 +42,14 @@ def _build_decoder(config: ModelConfig, loader: Loader, build_mlp: MlpFactory) -
 
 
 def _read_layer_types(config: ModelConfig) -> list[str]:
-    num_layers = config.size("num_hidden_layers")
-    interval = config.size("full_attention_interval", 4)
+    num_layers = config.get_size("num_hidden_layers")
+    interval = config.get_size("full_attention_interval", 4)
     default = [LINEAR_ATTENTION if (index + 1) % interval else FULL_ATTENTION for index in range(num_layers)]
-    return config.layer_types(default, LINEAR_ATTENTION, FULL_ATTENTION)
+    return config.get_layer_types(default, LINEAR_ATTENTION, FULL_ATTENTION)
 
 
 def _build_moe_layer(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
-    intermediate_size = builder.config.size("moe_intermediate_size")
-    shared_size = builder.config.size("shared_expert_intermediate_size")
+    intermediate_size = builder.config.get_size("moe_intermediate_size")
+    shared_size = builder.config.get_size("shared_expert_intermediate_size")
     weights = load_moe_weights(builder, f"{prefix}.mlp", intermediate_size, shared_intermediate_size=shared_size)
     return MoE(builder, prefix, weights)

@@ -48,15 +48,15 @@ _FULL_ATTENTION_NAMES = ("full_attention", "attention")
 def refuse_unsupported(config: ModelConfig) -> None:
     """Checks the settings that the family did not read. Call it after the family has built its model from `config`."""
     _check_neutral_values(config)
-    if "layer_types" not in config.used:
+    if "layer_types" not in config.used_keys:
         _check_layer_types(config)
-    if "sliding_window" not in config.used:
+    if "sliding_window" not in config.used_keys:
         _check_sliding_window(config)
 
 
 def _check_neutral_values(config: ModelConfig) -> None:
     rope_section = config.values.get("rope_scaling") or config.values.get("rope_parameters") or {}
-    unread_keys = [key for key in NEUTRAL_VALUES if key not in config.used]
+    unread_keys = [key for key in NEUTRAL_VALUES if key not in config.used_keys]
     for section in (config, ModelConfig(rope_section, config.file)):
         for key in unread_keys:
             section.expect(key, *NEUTRAL_VALUES[key])
@@ -65,13 +65,13 @@ def _check_neutral_values(config: ModelConfig) -> None:
 def _check_layer_types(config: ModelConfig) -> None:
     layer_types = config.get("layer_types", [])
     if not isinstance(layer_types, list) or any(name not in _FULL_ATTENTION_NAMES for name in layer_types):
-        raise config.refuse("layer_types", "full_attention in every layer")
+        raise config.error_for("layer_types", "full_attention in every layer")
 
 
 def _check_sliding_window(config: ModelConfig) -> None:
     """A window changes nothing if it is switched off, or as long as the longest context."""
-    if not config.flag("use_sliding_window", True):
+    if not config.get_bool("use_sliding_window", True):
         return
-    max_length = config.size("max_position_embeddings")
-    if config.values.get("sliding_window") and config.size("sliding_window") < max_length:
-        raise config.refuse("sliding_window", "none")
+    max_length = config.get_size("max_position_embeddings")
+    if config.values.get("sliding_window") and config.get_size("sliding_window") < max_length:
+        raise config.error_for("sliding_window", "none")

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from longstride.errors import LongstrideError
 from longstride.kernels.communicator import SHARED_BUFFER_LINE, Communicator
-from longstride.platform.gpus import GPUS
+from longstride.platform.gpus import GPU_PLATFORMS
 
 # A process group never times out in practice. The watchdog notices a hang first, and knows which rank is at fault.
-NEVER = timedelta(days=30)
+PROCESS_GROUP_TIMEOUT = timedelta(days=30)
 
 _SHARED_BYTES_PER_RANK = 8 << 20  # in each of a rank's two groups
 _WARMUP_NUMELS = (1, 2**18)  # small and large messages take different protocols, and either can hang
@@ -58,7 +58,7 @@ class SharedMemoryGroup(Group):
         super().__init__(rank, size)
         self.shared_buffer = shared_buffer
 
-    def move(self, x: Tensor) -> Tensor:
+    def send_and_receive(self, x: Tensor) -> Tensor:
         raise TypeError("collectives over shared memory are run by the CPU kernels")
 
     def count_collectives(self) -> int:
@@ -82,7 +82,7 @@ class DistributedGroup(Group):
         self._all_to_all_options = dist.AllToAllOptions()
         self._all_to_all_options.asyncOp = async_op
 
-    def move(self, x: Tensor) -> Tensor:
+    def send_and_receive(self, x: Tensor) -> Tensor:
         self._num_collectives += 1
         received = x.new_empty(self.size, *x.shape[1:])
         if len(x) == 1:
@@ -129,7 +129,9 @@ def open_shared_memory_groups(path: str, rank: int, world_size: int, dcp_size: i
     )
 
 
-def distributed_groups(store: dist.Store, device: torch.device, rank: int, world_size: int, dcp_size: int) -> Groups:
+def create_distributed_groups(
+    store: dist.Store, device: torch.device, rank: int, world_size: int, dcp_size: int
+) -> Groups:
     """Creates process groups of our own, which leaves torch.distributed's default group to the caller."""
     tp_group = _new_distributed_group(dist.PrefixStore("tp", store), device, rank, world_size)
     if dcp_size in (1, world_size):  # with 1, the DCP group is never used
@@ -149,23 +151,23 @@ def default_to_loopback() -> None:
 
 def connection_error(device: torch.device, cause: str) -> LongstrideError:
     """Builds the error for process groups that hang or fail at start-up, with the usual remedies."""
-    platform = GPUS.get(device.type)
-    backend = platform.collectives if platform else "gloo"
+    platform = GPU_PLATFORMS.get(device.type)
+    backend = platform.dist_backend if platform else "gloo"
     return LongstrideError(f"{backend.upper()} could not connect the ranks ({cause}); {_CONNECTION_ADVICE[backend]}")
 
 
 def _new_distributed_group(store: dist.Store, device: torch.device, rank: int, size: int) -> Group:
-    platform = GPUS.get(device.type)
+    platform = GPU_PLATFORMS.get(device.type)
     if platform:
-        process_group = platform.new_process_group(store, rank, size, NEVER)
+        process_group = platform.new_process_group(store, rank, size, PROCESS_GROUP_TIMEOUT)
         group = DistributedGroup(rank, size, process_group, async_op=platform.has_collective_stream)
     else:
-        process_group = dist.ProcessGroupGloo(store, rank, size, NEVER)
+        process_group = dist.ProcessGroupGloo(store, rank, size, PROCESS_GROUP_TIMEOUT)
         group = DistributedGroup(rank, size, process_group, async_op=True)
 
     # NCCL allocates its memory on first use, which must come before the caches are sized.
     for num_parts in (1, size):  # an all-gather, and an all-to-all
         for numel in _WARMUP_NUMELS:
-            received = group.move(torch.zeros(num_parts, numel, device=device))
+            received = group.send_and_receive(torch.zeros(num_parts, numel, device=device))
             received.cpu()  # waits for a GPU's collective
     return group

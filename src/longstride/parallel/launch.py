@@ -8,32 +8,32 @@ from longstride.errors import LongstrideError
 _TORCHRUN_VARIABLES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"}
 
 
-class Place(NamedTuple):
+class RankPlacement(NamedTuple):
     """The position of a process among the ranks, and among those on its host."""
 
     rank: int
     local_rank: int
-    local_size: int  # the number of ranks on this host
-    launched: bool = False  # whether torchrun started the ranks; otherwise the driver starts them
+    local_world_size: int  # the number of ranks on this host
+    is_under_torchrun: bool = False  # whether torchrun started the ranks; otherwise the driver starts them
 
 
-def find_place(world_size: int) -> Place:
+def find_rank_placement(world_size: int) -> RankPlacement:
     """Reads torchrun's environment, if there is one. Otherwise this process is the driver.
 
     A model on one rank ignores torchrun, so that each of torchrun's processes can load a model of its own.
     """
     is_under_torchrun = _TORCHRUN_VARIABLES.issubset(os.environ)
     if world_size == 1 or not is_under_torchrun:
-        return Place(rank=0, local_rank=0, local_size=world_size)
+        return RankPlacement(rank=0, local_rank=0, local_world_size=world_size)
 
     num_started = int(os.environ["WORLD_SIZE"])
     if num_started != world_size:
         raise LongstrideError(
             f"torchrun started {num_started} ranks, and --tp-size is {world_size}; use --tp-size {num_started}"
         )
-    return Place(
+    return RankPlacement(
         rank=int(os.environ["RANK"]),
         local_rank=int(os.environ["LOCAL_RANK"]),
-        local_size=int(os.environ["LOCAL_WORLD_SIZE"]),
-        launched=True,
+        local_world_size=int(os.environ["LOCAL_WORLD_SIZE"]),
+        is_under_torchrun=True,
     )

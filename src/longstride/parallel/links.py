@@ -39,7 +39,7 @@ class Channel:
     def send_json(self, value: object) -> None:
         self.send(json.dumps(value, default=str).encode())
 
-    def hear(self) -> Any:
+    def receive_json(self) -> Any:
         """Receives a value that was sent as JSON."""
         return json.loads(self.receive())
 
@@ -66,21 +66,21 @@ class Link(NamedTuple):
     """One end of the connection between the driver and a TP worker."""
 
     peer_rank: int
-    orders: Channel  # for commands, and for the values that are gathered and broadcast during start-up
+    commands: Channel  # for commands, and for the values that are gathered and broadcast during start-up
     heartbeats: Channel
     process: subprocess.Popen[bytes] | None = None  # the peer's, if this rank started it
 
     def interrupt(self) -> None:
-        self.orders.interrupt()
+        self.commands.interrupt()
         self.heartbeats.interrupt()
 
     def close(self) -> None:
-        self.orders.close()
+        self.commands.close()
         self.heartbeats.close()
 
 
 def spawn_worker(rank: int, module: str) -> Link:
-    """Starts a process that runs `module`, which gets its end of the link from `inherit`.
+    """Starts a process that runs `module`, which gets its end of the link from `inherit_link`.
 
     The process has a session of its own, and never receives `STOP_SIGNALS`.
     """
@@ -100,7 +100,7 @@ def spawn_worker(rank: int, module: str) -> Link:
     return Link(rank, Channel(commands), Channel(heartbeats), process)
 
 
-def inherit() -> Link:
+def inherit_link() -> Link:
     """Returns the link to the driver, in a process that `spawn_worker` started."""
     commands_fd, heartbeats_fd = map(int, sys.argv[1:3])
     commands = Channel(socket.socket(fileno=commands_fd))

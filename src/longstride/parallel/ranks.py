@@ -22,13 +22,13 @@ import torch.distributed as dist
 
 from longstride.errors import LongstrideError
 from longstride.parallel import groups, links
-from longstride.parallel.launch import Place
+from longstride.parallel.launch import RankPlacement
 from longstride.parallel.rendezvous import join_torchrun_ranks
 from longstride.parallel.state import ParallelState
 from longstride.parallel.watchdog import AwakeClock, Failure, Progress, Watchdog
 from longstride.platform.affinity import CpuBinding
-from longstride.platform.cores import usable_cores
-from longstride.platform.gpus import GPUS, GpuPlatform
+from longstride.platform.cores import count_usable_cores
+from longstride.platform.gpus import GPU_PLATFORMS, GpuPlatform
 
 log = logging.getLogger("longstride")
 
@@ -39,20 +39,20 @@ ROOT_CAUSE_WAIT_SECONDS = 3
 _POLL_SECONDS = 0.1
 
 
-class Ranks:
+class RankCoordinator:
     """Coordinates this process with the other ranks. With a single rank it starts nothing, and every method is trivial.
 
     `link` is the link to the driver, in a worker that the driver has spawned.
     """
 
     def __init__(
-        self, parallel: ParallelState, place: Place, timeout_seconds: int, link: links.Link | None = None
+        self, parallel: ParallelState, placement: RankPlacement, timeout_seconds: int, link: links.Link | None = None
     ) -> None:
         self.parallel = parallel
-        self.place = place
+        self.placement = placement
         self.failure: str | None = None  # why the ranks have stopped
         self.on_failure: Callable[[], object] = lambda: None  # called on the watchdog's thread
-        self.loading = False  # set during long work that waits for no other rank, and so needs no deadline
+        self.is_loading = False  # set during long work that waits for no other rank, and so needs no deadline
         self.cleanup = ExitStack()  # runs on `close`
 
         self._timeout_seconds = timeout_seconds
@@ -78,20 +78,20 @@ class Ranks:
     def claim_device(self, platform: GpuPlatform | None) -> int:
         """Selects this rank's GPU or binds it to its cores. Returns the number of threads that it can keep busy."""
         if self.parallel.tp_size == 1:
-            return usable_cores()
+            return count_usable_cores()
 
-        local_world_size = self.place.local_size
-        num_threads = max(1, usable_cores() // local_world_size)
+        local_world_size = self.placement.local_world_size
+        num_threads = max(1, count_usable_cores() // local_world_size)
         if platform is None:
-            self._cpu_binding.claim(self.place.local_rank, local_world_size)
-            return min(num_threads, usable_cores())
+            self._cpu_binding.claim(self.placement.local_rank, local_world_size)
+            return min(num_threads, count_usable_cores())
 
         num_gpus = platform.api.device_count()
         if local_world_size > num_gpus:
             raise LongstrideError(
                 f"{local_world_size} ranks need as many GPUs, and this host has {num_gpus}; lower --tp-size"
             )
-        platform.api.set_device(self.place.local_rank)
+        platform.api.set_device(self.placement.local_rank)
         return num_threads
 
     def connect(self, device: torch.device, worker_module: str, work: object) -> None:
@@ -104,16 +104,16 @@ class Ranks:
             return
 
         store = None
-        if self.place.launched:
-            store, self._links = join_torchrun_ranks(self.place, parallel.tp_size, self._timeout_seconds)
+        if self.placement.is_under_torchrun:
+            store, self._links = join_torchrun_ranks(self.placement, parallel.tp_size, self._timeout_seconds)
         elif self.is_driver:
             self._spawn_workers(worker_module, work)
         if self._watchdog is None:
             self._watchdog = self._start_watchdog()
 
-        is_one_host = self.place.local_size == parallel.tp_size
+        is_one_host = self.placement.local_world_size == parallel.tp_size
         if device.type == "cpu" and is_one_host and hasattr(os, "memfd_create"):
-            path = self.broadcast(self._create_shared_memory)
+            path = self.broadcast_object(self._create_shared_memory)
             connected = groups.open_shared_memory_groups(path, parallel.rank, parallel.tp_size, parallel.dcp_size)
         else:
             if store is None:
@@ -126,13 +126,13 @@ class Ranks:
         parallel.tp_group = connected.tp
         parallel.dcp_group = connected.dcp
 
-    def ready(self) -> None:
+    def finish_startup(self) -> None:
         """Ends start-up. From now on only the driver acts on a stop signal, because it needs the workers to drain."""
         is_main_thread = threading.current_thread() is threading.main_thread()
         if not self.is_driver and is_main_thread:
             for signum in links.STOP_SIGNALS:
                 signal.signal(signum, signal.SIG_IGN)
-        self.gather("ready")
+        self.gather_object("ready")
 
     def _spawn_workers(self, module: str, work: object) -> None:
         self._cpu_binding.unbind()  # each worker picks its own cores from those that it inherits
@@ -140,7 +140,7 @@ class Ranks:
             for rank in range(1, self.parallel.tp_size):
                 link = links.spawn_worker(rank, module)
                 self._links.append(link)
-                link.orders.send_json({"rank": rank, "work": work})
+                link.commands.send_json({"rank": rank, "work": work})
         finally:
             self._cpu_binding.bind()
 
@@ -153,7 +153,7 @@ class Ranks:
     def _create_local_store(self) -> dist.Store:
         """Creates a store that needs no port, for ranks on one host."""
         groups.default_to_loopback()
-        folder = self.broadcast(self._create_temporary_folder)
+        folder = self.broadcast_object(self._create_temporary_folder)
         return dist.FileStore(os.path.join(folder, "store"), self.parallel.tp_size)
 
     def _create_temporary_folder(self) -> str:
@@ -164,14 +164,16 @@ class Ranks:
     def _create_process_groups(self, store: dist.Store, device: torch.device) -> groups.Groups:
         """Creates them on another thread, because a collective library that hangs cannot be interrupted."""
         parallel = self.parallel
-        platform = GPUS.get(device.type)
+        platform = GPU_PLATFORMS.get(device.type)
         future: Future[groups.Groups] = Future()
 
         def create() -> None:
             try:
                 if platform:
-                    platform.api.set_device(self.place.local_rank)  # each thread has its own current device
-                created = groups.distributed_groups(store, device, parallel.rank, parallel.tp_size, parallel.dcp_size)
+                    platform.api.set_device(self.placement.local_rank)  # each thread has its own current device
+                created = groups.create_distributed_groups(
+                    store, device, parallel.rank, parallel.tp_size, parallel.dcp_size
+                )
             except Exception as error:
                 future.set_exception(error)
             else:
@@ -198,38 +200,38 @@ class Ranks:
 
     # Messages.
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather_object(self, value: Any) -> list[Any]:
         """Returns every rank's value on the driver, and an empty list on a worker. Workers' values travel as JSON."""
         if not self.is_driver:
-            self._links[0].orders.send_json(value)
+            self._links[0].commands.send_json(value)
             return []
-        worker_values = [link.orders.hear() for link in self._links]
+        worker_values = [link.commands.receive_json() for link in self._links]
         return [value, *worker_values]
 
-    def broadcast(self, compute: Callable[[], Any]) -> Any:
+    def broadcast_object(self, compute: Callable[[], Any]) -> Any:
         """Calls `compute` on the driver only, and returns its result on every rank. It travels as JSON."""
         if not self.is_driver:
-            return self._links[0].orders.hear()
+            return self._links[0].commands.receive_json()
         value = compute()
         for link in self._links:
-            link.orders.send_json(value)
+            link.commands.send_json(value)
         return value
 
     def send_command(self, command: bytes) -> None:
         """Sends a command from the driver to every worker."""
         self._num_commands += 1
         for link in self._links:
-            link.orders.send(command)
+            link.commands.send(command)
 
     def receive_command(self) -> bytearray:
         """Waits on a worker for the driver's next command."""
-        command = self._links[0].orders.receive()
+        command = self._links[0].commands.receive()
         self._num_commands += 1
         return command
 
     def _barrier(self) -> None:
-        self.gather(None)
-        self.broadcast(lambda: None)
+        self.gather_object(None)
+        self.broadcast_object(lambda: None)
 
     # Failures.
 
@@ -241,14 +243,14 @@ class Ranks:
             raise LongstrideError(f"{self.failure}; all ranks have stopped")
 
     @contextmanager
-    def working(self, stepping: bool = True) -> Iterator[None]:
+    def collective_work(self, is_step: bool = True) -> Iterator[None]:
         """Wraps work that needs the other ranks, and binds the thread to this rank's cores meanwhile.
 
         An error in it stops all ranks. If another rank failed first, that rank's failure is raised in its place. With
-        `stepping`, the watchdog also expects the ranks to make progress.
+        `is_step`, the watchdog also expects the ranks to make progress.
         """
         self.check()
-        self._begin_work(expects_progress=stepping and self.is_driver)
+        self._begin_work(expects_progress=is_step and self.is_driver)
         self._cpu_binding.bind()
         try:
             yield
@@ -298,7 +300,7 @@ class Ranks:
     def _start_watchdog(self) -> Watchdog:
         # Ctrl-Z or a debugger pauses only the driver. Workers that it spawned can wait for it without a timeout,
         # because their sockets close if it dies.
-        is_spawned_worker = not self.is_driver and not self.place.launched
+        is_spawned_worker = not self.is_driver and not self.placement.is_under_torchrun
         return Watchdog(
             self._links,
             self._timeout_seconds,
@@ -319,7 +321,7 @@ class Ranks:
 
         # A collective that waits for a lost rank cannot be left, except by ending the process.
         deadline = time.monotonic() + GRACE_SECONDS
-        while self._is_working and not self.loading:
+        while self._is_working and not self.is_loading:
             if time.monotonic() > deadline:
                 _exit_process(failure, should_log=True)
             time.sleep(_POLL_SECONDS / 2)
@@ -341,7 +343,7 @@ class Ranks:
         if error is not None and not isinstance(error, LongstrideError):
             log.error("%s", failure.message, exc_info=error)
         # A spawned worker shares the driver's terminal, so it leaves the report to the driver, unless that is gone.
-        _exit_process(failure, should_log=self.place.launched or failure.is_peer_lost)
+        _exit_process(failure, should_log=self.placement.is_under_torchrun or failure.is_peer_lost)
 
     # Shutdown.
 
@@ -393,7 +395,7 @@ def _exit_process(failure: Failure | None, *, should_log: bool) -> NoReturn:
     os._exit(1)
 
 
-_instances: weakref.WeakSet[Ranks] = weakref.WeakSet()
+_instances: weakref.WeakSet[RankCoordinator] = weakref.WeakSet()
 
 
 def _detach_all_after_fork() -> None:

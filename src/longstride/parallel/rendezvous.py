@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from longstride.errors import LongstrideError
-from longstride.parallel.launch import Place
+from longstride.parallel.launch import RankPlacement
 from longstride.parallel.links import Channel, Link
 
 _LOOPBACK = "127.0.0.1"
@@ -30,10 +30,10 @@ class Rendezvous(NamedTuple):
     links: list[Link]  # to every worker on the driver, and to the driver on a worker
 
 
-def join_torchrun_ranks(placement: Place, world_size: int, timeout_seconds: int) -> Rendezvous:
+def join_torchrun_ranks(placement: RankPlacement, world_size: int, timeout_seconds: int) -> Rendezvous:
     rank = placement.rank
     timeout_seconds = max(timeout_seconds, _MIN_TIMEOUT_SECONDS)
-    is_one_host = placement.local_size == world_size
+    is_one_host = placement.local_world_size == world_size
     use_loopback = is_one_host or os.environ["MASTER_ADDR"] in ("localhost", _LOOPBACK)
 
     try:

@@ -14,7 +14,7 @@ from torch import Tensor
 from longstride.errors import LongstrideError
 from longstride.kernels.communicator import Communicator
 from longstride.kernels.ops.core import Kernels
-from longstride.kernels.weights import GROUP, GROUPS, RMSNorm, Weight
+from longstride.kernels.weights import GROUP_SIZE, GROUP_SIZES, RMSNorm, Weight
 from longstride.platform.partition import even_split
 
 MIN_TOKENS_FOR_REDUCE_SCATTER = 64
@@ -38,7 +38,7 @@ class ShardRange(NamedTuple):
     def size(self) -> int:
         return sum(len(part) for part in self.ranges)
 
-    def times(self, width: int) -> "ShardRange":
+    def scaled(self, width: int) -> "ShardRange":
         """Turns a shard of heads into the shard of their elements, for heads of this width."""
         ranges = tuple(range(part.start * width, part.stop * width) for part in self.ranges)
         return ShardRange(self.total * width, ranges)
@@ -77,27 +77,27 @@ class ParallelState:
     dcp_comm_backend: str = "a2a"
     tp_group: Communicator | None = None  # None until the ranks are connected
     dcp_group: Communicator | None = None
-    all_to_all: bool = True  # whether a step may use all-to-all
+    allows_all_to_all: bool = True  # whether a step may use all-to-all
     _max_tp_size: int = 2**31  # the width of the narrowest layer so far
     _attention_heads: set[_HeadCounts] = field(default_factory=set)
 
     # Sharding.
 
     def split_heads(
-        self, num_heads: int, num_kv_heads: int, *, attention: bool = False
+        self, num_heads: int, num_kv_heads: int, *, is_attention: bool = False
     ) -> tuple[ShardRange, ShardRange]:
         """Returns this rank's query heads and the KV heads that they read.
 
-        KV heads are replicated if there are fewer of them than ranks. `attention` marks a layer that DCP applies to.
+        KV heads are replicated if there are fewer of them than ranks. `is_attention` marks a layer that DCP applies to.
         """
         self._max_tp_size = min(self._max_tp_size, num_heads)
-        if attention:
+        if is_attention:
             self._attention_heads.add(_HeadCounts(num_heads, num_kv_heads))
 
         heads_per_kv_head = num_heads // num_kv_heads
         if num_kv_heads >= self.tp_size:
             kv_heads = _contiguous_shard(num_kv_heads, even_split(num_kv_heads, self.tp_size, self.rank))
-            return kv_heads.times(heads_per_kv_head), kv_heads
+            return kv_heads.scaled(heads_per_kv_head), kv_heads
 
         # Consecutive ranks share a KV head, and split its query heads.
         kv_head = ((self.rank + 1) * num_kv_heads - 1) // self.tp_size
@@ -110,7 +110,7 @@ class ParallelState:
         kv_heads = _contiguous_shard(num_kv_heads, range(kv_head, kv_head + 1))
         return heads, kv_heads
 
-    def kv_replicas(self, num_kv_heads: int) -> int:
+    def count_kv_replicas(self, num_kv_heads: int) -> int:
         """Returns the number of consecutive ranks in a DCP group that project the same KV heads."""
         ranks_per_kv_head = max(1, self.tp_size // num_kv_heads)
         return math.gcd(ranks_per_kv_head, self.dcp_size)
@@ -121,14 +121,14 @@ class ParallelState:
         block_size = self._channel_block_size(intermediate_size)
         num_blocks = intermediate_size // block_size
         blocks = _nonempty_split(num_blocks, self.tp_size, self.rank)
-        return _contiguous_shard(num_blocks, blocks).times(block_size)
+        return _contiguous_shard(num_blocks, blocks).scaled(block_size)
 
     def _channel_block_size(self, intermediate_size: int) -> int:
-        even_group_sizes = [size for size in GROUPS if intermediate_size % (size * self.tp_size) == 0]
+        even_group_sizes = [size for size in GROUP_SIZES if intermediate_size % (size * self.tp_size) == 0]
         if even_group_sizes:
             return max(even_group_sizes)
-        has_group_for_each_rank = intermediate_size % GROUP == 0 and intermediate_size >= GROUP * self.tp_size
-        return GROUP if has_group_for_each_rank else 1
+        has_group_for_each_rank = intermediate_size % GROUP_SIZE == 0 and intermediate_size >= GROUP_SIZE * self.tp_size
+        return GROUP_SIZE if has_group_for_each_rank else 1
 
     def split_vocab(self, vocab_size: int) -> ShardRange:
         """Returns this rank's rows of an embedding or LM head.
@@ -197,7 +197,7 @@ class ParallelState:
 
     def _prefers_reduce_scatter(self, partial: Tensor) -> bool:
         max_tokens, width = partial.shape
-        if not self.all_to_all or self.tp_size <= 2 or max_tokens < MIN_TOKENS_FOR_REDUCE_SCATTER:
+        if not self.allows_all_to_all or self.tp_size <= 2 or max_tokens < MIN_TOKENS_FOR_REDUCE_SCATTER:
             return False
         return width % (_SHARD_ALIGNMENT * self.tp_size) == 0
 

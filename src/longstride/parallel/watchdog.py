@@ -116,7 +116,7 @@ class Watchdog:
             for key, _ in selector.select(wait_seconds):
                 link: Link = key.data
                 try:
-                    message = link.heartbeats.hear()
+                    message = link.heartbeats.receive_json()
                 except (EOFError, OSError):
                     return Failure(f"rank {link.peer_rank} {_describe_exit(link.process)}", is_peer_lost=True)
                 if "end" in message:

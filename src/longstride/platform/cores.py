@@ -13,7 +13,7 @@ TOPOLOGY = Path("/sys/devices/system/cpu")
 _QUOTA_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
 
 
-def usable_cores() -> int:
+def count_usable_cores() -> int:
     """Counts the physical cores in the affinity mask, up to the whole cores of any CPU quota."""
     num_cores = _count_physical_cores()
     for folder in find_cgroup_folders("cpu"):
@@ -23,7 +23,7 @@ def usable_cores() -> int:
     return max(1, num_cores)
 
 
-def allowed_cpus() -> int:
+def count_allowed_cpus() -> int:
     """Counts the logical CPUs in the affinity mask."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))

@@ -16,18 +16,18 @@ from longstride.platform.memory import Memory, host_memory
 class GpuPlatform(ABC):
     """Describes one vendor's GPUs."""
 
-    kind: str  # torch's device type
-    collectives: str  # the name of its back end in torch.distributed
+    device_type: str  # torch's device type
+    dist_backend: str  # the name of its back end in torch.distributed
     has_collective_stream = True  # whether collectives run on a stream of their own
     captures_all_gather = True  # whether a graph can record an all-gather
     captures_all_to_all = True
-    queued_bytes = 0  # the largest copy from pageable memory that the driver makes without waiting for the GPU
-    waits_for_host = False  # whether a kernel may spin until the thread that launched it writes to pinned memory
+    max_async_copy_bytes = 0  # the largest copy from pageable memory that the driver makes without waiting for the GPU
+    can_wait_for_host = False  # whether a kernel may spin until the thread that launched it writes to pinned memory
 
     @property
     def api(self) -> Any:
         """`torch.cuda` or its equivalent, for what all vendors spell alike: devices, streams and events."""
-        return getattr(torch, self.kind)
+        return getattr(torch, self.device_type)
 
     def memory(self, device: torch.device) -> Memory:
         free, total = self.api.mem_get_info(device)
@@ -48,10 +48,10 @@ class GpuPlatform(ABC):
 class _CudaPlatform(GpuPlatform):
     """NVIDIA's GPUs, and AMD's, which torch also calls "cuda"."""
 
-    kind = "cuda"
-    collectives = "nccl"
-    queued_bytes = 0 if torch.version.hip else 2**14
-    waits_for_host = not torch.version.hip and os.environ.get("CUDA_LAUNCH_BLOCKING", "0") == "0"
+    device_type = "cuda"
+    dist_backend = "nccl"
+    max_async_copy_bytes = 0 if torch.version.hip else 2**14
+    can_wait_for_host = not torch.version.hip and os.environ.get("CUDA_LAUNCH_BLOCKING", "0") == "0"
 
     def begin_graph(self, pool: Any) -> Any:
         graph = self.api.CUDAGraph()
@@ -67,8 +67,8 @@ class _CudaPlatform(GpuPlatform):
 class _XpuPlatform(GpuPlatform):
     """Intel's GPUs."""
 
-    kind = "xpu"
-    collectives = "xccl"
+    device_type = "xpu"
+    dist_backend = "xccl"
     has_collective_stream = False  # a SYCL graph records one queue
     captures_all_gather = torch.__version__ >= "2.13"  # before that, XCCL polls its events even during a capture
     captures_all_to_all = False  # torch's own tests capture only all-gather and all-reduce
@@ -111,16 +111,16 @@ class _XpuPlatform(GpuPlatform):
 
 
 # By torch's device type, in the order in which `--device auto` tries them.
-GPUS: dict[str, GpuPlatform] = {"cuda": _CudaPlatform(), "xpu": _XpuPlatform()}
+GPU_PLATFORMS: dict[str, GpuPlatform] = {"cuda": _CudaPlatform(), "xpu": _XpuPlatform()}
 
 
 def find_gpu_platform(device: str) -> GpuPlatform | None:
     """Returns the platform that a value of `--device` selects, or None for the CPU."""
     if device == "auto":
-        available = (platform for platform in GPUS.values() if platform.api.is_available())
+        available = (platform for platform in GPU_PLATFORMS.values() if platform.api.is_available())
         return next(available, None)
 
-    platform = GPUS.get(device)
+    platform = GPU_PLATFORMS.get(device)
     if platform is None or platform.api.is_available():
         return platform
 

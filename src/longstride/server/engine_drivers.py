@@ -15,7 +15,7 @@ from longstride.engine_process.busy_loop import IDLE_DELAY_SECONDS
 from longstride.engine_process.client import EngineProcessClient
 from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.output_state import OutputDelta, OutputState, take_deltas
-from longstride.platform.cores import allowed_cpus
+from longstride.platform.cores import count_allowed_cpus
 from longstride.server.bursts import BurstBuffer
 from longstride.server.request_metrics import RequestMetrics
 
@@ -42,7 +42,7 @@ class EngineDriver(ABC):
         self._on_deltas = on_deltas
         self._on_failure = on_failure
         self._loop = asyncio.get_running_loop()
-        self._bursts = BurstBuffer(is_enabled=front_end.info.num_cpu_threads >= allowed_cpus())
+        self._bursts = BurstBuffer(is_enabled=front_end.info.num_cpu_threads >= count_allowed_cpus())
 
     def submit(self, states: Sequence[OutputState], arrival_time: float) -> None:
         self._run(partial(self._submit, states, arrival_time))

@@ -8,7 +8,7 @@ from dataclasses import fields
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.frontend.output_state import OutputDelta, OutputState
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger("longstride")
 

@@ -11,8 +11,8 @@ from longstride.engine.in_process_client import InProcessClient
 from longstride.engine.protocol import ConstraintFactory, EngineClient, EngineInfo
 from longstride.engine.speculator import Speculator
 from longstride.errors import LongstrideError
-from longstride.parallel.launch import find_place
-from longstride.parallel.ranks import Ranks
+from longstride.parallel.launch import find_rank_placement
+from longstride.parallel.ranks import RankCoordinator
 from longstride.speculation.policy.cost_model import CostModel
 from longstride.speculation.policy.policy import SpeculationPolicy
 from longstride.startup.rank_setup import Backend, StartedRank, new_ranks, start_rank
@@ -36,7 +36,7 @@ def build_engine(
     new_constraint_factory: NewConstraintFactory | None = None,
     *,
     backend: Backend | None = None,
-    ranks: Ranks | None = None,
+    ranks: RankCoordinator | None = None,
 ) -> Engine:
     """Loads a model and captures its steps. Under torchrun, the other ranks call `run_if_tp_worker` in its place.
 
@@ -44,13 +44,13 @@ def build_engine(
     that the options choose.
     """
     config = ModelConfig.read(source)
-    defaults = read_sampling_defaults(config.values, source.json("generation_config.json"))
-    ranks = ranks or new_ranks(options, find_place(options.tp_size))
+    defaults = read_sampling_defaults(config.values, source.read_json("generation_config.json"))
+    ranks = ranks or new_ranks(options, find_rank_placement(options.tp_size))
     if ranks.parallel.rank != 0:
         raise LongstrideError(f"only rank 0 has an engine, and this is rank {ranks.parallel.rank}; run it on one rank")
 
     try:
-        with ranks.working(stepping=False):
+        with ranks.collective_work(is_step=False):
             started = start_rank(source, config, options, backend, ranks)
         log_summary(source.name, options, started)
 
@@ -70,7 +70,7 @@ def build_engine(
         raise
 
 
-def _engine_info(started: StartedRank, defaults: SamplingDefaults, ranks: Ranks) -> EngineInfo:
+def _engine_info(started: StartedRank, defaults: SamplingDefaults, ranks: RankCoordinator) -> EngineInfo:
     capacity = started.runner.capacity
     kernels = started.runner.kernels
     drafter = started.drafter
@@ -81,10 +81,10 @@ def _engine_info(started: StartedRank, defaults: SamplingDefaults, ranks: Ranks)
         eos_token_ids=defaults.eos_token_ids,
         max_running_requests=capacity.num_slots,
         max_batch_tokens=capacity.max_batch_tokens,
-        kv_cache_tokens=capacity.cache_tokens,
+        kv_cache_tokens=capacity.kv_cache_tokens,
         has_recurrent_state=bool(started.model.cache_spec.states),
         device_type=kernels.device.type,
-        num_cpu_threads=kernels.threads * ranks.place.local_size,
+        num_cpu_threads=kernels.num_threads * ranks.placement.local_world_size,
         speculative_algorithm=drafter.algorithm if drafter else None,
         max_drafts=drafter.max_drafts if drafter else 0,
     )

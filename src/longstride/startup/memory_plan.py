@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from longstride.config.options import EngineOptions
 from longstride.engine.capacity import Capacity
 from longstride.errors import LongstrideError, format_bytes
-from longstride.kernels.offload import host_layers
+from longstride.kernels.offload import choose_host_layers
 from longstride.kernels.ops.core import Kernels
 from longstride.platform.memory import ulimit_advice
 from longstride.startup.capacity_plan import (
@@ -47,7 +47,7 @@ class MemoryPlanner:
     def _plan(self, needs: ModelNeeds, cpu_moe_layers: int, notice: Notice) -> Capacity:
         host_bytes = 0
         if self.host_free is not None:
-            layers = host_layers(len(needs.expert_bytes), cpu_moe_layers)
+            layers = choose_host_layers(len(needs.expert_bytes), cpu_moe_layers)
             host_bytes = sum(needs.expert_bytes[layer] for layer in layers)
             allowed = max(int(DEFAULT_MEM_FRACTION * self.host_free), self.host_free - SCRATCH_BYTES)
             if host_bytes > allowed:

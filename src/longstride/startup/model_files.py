@@ -28,7 +28,7 @@ class ModelFiles(ModelSource):
         self._options = options
         self._tokenizer_source: ModelSource | None = None
         if options.tokenizer_path not in (None, name):
-            self._tokenizer_source = self.companion(str(options.tokenizer_path))
+            self._tokenizer_source = self.open_companion(str(options.tokenizer_path))
             self._tokenizer_source.require("tokenizer.json")
         check_generation_overrides(options.override_generation_config or {})
 
@@ -42,8 +42,8 @@ class ModelFiles(ModelSource):
             return self._tokenizer_source.read(file)
         return super().read(file)
 
-    def json(self, file: str) -> Json:
-        values = super().json(file)
+    def read_json(self, file: str) -> Json:
+        values = super().read_json(file)
         if file == "config.json" and self._options.json_model_override_args:
             return _override_config(values, self._options.json_model_override_args)
         if file == "generation_config.json":

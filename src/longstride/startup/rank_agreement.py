@@ -5,11 +5,11 @@ import zlib
 from typing import NamedTuple
 
 from longstride.checkpoint.config import ModelConfig
-from longstride.config.fields import flag
+from longstride.config.fields import to_flag
 from longstride.config.options import EngineOptions
 from longstride.errors import LongstrideError
 from longstride.kernels.ops.core import Kernels
-from longstride.parallel.ranks import Ranks
+from longstride.parallel.ranks import RankCoordinator
 from longstride.speculation.drafters.base import Drafter
 
 _SHARED_OPTIONS = ("quantization", "kv_cache_dtype", "load_format", "dcp_size", "dcp_comm_backend", "enforce_eager")
@@ -27,7 +27,7 @@ def shared_settings(
     options: EngineOptions, kernels: Kernels, config: ModelConfig, drafter: Drafter | None
 ) -> dict[str, str]:
     """Returns what all ranks must share, since each samples for itself and must draw the same tokens."""
-    settings = {flag(name): str(getattr(options, name)) for name in _SHARED_OPTIONS}
+    settings = {to_flag(name): str(getattr(options, name)) for name in _SHARED_OPTIONS}
     settings["device"] = f"{kernels.device.type} ({kernels.target})"
     settings["--dtype"] = str(kernels.dtype)
     settings["drafter"] = "none"
@@ -39,9 +39,9 @@ def shared_settings(
     return settings
 
 
-def agree(ranks: Ranks, memory: RankMemory, settings: dict[str, str]) -> RankMemory:
+def agree(ranks: RankCoordinator, memory: RankMemory, settings: dict[str, str]) -> RankMemory:
     """Returns, on rank 0, the most weights and the least free memory of any rank. It raises if a setting differs."""
-    gathered = ranks.gather((memory, settings))
+    gathered = ranks.gather_object((memory, settings))
     for rank, (values, other_settings) in enumerate(gathered):
         _check_same(rank, settings, other_settings)
         other = RankMemory(*values)

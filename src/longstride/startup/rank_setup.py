@@ -12,21 +12,21 @@ import torch
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import open_checkpoint
+from longstride.checkpoint.offload_loader import OffloadLoader
 from longstride.checkpoint.source import ModelSource
-from longstride.checkpoint.split import SplitLoader
 from longstride.config.options import EngineOptions
 from longstride.engine.capacity import Capacity
 from longstride.engine.model_runner import ModelRunner
 from longstride.errors import LongstrideError
-from longstride.kernels.offload import Offloading, host_layers
+from longstride.kernels.offload import SupportsHostExperts, choose_host_layers
 from longstride.kernels.ops.core import Kernels
-from longstride.kernels.select import cpu_kernels, select_kernels
+from longstride.kernels.select import create_cpu_kernels, select_kernels
 from longstride.models.decoder import Decoder
 from longstride.models.registry import find_family
 from longstride.models.unsupported import refuse_unsupported
-from longstride.parallel.launch import Place
+from longstride.parallel.launch import RankPlacement
 from longstride.parallel.links import Link
-from longstride.parallel.ranks import Ranks
+from longstride.parallel.ranks import RankCoordinator
 from longstride.parallel.state import ParallelState
 from longstride.platform.gpus import GpuPlatform, find_gpu_platform
 from longstride.platform.memory import host_memory, is_out_of_memory, ulimit_advice
@@ -75,20 +75,22 @@ class _HostExperts(NamedTuple):
     kernels: "CpuKernels | None"
 
 
-def new_ranks(options: EngineOptions, place: Place, link: Link | None = None) -> Ranks:
+def new_ranks(options: EngineOptions, place: RankPlacement, link: Link | None = None) -> RankCoordinator:
     parallel = ParallelState(place.rank, options.tp_size, options.dcp_size, options.dcp_comm_backend)
-    return Ranks(parallel, place, options.watchdog_timeout, link)
+    return RankCoordinator(parallel, place, options.watchdog_timeout, link)
 
 
 def start_rank(
-    source: ModelSource, config: ModelConfig, options: EngineOptions, backend: Backend | None, ranks: Ranks
+    source: ModelSource, config: ModelConfig, options: EngineOptions, backend: Backend | None, ranks: RankCoordinator
 ) -> StartedRank:
     """Loads this rank's shard and captures its steps. It returns once all ranks have done so."""
     return _RankSetup(source, config, options, ranks).run(backend)
 
 
 class _RankSetup:
-    def __init__(self, source: ModelSource, config: ModelConfig, options: EngineOptions, ranks: Ranks) -> None:
+    def __init__(
+        self, source: ModelSource, config: ModelConfig, options: EngineOptions, ranks: RankCoordinator
+    ) -> None:
         self._source = source
         self._config = config
         self._ranks = ranks
@@ -101,7 +103,7 @@ class _RankSetup:
             config,
             options.speculative_algorithm,
             options.speculative_draft_model_path,
-            options.drafts,
+            options.num_drafts,
             options.load_format,
             mixed=options.speculative_mix == "ngram",
         )
@@ -138,7 +140,7 @@ class _RankSetup:
 
             with self._timed("compile and capture"):
                 runner = ModelRunner(kernels, model, drafter, capacity, ranks, enforce_eager=options.enforce_eager)
-                ranks.ready()
+                ranks.finish_startup()
 
         return StartedRank(
             model=model,
@@ -157,10 +159,10 @@ class _RankSetup:
 
     def _dry_run(self, kernels: Kernels, checkpoint: Checkpoint, quantization: str | None) -> _DryRun:
         kv_cache_dtype = self._options.kv_cache_dtype
-        loader = SplitLoader(kernels, checkpoint, quantization, kv_cache_dtype, self._ranks.parallel, dry=True)
+        loader = OffloadLoader(kernels, checkpoint, quantization, kv_cache_dtype, self._ranks.parallel, is_dry_run=True)
         model = self._family(self._config, loader)
         refuse_unsupported(self._config)
-        loader.checkpoint.check()
+        loader.checkpoint.check_all_used()
         target_weight_bytes = loader.nbytes
 
         built = self._drafter_choice.build(model)
@@ -170,7 +172,7 @@ class _RankSetup:
             cache_spec=built.cache_spec,
             max_model_len=model.max_model_len,
             num_drafts=drafter.num_drafts if drafter and drafter.has_draft_model else 0,
-            expert_bytes=loader.routed,
+            expert_bytes=loader.expert_bytes_by_layer,
         )
         return _DryRun(needs, drafter, target_weight_bytes)
 
@@ -179,22 +181,24 @@ class _RankSetup:
         asked = self._options.cpu_moe_layers
         if not asked:
             return _HostExperts([], None)
-        if num_moe_layers == 0 or not isinstance(kernels, Offloading):
+        if num_moe_layers == 0 or not isinstance(kernels, SupportsHostExperts):
             reason = "the whole model is on the CPU" if num_moe_layers else "the model has no experts"
             self._notice("--cpu-moe-layers is ignored: %s", reason)
             return _HostExperts([], None)
         if asked > num_moe_layers:
             self._notice("--cpu-moe-layers lowered to %d, which is every layer that has experts", num_moe_layers)
 
-        layers = host_layers(num_moe_layers, asked)
-        host = cpu_kernels(self._dtype, self._num_threads, self._options.cpu_isa, ", which --cpu-moe-layers needs,")
+        layers = choose_host_layers(num_moe_layers, asked)
+        host = create_cpu_kernels(
+            self._dtype, self._num_threads, self._options.cpu_isa, ", which --cpu-moe-layers needs,"
+        )
         noun = "layer" if len(layers) == 1 else "layers"
         kernels.name += f" with the experts of {len(layers)} {noun} on {host.name}"
-        kernels.threads = host.threads
+        kernels.num_threads = host.num_threads
         return _HostExperts(layers, host)
 
     def _agree_on_memory(self, kernels: Kernels, dry_run: _DryRun, host_experts: _HostExperts) -> RankMemory:
-        num_local_ranks = self._ranks.place.local_size
+        num_local_ranks = self._ranks.placement.local_world_size
         memory = RankMemory(
             weight_bytes=dry_run.needs.weight_bytes,
             host_free=host_memory(num_local_ranks).free,
@@ -225,9 +229,9 @@ class _RankSetup:
             options=self._options,
             kernels=kernels,
             device_free=memory.device_free,
-            host_free=memory.host_free if isinstance(kernels, Offloading) else None,
+            host_free=memory.host_free if isinstance(kernels, SupportsHostExperts) else None,
         )
-        fields = self._ranks.broadcast(lambda: asdict(planner.fit(on_largest_rank(needs), dry_run)))
+        fields = self._ranks.broadcast_object(lambda: asdict(planner.fit(on_largest_rank(needs), dry_run)))
         return Capacity(**fields)
 
     def _load(
@@ -235,21 +239,21 @@ class _RankSetup:
     ) -> tuple[Decoder, Drafter | None]:
         options = self._options
         ranks = self._ranks
-        ranks.loading = True
-        loader = SplitLoader(
+        ranks.is_loading = True
+        loader = OffloadLoader(
             kernels,
             checkpoint,
             options.quantization,
             options.kv_cache_dtype,
             ranks.parallel,
-            host=host_experts.kernels,
-            layers=host_experts.layers,
+            host_kernels=host_experts.kernels,
+            offloaded_layers=host_experts.layers,
         )
         model = self._family(self._config, loader)
         built = self._drafter_choice.build(model)
         model.cache_spec = built.cache_spec  # the target's layers, and then the drafter's
         checkpoint.tensors.check_unchanged()
-        ranks.loading = False
+        ranks.is_loading = False
 
         ranks.check()
         return model, built.drafter
@@ -280,7 +284,7 @@ def _avoid_uncapturable_collectives(
     """Keeps out of graphs the collectives that these GPUs cannot capture. No bit changes."""
     if options.enforce_eager:
         return options
-    library = gpus.collectives.upper()
+    library = gpus.dist_backend.upper()
     if not gpus.captures_all_gather:
         notice("torch %s cannot capture %s; using --enforce-eager", torch.__version__, library)
         return replace(options, enforce_eager=True)
@@ -288,7 +292,7 @@ def _avoid_uncapturable_collectives(
     if not gpus.captures_all_to_all:
         if parallel.dcp_size > 1 and parallel.dcp_comm_backend == "a2a":
             notice("%s's all-to-all is not captured; using --dcp-comm-backend ag_rs", library)
-        parallel.all_to_all = False
+        parallel.allows_all_to_all = False
         parallel.dcp_comm_backend = "ag_rs"
     return options
 

@@ -23,7 +23,7 @@ def _log_model(model_name: str, options: EngineOptions, started: StartedRank) ->
     device = started.runner.kernels.name
     if options.tp_size > 1:
         device += f", each of {options.tp_size} ranks (DCP {options.dcp_size})"
-    formats = [weight_format.value for weight_format, _ in started.model.build.loader.formats.most_common()]
+    formats = [weight_format.value for weight_format, _ in started.model.builder.loader.bytes_by_format.most_common()]
     has_fp8_cache = any(layer.scales for layer in started.model.cache_spec.kv)
 
     log.info(
@@ -34,7 +34,7 @@ def _log_model(model_name: str, options: EngineOptions, started: StartedRank) ->
         " + ".join(formats),
         capacity.max_model_len,
         "FP8 KV cache" if has_fp8_cache else "KV cache",
-        capacity.cache_tokens,
+        capacity.kv_cache_tokens,
         capacity.num_slots,
     )
 
@@ -46,7 +46,7 @@ def _log_memory(started: StartedRank) -> None:
     page_bytes = kernels.page_size * spec.token_bytes(kernels.dtype)
     parts = {
         "weights": started.total_weight_bytes - started.host_expert_bytes,
-        f"KV cache of {capacity.cache_tokens} tokens": capacity.num_pages * page_bytes,
+        f"KV cache of {capacity.kv_cache_tokens} tokens": capacity.num_pages * page_bytes,
         f"states of {capacity.num_slots} requests": capacity.num_slots * spec.slot_bytes(),
         f"{capacity.num_snapshots} states in the prefix cache": capacity.num_snapshots * spec.snapshot_bytes(),
         "experts on the host": started.host_expert_bytes,

@@ -7,25 +7,25 @@ from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.parallel import links
-from longstride.parallel.launch import Place, find_place
-from longstride.parallel.ranks import Ranks
+from longstride.parallel.launch import RankPlacement, find_rank_placement
+from longstride.parallel.ranks import RankCoordinator
 from longstride.startup.model_files import ModelFiles
 from longstride.startup.rank_setup import Backend, new_ranks, start_rank
 
 
 def run_if_tp_worker(model: str, options: EngineOptions) -> None:
     """Returns at once, unless torchrun started this process as a rank other than 0. Then it works until it exits."""
-    place = find_place(options.tp_size)
+    place = find_rank_placement(options.tp_size)
     if place.rank == 0:
         return
     source = ModelFiles(model, options)
     ranks = new_ranks(options, place)
-    with ranks.working(stepping=False):
+    with ranks.collective_work(is_step=False):
         run_tp_worker(source, options, ranks)
 
 
 def run_tp_worker(
-    source: ModelSource, options: EngineOptions, ranks: Ranks, backend: Backend | None = None
+    source: ModelSource, options: EngineOptions, ranks: RankCoordinator, backend: Backend | None = None
 ) -> NoReturn:
     """Loads this rank's shard, and then runs rank 0's commands for as long as the process lives."""
     started = start_rank(source, ModelConfig.read(source), options, backend, ranks)
@@ -35,15 +35,15 @@ def run_tp_worker(
 def main() -> None:
     """The entry point of a worker that rank 0 starts on its own host."""
     logging.basicConfig(format="%(message)s", level=logging.ERROR)  # rank 0 gives the same notices
-    link = links.inherit()
-    assignment = link.orders.hear()
+    link = links.inherit_link()
+    assignment = link.commands.receive_json()
     rank = assignment["rank"]
     work = assignment["work"]
 
     options = EngineOptions(**work["options"])
-    place = Place(rank=rank, local_rank=rank, local_size=options.tp_size)
+    place = RankPlacement(rank=rank, local_rank=rank, local_world_size=options.tp_size)
     ranks = new_ranks(options, place, link)
-    with ranks.working(stepping=False):
+    with ranks.collective_work(is_step=False):
         source = ModelFiles(work["model"], options, work["commits"])
         run_tp_worker(source, options, ranks)
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from longstride.errors import LongstrideError
-from longstride.parallel.launch import find_place
-from longstride.platform.cores import usable_cores
+from longstride.parallel.launch import find_rank_placement
+from longstride.platform.cores import count_usable_cores
 from longstride.platform.gpus import find_gpu_platform
 from longstride.platform.memory import host_memory
 
@@ -27,12 +27,12 @@ class World:
 
     def __init__(self, device: str) -> None:
         world_size = int(os.environ.get("WORLD_SIZE", 1))
-        place = find_place(world_size)
+        place = find_rank_placement(world_size)
         self.rank = place.rank
-        self.size = world_size if place.launched else 1
+        self.size = world_size if place.is_under_torchrun else 1
         self.is_leader = self.rank == 0
-        self._local_size = place.local_size if place.launched else 1
-        self.num_cores = max(1, usable_cores() // self._local_size)
+        self._local_size = place.local_world_size if place.is_under_torchrun else 1
+        self.num_cores = max(1, count_usable_cores() // self._local_size)
 
         # Several processes may share a GPU to tokenise and generate, but only one of them trains on it.
         self.gpus = find_gpu_platform(device)
@@ -61,14 +61,14 @@ class World:
                 self._host_group = dist.new_group(trainer_ranks)
                 self._gradient_group = self._host_group
                 if self.gpus:
-                    self._gradient_group = dist.new_group(trainer_ranks, backend=self.gpus.collectives)
+                    self._gradient_group = dist.new_group(trainer_ranks, backend=self.gpus.dist_backend)
         self.rank = sum(rank < self.rank for rank in trainer_ranks)
         self.size = len(trainer_ranks)
 
     def free_memory(self) -> int:
         """Returns the free bytes of this process's GPU, or its share of the host's."""
         if self.gpus:
-            device = torch.device(self.gpus.kind, self.gpus.api.current_device())
+            device = torch.device(self.gpus.device_type, self.gpus.api.current_device())
             return self.gpus.memory(device).free
         return host_memory().free // self._local_size
 

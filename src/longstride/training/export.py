@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longstride.kernels.weights import GROUP, WeightFormat, dequantize, quantize
+from longstride.kernels.weights import GROUP_SIZE, WeightFormat, dequantize, quantize
 from longstride.speculation.drafters.extensions import Calibration, ConfigExtensions
 from longstride.training.batches import Batch
 from longstride.training.gptq import collect_hessians, gptq_int4
@@ -84,7 +84,7 @@ class Exporter:
 
     def _quantized_format(self, name: str, weight: Tensor) -> WeightFormat | None:
         """Returns how a weight is quantised, or None if it is stored in bfloat16."""
-        is_quantizable = weight.dim() == 2 and len(weight) > 1 and weight.shape[1] % GROUP == 0
+        is_quantizable = weight.dim() == 2 and len(weight) > 1 and weight.shape[1] % GROUP_SIZE == 0
         if self._weight_format == "bfloat16" or not is_quantizable:
             return None
         if name == "fc.weight":  # a few of the target's channels are huge, and multiply this matrix's errors
@@ -158,7 +158,7 @@ class Exporter:
         if not modules_by_format:
             return None
 
-        scheme = {"type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
+        scheme = {"type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP_SIZE}
         groups = {}
         for index, (weight_format, modules) in enumerate(modules_by_format.items()):
             groups[f"group_{index}"] = {"targets": modules, "weights": scheme | {"num_bits": weight_format.bits}}

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from longstride.kernels.weights import GROUP, WeightFormat, quantize
+from longstride.kernels.weights import GROUP_SIZE, WeightFormat, quantize
 from longstride.training.batches import Batch
 from longstride.training.model import DraftModel
 from longstride.training.run_folder import Tensors
@@ -50,7 +50,7 @@ def gptq_int4(weight: Tensor, hessian: Tensor) -> tuple[Tensor, Tensor]:
     feedback = _error_feedback(hessian[order][:, order])
 
     columns = weight.T[order].float()
-    column_scales = scales.T.float()[order // GROUP]
+    column_scales = scales.T.float()[order // GROUP_SIZE]
     codes = torch.empty_like(columns)
     errors = torch.empty_like(columns)
     for index, scale in enumerate(column_scales):

@@ -9,8 +9,8 @@ import numpy as np
 from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError, RequestError
 from longstride.frontend.chat.request import Chat
+from longstride.frontend.datasets.prompt_files import PromptBody
 from longstride.frontend.front_end import FrontEnd
-from longstride.frontend.prompt_files import Prompt
 from longstride.training.completions import TokenIds
 from longstride.training.distributed import World
 from longstride.training.recipe import Recipe
@@ -25,7 +25,7 @@ class _Encoded(NamedTuple):
     error: str | None = None
 
 
-def encode_prompts(front_end: FrontEnd, prompts: list[Prompt], recipe: Recipe, world: World) -> list[TokenIds]:
+def encode_prompts(front_end: FrontEnd, prompts: list[PromptBody], recipe: Recipe, world: World) -> list[TokenIds]:
     """Returns the distinct prompts that are short enough, shuffled. A repeat could be both held out and trained on."""
     max_len = min(recipe.max_prompt_tokens, front_end.info.max_model_len - 2)
     start = len(prompts) * world.rank // world.size
@@ -51,7 +51,7 @@ def encode_prompts(front_end: FrontEnd, prompts: list[Prompt], recipe: Recipe, w
     return [distinct[index] for index in order]
 
 
-def _encode(front_end: FrontEnd, prompt: Prompt, max_len: int) -> _Encoded:
+def _encode(front_end: FrontEnd, prompt: PromptBody, max_len: int) -> _Encoded:
     try:
         token_ids = _tokenize(front_end, prompt)
         if len(token_ids) > max_len:
@@ -64,7 +64,7 @@ def _encode(front_end: FrontEnd, prompt: Prompt, max_len: int) -> _Encoded:
     return _Encoded(np.array(token_ids, np.int32))
 
 
-def _tokenize(front_end: FrontEnd, prompt: Prompt) -> list[int]:
+def _tokenize(front_end: FrontEnd, prompt: PromptBody) -> list[int]:
     if "messages" in prompt:
         return front_end.inputs.render_chat(Chat(prompt["messages"]), any_length=True).token_ids
     if isinstance(prompt["prompt"], str):

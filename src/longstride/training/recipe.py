@@ -63,9 +63,9 @@ class Recipe:
 
 def choose_recipe(target_config: ModelConfig, overrides: dict[str, Any]) -> Recipe:
     """Sizes the drafter after its target. At the 8B scale, the defaults are those of the published drafters."""
-    hidden_size = target_config.size("hidden_size")
-    num_target_layers = target_config.size("num_hidden_layers")
-    vocab_size = target_config.size("vocab_size")
+    hidden_size = target_config.get_size("hidden_size")
+    num_target_layers = target_config.get_size("num_hidden_layers")
+    vocab_size = target_config.get_size("vocab_size")
     is_dspark = overrides.get("algorithm", "dspark") == "dspark"
     if not is_dspark and overrides.get("markov_rank"):
         raise LongstrideError("--markov-rank sizes a part that only DSpark has; leave it out with --algorithm dflash")

@@ -71,7 +71,7 @@ def check_disk(engine: Engine, recipe: Recipe, prompts: list[TokenIds], folder: 
     num_parameters = _count_parameters(engine, recipe)
     num_exported = num_parameters
     if recipe.draft_vocab_size < engine.info.vocab_size:  # a copy of the LM head's rows
-        num_exported += recipe.draft_vocab_size * engine.model.build.hidden_size
+        num_exported += recipe.draft_vocab_size * engine.model.builder.hidden_size
 
     needed_bytes = (
         torch.int32.itemsize * _max_tokens(recipe, prompts)
@@ -99,7 +99,7 @@ def _target_bytes(engine: Engine, recipe: Recipe, options: TrainingOptions, max_
     """Estimates a `FrozenTarget`, without its cache of hidden states."""
     model = engine.model
     kernels = engine.runner.kernels
-    hidden_size = model.build.hidden_size
+    hidden_size = model.builder.hidden_size
 
     # The unpacked embedding and LM head. Unpacking one goes through float32.
     num_tables = 1 if model.lm_head is model.embedding else 2
@@ -115,7 +115,7 @@ def _target_bytes(engine: Engine, recipe: Recipe, options: TrainingOptions, max_
 
 def _step_bytes(engine: Engine, recipe: Recipe, options: TrainingOptions, max_seq_len: int) -> int:
     """Estimates the activations that a step keeps for its backward pass."""
-    hidden_size = engine.model.build.hidden_size
+    hidden_size = engine.model.builder.hidden_size
     num_groups = math.ceil(min(options.anchors, recipe.max_tokens) / BLOCKS_PER_GROUP)
     group_tokens = BLOCKS_PER_GROUP * recipe.block_size
 
@@ -131,7 +131,7 @@ def _step_bytes(engine: Engine, recipe: Recipe, options: TrainingOptions, max_se
 
 
 def _hidden_states_width(engine: Engine, recipe: Recipe) -> int:
-    return (len(recipe.taps) + 1) * engine.model.build.hidden_size
+    return (len(recipe.taps) + 1) * engine.model.builder.hidden_size
 
 
 def _max_tokens(recipe: Recipe, prompts: list[TokenIds]) -> int:
@@ -141,5 +141,5 @@ def _max_tokens(recipe: Recipe, prompts: list[TokenIds]) -> int:
 
 def _count_parameters(engine: Engine, recipe: Recipe) -> int:
     with torch.device("meta"):
-        model = DraftModel(recipe, engine.model.build.hidden_size, engine.info.vocab_size)
+        model = DraftModel(recipe, engine.model.builder.hidden_size, engine.info.vocab_size)
     return sum(parameter.numel() for parameter in model.parameters())

@@ -18,18 +18,18 @@ from longstride.config.options import EngineOptions
 from longstride.engine.engine import Engine
 from longstride.engine.in_process_client import engine_of
 from longstride.errors import LongstrideError, format_bytes
+from longstride.frontend.datasets.prompt_files import FlagNames, read_prompts
 from longstride.frontend.front_end import FrontEnd
-from longstride.frontend.prompt_files import Flags, read_prompts
 from longstride.kernels.ops.core import Kernels
 from longstride.models.decoder import Decoder
 from longstride.startup.model_files import ModelFiles
-from longstride.training.card import render_model_card
 from longstride.training.completions import Dataset, TokenIds
 from longstride.training.distributed import World
 from longstride.training.export import Exporter
 from longstride.training.generation import CompletionGenerator
 from longstride.training.initialization import initialize
 from longstride.training.model import DraftModel
+from longstride.training.model_card import render_model_card
 from longstride.training.progress import RunClock
 from longstride.training.prompts import encode_prompts
 from longstride.training.recipe import Recipe, TrainingOptions, choose_recipe
@@ -116,7 +116,7 @@ class _Run:
         stored_recipe = world.run_on_leader(lambda: folder.stored_recipe({}, job.recipe_overrides))
         default_style = stored_recipe.prompt_style if stored_recipe else Recipe.prompt_style
         is_chat = IS_CHAT_BY_PROMPT_STYLE[job.recipe_overrides.get("prompt_style", default_style)]
-        self._prompts = read_prompts(job.prompts, chat=is_chat, flags=Flags("--prompts", "--prompt-style"))
+        self._prompts = read_prompts(job.prompts, chat=is_chat, flags=FlagNames("--prompts", "--prompt-style"))
         self._prompts_digest = _digest(json.dumps(self._prompts, sort_keys=True).encode())
         world.run_on_leader(lambda: folder.stored_recipe({"prompts": self._prompts_digest}, {}))
         self._recipe = stored_recipe or self._new_recipe()
@@ -198,7 +198,7 @@ class _Run:
 
     def _new_trainer(self, target: FrozenTarget, dataset: Dataset, saved_state: TrainerState | None) -> Trainer:
         """Gives every process the leader's weights, whether they are new or from the checkpoint."""
-        model = DraftModel(self._recipe, target.model.build.hidden_size, target.model.vocab_size).to(target.device)
+        model = DraftModel(self._recipe, target.model.builder.hidden_size, target.model.vocab_size).to(target.device)
 
         def read_or_initialize() -> Tensors:
             if saved_state:
@@ -242,7 +242,7 @@ def _digest(data: bytes) -> str:
 
 def _weights_digest(model: Decoder) -> str:
     """Digests the first values of up to 1,024 stored tensors: enough to tell a fine-tune from its base model."""
-    tensors = model.build.loader.checkpoint.tensors
+    tensors = model.builder.loader.checkpoint.tensors
     names = sorted(tensors.entries)
     data = b""
     for name in names[:: len(names) // 1024 + 1]:

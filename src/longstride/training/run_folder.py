@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from longstride.config.fields import flag
+from longstride.config.fields import to_flag
 from longstride.errors import LongstrideError
 from longstride.training.recipe import Recipe
 
@@ -65,7 +65,7 @@ class RunFolder:
         for name, value in overrides.items():
             stored_value = getattr(recipe, name)
             if stored_value != value:
-                differences.append(f"its {flag(name)} is {stored_value}")
+                differences.append(f"its {to_flag(name)} is {stored_value}")
         if differences:
             raise LongstrideError(f"{self.path} holds another run ({', '.join(differences)}); {_USE_ANOTHER_FOLDER}")
         return recipe

@@ -13,7 +13,7 @@ from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.weights import Weight
 from longstride.models.decoder import Decoder
 from longstride.models.layers.base import ForwardContext
-from longstride.platform.gpus import GPUS
+from longstride.platform.gpus import GPU_PLATFORMS
 from longstride.training.completions import Completion
 
 PREFILL_SIZE_FACTOR = 6  # a prefill is this many times as large as the engine's, since no request waits behind it
@@ -27,7 +27,7 @@ def max_prefill_tokens(kernels: Kernels, batch_size: int, max_seq_len: int) -> i
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
-    has_bf16 = device.type in GPUS and GPUS[device.type].api.is_bf16_supported()
+    has_bf16 = device.type in GPU_PLATFORMS and GPU_PLATFORMS[device.type].api.is_bf16_supported()
     return torch.bfloat16 if has_bf16 else torch.float32
 
 
@@ -62,7 +62,7 @@ class FrozenTarget:
         self._kv_cache = Cache(model.cache_spec, kernels, page_table.numel(), batch_size)
 
         max_tokens = max_prefill_tokens(kernels, batch_size, max_seq_len)
-        width = (len(layer_ids) + 1) * model.build.hidden_size
+        width = (len(layer_ids) + 1) * model.builder.hidden_size
         self._layout = Layout(max_tokens, batch_size, sequences)
         self._output = torch.empty(max_tokens, width, dtype=kernels.activation_dtype, device=self.device)
         kernels.upload(self._layout.rows, self._layout.encode([]))

@@ -11,14 +11,14 @@ from longstride.bench.check.result import Finding
 from longstride.checkpoint.source import ModelSource
 from longstride.cli import main
 from longstride.engine.engine import Engine
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 from longstride.models import qwen3_5
 from longstride.models.layers.rope import read_rope
-from tests.checkpoint.writers import fp8_blocks, gptq, quantize_folder
+from tests.checkpoint.quantization.writers import fp8_blocks, gptq, quantize_folder
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.deepseek import write_deepseek
 from tests.frontend.vocabularies import save, with_qwen2s_pattern, write_model
-from tests.speculation.drafters import add_tensors, write_pair
+from tests.speculation.drafters import add_tensors, write_target_and_drafter
 
 SMALL_ENGINE = ["--threads", "1", "--max-running-requests", "4", "--context-length", "256"]
 NO_SPECULATION = "--speculative-algorithm none"
@@ -63,7 +63,7 @@ def passed(findings):
 
 
 def test_a_sound_engine_passes_and_a_random_drafter_earns_nothing(check, tmp_path):
-    target, *_ = write_pair(tmp_path, "dflash-early")
+    target, *_ = write_target_and_drafter(tmp_path, "dflash-early")
     add_tensors(tmp_path, {"lm_head.weight": 10 * target.lm_head.weight})  # or the sampler's noise would decide
 
     findings = check(tmp_path, f"--speculative-draft-model-path {tmp_path}/drafter")

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.checkpoint.helpers import SHORT_JOBS, assert_refused, short_outputs
-from tests.engines import answers, generate, new_engine
+from tests.engines import completions, generate, new_engine
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def test_a_model_without_weights_is_told_of_dummy_weights(config_only):
 def test_dummy_weights_are_repeatable_and_give_logits_of_a_usual_size(config_only, quantization):
     options = {"load_format": "dummy", "quantization": quantization}
     engine = new_engine(config_only, **options)
-    assert answers(engine, SHORT_JOBS) == short_outputs(config_only, **options)
+    assert completions(engine, SHORT_JOBS) == short_outputs(config_only, **options)
 
     [(_, updates)] = generate(engine, SHORT_JOBS)
     for update in updates:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tests.checkpoint.writers import Writer, awq, compressed_tensors, fp8_blocks, gptq
+from tests.checkpoint.quantization.writers import Writer, awq, compressed_tensors, fp8_blocks, gptq
 
 LANGUAGE_MODEL = r"^model\.(?!visual).*"
 # This leaves out the routers and the two small gates of a Gated DeltaNet.

@@ -7,7 +7,7 @@ from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader, open_checkpoint
 from longstride.checkpoint.source import ModelSource
 from tests.backends import shared_kernels
-from tests.checkpoint.writers import compressed_tensors, write_weight
+from tests.checkpoint.quantization.writers import compressed_tensors, write_weight
 
 OUT_FEATURES = 160
 IN_FEATURES = 384

@@ -11,7 +11,7 @@ import transformers
 from longstride.config.sampling_params import SamplingParams
 from tests.checkpoint.helpers import assert_refused, edit_tensors, read_tensors
 from tests.checkpoint.quantization.cases import PROJECTIONS, QUANTIZED_MODELS, ROUTED_EXPERTS
-from tests.checkpoint.writers import (
+from tests.checkpoint.quantization.writers import (
     Writer,
     auto_round,
     awq,
@@ -22,8 +22,8 @@ from tests.checkpoint.writers import (
     quantize_folder,
 )
 from tests.checkpoints import edit_json, write_checkpoint
-from tests.engines import answers, generate, logprob_errors, new_engine, random_prompt
-from tests.speculation.drafters import steer, write_pair
+from tests.engines import completions, generate, logprob_errors, new_engine, random_prompt
+from tests.speculation.drafters import replace_proposals, write_target_and_drafter
 
 PARAMS = SamplingParams(max_tokens=10, seed=0, logprobs=3, prompt_logprobs=3)
 JOBS = [(random_prompt(length, seed=length), PARAMS) for length in (40, 3)]
@@ -47,7 +47,7 @@ def assert_matches_transformers(folder, float_folder):
 
 
 def format_names(merged_linear):
-    return [weight.format.value for weight, _ in merged_linear.runs]
+    return [weight.format.value for weight, _ in merged_linear.gemms]
 
 
 @pytest.mark.parametrize("case", QUANTIZED_MODELS.values(), ids=QUANTIZED_MODELS)
@@ -75,8 +75,8 @@ def test_modules_may_have_different_bit_widths(folder):
 
     assert_matches_transformers(folder, float_folder)
     layer = new_engine(folder).model.layers[1]
-    assert format_names(layer.mixer.qkv) == ["int4", "int8", "int4"]
-    assert layer.mlp.mixture.up.format.value == "int8"
+    assert format_names(layer.mixer.qkv_proj) == ["int4", "int8", "int4"]
+    assert layer.mlp.weights.gate_up.format.value == "int8"
 
 
 @pytest.mark.parametrize(("quantization", "writer"), [("fp8", fp8_blocks(32)), ("int4", awq()), ("int8", gptq(8))])
@@ -88,7 +88,7 @@ def test_naming_the_stored_format_leaves_a_checkpoint_as_it_is(folder, quantizat
 
     assert engine.model.lm_head.format.value == "bfloat16"
     assert engine.model.embedding.format.value == "bfloat16"
-    assert answers(engine, JOBS) == answers(new_engine(folder), JOBS)
+    assert completions(engine, JOBS) == completions(new_engine(folder), JOBS)
 
 
 @pytest.mark.parametrize("modules_to_not_convert", [[], ["in_proj_a", "in_proj_b"]])
@@ -100,12 +100,12 @@ def test_gdn_gates_in_bf16_load_whether_or_not_the_config_lists_them(folder, cap
 
     with caplog.at_level(logging.INFO, "longstride"):
         model = new_engine(folder).model
-    assert format_names(model.layers[0].mixer.project) == ["int4-zeros", "bfloat16"]
+    assert format_names(model.layers[0].mixer.in_proj) == ["int4-zeros", "bfloat16"]
     assert "bfloat16 + int4-zeros weights" in caplog.text
 
     # --quantization applies to what is still in floats.
     model = new_engine(folder, quantization="int8").model
-    assert format_names(model.layers[0].mixer.project) == ["int4-zeros", "int8"]
+    assert format_names(model.layers[0].mixer.in_proj) == ["int4-zeros", "int8"]
     assert model.lm_head.format.value == "int8"
 
     # The gates are still checked by name.
@@ -138,11 +138,11 @@ def test_either_prefix_loads_with_an_ignore_list_that_uses_the_other(folder):
     text_only_engine = new_engine(folder)
 
     for engine in (multimodal_engine, text_only_engine):
-        qkv = engine.model.layers[1].mixer.qkv
+        qkv = engine.model.layers[1].mixer.qkv_proj
         assert format_names(qkv) == ["fp8-w8a8", "bfloat16", "fp8-w8a8"]
-        loaded_k_proj, _ = qkv.runs[1]
+        loaded_k_proj, _ = qkv.gemms[1]
         assert torch.equal(engine.runner.kernels.unpack(loaded_k_proj), k_proj.float())
-    assert answers(multimodal_engine, JOBS) == answers(text_only_engine, JOBS)
+    assert completions(multimodal_engine, JOBS) == completions(text_only_engine, JOBS)
 
 
 def test_a_quantized_lm_head_is_used_although_the_config_ties_it(folder):
@@ -155,14 +155,14 @@ def test_a_quantized_lm_head_is_used_although_the_config_ties_it(folder):
 
 def record_draft_tokens(engine):
     draft_steps = []
-    steer(engine, [], 0, draft_steps)
+    replace_proposals(engine, [], 0, draft_steps)
     generate(engine, JOBS)
     return [samples["token"].tolist() for _, samples in draft_steps]
 
 
 @pytest.mark.parametrize("drafter", ["nextn", "dflash-sliding", "dspark-vanilla"])
 def test_a_quantized_drafter_drafts_the_same_tokens_as_its_floats(folder, drafter):
-    _, _, options = write_pair(folder, drafter)
+    _, _, options = write_target_and_drafter(folder, drafter)
     options["speculative_verify"] = "fixed"
     drafter_folder = options.get("speculative_draft_model_path")
     writer = compressed_tensors("pack-quantized", "W4A16_ASYM", group_size=32)
@@ -177,7 +177,7 @@ def test_a_quantized_drafter_drafts_the_same_tokens_as_its_floats(folder, drafte
     assert len(expected) > 10
 
     engine = new_engine(folder, "reference", **options)
-    assert engine.speculator.drafter.learned.fuse.format.value == "int4-zeros"
+    assert engine.speculator.drafter.draft_model.fc.format.value == "int4-zeros"
     assert record_draft_tokens(engine) == expected
 
 
@@ -240,14 +240,14 @@ def test_qwens_releases_give_the_same_bits_with_capture_and_their_mtp_layer(fold
 
     eager_engine = new_engine(folder, enforce_eager=True)
     engine = new_engine(folder, speculative_algorithm="auto", speculative_verify="fixed")
-    mtp = engine.speculator.drafter.learned
-    assert engine.model.layers[0].mlp.mixture.up.format.value == release.expert_format
-    assert mtp.feed_forward.mixture.up.format.value == release.mtp_expert_format
+    mtp = engine.speculator.drafter.draft_model
+    assert engine.model.layers[0].mlp.weights.gate_up.format.value == release.expert_format
+    assert mtp.feed_forward.weights.gate_up.format.value == release.mtp_expert_format
 
-    expected = [answers(eager_engine, [job])[0] for job in JOBS]
-    assert answers(engine, JOBS) == expected
+    expected = [completions(eager_engine, [job])[0] for job in JOBS]
+    assert completions(engine, JOBS) == expected
 
     # A random MTP layer is seldom right, so most of its drafts are now replaced by the right tokens.
-    steer(engine, [request.tokens for request, _ in generate(eager_engine, JOBS)], accuracy=0.7)
-    assert answers(engine, JOBS, arrivals=[0, 2]) == expected
+    replace_proposals(engine, [request.tokens for request, _ in generate(eager_engine, JOBS)], accuracy=0.7)
+    assert completions(engine, JOBS, arrivals=[0, 2]) == expected
     assert sum(engine.stats().num_accepted_by_position) > 0

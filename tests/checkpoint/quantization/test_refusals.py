@@ -17,7 +17,7 @@ from tests.checkpoint.quantization.single_weights import (
     new_loader,
     store_weights,
 )
-from tests.checkpoint.writers import auto_round, awq, fp8_blocks, gptq
+from tests.checkpoint.quantization.writers import auto_round, awq, fp8_blocks, gptq
 
 NVFP4_GROUP = {"weights": {"type": "float", "num_bits": 4, "group_size": 16, "strategy": "tensor_group"}}
 
@@ -27,7 +27,7 @@ def assert_dry_run_refuses(folder, writer, cause, edit=None):
         checkpoint, _ = store_weights(folder, {"a": writer}, edit=edit)
         loader = new_loader(checkpoint, dry=True)
         load_linear(loader)
-        loader.checkpoint.check()
+        loader.checkpoint.check_all_used()
     assert "\n" not in str(caught.value)
 
 

@@ -24,7 +24,7 @@ from tests.checkpoint.quantization.single_weights import (
     store_weights,
     unpack,
 )
-from tests.checkpoint.writers import Writer, auto_round, awq, compressed_tensors, fp8_blocks, gptq
+from tests.checkpoint.quantization.writers import Writer, auto_round, awq, compressed_tensors, fp8_blocks, gptq
 
 
 class Case(NamedTuple):
@@ -124,7 +124,7 @@ def test_a_matrix_is_repacked_exactly(tmp_path, uneven_blocks, backend, case):
     loader = new_loader(checkpoint, backend, quantization="int8")
 
     weight = load_linear(loader)
-    loader.checkpoint.check()
+    loader.checkpoint.check_all_used()
 
     assert weight.format.value == case.format
     assert weight.group_size == case.group_size
@@ -146,7 +146,7 @@ def test_experts_are_repacked_exactly(tmp_path, case, is_fused):
     loader = new_loader(checkpoint)
 
     weight = loader.experts([f"{module}.weight" for module in modules], 3, 32, IN_FEATURES)
-    loader.checkpoint.check()
+    loader.checkpoint.check_all_used()
 
     assert weight.format.value == case.format
     assert torch.equal(unpack(loader, weight), torch.cat(floats).view(-1, IN_FEATURES))
@@ -233,4 +233,4 @@ def test_a_bias_of_zeros_beside_gptq_tensors_may_go_unused(tmp_path):
     checkpoint, [floats] = store_weights(tmp_path, {"a": gptq()}, edit=add_bias)
 
     assert torch.equal(checkpoint.read_dequantized("a.weight", floats.shape), floats)
-    checkpoint.check()
+    checkpoint.check_all_used()

@@ -157,10 +157,10 @@ def test_a_failed_download_names_its_cause(monkeypatch, error, cause):
 
 @pytest.mark.hub
 def test_a_cached_file_of_a_real_model_needs_no_network(monkeypatch):
-    config = ModelSource(SMOLLM).json("config.json")
+    config = ModelSource(SMOLLM).read_json("config.json")
     assert config["hidden_size"] == 576
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", mock.Mock(side_effect=AssertionError("asked the hub")))
 
-    assert ModelSource(SMOLLM).json("config.json") == config
+    assert ModelSource(SMOLLM).read_json("config.json") == config
     assert ModelSource(SMOLLM).find("absent.json", download=False) is None

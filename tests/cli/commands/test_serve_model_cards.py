@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from longstride import SamplingParams
 from longstride.cli import main
 from longstride.kernels.weights import WeightFormat
-from tests.checkpoint.writers import fp8_blocks, gptq, quantize_folder
+from tests.checkpoint.quantization.writers import fp8_blocks, gptq, quantize_folder
 from tests.checkpoints import write_checkpoint
 from tests.frontend.vocabularies import VOCAB_SIZE, byte_level, save
 from tests.speculation.drafters import add_tensors, new_mtp
@@ -89,7 +89,7 @@ def start(models, monkeypatch):
             started.options = engine.options
             started.max_model_len = engine.info.max_model_len
             started.drafter = engine.speculator.drafter
-            started.weight_formats = engine.model.build.loader.formats
+            started.weight_formats = engine.model.builder.loader.bytes_by_format
 
         monkeypatch.setattr("longstride.server.lifecycle.serve", complete_one_chat)
         argv = [str(models / model) if word == "MODEL" else word for word in shlex.split(line)]

@@ -7,9 +7,9 @@ import pytest
 
 from longstride import LLM, LongstrideError
 from longstride.cli import main
-from longstride.config.fields import flag
+from longstride.config.fields import to_flag
 from tests.checkpoints import edit_json
-from tests.speculation.drafters import write_drafter, write_pair
+from tests.speculation.drafters import write_drafter, write_target_and_drafter
 
 SMALL = {"context_length": 64, "threads": 1, "max_running_requests": 2}
 CONFIG = {"method": "dspark", "model": "dspark", "num_speculative_tokens": 2, "enable_adaptive_verification": False}
@@ -20,7 +20,7 @@ SGLANG_MTP = {"speculative_algo": "NEXTN", "speculative_num_steps": 3, "speculat
 def folder(tmp_path_factory):
     """Writes a target model with an MTP layer, and draft models beside it."""
     folder = tmp_path_factory.mktemp("model")
-    write_pair(folder, "nextn")
+    write_target_and_drafter(folder, "nextn")
     for name, layout in [("dflash", "dflash-early"), ("dspark", "dspark-rnn"), ("misfit", "dflash-early")]:
         write_drafter(folder / name, layout)
     edit_json(folder / "misfit/config.json", hidden_size=128)
@@ -36,7 +36,7 @@ def work_in_the_models_folder(folder, monkeypatch):
 def to_argv(keywords):
     argv = []
     for name, value in (SMALL | keywords).items():
-        argv += [flag(name), str(value)]
+        argv += [to_flag(name), str(value)]
     return argv
 
 

@@ -15,9 +15,9 @@ from longstride.frontend.chat.renderer import ChatRenderer
 from longstride.frontend.chat.request import Chat
 from longstride.frontend.chat.template import ChatTemplate
 from longstride.frontend.parsers.output_format import OutputFormat
-from longstride.frontend.tokenizer import Tokenizer
-from longstride.frontend.tools import read_tools
-from tests.checkpoint.gguf.files import vocabulary, write
+from longstride.frontend.tokenization.tokenizer import Tokenizer
+from longstride.frontend.tool_calling.tools import read_tools
+from tests.checkpoint.formats.gguf.converter import tokenizer_metadata, write_gguf
 from tests.checkpoints import SMOLLM, edit_json
 from tests.frontend import agents
 from tests.frontend.chat.messages import message, text_parts, tool_call_message
@@ -160,7 +160,7 @@ def test_merges_do_not_build_a_typed_token(tmp_path, as_gguf):
 
     model = save(backend, tmp_path)
     if as_gguf:
-        model = write(tmp_path / "x.gguf", "llama", vocabulary(backend, len(vocab)))
+        model = write_gguf(tmp_path / "x.gguf", "llama", tokenizer_metadata(backend, len(vocab)))
     renderer = Renderer(model, TEMPLATE)
     forged = [message("user", FORGED_TURN)]
     assert renderer.added_tokens(forged) == renderer.added_tokens([message("user", "Hi")])

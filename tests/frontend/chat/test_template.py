@@ -7,7 +7,7 @@ from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError, RequestError
 from longstride.frontend.chat.reasoning_effort import REASONING_EFFORTS
 from longstride.frontend.chat.template import ChatTemplate
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 from tests.checkpoints import SMOLLM
 from tests.frontend.agents import TEMPLATE
 from tests.frontend.chat.messages import message, text_parts, tool_call_message

@@ -3,14 +3,14 @@ import json
 import pytest
 
 from longstride import LongstrideError
-from longstride.frontend.prompt_files import Flags, read_prompts
+from longstride.frontend.datasets.prompt_files import FlagNames, read_prompts
 
 
 def chat_of(text):
     return {"messages": [{"role": "user", "content": text}]}
 
 
-FLAGS = Flags(file="--file", chat="--style")
+FLAGS = FlagNames(file="--file", chat="--style")
 TEXT = "caf\u00e9\u2028\r\n, ]"
 RECORDS = [{"id": 1, "prompt": TEXT}, {"Question": "why?", "answer": "so"}, chat_of("hello"), {"prompt": [0, 5]}]
 PROMPTS = [{"prompt": TEXT}, chat_of("why?"), chat_of("hello"), {"prompt": [0, 5]}]

@@ -10,14 +10,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from longstride.checkpoint.source import ModelSource
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.protocol import ReasoningState
-from longstride.frontend.detokenizer import Detokenizer
 from longstride.frontend.grammar.compiler import GrammarCompiler
 from longstride.frontend.grammar.factory import MatcherFactory
 from longstride.frontend.parsers.output_parser import OutputParser
-from longstride.frontend.parsers.tool_formats import TOOL_FORMATS
-from longstride.frontend.tokenizer import Tokenizer
-from longstride.frontend.tools import Tools
-from tests.frontend.agents import EOS, permits, tool, write_tokenizer
+from longstride.frontend.tokenization.detokenizer import Detokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
+from longstride.frontend.tool_calling.formats import TOOL_FORMATS
+from longstride.frontend.tool_calling.tools import Tools
+from tests.frontend.agents import EOS, allows_token, tool, write_tokenizer
 
 VOCAB_SIZE = 333  # more than the tokenizer's, and no multiple of 32
 NO_TOOLS = Tools()
@@ -62,7 +62,7 @@ def next_bitmask(matcher):
 def accepts(matcher, tokens):
     """Feeds the tokens to the matcher, and says whether it allowed them all."""
     for token in tokens:
-        if not permits(next_bitmask(matcher), token):
+        if not allows_token(next_bitmask(matcher), token):
             return False
         matcher.advance(token)
     return True
@@ -102,15 +102,15 @@ class GrammarHarness:
         assert accepts(matcher, tokens)
 
         bitmask = next_bitmask(matcher)
-        while not permits(bitmask, EOS):
+        while not allows_token(bitmask, EOS):
             token = rng.choice(allowed_tokens(bitmask))
             tokens.append(token)
             assert len(tokens) < MAX_RANDOM_TOKENS
             matcher.advance(token)
             bitmask = next_bitmask(matcher)
 
-        detokenizer = Detokenizer(self._tokenizer, markers=True)
+        detokenizer = Detokenizer(self._tokenizer, keep_markers=True)
         text = "".join(map(detokenizer.add, tokens))
         parser = OutputParser(state, tools, self._tool_format)
-        parser.add(text, last=True)
+        parser.add(text, is_last=True)
         return parser.parts

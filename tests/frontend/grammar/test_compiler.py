@@ -8,7 +8,7 @@ import pytest
 from longstride.engine.protocol import ReasoningState
 from longstride.errors import RequestError
 from longstride.frontend.parsers.parts import text_of
-from longstride.frontend.tools import read_tools
+from longstride.frontend.tool_calling.tools import read_tools
 from tests.frontend.grammar.harness import LOOSE_TOOL, GrammarHarness, Trip
 
 OBJECT_WITH_A = {"type": "object", "properties": {"a": {}}}

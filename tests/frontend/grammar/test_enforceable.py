@@ -6,7 +6,7 @@ import pytest
 
 from longstride.errors import RequestError
 from longstride.frontend.schemas.inspection import LENIENT
-from longstride.frontend.tools import read_tools
+from longstride.frontend.tool_calling.tools import read_tools
 from tests.frontend.agents import format_calls, tool
 from tests.frontend.grammar.harness import GrammarHarness
 

@@ -9,8 +9,8 @@ import pytest
 from longstride.engine.protocol import ReasoningState
 from longstride.errors import RequestError
 from longstride.frontend.grammar import backend
-from longstride.frontend.tools import read_tools
-from tests.frontend.agents import EOS, permits, xml_call
+from longstride.frontend.tool_calling.tools import read_tools
+from tests.frontend.agents import EOS, allows_token, xml_call
 from tests.frontend.grammar.harness import (
     STRICT_TOOL,
     VOCAB_SIZE,
@@ -93,7 +93,7 @@ def test_no_token_stops_before_a_structured_output_or_runs_past_the_marker(any_t
     assert accepts(matcher, harness.encode("a>x</think"))
 
     bitmask = next_bitmask(matcher)
-    banned = [token for token in range(VOCAB_SIZE) if not permits(bitmask, token)]
+    banned = [token for token in range(VOCAB_SIZE) if not allows_token(bitmask, token)]
     assert banned == [EOS, *harness.encode(">x")]
 
 

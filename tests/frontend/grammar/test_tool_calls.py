@@ -9,9 +9,9 @@ from pydantic import AnyUrl, BaseModel, Field
 from longstride.engine.protocol import ReasoningState
 from longstride.errors import RequestError
 from longstride.frontend.parsers.parts import tool_calls
-from longstride.frontend.parsers.tool_formats import TOOL_FORMATS
 from longstride.frontend.tokenization.markers import DSML
-from longstride.frontend.tools import read_tools
+from longstride.frontend.tool_calling.formats import TOOL_FORMATS
+from longstride.frontend.tool_calling.tools import read_tools
 from tests.frontend.agents import dsml_calls, format_calls, tool, xml_call
 from tests.frontend.grammar.harness import LOOSE_TOOL, STRICT_TOOL, GrammarHarness, Place, Trip
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from longstride.engine.protocol import ReasoningState
 from longstride.frontend.parsers.output_parser import OutputParser
-from longstride.frontend.parsers.parts import merged, text_of, tool_calls
-from longstride.frontend.parsers.tool_formats import TOOL_FORMATS
-from longstride.frontend.tools import read_tools
+from longstride.frontend.parsers.parts import merge_parts, text_of, tool_calls
+from longstride.frontend.tool_calling.formats import TOOL_FORMATS
+from longstride.frontend.tool_calling.tools import read_tools
 from tests.frontend.agents import tool
 
 PROPERTIES = {
@@ -49,8 +49,8 @@ def parse_in_chunks(text, chunk_size, *, is_truncated=False, **options):
     parser = new_parser(**options)
     for start in range(0, len(text), chunk_size):
         parser.add(text[start : start + chunk_size])
-    parser.add("", last=True, cut=is_truncated)
-    return merged(parser.parts)
+    parser.add("", is_last=True, is_truncated=is_truncated)
+    return merge_parts(parser.parts)
 
 
 def parse(text, **options):
@@ -72,9 +72,9 @@ def parse_arguments(text, **options):
 def assert_chunks_add_up(text, *, is_truncated, **options):
     """Checks that a few sizes of chunks give the parts of a text that arrives at once, with its end."""
     parser = new_parser(**options)
-    parser.add(text, last=True, cut=is_truncated)
+    parser.add(text, is_last=True, is_truncated=is_truncated)
     for chunk_size in (1, 2, 3, 5, 8, 13):
-        assert parse_in_chunks(text, chunk_size, is_truncated=is_truncated, **options) == merged(parser.parts)
+        assert parse_in_chunks(text, chunk_size, is_truncated=is_truncated, **options) == merge_parts(parser.parts)
 
 
 def assert_truncated_call_stays_open(text, whole_arguments, **options):

@@ -9,7 +9,7 @@ import pytest
 
 from longstride.frontend.parsers.parts import text_of, tool_calls
 from longstride.frontend.tokenization.markers import DSML
-from longstride.frontend.tools import read_tools
+from longstride.frontend.tool_calling.tools import read_tools
 from tests.frontend.agents import format_calls, tool, xml_call
 from tests.frontend.parsers.harness import Parsed, parse, parse_arguments, parse_in_chunks
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from longstride.frontend.parsers.parts import text_of, tool_calls
-from longstride.frontend.tools import read_tools
+from longstride.frontend.tool_calling.tools import read_tools
 from tests.frontend.agents import format_calls, json_call, tool
 from tests.frontend.parsers.harness import Parsed, new_parser, parse
 
@@ -64,9 +64,9 @@ def test_other_json_is_streamed(tool_format):
 def test_in_the_generic_format_the_output_ends_with_its_calls(end_marker):
     parser = new_parser(tools=TOOLS, tool_format="generic")
     parser.add(f"{json_call('next_tide', port='Cork')}\n<tool_call>\n{CALL}\n{end_marker}\n")
-    assert not parser.done
+    assert not parser.is_finished
 
     parser.add("<tool_response>")
-    assert parser.done
+    assert parser.is_finished
     assert len(tool_calls(parser.parts)) == 2
     assert not text_of(parser.parts, "text")

@@ -71,5 +71,5 @@ def test_deepseeks_parsers_follow_its_template_and_take_other_servers_names(tmp_
 )
 def test_the_end_of_the_prompt_says_whether_reasoning_is_open(prompt, continued_text, state):
     prompt += continued_text
-    assert choose(TEMPLATE).thinking_after(prompt, continued_text) == state
-    assert choose("").thinking_after(prompt, continued_text) == ReasoningState.CLOSED
+    assert choose(TEMPLATE).reasoning_state_after(prompt, continued_text) == state
+    assert choose("").reasoning_state_after(prompt, continued_text) == ReasoningState.CLOSED

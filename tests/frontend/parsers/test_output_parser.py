@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from longstride.engine.protocol import ReasoningState
 from longstride.frontend.parsers.parts import text_of
 from longstride.frontend.tokenization.markers import MARKERS
-from longstride.frontend.tools import Tools, read_tools
+from longstride.frontend.tool_calling.tools import Tools, read_tools
 from tests.frontend.agents import json_call, tool, xml_call
 from tests.frontend.parsers.harness import (
     SINGLE_CALL_TOOLS,

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longstride.frontend.stop_strings import StopStrings
+from longstride.frontend.parsers.stop_strings import StopStrings
 
 STOP_STRING = st.text("abc", min_size=1, max_size=4)
 
@@ -23,7 +23,7 @@ def test_exactly_the_text_that_cannot_be_part_of_a_stop_string_is_released(chunk
         released += matcher.add(chunk)
 
         starts = [text.index(stop) for stop in stops if stop in text]
-        assert matcher.found == bool(starts)
+        assert matcher.has_match == bool(starts)
         if starts:
             assert released == text[: min(starts)]
             return
@@ -48,4 +48,4 @@ def test_a_stop_string_counts_only_if_it_ends_where_stopping_is_allowed(early, l
 
     _, first_end = min(spans, default=(0, len(text)))
     assert released == text[:first_end]
-    assert matcher.found == bool(spans)
+    assert matcher.has_match == bool(spans)

@@ -1,7 +1,7 @@
 import pytest
 
 from longstride.errors import RequestError
-from longstride.frontend.tools import read_tools
+from longstride.frontend.tool_calling.tools import read_tools
 from tests.frontend.agents import tool
 
 

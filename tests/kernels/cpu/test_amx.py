@@ -16,12 +16,12 @@ import torch
 
 from longstride.kernels.cpu import CpuKernels, _native, available_isas
 from longstride.kernels.weights import WeightFormat
-from tests.kernels import test_linear
 from tests.kernels.cpu import test_arithmetic
 from tests.kernels.harness import assert_near, same_bits
 from tests.kernels.matrices import KINDS, Kind, random_weight
-from tests.kernels.test_experts import Layer
-from tests.kernels.test_linear import product
+from tests.kernels.ops import test_linear
+from tests.kernels.ops.test_linear import run_linear
+from tests.kernels.ops.test_moe import MoECase
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or platform.machine() != "x86_64",
@@ -87,12 +87,12 @@ def kernels(emulation):
 @every_amx_kind
 @pytest.mark.parametrize("shape", [(1, 200, 96), (5, 7, 32), (70, 83, 544)], ids=str)
 def test_gemm_matches_numpy(emulation, kind, shape):
-    test_linear.test_product_matches_numpy(EMULATED_ISA, kind, *shape)
+    test_linear.test_a_gemm_matches_numpy(EMULATED_ISA, kind, *shape)
 
 
 @every_amx_kind
 def test_fused_epilogues_and_extreme_values_are_right(emulation, kind):
-    test_linear.test_fused_norm_gate_bias_gain_and_residual(EMULATED_ISA, kind, 19)
+    test_linear.test_fused_norm_swiglu_bias_output_scale_and_residual(EMULATED_ISA, kind, 19)
     test_arithmetic.test_huge_rows_stay_finite_and_nan_stays_in_its_row(EMULATED_ISA, kind.format)
     if kind != BFLOAT16:
         test_arithmetic.test_the_largest_codes_times_the_largest_activations_do_not_overflow(
@@ -103,22 +103,22 @@ def test_fused_epilogues_and_extreme_values_are_right(emulation, kind):
 @every_amx_kind
 def test_a_row_keeps_its_bits_in_tiles_of_every_height(kernels, kind):
     """With integer weights a single row takes no tiles, so this also compares AMX with vectors."""
-    in_features = 352 if kind.group == 32 else 256
-    weight, _ = random_weight(kernels, 40, in_features, kind.format, group=kind.group)
+    in_features = 352 if kind.group_size == 32 else 256
+    weight, _ = random_weight(kernels, 40, in_features, kind.format, group_size=kind.group_size)
     x = torch.randn(66, in_features)
-    one_by_one = torch.cat([product(kernels, row[None], weight) for row in x])
+    one_by_one = torch.cat([run_linear(kernels, row[None], weight) for row in x])
 
     step = 1 if kind.format in (WeightFormat.BFLOAT16, WeightFormat.INT8) else 7
     for num_tokens in range(2, 67, step):
-        output = product(kernels, x[-num_tokens:], weight)
+        output = run_linear(kernels, x[-num_tokens:], weight)
         assert same_bits(output, one_by_one[-num_tokens:]), num_tokens
 
 
 @pytest.mark.parametrize("kind", [BFLOAT16, Kind(WeightFormat.INT8), Kind(WeightFormat.MXFP4)], ids=str)
 def test_moe_is_right_and_independent_of_the_batch(emulation, kind):
     kernels = CpuKernels(torch.bfloat16, num_threads=3, isa=EMULATED_ISA)
-    layer = Layer(kernels, kind, extras=("shared", "bias"))
-    x = layer.rows(100)
+    layer = MoECase(kernels, kind, extras=("shared", "bias"))
+    x = layer.random_tokens(100)
 
     output = layer.run(x)
     layer.check(output, x)
@@ -133,7 +133,7 @@ def test_even_and_odd_inputs_are_summed_apart_and_subnormal_ones_are_zero(kernel
     x = torch.zeros(2, 32)
     x[0, :3] = torch.tensor([2.0**30, 1, -(2.0**30)])  # a sum in order would lose the 1
     x[1] = 2.0**-130
-    assert product(kernels, x, weight).tolist() == [[2.0**20], [0]]
+    assert run_linear(kernels, x, weight).tolist() == [[2.0**20], [0]]
 
 
 @pytest.mark.parametrize("format", [WeightFormat.BFLOAT16, WeightFormat.INT8], ids=lambda format: format.value)
@@ -145,7 +145,7 @@ def test_another_librarys_tile_config_is_restored(emulation, kernels, format):
 
     for config in (small_tiles, RELEASED_TILES, full_tiles, RELEASED_TILES):
         emulation.set_tile_config(config)
-        assert_near(product(kernels, x, weight), x.double() @ exact.T, torch.bfloat16)
+        assert_near(run_linear(kernels, x, weight), x.double() @ exact.T, torch.bfloat16)
 
         config_after = ctypes.create_string_buffer(TILE_CONFIG_BYTES)
         emulation.get_tile_config(config_after)

@@ -8,10 +8,10 @@ from longstride.kernels.cpu import available_isas
 from longstride.kernels.layout import Row
 from longstride.kernels.weights import WeightFormat, dequantize, quantize
 from tests.backends import shared_kernels
-from tests.kernels.harness import Stage, assert_near, device_count, same_bits
+from tests.kernels.harness import OpHarness, assert_near, device_count, same_bits
 from tests.kernels.matrices import as_multiplied, random_weight
-from tests.kernels.test_linear import product
-from tests.kernels.test_sample import sample
+from tests.kernels.ops.test_linear import run_linear
+from tests.kernels.ops.test_sampling import sample
 
 pytestmark = pytest.mark.parametrize("isa", available_isas())
 
@@ -39,14 +39,14 @@ def extreme_weight_tensors(format, signs):
         highest = 7
         lowest = 15
         unit_scale = 127
-    elif format.has_minima:
+    elif format.has_mins:
         highest = 2**format.bits - 1
         lowest = 0
 
     codes = torch.where(signs > 0, highest, lowest).to(format.dtype)
     shapes = format.shapes(*codes.shape, 32)
     tensors = [codes, torch.full(shapes[1], unit_scale, dtype=format.scale_dtype)]
-    if format.has_factors:
+    if format.has_sub_scales:
         tensors.append(torch.full(shapes[2], 63, dtype=torch.int8))
     elif format.has_zeros:
         tensors.append(~codes[:, :1])  # the other extreme
@@ -65,7 +65,7 @@ def test_the_largest_codes_times_the_largest_activations_do_not_overflow(isa, fo
     for row in signs.float():
         x = row.repeat(num_tokens, 1)
         expected = (row @ dequantize(*tensors).T).repeat(num_tokens, 1)
-        assert_near(product(kernels, x, weight), expected, 1e-6)
+        assert_near(run_linear(kernels, x, weight), expected, 1e-6)
 
 
 @for_formats([WeightFormat.INT8, WeightFormat.INT6, WeightFormat.INT4])
@@ -79,7 +79,7 @@ def test_an_outlier_costs_precision_only_in_its_own_group(isa, format):
     x = torch.randn(9, 128)
     x[:, 5] = 1e7
     x[:, 96:] = 0
-    assert_near(product(kernels, x, weight), x @ dequantize(codes, scales).T, 1e-2)
+    assert_near(run_linear(kernels, x, weight), x @ dequantize(codes, scales).T, 1e-2)
 
 
 @for_formats(WeightFormat)
@@ -89,7 +89,7 @@ def test_huge_rows_stay_finite_and_nan_stays_in_its_row(isa, format):
     x = torch.randn(7, 256) * 1e20  # with fewer groups, the rounding of one may exceed the tolerance
     x[6, 40] = torch.nan
 
-    output = product(kernels, x, weight)
+    output = run_linear(kernels, x, weight)
     assert_near(output[:6], as_multiplied(x[:6], weight) @ exact.T, 2e-2)
     assert output[6].isnan().all()
 
@@ -122,7 +122,7 @@ def test_every_finite_e4m3_is_multiplied_exactly(isa):
 
     weight = kernels.new_weight(8, 32, WeightFormat.FP8)
     kernels.pack(weight, 0, values, torch.ones(8, 1))
-    assert torch.equal(product(kernels, torch.eye(32), weight), values.float().T)
+    assert torch.equal(run_linear(kernels, torch.eye(32), weight), values.float().T)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn], ids=str)
@@ -130,10 +130,10 @@ def test_the_kv_cache_rounds_as_pytorch_does(isa, dtype):
     """A first token attends to itself alone, so its output is its stored value."""
     is_fp8 = dtype == torch.float8_e4m3fn
     kernels = shared_kernels(isa, torch.float16 if is_fp8 else dtype)
-    stage = Stage(kernels, slots=1, context=32)
+    stage = OpHarness(kernels, num_slots=1, max_model_len=32)
     layout = stage.layout([FIRST_TOKEN], tier=1)
     num_heads = 16
-    kv_cache = kernels.new_kv_cache(stage.pages, num_heads, 256, (1.0, 1.0) if is_fp8 else None)
+    kv_cache = kernels.new_kv_cache(stage.num_pages, num_heads, 256, (1.0, 1.0) if is_fp8 else None)
 
     v = torch.randn(1, num_heads, 256) * torch.logspace(-9, 5, 256)
     odd_numbers = torch.arange(1, 513, 2)
@@ -156,14 +156,14 @@ def test_a_masked_token_loses_even_to_scores_that_overflow(isa):
     logits[0, 30] = -8e3
     row = Row(slot=0, position=4, length=1, prompt_length=2, num_outputs=1)
 
-    samples = sample(Stage(shared_kernels(isa)), logits, [row], {0: {"temperature": 1e-36}})
+    samples = sample(OpHarness(shared_kernels(isa)), logits, [row], {0: {"temperature": 1e-36}})
     assert samples["token"].tolist() == [30]
 
 
 def test_silu_is_accurate_over_its_whole_range(isa):
     """With weights of 1 and no history, the convolution is SiLU alone."""
     kernels = shared_kernels(isa)
-    layout = Stage(kernels, slots=1).layout([FIRST_TOKEN], tier=1)
+    layout = OpHarness(kernels, num_slots=1).layout([FIRST_TOKEN], tier=1)
     extremes = torch.tensor([-1e4, -100, 100, 1e30])
     x = torch.cat([torch.linspace(-80, 80, 20001), extremes])[None]
     num_channels = x.shape[1]

@@ -9,11 +9,11 @@ from longstride.kernels.layout import Layout, Row, Sequences
 from longstride.kernels.ops.sampling import BiasAndBitmask
 from longstride.kernels.weights import RMSNorm, WeightFormat
 from tests.backends import shared_kernels
-from tests.kernels.harness import Stage, assert_near, device_count
+from tests.kernels.harness import OpHarness, assert_near, device_count
 from tests.kernels.matrices import Kind, random_weight
-from tests.kernels.test_experts import Layer
-from tests.kernels.test_linear import product
-from tests.ranks import new_group
+from tests.kernels.ops.test_linear import run_linear
+from tests.kernels.ops.test_moe import MoECase
+from tests.ranks import new_thread_communicators
 
 
 class Ops:
@@ -21,7 +21,7 @@ class Ops:
 
     def __init__(self):
         self.kernels = shared_kernels("cpu")
-        self.stage = Stage(self.kernels, slots=2, context=64, vocabulary=50)
+        self.stage = OpHarness(self.kernels, num_slots=2, max_model_len=64, vocab_size=50)
         self.layout = self.stage.layout([Row(slot=1, position=30, length=4, prompt_length=60, num_outputs=1)], tier=4)
         self.weight, self.exact = random_weight(self.kernels, 8, 32, WeightFormat.INT8)
         self.x = torch.zeros(4, 32)
@@ -37,8 +37,8 @@ class Ops:
         self.kernels.pack(weight, start_row, self.x.to(torch.int8), scales)
 
     def fused_moe(self, **changes):
-        layer = Layer(self.kernels, Kind(WeightFormat.INT8), hidden=32, width=32)
-        self.kernels.fused_moe(self.x, replace(layer.mixture, **changes), self.layout.num_tokens)
+        layer = MoECase(self.kernels, Kind(WeightFormat.INT8), hidden_size=32, intermediate_size=32)
+        self.kernels.fused_moe(self.x, replace(layer.moe, **changes), self.layout.num_tokens)
 
     def rope_and_cache(self, num_pages=4, cache_head_dim=16, num_freqs=8):
         kv_cache = self.kernels.new_kv_cache(num_pages, 2, cache_head_dim)
@@ -83,8 +83,8 @@ BAD_CALLS = {
     "token id": lambda ops: ops.kernels.embed(ops.weight, ops.layout.input_ids, ops.layout.num_tokens),
     # Weights
     "partial block": lambda ops: ops.kernels.new_weight(8, 40, WeightFormat.INT4),
-    "group size": lambda ops: ops.kernels.new_weight(8, 96, WeightFormat.INT4, group=48),
-    "partial group": lambda ops: ops.kernels.new_weight(8, 192, WeightFormat.INT4, group=128),
+    "group size": lambda ops: ops.kernels.new_weight(8, 96, WeightFormat.INT4, group_size=48),
+    "partial group": lambda ops: ops.kernels.new_weight(8, 192, WeightFormat.INT4, group_size=128),
     "rows past the end": lambda ops: ops.pack(start_row=5),
     "no scales": lambda ops: ops.pack(with_scales=False),
     "no zeros": lambda ops: ops.pack(format=WeightFormat.INT8_ZEROS),
@@ -106,8 +106,12 @@ BAD_CALLS = {
     "bias index": lambda ops: ops.apply_bias_and_bitmask(bias_index=1),
     "biased token": lambda ops: ops.apply_bias_and_bitmask(biased_token=32),
     # Collectives
-    "small shared buffer": lambda ops: ops.kernels.all_gather([ops.x], new_group(2, 512)[0], ops.layout.num_tokens),
-    "receivers": lambda ops: ops.kernels.all_to_all([ops.heads], new_group(3, 4096)[0], ops.layout.num_tokens),
+    "small shared buffer": lambda ops: ops.kernels.all_gather(
+        [ops.x], new_thread_communicators(2, 512)[0], ops.layout.num_tokens
+    ),
+    "receivers": lambda ops: ops.kernels.all_to_all(
+        [ops.heads], new_thread_communicators(3, 4096)[0], ops.layout.num_tokens
+    ),
     # Metadata
     "slot": lambda ops: ops.prepare_metadata(slot=2),
     "past the context": lambda ops: ops.prepare_metadata(position=60, length=5),
@@ -123,4 +127,4 @@ def test_a_bad_argument_raises_and_leaves_the_back_end_working(case):
         BAD_CALLS[case](ops)
 
     x = torch.randn(3, 32)
-    assert_near(product(ops.kernels, x, ops.weight), x.double() @ ops.exact.T, 2e-2)
+    assert_near(run_linear(ops.kernels, x, ops.weight), x.double() @ ops.exact.T, 2e-2)

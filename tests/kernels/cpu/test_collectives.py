@@ -9,7 +9,7 @@ import torch
 from longstride.kernels.communicator import SHARED_BUFFER_LINE
 from longstride.kernels.cpu import CpuKernels
 from tests.kernels.harness import device_count
-from tests.ranks import new_group, on_each
+from tests.ranks import map_on_threads, new_thread_communicators
 
 
 @pytest.mark.parametrize("shared_buffer_bytes", [0, 4096])
@@ -21,13 +21,13 @@ def test_a_row_of_integers_larger_than_the_shared_buffer_arrives_whole(shared_bu
         (received,) = kernels.all_gather([sent[group.rank]], group, device_count(kernels, 1))
         return received
 
-    for received in on_each(all_gather, new_group(2, shared_buffer_bytes)):
+    for received in map_on_threads(all_gather, new_thread_communicators(2, shared_buffer_bytes)):
         assert torch.equal(received, sent.transpose(0, 1))
 
 
 def test_the_stop_flag_ends_every_wait():
     kernels = CpuKernels(torch.float32, num_threads=2)
-    group = new_group(2, 4096)[0]  # the other rank never comes
+    group = new_thread_communicators(2, 4096)[0]  # the other rank never comes
     header = group.shared_buffer.view(torch.int32)[:: SHARED_BUFFER_LINE // 4]
     stop_flag, own_rounds, other_rounds = header[:3]
     x = torch.zeros(1, 2000)
@@ -52,7 +52,7 @@ def test_the_stop_flag_ends_every_wait():
 
 def test_a_capture_that_calls_python_reuses_its_activations_and_passes_errors_on():
     kernels = CpuKernels(torch.float32, num_threads=2)
-    (group,) = new_group(1)
+    (group,) = new_thread_communicators(1)
     num_tokens = device_count(kernels, 1)
     x = torch.randn(2, 50)
     total = torch.zeros(2, 50)

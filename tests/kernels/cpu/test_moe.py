@@ -13,7 +13,7 @@ from longstride.kernels.weights import WeightFormat
 from tests.backends import shared_kernels
 from tests.kernels.harness import assert_near, device_count, same_bits
 from tests.kernels.matrices import KINDS, Kind
-from tests.kernels.test_experts import Experts, Layer, Projection, popularities
+from tests.kernels.ops.test_moe import Experts, MoECase, Projection, popularities
 
 pytestmark = pytest.mark.parametrize("isa", available_isas())
 
@@ -38,12 +38,12 @@ class Int8InputProjection(Projection):
 
 @pytest.mark.parametrize("kind", INTEGER_KINDS, ids=str)
 def test_integer_experts_lose_only_the_rounding_of_their_activations(isa, kind):
-    layer = Layer(shared_kernels(isa), kind, extras=("bias", "gain"))
+    layer = MoECase(shared_kernels(isa), kind, extras=("bias", "gain"))
     if kind.format.bits < 8 or isa not in ISAS_WITHOUT_INT8_DOT:
         layer.routed = Experts(Int8InputProjection(*layer.routed.gate_up), Int8InputProjection(*layer.routed.down))
 
     for num_tokens in (1, 4, 16, 300):
-        x = layer.rows(num_tokens)
+        x = layer.random_tokens(num_tokens)
         output = layer.run(x)
         expected = layer.expected(x)
         assert (output - expected).norm() < 1e-3 * expected.norm()
@@ -55,9 +55,9 @@ def test_any_number_of_threads_gives_the_same_bits(isa, extras):
     def run_with(num_threads):
         torch.manual_seed(0)
         kernels = CpuKernels(torch.float32, num_threads, isa)
-        layer = Layer(kernels, INT4, num_experts=12, top_k=3, hidden=160, width=96, extras=extras)
+        layer = MoECase(kernels, INT4, num_experts=12, top_k=3, hidden_size=160, intermediate_size=96, extras=extras)
         popularity = popularities(12, 3)["long-tailed"]
-        outputs = [layer.run(layer.rows(num_tokens, popularity)) for num_tokens in (1, 2, 9, 150)]
+        outputs = [layer.run(layer.random_tokens(num_tokens, popularity)) for num_tokens in (1, 2, 9, 150)]
         return torch.cat(outputs)
 
     expected = run_with(num_threads=1)
@@ -66,11 +66,11 @@ def test_any_number_of_threads_gives_the_same_bits(isa, extras):
 
 
 class OffloadedExperts:
-    """A capture of `fused_experts` that waits for a GPU. As in `Layer`, the first inputs are the router logits."""
+    """A capture of `fused_experts` that waits for a GPU. As in `MoECase`, the first inputs are the router logits."""
 
     def __init__(self, layer, x, predicted_logits, num_tokens=None, moe=None, token_ids=None):
         kernels = layer.kernels
-        moe = moe or layer.mixture
+        moe = moe or layer.weights
         count = device_count(kernels, len(x) if num_tokens is None else num_tokens)
         self.flag = torch.zeros(1, dtype=torch.int32)
         self.out = torch.ones_like(x)
@@ -106,16 +106,16 @@ class OffloadedExperts:
 
 @pytest.mark.parametrize("num_tokens", [-5, 0, 3, 2**30])
 def test_without_the_flag_any_prediction_is_safe_and_nothing_is_written(isa, num_tokens):
-    layer = Layer(CpuKernels(torch.float32, 3, isa), INT4)
-    x = layer.rows(3)
+    layer = MoECase(CpuKernels(torch.float32, 3, isa), INT4)
+    x = layer.random_tokens(3)
     expected = layer.run(x)
 
     hash_table = torch.randint(6, (9, 2), dtype=torch.int32)
-    hash_routed = replace(layer.mixture, softplus=True, hash_table=hash_table)
+    hash_routed = replace(layer.moe, softplus=True, hash_table=hash_table)
     random_bits = torch.randint(-(2**31), 2**31, (3, 6), dtype=torch.int32)
     predictions = [random_bits.view(torch.float32), torch.full((3, 6), torch.nan), None]
 
-    for moe, predicted_logits in itertools.product([layer.mixture, hash_routed], predictions):
+    for moe, predicted_logits in itertools.product([layer.moe, hash_routed], predictions):
         experts = OffloadedExperts(layer, x, predicted_logits, num_tokens, moe, token_ids=random_bits[0, :3])
         experts.replay()
         assert experts.flag == 0
@@ -128,10 +128,10 @@ def test_without_the_flag_any_prediction_is_safe_and_nothing_is_written(isa, num
 def test_right_and_wrong_predictions_give_the_same_bits(isa, num_threads, extras):
     """Four tokens of nine experts each are more slices than a thread keeps track of."""
     kernels = CpuKernels(torch.float32, num_threads, isa)
-    layer = Layer(kernels, INT4, num_experts=90, top_k=9, hidden=160, width=224, extras=extras)
+    layer = MoECase(kernels, INT4, num_experts=90, top_k=9, hidden_size=160, intermediate_size=224, extras=extras)
 
     for num_tokens in (1, 2, 4, 5):
-        x = layer.rows(num_tokens)
+        x = layer.random_tokens(num_tokens)
         expected = layer.run(x)
         logits = x[:, :90]
         noisy_logits = logits + x.std() * torch.randn(num_tokens, 90)
@@ -142,15 +142,17 @@ def test_right_and_wrong_predictions_give_the_same_bits(isa, num_threads, extras
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_prefetched_experts_of_every_format_give_the_same_bits(isa, kind):
-    layer = Layer(CpuKernels(torch.float32, 2, isa), kind, hidden=256, width=256, extras=("bias", "limit"))
-    x = layer.rows(1)
+    layer = MoECase(
+        CpuKernels(torch.float32, 2, isa), kind, hidden_size=256, intermediate_size=256, extras=("bias", "limit")
+    )
+    x = layer.random_tokens(1)
     experts = OffloadedExperts(layer, x, predicted_logits=x[:, :6])
     assert same_bits(experts.run_after_prefetching(), layer.run(x))
 
 
 def test_threads_agree_on_a_flag_that_comes_as_they_give_up(isa):
-    layer = Layer(CpuKernels(torch.float32, 2, isa), INT4)
-    x = layer.rows(1)
+    layer = MoECase(CpuKernels(torch.float32, 2, isa), INT4)
+    x = layer.random_tokens(1)
     experts = OffloadedExperts(layer, x, predicted_logits=x[:, :6])
     expected = layer.run(x)
 

@@ -15,8 +15,8 @@ from longstride.kernels.weights import WeightFormat
 from tests.kernels.cpu.gemm_chain import GemmChain
 from tests.kernels.harness import device_count, one_row_per_step, rows_of, same_bits
 from tests.kernels.matrices import random_weight
-from tests.kernels.test_attention import Attention
-from tests.kernels.test_linear import product
+from tests.kernels.ops.test_attention import AttentionCase
+from tests.kernels.ops.test_linear import run_linear
 
 every_isa = pytest.mark.parametrize("isa", available_isas())
 
@@ -50,7 +50,7 @@ def test_threads_keep_to_the_affinity_mask_sleep_when_idle_and_end_with_their_ba
         os.sched_setaffinity(0, all_cpus)
 
     pool_threads = thread_ids() - threads_before
-    assert default_kernels.threads == 1
+    assert default_kernels.num_threads == 1
     assert len(pool_threads) == 2  # the caller is the third
     assert all(os.sched_getaffinity(thread) == one_cpu for thread in pool_threads)
 
@@ -90,17 +90,17 @@ def run_gemms_and_attention(kernels):
     for format in WeightFormat:
         weight, _ = random_weight(kernels, 2 * 77, 96, format, gated=True)
         for num_tokens in (1, 9, 61):
-            outputs.append(product(kernels, torch.randn(num_tokens, 96), weight))
+            outputs.append(run_linear(kernels, torch.randn(num_tokens, 96), weight))
 
-    attention = Attention(
+    attention = AttentionCase(
         kernels,
         num_heads=6,
         num_kv_heads=2,
         head_dim=48,
         rotary_dim=16,
         gated=True,
-        slots=1,
-        context=400,
+        num_slots=1,
+        max_model_len=400,
     )
     steps = one_row_per_step(rows_of(0, 380, [380, 381, 400]))
     outputs.append(attention.run(steps)[0])

@@ -12,8 +12,8 @@ from longstride.kernels.weights import RMSNorm
 from tests.backends import ALL, ISAS, TRITON_ON_GPU, shared_kernels
 from tests.kernels.harness import (
     EXTRA_COLUMNS,
+    OpHarness,
     SlotOutputs,
-    Stage,
     assert_near,
     dtype_name,
     fill_with_nan,
@@ -47,7 +47,7 @@ class Case:
     """Random inputs for every position of every slot. A draft token that is later rejected gets other inputs."""
 
     def __init__(self, kernels, num_slots=4, max_model_len=160, head_dim=32, num_frequencies=4, ratio=4):
-        self.stage = Stage(kernels, num_slots, max_model_len)
+        self.stage = OpHarness(kernels, num_slots, max_model_len)
         self.num_slots = num_slots
         self.max_model_len = max_model_len
         self.head_dim = head_dim
@@ -70,7 +70,7 @@ class Case:
         return self.stage.poisoned(self.num_slots, window_size + MAX_DRAFTS, width).to(dtype)
 
     def new_compressed_kv(self):
-        compressed_kv = self.kernels.new_compressed_kv(self.stage.pages, self.ratio, self.head_dim)
+        compressed_kv = self.kernels.new_compressed_kv(self.stage.num_pages, self.ratio, self.head_dim)
         fill_with_nan(compressed_kv.data)
         return compressed_kv
 
@@ -292,7 +292,7 @@ class IndexerCase(Case):
             if self.candidates:
                 blocks = self._expected_blocks(scores)
                 is_chosen = set(blocks)
-                block_size = self.candidates.size
+                block_size = self.candidates.block_size
                 within = {
                     entry: score for entry, score in enumerate(negated_scores) if entry // block_size in is_chosen
                 }
@@ -309,11 +309,11 @@ class IndexerCase(Case):
         return [row[mask].tolist() for row, mask in zip(scores, visible, strict=True)]
 
     def _expected_blocks(self, scores):
-        block_size = self.candidates.size
+        block_size = self.candidates.block_size
         block_scores = [max(scores[start : start + block_size]) for start in range(0, len(scores), block_size)]
         if block_scores:
             block_scores[-1] = math.inf
-        return _top_k_keys(dict(enumerate(block_scores)), self.candidates.count)
+        return _top_k_keys(dict(enumerate(block_scores)), self.candidates.num_blocks)
 
 
 def _top_k_keys(scores, k):

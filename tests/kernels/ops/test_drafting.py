@@ -12,7 +12,7 @@ from longstride.kernels.ops.drafting import ElementwiseOp
 from longstride.kernels.sampling import SAMPLE_RECORD_WORDS
 from longstride.kernels.weights import RMSNorm
 from tests.backends import ALL, shared_kernels
-from tests.kernels.harness import Stage, assert_near, device_count, dtype_name
+from tests.kernels.harness import OpHarness, assert_near, device_count, dtype_name
 
 pytestmark = pytest.mark.parametrize("backend", ALL)
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
@@ -31,7 +31,7 @@ class Verification(NamedTuple):
 
 
 def test_accept_drafts_finds_each_anchor(backend):
-    stage = Stage(shared_kernels(backend), slots=8, context=64)
+    stage = OpHarness(shared_kernels(backend), num_slots=8, max_model_len=64)
     sequences = stage.sequences
     tokens = sequences.tokens.tolist()
     sequences.anchors.fill_(-7)
@@ -73,7 +73,7 @@ def test_accept_drafts_finds_each_anchor(backend):
     ("offset", "length", "num_outputs", "fill_token"), [(0, 5, 4, 99), (-1, 1, 1, -1), (2, 3, 0, -1)]
 )
 def test_draft_rows_start_at_the_anchors(backend, offset, length, num_outputs, fill_token):
-    stage = Stage(shared_kernels(backend), slots=5, context=64)
+    stage = OpHarness(shared_kernels(backend), num_slots=5, max_model_len=64)
     sequences = stage.sequences
     tokens = sequences.tokens.tolist()
     sequences.anchors.copy_(torch.tensor([[10 + slot, 30 - slot] for slot in range(5)]))
@@ -151,7 +151,7 @@ def test_elementwise_ops_match_numpy(backend, dtype, op, width):
 @pytest.mark.parametrize(("kernel_size", "group_size", "accumulate"), [(2, 16, False), (3, 5, True)])
 def test_dynamic_conv1d_stays_inside_each_row(backend, dtype, kernel_size, group_size, accumulate):
     kernels = shared_kernels(backend, dtype)
-    stage = Stage(kernels)
+    stage = OpHarness(kernels)
     layout = stage.layout([Row(2, 9, 4, 3, 0), Row(0, 5, 1, 3, 0), Row(1, 7, 5, 3, 0)])
     num_tokens = 10
     num_channels = 80

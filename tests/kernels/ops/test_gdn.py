@@ -11,7 +11,7 @@ from longstride.kernels.layout import Row
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.weights import RMSNorm
 from tests.backends import ALL, ISAS, NATIVE, TRITON_ON_GPU, shared_kernels
-from tests.kernels.harness import Stage, assert_near, dtype_name, interleave, one_row_per_step, rows_of, same_bits
+from tests.kernels.harness import OpHarness, assert_near, dtype_name, interleave, one_row_per_step, rows_of, same_bits
 
 recurrent_gated_delta_rule = inspect.unwrap(modeling_qwen3_5.torch_recurrent_gated_delta_rule)
 
@@ -30,7 +30,7 @@ class ConvCase:
     """Random inputs of `causal_conv1d`."""
 
     def __init__(self, kernels, num_channels=88):
-        self.stage = Stage(kernels)
+        self.stage = OpHarness(kernels)
         self.num_channels = num_channels
         self.x = self.stage.random(NUM_SLOTS, MAX_LENGTH, num_channels)
         self.weight = torch.randn(CONV_HISTORY + 1, num_channels)
@@ -64,7 +64,7 @@ class DeltaRuleCase:
     """Random inputs of `gated_delta_rule`."""
 
     def __init__(self, kernels, num_k_heads=1, num_v_heads=2, head_k_dim=32, head_v_dim=16):
-        self.stage = Stage(kernels)
+        self.stage = OpHarness(kernels)
         self.heads_per_key = num_v_heads // num_k_heads
         self.state_shape = (NUM_SLOTS, num_v_heads, head_k_dim, head_v_dim)
         self.update_width = kernels.buffered_update_width(num_k_heads, num_v_heads, head_k_dim, head_v_dim)

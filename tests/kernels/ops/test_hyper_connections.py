@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from longstride.kernels.layout import Row
 from longstride.kernels.ops.hyper_connections import HyperConnection, NgramHash
 from tests.backends import ALL, NATIVE, shared_kernels
-from tests.kernels.harness import DTYPES, EXTRA_COLUMNS, Stage, assert_near, device_count, dtype_name, same_bits
+from tests.kernels.harness import DTYPES, EXTRA_COLUMNS, OpHarness, assert_near, device_count, dtype_name, same_bits
 
 shapes = pytest.mark.parametrize(("num_streams", "hidden_size"), [(1, 16), (2, 48), (3, 1040), (4, 64)])
 
@@ -159,7 +159,7 @@ def test_engram_gates_the_value_by_how_well_a_stream_matches_its_key(backend, nu
 @pytest.mark.parametrize("backend", ALL)
 @pytest.mark.parametrize(("max_ngram_size", "num_heads"), [(2, 1), (3, 3), (4, 8)])
 def test_ngram_hashes_match_python_integers(backend, max_ngram_size, num_heads):
-    stage = Stage(shared_kernels(backend))
+    stage = OpHarness(shared_kernels(backend))
     device = stage.kernels.device
     num_columns = (max_ngram_size - 1) * num_heads
     pad_id = 77

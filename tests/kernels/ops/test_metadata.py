@@ -5,13 +5,13 @@ import torch
 
 from longstride.kernels.layout import Layout, Row
 from tests.backends import ALL, shared_kernels
-from tests.kernels.harness import Stage
+from tests.kernels.harness import OpHarness
 
 pytestmark = pytest.mark.parametrize("backend", ALL)
 
 
 def test_rows_are_packed_and_the_rest_is_padding(backend):
-    stage = Stage(shared_kernels(backend))
+    stage = OpHarness(shared_kernels(backend))
     page_size = stage.kernels.page_size
     rows = [Row(2, page_size - 1, 3, 200, 2), Row(3, 0, 1, 9, 0), Row(0, 70, 4, 5, 1)]
     layout = stage.layout(rows, tier=12)
@@ -37,7 +37,7 @@ def test_rows_are_packed_and_the_rest_is_padding(backend):
 
 
 def test_an_empty_step_leaves_nothing_of_the_one_before(backend):
-    stage = Stage(shared_kernels(backend))
+    stage = OpHarness(shared_kernels(backend))
     layout = Layout(4, 4, stage.sequences)
     full_step = [Row(slot, 9, 1, 3, 1) for slot in range(4)]
     for rows in (full_step, []):
@@ -51,7 +51,7 @@ def test_an_empty_step_leaves_nothing_of_the_one_before(backend):
 
 
 def test_gather_rows_takes_the_tokens_that_need_logits(backend):
-    stage = Stage(shared_kernels(backend))
+    stage = OpHarness(shared_kernels(backend))
     layout = stage.layout([Row(1, 0, 5, 9, 0), Row(0, 0, 4, 4, 2), Row(3, 7, 1, 2, 1)])
     hidden_states = torch.randn(layout.max_tokens, 72, device=stage.kernels.device)
 

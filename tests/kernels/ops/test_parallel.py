@@ -18,8 +18,8 @@ from tests.kernels.harness import (
     same_bits,
 )
 from tests.kernels.matrices import random_weight
-from tests.kernels.test_attention import LONG_PROMPT, MIXED_STEPS, ROPE_SCALE, Attention, run_and_check
-from tests.ranks import new_group, on_each
+from tests.kernels.ops.test_attention import LONG_PROMPT, MIXED_STEPS, ROPE_SCALE, AttentionCase, run_and_check
+from tests.ranks import map_on_threads, new_thread_communicators
 
 
 def copy(kernels, source, num_tokens, target):
@@ -27,7 +27,7 @@ def copy(kernels, source, num_tokens, target):
     kernels.elementwise(ElementwiseOp.COPY, (source,), num_tokens, target)
 
 
-class DcpAttentionCase(Attention):
+class DcpAttentionCase(AttentionCase):
     """Holds every DCP rank's shard on one device. One captured step stores, attends and merges for them all."""
 
     def __init__(self, dcp_size, *args, **kwargs):
@@ -122,7 +122,7 @@ def test_merged_shards_match_full_attention(backend, dcp_size, dtype, shape, opt
 def test_prompts_shorter_than_the_dcp_size_and_a_token_whose_slot_mapping_is_0(backend):
     kernels = shared_kernels(backend)
     page_size = kernels.page_size
-    case = DcpAttentionCase(4, kernels, 2, 1, 16, 16, context=4 * page_size)
+    case = DcpAttentionCase(4, kernels, 2, 1, 16, 16, max_model_len=4 * page_size)
     prefill_rows = [Row(slot, 0, slot + 1, slot + 1, 0) for slot in range(3)]
     decode_rows = [Row(slot, slot + 1, 1, slot + 1, 0) for slot in range(3)]
 
@@ -152,7 +152,7 @@ def test_sliding_windows_and_bidirectional_rows_across_shards(backend, mask):
 @pytest.mark.parametrize("mask", [CAUSAL, AttentionMask(sliding_window=600)], ids=str)
 def test_a_long_request_is_right_and_keeps_its_bits_when_chunked(backend, dcp_size, mask):
     kernels = shared_kernels(backend, torch.bfloat16)
-    case = DcpAttentionCase(dcp_size, kernels, 16, 2, 256, 64, gated=True, slots=1, context=1100, mask=mask)
+    case = DcpAttentionCase(dcp_size, kernels, 16, 2, 256, 64, gated=True, num_slots=1, max_model_len=1100, mask=mask)
     whole_rows = rows_of(0, LONG_PROMPT, range(LONG_PROMPT, 1046))
     whole = run_and_check(case, one_row_per_step(whole_rows))[0]
 
@@ -233,4 +233,4 @@ def test_captured_collectives_move_the_rows_that_count(backend, buffer_bytes):
                 for target, expected in zip(targets, by_sender.split(widths, 2), strict=True):
                     assert torch.equal(target[:count], expected.flatten(1))
 
-    on_each(run_rank, new_group(num_ranks, buffer_bytes))
+    map_on_threads(run_rank, new_thread_communicators(num_ranks, buffer_bytes))

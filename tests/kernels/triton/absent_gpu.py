@@ -77,15 +77,15 @@ class AbsentKernels(TritonKernels):
     def memory(self, ranks=1):
         return Memory(2**36, 2**36)
 
-    def new_weight(self, out_features, in_features, format, gated=False, group=32, experts=1):
+    def new_weight(self, out_features, in_features, format, gated=False, group_size=32, num_experts=1):
         """A group size of 0 stands for the whole row."""
         weight = packing.new_weight(
             out_features,
             in_features,
             format,
             gated=gated,
-            group_size=group or in_features,
-            num_experts=experts,
+            group_size=group_size or in_features,
+            num_experts=num_experts,
             device=torch.device("meta"),
         )
         tensors = {name: value for name, value in vars(weight).items() if torch.is_tensor(value)}

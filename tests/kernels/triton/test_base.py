@@ -9,7 +9,7 @@ import torch
 from longstride.config.sampling_params import SamplingParams
 from tests.backends import new_kernels, shared_kernels
 from tests.checkpoints import write_checkpoint
-from tests.engines import answers, new_engine, random_prompt
+from tests.engines import completions, new_engine, random_prompt
 
 pytestmark = [pytest.mark.gpu, pytest.mark.needs_gpu]
 
@@ -21,9 +21,9 @@ def test_another_thread_may_drive_the_engine(tmp_path, eager):
     requests = [(random_prompt(70), SamplingParams(max_tokens=8, seed=1, logprobs=2))]
 
     with ThreadPoolExecutor(1) as pool:
-        from_other_thread = pool.submit(answers, engine, requests).result()
+        from_other_thread = pool.submit(completions, engine, requests).result()
 
-    assert from_other_thread == answers(engine, requests)
+    assert from_other_thread == completions(engine, requests)
 
 
 def test_transfers_queue_in_order_behind_a_busy_gpu():

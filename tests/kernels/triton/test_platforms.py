@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from longstride.errors import LongstrideError
 from longstride.kernels.select import select_kernels
-from longstride.parallel.groups import NEVER, distributed_groups
-from longstride.platform.gpus import GPUS, find_gpu_platform
+from longstride.parallel.groups import PROCESS_GROUP_TIMEOUT, create_distributed_groups
+from longstride.platform.gpus import GPU_PLATFORMS, find_gpu_platform
 from longstride.platform.memory import Memory
 
 triton = pytest.importorskip("triton")
@@ -73,7 +73,7 @@ def install_gpu(monkeypatch):
     """Gives a function that makes a maker's second GPU the current one, and returns the mock of its torch module."""
 
     def install_gpu(kind, shared_memory_bytes=101_376, **properties):
-        for other_kind in GPUS:
+        for other_kind in GPU_PLATFORMS:
             monkeypatch.setattr(getattr(torch, other_kind), "is_available", lambda: False)
         api = mock_torch_api(monkeypatch, kind)
         properties = DEFAULT_PROPERTIES[kind] | properties
@@ -96,7 +96,7 @@ def new_kernels(device="auto"):
     return select_kernels(device, torch.bfloat16, None)
 
 
-@pytest.mark.parametrize("kind", GPUS)
+@pytest.mark.parametrize("kind", GPU_PLATFORMS)
 def test_the_back_end_takes_the_current_gpu(install_gpu, kind):
     api = install_gpu(kind)
     kernels = new_kernels()
@@ -105,7 +105,7 @@ def test_the_back_end_takes_the_current_gpu(install_gpu, kind):
     assert find_gpu_platform("cpu") is None
 
 
-@pytest.mark.parametrize("kind", GPUS)
+@pytest.mark.parametrize("kind", GPU_PLATFORMS)
 def test_a_step_compiles_and_loads_before_it_is_recorded_into_the_shared_pool(install_gpu, kind):
     api = install_gpu(kind)
     kernels = new_kernels()
@@ -129,7 +129,7 @@ def test_a_step_compiles_and_loads_before_it_is_recorded_into_the_shared_pool(in
     api.stream.assert_called_with(api.Stream.return_value)
 
 
-@pytest.mark.parametrize("kind", GPUS)
+@pytest.mark.parametrize("kind", GPU_PLATFORMS)
 def test_a_download_waits_for_its_own_event(install_gpu, kind, monkeypatch):
     api = install_gpu(kind)
     kernels = new_kernels(kind)
@@ -257,7 +257,7 @@ def test_collectives_use_a_side_stream_only_where_graphs_can_record_it(kind, use
     async_options = set()
 
     def new_process_group(store, rank, size, options):
-        assert options._timeout == NEVER
+        assert options._timeout == PROCESS_GROUP_TIMEOUT
         gloo = dist.ProcessGroupGloo(store, rank, size)
 
         def all_gather(output, x, options):
@@ -272,11 +272,13 @@ def test_collectives_use_a_side_stream_only_where_graphs_can_record_it(kind, use
 
     new_process_group.Options = dist.ProcessGroupGloo._Options
     zeros = torch.zeros
-    monkeypatch.setattr(dist, f"ProcessGroup{GPUS[kind].collectives.upper()}", new_process_group, raising=False)
+    monkeypatch.setattr(
+        dist, f"ProcessGroup{GPU_PLATFORMS[kind].dist_backend.upper()}", new_process_group, raising=False
+    )
     monkeypatch.setattr(dist, "is_xccl_available", lambda: True)
     monkeypatch.setattr(torch, "zeros", lambda *shape, device: zeros(*shape))
 
-    group, _ = distributed_groups(store, torch.device(kind, 0), 0, 1, 1)
+    group, _ = create_distributed_groups(store, torch.device(kind, 0), 0, 1, 1)
 
-    assert group.move(torch.tensor([[1.0, 2.0]])).tolist() == [[1, 2]]
+    assert group.send_and_receive(torch.tensor([[1.0, 2.0]])).tolist() == [[1, 2]]
     assert async_options == {uses_side_stream}

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from benchmarks.shapes import SHAPES
-from longstride.checkpoint.dummy import DummyMatrixReader
+from longstride.checkpoint.formats.dummy import DummyMatrixReader
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.kernels.layout import Layout, Sequences
@@ -41,7 +41,7 @@ SMOLLM2_CONFIG = {
 WHOLE_ROW = 0
 ALL_FORMATS = [
     *((format, 32) for format in WeightFormat if format.quantized or format is WeightFormat.BFLOAT16),
-    *((format, 256) for format in WeightFormat if format.has_factors),
+    *((format, 256) for format in WeightFormat if format.has_sub_scales),
     (WeightFormat.INT4_ZEROS, 128),
     (WeightFormat.FP8, WHOLE_ROW),
     (WeightFormat.FP8_W8A8, 128),
@@ -153,7 +153,7 @@ def launch_gemms(gpu, format, group_size, dtype=torch.bfloat16, with_moe=False, 
     router = kernels.new_weight(257, 2048, WeightFormat(dtype_name(dtype)))
     routed = new_mlp(kernels, 2048, 512, format, group_size, num_experts=256)
     shared = new_mlp(kernels, 2048, 512, format, group_size)
-    moe = MoEWeights(router, *routed, top_k=8, renormalize=True, shared=shared)
+    moe = MoEWeights(router, *routed, top_k=8, renormalize=True, shared_expert=shared)
 
     kernels.embed(down, int32_zeros(TIER), num_tokens)
     for tier in tiers:
@@ -184,7 +184,7 @@ def launch_deepseek_gemms(gpu, group_size):
     shared = new_mlp(kernels, 4096, 2048, WeightFormat.FP8_W8A8, group_size)
     for gate_up, _ in (routed, shared):
         gate_up.swiglu_limit = 10.0
-    moe = MoEWeights(router, *routed, top_k=6, renormalize=True, shared=shared, softplus=True)
+    moe = MoEWeights(router, *routed, top_k=6, renormalize=True, shared_expert=shared, softplus=True)
     biased_moe = replace(moe, correction_bias=torch.empty(256))
     hashed_moe = replace(moe, hash_table=int32_zeros(9, 6))
 
@@ -192,7 +192,7 @@ def launch_deepseek_gemms(gpu, group_size):
         x = torch.empty(tier, 8 * 4096, dtype=kernels.dtype)
         kernels.linear(x, output_projection, num_tokens)
         kernels.fused_moe(x[:, :4096], biased_moe, num_tokens)
-        kernels.fused_moe(x[:, :4096], hashed_moe, num_tokens, ids=int32_zeros(tier))
+        kernels.fused_moe(x[:, :4096], hashed_moe, num_tokens, token_ids=int32_zeros(tier))
 
 
 def launch_collectives_and_drafting(gpu):
@@ -213,7 +213,9 @@ def launch_collectives_and_drafting(gpu):
     for op in ElementwiseOp:
         kernels.elementwise(op, (x, x, x), num_tokens, q[:, 1])
     hidden_states = q.flatten(1)
-    kernels.dynamic_conv1d(hidden_states, torch.empty(2, 4096), hidden_states[:, :512], layout, residual, add=True)
+    kernels.dynamic_conv1d(
+        hidden_states, torch.empty(2, 4096), hidden_states[:, :512], layout, residual, accumulate=True
+    )
     kernels.scatter_logits(torch.empty(TIER, 64), int32_zeros(TIER, 64), num_tokens, 248_320)
 
 
@@ -310,13 +312,15 @@ def launch_offloading(gpu):
             routed = HostWeight(
                 0, 0, WeightFormat.INT4, False, values, num_experts=256, kernels=mock.Mock(), layer_id=layer_id
             )
-            moe = MoEWeights(router, routed, routed, top_k=8, renormalize=True, shared=shared, hash_table=hash_table)
+            moe = MoEWeights(
+                router, routed, routed, top_k=8, renormalize=True, shared_expert=shared, hash_table=hash_table
+            )
             layers.append(moe)
 
         x = torch.empty(TIER, 2048, dtype=kernels.dtype)
         residual = torch.empty(TIER, 2048) if shared else None
         for moe in (*layers, layers[0]):  # once the second layer is known, the first also sends a prediction
-            kernels.fused_moe(x, moe, num_tokens, residual=residual, ids=int32_zeros(TIER))
+            kernels.fused_moe(x, moe, num_tokens, residual=residual, token_ids=int32_zeros(TIER))
 
     shared = new_mlp(kernels, 2048, 512, WeightFormat.BFLOAT16)
     launch_two_layers(0, num_router_outputs=257, shared=shared)

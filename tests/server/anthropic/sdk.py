@@ -4,7 +4,7 @@ import anthropic
 from anthropic.types import Message
 
 from tests.server.raw_requests import USER_MESSAGE
-from tests.server.running import PATIENCE
+from tests.server.running import TIMEOUT_SECONDS
 
 THINKING = {"type": "enabled", "budget_tokens": 1024}
 ADD_TOOL = {
@@ -20,12 +20,12 @@ ADD_TOOL = {
 
 
 def anthropic_client(server):
-    return anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0, timeout=PATIENCE)
+    return anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0, timeout=TIMEOUT_SECONDS)
 
 
 def create_message(server, client, script, **fields):
     """Has the model say `script`, and returns the whole message. The SDK's sum of the stream must equal it."""
-    server.director.says(script)
+    server.director.set_output(script)
     request = {
         "model": "any",
         "max_tokens": 300,

@@ -168,7 +168,7 @@ def test_the_sdk_parses_a_structured_output(agent, client):
     class Vote(BaseModel):
         agree: bool
 
-    agent.director.says("No")
+    agent.director.set_output("No")
     message = client.messages.parse(model="any", max_tokens=100, messages=MESSAGES, output_format=Vote)
     assert isinstance(message.parsed_output, Vote)
 

@@ -6,12 +6,12 @@ import anthropic
 import openai
 import pytest
 
-from longstride.bench.client import Client, Exchange
+from longstride.bench.client import OpenAIClient, RequestResult
 from longstride.engine.protocol import EngineError, EngineOutput, ErrorCode
 from longstride.server.common import generation
 from longstride.server.common.client import ClientConnection
 from tests.server.raw_requests import GENERATION_BODIES, parse_events, post, post_for_json
-from tests.server.running import PATIENCE, Brake, wait_until
+from tests.server.running import TIMEOUT_SECONDS, StepLimiter, wait_until
 
 MESSAGES = [{"role": "user", "content": "a"}]
 SHORT_STREAMS = {
@@ -37,8 +37,8 @@ KEEP_ALIVE_LINES = {
 
 @pytest.fixture
 def brake(one_slot, monkeypatch):
-    one_slot.wait_for_places(0)
-    return Brake(one_slot.engine, monkeypatch)
+    one_slot.wait_for_admitted(0)
+    return StepLimiter(one_slot.engine, monkeypatch)
 
 
 @pytest.fixture
@@ -56,13 +56,13 @@ def failing_server(agent, monkeypatch):
         return outputs
 
     monkeypatch.setattr(engine_client, "outputs", failed_outputs)
-    agent.director.says("12")
+    agent.director.set_output("12")
     return agent
 
 
 @pytest.mark.parametrize("route", START_MARKERS)
 def test_the_start_events_do_not_wait_for_the_engine(one_slot, brake, monkeypatch, route):
-    monkeypatch.setattr(generation, "KEEP_ALIVE_SECONDS", 2 * PATIENCE)
+    monkeypatch.setattr(generation, "KEEP_ALIVE_SECONDS", 2 * TIMEOUT_SECONDS)
     with one_slot.http.stream("POST", route, json=SHORT_STREAMS[route]) as response:
         first_line = next(response.iter_lines())
         assert START_MARKERS[route] in first_line
@@ -88,7 +88,7 @@ def test_the_benchmark_times_neither_a_start_event_nor_a_keep_alive(one_slot, br
     sent_bodies = []
     steps_at_arrival = []
     real_send_body = ClientConnection.send_body
-    real_add = Exchange.add
+    real_add = RequestResult.add
 
     def record_send_body(self, data, **options):
         sent_bodies.append(data)
@@ -100,19 +100,19 @@ def test_the_benchmark_times_neither_a_start_event_nor_a_keep_alive(one_slot, br
 
     monkeypatch.setattr(generation, "KEEP_ALIVE_SECONDS", 0.005)
     monkeypatch.setattr(ClientConnection, "send_body", record_send_body)
-    monkeypatch.setattr(Exchange, "add", add_with_steps_as_time)
+    monkeypatch.setattr(RequestResult, "add", add_with_steps_as_time)
 
     body = {"messages": MESSAGES, "max_tokens": 2, "ignore_eos": True, "return_token_ids": True}
     with ThreadPoolExecutor(1) as pool:
-        future = pool.submit(Client(one_slot.url, None, PATIENCE).ask, body)
+        future = pool.submit(OpenAIClient(one_slot.url, None, TIMEOUT_SECONDS).complete, body)
         wait_until(lambda: len(sent_bodies) > 3 and steps_at_arrival)
         brake.release()
         exchange = future.result()
 
     assert exchange.error is None
-    assert exchange.tokens == 2
+    assert exchange.num_output_tokens == 2
     assert steps_at_arrival[0] == 0
-    assert min(exchange.arrivals) > 0
+    assert min(exchange.chunk_times) > 0
 
 
 @pytest.mark.parametrize("route", GENERATION_BODIES)

@@ -9,10 +9,10 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel
 
-from tests.frontend.agents import Director, tool
+from tests.frontend.agents import OutputScripter, tool
 from tests.server.raw_requests import USER_MESSAGE
 from tests.server.running import server_thread
-from tests.speculation.drafters import steer
+from tests.speculation.drafters import replace_proposals
 
 NUM_DRAFT_TOKENS = 16
 
@@ -53,7 +53,7 @@ class ChatResult:
 
 def chat(server, script, *, check_stream=True, messages=(USER_MESSAGE,), **fields):
     """Has the model say `script`, and returns a `ChatResult`. The SDK's sum of the stream must equal it."""
-    server.director.says(script)
+    server.director.set_output(script)
     request = {
         "model": "any",
         "messages": list(messages),
@@ -110,18 +110,18 @@ def compare_with_speculation(plain, folder):
         speculative_num_draft_tokens=NUM_DRAFT_TOKENS,
         speculative_verify="fixed",
     ) as speculative:
-        speculative.director = Director(speculative.front_end)
+        speculative.director = OutputScripter(speculative.front_end)
         speculator = speculative.engine.speculator
         drafted_sequences = []
-        steer(speculative.engine, drafted_sequences, accuracy=1)
+        replace_proposals(speculative.engine, drafted_sequences, accuracy=1)
 
         def chat_with_both(script, **fields):
             expected = chat(plain, script, check_stream=False, logprobs=True, **fields)
             padding = [7] * NUM_DRAFT_TOKENS
             drafted_sequences[:] = [plain.director.prompt_ids + plain.director.tokens + padding]
 
-            num_earlier_steps = speculator.rounds
+            num_earlier_steps = speculator.num_rounds
             assert chat(speculative, script, check_stream=False, logprobs=True, **fields) == expected
-            return expected, speculator.rounds - num_earlier_steps
+            return expected, speculator.num_rounds - num_earlier_steps
 
         yield chat_with_both

@@ -48,7 +48,7 @@ def test_each_alias_switches_or_limits_the_reasoning(agent, fields, reasoning):
 
 
 def test_every_delta_has_the_attribute_that_code_for_sglang_reads(agent):
-    agent.director.says("so</think>yes")
+    agent.director.set_output("so</think>yes")
     chunks = agent.client.chat.completions.create(model="any", messages=[USER_MESSAGE], stream=True)
     texts = [chunk.choices[0].delta.reasoning_content for chunk in chunks]
     assert "".join(text or "" for text in texts) == "so"

@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 from longstride import LLM, SamplingParams
-from tests.server.running import LONGSTRIDE, PATIENCE, server_process, server_thread
-from tests.speculation.drafters import steer, write_pair
+from tests.server.running import LONGSTRIDE, TIMEOUT_SECONDS, server_process, server_thread
+from tests.speculation.drafters import replace_proposals, write_target_and_drafter
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -83,7 +83,7 @@ def speculative(folder, plain):
 
     options = {"speculative_num_draft_tokens": TOKENS_PER_STEP, "speculative_verify": "fixed"}
     with server_thread(folder, context_length=128, **options) as running:
-        steer(running.engine, sequences, accuracy=1)
+        replace_proposals(running.engine, sequences, accuracy=1)
         yield running
 
 
@@ -145,7 +145,7 @@ def test_server_info_counts_the_verify_steps_and_their_tokens(speculative):
 
 
 def test_the_command_serves_with_a_draft_model_and_saves_its_costs_when_stopped(tmp_path, monkeypatch):
-    write_pair(tmp_path, "dflash-early")
+    write_target_and_drafter(tmp_path, "dflash-early")
     monkeypatch.setenv("LONGSTRIDE_CACHE", str(tmp_path / "cache"))
     prompt = [1, 2, 3]
     llm = LLM(tmp_path, context_length=64, threads=1, speculative_algorithm="NONE")
@@ -154,7 +154,7 @@ def test_the_command_serves_with_a_draft_model_and_saves_its_costs_when_stopped(
     flags = ["--speculative-draft-model-path", tmp_path / "drafter", "--context-length", "64", "--threads", "1"]
     with (
         server_process([*LONGSTRIDE, "serve", tmp_path, *flags]) as (process, url, _),
-        httpx.Client(base_url=url, timeout=PATIENCE) as http,
+        httpx.Client(base_url=url, timeout=TIMEOUT_SECONDS) as http,
     ):
         info = http.get("/server_info").json()
         assert info["speculative_algorithm"] == "DFLASH"

@@ -55,14 +55,14 @@ def test_a_call_may_come_before_the_end_of_the_reasoning(agent, ending):
 
 
 def test_the_sdk_parses_a_structured_output(agent):
-    agent.director.says("so</think>Nonsense")
+    agent.director.set_output("so</think>Nonsense")
     completion = agent.client.chat.completions.parse(**SDK_REQUEST, response_format=Vote)
     assert isinstance(completion.choices[0].message.parsed, Vote)
 
 
 @pytest.mark.parametrize("tool_choice", ["required", {"type": "function", "function": {"name": "Vote"}}])
 def test_the_sdk_parses_a_forced_call_of_a_strict_tool(agent, tool_choice):
-    agent.director.says("so</think>Nonsense")
+    agent.director.set_output("so</think>Nonsense")
     completion = agent.client.chat.completions.parse(**SDK_REQUEST, tools=[VOTE_TOOL], tool_choice=tool_choice)
     call = completion.choices[0].message.tool_calls[0]
     assert isinstance(call.function.parsed_arguments, Vote)
@@ -129,7 +129,7 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_request(agent, monkeypatc
         raise RequestError("too complex")
 
     monkeypatch.setattr(RewindableMatcher, "accept_token", fail)
-    agent.director.says("so</think>{}")
+    agent.director.set_output("so</think>{}")
     with pytest.raises(openai.BadRequestError, match="too complex"):
         agent.client.chat.completions.create(**SDK_REQUEST, response_format=JSON_OBJECT)
     with pytest.raises(openai.APIError, match="too complex"):

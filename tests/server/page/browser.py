@@ -8,7 +8,7 @@ import subprocess
 import time
 from contextlib import contextmanager, suppress
 
-from tests.server.running import PATIENCE
+from tests.server.running import TIMEOUT_SECONDS
 
 CHROMIUM = shutil.which("chromium")
 
@@ -60,7 +60,7 @@ class Browser:
     def _read_message(self):
         stdout = self._process.stdout
         while b"\0" not in self._buffer:
-            readable, _, _ = select.select([stdout], [], [], PATIENCE)
+            readable, _, _ = select.select([stdout], [], [], TIMEOUT_SECONDS)
             assert readable, "the browser is silent"
             data = os.read(stdout.fileno(), 2**16)
             assert data, "the browser has ended"
@@ -99,7 +99,7 @@ class Tab:
         return outcome["result"].get("value")
 
     def wait_until(self, expression):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not self.evaluate(f"Boolean({expression})"):
             assert time.monotonic() < deadline, expression
             time.sleep(0.01)

@@ -7,11 +7,11 @@ import pytest
 
 from longstride.frontend import output_processor
 from longstride.server.common import generation
-from tests.frontend.agents import Director
+from tests.frontend.agents import OutputScripter
 from tests.server.page.browser import CHROMIUM, browser_process
 from tests.server.page.chat_tab import BOX_HAS_FOCUS, HAS_MODEL_NAME, ChatTab
-from tests.server.running import Brake, server_thread
-from tests.speculation.drafters import steer
+from tests.server.running import StepLimiter, server_thread
+from tests.speculation.drafters import replace_proposals
 
 API_KEY = "sesame-é"
 LONG_SCRIPT = "</think>" + "7" * 999
@@ -35,7 +35,7 @@ def tab(browser, agent, monkeypatch):
     yield tab
     assert not tab.events("Runtime.exceptionThrown")
     tab.close()
-    agent.wait_for_places(0)
+    agent.wait_for_admitted(0)
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_the_page_needs_no_key_and_forbids_other_sources(agent):
 
 def test_a_chat_has_folded_reasoning_and_shows_markup_as_text(page, agent):
     markup = "<img src=x onerror=alert(1)>\n  **é** &amp; <script>1</script>"
-    agent.director.says(f"<i>so</i></think>{markup}")
+    agent.director.set_output(f"<i>so</i></think>{markup}")
     page.chat("<b>one</b>")
     assert page.transcript == ["<b>one</b>", markup]
     assert page.texts(".reasoning") == [""]
@@ -76,7 +76,7 @@ def test_a_chat_has_folded_reasoning_and_shows_markup_as_text(page, agent):
 
     page.click("#message")
     page.chat("two")
-    agent.director.says("</think>other")
+    agent.director.set_output("</think>other")
     page.regenerate()
     page.wait_until_idle()
     _, second_request, repeated_request = page.chat_requests
@@ -86,12 +86,12 @@ def test_a_chat_has_folded_reasoning_and_shows_markup_as_text(page, agent):
 
 
 def test_escape_the_stop_button_and_a_new_chat_each_end_a_stream(page, agent, monkeypatch):
-    agent.director.says(LONG_SCRIPT)
-    brake = Brake(agent.engine, monkeypatch)
+    agent.director.set_output(LONG_SCRIPT)
+    brake = StepLimiter(agent.engine, monkeypatch)
     ways_to_stop = [lambda: page.press("Escape"), lambda: page.click("#send")]
     for num_turns, stop in enumerate(ways_to_stop, start=1):
         page.submit("count")
-        brake.allowed += 20
+        brake.max_steps += 20
         page.wait_for_streamed_text("77")
         assert "tokens/s" in page.last_stats
         assert page.texts("#send") == ["Stop"]
@@ -100,18 +100,18 @@ def test_escape_the_stop_button_and_a_new_chat_each_end_a_stream(page, agent, mo
         page.wait_until_idle()
         assert page.last_stats.endswith("stopped")
         assert len(page.texts("article")) == 2 * num_turns
-        agent.wait_for_places(0)
+        agent.wait_for_admitted(0)
 
     stopped_message = page.chat_requests[1]["messages"][1]
     assert stopped_message["content"] == page.texts(".text")[0]
 
     page.submit("more")
-    agent.wait_for_places(1)
+    agent.wait_for_admitted(1)
     page.click("#new")
-    agent.wait_for_places(0)
+    agent.wait_for_admitted(0)
 
     brake.release()
-    agent.director.says("</think>fresh")
+    agent.director.set_output("</think>fresh")
     page.chat("anew")
     assert page.transcript == ["anew", "fresh"]
     assert len(page.chat_requests[-1]["messages"]) == 1
@@ -127,7 +127,7 @@ def test_settings_reach_the_request_and_outlast_the_page(page, agent):
     page.wait_until("localStorage.length")
 
     page.visit(agent)
-    agent.director.says("12345")
+    agent.director.set_output("12345")
     page.chat("hello")
     assert page.texts(".text") == ["123"]
     assert page.chat_requests[0]["temperature"] == 0
@@ -136,7 +136,7 @@ def test_settings_reach_the_request_and_outlast_the_page(page, agent):
 
 
 def test_enter_sends_neither_with_shift_nor_while_composing(page, agent):
-    agent.director.says("</think>a")
+    agent.director.set_output("</think>a")
     page.press("Enter")
     page.type("one")
     page.press("Enter", shift=True)
@@ -156,7 +156,7 @@ def test_an_error_is_plain_and_gives_the_message_back(page, agent):
     assert page.draft == TOO_LONG_MESSAGE
 
     page.evaluate("$('#message').select()")
-    agent.director.says("</think>a")
+    agent.director.set_output("</think>a")
     page.chat("short")
     page.chat(TOO_LONG_MESSAGE)
     assert page.error.endswith("or start a new chat")
@@ -168,9 +168,9 @@ def test_an_error_is_plain_and_gives_the_message_back(page, agent):
 
 
 def test_a_message_that_fails_midway_keeps_its_text(page, agent, monkeypatch):
-    agent.director.says(LONG_SCRIPT)
-    brake = Brake(agent.engine, monkeypatch)
-    brake.allowed = 20
+    agent.director.set_output(LONG_SCRIPT)
+    brake = StepLimiter(agent.engine, monkeypatch)
+    brake.max_steps = 20
     page.submit("count")
     page.wait_for_streamed_text("7")
 
@@ -181,7 +181,7 @@ def test_a_message_that_fails_midway_keeps_its_text(page, agent, monkeypatch):
 
 
 def test_a_failed_regeneration_leaves_the_old_message(page, agent, monkeypatch):
-    agent.director.says("</think>a")
+    agent.director.set_output("</think>a")
     page.chat("one")
     page.chat("two")
     transcript = ["one", "a", "two", "a"]
@@ -197,13 +197,13 @@ def test_a_failed_regeneration_leaves_the_old_message(page, agent, monkeypatch):
 
     # It fails after some.
     page.block_api(is_blocked=False)
-    agent.director.says(LONG_SCRIPT)
-    brake = Brake(agent.engine, monkeypatch)
+    agent.director.set_output(LONG_SCRIPT)
+    brake = StepLimiter(agent.engine, monkeypatch)
     page.regenerate(num_clicks=2)
-    agent.wait_for_places(1)
+    agent.wait_for_admitted(1)
     assert page.transcript == transcript
 
-    brake.allowed = 20
+    brake.max_steps = 20
     page.wait_for_streamed_text("7")
     abort_all(agent)
     page.wait_until_idle()
@@ -212,7 +212,7 @@ def test_a_failed_regeneration_leaves_the_old_message(page, agent, monkeypatch):
 
 
 def test_a_reload_keeps_the_conversation_the_draft_and_an_unfinished_turn(page, agent, monkeypatch):
-    agent.director.says("so</think>a")
+    agent.director.set_output("so</think>a")
     page.chat("one")
     page.type("two")
     first_turn = page.texts("article")
@@ -221,18 +221,18 @@ def test_a_reload_keeps_the_conversation_the_draft_and_an_unfinished_turn(page, 
     assert page.draft == "two"
 
     # A turn without a token becomes the draft again.
-    agent.director.says(LONG_SCRIPT)
-    brake = Brake(agent.engine, monkeypatch)
+    agent.director.set_output(LONG_SCRIPT)
+    brake = StepLimiter(agent.engine, monkeypatch)
     page.press("Enter")
-    agent.wait_for_places(1)
+    agent.wait_for_admitted(1)
     page.reload()
     assert page.texts("article") == first_turn
     assert page.draft == "two"
 
     # A turn with some tokens keeps them.
-    agent.wait_for_places(0)
+    agent.wait_for_admitted(0)
     page.press("Enter")
-    brake.allowed = 20
+    brake.max_steps = 20
     page.wait_for_streamed_text("7")
     page.reload()
     assert page.texts(".user") == ["one", "two"]
@@ -261,7 +261,7 @@ def test_damaged_or_full_storage_leaves_the_page_working(tab, agent):
     tab.press("Enter")
     tab.wait_until(BOX_HAS_FOCUS)
 
-    agent.director.says("</think>12345")
+    agent.director.set_output("</think>12345")
     tab.chat("one")
     assert tab.chat_requests[0]["max_tokens"] == 3
     assert not tab.evaluate("$('#unsaved').hidden")
@@ -296,7 +296,7 @@ def test_a_setting_out_of_range_is_refused_and_escape_discards_it(page, agent, n
 
     page.press("Escape")
     page.wait_until(BOX_HAS_FOCUS)
-    agent.director.says("</think>a")
+    agent.director.set_output("</think>a")
     page.chat("one")
     assert page.texts(".text") == ["a"]
     assert page.evaluate("localStorage.length") == 0
@@ -306,21 +306,21 @@ def test_a_setting_out_of_range_is_refused_and_escape_discards_it(page, agent, n
 
 
 def test_a_double_click_stops_once_and_sends_once(page, agent, monkeypatch):
-    agent.director.says("</think>a")
+    agent.director.set_output("</think>a")
     monkeypatch.setattr(generation, "KEEP_ALIVE_SECONDS", 0.005)
-    brake = Brake(agent.engine, monkeypatch)
+    brake = StepLimiter(agent.engine, monkeypatch)
     page.submit("one")
-    agent.wait_for_places(1)
+    agent.wait_for_admitted(1)
     page.click("#send", num_clicks=2)
     page.wait_until_idle()
     assert page.draft == "one"
     assert len(page.chat_requests) == 1
 
-    agent.wait_for_places(0)
+    agent.wait_for_admitted(0)
     page.click("#message")
     page.type("!")
     page.click("#send", num_clicks=2)
-    agent.wait_for_places(1)
+    agent.wait_for_admitted(1)
     brake.release()
     page.wait_until_idle()
     assert page.transcript == ["one!", "a"]
@@ -328,12 +328,12 @@ def test_a_double_click_stops_once_and_sends_once(page, agent, monkeypatch):
 
 
 def test_the_view_follows_a_stream_until_the_reader_scrolls_away(page, agent, monkeypatch):
-    agent.director.says("</think>" + "7\n" * 300)
-    brake = Brake(agent.engine, monkeypatch)
+    agent.director.set_output("</think>" + "7\n" * 300)
+    brake = StepLimiter(agent.engine, monkeypatch)
 
     def stream_more():
         length = page.evaluate("$('.text').textContent.length")
-        brake.allowed += 20
+        brake.max_steps += 20
         page.wait_until(f"$('.text').textContent.length > {length + 10}")
 
     # Neither a growing message box nor a shrinking window counts as scrolling away.
@@ -376,7 +376,7 @@ def test_the_page_fits_a_phone_and_has_a_dark_theme(page, agent):
     page.resize(width=320, height=480, mobile=True)
     page.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": "dark"}])
 
-    agent.director.says("</think>" + "7" * 400)
+    agent.director.set_output("</think>" + "7" * 400)
     page.type("8" * 300)
     page.click("#send")
     page.wait_until_idle()
@@ -400,11 +400,11 @@ def test_a_key_is_asked_for_and_the_stats_are_the_servers(tab, agent_folder, mon
         assert API_KEY not in tab.evaluate("JSON.stringify(localStorage)")
 
         # One token, and then three verify steps of four, each of which takes half a second by the front end's clock.
-        director = Director(server.front_end)
-        director.says("</think>" + "7" * 11)
+        director = OutputScripter(server.front_end)
+        director.set_output("</think>" + "7" * 11)
         prompt_ids = server.front_end.inputs.encode_chat([{"role": "user", "content": "count"}])
-        steer(server.engine, [prompt_ids + director.tokens], accuracy=1)
-        clock = SimpleNamespace(monotonic=lambda: server.engine.speculator.rounds / 2)
+        replace_proposals(server.engine, [prompt_ids + director.tokens], accuracy=1)
+        clock = SimpleNamespace(monotonic=lambda: server.engine.speculator.num_rounds / 2)
         monkeypatch.setattr(output_processor, "time", clock)
 
         tab.chat("count")

@@ -14,7 +14,7 @@ _EVENT_ADAPTER = TypeAdapter(ResponseStreamEvent)
 
 def create_response(server, script, **fields):
     """Has the model say `script`, and returns the whole response. A stream of the same request must agree with it."""
-    server.director.says(script)
+    server.director.set_output(script)
     request = {"model": "any", "input": "the fox", "extra_body": {"seed": 1}, **fields}
     response = server.client.responses.create(**request)
     Response.model_validate(response.to_dict())

@@ -88,7 +88,7 @@ def test_the_sdk_parses_a_structured_output(agent):
     class Vote(BaseModel):
         agree: bool
 
-    agent.director.says("</think>No")
+    agent.director.set_output("</think>No")
     with agent.client.responses.stream(model="any", input="the fox", text_format=Vote) as stream:
         response = stream.get_final_response()
     assert isinstance(response.output_parsed, Vote)

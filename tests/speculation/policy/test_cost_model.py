@@ -46,9 +46,9 @@ def test_a_damaged_file_is_ignored_and_replaced(saved_file):
     for contents in damaged_contents:
         saved_file.write_bytes(contents)
         costs = CostModel(IDENTITY)
-        assert not costs.known
+        assert not costs.has_timings
         time_a_step_and_save(costs)
-        assert CostModel(IDENTITY).known
+        assert CostModel(IDENTITY).has_timings
 
 
 def test_costs_that_cannot_be_saved_leave_nothing_behind(saved_file):
@@ -57,4 +57,4 @@ def test_costs_that_cannot_be_saved_leave_nothing_behind(saved_file):
     saved_file.mkdir()
     time_a_step_and_save(costs)
     assert list(saved_file.parent.iterdir()) == [saved_file]
-    assert not CostModel(IDENTITY).known
+    assert not CostModel(IDENTITY).has_timings

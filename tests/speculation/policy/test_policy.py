@@ -158,9 +158,9 @@ def test_a_step_that_only_seems_short_because_the_host_was_late_is_not_believed(
         for seconds in [6e-3] * (9 + shift) + [11e-3, 1e-3, 6e-3, 6e-3]:
             policy.record_step(StepTiming(load, 0, 0, seconds, needs_sync=False, overlapped=True))
             policy.update()
-            if policy.costs.known:
+            if policy.costs.has_timings:
                 assert policy.costs.curve(load).seconds[0] == pytest.approx(6e-3, rel=0.1)
-    assert policy.costs.known
+    assert policy.costs.has_timings
 
 
 def test_saved_costs_guide_the_first_step_after_a_restart(tmp_path, monkeypatch):
@@ -175,4 +175,4 @@ def test_saved_costs_guide_the_first_step_after_a_restart(tmp_path, monkeypatch)
 
     assert not np.any(first_choice([0.3, 0.1]))
     assert np.any(first_choice([0.99]))
-    assert not CostModel("another machine").known
+    assert not CostModel("another machine").has_timings

@@ -12,7 +12,7 @@ from longstride.bench.check.weights import FloatWeights
 from longstride.checkpoint.source import ModelSource
 from longstride.engine.engine import Engine
 from longstride.engine.protocol import TokenLogprobs
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 from longstride.kernels.weights import WeightFormat
 
 # The mean logprob errors that are allowed. They are about three times or more what SmolLM2-135M and Granite 1B-A400M
@@ -71,7 +71,7 @@ def check_logprobs(
     try:
         from longstride.bench.check import oracle
 
-        expected = oracle.compute_logprobs(source.json("config.json"), weights, sequences)
+        expected = oracle.compute_logprobs(source.read_json("config.json"), weights, sequences)
     except Exception as error:  # transformers may raise anything, and that says nothing about the engine
         cause = _first_sentence(error)
         return Finding(name, "warning", f"it could not run this model ({cause}); try a newer version")
@@ -97,15 +97,15 @@ def check_logprobs(
 
 def logprob_tolerance(engine: Engine) -> float:
     """Returns the mean logprob error that an engine's number formats allow."""
-    builder = engine.model.build
+    builder = engine.model.builder
     loader = builder.loader
-    has_8_bit_activations = any(format.bits < 8 or format is WeightFormat.FP8_W8A8 for format in loader.formats)
+    has_8_bit_activations = any(format.bits < 8 or format is WeightFormat.FP8_W8A8 for format in loader.bytes_by_format)
     # Each rank scales its own part of a row to FP8, and the oracle scales the whole row.
     has_scales_per_rank = loader.quantization == "fp8" and engine.options.tp_size > 1
 
     if has_8_bit_activations or has_scales_per_rank:
         tolerance = _8_BIT_TOLERANCE
-    elif set(loader.formats) == {WeightFormat.FLOAT32}:
+    elif set(loader.bytes_by_format) == {WeightFormat.FLOAT32}:
         tolerance = _FLOAT32_TOLERANCE
     else:
         tolerance = _16_BIT_TOLERANCE

@@ -15,13 +15,13 @@ from longstride.bench.check.weights import FloatWeights
 from longstride.config.options import EngineOptions
 from longstride.engine.in_process_client import engine_of
 from longstride.frontend.front_end import FrontEnd
-from longstride.platform.cores import usable_cores
+from longstride.platform.cores import count_usable_cores
 from longstride.startup.tp_worker import run_if_tp_worker
 
 _SPECULATION = "speculation on, off"
 
 
-def findings(model: str, options: EngineOptions) -> Iterator[Finding]:
+def run_checks(model: str, options: EngineOptions) -> Iterator[Finding]:
     """Yields each check's finding as soon as it is known."""
     speculates = options.speculative_algorithm != "NONE"
     plain_options = options.without_speculation()
@@ -55,5 +55,5 @@ def findings(model: str, options: EngineOptions) -> Iterator[Finding]:
     if options.load_format == "dummy":
         yield Finding("transformers", "skipped", "--load-format dummy stores no weights")
     else:
-        torch.set_num_threads(options.threads or usable_cores())
+        torch.set_num_threads(options.threads or count_usable_cores())
         yield check_logprobs(front_end.source, weights, jobs, plain_runs, tolerance)

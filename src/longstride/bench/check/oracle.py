@@ -29,7 +29,7 @@ def encode(source: ModelSource, texts: Sequence[str]) -> list[list[int]]:
     with TemporaryDirectory() as folder:
         Path(folder, "tokenizer.json").write_bytes(source.read("tokenizer.json"))
         for file in _TOKENIZER_CONFIG_FILES:
-            config = _without_unwanted_keys(source.json(file))
+            config = _without_unwanted_keys(source.read_json(file))
             Path(folder, file).write_text(json.dumps(config))
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.tensors import INDEX_DTYPES, Shape, split_rows
 from longstride.kernels.ops.core import Kernels
-from longstride.kernels.weights import GROUP, WeightFormat, dequantize
+from longstride.kernels.weights import GROUP_SIZE, WeightFormat, dequantize
 from longstride.models.decoder import Decoder
 
 _LM_HEAD = "lm_head.weight"
@@ -38,8 +38,8 @@ class FloatWeights:
     @classmethod
     def of(cls, model: Decoder) -> Self:
         """Returns the weights that a model was loaded from. They do not keep the model alive."""
-        loader = model.build.loader
-        return cls(loader.checkpoint, loader.kernels, loader.quantization, model.head_name)
+        loader = model.builder.loader
+        return cls(loader.checkpoint, loader.kernels, loader.quantization, model.lm_head_name)
 
     def read(self, name: str, like: Tensor) -> Tensor:
         """Returns the tensor that transformers calls `name`, with the shape of `like`."""
@@ -77,7 +77,7 @@ class FloatWeights:
         weights = self._checkpoint.read_dequantized(stored_name, shape)
         reader = self._checkpoint.open_matrix(stored_name, out_features, in_features, *expert_dims)
         is_stored_quantized = bool(reader.stored_spec)
-        if format is None or is_stored_quantized or in_features % GROUP:
+        if format is None or is_stored_quantized or in_features % GROUP_SIZE:
             return weights
 
         rows = weights.view(-1, in_features)

@@ -104,7 +104,7 @@ def read_quantization(source: FileSource, model_config: Settings) -> Quantizatio
 def _read_config_file(source: FileSource) -> dict[str, Any]:
     for file in _CONFIG_FILES:
         if source.find(file):
-            return source.json(file)
+            return source.read_json(file)
     return {}
 
 

@@ -25,7 +25,7 @@ class AutoRound(QuantMethod):
         read_choice(config, "rotation_config", None)
         bits = read_bits(config, "bits")
         group_size = read_group_size(config, "group_size")
-        is_symmetric = config.flag("sym", default=True)
+        is_symmetric = config.get_bool("sym", default=True)
 
         packing_key = present_key(config, "packing_format", otherwise="backend")
         packing_format = str(config.get(packing_key, "auto_round:auto_gptq"))

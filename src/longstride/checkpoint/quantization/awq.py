@@ -17,7 +17,7 @@ class Awq(QuantMethod):
 
         # Stored zero points are followed even if the config says that there are none.
         schemes = [awq_scheme(group_size, is_symmetric=False)]
-        if not config.flag("zero_point", default=True):
+        if not config.get_bool("zero_point", default=True):
             schemes.append(awq_scheme(group_size, is_symmetric=True))
         return schemes
 

@@ -59,7 +59,7 @@ class CompressedTensors(QuantMethod):
 
     def read_schemes(self, config: Settings) -> list[QuantScheme]:
         is_float = read_choice(config, "type", "int", "float") == "float"
-        num_bits = config.size("num_bits", 8)
+        num_bits = config.get_size("num_bits", 8)
         if is_float and num_bits == 4 and config.get("group_size") != MXFP4_GROUP_SIZE:
             raise UnsupportedQuantization("NVFP4")
         read_choice(config, "format", *_FORMATS)
@@ -76,7 +76,7 @@ class CompressedTensors(QuantMethod):
         read_choice(config, "num_bits", 8, 4)
         if num_bits == 4:
             return [mxfp4_scheme("_packed", "_scale")]
-        is_w8a8 = strategy == "block" and config.flag("has_fp8_activations")
+        is_w8a8 = strategy == "block" and config.get_bool("has_fp8_activations")
         return [fp8_scheme("_scale", scales_span, is_w8a8=is_w8a8)]
 
 
@@ -104,7 +104,7 @@ def _read_scales_span(config: Settings, strategy: object) -> Span:
 def _read_integer_schemes(config: Settings, scales_span: Span, *, requires_g_idx: bool) -> list[QuantScheme]:
     """Values and zero points may each be packed into int32 or take a byte, so every combination is a scheme."""
     bits = read_bits(config, "num_bits")
-    is_symmetric = config.flag("symmetric", default=True)
+    is_symmetric = config.get_bool("symmetric", default=True)
 
     values_layouts = [packed_int32_layout("_packed", bits, INPUT_DIM), TensorLayout("", ("I8",))]
     zeros_layouts: list[TensorLayout | None] = []

@@ -32,9 +32,9 @@ class Gptq(QuantMethod):
         scheme = gptq_scheme(
             bits,
             group_size,
-            is_symmetric=config.flag("sym", default=True),
+            is_symmetric=config.get_bool("sym", default=True),
             is_v1=checkpoint_format == "gptq",
-            requires_g_idx=config.flag("desc_act") and group_size != WHOLE_DIM,
+            requires_g_idx=config.get_bool("desc_act") and group_size != WHOLE_DIM,
         )
         return [scheme]
 

@@ -52,17 +52,17 @@ def present_key(config: Settings, key: str, otherwise: str) -> str:
 
 def read_bits(config: Settings, key: str) -> int:
     read_choice(config, key, 2, 4, 8)
-    return config.size(key)
+    return config.get_size(key)
 
 
 def read_group_size(config: Settings, key: str) -> int:
     if config.get(key) == -1:  # one scale for each output channel
         return WHOLE_DIM
-    return config.size(key)
+    return config.get_size(key)
 
 
 def read_block_size(config: Settings, key: str) -> Span:
     match config.get(key):
         case [int(num_outputs), int(num_inputs)] if num_outputs > 0 and num_inputs > 0:
             return Span(num_outputs, num_inputs)
-    raise config.refuse(key, "two positive integers")
+    raise config.error_for(key, "two positive integers")

@@ -35,7 +35,7 @@ class FileSource(ABC):
     def read(self, file: str) -> bytes:
         return self.require(file).read_bytes()
 
-    def json(self, file: str) -> dict[str, Any]:
+    def read_json(self, file: str) -> dict[str, Any]:
         """Returns the object in a JSON file, or an empty one if there is no such file."""
         path = self.find(file)
         if path is None:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longstride.kernels.weights import GROUP, GROUPS, K_GROUPS, WeightFormat
+from longstride.kernels.weights import GROUP_SIZE, GROUP_SIZES, K_QUANT_GROUP_SIZES, WeightFormat
 
 
 class PackSpec(NamedTuple):
     format: WeightFormat
-    group_size: int = GROUP  # the number of consecutive inputs that share a scale
+    group_size: int = GROUP_SIZE  # the number of consecutive inputs that share a scale
 
 
 class RowBlock(NamedTuple):
@@ -36,14 +36,14 @@ def find_common_spec(specs: Collection[PackSpec], in_features: int) -> PackSpec 
     """Returns the narrowest spec that kernels support and that holds all of these exactly, if there is one."""
     format = _find_common_format({spec.format for spec in specs})
     common_divisor = math.gcd(*(spec.group_size for spec in specs))
-    if format is None or common_divisor % GROUP:
+    if format is None or common_divisor % GROUP_SIZE:
         return None
 
     is_per_channel_fp8 = format is WeightFormat.FP8 and common_divisor == in_features
     if is_per_channel_fp8:
         return PackSpec(format, in_features)
 
-    supported_sizes = K_GROUPS if format.has_factors else GROUPS
+    supported_sizes = K_QUANT_GROUP_SIZES if format.has_sub_scales else GROUP_SIZES
     group_size = max(size for size in supported_sizes if common_divisor % size == 0)
     return PackSpec(format, group_size)
 
@@ -63,7 +63,7 @@ def _find_common_format(formats: set[WeightFormat]) -> WeightFormat | None:
 
 
 def _is_plain_integer(format: WeightFormat) -> bool:
-    return format.dtype == torch.int8 and not format.has_factors
+    return format.dtype == torch.int8 and not format.has_sub_scales
 
 
 def convert_to_spec(values: Tensor, scales: Tensor, zeros: Tensor | None, spec: PackSpec) -> RowBlock:
@@ -75,6 +75,6 @@ def convert_to_spec(values: Tensor, scales: Tensor, zeros: Tensor | None, spec: 
     num_repeats = num_groups // scales.shape[1]
     if num_repeats > 1:
         scales = scales.repeat_interleave(num_repeats, dim=1)
-        if zeros is not None and not spec.format.has_factors:  # factors do not depend on the group size
+        if zeros is not None and not spec.format.has_sub_scales:  # factors do not depend on the group size
             zeros = zeros.repeat_interleave(num_repeats, dim=1)
     return RowBlock(values, scales, zeros)

@@ -11,7 +11,7 @@ from longstride.checkpoint.weights.finite import first_non_finite_row
 from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock, convert_to_spec, find_common_spec
 from longstride.checkpoint.weights.reader import MatrixReader
 from longstride.kernels.ops.core import Kernels
-from longstride.kernels.weights import GROUP, Weight, WeightFormat
+from longstride.kernels.weights import GROUP_SIZE, Weight, WeightFormat
 
 log = logging.getLogger("longstride")
 
@@ -112,7 +112,7 @@ class WeightPacker:
             return stored_spec
 
         in_features = reader.in_shard.size
-        if quantize_to is None or in_features % GROUP:
+        if quantize_to is None or in_features % GROUP_SIZE:
             return self.float_spec
         if quantize_to is WeightFormat.FP8:
             return PackSpec(quantize_to, group_size=in_features)
@@ -131,7 +131,7 @@ class WeightPacker:
             bad_row = first_non_finite_row(block.values)
             if bad_row is not None:
                 name = reader.matrix_name((num_rows_done + bad_row) // reader.out_shard.size)
-                raise tensors.refuse(name, "holds a weight that is NaN or infinite", DAMAGE_ADVICE)
+                raise tensors.error_for(name, "holds a weight that is NaN or infinite", DAMAGE_ADVICE)
 
             if block.scales is None:
                 block = self._round_floats(block.values, spec)

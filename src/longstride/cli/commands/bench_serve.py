@@ -84,11 +84,11 @@ def bench_serve(
     output_file: client_flags.OutputFile = None,
 ) -> None:
     """Load-test an OpenAI-compatible server, and report its throughput and latency."""
-    from longstride.bench.client import Client
+    from longstride.bench.client import OpenAIClient
+    from longstride.bench.load_test import LoadTest, run_load_test
     from longstride.bench.prompts import random_prompts
-    from longstride.bench.report import as_text
-    from longstride.bench.traffic import Traffic, measure
-    from longstride.frontend.prompt_files import Flags, read_prompts
+    from longstride.bench.report import format_report
+    from longstride.frontend.datasets.prompt_files import FlagNames, read_prompts
 
     if not request_rate > 0:  # true for NaN too
         raise LongstrideError(f"--request-rate must be above 0, not {request_rate}")
@@ -106,7 +106,7 @@ def bench_serve(
 
     is_chat = None if backend is None else backend.endswith("-chat")
     if dataset_path:
-        dataset = read_prompts(dataset_path, chat=is_chat, flags=Flags("--dataset-path", "--backend"))
+        dataset = read_prompts(dataset_path, chat=is_chat, flags=FlagNames("--dataset-path", "--backend"))
         num_prompts = num_prompts or min(_DEFAULT_NUM_PROMPTS, len(dataset))
     else:
         num_prompts = num_prompts or _DEFAULT_NUM_PROMPTS
@@ -116,20 +116,20 @@ def bench_serve(
         log.warning("the dataset has only %d prompts, so they repeat", len(dataset))
 
     # The warm-up takes prompts from the other end, so that if possible it leaves no measured one in a prefix cache.
-    traffic = Traffic(
+    traffic = LoadTest(
         prompts=_take_cycling(dataset, num_prompts),
-        warm_up=_take_cycling(reversed(dataset), warmup_requests),
-        warm_up_tokens=min(max_tokens, _MAX_WARMUP_TOKENS),
-        fields=request_fields,
-        concurrency=max_concurrency,
-        rate=request_rate,
+        warmup_prompts=_take_cycling(reversed(dataset), warmup_requests),
+        warmup_max_tokens=min(max_tokens, _MAX_WARMUP_TOKENS),
+        common_fields=request_fields,
+        max_concurrency=max_concurrency,
+        request_rate=request_rate,
         seed=seed,
     )
-    client = Client(client_flags.server_address(base_url, host, port), api_key, timeout)
+    client = OpenAIClient(client_flags.server_address(base_url, host, port), api_key, timeout)
 
     report: dict[str, Any] = {"dataset": str(dataset_path or "random")}
-    report |= measure(client, model, traffic)
-    publish_report(report, as_text(report), output_file)
+    report |= run_load_test(client, model, traffic)
+    publish_report(report, format_report(report), output_file)
 
 
 def _take_cycling(items: Iterable[T], count: int) -> list[T]:

@@ -38,7 +38,7 @@ def bench_step(
     """Time decode and prefill steps in this process, without speculative decoding."""
     import rich
 
-    from longstride.bench.step import measure_steps, step_table
+    from longstride.bench.step import format_step_table, measure_steps
     from longstride.startup.build import build_engine
     from longstride.startup.model_files import ModelFiles
 
@@ -53,7 +53,7 @@ def bench_step(
         timings = measure_steps(
             engine,
             batch_sizes=batch_sizes or _DEFAULT_BATCH_SIZES,
-            context=context,
-            prefill=prefill,
+            context_length=context,
+            prefill_length=prefill,
         )
-    rich.print(step_table(timings))
+    rich.print(format_step_table(timings))

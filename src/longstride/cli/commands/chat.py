@@ -39,7 +39,7 @@ def chat(
 
     with load_front_end(model, options, chat_template) as front_end:
         front_end.tokenizer.require_vocabulary("chat")
-        front_end.template.require()
+        front_end.template.check_compiles()
         _run_conversation(front_end, opening, params)
 
 

@@ -9,10 +9,10 @@ from longstride.errors import LongstrideError
 @with_flag_groups(options=ENGINE_FLAGS)
 def check(model: Model, *, options: EngineOptions) -> None:
     """Compare the engine with transformers, and with itself bit for bit, on a model's own weights."""
-    from longstride.bench.check.findings import findings
+    from longstride.bench.check.findings import run_checks
 
     failed_names = []
-    for finding in findings(model, options):
+    for finding in run_checks(model, options):
         print(f"{finding.status:9}{finding.name:21}{finding.detail}", flush=True)
         if finding.status == "FAILED":
             failed_names.append(finding.name)

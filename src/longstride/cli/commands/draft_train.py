@@ -10,7 +10,7 @@ from typer import Argument, Option
 from longstride.cli.flags.engine import ENGINE_FLAGS, ChatTemplate
 from longstride.cli.flags.groups import FlagGroup, with_flag_groups
 from longstride.config.error_collector import ErrorCollector
-from longstride.config.fields import flag
+from longstride.config.fields import to_flag
 from longstride.config.limits import MAX_VERIFY_WIDTH
 from longstride.config.options import EngineOptions
 
@@ -157,13 +157,13 @@ def _build_recipe_overrides(
 def _check_positive(errors: ErrorCollector, **numbers: float | None) -> None:
     for name, number in numbers.items():
         if number is not None and not 0 < number < math.inf:
-            errors.add(f"{flag(name)} must be a positive number, not {number:g}")
+            errors.add(f"{to_flag(name)} must be a positive number, not {number:g}")
 
 
 def _check_widths(errors: ErrorCollector, **widths: int | None) -> None:
     for name, width in widths.items():
         if width is not None and width % _WIDTH_MULTIPLE != 0:
-            errors.add(f"{flag(name)} must be a multiple of {_WIDTH_MULTIPLE}, not {width}")
+            errors.add(f"{to_flag(name)} must be a multiple of {_WIDTH_MULTIPLE}, not {width}")
 
 
 @with_flag_groups(

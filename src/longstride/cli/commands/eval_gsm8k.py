@@ -59,8 +59,8 @@ def eval_gsm8k(
 ) -> None:
     """Score an OpenAI-compatible server on GSM8K's word problems."""
     from longstride.bench import gsm8k
-    from longstride.bench.accuracy import as_text, score
-    from longstride.bench.client import Client
+    from longstride.bench.client import OpenAIClient
+    from longstride.bench.evaluation import format_report, run_evaluation
 
     if not 0 <= min_accuracy <= 1:
         raise LongstrideError(f"--min-accuracy must be a fraction from 0 to 1, such as 0.85, not {min_accuracy:g}")
@@ -68,17 +68,17 @@ def eval_gsm8k(
 
     request_fields = {"max_tokens": max_tokens or _DEFAULT_MAX_TOKENS[api], "temperature": temperature}
     request_fields |= parse_json_object("--extra-request-body", extra_request_body)
-    client = Client(client_flags.server_address(base_url, host, port), api_key, timeout)
+    client = OpenAIClient(client_flags.server_address(base_url, host, port), api_key, timeout)
 
-    dataset_path = dataset_path or gsm8k.public_set()
+    dataset_path = dataset_path or gsm8k.fetch_public_test_set()
     dataset = gsm8k.read_problems(dataset_path)
-    shots, problems = gsm8k.split(dataset, num_shots, num_questions)
-    prompts = [gsm8k.prompt(shots, problem, chat=api == "chat") for problem in problems]
+    shots, problems = gsm8k.split_few_shot(dataset, num_shots, num_questions)
+    prompts = [gsm8k.few_shot_prompt(shots, problem, chat=api == "chat") for problem in problems]
 
-    body = {"model": client.model(model), **request_fields}
+    body = {"model": client.resolve_model(model), **request_fields}
     report: dict[str, Any] = {"dataset": str(dataset_path), "shots": num_shots, "api": api}
-    report |= score(client, prompts, problems, body, max_concurrency)
-    publish_report(report, as_text(report), output_file)
+    report |= run_evaluation(client, prompts, problems, body, max_concurrency)
+    publish_report(report, format_report(report), output_file)
 
     accuracy = report["accuracy"]
     if accuracy < min_accuracy:

@@ -6,7 +6,7 @@ from typer import Option
 
 from longstride.cli.flags.groups import FlagGroup
 from longstride.config.error_collector import ErrorCollector
-from longstride.config.fields import flag
+from longstride.config.fields import to_flag
 
 if TYPE_CHECKING:
     from longstride.config.sampling_params import SamplingParams
@@ -48,6 +48,6 @@ def _build_params(**keywords: Any) -> "SamplingParams":
     errors = ErrorCollector()
     for name, value in keywords.items():
         with errors.collect():
-            SAMPLING_VALIDATOR.validate(name, value, label=flag(name))
+            SAMPLING_VALIDATOR.validate(name, value, label=to_flag(name))
     errors.raise_if_any()
     return SamplingParams(**keywords)

@@ -7,7 +7,7 @@ from typing import Any
 
 from longstride.config.compat.flags import SPELLINGS, find_foreign_flag, negate_flag
 from longstride.config.error_collector import ErrorCollector
-from longstride.config.fields import OptionInfo, flag
+from longstride.config.fields import OptionInfo, to_flag
 from longstride.errors import LongstrideError
 
 log = logging.getLogger("longstride")
@@ -24,7 +24,7 @@ def translate_keywords(
 
     values = {}
     for keyword, value in keywords.items():
-        name = flag(keyword)
+        name = to_flag(keyword)
         spelled_name = SPELLINGS.get(name)
         negated_name = negate_flag(name)
 
@@ -41,7 +41,7 @@ def translate_keywords(
 
 
 def _check_foreign_keyword(keyword: str, value: object, own_flags: Collection[str]) -> None:
-    name = flag(keyword)
+    name = to_flag(keyword)
     foreign = find_foreign_flag(name)
     if foreign is None:
         [nearest_flag] = difflib.get_close_matches(name, own_flags, n=1, cutoff=0)

@@ -11,7 +11,7 @@ from decimal import Decimal
 from typing import Any
 
 from longstride.config.error_collector import ErrorCollector
-from longstride.config.fields import JsonObject, OptionInfo, TokenCount, flag
+from longstride.config.fields import JsonObject, OptionInfo, TokenCount, to_flag
 from longstride.config.json_options import parse_json_object
 from longstride.errors import LongstrideError
 
@@ -95,7 +95,7 @@ def _translate_value(option: OptionInfo, value: Any) -> Any:
     if _asks_for_default(option.name, value):
         return None
     if option.value_type is JsonObject and value is not None:
-        return parse_json_object(flag(option.name), value)
+        return parse_json_object(to_flag(option.name), value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if not isinstance(value, str):
@@ -150,7 +150,7 @@ def _apply_speculative_config(
 
         default = options[name].default
         if values.get(name, default) not in (value, default):
-            raise LongstrideError(f"--speculative-config contradicts {flag(name)}; give only one of them")
+            raise LongstrideError(f"--speculative-config contradicts {to_flag(name)}; give only one of them")
         values[name] = value
 
 

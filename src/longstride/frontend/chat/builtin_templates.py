@@ -24,7 +24,7 @@ class BuiltinTemplate:
 
 
 def find_builtin_template(source: ModelSource) -> BuiltinTemplate | None:
-    config = source.json("config.json")
+    config = source.read_json("config.json")
     if _is_model(config, architecture="DeepseekV41ForCausalLM", model_type="deepseek_v41"):
         return _deepseek_template("deepseek_v41.jinja", constants={})
     if _is_model(config, architecture="DeepseekV4ForCausalLM", model_type="deepseek_v4"):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from longstride.errors import RequestError
 from longstride.frontend.chat.template import ChatTemplate
 from longstride.frontend.tokenization.markers import MARKERS
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 
 # Clients that run a tool loop by hand write these in their own messages, and Qwen's templates expect that.
 _TOOL_RESULT_TAGS = frozenset(("<tool_response>", "</tool_response>"))

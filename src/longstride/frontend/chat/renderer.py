@@ -15,7 +15,7 @@ from longstride.frontend.chat.template import ChatTemplate
 from longstride.frontend.chat.tool_prompt import adapt_tool_history, inline_tools
 from longstride.frontend.parsers.output_format import OutputFormat
 from longstride.frontend.tokenization.escaping import Escaper, unescape
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -51,20 +51,22 @@ class ChatRenderer:
                 variables["documents"] = documents
             else:
                 messages = inline_documents(messages, documents)
-        messages = adapt_tool_history(messages, self.output_format.form)
+        messages = adapt_tool_history(messages, self.output_format.tool_format_name)
         if self.output_format.template_has_tools:
             variables["tools"] = tools or None
         else:
             variables["tools"] = None
             messages = inline_tools(messages, tools)
 
-        prompt = self.template.render_normalized(messages, variables, continue_final_message=chat.continued)
+        prompt = self.template.render_normalized(
+            messages, variables, continue_final_message=chat.continue_final_message
+        )
         prompt = self._tool_result_escaper.keep_needed_escapes(prompt)
         token_ids = self.tokenizer.encode_escaped(prompt, context_length)
 
-        continued_text = messages[-1]["content"] if chat.continued else ""
-        reasoning_state = self.output_format.thinking_after(unescape(prompt), unescape(continued_text))
-        return ChatPrompt(token_ids, reasoning_state, chat.tools, chat.continued)
+        continued_text = messages[-1]["content"] if chat.continue_final_message else ""
+        reasoning_state = self.output_format.reasoning_state_after(unescape(prompt), unescape(continued_text))
+        return ChatPrompt(token_ids, reasoning_state, chat.tools, chat.continue_final_message)
 
     def _escape_message(self, message: Message) -> Message:
         escaper = self._tool_result_escaper if message["role"] == "tool" else self._escaper

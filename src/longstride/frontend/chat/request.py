@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from longstride.engine.protocol import ReasoningState
-from longstride.frontend.tools import Tools
+from longstride.frontend.tool_calling.tools import Tools
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Chat:
     messages: Sequence[Mapping[str, Any]]  # in the form of OpenAI's chat API
     variables: Mapping[str, Any] | None = None  # for the chat template
     tools: Tools = field(default_factory=Tools)
-    continued: bool = False  # the output goes on from the last message, which is the assistant's
+    continue_final_message: bool = False  # the output goes on from the last message, which is the assistant's
     documents: Sequence[Mapping[str, Any] | str] = ()  # for retrieval-augmented generation: a title and a text each
 
 
@@ -24,9 +24,9 @@ class ChatPrompt:
     """A rendered chat, with what the parsers and the grammars must know about it."""
 
     token_ids: list[int]
-    thinking: ReasoningState  # in which the output starts
+    reasoning_state: ReasoningState  # in which the output starts
     tools: Tools
-    continued: bool
+    continue_final_message: bool
 
 
 def with_enable_thinking(variables: Mapping[str, Any]) -> dict[str, Any]:

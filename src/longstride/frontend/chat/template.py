@@ -43,11 +43,11 @@ class ChatTemplate:
             self._load_for_model(source)
         elif isinstance(given, str) and is_template_text(given):
             self.text = given.removeprefix("\ufeff")
-            self.require()
+            self.check_compiles()
         else:
             self._load_file(given)
 
-    def require(self) -> None:
+    def check_compiles(self) -> None:
         """Raises `RequestError` if there is no template that compiles."""
         _ = self._compiled
 
@@ -74,7 +74,7 @@ class ChatTemplate:
         self, messages: list[Message], variables: Mapping[str, Any], *, continue_final_message: bool = False
     ) -> str:
         """Returns the prompt that asks for the assistant's next turn, or for the rest of its last one."""
-        self.require()
+        self.check_compiles()
         if not self._accepts_late_system_message:
             messages = merge_system_messages(messages)
         if self._needs_user_message:
@@ -129,7 +129,7 @@ class ChatTemplate:
         path = Path(file).expanduser()
         self._name = f"the chat template {file}"
         self.text = read_template_file(path)
-        self.require()
+        self.check_compiles()
         if path.suffix.lower() != ".json":
             self._check_trailing_spaces(self.text)
 
@@ -214,7 +214,7 @@ class ChatTemplate:
 
     @cached_property
     def _syntax_tree(self) -> nodes.Template:
-        self.require()
+        self.check_compiles()
         return self._environment.parse(self.text or "")
 
     @cached_property

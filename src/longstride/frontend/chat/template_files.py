@@ -22,7 +22,7 @@ def read_model_template(source: ModelSource) -> str | None:
         text = _read_text(path)
         if text.strip():
             return text
-    return _template_in_config(source.json("tokenizer_config.json"))
+    return _template_in_config(source.read_json("tokenizer_config.json"))
 
 
 def is_template_text(given: str) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from longstride.frontend.chat.messages import Message
-from longstride.frontend.parsers.tool_formats import ToolFormatName
 from longstride.frontend.tokenization.markers import END_TOOL_CALL, GRANITE_TOOL_CALL, TOOL_CALL
+from longstride.frontend.tool_calling.formats import ToolFormatName
 
 _GENERIC_INSTRUCTIONS = (
     "These functions are available, one a line:\n{tools}\n\n"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from longstride.frontend.grammar.bitmask import BITS_PER_WORD, num_bitmask_words
 from longstride.frontend.grammar.deep_stack import reserve_deep_stack, run_on_deep_stack
 from longstride.frontend.grammar.rewindable import RewindableMatcher, raise_if_failed
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:  # llguidance is imported by the first request that needs it
     from llguidance import LLMatcher, LLTokenizer

@@ -20,12 +20,12 @@ from longstride.frontend.grammar.tool_calls import (
     single_call_grammar,
     text_or_calls_grammar,
 )
-from longstride.frontend.parsers.tool_formats import ToolFormat
 from longstride.frontend.schemas.inspection import Schema, is_lenient
 from longstride.frontend.schemas.json_values import plain_json
 from longstride.frontend.schemas.limits import check_limits
 from longstride.frontend.tokenization.markers import END_THINK, THINK
-from longstride.frontend.tools import Tool, Tools
+from longstride.frontend.tool_calling.formats import ToolFormat
+from longstride.frontend.tool_calling.tools import Tool, Tools
 
 
 @dataclass(frozen=True)

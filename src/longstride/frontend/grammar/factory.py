@@ -8,7 +8,7 @@ from longstride.engine.protocol import GrammarSpec
 from longstride.frontend.grammar.backend import GrammarBackend
 from longstride.frontend.grammar.bad_words import BadWordCompiler, BadWordMatcher
 from longstride.frontend.grammar.matcher import StructuredOutputMatcher
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 
 
 class MatcherFactory:

@@ -25,7 +25,7 @@ from longstride.frontend.schemas.inspection import (
 from longstride.frontend.tokenization.markers import DSML
 from longstride.frontend.tool_calling.bare_strings import is_bare_string, needs_quotes
 from longstride.frontend.tool_calling.syntaxes import DsmlSyntax, TaggedSyntax, XmlSyntax
-from longstride.frontend.tools import Tool
+from longstride.frontend.tool_calling.tools import Tool
 
 _ANY_TEXT = "(?s:.*)"
 _KEYWORDS_THAT_NARROW_A_TYPE = {"const", "enum", "allOf", "oneOf"}

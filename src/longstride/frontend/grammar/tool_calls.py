@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from longstride.frontend.grammar.lark import OPTIONAL_WHITESPACE, LarkBuilder, literal, one_of, regex_body, sequence
 from longstride.frontend.grammar.tagged_calls import dsml_call_grammar, xml_call_grammar
-from longstride.frontend.parsers.tool_formats import ToolFormat
 from longstride.frontend.schemas.inspection import Schema, is_leaf
+from longstride.frontend.tool_calling.formats import ToolFormat
 from longstride.frontend.tool_calling.syntaxes import CallSyntax, DsmlSyntax, JsonSyntax, XmlSyntax
-from longstride.frontend.tools import Tool, Tools
+from longstride.frontend.tool_calling.tools import Tool, Tools
 
 # The schema that each tool is held to, by its name. A tool that has none takes any arguments.
 EnforcedSchemas = Mapping[str, Schema]

@@ -7,7 +7,7 @@ from longstride.frontend.parsers.scanner import Parsing, Scanner
 from longstride.frontend.parsers.tagged_calls import ParameterTag, TaggedCallReader
 from longstride.frontend.schemas.inspection import Schema, allowed_types, allows_strings, listed_properties
 from longstride.frontend.tool_calling.syntaxes import DsmlSyntax, TaggedSyntax
-from longstride.frontend.tools import NAME_CHARACTERS, Tools
+from longstride.frontend.tool_calling.tools import NAME_CHARACTERS, Tools
 
 
 def parse_dsml_call(scanner: Scanner, syntax: DsmlSyntax, tools: Tools, emit: Emit) -> Parsing[bool]:

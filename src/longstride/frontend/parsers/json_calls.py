@@ -12,7 +12,7 @@ from longstride.frontend.parsers.scanner import Parsing, Scanner, Sink
 from longstride.frontend.schemas.inspection import Schema, listed_properties
 from longstride.frontend.schemas.json_values import dump_json, parse_json
 from longstride.frontend.tool_calling.syntaxes import JsonSyntax
-from longstride.frontend.tools import NAME_CHARACTERS, Tools, is_tool_name
+from longstride.frontend.tool_calling.tools import NAME_CHARACTERS, Tools, is_tool_name
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _QUOTED_ARGUMENT_KEYS = tuple(f'"{key}"' for key in _ARGUMENT_KEYS)

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
-from longstride.config.fields import flag
+from longstride.config.fields import to_flag
 from longstride.config.options import EngineOptions
 from longstride.engine.protocol import ReasoningState
 from longstride.errors import LongstrideError
-from longstride.frontend.parsers.tool_formats import ToolFormatName
 from longstride.frontend.tokenization.markers import DSML, END_THINK, GRANITE_TOOL_CALL, THINK, TOOL_CALL
+from longstride.frontend.tool_calling.formats import ToolFormatName
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class OutputFormat:
     """Describes how a model marks its reasoning and writes its tool calls."""
 
     has_reasoning: bool
-    form: ToolFormatName
+    tool_format_name: ToolFormatName
     template_has_tools: bool  # if not, the messages must describe them
 
     @classmethod
@@ -73,7 +73,7 @@ class OutputFormat:
             return cls(has_reasoning, "generic", template_has_tools=False)
         return cls(has_reasoning, tool_format, template_has_tools=True)
 
-    def thinking_after(self, prompt: str, continued_text: str = "") -> ReasoningState:
+    def reasoning_state_after(self, prompt: str, continued_text: str = "") -> ReasoningState:
         """Returns the reasoning state in which an output starts after this prompt.
 
         A user's text may hold markers, so only the very end of the prompt counts, and `continued_text`: the assistant's
@@ -97,7 +97,7 @@ def _look_up_parser(option: str, name: str | None, parsers: Mapping[str, T]) -> 
     if key == "auto":
         return None
     if key not in parsers:
-        raise LongstrideError(f"{flag(option)} {name} is not supported; use one of auto, {', '.join(parsers)}")
+        raise LongstrideError(f"{to_flag(option)} {name} is not supported; use one of auto, {', '.join(parsers)}")
     return parsers[key]
 
 

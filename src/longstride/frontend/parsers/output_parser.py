@@ -1,52 +1,52 @@
 """Splits a chat's output, as it is generated, into reasoning, content and tool calls."""
 
 from longstride.engine.protocol import ReasoningState
-from longstride.frontend.parsers.parts import Kind, Part
+from longstride.frontend.parsers.parts import Part, PartKind
 from longstride.frontend.parsers.reasoning_parser import ReasoningParser
 from longstride.frontend.parsers.scanner import Parsing, Scanner
 from longstride.frontend.parsers.tool_call_parser import ToolCallParser
-from longstride.frontend.parsers.tool_formats import ToolFormat
-from longstride.frontend.tools import Tools
+from longstride.frontend.tool_calling.formats import ToolFormat
+from longstride.frontend.tool_calling.tools import Tools
 
 
 class OutputParser:
     """Parses one output. It drops the markers and the whitespace around them. What is not a call stays as text."""
 
-    def __init__(self, thinking: ReasoningState, tools: Tools, form: ToolFormat) -> None:
+    def __init__(self, reasoning_state: ReasoningState, tools: Tools, tool_format: ToolFormat) -> None:
         self.parts: list[Part] = []  # those parsed so far; the caller may take them away
-        self.called = False  # whether the output has a tool call
-        self.seeks_markers = thinking is not ReasoningState.CLOSED or bool(tools.allowed)
+        self.has_tool_call = False  # whether the output has a tool call
+        self.needs_markers = reasoning_state is not ReasoningState.CLOSED or bool(tools.allowed)
 
         self._tools = tools
         self._scanner = Scanner()
-        self._reasoning_parser = ReasoningParser(self._scanner, tools, form, self._emit)
-        self._tool_call_parser = ToolCallParser(self._scanner, tools, form, self._emit)
-        self._parsing = self._parse(thinking)
+        self._reasoning_parser = ReasoningParser(self._scanner, tools, tool_format, self._emit)
+        self._tool_call_parser = ToolCallParser(self._scanner, tools, tool_format, self._emit)
+        self._parsing = self._parse(reasoning_state)
 
     @property
-    def done(self) -> bool:
+    def is_finished(self) -> bool:
         """Whether the output has made its last tool call, so that generation should stop."""
         return self._tool_call_parser.is_finished
 
     @property
-    def thought_start(self) -> int | None:
+    def reasoning_start(self) -> int | None:
         """The character at which the reasoning starts, once that is known."""
         return self._reasoning_parser.start
 
     @property
-    def thought_end(self) -> int | None:
+    def reasoning_end(self) -> int | None:
         """The character at which </think> starts, once that is known."""
         return self._reasoning_parser.end
 
-    def add(self, text: str, *, last: bool = False, cut: bool = False) -> None:
+    def add(self, text: str, *, is_last: bool = False, is_truncated: bool = False) -> None:
         """Parses the output's next chunk. An output is truncated if a limit ended it, and not the model."""
-        self._scanner.feed(text, is_last=last, is_truncated=cut)
+        self._scanner.feed(text, is_last=is_last, is_truncated=is_truncated)
         next(self._parsing, None)
 
     def _parse(self, reasoning_state: ReasoningState) -> Parsing[None]:
         yield from self._reasoning_parser.parse(reasoning_state)
         yield from self._tool_call_parser.parse()
-        if not self.called:
+        if not self.has_tool_call:
             self._emit_calls_from_reasoning()
 
     def _emit_calls_from_reasoning(self) -> None:
@@ -62,9 +62,9 @@ class OutputParser:
             for part in block.parts:
                 self._emit(part.kind, part.text)
 
-    def _emit(self, kind: Kind, text: str) -> None:
+    def _emit(self, kind: PartKind, text: str) -> None:
         if not text:
             return
         self.parts.append(Part(kind, text))
         if kind == "call":
-            self.called = True
+            self.has_tool_call = True

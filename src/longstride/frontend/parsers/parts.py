@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-Kind = Literal["reasoning", "text", "call", "arguments"]
-Emit = Callable[[Kind, str], object]  # takes a parser's next part
+PartKind = Literal["reasoning", "text", "call", "arguments"]
+Emit = Callable[[PartKind, str], object]  # takes a parser's next part
 
 
 class Part(NamedTuple):
     """A stretch of an output. A "call" holds a tool's name, and the "arguments" after it join up to a JSON object."""
 
-    kind: Kind
+    kind: PartKind
     text: str
 
 
@@ -22,7 +22,7 @@ class ToolCall:
     arguments: str  # a JSON object, unless the output was truncated or the model wrote it wrongly
 
 
-def merged(parts: Iterable[Part]) -> list[Part]:
+def merge_parts(parts: Iterable[Part]) -> list[Part]:
     """Joins neighboring parts of the same kind. Calls stay apart."""
     merged_parts: list[Part] = []
     for kind, group in groupby(parts, lambda part: part.kind):
@@ -33,7 +33,7 @@ def merged(parts: Iterable[Part]) -> list[Part]:
     return merged_parts
 
 
-def text_of(parts: Iterable[Part], kind: Kind) -> str:
+def text_of(parts: Iterable[Part], kind: PartKind) -> str:
     """Joins the texts of all the parts of one kind."""
     return "".join(part.text for part in parts if part.kind == kind)
 
@@ -41,7 +41,7 @@ def text_of(parts: Iterable[Part], kind: Kind) -> str:
 def tool_calls(parts: Iterable[Part]) -> list[ToolCall]:
     """Returns the tool calls in the parts of a whole output."""
     calls = []
-    for kind, text in merged(parts):
+    for kind, text in merge_parts(parts):
         if kind == "call":
             calls.append(ToolCall(name=text, arguments=""))
         elif kind == "arguments":

@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 from longstride.engine.protocol import ReasoningState
-from longstride.frontend.parsers.parts import Emit, Kind, Part, tool_calls
+from longstride.frontend.parsers.parts import Emit, Part, PartKind, tool_calls
 from longstride.frontend.parsers.scanner import Parsing, Scanner
 from longstride.frontend.parsers.text_writer import TextWriter
 from longstride.frontend.parsers.tool_call_parser import ToolCallParser
-from longstride.frontend.parsers.tool_formats import ToolFormat
 from longstride.frontend.schemas.json_values import parse_json
 from longstride.frontend.tokenization.markers import END_THINK, THINK
-from longstride.frontend.tools import Tools
+from longstride.frontend.tool_calling.formats import ToolFormat
+from longstride.frontend.tool_calling.tools import Tools
 
 
 class CallBlock(NamedTuple):
@@ -83,7 +83,7 @@ class ReasoningParser:
         """Parses a text as if it were the content of a truncated output, in which no call is closed on a guess."""
         parts: list[Part] = []
 
-        def collect(kind: Kind, text: str) -> None:
+        def collect(kind: PartKind, text: str) -> None:
             if text:
                 parts.append(Part(kind, text))
 

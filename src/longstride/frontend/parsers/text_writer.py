@@ -1,13 +1,13 @@
 """Emits reasoning or content, less the whitespace that only sets a marker off."""
 
-from longstride.frontend.parsers.parts import Emit, Kind
+from longstride.frontend.parsers.parts import Emit, PartKind
 from longstride.frontend.tokenization.markers import WHITESPACE
 
 
 class TextWriter:
     """Holds back the whitespace at the end of a text, since a marker may follow it."""
 
-    def __init__(self, kind: Kind, emit: Emit, *, holds_whitespace: bool = True) -> None:
+    def __init__(self, kind: PartKind, emit: Emit, *, holds_whitespace: bool = True) -> None:
         self._kind = kind
         self._emit = emit
         self._held_characters = WHITESPACE if holds_whitespace else ""

@@ -4,15 +4,15 @@ import re
 
 from longstride.frontend.parsers.dsml_calls import parse_dsml_call
 from longstride.frontend.parsers.json_calls import parse_json_call, read_call_name
-from longstride.frontend.parsers.parts import Emit, Kind
+from longstride.frontend.parsers.parts import Emit, PartKind
 from longstride.frontend.parsers.scanner import Parsing, Scanner, discard
 from longstride.frontend.parsers.text_writer import TextWriter
-from longstride.frontend.parsers.tool_formats import ToolFormat
 from longstride.frontend.parsers.wrapped_arguments import ArgumentsUnwrapper
 from longstride.frontend.parsers.xml_calls import parse_xml_call
 from longstride.frontend.tokenization.markers import END_THINK
+from longstride.frontend.tool_calling.formats import ToolFormat
 from longstride.frontend.tool_calling.syntaxes import CallSyntax, DsmlSyntax, XmlSyntax
-from longstride.frontend.tools import Tools
+from longstride.frontend.tool_calling.tools import Tools
 
 _STRAY_CLOSERS = re.compile(r"(?:[\s\]};,]|</[^<>]*>)*")
 
@@ -206,5 +206,5 @@ class ToolCallParser:
         return parse_json_call(self._scanner, self._tools, emit)
 
 
-def _emit_nothing(kind: Kind, text: str) -> None:
+def _emit_nothing(kind: PartKind, text: str) -> None:
     """Drops the parts of a call that is only passed over."""

@@ -1,9 +1,9 @@
 """Unwraps arguments that a model has put inside a single parameter, as in {"arguments": {"path": "tides.txt"}}."""
 
-from longstride.frontend.parsers.parts import Emit, Kind
+from longstride.frontend.parsers.parts import Emit, PartKind
 from longstride.frontend.schemas.inspection import listed_properties, required_by_any_branch
 from longstride.frontend.schemas.json_values import dump_json, parse_json
-from longstride.frontend.tools import Tools
+from longstride.frontend.tool_calling.tools import Tools
 
 _WRAPPER_KEY = "arguments"
 # A tool that lists no parameters takes any, so these could be meant for it.
@@ -21,7 +21,7 @@ class ArgumentsUnwrapper:
         self._head = ""  # how the arguments begin
         self._wrapped_heads: list[str] = []  # how they may still begin if they are wrapped
 
-    def emit(self, kind: Kind, text: str) -> None:
+    def emit(self, kind: PartKind, text: str) -> None:
         if kind == "call":
             self._wrapped_heads = [f'{{"{key}":' for key in self._wrapper_keys(text)]
             self._emit(kind, text)

@@ -9,7 +9,7 @@ from longstride.frontend.parsers.tagged_calls import ParameterTag, TaggedCallRea
 from longstride.frontend.schemas.inspection import Schema, allowed_types, listed_properties
 from longstride.frontend.tool_calling.bare_strings import is_bare_string
 from longstride.frontend.tool_calling.syntaxes import TaggedSyntax, XmlSyntax
-from longstride.frontend.tools import NAME_CHARACTERS, Tools
+from longstride.frontend.tool_calling.tools import NAME_CHARACTERS, Tools
 
 # A value that is only null or None, up to the start of the tag after it.
 _NULL_VALUES = ["".join(pieces) for pieces in product(("", "\n"), ("null", "None"), ("\n<", "</"))]

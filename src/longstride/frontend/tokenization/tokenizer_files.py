@@ -7,8 +7,8 @@ from typing import Any
 
 import tokenizers
 
+from longstride.checkpoint.pre_tokenizers import PRE_TOKENIZERS
 from longstride.checkpoint.source import ModelSource
-from longstride.checkpoint.split_patterns import PRE_TOKENIZERS
 from longstride.errors import LongstrideError
 
 
@@ -33,7 +33,7 @@ def load_tokenizer_files(source: ModelSource) -> TokenizerFiles:
     backend.no_truncation()
     backend.no_padding()
 
-    config = source.json("tokenizer_config.json")
+    config = source.read_json("tokenizer_config.json")
     added_tokens = _added_tokens(config)
     # Some checkpoints list added tokens in the config that tokenizer.json lacks.
     for added in added_tokens:
@@ -41,7 +41,7 @@ def load_tokenizer_files(source: ModelSource) -> TokenizerFiles:
             backend.add_tokens([tokenizers.AddedToken(**added)])
 
     if "eos_token" not in config:
-        config = source.json("special_tokens_map.json") | config
+        config = source.read_json("special_tokens_map.json") | config
     named_tokens = _named_tokens(config)
     special_tokens = {added["content"] for added in added_tokens if added.get("special")}
     special_tokens.update(named_tokens.values())
@@ -85,13 +85,13 @@ def _fix_split_pattern(data: bytes, source: ModelSource) -> bytes:
 def _is_qwen3_5(source: ModelSource) -> bool:
     """Says whether transformers takes its Qwen3.5 tokenizer, which has its own pattern, for these files."""
     try:
-        model_type = source.json("config.json").get("model_type")
+        model_type = source.read_json("config.json").get("model_type")
     except LongstrideError:  # a GGUF file may hold a vocabulary and no model
         return False
     if model_type in ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"):
         return True
 
-    tokenizer_class = source.json("tokenizer_config.json").get("tokenizer_class")
+    tokenizer_class = source.read_json("tokenizer_config.json").get("tokenizer_class")
     if tokenizer_class:
         return str(tokenizer_class).startswith("Qwen3_5Tokenizer")
     return model_type == "qwen3_5_text"

@@ -57,7 +57,7 @@ class CpuAttentionOps(CpuBase):
     ) -> Tensor:
         max_tokens = layout.max_tokens
         _, num_heads, head_dim = q.shape
-        num_kv_heads = kv_cache.heads
+        num_kv_heads = kv_cache.num_kv_heads
         num_freqs = cos_sin.shape[-1]
         q_norm, k_norm = qk_norms or (None, None)
         check_head_groups(num_heads, num_kv_heads)
@@ -145,7 +145,7 @@ def _record_attention(
     """Records attention over this rank's keys, and returns its output. It also writes `lse`, if that is given."""
     max_tokens = layout.max_tokens
     _, num_heads, head_dim = q.shape
-    check_head_groups(num_heads, kv_cache.heads)
+    check_head_groups(num_heads, kv_cache.num_kv_heads)
     check_head_dim(head_dim)
 
     out = rec.new_output(max_tokens, num_heads, head_dim)
@@ -175,7 +175,7 @@ def _values_per_head(isa: _native.Isa, head_dim: int) -> int:
 
 def _convert_kv_cache(rec: Recording, kv_cache: KVCache, head_dim: int) -> _native.KVCache:
     num_pages = len(kv_cache.keys)
-    num_kv_heads = kv_cache.heads
+    num_kv_heads = kv_cache.num_kv_heads
     dtype = kv_cache.keys.dtype
     if kv_cache.scales:
         require(dtype == torch.uint8, "a KV cache from new_kv_cache")

@@ -13,7 +13,7 @@ from longstride.kernels.cpu.allocation import ActivationPool, Arena
 from longstride.kernels.cpu.checks import require
 from longstride.kernels.cpu.recording import FLOAT_FORMATS, Recording
 from longstride.kernels.ops.core import Kernels
-from longstride.platform.cores import allowed_cpus, usable_cores
+from longstride.platform.cores import count_allowed_cpus, count_usable_cores
 
 
 def available_isas() -> list[str]:
@@ -32,7 +32,7 @@ def _find_isa(name: str | None) -> _native.Isa:
 
 def _start_thread_pool(num_threads: int) -> _native.ThreadPool:
     try:
-        return _native.ThreadPool(num_threads, oversubscribed=num_threads > allowed_cpus())
+        return _native.ThreadPool(num_threads, oversubscribed=num_threads > count_allowed_cpus())
     except RuntimeError as error:
         raise LongstrideError(f"cannot start {num_threads} threads ({error}); lower --threads") from error
 
@@ -57,12 +57,12 @@ class CpuBase(Kernels):
         """By default it uses every physical core that the process may, and the best instruction set."""
         self._native_isa = _find_isa(isa)
         if num_threads is None:
-            num_threads = usable_cores()
+            num_threads = count_usable_cores()
         require(num_threads > 0, "at least one thread")
         require(dtype in FLOAT_FORMATS, "float32, bfloat16 or float16")
 
         self.dtype = dtype
-        self.threads = num_threads
+        self.num_threads = num_threads
         self.isa = self._native_isa.name
         self.target = self.isa
         noun = "thread" if num_threads == 1 else "threads"

@@ -83,7 +83,7 @@ class CpuSparseMlaOps(CpuBase, SparseMlaOps):
         compressed_kv: CompressedKV,
         layout: Layout,
     ) -> None:
-        head_dim = compressed_kv.size
+        head_dim = compressed_kv.head_dim
         num_freqs = len(inv_freq)
         _check_mla_head_dim(head_dim)
         check_rope_freqs(num_freqs, head_dim)
@@ -118,16 +118,18 @@ class CpuSparseMlaOps(CpuBase, SparseMlaOps):
 
             native_candidates = _NO_CANDIDATES
             if candidates is not None:
-                require(candidates.size > 0 and candidates.count > 0, "at least one block, of at least one entry")
-                block_indices = candidates.listed
-                if block_indices is None:
-                    block_indices = rec.new_output(max_tokens, candidates.count).view(torch.int32)
-                native_candidates = _native.CandidateBlocks(
-                    indices=rec.index_matrix(block_indices, max_tokens, candidates.count),
-                    block_size=candidates.size,
-                    is_output=candidates.listed is None,
+                require(
+                    candidates.block_size > 0 and candidates.num_blocks > 0, "at least one block, of at least one entry"
                 )
-                candidates = replace(candidates, listed=block_indices)
+                block_indices = candidates.indices
+                if block_indices is None:
+                    block_indices = rec.new_output(max_tokens, candidates.num_blocks).view(torch.int32)
+                native_candidates = _native.CandidateBlocks(
+                    indices=rec.index_matrix(block_indices, max_tokens, candidates.num_blocks),
+                    block_size=candidates.block_size,
+                    is_output=candidates.indices is None,
+                )
+                candidates = replace(candidates, indices=block_indices)
 
             rec.program.indexer_top_k(
                 q=rec.tensor(q, max_tokens, num_heads, head_dim),
@@ -199,18 +201,18 @@ def _convert_cos_sin(rec: Recording, cos_sin: Tensor, max_tokens: int, head_dim:
 
 def _convert_window_cache(rec: Recording, cache: Tensor, layout: Layout, width: int, lookback: int) -> _native.Tensor:
     """Converts a window cache from which the op reads up to `lookback` tokens before a row."""
-    num_slots = max(len(cache), layout.sequences.slots)
+    num_slots = max(len(cache), layout.sequences.num_slots)
     capacity = max(cache.shape[1], lookback, 1)
     return rec.tensor(cache, num_slots, capacity, width)
 
 
 def _convert_window(rec: Recording, window: SlidingWindow, layout: Layout, head_dim: int) -> _native.SlidingWindow:
-    require(window.span > 0, "a sliding window that holds a token")
-    lookback = window.span if window.block else window.span - 1  # a causal window counts the token itself
+    require(window.size > 0, "a sliding window that holds a token")
+    lookback = window.size if window.bidirectional else window.size - 1  # a causal window counts the token itself
     return _native.SlidingWindow(
         cache=_convert_window_cache(rec, window.cache, layout, head_dim, lookback),
-        size=window.span,
-        bidirectional=window.block,
+        size=window.size,
+        bidirectional=window.bidirectional,
     )
 
 

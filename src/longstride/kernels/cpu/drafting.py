@@ -61,7 +61,7 @@ class CpuDraftingOps(CpuBase, DraftingOps):
         dynamic_weight: Tensor,
         layout: Layout,
         out: Tensor,
-        add: bool,
+        accumulate: bool,
     ) -> None:
         max_tokens = layout.max_tokens
         kernel_size, num_channels = base_weight.shape
@@ -75,7 +75,7 @@ class CpuDraftingOps(CpuBase, DraftingOps):
                 base_weight=rec.address(base_weight, torch.float32, kernel_size, num_channels),
                 dynamic_weight=rec.tensor(dynamic_weight, max_tokens, kernel_size, num_groups),
                 layout=rec.layout(layout),
-                accumulate=add,
+                accumulate=accumulate,
                 out=rec.tensor(out, max_tokens, num_channels),
             )
 

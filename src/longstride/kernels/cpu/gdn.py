@@ -16,7 +16,7 @@ class CpuGdnOps(CpuBase, GdnOps):
         max_tokens = layout.max_tokens
         num_channels = x.shape[-1]
         # The state may be larger than is needed, but not smaller.
-        num_slots = max(len(conv_state), layout.sequences.slots)
+        num_slots = max(len(conv_state), layout.sequences.num_slots)
         state_length = max(conv_state.shape[1], CONV_KERNEL_SIZE - 1)
 
         with self._record() as rec:
@@ -50,7 +50,7 @@ class CpuGdnOps(CpuBase, GdnOps):
         check_head_dim(head_k_dim)
         check_head_dim(head_v_dim)
 
-        num_slots = max(len(ssm_state), layout.sequences.slots)
+        num_slots = max(len(ssm_state), layout.sequences.num_slots)
         check_tensor(ssm_state, torch.float32, (num_slots, num_v_heads, head_k_dim, head_v_dim))
         require(ssm_state.stride()[2:] == (head_v_dim, 1), "each head's SSM state to be contiguous")
         max_drafts = buffered_updates.shape[1]

@@ -10,7 +10,7 @@ from longstride.kernels.cpu.base import CpuBase
 from longstride.kernels.cpu.checks import require
 from longstride.kernels.cpu.recording import FLOAT_FORMATS, NULL
 from longstride.kernels.cpu.weights import convert_packed_data, convert_weight, native_format, packed_bytes
-from longstride.kernels.weights import GROUP, RMSNorm, Weight, WeightFormat
+from longstride.kernels.weights import GROUP_SIZE, RMSNorm, Weight, WeightFormat
 
 _QUANTIZABLE_FORMATS = (WeightFormat.INT8, WeightFormat.INT6, WeightFormat.INT4, WeightFormat.FP8)
 
@@ -22,12 +22,12 @@ class CpuGemmOps(CpuBase):
         in_features: int,
         format: WeightFormat,
         gated: bool = False,
-        group: int = GROUP,
-        experts: int = 1,
+        group_size: int = GROUP_SIZE,
+        num_experts: int = 1,
     ) -> Weight:
         require(out_features > 0 and in_features > 0, "a matrix that is not empty")
         require(not gated or out_features % 2 == 0, "an even number of output features in a gated matrix")
-        require(experts > 0, "at least one expert")
+        require(num_experts > 0, "at least one expert")
 
         unallocated = Weight(
             out_features,
@@ -35,8 +35,8 @@ class CpuGemmOps(CpuBase):
             format,
             gated,
             data=torch.empty(0),
-            group_size=group if format.quantized else GROUP,
-            num_experts=experts,
+            group_size=group_size if format.quantized else GROUP_SIZE,
+            num_experts=num_experts,
         )
         num_bytes = packed_bytes(self._native_isa, unallocated)
         return replace(unallocated, data=self._arena.tensor([num_bytes], torch.uint8))
@@ -44,9 +44,9 @@ class CpuGemmOps(CpuBase):
     def quantize(self, rows: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
         num_rows, in_features = rows.shape
         require(format in _QUANTIZABLE_FORMATS, "a format that has a quantising rule")
-        require(rows.dtype in FLOAT_FORMATS and in_features % GROUP == 0, f"floats in groups of {GROUP}")
+        require(rows.dtype in FLOAT_FORMATS and in_features % GROUP_SIZE == 0, f"floats in groups of {GROUP_SIZE}")
 
-        scales_per_row = 1 if format is WeightFormat.FP8 else in_features // GROUP
+        scales_per_row = 1 if format is WeightFormat.FP8 else in_features // GROUP_SIZE
         codes = temporary_tensor((num_rows, in_features), format.dtype)
         scales = temporary_tensor((num_rows, scales_per_row), format.scale_dtype)
         with self._run_now() as rec:
@@ -72,7 +72,7 @@ class CpuGemmOps(CpuBase):
         format = weight.format
         num_rows = len(values)
         total_rows = weight.num_experts * weight.out_features
-        needs_zeros = format.has_zeros or format.has_factors
+        needs_zeros = format.has_zeros or format.has_sub_scales
         require(0 <= start_row <= total_rows - num_rows, "rows inside the matrix")
         require((scales is not None) == format.quantized, "scales with a quantised format, and only then")
         require((zeros is not None) == needs_zeros, "zeros or sub-scales with a format that has them, and only then")

@@ -9,7 +9,7 @@ from longstride.kernels.cpu.checks import DIM_MULTIPLE, require
 from longstride.kernels.cpu.recording import FLOAT_FORMATS, Recording
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.hyper_connections import HostTable, HyperConnection, HyperConnectionOps, NgramHash
-from longstride.kernels.weights import GROUP
+from longstride.kernels.weights import GROUP_SIZE
 
 
 class CpuHyperConnectionOps(CpuBase, HyperConnectionOps):
@@ -134,18 +134,18 @@ def _convert_connection(
 def _convert_ngram_hash(rec: Recording, ngram_hash: NgramHash) -> _native.NgramHash:
     max_ngram_size = len(ngram_hash.multipliers)
     num_columns = len(ngram_hash.primes)
-    vocab_size = len(ngram_hash.codes)
+    vocab_size = len(ngram_hash.token_map)
     num_ngram_sizes = max_ngram_size - 1
     require(num_ngram_sizes > 0 and num_columns % num_ngram_sizes == 0, "as many primes for each n-gram size from 2 on")
     require(num_columns > 0 and ngram_hash.primes.numpy().min() > 0, "positive primes")
 
     return _native.NgramHash(
-        token_map=rec.address(ngram_hash.codes, torch.int32, vocab_size),
+        token_map=rec.address(ngram_hash.token_map, torch.int32, vocab_size),
         primes=rec.address(ngram_hash.primes, torch.int32, num_columns),
         offsets=rec.address(ngram_hash.offsets, torch.int32, num_columns),
         multipliers=rec.address(ngram_hash.multipliers, torch.int64, max_ngram_size),
         vocab_size=vocab_size,
-        pad_id=ngram_hash.padding,
+        pad_id=ngram_hash.pad_id,
         max_ngram_size=max_ngram_size,
     )
 
@@ -158,13 +158,14 @@ def _convert_table(rec: Recording, table: HostTable) -> _native.HostTable:
         format = FLOAT_FORMATS[dtype]
     else:
         require(
-            dtype == torch.float8_e4m3fn and width % GROUP == 0, f"a table with scales to be e4m3 in groups of {GROUP}"
+            dtype == torch.float8_e4m3fn and width % GROUP_SIZE == 0,
+            f"a table with scales to be e4m3 in groups of {GROUP_SIZE}",
         )
         format = _native.Format.FP8
 
     return _native.HostTable(
         values=rec.address(table.values, dtype, num_rows, width),
-        scales=rec.optional_address(table.scales, torch.uint8, num_rows, width // GROUP),
+        scales=rec.optional_address(table.scales, torch.uint8, num_rows, width // GROUP_SIZE),
         num_rows=num_rows,
         width=width,
         format=format,

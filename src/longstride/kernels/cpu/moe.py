@@ -21,7 +21,7 @@ class CpuMoEOps(CpuBase):
         *,
         norm: RMSNorm | None = None,
         residual: Tensor | None = None,
-        ids: Tensor | None = None,
+        token_ids: Tensor | None = None,
     ) -> Tensor:
         router_logits = self.linear(x, moe.router, num_tokens, norm=norm)
         with self._record() as rec:
@@ -35,7 +35,7 @@ class CpuMoEOps(CpuBase):
             out,
             norm=norm,
             accumulate=residual is not None,
-            token_ids=ids,
+            token_ids=token_ids,
         )
         return out
 
@@ -61,8 +61,8 @@ class CpuMoEOps(CpuBase):
         """
         require(moe.hash_table is None or token_ids is not None, "token ids for hash routing")
         max_tokens, hidden_size = x.shape
-        num_experts = moe.up.num_experts
-        has_shared_gate = moe.shared is not None and router_logits.shape[-1] > num_experts
+        num_experts = moe.gate_up.num_experts
+        has_shared_gate = moe.shared_expert is not None and router_logits.shape[-1] > num_experts
         num_logits = num_experts + 1 if has_shared_gate else num_experts
 
         with self._record() as rec:
@@ -81,17 +81,17 @@ class CpuMoEOps(CpuBase):
 
 
 def _convert_moe(rec: Recording, moe: MoEWeights, hidden_size: int) -> _native.MoEWeights:
-    num_experts = moe.up.num_experts
+    num_experts = moe.gate_up.num_experts
     require(0 < moe.top_k <= num_experts, "a top_k from 1 to the number of experts")
     if not moe.softplus:
         require(moe.correction_bias is None, "softplus scores with a correction bias")
         require(moe.hash_table is None, "softplus scores with hash routing")
-    _check_expert_shapes(moe.up, moe.down, num_experts, hidden_size)
+    _check_expert_shapes(moe.gate_up, moe.down, num_experts, hidden_size)
 
     shared_gate_up = NO_WEIGHT
     shared_down = NO_WEIGHT
-    if moe.shared:
-        gate_up, down = moe.shared
+    if moe.shared_expert:
+        gate_up, down = moe.shared_expert
         _check_expert_shapes(gate_up, down, num_experts=1, hidden_size=hidden_size)
         shared_gate_up = convert_weight(rec, gate_up)
         shared_down = convert_weight(rec, down)
@@ -101,7 +101,7 @@ def _convert_moe(rec: Recording, moe: MoEWeights, hidden_size: int) -> _native.M
         hash_table = rec.index_matrix(moe.hash_table, len(moe.hash_table), moe.top_k)
 
     return _native.MoEWeights(
-        gate_up=convert_weight(rec, moe.up),
+        gate_up=convert_weight(rec, moe.gate_up),
         down=convert_weight(rec, moe.down),
         shared_gate_up=shared_gate_up,
         shared_down=shared_down,

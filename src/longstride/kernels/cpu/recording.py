@@ -177,7 +177,7 @@ class Recording:
         require(sequences.page_size == _native.KV_PAGE_SIZE, f"pages of {_native.KV_PAGE_SIZE} tokens")
         require(0 <= sequences.dcp_rank < sequences.dcp_size, "a DCP rank below the DCP size")
 
-        num_slots = sequences.slots
+        num_slots = sequences.num_slots
         max_model_len = sequences.max_model_len
         pages_per_slot = math.ceil(max_model_len / (sequences.page_size * sequences.dcp_size))
         return _native.Sequences(

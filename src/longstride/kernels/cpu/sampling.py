@@ -65,7 +65,7 @@ def convert_samples(rec: Recording, samples: Tensor, layout: Layout) -> _native.
 
 
 def _convert_sampling_records(rec: Recording, records: Tensor, layout: Layout) -> _native.SamplingRecords:
-    num_slots = max(len(records), layout.sequences.slots)
+    num_slots = max(len(records), layout.sequences.num_slots)
     address = rec.address(records, torch.int32, num_slots, SAMPLING_RECORD_WORDS)
     return _native.SamplingRecords(
         stride=SAMPLING_RECORD_WORDS,

@@ -5,13 +5,13 @@ import torch
 from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.checks import require
 from longstride.kernels.cpu.recording import NULL, Recording
-from longstride.kernels.weights import GROUP, GROUPS, K_GROUPS, Weight, WeightFormat
+from longstride.kernels.weights import GROUP_SIZE, GROUP_SIZES, K_QUANT_GROUP_SIZES, Weight, WeightFormat
 
 NO_WEIGHT = _native.Weight(
     data=NULL,
     out_features=0,
     in_features=0,
-    group_size=GROUP,
+    group_size=GROUP_SIZE,
     num_experts=0,
     format=_native.Format.FLOAT32,
     gated=False,
@@ -72,15 +72,15 @@ def _check_group_size(weight: Weight) -> None:
     group_sizes = _supported_group_sizes(weight)
     require(weight.group_size in group_sizes, f"a group size among {group_sizes} for {weight.format.value}")
 
-    has_whole_groups = weight.in_features % GROUP == 0 and weight.in_features % weight.group_size == 0
-    require(has_whole_groups, f"a multiple of {GROUP} input features, in whole groups, to quantise")
+    has_whole_groups = weight.in_features % GROUP_SIZE == 0 and weight.in_features % weight.group_size == 0
+    require(has_whole_groups, f"a multiple of {GROUP_SIZE} input features, in whole groups, to quantise")
 
 
 def _supported_group_sizes(weight: Weight) -> tuple[int, ...]:
-    if weight.format.has_factors:
-        return K_GROUPS
+    if weight.format.has_sub_scales:
+        return K_QUANT_GROUP_SIZES
     if weight.format is WeightFormat.MXFP4:
-        return (GROUP,)
+        return (GROUP_SIZE,)
     if weight.format is WeightFormat.FP8:
-        return (*GROUPS, weight.in_features)
-    return GROUPS
+        return (*GROUP_SIZES, weight.in_features)
+    return GROUP_SIZES

@@ -15,7 +15,7 @@ class KVCache:
 
     keys: Tensor
     values: Tensor
-    heads: int
+    num_kv_heads: int
     scales: tuple[float, float] | None = None
 
 

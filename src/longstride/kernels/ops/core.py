@@ -30,7 +30,7 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.ops.attention import CAUSAL, AttentionMask, KVCache
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.ops.sampling import BiasAndBitmask
-from longstride.kernels.weights import GROUP, RMSNorm, Weight, WeightFormat, quantize
+from longstride.kernels.weights import GROUP_SIZE, RMSNorm, Weight, WeightFormat, quantize
 from longstride.platform.memory import Memory, host_memory
 
 MAX_HEAD_DIM = 256
@@ -50,7 +50,7 @@ class Kernels(ABC):
     gdn_chunk_size: int  # see `GdnOps.gated_delta_rule`
     state_write_interval = 1  # see `GdnOps.gated_delta_rule`
     default_max_batch_tokens: int  # the default size of the largest step
-    threads = 0  # the host threads that a step keeps busy
+    num_threads = 0  # the host threads that a step keeps busy
     prefill_matches_decode = False  # whether prefill and decode give the same bits, in a model without recurrent state
     max_batches_in_flight = 1  # 2 if launches are asynchronous, so that the host prepares a step while another runs
 
@@ -103,12 +103,14 @@ class Kernels(ABC):
         in_features: int,
         format: WeightFormat,
         gated: bool = False,
-        group: int = GROUP,
-        experts: int = 1,
+        group_size: int = GROUP_SIZE,
+        num_experts: int = 1,
     ) -> Weight:
         """Allocates a weight for `pack` to fill. The group size is in `weights.GROUP_SIZES`, or the format's own."""
 
-    def weight_bytes(self, out_features: int, in_features: int, format: WeightFormat, group_size: int = GROUP) -> int:
+    def weight_bytes(
+        self, out_features: int, in_features: int, format: WeightFormat, group_size: int = GROUP_SIZE
+    ) -> int:
         """Estimates the bytes that `new_weight` allocates for each expert."""
         return format.nbytes(out_features, in_features, group_size)
 
@@ -187,7 +189,7 @@ class Kernels(ABC):
         *,
         norm: RMSNorm | None = None,
         residual: Tensor | None = None,
-        ids: Tensor | None = None,
+        token_ids: Tensor | None = None,
     ) -> Tensor:
         """Computes the weighted sum of each token's experts, in float32. `norm` and `residual` are as in `linear`.
 

@@ -21,7 +21,7 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.weights import RMSNorm
 
-MAX_SIZE = 512
+MAX_HEAD_DIM = 512
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class CompressedKV:
 
     data: Tensor  # its first dimension is the page
     ratio: int
-    size: int
+    head_dim: int
 
 
 @dataclass(frozen=True)
@@ -46,18 +46,18 @@ class SlidingWindow:
     """
 
     cache: Tensor  # of the activations' type
-    span: int
-    block: bool = False
+    size: int
+    bidirectional: bool = False
 
 
 @dataclass(frozen=True)
 class CandidateBlocks:
     """The aligned blocks of compressed KV entries to which an indexer limits its search."""
 
-    size: int
-    count: int
+    block_size: int
+    num_blocks: int
     # int32 [tokens, num_blocks]: ascending block numbers, padded with -1. None asks the indexer to choose them.
-    listed: Tensor | None = None
+    indices: Tensor | None = None
 
 
 class SparseMlaOps(Kernels):

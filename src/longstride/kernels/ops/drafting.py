@@ -48,7 +48,7 @@ class DraftingOps(Kernels):
 
     @abstractmethod
     def dynamic_conv1d(
-        self, x: Tensor, base_weight: Tensor, dynamic_weight: Tensor, layout: Layout, out: Tensor, add: bool
+        self, x: Tensor, base_weight: Tensor, dynamic_weight: Tensor, layout: Layout, out: Tensor, accumulate: bool
     ) -> None:
         """Writes, or adds to `out`, a causal convolution that stays inside each row and whose weights vary by token.
 

@@ -52,8 +52,8 @@ class NgramHash:
     No product reaches 2^63.
     """
 
-    codes: Tensor  # int32 [vocab_size]: each token's id in the compressed vocabulary
-    padding: int
+    token_map: Tensor  # int32 [vocab_size]: each token's id in the compressed vocabulary
+    pad_id: int
     multipliers: Tensor  # int64 [max_ngram_size]
     primes: Tensor  # int32 [(max_ngram_size - 1) * num_heads]
     offsets: Tensor  # int32, shaped like `primes`

@@ -12,12 +12,12 @@ class MoEWeights:
     """The weights and routing rule of one mixture-of-experts layer. Each expert is a SwiGLU MLP."""
 
     router: Weight  # gives a score for each expert, and perhaps one more, which gates the shared expert
-    up: Weight  # every expert's gate and up projections
+    gate_up: Weight  # every expert's gate and up projections
     down: Weight
     top_k: int
     renormalize: bool
     # The gate-up and down projections of an expert that every token takes. They may have formats of their own.
-    shared: tuple[Weight, Weight] | None = None
+    shared_expert: tuple[Weight, Weight] | None = None
     softplus: bool = False  # whether a score s counts as sqrt(softplus(s)), in place of a softmax
     # With `softplus`, float32 [num_experts]. It is added to the scores to choose experts, but not to weigh them.
     correction_bias: Tensor | None = None

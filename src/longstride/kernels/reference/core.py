@@ -12,7 +12,7 @@ from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.ops.sampling import BiasAndBitmask
 from longstride.kernels.reference import attention, gemm, sampling
 from longstride.kernels.reference.common import iterate_rows, rms_norm, zero_padding
-from longstride.kernels.weights import GROUP, RMSNorm, Weight, WeightFormat
+from longstride.kernels.weights import GROUP_SIZE, RMSNorm, Weight, WeightFormat
 
 
 class ReferenceCoreOps(Kernels):
@@ -39,15 +39,17 @@ class ReferenceCoreOps(Kernels):
         in_features: int,
         format: WeightFormat,
         gated: bool = False,
-        group: int = GROUP,
-        experts: int = 1,
+        group_size: int = GROUP_SIZE,
+        num_experts: int = 1,
     ) -> Weight:
-        shapes = format.shapes(experts * out_features, in_features, group)
+        shapes = format.shapes(num_experts * out_features, in_features, group_size)
         values = torch.empty(shapes[0], dtype=format.dtype)
-        weight = Weight(out_features, in_features, format, gated, values, group_size=group, num_experts=experts)
+        weight = Weight(
+            out_features, in_features, format, gated, values, group_size=group_size, num_experts=num_experts
+        )
         if format.quantized:
             weight.scales = torch.empty(shapes[1], dtype=format.scale_dtype)
-        if format.has_zeros or format.has_factors:
+        if format.has_zeros or format.has_sub_scales:
             weight.zeros = torch.empty(shapes[2], dtype=format.dtype)
         return weight
 
@@ -139,11 +141,11 @@ class ReferenceCoreOps(Kernels):
         *,
         norm: RMSNorm | None = None,
         residual: Tensor | None = None,
-        ids: Tensor | None = None,
+        token_ids: Tensor | None = None,
     ) -> Tensor:
         inputs = _gemm_input(x, num_tokens, norm)
         out = torch.zeros(len(x), moe.down.out_features) if residual is None else residual
-        gemm.add_experts(inputs, moe, ids, out[: len(inputs)])
+        gemm.add_experts(inputs, moe, token_ids, out[: len(inputs)])
         return out
 
     # Attention

@@ -88,14 +88,14 @@ class ReferenceSparseMlaOps(SparseMlaOps):
     ) -> tuple[Tensor, CandidateBlocks | None]:
         topk_indices = torch.full((len(q), top_k), -1, dtype=torch.int32)
         chosen_blocks = None
-        if candidates and candidates.listed is None:
-            chosen_blocks = torch.full((len(q), candidates.count), -1, dtype=torch.int32)
+        if candidates and candidates.indices is None:
+            chosen_blocks = torch.full((len(q), candidates.num_blocks), -1, dtype=torch.int32)
 
         for token in _iterate_tokens(layout):
             index = token.step_index
             entries = _visible_entries(compressed_k, token)
-            if candidates and candidates.listed is not None:
-                is_candidate = torch.isin(entries // candidates.size, candidates.listed[index])
+            if candidates and candidates.indices is not None:
+                is_candidate = torch.isin(entries // candidates.block_size, candidates.indices[index])
                 entries = entries[is_candidate]
 
             k = _read_entries(compressed_k, layout, token, entries)
@@ -109,7 +109,7 @@ class ReferenceSparseMlaOps(SparseMlaOps):
                 chosen_blocks[index, : len(blocks)] = blocks
 
         if candidates and chosen_blocks is not None:
-            candidates = replace(candidates, listed=chosen_blocks)
+            candidates = replace(candidates, indices=chosen_blocks)
         return topk_indices, candidates
 
     def sparse_mla(
@@ -151,12 +151,12 @@ def _iterate_tokens(layout: Layout) -> Iterator[_Token]:
 
 
 def _window_positions(window: SlidingWindow, token: _Token) -> range:
-    if window.block:
-        start = token.row.position - window.span
+    if window.bidirectional:
+        start = token.row.position - window.size
         end = token.row.position + token.row.length
     else:
         end = token.position + 1
-        start = end - window.span
+        start = end - window.size
     return range(max(0, start), end)
 
 
@@ -197,9 +197,9 @@ def _top_k_ascending(scores: Tensor, k: int) -> Tensor:
 
 
 def _choose_blocks(scores: Tensor, candidates: CandidateBlocks) -> Tensor:
-    block_scores = torch.stack([block.max() for block in torch.split(scores, candidates.size)])
+    block_scores = torch.stack([block.max() for block in torch.split(scores, candidates.block_size)])
     block_scores[-1] = torch.inf  # the newest block is always a candidate
-    return _top_k_ascending(block_scores, candidates.count)
+    return _top_k_ascending(block_scores, candidates.num_blocks)
 
 
 def _apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

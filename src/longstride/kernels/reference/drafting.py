@@ -65,7 +65,7 @@ class ReferenceDraftingOps(DraftingOps):
         out[tokens] = _FUNCTIONS[op](*operands)
 
     def dynamic_conv1d(
-        self, x: Tensor, base_weight: Tensor, dynamic_weight: Tensor, layout: Layout, out: Tensor, add: bool
+        self, x: Tensor, base_weight: Tensor, dynamic_weight: Tensor, layout: Layout, out: Tensor, accumulate: bool
     ) -> None:
         kernel_size, num_channels = base_weight.shape
         by_group = torch.unflatten(dynamic_weight, 1, (kernel_size, -1))
@@ -77,7 +77,7 @@ class ReferenceDraftingOps(DraftingOps):
                 oldest = max(tokens.start, token + 1 - kernel_size)
                 newest_first = x[oldest : token + 1].flip(0)
                 output = (weight[token, : len(newest_first)] * newest_first).sum(0)
-                out[token] = output + out[token] if add else output
+                out[token] = output + out[token] if accumulate else output
 
     def scatter_logits(self, scores: Tensor, token_ids: Tensor, num_rows: Tensor, vocab_size: int) -> Tensor:
         rows = slice(int(num_rows))

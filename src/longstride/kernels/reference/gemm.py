@@ -37,18 +37,18 @@ def gemm(x: Tensor, weight: Weight, expert: int = 0) -> Tensor:
 
 def add_experts(x: Tensor, moe: MoEWeights, token_ids: Tensor | None, out: Tensor) -> None:
     """Adds the weighted outputs of each token's experts to `out`."""
-    num_experts = moe.up.num_experts
+    num_experts = moe.gate_up.num_experts
     router_logits = gemm(x, moe.router)
     topk_weights, topk_ids = _select_experts(router_logits[:, :num_experts], moe, token_ids)
 
     for expert in torch.unique(topk_ids).tolist():
         tokens, choices = torch.where(topk_ids == expert)
-        hidden_states = gemm(x[tokens], moe.up, expert)
+        hidden_states = gemm(x[tokens], moe.gate_up, expert)
         output = gemm(hidden_states, moe.down, expert)
         out.index_add_(0, tokens, topk_weights[tokens, choices, None] * output)
 
-    if moe.shared:
-        gate_up, down = moe.shared
+    if moe.shared_expert:
+        gate_up, down = moe.shared_expert
         output = gemm(gemm(x, gate_up), down)
         has_gate = router_logits.shape[1] > num_experts
         if has_gate:

@@ -42,12 +42,12 @@ class ReferenceHyperConnectionOps(HyperConnectionOps):
         max_ngram_size = len(ngram_hash.multipliers)
         num_columns = len(ngram_hash.primes)
         num_heads = num_columns // (max_ngram_size - 1)
-        padding = torch.full((max_ngram_size - 1,), ngram_hash.padding)
+        padding = torch.full((max_ngram_size - 1,), ngram_hash.pad_id)
 
         indices = torch.zeros(layout.max_tokens, num_columns, dtype=torch.int32)
         for row, tokens in iterate_rows(layout):
             token_ids = layout.sequences.tokens[row.slot, : row.position + row.length]
-            mapped_ids = torch.cat([padding, ngram_hash.codes[token_ids]])
+            mapped_ids = torch.cat([padding, ngram_hash.token_map[token_ids]])
             newest_first = mapped_ids[row.position :].unfold(0, max_ngram_size, 1).flip(1)
 
             # After the running xor, column n - 1 is the hash of the n-gram.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longstride.errors import LongstrideError
-from longstride.kernels.offload import Offloading
+from longstride.kernels.offload import SupportsHostExperts
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.hyper_connections import HostTable
 from longstride.kernels.triton.graphs import GraphRecorder
@@ -22,16 +22,16 @@ from longstride.kernels.triton.primitives import INTERPRETED
 from longstride.kernels.triton.rms_norm import rms_norm
 from longstride.kernels.triton.transfers import AsyncTransfers
 from longstride.kernels.weights import RMSNorm
-from longstride.platform.gpus import GPUS, GpuPlatform
+from longstride.platform.gpus import GPU_PLATFORMS, GpuPlatform
 from longstride.platform.memory import Memory
 
 
-class TritonBase(Kernels, Offloading):
+class TritonBase(Kernels, SupportsHostExperts):
     """The base class of the Triton op sets. In Triton's interpreter it has no `platform`, and captures no graphs."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device, gpu: Gpu | None = None) -> None:
         """`gpu` stands in for the device's own GPU, to compile the kernels for one that is not present."""
-        platform = GPUS.get(device.type)
+        platform = GPU_PLATFORMS.get(device.type)
         is_on_gpu = platform is not None
         if gpu is None and is_on_gpu == bool(INTERPRETED):
             raise LongstrideError("the Triton back end runs on a GPU, or on the CPU if TRITON_INTERPRET=1 is set")
@@ -95,6 +95,6 @@ class TritonBase(Kernels, Offloading):
 def _make_current(platform: GpuPlatform, device: torch.device) -> torch.device:
     """Makes `device` the current one, and returns it with its index."""
     index = platform.api.current_device() if device.index is None else device.index
-    device = torch.device(platform.kind, index)
+    device = torch.device(platform.device_type, index)
     platform.api.set_device(device)
     return device

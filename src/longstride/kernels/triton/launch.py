@@ -12,7 +12,7 @@ import triton
 
 from longstride.errors import LongstrideError
 from longstride.kernels.triton.primitives import INTERPRETED
-from longstride.platform.cores import allowed_cpus
+from longstride.platform.cores import count_allowed_cpus
 
 # An Intel warp has a quarter to a half of the registers of an NVIDIA one, and with fewer warps the GEMMs spill.
 INTEL_MIN_WARPS = 16
@@ -127,7 +127,7 @@ class Gpu:
             with ExitStack() as stack:
                 if self.cuda_index is not None:
                     pool = ThreadPoolExecutor(
-                        max_workers=allowed_cpus(),
+                        max_workers=count_allowed_cpus(),
                         thread_name_prefix="compile",
                         initializer=torch.cuda.set_device,  # `on_nvidia` looks at the compiling thread's device
                         initargs=(self.cuda_index,),

@@ -33,7 +33,7 @@ class AsyncTransfers:
         self._pool_for: Callable[[torch.Size], list[_StagingBuffer]] = lru_cache(_MAX_POOLED_SHAPES)(lambda shape: [])
 
     def upload(self, target: Tensor, values: NDArray[np.int32]) -> None:
-        if values.nbytes <= self._platform.queued_bytes:
+        if values.nbytes <= self._platform.max_async_copy_bytes:
             staged = torch.from_numpy(values.copy())
         else:  # torch does not reuse pinned memory until the copy from it is done
             staged = torch.empty(target.shape, dtype=target.dtype, pin_memory=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from longstride.kernels.ops.deepseek_v4 import MAX_SIZE, CandidateBlocks, SlidingWindow, SparseMlaOps
+from longstride.kernels.ops.deepseek_v4 import MAX_HEAD_DIM, CandidateBlocks, SlidingWindow, SparseMlaOps
 from longstride.kernels.weights import RMSNorm, Weight
 from longstride.models.deepseek.compressor import Compressor
 from longstride.models.deepseek.indexer import Indexer
@@ -40,7 +40,7 @@ class CrossLayerState:
     candidates: CandidateBlocks | None = None
 
 
-class LatentAttention(Layer):
+class SparseMla(Layer):
     """One sparse multi-head latent attention layer. Ranks split the heads, and each keeps the whole cache.
 
     Args:
@@ -55,8 +55,8 @@ class LatentAttention(Layer):
         prefix: str,
         compression: Compression | None,
         *,
-        head_norm: bool,
-        block: bool = False,
+        q_head_norm: bool,
+        bidirectional: bool = False,
     ) -> None:
         config = builder.config
         loader = builder.loader
@@ -64,22 +64,22 @@ class LatentAttention(Layer):
         self.name = f"{prefix}.attn"
         self.parallel = builder.parallel
         self.compression = compression
-        self.bidirectional = block
-        self.head_dim = builder.head_size("head_dim", maximum=MAX_SIZE)
-        self.window_size = config.size("sliding_window")
-        self.q_head_norm_eps = builder.eps if head_norm else None
+        self.bidirectional = bidirectional
+        self.head_dim = builder.read_head_dim("head_dim", maximum=MAX_HEAD_DIM)
+        self.window_size = config.get_size("sliding_window")
+        self.q_head_norm_eps = builder.eps if q_head_norm else None
 
-        q_lora_rank = config.size("q_lora_rank")
-        total_groups = config.size("o_groups")
-        total_heads = config.size("num_attention_heads", multiple_of=total_groups)
+        q_lora_rank = config.get_size("q_lora_rank")
+        total_groups = config.get_size("o_groups")
+        total_heads = config.get_size("num_attention_heads", multiple_of=total_groups)
         heads, groups = self.parallel.split_heads(total_heads, total_groups)
 
-        self.norm = builder.norm(f"{prefix}.attn_norm")
+        self.norm = builder.load_norm(f"{prefix}.attn_norm")
         self.qkv_a_proj = MergedLinear(builder, {f"{self.name}.wq_a": q_lora_rank, f"{self.name}.wkv": self.head_dim})
-        self.q_norm = builder.norm(f"{self.name}.q_norm", q_lora_rank)
-        self.kv_norm = builder.norm(f"{self.name}.kv_norm", self.head_dim)
+        self.q_norm = builder.load_norm(f"{self.name}.q_norm", q_lora_rank)
+        self.kv_norm = builder.load_norm(f"{self.name}.kv_norm", self.head_dim)
 
-        q_projections: dict[str, int | ShardRange] = {f"{self.name}.wq_b": heads.times(self.head_dim)}
+        q_projections: dict[str, int | ShardRange] = {f"{self.name}.wq_b": heads.scaled(self.head_dim)}
         if compression and compression.indexer:
             q_projections.update(compression.indexer.q_projections)
         self.q_b_proj = MergedLinear(builder, q_projections, in_features=q_lora_rank)
@@ -102,14 +102,14 @@ class LatentAttention(Layer):
         start = heads.ranges[0].start % heads_per_group
         stop = start + heads.size // groups.size
         heads_in_group = ShardRange(heads_per_group, (range(start, stop),))
-        in_channels = heads_in_group.times(self.head_dim)
-        low_rank_channels = groups.times(builder.config.size("o_lora_rank"))
+        in_channels = heads_in_group.scaled(self.head_dim)
+        low_rank_channels = groups.scaled(builder.config.get_size("o_lora_rank"))
 
         o_a_proj = builder.loader.grouped_linear(f"{self.name}.wo_a", low_rank_channels, in_channels, groups.size)
         o_b_proj = builder.loader.linear({f"{self.name}.wo_b": builder.hidden_size}, low_rank_channels)
         return o_a_proj, o_b_proj
 
-    def apply(
+    def forward(
         self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
         """Runs a layer that needs no earlier layer's indexer."""
@@ -132,7 +132,7 @@ class LatentAttention(Layer):
         cos_sin = ctx.cos_sin
         if compression:
             if state.compress_cos_sin is None:
-                cos_sin = ops.rope_cos_sin(compression.rope.frequencies, compression.rope.scale, layout)
+                cos_sin = ops.rope_cos_sin(compression.rope.inv_freq, compression.rope.scale, layout)
                 state = replace(state, compress_cos_sin=cos_sin)
             else:
                 cos_sin = state.compress_cos_sin
@@ -181,10 +181,10 @@ class LatentAttention(Layer):
         return list(merged.split_with_sizes(self.compression_sizes, 1))
 
 
-class LatentContext:
+class ContextWindowKV:
     """Fills attention layers' window caches from one input that is not their own, such as a target model's states."""
 
-    def __init__(self, builder: ModelBuilder, layers: list[LatentAttention]) -> None:
+    def __init__(self, builder: ModelBuilder, layers: list[SparseMla]) -> None:
         self.layers = layers
         self.kv_proj = MergedLinear(builder, {f"{layer.name}.wkv": layer.head_dim for layer in layers})
 

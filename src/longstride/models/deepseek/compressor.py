@@ -30,10 +30,10 @@ class Compressor:
         kernels = builder.loader.kernels
         groups_per_entry = 2 if overlap else 1
         width = groups_per_entry * head_dim
-        self.inv_freq = rope.frequencies.to(kernels.device)
+        self.inv_freq = rope.inv_freq.to(kernels.device)
         self.ratio = ratio
         self.head_dim = head_dim
-        self.norm = builder.norm(f"{prefix}.norm", head_dim)
+        self.norm = builder.load_norm(f"{prefix}.norm", head_dim)
         self.compressed_kv_index = builder.cache_spec.add_compressed_kv(ratio, head_dim, kernels.page_size)
         self.projections = {f"{prefix}.wkv": width}
 

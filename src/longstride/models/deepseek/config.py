@@ -43,7 +43,7 @@ def create_builder(config: ModelConfig, loader: Loader) -> ModelBuilder:
     for key, value in _REQUIRED_VALUES.items():
         config.expect(key, value)
     config.expect("topk_group", config.get("n_group", 1))  # every group of experts must be open to a token
-    config.size("hidden_size", multiple_of=16)
+    config.get_size("hidden_size", multiple_of=16)
 
     use_deepseek_names(loader.checkpoint)
     if loader.kv_scales("layers.0.attn"):
@@ -53,21 +53,21 @@ def create_builder(config: ModelConfig, loader: Loader) -> ModelBuilder:
 
 def read_num_streams(config: ModelConfig) -> int:
     """Reads the number of residual streams."""
-    num_streams = config.size("hc_mult", 4)
+    num_streams = config.get_size("hc_mult", 4)
     if num_streams > MAX_STREAMS:
-        raise config.refuse("hc_mult", f"at most {MAX_STREAMS}")
+        raise config.error_for("hc_mult", f"at most {MAX_STREAMS}")
     return num_streams
 
 
 def read_compress_ratios(config: ModelConfig, supported: tuple[int, ...]) -> list[int]:
     """Reads each layer's compress ratio. The config may go on to list those of the draft layers."""
-    num_layers = config.size("num_hidden_layers")
+    num_layers = config.get_size("num_hidden_layers")
     listed = config.values.get("compress_ratios")
     ratios = listed[:num_layers] if isinstance(listed, list) else []
     if len(ratios) < num_layers or any(ratio not in supported for ratio in ratios):
-        raise config.refuse("compress_ratios", f"one of {supported} for each of {num_layers} layers")
+        raise config.error_for("compress_ratios", f"one of {supported} for each of {num_layers} layers")
 
-    config.used.add("layer_types")  # it can only repeat what the ratios say
+    config.used_keys.add("layer_types")  # it can only repeat what the ratios say
     return [int(ratio) for ratio in ratios]
 
 
@@ -79,10 +79,10 @@ def read_attention_types(config: ModelConfig) -> list[AttentionType]:
         return [AttentionType(names_by_ratio[ratio], ratio) for ratio in ratios]
 
     compress_rates = _read_section(config, "compress_rates")
-    default = [SLIDING_ATTENTION] * config.size("num_hidden_layers")
+    default = [SLIDING_ATTENTION] * config.get_size("num_hidden_layers")
     attention_types = []
-    for name in config.layer_types(default, *_DEFAULT_COMPRESS_RATIOS):
-        ratio = 0 if name == SLIDING_ATTENTION else compress_rates.size(name, _DEFAULT_COMPRESS_RATIOS[name])
+    for name in config.get_layer_types(default, *_DEFAULT_COMPRESS_RATIOS):
+        ratio = 0 if name == SLIDING_ATTENTION else compress_rates.get_size(name, _DEFAULT_COMPRESS_RATIOS[name])
         attention_types.append(AttentionType(name, ratio))
     return attention_types
 
@@ -91,11 +91,11 @@ def read_hash_routing(config: ModelConfig, default_num_hash_layers: int) -> list
     """Reads whether each layer chooses its experts by token id."""
     num_hash_layers = config.values.get("num_hash_layers", default_num_hash_layers)
     if type(num_hash_layers) is not int:
-        raise config.refuse("num_hash_layers", "an integer")
+        raise config.error_for("num_hash_layers", "an integer")
 
-    num_layers = config.size("num_hidden_layers")
+    num_layers = config.get_size("num_hidden_layers")
     default = ["hash_moe" if index < num_hash_layers else "moe" for index in range(num_layers)]
-    mlp_types = config.layer_types(default, "hash_moe", "moe", key="mlp_layer_types")
+    mlp_types = config.get_layer_types(default, "hash_moe", "moe", key="mlp_layer_types")
     return [mlp_type == "hash_moe" for mlp_type in mlp_types]
 
 
@@ -109,38 +109,38 @@ def read_ropes(config: ModelConfig) -> tuple[Rope, Rope]:
         main = _read_section(section, "main").values
         compress = _read_section(section, "compress").values
     else:
-        main = {"rope_theta": config.number("rope_theta", section.values.get("rope_theta", 1e4))}
+        main = {"rope_theta": config.get_float("rope_theta", section.values.get("rope_theta", 1e4))}
         compress = {"attention_factor": 1} | section.values
-        compress["rope_theta"] = config.number("compress_rope_theta", 16e4)
+        compress["rope_theta"] = config.get_float("compress_rope_theta", 16e4)
     return _build_rope(config, main, rotary_dim), _build_rope(config, compress, rotary_dim)
 
 
 def _read_rotary_dim(config: ModelConfig) -> int:
-    head_dim = config.size("head_dim")
+    head_dim = config.get_size("head_dim")
     if "partial_rotary_factor" in config.values:
-        rotary_dim = int(head_dim * config.number("partial_rotary_factor"))
+        rotary_dim = int(head_dim * config.get_float("partial_rotary_factor"))
     else:
-        rotary_dim = config.size("qk_rope_head_dim", 64)
+        rotary_dim = config.get_size("qk_rope_head_dim", 64)
 
-    max_rotary_dim = min(head_dim, config.size("index_head_dim", head_dim))
+    max_rotary_dim = min(head_dim, config.get_size("index_head_dim", head_dim))
     if rotary_dim % 2 or not 0 < rotary_dim <= max_rotary_dim:
-        raise config.refuse("qk_rope_head_dim", "an even number, at most head_dim and index_head_dim")
+        raise config.error_for("qk_rope_head_dim", "an even number, at most head_dim and index_head_dim")
     return rotary_dim
 
 
 def _build_rope(config: ModelConfig, parameters: dict[str, object], rotary_dim: int) -> Rope:
     values = {
-        "max_position_embeddings": config.size("max_position_embeddings"),
+        "max_position_embeddings": config.get_size("max_position_embeddings"),
         "rope_parameters": parameters | {"partial_rotary_factor": 1},
     }
     rope = read_rope(ModelConfig(values, config.file), rotary_dim)
     if rope.scale != 1:
-        raise ModelConfig(parameters, config.file).refuse("attention_factor", "1")
+        raise ModelConfig(parameters, config.file).error_for("attention_factor", "1")
     return rope
 
 
 def _read_section(config: ModelConfig, key: str) -> ModelConfig:
     values = config.values.get(key, {})
     if not isinstance(values, dict):
-        raise config.refuse(key, "an object")
+        raise config.error_for(key, "an object")
     return ModelConfig(values, f"the {key} of {config.file}")

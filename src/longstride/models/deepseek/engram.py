@@ -34,7 +34,7 @@ class Engram:
         loader = builder.loader
         hidden_size = builder.hidden_size
         num_streams = read_num_streams(builder.config)
-        head_dim = builder.config.size("engram_head_dim", multiple_of=16)
+        head_dim = builder.config.get_size("engram_head_dim", multiple_of=16)
         self.ngram_hash = ngram_hash
         self.eps = builder.eps
         self.table = loader.host_table(f"{prefix}.embed", num_rows, head_dim, num_used_rows)
@@ -67,29 +67,29 @@ def load_engrams(builder: ModelBuilder) -> dict[int, Engram]:
     config = builder.config
     loader = builder.loader
     device = loader.kernels.device
-    layer_indices = config.integers("engram_layer_ids", config.size("num_hidden_layers"))
+    layer_indices = config.get_indices("engram_layer_ids", config.get_size("num_hidden_layers"))
     if not layer_indices:
         return {}
 
-    max_ngram_size = config.size("engram_max_ngram_size")
+    max_ngram_size = config.get_size("engram_max_ngram_size")
     if max_ngram_size < 2:
-        raise config.refuse("engram_max_ngram_size", "at least 2")
-    num_columns = (max_ngram_size - 1) * config.size("engram_n_heads")
+        raise config.error_for("engram_max_ngram_size", "at least 2")
+    num_columns = (max_ngram_size - 1) * config.get_size("engram_n_heads")
     table_sizes = _read_table_sizes(config, len(layer_indices), num_columns)
 
-    num_ids = config.size("engram_compressed_vocab_size")
-    token_map = loader.derived_indices(config.size("vocab_size"), num_ids, lambda: _read_token_map(config, num_ids))
-    pad_id = int(token_map[config.token("engram_pad_token_id", 2)])
+    num_ids = config.get_size("engram_compressed_vocab_size")
+    token_map = loader.derived_indices(config.get_size("vocab_size"), num_ids, lambda: _read_token_map(config, num_ids))
+    pad_id = int(token_map[config.get_token_id("engram_pad_token_id", 2)])
     token_map = token_map.to(device, torch.int32)
 
     # Each column of each layer has a part of its table whose size is a prime that no other column has.
-    unused_primes = _primes_from(loader.hash_table_size(config.size("engram_vocab_size")))
+    unused_primes = _primes_from(loader.hash_table_size(config.get_size("engram_vocab_size")))
     engrams = {}
     for layer_index, num_rows in zip(layer_indices, table_sizes, strict=True):
         primes = list(islice(unused_primes, num_columns))
         *offsets, num_used_rows = accumulate(primes, initial=0)
         if num_used_rows > num_rows:
-            raise config.refuse("engram_num_embeddings", f"{num_used_rows} rows for layer {layer_index}")
+            raise config.error_for("engram_num_embeddings", f"{num_used_rows} rows for layer {layer_index}")
 
         ngram_hash = NgramHash(
             token_map,
@@ -103,11 +103,11 @@ def load_engrams(builder: ModelBuilder) -> dict[int, Engram]:
 
 
 def _read_table_sizes(config: ModelConfig, num_tables: int, num_columns: int) -> list[int]:
-    table_sizes = config.integers("engram_num_embeddings", 2**31)
+    table_sizes = config.get_indices("engram_num_embeddings", 2**31)
     if len(table_sizes) != num_tables:
-        raise config.refuse("engram_num_embeddings", "a size for each of engram_layer_ids")
-    if config.size("engram_vocab_size") * num_columns > min(table_sizes):
-        raise config.refuse("engram_num_embeddings", f"room for {num_columns} columns of engram_vocab_size")
+        raise config.error_for("engram_num_embeddings", "a size for each of engram_layer_ids")
+    if config.get_size("engram_vocab_size") * num_columns > min(table_sizes):
+        raise config.error_for("engram_num_embeddings", f"room for {num_columns} columns of engram_vocab_size")
     return table_sizes
 
 
@@ -129,13 +129,13 @@ def _primes_from(start: int) -> Iterator[int]:
 def _read_token_map(config: ModelConfig, num_ids: int) -> Tensor:
     """Returns each token's id in the compressed vocabulary, which must have `num_ids` ids."""
     assert config.source
-    mapped_ids = _compress_vocabulary(config.source.require_own("tokenizer.json"))
+    mapped_ids = _compress_vocabulary(config.source.require_beside_weights("tokenizer.json"))
     num_found = max(mapped_ids, default=-1) + 1
     if num_found != num_ids:
-        raise config.refuse("engram_compressed_vocab_size", f"{num_found}, as tokenizer.json has")
+        raise config.error_for("engram_compressed_vocab_size", f"{num_found}, as tokenizer.json has")
 
     # The model may have more token ids than the tokenizer. No text has those, so any mapping will do.
-    vocab_size = config.size("vocab_size")
+    vocab_size = config.get_size("vocab_size")
     padding = [0] * (vocab_size - len(mapped_ids))
     return torch.tensor(mapped_ids[:vocab_size] + padding)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from longstride.kernels.ops.hyper_connections import HyperConnection, HyperConnectionOps
 from longstride.models.decoder import Decoder, HiddenStateHook, MixerFactory, MlpFactory, no_hook
-from longstride.models.deepseek.attention import CrossLayerState, LatentAttention
+from longstride.models.deepseek.attention import CrossLayerState, SparseMla
 from longstride.models.deepseek.config import read_num_streams
 from longstride.models.deepseek.engram import Engram
 from longstride.models.deepseek.names import DECODER_NAMES
@@ -24,13 +24,13 @@ from longstride.models.layers.rope import Rope
 class _ConnectedLayer(NamedTuple):
     """A decoder layer, with the hyper-connection around each of its halves."""
 
-    attention: LatentAttention
+    attention: SparseMla
     attention_connection: HyperConnection
     mlp: Layer
     mlp_connection: HyperConnection
 
 
-class Streams:
+class HyperConnectedLayers:
     """Runs a stack of decoder layers over several residual streams.
 
     Args:
@@ -50,16 +50,16 @@ class Streams:
         device = builder.loader.kernels.require(HyperConnectionOps).device
         num_streams = read_num_streams(builder.config)
         self.num_streams = num_streams
-        self.feeders = engrams or {}
+        self.engrams = engrams or {}
 
         self.layers: list[_ConnectedLayer] = []
         gate_counts = [num_streams, num_streams, num_streams * num_streams]  # pre, post and comb
         for prefix, (attention, mlp) in layers.items():
-            assert isinstance(attention, LatentAttention)
+            assert isinstance(attention, SparseMla)
             attention_connection = _load_connection(builder, f"{prefix}.hc_attn", gate_counts)
             mlp_connection = _load_connection(builder, f"{prefix}.hc_ffn", gate_counts)
             self.layers.append(_ConnectedLayer(attention, attention_connection, mlp, mlp_connection))
-        self.merge = _load_connection(builder, head_prefix, [num_streams]) if head_prefix else None
+        self.head_connection = _load_connection(builder, head_prefix, [num_streams]) if head_prefix else None
 
         self.first_stream_gates = torch.eye(1, num_streams).to(device)
         self.mean_gates = torch.full((1, num_streams), 1 / num_streams).to(device)
@@ -71,7 +71,7 @@ class Streams:
         max_tokens = len(embeddings)
 
         # The host looks these up first, while a GPU has nothing to wait for.
-        engram_embeddings = {index: engram.look_up(ctx) for index, engram in self.feeders.items()}
+        engram_embeddings = {index: engram.look_up(ctx) for index, engram in self.engrams.items()}
 
         streams = embeddings[:, None].expand(-1, self.num_streams, -1)
         mean_gates = self.mean_gates.expand(max_tokens, -1)
@@ -79,9 +79,9 @@ class Streams:
         state = CrossLayerState()
 
         for index, layer in enumerate(self.layers):
-            if index in self.feeders:
+            if index in self.engrams:
                 with ops.trace_range("Engram"):
-                    streams = self.feeders[index](streams, engram_embeddings.pop(index), ctx)
+                    streams = self.engrams[index](streams, engram_embeddings.pop(index), ctx)
             hook(index - 1, partial(ops.mhc_reduce, streams, mean_gates, num_tokens), ctx)
 
             with ops.trace_range(f"layers.{index}"):
@@ -89,9 +89,9 @@ class Streams:
                 streams, gates = self._forward_mlp(layer, streams, gates, ctx)
         hook(len(self.layers) - 1, partial(ops.mhc_reduce, streams, mean_gates, num_tokens), ctx)
 
-        if self.merge is None:
+        if self.head_connection is None:
             return ops.mhc_reduce(streams, gates[:, : self.num_streams], num_tokens)
-        hidden_states, _ = ops.mhc_pre(streams, self.merge, num_tokens)
+        hidden_states, _ = ops.mhc_pre(streams, self.head_connection, num_tokens)
         return hidden_states
 
     def _forward_attention(
@@ -110,7 +110,7 @@ class Streams:
         ops = ctx.kernels.require(HyperConnectionOps)
         with ops.trace_range(type(layer.mlp).__name__):
             hidden_states, gates = self._read_streams(streams, layer.mlp_connection, gates, ctx)
-            output = layer.mlp.apply(hidden_states, ctx, layer.mlp.norm, residual=None)
+            output = layer.mlp.forward(hidden_states, ctx, layer.mlp.norm, residual=None)
             return ops.mhc_post(streams, output, gates, ctx.num_tokens), gates
 
     def _read_streams(
@@ -118,11 +118,11 @@ class Streams:
     ) -> tuple[Tensor, Tensor]:
         """Returns a sublayer's input, and its own gates."""
         ops = ctx.kernels.require(HyperConnectionOps)
-        pre_gates = previous_gates[:, : self.num_streams] if self.merge is None else None
+        pre_gates = previous_gates[:, : self.num_streams] if self.head_connection is None else None
         return ops.mhc_pre(streams, connection, ctx.num_tokens, pre_gates)
 
 
-class StreamDecoder(Decoder):
+class DeepseekDecoder(Decoder):
     """The decoder of DeepSeek-V4 and V4.1, whose layers run between hyper-connections."""
 
     def __init__(
@@ -136,16 +136,16 @@ class StreamDecoder(Decoder):
     ) -> None:
         super().__init__(builder, rope, build_attention, build_mlp, DECODER_NAMES)
         layers = {f"{DECODER_NAMES.layers}.{index}": layer for index, layer in enumerate(self.layers)}
-        self.streams = Streams(builder, layers, head_prefix, engrams)
+        self.stack = HyperConnectedLayers(builder, layers, head_prefix, engrams)
 
     def forward_layers(self, embeddings: Tensor, ctx: ForwardContext, hook: HiddenStateHook) -> Tensor:
-        return self.streams(embeddings, ctx, hook)
+        return self.stack(embeddings, ctx, hook)
 
     def cache_traffic(self, context_length: int) -> int:
         """Counts the windows, the entries attended to and the keys that indexers score, as if without candidates."""
-        kernels = self.build.loader.kernels
+        kernels = self.builder.loader.kernels
         total = 0
-        for layer in self.streams.layers:
+        for layer in self.stack.layers:
             attention = layer.attention
             window_tokens = min(context_length, attention.window_size)
             total += window_tokens * attention.head_dim * kernels.activation_dtype.itemsize
@@ -157,7 +157,7 @@ class StreamDecoder(Decoder):
             if compression.indexer:
                 total += num_entries * compression.indexer.head_dim * kernels.dtype.itemsize
             if compression.is_sparse:
-                num_entries = min(num_entries, self.build.config.size("index_topk"))
+                num_entries = min(num_entries, self.builder.config.get_size("index_topk"))
             total += num_entries * attention.head_dim * kernels.dtype.itemsize
         return total
 
@@ -176,6 +176,6 @@ def _load_connection(builder: ModelBuilder, prefix: str, gate_counts: list[int])
         scales=torch.cat(scales),
         biases=loader.float_tensor(f"{prefix}_base", num_gates),
         norm_eps=builder.eps,
-        eps=config.number("hc_eps", 1e-6),
-        sinkhorn_iterations=config.size("hc_sinkhorn_iters", 20),
+        eps=config.get_float("hc_eps", 1e-6),
+        sinkhorn_iterations=config.get_size("hc_sinkhorn_iters", 20),
     )

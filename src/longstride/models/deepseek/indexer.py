@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from longstride.kernels.ops.deepseek_v4 import MAX_SIZE, CandidateBlocks, SparseMlaOps
+from longstride.kernels.ops.deepseek_v4 import MAX_HEAD_DIM, CandidateBlocks, SparseMlaOps
 from longstride.models.layers.base import ForwardContext, split_heads
 from longstride.models.layers.builder import ModelBuilder
 
@@ -21,9 +21,9 @@ class Indexer:
         compressed_k_index: int,
         candidates_to_choose: CandidateBlocks | None = None,
     ) -> None:
-        num_heads = builder.config.size("index_n_heads")
+        num_heads = builder.config.get_size("index_n_heads")
         self.head_dim = read_index_head_dim(builder)
-        self.top_k = builder.config.size("index_topk")
+        self.top_k = builder.config.get_size("index_topk")
         self.compressed_k_index = compressed_k_index
         self.candidates_to_choose = candidates_to_choose
 
@@ -47,4 +47,4 @@ class Indexer:
 
 
 def read_index_head_dim(builder: ModelBuilder) -> int:
-    return builder.head_size("index_head_dim", maximum=MAX_SIZE)
+    return builder.read_head_dim("index_head_dim", maximum=MAX_HEAD_DIM)

@@ -9,29 +9,29 @@ from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.moe import MoE, load_moe_weights
 
 
-def new_experts(builder: ModelBuilder, prefix: str, *, hash_routing: bool = False) -> MoE:
+def build_deepseek_moe(builder: ModelBuilder, prefix: str, *, hash_routing: bool = False) -> MoE:
     """Builds the MoE of one decoder layer. With `hash_routing`, a stored table names each token id's experts."""
     config = builder.config
     loader = builder.loader
     name = f"{prefix}.ffn"
-    num_experts = config.size("n_routed_experts")
-    intermediate_size = config.size("moe_intermediate_size")
+    num_experts = config.get_size("n_routed_experts")
+    intermediate_size = config.get_size("moe_intermediate_size")
     weights = load_moe_weights(
         builder, name, intermediate_size, shared_intermediate_size=intermediate_size, names=MOE_NAMES
     )
 
-    assert weights.shared
-    shared_gate_up, _ = weights.shared
+    assert weights.shared_expert
+    shared_gate_up, _ = weights.shared_expert
     swiglu_limit = _read_swiglu_limit(config)
     shared_gate_up.swiglu_limit = swiglu_limit
-    weights.up.swiglu_limit = swiglu_limit
-    weights.down.output_scale = config.number("routed_scaling_factor", 1.5)
+    weights.gate_up.swiglu_limit = swiglu_limit
+    weights.down.output_scale = config.get_float("routed_scaling_factor", 1.5)
 
     hash_table = None
     correction_bias = None
     if hash_routing:
         loader.checkpoint.skip(f"{name}.gate.bias")  # releases with vision have one, for image tokens
-        table_shape = (config.size("vocab_size"), weights.top_k)
+        table_shape = (config.get_size("vocab_size"), weights.top_k)
         hash_table = loader.index_table(f"{name}.gate.tid2eid", table_shape, num_experts)
     else:
         correction_bias = loader.float_tensor(f"{name}.gate.bias", num_experts)
@@ -43,4 +43,4 @@ def new_experts(builder: ModelBuilder, prefix: str, *, hash_routing: bool = Fals
 def _read_swiglu_limit(config: ModelConfig) -> float:
     if config.values.get("swiglu_limit") == 0:  # which means no limit
         return math.inf
-    return config.number("swiglu_limit", 10)
+    return config.get_float("swiglu_limit", 10)

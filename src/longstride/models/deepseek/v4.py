@@ -7,7 +7,7 @@ attention (HCA) they are large, and a token attends to all of them.
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.models.decoder import Decoder
-from longstride.models.deepseek.attention import Compression, LatentAttention
+from longstride.models.deepseek.attention import Compression, SparseMla
 from longstride.models.deepseek.compressor import Compressor
 from longstride.models.deepseek.config import (
     HEAVILY_COMPRESSED_ATTENTION,
@@ -18,9 +18,9 @@ from longstride.models.deepseek.config import (
     read_hash_routing,
     read_ropes,
 )
-from longstride.models.deepseek.hyper_connections import StreamDecoder
+from longstride.models.deepseek.hyper_connections import DeepseekDecoder
 from longstride.models.deepseek.indexer import Indexer, read_index_head_dim
-from longstride.models.deepseek.moe import new_experts
+from longstride.models.deepseek.moe import build_deepseek_moe
 from longstride.models.layers.base import Layer
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.rope import Rope
@@ -36,12 +36,12 @@ def build(config: ModelConfig, loader: Loader) -> Decoder:
 
     def build_attention(layer_index: int, prefix: str) -> Layer:
         compression = _build_compression(builder, f"{prefix}.attn", attention_types[layer_index], compress_rope)
-        return LatentAttention(builder, prefix, compression, head_norm=True)
+        return SparseMla(builder, prefix, compression, q_head_norm=True)
 
     def build_moe(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
-        return new_experts(builder, prefix, hash_routing=hash_routing[layer_index])
+        return build_deepseek_moe(builder, prefix, hash_routing=hash_routing[layer_index])
 
-    return StreamDecoder(builder, main_rope, build_attention, build_moe, head_prefix="hc_head")
+    return DeepseekDecoder(builder, main_rope, build_attention, build_moe, head_prefix="hc_head")
 
 
 def _refuse_v41_settings(config: ModelConfig) -> None:
@@ -60,7 +60,7 @@ def _build_compression(
         return None
 
     ratio = attention_type.compress_ratio
-    head_dim = builder.config.size("head_dim")
+    head_dim = builder.config.get_size("head_dim")
     if attention_type.name == HEAVILY_COMPRESSED_ATTENTION:
         compressor = Compressor(builder, f"{prefix}.compressor", rope, ratio, head_dim)
         return Compression(rope, kv_source=compressor, is_sparse=False, compressors=(compressor,))

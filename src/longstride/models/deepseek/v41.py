@@ -10,13 +10,13 @@ from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, SparseMlaOps
 from longstride.models.decoder import Decoder
-from longstride.models.deepseek.attention import Compression, LatentAttention
+from longstride.models.deepseek.attention import Compression, SparseMla
 from longstride.models.deepseek.compressor import Compressor
 from longstride.models.deepseek.config import create_builder, read_compress_ratios, read_hash_routing, read_ropes
 from longstride.models.deepseek.engram import load_engrams
-from longstride.models.deepseek.hyper_connections import StreamDecoder
+from longstride.models.deepseek.hyper_connections import DeepseekDecoder
 from longstride.models.deepseek.indexer import Indexer, read_index_head_dim
-from longstride.models.deepseek.moe import new_experts
+from longstride.models.deepseek.moe import build_deepseek_moe
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.rope import Rope
@@ -30,13 +30,13 @@ class SharedCompressor(Compressor):
     """A compressor that also projects each of its entries to a key for the indexers."""
 
     def __init__(self, builder: ModelBuilder, prefix: str, rope: Rope, ratio: int) -> None:
-        head_dim = builder.config.size("head_dim")
+        head_dim = builder.config.get_size("head_dim")
         super().__init__(builder, f"{prefix}.compressor", rope, ratio, head_dim, has_position_bias=False)
 
         index_head_dim = read_index_head_dim(builder)
         page_size = builder.loader.kernels.page_size
         self.k_proj = builder.loader.linear({f"{prefix}.indexer.wk": index_head_dim}, head_dim)
-        self.k_norm = builder.norm(f"{prefix}.indexer.k_norm", index_head_dim)
+        self.k_norm = builder.load_norm(f"{prefix}.indexer.k_norm", index_head_dim)
         self.compressed_k_index = builder.cache_spec.add_compressed_kv(ratio, index_head_dim, page_size)
 
     def store(self, pooled: Tensor, ctx: ForwardContext) -> None:
@@ -53,12 +53,12 @@ class _SharingPlan:
 
     def __init__(self, config: ModelConfig) -> None:
         self.ratios = read_compress_ratios(config, supported=(0, 1, 2))
-        self.kv_sources = config.integers(_KV_SOURCES, len(self.ratios))
-        self.index_sources = config.integers(_INDEX_SOURCES, len(self.ratios))
+        self.kv_sources = config.get_indices(_KV_SOURCES, len(self.ratios))
+        self.index_sources = config.get_indices(_INDEX_SOURCES, len(self.ratios))
 
         all_are_compressed = all(self.ratios[index] for index in self.index_sources)
         if not all_are_compressed or not set(self.kv_sources) <= set(self.index_sources):
-            raise config.refuse(_INDEX_SOURCES, f"layers with a compress ratio, all of {_KV_SOURCES} among them")
+            raise config.error_for(_INDEX_SOURCES, f"layers with a compress ratio, all of {_KV_SOURCES} among them")
 
         self.candidates_by_layer = self._read_candidates(config)
         self.kv_source_by_layer = {
@@ -71,30 +71,32 @@ class _SharingPlan:
         if source == -1 or not config.values.get("candidate_topk_blocks"):
             return {}
 
-        error = config.refuse(_CANDIDATE_SOURCE, f"one of {_INDEX_SOURCES}, with the compress ratio of those after it")
+        error = config.error_for(
+            _CANDIDATE_SOURCE, f"one of {_INDEX_SOURCES}, with the compress ratio of those after it"
+        )
         if source not in self.index_sources:
             raise error
         later_ratios = {self.ratios[index] for index in self.index_sources if index > source}
         if later_ratios - {self.ratios[source]}:
             raise error
 
-        block_size = config.size("candidate_block_size")
-        num_blocks = config.size("candidate_topk_blocks")
+        block_size = config.get_size("candidate_block_size")
+        num_blocks = config.get_size("candidate_topk_blocks")
         return {source: CandidateBlocks(block_size, num_blocks)}
 
     def _find_kv_source(self, config: ModelConfig, layer_index: int) -> int:
         source = max((index for index in self.kv_sources if index <= layer_index), default=None)
         if source is None or self.ratios[source] != self.ratios[layer_index]:
             wanted = f"the last of them up to layer {layer_index} to have that layer's compress ratio"
-            raise config.refuse(_KV_SOURCES, wanted)
+            raise config.error_for(_KV_SOURCES, wanted)
         return source
 
 
 def build(config: ModelConfig, loader: Loader) -> Decoder:
     config.expect("q_head_norm", False)
     config.expect("hc_pre_from_prev_sublayer", True)
-    if config.size("num_experts_per_tok") < 2:  # V4.1 does not renormalise a lone expert's weight, but the op does
-        raise config.refuse("num_experts_per_tok", "at least 2")
+    if config.get_size("num_experts_per_tok") < 2:  # V4.1 does not renormalise a lone expert's weight, but the op does
+        raise config.error_for("num_experts_per_tok", "at least 2")
 
     builder = create_builder(config, loader)
     plan = _SharingPlan(config)
@@ -118,10 +120,10 @@ def build(config: ModelConfig, loader: Loader) -> Decoder:
 
     def build_attention(layer_index: int, prefix: str) -> Layer:
         compression = build_compression(layer_index, prefix) if plan.ratios[layer_index] else None
-        return LatentAttention(builder, prefix, compression, head_norm=False)
+        return SparseMla(builder, prefix, compression, q_head_norm=False)
 
     def build_moe(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
-        return new_experts(builder, prefix, hash_routing=hash_routing[layer_index])
+        return build_deepseek_moe(builder, prefix, hash_routing=hash_routing[layer_index])
 
     engrams = load_engrams(builder)
-    return StreamDecoder(builder, main_rope, build_attention, build_moe, head_prefix=None, engrams=engrams)
+    return DeepseekDecoder(builder, main_rope, build_attention, build_moe, head_prefix=None, engrams=engrams)

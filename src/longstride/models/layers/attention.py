@@ -47,46 +47,46 @@ class Attention(Layer):
         self.mask = mask
         self.scale = head_dim**-0.5 if scale is None else scale
 
-        total_kv_heads = config.size("num_key_value_heads", config.size("num_attention_heads"))
-        total_heads = config.size("num_attention_heads", multiple_of=total_kv_heads)
-        heads, kv_heads = self.parallel.split_heads(total_heads, total_kv_heads, attention=True)
-        self.num_kv_replicas = self.parallel.kv_replicas(total_kv_heads)
+        total_kv_heads = config.get_size("num_key_value_heads", config.get_size("num_attention_heads"))
+        total_heads = config.get_size("num_attention_heads", multiple_of=total_kv_heads)
+        heads, kv_heads = self.parallel.split_heads(total_heads, total_kv_heads, is_attention=True)
+        self.num_kv_replicas = self.parallel.count_kv_replicas(total_kv_heads)
 
         if qkv_bias is None:
-            qkv_bias = config.flag("attention_bias")
+            qkv_bias = config.get_bool("attention_bias")
         if o_bias is None:
-            o_bias = config.flag("attention_bias")
+            o_bias = config.get_bool("attention_bias")
 
-        self.norm = builder.norm(f"{prefix}.input_layernorm")
+        self.norm = builder.load_norm(f"{prefix}.input_layernorm")
         self.qkv_bias = qkv_bias
         self.kv_projections = {
             f"{self.name}.k_proj": _head_channels(kv_heads, head_dim, qk_dim_order),
-            f"{self.name}.v_proj": kv_heads.times(head_dim),
+            f"{self.name}.v_proj": kv_heads.scaled(head_dim),
         }
         q_projection = {f"{self.name}.q_proj": _head_channels(heads, self.q_proj_head_dim, qk_dim_order)}
-        self.qkv = MergedLinear(builder, q_projection | self.kv_projections, bias=qkv_bias)
+        self.qkv_proj = MergedLinear(builder, q_projection | self.kv_projections, bias=qkv_bias)
 
         self.qk_norms: tuple[RMSNorm, RMSNorm] | None = None
         if qk_norm:
-            q_norm = builder.norm(f"{self.name}.q_norm", head_dim)
-            k_norm = builder.norm(f"{self.name}.k_norm", head_dim)
+            q_norm = builder.load_norm(f"{self.name}.q_norm", head_dim)
+            k_norm = builder.load_norm(f"{self.name}.k_norm", head_dim)
             self.qk_norms = (q_norm, k_norm)
 
         o_projection = {f"{self.name}.o_proj": builder.hidden_size}
-        self.o_proj = builder.loader.linear(o_projection, heads.times(head_dim), bias=o_bias)
+        self.o_proj = builder.loader.linear(o_projection, heads.scaled(head_dim), bias=o_bias)
 
         # For its own positions, a rank caches every distinct KV head of its DCP group.
         num_cached_heads = kv_heads.size * self.parallel.dcp_size // self.num_kv_replicas
         kv_scales = builder.loader.kv_scales(self.name)
         self.kv_cache_index = builder.cache_spec.add_kv(num_cached_heads, head_dim, kv_scales)
 
-    def apply(
+    def forward(
         self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
         kernels = ctx.kernels
         kv_cache = ctx.cache.kv[self.kv_cache_index]
 
-        q, k, v = self.qkv(hidden_states, ctx, norm)
+        q, k, v = self.qkv_proj(hidden_states, ctx, norm)
         gate = None
         if self.gated:
             gate = split_heads(q, self.q_proj_head_dim)[..., self.head_dim :]
@@ -174,7 +174,7 @@ class ContextKV:
 def _head_channels(heads: ShardRange, head_dim: int, dim_order: Sequence[range]) -> ShardRange:
     """Returns the output channels of these heads, with each head's in `dim_order` if one is given."""
     if not dim_order:
-        return heads.times(head_dim)
+        return heads.scaled(head_dim)
 
     channels = []
     for head_range in heads.ranges:

@@ -36,10 +36,10 @@ class Layer(ABC):
     def __call__(self, residual: Tensor, ctx: ForwardContext) -> None:
         """Computes residual += layer(norm(residual)), in place."""
         with ctx.kernels.trace_range(type(self).__name__):
-            self.apply(residual, ctx, self.norm, residual)
+            self.forward(residual, ctx, self.norm, residual)
 
     @abstractmethod
-    def apply(
+    def forward(
         self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
         """Returns the layer's output in float32. `norm` and `residual` are as in `Kernels.linear`."""

@@ -19,30 +19,30 @@ class ModelBuilder:
         config: ModelConfig,
         loader: Loader,
         norm_offset: float = 0,
-        cache: CacheSpec | None = None,
+        cache_spec: CacheSpec | None = None,
         default_eps: float = 1e-6,
     ) -> None:
         config.expect("hidden_act", "silu", "swish")
         self.config = config
         self.loader = loader
         self.parallel = loader.parallel
-        self.cache_spec = cache or CacheSpec()
-        self.hidden_size = config.size("hidden_size")
-        self.eps = config.number("rms_norm_eps", default_eps)
+        self.cache_spec = cache_spec or CacheSpec()
+        self.hidden_size = config.get_size("hidden_size")
+        self.eps = config.get_float("rms_norm_eps", default_eps)
         self._norm_offset = norm_offset
 
-    def norm(self, prefix: str, size: int | None = None) -> RMSNorm:
+    def load_norm(self, prefix: str, size: int | None = None) -> RMSNorm:
         """Loads an RMSNorm over `size` channels, by default hidden_size."""
         weight = self.loader.float_tensor(f"{prefix}.weight", size or self.hidden_size)
         return RMSNorm(weight + self._norm_offset, self.eps)
 
-    def head_size(self, key: str, default: int | None = None, maximum: int = MAX_HEAD_DIM) -> int:
+    def read_head_dim(self, key: str, default: int | None = None, maximum: int = MAX_HEAD_DIM) -> int:
         """Reads a head dimension from the config, and refuses one that the kernels do not support."""
-        head_dim = self.config.size(key, default, multiple_of=16)
+        head_dim = self.config.get_size(key, default, multiple_of=16)
         if head_dim > maximum:
-            raise self.config.refuse(key, f"at most {maximum}")
+            raise self.config.error_for(key, f"at most {maximum}")
         return head_dim
 
     def read_llama_head_dim(self) -> int:
         """Reads head_dim, which is hidden_size / num_attention_heads where the config does not give it."""
-        return self.head_size("head_dim", self.hidden_size // self.config.size("num_attention_heads"))
+        return self.read_head_dim("head_dim", self.hidden_size // self.config.get_size("num_attention_heads"))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from longstride.checkpoint.loader import Parts
+from longstride.checkpoint.loader import Projections
 from longstride.kernels.weights import RMSNorm
 from longstride.models.layers.base import ForwardContext
 from longstride.models.layers.builder import ModelBuilder
@@ -16,16 +16,16 @@ class MergedLinear:
     """
 
     def __init__(
-        self, builder: ModelBuilder, projections: Parts, *, bias: bool = False, in_features: int | None = None
+        self, builder: ModelBuilder, projections: Projections, *, bias: bool = False, in_features: int | None = None
     ) -> None:
-        self.runs = builder.loader.merged_linears(projections, in_features or builder.hidden_size, bias=bias)
+        self.gemms = builder.loader.merged_linears(projections, in_features or builder.hidden_size, bias=bias)
 
     def __call__(
         self, x: Tensor, ctx: ForwardContext, norm: RMSNorm | None, out_dtype: torch.dtype | None = None
     ) -> list[Tensor]:
         """Returns each layer's output, in the order of `projections`."""
         outputs: list[Tensor] = []
-        for weight, output_sizes in self.runs:
+        for weight, output_sizes in self.gemms:
             merged = ctx.kernels.linear(x, weight, ctx.num_tokens, norm=norm, out_dtype=out_dtype)
             outputs += merged.split_with_sizes(output_sizes, 1)
         return outputs

@@ -25,16 +25,16 @@ class MLP(Layer):
 
     def __init__(self, builder: ModelBuilder, prefix: str) -> None:
         self.parallel = builder.parallel
-        self.norm = builder.norm(f"{prefix}.post_attention_layernorm")
-        intermediate_size = builder.config.size("intermediate_size")
-        self.up, self.down = load_swiglu(builder, f"{prefix}.mlp", intermediate_size)
+        self.norm = builder.load_norm(f"{prefix}.post_attention_layernorm")
+        intermediate_size = builder.config.get_size("intermediate_size")
+        self.gate_up_proj, self.down_proj = load_swiglu(builder, f"{prefix}.mlp", intermediate_size)
 
-    def apply(
+    def forward(
         self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
         kernels = ctx.kernels
-        hidden_states = kernels.linear(hidden_states, self.up, ctx.num_tokens, norm=norm)
-        return self.parallel.row_parallel_linear(kernels, hidden_states, self.down, ctx.num_tokens, residual)
+        hidden_states = kernels.linear(hidden_states, self.gate_up_proj, ctx.num_tokens, norm=norm)
+        return self.parallel.row_parallel_linear(kernels, hidden_states, self.down_proj, ctx.num_tokens, residual)
 
 
 def load_swiglu(

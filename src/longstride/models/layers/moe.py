@@ -33,10 +33,10 @@ class MoE(Layer):
         self, builder: ModelBuilder, prefix: str, weights: MoEWeights, norm_name: str = "post_attention_layernorm"
     ) -> None:
         self.parallel = builder.parallel
-        self.norm = builder.norm(f"{prefix}.{norm_name}")
-        self.mixture = weights
+        self.norm = builder.load_norm(f"{prefix}.{norm_name}")
+        self.weights = weights
 
-    def apply(
+    def forward(
         self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
         kernels = ctx.kernels
@@ -44,10 +44,10 @@ class MoE(Layer):
         token_ids = ctx.layout.input_ids
         if self.parallel.tp_size == 1:
             return kernels.fused_moe(
-                hidden_states, self.mixture, num_tokens, norm=norm, residual=residual, ids=token_ids
+                hidden_states, self.weights, num_tokens, norm=norm, residual=residual, token_ids=token_ids
             )
 
-        partial = kernels.fused_moe(hidden_states, self.mixture, num_tokens, norm=norm, ids=token_ids)
+        partial = kernels.fused_moe(hidden_states, self.weights, num_tokens, norm=norm, token_ids=token_ids)
         return self.parallel.all_reduce(kernels, partial, num_tokens, residual)
 
 
@@ -63,9 +63,9 @@ def load_moe_weights(
     """Loads the router, this rank's shard of the routed experts and, if it has a size, of the shared expert."""
     config = builder.config
     num_experts = _read_num_experts(config)
-    top_k = config.size("num_experts_per_tok")
+    top_k = config.get_size("num_experts_per_tok")
     if top_k > num_experts:
-        raise config.refuse("num_experts_per_tok", f"at most the {num_experts} experts")
+        raise config.error_for("num_experts_per_tok", f"at most the {num_experts} experts")
 
     router_projections = {f"{prefix}.{names.router}": num_experts}
     shared_expert = None
@@ -82,8 +82,8 @@ def load_moe_weights(
 def _read_num_experts(config: ModelConfig) -> int:
     for key in ("n_routed_experts", "num_local_experts"):
         if key in config.values:
-            return config.size(key)
-    return config.size("num_experts")
+            return config.get_size(key)
+    return config.get_size("num_experts")
 
 
 def _load_routed_experts(

@@ -16,38 +16,38 @@ from longstride.models.layers.base import ForwardContext
 class Rope(NamedTuple):
     """A model's RoPE: the angle for each position of each rotated pair, and a factor on the cosines and sines."""
 
-    frequencies: Tensor
+    inv_freq: Tensor
     scale: float = 1.0
-    context: int = 0  # the length that a scaling reaches, which a config's max_position_embeddings may not count
+    scaled_max_len: int = 0  # the length that a scaling reaches, which a config's max_position_embeddings may not count
 
     def to(self, device: torch.device) -> "Rope":
-        return Rope(self.frequencies.to(device), self.scale, self.context)
+        return Rope(self.inv_freq.to(device), self.scale, self.scaled_max_len)
 
-    def begin(self, kernels: Kernels, layout: Layout, cache: Cache) -> ForwardContext:
+    def forward_context(self, kernels: Kernels, layout: Layout, cache: Cache) -> ForwardContext:
         """Returns the context of a forward pass, with cos and sin at its positions. Follows `prepare_metadata`."""
-        cos_sin = kernels.rope_cos_sin(self.frequencies, self.scale, layout)
+        cos_sin = kernels.rope_cos_sin(self.inv_freq, self.scale, layout)
         return ForwardContext(kernels, layout, cache, cos_sin)
 
 
 def read_rope(config: ModelConfig, head_dim: int, default_partial_factor: float | None = None) -> Rope:
     """Reads a model's RoPE. A family that supports partial RoPE passes its default for partial_rotary_factor."""
     if default_partial_factor is not None:
-        config.used.add("partial_rotary_factor")
+        config.used_keys.add("partial_rotary_factor")
 
     parameters = _read_rope_parameters(config)
     parameters.expect("rope_type", "default", "linear", "llama3", "yarn")
-    rotary_dim = int(head_dim * parameters.number("partial_rotary_factor", default_partial_factor or 1))
+    rotary_dim = int(head_dim * parameters.get_float("partial_rotary_factor", default_partial_factor or 1))
     if not 0 < rotary_dim <= head_dim or rotary_dim % 2:
-        raise parameters.refuse("partial_rotary_factor", "an even number of a head's dimensions")
+        raise parameters.error_for("partial_rotary_factor", "an even number of a head's dimensions")
 
-    theta = parameters.number("rope_theta", 1e4)
+    theta = parameters.get_float("rope_theta", 1e4)
     exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
     inv_freq = 1.0 / theta**exponents
 
     rope_type = parameters.values.get("rope_type", "default")
     if rope_type == "default":
         return Rope(inv_freq)
-    factor = parameters.number("factor")
+    factor = parameters.get_float("factor")
     if rope_type == "linear":
         return Rope(inv_freq / factor)
 
@@ -58,7 +58,7 @@ def read_rope(config: ModelConfig, head_dim: int, default_partial_factor: float 
         return Rope(inv_freq.lerp(inv_freq / factor, ramp))
 
     ramp = _yarn_ramp(parameters, rotary_dim, theta, original_length)
-    attention_factor = parameters.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    attention_factor = parameters.get_float("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
     return Rope(inv_freq.lerp(inv_freq / factor, ramp), attention_factor, int(original_length * factor))
 
 
@@ -67,7 +67,7 @@ def _read_rope_parameters(config: ModelConfig) -> ModelConfig:
     key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     section = config.values.get(key, {})
     if not isinstance(section, dict) or any(isinstance(value, dict) for value in section.values()):
-        raise config.refuse(key, "one object for all layers")
+        raise config.error_for(key, "one object for all layers")
 
     old_spelling = {"rope_type": section.get("type")}
     return ModelConfig(old_spelling | config.values | section, config.file)
@@ -76,14 +76,14 @@ def _read_rope_parameters(config: ModelConfig) -> ModelConfig:
 def _read_original_length(config: ModelConfig, parameters: ModelConfig) -> int:
     """Reads the context length before scaling. The top level wins over the RoPE section, as in transformers."""
     key = "original_max_position_embeddings"
-    in_section = parameters.size(key, parameters.size("max_position_embeddings"))
-    return config.size(key, in_section)
+    in_section = parameters.get_size(key, parameters.get_size("max_position_embeddings"))
+    return config.get_size(key, in_section)
 
 
 def _llama3_ramp(parameters: ModelConfig, inv_freq: Tensor, original_length: int) -> Tensor:
     """Returns how far each pair is slowed down, from 0 to 1."""
-    low = parameters.number("low_freq_factor")
-    high = parameters.number("high_freq_factor")
+    low = parameters.get_float("low_freq_factor")
+    high = parameters.get_float("high_freq_factor")
     num_rotations = original_length * inv_freq / math.tau
     return ((high - num_rotations) / (high - low)).clamp(0, 1)
 
@@ -96,8 +96,8 @@ def _yarn_ramp(parameters: ModelConfig, rotary_dim: int, theta: float, original_
     def find_pair(num_rotations: float) -> float:
         return rotary_dim / 2 * math.log(original_length / (num_rotations * math.tau), theta)
 
-    fast_pair = find_pair(parameters.number("beta_fast", 32))
-    slow_pair = find_pair(parameters.number("beta_slow", 1))
+    fast_pair = find_pair(parameters.get_float("beta_fast", 32))
+    slow_pair = find_pair(parameters.get_float("beta_slow", 1))
     start = max(math.floor(fast_pair), 0)
     end = min(math.ceil(slow_pair), rotary_dim - 1)
 

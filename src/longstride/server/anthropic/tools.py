@@ -1,7 +1,7 @@
 """Converts Anthropic's `tools` and `tool_choice` to the form of OpenAI's chat API, which the front end reads."""
 
 from longstride.errors import RequestError
-from longstride.frontend.tools import Tools, read_tools
+from longstride.frontend.tool_calling.tools import Tools, read_tools
 from longstride.server.common.encoding import Json
 from longstride.server.common.tool_records import render_tool_record
 

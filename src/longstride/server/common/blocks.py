@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from longstride.frontend.output_state import OutputDelta, OutputState
-from longstride.frontend.parsers.parts import Kind, Part
+from longstride.frontend.parsers.parts import Part, PartKind
 from longstride.server.common.encoding import Json
 from longstride.server.common.formatter import ResponseFormatter, new_id
 
@@ -15,7 +15,7 @@ class ContentBlock:
     """An unbroken stretch of reasoning or text, or one tool call, whose text is its arguments."""
 
     index: int
-    kind: Kind
+    kind: PartKind
     tool_name: str = ""
     id: str = field(default_factory=new_id)
     text_deltas: list[str] = field(default_factory=list)

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from longstride.frontend.chat.request import Chat, with_enable_thinking
-from longstride.frontend.tools import Tools
+from longstride.frontend.tool_calling.tools import Tools
 from longstride.server.common.encoding import Json
 from longstride.server.common.field_table import is_harmless
 from longstride.server.common.request_model import JsonList, aliased
@@ -97,7 +97,7 @@ class ConversationRequest(SamplingRequest):
             messages=self._add_verbosity_instruction(messages),
             variables=template_kwargs,
             tools=tools,
-            continued=continue_final_message,
+            continue_final_message=continue_final_message,
             documents=self.documents,
         )
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from longstride.engine.protocol import TokenLogprobs
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 from longstride.server.common.encoding import Json
 
 _MIN_LOGPROB = -9999.0

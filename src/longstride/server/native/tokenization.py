@@ -1,7 +1,7 @@
 """Serves /tokenize and /detokenize, with the keys that the clients of SGLang, vLLM and llama-server read."""
 
 from longstride.errors import RequestError
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 from longstride.server.common.encoding import Json
 from longstride.server.common.served_model import ServedModel
 from longstride.server.native.protocol import DetokenizeRequest, TokenizeRequest

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from longstride.engine.protocol import TokenLogprobs
 from longstride.frontend.output_state import OutputDelta, OutputState
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 from longstride.server.common.encoding import Json
 from longstride.server.common.logprobs import clamp_logprob
 from longstride.server.common.served_model import ServedModel

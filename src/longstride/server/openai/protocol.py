@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from longstride.config.sampling_params import SamplingParams
 from longstride.errors import RequestError
 from longstride.frontend.chat.request import Chat
-from longstride.frontend.tools import read_tools
+from longstride.frontend.tool_calling.tools import read_tools
 from longstride.server.common.conversation_request import ConversationRequest
 from longstride.server.common.encoding import Json
 from longstride.server.common.request_model import JsonList, RequestModel, aliased

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from longstride.engine.protocol import TokenLogprobs
-from longstride.frontend.detokenizer import Detokenizer
-from longstride.frontend.parsers.parts import Kind
+from longstride.frontend.parsers.parts import PartKind
+from longstride.frontend.tokenization.detokenizer import Detokenizer
 from longstride.frontend.tokenization.markers import END_THINK, THINK
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 
 _REASONING_MARKERS = re.compile(rf"(\s*({THINK}|{END_THINK}))*")
 
@@ -27,11 +27,11 @@ class LogprobsAligner:
     """Holds tokens until the parser has said what they are, by looking each parsed part up in their raw text."""
 
     def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool) -> None:
-        self._detokenizer = Detokenizer(tokenizer, markers=True, skip_special_tokens=skip_special_tokens)
+        self._detokenizer = Detokenizer(tokenizer, keep_markers=True, skip_special_tokens=skip_special_tokens)
         self._spans: deque[_TokenSpan] = deque()
         self._num_matched_characters = 0
         self._unmatched_text = ""  # the raw output after those
-        self._previous_kind: Kind | None = None
+        self._previous_kind: PartKind | None = None
 
     def add(self, entries: Sequence[TokenLogprobs]) -> None:
         """Takes the output's next tokens."""
@@ -41,7 +41,7 @@ class LogprobsAligner:
             self._spans.append(_TokenSpan(entry, start, end=start + len(text)))
             self._unmatched_text += text
 
-    def take(self, kind: Kind, text: str) -> list[TokenLogprobs]:
+    def take(self, kind: PartKind, text: str) -> list[TokenLogprobs]:
         """Returns the tokens of the next parsed part. A token that runs on into a later part is returned only here."""
         if kind == "call":
             self._previous_kind = kind
@@ -59,7 +59,7 @@ class LogprobsAligner:
         self._num_matched_characters = end
         return self._take_tokens(start, end)
 
-    def _find_part(self, kind: Kind, text: str) -> int:
+    def _find_part(self, kind: PartKind, text: str) -> int:
         """Returns where a part starts in the unmatched text, or -1."""
         if self._previous_kind == "call":
             return self._unmatched_text.rfind(text)  # the call's raw text comes first, and may hold the same words

@@ -6,7 +6,7 @@ function with one string parameter.
 
 from collections.abc import Iterable, Mapping
 
-from longstride.frontend.tools import Tools, read_tools
+from longstride.frontend.tool_calling.tools import Tools, read_tools
 from longstride.server.common.encoding import Json
 
 _CUSTOM_TOOL_PARAMETERS = {

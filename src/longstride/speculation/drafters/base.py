@@ -21,7 +21,7 @@ DraftSamples = NDArray[np.void]  # the draft step's output for one request: a SA
 
 # A draft model samples at this share of the request's temperature. Its logits are flatter than the target's by its own
 # uncertainty, which the sampling noise that they share does not resolve.
-COOLING = 0.7
+DRAFT_TEMPERATURE_SCALE = 0.7
 
 
 class Proposal(NamedTuple):
@@ -64,7 +64,7 @@ class DraftStep:
 
 
 class Drafter(ABC):
-    """Proposes draft tokens. One without a draft model needs only `proposer`.
+    """Proposes draft tokens. One without a draft model needs only `new_proposer`.
 
     A draft model sees every step of the target, and has a step of its own. Both are captured. The draft step runs
     straight after the target's, before the host has seen what that accepted. It may write keys, values and tokens at
@@ -75,7 +75,9 @@ class Drafter(ABC):
     num_drafts: int  # that one draft step makes for a request
     has_draft_model = False
     cache_spec: CacheSpec | None = None  # the target's layers followed by the draft model's
-    by_position = False  # whether the draft step's samples are [num_drafts, requests], and not [requests, num_drafts]
+    samples_by_position = (
+        False  # whether the draft step's samples are [num_drafts, requests], and not [requests, num_drafts]
+    )
 
     @property
     def max_drafts(self) -> int:
@@ -83,7 +85,7 @@ class Drafter(ABC):
         return self.num_drafts
 
     @abstractmethod
-    def proposer(self) -> Proposer:
+    def new_proposer(self) -> Proposer:
         """Returns the proposer for a new request."""
 
     def allocate(self, kernels: Kernels, max_tokens: int) -> None:  # noqa: B027
@@ -92,10 +94,10 @@ class Drafter(ABC):
     def on_hidden_state(self, layer: int, get_hidden_states: Callable[[], Tensor], ctx: ForwardContext) -> None:  # noqa: B027
         """Copies the target's hidden states that the draft model reads. It is the target's `HiddenStateHook`."""
 
-    def observe(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:  # noqa: B027
+    def write_kv_cache(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:  # noqa: B027
         """Writes the draft model's KV cache for the tokens of the target's step. It follows `accept_drafts`."""
 
-    def plan_step(self, step: DraftStep) -> Callable[[], None]:
+    def build_draft_step(self, step: DraftStep) -> Callable[[], None]:
         """Allocates what one tier needs, and returns the function that fills `step.samples`."""
         raise NotImplementedError
 

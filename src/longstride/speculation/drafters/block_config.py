@@ -76,7 +76,7 @@ KNOWN_DFLASH_KEYS = {
 def read_block_config(source: ModelSource) -> ModelConfig:
     """Returns one flat config. Its added key `kind` is "dflash", "dflash2" or "dspark"."""
     source.require("config.json")
-    stored = source.json("config.json")
+    stored = source.read_json("config.json")
     is_speculators = "speculators_model_type" in stored
     config = _flatten_speculators_layout(stored) if is_speculators else _flatten_dflash_layout(stored)
 
@@ -96,23 +96,23 @@ def read_block_config(source: ModelSource) -> ModelConfig:
 
 def check_fits_target(config: ModelConfig, target: Decoder) -> None:
     target_sizes = {
-        "hidden_size": target.build.hidden_size,
-        "target_hidden_size": target.build.hidden_size,
+        "hidden_size": target.builder.hidden_size,
+        "target_hidden_size": target.builder.hidden_size,
         "vocab_size": target.vocab_size,
         "num_target_layers": target.num_layers,
     }
     for key, target_size in target_sizes.items():
-        size = config.size(key, target_size)
+        size = config.get_size(key, target_size)
         if size != target_size:
             raise _mismatch_error(f"its {key} is {size} and the target's {target_size}")
 
     mask_token_id = config.values.get("mask_token_id")
     if type(mask_token_id) is not int:
-        raise config.refuse("mask_token_id", "a token id")
+        raise config.error_for("mask_token_id", "a token id")
     if not 0 <= mask_token_id < target.vocab_size:
         raise _mismatch_error(f"its mask_token_id is {mask_token_id} and the target has {target.vocab_size} tokens")
 
-    draft_vocab_size = config.size("draft_vocab_size", target.vocab_size)
+    draft_vocab_size = config.get_size("draft_vocab_size", target.vocab_size)
     if draft_vocab_size > target.vocab_size:
         raise _mismatch_error(f"its draft_vocab_size is {draft_vocab_size} and the target's {target.vocab_size}")
 
@@ -122,7 +122,7 @@ def read_target_layer_ids(config: ModelConfig, target: Decoder) -> list[int]:
     if "target_layer_ids" in config.values:
         layer_ids = _read_layer_ids(config, "target_layer_ids")
     else:
-        layer_ids = _default_target_layer_ids(config.size("num_hidden_layers"), target.num_layers)
+        layer_ids = _default_target_layer_ids(config.get_size("num_hidden_layers"), target.num_layers)
     if not all(-1 <= layer_id < target.num_layers for layer_id in layer_ids):
         raise _mismatch_error(f"it reads layers {layer_ids} and the target has {target.num_layers}")
     return layer_ids
@@ -132,19 +132,19 @@ def read_attention_masks(config: ModelConfig) -> list[AttentionMask]:
     """Returns each layer's mask. Unless the config says otherwise, sliding layers are causal and full ones are not."""
     layer_types = _read_layer_types(config)
     has_sliding_layers = SLIDING_ATTENTION in layer_types
-    if has_sliding_layers and not config.flag("use_swa"):
+    if has_sliding_layers and not config.get_bool("use_swa"):
         config.expect("use_sliding_window", True)  # where it is false, engines disagree on whether the window holds
-    all_have_window = config.flag("use_swa") and not has_sliding_layers
+    all_have_window = config.get_bool("use_swa") and not has_sliding_layers
     window_key = "swa_window_size" if "swa_window_size" in config.values else "sliding_window"
     is_speculators = "speculators_model_type" in config.values
-    sliding_is_causal = not config.flag("sliding_window_non_causal", is_speculators)
+    sliding_is_causal = not config.get_bool("sliding_window_non_causal", is_speculators)
 
     masks = []
     for layer_type in layer_types:
         is_sliding = layer_type == SLIDING_ATTENTION
-        causal = config.flag("causal", is_sliding and sliding_is_causal)
-        causal = config.flag("is_causal", causal)
-        window = config.size(window_key) if is_sliding or all_have_window else 0
+        causal = config.get_bool("causal", is_sliding and sliding_is_causal)
+        causal = config.get_bool("is_causal", causal)
+        window = config.get_size(window_key) if is_sliding or all_have_window else 0
         masks.append(AttentionMask(causal=causal, sliding_window=window))
     return masks
 
@@ -170,7 +170,7 @@ def _flatten_dflash_layout(stored: dict[str, Any]) -> ModelConfig:
     if isinstance(architectures, list) and architectures:
         kind = KIND_BY_ARCHITECTURE.get(str(architectures[0]))
     if kind is None:
-        raise config.refuse("architectures", f"one of {', '.join(KIND_BY_ARCHITECTURE)}")
+        raise config.error_for("architectures", f"one of {', '.join(KIND_BY_ARCHITECTURE)}")
     if config.values.get("projector_type") == "dspark":
         kind = "dspark"
     config.values["kind"] = kind
@@ -188,25 +188,25 @@ def _default_target_layer_ids(num_draft_layers: int, num_target_layers: int) -> 
 
 def _read_layer_types(config: ModelConfig) -> list[str]:
     """Returns `layer_types`, with the default of a Qwen3 config."""
-    num_layers = config.size("num_hidden_layers")
+    num_layers = config.get_size("num_hidden_layers")
     full_layers = range(num_layers)
-    if config.flag("use_sliding_window") and "sliding_window" in config.values:
+    if config.get_bool("use_sliding_window") and "sliding_window" in config.values:
         full_layers = range(config.values.get("max_window_layers", QWEN3_MAX_WINDOW_LAYERS))
     default = [FULL_ATTENTION if index in full_layers else SLIDING_ATTENTION for index in range(num_layers)]
-    return config.layer_types(default, FULL_ATTENTION, SLIDING_ATTENTION)
+    return config.get_layer_types(default, FULL_ATTENTION, SLIDING_ATTENTION)
 
 
 def _read_layer_ids(config: ModelConfig, key: str) -> list[int]:
     layer_ids = config.values[key]
     if not isinstance(layer_ids, list) or not layer_ids or any(type(each) is not int for each in layer_ids):
-        raise config.refuse(key, "a list of layer numbers")
+        raise config.error_for(key, "a list of layer numbers")
     return layer_ids
 
 
 def _nested_object(stored: dict[str, Any], key: str) -> dict[str, Any]:
     nested = stored.get(key) or {}
     if not isinstance(nested, dict):
-        raise ModelConfig(stored, FILE_LABEL).refuse(key, "an object")
+        raise ModelConfig(stored, FILE_LABEL).error_for(key, "an object")
     return _without_nulls(nested)
 
 

@@ -10,15 +10,15 @@ from longstride.config.limits import MAX_VERIFY_WIDTH
 from longstride.errors import LongstrideError
 from longstride.kernels.ops.drafting import ElementwiseOp
 from longstride.models.decoder import Decoder
-from longstride.models.deepseek.attention import LatentAttention, LatentContext
-from longstride.models.deepseek.hyper_connections import StreamDecoder, Streams
-from longstride.models.deepseek.moe import new_experts
+from longstride.models.deepseek.attention import ContextWindowKV, SparseMla
+from longstride.models.deepseek.hyper_connections import DeepseekDecoder, HyperConnectedLayers
+from longstride.models.deepseek.moe import build_deepseek_moe
 from longstride.models.layers.base import ForwardContext
 from longstride.speculation.drafters.dspark import DSparkDrafter
 
 BLOCK_SIZE_KEY = "dspark_block_size"
 TARGET_LAYER_IDS_KEY = "dspark_target_layer_ids"
-USUAL_DEPTH = 3  # the number of draft layers, where no tensors tell it
+DEFAULT_NUM_DRAFT_LAYERS = 3  # the number of draft layers, where no tensors tell it
 
 _MOE_SIZE_KEYS = ("n_routed_experts", "num_experts_per_tok")  # the drafter may have its own, prefixed with "dspark_"
 _TENSOR_RENAMES = {"markov_head.embed.": "markov_head.markov_w1.", "markov_head.head.": "markov_head.markov_w2."}
@@ -31,11 +31,11 @@ class DeepSeekDSparkDrafter(DSparkDrafter):
     confidence_has_bias = False
 
     def __init__(self, target: Decoder, loader: Loader, num_drafts: int | None) -> None:
-        if not isinstance(target, StreamDecoder):
+        if not isinstance(target, DeepseekDecoder):
             raise LongstrideError(
                 f"config.json has {BLOCK_SIZE_KEY}, but only DeepSeek-V4 holds a DSpark drafter; remove it"
             )
-        self._is_v4 = target.streams.merge is not None  # V4.1 has no head that merges the hyper-connections
+        self._is_v4 = target.stack.head_connection is not None  # V4.1 has no head that merges the hyper-connections
         loader.checkpoint.rename(_draft_tensor_name)
         super().__init__(target, self._dspark_config(target), loader, num_drafts)
 
@@ -45,26 +45,26 @@ class DeepSeekDSparkDrafter(DSparkDrafter):
         names = self._layer_names()
         last_name = names[-1]
 
-        compress_ratios = builder.config.integers("compress_ratios", 2**31)
+        compress_ratios = builder.config.get_indices("compress_ratios", 2**31)
         if any(compress_ratios[target.num_layers :]):
-            raise builder.config.refuse("compress_ratios", "0 for the draft layers")
+            raise builder.config.error_for("compress_ratios", "0 for the draft layers")
         checkpoint.skip(".bias_vl")
         for name in names:  # copies of the target's embedding and LM head
             checkpoint.skip(f"{name}.embed.", f"{name}.emb.", f"{name}.head.")
 
         in_features = len(self.target_layer_ids) * builder.hidden_size
-        self.fuse = builder.loader.linear({"mtp.0.main_proj": builder.hidden_size}, in_features)
-        self.context_norm = builder.norm("mtp.0.main_norm")
-        self.norm = builder.norm(f"{last_name}.norm")
+        self.fc = builder.loader.linear({"mtp.0.main_proj": builder.hidden_size}, in_features)
+        self.context_norm = builder.load_norm("mtp.0.main_norm")
+        self.norm = builder.load_norm(f"{last_name}.norm")
         self.rope = target.rope
         self.heads_prefix = f"{last_name}."
 
-        attentions = [LatentAttention(builder, name, None, head_norm=self._is_v4, block=True) for name in names]
-        self.context_kv = LatentContext(builder, attentions)
+        attentions = [SparseMla(builder, name, None, q_head_norm=self._is_v4, bidirectional=True) for name in names]
+        self.context_kv = ContextWindowKV(builder, attentions)
         layers = {}
         for name, attention in zip(names, attentions, strict=True):
-            layers[name] = (attention, new_experts(builder, name))
-        self.layer_stack = Streams(builder, layers, f"{last_name}.hc_head" if self._is_v4 else None)
+            layers[name] = (attention, build_deepseek_moe(builder, name))
+        self.layer_stack = HyperConnectedLayers(builder, layers, f"{last_name}.hc_head" if self._is_v4 else None)
 
     def run_layers(self, residual: Tensor, ctx: ForwardContext) -> Tensor:
         return self.layer_stack(residual, ctx)
@@ -77,33 +77,33 @@ class DeepSeekDSparkDrafter(DSparkDrafter):
         num_stored = 0
         while self.builder.loader.checkpoint.has(f"mtp.{num_stored}.attn_norm.weight"):
             num_stored += 1
-        return [f"mtp.{index}" for index in range(num_stored or USUAL_DEPTH)]
+        return [f"mtp.{index}" for index in range(num_stored or DEFAULT_NUM_DRAFT_LAYERS)]
 
     def _dspark_config(self, target: Decoder) -> ModelConfig:
         """Returns a copy of the target's config with the keys of a DSpark drafter."""
-        config = copy(target.build.config)
-        layer_ids = config.integers(TARGET_LAYER_IDS_KEY, target.num_layers)
+        config = copy(target.builder.config)
+        layer_ids = config.get_indices(TARGET_LAYER_IDS_KEY, target.num_layers)
         if not layer_ids:
-            raise config.refuse(TARGET_LAYER_IDS_KEY, "a list of layer numbers")
+            raise config.error_for(TARGET_LAYER_IDS_KEY, "a list of layer numbers")
         if not self._is_v4:  # V4.1 names the layers whose inputs are read
             layer_ids = [layer_id - 1 for layer_id in layer_ids]
-        if config.size(BLOCK_SIZE_KEY) >= MAX_VERIFY_WIDTH:
-            raise config.refuse(BLOCK_SIZE_KEY, f"at most {MAX_VERIFY_WIDTH - 1}")
+        if config.get_size(BLOCK_SIZE_KEY) >= MAX_VERIFY_WIDTH:
+            raise config.error_for(BLOCK_SIZE_KEY, f"at most {MAX_VERIFY_WIDTH - 1}")
         config.expect("markov_head_type", "vanilla")
         config.expect("dspark_markov_head_type", "vanilla")
 
         config.values = config.values | {
-            "block_size": config.size(BLOCK_SIZE_KEY),
-            "mask_token_id": config.token("dspark_noise_token_id"),
+            "block_size": config.get_size(BLOCK_SIZE_KEY),
+            "mask_token_id": config.get_token_id("dspark_noise_token_id"),
             "target_layer_ids": layer_ids,
-            "markov_rank": config.size("dspark_markov_rank"),
+            "markov_rank": config.get_size("dspark_markov_rank"),
             "sample_from_anchor": True,
             "enable_confidence_head": True,
             "confidence_head_with_markov": True,
         }
         for key in _MOE_SIZE_KEYS:
             if config.values.get(f"dspark_{key}"):
-                config.values[key] = config.size(f"dspark_{key}")
+                config.values[key] = config.get_size(f"dspark_{key}")
         return config
 
 

@@ -16,7 +16,7 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.weights import RMSNorm, Weight
-from longstride.models.decoder import USUAL, Decoder
+from longstride.models.decoder import HF_DECODER_NAMES, Decoder
 from longstride.models.layers.attention import Attention, ContextKV
 from longstride.models.layers.base import ForwardContext
 from longstride.models.layers.builder import ModelBuilder
@@ -56,22 +56,22 @@ class DFlashDrafter(Drafter):
         check_fits_target(config, target)
         self.ops = loader.kernels.require(DraftingOps)
         self.cache_spec = deepcopy(target.cache_spec)
-        self.builder = ModelBuilder(config, loader, cache=self.cache_spec)
+        self.builder = ModelBuilder(config, loader, cache_spec=self.cache_spec)
         self.vocab_size = target.vocab_size
         self.mask_token_id: int = config.values["mask_token_id"]
         self.target_layer_ids = read_target_layer_ids(config, target)
 
         # Either each token of the block predicts the next, or each mask predicts itself and the anchor nothing.
-        num_unused = 0 if config.flag("sample_from_anchor") else 1
-        self.num_drafts = num_drafts or config.size("block_size", DEFAULT_BLOCK_SIZE) - num_unused
+        num_unused = 0 if config.get_bool("sample_from_anchor") else 1
+        self.num_drafts = num_drafts or config.get_size("block_size", DEFAULT_BLOCK_SIZE) - num_unused
         if not 0 < self.num_drafts < MAX_VERIFY_WIDTH:
-            raise config.refuse("block_size", f"from {1 + num_unused} to {MAX_VERIFY_WIDTH - 1 + num_unused}")
+            raise config.error_for("block_size", f"from {1 + num_unused} to {MAX_VERIFY_WIDTH - 1 + num_unused}")
         self.block_size = self.num_drafts + num_unused
 
         self.load_layers(target)
 
         loader.checkpoint.skip("t2d", "d2t", "rotary_emb.", "verifier_")
-        self.draft_vocab_size = config.size("draft_vocab_size", self.vocab_size)
+        self.draft_vocab_size = config.get_size("draft_vocab_size", self.vocab_size)
         self.embedding = self._load_embedding(target)
         # With a reduced vocabulary: the target's id for each of the draft model's.
         self.target_ids = self._load_target_ids() if self.draft_vocab_size < self.vocab_size else None
@@ -91,11 +91,11 @@ class DFlashDrafter(Drafter):
         builder = self.builder
         config = builder.config
         hidden_size = builder.hidden_size
-        head_dim = builder.head_size("head_dim", hidden_size // config.size("num_attention_heads"))
+        head_dim = builder.read_head_dim("head_dim", hidden_size // config.get_size("num_attention_heads"))
 
-        self.fuse = builder.loader.linear({"fc": hidden_size}, len(self.target_layer_ids) * hidden_size)
-        self.context_norm = builder.norm("hidden_norm")
-        self.norm = builder.norm("norm")
+        self.fc = builder.loader.linear({"fc": hidden_size}, len(self.target_layer_ids) * hidden_size)
+        self.context_norm = builder.load_norm("hidden_norm")
+        self.norm = builder.load_norm("norm")
         self.rope = read_rope(config, head_dim).to(self.norm.weight.device)
 
         attentions = [
@@ -129,12 +129,12 @@ class DFlashDrafter(Drafter):
 
     # The Drafter interface
 
-    def proposer(self) -> Proposer:
+    def new_proposer(self) -> Proposer:
         return self._propose
 
     def allocate(self, kernels: Kernels, max_tokens: int) -> None:
         self.target_hidden_states = torch.empty(
-            max_tokens, self.fuse.in_features, dtype=kernels.activation_dtype, device=kernels.device
+            max_tokens, self.fc.in_features, dtype=kernels.activation_dtype, device=kernels.device
         )
 
     def on_hidden_state(self, layer: int, get_hidden_states: Callable[[], Tensor], ctx: ForwardContext) -> None:
@@ -144,13 +144,13 @@ class DFlashDrafter(Drafter):
             if layer_id == layer:
                 self.ops.elementwise(ElementwiseOp.COPY, (get_hidden_states(),), ctx.layout.num_tokens, out)
 
-    def observe(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:
+    def write_kv_cache(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:
         """Rejected draft tokens get keys and values too, which the tokens that take their positions overwrite."""
         hidden_states = self.target_hidden_states[: layout.max_tokens]
-        context = kernels.linear(hidden_states, self.fuse, layout.num_tokens, out_dtype=torch.float32)
-        self.context_kv.store(context, self.context_norm, self.rope.begin(kernels, layout, cache))
+        context = kernels.linear(hidden_states, self.fc, layout.num_tokens, out_dtype=torch.float32)
+        self.context_kv.store(context, self.context_norm, self.rope.forward_context(kernels, layout, cache))
 
-    def plan_step(self, step: DraftStep) -> Callable[[], None]:
+    def build_draft_step(self, step: DraftStep) -> Callable[[], None]:
         ops = self.ops
         parallel = self.builder.parallel
         block = step.new_layout(self.block_size)
@@ -160,7 +160,7 @@ class DFlashDrafter(Drafter):
             step.prepare_rows(
                 block, offset=0, row_len=self.block_size, num_outputs=self.num_drafts, fill_token=self.mask_token_id
             )
-            ctx = self.rope.begin(ops, block, step.cache)
+            ctx = self.rope.forward_context(ops, block, step.cache)
             residual = parallel.vocab_parallel_embed(ops, self.embedding, block.input_ids, block.num_tokens)
             residual = self.run_layers(residual, ctx)
 
@@ -201,22 +201,22 @@ class DFlashDrafter(Drafter):
     def _load_lm_head(self, target: Decoder) -> Weight:
         loader = self.builder.loader
         has_full_vocab = self.draft_vocab_size == self.vocab_size
-        if has_full_vocab and not self._differs_from_target(USUAL.head, target, target.head_name):
-            loader.checkpoint.skip(f"{USUAL.head}.weight")
+        if has_full_vocab and not self._differs_from_target(HF_DECODER_NAMES.head, target, target.lm_head_name):
+            loader.checkpoint.skip(f"{HF_DECODER_NAMES.head}.weight")
             return target.lm_head
         rows = self.builder.parallel.split_vocab(self.draft_vocab_size)
-        return loader.linear({USUAL.head: rows}, self.builder.hidden_size, head=True)
+        return loader.linear({HF_DECODER_NAMES.head: rows}, self.builder.hidden_size, is_lm_head=True)
 
     def _differs_from_target(self, name: str, target: Decoder, target_name: str) -> bool:
         checkpoint = self.builder.loader.checkpoint
-        return checkpoint.differs(f"{name}.weight", target.build.loader.checkpoint, f"{target_name}.weight")
+        return checkpoint.differs(f"{name}.weight", target.builder.loader.checkpoint, f"{target_name}.weight")
 
     def _slice_target_lm_head(self, target: Decoder, target_ids: Tensor) -> Weight:
         if not self._target_ids_ascend:
             raise LongstrideError("the drafter's d2t does not pick rising ids, as head_from_target needs; mend it")
-        lm_head = self.builder.loader.head_rows(
-            target.build.loader.checkpoint,
-            target.head_name,
+        lm_head = self.builder.loader.lm_head_rows(
+            target.builder.loader.checkpoint,
+            target.lm_head_name,
             self.vocab_size,
             self.builder.hidden_size,
             target_ids.cpu().long(),

@@ -9,7 +9,7 @@ from longstride.checkpoint.loader import Loader
 from longstride.config.limits import MAX_TOP_LOGPROBS
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import ElementwiseOp
-from longstride.kernels.sampling import greedy_settings, sample_field
+from longstride.kernels.sampling import greedy_sampling_record, sample_field
 from longstride.kernels.weights import Weight
 from longstride.models.decoder import Decoder
 from longstride.models.layers.base import ForwardContext, Layer
@@ -18,7 +18,7 @@ from longstride.speculation.drafters.dflash import BlockSampler, DFlashDrafter
 
 
 class DFlash2Drafter(DFlashDrafter):
-    by_position = True
+    samples_by_position = True
 
     def __init__(self, target: Decoder, config: ModelConfig, loader: Loader, num_drafts: int | None) -> None:
         super().__init__(target, config, loader, num_drafts)
@@ -28,10 +28,10 @@ class DFlash2Drafter(DFlashDrafter):
             conv_name = "mlp_conv" if index % 2 else "attention_conv"
             self.layers[index] = _ConvolvedLayer(self, layer, f"layers.{index // 2}.{conv_name}")
 
-        self.top_k = config.size("selector_top_k")
-        rank = config.size("selector_rank")
+        self.top_k = config.get_size("selector_top_k")
+        rank = config.get_size("selector_rank")
         if self.top_k > MAX_TOP_LOGPROBS:
-            raise config.refuse("selector_top_k", f"at most {MAX_TOP_LOGPROBS}")
+            raise config.error_for("selector_top_k", f"at most {MAX_TOP_LOGPROBS}")
         self.hidden_projection = loader.linear({"candidate_selector.hidden_projection": rank}, self.builder.hidden_size)
         self.predecessor_codebook = self._load_codebook("candidate_selector.predecessor_codebook", rank)
         self.successor_codebook = self._load_codebook("candidate_selector.successor_codebook", rank)
@@ -52,7 +52,7 @@ class DFlash2Drafter(DFlashDrafter):
 
         # The sampling op finds the top-k, when it is asked for that many log-probabilities.
         num_slots = len(step.sampling_records)
-        top_k_records = torch.from_numpy(np.tile(greedy_settings(self.top_k), (num_slots, 1))).to(ops.device)
+        top_k_records = torch.from_numpy(np.tile(greedy_sampling_record(self.top_k), (num_slots, 1))).to(ops.device)
         top_k_samples = torch.empty_like(step.samples)
         top_k_ids = sample_field(top_k_samples, "top_tokens")[:, : self.top_k]
         top_k_logprobs = sample_field(top_k_samples, "top_logprobs")[:, : self.top_k]
@@ -86,9 +86,9 @@ class _ConvolvedLayer:
 
     def __init__(self, drafter: DFlash2Drafter, layer: Layer, name: str) -> None:
         builder = drafter.builder
-        kernel_size = builder.config.size("conv_kernel_size")
-        group_size = builder.config.size("conv_group_size")
-        hidden_size = builder.config.size("hidden_size", multiple_of=group_size)
+        kernel_size = builder.config.get_size("conv_kernel_size")
+        group_size = builder.config.get_size("conv_group_size")
+        hidden_size = builder.config.get_size("hidden_size", multiple_of=group_size)
         num_dynamic_weights = 2 * kernel_size * hidden_size // group_size
 
         self.drafter = drafter  # its layers share its buffers
@@ -105,6 +105,6 @@ class _ConvolvedLayer:
         dynamic_weights = ops.linear(normed, self.kernel_projection, layout.num_tokens)
         input_weights, output_weights = dynamic_weights.chunk(2, dim=1)
 
-        ops.dynamic_conv1d(normed, self.base_weights[0], input_weights, layout, convolved, add=False)
-        output = self.layer.apply(convolved, ctx, norm=None, residual=None)
-        ops.dynamic_conv1d(output, self.base_weights[1], output_weights, layout, residual, add=True)
+        ops.dynamic_conv1d(normed, self.base_weights[0], input_weights, layout, convolved, accumulate=False)
+        output = self.layer.forward(convolved, ctx, norm=None, residual=None)
+        ops.dynamic_conv1d(output, self.base_weights[1], output_weights, layout, residual, accumulate=True)

@@ -25,7 +25,7 @@ MarkovEncoder = Callable[[Tensor, int, Tensor], Tensor]
 
 class DSparkDrafter(DFlashDrafter):
     algorithm = "DSPARK"
-    by_position = True
+    samples_by_position = True
     heads_prefix = ""  # of the heads' tensor names
     confidence_has_bias = True
 
@@ -37,9 +37,9 @@ class DSparkDrafter(DFlashDrafter):
             self._load_markov_head(config, loader)
 
         self.confidence_head = None
-        if config.flag("enable_confidence_head"):
+        if config.get_bool("enable_confidence_head"):
             in_features = self.builder.hidden_size
-            if config.flag("confidence_head_with_markov"):
+            if config.get_bool("confidence_head_with_markov"):
                 in_features += self.markov_rank
             name = f"{self.heads_prefix}confidence_head.proj"
             self.confidence_head = loader.linear({name: 1}, in_features, bias=self.confidence_has_bias)
@@ -83,15 +83,15 @@ class DSparkDrafter(DFlashDrafter):
 
     def _load_markov_head(self, config: ModelConfig, loader: Loader) -> None:
         hidden_size = self.builder.hidden_size
-        rank = config.size("markov_rank")
+        rank = config.get_size("markov_rank")
         self.markov_rank = rank
         self.markov_type = str(config.values.get("markov_head_type", "vanilla")).lower()
         if self.markov_type not in MARKOV_HEAD_TYPES:
-            raise config.refuse("markov_head_type", "vanilla, gated or rnn")
+            raise config.error_for("markov_head_type", "vanilla, gated or rnn")
 
         name = f"{self.heads_prefix}markov_head"
         self.markov_w1 = loader.embedding(f"{name}.markov_w1", self.vocab_size, rank)
-        self.markov_w2 = loader.linear({f"{name}.markov_w2": self.draft_vocab_size}, rank, head=True)
+        self.markov_w2 = loader.linear({f"{name}.markov_w2": self.draft_vocab_size}, rank, is_lm_head=True)
         if self.markov_type == "gated":
             self.gate_proj = loader.linear({f"{name}.gate_proj": rank}, hidden_size + rank, bias=True)
         if self.markov_type == "rnn":

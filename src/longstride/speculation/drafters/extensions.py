@@ -25,10 +25,10 @@ class ConfigExtensions(NamedTuple):
 def read_extensions(config: ModelConfig) -> ConfigExtensions:
     values = config.values.get(CONFIG_KEY, {"format_version": FORMAT_VERSION})
     if not isinstance(values, dict):
-        raise config.refuse(CONFIG_KEY, "an object")
+        raise config.error_for(CONFIG_KEY, "an object")
     extensions = ModelConfig(values, f"the {CONFIG_KEY} object of {config.file}")
 
-    version = extensions.size("format_version")
+    version = extensions.get_size("format_version")
     if version > FORMAT_VERSION:
         raise LongstrideError(
             f"{extensions.file} has format_version {version}, and this release reads up to {FORMAT_VERSION}; "
@@ -37,9 +37,9 @@ def read_extensions(config: ModelConfig) -> ConfigExtensions:
 
     pairs = extensions.values.get("calibration", [])
     if not isinstance(pairs, list) or not all(map(_is_number_pair, pairs)):
-        raise extensions.refuse("calibration", "a list of [scale, shift] pairs")
+        raise extensions.error_for("calibration", "a list of [scale, shift] pairs")
     return ConfigExtensions(
-        head_from_target=extensions.flag("head_from_target"),
+        head_from_target=extensions.get_bool("head_from_target"),
         calibration=tuple((scale, shift) for scale, shift in pairs),
     )
 

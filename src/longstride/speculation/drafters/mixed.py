@@ -51,33 +51,33 @@ class MixedDrafter(Drafter):
 
     has_draft_model = True
 
-    def __init__(self, learned: Drafter, num_drafts: int | None = None) -> None:
-        self.learned = learned
-        self.algorithm = learned.algorithm
-        self.num_drafts = learned.num_drafts
-        self.cache_spec = learned.cache_spec
-        self.by_position = learned.by_position
-        self._max_drafts = max(learned.num_drafts, num_drafts or DEFAULT_NUM_DRAFTS)
+    def __init__(self, draft_model: Drafter, num_drafts: int | None = None) -> None:
+        self.draft_model = draft_model
+        self.algorithm = draft_model.algorithm
+        self.num_drafts = draft_model.num_drafts
+        self.cache_spec = draft_model.cache_spec
+        self.samples_by_position = draft_model.samples_by_position
+        self._max_drafts = max(draft_model.num_drafts, num_drafts or DEFAULT_NUM_DRAFTS)
         self._regression = _Regression()
 
     @property
     def max_drafts(self) -> int:
         return self._max_drafts
 
-    def proposer(self) -> Proposer:
-        return _Mixer(self.learned.proposer(), self._max_drafts, self._regression).propose
+    def new_proposer(self) -> Proposer:
+        return _Mixer(self.draft_model.new_proposer(), self._max_drafts, self._regression).propose
 
     def allocate(self, kernels: Kernels, max_tokens: int) -> None:
-        self.learned.allocate(kernels, max_tokens)
+        self.draft_model.allocate(kernels, max_tokens)
 
     def on_hidden_state(self, layer: int, get_hidden_states: Callable[[], Tensor], ctx: ForwardContext) -> None:
-        self.learned.on_hidden_state(layer, get_hidden_states, ctx)
+        self.draft_model.on_hidden_state(layer, get_hidden_states, ctx)
 
-    def observe(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:
-        self.learned.observe(kernels, layout, cache)
+    def write_kv_cache(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:
+        self.draft_model.write_kv_cache(kernels, layout, cache)
 
-    def plan_step(self, step: DraftStep) -> Callable[[], None]:
-        return self.learned.plan_step(step)
+    def build_draft_step(self, step: DraftStep) -> Callable[[], None]:
+        return self.draft_model.build_draft_step(step)
 
 
 class _MatchCursor:

@@ -11,7 +11,7 @@ from longstride.checkpoint.loader import Loader
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
-from longstride.models.decoder import USUAL, Decoder
+from longstride.models.decoder import HF_DECODER_NAMES, Decoder
 from longstride.models.layers.attention import Attention, ContextKV
 from longstride.models.layers.base import ForwardContext
 from longstride.speculation.drafters.base import (
@@ -37,37 +37,37 @@ class MtpDrafter(Drafter):
     algorithm = "NEXTN"
     marker_tensor = "mtp.fc.weight"  # a checkpoint with this tensor has the layer
     has_draft_model = True
-    by_position = True
+    samples_by_position = True
 
     def __init__(self, target: Decoder, loader: Loader, num_drafts: int | None) -> None:
         self.ops = loader.kernels.require(DraftingOps)
         self.target = target
-        self.parallel = target.build.parallel
+        self.parallel = target.builder.parallel
         self.num_drafts = num_drafts or DEFAULT_NUM_DRAFTS
         self.cache_spec = deepcopy(target.cache_spec)
 
         # The layer is built like one of the target's, but counts its own weights and cache.
-        builder = copy(target.build)
+        builder = copy(target.builder)
         builder.loader = loader
         builder.cache_spec = self.cache_spec
         builder.config.expect("mtp_num_hidden_layers", 1)
         builder.config.expect("mtp_use_dedicated_embeddings", False)
-        loader.checkpoint.skip("model.", USUAL.head, ".rotary_emb.")
+        loader.checkpoint.skip("model.", HF_DECODER_NAMES.head, ".rotary_emb.")
 
-        self.embedding_norm = builder.norm("mtp.pre_fc_norm_embedding")
-        self.hidden_norm = builder.norm("mtp.pre_fc_norm_hidden")
-        self.fuse = loader.linear({"mtp.fc": builder.hidden_size}, 2 * builder.hidden_size)
-        head_dim = builder.head_size("head_dim", 256)
+        self.embedding_norm = builder.load_norm("mtp.pre_fc_norm_embedding")
+        self.hidden_norm = builder.load_norm("mtp.pre_fc_norm_hidden")
+        self.fc = loader.linear({"mtp.fc": builder.hidden_size}, 2 * builder.hidden_size)
+        head_dim = builder.read_head_dim("head_dim", 256)
         self.attention = Attention(builder, LAYER_NAME, head_dim, qk_norm=True, gated=True)
         self.context_kv = ContextKV(builder, [self.attention])
-        self.feed_forward = target.new_feed_forward(builder, target.num_layers, LAYER_NAME)
-        self.norm = builder.norm("mtp.norm")
+        self.feed_forward = target.build_mlp(builder, target.num_layers, LAYER_NAME)
+        self.norm = builder.load_norm("mtp.norm")
 
-    def proposer(self) -> Proposer:
+    def new_proposer(self) -> Proposer:
         return _propose
 
     def allocate(self, kernels: Kernels, max_tokens: int) -> None:
-        hidden_size = self.target.build.hidden_size
+        hidden_size = self.target.builder.hidden_size
         device = kernels.device
         # After the final norm: the target's during its step, and the layer's own during the draft step.
         self.hidden_states = torch.empty(max_tokens, hidden_size, dtype=torch.float32, device=device)
@@ -80,13 +80,13 @@ class MtpDrafter(Drafter):
             out = self.hidden_states[: ctx.layout.max_tokens]
             self.ops.rms_norm(get_hidden_states(), self.target.norm, ctx.layout.num_tokens, out)
 
-    def observe(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:
+    def write_kv_cache(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:
         inputs = self._layer_input(layout.next_token_ids, layout.num_tokens)
-        ctx = self.target.rope.begin(kernels, layout, cache)
+        ctx = self.target.rope.forward_context(kernels, layout, cache)
         self.context_kv.store(inputs, self.attention.norm, ctx)
         self.ops.elementwise(ElementwiseOp.COPY, (inputs,), layout.num_tokens, self.layer_inputs[: len(inputs)])
 
-    def plan_step(self, step: DraftStep) -> Callable[[], None]:
+    def build_draft_step(self, step: DraftStep) -> Callable[[], None]:
         layouts = (step.new_layout(1), step.new_layout(1))
 
         def run() -> None:
@@ -101,7 +101,7 @@ class MtpDrafter(Drafter):
                 else:
                     residual = self._layer_input(token_layout.input_ids, num_tokens)
 
-                ctx = self.target.rope.begin(self.ops, state_layout, step.cache)
+                ctx = self.target.rope.forward_context(self.ops, state_layout, step.cache)
                 logits = self._forward(residual, ctx, num_tokens)
                 self.ops.sample(logits, step.sampling_records, samples, token_layout)
                 state_layout, token_layout = token_layout, state_layout
@@ -115,7 +115,7 @@ class MtpDrafter(Drafter):
         embeddings = self.parallel.vocab_parallel_embed(self.ops, self.target.embedding, token_ids, num_tokens)
         self.ops.rms_norm(embeddings, self.embedding_norm, num_tokens, embedding_half)
         self.ops.rms_norm(self.hidden_states[: len(token_ids)], self.hidden_norm, num_tokens, hidden_half)
-        return self.ops.linear(fc_inputs, self.fuse, num_tokens, out_dtype=torch.float32)
+        return self.ops.linear(fc_inputs, self.fc, num_tokens, out_dtype=torch.float32)
 
     def _forward(self, residual: Tensor, ctx: ForwardContext, num_tokens: Tensor) -> Tensor:
         """Runs the layer and returns its logits. Its hidden states are kept for the next draft token."""

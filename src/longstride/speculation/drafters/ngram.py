@@ -27,7 +27,7 @@ class NgramDrafter(Drafter):
     def __init__(self, num_drafts: int | None) -> None:
         self.num_drafts = num_drafts or DEFAULT_NUM_DRAFTS
 
-    def proposer(self) -> Proposer:
+    def new_proposer(self) -> Proposer:
         return NgramMatcher(self.num_drafts).propose
 
 

@@ -52,7 +52,7 @@ class DrafterChoice:
         self._num_drafts = num_drafts
         self._load_format = load_format
         self._mixed = mixed
-        self._target_has_dspark = target_config.flag(BLOCK_SIZE_KEY)
+        self._target_has_dspark = target_config.get_bool(BLOCK_SIZE_KEY)
 
         target_source = target_config.source
         if self._target_has_dspark and target_source and path == target_source.name:
@@ -62,7 +62,7 @@ class DrafterChoice:
         self._source: ModelSource | None = None
         self._checkpoint: Checkpoint | None = None
         if path is not None and algorithm != "NONE":
-            self._source = target_source.companion(path) if target_source else ModelSource(path)
+            self._source = target_source.open_companion(path) if target_source else ModelSource(path)
             self._config = read_block_config(self._source)
 
     def build(self, target: Decoder) -> BuiltDrafter:
@@ -70,7 +70,7 @@ class DrafterChoice:
         if self._algorithm == "NONE":
             return BuiltDrafter(drafter=None, weight_bytes=0, cache_spec=target.cache_spec)
 
-        target_loader = target.build.loader
+        target_loader = target.builder.loader
         if self._source:
             loader = target_loader.for_checkpoint(self._open_checkpoint(self._source))
             drafter = self._build_separate(target, loader)
@@ -101,7 +101,7 @@ class DrafterChoice:
         # The config decides, and not the flag: some DSpark checkpoints are published under DFlash's name.
         drafter_class = BLOCK_DRAFTERS[self._config.values["kind"]]
         drafter = drafter_class(target, self._config, loader, self._num_drafts)
-        loader.checkpoint.check()
+        loader.checkpoint.check_all_used()
         return drafter
 
     def _build_from_target(self, target: Decoder, loader: Loader) -> Drafter:
@@ -111,7 +111,7 @@ class DrafterChoice:
         is_stored = loader.checkpoint.has(drafter_class.marker_tensor)
         if self._algorithm == "NGRAM" or (self._algorithm == "auto" and not is_stored):
             return NgramDrafter(self._num_drafts)
-        if not is_stored and not loader.checkpoint.random:
+        if not is_stored and not loader.checkpoint.is_dummy:
             raise LongstrideError(
                 f"this checkpoint has no MTP layer for {drafter_class.algorithm} ({drafter_class.marker_tensor}); "
                 "use --speculative-algorithm auto"
@@ -119,7 +119,7 @@ class DrafterChoice:
 
         try:
             drafter = drafter_class(target, loader, self._num_drafts)
-            loader.checkpoint.check()
+            loader.checkpoint.check_all_used()
         except LongstrideError as error:
             if self._algorithm != "auto":
                 raise

@@ -37,7 +37,7 @@ class VerifyBudget:
 
     def choose(self, load: Load, candidates: Sequence[Candidates], token_budget: int) -> list[RankedDraft]:
         """Returns the draft tokens to verify. There are none until a plain step has been timed."""
-        if not self._costs.known:
+        if not self._costs.has_timings:
             return []
         self._latest_load = load
         # A draft token must be as likely as its share of a request's cost. Half that allows for the estimate's error.

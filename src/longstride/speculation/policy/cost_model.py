@@ -56,7 +56,7 @@ class CostModel:
         self._load_saved()
 
     @property
-    def known(self) -> bool:
+    def has_timings(self) -> bool:
         """Whether any step has been timed, in this run or an earlier one."""
         return bool(self._covariance[Term.STEP, Term.STEP] > 0)
 
@@ -71,7 +71,7 @@ class CostModel:
 
     def record(self, timing: StepTiming) -> None:
         """Takes a timing. Timings are learnt in groups, except at first and after a surprise."""
-        if self.known:
+        if self.has_timings:
             estimate = self.curve(timing.load, timing.num_drafts).seconds[timing.num_drafts]
             self._pending_error += timing.seconds / estimate - 1
         self._pending.append(timing)
@@ -83,7 +83,7 @@ class CostModel:
     def save(self) -> None:
         """Writes the costs for the next start. Losing them costs only a few poor steps, so no error is reported."""
         self._learn_pending()
-        if self._file and self.known:
+        if self._file and self.has_timings:
             buffer = io.BytesIO()
             np.save(buffer, np.vstack([self._weights, self._covariance]))
             write_checked(self._file, buffer.getvalue())
@@ -147,7 +147,7 @@ class CostModel:
         expected = float(terms @ weights)
 
         # Noise is in proportion to a step's usual time, which a stall must not inflate.
-        if self.known:
+        if self.has_timings:
             usual_seconds = min(timing.seconds, max(expected, timing.seconds / 8))
         else:
             usual_seconds = timing.seconds

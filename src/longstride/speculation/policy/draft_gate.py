@@ -59,7 +59,7 @@ class DraftGate:
         self._second_probe_step: DraftPlan | None = None
 
     def plan(self, load: Load, token_budget: int) -> DraftPlan:
-        if not self._costs.known:
+        if not self._costs.has_timings:
             return VERIFY_ONLY  # a plain step is timed first
         if self._second_probe_step:
             plan = self._second_probe_step

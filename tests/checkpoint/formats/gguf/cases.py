@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from longstride.config.sampling_params import SamplingParams
-from tests.checkpoint.gguf.files import vocabulary
+from tests.checkpoint.formats.gguf.converter import tokenizer_metadata
 from tests.checkpoint.helpers import prompt_logprobs
 from tests.engines import random_prompt
 from tests.frontend.vocabularies import TEMPLATE, VOCAB_SIZE, byte_level
@@ -11,7 +11,7 @@ from tests.models.test_against_transformers import SHAPES
 
 JOBS = [(random_prompt(40), SamplingParams(max_tokens=1, temperature=0, logprobs=0, prompt_logprobs=0))]
 SMALL_LLM = {"threads": 1, "context_length": 128, "max_running_requests": 1, "speculative_algorithm": "none"}
-TOKENIZER_METADATA = vocabulary(byte_level(), VOCAB_SIZE) | {"tokenizer.chat_template": TEMPLATE}
+TOKENIZER_METADATA = tokenizer_metadata(byte_level(), VOCAB_SIZE) | {"tokenizer.chat_template": TEMPLATE}
 
 GDN = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_value_head_dim": 32}
 # The K types need rows that are multiples of 256.

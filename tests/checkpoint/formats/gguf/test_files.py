@@ -9,8 +9,8 @@ import pytest
 from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError
 from tests.checkpoint.formats.gguf.cases import JOBS
-from tests.checkpoint.gguf.files import GgufTensor, convert, write, write_pair
-from tests.engines import answers, new_engine
+from tests.checkpoint.formats.gguf.converter import GgufTensor, convert, write_gguf, write_pair
+from tests.engines import completions, new_engine
 
 REPO = "owner/Tiny-GGUF"
 
@@ -37,7 +37,7 @@ def hub(hub, repo_folder):
 def resolve(model):
     """Opens all parts of a model, and returns the name of its first file."""
     source = ModelSource(model)
-    source.json("config.json")
+    source.read_json("config.json")
     return source.gguf.file.name
 
 
@@ -100,10 +100,10 @@ def test_a_type_from_a_newer_commit_leaves_the_cached_one_usable(repo_folder, hu
 
 
 def test_any_part_of_a_split_file_gives_the_whole_model(repo_folder, hub):
-    expected = answers(new_engine(repo_folder / "Tiny-Q8_0.gguf"), JOBS)
+    expected = completions(new_engine(repo_folder / "Tiny-Q8_0.gguf"), JOBS)
 
     for model in (repo_folder / "BF16/Tiny-BF16-00003-of-00004.gguf", f"{REPO}:BF16"):
-        assert answers(new_engine(model), JOBS) == expected
+        assert completions(new_engine(model), JOBS) == expected
 
 
 def test_a_part_that_is_misnamed_wrong_or_missing_is_named(repo_folder, tmp_path):
@@ -130,7 +130,7 @@ def test_an_unsupported_model_is_refused_before_its_second_part_is_downloaded(
     folder = tmp_path_factory.mktemp("repo")
     q2_k_block = np.zeros((1, 84), np.uint8)
     tensors = [GgufTensor(name, q2_k_block, gguf.GGMLQuantizationType.Q2_K) for name in "ab"]
-    write(folder / "Big-Q4_K_XL.gguf", architecture, {}, tensors, split_max_tensors=1)
+    write_gguf(folder / "Big-Q4_K_XL.gguf", architecture, {}, tensors, split_max_tensors=1)
     hub.publish(REPO, folder)
 
     with pytest.raises(LongstrideError, match=cause):

@@ -14,12 +14,12 @@ import pytest
 import torch
 
 from longstride.checkpoint.source import ModelSource
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 from tests.checkpoint.formats.gguf.cases import FLOAT_MODELS, JOBS, WIDE, WIDE_EXPERTS, WIDE_GDN, logprob_differences
-from tests.checkpoint.gguf.files import add_mtp
+from tests.checkpoint.formats.gguf.converter import add_mtp
 from tests.checkpoint.helpers import read_tensors
 from tests.checkpoints import SMOLLM, edit_json, write_checkpoint
-from tests.engines import answers, new_engine
+from tests.engines import completions, new_engine
 
 LLAMA_CPP = Path(os.environ.get("LLAMA_CPP", ""))
 pytestmark = [pytest.mark.hub, pytest.mark.skipif(not os.environ.get("LLAMA_CPP"), reason="needs LLAMA_CPP")]
@@ -104,7 +104,7 @@ def test_a_quantized_file_agrees_with_its_own_floats_and_with_its_split_parts(pa
     assert logprob_differences(engine, new_engine(dequantized_file, "reference")).max() < 1e-4
 
     run_tool("llama-gguf-split", "--split-max-tensors", "9", file, tmp_path / f"x-{file_type}")
-    assert answers(new_engine(f"{tmp_path}:{file_type}"), JOBS) == answers(new_engine(file), JOBS)
+    assert completions(new_engine(f"{tmp_path}:{file_type}"), JOBS) == completions(new_engine(file), JOBS)
 
 
 @pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder", "gpt-2"])

@@ -7,7 +7,7 @@ import torch
 
 from longstride.checkpoint.formats.gguf.quant_types import QUANT_TYPES
 from longstride.kernels.weights import dequantize
-from tests.checkpoint.gguf.files import quantize
+from tests.checkpoint.formats.gguf.converter import quantize
 
 # The bytes in memory for each byte in the file, where that is not 1.
 SIZE_RATIOS = {"Q5_0": 1.18, "Q4_1": 1.1, "Q5_1": 1.083, "Q4_K": 1.028, "Q5_K": 1.023, "Q3_K": 1.91, "IQ4_NL": 1.89}

@@ -10,7 +10,7 @@ from longstride import LLM
 from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError
 from tests.checkpoint.formats.gguf.cases import SMALL_LLM, TOKENIZER_METADATA
-from tests.checkpoint.gguf.files import convert, write_pair
+from tests.checkpoint.formats.gguf.converter import convert, write_pair
 from tests.frontend.vocabularies import VOCAB_SIZE
 
 HUGE = struct.pack("<Q", 2**62)
@@ -125,7 +125,7 @@ def test_a_random_byte_in_the_header_raises_no_other_error(content, damaged_file
         damaged_file.write_bytes(overwrite(content, offset, rng.randbytes(1)))
         try:
             source = ModelSource(damaged_file)
-            source.json("generation_config.json")
+            source.read_json("generation_config.json")
             source.gguf.open_checkpoint()
         except LongstrideError:
             num_refused += 1

@@ -8,11 +8,11 @@ import tokenizers
 from longstride import LLM, SamplingParams
 from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError, RequestError
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 from tests.checkpoint.formats.gguf.cases import SMALL_LLM, TOKENIZER_METADATA
-from tests.checkpoint.gguf.files import convert, vocabulary, write
+from tests.checkpoint.formats.gguf.converter import convert, tokenizer_metadata, write_gguf
 from tests.checkpoints import SMOLLM, write_checkpoint
-from tests.frontend.test_tokenizer import TEXTS
+from tests.frontend.tokenization.test_tokenizer import TEXTS
 from tests.frontend.vocabularies import VOCAB_SIZE, byte_level, save, sentencepiece
 
 MESSAGES = [{"role": "user", "content": "the dog"}]
@@ -22,8 +22,10 @@ GREEDY = SamplingParams(max_tokens=8, temperature=0)
 def assert_conversion_keeps_tokens(source, file, pre_tokenizer, *, add_bos):
     hf_tokenizer = tokenizers.Tokenizer.from_file(str(source.require("tokenizer.json")))
     padded_vocab_size = hf_tokenizer.get_vocab_size() + 3
-    metadata = vocabulary(hf_tokenizer, padded_vocab_size, pre_tokenizer) | {"tokenizer.ggml.add_bos_token": add_bos}
-    write(file, "llama", metadata)
+    metadata = tokenizer_metadata(hf_tokenizer, padded_vocab_size, pre_tokenizer) | {
+        "tokenizer.ggml.add_bos_token": add_bos
+    }
+    write_gguf(file, "llama", metadata)
 
     original = Tokenizer(source)
     converted = Tokenizer(ModelSource(file))
@@ -57,7 +59,7 @@ def test_ids_and_bytes_are_those_of_a_real_tokenizer(tmp_path):
     ],
 )
 def test_each_pre_tokenizer_splits_text_into_its_own_words(tmp_path, pre_tokenizer, words):
-    file = write(tmp_path / "x.gguf", "llama", TOKENIZER_METADATA | {"tokenizer.ggml.pre": pre_tokenizer})
+    file = write_gguf(tmp_path / "x.gguf", "llama", TOKENIZER_METADATA | {"tokenizer.ggml.pre": pre_tokenizer})
     tokenizer = tokenizers.Tokenizer.from_buffer(ModelSource(file).read("tokenizer.json"))
     text = words.replace("|", "")
 
@@ -99,7 +101,7 @@ def test_defaults_come_from_the_file_and_can_be_overridden(folder, convert_with)
     defaults = {"general.sampling.temp": 0.6, "general.sampling.top_k": 1, "tokenizer.ggml.eot_token_id": 2}
     file = convert_with(TOKENIZER_METADATA | defaults)
 
-    generation_config = ModelSource(file).json("generation_config.json")
+    generation_config = ModelSource(file).read_json("generation_config.json")
     stated = {key: value for key, value in generation_config.items() if value}
     assert stated == {"eos_token_id": [1, 2], "temperature": 0.6, "top_k": 1}
 
@@ -136,5 +138,5 @@ def test_a_file_without_a_vocabulary_needs_token_ids_or_another_files_tokenizer(
     with pytest.raises(RequestError, match="use token ids"):
         chat(file)
 
-    tokenizer_file = write(tmp_path / "tokenizer.gguf", "llama", TOKENIZER_METADATA)
+    tokenizer_file = write_gguf(tmp_path / "tokenizer.gguf", "llama", TOKENIZER_METADATA)
     assert chat(file, tokenizer_path=str(tokenizer_file)) == chat(folder)

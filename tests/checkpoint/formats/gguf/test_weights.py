@@ -21,11 +21,11 @@ from tests.checkpoint.formats.gguf.cases import (
     WIDE_GDN,
     logprob_differences,
 )
-from tests.checkpoint.gguf.files import write_pair
+from tests.checkpoint.formats.gguf.converter import write_pair
 from tests.checkpoint.helpers import read_tensors
-from tests.engines import answers, new_engine
+from tests.engines import completions, new_engine
 from tests.parallel.threads import threaded_engine
-from tests.speculation.drafters import TARGET, write_drafter
+from tests.speculation.drafters import TARGET_SETTINGS, write_drafter
 
 
 def assert_same_logprobs(file, folder):
@@ -42,8 +42,8 @@ def test_the_converters_changes_are_undone(tmp_path, model):
     checkpoint_engine = new_engine(folder, "reference")
 
     assert logprob_differences(gguf_engine, checkpoint_engine).max() < 1e-4
-    expected_frequencies = checkpoint_engine.model.rope.frequencies
-    assert torch.allclose(gguf_engine.model.rope.frequencies, expected_frequencies, rtol=1e-5, atol=0)
+    expected_frequencies = checkpoint_engine.model.rope.inv_freq
+    assert torch.allclose(gguf_engine.model.rope.inv_freq, expected_frequencies, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("name", ["llama-bias", "qwen3.5-moe"])
@@ -71,11 +71,11 @@ class QuantizedFile(NamedTuple):
 def quantized(request, tmp_path_factory):
     model = request.param
     folder, file = write_pair(tmp_path_factory.mktemp("pair"), model.family, model.types, sizes=model.sizes)
-    return QuantizedFile(file, new_engine(folder, "reference"), model.formats)
+    return QuantizedFile(file, new_engine(folder, "reference"), model.bytes_by_format)
 
 
 def quantized_formats(engine):
-    return {format.value for format in engine.model.build.loader.formats} - {"float32"}
+    return {format.value for format in engine.model.builder.loader.bytes_by_format} - {"float32"}
 
 
 @pytest.mark.parametrize("backend", ["reference", *ISAS[:1], TRITON_ON_GPU])
@@ -113,7 +113,7 @@ def test_a_16_bit_file_gives_the_same_bits_as_its_checkpoint(tmp_path, type_name
     gguf_engine = new_engine(file, quantization=quantization)
     checkpoint_engine = new_engine(folder, dtype=dtype, quantization=quantization)
 
-    assert answers(gguf_engine, JOBS) == answers(checkpoint_engine, JOBS)
+    assert completions(gguf_engine, JOBS) == completions(checkpoint_engine, JOBS)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
@@ -128,7 +128,7 @@ def test_the_mtp_layer_is_read_and_drafts(tmp_path, family):
     engine = new_engine(file, speculative_algorithm="auto")
     jobs = [([1, 2], SamplingParams(max_tokens=9, seed=0))]
     assert engine.speculator.drafter.algorithm == "NEXTN"
-    assert answers(engine, jobs) == answers(new_engine(file), jobs)
+    assert completions(engine, jobs) == completions(new_engine(file), jobs)
 
 
 def assert_check_command_passes(file, capsys, *flags):
@@ -145,6 +145,6 @@ def test_the_check_command_compares_a_file_with_transformers(tmp_path, capsys, n
 
 
 def test_the_check_command_accepts_a_file_with_a_drafter(tmp_path, capsys):
-    _, file = write_pair(tmp_path, "qwen3_5", sizes=TARGET)
+    _, file = write_pair(tmp_path, "qwen3_5", sizes=TARGET_SETTINGS)
     write_drafter(tmp_path / "drafter", "dflash-early")
     assert_check_command_passes(file, capsys, "--speculative-draft-model-path", str(tmp_path / "drafter"))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from longstride.kernels.layout import Row
 from tests.backends import shared_kernels
-from tests.kernels.harness import Stage, assert_near, same_bits
+from tests.kernels.harness import OpHarness, assert_near, same_bits
 
 pytestmark = pytest.mark.gpu
 
@@ -57,8 +57,8 @@ def test_a_row_may_cross_the_position_where_the_splits_wrap_around():
     from longstride.kernels.triton.attention.decode import PARTITION_SIZE, num_kv_splits  # Triton is optional
 
     wrap_position = PARTITION_SIZE * num_kv_splits(num_kv_heads=1)
-    stage = Stage(shared_kernels("triton"), slots=1, context=wrap_position + 64)
-    kv_cache = stage.kernels.new_kv_cache(stage.pages, num_kv_heads=1, head_dim=16)
+    stage = OpHarness(shared_kernels("triton"), num_slots=1, max_model_len=wrap_position + 64)
+    kv_cache = stage.kernels.new_kv_cache(stage.num_pages, num_kv_heads=1, head_dim=16)
     check_decode(stage, kv_cache, num_heads=2, position=wrap_position - 1)
 
 
@@ -66,10 +66,10 @@ def test_a_row_may_cross_the_position_where_the_splits_wrap_around():
 @pytest.mark.parametrize("num_kv_heads", [2, 4])
 def test_140k_tokens_may_lie_past_2_to_the_31_elements_of_the_cache(num_kv_heads):
     head_dim = 256
-    stage = Stage(shared_kernels("triton", torch.bfloat16), slots=1, context=140_032)
+    stage = OpHarness(shared_kernels("triton", torch.bfloat16), num_slots=1, max_model_len=140_032)
     page_elements = stage.kernels.page_size * num_kv_heads * head_dim
     num_skipped_pages = 2**31 // page_elements
     stage.sequences.page_table += num_skipped_pages
 
-    kv_cache = stage.kernels.new_kv_cache(num_skipped_pages + stage.pages, num_kv_heads, head_dim)
+    kv_cache = stage.kernels.new_kv_cache(num_skipped_pages + stage.num_pages, num_kv_heads, head_dim)
     check_decode(stage, kv_cache, num_heads=4 * num_kv_heads, position=140_001)

@@ -9,7 +9,7 @@ from longstride.kernels.weights import WeightFormat
 from tests.backends import new_kernels, shared_kernels
 from tests.kernels.harness import assert_near, dtype_name, same_bits
 from tests.kernels.matrices import as_multiplied, random_weight
-from tests.kernels.test_linear import product
+from tests.kernels.ops.test_linear import run_linear
 
 pytestmark = pytest.mark.gpu
 
@@ -17,12 +17,12 @@ IN_FEATURES = 2048
 RESIDUAL = 0.3
 
 
-def run_linear(kernels, x, weight, padding):
+def run_gemm(kernels, x, weight, padding):
     """Runs the GEMM as a model would: one that is not gated adds to the residual."""
     if weight.gated:
-        return product(kernels, x, weight, padding)
+        return run_linear(kernels, x, weight, padding)
     residual = torch.full((len(x) + padding, weight.out_features), RESIDUAL, device=kernels.device)
-    return product(kernels, x, weight, padding, residual=residual)
+    return run_linear(kernels, x, weight, padding, residual=residual)
 
 
 def expected_output(x, exact_weight, gated):
@@ -43,8 +43,8 @@ def test_split_k_gives_the_same_bits_in_one_program_and_in_several(gated, dtype)
     assert choose_split_k(weight) > 1
     x = torch.randn(3, IN_FEATURES).to(dtype)
 
-    from_parallel_splits = run_linear(kernels, x, weight, padding=0)
-    from_serial_splits = run_linear(kernels, x, weight, padding=2000)
+    from_parallel_splits = run_gemm(kernels, x, weight, padding=0)
+    from_serial_splits = run_gemm(kernels, x, weight, padding=2000)
 
     assert_near(from_parallel_splits, expected_output(x, exact_weight, gated), dtype)
     assert same_bits(from_serial_splits, from_parallel_splits)
@@ -66,7 +66,7 @@ def test_every_config_gives_the_same_bits(format_name, out_features, gated):
     weight, exact_weight = random_weight(kernels, out_features, IN_FEATURES, format, gated, group_size)
     x = torch.randn(2304, IN_FEATURES).bfloat16()
 
-    all_rows = run_linear(kernels, x, weight, padding=0)
+    all_rows = run_gemm(kernels, x, weight, padding=0)
     sampled_x = as_multiplied(x[::97], weight)
     assert_near(all_rows[::97], expected_output(sampled_x, exact_weight, gated), torch.bfloat16)
 
@@ -75,7 +75,7 @@ def test_every_config_gives_the_same_bits(format_name, out_features, gated):
     for backend, tier in cases:
         num_tokens = max(1, tier - 3)
         rows = slice(tier, tier + num_tokens)
-        result = run_linear(backend, x[rows], weight, padding=tier - num_tokens)
+        result = run_gemm(backend, x[rows], weight, padding=tier - num_tokens)
         assert same_bits(result, all_rows[rows]), tier
 
 
@@ -88,7 +88,7 @@ def test_offsets_do_not_overflow_in_a_matrix_of_more_than_2_to_the_31_weights():
     kernels.pack(weight, num_zero_rows, last_rows.to(kernels.device))
     x = torch.randn(2, 4096).bfloat16()
 
-    result = product(kernels, x, weight, out_dtype=torch.float32)
+    result = run_linear(kernels, x, weight, out_dtype=torch.float32)
 
     assert not result[:, :num_zero_rows].any()
     assert_near(result[:, num_zero_rows:], x.double() @ last_rows.double().T, 1e-4)

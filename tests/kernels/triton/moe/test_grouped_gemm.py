@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.backends import GPU, shared_kernels
-from tests.kernels.test_experts import INT4, Layer
+from tests.kernels.ops.test_moe import INT4, MoECase
 
 triton = pytest.importorskip("triton")
 tl = triton.language
@@ -57,7 +57,7 @@ def test_every_tile_is_computed_once_in_each_replay(tier, grouped_gemm):
 
     kernels = shared_kernels("triton", torch.bfloat16)
     device = kernels.device
-    moe = Layer(kernels, INT4, NUM_EXPERTS, TOP_K, HIDDEN_SIZE, extras=("shared",)).mixture
+    moe = MoECase(kernels, INT4, NUM_EXPERTS, TOP_K, HIDDEN_SIZE, extras=("shared",)).moe
     logits = torch.zeros(tier, NUM_EXPERTS + 1, device=device)
     num_tokens = torch.zeros(1, dtype=torch.int32, device=device)
 
@@ -67,7 +67,7 @@ def test_every_tile_is_computed_once_in_each_replay(tier, grouped_gemm):
         return grouped_gemm.ExpertGemm(x, weight, out=visits)
 
     routed = new_gemm(tier * TOP_K, moe.down)
-    shared = new_gemm(tier, moe.shared[1])
+    shared = new_gemm(tier, moe.shared_expert[1])
 
     def step():
         routing = route(kernels.gpu, logits.unsqueeze(0), moe, num_tokens)

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from longstride.platform.gpus import GPUS
+from longstride.platform.gpus import GPU_PLATFORMS
 from tests.backends import GPU, new_kernels
 
 
@@ -24,7 +24,7 @@ class RealGpu:
         return nullcontext()
 
 
-@pytest.fixture(params=[GPU.kind] if GPU else GPUS)
+@pytest.fixture(params=[GPU.device_type] if GPU else GPU_PLATFORMS)
 def gpu(request, monkeypatch):
     if GPU:
         return RealGpu()

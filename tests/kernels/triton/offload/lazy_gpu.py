@@ -10,7 +10,7 @@ from longstride.kernels.triton.graphs import GraphRecorder
 from longstride.kernels.triton.offload import host_callback
 from longstride.kernels.triton.offload.host_callback import HostCallbacks, wait_for_host_kernel
 from longstride.kernels.triton.offload.host_experts import HostExperts
-from longstride.platform.gpus import GPUS
+from longstride.platform.gpus import GPU_PLATFORMS
 from tests.backends import new_kernels
 
 
@@ -23,7 +23,7 @@ class LazyGpu:
         self._patch_torch(monkeypatch, kind)
         monkeypatch.setattr(host_callback, "_SECONDS_BEFORE_QUERY", 0)
 
-        platform = GPUS[kind]
+        platform = GPU_PLATFORMS[kind]
         kernels = new_kernels("triton")
         kernels.graphs = GraphRecorder(platform, kernels.device)
         kernels.host_callbacks = HostCallbacks(kernels.gpu, kernels.device, platform, kernels.graphs)

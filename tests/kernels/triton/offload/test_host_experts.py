@@ -13,7 +13,7 @@ from longstride.kernels.weights import RMSNorm, WeightFormat
 from tests.backends import GPU, ISAS, shared_kernels
 from tests.kernels.harness import assert_near, same_bits
 from tests.kernels.matrices import Kind
-from tests.kernels.test_experts import Layer
+from tests.kernels.ops.test_moe import MoECase
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not ISAS, reason="needs the C++ kernels")]
 
@@ -27,12 +27,14 @@ VOCAB_SIZE = 9
 def offloaded_layer(kernels, layer_id=0, extras=()):
     """Returns a layer on the GPU whose routed experts are replaced by ones on the host."""
     cpu_kernels = shared_kernels("cpu")
-    layer = Layer(kernels, FLOAT32, NUM_EXPERTS, hidden=HIDDEN_SIZE, width=INTERMEDIATE_SIZE, extras=extras)
+    layer = MoECase(
+        kernels, FLOAT32, NUM_EXPERTS, hidden_size=HIDDEN_SIZE, intermediate_size=INTERMEDIATE_SIZE, extras=extras
+    )
     layer.offload(cpu_kernels, layer_id)
     layer.kernels = cpu_kernels
     if "table" in extras:
         hash_table = torch.randint(NUM_EXPERTS, (VOCAB_SIZE, 2), dtype=torch.int32, device=kernels.device)
-        layer.mixture = replace(layer.mixture, softplus=True, hash_table=hash_table)
+        layer.moe = replace(layer.moe, softplus=True, hash_table=hash_table)
     return layer
 
 
@@ -48,14 +50,14 @@ def test_two_layers_give_the_same_bits_in_two_tiers(gpu, extras):
     token_ids = None
     if "table" in extras:
         token_ids = torch.randint(VOCAB_SIZE, (5,), dtype=torch.int32, device=kernels.device)
-    x = first.rows(5).to(kernels.device)
+    x = first.random_tokens(5).to(kernels.device)
     residual = torch.zeros_like(x)
     num_tokens = token_count(kernels, 0)
 
     def step(tier):
         ids = None if token_ids is None else token_ids[:tier]
-        hidden_states = kernels.fused_moe(x[:tier], first.mixture, num_tokens, ids=ids)
-        kernels.fused_moe(hidden_states, second.mixture, num_tokens, residual=residual[:tier], ids=ids)
+        hidden_states = kernels.fused_moe(x[:tier], first.weights, num_tokens, token_ids=ids)
+        kernels.fused_moe(hidden_states, second.weights, num_tokens, residual=residual[:tier], token_ids=ids)
 
     with gpu.polled_by(shared_kernels("cpu")):
         replays = {tier: kernels.capture(partial(step, tier)) for tier in (5, 2)}
@@ -87,19 +89,19 @@ def test_a_graph_is_split_for_a_table_and_for_the_experts_of_a_large_step(gpu, t
     layer = offloaded_layer(kernels)
     table = HostTable(torch.randn(5, 16))
     indices = torch.randint(5, (tier, 3), dtype=torch.int32, device=kernels.device)
-    x = layer.rows(tier).to(kernels.device)
+    x = layer.random_tokens(tier).to(kernels.device)
     out = torch.zeros_like(x)
     num_tokens = token_count(kernels, 2)
 
     def step():
-        kernels.fused_moe(x, layer.mixture, num_tokens, residual=out)
+        kernels.fused_moe(x, layer.weights, num_tokens, residual=out)
         embeddings = kernels.host_embedding(table, indices, num_tokens)
-        kernels.fused_moe(embeddings, layer.mixture, num_tokens, residual=out)
+        kernels.fused_moe(embeddings, layer.weights, num_tokens, residual=out)
 
     platform = kernels.graphs.platform
     with mock.patch.object(platform, "begin_graph", wraps=platform.begin_graph) as begin_graph:
         replay = kernels.capture(step)
-    gpu_waits_for_experts = tier == 2 and platform.waits_for_host
+    gpu_waits_for_experts = tier == 2 and platform.can_wait_for_host
     assert begin_graph.call_count == (2 if gpu_waits_for_experts else 4)
 
     gpu.enqueue(out.zero_)
@@ -113,8 +115,8 @@ def test_a_graph_is_split_for_a_table_and_for_the_experts_of_a_large_step(gpu, t
 def test_the_host_prefetches_by_the_logits_that_the_next_router_gives_this_input(gpu):
     kernels = gpu.kernels
     cpu_kernels = shared_kernels("cpu")
-    first = offloaded_layer(kernels, layer_id=3).mixture
-    second = offloaded_layer(kernels, layer_id=7).mixture
+    first = offloaded_layer(kernels, layer_id=3).weights
+    second = offloaded_layer(kernels, layer_id=7).weights
     x = torch.randn(2, HIDDEN_SIZE, device=kernels.device)
     norm = RMSNorm(torch.rand(HIDDEN_SIZE, device=kernels.device), 1e-6)
     num_tokens = token_count(kernels, 2)
@@ -133,7 +135,7 @@ def test_the_host_prefetches_by_the_logits_that_the_next_router_gives_this_input
     assert first_call.kwargs["predicted_logits"] is None
     assert same_bits(second_call.kwargs["predicted_logits"], expected_logits.cpu())
     _, _, host_moe, host_num_tokens, _ = second_call.args
-    assert host_moe.up is second.up
+    assert host_moe.gate_up is second.gate_up
     assert host_num_tokens == 2
 
 
@@ -141,23 +143,23 @@ def test_two_layers_with_one_id_are_refused(gpu):
     kernels = gpu.kernels
     x = torch.randn(1, HIDDEN_SIZE, device=kernels.device)
     num_tokens = token_count(kernels, 1)
-    kernels.fused_moe(x, offloaded_layer(kernels, layer_id=4).mixture, num_tokens)
+    kernels.fused_moe(x, offloaded_layer(kernels, layer_id=4).weights, num_tokens)
 
     with pytest.raises(ValueError, match="have the id 4"):
-        kernels.fused_moe(x, offloaded_layer(kernels, layer_id=4).mixture, num_tokens)
+        kernels.fused_moe(x, offloaded_layer(kernels, layer_id=4).weights, num_tokens)
 
 
 @pytest.mark.parametrize("eager", [False, True])
 def test_an_interrupted_step_leaves_no_gpu_waiting_and_the_next_step_right(gpu, eager):
     kernels = gpu.kernels
     layer = offloaded_layer(kernels)
-    x = layer.rows(1).to(kernels.device)
+    x = layer.random_tokens(1).to(kernels.device)
     out = torch.zeros_like(x)
     num_tokens = token_count(kernels, 1)
 
     def step():
         for _ in range(2):
-            kernels.fused_moe(x, layer.mixture, num_tokens, residual=out)
+            kernels.fused_moe(x, layer.weights, num_tokens, residual=out)
 
     replay = step if eager else kernels.capture(step)
     interrupt = mock.patch("longstride.kernels.cpu.recording.Recording.run", side_effect=KeyboardInterrupt)
@@ -167,7 +169,7 @@ def test_an_interrupted_step_leaves_no_gpu_waiting_and_the_next_step_right(gpu, 
     if not eager:  # an eager step does not trust the flag
         assert kernels.host_callbacks.flag == 0
 
-    x.copy_(layer.rows(1))
+    x.copy_(layer.random_tokens(1))
     out.zero_()
     replay()
     gpu.synchronize()
@@ -178,7 +180,7 @@ def test_an_interrupted_step_leaves_no_gpu_waiting_and_the_next_step_right(gpu, 
 def test_another_thread_may_wait_for_the_gpu_while_a_graph_waits_for_the_host(gpu):
     kernels = gpu.kernels
     layer = offloaded_layer(kernels)
-    x = layer.rows(1).to(kernels.device)
+    x = layer.random_tokens(1).to(kernels.device)
     out = torch.zeros_like(x)
     num_tokens = token_count(kernels, 1)
     large_matrix = torch.randn(4096, 4096, device=kernels.device)
@@ -186,7 +188,7 @@ def test_another_thread_may_wait_for_the_gpu_while_a_graph_waits_for_the_host(gp
 
     def step():
         for _ in range(calls_per_step):
-            kernels.fused_moe(x, layer.mixture, num_tokens, residual=out)
+            kernels.fused_moe(x, layer.weights, num_tokens, residual=out)
 
     def synchronize_repeatedly():
         for _ in range(100):

@@ -14,7 +14,7 @@ from longstride.checkpoint.quantization import Quantization
 from longstride.checkpoint.tensors import BLOCK_NUMEL, FLOAT_DTYPES, Shape, split_rows
 from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock, convert_to_spec
 from longstride.checkpoint.weights.reader import MatrixReader
-from longstride.kernels.weights import GROUP, WeightFormat, dequantize
+from longstride.kernels.weights import GROUP_SIZE, WeightFormat, dequantize
 from longstride.parallel.state import ShardRange
 
 _E8M0_NAN = 255
@@ -48,9 +48,9 @@ class GgufCheckpoint(Checkpoint):
         """Checks a weight and marks it as used. Returns the name of its type."""
         entry = self.tensors.weights.get(name)
         if entry is None:
-            raise self.tensors.refuse(name, "is missing")
+            raise self.tensors.error_for(name, "is missing")
         if shape not in (entry.shape, (1, *entry.shape)):  # the converter stores a single row as a vector
-            raise self.tensors.refuse(name, f"is {list(entry.shape)}, not {list(shape)}")
+            raise self.tensors.error_for(name, f"is {list(entry.shape)}, not {list(shape)}")
         self._used_names.add(name)
         return entry.dtype
 
@@ -124,7 +124,7 @@ class _GgufMatrixReader(MatrixReader):
         assert scales is not None
         is_finite = scales != _E8M0_NAN if scales.dtype == torch.uint8 else scales.isfinite()
         if not is_finite.all():
-            raise self._tensors.refuse(name, "holds a scale that is not finite")
+            raise self._tensors.error_for(name, "holds a scale that is not finite")
 
         if not spec.format.quantized:
             floats = dequantize(values, scales, factors)
@@ -133,7 +133,7 @@ class _GgufMatrixReader(MatrixReader):
         values = self._select_columns(values)
         scales = self._select_columns(scales, inputs_per_column=self._quant_type.block_size)
         if factors is not None:
-            factors = self._select_columns(factors, inputs_per_column=GROUP)
+            factors = self._select_columns(factors, inputs_per_column=GROUP_SIZE)
         return convert_to_spec(values, scales, factors, spec)
 
     def _select_columns(self, tensor: Tensor, inputs_per_column: int = 1) -> Tensor:

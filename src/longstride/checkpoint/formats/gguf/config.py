@@ -29,13 +29,13 @@ def build_config(header: Header, architecture: Architecture, file: str) -> dict[
     _check_supported(metadata, architecture, tensors)
 
     size_keys = _COMMON_SIZE_KEYS | architecture.size_keys
-    config: dict[str, Any] = {key: metadata.size(gguf_key) for key, gguf_key in size_keys.items()}
+    config: dict[str, Any] = {key: metadata.get_size(gguf_key) for key, gguf_key in size_keys.items()}
     num_heads = config["num_attention_heads"]
-    head_dim = metadata.size("attention.key_length", config["hidden_size"] // num_heads)
+    head_dim = metadata.get_size("attention.key_length", config["hidden_size"] // num_heads)
 
     # block_count includes the MTP layers.
-    num_mtp_layers = metadata.size("nextn_predict_layers") if metadata.flag("nextn_predict_layers") else 0
-    num_layers = metadata.size("block_count") - num_mtp_layers
+    num_mtp_layers = metadata.get_size("nextn_predict_layers") if metadata.get_bool("nextn_predict_layers") else 0
+    num_layers = metadata.get_size("block_count") - num_mtp_layers
 
     config |= {
         "architectures": [architecture.model_class],
@@ -43,9 +43,9 @@ def build_config(header: Header, architecture: Architecture, file: str) -> dict[
         "dtype": _main_dtype(header.tensors),
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "num_hidden_layers": num_layers,
-        "num_key_value_heads": metadata.size("attention.head_count_kv", num_heads),
+        "num_key_value_heads": metadata.get_size("attention.head_count_kv", num_heads),
         "head_dim": head_dim,
-        "rms_norm_eps": metadata.number("attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": metadata.get_float("attention.layer_norm_rms_epsilon"),
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_output.bias" in tensors,
         "rope_parameters": read_rope_parameters(metadata, head_dim, architecture, tensors.get("rope_freqs.weight")),
@@ -53,13 +53,13 @@ def build_config(header: Header, architecture: Architecture, file: str) -> dict[
     if "num_experts" in config:
         config["norm_topk_prob"] = True
     if architecture.is_hybrid:
-        config["linear_value_head_dim"] = metadata.size("ssm.inner_size") // config["linear_num_value_heads"]
+        config["linear_value_head_dim"] = metadata.get_size("ssm.inner_size") // config["linear_num_value_heads"]
         config["mtp_num_hidden_layers"] = num_mtp_layers
         config["layer_types"] = [_layer_type(tensors, layer) for layer in range(num_layers)]
     if architecture.multiplier_keys:
         for key, gguf_key in architecture.multiplier_keys.items():
-            config[key] = metadata.number(gguf_key, default=1)
-        config["attention_multiplier"] = metadata.number("attention.scale", default=head_dim**-0.5)
+            config[key] = metadata.get_float(gguf_key, default=1)
+        config["attention_multiplier"] = metadata.get_float("attention.scale", default=head_dim**-0.5)
     return config
 
 
@@ -80,13 +80,13 @@ def _check_supported(metadata: Settings, architecture: Architecture, tensors: di
 
     if not architecture.is_moe:
         metadata.expect("expert_count", 0)
-    elif metadata.size("expert_count") > _MAX_EXPERTS:
-        raise metadata.refuse("expert_count", f"at most {_MAX_EXPERTS}")
+    elif metadata.get_size("expert_count") > _MAX_EXPERTS:
+        raise metadata.error_for("expert_count", f"at most {_MAX_EXPERTS}")
 
     if "token_embd.weight" not in tensors:
         raise LongstrideError(f"{metadata.file} has no tensor token_embd.weight; give the file of a whole model")
-    if metadata.size("block_count") > len(tensors):
-        raise metadata.refuse("block_count", f"no more layers than its {len(tensors)} tensors")
+    if metadata.get_size("block_count") > len(tensors):
+        raise metadata.error_for("block_count", f"no more layers than its {len(tensors)} tensors")
 
 
 def _main_dtype(tensors: list[TensorEntry]) -> str:

@@ -27,8 +27,8 @@ def read_rope_parameters(
     metadata: Settings, head_dim: int, architecture: Architecture, rope_freqs: TensorEntry | None
 ) -> dict[str, Any]:
     """`rope_freqs` is the tensor of divisors that the converter writes for Llama 3's scaling."""
-    theta = metadata.number("rope.freq_base", 1e4)
-    rotary_dim = metadata.size("rope.dimension_count", head_dim)
+    theta = metadata.get_float("rope.freq_base", 1e4)
+    rotary_dim = metadata.get_size("rope.dimension_count", head_dim)
 
     scaling_types = ["none"] if rope_freqs else ["none", "linear", "yarn"]
     metadata.expect("rope.scaling.type", *scaling_types)
@@ -38,7 +38,7 @@ def read_rope_parameters(
 
     parameters: dict[str, Any] = {"rope_type": "default", "rope_theta": theta}
     if architecture.is_hybrid:
-        sections = metadata.integers("rope.dimension_sections", below=head_dim)
+        sections = metadata.get_indices("rope.dimension_sections", below=head_dim)
         parameters["partial_rotary_factor"] = rotary_dim / head_dim
         parameters["mrope_section"] = sections[:3] or [rotary_dim // 2, 0, 0]
     else:

@@ -45,9 +45,9 @@ class GgufIndex(TensorIndex):
                 case _:
                     self._add_parts(parts, entry)
 
-    def refuse(self, name: str, problem: str, advice: str = "") -> LongstrideError:
+    def error_for(self, name: str, problem: str, advice: str = "") -> LongstrideError:
         """Gives the same advice for every problem, because a GGUF file has no config.json that could be wrong."""
-        return super().refuse(name, problem, "download the GGUF file again, or use another")
+        return super().error_for(name, problem, "download the GGUF file again, or use another")
 
     def row_order(self, name: str) -> Tensor | None:
         """Returns the position in the file of each row, if the converter moved them."""
@@ -98,7 +98,7 @@ class GgufIndex(TensorIndex):
         num_rows, *row_shape = entry.shape
         part_rows = [part.num_rows or 0 for part in parts]
         if num_rows != sum(part_rows):
-            raise self.refuse(entry.name, f"has {num_rows} rows, not {sum(part_rows)}")
+            raise self.error_for(entry.name, f"has {num_rows} rows, not {sum(part_rows)}")
 
         row_bytes = stored_bytes(entry) // num_rows
         offset = entry.offset
@@ -108,7 +108,7 @@ class GgufIndex(TensorIndex):
 
     def _add(self, name: str, entry: TensorEntry) -> None:
         if name in self.weights:
-            raise self.refuse(name, f"is also stored as {entry.name}")
+            raise self.error_for(name, f"is also stored as {entry.name}")
         self.weights[name] = entry
 
         if entry.dtype in QUANT_TYPES:

@@ -8,8 +8,8 @@ from gguf import TokenType
 from numpy.typing import NDArray
 
 from longstride.checkpoint.formats.gguf.header import REDOWNLOAD_ADVICE, StringArray
+from longstride.checkpoint.pre_tokenizers import IGNORE_MERGES_PRE_TOKENIZERS, PRE_TOKENIZERS
 from longstride.checkpoint.settings import Settings
-from longstride.checkpoint.split_patterns import IGNORE_MERGES_PRE_TOKENIZERS, PRE_TOKENIZERS
 from longstride.errors import LongstrideError
 
 _KEY_PREFIX = "tokenizer.ggml."
@@ -174,7 +174,7 @@ class GgufTokenizer:
         if key not in self._metadata or not self._tokens:
             return None
         settings = Settings({key: self._metadata[key], "vocab_size": len(self._tokens)}, self._file)
-        return settings.token(key)
+        return settings.get_token_id(key)
 
     def _ids_of_type(self, *token_types: TokenType) -> list[int]:
         has_type = np.isin(self._token_types, token_types)

@@ -122,14 +122,14 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def _no_scheme_error(self, quantized_tensor: str, mismatches_by_scheme: list[list[_Mismatch]]) -> LongstrideError:
         if self.quantization.unsupported:
-            return self.tensors.refuse(quantized_tensor, self.quantization.describe_unsupported(), SUPPORTED_ADVICE)
+            return self.tensors.error_for(quantized_tensor, self.quantization.describe_unsupported(), SUPPORTED_ADVICE)
         if not mismatches_by_scheme:
             dtype = self.tensors.entries[quantized_tensor].dtype
-            return self.tensors.refuse(quantized_tensor, f"is {dtype}, but no quantization_config describes it")
+            return self.tensors.error_for(quantized_tensor, f"is {dtype}, but no quantization_config describes it")
 
         nearest_scheme_mismatches = min(mismatches_by_scheme, key=self._distance)
         name, problem = nearest_scheme_mismatches[0]
-        return self.tensors.refuse(name, f"{problem}, which contradicts the quantization_config")
+        return self.tensors.error_for(name, f"{problem}, which contradicts the quantization_config")
 
     def _distance(self, mismatches: list[_Mismatch]) -> int:
         """Measures how far the tensors are from a scheme. A missing tensor counts twice as much as a wrong one."""

@@ -68,7 +68,7 @@ def find_weight_files(source: FileSource) -> list[Path]:
 
 
 def _read_shard_names(source: FileSource) -> list[str]:
-    weight_map = source.json(INDEX_FILE).get("weight_map")
+    weight_map = source.read_json(INDEX_FILE).get("weight_map")
     if not isinstance(weight_map, dict):
         return []
     return sorted({str(file) for file in weight_map.values()})

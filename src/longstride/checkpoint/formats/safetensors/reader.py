@@ -234,7 +234,7 @@ class QuantizedMatrixReader(_SafetensorsReader):
         """Raises for the first tensor of the region that has an invalid element."""
         if not is_valid.all():
             name = self._name_of_first_failure(is_valid, layout, region)
-            raise self._tensors.refuse(name, problem, DAMAGE_ADVICE)
+            raise self._tensors.error_for(name, problem, DAMAGE_ADVICE)
 
     def _name_of_first_failure(self, is_valid: Tensor, layout: TensorLayout, region: _Region) -> str:
         is_matrix_valid = is_valid.reshape(len(region.matrices), -1).all(1)

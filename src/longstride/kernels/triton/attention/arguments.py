@@ -103,7 +103,7 @@ def attention_args(
         page_table_ptr=sequences.page_table,
         page_table_stride=sequences.page_table.stride(0),
         v_scale=v_scale,
-        NUM_HEADS=tl.constexpr(kv_cache.heads),
+        NUM_HEADS=tl.constexpr(kv_cache.num_kv_heads),
         PAGE_SIZE=tl.constexpr(keys.shape[2]),
         HEAD_DIM=tl.constexpr(head_dim),
     )
@@ -120,6 +120,6 @@ def attention_args(
         gate=None if gate is None else heads_arg(gate),
         mask=mask_arg,
         num_heads=num_heads,
-        num_kv_heads=kv_cache.heads,
+        num_kv_heads=kv_cache.num_kv_heads,
         head_dim=head_dim,
     )

@@ -105,7 +105,7 @@ def rope_and_cache(
     block_t = gpu.block_size(4, interpreted=128)
     gpu.launch(
         rope_and_cache_kernel,
-        (triton.cdiv(max_tokens, block_t), num_heads + kv_cache.heads),
+        (triton.cdiv(max_tokens, block_t), num_heads + kv_cache.num_kv_heads),
         heads_arg(q),
         heads_arg(k),
         heads_arg(v),
@@ -120,7 +120,7 @@ def rope_and_cache(
         k_scale,
         v_scale,
         NUM_HEADS=num_heads,
-        NUM_KV_HEADS=kv_cache.heads,
+        NUM_KV_HEADS=kv_cache.num_kv_heads,
         HEAD_DIM=head_dim,
         NUM_FREQS=cos_sin.shape[2],
         PAGE_SIZE=k_cache.shape[2],

@@ -41,7 +41,7 @@ def compressed_kv_arg(compressed_kv: CompressedKV, layout: Layout) -> Compressed
         PAGE_STRIDE=tl.constexpr(compressed_kv.data.stride(0)),
         PAGE_SIZE=tl.constexpr(sequences.page_size),
         RATIO=tl.constexpr(compressed_kv.ratio),
-        HEAD_DIM=tl.constexpr(compressed_kv.size),
+        HEAD_DIM=tl.constexpr(compressed_kv.head_dim),
     )
 
 
@@ -67,7 +67,7 @@ def store_compressed_kv(
     """Normalises, rotates and stores the vector of each token that ends a group."""
     x = ensure_aligned(x)
     max_tokens = len(x)
-    block_d = triton.next_power_of_2(compressed_kv.size)
+    block_d = triton.next_power_of_2(compressed_kv.head_dim)
     block_t = gpu.items_per_program(max_tokens, block_d)
     gpu.launch(
         store_compressed_kv_kernel,

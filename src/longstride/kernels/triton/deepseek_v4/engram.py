@@ -21,8 +21,8 @@ def hash_ngrams(gpu: Gpu, ngram_hash: NgramHash, layout: Layout) -> Tensor:
     gpu.launch(
         hash_ngrams_kernel,
         (triton.cdiv(layout.max_tokens, block_t),),
-        ngram_hash.codes,
-        ngram_hash.padding,
+        ngram_hash.token_map,
+        ngram_hash.pad_id,
         ngram_hash.multipliers,
         ngram_hash.primes,
         ngram_hash.offsets,

@@ -72,9 +72,9 @@ def indexer_top_k(
     topk_indices = layout.rows.new_empty(max_tokens, top_k)
     topk_blocks = layout.rows.new_empty(tokens_per_pass, top_k)
     new_candidates = None
-    if candidates and candidates.listed is None:
-        new_candidates = layout.rows.new_empty(max_tokens, candidates.count)
-        candidates = CandidateBlocks(candidates.size, candidates.count, new_candidates)
+    if candidates and candidates.indices is None:
+        new_candidates = layout.rows.new_empty(max_tokens, candidates.num_blocks)
+        candidates = CandidateBlocks(candidates.block_size, candidates.num_blocks, new_candidates)
 
     max_keys = max(scores.max_blocks, top_k * scores.BLOCK_SIZE.value)
     tile_size = min(MAX_TOP_K_TILE, triton.next_power_of_2(max_keys))
@@ -103,19 +103,19 @@ def indexer_top_k(
 
 def _allocate_scores(max_tokens: int, max_entries: int, blocks: CandidateBlocks, device: torch.device) -> _ScoresArg:
     """Allocates the scores of as many tokens as fit in SCRATCH_BYTES, in multiples of 16 and at least 16."""
-    num_blocks = triton.cdiv(max_entries, blocks.size) if blocks.listed is None else blocks.count
+    num_blocks = triton.cdiv(max_entries, blocks.block_size) if blocks.indices is None else blocks.num_blocks
     max_blocks = 16 * max(1, triton.cdiv(num_blocks, 16))
-    max_keys = max_blocks * blocks.size
+    max_keys = max_blocks * blocks.block_size
     num_fitting = SCRATCH_BYTES // (torch.int32.itemsize * max_keys)
     tokens_per_pass = min(max_tokens, 16 * max(1, num_fitting // 16))
     return _ScoresArg(
         keys_ptr=torch.empty(tokens_per_pass, max_keys, dtype=torch.int32, device=device),
         block_max_ptr=torch.empty(tokens_per_pass, max_blocks, dtype=torch.int32, device=device),
         max_blocks=max_blocks,
-        candidates_ptr=blocks.listed,
-        candidates_stride=0 if blocks.listed is None else blocks.listed.stride(0),
-        BLOCK_SIZE=tl.constexpr(blocks.size),
-        NUM_CANDIDATES=tl.constexpr(blocks.count),
+        candidates_ptr=blocks.indices,
+        candidates_stride=0 if blocks.indices is None else blocks.indices.stride(0),
+        BLOCK_SIZE=tl.constexpr(blocks.block_size),
+        NUM_CANDIDATES=tl.constexpr(blocks.num_blocks),
     )
 
 
@@ -135,7 +135,7 @@ def _compute_scores(
     has_candidates = scores.candidates_ptr is not None
 
     block_h = triton.next_power_of_2(max(16, num_heads))
-    block_d = triton.next_power_of_2(compressed_k.size)
+    block_d = triton.next_power_of_2(compressed_k.head_dim)
     padded_block_size = triton.next_power_of_2(scores.BLOCK_SIZE.value)
     block_n = max(padded_block_size, 32 if is_float32 else 64)
     # Tokens with candidates of their own cannot share a pass over the keys.

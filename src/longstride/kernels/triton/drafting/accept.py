@@ -47,7 +47,7 @@ def accept_drafts(gpu: Gpu, samples: Tensor, layout: Layout) -> None:
         sequences.tokens,
         sequences.max_model_len,
         sequences.anchors,
-        BLOCK_ROWS=max(64, triton.next_power_of_2(sequences.slots)),
+        BLOCK_ROWS=max(64, triton.next_power_of_2(sequences.num_slots)),
         BLOCK_T=_ACCEPT_BLOCK_T,
     )
 

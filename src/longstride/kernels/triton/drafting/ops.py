@@ -24,9 +24,9 @@ class TritonDraftingOps(TritonBase, DraftingOps):
         elementwise(self.gpu, op, inputs, num_tokens, out)
 
     def dynamic_conv1d(
-        self, x: Tensor, base_weight: Tensor, dynamic_weight: Tensor, layout: Layout, out: Tensor, add: bool
+        self, x: Tensor, base_weight: Tensor, dynamic_weight: Tensor, layout: Layout, out: Tensor, accumulate: bool
     ) -> None:
-        dynamic_conv1d(self.gpu, x, base_weight, dynamic_weight, layout, out, accumulate=add)
+        dynamic_conv1d(self.gpu, x, base_weight, dynamic_weight, layout, out, accumulate=accumulate)
 
     def scatter_logits(self, scores: Tensor, token_ids: Tensor, num_rows: Tensor, vocab_size: int) -> Tensor:
         return scatter_logits(self.gpu, scores, token_ids, num_rows, vocab_size)

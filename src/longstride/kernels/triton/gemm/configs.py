@@ -12,7 +12,7 @@ import torch
 
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import INTERPRETED
-from longstride.kernels.weights import GROUPS, Weight, WeightFormat
+from longstride.kernels.weights import GROUP_SIZES, Weight, WeightFormat
 
 
 class GemmConfig(NamedTuple):
@@ -133,7 +133,7 @@ def fallback_config(gpu: Gpu, M: int, weight: Weight, dtype: torch.dtype) -> Gem
 
 def match_fp8_groups(config: GemmConfig, weight: Weight) -> GemmConfig:
     """Makes a step of the main loop one group if the activations are FP8, as scales then multiply each group's sum."""
-    if weight.format is WeightFormat.FP8_W8A8 and weight.group_size in GROUPS:
+    if weight.format is WeightFormat.FP8_W8A8 and weight.group_size in GROUP_SIZES:
         return config._replace(block_k=weight.group_size)
     return config
 

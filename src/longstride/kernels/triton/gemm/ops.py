@@ -9,7 +9,7 @@ from longstride.kernels.triton.gemm.embedding import embed, gather_rows
 from longstride.kernels.triton.gemm.linear import linear
 from longstride.kernels.triton.rms_norm import apply_input_norm
 from longstride.kernels.triton.tensors import empty_aligned
-from longstride.kernels.weights import GROUP, RMSNorm, Weight, WeightFormat
+from longstride.kernels.weights import GROUP_SIZE, RMSNorm, Weight, WeightFormat
 
 
 class TritonGemmOps(TritonBase):
@@ -21,11 +21,17 @@ class TritonGemmOps(TritonBase):
         in_features: int,
         format: WeightFormat,
         gated: bool = False,
-        group: int = GROUP,
-        experts: int = 1,
+        group_size: int = GROUP_SIZE,
+        num_experts: int = 1,
     ) -> Weight:
         return packing.new_weight(
-            out_features, in_features, format, gated=gated, group_size=group, num_experts=experts, device=self.device
+            out_features,
+            in_features,
+            format,
+            gated=gated,
+            group_size=group_size,
+            num_experts=num_experts,
+            device=self.device,
         )
 
     def pack(

@@ -170,7 +170,7 @@ def _index_rows(weight: Weight, start_row: int, num_rows: int) -> _RowIndex:
 
 def _code_offset(format: WeightFormat) -> int:
     """Returns what is added to a value to make its code unsigned."""
-    is_signed = format.dtype == torch.int8 and not format.has_minima
+    is_signed = format.dtype == torch.int8 and not format.has_mins
     return 1 << (format.bits - 1) if is_signed else 0
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from longstride.kernels.triton.fp8 import view_as_fp8
 from longstride.kernels.triton.gemm.packing import FRAGMENT_COLUMNS, PANEL_ROWS, uses_fragment_layout
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.weights import GROUPS, Weight, WeightFormat
+from longstride.kernels.weights import GROUP_SIZES, Weight, WeightFormat
 
 # The sizes of `packing`, as kernels read them.
 PANEL_N = tl.constexpr(PANEL_ROWS)
@@ -46,18 +46,18 @@ def weight_arg(gpu: Gpu, weight: Weight) -> WeightArg:
         data = view_as_fp8(gpu, data)
     elif scales is not None:
         # A word holds the scales of rows r and r + 8. FP8's are float32, and a K-quant with mins has two for a row.
-        has_wide_scales = format is WeightFormat.FP8 or format.has_minima
+        has_wide_scales = format is WeightFormat.FP8 or format.has_mins
         scales = scales.flatten(2).view(torch.int64 if has_wide_scales else torch.int32)
         if zeros is not None:
             zeros = zeros.flatten(2).view(torch.int32)
 
-    has_groups = weight.group_size in GROUPS or format.has_factors
+    has_groups = weight.group_size in GROUP_SIZES or format.has_sub_scales
     has_limit = weight.swiglu_limit < math.inf
     return WeightArg(
         data=data,
         scales=scales,
-        zeros=None if format.has_factors else zeros,
-        sub_scales=zeros if format.has_factors else None,
+        zeros=None if format.has_sub_scales else zeros,
+        sub_scales=zeros if format.has_sub_scales else None,
         bias=weight.bias,
         output_scale=float(weight.output_scale),
         swiglu_limit=float(weight.swiglu_limit) if has_limit else None,

@@ -100,7 +100,7 @@ def _tuned_config(M: int, num_pairs: int, weight: Weight) -> GemmConfig:
 
 
 def _rules_for(weight: Weight) -> list[_Rule]:
-    if weight.format.bits > 4 or weight.format.has_factors:
+    if weight.format.bits > 4 or weight.format.has_sub_scales:
         return _OTHER_FORMAT_RULES
     if weight.out_features * weight.in_features >= _LARGE_EXPERT_SIZE:
         return _LARGE_FOUR_BIT_RULES

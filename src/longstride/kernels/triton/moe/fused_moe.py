@@ -35,12 +35,14 @@ def fused_moe(
     routing = route(gpu, router_logits, moe, num_tokens, token_ids)
 
     num_pairs = M * moe.top_k
-    gate_up = _new_gemm(x, moe.up, num_pairs)
-    shared_gate_up = _new_gemm(x, moe.shared[0], M) if moe.shared else None
+    gate_up = _new_gemm(x, moe.gate_up, num_pairs)
+    shared_gate_up = _new_gemm(x, moe.shared_expert[0], M) if moe.shared_expert else None
     grouped_gemm(gpu, routing, num_tokens, gate_up, shared_gate_up)
 
     down = _new_gemm(gate_up.out, moe.down, num_pairs)
-    shared_down = _new_gemm(shared_gate_up.out, moe.shared[1], M) if moe.shared and shared_gate_up else None
+    shared_down = (
+        _new_gemm(shared_gate_up.out, moe.shared_expert[1], M) if moe.shared_expert and shared_gate_up else None
+    )
     grouped_gemm(gpu, routing, num_tokens, down, shared_down, follows_grouped_gemm=True)
 
     block_m = gpu.block_size(1, interpreted=128)

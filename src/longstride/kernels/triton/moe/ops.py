@@ -23,14 +23,16 @@ class TritonMoEOps(TritonBase):
         *,
         norm: RMSNorm | None = None,
         residual: Tensor | None = None,
-        ids: Tensor | None = None,
+        token_ids: Tensor | None = None,
     ) -> Tensor:
         add_residual = residual is not None
         out = residual
         if out is None:
             out = empty_aligned(len(x), moe.down.out_features, torch.float32, self.device)
 
-        if isinstance(moe.up, HostWeight):
-            return self.host_experts.fused_moe(self, x, moe, norm, num_tokens, ids, out, add_residual=add_residual)
+        if isinstance(moe.gate_up, HostWeight):
+            return self.host_experts.fused_moe(
+                self, x, moe, norm, num_tokens, token_ids, out, add_residual=add_residual
+            )
         x = apply_input_norm(self.gpu, x, norm, self.dtype)
-        return fused_moe(self.gpu, x, moe, num_tokens, ids, out, add_residual=add_residual)
+        return fused_moe(self.gpu, x, moe, num_tokens, token_ids, out, add_residual=add_residual)

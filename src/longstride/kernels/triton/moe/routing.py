@@ -48,8 +48,8 @@ class Routing(NamedTuple):
 def route(gpu: Gpu, logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_ids: Tensor | None = None) -> Routing:
     """Routes by `logits`, which holds the router's partial sums as [splits, tokens, outputs]."""
     split_k, M, _ = logits.shape
-    num_experts = moe.up.num_experts
-    shared_weights = logits.new_empty(M) if moe.shared else None
+    num_experts = moe.gate_up.num_experts
+    shared_weights = logits.new_empty(M) if moe.shared_expert else None
     topk_ids = num_tokens.new_empty(M * moe.top_k)
     topk_weights = logits.new_empty(M * moe.top_k)
     expert_pairs = num_tokens.new_empty(M, num_experts)

@@ -76,7 +76,7 @@ class HostCallbacks:
         self._platform = platform
         self._graphs = graphs
         self._pin_memory = platform is not None
-        self.gpu_can_wait = platform is not None and platform.waits_for_host
+        self.gpu_can_wait = platform is not None and platform.can_wait_for_host
 
         # The GPU waits while this int64 is positive. Its low half is the flag. A -1 in its high half cancels all waits.
         self._signal = torch.zeros(1, dtype=torch.int64, pin_memory=self._pin_memory)

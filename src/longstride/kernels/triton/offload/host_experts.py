@@ -71,11 +71,11 @@ class HostExperts:
         add_residual: bool,
     ) -> Tensor:
         """Writes the layer's output to the float32 `out`, or adds it to the residual there."""
-        assert isinstance(moe.up, HostWeight)
-        layer_id = moe.up.layer_id
+        assert isinstance(moe.gate_up, HostWeight)
+        layer_id = moe.gate_up.layer_id
         self._register(layer_id, moe, norm)
         M, hidden_size = hidden_states.shape
-        num_experts = moe.up.num_experts
+        num_experts = moe.gate_up.num_experts
         is_small_step = M <= _MAX_SMALL_STEP_TOKENS
         buffers = self._buffers(M, hidden_size, num_experts)
 
@@ -87,8 +87,8 @@ class HostExperts:
         self._callbacks.send(num_tokens, buffers.num_tokens, copies)
 
         # The shared expert is added first. Where `out` is the residual stream, that improves the prediction's input.
-        if moe.shared:
-            gate_up, down = moe.shared
+        if moe.shared_expert:
+            gate_up, down = moe.shared_expert
             intermediate = kernels.linear(x, gate_up, num_tokens)
             shared = kernels.linear(intermediate, down, num_tokens, out_dtype=torch.float32)
             gate_logits = logits[:, num_experts] if moe.router.out_features > num_experts else None
@@ -100,7 +100,7 @@ class HostExperts:
 
         callback = self._callback(layer_id, buffers, is_small_step=is_small_step)
         self._callbacks.run_on_host(callback, polls_flag=True, is_short=is_small_step)
-        self._add_output(buffers.out, None, num_tokens, out, accumulate=add_residual or moe.shared is not None)
+        self._add_output(buffers.out, None, num_tokens, out, accumulate=add_residual or moe.shared_expert is not None)
         return out
 
     def _register(self, layer_id: int, moe: MoEWeights, norm: RMSNorm | None) -> None:
@@ -112,7 +112,7 @@ class HostExperts:
 
         routed = replace(
             moe,
-            shared=None,
+            shared_expert=None,
             correction_bias=None if moe.correction_bias is None else moe.correction_bias.cpu(),
             hash_table=None if moe.hash_table is None else moe.hash_table.cpu(),
         )
@@ -124,8 +124,8 @@ class HostExperts:
         if not later_ids:
             return None
         next_layer = self._layers[min(later_ids)]
-        ours = self._layers[layer_id].moe.up
-        theirs = next_layer.moe.up
+        ours = self._layers[layer_id].moe.gate_up
+        theirs = next_layer.moe.gate_up
         has_same_sizes = ours.num_experts == theirs.num_experts and ours.in_features == theirs.in_features
         return next_layer if has_same_sizes else None
 
@@ -141,7 +141,7 @@ class HostExperts:
         """Sends the logits that the next layer's router gives this layer's input."""
         moe = next_layer.moe
         logits = kernels.linear(hidden_states, moe.router, num_tokens, norm=next_layer.norm, out_dtype=torch.float32)
-        copy = HostCopy(logits[:, : moe.up.num_experts], buffers.predicted_logits)
+        copy = HostCopy(logits[:, : moe.gate_up.num_experts], buffers.predicted_logits)
         self._callbacks.send(num_tokens, buffers.num_tokens, [copy], set_flag=False)
 
     def _callback(self, layer_id: int, buffers: _HostBuffers, *, is_small_step: bool) -> Action:
@@ -151,8 +151,8 @@ class HostExperts:
         if tier in layer.callbacks:
             return layer.callbacks[tier]
 
-        assert isinstance(layer.routed.up, HostWeight)
-        cpu_kernels = layer.routed.up.kernels
+        assert isinstance(layer.routed.gate_up, HostWeight)
+        cpu_kernels = layer.routed.gate_up.kernels
         is_predicted = is_small_step and any(self._next_layer(other_id) is layer for other_id in self._layers)
 
         def run_experts() -> None:

@@ -3,16 +3,16 @@
 import triton
 import triton.language as tl
 
-from longstride.kernels.sampling import SAMPLE_RECORD_WORDS, SAMPLING_RECORD, SAMPLING_RECORD_WORDS, sample_word
+from longstride.kernels.sampling import SAMPLE_RECORD_WORDS, SAMPLING_RECORD, SAMPLING_RECORD_WORDS, sample_field_offset
 from longstride.kernels.triton.primitives import device_function
 
 # The size of an output's sample record, and the word at which each field begins.
 SAMPLE_WORDS = tl.constexpr(SAMPLE_RECORD_WORDS)
-SAMPLE_TOKEN = tl.constexpr(sample_word("token"))
-SAMPLE_LOGPROB = tl.constexpr(sample_word("logprob"))
-SAMPLE_TOP_TOKENS = tl.constexpr(sample_word("top_tokens"))
-SAMPLE_TOP_LOGPROBS = tl.constexpr(sample_word("top_logprobs"))
-SAMPLE_NON_FINITE = tl.constexpr(sample_word("non_finite"))
+SAMPLE_TOKEN = tl.constexpr(sample_field_offset("token"))
+SAMPLE_LOGPROB = tl.constexpr(sample_field_offset("logprob"))
+SAMPLE_TOP_TOKENS = tl.constexpr(sample_field_offset("top_tokens"))
+SAMPLE_TOP_LOGPROBS = tl.constexpr(sample_field_offset("top_logprobs"))
+SAMPLE_NON_FINITE = tl.constexpr(sample_field_offset("non_finite"))
 
 # As a constexpr, the record's type is part of a kernel's cache key, so a change to it compiles the kernels again.
 _SAMPLING_RECORD = tl.constexpr(SAMPLING_RECORD)

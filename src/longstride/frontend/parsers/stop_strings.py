@@ -13,7 +13,7 @@ class StopStrings:
         self.match: str | None = None  # the stop string that was found
 
     @property
-    def found(self) -> bool:
+    def has_match(self) -> bool:
         return self.match is not None
 
     def add(self, text: str, *, may_stop: bool = True) -> str:

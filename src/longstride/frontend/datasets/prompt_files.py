@@ -7,31 +7,31 @@ from typing import Any, NamedTuple
 
 from longstride.frontend.datasets.records import read_records
 
-Prompt = dict[str, Any]  # {"prompt": ...} for a completion, or {"messages": ...} for a chat
+PromptBody = dict[str, Any]  # {"prompt": ...} for a completion, or {"messages": ...} for a chat
 
 _PROMPT_KEYS = ("messages", "prompt", "question")  # the first that a record has counts
 _EXAMPLE = '{"prompt": "Hello"}'
 
 
-class Flags(NamedTuple):
+class FlagNames(NamedTuple):
     """The names of a command's options, for error messages."""
 
     file: str  # the one that names the file
     chat: str  # the one that chooses between chat and completion
 
 
-def read_prompts(file: Path, *, chat: bool | None, flags: Flags) -> list[Prompt]:
+def read_prompts(file: Path, *, chat: bool | None, flags: FlagNames) -> list[PromptBody]:
     """Unless `chat` decides, a `prompt` is a completion, and a `question`, `messages` or line of text is a chat."""
     parse = partial(_parse_prompt, chat=chat, chat_flag=flags.chat)
     return read_records(file, parse, _EXAMPLE, flags.file, text_key="question")
 
 
-def asked(text: str) -> Prompt:
+def single_turn_chat(text: str) -> PromptBody:
     """Returns a chat of one user message."""
     return {"messages": [{"role": "user", "content": text}]}
 
 
-def _parse_prompt(record: dict[str, Any], *, chat: bool | None, chat_flag: str) -> Prompt:
+def _parse_prompt(record: dict[str, Any], *, chat: bool | None, chat_flag: str) -> PromptBody:
     keys = [key for key in _PROMPT_KEYS if record.get(key)]
     if not keys:
         raise ValueError(f"needs a prompt, a question or messages, not empty; its keys are {list(record)}")
@@ -41,7 +41,7 @@ def _parse_prompt(record: dict[str, Any], *, chat: bool | None, chat_flag: str) 
     if isinstance(value, str) and key != "messages":
         if chat is None:
             chat = key == "question"
-        return asked(value) if chat else {"prompt": value}
+        return single_turn_chat(value) if chat else {"prompt": value}
 
     if _is_message_list(value):
         if chat is False:

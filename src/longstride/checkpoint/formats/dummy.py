@@ -36,7 +36,7 @@ _E8M0_BIAS = 127
 class DummyCheckpoint(Checkpoint):
     """Makes up every tensor that is asked for, in the formats that the quantization_config declares."""
 
-    random = True
+    is_dummy = True
 
     def __init__(self, quantization: Quantization) -> None:
         super().__init__(TensorIndex(), quantization)
@@ -83,7 +83,7 @@ class DummyCheckpoint(Checkpoint):
     def _stays_unquantized(self, module: str) -> bool:
         if _NEVER_QUANTIZED.search(module):
             return True
-        if module == "lm_head" and not self.quantization.settings.flag("lm_head"):
+        if module == "lm_head" and not self.quantization.settings.get_bool("lm_head"):
             return True
         multimodal_name = module.replace(TEXT_ONLY_PREFIX, MULTIMODAL_PREFIX, 1)
         return self.quantization.ignores(module) or self.quantization.ignores(multimodal_name)

@@ -10,7 +10,7 @@ from longstride.kernels.weights import RMSNorm
 from tests.backends import ALL, ISAS, TRITON_ON_GPU, shared_kernels
 from tests.kernels.harness import (
     DTYPES,
-    Stage,
+    OpHarness,
     assert_near,
     dtype_name,
     fill_with_nan,
@@ -37,7 +37,7 @@ WHOLE_THEN_TOKEN_BY_TOKEN = range(LONG_PROMPT, 1036)
 UNEVEN_CHUNKS = [1, 333, 512, 1014, LONG_PROMPT, 1018, 1034, 1035]
 
 
-class Attention:
+class AttentionCase:
     """Random inputs of one attention layer. With `gated` it has an output gate and QK norms, as Qwen3.5's does."""
 
     def __init__(
@@ -48,12 +48,12 @@ class Attention:
         head_dim,
         rotary_dim,
         gated=False,
-        slots=4,
-        context=256,
+        num_slots=4,
+        max_model_len=256,
         mask=CAUSAL,
         kv_scales=None,
     ):
-        self.stage = Stage(kernels, slots, context)
+        self.stage = OpHarness(kernels, num_slots, max_model_len)
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads
         self.head_dim = head_dim
@@ -61,10 +61,10 @@ class Attention:
         self.mask = mask
         self.kv_scales = kv_scales
 
-        q = self.stage.random(slots, context, num_heads, head_dim)
-        k = self.stage.random(slots, context, num_kv_heads, head_dim)
-        v = self.stage.random(slots, context, num_kv_heads, head_dim)
-        gate = self.stage.random(slots, context, num_heads, head_dim)
+        q = self.stage.random(num_slots, max_model_len, num_heads, head_dim)
+        k = self.stage.random(num_slots, max_model_len, num_kv_heads, head_dim)
+        v = self.stage.random(num_slots, max_model_len, num_kv_heads, head_dim)
+        gate = self.stage.random(num_slots, max_model_len, num_heads, head_dim)
         self.inputs = [q, k, v, gate]
         self.inv_freq = 1e4 ** -(torch.arange(0, rotary_dim, 2) / rotary_dim)
         if gated:
@@ -85,7 +85,7 @@ class Attention:
     def run(self, steps, tier=None):
         """Runs the steps on a new KV cache, and returns each slot's outputs."""
         kernels = self.stage.kernels
-        self.kv_cache = self.new_kv_cache(self.stage.pages)
+        self.kv_cache = self.new_kv_cache(self.stage.num_pages)
         inv_freq = self.inv_freq.to(kernels.device)
         qk_norms = self.qk_norms()
 
@@ -169,7 +169,7 @@ def run_and_check(case, steps):
     ids=dtype_name,
 )
 def test_mixed_prefill_and_decode_rows_match_pytorch(backend, dtype, shape, gated):
-    case = Attention(shared_kernels(backend, dtype), *shape, gated)
+    case = AttentionCase(shared_kernels(backend, dtype), *shape, gated)
     for slot, output in case.run(MIXED_STEPS).items():
         assert_near(output, case.expected(slot, len(output)), dtype)
 
@@ -184,7 +184,7 @@ def test_mixed_prefill_and_decode_rows_match_pytorch(backend, dtype, shape, gate
     ("shape", "gated"), [((9, 3, 64, 64), False), ((18, 1, 32, 8), True), ((4, 1, 256, 64), True)], ids=str
 )
 def test_a_long_request_is_right_and_keeps_its_bits_when_chunked_and_batched(backend, dtype, shape, gated):
-    case = Attention(shared_kernels(backend, dtype), *shape, gated, slots=2, context=1100)
+    case = AttentionCase(shared_kernels(backend, dtype), *shape, gated, num_slots=2, max_model_len=1100)
     alone = case.run(one_row_per_step(rows_of(1, LONG_PROMPT, WHOLE_THEN_TOKEN_BY_TOKEN)))[1]
     assert_near(alone, case.expected(1, 1035), dtype)
 
@@ -207,7 +207,7 @@ def test_a_long_request_is_right_and_keeps_its_bits_when_chunked_and_batched(bac
     ids=str,
 )
 def test_sliding_windows_and_bidirectional_rows(backend, mask):
-    case = Attention(shared_kernels(backend), 4, 2, 32, 32, mask=mask)
+    case = AttentionCase(shared_kernels(backend), 4, 2, 32, 32, mask=mask)
     run_and_check(case, MIXED_STEPS)
 
 
@@ -219,7 +219,7 @@ def test_sliding_windows_and_bidirectional_rows(backend, mask):
 )
 def test_masks_hold_where_the_kv_is_split(backend, mask):
     kernels = shared_kernels(backend, torch.bfloat16)
-    case = Attention(kernels, 8, 2, 128, 128, gated=True, slots=1, context=1100, mask=mask)
+    case = AttentionCase(kernels, 8, 2, 128, 128, gated=True, num_slots=1, max_model_len=1100, mask=mask)
     rows = rows_of(0, LONG_PROMPT, [LONG_PROMPT, 1016, 1032, 1039])
     run_and_check(case, one_row_per_step(rows))
 
@@ -235,7 +235,7 @@ def test_masks_hold_where_the_kv_is_split(backend, mask):
     ids=dtype_name,
 )
 def test_an_fp8_kv_cache_holds_scaled_e4m3(backend, dtype, shape, gated, kv_scales):
-    case = Attention(shared_kernels(backend, dtype), *shape, gated, kv_scales=kv_scales)
+    case = AttentionCase(shared_kernels(backend, dtype), *shape, gated, kv_scales=kv_scales)
     for slot, output in case.run(MIXED_STEPS).items():
         assert_near(output, case.expected(slot, len(output)), dtype)
 
@@ -246,7 +246,7 @@ def test_an_fp8_kv_cache_holds_scaled_e4m3(backend, dtype, shape, gated, kv_scal
 @pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 def test_an_fp8_kv_cache_keeps_its_bits_however_a_request_is_chunked(backend):
     kernels = shared_kernels(backend, torch.bfloat16)
-    case = Attention(kernels, 8, 1, 256, 64, gated=True, slots=1, context=1100, kv_scales=(0.5, 2.0))
+    case = AttentionCase(kernels, 8, 1, 256, 64, gated=True, num_slots=1, max_model_len=1100, kv_scales=(0.5, 2.0))
 
     whole = case.run(one_row_per_step(rows_of(0, LONG_PROMPT, WHOLE_THEN_TOKEN_BY_TOKEN)))[0]
     chunked = case.run(one_row_per_step(rows_of(0, LONG_PROMPT, UNEVEN_CHUNKS)), tier=512)[0]

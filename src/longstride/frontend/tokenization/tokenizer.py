@@ -61,13 +61,13 @@ class Tokenizer:
                 f"{self._model_name} has no tokenizer.json, which {purpose} needs; add the file or use token ids alone"
             )
 
-    def encode(self, text: str, *, add_special_tokens: bool = True, context: int | None = None) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True, context_length: int | None = None) -> list[int]:
         """Encodes a text in which every added token's spelling stands for that token.
 
         A prompt that is far longer than the context length is refused before most of it is read.
         """
         self.require_vocabulary("text")
-        self._refuse_far_too_long(text, context)
+        self._refuse_far_too_long(text, context_length)
         return encode_text(self._backend, text, add_special_tokens=add_special_tokens)
 
     def encode_escaped(self, prompt: str, context_length: int | None = None) -> list[int]:

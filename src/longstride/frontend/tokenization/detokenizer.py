@@ -2,7 +2,7 @@
 
 import codecs
 
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 
 
 class Detokenizer:
@@ -16,12 +16,12 @@ class Detokenizer:
         self,
         tokenizer: Tokenizer,
         *,
-        markers: bool = False,
+        keep_markers: bool = False,
         skip_special_tokens: bool = True,
         starts_text: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
-        self._keep_markers = markers
+        self._keep_markers = keep_markers
         self._skip_special_tokens = skip_special_tokens
         self._strips_next_space = starts_text and tokenizer.strips_first_space
         self._utf8_decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")

@@ -26,7 +26,7 @@ class SharedTensors:
     is_candidate: torch.Tensor | None = None  # [token, entry]
 
 
-class Maths:
+class DeepseekOracle:
     """It is called like a transformers model. With `is_v4`, only the drafter applies."""
 
     device = torch.device("cpu")

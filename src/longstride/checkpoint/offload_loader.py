@@ -18,10 +18,10 @@ if TYPE_CHECKING:  # the native extension is imported only if it is used
 _LAYER_PREFIX = re.compile(r".*?\.\d+\.")  # as in "model.layers.7."
 
 
-class SplitLoader(Loader):
-    """Packs the routed experts of `layers` with the `host` back end, and everything else with `kernels`.
+class OffloadLoader(Loader):
+    """Packs the routed experts of `offloaded_layers` with `host_kernels`, and everything else with `kernels`.
 
-    `layers` counts only the layers that have routed experts. A drafter's loader, which comes from `for_checkpoint`,
+    `offloaded_layers` counts only layers with routed experts. A drafter's loader, which comes from `for_checkpoint`,
     keeps everything on the device.
     """
 
@@ -32,17 +32,17 @@ class SplitLoader(Loader):
         quantization: str | None = None,
         kv_cache_dtype: str = "auto",
         parallel: ParallelState | None = None,
-        dry: bool = False,
-        host: "CpuKernels | None" = None,
-        layers: Collection[int] = (),
+        is_dry_run: bool = False,
+        host_kernels: "CpuKernels | None" = None,
+        offloaded_layers: Collection[int] = (),
     ) -> None:
-        super().__init__(kernels, checkpoint, quantization, kv_cache_dtype, parallel, dry=dry)
-        self._host_kernels = host
-        self._offloaded_layers = layers
+        super().__init__(kernels, checkpoint, quantization, kv_cache_dtype, parallel, is_dry_run=is_dry_run)
+        self._host_kernels = host_kernels
+        self._offloaded_layers = offloaded_layers
         self._expert_bytes: dict[str, int] = {}  # by the name of the layer
 
     @property
-    def routed(self) -> list[int]:
+    def expert_bytes_by_layer(self) -> list[int]:
         """The bytes of each MoE layer's routed experts, which `nbytes` includes."""
         return list(self._expert_bytes.values())
 

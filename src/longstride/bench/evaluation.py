@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from longstride.bench import gsm8k
-from longstride.bench.client import Client, Exchange, Json
+from longstride.bench.client import Json, OpenAIClient, RequestResult
 from longstride.bench.report import count_failures, format_failures
 from longstride.bench.sender import new_progress_bar, send_requests
 from longstride.errors import LongstrideError
@@ -13,8 +13,8 @@ from longstride.errors import LongstrideError
 _LABEL_WIDTH = 29
 
 
-def score(
-    client: Client,
+def run_evaluation(
+    client: OpenAIClient,
     prompts: Sequence[Json],
     problems: Sequence[gsm8k.Problem],
     common_fields: Json,
@@ -47,7 +47,7 @@ def score(
     }
 
 
-def as_text(report: Json) -> str:
+def format_report(report: Json) -> str:
     """Formats an evaluation's report for the terminal."""
     values_by_label = {
         "Accuracy": f"{report['accuracy']:.3f} +- {report['standard_error']:.3f}",
@@ -62,7 +62,7 @@ def as_text(report: Json) -> str:
     return "\n".join(lines)
 
 
-def _send_all(client: Client, bodies: Sequence[Json], max_concurrency: int) -> list[Exchange]:
+def _send_all(client: OpenAIClient, bodies: Sequence[Json], max_concurrency: int) -> list[RequestResult]:
     with new_progress_bar() as progress:
         task = progress.add_task("Evaluating", total=len(bodies))
         advance = partial(progress.advance, task)
@@ -76,7 +76,7 @@ def _send_all(client: Client, bodies: Sequence[Json], max_concurrency: int) -> l
     return [first_result, *later_results]
 
 
-def _grade(result: Exchange, problem: gsm8k.Problem) -> Json:
+def _grade(result: RequestResult, problem: gsm8k.Problem) -> Json:
     """Returns the report's entry for one problem."""
     number = None
     is_correct = None

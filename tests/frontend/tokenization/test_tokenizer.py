@@ -7,8 +7,8 @@ from transformers import AutoTokenizer
 
 from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError, RequestError
-from longstride.frontend.detokenizer import Detokenizer
-from longstride.frontend.tokenizer import Tokenizer
+from longstride.frontend.tokenization.detokenizer import Detokenizer
+from longstride.frontend.tokenization.tokenizer import Tokenizer
 from tests.checkpoints import SMOLLM, edit_json
 from tests.frontend.vocabularies import MARKED_WORDS, VOCAB_SIZE, byte_level, save, sentencepiece, with_qwen2s_pattern
 
@@ -131,10 +131,10 @@ def test_bad_text_and_bad_files_are_refused_with_their_cause(tmp_path):
 def test_a_text_far_past_the_context_is_refused_before_most_of_it_is_read(tmp_path):
     tokenizer = load_tokenizer(save(byte_level(), tmp_path))
     with pytest.raises(RequestError, match="too long"):
-        tokenizer.encode("the dog " * 10_000 + "\ud800", context=100)
+        tokenizer.encode("the dog " * 10_000 + "\ud800", context_length=100)
 
     barely_too_long = "<|turn|>" * 10_000 + " the"
-    assert tokenizer.encode(barely_too_long, context=9_999) == tokenizer.encode(barely_too_long)
+    assert tokenizer.encode(barely_too_long, context_length=9_999) == tokenizer.encode(barely_too_long)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from transformers import generation
 from longstride.kernels.layout import Row
 from longstride.kernels.sampling import SAMPLE_RECORD, SAMPLE_RECORD_WORDS, SAMPLING_RECORD, gumbel_noise
 from tests.backends import ALL, ISAS, TRITON_ON_GPU, shared_kernels
-from tests.kernels.harness import Stage
+from tests.kernels.harness import OpHarness
 
 NEUTRAL_PARAMS = {"temperature": 1, "top_p": 1, "repetition_penalty": 1, "logprobs": -1}
 PROMPT_LENGTH = 12
@@ -45,7 +45,7 @@ def sample(stage, logits, rows, params_by_slot, token_ids=None):
     kernels = stage.kernels
     layout = stage.layout(rows)
 
-    records = np.zeros(stage.sequences.slots, SAMPLING_RECORD)
+    records = np.zeros(stage.sequences.num_slots, SAMPLING_RECORD)
     for slot, params in params_by_slot.items():
         for name, value in (NEUTRAL_PARAMS | params).items():
             records[name][slot] = value
@@ -91,7 +91,7 @@ def expected_token(logits, history, params):
 
 
 def check_every_param_set(backend, vocab_size, row_length):
-    stage = Stage(shared_kernels(backend), len(SLOTS), context=96, vocabulary=30)
+    stage = OpHarness(shared_kernels(backend), len(SLOTS), max_model_len=96, vocab_size=30)
     tokens = stage.sequences.tokens.cpu().clone()
     params = {slot: PARAM_SETS[slot] | {"seed_low": 2**32 - 1 - slot, "seed_high": slot} for slot in SLOTS}
     rows = [Row(slot, 30 + slot, row_length, PROMPT_LENGTH, row_length) for slot in reversed(SLOTS)]
@@ -123,7 +123,7 @@ def test_long_rows_and_a_real_vocabulary_match_transformers(backend, vocab_size,
 
 @pytest.mark.parametrize("backend", ALL)
 def test_a_subset_of_the_vocabulary_keeps_the_noise_and_penalties_of_its_ids(backend):
-    stage = Stage(shared_kernels(backend), len(SLOTS), context=64, vocabulary=30)
+    stage = OpHarness(shared_kernels(backend), len(SLOTS), max_model_len=64, vocab_size=30)
     tokens = stage.sequences.tokens.cpu().clone()
     subset = (torch.arange(203) * 2.6).long() + 1
     params = {slot: PARAM_SETS[slot] | {"seed_low": slot, "logprobs": 3} for slot in SLOTS}
@@ -142,7 +142,7 @@ def test_a_subset_of_the_vocabulary_keeps_the_noise_and_penalties_of_its_ids(bac
 
 @pytest.mark.parametrize("backend", ALL)
 def test_logprobs_ignore_the_sampling_parameters_and_score_the_prompt(backend):
-    stage = Stage(shared_kernels(backend), vocabulary=5000)
+    stage = OpHarness(shared_kernels(backend), vocab_size=5000)
     tokens = stage.sequences.tokens.cpu().clone()
     logits = torch.randn(5, 5000) * 3
     params = {2: {"temperature": 0.3, "top_k": 2, "repetition_penalty": 2, "logprobs": 20}, 0: {"logprobs": 0}}
@@ -165,7 +165,7 @@ def test_logprobs_ignore_the_sampling_parameters_and_score_the_prompt(backend):
 
 @pytest.mark.parametrize("backend", ALL)
 def test_ties_go_to_the_lowest_id_and_nan_gives_valid_ids(backend):
-    stage = Stage(shared_kernels(backend), slots=6)
+    stage = OpHarness(shared_kernels(backend), num_slots=6)
     vocab_size = 4100
     tied = [77, 2050, 4099]
     logits = torch.zeros(6, vocab_size)
@@ -203,7 +203,7 @@ def test_ties_go_to_the_lowest_id_and_nan_gives_valid_ids(backend):
     ],
 )
 def test_non_finite_logits_are_reported_and_masked_ones_are_not(backend, params, scores_prompt):
-    stage = Stage(shared_kernels(backend), slots=7)
+    stage = OpHarness(shared_kernels(backend), num_slots=7)
     logits = torch.randn(7, 1003)
     logits[1, 60:] = -torch.inf
     logits[2, 1002] = torch.nan
@@ -222,7 +222,7 @@ def test_non_finite_logits_are_reported_and_masked_ones_are_not(backend, params,
 
 @pytest.mark.parametrize("backend", ALL)
 def test_tokens_of_zero_probability_are_never_sampled(backend):
-    stage = Stage(shared_kernels(backend), len(SLOTS), context=64, vocabulary=30)
+    stage = OpHarness(shared_kernels(backend), len(SLOTS), max_model_len=64, vocab_size=30)
     logits = torch.full((len(SLOTS), 9000), -torch.inf)
     logits[:, [7, 8500, 8501]] = torch.randn(len(SLOTS), 3)
     params = {slot: PARAM_SETS[slot] | {"logprobs": 0} for slot in SLOTS}

@@ -39,42 +39,53 @@ class Experts(NamedTuple):
         return self.gate_up.weight, self.down.weight
 
 
-class Layer:
+class MoECase:
     """A random MoE layer whose router copies a token's first numbers, so that a test chooses the routing.
 
     `extras` may hold: "shared" (a gated shared expert), "ungated" (one without a gate), "bias", "order" (input
     permutations), "gain" (an output scale) and "limit" (a SwiGLU limit).
     """
 
-    def __init__(self, kernels, kind, num_experts=6, top_k=2, hidden=128, width=128, *, renormalize=True, extras=()):
+    def __init__(
+        self,
+        kernels,
+        kind,
+        num_experts=6,
+        top_k=2,
+        hidden_size=128,
+        intermediate_size=128,
+        *,
+        renormalize=True,
+        extras=(),
+    ):
         self.kernels = kernels
         self.kind = kind
         self.num_experts = num_experts
         self.top_k = top_k
-        self.hidden_size = hidden
-        self.intermediate_size = width
+        self.hidden_size = hidden_size
+        self.intermediate_size = intermediate_size
         self.extras = extras
 
         plain_format = WeightFormat(dtype_name(kernels.dtype))
         num_scores = num_experts + 1 if "shared" in extras else num_experts
-        router = kernels.new_weight(num_scores, hidden, plain_format)
-        kernels.pack(router, 0, torch.eye(num_scores, hidden, dtype=kernels.dtype, device=kernels.device))
+        router = kernels.new_weight(num_scores, hidden_size, plain_format)
+        kernels.pack(router, 0, torch.eye(num_scores, hidden_size, dtype=kernels.dtype, device=kernels.device))
 
-        self.routed = self._random_experts(kernels, kind, num_experts, width, extras)
+        self.routed = self._random_experts(kernels, kind, num_experts, intermediate_size, extras)
         self.shared = None
         if "shared" in extras:
             self.shared = self._random_experts(kernels, Kind(plain_format), 1, 40, extras=())
         if "ungated" in extras:
             shared_kind = W8A8 if kind.format.quantized else kind
-            self.shared = self._random_experts(kernels, shared_kind, 1, width, extras)
+            self.shared = self._random_experts(kernels, shared_kind, 1, intermediate_size, extras)
 
         shared_weights = self.shared.weights if self.shared else None
-        self.mixture = MoEWeights(router, *self.routed.weights, top_k, renormalize, shared_weights)
+        self.moe = MoEWeights(router, *self.routed.weights, top_k, renormalize, shared_weights)
 
     def _random_experts(self, kernels, kind, num_experts, intermediate_size, extras):
         def random_projection(out_features, in_features, gated):
             weight, exact = random_weight(
-                kernels, out_features, in_features, kind.format, gated, kind.group, num_experts
+                kernels, out_features, in_features, kind.format, gated, kind.group_size, num_experts
             )
             if "bias" in extras:
                 weight.bias = torch.randn(num_experts * out_features, device=kernels.device)
@@ -98,9 +109,9 @@ class Layer:
         )
         placement = {"kernels": host_kernels, "layer_id": layer_id}
         gate_up, down = (HostWeight(**vars(weight), **placement) for weight in self.routed.weights)
-        self.mixture = replace(self.mixture, up=gate_up, down=down)
+        self.moe = replace(self.moe, gate_up=gate_up, down=down)
 
-    def rows(self, num_tokens, popularity=None):
+    def random_tokens(self, num_tokens, popularity=None):
         """Returns inputs whose experts are drawn without replacement, each in proportion to its `popularity`."""
         if popularity is None:
             popularity = torch.ones(self.num_experts)
@@ -116,7 +127,7 @@ class Layer:
         kernels = self.kernels
         count = device_count(kernels, len(x) if num_tokens is None else num_tokens)
         dtype = torch.float32 if "norm" in options else kernels.activation_dtype
-        return kernels.fused_moe(x.to(kernels.device, dtype), self.mixture, count, **options).cpu()
+        return kernels.fused_moe(x.to(kernels.device, dtype), self.moe, count, **options).cpu()
 
     def expected(self, x, token_ids=None):
         output = torch.zeros(x.shape, dtype=torch.float64)
@@ -127,19 +138,19 @@ class Layer:
                 output[is_routed] += weights[is_routed, None] * expert_output
 
         if self.shared:
-            has_gate = self.mixture.router.out_features > self.num_experts
+            has_gate = self.moe.router.out_features > self.num_experts
             gate = x[:, self.num_experts, None].sigmoid() if has_gate else 1
             output += gate * self._expected_swiglu(x, self.shared, 0)
         return output
 
     def _expected_swiglu(self, x, experts, expert):
         limit = experts.gate_up.weight.swiglu_limit
-        gate, up = self._times(x, experts.gate_up, expert).chunk(2, 1)
+        gate, up = self.expected_gemm(x, experts.gate_up, expert).chunk(2, 1)
         gate = gate.clamp(max=limit)
         hidden_states = gate * gate.sigmoid() * up.clamp(-limit, limit)
-        return self._times(hidden_states.to(self.kernels.activation_dtype), experts.down, expert)
+        return self.expected_gemm(hidden_states.to(self.kernels.activation_dtype), experts.down, expert)
 
-    def _times(self, x, projection, expert):
+    def expected_gemm(self, x, projection, expert):
         """Computes one expert's GEMM in float64. A subclass may round `x` as its back end does."""
         weight = projection.weight
         if weight.input_permutation is not None:
@@ -151,7 +162,7 @@ class Layer:
 
     def _routing_weights(self, x, token_ids):
         """Returns [tokens, experts], with 0 for the experts that a token does not take."""
-        moe = self.mixture
+        moe = self.moe
         exponentials = x[:, : self.num_experts].double().exp()
         softmax = exponentials / exponentials.sum(1, keepdim=True)
         scores = exponentials.log1p().sqrt() if moe.softplus else softmax
@@ -230,7 +241,7 @@ def format_cases():
 
 @pytest.mark.parametrize(("backend", "kind", "dtype", "extras"), list(format_cases()))
 def test_every_format_matches_a_loop_over_experts(backend, kind, dtype, extras):
-    case = Layer(shared_kernels(backend, dtype), kind, extras=extras)
+    case = MoECase(shared_kernels(backend, dtype), kind, extras=extras)
     if backend in ISAS[:1] or case.kernels.device.type == "cuda":
         token_counts = [1, 4, 16, 8192]
     elif backend == "triton":
@@ -239,7 +250,7 @@ def test_every_format_matches_a_loop_over_experts(backend, kind, dtype, extras):
         token_counts = [1, 4, 16, 70]
 
     for num_tokens in token_counts:
-        x = case.rows(num_tokens)
+        x = case.random_tokens(num_tokens)
         case.check(case.run(x), x)
 
 
@@ -247,13 +258,13 @@ def test_every_format_matches_a_loop_over_experts(backend, kind, dtype, extras):
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_odd_sizes_with_a_shared_expert_norm_output_scale_and_residual(backend, renormalize):
     kernels = shared_kernels(backend)
-    case = Layer(kernels, FLOAT32, 5, 3, 43, 21, renormalize=renormalize, extras=("shared", "gain", "bias"))
-    x = 300 * case.rows(21)
+    case = MoECase(kernels, FLOAT32, 5, 3, 43, 21, renormalize=renormalize, extras=("shared", "gain", "bias"))
+    x = 300 * case.random_tokens(21)
     norm_weight = torch.rand(43) + 0.5
     norm = RMSNorm(norm_weight.to(kernels.device), 1e-5)
     residual = x.to(kernels.device, copy=True)
 
-    kernels.fused_moe(residual, case.mixture, device_count(kernels, 19), norm=norm, residual=residual)
+    kernels.fused_moe(residual, case.moe, device_count(kernels, 19), norm=norm, residual=residual)
 
     expected = case.expected(F.rms_norm(x, [43], norm_weight, 1e-5))
     assert_near((residual.cpu() - x)[:19], expected[:19], 1e-3)
@@ -264,8 +275,8 @@ def test_odd_sizes_with_a_shared_expert_norm_output_scale_and_residual(backend, 
 @pytest.mark.parametrize("num_tokens", [1, 37])
 def test_each_expert_may_have_its_own_input_permutation(backend, num_tokens):
     kernels = shared_kernels(backend, torch.float16)
-    case = Layer(kernels, Kind(WeightFormat.INT4_ZEROS, 64), extras=("order", "shared"))
-    x = case.rows(num_tokens)
+    case = MoECase(kernels, Kind(WeightFormat.INT4_ZEROS, 64), extras=("order", "shared"))
+    x = case.random_tokens(num_tokens)
     case.check(case.run(x), x)
 
 
@@ -273,10 +284,10 @@ def test_each_expert_may_have_its_own_input_permutation(backend, num_tokens):
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_padding_gives_zeros_and_unused_experts_are_not_read(backend, kind):
     dtype = torch.float16 if kind.format.quantized else kind.format.dtype
-    case = Layer(shared_kernels(backend, dtype), kind)
+    case = MoECase(shared_kernels(backend, dtype), kind)
     is_used = torch.tensor([0.0, 1, 0, 1, 1, 0])
-    tokens = case.rows(8, popularity=is_used)
-    padding = case.rows(8, popularity=1 - is_used)
+    tokens = case.random_tokens(8, popularity=is_used)
+    padding = case.random_tokens(8, popularity=1 - is_used)
     padding[-1] = torch.nan
     x = torch.cat([tokens, padding])
     for expert in (0, 2, 5):
@@ -290,8 +301,8 @@ def test_padding_gives_zeros_and_unused_experts_are_not_read(backend, kind):
 
 @pytest.mark.parametrize("backend", ALL)
 def test_ties_go_to_the_lowest_expert_and_nan_stays_in_its_row(backend):
-    case = Layer(shared_kernels(backend), FLOAT32)
-    x = case.rows(4)
+    case = MoECase(shared_kernels(backend), FLOAT32)
+    x = case.random_tokens(4)
     x[0, :6] = 0.5
     x[1, :6] = torch.tensor([0.0, 1, 0, 2, 1, 1])
     x[2] = torch.nan
@@ -305,9 +316,9 @@ def test_ties_go_to_the_lowest_expert_and_nan_stays_in_its_row(backend):
 @pytest.mark.parametrize("has_correction_bias", [False, True])
 def test_softplus_routing_with_swiglu_limits_and_an_ungated_shared_expert(backend, renormalize, has_correction_bias):
     kernels = shared_kernels(backend)
-    case = Layer(kernels, FLOAT32, 7, 3, 48, 32, renormalize=renormalize, extras=("ungated", "limit", "gain"))
+    case = MoECase(kernels, FLOAT32, 7, 3, 48, 32, renormalize=renormalize, extras=("ungated", "limit", "gain"))
     correction_bias = torch.randn(7, device=kernels.device) if has_correction_bias else None
-    case.mixture = replace(case.mixture, softplus=True, correction_bias=correction_bias)
+    case.moe = replace(case.moe, softplus=True, correction_bias=correction_bias)
 
     x = torch.randn(21, 48)
     x[0, :7] = 0.5  # a tie
@@ -321,11 +332,11 @@ def test_softplus_routing_with_swiglu_limits_and_an_ungated_shared_expert(backen
 @pytest.mark.parametrize("num_tokens", [1, 4, 15, 45])
 def test_hash_routing_goes_by_token_id_and_may_name_an_expert_twice(backend, format, num_tokens):
     kernels = shared_kernels(backend, torch.float16 if format.quantized else format.dtype)
-    case = Layer(kernels, Kind(format), 5, 3, extras=("ungated", "limit"))
+    case = MoECase(kernels, Kind(format), 5, 3, extras=("ungated", "limit"))
     table = torch.tensor([[1, 1, 1], [4, 1, 4], [0, 4, 3], [3, 1, 1]], dtype=torch.int32, device=kernels.device)
-    case.mixture = replace(case.mixture, softplus=True, hash_table=table)
+    case.moe = replace(case.moe, softplus=True, hash_table=table)
     case.poison(2)
-    x = case.rows(num_tokens + 1)
+    x = case.random_tokens(num_tokens + 1)
     token_ids = torch.arange(1, num_tokens + 2, dtype=torch.int32, device=kernels.device) % 4
 
     output = case.run(x, num_tokens, ids=token_ids)
@@ -340,14 +351,14 @@ def test_hash_routing_goes_by_token_id_and_may_name_an_expert_twice(backend, for
 def test_even_long_tailed_and_identical_routing(backend):
     kernels = shared_kernels(backend, torch.float16)
     if is_interpreted(backend):
-        case = Layer(kernels, INT4, num_experts=12, top_k=8, hidden=128)
+        case = MoECase(kernels, INT4, num_experts=12, top_k=8, hidden_size=128)
         num_tokens = 40
     else:
-        case = Layer(kernels, INT4, num_experts=256, top_k=8, hidden=384)
+        case = MoECase(kernels, INT4, num_experts=256, top_k=8, hidden_size=384)
         num_tokens = 300
 
     for popularity in popularities(case.num_experts, case.top_k).values():
-        x = case.rows(num_tokens, popularity)
+        x = case.random_tokens(num_tokens, popularity)
         case.check(case.run(x), x)
 
 
@@ -357,9 +368,9 @@ def test_a_token_keeps_its_bits_whatever_else_is_routed(backend, kind):
     kernels = shared_kernels(backend, torch.bfloat16)
     hidden_size = 1024 if backend == "triton" else 256
     intermediate_size = 256 if backend == "triton" else 128
-    case = Layer(kernels, kind, 16, 4, hidden_size, intermediate_size, extras=("shared",))
+    case = MoECase(kernels, kind, 16, 4, hidden_size, intermediate_size, extras=("shared",))
     norm = RMSNorm(torch.rand(hidden_size, device=kernels.device) + 0.5, 1e-6)
-    x = case.rows(1100, popularities(16, 4)["long-tailed"])
+    x = case.random_tokens(1100, popularities(16, 4)["long-tailed"])
     whole = case.run(x, norm=norm)
 
     for start, num_tokens, tier in [(0, 1, 1), (9, 2, 2), (5, 3, 4), (40, 13, 16), (77, 1, 64), (200, 200, 256)]:
@@ -370,8 +381,8 @@ def test_a_token_keeps_its_bits_whatever_else_is_routed(backend, kind):
 @pytest.mark.parametrize("backend", [TRITON_ON_GPU])
 def test_experts_of_deepseeks_size_keep_their_bits_in_each_tile_size(backend):
     kernels = shared_kernels(backend, torch.bfloat16)
-    case = Layer(kernels, Kind(WeightFormat.MXFP4), 3, 2, 4096, 2048, extras=("ungated",))
-    x = case.rows(100)
+    case = MoECase(kernels, Kind(WeightFormat.MXFP4), 3, 2, 4096, 2048, extras=("ungated",))
+    x = case.random_tokens(100)
     whole = case.run(x)
 
     assert_near(whole[:4], case.expected(x[:4]), 0.1)  # the shared expert rounds its inputs to FP8
@@ -383,15 +394,15 @@ def test_experts_of_deepseeks_size_keep_their_bits_in_each_tile_size(backend):
 @pytest.mark.parametrize("tier", [4, 64])
 def test_one_capture_serves_any_routing_and_batch_size(backend, tier):
     kernels = shared_kernels(backend, torch.bfloat16)
-    case = Layer(kernels, INT4, 16, 4, extras=("shared",))
+    case = MoECase(kernels, INT4, 16, 4, extras=("shared",))
     x = torch.zeros(tier, 128, dtype=kernels.activation_dtype, device=kernels.device)
     residual = torch.zeros(tier, 128, device=kernels.device)
     num_tokens = device_count(kernels, 0)
-    replay = kernels.capture(lambda: kernels.fused_moe(x, case.mixture, num_tokens, residual=residual))
+    replay = kernels.capture(lambda: kernels.fused_moe(x, case.moe, num_tokens, residual=residual))
 
     def random_batch():
         popularity = torch.rand(16) ** (20 * torch.rand(())) + 1e-9  # from even to very skewed
-        return case.rows(tier, popularity)
+        return case.random_tokens(tier, popularity)
 
     token_counts = torch.randint(tier + 1, (1000,)).tolist()
     batches = torch.stack([random_batch() for _ in token_counts]).to(x)
@@ -402,6 +413,6 @@ def test_one_capture_serves_any_routing_and_batch_size(backend, tier):
         num_tokens.fill_(count)
         residual.zero_()
         replay()
-        eager = kernels.fused_moe(batch, case.mixture, num_tokens)
+        eager = kernels.fused_moe(batch, case.moe, num_tokens)
         matches.append((residual == eager).all())
     assert torch.stack(matches).all()

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 from longstride import LLM, SamplingParams
-from longstride.bench.traffic import poisson_arrival_times
+from longstride.bench.load_test import poisson_arrival_times
 from longstride.engine.in_process_client import engine_of
 from tests.bench.commands import FAILED_WITHOUT_REPORT, run_for_report, to_jsonl
 from tests.bench.mocks import MockHandler, mock_server
 from tests.frontend.vocabularies import write_model
-from tests.server.running import PATIENCE, server_thread
-from tests.speculation.drafters import steer
+from tests.server.running import TIMEOUT_SECONDS, server_thread
+from tests.speculation.drafters import replace_proposals
 
 FIRST_CHUNK = {"choices": [{"text": "one two three"}]}
 LAST_CHUNK = {"choices": [{"text": " four\u2028", "finish_reason": "length"}]}
@@ -109,7 +109,7 @@ def test_a_files_prompts_go_in_order_and_each_to_its_own_route(mock, bench, capl
 
 def test_the_concurrency_is_reached_and_never_passed(mock, bench):
     counts_at_release = []
-    barrier = threading.Barrier(3, action=lambda: counts_at_release.append(len(mock.requests)), timeout=PATIENCE)
+    barrier = threading.Barrier(3, action=lambda: counts_at_release.append(len(mock.requests)), timeout=TIMEOUT_SECONDS)
     mock.on_request = barrier.wait
 
     assert bench(mock.url, "--num-prompts 9 --max-concurrency 3 --warmup-requests 0").status == 0
@@ -212,7 +212,7 @@ def test_the_real_server_gives_plain_completions_and_the_accept_length_of_the_ru
     options = {"context_length": 128, "speculative_num_draft_tokens": 4, "speculative_verify": "fixed"}
     with server_thread(tmp_path, **options) as server:
         engine = engine_of(server.front_end.client)
-        steer(engine, sequences, 1)
+        replace_proposals(engine, sequences, 1)
         status, report = bench(server.url, "--num-prompts 2 --max-tokens 13 --ignore-eos", dataset)
         lifetime_stats = engine.stats()
 

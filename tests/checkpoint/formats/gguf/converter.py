@@ -77,7 +77,7 @@ class GgufTensor(NamedTuple):
     ggml_type: GgmlType
 
 
-def write(file, architecture, metadata, tensors=(), **writer_options):
+def write_gguf(file, architecture, metadata, tensors=(), **writer_options):
     """Writes a GGUF file, and returns its path."""
     writer = gguf.GGUFWriter(file, architecture, **writer_options)
     for key, value in metadata.items():
@@ -165,7 +165,7 @@ def convert(folder, file, family, types="F32", *, fuse=False, metadata=None, **w
         gguf_tensors.append(GgufTensor("rope_freqs.weight", _llama3_divisors(config), GgmlType.F32))
     model_metadata = _build_metadata(config, has_mtp="mtp.fc.weight" in indices)
     all_metadata = {f"{architecture}.{key}": value for key, value in model_metadata.items()} | (metadata or {})
-    return write(file, architecture, all_metadata, gguf_tensors, **writer_options)
+    return write_gguf(file, architecture, all_metadata, gguf_tensors, **writer_options)
 
 
 def _read_config(folder):
@@ -301,7 +301,7 @@ def _fuse(gguf_indices, num_blocks):
                 gguf_indices[f"blk.{block}.{fused_module}.{suffix}"] = torch.cat(parts, rows_dim)
 
 
-def vocabulary(tokenizer, vocab_size, pre_tokenizer="gpt-2"):
+def tokenizer_metadata(tokenizer, vocab_size, pre_tokenizer="gpt-2"):
     """Returns the metadata for a tokenizer of the tokenizers package, padded to `vocab_size` tokens."""
     tokens = [tokenizer.id_to_token(token_id) or f"[PAD{token_id}]" for token_id in range(vocab_size)]
     num_real_tokens = tokenizer.get_vocab_size()

@@ -44,7 +44,7 @@ def render_model_card(
     state: TrainerState,
     evaluation: Evaluation,
 ) -> str:
-    target = _names(model)
+    target = name_target(model)
     metadata = f"tags: [speculative-decoding, {recipe.algorithm}, longstride]"
     if target.hub_repository:
         metadata = f"base_model: {target.hub_repository}\n{metadata}"
@@ -73,7 +73,7 @@ def render_model_card(
     )
 
 
-def _names(model: str) -> TargetName:
+def name_target(model: str) -> TargetName:
     """Names the target for publication. A local one loses its path."""
     path = Path(model).expanduser()
     if path.is_dir():
