@@ -84,7 +84,7 @@ def _engine_info(started: StartedRank, defaults: SamplingDefaults, ranks: RankCo
         kv_cache_tokens=capacity.kv_cache_tokens,
         has_recurrent_state=bool(started.model.cache_spec.states),
         device_type=kernels.device.type,
-        num_cpu_threads=kernels.num_threads * ranks.placement.local_world_size,
+        num_cpu_threads=started.num_cpu_threads * ranks.placement.local_world_size,
         speculative_algorithm=drafter.algorithm if drafter else None,
         max_drafts=drafter.max_drafts if drafter else 0,
     )
@@ -97,7 +97,7 @@ def _new_speculator(started: StartedRank, config: ModelConfig, options: EngineOp
 
     # Step costs are stored between runs, under a key that holds all that they depend on.
     kernels = started.runner.kernels
-    machine = (platform.node(), kernels.name, kernels.dtype, options.enforce_eager)
+    machine = (platform.node(), started.backend_description, kernels.dtype, options.enforce_eager)
     drafting = (drafter.algorithm, drafter.num_drafts, str(options.speculative_draft_model_path))
     layout = (started.runner.capacity.tiers, options.tp_size, options.dcp_size, options.dcp_comm_backend)
     cost_key = repr((machine, config.values, options.quantization, drafting, layout))

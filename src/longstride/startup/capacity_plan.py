@@ -1,6 +1,7 @@
 """Sizes an engine's caches and steps for the memory that its weights leave.
 
-A default is lowered, with a notice, to what fits. A value that the user gave is met or refused.
+A default is lowered, with a notice, to what fits. A value that the user gave is met or refused. The KV cache's size
+is `Capacity.num_pages` (vLLM's `num_gpu_blocks`).
 """
 
 import logging

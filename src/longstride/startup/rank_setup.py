@@ -54,6 +54,8 @@ class StartedRank:
     model: Decoder
     drafter: Drafter | None
     runner: ModelRunner
+    backend_description: str  # the kernels, and those of any experts on the host
+    num_cpu_threads: int  # that a step keeps busy
     target_weight_bytes: int
     total_weight_bytes: int  # with the drafter's; on rank 0, the most of any rank
     host_expert_bytes: int  # the part of those that --cpu-moe-layers keeps on the host
@@ -73,6 +75,14 @@ class _HostExperts(NamedTuple):
 
     layers: list[int]
     kernels: "CpuKernels | None"
+
+
+def _describe_backends(kernels: Kernels, host_experts: _HostExperts) -> str:
+    if host_experts.kernels is None:
+        return kernels.name
+    num_layers = len(host_experts.layers)
+    noun = "layer" if num_layers == 1 else "layers"
+    return f"{kernels.name} with the experts of {num_layers} {noun} on {host_experts.kernels.name}"
 
 
 def new_ranks(options: EngineOptions, place: RankPlacement, link: Link | None = None) -> RankCoordinator:
@@ -146,6 +156,8 @@ class _RankSetup:
             model=model,
             drafter=drafter,
             runner=runner,
+            backend_description=_describe_backends(kernels, host_experts),
+            num_cpu_threads=(host_experts.kernels or kernels).num_threads,
             target_weight_bytes=dry_run.target_weight_bytes,
             total_weight_bytes=memory.weight_bytes,
             host_expert_bytes=sum(dry_run.needs.expert_bytes[layer] for layer in host_experts.layers),
@@ -192,9 +204,6 @@ class _RankSetup:
         host = create_cpu_kernels(
             self._dtype, self._num_threads, self._options.cpu_isa, ", which --cpu-moe-layers needs,"
         )
-        noun = "layer" if len(layers) == 1 else "layers"
-        kernels.name += f" with the experts of {len(layers)} {noun} on {host.name}"
-        kernels.num_threads = host.num_threads
         return _HostExperts(layers, host)
 
     def _agree_on_memory(self, kernels: Kernels, dry_run: _DryRun, host_experts: _HostExperts) -> RankMemory:

@@ -20,7 +20,7 @@ def log_summary(model_name: str, options: EngineOptions, started: StartedRank) -
 
 def _log_model(model_name: str, options: EngineOptions, started: StartedRank) -> None:
     capacity = started.runner.capacity
-    device = started.runner.kernels.name
+    device = started.backend_description
     if options.tp_size > 1:
         device += f", each of {options.tp_size} ranks (DCP {options.dcp_size})"
     formats = [weight_format.value for weight_format, _ in started.model.builder.loader.bytes_by_format.most_common()]
