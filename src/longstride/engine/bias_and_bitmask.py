@@ -63,9 +63,7 @@ class BiasAndBitmaskStager:
     def _stage_outputs(self, batch: Batch) -> None:
         indices = np.full((2, self._max_outputs), NONE, np.int32)
         bitmask_indices, bias_indices = indices
-        # Requests with the same limits share one bitmask object, which is uploaded once.
-        distinct: list[NDArray[np.int32]] = []
-        index_by_identity: dict[int, int] = {}
+        to_upload: list[NDArray[np.int32]] = []
 
         end = 0
         for request, row in batch.rows.items():
@@ -80,11 +78,11 @@ class BiasAndBitmaskStager:
             for output, bitmask in enumerate(bitmasks, start):
                 if bitmask is None:
                     continue
-                if id(bitmask) not in index_by_identity:
-                    index_by_identity[id(bitmask)] = len(distinct)
-                    distinct.append(bitmask)
-                bitmask_indices[output] = index_by_identity[id(bitmask)]
+                # Requests with the same limits share one bitmask, and a run of it is uploaded once.
+                if not to_upload or bitmask is not to_upload[-1]:
+                    to_upload.append(bitmask)
+                bitmask_indices[output] = len(to_upload) - 1
 
         self._broadcast.upload(self._indices, indices)
-        if distinct:
-            self._broadcast.upload_row(self._bitmasks, 0, np.concatenate(distinct))
+        if to_upload:
+            self._broadcast.upload_row(self._bitmasks, 0, np.concatenate(to_upload))
