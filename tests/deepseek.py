@@ -88,7 +88,7 @@ SPECIAL_TOKEN = "\uff58\uff58"  # xx at full width
 TOKENS = [*SPELLINGS[:196], SPECIAL_TOKEN, " \t", "\n", "\u0301", "\u0302", "\ufffda", "\ufffdA"]
 TOKEN_MAP = [*(token_id % 50 for token_id in range(196)), 49, 50, 50, 51, 52, 53, 54]
 
-# The ends of the names of the modules that the releases quantise.
+# The ends of the names of the modules that the releases quantize.
 QUANTIZED_MODULES = (".w1", ".w2", ".w3", "wq_a", "wq_b", "attn.wkv", "wo_a", "wo_b", "main_proj")
 QUANTIZED_MODULES += ("engram.wkv", "engram.embed")
 BLOCK_SIZE = 32
@@ -350,7 +350,7 @@ class _Quantized(NamedTuple):
 
 
 def _quantize(module, matrix):
-    """Quantises a routed expert to MXFP4, and any other matrix to FP8. The scales are powers of two."""
+    """Quantizes a routed expert to MXFP4, and any other matrix to FP8. The scales are powers of two."""
     is_routed = ".experts." in module
     block_rows = 1 if is_routed or module.endswith("embed") else BLOCK_SIZE
     blocks = matrix.view(-1, block_rows, matrix.shape[1] // BLOCK_SIZE, BLOCK_SIZE)

@@ -40,7 +40,7 @@ class Subject(NamedTuple):
     """An engine to interrupt, and what a plain, fresh engine makes of the jobs."""
 
     engine: Engine
-    answers: list
+    completions: list
     tokens: list
 
 
@@ -138,7 +138,7 @@ def test_an_exception_at_any_point_leaves_the_engine_as_new(subject, has_real_dr
             num_raised += 1
 
         drain(engine)  # an exception before a call has begun changes nothing
-        assert_as_new(engine, subject.answers)
+        assert_as_new(engine, subject.completions)
         for request, tokens in zip(requests, subject.tokens, strict=False):
             assert request.finished
             assert request.tokens == tokens[: len(request.tokens)]
@@ -164,7 +164,7 @@ def test_a_second_exception_during_the_reset_is_survived_and_the_request_is_told
         assert output.request_id == request.request_id
         assert output.finish_reason == "error"
         assert output.error.code is ErrorCode.INTERRUPTED
-        assert_as_new(engine, subject.answers)
+        assert_as_new(engine, subject.completions)
 
 
 def test_aborting_everything_keeps_the_prefix_cache(subject):
@@ -178,7 +178,7 @@ def test_aborting_everything_keeps_the_prefix_cache(subject):
     assert drain(engine) == []
     [(again, _)] = generate(engine, JOBS[:1])
     assert again.cached_tokens == 64
-    assert_as_new(engine, subject.answers)
+    assert_as_new(engine, subject.completions)
 
 
 def test_ranks_go_on_after_an_exception_between_steps_and_stop_after_one_inside_a_step(tmp_path):

@@ -18,7 +18,7 @@ def engine(tmp_path_factory):
 
 
 def output(engine, prompt, **fields):
-    """Returns the rank of each greedy token among the favourites. Each beats the next, unless it is penalised."""
+    """Returns the rank of each greedy token among the favourites. Each beats the next, unless it is penalized."""
     biases = {token: 100 - 10 * rank for rank, token in enumerate(FAVOURITES)}
     params = SamplingParams(max_tokens=8, temperature=0, logit_bias=biases, repetition_penalty=1000, **fields)
     [(request, _)] = generate(engine, [(prompt, params)])

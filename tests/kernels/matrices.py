@@ -1,4 +1,4 @@
-"""Random weights in every format, with their exact values worked out without the package's own dequantisation."""
+"""Random weights in every format, with their exact values worked out without the package's own dequantization."""
 
 import math
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Quantisation, as each back end does it while a model loads."""
+"""Quantization, as each back end does it while a model loads."""
 
 import pytest
 import torch

@@ -46,7 +46,7 @@ SHAPES = {
     ),
     "qwen3.5-moe-per-expert": ("qwen3_5_moe", {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 40}),
     "qwen3.5-moe-fused": ("qwen3_5_moe_multimodal", {"fused": True, "num_experts": 9, "num_experts_per_tok": 4}),
-    "qwen3-moe-renormalised": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),
+    "qwen3-moe-renormalized": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),
     "qwen3-moe-every-other": ("qwen3_moe", {"decoder_sparse_step": 2, "fused": True}),
     "granite-moe-published": ("granitemoe", {}),
     "granite-moe-renamed": ("granitemoe", {"fused": True, "tie_word_embeddings": False, "attention_bias": True}),
@@ -98,7 +98,7 @@ def long_errors(folder, backend, family, quantization):
 
 
 def round_matrices(model, kernels, quantization):
-    """Gives a transformers model the weights that the engine gets by quantising."""
+    """Gives a transformers model the weights that the engine gets by quantizing."""
     for name, parameter in model.named_parameters():
         if parameter.dim() != 2:
             continue

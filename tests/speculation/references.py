@@ -24,7 +24,7 @@ def rms_norm(x, weight, eps):
 
 
 def mtp_hidden_states(target, tensors, hidden_states, next_token_ids):
-    """Returns the MTP layer's normalised output at each of [batch, positions]."""
+    """Returns the MTP layer's normalized output at each of [batch, positions]."""
     embeddings = target.model.embed_tokens(next_token_ids)
     embeddings = rms_norm(embeddings, 1 + tensors["mtp.pre_fc_norm_embedding.weight"], MTP_EPS)
     hidden_states = rms_norm(hidden_states, 1 + tensors["mtp.pre_fc_norm_hidden.weight"], MTP_EPS)

@@ -71,7 +71,7 @@ def test_auto_prefers_a_given_drafter_to_the_mtp_layer(tmp_path):
         chosen(tmp_path, speculative_draft_model_path=drafter, speculative_algorithm="NGRAM")
 
 
-def test_a_drafter_is_quantised_like_the_target_and_borrows_what_it_only_copies(tmp_path):
+def test_a_drafter_is_quantized_like_the_target_and_borrows_what_it_only_copies(tmp_path):
     target, _, options = write_target_and_drafter(tmp_path, "dspark-rnn")
     copies = {"embed_tokens.weight": target.model.embed_tokens.weight, "lm_head.weight": target.lm_head.weight}
     add_tensors(tmp_path / "drafter", copies)

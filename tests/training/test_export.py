@@ -163,7 +163,7 @@ def quantize_lm_head(folder):
     return dequantize(codes, scales)
 
 
-def test_rows_of_a_quantised_lm_head_are_picked_alike_on_one_rank_and_on_two(tmp_path):
+def test_rows_of_a_quantized_lm_head_are_picked_alike_on_one_rank_and_on_two(tmp_path):
     write_target(tmp_path)
     lm_head = quantize_lm_head(tmp_path)
     drafter = tmp_path / "drafter"

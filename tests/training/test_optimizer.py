@@ -39,7 +39,7 @@ def torch_optimizers(model, use_muon):
 
 
 @pytest.mark.parametrize(("tokens_per_step", "use_muon"), [(8, False), (8000, True)])
-def test_the_optimiser_steps_as_torchs_adamw_and_muon_do(tokens_per_step, use_muon):
+def test_the_optimizer_steps_as_torchs_adamw_and_muon_do(tokens_per_step, use_muon):
     torch.manual_seed(0)
     initial = DraftModel(RECIPE, hidden_size=32, vocab_size=50)
     model = copy.deepcopy(initial)
@@ -56,4 +56,4 @@ def test_the_optimiser_steps_as_torchs_adamw_and_muon_do(tokens_per_step, use_mu
             reference_optimizer.step()
 
     for start, weight, expected in zip(initial.parameters(), model.parameters(), reference.parameters(), strict=True):
-        assert (weight - expected).norm() < 0.05 * (expected - start).norm()  # torch orthogonalises in bfloat16
+        assert (weight - expected).norm() < 0.05 * (expected - start).norm()  # torch orthogonalizes in bfloat16

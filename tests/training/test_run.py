@@ -97,7 +97,7 @@ def train_on_two_processes_until_killed(target, output):
     }
     # With this many epochs, the learning rate has not begun to decay at the kill.
     command = [sys.executable, "-m", "longstride", *train_arguments(target, output, epochs=10_000, batch_size=4)]
-    leader, follower = (
+    leader, worker = (
         subprocess.Popen(command, env=environment | {"RANK": rank, "LOCAL_RANK": rank}, stderr=subprocess.PIPE)
         for rank in ("0", "1")
     )
@@ -105,11 +105,11 @@ def train_on_two_processes_until_killed(target, output):
         while not (output / "run/log.jsonl").exists() or len(read_log(output)) < 2:
             assert leader.poll() is None, leader.stderr.read().decode()
             time.sleep(0.01)
-        follower.kill()
+        worker.kill()
         _, stderr = leader.communicate(timeout=60)
         assert b"error: lost another process" in stderr
     finally:
-        for process in (leader, follower):
+        for process in (leader, worker):
             process.kill()
             process.communicate()
 

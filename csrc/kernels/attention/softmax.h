@@ -18,7 +18,7 @@ struct alignas(CACHE_LINE) AttentionState {
   INLINE float* output() { return reinterpret_cast<float*>(this + 1); }
 };
 
-// Turns the `visible` ones of `width` scores into unnormalised probabilities, and the rest, which may be NaN, into
+// Turns the `visible` ones of `width` scores into unnormalized probabilities, and the rest, which may be NaN, into
 // zeros. `width` is a multiple of STRIP_WIDTH, and it calls prefetch() once for each strip.
 INLINE AttentionState masked_softmax(float* scores, Range visible, Size width, auto prefetch) {
   for (Size i = 0; i < min(visible.begin, width); ++i) scores[i] = -INF;

@@ -125,7 +125,7 @@ struct SparseMla {
     return count;
   }
 
-  // Turns the scores into unnormalised probabilities, and writes the state's maxima and sums.
+  // Turns the scores into unnormalized probabilities, and writes the state's maxima and sums.
   void softmax(Size num_keys, Size num_heads, State& state) const {
     for (Size head = 0; head < num_heads; head += LANES) {
       VecF max_score = splat(-__FLT_MAX__);

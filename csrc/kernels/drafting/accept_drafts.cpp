@@ -2,7 +2,8 @@
 // Speculative Decoding", 2023).
 //
 // A draft token is accepted if it equals the token that the target sampled for its position, so the output is that of
-// plain decoding. The sample after the last accepted token becomes the slot's anchor.
+// plain decoding. The sample after the last accepted token becomes the slot's anchor. This takes the place of
+// vLLM's rejection sampler.
 #include "kernels/common/kernel.h"
 
 namespace longstride::ISA {

@@ -36,7 +36,7 @@ struct Gemm {
 // Returns the size of one block of one row's packed activations.
 Size activation_block_bytes(const Weight&);
 
-// Normalises `x`, and packs it as row `row` of `num_rows` in `packed`.
+// Normalizes `x`, and packs it as row `row` of `num_rows` in `packed`.
 void pack_activations(const Weight&, const float* x, const RMSNorm&, std::byte* packed, Size row, Size num_rows);
 
 // Starts to prefetch what `gemm` reads first.

@@ -67,7 +67,7 @@ void pack_row(const Weight& weight, RowLocation location, Size row, const std::b
     cursor.advance();
   }
 
-  // Only an unquantised matrix can end in a partial block.
+  // Only an unquantized matrix can end in a partial block.
   const Size remainder = in_features % BLOCK_K;
   if (remainder != 0) {
     Value padded[BLOCK_K] = {};

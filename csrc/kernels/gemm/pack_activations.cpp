@@ -4,7 +4,7 @@
 namespace longstride::ISA {
 namespace {
 
-// Returns the normalised activations that the block at input k multiplies, padded with zeros. They are in `buffer`
+// Returns the normalized activations that the block at input k multiplies, padded with zeros. They are in `buffer`
 // unless `x` already holds them.
 INLINE const float* load_block_inputs(const Weight& weight, const float* x, const RMSNorm& norm, float inv_rms, Size k,
                                       float* buffer) {

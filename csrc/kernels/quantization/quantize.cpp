@@ -1,4 +1,4 @@
-// Quantises weights as they are loaded, by the rules of Python's `weights.quantize`.
+// Quantizes weights as they are loaded, by the rules of Python's `weights.quantize`.
 //
 // int8 and FP8 round to the nearest, with the scale that fits the largest magnitude. int4 and int6 search among a few
 // scales. While the scales are chosen, each lane holds one group, so nothing is summed across lanes.
@@ -76,7 +76,7 @@ INLINE float code_limit_of(Format format) {
   return 8;
 }
 
-// Quantises up to LANES groups to integers.
+// Quantizes up to LANES groups to integers.
 template <class Dtype>
 void quantize_groups(const typename Dtype::Storage* values, Size num_groups, Format format, std::byte* codes,
                      std::uint16_t* scales) {
@@ -109,7 +109,7 @@ void quantize_groups(const typename Dtype::Storage* values, Size num_groups, For
   }
 }
 
-// Quantises one row to FP8, and returns its scale.
+// Quantizes one row to FP8, and returns its scale.
 template <class Dtype>
 float quantize_row_to_fp8(const typename Dtype::Storage* values, Size size, std::byte* codes) {
   VecF amax{};

@@ -68,7 +68,7 @@ void apply_penalties(float* scores, TokenMap token_map, const SamplingParams& pa
 // Returns the next float that compares as larger. Subnormal numbers compare as 0 here.
 float next_larger(float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? __FLT_MIN__ : __builtin_nextafterf(x, INF); }
 
-// Draws a column from scores that are already penalised and divided by the temperature.
+// Draws a column from scores that are already penalized and divided by the temperature.
 Size sample_top_k_top_p(Scores scores, TokenMap token_map, const SamplingParams& params, Size position,
                         float* scratch) {
   const Size argmax = scores.argmax();

@@ -123,9 +123,9 @@ def decode_bytes(engine: Engine, num_requests: int, context_length: int) -> int:
         weight_bytes -= model.embedding.nbytes
 
     for moe in moe_layers(model):
-        unused_share = (1 - moe.top_k / moe.gate_up.num_experts) ** num_requests
+        unused_fraction = (1 - moe.top_k / moe.gate_up.num_experts) ** num_requests
         expert_bytes = moe.gate_up.nbytes + moe.down.nbytes
-        weight_bytes -= round(unused_share * expert_bytes)
+        weight_bytes -= round(unused_fraction * expert_bytes)
     return weight_bytes + num_requests * model.cache_traffic(context_length)
 
 

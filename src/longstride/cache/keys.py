@@ -2,6 +2,8 @@
 
 What holds for a whole request, such as its salt, goes into the root key. What lies at certain positions goes into the
 keys of those pages, after their tokens. The first byte hashed tells the two kinds of key apart.
+
+A page's key is what vLLM calls a `block_hash`.
 """
 
 import json

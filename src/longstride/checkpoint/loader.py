@@ -190,8 +190,8 @@ class Loader:
         if stored.isnan().any():
             raise self.checkpoint.tensors.error_for(name, "holds NaN", DAMAGE_ADVICE)
 
-        pieces = [stored[rows.start : rows.stop : rows.step] for rows in shard.ranges]
-        return torch.cat(pieces).to(self.kernels.device, torch.float32)
+        slices = [stored[rows.start : rows.stop : rows.step] for rows in shard.ranges]
+        return torch.cat(slices).to(self.kernels.device, torch.float32)
 
     def indices(self, name: str, *shape: int) -> Tensor:
         """Reads a tensor of integers into host memory, as int64."""

@@ -1,4 +1,7 @@
-"""What the scheduler hands to the model runner, and the plan from which the scheduler makes it."""
+"""What the scheduler hands to the model runner, and the plan from which the scheduler makes it.
+
+In chunked prefill a row holds only a part of its prompt. `Scheduler._schedule_prefill` chooses where that part ends.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

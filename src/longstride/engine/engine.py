@@ -1,4 +1,4 @@
-"""The engine's entry points and its step loop."""
+"""The engine's entry points and its step loop (vLLM's `EngineCore`)."""
 
 import logging
 import time

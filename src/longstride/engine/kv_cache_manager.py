@@ -1,4 +1,7 @@
-"""Gives running requests their pages, shares them through the prefix tree, and places state snapshots."""
+"""Gives running requests their pages, shares them through the prefix tree, and places state snapshots.
+
+A request's pages, in order, are its page table (vLLM's `block_table`). The model runner uploads those that change.
+"""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""The entry point of the engine's process. It logs to the standard error that it shares with the front end."""
+"""The entry point of the engine's process (vLLM's `EngineCoreProc`), which process.py starts.
+
+It logs to the standard error that it shares with the front end.
+"""
 
 import gc
 import logging

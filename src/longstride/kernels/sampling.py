@@ -97,7 +97,7 @@ def gumbel_noise(seed_low: int, seed_high: int, position: int, vocab_size: int) 
 
 
 def _hash(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """Applies MurmurHash3's finaliser, a bijection in which every input bit flips half of the output bits."""
+    """Applies MurmurHash3's finalizer, a bijection in which every input bit flips half of the output bits."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     x ^= x >> np.uint32(16)

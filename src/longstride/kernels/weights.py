@@ -1,4 +1,4 @@
-"""Weight formats, and the rules that quantise and dequantise a matrix."""
+"""Weight formats, and the rules that quantize and dequantize a matrix."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-GROUP_SIZE = 32  # the consecutive inputs that share a scale when Longstride quantises to integers
+GROUP_SIZE = 32  # the consecutive inputs that share a scale when Longstride quantizes to integers
 GROUP_SIZES = (32, 64, 128)  # the group sizes that kernels accept
 K_QUANT_GROUP_SIZES = (*GROUP_SIZES, 256)  # the same for a K-quant
 SCALE_SEARCH_OFFSETS = (-1.0, -0.5, 0.0, 0.5, 1.0)  # how far past the lowest code a group's largest weight is tried
@@ -18,7 +18,7 @@ E8M0_BIAS = 127  # a scale byte b means 2^(b - 127)
 
 
 class WeightFormat(Enum):
-    """How a matrix is stored. In a quantised format, a weight is (its value - its group's zero point) * its scale.
+    """How a matrix is stored. In a quantized format, a weight is (its value - its group's zero point) * its scale.
 
     The K-quants, which come from GGUF, scale on two levels. In place of zero points they have *sub-scales*: two int8
     numbers, a and b, for each 32 inputs.
@@ -135,7 +135,7 @@ class RMSNorm:
 class Weight:
     """An [out_features, in_features] matrix for each of `num_experts`, packed in its back end's own layout.
 
-    In a quantised format, 32 and `group_size` divide `in_features`. The first half of a `gated` matrix's rows is the
+    In a quantized format, 32 and `group_size` divide `in_features`. The first half of a `gated` matrix's rows is the
     gate projection and the second half the up projection, so its GEMM gives silu(gate) * up, which is half as wide.
     """
 

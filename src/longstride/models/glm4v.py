@@ -14,7 +14,7 @@ from longstride.models.layers.rope import read_rope
 
 
 class SandwichNorm(Layer):
-    """Wraps a layer, and normalises its output before the residual add."""
+    """Wraps a layer, and normalizes its output before the residual add."""
 
     def __init__(self, layer: Layer, post_norm: RMSNorm) -> None:
         self.layer = layer

@@ -195,7 +195,7 @@ class _ServerCollector(Collector):
         capacity = self._client.info.kv_cache_tokens
 
         usage = stats.num_used_tokens / capacity
-        description = "The share of the KV cache that running requests hold."
+        description = "The fraction of the KV cache that running requests hold."
         yield sglang.gauge("token_usage", description, usage)
         yield self._vllm.gauge("kv_cache_usage_perc", description, usage)
 
@@ -213,12 +213,12 @@ class _ServerCollector(Collector):
             usage = 1 - num_free / info.max_running_requests
 
         sglang = self._sglang_scheduler
-        yield sglang.gauge("mamba_usage", "The share of recurrent states that running requests hold.", usage)
+        yield sglang.gauge("mamba_usage", "The fraction of recurrent states that running requests hold.", usage)
         yield sglang.gauge("mamba_available_tokens", "Recurrent states that are free for requests.", num_free)
         yield sglang.gauge("mamba_evictable_tokens", "State snapshots in the prefix cache.", stats.num_snapshots)
 
     def _collect_prefix_cache(self, stats: Stats, recent: Activity) -> Iterator[Metric]:
-        description = "The share of prompt tokens found in the prefix cache, lately."
+        description = "The fraction of prompt tokens found in the prefix cache, lately."
         yield self._sglang_scheduler.gauge("cache_hit_rate", description, recent.prefix_hit_rate)
 
         num_hits = stats.num_prefix_hit_tokens
@@ -234,7 +234,7 @@ class _ServerCollector(Collector):
         vllm = self._vllm
 
         yield sglang.gauge("spec_accept_length", "Tokens that a step gave a request, lately.", recent.accept_length)
-        yield sglang.gauge("spec_accept_rate", "The share of draft tokens accepted, lately.", recent.accept_rate)
+        yield sglang.gauge("spec_accept_rate", "The fraction of draft tokens accepted, lately.", recent.accept_rate)
         description = "Steps that requests took after their first token."
         yield self._sglang.counter("spec_verify_calls", description, stats.num_spec_rounds)
 

@@ -38,18 +38,18 @@ INITIAL_MAX_DRAFTS = 4
 
 # The draft gate
 
-# The draft step must seem to beat plain decoding by this share, since the cost model's estimates are optimistic.
+# The draft step must seem to beat plain decoding by this fraction, since the cost model's estimates are optimistic.
 GATE_MARGIN = 0.06
 # It is judged by this many of its latest proposals: enough that one poor proposal does not switch it off.
 GATE_WINDOW = 16
 # What a draft model is assumed to achieve before its first proposal: enough to be tried wherever drafts are cheap.
 GATE_INITIAL_ACCEPT_PROBS = tuple(0.7**position for position in range(1, 9))
-# This share of the time goes to probes, which try the opposite of the gate's decision. It halves after the first.
-PROBE_TIME_SHARE = 0.01
+# This fraction of the time goes to probes, which try the opposite of the gate's decision. It halves after the first.
+PROBE_TIME_FRACTION = 0.01
 # A probe is counted as costing at least this many plain steps, so that probes are ten steps or more apart.
 MIN_PROBE_COST = 0.1
 
-# The cost model. Deviations are standard deviations, as shares of a step's time.
+# The cost model. Deviations are standard deviations, as fractions of a step's time.
 
 # One timing's deviation from the true cost.
 TIMING_NOISE = 0.08
@@ -61,7 +61,7 @@ TERM_DRIFT = 0.005
 RESTART_VARIANCE = 0.1
 # Estimates lie this many deviations below the mean, so that work which has never been timed gets tried.
 OPTIMISM = 0.5
-# A draft token is never estimated above this share of a request's cost, so one wild timing cannot stop sure drafts.
+# A draft token is never estimated above this fraction of a request's cost, so one wild timing cannot stop sure drafts.
 MAX_DRAFT_COST = 0.9
 # Other programs can only slow a step down. So a slow timing counts as at most this many deviations,
 SLOW_OUTLIER_DEVIATIONS = 2

@@ -34,7 +34,7 @@ class World:
         self._local_size = place.local_world_size if place.is_under_torchrun else 1
         self.num_cores = max(1, count_usable_cores() // self._local_size)
 
-        # Several processes may share a GPU to tokenise and generate, but only one of them trains on it.
+        # Several processes may share a GPU to tokenize and generate, but only one of them trains on it.
         self.gpus = find_gpu_platform(device)
         num_devices = self.gpus.api.device_count() if self.gpus else self._local_size
         self.is_trainer = place.local_rank < num_devices

@@ -83,7 +83,7 @@ class Exporter:
         model.tap_scales.fill_(1)
 
     def _quantized_format(self, name: str, weight: Tensor) -> WeightFormat | None:
-        """Returns how a weight is quantised, or None if it is stored in bfloat16."""
+        """Returns how a weight is quantized, or None if it is stored in bfloat16."""
         is_quantizable = weight.dim() == 2 and len(weight) > 1 and weight.shape[1] % GROUP_SIZE == 0
         if self._weight_format == "bfloat16" or not is_quantizable:
             return None
@@ -149,7 +149,7 @@ class Exporter:
         }
 
     def _quantization_config(self) -> dict[str, Any] | None:
-        """Returns the config of compressed-tensors, or None if nothing is quantised."""
+        """Returns the config of compressed-tensors, or None if nothing is quantized."""
         modules_by_format: dict[WeightFormat, list[str]] = {}
         for name, weight in self._model.named_parameters():
             weight_format = self._quantized_format(name, weight)

@@ -61,11 +61,11 @@ class CompletionGenerator:
                 is_done = is_truncated or len(dataset.completions) == num_wanted
 
                 num_tokens += sum(completion.num_generated for completion in new_completions)
-                share_done = max(len(dataset.completions) / num_wanted, clock.now() / deadline)
+                fraction_done = max(len(dataset.completions) / num_wanted, clock.now() / deadline)
                 note = f"{len(dataset.completions):,} completions"
                 if num_tokens:
                     note += f", {num_tokens / (clock.now() - started_at):,.0f} tokens/s"
-                show_progress(share_done, note)
+                show_progress(fraction_done, note)
 
                 may_save = world.is_leader and dataset.has_unsaved
                 if may_save and (is_done or clock.now() > dataset.saved_at + SAVE_SECONDS):

@@ -61,7 +61,7 @@ def gptq_int4(weight: Tensor, hessian: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _error_feedback(hessian: Tensor) -> Tensor:
-    """Returns the lower triangular matrix whose [i, j] is the share of column j's error that column i makes up for."""
+    """Returns the lower triangular matrix whose [i, j] is the fraction of column j's error that column i offsets."""
     hessian = hessian.double()
     hessian.diagonal().add_(DAMPING * hessian.diag().mean() + 1e-12)
     cholesky = torch.linalg.cholesky(torch.linalg.inv(hessian), upper=True)

@@ -1,4 +1,4 @@
-"""Initialises a new draft model's weights, mask token and vocabulary."""
+"""Initializes a new draft model's weights, mask token and vocabulary."""
 
 from collections.abc import Sequence
 

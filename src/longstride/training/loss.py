@@ -29,7 +29,7 @@ def logits_per_chunk(device: torch.device) -> int:
 class DraftLoss:
     """Computes the loss's gradients, and the draft model's greedy predictions.
 
-    Over a reduced vocabulary, the target's probabilities are renormalised, and a label outside it is a miss.
+    Over a reduced vocabulary, the target's probabilities are renormalized, and a label outside it is a miss.
     """
 
     def __init__(self, model: DraftModel, target: FrozenTarget, temperature: float = 1) -> None:

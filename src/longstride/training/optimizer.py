@@ -12,7 +12,7 @@ MOMENT_NAMES = ("exp_avg", "exp_avg_sq")
 ADAM_BETA1 = 0.9
 ADAM_BETA2 = 0.95
 
-MUON_MIN_ROWS_PER_HIDDEN = 8  # with fewer tokens in a step, orthogonalising costs nearly as much as the gradient
+MUON_MIN_ROWS_PER_HIDDEN = 8  # with fewer tokens in a step, orthogonalizing costs nearly as much as the gradient
 MUON_MOMENTUM = 0.95
 MUON_WEIGHT_DECAY = 0.1
 MUON_UPDATE_RMS = 0.2  # that of AdamW's usual updates, so that one learning rate serves both
@@ -54,7 +54,7 @@ class Optimizer:
             self._muon_step(weights, learning_rate)
 
     def moments(self) -> Tensors:
-        """Returns the optimiser's state, under its names in a run's checkpoint."""
+        """Returns the optimizer's state, under its names in a run's checkpoint."""
         tensors = {}
         for name, weight in self._parameters.items():
             for moment in MOMENT_NAMES:

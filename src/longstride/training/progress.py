@@ -12,7 +12,7 @@ log = logging.getLogger("longstride")
 
 LOG_LINE_SECONDS = 30
 
-ShowProgress = Callable[[float, str], None]  # takes the share done, and a note
+ShowProgress = Callable[[float, str], None]  # takes the fraction done, and a note
 
 
 class RunClock:
@@ -48,12 +48,12 @@ def progress_bar(title: str, visible: bool) -> Iterator[ShowProgress]:
     """Shows progress as a bar. Without a terminal, it logs a line now and then, and the last one."""
     console = Console(stderr=True)
     if not visible:
-        yield lambda share_done, note: None
+        yield lambda fraction_done, note: None
     elif console.is_terminal:
         columns = (TextColumn(title), BarColumn(20), TaskProgressColumn(), TimeRemainingColumn(), "{task.description}")
         with Progress(*columns, console=console, refresh_per_second=2) as progress:
             task = progress.add_task("", total=1)
-            yield lambda share_done, note: progress.update(task, completed=min(share_done, 1), description=note)
+            yield lambda fraction_done, note: progress.update(task, completed=min(fraction_done, 1), description=note)
     else:
         progress_log = _ProgressLog(title)
         yield progress_log.show
@@ -66,8 +66,8 @@ class _ProgressLog:
         self._logged_at = time.monotonic()
         self._unlogged_line = ""
 
-    def show(self, share_done: float, note: str) -> None:
-        self._unlogged_line = f"{self._title} {min(share_done, 1):.0%}: {note}"
+    def show(self, fraction_done: float, note: str) -> None:
+        self._unlogged_line = f"{self._title} {min(fraction_done, 1):.0%}: {note}"
         if time.monotonic() > self._logged_at + LOG_LINE_SECONDS:
             self.flush()
 

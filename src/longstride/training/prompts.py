@@ -1,4 +1,4 @@
-"""Tokenises the training prompts."""
+"""Tokenizes the training prompts."""
 
 import logging
 from itertools import chain

@@ -45,7 +45,7 @@ def plan_hidden_state_cache(
     max_seq_len = max(map(len, prompts)) + recipe.max_tokens
     needs = {
         "the target": _target_bytes(engine, recipe, options, max_seq_len),
-        "the drafter and its optimiser": TRAINING_BYTES_PER_PARAMETER * _count_parameters(engine, recipe),
+        "the drafter and its optimizer": TRAINING_BYTES_PER_PARAMETER * _count_parameters(engine, recipe),
         "a step": _step_bytes(engine, recipe, options, max_seq_len),
     }
     needed_bytes = sum(needs.values())

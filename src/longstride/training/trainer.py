@@ -24,7 +24,7 @@ from longstride.training.target import FrozenTarget
 
 # The learning rate warms up, stays level, and decays linearly. The level part lets a finished run be extended.
 WARMUP_STEPS = 24
-DECAY_SHARE = 0.4  # of the run
+DECAY_FRACTION = 0.4  # of the run
 MIN_RATE_FACTOR = 0.01
 
 SAVE_SECONDS = 60
@@ -48,7 +48,7 @@ class TrainerState:
 class _Schedule(NamedTuple):
     """What the leader decides, by its clock, before each step."""
 
-    share_done: float
+    fraction_done: float
     should_evaluate: bool
     should_save: bool
 
@@ -94,11 +94,11 @@ class Trainer:
         with progress_bar("training", visible=self._world.is_leader) as show_progress:
             while not is_done:
                 schedule = self._world.run_on_leader(lambda: self._schedule(clock.now(), evaluation, saving))
-                is_done = schedule.share_done >= 1 and state.steps > 0
+                is_done = schedule.fraction_done >= 1 and state.steps > 0
                 if is_done:
                     state.finished = [self._options.epochs, self._options.minutes]
                 else:
-                    self._step(self._learning_rate(schedule.share_done))
+                    self._step(self._learning_rate(schedule.fraction_done))
 
                 seconds_trained = clock.now() - state.began
                 if schedule.should_evaluate or is_done:
@@ -111,7 +111,7 @@ class Trainer:
                 if is_done or clock.now() > shown_at + PROGRESS_SECONDS:
                     shown_at = clock.now()
                     tokens_per_second = (state.tokens - tokens_at_start) / (shown_at - started_at)
-                    show_progress(schedule.share_done, self._progress_note(tokens_per_second))
+                    show_progress(schedule.fraction_done, self._progress_note(tokens_per_second))
 
     def evaluate(self) -> Evaluation:
         """Evaluates on the held-out completions, which the processes share out."""
@@ -138,17 +138,17 @@ class Trainer:
     def _schedule(self, now: float, evaluation: PeriodicTask, saving: PeriodicTask) -> _Schedule:
         state = self.state
         options = self._options
-        share_done = state.visits / (options.epochs * len(self._train_split))
+        fraction_done = state.visits / (options.epochs * len(self._train_split))
         if options.minutes:
             final_seconds = 2 * (evaluation.duration + saving.duration)  # the end takes two evaluations and two saves
             training_seconds = 60 * options.minutes - final_seconds - state.began
-            share_of_time = (now - state.began) / training_seconds if training_seconds > 0 else 1
-            share_done = max(share_done, share_of_time)
-        return _Schedule(share_done, should_evaluate=now >= evaluation.due_at, should_save=now >= saving.due_at)
+            fraction_of_time = (now - state.began) / training_seconds if training_seconds > 0 else 1
+            fraction_done = max(fraction_done, fraction_of_time)
+        return _Schedule(fraction_done, should_evaluate=now >= evaluation.due_at, should_save=now >= saving.due_at)
 
-    def _learning_rate(self, share_done: float) -> float:
+    def _learning_rate(self, fraction_done: float) -> float:
         warmup_factor = (self.state.steps + 1) / WARMUP_STEPS
-        decay_factor = max(MIN_RATE_FACTOR, (1 - share_done) / DECAY_SHARE)
+        decay_factor = max(MIN_RATE_FACTOR, (1 - fraction_done) / DECAY_FRACTION)
         return min(1, warmup_factor, decay_factor) * self._peak_rate
 
     def _step(self, learning_rate: float) -> None:

@@ -69,7 +69,7 @@ def find_faults_in_code(gpu, compiled):
     ttgir = compiled.asm["ttgir"]
     takes_operands_from_registers = gpu.capability != 10
     if takes_operands_from_registers and "local_alloc %weights" in ttgir:  # the variable of `gemm_mainloop`
-        yield "passes dequantised weights through shared memory"
+        yield "passes dequantized weights through shared memory"
     if re.search(r"warp_group_dot .*dot_op.*\n.*pendings = [1-9]", ttgir):
         yield "does not wait for a dot whose operand is in registers; see `primitives.wgmma_wait`"
 

@@ -1,4 +1,4 @@
-// Dynamic, symmetric quantisation of activations, with a scale for each row and block.
+// Dynamic, symmetric quantization of activations, with a scale for each row and block.
 #pragma once
 
 #include "kernels/gemm/formats/int_layout.h"

@@ -1,6 +1,6 @@
 // The weight formats that multiply in integers. packing.h describes their members.
 //
-// The microkernel takes a block's dot products with the quantised activations exactly, in integers. It then converts
+// The microkernel takes a block's dot products with the quantized activations exactly, in integers. It then converts
 // them to float32, applies both operands' scales, and adds them to the rows' sums.
 #pragma once
 

@@ -1,7 +1,7 @@
 // How a weight matrix is packed, and what a weight format must provide.
 //
 // A matrix is a run of *panels* of PANEL_WIDTH output features, and a panel is a run of *blocks* of BLOCK_K input
-// features. The blocks of one quantisation group follow a *header*, which holds their scales and any zero points. In a
+// features. The blocks of one quantization group follow a *header*, which holds their scales and any zero points. In a
 // gated matrix, a panel's first vector is the gate and its second is the up projection. Padding is zero. Experts lie
 // one after another.
 //
@@ -10,7 +10,7 @@
 //   Value, Scale                 the types that `pack` takes
 //   BLOCK_BYTES, HEADER_BYTES
 //   write_block, write_header    these store one column's part of a block and of a header
-//   read_block                   dequantises one column of a block
+//   read_block                   dequantizes one column of a block
 //   Activations                  BLOCK_K activations of one row, in the form that the microkernel multiplies
 //   PackedBlock, DecodedBlock    the microkernel's views of a block: as it is stored, and decoded once for many rows
 //   MAX_TILE_ROWS, microkernel   adds a block times that many rows at most to their sums, which are

@@ -1,4 +1,7 @@
-"""The tool-call parser, which finds the calls in an output's content in any `ToolFormat`."""
+"""The tool-call parser, which finds the calls in an output's content in any `ToolFormat`.
+
+Where vLLM has a `tool_parser` for each family, this one parser follows a format from tool_calling/formats.py.
+"""
 
 import re
 

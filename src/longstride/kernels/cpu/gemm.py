@@ -1,4 +1,4 @@
-"""Quantising, packing and multiplying weights on the CPU (csrc/kernels/gemm and csrc/kernels/quantization)."""
+"""Quantizing, packing and multiplying weights on the CPU (csrc/kernels/gemm and csrc/kernels/quantization)."""
 
 from dataclasses import replace
 
@@ -43,7 +43,7 @@ class CpuGemmOps(CpuBase):
 
     def quantize(self, rows: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
         num_rows, in_features = rows.shape
-        require(format in _QUANTIZABLE_FORMATS, "a format that has a quantising rule")
+        require(format in _QUANTIZABLE_FORMATS, "a format that has a quantizing rule")
         require(rows.dtype in FLOAT_FORMATS and in_features % GROUP_SIZE == 0, f"floats in groups of {GROUP_SIZE}")
 
         scales_per_row = 1 if format is WeightFormat.FP8 else in_features // GROUP_SIZE
@@ -74,7 +74,7 @@ class CpuGemmOps(CpuBase):
         total_rows = weight.num_experts * weight.out_features
         needs_zeros = format.has_zeros or format.has_sub_scales
         require(0 <= start_row <= total_rows - num_rows, "rows inside the matrix")
-        require((scales is not None) == format.quantized, "scales with a quantised format, and only then")
+        require((scales is not None) == format.quantized, "scales with a quantized format, and only then")
         require((zeros is not None) == needs_zeros, "zeros or sub-scales with a format that has them, and only then")
 
         shapes = format.shapes(num_rows, weight.in_features, weight.group_size)

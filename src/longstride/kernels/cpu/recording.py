@@ -65,7 +65,7 @@ class Recording:
         return self._activations.weak_alias(tensor)
 
     def new_output(self, *shape: int) -> Tensor:
-        """Allocates an uninitialised float32 tensor."""
+        """Allocates an uninitialized float32 tensor."""
         if self._activations is None:
             return torch.empty(shape, dtype=torch.float32, device="cpu")
         return self._activations.tensor(shape)

@@ -73,7 +73,7 @@ def _check_group_size(weight: Weight) -> None:
     require(weight.group_size in group_sizes, f"a group size among {group_sizes} for {weight.format.value}")
 
     has_whole_groups = weight.in_features % GROUP_SIZE == 0 and weight.in_features % weight.group_size == 0
-    require(has_whole_groups, f"a multiple of {GROUP_SIZE} input features, in whole groups, to quantise")
+    require(has_whole_groups, f"a multiple of {GROUP_SIZE} input features, in whole groups, to quantize")
 
 
 def _supported_group_sizes(weight: Weight) -> tuple[int, ...]:

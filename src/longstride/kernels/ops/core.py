@@ -39,7 +39,7 @@ OpSet = TypeVar("OpSet", bound="Kernels")
 
 
 class Kernels(ABC):
-    """One back end on one device, for a model whose unquantised weights and KV cache have the type `dtype`."""
+    """One back end on one device, for a model whose unquantized weights and KV cache have the type `dtype`."""
 
     name: str  # for the log, such as "cpu (avx2, 8 threads)"
     target = ""  # the instruction set or GPU model that the kernels are compiled for; it decides the bits
@@ -130,7 +130,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def unpack(self, weight: Weight) -> Tensor:
-        """Returns what `pack` stored, dequantised: float32 [num_experts * out_features, in_features]."""
+        """Returns what `pack` stored, dequantized: float32 [num_experts * out_features, in_features]."""
 
     @abstractmethod
     def new_kv_cache(
@@ -173,7 +173,7 @@ class Kernels(ABC):
     ) -> Tensor:
         """Computes x @ weight.T + bias.
 
-        With `norm`, `x` is float32 and is normalised first. With `residual`, the result is added in place to that
+        With `norm`, `x` is float32 and is normalized first. With `residual`, the result is added in place to that
         float32 tensor, which is returned. `out_dtype` may ask for a float32 result.
 
         A weight of several matrices makes a grouped GEMM: each matrix multiplies its own equal part of a row, and the

@@ -29,7 +29,7 @@ class HyperConnection:
         post = 2 * sigmoid(m)
         comb = softmax(m, within a row) + eps
 
-    Sinkhorn normalisation then divides comb's columns, and `sinkhorn_iterations` - 1 more times its rows and its
+    Sinkhorn normalization then divides comb's columns, and `sinkhorn_iterations` - 1 more times its rows and its
     columns, by their sum plus eps.
     """
 

@@ -1,4 +1,4 @@
-"""GEMM and MoE on dequantised weights."""
+"""GEMM and MoE on dequantized weights."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Records steps as CUDA or XPU graphs.
+"""Records steps as CUDA graphs (`torch.cuda.CUDAGraph`) or XPU graphs. `ModelRunner` captures one for each tier.
 
 A step that needs the host in its middle replays as a sequence of graphs and Python calls, much like vLLM's piecewise
 CUDA graphs.

@@ -12,7 +12,7 @@ from longstride.kernels.weights import RMSNorm
 
 
 def apply_input_norm(gpu: Gpu, x: Tensor, norm: RMSNorm | None, dtype: torch.dtype) -> Tensor:
-    """Returns the input of a GEMM: `x` normalised and rounded to `dtype`, or `x` itself if there is no norm."""
+    """Returns the input of a GEMM: `x` normalized and rounded to `dtype`, or `x` itself if there is no norm."""
     if norm is None:
         return x
     out = empty_aligned(len(x), x.shape[1], dtype, x.device)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from longstride.kernels.triton.primitives import device_function
 
-_ALIGNMENT = 16  # what Triton specialises on: bytes for a pointer, and elements for a stride
+_ALIGNMENT = 16  # what Triton specializes on: bytes for a pointer, and elements for a stride
 
 
 def empty_aligned(num_rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -95,7 +95,7 @@ class _SharingPlan:
 def build(config: ModelConfig, loader: Loader) -> Decoder:
     config.expect("q_head_norm", False)
     config.expect("hc_pre_from_prev_sublayer", True)
-    if config.get_size("num_experts_per_tok") < 2:  # V4.1 does not renormalise a lone expert's weight, but the op does
+    if config.get_size("num_experts_per_tok") < 2:  # V4.1 does not renormalize a lone expert's weight, but the op does
         raise config.error_for("num_experts_per_tok", "at least 2")
 
     builder = create_builder(config, loader)

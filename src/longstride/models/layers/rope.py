@@ -1,4 +1,7 @@
-"""Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling for long contexts."""
+"""Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling for long contexts.
+
+This computes the frequencies. The op `rope_and_cache` applies the rotation, as it writes the KV cache.
+"""
 
 import math
 from typing import NamedTuple

@@ -16,8 +16,8 @@ from longstride.server.native.protocol import GeneratePrompt, GenerateRequest
 # the square of its length: a stream repeats at most this many entries for each new token.
 _MAX_ENTRIES_PER_TOKEN = 2048
 _ENTRIES_PER_LOGPROB = 4  # a token id is one entry
-# They also grow sparser for a reader that lags: each covers at least this share of the tokens that it is behind.
-_MIN_SHARE_OF_LAG = 0.25
+# They also grow sparser for a reader that lags: each covers at least this fraction of the tokens that it is behind.
+_MIN_FRACTION_OF_LAG = 0.25
 
 # SGLang's form of a logprob: its value, the token id and the token's text.
 _LogprobTriple = tuple[float | None, int, str | None]
@@ -93,7 +93,7 @@ class GenerateFormatter(ResponseFormatter):
         num_tokens_behind = output.state.num_output_tokens - output.num_output_tokens
         min_new_tokens = max(
             num_entries / _MAX_ENTRIES_PER_TOKEN,
-            num_tokens_behind * _MIN_SHARE_OF_LAG,
+            num_tokens_behind * _MIN_FRACTION_OF_LAG,
         )
         return output.num_output_tokens - choice.num_sent_tokens >= min_new_tokens
 

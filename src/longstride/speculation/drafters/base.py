@@ -19,7 +19,7 @@ from longstride.speculation.log_odds import logprob_to_log_odds
 Floats = NDArray[np.float64]
 DraftSamples = NDArray[np.void]  # the draft step's output for one request: a SAMPLE_RECORD for each draft token
 
-# A draft model samples at this share of the request's temperature. Its logits are flatter than the target's by its own
+# A drafter samples at this fraction of the request's temperature. Its logits are flatter than the target's by its own
 # uncertainty, which the sampling noise that they share does not resolve.
 DRAFT_TEMPERATURE_SCALE = 0.7
 

@@ -82,7 +82,7 @@ class DFlash2Drafter(DFlashDrafter):
 
 
 class _ConvolvedLayer:
-    """A layer between two convolutions. The dynamic weights of both are projected from its normalised input."""
+    """A layer between two convolutions. The dynamic weights of both are projected from its normalized input."""
 
     def __init__(self, drafter: DFlash2Drafter, layer: Layer, name: str) -> None:
         builder = drafter.builder

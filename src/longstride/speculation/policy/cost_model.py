@@ -35,7 +35,7 @@ class CostCurve(NamedTuple):
 
     seconds: list[float]  # by the number of draft tokens, if their requests have the mean context length
     seconds_per_context_token: float  # for each token by which a draft token's context is longer than that
-    cheapest_draft: float  # the lowest mean cost of a draft token at any number of them, as a share of a request's
+    cheapest_draft: float  # the lowest mean cost of a draft token at any number of them, as a fraction of a request's
 
 
 class CostModel:

@@ -39,7 +39,7 @@ NUM_TERMS = 21
 
 
 def prior_deviations() -> Floats:
-    """Returns how large each term's weight may be expected to be, as a share of the fixed cost of a step."""
+    """Returns how large each term's weight may be expected to be, as a fraction of the fixed cost of a step."""
     deviations = np.empty(NUM_TERMS)
     deviations[Term.STEP] = 1
     deviations[Term.REQUESTS] = 0.05

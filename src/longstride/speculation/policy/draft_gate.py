@@ -73,7 +73,7 @@ class DraftGate:
         if self._is_drafting:
             self._has_probed = False
 
-        self._probe_credit += constants.PROBE_TIME_SHARE / 2 if self._has_probed else constants.PROBE_TIME_SHARE
+        self._probe_credit += constants.PROBE_TIME_FRACTION / 2 if self._has_probed else constants.PROBE_TIME_FRACTION
         if self._probe_credit >= max(decision.probe_cost, constants.MIN_PROBE_COST):
             return self._start_probe()
         return DRAFT_AND_VERIFY if self._is_drafting else VERIFY_ONLY

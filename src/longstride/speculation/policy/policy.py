@@ -1,6 +1,6 @@
 """The speculation policy, as the engine sees it. It takes and returns plain values, and knows no request or batch.
 
-The policy maximises tokens a second. `Calibrator` estimates the tokens, and `CostModel` the seconds. From those two,
+The policy maximizes tokens a second. `Calibrator` estimates the tokens, and `CostModel` the seconds. From those two,
 `VerifyBudget` picks the draft tokens that a step verifies, and `DraftGate` decides whether the draft model runs.
 """
 

@@ -95,8 +95,8 @@ class _GgufMatrixReader(MatrixReader):
         for first_matrix in range(0, self.num_matrices, matrices_per_block):
             names = self.names[first_matrix : first_matrix + matrices_per_block]
             for block_row_ids in row_blocks:
-                pieces = [self._read_rows(name, block_row_ids) for name in names]
-                stored = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+                parts = [self._read_rows(name, block_row_ids) for name in names]
+                stored = parts[0] if len(parts) == 1 else torch.cat(parts)
                 yield self._convert(stored.to(device), spec, names[0])
 
     def _find_columns(self) -> Tensor | None:

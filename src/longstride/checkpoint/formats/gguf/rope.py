@@ -68,24 +68,24 @@ def _recover_llama3_scaling(rope_freqs: TensorEntry, theta: float, rotary_dim: i
     if factor == 1:
         return {}
 
-    # Llama 3 blends each scaled frequency with the unscaled one. The share of the unscaled one rises linearly with the
+    # Llama 3 blends each scaled frequency with the unscaled one. The unscaled fraction rises linearly with the
     # rotations in the original context, from 0 at low_freq_factor to 1 at high_freq_factor.
     exponents = np.arange(0, rotary_dim, 2) / rotary_dim
     rotations = _LLAMA3_ORIGINAL_CONTEXT / math.tau / theta**exponents
-    unscaled_share = (factor / divisors - 1) / (factor - 1)
+    unscaled_fraction = (factor / divisors - 1) / (factor - 1)
 
     low = _LLAMA3_LOW_FREQ_FACTOR
     high = _LLAMA3_HIGH_FREQ_FACTOR
-    is_blended = (unscaled_share > 0) & (unscaled_share < 1)
+    is_blended = (unscaled_fraction > 0) & (unscaled_fraction < 1)
     if is_blended.sum() > 1:
-        slope, intercept = np.polyfit(unscaled_share[is_blended], rotations[is_blended], 1)
+        slope, intercept = np.polyfit(unscaled_fraction[is_blended], rotations[is_blended], 1)
         low = _round_to_5_digits(intercept)
         high = _round_to_5_digits(intercept + slope)
 
     if not low < high:
         raise _unknown_scaling_error(rope_freqs)
-    expected_share = ((rotations - low) / (high - low)).clip(0, 1)
-    if not np.allclose(expected_share, unscaled_share, atol=1e-4):
+    expected_fraction = ((rotations - low) / (high - low)).clip(0, 1)
+    if not np.allclose(expected_fraction, unscaled_fraction, atol=1e-4):
         raise _unknown_scaling_error(rope_freqs)
 
     return {

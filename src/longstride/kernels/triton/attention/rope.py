@@ -1,4 +1,4 @@
-"""RoPE (Su et al., 2021) in the GPT-NeoX style, where dimension i is paired with dimension i + NUM_FREQS.
+"""Rotary position embedding (RoPE; Su et al., 2021), in the GPT-NeoX style: dimension i pairs with i + NUM_FREQS.
 
 `rope_cos_sin_kernel` computes the step's cosines and sines once, for all layers. `rope_and_cache_kernel` fuses a
 layer's QK norm, RoPE and KV cache write.
@@ -84,7 +84,7 @@ def rope_and_cache(
     kv_cache: KVCache,
     layout: Layout,
 ) -> Tensor:
-    """Normalises and rotates q and k, writes k and v to the cache, and returns the new q, which is dense."""
+    """Normalizes and rotates q and k, writes k and v to the cache, and returns the new q, which is dense."""
     max_tokens, num_heads, head_dim = q.shape
     q_out = q.new_empty(q.shape)
 

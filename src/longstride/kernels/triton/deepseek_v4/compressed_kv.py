@@ -64,7 +64,7 @@ def _ptr_in_page(cache, page, index_in_page):
 def store_compressed_kv(
     gpu: Gpu, x: Tensor, norm: RMSNorm, inv_freq: Tensor, compressed_kv: CompressedKV, layout: Layout
 ) -> None:
-    """Normalises, rotates and stores the vector of each token that ends a group."""
+    """Normalizes, rotates and stores the vector of each token that ends a group."""
     x = ensure_aligned(x)
     max_tokens = len(x)
     block_d = triton.next_power_of_2(compressed_kv.head_dim)

@@ -194,7 +194,7 @@ def _gate_logits(gates, token, is_token, gate, is_gate):
 
 @device_function
 def _sinkhorn(logits, gates, NUM_STREAMS: tl.constexpr):
-    """Takes the softmax of each row of [BLOCK_T, BLOCK_S, BLOCK_S], and then normalises columns and rows in turn.
+    """Takes the softmax of each row of [BLOCK_T, BLOCK_S, BLOCK_S], and then normalizes columns and rows in turn.
 
     The padding past the streams forms a diagonal block of its own, which no real row or column meets.
     """

@@ -60,7 +60,7 @@ def rms_norm_rope_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    """Normalises and rotates BLOCK_M (token, head) pairs."""
+    """Normalizes and rotates BLOCK_M (token, head) pairs."""
     offs_m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     offs_d = tl.arange(0, BLOCK_D)[None, :]
     weight = 1.0 if weight_ptr is None else tl.load(weight_ptr + offs_d, offs_d < HEAD_DIM, 0.0)  # no kernel writes it

@@ -55,7 +55,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 class _SplitsArg(NamedTuple):
     """The decode tokens' partial results, as one kernel argument."""
 
-    out_ptr: Tensor  # [decode tokens, heads, NUM_SPLITS, head_dim], normalised, in the activations' type
+    out_ptr: Tensor  # [decode tokens, heads, NUM_SPLITS, head_dim], normalized, in the activations' type
     lse_ptr: Tensor  # [decode tokens, heads, NUM_SPLITS], to base 2
     decode_tokens: Tensor
     NUM_SPLITS: tl.constexpr

@@ -1,5 +1,7 @@
 """Accepts a step's draft tokens on the device, and stages a draft step's rows from where that left each request.
 
+This takes the place of vLLM's rejection sampler: a draft token is accepted if it equals the target's own sample.
+
 A request's *anchor* is the token sampled after its last accepted one. `accept_drafts_kernel` records it in
 `Sequences.anchors`, and `prepare_draft_rows_kernel` reads it there, so the host waits for neither.
 """

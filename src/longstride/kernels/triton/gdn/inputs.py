@@ -1,4 +1,4 @@
-"""The inputs of the gated delta rule, and the gating and normalisation that its chunked and recurrent forms share."""
+"""The inputs of the gated delta rule, and the gating and normalization that its chunked and recurrent forms share."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -81,9 +81,9 @@ def recurrent_gated_delta_rule(
     layout: Layout,
     chunk_size: int,
 ) -> Tensor:
-    """Runs the rule over the decode rows, and returns every token's gated and normalised output.
+    """Runs the rule over the decode rows, and returns every token's gated and normalized output.
 
-    `prefill_out` is the result of the chunked scan. Normalising it here spares every step a launch.
+    `prefill_out` is the result of the chunked scan. Normalizing it here spares every step a launch.
     """
     lists = work_lists(layout)
     out = z.new_empty(layout.max_tokens, shape.num_v_heads * shape.head_v_dim)
@@ -140,7 +140,7 @@ def gdn_recurrent_kernel(
     UPDATE_WORDS: tl.constexpr,
     CHUNK_SIZE: tl.constexpr,
 ):
-    """Runs the recurrence, where an item is one value head of one decode row. Then it normalises the prefill chunks.
+    """Runs the recurrence, where an item is one value head of one decode row. Then it normalizes the prefill chunks.
 
     The two ring pointers both address the buffered updates: as float32, and in the activations' type. The state and the
     updates are held transposed, so that each GEMM's result is the next one's left operand.

@@ -2,7 +2,7 @@
 
 The tables were measured on an H200 or an H100; for small M, inside whole steps.
 
-Only `choose_split_k` affects a result's bits, and it never looks at M. For quantised weights a tile needs BLOCK_M of at
+Only `choose_split_k` affects a result's bits, and it never looks at M. For quantized weights a tile needs BLOCK_M of at
 least 16 and BLOCK_N of at least 64: a smaller one takes other instructions, which sum in another order.
 """
 
@@ -97,7 +97,7 @@ _MIN_SPLIT_SIZE = 512
 def choose_split_k(weight: Weight) -> int:
     """Returns into how many equal parts K is split.
 
-    Dequantising needs more warps than the tiles along N alone would occupy, and so does a float matrix with a small N.
+    Dequantizing needs more warps than the tiles along N alone would occupy, and so does a float matrix with a small N.
     """
     N = weight.num_experts * weight.out_features
     K = weight.in_features

@@ -1,4 +1,4 @@
-"""Converts pairs of quantised codes to weights.
+"""Converts pairs of quantized codes to weights.
 
 A pair is an int32 with one code in each half. On NVIDIA GPUs the halves are reinterpreted as two 16-bit floats, which
 one or two packed FMAs turn into weights with no integer conversion. The float16 form of this trick is from Kim et al.,

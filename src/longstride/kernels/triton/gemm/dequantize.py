@@ -1,4 +1,4 @@
-"""Loads a tile of weights in the fragment layout (see `packing`) and dequantises it in registers.
+"""Loads a tile of weights in the fragment layout (see `packing`) and dequantizes it in registers.
 
 1. Load the codes as pairs: one int32 for two neighbouring weights, 16 bits apart.
 2. Load each group's scale, and its zero point or minimum.

@@ -115,7 +115,7 @@ def embedding_kernel(
 
 @device_function
 def _load_rows_from_fragments(w, indices, k_start, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr):
-    """Dequantises the whole panel around each row, and keeps that row."""
+    """Dequantizes the whole panel around each row, and keeps that row."""
     indices = indices[:, :, None]
     panels = load_dequantized(w, indices // PANEL_N, k_start, BLOCK_K, EVEN_K=False, dtype=tl.float32)
     is_wanted = tl.arange(0, PANEL_N)[None, :, None] == indices % PANEL_N

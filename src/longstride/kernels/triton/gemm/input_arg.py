@@ -1,7 +1,7 @@
 """Prepares the activations of a GEMM as one kernel argument.
 
 Most weights take their input as it is. Two kinds need one more launch: a weight with an input permutation (GPTQ's
-`desc_act`) needs the columns in its own order, and an FP8_W8A8 weight needs them quantised to FP8 group by group.
+`desc_act`) needs the columns in its own order, and an FP8_W8A8 weight needs them quantized to FP8 group by group.
 """
 
 from typing import NamedTuple
@@ -28,7 +28,7 @@ class InputArg(NamedTuple):
 
 
 def prepare_input(gpu: Gpu, x: Tensor, weight: Weight, repeat: int = 1, expert_ids: Tensor | None = None) -> InputArg:
-    """Permutes and quantises `x` as far as `weight` needs it.
+    """Permutes and quantizes `x` as far as `weight` needs it.
 
     In an MoE layer each row of `x` feeds `repeat` rows of the GEMM, and `expert_ids` holds the expert of each of those.
     """
@@ -90,7 +90,7 @@ def quantize_fp8_kernel(
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):
-    """Quantises each group with the scale that takes its largest magnitude to FP8's. It also permutes, if asked."""
+    """Quantizes each group with the scale that takes its largest magnitude to FP8's. It also permutes, if asked."""
     pdl_begin()
     offs_group, offs_m, offs_k, mask = _group_offsets(num_rows, num_groups, GROUP_SIZE, BLOCK_GROUPS, BLOCK_K)
     x = _load_permuted(source, offs_m, offs_k, mask, num_rows, num_groups, num_copies, GROUP_SIZE)

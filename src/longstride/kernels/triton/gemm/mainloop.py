@@ -1,10 +1,10 @@
 """The main loop of a GEMM tile in any weight format, which dense layers and MoE experts share.
 
-Each step loads [BLOCK_M, BLOCK_K] activations and [BLOCK_N, BLOCK_K] weights, by pointer or through TMA, dequantises
+Each step loads [BLOCK_M, BLOCK_K] activations and [BLOCK_N, BLOCK_K] weights, by pointer or through TMA, dequantizes
 the weights and accumulates in float32. Triton pipelines the loads.
 
 The operands are swapped: a tile is weights @ x^T. Tensor cores take their left operand from registers, which is where
-weights are dequantised, and they accept a right operand as narrow as 8, which suits a decode step's few tokens.
+weights are dequantized, and they accept a right operand as narrow as 8, which suits a decode step's few tokens.
 
 Every tile shape sums along K in the same order, so a token's bits do not depend on the batch. For the same reason a
 kernel that uses this loop must be launched with `enable_fp_fusion=False`: the compiler would fuse multiplies and adds

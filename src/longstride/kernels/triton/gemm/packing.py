@@ -8,7 +8,7 @@ Row-major layout
     [panels, groups, 16].
 
 Fragment layout
-    All other formats are dequantised in registers (see `dequantize`). As in Marlin (Frantar et al., 2024), they are
+    All other formats are dequantized in registers (see `dequantize`). As in Marlin (Frantar et al., 2024), they are
     stored in the order in which a warp feeds them to a tensor core, so that no value has to move between threads.
 
     - The data is int32 [panels, fragments, words]. A fragment is 16 rows by 32 columns.
@@ -99,7 +99,7 @@ def pack(weight: Weight, start_row: int, values: Tensor, scales: Tensor | None, 
 
 
 def unpack(weight: Weight) -> Tensor:
-    """Returns all experts' rows, dequantised to float32."""
+    """Returns all experts' rows, dequantized to float32."""
     rows = _index_rows(weight, 0, weight.num_experts * weight.out_features)
     if uses_fragment_layout(weight.format):
         values = _unpack_fragments(weight, rows)

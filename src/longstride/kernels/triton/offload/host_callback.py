@@ -188,7 +188,7 @@ class HostCallbacks:
         start_time = time.monotonic()
         callback()
         while self._flag_value[0] != _INPUTS_TAKEN:
-            # Synchronising with a GPU that waits for the host would never end, unless its graph has failed.
+            # Synchronizing with a GPU that waits for the host would never end, unless its graph has failed.
             is_overdue = time.monotonic() - start_time > _SECONDS_BEFORE_QUERY
             if not gpu_waits or (is_overdue and self._is_gpu_idle()):
                 self._synchronize_and_call(callback)

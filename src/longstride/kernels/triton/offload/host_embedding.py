@@ -1,7 +1,7 @@
 """Looks up rows of an embedding table that stays in host memory.
 
 The GPU sends the indices to the host, a host callback gathers the rows' bytes into pinned memory, and
-`host_embedding_kernel` reads them from there and dequantises them.
+`host_embedding_kernel` reads them from there and dequantizes them.
 """
 
 import resource

@@ -129,7 +129,7 @@ def _count_reaching(values, threshold):
 
 @device_function
 def _sum_probabilities(candidates, max_score, top_k_threshold, score):
-    """Returns the unnormalised probability of the scores that top-k keeps, and that of those above `score`."""
+    """Returns the unnormalized probability of the scores that top-k keeps, and that of those above `score`."""
     kept = tl.full((_BLOCK_CANDIDATES, SEGMENT_SIZE), 0, tl.float32)
     better = kept
     for start in tl.range(0, candidates.num_segments, _BLOCK_CANDIDATES, num_stages=3):

@@ -25,7 +25,7 @@ def gumbel_noise(params_ptr, slot, position, token_ids):
 
 @device_function
 def _mix(x):
-    """Scrambles 32-bit words with MurmurHash3's finaliser."""
+    """Scrambles 32-bit words with MurmurHash3's finalizer."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
