@@ -50,7 +50,7 @@ def compare_perplexity(llama: LlamaCpp, args: argparse.Namespace) -> list[str]:
 
 def compare_speed(llama: LlamaCpp, args: argparse.Namespace) -> list[str]:
     works = (Work.DECODE, Work.PREFILL)
-    engine = CpuEngine(str(llama.gguf_file), None, num_threads=args.threads, max_requests=1)
+    engine = CpuEngine(str(llama.gguf_file), num_threads=args.threads, max_requests=1)
     llama_timer = LlamaCppTimer(llama, works)
 
     our_rounds = []

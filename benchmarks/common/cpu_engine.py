@@ -3,7 +3,7 @@
 import tempfile
 import time
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -64,22 +64,22 @@ class Floor(NamedTuple):
 class CpuEngine:
     """An engine without speculation or a prefix cache. Its requests go on running from one timing to the next."""
 
-    def __init__(self, model: str, quantization: str | None, *, num_threads: int, max_requests: int) -> None:
+    def __init__(self, model: str, *, num_threads: int, max_requests: int, **options: Any) -> None:
         torch.set_num_threads(1)  # after each copy, torch's own threads would spin beside the engine's
         is_shape = model in SHAPES
-        options = EngineOptions(
+        engine_options = EngineOptions(
             device="cpu",
             threads=num_threads,
-            quantization=quantization,
             load_format="dummy" if is_shape else "auto",
             speculative_algorithm="NONE",
             disable_radix_cache=True,
             max_running_requests=max_requests,
             max_total_tokens=max_requests * (CONTEXT_LENGTH + _MAX_OUTPUT_LENGTH),
+            **options,
         )
         with tempfile.TemporaryDirectory() as folder:
             name = write_shape(model, folder) if is_shape else model
-            self.engine = build_engine(ModelSource(name), options)
+            self.engine = build_engine(ModelSource(name), engine_options)
 
         self._driver = Driver(self.engine)
         self.time_prefill(_WARMUP_LENGTH)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,12 @@ _STYLE = {
 @contextmanager
 def new_plot(file: str, *, xlabel: str, ylabel: str = "") -> Iterator[Any]:
     """Yields matplotlib's axes, and then saves them with a legend of the labelled lines."""
-    from matplotlib import cycler, rc_context
-    from matplotlib.figure import Figure
+    matplotlib = import_module("matplotlib")
+    figures = import_module("matplotlib.figure")
 
-    line_styles = cycler(color=_COLORS, marker=_MARKERS)
-    with rc_context(_STYLE | {"axes.prop_cycle": line_styles}):
-        figure = Figure(figsize=(6, 3.2), layout="constrained")
+    line_styles = matplotlib.cycler(color=_COLORS, marker=_MARKERS)
+    with matplotlib.rc_context(_STYLE | {"axes.prop_cycle": line_styles}):
+        figure = figures.Figure(figsize=(6, 3.2), layout="constrained")
         axes = figure.subplots(subplot_kw={"xlabel": xlabel, "ylabel": ylabel})
         yield axes
 

@@ -93,16 +93,13 @@ class Testbed:
         self, config: Config, algorithm: str = "NONE", *, drafter_config: Config | None = None, **options: Any
     ) -> Engine:
         """Builds an engine with random weights, no prefix cache, and no n-gram drafts mixed into another drafter's."""
+        options["device"] = self.device_type
+        options["speculative_algorithm"] = algorithm
         with tempfile.TemporaryDirectory() as folder:
             if drafter_config:
                 options["speculative_draft_model_path"] = write_config(drafter_config, Path(folder, "drafter"))
             engine_options = EngineOptions(
-                device=self.device_type,
-                load_format="dummy",
-                disable_radix_cache=True,
-                speculative_algorithm=algorithm,
-                speculative_mix="none",
-                **options,
+                load_format="dummy", disable_radix_cache=True, speculative_mix="none", **options
             )
             source = ModelSource(write_config(config, folder))
             backend = self.new_kernels if self._uses_interpreter else None

@@ -31,7 +31,9 @@ class CostMeter:
 
     def __init__(self, model: str, quantization: str | None, num_threads: int) -> None:
         self._interpreter_bytes = psutil.Process().memory_info().rss
-        self.cpu = CpuEngine(model, quantization, num_threads=num_threads, max_requests=FACTOR * BATCH_SIZE)
+        self.cpu = CpuEngine(
+            model, quantization=quantization, num_threads=num_threads, max_requests=FACTOR * BATCH_SIZE
+        )
 
     def prefill(self, num_tokens: int, num_rounds: int) -> Cost:
         seconds = statistics.median(self.cpu.time_prefill(num_tokens) for _ in range(num_rounds))

@@ -65,7 +65,7 @@ def time_round(engine: CpuEngine, probe: CpuProbe) -> tuple[dict[Work, float], C
 
 
 def compare(model: str, quantization: str, llama: LlamaCpp, num_rounds: int) -> list[Comparison]:
-    engine = CpuEngine(model, quantization, num_threads=llama.num_threads, max_requests=BATCH_SIZE)
+    engine = CpuEngine(model, quantization=quantization, num_threads=llama.num_threads, max_requests=BATCH_SIZE)
     probe = CpuProbe(llama.num_threads)
     llama_timer = LlamaCppTimer(llama, list(Work), has_recurrent_state=engine.engine.info.has_recurrent_state)
 

@@ -11,7 +11,7 @@ import statistics
 import tempfile
 import time
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.common.arguments import new_parser
 from benchmarks.common.driver import Completion, Driver
@@ -41,10 +41,10 @@ class SecondTurn(NamedTuple):
     after_pause: float
 
 
-def new_engine(config: Config, quantization: str | None) -> Engine:
-    options = EngineOptions(load_format="dummy", quantization=quantization, context_length=32_768)
+def new_engine(config: Config, **options: Any) -> Engine:
+    engine_options = EngineOptions(load_format="dummy", context_length=32_768, **options)
     with tempfile.TemporaryDirectory() as folder:
-        return build_engine(ModelSource(write_config(config, folder)), options)
+        return build_engine(ModelSource(write_config(config, folder)), engine_options)
 
 
 def complete(driver: Driver, prompt: list[int], output_length: int) -> Completion:
@@ -108,7 +108,7 @@ def count_recomputed_tokens(driver: Driver) -> list[int]:
 
 
 def print_chat(shape: str, config: Config, quantization: str | None) -> None:
-    with closing(new_engine(config, quantization)) as engine:
+    with closing(new_engine(config, quantization=quantization)) as engine:
         backend = engine.runner.kernels.name
         rounds = [time_second_turn(Driver(engine)) for _ in range(NUM_CHAT_ROUNDS)]
 
@@ -124,7 +124,7 @@ def print_chat(shape: str, config: Config, quantization: str | None) -> None:
 
 def print_tool_loop(quantization: str | None) -> None:
     config = shrink(SHAPES["Qwen3.5-0.8B"])
-    with closing(new_engine(config, quantization)) as engine:
+    with closing(new_engine(config, quantization=quantization)) as engine:
         most = max(count_recomputed_tokens(Driver(engine)))
         chunk_size = engine.runner.kernels.gdn_chunk_size
     print(f"Tool loop: at most {most} tokens a turn beyond the new ones, with GDN chunks of {chunk_size}")

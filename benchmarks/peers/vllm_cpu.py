@@ -103,7 +103,9 @@ def main() -> None:
         peer_names = list(engines)
 
         for quantization in (None, "int8", "int4"):
-            engine = CpuEngine(args.model, quantization, num_threads=count_usable_cores(), max_requests=BATCH_SIZE)
+            engine = CpuEngine(
+                args.model, quantization=quantization, num_threads=count_usable_cores(), max_requests=BATCH_SIZE
+            )
             engines[f"Longstride, {quantization or 'bf16'}"] = engine
         speeds = measure(engines, args.rounds)
     print_table(speeds, peer_names)

@@ -26,7 +26,7 @@ class VllmEngine:
 
     def __init__(self, model: str, dtype: str, context_length: int, max_requests: int, num_steps: int) -> None:
         os.environ.update(VLLM_ENVIRONMENT)  # vLLM reads some of these when it is imported
-        from vllm import LLM, SamplingParams
+        from vllm import LLM, SamplingParams  # type: ignore[import-not-found]
 
         llm = LLM(
             model,

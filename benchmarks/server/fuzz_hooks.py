@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import schemathesis
+import schemathesis  # type: ignore[import-not-found]
 
 Json = dict[str, Any]
 NewText = Callable[[], str]
@@ -87,7 +87,7 @@ BODY_BUILDERS = {
 }
 
 
-@schemathesis.hook
+@schemathesis.hook  # type: ignore[untyped-decorator]
 def before_call(context: object, case: Any, kwargs: object) -> None:
     drawn_body = case.body
     if case.path not in BODY_BUILDERS or not isinstance(drawn_body, dict):

@@ -58,8 +58,8 @@ def parse_completion(content: bytes) -> Completion:
         return Completion(last["text"], last["output_ids"], meta.get("output_token_logprobs"), meta["finish_reason"])
 
     text = ""
-    token_ids = []
-    logprobs = []
+    token_ids: list[int] = []
+    logprobs: list[Any] = []
     for chunk in chunks:
         [choice] = chunk["choices"]
         message = choice.get("delta") or choice.get("message") or {}
