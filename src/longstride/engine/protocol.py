@@ -67,6 +67,26 @@ class TokenLimitSpec(Struct, frozen=True, kw_only=True):
     eos_token_ids: frozenset[int] = frozenset()  # `min_tokens` bans them even where they are not stop tokens
 
 
+class ImageInput(Struct, frozen=True, kw_only=True):
+    """One input of the vision tower, and the consecutive prompt tokens whose embeddings its output replaces.
+
+    A model that splits a picture into tiles gets one of these for each tile.
+    """
+
+    digest: bytes  # a SHA-256 that stands for all the fields below `start`; the caches trust it
+    start: int  # the position of its first token, which is never the prompt's first
+    num_tokens: int  # (height / `VisionInfo.token_size`) * (width / `VisionInfo.token_size`)
+    height: int  # in pixels, after resizing
+    width: int
+    pixels: bytes  # uint8 [height, width, RGB], as Pillow's `tobytes` gives them
+    mean: tuple[float, float, float]  # the tower reads (pixel / 255 - mean) / std
+    std: tuple[float, float, float]
+
+    @property
+    def end(self) -> int:
+        return self.start + self.num_tokens
+
+
 class EngineRequest(Struct, frozen=True, kw_only=True):
     """One completion to generate. A request with `n` choices is `n` of these."""
 
@@ -78,6 +98,7 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
     grammar: GrammarSpec | None = None
     token_limits: TokenLimitSpec | None = None
+    images: tuple[ImageInput, ...] = ()  # in the prompt's order, with no overlap; only if the engine has a tower
 
 
 # Outputs.
@@ -137,6 +158,16 @@ class EngineOutput(Struct, array_like=True):
 # The engine's state.
 
 
+class VisionInfo(Struct, frozen=True, kw_only=True):
+    """What an engine's vision tower takes."""
+
+    family: Literal["qwen3_5", "glm4v", "idefics3"]  # it decides how a picture is resized and written into a prompt
+    image_token_id: int
+    token_size: int  # one token covers a square of this many pixels a side, and an input's sides are multiples of it
+    max_image_tokens: int  # of one input; memory is set aside for that many
+    tile_size: int | None = None  # if set, every input is a square of this many pixels a side
+
+
 class EngineInfo(Struct, frozen=True, kw_only=True):
     """What is fixed once an engine has started."""
 
@@ -155,6 +186,8 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
 
     speculative_algorithm: str | None  # None without speculation
     max_drafts: int  # the most draft tokens that one request verifies in a step
+
+    vision: VisionInfo | None = None  # None if the engine has no vision tower, and so takes no images
 
 
 class Stats(Struct, kw_only=True):
