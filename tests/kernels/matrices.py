@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import pytest
 import torch
 
 from longstride.kernels.weights import WeightFormat
@@ -23,9 +24,16 @@ class Kind(NamedTuple):
 
 
 KINDS = [
-    Kind(format, 256 if format.has_sub_scales else 32) for format in WeightFormat if format is not WeightFormat.FP8_W8A8
+    Kind(format, 256 if format.has_sub_scales else 32)
+    for format in WeightFormat
+    if format is not WeightFormat.FP8_W8A8 and not format.codebook
 ]
 KINDS += [
+    # The other codebook formats differ from one of these only in their codebook.
+    Kind(WeightFormat.IQ4, 256),
+    Kind(WeightFormat.IQ2, 256),
+    Kind(WeightFormat.INT2_K, 256),
+    Kind(WeightFormat.NVFP4, WHOLE_ROW),
     Kind(WeightFormat.INT4, 128),
     Kind(WeightFormat.INT4_ZEROS, 128),
     Kind(WeightFormat.INT8_ZEROS, 64),
@@ -38,9 +46,11 @@ KINDS += [
 
 def random_weight(kernels, out_features, in_features, format, gated=False, group_size=32, num_experts=1):
     """Returns a weight, packed in two uneven slices and out of order, and its exact values in float64."""
+    if format not in kernels.weight_formats:
+        pytest.skip(f"this back end lacks {format.value}")
     if format.has_sub_scales:
         group_size = math.gcd(group_size, in_features)  # as the loader does
-    if group_size == WHOLE_ROW:
+    if group_size == WHOLE_ROW or format is WeightFormat.NVFP4:
         group_size = in_features
 
     num_rows = num_experts * out_features
@@ -63,6 +73,12 @@ def random_rows(num_rows, in_features, format, group_size):
         return [values], values.double()
     if format is WeightFormat.MXFP4:
         return _random_mxfp4(shape, group_size, std)
+    if format is WeightFormat.NVFP4:
+        return _random_nvfp4(shape, std)
+    if format is WeightFormat.INT2_K:
+        return _random_int2_k(shape, group_size, std)
+    if format.codebook:
+        return _random_codebook(shape, format, group_size, std)
     if format is WeightFormat.INT6_K:
         return _random_int6_k(shape, group_size, std)
     if format.has_mins:
@@ -118,15 +134,50 @@ def _random_fp8(shape, group_size, std):
 def _random_mxfp4(shape, group_size, std):
     codes = torch.randint(16, shape, dtype=torch.uint8)
     powers = torch.randint(-3, 0, _per_group(shape, group_size)) + torch.tensor(std).log2().round().long()
+    exact = _decode_e2m1(codes) * 2.0 ** _per_input(powers, group_size)
+    return [codes, (powers + 127).byte()], exact
 
-    # A code is e2m1: a sign, two exponent bits and one mantissa bit.
+
+def _decode_e2m1(codes):
+    """A code is a sign, two exponent bits and one mantissa bit."""
     sign = (-1.0) ** (codes >> 3)
     exponent = (codes >> 1 & 3).double()
     fraction = (codes & 1).double() / 2
     magnitude = torch.where(exponent == 0, fraction, 2 ** (exponent - 1) * (1 + fraction))
+    return magnitude * sign
 
-    exact = magnitude * sign * 2.0 ** _per_input(powers, group_size)
-    return [codes, (powers + 127).byte()], exact
+
+def _random_nvfp4(shape, std):
+    codes = torch.randint(16, shape, dtype=torch.int8)
+    sub_scales = torch.randint(96, 127, (*_per_group(shape, 32), 2), dtype=torch.int8)
+    sub_scales[:, 1::5, 0] -= 96  # some of these are subnormal or zero
+
+    # With so few bits in the scale, a weight is exact in float32.
+    scales = ((0.5 + torch.rand(shape[0], 1)) * std).half().float() / 512
+    steps = scales.double() * _per_input(sub_scales.view(torch.float8_e4m3fn).flatten(1), 16)
+    return [codes, scales, sub_scales], _decode_e2m1(codes) * steps
+
+
+def _random_codebook(shape, format, group_size, std):
+    codebook = torch.tensor(format.codebook, dtype=torch.float64)
+    codes = torch.randint(len(codebook), shape, dtype=torch.int8)
+    scales = (torch.randn(_per_group(shape, group_size)) / 16 / codebook.std() * std).half()
+    sub_scales = torch.randint(-32, 32, (*_per_group(shape, 32), format.num_sub_scales), dtype=torch.int8)
+
+    steps = _per_input(scales, group_size) * _per_input(sub_scales.flatten(1), 32 // format.num_sub_scales)
+    return [codes, scales, sub_scales], codebook[codes.long()] * steps
+
+
+def _random_int2_k(shape, group_size, std):
+    groups = _per_group(shape, group_size)
+    codes = torch.randint(4, shape, dtype=torch.int8)
+    magnitudes = (0.5 + torch.rand(*groups, 2)) * torch.randn(*groups, 1) / 8 * std
+    scales = (magnitudes * torch.tensor([2 / 3, -1])).half()
+    nibbles = torch.randint(16, (*_per_group(shape, 16), 2))
+    sub_scales = (nibbles[..., 0] + 16 * nibbles[..., 1]).to(torch.int8).unflatten(1, (-1, 2))
+
+    steps, mins = (_per_input(scales, group_size) * _per_input(nibbles, 16)).unbind(2)
+    return [codes, scales, sub_scales], codes * steps + mins
 
 
 def _random_int6_k(shape, group_size, std):

@@ -15,6 +15,7 @@ SCALE_SEARCH_OFFSETS = (-1.0, -0.5, 0.0, 0.5, 1.0)  # how far past the lowest co
 FP8_MAX = 448.0
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 E8M0_BIAS = 127  # a scale byte b means 2^(b - 127)
+IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 class WeightFormat(Enum):
@@ -22,6 +23,9 @@ class WeightFormat(Enum):
 
     The K-quants, which come from GGUF, scale on two levels. In place of zero points they have *sub-scales*: two int8
     numbers, a and b, for each 32 inputs.
+
+    In a *codebook format*, a value is an index into the format's `codebook`, and a weight is that entry * (its
+    sub-scale * its group's scale). Each 32 inputs have one sub-scale, or one for each half.
     """
 
     FLOAT32 = "float32"
@@ -39,6 +43,15 @@ class WeightFormat(Enum):
     INT5_K = "int5-k"  # the same with values from 0 to 31
     INT6_K = "int6-k"  # -32 to 31; a weight is value * scale * a in the first 16 of 32 inputs, and * b in the rest
 
+    # The codebook formats.
+    IQ4 = "iq4"  # GGUF's IQ4_XS, and IQ4_NL with sub-scales of 1
+    IQ3_S = "iq3-s"  # in these three, each weight of a grid point has an index of its own, which includes its sign
+    IQ3_XXS = "iq3-xxs"
+    IQ2 = "iq2"
+    INT3_K = "int3-k"
+    INT2_K = "int2-k"  # scales s and m; a sub-scale byte is a + 16 * b, and a weight is value * (s * a) + m * b
+    NVFP4 = "nvfp4"  # a sub-scale is the byte of an e4m3 number that is not negative; a group is the whole row
+
     @property
     def quantized(self) -> bool:
         return _STORAGE[self].scale_dtype is not None
@@ -49,13 +62,23 @@ class WeightFormat(Enum):
 
     @property
     def has_sub_scales(self) -> bool:
-        """Whether this is a K-quant, which has sub-scales."""
-        return self in (WeightFormat.INT4_K, WeightFormat.INT5_K, WeightFormat.INT6_K)
+        """Whether this is a K-quant or a codebook format."""
+        return self.num_sub_scales > 0
+
+    @property
+    def num_sub_scales(self) -> int:
+        """The sub-scale bytes of each 32 inputs."""
+        return _STORAGE[self].num_sub_scales
+
+    @property
+    def codebook(self) -> tuple[float, ...]:
+        """What each of the 2^bits values of a codebook format stands for, exactly even in bfloat16; else empty."""
+        return _STORAGE[self].codebook
 
     @property
     def has_mins(self) -> bool:
         """Whether values are unsigned, and a group has a second scale for what a value of 0 stands for."""
-        return self in (WeightFormat.INT4_K, WeightFormat.INT5_K)
+        return self in (WeightFormat.INT2_K, WeightFormat.INT4_K, WeightFormat.INT5_K)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -82,8 +105,7 @@ class WeightFormat(Enum):
             row_bytes += num_groups * scales_per_group * self.scale_dtype.itemsize
         if self.has_zeros:
             row_bytes += num_groups
-        if self.has_sub_scales:
-            row_bytes += 2 * (in_features // GROUP_SIZE)
+        row_bytes += self.num_sub_scales * (in_features // GROUP_SIZE)
         return out_features * row_bytes
 
     def shapes(self, num_rows: int, in_features: int, group_size: int) -> list[tuple[int, ...]]:
@@ -95,7 +117,7 @@ class WeightFormat(Enum):
         if self.has_zeros:
             shapes.append(per_group)
         if self.has_sub_scales:
-            shapes.append((num_rows, in_features // GROUP_SIZE, 2))
+            shapes.append((num_rows, in_features // GROUP_SIZE, self.num_sub_scales))
         return shapes
 
 
@@ -103,6 +125,13 @@ class _Storage(NamedTuple):
     bits: int
     dtype: torch.dtype
     scale_dtype: torch.dtype | None = None
+    num_sub_scales: int = 0
+    codebook: tuple[float, ...] = ()
+
+
+def _with_signs(*magnitudes: int, divisor: int = 1) -> tuple[float, ...]:
+    """Returns a codebook whose indices have a sign as their highest bit."""
+    return tuple(sign * magnitude / divisor for sign in (1, -1) for magnitude in magnitudes)
 
 
 _STORAGE = {
@@ -117,9 +146,18 @@ _STORAGE = {
     WeightFormat.FP8: _Storage(8, torch.float8_e4m3fn, torch.float32),
     WeightFormat.FP8_W8A8: _Storage(8, torch.float8_e4m3fn, torch.float32),
     WeightFormat.MXFP4: _Storage(4, torch.uint8, torch.uint8),
-    WeightFormat.INT4_K: _Storage(4, torch.int8, torch.float16),
-    WeightFormat.INT5_K: _Storage(5, torch.int8, torch.float16),
-    WeightFormat.INT6_K: _Storage(6, torch.int8, torch.float16),
+    WeightFormat.INT4_K: _Storage(4, torch.int8, torch.float16, 2),
+    WeightFormat.INT5_K: _Storage(5, torch.int8, torch.float16, 2),
+    WeightFormat.INT6_K: _Storage(6, torch.int8, torch.float16, 2),
+    WeightFormat.IQ4: _Storage(4, torch.int8, torch.float16, 1, IQ4_VALUES),
+    WeightFormat.IQ3_S: _Storage(4, torch.int8, torch.float16, 1, _with_signs(1, 3, 5, 7, 9, 11, 13, 15)),
+    WeightFormat.IQ3_XXS: _Storage(
+        4, torch.int8, torch.float16, 1, _with_signs(4, 12, 20, 28, 36, 44, 52, 62, divisor=4)
+    ),
+    WeightFormat.IQ2: _Storage(3, torch.int8, torch.float16, 2, _with_signs(8, 25, 43, 0, divisor=8)),
+    WeightFormat.INT3_K: _Storage(3, torch.int8, torch.float16, 2, (-4, -3, -2, -1, 0, 1, 2, 3)),
+    WeightFormat.INT2_K: _Storage(2, torch.int8, torch.float16, 2, (0, 1, 2, 3)),
+    WeightFormat.NVFP4: _Storage(4, torch.int8, torch.float32, 2, FP4_VALUES),
 }
 
 
@@ -145,7 +183,7 @@ class Weight:
     gated: bool
     data: Tensor
     scales: Tensor | None = None
-    zeros: Tensor | None = None  # zero points, or a K-quant's sub-scales
+    zeros: Tensor | None = None  # zero points or sub-scales
     group_size: int = GROUP_SIZE
     num_experts: int = 1
 
@@ -221,8 +259,16 @@ def _search_scales(groups: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     return best_codes, best_scales
 
 
-def dequantize(values: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
-    """Returns float32 rows from what `Kernels.pack` takes. The types and shapes tell the format and the group size."""
+def dequantize(
+    values: Tensor, scales: Tensor, zeros: Tensor | None = None, format: WeightFormat | None = None
+) -> Tensor:
+    """Returns float32 rows from what `Kernels.pack` takes.
+
+    The types and shapes tell the group size and the format, except that a codebook format must be named.
+    """
+    if format is not None and format.codebook:
+        assert zeros is not None
+        return _dequantize_codebook(values, scales, zeros, format)
     if zeros is not None and zeros.dim() == 3:
         return _dequantize_k_quant(values, scales, sub_scales=zeros)
 
@@ -236,6 +282,23 @@ def dequantize(values: Tensor, scales: Tensor, zeros: Tensor | None = None) -> T
     if zeros is not None:
         groups = groups - zeros[..., None]
     return (groups * scales.float()[..., None]).flatten(1)
+
+
+def _dequantize_codebook(values: Tensor, scales: Tensor, sub_scales: Tensor, format: WeightFormat) -> Tensor:
+    num_rows, num_groups = scales.shape[:2]
+    sub_scales = sub_scales.reshape(num_rows, num_groups, -1, 1)
+    group_scales = scales.float().reshape(num_rows, num_groups, 1, -1)
+    codebook = torch.tensor(format.codebook, dtype=torch.float32, device=values.device)
+    entries = codebook[values.int()].reshape(*sub_scales.shape[:3], -1)  # [rows, groups, sub-blocks, inputs]
+
+    if format.has_mins:
+        steps = (sub_scales & 15) * group_scales[..., :1]
+        mins = (sub_scales >> 4 & 15) * group_scales[..., 1:]
+        return (entries * steps + mins).flatten(1)
+
+    if format is WeightFormat.NVFP4:
+        sub_scales = sub_scales.view(torch.float8_e4m3fn)
+    return (entries * (sub_scales.float() * group_scales)).flatten(1)
 
 
 def _dequantize_k_quant(values: Tensor, scales: Tensor, sub_scales: Tensor) -> Tensor:

@@ -53,6 +53,7 @@ class Kernels(ABC):
     num_threads = 0  # the host threads that a step keeps busy
     prefill_matches_decode = False  # whether prefill and decode give the same bits, in a model without recurrent state
     max_batches_in_flight = 1  # 2 if launches are asynchronous, so that the host prepares a step while another runs
+    weight_formats = frozenset(format for format in WeightFormat if not format.codebook)  # that `new_weight` takes
 
     def require(self, op_set: Callable[..., OpSet]) -> OpSet:
         """Returns this back end typed as the optional op set, or raises if it does not implement that set.
@@ -124,8 +125,8 @@ class Kernels(ABC):
     ) -> None:
         """Stores any number of rows from `start_row` on. Expert e's rows begin at e * out_features.
 
-        The tensors are on this device, and have the format's `shapes` and types. A K-quant passes its sub-block scales
-        as `zeros`.
+        The tensors are on this device, and have the format's `shapes` and types. Any sub-scales are passed as
+        `zeros`.
         """
 
     @abstractmethod

@@ -12,7 +12,7 @@ def dequantize_rows(weight: Weight, rows: slice) -> Tensor:
     if weight.scales is None:
         return weight.data[rows].float()
     zeros = None if weight.zeros is None else weight.zeros[rows]
-    return dequantize(weight.data[rows], weight.scales[rows], zeros)
+    return dequantize(weight.data[rows], weight.scales[rows], zeros, weight.format)
 
 
 def gemm(x: Tensor, weight: Weight, expert: int = 0) -> Tensor:
