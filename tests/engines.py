@@ -153,7 +153,7 @@ def logprob_errors(model, request, updates):
     """Returns how far each log-probability that the engine reported is from that of a transformers model."""
     reported = request.prompt_logprobs + [update.logprobs for update in updates]
     with torch.no_grad():
-        input_ids = torch.tensor([request.tokens[:-1]], device=model.device)
+        input_ids = torch.tensor([request.tokens.tolist()[:-1]], device=model.device)
         logits = model(input_ids, logits_to_keep=len(reported)).logits[0]
     expected = logits.log_softmax(-1).cpu()
 

@@ -3,9 +3,9 @@
 import shutil
 
 import torch
+from tests.checkpoint.gguf import files as gguf_files
 
 from tests.checkpoint.formats.gguf.cases import QUANTIZED_MODELS as GGUF_MODELS
-from tests.checkpoint.gguf import files as gguf_files
 from tests.checkpoint.quantization.cases import QUANTIZED_MODELS
 from tests.checkpoint.quantization.writers import matching, quantize_folder
 from tests.checkpoints import FAMILIES, write_checkpoint

@@ -64,7 +64,7 @@ class Driver:
         return self.add_request(self._builder.build(prompt, params))
 
     def add_request(self, request: EngineRequest) -> Completion:
-        completion = Completion(request.prompt_token_ids)
+        completion = Completion(list(request.prompt_token_ids))
         self._open[request.request_id] = completion
         self.engine.add(request)
         return completion

@@ -25,7 +25,7 @@ class KnownOutputs:
     def __init__(self, sequences: Sequence[list[int]]) -> None:
         self._sequences = {tuple(sequence[:_KEY_LENGTH]): sequence for sequence in sequences}
 
-    def next_tokens(self, token_ids: list[int], num_tokens: int) -> list[int]:
+    def next_tokens(self, token_ids: Sequence[int], num_tokens: int) -> list[int]:
         """Returns the tokens that follow the start of a sequence. Past its end they are zeros."""
         sequence = self._sequences[tuple(token_ids[:_KEY_LENGTH])]
         following = sequence[len(token_ids) : len(token_ids) + num_tokens]
@@ -35,7 +35,7 @@ class KnownOutputs:
 def fixed_acceptance(drafter: Drafter, known: KnownOutputs, num_right: int) -> AbstractContextManager[object]:
     """Makes exactly the first `num_right` draft tokens of each proposal right."""
 
-    def propose(token_ids: list[int], _samples: DraftSamples | None) -> Proposal:
+    def propose(token_ids: Sequence[int], _samples: DraftSamples | None) -> Proposal:
         drafts = known.next_tokens(token_ids, drafter.max_drafts)
         drafts[num_right:] = [_wrong(token_id) for token_id in drafts[num_right:]]
         return Proposal(drafts, log_odds=[0.0] * len(drafts))
@@ -49,7 +49,7 @@ def random_acceptance(
     """Draws a confidence for each proposal from a range, and makes each of its draft tokens right that often."""
     rng = random.Random(0)
 
-    def propose(token_ids: list[int], samples: DraftSamples | None) -> Proposal:
+    def propose(token_ids: Sequence[int], samples: DraftSamples | None) -> Proposal:
         if samples is None:
             return NO_PROPOSAL  # the draft model did not run
 

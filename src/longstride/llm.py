@@ -160,7 +160,7 @@ def _make_result(choices: list[OutputState], delta_by_state: Mapping[OutputState
     first = choices[0]
     wants_prompt_logprobs = first.params.prompt_logprobs is not None
     return Result(
-        prompt_token_ids=first.prompt_token_ids,
+        prompt_token_ids=list(first.prompt_token_ids),
         prompt_logprobs=first.prompt_logprobs if wants_prompt_logprobs else None,
         outputs=[_make_output(delta_by_state[state]) for state in choices],
         cached_tokens=first.num_cached_tokens,

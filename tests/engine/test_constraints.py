@@ -61,7 +61,7 @@ def test_a_grammar_holds_at_every_verified_position_and_only_for_its_request(fol
     assert prompt_logprobs == unconstrained_prompt_logprobs
 
     engine = new_engine(folder, backend, in_flight=in_flight, **FIXED_NGRAMS)
-    replace_proposals(engine, [request.tokens for request, _ in generate(plain, jobs)], accuracy=0.8)
+    replace_proposals(engine, [request.tokens.tolist() for request, _ in generate(plain, jobs)], accuracy=0.8)
     assert completions(engine, jobs) == expected
     assert sum(engine.stats().num_accepted_by_position) > 100
 

@@ -109,7 +109,7 @@ def subject(request, tmp_path_factory):
     engine = new_engine(folder, request.param, threads=1, in_flight=2, speculative_verify="fixed", **limits, **options)
 
     plain = new_engine(folder, request.param, threads=1, in_flight=1, disable_radix_cache=True)
-    tokens = [finished.tokens for finished, _ in generate(plain, JOBS)]
+    tokens = [finished.tokens.tolist() for finished, _ in generate(plain, JOBS)]
     return Subject(engine, completions(plain, JOBS), tokens)
 
 
@@ -141,7 +141,7 @@ def test_an_exception_at_any_point_leaves_the_engine_as_new(subject, has_real_dr
         assert_as_new(engine, subject.completions)
         for request, tokens in zip(requests, subject.tokens, strict=False):
             assert request.finished
-            assert request.tokens == tokens[: len(request.tokens)]
+            assert request.tokens.tolist() == tokens[: len(request.tokens)]
     assert num_raised > 60
 
 

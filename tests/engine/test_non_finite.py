@@ -113,7 +113,7 @@ def test_an_output_that_overflows_fails_at_the_same_token_with_drafts(engines, m
     assert [update.token for update in updates[-2:]] == [BAD, -1]
 
     def propose(tokens, _):
-        coming = request.tokens[len(tokens) : len(tokens) + 4]
+        coming = request.tokens.tolist()[len(tokens) : len(tokens) + 4]
         return Proposal(coming, [2.0] * len(coming))
 
     monkeypatch.setattr(engine.speculator.drafter, "new_proposer", lambda: propose)

@@ -22,7 +22,7 @@ def output(engine, prompt, **fields):
     biases = {token: 100 - 10 * rank for rank, token in enumerate(FAVOURITES)}
     params = SamplingParams(max_tokens=8, temperature=0, logit_bias=biases, repetition_penalty=1000, **fields)
     [(request, _)] = generate(engine, [(prompt, params)])
-    return [token - FAVOURITES[0] for token in request.tokens[len(prompt) :]]
+    return [token - FAVOURITES[0] for token in request.tokens.tolist()[len(prompt) :]]
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_a_chat_that_drops_its_reasoning_computes_from_near_the_first_change(fol
         assert num_computed == len(prompt) - request.cached_tokens
 
         num_unchanged = len(history)
-        history = [*history, 9, *request.tokens[-30:]]
+        history = [*history, 9, *request.tokens.tolist()[-30:]]
         pair.pause()
 
 
@@ -101,7 +101,7 @@ def test_a_tool_loop_with_pauses_computes_only_what_is_new(folders, backend, fam
         assert num_new <= num_computed <= num_new + pair.page_size
 
         num_new = 5 + 20 * turn
-        history = request.tokens + random_prompt(num_new, turn)
+        history = request.tokens.tolist() + random_prompt(num_new, turn)
         pair.pause()
     assert pair.engine.stats().num_snapshots <= 10  # none is left in an output's middle
 
@@ -111,7 +111,7 @@ def test_idle_prefill_does_not_push_out_the_newest_chats(folders):
     chats = []
     for seed in range(10):
         [request], _ = pair.ask(random_prompt(440, seed), length=60)
-        chats.append(request.tokens)
+        chats.append(request.tokens.tolist())
     pair.pause()
     assert [pair.hit(chat) for chat in chats[-2:]] == [480, 480]
 
@@ -132,7 +132,7 @@ def test_interrupted_idle_prefill_keeps_what_it_reached(folders):
     for _ in range(3):
         assert pair.engine.run_idle_step()
     assert pair.engine.stats().num_used_tokens == 0
-    assert pair.hit(request.tokens) == 4 * pair.page_size
+    assert pair.hit(request.tokens.tolist()) == 4 * pair.page_size
 
 
 @backends
@@ -162,21 +162,21 @@ def test_prompts_that_arrive_together_compute_their_common_part_once(folders, ba
 def test_each_salt_has_its_own_pages_snapshots_and_idle_prefill(folders, family):
     pair = CachedAndCold(folders[family], "cpu")
     prompt = random_prompt(80)
-    salts = [None, "a", "b", "null", "\ud800"]
+    salts = [None, "a", "b", "null", "\U0001f30a"]
     assert [pair.hit(prompt, cache_salt=salt) for salt in salts] == [0] * 5
     assert [pair.hit(prompt, cache_salt=salt) for salt in salts] == [64] * 5
 
     [request], _ = pair.ask(prompt, length=60, cache_salt="a")
     pair.pause()
-    assert [pair.hit(request.tokens, cache_salt=salt) for salt in ("c", None, "a")] == [0, 64, 128]
+    assert [pair.hit(request.tokens.tolist(), cache_salt=salt) for salt in ("c", None, "a")] == [0, 64, 128]
 
 
 def test_short_prompts_still_share_a_step(folders):
     pair = CachedAndCold(folders["qwen3_5"], "cpu")
     pair.ask(*(random_prompt(45, seed) for seed in range(5)))
     first, second, *_ = pair.batches
-    assert [row.length for row in first.random_tokens.values()] == [32] * 5
-    assert [row.length for row in second.random_tokens.values()] == [13] * 5
+    assert [row.length for row in first.rows.values()] == [32] * 5
+    assert [row.length for row in second.rows.values()] == [13] * 5
 
 
 @families
@@ -217,11 +217,11 @@ def test_no_rejected_draft_token_reaches_the_next_turn(tmp_path, backend, name):
     for turn in range(6):
         length = pair.page_size + turn
         [(truth, _)] = generate(pair.cold, [(history, SamplingParams(max_tokens=length, seed=0))])
-        truths[:] = [truth.tokens]
+        truths[:] = [truth.tokens.tolist()]
         [request, _], _ = pair.ask(history, random_prompt(9 + 30 * turn, turn + 1), length=length)
         assert request.cached_tokens > 0 or turn == 0
 
-        history = request.tokens + random_prompt(11, turn)
+        history = request.tokens.tolist() + random_prompt(11, turn)
         if turn % 3 < 2:
             pair.pause()
     stats = pair.engine.stats()

@@ -70,7 +70,7 @@ def random_jobs(rng, solo_engine, count):
         job = (prompt, params, rng.choice([None, None, None, ResidueGrammar]))
 
         [(request, updates)] = generate(solo_engine, [job])
-        texts.append(request.tokens)
+        texts.append(request.tokens.tolist())
         runs.append(SoloRun(job, request, without_ids(updates)))
     return runs
 
@@ -162,7 +162,7 @@ def test_arrivals_aborts_stops_evictions_and_preemptions_change_no_bit(folders, 
             **formats,
         )
         if engine.speculator:
-            replace_proposals(engine, [solo.request.tokens for solo in solo_runs], accuracy=0.8)
+            replace_proposals(engine, [solo.request.tokens.tolist() for solo in solo_runs], accuracy=0.8)
         run_traffic(engine, solo_runs, rng)
         assert_all_free(engine)
 

@@ -36,7 +36,7 @@ def limited_jobs():
 
 def assert_within_limits(job, request):
     prompt, params, grammar, bad_words = job
-    output = request.tokens[len(prompt) :]
+    output = request.tokens.tolist()[len(prompt) :]
     delays = (0, 1) if grammar else (0,)  # the grammar may ban EOS once more
     assert output.index(EOS) - params.min_tokens in delays
     assert (max(output) < 10) == bool(params.allowed_token_ids)
@@ -60,7 +60,7 @@ def test_limits_keep_their_bits_under_speculation_overlap_and_preemption(tmp_pat
     crowded = {"threads": 1, "in_flight": 2, "context_length": 128, "max_total_tokens": 512}
     overlapping = new_engine(tmp_path, backend, **crowded)
     speculating = new_engine(tmp_path, backend, speculative_algorithm="NGRAM", speculative_verify="fixed", **crowded)
-    replace_proposals(speculating, [request.tokens for request, _ in solo_runs], accuracy=0.8)
+    replace_proposals(speculating, [request.tokens.tolist() for request, _ in solo_runs], accuracy=0.8)
     for engine in (overlapping, speculating):
         assert completions(engine, jobs) == expected
         assert engine.stats().num_preemptions

@@ -87,21 +87,17 @@ def test_steps_pause_at_the_limit_of_unsent_bytes_and_nothing_is_lost(engine, mo
     assert sum(len(report.outputs) for report in reports) == NUM_TOKENS
 
 
-def test_steps_go_on_between_the_chunks_of_a_long_prompt(engine, monkeypatch):
+def test_steps_go_on_between_the_requests_of_a_batch(engine, monkeypatch):
     monkeypatch.setattr(busy_loop, "COMMAND_SECONDS", 0)
-    num_chunks = 20
-    running = new_request(engine, [5], SamplingParams(max_tokens=2 * num_chunks, ignore_eos=True))
-    arriving = new_request(engine, [7], SamplingParams(max_tokens=1, prompt_logprobs=0))
-    chunks = [messages.PromptChunk([10 + index]) for index in range(num_chunks)]
+    num_arriving = 20
+    running = new_request(engine, [5], SamplingParams(max_tokens=2 * num_arriving, ignore_eos=True))
+    arriving = [new_request(engine, [7], SamplingParams(max_tokens=1)) for _ in range(num_arriving)]
 
-    with running_loop(engine, [messages.Add(running), *chunks, messages.Add(arriving)]) as (channel, _):
-        *earlier_reports, last_report = reports_until_finished(channel, arriving)
+    with running_loop(engine, map(messages.Add, [running, *arriving])) as (channel, _):
+        reports = reports_until_finished(channel, arriving[-1])
         reports_until_finished(channel, running)
 
-    assert len(earlier_reports) == num_chunks + 1
-    assert all(report.outputs for report in earlier_reports)
-    (prefill,) = [output.prefill for output in last_report.outputs if output.prefill]
-    assert [entry.token for entry in prefill.prompt_logprobs] == [*range(11, 10 + num_chunks), 7]
+    assert [len(report.outputs) for report in reports] == [1] + [2] * num_arriving
 
 
 class NeedsTwoArguments(Exception):

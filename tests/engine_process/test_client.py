@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 from longstride import SamplingParams
-from longstride.engine_process import client
 from longstride.errors import RequestError
 from longstride.server import engine_drivers
 from longstride.server.settings import ServerSettings
@@ -78,14 +77,6 @@ def test_a_failed_constraint_ends_only_its_own_request(local, remote):
     seen = run(remote, jobs)
     assert seen == run(local, jobs)
     assert RequestError.__name__ in seen[1][1]
-
-
-@pytest.mark.parametrize("chunk_tokens", [1, 7, 50, len(PROMPT)])
-def test_a_prompt_that_is_sent_in_chunks_arrives_whole(local, remote, monkeypatch, chunk_tokens):
-    monkeypatch.setattr(client, "PROMPT_CHUNK_TOKENS", chunk_tokens)
-    params = replace(SEEDED, max_tokens=2, prompt_logprobs=0)
-    jobs = [(PROMPT, params), (PROMPT[:60], params)]
-    assert run(remote, jobs) == run(local, jobs)
 
 
 def test_aborting_and_flushing_show_in_the_stats(remote):

@@ -164,7 +164,7 @@ class OutputScripter:
         return b"".join(map(self._tokenizer.token_bytes, self.prompt_ids)).decode()
 
     def add(self, request):
-        self.prompt_ids = request.prompt_token_ids
+        self.prompt_ids = list(request.prompt_token_ids)
         constraints = None
         if self.tokens:
             constraints = self._build_constraints(request)

@@ -168,7 +168,7 @@ def test_limits_that_are_wrong_or_leave_no_first_token_are_refused(llm, encode):
         ({"allowed_token_ids": [EOS], "min_tokens": 1}, "under allowed_token_ids and min_tokens"),
         ({"allowed_token_ids": one, "bad_words": ["1"]}, "under allowed_token_ids and bad_words"),
         ({"allowed_token_ids": one, "regex": "2"}, "under allowed_token_ids and the request's schema, regex"),
-        ({"bad_words": ["\ud800"]}, "bad_words holds a lone surrogate"),
+        ({"bad_words": ["\ud800"]}, "bad_words .* holds a lone surrogate"),
         ({"allowed_token_ids": [320]}, "allowed_token_ids holds 320"),
         ({"allowed_token_ids": [True]}, "allowed_token_ids holds True"),
     ]

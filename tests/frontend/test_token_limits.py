@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longstride.engine.protocol import TokenLimitSpec
+from longstride.engine.protocol import TokenLimitSpec, pack_token_ids
 from longstride.errors import RequestError
 from longstride.frontend.grammar.bad_words import BadWordMatcher
 from longstride.frontend.token_limits import TokenLimiter
@@ -57,7 +57,8 @@ def test_bitmasks_follow_the_definitions(allowed, bad_words, min_tokens, output,
             break
         expected.append(after_draft)
 
-    spec = TokenLimitSpec(allowed_token_ids=tuple(allowed), min_tokens=min_tokens, eos_token_ids=frozenset([EOS]))
+    packed = pack_token_ids(list(allowed))
+    spec = TokenLimitSpec(packed_allowed_token_ids=packed, min_tokens=min_tokens, eos_token_ids=frozenset([EOS]))
     limiter = TokenLimiter(spec, frozenset([EOS]), byte_bad_words(bad_words), VOCAB_SIZE)
     latest = output[max(0, len(output) - limiter.lookback) :]
     no_grammar = [None] * (len(drafts) + 1)

@@ -101,7 +101,7 @@ def test_drafts_at_every_dcp_offset_keep_the_bits_with_a_prefix_cache_and_an_fp8
     jobs = [(random_prompt(270 + seed), SamplingParams(max_tokens=40, seed=seed, logprobs=2)) for seed in range(3)]
     with threaded_engine(tmp_path, backend, disable_radix_cache=True, enforce_eager=True, **common) as engine:
         plain_runs = generate(engine, jobs)
-    sequences = [request.tokens for request, _ in plain_runs]
+    sequences = [request.tokens.tolist() for request, _ in plain_runs]
 
     # Threads cannot capture a CUDA graph together.
     speculative = drafter_options | {"speculative_verify": "fixed", "enforce_eager": backend == "triton"}
@@ -137,7 +137,7 @@ def test_random_traffic_has_the_same_bits_with_either_dcp_comm_backend_and_trans
     ]
     for variant in variants:
         with threaded_engine(tmp_path, **common, **speculative, **variant) as engine:
-            replace_proposals(engine, [request.tokens for _, request, _ in solo_runs], accuracy=0.8)
+            replace_proposals(engine, [request.tokens.tolist() for _, request, _ in solo_runs], accuracy=0.8)
             run_traffic(engine, solo_runs, rng)
             assert engine.stats().num_prefix_hit_tokens > 0
 

@@ -106,7 +106,7 @@ def test_processes_match_transformers_and_the_same_layout_with_every_feature_off
     allowed_cpus = os.sched_getaffinity(0)
     with new_cpu_engine(target.folder, tp, dcp, speculative_verify="fixed", **target.drafter_options) as engine:
         driver_affinities = record_step_affinities(engine)
-        replace_proposals(engine, [request.tokens for request, _ in plain_runs], accuracy=0.7)
+        replace_proposals(engine, [request.tokens.tolist() for request, _ in plain_runs], accuracy=0.7)
 
         assert completions(engine, JOBS) == [([], without_ids(updates)) for _, updates in plain_runs]
         assert engine.stats().num_prefix_hit_tokens == 128

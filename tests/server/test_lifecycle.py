@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from longstride import LongstrideError
+from longstride.engine_process.busy_loop import COMMAND_SECONDS
 from longstride.errors import RequestError
 from longstride.frontend.grammar.matcher import StructuredOutputMatcher
 from longstride.kernels.cpu import available_isas
@@ -217,3 +219,19 @@ def test_a_real_model_streams_a_correct_completion_and_ctrl_c_is_clean():
         with pytest.raises(openai.APIError, match="shutting down"):
             list(endless)
         assert (process.stderr.read(), process.wait()) == ("", 0)
+
+
+def test_steps_go_on_while_a_batch_is_added_to_an_engine_in_this_process(one_slot, monkeypatch):
+    engine = one_slot.engine
+    real_add = engine.add
+    num_tokens_at_adds = []
+
+    def slow_add(request):
+        num_tokens_at_adds.append(engine.stats().num_generated_tokens)
+        real_add(request)
+        time.sleep(2 * COMMAND_SECONDS)
+
+    monkeypatch.setattr(engine, "add", slow_add)
+    completion = one_slot.client.completions.create(**SHORT | {"prompt": [[5], [6], [7]]})
+    assert len(completion.choices) == 3
+    assert num_tokens_at_adds[0] < num_tokens_at_adds[-1]

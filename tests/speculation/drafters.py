@@ -223,7 +223,7 @@ def write_target_and_drafter(folder, name, heads=(6, 3), **settings):
 
 def true_sequences(engine, jobs):
     """Returns each job's prompt and completion as one list of tokens."""
-    return [request.tokens for request, _ in generate(engine, jobs)]
+    return [request.tokens.tolist() for request, _ in generate(engine, jobs)]
 
 
 def replace_proposals(engine, truths, accuracy, seen=None):
@@ -238,7 +238,7 @@ def replace_proposals(engine, truths, accuracy, seen=None):
     def propose(token_ids, samples):
         if seen is not None and samples is not None:
             seen.append((list(token_ids), samples.copy()))
-        truth = next((truth for truth in truths if truth[: len(token_ids)] == token_ids), [])
+        truth = next((truth for truth in truths if truth[: len(token_ids)] == list(token_ids)), [])
         padded = truth[len(token_ids) :] + [0] * num_drafts
         draft_ids = [token if rng.random() < accuracy else (token + 1) % VOCAB_SIZE for token in padded[:num_drafts]]
         return Proposal(draft_ids, [2.0] * num_drafts)

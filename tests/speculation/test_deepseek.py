@@ -5,7 +5,7 @@ import logging
 
 import pytest
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from longstride.config.sampling_params import SamplingParams
@@ -82,7 +82,7 @@ def test_any_number_of_accepted_drafts_is_exact_around_a_compression_boundary(tm
 
     plans = {}  # by a prompt's first tokens
     for (request, _), (_, num_right) in zip(plain_runs, cases, strict=True):
-        plans[tuple(request.tokens[:9])] = (request.tokens + [0] * NUM_DRAFTS, num_right)
+        plans[tuple(request.tokens[:9])] = (request.tokens.tolist() + [0] * NUM_DRAFTS, num_right)
 
     def propose(token_ids, samples):
         truth, num_right = plans[tuple(token_ids[:9])]
@@ -108,7 +108,8 @@ def test_any_traffic_on_any_deployment_gives_the_plain_outputs(tmp_path, backend
     plain = new_engine(tmp_path, backend, context_length=CONTEXT, max_running_requests=1, disable_radix_cache=True)
     accepted_counts = []
 
-    @settings(max_examples=4, phases=[Phase.generate])
+    @settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
+    @example({}, [((random_prompt(20), SamplingParams(max_tokens=40, seed=0, ignore_eos=True)), 0)], 0.9, "none")
     @given(
         deployments,
         st.lists(st.tuples(random_jobs, st.integers(0, 12)), min_size=3, max_size=6),
@@ -155,7 +156,7 @@ def test_a_cached_prefix_gives_the_same_outputs_and_draft_tokens(tmp_path, backe
         [request], _ = pair.ask(history, length=45)
         if turn:
             assert request.cached_tokens >= len(history) - 19 - pair.page_size
-        history = request.tokens + random_prompt(19, turn)
+        history = request.tokens.tolist() + random_prompt(19, turn)
         pair.pause()
 
     def ask_again():

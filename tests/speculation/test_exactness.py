@@ -164,7 +164,7 @@ def test_the_next_step_is_launched_before_the_tokens_of_many_verify_rows_are_ret
     while engine.busy:
         engine.step()
         assert engine._in_flight or all(request.finished for request in requests)
-    assert [request.tokens for request in requests] == truths
+    assert [request.tokens.tolist() for request in requests] == truths
     assert max(sum(row.num_drafts > 0 for row in batch.rows.values()) for batch in batches) == 6
 
 

@@ -94,7 +94,7 @@ def test_batches_drafts_and_steps_in_flight_change_no_bit(tmp_path, backend):
     runs = generate(plain, work)
     drafting = {"speculative_algorithm": "NGRAM", "speculative_verify": "fixed", "speculative_num_steps": 2}
     engine = new_engine(tmp_path, backend, in_flight=1, max_running_requests=2, **model, **drafting)
-    replace_proposals(engine, [request.tokens for request, _ in runs], accuracy=1)
+    replace_proposals(engine, [request.tokens.tolist() for request, _ in runs], accuracy=1)
     batches = record_batches(engine)
     assert completions(engine, work) == [([], without_ids(updates)) for _, updates in runs]
     assert any(len(batch.drafts) == 2 and all(batch.drafts.values()) for batch in batches)
@@ -112,7 +112,7 @@ def test_capture_drafts_and_cached_prefixes_change_no_bit(tmp_path, backend):
     for drafting in ({}, {"speculative_algorithm": "NGRAM", "speculative_verify": "fixed"}):
         engine = new_engine(tmp_path, backend, **model, **drafting)
         if drafting:
-            replace_proposals(engine, [request.tokens for request, _ in runs], accuracy=0.7)
+            replace_proposals(engine, [request.tokens.tolist() for request, _ in runs], accuracy=0.7)
         for _ in range(2):
             found = completions(engine, work, [rng.randrange(30) for _ in work])
             assert found == [([], without_ids(updates)) for _, updates in runs]

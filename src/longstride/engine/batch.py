@@ -12,6 +12,10 @@ from longstride.engine.protocol import EngineError, SamplingSpec, TokenBitmask
 from longstride.engine.request import Request
 from longstride.kernels.layout import Row
 
+# The most pages of waiting prompts that are hashed before one step, which takes about a millisecond. It thereby also
+# limits the cached pages that new requests look up and lock.
+MAX_HASHES_PER_STEP = 1024
+
 
 class Admission(NamedTuple):
     """A request that takes a slot in this step."""
@@ -70,6 +74,7 @@ class BatchPlan:
         self.tokens_left = max_tokens
         self.outputs_left = max_outputs
         self.decode_tokens_left = max_outputs  # a `Layout` holds no more decode tokens than outputs
+        self.hashes_left = MAX_HASHES_PER_STEP
 
         self.chunks: list[Chunk] = []
         self.needs_sync = False

@@ -1,12 +1,14 @@
 """Builds requests' constraints on other threads, so that a slow grammar compile stalls no step."""
 
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from itertools import islice
 from typing import NamedTuple
 
 from longstride.engine.protocol import ConstraintFactory, Constraints, EngineRequest
 
 NUM_THREADS = 4  # so that a few slow compiles do not hold up the quick ones
 WAIT_SECONDS = 0.005  # short, since the caller takes no new request meanwhile
+MAX_POPPED = 32  # at a time, since a whole batch can be waiting for one compile
 
 
 class Build(NamedTuple):
@@ -49,8 +51,9 @@ class ConstraintQueue:
         wait(futures, WAIT_SECONDS, return_when=FIRST_COMPLETED)
 
     def pop_done(self) -> list[Build]:
-        """Removes and returns the builds that have ended, in order of arrival."""
-        done = [build for build in self._builds.values() if build.constraints.done()]
+        """Removes and returns the first builds that have ended, in order of arrival."""
+        all_done = (build for build in self._builds.values() if build.constraints.done())
+        done = list(islice(all_done, MAX_POPPED))
         for build in done:
             self.remove(build.request.request_id)
         return done

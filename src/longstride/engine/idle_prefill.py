@@ -50,7 +50,7 @@ class IdlePrefillQueue:
     def add(self, ended: Request) -> None:
         """Queues a request that has ended, if its output has filled a page that can be shared."""
         num_prompt_pages = (ended.prompt_length - 1) // self._page_size
-        if not self._is_enabled or ended.is_isolated or len(ended.page_keys) == num_prompt_pages:
+        if not self._is_enabled or ended.is_isolated or len(ended.page_keys) <= num_prompt_pages:
             return
 
         self._jobs.append(_Job(_as_prompt(ended), ended.prompt_length))

@@ -7,6 +7,8 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from longstride.cache.prefix_tree import Node, PrefixTree
 from longstride.engine.capacity import Capacity
 from longstride.engine.request import Request
@@ -167,11 +169,10 @@ class KVCacheManager:
         self, request: Request, following: Iterable[Request], path: list[Node], num_reused: int
     ) -> list[int]:
         """Returns where the prompt leaves the tree, where the following prompts leave it, and where it ends."""
-        keys = self._shareable_keys(request)
         last_depth = (request.prompt_length - GENERATION_PROMPT_TOKENS) // self._page_size
         depths = {last_depth, min(len(path), last_depth)}
         for other in following:
-            num_common = _common_prefix_length(keys, self._shareable_keys(other))
+            num_common = self._num_common_pages(request, other)
             depths.add(min(num_common, last_depth))
 
         positions = []
@@ -181,6 +182,18 @@ class KVCacheManager:
             if depth > len(path) or path[depth - 1].snapshot is None:
                 positions.append(depth * self._page_size)
         return positions
+
+    def _num_common_pages(self, request: Request, other: Request) -> int:
+        """Compares tokens, since a request that still waits has no keys."""
+        if request.cache_salt != other.cache_salt:
+            return 0
+
+        num_pages = min(self._num_shareable_pages(request), self._num_shareable_pages(other))
+        end = num_pages * self._page_size
+        differs = np.not_equal(request.tokens[:end], other.tokens[:end])
+        if not differs.any():
+            return num_pages
+        return int(differs.argmax()) // self._page_size
 
     def _take_snapshot(self, request: Request, allocation: Allocation) -> int | None:
         end = request.num_computed_tokens
@@ -214,7 +227,7 @@ class KVCacheManager:
         if request.is_isolated or not self._capacity.prefix_caching:
             return 0
         if self._capacity.decode_kv_reusable:
-            return len(request.page_keys)
+            return request.num_full_pages(self._page_size)
         return (request.prompt_length - 1) // self._page_size
 
     def _shareable_keys(self, request: Request) -> list[bytes]:
@@ -234,12 +247,3 @@ class KVCacheManager:
 
     def _num_pages(self, num_tokens: int) -> int:
         return -(-num_tokens // self._page_size)
-
-
-def _common_prefix_length(keys: list[bytes], other_keys: list[bytes]) -> int:
-    length = 0
-    for key, other_key in zip(keys, other_keys, strict=False):
-        if key != other_key:
-            break
-        length += 1
-    return length

@@ -4,6 +4,7 @@ Every message can be encoded with `msgspec.msgpack`, so an engine may run in thi
 changes a message once it is sent. The front end validates each request against `EngineInfo`, and the engine trusts it.
 """
 
+from array import array
 from collections.abc import Callable, Sequence
 from enum import StrEnum
 from typing import Literal, NamedTuple, Protocol
@@ -15,6 +16,16 @@ from numpy.typing import NDArray
 from longstride.errors import GenerationError, LongstrideError, RequestError
 
 # Requests.
+
+
+def pack_token_ids(token_ids: Sequence[int]) -> bytes:
+    """Returns them as int32. Unlike a list, this is copied at memory speed, and no garbage collection walks it."""
+    return array("i", token_ids).tobytes()
+
+
+def unpack_token_ids(packed: bytes) -> Sequence[int]:
+    """Returns a view, which copies nothing."""
+    return memoryview(packed).cast("i")
 
 
 class SamplingSpec(Struct, frozen=True, kw_only=True):
@@ -61,7 +72,7 @@ class GrammarSpec(Struct, frozen=True):
 class TokenLimitSpec(Struct, frozen=True, kw_only=True):
     """A request's `allowed_token_ids`, `bad_words` and `min_tokens`."""
 
-    allowed_token_ids: tuple[int, ...] = ()
+    packed_allowed_token_ids: bytes = b""
     bad_words: tuple[str, ...] = ()
     min_tokens: int = 0
     eos_token_ids: frozenset[int] = frozenset()  # `min_tokens` bans them even where they are not stop tokens
@@ -91,7 +102,7 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     """One completion to generate. A request with `n` choices is `n` of these."""
 
     request_id: int  # never used twice with one engine
-    prompt_token_ids: list[int]
+    packed_prompt: bytes
     max_tokens: int  # at least 1; with the prompt, at most `EngineInfo.max_model_len`
     sampling: SamplingSpec
     stop_token_ids: frozenset[int] = frozenset()
@@ -99,6 +110,10 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     grammar: GrammarSpec | None = None
     token_limits: TokenLimitSpec | None = None
     images: tuple[ImageInput, ...] = ()  # in the prompt's order, with no overlap; only if the engine has a tower
+
+    @property
+    def prompt_token_ids(self) -> Sequence[int]:
+        return unpack_token_ids(self.packed_prompt)
 
 
 # Outputs.

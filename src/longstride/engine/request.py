@@ -1,5 +1,6 @@
 """A request inside the engine. Only the scheduler writes one, and nothing outside the engine holds one."""
 
+from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Self
@@ -48,10 +49,9 @@ class Request:
     arrival_time: float = 0
 
     status: RequestStatus = RequestStatus.WAITING
-    tokens: list[int]  # the prompt, then the output tokens that the host has seen
-    page_keys: list[bytes] = field(
-        default_factory=list
-    )  # in the prefix cache, for each full page before the last token
+    tokens: "array[int]"  # the prompt, then the output tokens that the host has seen
+    # In the prefix cache. Once it has been admitted, there is one for each full page before its last token.
+    page_keys: list[bytes] = field(default_factory=list)
     next_logits_position: int  # the first position whose logits are wanted and that no launched step computes
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
@@ -83,7 +83,7 @@ class Request:
             grammar=constraints.grammar,
             token_limits=constraints.token_limits,
             arrival_time=arrival_time,
-            tokens=list(message.prompt_token_ids),
+            tokens=array("i", message.packed_prompt),
             next_logits_position=0 if scores_prompt else prompt_length - 1,
         )
 
@@ -93,6 +93,10 @@ class Request:
         if self.next_logits_position < self.prompt_length:
             return self.prompt_length
         return self.next_logits_position + 1
+
+    def num_full_pages(self, page_size: int) -> int:
+        """Returns how many pages are full before the last token that the host has seen."""
+        return (len(self.tokens) - 1) // page_size
 
     @property
     def finished(self) -> bool:

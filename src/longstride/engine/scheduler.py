@@ -53,7 +53,6 @@ class Scheduler:
         self.idle_prefill = IdlePrefillQueue(capacity)
 
     def add(self, request: Request) -> None:
-        self._update_page_keys(request)
         self.requests[request.request_id] = request
         self.waiting.append(request)
 
@@ -123,6 +122,10 @@ class Scheduler:
             request = self.waiting[0]
             if len(request.tokens) < request.num_tokens:
                 return  # it was preempted with a token still in flight
+
+            plan.hashes_left -= self._hash_pages(request, limit=plan.hashes_left)
+            if self._num_unhashed_pages(request):
+                return
 
             following = islice(self.waiting, 1, 1 + NUM_LOOKAHEAD_REQUESTS)
             hit = self.kv_cache.lock_prefix(request, following, unwritten_snapshots=plan.snapshot_saves)
@@ -343,7 +346,7 @@ class Scheduler:
         request.tokens.append(token_id)
         output.token_ids.append(token_id)
         if position % self.capacity.page_size == 0:
-            self._update_page_keys(request)
+            self._hash_pages(request, limit=1)
 
         if token_id in request.stop_token_ids:
             output.finish_reason = "stop"
@@ -425,11 +428,20 @@ class Scheduler:
         request.num_accepted = 0
         request.had_drafts = False
 
-    def _update_page_keys(self, request: Request) -> None:
-        """Hashes the full pages that have no key yet. The page of a request's newest token never has one."""
+    def _num_unhashed_pages(self, request: Request) -> int:
+        """Counts the full pages that have no key yet. The page of a request's newest token never has one."""
         if not self.capacity.prefix_caching:
-            return
+            return 0
+        return request.num_full_pages(self.capacity.page_size) - len(request.page_keys)
+
+    def _hash_pages(self, request: Request, *, limit: int) -> int:
+        """Gives keys to at most `limit` more pages, and returns their number."""
+        num_pages = min(self._num_unhashed_pages(request), limit)
+        if num_pages == 0:
+            return 0
+
         page_size = self.capacity.page_size
         parent = request.page_keys[-1] if request.page_keys else root_key(request.cache_salt)
         start = len(request.page_keys) * page_size
-        request.page_keys += page_keys(parent, request.tokens[start:-1], page_size)
+        request.page_keys += page_keys(parent, request.tokens[start : start + num_pages * page_size], page_size)
+        return num_pages

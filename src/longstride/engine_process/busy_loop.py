@@ -2,8 +2,6 @@
 
 import time
 
-from msgspec import structs
-
 from longstride.engine.protocol import EngineClient, EngineOutput
 from longstride.engine_process import messages
 from longstride.engine_process.channel import Channel
@@ -24,7 +22,6 @@ class BusyLoop:
     def __init__(self, engine: EngineClient, channel: Channel[messages.Command]) -> None:
         self._engine = engine
         self._channel = channel
-        self._prompt_so_far: list[int] = []
         self._last_ping = 0
         self._has_unreported_commands = False
         self._is_closed = False
@@ -70,13 +67,8 @@ class BusyLoop:
 
     def _run_command(self, command: messages.Command) -> None:
         match command:
-            case messages.PromptChunk(token_ids):
-                self._prompt_so_far += token_ids
             case messages.Add(request):
-                prompt = self._prompt_so_far
-                self._prompt_so_far = []
-                prompt += request.prompt_token_ids
-                self._engine.add(structs.replace(request, prompt_token_ids=prompt))
+                self._engine.add(request)
             case messages.Abort(request_id):
                 self._engine.abort(request_id)
             case messages.AbortAll():

@@ -6,8 +6,6 @@ import signal
 import threading
 from collections.abc import Callable
 
-from msgspec import structs
-
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.engine.protocol import EngineInfo, EngineOutput, EngineRequest, Stats
@@ -17,8 +15,6 @@ from longstride.engine_process.process import EngineProcess
 from longstride.errors import LongstrideError
 
 log = logging.getLogger("longstride")
-
-PROMPT_CHUNK_TOKENS = 8192  # a fraction of a millisecond to decode
 
 _OUTPUT_WAIT_SECONDS = 0.1
 _EXIT_STATUS_WAIT_SECONDS = 5  # a process's socket closes before its GPU memory is freed and it has a status
@@ -64,13 +60,7 @@ class EngineProcessClient:
         return self._channel.fileno()
 
     def add(self, request: EngineRequest) -> None:
-        prompt = request.prompt_token_ids
-        last_chunk_start = len(prompt) - len(prompt) % PROMPT_CHUNK_TOKENS
-        for start in range(0, last_chunk_start, PROMPT_CHUNK_TOKENS):
-            self._channel.send(messages.PromptChunk(prompt[start : start + PROMPT_CHUNK_TOKENS]))
-
-        rest = structs.replace(request, prompt_token_ids=prompt[last_chunk_start:])
-        self._channel.send(messages.Add(rest))
+        self._channel.send(messages.Add(request))
         self._open_ids.add(request.request_id)
 
     def abort(self, request_id: int) -> None:

@@ -36,15 +36,7 @@ class Start(_Message):
     pickled_arguments: bytes
 
 
-class PromptChunk(_Message):
-    """Leading tokens of the next `Add`'s prompt. A long prompt is split, so that no message takes long to decode."""
-
-    token_ids: list[int]
-
-
 class Add(_Message):
-    """A request, whose prompt continues the chunks that came since the last one."""
-
     request: EngineRequest
 
 
@@ -70,7 +62,7 @@ class Close(_Message):
     """Makes the engine free what it holds, and exit with status 0."""
 
 
-Command = Start | PromptChunk | Add | Abort | AbortAll | FlushCache | Ping | Close
+Command = Start | Add | Abort | AbortAll | FlushCache | Ping | Close
 
 
 # From the engine to the front end.

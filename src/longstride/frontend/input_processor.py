@@ -167,7 +167,7 @@ class InputProcessor:
         grammar = self._grammar_compiler.compile(params, tools, reasoning_state, budget)
         return [structs.replace(request, grammar=grammar) for request in requests]
 
-    def _find_reasoning_state(self, token_ids: list[int], params: SamplingParams) -> ReasoningState:
+    def _find_reasoning_state(self, token_ids: Sequence[int], params: SamplingParams) -> ReasoningState:
         """Reads the end of a prompt that the caller has rendered. Under a schema, the output cannot open reasoning."""
         tail = b"".join(map(self._tokenizer.token_bytes, token_ids[-_NUM_TAIL_TOKENS:]))
         state = self._output_format.reasoning_state_after(tail.decode(errors="replace"))
@@ -219,7 +219,7 @@ def _check_entries(token_ids: list[int], params: SamplingParams, max_entries: in
         )
 
 
-def _count_entries(token_ids: list[int], params: SamplingParams) -> int:
+def _count_entries(token_ids: Sequence[int], params: SamplingParams) -> int:
     """Returns a measure of the work that it takes to check and hold a prompt's choices."""
     entries_per_token = 1
     if params.prompt_logprobs is not None:

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine.protocol import EngineInfo, EngineRequest, SamplingSpec, TokenLimitSpec
+from longstride.engine.protocol import EngineInfo, EngineRequest, SamplingSpec, TokenLimitSpec, pack_token_ids
 from longstride.errors import PromptTooLongError, RequestError
 
 MIN_TEMPERATURE = 1e-5  # a lower one is greedy, so that scores cannot overflow
@@ -40,7 +40,7 @@ class RequestBuilder:
         max_tokens = min(params.max_tokens or max_model_len, max_model_len - len(prompt))
         return EngineRequest(
             request_id=next(_request_ids),
-            prompt_token_ids=prompt_token_ids,
+            packed_prompt=pack_token_ids(prompt_token_ids),
             max_tokens=int(max_tokens),
             sampling=self._sampling_spec(params),
             stop_token_ids=stop_token_ids,
@@ -94,7 +94,7 @@ class RequestBuilder:
             return None
         allowed_token_ids = self._checked_token_ids(params.allowed_token_ids or (), "allowed_token_ids")
         return TokenLimitSpec(
-            allowed_token_ids=tuple(allowed_token_ids),
+            packed_allowed_token_ids=pack_token_ids(allowed_token_ids),
             bad_words=tuple(params.bad_words or ()),
             min_tokens=min(int(params.min_tokens or 0), self._info.max_model_len),
             eos_token_ids=self._eos_token_ids,

@@ -1,11 +1,11 @@
 """Token bitmasks for `allowed_token_ids`, `bad_words` and `min_tokens`."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from longstride.engine.protocol import TokenBitmask, TokenLimitSpec
+from longstride.engine.protocol import TokenBitmask, TokenLimitSpec, unpack_token_ids
 from longstride.errors import RequestError
 from longstride.frontend.grammar.bitmask import BITS_PER_WORD, BitmaskWords, is_allowed, num_bitmask_words
 
@@ -30,12 +30,12 @@ class TokenLimiter:
         self._spec = spec
         self._bad_words = bad_words
         self._vocab_size = vocab_size
-        self._without_stops = self._bitmask(stop_token_ids, allow=False)
-        self._without_stops_or_eos = self._bitmask(stop_token_ids | spec.eos_token_ids, allow=False)
+        self._without_stops = self._bitmask(list(stop_token_ids), allow=False)
+        self._without_stops_or_eos = self._bitmask(list(stop_token_ids | spec.eos_token_ids), allow=False)
 
         self._at_every_position: TokenBitmask = None
-        if spec.allowed_token_ids:
-            self._at_every_position = self._bitmask(spec.allowed_token_ids, allow=True)
+        if spec.packed_allowed_token_ids:
+            self._at_every_position = self._bitmask(unpack_token_ids(spec.packed_allowed_token_ids), allow=True)
         if bad_words:
             without_words = self._bitmask(bad_words.whole_tokens, allow=False)
             self._at_every_position = _intersect(self._at_every_position, without_words)
@@ -83,10 +83,11 @@ class TokenLimiter:
             raise self._no_token_left(output_length, has_grammar=grammar_bitmask is not None)
         return bitmask
 
-    def _bitmask(self, token_ids: Collection[int], *, allow: bool) -> BitmaskWords:
+    def _bitmask(self, token_ids: Sequence[int], *, allow: bool) -> BitmaskWords:
         """Returns a bitmask of these tokens alone, or of all others."""
         num_words = num_bitmask_words(self._vocab_size)
-        in_vocabulary = [token_id for token_id in token_ids if 0 <= token_id < self._vocab_size]
+        ids = np.asarray(token_ids, np.int64)
+        in_vocabulary = ids[(ids >= 0) & (ids < self._vocab_size)]
         bits = np.zeros(num_words * BITS_PER_WORD, bool)
         bits[: self._vocab_size] = not allow
         bits[in_vocabulary] = allow
@@ -94,7 +95,7 @@ class TokenLimiter:
 
     def _no_token_left(self, output_length: int, *, has_grammar: bool) -> RequestError:
         causes = []
-        if self._spec.allowed_token_ids:
+        if self._spec.packed_allowed_token_ids:
             causes.append("allowed_token_ids")
         if self._bad_words:
             causes.append("bad_words")

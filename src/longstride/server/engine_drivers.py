@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from longstride.engine.protocol import EngineOutput
-from longstride.engine_process.busy_loop import IDLE_DELAY_SECONDS
+from longstride.engine_process.busy_loop import COMMAND_SECONDS, IDLE_DELAY_SECONDS
 from longstride.engine_process.client import EngineProcessClient
 from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.output_state import OutputDelta, OutputState, take_deltas
@@ -25,6 +25,7 @@ _Action = Callable[[], object]
 
 MIN_PAUSE_SECONDS = 0.001  # the event loop's timers are no finer
 MAX_PAUSE_SECONDS = 0.05
+COMMAND_SHARE = 0.05  # of a slow step's time, which commands may take after it if that is more than COMMAND_SECONDS
 
 
 class EngineDriver(ABC):
@@ -45,7 +46,8 @@ class EngineDriver(ABC):
         self._bursts = BurstBuffer(is_enabled=front_end.info.num_cpu_threads >= count_allowed_cpus())
 
     def submit(self, states: Sequence[OutputState], arrival_time: float) -> None:
-        self._run(partial(self._submit, states, arrival_time))
+        for state in states:  # one by one, so that steps go on while a large batch is added
+            self._run(partial(self._submit, state, arrival_time))
 
     def abort(self, states: Sequence[OutputState]) -> None:
         self._run(partial(self._abort, states))
@@ -71,10 +73,9 @@ class EngineDriver(ABC):
 
     # The rest runs on that thread.
 
-    def _submit(self, states: Sequence[OutputState], arrival_time: float) -> None:
-        for state in states:
-            self._metrics.record_submitted(state, arrival_time)
-            self._output_processor.submit(state)
+    def _submit(self, state: OutputState, arrival_time: float) -> None:
+        self._metrics.record_submitted(state, arrival_time)
+        self._output_processor.submit(state)
 
     def _abort(self, states: Sequence[OutputState]) -> None:
         for state in states:
@@ -189,18 +190,28 @@ class ThreadDriver(EngineDriver):
 
     def _step_until_stopped(self) -> None:
         try:
+            next_step_time = 0.0  # until then, actions come first
             while True:
-                if self._client.busy and self._actions.empty():
-                    self._deliver(self._process(self._client.outputs()))
+                if self._client.busy and (self._actions.empty() or time.monotonic() > next_step_time):
+                    next_step_time = self._step()
                     continue
 
                 self._deliver(self._bursts.flush())
                 action = self._wait_for_action()
                 if action is None:
                     return
+                if not self._client.busy:
+                    next_step_time = time.monotonic() + COMMAND_SECONDS
                 action()
         except BaseException as error:
             self._loop.call_soon_threadsafe(self._on_failure, error)
+
+    def _step(self) -> float:
+        """Takes a step, and returns the time at which the next one is due."""
+        start = time.monotonic()
+        self._deliver(self._process(self._client.outputs()))
+        end = time.monotonic()
+        return end + max(COMMAND_SECONDS, COMMAND_SHARE * (end - start))
 
     def _wait_for_action(self) -> _Action | None:
         """Spends a long wait on idle prefill, which prepares finished outputs for the next turn of their chats."""

@@ -59,7 +59,7 @@ class RequestLogger:
     def _quote(self, token_ids: Sequence[int]) -> str:
         """Returns the tokens' text, or their ids if the model has no tokenizer, cut to --max-log-len."""
         data = b"".join(map(self._tokenizer.token_bytes, token_ids))
-        shown = data.decode(errors="replace") or token_ids
+        shown = data.decode(errors="replace") or list(token_ids)
         return repr(shown[: self._max_log_len])
 
 

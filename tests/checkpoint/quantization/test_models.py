@@ -248,6 +248,6 @@ def test_qwens_releases_give_the_same_bits_with_capture_and_their_mtp_layer(fold
     assert completions(engine, JOBS) == expected
 
     # A random MTP layer is seldom right, so most of its drafts are now replaced by the right tokens.
-    replace_proposals(engine, [request.tokens for request, _ in generate(eager_engine, JOBS)], accuracy=0.7)
+    replace_proposals(engine, [request.tokens.tolist() for request, _ in generate(eager_engine, JOBS)], accuracy=0.7)
     assert completions(engine, JOBS, arrivals=[0, 2]) == expected
     assert sum(engine.stats().num_accepted_by_position) > 0

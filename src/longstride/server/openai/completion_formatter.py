@@ -117,7 +117,7 @@ def _build_echoes(request: CompletionRequest, states: Sequence[OutputState], tok
     return echoes
 
 
-def _build_echo(given_text: str | None, token_ids: list[int], tokenizer: Tokenizer) -> _Echo:
+def _build_echo(given_text: str | None, token_ids: Sequence[int], tokenizer: Tokenizer) -> _Echo:
     """Finds where each token starts in the prompt's text. Without a given text, the tokens are decoded."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     token_texts = [decoder.decode(tokenizer.token_bytes(token)) for token in token_ids]

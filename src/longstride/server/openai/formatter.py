@@ -105,7 +105,7 @@ class OpenAIFormatter(ResponseFormatter):
         """Returns vLLM's fields about the prompt, which are sent once, and only on request."""
         fields: Json = {}
         if self._request.return_token_ids:
-            fields["prompt_token_ids"] = state.prompt_token_ids
+            fields["prompt_token_ids"] = list(state.prompt_token_ids)
 
         num_top = self._request.prompt_logprobs
         if num_top is not None:

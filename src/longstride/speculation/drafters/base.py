@@ -36,7 +36,7 @@ class Proposal(NamedTuple):
 NO_PROPOSAL = Proposal([], ())
 
 # Makes one request's proposals, from all its tokens so far and from its samples if a draft step ran.
-Proposer = Callable[[list[int], DraftSamples | None], Proposal]
+Proposer = Callable[[Sequence[int], DraftSamples | None], Proposal]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """DFlash: a few Qwen3 layers turn a block of the anchor and mask tokens into all the draft tokens in one pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Protocol
 
@@ -181,7 +181,7 @@ class DFlashDrafter(Drafter):
             token_ids = None
         self.ops.sample_from_subset(logits, token_ids, self.vocab_size, step.sampling_records, samples, layout)
 
-    def _propose(self, token_ids: list[int], samples: DraftSamples | None) -> Proposal:
+    def _propose(self, token_ids: Sequence[int], samples: DraftSamples | None) -> Proposal:
         if samples is None:
             return NO_PROPOSAL
         positions = zip(self.read_log_odds(samples), self._calibration, strict=True)

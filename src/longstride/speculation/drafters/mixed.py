@@ -5,7 +5,7 @@ logistic regression rates both sources. It learns from each in every step, wheth
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
 
@@ -117,7 +117,7 @@ class _Mixer:
         self._mixed_ids: list[int] = []  # of the last proposal
         self._ratings: list[_Rating] = []
 
-    def propose(self, token_ids: list[int], samples: DraftSamples | None) -> Proposal:
+    def propose(self, token_ids: Sequence[int], samples: DraftSamples | None) -> Proposal:
         if self._ratings:
             self._learn(new_token_ids=token_ids[len(self._matcher.text) :])
         if samples is None:
@@ -180,7 +180,7 @@ class _Mixer:
         self._ratings.append((index, token_id, weights, model_odds, match_odds, log_odds))
         return log_odds
 
-    def _learn(self, new_token_ids: list[int]) -> None:
+    def _learn(self, new_token_ids: Sequence[int]) -> None:
         """Takes a gradient step for each rating, up to the position where the proposal went wrong."""
         for index, token_id, weights, model_odds, match_odds, log_odds in self._ratings:
             if index == len(new_token_ids):

@@ -1,6 +1,6 @@
 """The multi-token prediction (MTP) layer inside Qwen3.5 and Qwen3.6 checkpoints, which SGLang calls NEXTN."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
 
 import torch
@@ -127,7 +127,7 @@ class MtpDrafter(Drafter):
         )
 
 
-def _propose(token_ids: list[int], samples: DraftSamples | None) -> Proposal:
+def _propose(token_ids: Sequence[int], samples: DraftSamples | None) -> Proposal:
     if samples is None:
         return NO_PROPOSAL
     return Proposal(samples["token"].tolist(), sampled_log_odds(samples))

@@ -2,13 +2,17 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from itertools import cycle, islice
+
+import numpy as np
 
 from longstride.config.limits import MAX_VERIFY_WIDTH
 from longstride.speculation.constants import EVEN_ODDS_MATCH_LEN, MAX_MATCH_LEN
 from longstride.speculation.drafters.base import NO_PROPOSAL, Drafter, DraftSamples, Proposal, Proposer
 
 DEFAULT_NUM_DRAFTS = 15
+_MIN_VECTORIZED_TOKENS = 64
 
 
 def _match_log_odds(match_len: int) -> float:
@@ -40,11 +44,9 @@ class NgramMatcher:
         self.match_end = 0  # the match is text[match_end - match_len : match_end]
         self.match_len = 0
 
-    def advance(self, token_ids: list[int]) -> None:
+    def advance(self, token_ids: Sequence[int]) -> None:
         """Takes in those of the request's tokens that it has not seen."""
-        new_text = ""
-        for token_id in token_ids[len(self.text) :]:
-            new_text += chr(token_id % sys.maxunicode)
+        new_text = _as_text(token_ids[len(self.text) :])
         self.text += new_text
 
         if self.match_len and self.text.startswith(new_text, self.match_end):
@@ -53,15 +55,27 @@ class NgramMatcher:
         else:
             self.match_end, self.match_len = find_longest_match(self.text)
 
-    def propose(self, token_ids: list[int], samples: DraftSamples | None) -> Proposal:
+    def propose(self, token_ids: Sequence[int], samples: DraftSamples | None) -> Proposal:
         self.advance(token_ids)
         if not self.match_len:
             return NO_PROPOSAL
 
-        draft_ids = token_ids[self.match_end : self.match_end + self._num_drafts]
+        draft_ids = list(token_ids[self.match_end : self.match_end + self._num_drafts])
         if len(draft_ids) < self._num_drafts:  # a match that runs into the end of the text is a loop, which repeats
             draft_ids = list(islice(cycle(draft_ids), self._num_drafts))
         return Proposal(draft_ids, MATCH_LOG_ODDS[self.match_len : self.match_len + self._num_drafts])
+
+
+def _as_text(token_ids: Sequence[int]) -> str:
+    """Returns a character for each token. A loop is quicker for a step's few tokens, and NumPy for a whole prompt."""
+    if len(token_ids) >= _MIN_VECTORIZED_TOKENS:
+        code_points = np.asarray(token_ids, "<i4") % sys.maxunicode
+        return str(code_points.tobytes(), "utf-32-le", "surrogatepass")
+
+    text = ""
+    for token_id in token_ids:
+        text += chr(token_id % sys.maxunicode)
+    return text
 
 
 def find_longest_match(text: str) -> tuple[int, int]:

@@ -55,7 +55,7 @@ class SpeculationPolicy:
     def propose(
         self,
         drafts: RequestDrafts,
-        token_ids: list[int],
+        token_ids: Sequence[int],
         new_token_ids: list[int],
         samples: DraftSamples | None,
         max_drafts: int,
