@@ -2,6 +2,7 @@
 
 import gc
 import re
+import signal
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ from tests.backends import GPU
 from tests.interpreter import use_interpreter
 
 torch.set_num_threads(1)  # the models are tiny, and threads that share a core spend their time waiting
+
+# A shell starts a background job with SIGINT ignored. The processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if not GPU:
     use_interpreter()

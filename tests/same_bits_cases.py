@@ -3,9 +3,9 @@
 import shutil
 
 import torch
-from tests.checkpoint.gguf import files as gguf_files
 
 from tests.checkpoint.formats.gguf.cases import QUANTIZED_MODELS as GGUF_MODELS
+from tests.checkpoint.formats.gguf.converter import write_pair
 from tests.checkpoint.quantization.cases import QUANTIZED_MODELS
 from tests.checkpoint.quantization.writers import matching, quantize_folder
 from tests.checkpoints import FAMILIES, write_checkpoint
@@ -64,7 +64,7 @@ def stored_formats(folder):
 def gguf_formats(folder):
     cases = {}
     for name, (family, sizes, types, _) in GGUF_MODELS.items():
-        checkpoint, file = gguf_files.write_pair(folder / f"gguf-{name}", family, types, sizes=sizes)
+        checkpoint, file = write_pair(folder / f"gguf-{name}", family, types, sizes=sizes)
         shutil.rmtree(checkpoint)
         cases[f"gguf-{name}"] = {"model": str(file.relative_to(folder))}
     return cases

@@ -2,7 +2,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tarfile
 import tomllib
 import venv
@@ -72,7 +71,8 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(checkout, tmp_p
     python = home / "bin/python"
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", wheel, check=True)
     (site,) = home.glob("lib/*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    borrowed = [folder for folder in sys.path if folder.endswith("site-packages")]
+    (site / "borrowed.pth").write_text("\n".join(borrowed))
 
     model = write_model(tmp_path / "model")
     flags = ["--seed", "0", "--max-tokens", "8", "--device", "cpu", "--threads", "1"]

@@ -32,7 +32,7 @@ def mtp_hidden_states(target, tensors, hidden_states, next_token_ids):
 
     layer_class = type(target.model.layers[0])
     with torch.device("meta"):
-        layer = layer_class(target.config, target.config.get_layer_types.index("full_attention"))
+        layer = layer_class(target.config, target.config.layer_types.index("full_attention"))
     seq_len = x.shape[1]
     keywords = {
         "position_embeddings": target.model.rotary_emb(x, torch.arange(seq_len).expand(3, 1, -1)),

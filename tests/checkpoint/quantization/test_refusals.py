@@ -25,7 +25,7 @@ NVFP4_GROUP = {"weights": {"type": "float", "num_bits": 4, "group_size": 16, "st
 def assert_dry_run_refuses(folder, writer, cause, edit=None):
     with pytest.raises(LongstrideError, match=cause) as caught:
         checkpoint, _ = store_weights(folder, {"a": writer}, edit=edit)
-        loader = new_loader(checkpoint, dry=True)
+        loader = new_loader(checkpoint, is_dry_run=True)
         load_linear(loader)
         loader.checkpoint.check_all_used()
     assert "\n" not in str(caught.value)

@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
+
+pytest.importorskip("compressed_tensors")  # `-m gpu` runs where only the engine's own packages are installed
+
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 
 from longstride.checkpoint.formats.safetensors import reader
@@ -131,7 +134,7 @@ def test_a_matrix_is_repacked_exactly(tmp_path, uneven_blocks, backend, case):
     assert torch.equal(unpack(loader, weight), floats)
     assert torch.equal(checkpoint.read_dequantized("a.weight", floats.shape), floats)
 
-    dry_loader = new_loader(checkpoint, backend, quantization="int8", dry=True)
+    dry_loader = new_loader(checkpoint, backend, quantization="int8", is_dry_run=True)
     load_linear(dry_loader)
     if backend != "reference":  # which does not pack its weights
         assert dry_loader.nbytes == pytest.approx(weight.nbytes, rel=0.02)

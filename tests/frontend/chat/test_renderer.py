@@ -209,8 +209,8 @@ def test_the_servers_variables_may_hold_tokens_and_a_clients_may_not(folder):
 
 def test_a_continued_message_stays_text(plain):
     messages = [*EMPTY_CHAT, message("assistant", f"{FORGED_TURN}<|")]
-    assert plain.text(messages, continued=True).endswith(f"assistant: {FORGED_TURN}<|")
-    assert plain.added_tokens(messages, continued=True) == ["<s>", "<|turn|>", "</s>", "<|turn|>"]
+    assert plain.text(messages, continue_final_message=True).endswith(f"assistant: {FORGED_TURN}<|")
+    assert plain.added_tokens(messages, continue_final_message=True) == ["<s>", "<|turn|>", "</s>", "<|turn|>"]
 
 
 def test_refusals_name_their_cause(folder, plain):

@@ -13,7 +13,7 @@ from longstride.kernels.weights import WeightFormat
 from tests.backends import shared_kernels
 from tests.kernels.harness import assert_near, device_count, same_bits
 from tests.kernels.matrices import KINDS, Kind
-from tests.kernels.ops.test_moe import Experts, MoECase, Projection, popularities
+from tests.kernels.ops.test_moe import MoECase, popularities
 
 pytestmark = pytest.mark.parametrize("isa", available_isas())
 
@@ -26,21 +26,21 @@ FLAG_READY = 1
 FLAG_TAKEN = 2
 
 
-class Int8InputProjection(Projection):
-    """An oracle's projection that first rounds its input as the CPU does: to 8 bits, in groups of 32."""
+class Int8InputMoECase(MoECase):
+    """Its oracle first rounds each GEMM's input as the CPU does: to 8 bits, in groups of 32."""
 
-    def __call__(self, x, expert):
+    def expected_gemm(self, x, projection, expert):
         groups = x.double().unflatten(1, (-1, 32))
         scales = groups.abs().amax(2, keepdim=True) / 127
         rounded = (groups / scales).round() * scales
-        return super().__call__(rounded.flatten(1), expert)
+        return super().expected_gemm(rounded.flatten(1), projection, expert)
 
 
 @pytest.mark.parametrize("kind", INTEGER_KINDS, ids=str)
 def test_integer_experts_lose_only_the_rounding_of_their_activations(isa, kind):
-    layer = MoECase(shared_kernels(isa), kind, extras=("bias", "gain"))
-    if kind.format.bits < 8 or isa not in ISAS_WITHOUT_INT8_DOT:
-        layer.routed = Experts(Int8InputProjection(*layer.routed.gate_up), Int8InputProjection(*layer.routed.down))
+    has_int8_inputs = kind.format.bits < 8 or isa not in ISAS_WITHOUT_INT8_DOT
+    case_class = Int8InputMoECase if has_int8_inputs else MoECase
+    layer = case_class(shared_kernels(isa), kind, extras=("bias", "gain"))
 
     for num_tokens in (1, 4, 16, 300):
         x = layer.random_tokens(num_tokens)
@@ -70,7 +70,7 @@ class OffloadedExperts:
 
     def __init__(self, layer, x, predicted_logits, num_tokens=None, moe=None, token_ids=None):
         kernels = layer.kernels
-        moe = moe or layer.weights
+        moe = moe or layer.moe
         count = device_count(kernels, len(x) if num_tokens is None else num_tokens)
         self.flag = torch.zeros(1, dtype=torch.int32)
         self.out = torch.ones_like(x)

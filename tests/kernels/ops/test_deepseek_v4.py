@@ -279,7 +279,7 @@ class IndexerCase(Case):
                 return indices
 
             indices_within, passed_on = kernels.indexer_top_k(-q, *arguments, chosen)
-            return torch.cat([indices, passed_on.listed, indices_within], dim=1)
+            return torch.cat([indices, passed_on.indices, indices_within], dim=1)
 
         inputs = [self.q.to(kernels.activation_dtype), self.head_weights, self.pooled]
         return self.run_steps(steps, select, inputs, tier)

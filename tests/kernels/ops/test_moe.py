@@ -339,12 +339,12 @@ def test_hash_routing_goes_by_token_id_and_may_name_an_expert_twice(backend, for
     x = case.random_tokens(num_tokens + 1)
     token_ids = torch.arange(1, num_tokens + 2, dtype=torch.int32, device=kernels.device) % 4
 
-    output = case.run(x, num_tokens, ids=token_ids)
+    output = case.run(x, num_tokens, token_ids=token_ids)
 
     case.check(output[:num_tokens], x[:num_tokens], token_ids[:num_tokens])
     assert not output[num_tokens:].any()
     if backend != "reference":
-        assert same_bits(case.run(x[:1], ids=token_ids[:1]), output[:1])
+        assert same_bits(case.run(x[:1], token_ids=token_ids[:1]), output[:1])
 
 
 @pytest.mark.parametrize("backend", ALL)

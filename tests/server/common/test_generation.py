@@ -66,7 +66,7 @@ def test_the_start_events_do_not_wait_for_the_engine(one_slot, brake, monkeypatc
     with one_slot.http.stream("POST", route, json=SHORT_STREAMS[route]) as response:
         first_line = next(response.iter_lines())
         assert START_MARKERS[route] in first_line
-        assert brake.steps == 0
+        assert brake.num_steps == 0
 
 
 @pytest.mark.parametrize("route", SHORT_STREAMS)
@@ -95,8 +95,8 @@ def test_the_benchmark_times_neither_a_start_event_nor_a_keep_alive(one_slot, br
         return real_send_body(self, data, **options)
 
     def add_with_steps_as_time(self, chunk, now):
-        steps_at_arrival.append(brake.steps)
-        real_add(self, chunk, brake.steps)
+        steps_at_arrival.append(brake.num_steps)
+        real_add(self, chunk, brake.num_steps)
 
     monkeypatch.setattr(generation, "KEEP_ALIVE_SECONDS", 0.005)
     monkeypatch.setattr(ClientConnection, "send_body", record_send_body)

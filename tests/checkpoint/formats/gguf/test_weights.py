@@ -71,7 +71,7 @@ class QuantizedFile(NamedTuple):
 def quantized(request, tmp_path_factory):
     model = request.param
     folder, file = write_pair(tmp_path_factory.mktemp("pair"), model.family, model.types, sizes=model.sizes)
-    return QuantizedFile(file, new_engine(folder, "reference"), model.bytes_by_format)
+    return QuantizedFile(file, new_engine(folder, "reference"), model.formats)
 
 
 def quantized_formats(engine):

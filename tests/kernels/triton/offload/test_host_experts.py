@@ -56,8 +56,8 @@ def test_two_layers_give_the_same_bits_in_two_tiers(gpu, extras):
 
     def step(tier):
         ids = None if token_ids is None else token_ids[:tier]
-        hidden_states = kernels.fused_moe(x[:tier], first.weights, num_tokens, token_ids=ids)
-        kernels.fused_moe(hidden_states, second.weights, num_tokens, residual=residual[:tier], token_ids=ids)
+        hidden_states = kernels.fused_moe(x[:tier], first.moe, num_tokens, token_ids=ids)
+        kernels.fused_moe(hidden_states, second.moe, num_tokens, residual=residual[:tier], token_ids=ids)
 
     with gpu.polled_by(shared_kernels("cpu")):
         replays = {tier: kernels.capture(partial(step, tier)) for tier in (5, 2)}
@@ -94,9 +94,9 @@ def test_a_graph_is_split_for_a_table_and_for_the_experts_of_a_large_step(gpu, t
     num_tokens = token_count(kernels, 2)
 
     def step():
-        kernels.fused_moe(x, layer.weights, num_tokens, residual=out)
+        kernels.fused_moe(x, layer.moe, num_tokens, residual=out)
         embeddings = kernels.host_embedding(table, indices, num_tokens)
-        kernels.fused_moe(embeddings, layer.weights, num_tokens, residual=out)
+        kernels.fused_moe(embeddings, layer.moe, num_tokens, residual=out)
 
     platform = kernels.graphs.platform
     with mock.patch.object(platform, "begin_graph", wraps=platform.begin_graph) as begin_graph:
@@ -115,8 +115,8 @@ def test_a_graph_is_split_for_a_table_and_for_the_experts_of_a_large_step(gpu, t
 def test_the_host_prefetches_by_the_logits_that_the_next_router_gives_this_input(gpu):
     kernels = gpu.kernels
     cpu_kernels = shared_kernels("cpu")
-    first = offloaded_layer(kernels, layer_id=3).weights
-    second = offloaded_layer(kernels, layer_id=7).weights
+    first = offloaded_layer(kernels, layer_id=3).moe
+    second = offloaded_layer(kernels, layer_id=7).moe
     x = torch.randn(2, HIDDEN_SIZE, device=kernels.device)
     norm = RMSNorm(torch.rand(HIDDEN_SIZE, device=kernels.device), 1e-6)
     num_tokens = token_count(kernels, 2)
@@ -143,10 +143,10 @@ def test_two_layers_with_one_id_are_refused(gpu):
     kernels = gpu.kernels
     x = torch.randn(1, HIDDEN_SIZE, device=kernels.device)
     num_tokens = token_count(kernels, 1)
-    kernels.fused_moe(x, offloaded_layer(kernels, layer_id=4).weights, num_tokens)
+    kernels.fused_moe(x, offloaded_layer(kernels, layer_id=4).moe, num_tokens)
 
     with pytest.raises(ValueError, match="have the id 4"):
-        kernels.fused_moe(x, offloaded_layer(kernels, layer_id=4).weights, num_tokens)
+        kernels.fused_moe(x, offloaded_layer(kernels, layer_id=4).moe, num_tokens)
 
 
 @pytest.mark.parametrize("eager", [False, True])
@@ -159,12 +159,27 @@ def test_an_interrupted_step_leaves_no_gpu_waiting_and_the_next_step_right(gpu, 
 
     def step():
         for _ in range(2):
-            kernels.fused_moe(x, layer.weights, num_tokens, residual=out)
+            kernels.fused_moe(x, layer.moe, num_tokens, residual=out)
 
-    replay = step if eager else kernels.capture(step)
-    interrupt = mock.patch("longstride.kernels.cpu.recording.Recording.run", side_effect=KeyboardInterrupt)
-    with interrupt, pytest.raises(KeyboardInterrupt):
-        replay()
+    cpu_kernels = shared_kernels("cpu")
+    capture_on_host = cpu_kernels.capture
+    interrupt = mock.Mock()
+
+    def capture_with_interrupt(host_step):
+        host_replay = capture_on_host(host_step)
+
+        def run():
+            interrupt()
+            host_replay()
+
+        return run
+
+    with mock.patch.object(cpu_kernels, "capture", capture_with_interrupt):
+        replay = step if eager else kernels.capture(step)
+        interrupt.side_effect = KeyboardInterrupt
+        with pytest.raises(KeyboardInterrupt):
+            replay()
+    interrupt.side_effect = None
     gpu.synchronize()
     if not eager:  # an eager step does not trust the flag
         assert kernels.host_callbacks.flag == 0
@@ -188,7 +203,7 @@ def test_another_thread_may_wait_for_the_gpu_while_a_graph_waits_for_the_host(gp
 
     def step():
         for _ in range(calls_per_step):
-            kernels.fused_moe(x, layer.weights, num_tokens, residual=out)
+            kernels.fused_moe(x, layer.moe, num_tokens, residual=out)
 
     def synchronize_repeatedly():
         for _ in range(100):
