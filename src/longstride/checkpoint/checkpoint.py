@@ -67,6 +67,8 @@ class Checkpoint(ABC):
             return True
 
         pair = (self.tensors.entries[weight_name], other.tensors.entries[other_name])
+        if self.tensors.is_preview or other.tensors.is_preview:  # sharing a weight takes the least memory
+            return pair[0].shape != pair[1].shape
         if pair not in self._comparisons:
             self._comparisons[pair] = _are_equal(self.tensors, weight_name, other.tensors, other_name)
         return not self._comparisons[pair]

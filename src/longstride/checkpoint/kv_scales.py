@@ -73,6 +73,8 @@ class KVScaleReader:
             raise tensors.error_for(name, f"{mismatch}, and the checkpoint's FP8 KV cache needs that scale", _ADVICE)
 
         scale = float(self._checkpoint.read_tensor(name, shape=(1,)))
+        if tensors.is_preview:
+            return 1.0
         if not 0 < scale < math.inf:
             raise tensors.error_for(name, f"is {scale}, not a positive scale", _ADVICE)
         return scale

@@ -12,9 +12,8 @@ from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.formats.dummy import DummyCheckpoint
 from longstride.checkpoint.formats.safetensors.checkpoint import SafetensorsCheckpoint
-from longstride.checkpoint.formats.safetensors.files import SafetensorsIndex, find_weight_files, has_local_weights
+from longstride.checkpoint.formats.safetensors.files import SafetensorsIndex, find_weight_files
 from longstride.checkpoint.kv_scales import KVScaleReader
-from longstride.checkpoint.preflight import check_before_download
 from longstride.checkpoint.quantization import SUPPORTED_ADVICE, read_quantization
 from longstride.checkpoint.source import ModelSource
 from longstride.checkpoint.tensors import DAMAGE_ADVICE, E8M0_DTYPES, INDEX_DTYPES, Shape
@@ -39,8 +38,6 @@ def open_checkpoint(source: ModelSource, config: ModelConfig, load_format: str, 
     if source.gguf:
         return source.gguf.open_checkpoint(error_prefix)
 
-    if not has_local_weights(source):
-        check_before_download(quantization)
     tensors = SafetensorsIndex(find_weight_files(source), error_prefix)
     return SafetensorsCheckpoint(tensors, quantization)
 

@@ -1,11 +1,12 @@
 """Resolves the name of a model to its files: a folder, a hub repository, or a GGUF file in either."""
 
 import os
+from enum import Enum
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from longstride.checkpoint.sources.base import FileSource, Repository
+from longstride.checkpoint.sources.base import FileSource, Repository, StoredFile
 from longstride.checkpoint.sources.local import LocalFolder
 from longstride.errors import LongstrideError
 
@@ -16,6 +17,14 @@ if TYPE_CHECKING:
 _GGUF_MAGIC = b"GGUF"
 
 
+class Role(Enum):
+    """What a source's files are wanted for, which decides among the files of a GGUF repository."""
+
+    MODEL = "model"
+    DRAFTER = "drafter"
+    TOKENIZER = "tokenizer"
+
+
 class _Location(NamedTuple):
     repository: str  # a folder, or a repository on the hub
     gguf_selector: str | None = None  # a file in it, or a quantization type such as Q4_K_M
@@ -24,8 +33,8 @@ class _Location(NamedTuple):
 class ModelSource(FileSource):
     """Gives a model's files by name. Those of a hub model come from one commit, and are downloaded unless cached.
 
-    A GGUF model is named by its path or as `repository:selector`. It has the JSON files that its header stands for,
-    and `find` returns the GGUF file for each of them.
+    A GGUF model is named by its path, as `repository:selector`, or by a repository alone that has "GGUF" in its name.
+    It has the JSON files that its header stands for, and `find` returns the GGUF file's path for each of them.
 
     `commits` holds the hub commits that this start-up has pinned so far.
     """
@@ -36,19 +45,24 @@ class ModelSource(FileSource):
         revision: str | None = None,
         cache_dir: str | None = None,
         commits: dict[str, str] | None = None,
+        role: Role = Role.MODEL,
     ) -> None:
         self.name = os.fspath(name)
         self.commits = {} if commits is None else commits
         self._revision = revision
         self._cache_dir = cache_dir
+        self._role = role
         self._location = _parse_name(self.name)
 
-    def open_companion(self, name: str) -> "ModelSource":
+    def open_companion(self, name: str, role: Role) -> "ModelSource":
         """Opens another model of the same start-up, such as a drafter, with the same cache and pinned commits."""
-        return ModelSource(name, cache_dir=self._cache_dir, commits=self.commits)
+        return ModelSource(name, cache_dir=self._cache_dir, commits=self.commits, role=role)
 
     def find(self, file: str, download: bool = True) -> Path | None:
         return self._files.find(file, download)
+
+    def locate(self, file: str) -> StoredFile | None:
+        return self._files.locate(file)
 
     def read(self, file: str) -> bytes:
         return self._files.read(file)
@@ -63,12 +77,15 @@ class ModelSource(FileSource):
     @cached_property
     def gguf(self) -> "GgufModel | None":
         """The GGUF model, if the name refers to one. First use finds its file and reads the header."""
-        selector = self._location.gguf_selector
-        if selector is None:
+        repository_name, selector = self._location
+        has_gguf_name = "gguf" in Path(repository_name).name.lower() and self._role is not Role.TOKENIZER
+        if selector is None and not has_gguf_name:
             return None
+        from longstride.checkpoint.formats.gguf.files import select_file
         from longstride.checkpoint.formats.gguf.model import GgufModel
 
-        return GgufModel(self.name, self._repository, selector)
+        file = select_file(self._repository, selector, is_drafter=self._role is Role.DRAFTER)
+        return GgufModel(self.name, self._repository, file) if file else None
 
     @cached_property
     def _repository(self) -> Repository:

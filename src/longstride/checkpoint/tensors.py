@@ -3,7 +3,7 @@
 import math
 import mmap
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from copy import copy
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from longstride.checkpoint.mapped import WeightFile
+from longstride.checkpoint.sources.base import StoredFile
 from longstride.errors import LongstrideError
 from longstride.platform.memory import is_out_of_memory
 
@@ -57,12 +58,14 @@ class TensorEntry(NamedTuple):
 class TensorIndex:
     """Finds a checkpoint's tensors by name. A file format's subclass fills `entries` from the headers.
 
-    `error_prefix` begins every error about a tensor, as in "the drafter's ".
+    `error_prefix` begins every error about a tensor, as in "the drafter's ". If a file has not been downloaded,
+    the index is a *preview*, which serves only a dry run: all its tensors read as zeros.
     """
 
-    def __init__(self, paths: Iterable[Path] = (), error_prefix: str = "") -> None:
+    def __init__(self, files: Sequence[StoredFile] = (), error_prefix: str = "") -> None:
         self.entries: dict[str, TensorEntry] = {}
-        self._files = {path: WeightFile(path) for path in paths}
+        self._files = {file: WeightFile(file) for file in files if isinstance(file, Path)}
+        self.is_preview = not all(isinstance(file, Path) for file in files)
         self._error_prefix = error_prefix
         self._stored_prefix = TEXT_ONLY_PREFIX
 
@@ -136,6 +139,8 @@ class TensorIndex:
     def _map(self, name: str, map_bytes: Callable[[WeightFile, int, int], mmap.mmap]) -> Tensor:
         entry = self.entries[name]
         dtype = _TORCH_DTYPES[entry.dtype]
+        if self.is_preview:
+            return torch.zeros((), dtype=dtype).expand(entry.shape)
         num_bytes = math.prod(entry.shape) * dtype.itemsize
 
         # A mapping must begin at a page boundary.

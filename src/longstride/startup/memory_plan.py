@@ -1,10 +1,13 @@
 """Fits a model into the device's memory and the host's, or finds the flags with which it would fit."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 
+from longstride.checkpoint.checkpoint import Checkpoint
+from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.engine.capacity import Capacity
 from longstride.errors import LongstrideError, format_bytes
@@ -38,10 +41,20 @@ class MemoryPlanner:
 
     def fit(self, needs: ModelNeeds, dry_run: DryRun) -> Capacity:
         """Returns the capacity, or raises an error that lists flags with which the engine would start."""
+        return self._plan_or_advise(needs, log.warning, self._advice(needs, dry_run))
+
+    def check_before_download(
+        self, needs: ModelNeeds, dry_run: DryRun, source: ModelSource, measure: Callable[[Checkpoint], ModelNeeds]
+    ) -> None:
+        """Raises as `fit` would. The advice also names a smaller file to download, for which `measure` is a dry run."""
+        advice = chain(self._advise_smaller_file(needs, source, measure), self._advice(needs, dry_run))
+        self._plan_or_advise(needs, _no_notice, advice)
+
+    def _plan_or_advise(self, needs: ModelNeeds, notice: Notice, choices: Iterable[str]) -> Capacity:
         try:
-            return self._plan(needs, self.options.cpu_moe_layers, log.warning)
+            return self._plan(needs, self.options.cpu_moe_layers, notice)
         except DoesNotFitError as error:
-            advice = "".join(f"use {flags}; or " for flags in self._advice(needs, dry_run))
+            advice = "".join(f"use {choice}; or " for choice in choices)
             raise LongstrideError(f"{error.cause}; {ulimit_advice()}{advice}{error.remedy}") from None
 
     def _plan(self, needs: ModelNeeds, cpu_moe_layers: int, notice: Notice) -> Capacity:
@@ -61,10 +74,38 @@ class MemoryPlanner:
         on_device = replace(needs, weight_bytes=needs.weight_bytes - host_bytes)
         return plan_capacity(self.options, self.kernels, on_device, self.device_free, notice)
 
+    def _advise_smaller_file(
+        self, needs: ModelNeeds, source: ModelSource, measure: Callable[[Checkpoint], ModelNeeds]
+    ) -> Iterator[str]:
+        """Yields the largest GGUF file of the model's repository that loads and leaves a useful context."""
+        if source.gguf is None:
+            return
+        for model in source.gguf.list_smaller_models():
+            # The estimate saves reading the header of a file that is clearly too large.
+            estimate = replace(
+                needs,
+                weight_bytes=int(needs.weight_bytes * model.size_ratio),
+                expert_bytes=[int(size * model.size_ratio) for size in needs.expert_bytes],
+            )
+            with suppress(LongstrideError):  # it does not fit either, or is not supported
+                if not self._leaves_useful_context(estimate):
+                    continue
+                smaller = model.open()
+                if self._leaves_useful_context(measure(smaller.preview_checkpoint() or smaller.open_checkpoint())):
+                    yield model.name
+                    return
+
+    def _leaves_useful_context(self, needs: ModelNeeds) -> bool:
+        capacity = self._plan(needs, self.options.cpu_moe_layers, _no_notice)
+        return capacity.max_model_len >= self._useful_context(needs)
+
+    def _useful_context(self, needs: ModelNeeds) -> int:
+        limits = (self.options.context_length, self.options.max_total_tokens, needs.max_model_len, USEFUL_CONTEXT)
+        return min(limit for limit in limits if limit)
+
     def _advice(self, needs: ModelNeeds, dry_run: DryRun) -> Iterator[str]:
         """Tries the weights as they are and then ever smaller ones, until those leave a useful context on their own."""
-        limits = (self.options.context_length, self.options.max_total_tokens, needs.max_model_len, USEFUL_CONTEXT)
-        useful_context = min(limit for limit in limits if limit)
+        useful_context = self._useful_context(needs)
 
         for quantization in (None, "int8", "int4"):
             if quantization:

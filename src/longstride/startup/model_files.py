@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from longstride.checkpoint.source import ModelSource
+from longstride.checkpoint.source import ModelSource, Role
 from longstride.config.error_collector import ErrorCollector
 from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
@@ -28,7 +28,7 @@ class ModelFiles(ModelSource):
         self._options = options
         self._tokenizer_source: ModelSource | None = None
         if options.tokenizer_path not in (None, name):
-            self._tokenizer_source = self.open_companion(str(options.tokenizer_path))
+            self._tokenizer_source = self.open_companion(str(options.tokenizer_path), Role.TOKENIZER)
             self._tokenizer_source.require("tokenizer.json")
         check_generation_overrides(options.override_generation_config or {})
 

@@ -13,6 +13,7 @@ from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import open_checkpoint
 from longstride.checkpoint.offload_loader import OffloadLoader
+from longstride.checkpoint.preflight import preview_checkpoint
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.engine.capacity import Capacity
@@ -133,6 +134,7 @@ class _RankSetup:
                 kernels = self._new_kernels(backend)
 
             with self._timed("files"):
+                self._check_before_download(kernels)
                 checkpoint = open_checkpoint(self._source, self._config, options.load_format)
                 # It finds a wrong tensor or a lack of memory before any time goes into reading.
                 dry_run = self._dry_run(kernels, checkpoint, options.quantization)
@@ -169,7 +171,33 @@ class _RankSetup:
             return backend(self._dtype)
         return select_kernels(self._options.device, self._dtype, self._num_threads, self._options.cpu_isa)
 
-    def _dry_run(self, kernels: Kernels, checkpoint: Checkpoint, quantization: str | None) -> _DryRun:
+    def _check_before_download(self, kernels: Kernels) -> None:
+        """Refuses a model or drafter that is not supported or will not fit on this rank, from the files' headers."""
+        options = self._options
+        preview = preview_checkpoint(self._source, self._config, options.load_format)
+        drafter_preview = self._drafter_choice.preview_checkpoint()
+        if not (preview or drafter_preview):
+            return
+        checkpoint = preview or open_checkpoint(self._source, self._config, options.load_format)
+
+        def dry_run(quantization: str | None) -> ModelNeeds:
+            return self._dry_run(kernels, checkpoint, quantization, drafter_preview).needs
+
+        def measure(other: Checkpoint) -> ModelNeeds:
+            return self._dry_run(kernels, other, options.quantization, drafter_preview).needs
+
+        needs = dry_run(options.quantization)
+        self._ranks.parallel.check()
+        planner = self._new_planner(kernels, self._own_memory(kernels, needs))
+        planner.check_before_download(needs, dry_run, self._source, measure)
+
+    def _dry_run(
+        self,
+        kernels: Kernels,
+        checkpoint: Checkpoint,
+        quantization: str | None,
+        drafter_preview: Checkpoint | None = None,
+    ) -> _DryRun:
         kv_cache_dtype = self._options.kv_cache_dtype
         loader = OffloadLoader(kernels, checkpoint, quantization, kv_cache_dtype, self._ranks.parallel, is_dry_run=True)
         model = self._family(self._config, loader)
@@ -177,7 +205,7 @@ class _RankSetup:
         loader.checkpoint.check_all_used()
         target_weight_bytes = loader.nbytes
 
-        built = self._drafter_choice.build(model)
+        built = self._drafter_choice.build(model, drafter_preview)
         drafter = built.drafter
         needs = ModelNeeds(
             weight_bytes=target_weight_bytes + built.weight_bytes,
@@ -206,14 +234,24 @@ class _RankSetup:
         )
         return _HostExperts(layers, host)
 
-    def _agree_on_memory(self, kernels: Kernels, dry_run: _DryRun, host_experts: _HostExperts) -> RankMemory:
+    def _own_memory(self, kernels: Kernels, needs: ModelNeeds) -> RankMemory:
         num_local_ranks = self._ranks.placement.local_world_size
-        memory = RankMemory(
-            weight_bytes=dry_run.needs.weight_bytes,
+        return RankMemory(
+            weight_bytes=needs.weight_bytes,
             host_free=host_memory(num_local_ranks).free,
             device_free=kernels.memory(num_local_ranks).free,
         )
 
+    def _new_planner(self, kernels: Kernels, memory: RankMemory) -> MemoryPlanner:
+        return MemoryPlanner(
+            options=self._options,
+            kernels=kernels,
+            device_free=memory.device_free,
+            host_free=memory.host_free if isinstance(kernels, SupportsHostExperts) else None,
+        )
+
+    def _agree_on_memory(self, kernels: Kernels, dry_run: _DryRun, host_experts: _HostExperts) -> RankMemory:
+        memory = self._own_memory(kernels, dry_run.needs)
         settings = shared_settings(self._options, kernels, self._config, dry_run.drafter)
         settings["host experts"] = "none"
         if host_experts.kernels:
@@ -234,12 +272,7 @@ class _RankSetup:
         def dry_run(quantization: str) -> ModelNeeds:
             return on_largest_rank(self._dry_run(kernels, checkpoint, quantization).needs)
 
-        planner = MemoryPlanner(
-            options=self._options,
-            kernels=kernels,
-            device_free=memory.device_free,
-            host_free=memory.host_free if isinstance(kernels, SupportsHostExperts) else None,
-        )
+        planner = self._new_planner(kernels, memory)
         fields = self._ranks.broadcast_object(lambda: asdict(planner.fit(on_largest_rank(needs), dry_run)))
         return Capacity(**fields)
 

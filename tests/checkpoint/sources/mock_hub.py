@@ -5,7 +5,8 @@ import json
 import re
 import threading
 import time
-from contextlib import contextmanager
+from collections import Counter
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ DROP_CONNECTION = 0  # in place of a status: the connection is closed without a 
 
 _FILE_PATH = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<name>.+)")
 _API_PATH = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)/(?P<name>tree|revision)/(?P<revision>[^/?]+).*")
+_RANGE = re.compile(r"bytes=(?P<first>\d+)-(?P<last>\d+)")
 
 
 class Response(NamedTuple):
@@ -29,12 +31,16 @@ class Response(NamedTuple):
 class MockHub(HTTPServer):
     """Like a mirror's, its errors have no headers that explain them."""
 
+    request_queue_size = 32
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.faults = {}  # a status for each file name, or under "*" for every request
         self.absent_status = HTTPStatus.NOT_FOUND
         self.serves_listings = True
+        self.serves_ranges = True
         self.requested_paths = []
+        self.bytes_served = Counter()  # by file name
         self._files = {}  # by repository and commit
         self._main_commits = {}  # by repository
 
@@ -78,8 +84,17 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         response = self.server.respond(self.path)
+        byte_range = _RANGE.fullmatch(self.headers.get("Range", ""))
+        if byte_range and response.status == HTTPStatus.OK and self.server.serves_ranges:
+            body = response.body[int(byte_range["first"]) : int(byte_range["last"]) + 1]
+            response = Response(HTTPStatus.PARTIAL_CONTENT, response.commit, body)
+
+        file_request = _FILE_PATH.fullmatch(self.path)
+        if file_request:
+            self.server.bytes_served[file_request["name"]] += len(response.body)
         self._send_headers(response)
-        self.wfile.write(response.body)
+        with suppress(ConnectionError):  # a client may need only the beginning
+            self.wfile.write(response.body)
 
     def log_message(self, *args):
         pass

@@ -4,9 +4,24 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from longstride.errors import LongstrideError
+
+
+class RemoteFile(NamedTuple):
+    """A file that has not been downloaded, and whose bytes can be read in ranges."""
+
+    path: Path  # how messages refer to it
+    size: int
+    read: Callable[[int, int], bytes]  # from a start offset to a stop offset
+
+
+StoredFile = Path | RemoteFile
+
+
+def path_of(file: StoredFile) -> Path:
+    return file if isinstance(file, Path) else file.path
 
 
 class FileSource(ABC):
@@ -20,6 +35,10 @@ class FileSource(ABC):
 
         Without `download`, it also returns None for a file that is not on this machine yet. Any other fault raises.
         """
+
+    def locate(self, file: str) -> StoredFile | None:
+        """Finds a file as `find` does, but leaves it on its server if it is not on this machine."""
+        return self.find(file)
 
     @abstractmethod
     def missing_file_error(self, file: str) -> LongstrideError:
@@ -60,6 +79,16 @@ class Repository(FileSource):
     @abstractmethod
     def list_all_files(self) -> list[str] | None:
         """Lists all files, or returns None if the server gives no listing."""
+
+    def list_download_sizes(self) -> dict[str, int]:
+        """Returns the bytes of each file that could be downloaded, as far as a server lists them."""
+        return {}
+
+    def remember_choice(self, model: str, file: str) -> None:
+        """Notes which file a model's name led to, so that a later start needs no listing from the server."""
+
+    def recall_choice(self, model: str) -> str | None:
+        return None
 
     def select_model(self, model: str, is_local: Callable[[], bool]) -> None:
         """Prepares to fetch one of several models. `is_local` tells whether `list_local_files` now includes it."""

@@ -4,14 +4,16 @@ import logging
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from http import HTTPStatus
 from pathlib import Path
+from typing import TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
 
-from longstride.checkpoint.sources.base import Repository, gguf_hint
+from longstride.checkpoint.sources.base import RemoteFile, Repository, StoredFile, gguf_hint
 from longstride.errors import LongstrideError
 
 log = logging.getLogger("longstride")
@@ -19,6 +21,8 @@ log = logging.getLogger("longstride")
 _COMMIT_HASH = re.compile(r"[0-9a-f]{40}")
 # Nearly every model has these files, so a cache that lacks one is probably incomplete.
 _USUAL_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
+
+_Result = TypeVar("_Result")
 
 
 class HubRepository(Repository):
@@ -42,26 +46,40 @@ class HubRepository(Repository):
         self._outage: str | None = None  # why the hub does not serve the cached commit, once that has been found
 
     def find(self, file: str, download: bool = True) -> Path | None:
+        cached = self._find_cached(file)
+        if cached or not download or not self._is_worth_requesting(file):
+            return cached
+        return self._request(file, self._download)
+
+    def locate(self, file: str) -> StoredFile | None:
+        cached = self._find_cached(file)
+        if cached or not self._is_worth_requesting(file):
+            return cached
+        return self._request(file, self._open_remote)
+
+    def _find_cached(self, file: str) -> Path | None:
         commit = self._resolve_commit()
-        if commit:
-            path = self._snapshot_dir(commit) / file
-            if path.is_file():
-                return path
-            if self._absence_marker(commit, file).exists():
-                return None
-        if not download:
+        if commit is None:
             return None
+        path = self._snapshot_dir(commit) / file
+        return path if path.is_file() else None
+
+    def _is_worth_requesting(self, file: str) -> bool:
+        """Tells whether the hub may have a file that the cache lacks. It raises if the hub is needed and fails."""
+        commit = self._resolve_commit()
+        if commit and self._absence_marker(commit, file).exists():
+            return False
 
         listing = self._cached_listing
         if listing is not None and file not in listing:
-            return None
+            return False
         if self._is_commit_served:
-            return self._download(file)
+            return True
 
         probably_exists = file in _USUAL_FILES and not constants.HF_HUB_OFFLINE
         if listing is not None or probably_exists:
             raise LongstrideError(f"{file} of {self.name} is not in the cache, and {self._outage}")
-        return None
+        return False
 
     def missing_file_error(self, file: str) -> LongstrideError:
         if self._outage:
@@ -79,10 +97,23 @@ class HubRepository(Repository):
         return sorted(path.relative_to(snapshot_dir).as_posix() for path in paths)
 
     def list_all_files(self) -> list[str] | None:
+        return list(self.list_download_sizes()) or None
+
+    def list_download_sizes(self) -> dict[str, int]:
         revision = self._resolve_commit() or self._revision
         try:
-            return hub.HfApi().list_repo_files(self.name, revision=revision)
+            entries = list(hub.HfApi().list_repo_tree(self.name, revision=revision, recursive=True))
         except Exception:  # the download that follows names the cause
+            return {}
+        return {entry.path: entry.size for entry in entries if isinstance(entry, hub.RepoFile)}
+
+    def remember_choice(self, model: str, file: str) -> None:
+        _write_note(self._choice_file(model), file)
+
+    def recall_choice(self, model: str) -> str | None:
+        try:
+            return self._choice_file(model).read_text()
+        except (OSError, ValueError):
             return None
 
     def select_model(self, model: str, is_local: Callable[[], bool]) -> None:
@@ -123,6 +154,9 @@ class HubRepository(Repository):
     def _absence_marker(self, commit: str, file: str) -> Path:
         return self._repo_dir / ".no_exist" / commit / file
 
+    def _choice_file(self, model: str) -> Path:
+        return self._repo_dir / ".choices" / f"{self._revision}+{model}".replace("/", "--")
+
     def _resolve_commit(self) -> str | None:
         """Returns the commit hash, and pins it for the rest of start-up. It is None until the cache or hub names it."""
         if self._commit_key not in self._commits:
@@ -143,12 +177,8 @@ class HubRepository(Repository):
     def _remember_absence(self, file: str) -> None:
         """Writes the marker that huggingface_hub writes for the hub's own 404, but not for a mirror's."""
         commit = self._resolve_commit()
-        if commit is None:
-            return
-        marker = self._absence_marker(commit, file)
-        with suppress(OSError):  # the cache may be read-only
-            marker.parent.mkdir(parents=True, exist_ok=True)
-            marker.touch()
+        if commit:
+            _write_note(self._absence_marker(commit, file), "")
 
     @cached_property
     def _cached_listing(self) -> list[str] | None:
@@ -164,10 +194,11 @@ class HubRepository(Repository):
 
     # The network.
 
-    def _download(self, file: str) -> Path | None:
+    def _request(self, file: str, send: Callable[[str, str], _Result]) -> _Result | None:
+        """Calls `send` with the file and the revision. Returns None for an absent file, and explains a fault."""
         revision = self._resolve_commit() or self._revision
         try:
-            path = Path(hub.hf_hub_download(self.name, file, revision=revision, cache_dir=self._cache_dir))
+            return send(file, revision)
         except errors.RevisionNotFoundError:
             raise LongstrideError(
                 f"{self.name} has no revision {revision}; give --revision a branch, a tag or a commit that it has"
@@ -189,10 +220,46 @@ class HubRepository(Repository):
                 "check the name, the network and the disk, and try again"
             ) from error
 
+    def _download(self, file: str, revision: str) -> Path:
+        path = Path(hub.hf_hub_download(self.name, file, revision=revision, cache_dir=self._cache_dir))
         log.info("downloaded %s of %s", file, self.name)  # the progress bar shows only on a terminal
         snapshot_dir = path.parents[file.count("/")]
         self._commits.setdefault(self._commit_key, snapshot_dir.name)
         return path
+
+    def _open_remote(self, file: str, revision: str) -> RemoteFile:
+        url = hub.hf_hub_url(self.name, file, revision=revision)
+        metadata = hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT, retry_on_errors=True)
+        commit = metadata.commit_hash or ""
+        if metadata.size is None or not _COMMIT_HASH.fullmatch(commit):
+            raise OSError("the hub did not give its size and commit")
+
+        if self._resolve_commit() is None:
+            # The download will name the commit, so huggingface_hub will not write the ref that a later start needs.
+            self._commits[self._commit_key] = commit
+            _write_note(self._ref_file, commit)
+        return RemoteFile(Path(self.name, file), metadata.size, partial(self._read_range, file))
+
+    def _read_range(self, file: str, start: int, stop: int) -> bytes:
+        data = self._request(file, partial(self._download_range, start=start, stop=stop))
+        if data is None:
+            raise self.missing_file_error(file)
+        return data
+
+    def _download_range(self, file: str, revision: str, start: int, stop: int) -> bytes:
+        url = hub.hf_hub_url(self.name, file, revision=revision)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
+            hub.hf_raise_for_status(response)
+
+            # A mirror may ignore the range and send the whole file, so the response is read no further than needed.
+            first_offset = start if response.status_code == HTTPStatus.PARTIAL_CONTENT else 0
+            data = bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk
+                if first_offset + len(data) >= stop:
+                    return bytes(data[start - first_offset : stop - first_offset])
+        raise OSError("the hub sent too few bytes")
 
     def _means_absent(self, error: Exception, file: str) -> bool:
         """Tells whether a failed download shows that the file does not exist."""
@@ -228,6 +295,12 @@ class HubRepository(Repository):
         if constants.HF_HUB_OFFLINE:
             return "start once without HF_HUB_OFFLINE"
         return "check the network and HF_TOKEN, or set HF_HUB_OFFLINE=1 if the cache holds the whole model"
+
+
+def _write_note(path: Path, text: str) -> None:
+    with suppress(OSError):  # the cache may be read-only
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
 
 
 def _unwrap(error: BaseException) -> BaseException:

@@ -8,7 +8,8 @@ from longstride.cache.storage import CacheSpec
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader, open_checkpoint
-from longstride.checkpoint.source import ModelSource
+from longstride.checkpoint.preflight import preview_checkpoint
+from longstride.checkpoint.source import ModelSource, Role
 from longstride.errors import LongstrideError
 from longstride.models.decoder import Decoder
 from longstride.speculation.drafters.base import Drafter
@@ -25,6 +26,7 @@ log = logging.getLogger("longstride")
 
 BLOCK_DRAFTERS = {"dflash": DFlashDrafter, "dflash2": DFlash2Drafter, "dspark": DSparkDrafter}
 PATH_FLAG = "--speculative-draft-model-path"
+_ERROR_PREFIX = "the drafter's "
 
 
 class BuiltDrafter(NamedTuple):
@@ -62,17 +64,27 @@ class DrafterChoice:
         self._source: ModelSource | None = None
         self._checkpoint: Checkpoint | None = None
         if path is not None and algorithm != "NONE":
-            self._source = target_source.open_companion(path) if target_source else ModelSource(path)
+            open_source = target_source.open_companion if target_source else ModelSource
+            self._source = open_source(path, role=Role.DRAFTER)
             self._config = read_block_config(self._source)
 
-    def build(self, target: Decoder) -> BuiltDrafter:
-        """Loads the drafter as the target was loaded, dry run or not, and checks its tensors."""
+    def preview_checkpoint(self) -> Checkpoint | None:
+        """Returns a separate drafter's checkpoint as its headers describe it, if it has yet to be downloaded."""
+        if self._source is None:
+            return None
+        return preview_checkpoint(self._source, self._config, self._load_format, _ERROR_PREFIX)
+
+    def build(self, target: Decoder, preview: Checkpoint | None = None) -> BuiltDrafter:
+        """Loads the drafter as the target was loaded, dry run or not, and checks its tensors.
+
+        A dry run may be given the result of `preview_checkpoint`, and then downloads nothing.
+        """
         if self._algorithm == "NONE":
             return BuiltDrafter(drafter=None, weight_bytes=0, cache_spec=target.cache_spec)
 
         target_loader = target.builder.loader
         if self._source:
-            loader = target_loader.for_checkpoint(self._open_checkpoint(self._source))
+            loader = target_loader.for_checkpoint(preview or self._open_checkpoint(self._source))
             drafter = self._build_separate(target, loader)
         else:
             loader = target_loader.for_checkpoint(target_loader.checkpoint)
@@ -94,7 +106,7 @@ class DrafterChoice:
 
     def _open_checkpoint(self, source: ModelSource) -> Checkpoint:
         if self._checkpoint is None:
-            self._checkpoint = open_checkpoint(source, self._config, self._load_format, "the drafter's ")
+            self._checkpoint = open_checkpoint(source, self._config, self._load_format, _ERROR_PREFIX)
         return self._checkpoint
 
     def _build_separate(self, target: Decoder, loader: Loader) -> Drafter:

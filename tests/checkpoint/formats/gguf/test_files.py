@@ -6,13 +6,14 @@ import gguf
 import numpy as np
 import pytest
 
-from longstride.checkpoint.source import ModelSource
+from longstride.checkpoint.source import ModelSource, Role
 from longstride.errors import LongstrideError
 from tests.checkpoint.formats.gguf.cases import JOBS
 from tests.checkpoint.formats.gguf.converter import GgufTensor, convert, write_gguf, write_pair
 from tests.engines import completions, new_engine
 
 REPO = "owner/Tiny-GGUF"
+SIDE_FILES = ("mmproj-BF16", "dflash-Tiny-Q8_0", "dspark-Tiny-Q4_K_M", "imatrix_unsloth")
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +21,7 @@ def repo_folder(tmp_path_factory):
     """A folder with several GGUF files of one model, as they are published."""
     checkpoint, file = write_pair(tmp_path_factory.mktemp("pair"), "llama", "Q8_0")
     folder = tmp_path_factory.mktemp("repo")
-    for name in ("Tiny-Q8_0", "Tiny-UD-Q8_0", "Tiny-UD-Q4_K_XL", "mmproj-BF16", "a.F16", "b.F16"):
+    for name in ("Tiny-Q8_0", "Tiny-UD-Q8_0", "Tiny-UD-Q4_K_XL", "a.F16", "b.F16", *SIDE_FILES):
         shutil.copy(file, folder / f"{name}.gguf")
 
     (folder / "BF16").mkdir()
@@ -34,10 +35,10 @@ def hub(hub, repo_folder):
     return hub
 
 
-def resolve(model):
+def resolve(model, role=Role.MODEL):
     """Opens all parts of a model, and returns the name of its first file."""
-    source = ModelSource(model)
-    source.read_json("config.json")
+    source = ModelSource(model, role=role)
+    source.gguf.open_checkpoint()
     return source.gguf.file.name
 
 
@@ -68,13 +69,49 @@ def test_a_type_selects_its_file_which_then_needs_no_network(repo_folder, hub, s
         (":IQ4_XS", "IQ4_XS are not supported"),
         (":absent.gguf", "no absent.gguf"),
         ("/absent.gguf", "there is no file"),
-        ("", "no config.json.*add a type such as :Q4_K_M"),
     ],
 )
 def test_a_name_that_selects_no_single_file_is_explained(repo_folder, hub, suffix, cause):
     for repository in (repo_folder, REPO):
         with pytest.raises(LongstrideError, match=cause):
             ModelSource(f"{repository}{suffix}").require("config.json")
+
+
+@pytest.mark.parametrize(
+    ("names", "role", "expected"),
+    [
+        (["A-BF16", "A-Q8_0", "A-UD-Q4_K_M", *SIDE_FILES], Role.MODEL, "A-UD-Q4_K_M"),
+        (["A-BF16", "A-Q8_0", *SIDE_FILES], Role.MODEL, "A-Q8_0"),
+        (["z-Q5_0", "z-Q6_K", *SIDE_FILES], Role.MODEL, "z-Q5_0"),
+        (["A-Q4_K_M", "dflash-A-Q8_0"], Role.DRAFTER, "dflash-A-Q8_0"),
+        (["A-DFlash-Q8_0"], Role.DRAFTER, "A-DFlash-Q8_0"),
+    ],
+)
+def test_a_repository_alone_gives_llama_cpps_default(repo_folder, hub, tmp_path, names, role, expected):
+    folder = tmp_path / "A-GGUF"
+    folder.mkdir()
+    (folder / "config.json").write_text("{}")  # many GGUF repositories have one
+    for name in names:
+        shutil.copy(repo_folder / "Tiny-Q8_0.gguf", folder / f"{name}.gguf")
+    hub.publish(REPO, folder)
+    resolve(f"{REPO}:{names[0]}.gguf")  # another cached file does not change the choice
+
+    assert resolve(folder, role) == f"{expected}.gguf"
+    assert resolve(REPO, role) == f"{expected}.gguf"
+
+    hub.requested_paths.clear()
+    assert resolve(REPO, role) == f"{expected}.gguf"
+    assert not hub.requested_paths
+
+
+def test_a_repository_is_not_taken_for_gguf_without_a_sign(repo_folder, hub, model_copy):
+    with pytest.raises(LongstrideError, match=r"no config\.json.*add a type such as :Q4_K_M"):
+        ModelSource(repo_folder).require("config.json")
+    assert ModelSource(REPO, role=Role.TOKENIZER).gguf is None
+
+    shutil.copy(repo_folder / "Tiny-Q8_0.gguf", model_copy)
+    hub.publish("owner/both-GGUF", model_copy)
+    assert ModelSource("owner/both-GGUF").gguf is None
 
 
 def test_a_mirror_without_listings_is_asked_for_the_usual_names(hub):

@@ -8,7 +8,7 @@ import numpy as np
 
 from longstride.checkpoint.formats.gguf.architectures import Architecture, architecture_name
 from longstride.checkpoint.formats.gguf.header import Header
-from longstride.checkpoint.formats.gguf.rope import read_rope_parameters
+from longstride.checkpoint.formats.gguf.rope import ReadTensor, read_rope_parameters
 from longstride.checkpoint.settings import Settings
 from longstride.checkpoint.tensors import TensorEntry
 from longstride.errors import LongstrideError
@@ -22,7 +22,7 @@ _COMMON_SIZE_KEYS = {
 _CONFIG_DTYPES = {"F16": "float16", "F32": "float32"}
 
 
-def build_config(header: Header, architecture: Architecture, file: str) -> dict[str, Any]:
+def build_config(header: Header, architecture: Architecture, file: str, read_tensor: ReadTensor) -> dict[str, Any]:
     """Returns the contents of config.json. `header` lists the tensors of all parts of the model."""
     metadata = _model_metadata(header, file)
     tensors = {entry.name: entry for entry in header.tensors}
@@ -37,6 +37,7 @@ def build_config(header: Header, architecture: Architecture, file: str) -> dict[
     num_mtp_layers = metadata.get_size("nextn_predict_layers") if metadata.get_bool("nextn_predict_layers") else 0
     num_layers = metadata.get_size("block_count") - num_mtp_layers
 
+    rope_freqs = tensors.get("rope_freqs.weight")
     config |= {
         "architectures": [architecture.model_class],
         "model_type": architecture.model_type,
@@ -48,7 +49,7 @@ def build_config(header: Header, architecture: Architecture, file: str) -> dict[
         "rms_norm_eps": metadata.get_float("attention.layer_norm_rms_epsilon"),
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_output.bias" in tensors,
-        "rope_parameters": read_rope_parameters(metadata, head_dim, architecture, tensors.get("rope_freqs.weight")),
+        "rope_parameters": read_rope_parameters(metadata, head_dim, architecture, rope_freqs, read_tensor),
     }
     if "num_experts" in config:
         config["norm_topk_prob"] = True

@@ -3,14 +3,17 @@
 import math
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
 from numpy.typing import DTypeLike, NDArray
 
+from longstride.checkpoint.sources.base import RemoteFile, StoredFile, path_of
 from longstride.checkpoint.tensors import TensorEntry, unreadable_file_error
 from longstride.errors import LongstrideError
 
@@ -22,6 +25,9 @@ _MAX_TENSORS = 2**15
 _MAX_ARRAY_ITEMS = 2**21
 _MAX_TEXT_BYTES = 2**27
 _MAX_DIMS = 4
+# A header does not state its length, so ever more of a remote file is read. A large vocabulary takes about 10 MiB.
+_REMOTE_READ_STOPS = (2**16, 2**20, 2**22, 2**24, 2**26, 2**28)
+_INCOMPLETE_HEADER_ERRORS = (EOFError, struct.error)
 
 _STRING_LENGTH = struct.Struct("<Q")
 _ARRAY_HEADER = struct.Struct("<IQ")  # the type and number of the items
@@ -36,6 +42,8 @@ class StringArray:
         for _ in range(num_strings):
             [length] = _STRING_LENGTH.unpack_from(data, offset)
             offset += _STRING_LENGTH.size + length
+        if offset > len(data):
+            raise EOFError
         self.nbytes = offset
         self._data = bytes(data[:offset])
 
@@ -53,13 +61,14 @@ class Header(NamedTuple):
     tensors: list[TensorEntry]  # shapes are in torch's order, and dtypes have GGUF's names
 
 
-def read_header(path: Path) -> Header:
+def read_header(file: StoredFile) -> Header:
+    path = path_of(file)
     try:
-        reader = _HeaderReader(path)
+        reader = _HeaderReader(file, file, file.stat().st_size) if isinstance(file, Path) else _read_remote(file)
         metadata = {key: _field_value(field) for key, field in reader.fields.items()}
     except OSError as error:
         raise unreadable_file_error(path, error) from None
-    except (EOFError, struct.error, OverflowError):
+    except (*_INCOMPLETE_HEADER_ERRORS, OverflowError):
         raise LongstrideError(
             f"{path} is truncated or damaged: it ends inside its header; {REDOWNLOAD_ADVICE}"
         ) from None
@@ -71,6 +80,23 @@ def read_header(path: Path) -> Header:
 def stored_bytes(entry: TensorEntry) -> int:
     block_size, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[entry.dtype]]
     return math.prod(entry.shape) // block_size * block_bytes
+
+
+def read_small_tensor(file: StoredFile, entry: TensorEntry) -> bytes:
+    if isinstance(file, RemoteFile):
+        return file.read(entry.offset, _end_offset(entry))
+    return np.fromfile(file, np.uint8, stored_bytes(entry), offset=entry.offset).tobytes()
+
+
+def _read_remote(file: RemoteFile) -> "_HeaderReader":
+    stops = sorted({min(stop, file.size) for stop in _REMOTE_READ_STOPS} - {0})
+    with NamedTemporaryFile() as copy:  # the gguf package reads only from a path
+        for stop in stops:
+            copy.write(file.read(copy.tell(), stop))
+            copy.flush()
+            with suppress(*_INCOMPLETE_HEADER_ERRORS):
+                return _HeaderReader(Path(copy.name), file.path, file.size)
+    raise EOFError
 
 
 def _field_value(field: ReaderField) -> Any:
@@ -97,9 +123,11 @@ class _HeaderReader(GGUFReader):
 
     entries: list[TensorEntry]
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, header_path: Path, path: Path, size: int) -> None:
+        """`header_path` holds at least the beginning of the file that has this path and size."""
         self._path = path
-        super().__init__(path)
+        self._size = size
+        super().__init__(header_path)
 
     def _get(self, offset: int, dtype: DTypeLike, count: int = 1, override_order: Any = None) -> NDArray[Any]:
         if self.byte_order != "I":
@@ -144,9 +172,9 @@ class _HeaderReader(GGUFReader):
         known.sort(key=lambda entry: entry.offset)
 
         needed_bytes = max(map(_end_offset, known), default=0)
-        if needed_bytes > len(self.data):
+        if needed_bytes > self._size:
             raise LongstrideError(
-                f"{self._path} is truncated: its tensors need {needed_bytes} bytes, and it has {len(self.data)}; "
+                f"{self._path} is truncated: its tensors need {needed_bytes} bytes, and it has {self._size}; "
                 f"{REDOWNLOAD_ADVICE}"
             )
         for entry, next_entry in pairwise(known):

@@ -2,19 +2,20 @@
 
 import json
 import logging
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from longstride.checkpoint.formats.gguf.architectures import Architecture, find_architecture
 from longstride.checkpoint.formats.gguf.checkpoint import GgufCheckpoint
 from longstride.checkpoint.formats.gguf.config import build_config
-from longstride.checkpoint.formats.gguf.files import num_parts_in_name, part_name, select_file
-from longstride.checkpoint.formats.gguf.header import REDOWNLOAD_ADVICE, Header, read_header
+from longstride.checkpoint.formats.gguf.files import list_model_sizes, num_parts_in_name, part_name
+from longstride.checkpoint.formats.gguf.header import REDOWNLOAD_ADVICE, Header, read_header, read_small_tensor
 from longstride.checkpoint.formats.gguf.quant_types import QUANT_TYPES, SUPPORTED_TYPES_ADVICE
 from longstride.checkpoint.formats.gguf.tensors import GgufIndex
 from longstride.checkpoint.formats.gguf.tokenizer import GgufTokenizer
-from longstride.checkpoint.sources.base import FileSource, Repository
+from longstride.checkpoint.sources.base import FileSource, RemoteFile, Repository, StoredFile, path_of
 from longstride.checkpoint.tensors import FLOAT_DTYPES, TensorEntry
 from longstride.errors import LongstrideError
 
@@ -23,18 +24,36 @@ log = logging.getLogger("longstride")
 _MAX_QUIET_SIZE_RATIO = 1.5  # a type that grows by more than this in memory gets a warning
 
 
-class GgufModel(FileSource):
-    """Opens the model that `selector` names in a repository. Further parts are downloaded when they are needed."""
+class _Part(NamedTuple):
+    name: str  # in the repository
+    file: StoredFile
+    header: Header
 
-    def __init__(self, name: str, repository: Repository, selector: str) -> None:
+
+class SmallerModel(NamedTuple):
+    """Another GGUF model of the same repository."""
+
+    name: str  # as a user would give it
+    size_ratio: float  # its bytes for each byte of the model that was asked for
+    open: Callable[[], "GgufModel"]
+
+
+class GgufModel(FileSource):
+    """Opens the model that begins with a file of a repository. Only `open_checkpoint` downloads more than headers."""
+
+    def __init__(self, name: str, repository: Repository, first_part_name: str) -> None:
         self.name = name
         self._repository = repository
-        self._first_part_name = select_file(repository, selector)
-        self.file = repository.require(self._first_part_name)
-        self._header = read_header(self.file)  # only the first part has the metadata
+
+        file = repository.locate(first_part_name)
+        if file is None:
+            raise repository.missing_file_error(first_part_name)
+        self.file = path_of(file)
+        self._header = read_header(file)  # only the first part has the metadata
+        self._first_part = _Part(first_part_name, file, self._header)
 
     def find(self, file: str, download: bool = True) -> Path | None:
-        """Returns the GGUF file, if its header stands for that JSON file."""
+        """Returns the GGUF file's path, downloaded or not, if its header stands for that JSON file."""
         json_files = ["config.json", "generation_config.json"]
         if "tokenizer.ggml.tokens" in self._header.metadata:
             json_files += ["tokenizer.json", "tokenizer_config.json"]
@@ -54,51 +73,90 @@ class GgufModel(FileSource):
             content = self._token_configs[file]
         return json.dumps(content, default=repr).encode()  # a damaged header may put an array where a number belongs
 
+    def preview_checkpoint(self, error_prefix: str = "") -> GgufCheckpoint | None:
+        """Returns the checkpoint as the headers describe it, or None if all parts are on this machine."""
+        if any(isinstance(part.file, RemoteFile) for part in self._parts):
+            return self._new_checkpoint(error_prefix)
+        return None
+
+    def list_smaller_models(self) -> list[SmallerModel]:
+        """Lists the smaller models that could be downloaded in this one's place, the largest first."""
+        sizes = list_model_sizes(self._repository)
+        own_size = sizes.get(self._first_part.name, 0)
+
+        models = []
+        for file in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            if sizes[file] < own_size:
+                name = f"{self._repository.name}:{file}"
+                models.append(
+                    SmallerModel(name, sizes[file] / own_size, partial(GgufModel, name, self._repository, file))
+                )
+        return models
+
     def open_checkpoint(self, error_prefix: str = "") -> GgufCheckpoint:
+        self._parts = [self._download(part) for part in self._parts]
         type_names = {entry.dtype for entry in self._tensors}
         for name in sorted(type_names & QUANT_TYPES.keys()):
             ratio = QUANT_TYPES[name].size_ratio
             if ratio > _MAX_QUIET_SIZE_RATIO:
                 log.warning("%s weights take %.1f times their size in the file; a Q4_K_M file takes less", name, ratio)
-        return GgufCheckpoint(GgufIndex(self._tensors, self._find_architecture(), self._config, error_prefix))
+        return self._new_checkpoint(error_prefix)
+
+    def _new_checkpoint(self, error_prefix: str) -> GgufCheckpoint:
+        files = [part.file for part in self._parts]
+        return GgufCheckpoint(GgufIndex(files, self._tensors, self._find_architecture(), self._config, error_prefix))
+
+    def _download(self, part: _Part) -> _Part:
+        if isinstance(part.file, Path):
+            return part
+        path = self._repository.require(part.name)
+        return _Part(part.name, path, read_header(path))
 
     def _find_architecture(self) -> Architecture:
         return find_architecture(self._header, str(self.file))
 
-    @cached_property
+    @property
     def _tensors(self) -> list[TensorEntry]:
-        """The tensors of all parts. What one part shows to be unsupported is refused before the next is downloaded."""
+        return [entry for part in self._parts for entry in part.header.tensors]
+
+    @cached_property
+    def _parts(self) -> list[_Part]:
         self._find_architecture()
         num_parts = self._read_count("split.count", default=1)
-        if num_parts > 1 and num_parts_in_name(self._first_part_name) != num_parts:
+        if num_parts > 1 and num_parts_in_name(self._first_part.name) != num_parts:
             raise LongstrideError(
                 f"{self.file} is one of {num_parts} split files, but is not named so; "
                 f"give them their names again, which end like -00001-of-{num_parts:05}.gguf"
             )
 
         _check_tensor_types(self._header)
-        tensors = list(self._header.tensors)
-        for part in range(2, num_parts + 1):
-            header = read_header(self._require_part(part, num_parts))
-            _check_tensor_types(header)
-            tensors += header.tensors
+        parts = [self._first_part]
+        for number in range(2, num_parts + 1):
+            part = self._open_part(number, num_parts)
+            _check_tensor_types(part.header)
+            parts.append(part)
 
-        num_expected = self._read_count("split.tensors.count", default=len(tensors))
-        if len(tensors) != num_expected:
+        num_tensors = sum(len(part.header.tensors) for part in parts)
+        num_expected = self._read_count("split.tensors.count", default=num_tensors)
+        if num_tensors != num_expected:
             raise LongstrideError(
-                f"{self.file} and its parts have {len(tensors)} tensors, and should have {num_expected}; "
+                f"{self.file} and its parts have {num_tensors} tensors, and should have {num_expected}; "
                 f"{REDOWNLOAD_ADVICE}"
             )
-        return tensors
+        return parts
 
-    def _require_part(self, part: int, num_parts: int) -> Path:
-        name = part_name(self._first_part_name, part)
-        path = self._repository.find(name)
-        if path is None:
+    def _open_part(self, number: int, num_parts: int) -> _Part:
+        name = part_name(self._first_part.name, number)
+        file = self._repository.locate(name)
+        if file is None:
             raise LongstrideError(
-                f"{self._repository.name} lacks {name}, which is part {part} of {num_parts}; download all parts"
+                f"{self._repository.name} lacks {name}, which is part {number} of {num_parts}; download all parts"
             )
-        return path
+        return _Part(name, file, read_header(file))
+
+    def _read_small_tensor(self, entry: TensorEntry) -> bytes:
+        files = {path_of(part.file): part.file for part in self._parts}
+        return read_small_tensor(files[entry.file], entry)
 
     def _read_count(self, key: str, default: int) -> int:
         value = self._header.metadata.get(key)
@@ -107,7 +165,7 @@ class GgufModel(FileSource):
     @cached_property
     def _config(self) -> dict[str, Any]:
         header = Header(self._header.metadata, self._tensors)
-        return build_config(header, self._find_architecture(), str(self.file))
+        return build_config(header, self._find_architecture(), str(self.file), self._read_small_tensor)
 
     @cached_property
     def _token_configs(self) -> dict[str, dict[str, Any]]:

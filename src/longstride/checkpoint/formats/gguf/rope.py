@@ -1,6 +1,7 @@
 """Rebuilds config.json's `rope_parameters` from a GGUF file."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,11 @@ _LLAMA3_ORIGINAL_CONTEXT = 8192
 _LLAMA3_LOW_FREQ_FACTOR = 1.0
 _LLAMA3_HIGH_FREQ_FACTOR = 4.0
 
+ReadTensor = Callable[[TensorEntry], bytes]
+
 
 def read_rope_parameters(
-    metadata: Settings, head_dim: int, architecture: Architecture, rope_freqs: TensorEntry | None
+    metadata: Settings, head_dim: int, architecture: Architecture, rope_freqs: TensorEntry | None, read: ReadTensor
 ) -> dict[str, Any]:
     """`rope_freqs` is the tensor of divisors that the converter writes for Llama 3's scaling."""
     theta = metadata.get_float("rope.freq_base", 1e4)
@@ -45,7 +48,7 @@ def read_rope_parameters(
         metadata.expect("rope.dimension_count", head_dim)
 
     if rope_freqs:
-        return parameters | _recover_llama3_scaling(rope_freqs, theta, rotary_dim)
+        return parameters | _recover_llama3_scaling(rope_freqs, theta, rotary_dim, read)
     return parameters | _read_scaling(metadata)
 
 
@@ -61,9 +64,9 @@ def _read_scaling(metadata: Settings) -> dict[str, Any]:
     return without_nulls(scaling)
 
 
-def _recover_llama3_scaling(rope_freqs: TensorEntry, theta: float, rotary_dim: int) -> dict[str, Any]:
+def _recover_llama3_scaling(rope_freqs: TensorEntry, theta: float, rotary_dim: int, read: ReadTensor) -> dict[str, Any]:
     """Finds the parameters of Llama 3's scaling again. The file holds only the divisor of each frequency."""
-    divisors = _read_divisors(rope_freqs, rotary_dim // 2)
+    divisors = _read_divisors(rope_freqs, rotary_dim // 2, read)
     factor = float(divisors.max())
     if factor == 1:
         return {}
@@ -97,10 +100,10 @@ def _recover_llama3_scaling(rope_freqs: TensorEntry, theta: float, rotary_dim: i
     }
 
 
-def _read_divisors(entry: TensorEntry, num_frequencies: int) -> NDArray[np.float64]:
+def _read_divisors(entry: TensorEntry, num_frequencies: int, read: ReadTensor) -> NDArray[np.float64]:
     if entry.dtype != "F32" or entry.shape != (num_frequencies,):
         raise _unknown_scaling_error(entry)
-    divisors = np.fromfile(entry.file, np.float32, num_frequencies, offset=entry.offset).astype(np.float64)
+    divisors = np.frombuffer(read(entry), np.float32).astype(np.float64)
     is_valid = np.isfinite(divisors) & (divisors >= 1)
     if not is_valid.all():
         raise _unknown_scaling_error(entry)

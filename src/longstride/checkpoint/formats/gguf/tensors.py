@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from longstride.checkpoint.formats.gguf.architectures import Architecture
 from longstride.checkpoint.formats.gguf.header import stored_bytes
 from longstride.checkpoint.formats.gguf.names import NameMapper, TensorPart
 from longstride.checkpoint.formats.gguf.quant_types import QUANT_TYPES
+from longstride.checkpoint.sources.base import StoredFile
 from longstride.checkpoint.tensors import TensorEntry, TensorIndex
 from longstride.errors import LongstrideError
 
@@ -27,9 +29,14 @@ class GgufIndex(TensorIndex):
     """
 
     def __init__(
-        self, gguf_entries: list[TensorEntry], architecture: Architecture, config: dict[str, Any], error_prefix: str
+        self,
+        files: Sequence[StoredFile],
+        gguf_entries: list[TensorEntry],
+        architecture: Architecture,
+        config: dict[str, Any],
+        error_prefix: str,
     ) -> None:
-        super().__init__({entry.file for entry in gguf_entries}, error_prefix)
+        super().__init__(files, error_prefix)
         self.weights: dict[str, TensorEntry] = {}
         self._architecture = architecture
         self._config = config

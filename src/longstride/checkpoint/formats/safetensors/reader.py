@@ -122,7 +122,7 @@ class QuantizedMatrixReader(_SafetensorsReader):
     def input_permutations(self) -> Tensor | None:
         """The order of the inputs that makes each group of `g_idx` contiguous, unless they already are."""
         layout = self._scheme.g_idx
-        if layout is None or not self._is_stored(layout):
+        if layout is None or not self._is_stored(layout) or self._tensors.is_preview:
             return None
 
         in_features = self.in_shard.total
