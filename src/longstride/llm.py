@@ -15,7 +15,8 @@ from longstride.engine.protocol import TokenLogprobs
 from longstride.errors import LongstrideError, RequestError
 from longstride.frontend.chat.request import Chat
 from longstride.frontend.front_end import FrontEnd
-from longstride.frontend.input_processor import Prompt
+from longstride.frontend.images.prompt import ImagePrompt
+from longstride.frontend.input_processor import AnyPrompt, Prompt
 from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.frontend.parsers.parts import ToolCall, tool_calls
 from longstride.frontend.tool_calling.tools import read_tools
@@ -24,6 +25,7 @@ from longstride.startup.tp_worker import run_if_tp_worker
 log = logging.getLogger("longstride")
 
 Conversation = Sequence[Mapping[str, Any]]
+PromptDict = Mapping[str, Any]  # as in vLLM: `prompt` or `prompt_token_ids`, and perhaps `multi_modal_data`
 
 
 @dataclass(frozen=True)
@@ -65,10 +67,10 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompt | PromptDict | Sequence[Prompt | PromptDict],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[Result]:
-        """Completes a text, a list of token ids, or several of either as one batch. Each prompt gets a result."""
+        """Completes a text, a list of token ids, a dict with images, or a batch of these. Each prompt gets a result."""
         return self._run(_as_prompts(prompts), sampling_params)
 
     def chat(
@@ -94,7 +96,7 @@ class LLM:
             self._front_end.outputs.abort_all()
             self._front_end.client.close()
 
-    def _run(self, prompts: Sequence[Prompt | Chat], sampling_params: object) -> list[Result]:
+    def _run(self, prompts: Sequence[AnyPrompt], sampling_params: object) -> list[Result]:
         all_params = _params_for_each_prompt(sampling_params, len(prompts))
         choices_by_prompt: list[list[OutputState]] = []
         states: list[OutputState] = []
@@ -115,14 +117,34 @@ class LLM:
         return [_make_result(choices, delta_by_state) for choices in choices_by_prompt]
 
 
-def _as_prompts(prompts: object) -> list[Prompt]:
+def _as_prompts(prompts: object) -> list[AnyPrompt]:
     """Returns a batch, whether one prompt or several were given."""
+    if isinstance(prompts, Mapping):
+        return [_read_prompt_dict(prompts)]
     items = _as_text_or_list(prompts)
     if isinstance(items, str):
         return [items]
     if items and isinstance(items[0], Integral):
         return [items]
-    return [_as_text_or_list(prompt) for prompt in items]
+    return [_read_prompt_dict(each) if isinstance(each, Mapping) else _as_text_or_list(each) for each in items]
+
+
+def _read_prompt_dict(fields: PromptDict) -> Prompt | ImagePrompt:
+    keys = fields.keys() - {"multi_modal_data"}
+    if keys not in ({"prompt"}, {"prompt_token_ids"}):
+        raise RequestError(
+            "a prompt must be a string or a list of token ids, or a dict with one of them as prompt or "
+            "prompt_token_ids, and no other key but multi_modal_data"
+        )
+    prompt = _as_text_or_list(fields[keys.pop()])
+
+    media = fields.get("multi_modal_data") or {}
+    if not isinstance(media, Mapping) or media.keys() - {"image"}:
+        raise RequestError('multi_modal_data must look like {"image": ...}; video and audio are not supported')
+    images = media.get("image", [])
+    if not isinstance(images, list | tuple):
+        images = [images]
+    return ImagePrompt(prompt, images) if images else prompt
 
 
 def _as_text_or_list(value: Any) -> str | list[Any]:

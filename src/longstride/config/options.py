@@ -9,6 +9,7 @@ from longstride.config.device import DeviceOptions
 from longstride.config.error_collector import ErrorCollector
 from longstride.config.fields import list_options, to_flag
 from longstride.config.generation import ChatOptions, SamplingOptions
+from longstride.config.images import ImageOptions
 from longstride.config.model import ModelOptions
 from longstride.config.parallel import ParallelOptions
 from longstride.config.scheduler import SchedulerOptions
@@ -25,11 +26,13 @@ TOPICS: dict[str, type[Any]] = {
     "Speculative decoding": SpeculativeOptions,
     "Sampling": SamplingOptions,
     "Chat": ChatOptions,
+    "Images": ImageOptions,
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(
+    ImageOptions,
     ChatOptions,
     SamplingOptions,
     SpeculativeOptions,
@@ -55,7 +58,7 @@ class EngineOptions(
                 values[name] = _VALIDATOR.validate(name, value, label=to_flag(name))
         vars(self).update(values)  # the class is frozen
 
-        for check in (self._check_eagle_topk, self._check_verify_width, self._check_dcp_size):
+        for check in (self._check_eagle_topk, self._check_verify_width, self._check_dcp_size, self._check_max_images):
             with errors.collect():
                 check()
         errors.raise_if_any()

@@ -1,6 +1,7 @@
 """The path that every request takes, from the library, the terminal or the server: input, engine, output."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -55,11 +56,17 @@ class FrontEnd:
             self.client = _start_in_process(self.source, options, get_constraint_builder)
         self.info = self.client.info
 
+        self.image_processor = None
+        if self.info.vision and options.max_images > 0:
+            from longstride.frontend.images.processor import ImageProcessor  # only such a model waits for Pillow
+
+            self.image_processor = ImageProcessor(self.info.vision, self.source, self.tokenizer, options)
+
         self.constraint_builder = get_constraint_builder(self.info.vocab_size)
         self.request_builder = RequestBuilder(self.info, self.tokenizer.stop_tokens, options.random_seed)
         self.inputs = InputProcessor(
             tokenizer=self.tokenizer,
-            renderer=renderer,
+            renderer=replace(renderer, image_processor=self.image_processor),
             output_format=output_format,
             request_builder=self.request_builder,
             constraint_builder=self.constraint_builder,

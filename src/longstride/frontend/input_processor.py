@@ -11,10 +11,12 @@ from msgspec import structs
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.protocol import EngineRequest, ReasoningState
 from longstride.errors import RequestError
+from longstride.frontend.chat.content_parts import NO_IMAGES
 from longstride.frontend.chat.renderer import ChatRenderer
 from longstride.frontend.chat.request import Chat, ChatPrompt
 from longstride.frontend.constraints import ConstraintBuilder
 from longstride.frontend.grammar.compiler import GrammarCompiler, has_structured_output
+from longstride.frontend.images.prompt import EncodedPrompt, ImagePrompt, count_pixels, encode_with_images
 from longstride.frontend.output_state import OutputState
 from longstride.frontend.parsers.output_format import OutputFormat
 from longstride.frontend.parsers.output_parser import OutputParser
@@ -25,9 +27,11 @@ from longstride.frontend.tool_calling.formats import TOOL_FORMATS
 from longstride.frontend.tool_calling.tools import Tools
 
 Prompt = str | Sequence[int]
+AnyPrompt = Prompt | ImagePrompt | Chat | ChatPrompt
 
 # The most prompt tokens, prompt logprobs and token limits that the choices of one API request may hold together.
 MAX_PROMPT_ENTRIES = 2**24
+_PIXELS_PER_ENTRY = 32  # their images count too, since each choice sends them to the engine
 
 _NUM_TAIL_TOKENS = 32  # enough of a prompt's end to tell whether it leaves the reasoning open
 
@@ -51,6 +55,7 @@ class InputProcessor:
     ) -> None:
         self._tokenizer = tokenizer
         self._renderer = renderer
+        self._image_processor = renderer.image_processor
         self._output_format = output_format
         self._request_builder = request_builder
         self._constraint_builder = constraint_builder
@@ -58,25 +63,41 @@ class InputProcessor:
         self._tool_format = TOOL_FORMATS[output_format.tool_format_name]
         self._grammar_compiler = GrammarCompiler(constraint_builder.matchers.backend, self._tool_format)
 
-    def render_chat(self, chat: Chat, *, any_length: bool = False) -> ChatPrompt:
+    def render_chat(self, chat: Chat, *, any_length: bool = False, cache_salt: str | None = None) -> ChatPrompt:
         """Applies the chat template. Only the output of a chat is split into reasoning, text and tool calls."""
         max_length = None if any_length else self._max_model_len
-        return self._renderer.render(chat, max_length)
+        return self._renderer.render(chat, max_length, cache_salt)
+
+    def finish_chat(self, prompt: ChatPrompt, *, add_special_tokens: bool) -> EncodedPrompt:
+        """Returns a rendered chat as the engine takes it."""
+        token_ids = prompt.token_ids
+        if add_special_tokens:
+            token_ids = self._tokenizer.with_special_tokens(token_ids)
+        if self._image_processor is None:
+            return EncodedPrompt(token_ids)
+        return EncodedPrompt(token_ids, self._image_processor.locate(token_ids, prompt.images))
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        any_length: bool = False,
     ) -> list[int]:
-        """Returns the prompt tokens of a conversation without tools."""
-        return self.render_chat(Chat(messages, template_kwargs)).token_ids
+        """Returns the prompt tokens of a conversation without tools or images."""
+        prompt = self.render_chat(Chat(messages, template_kwargs), any_length=any_length)
+        if prompt.images:
+            raise RequestError("the conversation holds an image, and only text can be used here")
+        return prompt.token_ids
 
     def prepare(
-        self, prompt: Prompt | Chat | ChatPrompt, params: SamplingParams, *, stream: bool = False, tenant: str = ""
+        self, prompt: AnyPrompt, params: SamplingParams, *, stream: bool = False, tenant: str = ""
     ) -> list[OutputState]:
         """Returns the state of each of a prompt's `n` choices, or raises `RequestError`."""
         return self._prepare(prompt, params, stream=stream, tenant=tenant, max_entries=MAX_PROMPT_ENTRIES)
 
     def prepare_one(
-        self, prompt: Prompt | Chat | ChatPrompt, params: SamplingParams, *, stream: bool = False, tenant: str = ""
+        self, prompt: AnyPrompt, params: SamplingParams, *, stream: bool = False, tenant: str = ""
     ) -> OutputState:
         """Does what `prepare` does, for a caller that has room for only one choice."""
         if params.n != 1:
@@ -85,7 +106,11 @@ class InputProcessor:
         return state
 
     def prepare_batch(
-        self, prompts_and_params: Iterable[tuple[Prompt, SamplingParams]], *, stream: bool = False, tenant: str = ""
+        self,
+        prompts_and_params: Iterable[tuple[Prompt | ImagePrompt, SamplingParams]],
+        *,
+        stream: bool = False,
+        tenant: str = "",
     ) -> list[list[OutputState]]:
         """Returns the choices of each prompt of one API request. The prompts share `MAX_PROMPT_ENTRIES`."""
         batch = []
@@ -93,24 +118,25 @@ class InputProcessor:
         for prompt, params in prompts_and_params:
             choices = self._prepare(prompt, params, stream=stream, tenant=tenant, max_entries=num_entries_left)
             batch.append(choices)
-            num_entries_left -= _count_entries(choices[0].prompt_token_ids, params)
+            first = choices[0].request
+            num_entries_left -= _count_entries(EncodedPrompt(first.prompt_token_ids, first.images), params)
         return batch
 
-    def truncate(self, token_ids: list[int], params: SamplingParams) -> list[int]:
+    def truncate(self, prompt: EncodedPrompt, params: SamplingParams) -> EncodedPrompt:
         """Returns the end of a prompt that `truncate_prompt_tokens` keeps."""
         num_kept = params.truncate_prompt_tokens
         if num_kept is None:
-            return token_ids
+            return prompt
 
         if num_kept == -1:
             num_output_tokens = params.max_tokens or 1
             if num_output_tokens >= self._max_model_len:
                 num_output_tokens = 1
             num_kept = self._max_model_len - num_output_tokens
-        return token_ids[-num_kept:]
+        return prompt.keep_last(num_kept)
 
     def _prepare(
-        self, prompt: Prompt | Chat | ChatPrompt, params: SamplingParams, *, stream: bool, tenant: str, max_entries: int
+        self, prompt: AnyPrompt, params: SamplingParams, *, stream: bool, tenant: str, max_entries: int
     ) -> list[OutputState]:
         if tenant or params.cache_salt:
             params = dataclasses.replace(params, cache_salt=_join_salts(tenant, params.cache_salt))
@@ -118,34 +144,43 @@ class InputProcessor:
             self._tokenizer.require_vocabulary("a stop string")
 
         if isinstance(prompt, Chat):
-            prompt = self.render_chat(prompt, any_length=params.truncate_prompt_tokens is not None)
-        token_ids = self.truncate(self._encode(prompt, params), params)
+            any_length = params.truncate_prompt_tokens is not None
+            prompt = self.render_chat(prompt, any_length=any_length, cache_salt=params.cache_salt)
+        encoded = self.truncate(self._encode(prompt, params), params)
+        token_ids = encoded.token_ids
 
         chat = prompt if isinstance(prompt, ChatPrompt) else None
         if chat:
             _check_continuation(chat, params)
         if len(token_ids) < self._max_model_len:  # a longer prompt gets a better error from the request builder
-            _check_entries(token_ids, params, max_entries)
+            _check_entries(encoded, params, max_entries)
 
         choice_params = params.split_choices()
         requests = [self._request_builder.build(token_ids, each) for each in choice_params]
+        if encoded.images:
+            requests = [structs.replace(request, images=encoded.images) for request in requests]
         requests = self._add_grammar(requests, params, chat)
         self._constraint_builder.check_first_token(requests[0])
 
         choices = zip(requests, choice_params, strict=True)
         return [self._new_state(request, each, chat, stream=stream) for request, each in choices]
 
-    def _encode(self, prompt: Prompt | ChatPrompt, params: SamplingParams) -> list[int]:
+    def _encode(self, prompt: Prompt | ImagePrompt | ChatPrompt, params: SamplingParams) -> EncodedPrompt:
+        max_length = self._max_model_len if params.truncate_prompt_tokens is None else None
         if isinstance(prompt, ChatPrompt):
-            if params.add_special_tokens:
-                return self._tokenizer.with_special_tokens(prompt.token_ids)
-            return prompt.token_ids
+            return self.finish_chat(prompt, add_special_tokens=bool(params.add_special_tokens))
+
+        if isinstance(prompt, ImagePrompt):
+            if self._image_processor is None:
+                raise RequestError(f"the prompt has an image, which is not supported: {NO_IMAGES}")
+            token_ids = self._encode(prompt.prompt, params).token_ids
+            return encode_with_images(self._image_processor, token_ids, prompt.images, max_length, params.cache_salt)
 
         if isinstance(prompt, str):
-            max_length = self._max_model_len if params.truncate_prompt_tokens is None else None
             add_special_tokens = params.add_special_tokens is not False
-            return self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, context_length=max_length)
-        return list(prompt)
+            token_ids = self._tokenizer.encode(prompt, add_special_tokens=add_special_tokens, context_length=max_length)
+            return EncodedPrompt(token_ids)
+        return EncodedPrompt(list(prompt))
 
     def _add_grammar(
         self, requests: list[EngineRequest], params: SamplingParams, chat: ChatPrompt | None
@@ -211,19 +246,21 @@ def _check_continuation(chat: ChatPrompt, params: SamplingParams) -> None:
         raise RequestError("a schema or regex applies to a whole message; do not also begin the assistant's")
 
 
-def _check_entries(token_ids: list[int], params: SamplingParams, max_entries: int) -> None:
-    if _count_entries(token_ids, params) > max_entries:
+def _check_entries(prompt: EncodedPrompt, params: SamplingParams, max_entries: int) -> None:
+    if _count_entries(prompt, params) > max_entries:
+        pixels = f" ({_PIXELS_PER_ENTRY} pixels count as a token)" if prompt.images else ""
         raise RequestError(
-            f"the choices hold over {MAX_PROMPT_ENTRIES:,} prompt tokens, log-probabilities and token limits; "
+            f"the choices hold over {MAX_PROMPT_ENTRIES:,} prompt tokens, log-probabilities and token limits{pixels}; "
             "split the request"
         )
 
 
-def _count_entries(token_ids: Sequence[int], params: SamplingParams) -> int:
+def _count_entries(prompt: EncodedPrompt, params: SamplingParams) -> int:
     """Returns a measure of the work that it takes to check and hold a prompt's choices."""
     entries_per_token = 1
     if params.prompt_logprobs is not None:
         entries_per_token += 1 + params.prompt_logprobs
 
     num_limits = len(params.allowed_token_ids or ()) + len(params.bad_words or ())
-    return params.n * (len(token_ids) * entries_per_token + num_limits)
+    num_pixel_entries = count_pixels(prompt.images) // _PIXELS_PER_ENTRY
+    return params.n * (len(prompt.token_ids) * entries_per_token + num_limits + num_pixel_entries)

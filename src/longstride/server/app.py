@@ -9,7 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from longstride.frontend.front_end import FrontEnd
 from longstride.server import apis, chat_page, operations
 from longstride.server.async_engine import AsyncEngine
-from longstride.server.body_limits import BodyLimiter, JsonRoute
+from longstride.server.body_limits import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, BodyLimiter, JsonRoute
 from longstride.server.error_handlers import EXPECTED_ERRORS, error_response
 from longstride.server.middleware import PUBLIC_PATHS, AdmissionMiddleware, AuthenticationMiddleware
 from longstride.server.origins import HostMiddleware, OriginMiddleware
@@ -55,7 +55,7 @@ class App(FastAPI):
             responses=_ERROR_RESPONSES,
         )
         self._needs_api_key = bool(settings.api_keys)
-        self.state.body_limiter = BodyLimiter()
+        self.state.body_limiter = BodyLimiter(MAX_IMAGE_BODY_BYTES if front_end.image_processor else MAX_BODY_BYTES)
         self.state.request_logger = _new_request_logger(front_end, settings)
 
         self.router.route_class = JsonRoute

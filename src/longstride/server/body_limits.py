@@ -17,6 +17,7 @@ from longstride.server.json_parser import parse_json_body
 from longstride.server.listener import CLIENT_TIMEOUT_SECONDS
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_IMAGE_BODY_BYTES = 64 * 2**20  # for a model that takes images, since a conversation repeats them all in base64
 MAX_BUFFERED_BYTES = 512 * 2**20  # of all the bodies that are being read or prepared, but for small ones
 
 _SMALL_BODY_BYTES = 2**14  # such a body is quicker to parse on the event loop than to hand to a thread
@@ -34,7 +35,7 @@ _SIZE_CLASSES = (
     _SizeClass(max_bytes=2**16, max_concurrency=4),
     _SizeClass(max_bytes=2**18, max_concurrency=2),
     _SizeClass(max_bytes=2**20, max_concurrency=1),
-    _SizeClass(max_bytes=MAX_BODY_BYTES, max_concurrency=1),
+    _SizeClass(max_bytes=MAX_IMAGE_BODY_BYTES, max_concurrency=1),
 )
 
 
@@ -45,7 +46,8 @@ class BodyLimiter:
     class has a limit of its own, so a body never waits behind much larger ones.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, max_body_bytes: int = MAX_BODY_BYTES) -> None:
+        self.max_body_bytes = max_body_bytes
         self.buffered_sizes: dict[Request, int] = {}
         self._semaphores = {each.max_bytes: asyncio.Semaphore(each.max_concurrency) for each in _SIZE_CLASSES}
 
@@ -92,7 +94,7 @@ class JsonRoute(APIRoute):
         async def handle_with_limits(request: Request) -> Response:
             limiter: BodyLimiter = request.app.state.body_limiter
             with limiter.buffering(request) as set_size:
-                data = await _read_body(request, set_size)
+                data = await _read_body(request, limiter.max_body_bytes, set_size)
 
                 semaphore = limiter.semaphore_for(len(data))
                 must_wait = semaphore.locked()
@@ -123,10 +125,10 @@ class _ValidatedRequest(Request):
         return self._validated_body
 
 
-async def _read_body(request: Request, on_growth: Callable[[int], None]) -> bytes:
+async def _read_body(request: Request, max_bytes: int, on_growth: Callable[[int], None]) -> bytes:
     """Reads a body that keeps coming, and that is not too slow on the whole."""
     declared_size = int(request.headers.get("content-length", 0))
-    _check_size(declared_size)
+    _check_size(declared_size, max_bytes)
 
     loop = asyncio.get_running_loop()
     start_time = loop.time()
@@ -135,7 +137,7 @@ async def _read_body(request: Request, on_growth: Callable[[int], None]) -> byte
         async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS) as timeout:
             async for chunk in request.stream():
                 data += chunk
-                _check_size(len(data))
+                _check_size(len(data), max_bytes)
                 on_growth(len(data))
 
                 time_at_slowest_rate = start_time + len(data) / _MIN_BYTES_PER_SECOND
@@ -159,6 +161,6 @@ async def _check_connected(request: Request) -> None:
         raise HTTPException(408, "the client left while its body waited")
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB; split or shorten it")
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise HTTPException(413, f"the body is larger than {max_bytes // 2**20} MiB; split or shorten it")

@@ -8,7 +8,6 @@ import numpy as np
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError, RequestError
-from longstride.frontend.chat.request import Chat
 from longstride.frontend.datasets.prompt_files import PromptBody
 from longstride.frontend.front_end import FrontEnd
 from longstride.training.completions import TokenIds
@@ -66,7 +65,7 @@ def _encode(front_end: FrontEnd, prompt: PromptBody, max_len: int) -> _Encoded:
 
 def _tokenize(front_end: FrontEnd, prompt: PromptBody) -> list[int]:
     if "messages" in prompt:
-        return front_end.inputs.render_chat(Chat(prompt["messages"]), any_length=True).token_ids
+        return front_end.inputs.encode_chat(prompt["messages"], any_length=True)
     if isinstance(prompt["prompt"], str):
         return front_end.tokenizer.encode(prompt["prompt"])
     return list(prompt["prompt"])

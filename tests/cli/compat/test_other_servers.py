@@ -91,7 +91,7 @@ def test_other_spellings_are_honoured_without_a_notice(parse_generate, caplog, l
         *(f"--quantization {name}" for name in ("gptq", "gptq_marlin", "awq", "moe_wna16", "compressed-tensors")),
         "-O3",
         "-cc.mode=3",
-        "--limit-mm-per-prompt.image 0",
+        "--media-io-kwargs.video.fps 2",
         "--cuda-graph-bs-decode 1 2 4",
         "--no-enable-chunked-prefill",
         """-sc '{"draft_tensor_parallel_size": 1}'""",

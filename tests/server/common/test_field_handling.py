@@ -144,11 +144,11 @@ def test_an_odd_value_in_any_place_is_accepted_or_refused(request_type):
 
 
 def list_hosted_tool_records(section_name):
-    """Returns a record of each type that a union takes verbatim."""
+    """Returns a record of each type that a union takes verbatim, images aside."""
     content = [{"fact": "high tide", "encrypted_content": "opaque"}]
     records = []
     for tag, rule in SECTIONS[section_name].rules.items():
-        if rule.is_verbatim:
+        if rule.is_verbatim and tag not in SECTIONS["part"].rules:
             records.append({"type": tag, "content": content})
     assert records
     return records

@@ -11,6 +11,7 @@ from longstride.cli.flags.groups import FlagGroup
 from longstride.cli.model_command import JSON_METAVAR
 from longstride.config.error_collector import ErrorCollector
 from longstride.config.fields import JsonObject, OptionInfo, PositiveInts, TokenCount, list_options
+from longstride.config.images import Hosts
 from longstride.config.json_options import parse_json_object
 from longstride.config.options import TOPICS, EngineOptions
 
@@ -60,6 +61,8 @@ def _declare_flag(option: OptionInfo, topic: str) -> Parameter:
         metavar = JSON_METAVAR
     elif value_type is PositiveInts:
         value_type = list[int]
+    elif value_type is Hosts:
+        value_type = list[str]
     elif get_origin(value_type) is Literal:
         help_text += f" One of {', '.join(get_args(value_type))}."
         value_type = str

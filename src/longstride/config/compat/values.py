@@ -29,6 +29,7 @@ _AUTOMATIC_OPTIONS = (
 # As in vLLM, lower-case suffixes are decimal and may follow a fraction, and upper-case ones are binary.
 _TOKEN_COUNT = re.compile(r"(?P<number>\d+|\d+\.\d+(?=[km]))(?P<suffix>[kKmM]?)")
 _MULTIPLIERS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+_MEDIA_COUNTS = re.compile(r"\w+=\d+(,\w+=\d+)*")  # vLLM's earlier form, such as image=2,video=0
 _SYNONYMS = {
     "device": {"none": "cpu"},
     "dtype": {
@@ -94,6 +95,8 @@ def translate_values(
 def _translate_value(option: OptionInfo, value: Any) -> Any:
     if _asks_for_default(option.name, value):
         return None
+    if option.name == "limit_mm_per_prompt" and isinstance(value, str) and _MEDIA_COUNTS.fullmatch(value):
+        return {medium: int(count) for medium, count in re.findall(r"(\w+)=(\d+)", value)}
     if option.value_type is JsonObject and value is not None:
         return parse_json_object(to_flag(option.name), value)
     if isinstance(value, os.PathLike):

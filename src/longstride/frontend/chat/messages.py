@@ -1,15 +1,16 @@
 """Normalizes chat messages, from the forms that clients send to the one that every template reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
 from longstride.errors import RequestError
-from longstride.frontend.chat.content_parts import reasoning_of_part, text_parts, tool_result_parts
+from longstride.frontend.chat.content_parts import ImagePart, input_parts, reasoning_of_part, refuse_image, text_parts
 from longstride.frontend.schemas.json_values import parse_json
 
 Message = dict[str, Any]
+WriteImage = Callable[[ImagePart], str]  # returns the text that takes an image's place
 
 MAX_MESSAGES = 2**15
 
@@ -23,13 +24,13 @@ _ROLES = {
 }
 
 
-def normalize_messages(messages: object, part_separator: str) -> list[Message]:
+def normalize_messages(messages: object, part_separator: str, write_image: WriteImage = refuse_image) -> list[Message]:
     """Makes each content one string, and each tool call's arguments a dict. Other keys pass through unless null."""
     if not isinstance(messages, list | tuple) or not 0 < len(messages) <= MAX_MESSAGES:
         raise RequestError(f"messages must be a list of at least one message, and at most {MAX_MESSAGES}")
     normalized = []
     for index, message in enumerate(messages):
-        normalized.append(_normalize_message(message, f"messages[{index}]", part_separator))
+        normalized.append(_normalize_message(message, f"messages[{index}]", part_separator, write_image))
     return _sort_tool_results(normalized)
 
 
@@ -63,7 +64,7 @@ def ensure_user_message(messages: list[Message]) -> list[Message]:
     return [*messages[:index], {"role": "user", "content": ""}, *messages[index:]]
 
 
-def _normalize_message(given: object, where: str, part_separator: str) -> Message:
+def _normalize_message(given: object, where: str, part_separator: str, write_image: WriteImage) -> Message:
     if not isinstance(given, Mapping):
         raise RequestError(f"{where} must be an object with a role and content")
     message = {key: value for key, value in given.items() if value is not None}
@@ -76,7 +77,7 @@ def _normalize_message(given: object, where: str, part_separator: str) -> Messag
         message.setdefault("content", "")
 
     reasoning = _read_reasoning(message)
-    message["content"] = part_separator.join(_read_content(message, f"{where}.content"))
+    message["content"] = part_separator.join(_read_content(message, f"{where}.content", write_image))
     if reasoning and not message.get("reasoning_content"):
         message["reasoning_content"] = reasoning
 
@@ -97,11 +98,13 @@ def _read_reasoning(message: Message) -> str:
     return stated if isinstance(stated, str) else ""
 
 
-def _read_content(message: Message, where: str) -> list[str]:
+def _read_content(message: Message, where: str, write_image: WriteImage) -> list[str]:
     content = message.get("content")
-    if message["role"] == "tool":
-        return tool_result_parts(content, where)
-    if message["role"] == "assistant" and isinstance(content, list | tuple):
+    if message["role"] != "assistant":
+        parts = input_parts(content, where, is_tool_result=message["role"] == "tool")
+        return [part if isinstance(part, str) else write_image(part) for part in parts]
+
+    if isinstance(content, list | tuple):
         # Reasoning parts are emptied and not removed, so that an error gives the right index.
         content = [part if reasoning_of_part(part) is None else "" for part in content]
     return text_parts(content, where)

@@ -3,19 +3,24 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from longstride.config.options import EngineOptions
 from longstride.errors import RequestError
+from longstride.frontend.chat.chat_images import ChatImages
 from longstride.frontend.chat.control_tokens import find_control_tokens, find_tool_result_tokens
 from longstride.frontend.chat.documents import has_text, inline_documents, normalize_documents
 from longstride.frontend.chat.messages import Message, normalize_messages
 from longstride.frontend.chat.request import Chat, ChatPrompt, with_enable_thinking
 from longstride.frontend.chat.template import ChatTemplate
 from longstride.frontend.chat.tool_prompt import adapt_tool_history, inline_tools
+from longstride.frontend.images.prompt import PromptImages
 from longstride.frontend.parsers.output_format import OutputFormat
 from longstride.frontend.tokenization.escaping import Escaper, unescape
 from longstride.frontend.tokenization.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from longstride.frontend.images.processor import ImageProcessor
 
 
 @dataclass(frozen=True)
@@ -29,14 +34,20 @@ class ChatRenderer:
     template: ChatTemplate
     output_format: OutputFormat
     options: EngineOptions
+    image_processor: "ImageProcessor | None" = None  # None if the model reads only text
 
     def __post_init__(self) -> None:
         self.template.check_reads_messages()
 
-    def render(self, chat: Chat, context_length: int | None) -> ChatPrompt:
+    def render(self, chat: Chat, context_length: int | None, cache_salt: str | None = None) -> ChatPrompt:
         """With a `context_length`, a prompt that is far longer is refused before most of it is encoded."""
         self.tokenizer.require_vocabulary("chat")
-        messages = normalize_messages(chat.messages, self.template.part_separator)
+        images = None
+        if self.image_processor:
+            images = PromptImages(self.image_processor, context_length, cache_salt)
+        messages = self._normalize(chat, images)
+        image_inputs = images.inputs if images else ()
+
         try:
             messages = [self._escape_message(message) for message in messages]
             tools = [self._escaper.escape(tool.definition) for tool in chat.tools.offered.values()]
@@ -59,14 +70,27 @@ class ChatRenderer:
             messages = inline_tools(messages, tools)
 
         prompt = self.template.render_normalized(
-            messages, variables, continue_final_message=chat.continue_final_message
+            messages,
+            variables,
+            continue_final_message=chat.continue_final_message,
+            image_placeholder=images.placeholder if images else None,
         )
         prompt = self._tool_result_escaper.keep_needed_escapes(prompt)
         token_ids = self.tokenizer.encode_escaped(prompt, context_length)
+        if images and image_inputs:
+            token_ids = images.expand(token_ids)
 
         continued_text = messages[-1]["content"] if chat.continue_final_message else ""
         reasoning_state = self.output_format.reasoning_state_after(unescape(prompt), unescape(continued_text))
-        return ChatPrompt(token_ids, reasoning_state, chat.tools, chat.continue_final_message)
+        return ChatPrompt(token_ids, reasoning_state, chat.tools, chat.continue_final_message, image_inputs)
+
+    def _normalize(self, chat: Chat, images: PromptImages | None) -> list[Message]:
+        """Returns messages whose contents are strings, with a mark for each image that it has added to `images`."""
+        if images is None:
+            return normalize_messages(chat.messages, self.template.part_separator)
+        chat_images = ChatImages(images, self.options.max_images)
+        messages = normalize_messages(chat.messages, self.template.part_separator, chat_images.mark)
+        return chat_images.load(messages)
 
     def _escape_message(self, message: Message) -> Message:
         escaper = self._tool_result_escaper if message["role"] == "tool" else self._escaper
@@ -87,7 +111,10 @@ class ChatRenderer:
 
     @cached_property
     def _control_tokens(self) -> set[str]:
-        return find_control_tokens(self.tokenizer, self.template)
+        tokens = find_control_tokens(self.tokenizer, self.template)
+        if self.image_processor and self.image_processor.image_token_id in self.tokenizer.added_tokens:
+            tokens.add(self.tokenizer.added_tokens[self.image_processor.image_token_id])
+        return tokens
 
     @cached_property
     def _escaper(self) -> Escaper:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from longstride.engine.protocol import ReasoningState
+from longstride.engine.protocol import ImageInput, ReasoningState
 from longstride.frontend.tool_calling.tools import Tools
 
 
@@ -27,6 +27,7 @@ class ChatPrompt:
     reasoning_state: ReasoningState  # in which the output starts
     tools: Tools
     continue_final_message: bool
+    images: tuple[ImageInput, ...] = ()  # in the order of their tokens, which `ImageProcessor.locate` finds
 
 
 def with_enable_thinking(variables: Mapping[str, Any]) -> dict[str, Any]:

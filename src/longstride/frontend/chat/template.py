@@ -13,6 +13,7 @@ from jinja2 import nodes
 from longstride.checkpoint.source import ModelSource
 from longstride.errors import LongstrideError, RequestError
 from longstride.frontend.chat.builtin_templates import find_builtin_template
+from longstride.frontend.chat.image_marks import IMAGE_MARK, make_mark, split_at_marks
 from longstride.frontend.chat.jinja_sandbox import new_environment
 from longstride.frontend.chat.messages import Message, ensure_user_message, merge_system_messages, normalize_messages
 from longstride.frontend.chat.reasoning_effort import REASONING_EFFORTS, with_nearest_effort
@@ -38,6 +39,7 @@ class ChatTemplate:
         self._environment = new_environment()
         self._name = "the chat template"  # in errors
         self._is_given = given is not None
+        self._shows_images_by_role: dict[str, bool] = {}
 
         if given is None:
             self._load_for_model(source)
@@ -71,14 +73,24 @@ class ChatTemplate:
         return self.render_normalized(normalized, variables or {}, continue_final_message=continue_final_message)
 
     def render_normalized(
-        self, messages: list[Message], variables: Mapping[str, Any], *, continue_final_message: bool = False
+        self,
+        messages: list[Message],
+        variables: Mapping[str, Any],
+        *,
+        continue_final_message: bool = False,
+        image_placeholder: str | None = None,
     ) -> str:
-        """Returns the prompt that asks for the assistant's next turn, or for the rest of its last one."""
+        """Returns the prompt that asks for the assistant's next turn, or for the rest of its last one.
+
+        `image_placeholder` is needed if the messages hold image marks. The prompt has it in place of each.
+        """
         self.check_compiles()
         if not self._accepts_late_system_message:
             messages = merge_system_messages(messages)
         if self._needs_user_message:
             messages = ensure_user_message(messages)
+        if image_placeholder:
+            messages = [self._show_images(message, image_placeholder) for message in messages]
 
         if variables.get("reasoning_effort") is None:
             variables = dict(variables)
@@ -154,6 +166,21 @@ class ChatTemplate:
             "remove them, or write them as {{ ' ' }}"
         )
 
+    def _show_images(self, message: Message, placeholder: str) -> Message:
+        """Leaves an image to the template if it writes one for this role, and otherwise writes it into the text."""
+        content = message["content"]
+        if not IMAGE_MARK.search(content):
+            return message
+
+        role = message["role"]
+        if role not in self._shows_images_by_role:
+            prompt = self._probe_content(role, split_at_marks(make_mark(0)))
+            self._shows_images_by_role[role] = placeholder in prompt
+
+        if self._shows_images_by_role[role]:
+            return message | {"content": split_at_marks(content)}
+        return message | {"content": placeholder.join(IMAGE_MARK.split(content))}
+
     def _render_unfinished(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         """Renders a chat up to the end of its last message's content, which a sentinel finds in the prompt."""
         *earlier, last = messages
@@ -169,6 +196,11 @@ class ChatTemplate:
         return prompt[: prompt.index(sentinel)]
 
     def _render(self, template: jinja2.Template, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        if self._needs_content_parts:
+            messages = [_with_content_parts(message) for message in messages]
+        return self._run(template, messages, variables)
+
+    def _run(self, template: jinja2.Template, messages: list[Message], variables: Mapping[str, Any]) -> str:
         """A request's variables replace neither the messages nor the template's functions and constants."""
         all_variables: dict[str, Any] = {**self._named_tokens, **_DEFAULT_VARIABLES}
         for name, value in variables.items():
@@ -180,6 +212,24 @@ class ChatTemplate:
             return template.render(all_variables)
         except Exception as error:  # a template is a program, and fails in any of Python's ways
             raise RequestError(f"the chat template refused these messages: {unescape(str(error))}") from None
+
+    @cached_property
+    def _needs_content_parts(self) -> bool:
+        """Some templates of vision models read only lists of parts, and show a string as no text at all."""
+        text = _probe_text("parts")
+        if text in self._probe_content("user", text):
+            return False
+        return text in self._probe_content("user", split_at_marks(text))
+
+    def _probe_content(self, role: str, content: object) -> str:
+        """Returns the prompt of a chat that ends in this content, or "" if the template refuses it."""
+        messages: list[Message] = [{"role": role, "content": content}]
+        if role != "user":
+            messages.insert(0, {"role": "user", "content": _probe_text("user")})
+        try:
+            return self._run(self._compiled, messages, {})
+        except RequestError:
+            return ""
 
     @cached_property
     def _accepts_late_system_message(self) -> bool:
@@ -228,6 +278,12 @@ class ChatTemplate:
                 f"{self._name} has an error in line {error.lineno} ({error.message}); "
                 "give a valid one with --chat-template"
             ) from None
+
+
+def _with_content_parts(message: Message) -> Message:
+    if not isinstance(message["content"], str):
+        return message
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
 def _probe_text(speaker: str) -> str:

@@ -16,13 +16,14 @@ _WHITESPACE_BEFORE_FIRST_TAG = re.compile(r"\A\s+(?=\{[{%#])")
 
 
 def read_model_template(source: ModelSource) -> str | None:
-    """Returns the model's chat_template.jinja, or else the template in its tokenizer_config.json."""
+    """Returns the model's chat_template.jinja, or else the template in tokenizer_config.json or chat_template.json."""
     path = source.find("chat_template.jinja")
     if path:
         text = _read_text(path)
         if text.strip():
             return text
-    return _template_in_config(source.read_json("tokenizer_config.json"))
+    template = _template_in_config(source.read_json("tokenizer_config.json"))
+    return template or _template_in_config(source.read_json("chat_template.json"))
 
 
 def is_template_text(given: str) -> bool:

@@ -4,7 +4,7 @@ from itertools import groupby
 from typing import Any
 
 from longstride.errors import RequestError
-from longstride.frontend.chat.content_parts import text_parts, tool_result_parts
+from longstride.frontend.chat.content_parts import ContentPart, input_parts, text_parts
 from longstride.frontend.schemas.json_values import plain_json
 from longstride.server.anthropic.signatures import read_thinking
 from longstride.server.common.encoding import Json
@@ -81,14 +81,18 @@ def _convert_input_message(role: str, blocks: list[Any], where: str) -> list[Jso
     """Converts a user or system message. Its tool results become messages of their own, before its text."""
     tool_messages = [_convert_tool_result(block, where) for block in blocks if _is_tool_result(block)]
     parts = [_convert_block(block, where) for block in blocks if not _is_tool_result(block)]
-    texts = text_parts(parts, f"{where}.content")
+    content = input_parts(parts, f"{where}.content")
 
     if tool_messages:
-        if not texts:
+        if not content:
             return tool_messages
-        if all(text.startswith(_SYSTEM_REMINDER) for text in texts):
+        if all(map(_is_system_reminder, content)):
             role = "system"  # after a user message, a chat template would drop the tool loop's reasoning
-    return [*tool_messages, {"role": role, "content": texts}]
+    return [*tool_messages, {"role": role, "content": content}]
+
+
+def _is_system_reminder(part: ContentPart) -> bool:
+    return isinstance(part, str) and part.startswith(_SYSTEM_REMINDER)
 
 
 def _convert_assistant_message(blocks: list[Any], where: str) -> list[Json]:
@@ -144,19 +148,22 @@ def _convert_tool_result(block: Json, message_where: str) -> Json:
         content = render_tool_record(content)
     elif isinstance(content, list):
         content = [_convert_block(part, where) for part in content]
-    texts = tool_result_parts(content, where)
+    parts = input_parts(content, where, is_tool_result=True)
 
     status = block.get("status")
     if block.get("is_error") or status == "failed":
-        texts = texts or ["the tool failed and gave no details."]
-        texts[0] = f"Error: {texts[0]}"
+        parts = parts or ["the tool failed and gave no details."]
+        if isinstance(parts[0], str):
+            parts[0] = f"Error: {parts[0]}"
+        else:
+            parts.insert(0, "Error: ")
     elif status == "running":
-        texts.append("[The tool is still running.]")
+        parts.append("[The tool is still running.]")
 
     return {
         "role": "tool",
         "tool_call_id": block.get("tool_use_id"),
-        "content": texts,
+        "content": parts,
     }
 
 

@@ -1,6 +1,7 @@
 """The request models of /generate, /tokenize and /detokenize."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -8,10 +9,13 @@ from pydantic import Field
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.errors import RequestError
+from longstride.frontend.images.prompt import ImagePrompt
 from longstride.server.common.encoding import Json
 from longstride.server.common.request_model import JsonList, RequestModel, aliased
 from longstride.server.common.sampling_request import SamplingRequest, join_cache_salts
 from longstride.server.openai.protocol import ChatCompletionRequest
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/\s]++={0,2}\s*")
 
 
 class GenerateSamplingParams(SamplingRequest):
@@ -34,7 +38,7 @@ class GenerateSamplingParams(SamplingRequest):
 class GeneratePrompt:
     """One prompt of a request to /generate, with its own settings."""
 
-    prompt: str | list[int]
+    prompt: str | list[int] | ImagePrompt
     params: SamplingParams
     rid: str  # empty if the request gives none
     is_prompt_only: bool
@@ -47,6 +51,7 @@ class GenerateRequest(RequestModel):
 
     text: str | JsonList[str] | None = None
     input_ids: JsonList[int] | JsonList[JsonList[int]] | None = None
+    image_data: str | JsonList[str | JsonList[str] | None] | None = None
 
     sampling_params: GenerateSamplingParams | JsonList[GenerateSamplingParams] = GenerateSamplingParams()
     rid: str | JsonList[str] = ""
@@ -82,13 +87,14 @@ class GenerateRequest(RequestModel):
         samplings = _broadcast("sampling_params", self.sampling_params, len(prompts))
         cache_salts = _broadcast("cache_salt", self.cache_salt, len(prompts))
         extra_keys = _broadcast("extra_key", self.extra_key, len(prompts))
+        images = _broadcast("image_data", self.image_data, len(prompts)) if self.is_batch else [self.image_data]
 
         batch = []
         for index, prompt in enumerate(prompts):
             sampling = samplings[index]
             params = self._build_params(sampling, cache_salts[index], extra_keys[index])
             entry = GeneratePrompt(
-                prompt=prompt,
+                prompt=_with_images(prompt, images[index]),
                 params=params,
                 rid=rids[index],
                 is_prompt_only=sampling.is_prompt_only,
@@ -116,6 +122,19 @@ class GenerateRequest(RequestModel):
             logprobs=self.top_logprobs_num,
             prompt_logprobs=self.top_logprobs_num if scores_prompt else None,
         )
+
+
+def _with_images(prompt: str | list[int], image_data: Any) -> str | list[int] | ImagePrompt:
+    """Adds a prompt's image or list of images. Each is a URL, a path, or a file in base64."""
+    if not image_data:
+        return prompt
+
+    sources = []
+    for source in image_data if isinstance(image_data, list) else [image_data]:
+        if not isinstance(source, str):
+            raise RequestError("a prompt's image_data must be a string or a list of strings")
+        sources.append(f"data:;base64,{source}" if _BASE64.fullmatch(source) else source)
+    return ImagePrompt(prompt, sources)
 
 
 def _broadcast(field_name: str, value: Any, num_prompts: int) -> list[Any]:

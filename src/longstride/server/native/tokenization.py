@@ -1,6 +1,7 @@
 """Serves /tokenize and /detokenize, with the keys that the clients of SGLang, vLLM and llama-server read."""
 
 from longstride.errors import RequestError
+from longstride.frontend.images.prompt import EncodedPrompt
 from longstride.frontend.tokenization.tokenizer import Tokenizer
 from longstride.server.common.encoding import Json
 from longstride.server.common.served_model import ServedModel
@@ -8,9 +9,10 @@ from longstride.server.native.protocol import DetokenizeRequest, TokenizeRequest
 
 
 def serve_tokenize(request: TokenizeRequest, model: ServedModel) -> Json:
-    token_ids = _encode(request, model)
+    prompt = _encode(request, model)
     if request.truncate_prompt_tokens is not None:
-        token_ids = model.inputs.truncate(token_ids, request.to_sampling_params())
+        prompt = model.inputs.truncate(prompt, request.to_sampling_params())
+    token_ids = prompt.token_ids
 
     tokenizer = model.tokenizer
     body: Json = {
@@ -44,7 +46,7 @@ def serve_detokenize(request: DetokenizeRequest, model: ServedModel) -> Json:
     }
 
 
-def _encode(request: TokenizeRequest, model: ServedModel) -> list[int]:
+def _encode(request: TokenizeRequest, model: ServedModel) -> EncodedPrompt:
     sources = [request.prompt, request.content, request.messages or None]
     num_sources = sum(source is not None for source in sources)
     if num_sources != 1:
@@ -57,12 +59,10 @@ def _encode(request: TokenizeRequest, model: ServedModel) -> list[int]:
 
     text = request.content if request.prompt is None else request.prompt
     if text is not None:
-        return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return EncodedPrompt(model.tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
     prompt = model.inputs.render_chat(request.to_chat(), any_length=True)
-    if add_special_tokens:
-        return model.tokenizer.with_special_tokens(prompt.token_ids)
-    return prompt.token_ids
+    return model.inputs.finish_chat(prompt, add_special_tokens=add_special_tokens)
 
 
 def _format_piece(token: int, tokenizer: Tokenizer) -> Json:

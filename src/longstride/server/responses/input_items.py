@@ -1,7 +1,7 @@
 """Converts the input items of a Responses request to messages of OpenAI's chat API, which the front end renders."""
 
 from longstride.errors import RequestError
-from longstride.frontend.chat.content_parts import text_parts, tool_result_parts
+from longstride.frontend.chat.content_parts import ContentPart, input_parts, text_parts
 from longstride.frontend.schemas.json_values import plain_json
 from longstride.server.common.encoding import Json
 from longstride.server.common.tool_records import render_tool_record
@@ -55,8 +55,8 @@ def _convert_item(item: Json, where: str) -> list[Json]:
             arguments = {"input": item.get("input")}
             return [_build_call_message(call_id, qualify_name(item), arguments)]
         case "function_call_output" | "custom_tool_call_output":
-            texts = tool_result_parts(item.get("output") or "", f"{where}.output")
-            return [_build_tool_message(call_id, texts)]
+            parts = input_parts(item.get("output") or "", f"{where}.output", is_tool_result=True)
+            return [_build_tool_message(call_id, parts)]
         case "tool_search_output":
             return [_build_tool_message(call_id, _render_found_tools(item))]
         case "current_time_reminder":
@@ -72,8 +72,8 @@ def _convert_message(item: Json, where: str) -> Json:
     if role not in _ROLES:
         raise RequestError(f"{where}.role must be system, developer, user or assistant")
 
-    texts = text_parts(item.get("content"), f"{where}.content")
-    return {"role": role, "content": texts}
+    read_parts = text_parts if role == "assistant" else input_parts
+    return {"role": role, "content": read_parts(item.get("content"), f"{where}.content")}
 
 
 def _convert_reasoning(item: Json) -> list[Json]:
@@ -138,5 +138,5 @@ def _build_call_message(call_id: object, name: str, arguments: object) -> Json:
     return {"role": "assistant", "tool_calls": [tool_call]}
 
 
-def _build_tool_message(call_id: object, content: str | list[str]) -> Json:
+def _build_tool_message(call_id: object, content: str | list[ContentPart]) -> Json:
     return {"role": "tool", "tool_call_id": call_id, "content": content}
