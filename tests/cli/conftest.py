@@ -41,11 +41,12 @@ def served(monkeypatch):
         recorded.options = options
         return nullcontext()
 
-    def record_settings(front_end, listener, settings):
+    def record_settings(front_end, http_server, settings):
         recorded.settings = settings
 
     monkeypatch.setattr("longstride.cli.commands.serve.load_front_end", record_model)
     monkeypatch.setattr("longstride.server.listener.listen", lambda host, port: nullcontext())
+    monkeypatch.setattr("longstride.server.http_server.open_http_server", lambda listener, settings: nullcontext())
     monkeypatch.setattr("longstride.server.lifecycle.serve", record_settings)
     return recorded
 

@@ -67,7 +67,7 @@ def test_one_mistake_gives_one_line_of_error(capsys, line, cause):
 
 WRONG_SERVE_FLAGS = [
     "--enable-lora",
-    "--root-path /llm",
+    "--root-path llm",
     "--ssl-keyfile k",
     "--scheduling-policy priority",
     "--schedule-policy priority",

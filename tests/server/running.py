@@ -15,12 +15,12 @@ from functools import partial
 
 import httpx
 import openai
-import uvloop
 
 from longstride.config.options import EngineOptions
 from longstride.engine_process.client import EngineProcessClient
 from longstride.engine_process.process import EngineProcess
 from longstride.frontend.front_end import FrontEnd
+from longstride.server.http_server import open_http_server
 from longstride.server.lifecycle import Server
 from longstride.server.listener import listen, url_of
 from longstride.server.settings import ServerSettings
@@ -144,14 +144,18 @@ def serving(front_end, settings):
     """Serves a front end that is already open, and yields a `RunningServer`."""
     started = Future()
 
-    async def serve(listener):
-        server = Server(front_end, listener, settings)
+    async def serve(http_server):
+        server = Server(front_end, http_server, settings)
         started.set_result(server)
         await server.serve_until_stopped()
 
-    with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
+    with (
+        listen("127.0.0.1", 0) as listener,
+        open_http_server(listener, settings) as http_server,
+        ThreadPoolExecutor(1) as pool,
+    ):
         url = url_of(listener)
-        outcome = pool.submit(uvloop.run, serve(listener))
+        outcome = pool.submit(http_server.take_event_loop().run, serve(http_server))
         server = started.result(TIMEOUT_SECONDS)
         try:
             with client_for(url) as client, httpx.Client(base_url=url, timeout=TIMEOUT_SECONDS) as plain_client:
@@ -179,7 +183,7 @@ def _read_until_serving(stream):
     log = ""
     for line in iter(stream.readline, ""):
         log += line
-        announcement = re.search(r"Serving .* at (http://\S+)", line)
+        announcement = re.search(r'Serving .* at (http://[^\s"]+)', line)
         if announcement:
             return announcement[1], log
     raise AssertionError(f"the server ended before it was ready:\n{log}")

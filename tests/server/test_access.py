@@ -39,7 +39,10 @@ def assert_forbidden(response, flag):
 def app_with(served, *, on_loopback=True, **settings):
     """Returns a function that makes requests to another app on the same engine, with no socket."""
     settings = ServerSettings(model_names=("tiny",), **settings)
-    app = App(served.front_end, served.server.engine, served.server.stats_logger, settings, on_loopback=on_loopback)
+    server = served.server
+    app = App(
+        served.front_end, server.engine, server.stats_logger, settings, on_loopback=on_loopback, response_counts={}
+    )
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
 
     def request(method, path, headers=None):
@@ -203,16 +206,10 @@ def test_the_settings_choose_the_hosts_and_origins(one_slot, settings, on_loopba
 # Other settings.
 
 
-def test_the_page_and_the_spec_can_be_left_out_and_request_ids_added(one_slot):
-    request = app_with(one_slot, webui=False, disable_fastapi_docs=True, enable_request_id_headers=True)
+def test_the_page_and_the_spec_can_be_left_out(one_slot):
+    request = app_with(one_slot, webui=False, disable_fastapi_docs=True)
     responses = [request("GET", path) for path in ("/", "/page/chat.js", "/openapi.json", "/health")]
     assert [response.status_code for response in responses] == [404, 404, 404, 200]
-
-    request_ids = {response.headers["x-request-id"] for response in responses}
-    assert len(request_ids) == len(responses)
-
-    response = request("GET", "/health", headers={"x-request-id": "mine"})
-    assert response.headers["x-request-id"] == "mine"
 
 
 @pytest.mark.parametrize(

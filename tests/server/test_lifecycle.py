@@ -1,5 +1,6 @@
 """How requests and the server end: clients that leave, an engine that fails, and signals."""
 
+import json
 import signal
 import subprocess
 import threading
@@ -139,7 +140,7 @@ def test_a_failed_engine_fails_open_requests_health_and_the_server(folder, monke
         wait_until(lambda: len(served.output_queues) == 2)
 
         with monkeypatch.context() as patch:
-            patch.setattr(served.server, "on_tick", keep_serving)
+            patch.setattr(served.server.http_server, "on_tick", keep_serving)
             brake.error = MemoryError("no room")
             brake.release()
             late = pool.submit(create, **LONG)
@@ -164,6 +165,7 @@ def test_sigterm_drains_and_a_second_signal_ends_the_drain(folder, monkeypatch, 
         with pytest.raises(openai.InternalServerError, match=r"503.*shutting down"):
             complete_short(served)
         assert served.http.get("/health").status_code == 503
+        assert served.http.get("/liveness").status_code == 200
         assert served.http.get("/metrics").status_code == 200
 
         if has_second_signal:
@@ -189,14 +191,19 @@ def test_sigterm_while_loading_ends_the_process_and_its_workers_with_status_0(fo
         assert process.returncode == 0
 
 
-def test_the_process_exits_with_status_1_when_its_engine_fails(folder):
+def test_the_process_logs_json_and_exits_with_status_1_when_its_engine_fails(folder):
     break_engine = "from longstride.engine.engine import Engine; Engine.add = None"
     command = [*longstride_after(break_engine), "serve", folder, "--max-model-len", "512", "--device", "cpu"]
-    with server_process(command) as (process, address, _):
+    with server_process([*command, "--log-format", "json"]) as (process, address, log):
         with pytest.raises(openai.InternalServerError):
             client_for(address).completions.create(**LONG)
-        assert process.stderr.readlines()[-1].startswith("error: the engine failed")
+        *lines, last_line = (log + process.stderr.read()).splitlines()
+        assert last_line.startswith("error: the engine failed")
         assert process.wait() == 1
+
+    entries = [json.loads(line) for line in lines]
+    assert [entry["status"] for entry in entries if "status" in entry] == [503]
+    assert any("TypeError" in entry.get("exception", "") for entry in entries)
 
 
 @pytest.mark.hub
@@ -218,7 +225,8 @@ def test_a_real_model_streams_a_correct_completion_and_ctrl_c_is_clean():
         process.send_signal(signal.SIGINT)
         with pytest.raises(openai.APIError, match="shutting down"):
             list(endless)
-        assert (process.stderr.read(), process.wait()) == ("", 0)
+        assert process.wait() == 0
+        assert [" status=200 " in line for line in process.stderr] == [True, True]
 
 
 def test_steps_go_on_while_a_batch_is_added_to_an_engine_in_this_process(one_slot, monkeypatch):

@@ -93,7 +93,7 @@ def test_only_health_and_metrics_are_public_and_the_spec_says_so(keyed):
             if operation.get("security") == []:
                 public_in_spec.add(path)
 
-    assert public_in_fact == public_in_spec == {"/health", "/health_generate", "/metrics"}
+    assert public_in_fact == public_in_spec == {"/health", "/health_generate", "/liveness", "/metrics", "/ping"}
 
 
 def test_the_key_is_checked_before_the_body_is_read(keyed):
@@ -220,7 +220,7 @@ def test_recent_rates_are_logged_and_exported_only_while_there_is_work(keyed, ca
 
     caplog.set_level(logging.INFO, "longstride")
     wait_until(shows_work)
-    assert "tokens/s" in caplog.messages[-1]
+    assert "tokens/s" in caplog.text
 
     wait_until(shows_no_work)
     caplog.clear()

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from longstride.cli.secrets import redact_secrets
 from longstride.config.error_collector import OptionsError
 from longstride.errors import LongstrideError
+from longstride.platform.logs import configure_logging
 from longstride.platform.memory import is_out_of_memory, ulimit_advice
 from longstride.server.signals import exit_on_sigterm
 
@@ -18,7 +19,7 @@ _EXIT_INTERRUPTED = 130  # a shell's status for Ctrl-C
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status. Each error that the user can fix is reported in one line."""
     argv = list(sys.argv[1:] if argv is None else argv)
-    logging.basicConfig(format="%(message)s")
+    configure_logging()
     logging.getLogger("longstride").setLevel(logging.INFO)
 
     is_server = argv[:1] == ["serve"]

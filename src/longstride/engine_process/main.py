@@ -19,6 +19,7 @@ from longstride.engine_process import messages
 from longstride.engine_process.busy_loop import BusyLoop
 from longstride.engine_process.channel import Channel, ChannelClosedError
 from longstride.errors import RequestError
+from longstride.platform.logs import configure_logging
 from longstride.platform.processes import kill_descendants, tune_for_worker_threads
 
 log = logging.getLogger("longstride")
@@ -30,7 +31,7 @@ _LAST_MESSAGE_SECONDS = 10  # for the front end to read a failure
 
 def main() -> int:
     """Returns the exit status."""
-    logging.basicConfig(format="%(message)s")
+    configure_logging()
     threading.Thread(target=_exit_with_front_end, name="longstride-lifeline", daemon=True).start()
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)  # a child that held it would hide this process's death

@@ -56,6 +56,7 @@ class OutputState:
         # These are known from the first token on.
         self.num_cached_tokens = 0
         self.queue_seconds = 0.0
+        self.first_step_time = 0.0  # by the monotonic clock
         self.prompt_logprobs: list[TokenLogprobs] = []
 
         self.num_output_tokens = 0
@@ -67,7 +68,6 @@ class OutputState:
         self._parser = parser
         self._stop_strings = StopStrings(params.stop_strings, include_match=params.include_stop_str_in_output)
         self._has_stop_strings = bool(params.stop_strings)
-        self._first_step_time = 0.0
         self._last_step_time = 0.0
         self._num_characters = 0
         self._text_offsets: list[int] = []
@@ -89,7 +89,7 @@ class OutputState:
     def add(self, output: EngineOutput, now: float) -> None:
         """Takes one step's tokens, as far as one that finishes the output here, such as the end of a stop string."""
         if not self.num_steps:
-            self._first_step_time = now
+            self.first_step_time = now
         self._last_step_time = now
         self.num_steps += 1
 
@@ -138,7 +138,7 @@ class OutputState:
             num_output_tokens=self.num_output_tokens,
             num_reasoning_tokens=self._count_reasoning_tokens(),
             num_decode_steps=self.num_steps - 1,
-            decode_seconds=self._last_step_time - self._first_step_time,
+            decode_seconds=self._last_step_time - self.first_step_time,
         )
 
         self._new_parts = []

@@ -1,19 +1,24 @@
 """The FastAPI application: every route, behind the middleware."""
 
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 
 from longstride.frontend.front_end import FrontEnd
 from longstride.server import apis, chat_page, operations
 from longstride.server.async_engine import AsyncEngine
 from longstride.server.body_limits import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, BodyLimiter, JsonRoute
 from longstride.server.error_handlers import EXPECTED_ERRORS, error_response
-from longstride.server.middleware import PUBLIC_PATHS, AdmissionMiddleware, AuthenticationMiddleware
+from longstride.server.metrics import new_registry
+from longstride.server.middleware import AdmissionMiddleware, AuthenticationMiddleware
+from longstride.server.not_found import NotFound
 from longstride.server.origins import HostMiddleware, OriginMiddleware
-from longstride.server.request_ids import RequestIdMiddleware
+from longstride.server.paths import PAGE_PREFIX, PUBLIC_PATHS
+from longstride.server.recorder import ResponseKind
 from longstride.server.request_logger import RequestLogger
 from longstride.server.settings import ServerSettings
 from longstride.server.stats_logger import StatsLogger
@@ -45,6 +50,7 @@ class App(FastAPI):
         settings: ServerSettings,
         *,
         on_loopback: bool,
+        response_counts: Mapping[ResponseKind, int],
     ) -> None:
         super().__init__(
             title="Longstride",
@@ -53,16 +59,23 @@ class App(FastAPI):
             redoc_url=None,
             openapi_url=None if settings.disable_fastapi_docs else "/openapi.json",
             responses=_ERROR_RESPONSES,
+            servers=[{"url": settings.root_path}] if settings.root_path else None,
+            redirect_slashes=not settings.root_path,  # the redirect would lose the prefix
         )
         self._needs_api_key = bool(settings.api_keys)
         self.state.body_limiter = BodyLimiter(MAX_IMAGE_BODY_BYTES if front_end.image_processor else MAX_BODY_BYTES)
         self.state.request_logger = _new_request_logger(front_end, settings)
 
+        model_name = settings.model_names[0]
         self.router.route_class = JsonRoute
-        apis.add_routes(self, front_end, engine, settings.model_names[0])
-        operations.add_routes(self, front_end, engine, stats_logger, settings)
+        apis.add_routes(self, front_end, engine, model_name)
+        registry = new_registry(front_end.client, engine.metrics, stats_logger, response_counts, model_name)
+        operations.add_routes(self, front_end, engine, registry, settings)
         if settings.webui:
             chat_page.add_routes(self)
+
+        self.paths = {route.path for route in self.routes if isinstance(route, Route)}
+        self.router.default = NotFound(sorted(path for path in self.paths if not path.startswith(PAGE_PREFIX)))
 
         for error_type in (*EXPECTED_ERRORS, Exception):
             self.add_exception_handler(error_type, error_response)
@@ -80,7 +93,8 @@ class App(FastAPI):
             spec["components"]["securitySchemes"] = _SECURITY_SCHEMES
             spec["security"] = [{name: []} for name in _SECURITY_SCHEMES]
             for path in PUBLIC_PATHS:
-                spec["paths"][path]["get"]["security"] = []
+                for operation in spec["paths"][path].values():
+                    operation["security"] = []
         return spec
 
     def _add_middleware(self, engine: AsyncEngine, settings: ServerSettings, *, on_loopback: bool) -> None:
@@ -103,9 +117,6 @@ class App(FastAPI):
             self.add_middleware(OriginMiddleware, allowed_origins=settings.allowed_origins)
         if settings.allowed_hosts or (on_loopback and is_keyless):
             self.add_middleware(HostMiddleware, allowed_hosts=(settings.host.lower(), *settings.allowed_hosts))
-
-        if settings.enable_request_id_headers:
-            self.add_middleware(RequestIdMiddleware)
 
 
 def _new_request_logger(front_end: FrontEnd, settings: ServerSettings) -> RequestLogger | None:

@@ -14,7 +14,7 @@ _BACKLOG = 2048
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Opens the socket. Clients that connect early wait in its backlog until the server is ready."""
+    """Opens the socket."""
     listener = _bind(host, port)
 
     # Connections inherit these options. Without the first, a token may wait for the last one's acknowledgement.
@@ -32,11 +32,11 @@ def is_loopback(listener: socket.socket) -> bool:
     return ip_address(host).is_loopback
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, scheme: str = "http") -> str:
     host, port = listener.getsockname()[:2]
     if listener.family == socket.AF_INET6:
-        return f"http://[{host}]:{port}"
-    return f"http://{host}:{port}"
+        return f"{scheme}://[{host}]:{port}"
+    return f"{scheme}://{host}:{port}"
 
 
 def _bind(host: str, port: int) -> socket.socket:

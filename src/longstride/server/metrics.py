@@ -1,14 +1,15 @@
 """The Prometheus metrics, under SGLang's names and labels and under vLLM's. They are put together when scraped."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.core import Metric
+from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from longstride.engine.protocol import EngineClient, Stats
 from longstride.server.metric_builder import MetricBuilder
+from longstride.server.recorder import ResponseKind
 from longstride.server.request_metrics import FINISH_REASONS, Histogram, RequestMetrics
 from longstride.server.stats_logger import Activity, StatsLogger
 
@@ -89,13 +90,35 @@ _HISTOGRAMS = [
 
 
 def new_registry(
-    client: EngineClient, request_metrics: RequestMetrics, stats_logger: StatsLogger, model_name: str
+    client: EngineClient,
+    request_metrics: RequestMetrics,
+    stats_logger: StatsLogger,
+    response_counts: Mapping[ResponseKind, int],
+    model_name: str,
 ) -> CollectorRegistry:
     """Returns the server's metrics, with the standard ones of this process."""
     registry = CollectorRegistry()
     registry.register(_ServerCollector(client, request_metrics, stats_logger, model_name))
+    registry.register(_ResponseCollector(response_counts, model_name))
     ProcessCollector(registry=registry)
     return registry
+
+
+class _ResponseCollector(Collector):
+    """Exports the counts of HTTP responses."""
+
+    def __init__(self, response_counts: Mapping[ResponseKind, int], model_name: str) -> None:
+        self._response_counts = response_counts
+        self._model_name = model_name
+
+    def collect(self) -> Iterator[Metric]:
+        labels = ["model_name", "endpoint", "method", "status_code"]
+        metric = CounterMetricFamily("sglang:http_responses", "HTTP requests that have ended.", labels=labels)
+
+        counts = dict(self._response_counts)  # the event loop may add a key meanwhile
+        for kind, count in counts.items():
+            metric.add_metric([self._model_name, kind.route, kind.method, str(kind.status)], count)
+        yield metric
 
 
 class _ServerCollector(Collector):

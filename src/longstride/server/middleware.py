@@ -10,14 +10,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from longstride.server.async_engine import AsyncEngine
-from longstride.server.chat_page import PAGE_FILES
 from longstride.server.error_handlers import send_error
 from longstride.server.errors import EngineStoppedError, QueueFullError
+from longstride.server.page_files import PAGE_FILES
+from longstride.server.paths import PUBLIC_PATHS
 from longstride.server.tenant import TenantState
 
-PUBLIC_PATHS = {"/health", "/health_generate", "/metrics"}  # these need no API key
-
-_CONTROL_PATHS = {"/flush_cache", "/reset_prefix_cache", "/abort_request"}  # needed most when the queue is full
+_CONTROL_PATHS = {"/flush_cache", "/reset_prefix_cache", "/abort_request", "/ping"}  # needed in a full queue too
 _WRONG_KEY = "the API key is missing or wrong; send it as Authorization: Bearer KEY or as x-api-key"
 
 

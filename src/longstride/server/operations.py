@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
-from prometheus_client import generate_latest
+from prometheus_client import CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 
 from longstride.config.sampling_params import SamplingParams
@@ -15,9 +15,8 @@ from longstride.frontend.front_end import FrontEnd
 from longstride.server.async_engine import AsyncEngine
 from longstride.server.common.encoding import Json, json_response
 from longstride.server.common.request_model import RequestModel
-from longstride.server.metrics import new_registry
+from longstride.server.paths import LIVENESS_PATH
 from longstride.server.settings import ServerSettings
-from longstride.server.stats_logger import StatsLogger
 
 
 class AbortBody(RequestModel):
@@ -28,14 +27,12 @@ class AbortBody(RequestModel):
 
 
 def add_routes(
-    app: FastAPI, front_end: FrontEnd, engine: AsyncEngine, stats_logger: StatsLogger, settings: ServerSettings
+    app: FastAPI, front_end: FrontEnd, engine: AsyncEngine, registry: CollectorRegistry, settings: ServerSettings
 ) -> None:
     _add_model_routes(app, front_end, settings.model_names)
     _add_info_routes(app, front_end, settings.model_names[0])
     _add_health_routes(app, front_end, engine)
     _add_control_routes(app, engine, settings)
-
-    registry = new_registry(front_end.client, engine.metrics, stats_logger, settings.model_names[0])
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
@@ -90,7 +87,17 @@ def _add_info_routes(app: FastAPI, front_end: FrontEnd, model_name: str) -> None
 
 
 def _add_health_routes(app: FastAPI, front_end: FrontEnd, engine: AsyncEngine) -> None:
+    @app.get(LIVENESS_PATH)
+    @app.head(LIVENESS_PATH)
+    async def liveness() -> Response:
+        """Succeeds while the process serves HTTP, even if it is loading its model or draining."""
+        return json_response({"status": "ok"})
+
     @app.get("/health")
+    @app.head("/health")
+    @app.get("/ping")
+    @app.head("/ping")
+    @app.post("/ping")
     async def health() -> Response:
         engine.check_accepting()
         return json_response({"status": "ok"})

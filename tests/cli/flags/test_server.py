@@ -18,7 +18,9 @@ from longstride.server.settings import ServerSettings
         ("--enable-log-requests --max-log-len 9", {"enable_log_requests": True, "max_log_len": 9}),
         ("--log-requests=false --no-webui --ui --model-type llm", {}),
         ("--no-ui --disable-fastapi-docs", {"webui": False, "disable_fastapi_docs": True}),
-        ("--enable-request-id-headers", {"enable_request_id_headers": True}),
+        ("--api-prefix /llm --disable-uvicorn-access-log", {"root_path": "/llm", "access_log": False}),
+        ("--ssl-cert-file c --ssl-key-file k", {"ssl_certfile": "c", "ssl_keyfile": "k"}),
+        ("--otlp-traces-endpoint http://localhost:4318", {"otlp_traces_endpoint": "http://localhost:4318"}),
         (
             "--log-requests --log-requests-level 1",
             {"enable_log_requests": True, "enable_log_outputs": True, "max_log_len": 0},

@@ -9,6 +9,7 @@ from longstride.cli.flags.groups import with_flag_groups
 from longstride.cli.flags.server import SERVER_FLAGS, HttpOption, LoggingOption
 from longstride.cli.loading import divert_tp_worker, load_front_end
 from longstride.config.options import EngineOptions
+from longstride.platform.logs import use_json_logs
 from longstride.server.settings import ServerSettings
 
 log = logging.getLogger("longstride")
@@ -21,6 +22,10 @@ LogLevel = Annotated[
     Literal["debug", "info", "warning", "error", "critical"],
     LoggingOption(case_sensitive=False, help="The lowest level that is logged."),
 ]
+LogFormat = Annotated[
+    Literal["text", "json"],
+    LoggingOption(help="With json, each line of the log is one object."),
+]
 
 
 @with_flag_groups(settings=SERVER_FLAGS, options=ENGINE_FLAGS)
@@ -30,6 +35,7 @@ def serve(
     port: Port = 30000,
     settings: ServerSettings,
     log_level: LogLevel = "info",
+    log_format: LogFormat = "text",
     options: EngineOptions,
     chat_template: ChatTemplate = None,
 ) -> None:
@@ -39,6 +45,8 @@ def serve(
     from longstride.server.listener import listen
 
     log.setLevel(log_level.upper())
+    if log_format == "json":
+        use_json_logs()
     divert_tp_worker(model, options)  # only rank 0 opens the port
 
     with ExitStack() as stack:
@@ -48,7 +56,11 @@ def serve(
         engine_process = None
         if expects_gpu(options.device):
             engine_process = stack.enter_context(closing(EngineProcess()))
+        from longstride.server.http_server import open_http_server
+
+        # Probes are answered from here on, even while torch is imported.
+        http_server = stack.enter_context(open_http_server(listener, settings))
         from longstride.server import lifecycle
 
         front_end = stack.enter_context(load_front_end(model, options, chat_template, engine_process))
-        lifecycle.serve(front_end, listener, settings)
+        lifecycle.serve(front_end, http_server, settings)

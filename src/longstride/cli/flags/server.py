@@ -36,10 +36,22 @@ def _build_settings(
         list[str] | None,
         HttpOption(help="The names in /v1/models; responses carry the first. Default: MODEL."),
     ] = None,
-    enable_request_id_headers: Annotated[
-        bool,
-        HttpOption("--enable-request-id-headers", help="Add an X-Request-Id header to each response."),
-    ] = False,
+    root_path: Annotated[
+        str,
+        HttpOption(help="The prefix under which a proxy offers the server, such as /llm."),
+    ] = "",
+    ssl_certfile: Annotated[
+        str | None,
+        HttpOption(help="Serve HTTPS with this PEM certificate chain."),
+    ] = None,
+    ssl_keyfile: Annotated[
+        str | None,
+        HttpOption(help="The certificate's private key, unless its own file has it."),
+    ] = None,
+    ssl_keyfile_password: Annotated[
+        str | None,
+        HttpOption(help="The password of an encrypted private key."),
+    ] = None,
     no_webui: Annotated[
         bool,
         HttpOption("--no-webui", help="Do not serve the chat page."),
@@ -76,9 +88,13 @@ def _build_settings(
         bool,
         AccessOption("--allow-credentials", help="Let CORS requests send cookies."),
     ] = False,
+    disable_access_log: Annotated[
+        bool,
+        LoggingOption("--disable-access-log", help="Do not log a line for each request."),
+    ] = False,
     enable_log_requests: Annotated[
         bool,
-        LoggingOption("--enable-log-requests", help="Log each request."),
+        LoggingOption("--enable-log-requests", help="Log each request's prompt and parameters."),
     ] = False,
     enable_log_outputs: Annotated[
         bool,
@@ -87,6 +103,10 @@ def _build_settings(
     max_log_len: Annotated[
         int | None,
         LoggingOption(min=0, help="The most characters of a prompt or output that are logged."),
+    ] = None,
+    otlp_traces_endpoint: Annotated[
+        str | None,
+        LoggingOption(help="Send a span for each request to this OTLP/HTTP collector, such as http://localhost:4318."),
     ] = None,
 ) -> ServerSettings:
     errors = ErrorCollector()
@@ -97,6 +117,10 @@ def _build_settings(
     with errors.collect():
         settings = ServerSettings(
             host=host,
+            root_path=root_path,
+            ssl_certfile=ssl_certfile,
+            ssl_keyfile=ssl_keyfile,
+            ssl_keyfile_password=ssl_keyfile_password,
             model_names=tuple(served_model_name or [model]),
             api_keys=api_keys,
             allowed_hosts=_parse_list("--allowed-hosts", allowed_hosts or [], errors),
@@ -104,10 +128,11 @@ def _build_settings(
             allowed_methods=_parse_list("--allowed-methods", allowed_methods or ["*"], errors),
             allowed_headers=_parse_list("--allowed-headers", allowed_headers or ["*"], errors),
             allow_credentials=allow_credentials,
+            access_log=not disable_access_log,
             enable_log_requests=enable_log_requests,
             enable_log_outputs=enable_log_outputs,
             max_log_len=max_log_len,
-            enable_request_id_headers=enable_request_id_headers,
+            otlp_traces_endpoint=otlp_traces_endpoint,
             webui=not no_webui,
             disable_fastapi_docs=disable_fastapi_docs,
         )

@@ -63,6 +63,7 @@ class GenerationResponse(Response):
         self._logged_deltas: list[OutputDelta] | None = None  # None unless requests are logged
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["outputs"] = self._formatter.states  # for the request's record
         client = ClientConnection(receive, send)
         logger: RequestLogger | None = scope["app"].state.request_logger
         if logger:

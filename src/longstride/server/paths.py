@@ -1,0 +1,12 @@
+"""The paths that several parts of the server treat specially."""
+
+READINESS_PATHS = ("/health", "/ping")  # the second is SageMaker's name
+LIVENESS_PATH = "/liveness"
+PUBLIC_PATHS = {*READINESS_PATHS, LIVENESS_PATH, "/health_generate", "/metrics"}  # these need no API key
+
+PAGE_PREFIX = "/page/"
+
+
+def is_routine(path: str) -> bool:
+    """Returns whether probes, scrapers or the chat page call it all the time, so that it would flood a log."""
+    return path in PUBLIC_PATHS or path.startswith(PAGE_PREFIX)
