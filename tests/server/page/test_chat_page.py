@@ -8,6 +8,7 @@ import pytest
 from longstride.frontend import output_processor
 from longstride.server.common import generation
 from tests.frontend.agents import OutputScripter
+from tests.frontend.images.pictures import data_url, encode, noise
 from tests.server.page.browser import CHROMIUM, browser_process
 from tests.server.page.chat_tab import BOX_HAS_FOCUS, HAS_MODEL_NAME, ChatTab
 from tests.server.running import StepLimiter, server_thread
@@ -83,6 +84,38 @@ def test_a_chat_has_folded_reasoning_and_shows_markup_as_text(page, agent):
     assert page.texts(".text") == [markup, "other"]
     assert repeated_request == second_request
     assert [message["content"] for message in second_request["messages"]] == ["<b>one</b>", markup, "two"]
+
+
+def test_pasted_and_dropped_images_are_sent_and_return_to_the_box_if_refused(page, agent, tmp_path):
+    pasted, dropped = noise(4, 2), noise(2, 4)
+    paste = """(() => {
+        const clipboardData = new DataTransfer();
+        clipboardData.items.add(new File([new Uint8Array(%s)], "a.png", {type: "image/png"}));
+        $('#message').dispatchEvent(new ClipboardEvent("paste", {clipboardData, bubbles: true}));
+    })()"""
+    page.evaluate(paste % list(encode(pasted)))
+    page.wait_until("$('#attachments canvas')?.height === 192")
+
+    files = [tmp_path / "b.png", tmp_path / "<b>.txt"]
+    for file in files:
+        file.write_bytes(encode(dropped))
+    drag = {"items": [], "files": list(map(str, files)), "dragOperationsMask": 1}
+    for event_type in ("dragEnter", "dragOver", "drop"):
+        page.call("Input.dispatchDragEvent", type=event_type, x=200, y=200, data=drag)
+    page.wait_until("$('#error').textContent.includes('<b>.txt is not a PNG')")
+
+    page.chat("what")
+    [message] = page.chat_requests[0]["messages"]
+    *image_parts, text_part = message["content"]
+    assert [part["image_url"]["url"] for part in image_parts] == [data_url(pasted), data_url(dropped)]
+    assert text_part == {"type": "text", "text": "what"}
+    assert "reads only text" in page.error
+
+    page.reload()
+    assert page.draft == "what"
+    assert len(page.texts("#attachments button")) == 2
+    page.click("#attachments button")
+    page.wait_until("$('#attachments canvas').height === 384 && $('#attachments').children.length === 1")
 
 
 def test_escape_the_stop_button_and_a_new_chat_each_end_a_stream(page, agent, monkeypatch):

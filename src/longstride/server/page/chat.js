@@ -13,16 +13,17 @@ const transcript = new Transcript({ onRegenerate: regenerate });
 const composer = new Composer({ onSend: send, onStop: stop });
 let activeRequest = null; // the AbortController of the request that is streaming
 
-// Starts a turn. If no token comes, the turn is removed and its text goes back into the message box.
-function send(userText) {
+// Starts a turn. If no token comes, the turn is removed and its text and images go back to the message box.
+function send(userText, images) {
   const message = new AssistantMessage();
-  transcript.addTurn(userText, message);
+  transcript.addTurn(userText, images, message);
 
   generate(message, {
     onEnd() {
       if (message.hasStarted) return;
       transcript.removeLastTurn();
       composer.draft = joinLines(userText, composer.draft);
+      composer.attachments.images = [...images, ...composer.attachments.images];
     },
   });
 }
@@ -130,10 +131,11 @@ function setActiveRequest(controller) {
 
 // Stores what a reload should show, which is what a failure of the running request would leave. Each tab has its own.
 function saveConversation() {
-  const { turns, unansweredText } = transcript.snapshot();
+  const { turns, unansweredText, unansweredImages } = transcript.snapshot();
   const draft = joinLines(unansweredText, composer.draft);
-  const isSaved = tabStore.set("conversation", JSON.stringify({ turns, draft }));
-  document.querySelector("#unsaved").hidden = isSaved || turns.length === 0;
+  const draftImages = [...unansweredImages, ...composer.attachments.images];
+  const isSaved = tabStore.set("conversation", JSON.stringify({ turns, draft, draftImages }));
+  document.querySelector("#unsaved").hidden = isSaved || turns.length + draftImages.length === 0;
 }
 
 function restoreConversation() {
@@ -141,6 +143,7 @@ function restoreConversation() {
     const saved = JSON.parse(tabStore.get("conversation"));
     transcript.restore(saved.turns);
     composer.draft = composer.draft || saved.draft;
+    composer.attachments.images = saved.draftImages ?? [];
   } catch {
     // Nothing was saved, or something else wrote there.
   }

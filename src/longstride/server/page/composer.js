@@ -1,5 +1,6 @@
 // The message box and its button, which sends a message, or stops the one that is streaming.
 
+import { Attachments } from "./attachments.js";
 import { keepEndInView } from "./scroll.js";
 import { settingsDialog } from "./settings.js";
 
@@ -7,6 +8,7 @@ const DOUBLE_TAP_MS = 300;
 const COMPOSITION_KEY_CODE = 229;
 
 export class Composer {
+  attachments = new Attachments();
   #form = document.querySelector("#composer");
   #box = document.querySelector("#message");
   #button = document.querySelector("#send");
@@ -52,9 +54,11 @@ export class Composer {
     }
 
     const text = this.draft;
-    if (!text.trim()) return;
+    const images = this.attachments.images;
+    if (!text.trim() && images.length === 0) return;
     this.draft = "";
-    this.#onSend(text);
+    this.attachments.images = [];
+    this.#onSend(text, images);
   }
 
   // The button turns from Send to Stop and back, so the second half of a double click would undo the first.

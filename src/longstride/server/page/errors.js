@@ -15,6 +15,11 @@ export function clearError() {
   keyErrorLine.textContent = "";
 }
 
+// Shows a problem that the page itself has found.
+export function showProblem(text) {
+  errorLine.textContent = `Error: ${text}`;
+}
+
 // `hasHistory` says whether a new chat would make the prompt shorter.
 export function showError(error, { hasHistory = false } = {}) {
   clearError();

@@ -1,12 +1,13 @@
 // The turns of the conversation, and their elements on the page.
 
 import { AssistantMessage } from "./assistant_message.js";
+import { createThumbnail } from "./attachments.js";
 
 export class Transcript {
   #element = document.querySelector("#turns");
 
-  // Each has `userText`, `userElement` and `assistantMessage`. While it is regenerated, it also has `fallback`: the
-  // message that it had before.
+  // Each has `userText`, `images`, `userElement` and `assistantMessage`. While it is regenerated, it also has
+  // `fallback`: the message that it had before.
   #turns = [];
 
   constructor({ onRegenerate }) {
@@ -21,14 +22,14 @@ export class Transcript {
     return this.#turns.at(-1);
   }
 
-  addTurn(userText, assistantMessage) {
+  addTurn(userText, images, assistantMessage) {
     const userElement = document.createElement("article");
     userElement.className = "user";
     userElement.dir = "auto";
-    userElement.textContent = userText;
+    userElement.append(...images.map(createThumbnail), userText);
 
     this.#element.append(userElement, assistantMessage.element);
-    this.#turns.push({ userText, userElement, assistantMessage, fallback: null });
+    this.#turns.push({ userText, images, userElement, assistantMessage, fallback: null });
   }
 
   removeLastTurn() {
@@ -56,31 +57,39 @@ export class Transcript {
   toApiMessages() {
     const messages = [];
     for (const turn of this.#turns) {
-      messages.push({ role: "user", content: turn.userText });
+      messages.push({ role: "user", content: toApiContent(turn) });
       if (turn !== this.lastTurn) messages.push(turn.assistantMessage.toApiMessage());
     }
     return messages;
   }
 
-  // Returns what would be left if the running request failed now: the turns, and any user text that has no output.
+  // Returns what would be left if the running request failed now: the turns, and any user input that has no output.
   snapshot() {
     const turns = [];
     let unansweredText = "";
+    let unansweredImages = [];
     for (const turn of this.#turns) {
       const message = turn.fallback ?? turn.assistantMessage;
       if (message.hasStarted) {
-        turns.push({ userText: turn.userText, assistantState: message.state });
+        turns.push({ userText: turn.userText, images: turn.images, assistantState: message.state });
       } else {
         unansweredText = turn.userText;
+        unansweredImages = turn.images;
       }
     }
-    return { turns, unansweredText };
+    return { turns, unansweredText, unansweredImages };
   }
 
   // Adds the turns of a snapshot.
   restore(turns) {
     for (const turn of turns) {
-      this.addTurn(turn.userText, AssistantMessage.fromState(turn.assistantState));
+      this.addTurn(turn.userText, turn.images ?? [], AssistantMessage.fromState(turn.assistantState));
     }
   }
+}
+
+function toApiContent({ userText, images }) {
+  if (images.length === 0) return userText;
+  const imageParts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return [...imageParts, { type: "text", text: userText }];
 }
