@@ -12,13 +12,15 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+# The last component is set only in a wheel for the stable ABI. Without it, nanobind ignores STABLE_ABI.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
 include_directories(csrc)
-nanobind_add_module(_native NB_STATIC csrc/runtime/module.cpp csrc/runtime/isa.cpp csrc/runtime/thread_pool.cpp)
+nanobind_add_module(_native NB_STATIC STABLE_ABI
+                    csrc/runtime/module.cpp csrc/runtime/isa.cpp csrc/runtime/thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 set_source_files_properties(csrc/runtime/thread_pool.cpp PROPERTIES COMPILE_OPTIONS -O2)
 install(TARGETS _native LIBRARY DESTINATION longstride/kernels/cpu)
