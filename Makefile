@@ -12,7 +12,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constr
 BUILD_TOOLS := scikit-build-core nanobind cmake ninja
 # Tests use only their model code and packers. Their own pins would bring a dataset stack, so they are not in the lock.
 ORACLES := dflash==0.1.0 auto-round==0.16.1
-CPP_FILES := $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+CPP_FILES := $(shell find csrc src -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 STUB := src/longstride/kernels/cpu/_native.pyi
 BUILD_INPUTS := $(VENV)/.tools CMakeLists.txt $(shell find csrc)
 

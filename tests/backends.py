@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from longstride.kernels.reference import ReferenceKernels
+from longstride.kernels.select import select_kernels
 from longstride.platform.gpus import find_gpu_platform
 
 try:
@@ -26,15 +27,17 @@ ALL = ["reference", *NATIVE]
 
 
 def new_kernels(backend, dtype=torch.float32, threads=2):
-    """Creates a back end by name. "cpu" means the best instruction set."""
+    """Creates a back end by name. "cpu" means the best instruction set, and "triton" includes Hopper's kernels."""
     if backend == "reference":
         return ReferenceKernels(dtype)
+
+    if backend == "triton" and GPU:
+        return select_kernels(GPU.device_type, dtype, threads)
 
     if backend == "triton":
         from longstride.kernels.triton import TritonKernels
 
-        device = torch.device(GPU.device_type if GPU else "cpu")
-        return TritonKernels(dtype, device)
+        return TritonKernels(dtype, torch.device("cpu"))
 
     isa = None if backend == "cpu" else backend
     return CpuKernels(dtype, threads, isa)

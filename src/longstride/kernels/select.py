@@ -1,5 +1,6 @@
 """Chooses the back end for a device. Each is imported only when chosen, since neither need be installed."""
 
+import logging
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +11,8 @@ from longstride.platform.gpus import find_gpu_platform
 
 if TYPE_CHECKING:
     from longstride.kernels.cpu import CpuKernels
+
+log = logging.getLogger("longstride")
 
 
 def select_kernels(device: str, dtype: torch.dtype, threads: int | None, isa: str | None = None) -> Kernels:
@@ -22,7 +25,16 @@ def select_kernels(device: str, dtype: torch.dtype, threads: int | None, isa: st
         from longstride.kernels.triton import TritonKernels
     except ImportError as error:
         raise LongstrideError(f"the GPU kernels need Triton ({error}); install it, or use --device cpu") from None
-    return TritonKernels(dtype, torch.device(gpu_platform.device_type))
+    kernels = TritonKernels(dtype, torch.device(gpu_platform.device_type))
+    if not kernels.gpu.fits_hopper_tiles:
+        return kernels
+
+    try:
+        from longstride.kernels.hopper.backend import HopperKernels
+    except ImportError as error:
+        log.warning("Prefill is slower without the kernels for Hopper GPUs (%s); install cuda-bindings", error)
+        return kernels
+    return HopperKernels(dtype, kernels.device)
 
 
 def create_cpu_kernels(dtype: torch.dtype, threads: int | None, isa: str | None, purpose: str = "") -> "CpuKernels":

@@ -181,6 +181,20 @@ class Kernels(ABC):
         results are concatenated. Such a weight has no gate, bias or input permutation, and takes no `norm`.
         """
 
+    def mlp(
+        self,
+        x: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        num_tokens: Tensor,
+        *,
+        norm: RMSNorm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Computes two `linear`s in turn, with a float32 result. A back end may fuse what lies between them."""
+        hidden_states = self.linear(x, gate_up, num_tokens, norm=norm)
+        return self.linear(hidden_states, down, num_tokens, residual=residual, out_dtype=torch.float32)
+
     @abstractmethod
     def fused_moe(
         self,

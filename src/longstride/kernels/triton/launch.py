@@ -1,6 +1,6 @@
 """Describes a GPU's limits, and launches every kernel of the back end."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -36,6 +36,7 @@ class Gpu:
     cuda_index: int | None = None
     min_warps: int = 0  # for a program that has more than one warp
     is_compile_only: bool = False  # see `compile_only`
+    _compile_pool: ThreadPoolExecutor | None = None
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
@@ -132,11 +133,19 @@ class Gpu:
                         initializer=torch.cuda.set_device,  # `on_nvidia` looks at the compiling thread's device
                         initargs=(self.cuda_index,),
                     )
-                    stack.enter_context(pool)
+                    self._compile_pool = stack.enter_context(pool)
                     stack.enter_context(triton.AsyncCompileMode(pool))
                 yield
         finally:
             self.is_compile_only = False
+            self._compile_pool = None
+
+    def compile_in_background(self, compile_kernel: Callable[[], object]) -> None:
+        """Runs another compiler beside Triton's, inside `compile_only`. A failure shows when the kernel is loaded."""
+        if self._compile_pool:
+            self._compile_pool.submit(compile_kernel)
+        else:
+            compile_kernel()
 
 
 def _disable_interpreter_overflow_checks() -> None:

@@ -33,8 +33,11 @@ class MLP(Layer):
         self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
         kernels = ctx.kernels
-        hidden_states = kernels.linear(hidden_states, self.gate_up_proj, ctx.num_tokens, norm=norm)
-        return self.parallel.row_parallel_linear(kernels, hidden_states, self.down_proj, ctx.num_tokens, residual)
+        weights = (self.gate_up_proj, self.down_proj)
+        if self.parallel.tp_size == 1:
+            return kernels.mlp(hidden_states, *weights, ctx.num_tokens, norm=norm, residual=residual)
+        partial = kernels.mlp(hidden_states, *weights, ctx.num_tokens, norm=norm)
+        return self.parallel.all_reduce(kernels, partial, ctx.num_tokens, residual)
 
 
 def load_swiglu(

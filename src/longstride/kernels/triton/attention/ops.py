@@ -67,5 +67,8 @@ class TritonAttentionOps(TritonBase):
 
     def _attention(self, args: AttentionArgs, layout: Layout, out: Tensor, lse: Tensor | None) -> None:
         """Launches the kernels for both kinds of token. One whose work list is empty returns at once."""
-        prefill_attention(self.gpu, args, layout, self.gdn_chunk_size, out, lse)
+        self._prefill_attention(args, layout, out, lse)
         decode_attention(self.gpu, args, layout, out, lse)
+
+    def _prefill_attention(self, args: AttentionArgs, layout: Layout, out: Tensor, lse: Tensor | None) -> None:
+        prefill_attention(self.gpu, args, layout, self.gdn_chunk_size, out, lse)

@@ -63,5 +63,11 @@ class TritonGemmOps(TritonBase):
             width = weight.out_features // 2 if weight.gated else weight.num_experts * weight.out_features
             out = empty_aligned(len(x), width, out_dtype or self.dtype, self.device)
 
+        self._gemm(x, weight, num_tokens, norm, out, add_residual=residual is not None)
+        return out
+
+    def _gemm(
+        self, x: Tensor, weight: Weight, num_tokens: Tensor, norm: RMSNorm | None, out: Tensor, *, add_residual: bool
+    ) -> None:
         x = apply_input_norm(self.gpu, x, norm, self.dtype)
-        return linear(self.gpu, x, weight, num_tokens, out, add_residual=residual is not None)
+        linear(self.gpu, x, weight, num_tokens, out, add_residual=add_residual)

@@ -1,0 +1,69 @@
+"""Compiles the Hopper kernels with NVRTC, which needs no GPU. Each checks its own shared memory as it compiles."""
+
+import pytest
+import torch
+
+from longstride.kernels.layout import Layout, Sequences
+from longstride.kernels.ops.gdn import GdnParams
+from longstride.kernels.weights import RMSNorm, WeightFormat
+
+pytest.importorskip("cuda.bindings")
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Gives the back end of an absent H200, and the names of the CUDA kernels that its ops have compiled."""
+    from longstride.kernels.hopper import driver
+    from longstride.kernels.hopper.backend import HopperKernels
+    from longstride.kernels.triton.launch import Gpu
+
+    names = set()
+
+    def compile_now(gpu, spec):
+        assert driver.compile_kernel(spec).startswith(b"\x7fELF")
+        names.add(spec.name)
+
+    monkeypatch.setattr(driver, "_start_compiling", compile_now)
+    monkeypatch.setattr(driver, "_encode", lambda *arguments: driver.NO_TENSOR_MAP)
+    monkeypatch.setattr(Gpu, "launch", lambda *arguments, **keywords: None)
+    gpu = Gpu("H200", num_sms=132, shared_memory_bytes=227 * 1024, capability=9, is_compile_only=True)
+    return HopperKernels(torch.bfloat16, torch.device("cpu"), gpu), names
+
+
+@pytest.mark.parametrize(
+    ("format", "expected"),
+    [
+        (WeightFormat.FP8_W8A8, {"gemm_fp8_kernel", "rms_norm_quantize_fp8_kernel", "quantize_fp8_kernel"}),
+        (WeightFormat.INT4_ZEROS, {"gemm_int4_kernel"}),
+        (WeightFormat.BFLOAT16, {"gemm_half_kernel"}),
+    ],
+)
+def test_an_mlp_compiles_for_few_tokens_and_for_many(compiled, format, expected):
+    kernels, names = compiled
+    up = kernels.new_weight(8192, 2304, format, True, 128)
+    down = kernels.new_weight(2304, 4096, format, False, 128)
+    norm = RMSNorm(torch.ones(2304), 1e-6)
+    num_tokens = torch.ones(1, dtype=torch.int32)
+    for tier in (1, 1024):
+        residual = torch.empty(tier, 2304)
+        kernels.mlp(residual, up, down, num_tokens, norm=norm, residual=residual)
+    assert names == expected
+
+
+def test_attention_and_the_gated_delta_rule_compile(compiled):
+    kernels, names = compiled
+    layout = Layout(64, 1, Sequences(1, 64, kernels.page_size, kernels.device))
+    kernels.prepare_metadata(layout)
+
+    q = torch.empty(64, 2, 256, dtype=kernels.dtype)
+    kernels.paged_attention(q, kernels.new_kv_cache(1, 1, 256), 1.0, layout, gate=q)
+
+    heads = torch.empty(64, 2, 128, dtype=kernels.dtype)
+    gate = torch.empty(64, 2, dtype=kernels.dtype)
+    params = GdnParams(torch.ones(2), torch.ones(2), RMSNorm(torch.ones(128), 1e-6))
+    buffered_updates = torch.empty(1, 15, kernels.buffered_update_width(2, 2, 128, 128))
+    ssm_state = torch.empty(1, 2, 128, 128)
+    kernels.gated_delta_rule(heads, heads, heads, heads, gate, gate, params, ssm_state, buffered_updates, layout)
+
+    gdn_names = {f"gdn_{part}_hopper_kernel" for part in ("decode", "chunk_prepare", "chunk_scan")}
+    assert names == {"prefill_attention_hopper_kernel", *gdn_names}
