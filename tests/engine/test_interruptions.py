@@ -62,6 +62,7 @@ def tracing(visit, only_code=None):
         return trace
 
     previous = sys.gettrace()
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 reports opcodes only if a frame asked before `settrace`
     sys.settrace(enter)
     try:
         yield
