@@ -24,6 +24,13 @@ using gather_rows = void(Worker&, const Tensor& x, Size num_source_rows, const s
                          const RowCount& num_rows, const Tensor& out);
 using rms_norm = void(Worker&, const Tensor& x, const RMSNorm&, const RowCount& num_tokens, const Tensor& out);
 
+// Images
+using overlay_embeddings = void(Worker&, const Tensor& overlay, Size num_overlay_rows, const std::int32_t* indices,
+                                const RowCount& num_tokens, const Tensor& embeddings);
+using mrope_cos_sin = void(Worker&, const float* inv_freq, const std::int32_t* axes, float scale,
+                           const std::int32_t* slot_offsets, const std::int32_t* token_offsets, const Layout&,
+                           const Tensor& out);
+
 // GEMM and MoE
 using embed = void(Worker&, const Weight&, const std::int32_t* token_ids, bool is_shard, Size vocab_start,
                    const RowCount& num_tokens, const Tensor& out);
@@ -111,6 +118,7 @@ using engram_gate = void(Worker&, const Tensor& streams, const Tensor& kv, const
 
 #define LONGSTRIDE_OTHER_OPS(X) \
   X(quantize) X(prepare_metadata) X(gather_rows) X(rms_norm) \
+  X(overlay_embeddings) X(mrope_cos_sin) \
   X(rope_cos_sin) X(rope_and_cache) X(paged_attention) X(merge_attention_states) \
   X(causal_conv1d) X(gated_delta_rule) \
   X(apply_bias_and_bitmask) X(sample) \

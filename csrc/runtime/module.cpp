@@ -180,6 +180,9 @@ void bind_program(nb::module_& module) {
   BIND(gather_rows, "x"_a, "num_source_rows"_a, "indices"_a, "num_rows"_a, "out"_a);
   BIND(rms_norm, "x"_a, "norm"_a, "num_tokens"_a, "out"_a);
 
+  BIND(overlay_embeddings, "overlay"_a, "num_overlay_rows"_a, "indices"_a, "num_tokens"_a, "embeddings"_a);
+  BIND(mrope_cos_sin, "inv_freq"_a, "axes"_a, "scale"_a, "slot_offsets"_a, "token_offsets"_a, "layout"_a, "out"_a);
+
   BIND(embed, "weight"_a, "token_ids"_a, "is_shard"_a, "vocab_start"_a, "num_tokens"_a, "out"_a);
   BIND(linear, "x"_a, "norm"_a, "weight"_a, "num_tokens"_a, "accumulate"_a, "out"_a);
   BIND(fused_experts, "x"_a, "norm"_a, "router_logits"_a, "token_ids"_a, "moe"_a, "num_tokens"_a, "ready_flag"_a,

@@ -18,6 +18,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+NUM_ROPE_AXES = 3  # of M-RoPE: time, height and width
+
 
 class Row(NamedTuple):
     """One request's tokens in a step. A prefill row lies wholly inside the prompt, and a decode row wholly after it."""
@@ -68,6 +70,23 @@ class Sequences:
         # token before it.
         self.anchors = torch.zeros(num_slots, 2, dtype=torch.int32, device=device)
 
+        # With M-RoPE an image takes fewer positions than tokens. This is added to each position of a slot.
+        self.rope_offsets = torch.zeros(num_slots, dtype=torch.int32, device=device)
+
+
+class ImageBuffers(NamedTuple):
+    """The images of a step, which the host writes. In a step with none, the indices are -1 and the offsets are 0."""
+
+    overlay: Tensor  # float32 [rows, hidden_size]: the embeddings of image tokens
+    indices: Tensor  # [tokens]: each token's row of `overlay`, or -1 for text
+    next_indices: Tensor  # [tokens]: the same for the token that follows each
+    rope_offsets: Tensor  # [tokens, NUM_ROPE_AXES]: what M-RoPE adds to a position, beyond the slot's offset
+
+    def narrow(self, max_tokens: int) -> "ImageBuffers":
+        """Returns the views that a smaller tier reads."""
+        tokens = slice(max_tokens)
+        return ImageBuffers(self.overlay, self.indices[tokens], self.next_indices[tokens], self.rope_offsets[tokens])
+
 
 class Layout:
     """One tier's metadata buffers, all int32. The host uploads `rows`, and `Kernels.prepare_metadata` derives the rest.
@@ -99,6 +118,7 @@ class Layout:
 
         self.next_token_ids = buffer(max_tokens)  # written by `DraftingOps.accept_drafts`
         self.anchor_indices = buffer(self.max_rows)  # written by `DraftingOps.prepare_draft_rows`
+        self.images: ImageBuffers | None = None  # set in the target's steps, if it has a vision tower
         self.backend_metadata: Any = None  # more fixed buffers, which a back end's `prepare_metadata` may add
 
     def encode(self, rows: Sequence[Row]) -> NDArray[np.int32]:

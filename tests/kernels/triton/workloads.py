@@ -12,7 +12,7 @@ from benchmarks.shapes import SHAPES
 from longstride.checkpoint.formats.dummy import DummyMatrixReader
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
-from longstride.kernels.layout import Layout, Sequences
+from longstride.kernels.layout import ImageBuffers, Layout, Sequences
 from longstride.kernels.offload import HostWeight
 from longstride.kernels.ops.attention import AttentionMask
 from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, SlidingWindow
@@ -67,6 +67,7 @@ def launch_all(gpu):
     start_engine(gpu, "Qwen3.6-35B-A3B-GPTQ-Int4", speculative_algorithm="NEXTN", kv_cache_dtype="fp8_e4m3")
     launch_collectives_and_drafting(gpu)
     launch_offloading(gpu)
+    launch_multimodal(gpu)
     launch_permuted_input(gpu)
     launch_hyper_connections(gpu)
     launch_sparse_mla(gpu, ratio=2, num_indexer_heads=32, candidates=CandidateBlocks(8, 2048))
@@ -164,6 +165,17 @@ def launch_gemms(gpu, format, group_size, dtype=torch.bfloat16, with_moe=False, 
         kernels.linear(intermediate, down, num_tokens, residual=residual)
         if with_moe:
             kernels.fused_moe(x[:, :2048], moe, num_tokens, residual=residual[:, :2048])
+
+
+def launch_multimodal(gpu):
+    """Launches M-RoPE as a draft step and as the target's step do, and the overlay of image tokens."""
+    kernels = begin_workload(gpu, "images")
+    layout = new_layout(kernels)
+    images = ImageBuffers(torch.empty(TIER, 5120), int32_zeros(TIER), int32_zeros(TIER), int32_zeros(TIER, 3))
+    kernels.mrope_cos_sin(torch.empty(32), int32_zeros(32), 1, layout)
+    layout.images = images
+    kernels.mrope_cos_sin(torch.empty(32), int32_zeros(32), 1, layout)
+    kernels.overlay_embeddings(torch.empty(TIER, 5120), images.overlay, images.indices, layout.num_tokens)
 
 
 def launch_permuted_input(gpu):

@@ -8,6 +8,7 @@ from longstride.kernels.cpu.gdn import CpuGdnOps
 from longstride.kernels.cpu.gemm import CpuGemmOps
 from longstride.kernels.cpu.hyper_connections import CpuHyperConnectionOps
 from longstride.kernels.cpu.moe import CpuMoEOps
+from longstride.kernels.cpu.multimodal import CpuMultimodalOps
 from longstride.kernels.cpu.sampling import CpuSamplingOps
 from longstride.kernels.cpu.step import CpuStepOps
 
@@ -21,6 +22,7 @@ class CpuKernels(
     CpuCollectiveOps,
     CpuGdnOps,
     CpuDraftingOps,
+    CpuMultimodalOps,
     CpuSparseMlaOps,
     CpuHyperConnectionOps,
 ):

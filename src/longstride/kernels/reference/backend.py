@@ -5,9 +5,15 @@ from longstride.kernels.reference.deepseek_v4 import ReferenceSparseMlaOps
 from longstride.kernels.reference.drafting import ReferenceDraftingOps
 from longstride.kernels.reference.gdn import ReferenceGdnOps
 from longstride.kernels.reference.hyper_connections import ReferenceHyperConnectionOps
+from longstride.kernels.reference.multimodal import ReferenceMultimodalOps
 
 
 class ReferenceKernels(
-    ReferenceCoreOps, ReferenceGdnOps, ReferenceDraftingOps, ReferenceSparseMlaOps, ReferenceHyperConnectionOps
+    ReferenceCoreOps,
+    ReferenceGdnOps,
+    ReferenceDraftingOps,
+    ReferenceMultimodalOps,
+    ReferenceSparseMlaOps,
+    ReferenceHyperConnectionOps,
 ):
     """Computes in float32 with PyTorch's sums, so unlike other back ends its last bits may vary with the batch."""

@@ -8,6 +8,7 @@ from longstride.kernels.triton.gdn.ops import TritonGdnOps
 from longstride.kernels.triton.gemm.ops import TritonGemmOps
 from longstride.kernels.triton.metadata import TritonMetadataOps
 from longstride.kernels.triton.moe.ops import TritonMoEOps
+from longstride.kernels.triton.multimodal import TritonMultimodalOps
 from longstride.kernels.triton.sampling.ops import TritonSamplingOps
 
 
@@ -20,6 +21,7 @@ class TritonKernels(
     TritonCollectiveOps,
     TritonGdnOps,
     TritonDraftingOps,
+    TritonMultimodalOps,
     TritonSparseMlaOps,
     TritonHyperConnectionOps,
 ):

@@ -1,0 +1,38 @@
+"""The embedding overlay and M-RoPE on the CPU (csrc/kernels/step/multimodal.cpp)."""
+
+import torch
+from torch import Tensor
+
+from longstride.kernels.cpu.base import CpuBase
+from longstride.kernels.layout import NUM_ROPE_AXES, Layout
+from longstride.kernels.ops.multimodal import MultimodalOps
+
+
+class CpuMultimodalOps(CpuBase, MultimodalOps):
+    def overlay_embeddings(self, embeddings: Tensor, overlay: Tensor, indices: Tensor, num_tokens: Tensor) -> None:
+        max_tokens, width = embeddings.shape
+        with self._record() as rec:
+            rec.program.overlay_embeddings(
+                overlay=rec.tensor(overlay, len(overlay), width),
+                num_overlay_rows=len(overlay),
+                indices=rec.address(indices, torch.int32, max_tokens),
+                num_tokens=rec.row_count(num_tokens, max_tokens),
+                embeddings=rec.tensor(embeddings, max_tokens, width),
+            )
+
+    def mrope_cos_sin(self, inv_freq: Tensor, axes: Tensor, scale: float, layout: Layout) -> Tensor:
+        num_freqs = len(inv_freq)
+        sequences = layout.sequences
+        token_offsets = layout.images.rope_offsets if layout.images else None
+        with self._record() as rec:
+            out = rec.new_output(layout.max_tokens, 2, num_freqs)
+            rec.program.mrope_cos_sin(
+                inv_freq=rec.address(inv_freq, torch.float32, num_freqs),
+                axes=rec.address(axes, torch.int32, num_freqs),
+                scale=scale,
+                slot_offsets=rec.address(sequences.rope_offsets, torch.int32, sequences.num_slots),
+                token_offsets=rec.optional_address(token_offsets, torch.int32, layout.max_tokens, NUM_ROPE_AXES),
+                layout=rec.layout(layout),
+                out=rec.output(out),
+            )
+        return out
