@@ -4,6 +4,7 @@ import random
 from typing import NamedTuple
 
 import torch
+from msgspec import structs
 
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
@@ -47,9 +48,9 @@ def new_request(engine, prompt, params):
     return RequestBuilder(engine.info).build(prompt, params)
 
 
-def submit(engine, prompt, params, new_grammar=None, bad_words=None):
+def submit(engine, prompt, params, new_grammar=None, bad_words=None, group_id=None):
     """Adds a request with its constraints ready. Returns the scheduler's own `Request`, for a test to look into."""
-    message = new_request(engine, prompt, params)
+    message = structs.replace(new_request(engine, prompt, params), group_id=group_id)
     grammar = new_grammar() if new_grammar else None
     limiter = None
     if message.token_limits:

@@ -259,8 +259,7 @@ def test_a_preempted_request_resumes_from_its_cached_prompt(folders, backend, ke
     old_slot = request.slot
     engine.scheduler.preempt(request)
     if not keeps_slot:
-        submit(engine, random_prompt(9), SamplingParams(max_tokens=30))
-        engine.scheduler.waiting.reverse()
+        submit(engine, random_prompt(9), SamplingParams(max_tokens=30, priority=-1))
     batches = record_batches(engine)
     updates += drain(engine)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from longstride.config.sampling_params import SamplingParams
+from longstride.engine import policy
 from longstride.engine.request import Request, RequestStatus
 from longstride.startup import capacity_plan
 from tests.backends import ISAS, TRITON_ON_GPU
@@ -82,7 +83,11 @@ def check_bookkeeping(engine):
         request.check_invariant()
         assert (request in scheduler.running) == (request.status is RequestStatus.RUNNING)
         assert (request in scheduler.waiting) == (request.status is RequestStatus.WAITING)
-    assert list(scheduler.kv_cache.allocations) == scheduler.running
+    assert set(scheduler.kv_cache.allocations) == set(scheduler.running)
+    assert len(scheduler.waiting) == len(list(scheduler.waiting))
+    priorities = [request.priority for request in scheduler.running]
+    assert priorities == sorted(priorities)
+    assert dict(scheduler.policy._num_slots) == Counter(request.group_id for request in scheduler.running)
 
     lock_counts = Counter()
     own_pages = []
@@ -100,14 +105,21 @@ def check_bookkeeping(engine):
 
 
 def run_traffic(engine, solo_runs, rng):
-    """Runs the jobs among random aborts, preemptions, flushes and lulls, and compares each with its solo run."""
+    """Runs the jobs with random priorities and groups, among aborts, preemptions, flushes and lulls.
+
+    Each is compared with its solo run.
+    """
     coming = deque(solo_runs)
     expected = {}
     updates = []
     while coming or engine.busy:
         while coming and rng.random() < (0.25 if engine.busy else 0.4):
             solo = coming.popleft()
-            expected[submit(engine, *solo.job)] = solo
+            prompt, params, new_grammar = solo.job
+            params = replace(params, priority=rng.choice([None, None, None, -20, 1, 20]))
+            group_id = rng.choice([None, -1, -1, -2])
+            for _ in range(rng.choice([1, 1, 1, 1, 1, 3])):  # as the choices of one prompt arrive
+                expected[submit(engine, prompt, params, new_grammar, group_id=group_id)] = solo
 
         unfinished = list(engine.scheduler.requests)
         roll = rng.random()
@@ -147,8 +159,9 @@ def test_arrivals_aborts_stops_evictions_and_preemptions_change_no_bit(folders, 
     solo_runs = random_jobs(rng, solo_engine, 40)
 
     totals = Counter()
-    for _ in range(8):
+    for _ in range(6):
         monkeypatch.setattr(capacity_plan, "MAX_SNAPSHOTS", rng.choice([1, 100]))
+        monkeypatch.setattr(policy, "MAX_PASSED_ADMISSIONS", rng.choice([2, 64]))
         engine = new_engine(
             folders[family],
             backend,
@@ -156,6 +169,9 @@ def test_arrivals_aborts_stops_evictions_and_preemptions_change_no_bit(folders, 
             max_running_requests=rng.choice([2, 8]),
             max_total_tokens=rng.choice([448, 640, 1500]),
             chunked_prefill_size=rng.choice([40, 128]),
+            long_prefill_token_threshold=rng.choice([0, 0, 50]),
+            scheduling_policy=rng.choice(["fair", "fair", "fair", "fcfs"]),
+            enable_priority_scheduling=rng.choice([False, True]),
             speculative_algorithm=rng.choice(["NONE", "NGRAM", "NGRAM"]),
             speculative_verify="fixed",
             **MODEL,

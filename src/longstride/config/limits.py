@@ -5,3 +5,6 @@ MAX_VERIFY_WIDTH = 64
 
 # The most logprobs that a request may ask for at one position. csrc/ has a constant of the same name and value.
 MAX_TOP_LOGPROBS = 20
+
+# The largest size of a request's priority, of either sign. It leaves room for a timestamp in nanoseconds.
+MAX_PRIORITY = 2**62

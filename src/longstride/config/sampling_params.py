@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, InstanceOf
 
-from longstride.config.limits import MAX_TOP_LOGPROBS
+from longstride.config.limits import MAX_PRIORITY, MAX_TOP_LOGPROBS
 from longstride.config.validation import FieldValidator, Rule
 from longstride.errors import RequestError
 
@@ -159,6 +159,8 @@ class SamplingParams:
     truncate_prompt_tokens: Annotated[int, _integer(-1)] | None = None
     # Only requests with the same salt share cached prefixes.
     cache_salt: Annotated[str, _text(MAX_SALT_CHARACTERS)] | None = None
+    # Lower values run first, unless the engine has --enable-priority-scheduling.
+    priority: Annotated[int, _integer(-MAX_PRIORITY, MAX_PRIORITY)] | None = None
 
     def __post_init__(self) -> None:
         # Every request builds one of these, so only the few fields that it sets go through pydantic.

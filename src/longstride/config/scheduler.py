@@ -1,8 +1,14 @@
 """The options that size the caches and the batch."""
 
 from dataclasses import dataclass
+from typing import Annotated, Literal
 
-from longstride.config.fields import Fraction, PositiveInt, TokenCount, option
+from longstride.config.fields import Fraction, NonNegativeInt, PositiveInt, TokenCount, option
+from longstride.config.limits import MAX_PRIORITY
+from longstride.config.validation import Rule
+
+SchedulingPolicyName = Literal["fair", "priority", "fcfs"]
+Priority = Annotated[int, Rule(f"an integer from -{MAX_PRIORITY} to {MAX_PRIORITY}", ge=-MAX_PRIORITY, le=MAX_PRIORITY)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,4 +47,33 @@ class SchedulerOptions:
         None,
         "The most tokens in one step; a longer prompt is prefilled in chunks. Default: chosen for the device.",
         aliases=("max_num_batched_tokens",),
+    )
+    long_prefill_token_threshold: NonNegativeInt = option(
+        0,
+        "The most tokens of one prompt in a step, which shortens the pauses of running streams. 0 is no limit.",
+    )
+    scheduling_policy: SchedulingPolicyName = option(
+        "fair",
+        "fair (or priority) lets short and urgent requests pass. fcfs keeps the order of arrival.",
+        aliases=("schedule_policy",),
+    )
+    enable_priority_scheduling: bool = option(
+        False,
+        "Read priorities as SGLang does, under any policy: higher values first, and requests without one last.",
+    )
+    schedule_low_priority_values_first: bool = option(
+        False,
+        "Put lower values first even with --enable-priority-scheduling.",
+    )
+    default_priority_value: Priority | None = option(
+        None,
+        "The priority of a request that gives none.",
+    )
+    priority_scheduling_preemption_threshold: NonNegativeInt = option(
+        10,
+        "A waiting request preempts a running one whose priority is worse by more than this.",
+    )
+    disable_priority_preemption: bool = option(
+        False,
+        "Never preempt a running request to admit a more urgent one.",
     )

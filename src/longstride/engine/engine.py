@@ -99,7 +99,7 @@ class Engine:
         self.runner = runner
         self.ranks = ranks
         self.capacity = runner.capacity
-        self.scheduler = Scheduler(runner.capacity, speculator)
+        self.scheduler = Scheduler(runner.capacity, options, speculator)
 
         self._stop_ranks = weakref.finalize(self, ranks.close)
         self._constraint_queue = ConstraintQueue(constraint_factory)

@@ -56,6 +56,17 @@ class KVCacheManager:
         path = self.tree.match(self._shareable_keys(request))
         return self._num_reusable_pages(request, path) * self._page_size
 
+    def has_room_for(self, request: Request) -> bool:
+        """Returns whether a waiting request could have its pages now."""
+        return self._has_room(request, self.tree.match(self._shareable_keys(request)))
+
+    def is_computing_prefix(self, running: Request, waiting: Request) -> bool:
+        """Returns whether the next page that a running request computes is one that a waiting request could share."""
+        index = running.num_computed_tokens // self._page_size
+        if index >= min(self._num_shareable_pages(running), self._num_shareable_pages(waiting)):
+            return False
+        return running.page_keys[index] == waiting.page_keys[index]
+
     def lock_prefix(
         self, request: Request, following: Iterable[Request] = (), unwritten_snapshots: Container[int] = ()
     ) -> PrefixHit | None:
@@ -68,8 +79,7 @@ class KVCacheManager:
         snapshot = path[num_reused - 1].snapshot if num_reused else None
         if snapshot is not None and snapshot in unwritten_snapshots:
             return None
-        num_locked_by_others = sum(node.lock_count > 0 for node in path)
-        if self._num_pages(request.num_tokens) - num_locked_by_others > self.tree.available:
+        if not self._has_room(request, path):
             return None
 
         self.tree.lock(path)
@@ -164,6 +174,10 @@ class KVCacheManager:
         keys = self._shareable_keys(request)
         if keys:
             self.tree.discard(keys[0])
+
+    def _has_room(self, request: Request, path: list[Node]) -> bool:
+        num_locked_by_others = sum(node.lock_count > 0 for node in path)
+        return self._num_pages(request.num_tokens) - num_locked_by_others <= self.tree.available
 
     def _plan_snapshots(
         self, request: Request, following: Iterable[Request], path: list[Node], num_reused: int

@@ -109,6 +109,8 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
     grammar: GrammarSpec | None = None
     token_limits: TokenLimitSpec | None = None
+    priority: int | None = None  # as the client gave it; the engine's options say which sign is urgent
+    group_id: int | None = None  # the id of its API call's first request; a group shares its turns and slots
     images: tuple[ImageInput, ...] = ()  # in the prompt's order, with no overlap; only if the engine has a tower
 
     @property

@@ -47,8 +47,11 @@ class Request:
     grammar: GrammarMatcher | None = None
     token_limits: TokenLimits | None = None
     arrival_time: float = 0
+    group_id: int = 0
+    asked_priority: int | None = None  # in the client's sign
 
     status: RequestStatus = RequestStatus.WAITING
+    priority: int = 0  # lower is more urgent; it falls if the request is promoted
     tokens: "array[int]"  # the prompt, then the output tokens that the host has seen
     # In the prefix cache. Once it has been admitted, there is one for each full page before its last token.
     page_keys: list[bytes] = field(default_factory=list)
@@ -83,6 +86,8 @@ class Request:
             grammar=constraints.grammar,
             token_limits=constraints.token_limits,
             arrival_time=arrival_time,
+            group_id=message.request_id if message.group_id is None else message.group_id,
+            asked_priority=message.priority,
             tokens=array("i", message.packed_prompt),
             next_logits_position=0 if scores_prompt else prompt_length - 1,
         )

@@ -2,27 +2,32 @@
 
 import logging
 import time
-from collections import deque
+from bisect import insort
 from collections.abc import Sequence
 from itertools import islice
+from operator import attrgetter
 
 from longstride.cache.keys import page_keys, root_key
 from longstride.cache.pool import Pool
+from longstride.config.scheduler import SchedulerOptions
 from longstride.engine.batch import Admission, Batch, BatchPlan, Chunk
 from longstride.engine.capacity import Capacity
 from longstride.engine.idle_prefill import IdlePrefillQueue
 from longstride.engine.kv_cache_manager import GENERATION_PROMPT_TOKENS, KVCacheManager, PrefixHit
+from longstride.engine.policy import Prefill, SchedulingPolicy
 from longstride.engine.protocol import EngineError, EngineOutput, ErrorCode, PrefillReport, Stats
 from longstride.engine.request import DONE, NO_SLOT, Request, RequestStatus
 from longstride.engine.speculator import Speculator
 from longstride.engine.step_results import StepResults
 from longstride.engine.token_bitmasks import token_bitmasks
+from longstride.engine.waiting_queue import WaitingQueue
 from longstride.errors import RequestError
 from longstride.kernels.layout import Row
 
 log = logging.getLogger("longstride")
 
 NUM_LOOKAHEAD_REQUESTS = 4  # waiting requests that are searched for a prefix in common with the one being admitted
+NUM_PASSING_CANDIDATES = 32  # waiting groups that are searched for a request that may pass a long prefill
 
 NON_FINITE = EngineError(
     ErrorCode.NON_FINITE_LOGITS,
@@ -32,27 +37,30 @@ NON_FINITE = EngineError(
 
 
 class Scheduler:
-    """Serves requests first come, first served, and is the only writer of a `Request`.
+    """Fills each step in the order that its `SchedulingPolicy` gives, and is the only writer of a `Request`.
 
-    Only the youngest running request can have much to compute, so a prefill does not hold up a decode. When pages run
-    out, the youngest is preempted, and later starts again from what the prefix cache still has.
+    Decodes come first, so a prefill never keeps one out of a step. When pages run out, the youngest of the least urgent
+    requests is preempted, and later starts again from what the prefix cache still has.
     """
 
-    def __init__(self, capacity: Capacity, speculator: Speculator | None = None) -> None:
+    def __init__(self, capacity: Capacity, options: SchedulerOptions, speculator: Speculator | None = None) -> None:
         self.capacity = capacity
+        self.policy = SchedulingPolicy(capacity, options)
         self.speculator = speculator
         max_drafts = speculator.drafter.max_drafts if speculator else 0
         self.stats = Stats(num_accepted_by_position=[0] * max_drafts)  # its totals; the engine adds the rest
         self._num_batches = 0
 
         self.requests: dict[int, Request] = {}  # by id, all that are neither finished nor aborted
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []  # oldest first
+        self.waiting = WaitingQueue()
+        self.running: list[Request] = []  # most urgent first, and then in order of admission
         self.slots = Pool(capacity.num_slots)
         self.kv_cache = KVCacheManager(capacity)
         self.idle_prefill = IdlePrefillQueue(capacity)
 
     def add(self, request: Request) -> None:
+        request.priority = self.policy.priority_of(request.asked_priority)
+        request.group_id = self.policy.group_of(request.group_id)
         self.requests[request.request_id] = request
         self.waiting.append(request)
 
@@ -68,11 +76,12 @@ class Scheduler:
         for request in self.requests.values():
             request.status = RequestStatus.ABORTED
         self.requests = {}
-        self.waiting = deque()
+        self.waiting = WaitingQueue()
         self.running = []
         self.slots = Pool(self.capacity.num_slots)
         self.kv_cache = KVCacheManager(self.capacity)
         self.idle_prefill.clear()
+        self.policy.reset()
         if self.speculator:
             self.speculator.reset()
 
@@ -84,13 +93,13 @@ class Scheduler:
         finishing = [request for request in self.running if request.next_logits_position + 1 == request.max_length]
         for request in finishing:
             self._release(request, RequestStatus.FINISHING)
+        if self.waiting and self.running:
+            self._preempt_for_waiting()
 
         plan = BatchPlan(self.capacity.max_batch_tokens, self.capacity.max_batch_outputs)
-        for request in self.running:  # a preemption shortens this list from its end
-            others_may_follow = self._schedule_request(request, plan)
-            if not others_may_follow:
-                break
-        else:
+        prefills = self._schedule_decodes(plan)
+        others_may_follow = not prefills or self._schedule_prefills(prefills, plan)
+        if others_may_follow:
             self._schedule_waiting(plan)
         if self.speculator:
             self._schedule_drafts(plan, self.speculator)
@@ -117,35 +126,113 @@ class Scheduler:
         self._release(request, RequestStatus.WAITING)
         return batch
 
+    def _preempt_for_waiting(self) -> None:
+        """Preempts one request, if the next waiting one lacks a slot or pages and has the better claim to them."""
+        request = self.policy.next_waiting(self.waiting)
+        victim = self.policy.choose_victim(request, self.running)
+        if victim is None:
+            return
+        if self.slots.available and (self._num_unhashed_pages(request) or self.kv_cache.has_room_for(request)):
+            return
+        self.preempt(victim)
+
+    def _schedule_decodes(self, plan: BatchPlan) -> list[Prefill]:
+        """Gives the running requests their pages, and those that decode their rows. Returns the others."""
+        prefills = []
+        for request in self.running:  # a preemption shortens this list from its end
+            num_tokens = request.num_tokens
+            while not self.kv_cache.allocate(request, num_tokens):
+                self._make_room()
+                if request.status is not RequestStatus.RUNNING:
+                    return prefills
+
+            start = request.num_computed_tokens
+            if start < request.prompt_length or start + 1 < num_tokens:
+                prefills.append(Prefill(request, num_tokens - start))
+            elif plan.tokens_left:  # there are more outputs than slots, so only the tokens can run out
+                plan.decode_tokens_left -= 1
+                self._add_chunk(request, num_tokens, plan)
+        return prefills
+
+    def _schedule_prefills(self, running: list[Prefill], plan: BatchPlan) -> bool:
+        """Adds the running prefills, and the waiting requests that pass them. Returns whether others may follow."""
+        passing = self._find_passing(running, plan)
+
+        others_may_follow = True
+        for request, _ in self.policy.order_prefills(running, passing):
+            if request.status is RequestStatus.WAITING and others_may_follow:
+                self._admit(request, plan)
+            if request.status is RequestStatus.RUNNING:
+                others_may_follow &= self._schedule_request(request, plan)
+        return others_may_follow
+
+    def _find_passing(self, running: list[Prefill], plan: BatchPlan) -> list[Prefill]:
+        """Returns the waiting requests that need not wait for the end of a long prefill."""
+        long_prefills = [prefill for prefill in running if self.policy.is_long(prefill)]
+        if not long_prefills or not self.waiting or not self.slots.available:
+            return []
+
+        passing = []
+        candidates = islice(self.waiting.heads(), NUM_PASSING_CANDIDATES)
+        for request in sorted(candidates, key=self._num_unhashed_pages):
+            if not self._prepare_waiting(request, plan):
+                continue
+            if any(self.kv_cache.is_computing_prefix(other, request) for other, _ in running):
+                continue  # it would compute the same pages beside that request
+
+            candidate = Prefill(request, request.num_tokens - self.kv_cache.num_cached_tokens(request))
+            if any(self.policy.may_pass(candidate, prefill) for prefill in long_prefills):
+                passing.append(candidate)
+        return passing
+
     def _schedule_waiting(self, plan: BatchPlan) -> None:
         while self.waiting and self.slots.available and plan.tokens_left:
-            request = self.waiting[0]
-            if len(request.tokens) < request.num_tokens:
-                return  # it was preempted with a token still in flight
-
-            plan.hashes_left -= self._hash_pages(request, limit=plan.hashes_left)
-            if self._num_unhashed_pages(request):
+            request = self.policy.next_waiting(self.waiting)
+            if self._prepare_waiting(request, plan):
+                self._admit(request, plan)
+            if request.status is RequestStatus.WAITING:
                 return
 
-            following = islice(self.waiting, 1, 1 + NUM_LOOKAHEAD_REQUESTS)
-            hit = self.kv_cache.lock_prefix(request, following, unwritten_snapshots=plan.snapshot_saves)
-            if hit is None:
-                return
-
-            self.waiting.popleft()
-            self._start(request, hit, plan)
-            if request.queue_seconds is None:
-                self._record_first_admission(request)
             others_may_follow = self._schedule_request(request, plan)
             if not others_may_follow:
                 return
+
+    def _prepare_waiting(self, request: Request, plan: BatchPlan) -> bool:
+        """Hashes as much of a waiting request as the step allows. Returns whether it is ready to be admitted."""
+        if len(request.tokens) < request.num_tokens:
+            return False  # it was preempted with a token still in flight
+        plan.hashes_left -= self._hash_pages(request, limit=plan.hashes_left)
+        return self._num_unhashed_pages(request) == 0
+
+    def _admit(self, request: Request, plan: BatchPlan) -> None:
+        """Starts a waiting request, unless it lacks a slot, pages or room in the step."""
+        if not self.slots.available or not plan.tokens_left:
+            return
+        others = (other for other in self.waiting if other is not request)
+        following = islice(others, NUM_LOOKAHEAD_REQUESTS)
+        hit = self.kv_cache.lock_prefix(request, following, unwritten_snapshots=plan.snapshot_saves)
+        if hit is None:
+            return
+
+        self.waiting.take_turn(request)
+        self._start(request, hit, plan)
+        self.kv_cache.allocate(request, request.num_tokens)
+        if request.queue_seconds is None:
+            self._record_first_admission(request)
+
+        promoted = self.policy.choose_promotion(request, self.waiting)
+        if promoted:
+            self.waiting.remove(promoted)
+            promoted.priority = request.priority
+            self.waiting.prepend(promoted)
 
     def _start(self, request: Request, hit: PrefixHit, plan: BatchPlan) -> None:
         [request.slot] = self.slots.allocate(1)
         request.status = RequestStatus.RUNNING
         request.num_computed_tokens = hit.num_tokens
         request.check_invariant()
-        self.running.append(request)
+        insort(self.running, request, key=attrgetter("priority"))
+        self.policy.record_start(request)
         plan.admitted.append(Admission(request.slot, request.sampling, request.tokens, hit.snapshot))
 
     def _record_first_admission(self, request: Request) -> None:
@@ -155,37 +242,26 @@ class Scheduler:
         self.stats.num_prefix_hit_tokens += request.cached_tokens
 
     def _schedule_request(self, request: Request, plan: BatchPlan) -> bool:
-        """Adds as many of a running request's tokens as fit. Returns whether younger requests may follow."""
-        num_tokens = request.num_tokens
-        while not self.kv_cache.allocate(request, num_tokens):
-            self._make_room()
-            if request.status is not RequestStatus.RUNNING:
-                return False
-
+        """Adds as many of a running request's tokens as fit. Returns whether waiting requests may follow."""
         start = request.num_computed_tokens
         if start < request.prompt_length:
             return self._schedule_prefill(request, plan)
 
-        # A decode row is one token, unless the request was preempted and its output is being recomputed. Only the
-        # newest token needs logits. This is the hot path, so it calls no `min`.
-        end = num_tokens if plan.outputs_left else num_tokens - 1
-        if end - start > plan.tokens_left:
-            end = start + plan.tokens_left
-        if end - start > plan.decode_tokens_left:
-            end = start + plan.decode_tokens_left
-        if end <= start:
-            return False
-
-        plan.decode_tokens_left -= end - start
-        self._add_chunk(request, end, plan)
-        return end == num_tokens
+        # It was preempted, and its output is recomputed as a decode row. Only the newest token needs logits.
+        end = request.num_tokens if plan.outputs_left else request.num_tokens - 1
+        end = min(end, start + plan.tokens_left, start + plan.decode_tokens_left)
+        if end > start:
+            plan.decode_tokens_left -= end - start
+            self._add_chunk(request, end, plan)
+        return True
 
     def _schedule_prefill(self, request: Request, plan: BatchPlan) -> bool:
         start = request.num_computed_tokens
         num_tokens = request.num_tokens
         snapshot_positions = self.kv_cache.snapshot_positions(request)
 
-        end = min(request.prompt_length, start + plan.tokens_left, request.next_logits_position + plan.outputs_left)
+        max_tokens = min(plan.tokens_left, self.policy.max_prefill_row)
+        end = min(request.prompt_length, start + max_tokens, request.next_logits_position + plan.outputs_left)
         if snapshot_positions:
             end = min(end, snapshot_positions[0])
         if end < request.prompt_length:
@@ -218,14 +294,14 @@ class Scheduler:
             plan.snapshot_saves[snapshot] = request.slot
 
     def _make_room(self) -> None:
-        """Frees the pages that only draft tokens had a use for, or else preempts the youngest request."""
+        """Frees the pages that only draft tokens had a use for, or else preempts the last running request."""
         num_freed = self.kv_cache.free_draft_pages()
         if num_freed == 0:
             self.preempt(self.running[-1])
 
     def preempt(self, request: Request) -> None:
         self._release(request, RequestStatus.WAITING)
-        self.waiting.appendleft(request)
+        self.waiting.prepend(request)
         self.stats.num_preemptions += 1
 
     def _schedule_drafts(self, plan: BatchPlan, speculator: Speculator) -> None:
@@ -398,7 +474,7 @@ class Scheduler:
             request.next_logits_position = len(request.tokens) - 1
         else:
             request.next_logits_position = len(request.prompt_logprobs)
-        self.waiting.appendleft(request)
+        self.waiting.prepend(request)
 
     # At any time.
 
@@ -417,6 +493,7 @@ class Scheduler:
         request.check_invariant()
         if request.status is RequestStatus.RUNNING:
             self.running.remove(request)
+            self.policy.record_release(request)
             self.slots.free([request.slot])
             self.kv_cache.free(request)
         elif request.status is RequestStatus.WAITING:

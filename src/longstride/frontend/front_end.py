@@ -80,7 +80,7 @@ class FrontEnd:
             try:
                 self.outputs.abort_all()  # an exception may have cut the last run's clean-up short
                 for state in states:
-                    self.outputs.submit(state)
+                    self.outputs.submit(state, first_of_group=states[0])
 
                 while self.outputs.has_open_requests:
                     self._step(on_delta)

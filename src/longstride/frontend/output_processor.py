@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterable
 
+from msgspec import structs
+
 from longstride.engine.protocol import EngineClient, EngineOutput
 from longstride.frontend.output_state import OutputState
 
@@ -18,9 +20,11 @@ class OutputProcessor:
     def has_open_requests(self) -> bool:
         return bool(self._open_states)
 
-    def submit(self, state: OutputState) -> None:
+    def submit(self, state: OutputState, first_of_group: OutputState | None = None) -> None:
+        """Adds a request. The outputs of one API call all name its first, and are scheduled as one group."""
+        group_id = (first_of_group or state).request.request_id
         self._open_states[state.request.request_id] = state
-        self._client.add(state.request)
+        self._client.add(structs.replace(state.request, group_id=group_id))
 
     def abort(self, state: OutputState) -> None:
         """Ends a request in the engine, unless it has ended."""

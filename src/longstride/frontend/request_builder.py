@@ -46,6 +46,7 @@ class RequestBuilder:
             stop_token_ids=stop_token_ids,
             cache_salt=params.cache_salt,
             token_limits=self._token_limit_spec(params),
+            priority=None if params.priority is None else int(params.priority),
         )
 
     def _sampling_spec(self, params: SamplingParams) -> SamplingSpec:

@@ -47,7 +47,7 @@ class EngineDriver(ABC):
 
     def submit(self, states: Sequence[OutputState], arrival_time: float) -> None:
         for state in states:  # one by one, so that steps go on while a large batch is added
-            self._run(partial(self._submit, state, arrival_time))
+            self._run(partial(self._submit, state, states[0], arrival_time))
 
     def abort(self, states: Sequence[OutputState]) -> None:
         self._run(partial(self._abort, states))
@@ -73,9 +73,9 @@ class EngineDriver(ABC):
 
     # The rest runs on that thread.
 
-    def _submit(self, state: OutputState, arrival_time: float) -> None:
+    def _submit(self, state: OutputState, first_of_group: OutputState, arrival_time: float) -> None:
         self._metrics.record_submitted(state, arrival_time)
-        self._output_processor.submit(state)
+        self._output_processor.submit(state, first_of_group)
 
     def _abort(self, states: Sequence[OutputState]) -> None:
         for state in states:

@@ -8,11 +8,12 @@ import os
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, get_args
 
 from longstride.config.error_collector import ErrorCollector
 from longstride.config.fields import JsonObject, OptionInfo, TokenCount, to_flag
 from longstride.config.json_options import parse_json_object
+from longstride.config.scheduler import SchedulingPolicyName
 from longstride.errors import LongstrideError
 
 log = logging.getLogger("longstride")
@@ -111,6 +112,9 @@ def _translate_value(option: OptionInfo, value: Any) -> Any:
     if option.name == "quantization" and _CHECKPOINT_QUANTIZATION.fullmatch(value):
         log.warning("--quantization %s is ignored: the checkpoint says how its weights are stored", value)
         return None
+    if option.name == "scheduling_policy" and value not in get_args(SchedulingPolicyName):  # SGLang has many more
+        log.warning("--scheduling-policy %s is ignored: the policies here are fair, priority and fcfs", value)
+        return option.default
 
     synonyms = _SYNONYMS.get(option.name, {})
     return synonyms.get(value, value)

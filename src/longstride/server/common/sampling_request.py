@@ -58,6 +58,7 @@ class SamplingRequest(StructuredOutputRequest):
     truncate_prompt_tokens: int | None = None
     cache_salt: str | None = None
     extra_key: str | None = None
+    priority: int | None = None
 
     thinking_budget: int | None = aliased(
         "thinking_token_budget",

@@ -58,6 +58,7 @@ class GenerateRequest(RequestModel):
     cache_salt: str | JsonList[str | None] | None = None
     extra_key: str | JsonList[str | None] | None = None
     max_thinking_tokens: int | None = None
+    priority: int | None = None
 
     stream: bool = False
     return_logprob: bool = False
@@ -107,6 +108,8 @@ class GenerateRequest(RequestModel):
     ) -> SamplingParams:
         """Adds the settings that SGLang takes beside `sampling_params`."""
         update: Json = {"cache_salt": join_cache_salts(cache_salt, extra_key, sampling.cache_salt)}
+        if self.priority is not None:
+            update["priority"] = self.priority
         if self.max_thinking_tokens is not None:
             if sampling.thinking_budget not in (None, self.max_thinking_tokens):
                 raise RequestError("max_thinking_tokens and sampling_params give different budgets; give one")
