@@ -57,6 +57,7 @@ def test_attention_and_the_gated_delta_rule_compile(compiled):
 
     q = torch.empty(64, 2, 256, dtype=kernels.dtype)
     kernels.paged_attention(q, kernels.new_kv_cache(1, 1, 256), 1.0, layout, gate=q)
+    kernels.paged_attention(q, kernels.new_kv_cache(1, 1, 256, scales=(1.0, 1.0)), 1.0, layout)
 
     heads = torch.empty(64, 2, 128, dtype=kernels.dtype)
     gate = torch.empty(64, 2, dtype=kernels.dtype)
@@ -66,4 +67,4 @@ def test_attention_and_the_gated_delta_rule_compile(compiled):
     kernels.gated_delta_rule(heads, heads, heads, heads, gate, gate, params, ssm_state, buffered_updates, layout)
 
     gdn_names = {f"gdn_{part}_hopper_kernel" for part in ("decode", "chunk_prepare", "chunk_scan")}
-    assert names == {"prefill_attention_hopper_kernel", *gdn_names}
+    assert names == {"prefill_attention_hopper_kernel", "decode_attention_hopper_kernel", *gdn_names}

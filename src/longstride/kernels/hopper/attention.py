@@ -1,4 +1,4 @@
-"""Launches the kernel of prefill_attention.cu."""
+"""Launches the kernels of prefill_attention.cu and decode_attention.cu."""
 
 import struct
 
@@ -7,31 +7,37 @@ from torch import Tensor
 from triton import cdiv
 
 from longstride.kernels.hopper.compiler import KernelSpec, ring_bytes
-from longstride.kernels.hopper.driver import K_BLOCK_BYTES, launch, swizzled_map
+from longstride.kernels.hopper.driver import K_BLOCK_BYTES, NO_TENSOR_MAP, launch, swizzled_map
 from longstride.kernels.hopper.wgmma import Wgmma
 from longstride.kernels.hopper.work_list import RECORD_CONSTANTS
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.attention.arguments import AttentionArgs
+from longstride.kernels.triton.attention.decode import PARTITION_SIZE, AttentionSplits, num_kv_splits
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.work_lists import work_lists
 
 PAGE_SIZE = 64
 _HEADS_PER_ITEM = 2
+_MAX_QUERIES = 128  # of a decode item
 _NUM_THREADS = 384
+_NUM_CONVERTED_STAGES = 3  # with an FP8 cache; the rest of the shared memory is for its bytes
 _STAGES_BY_HEAD_DIM = {64: 8, 128: 8, 256: 5}
 
 
-def supports_attention(args: AttentionArgs) -> bool:
-    """Whether the kernel takes these arguments. It depends on the model alone, and never on the step."""
-    q = args.q
-    is_plain_causal = args.mask.CAUSAL.value and not args.mask.SLIDING_WINDOW.value and args.mask.DCP_SIZE.value == 1
-    return (
-        bool(is_plain_causal)
-        and not (args.is_float32 or args.is_fp8_cache)
-        and args.group_size % _HEADS_PER_ITEM == 0
-        and args.head_dim in _STAGES_BY_HEAD_DIM
-        and q.head_stride == args.head_dim
-    )
+def supports_prefill(args: AttentionArgs) -> bool:
+    return _is_supported(args) and not args.is_fp8_cache and args.group_size % _HEADS_PER_ITEM == 0
+
+
+def supports_decode(args: AttentionArgs) -> bool:
+    return _is_supported(args) and args.group_size <= _MAX_QUERIES
+
+
+def _is_supported(args: AttentionArgs) -> bool:
+    """It depends on the model alone, and never on the step."""
+    mask = args.mask
+    is_plain_causal = bool(mask.CAUSAL.value and not mask.SLIDING_WINDOW.value and mask.DCP_SIZE.value == 1)
+    has_dense_heads = args.q.head_stride == args.head_dim
+    return is_plain_causal and has_dense_heads and not args.is_float32 and args.head_dim in _STAGES_BY_HEAD_DIM
 
 
 def prefill_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, out: Tensor) -> None:
@@ -57,11 +63,11 @@ def prefill_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, out: Tensor
         args.qk_scale,
     )
     num_items = cdiv(len(out), PAGE_SIZE) * args.num_heads // _HEADS_PER_ITEM  # more if rows are short
-    spec = attention_spec(args.head_dim, out.dtype, has_gate=gate is not None)
+    spec = _prefill_spec(args.head_dim, out.dtype, has_gate=gate is not None)
     launch(gpu, spec, min(num_items, gpu.num_sms), [*maps, arguments])
 
 
-def attention_spec(head_dim: int, dtype: torch.dtype, *, has_gate: bool) -> KernelSpec:
+def _prefill_spec(head_dim: int, dtype: torch.dtype, *, has_gate: bool) -> KernelSpec:
     num_stages = _STAGES_BY_HEAD_DIM[head_dim]
     tile_bytes = PAGE_SIZE * head_dim * dtype.itemsize
     constants = {
@@ -75,7 +81,72 @@ def attention_spec(head_dim: int, dtype: torch.dtype, *, has_gate: bool) -> Kern
         name="prefill_attention_hopper_kernel",
         file="prefill_attention.cu",
         constants=tuple(constants.items()),
-        wgmmas=(Wgmma(PAGE_SIZE, dtype), Wgmma(head_dim, dtype, a_in_registers=True, transposes_b=True)),
+        wgmmas=_wgmmas(head_dim, dtype),
         num_threads=_NUM_THREADS,
         shared_bytes=ring_bytes([_HEADS_PER_ITEM * tile_bytes], 1) + ring_bytes([tile_bytes], num_stages),
     )
+
+
+def decode_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, splits: AttentionSplits) -> None:
+    """Writes every split that holds a key which its token sees."""
+    kv = args.kv
+    maps = [NO_TENSOR_MAP, NO_TENSOR_MAP]
+    if not args.is_fp8_cache:
+        head_k_blocks = args.head_dim * kv.k_ptr.itemsize // K_BLOCK_BYTES
+        maps = [swizzled_map(cache.flatten(0, 2), PAGE_SIZE, head_k_blocks) for cache in (kv.k_ptr, kv.v_ptr)]
+
+    tensors = (
+        args.q.data,
+        kv.k_ptr,
+        kv.v_ptr,
+        splits.out,
+        splits.lse,
+        work_lists(layout).decode_rows,
+        kv.page_table_ptr,
+    )
+    arguments = struct.pack(
+        "PPPPPPPiiff",
+        *(tensor.data_ptr() for tensor in tensors),
+        kv.page_table_stride,
+        args.q.token_stride,
+        args.qk_scale,
+        1 if kv.v_scale is None else kv.v_scale,
+    )
+    max_items = layout.max_rows * args.num_kv_heads * num_kv_splits(args.num_kv_heads)
+    launch(gpu, _decode_spec(args), min(max_items, gpu.num_sms), [*maps, arguments])
+
+
+def _decode_spec(args: AttentionArgs) -> KernelSpec:
+    q_dtype = args.q.data.dtype
+    mma_dtype = torch.float16 if args.is_fp8_cache else q_dtype
+    tile_bytes = PAGE_SIZE * args.head_dim * mma_dtype.itemsize
+    num_tiles = _STAGES_BY_HEAD_DIM[args.head_dim]
+    num_stages = _NUM_CONVERTED_STAGES if args.is_fp8_cache else num_tiles
+    num_fp8_stages = 2 * (num_tiles - num_stages)
+    constants = {
+        "IS_BFLOAT16": mma_dtype == torch.bfloat16,
+        "Q_IS_BFLOAT16": q_dtype == torch.bfloat16,
+        "IS_FP8_CACHE": args.is_fp8_cache,
+        "HEAD_DIM": args.head_dim,
+        "NUM_HEADS": args.num_heads,
+        "NUM_KV_HEADS": args.num_kv_heads,
+        "NUM_SPLITS": num_kv_splits(args.num_kv_heads),
+        "PARTITION_SIZE": PARTITION_SIZE,
+        "NUM_STAGES": num_stages,
+        "NUM_FP8_STAGES": num_fp8_stages,
+        **RECORD_CONSTANTS,
+    }
+    query_bytes = _MAX_QUERIES * args.head_dim * mma_dtype.itemsize
+    return KernelSpec(
+        name="decode_attention_hopper_kernel",
+        file="decode_attention.cu",
+        constants=tuple(constants.items()),
+        wgmmas=_wgmmas(args.head_dim, mma_dtype),
+        num_threads=_NUM_THREADS,
+        shared_bytes=query_bytes + ring_bytes([tile_bytes], num_stages) + ring_bytes([tile_bytes // 2], num_fp8_stages),
+    )
+
+
+def _wgmmas(head_dim: int, dtype: torch.dtype) -> tuple[Wgmma, ...]:
+    """For Q K^T, and for P V."""
+    return Wgmma(PAGE_SIZE, dtype), Wgmma(head_dim, dtype, a_in_registers=True, transposes_b=True)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from longstride.kernels.hopper import gdn, gemm_tiles
-from longstride.kernels.hopper.attention import prefill_attention, supports_attention
+from longstride.kernels.hopper import attention, gdn, gemm_tiles
 from longstride.kernels.hopper.gemm import GemmOutput, fp8_gemm, half_gemm, int4_gemm
 from longstride.kernels.hopper.quantize import BLOCK_SIZE, Fp8Activations, find_block_scales, quantize_activations
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.triton.attention.arguments import AttentionArgs
+from longstride.kernels.triton.attention.decode import AttentionSplits
 from longstride.kernels.triton.backend import TritonKernels
 from longstride.kernels.triton.gemm.configs import choose_split_k
 from longstride.kernels.triton.launch import Gpu
@@ -89,10 +89,16 @@ class HopperKernels(TritonKernels):
         fp8_gemm(self.gpu, x, weight, block_scales, out, gemm_tiles.fp8_tile(self.gpu.num_sms, len(x.values), weight))
 
     def _prefill_attention(self, args: AttentionArgs, layout: Layout, out: Tensor, lse: Tensor | None) -> None:
-        if lse is None and supports_attention(args):
-            prefill_attention(self.gpu, args, layout, out)
+        if lse is None and attention.supports_prefill(args):
+            attention.prefill_attention(self.gpu, args, layout, out)
         else:
             super()._prefill_attention(args, layout, out, lse)
+
+    def _decode_attention(self, args: AttentionArgs, layout: Layout, splits: AttentionSplits) -> None:
+        if attention.supports_decode(args):
+            attention.decode_attention(self.gpu, args, layout, splits)
+        else:
+            super()._decode_attention(args, layout, splits)
 
     def gated_delta_rule(
         self,

@@ -14,7 +14,17 @@ from longstride.platform.user_cache import cache_folder, read_checked, write_che
 
 # A product and a sum fuse only where the source says so: otherwise a token's bits could depend on its tile.
 _OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++20", b"--fmad=false")
-_HEADERS = ("ptx.cuh", "eight.cuh", "fp8.cuh", "pipeline.cuh", "work_list.cuh", "gemm.cuh", "gdn.cuh", "gdn_chunk.cuh")
+_HEADERS = (
+    "ptx.cuh",
+    "eight.cuh",
+    "fp8.cuh",
+    "pipeline.cuh",
+    "work_list.cuh",
+    "attention.cuh",
+    "gemm.cuh",
+    "gdn.cuh",
+    "gdn_chunk.cuh",
+)
 _TMA_ALIGNMENT = 128
 _SWIZZLE_ALIGNMENT = 1024
 

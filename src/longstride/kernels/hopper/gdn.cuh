@@ -82,13 +82,6 @@ DEVICE void store_output_if(bool is_live, const GdnArguments& args, int token, i
                "r"(values.x), "r"(values.y), "r"(values.z), "r"(values.w), "r"(int(is_live)));
 }
 
-// Rounds accumulators to left operands, one for every 16 columns.
-template <int N>
-DEVICE void round_to_fragments(u32 (&fragments)[N / 8][4], const float (&acc)[N]) {
-  UNROLL
-  for (int i = 0; i < N / 2; ++i) fragments[i / 4][i % 4] = pack_halves(acc[2 * i], acc[2 * i + 1]);
-}
-
 // A warp's 16 values of a head's state. Component 2h + e of [j][lane] is value lane / 4 + 8h and key
 // 8j + 2 * (lane % 4) + e.
 using StatePanel = float4[HEAD_DIM / 8][WARP_SIZE];

@@ -5,20 +5,9 @@
 // warp streams the slot's K and V pages through a ring by TMA.
 //
 // A token reads its keys a page at a time from the first, so its bits do not depend on the chunk or the batch.
-#include "pipeline.cuh"
-#include "wgmma.cuh"
-#include "work_list.cuh"
+#include "attention.cuh"
 
-constexpr int PAGE_SIZE = CHUNK_SIZE;
-constexpr int HEADS_PER_ITEM = 2;
-constexpr int NUM_CONSUMER_WARPS = 4 * HEADS_PER_ITEM;
-constexpr int HEAD_K_BLOCKS = HEAD_DIM * 2 / K_BLOCK_BYTES;
-constexpr int KEYS_PER_MMA = 16;
-
-// One head's Q, K or V for 64 tokens.
-struct alignas(1024) Tile {
-  u8 blocks[HEAD_K_BLOCKS][PAGE_SIZE][K_BLOCK_BYTES];
-};
+constexpr int HEADS_PER_ITEM = NUM_CONSUMERS;
 
 struct Queries {
   Tile heads[HEADS_PER_ITEM];
@@ -91,91 +80,11 @@ DEVICE void produce(Storage& storage, const TensorMap& q, const TensorMap& k, co
   }
 }
 
-// Element 4j + 2h + e of a thread's scores or sums belongs to token `row + 8h`, and to key or dimension
-// 8j + 2 * (lane % 4) + e.
-using Scores = float[PAGE_SIZE / 2];
-using Probabilities = u32[PAGE_SIZE / KEYS_PER_MMA][4];
-
-struct OnlineSoftmax {
-  float acc[HEAD_DIM / 2] = {};
-  float running_max[2] = {-1e30f, -1e30f};
-  float running_sum[2] = {};  // over this lane's keys
-
-  DEVICE void add(Scores& scores, Probabilities& probabilities, float scale_log2) {
-    float corrections[2];
-    UNROLL
-    for (int h = 0; h < 2; ++h) {
-      float page_max = fmaxf(scores[2 * h], scores[2 * h + 1]);
-      UNROLL
-      for (int j = 1; j < PAGE_SIZE / 8; ++j) {
-        page_max = fmaxf(page_max, fmaxf(scores[4 * j + 2 * h], scores[4 * j + 2 * h + 1]));
-      }
-      page_max = fmaxf(page_max, __shfl_xor_sync(~0u, page_max, 1));
-      page_max = fmaxf(page_max, __shfl_xor_sync(~0u, page_max, 2));
-      float new_max = fmaxf(running_max[h], page_max * scale_log2);
-      corrections[h] = fast_exp2(running_max[h] - new_max);
-      running_max[h] = new_max;
-
-      float page_sum = 0;
-      UNROLL
-      for (int j = 0; j < PAGE_SIZE / 8; ++j) {
-        float first = fast_exp2(fmaf(scores[4 * j + 2 * h], scale_log2, -new_max));
-        float second = fast_exp2(fmaf(scores[4 * j + 2 * h + 1], scale_log2, -new_max));
-        page_sum += first + second;
-        probabilities[j / 2][2 * (j % 2) + h] = pack_halves(first, second);
-      }
-      running_sum[h] = fmaf(running_sum[h], corrections[h], page_sum);
-    }
-
-    // Late pages seldom raise a maximum, and multiplying by 1 would change nothing.
-    if (__any_sync(~0u, corrections[0] != 1.0f || corrections[1] != 1.0f)) {
-      UNROLL
-      for (int i = 0; i < HEAD_DIM / 2; ++i) acc[i] *= corrections[i / 2 % 2];
-    }
-  }
-};
-
-DEVICE void compute_scores(Scores& scores, const Tile& queries, const Tile& keys) {
-  u64 q_descriptor = wgmma_descriptor(&queries);
-  u64 k_descriptor = wgmma_descriptor(&keys);
-  wgmma_fence();
-  UNROLL
-  for (int mma = 0; mma < HEAD_K_BLOCKS * MMAS_PER_K_BLOCK; ++mma) {
-    int offset = mma / MMAS_PER_K_BLOCK * sizeof(keys.blocks[0]) + mma % MMAS_PER_K_BLOCK * MMA_K_BYTES;
-    wgmma(scores, advance_descriptor(q_descriptor, offset), advance_descriptor(k_descriptor, offset), mma > 0);
-  }
-  wgmma_commit_and_wait();
-  pin_registers(scores);
-}
-
-DEVICE void apply_causal_mask(Scores& scores, int position_in_page) {
-  UNROLL
-  for (int i = 0; i < PAGE_SIZE / 2; ++i) {
-    int key = 8 * (i / 4) + 2 * (lane_index() % 4) + i % 2;
-    if (key > position_in_page + 8 * (i / 2 % 2)) scores[i] = __uint_as_float(0xFF800000);  // -inf
-  }
-}
-
-DEVICE void accumulate_values(float (&acc)[HEAD_DIM / 2], Probabilities& probabilities, const Tile& values) {
-  u64 descriptor = wgmma_descriptor(&values, sizeof(values.blocks[0]));
-  pin_registers(acc);
-  pin_registers(probabilities);
-  wgmma_fence();
-  UNROLL
-  for (int mma = 0; mma < PAGE_SIZE / KEYS_PER_MMA; ++mma) {
-    wgmma_transposed(acc, probabilities[mma], advance_descriptor(descriptor, mma * KEYS_PER_MMA * K_BLOCK_BYTES), true);
-  }
-  wgmma_commit_and_wait();
-  pin_registers(acc);
-}
-
 DEVICE void store_head(const OnlineSoftmax& softmax, const AttentionArguments& args, const WorkItem& item, int head,
                        int row) {
   UNROLL
   for (int h = 0; h < 2; ++h) {
-    float sum = softmax.running_sum[h];
-    sum += __shfl_xor_sync(~0u, sum, 1);
-    sum += __shfl_xor_sync(~0u, sum, 2);
+    float sum = softmax.total(h);
     if (row + 8 * h >= item.length) continue;
 
     float inverse_sum = 1.0f / sum;
@@ -212,26 +121,15 @@ DEVICE void consume(Storage& storage, const AttentionArguments& args, int num_it
     const Tile& own_queries = queries.wait().heads[warpgroup];
 
     OnlineSoftmax softmax;
-    for (int pages_left = item.num_pages(); pages_left > 0; --pages_left) {
-      Scores scores;
-      compute_scores(scores, own_queries, pages.wait());
-      pages.release();
-      pages.advance();
-      if (pages_left == 1) {
-        queries.release();
-        queries.advance();
-        apply_causal_mask(scores, item.position % PAGE_SIZE + row);
-      }
-
-      Probabilities probabilities;
-      softmax.add(scores, probabilities, args.scale_log2);
-
-      Tile& values = pages.wait();
-      if (pages_left == 1 && num_written < PAGE_SIZE) clear_rows_from(values.blocks, num_written, warpgroup);
-      accumulate_values(softmax.acc, probabilities, values);
-      pages.release();
-      pages.advance();
-    }
+    int pages_left = item.num_pages();
+    attend(softmax, own_queries, pages, args.scale_log2, warpgroup, [&](Scores& scores) {
+      if (--pages_left > 0) return 0;
+      queries.release();
+      queries.advance();
+      int last_key = item.position % PAGE_SIZE + row;
+      apply_causal_mask(scores, {last_key, last_key + 8});
+      return num_written;
+    });
     store_head(softmax, args, item, item.head + warpgroup, row);
   }
 }

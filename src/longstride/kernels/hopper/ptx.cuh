@@ -57,8 +57,15 @@ DEVICE void warpgroup_sync(int warpgroup) {
 }
 
 // In a block of three warpgroups, the producer gives up most of its registers, and the others may take them.
-DEVICE void take_consumer_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
-DEVICE void keep_producer_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
+template <int COUNT = 232>
+DEVICE void take_consumer_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT = 40>
+DEVICE void keep_producer_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 
 // A barrier in shared memory that counts arrivals and the bytes of TMA loads.
 struct Mbarrier {
@@ -180,8 +187,17 @@ DEVICE u64 advance_descriptor(u64 descriptor, int num_bytes) { return descriptor
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until at most NUM_PENDING of the committed groups are still running.
+template <int NUM_PENDING = 0>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(NUM_PENDING) : "memory");
+}
+
 DEVICE void wgmma_commit_and_wait() {
-  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
+  wgmma_commit();
+  wgmma_wait();
 }
 
 // Keeps the compiler from moving the uses of registers that wgmma accesses across a fence or a wait.
@@ -247,6 +263,13 @@ DEVICE float float16_to_float(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
+}
+
+// Rounds accumulators to left operands, one for every 16 columns.
+template <int N>
+DEVICE void round_to_fragments(u32 (&fragments)[N / 8][4], const float (&acc)[N]) {
+  UNROLL
+  for (int i = 0; i < N / 2; ++i) fragments[i / 4][i % 4] = pack_halves(acc[2 * i], acc[2 * i + 1]);
 }
 
 // The low (0) or high (1) half of a pair.

@@ -15,6 +15,7 @@ struct Span {
   DEVICE int num_remaining() const { return __ldcg(record + RECORD_NUM_REMAINING); }
   DEVICE int slot() const { return __ldcg(record + RECORD_SLOT); }
   DEVICE int prompt_length() const { return __ldcg(record + RECORD_PROMPT_LENGTH); }
+  DEVICE int decode_index() const { return __ldcg(record + RECORD_DECODE_INDEX); }
   DEVICE int num_drafts() const { return __ldcg(record + RECORD_NUM_DRAFTS); }
   DEVICE int num_accepted() const { return __ldcg(record + RECORD_NUM_ACCEPTED); }
 };
@@ -23,6 +24,7 @@ struct WorkList {
   const int* records;
 
   DEVICE int size() const { return __ldcg(records); }
+  DEVICE int max_position() const { return __ldcg(records + HEADER_MAX_POSITION); }
   DEVICE Span operator[](int index) const { return {records + (1 + index) * RECORD_SIZE}; }
 };
 

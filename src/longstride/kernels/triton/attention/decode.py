@@ -8,6 +8,8 @@ the splits even and their scratch bounded at any length, and a key's split depen
 2. `merge_attention_splits_kernel` averages a token's splits, weighted by their LSEs.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -43,17 +45,23 @@ def num_kv_splits(num_kv_heads: int) -> int:
     return 64 if num_kv_heads <= 2 else 32
 
 
-def decode_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, out: Tensor, lse: Tensor | None) -> None:
-    """Writes the decode tokens' part of `out` and, if it is given, of `lse`.
+class AttentionSplits(NamedTuple):
+    """Each split's result for each decode token, in float32."""
 
-    Both are dense: `out` is [tokens, heads, head_dim] and `lse` [tokens, heads].
-    """
+    out: Tensor  # [decode tokens, heads, splits, head_dim]
+    lse: Tensor  # [decode tokens, heads, splits], in base 2
+
+    @classmethod
+    def empty(cls, args: AttentionArgs, layout: Layout) -> "AttentionSplits":
+        shape = (layout.max_outputs, args.num_heads, num_kv_splits(args.num_kv_heads))
+        out = args.q.data.new_empty(*shape, args.head_dim, dtype=torch.float32)
+        return cls(out, lse=out.new_empty(shape))
+
+
+def decode_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, splits: AttentionSplits) -> None:
+    """Writes every split that holds a key which its token sees."""
     lists = work_lists(layout)
     num_splits = num_kv_splits(args.num_kv_heads)
-    splits_shape = (layout.max_outputs, args.num_heads, num_splits)
-    split_out = out.new_empty(*splits_shape, args.head_dim, dtype=torch.float32)
-    split_lse = out.new_empty(splits_shape, dtype=torch.float32)
-
     if args.group_size <= _MAX_GROUP_SIZE_FOR_BLOCKS:
         work_list = lists.decode_blocks
         tokens_per_item = DECODE_BLOCK_SIZE.value
@@ -69,8 +77,8 @@ def decode_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, out: Tensor,
         args.q,
         args.kv,
         args.qk_scale,
-        split_out,
-        split_lse,
+        splits.out,
+        splits.lse,
         work_list,
         args.mask,
         NUM_HEADS=args.num_heads,
@@ -83,19 +91,28 @@ def decode_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, out: Tensor,
         BLOCK_D=args.block_d,
         num_stages=_num_stages(gpu, args, max_items, block_m),
     )
+
+
+def merge_attention_splits(
+    gpu: Gpu, args: AttentionArgs, layout: Layout, splits: AttentionSplits, out: Tensor, lse: Tensor | None
+) -> None:
+    """Writes the decode tokens' part of `out` and, if it is given, of `lse`.
+
+    Both are dense: `out` is [tokens, heads, head_dim] and `lse` [tokens, heads].
+    """
     gpu.launch(
         merge_attention_splits_kernel,
         gpu.persistent_grid(layout.max_outputs * args.num_heads, programs_per_sm=8),
-        split_out,
-        split_lse,
+        splits.out,
+        splits.lse,
         args.gate,
         out,
         lse,
-        lists.decode_tokens,
+        work_lists(layout).decode_tokens,
         args.mask,
         NUM_HEADS=args.num_heads,
         HEAD_DIM=args.head_dim,
-        NUM_SPLITS=num_splits,
+        NUM_SPLITS=num_kv_splits(args.num_kv_heads),
         PARTITION_SIZE=PARTITION_SIZE,
         BLOCK_D=args.block_d,
     )

@@ -6,7 +6,7 @@ from torch import Tensor
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.attention import CAUSAL, AttentionMask, KVCache
 from longstride.kernels.triton.attention.arguments import AttentionArgs, attention_args
-from longstride.kernels.triton.attention.decode import decode_attention
+from longstride.kernels.triton.attention.decode import AttentionSplits, decode_attention, merge_attention_splits
 from longstride.kernels.triton.attention.prefill import prefill_attention
 from longstride.kernels.triton.attention.rope import rope_and_cache, rope_cos_sin
 from longstride.kernels.triton.base import TritonBase
@@ -68,7 +68,12 @@ class TritonAttentionOps(TritonBase):
     def _attention(self, args: AttentionArgs, layout: Layout, out: Tensor, lse: Tensor | None) -> None:
         """Launches the kernels for both kinds of token. One whose work list is empty returns at once."""
         self._prefill_attention(args, layout, out, lse)
-        decode_attention(self.gpu, args, layout, out, lse)
+        splits = AttentionSplits.empty(args, layout)
+        self._decode_attention(args, layout, splits)
+        merge_attention_splits(self.gpu, args, layout, splits, out, lse)
+
+    def _decode_attention(self, args: AttentionArgs, layout: Layout, splits: AttentionSplits) -> None:
+        decode_attention(self.gpu, args, layout, splits)
 
     def _prefill_attention(self, args: AttentionArgs, layout: Layout, out: Tensor, lse: Tensor | None) -> None:
         prefill_attention(self.gpu, args, layout, self.gdn_chunk_size, out, lse)

@@ -1,0 +1,29 @@
+"""The Hopper kernel for decode attention, in rows of every size, against PyTorch."""
+
+import pytest
+import torch
+
+from tests.kernels.harness import assert_near, interleave, one_row_per_step, rows_of, same_bits
+from tests.kernels.hopper.on_hopper import hopper_kernels
+from tests.kernels.ops.test_attention import AttentionCase
+
+pytestmark = [pytest.mark.gpu, pytest.mark.needs_gpu]
+
+
+@pytest.mark.parametrize("kv_scales", [None, (0.02, 0.03)], ids=["bf16", "fp8"])
+@pytest.mark.parametrize(
+    ("num_heads", "num_kv_heads", "head_dim", "prompt_length"), [(24, 4, 256, 100), (4, 4, 128, 100), (6, 3, 64, 4070)]
+)
+def test_rows_of_any_length_are_right_and_have_the_bits_of_single_tokens(
+    kv_scales, num_heads, num_kv_heads, head_dim, prompt_length
+):
+    """The rows cross pages, partitions and the splits' wrap, and fill one warpgroup, both, and several items."""
+    shape = (num_heads, num_kv_heads, head_dim, 32)
+    case = AttentionCase(hopper_kernels(), *shape, True, num_slots=2, max_model_len=4224, kv_scales=kv_scales)
+    end = prompt_length + 100
+    alone = case.run(one_row_per_step(rows_of(1, prompt_length, range(prompt_length, end + 1))))[1]
+    assert_near(alone, case.expected(1, end), torch.bfloat16)
+
+    rows = rows_of(1, prompt_length, [prompt_length + length for length in (0, 4, 20, 36, 37, 100)])
+    other_rows = rows_of(0, 700, [700, 701, 717, 718, 719, 720])
+    assert same_bits(case.run(interleave(rows, other_rows))[1], alone)
