@@ -142,11 +142,12 @@ def test_two_batches_come_to_share_the_slots_evenly():
     for _ in range(2):
         simulation.add([simulation.random_prompt(10) for _ in range(300)], max_tokens=20)
         take_steps(simulation, 15)
-    take_steps(simulation, 15)
 
-    num_slots = Counter(request.group_id for request in simulation.scheduler.running)
-    assert list(num_slots.values()) == [32, 32]
+    for batch in take_steps(simulation, 30):
+        num_rows = Counter(request.group_id for request in batch.rows)
+        assert list(num_rows.values()) == [32, 32]
     assert simulation.scheduler.stats.num_preemptions <= 8
+    assert min(simulation.step_sizes) >= 64  # no slot was idle meanwhile
 
 
 @pytest.mark.parametrize(

@@ -257,7 +257,6 @@ class Scheduler:
 
     def _schedule_prefill(self, request: Request, plan: BatchPlan) -> bool:
         start = request.num_computed_tokens
-        num_tokens = request.num_tokens
         snapshot_positions = self.kv_cache.snapshot_positions(request)
 
         max_tokens = min(plan.tokens_left, self.policy.max_prefill_row)
@@ -270,10 +269,10 @@ class Scheduler:
             return False
 
         # A prompt that stops only for its last state snapshot has too little left to hold up the next request.
-        is_nearly_done = num_tokens - end < self.capacity.page_size + GENERATION_PROMPT_TOKENS
+        is_nearly_done = request.prompt_length - end < self.capacity.page_size + GENERATION_PROMPT_TOKENS
         stops_at_last_snapshot = snapshot_positions == [end]
         self._add_chunk(request, end, plan)
-        return end == num_tokens or (stops_at_last_snapshot and is_nearly_done)
+        return end == request.prompt_length or (stops_at_last_snapshot and is_nearly_done)
 
     def _add_chunk(self, request: Request, end: int, plan: BatchPlan) -> None:
         start = request.num_computed_tokens
