@@ -71,7 +71,7 @@ def run_case(folder, device, case):
 def logprob_entries(result):
     """Every scored token with its log-probabilities, which JSON carries exactly."""
     entries = [*(result.prompt_logprobs or ()), *result.outputs[0].logprobs]
-    return [[entry.token, entry.logprob, entry.top] for entry in entries]
+    return [[entry.token, entry.logprob, entry.top] for entry in entries if entry is not None]
 
 
 def compare(before_file, after_file):

@@ -3,6 +3,7 @@
 import gc
 import json
 import linecache
+import pickle
 import random
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -87,7 +89,55 @@ def test_each_prompt_takes_its_own_params(llm):
 
     assert len(first.outputs[0].token_ids) == 5
     assert first.outputs[0].logprobs is None
-    assert [entry.token for entry in second.prompt_logprobs] == [6, 7]
+    assert [entry and entry.token for entry in second.prompt_logprobs] == [None, 6, 7]
+
+
+def test_a_script_for_vllm_runs(folder, hf_tokenizer):
+    assert longstride.__version__ == version("longstride")
+    with LLM(model=folder, seed=3, max_model_len=64, threads=1) as llm:
+        params = replace(llm.get_default_sampling_params(), n=2, max_tokens=4, logprobs=2, prompt_logprobs=0)
+        prompts = ["the lazy dog", {"prompt_token_ids": [5, 6]}]
+        result, from_ids = llm.generate(prompts, params, use_tqdm=False, priority=[1, 0])
+        [chat] = llm.chat([{"role": "user", "content": "the fox"}], params, use_tqdm=True)
+        tokenizer = llm.get_tokenizer()
+    with pytest.raises(LongstrideError, match="closed"):
+        llm.generate("the")
+
+    assert [result.prompt, from_ids.prompt] == ["the lazy dog", None]
+    assert chat.prompt == hf_tokenizer.decode(chat.prompt_token_ids)
+    assert result.request_id != from_ids.request_id
+    assert tokenizer.encode(result.prompt) == result.prompt_token_ids
+    assert tokenizer.decode(result.prompt_token_ids, skip_special_tokens=True) == result.prompt
+    assert tokenizer.eos_token_id == hf_tokenizer.eos_token_id
+    assert pickle.loads(pickle.dumps(result)) == result
+
+    scored = list(zip(result.prompt_token_ids, result.prompt_logprobs, strict=True))
+    assert all(list(position) == [token] for token, position in scored[1:])
+    for index, output in enumerate(result.outputs):
+        assert output.index == index
+        entries = [position[token] for token, position in zip(output.token_ids, output.logprobs, strict=True)]
+        assert output.cumulative_logprob == sum(entry.logprob for entry in entries)
+        assert [entry.decoded_token for entry in entries] == [hf_tokenizer.decode([each]) for each in output.token_ids]
+        for position in output.logprobs:
+            assert [position[token].rank for token, _ in position.top] == [1, 2]
+
+
+def test_the_stop_reason_is_the_string_or_token_that_was_asked_for(llm):
+    whole = complete(llm, "the", SEEDED)
+    assert whole.stop_reason is None
+    assert complete(llm, "the", replace(SEEDED, stop_token_ids=whole.token_ids[3:4])).stop_reason == whole.token_ids[3]
+    assert complete(llm, "the", replace(SEEDED, stop=whole.text[:2])).stop_reason == whole.text[:2]
+
+
+@pytest.mark.parametrize(("is_terminal", "use_tqdm"), [(True, True), (True, False), (False, True)])
+def test_the_progress_bar_shows_only_on_a_terminal(llm, monkeypatch, capsys, is_terminal, use_tqdm):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("rich.console.Console.is_terminal", is_terminal)
+    llm.generate(["the", "fox"], SEEDED, use_tqdm=use_tqdm)
+
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert ("2/2" in printed.err) == (is_terminal and use_tqdm)
 
 
 def test_a_list_of_params_must_match_the_prompts(llm):

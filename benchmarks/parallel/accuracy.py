@@ -14,10 +14,10 @@ from pathlib import Path
 
 from benchmarks.common.arguments import new_parser
 from longstride import LLM, SamplingParams
-from longstride.engine.protocol import TokenLogprobs
 from longstride.frontend.datasets.prompt_files import FlagNames, read_prompts
+from longstride.llm.results import PositionLogprobs
 
-Outputs = list[list[TokenLogprobs]]
+Outputs = list[list[PositionLogprobs]]
 
 
 def generate(args: argparse.Namespace, *, tp_size: int, dcp_size: int) -> Outputs:

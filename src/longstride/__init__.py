@@ -9,12 +9,16 @@ __all__ = ["LLM", "LongstrideError", "SamplingParams"]
 
 if TYPE_CHECKING:
     from longstride.config.sampling_params import SamplingParams
-    from longstride.llm import LLM
+    from longstride.llm.api import LLM
+
+    __version__: str
 else:
     # Importing torch takes seconds, which `longstride --help` should not wait for.
-    _MODULE_OF = {"LLM": "longstride.llm", "SamplingParams": "longstride.config.sampling_params"}
+    _MODULE_OF = {"LLM": "longstride.llm.api", "SamplingParams": "longstride.config.sampling_params"}
 
     def __getattr__(name):
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
         if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(_MODULE_OF[name]), name)

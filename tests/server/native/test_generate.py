@@ -85,7 +85,7 @@ def test_a_batch_takes_sampling_params_for_each_prompt(http, llm):
 def test_the_logprobs_of_the_prompt_and_the_output_match_the_library(http, llm):
     prompt = [0, 7, 9, 11, 13]
     (expected,) = llm.generate(prompt, library_params(logprobs=2, prompt_logprobs=2))
-    prompt_entries = expected.prompt_logprobs[2:]
+    prompt_entries = expected.prompt_logprobs[3:]
     output_entries = expected.outputs[0].logprobs
 
     fields = {"input_ids": prompt, "return_logprob": True, "logprob_start_len": 2, "top_logprobs_num": 2}
@@ -111,7 +111,7 @@ def test_a_prompt_is_scored_without_an_output(http, llm):
     assert result["text"] == ""
     assert result["output_ids"] == []
     assert result["meta_info"]["completion_tokens"] == 0
-    assert result["meta_info"]["input_token_logprobs"] == [[None, 0, None], *to_triples(expected.prompt_logprobs)]
+    assert result["meta_info"]["input_token_logprobs"] == [[None, 0, None], *to_triples(expected.prompt_logprobs[1:])]
 
 
 def test_each_of_n_results_follows_the_schema(http):

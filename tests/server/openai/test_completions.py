@@ -141,7 +141,7 @@ def test_echo_returns_and_scores_the_prompt(server, llm, prompts, max_tokens):
     for prompt, choice, result in zip(prompts, completion.choices, results, strict=True):
         output = result.outputs[0]
         logprobs = choice.logprobs
-        entries = result.prompt_logprobs + output.logprobs[:max_tokens]
+        entries = result.prompt_logprobs[1:] + output.logprobs[:max_tokens]
         assert logprobs.token_logprobs == [None, *(entry.logprob for entry in entries)]
         assert logprobs.top_logprobs[0] is None
         for top_logprobs, entry in zip(logprobs.top_logprobs[1:], entries, strict=True):

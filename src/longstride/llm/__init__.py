@@ -1,0 +1,1 @@
+"""The Python API: offline inference with an engine in this process."""
