@@ -1,7 +1,9 @@
 """Prepares an image for a model: reads, decodes and resizes it, and finds its tokens."""
 
 import hashlib
+import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from msgspec import structs
 from PIL import Image
@@ -19,6 +21,9 @@ from longstride.frontend.images.sources import ImageReader, check_allowed_folder
 from longstride.frontend.images.tiling import Idefics3Images
 from longstride.frontend.tokenization.tokenizer import Tokenizer
 
+# Decoding takes up to 20 bytes a pixel, however small the file is, so pictures larger than a 4K screen take turns.
+_MAX_CONCURRENT_PIXELS = 2**23
+
 
 class ImageProcessor:
     """Prepares images for one model, with the pixels and tokens of its processor in transformers.
@@ -32,6 +37,7 @@ class ImageProcessor:
         self.image_token_id = vision.image_token_id
         self._token_size = vision.token_size
         self._cache = ImageCache(int(options.mm_processor_cache_gb * 2**30))
+        self._large_image_lock = threading.Lock()
 
         self.family: ImageFamily
         if vision.family == "idefics3":
@@ -71,7 +77,9 @@ class ImageProcessor:
         return tuple(located)
 
     def _prepare_opened(self, image: Image.Image) -> PreparedImage:
-        resized = self.family.resize(decode_image(image))
+        is_large = image.width * image.height > _MAX_CONCURRENT_PIXELS
+        with self._large_image_lock if is_large else nullcontext():
+            resized = self.family.resize(decode_image(image))
         return PreparedImage(tuple(map(self._to_input, resized.tiles)), resized.token_ids)
 
     def _to_input(self, tile: Image.Image) -> ImageInput:
