@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import structs
 
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine.protocol import EngineRequest, ReasoningState
+from longstride.engine.protocol import EngineRequest, ImageInput, ReasoningState
 from longstride.errors import RequestError
 from longstride.frontend.chat.content_parts import NO_IMAGES
 from longstride.frontend.chat.renderer import ChatRenderer
@@ -119,7 +119,7 @@ class InputProcessor:
             choices = self._prepare(prompt, params, stream=stream, tenant=tenant, max_entries=num_entries_left)
             batch.append(choices)
             first = choices[0].request
-            num_entries_left -= _count_entries(EncodedPrompt(first.prompt_token_ids, first.images), params)
+            num_entries_left -= _count_entries(first.prompt_token_ids, first.images, params)
         return batch
 
     def truncate(self, prompt: EncodedPrompt, params: SamplingParams) -> EncodedPrompt:
@@ -247,7 +247,7 @@ def _check_continuation(chat: ChatPrompt, params: SamplingParams) -> None:
 
 
 def _check_entries(prompt: EncodedPrompt, params: SamplingParams, max_entries: int) -> None:
-    if _count_entries(prompt, params) > max_entries:
+    if _count_entries(prompt.token_ids, prompt.images, params) > max_entries:
         pixels = f" ({_PIXELS_PER_ENTRY} pixels count as a token)" if prompt.images else ""
         raise RequestError(
             f"the choices hold over {MAX_PROMPT_ENTRIES:,} prompt tokens, log-probabilities and token limits{pixels}; "
@@ -255,12 +255,12 @@ def _check_entries(prompt: EncodedPrompt, params: SamplingParams, max_entries: i
         )
 
 
-def _count_entries(prompt: EncodedPrompt, params: SamplingParams) -> int:
+def _count_entries(token_ids: Sequence[int], images: Sequence[ImageInput], params: SamplingParams) -> int:
     """Returns a measure of the work that it takes to check and hold a prompt's choices."""
     entries_per_token = 1
     if params.prompt_logprobs is not None:
         entries_per_token += 1 + params.prompt_logprobs
 
     num_limits = len(params.allowed_token_ids or ()) + len(params.bad_words or ())
-    num_pixel_entries = count_pixels(prompt.images) // _PIXELS_PER_ENTRY
-    return params.n * (len(prompt.token_ids) * entries_per_token + num_limits + num_pixel_entries)
+    num_pixel_entries = count_pixels(images) // _PIXELS_PER_ENTRY
+    return params.n * (len(token_ids) * entries_per_token + num_limits + num_pixel_entries)
