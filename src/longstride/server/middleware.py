@@ -13,10 +13,11 @@ from longstride.server.async_engine import AsyncEngine
 from longstride.server.error_handlers import send_error
 from longstride.server.errors import EngineStoppedError, QueueFullError
 from longstride.server.page_files import PAGE_FILES
-from longstride.server.paths import PUBLIC_PATHS
+from longstride.server.paths import MARKDOWN_PATH, PUBLIC_PATHS
 from longstride.server.tenant import TenantState
 
-_CONTROL_PATHS = {"/flush_cache", "/reset_prefix_cache", "/abort_request", "/ping"}  # needed in a full queue too
+# These generate nothing, and are needed while the queue is full too.
+_CONTROL_PATHS = {"/flush_cache", "/reset_prefix_cache", "/abort_request", "/ping", MARKDOWN_PATH}
 _WRONG_KEY = "the API key is missing or wrong; send it as Authorization: Bearer KEY or as x-api-key"
 
 

@@ -5,6 +5,7 @@ LIVENESS_PATH = "/liveness"
 PUBLIC_PATHS = {*READINESS_PATHS, LIVENESS_PATH, "/health_generate", "/metrics"}  # these need no API key
 
 PAGE_PREFIX = "/page/"
+MARKDOWN_PATH = f"{PAGE_PREFIX}markdown"
 
 
 def is_routine(path: str) -> bool:

@@ -6,6 +6,7 @@ from tests.server.page.browser import Tab
 
 HAS_MODEL_NAME = "$('#model')?.textContent === 'tiny/model'"
 BOX_HAS_FOCUS = "$('#message:focus')"
+IS_PARSED = "!$('.parsing')"
 
 
 class ChatTab(Tab):
@@ -16,7 +17,7 @@ class ChatTab(Tab):
     def reload(self):
         self.evaluate("window.isOld = true")
         self.call("Page.reload")
-        self.wait_until(f"!window.isOld && {HAS_MODEL_NAME} && {BOX_HAS_FOCUS}")
+        self.wait_until(f"!window.isOld && {HAS_MODEL_NAME} && {BOX_HAS_FOCUS} && {IS_PARSED}")
 
     def submit(self, text):
         self.type(text)
@@ -42,7 +43,7 @@ class ChatTab(Tab):
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=mobile)
 
     def wait_until_idle(self):
-        self.wait_until("$('#send').textContent === 'Send'")
+        self.wait_until(f"$('#send').textContent === 'Send' && {IS_PARSED}")
 
     def wait_for_streamed_text(self, text):
         self.wait_until(f"$('[aria-busy] .text')?.textContent.includes({text!r})")
@@ -75,5 +76,5 @@ class ChatTab(Tab):
     @property
     def chat_requests(self):
         """The body of each chat completion that the page has asked for."""
-        posts = [request for request in self.http_requests if request["method"] == "POST"]
+        posts = [request for request in self.http_requests if request["url"].endswith("/chat/completions")]
         return [json.loads(request["postData"]) for request in posts]

@@ -7,6 +7,7 @@ import pytest
 
 from longstride.frontend import output_processor
 from longstride.server.common import generation
+from longstride.server.loading import LoadingGate
 from tests.frontend.agents import OutputScripter
 from tests.frontend.images.pictures import data_url, encode, noise
 from tests.server.page.browser import CHROMIUM, browser_process
@@ -58,7 +59,7 @@ def test_the_page_needs_no_key_and_forbids_other_sources(agent):
 
 
 def test_a_chat_has_folded_reasoning_and_shows_markup_as_text(page, agent):
-    markup = "<img src=x onerror=alert(1)>\n  **é** &amp; <script>1</script>"
+    markup = "<img src=x onerror=alert(1)>\né <script>1</script>"
     agent.director.set_output(f"<i>so</i></think>{markup}")
     page.chat("<b>one</b>")
     assert page.transcript == ["<b>one</b>", markup]
@@ -68,7 +69,7 @@ def test_a_chat_has_folded_reasoning_and_shows_markup_as_text(page, agent):
 
     page.click("summary")
     assert page.texts(".reasoning") == ["<i>so</i>"]
-    assert not page.texts(":is(.user, .text, .reasoning) *")
+    assert not page.texts(":is(.user, .text, .reasoning) :not(p, br)")
     assert all(request["url"].startswith(agent.url) for request in page.http_requests)
     assert not page.events("Log.entryAdded")
 
@@ -116,6 +117,57 @@ def test_pasted_and_dropped_images_are_sent_and_return_to_the_box_if_refused(pag
     assert len(page.texts("#attachments button")) == 2
     page.click("#attachments button")
     page.wait_until("$('#attachments canvas').height === 384 && $('#attachments').children.length === 1")
+
+
+def test_markdown_is_shown_as_it_streams_and_a_code_block_can_be_copied(page, agent, browser, monkeypatch):
+    agent.director.set_output("</think>**b** [l](http://localhost/) [j](javascript:a)\n```sh\n<i>\n```\n" + "7" * 50)
+    brake = StepLimiter(agent.engine, monkeypatch)
+    brake.max_steps = len(agent.director.tokens) - 10
+    page.submit("one")
+    page.wait_until("$('[aria-busy] strong')")
+
+    brake.release()
+    page.wait_until_idle()
+    assert page.texts(".text p") == ["b l [j](javascript:a)", "7" * 50]
+    assert page.evaluate("[$('.text a').href, $('.text a').rel]") == ["http://localhost/", "noopener noreferrer"]
+
+    browser.call("Browser.grantPermissions", permissions=["clipboardReadWrite", "clipboardSanitizedWrite"])
+    page.click(".code button")
+    page.wait_until("$('.code button').textContent === 'Copied'")
+    assert page.evaluate("navigator.clipboard.readText()") == "<i>"
+
+
+def test_an_edit_replaces_what_follows_unless_it_fails(page, agent):
+    agent.director.set_output("</think>a")
+    page.chat("one")
+    page.chat("two")
+    page.click(".edit")
+    page.type("!")
+
+    page.block_api()
+    page.click(".editor.open .primary")
+    page.wait_until("$('#error').textContent")
+    assert page.transcript == ["one", "a", "two", "a"]
+
+    page.block_api(is_blocked=False)
+    agent.director.set_output("</think>b")
+    page.click(".editor.open .primary")
+    page.wait_until_idle()
+    assert page.transcript == ["one!", "b"]
+    assert page.chat_requests[-1]["messages"] == [{"role": "user", "content": "one!"}]
+
+
+def test_the_page_says_when_the_model_is_loading_and_then_shows_its_name(tab, agent, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(agent.server.http_server.recorder, "_app", LoadingGate(webui=True))
+        tab.visit(agent, ready="$('#status')?.textContent.includes('loading')")
+    tab.wait_until(f"{HAS_MODEL_NAME} && !$('#status').textContent")
+
+    # A restart that the page has missed is noticed at the next message.
+    tab.evaluate("$('#model').textContent = 'earlier'")
+    agent.director.set_output("</think>a")
+    tab.chat("one")
+    assert tab.evaluate(HAS_MODEL_NAME)
 
 
 def test_escape_the_stop_button_and_a_new_chat_each_end_a_stream(page, agent, monkeypatch):

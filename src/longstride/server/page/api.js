@@ -1,4 +1,4 @@
-// Calls the server's own OpenAI routes. The addresses are relative, so the page also works under a proxy's prefix.
+// Calls the server's own routes. The addresses are relative, so the page also works under a proxy's prefix.
 
 const DATA_PREFIX = "data: ";
 
@@ -16,6 +16,19 @@ export class ApiError extends Error {
     this.status = status;
     this.code = code;
   }
+}
+
+// Throws unless the server is ready.
+export async function checkHealth() {
+  const response = await callApi("health");
+  await response.json();
+}
+
+// Returns a text's top-level Markdown blocks. A node is a string, or has a `tag` and `children`.
+export async function fetchMarkdownTree(text, apiKey) {
+  const response = await callApi("page/markdown", apiKey, { method: "POST", body: JSON.stringify({ text }) });
+  const { blocks } = await response.json();
+  return blocks;
 }
 
 export async function fetchModelName(apiKey) {

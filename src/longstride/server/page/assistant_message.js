@@ -1,9 +1,10 @@
 // One message of the assistant's on the page. Whatever the model writes goes into text nodes, never into markup.
 
+import { setUpCopyButton } from "./copy.js";
+import { MarkdownView } from "./markdown.js";
 import { keepEndInView } from "./scroll.js";
 
 const RENDER_INTERVAL_MS = 150; // rendering takes cores from a model that runs on the same machine
-const COPIED_NOTICE_MS = 1500;
 const TRUNCATED_NOTE = "cut off by the token limit or the context's end";
 const NO_BREAK_SPACE = "\u00a0";
 
@@ -21,18 +22,14 @@ export class AssistantMessage {
     note: "interrupted", // why it is incomplete; a reload in mid-stream leaves it so
   };
 
-  #contentNode = new Text();
+  #contentView = new MarkdownView(this.#find(".text"));
   #reasoningNode = new Text();
   #finishReason = null;
   #renderTimer = null;
 
   constructor() {
-    this.#find(".text").append(this.#contentNode);
     this.#find(".reasoning").append(this.#reasoningNode);
-
-    const copyButton = this.#find(".copy");
-    copyButton.hidden = !navigator.clipboard;
-    copyButton.onclick = () => this.#copy(copyButton);
+    setUpCopyButton(this.#find(".copy"), () => this.state.content);
   }
 
   static fromState(state) {
@@ -86,10 +83,10 @@ export class AssistantMessage {
     this.#renderTimer = null;
 
     const { content, reasoning, numReasoningTokens, stats, note } = this.state;
-    appendNewText(this.#contentNode, content);
+    const isStreaming = this.element.hasAttribute("aria-busy");
+    this.#contentView.show(content, { isComplete: !isStreaming });
     appendNewText(this.#reasoningNode, reasoning);
 
-    const isStreaming = this.element.hasAttribute("aria-busy");
     const label = isStreaming && !content ? "Thinking…" : "Thought for";
     this.#find("details").hidden = !reasoning;
     this.#find("summary").textContent = `${label} ${formatTokenCount(numReasoningTokens)}`;
@@ -97,14 +94,6 @@ export class AssistantMessage {
     const footerItems = stats.map((stat) => stat.replaceAll(" ", NO_BREAK_SPACE));
     if (note && !isStreaming) footerItems.push(note);
     this.#find(".stats").textContent = footerItems.join(" · ");
-  }
-
-  async #copy(button) {
-    await navigator.clipboard.writeText(this.state.content);
-    button.textContent = "Copied";
-    setTimeout(() => {
-      button.textContent = "Copy";
-    }, COPIED_NOTICE_MS);
   }
 
   #find(selector) {

@@ -6,10 +6,11 @@ import { Composer } from "./composer.js";
 import { clearError, isKeyError, showError } from "./errors.js";
 import { keepEndInView, scrollToEnd } from "./scroll.js";
 import { getSetting, openSettings, settingsDialog } from "./settings.js";
+import { watchServer } from "./status.js";
 import { tabStore } from "./storage.js";
 import { Transcript } from "./transcript.js";
 
-const transcript = new Transcript({ onRegenerate: regenerate });
+const transcript = new Transcript({ onRegenerate: regenerate, onEdit: edit });
 const composer = new Composer({ onSend: send, onStop: stop });
 let activeRequest = null; // the AbortController of the request that is streaming
 
@@ -42,6 +43,19 @@ function regenerate() {
     onEnd({ hasFailed }) {
       if (hasFailed && message.hasStarted) transcript.replaceLastMessage(turn.fallback);
       turn.fallback = null;
+    },
+  });
+}
+
+// Sends a turn again with a new text. The turns that this replaces return if it fails, or is stopped before a token.
+function edit(turn, newText) {
+  if (activeRequest) return;
+  const message = new AssistantMessage();
+  transcript.beginEdit(turn, newText, message);
+
+  generate(message, {
+    onEnd({ hasFailed }) {
+      transcript.endEdit({ isKept: message.hasStarted && !hasFailed });
     },
   });
 }
@@ -98,7 +112,10 @@ async function streamInto(message, controller, onFirstToken) {
     if (activeRequest !== controller) return;
     const hadStarted = message.hasStarted;
     message.addChunk(chunk);
-    if (message.hasStarted && !hadStarted) keepEndInView(onFirstToken);
+    if (message.hasStarted && !hadStarted) {
+      showModelName(chunk.model); // the server may have restarted with another
+      keepEndInView(onFirstToken);
+    }
   }
 }
 
@@ -154,12 +171,15 @@ function joinLines(...texts) {
   return texts.filter(Boolean).join("\n");
 }
 
+function showModelName(name) {
+  document.querySelector("#model").textContent = name;
+  document.title = `${name} · Longstride`;
+}
+
 // Shows the model's name, which also tests the connection and the API key. Returns the error, if there is one.
 async function connect() {
   try {
-    const modelName = await fetchModelName(getSetting("key"));
-    document.querySelector("#model").textContent = modelName;
-    document.title = `${modelName} · Longstride`;
+    showModelName(await fetchModelName(getSetting("key")));
     clearError();
     return null;
   } catch (error) {
@@ -179,5 +199,9 @@ window.onpagehide = saveConversation;
 document.onvisibilitychange = saveConversation; // a phone may discard a hidden tab with no further event
 
 restoreConversation();
-const connectionError = await connect();
-if (isKeyError(connectionError)) openSettings("key");
+watchServer({
+  async onReady() {
+    const connectionError = await connect();
+    if (isKeyError(connectionError)) openSettings("key");
+  },
+});

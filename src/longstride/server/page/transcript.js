@@ -2,15 +2,19 @@
 
 import { AssistantMessage } from "./assistant_message.js";
 import { createThumbnail } from "./attachments.js";
+import { createEditor } from "./editor.js";
 
 export class Transcript {
   #element = document.querySelector("#turns");
 
-  // Each has `userText`, `images`, `userElement` and `assistantMessage`. While it is regenerated, it also has
+  // Each has `userText`, `images`, `userElement`, `editor` and `assistantMessage`. While it is regenerated, it also has
   // `fallback`: the message that it had before.
   #turns = [];
+  #replacedTurns = null; // those that the last turn replaces, while it is an edit whose request is running
+  #onEdit;
 
-  constructor({ onRegenerate }) {
+  constructor({ onRegenerate, onEdit }) {
+    this.#onEdit = onEdit;
     this.#element.onclick = (event) => {
       const isDoubleClick = event.detail > 1;
       if (event.target.matches(".again") && !isDoubleClick) onRegenerate();
@@ -28,14 +32,31 @@ export class Transcript {
     userElement.dir = "auto";
     userElement.append(...images.map(createThumbnail), userText);
 
-    this.#element.append(userElement, assistantMessage.element);
-    this.#turns.push({ userText, images, userElement, assistantMessage, fallback: null });
+    const turn = { userText, images, userElement, assistantMessage, fallback: null };
+    turn.editor = createEditor(userText, {
+      mayBeBlank: images.length > 0,
+      onSubmit: (newText) => this.#onEdit(turn, newText),
+    });
+    this.#appendTurn(turn);
+  }
+
+  // Replaces a turn, and all that follow it, by one with a new text. `endEdit` decides whether that lasts.
+  beginEdit(turn, newText, assistantMessage) {
+    this.#replacedTurns = this.#turns.splice(this.#turns.indexOf(turn));
+    this.#replacedTurns.forEach(removeElements);
+    this.addTurn(newText, turn.images, assistantMessage);
+  }
+
+  endEdit({ isKept }) {
+    if (!isKept) {
+      this.removeLastTurn();
+      for (const turn of this.#replacedTurns) this.#appendTurn(turn);
+    }
+    this.#replacedTurns = null;
   }
 
   removeLastTurn() {
-    const turn = this.#turns.pop();
-    turn.userElement.remove();
-    turn.assistantMessage.element.remove();
+    removeElements(this.#turns.pop());
   }
 
   replaceLastMessage(assistantMessage) {
@@ -46,6 +67,7 @@ export class Transcript {
 
   clear() {
     this.#turns = [];
+    this.#replacedTurns = null;
     this.#element.replaceChildren();
   }
 
@@ -68,7 +90,13 @@ export class Transcript {
     const turns = [];
     let unansweredText = "";
     let unansweredImages = [];
-    for (const turn of this.#turns) {
+
+    let lastingTurns = this.#turns;
+    if (this.#replacedTurns) {
+      lastingTurns = [...this.#turns.slice(0, -1), ...this.#replacedTurns];
+      unansweredText = this.lastTurn.userText;
+    }
+    for (const turn of lastingTurns) {
       const message = turn.fallback ?? turn.assistantMessage;
       if (message.hasStarted) {
         turns.push({ userText: turn.userText, images: turn.images, assistantState: message.state });
@@ -86,6 +114,17 @@ export class Transcript {
       this.addTurn(turn.userText, turn.images ?? [], AssistantMessage.fromState(turn.assistantState));
     }
   }
+
+  #appendTurn(turn) {
+    this.#element.append(turn.userElement, turn.editor, turn.assistantMessage.element);
+    this.#turns.push(turn);
+  }
+}
+
+function removeElements(turn) {
+  turn.userElement.remove();
+  turn.editor.remove();
+  turn.assistantMessage.element.remove();
 }
 
 function toApiContent({ userText, images }) {
