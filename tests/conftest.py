@@ -1,6 +1,7 @@
 """Settings and fixtures for the whole suite."""
 
 import gc
+import os
 import re
 import signal
 
@@ -12,6 +13,8 @@ from tests.backends import GPU
 from tests.interpreter import use_interpreter
 
 torch.set_num_threads(1)  # the models are tiny, and threads that share a core spend their time waiting
+
+os.environ["USE_HUB_KERNELS"] = "0"  # transformers, the oracle, then runs its own code and fetches none
 
 # A shell starts a background job with SIGINT ignored. The processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

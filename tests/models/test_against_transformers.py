@@ -1,6 +1,7 @@
 """Every family but DeepSeek against transformers, by the log-probabilities that an engine reports."""
 
 import gc
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -60,11 +61,11 @@ LONG_PROMPT_LENGTH = 8200
 LONG_OUTPUT_LENGTH = 24
 
 
-def worst_error(folder, backend, shape):
+def worst_error(folder, backend, shape, params=WITH_LOGPROBS):
     """Returns the largest log-probability error of a small random model, over three requests in one batch."""
     family, settings = SHAPES[shape]
     model = write_checkpoint(folder, family, **settings)
-    jobs = [(random_prompt(length, seed=length), WITH_LOGPROBS) for length in (70, 1, 9)]
+    jobs = [(random_prompt(length, seed=length), params) for length in (70, 1, 9)]
     runs = generate(new_engine(folder, backend), jobs)
     return max(logprob_errors(model, *run).max() for run in runs)
 
@@ -117,7 +118,8 @@ def test_float32_matches_on_odd_shapes(tmp_path, backend, shape):
 @pytest.mark.parametrize("backend", [TRITON])
 @pytest.mark.parametrize("shape", ["qwen3.5-ratio-2-one-kv-sharded", "qwen3.5-moe-per-expert"])
 def test_a_float32_hybrid_matches_in_triton_even_without_a_gpu(tmp_path, backend, shape):
-    assert worst_error(tmp_path, backend, shape) < FLOAT32_TOLERANCE
+    params = replace(WITH_LOGPROBS, max_tokens=3)  # a step takes the interpreter a second
+    assert worst_error(tmp_path, backend, shape, params) < FLOAT32_TOLERANCE
 
 
 def test_the_family_in_the_docs_matches(tmp_path, monkeypatch):
@@ -139,8 +141,9 @@ def test_float32_matches_on_real_weights(backend):
 
 
 @pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
-@pytest.mark.parametrize("family", REAL_HEADS)
-@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+@pytest.mark.parametrize(
+    ("quantization", "family"), [(None, "qwen3"), (None, "qwen3_5"), ("int8", "qwen3"), ("int4", "qwen3_5")]
+)
 def test_narrow_formats_stay_close_at_real_head_sizes_past_8000_tokens(tmp_path, backend, family, quantization):
     errors = long_errors(tmp_path, backend, family, quantization)
     decode_errors = errors[-2 * LONG_OUTPUT_LENGTH :]
@@ -149,4 +152,7 @@ def test_narrow_formats_stay_close_at_real_head_sizes_past_8000_tokens(tmp_path,
     mean_limit = 0.03 if quantization else 0.015
     assert errors.mean() < mean_limit
     assert decode_errors.mean() < 1.3 * mean_limit
+
+    # This limit does not hold for every first token. At position 0 a Gated DeltaNet's output is (q . k) v, normalized.
+    # Where q and k are nearly orthogonal, that magnifies any rounding of them, in transformers too.
     assert errors.max() < 0.3

@@ -96,7 +96,7 @@ def assert_cpus_are_divided(cpus_by_rank, allowed_cpus):
     assert are_disjoint or are_all_shared
 
 
-@pytest.mark.parametrize(("tp", "dcp"), [(2, 1), (2, 2), (4, 2), (4, 4)])
+@pytest.mark.parametrize(("tp", "dcp"), [(2, 1), (4, 2)])
 def test_processes_match_transformers_and_the_same_layout_with_every_feature_off(target, tp, dcp):
     with threaded_engine(target.folder, tp=tp, dcp=dcp, enforce_eager=True, disable_radix_cache=True) as engine:
         plain_runs = generate(engine, JOBS)

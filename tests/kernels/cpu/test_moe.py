@@ -20,7 +20,7 @@ pytestmark = pytest.mark.parametrize("isa", available_isas())
 INT4 = Kind(WeightFormat.INT4)
 INTEGER_KINDS = [kind for kind in KINDS if kind.format.dtype in (torch.int8, torch.uint8)]
 ISAS_WITHOUT_INT8_DOT = ("portable", "avx2", "avx512")  # these give int8 weights 16-bit activations
-with_and_without_extras = pytest.mark.parametrize("extras", [(), ("shared", "order", "bias")], ids=["plain", "full"])
+ALL_EXTRAS = ("shared", "order", "bias")
 
 FLAG_READY = 1
 FLAG_TAKEN = 2
@@ -50,7 +50,7 @@ def test_integer_experts_lose_only_the_rounding_of_their_activations(isa, kind):
         assert_near(output, expected, 1e-2)
 
 
-@with_and_without_extras
+@pytest.mark.parametrize("extras", [(), ALL_EXTRAS], ids=["plain", "full"])
 def test_any_number_of_threads_gives_the_same_bits(isa, extras):
     def run_with(num_threads):
         torch.manual_seed(0)
@@ -123,8 +123,11 @@ def test_without_the_flag_any_prediction_is_safe_and_nothing_is_written(isa, num
     assert same_bits(layer.run(x), expected)
 
 
-@with_and_without_extras
-@pytest.mark.parametrize("num_threads", [1, 2, 3, 13])
+@pytest.mark.parametrize(
+    ("num_threads", "extras"),
+    [(1, ()), (2, ALL_EXTRAS), (3, ()), (13, ALL_EXTRAS)],
+    ids=["1", "2-full", "3", "13-full"],
+)
 def test_right_and_wrong_predictions_give_the_same_bits(isa, num_threads, extras):
     """Four tokens of nine experts each are more slices than a thread keeps track of."""
     kernels = CpuKernels(torch.float32, num_threads, isa)

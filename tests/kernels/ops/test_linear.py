@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from longstride.kernels.layout import Row
 from longstride.kernels.weights import RMSNorm, WeightFormat
-from tests.backends import ALL, NATIVE, shared_kernels
+from tests.backends import ALL, ISAS, TRITON_ON_GPU, shared_kernels
 from tests.kernels.harness import OpHarness, assert_near, device_count, same_bits
 from tests.kernels.matrices import KINDS, Kind, as_multiplied, random_weight
 
@@ -146,13 +146,10 @@ def test_a_grouped_gemm_gives_each_matrix_its_part_of_a_row(backend, kind, num_m
     assert_near(run_linear(kernels, x[:3], weight, residual=residual) - 1, expected[:3], kernels.dtype)
 
 
-@pytest.mark.parametrize("backend", NATIVE)
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
 @every_kind
 def test_a_token_keeps_its_bits_in_any_batch(backend, kind):
     kernels = kernels_for(backend, kind.format)
-    if backend == "triton" and kernels.device.type == "cpu":
-        pytest.skip("the interpreter's matrix products are NumPy's, whose sums depend on the tile")
-
     in_features = 1184 if kind.group_size <= 32 else 1152
     weight, _ = random_weight(kernels, 2 * 200, in_features, kind.format, gated=True, group_size=kind.group_size)
     norm = RMSNorm(torch.randn(in_features, device=kernels.device), 1e-6)

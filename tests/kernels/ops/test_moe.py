@@ -242,7 +242,8 @@ def format_cases():
 @pytest.mark.parametrize(("backend", "kind", "dtype", "extras"), list(format_cases()))
 def test_every_format_matches_a_loop_over_experts(backend, kind, dtype, extras):
     case = MoECase(shared_kernels(backend, dtype), kind, extras=extras)
-    if backend in ISAS[:1] or case.kernels.device.type == "cuda":
+    is_plain_variant = dtype != torch.float16 and not extras
+    if case.kernels.device.type == "cuda" or (backend in ISAS[:1] and is_plain_variant):
         token_counts = [1, 4, 16, 8192]
     elif backend == "triton":
         token_counts = [20]
@@ -404,7 +405,8 @@ def test_one_capture_serves_any_routing_and_batch_size(backend, tier):
         popularity = torch.rand(16) ** (20 * torch.rand(())) + 1e-9  # from even to very skewed
         return case.random_tokens(tier, popularity)
 
-    token_counts = torch.randint(tier + 1, (1000,)).tolist()
+    num_replays = 1000 if backend == "triton" else 200  # a GPU's races take many replays to show
+    token_counts = torch.randint(tier + 1, (num_replays,)).tolist()
     batches = torch.stack([random_batch() for _ in token_counts]).to(x)
 
     matches = []  # they stay on the device, so as not to wait 1,000 times for a GPU that other tests may share
