@@ -7,7 +7,7 @@ import transformers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_COMMON = {
+COMMON = {
     "vocab_size": 203,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -59,7 +59,11 @@ def write_checkpoint(folder, family="qwen3_5", *, dtype=torch.float32, shard_siz
     With `fused`, one tensor holds all experts. Other keywords override the config.
     """
     torch.manual_seed(1)
-    model = _build_model(family, overrides)
+    return save_random(_build_model(family, overrides), folder, dtype=dtype, shard_size=shard_size, fused=fused)
+
+
+def save_random(model, folder, *, dtype=torch.float32, shard_size="1GB", fused=False):
+    """Saves a model with random weights, and returns it in float32."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             _randomize(name, parameter)
@@ -83,41 +87,46 @@ def _randomize(name, parameter):
         parameter.add_(0.3 * torch.randn_like(parameter))
 
 
-def _build_model(family, overrides):
+def text_values(family, overrides):
+    """Returns the prefix of a family's classes, and the settings of its text model."""
     class_prefix, family_config = FAMILIES[family.removesuffix("_multimodal")]
-    values = _COMMON | family_config | overrides
+    return class_prefix, COMMON | family_config | overrides
+
+
+def _build_model(family, overrides):
+    class_prefix, values = text_values(family, overrides)
 
     def find_class(suffix):
         return getattr(transformers, class_prefix + suffix)
 
     if family == "glm4v":
         vision_config = _VISION | {"out_hidden_size": 16}
-        config = find_class("Config")(text_config=_glm4v_text_config(values), vision_config=vision_config)
+        config = find_class("Config")(text_config=glm4v_text_config(values), vision_config=vision_config)
         return find_class("ForConditionalGeneration")(config)
 
     if family.endswith("_multimodal"):
         config = find_class("Config")(
-            text_config=_qwen3_5_text_config(values),
+            text_config=qwen3_5_text_config(values),
             vision_config=_VISION | {"num_position_embeddings": 4, "out_hidden_size": values["hidden_size"]},
             tie_word_embeddings=values["tie_word_embeddings"],
         )
         return find_class("ForConditionalGeneration")(config)
 
     if family.startswith("qwen3_5"):
-        config = find_class("TextConfig")(**_qwen3_5_text_config(values))
+        config = find_class("TextConfig")(**qwen3_5_text_config(values))
     else:
         config = find_class("Config")(**values)
     return find_class("ForCausalLM")(config)
 
 
-def _glm4v_text_config(values):
+def glm4v_text_config(values):
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
     text_config = values | {"rope_parameters": rope, "pad_token_id": None}
     del text_config["head_dim"]
     return text_config
 
 
-def _qwen3_5_text_config(values):
+def qwen3_5_text_config(values):
     num_frequencies = values["head_dim"] // 8
     third = num_frequencies // 3
     rope = {

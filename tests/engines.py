@@ -44,8 +44,9 @@ def random_prompt(length, seed=0, vocab_size=203):
 
 
 def new_request(engine, prompt, params):
-    """Returns the message for a prompt, or raises `RequestError`."""
-    return RequestBuilder(engine.info).build(prompt, params)
+    """Returns the message for a prompt, which may be an `ImagePrompt`, or raises `RequestError`."""
+    message = RequestBuilder(engine.info).build(prompt, params)
+    return structs.replace(message, images=getattr(prompt, "images", ()))
 
 
 def submit(engine, prompt, params, new_grammar=None, bad_words=None, group_id=None):
@@ -150,12 +151,12 @@ def record_batches(engine):
     return batches
 
 
-def logprob_errors(model, request, updates):
+def logprob_errors(model, request, updates, **inputs):
     """Returns how far each log-probability that the engine reported is from that of a transformers model."""
     reported = request.prompt_logprobs + [update.logprobs for update in updates]
     with torch.no_grad():
         input_ids = torch.tensor([request.tokens.tolist()[:-1]], device=model.device)
-        logits = model(input_ids, logits_to_keep=len(reported)).logits[0]
+        logits = model(input_ids, logits_to_keep=len(reported), **inputs).logits[0]
     expected = logits.log_softmax(-1).cpu()
 
     errors = []

@@ -8,7 +8,7 @@ A page's key is what vLLM calls a `block_hash`.
 
 import json
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
 
 _ROOT_TAG = b"\x00"
@@ -21,15 +21,25 @@ def root_key(salt: str | None) -> bytes:
     return sha256(_ROOT_TAG + description).digest()
 
 
-def page_keys(parent: bytes, token_ids: Sequence[int], page_size: int) -> list[bytes]:
-    """Returns the keys of the full pages of tokens that follow the page or root whose key is `parent`."""
+def page_keys(
+    parent: bytes, token_ids: Sequence[int], page_size: int, images: Mapping[int, bytes] | None = None
+) -> list[bytes]:
+    """Returns the keys of the full pages of tokens that follow the page or root whose key is `parent`.
+
+    `images` has each image's digest under the index in `token_ids` at which it begins. Others are ignored.
+    """
+    images_by_page: dict[int, bytes] = {}
+    for index, digest in (images or {}).items():
+        page_index, offset = divmod(index, page_size)
+        images_by_page[page_index] = images_by_page.get(page_index, b"") + array("i", [offset]).tobytes() + digest
+
     words = array("i", token_ids)
     token_bytes = words.tobytes()
     page_bytes = page_size * words.itemsize
 
     keys = []
-    for end in range(page_bytes, len(token_bytes) + 1, page_bytes):
-        page = token_bytes[end - page_bytes : end]
+    for page_index, end in enumerate(range(page_bytes, len(token_bytes) + 1, page_bytes)):
+        page = token_bytes[end - page_bytes : end] + images_by_page.get(page_index, b"")
         parent = sha256(_PAGE_TAG + parent + page).digest()
         keys.append(parent)
     return keys

@@ -17,10 +17,10 @@ class ModelConfig(Settings):
         if isinstance(text_config, dict):
             self.values |= without_nulls(text_config)
 
-        # The LM head belongs to the outer model, so the top level decides whether it is tied.
-        tie_word_embeddings = values.get("tie_word_embeddings")
-        if tie_word_embeddings is not None:
-            self.values["tie_word_embeddings"] = tie_word_embeddings
+        # The top level names the whole model. The LM head belongs to that, so it also decides whether the head is tied.
+        for key in ("architectures", "tie_word_embeddings"):
+            if values.get(key) is not None:
+                self.values[key] = values[key]
 
     @classmethod
     def read(cls, source: ModelSource) -> "ModelConfig":

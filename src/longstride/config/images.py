@@ -23,6 +23,11 @@ _Gibibytes = Annotated[float, Rule("0 or a positive number", ge=0, allow_inf_nan
 class ImageOptions:
     """Limits the images of a model that has a vision tower. A data URL needs no permission."""
 
+    language_model_only: bool = option(
+        False,
+        "Do not load the vision tower, and refuse images.",
+        aliases=("disable_multimodal", "no_mmproj"),
+    )
     limit_mm_per_prompt: JsonObject | None = option(
         None,
         f'The most images in a prompt, as {{"image": {DEFAULT_MAX_IMAGES}}}, the default. A chat drops its oldest.',

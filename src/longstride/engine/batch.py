@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from longstride.engine.protocol import EngineError, SamplingSpec, TokenBitmask
+from longstride.engine.protocol import EngineError, ImageInput, SamplingSpec, TokenBitmask
 from longstride.engine.request import Request
 from longstride.kernels.layout import Row
 
@@ -24,6 +24,7 @@ class Admission(NamedTuple):
     sampling: SamplingSpec
     token_ids: Sequence[int]
     snapshot: int | None  # the state snapshot that it starts from
+    images: Sequence[ImageInput]
 
 
 class TokenWrite(NamedTuple):

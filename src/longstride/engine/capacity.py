@@ -23,6 +23,8 @@ class Capacity:
     num_snapshots: int  # the recurrent states that it holds
     decode_kv_reusable: bool  # whether a decode writes the keys and values that a prefill of its tokens would
 
+    max_image_tokens: int = 0  # of one input of the vision tower; 0 if the engine has none
+
     @property
     def kv_cache_tokens(self) -> int:
         return self.num_pages * self.page_size

@@ -99,7 +99,7 @@ class Engine:
         self.runner = runner
         self.ranks = ranks
         self.capacity = runner.capacity
-        self.scheduler = Scheduler(runner.capacity, options, speculator)
+        self.scheduler = Scheduler(runner.capacity, options, speculator, runner.image_encoder)
 
         self._stop_ranks = weakref.finalize(self, ranks.close)
         self._constraint_queue = ConstraintQueue(constraint_factory)
@@ -199,6 +199,7 @@ class Engine:
             self.speculator.policy.costs.save()
 
         self.scheduler.speculator = None
+        self.scheduler.image_encoder = None
         vars(self).pop("model", None)
         vars(self).pop("runner", None)
 
@@ -244,9 +245,13 @@ class Engine:
         return True
 
     def _time_step(self, speculator: Speculator, step: InFlightBatch, *, was_wanted: bool) -> None:
-        """A step that no request wanted is not timed, since the caller may have left it in flight for any time."""
+        """A step that no request wanted is not timed, since the caller may have left it in flight for any time.
+
+        Nor is one beside which the vision tower ran.
+        """
         now = time.perf_counter()
-        if was_wanted:
+        image_encoder = self.runner.image_encoder
+        if was_wanted and not (image_encoder and image_encoder.has_worked):
             overlapped = step.launch_time < self._last_results_time
             start = self._last_results_time if overlapped else step.launch_time
             speculator.record_step(step.batch, now - start, overlapped=overlapped)

@@ -90,6 +90,7 @@ def _as_prompt(ended: Request) -> Request:
         max_length=num_tokens,
         sampling=ended.sampling,
         cache_salt=ended.cache_salt,
+        images=ended.images,
         tokens=ended.tokens,
         page_keys=ended.page_keys,
         next_logits_position=num_tokens - 1,

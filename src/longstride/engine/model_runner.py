@@ -15,6 +15,8 @@ from longstride.checkpoint.mapped import WeightFile
 from longstride.engine.batch import Admission, Batch, TokenWrite
 from longstride.engine.bias_and_bitmask import BiasAndBitmaskStager
 from longstride.engine.capacity import Capacity
+from longstride.engine.image_encoder import ImageEncoder
+from longstride.engine.image_stager import ImageStager
 from longstride.engine.input_broadcast import Handler, InputBroadcast, Operation, Table
 from longstride.engine.sampling_record import draft_sampling_record, sampling_record
 from longstride.engine.step_results import StepResults
@@ -56,9 +58,11 @@ class ModelRunner:
         ranks: RankCoordinator,
         *,
         enforce_eager: bool,
+        image_encoder: ImageEncoder | None = None,
     ) -> None:
         self.kernels = kernels
         self.capacity = capacity
+        self.image_encoder = image_encoder
         self._draft_model = drafter if drafter and drafter.has_draft_model else None
         self._num_drafts = self._draft_model.num_drafts if self._draft_model else 0
         self._enforce_eager = enforce_eager
@@ -85,6 +89,9 @@ class ModelRunner:
         self._token_table = self.broadcast.register(self.sequences.tokens)
         self._page_table = self.broadcast.register(self.sequences.page_table)
         self._scatter_table = self.broadcast.register(scatter_buffer)
+        self._images: ImageStager | None = None
+        if capacity.max_image_tokens:
+            self._images = ImageStager(image_encoder, model, self.broadcast, self.sequences, capacity)
 
         # The draft model's samples lie just before the target's, so that one copy fetches both.
         max_drafting = max(capacity.draft_tiers, default=0)
@@ -147,6 +154,8 @@ class ModelRunner:
         self.bias_and_bitmask.stage(batch)
         for admission in batch.admitted:
             self._admit(admission)
+        if self._images:
+            self._images.stage(batch.rows)
         if batch.draft_writes:
             self._write_tokens(batch.draft_writes)
         for slot, pages in batch.page_tables.items():
@@ -160,6 +169,8 @@ class ModelRunner:
             self.broadcast.upload_row(self._draft_sampling_table, slot, draft_sampling_record(record))
 
         self.broadcast.upload_row(self._token_table, slot, np.array(admission.token_ids, np.int32))
+        if self._images:
+            self._images.admit(slot, admission.images)
         if admission.snapshot is not None:
             self.broadcast.launch(Operation.RESTORE_STATE, slot, admission.snapshot)
 
@@ -224,6 +235,8 @@ class ModelRunner:
 
     def _capture_target(self, model: Decoder, max_tokens: int) -> Tier:
         layout = Layout(max_tokens, self.capacity.max_batch_outputs, self.sequences)
+        if self._images:
+            layout.images = self._images.buffers.narrow(max_tokens)
         step = _TargetStep(
             kernels=self.kernels,
             model=model,

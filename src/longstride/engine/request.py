@@ -9,6 +9,7 @@ from longstride.engine.protocol import (
     Constraints,
     EngineRequest,
     GrammarMatcher,
+    ImageInput,
     SamplingSpec,
     TokenLimits,
     TokenLogprobs,
@@ -43,6 +44,7 @@ class Request:
     max_length: int  # of the prompt and the output together
     sampling: SamplingSpec
     cache_salt: str | None
+    images: tuple[ImageInput, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     grammar: GrammarMatcher | None = None
     token_limits: TokenLimits | None = None
@@ -82,6 +84,7 @@ class Request:
             max_length=prompt_length + message.max_tokens,
             sampling=message.sampling,
             cache_salt=message.cache_salt,
+            images=message.images,
             stop_token_ids=message.stop_token_ids,
             grammar=constraints.grammar,
             token_limits=constraints.token_limits,

@@ -13,6 +13,7 @@ from longstride.config.scheduler import SchedulerOptions
 from longstride.engine.batch import Admission, Batch, BatchPlan, Chunk
 from longstride.engine.capacity import Capacity
 from longstride.engine.idle_prefill import IdlePrefillQueue
+from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.kv_cache_manager import GENERATION_PROMPT_TOKENS, KVCacheManager, PrefixHit
 from longstride.engine.policy import Prefill, SchedulingPolicy
 from longstride.engine.protocol import EngineError, EngineOutput, ErrorCode, PrefillReport, Stats
@@ -43,10 +44,17 @@ class Scheduler:
     requests is preempted, and later starts again from what the prefix cache still has.
     """
 
-    def __init__(self, capacity: Capacity, options: SchedulerOptions, speculator: Speculator | None = None) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        options: SchedulerOptions,
+        speculator: Speculator | None = None,
+        image_encoder: ImageEncoder | None = None,
+    ) -> None:
         self.capacity = capacity
         self.policy = SchedulingPolicy(capacity, options)
         self.speculator = speculator
+        self.image_encoder = image_encoder
         max_drafts = speculator.drafter.max_drafts if speculator else 0
         self.stats = Stats(num_accepted_by_position=[0] * max_drafts)  # its totals; the engine adds the rest
         self._num_batches = 0
@@ -70,6 +78,8 @@ class Scheduler:
     def flush_cache(self) -> None:
         self.idle_prefill.clear()
         self.kv_cache.tree.clear()
+        if self.image_encoder:
+            self.image_encoder.clear()
 
     def reset(self) -> None:
         """Aborts every request and starts again with nothing cached. It trusts none of the old bookkeeping."""
@@ -84,11 +94,16 @@ class Scheduler:
         self.policy.reset()
         if self.speculator:
             self.speculator.reset()
+        if self.image_encoder:
+            self.image_encoder.clear()
 
     # Before a step.
 
     def schedule(self) -> Batch:
         """Returns the next batch, and counts its tokens as computed. The caller must launch it."""
+        if self.image_encoder:
+            self.image_encoder.begin_step()
+
         # A request whose last step is launched needs its slot no longer, since later steps run after that one.
         finishing = [request for request in self.running if request.next_logits_position + 1 == request.max_length]
         for request in finishing:
@@ -233,7 +248,7 @@ class Scheduler:
         request.check_invariant()
         insort(self.running, request, key=attrgetter("priority"))
         self.policy.record_start(request)
-        plan.admitted.append(Admission(request.slot, request.sampling, request.tokens, hit.snapshot))
+        plan.admitted.append(Admission(request.slot, request.sampling, request.tokens, hit.snapshot, request.images))
 
     def _record_first_admission(self, request: Request) -> None:
         request.queue_seconds = time.monotonic() - request.arrival_time
@@ -263,6 +278,8 @@ class Scheduler:
         end = min(request.prompt_length, start + max_tokens, request.next_logits_position + plan.outputs_left)
         if snapshot_positions:
             end = min(end, snapshot_positions[0])
+        if request.images and self.image_encoder:
+            end = self.image_encoder.prepare_row(request, start, end)
         if end < request.prompt_length:
             end -= end % self.capacity.chunk_alignment
         if end <= start:
@@ -519,5 +536,7 @@ class Scheduler:
         page_size = self.capacity.page_size
         parent = request.page_keys[-1] if request.page_keys else root_key(request.cache_salt)
         start = len(request.page_keys) * page_size
-        request.page_keys += page_keys(parent, request.tokens[start : start + num_pages * page_size], page_size)
+        token_ids = request.tokens[start : start + num_pages * page_size]
+        images = {image.start - start: image.digest for image in request.images}
+        request.page_keys += page_keys(parent, token_ids, page_size, images)
         return num_pages

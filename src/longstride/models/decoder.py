@@ -10,6 +10,7 @@ from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
+from longstride.kernels.ops.multimodal import MultimodalOps
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.mlp import MLP
@@ -27,7 +28,8 @@ class DecoderNames(NamedTuple):
 
 HF_DECODER_NAMES = DecoderNames()
 
-# Stored tensors that may go unused: the vision tower, the MTP layer, and frequencies that the config also gives.
+# Stored tensors that may go unused: the vision tower, which has its own loader, the MTP layer, and frequencies that
+# the config also gives.
 _OPTIONAL_TENSORS = ("model.visual.", "mtp.", ".rotary_emb.inv_freq")
 
 # Is called with a layer's index and a function that returns the hidden states which leave that layer. Index -1 is the
@@ -111,6 +113,9 @@ class Decoder:
             embeddings = self.parallel.vocab_parallel_embed(
                 kernels, self.embedding, layout.input_ids, layout.num_tokens
             )
+            if layout.images:
+                ops = kernels.require(MultimodalOps)
+                ops.overlay_embeddings(embeddings, layout.images.overlay, layout.images.indices, layout.num_tokens)
 
         hidden_states = self.forward_layers(embeddings, ctx, hook)
         hook(self.num_layers, lambda: hidden_states, ctx)

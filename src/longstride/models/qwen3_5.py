@@ -36,7 +36,6 @@ def _build_decoder(config: ModelConfig, loader: Loader, build_mlp: MlpFactory) -
             return GatedDeltaNet(builder, prefix)
         return Attention(builder, prefix, head_dim, qk_norm=True, gated=True)
 
-    # M-RoPE shares out the frequencies among position axes. For text all axes are equal, so it changes nothing.
     rope = read_rope(config, head_dim, default_partial_factor=0.25)
     return Decoder(builder, rope, build_mixer, build_mlp)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.errors import LongstrideError
-from longstride.models import glm4v, granite_moe, llama, qwen3, qwen3_5
+from longstride.models import glm4v, granite_moe, idefics3, llama, qwen3, qwen3_5
 from longstride.models.decoder import Decoder
 from longstride.models.deepseek import v4, v41
 
@@ -21,6 +21,7 @@ FAMILIES: dict[str, ModelFactory] = {
     "Qwen3_5MoeForConditionalGeneration": qwen3_5.build_moe,
     "GraniteMoeForCausalLM": granite_moe.build,
     "Glm4vForConditionalGeneration": glm4v.build,
+    "Idefics3ForConditionalGeneration": idefics3.build,
     "DeepseekV4ForCausalLM": v4.build,
     "DeepseekV41ForCausalLM": v41.build,
 }

@@ -74,6 +74,7 @@ def _engine_info(started: StartedRank, defaults: SamplingDefaults, ranks: RankCo
     capacity = started.runner.capacity
     kernels = started.runner.kernels
     drafter = started.drafter
+    image_encoder = started.runner.image_encoder
     return EngineInfo(
         vocab_size=started.model.vocab_size,
         max_model_len=capacity.max_model_len,
@@ -87,6 +88,7 @@ def _engine_info(started: StartedRank, defaults: SamplingDefaults, ranks: RankCo
         num_cpu_threads=started.num_cpu_threads * ranks.placement.local_world_size,
         speculative_algorithm=drafter.algorithm if drafter else None,
         max_drafts=drafter.max_drafts if drafter else 0,
+        vision=image_encoder.info if image_encoder else None,
     )
 
 

@@ -43,6 +43,16 @@ class MemoryPlanner:
         """Returns the capacity, or raises an error that lists flags with which the engine would start."""
         return self._plan_or_advise(needs, log.warning, self._advice(needs, dry_run))
 
+    def has_room_for(self, needs: ModelNeeds, extra_bytes: int) -> bool:
+        """Tells whether the engine starts with that much less memory, and keeps as much of a useful context."""
+        larger = replace(needs, weight_bytes=needs.weight_bytes + extra_bytes)
+        try:
+            with_extra = self._plan(larger, self.options.cpu_moe_layers, _no_notice)
+        except DoesNotFitError:
+            return False
+        without = self._plan(needs, self.options.cpu_moe_layers, _no_notice)
+        return with_extra.max_model_len >= min(without.max_model_len, USEFUL_CONTEXT)
+
     def check_before_download(
         self, needs: ModelNeeds, dry_run: DryRun, source: ModelSource, measure: Callable[[Checkpoint], ModelNeeds]
     ) -> None:

@@ -17,8 +17,9 @@ from longstride.checkpoint.preflight import preview_checkpoint
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.engine.capacity import Capacity
+from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.model_runner import ModelRunner
-from longstride.errors import LongstrideError
+from longstride.errors import LongstrideError, format_bytes
 from longstride.kernels.offload import SupportsHostExperts, choose_host_layers
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.select import create_cpu_kernels, select_kernels
@@ -36,6 +37,7 @@ from longstride.speculation.drafters.select import DrafterChoice
 from longstride.startup.capacity_plan import ModelNeeds, Notice
 from longstride.startup.memory_plan import MemoryPlanner
 from longstride.startup.rank_agreement import RankMemory, agree, shared_settings
+from longstride.startup.vision_setup import VisionPlan, plan_vision
 
 if TYPE_CHECKING:  # the C++ extension is optional on a GPU
     from longstride.kernels.cpu import CpuKernels
@@ -60,6 +62,7 @@ class StartedRank:
     target_weight_bytes: int
     total_weight_bytes: int  # with the drafter's; on rank 0, the most of any rank
     host_expert_bytes: int  # the part of those that --cpu-moe-layers keeps on the host
+    vision_bytes: int  # that are set aside for the vision tower, beside the weights above
     phase_seconds: dict[str, float]
 
 
@@ -67,6 +70,7 @@ class _DryRun(NamedTuple):
     """A model that is built without reading a weight."""
 
     needs: ModelNeeds
+    model: Decoder
     drafter: Drafter | None
     target_weight_bytes: int
 
@@ -140,18 +144,30 @@ class _RankSetup:
                 dry_run = self._dry_run(kernels, checkpoint, options.quantization)
                 ranks.parallel.check()
                 host_experts = self._place_experts(kernels, len(dry_run.needs.expert_bytes))
+                vision = plan_vision(options, kernels, checkpoint, dry_run.model, self._notice)
 
             with self._timed("ranks"):
                 work = {"model": self._source.name, "options": asdict(options), "commits": self._source.commits}
                 ranks.connect(kernels.device, WORKER_MODULE, work)
-                memory = self._agree_on_memory(kernels, dry_run, host_experts)
-                capacity = self._plan_capacity(kernels, checkpoint, dry_run.needs, memory)
+                memory = self._agree_on_memory(kernels, dry_run, host_experts, vision)
+                capacity = self._plan_capacity(kernels, checkpoint, dry_run.needs, memory, vision)
+                if not capacity.max_image_tokens:
+                    vision = None
 
             with self._timed("weights"):
                 model, drafter = self._load(kernels, checkpoint, host_experts)
+                image_encoder = self._load_vision(kernels, checkpoint, model, capacity, vision) if vision else None
 
             with self._timed("compile and capture"):
-                runner = ModelRunner(kernels, model, drafter, capacity, ranks, enforce_eager=options.enforce_eager)
+                runner = ModelRunner(
+                    kernels,
+                    model,
+                    drafter,
+                    capacity,
+                    ranks,
+                    enforce_eager=options.enforce_eager,
+                    image_encoder=image_encoder,
+                )
                 ranks.finish_startup()
 
         return StartedRank(
@@ -163,6 +179,7 @@ class _RankSetup:
             target_weight_bytes=dry_run.target_weight_bytes,
             total_weight_bytes=memory.weight_bytes,
             host_expert_bytes=sum(dry_run.needs.expert_bytes[layer] for layer in host_experts.layers),
+            vision_bytes=vision.nbytes if vision else 0,
             phase_seconds=self._phase_seconds,
         )
 
@@ -214,7 +231,7 @@ class _RankSetup:
             num_drafts=drafter.num_drafts if drafter and drafter.has_draft_model else 0,
             expert_bytes=loader.expert_bytes_by_layer,
         )
-        return _DryRun(needs, drafter, target_weight_bytes)
+        return _DryRun(needs, model, drafter, target_weight_bytes)
 
     def _place_experts(self, kernels: Kernels, num_moe_layers: int) -> _HostExperts:
         """Follows --cpu-moe-layers as far as the model and the back end allow."""
@@ -250,9 +267,12 @@ class _RankSetup:
             host_free=memory.host_free if isinstance(kernels, SupportsHostExperts) else None,
         )
 
-    def _agree_on_memory(self, kernels: Kernels, dry_run: _DryRun, host_experts: _HostExperts) -> RankMemory:
+    def _agree_on_memory(
+        self, kernels: Kernels, dry_run: _DryRun, host_experts: _HostExperts, vision: VisionPlan | None
+    ) -> RankMemory:
         memory = self._own_memory(kernels, dry_run.needs)
         settings = shared_settings(self._options, kernels, self._config, dry_run.drafter)
+        settings["vision tower"] = "on" if vision else "off"
         settings["host experts"] = "none"
         if host_experts.kernels:
             settings["host experts"] = f"{len(host_experts.layers)} layers on {host_experts.kernels.target}"
@@ -261,7 +281,7 @@ class _RankSetup:
         return agree(self._ranks, memory, settings)
 
     def _plan_capacity(
-        self, kernels: Kernels, checkpoint: Checkpoint, needs: ModelNeeds, memory: RankMemory
+        self, kernels: Kernels, checkpoint: Checkpoint, needs: ModelNeeds, memory: RankMemory, vision: VisionPlan | None
     ) -> Capacity:
         """Rank 0 plans for all, as if it had the weights of the rank with the most."""
         extra_bytes = memory.weight_bytes - needs.weight_bytes
@@ -272,8 +292,22 @@ class _RankSetup:
         def dry_run(quantization: str) -> ModelNeeds:
             return on_largest_rank(self._dry_run(kernels, checkpoint, quantization).needs)
 
-        planner = self._new_planner(kernels, memory)
-        fields = self._ranks.broadcast_object(lambda: asdict(planner.fit(on_largest_rank(needs), dry_run)))
+        def plan() -> Capacity:
+            planner = self._new_planner(kernels, memory)
+            text_needs = on_largest_rank(needs)
+            if vision and planner.has_room_for(text_needs, vision.nbytes):
+                with_tower = replace(text_needs, weight_bytes=text_needs.weight_bytes + vision.nbytes)
+                return replace(planner.fit(with_tower, dry_run), max_image_tokens=vision.max_image_tokens)
+
+            capacity = planner.fit(text_needs, dry_run)
+            if vision:
+                self._notice(
+                    "serving text only, since the vision tower needs %s more; lower --image-max-tokens or free memory",
+                    format_bytes(vision.nbytes),
+                )
+            return capacity
+
+        fields = self._ranks.broadcast_object(lambda: asdict(plan()))
         return Capacity(**fields)
 
     def _load(
@@ -299,6 +333,15 @@ class _RankSetup:
 
         ranks.check()
         return model, built.drafter
+
+    def _load_vision(
+        self, kernels: Kernels, checkpoint: Checkpoint, model: Decoder, capacity: Capacity, vision: VisionPlan
+    ) -> ImageEncoder | None:
+        self._ranks.is_loading = True
+        image_encoder = vision.load(kernels, checkpoint, model, capacity)
+        checkpoint.tensors.check_unchanged()
+        self._ranks.is_loading = False
+        return image_encoder
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:

@@ -49,6 +49,7 @@ def _log_memory(started: StartedRank) -> None:
         f"KV cache of {capacity.kv_cache_tokens} tokens": capacity.num_pages * page_bytes,
         f"states of {capacity.num_slots} requests": capacity.num_slots * spec.slot_bytes(),
         f"{capacity.num_snapshots} states in the prefix cache": capacity.num_snapshots * spec.snapshot_bytes(),
+        "the vision tower": started.vision_bytes,
         "experts on the host": started.host_expert_bytes,
     }
     sizes = [f"{format_bytes(num_bytes)} for {part}" for part, num_bytes in parts.items() if num_bytes]

@@ -1,6 +1,9 @@
 """Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling for long contexts.
 
 This computes the frequencies. The op `rope_and_cache` applies the rotation, as it writes the KV cache.
+
+In multimodal RoPE (M-RoPE; Wang et al., "Qwen2-VL", 2024) a token has three positions, for time, height and width, and
+each frequency follows one of them. The three are equal for text.
 """
 
 import math
@@ -11,8 +14,9 @@ from torch import Tensor
 
 from longstride.cache.storage import Cache
 from longstride.checkpoint.config import ModelConfig
-from longstride.kernels.layout import Layout
+from longstride.kernels.layout import NUM_ROPE_AXES, Layout
 from longstride.kernels.ops.core import Kernels
+from longstride.kernels.ops.multimodal import MultimodalOps
 from longstride.models.layers.base import ForwardContext
 
 
@@ -22,13 +26,17 @@ class Rope(NamedTuple):
     inv_freq: Tensor
     scale: float = 1.0
     scaled_max_len: int = 0  # the length that a scaling reaches, which a config's max_position_embeddings may not count
+    axes: Tensor | None = None  # each frequency's M-RoPE axis, in an engine that takes images
 
     def to(self, device: torch.device) -> "Rope":
-        return Rope(self.inv_freq.to(device), self.scale, self.scaled_max_len)
+        return self._replace(inv_freq=self.inv_freq.to(device))
 
     def forward_context(self, kernels: Kernels, layout: Layout, cache: Cache) -> ForwardContext:
         """Returns the context of a forward pass, with cos and sin at its positions. Follows `prepare_metadata`."""
-        cos_sin = kernels.rope_cos_sin(self.inv_freq, self.scale, layout)
+        if self.axes is None:
+            cos_sin = kernels.rope_cos_sin(self.inv_freq, self.scale, layout)
+        else:
+            cos_sin = kernels.require(MultimodalOps).mrope_cos_sin(self.inv_freq, self.axes, self.scale, layout)
         return ForwardContext(kernels, layout, cache, cos_sin)
 
 
@@ -63,6 +71,32 @@ def read_rope(config: ModelConfig, head_dim: int, default_partial_factor: float 
     ramp = _yarn_ramp(parameters, rotary_dim, theta, original_length)
     attention_factor = parameters.get_float("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
     return Rope(inv_freq.lerp(inv_freq / factor, ramp), attention_factor, int(original_length * factor))
+
+
+def read_interleaved_mrope_axes(config: ModelConfig, num_freqs: int, default_sections: list[int]) -> list[int]:
+    """Deals out the frequencies to the axes in turn. Once an axis has had its share, time takes its turns."""
+    sections = _read_mrope_sections(config, num_freqs, default_sections, is_interleaved=True)
+    axes = []
+    for index in range(num_freqs):
+        turn, axis = divmod(index, NUM_ROPE_AXES)
+        axes.append(axis if turn < sections[axis] else 0)
+    return axes
+
+
+def read_sectioned_mrope_axes(config: ModelConfig, num_freqs: int, default_sections: list[int]) -> list[int]:
+    """Gives each axis a run of consecutive frequencies."""
+    sections = _read_mrope_sections(config, num_freqs, default_sections, is_interleaved=False)
+    return [axis for axis, size in enumerate(sections) for _ in range(size)]
+
+
+def _read_mrope_sections(config: ModelConfig, num_freqs: int, default: list[int], *, is_interleaved: bool) -> list[int]:
+    """Returns how many frequencies follow each axis."""
+    parameters = _read_rope_parameters(config)
+    parameters.expect("mrope_interleaved", is_interleaved)
+    sections = parameters.get_indices("mrope_section", below=num_freqs + 1) or default
+    if len(sections) != NUM_ROPE_AXES or sum(sections) != num_freqs:
+        raise parameters.error_for("mrope_section", f"three counts that add up to {num_freqs}")
+    return sections
 
 
 def _read_rope_parameters(config: ModelConfig) -> ModelConfig:

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from longstride.cache.storage import Cache
 from longstride.checkpoint.loader import Loader
-from longstride.kernels.layout import Layout
+from longstride.kernels.layout import ImageBuffers, Layout
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
+from longstride.kernels.ops.multimodal import MultimodalOps
 from longstride.models.decoder import HF_DECODER_NAMES, Decoder
 from longstride.models.layers.attention import Attention, ContextKV
 from longstride.models.layers.base import ForwardContext
@@ -81,7 +82,7 @@ class MtpDrafter(Drafter):
             self.ops.rms_norm(get_hidden_states(), self.target.norm, ctx.layout.num_tokens, out)
 
     def write_kv_cache(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:
-        inputs = self._layer_input(layout.next_token_ids, layout.num_tokens)
+        inputs = self._layer_input(layout.next_token_ids, layout.num_tokens, layout.images)
         ctx = self.target.rope.forward_context(kernels, layout, cache)
         self.context_kv.store(inputs, self.attention.norm, ctx)
         self.ops.elementwise(ElementwiseOp.COPY, (inputs,), layout.num_tokens, self.layer_inputs[: len(inputs)])
@@ -108,11 +109,14 @@ class MtpDrafter(Drafter):
 
         return run
 
-    def _layer_input(self, token_ids: Tensor, num_tokens: Tensor) -> Tensor:
+    def _layer_input(self, token_ids: Tensor, num_tokens: Tensor, images: ImageBuffers | None = None) -> Tensor:
         """Projects each token's embedding together with the hidden state before it."""
         fc_inputs = self.fc_inputs[: len(token_ids)]
         embedding_half, hidden_half = fc_inputs.chunk(2, dim=1)
         embeddings = self.parallel.vocab_parallel_embed(self.ops, self.target.embedding, token_ids, num_tokens)
+        if images:
+            ops = self.ops.require(MultimodalOps)
+            ops.overlay_embeddings(embeddings, images.overlay, images.next_indices, num_tokens)
         self.ops.rms_norm(embeddings, self.embedding_norm, num_tokens, embedding_half)
         self.ops.rms_norm(self.hidden_states[: len(token_ids)], self.hidden_norm, num_tokens, hidden_half)
         return self.ops.linear(fc_inputs, self.fc, num_tokens, out_dtype=torch.float32)

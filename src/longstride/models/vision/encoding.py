@@ -1,0 +1,156 @@
+"""Runs a vision tower on one image, in pieces between which the engine can take steps.
+
+The work is a list of stages: the embedding, two for each layer, and the merger. A stage has one task for each block of
+patches. The blocks depend on the image's shape alone, so no bit depends on which tasks run together, or when.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from longstride.models.vision.layers import Patches, VisionLayer
+from longstride.models.vision.tower import NUM_CHANNELS, VisionTower
+from longstride.models.vision.workers import Task, Workers
+
+CPU_BLOCK_PATCHES = 128  # enough for an efficient GEMM, and few enough that a small image keeps several cores busy
+GPU_BLOCK_PATCHES = 8192  # it bounds the activations
+FLOAT32_BYTES = 4
+
+
+class Pixels(NamedTuple):
+    """An image as the front end has resized it. The tower reads (value / 255 - mean) / std."""
+
+    values: NDArray[np.uint8]  # [height, width, RGB]
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+
+
+class _Stage(NamedTuple):
+    """The tasks that are left of a stage. Each needs all tasks of the stage before."""
+
+    tasks: deque[Task]
+    task_flops: int
+
+
+class Encoding:
+    """The unfinished work on one image."""
+
+    def __init__(self, tower: VisionTower, pixels: Pixels) -> None:
+        activations = _Activations(tower, pixels)
+        num_patches = len(activations.residual)
+        block_size = min(num_patches, _block_size(tower))
+        blocks = [slice(start, start + block_size) for start in range(0, num_patches, block_size)]
+
+        def stage(function: Callable[[slice], None], multiplications_per_patch: int) -> _Stage:
+            tasks: deque[Task] = deque(partial(function, block) for block in blocks)
+            return _Stage(tasks, 2 * block_size * multiplications_per_patch)
+
+        size = tower.hidden_size
+        self._stages = deque([stage(activations.embed, size * size)])
+        for layer in tower.layers:
+            self._stages.append(stage(partial(activations.project, layer), 3 * size * size))
+            attend_cost = 2 * num_patches * size + size * size + layer.mlp.num_weights
+            self._stages.append(stage(partial(activations.attend, layer), attend_cost))
+        self._stages.append(stage(activations.merge, size * (tower.patches_per_token * size + tower.out_size)))
+        self._embeddings = activations.embeddings
+
+    @property
+    def is_done(self) -> bool:
+        return not self._stages
+
+    def advance(self, workers: Workers, max_flops: float) -> float:
+        """Runs tasks until about that much work is done, and returns how much it was."""
+        flops = 0
+        while self._stages and flops < max_flops:
+            stage = self._stages[0]
+            tasks: list[Task] = []
+            while stage.tasks and (flops < max_flops or len(tasks) % workers.num_parallel):
+                tasks.append(stage.tasks.popleft())
+                flops += stage.task_flops
+
+            workers.run(tasks)
+            if not stage.tasks:
+                self._stages.popleft()
+        return flops
+
+    def result(self) -> NDArray[np.float32]:
+        """Waits for the finished image's embeddings: [tokens, out_size]."""
+        assert self.is_done
+        return self._embeddings.cpu().numpy()
+
+
+def activation_bytes(tower: VisionTower, num_tokens: int) -> int:
+    """Estimates the device memory that the encoding of an image with that many tokens takes, beside the weights."""
+    num_patches = num_tokens * tower.patches_per_token
+    gemm_bytes = tower.gemm_dtype.itemsize
+    patch_bytes = tower.hidden_size * (FLOAT32_BYTES + 3 * gemm_bytes) + NUM_CHANNELS * tower.patch_size**2
+    whole_image = num_patches * patch_bytes + num_tokens * tower.out_size * FLOAT32_BYTES
+
+    intermediate_size = len(tower.layers[0].mlp.up.weight)
+    temporaries = 8 * tower.hidden_size * FLOAT32_BYTES + 3 * intermediate_size * gemm_bytes
+    return whole_image + min(num_patches, GPU_BLOCK_PATCHES) * temporaries
+
+
+def _block_size(tower: VisionTower) -> int:
+    """A block holds the patches of whole tokens."""
+    wanted = CPU_BLOCK_PATCHES if tower.device.type == "cpu" else GPU_BLOCK_PATCHES
+    return max(1, wanted // tower.patches_per_token) * tower.patches_per_token
+
+
+class _Activations:
+    """Holds what lasts from one stage to the next. Each public method is a stage's task, and writes only its block."""
+
+    def __init__(self, tower: VisionTower, pixels: Pixels) -> None:
+        self._tower = tower
+        device = tower.device
+        height, width, _ = pixels.values.shape
+        self._num_rows = height // tower.token_size * tower.merge_size
+        self._num_columns = width // tower.token_size * tower.merge_size
+
+        coordinates = np.indices((self._num_rows, self._num_columns)).transpose(1, 2, 0)
+        cropped = pixels.values[: self._num_rows * tower.patch_size, : self._num_columns * tower.patch_size]
+        patches = cropped.reshape(self._num_rows, tower.patch_size, self._num_columns, tower.patch_size, NUM_CHANNELS)
+        self._coordinates = self._order_by_token(coordinates)
+        self._pixels = self._order_by_token(patches.transpose(0, 2, 1, 3, 4))
+        self._mean = torch.tensor(pixels.mean, dtype=torch.float32, device=device)
+        self._std = torch.tensor(pixels.std, dtype=torch.float32, device=device)
+
+        num_patches = len(self._pixels)
+        empty = partial(torch.empty, dtype=torch.float32, device=device)
+        self.residual = empty(num_patches, tower.hidden_size)
+        self.embeddings = empty(num_patches // tower.patches_per_token, tower.out_size)
+        self._cos_sin = empty(num_patches, 2, tower.head_dim // 2)
+        self._qkv = empty(3, tower.num_heads, num_patches, tower.head_dim, dtype=tower.gemm_dtype)
+
+    def embed(self, block: slice) -> None:
+        normalized = (self._pixels[block].float() / 255 - self._mean) / self._std
+        patches = Patches(normalized.permute(0, 3, 1, 2), self._coordinates[block], self._num_rows, self._num_columns)
+        self.residual[block] = self._tower.embed(patches)
+        if self._tower.rope:
+            self._cos_sin[block] = self._tower.rope.cos_sin(patches)
+
+    def project(self, layer: VisionLayer, block: slice) -> None:
+        cos_sin = self._cos_sin[block] if self._tower.rope else None
+        layer.project(self.residual[block], cos_sin, self._qkv[:, :, block])
+
+    def attend(self, layer: VisionLayer, block: slice) -> None:
+        q, k, v = self._qkv
+        layer.attend(self.residual[block], q[:, block], k, v)
+
+    def merge(self, block: slice) -> None:
+        tokens = self._tower.merge(self.residual[block])
+        first = block.start // self._tower.patches_per_token
+        self.embeddings[first : first + len(tokens)] = tokens
+
+    def _order_by_token(self, grid: NDArray[np.generic]) -> Tensor:
+        """Turns [rows, columns, ...] on the host into [patches, ...] on the device."""
+        merge_size = self._tower.merge_size
+        rest = grid.shape[2:]
+        squares = grid.reshape(-1, merge_size, self._num_columns // merge_size, merge_size, *rest).swapaxes(1, 2)
+        return torch.from_numpy(squares.copy().reshape(-1, *rest)).to(self._tower.device)

@@ -1,0 +1,134 @@
+"""The layers that vision towers share: a pre-norm transformer layer, its MLPs, and the ways to tell positions."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from longstride.checkpoint.settings import Settings
+from longstride.models.vision.weights import Linear, Norm, TowerLoader
+
+Activation = Callable[[Tensor], Tensor]
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": functional.gelu,
+    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+
+class Patches(NamedTuple):
+    """Some patches of an image."""
+
+    pixels: Tensor  # normalized float32 [patches, channels, patch_size, patch_size]
+    coordinates: Tensor  # int64 [patches, 2]: the row and the column
+    num_rows: int  # of patches, in the whole image
+    num_columns: int
+
+    def as_frames(self, num_frames: int) -> Tensor:
+        """Returns the flattened patches of a video that shows the image in each of its frames."""
+        return self.pixels[:, :, None].expand(-1, -1, num_frames, -1, -1).flatten(1)
+
+
+class MLP(NamedTuple):
+    """A feed-forward network, which is gated if it has a `gate`."""
+
+    up: Linear
+    down: Linear
+    activation: Activation
+    gate: Linear | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.gate is None:
+            return self.down(self.activation(self.up(x)))
+        return self.down(self.activation(self.gate(x)) * self.up(x))
+
+    @property
+    def num_weights(self) -> int:
+        return sum(linear.weight.numel() for linear in (self.up, self.down, self.gate) if linear is not None)
+
+
+class VisionLayer(NamedTuple):
+    """A transformer layer in which every patch attends to all patches of its image."""
+
+    attention_norm: Norm
+    qkv: Linear
+    out: Linear
+    mlp_norm: Norm
+    mlp: MLP
+
+    def project(self, residual: Tensor, cos_sin: Tensor | None, qkv: Tensor) -> None:
+        """Writes some patches' queries, keys and values to `qkv`, which is [3, heads, patches, head_dim]."""
+        _, num_heads, num_patches, head_dim = qkv.shape
+        projected = self.qkv(self.attention_norm(residual))
+        qkv.copy_(projected.view(num_patches, 3, num_heads, head_dim).permute(1, 2, 0, 3))
+        if cos_sin is None:
+            return
+
+        cos, sin = cos_sin.unbind(1)
+        first, second = qkv[:2].chunk(2, dim=-1)
+        rotated_first = torch.addcmul(first * cos, second, sin, value=-1)
+        rotated_second = torch.addcmul(second * cos, first, sin)
+        first.copy_(rotated_first)
+        second.copy_(rotated_second)
+
+    def attend(self, residual: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
+        """Adds the attention's and the MLP's outputs to some patches. `k` and `v` are those of the whole image."""
+        attended = functional.scaled_dot_product_attention(q[None], k[None], v[None])[0]
+        residual += self.out(attended.transpose(0, 1).flatten(1))
+        residual += self.mlp(self.mlp_norm(residual))
+
+
+class AxialRope:
+    """RoPE in two dimensions: half of the rotated pairs follow a patch's row, and half its column."""
+
+    def __init__(self, config: Settings, head_dim: int, device: torch.device) -> None:
+        if head_dim % 4:
+            raise config.error_for("hidden_size", "a multiple of 4 in each head")
+        parameters = config.get_section("rope_parameters")
+        parameters.expect("rope_type", "axial", "default")
+
+        axis_dim = head_dim // 2
+        exponents = torch.arange(0, axis_dim, 2, dtype=torch.float32) / axis_dim
+        self._inv_freq = (1.0 / parameters.get_float("rope_theta", 1e4) ** exponents).to(device)
+
+    def cos_sin(self, patches: Patches) -> Tensor:
+        """Returns float32 [patches, 2, head_dim / 2]."""
+        angles = (patches.coordinates[:, :, None] * self._inv_freq).flatten(1)
+        return torch.stack([angles.cos(), angles.sin()], dim=1)
+
+
+class PositionGrid:
+    """A square of learned position embeddings, which is stretched over an image of any shape."""
+
+    def __init__(
+        self, loader: TowerLoader, module: str, num_positions: int, hidden_size: int, *, mode: str, align_corners: bool
+    ) -> None:
+        side = math.isqrt(num_positions)
+        table = loader.tensor(f"{module}.weight", (side * side, hidden_size))
+        self._table = table.view(1, side, side, hidden_size).permute(0, 3, 1, 2)
+        self._mode = mode
+        self._align_corners = align_corners
+
+    def __call__(self, patches: Patches) -> Tensor:
+        rows, columns = patches.coordinates.unbind(1)
+        x = self._normalize(columns, patches.num_columns)
+        y = self._normalize(rows, patches.num_rows)
+        points = torch.stack([x, y], dim=1)[None, None]
+        sampled = functional.grid_sample(self._table, points, self._mode, "border", self._align_corners)
+        return sampled[0, :, 0].T
+
+    def _normalize(self, indices: Tensor, size: int) -> Tensor:
+        """Maps indices along one side to the range from -1 to 1."""
+        if self._align_corners:
+            return indices / max(size - 1, 1) * 2 - 1
+        return (indices + 0.5) / size * 2 - 1
+
+
+def read_activation(config: Settings, default: str) -> Activation:
+    config.expect("hidden_act", *_ACTIVATIONS)
+    return _ACTIVATIONS[config.get("hidden_act", default)]

@@ -1,0 +1,98 @@
+"""The linear layers and norms of a vision tower, and the loader that reads them into plain tensors."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from longstride.checkpoint.checkpoint import Checkpoint
+from longstride.checkpoint.tensors import DAMAGE_ADVICE, Shape
+from longstride.kernels.ops.core import Kernels
+
+_ISAS_WITH_BFLOAT16 = ("avx512_vnni_bf16", "amx")
+
+
+class Linear(NamedTuple):
+    """A linear layer whose GEMM and result have the type `dtype`, whatever the types of its weight and its input."""
+
+    weight: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x.to(self.dtype), self.weight.to(self.dtype), self.bias)
+
+
+class Norm(NamedTuple):
+    """A LayerNorm, or without a bias an RMSNorm, in float32."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.bias is None:
+            return functional.rms_norm(x.float(), self.weight.shape, self.weight, self.eps)
+        return functional.layer_norm(x.float(), self.weight.shape, self.weight, self.bias, self.eps)
+
+
+class TowerLoader:
+    """Loads a tower's weights whole, and dequantizes those that are stored quantized.
+
+    A dry run only checks the tensors and adds up their bytes.
+    """
+
+    def __init__(self, kernels: Kernels, checkpoint: Checkpoint, *, is_dry_run: bool) -> None:
+        self.checkpoint = checkpoint.fresh_copy()
+        self.device = torch.device("meta") if is_dry_run else kernels.device
+        self.gemm_dtype = _gemm_dtype(kernels)
+        self.nbytes = 0
+        self._weight_dtype = kernels.dtype
+        self._is_dry_run = is_dry_run
+
+    def linear(self, module: str, out_features: int, *in_shape: int, bias: bool = True) -> Linear:
+        """Loads a linear layer, or a convolution whose stride is its kernel's size as one over flattened patches."""
+        weight = self.tensor(f"{module}.weight", (out_features, *in_shape), self._weight_dtype)
+        bias_tensor = self.tensor(f"{module}.bias", (out_features,), self.gemm_dtype) if bias else None
+        return Linear(weight.flatten(1), bias_tensor, self.gemm_dtype)
+
+    def merged_linear(self, modules: list[str], out_features: int, in_features: int) -> Linear:
+        """Loads linear layers with biases as one, whose outputs are theirs side by side."""
+        parts = [self.linear(module, out_features, in_features) for module in modules]
+        weight = torch.cat([part.weight for part in parts])
+        bias = torch.cat([part.bias for part in parts if part.bias is not None])
+        return Linear(weight, bias, self.gemm_dtype)
+
+    def layer_norm(self, module: str, size: int, eps: float) -> Norm:
+        return Norm(self.tensor(f"{module}.weight", (size,)), self.tensor(f"{module}.bias", (size,)), eps)
+
+    def rms_norm(self, module: str, size: int, eps: float) -> Norm:
+        return Norm(self.tensor(f"{module}.weight", (size,)), None, eps)
+
+    def tensor(self, name: str, shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
+        self.nbytes += math.prod(shape) * dtype.itemsize
+        checkpoint = self.checkpoint
+        is_quantized = len(shape) == 2 and checkpoint.is_quantized(name)
+        if self._is_dry_run:
+            if is_quantized:
+                checkpoint.open_matrix(name, shape[0], shape[1])
+            elif not checkpoint.is_dummy:
+                checkpoint.read_tensor(name, shape)  # it maps the tensor, and touches none of it
+            return torch.empty(shape, dtype=dtype, device=self.device)
+
+        stored = checkpoint.read_dequantized(name, shape) if is_quantized else checkpoint.read_tensor(name, shape)
+        tensor = stored.to(self.device, dtype, copy=True)
+        if not tensor.isfinite().all():
+            raise checkpoint.tensors.error_for(name, f"holds NaN or infinity as {dtype}", DAMAGE_ADVICE)
+        return tensor
+
+
+def _gemm_dtype(kernels: Kernels) -> torch.dtype:
+    """On a CPU, torch's 16-bit GEMMs are far slower than float32 unless the hardware has instructions for them."""
+    if kernels.device.type != "cpu":
+        return kernels.dtype
+    if kernels.dtype == torch.bfloat16 and kernels.target in _ISAS_WITH_BFLOAT16:
+        return torch.bfloat16
+    return torch.float32
