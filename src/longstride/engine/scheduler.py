@@ -153,7 +153,7 @@ class Scheduler:
 
     def _schedule_decodes(self, plan: BatchPlan) -> list[Prefill]:
         """Gives the running requests their pages, and those that decode their rows. Returns the others."""
-        prefills = []
+        prefills: list[Prefill] = []
         for request in self.running:  # a preemption shortens this list from its end
             num_tokens = request.num_tokens
             while not self.kv_cache.allocate(request, num_tokens):
