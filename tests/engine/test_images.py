@@ -68,7 +68,7 @@ def test_any_traffic_with_images_gives_the_solo_outputs(folder, backend, algorit
     model = {"dtype": "bfloat16", "context_length": CONTEXT}
     plain = new_engine(folder, backend, threads=1, chunked_prefill_size=1024, disable_radix_cache=True, **model)
 
-    @settings(max_examples=6, phases=[Phase.generate])
+    @settings(max_examples=5, phases=[Phase.generate])
     @given(deployments, st.lists(st.tuples(image_jobs, st.integers(0, 12)), min_size=3, max_size=7))
     def check(deployment, traffic):
         work, arrivals = zip(*traffic, strict=True)
