@@ -16,6 +16,7 @@ class Architecture:
     router_module: str = "gate"
     has_permuted_qk: bool = False  # whether the converter interleaved the two halves of each head for RoPE
     is_hybrid: bool = False  # whether it has Gated DeltaNet layers, as Qwen3.5 does
+    is_drafter: bool = False
 
     @property
     def is_moe(self) -> bool:
@@ -41,6 +42,7 @@ ARCHITECTURES = {
     "qwen35moe": Architecture(
         "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", _GDN | _MOE | _SHARED_EXPERT, is_hybrid=True
     ),
+    "dflash": Architecture("DFlashDraftModel", "qwen3", _DENSE, is_drafter=True),
     "granitemoe": Architecture(
         "GraniteMoeForCausalLM",
         "granitemoe",

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from longstride.checkpoint.formats.gguf.architectures import Architecture, architecture_name
-from longstride.checkpoint.formats.gguf.header import Header
+from longstride.checkpoint.formats.gguf.drafter import read_drafter_settings
+from longstride.checkpoint.formats.gguf.header import Header, StringArray
 from longstride.checkpoint.formats.gguf.rope import ReadTensor, read_rope_parameters
 from longstride.checkpoint.settings import Settings
 from longstride.checkpoint.tensors import TensorEntry
@@ -42,7 +43,7 @@ def build_config(header: Header, architecture: Architecture, file: str, read_ten
         "architectures": [architecture.model_class],
         "model_type": architecture.model_type,
         "dtype": _main_dtype(header.tensors),
-        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "vocab_size": _vocab_size(header, tensors),
         "num_hidden_layers": num_layers,
         "num_key_value_heads": metadata.get_size("attention.head_count_kv", num_heads),
         "head_dim": head_dim,
@@ -57,6 +58,8 @@ def build_config(header: Header, architecture: Architecture, file: str, read_ten
         config["linear_value_head_dim"] = metadata.get_size("ssm.inner_size") // config["linear_num_value_heads"]
         config["mtp_num_hidden_layers"] = num_mtp_layers
         config["layer_types"] = [_layer_type(tensors, layer) for layer in range(num_layers)]
+    if architecture.is_drafter:
+        config |= read_drafter_settings(header, metadata)
     if architecture.multiplier_keys:
         for key, gguf_key in architecture.multiplier_keys.items():
             config[key] = metadata.get_float(gguf_key, default=1)
@@ -76,7 +79,10 @@ def _model_metadata(header: Header, file: str) -> Settings:
 
 
 def _check_supported(metadata: Settings, architecture: Architecture, tensors: dict[str, TensorEntry]) -> None:
-    metadata.expect("attention.causal", True)
+    if architecture.is_drafter:
+        metadata.expect("hyper_connection.count", 0)  # a drafter with DeepSeek-V4's layers
+    else:
+        metadata.expect("attention.causal", True)
     metadata.expect("prism.hadamard.version")  # rotated weights, which need rotated activations
 
     if not architecture.is_moe:
@@ -84,10 +90,18 @@ def _check_supported(metadata: Settings, architecture: Architecture, tensors: di
     elif metadata.get_size("expert_count") > _MAX_EXPERTS:
         raise metadata.error_for("expert_count", f"at most {_MAX_EXPERTS}")
 
-    if "token_embd.weight" not in tensors:
+    if "token_embd.weight" not in tensors and not architecture.is_drafter:
         raise LongstrideError(f"{metadata.file} has no tensor token_embd.weight; give the file of a whole model")
     if metadata.get_size("block_count") > len(tensors):
         raise metadata.error_for("block_count", f"no more layers than its {len(tensors)} tensors")
+
+
+def _vocab_size(header: Header, tensors: dict[str, TensorEntry]) -> int | None:
+    """A drafter may borrow its target's embedding, and then only its tokenizer tells."""
+    if "token_embd.weight" in tensors:
+        return tensors["token_embd.weight"].shape[0]
+    tokens = header.metadata.get("tokenizer.ggml.tokens")
+    return sum(1 for _ in tokens) if isinstance(tokens, StringArray) else None
 
 
 def _main_dtype(tensors: list[TensorEntry]) -> str:

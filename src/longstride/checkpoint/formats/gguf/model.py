@@ -16,7 +16,7 @@ from longstride.checkpoint.formats.gguf.quant_types import QUANT_TYPES, SUPPORTE
 from longstride.checkpoint.formats.gguf.tensors import GgufIndex
 from longstride.checkpoint.formats.gguf.tokenizer import GgufTokenizer
 from longstride.checkpoint.sources.base import FileSource, RemoteFile, Repository, StoredFile, path_of
-from longstride.checkpoint.tensors import FLOAT_DTYPES, TensorEntry
+from longstride.checkpoint.tensors import FLOAT_DTYPES, INDEX_DTYPES, TensorEntry
 from longstride.errors import LongstrideError
 
 log = logging.getLogger("longstride")
@@ -182,7 +182,7 @@ class GgufModel(FileSource):
 
 def _check_tensor_types(header: Header) -> None:
     for entry in header.tensors:
-        if entry.dtype not in FLOAT_DTYPES and entry.dtype not in QUANT_TYPES:
+        if entry.dtype not in FLOAT_DTYPES + INDEX_DTYPES and entry.dtype not in QUANT_TYPES:
             raise LongstrideError(
                 f"tensor {entry.name} of {entry.file} has the type {entry.dtype}, which is not supported; "
                 f"{SUPPORTED_TYPES_ADVICE}"

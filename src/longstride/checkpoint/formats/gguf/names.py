@@ -10,6 +10,20 @@ _TOP_LEVEL_MODULES = {
     "output_norm": "model.norm",
     "output": "lm_head",
 }
+_DRAFTER_MODULES = {
+    "token_embd": "embed_tokens",
+    "output_norm": "norm",
+    "output": "lm_head",
+    "enc.output_norm": "hidden_norm",
+    # DSpark
+    "markov_w1": "markov_head.markov_w1",
+    "markov_w2": "markov_head.markov_w2",
+    "conf_proj": "confidence_head.proj",
+    # DFlash2
+    "selector_hidden": "candidate_selector.hidden_projection",
+    "selector_predecessor": "candidate_selector.predecessor_codebook",
+    "selector_successor": "candidate_selector.successor_codebook",
+}
 _MTP_MODULES = {
     "nextn.eh_proj": "mtp.fc",
     "nextn.enorm": "mtp.pre_fc_norm_embedding",
@@ -44,6 +58,11 @@ _LAYER_MODULES = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
     "ssm_a": "linear_attn.A_log",
+    # DFlash2
+    "attn_conv_base": "attention_conv.base_kernel",
+    "attn_conv_proj": "attention_conv.kernel_projection",
+    "ffn_conv_base": "mlp_conv.base_kernel",
+    "ffn_conv_proj": "mlp_conv.kernel_projection",
 }
 # The projections of each expert that a stacked tensor holds.
 _EXPERT_MODULES = {
@@ -78,7 +97,8 @@ class NameMapper:
             return self._find_layer_parts(int(match["block"]), module, suffix, shape)
         if module == "rope_freqs":  # config.json holds its contents
             return []
-        return [TensorPart(_TOP_LEVEL_MODULES.get(module, module) + suffix)]
+        modules = _DRAFTER_MODULES if self._architecture.is_drafter else _TOP_LEVEL_MODULES
+        return [TensorPart(modules.get(module, module) + suffix)]
 
     def _find_layer_parts(self, block: int, module: str, suffix: str, shape: tuple[int, ...]) -> list[TensorPart]:
         layer = self._layer_name(block)
@@ -100,6 +120,8 @@ class NameMapper:
 
     def _layer_name(self, block: int) -> str:
         """The MTP layers follow the model's own."""
+        if self._architecture.is_drafter:
+            return f"layers.{block}"
         mtp_index = block - self._config["num_hidden_layers"]
         if 0 <= mtp_index < self._config.get("mtp_num_hidden_layers", 0):
             return f"mtp.layers.{mtp_index}"

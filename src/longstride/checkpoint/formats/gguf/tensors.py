@@ -83,6 +83,8 @@ class GgufIndex(TensorIndex):
         if row_order is not None:
             tensor = tensor[row_order]
 
+        if name == "d2t" and not self.is_preview:  # the file holds the target's ids, and not their offsets
+            return tensor - torch.arange(len(tensor))
         if name.endswith(".A_log"):  # the file holds -exp(A_log)
             return tensor.float().neg().log()
         is_offset_norm = self._architecture.is_hybrid and "norm" in name and ".linear_attn." not in name
