@@ -61,7 +61,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   add_instruction_set(avx2 avx2 avx2.h ${avx2})
   add_instruction_set(avx512 avx512 avx512.h ${avx512})
   add_instruction_set(avx512_vnni avx512 avx512.h ${vnni})
-  add_instruction_set(avx512_vnni_bf16 avx512 avx512.h ${bf16})
+  add_instruction_set(avx512_vnni_bf16 avx512 avx512.h ${bf16} -DISA_PARENT=avx512_vnni)
   target_compile_definitions(_native PRIVATE LONGSTRIDE_X86)
   # Tools from before 2021 know neither AVX-VNNI nor AMX.
   include(CheckCXXSourceCompiles)

@@ -39,6 +39,10 @@ enum class Format {
   INT4_K,
   INT5_K,
   INT6_K,
+  CODEBOOK4,  // these two serve every codebook format of their width that is not named below
+  CODEBOOK3,
+  INT2_K,
+  NVFP4,
 };
 
 enum class ElementwiseOp { COPY, TANH, PRODUCT, GATE, BLEND };
@@ -116,6 +120,8 @@ struct Weight {
   const float* bias;                      // may be null
   const std::int32_t* input_permutation;  // may be null
   float output_scale, swiglu_limit;
+  const std::int8_t* codebook;  // 16 multiples of `codebook_unit`; null unless the format has a codebook
+  float codebook_unit;
 };
 
 struct MoEWeights {

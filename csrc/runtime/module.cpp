@@ -88,7 +88,11 @@ void bind_constants(nb::module_& module) {
       .value("MXFP4", Format::MXFP4)
       .value("INT4_K", Format::INT4_K)
       .value("INT5_K", Format::INT5_K)
-      .value("INT6_K", Format::INT6_K);
+      .value("INT6_K", Format::INT6_K)
+      .value("CODEBOOK4", Format::CODEBOOK4)
+      .value("CODEBOOK3", Format::CODEBOOK3)
+      .value("INT2_K", Format::INT2_K)
+      .value("NVFP4", Format::NVFP4);
 
   nb::enum_<ElementwiseOp>(module, "ElementwiseOp")
       .value("COPY", ElementwiseOp::COPY)
@@ -119,7 +123,8 @@ void bind_structs(nb::module_& module) {
 
   BIND(RMSNorm, FIELD(weight), FIELD(eps));
   BIND(Weight, FIELD(data), FIELD(out_features), FIELD(in_features), FIELD(group_size), FIELD(num_experts),
-       FIELD(format), FIELD(gated), FIELD(bias), FIELD(input_permutation), FIELD(output_scale), FIELD(swiglu_limit));
+       FIELD(format), FIELD(gated), FIELD(bias), FIELD(input_permutation), FIELD(output_scale), FIELD(swiglu_limit),
+       FIELD(codebook), FIELD(codebook_unit));
   BIND(MoEWeights, FIELD(gate_up), FIELD(down), FIELD(shared_gate_up), FIELD(shared_down), FIELD(top_k),
        FIELD(renormalize), FIELD(softplus), FIELD(correction_bias), FIELD(hash_table));
 

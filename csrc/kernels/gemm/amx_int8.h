@@ -37,6 +37,7 @@ class AmxInt8Pipeline {
     for (int s = 0; s < NUM_SUB_BLOCKS; ++s) {
       SubBlock& weights = sub_blocks_[num_pushed_ % NUM_STAGES];
       ++num_pushed_;
+      weights.index = s;
       UNROLL
       for (int v = 0; v < 2; ++v) {
         UNROLL
@@ -44,7 +45,7 @@ class AmxInt8Pipeline {
           weights.codes[step][v] = VecI(Bytes(packed.codes(s * NUM_STEPS + step, v)) - std::uint8_t(Packing::OFFSET));
         }
         weights.scales[v] = packed.scales(s, v);
-        weights.shifts[v] = packed.shifts(v);
+        weights.shifts[v] = packed.shifts(s, v);
       }
 
       const int previous_sub_block = (s + NUM_SUB_BLOCKS - 1) % NUM_SUB_BLOCKS;
@@ -71,6 +72,7 @@ class AmxInt8Pipeline {
     VecI codes[NUM_STEPS][2];  // signed
     VecF scales[2];
     VecF shifts[2];
+    int index;  // in its block
   };
 
   // A sub-block and some rows, on their way through the pipeline.
@@ -112,10 +114,11 @@ class AmxInt8Pipeline {
   INLINE void scale_and_add(const Job job) {
     const VecF scales[] = {job.weights->scales[0], job.weights->scales[1]};
     const VecF shifts[] = {job.weights->shifts[0], job.weights->shifts[1]};
+    const int sub_block = NUM_SUB_BLOCKS > 1 ? job.weights->index : 0;
     const auto* dots = dots_[buffer_];
     const Size height = tile_height_;
     for (Size row = job.num_overlapping_rows; row < height; ++row) {
-      Packing::dequantize_and_add(dots[row], scales, shifts, job.x[row], job.sums + row * PANEL_WIDTH);
+      Packing::dequantize_and_add(dots[row], scales, shifts, job.x[row], sub_block, job.sums + row * PANEL_WIDTH);
     }
   }
 

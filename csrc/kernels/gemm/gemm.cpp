@@ -11,6 +11,14 @@
 #include "kernels/gemm/amx_int8.h"
 #endif
 
+// An instruction set that only adds bfloat16 products to ISA_PARENT leaves the other GEMMs to that one, which
+// spares the build a copy of their kernels.
+#ifdef ISA_PARENT
+namespace longstride::ISA_PARENT {
+void gemm(const Gemm&, Range panels);
+}
+#endif
+
 namespace longstride::ISA {
 namespace {
 
@@ -119,7 +127,12 @@ void prefetch_panels(const Weight& weight, Range panels) {
 
 void gemm(const Gemm& args, Range panels) {
   GemmKernel kernel = nullptr;
+#ifdef ISA_PARENT
+  if (args.weight.format != Format::BFLOAT16) return ISA_PARENT::gemm(args, panels);
+  kernel = select_kernel(BFloat16Packing{}, args.num_rows);
+#else
   dispatch_packing(args.weight.format, [&](auto packing) { kernel = select_kernel(packing, args.num_rows); });
+#endif
 
   const Size panel_bytes = bytes_per_panel(args.weight);
   for (Size i = 0; i * PANELS_PER_GROUP < panels.end - panels.begin; ++i) {

@@ -7,16 +7,8 @@
 #include "kernels/common/kernel.h"
 #include "kernels/gemm/packed_weight.h"
 
-namespace longstride::ISA {
-
-// The rows that pass over the weights together. Their sums stay in the L1 cache.
-constexpr Size BLOCK_M = 64;
-
-// Up to this many rows, it is cheaper for every thread to pack all of them than to meet at a barrier.
-constexpr Size MAX_REPLICATED_ROWS = 2;
-
-// Up to this many rows, a GEMM is bound by memory bandwidth.
-constexpr Size MAX_MEMORY_BOUND_ROWS = 24;
+// These are outside the instruction set's namespace, so that one can hand a GEMM to another.
+namespace longstride {
 
 // A token that is routed to an expert, and that expert's weight in the token's sum.
 struct RoutedToken {
@@ -32,6 +24,19 @@ struct Gemm {
   bool accumulate;
   const RoutedToken* routed_tokens = nullptr;  // if not null, each row's place in `out` and the weight of its result
 };
+
+}  // namespace longstride
+
+namespace longstride::ISA {
+
+// The rows that pass over the weights together. Their sums stay in the L1 cache.
+constexpr Size BLOCK_M = 64;
+
+// Up to this many rows, it is cheaper for every thread to pack all of them than to meet at a barrier.
+constexpr Size MAX_REPLICATED_ROWS = 2;
+
+// Up to this many rows, a GEMM is bound by memory bandwidth.
+constexpr Size MAX_MEMORY_BOUND_ROWS = 24;
 
 // Returns the size of one block of one row's packed activations.
 Size activation_block_bytes(const Weight&);

@@ -54,8 +54,9 @@ void pack_row(const Weight& weight, RowLocation location, Size row, const std::b
   for (Size k = 0; k + BLOCK_K <= in_features; k += BLOCK_K) {
     std::byte* block = location.panel + cursor.values_offset;
     Packing::write_block(block, location.column, row_values + k);
-    if constexpr (requires { requires Packing::HAS_SUB_SCALES; }) {
-      Packing::write_sub_scales(block, location.column, zeros + (row * in_features + k) / BLOCK_K * 2);
+    if constexpr (requires { requires Packing::NUM_SUB_SCALES > 0; }) {
+      Packing::write_sub_scales(block, location.column,
+                                zeros + (row * in_features + k) / BLOCK_K * Packing::NUM_SUB_SCALES);
     }
     if constexpr (Packing::HEADER_BYTES > 0) {
       if (cursor.blocks_left_in_group == 1) {

@@ -36,6 +36,14 @@ INLINE void dispatch_packing(Format format, auto body) {
       return body(IntPacking<KQuantMinEncoding<5>>{});
     case Format::INT6_K:
       return body(IntPacking<Q6KEncoding>{});
+    case Format::CODEBOOK4:
+      return body(IntPacking<Codebook4Encoding>{});
+    case Format::CODEBOOK3:
+      return body(IntPacking<Codebook3Encoding>{});
+    case Format::INT2_K:
+      return body(IntPacking<Q2KEncoding>{});
+    case Format::NVFP4:
+      return body(IntPacking<Nvfp4Encoding>{});
   }
 }
 

@@ -16,8 +16,7 @@ from tests.kernels.ops.test_sampling import sample
 pytestmark = pytest.mark.parametrize("isa", available_isas())
 
 INTEGER_FORMATS = [
-    format for format in WeightFormat if format.dtype in (torch.int8, torch.uint8) and not format.codebook
-]
+    format for format in WeightFormat if format.dtype in (torch.int8, torch.uint8)]
 FIRST_TOKEN = Row(slot=0, position=0, length=1, prompt_length=1, num_outputs=0)
 
 
@@ -41,6 +40,9 @@ def extreme_weight_tensors(format, signs):
         highest = 7
         lowest = 15
         unit_scale = 127
+    elif format.codebook:
+        highest = format.codebook.index(max(format.codebook))
+        lowest = format.codebook.index(min(format.codebook))
     elif format.has_mins:
         highest = 2**format.bits - 1
         lowest = 0
@@ -66,7 +68,7 @@ def test_the_largest_codes_times_the_largest_activations_do_not_overflow(isa, fo
 
     for row in signs.float():
         x = row.repeat(num_tokens, 1)
-        expected = (row @ dequantize(*tensors).T).repeat(num_tokens, 1)
+        expected = (row @ dequantize(*tensors, format=format).T).repeat(num_tokens, 1)
         assert_near(run_linear(kernels, x, weight), expected, 1e-6)
 
 

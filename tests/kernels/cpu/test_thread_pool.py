@@ -87,7 +87,7 @@ def test_the_caller_keeps_its_subnormal_numbers_after_a_kernel():
 def run_gemms_and_attention(kernels):
     torch.manual_seed(0)
     outputs = []
-    for format in sorted(kernels.weight_formats, key=str):
+    for format in WeightFormat:
         weight, _ = random_weight(kernels, 2 * 77, 96, format, gated=True)
         for num_tokens in (1, 9, 61):
             outputs.append(run_linear(kernels, torch.randn(num_tokens, 96), weight))

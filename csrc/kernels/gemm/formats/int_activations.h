@@ -18,8 +18,8 @@ struct IntActivations {
   // Winograd's trick has one more, which also cancels the sum of x y.
   std::int32_t initial_sums[NUM_SUB_BLOCKS + (Arithmetic::USE_WINOGRAD ? 1 : 0)];
   float scale;
-  // With zero points, minus the sum of the integers. With mins, their sum times the scale.
-  [[no_unique_address]] std::conditional_t<Arithmetic::NEEDS_ACTIVATION_SUM, float, Unused> sum;
+  // With zero points, minus the sum of each sub-block's integers. With mins, that sum times the scale.
+  [[no_unique_address]] std::conditional_t<Arithmetic::NEEDS_ACTIVATION_SUM, float[NUM_SUB_BLOCKS], Unused> sums;
 
   INLINE std::int32_t winograd_initial_sum() const { return initial_sums[NUM_SUB_BLOCKS]; }
 
@@ -50,12 +50,9 @@ struct IntActivations {
     scale = amax * (1 / MAX_CODE);
 
     if constexpr (NUM_SUB_BLOCKS == 1) {
-      initial_sums[0] = offset_correction(low_sums, high_sums);
+      set_sums(0, low_sums, high_sums);
     } else {
       split_into_sub_blocks();
-    }
-    if constexpr (Arithmetic::NEEDS_ACTIVATION_SUM) {
-      sum = std::int32_t(reduce_sum(low_sums + high_sums)) * (Encoding::HAS_ZERO_POINTS ? -1 : scale);
     }
     if constexpr (Arithmetic::USE_WINOGRAD) initial_sums[NUM_SUB_BLOCKS] = initial_sums[0] - reduce_sum(winograd_terms);
   }
@@ -85,6 +82,13 @@ struct IntActivations {
     }
   }
 
+  INLINE void set_sums(int sub_block, auto low_sums, auto high_sums) {
+    initial_sums[sub_block] = offset_correction(low_sums, high_sums);
+    if constexpr (Arithmetic::NEEDS_ACTIVATION_SUM) {
+      sums[sub_block] = std::int32_t(reduce_sum(low_sums + high_sums)) * (Encoding::HAS_ZERO_POINTS ? -1 : scale);
+    }
+  }
+
   INLINE void split_into_sub_blocks() {
     regroup_by_sub_block(words);
     UNROLL
@@ -93,7 +97,7 @@ struct IntActivations {
         const FourQuads at_top = load<FourQuads>(words + 4 * s) << (24 - 8 * j);
         return FourQuads(Vector<std::int32_t, 4>(at_top) >> 24);
       };
-      initial_sums[s] = offset_correction(signed_byte(0) + signed_byte(1), signed_byte(2) + signed_byte(3));
+      set_sums(s, signed_byte(0) + signed_byte(1), signed_byte(2) + signed_byte(3));
     }
   }
 };

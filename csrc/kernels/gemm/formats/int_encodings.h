@@ -1,10 +1,11 @@
 // What the codes and the header of each integer format mean.
 //
 // `pack` stores value + STORAGE_BIAS as a code of BITS bits. `decode` turns each byte of codes into weight / scale +
-// OFFSET, which is unsigned, as x86's dot products need. Where dot products take signed bytes, int8 has no OFFSET.
+// OFFSET, which is unsigned, as x86's dot products need. Where dot products take signed bytes, a full byte has no
+// OFFSET.
 #pragma once
 
-#include "kernels/common/dtypes.h"
+#include "kernels/gemm/formats/packing.h"
 
 namespace longstride::ISA {
 
@@ -16,11 +17,19 @@ INLINE VecF load_biased_bytes(const std::byte* bytes) { return to_float(load_u8_
 // The defaults, which an encoding may override.
 struct EncodingDefaults {
   static constexpr bool HAS_ZERO_POINTS = false;
-  static constexpr bool HAS_SUB_SCALES = false;  // whether a block has two bytes a column, which multiply its scales
-  static constexpr bool HAS_MINS = false;        // whether the second scale and sub-scale give the weight of code 0
-  static constexpr int NUM_SUB_BLOCKS = 1;       // each has a sub-scale of its own
+  static constexpr bool HAS_CODEBOOK = false;  // whether a code is an index into the weight's codebook
+  static constexpr int NUM_SUB_SCALES = 0;     // a block's bytes for each column, which multiply its scales
+  static constexpr bool HAS_MINS = false;      // whether a second scale, times a sub-min, is the weight of code 0
+  static constexpr int NUM_SUB_BLOCKS = 1;     // each has a sub-scale of its own
 
-  static INLINE VecU decode(VecU codes) { return codes; }
+  static INLINE VecU decode(VecU codes, const Codebook*) { return codes; }
+
+  // `bytes` points to a vector of the block's first sub-scales.
+  static INLINE VecF load_sub_scales(const std::byte* bytes, int sub_block) {
+    return load_biased_bytes(bytes + sub_block * PANEL_WIDTH);
+  }
+  static INLINE VecF load_sub_mins(const std::byte* bytes, int /*sub_block*/) { return load_sub_scales(bytes, 1); }
+  static constexpr int SUB_SCALE_BIAS = SIGNED_BYTE_BIAS;
 };
 
 // Signed integers. A header is a float16 scale for each column, and then any zero points, a byte each.
@@ -28,6 +37,7 @@ template <int Bits, bool HasZeroPoints = false>
 struct IntEncoding : EncodingDefaults {
   using Scale = std::uint16_t;
   static constexpr int BITS = Bits;
+  static constexpr int DECODED_BITS = Bits;
   static constexpr int OFFSET = MULTIPLIES_BY_LANE && Bits == 8 ? 0 : 1 << (Bits - 1);
   static constexpr std::uint8_t STORAGE_BIAS = OFFSET;
   static constexpr bool HAS_ZERO_POINTS = HasZeroPoints;
@@ -53,7 +63,7 @@ using ZeroPointEncoding = IntEncoding<Bits, true>;
 
 // GGUF's Q6_K: each half of a block has a sub-scale.
 struct Q6KEncoding : IntEncoding<6> {
-  static constexpr bool HAS_SUB_SCALES = true;
+  static constexpr int NUM_SUB_SCALES = 2;
   static constexpr int NUM_SUB_BLOCKS = 2;
 };
 
@@ -65,7 +75,7 @@ struct KQuantMinEncoding : IntEncoding<Bits> {
     std::uint16_t scale, min;
   };
   static constexpr std::uint8_t STORAGE_BIAS = 0;
-  static constexpr bool HAS_SUB_SCALES = true;
+  static constexpr int NUM_SUB_SCALES = 2;
   static constexpr bool HAS_MINS = true;
   static constexpr Size HEADER_BYTES = 2 * Base::SCALE_BYTES;
 
@@ -79,16 +89,66 @@ struct KQuantMinEncoding : IntEncoding<Bits> {
   }
 };
 
+// GGUF's Q2_K: each half of a block has a byte, with its sub-scale in the low nibble and its sub-min in the high one.
+struct Q2KEncoding : KQuantMinEncoding<2> {
+  static constexpr int OFFSET = 0;
+  static constexpr int NUM_SUB_BLOCKS = 2;
+  static constexpr int SUB_SCALE_BIAS = 0;
+
+  static INLINE VecF load_sub_scales(const std::byte* bytes, int sub_block) {
+    return to_float(load_u8_as_i32(bytes + sub_block * PANEL_WIDTH) & 15);
+  }
+  static INLINE VecF load_sub_mins(const std::byte* bytes, int sub_block) {
+    return to_float(load_u8_as_i32(bytes + sub_block * PANEL_WIDTH) >> 4);
+  }
+};
+
+// Indices into a codebook of signed integers of `DecodedBits`. One byte shuffle looks up a whole vector of them. The
+// codebook is an argument of the kernel, so formats that differ only in theirs share their code.
+template <int Bits, int DecodedBits, int NumSubBlocks>
+struct CodebookEncoding : IntEncoding<Bits> {
+  static constexpr int DECODED_BITS = DecodedBits;
+  static constexpr int OFFSET = IntEncoding<DecodedBits>::OFFSET;
+  static constexpr std::uint8_t STORAGE_BIAS = 0;
+  static constexpr bool HAS_CODEBOOK = true;
+  static constexpr int NUM_SUB_SCALES = NumSubBlocks;
+  static constexpr int NUM_SUB_BLOCKS = NumSubBlocks;
+
+  static INLINE VecU decode(VecU codes, const Codebook* codebook) { return lookup_bytes(codebook->entries, codes); }
+};
+
+using Codebook4Encoding = CodebookEncoding<4, 8, 1>;
+using Codebook3Encoding = CodebookEncoding<3, 7, 2>;
+
+// NVFP4. A header is a float32 scale for each column, and a sub-scale is an e4m3 number that is not negative.
+struct Nvfp4Encoding : CodebookEncoding<4, 5, 2> {
+  using Scale = float;
+  static constexpr int SUB_SCALE_BIAS = 0;
+  static constexpr Size HEADER_BYTES = PANEL_WIDTH * sizeof(Scale);
+
+  static INLINE void write_header(std::byte* header, Size column, Scale scale, int /*zero_point*/) {
+    store(header + column * sizeof(Scale), scale * WIDEN_SCALE<Float8>);
+  }
+
+  static INLINE VecF load_scales(const std::byte* header, int vector) { return load(header + vector * sizeof(VecF)); }
+
+  static INLINE VecF load_sub_scales(const std::byte* bytes, int sub_block) {
+    return Float8::widen(reinterpret_cast<const Float8::Storage*>(bytes + sub_block * PANEL_WIDTH));
+  }
+};
+
 // MXFP4, whose e2m1 values are integers when doubled. A header is an e8m0 exponent for each column.
 struct Mxfp4Encoding : EncodingDefaults {
   using Scale = std::uint8_t;
   static constexpr int BITS = 4;
+  static constexpr int DECODED_BITS =
+      4;  // nearly 5, but its largest byte of 24 still fits 16-bit sums of a whole block
   static constexpr int OFFSET = 12;
   static constexpr std::uint8_t STORAGE_BIAS = 0;
   static constexpr Size HEADER_BYTES = PANEL_WIDTH;
 
   // The table holds 2 * value + OFFSET.
-  static INLINE VecU decode(VecU codes) {
+  static INLINE VecU decode(VecU codes, const Codebook*) {
     return lookup_bytes(ByteTable{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0}, codes);
   }
 

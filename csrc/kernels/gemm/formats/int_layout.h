@@ -36,11 +36,11 @@ struct IntArithmetic {
   static constexpr bool INT16_ACTIVATIONS = false;
   static constexpr bool INT16_SUMS = false;
 #else
-  // Two products of full bytes overflow 16 bits, so int8 weights take 16-bit activations, which cost no more than a
-  // work-around would.
-  static constexpr bool INT16_ACTIVATIONS = Encoding::BITS == 8;
+  // Two products of full bytes overflow 16 bits, so weights of 8 bits take 16-bit activations, which cost no more than
+  // a work-around would.
+  static constexpr bool INT16_ACTIVATIONS = Encoding::DECODED_BITS == 8;
   // Sixteen products with weights of up to 5 bits fit in 16 bits, and so do eight with weights of 6.
-  static constexpr bool INT16_SUMS = Encoding::BITS <= 4 + Encoding::NUM_SUB_BLOCKS;
+  static constexpr bool INT16_SUMS = Encoding::DECODED_BITS <= 4 + Encoding::NUM_SUB_BLOCKS;
 #endif
 
   // The multiplications that a block takes. With 16-bit activations, the even bytes of all quads come first.

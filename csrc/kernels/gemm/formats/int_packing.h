@@ -112,14 +112,14 @@ struct IntPacking : IntWeights<Encoding> {
 
   // Scales one row's integer dot products with a sub-block, and adds them to its sums.
   static INLINE void dequantize_and_add(const VecI (&acc)[2], const VecF (&scales)[2], const VecF (&shifts)[2],
-                                        const Activations& x, float* sums) {
+                                        const Activations& x, int sub_block, float* sums) {
     const VecF x_scale = splat(x.scale);
     UNROLL
     for (int v = 0; v < 2; ++v) {
       VecF dots = to_float(Arithmetic::INT16_SUMS ? add_halves(acc[v]) : acc[v]);
       VecF sum = load(sums + v * LANES);
-      if constexpr (Encoding::HAS_ZERO_POINTS) dots = fma(shifts[v], splat(x.sum), dots);
-      if constexpr (Encoding::HAS_MINS) sum = fma(shifts[v], splat(x.sum), sum);
+      if constexpr (Encoding::HAS_ZERO_POINTS) dots = fma(shifts[v], splat(x.sums[sub_block]), dots);
+      if constexpr (Encoding::HAS_MINS) sum = fma(shifts[v], splat(x.sums[sub_block]), sum);
       store(sums + v * LANES, fma(dots, scales[v] * x_scale, sum));
     }
   }
@@ -143,9 +143,9 @@ struct IntPacking : IntWeights<Encoding> {
       dot_products<Rows>(block, s, x, acc, prefetch);
 
       const VecF scales[] = {block.scales(s, 0), block.scales(s, 1)};
-      const VecF shifts[] = {block.shifts(0), block.shifts(1)};
+      const VecF shifts[] = {block.shifts(s, 0), block.shifts(s, 1)};
       UNROLL
-      for (int r = 0; r < Rows; ++r) dequantize_and_add(acc[r], scales, shifts, x[r], sums + r * PANEL_WIDTH);
+      for (int r = 0; r < Rows; ++r) dequantize_and_add(acc[r], scales, shifts, x[r], s, sums + r * PANEL_WIDTH);
     }
   }
 };

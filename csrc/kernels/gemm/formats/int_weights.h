@@ -6,8 +6,10 @@
 //   6 bits   a word for each of the first six quads; the other two lie in the top two bits of three words each
 //   5 bits   as for 4 bits, and then one word with all the fifth bits
 //   4 bits   a word for each two quads, in its low and its high nibbles
+//   3 bits   as for 4 bits, but the last two quads lie in the top bits of the three words' nibbles
+//   2 bits   a word for each four quads
 //
-// A block is [BITS][PANEL_WIDTH] words, and then any sub-scales, which are [2][PANEL_WIDTH] bytes.
+// A block is [BITS][PANEL_WIDTH] words, and then any sub-scales, which are [NUM_SUB_SCALES][PANEL_WIDTH] bytes.
 #pragma once
 
 #include "kernels/gemm/formats/int_encodings.h"
@@ -18,11 +20,11 @@ namespace longstride::ISA {
 template <class Encoding>
 struct IntWeights : Encoding {
   using Encoding::BITS, Encoding::OFFSET, Encoding::NUM_SUB_BLOCKS;
-  using Encoding::HAS_ZERO_POINTS, Encoding::HAS_SUB_SCALES, Encoding::HAS_MINS;
+  using Encoding::HAS_ZERO_POINTS, Encoding::NUM_SUB_SCALES, Encoding::HAS_MINS;
   using Arithmetic = IntArithmetic<Encoding>;
   using Value = std::uint8_t;
   static constexpr Size CODE_BYTES = BITS * PANEL_WIDTH * 4;
-  static constexpr Size BLOCK_BYTES = CODE_BYTES + (HAS_SUB_SCALES ? 2 * PANEL_WIDTH : 0);
+  static constexpr Size BLOCK_BYTES = CODE_BYTES + NUM_SUB_SCALES * PANEL_WIDTH;
 
   // Loads quad i of one column, or of a vector of columns.
   template <class Word>
@@ -34,6 +36,12 @@ struct IntWeights : Encoding {
       if (i < 6) return word(i) & 0x3f3f3f3f;
       const int j = (i - 6) * 3;
       return (word(j) >> 6 & 0x03030303) | (word(j + 1) >> 4 & 0x0c0c0c0c) | (word(j + 2) >> 2 & 0x30303030);
+    } else if constexpr (BITS == 3) {
+      if (i < 6) return word(i / 2) >> (i % 2 * 4) & 0x07070707;
+      const Word nibbles = (word(0) >> 3 & 0x11111111) | (word(1) >> 2 & 0x22222222) | (word(2) >> 1 & 0x44444444);
+      return nibbles >> (i % 2 * 4) & 0x07070707;
+    } else if constexpr (BITS == 2) {
+      return word(i / 4) >> (i % 4 * 2) & 0x03030303;
     } else {
       const Word nibbles = word(i / 2) >> (i % 2 * 4) & 0x0f0f0f0f;
       if constexpr (BITS == 4) return nibbles;
@@ -56,14 +64,17 @@ struct IntWeights : Encoding {
       std::uint32_t word = quads[j];
       if (BITS <= 5 && j < 4) word = (quads[2 * j] & 0x0f0f0f0f) | (quads[2 * j + 1] & 0x0f0f0f0f) << 4;
       if (BITS == 5 && j == 4) word = reduce_sum((quads >> 4 & 0x01010101) << Quads{0, 1, 2, 3, 4, 5, 6, 7});
+      if (BITS == 3) word |= (quads[6] | quads[7] << 4) << (3 - j) & 0x88888888;
+      if (BITS == 2)
+        word = reduce_sum(load<FourQuads>(reinterpret_cast<FourQuads*>(&quads) + j) << FourQuads{0, 2, 4, 6});
       if (BITS == 6) word |= quads[6 + j / 3] << (6 - j % 3 * 2) & 0xc0c0c0c0;
       store(block + (j * PANEL_WIDTH + column) * 4, word);
     }
   }
 
   static INLINE void write_sub_scales(std::byte* block, Size column, const std::int8_t* sub_scales) {
-    for (Size i = 0; i < 2; ++i) {
-      store(block + CODE_BYTES + i * PANEL_WIDTH + column, std::uint8_t(sub_scales[i] + SIGNED_BYTE_BIAS));
+    for (Size i = 0; i < NUM_SUB_SCALES; ++i) {
+      store(block + CODE_BYTES + i * PANEL_WIDTH + column, std::uint8_t(sub_scales[i] + Encoding::SUB_SCALE_BIAS));
     }
   }
 
@@ -71,26 +82,30 @@ struct IntWeights : Encoding {
   struct PackedBlock {
     BlockPointer block;
 
-    INLINE VecF sub_scales(int i, int vector) const {
-      return load_biased_bytes(block.values + CODE_BYTES + i * PANEL_WIDTH + vector * LANES);
-    }
+    INLINE const std::byte* sub_scales(int vector) const { return block.values + CODE_BYTES + vector * LANES; }
 
     INLINE VecF scales(int sub_block, int vector) const {
-      const VecF group_scales = Encoding::load_scales(block.header, vector);
-      return HAS_SUB_SCALES ? group_scales * sub_scales(sub_block, vector) : group_scales;
+      VecF result = Encoding::load_scales(block.header, vector);
+      if constexpr (Encoding::HAS_CODEBOOK) result *= block.codebook->unit;
+      if constexpr (NUM_SUB_SCALES > 0) result *= Encoding::load_sub_scales(sub_scales(vector), sub_block);
+      return result;
     }
 
-    INLINE VecF mins(int vector) const { return Encoding::load_mins(block.header, vector) * sub_scales(1, vector); }
+    INLINE VecF mins(int sub_block, int vector) const {
+      return Encoding::load_mins(block.header, vector) * Encoding::load_sub_mins(sub_scales(vector), sub_block);
+    }
 
     // Returns what multiplies the activations' sum: the zero points, or with mins the weight that OFFSET stands for.
-    INLINE VecF shifts(int vector) const {
+    INLINE VecF shifts(int sub_block, int vector) const {
       if constexpr (HAS_ZERO_POINTS) return Encoding::load_zero_points(block.header, vector);
-      if constexpr (HAS_MINS) return fma(scales(0, vector), splat(float(OFFSET)), mins(vector));
+      if constexpr (HAS_MINS && OFFSET == 0) return mins(sub_block, vector);
+      if constexpr (HAS_MINS) return fma(scales(sub_block, vector), splat(float(OFFSET)), mins(sub_block, vector));
       return VecF{};
     }
 
     INLINE VecI codes(int step, int vector) const {
-      const VecU bytes = Encoding::decode(load_quad<VecU>(block.values + vector * LANES * 4, step % NUM_QUADS));
+      const VecU quad = load_quad<VecU>(block.values + vector * LANES * 4, step % NUM_QUADS);
+      const VecU bytes = Encoding::decode(quad, block.codebook);
       if constexpr (!Arithmetic::INT16_ACTIVATIONS) return VecI(bytes);
       return VecI(step < NUM_QUADS ? VecU16(bytes) & 0xff : VecU16(bytes) >> 8);
     }
@@ -101,15 +116,17 @@ struct IntWeights : Encoding {
     VecI all_codes[Arithmetic::NUM_STEPS][2];
     VecI winograd_terms[2] = {};  // the sum of a b
     VecF all_scales[NUM_SUB_BLOCKS][2];
-    VecF all_shifts[2];
+    VecF all_shifts[NUM_SUB_BLOCKS][2];
 
     INLINE explicit UnpackedBlock(BlockPointer block) {
       const PackedBlock packed{block};
       UNROLL
       for (int v = 0; v < 2; ++v) {
         UNROLL
-        for (int s = 0; s < NUM_SUB_BLOCKS; ++s) all_scales[s][v] = packed.scales(s, v);
-        if constexpr (Arithmetic::NEEDS_ACTIVATION_SUM) all_shifts[v] = packed.shifts(v);
+        for (int s = 0; s < NUM_SUB_BLOCKS; ++s) {
+          all_scales[s][v] = packed.scales(s, v);
+          if constexpr (Arithmetic::NEEDS_ACTIVATION_SUM) all_shifts[s][v] = packed.shifts(s, v);
+        }
         UNROLL
         for (int step = 0; step < Arithmetic::NUM_STEPS; ++step) {
           all_codes[step][v] = packed.codes(step, v);
@@ -121,7 +138,9 @@ struct IntWeights : Encoding {
     }
 
     INLINE VecF scales(int sub_block, int vector) const { return all_scales[sub_block][vector]; }
-    INLINE VecF shifts(int vector) const { return Arithmetic::NEEDS_ACTIVATION_SUM ? all_shifts[vector] : VecF{}; }
+    INLINE VecF shifts(int sub_block, int vector) const {
+      return Arithmetic::NEEDS_ACTIVATION_SUM ? all_shifts[sub_block][vector] : VecF{};
+    }
     INLINE VecI codes(int step, int vector) const { return all_codes[step][vector]; }
   };
 
@@ -132,22 +151,24 @@ struct IntWeights : Encoding {
     const PackedBlock packed{block};
     const Size vector = column / LANES;
     const Size lane = column % LANES;
-    const float zero_point = HAS_MINS ? 0 : OFFSET + packed.shifts(vector)[lane];
+    const float zero_point = HAS_MINS ? 0 : OFFSET + packed.shifts(0, vector)[lane];
 
     std::uint32_t quads[max(LANES, NUM_QUADS)] = {};
     UNROLL
     for (int i = 0; i < NUM_QUADS; ++i) quads[i] = load_quad<std::uint32_t>(block.values + column * 4, i);
     if (NUM_SUB_BLOCKS > 1) regroup_by_sub_block(quads);
-    for (Size i = 0; i < NUM_QUADS; i += LANES) store(quads + i, Encoding::decode(load<VecU>(quads + i)));
+    for (Size i = 0; i < NUM_QUADS; i += LANES)
+      store(quads + i, Encoding::decode(load<VecU>(quads + i), block.codebook));
 
     UNROLL
     for (int k = 0; k < BLOCK_K; k += QUAD_LANES) {
       const QuadVecU words = load<QuadVecU>(quads + k % NUM_QUADS);
       const int shift = k / NUM_QUADS * 8;
       const QuadVecI codes = OFFSET ? QuadVecI(words >> shift & 0xff) : QuadVecI(words << (24 - shift)) >> 24;
-      const float scale = packed.scales(k * NUM_SUB_BLOCKS / BLOCK_K, vector)[lane];
+      const int sub_block = k * NUM_SUB_BLOCKS / BLOCK_K;
+      const float scale = packed.scales(sub_block, vector)[lane];
       QuadVecF weights = (__builtin_convertvector(codes, QuadVecF) - zero_point) * scale;
-      if constexpr (HAS_MINS) weights += packed.mins(vector)[lane];
+      if constexpr (HAS_MINS) weights += packed.mins(sub_block, vector)[lane];
       store(out + k, weights);
     }
   }

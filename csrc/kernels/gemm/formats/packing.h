@@ -24,9 +24,16 @@ namespace longstride::ISA {
 
 constexpr Size BLOCK_K = GROUP_SIZE;
 
+// A weight's codebook, in the form that the microkernel multiplies: an entry less the encoding's OFFSET, times `unit`.
+struct Codebook {
+  ByteTable entries;
+  float unit;
+};
+
 struct BlockPointer {
   const std::byte* values;
   const std::byte* header;
+  const Codebook* codebook;
 };
 
 // Steps through the offsets in a panel of each block and of its header.
@@ -36,10 +43,17 @@ struct BlockCursor {
   Size values_offset = Packing::HEADER_BYTES;
   Size header_offset = 0;
   Size blocks_left_in_group = blocks_per_group;
+  Codebook codebook;
 
-  INLINE explicit BlockCursor(const Weight& weight) : blocks_per_group(weight.group_size / BLOCK_K) {}
+  INLINE explicit BlockCursor(const Weight& weight) : blocks_per_group(weight.group_size / BLOCK_K) {
+    if constexpr (requires { requires Packing::HAS_CODEBOOK; }) {
+      codebook = {load<ByteTable>(weight.codebook) + std::uint8_t(Packing::OFFSET), weight.codebook_unit};
+    }
+  }
 
-  INLINE BlockPointer block_in(const std::byte* panel) const { return {panel + values_offset, panel + header_offset}; }
+  INLINE BlockPointer block_in(const std::byte* panel) const {
+    return {panel + values_offset, panel + header_offset, &codebook};
+  }
 
   INLINE void advance() {
     values_offset += Packing::BLOCK_BYTES;

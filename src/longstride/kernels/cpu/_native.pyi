@@ -45,6 +45,14 @@ class Format(enum.Enum):
 
     INT6_K = 13
 
+    CODEBOOK4 = 14
+
+    CODEBOOK3 = 15
+
+    INT2_K = 16
+
+    NVFP4 = 17
+
 class ElementwiseOp(enum.Enum):
     COPY = 0
 
@@ -132,6 +140,8 @@ class Weight:
         input_permutation: int,
         output_scale: float,
         swiglu_limit: float,
+        codebook: int,
+        codebook_unit: float,
     ) -> None: ...
 
 class MoEWeights:

@@ -1,6 +1,10 @@
 """Converts packed weights into native arguments. csrc/kernels/gemm/formats/packing.h describes their layout."""
 
+import math
+from typing import NamedTuple
+
 import torch
+from torch import Tensor
 
 from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.checks import require
@@ -19,11 +23,35 @@ NO_WEIGHT = _native.Weight(
     input_permutation=NULL,
     output_scale=1.0,
     swiglu_limit=0.0,
+    codebook=NULL,
+    codebook_unit=1.0,
 )
+
+_CODEBOOK_SIZE = 16  # the bytes of the table in a byte shuffle
+
+
+class _Codebook(NamedTuple):
+    """A format's codebook as the integer kernels take it: int8 multiples of a unit."""
+
+    entries: Tensor
+    unit: float
+
+    @classmethod
+    def of(cls, format: WeightFormat) -> "_Codebook":
+        denominator = math.lcm(*(entry.as_integer_ratio()[1] for entry in map(float, format.codebook)))
+        entries = [round(entry * denominator) for entry in format.codebook]
+        padding = [0] * (_CODEBOOK_SIZE - len(entries))
+        return cls(torch.tensor(entries + padding, dtype=torch.int8, device="cpu"), 1 / denominator)
+
+
+_CODEBOOKS = {format: _Codebook.of(format) for format in WeightFormat if format.codebook}
 
 
 def native_format(format: WeightFormat) -> _native.Format:
-    return _native.Format[format.name]
+    """Codebook formats of one width share their kernels, unless their scales are special."""
+    if format.name in _native.Format.__members__:
+        return _native.Format[format.name]
+    return _native.Format[f"CODEBOOK{format.bits}"]
 
 
 def packed_bytes(isa: _native.Isa, weight: Weight) -> int:
@@ -53,6 +81,7 @@ def _data_address(rec: Recording, weight: Weight) -> int:
 
 
 def _describe(weight: Weight, *, data: int = NULL, bias: int = NULL, input_permutation: int = NULL) -> _native.Weight:
+    codebook = _CODEBOOKS.get(weight.format)
     return _native.Weight(
         data=data,
         out_features=weight.out_features,
@@ -65,6 +94,8 @@ def _describe(weight: Weight, *, data: int = NULL, bias: int = NULL, input_permu
         input_permutation=input_permutation,
         output_scale=weight.output_scale,
         swiglu_limit=weight.swiglu_limit,
+        codebook=codebook.entries.data_ptr() if codebook else NULL,
+        codebook_unit=codebook.unit if codebook else 1.0,
     )
 
 
@@ -77,6 +108,8 @@ def _check_group_size(weight: Weight) -> None:
 
 
 def _supported_group_sizes(weight: Weight) -> tuple[int, ...]:
+    if weight.format is WeightFormat.NVFP4:
+        return (weight.in_features,)
     if weight.format.has_sub_scales:
         return K_QUANT_GROUP_SIZES
     if weight.format is WeightFormat.MXFP4:
