@@ -45,7 +45,7 @@ enum class Format {
   NVFP4,
 };
 
-enum class ElementwiseOp { COPY, TANH, PRODUCT, GATE, BLEND };
+enum class ElementwiseOp { COPY, TANH, PRODUCT, GATE, BLEND, SWIGLU };
 
 // Tensors
 

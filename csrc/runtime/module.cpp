@@ -99,7 +99,8 @@ void bind_constants(nb::module_& module) {
       .value("TANH", ElementwiseOp::TANH)
       .value("PRODUCT", ElementwiseOp::PRODUCT)
       .value("GATE", ElementwiseOp::GATE)
-      .value("BLEND", ElementwiseOp::BLEND);
+      .value("BLEND", ElementwiseOp::BLEND)
+      .value("SWIGLU", ElementwiseOp::SWIGLU);
 }
 
 void bind_structs(nb::module_& module) {

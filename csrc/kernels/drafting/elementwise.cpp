@@ -14,6 +14,8 @@ VecF apply_elementwise(ElementwiseOp op, VecF a, VecF b, VecF c) {
       return sigmoid(a) * b;
     case ElementwiseOp::BLEND:
       return sigmoid(a) * b + sigmoid(-a) * tanh(c);
+    case ElementwiseOp::SWIGLU:
+      return silu(a) * b;
     case ElementwiseOp::COPY:
       break;
   }

@@ -15,8 +15,7 @@ from tests.kernels.ops.test_sampling import sample
 
 pytestmark = pytest.mark.parametrize("isa", available_isas())
 
-INTEGER_FORMATS = [
-    format for format in WeightFormat if format.dtype in (torch.int8, torch.uint8)]
+INTEGER_FORMATS = [format for format in WeightFormat if format.dtype in (torch.int8, torch.uint8)]
 FIRST_TOKEN = Row(slot=0, position=0, length=1, prompt_length=1, num_outputs=0)
 
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.parametrize("isa", available_isas())
 
 INT4 = Kind(WeightFormat.INT4)
 INTEGER_KINDS = [kind for kind in KINDS if kind.format.dtype in (torch.int8, torch.uint8)]
-ISAS_WITHOUT_INT8_DOT = ("portable", "avx2", "avx512")  # these give int8 weights 16-bit activations
+ISAS_WITHOUT_INT8_DOT = ("portable", "avx2", "avx512")  # these give byte-wide weights 16-bit activations
 ALL_EXTRAS = ("shared", "order", "bias")
 
 FLAG_READY = 1
@@ -38,7 +38,8 @@ class Int8InputMoECase(MoECase):
 
 @pytest.mark.parametrize("kind", INTEGER_KINDS, ids=str)
 def test_integer_experts_lose_only_the_rounding_of_their_activations(isa, kind):
-    has_int8_inputs = kind.format.bits < 8 or isa not in ISAS_WITHOUT_INT8_DOT
+    is_byte_wide = kind.format.bits == 8 or kind.format is WeightFormat.IQ4
+    has_int8_inputs = not is_byte_wide or isa not in ISAS_WITHOUT_INT8_DOT
     case_class = Int8InputMoECase if has_int8_inputs else MoECase
     layer = case_class(shared_kernels(isa), kind, extras=("bias", "gain"))
 

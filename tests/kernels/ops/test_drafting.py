@@ -124,6 +124,7 @@ ELEMENTWISE_FORMULAS = {
     ElementwiseOp.PRODUCT: (2, lambda a, b: a * b),
     ElementwiseOp.GATE: (2, lambda a, b: sigmoid(a) * b),
     ElementwiseOp.BLEND: (3, lambda a, b, c: sigmoid(a) * b + (1 - sigmoid(a)) * np.tanh(c)),
+    ElementwiseOp.SWIGLU: (2, lambda a, b: a * sigmoid(a) * b),
 }
 
 

@@ -64,6 +64,8 @@ class ElementwiseOp(enum.Enum):
 
     BLEND = 4
 
+    SWIGLU = 5
+
 class Tensor:
     def __init__(self, *, data: int, num_heads: int, width: int, token_stride: int, head_stride: int) -> None: ...
 

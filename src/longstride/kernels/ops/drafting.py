@@ -17,6 +17,7 @@ class ElementwiseOp(IntEnum):
     PRODUCT = 2  # a * b
     GATE = 3  # sigmoid(a) * b
     BLEND = 4  # sigmoid(a) * b + (1 - sigmoid(a)) * tanh(c)
+    SWIGLU = 5  # silu(a) * b
 
 
 class DraftingOps(Kernels):
@@ -44,7 +45,7 @@ class DraftingOps(Kernels):
 
     @abstractmethod
     def elementwise(self, op: ElementwiseOp, inputs: tuple[Tensor, ...], num_tokens: Tensor, out: Tensor) -> None:
-        """Writes `op` of one to three matrices that are shaped like `out`."""
+        """Writes `op` of one to three matrices that are shaped like `out`, which may be one of them."""
 
     @abstractmethod
     def dynamic_conv1d(

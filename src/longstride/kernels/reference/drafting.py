@@ -15,6 +15,7 @@ _FUNCTIONS: dict[ElementwiseOp, Callable[..., Tensor]] = {
     ElementwiseOp.PRODUCT: torch.mul,
     ElementwiseOp.GATE: lambda a, b: a.sigmoid() * b,
     ElementwiseOp.BLEND: lambda a, b, c: torch.lerp(c.tanh(), b, a.sigmoid()),
+    ElementwiseOp.SWIGLU: lambda a, b: a * a.sigmoid() * b,
 }
 
 

@@ -23,6 +23,7 @@ _TANH = tl.constexpr(int(ElementwiseOp.TANH))
 _PRODUCT = tl.constexpr(int(ElementwiseOp.PRODUCT))
 _GATE = tl.constexpr(int(ElementwiseOp.GATE))
 _BLEND = tl.constexpr(int(ElementwiseOp.BLEND))
+_SWIGLU = tl.constexpr(int(ElementwiseOp.SWIGLU))
 
 
 class _MatrixArg(NamedTuple):
@@ -81,6 +82,8 @@ def elementwise_kernel(a, b, c, num_tokens_ptr, out, width, OP: tl.constexpr, BL
             result = x * _load_float32(b, token, offs_d, mask)
         elif OP == _GATE:
             result = sigmoid(x) * _load_float32(b, token, offs_d, mask)
+        elif OP == _SWIGLU:
+            result = x * sigmoid(x) * _load_float32(b, token, offs_d, mask)
         elif OP == _BLEND:
             result = sigmoid(x) * _load_float32(b, token, offs_d, mask)
             result += sigmoid(-x) * _tanh(_load_float32(c, token, offs_d, mask))
