@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import pytest
 import torch
 
 from longstride.kernels.weights import WeightFormat
@@ -46,8 +45,6 @@ KINDS += [
 
 def random_weight(kernels, out_features, in_features, format, gated=False, group_size=32, num_experts=1):
     """Returns a weight, packed in two uneven slices and out of order, and its exact values in float64."""
-    if format not in kernels.weight_formats:
-        pytest.skip(f"this back end lacks {format.value}")
     if format.has_sub_scales:
         group_size = math.gcd(group_size, in_features)  # as the loader does
     if group_size == WHOLE_ROW or format is WeightFormat.NVFP4:
@@ -171,7 +168,7 @@ def _random_codebook(shape, format, group_size, std):
 def _random_int2_k(shape, group_size, std):
     groups = _per_group(shape, group_size)
     codes = torch.randint(4, shape, dtype=torch.int8)
-    magnitudes = (0.5 + torch.rand(*groups, 2)) * torch.randn(*groups, 1) / 8 * std
+    magnitudes = (0.5 + torch.rand(*groups, 2)) * torch.randn(*groups, 1).sign() / 8 * std
     scales = (magnitudes * torch.tensor([2 / 3, -1])).half()
     nibbles = torch.randint(16, (*_per_group(shape, 16), 2))
     sub_scales = (nibbles[..., 0] + 16 * nibbles[..., 1]).to(torch.int8).unflatten(1, (-1, 2))

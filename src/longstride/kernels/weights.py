@@ -76,6 +76,17 @@ class WeightFormat(Enum):
         return _STORAGE[self].codebook
 
     @property
+    def codebook_unit(self) -> float:
+        """A power of two, of which every entry of the codebook is an int8 multiple."""
+        return 1 / math.lcm(*(float(entry).as_integer_ratio()[1] for entry in self.codebook))
+
+    @property
+    def integer_codebook(self) -> list[int]:
+        """The codebook in multiples of `codebook_unit`."""
+        unit = self.codebook_unit
+        return [round(entry / unit) for entry in self.codebook]
+
+    @property
     def has_mins(self) -> bool:
         """Whether values are unsigned, and a group has a second scale for what a value of 0 stands for."""
         return self in (WeightFormat.INT2_K, WeightFormat.INT4_K, WeightFormat.INT5_K)

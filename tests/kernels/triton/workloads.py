@@ -39,10 +39,10 @@ SMOLLM2_CONFIG = {
 
 # Formats and group sizes. Small groups have the most scales to hold, and with FP8 activations a group is BLOCK_K.
 WHOLE_ROW = 0
-TRITON_FORMATS = [format for format in WeightFormat if not format.codebook]
 ALL_FORMATS = [
-    *((format, 32) for format in TRITON_FORMATS if format.quantized or format is WeightFormat.BFLOAT16),
-    *((format, 256) for format in TRITON_FORMATS if format.has_sub_scales),
+    *((format, 32) for format in WeightFormat if format.quantized or format is WeightFormat.BFLOAT16),
+    *((format, 256) for format in WeightFormat if format.has_sub_scales),
+    (WeightFormat.NVFP4, WHOLE_ROW),
     (WeightFormat.INT4_ZEROS, 128),
     (WeightFormat.FP8, WHOLE_ROW),
     (WeightFormat.FP8_W8A8, 128),
@@ -54,6 +54,7 @@ QUICK_FORMATS = [
     (WeightFormat.FP8_W8A8, 128),
     (WeightFormat.MXFP4, 32),
     (WeightFormat.INT5_K, 256),
+    (WeightFormat.IQ4, 256),
 ]
 # Each of these takes another way to float16.
 FLOAT16_FORMATS = [WeightFormat.INT4_ZEROS, WeightFormat.FP8, WeightFormat.MXFP4, WeightFormat.INT4_K]

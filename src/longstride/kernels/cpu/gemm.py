@@ -16,8 +16,6 @@ _QUANTIZABLE_FORMATS = (WeightFormat.INT8, WeightFormat.INT6, WeightFormat.INT4,
 
 
 class CpuGemmOps(CpuBase):
-    weight_formats = frozenset(WeightFormat)
-
     def new_weight(
         self,
         out_features: int,

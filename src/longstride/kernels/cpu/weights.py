@@ -1,10 +1,7 @@
 """Converts packed weights into native arguments. csrc/kernels/gemm/formats/packing.h describes their layout."""
 
-import math
-from typing import NamedTuple
-
 import torch
-from torch import Tensor
+import torch.nn.functional as F
 
 from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.checks import require
@@ -28,23 +25,13 @@ NO_WEIGHT = _native.Weight(
 )
 
 _CODEBOOK_SIZE = 16  # the bytes of the table in a byte shuffle
-
-
-class _Codebook(NamedTuple):
-    """A format's codebook as the integer kernels take it: int8 multiples of a unit."""
-
-    entries: Tensor
-    unit: float
-
-    @classmethod
-    def of(cls, format: WeightFormat) -> "_Codebook":
-        denominator = math.lcm(*(entry.as_integer_ratio()[1] for entry in map(float, format.codebook)))
-        entries = [round(entry * denominator) for entry in format.codebook]
-        padding = [0] * (_CODEBOOK_SIZE - len(entries))
-        return cls(torch.tensor(entries + padding, dtype=torch.int8, device="cpu"), 1 / denominator)
-
-
-_CODEBOOKS = {format: _Codebook.of(format) for format in WeightFormat if format.codebook}
+_CODEBOOKS = {
+    format: F.pad(
+        torch.tensor(format.integer_codebook, dtype=torch.int8, device="cpu"), (0, _CODEBOOK_SIZE - 2**format.bits)
+    )
+    for format in WeightFormat
+    if format.codebook
+}
 
 
 def native_format(format: WeightFormat) -> _native.Format:
@@ -94,8 +81,8 @@ def _describe(weight: Weight, *, data: int = NULL, bias: int = NULL, input_permu
         input_permutation=input_permutation,
         output_scale=weight.output_scale,
         swiglu_limit=weight.swiglu_limit,
-        codebook=codebook.entries.data_ptr() if codebook else NULL,
-        codebook_unit=codebook.unit if codebook else 1.0,
+        codebook=NULL if codebook is None else codebook.data_ptr(),
+        codebook_unit=weight.format.codebook_unit,
     )
 
 

@@ -53,7 +53,6 @@ class Kernels(ABC):
     num_threads = 0  # the host threads that a step keeps busy
     prefill_matches_decode = False  # whether prefill and decode give the same bits, in a model without recurrent state
     max_batches_in_flight = 1  # 2 if launches are asynchronous, so that the host prepares a step while another runs
-    weight_formats = frozenset(format for format in WeightFormat if not format.codebook)  # that `new_weight` takes
 
     def require(self, op_set: Callable[..., OpSet]) -> OpSet:
         """Returns this back end typed as the optional op set, or raises if it does not implement that set.

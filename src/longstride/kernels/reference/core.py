@@ -24,7 +24,6 @@ class ReferenceCoreOps(Kernels):
     page_size = 16
     gdn_chunk_size = 16  # prefill also runs the recurrence here, so any size would do
     default_max_batch_tokens = 256
-    weight_formats = frozenset(WeightFormat)
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype

@@ -1,6 +1,6 @@
 """Loads a tile of weights in the fragment layout (see `packing`) and dequantizes it in registers.
 
-1. Load the codes as pairs: one int32 for two neighbouring weights, 16 bits apart.
+1. Load the codes as pairs: one int32 for two neighbouring weights, 16 bits apart. Look up any indices (see `codebook`).
 2. Load each group's scale, and its zero point or minimum.
 3. Convert the pairs (see `convert_pairs`), and put the results in row-major order. That last step moves no data,
    since the layout already matches the tensor core's.
@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import num_threads
 
+from longstride.kernels.triton.gemm.codebook import CODEBOOK_ZERO, look_up_pairs, look_up_words
 from longstride.kernels.triton.gemm.convert_pairs import (
     BFLOAT16_UNDERSCALE,
     low_half_as_float16,
@@ -39,7 +40,6 @@ def load_dequantized(w, panels, k_start, BLOCK_K: tl.constexpr, EVEN_K: tl.const
     GROUP_K: tl.constexpr = w.GROUP_SIZE if w.GROUP_SIZE > 0 and w.GROUP_SIZE < BLOCK_K else BLOCK_K
     NUM_GROUPS: tl.constexpr = BLOCK_K // GROUP_K
     GROUP_FRAGMENTS: tl.constexpr = GROUP_K // FRAGMENT_K
-    HAS_MINS: tl.constexpr = w.sub_scales is not None and w.BITS < 6
     offs_fragment = tl.arange(0, BLOCK_K // FRAGMENT_K)[None, :, None]
     offs_group = tl.arange(0, NUM_GROUPS)[None, :, None]
 
@@ -47,10 +47,12 @@ def load_dequantized(w, panels, k_start, BLOCK_K: tl.constexpr, EVEN_K: tl.const
     fragments = panels * (w.in_features // FRAGMENT_K) + offs_fragment
     word_ptrs = w.data + fragments * (PANEL_N * w.BITS) + k_start // FRAGMENT_K * (PANEL_N * w.BITS)
     fragment_mask = None if EVEN_K else offs_fragment * FRAGMENT_K < w.in_features - k_start
-    pairs = _load_code_pairs(word_ptrs, fragment_mask, w.BITS)
+    pairs = _load_code_pairs(word_ptrs, fragment_mask, w.BITS, w.CODEBOOK)
     pairs = tl.reshape(pairs, (NUM_PANELS, NUM_GROUPS, GROUP_FRAGMENTS, 8, 4, 2, 4))
     if w.sub_scales is not None:
-        sub_scales = _load_group_params(w.sub_scales, fragments, k_start // FRAGMENT_K, fragment_mask, 16)
+        sub_scales = _load_group_params(
+            w.sub_scales, fragments, k_start // FRAGMENT_K, fragment_mask, 8 * w.NUM_SUB_SCALES
+        )
         sub_scales = tl.reshape(sub_scales, (NUM_PANELS, NUM_GROUPS, GROUP_FRAGMENTS, 8, 4, 2, 1))
 
     # Scales and zero points are stored by group.
@@ -64,25 +66,37 @@ def load_dequantized(w, panels, k_start, BLOCK_K: tl.constexpr, EVEN_K: tl.const
         group_mask = None
 
     if not w.EXPONENT_BITS:  # integers have a float16 scale, and with mins a second one above it
-        scale_bits = _load_group_params(w.scales, groups, first_group, group_mask, 32 if HAS_MINS else 16)
+        scale_bits = _load_group_params(w.scales, groups, first_group, group_mask, 32 if w.HAS_MINS else 16)
         scale = low_half_as_float16(scale_bits).to(tl.float32)
-    elif w.BITS == 4:  # MXFP4's scale is the exponent of a float32
+    elif w.BITS == 4 and w.sub_scales is None:  # MXFP4's scale is the exponent of a float32
         scale_bits = _load_group_params(w.scales, groups, first_group, group_mask, 8)
         scale = ((scale_bits & 0xFF) << 23).to(tl.float32, bitcast=True)
-    else:  # FP8's is a float32
+    else:  # FP8's and NVFP4's are float32
         scale_bits = _load_group_params(w.scales, groups, first_group, group_mask, 32)
         scale = scale_bits.to(tl.float32, bitcast=True)
 
     minimum = None  # the weight that a code of 0 stands for
-    if HAS_MINS:
-        scale *= _low_byte_as_float32(sub_scales)
+    if w.HAS_MINS:
         minimum_scale = low_half_as_float16(scale_bits >> 16).to(tl.float32)
-        minimum = minimum_scale * _low_byte_as_float32(sub_scales >> 8)
-    elif w.sub_scales is not None:  # one byte scales a fragment's first 16 inputs, and the other its last 16
-        byte_shifts = tl.arange(0, 4) // 2 * 8
-        scale *= _low_byte_as_float32(sub_scales >> byte_shifts)
+        if w.BITS == 2:  # each 16 inputs have a byte of two nibbles
+            nibbles = _byte_of_each_half(sub_scales)
+            scale *= _low_byte_as_float32(nibbles & 15)
+            minimum = minimum_scale * _low_byte_as_float32((nibbles >> 4) & 15)
+        else:
+            scale *= _low_byte_as_float32(sub_scales)
+            minimum = minimum_scale * _low_byte_as_float32(sub_scales >> 8)
+    elif w.sub_scales is not None:
+        if w.NUM_SUB_SCALES == 2:
+            sub_scales = _byte_of_each_half(sub_scales)
+        if w.EXPONENT_BITS:
+            scale *= _low_byte_as_e4m3(sub_scales)
+        else:
+            scale = scale * w.CODEBOOK_UNIT * _low_byte_as_float32(sub_scales)
 
-    zero = tl.full(scale.shape, 0 if w.EXPONENT_BITS else 2 ** (w.BITS - 1), tl.float32)
+    if w.CODEBOOK:
+        zero = tl.full(scale.shape, CODEBOOK_ZERO, tl.float32)
+    else:
+        zero = tl.full(scale.shape, 0 if w.EXPONENT_BITS else 2 ** (w.BITS - 1), tl.float32)
     if w.zeros is not None:
         zero_bits = _load_group_params(w.zeros, groups, first_group, group_mask, 8)
         zero += zero_bits.to(tl.int8).to(tl.float32)
@@ -100,12 +114,18 @@ def load_dequantized(w, panels, k_start, BLOCK_K: tl.constexpr, EVEN_K: tl.const
 
 
 @device_function
-def _load_code_pairs(word_ptrs, mask, BITS: tl.constexpr):
+def _load_code_pairs(word_ptrs, mask, BITS: tl.constexpr, CODEBOOK: tl.constexpr):
     """Returns the pairs of codes in the fragments that start at `word_ptrs`, as [panels, fragments, 256]."""
-    if BITS == 5 or BITS == 6:
-        low_bits = _load_bit_plane(word_ptrs, mask, 4)
-        high_bits = _load_bit_plane(word_ptrs + PANEL_N * 4, mask, BITS - 4)
-        pairs = low_bits | (high_bits << 4)
+    if BITS == 3 or BITS == 5 or BITS == 6:
+        LOW_BITS: tl.constexpr = 2 if BITS == 3 else 4
+        low_bits = _load_bit_plane(word_ptrs, mask, LOW_BITS)
+        high_bits = _load_bit_plane(word_ptrs + PANEL_N * LOW_BITS, mask, BITS - LOW_BITS)
+        pairs = low_bits | (high_bits << LOW_BITS)
+        if CODEBOOK:
+            pairs = look_up_pairs(pairs, CODEBOOK)
+    elif CODEBOOK:
+        words = _load_or_zero(word_ptrs + tl.arange(0, PANEL_N * BITS)[None, None, :], mask)
+        pairs = tl.reshape(look_up_words(words, CODEBOOK), (word_ptrs.shape[0], word_ptrs.shape[1], 256))
     else:
         pairs = _load_bit_plane(word_ptrs, mask, BITS)
     return pairs
@@ -167,6 +187,18 @@ def _load_group_params(params_ptr, groups, first_group, mask, BITS: tl.constexpr
 @device_function
 def _load_or_zero(ptrs, mask):
     return tl.load(ptrs, mask, None if mask is None else 0)
+
+
+@device_function
+def _byte_of_each_half(sub_scales):
+    """Gives a fragment's first 16 inputs the low byte, and its last 16 the next one."""
+    return sub_scales >> (tl.arange(0, 4) // 2 * 8)
+
+
+@device_function
+def _low_byte_as_e4m3(words):
+    """Reads a number that is not negative. In a float16's place its bits read 256 times too small."""
+    return low_half_as_float16((words & 0x7F) << 7).to(tl.float32) * 256
 
 
 @device_function

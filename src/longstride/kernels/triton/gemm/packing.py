@@ -14,9 +14,9 @@ Fragment layout
     - The data is int32 [panels, fragments, words]. A fragment is 16 rows by 32 columns.
     - Row 8h + r and column 8p + 2c + e of a fragment belong to thread 4r + c, as element e of its pair 4h + p.
     - A thread's 8 pairs fill its words from the low bits up. The two elements of a pair lie 16 bits apart.
-    - Signed integer codes are offset to be unsigned.
-    - Codes of 5 or 6 bits are stored as two bit planes: their low 4 bits, then the rest. In a plane of single bits two
-      threads share a word, and a pair lies at bit 8h + 4 * (c % 2) + p.
+    - Signed integer codes are offset to be unsigned. Codebook indices already are.
+    - Codes of 3, 5 or 6 bits are stored as two bit planes: their low 2 or 4 bits, then the rest. In a plane of single
+      bits two threads share a word, and a pair lies at bit 8h + 4 * (c % 2) + p.
     - Scales, zero points and sub-block scales are [panels, groups, r, h]. Where a K-quant has two numbers for a group,
       they lie side by side.
 """
@@ -111,7 +111,7 @@ def unpack(weight: Weight) -> Tensor:
 
     scales = _group_params_by_row(weight, weight.scales)[rows]
     zeros = None if weight.zeros is None else _group_params_by_row(weight, weight.zeros)[rows]
-    return dequantize(values, scales, zeros)
+    return dequantize(values, scales, zeros, weight.format)
 
 
 def _pack_fragments(weight: Weight, rows: _RowIndex, values: Tensor) -> None:
@@ -170,7 +170,7 @@ def _index_rows(weight: Weight, start_row: int, num_rows: int) -> _RowIndex:
 
 def _code_offset(format: WeightFormat) -> int:
     """Returns what is added to a value to make its code unsigned."""
-    is_signed = format.dtype == torch.int8 and not format.has_mins
+    is_signed = format.dtype == torch.int8 and not format.has_mins and not format.codebook
     return 1 << (format.bits - 1) if is_signed else 0
 
 
@@ -188,11 +188,12 @@ def _group_params_by_row(weight: Weight, params: Tensor) -> Tensor:
 
 def _bit_planes(weight: Weight) -> list[_BitPlane]:
     num_bits = weight.format.bits
-    if num_bits not in (5, 6):
+    if num_bits not in (3, 5, 6):
         return [_view_bit_plane(weight, num_bits, low_bit=0)]
+    num_low_bits = 2 if num_bits == 3 else 4
     return [
-        _view_bit_plane(weight, 4, low_bit=0),
-        _view_bit_plane(weight, num_bits - 4, low_bit=4),
+        _view_bit_plane(weight, num_low_bits, low_bit=0),
+        _view_bit_plane(weight, num_bits - num_low_bits, low_bit=num_low_bits),
     ]
 
 

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.triton.fp8 import view_as_fp8
+from longstride.kernels.triton.gemm.codebook import CODEBOOK_ZERO
 from longstride.kernels.triton.gemm.packing import FRAGMENT_COLUMNS, PANEL_ROWS, uses_fragment_layout
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import GROUP_SIZES, Weight, WeightFormat
@@ -16,7 +17,13 @@ from longstride.kernels.weights import GROUP_SIZES, Weight, WeightFormat
 PANEL_N = tl.constexpr(PANEL_ROWS)
 FRAGMENT_K = tl.constexpr(FRAGMENT_COLUMNS)
 
-_EXPONENT_BITS = {WeightFormat.FP8: 4, WeightFormat.MXFP4: 2}
+_EXPONENT_BITS = {WeightFormat.FP8: 4, WeightFormat.MXFP4: 2, WeightFormat.NVFP4: 2}
+# The entries of the other codebooks are plain integers or small floats, so they need no lookup.
+_LOOKUP_FORMATS = (WeightFormat.IQ4, WeightFormat.IQ3_S, WeightFormat.IQ3_XXS, WeightFormat.IQ2)
+_CODEBOOKS = {
+    format: int.from_bytes([entry + CODEBOOK_ZERO.value for entry in format.integer_codebook], "little")
+    for format in _LOOKUP_FORMATS
+}
 
 
 class WeightArg(NamedTuple):
@@ -25,7 +32,7 @@ class WeightArg(NamedTuple):
     data: Tensor
     scales: Tensor | None  # in the fragment layout, this and the next two are viewed as whole words
     zeros: Tensor | None
-    sub_scales: Tensor | None  # a K-quant's sub-block scales
+    sub_scales: Tensor | None
     bias: Tensor | None
     output_scale: float
     swiglu_limit: float | None
@@ -34,6 +41,10 @@ class WeightArg(NamedTuple):
     BITS: tl.constexpr  # the width of a code in the fragment layout, or 0 if the data is row-major
     EXPONENT_BITS: tl.constexpr  # how many of those bits are an exponent; 0 for integers
     GROUP_SIZE: tl.constexpr  # the inputs that share a scale, or 0 if a whole row does
+    NUM_SUB_SCALES: tl.constexpr
+    HAS_MINS: tl.constexpr
+    CODEBOOK: tl.constexpr  # as `codebook` takes it, or 0 if codes are not looked up
+    CODEBOOK_UNIT: tl.constexpr
     GATED: tl.constexpr
 
 
@@ -45,13 +56,13 @@ def weight_arg(gpu: Gpu, weight: Weight) -> WeightArg:
     if format is WeightFormat.FP8_W8A8:
         data = view_as_fp8(gpu, data)
     elif scales is not None:
-        # A word holds the scales of rows r and r + 8. FP8's are float32, and a K-quant with mins has two for a row.
-        has_wide_scales = format is WeightFormat.FP8 or format.has_mins
+        # A word holds the scales of rows r and r + 8. They may be float32, and with mins a row has two.
+        has_wide_scales = format.scale_dtype == torch.float32 or format.has_mins
         scales = scales.flatten(2).view(torch.int64 if has_wide_scales else torch.int32)
         if zeros is not None:
             zeros = zeros.flatten(2).view(torch.int32)
 
-    has_groups = weight.group_size in GROUP_SIZES or format.has_sub_scales
+    has_groups = weight.group_size in GROUP_SIZES or (format.has_sub_scales and format is not WeightFormat.NVFP4)
     has_limit = weight.swiglu_limit < math.inf
     return WeightArg(
         data=data,
@@ -66,5 +77,9 @@ def weight_arg(gpu: Gpu, weight: Weight) -> WeightArg:
         BITS=tl.constexpr(format.bits if uses_fragment_layout(format) else 0),
         EXPONENT_BITS=tl.constexpr(_EXPONENT_BITS.get(format, 0)),
         GROUP_SIZE=tl.constexpr(weight.group_size if has_groups else 0),
+        NUM_SUB_SCALES=tl.constexpr(format.num_sub_scales),
+        HAS_MINS=tl.constexpr(format.has_mins),
+        CODEBOOK=tl.constexpr(_CODEBOOKS.get(format, 0)),
+        CODEBOOK_UNIT=tl.constexpr(format.codebook_unit),
         GATED=tl.constexpr(weight.gated),
     )
