@@ -107,6 +107,13 @@ class Loader:
             weight.bias = self._load_bias(readers)
         return weight
 
+    def gate_and_up(self, parts: Projections, in_features: Size) -> list[Weight]:
+        """Loads a SwiGLU's first projections as one gated weight, or as two plain ones if that saves memory."""
+        readers = self._open_parts(parts, in_features)
+        if self._packer.is_worth_merging(readers, self._format):
+            return [self._load(self._packer.plan(readers, self._format, gated=True))]
+        return [self._load(self._packer.plan([reader], self._format)) for reader in readers]
+
     def merged_linears(
         self, parts: Projections, in_features: int, *, bias: bool = False
     ) -> list[tuple[Weight, list[int]]]:

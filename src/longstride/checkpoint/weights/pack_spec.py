@@ -9,6 +9,8 @@ from torch import Tensor
 
 from longstride.kernels.weights import GROUP_SIZE, GROUP_SIZES, K_QUANT_GROUP_SIZES, WeightFormat
 
+_HELD_BY_INT6_K = {WeightFormat.INT6_K, WeightFormat.INT3_K, WeightFormat.IQ3_S}  # their entries are small integers
+
 
 class PackSpec(NamedTuple):
     format: WeightFormat
@@ -39,8 +41,8 @@ def find_common_spec(specs: Collection[PackSpec], in_features: int) -> PackSpec 
     if format is None or common_divisor % GROUP_SIZE:
         return None
 
-    is_per_channel_fp8 = format is WeightFormat.FP8 and common_divisor == in_features
-    if is_per_channel_fp8:
+    has_row_scales = format in (WeightFormat.FP8, WeightFormat.NVFP4) and common_divisor == in_features
+    if has_row_scales:
         return PackSpec(format, in_features)
 
     supported_sizes = K_QUANT_GROUP_SIZES if format.has_sub_scales else GROUP_SIZES
@@ -53,6 +55,8 @@ def _find_common_format(formats: set[WeightFormat]) -> WeightFormat | None:
         return next(iter(formats))
     if formats == {WeightFormat.INT4_K, WeightFormat.INT5_K}:
         return WeightFormat.INT5_K
+    if formats <= _HELD_BY_INT6_K:
+        return WeightFormat.INT6_K
     if formats == {WeightFormat.FP8, WeightFormat.FP8_W8A8}:
         return WeightFormat.FP8
     if all(_is_plain_integer(format) for format in formats):
@@ -64,6 +68,13 @@ def _find_common_format(formats: set[WeightFormat]) -> WeightFormat | None:
 
 def _is_plain_integer(format: WeightFormat) -> bool:
     return format.dtype == torch.int8 and not format.has_sub_scales
+
+
+def widen_codebook(block: RowBlock, format: WeightFormat) -> RowBlock:
+    """Expresses rows of a codebook format in INT6_K, where `find_common_spec` chose that for them."""
+    assert block.zeros is not None
+    codebook = block.values.new_tensor([int(entry) for entry in format.codebook])
+    return RowBlock(codebook[block.values.int()], block.scales, block.zeros.expand(-1, -1, 2))
 
 
 def convert_to_spec(values: Tensor, scales: Tensor, zeros: Tensor | None, spec: PackSpec) -> RowBlock:

@@ -19,6 +19,7 @@ log = logging.getLogger("longstride")
 _NUM_BLOCKS = 64
 _MIN_CPU_BLOCK_NUMEL = 2**20
 _MIN_GPU_BLOCK_NUMEL = 2**24  # the time for a smaller block goes into kernel launches
+_MAX_MERGED_GROWTH = 1.1  # enough to hold Q4_K in the format of Q5_K beside it
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,16 @@ class WeightPacker:
         """Returns the spec that holds all these matrices, if there is one. Floats are quantized to `quantize_to`."""
         specs = {self._preferred_spec(reader, quantize_to) for reader in readers}
         return find_common_spec(specs, readers[0].in_shard.size)
+
+    def is_worth_merging(self, readers: list[MatrixReader], quantize_to: WeightFormat | None) -> bool:
+        """Whether these matrices take little more memory in one weight than in a weight each."""
+
+        def count_bytes(parts: list[MatrixReader]) -> int:
+            spec = self.choose_spec(parts, quantize_to) or self.float_spec
+            return self.count_bytes(WeightPlan(parts, spec))
+
+        separate_bytes = sum(count_bytes([reader]) for reader in readers)
+        return count_bytes(readers) <= _MAX_MERGED_GROWTH * separate_bytes
 
     def plan(
         self,

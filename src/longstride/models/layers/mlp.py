@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from longstride.checkpoint.loader import Projections
+from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.weights import RMSNorm, Weight
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
+from longstride.parallel.state import ShardRange
 
 
 class SwigluNames(NamedTuple):
@@ -26,14 +29,21 @@ class MLP(Layer):
     def __init__(self, builder: ModelBuilder, prefix: str) -> None:
         self.parallel = builder.parallel
         self.norm = builder.load_norm(f"{prefix}.post_attention_layernorm")
-        intermediate_size = builder.config.get_size("intermediate_size")
-        self.gate_up_proj, self.down_proj = load_swiglu(builder, f"{prefix}.mlp", intermediate_size)
+        channels = builder.parallel.split_channels(builder.config.get_size("intermediate_size"))
+        projections = _find_gate_up(builder, f"{prefix}.mlp", channels, HF_SWIGLU_NAMES)
+        self.gate_up_projs = builder.loader.gate_and_up(projections, builder.hidden_size)
+        self.down_proj = builder.loader.linear({f"{prefix}.mlp.down_proj": builder.hidden_size}, channels)
 
     def forward(
         self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
         kernels = ctx.kernels
-        weights = (self.gate_up_proj, self.down_proj)
+        if len(self.gate_up_projs) == 2:  # their formats differ
+            gate, up = (kernels.linear(hidden_states, proj, ctx.num_tokens, norm=norm) for proj in self.gate_up_projs)
+            kernels.require(DraftingOps).elementwise(ElementwiseOp.SWIGLU, (gate, up), ctx.num_tokens, out=gate)
+            return self.parallel.row_parallel_linear(kernels, gate, self.down_proj, ctx.num_tokens, residual)
+
+        weights = (self.gate_up_projs[0], self.down_proj)
         if self.parallel.tp_size == 1:
             return kernels.mlp(hidden_states, *weights, ctx.num_tokens, norm=norm, residual=residual)
         partial = kernels.mlp(hidden_states, *weights, ctx.num_tokens, norm=norm)
@@ -44,15 +54,15 @@ def load_swiglu(
     builder: ModelBuilder, prefix: str, intermediate_size: int, names: SwigluNames = HF_SWIGLU_NAMES
 ) -> tuple[Weight, Weight]:
     """Loads this rank's shard of the merged gate-up projection, and of the down projection."""
-    builder.config.expect("mlp_bias", False)
     loader = builder.loader
     channels = builder.parallel.split_channels(intermediate_size)
-
-    if loader.checkpoint.has(f"{prefix}.gate_up_proj.weight"):
-        projections = {f"{prefix}.gate_up_proj": channels.concat(channels)}
-    else:
-        projections = {f"{prefix}.{names.gate}": channels, f"{prefix}.{names.up}": channels}
-
-    gate_up_proj = loader.linear(projections, builder.hidden_size, gated=True)
+    gate_up_proj = loader.linear(_find_gate_up(builder, prefix, channels, names), builder.hidden_size, gated=True)
     down_proj = loader.linear({f"{prefix}.{names.down}": builder.hidden_size}, channels)
     return gate_up_proj, down_proj
+
+
+def _find_gate_up(builder: ModelBuilder, prefix: str, channels: ShardRange, names: SwigluNames) -> Projections:
+    builder.config.expect("mlp_bias", False)
+    if builder.loader.checkpoint.has(f"{prefix}.gate_up_proj.weight"):
+        return {f"{prefix}.gate_up_proj": channels.concat(channels)}
+    return {f"{prefix}.{names.gate}": channels, f"{prefix}.{names.up}": channels}

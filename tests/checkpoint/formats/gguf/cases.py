@@ -28,6 +28,23 @@ _LLAMA3_2_ROPE = {
     "original_max_position_embeddings": 8192,
 }
 _Q4_K_M = {r"^output|_v\.|down": "Q6_K", "ssm_out|attn_qkv": "Q5_K", "alpha|beta": "F32", "": "Q4_K"}
+# The types of Unsloth's UD-Q4_K_M files, in which a layer's gate and up projections may differ.
+UD_Q4_K_M = {
+    r"0\.ffn_gate": "IQ3_S",
+    r"1\.ffn_up": "Q3_K",
+    r"2\.ffn_up|attn_gate": "Q4_K",
+    "ffn_(gate|up)|ssm_out": "IQ4_XS",
+    "down|attn_k": "IQ4_NL",
+} | _Q4_K_M
+_LOW_BITS = {
+    "gate_exps": "IQ2_XXS",
+    "up_exps": "IQ2_XS",
+    "down_exps": "IQ3_XXS",
+    "gate_shexp": "IQ3_S",
+    "up_shexp": "Q3_K",
+    "embd|ssm_out": "IQ2_S",
+    "": "Q2_K",
+}
 
 
 class FloatModel(NamedTuple):
@@ -57,6 +74,12 @@ FLOAT_MODELS = {
 QUANTIZED_MODELS = {
     "llama": QuantizedModel("llama", WIDE, _Q4_K_M, {"int4-k", "int6-k"}),
     "qwen3.5-moe": QuantizedModel("qwen3_5_moe", WIDE_GDN | WIDE_EXPERTS, _Q4_K_M, {"int4-k", "int5-k", "int6-k"}),
+    "qwen3.5-ud": QuantizedModel(
+        "qwen3_5", WIDE_GDN, UD_Q4_K_M, {"iq4", "iq3-s", "int3-k", "int4-k", "int5-k", "int6-k"}
+    ),
+    "qwen3.5-moe-low-bits": QuantizedModel(
+        "qwen3_5_moe", WIDE_GDN | WIDE_EXPERTS, _LOW_BITS, {"iq2", "iq3-xxs", "int2-k", "int6-k"}
+    ),
     "qwen3-gate-unlike-up": QuantizedModel("qwen3", WIDE, {"gate": "Q4_K", "": "Q5_K"}, {"int5-k"}),
     "qwen3.5-small-blocks": QuantizedModel(
         "qwen3_5",

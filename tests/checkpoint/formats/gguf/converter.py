@@ -63,11 +63,18 @@ class _RandomBlock(NamedTuple):
 
 # The gguf package cannot quantize to these types, so their blocks are random bytes with suitable scales.
 _RANDOM_BLOCKS = {
+    GgmlType.Q2_K: _RandomBlock(80, [1 / 14, 1.5 / 14]),
     GgmlType.Q3_K: _RandomBlock(108, [1 / 45]),
     GgmlType.Q4_K: _RandomBlock(0, [1 / 250, 7.5 / 250]),
     GgmlType.Q5_K: _RandomBlock(0, [1 / 500, 15.5 / 500]),
     GgmlType.Q6_K: _RandomBlock(208, [1 / 1400]),
     GgmlType.IQ4_NL: _RandomBlock(0, [1 / 70]),
+    GgmlType.IQ4_XS: _RandomBlock(0, [1 / 1300]),
+    GgmlType.IQ3_S: _RandomBlock(0, [1 / 140]),
+    GgmlType.IQ3_XXS: _RandomBlock(0, [1 / 150]),
+    GgmlType.IQ2_S: _RandomBlock(0, [1 / 55]),
+    GgmlType.IQ2_XS: _RandomBlock(0, [1 / 55]),
+    GgmlType.IQ2_XXS: _RandomBlock(0, [1 / 55]),
 }
 
 

@@ -66,7 +66,7 @@ def test_a_type_selects_its_file_which_then_needs_no_network(repo_folder, hub, s
     [
         (":Q6_K", "no GGUF file of the type Q6_K; use one of BF16, F16, Q8_0, UD-Q4_K_XL, UD-Q8_0"),
         (":F16", "several files of the type F16: a.F16.gguf, b.F16.gguf; name one"),
-        (":IQ4_XS", "IQ4_XS are not supported"),
+        (":IQ1_S", "IQ1_S are not supported"),
         (":absent.gguf", "no absent.gguf"),
         ("/absent.gguf", "there is no file"),
     ],
@@ -160,13 +160,13 @@ def test_a_part_that_is_misnamed_wrong_or_missing_is_named(repo_folder, tmp_path
         resolve(first)
 
 
-@pytest.mark.parametrize(("architecture", "cause"), [("gemma3", "architecture gemma3"), ("llama", "the type Q2_K")])
+@pytest.mark.parametrize(("architecture", "cause"), [("gemma3", "architecture gemma3"), ("llama", "the type IQ1_S")])
 def test_an_unsupported_model_is_refused_before_its_second_part_is_downloaded(
     hub, tmp_path_factory, architecture, cause
 ):
     folder = tmp_path_factory.mktemp("repo")
-    q2_k_block = np.zeros((1, 84), np.uint8)
-    tensors = [GgufTensor(name, q2_k_block, gguf.GGMLQuantizationType.Q2_K) for name in "ab"]
+    iq1_block = np.zeros((1, 50), np.uint8)
+    tensors = [GgufTensor(name, iq1_block, gguf.GGMLQuantizationType.IQ1_S) for name in "ab"]
     write_gguf(folder / "Big-Q4_K_XL.gguf", architecture, {}, tensors, split_max_tensors=1)
     hub.publish(REPO, folder)
 

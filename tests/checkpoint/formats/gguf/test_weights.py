@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from longstride.checkpoint.source import ModelSource
 from longstride.cli import main
@@ -17,15 +18,17 @@ from tests.checkpoint.formats.gguf.cases import (
     GDN,
     JOBS,
     QUANTIZED_MODELS,
+    UD_Q4_K_M,
     WIDE,
+    WIDE_EXPERTS,
     WIDE_GDN,
     logprob_differences,
 )
 from tests.checkpoint.formats.gguf.converter import write_pair
-from tests.checkpoint.helpers import read_tensors
-from tests.engines import completions, new_engine
+from tests.checkpoint.helpers import prompt_logprobs, read_tensors
+from tests.engines import completions, new_engine, random_prompt
 from tests.parallel.threads import threaded_engine
-from tests.speculation.drafters import TARGET_SETTINGS, write_drafter
+from tests.speculation.drafters import TARGET_SETTINGS, replace_proposals, true_sequences, write_drafter
 
 
 def assert_same_logprobs(file, folder):
@@ -54,11 +57,12 @@ def test_fused_tensors_are_split(tmp_path, name):
 
 
 def test_a_type_that_takes_far_more_memory_than_its_file_gets_a_warning(tmp_path, caplog):
-    types = {"down": "Q3_K", "attn": "IQ4_NL", "": "Q5_0"}
+    types = {"down": "IQ2_XXS", "": "IQ4_NL"}
     folder, file = write_pair(tmp_path, "llama", types, sizes=WIDE)
 
     assert_same_logprobs(file, folder)
-    assert re.findall(r"(\w+) weights take 1.9 times", caplog.text) == ["IQ4_NL", "Q3_K"]
+    assert re.findall(r"(\w+) weights take 1.7 times", caplog.text) == ["IQ2_XXS"]
+    assert "IQ4_NL" not in caplog.text
 
 
 class QuantizedFile(NamedTuple):
@@ -96,9 +100,28 @@ def test_weights_stay_packed_when_tp_shards_cut_through_blocks(quantized):
         assert logprob_differences(engine, quantized.checkpoint_engine).max() < 2e-4
 
 
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
+def test_a_mix_of_types_matches_transformers_and_keeps_its_bits_in_a_batch_with_drafts(tmp_path, backend):
+    folder, file = write_pair(tmp_path, "qwen3_5", UD_Q4_K_M, sizes=WIDE_GDN)
+    prompts = [random_prompt(length, seed=length) * 3 for length in (3, 7, 15)]
+    jobs = [(prompt, SamplingParams(max_tokens=12, seed=1, logprobs=2)) for prompt in prompts]
+
+    plain = new_engine(file, backend)
+    alone = [completions(plain, [job])[0] for job in jobs]
+    drafting = new_engine(file, backend, speculative_algorithm="NGRAM", speculative_verify="fixed")
+    replace_proposals(drafting, true_sequences(plain, jobs), 0.7)
+    assert completions(drafting, jobs) == alone
+
+    prompt = torch.tensor(JOBS[0][0])
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(prompt[None]).logits[0]
+    expected = logits.log_softmax(1)[:-1].gather(1, prompt[1:, None]).flatten().numpy()
+    assert np.median(abs(prompt_logprobs(plain, JOBS) - expected)) < 0.03
+
+
 def test_a_weight_that_no_packed_format_holds_is_dequantized(tmp_path, caplog):
-    sizes = WIDE_GDN | {"linear_num_value_heads": 16, "linear_value_head_dim": 16}
-    folder, file = write_pair(tmp_path, "qwen3_5", {"ffn_gate": "Q6_K", "": "Q4_K"}, sizes=sizes)
+    sizes = WIDE_GDN | WIDE_EXPERTS | {"linear_num_value_heads": 16, "linear_value_head_dim": 16}
+    folder, file = write_pair(tmp_path, "qwen3_5_moe", {"ffn_gate": "Q6_K", "": "Q4_K"}, sizes=sizes)
 
     assert_same_logprobs(file, folder)
     assert "out_proj.weight has groups that no kernel takes" in caplog.text

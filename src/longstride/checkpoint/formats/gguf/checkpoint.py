@@ -12,7 +12,7 @@ from longstride.checkpoint.formats.gguf.quant_types import QUANT_TYPES, QuantTyp
 from longstride.checkpoint.formats.gguf.tensors import GgufIndex
 from longstride.checkpoint.quantization import Quantization
 from longstride.checkpoint.tensors import BLOCK_NUMEL, FLOAT_DTYPES, Shape, split_rows
-from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock, convert_to_spec
+from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock, convert_to_spec, widen_codebook
 from longstride.checkpoint.weights.reader import MatrixReader
 from longstride.kernels.weights import GROUP_SIZE, WeightFormat, dequantize
 from longstride.parallel.state import ShardRange
@@ -120,14 +120,19 @@ class _GgufMatrixReader(MatrixReader):
         if self._quant_type is None:
             return RowBlock(self._select_columns(stored))
 
-        values, scales, factors = self._quant_type.unpack(stored)
+        format = self._quant_type.format
+        block = self._quant_type.unpack(stored)
+        if format.codebook and spec.format is WeightFormat.INT6_K:
+            block = widen_codebook(block, format)
+
+        values, scales, factors = block
         assert scales is not None
         is_finite = scales != _E8M0_NAN if scales.dtype == torch.uint8 else scales.isfinite()
         if not is_finite.all():
             raise self._tensors.error_for(name, "holds a scale that is not finite")
 
         if not spec.format.quantized:
-            floats = dequantize(values, scales, factors)
+            floats = dequantize(values, scales, factors, format)
             return RowBlock(self._select_columns(floats))
 
         values = self._select_columns(values)

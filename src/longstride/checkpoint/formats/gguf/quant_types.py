@@ -6,18 +6,19 @@ with ggml's names for them and their sizes in bytes.
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
-from gguf.quants import IQ4_NL
+from gguf import quants
 from torch import Tensor
 
 from longstride.checkpoint.weights.pack_spec import RowBlock
 from longstride.kernels.weights import WeightFormat
 
-SUPPORTED_TYPES_ADVICE = "use a Q4_K_M, Q5_K_M, Q6_K, Q8_0, Q4_0, MXFP4, F16 or BF16 file"
+SUPPORTED_TYPES_ADVICE = "use a Q4_K_M, Q5_K_M, Q6_K, Q8_0, IQ4_XS, MXFP4, F16 or BF16 file"
 # Files that are named for one of these types hold tensors that `QUANT_TYPES` lacks, so they are not downloaded.
-UNSUPPORTED_FILE_TYPES = re.compile(r"(UD-)?(IQ(?!4_NL)\d|TQ\d|Q[12]_|NVFP4)\w*", re.IGNORECASE)
+UNSUPPORTED_FILE_TYPES = re.compile(r"(UD-)?(IQ1|TQ\d|Q1_|Q2_0|NVFP4)\w*", re.IGNORECASE)
 
 
 class QuantType(NamedTuple):
@@ -39,7 +40,7 @@ class QuantType(NamedTuple):
 
         values = values.view(self.format.dtype).reshape(num_rows, -1)
         if factors is not None:
-            factors = factors.view(torch.int8).reshape(num_rows, -1, 2)
+            factors = factors.view(torch.int8).reshape(num_rows, -1, self.format.num_sub_scales)
         return RowBlock(values, scales.squeeze(2), factors)
 
 
@@ -63,12 +64,22 @@ def _as_float16(packed: Tensor) -> Tensor:
     return packed.contiguous().view(torch.float16)
 
 
-def _spread_to_fifth_bits(byte: int) -> int:
-    """Returns an int64 in which byte i is 16 if bit i of the given byte is set, and 0 if not."""
-    return sum(16 << (8 * bit) for bit in range(8) if byte & (1 << bit))
+def _unpack_in_order(packed: Tensor, bits: int) -> Tensor:
+    """Unpacks to one byte a field, where each byte holds consecutive fields from its lowest bits up."""
+    return _look_up(_byte_fields(bits), packed)
 
 
-_FIFTH_BITS = torch.tensor([_spread_to_fifth_bits(byte) for byte in range(256)])
+@cache
+def _byte_fields(bits: int) -> Tensor:
+    shifts = torch.arange(0, 8, bits, device="cpu")
+    return (torch.arange(256, device="cpu")[:, None] >> shifts & (2**bits - 1)).byte()
+
+
+def _look_up(table: Tensor, indices: Tensor) -> Tensor:
+    """Replaces each index of [rows, blocks, n] by that row of a table, which has 1, 2, 4 or 8 bytes."""
+    word_dtype = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[table.shape[1]]
+    words = table.to(indices.device).view(word_dtype).flatten()  # far quicker than rows of bytes
+    return words.index_select(0, indices.int().flatten()).view(torch.uint8).view(*indices.shape[:2], -1)
 
 
 def _unpack_4_bits(qs: Tensor) -> Tensor:
@@ -76,9 +87,7 @@ def _unpack_4_bits(qs: Tensor) -> Tensor:
 
 
 def _unpack_5_bits(qh: Tensor, qs: Tensor) -> Tensor:
-    codes = _unpack_4_bits(qs)
-    fifth_bits = _FIFTH_BITS.to(codes.device).index_select(0, qh.int().flatten())
-    return codes.bitwise_or_(fifth_bits.view(torch.uint8).view_as(codes))
+    return _unpack_4_bits(qs).add_(_unpack_in_order(qh, bits=1), alpha=16)
 
 
 def _split_fields(blocks: Tensor, *field_bytes: int) -> tuple[Tensor, ...]:
@@ -170,7 +179,7 @@ def _unpack_q3_k(blocks: Tensor) -> RowBlock:
 
     factors = _unpack_bits(scales_low, bits=4, chunk_bytes=8)
     factors.add_(_unpack_bits(scales_high, bits=2, chunk_bytes=4), alpha=16)
-    return RowBlock(codes.sub_(4), _as_float16(d), factors.sub_(32))
+    return RowBlock(codes, _as_float16(d), factors.sub_(32))
 
 
 def _unpack_mxfp4(blocks: Tensor) -> RowBlock:
@@ -179,13 +188,92 @@ def _unpack_mxfp4(blocks: Tensor) -> RowBlock:
     return RowBlock(_unpack_4_bits(qs), e)
 
 
+def _unpack_q2_k(blocks: Tensor) -> RowBlock:
+    """scales (16), qs (64), d and dmin (4)."""
+    scales, qs, dm = _split_fields(blocks, 16, 64, 4)
+    return RowBlock(_unpack_bits(qs, bits=2, chunk_bytes=32), _unpack_k_scales(dm), scales)
+
+
 def _unpack_iq4_nl(blocks: Tensor) -> RowBlock:
-    """d (2), qs (16). Each code indexes a table of int8."""
+    """d (2), qs (16). It is IQ4_XS with factors of 1."""
     d, qs = _split_fields(blocks, 2, 16)
-    codes = _unpack_4_bits(qs)
-    table = blocks.new_tensor(IQ4_NL.kvalues, dtype=torch.int8)
-    values = table.index_select(0, codes.int().flatten()).view_as(codes)
-    return RowBlock(values, _as_float16(d))
+    return RowBlock(_unpack_4_bits(qs), _as_float16(d), torch.ones_like(blocks[..., :1]))
+
+
+def _unpack_iq4_xs(blocks: Tensor) -> RowBlock:
+    """d (2), scales_h (2), scales_l (4), qs (128)."""
+    d, scales_h, scales_l, qs = _split_fields(blocks, 2, 2, 4, 128)
+    factors = _unpack_in_order(scales_l, bits=4).add_(_unpack_in_order(scales_h, bits=2), alpha=16)
+    return RowBlock(_unpack_4_bits(qs), _as_float16(d), factors.sub_(32))
+
+
+# The IQ2 and IQ3 types store the magnitudes of each 8 or 4 weights as a point of a grid, and their signs apart. A
+# stored scale s stands for the factor 2 s + 1.
+
+
+@cache
+def _load_grid(ggml_type: Any) -> Tensor:
+    """Returns the grid of one of the gguf package's types, with each magnitude replaced by its rank."""
+    ggml_type.init_grid()
+    magnitudes = torch.tensor(ggml_type.grid_map, dtype=torch.float32, device="cpu")
+    return torch.searchsorted(magnitudes, torch.from_numpy(ggml_type.grid[0, 0])).byte()
+
+
+def _expand_grid(ggml_type: Any, points: Tensor, signs: Tensor, d: Tensor, scales: Tensor) -> RowBlock:
+    """Gives each weight a codebook index. `signs` has a bit for each weight."""
+    sign_bit = 1 << (len(ggml_type.grid_map) - 1).bit_length()
+    codes = _look_up(_load_grid(ggml_type), points).add_(_unpack_in_order(signs, bits=1), alpha=sign_bit)
+    return RowBlock(codes, _as_float16(d), (2 * scales + 1).byte())
+
+
+def _add_eighth_signs(seven_signs: Tensor) -> Tensor:
+    """Some types store seven signs of eight, of which an even number are negative."""
+    table = torch.tensor(list(quants.IQ2_XXS.ksigns), dtype=torch.uint8, device="cpu")
+    return _look_up(table[:, None], seven_signs)
+
+
+def _split_signs_and_scales(packed: Tensor) -> tuple[Tensor, Tensor]:
+    """Each four bytes hold four times seven signs, and then a scale."""
+    words = packed.clone(memory_format=torch.contiguous_format).view(torch.int32)
+    seven_signs = words[..., None] >> words.new_tensor([0, 7, 14, 21]) & 127
+    return _add_eighth_signs(seven_signs.flatten(2)), words >> 28 & 15
+
+
+def _unpack_iq3_s(blocks: Tensor) -> RowBlock:
+    """d (2), qs (64), qh (8), signs (32), scales (4)."""
+    d, qs, qh, signs, scales = _split_fields(blocks, 2, 64, 8, 32, 4)
+    points = qs + 256 * _unpack_in_order(qh, bits=1).int()
+    return _expand_grid(quants.IQ3_S, points, signs, d, _unpack_in_order(scales, bits=4))
+
+
+def _unpack_iq3_xxs(blocks: Tensor) -> RowBlock:
+    """d (2), qs (64 of points and 32 of signs and scales)."""
+    d, points, signs_and_scales = _split_fields(blocks, 2, 64, 32)
+    signs, scales = _split_signs_and_scales(signs_and_scales)
+    return _expand_grid(quants.IQ3_XXS, points, signs, d, scales)
+
+
+def _unpack_iq2_s(blocks: Tensor) -> RowBlock:
+    """d (2), qs (32 of points and 32 of signs), qh (8), scales (8)."""
+    d, qs, signs, qh, scales = _split_fields(blocks, 2, 32, 32, 8, 8)
+    points = qs + 256 * _unpack_in_order(qh, bits=2).int()
+    return _expand_grid(quants.IQ2_S, points, signs, d, _unpack_in_order(scales, bits=4))
+
+
+def _unpack_iq2_xs(blocks: Tensor) -> RowBlock:
+    """d (2), qs (64), scales (8). Each two bytes of qs are a point of nine bits, and seven signs."""
+    d, qs, scales = _split_fields(blocks, 2, 64, 8)
+    words = qs.clone(memory_format=torch.contiguous_format).view(torch.int16)
+    signs = _add_eighth_signs(words >> 9 & 127)
+    return _expand_grid(quants.IQ2_XS, words & 511, signs, d, _unpack_in_order(scales, bits=4))
+
+
+def _unpack_iq2_xxs(blocks: Tensor) -> RowBlock:
+    """d (2), qs (64). Each eight bytes of qs are four points, and then their signs and their one scale."""
+    d, qs = _split_fields(blocks, 2, 64)
+    points, signs_and_scales = torch.unflatten(qs, 2, (8, 2, 4)).unbind(3)
+    signs, scales = _split_signs_and_scales(signs_and_scales.flatten(2))
+    return _expand_grid(quants.IQ2_XXS, points.flatten(2), signs, d, scales.repeat_interleave(2, dim=2))
 
 
 QUANT_TYPES = {
@@ -194,10 +282,17 @@ QUANT_TYPES = {
     "Q5_0": QuantType(WeightFormat.INT6, 32, 22, _unpack_q5_0),
     "Q4_1": QuantType(WeightFormat.INT4_K, 32, 20, _unpack_q4_1),
     "Q5_1": QuantType(WeightFormat.INT5_K, 32, 24, _unpack_q5_1),
-    "Q3_K": QuantType(WeightFormat.INT6_K, 256, 110, _unpack_q3_k),
+    "Q2_K": QuantType(WeightFormat.INT2_K, 256, 84, _unpack_q2_k),
+    "Q3_K": QuantType(WeightFormat.INT3_K, 256, 110, _unpack_q3_k),
     "Q4_K": QuantType(WeightFormat.INT4_K, 256, 144, _unpack_q4_k),
     "Q5_K": QuantType(WeightFormat.INT5_K, 256, 176, _unpack_q5_k),
     "Q6_K": QuantType(WeightFormat.INT6_K, 256, 210, _unpack_q6_k),
     "MXFP4": QuantType(WeightFormat.MXFP4, 32, 17, _unpack_mxfp4),
-    "IQ4_NL": QuantType(WeightFormat.INT8, 32, 18, _unpack_iq4_nl),
+    "IQ4_NL": QuantType(WeightFormat.IQ4, 32, 18, _unpack_iq4_nl),
+    "IQ4_XS": QuantType(WeightFormat.IQ4, 256, 136, _unpack_iq4_xs),
+    "IQ3_S": QuantType(WeightFormat.IQ3_S, 256, 110, _unpack_iq3_s),
+    "IQ3_XXS": QuantType(WeightFormat.IQ3_XXS, 256, 98, _unpack_iq3_xxs),
+    "IQ2_S": QuantType(WeightFormat.IQ2, 256, 82, _unpack_iq2_s),
+    "IQ2_XS": QuantType(WeightFormat.IQ2, 256, 74, _unpack_iq2_xs),
+    "IQ2_XXS": QuantType(WeightFormat.IQ2, 256, 66, _unpack_iq2_xxs),
 }
