@@ -7,6 +7,7 @@ from nanobind.stubgen import StubGen
 
 from longstride.kernels import cpu
 from longstride.kernels.cpu import _native
+from longstride.kernels.cpu.weights import native_format
 from longstride.kernels.ops.drafting import ElementwiseOp
 from longstride.kernels.weights import GROUP_SIZE, WeightFormat
 
@@ -21,6 +22,6 @@ def test_the_stub_is_up_to_date():
 
 
 def test_the_enums_and_the_group_size_are_pythons():
-    assert _native.Format.__members__.keys() == WeightFormat.__members__.keys()
+    assert set(_native.Format) == {native_format(format) for format in WeightFormat}
     assert _native.ElementwiseOp.__members__.keys() == ElementwiseOp.__members__.keys()
     assert _native.GROUP_SIZE == GROUP_SIZE

@@ -116,7 +116,7 @@ def test_a_mix_of_types_matches_transformers_and_keeps_its_bits_in_a_batch_with_
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(prompt[None]).logits[0]
     expected = logits.log_softmax(1)[:-1].gather(1, prompt[1:, None]).flatten().numpy()
-    assert np.median(abs(prompt_logprobs(plain, JOBS) - expected)) < 0.03
+    assert np.median(abs(prompt_logprobs(plain, JOBS)[:-1] - expected)) < 0.03
 
 
 def test_a_weight_that_no_packed_format_holds_is_dequantized(tmp_path, caplog):
