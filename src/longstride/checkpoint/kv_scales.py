@@ -15,7 +15,7 @@ _SCALE_NAMES = (
     "kv_scale",
 )
 _SCALE_SUFFIXES = tuple("." + name.format(kv=kv) for name in _SCALE_NAMES for kv in "kv")
-_ZERO_POINT_SUFFIXES = (".k_zero_point", ".v_zero_point")
+_ZERO_POINT_SUFFIXES = (".k_zero_point", ".v_zero_point", ".k_proj.k_bias", ".v_proj.v_bias")
 # The scales of attention's other operands, which Longstride does not round.
 _UNUSED_SUFFIXES = (
     ".q_scale",

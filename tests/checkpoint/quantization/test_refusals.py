@@ -17,9 +17,9 @@ from tests.checkpoint.quantization.single_weights import (
     new_loader,
     store_weights,
 )
-from tests.checkpoint.quantization.writers import auto_round, awq, fp8_blocks, gptq
+from tests.checkpoint.quantization.writers import auto_round, awq, fp8_blocks, gptq, modelopt_nvfp4, nvfp4
 
-NVFP4_GROUP = {"weights": {"type": "float", "num_bits": 4, "group_size": 16, "strategy": "tensor_group"}}
+WIDE_NVFP4_GROUP = {"weights": {"type": "float", "num_bits": 4, "group_size": 64, "strategy": "tensor_group"}}
 
 
 def assert_dry_run_refuses(folder, writer, cause, edit=None):
@@ -42,6 +42,8 @@ def assert_dry_run_refuses(folder, writer, cause, edit=None):
         (fp8_blocks(), "a.weight_scale_inv"),
         (FP8_PER_TENSOR, "a.weight_scale"),
         (MXFP4, "a.weight_scale"),
+        (nvfp4(), "a.weight_global_scale"),
+        (modelopt_nvfp4(), "a.weight_scale_2"),
     ],
 )
 def test_a_missing_tensor_is_named(tmp_path, writer, name):
@@ -102,9 +104,12 @@ def test_a_config_that_contradicts_the_tensors_is_refused(tmp_path, writer, caus
         (awq().with_settings(version="gemv"), "a.qweight.*version gemv"),
         (auto_round("auto_round").with_settings(data_type="nv_fp"), "a.qweight.*data_type nv_fp"),
         (auto_round("auto_round").with_settings(packing_format="mlx"), "a.qweight.*packing_format mlx"),
-        (MXFP4.with_settings(config_groups={"0": NVFP4_GROUP}), "a.weight_packed.*NVFP4, which is not supported"),
+        (
+            MXFP4.with_settings(config_groups={"0": WIDE_NVFP4_GROUP}),
+            "a.weight_packed.*group_size 64, which is not supported",
+        ),
         (INT4_ASYM.with_settings(transform_config={"config_groups": {}}), "a.weight_packed.*transform_config"),
-        (FP8_PER_TENSOR.with_config({"quant_method": "modelopt", "quant_algo": "NVFP4"}), r"a.weight .*\(NVFP4\)"),
+        (modelopt_nvfp4().with_settings(quant_algo="NVFP4_AWQ"), "a.weight .*modelopt with quant_algo nvfp4_awq"),
     ],
 )
 def test_an_unsupported_scheme_is_named_with_its_tensor(tmp_path, writer, cause):
@@ -146,6 +151,8 @@ def test_a_scale_that_underflows_float16_loads_with_a_warning(tmp_path, caplog):
         (INT4_ASYM, "b.weight_scale", 1e5, "outside the range of float16"),
         (fp8_blocks(), "b.weight_scale_inv", torch.nan, "not finite"),
         (MXFP4, "b.weight_scale", 255, "not finite"),
+        (nvfp4(), "b.weight_scale", -1.0, "negative or not finite"),
+        (modelopt_nvfp4(), "b.weight_scale", torch.nan, "negative or not finite"),
         (gptq(sym=True), "b.qzeros", 0x12345678, "not symmetric"),
         (INT4_IN_BYTES, "b.weight", 100, "more bits"),
     ],

@@ -27,7 +27,15 @@ from tests.checkpoint.quantization.single_weights import (
     store_weights,
     unpack,
 )
-from tests.checkpoint.quantization.writers import Writer, auto_round, awq, compressed_tensors, fp8_blocks, gptq
+from tests.checkpoint.quantization.writers import (
+    Writer,
+    auto_round,
+    awq,
+    compressed_tensors,
+    fp8_blocks,
+    gptq,
+    modelopt_fp8,
+)
 
 
 class Case(NamedTuple):
@@ -107,6 +115,7 @@ SCHEMES = {
     "fp8-blocks": Case(fp8_blocks(), "fp8-w8a8", 128),
     "fp8-blocks-float32": Case(fp8_blocks(256, torch.float32), "fp8-w8a8", 128),
     "fp8-blocks-e8m0": Case(fp8_blocks(32, torch.float8_e8m0fnu), "fp8-w8a8", 32),
+    "modelopt-fp8": Case(modelopt_fp8(), "fp8", IN_FEATURES),
     "mxfp4-packed": Case(MXFP4, "mxfp4", 32),
     "mxfp4-blocks": Case(MXFP4_BLOCKS, "mxfp4", 32),
 }

@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 import torch
 from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme, preset_name_to_scheme
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.lifecycle.forward import dequantize
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import save_file
 
 from tests.checkpoint.helpers import read_tensors
@@ -159,7 +161,7 @@ def compressed_tensors(format, preset, scale_dtype=torch.bfloat16, **weight_chan
     return Writer({"quant_method": "compressed-tensors", "format": format, "config_groups": config_groups}, write)
 
 
-def _calibrate(weight, args):
+def _calibrate(weight, args, global_scale=None):
     """Returns scales and zero points from the minimum and maximum of each block."""
     out_features, in_features = weight.shape
     block_shapes = {"tensor": weight.shape, "channel": (1, in_features), "block": args.block_structure}
@@ -167,7 +169,7 @@ def _calibrate(weight, args):
 
     padded = torch.nn.functional.pad(weight, (0, -in_features % block_columns, 0, -out_features % block_rows))
     blocks = padded.unflatten(1, (-1, block_columns)).unflatten(0, (-1, block_rows))
-    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
+    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args, global_scale=global_scale)
     if args.strategy == "tensor":
         return scales.flatten(), zeros.flatten()
     return scales, zeros
@@ -183,6 +185,50 @@ def fp8_blocks(block_size=128, scale_dtype=torch.bfloat16):
 
     writer = compressed_tensors("float-quantized", "FP8_BLOCK", scale_dtype, block_structure=block_shape)
     return writer.with_tensors(rename).with_config(config)
+
+
+def nvfp4():
+    """Writes NVFP4 in compressed-tensors' layout, whose global scale is a divisor."""
+    format = "nvfp4-pack-quantized"
+    scheme = preset_name_to_scheme("NVFP4", ["Linear"])
+    compressor = BaseCompressor.get_value_from_registry(format)
+
+    def write(weight):
+        global_scale = generate_gparam(weight.min(), weight.max())
+        scales, _ = _calibrate(weight, scheme.weights, global_scale)
+        state = {"weight": weight, "weight_scale": scales, "weight_global_scale": global_scale}
+        tensors = compressor.compress(state, scheme) | {"input_global_scale": torch.ones(1)}
+
+        # The compressor's own decompression would round to bfloat16.
+        values = unpack_fp4_from_uint8(tensors["weight_packed"], *weight.shape, dtype=torch.float32)
+        floats = dequantize(values, tensors["weight_scale"].float(), args=scheme.weights, global_scale=global_scale)
+        return tensors, floats
+
+    config_groups = {"group_0": scheme.model_dump(mode="json")}
+    return Writer({"quant_method": "compressed-tensors", "format": format, "config_groups": config_groups}, write)
+
+
+def modelopt_nvfp4():
+    """Gives the same tensors ModelOpt's names, and its global scale, which is a factor."""
+
+    def convert(tensors):
+        return {
+            "weight": tensors["weight_packed"],
+            "weight_scale": tensors["weight_scale"],
+            "weight_scale_2": 1 / tensors["weight_global_scale"][0],
+            "input_scale": torch.tensor(1.0),
+        }
+
+    config = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+    return nvfp4().with_tensors(convert).with_config(config)
+
+
+def modelopt_fp8():
+    def convert(tensors):
+        return {name: tensor if name == "weight" else tensor[0] for name, tensor in tensors.items()}
+
+    writer = compressed_tensors("float-quantized", "FP8", torch.float32)
+    return writer.with_tensors(convert).with_config({"quant_method": "modelopt", "quant_algo": "FP8"})
 
 
 def write_weight(name, weight, writer):

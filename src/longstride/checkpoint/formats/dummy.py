@@ -21,7 +21,7 @@ from longstride.checkpoint.tensors import (
 )
 from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock
 from longstride.checkpoint.weights.reader import MatrixReader
-from longstride.kernels.weights import FP4_VALUES, WeightFormat
+from longstride.kernels.weights import FP4_VALUES, GROUP_SIZE, WeightFormat
 from longstride.parallel.state import ShardRange
 
 # Quantization tools leave these modules alone, whether or not the config says so.
@@ -31,6 +31,7 @@ _NEVER_QUANTIZED = re.compile(
 # A real hash table may be larger than memory, and a dummy one has no file to stay in.
 _MAX_HASH_TABLE_SIZE = 2**12
 _E8M0_BIAS = 127
+_E4M3_ONE = 0x38
 
 
 class DummyCheckpoint(Checkpoint):
@@ -40,6 +41,10 @@ class DummyCheckpoint(Checkpoint):
 
     def __init__(self, quantization: Quantization) -> None:
         super().__init__(TensorIndex(), quantization)
+        self._schemes_by_module = {
+            module.replace(MULTIMODAL_PREFIX, TEXT_ONLY_PREFIX, 1): scheme
+            for module, scheme in quantization.schemes_by_module().items()
+        }
 
     def open_matrices(
         self, weight_names: list[str], out_shard: ShardRange, in_shard: ShardRange, num_experts: int | None = None
@@ -71,7 +76,11 @@ class DummyCheckpoint(Checkpoint):
         return self.read_tensor(name, (num_used_rows, *shape[1:]))
 
     def _choose_scheme(self, module: str) -> QuantScheme | None:
-        """Returns the first declared scheme, or the last for experts that have a dtype of their own."""
+        """Returns the module's own scheme, or else the first one, or the last for experts with their own dtype."""
+        if self._schemes_by_module:
+            all_experts = re.sub(r"(?<=\.experts)\..*", "", module)
+            return self._schemes_by_module.get(module) or self._schemes_by_module.get(all_experts)
+
         schemes = self.quantization.schemes
         if self._stays_unquantized(module) or not schemes:
             return None
@@ -110,6 +119,13 @@ def random_block(shape: tuple[int, int], spec: PackSpec, std: float, generator: 
     if not format.quantized:
         return RowBlock(_uniform(shape, std, generator).to(format.dtype))
 
+    num_rows, in_features = shape
+    if format is WeightFormat.NVFP4:
+        values = torch.randint(len(FP4_VALUES), shape, generator=generator, dtype=torch.int8, device=device)
+        scales = torch.full((num_rows, 1), std / float(torch.tensor(FP4_VALUES).std()), device=device)
+        sub_scales = torch.full((num_rows, in_features // GROUP_SIZE, 2), _E4M3_ONE, dtype=torch.int8, device=device)
+        return RowBlock(values, scales, sub_scales)
+
     scale: float
     if format is WeightFormat.MXFP4:
         values = torch.randint(len(FP4_VALUES), shape, generator=generator, dtype=torch.uint8, device=device)
@@ -124,7 +140,6 @@ def random_block(shape: tuple[int, int], spec: PackSpec, std: float, generator: 
         values = _uniform(shape, 1, generator).to(format.dtype)
         scale = std
 
-    num_rows, in_features = shape
     scales_shape = (num_rows, in_features // spec.group_size)
     scales = torch.full(scales_shape, scale, dtype=format.scale_dtype, device=device)
     zeros = values.new_zeros(scales_shape) if format.has_zeros else None

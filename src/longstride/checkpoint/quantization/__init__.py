@@ -13,6 +13,7 @@ from longstride.checkpoint.quantization.compressed_tensors import CompressedTens
 from longstride.checkpoint.quantization.fp8 import Fp8
 from longstride.checkpoint.quantization.gptq import Gptq
 from longstride.checkpoint.quantization.method import QuantMethod, UnsupportedQuantization
+from longstride.checkpoint.quantization.modelopt import ModelOpt
 from longstride.checkpoint.quantization.mxfp4 import Mxfp4
 from longstride.checkpoint.quantization.scheme import QuantScheme
 from longstride.checkpoint.settings import Settings
@@ -25,14 +26,17 @@ METHODS: dict[str, QuantMethod] = {
     "compressed-tensors": CompressedTensors(),
     "fp8": Fp8(),
     "gptq": Gptq(),
+    "modelopt": ModelOpt(),
     "mxfp4": Mxfp4(),
 }
-SUPPORTED_ADVICE = "use a GPTQ, AWQ, AutoRound, compressed-tensors, FP8 or MXFP4 checkpoint that docs/models.md lists"
+SUPPORTED_ADVICE = (
+    "use a GPTQ, AWQ, AutoRound, compressed-tensors, ModelOpt, FP8 or MXFP4 checkpoint that docs/models.md lists"
+)
 
 # Older checkpoints keep the settings in one of these files, and config.json may then hold a part of them.
 _CONFIG_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json")
 # If there is no quant_method, the first of these keys that is present gives it away.
-_METHOD_BY_KEY = {"zero_point": "awq", "bits": "gptq", "producer": "modelopt"}
+_METHOD_BY_KEY = {"zero_point": "awq", "bits": "gptq", "producer": "modelopt", "quantization": "modelopt"}
 _IGNORE_LIST_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore")
 
 
@@ -43,6 +47,7 @@ class Quantization:
     schemes: tuple[QuantScheme, ...] = ()
     unsupported: str | None = None  # describes a declared scheme that cannot be read
     settings: Settings = field(default_factory=lambda: Settings({}, "quantization_config"))
+    method: QuantMethod | None = None
 
     def check_supported(self) -> None:
         if self.unsupported:
@@ -50,6 +55,13 @@ class Quantization:
 
     def describe_unsupported(self) -> str:
         return f"is quantized by {self.unsupported}, which is not supported"
+
+    def schemes_by_module(self) -> dict[str, QuantScheme]:
+        """Returns the scheme of each quantized module, if the config names them all. Only dummy weights follow it."""
+        if self.method is None or self.unsupported:
+            return {}
+        configs = self.method.module_configs(self.settings)
+        return {module: self.method.read_schemes(config)[0] for module, config in configs.items()}
 
     def ignores(self, module: str) -> bool:
         """Tells whether the config lists a module as unquantized.
@@ -84,10 +96,14 @@ def read_quantization(source: FileSource, model_config: Settings) -> Quantizatio
     settings = Settings(inherited | values, f"the {key} of {model_config.file}")
     method_name = _normalize_method_name(settings.get("quant_method", _infer_method_name(values)))
 
+    method = METHODS.get(method_name)
+    if method is None:
+        return Quantization(unsupported=f"quant_method {method_name}", settings=settings)
+    settings = method.normalize(settings)
+
     schemes: list[QuantScheme] = []
     unsupported = None
     try:
-        method = _find_method(method_name, settings)
         for group in method.config_groups(settings):
             try:
                 schemes += method.read_schemes(group)
@@ -98,7 +114,7 @@ def read_quantization(source: FileSource, model_config: Settings) -> Quantizatio
 
     # If two schemes fit the same tensors, reading the zero points is right for both, so those that do come first.
     schemes.sort(key=lambda scheme: not scheme.format.has_zeros)
-    return Quantization(tuple(schemes), unsupported, settings)
+    return Quantization(tuple(schemes), unsupported, settings, method)
 
 
 def _read_config_file(source: FileSource) -> dict[str, Any]:
@@ -116,16 +132,5 @@ def _infer_method_name(values: dict[str, Any]) -> str | None:
 
 
 def _normalize_method_name(name: object) -> str:
-    return str(name).lower().replace("_", "-").removeprefix("intel/")
-
-
-def _find_method(name: str, settings: Settings) -> QuantMethod:
-    if name in METHODS:
-        return METHODS[name]
-
-    # ModelOpt names its format in quant_algo, which hf_quant_config.json nests one level down.
-    modelopt_config = settings.get_dict("quantization") or settings.values
-    algorithm = modelopt_config.get("quant_algo")
-    if algorithm:
-        raise UnsupportedQuantization(f"quant_method {name} ({algorithm})")
-    raise UnsupportedQuantization(f"quant_method {name}")
+    normalized = str(name).lower().replace("_", "-").removeprefix("intel/")
+    return "modelopt" if normalized.startswith("modelopt-") else normalized  # as in modelopt_fp4

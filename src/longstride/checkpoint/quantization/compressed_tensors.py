@@ -1,4 +1,4 @@
-"""compressed-tensors checkpoints, as llm-compressor writes them: integers, FP8 and MXFP4."""
+"""compressed-tensors checkpoints, as llm-compressor writes them: integers, FP8, MXFP4 and NVFP4."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -13,6 +13,7 @@ from longstride.checkpoint.quantization.method import (
     read_group_size,
 )
 from longstride.checkpoint.quantization.mxfp4 import MXFP4_GROUP_SIZE, mxfp4_scheme
+from longstride.checkpoint.quantization.nvfp4 import NVFP4_GROUP_SIZE, nvfp4_scheme
 from longstride.checkpoint.quantization.scheme import (
     INPUT_DIM,
     OUTPUT_DIM,
@@ -34,6 +35,7 @@ _FORMATS = (
     "float-quantized",
     "naive-quantized",
     "mxfp4-pack-quantized",
+    "nvfp4-pack-quantized",
     "mxfp8-quantized",
     "mixed-precision",
 )
@@ -60,10 +62,10 @@ class CompressedTensors(QuantMethod):
     def read_schemes(self, config: Settings) -> list[QuantScheme]:
         is_float = read_choice(config, "type", "int", "float") == "float"
         num_bits = config.get_size("num_bits", 8)
-        if is_float and num_bits == 4 and config.get("group_size") != MXFP4_GROUP_SIZE:
-            raise UnsupportedQuantization("NVFP4")
         read_choice(config, "format", *_FORMATS)
         read_choice(config, "sub_block_structure", None)
+        if is_float and num_bits == 4 and config.get("group_size") != MXFP4_GROUP_SIZE:
+            return [_read_nvfp4_scheme(config)]
 
         default_strategy = "group" if "group_size" in config.values else "tensor"
         strategy = read_choice(config, "strategy", default_strategy, "tensor", "channel", "group", "block")
@@ -87,6 +89,13 @@ def _is_sparse(config: Settings) -> bool:
 def _is_dynamic_fp8(activations: Settings) -> bool:
     is_fp8 = activations.get("type") == "float" and activations.get("num_bits") == 8
     return bool(is_fp8 and activations.get("dynamic"))
+
+
+def _read_nvfp4_scheme(config: Settings) -> QuantScheme:
+    read_choice(config, "strategy", "tensor_group")
+    read_choice(config, "group_size", NVFP4_GROUP_SIZE)
+    read_choice(config, "symmetric", True)
+    return nvfp4_scheme("_packed", "_global_scale", divides_by_scale=True)
 
 
 def _read_scales_span(config: Settings, strategy: object) -> Span:

@@ -18,6 +18,14 @@ class QuantMethod(ABC):
 
     overrides_key: str | None = None  # the key of an object that changes the settings for some modules
 
+    def normalize(self, config: Settings) -> Settings:
+        """Returns the settings with the usual keys for what all methods share, such as `ignore`."""
+        return config
+
+    def module_configs(self, config: Settings) -> dict[str, Settings]:
+        """Returns the settings of each quantized module, if the config names them all."""
+        return {}
+
     def config_groups(self, config: Settings) -> Iterator[Settings]:
         """Yields each distinct set of settings that some quantized module has, beginning with the config's own."""
         yield config

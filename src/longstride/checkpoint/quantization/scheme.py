@@ -138,6 +138,8 @@ class QuantScheme:
     zeros: TensorLayout | None = None
     g_idx: TensorLayout | None = None  # the group of each input, for activation ordering
     requires_g_idx: bool = False
+    sub_scales: TensorLayout | None = None  # NVFP4's second level, below `scales`
+    divides_by_scale: bool = False  # whether `scales` holds reciprocals
 
     @property
     def group_size(self) -> int:
@@ -151,6 +153,8 @@ class QuantScheme:
 
     def pack_spec(self, in_shard: ShardRange) -> PackSpec:
         [inputs] = in_shard.ranges
+        if self.sub_scales and inputs.start % self.sub_scales.span.num_inputs:
+            return PackSpec(self.format, group_size=1)  # which no kernel takes, so the shard is dequantized
         return PackSpec(self.format, self.shard_group_size(inputs, in_shard.total))
 
 

@@ -4,7 +4,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from longstride.checkpoint.checkpoint import Checkpoint
-from longstride.checkpoint.formats.safetensors.reader import FloatMatrixReader, QuantizedMatrixReader
+from longstride.checkpoint.formats.safetensors.reader import FloatMatrixReader, Nvfp4MatrixReader, QuantizedMatrixReader
 from longstride.checkpoint.quantization import SUPPORTED_ADVICE
 from longstride.checkpoint.quantization.scheme import QuantScheme, TensorLayout, tensor_name
 from longstride.checkpoint.tensors import FLOAT_DTYPES, Shape
@@ -15,7 +15,7 @@ from longstride.parallel.state import ShardRange
 # A tensor with one of these suffixes shows that its weight is quantized.
 _QUANTIZED_SUFFIXES = (".qweight", "_packed", "_blocks", ".scales", "_scale", "_scale_inv")
 # A quantized module may also store its shape, and how to round activations that Longstride keeps more precise.
-_IGNORED_SUFFIXES = ("_shape", ".input_scale", ".input_zero_point", ".activation_scale")
+_IGNORED_SUFFIXES = ("_shape", ".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale")
 
 
 class _Storage(NamedTuple):
@@ -48,9 +48,8 @@ class SafetensorsCheckpoint(Checkpoint):
             if storage.scheme is None:
                 readers.append(FloatMatrixReader(self.tensors, names, num_matrices, out_shard, in_shard))
             else:
-                readers.append(
-                    QuantizedMatrixReader(self.tensors, names, num_matrices, out_shard, in_shard, storage.scheme)
-                )
+                reader_class = Nvfp4MatrixReader if storage.scheme.sub_scales else QuantizedMatrixReader
+                readers.append(reader_class(self.tensors, names, num_matrices, out_shard, in_shard, storage.scheme))
         return readers
 
     def _may_go_unused(self, name: str) -> bool:
@@ -104,6 +103,8 @@ class SafetensorsCheckpoint(Checkpoint):
             return layout.name(weight_name) in self.tensors.entries
 
         layouts = [scheme.values, scheme.scales]
+        if scheme.sub_scales:
+            layouts.append(scheme.sub_scales)
         if scheme.zeros and (scheme.format.has_zeros or is_stored(scheme.zeros)):
             layouts.append(scheme.zeros)
         if scheme.g_idx and (scheme.requires_g_idx or is_stored(scheme.g_idx)):

@@ -13,13 +13,14 @@ from longstride.checkpoint.quantization.scheme import QuantScheme, TensorLayout
 from longstride.checkpoint.tensors import BLOCK_NUMEL, DAMAGE_ADVICE, FLOAT_DTYPES, TensorIndex, split_rows
 from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock, convert_to_spec
 from longstride.checkpoint.weights.reader import MatrixReader
-from longstride.kernels.weights import WeightFormat, dequantize
+from longstride.kernels.weights import FP4_VALUES, WeightFormat, dequantize
 from longstride.parallel.state import ShardRange
 
 log = logging.getLogger("longstride")
 
 _FLOAT_LAYOUT = TensorLayout("", FLOAT_DTYPES)
 _E8M0_BIAS = 127
+_E4M3_NAN = 0x7F  # greater bytes are negative
 
 
 class _Region(NamedTuple):
@@ -191,11 +192,13 @@ class QuantizedMatrixReader(_SafetensorsReader):
         scales = stored_scales.float()
         if stored_scales.dtype == torch.uint8:
             scales = torch.exp2(scales - _E8M0_BIAS)
+        if self._scheme.divides_by_scale:
+            scales = scales.reciprocal()
         self._check(scales.isfinite(), layout, region, "holds a scale that is not finite")
 
         if self._scheme.format is WeightFormat.MXFP4:
             return stored_scales
-        if spec.format.dtype == torch.int8:
+        if spec.format.quantized and spec.format.scale_dtype == torch.float16:
             return self._scales_to_float16(scales, region)
         return scales
 
@@ -240,6 +243,30 @@ class QuantizedMatrixReader(_SafetensorsReader):
         is_matrix_valid = is_valid.reshape(len(region.matrices), -1).all(1)
         matrix = region.matrices[int(is_matrix_valid.byte().argmin())]
         return layout.name(self.matrix_name(matrix))
+
+
+class Nvfp4MatrixReader(QuantizedMatrixReader):
+    """Gives every row its matrix's global scale, so that matrices with different ones can share a weight."""
+
+    def _read_block(self, region: _Region, spec: PackSpec, device: torch.device) -> RowBlock:
+        layout = self._scheme.sub_scales
+        assert layout is not None
+        values = self._read_values(region, device)
+        scales = self._read_scales(region, spec, device)
+        sub_scales = self._read_tensor(layout, region, device)
+        is_valid = sub_scales.view(torch.uint8) < _E4M3_NAN
+        self._check(is_valid, layout, region, "holds a scale that is negative or not finite")
+
+        if spec.format.quantized:
+            pairs = sub_scales.view(torch.int8).reshape(len(values), -1, 2)
+            return RowBlock(values.contiguous().view(torch.int8), scales.contiguous(), pairs.contiguous())
+
+        # These inputs may begin or end inside a group, so each gets a scale of its own.
+        group_size = layout.span.num_inputs
+        start = region.inputs.start % group_size
+        input_scales = (sub_scales.float() * scales).repeat_interleave(group_size, dim=1)
+        floats = torch.tensor(FP4_VALUES, device=device)[values.int()]
+        return RowBlock(floats * input_scales[:, start : start + len(region.inputs)])
 
 
 def _gather_columns(rows: Tensor, columns: Tensor) -> Tensor:
