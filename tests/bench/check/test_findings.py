@@ -14,7 +14,7 @@ from longstride.engine.engine import Engine
 from longstride.frontend.tokenization.tokenizer import Tokenizer
 from longstride.models import qwen3_5
 from longstride.models.layers.rope import read_rope
-from tests.checkpoint.quantization.writers import fp8_blocks, gptq, quantize_folder
+from tests.checkpoint.quantization.writers import fp8_blocks, gptq, modelopt_nvfp4, quantize_folder
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.deepseek import write_deepseek
 from tests.frontend.vocabularies import save, with_qwen2s_pattern, write_model
@@ -28,6 +28,7 @@ SPECULATION = "speculation on, off"
 ACCEPT_LENGTH = "accept length"
 BATCHING = "batched, alone"
 CACHING = "cached, cold"
+STORED_FORMAT = "stored format"
 TOKENIZATION = "tokenization"
 TRANSFORMERS = "transformers"
 
@@ -108,13 +109,19 @@ def test_deepseek_is_compared_where_transformers_has_it(check, tmp_path, version
     assert findings[TRANSFORMERS].status == status
 
 
-@pytest.mark.parametrize("writer", [gptq(), fp8_blocks(32)], ids=["gptq", "fp8"])
-def test_a_quantized_checkpoint_needs_no_quantization_library(check, tmp_path, writer):
+@pytest.mark.parametrize(
+    ("writer", "format_status"),
+    [(gptq(), "skipped"), (fp8_blocks(32), "skipped"), (modelopt_nvfp4(), "ok")],
+    ids=["gptq", "fp8", "nvfp4"],
+)
+def test_a_quantized_checkpoint_is_compared_with_transformers(check, tmp_path, writer, format_status):
     folder = tmp_path / "model"
     write_checkpoint(folder, "qwen3_5_moe", dtype=torch.bfloat16)
     quantize_folder(folder, writer.config, lambda name: writer if ".experts." in name else None)
 
-    assert TRANSFORMERS in passed(check(folder))
+    findings = check(folder)
+    assert TRANSFORMERS in passed(findings)
+    assert findings[STORED_FORMAT].status == format_status
 
 
 @pytest.mark.parametrize("flags", ["", "--dtype bfloat16", "--quantization int4"])

@@ -11,6 +11,7 @@ from longstride.bench.check.against_transformers import check_logprobs, check_to
 from longstride.bench.check.exactness import check_accept_length, check_batching_and_caching, check_identical
 from longstride.bench.check.result import Finding
 from longstride.bench.check.runs import new_jobs, run_one_by_one, with_prompt_logprobs
+from longstride.bench.check.stored_format import check_stored_format
 from longstride.bench.check.weights import FloatWeights
 from longstride.config.options import EngineOptions
 from longstride.engine.in_process_client import engine_of
@@ -33,6 +34,7 @@ def run_checks(model: str, options: EngineOptions) -> Iterator[Finding]:
         jobs = new_jobs(front_end)
         plain_runs = run_one_by_one(engine, [with_prompt_logprobs(job) for job in jobs])
         weights = FloatWeights.of(engine.model)
+        checkpoint = engine.model.builder.loader.checkpoint
         tolerance = logprob_tolerance(engine)
         if not speculates:
             yield Finding(_SPECULATION, "skipped", "--speculative-algorithm is NONE")
@@ -51,6 +53,7 @@ def run_checks(model: str, options: EngineOptions) -> Iterator[Finding]:
             yield from check_batching_and_caching(engine, jobs, speculative_runs)
         gc.collect()
 
+    yield check_stored_format(checkpoint)
     yield check_tokenization(front_end.source, front_end.tokenizer)
     if options.load_format == "dummy":
         yield Finding("transformers", "skipped", "--load-format dummy stores no weights")
