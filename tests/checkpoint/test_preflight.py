@@ -15,7 +15,9 @@ from longstride.platform.memory import Memory
 from tests.checkpoint.formats.gguf.cases import FLOAT_MODELS, WIDE
 from tests.checkpoint.formats.gguf.converter import convert, write_pair
 from tests.checkpoint.helpers import assert_refused, edit_tensors, read_tensors, short_outputs
-from tests.checkpoints import edit_json
+from tests.checkpoint.quantization.writers import gptq, matching, quantize_folder
+from tests.checkpoints import edit_json, write_checkpoint
+from tests.deepseek import write_deepseek
 from tests.engines import new_engine
 
 REPO = "owner/model"
@@ -103,6 +105,21 @@ def test_a_model_that_passes_is_downloaded_and_then_needs_no_request(model_copy,
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     new_engine(REPO)
     assert not hub.requested_paths
+
+
+@pytest.mark.parametrize("case", ["reordered inputs", "index and host tables"])
+def test_tensors_whose_values_are_checked_do_not_fail_before_the_download(hub, tmp_path, case):
+    folder = tmp_path / "model"
+    if case == "reordered inputs":
+        writer = gptq(desc_act=True, seed=1)
+        write_checkpoint(folder, "llama")
+        quantize_folder(folder, writer.config, matching("_proj", writer))
+    else:
+        folder.mkdir()
+        write_deepseek(folder, "v41", quantized=True)
+    hub.publish(REPO, folder)
+
+    assert short_outputs(REPO) == short_outputs(folder)
 
 
 def test_a_gguf_file_that_will_not_fit_is_refused_with_the_largest_that_does(hub, tmp_path, monkeypatch):
