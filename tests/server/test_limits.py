@@ -175,7 +175,7 @@ def test_large_bodies_take_turns_and_hold_up_nothing_smaller(served, monkeypatch
         route = "/tokenize" if index % 2 else ROUTE
         sender.request("POST", route, body, JSON)
 
-    buffered_sizes = served.server.config.app.state.body_limiter.buffered_sizes
+    buffered_sizes = served.server.app.state.body_limiter.buffered_sizes
     wait_until(lambda: list(buffered_sizes.values()) == [len(body)] * len(senders))
     wait_until(lambda: len(encoded_texts) == concurrency)
     assert served.http.get("/metrics").status_code == 200
@@ -244,7 +244,7 @@ def start_without_reading(served, body):
     reader.sock.connect((reader.host, reader.port))
 
     def find_server_end():
-        for server_end in set(served.server.server_state.connections):
+        for server_end in set(served.server.http_server.server_state.connections):
             if getattr(server_end, "client", None) == reader.sock.getsockname():
                 return server_end
         return None

@@ -39,7 +39,7 @@ class Server:
         self._drain_start_time = 0.0
         self._must_stop_now = False
 
-        self._app = App(
+        self.app = App(
             front_end,
             self.engine,
             self.stats_logger,
@@ -52,8 +52,8 @@ class Server:
         """Raises `LongstrideError` if the engine's failure was the cause."""
         http_server = self.http_server
         http_server.should_stop = self._stop_if_due
-        http_server.recorder.known_paths = self._app.paths
-        http_server.gate.open(self._app)
+        http_server.recorder.known_paths = self.app.paths
+        http_server.gate.open(self.app)
         log.info("Serving %s, and a chat page, at %s", self._model_name, http_server.url)
 
         stats_task = asyncio.create_task(self.stats_logger.run())
