@@ -31,8 +31,15 @@ def select_kernels(device: str, dtype: torch.dtype, threads: int | None, isa: st
 
     try:
         from longstride.kernels.hopper.backend import HopperKernels
+        from longstride.kernels.hopper.compiler import check_nvrtc
+
+        check_nvrtc(str(torch.version.cuda))
     except ImportError as error:
-        log.warning("Prefill is slower without the kernels for Hopper GPUs (%s); install cuda-bindings", error)
+        log.warning(
+            "Prefill is slower without the kernels for Hopper GPUs (%s); install the cuda-bindings and NVRTC packages "
+            "that PyTorch's CUDA build requires",
+            error,
+        )
         return kernels
     return HopperKernels(dtype, kernels.device)
 

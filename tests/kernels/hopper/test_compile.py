@@ -68,3 +68,19 @@ def test_attention_and_the_gated_delta_rule_compile(compiled):
 
     gdn_names = {f"gdn_{part}_hopper_kernel" for part in ("decode", "chunk_prepare", "chunk_scan")}
     assert names == {"prefill_attention_hopper_kernel", "decode_attention_hopper_kernel", *gdn_names}
+
+
+def test_an_nvrtc_that_is_missing_or_of_another_cuda_is_named(monkeypatch):
+    from longstride.kernels.hopper import compiler
+
+    _, major, _ = compiler.nvrtc.nvrtcVersion()
+    compiler.check_nvrtc(f"{major}.9")
+    with pytest.raises(ImportError, match=f"NVRTC is of CUDA {major}, and PyTorch of CUDA 11.8"):
+        compiler.check_nvrtc("11.8")
+
+    def fail():
+        raise RuntimeError("no libnvrtc")
+
+    monkeypatch.setattr(compiler.nvrtc, "nvrtcVersion", fail)
+    with pytest.raises(ImportError, match="does not load: no libnvrtc"):
+        compiler.check_nvrtc(f"{major}.0")

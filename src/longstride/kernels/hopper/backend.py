@@ -33,6 +33,7 @@ class HopperKernels(TritonKernels):
 
     def __init__(self, dtype: torch.dtype, device: torch.device, gpu: Gpu | None = None) -> None:
         super().__init__(dtype, device, gpu)
+        self.target = f"{self.gpu.name} with CUDA kernels"  # whose bits differ from Triton's
         self.name = f"triton and cuda ({self.gpu.name})"
         self._block_scales: MutableMapping[Tensor, Tensor | None] = WeakIdKeyDictionary()  # by the weight's data
 

@@ -42,6 +42,16 @@ class KernelSpec:
     cluster_size: int = 1
 
 
+def check_nvrtc(cuda_version: str) -> None:
+    """Raises unless NVRTC loads, and is of the major version of CUDA that PyTorch has found to work with the driver."""
+    try:
+        _, major, _ = nvrtc.nvrtcVersion()
+    except RuntimeError as error:
+        raise ImportError(f"NVRTC does not load: {error}") from None
+    if str(major) != cuda_version.partition(".")[0]:
+        raise ImportError(f"NVRTC is of CUDA {major}, and PyTorch of CUDA {cuda_version}")
+
+
 def ring_bytes(stage_parts: Sequence[int], num_stages: int) -> int:
     """Returns the size of a `Ring` (pipeline.cuh) whose stages have members of these sizes."""
     stage_bytes = sum(_round_up(num_bytes, _TMA_ALIGNMENT) for num_bytes in stage_parts)

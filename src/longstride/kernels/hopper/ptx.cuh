@@ -305,6 +305,7 @@ DEVICE float sigmoid(float x) {
 DEVICE float swiglu(float gate, float up) { return gate * sigmoid(gate) * up; }
 
 // Adds in the L2 cache, without waiting for the old value. Only one thread adds to an element, so no order is at stake.
+// Unlike an ordinary addition, it flushes numbers below 1.2e-38 to zero.
 DEVICE void add_to_global(float* target, float first, float second) {
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(target), "f"(first), "f"(second) : "memory");
 }
