@@ -72,7 +72,8 @@ def _unpack_in_order(packed: Tensor, bits: int) -> Tensor:
 @cache
 def _byte_fields(bits: int) -> Tensor:
     shifts = torch.arange(0, 8, bits, device="cpu")
-    return (torch.arange(256, device="cpu")[:, None] >> shifts & (2**bits - 1)).byte()
+    fields: Tensor = torch.arange(256, device="cpu")[:, None] >> shifts & (2**bits - 1)
+    return fields.byte()
 
 
 def _look_up(table: Tensor, indices: Tensor) -> Tensor:
