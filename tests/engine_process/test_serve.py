@@ -46,7 +46,8 @@ def has_ended(process):
 
 
 def test_the_front_end_has_no_torch_and_drains_when_every_process_gets_sigterm(folder):
-    with server_process(serve_command(folder)) as (process, address, log), client_for(address) as client:
+    command = serve_command(folder, "--disable-access-log")
+    with server_process(command) as (process, address, log), client_for(address) as client:
         front_end = psutil.Process(process.pid)
         (engine,) = front_end.children()
         assert log.count("compile and capture") == 1
@@ -65,7 +66,7 @@ def test_the_front_end_has_no_torch_and_drains_when_every_process_gets_sigterm(f
 
 
 def test_ctrl_c_ends_open_requests_and_both_processes_quietly(folder):
-    command = serve_command(folder)
+    command = serve_command(folder, "--disable-access-log")
     with server_process(command, process_group=0) as (process, address, _), client_for(address) as client:
         (engine,) = psutil.Process(process.pid).children()
         engine.suspend()  # so that the request cannot finish first

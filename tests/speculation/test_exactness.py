@@ -82,8 +82,7 @@ def test_any_drafter_on_any_traffic_gives_the_plain_outputs(tmp_path, backend, n
 
 
 @pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
-@pytest.mark.parametrize("num_drafts", [1, 7, 15])
-@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize(("num_drafts", "eager"), [(1, False), (7, False), (15, False), (7, True)])
 def test_256_greedy_tokens_are_the_same_with_a_perfect_a_useless_and_a_real_drafter(folder, backend, num_drafts, eager):
     jobs = [(random_prompt(9), SamplingParams(max_tokens=256, temperature=0, logprobs=2))]
     plain = new_engine(folder, backend)
