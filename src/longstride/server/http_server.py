@@ -1,4 +1,4 @@
-"""The HTTP server, which starts before the model loads. This imports no torch, so that it answers at once."""
+"""The HTTP server, which starts before the model loads. This imports little, so that it answers at once."""
 
 import asyncio
 import socket

@@ -1,4 +1,4 @@
-"""What the server answers while its model loads. This imports no torch, so that it is in place at once."""
+"""What the server answers while its model loads. This imports little, so that it is in place at once."""
 
 import asyncio
 

@@ -12,7 +12,7 @@ _METHODS = frozenset(HTTPMethod)
 
 
 class Output(Protocol):
-    """The part of an `OutputState` that is recorded. That class cannot be imported without torch."""
+    """The part of an `OutputState` that is recorded. Importing that class would delay the first probe."""
 
     num_cached_tokens: int
     num_output_tokens: int
