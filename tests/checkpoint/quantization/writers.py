@@ -9,7 +9,11 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+import pytest
 import torch
+
+pytest.importorskip("compressed_tensors")  # `-m gpu` runs where only the engine's own packages are installed
+
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme, preset_name_to_scheme
