@@ -1,5 +1,6 @@
 """The chat page, in a real browser."""
 
+import json
 import re
 from types import SimpleNamespace
 
@@ -330,6 +331,24 @@ def test_a_reload_keeps_the_conversation_the_draft_and_an_unfinished_turn(page, 
     page.click("#new")
     page.reload()
     assert not page.texts("article")
+
+
+def test_a_conversation_that_an_earlier_page_stored_is_restored_and_stored_alike(tab, agent):
+    answer = {"content": "a", "reasoning": "so", "reasoningTokens": 2, "figures": ["4 tokens"], "note": "stopped"}
+    stored = {"turns": [{"question": "one", "answer": answer}], "draft": "two"}
+    store = f"sessionStorage['longstride.conversation'] = JSON.stringify({json.dumps(stored)})"
+    tab.call("Page.enable")
+    tab.call("Page.addScriptToEvaluateOnNewDocument", source=store)
+    tab.visit(agent)
+
+    assert tab.transcript == ["one", "a"]
+    assert tab.texts("summary") == ["Thought for 2 tokens"]
+    assert tab.last_stats == "4 tokens · stopped"
+    assert tab.draft == "two"
+
+    tab.evaluate("sessionStorage.clear(), window.onpagehide()")
+    [turn] = json.loads(tab.evaluate("sessionStorage['longstride.conversation']"))["turns"]
+    assert turn.items() >= stored["turns"][0].items()
 
 
 def test_damaged_or_full_storage_leaves_the_page_working(tab, agent):

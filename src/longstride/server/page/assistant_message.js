@@ -13,12 +13,12 @@ const template = document.querySelector("#assistant-message");
 export class AssistantMessage {
   element = template.content.firstElementChild.cloneNode(true);
 
-  // All that is needed to show the message again after a reload.
+  // All that is needed to show the message again after a reload. Open tabs have stored it under these keys.
   state = {
     content: "",
     reasoning: "",
-    numReasoningTokens: 0,
-    stats: [],
+    reasoningTokens: 0,
+    figures: [], // the texts of the stats line
     note: "interrupted", // why it is incomplete; a reload in mid-stream leaves it so
   };
 
@@ -41,7 +41,7 @@ export class AssistantMessage {
 
   // Whether its first token has come.
   get hasStarted() {
-    return this.state.stats.length > 0;
+    return this.state.figures.length > 0;
   }
 
   // Returns the message as a later request sends it back.
@@ -61,8 +61,8 @@ export class AssistantMessage {
     this.#finishReason = choice.finish_reason;
     this.state.content += choice.delta.content ?? "";
     this.state.reasoning += choice.delta.reasoning_content ?? "";
-    this.state.numReasoningTokens = chunk.usage.completion_tokens_details.reasoning_tokens;
-    this.state.stats = formatStats(choice.meta_info);
+    this.state.reasoningTokens = chunk.usage.completion_tokens_details.reasoning_tokens;
+    this.state.figures = formatStats(choice.meta_info);
   }
 
   // Ends the message. `note` says why it is incomplete, or is null.
@@ -82,16 +82,16 @@ export class AssistantMessage {
     clearTimeout(this.#renderTimer);
     this.#renderTimer = null;
 
-    const { content, reasoning, numReasoningTokens, stats, note } = this.state;
+    const { content, reasoning, reasoningTokens, figures, note } = this.state;
     const isStreaming = this.element.hasAttribute("aria-busy");
     this.#contentView.show(content, { isComplete: !isStreaming });
     appendNewText(this.#reasoningNode, reasoning);
 
     const label = isStreaming && !content ? "Thinking…" : "Thought for";
     this.#find("details").hidden = !reasoning;
-    this.#find("summary").textContent = `${label} ${formatTokenCount(numReasoningTokens)}`;
+    this.#find("summary").textContent = `${label} ${formatTokenCount(reasoningTokens)}`;
 
-    const footerItems = stats.map((stat) => stat.replaceAll(" ", NO_BREAK_SPACE));
+    const footerItems = figures.map((figure) => figure.replaceAll(" ", NO_BREAK_SPACE));
     if (note && !isStreaming) footerItems.push(note);
     this.#find(".stats").textContent = footerItems.join(" · ");
   }

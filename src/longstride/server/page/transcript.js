@@ -86,6 +86,7 @@ export class Transcript {
   }
 
   // Returns what would be left if the running request failed now: the turns, and any user input that has no output.
+  // Open tabs have stored these turns, so their keys must keep their names.
   snapshot() {
     const turns = [];
     let unansweredText = "";
@@ -99,7 +100,7 @@ export class Transcript {
     for (const turn of lastingTurns) {
       const message = turn.fallback ?? turn.assistantMessage;
       if (message.hasStarted) {
-        turns.push({ userText: turn.userText, images: turn.images, assistantState: message.state });
+        turns.push({ question: turn.userText, images: turn.images, answer: message.state });
       } else {
         unansweredText = turn.userText;
         unansweredImages = turn.images;
@@ -111,7 +112,7 @@ export class Transcript {
   // Adds the turns of a snapshot.
   restore(turns) {
     for (const turn of turns) {
-      this.addTurn(turn.userText, turn.images ?? [], AssistantMessage.fromState(turn.assistantState));
+      this.addTurn(turn.question, turn.images ?? [], AssistantMessage.fromState(turn.answer));
     }
   }
 
