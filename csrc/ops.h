@@ -133,6 +133,7 @@ using engram_gate = void(Worker&, const Tensor& streams, const Tensor& kv, const
 struct OpTable {
   Size panel_width;  // output features that are packed together; a cached value is padded to a multiple of it
   Size (*packed_weight_bytes)(const Weight&);
+  int (*activation_bits)(Format);
 
 #define OP_POINTER(name) signature::name* name;
   LONGSTRIDE_WEIGHT_OPS(OP_POINTER)

@@ -13,7 +13,7 @@ namespace longstride::ISA {
 
 #define OWN_OP(name) name,
 #define BASE_OP(name) ISA_BASE::name,
-extern constinit const OpTable ops{PANEL_WIDTH, packed_weight_bytes,
+extern constinit const OpTable ops{PANEL_WIDTH, packed_weight_bytes, activation_bits,
                                    LONGSTRIDE_WEIGHT_OPS(OWN_OP) LONGSTRIDE_OTHER_OPS(BASE_OP)};
 #undef BASE_OP
 #undef OWN_OP

@@ -163,12 +163,14 @@ void bind_isa(nb::module_& module) {
   };
   const auto panel_width = [](const Isa& self) { return self.ops->panel_width; };
   const auto weight_bytes = [](const Isa& self, const Weight& weight) { return self.ops->packed_weight_bytes(weight); };
+  const auto activation_bits = [](const Isa& self, Format format) { return self.ops->activation_bits(format); };
 
   nb::class_<Isa>(module, "Isa")
       .def("__init__", construct, "name"_a, "op_table"_a)
       .def_ro("name", &Isa::name)
       .def_prop_ro("panel_width", panel_width)
-      .def("packed_weight_bytes", weight_bytes, "weight"_a);
+      .def("packed_weight_bytes", weight_bytes, "weight"_a)
+      .def("activation_bits", activation_bits, "format"_a);
   module.def("supported_isas", supported_isas);
 }
 

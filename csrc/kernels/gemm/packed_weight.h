@@ -61,6 +61,14 @@ inline Size bytes_per_panel(const Weight& weight) {
   return blocks_per_panel(weight) * block_bytes + num_groups * header_bytes;
 }
 
+// Returns the precision to which a GEMM rounds its input.
+inline int activation_bits(Format format) {
+  if (format == Format::FP8_W8A8) return 8;  // they are held in float32 once they are rounded
+  int bits = 0;
+  dispatch_packing(format, [&]<class Packing>(Packing) { bits = Packing::Activations::BITS; });
+  return bits;
+}
+
 inline Size packed_weight_bytes(const Weight& weight) {
   return weight.num_experts * panels_per_matrix(weight) * bytes_per_panel(weight);
 }

@@ -2,11 +2,12 @@
 
 import json
 import sys
+from contextlib import closing
 
 import pytest
 import torch
 
-from longstride.bench.check.against_transformers import check_tokenization
+from longstride.bench.check.against_transformers import check_tokenization, logprob_tolerance
 from longstride.bench.check.result import Finding
 from longstride.checkpoint.source import ModelSource
 from longstride.cli import main
@@ -14,9 +15,11 @@ from longstride.engine.engine import Engine
 from longstride.frontend.tokenization.tokenizer import Tokenizer
 from longstride.models import qwen3_5
 from longstride.models.layers.rope import read_rope
+from tests.backends import ISAS
 from tests.checkpoint.quantization.writers import fp8_blocks, gptq, modelopt_nvfp4, quantize_folder
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.deepseek import write_deepseek
+from tests.engines import new_engine
 from tests.frontend.vocabularies import save, with_qwen2s_pattern, write_model
 from tests.speculation.drafters import add_tensors, write_target_and_drafter
 
@@ -203,3 +206,10 @@ def test_no_code_from_the_checkpoint_is_run(check, tmp_path):
     findings = check(tmp_path, f"{NO_SPECULATION} --trust-remote-code")
     assert TRANSFORMERS in passed(findings)
     assert not marker_file.exists()
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_the_limit_for_int8_weights_follows_the_instruction_sets_activations(model_folder, isa):
+    has_16_bit_activations = isa in ("avx512", "avx2", "portable")
+    with closing(new_engine(model_folder, isa, quantization="int8", context_length=64)) as engine:
+        assert logprob_tolerance(engine) == (0.05 if has_16_bit_activations else 0.2)

@@ -33,6 +33,8 @@ struct FloatPacking : UnscaledPacking {
   }
 
   struct Activations {
+    static constexpr int BITS = 32;
+
     float values[BLOCK_K];
 
     INLINE void pack(const float* x) { __builtin_memcpy(values, x, sizeof values); }
@@ -71,6 +73,8 @@ struct BFloat16Packing : UnscaledPacking {
   }
 
   struct Activations {
+    static constexpr int BITS = 16;
+
     std::int32_t pairs[NUM_PAIRS];
 
     INLINE void pack(const float* x) {

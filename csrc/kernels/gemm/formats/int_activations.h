@@ -8,6 +8,8 @@ namespace longstride::ISA {
 
 template <class Encoding>
 struct IntActivations {
+  static constexpr int BITS = IntArithmetic<Encoding>::INT16_ACTIVATIONS ? 16 : 8;
+
   using Arithmetic = IntArithmetic<Encoding>;
   static constexpr int NUM_SUB_BLOCKS = Encoding::NUM_SUB_BLOCKS;
   struct Unused {};

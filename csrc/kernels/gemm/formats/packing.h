@@ -12,6 +12,7 @@
 //   write_block, write_header    these store one column's part of a block and of a header
 //   read_block                   dequantizes one column of a block
 //   Activations                  BLOCK_K activations of one row, in the form that the microkernel multiplies
+//   Activations::BITS            the precision of each
 //   PackedBlock, DecodedBlock    the microkernel's views of a block: as it is stored, and decoded once for many rows
 //   MAX_TILE_ROWS, microkernel   adds a block times that many rows at most to their sums, which are
 //   [rows][PANEL_WIDTH];

@@ -99,7 +99,7 @@ def logprob_tolerance(engine: Engine) -> float:
     """Returns the mean logprob error that an engine's number formats allow."""
     builder = engine.model.builder
     loader = builder.loader
-    has_8_bit_activations = any(format.bits < 8 or format is WeightFormat.FP8_W8A8 for format in loader.bytes_by_format)
+    has_8_bit_activations = any(loader.kernels.activation_bits(format) == 8 for format in loader.bytes_by_format)
     # Each rank scales its own part of a row to FP8, and the oracle scales the whole row.
     has_scales_per_rank = loader.quantization == "fp8" and engine.options.tp_size > 1
 

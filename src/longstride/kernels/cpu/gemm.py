@@ -41,6 +41,9 @@ class CpuGemmOps(CpuBase):
         num_bytes = packed_bytes(self._native_isa, unallocated)
         return replace(unallocated, data=self._arena.tensor([num_bytes], torch.uint8))
 
+    def activation_bits(self, format: WeightFormat) -> int:
+        return self._native_isa.activation_bits(native_format(format))
+
     def quantize(self, rows: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
         num_rows, in_features = rows.shape
         require(format in _QUANTIZABLE_FORMATS, "a format that has a quantizing rule")

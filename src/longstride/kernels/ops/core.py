@@ -114,6 +114,12 @@ class Kernels(ABC):
         """Estimates the bytes that `new_weight` allocates for each expert."""
         return format.nbytes(out_features, in_features, group_size)
 
+    def activation_bits(self, format: WeightFormat) -> int:
+        """Returns the precision to which a GEMM rounds its input, if its weights have this format."""
+        if format is WeightFormat.FP8_W8A8:
+            return 8
+        return torch.finfo(self.activation_dtype).bits
+
     def quantize(self, rows: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
         """Computes `weights.quantize`, up to rounding, of float32, bfloat16 or float16 rows on this device."""
         return quantize(rows, format)
