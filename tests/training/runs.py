@@ -1,8 +1,12 @@
 """A tiny hybrid target, and the command line that trains a drafter for it."""
 
+import hashlib
 import json
+from array import array
 
 from longstride.cli import main
+from longstride.training.completions import Dataset
+from longstride.training.run_folder import RunFolder
 from tests.checkpoints import write_checkpoint
 from tests.deepseek import VERSIONS, write_deepseek
 from tests.engines import new_engine, random_prompt
@@ -44,6 +48,17 @@ def train_arguments(target, output, **flags):
 
 def train(target, output, **flags):
     assert main(train_arguments(target, output, **flags)) == 0
+
+
+def run_key(target):
+    """Returns the key of a run on the prompts beside the target, as docs/training.md defines it."""
+    lines = (target / "prompts.jsonl").read_text().splitlines()
+    prompts = sorted({array("i", json.loads(line)["prompt"]).tobytes() for line in lines})
+    return hashlib.sha256(b"longstride run folder key\x00" + b"\xff".join(prompts)).digest()
+
+
+def read_dataset(target, output):
+    return Dataset.read(RunFolder(output), run_key(target))
 
 
 def read_log(output):

@@ -19,7 +19,7 @@ from longstride.training.completions import Dataset
 from longstride.training.run_folder import CHECKPOINT_FILE, RunFolder
 from longstride.training.trainer import Trainer
 from tests.checkpoints import edit_json
-from tests.training.runs import read_log, train, train_arguments, write_target
+from tests.training.runs import read_dataset, read_log, train, train_arguments, write_target
 
 EPOCHS = 4
 FINISHED_RUN = "finished"  # a subfolder of the target
@@ -140,7 +140,7 @@ def test_minutes_bound_a_run_and_count_the_time_before_a_resume(target, tmp_path
         assert 60 * minutes - 3 < last_entry["seconds"] < 60 * minutes + 1
         steps.append(last_entry["step"])
     assert 1 < steps[0] < steps[1]
-    completions = Dataset.read(RunFolder(tmp_path)).completions
+    completions = read_dataset(target, tmp_path).completions
     assert max(len(completion.token_ids) for completion in completions) < 100  # the deadline cut them short
 
     # With no limit given, a finished run is only exported again.
@@ -178,8 +178,8 @@ def test_a_run_that_is_locked_damaged_or_newer_is_left_alone(target, tmp_path, c
 
     (tmp_path / CHECKPOINT_FILE).write_bytes(b"\0" * 9)
     assert "checkpoint.safetensors is damaged" in refusal(capsys, target, tmp_path)
-    edit_json(tmp_path / "run/run.json", format_version=2)
-    assert "format_version 2, and this release reads up to 1" in refusal(capsys, target, tmp_path)
+    edit_json(tmp_path / "run/run.json", format_version=3)
+    assert "format_version 3, and this release reads up to 2" in refusal(capsys, target, tmp_path)
 
 
 @pytest.mark.parametrize(

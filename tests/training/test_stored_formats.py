@@ -1,10 +1,12 @@
-"""Format version 1 of drafters and run folders, spelt out here with no help from the code that writes it.
+"""The stored formats of drafters and run folders, spelt out here with no help from the code that writes it.
 
-Users keep these folders. A change that fails here needs a new version, and a reader for this one.
+Users keep these folders. A change that fails here needs a new version, and a reader for the old ones.
 """
 
+import hashlib
 import json
 
+import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
@@ -13,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from longstride.config.sampling_params import SamplingParams
 from tests.engines import completions, new_engine, random_prompt
 from tests.speculation.drafters import random_tensors
-from tests.training.runs import new_drafting_engine, read_config, read_log, train, write_target
+from tests.training.runs import new_drafting_engine, read_config, read_log, run_key, train, write_target
 
 WEIGHT_SHAPES = {
     "fc.weight": (64, 64),
@@ -110,6 +112,18 @@ def read_run_file(output):
     return json.loads((output / "run/run.json").read_text())
 
 
+def decrypt_tokens(target, output):
+    with safe_open(output / "run/answers-000001.safetensors", "np") as file:
+        nonce = bytes.fromhex(json.loads(file.metadata()["notes"])["nonce"])
+        encrypted = file.get_tensor("tokens")
+    keystream = hashlib.shake_256(run_key(target) + nonce).digest(encrypted.nbytes)
+    return encrypted ^ np.frombuffer(keystream, "<i4")
+
+
+def folder_bytes(output):
+    return b"".join(file.read_bytes() for file in output.rglob("*") if file.is_file())
+
+
 def checkpoint_tensors():
     tensors = {
         "model.tap_scales": torch.ones(1),
@@ -135,7 +149,7 @@ def test_a_stored_drafter_is_served(target, tmp_path):
     assert completions(engine, jobs) == completions(new_engine(target), jobs)
 
 
-def test_a_stored_run_is_resumed(target, tmp_path):
+def test_a_run_of_version_1_is_resumed_and_its_tokens_are_encrypted(target, tmp_path):
     run = tmp_path / "run"
     run.mkdir()
     # The target's random weights depend on the version of torch, so their digest is not spelt out.
@@ -155,15 +169,28 @@ def test_a_stored_run_is_resumed(target, tmp_path):
     assert new_entry["tokens"] == 152 + 8 * 7
     assert read_config(tmp_path)["mask_token_id"] == 92
 
+    assert read_run_file(tmp_path) == {"format_version": 2, "origin": origin, "recipe": RECIPE}
+    assert decrypt_tokens(target, tmp_path).tolist() == random_prompt(22)
+    assert completions["tokens"][:3].numpy().tobytes() not in folder_bytes(tmp_path)
 
-def test_a_new_run_writes_the_same_format(target):
+
+def test_no_file_of_a_new_run_shows_a_prompt_or_a_completion(target):
+    output = target / "new"
+    token_ids = decrypt_tokens(target, output)
+    assert np.array(random_prompt(6, seed=4), np.int32).tobytes() in token_ids.tobytes()
+
+    published = folder_bytes(output)
+    assert not any(token_ids[start : start + 6].tobytes() in published for start in range(0, len(token_ids) - 6, 6))
+
+
+def test_a_new_run_writes_version_2(target):
     output = target / "new"
     files = {str(file.relative_to(output)) for file in output.rglob("*.*")}
     run_files = ["run.json", "answers-000001.safetensors", "checkpoint.safetensors", "card.md", "log.jsonl"]
     assert files == {"config.json", "model.safetensors", "README.md", *(f"run/{name}" for name in run_files)}
 
     run = read_run_file(output)
-    assert run["format_version"] == 1
+    assert run["format_version"] == 2
     assert run["recipe"] == RECIPE
     assert list(run["origin"]) == ["prompts", "weights", "tokens"]
     assert run["origin"].items() >= PROMPT_DIGESTS.items()

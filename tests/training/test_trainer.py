@@ -4,11 +4,18 @@ import pytest
 from safetensors.torch import load_file
 
 from longstride.config.sampling_params import SamplingParams
-from longstride.training.completions import Dataset
-from longstride.training.run_folder import RunFolder
 from tests.engines import generate, random_prompt
 from tests.speculation.drafters import accept_length, add_tensors
-from tests.training.runs import MAX_TOKENS, NUM_DRAFTS, new_drafting_engine, read_config, read_log, train, write_target
+from tests.training.runs import (
+    MAX_TOKENS,
+    NUM_DRAFTS,
+    new_drafting_engine,
+    read_config,
+    read_dataset,
+    read_log,
+    train,
+    write_target,
+)
 
 
 def write_learnable_target(folder):
@@ -40,7 +47,7 @@ def test_the_accept_length_rises_on_a_hybrid_target_and_is_reported_truly(tmp_pa
     token_counts = [entry["tokens"] for entry in log]
     assert token_counts == sorted(set(token_counts))
 
-    held_out = Dataset.read(RunFolder(output)).held_out_split()
+    held_out = read_dataset(tmp_path, output).held_out_split()
     held_out_prompts = [completion.token_ids[: completion.prompt_len] for completion in held_out]
     measured = measure_accept_length(tmp_path, output, held_out_prompts)
     printed = capsys.readouterr().out.rpartition("accept length ")[2][:4]

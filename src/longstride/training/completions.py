@@ -1,19 +1,21 @@
-"""The training data: the target's completions of the prompts. Only tokens are stored."""
+"""The training data: the target's completions of the prompts. Only tokens are stored, and they are encrypted."""
 
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from longstride.training.encryption import apply_keystream, new_nonce
 from longstride.training.run_folder import RunFolder
 
 TokenIds = NDArray[np.int32]
 
 _FILE_PREFIX = "run/answers-"  # followed by the file's number
+_FILE_PATTERN = f"{_FILE_PREFIX}*.safetensors"
 
 
 class Completion(NamedTuple):
@@ -38,16 +40,17 @@ class Completion(NamedTuple):
 class Dataset:
     """All completions so far. Each save writes the new ones to a file of their own."""
 
+    key: bytes = field(repr=False)  # from `encryption.derive_key`
     completions: list[Completion] = field(default_factory=list)
     saved_at: float = 0  # on the run's clock
     num_saved: int = 0
     last_file_number: int = 0
 
     @classmethod
-    def read(cls, folder: RunFolder) -> "Dataset":
-        dataset = cls()
-        for name in folder.glob(f"{_FILE_PREFIX}*.safetensors"):
-            dataset.completions += _read_completions(folder, name)
+    def read(cls, folder: RunFolder, key: bytes) -> "Dataset":
+        dataset = cls(key)
+        for name in folder.glob(_FILE_PATTERN):
+            dataset.completions += _read_completions(folder, name, key)
             dataset.saved_at = folder.read_notes(name)["seconds"]
             dataset.last_file_number = int(PurePath(name).stem.partition("-")[2])
         dataset.num_saved = len(dataset.completions)
@@ -68,13 +71,9 @@ class Dataset:
         return [completion for completion in self._usable() if completion.is_held_out]
 
     def save(self, folder: RunFolder, now: float) -> None:
-        unsaved = self.completions[self.num_saved :]
-        index = [(each.id, each.is_held_out, each.prompt_len, len(each.token_ids)) for each in unsaved]
-        token_ids = np.concatenate([completion.token_ids for completion in unsaved])
-        tensors = {"index": torch.tensor(index), "tokens": torch.from_numpy(token_ids)}
-
         self.last_file_number += 1
-        folder.write_tensors(f"{_FILE_PREFIX}{self.last_file_number:06}.safetensors", tensors, {"seconds": now})
+        name = f"{_FILE_PREFIX}{self.last_file_number:06}.safetensors"
+        _write_completions(folder, name, self.key, self.completions[self.num_saved :], {"seconds": now})
         self.num_saved = len(self.completions)
         self.saved_at = now
 
@@ -84,9 +83,32 @@ class Dataset:
         return sorted(usable, key=attrgetter("id"))
 
 
-def _read_completions(folder: RunFolder, name: str) -> list[Completion]:
+def encrypt_plain_files(folder: RunFolder, key: bytes) -> None:
+    """Rewrites the files of format version 1, which have no nonce and hold their tokens in the clear."""
+    for name in folder.glob(_FILE_PATTERN):
+        notes = folder.read_notes(name)
+        if "nonce" not in notes:
+            _write_completions(folder, name, key, _read_completions(folder, name, key), notes)
+
+
+def _write_completions(
+    folder: RunFolder, name: str, key: bytes, completions: list[Completion], notes: dict[str, Any]
+) -> None:
+    index = [(each.id, each.is_held_out, each.prompt_len, len(each.token_ids)) for each in completions]
+    token_ids = np.concatenate([completion.token_ids for completion in completions])
+    nonce = new_nonce()
+    encrypted = apply_keystream(token_ids, key, nonce)
+    tensors = {"index": torch.tensor(index), "tokens": torch.from_numpy(encrypted)}
+    folder.write_tensors(name, tensors, notes | {"nonce": nonce.hex()})
+
+
+def _read_completions(folder: RunFolder, name: str, key: bytes) -> list[Completion]:
     tensors = folder.read_tensors(name)
     token_ids = tensors["tokens"].numpy()
+    nonce = folder.read_notes(name).get("nonce")
+    if nonce is not None:
+        token_ids = apply_keystream(token_ids, key, bytes.fromhex(nonce))
+
     completions = []
     start = 0
     for completion_id, is_held_out, prompt_len, length in tensors["index"].tolist():

@@ -87,7 +87,7 @@ class CompletionGenerator:
             return None
         unfinished = self._gather([self._as_completion(running) for running in self._running.values()])
         unfinished = [completion for completion in unfinished if completion.anchors]
-        return unfinished if Dataset(dataset.completions + unfinished).is_trainable else None
+        return unfinished if Dataset(dataset.key, dataset.completions + unfinished).is_trainable else None
 
     def _generate_for_a_while(self) -> list[Completion]:
         """Steps the engine for SYNC_SECONDS, and returns the completions that finished."""

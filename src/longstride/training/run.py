@@ -23,8 +23,9 @@ from longstride.frontend.front_end import FrontEnd
 from longstride.kernels.ops.core import Kernels
 from longstride.models.decoder import Decoder
 from longstride.startup.model_files import ModelFiles
-from longstride.training.completions import Dataset, TokenIds
+from longstride.training.completions import Dataset, TokenIds, encrypt_plain_files
 from longstride.training.distributed import World
+from longstride.training.encryption import derive_key
 from longstride.training.export import Exporter
 from longstride.training.generation import CompletionGenerator
 from longstride.training.initialization import initialize
@@ -171,7 +172,7 @@ class _Run:
                 )
             world.run_on_leader(lambda: self._claim_folder(engine, prompts))
 
-            dataset, saved_state = world.run_on_leader(self._read_progress)
+            dataset, saved_state = world.run_on_leader(lambda: self._read_progress(prompts))
             self._clock.seconds_before_resume = saved_state.seconds if saved_state else dataset.saved_at
             if saved_state is None:  # once training has begun, the dataset is final
                 deadline = 60 * GENERATION_SHARE * (job.options.minutes or math.inf)
@@ -188,9 +189,11 @@ class _Run:
         }
         self._folder.claim(origin, self._recipe)
 
-    def _read_progress(self) -> tuple[Dataset, TrainerState | None]:
+    def _read_progress(self, prompts: list[TokenIds]) -> tuple[Dataset, TrainerState | None]:
         folder = self._folder
-        dataset = Dataset.read(folder)
+        key = derive_key(prompts)
+        encrypt_plain_files(folder, key)
+        dataset = Dataset.read(folder, key)
         state = TrainerState(**folder.read_notes(CHECKPOINT_FILE)) if folder.glob(CHECKPOINT_FILE) else None
         if dataset.completions:
             log.info("resuming with %d completions, at step %d", len(dataset.completions), state.steps if state else 0)

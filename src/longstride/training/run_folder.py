@@ -20,7 +20,7 @@ from longstride.training.recipe import Recipe
 
 log = logging.getLogger("longstride")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 did not encrypt the tokens
 
 # The drafter.
 CONFIG_FILE = "config.json"
@@ -83,7 +83,9 @@ class RunFolder:
         except OSError as error:
             raise self._unusable_error(error) from None
 
-        if self.stored_recipe(origin, asdict(recipe)) is None:
+        self.stored_recipe(origin, asdict(recipe))  # another run may have begun here since the last look
+        run = self._read_run_file()
+        if run is None or run["format_version"] < FORMAT_VERSION:
             self.write_json(RUN_FILE, {"format_version": FORMAT_VERSION, "origin": origin, "recipe": asdict(recipe)})
 
     def glob(self, pattern: str) -> list[str]:
