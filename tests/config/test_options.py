@@ -67,6 +67,11 @@ def test_keywords_are_treated_as_flags_are(caplog):
         EngineOptions.from_keywords({"dp_size": 2})
 
 
+def test_a_switch_that_stands_for_a_value_is_a_keyword_too():
+    assert EngineOptions.from_keywords({"cpu_moe": True}) == EngineOptions(cpu_moe_layers=999)
+    assert EngineOptions.from_keywords({"cpu_moe": False}) == EngineOptions()
+
+
 def test_options_become_plain_data_that_rebuilds_them():
     options = EngineOptions(
         download_dir=Path("models"),

@@ -117,6 +117,19 @@ def test_only_the_hub_token_is_both_our_flag_and_in_the_table(own_flags):
     assert own_flags & FOREIGN_FLAGS.keys() == {"--hf-token"}
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "data-parallel-external-lb enable-ep-weight-filter numa-bind pt-load-map-location",
+        "abort-on-priority-when-disabled deepep-dispatcher-output-dtype enable-hisparse mooncake-ib-device",
+        "dry-sequence-breaker models-autoload spec-draft-p-min spec-ngram-map-k-size-m webui-config",
+    ],
+    ids=["vllm", "sglang", "llama-server"],
+)
+def test_a_sample_of_each_servers_newer_flags_is_in_the_table(names):
+    assert {f"--{name}" for name in names.split()} <= FOREIGN_FLAGS.keys() | SPELLINGS.keys()
+
+
 def test_every_foreign_flag_is_ignored_or_refused_with_its_reason(serve_command, own_flags, caplog):
     for name in FOREIGN_FLAGS.keys() - own_flags:
         flag = FOREIGN_FLAGS[name]

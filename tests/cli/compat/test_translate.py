@@ -77,6 +77,7 @@ def test_notices_and_errors_are_returned_and_not_printed(capsys, caplog):
         "--api_key k 12345 s3cret -c 5",
         "--api-key k s3cret --config saved.yaml",
         "--api-key k a/s3cret --config saved.yaml",
+        "--api-key=k s3cret --config saved.yaml",
         "--hf-token t s3cret --config saved.yaml",
     ],
 )
@@ -93,7 +94,6 @@ def test_a_word_that_may_be_a_key_is_never_the_model(line):
     [
         "m --api-key k",
         "--api-key=k m",
-        "--api-key=k m --config saved.yaml",
         "--api-key k --model m",
         "--api-key k -- m",
         "--api-key k -c 5 m",
@@ -117,8 +117,20 @@ def test_the_last_word_after_the_keys_is_the_model_if_it_looks_like_one(keys, mo
     assert translation.flags == ["--enforce-eager", *(f"--api-key={key}" for key in keys)]
 
 
-def test_a_word_after_a_joined_key_is_never_a_key():
-    translation = translate("m --api-key=k s3cret")
+@pytest.mark.parametrize("line", ["m --api-key=a b", "--api-key=a b --model m"])
+def test_more_keys_may_follow_a_joined_key_if_the_model_is_given(line):
+    translation = translate(line)
+    assert not translation.errors
+    assert translation.positionals == ["m"]
+    assert translation.flags == ["--api-key=a", "--api-key=b"]
+
+
+def test_a_model_after_a_joined_key_overrides_a_files():
+    assert translate("--config saved.yaml --api-key=k owner/name").positionals == ["owner/name"]
+
+
+def test_two_words_after_a_joined_key_are_refused_if_one_must_be_the_model():
+    translation = translate("--api-key=k s3cret s3cret")
 
     [error] = translation.errors
     assert "stray word after --api-key" in error

@@ -17,6 +17,7 @@ from longstride.server.settings import ServerSettings
         ),
         ("--enable-log-requests --max-log-len 9", {"enable_log_requests": True, "max_log_len": 9}),
         ("--log-requests=false --no-webui --ui --model-type llm", {}),
+        ("--enable-log-requests --no-log-requests", {}),
         ("--no-ui --disable-fastapi-docs", {"webui": False, "disable_fastapi_docs": True}),
         ("--api-prefix /llm --disable-uvicorn-access-log", {"root_path": "/llm", "access_log": False}),
         ("--ssl-cert-file c --ssl-key-file k", {"ssl_certfile": "c", "ssl_keyfile": "k"}),

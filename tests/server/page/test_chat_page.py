@@ -346,7 +346,7 @@ def test_a_conversation_that_an_earlier_page_stored_is_restored_and_stored_alike
     assert tab.last_stats == "4 tokens · stopped"
     assert tab.draft == "two"
 
-    tab.evaluate("sessionStorage.clear(), window.onpagehide()")
+    tab.evaluate("(sessionStorage.clear(), window.onpagehide())")
     [turn] = json.loads(tab.evaluate("sessionStorage['longstride.conversation']"))["turns"]
     assert turn.items() >= stored["turns"][0].items()
 

@@ -73,7 +73,8 @@ def _find_misplaced_word(
 
 def _may_be_a_key(word: Positional, path_exists: PathExists, *, has_model_in_file: bool) -> bool:
     if word.follows_joined_value:
-        return False
+        may_be_second_key = has_model_in_file and word.previous_flag == "--api-key"
+        return may_be_second_key and not _looks_like_model(word.text, path_exists)
     if has_model_in_file:  # the line needs no model, so nothing suggests that the word is one
         return word.previous_flag in SECRET_FLAGS
 

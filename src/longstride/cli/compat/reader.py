@@ -175,8 +175,7 @@ class SourceReader:
 
     def _next_belongs_to(self, word: FlagWord) -> bool:
         """Says whether the next word is one more value of a flag that takes a list."""
-        is_api_key = word.name == "--api-key"
-        if not self._can_extend_list() or (is_api_key and word.value is not None):
+        if not self._can_extend_list():
             return False
         if len(self.positionals) >= self._num_expected_positionals:
             return True
@@ -184,7 +183,8 @@ class SourceReader:
         # A positional argument is still missing. It is never a number, and among keys it can only be the last word.
         if self._unread[0].isdecimal():
             return True
-        return is_api_key and self._can_extend_list(index=1)
+        takes_several_keys = word.name == "--api-key" and word.value is None
+        return takes_several_keys and self._can_extend_list(index=1)
 
     def _take_first_value(self, word: FlagWord) -> str:
         if word.value is not None:

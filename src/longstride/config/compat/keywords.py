@@ -25,13 +25,16 @@ def translate_keywords(
     values = {}
     for keyword, value in keywords.items():
         name = to_flag(keyword)
-        spelled_name = SPELLINGS.get(name)
+        spelled_name, _, fixed_value = SPELLINGS.get(name, "").partition("=")
         negated_name = negate_flag(name)
 
         if name in option_by_flag:
             values[option_by_flag[name]] = value
-        elif spelled_name in option_by_flag:
+        elif spelled_name in option_by_flag and not fixed_value:
             values[option_by_flag[spelled_name]] = value
+        elif spelled_name in option_by_flag and isinstance(value, bool):
+            if value:  # a switch that stands for a flag with a value, as `cpu_moe` does
+                values[option_by_flag[spelled_name]] = int(fixed_value) if fixed_value.isdecimal() else fixed_value
         elif negated_name in option_by_flag and isinstance(value, bool):
             values[option_by_flag[negated_name]] = not value
         else:
