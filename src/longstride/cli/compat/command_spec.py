@@ -47,7 +47,7 @@ class CommandSpec:
             return self.own_flags[name]
 
         negated = self.own_flags.get(negate_flag(name))
-        if negated and negated.arity is Arity.SWITCH:
+        if negated and negated.arity is Arity.SWITCH and name not in FOREIGN_FLAGS:  # --mmproj takes a file
             return negated
         return None
 
