@@ -27,4 +27,5 @@ def new_nonce() -> bytes:
 def apply_keystream(words: NDArray[np.int32], key: bytes, nonce: bytes) -> NDArray[np.int32]:
     """Encrypts plain words, and decrypts encrypted ones."""
     keystream = hashlib.shake_256(key + nonce).digest(words.nbytes)
-    return np.bitwise_xor(words, np.frombuffer(keystream, "<i4"))
+    result: NDArray[np.int32] = words ^ np.frombuffer(keystream, "<i4")
+    return result
