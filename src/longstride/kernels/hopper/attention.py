@@ -33,7 +33,7 @@ def supports_decode(args: AttentionArgs) -> bool:
 
 
 def _is_supported(args: AttentionArgs) -> bool:
-    """It depends on the model alone, and never on the step."""
+    """Checks what both kernels require. The result depends on the model alone, and never on the step."""
     mask = args.mask
     is_plain_causal = bool(mask.CAUSAL.value and not mask.SLIDING_WINDOW.value and mask.DCP_SIZE.value == 1)
     has_dense_heads = args.q.head_stride == args.head_dim
@@ -148,5 +148,5 @@ def _decode_spec(args: AttentionArgs) -> KernelSpec:
 
 
 def _wgmmas(head_dim: int, dtype: torch.dtype) -> tuple[Wgmma, ...]:
-    """For Q K^T, and for P V."""
+    """Returns the wgmma instructions for Q K^T and for P V."""
     return Wgmma(PAGE_SIZE, dtype), Wgmma(head_dim, dtype, a_in_registers=True, transposes_b=True)

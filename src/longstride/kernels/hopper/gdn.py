@@ -55,7 +55,7 @@ class GdnCall:
         return tuple(constants.items())
 
     def arguments(self) -> bytes:
-        """`GdnArguments` in gdn.cuh."""
+        """Packs the struct `GdnArguments` of gdn.cuh."""
         inputs = (self.q, self.k, self.v, self.z, self.a, self.b)
         rows = b"".join(struct.pack("Pq", x.data_ptr(), x.stride(0)) for x in inputs)
         return rows + struct.pack(

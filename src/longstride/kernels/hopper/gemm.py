@@ -15,20 +15,20 @@ from longstride.kernels.hopper.gemm_tiles import GemmTile
 from longstride.kernels.hopper.quantize import Fp8Activations
 from longstride.kernels.hopper.wgmma import Wgmma
 from longstride.kernels.triton.gemm.configs import choose_split_k
+from longstride.kernels.triton.gemm.packing import PANEL_ROWS
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import Weight
 
 _WARPGROUP_SIZE = 128
 _PRODUCER_THREADS = 64
 _WGMMA_M = 64
-_PANEL_ROWS = 16
 _MAX_MMA_SYNC_TOKENS = 16
 _SM_SHARED_BYTES = 228 * 1024
 _RESERVED_SHARED_BYTES = 1024  # of each block
 
 
 class OutputKind(IntEnum):
-    """`Output` in gemm.cuh."""
+    """How the epilogue stores a result. It mirrors `Output` in gemm.cuh."""
 
     HALF = 0
     FLOAT = 1
@@ -55,7 +55,7 @@ class GemmOutput:
 
 
 def half_gemm(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile) -> None:
-    """The GEMM of bfloat16 or float16 weights."""
+    """Launches the GEMM for bfloat16 or float16 weights."""
     spec = _gemm_spec("gemm_half_kernel", weight, out, tile, x.dtype, Wgmma(tile.features, x.dtype))
     maps = [*_operand_maps(x, weight, tile), NO_TENSOR_MAP, NO_TENSOR_MAP]
     launch(gpu, spec, _num_blocks(gpu, weight, out, tile), [*maps, _arguments(x, weight, out)])
@@ -64,7 +64,7 @@ def half_gemm(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTi
 def fp8_gemm(
     gpu: Gpu, x: Fp8Activations, weight: Weight, block_scales: Tensor, out: GemmOutput, tile: GemmTile
 ) -> None:
-    """The GEMM of block-FP8 weights, with their scales from `block_scales.find_block_scales`."""
+    """Launches the GEMM for block-FP8 weights, with their scales from `quantize.find_block_scales`."""
     mma_width = 128 if tile.features == 256 else tile.features  # a thread has no room for more block sums
     spec = _gemm_spec("gemm_fp8_kernel", weight, out, tile, x.dtype, Wgmma(mma_width, torch.float8_e4m3fn))
     maps = [
@@ -76,19 +76,19 @@ def fp8_gemm(
 
 
 def int4_gemm(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile) -> None:
-    """The GEMM of 4-bit integer weights, with zero points or without."""
+    """Launches the GEMM for 4-bit integer weights, with zero points or without."""
     assert weight.scales is not None
-    cluster_n = 1 if tile.splits_k else tile.cluster_size
-    num_panels = tile.features // _PANEL_ROWS
+    cluster_n = 1 if tile.parallel_split_k else tile.cluster_size
+    num_panels = tile.features // PANEL_ROWS
     stage_k = tile.stage_k_blocks * K_BLOCK_BYTES // x.itemsize
     stage_groups = cdiv(stage_k, weight.group_size)
 
     def panel_map(tensor: Tensor, row_bytes: int) -> bytes:
         return plain_map(tensor.flatten(1).view(torch.int64), num_panels, row_bytes // 8)
 
-    weight_bytes = stage_k * _PANEL_ROWS // 2
-    scale_bytes = stage_groups * _PANEL_ROWS * 2
-    zero_bytes = stage_groups * _PANEL_ROWS
+    weight_bytes = stage_k * PANEL_ROWS // 2
+    scale_bytes = stage_groups * PANEL_ROWS * 2
+    zero_bytes = stage_groups * PANEL_ROWS
     maps = [
         swizzled_map(x, tile.tokens, tile.stage_k_blocks // cluster_n),
         panel_map(weight.data, weight_bytes),
@@ -104,7 +104,7 @@ def int4_gemm(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTi
         **_common_constants(weight, out, tile, x.dtype, num_consumers),
         "NUM_STAGES": num_stages,
         "SPLIT_K": choose_split_k(weight),
-        "SPLITS_K": tile.splits_k,
+        "PARALLEL_SPLIT_K": tile.parallel_split_k,
         "GROUP_SIZE": weight.group_size,
         "HAS_ZEROS": weight.zeros is not None,
     }
@@ -121,7 +121,7 @@ def int4_gemm(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTi
 
     num_m_tiles = cdiv(len(x), tile.tokens)
     num_n_tiles = cdiv(weight.out_features, tile.features * cluster_n)
-    if tile.splits_k:  # such a cluster takes only one tile
+    if tile.parallel_split_k:  # such a cluster takes only one tile
         num_blocks = num_m_tiles * num_n_tiles * tile.cluster_size
     else:
         num_blocks = _persistent_blocks(gpu, num_m_tiles, num_n_tiles, tile)
@@ -172,7 +172,7 @@ def _common_constants(
 
 
 def _num_threads(num_consumers: int, tile: GemmTile) -> int:
-    """Two consumers that have an SM to themselves take registers from the producers, which needs a whole warpgroup."""
+    """Returns the block size. The producers fill a whole warpgroup where `setmaxnreg` gives their registers away."""
     moves_registers = num_consumers == 2 and tile.blocks_per_sm == 1
     return num_consumers * _WARPGROUP_SIZE + (_WARPGROUP_SIZE if moves_registers else _PRODUCER_THREADS)
 
@@ -183,7 +183,7 @@ def _num_stages(stage_parts: list[int], tile: GemmTile) -> int:
 
 
 def _operand_maps(x: Tensor, weight: Weight, tile: GemmTile) -> list[bytes]:
-    """A box of weights is the part of a stage that one block loads; see `load_weights` in gemm.cu."""
+    """Returns the tensor maps of x and the weight. Each block of a cluster loads a part of the weight's tile."""
     if tile.stage_k_blocks > 1:
         weight_map = swizzled_map(weight.data, tile.features, tile.stage_k_blocks // tile.cluster_size)
     else:
@@ -200,14 +200,14 @@ def _persistent_blocks(gpu: Gpu, num_m_tiles: int, num_n_tiles: int, tile: GemmT
     """Returns the size of a grid whose clusters take that many tiles in turn."""
     num_tiles = num_m_tiles * num_n_tiles
     num_clusters = min(num_tiles, gpu.num_sms * tile.blocks_per_sm // tile.cluster_size)
-    if num_m_tiles == 1:  # memory is the limit, and a last round of a few blocks would leave it idle
-        num_rounds = cdiv(num_tiles, num_clusters)
-        num_clusters = cdiv(num_tiles, num_rounds)
+    if num_m_tiles == 1:  # memory is the limit, and a last wave of a few blocks would leave it idle
+        num_waves = cdiv(num_tiles, num_clusters)
+        num_clusters = cdiv(num_tiles, num_waves)
     return int(num_clusters * tile.cluster_size)
 
 
 def _arguments(x: Tensor, weight: Weight, out: GemmOutput) -> bytes:
-    """`GemmArguments` in gemm.cuh."""
+    """Packs the struct `GemmArguments` of gemm.cuh."""
     scales = out.fp8_scales
     return struct.pack(
         "PPPiiiiif",

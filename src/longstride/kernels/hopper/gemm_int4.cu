@@ -16,8 +16,8 @@ constexpr int UNIT_K = 32;  // a warp loads a unit of 16 x 32 weights at once, a
 constexpr int NUM_PANELS = NUM_CONSUMER_WARPS;
 constexpr int STAGE_GROUPS = ceil_div(STAGE_K, GROUP_SIZE);
 constexpr int NUM_ACCUMULATORS = TILE_M / 2;
-constexpr int CLUSTER_K = SPLITS_K ? CLUSTER_SIZE : 1;
-constexpr int CLUSTER_N = SPLITS_K ? 1 : CLUSTER_SIZE;
+constexpr int CLUSTER_K = PARALLEL_SPLIT_K ? CLUSTER_SIZE : 1;
+constexpr int CLUSTER_N = PARALLEL_SPLIT_K ? 1 : CLUSTER_SIZE;
 constexpr int SPLITS_PER_BLOCK = SPLIT_K / CLUSTER_K;
 constexpr int LAUNCH_LEAD = 4;  // the next kernel may start this many stages before the last load
 static_assert(IS_BFLOAT16 && TILE_N == 16 * NUM_PANELS && (CLUSTER_K == 1 || CLUSTER_K == SPLIT_K));

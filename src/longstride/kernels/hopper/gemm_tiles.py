@@ -1,7 +1,7 @@
 """Chooses the tiles of the Hopper GEMMs. A tile decides a GEMM's speed and never its bits.
 
 With few tokens a GEMM is bound by memory, and its tile was measured on an H200 in a chain of whole layers. With more,
-the tile is the one whose rounds over the SMs cost least.
+the tile is the one that loses least to wave quantization.
 """
 
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ class GemmTile:
     max_stages: int = 8  # it gets fewer if shared memory runs out
     blocks_per_sm: int = 1
     cluster_size: int = 1  # its blocks share the weights, or in the int4 GEMM the activations
-    splits_k: bool = False  # whether the blocks of an int4 cluster take a part of K each instead
+    parallel_split_k: bool = False  # whether the blocks of an int4 cluster take a part of K each instead
 
 
 def fp8_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
@@ -45,12 +45,14 @@ def int4_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
     if max_tokens <= _MAX_TOKENS:
         tokens = _tile_tokens(max_tokens)
         if tokens <= FEW_TOKENS and split_k == 4:
-            return GemmTile(tokens, 64, 4, max_stages=5, blocks_per_sm=3, cluster_size=split_k, splits_k=True)
+            return GemmTile(tokens, 64, 4, max_stages=5, blocks_per_sm=3, cluster_size=split_k, parallel_split_k=True)
         widths = (64, 128, 192) if tokens == _MAX_TOKENS else (64, 128, 192, 256, 320)
         features = _cheapest_side(widths, weight.out_features, split_k, num_sms)
         stage_k_blocks = 4 if tokens <= FEW_TOKENS else 2
         max_stages = 3 if tokens <= FEW_TOKENS else 5
-        return GemmTile(tokens, features, stage_k_blocks, max_stages, cluster_size=split_k, splits_k=split_k > 1)
+        return GemmTile(
+            tokens, features, stage_k_blocks, max_stages, cluster_size=split_k, parallel_split_k=split_k > 1
+        )
 
     heights = (128, 160, 176) if split_k > 1 else (128, 256)  # a split needs a second set of accumulators
     overhead = 0 if split_k > 1 else _TILE_OVERHEAD
@@ -59,7 +61,7 @@ def int4_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
 
 
 def many_token_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
-    """For 16-bit and FP8 weights."""
+    """Chooses the tile for 16-bit or FP8 weights, above FEW_TOKENS."""
     tokens = _tile_tokens(max_tokens)
     num_m_tiles = cdiv(max_tokens, tokens)
     widths = (64, 96, 128, 160, 192, 256) if tokens == _MAX_TOKENS else (32, 64, 96, 128)
@@ -79,7 +81,7 @@ def _cheapest_side(
     """Chooses one side of a tile, along a dimension of that extent, given the tiles along the other."""
 
     def cost(side: int) -> int:
-        num_rounds = cdiv(cdiv(extent, side) * num_other_tiles, num_sms)
-        return int(num_rounds * (side + overhead))
+        num_waves = cdiv(cdiv(extent, side) * num_other_tiles, num_sms)
+        return int(num_waves * (side + overhead))
 
     return min(sides, key=cost)

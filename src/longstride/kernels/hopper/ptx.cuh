@@ -124,10 +124,6 @@ constexpr u64 EVICT_FIRST = 0x12F0000000000000;
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-DEVICE void prefetch_l2(const void* source, int num_bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(num_bytes));
-}
-
 // Loads consecutive bytes.
 DEVICE void tma_load_bytes(void* target, const void* source, int num_bytes, Mbarrier& barrier, u64 policy) {
   asm volatile(
