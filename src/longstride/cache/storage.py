@@ -1,4 +1,8 @@
-"""What a model's layers keep between steps, and the tensors that hold it."""
+"""What a model's layers keep between steps, and the tensors that hold it.
+
+All that a prefix leaves behind lies in its pages and in one state snapshot. A new kind of cache lists its tensors in
+`Cache.page_tensors` or `Cache.snapshot_tensors`, and is then copied out and in with the others, as plain bytes.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -123,6 +127,19 @@ class Cache:
             if num_rows:
                 snapshots = new_table(num_snapshots, num_rows, state)
                 self._snapshot_tables.append(_SnapshotTables(table[:, :num_rows], snapshots))
+
+    def page_tensors(self) -> list[Tensor]:
+        """Returns every tensor that holds a part of each page. Each is contiguous, with the page as its first index."""
+        tensors = []
+        for kv_cache in self.kv:
+            tensors += (kv_cache.keys, kv_cache.values)
+        for compressed_kv in self.compressed_kv:
+            tensors.append(compressed_kv.data)
+        return tensors
+
+    def snapshot_tensors(self) -> list[Tensor]:
+        """Returns the same for state snapshots."""
+        return [tables.by_snapshot for tables in self._snapshot_tables]
 
     def save(self, slot: int, snapshot: int) -> None:
         """Copies the state that the launched steps leave in a slot, whose last row must have been a prefill."""
