@@ -28,6 +28,7 @@ from longstride.errors import LongstrideError
 from longstride.kernels.communicator import Communicator
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.attention import CAUSAL, AttentionMask, KVCache
+from longstride.kernels.ops.branch import Branch, Result
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.ops.sampling import BiasAndBitmask
 from longstride.kernels.weights import GROUP_SIZE, RMSNorm, Weight, WeightFormat, quantize
@@ -89,6 +90,13 @@ class Kernels(ABC):
         The caller keeps alive every tensor made outside `step`. Tensors made inside it are scratch memory, which all
         captures of this back end may share: the largest step is captured first, and no two run at once.
         """
+
+    def fork(self, layout: Layout, run: Callable[[], Result]) -> Branch[Result]:
+        """Calls `run`, whose ops follow all earlier ones, but may run beside later ones until the branch is joined.
+
+        The step must join every branch, and keep it until then. A branch holds no collective and no host callback.
+        """
+        return Branch(run())
 
     def trace_range(self, name: str) -> AbstractContextManager[None]:
         """Labels the ops called inside it for a profiler. It is an NVTX range on CUDA, and does nothing by default."""

@@ -10,9 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longstride.errors import LongstrideError
+from longstride.kernels.layout import Layout
 from longstride.kernels.offload import SupportsHostExperts
+from longstride.kernels.ops.branch import Branch, Result
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.hyper_connections import HostTable
+from longstride.kernels.triton.branches import MAX_FORKED_TOKENS, SideStreams
 from longstride.kernels.triton.graphs import GraphRecorder
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.offload.host_callback import HostCallbacks
@@ -52,6 +55,8 @@ class TritonBase(Kernels, SupportsHostExperts):
         self.host_callbacks = HostCallbacks(self.gpu, device, platform, self.graphs)
         self.host_experts = HostExperts(self.gpu, self.host_callbacks)
         self._transfers = AsyncTransfers(platform, device) if platform else None
+        is_nvidia = self.gpu.capability > 0
+        self._side_streams = SideStreams(platform, device) if platform and is_nvidia else None
 
     def memory(self, ranks: int = 1) -> Memory:
         if self.platform is None:
@@ -78,6 +83,12 @@ class TritonBase(Kernels, SupportsHostExperts):
         step()  # loads the kernels, which must not happen while recording
         replay = self.graphs.record(step)
         return partial(self.host_callbacks.run_guarded, replay)
+
+    def fork(self, layout: Layout, run: Callable[[], Result]) -> Branch[Result]:
+        is_recording = self.graphs is not None and self.graphs.is_recording
+        if self._side_streams and is_recording and layout.max_tokens <= MAX_FORKED_TOKENS:
+            return self._side_streams.fork(run)
+        return super().fork(layout, run)
 
     def trace_range(self, name: str) -> AbstractContextManager[None]:
         if self.device.type != "cuda":
