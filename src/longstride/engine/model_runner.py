@@ -99,6 +99,10 @@ class ModelRunner:
         self._samples = self._zeros(self._first_target_sample + capacity.max_batch_outputs, SAMPLE_RECORD_WORDS)
         self._narrow_samples = lru_cache(1024)(partial(self._samples.narrow, 0))  # making a view takes microseconds
 
+        # Small tiers leave out the prefill kernels, if the back end gains by that.
+        max_decode_only = min(kernels.max_decode_only_tokens, capacity.max_batch_tokens - 1)
+        self._prefill_tiers = tuple(size for size in capacity.tiers if size > max_decode_only)
+
         # The largest tier is captured first, so that the others can share its scratch memory.
         if self._draft_model:
             max_draft_tokens = max_drafting * (self._num_drafts + 1)
@@ -127,11 +131,14 @@ class ModelRunner:
         """Launches the target's step, and then the draft model's for some of its rows."""
         num_tokens = 0
         num_outputs = 0
+        sizes = self.capacity.tiers
         for row in rows:
             num_tokens += row.length
             num_outputs += row.num_outputs
+            if row.position < row.prompt_length:
+                sizes = self._prefill_tiers
         with self.kernels.trace_range("forward"):
-            self._replay(self.tiers[_smallest_tier(self.capacity.tiers, num_tokens)], rows)
+            self._replay(self.tiers[_smallest_tier(sizes, num_tokens)], rows)
 
         draft_tier_size = 0
         if drafting_rows:
@@ -235,6 +242,7 @@ class ModelRunner:
 
     def _capture_target(self, model: Decoder, max_tokens: int) -> Tier:
         layout = Layout(max_tokens, self.capacity.max_batch_outputs, self.sequences)
+        layout.is_decode_only = max_tokens not in self._prefill_tiers
         if self._images:
             layout.images = self._images.buffers.narrow(max_tokens)
         step = _TargetStep(

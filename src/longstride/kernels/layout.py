@@ -118,6 +118,7 @@ class Layout:
 
         self.next_token_ids = buffer(max_tokens)  # written by `DraftingOps.accept_drafts`
         self.anchor_indices = buffer(self.max_rows)  # written by `DraftingOps.prepare_draft_rows`
+        self.is_decode_only = False  # a promise of no prefill row, with which a back end may leave out kernels
         self.images: ImageBuffers | None = None  # set in the target's steps, if it has a vision tower
         self.backend_metadata: Any = None  # more fixed buffers, which a back end's `prepare_metadata` may add
 

@@ -11,6 +11,7 @@ from longstride.kernels.hopper import attention, gdn, gemm_tiles
 from longstride.kernels.hopper.gemm import GemmOutput, fp8_gemm, half_gemm, int4_gemm
 from longstride.kernels.hopper.quantize import BLOCK_SIZE, Fp8Activations, find_block_scales, quantize_activations
 from longstride.kernels.layout import Layout
+from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.triton.attention.arguments import AttentionArgs
 from longstride.kernels.triton.attention.decode import AttentionSplits
@@ -42,6 +43,8 @@ class HopperKernels(TritonKernels):
     ) -> None:
         super().pack(weight, start_row, values, scales, zeros)
         self._block_scales.pop(weight.data, None)
+
+    merged_linear = Kernels.merged_linear
 
     def mlp(
         self,
@@ -120,7 +123,8 @@ class HopperKernels(TritonKernels):
         q, k, v, z = (ensure_aligned(x.flatten(1)) for x in (q, k, v, z))
         call = gdn.GdnCall(q, k, v, z, a, b, params, ssm_state, out=v.new_empty(v.shape))
         gdn.gdn_decode(self.gpu, call, buffered_updates, layout)
-        gdn.gdn_prefill(self.gpu, call, layout)
+        if not layout.is_decode_only:
+            gdn.gdn_prefill(self.gpu, call, layout)
         return call.out
 
     def _is_block_fp8(self, weight: Weight) -> bool:

@@ -51,6 +51,7 @@ class Kernels(ABC):
     gdn_chunk_size: int  # see `GdnOps.gated_delta_rule`
     state_write_interval = 1  # see `GdnOps.gated_delta_rule`
     default_max_batch_tokens: int  # the default size of the largest step
+    max_decode_only_tokens = 0  # tiers up to this size should promise `Layout.is_decode_only`, as it saves launches
     num_threads = 0  # the host threads that a step keeps busy
     prefill_matches_decode = False  # whether prefill and decode give the same bits, in a model without recurrent state
     max_batches_in_flight = 1  # 2 if launches are asynchronous, so that the host prepares a step while another runs
@@ -193,6 +194,18 @@ class Kernels(ABC):
         A weight of several matrices makes a grouped GEMM: each matrix multiplies its own equal part of a row, and the
         results are concatenated. Such a weight has no gate, bias or input permutation, and takes no `norm`.
         """
+
+    def merged_linear(
+        self,
+        x: Tensor,
+        weights: Sequence[Weight],
+        num_tokens: Tensor,
+        *,
+        norm: RMSNorm | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> list[Tensor]:
+        """Computes a `linear` of the same input for each weight. A back end may share the norm, and overlap them."""
+        return [self.linear(x, weight, num_tokens, norm=norm, out_dtype=out_dtype) for weight in weights]
 
     def mlp(
         self,

@@ -29,3 +29,4 @@ class TritonKernels(
 
     default_max_batch_tokens = 2048
     max_batches_in_flight = 2
+    max_decode_only_tokens = 16

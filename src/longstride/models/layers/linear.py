@@ -24,8 +24,10 @@ class MergedLinear:
         self, x: Tensor, ctx: ForwardContext, norm: RMSNorm | None, out_dtype: torch.dtype | None = None
     ) -> list[Tensor]:
         """Returns each layer's output, in the order of `projections`."""
+        weights = [weight for weight, _ in self.gemms]
+        results = ctx.kernels.merged_linear(x, weights, ctx.num_tokens, norm=norm, out_dtype=out_dtype)
+
         outputs: list[Tensor] = []
-        for weight, output_sizes in self.gemms:
-            merged = ctx.kernels.linear(x, weight, ctx.num_tokens, norm=norm, out_dtype=out_dtype)
+        for merged, (_, output_sizes) in zip(results, self.gemms, strict=True):
             outputs += merged.split_with_sizes(output_sizes, 1)
         return outputs

@@ -67,7 +67,8 @@ class TritonAttentionOps(TritonBase):
 
     def _attention(self, args: AttentionArgs, layout: Layout, out: Tensor, lse: Tensor | None) -> None:
         """Launches the kernels for both kinds of token. One whose work list is empty returns at once."""
-        self._prefill_attention(args, layout, out, lse)
+        if not layout.is_decode_only:
+            self._prefill_attention(args, layout, out, lse)
         splits = AttentionSplits.empty(args, layout)
         self._decode_attention(args, layout, splits)
         merge_attention_splits(self.gpu, args, layout, splits, out, lse)

@@ -55,6 +55,8 @@ def chunk_gated_delta_rule(
     scores = v.new_empty(*token_heads, chunk_size)
     factors = v.new_empty(*token_heads, _NUM_FACTORS.value, dtype=torch.float32)
     out = v.new_empty(*token_heads, shape.head_v_dim, dtype=torch.float32)
+    if layout.is_decode_only:
+        return out
 
     num_chunk_heads = triton.cdiv(layout.max_tokens, chunk_size) * shape.num_v_heads
     gpu.launch(

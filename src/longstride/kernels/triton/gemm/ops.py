@@ -1,5 +1,7 @@
 """The weight, embedding and linear ops of the Triton back end."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -65,6 +67,18 @@ class TritonGemmOps(TritonBase):
 
         self._gemm(x, weight, num_tokens, norm, out, add_residual=residual is not None)
         return out
+
+    def merged_linear(
+        self,
+        x: Tensor,
+        weights: Sequence[Weight],
+        num_tokens: Tensor,
+        *,
+        norm: RMSNorm | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> list[Tensor]:
+        x = apply_input_norm(self.gpu, x, norm, self.dtype)
+        return super().merged_linear(x, weights, num_tokens, out_dtype=out_dtype)
 
     def _gemm(
         self, x: Tensor, weight: Weight, num_tokens: Tensor, norm: RMSNorm | None, out: Tensor, *, add_residual: bool
