@@ -5,12 +5,25 @@ import os
 import select
 import shutil
 import subprocess
-import time
 from contextlib import contextmanager, suppress
 
 from tests.server.running import TIMEOUT_SECONDS
 
 CHROMIUM = shutil.which("chromium")
+
+# A braked engine fails after TIMEOUT_SECONDS, and would take the later tests with it. So a page's wait ends sooner.
+_WAIT_MS = 1000 * TIMEOUT_SECONDS // 3
+_POLL = """new Promise((resolve) => {
+    const deadline = performance.now() + %d;
+    const timer = setInterval(() => check(), 10);
+    function check() {
+        const isMet = Boolean(%s);
+        if (!isMet && performance.now() < deadline) return;
+        clearInterval(timer);
+        resolve(isMet);
+    }
+    check();
+})"""
 
 _FLAGS = [
     "--headless",
@@ -18,6 +31,11 @@ _FLAGS = [
     "--disable-gpu",
     "--disable-quic",
     "--no-first-run",
+    "--no-startup-window",
+    "--disable-extensions",
+    "--disable-site-isolation-trials",
+    "--disable-features=SpareRendererForSitePerProcess,BackForwardCache",
+    "--disable-background-timer-throttling",
     "--disable-sync",
     "--disable-background-networking",
     "--disable-component-update",
@@ -57,6 +75,9 @@ class Browser:
         assert "error" not in message, message
         return message["result"]
 
+    def wait_for_event(self):
+        self.events.append(self._read_message())
+
     def _read_message(self):
         stdout = self._process.stdout
         while b"\0" not in self._buffer:
@@ -77,7 +98,7 @@ class Tab:
         self._browser = browser
         self._target = browser.call("Target.createTarget", url="about:blank")["targetId"]
         self._session = browser.call("Target.attachToTarget", targetId=self._target, flatten=True)["sessionId"]
-        for domain in ("Runtime", "Network", "Log"):
+        for domain in ("Page", "Runtime", "Network", "Log"):
             self.call(f"{domain}.enable")
 
     def close(self):
@@ -99,10 +120,28 @@ class Tab:
         return outcome["result"].get("value")
 
     def wait_until(self, expression):
-        deadline = time.monotonic() + TIMEOUT_SECONDS
-        while not self.evaluate(f"Boolean({expression})"):
-            assert time.monotonic() < deadline, expression
-            time.sleep(0.01)
+        assert self.evaluate(_POLL % (_WAIT_MS, expression)), expression
+
+    def navigate(self, url):
+        with self._loading(url):
+            outcome = self.call("Page.navigate", url=url)
+            assert "errorText" not in outcome, outcome
+
+    def reload(self):
+        with self._loading(self.evaluate("location.href")):
+            self.call("Page.reload")
+
+    @contextmanager
+    def _loading(self, url):
+        """Waits until a new document is in place. An expression that is sent before then may die with the old one."""
+
+        def count_loads():
+            return sum(event["frame"]["url"] == url for event in self.events("Page.frameNavigated"))
+
+        num_loads = count_loads()
+        yield
+        while count_loads() == num_loads:
+            self._browser.wait_for_event()
 
     def texts(self, selector):
         """Returns the visible text of each element that matches."""

@@ -11,13 +11,12 @@ IS_PARSED = "!$('.parsing')"
 
 class ChatTab(Tab):
     def visit(self, server, ready=f"{HAS_MODEL_NAME} && {BOX_HAS_FOCUS}"):
-        self.call("Page.navigate", url=server.url)
+        self.navigate(f"{server.url}/")
         self.wait_until(ready)
 
     def reload(self):
-        self.evaluate("window.isOld = true")
-        self.call("Page.reload")
-        self.wait_until(f"!window.isOld && {HAS_MODEL_NAME} && {BOX_HAS_FOCUS} && {IS_PARSED}")
+        super().reload()
+        self.wait_until(f"{HAS_MODEL_NAME} && {BOX_HAS_FOCUS} && {IS_PARSED}")
 
     def submit(self, text):
         self.type(text)

@@ -36,9 +36,9 @@ def tab(browser, agent, monkeypatch):
     tab = ChatTab(browser)
     tab.call("Storage.clearDataForOrigin", origin=agent.url, storageTypes="local_storage")
     yield tab
-    assert not tab.events("Runtime.exceptionThrown")
     tab.close()
     agent.wait_for_admitted(0)
+    assert not tab.events("Runtime.exceptionThrown")
 
 
 @pytest.fixture
@@ -337,7 +337,6 @@ def test_a_conversation_that_an_earlier_page_stored_is_restored_and_stored_alike
     answer = {"content": "a", "reasoning": "so", "reasoningTokens": 2, "figures": ["4 tokens"], "note": "stopped"}
     stored = {"turns": [{"question": "one", "answer": answer}], "draft": "two"}
     store = f"sessionStorage['longstride.conversation'] = JSON.stringify({json.dumps(stored)})"
-    tab.call("Page.enable")
     tab.call("Page.addScriptToEvaluateOnNewDocument", source=store)
     tab.visit(agent)
 
@@ -356,7 +355,6 @@ def test_damaged_or_full_storage_leaves_the_page_working(tab, agent):
         sessionStorage.setItem('longstride.conversation', '{"turns": [');
         Storage.prototype.setItem = () => { throw new Error('full'); };
     """
-    tab.call("Page.enable")
     tab.call("Page.addScriptToEvaluateOnNewDocument", source=break_storage)
     tab.visit(agent)
 
@@ -436,9 +434,11 @@ def test_the_view_follows_a_stream_until_the_reader_scrolls_away(page, agent, mo
     brake = StepLimiter(agent.engine, monkeypatch)
 
     def stream_more():
-        length = page.evaluate("$('.text').textContent.length")
+        """It counts digits, since the line breaks leave the text whenever it is parsed as Markdown."""
+        num_digits = "($('.text').textContent.match(/7/g) ?? []).length"
+        wanted = page.evaluate(num_digits) + 5
         brake.max_steps += 20
-        page.wait_until(f"$('.text').textContent.length > {length + 10}")
+        page.wait_until(f"{num_digits} >= {wanted}")
 
     # Neither a growing message box nor a shrinking window counts as scrolling away.
     page.submit("count\n" * 40)
@@ -463,8 +463,7 @@ def test_a_page_of_another_origin_cannot_flush_the_cache(tab, agent, one_slot, m
     monkeypatch.setattr(agent.engine, "flush_cache", lambda: flushes.append(True))
 
     def flush_from(origin):
-        tab.call("Page.navigate", url=f"{origin}/version")
-        tab.wait_until(f"location.origin === '{origin}'")
+        tab.navigate(f"{origin}/version")
         options = "{mode: 'no-cors', referrerPolicy: 'no-referrer'}"
         tab.evaluate(f"fetch('{agent.url}/flush_cache', {options}).then(() => 0)")
 
