@@ -21,7 +21,7 @@ from longstride.kernels.cpu import CpuKernels
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.weights import Weight, WeightFormat
 from longstride.models.layers.base import Layer
-from longstride.models.layers.linear import MergedLinear
+from longstride.models.layers.linear import Linear, MergedLinear, RowParallelLinear
 from longstride.startup.build import build_engine
 
 CONTEXT_LENGTH = 1024
@@ -133,6 +133,8 @@ class CpuEngine:
         if isinstance(part, MoEWeights):
             routed_macs = part.top_k * self._weight_macs([part.gate_up, part.down])
             return routed_macs + self._weight_macs([part.router, part.shared_expert])
+        if isinstance(part, Linear | RowParallelLinear):
+            return self._weight_macs(part.weight)
         if isinstance(part, Layer | MergedLinear):
             return self._weight_macs(list(vars(part).values()))
         if isinstance(part, list | tuple):

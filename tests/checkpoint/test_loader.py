@@ -63,8 +63,8 @@ def test_a_matrix_that_no_group_size_divides_stays_unquantized(tmp_path):
 
     mlp = model.layers[0].mlp
     assert model.embedding.format is WeightFormat.INT4
-    assert mlp.gate_up_projs[0].format is WeightFormat.INT4
-    assert mlp.down_proj.format is WeightFormat.FLOAT16
+    assert mlp.gate_up_projs[0].weight.format is WeightFormat.INT4
+    assert mlp.down_proj.weight.format is WeightFormat.FLOAT16
     assert model.lm_head.format is WeightFormat.INT6
 
 

@@ -79,7 +79,8 @@ def test_a_drafter_is_quantized_like_the_target_and_borrows_what_it_only_copies(
     drafter = engine.speculator.drafter.draft_model
     assert drafter.lm_head is engine.model.lm_head
     assert drafter.embedding is engine.model.embedding
-    assert drafter.fc.format is drafter.layers[0].o_proj.format is drafter.markov_w2.format is WeightFormat.INT8
+    o_proj = drafter.layers[0].o_proj.weight
+    assert drafter.fc.format is o_proj.format is drafter.markov_w2.format is WeightFormat.INT8
 
     copies["embed_tokens.weight"].data[BLOCK["mask_token_id"]] += 1  # a drafter may train only its mask
     add_tensors(tmp_path / "drafter", copies)

@@ -120,6 +120,7 @@ class Layout:
         self.anchor_indices = buffer(self.max_rows)  # written by `DraftingOps.prepare_draft_rows`
         self.is_decode_only = False  # a promise of no prefill row, with which a back end may leave out kernels
         self.images: ImageBuffers | None = None  # set in the target's steps, if it has a vision tower
+        self.lora_indices: Tensor | None = None  # [tokens], from the host; set in the steps that apply adapters
         self.backend_metadata: Any = None  # more fixed buffers, which a back end's `prepare_metadata` may add
 
     def encode(self, rows: Sequence[Row]) -> NDArray[np.int32]:

@@ -25,7 +25,7 @@ def build(config: ModelConfig, loader: Loader) -> Decoder:
 
     def build_attention(layer_index: int, prefix: str) -> Layer:
         attention = Attention(builder, prefix, head_dim, scale=attention_multiplier)
-        attention.o_proj.output_scale = residual_multiplier
+        attention.o_proj.weight.output_scale = residual_multiplier
         return attention
 
     def build_moe(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:

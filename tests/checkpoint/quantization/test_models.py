@@ -47,7 +47,7 @@ def assert_matches_transformers(folder, float_folder):
 
 
 def format_names(merged_linear):
-    return [weight.format.value for weight, _ in merged_linear.gemms]
+    return [gemm.weight.format.value for gemm in merged_linear.gemms]
 
 
 @pytest.mark.parametrize("case", QUANTIZED_MODELS.values(), ids=QUANTIZED_MODELS)
@@ -140,7 +140,7 @@ def test_either_prefix_loads_with_an_ignore_list_that_uses_the_other(folder):
     for engine in (multimodal_engine, text_only_engine):
         qkv = engine.model.layers[1].mixer.qkv_proj
         assert format_names(qkv) == ["fp8-w8a8", "bfloat16", "fp8-w8a8"]
-        loaded_k_proj, _ = qkv.gemms[1]
+        loaded_k_proj = qkv.gemms[1].weight
         assert torch.equal(engine.runner.kernels.unpack(loaded_k_proj), k_proj.float())
     assert completions(multimodal_engine, JOBS) == completions(text_only_engine, JOBS)
 

@@ -5,6 +5,7 @@ from longstride.kernels.reference.deepseek_v4 import ReferenceSparseMlaOps
 from longstride.kernels.reference.drafting import ReferenceDraftingOps
 from longstride.kernels.reference.gdn import ReferenceGdnOps
 from longstride.kernels.reference.hyper_connections import ReferenceHyperConnectionOps
+from longstride.kernels.reference.lora import ReferenceLoraOps
 from longstride.kernels.reference.multimodal import ReferenceMultimodalOps
 
 
@@ -13,6 +14,7 @@ class ReferenceKernels(
     ReferenceGdnOps,
     ReferenceDraftingOps,
     ReferenceMultimodalOps,
+    ReferenceLoraOps,
     ReferenceSparseMlaOps,
     ReferenceHyperConnectionOps,
 ):

@@ -8,7 +8,7 @@ from longstride.kernels.ops.attention import CAUSAL, AttentionMask
 from longstride.kernels.weights import RMSNorm
 from longstride.models.layers.base import ForwardContext, Layer, split_heads
 from longstride.models.layers.builder import ModelBuilder
-from longstride.models.layers.linear import MergedLinear
+from longstride.models.layers.linear import MergedLinear, RowParallelLinear
 from longstride.parallel.state import ShardRange
 
 
@@ -72,8 +72,7 @@ class Attention(Layer):
             k_norm = builder.load_norm(f"{self.name}.k_norm", head_dim)
             self.qk_norms = (q_norm, k_norm)
 
-        o_projection = {f"{self.name}.o_proj": builder.hidden_size}
-        self.o_proj = builder.loader.linear(o_projection, heads.scaled(head_dim), bias=o_bias)
+        self.o_proj = RowParallelLinear(builder, f"{self.name}.o_proj", heads.scaled(head_dim), bias=o_bias)
 
         # For its own positions, a rank caches every distinct KV head of its DCP group.
         num_cached_heads = kv_heads.size * self.parallel.dcp_size // self.num_kv_replicas
@@ -100,7 +99,7 @@ class Attention(Layer):
         else:
             partial, lse = kernels.partial_attention(q, kv_cache, self.scale, ctx.layout, self.mask)
             output = self._merge_dcp_outputs(partial, lse, gate, ctx)
-        return self.parallel.row_parallel_linear(kernels, output, self.o_proj, ctx.num_tokens, residual)
+        return self.o_proj(output, ctx, residual)
 
     def store_kv(self, k: Tensor, v: Tensor, ctx: ForwardContext) -> None:
         """Writes the outputs of k_proj and v_proj to the KV cache, without attending."""

@@ -24,6 +24,10 @@ class ForwardContext:
     def num_tokens(self) -> Tensor:
         return self.layout.num_tokens
 
+    @property
+    def applies_adapters(self) -> bool:
+        return self.layout.lora_indices is not None
+
 
 class Layer(ABC):
     """A token mixer or a feed-forward network, with the RMSNorm that precedes it.

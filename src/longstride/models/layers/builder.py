@@ -5,6 +5,7 @@ from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.kernels.ops.core import MAX_HEAD_DIM
 from longstride.kernels.weights import RMSNorm
+from longstride.models.layers.lora_target import LoraTarget
 
 
 class ModelBuilder:
@@ -27,6 +28,7 @@ class ModelBuilder:
         self.loader = loader
         self.parallel = loader.parallel
         self.cache_spec = cache_spec or CacheSpec()
+        self.lora_targets: list[LoraTarget] = []  # each `Linear` adds its own
         self.hidden_size = config.get_size("hidden_size")
         self.eps = config.get_float("rms_norm_eps", default_eps)
         self._norm_offset = norm_offset

@@ -6,7 +6,7 @@ from longstride.kernels.ops.gdn import CONV_KERNEL_SIZE, GdnOps, GdnParams
 from longstride.kernels.weights import RMSNorm
 from longstride.models.layers.base import ForwardContext, Layer, split_heads
 from longstride.models.layers.builder import ModelBuilder
-from longstride.models.layers.linear import MergedLinear
+from longstride.models.layers.linear import MergedLinear, RowParallelLinear
 
 
 class GatedDeltaNet(Layer):
@@ -17,12 +17,11 @@ class GatedDeltaNet(Layer):
         loader = builder.loader
         ops = loader.kernels.require(GdnOps)
         name = f"{prefix}.linear_attn"
-        self.parallel = builder.parallel
 
         config.expect("linear_conv_kernel_dim", CONV_KERNEL_SIZE)
         total_k_heads = config.get_size("linear_num_key_heads")
         total_v_heads = config.get_size("linear_num_value_heads", multiple_of=total_k_heads)
-        v_heads, k_heads = self.parallel.split_heads(total_v_heads, total_k_heads)
+        v_heads, k_heads = builder.parallel.split_heads(total_v_heads, total_k_heads)
         self.head_k_dim = builder.read_head_dim("linear_key_head_dim")
         self.head_v_dim = builder.read_head_dim("linear_value_head_dim")
 
@@ -48,7 +47,7 @@ class GatedDeltaNet(Layer):
         # This norm scales by its plain weight, even in a family whose other norms scale by 1 + weight.
         output_norm = RMSNorm(loader.float_tensor(f"{name}.norm.weight", self.head_v_dim), builder.eps)
         self.params = GdnParams(decay_rate, dt_bias, output_norm)
-        self.out_proj = loader.linear({f"{name}.out_proj": builder.hidden_size}, v_channels)
+        self.out_proj = RowParallelLinear(builder, f"{name}.out_proj", v_channels)
 
         cache_spec = builder.cache_spec
         self.conv_state_index = cache_spec.add_state(CONV_KERNEL_SIZE - 1, conv_channels.size, rows_per_draft=1)
@@ -76,4 +75,4 @@ class GatedDeltaNet(Layer):
         z = split_heads(z, self.head_v_dim)
 
         output = ops.gated_delta_rule(q, k, v, z, a, b, self.params, ssm_state, buffered_updates, ctx.layout)
-        return self.parallel.row_parallel_linear(ops, output, self.out_proj, ctx.num_tokens, residual)
+        return self.out_proj(output, ctx, residual)

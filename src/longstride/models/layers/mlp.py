@@ -9,6 +9,7 @@ from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.weights import RMSNorm, Weight
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
+from longstride.models.layers.linear import RowParallelLinear, load_gate_up
 from longstride.parallel.state import ShardRange
 
 
@@ -31,19 +32,23 @@ class MLP(Layer):
         self.norm = builder.load_norm(f"{prefix}.post_attention_layernorm")
         channels = builder.parallel.split_channels(builder.config.get_size("intermediate_size"))
         projections = _find_gate_up(builder, f"{prefix}.mlp", channels, HF_SWIGLU_NAMES)
-        self.gate_up_projs = builder.loader.gate_and_up(projections, builder.hidden_size)
-        self.down_proj = builder.loader.linear({f"{prefix}.mlp.down_proj": builder.hidden_size}, channels)
+        self.gate_up_projs = load_gate_up(builder, projections)
+        self.down_proj = RowParallelLinear(builder, f"{prefix}.mlp.down_proj", channels)
 
     def forward(
         self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
         kernels = ctx.kernels
         if len(self.gate_up_projs) == 2:  # their formats differ
-            gate, up = (kernels.linear(hidden_states, proj, ctx.num_tokens, norm=norm) for proj in self.gate_up_projs)
+            gate, up = (proj(hidden_states, ctx, norm=norm) for proj in self.gate_up_projs)
             kernels.require(DraftingOps).elementwise(ElementwiseOp.SWIGLU, (gate, up), ctx.num_tokens, out=gate)
-            return self.parallel.row_parallel_linear(kernels, gate, self.down_proj, ctx.num_tokens, residual)
+            return self.down_proj(gate, ctx, residual)
 
-        weights = (self.gate_up_projs[0], self.down_proj)
+        [gate_up_proj] = self.gate_up_projs
+        if ctx.applies_adapters:  # `Kernels.mlp` knows no adapters
+            return self.down_proj(gate_up_proj(hidden_states, ctx, norm=norm), ctx, residual)
+
+        weights = (gate_up_proj.weight, self.down_proj.weight)
         if self.parallel.tp_size == 1:
             return kernels.mlp(hidden_states, *weights, ctx.num_tokens, norm=norm, residual=residual)
         partial = kernels.mlp(hidden_states, *weights, ctx.num_tokens, norm=norm)
