@@ -46,6 +46,8 @@ enum class Format {
 };
 
 enum class ElementwiseOp { COPY, TANH, PRODUCT, GATE, BLEND, SWIGLU };
+enum class Activation { IDENTITY, SILU, GELU_TANH, RELU2, SWIGLU_OAI };
+enum class Scoring { SOFTMAX, SIGMOID, SQRT_SOFTPLUS };
 
 // Tensors
 
@@ -120,17 +122,23 @@ struct Weight {
   const float* bias;                      // may be null
   const std::int32_t* input_permutation;  // may be null
   float output_scale, swiglu_limit;
+  Activation activation;
   const std::int8_t* codebook;  // 16 multiples of `codebook_unit`; null unless the format has a codebook
   float codebook_unit;
 };
 
+struct Router {
+  Size top_k;
+  Scoring scoring;
+  bool renormalize;
+  const float *expert_scales, *correction_bias;  // either may be null
+  IndexMatrix hash_table;                        // may be absent
+};
+
 struct MoEWeights {
+  Router router;
   Weight gate_up, down;
   Weight shared_gate_up, shared_down;  // these have no data if there is no shared expert
-  Size top_k;
-  bool renormalize, softplus;
-  const float* correction_bias;  // may be null
-  IndexMatrix hash_table;        // may be absent
 };
 
 // Attention

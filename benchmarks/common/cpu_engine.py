@@ -121,7 +121,7 @@ class CpuEngine:
         mean_num_keys = context_length - (num_tokens - 1) / 2
         num_state_values = model.cache_spec.slot_bytes() / torch.float32.itemsize
 
-        token_macs = self._weight_macs(model.layers)
+        token_macs = self._weight_macs(model.sublayers)
         token_macs += macs_per_key * mean_num_keys
         token_macs += _MACS_PER_STATE_VALUE * num_state_values
         return num_tokens * token_macs + self._weight_macs(model.lm_head)
@@ -131,8 +131,8 @@ class CpuEngine:
         if isinstance(part, Weight):
             return part.out_features * part.in_features / self._macs_per_lane(part.format)
         if isinstance(part, MoEWeights):
-            routed_macs = part.top_k * self._weight_macs([part.gate_up, part.down])
-            return routed_macs + self._weight_macs([part.router, part.shared_expert])
+            routed_macs = part.router.top_k * self._weight_macs([part.gate_up, part.down])
+            return routed_macs + self._weight_macs([part.router.weight, part.shared_expert])
         if isinstance(part, Linear | RowParallelLinear):
             return self._weight_macs(part.weight)
         if isinstance(part, Layer | MergedLinear):

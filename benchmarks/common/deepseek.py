@@ -47,6 +47,6 @@ def new_deepseek_engine(
     print(f"{num_layers} of {num_all_layers} layers, started in {time.perf_counter() - start:.0f} s")
 
     for moe in moe_layers(engine.model):
-        if moe.correction_bias is not None:
-            moe.correction_bias.zero_()
+        if moe.router.correction_bias is not None:
+            moe.router.correction_bias.zero_()
     return engine

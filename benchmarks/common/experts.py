@@ -21,7 +21,7 @@ def count_used_experts(engine: Engine, tier: int) -> float:
         gpu: Gpu, logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_ids: Tensor | None = None
     ) -> Routing:
         routing = route(gpu, logits, moe, num_tokens, token_ids)
-        expert_ids = routing.topk_ids[: int(num_tokens) * moe.top_k]
+        expert_ids = routing.topk_ids[: int(num_tokens) * moe.router.top_k]
         counts.append(len(set(expert_ids.tolist())))
         return routing
 
@@ -33,7 +33,7 @@ def count_used_experts(engine: Engine, tier: int) -> float:
 def expected_used_experts(moe: MoEWeights, num_tokens: int) -> float:
     """Returns how many experts some tokens use between them on average, if routing is uniform."""
     num_experts = moe.gate_up.num_experts
-    unused_share = (1 - moe.top_k / num_experts) ** num_tokens
+    unused_share = (1 - moe.router.top_k / num_experts) ** num_tokens
     return num_experts * (1 - unused_share)
 
 

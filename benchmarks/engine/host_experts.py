@@ -124,7 +124,7 @@ class HostExpertsBenchmark:
                     f"{statistics.median(bandwidths) / 1e9:.0f}",
                     f"{statistics.median(floors) * 1e3:.2f}",
                     format_ratio(seconds, floors),
-                    f"{prediction_accuracy(engine, num_streams, moe.top_k):.0%}",
+                    f"{prediction_accuracy(engine, num_streams, moe.router.top_k):.0%}",
                     f"{context_length / prefill_seconds:,.0f}",
                 )
 

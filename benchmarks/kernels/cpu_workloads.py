@@ -15,7 +15,7 @@ from longstride.kernels.layout import Layout, Row, Sequences
 from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, SlidingWindow
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.ops.hyper_connections import HyperConnection
-from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.ops.moe import MoEWeights, Router
 from longstride.kernels.sampling import SAMPLE_RECORD_WORDS, SAMPLING_RECORD
 from longstride.kernels.weights import GROUP_SIZE, RMSNorm, Weight, WeightFormat
 
@@ -129,7 +129,7 @@ def fused_moe(kernels: CpuKernels, shape: MoeShape, format: Format, num_rows: in
         x = torch.randn(num_rows, hidden_size).scatter(1, expert_ids, 9)
 
         layer = index % num_layers
-        moe = MoEWeights(router, gate_ups[layer], downs[layer], _MOE_TOP_K, renormalize=True)
+        moe = MoEWeights(Router(router, _MOE_TOP_K), gate_ups[layer], downs[layer])
         calls.append(partial(kernels.fused_moe, x, moe, num_tokens, norm=norm, residual=residual))
         num_bytes += len(torch.unique(expert_ids)) * expert_bytes
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks.common.tables import print_header, print_row
 from benchmarks.common.testbed import Shares, Testbed, parse_testbed
-from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.ops.moe import MoEWeights, Router
 from longstride.kernels.weights import Weight, WeightFormat
 
 SHAPE = "Qwen3.6-35B-A3B-GPTQ-Int4"
@@ -64,7 +64,7 @@ class MoeLayers:
 
         gate_up = self._new_experts(2 * self._intermediate_size, self._hidden_size, gated=True)
         down = self._new_experts(self._hidden_size, self._intermediate_size, gated=False)
-        return MoEWeights(router, gate_up, down, self.top_k, renormalize=True)
+        return MoEWeights(Router(router, self.top_k), gate_up, down)
 
     def _new_experts(self, out_features: int, in_features: int, *, gated: bool) -> Weight:
         kernels = self._kernels

@@ -101,6 +101,18 @@ void bind_constants(nb::module_& module) {
       .value("GATE", ElementwiseOp::GATE)
       .value("BLEND", ElementwiseOp::BLEND)
       .value("SWIGLU", ElementwiseOp::SWIGLU);
+
+  nb::enum_<Activation>(module, "Activation")
+      .value("IDENTITY", Activation::IDENTITY)
+      .value("SILU", Activation::SILU)
+      .value("GELU_TANH", Activation::GELU_TANH)
+      .value("RELU2", Activation::RELU2)
+      .value("SWIGLU_OAI", Activation::SWIGLU_OAI);
+
+  nb::enum_<Scoring>(module, "Scoring")
+      .value("SOFTMAX", Scoring::SOFTMAX)
+      .value("SIGMOID", Scoring::SIGMOID)
+      .value("SQRT_SOFTPLUS", Scoring::SQRT_SOFTPLUS);
 }
 
 void bind_structs(nb::module_& module) {
@@ -125,9 +137,10 @@ void bind_structs(nb::module_& module) {
   BIND(RMSNorm, FIELD(weight), FIELD(eps));
   BIND(Weight, FIELD(data), FIELD(out_features), FIELD(in_features), FIELD(group_size), FIELD(num_experts),
        FIELD(format), FIELD(gated), FIELD(bias), FIELD(input_permutation), FIELD(output_scale), FIELD(swiglu_limit),
-       FIELD(codebook), FIELD(codebook_unit));
-  BIND(MoEWeights, FIELD(gate_up), FIELD(down), FIELD(shared_gate_up), FIELD(shared_down), FIELD(top_k),
-       FIELD(renormalize), FIELD(softplus), FIELD(correction_bias), FIELD(hash_table));
+       FIELD(activation), FIELD(codebook), FIELD(codebook_unit));
+  BIND(Router, FIELD(top_k), FIELD(scoring), FIELD(renormalize), FIELD(expert_scales), FIELD(correction_bias),
+       FIELD(hash_table));
+  BIND(MoEWeights, FIELD(router), FIELD(gate_up), FIELD(down), FIELD(shared_gate_up), FIELD(shared_down));
 
   BIND(AttentionMask, FIELD(causal), FIELD(sliding_window));
   BIND(KVCache, FIELD(keys), FIELD(values), FIELD(num_pages), FIELD(num_kv_heads), FIELD(format), FIELD(k_scale),

@@ -63,9 +63,9 @@ def test_experts_are_quantized_and_routers_are_not(tmp_path, quantization):
 
     engine = new_engine(tmp_path, "reference", quantization=quantization)
 
-    moe = engine.model.layers[0].mlp.weights
+    moe = engine.model.layers[0].sublayers[1].weights
     assert {weight.format for weight in (moe.gate_up, moe.down, *moe.shared_expert)} == {format}
-    assert moe.router.format is WeightFormat.FLOAT32
+    assert moe.router.weight.format is WeightFormat.FLOAT32
 
     params = SamplingParams(max_tokens=1, logprobs=3, prompt_logprobs=3)
     [(request, updates)] = generate(engine, [(random_prompt(60), params)])
@@ -103,13 +103,13 @@ def test_dummy_weights_of_qwens_gptq_release_quantize_only_the_routed_experts(tm
 def test_dummy_weights_spread_a_prompt_over_the_experts_of_the_last_layer(narrow_model):
     engine = new_engine(narrow_model, "reference", load_format="dummy", cudagraph_capture_sizes=[256])
     kernels = engine.runner.kernels
-    last_layer = engine.model.layers[-1].mlp
+    last_layer = engine.model.layers[-1].sublayers[1]
     fused_moe = kernels.fused_moe
     topk_ids = []
 
     def recording_fused_moe(x, moe, num_tokens, **kwargs):
         if moe is last_layer.weights:
-            router_logits = kernels.linear(x, moe.router, num_tokens, norm=last_layer.norm)
+            router_logits = kernels.linear(x, moe.router.weight, num_tokens, norm=last_layer.norm)
             topk_ids.append(router_logits[: int(num_tokens), :NUM_EXPERTS].topk(TOP_K).indices)
         return fused_moe(x, moe, num_tokens, **kwargs)
 
@@ -126,7 +126,7 @@ def test_dummy_weights_spread_a_prompt_over_the_experts_of_the_last_layer(narrow
 
 def test_a_decode_step_is_expected_to_read_only_the_experts_that_it_routes_to(narrow_model):
     engine = new_engine(narrow_model, load_format="dummy")
-    moes = [layer.mlp.weights for layer in engine.model.layers]
+    moes = [layer.sublayers[1].weights for layer in engine.model.layers]
     expert_bytes = sum(moe.gate_up.nbytes + moe.down.nbytes for moe in moes)
     other_bytes = engine.weight_bytes - expert_bytes - engine.model.embedding.nbytes
 

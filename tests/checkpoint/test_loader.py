@@ -39,7 +39,7 @@ def test_small_float32_tensors_are_not_rounded_to_the_models_dtype(original_mode
 
     engine = new_engine(original_model, dtype="bfloat16", quantization="int4")
 
-    gdn_params = engine.model.layers[0].mixer.params
+    gdn_params = engine.model.layers[0].sublayers[0].params
     assert torch.equal(gdn_params.decay_rate, stored[f"{LAYER}.linear_attn.A_log"].exp())
     assert torch.equal(gdn_params.norm.weight, stored[f"{LAYER}.linear_attn.norm.weight"])
 
@@ -61,7 +61,7 @@ def test_a_matrix_that_no_group_size_divides_stays_unquantized(tmp_path):
 
     model = new_engine(tmp_path, quantization="int4").model
 
-    mlp = model.layers[0].mlp
+    mlp = model.layers[0].sublayers[1]
     assert model.embedding.format is WeightFormat.INT4
     assert mlp.gate_up_projs[0].weight.format is WeightFormat.INT4
     assert mlp.down_proj.weight.format is WeightFormat.FLOAT16

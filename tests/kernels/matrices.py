@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from longstride.kernels.weights import WeightFormat
+from longstride.kernels.weights import Activation, WeightFormat
 
 WHOLE_ROW = 0
 
@@ -196,3 +196,23 @@ def _random_k_quant_with_mins(shape, format, group_size, std):
 
     steps, mins = (_per_input(scales, group_size) * _per_input(sub_scales, 32)).unbind(2)
     return [values, scales, sub_scales], values * steps + mins
+
+
+def activated(sums, weight):
+    """Applies a weight's activation to its GEMM's sums, and with a gate also its limit and the product."""
+    if not weight.gated:
+        return _activate(sums, weight.activation)
+    gate, up = sums.chunk(2, 1)
+    limit = weight.swiglu_limit
+    up_offset = 1 if weight.activation is Activation.SWIGLU_OAI else 0
+    return _activate(gate.clamp(max=limit), weight.activation) * (up.clamp(-limit, limit) + up_offset)
+
+
+def _activate(x, activation):
+    factors = {
+        Activation.SILU: 1 / (1 + torch.exp(-x)),
+        Activation.GELU_TANH: (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+        Activation.RELU2: x.clamp(min=0),
+        Activation.SWIGLU_OAI: 1 / (1 + torch.exp(-1.702 * x)),
+    }
+    return x * factors[activation]

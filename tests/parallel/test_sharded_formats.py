@@ -63,7 +63,7 @@ def test_fp8_experts_stay_packed_in_shards_narrower_than_a_scale_block(tmp_path,
     # A bfloat16 model rounds activations to FP8, in groups that depend on the shard.
     for dtype, tolerance in {"float32": 2e-4, "bfloat16": 0.03}.items():
         with threaded_engine(folder, tp=tp, dtype=dtype) as engine:
-            down = engine.model.layers[0].mlp.weights.down
+            down = engine.model.layers[0].sublayers[1].weights.down
             assert down.format.value.startswith("fp8")
             assert down.in_features == 512 // tp
             assert logprob_differences(engine, new_engine(folder, dtype=dtype)).mean() < tolerance

@@ -33,7 +33,7 @@ KIB = 2**10
 def on_host(engine):
     """Returns, for each MoE layer, whether its experts are on the host."""
     return [
-        isinstance(layer.weights.gate_up, HostWeight) for _, layer in engine.model.layers if hasattr(layer, "weights")
+        isinstance(layer.weights.gate_up, HostWeight) for layer in engine.model.sublayers if hasattr(layer, "weights")
     ]
 
 
@@ -78,7 +78,7 @@ def test_a_gguf_files_experts_stay_packed(tmp_path, backend):
     _, file = files.write_pair(tmp_path, "qwen3_moe", types, sizes=sizes)
     engine = new_engine(file, backend, dtype="float32", cpu_moe_layers=1, **SMALL)
     assert on_host(engine) == [True]
-    assert engine.model.layers[0][1].weights.gate_up.format is WeightFormat.INT4_K
+    assert engine.model.sublayers[1].weights.gate_up.format is WeightFormat.INT4_K
     on_cpu = new_engine(file, "cpu", dtype="float32")  # it rounds the experts' inputs to 8 bits too
     [(found, _)] = completions(engine, [SCORED])
     [(expected, _)] = completions(on_cpu, [SCORED])

@@ -1,4 +1,4 @@
-// The GEMM's epilogue: bias, SwiGLU, the output scale, the routing weight and the residual.
+// The GEMM's epilogue: bias, the activation, the output scale, the routing weight and the residual.
 #pragma once
 
 #include "kernels/gemm/panel_group.h"
@@ -12,9 +12,26 @@ INLINE float* output_row(const Gemm& args, Size row) {
 // A gated panel gives one vector of output from its two.
 INLINE Size output_columns_per_panel(const Weight& weight) { return weight.gated ? LANES : PANEL_WIDTH; }
 
+// GELU's tanh approximation, with (1 + tanh(u)) / 2 written as sigmoid(2u).
+INLINE VecF gelu_tanh(VecF x) {
+  constexpr float TWICE_SQRT_2_OVER_PI = 1.59576912f;
+  return x / sigmoid_denominator(TWICE_SQRT_2_OVER_PI * x * fma(0.044715f * x, x, splat(1.f)));
+}
+
+INLINE VecF activate(Activation activation, VecF x) {
+  constexpr float SWIGLU_OAI_ALPHA = 1.702f;
+  if (activation == Activation::IDENTITY) return x;
+  if (activation == Activation::SILU) return silu(x);
+  if (activation == Activation::GELU_TANH) return gelu_tanh(x);
+  if (activation == Activation::RELU2) return x * max(VecF{}, x);
+  return x / sigmoid_denominator(SWIGLU_OAI_ALPHA * x);
+}
+
 // The gate is held below `limit`, and the up projection within `limit` of 0.
-INLINE VecF clamped_swiglu(VecF gate, VecF up, VecF limit) {
-  return silu(min(limit, gate)) * max(-limit, min(limit, up));
+INLINE VecF activate_and_multiply(Activation activation, VecF gate, VecF up, VecF limit) {
+  up = max(-limit, min(limit, up));
+  if (activation == Activation::SWIGLU_OAI) up += 1.f;
+  return activate(activation, min(limit, gate)) * up;
 }
 
 // `FastPath` is the usual case, in which there is no bias and every column of the panels exists.
@@ -25,6 +42,7 @@ void write_outputs(const Gemm& args, const PanelGroup& group, const float* sums)
   const Size num_panels = group.count;
   const float* bias = args.weight.bias;
   const bool gated = args.weight.gated;
+  const Activation activation = args.weight.activation;
   const bool accumulate = args.accumulate;
   const Size first_column = group.first * output_columns_per_panel(args.weight);
   const Size column_stride = group.stride * output_columns_per_panel(args.weight);
@@ -49,8 +67,12 @@ void write_outputs(const Gemm& args, const PanelGroup& group, const float* sums)
         second += gated ? load_partial(bias + width + column, remaining)
                         : load_partial(bias + column + LANES, remaining - LANES);
       }
-      write(column, gated ? clamped_swiglu(first, second, limit) : first);
-      if (!gated) write(column + LANES, second);
+      if (gated) {
+        write(column, activate_and_multiply(activation, first, second, limit));
+      } else {
+        write(column, activate(activation, first));
+        write(column + LANES, activate(activation, second));
+      }
     }
   }
 }

@@ -95,14 +95,14 @@ struct PredictedSlices {
                 const RowCount& token_count, auto should_stop) {
     const Size max_tokens = logits.data ? min(token_count.capacity, MAX_PREFETCHED_TOKENS) : 0;
     const Size num_tokens = max(0, min(__atomic_load_n(token_count.value, __ATOMIC_RELAXED), max_tokens));
-    const Size stride = moe.top_k + 1;  // with room for a shared expert
+    const Size stride = moe.router.top_k + 1;  // with room for a shared expert
     auto* selected = static_cast<SelectedExpert*>(worker.thread_scratch(num_tokens * stride * sizeof(SelectedExpert)));
     for (Size token = 0; token < num_tokens; ++token) {
       select_experts(at(logits, token), logits.width, token_ids ? token_ids[token] : 0, moe, selected + token * stride);
     }
 
     // Every token's likeliest expert comes first.
-    for (Size k = 0; k < moe.top_k; ++k) {
+    for (Size k = 0; k < moe.router.top_k; ++k) {
       for (Size token = 0; token < num_tokens; ++token) {
         const Size expert = selected[token * stride + k].expert;
         if (!prefetch_slice(gate_up_slice(worker, select_expert(moe.gate_up, expert), expert), should_stop)) return;

@@ -61,17 +61,17 @@ struct FusedExperts {
   const PredictedSlices* const predicted;  // if not null, each thread multiplies its own slices
 
   const Size num_shared_experts = moe.shared_gate_up.data ? 1 : 0;
-  const Size experts_per_token = moe.top_k + num_shared_experts;
+  const Size experts_per_token = moe.router.top_k + num_shared_experts;
   const Size num_experts = moe.gate_up.num_experts + num_shared_experts;
   const bool replicate = num_tokens <= MAX_REPLICATED_ROWS;
   const bool memory_bound = num_tokens <= MAX_MEMORY_BOUND_ROWS;
 
   enum { ROUTED, SHARED };
   ExpertSet sets[2] = {
-      {.gate_up = moe.gate_up, .down = moe.down, .first_row = 0, .num_rows = num_tokens * moe.top_k},
+      {.gate_up = moe.gate_up, .down = moe.down, .first_row = 0, .num_rows = num_tokens * moe.router.top_k},
       {.gate_up = moe.shared_gate_up,
        .down = moe.shared_down,
-       .first_row = num_tokens * moe.top_k,
+       .first_row = num_tokens * moe.router.top_k,
        .num_rows = num_tokens * num_shared_experts},
   };
 

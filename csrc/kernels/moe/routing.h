@@ -36,7 +36,7 @@ INLINE void insert_top_k(Size expert, float score, Size top_k, SelectedExpert* s
 
 inline void topk_softmax(const float* logits, const MoEWeights& moe, SelectedExpert* selected) {
   const Size num_experts = moe.gate_up.num_experts;
-  const Size top_k = moe.top_k;
+  const Size top_k = moe.router.top_k;
   for (Size expert = 0; expert < num_experts; ++expert) insert_top_k(expert, logits[expert], top_k, selected);
 
   const float max_logit = selected[0].weight;
@@ -45,7 +45,7 @@ inline void topk_softmax(const float* logits, const MoEWeights& moe, SelectedExp
     selected[i].weight = exp(splat(selected[i].weight - max_logit))[0];
     denominator += selected[i].weight;
   }
-  if (!moe.renormalize) {
+  if (!moe.router.renormalize) {
     VecF sums{};
     for (Size i = 0; i < num_experts; i += LANES)
       sums += exp(load_partial(logits + i, num_experts - i, -INF) - max_logit);
@@ -56,38 +56,42 @@ inline void topk_softmax(const float* logits, const MoEWeights& moe, SelectedExp
 
 // Chooses by token id. Returns false if the id or the table is out of bounds, and then expert 0 stands in.
 INLINE bool select_by_hash(Size token_id, const MoEWeights& moe, SelectedExpert* selected) {
-  const bool id_is_valid = token_id >= 0 && token_id < moe.hash_table.num_rows;
+  const bool id_is_valid = token_id >= 0 && token_id < moe.router.hash_table.num_rows;
   bool valid = true;
-  for (Size i = 0; i < moe.top_k; ++i) {
-    const std::int32_t expert = id_is_valid ? at(moe.hash_table, token_id)[i] : -1;
+  for (Size i = 0; i < moe.router.top_k; ++i) {
+    const std::int32_t expert = id_is_valid ? at(moe.router.hash_table, token_id)[i] : -1;
     valid &= expert >= 0 && expert < moe.gate_up.num_experts;
     selected[i].expert = valid ? expert : 0;
   }
   return valid;
 }
 
-// DeepSeek-V4's routing, whose scores are sqrt(softplus(logit)). Returns false as `select_by_hash` does.
-inline bool topk_sqrt_softplus(const float* logits, Size token_id, const MoEWeights& moe, SelectedExpert* selected) {
+INLINE VecF score(Scoring scoring, VecF logits) {
+  return scoring == Scoring::SIGMOID ? sigmoid(logits) : sqrt(softplus(logits));
+}
+
+// Routing in which an expert's score depends on its own logit alone. Returns false as `select_by_hash` does.
+inline bool topk_elementwise(const float* logits, Size token_id, const MoEWeights& moe, SelectedExpert* selected) {
   const Size num_experts = moe.gate_up.num_experts;
-  const Size top_k = moe.top_k;
+  const Size top_k = moe.router.top_k;
   bool valid = true;
-  if (moe.hash_table.data) {
+  if (moe.router.hash_table.data) {
     valid = select_by_hash(token_id, moe, selected);
   } else {
     for (Size first = 0; first < num_experts; first += LANES) {
       const Size remaining = num_experts - first;
-      VecF scores = sqrt(softplus(load_partial(logits + first, remaining)));
-      if (moe.correction_bias) scores += load_partial(moe.correction_bias + first, remaining);
+      VecF scores = score(moe.router.scoring, load_partial(logits + first, remaining));
+      if (moe.router.correction_bias) scores += load_partial(moe.router.correction_bias + first, remaining);
       for (Size i = 0; i < min(LANES, remaining); ++i) insert_top_k(first + i, scores[i], top_k, selected);
     }
   }
 
   float denominator = 0;
   for (Size i = 0; i < top_k; ++i) {
-    selected[i].weight = sqrt(softplus(splat(logits[selected[i].expert])))[0];
+    selected[i].weight = score(moe.router.scoring, splat(logits[selected[i].expert]))[0];
     denominator += selected[i].weight;
   }
-  if (moe.renormalize) {
+  if (moe.router.renormalize) {
     for (Size i = 0; i < top_k; ++i) selected[i].weight /= denominator + 1e-20f;
   }
   return valid;
@@ -101,11 +105,19 @@ inline bool select_experts(const float* logits, Size num_logits, Size token_id, 
   const Size num_experts = moe.gate_up.num_experts;
   if (moe.shared_gate_up.data) {
     const float weight = num_logits > num_experts ? sigmoid(splat(logits[num_experts]))[0] : 1;
-    selected[moe.top_k] = {std::int32_t(num_experts), weight};
+    selected[moe.router.top_k] = {std::int32_t(num_experts), weight};
   }
-  if (moe.softplus) return topk_sqrt_softplus(logits, token_id, moe, selected);
-  topk_softmax(logits, moe, selected);
-  return true;
+
+  bool valid = true;
+  if (moe.router.scoring == Scoring::SOFTMAX) {
+    topk_softmax(logits, moe, selected);
+  } else {
+    valid = topk_elementwise(logits, token_id, moe, selected);
+  }
+  if (moe.router.expert_scales) {
+    for (Size i = 0; i < moe.router.top_k; ++i) selected[i].weight *= moe.router.expert_scales[selected[i].expert];
+  }
+  return valid;
 }
 
 // Sorts the tokens by expert into `sorted_tokens`, with a counting sort, and cuts those into `batches`.

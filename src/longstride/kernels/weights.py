@@ -15,6 +15,7 @@ SCALE_SEARCH_OFFSETS = (-1.0, -0.5, 0.0, 0.5, 1.0)  # how far past the lowest co
 FP8_MAX = 448.0
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 E8M0_BIAS = 127  # a scale byte b means 2^(b - 127)
+SWIGLU_OAI_ALPHA = 1.702
 IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -180,12 +181,22 @@ class RMSNorm:
     eps: float
 
 
+class Activation(Enum):
+    """The function that a GEMM applies to its result or, if its weight is gated, to the gate."""
+
+    IDENTITY = "identity"
+    SILU = "silu"
+    GELU_TANH = "gelu_tanh"
+    RELU2 = "relu2"  # relu(x)^2
+    SWIGLU_OAI = "swiglu_oai"  # gpt-oss's x * sigmoid(SWIGLU_OAI_ALPHA * x); as a gate, it multiplies up + 1
+
+
 @dataclass
 class Weight:
     """An [out_features, in_features] matrix for each of `num_experts`, packed in its back end's own layout.
 
     In a quantized format, 32 and `group_size` divide `in_features`. The first half of a `gated` matrix's rows is the
-    gate projection and the second half the up projection, so its GEMM gives silu(gate) * up, which is half as wide.
+    gate projection and the second half the up projection, so its GEMM gives activation(gate) * up, half as wide.
     """
 
     out_features: int
@@ -199,10 +210,20 @@ class Weight:
     num_experts: int = 1
 
     # The rest is not packed. The loader or the model sets it.
-    bias: Tensor | None = None  # float32 [num_experts * out_features], added before the SwiGLU
+    bias: Tensor | None = None  # float32 [num_experts * out_features], added before the activation
     input_permutation: Tensor | None = None  # int32 [num_experts, in_features]: the input of each stored column
     output_scale: float = 1.0  # multiplies a GEMM's result with its bias, and an embedding's rows; 1 if gated
     swiglu_limit: float = math.inf  # if gated, the gate is clamped from above to this, and up to plus or minus this
+    activation: Activation = Activation.IDENTITY  # a gated weight starts with SILU
+
+    def __post_init__(self) -> None:
+        if self.gated and self.activation is Activation.IDENTITY:
+            self.activation = Activation.SILU
+
+    @property
+    def has_activation(self) -> bool:
+        """Whether this is the first projection of an MLP."""
+        return self.activation is not Activation.IDENTITY
 
     @property
     def nbytes(self) -> int:

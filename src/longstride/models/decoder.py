@@ -1,6 +1,6 @@
 """The decoder-only transformer that every family builds: an embedding, a stack of layers and an LM head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from longstride.checkpoint.config import ModelConfig
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.multimodal import MultimodalOps
+from longstride.models.layers.attention import Attention
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.mlp import MLP
@@ -37,45 +38,63 @@ _OPTIONAL_TENSORS = ("model.visual.", "mtp.", ".rotary_emb.inv_freq")
 # so a hook calls it only for the layers that it wants.
 HiddenStateHook = Callable[[int, Callable[[], Tensor], ForwardContext], None]
 
-# These build one half of a decoder layer, from the layer's index and its prefix in the checkpoint. An MLP factory is
-# also given the builder, because an MTP drafter calls it again with its own.
-MixerFactory = Callable[[int, str], Layer]
-MlpFactory = Callable[[ModelBuilder, int, str], Layer]
-
 
 def no_hook(layer_index: int, get_hidden_states: Callable[[], Tensor], ctx: ForwardContext) -> None:
     """The `HiddenStateHook` that does nothing."""
 
 
-def build_dense_mlp(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
-    return MLP(builder, prefix)
-
-
 class DecoderLayer(NamedTuple):
-    """A token mixer (attention or Gated DeltaNet), followed by a feed-forward network (dense or MoE)."""
+    """One numbered layer of a checkpoint: any number of sublayers, each of which adds to the residual stream."""
 
-    mixer: Layer
-    mlp: Layer
+    sublayers: Sequence[Layer]
+    rope: Rope | None = None  # if it is not the decoder's own
 
-    def __call__(self, residual: Tensor, ctx: ForwardContext) -> None:
-        self.mixer(residual, ctx)
-        self.mlp(residual, ctx)
+
+# These are given a layer's index and its prefix in the checkpoint.
+LayerFactory = Callable[[int, str], DecoderLayer]
+SublayerFactory = Callable[[int, str], Layer]
+
+
+def pair_layers(
+    builder: ModelBuilder, build_mixer: SublayerFactory, build_mlp: SublayerFactory | None = None
+) -> LayerFactory:
+    """Builds the usual layers: a token mixer, and then a feed-forward network, by default a dense SwiGLU."""
+
+    def build_layer(layer_index: int, prefix: str) -> DecoderLayer:
+        mixer = build_mixer(layer_index, prefix)
+        mlp = build_mlp(layer_index, prefix) if build_mlp else MLP(builder, prefix)
+        return DecoderLayer([mixer, mlp])
+
+    return build_layer
+
+
+class MtpSpec(NamedTuple):
+    """A family's multi-token prediction (MTP) layer: how to build its sublayers, and the names of its other modules."""
+
+    build_sublayers: Callable[[ModelBuilder], tuple[Attention, Layer]]  # it is given the drafter's own builder
+    embedding_norm: str = "mtp.pre_fc_norm_embedding"
+    hidden_norm: str = "mtp.pre_fc_norm_hidden"
+    fc: str = "mtp.fc"
+    norm: str = "mtp.norm"
 
 
 class Decoder:
-    """A causal language model. Prefill, decode and verify rows all go through its one forward pass."""
+    """A causal language model. Prefill, decode and verify rows all go through its one forward pass.
+
+    `rope` serves the layers that have none of their own, and any drafter that shares the model's positions.
+    """
 
     def __init__(
         self,
         builder: ModelBuilder,
         rope: Rope,
-        build_mixer: MixerFactory,
-        build_mlp: MlpFactory = build_dense_mlp,
+        build_layer: LayerFactory,
         names: DecoderNames = HF_DECODER_NAMES,
+        mtp: MtpSpec | None = None,
     ) -> None:
         config = builder.config
         self.builder = builder
-        self.build_mlp = build_mlp
+        self.mtp = mtp
         self.parallel = builder.parallel
         self.cache_spec = builder.cache_spec
         self.vocab_size = config.get_size("vocab_size")
@@ -100,11 +119,17 @@ class Decoder:
         self.rope = rope.to(self.norm.weight.device)
 
         self.layers: list[DecoderLayer] = []
+        self.other_ropes: dict[Rope, Rope] = {}  # each one's copy on the device
         for index in range(self.num_layers):
-            prefix = f"{names.layers}.{index}"
-            mixer = build_mixer(index, prefix)
-            mlp = build_mlp(builder, index, prefix)
-            self.layers.append(DecoderLayer(mixer, mlp))
+            layer = build_layer(index, f"{names.layers}.{index}")
+            self.layers.append(layer)
+            if layer.rope is not None:
+                self.other_ropes[layer.rope] = layer.rope.to(self.norm.weight.device)
+
+    @property
+    def sublayers(self) -> list[Layer]:
+        """The sublayers of all layers, in the order in which they run."""
+        return [sublayer for layer in self.layers for sublayer in layer.sublayers]
 
     def __call__(self, kernels: Kernels, layout: Layout, cache: Cache, hook: HiddenStateHook = no_hook) -> Tensor:
         """Runs the forward pass, and returns the logits of the layout's outputs."""
@@ -122,17 +147,26 @@ class Decoder:
 
         with kernels.trace_range("lm_head"):
             outputs = kernels.gather_rows(hidden_states, layout.logits_indices, layout.num_outputs)
-            return self.parallel.vocab_parallel_logits(
-                kernels, outputs, self.lm_head, layout.num_outputs, self.norm, self.vocab_size
-            )
+            return self.compute_logits(kernels, outputs, layout.num_outputs)
+
+    def compute_logits(self, kernels: Kernels, hidden_states: Tensor, num_rows: Tensor) -> Tensor:
+        """Applies the final norm and the LM head."""
+        return self.parallel.vocab_parallel_logits(
+            kernels, hidden_states, self.lm_head, num_rows, self.norm, self.vocab_size
+        )
 
     def forward_layers(self, embeddings: Tensor, ctx: ForwardContext, hook: HiddenStateHook) -> Tensor:
         """Runs every layer, and returns the hidden states that the final norm reads. It may overwrite `embeddings`."""
+        contexts: dict[Rope | None, ForwardContext] = {None: ctx}
+        for rope, on_device in self.other_ropes.items():
+            contexts[rope] = on_device.forward_context(ctx.kernels, ctx.layout, ctx.cache)
+
         residual = embeddings
         hook(-1, lambda: residual, ctx)
         for index, layer in enumerate(self.layers):
             with ctx.kernels.trace_range(f"layers.{index}"):
-                layer(residual, ctx)
+                for sublayer in layer.sublayers:
+                    sublayer(residual, contexts[layer.rope])
             hook(index, lambda: residual, ctx)
         return residual
 

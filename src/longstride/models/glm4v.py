@@ -5,7 +5,7 @@ from torch import Tensor
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.kernels.weights import RMSNorm
-from longstride.models.decoder import Decoder
+from longstride.models.decoder import Decoder, pair_layers
 from longstride.models.layers.attention import Attention
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
@@ -44,8 +44,8 @@ def build(config: ModelConfig, loader: Loader) -> Decoder:
         attention = Attention(builder, prefix, head_dim, qkv_bias=True, o_bias=False, qk_dim_order=dim_order)
         return SandwichNorm(attention, builder.load_norm(f"{prefix}.post_self_attn_layernorm"))
 
-    def build_mlp(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
+    def build_mlp(layer_index: int, prefix: str) -> Layer:
         mlp = MLP(builder, prefix)
         return SandwichNorm(mlp, builder.load_norm(f"{prefix}.post_mlp_layernorm"))
 
-    return Decoder(builder, rope, build_attention, build_mlp)
+    return Decoder(builder, rope, pair_layers(builder, build_attention, build_mlp))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
-from longstride.models.decoder import Decoder
+from longstride.models.decoder import Decoder, pair_layers
 from longstride.models.layers.attention import Attention
 from longstride.models.layers.base import Layer
 from longstride.models.layers.builder import ModelBuilder
@@ -28,14 +28,14 @@ def build(config: ModelConfig, loader: Loader) -> Decoder:
         attention.o_proj.weight.output_scale = residual_multiplier
         return attention
 
-    def build_moe(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
+    def build_moe(layer_index: int, prefix: str) -> Layer:
         moe_prefix = f"{prefix}.block_sparse_moe"
         names = _find_moe_names(loader.checkpoint, moe_prefix)
         weights = load_moe_weights(builder, moe_prefix, config.get_size("intermediate_size"), names=names)
         weights.down.output_scale = residual_multiplier
         return MoE(builder, prefix, weights)
 
-    model = Decoder(builder, read_rope(config, head_dim), build_attention, build_moe)
+    model = Decoder(builder, read_rope(config, head_dim), pair_layers(builder, build_attention, build_moe))
 
     # These are copies that share their data, since a tied embedding and LM head need different scales.
     model.embedding = replace(model.embedding, output_scale=config.get_float("embedding_multiplier", 1))

@@ -1,8 +1,10 @@
 """Qwen3 and Qwen3-MoE: Llama with an RMSNorm on queries and keys and, in the latter, MoE in some or all layers."""
 
+from functools import partial
+
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
-from longstride.models.decoder import Decoder, MlpFactory, build_dense_mlp
+from longstride.models.decoder import Decoder, pair_layers
 from longstride.models.layers.attention import Attention
 from longstride.models.layers.base import Layer
 from longstride.models.layers.builder import ModelBuilder
@@ -12,15 +14,15 @@ from longstride.models.layers.rope import read_rope
 
 
 def build(config: ModelConfig, loader: Loader) -> Decoder:
-    return _build_decoder(config, loader, build_dense_mlp, default_head_dim=128)
+    return _build_decoder(config, loader, default_head_dim=128, has_moe=False)
 
 
 def build_moe(config: ModelConfig, loader: Loader) -> Decoder:
     default_head_dim = config.get_size("hidden_size") // config.get_size("num_attention_heads")
-    return _build_decoder(config, loader, _build_dense_or_moe, default_head_dim)
+    return _build_decoder(config, loader, default_head_dim, has_moe=True)
 
 
-def _build_decoder(config: ModelConfig, loader: Loader, build_mlp: MlpFactory, default_head_dim: int) -> Decoder:
+def _build_decoder(config: ModelConfig, loader: Loader, default_head_dim: int, *, has_moe: bool) -> Decoder:
     config.used_keys.add("sliding_window")  # it counts only with use_sliding_window, which is refused
     builder = ModelBuilder(config, loader)
     head_dim = builder.read_head_dim("head_dim", default_head_dim)
@@ -28,7 +30,8 @@ def _build_decoder(config: ModelConfig, loader: Loader, build_mlp: MlpFactory, d
     def build_attention(layer_index: int, prefix: str) -> Layer:
         return Attention(builder, prefix, head_dim, qk_norm=True)
 
-    return Decoder(builder, read_rope(config, head_dim), build_attention, build_mlp)
+    build_mlp = partial(_build_dense_or_moe, builder) if has_moe else None
+    return Decoder(builder, read_rope(config, head_dim), pair_layers(builder, build_attention, build_mlp))
 
 
 def _build_dense_or_moe(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:

@@ -1,21 +1,25 @@
 """Qwen3.5 and Qwen3.6, dense or MoE: Gated DeltaNet layers, with gated full attention in every few layers."""
 
+from collections.abc import Callable
+
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
-from longstride.models.decoder import Decoder, MlpFactory, build_dense_mlp
+from longstride.models.decoder import Decoder, DecoderLayer, MtpSpec
 from longstride.models.layers.attention import Attention
 from longstride.models.layers.base import Layer
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.gated_delta_net import GatedDeltaNet
+from longstride.models.layers.mlp import MLP
 from longstride.models.layers.moe import MoE, load_moe_weights
 from longstride.models.layers.rope import read_rope
 
 LINEAR_ATTENTION = "linear_attention"
 FULL_ATTENTION = "full_attention"
+MTP_LAYER = "mtp.layers.0"
 
 
 def build(config: ModelConfig, loader: Loader) -> Decoder:
-    return _build_decoder(config, loader, build_dense_mlp)
+    return _build_decoder(config, loader, MLP)
 
 
 def build_moe(config: ModelConfig, loader: Loader) -> Decoder:
@@ -25,19 +29,27 @@ def build_moe(config: ModelConfig, loader: Loader) -> Decoder:
     return _build_decoder(config, loader, _build_moe_layer)
 
 
-def _build_decoder(config: ModelConfig, loader: Loader, build_mlp: MlpFactory) -> Decoder:
+def _build_decoder(config: ModelConfig, loader: Loader, build_mlp: Callable[[ModelBuilder, str], Layer]) -> Decoder:
     config.expect("attn_output_gate", True)
     builder = ModelBuilder(config, loader, norm_offset=1)
     head_dim = builder.read_head_dim("head_dim", 256)
     layer_types = _read_layer_types(config)
 
-    def build_mixer(layer_index: int, prefix: str) -> Layer:
-        if layer_types[layer_index] == LINEAR_ATTENTION:
-            return GatedDeltaNet(builder, prefix)
+    def build_attention(builder: ModelBuilder, prefix: str) -> Attention:
         return Attention(builder, prefix, head_dim, qk_norm=True, gated=True)
 
+    def build_layer(layer_index: int, prefix: str) -> DecoderLayer:
+        is_linear = layer_types[layer_index] == LINEAR_ATTENTION
+        mixer = GatedDeltaNet(builder, prefix) if is_linear else build_attention(builder, prefix)
+        return DecoderLayer([mixer, build_mlp(builder, prefix)])
+
+    def build_mtp(builder: ModelBuilder) -> tuple[Attention, Layer]:
+        config.expect("mtp_num_hidden_layers", 1)
+        config.expect("mtp_use_dedicated_embeddings", False)
+        return build_attention(builder, MTP_LAYER), build_mlp(builder, MTP_LAYER)
+
     rope = read_rope(config, head_dim, default_partial_factor=0.25)
-    return Decoder(builder, rope, build_mixer, build_mlp)
+    return Decoder(builder, rope, build_layer, mtp=MtpSpec(build_mtp))
 
 
 def _read_layer_types(config: ModelConfig) -> list[str]:
@@ -47,7 +59,7 @@ def _read_layer_types(config: ModelConfig) -> list[str]:
     return config.get_layer_types(default, LINEAR_ATTENTION, FULL_ATTENTION)
 
 
-def _build_moe_layer(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
+def _build_moe_layer(builder: ModelBuilder, prefix: str) -> Layer:
     intermediate_size = builder.config.get_size("moe_intermediate_size")
     shared_size = builder.config.get_size("shared_expert_intermediate_size")
     weights = load_moe_weights(builder, f"{prefix}.mlp", intermediate_size, shared_intermediate_size=shared_size)

@@ -4,7 +4,7 @@ A tower never keeps a checkpoint from serving text: one that is absent, unsuppor
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -43,7 +43,7 @@ class VisionPlan:
         """Gives the model its M-RoPE. Only rank 0 loads the tower and gets an encoder; it sends others the results."""
         if self.mrope_axes:
             axes = torch.tensor(self.mrope_axes, dtype=torch.int32, device=kernels.device)
-            model.rope = model.rope._replace(axes=axes)
+            model.rope = replace(model.rope, axes=axes)
         if model.parallel.rank != 0:
             return None
 

@@ -75,8 +75,8 @@ def test_modules_may_have_different_bit_widths(folder):
 
     assert_matches_transformers(folder, float_folder)
     layer = new_engine(folder).model.layers[1]
-    assert format_names(layer.mixer.qkv_proj) == ["int4", "int8", "int4"]
-    assert layer.mlp.weights.gate_up.format.value == "int8"
+    assert format_names(layer.sublayers[0].qkv_proj) == ["int4", "int8", "int4"]
+    assert layer.sublayers[1].weights.gate_up.format.value == "int8"
 
 
 @pytest.mark.parametrize(("quantization", "writer"), [("fp8", fp8_blocks(32)), ("int4", awq()), ("int8", gptq(8))])
@@ -100,12 +100,12 @@ def test_gdn_gates_in_bf16_load_whether_or_not_the_config_lists_them(folder, cap
 
     with caplog.at_level(logging.INFO, "longstride"):
         model = new_engine(folder).model
-    assert format_names(model.layers[0].mixer.in_proj) == ["int4-zeros", "bfloat16"]
+    assert format_names(model.layers[0].sublayers[0].in_proj) == ["int4-zeros", "bfloat16"]
     assert "bfloat16 + int4-zeros weights" in caplog.text
 
     # --quantization applies to what is still in floats.
     model = new_engine(folder, quantization="int8").model
-    assert format_names(model.layers[0].mixer.in_proj) == ["int4-zeros", "int8"]
+    assert format_names(model.layers[0].sublayers[0].in_proj) == ["int4-zeros", "int8"]
     assert model.lm_head.format.value == "int8"
 
     # The gates are still checked by name.
@@ -138,7 +138,7 @@ def test_either_prefix_loads_with_an_ignore_list_that_uses_the_other(folder):
     text_only_engine = new_engine(folder)
 
     for engine in (multimodal_engine, text_only_engine):
-        qkv = engine.model.layers[1].mixer.qkv_proj
+        qkv = engine.model.layers[1].sublayers[0].qkv_proj
         assert format_names(qkv) == ["fp8-w8a8", "bfloat16", "fp8-w8a8"]
         loaded_k_proj = qkv.gemms[1].weight
         assert torch.equal(engine.runner.kernels.unpack(loaded_k_proj), k_proj.float())
@@ -241,7 +241,7 @@ def test_qwens_releases_give_the_same_bits_with_capture_and_their_mtp_layer(fold
     eager_engine = new_engine(folder, enforce_eager=True)
     engine = new_engine(folder, speculative_algorithm="auto", speculative_verify="fixed")
     mtp = engine.speculator.drafter.draft_model
-    assert engine.model.layers[0].mlp.weights.gate_up.format.value == release.expert_format
+    assert engine.model.layers[0].sublayers[1].weights.gate_up.format.value == release.expert_format
     assert mtp.feed_forward.weights.gate_up.format.value == release.mtp_expert_format
 
     expected = [completions(eager_engine, [job])[0] for job in JOBS]

@@ -102,7 +102,7 @@ def test_a_mixed_model_gives_the_same_bits_in_a_batch_and_with_speculation(tmp_p
     eager_engine = new_engine(folder, backend, enforce_eager=True)
     engine = new_engine(folder, backend, speculative_algorithm="auto", speculative_verify="fixed")
     assert engine.model.lm_head.format.value == "nvfp4"
-    assert format_names(engine.model.layers[0].mixer.in_proj) == ["fp8", "bfloat16"]
+    assert format_names(engine.model.layers[0].sublayers[0].in_proj) == ["fp8", "bfloat16"]
 
     expected = [completions(eager_engine, [job])[0] for job in JOBS]
     assert completions(engine, JOBS) == expected

@@ -2,18 +2,18 @@
 
 import itertools
 import threading
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from longstride.kernels.cpu import CpuKernels, available_isas
+from longstride.kernels.ops.moe import Scoring
 from longstride.kernels.weights import WeightFormat
 from tests.backends import shared_kernels
 from tests.kernels.harness import assert_near, device_count, same_bits
 from tests.kernels.matrices import KINDS, Kind
-from tests.kernels.ops.test_moe import MoECase, popularities
+from tests.kernels.ops.test_moe import MoECase, popularities, with_router
 
 pytestmark = pytest.mark.parametrize("isa", available_isas())
 
@@ -79,7 +79,7 @@ class OffloadedExperts:
         def step():
             kernels.fused_experts(
                 x,
-                x[:, : moe.router.out_features],
+                x[:, : moe.router.weight.out_features],
                 moe,
                 count,
                 self.out,
@@ -112,7 +112,7 @@ def test_without_the_flag_any_prediction_is_safe_and_nothing_is_written(isa, num
     expected = layer.run(x)
 
     hash_table = torch.randint(6, (9, 2), dtype=torch.int32)
-    hash_routed = replace(layer.moe, softplus=True, hash_table=hash_table)
+    hash_routed = with_router(layer.moe, scoring=Scoring.SQRT_SOFTPLUS, hash_table=hash_table)
     random_bits = torch.randint(-(2**31), 2**31, (3, 6), dtype=torch.int32)
     predictions = [random_bits.view(torch.float32), torch.full((3, 6), torch.nan), None]
 

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from longstride.kernels.layout import Row
-from longstride.kernels.weights import RMSNorm, WeightFormat
+from longstride.kernels.weights import Activation, RMSNorm, WeightFormat
 from tests.backends import ALL, ISAS, TRITON_ON_GPU, shared_kernels
 from tests.kernels.harness import OpHarness, assert_near, device_count, same_bits
-from tests.kernels.matrices import KINDS, Kind, as_multiplied, random_weight
+from tests.kernels.matrices import KINDS, Kind, activated, as_multiplied, random_weight
 
 FEW_KINDS = [
     Kind(WeightFormat.FLOAT32),
@@ -176,3 +176,18 @@ def test_an_embedding_reads_the_packed_rows(backend, kind):
 
     token_ids = stage.sequences.tokens[1, 4:34].cpu()
     assert torch.equal(embeddings[:30].cpu(), 12 * exact.float()[token_ids])
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize(
+    ("activation", "gated"), [(Activation.GELU_TANH, True), (Activation.GELU_TANH, False), (Activation.RELU2, False)]
+)
+def test_an_activation_follows_the_bias(backend, activation, gated):
+    kernels = kernels_for(backend, WeightFormat.BFLOAT16)
+    weight, exact = random_weight(kernels, 2 * 44, 128, WeightFormat.BFLOAT16, gated=gated)
+    weight.activation = activation
+    weight.bias = torch.randn(2 * 44).to(kernels.device)
+    x = 3 * torch.randn(5, 128).to(kernels.dtype)
+
+    expected = activated(as_multiplied(x, weight) @ exact.T + weight.bias.cpu(), weight)
+    assert_near(run_linear(kernels, x.float(), weight), expected, swiglu_tolerance(kernels, weight.format))

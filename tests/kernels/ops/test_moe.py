@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from longstride.kernels.offload import HostWeight
-from longstride.kernels.ops.moe import MoEWeights
-from longstride.kernels.weights import RMSNorm, Weight, WeightFormat
+from longstride.kernels.ops.moe import MoEWeights, Router, Scoring
+from longstride.kernels.weights import Activation, RMSNorm, Weight, WeightFormat
 from tests.backends import ALL, GPU, ISAS, TRITON_ON_GPU, shared_kernels
 from tests.kernels.harness import assert_near, device_count, dtype_name, same_bits
-from tests.kernels.matrices import KINDS, Kind, as_multiplied, random_rows, random_weight
+from tests.kernels.matrices import KINDS, Kind, activated, as_multiplied, random_rows, random_weight
 
 FLOAT32 = Kind(WeightFormat.FLOAT32)
 INT4 = Kind(WeightFormat.INT4, 128)
@@ -57,7 +57,9 @@ class MoECase:
         *,
         renormalize=True,
         extras=(),
+        activation=Activation.SILU,
     ):
+        self.activation = activation
         self.kernels = kernels
         self.kind = kind
         self.num_experts = num_experts
@@ -80,7 +82,7 @@ class MoECase:
             self.shared = self._random_experts(kernels, shared_kind, 1, intermediate_size, extras)
 
         shared_weights = self.shared.weights if self.shared else None
-        self.moe = MoEWeights(router, *self.routed.weights, top_k, renormalize, shared_weights)
+        self.moe = MoEWeights(Router(router, top_k, renormalize=renormalize), *self.routed.weights, shared_weights)
 
     def _random_experts(self, kernels, kind, num_experts, intermediate_size, extras):
         def random_projection(out_features, in_features, gated):
@@ -94,7 +96,9 @@ class MoECase:
                 weight.input_permutation = permutations.int().to(kernels.device)
             return Projection(weight, exact.view(num_experts, out_features, in_features))
 
-        gate_up = random_projection(2 * intermediate_size, self.hidden_size, gated=True)
+        gated = self.activation is not Activation.RELU2
+        gate_up = random_projection((2 if gated else 1) * intermediate_size, self.hidden_size, gated)
+        gate_up.weight.activation = self.activation
         down = random_projection(self.hidden_size, intermediate_size, gated=False)
         if "gain" in extras:
             down.weight.output_scale = 0.22
@@ -134,20 +138,17 @@ class MoECase:
         for expert, weights in enumerate(self._routing_weights(x, token_ids).T):
             is_routed = weights > 0
             if is_routed.any():
-                expert_output = self._expected_swiglu(x[is_routed], self.routed, expert)
+                expert_output = self._expected_mlp(x[is_routed], self.routed, expert)
                 output[is_routed] += weights[is_routed, None] * expert_output
 
         if self.shared:
-            has_gate = self.moe.router.out_features > self.num_experts
+            has_gate = self.moe.router.weight.out_features > self.num_experts
             gate = x[:, self.num_experts, None].sigmoid() if has_gate else 1
-            output += gate * self._expected_swiglu(x, self.shared, 0)
+            output += gate * self._expected_mlp(x, self.shared, 0)
         return output
 
-    def _expected_swiglu(self, x, experts, expert):
-        limit = experts.gate_up.weight.swiglu_limit
-        gate, up = self.expected_gemm(x, experts.gate_up, expert).chunk(2, 1)
-        gate = gate.clamp(max=limit)
-        hidden_states = gate * gate.sigmoid() * up.clamp(-limit, limit)
+    def _expected_mlp(self, x, experts, expert):
+        hidden_states = activated(self.expected_gemm(x, experts.gate_up, expert), experts.gate_up.weight)
         return self.expected_gemm(hidden_states.to(self.kernels.activation_dtype), experts.down, expert)
 
     def expected_gemm(self, x, projection, expert):
@@ -162,21 +163,26 @@ class MoECase:
 
     def _routing_weights(self, x, token_ids):
         """Returns [tokens, experts], with 0 for the experts that a token does not take."""
-        moe = self.moe
+        router = self.moe.router
         exponentials = x[:, : self.num_experts].double().exp()
-        softmax = exponentials / exponentials.sum(1, keepdim=True)
-        scores = exponentials.log1p().sqrt() if moe.softplus else softmax
+        scores = {
+            Scoring.SOFTMAX: exponentials / exponentials.sum(1, keepdim=True),
+            Scoring.SIGMOID: exponentials / (1 + exponentials),
+            Scoring.SQRT_SOFTPLUS: exponentials.log1p().sqrt(),
+        }[router.scoring]
 
         if token_ids is None:
-            correction = 0 if moe.correction_bias is None else moe.correction_bias.cpu()
+            correction = 0 if router.correction_bias is None else router.correction_bias.cpu()
             tie_break = 1e-12 * torch.arange(self.num_experts)
             topk_ids = (scores + correction - tie_break).topk(self.top_k).indices
         else:
-            topk_ids = moe.hash_table[token_ids].long().cpu()
+            topk_ids = router.hash_table[token_ids].long().cpu()
 
         weights = F.one_hot(topk_ids, self.num_experts).sum(1) * scores
-        if moe.renormalize:
+        if router.renormalize:
             weights /= weights.sum(1, keepdim=True)
+        if router.expert_scales is not None:
+            weights *= router.expert_scales.cpu()
         return weights
 
     def poison(self, expert):
@@ -207,6 +213,10 @@ class MoECase:
         if num_tokens == 1 and self.shared and self.shared.down.format is WeightFormat.FP8_W8A8:
             overall = per_row  # one hidden value that rounds to FP8 the other way moves its row by 1% or more
         return overall, per_row
+
+
+def with_router(moe, **changes):
+    return replace(moe, router=replace(moe.router, **changes))
 
 
 def popularities(num_experts, top_k):
@@ -319,7 +329,7 @@ def test_softplus_routing_with_swiglu_limits_and_an_ungated_shared_expert(backen
     kernels = shared_kernels(backend)
     case = MoECase(kernels, FLOAT32, 7, 3, 48, 32, renormalize=renormalize, extras=("ungated", "limit", "gain"))
     correction_bias = torch.randn(7, device=kernels.device) if has_correction_bias else None
-    case.moe = replace(case.moe, softplus=True, correction_bias=correction_bias)
+    case.moe = with_router(case.moe, scoring=Scoring.SQRT_SOFTPLUS, correction_bias=correction_bias)
 
     x = torch.randn(21, 48)
     x[0, :7] = 0.5  # a tie
@@ -335,7 +345,7 @@ def test_hash_routing_goes_by_token_id_and_may_name_an_expert_twice(backend, for
     kernels = shared_kernels(backend, torch.float16 if format.quantized else format.dtype)
     case = MoECase(kernels, Kind(format), 5, 3, extras=("ungated", "limit"))
     table = torch.tensor([[1, 1, 1], [4, 1, 4], [0, 4, 3], [3, 1, 1]], dtype=torch.int32, device=kernels.device)
-    case.moe = replace(case.moe, softplus=True, hash_table=table)
+    case.moe = with_router(case.moe, scoring=Scoring.SQRT_SOFTPLUS, hash_table=table)
     case.poison(2)
     x = case.random_tokens(num_tokens + 1)
     token_ids = torch.arange(1, num_tokens + 2, dtype=torch.int32, device=kernels.device) % 4
@@ -346,6 +356,30 @@ def test_hash_routing_goes_by_token_id_and_may_name_an_expert_twice(backend, for
     assert not output[num_tokens:].any()
     if backend != "reference":
         assert same_bits(case.run(x[:1], token_ids=token_ids[:1]), output[:1])
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("activation", [Activation.GELU_TANH, Activation.RELU2, Activation.SWIGLU_OAI], ids=str)
+def test_other_activations_with_biases_sigmoid_routing_and_expert_scales(backend, activation):
+    kernels = shared_kernels(backend)
+    case = MoECase(kernels, FLOAT32, 5, 2, 48, 21, extras=("ungated", "bias", "limit"), activation=activation)
+    tables = {"correction_bias": torch.randn(5) / 4, "expert_scales": torch.rand(5) + 0.5}
+    tables = {name: table.to(kernels.device) for name, table in tables.items()}
+    case.moe = with_router(case.moe, scoring=Scoring.SIGMOID, **tables)
+
+    x = torch.randn(9, 48)
+    case.check(case.run(x), x)
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_the_callers_router_logits_take_the_place_of_the_routers_own(backend):
+    kernels = shared_kernels(backend)
+    case = MoECase(kernels, FLOAT32, 5, 2, 48, 32)
+    x = case.random_tokens(3)
+    logits = x[:, :5].to(kernels.device)
+    kernels.pack(case.moe.router.weight, 0, torch.zeros(5, 48, device=kernels.device))
+
+    case.check(case.run(x, router_logits=logits), x)
 
 
 @pytest.mark.parametrize("backend", ALL)

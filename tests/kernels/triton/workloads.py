@@ -19,7 +19,7 @@ from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, SlidingWindow
 from longstride.kernels.ops.drafting import ElementwiseOp
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.ops.hyper_connections import HostTable, HyperConnection, NgramHash
-from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.ops.moe import MoEWeights, Router, Scoring
 from longstride.kernels.weights import RMSNorm, WeightFormat
 from longstride.startup.build import build_engine
 from tests.kernels.harness import dtype_name
@@ -156,7 +156,7 @@ def launch_gemms(gpu, format, group_size, dtype=torch.bfloat16, with_moe=False, 
     router = kernels.new_weight(257, 2048, WeightFormat(dtype_name(dtype)))
     routed = new_mlp(kernels, 2048, 512, format, group_size, num_experts=256)
     shared = new_mlp(kernels, 2048, 512, format, group_size)
-    moe = MoEWeights(router, *routed, top_k=8, renormalize=True, shared_expert=shared)
+    moe = MoEWeights(Router(router, top_k=8), *routed, shared)
 
     kernels.embed(down, int32_zeros(TIER), num_tokens)
     for tier in tiers:
@@ -198,9 +198,9 @@ def launch_deepseek_gemms(gpu, group_size):
     shared = new_mlp(kernels, 4096, 2048, WeightFormat.FP8_W8A8, group_size)
     for gate_up, _ in (routed, shared):
         gate_up.swiglu_limit = 10.0
-    moe = MoEWeights(router, *routed, top_k=6, renormalize=True, shared_expert=shared, softplus=True)
-    biased_moe = replace(moe, correction_bias=torch.empty(256))
-    hashed_moe = replace(moe, hash_table=int32_zeros(9, 6))
+    softplus = Router(router, top_k=6, scoring=Scoring.SQRT_SOFTPLUS)
+    biased_moe = MoEWeights(replace(softplus, correction_bias=torch.empty(256)), *routed, shared)
+    hashed_moe = MoEWeights(replace(softplus, hash_table=int32_zeros(9, 6)), *routed, shared)
 
     for tier in ALL_TIERS:
         x = torch.empty(tier, 8 * 4096, dtype=kernels.dtype)
@@ -326,9 +326,7 @@ def launch_offloading(gpu):
             routed = HostWeight(
                 0, 0, WeightFormat.INT4, False, values, num_experts=256, kernels=mock.Mock(), layer_id=layer_id
             )
-            moe = MoEWeights(
-                router, routed, routed, top_k=8, renormalize=True, shared_expert=shared, hash_table=hash_table
-            )
+            moe = MoEWeights(Router(router, top_k=8, hash_table=hash_table), routed, routed, shared)
             layers.append(moe)
 
         x = torch.empty(TIER, 2048, dtype=kernels.dtype)

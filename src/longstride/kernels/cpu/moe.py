@@ -8,7 +8,7 @@ from longstride.kernels.cpu.base import CpuBase
 from longstride.kernels.cpu.checks import require
 from longstride.kernels.cpu.recording import NO_INDICES, Recording
 from longstride.kernels.cpu.weights import NO_WEIGHT, convert_weight
-from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.ops.moe import MoEWeights, Router, Scoring
 from longstride.kernels.weights import RMSNorm, Weight
 
 
@@ -22,8 +22,10 @@ class CpuMoEOps(CpuBase):
         norm: RMSNorm | None = None,
         residual: Tensor | None = None,
         token_ids: Tensor | None = None,
+        router_logits: Tensor | None = None,
     ) -> Tensor:
-        router_logits = self.linear(x, moe.router, num_tokens, norm=norm)
+        if router_logits is None:
+            router_logits = self.linear(x, moe.router.weight, num_tokens, norm=norm)
         with self._record() as rec:
             out = rec.new_output(*x.shape) if residual is None else residual
 
@@ -59,7 +61,7 @@ class CpuMoEOps(CpuBase):
         more than a few milliseconds, it does nothing. While it waits, it prefetches the experts that
         `predicted_logits` would select.
         """
-        require(moe.hash_table is None or token_ids is not None, "token ids for hash routing")
+        require(moe.router.hash_table is None or token_ids is not None, "token ids for hash routing")
         max_tokens, hidden_size = x.shape
         num_experts = moe.gate_up.num_experts
         has_shared_gate = moe.shared_expert is not None and router_logits.shape[-1] > num_experts
@@ -82,10 +84,6 @@ class CpuMoEOps(CpuBase):
 
 def _convert_moe(rec: Recording, moe: MoEWeights, hidden_size: int) -> _native.MoEWeights:
     num_experts = moe.gate_up.num_experts
-    require(0 < moe.top_k <= num_experts, "a top_k from 1 to the number of experts")
-    if not moe.softplus:
-        require(moe.correction_bias is None, "softplus scores with a correction bias")
-        require(moe.hash_table is None, "softplus scores with hash routing")
     _check_expert_shapes(moe.gate_up, moe.down, num_experts, hidden_size)
 
     shared_gate_up = NO_WEIGHT
@@ -96,28 +94,41 @@ def _convert_moe(rec: Recording, moe: MoEWeights, hidden_size: int) -> _native.M
         shared_gate_up = convert_weight(rec, gate_up)
         shared_down = convert_weight(rec, down)
 
-    hash_table = NO_INDICES
-    if moe.hash_table is not None:
-        hash_table = rec.index_matrix(moe.hash_table, len(moe.hash_table), moe.top_k)
-
     return _native.MoEWeights(
+        router=_convert_router(rec, moe.router, num_experts),
         gate_up=convert_weight(rec, moe.gate_up),
         down=convert_weight(rec, moe.down),
         shared_gate_up=shared_gate_up,
         shared_down=shared_down,
-        top_k=moe.top_k,
-        renormalize=moe.renormalize,
-        softplus=moe.softplus,
-        correction_bias=rec.optional_address(moe.correction_bias, torch.float32, num_experts),
+    )
+
+
+def _convert_router(rec: Recording, router: Router, num_experts: int) -> _native.Router:
+    require(0 < router.top_k <= num_experts, "a top_k from 1 to the number of experts")
+    if router.scoring is Scoring.SOFTMAX:
+        require(router.correction_bias is None, "scores other than a softmax with a correction bias")
+        require(router.hash_table is None, "scores other than a softmax with hash routing")
+
+    hash_table = NO_INDICES
+    if router.hash_table is not None:
+        hash_table = rec.index_matrix(router.hash_table, len(router.hash_table), router.top_k)
+
+    return _native.Router(
+        top_k=router.top_k,
+        scoring=_native.Scoring[router.scoring.name],
+        renormalize=router.renormalize,
+        expert_scales=rec.optional_address(router.expert_scales, torch.float32, num_experts),
+        correction_bias=rec.optional_address(router.correction_bias, torch.float32, num_experts),
         hash_table=hash_table,
     )
 
 
 def _check_expert_shapes(gate_up: Weight, down: Weight, num_experts: int, hidden_size: int) -> None:
-    require(gate_up.gated and not down.gated, "an expert's first matrix to be gated, and not its second")
+    require(gate_up.has_activation and not down.has_activation, "an activation after an expert's first matrix only")
+    rows_per_channel = 2 if gate_up.gated else 1
     shapes_match = (
         gate_up.in_features == down.out_features == hidden_size
-        and gate_up.out_features == 2 * down.in_features
+        and gate_up.out_features == rows_per_channel * down.in_features
         and gate_up.num_experts == down.num_experts == num_experts
     )
     require(shapes_match, "experts whose matrices fit each other and the input")

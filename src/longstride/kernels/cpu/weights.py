@@ -20,6 +20,7 @@ NO_WEIGHT = _native.Weight(
     input_permutation=NULL,
     output_scale=1.0,
     swiglu_limit=0.0,
+    activation=_native.Activation.IDENTITY,
     codebook=NULL,
     codebook_unit=1.0,
 )
@@ -81,6 +82,7 @@ def _describe(weight: Weight, *, data: int = NULL, bias: int = NULL, input_permu
         input_permutation=input_permutation,
         output_scale=weight.output_scale,
         swiglu_limit=weight.swiglu_limit,
+        activation=_native.Activation[weight.activation.name],
         codebook=NULL if codebook is None else codebook.data_ptr(),
         codebook_unit=weight.format.codebook_unit,
     )

@@ -20,7 +20,7 @@ from longstride.kernels.triton.gemm.configs import choose_split_k
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.rms_norm import apply_input_norm
 from longstride.kernels.triton.tensors import empty_aligned, ensure_aligned
-from longstride.kernels.weights import GROUP_SIZES, RMSNorm, Weight, WeightFormat
+from longstride.kernels.weights import GROUP_SIZES, Activation, RMSNorm, Weight, WeightFormat
 
 
 class HopperKernels(TritonKernels):
@@ -165,6 +165,7 @@ def _is_plain(weight: Weight) -> bool:
         and weight.bias is None
         and weight.input_permutation is None
         and weight.swiglu_limit == math.inf
+        and weight.activation is (Activation.SILU if weight.gated else Activation.IDENTITY)
     )
 
 

@@ -186,7 +186,7 @@ class Kernels(ABC):
         residual: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """Computes x @ weight.T + bias.
+        """Computes x @ weight.T + bias, and then the weight's activation and output scale.
 
         With `norm`, `x` is float32 and is normalized first. With `residual`, the result is added in place to that
         float32 tensor, which is returned. `out_dtype` may ask for a float32 result.
@@ -231,13 +231,13 @@ class Kernels(ABC):
         norm: RMSNorm | None = None,
         residual: Tensor | None = None,
         token_ids: Tensor | None = None,
+        router_logits: Tensor | None = None,
     ) -> Tensor:
         """Computes the weighted sum of each token's experts, in float32. `norm` and `residual` are as in `linear`.
 
-        A token is routed to the `top_k` experts with the highest float32 scores. A tie goes to the lowest index, and
-        even NaN scores give valid experts. The routing weights are the softmax over all experts, or the `softplus`
-        scores; `renormalize` divides them by the sum of those chosen (plus 1e-20). The shared expert's weight is the
-        sigmoid of its gate, or 1 if it has none. A layer with a `hash_table` needs the token ids.
+        `Router` says how experts are chosen and weighed; one with a `hash_table` needs the token ids. A router that
+        does not read the experts' input has its float32 `router_logits` computed by the caller. The shared expert's
+        weight is the sigmoid of its gate, or 1 if it has none.
 
         An expert to which no real token is routed is not read. The result's padding rows are zeros, or are left as they
         were in `residual`.

@@ -1,25 +1,61 @@
 """The arguments of the fused MoE op."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum
 
+import torch
 from torch import Tensor
 
 from longstride.kernels.weights import Weight
 
 
+class Scoring(Enum):
+    """How a router turns its logits into scores."""
+
+    SOFTMAX = "softmax"  # over all experts
+    SIGMOID = "sigmoid"
+    SQRT_SOFTPLUS = "sqrtsoftplus"
+
+
+@dataclass(frozen=True)
+class Router:
+    """How each token chooses its experts, and weighs them.
+
+    A token takes the `top_k` experts with the highest float32 scores. A tie goes to the lowest index, and even NaN
+    scores give valid experts. An expert's weight is its score, divided by the sum of those chosen (plus 1e-20) if
+    `renormalize`, and then multiplied by its entry of `expert_scales`.
+    """
+
+    weight: Weight  # gives a logit for each expert, and perhaps one more, which gates the shared expert
+    top_k: int
+    scoring: Scoring = Scoring.SOFTMAX
+    renormalize: bool = True
+    expert_scales: Tensor | None = None  # float32 [num_experts]
+    # Not with SOFTMAX. Float32 [num_experts]: it is added to the scores to choose experts, but not to weigh them.
+    correction_bias: Tensor | None = None
+    # Not with SOFTMAX. Int32 [vocab_size, top_k]: it chooses the experts by token id, and may name one twice.
+    hash_table: Tensor | None = None
+
+    def with_tables_on(self, device: torch.device) -> "Router":
+        """Returns a router whose tensors, except for its weight, are on that device."""
+
+        def move(table: Tensor | None) -> Tensor | None:
+            return None if table is None else table.to(device)
+
+        return replace(
+            self,
+            expert_scales=move(self.expert_scales),
+            correction_bias=move(self.correction_bias),
+            hash_table=move(self.hash_table),
+        )
+
+
 @dataclass(frozen=True)
 class MoEWeights:
-    """The weights and routing rule of one mixture-of-experts layer. Each expert is a SwiGLU MLP."""
+    """The weights of one mixture-of-experts layer. Each expert is an MLP of two projections, which may have biases."""
 
-    router: Weight  # gives a score for each expert, and perhaps one more, which gates the shared expert
-    gate_up: Weight  # every expert's gate and up projections
+    router: Router
+    gate_up: Weight  # every expert's first projection, gated or not, with its activation
     down: Weight
-    top_k: int
-    renormalize: bool
-    # The gate-up and down projections of an expert that every token takes. They may have formats of their own.
+    # The two projections of an expert that every token takes. They may have formats and a width of their own.
     shared_expert: tuple[Weight, Weight] | None = None
-    softplus: bool = False  # whether a score s counts as sqrt(softplus(s)), in place of a softmax
-    # With `softplus`, float32 [num_experts]. It is added to the scores to choose experts, but not to weigh them.
-    correction_bias: Tensor | None = None
-    # With `softplus`, int32 [vocab_size, top_k]. It chooses the experts by token id, and may name one twice.
-    hash_table: Tensor | None = None

@@ -142,10 +142,11 @@ class ReferenceCoreOps(Kernels):
         norm: RMSNorm | None = None,
         residual: Tensor | None = None,
         token_ids: Tensor | None = None,
+        router_logits: Tensor | None = None,
     ) -> Tensor:
         inputs = _gemm_input(x, num_tokens, norm)
         out = torch.zeros(len(x), moe.down.out_features) if residual is None else residual
-        gemm.add_experts(inputs, moe, token_ids, out[: len(inputs)])
+        gemm.add_experts(inputs, moe, token_ids, router_logits, out[: len(inputs)])
         return out
 
     # Attention

@@ -1,11 +1,21 @@
 """GEMM and MoE on dequantized weights."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longstride.kernels.ops.moe import MoEWeights
-from longstride.kernels.weights import Weight, WeightFormat, dequantize, round_to_fp8
+from longstride.kernels.ops.moe import MoEWeights, Router, Scoring
+from longstride.kernels.weights import SWIGLU_OAI_ALPHA, Activation, Weight, WeightFormat, dequantize, round_to_fp8
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.IDENTITY: lambda x: x,
+    Activation.SILU: F.silu,
+    Activation.GELU_TANH: lambda x: F.gelu(x, approximate="tanh"),
+    Activation.RELU2: lambda x: x.relu().square(),
+    Activation.SWIGLU_OAI: lambda x: x * torch.sigmoid(SWIGLU_OAI_ALPHA * x),
+}
 
 
 def dequantize_rows(weight: Weight, rows: slice) -> Tensor:
@@ -16,7 +26,7 @@ def dequantize_rows(weight: Weight, rows: slice) -> Tensor:
 
 
 def gemm(x: Tensor, weight: Weight, expert: int = 0) -> Tensor:
-    """Multiplies by one expert's matrix, with its bias, output scale and SwiGLU."""
+    """Multiplies by one expert's matrix, with its bias, activation and output scale."""
     if weight.input_permutation is not None:
         x = x[:, weight.input_permutation[expert]]
     if weight.format is WeightFormat.FP8_W8A8:
@@ -26,20 +36,26 @@ def gemm(x: Tensor, weight: Weight, expert: int = 0) -> Tensor:
     start = expert * weight.out_features
     rows = slice(start, start + weight.out_features)
     bias = None if weight.bias is None else weight.bias[rows]
-    output = F.linear(x, dequantize_rows(weight, rows), bias) * weight.output_scale
+    output = F.linear(x, dequantize_rows(weight, rows), bias)
+    activate = _ACTIVATIONS[weight.activation]
     if not weight.gated:
-        return output
+        return activate(output) * weight.output_scale
 
     gate, up = output.chunk(2, dim=1)
     limit = weight.swiglu_limit
-    return F.silu(gate.clamp_max(limit)) * up.clamp(-limit, limit)
+    up = up.clamp(-limit, limit)
+    if weight.activation is Activation.SWIGLU_OAI:
+        up = up + 1
+    return activate(gate.clamp_max(limit)) * up
 
 
-def add_experts(x: Tensor, moe: MoEWeights, token_ids: Tensor | None, out: Tensor) -> None:
+def add_experts(
+    x: Tensor, moe: MoEWeights, token_ids: Tensor | None, router_logits: Tensor | None, out: Tensor
+) -> None:
     """Adds the weighted outputs of each token's experts to `out`."""
     num_experts = moe.gate_up.num_experts
-    router_logits = gemm(x, moe.router)
-    topk_weights, topk_ids = _select_experts(router_logits[:, :num_experts], moe, token_ids)
+    router_logits = gemm(x, moe.router.weight) if router_logits is None else router_logits[: len(x)]
+    topk_weights, topk_ids = _select_experts(router_logits[:, :num_experts], moe.router, token_ids)
 
     for expert in torch.unique(topk_ids).tolist():
         tokens, choices = torch.where(topk_ids == expert)
@@ -56,25 +72,27 @@ def add_experts(x: Tensor, moe: MoEWeights, token_ids: Tensor | None, out: Tenso
         out += output
 
 
-def _select_experts(router_logits: Tensor, moe: MoEWeights, token_ids: Tensor | None) -> tuple[Tensor, Tensor]:
+def _select_experts(logits: Tensor, router: Router, token_ids: Tensor | None) -> tuple[Tensor, Tensor]:
     """Returns the routing weights and the experts of each token, both [tokens, top_k]."""
-    if moe.softplus:
-        weights = F.softplus(router_logits).sqrt()
-        scores = weights
+    if router.scoring is Scoring.SOFTMAX:
+        weights = logits.softmax(1)
+        scores = logits
     else:
-        weights = router_logits.softmax(1)
-        scores = router_logits
-    if moe.correction_bias is not None:
-        scores = scores + moe.correction_bias
+        weights = logits.sigmoid() if router.scoring is Scoring.SIGMOID else F.softplus(logits).sqrt()
+        scores = weights
+    if router.correction_bias is not None:
+        scores = scores + router.correction_bias
 
-    if moe.hash_table is None:
+    if router.hash_table is None:
         ranked = scores.argsort(dim=1, descending=True, stable=True)
-        topk_ids = ranked[:, : moe.top_k]
+        topk_ids = ranked[:, : router.top_k]
     else:
         assert token_ids is not None
-        topk_ids = moe.hash_table[token_ids[: len(scores)]].long()
+        topk_ids = router.hash_table[token_ids[: len(scores)]].long()
 
     topk_weights = weights.gather(1, topk_ids)
-    if moe.renormalize:
+    if router.renormalize:
         topk_weights /= topk_weights.sum(1, keepdim=True) + 1e-20
+    if router.expert_scales is not None:
+        topk_weights *= router.expert_scales[topk_ids]
     return topk_weights, topk_ids

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from longstride.kernels.ops.hyper_connections import HyperConnection, HyperConnectionOps
-from longstride.models.decoder import Decoder, HiddenStateHook, MixerFactory, MlpFactory, no_hook
+from longstride.models.decoder import Decoder, HiddenStateHook, SublayerFactory, no_hook, pair_layers
 from longstride.models.deepseek.attention import CrossLayerState, SparseMla
 from longstride.models.deepseek.config import read_num_streams
 from longstride.models.deepseek.engram import Engram
@@ -129,13 +129,13 @@ class DeepseekDecoder(Decoder):
         self,
         builder: ModelBuilder,
         rope: Rope,
-        build_attention: MixerFactory,
-        build_mlp: MlpFactory,
+        build_attention: SublayerFactory,
+        build_mlp: SublayerFactory,
         head_prefix: str | None,
         engrams: Mapping[int, Engram] | None = None,
     ) -> None:
-        super().__init__(builder, rope, build_attention, build_mlp, DECODER_NAMES)
-        layers = {f"{DECODER_NAMES.layers}.{index}": layer for index, layer in enumerate(self.layers)}
+        super().__init__(builder, rope, pair_layers(builder, build_attention, build_mlp), DECODER_NAMES)
+        layers = {f"{DECODER_NAMES.layers}.{index}": layer.sublayers for index, layer in enumerate(self.layers)}
         self.stack = HyperConnectedLayers(builder, layers, head_prefix, engrams)
 
     def forward_layers(self, embeddings: Tensor, ctx: ForwardContext, hook: HiddenStateHook) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from longstride.checkpoint.config import ModelConfig
+from longstride.kernels.ops.moe import Scoring
 from longstride.models.deepseek.names import MOE_NAMES
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.moe import MoE, load_moe_weights
@@ -31,13 +32,15 @@ def build_deepseek_moe(builder: ModelBuilder, prefix: str, *, hash_routing: bool
     correction_bias = None
     if hash_routing:
         loader.checkpoint.skip(f"{name}.gate.bias")  # releases with vision have one, for image tokens
-        table_shape = (config.get_size("vocab_size"), weights.top_k)
+        table_shape = (config.get_size("vocab_size"), weights.router.top_k)
         hash_table = loader.index_table(f"{name}.gate.tid2eid", table_shape, num_experts)
     else:
         correction_bias = loader.float_tensor(f"{name}.gate.bias", num_experts)
 
-    weights = replace(weights, softplus=True, correction_bias=correction_bias, hash_table=hash_table)
-    return MoE(builder, prefix, weights, norm_name="ffn_norm")
+    router = replace(
+        weights.router, scoring=Scoring.SQRT_SOFTPLUS, correction_bias=correction_bias, hash_table=hash_table
+    )
+    return MoE(builder, prefix, replace(weights, router=router), norm_name="ffn_norm")
 
 
 def _read_swiglu_limit(config: ModelConfig) -> float:

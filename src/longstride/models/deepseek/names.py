@@ -2,12 +2,12 @@
 
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.models.decoder import DecoderNames
-from longstride.models.layers.mlp import SwigluNames
+from longstride.models.layers.mlp import MlpSpec
 from longstride.models.layers.moe import MoENames
 
 DECODER_NAMES = DecoderNames(embedding="embed", head="head", norm="norm", layers="layers")
 MOE_NAMES = MoENames(
-    swiglu=SwigluNames(gate="w1", up="w3", down="w2"),
+    expert=MlpSpec(gate="w1", up="w3", down="w2"),
     shared_expert="shared_experts",
     shared_expert_gate=None,
 )

@@ -38,7 +38,7 @@ def build(config: ModelConfig, loader: Loader) -> Decoder:
         compression = _build_compression(builder, f"{prefix}.attn", attention_types[layer_index], compress_rope)
         return SparseMla(builder, prefix, compression, q_head_norm=True)
 
-    def build_moe(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
+    def build_moe(layer_index: int, prefix: str) -> Layer:
         return build_deepseek_moe(builder, prefix, hash_routing=hash_routing[layer_index])
 
     return DeepseekDecoder(builder, main_rope, build_attention, build_moe, head_prefix="hc_head")

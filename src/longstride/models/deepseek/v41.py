@@ -122,7 +122,7 @@ def build(config: ModelConfig, loader: Loader) -> Decoder:
         compression = build_compression(layer_index, prefix) if plan.ratios[layer_index] else None
         return SparseMla(builder, prefix, compression, q_head_norm=False)
 
-    def build_moe(builder: ModelBuilder, layer_index: int, prefix: str) -> Layer:
+    def build_moe(layer_index: int, prefix: str) -> Layer:
         return build_deepseek_moe(builder, prefix, hash_routing=hash_routing[layer_index])
 
     engrams = load_engrams(builder)

@@ -5,20 +5,20 @@ from typing import NamedTuple
 from torch import Tensor
 
 from longstride.checkpoint.config import ModelConfig
-from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.ops.moe import MoEWeights, Router
 from longstride.kernels.weights import RMSNorm, Weight
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
-from longstride.models.layers.mlp import HF_SWIGLU_NAMES, SwigluNames, load_swiglu
+from longstride.models.layers.mlp import SWIGLU, MlpSpec, load_mlp
 
 
 class MoENames(NamedTuple):
-    """The names of an MoE layer's tensors in a checkpoint, below the layer's own prefix."""
+    """The kind of an MoE layer's experts, and the names of its tensors below the layer's own prefix."""
 
     router: str = "gate"
     fused_gate_up: str = "experts.gate_up_proj"  # these two hold all experts
     fused_down: str = "experts.down_proj"
-    swiglu: SwigluNames = HF_SWIGLU_NAMES  # where the fused tensors are not stored, and for the shared expert
+    expert: MlpSpec = SWIGLU  # the kind of every expert, and its names where the fused tensors are not stored
     shared_expert: str = "shared_expert"
     shared_expert_gate: str | None = "shared_expert_gate"
 
@@ -60,36 +60,63 @@ def load_moe_weights(
     shared_intermediate_size: int = 0,
     names: MoENames = HF_MOE_NAMES,
 ) -> MoEWeights:
-    """Loads the router, this rank's shard of the routed experts and, if it has a size, of the shared expert."""
-    config = builder.config
-    num_experts = _read_num_experts(config)
-    top_k = config.get_size("num_experts_per_tok")
-    if top_k > num_experts:
-        raise config.error_for("num_experts_per_tok", f"at most the {num_experts} experts")
-
-    router_projections = {f"{prefix}.{names.router}": num_experts}
+    """Loads a softmax router, this rank's shard of the routed experts and, if it has a size, of the shared expert."""
     shared_expert = None
+    shared_gate = None
     if shared_intermediate_size:
-        shared_expert = load_swiglu(builder, f"{prefix}.{names.shared_expert}", shared_intermediate_size, names.swiglu)
+        shared_expert = load_mlp(builder, f"{prefix}.{names.shared_expert}", shared_intermediate_size, names.expert)
         if names.shared_expert_gate:
-            router_projections[f"{prefix}.{names.shared_expert_gate}"] = 1
+            shared_gate = f"{prefix}.{names.shared_expert_gate}"
 
-    gate_up, down = _load_routed_experts(builder, prefix, num_experts, intermediate_size, names)
-    router = builder.loader.router(router_projections, builder.hidden_size)
-    return MoEWeights(router, gate_up, down, top_k, renormalize, shared_expert)
+    gate_up, down = load_routed_experts(builder, prefix, intermediate_size, names)
+    router = load_router(builder, f"{prefix}.{names.router}", renormalize=renormalize, shared_gate=shared_gate)
+    return MoEWeights(router, gate_up, down, shared_expert)
 
 
-def _read_num_experts(config: ModelConfig) -> int:
+def load_router(
+    builder: ModelBuilder,
+    name: str,
+    *,
+    renormalize: bool = True,
+    bias: bool = False,
+    shared_gate: str | None = None,
+    top_k_key: str = "num_experts_per_tok",
+) -> Router:
+    """Loads a softmax router, with any gate of the shared expert. A family may replace its scoring and its tables."""
+    config = builder.config
+    num_experts = read_num_experts(config)
+    top_k = config.get_size(top_k_key)
+    if top_k > num_experts:
+        raise config.error_for(top_k_key, f"at most the {num_experts} experts")
+
+    projections = {name: num_experts}
+    if shared_gate:
+        projections[shared_gate] = 1
+    weight = builder.loader.router(projections, builder.hidden_size)
+    if bias:
+        weight.bias = builder.loader.float_tensor(f"{name}.bias", num_experts)
+    return Router(weight, top_k, renormalize=renormalize)
+
+
+def read_num_experts(config: ModelConfig) -> int:
     for key in ("n_routed_experts", "num_local_experts"):
         if key in config.values:
             return config.get_size(key)
     return config.get_size("num_experts")
 
 
-def _load_routed_experts(
-    builder: ModelBuilder, prefix: str, num_experts: int, intermediate_size: int, names: MoENames
+def load_routed_experts(
+    builder: ModelBuilder,
+    prefix: str,
+    intermediate_size: int,
+    names: MoENames = HF_MOE_NAMES,
+    width: int | None = None,
 ) -> tuple[Weight, Weight]:
+    """Loads this rank's shard of all experts' two projections. They read and write `width`, by default hidden_size."""
     loader = builder.loader
+    spec = names.expert
+    width = width or builder.hidden_size
+    num_experts = read_num_experts(builder.config)
     channels = builder.parallel.split_channels(intermediate_size)
     fused_gate_up = f"{prefix}.{names.fused_gate_up}"
     fused_down = f"{prefix}.{names.fused_down}"
@@ -97,17 +124,19 @@ def _load_routed_experts(
     if loader.checkpoint.has(fused_gate_up) or loader.checkpoint.has(fused_down):
         gate_up_names = [fused_gate_up]
         down_names = [fused_down]
-        gate_up_channels = channels.concat(channels)
+        gate_up_channels = channels.concat(channels) if spec.gated else channels
     else:
         gate_up_names = []
         down_names = []
         gate_up_channels = channels
         for index in range(num_experts):
             expert = f"{prefix}.experts.{index}"
-            gate_up_names.append(f"{expert}.{names.swiglu.gate}.weight")
-            gate_up_names.append(f"{expert}.{names.swiglu.up}.weight")
-            down_names.append(f"{expert}.{names.swiglu.down}.weight")
+            if spec.gated:
+                gate_up_names.append(f"{expert}.{spec.gate}.weight")
+            gate_up_names.append(f"{expert}.{spec.up}.weight")
+            down_names.append(f"{expert}.{spec.down}.weight")
 
-    gate_up = loader.experts(gate_up_names, num_experts, gate_up_channels, builder.hidden_size, gated=True)
-    down = loader.experts(down_names, num_experts, builder.hidden_size, channels)
+    gate_up = loader.experts(gate_up_names, num_experts, gate_up_channels, width, gated=spec.gated)
+    gate_up.activation = spec.activation
+    down = loader.experts(down_names, num_experts, width, channels)
     return gate_up, down

@@ -7,7 +7,7 @@ each frequency follows one of them. The three are equal for text.
 """
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,7 +20,8 @@ from longstride.kernels.ops.multimodal import MultimodalOps
 from longstride.models.layers.base import ForwardContext
 
 
-class Rope(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Rope:
     """A model's RoPE: the angle for each position of each rotated pair, and a factor on the cosines and sines."""
 
     inv_freq: Tensor
@@ -29,7 +30,7 @@ class Rope(NamedTuple):
     axes: Tensor | None = None  # each frequency's M-RoPE axis, in an engine that takes images
 
     def to(self, device: torch.device) -> "Rope":
-        return self._replace(inv_freq=self.inv_freq.to(device))
+        return replace(self, inv_freq=self.inv_freq.to(device))
 
     def forward_context(self, kernels: Kernels, layout: Layout, cache: Cache) -> ForwardContext:
         """Returns the context of a forward pass, with cos and sin at its positions. Follows `prepare_metadata`."""
@@ -38,6 +39,11 @@ class Rope(NamedTuple):
         else:
             cos_sin = kernels.require(MultimodalOps).mrope_cos_sin(self.inv_freq, self.axes, self.scale, layout)
         return ForwardContext(kernels, layout, cache, cos_sin)
+
+
+def no_rope() -> Rope:
+    """Returns the RoPE of a model without position embeddings (NoPE). Its angles are 0, so it changes no bit."""
+    return Rope(torch.zeros(8))
 
 
 def read_rope(config: ModelConfig, head_dim: int, default_partial_factor: float | None = None) -> Rope:

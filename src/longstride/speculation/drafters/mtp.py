@@ -1,4 +1,4 @@
-"""The multi-token prediction (MTP) layer inside Qwen3.5 and Qwen3.6 checkpoints, which SGLang calls NEXTN."""
+"""The multi-token prediction (MTP) layer inside a target's own checkpoint, which SGLang calls NEXTN."""
 
 from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
@@ -13,7 +13,7 @@ from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.ops.multimodal import MultimodalOps
 from longstride.models.decoder import HF_DECODER_NAMES, Decoder
-from longstride.models.layers.attention import Attention, ContextKV
+from longstride.models.layers.attention import ContextKV
 from longstride.models.layers.base import ForwardContext
 from longstride.speculation.drafters.base import (
     NO_PROPOSAL,
@@ -26,7 +26,6 @@ from longstride.speculation.drafters.base import (
 )
 
 DEFAULT_NUM_DRAFTS = 3
-LAYER_NAME = "mtp.layers.0"
 
 
 class MtpDrafter(Drafter):
@@ -36,11 +35,12 @@ class MtpDrafter(Drafter):
     """
 
     algorithm = "NEXTN"
-    marker_tensor = "mtp.fc.weight"  # a checkpoint with this tensor has the layer
     has_draft_model = True
     samples_by_position = True
 
     def __init__(self, target: Decoder, loader: Loader, num_drafts: int | None) -> None:
+        spec = target.mtp
+        assert spec is not None
         self.ops = loader.kernels.require(DraftingOps)
         self.target = target
         self.parallel = target.builder.parallel
@@ -51,18 +51,14 @@ class MtpDrafter(Drafter):
         builder = copy(target.builder)
         builder.loader = loader
         builder.cache_spec = self.cache_spec
-        builder.config.expect("mtp_num_hidden_layers", 1)
-        builder.config.expect("mtp_use_dedicated_embeddings", False)
         loader.checkpoint.skip("model.", HF_DECODER_NAMES.head, ".rotary_emb.")
 
-        self.embedding_norm = builder.load_norm("mtp.pre_fc_norm_embedding")
-        self.hidden_norm = builder.load_norm("mtp.pre_fc_norm_hidden")
-        self.fc = loader.linear({"mtp.fc": builder.hidden_size}, 2 * builder.hidden_size)
-        head_dim = builder.read_head_dim("head_dim", 256)
-        self.attention = Attention(builder, LAYER_NAME, head_dim, qk_norm=True, gated=True)
+        self.embedding_norm = builder.load_norm(spec.embedding_norm)
+        self.hidden_norm = builder.load_norm(spec.hidden_norm)
+        self.fc = loader.linear({spec.fc: builder.hidden_size}, 2 * builder.hidden_size)
+        self.attention, self.feed_forward = spec.build_sublayers(builder)
         self.context_kv = ContextKV(builder, [self.attention])
-        self.feed_forward = target.build_mlp(builder, target.num_layers, LAYER_NAME)
-        self.norm = builder.load_norm("mtp.norm")
+        self.norm = builder.load_norm(spec.norm)
 
     def new_proposer(self) -> Proposer:
         return _propose

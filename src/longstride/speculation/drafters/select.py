@@ -120,12 +120,15 @@ class DrafterChoice:
         """Builds the draft model in the target's own checkpoint. Under "auto", n-gram drafts replace a missing one."""
         use_dspark = self._target_has_dspark and self._algorithm != "NEXTN"
         drafter_class = DeepSeekDSparkDrafter if use_dspark else MtpDrafter
-        is_stored = loader.checkpoint.has(drafter_class.marker_tensor)
+        marker_tensor = DeepSeekDSparkDrafter.marker_tensor if use_dspark else _mtp_marker_tensor(target)
+        is_stored = marker_tensor is not None and loader.checkpoint.has(marker_tensor)
         if self._algorithm == "NGRAM" or (self._algorithm == "auto" and not is_stored):
             return NgramDrafter(self._num_drafts)
+        if marker_tensor is None:
+            raise LongstrideError("this model has no MTP layer for NEXTN; use --speculative-algorithm auto")
         if not is_stored and not loader.checkpoint.is_dummy:
             raise LongstrideError(
-                f"this checkpoint has no MTP layer for {drafter_class.algorithm} ({drafter_class.marker_tensor}); "
+                f"this checkpoint has no MTP layer for {drafter_class.algorithm} ({marker_tensor}); "
                 "use --speculative-algorithm auto"
             )
 
@@ -140,3 +143,8 @@ class DrafterChoice:
             self._algorithm = "NGRAM"  # so that the real build follows the dry run, and does not warn again
             return NgramDrafter(self._num_drafts)
         return drafter
+
+
+def _mtp_marker_tensor(target: Decoder) -> str | None:
+    """Returns a tensor that is stored only with an MTP layer, or None if the target's family has no such layer."""
+    return None if target.mtp is None else f"{target.mtp.fc}.weight"

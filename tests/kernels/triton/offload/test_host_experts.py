@@ -1,7 +1,6 @@
 """Tests MoE layers whose routed experts run on the host, and through them the callbacks that a GPU waits for."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -9,11 +8,12 @@ import pytest
 import torch
 
 from longstride.kernels.ops.hyper_connections import HostTable
+from longstride.kernels.ops.moe import Scoring
 from longstride.kernels.weights import RMSNorm, WeightFormat
 from tests.backends import GPU, ISAS, shared_kernels
 from tests.kernels.harness import assert_near, same_bits
 from tests.kernels.matrices import Kind
-from tests.kernels.ops.test_moe import MoECase
+from tests.kernels.ops.test_moe import MoECase, with_router
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not ISAS, reason="needs the C++ kernels")]
 
@@ -34,7 +34,7 @@ def offloaded_layer(kernels, layer_id=0, extras=()):
     layer.kernels = cpu_kernels
     if "table" in extras:
         hash_table = torch.randint(NUM_EXPERTS, (VOCAB_SIZE, 2), dtype=torch.int32, device=kernels.device)
-        layer.moe = replace(layer.moe, softplus=True, hash_table=hash_table)
+        layer.moe = with_router(layer.moe, scoring=Scoring.SQRT_SOFTPLUS, hash_table=hash_table)
     return layer
 
 

@@ -1,4 +1,4 @@
-"""The fused epilogue of a GEMM tile: bias, SwiGLU, output scale and residual, in that order, then the store."""
+"""The fused epilogue of a GEMM tile: bias, activation, output scale and residual, in that order, then the store."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.triton.gemm.tile_rows import row_offsets
-from longstride.kernels.triton.primitives import device_function, silu, store_rounded
+from longstride.kernels.triton.primitives import device_function, sigmoid, silu, store_rounded
+from longstride.kernels.weights import SWIGLU_OAI_ALPHA
 
 _MAX_EPILOGUE_ELEMENTS = tl.constexpr(8192)  # a larger tile would take too many registers
+_SWIGLU_OAI_ALPHA = tl.constexpr(SWIGLU_OAI_ALPHA)
+_TWICE_SQRT_2_OVER_PI = tl.constexpr(1.5957691216057308)
 
 
 class OutputArg(NamedTuple):
@@ -47,9 +50,11 @@ def gemm_epilogue(acc, w, expert, rows, n_start, out, ADD_RESIDUAL: tl.constexpr
             bias_ptr = w.bias + expert * w.out_features
             gate += tl.load(bias_ptr + offs_out, offs_out < out_width)
             up += tl.load(bias_ptr + out_width + offs_out, offs_out < out_width)
-        acc = _swiglu(gate, up, w.swiglu_limit)
-    elif w.bias is not None:
-        acc += tl.load(w.bias + expert * w.out_features + offs_out, offs_out < out_width)
+        acc = _activate_and_multiply(gate, up, w.swiglu_limit, w.ACTIVATION)
+    else:
+        if w.bias is not None:
+            acc += tl.load(w.bias + expert * w.out_features + offs_out, offs_out < out_width)
+        acc = _activate(acc, w.ACTIVATION)
 
     offs_m, mask_m = row_offsets(rows, skip_rows, BLOCK_M)
     out_ptrs = out.data + (offs_m[:, None].to(tl.int64) * out.stride + offs_out)
@@ -73,8 +78,23 @@ def _split_gate_up(acc):
 
 
 @device_function
-def _swiglu(gate, up, limit):
+def _activate_and_multiply(gate, up, limit, ACTIVATION: tl.constexpr):
     if limit is not None:
         gate = tl.minimum(gate, limit)
         up = tl.minimum(tl.maximum(up, -limit), limit)
-    return silu(gate) * up
+    if ACTIVATION == "swiglu_oai":
+        up += 1
+    return _activate(gate, ACTIVATION) * up
+
+
+@device_function
+def _activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
+        x = silu(x)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        x *= sigmoid(_TWICE_SQRT_2_OVER_PI * x * (1 + 0.044715 * x * x))
+    elif ACTIVATION == "relu2":
+        x *= tl.maximum(x, 0)
+    elif ACTIVATION == "swiglu_oai":
+        x *= sigmoid(_SWIGLU_OAI_ALPHA * x)
+    return x

@@ -170,7 +170,7 @@ def gemm_kernel(
     if PREFETCH_K:
         _prefetch_weights(w, matrix * padded_n, n_start, pid_k * split_size, split_size, BLOCK_N, PREFETCH_K)
     pdl_wait()
-    if not ADD_RESIDUAL and not w.GATED:  # the next kernel is no GEMM, and can load its state meanwhile
+    if not ADD_RESIDUAL and w.ACTIVATION == "identity":  # the next kernel is no GEMM, and can load its state meanwhile
         pdl_launch_dependents()
     num_tokens = tl.load(num_tokens_ptr)
     if BLOCK_M > 16 and m_start >= num_tokens:  # a smaller tile starts without waiting for that load

@@ -46,6 +46,7 @@ class WeightArg(NamedTuple):
     CODEBOOK: tl.constexpr  # as `codebook` takes it, or 0 if codes are not looked up
     CODEBOOK_UNIT: tl.constexpr
     GATED: tl.constexpr
+    ACTIVATION: tl.constexpr  # the value of an `Activation`
 
 
 def weight_arg(gpu: Gpu, weight: Weight) -> WeightArg:
@@ -82,4 +83,5 @@ def weight_arg(gpu: Gpu, weight: Weight) -> WeightArg:
         CODEBOOK=tl.constexpr(_CODEBOOKS.get(format, 0)),
         CODEBOOK_UNIT=tl.constexpr(format.codebook_unit),
         GATED=tl.constexpr(weight.gated),
+        ACTIVATION=tl.constexpr(weight.activation.value),
     )

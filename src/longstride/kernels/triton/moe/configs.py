@@ -83,7 +83,7 @@ def choose_shared_config(routed_config: GemmConfig, M: int, routed: Weight, shar
     """Returns the shared expert's config, which takes about as much shared memory as the routed ones in its launch."""
     if INTERPRETED or shared.format is routed.format:
         config = routed_config
-    elif 4 < M <= _SMALL_M and shared.gated and shared.format.bits == 16:
+    elif 4 < M <= _SMALL_M and shared.has_activation and shared.format.bits == 16:
         config = routed_config._replace(block_n=16, block_k=128)  # narrow, as its programs also take routed tiles
     else:
         config = routed_config._replace(block_n=64, block_k=64)
@@ -93,7 +93,7 @@ def choose_shared_config(routed_config: GemmConfig, M: int, routed: Weight, shar
 def _tuned_config(M: int, num_pairs: int, weight: Weight) -> GemmConfig:
     rows_per_expert = 0 if M <= _SMALL_M else num_pairs / weight.num_experts
     rule = next(rule for rule in _rules_for(weight) if rows_per_expert <= rule.max_rows_per_expert)
-    config = rule.gate_up if weight.gated else rule.down
+    config = rule.gate_up if weight.has_activation else rule.down
     if weight.format.bits == 16:
         return config._replace(block_k=64)
     return config

@@ -25,16 +25,20 @@ def fused_moe(
     moe: MoEWeights,
     num_tokens: Tensor,
     token_ids: Tensor | None,
+    router_logits: Tensor | None,
     out: Tensor,
     *,
     add_residual: bool,
 ) -> Tensor:
     """Writes the layer's output to the float32 `out`, or adds it to the residual there."""
     M, hidden_size = out.shape
-    router_logits = linear_partial_sums(gpu, x, moe.router, num_tokens)
-    routing = route(gpu, router_logits, moe, num_tokens, token_ids)
+    if router_logits is None:
+        partial_logits = linear_partial_sums(gpu, x, moe.router.weight, num_tokens)
+    else:
+        partial_logits = router_logits.unsqueeze(0)
+    routing = route(gpu, partial_logits, moe, num_tokens, token_ids)
 
-    num_pairs = M * moe.top_k
+    num_pairs = M * moe.router.top_k
     gate_up = _new_gemm(x, moe.gate_up, num_pairs)
     shared_gate_up = _new_gemm(x, moe.shared_expert[0], M) if moe.shared_expert else None
     grouped_gemm(gpu, routing, num_tokens, gate_up, shared_gate_up)
@@ -60,8 +64,8 @@ def fused_moe(
         out_ptr=out,
         stride_om=out.stride(0),
         N=hidden_size,
-        TOP_K=moe.top_k,
-        MAY_REPEAT_EXPERTS=moe.hash_table is not None,
+        TOP_K=moe.router.top_k,
+        MAY_REPEAT_EXPERTS=moe.router.hash_table is not None,
         ADD_RESIDUAL=add_residual,
         BLOCK_M=block_m,
         BLOCK_N=block_n,

@@ -24,6 +24,7 @@ class TritonMoEOps(TritonBase):
         norm: RMSNorm | None = None,
         residual: Tensor | None = None,
         token_ids: Tensor | None = None,
+        router_logits: Tensor | None = None,
     ) -> Tensor:
         add_residual = residual is not None
         out = residual
@@ -32,7 +33,7 @@ class TritonMoEOps(TritonBase):
 
         if isinstance(moe.gate_up, HostWeight):
             return self.host_experts.fused_moe(
-                self, x, moe, norm, num_tokens, token_ids, out, add_residual=add_residual
+                self, x, moe, norm, num_tokens, token_ids, router_logits, out, add_residual=add_residual
             )
         x = apply_input_norm(self.gpu, x, norm, self.dtype)
-        return fused_moe(self.gpu, x, moe, num_tokens, token_ids, out, add_residual=add_residual)
+        return fused_moe(self.gpu, x, moe, num_tokens, token_ids, router_logits, out, add_residual=add_residual)

@@ -48,10 +48,11 @@ class Routing(NamedTuple):
 def route(gpu: Gpu, logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_ids: Tensor | None = None) -> Routing:
     """Routes by `logits`, which holds the router's partial sums as [splits, tokens, outputs]."""
     split_k, M, _ = logits.shape
+    router = moe.router
     num_experts = moe.gate_up.num_experts
     shared_weights = logits.new_empty(M) if moe.shared_expert else None
-    topk_ids = num_tokens.new_empty(M * moe.top_k)
-    topk_weights = logits.new_empty(M * moe.top_k)
+    topk_ids = num_tokens.new_empty(M * router.top_k)
+    topk_weights = logits.new_empty(M * router.top_k)
     expert_pairs = num_tokens.new_empty(M, num_experts)
 
     block_m = gpu.block_size(1, interpreted=128)
@@ -66,15 +67,16 @@ def route(gpu: Gpu, logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_i
         topk_weights_ptr=topk_weights,
         shared_weights_ptr=shared_weights,
         expert_pairs_ptr=expert_pairs,
-        correction_bias_ptr=moe.correction_bias,
-        hash_table_ptr=moe.hash_table,
-        token_ids_ptr=None if moe.hash_table is None else token_ids,
+        expert_scales_ptr=router.expert_scales,
+        correction_bias_ptr=router.correction_bias,
+        hash_table_ptr=router.hash_table,
+        token_ids_ptr=None if router.hash_table is None else token_ids,
         SPLIT_K=split_k,
         NUM_EXPERTS=num_experts,
-        TOP_K=moe.top_k,
-        RENORMALIZE=moe.renormalize,
-        SOFTPLUS=moe.softplus,
-        HAS_SHARED_GATE=moe.router.out_features > num_experts,
+        TOP_K=router.top_k,
+        RENORMALIZE=router.renormalize,
+        SCORING=router.scoring.value,
+        HAS_SHARED_GATE=router.weight.out_features > num_experts,
         BLOCK_M=block_m,
         BLOCK_E=triton.next_power_of_2(num_experts),
         num_warps=1,
@@ -116,6 +118,7 @@ def moe_route_kernel(
     topk_weights_ptr,
     shared_weights_ptr,
     expert_pairs_ptr,
+    expert_scales_ptr,
     correction_bias_ptr,
     hash_table_ptr,
     token_ids_ptr,
@@ -123,7 +126,7 @@ def moe_route_kernel(
     NUM_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
-    SOFTPLUS: tl.constexpr,
+    SCORING: tl.constexpr,  # the value of a `Scoring`
     HAS_SHARED_GATE: tl.constexpr,  # whether the router has one more output, which gates the shared expert
     BLOCK_M: tl.constexpr,
     BLOCK_E: tl.constexpr,
@@ -146,7 +149,9 @@ def moe_route_kernel(
         if HAS_SHARED_GATE:
             shared_logit += tl.load(row_ptrs + NUM_EXPERTS, mask_m)
     scores = tl.where(scores == scores, scores, -float("inf"))  # a NaN ranks last
-    if SOFTPLUS:
+    if SCORING == "sigmoid":
+        scores = sigmoid(scores)
+    elif SCORING == "sqrtsoftplus":
         scores = tl.sqrt(softplus(scores))
 
     if hash_table_ptr is None:
@@ -162,7 +167,9 @@ def moe_route_kernel(
     pair_ptrs = expert_pairs_ptr + offs_m * NUM_EXPERTS + offs_e
     tl.store(pair_ptrs, tl.where(offs_m < num_tokens, pair_ids, -1), mask)
 
-    weights = _routing_weights(scores, pair_ids, RENORMALIZE, SOFTPLUS)
+    weights = _routing_weights(scores, pair_ids, RENORMALIZE, SOFTMAX=SCORING == "softmax")
+    if expert_scales_ptr is not None:
+        weights *= tl.load(expert_scales_ptr + offs_e, mask_e, 0.0)
     is_chosen = mask & (pair_ids >= 0)
     tl.store(topk_weights_ptr + pair_ids, weights, is_chosen)
     tl.store(topk_ids_ptr + pair_ids, offs_e, is_chosen)
@@ -215,13 +222,13 @@ def _choose_by_table(table_ptrs, topk_ids_ptr, topk_weights_ptr, offs_m, offs_e,
 
 
 @device_function
-def _routing_weights(scores, pair_ids, RENORMALIZE: tl.constexpr, SOFTPLUS: tl.constexpr):
-    """Returns the softmax of the scores, or with SOFTPLUS the scores. RENORMALIZE makes the chosen ones sum to 1."""
-    weights = scores if SOFTPLUS else tl.exp(scores - tl.max(scores, 1, keep_dims=True))
+def _routing_weights(scores, pair_ids, RENORMALIZE: tl.constexpr, SOFTMAX: tl.constexpr):
+    """Returns the scores, or their softmax. RENORMALIZE makes the chosen ones sum to 1."""
+    weights = tl.exp(scores - tl.max(scores, 1, keep_dims=True)) if SOFTMAX else scores
     if RENORMALIZE:
         weights = tl.where(pair_ids >= 0, weights, 0)
 
-    if not SOFTPLUS:
+    if SOFTMAX:
         weights /= tl.sum(weights, 1, keep_dims=True)
     elif RENORMALIZE:
         weights /= tl.sum(weights, 1, keep_dims=True) + 1e-20

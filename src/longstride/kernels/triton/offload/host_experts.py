@@ -66,6 +66,7 @@ class HostExperts:
         norm: RMSNorm | None,
         num_tokens: Tensor,
         token_ids: Tensor | None,
+        router_logits: Tensor | None,
         out: Tensor,
         *,
         add_residual: bool,
@@ -80,9 +81,11 @@ class HostExperts:
         buffers = self._buffers(M, hidden_size, num_experts)
 
         x = apply_input_norm(self._gpu, hidden_states, norm, kernels.dtype)
-        logits = kernels.linear(x, moe.router, num_tokens, out_dtype=torch.float32)
+        logits = router_logits
+        if logits is None:
+            logits = kernels.linear(x, moe.router.weight, num_tokens, out_dtype=torch.float32)
         copies = [HostCopy(x, buffers.x), HostCopy(logits[:, :num_experts], buffers.router_logits)]
-        if token_ids is not None and moe.hash_table is not None:
+        if token_ids is not None and moe.router.hash_table is not None:
             copies.append(HostCopy(token_ids.unsqueeze(1), buffers.token_ids))
         self._callbacks.send(num_tokens, buffers.num_tokens, copies)
 
@@ -91,7 +94,7 @@ class HostExperts:
             gate_up, down = moe.shared_expert
             intermediate = kernels.linear(x, gate_up, num_tokens)
             shared = kernels.linear(intermediate, down, num_tokens, out_dtype=torch.float32)
-            gate_logits = logits[:, num_experts] if moe.router.out_features > num_experts else None
+            gate_logits = logits[:, num_experts] if moe.router.weight.out_features > num_experts else None
             self._add_output(shared, gate_logits, num_tokens, out, accumulate=add_residual)
 
         next_layer = self._next_layer(layer_id)
@@ -110,16 +113,11 @@ class HostExperts:
                 raise ValueError(f"two offloaded MoE layers have the id {layer_id}; a back end serves one model")
             return
 
-        routed = replace(
-            moe,
-            shared_expert=None,
-            correction_bias=None if moe.correction_bias is None else moe.correction_bias.cpu(),
-            hash_table=None if moe.hash_table is None else moe.hash_table.cpu(),
-        )
+        routed = replace(moe, router=moe.router.with_tables_on(torch.device("cpu")), shared_expert=None)
         self._layers[layer_id] = _HostLayer(moe, norm, routed)
 
     def _next_layer(self, layer_id: int) -> _HostLayer | None:
-        """Returns the offloaded layer after this one, if it has the same sizes and so can share the buffers."""
+        """Returns the offloaded layer after this one, if its sizes let it share this one's input and buffers."""
         later_ids = [other_id for other_id in self._layers if other_id > layer_id]
         if not later_ids:
             return None
@@ -127,7 +125,8 @@ class HostExperts:
         ours = self._layers[layer_id].moe.gate_up
         theirs = next_layer.moe.gate_up
         has_same_sizes = ours.num_experts == theirs.num_experts and ours.in_features == theirs.in_features
-        return next_layer if has_same_sizes else None
+        routes_by_input = next_layer.moe.router.weight.in_features == theirs.in_features  # latent experts do not
+        return next_layer if has_same_sizes and routes_by_input else None
 
     def _buffers(self, M: int, hidden_size: int, num_experts: int) -> _HostBuffers:
         hidden_states = BufferSpec(hidden_size, torch.float32)
@@ -140,7 +139,8 @@ class HostExperts:
     ) -> None:
         """Sends the logits that the next layer's router gives this layer's input."""
         moe = next_layer.moe
-        logits = kernels.linear(hidden_states, moe.router, num_tokens, norm=next_layer.norm, out_dtype=torch.float32)
+        router = moe.router.weight
+        logits = kernels.linear(hidden_states, router, num_tokens, norm=next_layer.norm, out_dtype=torch.float32)
         copy = HostCopy(logits[:, : moe.gate_up.num_experts], buffers.predicted_logits)
         self._callbacks.send(num_tokens, buffers.num_tokens, [copy], set_flag=False)
 
