@@ -66,6 +66,24 @@ class ElementwiseOp(enum.Enum):
 
     SWIGLU = 5
 
+class Activation(enum.Enum):
+    IDENTITY = 0
+
+    SILU = 1
+
+    GELU_TANH = 2
+
+    RELU2 = 3
+
+    SWIGLU_OAI = 4
+
+class Scoring(enum.Enum):
+    SOFTMAX = 0
+
+    SIGMOID = 1
+
+    SQRT_SOFTPLUS = 2
+
 class Tensor:
     def __init__(self, *, data: int, num_heads: int, width: int, token_stride: int, head_stride: int) -> None: ...
 
@@ -142,23 +160,26 @@ class Weight:
         input_permutation: int,
         output_scale: float,
         swiglu_limit: float,
+        activation: Activation,
         codebook: int,
         codebook_unit: float,
     ) -> None: ...
 
-class MoEWeights:
+class Router:
     def __init__(
         self,
         *,
-        gate_up: Weight,
-        down: Weight,
-        shared_gate_up: Weight,
-        shared_down: Weight,
         top_k: int,
+        scoring: Scoring,
         renormalize: bool,
-        softplus: bool,
+        expert_scales: int,
         correction_bias: int,
         hash_table: IndexMatrix,
+    ) -> None: ...
+
+class MoEWeights:
+    def __init__(
+        self, *, router: Router, gate_up: Weight, down: Weight, shared_gate_up: Weight, shared_down: Weight
     ) -> None: ...
 
 class AttentionMask:

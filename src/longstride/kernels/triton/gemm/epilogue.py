@@ -92,9 +92,9 @@ def _activate(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":
         x = silu(x)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        x *= sigmoid(_TWICE_SQRT_2_OVER_PI * x * (1 + 0.044715 * x * x))
+        x *= sigmoid(x * _TWICE_SQRT_2_OVER_PI * (1 + 0.044715 * x * x))
     elif ACTIVATION == "relu2":
         x *= tl.maximum(x, 0)
     elif ACTIVATION == "swiglu_oai":
-        x *= sigmoid(_SWIGLU_OAI_ALPHA * x)
+        x *= sigmoid(x * _SWIGLU_OAI_ALPHA)
     return x
