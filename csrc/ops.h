@@ -70,7 +70,9 @@ using shm_exchange = void(Worker&, const Transfer& first, const Transfer& second
 using sum_ranks = void(Worker&, const Tensor& partials, const RowCount& num_tokens, bool accumulate, const Tensor& out);
 
 // Drafting
-using accept_drafts = void(Worker&, const SampleRecords&, const Layout&);
+using prepare_verify_rows = void(Worker&, const IndexMatrix& draft_sources, const IndexMatrix& sampled_ids,
+                                 const Layout&);
+using accept_drafts = void(Worker&, const SampleRecords&, const std::int32_t* max_accepted, const Layout&);
 using prepare_draft_rows = void(Worker&, const Rows& source_rows, Size num_source_rows, const Layout&, Size offset,
                                 Size length, Size num_outputs, Size fill_token);
 using elementwise = void(Worker&, ElementwiseOp, const Tensor& a, const Tensor& b, const Tensor& c,
@@ -123,7 +125,7 @@ using engram_gate = void(Worker&, const Tensor& streams, const Tensor& kv, const
   X(causal_conv1d) X(gated_delta_rule) \
   X(apply_bias_and_bitmask) X(sample) \
   X(shm_exchange) X(sum_ranks) \
-  X(accept_drafts) X(prepare_draft_rows) X(elementwise) X(dynamic_conv1d) X(scatter_logits) \
+  X(prepare_verify_rows) X(accept_drafts) X(prepare_draft_rows) X(elementwise) X(dynamic_conv1d) X(scatter_logits) \
   X(rms_norm_rope) X(write_window_cache) X(compress_kv) X(store_compressed_kv) X(indexer_top_k) X(sparse_mla) \
   X(mhc_reduce) X(mhc_pre) X(mhc_post) X(hash_ngrams) X(host_embedding) X(engram_gate)
 

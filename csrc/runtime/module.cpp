@@ -224,7 +224,8 @@ void bind_program(nb::module_& module) {
   BIND(shm_exchange, "first"_a, "second"_a, "third"_a, "buffer"_a, "num_tokens"_a);
   BIND(sum_ranks, "partials"_a, "num_tokens"_a, "accumulate"_a, "out"_a);
 
-  BIND(accept_drafts, "samples"_a, "layout"_a);
+  BIND(prepare_verify_rows, "draft_sources"_a, "sampled_ids"_a, "layout"_a);
+  BIND(accept_drafts, "samples"_a, "max_accepted"_a, "layout"_a);
   BIND(prepare_draft_rows, "source_rows"_a, "num_source_rows"_a, "layout"_a, "offset"_a, "length"_a, "num_outputs"_a,
        "fill_token"_a);
   BIND(elementwise, "op"_a, "a"_a, "b"_a, "c"_a, "num_tokens"_a, "out"_a);

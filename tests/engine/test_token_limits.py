@@ -8,7 +8,7 @@ from longstride.config.sampling_params import SamplingParams
 from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engine.grammars import ResidueGrammar
-from tests.engines import completions, generate, new_engine, random_prompt, record_batches, without_ids
+from tests.engines import completions, generate, new_engine, random_prompt, without_ids
 from tests.frontend.test_token_limits import byte_bad_words
 from tests.speculation.drafters import replace_proposals
 
@@ -65,8 +65,3 @@ def test_limits_keep_their_bits_under_speculation_overlap_and_preemption(tmp_pat
         assert completions(engine, jobs) == expected
         assert engine.stats().num_preemptions
     assert sum(speculating.stats().num_accepted_by_position) > 100
-
-    # Bitmasks that depend on the position alone keep the host a step ahead.
-    batches = record_batches(overlapping)
-    assert completions(overlapping, [jobs[0], jobs[2]]) == [expected[0], expected[2]]
-    assert not any(batch.needs_sync for batch in batches)

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from longstride.kernels.sampling import SAMPLING_RECORD
+from longstride.speculation.draft_source import lookahead_length
 from longstride.speculation.drafters.base import Proposal
 from tests.checkpoints import write_checkpoint
 from tests.engines import generate
@@ -233,15 +234,16 @@ def replace_proposals(engine, truths, accuracy, seen=None):
     """
     drafter = engine.speculator.drafter
     num_drafts = drafter.max_drafts
+    length = lookahead_length(num_drafts)
     rng = random.Random(0)
 
     def propose(token_ids, samples):
         if seen is not None and samples is not None:
             seen.append((list(token_ids), samples.copy()))
         truth = next((truth for truth in truths if truth[: len(token_ids)] == list(token_ids)), [])
-        padded = truth[len(token_ids) :] + [0] * num_drafts
-        draft_ids = [token if rng.random() < accuracy else (token + 1) % VOCAB_SIZE for token in padded[:num_drafts]]
-        return Proposal(draft_ids, [2.0] * num_drafts)
+        padded = truth[len(token_ids) :] + [0] * length
+        next_ids = [token if rng.random() < accuracy else (token + 1) % VOCAB_SIZE for token in padded[:length]]
+        return Proposal(next_ids[:num_drafts], [2.0] * num_drafts, lookahead=Proposal(next_ids, [2.0] * length))
 
     drafter.new_proposer = lambda: propose
 

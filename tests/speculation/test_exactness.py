@@ -1,6 +1,7 @@
 """Speculation changes no bit of an output."""
 
 import math
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -8,8 +9,10 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from longstride.config.sampling_params import SamplingParams
+from longstride.kernels.layout import UNKNOWN_ACCEPTED
 from longstride.speculation.drafters.base import NO_PROPOSAL
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU
+from tests.engine.grammars import ResidueGrammar
 from tests.engine.test_exactness import CONTEXT, deployments
 from tests.engine.test_exactness import jobs as random_jobs
 from tests.engines import (
@@ -23,10 +26,15 @@ from tests.engines import (
     submit,
     without_ids,
 )
-from tests.speculation.drafters import replace_proposals, true_sequences, write_target_and_drafter
+from tests.speculation.drafters import accept_length, replace_proposals, true_sequences, write_target_and_drafter
 
 backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 FIXED_NGRAM = {"speculative_algorithm": "NGRAM", "speculative_verify": "fixed"}
+
+
+# At a high temperature the noise that a draft model shares decides, so even a random one is often right.
+hot_jobs = random_jobs.map(lambda job: (job[0], replace(job[1], temperature=5, top_k=None, top_p=None, min_p=None)))
+any_jobs = st.one_of(random_jobs, hot_jobs, hot_jobs.map(lambda job: (*job, ResidueGrammar)))
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +72,7 @@ def test_any_drafter_on_any_traffic_gives_the_plain_outputs(tmp_path, backend, n
     @settings(max_examples=10, phases=[Phase.generate])
     @given(
         deployments,
-        st.lists(st.tuples(random_jobs, st.integers(0, 12)), min_size=2, max_size=8),
+        st.lists(st.tuples(any_jobs, st.integers(0, 12)), min_size=2, max_size=8),
         st.sampled_from([0.7, None, 0, 1]),
         st.sampled_from(["fixed", "adaptive"]),
     )
@@ -165,6 +173,48 @@ def test_the_next_step_is_launched_before_the_tokens_of_many_verify_rows_are_ret
         assert engine._in_flight or all(request.finished for request in requests)
     assert [request.tokens.tolist() for request in requests] == truths
     assert max(sum(row.num_drafts > 0 for row in batch.rows.values()) for batch in batches) == 6
+
+
+@backends
+@pytest.mark.parametrize("name", ["nextn", "dflash-sliding", "speculators-dspark"])
+def test_a_host_that_runs_ahead_verifies_in_every_step_and_waits_for_no_grammar(tmp_path, backend, name):
+    _, _, options = write_target_and_drafter(tmp_path, name)
+    params = SamplingParams(max_tokens=90, seed=3, temperature=5, logprobs=1, ignore_eos=True)
+    jobs = [(random_prompt(9), params), (random_prompt(5), params, ResidueGrammar)]
+    expected = completions(new_engine(tmp_path, backend), jobs)
+    options |= {"speculative_verify": "fixed", "speculative_mix": "none"}
+    waiting = new_engine(tmp_path, backend, in_flight=1, **options)
+    assert completions(waiting, jobs) == expected
+
+    engine = new_engine(tmp_path, backend, in_flight=2, **options)
+    batches = record_batches(engine)
+    assert completions(engine, jobs) == expected
+    num_drafts = engine.speculator.drafter.num_drafts
+    for batch in batches[2:12]:
+        assert [(row.num_drafts, row.num_accepted) for row in batch.rows.values()] == [
+            (num_drafts, UNKNOWN_ACCEPTED)
+        ] * 2
+        assert len(batch.awaiting_bitmasks) == 1
+
+    # It verifies the same draft tokens, but fewer of them just before `max_tokens`.
+    assert accept_length(waiting) > 1.3
+    assert accept_length(engine) == pytest.approx(accept_length(waiting), rel=0.1)
+
+
+@backends
+def test_a_row_accepts_no_draft_token_past_where_its_grammar_stops_looking(folder, backend):
+    class ShortSightedGrammar(ResidueGrammar):
+        def allowed(self, drafts):
+            return super().allowed(drafts)[:2]
+
+    jobs = [(*job, ShortSightedGrammar) for job in sampled_jobs([5, 9])]
+    plain = new_engine(folder, backend)
+    engine = new_engine(folder, backend, in_flight=2, speculative_num_steps=4, **FIXED_NGRAM)
+    replace_proposals(engine, true_sequences(plain, jobs), accuracy=1)
+    assert completions(engine, jobs) == completions(plain, jobs)
+    num_first, *num_later = engine.stats().num_accepted_by_position
+    assert num_first > 30
+    assert not any(num_later)
 
 
 def test_a_step_that_was_left_in_flight_is_not_timed(folder):

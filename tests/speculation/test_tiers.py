@@ -93,7 +93,8 @@ def test_a_tier_captured_with_full_rows_runs_shorter_ones(folder, backend):
     runner = new_runner(folder, backend, [6, 12, 24, 36])
     verify(runner, {2: 6, 7: 6})
     tier = runner.tiers[12]
-    runner._launches[tier.number] = runner.kernels.capture(tier.step)  # with those rows still in its layout
+    for number, part in enumerate((tier.step, tier.step.__self__.sample), tier.number):
+        runner._launches[number] = runner.kernels.capture(part)  # with those rows still in its layout
 
     together = verify(runner, {7: 3, 0: 4})
     assert tier.layout.query_start_loc[:2].tolist() == [0, 3]

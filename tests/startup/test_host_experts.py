@@ -97,7 +97,7 @@ def test_batches_drafts_and_steps_in_flight_change_no_bit(tmp_path, backend):
     replace_proposals(engine, [request.tokens.tolist() for request, _ in runs], accuracy=1)
     batches = record_batches(engine)
     assert completions(engine, work) == [([], without_ids(updates)) for _, updates in runs]
-    assert any(len(batch.drafts) == 2 and all(batch.drafts.values()) for batch in batches)
+    assert any(len(batch.drafts) == 2 for batch in batches)
 
 
 @pytest.mark.parametrize("backend", [TRITON_ON_GPU])

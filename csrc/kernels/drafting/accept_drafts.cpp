@@ -8,7 +8,8 @@
 
 namespace longstride::ISA {
 
-void accept_drafts(Worker& worker, const SampleRecords& samples, const Layout& layout) {
+void accept_drafts(Worker& worker, const SampleRecords& samples, const std::int32_t* max_accepted,
+                   const Layout& layout) {
   if (worker.index != 0) return;
   const Rows& rows = layout.rows;
 
@@ -28,7 +29,8 @@ void accept_drafts(Worker& worker, const SampleRecords& samples, const Layout& l
       // The row's last output is the sample for position `end`.
       const auto sampled_at = [&](Size p) { return samples.token[(last_output - (end - p)) * samples.stride]; };
       Size anchor = end - rows.num_drafts[row];
-      while (anchor < end && tokens[anchor] == sampled_at(anchor)) ++anchor;
+      const Size last_anchor = max_accepted[row] < rows.num_drafts[row] ? anchor + max_accepted[row] : end;
+      while (anchor < last_anchor && tokens[anchor] == sampled_at(anchor)) ++anchor;
       tokens[anchor] = sampled_at(anchor);
       layout.sequences.anchors[slot].position = anchor;
       layout.sequences.anchors[slot].step_index = first_token + anchor - 1 - position;

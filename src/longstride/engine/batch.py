@@ -11,6 +11,7 @@ from msgspec import Struct
 from longstride.engine.protocol import EngineError, ImageInput, SamplingSpec, TokenBitmask
 from longstride.engine.request import Request
 from longstride.kernels.layout import Row
+from longstride.speculation.draft_source import DraftSource
 
 # The most pages of waiting prompts that are hashed before one step, which takes about a millisecond. It thereby also
 # limits the cached pages that new requests look up and lock.
@@ -27,33 +28,27 @@ class Admission(NamedTuple):
     images: Sequence[ImageInput]
 
 
-class TokenWrite(NamedTuple):
-    """Tokens that the host writes into a slot's sequence on the device."""
-
-    slot: int
-    position: int
-    token_ids: Sequence[int]
-
-
 class Batch(Struct, frozen=True, kw_only=True):
-    """One step. Nothing changes it once it is scheduled."""
+    """One step. Nothing changes it, but `Scheduler.add_late_bitmasks` may replace it before it samples."""
 
     number: int  # batches are numbered in the order of their launches
     rows: Mapping[Request, Row]
-    needs_sync: bool  # whether the next batch cannot be scheduled before this one's tokens are seen
 
     # What the device needs before the step.
     admitted: Sequence[Admission]
     page_tables: Mapping[int, Sequence[int]]  # by slot, those that have changed
-    draft_writes: Sequence[TokenWrite]  # each is a request's last token, and then its draft tokens
-    bitmasks: Mapping[Request, Sequence[TokenBitmask]]  # for each sampled output of a constrained or biased request
+    drafts: Mapping[Request, DraftSource]  # of the rows that have any
+
+    # What the device needs before it samples. A constrained or biased row has a bitmask for its first sampled output,
+    # and one after each draft token that it may accept.
+    bitmasks: Mapping[Request, Sequence[TokenBitmask]]
+    awaiting_bitmasks: Sequence[Request]  # theirs depend on tokens that were in flight when the batch was scheduled
 
     # What the device does after the step.
     drafting: Sequence[Request]  # the draft model runs for these
     snapshot_saves: Mapping[int, int]  # by snapshot, the slot whose state it gets
 
     # What the host needs to process the results.
-    drafts: Mapping[Request, Sequence[int]]
     errors: Mapping[Request, EngineError]  # these requests fail in place of sampling
 
 
@@ -64,7 +59,7 @@ class Chunk(Struct):
     start: int
     end: int
     num_outputs: int  # how many of its last tokens need logits
-    num_accepted: int  # draft tokens of the request's previous row
+    num_accepted: int  # draft tokens of the request's previous row, or UNKNOWN_ACCEPTED
     is_sampling: bool  # whether its last output is a new token
 
 
@@ -78,27 +73,24 @@ class BatchPlan:
         self.hashes_left = MAX_HASHES_PER_STEP
 
         self.chunks: list[Chunk] = []
-        self.needs_sync = False
+        self.may_draft = True
         self.admitted: list[Admission] = []
         self.bitmasks: dict[Request, list[TokenBitmask]] = {}
+        self.awaiting_bitmasks: list[Request] = []
         self.drafting: list[Request] = []
         self.snapshot_saves: dict[int, int] = {}
-        self.drafts: dict[Request, list[int]] = {}  # an empty list has only the last token written again
+        self.drafts: dict[Request, DraftSource] = {}
         self.errors: dict[Request, EngineError] = {}
+
+    def num_drafts(self, request: Request) -> int:
+        return self.drafts[request].num_drafts if request in self.drafts else 0
 
     def freeze(self, number: int, page_tables: Mapping[int, Sequence[int]]) -> Batch:
         """Writes each chunk's row, with its draft tokens at the end."""
         rows = {}
-        draft_writes = []
         for chunk in self.chunks:
             request = chunk.request
-            num_drafts = 0
-            if request in self.drafts:
-                drafts = self.drafts[request]
-                num_drafts = len(drafts)
-                last = chunk.end - 1
-                draft_writes.append(TokenWrite(request.slot, last, [request.tokens[last], *drafts]))
-
+            num_drafts = self.num_drafts(request)
             length = chunk.end - chunk.start + num_drafts
             num_outputs = chunk.num_outputs + num_drafts
             rows[request] = Row(
@@ -108,13 +100,12 @@ class BatchPlan:
         return Batch(
             number=number,
             rows=rows,
-            needs_sync=self.needs_sync,
             admitted=self.admitted,
             page_tables=page_tables,
-            draft_writes=draft_writes,
+            drafts=self.drafts,
             bitmasks=self.bitmasks,
+            awaiting_bitmasks=self.awaiting_bitmasks,
             drafting=self.drafting,
             snapshot_saves=self.snapshot_saves,
-            drafts=self.drafts,
             errors=self.errors,
         )

@@ -40,19 +40,16 @@ class BiasAndBitmaskStager:
         self._biases = broadcast.register(self.tables.biases)
         self._are_indices_clear = True  # on the device, so that a step without bitmasks or biases uploads nothing
 
-    def stage(self, batch: Batch) -> None:
-        for admission in batch.admitted:
-            if admission.sampling.logit_bias:
-                self._stage_biases(admission.slot, admission.sampling.logit_bias)
+    def stage_outputs(self, batch: Batch) -> None:
         if batch.bitmasks or not self._are_indices_clear:
-            self._stage_outputs(batch)
+            self._upload_bitmasks(batch)
         self._are_indices_clear = not batch.bitmasks
 
     def reset(self) -> None:
         """Forgets what the device's tables hold."""
         self._are_indices_clear = False
 
-    def _stage_biases(self, slot: int, logit_bias: Mapping[int, float]) -> None:
+    def stage_biases(self, slot: int, logit_bias: Mapping[int, float]) -> None:
         token_ids = np.full(self._max_biases, NONE, np.int32)
         biases = np.zeros(self._max_biases, np.float32)
         token_ids[: len(logit_bias)] = list(logit_bias)
@@ -60,7 +57,7 @@ class BiasAndBitmaskStager:
         self._broadcast.upload_row(self._bias_token_ids, slot, token_ids)
         self._broadcast.upload_row(self._biases, slot, biases.view(np.int32))
 
-    def _stage_outputs(self, batch: Batch) -> None:
+    def _upload_bitmasks(self, batch: Batch) -> None:
         indices = np.full((2, self._max_outputs), NONE, np.int32)
         bitmask_indices, bias_indices = indices
         to_upload: list[NDArray[np.int32]] = []
@@ -71,7 +68,7 @@ class BiasAndBitmaskStager:
             bitmasks = batch.bitmasks.get(request)
             if bitmasks is None:
                 continue
-            start = end - len(bitmasks)  # any outputs before these score the prompt
+            start = end - 1 - row.num_drafts  # any outputs before these score the prompt
             if request.sampling.logit_bias:
                 bias_indices[start:end] = row.slot
 

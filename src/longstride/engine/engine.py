@@ -3,7 +3,6 @@
 import logging
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable
 from functools import wraps
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -68,8 +67,8 @@ class InFlightBatch(NamedTuple):
     """A batch that is launched, and whose results the host has not taken."""
 
     batch: Batch
-    launch_time: float
     wait: PendingResults
+    seconds: Callable[[], float] | None  # how long it took, if that can be told; call it after `wait`
 
 
 class Engine:
@@ -103,8 +102,7 @@ class Engine:
 
         self._stop_ranks = weakref.finalize(self, ranks.close)
         self._constraint_queue = ConstraintQueue(constraint_factory)
-        self._in_flight: deque[InFlightBatch] = deque()  # oldest first
-        self._last_results_time = 0.0
+        self._in_flight: InFlightBatch | None = None
         self._open_ids: set[int] = set()  # of the requests that the caller has neither aborted nor seen the end of
         self._unreported_errors: dict[int, EngineError] = {}  # by request id, those that no step has caused
         self._is_inconsistent = False
@@ -161,9 +159,8 @@ class Engine:
         with self.ranks.collective_work():
             if batch is None:
                 return False
-            wait = self.runner.launch(batch)
-            assert wait
-            wait()
+            self.runner.launch(batch)
+            self.runner.launch_sampling(batch)()
         return True
 
     @_resets_on_error
@@ -191,8 +188,9 @@ class Engine:
 
     def close(self) -> None:
         """Stops the ranks, and frees the weights and caches. It may be called again."""
-        while self._in_flight and not self.ranks.failure:
-            self._in_flight.popleft().wait()
+        if self._in_flight and not self.ranks.failure:
+            self._in_flight.wait()
+        self._in_flight = None
         self._constraint_queue.clear()
         self._stop_ranks()
         if self.speculator:
@@ -204,58 +202,44 @@ class Engine:
         vars(self).pop("runner", None)
 
     def _overlap_step(self) -> list[EngineOutput]:
-        """Keeps a GPU one step ahead of the host. A CPU has one batch in flight, so it launches and then processes."""
-        in_flight = self._in_flight
-        max_in_flight = self.runner.kernels.max_batches_in_flight
+        """Keeps a GPU one step ahead of the host. A CPU ends a step within its launch, so it is processed at once.
 
-        # Launch the next batch, unless it depends on tokens that the host has not seen.
-        needs_sync = bool(in_flight) and in_flight[-1].batch.needs_sync
-        if not needs_sync:
-            has_launched = self._launch_batch()
-            if has_launched and len(in_flight) < max_in_flight:
-                return []
-        if not in_flight:
-            return []
-
-        # Wait for the oldest batch, and process its results while the device runs the newer one.
-        oldest = in_flight.popleft()
-        results = oldest.wait()
-        with self.runner.kernels.trace_range("process_outputs"):
-            outputs = self.scheduler.process_results(oldest.batch, results)
-        speculator = self.scheduler.speculator
-        if speculator:
-            self._time_step(speculator, oldest, was_wanted=bool(outputs))
-
-        # After a sync the device is idle, and need not stay so while the caller reads the outputs.
-        if oldest.batch.needs_sync and max_in_flight > 1:
-            self._launch_batch()
-        if speculator:
-            speculator.policy.update()
-        return outputs
-
-    def _launch_batch(self) -> bool:
-        """Returns False if there was nothing to launch."""
-        launch_time = time.perf_counter()
+        A forward pass needs no token from the host, but a grammar's bitmask does. So the previous step's results are
+        taken, and the bitmasks made, while the device runs the forward pass. Only then is the sampler launched.
+        """
+        start_time = time.perf_counter()
         with self.runner.kernels.trace_range("schedule"):
             batch = self.scheduler.schedule()
-        wait = self.runner.launch(batch)
-        if wait is None:
-            return False
-        self._in_flight.append(InFlightBatch(batch, launch_time, wait))
-        return True
+        self.runner.launch(batch)
 
-    def _time_step(self, speculator: Speculator, step: InFlightBatch, *, was_wanted: bool) -> None:
-        """A step that no request wanted is not timed, since the caller may have left it in flight for any time.
+        previous = self._in_flight
+        self._in_flight = None
+        outputs = self._process(previous) if previous else []
+        if batch.rows:
+            batch = self.scheduler.add_late_bitmasks(batch)
+            wait = self.runner.launch_sampling(batch)
+            if self.runner.kernels.max_batches_in_flight == 1:
+                outputs = self._process(InFlightBatch(batch, wait, lambda: time.perf_counter() - start_time))
+            else:
+                # Behind another step, its time is that from the other's end to its own, on the device's clock.
+                lap = self.runner.kernels.lap() if self.speculator else None
+                self._in_flight = InFlightBatch(batch, wait, lap if previous else None)
 
-        Nor is one beside which the vision tower ran.
-        """
-        now = time.perf_counter()
+        if self.speculator:
+            self.speculator.policy.update()
+        return outputs
+
+    def _process(self, step: InFlightBatch) -> list[EngineOutput]:
+        """Waits for a step, and takes its results. Its time counts unless the vision tower ran beside it."""
+        results = step.wait()
+        with self.runner.kernels.trace_range("process_outputs"):
+            outputs = self.scheduler.process_results(step.batch, results)
+
         image_encoder = self.runner.image_encoder
-        if was_wanted and not (image_encoder and image_encoder.has_worked):
-            overlapped = step.launch_time < self._last_results_time
-            start = self._last_results_time if overlapped else step.launch_time
-            speculator.record_step(step.batch, now - start, overlapped=overlapped)
-        self._last_results_time = now
+        has_encoded = image_encoder and image_encoder.has_worked
+        if self.speculator and step.seconds and outputs and not has_encoded:
+            self.speculator.record_step(step.batch, step.seconds())
+        return outputs
 
     def _add_built_requests(self) -> None:
         """Hands the scheduler the requests whose constraints are ready. It waits only if no step could run."""
@@ -284,7 +268,7 @@ class Engine:
         """Drops all that an interrupted call may have left half done, such as cached pages that no step has written."""
         self._unreported_errors = dict.fromkeys(self._open_ids, INTERRUPTED)
         self._constraint_queue.clear()
-        self._in_flight.clear()  # the device ends these steps before any later one
+        self._in_flight = None  # the device ends that step before any later one
         self.scheduler.reset()
         self.runner.reset()
         self._is_inconsistent = False

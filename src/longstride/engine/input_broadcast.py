@@ -26,9 +26,8 @@ class Operation(IntEnum):
     """What a rank can be told to launch."""
 
     REPLAY = 0  # a captured step's number
-    SCATTER_TOKENS = 1  # the number of staged words
-    RESTORE_STATE = 2  # a slot and a snapshot
-    SAVE_STATE = 3  # a slot and a snapshot
+    RESTORE_STATE = 1  # a slot and a snapshot
+    SAVE_STATE = 2  # a slot and a snapshot
 
 
 Handler = Callable[[int, int], None]

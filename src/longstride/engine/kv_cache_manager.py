@@ -162,7 +162,7 @@ class KVCacheManager:
         """Frees the pages that only draft tokens had a use for, and returns their number."""
         num_freed = 0
         for request, allocation in self.allocations.items():
-            num_kept = self._num_pages(request.num_tokens)
+            num_kept = self._num_pages(request.max_num_tokens)
             spare = allocation.pages[num_kept:]
             del allocation.pages[num_kept:]
             self.tree.free(spare)

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from longstride.cache.storage import Cache
 from longstride.checkpoint.mapped import WeightFile
-from longstride.engine.batch import Admission, Batch, TokenWrite
+from longstride.engine.batch import Admission, Batch
 from longstride.engine.bias_and_bitmask import BiasAndBitmaskStager
 from longstride.engine.capacity import Capacity
+from longstride.engine.draft_stager import DraftStager, DraftTables
 from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.image_stager import ImageStager
 from longstride.engine.input_broadcast import Handler, InputBroadcast, Operation, Table
@@ -29,9 +30,6 @@ from longstride.models.decoder import Decoder, no_hook
 from longstride.parallel.ranks import RankCoordinator
 from longstride.speculation.drafters.base import Drafter, DraftStep
 
-MAX_SEPARATE_WRITES = 3  # the draft tokens of more rows are quicker sent in one upload, and scattered on the device
-SCATTER_WORDS = 3  # for each token: its slot, its position and its id
-
 Step = Callable[[], None]
 PendingResults = Callable[[], StepResults]  # waits for the step; call it once
 
@@ -41,9 +39,8 @@ class Tier(NamedTuple):
 
     layout: Layout
     step: Step  # it keeps alive the tensors of which a capture has only the addresses
-    number: int  # its index among the launches
+    number: int  # its index among the launches; a target's tier has its sampling at the next index
     rows_table: Table
-    staged_rows: list[Row]  # those that the layout holds now
 
 
 class ModelRunner:
@@ -79,16 +76,17 @@ class ModelRunner:
         )
         self.sampling_records = self._zeros(capacity.num_slots, SAMPLING_RECORD_WORDS)
         self.draft_sampling_records = self._zeros(capacity.num_slots, SAMPLING_RECORD_WORDS)
-        scatter_buffer = self._zeros(SCATTER_WORDS * capacity.max_batch_outputs)
 
         # How the host writes it.
-        self.broadcast = InputBroadcast(kernels, ranks, self._handlers(model, scatter_buffer))
+        self.broadcast = InputBroadcast(kernels, ranks, self._handlers(model))
         self.bias_and_bitmask = BiasAndBitmaskStager(kernels.device, self.broadcast, capacity, model.vocab_size)
         self._sampling_table = self.broadcast.register(self.sampling_records)
         self._draft_sampling_table = self.broadcast.register(self.draft_sampling_records)
         self._token_table = self.broadcast.register(self.sequences.tokens)
         self._page_table = self.broadcast.register(self.sequences.page_table)
-        self._scatter_table = self.broadcast.register(scatter_buffer)
+        self._drafts: DraftStager | None = None
+        if drafter:
+            self._drafts = DraftStager(kernels.device, self.broadcast, capacity.num_slots, drafter.max_drafts)
         self._images: ImageStager | None = None
         if capacity.max_image_tokens:
             self._images = ImageStager(image_encoder, model, self.broadcast, self.sequences, capacity)
@@ -98,6 +96,9 @@ class ModelRunner:
         self._first_target_sample = max_drafting * self._num_drafts
         self._samples = self._zeros(self._first_target_sample + capacity.max_batch_outputs, SAMPLE_RECORD_WORDS)
         self._narrow_samples = lru_cache(1024)(partial(self._samples.narrow, 0))  # making a view takes microseconds
+        self._drafting_rows: list[Row] = []  # those of the latest draft step, which its layout still holds
+        self._draft_samples: dict[int, range] = {}  # by slot, the indices of that step's records
+        self._logits: list[Tensor] = []  # the latest forward pass's, for the sampler that follows it
 
         # Small tiers leave out the prefill kernels, if the back end gains by that.
         max_decode_only = min(kernels.max_decode_only_tokens, capacity.max_batch_tokens - 1)
@@ -110,61 +111,48 @@ class ModelRunner:
         self.tiers = {size: self._capture_target(model, size) for size in reversed(capacity.tiers)}
         self.draft_tiers = {size: self._capture_draft_model(size) for size in reversed(capacity.draft_tiers)}
 
-        # No request should be the first to load these kernels.
-        _scatter_tokens(scatter_buffer, self.sequences.tokens, SCATTER_WORDS)
-        kernels.download(self._samples)()
+        kernels.download(self._samples)()  # so that no request is the first to need a download
 
-    def launch(self, batch: Batch) -> PendingResults | None:
-        """Launches a batch without waiting for it. Returns None if it has no row."""
+    def launch(self, batch: Batch) -> None:
+        """Launches a batch's forward pass without waiting for it. If it has rows, `launch_sampling` must come next."""
         with self.kernels.trace_range("prepare_inputs"):
             self._prepare_inputs(batch)
-        if not batch.rows:
-            return None
+        if batch.rows:
+            self._launch_forward(list(batch.rows.values()))
+
+    def launch_sampling(self, batch: Batch) -> PendingResults:
+        """Launches the rest of a batch's step: the sampler, the draft model's step and the copies of states."""
+        self.bias_and_bitmask.stage_outputs(batch)
+        if self._drafts:
+            self._drafts.stage_limits(batch)
 
         drafting_rows = [batch.rows[request] for request in batch.drafting]
-        results = self.run(list(batch.rows.values()), drafting_rows)
+        results = self._launch_sampling(list(batch.rows.values()), drafting_rows)
         for snapshot, slot in batch.snapshot_saves.items():
             self.broadcast.launch(Operation.SAVE_STATE, slot, snapshot)
         return results
 
-    def run(self, rows: Sequence[Row], drafting_rows: Sequence[Row] = ()) -> PendingResults:
-        """Launches the target's step, and then the draft model's for some of its rows."""
-        num_tokens = 0
-        num_outputs = 0
-        sizes = self.capacity.tiers
-        for row in rows:
-            num_tokens += row.length
-            num_outputs += row.num_outputs
-            if row.position < row.prompt_length:
-                sizes = self._prefill_tiers
-        with self.kernels.trace_range("forward"):
-            self._replay(self.tiers[_smallest_tier(sizes, num_tokens)], rows)
-
-        draft_tier_size = 0
-        if drafting_rows:
-            draft_tier_size = _smallest_tier(self.capacity.draft_tiers, len(drafting_rows))
-            # Only the device knows their positions, which depend on the draft tokens that it has just accepted.
-            requests = [Row(row.slot, 0, 0, row.prompt_length, 0) for row in drafting_rows]
-            with self.kernels.trace_range("draft"):
-                self._replay(self.draft_tiers[draft_tier_size], requests)
-        return self._download(num_outputs, len(drafting_rows), draft_tier_size)
+    def run(self, rows: Sequence[Row]) -> PendingResults:
+        """Launches the target's whole step, on the tables as they are."""
+        self._launch_forward(rows)
+        return self._launch_sampling(rows, drafting_rows=())
 
     def reset(self) -> None:
         """Forgets what the device's tables hold, so that the next launch uploads all that it needs."""
-        for tier in (*self.tiers.values(), *self.draft_tiers.values()):
-            tier.staged_rows.clear()
+        self._drafting_rows = []
         self.bias_and_bitmask.reset()
+        if self._drafts:
+            self._drafts.reset()
 
     # Each step.
 
     def _prepare_inputs(self, batch: Batch) -> None:
-        self.bias_and_bitmask.stage(batch)
         for admission in batch.admitted:
             self._admit(admission)
         if self._images:
             self._images.stage(batch.rows)
-        if batch.draft_writes:
-            self._write_tokens(batch.draft_writes)
+        if self._drafts:
+            self._drafts.stage_sources(batch, self._draft_samples)
         for slot, pages in batch.page_tables.items():
             self.broadcast.upload_row(self._page_table, slot, np.array(pages, np.int32))
 
@@ -176,36 +164,66 @@ class ModelRunner:
             self.broadcast.upload_row(self._draft_sampling_table, slot, draft_sampling_record(record))
 
         self.broadcast.upload_row(self._token_table, slot, np.array(admission.token_ids, np.int32))
+        if admission.sampling.logit_bias:
+            self.bias_and_bitmask.stage_biases(slot, admission.sampling.logit_bias)
         if self._images:
             self._images.admit(slot, admission.images)
         if admission.snapshot is not None:
             self.broadcast.launch(Operation.RESTORE_STATE, slot, admission.snapshot)
 
-    def _write_tokens(self, writes: Sequence[TokenWrite]) -> None:
-        if len(writes) <= MAX_SEPARATE_WRITES:
-            for slot, position, token_ids in writes:
-                self.broadcast.upload_row(self._token_table, slot, np.array(token_ids, np.int32), position)
-            return
+    def _target_tier(self, rows: Sequence[Row]) -> Tier:
+        num_tokens = 0
+        sizes = self.capacity.tiers
+        for row in rows:
+            num_tokens += row.length
+            if row.position < row.prompt_length:
+                sizes = self._prefill_tiers
+        return self.tiers[_smallest_tier(sizes, num_tokens)]
 
-        words: list[int] = []
-        for slot, first_position, token_ids in writes:
-            for position, token_id in enumerate(token_ids, first_position):
-                words += (slot, position, token_id)
-        self.broadcast.upload_row(self._scatter_table, 0, np.array(words, np.int32))
-        self.broadcast.launch(Operation.SCATTER_TOKENS, len(words))
-
-    def _replay(self, tier: Tier, rows: Sequence[Row]) -> None:
-        if rows != tier.staged_rows:  # the draft model's seldom change
+    def _launch_forward(self, rows: Sequence[Row]) -> None:
+        tier = self._target_tier(rows)
+        with self.kernels.trace_range("forward"):
             self.broadcast.upload(tier.rows_table, tier.layout.encode(rows))
-            tier.staged_rows[:] = rows
+            self.broadcast.launch(Operation.REPLAY, tier.number)
+
+    def _launch_sampling(self, rows: Sequence[Row], drafting_rows: Sequence[Row]) -> PendingResults:
+        with self.kernels.trace_range("sample"):
+            self.broadcast.launch(Operation.REPLAY, self._target_tier(rows).number + 1)
+
+        draft_tier_size = 0
+        if drafting_rows:
+            draft_tier_size = _smallest_tier(self.capacity.draft_tiers, len(drafting_rows))
+            with self.kernels.trace_range("draft"):
+                self._launch_draft_step(draft_tier_size, drafting_rows)
+        num_outputs = sum(row.num_outputs for row in rows)
+        return self._download(num_outputs, drafting_rows, draft_tier_size)
+
+    def _launch_draft_step(self, tier_size: int, target_rows: Sequence[Row]) -> None:
+        # Only the device knows their positions, which depend on the draft tokens that it has just accepted.
+        rows = [Row(row.slot, 0, 0, row.prompt_length, 0) for row in target_rows]
+        tier = self.draft_tiers[tier_size]
+        if rows != self._drafting_rows:  # they seldom change
+            self.broadcast.upload(tier.rows_table, tier.layout.encode(rows))
+            self._drafting_rows = rows
+            self._draft_samples = {row.slot: self._sample_indices(index, tier_size) for index, row in enumerate(rows)}
         self.broadcast.launch(Operation.REPLAY, tier.number)
 
-    def _download(self, num_outputs: int, num_drafting: int, draft_tier_size: int) -> PendingResults:
+    def _sample_indices(self, index: int, tier_size: int) -> range:
+        """Returns the records that a draft step of some tier fills for one of its requests."""
+        assert self._draft_model
+        end = self._first_target_sample
+        start = end - tier_size * self._num_drafts
+        if self._draft_model.samples_by_position:
+            return range(start + index, end, tier_size)
+        first = start + index * self._num_drafts
+        return range(first, first + self._num_drafts)
+
+    def _download(self, num_outputs: int, drafting_rows: Sequence[Row], draft_tier_size: int) -> PendingResults:
         """Starts to copy the samples to the host. The views of them are made now, while a GPU works."""
-        num_drafts = self._num_drafts
-        num_draft_samples = draft_tier_size * num_drafts
+        num_draft_samples = draft_tier_size * self._num_drafts
+        first = self._first_target_sample - num_draft_samples
         num_samples = num_draft_samples + max(1, num_outputs)
-        wait = self.kernels.download(self._narrow_samples(self._first_target_sample - num_draft_samples, num_samples))
+        wait = self.kernels.download(self._narrow_samples(first, num_samples))
 
         words = np.empty((num_samples, SAMPLE_RECORD_WORDS), np.int32)
         records = np.frombuffer(words, SAMPLE_RECORD)
@@ -214,11 +232,9 @@ class ModelRunner:
         non_finite = samples["non_finite"]
 
         draft_samples = []
-        for index in range(num_drafting):
-            if self._draft_model and self._draft_model.samples_by_position:
-                draft_samples.append(records[index:num_draft_samples:draft_tier_size])
-            else:
-                draft_samples.append(records[index * num_drafts : (index + 1) * num_drafts])
+        for row in drafting_rows:
+            indices = self._draft_samples[row.slot]
+            draft_samples.append(records[indices.start - first : indices.stop - first : indices.step])
 
         def results() -> StepResults:
             words[...] = wait()
@@ -231,11 +247,10 @@ class ModelRunner:
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=self.kernels.device)
 
-    def _handlers(self, model: Decoder, scatter_buffer: Tensor) -> dict[Operation, Handler]:
+    def _handlers(self, model: Decoder) -> dict[Operation, Handler]:
         mapped_files = model.builder.loader.checkpoint.tensors.mapped_files()
         return {
             Operation.REPLAY: partial(_launch_step, self._launches, mapped_files),
-            Operation.SCATTER_TOKENS: partial(_scatter_tokens, scatter_buffer, self.sequences.tokens),
             Operation.RESTORE_STATE: self.cache.restore,
             Operation.SAVE_STATE: self.cache.save,
         }
@@ -253,9 +268,14 @@ class ModelRunner:
             cache=self.cache,
             bias_and_bitmask=self.bias_and_bitmask.tables,
             sampling_records=self.sampling_records,
+            drafts=self._drafts.tables if self._drafts else None,
+            all_samples=self._samples,
             samples=self._samples.narrow(0, self._first_target_sample, layout.max_outputs),
+            logits=self._logits,
         )
-        return self._capture(layout, step)
+        tier = self._capture(layout, step.forward)
+        self._add_launch(step.sample)
+        return tier
 
     def _capture_draft_model(self, max_requests: int) -> Tier:
         assert self._draft_model
@@ -267,17 +287,19 @@ class ModelRunner:
 
     def _capture(self, layout: Layout, step: Step) -> Tier:
         self.kernels.upload(layout.rows, layout.encode([]))
+        number = self._add_launch(step)
+        return Tier(layout, step, number, self.broadcast.register(layout.rows))
+
+    def _add_launch(self, step: Step) -> int:
         launch = step if self._enforce_eager else self.kernels.capture(step)
         launch()  # an empty step, so that no request is the first to compile or load a kernel
-
-        number = len(self._launches)
         self._launches.append(launch)
-        return Tier(layout, step, number, self.broadcast.register(layout.rows), staged_rows=[])
+        return len(self._launches) - 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class _TargetStep:
-    """All that the device does in one step of the target model."""
+    """All that the device does in one step of the target model. The host may write bitmasks between its two parts."""
 
     kernels: Kernels
     model: Decoder
@@ -286,19 +308,32 @@ class _TargetStep:
     cache: Cache
     bias_and_bitmask: BiasAndBitmask
     sampling_records: Tensor
+    drafts: DraftTables | None  # None without a drafter
+    all_samples: Tensor  # with the draft model's
     samples: Tensor
+    logits: list[Tensor]  # all tiers share it, so that only one tier's scratch memory is held
 
-    def __call__(self) -> None:
+    def forward(self) -> None:
         kernels = self.kernels
         layout = self.layout
         on_hidden_state = self.draft_model.on_hidden_state if self.draft_model else no_hook
 
+        self.logits.clear()
+        if self.drafts:
+            kernels.require(DraftingOps).prepare_verify_rows(self.drafts.sources, self.all_samples, layout)
         kernels.prepare_metadata(layout)
-        logits = self.model(kernels, layout, self.cache, on_hidden_state)
+        self.logits.append(self.model(kernels, layout, self.cache, on_hidden_state))
+
+    def sample(self) -> None:
+        kernels = self.kernels
+        layout = self.layout
+        [logits] = self.logits
+
         kernels.apply_bias_and_bitmask(logits, self.bias_and_bitmask, layout.num_outputs)
         kernels.sample(logits, self.sampling_records, self.samples, layout)
+        if self.drafts:
+            kernels.require(DraftingOps).accept_drafts(self.samples, self.drafts.max_accepted, layout)
         if self.draft_model:
-            kernels.require(DraftingOps).accept_drafts(self.samples, layout)
             self.draft_model.write_kv_cache(kernels, layout, self.cache)
 
 
@@ -309,11 +344,6 @@ def _launch_step(launches: list[Step], mapped_files: list[WeightFile], number: i
     launches[number]()
     for file in mapped_files:
         file.check()
-
-
-def _scatter_tokens(buffer: Tensor, token_table: Tensor, num_words: int, _unused: int = 0) -> None:
-    slots, positions, token_ids = buffer[:num_words].view(-1, SCATTER_WORDS).unbind(1)
-    token_table.index_put_((slots, positions), token_ids)
 
 
 def _smallest_tier(sizes: Sequence[int], needed: int) -> int:

@@ -36,7 +36,7 @@ class Request:
     """One completion and its progress.
 
     The host may be a step ahead of the tokens that it has seen. So `tokens` tells what has come back from the device,
-    and the positions tell what the launched steps will have done once they end.
+    and the positions tell what the launched steps will have done once they end, if they accept no draft token.
     """
 
     request_id: int
@@ -58,6 +58,7 @@ class Request:
     # In the prefix cache. Once it has been admitted, there is one for each full page before its last token.
     page_keys: list[bytes] = field(default_factory=list)
     next_logits_position: int  # the first position whose logits are wanted and that no launched step computes
+    num_drafts_in_flight: int = 0  # in launched rows whose results the host has not taken
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
     # Set when it is first admitted.
@@ -67,8 +68,7 @@ class Request:
     # Valid while it is running.
     slot: int = NO_SLOT
     num_computed_tokens: int = 0  # that the launched steps put into the cache, draft tokens aside
-    num_accepted: int = 0  # draft tokens of its latest row that were accepted
-    had_drafts: bool = False  # its latest row had some, so the device may hold a rejected one as its last token
+    num_accepted: int = 0  # draft tokens of its latest row that were accepted, once the host has seen that row
 
     # Set once it has met non-finite logits.
     is_isolated: bool = False  # it shares no pages and verifies no draft tokens
@@ -102,6 +102,11 @@ class Request:
             return self.prompt_length
         return self.next_logits_position + 1
 
+    @property
+    def max_num_tokens(self) -> int:
+        """What `num_tokens` becomes if the launched steps accept all their draft tokens."""
+        return self.num_tokens + self.num_drafts_in_flight
+
     def num_full_pages(self, page_size: int) -> int:
         """Returns how many pages are full before the last token that the host has seen."""
         return (len(self.tokens) - 1) // page_size
@@ -113,6 +118,6 @@ class Request:
     def check_invariant(self) -> None:
         assert (
             0 <= self.num_computed_tokens <= self.next_logits_position < self.num_tokens
-            and self.prompt_length <= len(self.tokens) <= self.num_tokens <= self.max_length
+            and self.prompt_length <= len(self.tokens) <= self.num_tokens <= self.max_num_tokens <= self.max_length
             and (self.slot != NO_SLOT) == (self.status is RequestStatus.RUNNING)
         )

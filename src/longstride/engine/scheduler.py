@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from itertools import islice
 from operator import attrgetter
 
+from msgspec import structs
+
 from longstride.cache.keys import page_keys, root_key
 from longstride.cache.pool import Pool
 from longstride.config.scheduler import SchedulerOptions
@@ -16,14 +18,14 @@ from longstride.engine.idle_prefill import IdlePrefillQueue
 from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.kv_cache_manager import GENERATION_PROMPT_TOKENS, KVCacheManager, PrefixHit
 from longstride.engine.policy import Prefill, SchedulingPolicy
-from longstride.engine.protocol import EngineError, EngineOutput, ErrorCode, PrefillReport, Stats
+from longstride.engine.protocol import EngineError, EngineOutput, ErrorCode, PrefillReport, Stats, TokenBitmask
 from longstride.engine.request import DONE, NO_SLOT, Request, RequestStatus
 from longstride.engine.speculator import Speculator
 from longstride.engine.step_results import StepResults
-from longstride.engine.token_bitmasks import token_bitmasks
+from longstride.engine.token_bitmasks import needs_bitmasks, token_bitmasks
 from longstride.engine.waiting_queue import WaitingQueue
 from longstride.errors import RequestError
-from longstride.kernels.layout import Row
+from longstride.kernels.layout import UNKNOWN_ACCEPTED, Row
 
 log = logging.getLogger("longstride")
 
@@ -58,6 +60,7 @@ class Scheduler:
         max_drafts = speculator.drafter.max_drafts if speculator else 0
         self.stats = Stats(num_accepted_by_position=[0] * max_drafts)  # its totals; the engine adds the rest
         self._num_batches = 0
+        self._drafted: frozenset[Request] = frozenset()  # the draft model runs for these in the latest batch
 
         self.requests: dict[int, Request] = {}  # by id, all that are neither finished nor aborted
         self.waiting = WaitingQueue()
@@ -116,10 +119,22 @@ class Scheduler:
         others_may_follow = not prefills or self._schedule_prefills(prefills, plan)
         if others_may_follow:
             self._schedule_waiting(plan)
-        if self.speculator:
+        if self.speculator and plan.may_draft:
             self._schedule_drafts(plan, self.speculator)
+        self._drafted = frozenset(plan.drafting)
         self._apply_constraints(plan)
         return self._freeze(plan)
+
+    def add_late_bitmasks(self, batch: Batch) -> Batch:
+        """Returns a launched batch with all that it needs to sample. Call it once the batch before is processed."""
+        if not batch.awaiting_bitmasks:
+            return batch
+        bitmasks = dict(batch.bitmasks)
+        errors = dict(batch.errors)
+        for request in batch.awaiting_bitmasks:
+            if _wants_results(request, batch):
+                bitmasks[request] = _bitmasks_or_error(request, self._draft_ids(request, batch), errors)
+        return structs.replace(batch, bitmasks=bitmasks, errors=errors, awaiting_bitmasks=())
 
     def schedule_idle_prefill(self) -> Batch | None:
         """Returns a batch with a chunk of a finished output, if one is due. Nothing else may be running."""
@@ -155,12 +170,10 @@ class Scheduler:
         """Gives the running requests their pages, and those that decode their rows. Returns the others."""
         prefills: list[Prefill] = []
         for request in self.running:  # a preemption shortens this list from its end
-            num_tokens = request.num_tokens
-            while not self.kv_cache.allocate(request, num_tokens):
-                self._make_room()
-                if request.status is not RequestStatus.RUNNING:
-                    return prefills
+            if not self._make_room_for(request, plan):
+                continue
 
+            num_tokens = request.num_tokens
             start = request.num_computed_tokens
             if start < request.prompt_length or start + 1 < num_tokens:
                 prefills.append(Prefill(request, num_tokens - start))
@@ -298,7 +311,8 @@ class Scheduler:
             num_outputs = end - request.next_logits_position
         is_sampling = num_outputs > 0 and end >= request.prompt_length
 
-        plan.chunks.append(Chunk(request, start, end, num_outputs, request.num_accepted, is_sampling))
+        num_accepted = UNKNOWN_ACCEPTED if request.num_drafts_in_flight else request.num_accepted
+        plan.chunks.append(Chunk(request, start, end, num_outputs, num_accepted, is_sampling))
         plan.tokens_left -= end - start
         plan.outputs_left -= num_outputs
         request.num_computed_tokens = end
@@ -309,11 +323,23 @@ class Scheduler:
         if snapshot is not None:
             plan.snapshot_saves[snapshot] = request.slot
 
-    def _make_room(self) -> None:
-        """Frees the pages that only draft tokens had a use for, or else preempts the last running request."""
-        num_freed = self.kv_cache.free_draft_pages()
-        if num_freed == 0:
+    def _make_room_for(self, request: Request, plan: BatchPlan) -> bool:
+        """Gives a running request the pages for its next row. Returns False if it has no row in this step.
+
+        Pages that only draft tokens had a use for are freed first, and then the last running request is preempted.
+        """
+        if request.num_drafts_in_flight and request.max_num_tokens == request.max_length:
+            return False  # the row in flight may be its last
+        while not self.kv_cache.allocate(request, request.max_num_tokens):
+            if self.kv_cache.free_draft_pages():
+                continue
+            if any(other.num_drafts_in_flight for other in self.running):
+                plan.may_draft = False  # so that the next step can free those pages too
+                return False
             self.preempt(self.running[-1])
+            if request.status is not RequestStatus.RUNNING:
+                return False
+        return True
 
     def preempt(self, request: Request) -> None:
         self._release(request, RequestStatus.WAITING)
@@ -323,53 +349,39 @@ class Scheduler:
     def _schedule_drafts(self, plan: BatchPlan, speculator: Speculator) -> None:
         """Draft tokens take only the budget and the pages that are left, so they delay and preempt nobody."""
         token_budget = min(plan.tokens_left, plan.outputs_left, plan.decode_tokens_left)
-        choice = speculator.choose(plan.chunks, token_budget)
+        choice = speculator.choose(plan.chunks, token_budget, self._drafted)
 
-        for request, drafts in choice.drafts.items():
-            if drafts:
-                plan.needs_sync = True
-            num_tokens = request.num_computed_tokens
-            if len(request.tokens) < num_tokens:
-                continue  # its last token is in flight; since the host now waits, it can verify in the next step
-            has_pages = self.kv_cache.allocate(request, num_tokens + len(drafts))
-            if drafts and has_pages:
-                plan.drafts[request] = drafts
-            elif request.had_drafts:
-                plan.drafts[request] = []
-            request.had_drafts = bool(drafts) and has_pages
+        for request, source in choice.drafts.items():
+            max_row_end = request.num_computed_tokens + request.num_drafts_in_flight + source.num_drafts
+            if self.kv_cache.allocate(request, max_row_end):
+                plan.drafts[request] = source
 
         for request in choice.drafting:
             # The draft model writes the cache at the token that this step samples, and at its own draft tokens.
-            row_end = request.num_computed_tokens + len(plan.drafts.get(request, ()))
-            has_pages = self.kv_cache.allocate(request, row_end + 1 + speculator.drafter.num_drafts)
-            if has_pages:
+            max_anchor = request.num_computed_tokens + request.num_drafts_in_flight + plan.num_drafts(request)
+            if self.kv_cache.allocate(request, max_anchor + 1 + speculator.drafter.num_drafts):
                 plan.drafting.append(request)
-                plan.needs_sync = True
 
     def _apply_constraints(self, plan: BatchPlan) -> None:
-        """Adds the token bitmasks, and cuts each request's draft tokens at the first that is not allowed."""
+        """Adds the bitmasks that depend on no token in flight, and cuts draft tokens at the first that they ban."""
         for chunk in plan.chunks:
             request = chunk.request
-            limits = request.token_limits
-            has_limits = limits and limits.applies(len(request.tokens) - request.prompt_length)
-            is_constrained = request.grammar or has_limits or request.sampling.logit_bias
-            if not is_constrained or not chunk.is_sampling:
+            if not chunk.is_sampling or not needs_bitmasks(request):
                 continue
-            if request.grammar or (limits and limits.lookback):
-                plan.needs_sync = True  # the next bitmask depends on this step's tokens
+            if len(request.tokens) < chunk.end:
+                plan.awaiting_bitmasks.append(request)
+                continue
 
-            drafts = plan.drafts.get(request, [])
-            try:
-                bitmasks = token_bitmasks(request, chunk.end, drafts)
-            except RequestError as error:
-                # The row still runs, since its pages are in the prefix cache already.
-                plan.errors[request] = EngineError(ErrorCode.CONSTRAINT, str(error))
-                bitmasks = [None]
+            source = plan.drafts.get(request)
+            draft_ids = source.lookahead[1:] if source else []
+            bitmasks = _bitmasks_or_error(request, draft_ids, plan.errors)
             plan.bitmasks[request] = bitmasks
-            if drafts:
-                plan.drafts[request] = drafts[: len(bitmasks) - 1]
+            if source:
+                plan.drafts[request] = source._replace(num_drafts=len(bitmasks) - 1)
 
     def _freeze(self, plan: BatchPlan) -> Batch:
+        for request, source in plan.drafts.items():
+            request.num_drafts_in_flight += source.num_drafts
         self._num_batches += 1
         return plan.freeze(self._num_batches, self.kv_cache.take_changed_page_tables())
 
@@ -385,13 +397,13 @@ class Scheduler:
         for request, row in batch.rows.items():
             start = end
             end += row.num_outputs
-            if start == end or request.status in DONE or batch.number < request.first_valid_batch:
-                continue  # the row has no output, or the request ended or began again while the step was in flight
+            if start == end or not _wants_results(request, batch):
+                continue
 
             if has_failures and (request in batch.errors or any(results.non_finite[start:end])):
                 output = self._process_failure(request, batch.errors.get(request))
             else:
-                output = self._process_row(request, row, batch.drafts.get(request, ()), results, start)
+                output = self._process_row(request, row, self._draft_ids(request, batch), results, start)
             if output is None:
                 continue
 
@@ -401,6 +413,16 @@ class Scheduler:
             if output.finish_reason:
                 self._end(request, RequestStatus.FINISHED)
         return outputs
+
+    def _draft_ids(self, request: Request, batch: Batch) -> list[int]:
+        """Returns the draft tokens that a request's launched row may accept."""
+        source = batch.drafts.get(request)
+        if source is None:
+            return []
+        assert self.speculator
+        draft_ids = self.speculator.draft_ids(request, batch.rows[request], source)
+        bitmasks = batch.bitmasks.get(request)
+        return draft_ids[: len(bitmasks) - 1] if bitmasks else draft_ids
 
     def _process_row(
         self, request: Request, row: Row, drafts: Sequence[int], results: StepResults, start: int
@@ -424,8 +446,8 @@ class Scheduler:
                 break
             num_accepted += 1
             self._append_token(request, results.token_ids[start + num_accepted], output)
-        if drafts:
-            self._accept_drafts(request, len(drafts), num_accepted)
+        if row.num_drafts:
+            self._accept_drafts(request, row.num_drafts, num_accepted)
 
         if request.sampling.logprobs is not None:
             output.logprobs = results.logprobs(start, 1 + num_accepted, request.sampling.logprobs)
@@ -452,10 +474,12 @@ class Scheduler:
                 output.error = EngineError(ErrorCode.CONSTRAINT, str(error))
 
     def _accept_drafts(self, request: Request, num_drafts: int, num_accepted: int) -> None:
+        request.num_drafts_in_flight -= num_drafts
         request.next_logits_position += num_accepted
         if request.slot != NO_SLOT:
             request.num_computed_tokens += num_accepted
-            request.num_accepted = num_accepted
+            if len(request.tokens) == request.num_tokens:  # if not, its next row is launched, and needs no telling
+                request.num_accepted = num_accepted
 
         self.stats.num_verifies += 1
         self.stats.num_draft_tokens += num_drafts
@@ -484,6 +508,7 @@ class Scheduler:
         self.kv_cache.discard_prefix(request)
         request.is_isolated = True
         request.first_valid_batch = self._num_batches + 1
+        request.num_drafts_in_flight = 0
 
         has_output = len(request.tokens) > request.prompt_length
         if has_output or request.sampling.prompt_logprobs is None:
@@ -519,7 +544,6 @@ class Scheduler:
         request.slot = NO_SLOT
         request.num_computed_tokens = 0
         request.num_accepted = 0
-        request.had_drafts = False
 
     def _num_unhashed_pages(self, request: Request) -> int:
         """Counts the full pages that have no key yet. The page of a request's newest token never has one."""
@@ -540,3 +564,19 @@ class Scheduler:
         images = {image.start - start: image.digest for image in request.images}
         request.page_keys += page_keys(parent, token_ids, page_size, images)
         return num_pages
+
+
+def _wants_results(request: Request, batch: Batch) -> bool:
+    """Returns False if the request has ended or begun again since the batch was scheduled."""
+    return request.status not in DONE and batch.number >= request.first_valid_batch
+
+
+def _bitmasks_or_error(
+    request: Request, draft_ids: Sequence[int], errors: dict[Request, EngineError]
+) -> list[TokenBitmask]:
+    """If the constraints fail, it adds to `errors`. The row still runs, since its pages are in the prefix cache."""
+    try:
+        return token_bitmasks(request, draft_ids)
+    except RequestError as error:
+        errors[request] = EngineError(ErrorCode.CONSTRAINT, str(error))
+        return [None]

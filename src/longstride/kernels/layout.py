@@ -20,6 +20,10 @@ from torch import Tensor
 
 NUM_ROPE_AXES = 3  # of M-RoPE: time, height and width
 
+# A row's `num_accepted` while its slot's previous row is in flight. Its position then assumes that none is accepted,
+# until `DraftingOps.prepare_verify_rows` corrects both.
+UNKNOWN_ACCEPTED = -1
+
 
 class Row(NamedTuple):
     """One request's tokens in a step. A prefill row lies wholly inside the prompt, and a decode row wholly after it."""
@@ -31,12 +35,6 @@ class Row(NamedTuple):
     num_outputs: int  # how many of its last tokens need logits
     num_drafts: int = 0  # how many of its last tokens are draft tokens; only in a decode row, and never all of it
     num_accepted: int = 0  # the accepted draft tokens of the slot's previous row, which lie just before `position`
-
-    def with_drafts(self, num_drafts: int) -> "Row":
-        """Returns this row with `num_drafts` draft tokens in place of its own."""
-        slot, position, length, prompt_length, num_outputs, old_num_drafts, num_accepted = self
-        added = num_drafts - old_num_drafts
-        return Row(slot, position, length + added, prompt_length, num_outputs + added, num_drafts, num_accepted)
 
 
 PADDING = Row(slot=-1, position=0, length=0, prompt_length=0, num_outputs=0)

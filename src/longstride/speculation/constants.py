@@ -28,11 +28,22 @@ MIX_MIN_ACCEPT_PROB = 0.15
 # Those searches run several times a step, so they cover only this many of the latest tokens.
 MIX_SEARCH_WINDOW = 2048
 
+# A match that the host has found a step late replaces the draft model's tokens only from this length on. The
+# regression's first weights put the two level there, if the draft model gives its token a probability of 0.6.
+MIX_MIN_LOOKAHEAD_MATCH_LEN = 6
+
+# Choosing widths a step late
+
+# What a draft model is assumed to achieve before its first proposal: enough to be tried wherever drafts are cheap.
+INITIAL_ACCEPT_PROBS = tuple(0.7**position for position in range(1, 9))
+# The weight of a request's latest proposal in the forecast of its next. One proposal says little about the next one.
+FORECAST_RATE = 0.25
+
 # The verify budget
 
 # A draft token that is less likely than this cannot repay even the host's work of ranking it.
 MIN_ACCEPT_PROB = 0.02
-# A step may always verify this many draft tokens, or one a request. Fewer might never repay a GPU's wait for the host.
+# A step may always verify this many draft tokens, or one a request. Fewer might never repay the fixed cost of any.
 # Beyond that the limit doubles, so that no step is far slower than any that has been timed.
 INITIAL_MAX_DRAFTS = 4
 
@@ -42,8 +53,6 @@ INITIAL_MAX_DRAFTS = 4
 GATE_MARGIN = 0.06
 # It is judged by this many of its latest proposals: enough that one poor proposal does not switch it off.
 GATE_WINDOW = 16
-# What a draft model is assumed to achieve before its first proposal: enough to be tried wherever drafts are cheap.
-GATE_INITIAL_ACCEPT_PROBS = tuple(0.7**position for position in range(1, 9))
 # This fraction of the time goes to probes, which try the opposite of the gate's decision. It halves after the first.
 PROBE_TIME_FRACTION = 0.01
 # A probe is counted as costing at least this many plain steps, so that probes are ten steps or more apart.

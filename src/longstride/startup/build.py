@@ -104,5 +104,9 @@ def _new_speculator(started: StartedRank, config: ModelConfig, options: EngineOp
     layout = (started.runner.capacity.tiers, options.tp_size, options.dcp_size, options.dcp_comm_backend)
     cost_key = repr((machine, config.values, options.quantization, drafting, layout))
 
-    policy = SpeculationPolicy(CostModel(cost_key), adaptive=options.speculative_verify == "adaptive")
+    policy = SpeculationPolicy(
+        CostModel(cost_key),
+        adaptive=options.speculative_verify == "adaptive",
+        runs_ahead=kernels.max_batches_in_flight > 1,
+    )
     return Speculator(drafter, policy, started.runner.capacity)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from longstride.kernels.layout import PADDING, Layout, Row
+from longstride.kernels.layout import PADDING, UNKNOWN_ACCEPTED, Layout, Row
 from longstride.kernels.ops.drafting import ElementwiseOp
 from longstride.kernels.sampling import SAMPLE_RECORD_WORDS
 from longstride.kernels.weights import RMSNorm
@@ -30,6 +30,43 @@ class Verification(NamedTuple):
     anchor_position: int | None
 
 
+def test_verify_rows_move_to_their_anchors_and_take_their_draft_tokens(backend):
+    stage = OpHarness(shared_kernels(backend), num_slots=8, max_model_len=64)
+    sequences = stage.sequences
+    tokens = sequences.tokens.tolist()
+    sequences.anchors[:, 0] = 22
+    samples = torch.zeros(12, SAMPLE_RECORD_WORDS, dtype=torch.int32, device=stage.kernels.device)
+    samples[:, 0] = torch.arange(70, 82)
+
+    def in_flight(slot, num_drafts):
+        return Row(slot, 20, 1 + num_drafts, 9, 1 + num_drafts, num_drafts, UNKNOWN_ACCEPTED)
+
+    # Each case has a row, its source, and the position and the ids of the draft tokens that it must get.
+    cases = [
+        (Row(5, 0, 4, 9, 0), [], 0, []),  # a prefill
+        (Row(0, 10, 7, 9, 3, 2, 1), [0, 0, 1, tokens[0][14], 90, 91], 15, [90, 91]),  # recomputed, and seen
+        (in_flight(7, 0), [], 0, []),
+        (in_flight(2, 2), [3, 1, 4], 23, [71, 75]),  # no lookahead
+        (in_flight(1, 3), [2, 6, 1, *tokens[1][20:23], 90, 91, 92], 23, [90, 91, 92]),  # the lookahead has held
+        (in_flight(4, 3), [2, 6, 1, *tokens[4][20:22], 999, 90, 91, 92], 23, [76, 77, 92]),  # it fails at the anchor
+        (in_flight(3, 2), [0, 0, 1, 999, 0, 0, 90, 91], 23, [90, 91]),  # it fails, and there is no draft model
+        (Row(6, 30, 3, 9, 3, 2), [], 0, []),  # its tokens stay
+    ]
+    rows = [row for row, *_ in cases]
+    layout = Layout(32, 32, sequences)
+    stage.kernels.upload(layout.rows, layout.encode(rows))
+    padded_sources = [source + [-1] * (10 - len(source)) for _, source, *_ in cases]
+    sources = torch.tensor(padded_sources, dtype=torch.int32, device=stage.kernels.device)
+
+    stage.kernels.prepare_verify_rows(sources, samples, layout)
+
+    moved = [row._replace(position=22, num_accepted=2) if row.position == 20 else row for row in rows]
+    assert [Row(*fields) for fields in layout.rows.T.tolist()] == moved
+    for row, _, position, draft_ids in cases:
+        tokens[row.slot][position : position + len(draft_ids)] = draft_ids
+    assert sequences.tokens.tolist() == tokens
+
+
 def test_accept_drafts_finds_each_anchor(backend):
     stage = OpHarness(shared_kernels(backend), num_slots=8, max_model_len=64)
     sequences = stage.sequences
@@ -45,13 +82,16 @@ def test_accept_drafts_finds_each_anchor(backend):
         Verification(Row(1, 2, 7, 9, 3), [*tokens[1][7:9], 93], 9),  # at the end of its prompt
         Verification(Row(4, 11, 6, 9, 3, 2), [94, tokens[4][16], 95], 15),  # none is accepted
         Verification(Row(3, 40, 1, 9, 1), [96], 41),  # without drafts
+        Verification(Row(6, 50, 4, 9, 4, 3), [*tokens[6][51:54], 97], 52),  # all are right, but it may accept one
     ]
     layout = stage.layout([case.row for case in cases])
     sampled = torch.tensor([token for case in cases for token in case.sampled])
     samples = torch.zeros(layout.max_outputs, SAMPLE_RECORD_WORDS, dtype=torch.int32, device=stage.kernels.device)
     samples[: len(sampled), 0] = sampled
 
-    stage.kernels.accept_drafts(samples, layout)
+    max_accepted = torch.tensor([9] * 7 + [1], dtype=torch.int32, device=stage.kernels.device)
+
+    stage.kernels.accept_drafts(samples, max_accepted, layout)
 
     anchors = [[-7, -7]] * 8
     next_token_ids = []

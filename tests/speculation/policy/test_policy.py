@@ -151,16 +151,21 @@ def test_a_draft_step_that_paid_for_one_request_is_timed_again_for_more():
     assert simulate(policy, cpu_seconds, 3, 100, accuracy=0.7, draft_cost=0.5).over_plain > 0.95
 
 
-def test_a_step_that_only_seems_short_because_the_host_was_late_is_not_believed():
-    policy = new_policy()
-    load = Load(1, 100)
-    for shift in range(3):  # the late step falls on each place in a group of three
-        for seconds in [6e-3] * (9 + shift) + [11e-3, 1e-3, 6e-3, 6e-3]:
-            policy.record_step(StepTiming(load, 0, 0, seconds, needs_sync=False, overlapped=True))
-            policy.update()
-            if policy.costs.has_timings:
-                assert policy.costs.curve(load).seconds[0] == pytest.approx(6e-3, rel=0.1)
-    assert policy.costs.has_timings
+def test_a_forecast_follows_the_request_and_lets_the_draft_model_stand_in_for_a_broken_lookahead():
+    policy = SpeculationPolicy(CostModel(), adaptive=False, runs_ahead=True)
+    sure = policy.new_request(propose_if_drafted)
+    unsure = policy.new_request(propose_if_drafted)
+    for _ in range(40):
+        policy.propose(sure, [], [], Proposal([1, 1], [0, 0], draft_model_probs=[0.9, 0.8]), NUM_DRAFTS)
+        policy.propose(unsure, [], [], Proposal([1, 1], [0, 0], draft_model_probs=[0.2]), NUM_DRAFTS)
+    assert policy.forecast(sure, 2, num_model_drafts=2) == pytest.approx([0.9, 0.8], abs=1e-3)
+    assert policy.forecast(unsure, 2, num_model_drafts=2) == pytest.approx([0.2, 0], abs=1e-3)
+    assert not policy.forecast(sure, 2, num_model_drafts=0)
+
+    # Each token is right half of the time, so the lookahead holds through one draft token and the anchor in a quarter.
+    sure.proposal = Proposal([], [], lookahead=Proposal([1] * 5, [0] * 5))
+    expected = [1 / 8 + 0.75 * 0.9, 1 / 16 + 0.75 * 0.8, 1 / 32]
+    assert policy.forecast(sure, 1, num_model_drafts=2) == pytest.approx(expected, abs=1e-3)
 
 
 def test_saved_costs_guide_the_first_step_after_a_restart(tmp_path, monkeypatch):

@@ -9,13 +9,24 @@ from longstride.kernels.cpu.checks import require
 from longstride.kernels.cpu.sampling import convert_samples, record_sample
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
+from longstride.kernels.sampling import sample_field
 
 
 class CpuDraftingOps(CpuBase, DraftingOps):
-    def accept_drafts(self, samples: Tensor, layout: Layout) -> None:
+    def prepare_verify_rows(self, draft_sources: Tensor, samples: Tensor, layout: Layout) -> None:
+        max_rows = layout.max_rows
+        with self._record() as rec:
+            rec.program.prepare_verify_rows(
+                draft_sources=rec.index_matrix(draft_sources[:max_rows], max_rows, draft_sources.shape[1]),
+                sampled_ids=rec.index_matrix(sample_field(samples, "token"), len(samples), 1),
+                layout=rec.layout(layout),
+            )
+
+    def accept_drafts(self, samples: Tensor, max_accepted: Tensor, layout: Layout) -> None:
         with self._record() as rec:
             rec.program.accept_drafts(
                 samples=convert_samples(rec, samples, layout),
+                max_accepted=rec.address(max_accepted[: layout.max_rows], torch.int32, layout.max_rows),
                 layout=rec.layout(layout),
             )
 

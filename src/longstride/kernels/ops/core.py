@@ -14,6 +14,7 @@ in every optional op set:
 - `head_dim` is a multiple of 16, up to MAX_HEAD_DIM. Other sizes are free.
 """
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -55,6 +56,7 @@ class Kernels(ABC):
     num_threads = 0  # the host threads that a step keeps busy
     prefill_matches_decode = False  # whether prefill and decode give the same bits, in a model without recurrent state
     max_batches_in_flight = 1  # 2 if launches are asynchronous, so that the host prepares a step while another runs
+    _last_lap_time = 0.0
 
     def require(self, op_set: Callable[..., OpSet]) -> OpSet:
         """Returns this back end typed as the optional op set, or raises if it does not implement that set.
@@ -84,12 +86,20 @@ class Kernels(ABC):
         values = source.numpy().copy()
         return lambda: values
 
+    def lap(self) -> Callable[[], float]:
+        """Marks the end of the work launched so far. The result waits for it, and gives the seconds between marks."""
+        start = self._last_lap_time
+        end = time.perf_counter()
+        self._last_lap_time = end
+        return lambda: end - start
+
     @abstractmethod
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Records the ops that `step` calls, and returns a function that replays them. It may run `step`.
 
         The caller keeps alive every tensor made outside `step`. Tensors made inside it are scratch memory, which all
-        captures of this back end may share: the largest step is captured first, and no two run at once.
+        captures of this back end may share: the largest step is captured first, and no two run at once. One that the
+        caller still holds may be read by the next capture, if nothing is ever replayed between the two.
         """
 
     def fork(self, layout: Layout, run: Callable[[], Result]) -> Branch[Result]:

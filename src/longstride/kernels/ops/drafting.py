@@ -20,16 +20,39 @@ class ElementwiseOp(IntEnum):
     SWIGLU = 5  # silu(a) * b
 
 
+class DraftSourceColumn(IntEnum):
+    """The int32 columns that tell `DraftingOps.prepare_verify_rows` where a row's draft tokens come from."""
+
+    NUM_MODEL_DRAFTS = 0  # that the latest draft step has sampled for its slot
+    FIRST_SAMPLE = 1  # the index of the first one's record
+    SAMPLE_STRIDE = 2  # the distance from each of those records to the next
+    LOOKAHEAD = 3  # this column and all later ones: the tokens that the host expects, or -1
+
+
 class DraftingOps(Kernels):
-    """A back end that can run draft models."""
+    """A back end that can verify draft tokens and run draft models."""
 
     @abstractmethod
-    def accept_drafts(self, samples: Tensor, layout: Layout) -> None:
+    def prepare_verify_rows(self, draft_sources: Tensor, samples: Tensor, layout: Layout) -> None:
+        """Completes `layout.rows`, and writes their draft tokens to the slots' tokens. It precedes `prepare_metadata`.
+
+        A row whose `num_accepted` is UNKNOWN_ACCEPTED has one token before its draft tokens. It moves forward to start
+        at its slot's anchor, and the distance becomes its `num_accepted`.
+
+        Each row with draft tokens reads its row of the contiguous `draft_sources`. The lookahead there begins at the
+        position of the token before the draft tokens, as it was before the move. If it equals the slot's tokens up to
+        the anchor, it supplies all the draft tokens. If not, the draft model's come first, from `samples`, and the
+        lookahead supplies only the later positions. A draft token of -1 leaves the slot's token as it is.
+        """
+
+    @abstractmethod
+    def accept_drafts(self, samples: Tensor, max_accepted: Tensor, layout: Layout) -> None:
         """Verifies the draft tokens of each row that has outputs and reaches the end of its prompt. Follows `sample`.
 
-        Draft tokens are accepted until one differs from the token sampled for its position. The token sampled after
-        the last accepted one (the bonus token) is the *anchor*. It is written to the slot's tokens, and its place to
-        `sequences.anchors`. Then, in every row, `layout.next_token_ids` gets the slot's token that follows each token.
+        Draft tokens are accepted until one differs from the token sampled for its position, and row r accepts at most
+        `max_accepted[r]`. The token sampled after the last accepted one (the bonus token) is the *anchor*. It is
+        written to the slot's tokens, and its place to `sequences.anchors`. Then, in every row, `layout.next_token_ids`
+        gets the slot's token that follows each token.
         """
 
     @abstractmethod

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from longstride.kernels.layout import PADDING, Layout, Row
+from longstride.kernels.layout import PADDING, UNKNOWN_ACCEPTED, Layout, Row
 from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.reference.common import iterate_rows
 
@@ -20,10 +20,30 @@ _FUNCTIONS: dict[ElementwiseOp, Callable[..., Tensor]] = {
 
 
 class ReferenceDraftingOps(DraftingOps):
-    def accept_drafts(self, samples: Tensor, layout: Layout) -> None:
+    def prepare_verify_rows(self, draft_sources: Tensor, samples: Tensor, layout: Layout) -> None:
+        sequences = layout.sequences
+        for index, fields in enumerate(layout.rows.T.tolist()):
+            row = Row(*fields)
+            shift = 0
+            if row.num_accepted == UNKNOWN_ACCEPTED:
+                shift = int(sequences.anchors[row.slot, 0]) - row.position
+                layout.rows[:, index] = torch.tensor(row._replace(position=row.position + shift, num_accepted=shift))
+            if not row.num_drafts:
+                continue
+
+            num_model_drafts, first_sample, sample_stride, *lookahead = draft_sources[index].tolist()
+            token_ids = sequences.tokens[row.slot, row.position + row.length - row.num_drafts - 1 :]
+            draft_ids = lookahead[shift + 1 :]
+            if token_ids[: shift + 1].tolist() != lookahead[: shift + 1] and num_model_drafts > 0:
+                draft_ids[:num_model_drafts] = samples[first_sample::sample_stride, 0][:num_model_drafts].tolist()
+            for offset, draft_id in enumerate(draft_ids[: row.num_drafts], shift + 1):
+                if draft_id >= 0:
+                    token_ids[offset] = draft_id
+
+    def accept_drafts(self, samples: Tensor, max_accepted: Tensor, layout: Layout) -> None:
         sequences = layout.sequences
         outputs_end = 0
-        for row, tokens in iterate_rows(layout):
+        for index, (row, tokens) in enumerate(iterate_rows(layout)):
             token_ids = sequences.tokens[row.slot]
             end = row.position + row.length
             outputs_end += row.num_outputs
@@ -32,7 +52,8 @@ class ReferenceDraftingOps(DraftingOps):
                 # These were sampled for each draft token's position, and for the one after the row.
                 sampled = samples[outputs_end - row.num_drafts - 1 : outputs_end, 0]
                 drafts = token_ids[end - row.num_drafts : end]
-                num_accepted = int((sampled[:-1] == drafts).cumprod(0).sum())
+                num_right = int((sampled[:-1] == drafts).cumprod(0).sum())
+                num_accepted = min(num_right, int(max_accepted[index]))
                 num_rejected = row.num_drafts - num_accepted
 
                 anchor_position = end - num_rejected

@@ -57,6 +57,7 @@ class TritonBase(Kernels, SupportsHostExperts):
         self._transfers = AsyncTransfers(platform, device) if platform else None
         is_nvidia = self.gpu.capability > 0
         self._side_streams = SideStreams(platform, device) if platform and is_nvidia else None
+        self._last_lap_event: torch.Event | None = None
 
     def memory(self, ranks: int = 1) -> Memory:
         if self.platform is None:
@@ -74,6 +75,20 @@ class TritonBase(Kernels, SupportsHostExperts):
         if self._transfers is None:
             return super().download(source)
         return self._transfers.download(source)
+
+    def lap(self) -> Callable[[], float]:
+        if self._transfers is None:
+            return super().lap()
+        end = torch.Event(self.device, enable_timing=True)
+        end.record(torch.accelerator.current_stream(self.device.index))
+        start = self._last_lap_event or end
+        self._last_lap_event = end
+
+        def seconds() -> float:
+            end.synchronize()
+            return start.elapsed_time(end) / 1e3
+
+        return seconds
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         if self.graphs is None:

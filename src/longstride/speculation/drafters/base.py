@@ -31,6 +31,9 @@ class Proposal(NamedTuple):
     log_odds: Sequence[float]  # the drafter's confidence that each is right if those before it are
     # If n-gram matches are mixed in: the acceptance probabilities that the draft model's tokens would have alone.
     draft_model_probs: Sequence[float] | None = None
+    # Tokens from the same position on that need no draft model, `draft_source.lookahead_length` of them. A host that
+    # runs a step ahead can still use them once the row in flight has taken the first few.
+    lookahead: "Proposal | None" = None
 
 
 NO_PROPOSAL = Proposal([], ())
@@ -75,9 +78,7 @@ class Drafter(ABC):
     num_drafts: int  # that one draft step makes for a request
     has_draft_model = False
     cache_spec: CacheSpec | None = None  # the target's layers followed by the draft model's
-    samples_by_position = (
-        False  # whether the draft step's samples are [num_drafts, requests], and not [requests, num_drafts]
-    )
+    samples_by_position = False  # whether the draft step's samples are [num_drafts, requests], and not the transpose
 
     @property
     def max_drafts(self) -> int:

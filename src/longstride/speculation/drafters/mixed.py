@@ -2,6 +2,9 @@
 
 A match can supply a name that a reduced vocabulary lacks, and can continue where the draft model's tokens end. A small
 logistic regression rates both sources. It learns from each in every step, whether or not it was chosen.
+
+A GPU verifies the draft model's tokens before the host has seen them. There only a long match is offered, as a
+lookahead, and the device takes it in their place if it has held through the step in between.
 """
 
 import sys
@@ -15,7 +18,12 @@ from longstride.cache.storage import Cache
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
 from longstride.models.layers.base import ForwardContext
-from longstride.speculation.constants import MIX_LEARNING_RATE, MIX_MIN_ACCEPT_PROB, MIX_SEARCH_WINDOW
+from longstride.speculation.constants import (
+    MIX_LEARNING_RATE,
+    MIX_MIN_ACCEPT_PROB,
+    MIX_MIN_LOOKAHEAD_MATCH_LEN,
+    MIX_SEARCH_WINDOW,
+)
 from longstride.speculation.drafters.base import Drafter, DraftSamples, DraftStep, Proposal, Proposer
 from longstride.speculation.drafters.ngram import DEFAULT_NUM_DRAFTS, MATCH_LOG_ODDS, NgramMatcher, find_longest_match
 from longstride.speculation.log_odds import clamp_log_odds, sigmoid
@@ -42,7 +50,7 @@ class _Regression:
 
 
 # A rated token, kept until its outcome is known: its index in the proposal, its id, the weights that rated it, the
-# draft model's and the match's log-odds, and the result. It is a plain tuple since a GPU waits while these are made.
+# draft model's and the match's log-odds, and the result. It is a plain tuple since many are made between two steps.
 _Rating = tuple[int, int, _Weights, float, float, float]
 
 
@@ -123,7 +131,11 @@ class _Mixer:
         if samples is None:
             return self._matcher.propose(token_ids, None)
         self._matcher.advance(token_ids)
-        return self._mix(self._propose_from_model(token_ids, samples))
+
+        mixed = self._mix(self._propose_from_model(token_ids, samples))
+        if self._matcher.match_len < MIX_MIN_LOOKAHEAD_MATCH_LEN:
+            return mixed
+        return mixed._replace(lookahead=self._matcher.lookahead(token_ids))
 
     def _mix(self, model: Proposal) -> Proposal:
         """Takes, at each position, the likelier of the draft model's token and the match's."""

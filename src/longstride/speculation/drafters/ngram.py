@@ -9,6 +9,7 @@ import numpy as np
 
 from longstride.config.limits import MAX_VERIFY_WIDTH
 from longstride.speculation.constants import EVEN_ODDS_MATCH_LEN, MAX_MATCH_LEN
+from longstride.speculation.draft_source import lookahead_length
 from longstride.speculation.drafters.base import NO_PROPOSAL, Drafter, DraftSamples, Proposal, Proposer
 
 DEFAULT_NUM_DRAFTS = 15
@@ -22,7 +23,7 @@ def _match_log_odds(match_len: int) -> float:
 
 
 # The log-odds that a match continues, by its length. Each accepted draft token lengthens the match by one.
-MATCH_LOG_ODDS = [_match_log_odds(match_len) for match_len in range(MAX_MATCH_LEN + MAX_VERIFY_WIDTH)]
+MATCH_LOG_ODDS = [_match_log_odds(match_len) for match_len in range(MAX_MATCH_LEN + 2 * MAX_VERIFY_WIDTH)]
 
 
 class NgramDrafter(Drafter):
@@ -60,10 +61,17 @@ class NgramMatcher:
         if not self.match_len:
             return NO_PROPOSAL
 
-        draft_ids = list(token_ids[self.match_end : self.match_end + self._num_drafts])
-        if len(draft_ids) < self._num_drafts:  # a match that runs into the end of the text is a loop, which repeats
-            draft_ids = list(islice(cycle(draft_ids), self._num_drafts))
-        return Proposal(draft_ids, MATCH_LOG_ODDS[self.match_len : self.match_len + self._num_drafts])
+        lookahead = self.lookahead(token_ids)
+        drafts = slice(self._num_drafts)
+        return Proposal(lookahead.token_ids[drafts], lookahead.log_odds[drafts], lookahead=lookahead)
+
+    def lookahead(self, token_ids: Sequence[int]) -> Proposal:
+        """Returns what follows the match, which must exist."""
+        length = lookahead_length(self._num_drafts)
+        next_ids = list(token_ids[self.match_end : self.match_end + length])
+        if len(next_ids) < length:  # a match that runs into the end of the text is a loop, which repeats
+            next_ids = list(islice(cycle(next_ids), length))
+        return Proposal(next_ids, MATCH_LOG_ODDS[self.match_len : self.match_len + length])
 
 
 def _as_text(token_ids: Sequence[int]) -> str:

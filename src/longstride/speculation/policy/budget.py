@@ -7,7 +7,7 @@ from longstride.speculation.constants import INITIAL_MAX_DRAFTS, MIN_ACCEPT_PROB
 from longstride.speculation.policy.cost_model import CostModel, Load
 
 # A draft token's acceptance probability, its request's index, and that request's context length. It is a plain tuple
-# since hundreds are made and sorted between two steps, while a GPU waits.
+# since hundreds are made and sorted between two steps.
 RankedDraft = tuple[float, int, int]
 
 

@@ -26,8 +26,6 @@ class StepTiming(NamedTuple):
     num_drafts: int  # the draft tokens that it verified
     draft_context_len: int  # the context lengths of those tokens, summed
     seconds: float
-    needs_sync: bool = True  # whether the host had to see its output before launching the next
-    overlapped: bool = False  # whether it was launched while the step before it ran
 
 
 class CostCurve(NamedTuple):

@@ -29,7 +29,7 @@ class Term:
     TOKENS_PAST_BREAKPOINTS = slice(3, 15)
     CONTEXT = 15  # the anchors' attention
     DRAFT_TOKEN_CONTEXT = 16  # the draft tokens' attention
-    SYNC = 17  # 1 if the host must wait for the step, where it could otherwise have launched the next
+    SPECULATION = 17  # 1 if the step verifies or drafts at all
     DRAFT_STEP = 18  # 1 if the draft model runs
     DRAFTING_REQUESTS = 19
     DRAFTING_CONTEXT = 20  # the draft model's attention
@@ -47,7 +47,7 @@ def prior_deviations() -> Floats:
     deviations[Term.TOKENS_PAST_BREAKPOINTS] = 0.04
     deviations[Term.CONTEXT] = 1
     deviations[Term.DRAFT_TOKEN_CONTEXT] = 0.5
-    deviations[Term.SYNC] = 0.1
+    deviations[Term.SPECULATION] = 0.1
     deviations[Term.DRAFT_STEP] = 0.5
     deviations[Term.DRAFTING_REQUESTS] = 0.25
     deviations[Term.DRAFTING_CONTEXT] = 0.5
@@ -65,7 +65,7 @@ def cost_terms(load: Load, num_drafts: Floats | int, draft_context_len: Floats |
     terms[..., Term.TOKENS_PAST_BREAKPOINTS] = np.maximum(num_tokens - TOKEN_BREAKPOINTS, 0)
     terms[..., Term.CONTEXT] = context
     terms[..., Term.DRAFT_TOKEN_CONTEXT] = draft_context_len / CONTEXT_UNIT
-    terms[..., Term.SYNC] = num_drafts + load.num_drafting > 0
+    terms[..., Term.SPECULATION] = num_drafts + load.num_drafting > 0
     terms[..., Term.DRAFT_STEP] = load.num_drafting > 0
     terms[..., Term.DRAFTING_REQUESTS] = load.num_drafting
     terms[..., Term.DRAFTING_CONTEXT] = context * load.num_drafting / load.num_requests

@@ -36,7 +36,7 @@ class DraftGate:
 
     While the draft model is off, only a probe can show that it has begun to pay. While it is on, only a probe times
     the plain step that it has to beat. A probe lasts two steps, since the first still has draft tokens to verify, or
-    overlaps a plain step and cannot be timed.
+    has none yet.
     """
 
     def __init__(self, costs: CostModel) -> None:
@@ -126,7 +126,7 @@ class DraftGate:
 
     def _drafting_rate(self, load: Load, token_budget: int) -> float:
         """Returns the tokens a second of steps at this load whose requests have the latest proposals."""
-        proposals = cycle(self._proposals or [constants.GATE_INITIAL_ACCEPT_PROBS])
+        proposals = cycle(self._proposals or [constants.INITIAL_ACCEPT_PROBS])
         context_len = load.context_len // load.num_requests
         forecasts = []
         for _ in range(math.ceil(constants.GATE_WINDOW / load.num_drafting)):

@@ -2,11 +2,12 @@
 
 The policy maximizes tokens a second. `Calibrator` estimates the tokens, and `CostModel` the seconds. From those two,
 `VerifyBudget` picks the draft tokens that a step verifies, and `DraftGate` decides whether the draft model runs.
+Where the host runs a step ahead of the device, `Forecaster` stands in for the proposals that it has not seen.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import attrgetter
+from itertools import zip_longest
 
 from longstride.speculation.constants import MIN_ACCEPT_PROB
 from longstride.speculation.drafters.base import NO_PROPOSAL, DraftSamples, Proposal, Proposer
@@ -14,6 +15,7 @@ from longstride.speculation.policy.budget import Candidates, VerifyBudget, rank_
 from longstride.speculation.policy.calibrator import Calibrator
 from longstride.speculation.policy.cost_model import CostModel, Load, StepTiming
 from longstride.speculation.policy.draft_gate import DRAFT_AND_VERIFY, DraftGate, DraftPlan
+from longstride.speculation.policy.forecaster import Forecaster
 
 
 @dataclass(slots=True)
@@ -21,7 +23,9 @@ class RequestDrafts:
     """One request's latest draft tokens, which follow the tokens that the host has seen. Only the policy writes it."""
 
     proposer: Proposer
+    forecaster: Forecaster
     proposal: Proposal = NO_PROPOSAL
+    samples: DraftSamples | None = None  # the draft step's output, from which the proposal was made
     accept_probs: Sequence[float] = ()  # of the first draft tokens, as far as they are worth considering
 
     @property
@@ -32,12 +36,15 @@ class RequestDrafts:
 class SpeculationPolicy:
     """Decides when the draft model runs and how many draft tokens are verified.
 
-    Unless it is `adaptive`, the draft model always runs, and every draft token that fits is verified.
+    Unless it is `adaptive`, the draft model always runs, and every draft token that fits is verified. If it
+    `runs_ahead`, it chooses for most rows while the row before is still in flight.
     """
 
-    def __init__(self, costs: CostModel, adaptive: bool) -> None:
+    def __init__(self, costs: CostModel, adaptive: bool, runs_ahead: bool = False) -> None:
         self.costs = costs
         self.adaptive = adaptive
+        self.runs_ahead = runs_ahead
+        self._forecaster = Forecaster()  # of all requests together; a new one starts from it
         self._calibrator = Calibrator()
         self._budget = VerifyBudget(costs)
         self._gate = DraftGate(costs)
@@ -46,11 +53,8 @@ class SpeculationPolicy:
         self._outcomes: list[tuple[Proposal, list[int]]] = []  # a proposal, and the tokens that really followed
         self._timings: list[StepTiming] = []
 
-        self._unsynced_timings: list[StepTiming] = []
-        self._last_step_synced = True
-
     def new_request(self, proposer: Proposer) -> RequestDrafts:
-        return RequestDrafts(proposer)
+        return RequestDrafts(proposer, Forecaster(self._forecaster.accept_probs))
 
     def propose(
         self,
@@ -68,6 +72,7 @@ class SpeculationPolicy:
             self._outcomes.append((drafts.proposal, new_token_ids))
         proposal = drafts.proposer(token_ids, samples)
         drafts.proposal = proposal
+        drafts.samples = samples
 
         if not self.adaptive:
             drafts.accept_probs = self._calibrator.accept_probs(proposal)
@@ -76,10 +81,26 @@ class SpeculationPolicy:
         else:
             # The gate judges other loads by this proposal too, so it is not cut to what pays at the latest one.
             drafts.accept_probs = self._calibrator.accept_probs(proposal, MIN_ACCEPT_PROB)
-            draft_model_probs = proposal.draft_model_probs
-            if draft_model_probs is None:
-                draft_model_probs = drafts.accept_probs
-            self._gate.record_proposal(draft_model_probs[: max(0, max_drafts)])
+        if samples is not None:
+            self._record_draft_step(drafts, max_drafts)
+
+    def forecast(self, drafts: RequestDrafts, num_drafts_in_flight: int, num_model_drafts: int) -> list[float]:
+        """Returns the acceptance probabilities of the draft tokens that will follow a row in flight.
+
+        The lookahead must first hold through that row. If it does not, the draft model's tokens take its place.
+        """
+        model_probs = drafts.forecaster.forecast(num_model_drafts)
+        lookahead = drafts.proposal.lookahead
+        if lookahead is None:
+            return model_probs
+
+        min_prob = self._budget.min_accept_prob if self.adaptive else 0
+        lookahead_probs = self._calibrator.accept_probs(lookahead, min_prob)[num_drafts_in_flight:]
+        if not lookahead_probs:
+            return model_probs
+        prob_holds, *draft_probs = lookahead_probs
+        pairs = zip_longest(draft_probs, model_probs, fillvalue=0.0)
+        return [draft_prob + (1 - prob_holds) * model_prob for draft_prob, model_prob in pairs]
 
     def plan_draft_step(self, load: Load, token_budget: int) -> DraftPlan:
         """Decides whether the draft model runs for `load.num_drafting` requests after the next step."""
@@ -108,7 +129,7 @@ class SpeculationPolicy:
         self._outcomes.clear()
 
         for timing in self._timings:
-            self._learn_timing(timing)
+            self.costs.record(timing)
         self._timings.clear()
 
         self._budget.precompute()
@@ -118,20 +139,14 @@ class SpeculationPolicy:
         """Drops what is queued. What was learnt stays, since it cannot change an output."""
         self._outcomes.clear()
         self._timings.clear()
-        self._unsynced_timings.clear()
 
-    def _learn_timing(self, timing: StepTiming) -> None:
-        """Passes on the timings that can be trusted.
-
-        A step that was launched behind another seems short if the host collected that one late. So plain steps in a
-        run count only by the median of three, which also spares the host most of the learning.
-        """
-        if not timing.overlapped and (timing.needs_sync or self._last_step_synced):
-            self.costs.record(timing)
-        elif not timing.needs_sync:
-            self._unsynced_timings.append(timing)
-            if len(self._unsynced_timings) == 3:
-                _, median, _ = sorted(self._unsynced_timings, key=attrgetter("seconds"))
-                self.costs.record(median)
-                self._unsynced_timings.clear()
-        self._last_step_synced = timing.needs_sync
+    def _record_draft_step(self, drafts: RequestDrafts, max_drafts: int) -> None:
+        accept_probs = drafts.proposal.draft_model_probs
+        if accept_probs is None:
+            accept_probs = drafts.accept_probs
+        if self.runs_ahead:
+            self._forecaster.learn(accept_probs)
+            drafts.forecaster.learn(accept_probs)
+            accept_probs = drafts.forecaster.accept_probs  # the gate must not count on widths that fit each proposal
+        if self.adaptive:
+            self._gate.record_proposal(accept_probs[: max(0, max_drafts)])

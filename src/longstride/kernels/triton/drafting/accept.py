@@ -1,16 +1,19 @@
-"""Accepts a step's draft tokens on the device, and stages a draft step's rows from where that left each request.
+"""Accepts a step's draft tokens on the device, and starts later rows from where that left each request.
 
 This takes the place of vLLM's rejection sampler: a draft token is accepted if it equals the target's own sample.
 
 A request's *anchor* is the token sampled after its last accepted one. `accept_drafts_kernel` records it in
-`Sequences.anchors`, and `prepare_draft_rows_kernel` reads it there, so the host waits for neither.
+`Sequences.anchors`. `prepare_draft_rows_kernel` reads it there for the draft step, and `prepare_verify_rows_kernel`
+for the target's next step, so the host waits for none of them.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from longstride.kernels.layout import Layout
+from longstride.config.limits import MAX_VERIFY_WIDTH
+from longstride.kernels.layout import UNKNOWN_ACCEPTED, Layout
+from longstride.kernels.ops.drafting import DraftSourceColumn
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import pdl_begin
 from longstride.kernels.triton.row_fields import (
@@ -29,11 +32,82 @@ _ANCHOR_POSITION = tl.constexpr(0)
 _ANCHOR_INDEX = tl.constexpr(1)  # the index in the step of the token before the anchor
 _ANCHOR_WORDS = tl.constexpr(2)
 
+_UNKNOWN_ACCEPTED = tl.constexpr(UNKNOWN_ACCEPTED)
+_NUM_MODEL_DRAFTS = tl.constexpr(DraftSourceColumn.NUM_MODEL_DRAFTS.value)
+_FIRST_SAMPLE = tl.constexpr(DraftSourceColumn.FIRST_SAMPLE.value)
+_SAMPLE_STRIDE = tl.constexpr(DraftSourceColumn.SAMPLE_STRIDE.value)
+_LOOKAHEAD = tl.constexpr(DraftSourceColumn.LOOKAHEAD.value)
+
 _ACCEPT_BLOCK_T = 256  # more than a row's drafts
 _PREPARE_BLOCK_ROWS = 32
 
 
-def accept_drafts(gpu: Gpu, samples: Tensor, layout: Layout) -> None:
+def prepare_verify_rows(gpu: Gpu, draft_sources: Tensor, samples: Tensor, layout: Layout) -> None:
+    """Moves the rows that await their anchors, and writes all rows' draft tokens."""
+    sequences = layout.sequences
+    gpu.launch(
+        prepare_verify_rows_kernel,
+        (layout.max_rows,),
+        draft_sources,
+        draft_sources.stride(0),
+        samples,
+        samples.stride(0),
+        layout.rows,
+        layout.max_rows,
+        sequences.tokens,
+        sequences.max_model_len,
+        sequences.anchors,
+        BLOCK_T=MAX_VERIFY_WIDTH,
+        num_warps=1,
+    )
+
+
+@triton.jit(do_not_specialize=["sources_stride", "max_rows", "max_model_len"])
+def prepare_verify_rows_kernel(
+    sources_ptr,
+    sources_stride,
+    samples_ptr,
+    samples_stride,
+    rows_ptr,
+    max_rows,
+    tokens_ptr,
+    max_model_len,
+    anchors_ptr,
+    BLOCK_T: tl.constexpr,
+):
+    """Completes one row. A padding row has no draft tokens and awaits nothing, so it writes nothing."""
+    pdl_begin()
+    offs_t = tl.arange(0, BLOCK_T)
+    row_ptr = rows_ptr + tl.program_id(0)
+    slot = tl.load(row_ptr + ROW_SLOT * max_rows)
+    position = tl.load(row_ptr + ROW_POSITION * max_rows)
+    length = tl.load(row_ptr + ROW_LENGTH * max_rows)
+    num_drafts = tl.load(row_ptr + ROW_NUM_DRAFTS * max_rows)
+    awaits_anchor = tl.load(row_ptr + ROW_NUM_ACCEPTED * max_rows) == _UNKNOWN_ACCEPTED
+
+    anchor_position = tl.load(anchors_ptr + slot * _ANCHOR_WORDS + _ANCHOR_POSITION, awaits_anchor, 0)
+    shift = tl.where(awaits_anchor, anchor_position - position, 0)
+    tl.debug_barrier()  # every thread has read the row before one changes it
+    tl.store(row_ptr + ROW_POSITION * max_rows, anchor_position, awaits_anchor)
+    tl.store(row_ptr + ROW_NUM_ACCEPTED * max_rows, shift, awaits_anchor)
+
+    if num_drafts > 0:
+        source_ptr = sources_ptr + tl.program_id(0) * sources_stride
+        lookahead_ptrs = source_ptr + _LOOKAHEAD + offs_t
+        token_ptrs = tokens_ptr + slot.to(tl.int64) * max_model_len + position + length - num_drafts - 1 + offs_t
+        is_new = offs_t <= shift
+        is_wrong = tl.load(token_ptrs, is_new, 0) != tl.load(lookahead_ptrs, is_new, 0)
+        has_gone_wrong = tl.max(is_wrong.to(tl.int32)) > 0
+
+        is_draft = offs_t < num_drafts
+        is_from_model = is_draft & has_gone_wrong & (offs_t < tl.load(source_ptr + _NUM_MODEL_DRAFTS))
+        sample_indices = tl.load(source_ptr + _FIRST_SAMPLE) + offs_t * tl.load(source_ptr + _SAMPLE_STRIDE)
+        model_ids = tl.load(samples_ptr + sample_indices * samples_stride + SAMPLE_TOKEN, is_from_model, 0)
+        draft_ids = tl.where(is_from_model, model_ids, tl.load(lookahead_ptrs + shift + 1, is_draft, -1))
+        tl.store(token_ptrs + shift + 1, draft_ids, is_draft & (draft_ids >= 0))
+
+
+def accept_drafts(gpu: Gpu, samples: Tensor, max_accepted: Tensor, layout: Layout) -> None:
     """Finds and records each row's anchor, and writes `layout.next_token_ids`."""
     sequences = layout.sequences
     gpu.launch(
@@ -41,6 +115,7 @@ def accept_drafts(gpu: Gpu, samples: Tensor, layout: Layout) -> None:
         gpu.persistent_grid(layout.max_rows, programs_per_sm=4),
         samples,
         samples.stride(0),
+        max_accepted,
         layout.rows,
         layout.max_rows,
         layout.num_rows,
@@ -58,6 +133,7 @@ def accept_drafts(gpu: Gpu, samples: Tensor, layout: Layout) -> None:
 def accept_drafts_kernel(
     samples_ptr,
     samples_stride,
+    max_accepted_ptr,
     rows_ptr,
     max_rows,
     num_rows_ptr,
@@ -94,7 +170,7 @@ def accept_drafts_kernel(
         sampled_ptrs = sampled_ptr + (first_output + offs_t) * samples_stride
         is_draft = offs_t < num_drafts
         sampled_ids = tl.load(sampled_ptrs, has_anchor & is_draft, 0)
-        is_past_drafts = offs_t >= num_drafts
+        is_past_drafts = offs_t >= tl.minimum(num_drafts, tl.load(max_accepted_ptr + row))
         draft_ids = tl.load(slot_tokens_ptr + end_position - num_drafts + offs_t, is_draft, 0)
         num_accepted = tl.min(tl.where(is_past_drafts | (sampled_ids != draft_ids), offs_t, BLOCK_T))
 

@@ -5,15 +5,18 @@ from torch import Tensor
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.triton.base import TritonBase
-from longstride.kernels.triton.drafting.accept import accept_drafts, prepare_draft_rows
+from longstride.kernels.triton.drafting.accept import accept_drafts, prepare_draft_rows, prepare_verify_rows
 from longstride.kernels.triton.drafting.elementwise import dynamic_conv1d, elementwise, scatter_logits
 
 
 class TritonDraftingOps(TritonBase, DraftingOps):
     """Implements the ops of speculative decoding."""
 
-    def accept_drafts(self, samples: Tensor, layout: Layout) -> None:
-        accept_drafts(self.gpu, samples, layout)
+    def prepare_verify_rows(self, draft_sources: Tensor, samples: Tensor, layout: Layout) -> None:
+        prepare_verify_rows(self.gpu, draft_sources, samples, layout)
+
+    def accept_drafts(self, samples: Tensor, max_accepted: Tensor, layout: Layout) -> None:
+        accept_drafts(self.gpu, samples, max_accepted, layout)
 
     def prepare_draft_rows(
         self, rows: Tensor, layout: Layout, offset: int, length: int, num_outputs: int, fill_token: int = -1
