@@ -10,13 +10,16 @@ import re
 import statistics
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import aiohttp
 
 _EVENT_START = b"data: {"
+_SINGLE_STREAM_KINDS = ("decode", "round")
 _FIRST_PROMPT_TOKEN = 256  # lower ids are single bytes in most vocabularies
 _MIN_REQUESTS = 128  # with fewer clients than this, each sends a second request
+_MIN_ROUND_SECONDS = 2e-4  # events that are closer together come from one step of the server
 
 
 class LoadError(Exception):
@@ -29,6 +32,7 @@ class Completion(NamedTuple):
     sent: float
     first_token: float
     last_token: float
+    round_seconds: list[float]  # from each of the server's steps to the next
 
     @property
     def ttft(self) -> float:
@@ -37,22 +41,22 @@ class Completion(NamedTuple):
 
 @dataclass(frozen=True)
 class Cell:
-    """One kind of load: `decode`, `prefill-TOKENS` or `clients-COUNT`."""
+    """One kind of load: `decode`, `round`, `prefill-TOKENS` or `clients-COUNT`."""
 
     kind: str
     size: int
 
     @classmethod
     def parse(cls, name: str) -> Self:
-        if name == "decode":
+        if name in _SINGLE_STREAM_KINDS:
             return cls(name, size=1)
         match = re.fullmatch(r"(prefill|clients)-([1-9]\d*)", name)
         if not match:
-            raise ValueError(f"{name} is not decode, prefill-TOKENS or clients-COUNT")
+            raise ValueError(f"{name} is not decode, round, prefill-TOKENS or clients-COUNT")
         return cls(match[1], size=int(match[2]))
 
     def __str__(self) -> str:
-        return self.kind if self.kind == "decode" else f"{self.kind}-{self.size}"
+        return self.kind if self.kind in _SINGLE_STREAM_KINDS else f"{self.kind}-{self.size}"
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,7 @@ class Measurement:
     tokens_per_second: float
     median_ttft_ms: float
     client_cpu_share: float  # of one core; near 1, this process was the bottleneck
+    median_round_ms: float | None = None  # only in the `round` cell
 
 
 class LoadClient:
@@ -108,7 +113,7 @@ class LoadClient:
         first = completions[0]
         if cell.kind == "prefill":
             tokens_per_second = input_len / first.ttft
-        elif cell.kind == "decode":
+        elif cell.kind in _SINGLE_STREAM_KINDS:
             if first.last_token == first.first_token:
                 raise LoadError(f"{self._url} sent a whole output in one event; raise --output-len")
             tokens_per_second = (output_len - 1) / (first.last_token - first.first_token)
@@ -116,7 +121,18 @@ class LoadClient:
             tokens_per_second = len(completions) * output_len / seconds
 
         median_ttft = statistics.median(completion.ttft for completion in completions)
-        return Measurement(tokens_per_second, median_ttft_ms=median_ttft * 1e3, client_cpu_share=cpu_seconds / seconds)
+        return Measurement(
+            tokens_per_second,
+            median_ttft_ms=median_ttft * 1e3,
+            client_cpu_share=cpu_seconds / seconds,
+            median_round_ms=self._median_round(first) * 1e3 if cell.kind == "round" else None,
+        )
+
+    def _median_round(self, completion: Completion) -> float:
+        """The median is not moved by the odd step that sends no text, or that the server merges with the next."""
+        if not completion.round_seconds:
+            raise LoadError(f"{self._url} sent a whole output at once; raise --output-len")
+        return statistics.median(completion.round_seconds)
 
     def _new_body(self, input_len: int, output_len: int) -> bytes:
         token_ids = range(_FIRST_PROMPT_TOKEN, self._workload.max_token_id + 1)
@@ -153,7 +169,9 @@ class LoadClient:
             )
         if not summary.get("choices"):
             token_times.pop()  # that event held only the usage
-        return Completion(sent, first_token=token_times[0], last_token=token_times[-1])
+        gaps = [later - earlier for earlier, later in pairwise(token_times)]
+        round_seconds = [gap for gap in gaps if gap >= _MIN_ROUND_SECONDS]
+        return Completion(sent, first_token=token_times[0], last_token=token_times[-1], round_seconds=round_seconds)
 
 
 def new_session(timeout_seconds: float) -> aiohttp.ClientSession:

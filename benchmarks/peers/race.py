@@ -15,6 +15,11 @@ A cell is one kind of load. Each server runs it once to warm up, and then --repe
     decode          one stream's output tokens a second, from its first token to its last
     prefill-TOKENS  a prompt's tokens a second, from the request to its first output token
     clients-COUNT   all clients' output tokens over the whole time; below 128 clients, each sends two requests in turn
+    round           as decode, and also the time of a round: the median gap between the stream's bursts of events
+
+With speculation a round is one verify step and one draft step, whatever they accept. To get it in plain steps, race a
+server against itself without speculation. Random weights accept little, so make Longstride verify regardless, with
+`--speculative-verify fixed --speculative-mix none`.
 """
 
 import argparse
@@ -138,6 +143,18 @@ def print_results(results: Sequence[ServerResults]) -> None:
         ratio_cells = [f"{speeds[0] / speed:.2f}" for speed in speeds[1:]]
         ttft_cells = [f"{server.median(cell, 'median_ttft_ms'):,.0f}" for server in results]
         print_row(cell, *speed_cells, *ratio_cells, *ttft_cells)
+
+    if all("round" in server.cells for server in results):
+        print_rounds(results)
+
+
+def print_rounds(results: Sequence[ServerResults]) -> None:
+    first_ms = results[0].median("round", "median_round_ms")
+    print_header("Server", "ms a round", f"In rounds of {results[0].label}", "Tokens a round")
+    for server in results:
+        round_ms = server.median("round", "median_round_ms")
+        tokens_per_round = server.median("round", "tokens_per_second") * round_ms / 1e3
+        print_row(server.label, f"{round_ms:.2f}", f"{round_ms / first_ms:.2f}", f"{tokens_per_round:.2f}")
 
 
 def parse_server(text: str) -> Server:

@@ -8,8 +8,22 @@ The shape is Qwen3.5-9B in bf16 with random weights. One request samples 384 tok
 from benchmarks.common.driver import Driver
 from benchmarks.common.tables import print_header, print_row
 from benchmarks.common.testbed import Shares, Testbed, parse_testbed
-from benchmarks.speculation.gpu_verify_cost import new_engine
 from benchmarks.speculation.simulation import drafter_of, reset_policy
+from longstride.engine.engine import Engine
+
+SHAPE = "Qwen3.5-9B"
+
+
+def new_engine(testbed: Testbed, algorithm: str, max_model_len: int) -> Engine:
+    """Builds the 9B for a few requests. With DFLASH it has the drafter that is published for it."""
+    return testbed.new_engine(
+        testbed.config(SHAPE),
+        algorithm,
+        drafter_config=testbed.config(f"{SHAPE}-DFlash") if algorithm == "DFLASH" else None,
+        context_length=max_model_len,
+        max_total_tokens=max_model_len,
+        max_running_requests=4,
+    )
 
 
 def run(testbed: Testbed) -> Shares:
@@ -18,10 +32,10 @@ def run(testbed: Testbed) -> Shares:
     output_length = 6 if testbed.is_trial else 384
     max_model_len = 64 if testbed.is_trial else max(context_lengths) + output_length
 
-    plain = Driver(new_engine(testbed, "NONE", max_model_len, "adaptive"))
+    plain = Driver(new_engine(testbed, "NONE", max_model_len))
     speculating = []
     for algorithm in ("NGRAM", "DFLASH"):
-        engine = new_engine(testbed, algorithm, max_model_len, "adaptive")
+        engine = new_engine(testbed, algorithm, max_model_len)
         reset_policy(engine, drafter_of(engine), adaptive=True)
         speculating.append(Driver(engine))
 

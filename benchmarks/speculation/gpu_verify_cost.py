@@ -1,120 +1,190 @@
 """Times a round of speculation on a GPU, in plain decode steps, for one request at 1,024 tokens.
 
-    python -m benchmarks.speculation.gpu_verify_cost
+    python -m benchmarks.speculation.gpu_verify_cost [mtp] [dflash] [ngram] [--profile]
 
-The shape is Qwen3.5-9B in bf16 with its DFlash drafter, all with random weights. Every round verifies 16 tokens. The
-costs are measured, and the acceptance is simulated.
+A round is a step of the whole engine that verifies every draft token, and then runs the draft model if there is one.
+The weights are random. The costs are measured, and the acceptance is simulated.
 """
 
+import fcntl
+import gc
 import statistics
 import time
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.common.driver import Driver
+from benchmarks.common.driver import Completion, Driver
+from benchmarks.common.profiling import print_profile
 from benchmarks.common.tables import print_header, print_row
-from benchmarks.common.testbed import Shares, Testbed, parse_testbed
+from benchmarks.common.testbed import Shares, Testbed, new_gpu_parser
 from benchmarks.speculation.simulation import KnownOutputs, drafter_of, fixed_acceptance
 from longstride.engine.engine import Engine
+from longstride.engine.input_broadcast import Operation
 
-SHAPE = "Qwen3.5-9B"
-VERIFY_WIDTH = 16
-LABELS = {"NGRAM": "Verify 16 tokens", "DFLASH": "DFlash's draft and verify"}
+NUM_WARMUP_ROUNDS = 3
+NUM_PROFILED_ROUNDS = 4
+
+
+class Case(NamedTuple):
+    label: str
+    shape: str
+    algorithm: str
+    num_drafts: int
+
+
+CASES = {
+    "mtp": Case("MTP, 3 drafts", "Qwen3.5-27B-FP8", "NEXTN", num_drafts=3),
+    "dflash": Case("DFlash, a block of 16", "Qwen3.5-9B", "DFLASH", num_drafts=15),
+    "ngram": Case("N-gram, 15 drafts", "Qwen3.5-9B", "NGRAM", num_drafts=15),
+}
 
 
 class Sizes(NamedTuple):
     prompt_length: int
-    output_length: int  # enough for the timed rounds, even if they accept every draft token
-    plain_output_length: int
-    accepted_counts: tuple[int, ...]
+    max_model_len: int
     num_timed_rounds: int
     num_repeats: int
 
 
-FULL_SIZES = Sizes(
-    prompt_length=1024,
-    output_length=330,
-    plain_output_length=32,
-    accepted_counts=(0, 5, 15),
-    num_timed_rounds=18,
-    num_repeats=3,
-)
-TRIAL_SIZES = Sizes(
-    prompt_length=4,
-    output_length=8,
-    plain_output_length=5,
-    accepted_counts=(1,),
-    num_timed_rounds=1,
-    num_repeats=1,
-)
+FULL_SIZES = Sizes(prompt_length=1024, max_model_len=2048, num_timed_rounds=16, num_repeats=3)
+TRIAL_SIZES = Sizes(prompt_length=4, max_model_len=256, num_timed_rounds=1, num_repeats=1)
 
 
-def new_engine(testbed: Testbed, algorithm: str, max_model_len: int, verify: str) -> Engine:
-    """Builds the 9B for a few requests. With DFLASH it has the drafter that is published for it."""
+class Settings(NamedTuple):
+    testbed: Testbed
+    is_profiled: bool = False
+    lock_file: Path | None = None
+
+    @property
+    def sizes(self) -> Sizes:
+        return TRIAL_SIZES if self.testbed.is_trial else FULL_SIZES
+
+
+class PlainRun(NamedTuple):
+    token_ids: list[int]
+    step_seconds: float
+    slot_bytes: int
+
+
+def new_engine(settings: Settings, shape: str, algorithm: str) -> Engine:
+    """Builds an engine for one request. With DFLASH it has the drafter that is published for the shape."""
+    testbed = settings.testbed
+    gc.collect()  # the previous engine's memory is needed
     return testbed.new_engine(
-        testbed.config(SHAPE),
+        testbed.config(shape),
         algorithm,
-        drafter_config=testbed.config(f"{SHAPE}-DFlash") if algorithm == "DFLASH" else None,
-        speculative_verify=verify,
-        context_length=max_model_len,
-        max_total_tokens=max_model_len,
-        max_running_requests=4,
+        drafter_config=testbed.config(f"{shape}-DFlash") if algorithm == "DFLASH" else None,
+        speculative_verify="fixed",
+        context_length=settings.sizes.max_model_len,
+        max_total_tokens=settings.sizes.max_model_len,
+        max_running_requests=1,
+        chunked_prefill_size=256,
+        cudagraph_capture_sizes=[1, 4, 16],
     )
 
 
-def time_round(driver: Driver, sizes: Sizes, expected: list[int]) -> float:
-    """Returns the mean seconds of one request's rounds of speculation."""
-    [completion] = driver.add_seeded(1, sizes.prompt_length, sizes.output_length)
-    driver.step_until_decoding(completion)
+@contextmanager
+def exclusive(lock_file: Path | None) -> Iterator[None]:
+    if lock_file is None:
+        yield
+        return
+    with lock_file.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
-    start = time.perf_counter()
-    for _ in range(sizes.num_timed_rounds):
+
+@contextmanager
+def decoding(driver: Driver, sizes: Sizes) -> Iterator[Completion]:
+    """Gives a request that is past its prefill and its first rounds."""
+    [completion] = driver.add_seeded(1, sizes.prompt_length)
+    for _ in range(1 + NUM_WARMUP_ROUNDS):
         driver.step_until_output()
-    seconds = time.perf_counter() - start
-
+    yield completion
     driver.abort_all()
-    token_ids = completion.token_ids
-    assert token_ids == expected[: len(token_ids)]
-    return seconds / sizes.num_timed_rounds
 
 
-def print_rows(label: str, engine: Engine, plain: Driver, sizes: Sizes, expected: list[int]) -> None:
-    for num_accepted in sizes.accepted_counts:
-        round_seconds = []
-        ratios = []
-        for _ in range(sizes.num_repeats):
-            with fixed_acceptance(drafter_of(engine), KnownOutputs([expected]), num_accepted):
-                seconds = time_round(Driver(engine), sizes, expected)
-            plain_run = plain.generate(1, sizes.prompt_length, sizes.plain_output_length)
-            round_seconds.append(seconds)
-            ratios.append(seconds * plain_run.tokens_per_second)
+def time_rounds(driver: Driver, sizes: Sizes, expected: list[int]) -> float:
+    """Returns the seconds of a round: the median over the repeats of their mean."""
+    mean_seconds = []
+    for _ in range(sizes.num_repeats):
+        with decoding(driver, sizes) as completion:
+            start = time.perf_counter()
+            for _ in range(sizes.num_timed_rounds):
+                driver.step_until_output()
+            mean_seconds.append((time.perf_counter() - start) / sizes.num_timed_rounds)
+        assert completion.token_ids == expected[: len(completion.token_ids)]
+    return statistics.median(mean_seconds)
 
-        milliseconds = statistics.median(round_seconds) * 1e3
-        print_row(label, num_accepted, f"{milliseconds:.2f}", f"{statistics.median(ratios):.3f}")
+
+def profile_rounds(settings: Settings, driver: Driver, title: str) -> None:
+    with decoding(driver, settings.sizes):
+        print_profile(settings.testbed, title, driver.step_until_output, NUM_PROFILED_ROUNDS)
+
+
+def run_plain(settings: Settings, case: Case) -> PlainRun:
+    sizes = settings.sizes
+    num_rounds = 1 + NUM_WARMUP_ROUNDS + sizes.num_timed_rounds
+    with closing(new_engine(settings, case.shape, "NONE")) as engine:
+        driver = Driver(engine)
+        [expected] = driver.generate(1, sizes.prompt_length, num_rounds * (case.num_drafts + 1)).sequences
+        with exclusive(settings.lock_file):
+            step_seconds = time_rounds(driver, sizes, expected)
+            if settings.is_profiled:
+                profile_rounds(settings, driver, "A plain step")
+        return PlainRun(expected, step_seconds, engine.model.cache_spec.slot_bytes())
+
+
+def run_case(settings: Settings, case: Case) -> None:
+    plain = run_plain(settings, case)
+    known = KnownOutputs([plain.token_ids])
+    with closing(new_engine(settings, case.shape, case.algorithm)) as engine, exclusive(settings.lock_file):
+        assert engine.info.max_drafts == case.num_drafts
+        driver = Driver(engine)
+        print_header(f"{case.label}, {case.shape}: drafts accepted", "ms a round", "ms a plain step", "Plain steps")
+        for num_accepted in (0, case.num_drafts // 3, case.num_drafts):
+            with fixed_acceptance(drafter_of(engine), known, num_accepted):
+                seconds = time_rounds(driver, settings.sizes, plain.token_ids)
+            ratio = seconds / plain.step_seconds
+            print_row(num_accepted, f"{seconds * 1e3:.2f}", f"{plain.step_seconds * 1e3:.2f}", f"{ratio:.3f}")
+
+        extra_bytes = engine.model.cache_spec.slot_bytes() - plain.slot_bytes
+        print(
+            f"\nRecurrent state: {plain.slot_bytes / 1e6:.1f} MB a request, and {extra_bytes / 1e6:.1f} MB for drafts"
+        )
+
+        if settings.is_profiled:
+            with fixed_acceptance(drafter_of(engine), known, case.num_drafts // 3):
+                profile_rounds(settings, driver, "A round")
+            for tier in engine.runner.draft_tiers.values():
+                replay = partial(engine.runner.broadcast.launch, Operation.REPLAY, tier.number)
+                print_profile(settings.testbed, "Its draft step", replay, NUM_PROFILED_ROUNDS)
+
+
+def run_cases(settings: Settings, names: Sequence[str]) -> None:
+    settings.testbed.announce("The cost of a round of speculation")
+    for name in names:
+        run_case(settings, CASES[name])
 
 
 def run(testbed: Testbed) -> Shares:
-    testbed.announce("The cost of a round of speculation")
-    sizes = TRIAL_SIZES if testbed.is_trial else FULL_SIZES
-    max_model_len = 64 if testbed.is_trial else 2048
-
-    plain = Driver(new_engine(testbed, "NONE", max_model_len, "fixed"))
-    [expected] = plain.generate(1, sizes.prompt_length, sizes.output_length).sequences
-    plain_state_bytes = plain.engine.model.cache_spec.slot_bytes()
-
-    for algorithm, label in LABELS.items():
-        with closing(new_engine(testbed, algorithm, max_model_len, "fixed")) as engine:
-            assert engine.info.max_drafts == VERIFY_WIDTH - 1
-            print_header(f"One request at {sizes.prompt_length:,} tokens", "Drafts accepted", "ms", "Plain steps")
-            print_rows(label, engine, plain, sizes, expected)
-            extra_bytes = engine.model.cache_spec.slot_bytes() - plain_state_bytes
-
-    print(
-        f"\nA request's recurrent state takes {plain_state_bytes / 1e6:.1f} MB, "
-        f"and {extra_bytes / 1e6:.1f} MB more for {VERIFY_WIDTH - 1} draft tokens"
-    )
+    run_cases(Settings(testbed), list(CASES))
     return {}
 
 
+def main() -> None:
+    parser = new_gpu_parser(__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--profile", action="store_true", help="also print each kernel's time")
+    parser.add_argument("--lock", type=Path, metavar="FILE", help="to lock while timing, if jobs share the GPU")
+    args = parser.parse_args()
+    for name in args.cases:
+        if name not in CASES:
+            parser.error(f"{name} is not one of {', '.join(CASES)}")
+    run_cases(Settings(Testbed(is_trial=args.trial), args.profile, args.lock), args.cases)
+
+
 if __name__ == "__main__":
-    run(parse_testbed(__doc__))
+    main()

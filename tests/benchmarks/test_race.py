@@ -1,11 +1,13 @@
 """The race between two servers, on mocks, and the folder that it writes for real ones."""
 
 import json
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import transformers
 
-from benchmarks.peers import race
+from benchmarks.peers import http_load, race
 from longstride import LLM, SamplingParams
 from tests.bench.mocks import MockHandler, mock_server
 
@@ -48,6 +50,17 @@ def test_two_servers_get_the_same_distinct_prompts_and_a_warm_up(tmp_path, capsy
 
     race.main(["compare", str(file)])
     assert capsys.readouterr().out == table
+
+
+def test_a_round_is_the_gap_between_bursts_of_events(tmp_path, capsys, monkeypatch):
+    # Three events come together every 10 ms. The clock is read twice before the first.
+    readings = count(-2)
+    clock = SimpleNamespace(perf_counter=lambda: next(readings) // 3 * 0.01, process_time=lambda: 0)
+    monkeypatch.setattr(http_load, "time", clock)
+    load = ["--input-len", "5", "--output-len", "29", "--repeats", "1", "--cells", "round"]
+    with mock_server(HonestHandler) as server:
+        race.main(["load", f"a={server.url}", "-o", str(tmp_path / "race.json"), *load])
+    assert "| a | 10.00 | 1.00 | 3.11 |" in capsys.readouterr().out
 
 
 def test_a_server_that_gives_too_few_tokens_gets_no_figure(tmp_path):
