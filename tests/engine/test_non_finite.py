@@ -92,7 +92,7 @@ def test_a_draft_token_that_overflows_changes_no_output(engines, monkeypatch):
     plain, engine = engines
 
     def propose(*_):
-        return Proposal([5, BAD], [2.0, 2.0])
+        return Proposal([5, BAD], [2.0, 2.0], lookahead=Proposal([5, *[BAD] * 30], [2.0] * 31))
 
     monkeypatch.setattr(engine.speculator.drafter, "new_proposer", lambda: propose)
     runs = generate(engine, GOOD_JOBS)
@@ -113,8 +113,8 @@ def test_an_output_that_overflows_fails_at_the_same_token_with_drafts(engines, m
     assert [update.token for update in updates[-2:]] == [BAD, -1]
 
     def propose(tokens, _):
-        coming = request.tokens.tolist()[len(tokens) : len(tokens) + 4]
-        return Proposal(coming, [2.0] * len(coming))
+        coming = (request.tokens.tolist()[len(tokens) :] + [0] * 31)[:31]
+        return Proposal(coming[:4], [2.0] * 4, lookahead=Proposal(coming, [2.0] * 31))
 
     monkeypatch.setattr(engine.speculator.drafter, "new_proposer", lambda: propose)
     assert completions(engine, [job]) == completions(plain, [job])

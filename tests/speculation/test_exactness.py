@@ -108,7 +108,7 @@ def test_256_greedy_tokens_are_the_same_with_a_perfect_a_useless_and_a_real_draf
     useless = count_decode_steps(accuracy=0)
     real = count_decode_steps(accuracy=None)
     assert perfect < real < useless == 255
-    assert perfect == 2 + math.ceil(253 / (num_drafts + 1))  # two steps were launched before the first proposal
+    assert perfect == 1 + math.ceil(254 / (num_drafts + 1))  # one round was launched before the first proposal
 
 
 @pytest.mark.parametrize("backend", [TRITON])
