@@ -1,16 +1,19 @@
 """Under random traffic every output equals its solo run, and every slot, page and snapshot comes back."""
 
 import random
+import time
 from collections import Counter, deque
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import pytest
 
+from longstride.cache.offload.copier import CpuCopier, GpuCopier
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine import policy
 from longstride.engine.request import Request, RequestStatus
-from longstride.startup import capacity_plan
+from longstride.startup import capacity_plan, offload_setup
 from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engine.grammars import ResidueGrammar
@@ -77,12 +80,13 @@ def random_jobs(rng, solo_engine, count):
 
 
 def check_bookkeeping(engine):
-    """Each page is free, or in the tree, or one request's own, and each request is in the queue of its status."""
+    """Each page is free, in the tree, or one request's or load's own, and each request is in its status's queue."""
     scheduler = engine.scheduler
     for request in scheduler.requests.values():
         request.check_invariant()
         assert (request in scheduler.running) == (request.status is RequestStatus.RUNNING)
         assert (request in scheduler.waiting) == (request.status is RequestStatus.WAITING)
+        assert (request in scheduler.loading) == (request.status is RequestStatus.LOADING)
     assert set(scheduler.kv_cache.allocations) == set(scheduler.running)
     assert len(scheduler.waiting) == len(list(scheduler.waiting))
     priorities = [request.priority for request in scheduler.running]
@@ -95,16 +99,28 @@ def check_bookkeeping(engine):
         lock_counts.update(allocation.path)
         own_pages += allocation.pages[len(allocation.path) :]
 
+    offloader = scheduler.kv_cache.offloader
+    loading_snapshots = []
+    for load in offloader._loads.values() if offloader else ():
+        lock_counts.update(load.path)
+        own_pages += [page.index for page in load.pages]
+        loading_snapshots += [load.snapshot.index] if load.snapshot else []
+    if offloader and offloader._host:
+        host = offloader._host
+        assert sorted(chain(host._free, *host.entries.values())) == list(range(host._size))
+
     tree = scheduler.kv_cache.tree
+    assert tree.unsaved.keys() <= tree.evictable.keys()
+    assert tree.unsaved_snapshots.keys() <= tree.with_snapshot.keys()
     assert all(node.lock_count == count for node, count in lock_counts.items())
     assert not any(node.lock_count for node in tree.evictable)
     tree_pages = [node.page for node in (*lock_counts, *tree.evictable)]
     assert sorted(tree._free + own_pages + tree_pages) == list(range(tree.size))
-    snapshots = tree._snapshots._free + [node.snapshot for node in tree.with_snapshot]
+    snapshots = tree._snapshots._free + loading_snapshots + [node.snapshot for node in tree.with_snapshot]
     assert sorted(snapshots) == list(range(engine.capacity.num_snapshots))
 
 
-def run_traffic(engine, solo_runs, rng):
+def run_traffic(engine, solo_runs, rng, flush_rate=0.005):
     """Runs the jobs with random priorities and groups, among aborts, preemptions, flushes and lulls.
 
     Each is compared with its solo run.
@@ -127,7 +143,7 @@ def run_traffic(engine, solo_runs, rng):
             engine.abort(rng.choice(unfinished))
         elif roll < 0.04 and engine.scheduler.running:
             engine.scheduler.preempt(engine.scheduler.running[-1])
-        elif roll < 0.045:
+        elif roll < 0.04 + flush_rate:
             engine.flush_cache()
         elif roll < 0.06:
             updates += drain(engine)
@@ -190,6 +206,54 @@ def test_arrivals_aborts_stops_evictions_and_preemptions_change_no_bit(folders, 
     assert totals["hits"] > 3000
     assert totals["preemptions"] > 5
     assert totals["accepted"] > 500
+
+
+@backends
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "granitemoe"])
+def test_host_and_disk_caches_and_restarts_change_no_bit(folders, tmp_path, monkeypatch, backend, family):
+    """Each engine starts on the files of those before it, some of which are damaged. Copies take random times."""
+    rng = random.Random(1)
+    solo_engine = new_engine(folders[family], backend, in_flight=1, disable_radix_cache=True, **MODEL)
+    solo_runs = random_jobs(rng, solo_engine, 16)
+
+    monkeypatch.setattr(offload_setup, "MIN_GPU_PAGES", 1)
+    for copier in (CpuCopier, GpuCopier):
+        for method in ("copy_in", "copy_out"):
+            monkeypatch.setattr(copier, method, delayed(getattr(copier, method), random.Random(0)))
+
+    totals = Counter()
+    for host_gb, disk_gb in [(0.01, 1), (0, 1), (2e-4, 1), (0.01, None), (1e-4, 1e-3)]:
+        monkeypatch.setattr(capacity_plan, "MAX_SNAPSHOTS", rng.choice([1, 100]))
+        engine = new_engine(
+            folders[family],
+            backend,
+            in_flight=rng.choice([1, 2]),
+            max_running_requests=rng.choice([2, 8]),
+            max_total_tokens=rng.choice([448, 640]),
+            prefix_cache_host_gb=host_gb,
+            prefix_cache_dir=tmp_path if disk_gb else None,
+            prefix_cache_disk_gb=disk_gb,
+            **MODEL,
+        )
+        run_traffic(engine, rng.sample(solo_runs, len(solo_runs)), rng, flush_rate=0.002)
+        assert_all_free(engine)
+        engine.close()
+
+        stats = engine.stats()
+        totals.update(host=stats.num_host_hit_tokens, disk=stats.num_disk_hit_tokens)
+        for file in sorted(tmp_path.glob("*/*/*"))[::9]:
+            file.write_bytes(file.read_bytes()[::-1])
+
+    assert totals["host"] > 0
+    assert totals["disk"] > 0
+
+
+def delayed(function, rng):
+    def call_later(*args):
+        time.sleep(rng.choice([0, 0, 0, 0.003]))
+        function(*args)
+
+    return call_later
 
 
 @backends

@@ -13,12 +13,23 @@ from hashlib import sha256
 
 _ROOT_TAG = b"\x00"
 _PAGE_TAG = b"\x01"
+_SNAPSHOT_SUFFIX = b"\x02"
 
 
 def root_key(salt: str | None) -> bytes:
-    """Returns the parent of a request's first page."""
+    """Returns the parent of a request's first page.
+
+    The device, host and disk caches all go by these keys. So this is the one place for whatever else changes a
+    request's bits while an engine runs, such as an adapter or the version of weights that are updated in place. It
+    must mean the same in every process. What is fixed at start-up belongs in `startup.fingerprint`.
+    """
     description = json.dumps({"salt": salt}).encode()
     return sha256(_ROOT_TAG + description).digest()
+
+
+def snapshot_key(page_key: bytes) -> bytes:
+    """Returns the key of the state snapshot at the end of a page."""
+    return page_key + _SNAPSHOT_SUFFIX
 
 
 def page_keys(

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from longstride.cache.keys import snapshot_key
 from longstride.cache.pool import Pool
 
 
@@ -14,6 +15,8 @@ class Node:
     siblings: dict[bytes, "Node"]  # its parent's children, itself among them
     key: bytes  # from `cache.keys`
     page: int
+    depth: int  # the pages of the prefix that it ends
+    is_stale: bool = False  # no prompt can match it any more
     children: dict[bytes, "Node"] = field(default_factory=dict)
     lock_count: int = 1  # the running requests that use it
     snapshot: int | None = None  # a hybrid model's recurrent state at the end of the page
@@ -30,6 +33,11 @@ class PrefixTree(Pool):
         # Both are sets, with the least recently used node first.
         self.evictable: OrderedDict[Node, None] = OrderedDict()
         self.with_snapshot: OrderedDict[Node, None] = OrderedDict()
+        # The ends of those two that an `Offloader` has not yet copied to the host cache.
+        self.unsaved: OrderedDict[Node, None] = OrderedDict()
+        self.unsaved_snapshots: OrderedDict[Node, None] = OrderedDict()
+        self.evicted_keys: list[bytes] | None = None  # of pages and snapshots, if an `Offloader` asks for them
+
         self._max_evictable = max_evictable
         self._snapshots = Pool(num_snapshots)
         self._roots: dict[bytes, Node] = {}
@@ -37,6 +45,16 @@ class PrefixTree(Pool):
     @property
     def available(self) -> int:
         return super().available + len(self.evictable)
+
+    @property
+    def num_expendable_pages(self) -> int:
+        """How many pages can be taken before an unsaved one is evicted."""
+        num_spare = min(super().available, self._max_evictable - len(self.evictable))
+        return num_spare + len(self.evictable) - len(self.unsaved)
+
+    @property
+    def num_expendable_snapshots(self) -> int:
+        return self._snapshots.available + len(self.with_snapshot) - len(self.unsaved_snapshots)
 
     def allocate(self, count: int) -> list[int]:
         self._evict(count - super().available)
@@ -58,12 +76,14 @@ class PrefixTree(Pool):
         for node in path:
             node.lock_count += 1
             self.evictable.pop(node, None)
+            self.unsaved.pop(node, None)
 
     def unlock(self, path: Sequence[Node]) -> None:
         for node in reversed(path):
             node.lock_count -= 1
             if node.lock_count == 0:
                 self.evictable[node] = None
+                self.unsaved[node] = None
         self._evict(len(self.evictable) - self._max_evictable)
 
     def extend(self, path: list[Node], key: bytes, page: int) -> int:
@@ -74,46 +94,75 @@ class PrefixTree(Pool):
             self.lock([node])
             self.free([page])
         else:
-            node = Node(children, key, page)
+            node = Node(children, key, page, depth=len(path) + 1, is_stale=bool(path) and path[-1].is_stale)
             children[key] = node
         path.append(node)
         return node.page
 
-    def allocate_snapshot(self, node: Node) -> int:
-        """Gives a node a state snapshot, if need be the least recently used one."""
+    def allocate_snapshot(self) -> int | None:
+        """Returns a free state snapshot, or else the least recently used one. Returns None if loads hold them all."""
         if not self._snapshots.available:
+            if not self.with_snapshot:
+                return None
             least_recent = next(iter(self.with_snapshot))
             self.free_snapshot(least_recent)
-        [node.snapshot] = self._snapshots.allocate(1)
+        [snapshot] = self._snapshots.allocate(1)
+        return snapshot
+
+    def attach_snapshot(self, node: Node | None, snapshot: int) -> None:
+        """Gives a node an allocated snapshot. It is freed if there is no node, or the node has one."""
+        if node is None or node.snapshot is not None:
+            self._snapshots.free([snapshot])
+            return
+        node.snapshot = snapshot
         self.with_snapshot[node] = None
-        return node.snapshot
+        self.unsaved_snapshots[node] = None
 
     def touch_snapshot(self, node: Node) -> None:
         """Makes a node's state snapshot the most recently used."""
         self.with_snapshot.move_to_end(node)
+        self.unsaved_snapshots[node] = None
+        self.unsaved_snapshots.move_to_end(node)
 
     def free_snapshot(self, node: Node) -> None:
         if node.snapshot is not None:
             self._snapshots.free([node.snapshot])
             node.snapshot = None
             del self.with_snapshot[node]
+            self.unsaved_snapshots.pop(node, None)
+            if self.evicted_keys is not None:
+                self.evicted_keys.append(snapshot_key(node.key))
 
     def discard(self, first_key: bytes) -> None:
         """Stops the prefixes that begin with this page from matching. Their nodes are evicted as usual."""
         node = self._roots.pop(first_key, None)
         if node:
             node.siblings = {first_key: node}
+            _mark_stale([node])
 
     def clear(self) -> None:
         """Stops every prefix from matching. Locked nodes stay with their requests."""
         self._evict(len(self.evictable))
         for node in list(self.with_snapshot):
             self.free_snapshot(node)
+        _mark_stale(self._roots.values())
         self._roots = {}
 
     def _evict(self, count: int) -> None:
         for _ in range(count):
             node, _ = self.evictable.popitem(last=False)
             del node.siblings[node.key]
+            node.is_stale = True
+            self.unsaved.pop(node, None)
             self.free_snapshot(node)
             self.free([node.page])
+            if self.evicted_keys is not None:
+                self.evicted_keys.append(node.key)
+
+
+def _mark_stale(roots: Iterable[Node]) -> None:
+    nodes = list(roots)
+    while nodes:
+        node = nodes.pop()
+        node.is_stale = True
+        nodes += node.children.values()

@@ -132,6 +132,9 @@ class TensorIndex:
         for file in self._files.values():
             file.check()
 
+    def paths(self) -> list[Path]:
+        return list(self._files)
+
     def mapped_files(self) -> list[WeightFile]:
         """Returns the files that steps still read after loading."""
         return [file for file in self._files.values() if file.has_mapped_table]

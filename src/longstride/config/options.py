@@ -12,6 +12,7 @@ from longstride.config.generation import ChatOptions, SamplingOptions
 from longstride.config.images import ImageOptions
 from longstride.config.model import ModelOptions
 from longstride.config.parallel import ParallelOptions
+from longstride.config.prefix_cache import PrefixCacheOptions
 from longstride.config.scheduler import SchedulerOptions
 from longstride.config.speculative import SpeculativeOptions
 from longstride.config.validation import FieldValidator
@@ -22,6 +23,7 @@ TOPICS: dict[str, type[Any]] = {
     "Model": ModelOptions,
     "Device": DeviceOptions,
     "Memory and scheduling": SchedulerOptions,
+    "Prefix cache": PrefixCacheOptions,
     "Parallelism": ParallelOptions,
     "Speculative decoding": SpeculativeOptions,
     "Sampling": SamplingOptions,
@@ -37,6 +39,7 @@ class EngineOptions(
     SamplingOptions,
     SpeculativeOptions,
     ParallelOptions,
+    PrefixCacheOptions,
     SchedulerOptions,
     DeviceOptions,
     ModelOptions,
@@ -58,7 +61,14 @@ class EngineOptions(
                 values[name] = _VALIDATOR.validate(name, value, label=to_flag(name))
         vars(self).update(values)  # the class is frozen
 
-        for check in (self._check_eagle_topk, self._check_verify_width, self._check_dcp_size, self._check_max_images):
+        checks = (
+            self._check_eagle_topk,
+            self._check_verify_width,
+            self._check_dcp_size,
+            self._check_max_images,
+            self._check_cache_sizes,
+        )
+        for check in checks:
             with errors.collect():
                 check()
         errors.raise_if_any()

@@ -4,6 +4,7 @@ import logging
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -13,6 +14,7 @@ from longstride.config.options import EngineOptions
 from longstride.engine.batch import Batch
 from longstride.engine.constraint_queue import ConstraintQueue
 from longstride.engine.model_runner import ModelRunner, PendingResults
+from longstride.engine.offloader import Offloader
 from longstride.engine.protocol import (
     ConstraintFactory,
     Constraints,
@@ -26,7 +28,8 @@ from longstride.engine.protocol import (
 from longstride.engine.request import Request
 from longstride.engine.scheduler import Scheduler
 from longstride.engine.speculator import Speculator
-from longstride.errors import RequestError
+from longstride.engine.transfers import Transfers
+from longstride.errors import LongstrideError, RequestError
 from longstride.models.decoder import Decoder
 from longstride.parallel.ranks import RankCoordinator
 
@@ -34,6 +37,7 @@ log = logging.getLogger("longstride")
 
 INTERRUPTED = EngineError(ErrorCode.INTERRUPTED, "an exception interrupted the engine; send the request again")
 BUILD_FAILED = EngineError(ErrorCode.INTERNAL, "the request's constraints could not be built; the log has the cause")
+CLOSING_WRITE_SECONDS = 10  # how long an engine that is closed goes on writing to the disk cache
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -88,6 +92,7 @@ class Engine:
         weight_bytes: int,
         runner: ModelRunner,
         ranks: RankCoordinator,
+        transfers: Transfers | None,
         speculator: Speculator | None,
         constraint_factory: ConstraintFactory | None,
     ) -> None:
@@ -98,11 +103,12 @@ class Engine:
         self.runner = runner
         self.ranks = ranks
         self.capacity = runner.capacity
-        self.scheduler = Scheduler(runner.capacity, options, speculator, runner.image_encoder)
+        self.scheduler = Scheduler(runner.capacity, options, speculator, runner.image_encoder, transfers)
 
         self._stop_ranks = weakref.finalize(self, ranks.close)
         self._constraint_queue = ConstraintQueue(constraint_factory)
         self._in_flight: InFlightBatch | None = None
+        self._is_stalled = False  # the latest batch had no row
         self._open_ids: set[int] = set()  # of the requests that the caller has neither aborted nor seen the end of
         self._unreported_errors: dict[int, EngineError] = {}  # by request id, those that no step has caused
         self._is_inconsistent = False
@@ -114,7 +120,11 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether `step` has anything left to do or to report."""
-        return bool(self._open_ids or self._in_flight)
+        return bool(self._open_ids or self._in_flight or (self._offloader and self._offloader.is_loading))
+
+    @property
+    def _offloader(self) -> Offloader | None:
+        return self.scheduler.kv_cache.offloader
 
     @_resets_on_error
     def add(self, message: EngineRequest, constraints: Constraints | None = None) -> None:
@@ -143,6 +153,11 @@ class Engine:
             self._add_built_requests()
         with self.ranks.collective_work():
             outputs = self._overlap_step()
+            offloader = self._offloader
+            if offloader:
+                offloader.start_transfers()
+                if self._is_stalled and not self._in_flight and not outputs:
+                    offloader.wait()
 
         while self._unreported_errors:
             request_id, error = self._unreported_errors.popitem()
@@ -157,30 +172,40 @@ class Engine:
         """Spends one short step on bringing finished outputs into the prefix cache. Returns False if none is due."""
         batch = None if self.busy else self.scheduler.schedule_idle_prefill()
         with self.ranks.collective_work():
-            if batch is None:
-                return False
-            self.runner.launch(batch)
-            self.runner.launch_sampling(batch)()
-        return True
+            offloader = self._offloader
+            if offloader:
+                offloader.poll()
+            if batch:
+                self.runner.launch(batch)
+                self.runner.launch_sampling(batch)()
+            if offloader:
+                offloader.start_transfers()
+        return batch is not None
 
     @_resets_on_error
     def flush_cache(self) -> None:
-        """Forgets every cached prefix. Running requests are not disturbed."""
+        """Forgets every cached prefix, on the host and on disk too. Running requests are not disturbed."""
         self.scheduler.flush_cache()
+        if self._offloader:
+            with self.ranks.collective_work():
+                self._offloader.prepare_launch()
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
         speculator = self.speculator
+        offloader = self._offloader
         tree = scheduler.kv_cache.tree
         page_size = self.capacity.page_size
         return structs.replace(
             scheduler.stats,
             num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting) + len(self._constraint_queue),
+            num_waiting=len(scheduler.waiting) + len(scheduler.loading) + len(self._constraint_queue),
             num_free_slots=scheduler.slots.available,
             num_used_tokens=(tree.size - tree.available) * page_size,
             num_evictable_tokens=len(tree.evictable) * page_size,
             num_snapshots=len(tree.with_snapshot),
+            host_cache_bytes=offloader.host_bytes if offloader else 0,
+            disk_cache_bytes=offloader.disk_bytes if offloader else 0,
             num_accepted_by_position=scheduler.stats.num_accepted_by_position.copy(),
             num_spec_rounds=speculator.num_rounds if speculator else 0,
             num_spec_tokens=speculator.num_tokens if speculator else 0,
@@ -192,6 +217,7 @@ class Engine:
             self._in_flight.wait()
         self._in_flight = None
         self._constraint_queue.clear()
+        self._close_offload()
         self._stop_ranks()
         if self.speculator:
             self.speculator.policy.costs.save()
@@ -201,6 +227,19 @@ class Engine:
         vars(self).pop("model", None)
         vars(self).pop("runner", None)
 
+    def _close_offload(self) -> None:
+        offloader = self._offloader
+        transfers = self.scheduler.transfers
+        if offloader is None or transfers is None:
+            return
+        self.scheduler.kv_cache.offloader = None
+        self.scheduler.transfers = None
+
+        if not self._is_inconsistent:
+            with suppress(LongstrideError), self.ranks.collective_work(is_step=False):  # the ranks may have stopped
+                offloader.finish_writes(CLOSING_WRITE_SECONDS)
+        transfers.worker.close()
+
     def _overlap_step(self) -> list[EngineOutput]:
         """Keeps a GPU one step ahead of the host. A CPU ends a step within its launch, so it is processed at once.
 
@@ -208,8 +247,14 @@ class Engine:
         taken, and the bitmasks made, while the device runs the forward pass. Only then is the sampler launched.
         """
         start_time = time.perf_counter()
+        offloader = self._offloader
         with self.runner.kernels.trace_range("schedule"):
+            if offloader:
+                offloader.poll()
             batch = self.scheduler.schedule()
+            if offloader:
+                offloader.prepare_launch()
+        self._is_stalled = not batch.rows
         self.runner.launch(batch)
 
         previous = self._in_flight

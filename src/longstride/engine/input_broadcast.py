@@ -4,6 +4,8 @@ Rank 0 sends one command for each launch. A command is int32 words: any number o
 
     upload:     table index, offset, count, that many values
     operation:  its number, two arguments
+
+A command that begins with `MESSAGE_TAG` is a message for the rank's `Transfers` instead.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,6 +22,7 @@ from longstride.kernels.ops.core import Kernels
 from longstride.parallel.ranks import RankCoordinator
 
 HEADER_WORDS = 3  # of an upload, and of an operation
+MESSAGE_TAG = np.int32(-1).tobytes()
 
 
 class Operation(IntEnum):
@@ -89,10 +92,19 @@ class InputBroadcast:
         handler(first, second)
         self._is_launching = False
 
-    def run_commands(self) -> NoReturn:
+    def send_message(self, message: bytes) -> None:
+        """The workers get it in order with the launches."""
+        self._ranks.send_command(MESSAGE_TAG + message)
+
+    def run_commands(self, on_message: Callable[[bytes], None] | None = None) -> NoReturn:
         """A TP worker's loop."""
         while True:
-            words = np.frombuffer(self._ranks.receive_command(), np.int32)
+            command = self._ranks.receive_command()
+            if on_message and command.startswith(MESSAGE_TAG):
+                on_message(bytes(command.removeprefix(MESSAGE_TAG)))
+                continue
+
+            words = np.frombuffer(command, np.int32)
             while len(words) > HEADER_WORDS:
                 index, offset, count = words[:HEADER_WORDS].tolist()
                 target = self._tables[index].words[offset : offset + count]

@@ -11,7 +11,10 @@ import numpy as np
 
 from longstride.cache.prefix_tree import Node, PrefixTree
 from longstride.engine.capacity import Capacity
+from longstride.engine.offloader import Load, Offloader
+from longstride.engine.protocol import Stats
 from longstride.engine.request import Request
+from longstride.engine.transfers import Transfers
 
 # The end of a chat prompt opens the assistant's turn, and a template may word that differently in the next turn.
 GENERATION_PROMPT_TOKENS = 8
@@ -43,8 +46,9 @@ class KVCacheManager:
     computes tokens whose pages it shares if it lacks their state or their logits. It then writes the same bits.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, stats: Stats, transfers: Transfers | None = None) -> None:
         self.tree = PrefixTree(capacity.num_pages, capacity.num_snapshots, capacity.max_cached_pages)
+        self.offloader = Offloader(self.tree, capacity, transfers, stats) if transfers else None
         self.allocations: dict[Request, Allocation] = {}
         self._capacity = capacity
         self._page_size = capacity.page_size
@@ -56,9 +60,40 @@ class KVCacheManager:
         path = self.tree.match(self._shareable_keys(request))
         return self._num_reusable_pages(request, path) * self._page_size
 
+    def num_restorable_tokens(self, request: Request) -> int:
+        """Returns the position at which a request would start after a load from the host or disk cache."""
+        path = self.tree.match(self._shareable_keys(request))
+        return self._num_restorable_pages(request, path) * self._page_size
+
     def has_room_for(self, request: Request) -> bool:
         """Returns whether a waiting request could have its pages now."""
         return self._has_room(request, self.tree.match(self._shareable_keys(request)))
+
+    def is_saving_room_for(self, request: Request) -> bool:
+        """Returns whether a waiting request would evict pages that are yet to reach the host cache. They soon will."""
+        if self.offloader is None:
+            return False
+        path = self.tree.match(self._shareable_keys(request))
+        num_new_pages = self._num_pages(request.num_tokens) - len(path)
+        return self._has_room(request, path) and not self.offloader.can_evict(num_new_pages, path)
+
+    def load_prefix(self, request: Request) -> Load | None:
+        """Returns the load for which a waiting request should wait, if the host or disk cache has more of its prefix.
+
+        It begins one if none is under way and the request has room.
+        """
+        if self.offloader is None:
+            return None
+        path = self.tree.match(self._shareable_keys(request))
+        depth = self._num_restorable_pages(request, path)
+        if depth == self._num_reusable_pages(request, path):
+            return None
+
+        keys = request.page_keys[:depth]
+        load = self.offloader.find_load(keys, path)
+        if load is None and self._has_room(request, path) and not self.is_saving_room_for(request):
+            load = self.offloader.load(keys, path)
+        return load
 
     def is_computing_prefix(self, running: Request, waiting: Request) -> bool:
         """Returns whether the next page that a running request computes is one that a waiting request could share."""
@@ -155,6 +190,9 @@ class KVCacheManager:
         depth = self._deepest_start(path)
         if self._has_snapshots and depth:
             self.tree.touch_snapshot(path[depth - 1])  # the next turn starts here
+        has_prefilled = request.num_computed_tokens + self._page_size >= request.prompt_length
+        if self.offloader and has_prefilled:
+            self.offloader.keep(path[:depth])
         self.tree.unlock(path)
         self.tree.free(allocation.pages[len(path) :])
 
@@ -174,6 +212,14 @@ class KVCacheManager:
         keys = self._shareable_keys(request)
         if keys:
             self.tree.discard(keys[0])
+        if keys and self.offloader:
+            self.offloader.discard(keys)
+
+    def clear(self) -> None:
+        """Forgets every cached prefix, on the device, on the host and on disk. Running requests keep their pages."""
+        self.tree.clear()
+        if self.offloader:
+            self.offloader.clear()
 
     def _has_room(self, request: Request, path: list[Node]) -> bool:
         num_locked_by_others = sum(node.lock_count > 0 for node in path)
@@ -224,9 +270,13 @@ class KVCacheManager:
         is_far_from_last = (
             gap >= MIN_EXTRA_SNAPSHOT_GAP_PAGES and gap * self._page_size * NUM_EXTRA_SNAPSHOTS >= request.prompt_length
         )
-        if is_planned or (allocation.snapshot_positions and is_far_from_last):
-            return self.tree.allocate_snapshot(path[depth - 1])
-        return None
+        if not is_planned and not (allocation.snapshot_positions and is_far_from_last):
+            return None
+
+        snapshot = self.tree.allocate_snapshot()
+        if snapshot is not None:
+            self.tree.attach_snapshot(path[depth - 1], snapshot)
+        return snapshot
 
     def _share_pages(self, request: Request, allocation: Allocation) -> None:
         """Moves a request's computed pages into the tree. Where the tree has the same page, the request takes that."""
@@ -250,6 +300,13 @@ class KVCacheManager:
     def _num_reusable_pages(self, request: Request, path: list[Node]) -> int:
         """A request must compute every position whose logits it wants, even if the page is cached."""
         return self._deepest_start(path[: request.next_logits_position // self._page_size])
+
+    def _num_restorable_pages(self, request: Request, path: list[Node]) -> int:
+        num_reusable = self._num_reusable_pages(request, path)
+        if self.offloader is None:
+            return num_reusable
+        keys = self._shareable_keys(request)[: request.next_logits_position // self._page_size]
+        return self.offloader.find(keys, path, num_reusable)
 
     def _deepest_start(self, path: list[Node]) -> int:
         """Returns after how many of these pages a request can start. A hybrid model needs a state snapshot there."""

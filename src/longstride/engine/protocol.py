@@ -217,10 +217,15 @@ class Stats(Struct, kw_only=True):
     num_used_tokens: int = 0  # in the pages of running requests
     num_evictable_tokens: int = 0  # in the pages that only the prefix cache holds
     num_snapshots: int = 0  # recurrent states in the prefix cache
+    host_cache_bytes: int = 0  # on rank 0
+    disk_cache_bytes: int = 0  # in its folder, whichever rank or server wrote them
 
     # Since the start.
     num_prompt_tokens: int = 0
     num_prefix_hit_tokens: int = 0  # prompt tokens that came from the prefix cache
+    num_host_hit_tokens: int = 0  # the part of those that was loaded from the host cache
+    num_disk_hit_tokens: int = 0  # the part whose load read the disk
+    num_failed_loads: int = 0  # that met a missing or damaged file
     num_generated_tokens: int = 0
     num_preemptions: int = 0
     num_non_finite_requests: int = 0  # that failed because their logits were NaN or infinite

@@ -22,6 +22,7 @@ class RequestStatus(Enum):
     """Where a request stands."""
 
     WAITING = auto()  # it is new, or was preempted
+    LOADING = auto()  # its prefix is coming from the host or disk cache, after which it is the first to wait
     RUNNING = auto()  # it has a slot and pages
     FINISHING = auto()  # its last step is in flight, and it has freed its slot and pages already
     FINISHED = auto()  # its last output is made
@@ -60,6 +61,11 @@ class Request:
     next_logits_position: int  # the first position whose logits are wanted and that no launched step computes
     num_drafts_in_flight: int = 0  # in launched rows whose results the host has not taken
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+
+    # Set by the loads since it began to wait.
+    num_loads: int = 0
+    num_resident_tokens: int = 0  # that the device had before the first of them
+    has_read_disk: bool = False
 
     # Set when it is first admitted.
     queue_seconds: float | None = None

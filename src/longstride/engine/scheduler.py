@@ -17,12 +17,14 @@ from longstride.engine.capacity import Capacity
 from longstride.engine.idle_prefill import IdlePrefillQueue
 from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.kv_cache_manager import GENERATION_PROMPT_TOKENS, KVCacheManager, PrefixHit
+from longstride.engine.offloader import Load
 from longstride.engine.policy import Prefill, SchedulingPolicy
 from longstride.engine.protocol import EngineError, EngineOutput, ErrorCode, PrefillReport, Stats, TokenBitmask
 from longstride.engine.request import DONE, NO_SLOT, Request, RequestStatus
 from longstride.engine.speculator import Speculator
 from longstride.engine.step_results import StepResults
 from longstride.engine.token_bitmasks import needs_bitmasks, token_bitmasks
+from longstride.engine.transfers import Transfers
 from longstride.engine.waiting_queue import WaitingQueue
 from longstride.errors import RequestError
 from longstride.kernels.layout import UNKNOWN_ACCEPTED, Row
@@ -31,6 +33,7 @@ log = logging.getLogger("longstride")
 
 NUM_LOOKAHEAD_REQUESTS = 4  # waiting requests that are searched for a prefix in common with the one being admitted
 NUM_PASSING_CANDIDATES = 32  # waiting groups that are searched for a request that may pass a long prefill
+MAX_LOADS = 4  # before a request starts from what the device has; a load may fail, or its pages be evicted again
 
 NON_FINITE = EngineError(
     ErrorCode.NON_FINITE_LOGITS,
@@ -52,11 +55,13 @@ class Scheduler:
         options: SchedulerOptions,
         speculator: Speculator | None = None,
         image_encoder: ImageEncoder | None = None,
+        transfers: Transfers | None = None,
     ) -> None:
         self.capacity = capacity
         self.policy = SchedulingPolicy(capacity, options)
         self.speculator = speculator
         self.image_encoder = image_encoder
+        self.transfers = transfers
         max_drafts = speculator.drafter.max_drafts if speculator else 0
         self.stats = Stats(num_accepted_by_position=[0] * max_drafts)  # its totals; the engine adds the rest
         self._num_batches = 0
@@ -64,9 +69,10 @@ class Scheduler:
 
         self.requests: dict[int, Request] = {}  # by id, all that are neither finished nor aborted
         self.waiting = WaitingQueue()
+        self.loading: dict[Request, Load] = {}
         self.running: list[Request] = []  # most urgent first, and then in order of admission
         self.slots = Pool(capacity.num_slots)
-        self.kv_cache = KVCacheManager(capacity)
+        self.kv_cache = KVCacheManager(capacity, self.stats, transfers)
         self.idle_prefill = IdlePrefillQueue(capacity)
 
     def add(self, request: Request) -> None:
@@ -80,19 +86,20 @@ class Scheduler:
 
     def flush_cache(self) -> None:
         self.idle_prefill.clear()
-        self.kv_cache.tree.clear()
+        self.kv_cache.clear()
         if self.image_encoder:
             self.image_encoder.clear()
 
     def reset(self) -> None:
-        """Aborts every request and starts again with nothing cached. It trusts none of the old bookkeeping."""
+        """Aborts every request and starts again with only the disk cache. It trusts none of the old bookkeeping."""
         for request in self.requests.values():
             request.status = RequestStatus.ABORTED
         self.requests = {}
         self.waiting = WaitingQueue()
+        self.loading = {}
         self.running = []
         self.slots = Pool(self.capacity.num_slots)
-        self.kv_cache = KVCacheManager(self.capacity)
+        self.kv_cache = KVCacheManager(self.capacity, self.stats, self.transfers)
         self.idle_prefill.clear()
         self.policy.reset()
         if self.speculator:
@@ -111,6 +118,8 @@ class Scheduler:
         finishing = [request for request in self.running if request.next_logits_position + 1 == request.max_length]
         for request in finishing:
             self._release(request, RequestStatus.FINISHING)
+        if self.loading:
+            self._requeue_loaded()
         if self.waiting and self.running:
             self._preempt_for_waiting()
 
@@ -155,6 +164,12 @@ class Scheduler:
         batch = self._freeze(plan)
         self._release(request, RequestStatus.WAITING)
         return batch
+
+    def _requeue_loaded(self) -> None:
+        loaded = [request for request, load in self.loading.items() if load.is_done]
+        for request in reversed(loaded):
+            self._release(request, RequestStatus.WAITING)
+            self.waiting.prepend(request)
 
     def _preempt_for_waiting(self) -> None:
         """Preempts one request, if the next waiting one lacks a slot or pages and has the better claim to them."""
@@ -208,7 +223,7 @@ class Scheduler:
             if any(self.kv_cache.is_computing_prefix(other, request) for other, _ in running):
                 continue  # it would compute the same pages beside that request
 
-            candidate = Prefill(request, request.num_tokens - self.kv_cache.num_cached_tokens(request))
+            candidate = Prefill(request, request.num_tokens - self.kv_cache.num_restorable_tokens(request))
             if any(self.policy.may_pass(candidate, prefill) for prefill in long_prefills):
                 passing.append(candidate)
         return passing
@@ -220,6 +235,8 @@ class Scheduler:
                 self._admit(request, plan)
             if request.status is RequestStatus.WAITING:
                 return
+            if request.status is RequestStatus.LOADING:
+                continue
 
             others_may_follow = self._schedule_request(request, plan)
             if not others_may_follow:
@@ -233,9 +250,16 @@ class Scheduler:
         return self._num_unhashed_pages(request) == 0
 
     def _admit(self, request: Request, plan: BatchPlan) -> None:
-        """Starts a waiting request, unless it lacks a slot, pages or room in the step."""
+        """Starts a waiting request or the load of its prefix, unless it lacks a slot, pages or room in the step."""
         if not self.slots.available or not plan.tokens_left:
             return
+        load = self.kv_cache.load_prefix(request) if request.num_loads < MAX_LOADS else None
+        if load:
+            self._wait_for_load(request, load)
+            return
+        if self.kv_cache.is_saving_room_for(request):
+            return
+
         others = (other for other in self.waiting if other is not request)
         following = islice(others, NUM_LOOKAHEAD_REQUESTS)
         hit = self.kv_cache.lock_prefix(request, following, unwritten_snapshots=plan.snapshot_saves)
@@ -247,12 +271,21 @@ class Scheduler:
         self.kv_cache.allocate(request, request.num_tokens)
         if request.queue_seconds is None:
             self._record_first_admission(request)
+        request.num_loads = 0
 
         promoted = self.policy.choose_promotion(request, self.waiting)
         if promoted:
             self.waiting.remove(promoted)
             promoted.priority = request.priority
             self.waiting.prepend(promoted)
+
+    def _wait_for_load(self, request: Request, load: Load) -> None:
+        if request.num_loads == 0:
+            request.num_resident_tokens = self.kv_cache.num_cached_tokens(request)
+        request.num_loads += 1
+        request.has_read_disk |= load.reads_disk
+        self._release(request, RequestStatus.LOADING)
+        self.loading[request] = load
 
     def _start(self, request: Request, hit: PrefixHit, plan: BatchPlan) -> None:
         [request.slot] = self.slots.allocate(1)
@@ -268,6 +301,12 @@ class Scheduler:
         request.cached_tokens = request.num_computed_tokens
         self.stats.num_prompt_tokens += request.prompt_length
         self.stats.num_prefix_hit_tokens += request.cached_tokens
+
+        num_loaded = max(0, request.cached_tokens - request.num_resident_tokens)
+        if request.has_read_disk:
+            self.stats.num_disk_hit_tokens += num_loaded
+        elif request.num_loads:
+            self.stats.num_host_hit_tokens += num_loaded
 
     def _schedule_request(self, request: Request, plan: BatchPlan) -> bool:
         """Adds as many of a running request's tokens as fit. Returns whether waiting requests may follow."""
@@ -539,6 +578,8 @@ class Scheduler:
             self.kv_cache.free(request)
         elif request.status is RequestStatus.WAITING:
             self.waiting.remove(request)
+        elif request.status is RequestStatus.LOADING:
+            del self.loading[request]
 
         request.status = status
         request.slot = NO_SLOT

@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -36,6 +37,10 @@ class GpuPlatform(ABC):
     def prepare_triton(self) -> None:  # noqa: B027
         """Checks and configures Triton. It must be called before the first kernel is compiled."""
 
+    def pin(self, address: int, num_bytes: int, device: torch.device) -> Callable[[], object]:
+        """Pins host memory that is already allocated, if this vendor's torch can. Returns what unpins it."""
+        return lambda: None
+
     @abstractmethod
     def begin_graph(self, pool: Any) -> Any:
         """Returns a graph that captures the current stream until its `capture_end` is called."""
@@ -52,6 +57,17 @@ class _CudaPlatform(GpuPlatform):
     dist_backend = "nccl"
     max_async_copy_bytes = 0 if torch.version.hip else 2**14
     can_wait_for_host = not torch.version.hip and os.environ.get("CUDA_LAUNCH_BLOCKING", "0") == "0"
+
+    def pin(self, address: int, num_bytes: int, device: torch.device) -> Callable[[], object]:
+        runtime = self.api.cudart()
+
+        def unpin() -> None:
+            with self.api.device(device):
+                runtime.cudaHostUnregister(address)
+
+        with self.api.device(device):
+            self.api.check_error(runtime.cudaHostRegister(address, num_bytes, 0))
+        return unpin
 
     def begin_graph(self, pool: Any) -> Any:
         graph = self.api.CUDAGraph()

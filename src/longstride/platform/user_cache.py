@@ -1,7 +1,8 @@
-"""The folder in which Longstride keeps files that are safe to delete."""
+"""The folders in which Longstride keeps files that are safe to delete."""
 
 import os
 import secrets
+import stat
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
@@ -14,6 +15,20 @@ def cache_folder(name: str) -> Path:
     cache_home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.environ.get("LONGSTRIDE_CACHE") or Path(cache_home, "longstride")
     return Path(root, name)
+
+
+def private_folder(cache_dir: Path) -> Path:
+    """Returns this user's own part of --prefix-cache-dir, and creates it if need be. It may raise `OSError`."""
+    cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = cache_dir / f"longstride-{os.geteuid()}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
+        raise PermissionError(f"{folder} is not a folder of this user's")
+    if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+        folder.chmod(0o700)
+    return folder
 
 
 def write_checked(file: Path, data: bytes) -> None:

@@ -62,6 +62,7 @@ def build_engine(
             weight_bytes=started.target_weight_bytes,
             runner=started.runner,
             ranks=ranks,
+            transfers=started.transfers,
             speculator=_new_speculator(started, config, options),
             constraint_factory=new_constraint_factory(info.vocab_size) if new_constraint_factory else None,
         )

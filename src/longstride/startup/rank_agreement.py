@@ -30,6 +30,8 @@ def shared_settings(
     settings = {to_flag(name): str(getattr(options, name)) for name in _SHARED_OPTIONS}
     settings["device"] = f"{kernels.device.type} ({kernels.target})"
     settings["--dtype"] = str(kernels.dtype)
+    settings["host cache"] = {None: "the default", 0: "off"}.get(options.host_cache_bytes, "on")
+    settings["disk cache"] = "on" if options.prefix_cache_dir else "off"
     settings["drafter"] = "none"
     if drafter:
         settings["drafter"] = f"{drafter.algorithm} of {drafter.num_drafts} to {drafter.max_drafts}"

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from longstride.config.options import EngineOptions
 from longstride.engine.capacity import Capacity
 from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.model_runner import ModelRunner
+from longstride.engine.transfers import Transfers
 from longstride.errors import LongstrideError, format_bytes
 from longstride.kernels.offload import SupportsHostExperts, choose_host_layers
 from longstride.kernels.ops.core import Kernels
@@ -35,7 +37,9 @@ from longstride.platform.memory import host_memory, is_out_of_memory, ulimit_adv
 from longstride.speculation.drafters.base import Drafter
 from longstride.speculation.drafters.select import DrafterChoice
 from longstride.startup.capacity_plan import ModelNeeds, Notice
+from longstride.startup.fingerprint import describe_backends, describe_model, describe_options
 from longstride.startup.memory_plan import MemoryPlanner
+from longstride.startup.offload_setup import check_cache_dir, start_offload
 from longstride.startup.rank_agreement import RankMemory, agree, shared_settings
 from longstride.startup.vision_setup import VisionPlan, plan_vision
 
@@ -57,6 +61,7 @@ class StartedRank:
     model: Decoder
     drafter: Drafter | None
     runner: ModelRunner
+    transfers: Transfers | None  # to and from the host and disk caches
     backend_description: str  # the kernels, and those of any experts on the host
     num_cpu_threads: int  # that a step keeps busy
     target_weight_bytes: int
@@ -112,6 +117,7 @@ class _RankSetup:
         self._notice: Notice = log.warning if ranks.parallel.rank == 0 else log.debug
         self._phase_seconds: dict[str, float] = {}
 
+        check_cache_dir(options)
         self._family = find_family(config)
         self._dtype = _model_dtype(config, options)
         self._drafter_choice = DrafterChoice(
@@ -168,12 +174,17 @@ class _RankSetup:
                     enforce_eager=options.enforce_eager,
                     image_encoder=image_encoder,
                 )
+
+            with self._timed("prefix cache"):
+                describe = partial(self._describe_bits, checkpoint, model, kernels, host_experts)
+                transfers = start_offload(options, runner, ranks, describe, self._notice)
                 ranks.finish_startup()
 
         return StartedRank(
             model=model,
             drafter=drafter,
             runner=runner,
+            transfers=transfers,
             backend_description=_describe_backends(kernels, host_experts),
             num_cpu_threads=(host_experts.kernels or kernels).num_threads,
             target_weight_bytes=dry_run.target_weight_bytes,
@@ -342,6 +353,18 @@ class _RankSetup:
         checkpoint.tensors.check_unchanged()
         self._ranks.is_loading = False
         return image_encoder
+
+    def _describe_bits(
+        self, checkpoint: Checkpoint, model: Decoder, kernels: Kernels, host_experts: _HostExperts
+    ) -> dict[str, object]:
+        """Returns all that decides the contents of this rank's pages and state snapshots."""
+        checkpoints = filter(None, [checkpoint, self._drafter_choice.checkpoint])
+        return {
+            "model": describe_model(self._config, checkpoints),
+            "options": describe_options(self._options),
+            "back ends": describe_backends(filter(None, [kernels, host_experts.kernels])),
+            "cache": model.cache_spec,
+        }
 
     @contextmanager
     def _timed(self, phase: str) -> Iterator[None]:

@@ -13,6 +13,7 @@ log = logging.getLogger("longstride")
 def log_summary(model_name: str, options: EngineOptions, started: StartedRank) -> None:
     _log_model(model_name, options, started)
     _log_memory(started)
+    _log_offload(options, started)
     _log_speculation(options, started)
     phases = [f"{phase} {seconds:.2f} s" for phase, seconds in started.phase_seconds.items()]
     log.info("start-up: %s", ", ".join(phases))
@@ -54,6 +55,22 @@ def _log_memory(started: StartedRank) -> None:
     }
     sizes = [f"{format_bytes(num_bytes)} for {part}" for part, num_bytes in parts.items() if num_bytes]
     log.info("memory: %s", ", ".join(sizes))
+
+
+def _log_offload(options: EngineOptions, started: StartedRank) -> None:
+    transfers = started.transfers
+    if transfers is None:
+        return
+    places = []
+    layout = transfers.plan.host
+    if layout:
+        for_each = " for each rank" if options.tp_size > 1 else ""
+        places.append(f"up to {format_bytes(layout.num_blocks * layout.block_bytes)} of host memory{for_each}")
+    disk = transfers.worker.disk
+    if disk:
+        sizes = f"{format_bytes(disk.files.num_bytes)} of {format_bytes(disk.files.max_bytes)}"
+        places.append(f"{options.prefix_cache_dir}, which holds {sizes}")
+    log.info("prefix cache: also in %s", ", and in ".join(places))
 
 
 def _log_speculation(options: EngineOptions, started: StartedRank) -> None:

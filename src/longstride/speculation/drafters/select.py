@@ -68,6 +68,11 @@ class DrafterChoice:
             self._source = open_source(path, role=Role.DRAFTER)
             self._config = read_block_config(self._source)
 
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """A separate drafter's, once it has been built."""
+        return self._checkpoint
+
     def preview_checkpoint(self) -> Checkpoint | None:
         """Returns a separate drafter's checkpoint as its headers describe it, if it has yet to be downloaded."""
         if self._source is None:

@@ -1,0 +1,66 @@
+"""What rank 0 tells every rank's `TransferWorker` to do. A *transfer* is a numbered command that ends later."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+
+class Item(Struct, frozen=True, array_like=True):
+    """A page or a state snapshot."""
+
+    key: bytes
+    is_snapshot: bool
+    index: int  # its number on the device
+    blocks: Sequence[int] = ()  # its place in the host cache, if the command concerns that
+
+
+class _Command(Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+class Save(_Command, frozen=True):
+    """Copies items from the device to the host cache."""
+
+    number: int
+    items: list[Item]
+
+
+class Write(_Command, frozen=True):
+    """Makes a prefix the most recently used on disk, and writes those of its items that are missing there.
+
+    The items are in the prefix's order, and the disk cache evicts the last of them first.
+    """
+
+    number: int
+    items: list[Item]
+
+
+class Load(_Command, frozen=True):
+    """Copies items to the device."""
+
+    number: int
+    from_host: list[Item]
+    from_disk: list[Item]
+
+
+class Cancel(_Command, frozen=True):
+    """Takes items out of the unfinished writes. It comes before any launch that overwrites them on the device."""
+
+    keys: list[bytes]
+
+
+class Delete(_Command, frozen=True):
+    """Deletes the files of these keys, or with None all of this model's."""
+
+    keys: list[bytes] | None
+
+
+class Reset(_Command, frozen=True):
+    """Cancels all writes, waits for the other transfers, and forgets their results."""
+
+
+class Poll(_Command, frozen=True):
+    """Asks which transfers have ended since the last poll."""
+
+
+Command = Save | Write | Load | Cancel | Delete | Reset | Poll

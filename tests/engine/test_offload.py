@@ -1,0 +1,233 @@
+"""Prefixes come back from the host cache and the disk cache with the bits of a cold run."""
+
+import logging
+import shutil
+import threading
+from contextlib import closing, contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+from longstride.cache.offload.copier import CpuCopier
+from longstride.cache.offload.files import CacheFiles
+from longstride.config.sampling_params import SamplingParams
+from longstride.engine.request import RequestStatus
+from longstride.errors import LongstrideError
+from longstride.startup import offload_setup
+from tests.backends import ISAS, TRITON_ON_GPU
+from tests.checkpoints import write_checkpoint
+from tests.deepseek import VERSIONS, write_deepseek
+from tests.engines import (
+    assert_all_free,
+    drain,
+    generate,
+    new_engine,
+    random_prompt,
+    step,
+    submit,
+    updates_of,
+    without_ids,
+)
+from tests.parallel.threads import SHARDABLE_GDN, threaded_engine
+from tests.speculation.drafters import write_target_and_drafter
+
+backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
+
+PARAMS = SamplingParams(max_tokens=6, temperature=1, seed=1, logprobs=2, ignore_eos=True)
+PROMPTS = [random_prompt(340, seed, vocab_size=90) for seed in range(3)]
+NUM_CACHED = 320  # whole pages on a CPU and on a GPU
+ONE_PROMPT = {"context_length": 384, "max_total_tokens": 384, "max_running_requests": 2}
+HOST = {"prefix_cache_host_gb": 0.05}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    made = {family: tmp_path_factory.mktemp(family) for family in ("qwen3_5", "llama")}
+    write_checkpoint(made["qwen3_5"], "qwen3_5", **SHARDABLE_GDN)
+    write_checkpoint(made["llama"], "llama")
+    return made
+
+
+def run(engine, prompt, params=PARAMS):
+    """Returns how many tokens were cached, and the output."""
+    [(request, updates)] = generate(engine, [(prompt, params)])
+    return request.cached_tokens, without_ids(updates)
+
+
+def finish_writes(engine):
+    engine.scheduler.kv_cache.offloader.finish_writes(max_seconds=60)
+
+
+def stored(folder):
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def check_both_caches(start_engine, cache_dir):
+    """Each prompt evicts the one before it. They come back from the host, and after a restart from disk."""
+    with start_engine(**ONE_PROMPT, **HOST, prefix_cache_dir=cache_dir) as engine:
+        expected = []
+        for prompt in PROMPTS:
+            expected.append((NUM_CACHED, run(engine, prompt)[1]))
+            finish_writes(engine)
+        assert [run(engine, prompt) for prompt in PROMPTS] == expected
+        assert engine.stats().num_host_hit_tokens > 2 * NUM_CACHED
+        assert engine.stats().num_disk_hit_tokens == 0
+        assert_all_free(engine)
+
+    with start_engine(**ONE_PROMPT, prefix_cache_host_gb=0, prefix_cache_dir=cache_dir) as engine:
+        assert [run(engine, prompt) for prompt in PROMPTS] == expected
+        assert engine.stats().num_disk_hit_tokens == 3 * NUM_CACHED
+        assert engine.stats().num_failed_loads == 0
+
+
+@backends
+@pytest.mark.parametrize(("family", "kv_cache_dtype"), [("qwen3_5", "auto"), ("llama", "fp8_e4m3")])
+def test_pages_and_snapshots_come_back(folders, tmp_path, backend, family, kv_cache_dtype):
+    def start_engine(**options):
+        return closing(new_engine(folders[family], backend, dtype="bfloat16", kv_cache_dtype=kv_cache_dtype, **options))
+
+    check_both_caches(start_engine, tmp_path)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_compressed_kv_and_window_caches_come_back(tmp_path, version):
+    (tmp_path / "model").mkdir()
+    write_deepseek(tmp_path / "model", version)
+    check_both_caches(lambda **options: closing(new_engine(tmp_path / "model", **options)), tmp_path / "cache")
+
+
+@pytest.mark.parametrize(("family", "tp", "dcp"), [("qwen3_5", 2, 1), ("llama", 2, 2)])
+def test_each_rank_gets_its_shard_back(folders, tmp_path, family, tp, dcp):
+    check_both_caches(lambda **options: threaded_engine(folders[family], tp=tp, dcp=dcp, **options), tmp_path)
+
+
+def test_a_draft_models_cache_comes_back(tmp_path):
+    """The output would be the same without it, but the draft tokens would not."""
+    _, _, options = write_target_and_drafter(tmp_path, "dflash-early")
+    options |= {"prefix_cache_dir": tmp_path / "cache", "speculative_verify": "fixed", "speculative_mix": "none"}
+
+    def draft_tokens():
+        with closing(new_engine(tmp_path, **ONE_PROMPT, **options)) as engine:
+            process_results = mock.Mock(wraps=engine.scheduler.process_results)
+            engine.scheduler.process_results = process_results
+            num_cached, _ = run(engine, PROMPTS[0])
+        results = [call.args[1] for call in process_results.call_args_list]
+        return num_cached, [samples["logprob"].tolist() for each in results for samples in each.draft_samples]
+
+    _, cold_drafts = draft_tokens()
+    assert cold_drafts
+    assert draft_tokens() == (NUM_CACHED, cold_drafts)
+
+
+def test_files_serve_only_an_engine_with_the_same_bits(folders, tmp_path):
+    def num_cached(folder, params=PARAMS, **options):
+        with closing(new_engine(folder, prefix_cache_dir=tmp_path / "cache", **ONE_PROMPT | options)) as engine:
+            return run(engine, PROMPTS[0], params)[0]
+
+    copy = shutil.copytree(folders["llama"], tmp_path / "copy")
+    assert num_cached(folders["llama"]) == 0
+    assert num_cached(copy, threads=1, max_running_requests=3, enforce_eager=True) == NUM_CACHED
+
+    assert num_cached(copy, SamplingParams(max_tokens=1, cache_salt="other")) == 0
+    assert num_cached(copy, quantization="int8") == 0
+    assert num_cached(copy, json_model_override_args={"rms_norm_eps": 0.1}) == 0
+    with mock.patch.object(torch, "__version__", "99"):
+        assert num_cached(copy) == 0
+    if len(ISAS) > 1:
+        assert num_cached(copy, backend=ISAS[-1]) == 0
+
+    weights = bytearray((copy / "model.safetensors").read_bytes())
+    weights[-4] ^= 1
+    (copy / "model.safetensors").write_bytes(weights)
+    assert num_cached(copy) == 0
+
+
+def test_a_damaged_shard_on_one_rank_is_a_miss_on_all_and_is_replaced(folders, tmp_path):
+    def run_once():
+        with threaded_engine(folders["llama"], tp=2, prefix_cache_dir=tmp_path, **ONE_PROMPT) as engine:
+            return run(engine, PROMPTS[0])
+
+    _, cold = run_once()
+    for rank_folder in tmp_path.glob("*/*"):
+        root_first = sorted(stored(rank_folder), key=lambda path: -path.stat().st_mtime_ns)
+        root_first[4].write_bytes(b"damaged")
+        assert run_once() == (4 * 32, cold)
+        assert run_once() == (NUM_CACHED, cold)
+
+
+def test_a_flush_empties_both_caches_and_a_deleted_or_full_disk_costs_only_hits(folders, tmp_path, caplog):
+    with closing(new_engine(folders["llama"], prefix_cache_dir=tmp_path, **ONE_PROMPT, **HOST)) as engine:
+        cold = [run(engine, prompt) for prompt in PROMPTS]
+        engine.flush_cache()
+        assert run(engine, PROMPTS[0]) == cold[0]
+        finish_writes(engine)
+        assert len(stored(tmp_path)) == NUM_CACHED // 32
+
+    with closing(new_engine(folders["llama"], prefix_cache_dir=tmp_path, **ONE_PROMPT)) as engine:
+        shutil.rmtree(tmp_path)
+        with mock.patch.object(CacheFiles, "write", side_effect=OSError("No space left on device")):
+            assert [run(engine, prompt) for prompt in PROMPTS] == cold
+            finish_writes(engine)
+        assert engine.stats().num_failed_loads == 1
+    assert [record.levelno for record in caplog.records if "No space" in record.message] == [logging.WARNING]
+
+
+@contextmanager
+def held_copies(method):
+    """Keeps the copies in one direction from starting until the block ends."""
+    released = threading.Event()
+    copy = getattr(CpuCopier, method)
+
+    def copy_later(*args):
+        assert released.wait(20)
+        copy(*args)
+
+    with mock.patch.object(CpuCopier, method, copy_later):
+        try:
+            yield
+        finally:
+            released.set()
+
+
+def test_a_page_that_is_overwritten_before_its_copy_is_not_written(folders, tmp_path):
+    with closing(new_engine(folders["llama"], prefix_cache_dir=tmp_path, **ONE_PROMPT)) as engine:
+        with held_copies("copy_out"):
+            cold = [run(engine, prompt)[1] for prompt in PROMPTS]
+        finish_writes(engine)
+        assert [run(engine, prompt)[1] for prompt in PROMPTS] == cold
+
+
+def test_steps_go_on_during_a_load_which_choices_share(folders, tmp_path):
+    options = ONE_PROMPT | {"max_total_tokens": 640, "prefix_cache_dir": tmp_path}
+    with closing(new_engine(folders["qwen3_5"], **options)) as engine:
+        _, cold = run(engine, PROMPTS[0])
+
+    with closing(new_engine(folders["qwen3_5"], **options)) as engine:
+        with held_copies("copy_in"):
+            aborted, *choices = [submit(engine, PROMPTS[0], PARAMS) for _ in range(3)]
+            short = submit(engine, [1, 2, 3], PARAMS)
+            while not short.finished:
+                step(engine)
+            assert {request.status for request in choices} == {RequestStatus.LOADING}
+            assert engine.stats().num_waiting == 3
+            engine.abort(aborted.request_id)
+
+        updates = drain(engine)
+        assert [(request.cached_tokens, updates_of(request, updates)) for request in choices] == [
+            (NUM_CACHED, cold)
+        ] * 2
+        assert_all_free(engine)
+
+
+def test_the_host_cache_does_not_grow_while_memory_is_short(folders, monkeypatch):
+    monkeypatch.setattr(offload_setup, "MIN_FREE_FRACTION", 100)
+    engine = new_engine(folders["llama"], **ONE_PROMPT, **HOST)
+    assert [run(engine, prompt)[0] for prompt in PROMPTS * 2] == [0] * 6
+    assert engine.stats().host_cache_bytes == 0
+
+
+def test_a_folder_that_cannot_be_used_is_refused(folders, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(LongstrideError, match="cannot use --prefix-cache-dir"):
+        new_engine(folders["llama"], prefix_cache_dir=tmp_path / "file")
