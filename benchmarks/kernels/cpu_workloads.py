@@ -12,7 +12,7 @@ from torch import Tensor
 from longstride.kernels.cpu import CpuKernels
 from longstride.kernels.cpu.allocation import Arena
 from longstride.kernels.layout import Layout, Row, Sequences
-from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, SlidingWindow
+from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, Queries, SlidingWindow
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.ops.hyper_connections import HyperConnection
 from longstride.kernels.ops.moe import MoEWeights, Router
@@ -191,7 +191,7 @@ def sparse_mla(kernels: CpuKernels, batch: Batch, *, num_heads: int, ratio: int,
     compressed_kv = _random_compressed_kv(kernels, layout, ratio, _MLA_HEAD_DIM)
     num_visible = (batch.context_length - batch.row_length) // ratio
 
-    q = torch.randn(batch.num_tokens, num_heads, _MLA_HEAD_DIM)
+    q = Queries(torch.randn(batch.num_tokens, num_heads, _MLA_HEAD_DIM), _EPS)
     kv = torch.randn(batch.num_tokens, _MLA_HEAD_DIM)
     sinks = torch.randn(num_heads)
     cos_sin = kernels.rope_cos_sin(torch.rand(_NUM_ROPE_PAIRS), 1, layout)
@@ -203,7 +203,7 @@ def sparse_mla(kernels: CpuKernels, batch: Batch, *, num_heads: int, ratio: int,
         if top_k:
             unsorted = torch.randint(num_visible, (batch.num_tokens, top_k), dtype=torch.int32)
             indices = unsorted.sort().values
-        calls.append(partial(kernels.sparse_mla, q, _EPS, cos_sin, kv, window, sinks, layout, compressed_kv, indices))
+        calls.append(partial(kernels.sparse_mla, q, cos_sin, kv, window, sinks, layout, compressed_kv, indices))
 
     num_entries = top_k or num_visible
     token_bytes = (torch.float32.itemsize * _MLA_WINDOW + kernels.dtype.itemsize * num_entries) * _MLA_HEAD_DIM
@@ -220,7 +220,8 @@ def indexer_top_k(kernels: CpuKernels, batch: Batch, *, num_heads: int, ratio: i
     cos_sin = kernels.rope_cos_sin(torch.rand(_NUM_ROPE_PAIRS), 1, layout)
     candidates = CandidateBlocks(8, 2048) if has_candidates else None
 
-    call = partial(kernels.indexer_top_k, q, head_weights, cos_sin, keys, _INDEXER_TOP_K, layout, candidates)
+    queries = Queries(q, norm_eps=None)
+    call = partial(kernels.indexer_top_k, queries, head_weights, cos_sin, keys, _INDEXER_TOP_K, layout, candidates)
     mean_num_visible = (batch.context_length - batch.row_length // 2) // ratio
     num_bytes = mean_num_visible * _INDEXER_HEAD_DIM * kernels.dtype.itemsize
     return Workload([call], num_bytes, num_macs=mean_num_visible * q.numel())

@@ -210,9 +210,8 @@ class SparseMlaCase(Case):
                 kernels.store_compressed_kv(pooled, norm, inv_freq, self.compressed_kv, layout)
 
             topk_indices = topk_indices if self.is_sparse else None
-            output = kernels.sparse_mla(
-                q, self.q_norm_eps, cos_sin, kv, window, sinks, layout, self.compressed_kv, topk_indices
-            )
+            queries = kernels.prepare_queries(q, self.q_norm_eps, cos_sin, layout.num_tokens)
+            output = kernels.sparse_mla(queries, cos_sin, kv, window, sinks, layout, self.compressed_kv, topk_indices)
             kernels.write_window_cache(kv, window_cache, layout)
             return output
 
@@ -274,11 +273,13 @@ class IndexerCase(Case):
             cos_sin = kernels.rope_cos_sin(inv_freq, 1.0, layout)
             kernels.store_compressed_kv(pooled, norm, inv_freq, compressed_k, layout)
             arguments = (head_weights, cos_sin, compressed_k, self.top_k, layout)
-            indices, chosen = kernels.indexer_top_k(q, *arguments, self.candidates)
+            queries = kernels.prepare_queries(q, None, cos_sin, layout.num_tokens)
+            indices, chosen = kernels.indexer_top_k(queries, *arguments, self.candidates)
             if chosen is None:
                 return indices
 
-            indices_within, passed_on = kernels.indexer_top_k(-q, *arguments, chosen)
+            negated_queries = kernels.prepare_queries(-q, None, cos_sin, layout.num_tokens)
+            indices_within, passed_on = kernels.indexer_top_k(negated_queries, *arguments, chosen)
             return torch.cat([indices, passed_on.indices, indices_within], dim=1)
 
         inputs = [self.q.to(kernels.activation_dtype), self.head_weights, self.pooled]

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from longstride.kernels.layout import Row
 from longstride.kernels.ops.hyper_connections import HyperConnection, NgramHash
+from longstride.kernels.weights import RMSNorm
 from tests.backends import ALL, NATIVE, shared_kernels
 from tests.kernels.harness import DTYPES, EXTRA_COLUMNS, OpHarness, assert_near, device_count, dtype_name, same_bits
 
@@ -133,6 +134,34 @@ def test_mhc_post_mixes_the_streams_and_adds_the_output(backend, num_streams, hi
 
 @pytest.mark.parametrize("backend", ALL)
 @shapes
+@pytest.mark.parametrize(("dtype", "has_pre_gates"), [(torch.float32, False), (torch.bfloat16, True)], ids=dtype_name)
+def test_mhc_post_pre_gives_the_new_streams_their_gates_and_the_normalized_input(
+    backend, num_streams, hidden_size, dtype, has_pre_gates
+):
+    kernels = shared_kernels(backend, dtype)
+    x = torch.randn(6, num_streams, hidden_size)
+    layer_output = torch.randn(6, hidden_size)
+    old_gates = torch.rand(6, num_streams * (2 + num_streams))
+    connection = random_connection(kernels, num_streams, hidden_size, sinkhorn_iterations=2)
+    norm = RMSNorm((1 + torch.rand(hidden_size)).to(kernels.device), 1e-2)
+    inputs = [padded(kernels, tensor) for tensor in (x, layer_output, old_gates)]
+    pre_gates = inputs[2][:, :num_streams] if has_pre_gates else None
+
+    result = kernels.mhc_post_pre(*inputs, connection, norm, device_count(kernels, 6), pre_gates)
+
+    old_pre, post, comb = old_gates.double().split([num_streams, num_streams, num_streams**2], 1)
+    streams = post[:, :, None] * layer_output[:, None] + comb.view(6, num_streams, num_streams).mT @ x.double()
+    gates = expected_gates(streams, connection)
+    hidden_states = torch.einsum("ts,tsh->th", old_pre if has_pre_gates else gates[:, :num_streams], streams)
+    if result.norm is None:
+        hidden_states = F.rms_norm(hidden_states, [hidden_size], norm.weight.cpu().double(), norm.eps)
+    assert_near(result.streams[:6], streams, torch.float32)
+    torch.testing.assert_close(result.gates[:6].cpu().double(), gates, rtol=1e-4, atol=1e-7)
+    assert_near(result.hidden_states[:6], hidden_states, result.hidden_states.dtype)
+
+
+@pytest.mark.parametrize("backend", ALL)
+@shapes
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 def test_engram_gates_the_value_by_how_well_a_stream_matches_its_key(backend, num_streams, hidden_size, dtype):
     kernels = shared_kernels(backend, dtype)
@@ -208,10 +237,13 @@ def test_a_token_keeps_its_bits_in_any_batch(backend):
         streams = padded(kernels, x[tokens], padding)
 
         reduced, gates = kernels.mhc_pre(streams, connection, num_tokens)
-        mixed = kernels.mhc_post(streams, padded(kernels, layer_output[tokens], padding), gates, num_tokens)
+        device_output = padded(kernels, layer_output[tokens], padding)
+        mixed = kernels.mhc_post(streams, device_output, gates, num_tokens)
+        fused = kernels.mhc_post_pre(streams, device_output, gates, connection, RMSNorm(weight[0], 1e-6), num_tokens)
         device_kv = padded(kernels, kv[tokens], padding, kernels.activation_dtype)
         gated = kernels.engram_gate(streams, device_kv, weight, 1e-6, num_tokens)
-        return torch.cat([output[:length].flatten(1) for output in (reduced, gates, mixed, gated)], dim=1)
+        outputs = (reduced, gates, mixed, gated, fused.streams, fused.gates, fused.hidden_states)
+        return torch.cat([output[:length].flatten(1) for output in outputs], dim=1)
 
     whole = run_every_op(0, total_tokens, padding=0)
     for start, length, padding in [(0, 1, 0), (149, 1, 300), (5, 2, 0), (11, 3, 1), (70, 7, 9), (99, 33, 0)]:

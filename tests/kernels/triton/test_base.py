@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from longstride.config.sampling_params import SamplingParams
-from longstride.kernels.layout import Layout, Sequences
 from tests.backends import new_kernels, shared_kernels
 from tests.checkpoints import write_checkpoint
 from tests.engines import completions, new_engine, random_prompt
@@ -46,15 +45,14 @@ def test_transfers_queue_in_order_behind_a_busy_gpu():
 
 def test_a_branch_follows_earlier_ops_and_keeps_its_inputs_until_it_is_joined():
     kernels = new_kernels("triton")
-    layout = Layout(1, 1, Sequences(1, 64, kernels.page_size, kernels.device))
     x, out = torch.zeros(2, 2**20, device=kernels.device)
 
     def fork_slow_sum(term):
-        return kernels.fork(layout, lambda: sum(term for _ in range(50)))
+        return kernels.fork(1, lambda: sum(term for _ in range(50)))
 
     def step():
         first = fork_slow_sum(x + 1)
-        second = kernels.fork(layout, lambda: first.join() * 2)
+        second = kernels.fork(1, lambda: first.join() * 2)
         unrelated = torch.full_like(x, 7)  # it would take the memory of x + 1, if that were free
         out.copy_(second.join() + unrelated)
 

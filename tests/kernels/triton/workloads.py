@@ -262,6 +262,7 @@ def launch_hyper_connections(gpu, dtype=torch.bfloat16, hidden_size=4096):
     kernels.mhc_pre(streams, connection, num_tokens, pre_gates)
     new_streams = kernels.mhc_post(streams, layer_input, gates, num_tokens)
     kernels.mhc_reduce(new_streams, pre_gates, num_tokens)
+    kernels.mhc_post_pre(streams, layer_input, gates, connection, RMSNorm(torch.empty(hidden_size), EPS), num_tokens)
 
     integers = int32_zeros(24)
     kernels.hash_ngrams(NgramHash(integers, 0, integers[:4].long(), integers, integers), layout)
@@ -292,18 +293,20 @@ def launch_sparse_mla(gpu, ratio, num_heads=64, num_indexer_heads=64, candidates
     topk_indices = None
     if num_indexer_heads:
         indexer_q = torch.empty(TIER, num_indexer_heads, 128, dtype=dtype)
+        indexer_queries = kernels.prepare_queries(indexer_q, None, cos_sin, layout.num_tokens)
         head_weights = x[:, :num_indexer_heads]
         compressed_k = kernels.new_compressed_kv(4, ratio, 128)
         for _ in range(2):  # the second call searches the candidate blocks that the first has listed
             topk_indices, candidates = kernels.indexer_top_k(
-                indexer_q, head_weights, cos_sin, compressed_k, 512, layout, candidates
+                indexer_queries, head_weights, cos_sin, compressed_k, 512, layout, candidates
             )
 
     q = torch.empty(TIER, num_heads, head_dim, dtype=dtype)
     is_bidirectional = ratio == 0
     window = SlidingWindow(torch.empty(4, 133, head_dim, dtype=dtype), 128, is_bidirectional)
     sinks = torch.empty(num_heads)
-    kernels.sparse_mla(q, EPS, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices)
+    queries = kernels.prepare_queries(q, EPS, cos_sin, layout.num_tokens)
+    kernels.sparse_mla(queries, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices)
     kernels.write_window_cache(kv, window.cache, layout)
 
 

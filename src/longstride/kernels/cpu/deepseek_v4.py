@@ -11,7 +11,7 @@ from longstride.kernels.cpu.base import CpuBase
 from longstride.kernels.cpu.checks import check_head_dim, check_rope_freqs, require
 from longstride.kernels.cpu.recording import FLOAT_FORMATS, NO_INDICES, NULL, Recording
 from longstride.kernels.layout import Layout
-from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, SlidingWindow, SparseMlaOps
+from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, Queries, SlidingWindow, SparseMlaOps
 from longstride.kernels.weights import RMSNorm
 
 _NO_COMPRESSED_KV = _native.CompressedKV(data=NULL, num_pages=0, ratio=1, head_dim=0, format=_native.Format.FLOAT32)
@@ -100,7 +100,7 @@ class CpuSparseMlaOps(CpuBase, SparseMlaOps):
 
     def indexer_top_k(
         self,
-        q: Tensor,
+        queries: Queries,
         head_weights: Tensor,
         cos_sin: Tensor,
         compressed_k: CompressedKV,
@@ -109,6 +109,7 @@ class CpuSparseMlaOps(CpuBase, SparseMlaOps):
         candidates: CandidateBlocks | None = None,
     ) -> tuple[Tensor, CandidateBlocks | None]:
         max_tokens = layout.max_tokens
+        q = queries.heads
         _, num_heads, head_dim = q.shape
         _check_mla_head_dim(head_dim)
         require(num_heads > 0 and top_k > 0, "at least one head, and a positive top_k")
@@ -144,8 +145,7 @@ class CpuSparseMlaOps(CpuBase, SparseMlaOps):
 
     def sparse_mla(
         self,
-        q: Tensor,
-        q_norm_eps: float | None,
+        queries: Queries,
         cos_sin: Tensor,
         kv: Tensor,
         window: SlidingWindow,
@@ -155,6 +155,7 @@ class CpuSparseMlaOps(CpuBase, SparseMlaOps):
         topk_indices: Tensor | None = None,
     ) -> Tensor:
         max_tokens = layout.max_tokens
+        q, q_norm_eps = queries
         _, num_heads, head_dim = q.shape
         _check_mla_head_dim(head_dim)
         require(num_heads > 0, "at least one head")

@@ -102,10 +102,11 @@ class Kernels(ABC):
         caller still holds may be read by the next capture, if nothing is ever replayed between the two.
         """
 
-    def fork(self, layout: Layout, run: Callable[[], Result]) -> Branch[Result]:
+    def fork(self, max_tokens: int, run: Callable[[], Result]) -> Branch[Result]:
         """Calls `run`, whose ops follow all earlier ones, but may run beside later ones until the branch is joined.
 
-        The step must join every branch, and keep it until then. A branch holds no collective and no host callback.
+        `max_tokens` is the step's tier. The step must join every branch, and keep it until then. A branch holds no
+        collective and no host callback.
         """
         return Branch(run())
 

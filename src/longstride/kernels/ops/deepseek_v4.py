@@ -14,6 +14,7 @@ needed. An op takes its own row's tokens from its inputs and earlier tokens from
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -60,6 +61,13 @@ class CandidateBlocks:
     indices: Tensor | None = None
 
 
+class Queries(NamedTuple):
+    """The result of `prepare_queries`. Only the back end knows whether its norm and RoPE are still to be applied."""
+
+    heads: Tensor  # [tokens, heads, head_dim]
+    norm_eps: float | None
+
+
 class SparseMlaOps(Kernels):
     """A back end that can run DeepSeek-V4's attention."""
 
@@ -70,6 +78,13 @@ class SparseMlaOps(Kernels):
     @abstractmethod
     def rms_norm_rope(self, x: Tensor, norm: RMSNorm, cos_sin: Tensor, num_tokens: Tensor) -> Tensor:
         """Applies RMSNorm and RoPE to float32 [tokens, head_dim]. The result has the activations' type."""
+
+    def prepare_queries(self, q: Tensor, norm_eps: float | None, cos_sin: Tensor, num_tokens: Tensor) -> Queries:
+        """Applies RoPE to [tokens, heads, head_dim], and with `norm_eps` first an RMSNorm without a weight.
+
+        By default that is left to the one op that takes the result, which may overwrite it.
+        """
+        return Queries(q, norm_eps)
 
     @abstractmethod
     def write_window_cache(self, x: Tensor, window_cache: Tensor, layout: Layout) -> None:
@@ -96,7 +111,7 @@ class SparseMlaOps(Kernels):
     @abstractmethod
     def indexer_top_k(
         self,
-        q: Tensor,
+        queries: Queries,
         head_weights: Tensor,
         cos_sin: Tensor,
         compressed_k: CompressedKV,
@@ -106,9 +121,8 @@ class SparseMlaOps(Kernels):
     ) -> tuple[Tensor, CandidateBlocks | None]:
         """Selects the `top_k` best entries that each token sees: int32 [tokens, top_k], ascending, padded with -1.
 
-        q is [tokens, heads, head_dim], and RoPE is applied to it first. An entry's score is the sum over heads of
-        float32 `head_weights` [tokens, heads] times relu(q . k). A tie goes to the lowest entry, and even NaN scores
-        give valid indices.
+        The queries have no norm. An entry's score is the sum over heads of float32 `head_weights` [tokens, heads] times
+        relu(q . k). A tie goes to the lowest entry, and even NaN scores give valid indices.
 
         If `candidates` has indices, only the entries of those blocks count. If it has none, all entries count, and it
         is returned with indices: the block of the token's newest entry, and the other blocks that hold the best scores.
@@ -118,8 +132,7 @@ class SparseMlaOps(Kernels):
     @abstractmethod
     def sparse_mla(
         self,
-        q: Tensor,
-        q_norm_eps: float | None,
+        queries: Queries,
         cos_sin: Tensor,
         kv: Tensor,
         window: SlidingWindow,
@@ -130,8 +143,7 @@ class SparseMlaOps(Kernels):
     ) -> Tensor:
         """Attends with one softmax to a token's window and compressed KV, then undoes RoPE: [tokens, heads * head_dim].
 
-        q is [tokens, heads, head_dim]. With `q_norm_eps`, each head first gets an RMSNorm without a weight. Then RoPE
-        is applied to it. `kv` holds this step's own latents, from `rms_norm_rope`. Scores are divided by
-        sqrt(head_dim). Each head's float32 attention sink is one more score, whose value is zero. Without
-        `topk_indices`, a token attends to every entry that it sees.
+        `kv` holds this step's own latents, from `rms_norm_rope`. Scores are divided by sqrt(head_dim). Each head's
+        float32 attention sink is one more score, whose value is zero. Without `topk_indices`, a token attends to every
+        entry that it sees.
         """

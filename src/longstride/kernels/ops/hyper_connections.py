@@ -2,16 +2,18 @@
 
 With hyper-connections a model has several residual *streams* in place of one. They are float32 [tokens, num_streams,
 hidden_size], with any strides between tokens and between streams, even 0. There are at most MAX_STREAMS, and
-hidden_size is a multiple of 16.
+hidden_size is a multiple of 16. `num_tokens` is a `Layout`'s, which no op but `prepare_metadata` writes.
 """
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
+from longstride.kernels.weights import RMSNorm
 
 MAX_STREAMS = 4
 
@@ -39,6 +41,15 @@ class HyperConnection:
     norm_eps: float
     eps: float
     sinkhorn_iterations: int
+
+
+class SublayerInput(NamedTuple):
+    """What a sublayer reads, and what `mhc_post` needs after it."""
+
+    streams: Tensor
+    gates: Tensor
+    hidden_states: Tensor
+    norm: RMSNorm | None  # None if it has been applied, and `hidden_states` have the activations' type
 
 
 @dataclass(frozen=True)
@@ -86,6 +97,21 @@ class HyperConnectionOps(Kernels):
     @abstractmethod
     def mhc_post(self, streams: Tensor, layer_output: Tensor, gates: Tensor, num_tokens: Tensor) -> Tensor:
         """Returns new streams. Stream j is post[j] * the float32 `layer_output` + the sum of comb[i, j] * stream i."""
+
+    def mhc_post_pre(
+        self,
+        streams: Tensor,
+        layer_output: Tensor,
+        gates: Tensor,
+        connection: HyperConnection,
+        norm: RMSNorm,
+        num_tokens: Tensor,
+        pre_gates: Tensor | None = None,
+    ) -> SublayerInput:
+        """Computes `mhc_post` and the next sublayer's `mhc_pre`. A back end may fuse them, and that sublayer's norm."""
+        streams = self.mhc_post(streams, layer_output, gates, num_tokens)
+        hidden_states, gates = self.mhc_pre(streams, connection, num_tokens, pre_gates)
+        return SublayerInput(streams, gates, hidden_states, norm)
 
     @abstractmethod
     def hash_ngrams(self, ngram_hash: NgramHash, layout: Layout) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from longstride.kernels.layout import Layout, Row
-from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, SlidingWindow, SparseMlaOps
+from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, Queries, SlidingWindow, SparseMlaOps
 from longstride.kernels.reference.common import iterate_rows, rms_norm, unweighted_rms_norm
 from longstride.kernels.weights import RMSNorm
 
@@ -78,7 +78,7 @@ class ReferenceSparseMlaOps(SparseMlaOps):
 
     def indexer_top_k(
         self,
-        q: Tensor,
+        queries: Queries,
         head_weights: Tensor,
         cos_sin: Tensor,
         compressed_k: CompressedKV,
@@ -86,6 +86,7 @@ class ReferenceSparseMlaOps(SparseMlaOps):
         layout: Layout,
         candidates: CandidateBlocks | None = None,
     ) -> tuple[Tensor, CandidateBlocks | None]:
+        q = queries.heads
         topk_indices = torch.full((len(q), top_k), -1, dtype=torch.int32)
         chosen_blocks = None
         if candidates and candidates.indices is None:
@@ -114,8 +115,7 @@ class ReferenceSparseMlaOps(SparseMlaOps):
 
     def sparse_mla(
         self,
-        q: Tensor,
-        q_norm_eps: float | None,
+        queries: Queries,
         cos_sin: Tensor,
         kv: Tensor,
         window: SlidingWindow,
@@ -124,6 +124,7 @@ class ReferenceSparseMlaOps(SparseMlaOps):
         compressed_kv: CompressedKV | None = None,
         topk_indices: Tensor | None = None,
     ) -> Tensor:
+        q, q_norm_eps = queries
         head_dim = q.shape[2]
         if q_norm_eps is not None:
             q = unweighted_rms_norm(q, q_norm_eps)

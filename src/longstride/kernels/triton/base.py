@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from longstride.errors import LongstrideError
-from longstride.kernels.layout import Layout
 from longstride.kernels.offload import SupportsHostExperts
 from longstride.kernels.ops.branch import Branch, Result
 from longstride.kernels.ops.core import Kernels
@@ -99,11 +98,11 @@ class TritonBase(Kernels, SupportsHostExperts):
         replay = self.graphs.record(step)
         return partial(self.host_callbacks.run_guarded, replay)
 
-    def fork(self, layout: Layout, run: Callable[[], Result]) -> Branch[Result]:
+    def fork(self, max_tokens: int, run: Callable[[], Result]) -> Branch[Result]:
         is_recording = self.graphs is not None and self.graphs.is_recording
-        if self._side_streams and is_recording and layout.max_tokens <= MAX_FORKED_TOKENS:
+        if self._side_streams and is_recording and max_tokens <= MAX_FORKED_TOKENS:
             return self._side_streams.fork(run)
-        return super().fork(layout, run)
+        return super().fork(max_tokens, run)
 
     def trace_range(self, name: str) -> AbstractContextManager[None]:
         if self.device.type != "cuda":

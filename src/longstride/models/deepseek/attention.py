@@ -2,33 +2,28 @@
 
 A token attends to a sliding window and, in most layers, to a compressed KV. The query and the output each go through a
 low-rank projection.
+
+A small step is a chain of short kernels, so a layer forks what does not depend on each other:
+
+    input --+-- qkv_a_proj --+-- q_b_proj, RoPE ------------------+-- attention -- o_a_proj -- o_b_proj
+            |                +-- the indexer's queries --+-- top-k +
+            +-- compression_proj --+-- index keys -------+         |
+                                   +-- compressed KV --------------+
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from longstride.kernels.ops.deepseek_v4 import MAX_HEAD_DIM, CandidateBlocks, SlidingWindow, SparseMlaOps
+from longstride.kernels.ops.deepseek_v4 import MAX_HEAD_DIM, CandidateBlocks, Queries, SlidingWindow, SparseMlaOps
 from longstride.kernels.weights import RMSNorm, Weight
-from longstride.models.deepseek.compressor import Compressor
-from longstride.models.deepseek.indexer import Indexer
+from longstride.models.deepseek.compression import Compression, CompressorBranches, load_compression_proj
 from longstride.models.layers.base import ForwardContext, Layer, split_heads
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.linear import MergedLinear
-from longstride.models.layers.rope import Rope
 from longstride.parallel.state import ShardRange
-
-
-@dataclass(frozen=True)
-class Compression:
-    """Describes the compressed KV to which a layer attends, and the layer's part in filling and indexing it."""
-
-    rope: Rope
-    kv_source: Compressor  # writes that compressed KV; it belongs to this layer or to an earlier one
-    is_sparse: bool  # whether a token attends only to the top-k entries
-    compressors: tuple[Compressor, ...] = ()  # those that this layer runs
-    indexer: Indexer | None = None  # a sparse layer without one reuses the top-k indices of the last that has one
 
 
 @dataclass(frozen=True)
@@ -45,8 +40,8 @@ class SparseMla(Layer):
 
     Args:
         compression: None for a layer that has only its sliding window.
-        head_norm: Whether each query head gets an RMSNorm without a weight.
-        block: Whether the layer is a drafter's, whose tokens see their whole row and are never cached.
+        q_head_norm: Whether each query head gets an RMSNorm without a weight.
+        bidirectional: Whether the layer is a drafter's, whose tokens see their whole row and are never cached.
     """
 
     def __init__(
@@ -78,17 +73,13 @@ class SparseMla(Layer):
         self.qkv_a_proj = MergedLinear(builder, {f"{self.name}.wq_a": q_lora_rank, f"{self.name}.wkv": self.head_dim})
         self.q_norm = builder.load_norm(f"{self.name}.q_norm", q_lora_rank)
         self.kv_norm = builder.load_norm(f"{self.name}.kv_norm", self.head_dim)
-
-        q_projections: dict[str, int | ShardRange] = {f"{self.name}.wq_b": heads.scaled(self.head_dim)}
-        if compression and compression.indexer:
-            q_projections.update(compression.indexer.q_projections)
-        self.q_b_proj = MergedLinear(builder, q_projections, in_features=q_lora_rank)
+        self.q_b_proj = loader.linear({f"{self.name}.wq_b": heads.scaled(self.head_dim)}, q_lora_rank)
 
         self.sinks = loader.float_tensor(f"{self.name}.attn_sink", heads)
         self.window_cache_index = builder.cache_spec.add_window_cache(
             self.window_size, self.head_dim, ops.activation_dtype
         )
-        self.compression_proj, self.compression_sizes = _load_compression_proj(builder, compression)
+        self.compression_proj = load_compression_proj(builder, compression)
         self.o_a_proj, self.o_b_proj = self._load_output_projections(builder, heads, groups)
 
     def _load_output_projections(
@@ -137,21 +128,26 @@ class SparseMla(Layer):
             else:
                 cos_sin = state.compress_cos_sin
 
+        compressing = CompressorBranches()
+        if self.compression_proj:
+            compressing = self.compression_proj.fork_compressors(hidden_states, ctx, norm)
         q_low_rank, kv = self.qkv_a_proj(hidden_states, ctx, norm, out_dtype=torch.float32)
-        q, *indexer_q = self.q_b_proj(q_low_rank, ctx, self.q_norm)
-        q = split_heads(q, self.head_dim)
-        kv = ops.rms_norm_rope(kv, self.kv_norm, cos_sin, layout.num_tokens)
+
+        prepare = partial(self._prepare_queries_and_kv, q_low_rank, kv, cos_sin, ctx)
+        if compression and compression.indexer:
+            preparing = ops.fork(layout.max_tokens, prepare)
+            index_queries = compression.indexer.project_queries(q_low_rank, self.q_norm, cos_sin, ctx)
+            head_weights = compressing.join_for_indexer()
+            indices, candidates = compression.indexer(index_queries, head_weights, cos_sin, state.candidates, ctx)
+            state = replace(state, topk_indices=indices, candidates=candidates)
+            queries, kv = preparing.join()
+        else:
+            queries, kv = prepare()
+        compressing.join()
 
         compressed_kv = None
         topk_indices = None
         if compression:
-            projected = self._project_for_compression(hidden_states, ctx, norm)
-            for index, compressor in enumerate(compression.compressors):
-                compressor(projected[index], ctx)
-            if compression.indexer:
-                indices, candidates = compression.indexer(indexer_q[0], projected[-1], cos_sin, state.candidates, ctx)
-                state = replace(state, topk_indices=indices, candidates=candidates)
-
             compressed_kv = ctx.cache.compressed_kv[compression.kv_source.compressed_kv_index]
             if compression.is_sparse:
                 topk_indices = state.topk_indices
@@ -159,26 +155,22 @@ class SparseMla(Layer):
 
         window_cache = ctx.cache.states[self.window_cache_index]
         window = SlidingWindow(window_cache, self.window_size, self.bidirectional)
-        output = ops.sparse_mla(
-            q, self.q_head_norm_eps, cos_sin, kv, window, self.sinks, layout, compressed_kv, topk_indices
-        )
-        if not self.bidirectional:
-            ops.write_window_cache(kv, window_cache, layout)
+        output = ops.sparse_mla(queries, cos_sin, kv, window, self.sinks, layout, compressed_kv, topk_indices)
 
         low_rank = ops.linear(output, self.o_a_proj, layout.num_tokens)
+        if not self.bidirectional:  # here it costs a GPU nothing, as the next GEMM is still loading its first weights
+            ops.write_window_cache(kv, window_cache, layout)
         output = self.parallel.row_parallel_linear(ops, low_rank, self.o_b_proj, layout.num_tokens, residual)
         return output, state
 
-    def _project_for_compression(
-        self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None
-    ) -> list[Tensor]:
-        """Returns the input of each of this layer's compressors, and then the head weights of its indexer."""
-        if self.compression_proj is None:
-            return []
-        merged = ctx.kernels.linear(
-            hidden_states, self.compression_proj, ctx.num_tokens, norm=norm, out_dtype=torch.float32
-        )
-        return list(merged.split_with_sizes(self.compression_sizes, 1))
+    def _prepare_queries_and_kv(
+        self, q_low_rank: Tensor, kv: Tensor, cos_sin: Tensor, ctx: ForwardContext
+    ) -> tuple[Queries, Tensor]:
+        ops = ctx.kernels.require(SparseMlaOps)
+        kv = ops.rms_norm_rope(kv, self.kv_norm, cos_sin, ctx.num_tokens)
+        q = ops.linear(q_low_rank, self.q_b_proj, ctx.num_tokens, norm=self.q_norm)
+        queries = ops.prepare_queries(split_heads(q, self.head_dim), self.q_head_norm_eps, cos_sin, ctx.num_tokens)
+        return queries, kv
 
 
 class ContextWindowKV:
@@ -195,21 +187,3 @@ class ContextWindowKV:
             kv = ops.rms_norm_rope(projected, layer.kv_norm, ctx.cos_sin, ctx.num_tokens)
             window_cache = ctx.cache.states[layer.window_cache_index]
             ops.write_window_cache(kv, window_cache, ctx.layout)
-
-
-def _load_compression_proj(builder: ModelBuilder, compression: Compression | None) -> tuple[Weight | None, list[int]]:
-    """Loads the one GEMM that feeds a layer's compressors and its indexer, and returns the outputs of each of them."""
-    if compression is None:
-        return None, []
-    consumers: list[Compressor | Indexer] = list(compression.compressors)
-    if compression.indexer:
-        consumers.append(compression.indexer)
-    if not consumers:
-        return None, []
-
-    projections: dict[str, int] = {}
-    output_sizes = []
-    for consumer in consumers:
-        projections |= consumer.projections
-        output_sizes.append(sum(consumer.projections.values()))
-    return builder.loader.linear(projections, builder.hidden_size), output_sizes

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longstride.kernels.ops.hyper_connections import HyperConnection, HyperConnectionOps
+from longstride.kernels.ops.hyper_connections import HyperConnection, HyperConnectionOps, SublayerInput
+from longstride.kernels.weights import RMSNorm
 from longstride.models.decoder import Decoder, HiddenStateHook, SublayerFactory, no_hook, pair_layers
 from longstride.models.deepseek.attention import CrossLayerState, SparseMla
 from longstride.models.deepseek.config import read_num_streams
@@ -28,6 +29,20 @@ class _ConnectedLayer(NamedTuple):
     attention_connection: HyperConnection
     mlp: Layer
     mlp_connection: HyperConnection
+
+
+class _Residual(NamedTuple):
+    """The streams between two sublayers. The earlier one's output is added by the op that reads the later's input."""
+
+    streams: Tensor
+    gates: Tensor  # of the earlier sublayer
+    pending_output: Tensor | None = None
+
+    def updated_streams(self, ctx: ForwardContext) -> Tensor:
+        if self.pending_output is None:
+            return self.streams
+        ops = ctx.kernels.require(HyperConnectionOps)
+        return ops.mhc_post(self.streams, self.pending_output, self.gates, ctx.num_tokens)
 
 
 class HyperConnectedLayers:
@@ -73,53 +88,49 @@ class HyperConnectedLayers:
         # The host looks these up first, while a GPU has nothing to wait for.
         engram_embeddings = {index: engram.look_up(ctx) for index, engram in self.engrams.items()}
 
-        streams = embeddings[:, None].expand(-1, self.num_streams, -1)
         mean_gates = self.mean_gates.expand(max_tokens, -1)
-        gates = self.first_stream_gates.expand(max_tokens, -1)
+        residual = _Residual(
+            streams=embeddings[:, None].expand(-1, self.num_streams, -1),
+            gates=self.first_stream_gates.expand(max_tokens, -1),
+        )
         state = CrossLayerState()
 
         for index, layer in enumerate(self.layers):
             if index in self.engrams:
                 with ops.trace_range("Engram"):
-                    streams = self.engrams[index](streams, engram_embeddings.pop(index), ctx)
-            hook(index - 1, partial(ops.mhc_reduce, streams, mean_gates, num_tokens), ctx)
+                    streams = self.engrams[index](residual.updated_streams(ctx), engram_embeddings.pop(index), ctx)
+                    residual = _Residual(streams, residual.gates)
 
             with ops.trace_range(f"layers.{index}"):
-                streams, gates, state = self._forward_attention(layer, streams, gates, state, ctx)
-                streams, gates = self._forward_mlp(layer, streams, gates, ctx)
-        hook(len(self.layers) - 1, partial(ops.mhc_reduce, streams, mean_gates, num_tokens), ctx)
+                x = self._read_streams(residual, layer.attention_connection, layer.attention.norm, ctx)
+                hook(index - 1, partial(ops.mhc_reduce, x.streams, mean_gates, num_tokens), ctx)
+                with ops.trace_range(type(layer.attention).__name__):
+                    output, state = layer.attention.forward_with_state(x.hidden_states, ctx, x.norm, None, state)
+                residual = _Residual(x.streams, x.gates, output)
 
+                x = self._read_streams(residual, layer.mlp_connection, layer.mlp.norm, ctx)
+                with ops.trace_range(type(layer.mlp).__name__):
+                    output = layer.mlp.forward(x.hidden_states, ctx, x.norm, residual=None)
+                residual = _Residual(x.streams, x.gates, output)
+
+        streams = residual.updated_streams(ctx)
+        hook(len(self.layers) - 1, partial(ops.mhc_reduce, streams, mean_gates, num_tokens), ctx)
         if self.head_connection is None:
-            return ops.mhc_reduce(streams, gates[:, : self.num_streams], num_tokens)
+            return ops.mhc_reduce(streams, residual.gates[:, : self.num_streams], num_tokens)
         hidden_states, _ = ops.mhc_pre(streams, self.head_connection, num_tokens)
         return hidden_states
 
-    def _forward_attention(
-        self, layer: _ConnectedLayer, streams: Tensor, gates: Tensor, state: CrossLayerState, ctx: ForwardContext
-    ) -> tuple[Tensor, Tensor, CrossLayerState]:
-        ops = ctx.kernels.require(HyperConnectionOps)
-        attention = layer.attention
-        with ops.trace_range(type(attention).__name__):
-            hidden_states, gates = self._read_streams(streams, layer.attention_connection, gates, ctx)
-            output, state = attention.forward_with_state(hidden_states, ctx, attention.norm, None, state)
-            return ops.mhc_post(streams, output, gates, ctx.num_tokens), gates, state
-
-    def _forward_mlp(
-        self, layer: _ConnectedLayer, streams: Tensor, gates: Tensor, ctx: ForwardContext
-    ) -> tuple[Tensor, Tensor]:
-        ops = ctx.kernels.require(HyperConnectionOps)
-        with ops.trace_range(type(layer.mlp).__name__):
-            hidden_states, gates = self._read_streams(streams, layer.mlp_connection, gates, ctx)
-            output = layer.mlp.forward(hidden_states, ctx, layer.mlp.norm, residual=None)
-            return ops.mhc_post(streams, output, gates, ctx.num_tokens), gates
-
     def _read_streams(
-        self, streams: Tensor, connection: HyperConnection, previous_gates: Tensor, ctx: ForwardContext
-    ) -> tuple[Tensor, Tensor]:
-        """Returns a sublayer's input, and its own gates."""
+        self, residual: _Residual, connection: HyperConnection, norm: RMSNorm, ctx: ForwardContext
+    ) -> SublayerInput:
         ops = ctx.kernels.require(HyperConnectionOps)
-        pre_gates = previous_gates[:, : self.num_streams] if self.head_connection is None else None
-        return ops.mhc_pre(streams, connection, ctx.num_tokens, pre_gates)
+        streams, gates, output = residual
+        pre_gates = gates[:, : self.num_streams] if self.head_connection is None else None
+        if output is not None:
+            return ops.mhc_post_pre(streams, output, gates, connection, norm, ctx.num_tokens, pre_gates)
+
+        hidden_states, gates = ops.mhc_pre(streams, connection, ctx.num_tokens, pre_gates)
+        return SublayerInput(streams, gates, hidden_states, norm)
 
 
 class DeepseekDecoder(Decoder):

@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
-from longstride.kernels.ops.deepseek_v4 import MAX_HEAD_DIM, CandidateBlocks, SparseMlaOps
+from longstride.kernels.ops.deepseek_v4 import MAX_HEAD_DIM, CandidateBlocks, Queries, SparseMlaOps
+from longstride.kernels.weights import RMSNorm
 from longstride.models.layers.base import ForwardContext, split_heads
 from longstride.models.layers.builder import ModelBuilder
 
 
 class Indexer:
-    """Scores entries by small keys of their own, and keeps the top k. Its attention layer runs its projections for it.
+    """Scores entries by small keys of their own, and keeps the top k. Its attention layer runs its `projections`.
 
     Every rank runs all of it, so that all agree without a collective. An indexer with `candidates_to_choose` also
     chooses the blocks to which later indexers limit their search.
@@ -28,11 +29,17 @@ class Indexer:
         self.candidates_to_choose = candidates_to_choose
 
         self.projections = {f"{prefix}.weights_proj": num_heads}  # of the hidden states
-        self.q_projections = {f"{prefix}.wq_b": num_heads * self.head_dim}  # of the low-rank query
+        q_lora_rank = builder.config.get_size("q_lora_rank")
+        self.q_proj = builder.loader.linear({f"{prefix}.wq_b": num_heads * self.head_dim}, q_lora_rank)
+
+    def project_queries(self, q_low_rank: Tensor, norm: RMSNorm, cos_sin: Tensor, ctx: ForwardContext) -> Queries:
+        ops = ctx.kernels.require(SparseMlaOps)
+        q = ops.linear(q_low_rank, self.q_proj, ctx.num_tokens, norm=norm)
+        return ops.prepare_queries(split_heads(q, self.head_dim), None, cos_sin, ctx.num_tokens)
 
     def __call__(
         self,
-        q: Tensor,
+        queries: Queries,
         head_weights: Tensor,
         cos_sin: Tensor,
         candidates: CandidateBlocks | None,
@@ -40,10 +47,9 @@ class Indexer:
     ) -> tuple[Tensor, CandidateBlocks | None]:
         """Returns the top-k indices, and the candidates for later indexers: its own, or those that it was given."""
         ops = ctx.kernels.require(SparseMlaOps)
-        q = split_heads(q, self.head_dim)
         compressed_k = ctx.cache.compressed_kv[self.compressed_k_index]
         candidates = self.candidates_to_choose or candidates
-        return ops.indexer_top_k(q, head_weights, cos_sin, compressed_k, self.top_k, ctx.layout, candidates)
+        return ops.indexer_top_k(queries, head_weights, cos_sin, compressed_k, self.top_k, ctx.layout, candidates)
 
 
 def read_index_head_dim(builder: ModelBuilder) -> int:

@@ -7,7 +7,8 @@ attention (HCA) they are large, and a token attends to all of them.
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.models.decoder import Decoder
-from longstride.models.deepseek.attention import Compression, SparseMla
+from longstride.models.deepseek.attention import SparseMla
+from longstride.models.deepseek.compression import Compression
 from longstride.models.deepseek.compressor import Compressor
 from longstride.models.deepseek.config import (
     HEAVILY_COMPRESSED_ATTENTION,

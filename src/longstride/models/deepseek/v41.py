@@ -10,7 +10,8 @@ from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, SparseMlaOps
 from longstride.models.decoder import Decoder
-from longstride.models.deepseek.attention import Compression, SparseMla
+from longstride.models.deepseek.attention import SparseMla
+from longstride.models.deepseek.compression import Compression
 from longstride.models.deepseek.compressor import Compressor
 from longstride.models.deepseek.config import create_builder, read_compress_ratios, read_hash_routing, read_ropes
 from longstride.models.deepseek.engram import load_engrams

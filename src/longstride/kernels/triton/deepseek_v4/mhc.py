@@ -1,8 +1,9 @@
 """Manifold-constrained hyper-connections (mHC; Xie et al., 2025): reading and updating several residual streams.
 
 `mhc_reduce_kernel` sums a token's streams, weighted by its pre gates, into a layer's input. It can finish the gates
-that `mhc_gates` began in the same launch. `mhc_post_kernel` mixes the streams by the comb matrix, and adds the layer's
-output by the post gates. Each kernel has one tile for all tiers.
+that `mhc_gates` began, and apply the layer's RMSNorm, in the same launch. `mhc_post_kernel` mixes the streams by the
+comb matrix, and adds the layer's output by the post gates, where no `mhc_gemm_kernel` follows that could do so. Each
+kernel has one tile for all tiers.
 """
 
 from typing import NamedTuple
@@ -12,10 +13,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longstride.kernels.triton.deepseek_v4.mhc_gates import GatesArg, compute_pre_and_post_gates, store_comb_matrix
+from longstride.kernels.triton.deepseek_v4.mhc_gates import (
+    GatesArg,
+    compute_pre_and_post_gates,
+    select_comb_gates,
+    select_pre_and_post_gates,
+    store_comb_matrix,
+)
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import pdl_begin, sum_per_item
+from longstride.kernels.triton.primitives import load_before_wait, pdl_begin, store_rounded, sum_per_item
 from longstride.kernels.triton.tensors import empty_aligned, head_ptr, heads_arg
+from longstride.kernels.weights import RMSNorm
 
 _MAX_BLOCK_D = 1024
 
@@ -28,10 +36,12 @@ class _Tiling(NamedTuple):
     constants: dict[str, int]  # the constexpr arguments of both kernels
 
 
-def _tile_streams(gpu: Gpu, streams: Tensor) -> _Tiling:
+def _tile_streams(gpu: Gpu, streams: Tensor, *, whole_rows: bool = False) -> _Tiling:
     max_tokens, num_streams, hidden_size = streams.shape
     block_s = triton.next_power_of_2(num_streams)
-    block_d = min(_MAX_BLOCK_D, triton.next_power_of_2(hidden_size))
+    block_d = triton.next_power_of_2(hidden_size)
+    if not whole_rows:
+        block_d = min(_MAX_BLOCK_D, block_d)
     block_t = gpu.items_per_program(max_tokens, block_s * block_d)
     return _Tiling(
         num_token_blocks=triton.cdiv(max_tokens, block_t),
@@ -47,15 +57,21 @@ def _tile_streams(gpu: Gpu, streams: Tensor) -> _Tiling:
 
 
 def mhc_reduce(
-    gpu: Gpu, streams: Tensor, num_tokens: Tensor, pre_gates: Tensor | None, gates: GatesArg | None = None
+    gpu: Gpu,
+    streams: Tensor,
+    num_tokens: Tensor,
+    pre_gates: Tensor | None,
+    gates: GatesArg | None = None,
+    norm: RMSNorm | None = None,
+    out_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """Returns the weighted sum of the streams, and computes `gates` if they are given.
+    """Returns the weighted sum of the streams, or its RMSNorm, and computes `gates` if they are given.
 
     The weights are `pre_gates`, or without those the pre gates among `gates`.
     """
     max_tokens, num_streams, hidden_size = streams.shape
-    out = empty_aligned(max_tokens, hidden_size, torch.float32, streams.device)
-    tiling = _tile_streams(gpu, streams)
+    out = empty_aligned(max_tokens, hidden_size, out_dtype, streams.device)
+    tiling = _tile_streams(gpu, streams, whole_rows=norm is not None)
     has_comb_matrix = gates is not None and gates.NUM_GATES.value > num_streams
     num_comb_programs = 1 if has_comb_matrix else 0
     gpu.launch(
@@ -65,9 +81,12 @@ def mhc_reduce(
         pre_gates,
         None if pre_gates is None else pre_gates.stride(0),
         gates,
+        norm.weight if norm else None,
+        float(norm.eps) if norm else None,
         out,
         num_tokens,
         NUM_COMB_PROGRAMS=num_comb_programs,
+        num_warps=8 if tiling.constants["BLOCK_D"] > _MAX_BLOCK_D else 4,
         **tiling.constants,
     )
     return out
@@ -79,6 +98,8 @@ def mhc_reduce_kernel(
     pre_gates_ptr,
     pre_gates_stride,
     gates,
+    norm_weight_ptr,
+    norm_eps,
     out_ptr,
     num_tokens_ptr,
     NUM_COMB_PROGRAMS: tl.constexpr,
@@ -89,22 +110,27 @@ def mhc_reduce_kernel(
     BLOCK_D: tl.constexpr,
 ):
     """Sums one tile's streams. A comb matrix takes longest, so it has a program of its own: its tokens' first."""
-    pdl_begin()
     token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None, None]
     column_block = tl.program_id(1) - NUM_COMB_PROGRAMS
-    is_token = token < tl.load(num_tokens_ptr)
+    is_token = token < load_before_wait(num_tokens_ptr)
 
     if column_block >= 0:
         offs_d = column_block * BLOCK_D + tl.arange(0, BLOCK_D)[None, None, :]
+        if norm_weight_ptr is not None:
+            norm_weight = tl.load(norm_weight_ptr + offs_d, offs_d < HIDDEN_SIZE)  # no kernel writes it
+        if gates is not None:
+            selection = select_pre_and_post_gates(gates, NUM_STREAMS, BLOCK_S)
+        pdl_begin()
+
         mask = is_token & (offs_d < HIDDEN_SIZE)
-        x = [tl.load(head_ptr(streams, token, 0) + offs_d, mask)]
+        x = [tl.load(head_ptr(streams, token, 0) + offs_d, mask, 0.0)]
         for stream in tl.static_range(1, NUM_STREAMS):
-            x += (tl.load(head_ptr(streams, token, stream) + offs_d, mask),)
+            x += (tl.load(head_ptr(streams, token, stream) + offs_d, mask, 0.0),)
 
         offs_gate = tl.arange(0, 2 * BLOCK_S)[None, None, :]
         if gates is not None:
             should_store = column_block == 0
-            weights = compute_pre_and_post_gates(gates, token, is_token, should_store, NUM_STREAMS, BLOCK_S)
+            weights = compute_pre_and_post_gates(gates, selection, token, is_token, should_store, NUM_STREAMS)
         if pre_gates_ptr is not None:
             weights_ptrs = pre_gates_ptr + token * pre_gates_stride + offs_gate
             weights = tl.load(weights_ptrs, is_token & (offs_gate < NUM_STREAMS))
@@ -114,9 +140,14 @@ def mhc_reduce_kernel(
             # A scalar has no layout, which Triton might impose on the streams.
             weight = sum_per_item(tl.where(offs_gate == stream, weights, 0))
             acc = tl.fma(x[stream], weight, acc)
-        tl.store(out_ptr + token.to(tl.int64) * HIDDEN_SIZE + offs_d, acc, mask)
+
+        if norm_weight_ptr is not None:
+            acc = acc * tl.rsqrt(sum_per_item(acc * acc) / HIDDEN_SIZE + norm_eps) * norm_weight
+        store_rounded(out_ptr + token.to(tl.int64) * HIDDEN_SIZE + offs_d, acc, mask)
     elif NUM_COMB_PROGRAMS:
-        store_comb_matrix(gates, token, is_token, NUM_STREAMS, BLOCK_S)
+        comb_selection = select_comb_gates(gates, NUM_STREAMS, BLOCK_S)
+        pdl_begin()
+        store_comb_matrix(gates, comb_selection, token, is_token, NUM_STREAMS, BLOCK_S)
 
 
 def mhc_post(gpu: Gpu, streams: Tensor, layer_output: Tensor, gates: Tensor, num_tokens: Tensor) -> Tensor:

@@ -5,15 +5,15 @@ import triton
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
-from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, SlidingWindow, SparseMlaOps
-from longstride.kernels.ops.hyper_connections import HyperConnection, HyperConnectionOps, NgramHash
+from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, Queries, SlidingWindow, SparseMlaOps
+from longstride.kernels.ops.hyper_connections import HyperConnection, HyperConnectionOps, NgramHash, SublayerInput
 from longstride.kernels.triton.base import TritonBase
 from longstride.kernels.triton.deepseek_v4.compressed_kv import store_compressed_kv
 from longstride.kernels.triton.deepseek_v4.compressor import compress_kv
 from longstride.kernels.triton.deepseek_v4.engram import engram_gate, hash_ngrams
 from longstride.kernels.triton.deepseek_v4.indexer import indexer_top_k
 from longstride.kernels.triton.deepseek_v4.mhc import mhc_post, mhc_reduce
-from longstride.kernels.triton.deepseek_v4.mhc_gates import mhc_gemm
+from longstride.kernels.triton.deepseek_v4.mhc_gates import PostUpdate, mhc_gemm
 from longstride.kernels.triton.deepseek_v4.rope import rms_norm_rope
 from longstride.kernels.triton.deepseek_v4.sparse_mla import sparse_mla
 from longstride.kernels.triton.deepseek_v4.window_cache import write_window_cache
@@ -35,6 +35,10 @@ class TritonSparseMlaOps(TritonBase, SparseMlaOps):
         )
         return out[:, 0]
 
+    def prepare_queries(self, q: Tensor, norm_eps: float | None, cos_sin: Tensor, num_tokens: Tensor) -> Queries:
+        rotated = rms_norm_rope(self.gpu, q, cos_sin, num_tokens, self.dtype, norm_eps=norm_eps)
+        return Queries(rotated, norm_eps=None)
+
     def write_window_cache(self, x: Tensor, window_cache: Tensor, layout: Layout) -> None:
         write_window_cache(self.gpu, x, window_cache, layout)
 
@@ -50,7 +54,7 @@ class TritonSparseMlaOps(TritonBase, SparseMlaOps):
 
     def indexer_top_k(
         self,
-        q: Tensor,
+        queries: Queries,
         head_weights: Tensor,
         cos_sin: Tensor,
         compressed_k: CompressedKV,
@@ -58,13 +62,11 @@ class TritonSparseMlaOps(TritonBase, SparseMlaOps):
         layout: Layout,
         candidates: CandidateBlocks | None = None,
     ) -> tuple[Tensor, CandidateBlocks | None]:
-        q = rms_norm_rope(self.gpu, q, cos_sin, layout.num_tokens, self.dtype, norm_eps=None)
-        return indexer_top_k(self.gpu, q, head_weights, compressed_k, top_k, layout, candidates)
+        return indexer_top_k(self.gpu, queries.heads, head_weights, compressed_k, top_k, layout, candidates)
 
     def sparse_mla(
         self,
-        q: Tensor,
-        q_norm_eps: float | None,
+        queries: Queries,
         cos_sin: Tensor,
         kv: Tensor,
         window: SlidingWindow,
@@ -73,8 +75,7 @@ class TritonSparseMlaOps(TritonBase, SparseMlaOps):
         compressed_kv: CompressedKV | None = None,
         topk_indices: Tensor | None = None,
     ) -> Tensor:
-        q = rms_norm_rope(self.gpu, q, cos_sin, layout.num_tokens, self.dtype, norm_eps=q_norm_eps)
-        out = sparse_mla(self.gpu, q, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices)
+        out = sparse_mla(self.gpu, queries.heads, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices)
         return out.flatten(1)
 
 
@@ -87,12 +88,27 @@ class TritonHyperConnectionOps(TritonBase, HyperConnectionOps):
     def mhc_pre(
         self, streams: Tensor, connection: HyperConnection, num_tokens: Tensor, pre_gates: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        gates = mhc_gemm(self.gpu, streams, connection, num_tokens, is_float32=self.dtype == torch.float32)
+        gates = mhc_gemm(self.gpu, streams, connection, num_tokens, self.dtype)
         layer_input = mhc_reduce(self.gpu, streams, num_tokens, pre_gates, gates)
         return layer_input, gates.out_ptr
 
     def mhc_post(self, streams: Tensor, layer_output: Tensor, gates: Tensor, num_tokens: Tensor) -> Tensor:
         return mhc_post(self.gpu, streams, layer_output, gates, num_tokens)
+
+    def mhc_post_pre(
+        self,
+        streams: Tensor,
+        layer_output: Tensor,
+        gates: Tensor,
+        connection: HyperConnection,
+        norm: RMSNorm,
+        num_tokens: Tensor,
+        pre_gates: Tensor | None = None,
+    ) -> SublayerInput:
+        update = PostUpdate(layer_output, gates, new_streams=streams.new_empty(streams.shape))
+        new_gates = mhc_gemm(self.gpu, streams, connection, num_tokens, self.dtype, update)
+        hidden_states = mhc_reduce(self.gpu, update.new_streams, num_tokens, pre_gates, new_gates, norm, self.dtype)
+        return SublayerInput(update.new_streams, new_gates.out_ptr, hidden_states, norm=None)
 
     def hash_ngrams(self, ngram_hash: NgramHash, layout: Layout) -> Tensor:
         return hash_ngrams(self.gpu, ngram_hash, layout)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import device_function, pdl_begin, store_rounded, to_float32
+from longstride.kernels.triton.primitives import device_function, load_before_wait, pdl_begin, store_rounded, to_float32
 from longstride.kernels.triton.rms_norm import inverse_rms
 from longstride.kernels.triton.tensors import head_ptr, heads_arg
 
@@ -64,10 +64,10 @@ def rms_norm_rope_kernel(
     offs_m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     offs_d = tl.arange(0, BLOCK_D)[None, :]
     weight = 1.0 if weight_ptr is None else tl.load(weight_ptr + offs_d, offs_d < HEAD_DIM, 0.0)  # no kernel writes it
+    token = offs_m // NUM_HEADS
+    is_token = token < load_before_wait(num_tokens_ptr)
     pdl_begin()
 
-    token = offs_m // NUM_HEADS
-    is_token = token < tl.load(num_tokens_ptr)
     x_ptrs = head_ptr(heads, token, offs_m % NUM_HEADS) + offs_d
     mask = is_token & (offs_d < HEAD_DIM)
     x = to_float32(tl.load(x_ptrs, mask, 0.0))

@@ -6,6 +6,9 @@ One vector is both key and value for all heads, so the rows of a tile are one to
    is split. Split 0 is the sink and the window, and the others are equal ranges of entries, whose length depends on
    the token's position alone. Each result is rotated back by the token's RoPE angles.
 2. `merge_mla_splits_kernel` averages a decode token's splits, weighted by their LSEs.
+
+A tier of few tokens takes fewer heads to a tile, which spreads it over more SMs. Tensor cores sum in the same order
+either way, and the softmax's denominator is summed in fixed point, so the tile does not change a bit.
 """
 
 import math
@@ -48,8 +51,10 @@ from longstride.kernels.triton.work_lists import (
 )
 
 MAX_SPLITS = 16
+MAX_NARROW_TOKENS = 4  # the items of more tokens would outnumber the SMs
 _SPLIT_ALIGNMENT = tl.constexpr(128)  # a split's number of entries is a multiple of this
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_BITS_OF_ONE = tl.constexpr(0x3F800000)
 
 
 class _SplitsArg(NamedTuple):
@@ -95,7 +100,8 @@ def sparse_mla(
         splits = _allocate_splits(q, compressed_kv.ratio, top_k, layout)
         max_token_splits += layout.max_outputs * (splits.NUM_SPLITS.value - 1)
 
-    takes_wide_tiles = gpu.fits_hopper_tiles and not is_float32 and num_heads > 16
+    is_tuned = gpu.fits_hopper_tiles and not is_float32
+    takes_wide_tiles = is_tuned and num_heads > 16 and max_tokens > MAX_NARROW_TOKENS
     block_h = gpu.block_size(64 if takes_wide_tiles else 16, interpreted=triton.next_power_of_2(num_heads))
     block_n = _keys_per_tile(gpu, is_float32)
     block_d = triton.next_power_of_2(head_dim)
@@ -123,8 +129,9 @@ def sparse_mla(
         BLOCK_D=block_d,
         PREFETCH_DEPTH=0 if is_float32 else 1,
         ITEMS=gpu.items_per_program(2 * max_tokens, max_tile_elements),
-        num_warps=8 if takes_wide_tiles else 4,
+        num_warps=8 if is_tuned else 4,
         num_stages=1,
+        enable_fp_fusion=False,
     )
     if splits:
         _merge_splits(gpu, splits, q)
@@ -269,12 +276,12 @@ def sparse_mla_kernel(
             has_work = has_window | (start_entry < end_entry)
 
         if max_over_items(has_work.to(tl.int32)):
+            sinks = tl.load(sinks_ptr + head, is_head & has_window, -float("inf"))  # no kernel writes them
             pdl_wait()
+            q = tl.load(q_head_ptrs + offs_d, q_mask, 0.0)
             if topk_indices_ptr is not None:
                 indices_ptr = topk_indices_ptr + span.first_token.to(tl.int64) * topk_indices_stride
                 end_entry = _count_indices(indices_ptr, end_entry, BLOCK_TOP_K)
-            q = tl.load(q_head_ptrs + offs_d, q_mask, 0.0)
-            sinks = tl.load(sinks_ptr + head, is_head & has_window, -float("inf"))
             state = _start_softmax(sinks, q)
 
             window_start, window_length = _window_range(span, offset_in_row, has_window, WINDOW_SIZE, BIDIRECTIONAL)
@@ -349,8 +356,15 @@ def _attend_block(state, q, kv_ptrs, num_keys, HEAD_DIM: tl.constexpr):
     p = tl.exp2(scores - running_max)
     rescale = tl.exp2(state.running_max - running_max)
     acc = dot(round_to(p, kv.dtype), kv, state.acc * rescale)
-    running_sum = state.running_sum * rescale + tl.sum(p, -1, keep_dims=True)
+    running_sum = tl.fma(state.running_sum, rescale, _sum_in_any_order(p))
     return _SoftmaxState(running_max, running_sum, acc)
+
+
+@device_function
+def _sum_in_any_order(p):
+    """Sums rows of under 256 numbers from 0 to 1. Adding 1 leaves each in a float's low bits, in units of 2^-23."""
+    units = (p + 1).to(tl.int32, bitcast=True) - _BITS_OF_ONE
+    return tl.sum(units, -1, keep_dims=True).to(tl.float32) * 2.0**-23
 
 
 @triton.jit
