@@ -41,6 +41,11 @@ using fused_experts = void(Worker&, const Tensor& x, const RMSNorm&, const Tenso
                            std::uint32_t* ready_flag, const Tensor& predicted_logits, bool accumulate,
                            const Tensor& out);
 
+// LoRA
+using lora_epilogue = void(Worker&, const Tensor& x, const RMSNorm&, const Weight&, const LoraWeights&,
+                           const std::int32_t* lora_indices, const Tensor& sums, const RowCount& num_tokens,
+                           bool accumulate, const Tensor& out);
+
 // Attention
 using rope_cos_sin = void(Worker&, const float* inv_freq, float scale, const Layout&, const Tensor& out);
 using rope_and_cache = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const RMSNorm& q_norm,
@@ -120,7 +125,7 @@ using engram_gate = void(Worker&, const Tensor& streams, const Tensor& kv, const
 
 #define LONGSTRIDE_OTHER_OPS(X) \
   X(quantize) X(prepare_metadata) X(gather_rows) X(rms_norm) \
-  X(overlay_embeddings) X(mrope_cos_sin) \
+  X(overlay_embeddings) X(mrope_cos_sin) X(lora_epilogue) \
   X(rope_cos_sin) X(rope_and_cache) X(paged_attention) X(merge_attention_states) \
   X(causal_conv1d) X(gated_delta_rule) \
   X(apply_bias_and_bitmask) X(sample) \

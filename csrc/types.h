@@ -22,6 +22,7 @@ constexpr Size GDN_CHUNK_SIZE = 16;  // tokens in a chunk of the gated delta rul
 constexpr Size MAX_HEAD_DIM = 256;
 constexpr Size MAX_MLA_HEAD_DIM = 512;
 constexpr Size MAX_MHC_STREAMS = 4;
+constexpr Size LORA_RANK_BLOCK = 8;  // ranks of an adapter that are stored and multiplied together
 
 // How a weight is stored. Caches and tables use the floating-point formats too.
 enum class Format {
@@ -125,6 +126,15 @@ struct Weight {
   Activation activation;
   const std::int8_t* codebook;  // 16 multiples of `codebook_unit`; null unless the format has a codebook
   float codebook_unit;
+};
+
+struct LoraWeights {
+  const std::byte *a, *b;
+  const std::int32_t* ranks;  // this and `scales` are [max_loras, num_parts]
+  const float* scales;
+  const std::int32_t* column_parts;
+  Size max_loras, num_parts, max_rank;
+  Format format;
 };
 
 struct Router {

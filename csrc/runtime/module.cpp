@@ -73,6 +73,7 @@ void bind_constants(nb::module_& module) {
   module.attr("MAX_HEAD_DIM") = MAX_HEAD_DIM;
   module.attr("MAX_MLA_HEAD_DIM") = MAX_MLA_HEAD_DIM;
   module.attr("MAX_MHC_STREAMS") = MAX_MHC_STREAMS;
+  module.attr("LORA_RANK_BLOCK") = LORA_RANK_BLOCK;
 
   nb::enum_<Format>(module, "Format")
       .value("FLOAT32", Format::FLOAT32)
@@ -141,6 +142,8 @@ void bind_structs(nb::module_& module) {
   BIND(Router, FIELD(top_k), FIELD(scoring), FIELD(renormalize), FIELD(expert_scales), FIELD(correction_bias),
        FIELD(hash_table));
   BIND(MoEWeights, FIELD(router), FIELD(gate_up), FIELD(down), FIELD(shared_gate_up), FIELD(shared_down));
+  BIND(LoraWeights, FIELD(a), FIELD(b), FIELD(ranks), FIELD(scales), FIELD(column_parts), FIELD(max_loras),
+       FIELD(num_parts), FIELD(max_rank), FIELD(format));
 
   BIND(AttentionMask, FIELD(causal), FIELD(sliding_window));
   BIND(KVCache, FIELD(keys), FIELD(values), FIELD(num_pages), FIELD(num_kv_heads), FIELD(format), FIELD(k_scale),
@@ -208,6 +211,9 @@ void bind_program(nb::module_& module) {
   BIND(linear, "x"_a, "norm"_a, "weight"_a, "num_tokens"_a, "accumulate"_a, "out"_a);
   BIND(fused_experts, "x"_a, "norm"_a, "router_logits"_a, "token_ids"_a, "moe"_a, "num_tokens"_a, "ready_flag"_a,
        "predicted_logits"_a, "accumulate"_a, "out"_a);
+
+  BIND(lora_epilogue, "x"_a, "norm"_a, "weight"_a, "lora"_a, "lora_indices"_a, "sums"_a, "num_tokens"_a, "accumulate"_a,
+       "out"_a);
 
   BIND(rope_cos_sin, "inv_freq"_a, "scale"_a, "layout"_a, "out"_a);
   BIND(rope_and_cache, "q"_a, "k"_a, "v"_a, "q_norm"_a, "k_norm"_a, "cos_sin"_a, "kv_cache"_a, "layout"_a, "out"_a);
