@@ -23,6 +23,9 @@ using prepare_metadata = void(Worker&, const Layout&);
 using gather_rows = void(Worker&, const Tensor& x, Size num_source_rows, const std::int32_t* indices,
                          const RowCount& num_rows, const Tensor& out);
 using rms_norm = void(Worker&, const Tensor& x, const RMSNorm&, const RowCount& num_tokens, const Tensor& out);
+using add_rms_norm = void(Worker&, const Tensor& x, const RMSNorm&, const float* scale, const RowCount& num_tokens,
+                          const Tensor& residual);
+using soft_cap = void(Worker&, const Tensor& logits, float cap, const RowCount& num_rows);
 
 // Images
 using overlay_embeddings = void(Worker&, const Tensor& overlay, Size num_overlay_rows, const std::int32_t* indices,
@@ -48,11 +51,12 @@ using lora_epilogue = void(Worker&, const Tensor& x, const RMSNorm&, const Weigh
 
 // Attention
 using rope_cos_sin = void(Worker&, const float* inv_freq, float scale, const Layout&, const Tensor& out);
+using rope = void(Worker&, const Tensor& q, const RMSNorm&, const Tensor& cos_sin, const Layout&, const Tensor& out);
 using rope_and_cache = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const RMSNorm& q_norm,
-                            const RMSNorm& k_norm, const Tensor& cos_sin, const KVCache&, const Layout&,
-                            const Tensor& out);
-using paged_attention = void(Worker&, const Tensor& q, const Tensor& gate, const KVCache&, float scale,
-                             const AttentionMask&, const Layout&, const Tensor& out, const Tensor& lse);
+                            const RMSNorm& k_norm, const RMSNorm& v_norm, const Tensor& cos_sin, const KVCache&,
+                            const Layout&, const Tensor& out);
+using paged_attention = void(Worker&, const Tensor& q, const Tensor& gate, const float* sinks, const KVCache&,
+                             float scale, const AttentionMask&, const Layout&, const Tensor& out, const Tensor& lse);
 using merge_attention_states = void(Worker&, const Tensor& partials, const Tensor& lse, const Tensor& gate,
                                     const RowCount& num_tokens, const Tensor& out);
 
@@ -124,9 +128,9 @@ using engram_gate = void(Worker&, const Tensor& streams, const Tensor& kv, const
   X(pack) X(unpack) X(embed) X(linear) X(fused_experts)
 
 #define LONGSTRIDE_OTHER_OPS(X) \
-  X(quantize) X(prepare_metadata) X(gather_rows) X(rms_norm) \
+  X(quantize) X(prepare_metadata) X(gather_rows) X(rms_norm) X(add_rms_norm) X(soft_cap) \
   X(overlay_embeddings) X(mrope_cos_sin) X(lora_epilogue) \
-  X(rope_cos_sin) X(rope_and_cache) X(paged_attention) X(merge_attention_states) \
+  X(rope_cos_sin) X(rope) X(rope_and_cache) X(paged_attention) X(merge_attention_states) \
   X(causal_conv1d) X(gated_delta_rule) \
   X(apply_bias_and_bitmask) X(sample) \
   X(shm_exchange) X(sum_ranks) \

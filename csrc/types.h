@@ -20,6 +20,7 @@ constexpr Size GROUP_SIZE = 32;      // the smallest group of weights that share
 constexpr Size KV_PAGE_SIZE = 32;    // tokens in a page of the KV cache
 constexpr Size GDN_CHUNK_SIZE = 16;  // tokens in a chunk of the gated delta rule
 constexpr Size MAX_HEAD_DIM = 256;
+constexpr Size MAX_ATTENTION_HEAD_DIM = 512;
 constexpr Size MAX_MLA_HEAD_DIM = 512;
 constexpr Size MAX_MHC_STREAMS = 4;
 constexpr Size LORA_RANK_BLOCK = 8;  // ranks of an adapter that are stored and multiplied together
@@ -160,6 +161,7 @@ struct AttentionMask {
 
 struct KVCache {
   std::byte *keys, *values;
+  const std::int32_t* page_table;  // null: that of the sequences
   Size num_pages, num_kv_heads;
   Format format;
   float k_scale, v_scale;

@@ -71,6 +71,7 @@ void bind_constants(nb::module_& module) {
   module.attr("KV_PAGE_SIZE") = KV_PAGE_SIZE;
   module.attr("GDN_CHUNK_SIZE") = GDN_CHUNK_SIZE;
   module.attr("MAX_HEAD_DIM") = MAX_HEAD_DIM;
+  module.attr("MAX_ATTENTION_HEAD_DIM") = MAX_ATTENTION_HEAD_DIM;
   module.attr("MAX_MLA_HEAD_DIM") = MAX_MLA_HEAD_DIM;
   module.attr("MAX_MHC_STREAMS") = MAX_MHC_STREAMS;
   module.attr("LORA_RANK_BLOCK") = LORA_RANK_BLOCK;
@@ -146,8 +147,8 @@ void bind_structs(nb::module_& module) {
        FIELD(num_parts), FIELD(max_rank), FIELD(format));
 
   BIND(AttentionMask, FIELD(causal), FIELD(sliding_window));
-  BIND(KVCache, FIELD(keys), FIELD(values), FIELD(num_pages), FIELD(num_kv_heads), FIELD(format), FIELD(k_scale),
-       FIELD(v_scale));
+  BIND(KVCache, FIELD(keys), FIELD(values), FIELD(page_table), FIELD(num_pages), FIELD(num_kv_heads), FIELD(format),
+       FIELD(k_scale), FIELD(v_scale));
 
   BIND(BiasAndBitmask, FIELD(bitmask_indices), FIELD(bias_indices), FIELD(bitmasks), FIELD(bias_token_ids),
        FIELD(biases), FIELD(num_bitmasks), FIELD(num_bias_rows), FIELD(bias_width));
@@ -203,6 +204,8 @@ void bind_program(nb::module_& module) {
   BIND(prepare_metadata, "layout"_a);
   BIND(gather_rows, "x"_a, "num_source_rows"_a, "indices"_a, "num_rows"_a, "out"_a);
   BIND(rms_norm, "x"_a, "norm"_a, "num_tokens"_a, "out"_a);
+  BIND(add_rms_norm, "x"_a, "norm"_a, "scale"_a, "num_tokens"_a, "residual"_a);
+  BIND(soft_cap, "logits"_a, "cap"_a, "num_rows"_a);
 
   BIND(overlay_embeddings, "overlay"_a, "num_overlay_rows"_a, "indices"_a, "num_tokens"_a, "embeddings"_a);
   BIND(mrope_cos_sin, "inv_freq"_a, "axes"_a, "scale"_a, "slot_offsets"_a, "token_offsets"_a, "layout"_a, "out"_a);
@@ -216,8 +219,10 @@ void bind_program(nb::module_& module) {
        "out"_a);
 
   BIND(rope_cos_sin, "inv_freq"_a, "scale"_a, "layout"_a, "out"_a);
-  BIND(rope_and_cache, "q"_a, "k"_a, "v"_a, "q_norm"_a, "k_norm"_a, "cos_sin"_a, "kv_cache"_a, "layout"_a, "out"_a);
-  BIND(paged_attention, "q"_a, "gate"_a, "kv_cache"_a, "scale"_a, "mask"_a, "layout"_a, "out"_a, "lse"_a);
+  BIND(rope, "q"_a, "norm"_a, "cos_sin"_a, "layout"_a, "out"_a);
+  BIND(rope_and_cache, "q"_a, "k"_a, "v"_a, "q_norm"_a, "k_norm"_a, "v_norm"_a, "cos_sin"_a, "kv_cache"_a, "layout"_a,
+       "out"_a);
+  BIND(paged_attention, "q"_a, "gate"_a, "sinks"_a, "kv_cache"_a, "scale"_a, "mask"_a, "layout"_a, "out"_a, "lse"_a);
   BIND(merge_attention_states, "partials"_a, "lse"_a, "gate"_a, "num_tokens"_a, "out"_a);
 
   BIND(causal_conv1d, "x"_a, "weight"_a, "conv_state"_a, "layout"_a, "out"_a);

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/common/dtypes.h"
+#include "kernels/common/kernel.h"
 
 namespace longstride::ISA {
 
@@ -19,6 +20,11 @@ INLINE bool is_local_position(const Sequences& sequences, Size position) {
 // Returns how many of the positions before `end` this rank holds.
 INLINE Size num_local_positions(const Sequences& sequences, Size end) {
   return ceil_div(end - sequences.dcp_rank, sequences.dcp_size);
+}
+
+// Returns a slot's row of the page table that numbers this cache's pages.
+INLINE const std::int32_t* cache_pages(const KVCache& cache, const Sequences& sequences, Size slot) {
+  return cache.page_table ? cache.page_table + slot * sequences.pages_per_slot : slot_pages(sequences, slot);
 }
 
 INLINE void dispatch_cache_dtype(const KVCache& cache, auto body) {

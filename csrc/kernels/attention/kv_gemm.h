@@ -61,14 +61,14 @@ INLINE void kv_gemm(const float* a, Size num_rows, const KVStrip<Dtype>& b, Matr
   });
 }
 
-// An FP8 strip is first expanded to float16 in the L1 cache. Its whole depth is at most MAX_HEAD_DIM.
+// An FP8 strip is first expanded to float16 in the L1 cache. Its whole depth is at most MAX_ATTENTION_HEAD_DIM.
 template <Size AStride>
 INLINE void kv_gemm(const float* a, Size num_rows, const KVStrip<Float8>& b, MatrixView<float> c,
                     Prefetcher& prefetcher, Size prefetch_bytes) {
   const bool has_second = b.has_second;
   const Size depth = (b.num_pages - 1) * b.depth + b.last_depth;
   const Size second_offset = round_up(depth, 8) * PANEL_WIDTH;
-  alignas(CACHE_LINE) Float16::Storage halves[MAX_HEAD_DIM * STRIP_WIDTH];
+  alignas(CACHE_LINE) Float16::Storage halves[MAX_ATTENTION_HEAD_DIM * STRIP_WIDTH];
   for (Size page = 0; page < b.num_pages; ++page) {
     const Size count = round_up(min(b.depth, depth - page * b.depth), 8) * PANEL_WIDTH;
     Float16::Storage* to = halves + page * b.depth * PANEL_WIDTH;

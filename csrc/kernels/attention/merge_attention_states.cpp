@@ -19,7 +19,7 @@ void merge_attention_states(Worker& worker, const Tensor& partials, const Tensor
     for (Size rank = 0; rank < num_ranks; ++rank) max_lse = max(max_lse, splat(lse_of(rank)));
 
     VecF total_weight{};
-    VecF sums[MAX_HEAD_DIM / LANES];
+    VecF sums[MAX_ATTENTION_HEAD_DIM / LANES];
     for (Size d = 0; d < head_dim; d += LANES) sums[d / LANES] = VecF{};
     for (Size rank = 0; rank < num_ranks; ++rank) {
       if (lse_of(rank) == -INF) continue;  // the rank had no key, and its partial result is undefined

@@ -13,7 +13,7 @@
 namespace longstride::ISA {
 namespace {
 
-static_assert(PARTITION_SIZE <= MAX_HEAD_DIM, "kv_gemm must have room to expand a partition of FP8 values");
+static_assert(PARTITION_SIZE <= MAX_ATTENTION_HEAD_DIM, "kv_gemm must have room to expand a partition of FP8 values");
 
 // Split-KV is used below this many blocks for each thread, if its states take no more than this much memory.
 constexpr Size MIN_BLOCKS_PER_THREAD = 8;
@@ -24,18 +24,19 @@ struct AttentionTask {
   Size partition, kv_head;  // both counted from the block's first
   float* states;            // where the states of all the block's queries for this partition go
 
-  Size kv_begin() const { return (block.first_partition + partition) * PARTITION_SIZE; }
+  Size kv_begin() const { return max((block.first_partition + partition) * PARTITION_SIZE, block.kv_begin); }
+  Size kv_end() const { return min((block.first_partition + partition + 1) * PARTITION_SIZE, block.kv_end); }
 };
 
 struct AttentionScratch {
-  static constexpr Size QUERY_STRIDE = MAX_HEAD_DIM + ROW_PADDING;
+  static constexpr Size QUERY_STRIDE = MAX_ATTENTION_HEAD_DIM + ROW_PADDING;
   static constexpr Size SCORE_STRIDE = PARTITION_SIZE + ROW_PADDING;
   static constexpr Size STATE_FLOATS = sizeof(AttentionState) / sizeof(float);
 
   float queries[MAX_BLOCK_QUERIES][QUERY_STRIDE];
   float scores[MAX_BLOCK_QUERIES][SCORE_STRIDE];
-  float merged_states[MAX_BLOCK_QUERIES * (STATE_FLOATS + MAX_HEAD_DIM)];
-  float new_states[MAX_BLOCK_QUERIES * (STATE_FLOATS + MAX_HEAD_DIM)];
+  float merged_states[MAX_BLOCK_QUERIES * (STATE_FLOATS + MAX_ATTENTION_HEAD_DIM)];
+  float new_states[MAX_BLOCK_QUERIES * (STATE_FLOATS + MAX_ATTENTION_HEAD_DIM)];
   Range visible_keys[MAX_BLOCK_QUERIES];
 };
 
@@ -57,6 +58,7 @@ struct PagedAttention {
 
   const Tensor& q;
   const Tensor& gate;
+  const float* sinks;
   const Tensor& out;
   const Tensor& lse;
   const KVCache& cache;
@@ -68,7 +70,7 @@ struct PagedAttention {
   const Size state_stride = Scratch::STATE_FLOATS + padded_head_dim;
 
   void run(Worker& worker) const {
-    if (!blocks.pages_are_valid(cache.num_pages)) return worker.fail("a page is outside the KV cache");
+    if (!blocks.pages_are_valid()) return worker.fail("a page is outside the KV cache");
 
     AttentionWork work;
     blocks.for_each([&](const QueryBlock& block) {
@@ -124,7 +126,7 @@ struct PagedAttention {
 
   // scores = Q @ K^T
   INLINE void compute_scores(const float* queries, Size num_queries, const Storage* const* key_pages, Size num_keys,
-                             Scratch& scratch, Prefetcher& prefetcher) const {
+                             float* scores, Prefetcher& prefetcher) const {
     const auto panel_at = [&](Size key) { return key_pages[key / KV_PAGE_SIZE] + key % KV_PAGE_SIZE * head_dim; };
     for (Size key = 0; key < num_keys; key += STRIP_WIDTH) {
       const Storage* first_panel = panel_at(key);
@@ -136,14 +138,14 @@ struct PagedAttention {
                                 .first_offset = 0,
                                 .second_offset = has_second ? panel_at(key + PANEL_WIDTH) - first_panel : 0,
                                 .has_second = has_second};
-      kv_gemm<Scratch::QUERY_STRIDE>(queries, num_queries, keys, {scratch.scores[0] + key, Scratch::SCORE_STRIDE},
-                                     prefetcher, GEMM_PREFETCH_BYTES);
+      kv_gemm<Scratch::QUERY_STRIDE>(queries, num_queries, keys, {scores + key, Scratch::SCORE_STRIDE}, prefetcher,
+                                     GEMM_PREFETCH_BYTES);
     }
   }
 
   // The states' outputs = P @ V
   INLINE void sum_values(float* states, Size num_queries, const Storage* const* value_pages, Size num_keys,
-                         Scratch& scratch, Prefetcher& prefetcher) const {
+                         const float* probs, Prefetcher& prefetcher) const {
     const Size num_pages = ceil_div(num_keys, KV_PAGE_SIZE);
     for (Size d = 0; d < padded_head_dim; d += STRIP_WIDTH) {
       const KVStrip<Dtype> values{.pages = value_pages,
@@ -154,7 +156,7 @@ struct PagedAttention {
                                   .second_offset = (d + PANEL_WIDTH) * KV_PAGE_SIZE,
                                   .has_second = d + PANEL_WIDTH < padded_head_dim};
       const MatrixView<float> outputs{state_at(states, 0).output() + d, state_stride};
-      kv_gemm<Scratch::SCORE_STRIDE>(scratch.scores[0], num_queries, values, outputs, prefetcher, GEMM_PREFETCH_BYTES);
+      kv_gemm<Scratch::SCORE_STRIDE>(probs, num_queries, values, outputs, prefetcher, GEMM_PREFETCH_BYTES);
     }
   }
 
@@ -164,7 +166,7 @@ struct PagedAttention {
     const Size num_queries = block.queries_per_head;
     const Size first_query = task.kv_head * num_queries;
     const Size kv_begin = task.kv_begin();
-    const Size num_keys = min(PARTITION_SIZE, block.kv_end - kv_begin);
+    const Size num_keys = task.kv_end() - kv_begin;
     float* states = task.states + first_query * state_stride;
 
     Prefetcher value_prefetcher = make_page_prefetcher(task, page_values<Dtype>);
@@ -177,9 +179,12 @@ struct PagedAttention {
       value_pages[i] = static_cast<const Storage*>(value_prefetcher.streams[i]);
     }
 
-    compute_scores(scratch.queries[first_query], num_queries, key_pages, num_keys, scratch, value_prefetcher);
+    // The softmax sums by strips. Those lie at fixed positions, wherever a window lets the task begin.
+    const Size strips_begin = kv_begin / STRIP_WIDTH * STRIP_WIDTH;
+    float* scores = scratch.scores[0] + (kv_begin - strips_begin);
+    compute_scores(scratch.queries[first_query], num_queries, key_pages, num_keys, scores, value_prefetcher);
 
-    const Size width = round_up(num_keys, STRIP_WIDTH);
+    const Size width = round_up(task.kv_end() - strips_begin, STRIP_WIDTH);
     const Size prefetch_bytes =
         STRIP_WIDTH * head_dim * sizeof(Storage) / NUM_PREFETCH_STREAMS / K_UNROLL / num_queries;
     const auto prefetch = [&]() INLINE_LAMBDA {
@@ -187,11 +192,12 @@ struct PagedAttention {
       next_key_prefetcher.advance(prefetch_bytes);
     };
     for (Size i = 0; i < num_queries; ++i) {
-      const Range visible{scratch.visible_keys[i].begin - kv_begin, scratch.visible_keys[i].end - kv_begin};
+      const Range keys = scratch.visible_keys[i];
+      const Range visible{keys.begin - strips_begin, min(keys.end, task.kv_end()) - strips_begin};
       state_at(states, i) = masked_softmax(scratch.scores[i], visible, width, prefetch);
     }
 
-    sum_values(states, num_queries, value_pages, num_keys, scratch, next_key_prefetcher);
+    sum_values(states, num_queries, value_pages, num_keys, scores, next_key_prefetcher);
   }
 
   // Runs the tasks that generate_tasks(submit) submits, and calls on_done(task) after each. A task runs once the next
@@ -218,16 +224,22 @@ struct PagedAttention {
   }
 
   void write_output(const QueryBlock& block, Size i, AttentionState& state) const {
+    const float sink = sinks ? sinks[blocks.query_head(block, i)] : -INF;
+    float* to = blocks.locate_query(out, block, i);
     if (lse.data) {
       const Range visible = blocks.visible_keys(block, i);
-      const bool has_keys = visible.begin < visible.end;
-      *blocks.locate_query(lse, block, i) = has_keys ? state.max_score * LN_2 + __builtin_logf(state.sum) : -INF;
-      if (!has_keys) return;
+      if (visible.begin >= visible.end) {
+        *blocks.locate_query(lse, block, i) = sink;
+        return zero_floats(to, head_dim);
+      }
     }
 
-    const float output_scale = cache.v_scale * WIDEN_SCALE<Dtype> / state.sum;
+    float output_scale = cache.v_scale * WIDEN_SCALE<Dtype>;
+    if (sinks) output_scale *= add_sink(state, sink / LN_2);
+    output_scale /= state.sum;
+    if (lse.data) *blocks.locate_query(lse, block, i) = state.max_score * LN_2 + __builtin_logf(state.sum);
+
     const float* gates = gate.data ? blocks.locate_query(gate, block, i) : nullptr;
-    float* to = blocks.locate_query(out, block, i);
     for (Size d = 0; d < head_dim; d += LANES) {
       const VecF result = load(state.output() + d) * output_scale;
       store(to + d, gates ? result * sigmoid(load(gates + d)) : result);
@@ -325,16 +337,24 @@ struct PagedAttention {
 
 }  // namespace
 
-void paged_attention(Worker& worker, const Tensor& q, const Tensor& gate, const KVCache& cache, float scale,
-                     const AttentionMask& mask, const Layout& layout, const Tensor& out, const Tensor& lse) {
+void paged_attention(Worker& worker, const Tensor& q, const Tensor& gate, const float* sinks, const KVCache& cache,
+                     float scale, const AttentionMask& mask, const Layout& layout, const Tensor& out,
+                     const Tensor& lse) {
   const QueryBlocks blocks{.layout = layout,
+                           .cache = cache,
                            .mask = mask,
                            .num_kv_heads = cache.num_kv_heads,
                            .queries_per_kv = q.num_heads / cache.num_kv_heads};
   dispatch_cache_dtype(cache, [&]<class Dtype>(Dtype) {
     const float query_scale = scale / LN_2 * cache.k_scale * WIDEN_SCALE<Dtype>;
-    const PagedAttention<Dtype> attention{
-        .q = q, .gate = gate, .out = out, .lse = lse, .cache = cache, .blocks = blocks, .scale = query_scale};
+    const PagedAttention<Dtype> attention{.q = q,
+                                          .gate = gate,
+                                          .sinks = sinks,
+                                          .out = out,
+                                          .lse = lse,
+                                          .cache = cache,
+                                          .blocks = blocks,
+                                          .scale = query_scale};
     attention.run(worker);
   });
 }

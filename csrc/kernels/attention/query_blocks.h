@@ -26,7 +26,8 @@ struct QueryBlock {
   Size first_kv_head, num_kv_heads;
   Size first_query, queries_per_head;
   Size first_partition, num_partitions;
-  Size kv_end;  // the end of the keys that any of the queries sees
+  Size kv_begin;  // the start of the first page that any of the queries sees; earlier ones may have been recycled
+  Size kv_end;    // the end of the keys that any of the queries sees
 
   Size num_queries() const { return num_kv_heads * queries_per_head; }
   bool operator==(const QueryBlock&) const = default;
@@ -40,11 +41,12 @@ struct QueryBlock {
 
 struct QueryBlocks {
   const Layout& layout;
+  const KVCache& cache;
   const AttentionMask mask;
   const Size num_kv_heads;
   const Size queries_per_kv;
 
-  const std::int32_t* pages_of(Size row) const { return slot_pages(layout.sequences, layout.rows.slot[row]); }
+  const std::int32_t* pages_of(Size row) const { return cache_pages(cache, layout.sequences, layout.rows.slot[row]); }
 
   // Returns the keys that a query of a row sees, as this rank's local tokens. There may be none.
   Range visible_keys(Size row, Size query) const {
@@ -62,20 +64,26 @@ struct QueryBlocks {
     return visible_keys(block.row, block.first_query + i % block.queries_per_head);
   }
 
+  Size query_head(const QueryBlock& block, Size i) const {
+    const Size query = block.first_query + i % block.queries_per_head;
+    const Size kv_head = block.first_kv_head + i / block.queries_per_head;
+    return kv_head * queries_per_kv + query % queries_per_kv;
+  }
+
   // Points to the query's place in a tensor that is shaped like q.
   float* locate_query(const Tensor& tensor, const QueryBlock& block, Size i) const {
     const Size query = block.first_query + i % block.queries_per_head;
-    const Size kv_head = block.first_kv_head + i / block.queries_per_head;
     const Size token = layout.query_start_loc[block.row] + query / queries_per_kv;
-    return at(tensor, token, kv_head * queries_per_kv + query % queries_per_kv);
+    return at(tensor, token, query_head(block, i));
   }
 
-  bool pages_are_valid(Size num_cache_pages) const {
+  bool pages_are_valid() const {
     bool valid = true;
     for (Size row = 0; row < *layout.num_rows; ++row) {
       const std::int32_t* pages = pages_of(row);
       const Size num_pages = ceil_div(num_local_positions(layout.sequences, end_position(layout, row)), KV_PAGE_SIZE);
-      for (Size i = 0; i < num_pages; ++i) valid &= pages[i] >= 0 && pages[i] < num_cache_pages;
+      const Size first_page = visible_keys(row, 0).begin / KV_PAGE_SIZE;
+      for (Size i = first_page; i < num_pages; ++i) valid &= pages[i] >= 0 && pages[i] < cache.num_pages;
     }
     return valid;
   }
@@ -87,8 +95,10 @@ struct QueryBlocks {
       const Size last_block_start = (num_queries - 1) / MAX_BLOCK_QUERIES * MAX_BLOCK_QUERIES;
       for (Size first_query = last_block_start; first_query >= 0; first_query -= MAX_BLOCK_QUERIES) {
         const Size count = min(MAX_BLOCK_QUERIES, num_queries - first_query);
-        const Size first_partition = visible_keys(row, first_query).begin / PARTITION_SIZE;
+        const Size kv_begin = visible_keys(row, first_query).begin / KV_PAGE_SIZE * KV_PAGE_SIZE;
+        const Size first_partition = kv_begin / PARTITION_SIZE;
         const Size kv_end = visible_keys(row, first_query + count - 1).end;
+        const Size num_partitions = kv_begin < kv_end ? ceil_div(kv_end, PARTITION_SIZE) - first_partition : 0;
         const Size heads_per_block = count > MAX_MEMORY_BOUND_QUERIES ? 1 : MAX_BLOCK_QUERIES / count;
         for (Size head = 0; head < num_kv_heads; head += heads_per_block) {
           body(QueryBlock{.row = row,
@@ -97,7 +107,8 @@ struct QueryBlocks {
                           .first_query = first_query,
                           .queries_per_head = count,
                           .first_partition = first_partition,
-                          .num_partitions = ceil_div(kv_end, PARTITION_SIZE) - first_partition,
+                          .num_partitions = num_partitions,
+                          .kv_begin = kv_begin,
                           .kv_end = kv_end});
         }
       }

@@ -7,12 +7,16 @@
 namespace longstride::ISA {
 namespace {
 
-void norm_and_rope_head(const float* x, Size head_dim, const RMSNorm& norm, const Tensor& cos_sin, Size token,
-                        float* out) {
+void norm_head(const float* x, Size head_dim, const RMSNorm& norm, float* out) {
   const float inv_rms = norm.weight ? inverse_rms(x, head_dim, norm.eps) : 1;
   for (Size i = 0; i < head_dim; i += LANES) {
     store(out + i, norm.weight ? load(x + i) * inv_rms * load(norm.weight + i) : load(x + i));
   }
+}
+
+void norm_and_rope_head(const float* x, Size head_dim, const RMSNorm& norm, const Tensor& cos_sin, Size token,
+                        float* out) {
+  norm_head(x, head_dim, norm, out);
 
   const Size num_freqs = cos_sin.width;
   for (Size i = 0; i < num_freqs; i += LANES) {
@@ -26,7 +30,14 @@ void norm_and_rope_head(const float* x, Size head_dim, const RMSNorm& norm, cons
   }
 }
 
-// `cache_index` is the token's element of the slot mapping.
+// Returns the index in the cache of a token that this rank holds.
+Size find_cache_index(const KVCache& cache, const Layout& layout, Size token) {
+  if (!cache.page_table) return layout.slot_mapping[token];
+  const Size local_position = layout.positions[token] / layout.sequences.dcp_size;
+  const Size page = cache_pages(cache, layout.sequences, slot_of_token(layout, token))[local_position / KV_PAGE_SIZE];
+  return page * KV_PAGE_SIZE + local_position % KV_PAGE_SIZE;
+}
+
 template <class Dtype>
 void write_head_to_cache(const KVCache& cache, Size cache_index, Size head, Size head_dim, const float* key,
                          const float* value) {
@@ -60,10 +71,19 @@ void rope_cos_sin(Worker& worker, const float* inv_freq, float scale, const Layo
   });
 }
 
+void rope(Worker& worker, const Tensor& q, const RMSNorm& norm, const Tensor& cos_sin, const Layout& layout,
+          const Tensor& out) {
+  parallel_for(worker, *layout.num_tokens * q.num_heads, [&](Size task) {
+    const Size token = task / q.num_heads;
+    const Size head = task % q.num_heads;
+    norm_and_rope_head(at(q, token, head), q.width, norm, cos_sin, token, at(out, token, head));
+  });
+}
+
 // A task is one KV head of one token, with its group of query heads.
 void rope_and_cache(Worker& worker, const Tensor& q, const Tensor& k, const Tensor& v, const RMSNorm& q_norm,
-                    const RMSNorm& k_norm, const Tensor& cos_sin, const KVCache& cache, const Layout& layout,
-                    const Tensor& out) {
+                    const RMSNorm& k_norm, const RMSNorm& v_norm, const Tensor& cos_sin, const KVCache& cache,
+                    const Layout& layout, const Tensor& out) {
   const Size queries_per_kv = q.num_heads / k.num_heads;
   parallel_for(worker, *layout.num_tokens * k.num_heads, [&](Size task) {
     const Size token = task / k.num_heads;
@@ -73,15 +93,17 @@ void rope_and_cache(Worker& worker, const Tensor& q, const Tensor& k, const Tens
     }
 
     if (!is_local_position(layout.sequences, layout.positions[token])) return;
-    const Size cache_index = layout.slot_mapping[token];
+    const Size cache_index = find_cache_index(cache, layout, token);
     if (cache_index < 0 || cache_index >= cache.num_pages * KV_PAGE_SIZE) {
       return worker.fail("a page is outside the KV cache");
     }
 
-    float key[MAX_HEAD_DIM];
+    float key[MAX_ATTENTION_HEAD_DIM];
     norm_and_rope_head(at(k, token, kv_head), k.width, k_norm, cos_sin, token, key);
+    float value[MAX_ATTENTION_HEAD_DIM];
+    norm_head(at(v, token, kv_head), v.width, v_norm, value);
     dispatch_cache_dtype(cache, [&]<class Dtype>(Dtype) {
-      write_head_to_cache<Dtype>(cache, cache_index, kv_head, k.width, key, at(v, token, kv_head));
+      write_head_to_cache<Dtype>(cache, cache_index, kv_head, k.width, key, value);
     });
   });
 }

@@ -45,6 +45,17 @@ INLINE AttentionState masked_softmax(float* scores, Range visible, Size width, a
   return {max_score, reduce_sum(sums)};
 }
 
+// Adds a score that has no value to the sum. Returns the factor that the state's output is then due.
+inline float add_sink(AttentionState& state, float score) {
+  const float max_score = state.max_score > score ? state.max_score : score;
+  VecF scales[] = {splat(state.max_score - max_score), splat(score - max_score)};
+  exp2_in_place(scales);
+
+  state.sum = state.sum * scales[0][0] + scales[1][0];
+  state.max_score = max_score;
+  return scales[0][0];
+}
+
 // Makes `into` the state over its own keys and those of `from`.
 inline void merge_states(AttentionState& into, AttentionState& from, Size head_dim) {
   const float max_score = into.max_score > from.max_score ? into.max_score : from.max_score;

@@ -14,4 +14,19 @@ void rms_norm(Worker& worker, const Tensor& x, const RMSNorm& norm, const RowCou
   });
 }
 
+void add_rms_norm(Worker& worker, const Tensor& x, const RMSNorm& norm, const float* scale, const RowCount& num_tokens,
+                  const Tensor& residual) {
+  const float factor = scale ? *scale : 1;
+  parallel_for(worker, checked_count(worker, num_tokens), [&](Size token) {
+    const float* input = at(x, token);
+    float* sums = at(residual, token);
+    const float inv_rms = inverse_rms(input, x.width, norm.eps);
+    fill_row(sums, residual.width, [&](Size column, Size remaining) {
+      const VecF weight = load_partial(norm.weight + column, remaining);
+      const VecF normalized = load_partial(input + column, remaining) * inv_rms * weight;
+      return (load_partial(sums + column, remaining) + normalized) * factor;
+    });
+  });
+}
+
 }  // namespace longstride::ISA

@@ -1,5 +1,7 @@
 """RoPE, the KV cache and paged attention, step by step, against PyTorch's attention over whole sequences."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,6 +54,8 @@ class AttentionCase:
         max_model_len=256,
         mask=CAUSAL,
         kv_scales=None,
+        has_sinks=False,
+        has_v_norm=False,
     ):
         self.stage = OpHarness(kernels, num_slots, max_model_len)
         self.num_heads = num_heads
@@ -67,6 +71,8 @@ class AttentionCase:
         gate = self.stage.random(num_slots, max_model_len, num_heads, head_dim)
         self.inputs = [q, k, v, gate]
         self.inv_freq = 1e4 ** -(torch.arange(0, rotary_dim, 2) / rotary_dim)
+        self.sinks = 1 + 2 * torch.randn(num_heads) if has_sinks else None
+        self.v_norm_weight = 1 + 0.3 * torch.randn(head_dim) if has_v_norm else None
         if gated:
             self.q_norm_weight = 1 + 0.3 * torch.randn(head_dim)
             self.k_norm_weight = 1 + 0.3 * torch.randn(head_dim)
@@ -82,18 +88,27 @@ class AttentionCase:
         device = self.stage.kernels.device
         return RMSNorm(self.q_norm_weight.to(device), EPS), RMSNorm(self.k_norm_weight.to(device), EPS)
 
+    def device_sinks(self):
+        return None if self.sinks is None else self.sinks.to(self.stage.kernels.device)
+
+    def before_step(self, layout):
+        """A subclass may change the KV cache here."""
+
     def run(self, steps, tier=None):
         """Runs the steps on a new KV cache, and returns each slot's outputs."""
         kernels = self.stage.kernels
         self.kv_cache = self.new_kv_cache(self.stage.num_pages)
         inv_freq = self.inv_freq.to(kernels.device)
         qk_norms = self.qk_norms()
+        sinks = self.device_sinks()
+        v_norm = None if self.v_norm_weight is None else RMSNorm(self.v_norm_weight.to(kernels.device), EPS)
 
         def attend(layout, q, k, v, gate):
+            self.before_step(layout)
             cos_sin = kernels.rope_cos_sin(inv_freq, ROPE_SCALE, layout)
-            q = kernels.rope_and_cache(q, k, v, qk_norms, cos_sin, self.kv_cache, layout)
+            q = kernels.rope_and_cache(q, k, v, qk_norms, cos_sin, self.kv_cache, layout, v_norm)
             gate = gate if self.gated else None
-            return kernels.paged_attention(q, self.kv_cache, self.head_dim**-0.5, layout, gate, self.mask)
+            return kernels.paged_attention(q, self.kv_cache, self.head_dim**-0.5, layout, gate, self.mask, sinks)
 
         return self.stage.run(steps, attend, self.inputs, tier)
 
@@ -103,11 +118,18 @@ class AttentionCase:
         if self.gated:
             q = F.rms_norm(q, [self.head_dim], self.q_norm_weight.double(), EPS)
             k = F.rms_norm(k, [self.head_dim], self.k_norm_weight.double(), EPS)
+        if self.v_norm_weight is not None:
+            v = F.rms_norm(v, [self.head_dim], self.v_norm_weight.double(), EPS)
         q = self._rotate(q)
         k = self._rotate(k)
         if self.kv_scales:
             k = _through_fp8(k, self.kv_scales[0])
             v = _through_fp8(v, self.kv_scales[1])
+
+        if self.sinks is not None:  # a key of zeros, whose score is all in the additive mask
+            k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
+            scores = torch.where(visible, 0.0, -torch.inf).expand(self.num_heads, -1, -1)
+            visible = torch.cat([scores, self.sinks[:, None, None].expand(-1, length, 1)], dim=2).double()
 
         is_causal = visible is None
         [output] = F.scaled_dot_product_attention(
@@ -124,6 +146,21 @@ class AttentionCase:
         pairs = torch.complex(x[..., :half], x[..., half : 2 * half])
         rotated = pairs * (ROPE_SCALE * torch.exp(1j * angles))
         return torch.cat([rotated.real, rotated.imag, x[..., 2 * half :]], dim=-1)
+
+
+class RecyclingCase(AttentionCase):
+    """A sliding-window layer with a page table of its own. Pages that have left the window are filled with NaN."""
+
+    def new_kv_cache(self, num_pages):
+        page_table = self.stage.sequences.page_table.flip(0, 1).contiguous()
+        return replace(super().new_kv_cache(num_pages), page_table=page_table)
+
+    def before_step(self, layout):
+        kv_cache = self.kv_cache
+        for row in map(Row._make, layout.rows.T[: int(layout.num_rows)].tolist()):
+            num_recycled = max(row.position + 1 - self.mask.sliding_window, 0) // self.stage.kernels.page_size
+            for page in kv_cache.page_table[row.slot, :num_recycled].tolist():
+                fill_with_nan(kv_cache.keys[page], kv_cache.values[page])
 
 
 def _through_fp8(x, scale):
@@ -252,3 +289,52 @@ def test_an_fp8_kv_cache_keeps_its_bits_however_a_request_is_chunked(backend):
     chunked = case.run(one_row_per_step(rows_of(0, LONG_PROMPT, UNEVEN_CHUNKS)), tier=512)[0]
 
     assert same_bits(chunked, whole)
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize(
+    ("dtype", "shape", "options"),
+    [
+        (torch.float32, (2, 1, 272, 272), {"has_sinks": True, "has_v_norm": True, "gated": True}),
+        (torch.bfloat16, (2, 1, 64, 64), {"has_sinks": True}),
+    ],
+    ids=dtype_name,
+)
+def test_sinks_a_norm_on_the_values_and_wide_heads(backend, dtype, shape, options):
+    run_and_check(AttentionCase(shared_kernels(backend, dtype), *shape, **options), MIXED_STEPS[:2])
+
+
+@pytest.mark.parametrize("backend", ["reference", *ISAS, TRITON_ON_GPU])
+@pytest.mark.parametrize(("shape", "window"), [((8, 1, 64, 64), 128), ((4, 2, 256, 256), 300), ((8, 1, 512, 512), 65)])
+def test_no_page_before_the_window_is_read_and_chunks_change_no_bit(backend, shape, window):
+    kernels = shared_kernels(backend, torch.bfloat16)
+    mask = AttentionMask(sliding_window=window)
+    case = RecyclingCase(kernels, *shape, num_slots=1, max_model_len=640, mask=mask, has_sinks=True, has_v_norm=True)
+
+    whole = run_and_check(case, one_row_per_step(rows_of(0, 505, range(505, 521))))[0]
+    chunked = case.run(one_row_per_step(rows_of(0, 505, [1, 333, 448, 504, 505, 508, 519, 520])))[0]
+
+    assert backend == "reference" or same_bits(chunked, whole)
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_decodes_cross_recycled_pages_of_a_cache_with_its_own_page_table(backend):
+    mask = AttentionMask(sliding_window=5)
+    case = RecyclingCase(shared_kernels(backend), 2, 1, 16, 16, num_slots=2, max_model_len=320, mask=mask)
+    run_and_check(case, one_row_per_step(rows_of(1, 258, [258, 261, 262])))
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_rope_alone_gives_the_queries_of_rope_and_cache(backend):
+    kernels = shared_kernels(backend, torch.bfloat16)
+    case = AttentionCase(kernels, 3, 1, 48, 32, gated=True)
+    kv_cache = case.new_kv_cache(case.stage.num_pages)
+    qk_norms = case.qk_norms()
+
+    def both(layout, q, k, v, gate):
+        cos_sin = kernels.rope_cos_sin(case.inv_freq.to(kernels.device), ROPE_SCALE, layout)
+        fused = kernels.rope_and_cache(q, k, v, qk_norms, cos_sin, kv_cache, layout)
+        return torch.stack([kernels.rope(q, qk_norms[0], cos_sin, layout), fused], dim=1)
+
+    for output in case.stage.run(MIXED_STEPS[:1], both, case.inputs).values():
+        assert_near(output[:, 0], output[:, 1], torch.bfloat16)

@@ -76,6 +76,7 @@ class DcpAttentionCase(AttentionCase):
         gate = gate if self.gated else None
         inv_freq = self.inv_freq.to(kernels.device)
         qk_norms = self.qk_norms()
+        sinks = self.device_sinks()
         kv_caches = [self.new_kv_cache(layout.sequences.page_table.numel()) for layout in layouts]
         partials = self.stage.poisoned(self.dcp_size, len(q), self.num_heads, self.head_dim)
         lses = self.stage.poisoned(self.dcp_size, len(q), self.num_heads)
@@ -85,7 +86,10 @@ class DcpAttentionCase(AttentionCase):
                 kernels.prepare_metadata(layout)
                 cos_sin = kernels.rope_cos_sin(inv_freq, ROPE_SCALE, layout)
                 rotated_q = kernels.rope_and_cache(q, k, v, qk_norms, cos_sin, kv_cache, layout)
-                partial, lse = kernels.partial_attention(rotated_q, kv_cache, self.head_dim**-0.5, layout, self.mask)
+                own_sinks = sinks if rank == 0 else None
+                partial, lse = kernels.partial_attention(
+                    rotated_q, kv_cache, self.head_dim**-0.5, layout, self.mask, own_sinks
+                )
                 copy(kernels, partial.flatten(1), layout.num_tokens, partials[rank].flatten(1))
                 copy(kernels, lse, layout.num_tokens, lses[rank])
 
@@ -143,7 +147,7 @@ def test_prompts_shorter_than_the_dcp_size_and_a_token_whose_slot_mapping_is_0(b
     ids=str,
 )
 def test_sliding_windows_and_bidirectional_rows_across_shards(backend, mask):
-    case = DcpAttentionCase(3, shared_kernels(backend), 4, 2, 32, 32, mask=mask)
+    case = DcpAttentionCase(3, shared_kernels(backend), 4, 2, 32, 32, mask=mask, has_sinks=mask.sliding_window == 2)
     run_and_check(case, MIXED_STEPS)
 
 

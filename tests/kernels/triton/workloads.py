@@ -70,6 +70,7 @@ def launch_all(gpu):
     launch_offloading(gpu)
     launch_multimodal(gpu)
     launch_permuted_input(gpu)
+    launch_sliding_attention(gpu, 16, 2, 512)
     launch_hyper_connections(gpu)
     launch_sparse_mla(gpu, ratio=2, num_indexer_heads=32, candidates=CandidateBlocks(8, 2048))
     if gpu.quick:
@@ -90,6 +91,10 @@ def launch_all_variants(gpu):
     for format in FLOAT16_FORMATS:
         launch_gemms(gpu, format, 32, torch.float16)
 
+    launch_sliding_attention(gpu, 64, 8, 64)
+    launch_sliding_attention(gpu, 16, 8, 256)
+    launch_sliding_attention(gpu, 8, 1, 512, kv_scales=(1.0, 1.0))
+    launch_sliding_attention(gpu, 8, 1, 512, torch.float32)
     launch_wide_gdn_heads(gpu, head_k_dim=128, head_v_dim=256)
     launch_hyper_connections(gpu, torch.float32, hidden_size=5120)
     launch_sparse_mla(gpu, ratio=0, num_indexer_heads=0)
@@ -231,6 +236,26 @@ def launch_collectives_and_drafting(gpu):
         hidden_states, torch.empty(2, 4096), hidden_states[:, :512], layout, residual, accumulate=True
     )
     kernels.scatter_logits(torch.empty(TIER, 64), int32_zeros(TIER, 64), num_tokens, 248_320)
+
+
+def launch_sliding_attention(gpu, num_heads, num_kv_heads, head_dim, dtype=torch.bfloat16, kv_scales=None):
+    """Launches attention with all that gpt-oss and Gemma 4 add to it, and Gemma's other small ops."""
+    kernels = begin_workload(gpu, f"sliding attention with heads of {head_dim} in {dtype_name(dtype)}", dtype)
+    layout = new_layout(kernels)
+    q = torch.empty(TIER, num_heads, head_dim, dtype=dtype)
+    k = q[:, :num_kv_heads]
+    norm = RMSNorm(torch.empty(head_dim), EPS)
+    cos_sin = torch.empty(TIER, 2, head_dim // 2)
+    kv_cache = kernels.new_kv_cache(4, num_kv_heads, head_dim, kv_scales)
+    kv_cache = replace(kv_cache, page_table=layout.sequences.page_table)
+
+    kernels.rope(q, norm, cos_sin, layout)
+    kernels.rope_and_cache(q, k, k, (norm, norm), cos_sin, kv_cache, layout, v_norm=norm)
+    kernels.paged_attention(q, kv_cache, 1, layout, None, AttentionMask(sliding_window=1024), torch.empty(num_heads))
+
+    x = torch.empty(TIER, head_dim)
+    kernels.add_rms_norm(x, norm, layout.num_tokens, x, torch.empty(1))
+    kernels.soft_cap(x, 30, layout.num_outputs)
 
 
 def launch_wide_gdn_heads(gpu, head_k_dim, head_v_dim):

@@ -12,6 +12,8 @@ GDN_CHUNK_SIZE: int = 16
 
 MAX_HEAD_DIM: int = 256
 
+MAX_ATTENTION_HEAD_DIM: int = 512
+
 MAX_MLA_HEAD_DIM: int = 512
 
 MAX_MHC_STREAMS: int = 4
@@ -191,6 +193,7 @@ class KVCache:
         *,
         keys: int,
         values: int,
+        page_table: int,
         num_pages: int,
         num_kv_heads: int,
         format: Format,
@@ -307,6 +310,8 @@ class Program:
     def prepare_metadata(self, layout: Layout) -> None: ...
     def gather_rows(self, x: Tensor, num_source_rows: int, indices: int, num_rows: RowCount, out: Tensor) -> None: ...
     def rms_norm(self, x: Tensor, norm: RMSNorm, num_tokens: RowCount, out: Tensor) -> None: ...
+    def add_rms_norm(self, x: Tensor, norm: RMSNorm, scale: int, num_tokens: RowCount, residual: Tensor) -> None: ...
+    def soft_cap(self, logits: Tensor, cap: float, num_rows: RowCount) -> None: ...
     def overlay_embeddings(
         self, overlay: Tensor, num_overlay_rows: int, indices: int, num_tokens: RowCount, embeddings: Tensor
     ) -> None: ...
@@ -333,6 +338,7 @@ class Program:
         out: Tensor,
     ) -> None: ...
     def rope_cos_sin(self, inv_freq: int, scale: float, layout: Layout, out: Tensor) -> None: ...
+    def rope(self, q: Tensor, norm: RMSNorm, cos_sin: Tensor, layout: Layout, out: Tensor) -> None: ...
     def rope_and_cache(
         self,
         q: Tensor,
@@ -340,6 +346,7 @@ class Program:
         v: Tensor,
         q_norm: RMSNorm,
         k_norm: RMSNorm,
+        v_norm: RMSNorm,
         cos_sin: Tensor,
         kv_cache: KVCache,
         layout: Layout,
@@ -349,6 +356,7 @@ class Program:
         self,
         q: Tensor,
         gate: Tensor,
+        sinks: int,
         kv_cache: KVCache,
         scale: float,
         mask: AttentionMask,

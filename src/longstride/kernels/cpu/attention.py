@@ -23,7 +23,7 @@ class CpuAttentionOps(CpuBase):
         scales: tuple[float, float] | None = None,
     ) -> KVCache:
         require(num_kv_heads > 0, "at least one KV head")
-        check_head_dim(head_dim)
+        check_head_dim(head_dim, _native.MAX_ATTENTION_HEAD_DIM)
         dtype = self.dtype
         if scales is not None:
             require(all(0 < scale < math.inf for scale in scales), "positive scales for a KV cache")
@@ -45,6 +45,24 @@ class CpuAttentionOps(CpuBase):
             )
         return out
 
+    def rope(self, q: Tensor, norm: RMSNorm | None, cos_sin: Tensor, layout: Layout) -> Tensor:
+        max_tokens = layout.max_tokens
+        _, num_heads, head_dim = q.shape
+        num_freqs = cos_sin.shape[-1]
+        check_head_dim(head_dim, _native.MAX_ATTENTION_HEAD_DIM)
+        check_rope_freqs(num_freqs, head_dim)
+
+        with self._record() as rec:
+            out = rec.new_output(max_tokens, num_heads, head_dim)
+            rec.program.rope(
+                q=rec.tensor(q, max_tokens, num_heads, head_dim),
+                norm=rec.norm(norm, head_dim),
+                cos_sin=rec.tensor(cos_sin, max_tokens, 2, num_freqs),
+                layout=rec.layout(layout),
+                out=rec.output(out),
+            )
+        return out
+
     def rope_and_cache(
         self,
         q: Tensor,
@@ -54,6 +72,7 @@ class CpuAttentionOps(CpuBase):
         cos_sin: Tensor,
         kv_cache: KVCache,
         layout: Layout,
+        v_norm: RMSNorm | None = None,
     ) -> Tensor:
         max_tokens = layout.max_tokens
         _, num_heads, head_dim = q.shape
@@ -61,7 +80,7 @@ class CpuAttentionOps(CpuBase):
         num_freqs = cos_sin.shape[-1]
         q_norm, k_norm = qk_norms or (None, None)
         check_head_groups(num_heads, num_kv_heads)
-        check_head_dim(head_dim)
+        check_head_dim(head_dim, _native.MAX_ATTENTION_HEAD_DIM)
         check_rope_freqs(num_freqs, head_dim)
 
         with self._record() as rec:
@@ -72,8 +91,9 @@ class CpuAttentionOps(CpuBase):
                 v=rec.tensor(v, max_tokens, num_kv_heads, head_dim),
                 q_norm=rec.norm(q_norm, head_dim),
                 k_norm=rec.norm(k_norm, head_dim),
+                v_norm=rec.norm(v_norm, head_dim),
                 cos_sin=rec.tensor(cos_sin, max_tokens, 2, num_freqs),
-                kv_cache=_convert_kv_cache(rec, kv_cache, head_dim),
+                kv_cache=_convert_kv_cache(rec, kv_cache, head_dim, layout),
                 layout=rec.layout(layout),
                 out=rec.output(out),
             )
@@ -87,10 +107,11 @@ class CpuAttentionOps(CpuBase):
         layout: Layout,
         gate: Tensor | None = None,
         mask: AttentionMask = CAUSAL,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         require(layout.sequences.dcp_size == 1, "partial_attention on a KV cache that ranks split")
         with self._record() as rec:
-            out = _record_attention(rec, q, kv_cache, scale, layout, mask, gate=gate)
+            out = _record_attention(rec, q, kv_cache, scale, layout, mask, sinks, gate=gate)
         return out.flatten(1)
 
     def partial_attention(
@@ -100,11 +121,12 @@ class CpuAttentionOps(CpuBase):
         scale: float,
         layout: Layout,
         mask: AttentionMask = CAUSAL,
+        sinks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         num_heads = q.shape[1]
         with self._record() as rec:
             lse = rec.new_output(layout.max_tokens, num_heads, 1)
-            out = _record_attention(rec, q, kv_cache, scale, layout, mask, lse=lse)
+            out = _record_attention(rec, q, kv_cache, scale, layout, mask, sinks, lse=lse)
         return out, lse[..., 0]
 
     def merge_attention_states(
@@ -116,7 +138,7 @@ class CpuAttentionOps(CpuBase):
     ) -> Tensor:
         max_tokens, num_ranks, num_heads, head_dim = partials.shape
         require(num_heads > 0, "at least one head")
-        check_head_dim(head_dim)
+        check_head_dim(head_dim, _native.MAX_ATTENTION_HEAD_DIM)
         require(num_heads == 1 or partials.stride(2) == head_dim, "each rank's heads side by side")
 
         with self._record() as rec:
@@ -138,6 +160,7 @@ def _record_attention(
     scale: float,
     layout: Layout,
     mask: AttentionMask,
+    sinks: Tensor | None,
     *,
     gate: Tensor | None = None,
     lse: Tensor | None = None,
@@ -146,13 +169,14 @@ def _record_attention(
     max_tokens = layout.max_tokens
     _, num_heads, head_dim = q.shape
     check_head_groups(num_heads, kv_cache.num_kv_heads)
-    check_head_dim(head_dim)
+    check_head_dim(head_dim, _native.MAX_ATTENTION_HEAD_DIM)
 
     out = rec.new_output(max_tokens, num_heads, head_dim)
     rec.program.paged_attention(
         q=rec.tensor(q, max_tokens, num_heads, head_dim),
         gate=rec.optional_tensor(gate, max_tokens, num_heads, head_dim),
-        kv_cache=_convert_kv_cache(rec, kv_cache, head_dim),
+        sinks=rec.optional_address(sinks, torch.float32, num_heads),
+        kv_cache=_convert_kv_cache(rec, kv_cache, head_dim, layout),
         scale=scale,
         mask=_native.AttentionMask(causal=mask.causal, sliding_window=mask.sliding_window),
         layout=rec.layout(layout),
@@ -173,7 +197,7 @@ def _values_per_head(isa: _native.Isa, head_dim: int) -> int:
     return _native.KV_PAGE_SIZE * num_panels * isa.panel_width
 
 
-def _convert_kv_cache(rec: Recording, kv_cache: KVCache, head_dim: int) -> _native.KVCache:
+def _convert_kv_cache(rec: Recording, kv_cache: KVCache, head_dim: int, layout: Layout) -> _native.KVCache:
     num_pages = len(kv_cache.keys)
     num_kv_heads = kv_cache.num_kv_heads
     dtype = kv_cache.keys.dtype
@@ -188,6 +212,7 @@ def _convert_kv_cache(rec: Recording, kv_cache: KVCache, head_dim: int) -> _nati
     return _native.KVCache(
         keys=rec.address(kv_cache.keys, dtype, num_pages, num_kv_heads, _keys_per_head(head_dim)),
         values=rec.address(kv_cache.values, dtype, num_pages, num_kv_heads, _values_per_head(rec.isa, head_dim)),
+        page_table=rec.optional_address(kv_cache.page_table, torch.int32, *layout.sequences.page_table.shape),
         num_pages=num_pages,
         num_kv_heads=num_kv_heads,
         format=format,

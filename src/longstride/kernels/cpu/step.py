@@ -36,3 +36,22 @@ class CpuStepOps(CpuBase):
                 num_tokens=rec.row_count(num_tokens, max_tokens),
                 out=rec.tensor(out, max_tokens, width),
             )
+
+    def add_rms_norm(
+        self, x: Tensor, norm: RMSNorm, num_tokens: Tensor, residual: Tensor, scale: Tensor | None = None
+    ) -> None:
+        max_tokens, width = x.shape
+        with self._record() as rec:
+            rec.program.add_rms_norm(
+                x=rec.tensor(x, max_tokens, width),
+                norm=rec.norm(norm, width),
+                scale=rec.optional_address(scale, torch.float32, 1),
+                num_tokens=rec.row_count(num_tokens, max_tokens),
+                residual=rec.tensor(residual, max_tokens, width),
+            )
+
+    def soft_cap(self, logits: Tensor, cap: float, num_rows: Tensor) -> None:
+        with self._record() as rec:
+            rec.program.soft_cap(
+                logits=rec.tensor(logits, *logits.shape), cap=cap, num_rows=rec.row_count(num_rows, len(logits))
+            )

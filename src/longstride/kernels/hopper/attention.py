@@ -50,9 +50,10 @@ def prefill_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, out: Tensor
     ]
     gate = args.gate
     arguments = struct.pack(
-        "PPPPiiiiif",
+        "PPPPPiiiiif",
         out.data_ptr(),
         gate.data.data_ptr() if gate else 0,
+        0 if args.sinks is None else args.sinks.data_ptr(),
         work_lists(layout).prefill_chunks.data_ptr(),
         args.kv.page_table_ptr.data_ptr(),
         args.kv.page_table_stride,

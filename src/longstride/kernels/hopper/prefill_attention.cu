@@ -19,8 +19,9 @@ struct Storage {
 };
 
 struct AttentionArguments {
-  u16* out;         // dense [tokens, heads, head_dim]
-  const u16* gate;  // or null
+  u16* out;            // dense [tokens, heads, head_dim]
+  const u16* gate;     // or null
+  const float* sinks;  // or null
   WorkList chunks;
   const int* page_table;
   int page_table_stride;
@@ -87,6 +88,8 @@ DEVICE void store_head(const OnlineSoftmax& softmax, const AttentionArguments& a
     float sum = softmax.total(h);
     if (row + 8 * h >= item.length) continue;
 
+    // A sink far above every score makes the sum infinite and the output zero, which is right.
+    if (args.sinks) sum += fast_exp2(fmaf(args.sinks[head], 1.44269504f, -softmax.running_max[h]));
     float inverse_sum = 1.0f / sum;
     i64 token = item.token + row + 8 * h;
     int quad_lane = lane_index() % 4;

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+MAX_ATTENTION_HEAD_DIM = 512
+
 
 @dataclass(frozen=True)
 class KVCache:
@@ -11,12 +13,16 @@ class KVCache:
 
     An FP8 cache has `scales`, one for keys and one for values. It holds each number divided by its scale, clamped and
     rounded to e4m3.
+
+    A sliding-window layer's cache has a `page_table` of its own, shaped like that of `Sequences`, which it replaces. A
+    kernel reads no page that lies wholly before the window of a row's first token, so those may be recycled.
     """
 
     keys: Tensor
     values: Tensor
     num_kv_heads: int
     scales: tuple[float, float] | None = None
+    page_table: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ in every optional op set:
   and the state of an unused slot. Any of them may hold NaN, which must not reach a real token's result.
 - The residual stream, logits, norm weights and recurrent state are float32. Other activations have the type
   `Kernels.activation_dtype`. Their last dimension is contiguous, and the others may have any stride.
-- `head_dim` is a multiple of 16, up to MAX_HEAD_DIM. Other sizes are free.
+- `head_dim` is a multiple of 16, up to MAX_HEAD_DIM, or MAX_ATTENTION_HEAD_DIM in attention. Other sizes are free.
 """
 
 import time
@@ -187,6 +187,16 @@ class Kernels(ABC):
         """Writes the RMSNorm of each row of `x`. Each of `x` and `out` is float32 or of the activations' type."""
 
     @abstractmethod
+    def add_rms_norm(
+        self, x: Tensor, norm: RMSNorm, num_tokens: Tensor, residual: Tensor, scale: Tensor | None = None
+    ) -> None:
+        """Computes residual = (residual + RMSNorm(x)) * scale, in place. All are float32, and `scale` is one number."""
+
+    @abstractmethod
+    def soft_cap(self, logits: Tensor, cap: float, num_rows: Tensor) -> None:
+        """Replaces each float32 logit by cap * tanh(logit / cap). One that is not finite becomes NaN."""
+
+    @abstractmethod
     def linear(
         self,
         x: Tensor,
@@ -261,6 +271,10 @@ class Kernels(ABC):
         """Returns scale * cos and scale * sin of the float32 position * inv_freq: float32 [tokens, 2, frequencies]."""
 
     @abstractmethod
+    def rope(self, q: Tensor, norm: RMSNorm | None, cos_sin: Tensor, layout: Layout) -> Tensor:
+        """Returns q as `rope_and_cache` does, for a layer that reads another layer's keys and values."""
+
+    @abstractmethod
     def rope_and_cache(
         self,
         q: Tensor,
@@ -270,8 +284,9 @@ class Kernels(ABC):
         cos_sin: Tensor,
         kv_cache: KVCache,
         layout: Layout,
+        v_norm: RMSNorm | None = None,
     ) -> Tensor:
-        """Applies RMSNorm and RoPE to q and k, stores k and v by the slot mapping, and returns the new q.
+        """Applies RMSNorm and RoPE to q and k, and `v_norm` to v. Stores k and v in the cache, and returns the new q.
 
         All three are [tokens, heads, head_dim]. RoPE is NeoX-style: with F frequencies, dimension i < F rotates with
         i + F, and the dimensions from 2F on are unchanged.
@@ -286,11 +301,13 @@ class Kernels(ABC):
         layout: Layout,
         gate: Tensor | None = None,
         mask: AttentionMask = CAUSAL,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Computes each token's attention over its slot's pages: [tokens, num_heads * head_dim].
 
         Query head h reads KV head h // (num_heads / num_kv_heads). The result is multiplied by sigmoid(gate), where
-        `gate` is shaped like q.
+        `gate` is shaped like q. `sinks` is float32 [num_heads]: each head's softmax has one more key, with that score
+        and a value of zero.
         """
 
     # Sampling
@@ -341,12 +358,18 @@ class Kernels(ABC):
 
     @abstractmethod
     def partial_attention(
-        self, q: Tensor, kv_cache: KVCache, scale: float, layout: Layout, mask: AttentionMask = CAUSAL
+        self,
+        q: Tensor,
+        kv_cache: KVCache,
+        scale: float,
+        layout: Layout,
+        mask: AttentionMask = CAUSAL,
+        sinks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Computes `paged_attention` over this rank's keys only, and its log-sum-exp (LSE), both in float32.
 
         The output is contiguous [tokens, num_heads, head_dim], and the LSE is [tokens, num_heads]. For a token that
-        sees no key on this rank, the LSE is -inf and the output is undefined.
+        sees no key on this rank, the LSE is -inf and the output is undefined. `sinks` count as keys of this rank.
         """
 
     @abstractmethod

@@ -114,6 +114,19 @@ class ReferenceCoreOps(Kernels):
         tokens = slice(int(num_tokens))
         out[tokens] = rms_norm(x[tokens], norm)
 
+    def add_rms_norm(
+        self, x: Tensor, norm: RMSNorm, num_tokens: Tensor, residual: Tensor, scale: Tensor | None = None
+    ) -> None:
+        tokens = slice(int(num_tokens))
+        residual[tokens] += rms_norm(x[tokens], norm)
+        if scale is not None:
+            residual[tokens] *= scale
+
+    def soft_cap(self, logits: Tensor, cap: float, num_rows: Tensor) -> None:
+        rows = logits[: int(num_rows)]
+        capped = cap * torch.tanh(rows / cap)
+        rows[:] = capped.where(rows.isfinite(), torch.nan)
+
     def linear(
         self,
         x: Tensor,
@@ -155,6 +168,11 @@ class ReferenceCoreOps(Kernels):
         angles = layout.positions.float()[:, None] * inv_freq
         return torch.stack([angles.cos(), angles.sin()], dim=1) * scale
 
+    def rope(self, q: Tensor, norm: RMSNorm | None, cos_sin: Tensor, layout: Layout) -> Tensor:
+        if norm is not None:
+            q = rms_norm(q, norm)
+        return attention.apply_rope(q, cos_sin)
+
     def rope_and_cache(
         self,
         q: Tensor,
@@ -164,15 +182,15 @@ class ReferenceCoreOps(Kernels):
         cos_sin: Tensor,
         kv_cache: KVCache,
         layout: Layout,
+        v_norm: RMSNorm | None = None,
     ) -> Tensor:
-        if qk_norms is not None:
-            q_norm, k_norm = qk_norms
-            q = rms_norm(q, q_norm)
-            k = rms_norm(k, k_norm)
+        q_norm, k_norm = qk_norms or (None, None)
+        if v_norm is not None:
+            v = rms_norm(v, v_norm)
 
-        k = attention.apply_rope(k, cos_sin)
-        attention.write_kv_cache(k, v, kv_cache, layout.slot_mapping)
-        return attention.apply_rope(q, cos_sin)
+        k = self.rope(k, k_norm, cos_sin, layout)
+        attention.write_kv_cache(k, v, kv_cache, layout)
+        return self.rope(q, q_norm, cos_sin, layout)
 
     def paged_attention(
         self,
@@ -182,8 +200,9 @@ class ReferenceCoreOps(Kernels):
         layout: Layout,
         gate: Tensor | None = None,
         mask: AttentionMask = CAUSAL,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        output, _ = attention.attend(q, kv_cache, scale, layout, mask)
+        output, _ = attention.attend(q, kv_cache, scale, layout, mask, sinks)
         return attention.apply_output_gate(output, gate)
 
     # Sampling
@@ -203,9 +222,15 @@ class ReferenceCoreOps(Kernels):
         return out
 
     def partial_attention(
-        self, q: Tensor, kv_cache: KVCache, scale: float, layout: Layout, mask: AttentionMask = CAUSAL
+        self,
+        q: Tensor,
+        kv_cache: KVCache,
+        scale: float,
+        layout: Layout,
+        mask: AttentionMask = CAUSAL,
+        sinks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return attention.attend(q, kv_cache, scale, layout, mask)
+        return attention.attend(q, kv_cache, scale, layout, mask, sinks)
 
     def merge_attention_states(
         self, partials: Tensor, lse: Tensor, num_tokens: Tensor, gate: Tensor | None = None

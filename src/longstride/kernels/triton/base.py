@@ -21,7 +21,8 @@ from longstride.kernels.triton.offload.host_callback import HostCallbacks
 from longstride.kernels.triton.offload.host_embedding import host_embedding
 from longstride.kernels.triton.offload.host_experts import HostExperts
 from longstride.kernels.triton.primitives import INTERPRETED
-from longstride.kernels.triton.rms_norm import rms_norm
+from longstride.kernels.triton.rms_norm import add_rms_norm, rms_norm
+from longstride.kernels.triton.soft_cap import soft_cap
 from longstride.kernels.triton.transfers import AsyncTransfers
 from longstride.kernels.weights import RMSNorm
 from longstride.platform.gpus import GPU_PLATFORMS, GpuPlatform
@@ -112,6 +113,14 @@ class TritonBase(Kernels, SupportsHostExperts):
 
     def rms_norm(self, x: Tensor, norm: RMSNorm, num_tokens: Tensor, out: Tensor) -> None:
         rms_norm(self.gpu, x, norm, out)
+
+    def add_rms_norm(
+        self, x: Tensor, norm: RMSNorm, num_tokens: Tensor, residual: Tensor, scale: Tensor | None = None
+    ) -> None:
+        add_rms_norm(self.gpu, x, norm, residual, scale)
+
+    def soft_cap(self, logits: Tensor, cap: float, num_rows: Tensor) -> None:
+        soft_cap(self.gpu, logits, cap, num_rows)
 
     def host_embedding(self, table: HostTable, indices: Tensor, num_tokens: Tensor) -> Tensor:
         return host_embedding(self.gpu, self.host_callbacks, table, indices, num_tokens, self.dtype)

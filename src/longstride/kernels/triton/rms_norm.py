@@ -20,6 +20,15 @@ def apply_input_norm(gpu: Gpu, x: Tensor, norm: RMSNorm | None, dtype: torch.dty
 
 
 def rms_norm(gpu: Gpu, x: Tensor, norm: RMSNorm, out: Tensor) -> Tensor:
+    _launch(gpu, x, norm, out, accumulate=False, scale=None)
+    return out
+
+
+def add_rms_norm(gpu: Gpu, x: Tensor, norm: RMSNorm, residual: Tensor, scale: Tensor | None) -> None:
+    _launch(gpu, x, norm, residual, accumulate=True, scale=scale)
+
+
+def _launch(gpu: Gpu, x: Tensor, norm: RMSNorm, out: Tensor, *, accumulate: bool, scale: Tensor | None) -> None:
     x = ensure_aligned(x)
     M, N = x.shape
     block_m = gpu.block_size(1, interpreted=64)
@@ -31,15 +40,16 @@ def rms_norm(gpu: Gpu, x: Tensor, norm: RMSNorm, out: Tensor) -> Tensor:
         stride_xm=x.stride(0),
         weight_ptr=norm.weight,
         eps=norm.eps,
+        scale_ptr=scale,
         out_ptr=out,
         stride_om=out.stride(0),
         M=M,
         N=N,
+        ACCUMULATE=accumulate,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         num_warps=8 if block_n >= 2048 else 4,
     )
-    return out
 
 
 @device_function
@@ -54,10 +64,12 @@ def rms_norm_kernel(
     stride_xm,
     weight_ptr,
     eps,
+    scale_ptr,
     out_ptr,
     stride_om,
     M,
     N,
+    ACCUMULATE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
@@ -71,4 +83,11 @@ def rms_norm_kernel(
 
     x = to_float32(tl.load(x_ptr + offs_m * stride_xm + offs_n, mask, 0.0))
     out_ptrs = out_ptr + offs_m * stride_om + offs_n
-    store_rounded(out_ptrs, x * inverse_rms(x, N, eps) * weight, mask)
+    if ACCUMULATE:
+        residual = tl.load(out_ptrs, mask, 0.0)
+    result = x * inverse_rms(x, N, eps) * weight
+    if ACCUMULATE:
+        result = residual + tl.where(mask, result, 0.0)  # the select keeps the sum from fusing with the product
+    if scale_ptr is not None:
+        result *= tl.load(scale_ptr)
+    store_rounded(out_ptrs, result, mask)

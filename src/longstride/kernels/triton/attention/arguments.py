@@ -15,6 +15,8 @@ from longstride.kernels.triton.fp8 import view_as_fp8
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.tensors import HeadsArg, heads_arg
 
+MAX_TILE_WIDTH = 256  # of the accumulator of a prefill, which must fit in registers
+
 
 class PagedKVArg(NamedTuple):
     """A layer's KV cache and the page table, as one kernel argument. A page is [KV heads, tokens, head_dim]."""
@@ -46,6 +48,7 @@ class AttentionArgs:
     kv: PagedKVArg
     qk_scale: float  # the softmax scale, times log2(e) and an FP8 cache's key scale
     gate: HeadsArg | None
+    sinks: Tensor | None
     mask: MaskArg
     num_heads: int
     num_kv_heads: int
@@ -62,6 +65,11 @@ class AttentionArgs:
         return int(triton.next_power_of_2(self.head_dim))
 
     @property
+    def has_wide_heads(self) -> bool:
+        """Whether a head is too wide for the usual tiles."""
+        return self.block_d > MAX_TILE_WIDTH
+
+    @property
     def is_float32(self) -> bool:
         """Whether the GEMMs are in float32, which tensor cores do not compute."""
         return self.q.data.dtype == torch.float32
@@ -74,6 +82,8 @@ class AttentionArgs:
         """Returns the number of keys in a tile. It shapes the sums, so it must not depend on the tier."""
         if self.is_float32:
             num_keys = 16
+        elif self.has_wide_heads:
+            num_keys = 32 if gpu.fits_hopper_tiles else 16
         elif gpu.fits_hopper_tiles or self.block_d < 256:
             num_keys = 64
         else:
@@ -82,7 +92,14 @@ class AttentionArgs:
 
 
 def attention_args(
-    gpu: Gpu, q: Tensor, kv_cache: KVCache, scale: float, layout: Layout, gate: Tensor | None, mask: AttentionMask
+    gpu: Gpu,
+    q: Tensor,
+    kv_cache: KVCache,
+    scale: float,
+    layout: Layout,
+    gate: Tensor | None,
+    mask: AttentionMask,
+    sinks: Tensor | None,
 ) -> AttentionArgs:
     """Converts the arguments of `Kernels.paged_attention`."""
     _, num_heads, head_dim = q.shape
@@ -97,11 +114,12 @@ def attention_args(
         values = view_as_fp8(gpu, values)
         k_scale, v_scale = map(float, kv_cache.scales)
 
+    page_table = sequences.page_table if kv_cache.page_table is None else kv_cache.page_table
     kv = PagedKVArg(
         k_ptr=keys,
         v_ptr=values,
-        page_table_ptr=sequences.page_table,
-        page_table_stride=sequences.page_table.stride(0),
+        page_table_ptr=page_table,
+        page_table_stride=page_table.stride(0),
         v_scale=v_scale,
         NUM_HEADS=tl.constexpr(kv_cache.num_kv_heads),
         PAGE_SIZE=tl.constexpr(keys.shape[2]),
@@ -118,6 +136,7 @@ def attention_args(
         kv=kv,
         qk_scale=scale * k_scale * math.log2(math.e),
         gate=None if gate is None else heads_arg(gate),
+        sinks=sinks,
         mask=mask_arg,
         num_heads=num_heads,
         num_kv_heads=kv_cache.num_kv_heads,

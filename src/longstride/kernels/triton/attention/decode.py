@@ -21,6 +21,7 @@ from longstride.kernels.triton.attention.flash import (
     LN_2,
     MIN_RUNNING_MAX,
     flash_attention,
+    load_sink,
     store_gated_output,
     visible_key_range,
 )
@@ -40,9 +41,13 @@ PARTITION_SIZE = 128
 _MAX_GROUP_SIZE_FOR_BLOCKS = 8  # with more query heads to a KV head, each token reads the keys for itself
 
 
-def num_kv_splits(num_kv_heads: int) -> int:
-    """Returns the number of splits, which is enough for one request to occupy a large GPU."""
-    return 64 if num_kv_heads <= 2 else 32
+def num_kv_splits(num_kv_heads: int, sliding_window: int = 0) -> int:
+    """Returns the number of splits: enough for one request to occupy a large GPU, or as many as its window fills."""
+    num_splits = 64 if num_kv_heads <= 2 else 32
+    if not sliding_window:
+        return num_splits
+    num_partitions = triton.cdiv(sliding_window, PARTITION_SIZE)
+    return min(num_splits, max(2, int(triton.next_power_of_2(num_partitions))))
 
 
 class AttentionSplits(NamedTuple):
@@ -53,16 +58,22 @@ class AttentionSplits(NamedTuple):
 
     @classmethod
     def empty(cls, args: AttentionArgs, layout: Layout) -> "AttentionSplits":
-        shape = (layout.max_outputs, args.num_heads, num_kv_splits(args.num_kv_heads))
+        num_splits = num_kv_splits(args.num_kv_heads, args.mask.SLIDING_WINDOW.value)
+        shape = (layout.max_outputs, args.num_heads, num_splits)
         out = args.q.data.new_empty(*shape, args.head_dim, dtype=torch.float32)
         return cls(out, lse=out.new_empty(shape))
+
+    @property
+    def num_splits(self) -> int:
+        return self.lse.shape[2]
 
 
 def decode_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, splits: AttentionSplits) -> None:
     """Writes every split that holds a key which its token sees."""
     lists = work_lists(layout)
-    num_splits = num_kv_splits(args.num_kv_heads)
-    if args.group_size <= _MAX_GROUP_SIZE_FOR_BLOCKS:
+    num_splits = splits.num_splits
+    is_tight_on_memory = args.has_wide_heads and args.is_float32
+    if args.group_size <= _MAX_GROUP_SIZE_FOR_BLOCKS and not is_tight_on_memory:
         work_list = lists.decode_blocks
         tokens_per_item = DECODE_BLOCK_SIZE.value
     else:
@@ -106,13 +117,14 @@ def merge_attention_splits(
         splits.out,
         splits.lse,
         args.gate,
+        args.sinks,
         out,
         lse,
         work_lists(layout).decode_tokens,
         args.mask,
         NUM_HEADS=args.num_heads,
         HEAD_DIM=args.head_dim,
-        NUM_SPLITS=num_kv_splits(args.num_kv_heads),
+        NUM_SPLITS=splits.num_splits,
         PARTITION_SIZE=PARTITION_SIZE,
         BLOCK_D=args.block_d,
     )
@@ -122,6 +134,8 @@ def _num_stages(gpu: Gpu, args: AttentionArgs, max_items: int, block_m: int) -> 
     """Returns the depth of the pipeline. It changes no bit, so unlike the tiles it may depend on the tier."""
     if args.is_float32:
         return 1
+    if args.has_wide_heads:
+        return 3 if gpu.fits_hopper_tiles else 1
     # A program that has an SM to itself must keep the SM's loads going alone.
     is_alone_on_sm = args.num_kv_heads <= 2 or max_items <= gpu.num_sms
     if is_alone_on_sm and gpu.fits_hopper_tiles and block_m <= 64:
@@ -174,7 +188,7 @@ def decode_attention_kernel(
             pdl_wait()
             q = tl.load(head_ptr(queries, span.first_token + offset, head) + offs_d, q_mask, 0.0)
             q_positions = span.position + offset
-            start_block = _last_block_within(tl.maximum(start_key - base_key, 0), BLOCK_N, PARTITION_SIZE, NUM_SPLITS)
+            start_block = _first_block_from(tl.maximum(start_key - base_key, 0), BLOCK_N, PARTITION_SIZE, NUM_SPLITS)
             end_block = _last_block_within(end_key - 1 - base_key, BLOCK_N, PARTITION_SIZE, NUM_SPLITS) + 1
             out, lse = flash_attention(
                 q,
@@ -188,9 +202,11 @@ def decode_attention_kernel(
                 start_block,
                 end_block,
                 end_key,
-                BLOCK_N,
-                PARTITION_SIZE,
-                NUM_SPLITS,
+                first_value_dim=0,
+                BLOCK_DV=BLOCK_D,
+                BLOCK_N=BLOCK_N,
+                PARTITION_SIZE=PARTITION_SIZE,
+                NUM_SPLITS=NUM_SPLITS,
             )
 
             decode_index = load_decode_index(work_list, span_index) + offset
@@ -198,6 +214,14 @@ def decode_attention_kernel(
             tl.store(split_out_ptr + split_index * kv.HEAD_DIM + offs_d, out, q_mask)
             tl.store(split_lse_ptr + split_index, lse[:, None], is_token)
     pdl_exit()
+
+
+@device_function
+def _first_block_from(distance, BLOCK_N: tl.constexpr, PARTITION_SIZE: tl.constexpr, NUM_SPLITS: tl.constexpr):
+    """Returns the index of a split's first block with a key that lies at least `distance` after its first key."""
+    PARTITION_STRIDE: tl.constexpr = NUM_SPLITS * PARTITION_SIZE
+    partition_first_block = distance // PARTITION_STRIDE * (PARTITION_SIZE // BLOCK_N)
+    return partition_first_block + tl.minimum(distance % PARTITION_STRIDE, PARTITION_SIZE) // BLOCK_N
 
 
 @device_function
@@ -214,6 +238,7 @@ def merge_attention_splits_kernel(
     split_out_ptr,
     split_lse_ptr,
     gate,
+    sinks_ptr,
     out_ptr,
     lse_ptr,
     decode_tokens,
@@ -239,12 +264,17 @@ def merge_attention_splits_kernel(
         split_lse = tl.load(split_lse_ptr + split_index, is_used, -float("inf"))
         split_out = tl.load(split_out_ptr + split_index * HEAD_DIM + offs_d, is_used & (offs_d < HEAD_DIM), 0.0)
         max_lse = tl.maximum(tl.max(split_lse), MIN_RUNNING_MAX)
+        head = item % NUM_HEADS
+        if sinks_ptr is not None:
+            sink = load_sink(sinks_ptr, head)
+            max_lse = tl.maximum(max_lse, sink)
         weights = tl.exp2(split_lse - max_lse)
         weight_sum = tl.sum(weights)
+        if sinks_ptr is not None:
+            weight_sum += tl.exp2(sink - max_lse)
         out = tl.sum(split_out * weights, 0, keep_dims=True) / weight_sum
 
         token = span.first_token
-        head = item % NUM_HEADS
         store_gated_output(out_ptr, out, gate, token, head, offs_d, offs_d < HEAD_DIM, NUM_HEADS, HEAD_DIM)
         if lse_ptr is not None:
             tl.store(lse_ptr + token * NUM_HEADS + head, (max_lse + tl.log2(weight_sum)) * LN_2)

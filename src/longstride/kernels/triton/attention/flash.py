@@ -60,6 +60,8 @@ def flash_attention(
     start_block,
     end_block,
     end_key,
+    first_value_dim,
+    BLOCK_DV: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PARTITION_SIZE: tl.constexpr,
     NUM_SPLITS: tl.constexpr,
@@ -69,6 +71,8 @@ def flash_attention(
     From `base_key` on, the keys are cut into partitions, of which the loop takes one in every NUM_SPLITS. Those are cut
     into blocks of BLOCK_N, and it visits the blocks from `start_block` up to `end_block`. A block of which a query sees
     nothing leaves that query's sums exactly as they were.
+
+    The result holds BLOCK_DV of the values' dimensions, from `first_value_dim` on.
     """
     BLOCK_M: tl.constexpr = q.shape[0]
     BLOCK_D: tl.constexpr = q.shape[1]
@@ -78,20 +82,22 @@ def flash_attention(
         q = to_float32(q).to(tl.float16)  # FP8 converts to float16 in one instruction
     offs_n = tl.arange(0, BLOCK_N)
     offs_d = tl.arange(0, BLOCK_D)[None, :]
+    offs_dv = first_value_dim + tl.arange(0, BLOCK_DV)[None, :]
     slot_pages_ptr = kv.page_table_ptr + slot.to(tl.int64) * kv.page_table_stride
 
     running_max = tl.full((BLOCK_M,), MIN_RUNNING_MAX, tl.float32)
     running_sum = tl.full((BLOCK_M,), 0, tl.float32)
-    acc = tl.full((BLOCK_M, BLOCK_D), 0, tl.float32)
+    acc = tl.full((BLOCK_M, BLOCK_DV), 0, tl.float32)
     for block in range(start_block, end_block):
         partition_start = base_key + block // BLOCKS_PER_PARTITION * (PARTITION_SIZE * NUM_SPLITS)
         start_n = partition_start + block % BLOCKS_PER_PARTITION * BLOCK_N
         page = tl.load(slot_pages_ptr + start_n // PAGE_SIZE).to(tl.int64)
         block_offset = ((page * kv.NUM_HEADS + kv_head) * PAGE_SIZE + start_n % PAGE_SIZE) * kv.HEAD_DIM
-        offs_kv = offs_n[:, None] * kv.HEAD_DIM + offs_d
-        kv_mask = (offs_n[:, None] < end_key - start_n) & (offs_d < kv.HEAD_DIM)
+        offs_k = offs_n[:, None] * kv.HEAD_DIM + offs_d
+        offs_v = offs_n[:, None] * kv.HEAD_DIM + offs_dv
+        is_written = offs_n[:, None] < end_key - start_n
 
-        k = _load_kv(kv.k_ptr + block_offset + offs_kv, kv_mask, q.dtype)
+        k = _load_kv(kv.k_ptr + block_offset + offs_k, is_written & (offs_d < kv.HEAD_DIM), q.dtype)
         scores = dot(q, tl.trans(k))
         is_visible = _is_visible(q_positions, start_n, offs_n, end_key, attention_mask)
         scores = tl.where(is_visible, scores * qk_scale, -float("inf"))
@@ -99,7 +105,7 @@ def flash_attention(
         new_max = tl.maximum(running_max, tl.max(scores, 1))
         p = tl.exp2(scores - new_max[:, None])
         rescale = tl.exp2(running_max - new_max)
-        v = _load_kv(kv.v_ptr + block_offset + offs_kv, kv_mask, q.dtype)
+        v = _load_kv(kv.v_ptr + block_offset + offs_v, is_written & (offs_dv < kv.HEAD_DIM), q.dtype)
         acc = dot(round_to(p, v.dtype), v, acc * rescale[:, None])
         running_sum = running_sum * rescale + tl.sum(p, 1)
         running_max = new_max
@@ -109,6 +115,21 @@ def flash_attention(
     out = acc * tl.where(running_sum > 0, out_scale, 0)[:, None]
     lse = running_max + tl.log2(running_sum)
     return out, lse
+
+
+@device_function
+def load_sink(sinks_ptr, head):
+    """Loads the score of a head's attention sink, in base 2."""
+    return tl.load(sinks_ptr + head) / LN_2
+
+
+@device_function
+def add_sink(out, lse, sink):
+    """Returns an output and its base-2 LSE once the softmax has one more key, whose value is zero."""
+    max_lse = tl.maximum(tl.maximum(lse, sink), MIN_RUNNING_MAX)
+    weight = tl.exp2(lse - max_lse)
+    total = weight + tl.exp2(sink - max_lse)
+    return out * (weight / total), max_lse + tl.log2(total)
 
 
 @device_function

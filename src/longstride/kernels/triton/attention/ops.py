@@ -8,7 +8,7 @@ from longstride.kernels.ops.attention import CAUSAL, AttentionMask, KVCache
 from longstride.kernels.triton.attention.arguments import AttentionArgs, attention_args
 from longstride.kernels.triton.attention.decode import AttentionSplits, decode_attention, merge_attention_splits
 from longstride.kernels.triton.attention.prefill import prefill_attention
-from longstride.kernels.triton.attention.rope import rope_and_cache, rope_cos_sin
+from longstride.kernels.triton.attention.rope import rope, rope_and_cache, rope_cos_sin
 from longstride.kernels.triton.base import TritonBase
 from longstride.kernels.weights import RMSNorm
 
@@ -30,6 +30,9 @@ class TritonAttentionOps(TritonBase):
     def rope_cos_sin(self, inv_freq: Tensor, scale: float, layout: Layout) -> Tensor:
         return rope_cos_sin(self.gpu, inv_freq, scale, layout)
 
+    def rope(self, q: Tensor, norm: RMSNorm | None, cos_sin: Tensor, layout: Layout) -> Tensor:
+        return rope(self.gpu, q, norm, cos_sin)
+
     def rope_and_cache(
         self,
         q: Tensor,
@@ -39,8 +42,9 @@ class TritonAttentionOps(TritonBase):
         cos_sin: Tensor,
         kv_cache: KVCache,
         layout: Layout,
+        v_norm: RMSNorm | None = None,
     ) -> Tensor:
-        return rope_and_cache(self.gpu, q, k, v, qk_norms, cos_sin, kv_cache, layout)
+        return rope_and_cache(self.gpu, q, k, v, qk_norms, v_norm, cos_sin, kv_cache, layout)
 
     def paged_attention(
         self,
@@ -50,18 +54,25 @@ class TritonAttentionOps(TritonBase):
         layout: Layout,
         gate: Tensor | None = None,
         mask: AttentionMask = CAUSAL,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         out = q.new_empty(q.shape)
-        args = attention_args(self.gpu, q, kv_cache, scale, layout, gate, mask)
+        args = attention_args(self.gpu, q, kv_cache, scale, layout, gate, mask, sinks)
         self._attention(args, layout, out, lse=None)
         return out.flatten(1)
 
     def partial_attention(
-        self, q: Tensor, kv_cache: KVCache, scale: float, layout: Layout, mask: AttentionMask = CAUSAL
+        self,
+        q: Tensor,
+        kv_cache: KVCache,
+        scale: float,
+        layout: Layout,
+        mask: AttentionMask = CAUSAL,
+        sinks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         out = q.new_empty(q.shape, dtype=torch.float32)
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-        args = attention_args(self.gpu, q, kv_cache, scale, layout, gate=None, mask=mask)
+        args = attention_args(self.gpu, q, kv_cache, scale, layout, gate=None, mask=mask, sinks=sinks)
         self._attention(args, layout, out, lse)
         return out, lse
 

@@ -1,7 +1,7 @@
 """Rotary position embedding (RoPE; Su et al., 2021), in the GPT-NeoX style: dimension i pairs with i + NUM_FREQS.
 
 `rope_cos_sin_kernel` computes the step's cosines and sines once, for all layers. `rope_and_cache_kernel` fuses a
-layer's QK norm, RoPE and KV cache write.
+layer's QK norm, RoPE and KV cache write. `rope_kernel` is for a layer that has only queries.
 """
 
 from typing import NamedTuple
@@ -14,9 +14,10 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.ops.attention import KVCache
 from longstride.kernels.triton.fp8 import store_fp8, view_as_fp8
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import device_function, pdl_begin, store_rounded, to_float32
+from longstride.kernels.triton.primitives import device_function, load_before_wait, pdl_begin, store_rounded, to_float32
 from longstride.kernels.triton.rms_norm import inverse_rms
 from longstride.kernels.triton.tensors import head_ptr, heads_arg
+from longstride.kernels.triton.work_lists import load_span, work_lists
 from longstride.kernels.weights import RMSNorm
 
 
@@ -25,6 +26,19 @@ class _NormArg(NamedTuple):
 
     weight_ptr: Tensor
     eps: float
+
+
+def _norm_arg(norm: RMSNorm | None) -> _NormArg | None:
+    return None if norm is None else _NormArg(norm.weight, norm.eps)
+
+
+class _PageTableArg(NamedTuple):
+    """What finds each token's page in a cache that has a page table of its own, as one kernel argument."""
+
+    page_table_ptr: Tensor
+    page_table_stride: int
+    tokens: Tensor  # the work list
+    POSITIONS_PER_PAGE: tl.constexpr
 
 
 def rope_cos_sin(gpu: Gpu, inv_freq: Tensor, scale: float, layout: Layout) -> Tensor:
@@ -74,12 +88,60 @@ def rope_cos_sin_kernel(
     tl.store(sin_ptr + offs_f, scale * tl.sin(angles), mask)
 
 
+def rope(gpu: Gpu, q: Tensor, norm: RMSNorm | None, cos_sin: Tensor) -> Tensor:
+    """Returns q normalized and rotated, and dense."""
+    max_tokens, num_heads, head_dim = q.shape
+    q_out = q.new_empty(q.shape)
+    block_t = gpu.block_size(4, interpreted=128)
+    gpu.launch(
+        rope_kernel,
+        (triton.cdiv(max_tokens, block_t), num_heads),
+        heads_arg(q),
+        _norm_arg(norm),
+        cos_sin,
+        max_tokens,
+        q_out,
+        NUM_HEADS=num_heads,
+        HEAD_DIM=head_dim,
+        NUM_FREQS=cos_sin.shape[2],
+        BLOCK_T=block_t,
+        BLOCK_D=triton.next_power_of_2(head_dim),
+    )
+    return q_out
+
+
+@triton.jit(do_not_specialize=["max_tokens"])
+def rope_kernel(
+    queries,
+    norm,
+    cos_sin_ptr,
+    max_tokens,
+    q_out_ptr,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    NUM_FREQS: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    """Processes one head of a block of tokens."""
+    pdl_begin()
+    token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    head = tl.program_id(1)
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    mask = (token < max_tokens) & (offs_d < HEAD_DIM)
+    cos_sin_ptr += token * 2 * NUM_FREQS
+
+    q = _norm_and_rope(head_ptr(queries, token, head), norm, cos_sin_ptr, offs_d, mask, HEAD_DIM, NUM_FREQS)
+    store_rounded(q_out_ptr + (token * NUM_HEADS + head) * HEAD_DIM + offs_d, q, mask)
+
+
 def rope_and_cache(
     gpu: Gpu,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     qk_norms: tuple[RMSNorm, RMSNorm] | None,
+    v_norm: RMSNorm | None,
     cos_sin: Tensor,
     kv_cache: KVCache,
     layout: Layout,
@@ -88,10 +150,16 @@ def rope_and_cache(
     max_tokens, num_heads, head_dim = q.shape
     q_out = q.new_empty(q.shape)
 
-    q_norm = None
-    k_norm = None
-    if qk_norms:
-        q_norm, k_norm = (_NormArg(norm.weight, norm.eps) for norm in qk_norms)
+    q_norm, k_norm = qk_norms or (None, None)
+
+    own_pages = None
+    if kv_cache.page_table is not None:
+        own_pages = _PageTableArg(
+            page_table_ptr=kv_cache.page_table,
+            page_table_stride=kv_cache.page_table.stride(0),
+            tokens=work_lists(layout).tokens,
+            POSITIONS_PER_PAGE=tl.constexpr(layout.sequences.page_size * layout.sequences.dcp_size),
+        )
 
     k_cache = kv_cache.keys
     v_cache = kv_cache.values
@@ -109,10 +177,12 @@ def rope_and_cache(
         heads_arg(q),
         heads_arg(k),
         heads_arg(v),
-        q_norm,
-        k_norm,
+        _norm_arg(q_norm),
+        _norm_arg(k_norm),
+        _norm_arg(v_norm),
         cos_sin,
         layout.slot_mapping,
+        own_pages,
         max_tokens,
         q_out,
         k_cache,
@@ -137,8 +207,10 @@ def rope_and_cache_kernel(
     values,
     q_norm,
     k_norm,
+    v_norm,
     cos_sin_ptr,
     slot_mapping_ptr,
+    own_pages,
     max_tokens,
     q_out_ptr,
     k_cache_ptr,
@@ -154,8 +226,11 @@ def rope_and_cache_kernel(
     BLOCK_D: tl.constexpr,
 ):
     """Processes one head of a block of tokens. The grid's second axis holds the query heads and then the KV heads."""
-    pdl_begin()
     token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    if own_pages is not None:
+        own_page = _load_own_page(own_pages, tl.minimum(token, max_tokens - 1))
+
+    pdl_begin()
     head = tl.program_id(1)
     offs_d = tl.arange(0, BLOCK_D)[None, :]
     mask = (token < max_tokens) & (offs_d < HEAD_DIM)
@@ -167,19 +242,30 @@ def rope_and_cache_kernel(
     else:
         kv_head = head - NUM_HEADS
         cache_index = tl.load(slot_mapping_ptr + token, token < max_tokens, -1).to(tl.int64)
-        v = tl.load(head_ptr(values, token, kv_head) + offs_d, mask)
+        v = tl.load(head_ptr(values, token, kv_head) + offs_d, mask, 0.0)
+        if v_norm is not None:
+            v = to_float32(v)
+            v = v * inverse_rms(v, HEAD_DIM, v_norm.eps) * tl.load(v_norm.weight_ptr + offs_d, offs_d < HEAD_DIM, 0.0)
         k = _norm_and_rope(head_ptr(keys, token, kv_head), k_norm, cos_sin_ptr, offs_d, mask, HEAD_DIM, NUM_FREQS)
 
-        page = cache_index // PAGE_SIZE
+        page = cache_index // PAGE_SIZE if own_pages is None else own_page
         offs_cache = ((page * NUM_KV_HEADS + kv_head) * PAGE_SIZE + cache_index % PAGE_SIZE) * HEAD_DIM + offs_d
         k_ptrs = k_cache_ptr + offs_cache
         cache_mask = mask & (cache_index >= 0)
         if k_scale is None:
             store_rounded(k_ptrs, k, cache_mask)
-            tl.store(v_cache_ptr + offs_cache, v, cache_mask)
+            store_rounded(v_cache_ptr + offs_cache, to_float32(v), cache_mask)
         else:
             store_fp8(k_ptrs, k, k_scale, cache_mask)
             store_fp8(v_cache_ptr + offs_cache, to_float32(v), v_scale, cache_mask)
+
+
+@device_function
+def _load_own_page(own_pages, token):
+    """Loads each token's page. A padding token's record is an earlier step's, so it too lies inside the table."""
+    span = load_span(own_pages.tokens, token)
+    slot_pages_ptr = own_pages.page_table_ptr + span.slot.to(tl.int64) * own_pages.page_table_stride
+    return load_before_wait(slot_pages_ptr + span.position // own_pages.POSITIONS_PER_PAGE).to(tl.int64)
 
 
 @device_function
