@@ -24,6 +24,7 @@ class Admission(NamedTuple):
     slot: int
     sampling: SamplingSpec
     token_ids: Sequence[int]
+    position: int  # of the first token that it computes
     snapshot: int | None  # the state snapshot that it starts from
     images: Sequence[ImageInput]
 

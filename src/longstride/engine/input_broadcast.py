@@ -31,6 +31,8 @@ class Operation(IntEnum):
     REPLAY = 0  # a captured step's number
     RESTORE_STATE = 1  # a slot and a snapshot
     SAVE_STATE = 2  # a slot and a snapshot
+    RESTORE_WINDOWS = 3  # a snapshot, and the number of pages in its prefix
+    SAVE_WINDOWS = 4  # the same
 
 
 Handler = Callable[[int, int], None]

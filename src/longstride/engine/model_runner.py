@@ -21,6 +21,7 @@ from longstride.engine.image_stager import ImageStager
 from longstride.engine.input_broadcast import Handler, InputBroadcast, Operation, Table
 from longstride.engine.sampling_record import draft_sampling_record, sampling_record
 from longstride.engine.step_results import StepResults
+from longstride.engine.window_stager import WindowStager
 from longstride.kernels.layout import Layout, Row, Sequences
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import DraftingOps
@@ -68,7 +69,15 @@ class ModelRunner:
             ranks.cleanup.callback(self._launches.clear)  # captures must die before the groups that they use
 
         # What outlives a step.
-        self.cache = Cache(model.cache_spec, kernels, capacity.num_pages, capacity.num_slots, capacity.num_snapshots)
+        self.cache = Cache(
+            model.cache_spec,
+            kernels,
+            capacity.num_pages,
+            capacity.num_slots,
+            capacity.num_snapshots,
+            max_model_len=capacity.max_model_len,
+            max_batch_tokens=capacity.max_batch_tokens,
+        )
         dcp_size = ranks.parallel.dcp_size
         dcp_rank = ranks.parallel.rank % dcp_size
         self.sequences = Sequences(
@@ -87,6 +96,9 @@ class ModelRunner:
         self._drafts: DraftStager | None = None
         if drafter:
             self._drafts = DraftStager(kernels.device, self.broadcast, capacity.num_slots, drafter.max_drafts)
+        self.windows: WindowStager | None = None
+        if self.cache.windows:
+            self.windows = WindowStager(list(self.cache.windows.values()), self.broadcast, model.cache_spec.max_drafts)
         self._images: ImageStager | None = None
         if capacity.max_image_tokens:
             self._images = ImageStager(image_encoder, model, self.broadcast, self.sequences, capacity)
@@ -130,6 +142,9 @@ class ModelRunner:
         results = self._launch_sampling(list(batch.rows.values()), drafting_rows)
         for snapshot, slot in batch.snapshot_saves.items():
             self.broadcast.launch(Operation.SAVE_STATE, slot, snapshot)
+            if self.windows:
+                [row] = (row for row in batch.rows.values() if row.slot == slot)
+                self.windows.save(row, snapshot)
         return results
 
     def run(self, rows: Sequence[Row]) -> PendingResults:
@@ -143,6 +158,8 @@ class ModelRunner:
         self.bias_and_bitmask.reset()
         if self._drafts:
             self._drafts.reset()
+        if self.windows:
+            self.windows.reset()
 
     # Each step.
 
@@ -168,6 +185,8 @@ class ModelRunner:
             self.bias_and_bitmask.stage_biases(slot, admission.sampling.logit_bias)
         if self._images:
             self._images.admit(slot, admission.images)
+        if self.windows:
+            self.windows.admit(slot, admission.position, admission.snapshot)
         if admission.snapshot is not None:
             self.broadcast.launch(Operation.RESTORE_STATE, slot, admission.snapshot)
 
@@ -182,6 +201,8 @@ class ModelRunner:
 
     def _launch_forward(self, rows: Sequence[Row]) -> None:
         tier = self._target_tier(rows)
+        if self.windows:
+            self.windows.stage(rows)
         with self.kernels.trace_range("forward"):
             self.broadcast.upload(tier.rows_table, tier.layout.encode(rows))
             self.broadcast.launch(Operation.REPLAY, tier.number)
@@ -253,6 +274,8 @@ class ModelRunner:
             Operation.REPLAY: partial(_launch_step, self._launches, mapped_files),
             Operation.RESTORE_STATE: self.cache.restore,
             Operation.SAVE_STATE: self.cache.save,
+            Operation.RESTORE_WINDOWS: self.cache.restore_windows,
+            Operation.SAVE_WINDOWS: self.cache.save_windows,
         }
 
     def _capture_target(self, model: Decoder, max_tokens: int) -> Tier:

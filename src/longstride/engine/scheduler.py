@@ -294,7 +294,9 @@ class Scheduler:
         request.check_invariant()
         insort(self.running, request, key=attrgetter("priority"))
         self.policy.record_start(request)
-        plan.admitted.append(Admission(request.slot, request.sampling, request.tokens, hit.snapshot, request.images))
+        plan.admitted.append(
+            Admission(request.slot, request.sampling, request.tokens, hit.num_tokens, hit.snapshot, request.images)
+        )
 
     def _record_first_admission(self, request: Request) -> None:
         request.queue_seconds = time.monotonic() - request.arrival_time

@@ -77,9 +77,11 @@ class _CapacityPlanner:
         self._wanted_len = options.context_length or needs.max_model_len
         self._page_size = kernels.page_size * options.dcp_size
         self._page_bytes = max(1, spec.token_bytes(kernels.dtype)) * kernels.page_size
-        table_words = self._wanted_len + self._num_pages(self._wanted_len)  # a slot's tokens and its page table
+        num_page_tables = 1 + len(spec.window_page_bytes)
+        table_words = self._wanted_len + num_page_tables * self._num_pages(self._wanted_len)  # and its tokens
         self._slot_bytes = spec.slot_bytes() + INT32_BYTES * table_words
         self._snapshot_bytes = 0 if options.disable_radix_cache else spec.snapshot_bytes()
+        self._step_bytes = spec.step_bytes(options.chunked_prefill_size or kernels.default_max_batch_tokens)
         asked_tokens = options.max_total_tokens or options.context_length or 1
         self._asked_kv_bytes = self._num_pages(asked_tokens) * self._page_bytes
 
@@ -108,7 +110,7 @@ class _CapacityPlanner:
         max_step_drafts = min(num_slots * spec.max_drafts, MAX_STEP_DRAFTS)
         num_extra_outputs = max(chunk_alignment, MIN_EXTRA_OUTPUTS, max_step_drafts)
 
-        can_resume = num_snapshots > 0 or not spec.states
+        can_resume = num_snapshots > 0 or not spec.needs_snapshots
         return Capacity(
             max_model_len=max_model_len,
             num_slots=num_slots,
@@ -122,7 +124,7 @@ class _CapacityPlanner:
             prefix_caching=can_resume and not options.disable_radix_cache,
             max_cached_pages=max_cached_pages,
             num_snapshots=num_snapshots,
-            decode_kv_reusable=self._kernels.prefill_matches_decode and not spec.states,
+            decode_kv_reusable=self._kernels.prefill_matches_decode and not spec.needs_snapshots,
         )
 
     def _divide_memory(self) -> _CacheSizes:
@@ -136,23 +138,23 @@ class _CapacityPlanner:
         return _CacheSizes(num_slots, self._num_kv_pages(cache_bytes, num_slots), num_snapshots)
 
     def _cache_bytes(self) -> int:
-        """Returns the memory that --mem-fraction-static allows beside the weights."""
+        """Returns the memory that --mem-fraction-static allows beside the weights and a step's window pages."""
         options = self._options
-        weight_bytes = self._needs.weight_bytes
+        fixed_bytes = self._needs.weight_bytes + self._step_bytes
         allowed = int(self._free_bytes * (options.mem_fraction_static or DEFAULT_MEM_FRACTION))
         if options.mem_fraction_static is None:
             num_slots = options.max_running_requests or FEW_SLOTS
-            wanted = weight_bytes + self._asked_kv_bytes + num_slots * (self._slot_bytes + self._snapshot_bytes)
+            wanted = fixed_bytes + self._asked_kv_bytes + num_slots * (self._slot_bytes + self._snapshot_bytes)
             allowed = max(allowed, min(wanted, self._free_bytes - SCRATCH_BYTES))
 
-        least = weight_bytes + self._slot_bytes + self._page_bytes
+        least = fixed_bytes + self._slot_bytes + self._page_bytes
         if allowed < least:
             raise DoesNotFitError(
                 f"too little memory: the model needs {format_bytes(least)}, and --mem-fraction-static allows "
                 f"{format_bytes(allowed)} of the {format_bytes(self._free_bytes)} free on {self._kernels.device}",
                 "raise that share, free some memory or take a smaller model",
             )
-        return allowed - weight_bytes
+        return allowed - fixed_bytes
 
     def _num_slots(self, cache_bytes: int) -> int:
         max_slots = (cache_bytes - self._page_bytes) // self._slot_bytes
@@ -179,7 +181,7 @@ class _CapacityPlanner:
         wanted = max(MAX_SNAPSHOTS, 2 * num_slots)
         num_snapshots = min(wanted, max(0, spare_bytes) // self._snapshot_bytes)
         if num_snapshots == 0:
-            self._notice("the prefix cache is off: no memory is left for a recurrent state")
+            self._notice("the prefix cache is off: no memory is left for a state snapshot")
         return num_snapshots
 
     def _num_kv_pages(self, cache_bytes: int, num_slots: int) -> int:

@@ -106,7 +106,7 @@ def _target_bytes(engine: Engine, recipe: Recipe, options: TrainingOptions, max_
     bytes_per_entry = FLOAT32_BYTES + num_tables * compute_dtype(kernels.device).itemsize
     table_bytes = bytes_per_entry * model.vocab_size * hidden_size
 
-    spec = model.cache_spec
+    spec = model.cache_spec.without_windows()
     kv_cache_bytes = options.batch_size * (max_seq_len * spec.token_bytes(kernels.dtype) + spec.slot_bytes())
     values_per_token = 2 * _hidden_states_width(engine, recipe) + 12 * hidden_size
     prefill_bytes = FLOAT32_BYTES * max_prefill_tokens(kernels, options.batch_size, max_seq_len) * values_per_token

@@ -59,7 +59,7 @@ class FrozenTarget:
         sequences = Sequences(batch_size, max_seq_len, kernels.page_size, self.device)
         page_table = sequences.page_table
         page_table.copy_(torch.arange(page_table.numel()).view_as(page_table))
-        self._kv_cache = Cache(model.cache_spec, kernels, page_table.numel(), batch_size)
+        self._kv_cache = Cache(model.cache_spec.without_windows(), kernels, page_table.numel(), batch_size)
 
         max_tokens = max_prefill_tokens(kernels, batch_size, max_seq_len)
         width = (len(layer_ids) + 1) * model.builder.hidden_size

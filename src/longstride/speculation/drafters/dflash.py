@@ -98,8 +98,10 @@ class DFlashDrafter(Drafter):
         self.norm = builder.load_norm("norm")
         self.rope = read_rope(config, head_dim).to(self.norm.weight.device)
 
+        # Recycled pages need state snapshots, which would cost another target most of its prefix cache's hits.
+        recycle_pages = target.cache_spec.needs_snapshots
         attentions = [
-            Attention(builder, f"layers.{index}", head_dim, qk_norm=True, mask=mask)
+            Attention(builder, f"layers.{index}", head_dim, qk_norm=True, mask=mask, recycle_pages=recycle_pages)
             for index, mask in enumerate(read_attention_masks(config))
         ]
         self.context_kv: _ContextWriter = ContextKV(builder, attentions)
