@@ -106,6 +106,137 @@ _DEEPSEEK_V4_FLASH: Config = {
 # in_proj_ba is vLLM's name for in_proj_b and in_proj_a once it has merged them.
 _SMALL_GDN_MODULES = ("linear_attn.in_proj_a", "linear_attn.in_proj_b", "linear_attn.in_proj_ba", "linear_attn.conv1d")
 _MOE_GATES = ("mlp.gate", "mlp.shared_expert_gate")
+_QWEN2_5_7B: Config = {
+    "architectures": ["Qwen2ForCausalLM"],
+    "model_type": "qwen2",
+    "dtype": "bfloat16",
+    "vocab_size": 152_064,
+    "max_position_embeddings": 32_768,
+    "hidden_size": 3584,
+    "intermediate_size": 18_944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "rope_theta": 1e6,
+    "sliding_window": 131_072,
+    "use_sliding_window": False,
+    "max_window_layers": 28,
+    "tie_word_embeddings": False,
+}
+_MISTRAL_7B_V0_1: Config = {
+    "architectures": ["MistralForCausalLM"],
+    "model_type": "mistral",
+    "dtype": "bfloat16",
+    "vocab_size": 32_000,
+    "max_position_embeddings": 32_768,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e4,
+    "sliding_window": 4096,
+    "tie_word_embeddings": False,
+}
+_GPT_OSS_20B: Config = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "dtype": "bfloat16",
+    "vocab_size": 201_088,
+    "max_position_embeddings": 131_072,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 24,
+    "layer_types": ["sliding_attention", "full_attention"] * 12,
+    "sliding_window": 128,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "attention_bias": True,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "swiglu_limit": 7.0,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 150_000,
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "original_max_position_embeddings": 4096,
+        "truncate": False,
+    },
+    "tie_word_embeddings": False,
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": [
+            "model.layers.*.self_attn",
+            "model.layers.*.mlp.router",
+            "model.embed_tokens",
+            "lm_head",
+        ],
+    },
+}
+_GPT_OSS_120B = _GPT_OSS_20B | {
+    "num_hidden_layers": 36,
+    "layer_types": ["sliding_attention", "full_attention"] * 18,
+    "num_local_experts": 128,
+}
+_GEMMA4: Config = {
+    "architectures": ["Gemma4ForCausalLM"],
+    "model_type": "gemma4_text",
+    "dtype": "bfloat16",
+    "vocab_size": 262_144,
+    "max_position_embeddings": 262_144,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "sliding_window": 1024,
+    "attention_k_eq_v": True,
+    "use_bidirectional_attention": "vision",
+    "hidden_activation": "gelu_pytorch_tanh",
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+    },
+    "tie_word_embeddings": True,
+}
+_GEMMA4_E2B = _GEMMA4 | {
+    "max_position_embeddings": 131_072,
+    "hidden_size": 1536,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 35,
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+    "sliding_window": 512,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 20,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 256,
+}
+_GEMMA4_26B_A4B = _GEMMA4 | {
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+_GEMMA4_31B = _GEMMA4 | {
+    "hidden_size": 5376,
+    "intermediate_size": 21_504,
+    "num_hidden_layers": 60,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "num_global_key_value_heads": 4,
+}
 
 
 def _unquantized_modules(config: Config) -> list[str]:
@@ -170,6 +301,13 @@ SHAPES: dict[str, Config] = {
     "Qwen3.6-35B-A3B": _QWEN3_6_35B_A3B,
     "Qwen3.6-35B-A3B-FP8": _in_block_fp8(_QWEN3_6_35B_A3B),
     "Qwen3.6-35B-A3B-GPTQ-Int4": _with_gptq_experts(_QWEN3_6_35B_A3B),
+    "Qwen2.5-7B": _QWEN2_5_7B,
+    "Mistral-7B-v0.1": _MISTRAL_7B_V0_1,
+    "gpt-oss-20b": _GPT_OSS_20B,
+    "gpt-oss-120b": _GPT_OSS_120B,
+    "gemma-4-E2B": _GEMMA4_E2B,
+    "gemma-4-26B-A4B": _GEMMA4_26B_A4B,
+    "gemma-4-31B": _GEMMA4_31B,
     "DeepSeek-V4-Flash": _DEEPSEEK_V4_FLASH,
 }
 
@@ -197,12 +335,19 @@ _TINY_SIZES: Config = {
     "index_n_heads": 2,
     "index_topk": 16,
     "n_routed_experts": 8,
+    "num_local_experts": 8,
+    "top_k_experts": 2,
+    "num_global_key_value_heads": 1,
+    "num_kv_shared_layers": 0,
 }
 
 
 def shrink(config: Config) -> Config:
     """Returns a tiny model with the same architecture and quantization, to try out a benchmark with."""
-    return {key: _TINY_SIZES.get(key, value) for key, value in config.items()}
+    tiny = {key: _TINY_SIZES.get(key, value) for key, value in config.items()}
+    if "sliding_attention" in config.get("layer_types", ()) and "dflash_config" not in config:
+        tiny["layer_types"] = ["sliding_attention", "full_attention"]
+    return tiny
 
 
 def write_config(config: Config, folder: str | Path) -> str:

@@ -39,11 +39,55 @@ _GRANITE = {
     "residual_multiplier": 0.6,
     "logits_scaling": 2.0,
 }
+_GPT_OSS = {
+    "num_local_experts": 6,
+    "num_experts_per_tok": 2,
+    "intermediate_size": 32,
+    "sliding_window": 9,
+    "swiglu_limit": 0.8,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 500.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": 256,
+        "truncate": False,
+    },
+}
+_GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_hidden_layers": 4,
+    "sliding_window": 37,
+    "global_head_dim": 32,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": 203,
+    "final_logit_softcapping": 3.0,
+    "tie_word_embeddings": True,
+    "pad_token_id": None,
+}
+_GEMMA4_MOE = _GEMMA4 | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "num_hidden_layers": 2,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
 
 # For each family, the prefix of its classes in transformers, and its config. Qwen3.5's also come as "..._multimodal".
 FAMILIES = {
     "llama": ("Llama", {}),
+    "mistral": ("Mistral", {"sliding_window": 40}),
+    "gpt_oss": ("GptOss", _GPT_OSS),
+    "gemma4": ("Gemma4", _GEMMA4),
+    "gemma4_moe": ("Gemma4", _GEMMA4_MOE),
+    "qwen2": ("Qwen2", {}),
     "qwen3": ("Qwen3", {}),
     "qwen3_moe": ("Qwen3Moe", _MOE),
     "qwen3_5": ("Qwen3_5", _HYBRID),
@@ -68,6 +112,9 @@ def save_random(model, folder, *, dtype=torch.float32, shard_size="1GB", fused=F
         for name, parameter in model.named_parameters():
             _randomize(name, parameter)
             parameter.data = parameter.data.to(dtype)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.copy_(torch.empty_like(buffer).uniform_(0.5, 1.2).to(dtype))
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)
     return model.float().eval()
 
@@ -114,6 +161,8 @@ def _build_model(family, overrides):
 
     if family.startswith("qwen3_5"):
         config = find_class("TextConfig")(**qwen3_5_text_config(values))
+    elif family.startswith("gemma4"):
+        config = find_class("TextConfig")(**values)
     else:
         config = find_class("Config")(**values)
     return find_class("ForCausalLM")(config)

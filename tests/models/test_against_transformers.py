@@ -13,7 +13,7 @@ from longstride.config.sampling_params import SamplingParams
 from longstride.kernels.weights import WeightFormat, dequantize
 from longstride.models import registry
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU
-from tests.checkpoints import FAMILIES, SMOLLM, write_checkpoint
+from tests.checkpoints import SMOLLM, write_checkpoint
 from tests.engines import generate, logprob_errors, new_engine, random_prompt
 
 FLOAT32_TOLERANCE = 2e-4
@@ -27,6 +27,13 @@ SHAPES = {
     "llama-bias": ("llama", {"attention_bias": True, "hidden_size": 40, "intermediate_size": 53}),
     "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}}),
     "llama3-rope": ("llama", {"rope_parameters": LLAMA3_ROPE}),
+    "mistral": ("mistral", {"num_attention_heads": 6, "hidden_size": 40}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True, "sliding_window": 5, "num_key_value_heads": 1}),
+    "qwen2-sliding": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "gpt-oss": ("gpt_oss", {}),
+    "gpt-oss-odd": ("gpt_oss", {"hidden_size": 40, "intermediate_size": 52, "sliding_window": 33, "head_dim": 48}),
+    "gemma4-shared-kv-per-layer-embeddings": ("gemma4", {"hidden_size": 40, "hidden_size_per_layer_input": 12}),
+    "gemma4-moe-heads-of-512": ("gemma4_moe", {"global_head_dim": 512, "moe_intermediate_size": 24}),
     "qwen3-yarn": ("qwen3", {"rope_parameters": SCALED_ROPE | {"rope_type": "yarn"}, "head_dim": 48}),
     "qwen3-tied-one-kv": ("qwen3", {"tie_word_embeddings": True, "num_attention_heads": 5, "num_key_value_heads": 1}),
     "qwen3.5-ratio-1-tied": ("qwen3_5", {"linear_num_key_heads": 2, "tie_word_embeddings": True}),
@@ -129,7 +136,6 @@ def test_the_family_in_the_docs_matches(tmp_path, monkeypatch):
     exec(first_code_block, example)
 
     monkeypatch.setitem(registry.FAMILIES, "Qwen2ForCausalLM", example["build"])
-    monkeypatch.setitem(FAMILIES, "qwen2", ("Qwen2", {}))
     monkeypatch.setitem(SHAPES, "qwen2", ("qwen2", {}))
     assert worst_error(tmp_path, "reference", "qwen2") < FLOAT32_TOLERANCE
 

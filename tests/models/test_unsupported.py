@@ -32,6 +32,7 @@ TRAINING_ONLY = {
 TOKEN_IDS = {"pad_token_id", "bos_token_id", "eos_token_id"}
 READ_DIRECTLY = {"rope_parameters", "rope_theta", "mlp_only_layers", "compress_rates", "num_experts"}
 INACTIVE = {"max_window_layers"}  # without use_sliding_window
+INACTIVE |= {"top_k_experts", "moe_intermediate_size", "vocab_size_per_layer_input"}  # in some Gemma 4 models
 EXEMPT = TRAINING_ONLY | TOKEN_IDS | READ_DIRECTLY | INACTIVE
 
 
@@ -66,7 +67,7 @@ def field_names(config):
 def test_every_setting_of_transformers_is_read_or_checked(folders, family):
     their_config = transformers.AutoConfig.from_pretrained(folders[family]).get_text_config()
     settings = field_names(their_config) - field_names(transformers.PreTrainedConfig)
-    assert "hidden_act" in settings
+    assert "hidden_size" in settings
 
     unread = settings - build_and_check(folders[family]).used_keys
     assert unread - EXEMPT == set()

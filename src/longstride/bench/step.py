@@ -20,6 +20,7 @@ from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.weights import WeightFormat
 from longstride.models.decoder import Decoder
 from longstride.models.layers.moe import MoE
+from longstride.models.layers.sandwich_norm import SandwichNorm
 
 DEFAULT_NUM_STEPS = 32
 
@@ -72,7 +73,7 @@ def format_step_table(step_times: Sequence[StepTime]) -> Table:
 def time_decode(engine: Engine, num_requests: int, context_length: int, num_steps: int = DEFAULT_NUM_STEPS) -> float:
     """Returns the mean seconds of a step in which all of these requests decode. Their prompts are distinct."""
     output_length = _output_length(engine, num_requests, context_length, num_steps)
-    request_ids = _add_random_requests(engine, num_requests, context_length, output_length)
+    request_ids = add_random_requests(engine, num_requests, context_length, output_length)
 
     num_warmup_tokens = 0
     while num_warmup_tokens < _NUM_WARMUP_TOKENS:
@@ -94,7 +95,7 @@ def time_decode(engine: Engine, num_requests: int, context_length: int, num_step
 
 def time_prefill(engine: Engine, num_tokens: int) -> float:
     """Returns the seconds from adding a prompt to its first output token."""
-    _add_random_requests(engine, num_requests=1, prompt_length=num_tokens, output_length=1)
+    add_random_requests(engine, num_requests=1, prompt_length=num_tokens, output_length=1)
 
     start = time.perf_counter()
     while engine.busy:
@@ -118,9 +119,9 @@ def decode_bytes(engine: Engine, num_requests: int, context_length: int) -> int:
     """
     model = engine.model
     weight_bytes = engine.weight_bytes
-    has_tied_embeddings = model.lm_head.data is model.embedding.data
-    if not has_tied_embeddings:
-        weight_bytes -= model.embedding.nbytes
+    for table in model.embedding_tables():
+        if table.data is not model.lm_head.data:
+            weight_bytes -= table.nbytes
 
     for moe in moe_layers(model):
         unused_fraction = (1 - moe.router.top_k / moe.gate_up.num_experts) ** num_requests
@@ -131,7 +132,8 @@ def decode_bytes(engine: Engine, num_requests: int, context_length: int) -> int:
 
 def moe_layers(model: Decoder) -> list[MoEWeights]:
     """Returns the weights of each of a model's MoE layers."""
-    return [layer.weights for layer in model.sublayers if isinstance(layer, MoE)]
+    sublayers = [layer.layer if isinstance(layer, SandwichNorm) else layer for layer in model.sublayers]
+    return [layer.weights for layer in sublayers if isinstance(layer, MoE)]
 
 
 def measure_bandwidth(kernels: Kernels) -> float:
@@ -198,7 +200,7 @@ def _check_capacity(engine: Engine, num_requests: int, prompt_length: int, outpu
         )
 
 
-def _add_random_requests(engine: Engine, num_requests: int, prompt_length: int, output_length: int) -> list[int]:
+def add_random_requests(engine: Engine, num_requests: int, prompt_length: int, output_length: int) -> list[int]:
     """Adds requests that sample from the whole vocabulary, and returns their ids."""
     params = SamplingParams(max_tokens=output_length, temperature=1, top_k=0, top_p=1, ignore_eos=True)
     builder = RequestBuilder(engine.info)

@@ -27,6 +27,7 @@ class Checkpoint(ABC):
         self.quantization = quantization
         self._used_names: set[str] = set()
         self._skipped_patterns: list[str] = []
+        self._transposed_suffixes: tuple[str, ...] = ()
         self._rename: Callable[[str], str | None] | None = None
         # Shared with all copies, because a model is built twice and a comparison reads two large matrices.
         self._comparisons: dict[tuple[TensorEntry, TensorEntry], bool] = {}
@@ -52,6 +53,10 @@ class Checkpoint(ABC):
         """
         self.tensors = self.tensors.renamed(rename)
         self._rename = rename
+
+    def mark_transposed(self, *suffixes: str) -> None:
+        """Says that weights whose names end so are stored as [in_features, out_features], unless they are quantized."""
+        self._transposed_suffixes = suffixes
 
     def translate_name(self, transformers_name: str) -> str:
         """Returns the name by which a tensor of transformers' modules goes after `rename`."""

@@ -1,6 +1,7 @@
 """The decoder-only transformer that every family builds: an embedding, a stack of layers and an LM head."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from longstride.checkpoint.config import ModelConfig
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.multimodal import MultimodalOps
+from longstride.kernels.weights import Weight
 from longstride.models.layers.attention import Attention
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
@@ -95,6 +97,7 @@ class Decoder:
         config = builder.config
         self.builder = builder
         self.mtp = mtp
+        self.logit_soft_cap: float | None = None
         self.parallel = builder.parallel
         self.cache_spec = builder.cache_spec
         self.vocab_size = config.get_size("vocab_size")
@@ -150,16 +153,20 @@ class Decoder:
             return self.compute_logits(kernels, outputs, layout.num_outputs)
 
     def compute_logits(self, kernels: Kernels, hidden_states: Tensor, num_rows: Tensor) -> Tensor:
-        """Applies the final norm and the LM head."""
-        return self.parallel.vocab_parallel_logits(
+        """Applies the final norm and the LM head, and any soft cap."""
+        logits = self.parallel.vocab_parallel_logits(
             kernels, hidden_states, self.lm_head, num_rows, self.norm, self.vocab_size
         )
+        if self.logit_soft_cap:
+            kernels.soft_cap(logits, self.logit_soft_cap, num_rows)
+        return logits
 
     def forward_layers(self, embeddings: Tensor, ctx: ForwardContext, hook: HiddenStateHook) -> Tensor:
         """Runs every layer, and returns the hidden states that the final norm reads. It may overwrite `embeddings`."""
         contexts: dict[Rope | None, ForwardContext] = {None: ctx}
         for rope, on_device in self.other_ropes.items():
-            contexts[rope] = on_device.forward_context(ctx.kernels, ctx.layout, ctx.cache)
+            cos_sin = on_device.forward_context(ctx.kernels, ctx.layout, ctx.cache).cos_sin
+            contexts[rope] = replace(ctx, cos_sin=cos_sin)
 
         residual = embeddings
         hook(-1, lambda: residual, ctx)
@@ -170,6 +177,10 @@ class Decoder:
             hook(index, lambda: residual, ctx)
         return residual
 
+    def embedding_tables(self) -> list[Weight]:
+        """Returns the weights of which a token looks up one row."""
+        return [self.embedding]
+
     def cache_traffic(self, context_length: int) -> int:
         """Returns the bytes of cache that one decode token must move.
 
@@ -177,8 +188,10 @@ class Decoder:
         """
         kernels = self.builder.loader.kernels
         kv_bytes = context_length * self.cache_spec.token_bytes(kernels.dtype)
+        for window, page_bytes in self.cache_spec.window_page_bytes.items():
+            kv_bytes += min(context_length, window.size) * page_bytes // kernels.page_size
         state_passes = 1 + 1 / kernels.state_write_interval
-        return kv_bytes + round(self.cache_spec.snapshot_bytes() * state_passes)
+        return kv_bytes + round(self.cache_spec.state_bytes() * state_passes)
 
 
 def _has_tied_embeddings(config: ModelConfig, checkpoint: Checkpoint, names: DecoderNames) -> bool:

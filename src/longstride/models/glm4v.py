@@ -1,33 +1,14 @@
 """GLM-4.1V's text model: Llama with an RMSNorm after each sublayer too, and interleaved (GPT-J style) partial RoPE."""
 
-from torch import Tensor
-
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
-from longstride.kernels.weights import RMSNorm
 from longstride.models.decoder import Decoder, pair_layers
 from longstride.models.layers.attention import Attention
-from longstride.models.layers.base import ForwardContext, Layer
+from longstride.models.layers.base import Layer
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.mlp import MLP
 from longstride.models.layers.rope import read_rope
-
-
-class SandwichNorm(Layer):
-    """Wraps a layer, and normalizes its output before the residual add."""
-
-    def __init__(self, layer: Layer, post_norm: RMSNorm) -> None:
-        self.layer = layer
-        self.norm = layer.norm
-        self.post_norm = post_norm
-
-    def forward(
-        self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
-    ) -> Tensor:
-        kernels = ctx.kernels
-        output = self.layer.forward(hidden_states, ctx, norm, residual=None)
-        kernels.rms_norm(output, self.post_norm, ctx.num_tokens, output)
-        return kernels.sum_ranks(output[:, None], ctx.num_tokens, residual)  # over one rank, it is a plain add
+from longstride.models.layers.sandwich_norm import SandwichNorm
 
 
 def build(config: ModelConfig, loader: Loader) -> Decoder:

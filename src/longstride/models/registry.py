@@ -5,20 +5,30 @@ from collections.abc import Callable
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.errors import LongstrideError
-from longstride.models import glm4v, granite_moe, idefics3, llama, qwen3, qwen3_5
+from longstride.models import glm4v, gpt_oss, granite_moe, idefics3, llama, mistral, qwen2, qwen3, qwen3_5
 from longstride.models.decoder import Decoder
 from longstride.models.deepseek import v4, v41
+from longstride.models.gemma4.model import Gemma4
 
 ModelFactory = Callable[[ModelConfig, Loader], Decoder]
 
 FAMILIES: dict[str, ModelFactory] = {
     "LlamaForCausalLM": llama.build,
+    "MistralForCausalLM": mistral.build,
+    "MinistralForCausalLM": mistral.build,
+    "Mistral3ForConditionalGeneration": mistral.build_text_model,
+    "Qwen2ForCausalLM": qwen2.build,
     "Qwen3ForCausalLM": qwen3.build,
     "Qwen3MoeForCausalLM": qwen3.build_moe,
     "Qwen3_5ForCausalLM": qwen3_5.build,
     "Qwen3_5ForConditionalGeneration": qwen3_5.build,
     "Qwen3_5MoeForCausalLM": qwen3_5.build_moe,
     "Qwen3_5MoeForConditionalGeneration": qwen3_5.build_moe,
+    "GptOssForCausalLM": gpt_oss.build,
+    "Gemma4ForCausalLM": Gemma4,
+    "Gemma4ForConditionalGeneration": Gemma4,
+    "Gemma4UnifiedForCausalLM": Gemma4,
+    "Gemma4UnifiedForConditionalGeneration": Gemma4,
     "GraniteMoeForCausalLM": granite_moe.build,
     "Glm4vForConditionalGeneration": glm4v.build,
     "Idefics3ForConditionalGeneration": idefics3.build,

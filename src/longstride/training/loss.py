@@ -39,7 +39,10 @@ class DraftLoss:
 
         target_ids = model.target_ids
         self._lm_head = target.lm_head
-        if len(target_ids) < len(target.lm_head):
+        self._soft_cap = target.model.logit_soft_cap
+        if len(target_ids) < len(target.lm_head) and self._soft_cap:
+            self._lm_head = target.lm_head[target_ids]  # under a cap, the shift below would change the probabilities
+        elif len(target_ids) < len(target.lm_head):
             rows = target.lm_head[target_ids]
             self._lm_head = rows - rows.mean(0)  # a shift changes no probability, and small logits are rounded less
 
@@ -93,6 +96,9 @@ class DraftLoss:
         in_vocab = labels >= 0
         logits = model.logits(features / self._temperature, self._lm_head)
         target_logits = F.linear(target_states, self._lm_head)
+        if self._soft_cap:
+            cap = self._soft_cap / self._temperature  # the states are divided by the temperature already
+            target_logits = cap * torch.tanh(target_logits / cap)
         l1_distance, cross_entropy, logit_grads = _losses_and_gradient(
             logits.detach(), target_logits, labels.clamp_min(0), weights * in_vocab
         )

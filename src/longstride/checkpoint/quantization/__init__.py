@@ -5,6 +5,7 @@ To support another `quant_method`, add a module with a `QuantMethod` and list it
 
 import re
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 from longstride.checkpoint.quantization.auto_round import AutoRound
@@ -71,7 +72,7 @@ class Quantization:
         ignored_names = []
         for key in _IGNORE_LIST_KEYS:
             ignored_names += self.settings.get(key, ())
-        if any(f".{name}." in f".{module}." for name in ignored_names):
+        if any(fnmatchcase(f".{module}.", f"*.{name}.*") for name in ignored_names):
             return True
 
         # compressed-tensors, GPTQModel and AutoRound each have a notation of their own.

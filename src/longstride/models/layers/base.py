@@ -19,6 +19,7 @@ class ForwardContext:
     layout: Layout
     cache: Cache
     cos_sin: Tensor  # RoPE at this step's positions
+    per_layer_inputs: Tensor | None = None  # Gemma 4's per-layer embeddings: float32 [tokens, layers, width]
 
     @property
     def num_tokens(self) -> Tensor:

@@ -1,5 +1,7 @@
 """What layers are built from."""
 
+import torch
+
 from longstride.cache.storage import CacheSpec
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
@@ -37,6 +39,10 @@ class ModelBuilder:
         """Loads an RMSNorm over `size` channels, by default hidden_size."""
         weight = self.loader.float_tensor(f"{prefix}.weight", size or self.hidden_size)
         return RMSNorm(weight + self._norm_offset, self.eps)
+
+    def unweighted_norm(self, size: int) -> RMSNorm:
+        """Returns an RMSNorm that has no weight in the checkpoint."""
+        return RMSNorm(torch.ones(size, device=self.loader.kernels.device), self.eps)
 
     def read_head_dim(self, key: str, default: int | None = None, maximum: int = MAX_HEAD_DIM) -> int:
         """Reads a head dimension from the config, and refuses one that the kernels do not support."""

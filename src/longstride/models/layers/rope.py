@@ -8,6 +8,7 @@ each frequency follows one of them. The three are equal for text.
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,16 +53,18 @@ def read_rope(config: ModelConfig, head_dim: int, default_partial_factor: float 
         config.used_keys.add("partial_rotary_factor")
 
     parameters = _read_rope_parameters(config)
-    parameters.expect("rope_type", "default", "linear", "llama3", "yarn")
+    parameters.expect("rope_type", "default", "linear", "llama3", "yarn", "proportional")
     rotary_dim = int(head_dim * parameters.get_float("partial_rotary_factor", default_partial_factor or 1))
     if not 0 < rotary_dim <= head_dim or rotary_dim % 2:
         raise parameters.error_for("partial_rotary_factor", "an even number of a head's dimensions")
 
     theta = parameters.get_float("rope_theta", 1e4)
+    rope_type = parameters.values.get("rope_type", "default")
+    if rope_type == "proportional":
+        return Rope(_proportional_inv_freq(theta, head_dim, rotary_dim) / parameters.get_float("factor", 1))
+
     exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32) / rotary_dim
     inv_freq = 1.0 / theta**exponents
-
-    rope_type = parameters.values.get("rope_type", "default")
     if rope_type == "default":
         return Rope(inv_freq)
     factor = parameters.get_float("factor")
@@ -77,6 +80,16 @@ def read_rope(config: ModelConfig, head_dim: int, default_partial_factor: float 
     ramp = _yarn_ramp(parameters, rotary_dim, theta, original_length)
     attention_factor = parameters.get_float("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
     return Rope(inv_freq.lerp(inv_freq / factor, ramp), attention_factor, int(original_length * factor))
+
+
+def read_layer_type_rope(config: ModelConfig, layer_type: str, head_dim: int, default: dict[str, Any]) -> Rope:
+    """Reads one RoPE of a model whose rope_parameters have a section for each type of layer."""
+    config.expect("rope_scaling")
+    section = config.get_section("rope_parameters").get_dict(layer_type) or default
+    layer_config = ModelConfig(config.values | {"rope_parameters": section}, config.file)
+    if section.get("rope_type") != "proportional":
+        _read_rope_parameters(layer_config).expect("partial_rotary_factor", 1)
+    return read_rope(layer_config, head_dim)
 
 
 def read_interleaved_mrope_axes(config: ModelConfig, num_freqs: int, default_sections: list[int]) -> list[int]:
@@ -123,6 +136,14 @@ def _read_original_length(config: ModelConfig, parameters: ModelConfig) -> int:
     return config.get_size(key, in_section)
 
 
+def _proportional_inv_freq(theta: float, head_dim: int, rotary_dim: int) -> Tensor:
+    """Returns the frequencies of a whole head, of which only the fastest turn (Gemma 4)."""
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+    inv_freq: Tensor = 1.0 / theta**exponents
+    inv_freq[rotary_dim // 2 :] = 0
+    return inv_freq
+
+
 def _llama3_ramp(parameters: ModelConfig, inv_freq: Tensor, original_length: int) -> Tensor:
     """Returns how far each pair is slowed down, from 0 to 1."""
     low = parameters.get_float("low_freq_factor")
@@ -134,15 +155,17 @@ def _llama3_ramp(parameters: ModelConfig, inv_freq: Tensor, original_length: int
 def _yarn_ramp(parameters: ModelConfig, rotary_dim: int, theta: float, original_length: int) -> Tensor:
     """Returns how far each pair is slowed down, from 0 to 1 (Peng et al., "YaRN", 2023)."""
     parameters.expect("mscale_all_dim", 0)
-    parameters.expect("truncate", True)
 
     def find_pair(num_rotations: float) -> float:
         return rotary_dim / 2 * math.log(original_length / (num_rotations * math.tau), theta)
 
     fast_pair = find_pair(parameters.get_float("beta_fast", 32))
     slow_pair = find_pair(parameters.get_float("beta_slow", 1))
-    start = max(math.floor(fast_pair), 0)
-    end = min(math.ceil(slow_pair), rotary_dim - 1)
+    if parameters.get_bool("truncate", True):
+        fast_pair = math.floor(fast_pair)
+        slow_pair = math.ceil(slow_pair)
+    start = max(fast_pair, 0)
+    end = min(slow_pair, rotary_dim - 1)
 
     pairs = torch.arange(rotary_dim // 2)
     return ((pairs - start) / max(end - start, 1e-3)).clamp(0, 1)

@@ -4,7 +4,12 @@ from itertools import groupby
 from typing import NamedTuple
 
 from longstride.checkpoint.checkpoint import Checkpoint
-from longstride.checkpoint.formats.safetensors.reader import FloatMatrixReader, Nvfp4MatrixReader, QuantizedMatrixReader
+from longstride.checkpoint.formats.safetensors.reader import (
+    FloatMatrixReader,
+    Nvfp4MatrixReader,
+    QuantizedMatrixReader,
+    TransposedMatrixReader,
+)
 from longstride.checkpoint.quantization import SUPPORTED_ADVICE
 from longstride.checkpoint.quantization.scheme import QuantScheme, TensorLayout, tensor_name
 from longstride.checkpoint.tensors import FLOAT_DTYPES, Shape
@@ -46,7 +51,9 @@ class SafetensorsCheckpoint(Checkpoint):
             names = list(run)
             num_matrices = num_experts or len(names)
             if storage.scheme is None:
-                readers.append(FloatMatrixReader(self.tensors, names, num_matrices, out_shard, in_shard))
+                is_transposed = names[0].endswith(self._transposed_suffixes)
+                float_class = TransposedMatrixReader if is_transposed else FloatMatrixReader
+                readers.append(float_class(self.tensors, names, num_matrices, out_shard, in_shard))
             else:
                 reader_class = Nvfp4MatrixReader if storage.scheme.sub_scales else QuantizedMatrixReader
                 readers.append(reader_class(self.tensors, names, num_matrices, out_shard, in_shard, storage.scheme))
@@ -78,6 +85,8 @@ class SafetensorsCheckpoint(Checkpoint):
         if quantized_tensor is None:
             if weight_name not in self.tensors.entries:
                 self.quantization.check_supported()  # an unknown scheme may store it under other names
+            if weight_name.endswith(self._transposed_suffixes):
+                shape = (*shape[:-2], shape[-1], shape[-2])
             self._use(weight_name, shape)
             return _Storage(None, {"weight": self.tensors.entries[weight_name].dtype})
 

@@ -19,6 +19,7 @@ from longstride.parallel.state import ShardRange
 log = logging.getLogger("longstride")
 
 _FLOAT_LAYOUT = TensorLayout("", FLOAT_DTYPES)
+_TRANSPOSED_FLOAT_LAYOUT = TensorLayout("", FLOAT_DTYPES, is_transposed=True)
 _E8M0_BIAS = 127
 _E4M3_NAN = 0x7F  # greater bytes are negative
 
@@ -96,6 +97,13 @@ class _SafetensorsReader(MatrixReader):
 class FloatMatrixReader(_SafetensorsReader):
     def _read_block(self, region: _Region, spec: PackSpec, device: torch.device) -> RowBlock:
         return RowBlock(self._read_tensor(_FLOAT_LAYOUT, region, device))
+
+
+class TransposedMatrixReader(_SafetensorsReader):
+    """Reads floats that are stored as [inputs, outputs]."""
+
+    def _read_block(self, region: _Region, spec: PackSpec, device: torch.device) -> RowBlock:
+        return RowBlock(self._read_tensor(_TRANSPOSED_FLOAT_LAYOUT, region, device).contiguous())
 
 
 class QuantizedMatrixReader(_SafetensorsReader):

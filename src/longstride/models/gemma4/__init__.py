@@ -1,0 +1,1 @@
+"""Gemma 4's text model, dense and MoE."""

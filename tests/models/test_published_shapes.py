@@ -1,0 +1,89 @@
+"""Dry runs of published models: their tensors' names, and their caches' sizes."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from benchmarks.shapes import SHAPES, write_config
+from longstride.checkpoint.config import ModelConfig
+from longstride.checkpoint.formats.safetensors.checkpoint import SafetensorsCheckpoint
+from longstride.checkpoint.formats.safetensors.files import SafetensorsIndex
+from longstride.checkpoint.loader import Loader
+from longstride.checkpoint.quantization import read_quantization
+from longstride.checkpoint.source import ModelSource
+from longstride.checkpoint.tensors import TensorEntry
+from longstride.models.registry import find_family
+from longstride.models.unsupported import refuse_unsupported
+from tests.backends import shared_kernels
+
+CONTEXT = 131_072
+
+
+def published_tensors(values):
+    """Returns each stored tensor's shape and type by its name, which is transformers' except where it is said."""
+    settings = {key: value for key, value in copy.deepcopy(values).items() if key != "quantization_config"}
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
+
+    tensors = {}
+    for name, tensor in model.state_dict().items():
+        if values["model_type"] == "gemma4_text":  # it is published with its towers, and without its tied head
+            if name != "lm_head.weight":
+                tensors[name.replace("model.", "model.language_model.", 1)] = (tensor.shape, "BF16")
+            tensors["model.embed_vision.embedding_projection.weight"] = ((values["hidden_size"], 1152), "BF16")
+        elif name.endswith(("experts.gate_up_proj", "experts.down_proj")):  # gpt-oss's, in MXFP4
+            num_experts, in_features, out_features = tensor.shape
+            tensors[f"{name}_blocks"] = ((num_experts, out_features, in_features // 32, 16), "U8")
+            tensors[f"{name}_scales"] = ((num_experts, out_features, in_features // 32), "U8")
+        else:
+            tensors[name] = (tensor.shape, "BF16")
+    return tensors
+
+
+def dry_run(folder, values):
+    index = SafetensorsIndex([])
+    index.is_preview = True
+    for name, (shape, dtype) in published_tensors(values).items():
+        index._add(TensorEntry(Path("model.safetensors"), 0, name, tuple(shape), dtype))
+
+    source = ModelSource(write_config(values, folder))
+    config = ModelConfig.read(source)
+    checkpoint = SafetensorsCheckpoint(index, read_quantization(source, config))
+    loader = Loader(shared_kernels("reference", torch.bfloat16), checkpoint, is_dry_run=True)
+    model = find_family(config)(config, loader)
+    loader.checkpoint.check_all_used()
+    refuse_unsupported(config)
+    return model
+
+
+# The sizes are those of the published files, less any towers.
+@pytest.mark.parametrize(
+    ("name", "gigabytes"),
+    [
+        ("Qwen2.5-7B", 15.2),
+        ("Mistral-7B-v0.1", 14.5),
+        ("gpt-oss-120b", 65.3),
+        ("gemma-4-E2B", 9.3),
+        ("gemma-4-31B", 61.4),
+    ],
+)
+def test_every_published_tensor_is_used(tmp_path, name, gigabytes):
+    model = dry_run(tmp_path, SHAPES[name])
+    assert model.builder.loader.nbytes == pytest.approx(gigabytes * 1e9, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "full_token_bytes", "window_bytes"),
+    [
+        ("gpt-oss-20b", 12 * 8 * 64 * 4, 12 * 8 * 64 * 4 * 128),
+        ("gemma-4-26B-A4B", 5 * 2 * 512 * 4, 25 * 8 * 256 * 4 * 1024),
+    ],
+)
+def test_a_long_request_holds_little_more_than_its_windows_need(tmp_path, name, full_token_bytes, window_bytes):
+    spec = dry_run(tmp_path, SHAPES[name]).cache_spec
+    needed_bytes = CONTEXT * full_token_bytes + window_bytes
+    held_bytes = CONTEXT * spec.token_bytes(torch.bfloat16) + spec.slot_bytes()
+    assert needed_bytes <= held_bytes < 1.02 * needed_bytes
