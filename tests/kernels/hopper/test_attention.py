@@ -12,7 +12,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.needs_gpu]
 
 @pytest.mark.parametrize("kv_scales", [None, (0.02, 0.03)], ids=["bf16", "fp8"])
 @pytest.mark.parametrize(
-    ("num_heads", "num_kv_heads", "head_dim", "prompt_length"), [(24, 4, 256, 100), (4, 4, 128, 100), (6, 3, 64, 4070)]
+    ("num_heads", "num_kv_heads", "head_dim", "prompt_length"),
+    [(24, 4, 256, 100), (4, 4, 128, 100), (6, 3, 64, 4070), (8, 4, 128, 4070)],
 )
 def test_rows_of_any_length_are_right_and_have_the_bits_of_single_tokens(
     kv_scales, num_heads, num_kv_heads, head_dim, prompt_length

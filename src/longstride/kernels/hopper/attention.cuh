@@ -7,7 +7,6 @@
 #include "wgmma.cuh"
 #include "work_list.cuh"
 
-constexpr int PAGE_SIZE = CHUNK_SIZE;
 constexpr int NUM_CONSUMERS = 2;  // warpgroups
 constexpr int NUM_CONSUMER_WARPS = 4 * NUM_CONSUMERS;
 constexpr int HEAD_K_BLOCKS = HEAD_DIM * 2 / K_BLOCK_BYTES;
@@ -89,7 +88,7 @@ DEVICE void apply_causal_mask(Scores& scores, const int (&last_keys)[2]) {
   UNROLL
   for (int i = 0; i < PAGE_SIZE / 2; ++i) {
     int key = 8 * (i / 4) + 2 * (lane_index() % 4) + i % 2;
-    if (key > last_keys[i / 2 % 2]) scores[i] = __uint_as_float(0xFF800000);  // -inf
+    if (key > last_keys[i / 2 % 2]) scores[i] = NEGATIVE_INFINITY;
   }
 }
 

@@ -1,4 +1,4 @@
-"""Launches the kernels of prefill_attention.cu and decode_attention.cu."""
+"""Launches the kernels of prefill_attention.cu, decode_attention.cu and decode_attention_fp8.cu."""
 
 import struct
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import cdiv
 
 from longstride.kernels.hopper.compiler import KernelSpec, ring_bytes
-from longstride.kernels.hopper.driver import K_BLOCK_BYTES, NO_TENSOR_MAP, launch, swizzled_map
+from longstride.kernels.hopper.driver import K_BLOCK_BYTES, launch, swizzled_map
 from longstride.kernels.hopper.wgmma import Wgmma
 from longstride.kernels.hopper.work_list import RECORD_CONSTANTS
 from longstride.kernels.layout import Layout
@@ -19,8 +19,9 @@ from longstride.kernels.triton.work_lists import work_lists
 PAGE_SIZE = 64
 _HEADS_PER_ITEM = 2
 _MAX_QUERIES = 128  # of a decode item
+_FP8_QUERY_WIDTHS = (8, 32, 96)  # as in decode_attention_fp8.cu
 _NUM_THREADS = 384
-_NUM_CONVERTED_STAGES = 3  # with an FP8 cache; the rest of the shared memory is for its bytes
+_MAX_SHARED_BYTES = 227 * 1024
 _STAGES_BY_HEAD_DIM = {64: 8, 128: 8, 256: 5}
 
 
@@ -29,6 +30,8 @@ def supports_prefill(args: AttentionArgs) -> bool:
 
 
 def supports_decode(args: AttentionArgs) -> bool:
+    if args.is_fp8_cache:
+        return _is_supported(args) and args.group_size <= max(_FP8_QUERY_WIDTHS) and args.head_dim >= K_BLOCK_BYTES
     return _is_supported(args) and args.group_size <= _MAX_QUERIES
 
 
@@ -91,22 +94,12 @@ def _prefill_spec(head_dim: int, dtype: torch.dtype, *, has_gate: bool) -> Kerne
 def decode_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, splits: AttentionSplits) -> None:
     """Writes every split that holds a key which its token sees."""
     kv = args.kv
-    maps = [NO_TENSOR_MAP, NO_TENSOR_MAP]
-    if not args.is_fp8_cache:
-        head_k_blocks = args.head_dim * kv.k_ptr.itemsize // K_BLOCK_BYTES
-        maps = [swizzled_map(cache.flatten(0, 2), PAGE_SIZE, head_k_blocks) for cache in (kv.k_ptr, kv.v_ptr)]
+    head_k_blocks = args.head_dim * kv.k_ptr.itemsize // K_BLOCK_BYTES
+    maps = [swizzled_map(cache.flatten(0, 2), PAGE_SIZE, head_k_blocks) for cache in (kv.k_ptr, kv.v_ptr)]
 
-    tensors = (
-        args.q.data,
-        kv.k_ptr,
-        kv.v_ptr,
-        splits.out,
-        splits.lse,
-        work_lists(layout).decode_rows,
-        kv.page_table_ptr,
-    )
+    tensors = (args.q.data, splits.out, splits.lse, work_lists(layout).decode_rows, kv.page_table_ptr)
     arguments = struct.pack(
-        "PPPPPPPiiff",
+        "PPPPPiiff",
         *(tensor.data_ptr() for tensor in tensors),
         kv.page_table_stride,
         args.q.token_stride,
@@ -114,38 +107,56 @@ def decode_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, splits: Atte
         1 if kv.v_scale is None else kv.v_scale,
     )
     max_items = layout.max_rows * args.num_kv_heads * num_kv_splits(args.num_kv_heads)
-    launch(gpu, _decode_spec(args), min(max_items, gpu.num_sms), [*maps, arguments])
+    spec = _fp8_decode_spec(args) if args.is_fp8_cache else _decode_spec(args)
+    launch(gpu, spec, min(max_items, gpu.num_sms), [*maps, arguments])
 
 
 def _decode_spec(args: AttentionArgs) -> KernelSpec:
-    q_dtype = args.q.data.dtype
-    mma_dtype = torch.float16 if args.is_fp8_cache else q_dtype
-    tile_bytes = PAGE_SIZE * args.head_dim * mma_dtype.itemsize
-    num_tiles = _STAGES_BY_HEAD_DIM[args.head_dim]
-    num_stages = _NUM_CONVERTED_STAGES if args.is_fp8_cache else num_tiles
-    num_fp8_stages = 2 * (num_tiles - num_stages)
+    dtype = args.q.data.dtype
+    row_bytes = args.head_dim * dtype.itemsize
+    num_stages = _STAGES_BY_HEAD_DIM[args.head_dim]
     constants = {
-        "IS_BFLOAT16": mma_dtype == torch.bfloat16,
-        "Q_IS_BFLOAT16": q_dtype == torch.bfloat16,
-        "IS_FP8_CACHE": args.is_fp8_cache,
+        **_decode_constants(args),
+        "IS_BFLOAT16": dtype == torch.bfloat16,
+        "MAX_QUERIES": _MAX_QUERIES,
+        "NUM_STAGES": num_stages,
+    }
+    return KernelSpec(
+        name="decode_attention_hopper_kernel",
+        file="decode_attention.cu",
+        constants=tuple(constants.items()),
+        wgmmas=_wgmmas(args.head_dim, dtype),
+        num_threads=_NUM_THREADS,
+        shared_bytes=_MAX_QUERIES * row_bytes + ring_bytes([PAGE_SIZE * row_bytes], num_stages),
+    )
+
+
+def _fp8_decode_spec(args: AttentionArgs) -> KernelSpec:
+    constants = {
+        **_decode_constants(args),
+        "IS_BFLOAT16": False,
+        "Q_IS_BFLOAT16": args.q.data.dtype == torch.bfloat16,
+        "MAX_QUERIES": max(_FP8_QUERY_WIDTHS),
+    }
+    return KernelSpec(
+        name="decode_attention_fp8_hopper_kernel",
+        file="decode_attention_fp8.cu",
+        constants=tuple(constants.items()),
+        wgmmas=tuple(Wgmma(width, torch.float16, a_in_registers=True) for width in _FP8_QUERY_WIDTHS),
+        num_threads=_NUM_THREADS,
+        shared_bytes=_MAX_SHARED_BYTES,
+    )
+
+
+def _decode_constants(args: AttentionArgs) -> dict[str, int]:
+    return {
         "HEAD_DIM": args.head_dim,
         "NUM_HEADS": args.num_heads,
         "NUM_KV_HEADS": args.num_kv_heads,
         "NUM_SPLITS": num_kv_splits(args.num_kv_heads),
         "PARTITION_SIZE": PARTITION_SIZE,
-        "NUM_STAGES": num_stages,
-        "NUM_FP8_STAGES": num_fp8_stages,
         **RECORD_CONSTANTS,
     }
-    query_bytes = _MAX_QUERIES * args.head_dim * mma_dtype.itemsize
-    return KernelSpec(
-        name="decode_attention_hopper_kernel",
-        file="decode_attention.cu",
-        constants=tuple(constants.items()),
-        wgmmas=_wgmmas(args.head_dim, mma_dtype),
-        num_threads=_NUM_THREADS,
-        shared_bytes=query_bytes + ring_bytes([tile_bytes], num_stages) + ring_bytes([tile_bytes // 2], num_fp8_stages),
-    )
 
 
 def _wgmmas(head_dim: int, dtype: torch.dtype) -> tuple[Wgmma, ...]:

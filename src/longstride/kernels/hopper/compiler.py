@@ -14,17 +14,7 @@ from longstride.platform.user_cache import cache_folder, read_checked, write_che
 
 # A product and a sum fuse only where the source says so: otherwise a token's bits could depend on its tile.
 _OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++20", b"--fmad=false")
-_HEADERS = (
-    "ptx.cuh",
-    "eight.cuh",
-    "fp8.cuh",
-    "pipeline.cuh",
-    "work_list.cuh",
-    "attention.cuh",
-    "gemm.cuh",
-    "gdn.cuh",
-    "gdn_chunk.cuh",
-)
+_SOURCES = files("longstride.kernels.hopper")
 _TMA_ALIGNMENT = 128
 _SWIZZLE_ALIGNMENT = 1024
 
@@ -73,8 +63,8 @@ def compile_kernel(spec: KernelSpec) -> bytes:
         **{name: int(value) for name, value in spec.constants},
     }
     options = [*_OPTIONS, *(f"-D{name}={value}".encode() for name, value in macros.items())]
-    source = _read_source(spec.file)
-    headers = {name.encode(): _read_source(name) for name in _HEADERS}
+    source = _SOURCES.joinpath(spec.file).read_bytes()
+    headers = dict(_read_headers())
     headers[b"wgmma.cuh"] = "".join(wgmma.source() for wgmma in spec.wgmmas).encode()
 
     digest = sha256(repr((nvrtc.nvrtcVersion()[1:], options, source, headers)).encode()).hexdigest()
@@ -87,8 +77,9 @@ def compile_kernel(spec: KernelSpec) -> bytes:
 
 
 @cache
-def _read_source(name: str) -> bytes:
-    return files("longstride.kernels.hopper").joinpath(name).read_bytes()
+def _read_headers() -> dict[bytes, bytes]:
+    names = sorted(path.name for path in _SOURCES.iterdir() if path.name.endswith(".cuh"))
+    return {name.encode(): _SOURCES.joinpath(name).read_bytes() for name in names}
 
 
 def _run_nvrtc(spec: KernelSpec, source: bytes, headers: dict[bytes, bytes], options: list[bytes]) -> bytes:

@@ -9,7 +9,6 @@
 constexpr int HEAD_DIM = 128;
 constexpr int GROUP_SIZE = NUM_V_HEADS / NUM_K_HEADS;
 constexpr float QUERY_SCALE = 0.08838834764831845f;  // 1 / sqrt(HEAD_DIM)
-constexpr float LOG2_E = 1.4426950408889634f;
 
 // A matrix of [tokens, heads * HEAD_DIM], or of [tokens, heads] for a and b.
 struct TokenRows {

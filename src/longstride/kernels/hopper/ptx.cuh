@@ -229,6 +229,13 @@ DEVICE void load_four_matrices_transposed(u32 (&fragments)[4], const void* row) 
                : "memory");
 }
 
+// Lane i < 16 gives the address of row i % 8 of the transpose of matrix i / 8.
+DEVICE void store_two_matrices_transposed(void* row, u32 first, u32 second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(shared_address(row)), "r"(first),
+               "r"(second)
+               : "memory");
+}
+
 #if IS_BFLOAT16
 #define HALF_OPERANDS "bf16.bf16"
 #else
@@ -261,6 +268,16 @@ DEVICE float float16_to_float(u16 bits) {
   return value;
 }
 
+DEVICE u32 fp8_pair_to_float16(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
+DEVICE u32 bfloat16_pair_to_halves(u32 pair) {
+  return pack_halves(__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000));
+}
+
 // Rounds accumulators to left operands, one for every 16 columns.
 template <int N>
 DEVICE void round_to_fragments(u32 (&fragments)[N / 8][4], const float (&acc)[N]) {
@@ -280,6 +297,9 @@ DEVICE u32 fma_bfloat16_pairs(u32 a, u32 b, u32 c) {
   return result;
 }
 
+constexpr float LOG2_E = 1.4426950408889634f;
+#define NEGATIVE_INFINITY __uint_as_float(0xFF800000)
+
 DEVICE float fast_exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -294,7 +314,7 @@ DEVICE float fast_rsqrt(float x) {
 
 // The same operations as `sigmoid` in the Triton kernels, so that both give the same bits.
 DEVICE float sigmoid(float x) {
-  float root = fast_rsqrt(1.0f + fast_exp2(x * -1.4426950408889634f));
+  float root = fast_rsqrt(1.0f + fast_exp2(x * -LOG2_E));
   return root * root;
 }
 

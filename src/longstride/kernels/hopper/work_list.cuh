@@ -5,6 +5,7 @@
 #include "ptx.cuh"
 
 constexpr int CHUNK_SIZE = 64;
+constexpr int PAGE_SIZE = CHUNK_SIZE;
 
 // Consecutive tokens of one row.
 struct Span {
