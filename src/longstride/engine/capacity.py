@@ -23,7 +23,6 @@ class Capacity:
     num_snapshots: int  # the recurrent states that it holds
     decode_kv_reusable: bool  # whether a decode writes the keys and values that a prefill of its tokens would
 
-    has_draft_head: bool = False  # whether the draft model gets its own copy of the LM head
     max_image_tokens: int = 0  # of one input of the vision tower; 0 if the engine has none
 
     @property

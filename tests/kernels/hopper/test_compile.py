@@ -5,6 +5,7 @@ import torch
 
 from longstride.kernels.layout import Layout, Sequences
 from longstride.kernels.ops.gdn import GdnParams
+from longstride.kernels.ops.moe import MoEWeights, Router
 from longstride.kernels.weights import RMSNorm, WeightFormat
 
 pytest.importorskip("cuda.bindings")
@@ -33,9 +34,12 @@ def compiled(monkeypatch):
 @pytest.mark.parametrize(
     ("format", "expected"),
     [
-        (WeightFormat.FP8_W8A8, {"gemm_fp8_kernel", "rms_norm_quantize_fp8_kernel", "quantize_fp8_kernel"}),
+        (
+            WeightFormat.FP8_W8A8,
+            {"gemm_fp8_kernel", "gemv_fp8_kernel", "rms_norm_quantize_fp8_kernel", "quantize_fp8_kernel"},
+        ),
         (WeightFormat.INT4_ZEROS, {"gemm_int4_kernel"}),
-        (WeightFormat.BFLOAT16, {"gemm_half_kernel"}),
+        (WeightFormat.BFLOAT16, {"gemm_half_kernel", "gemv_half_kernel"}),
     ],
 )
 def test_an_mlp_compiles_for_few_tokens_and_for_many(compiled, format, expected):
@@ -48,6 +52,20 @@ def test_an_mlp_compiles_for_few_tokens_and_for_many(compiled, format, expected)
         residual = torch.empty(tier, 2304)
         kernels.mlp(residual, up, down, num_tokens, norm=norm, residual=residual)
     assert names == expected
+
+
+def test_an_moe_layer_compiles_for_few_tokens_and_for_many(compiled):
+    kernels, names = compiled
+    gate_up = kernels.new_weight(1024, 2048, WeightFormat.INT4, True, 128, num_experts=9)
+    down = kernels.new_weight(2048, 512, WeightFormat.INT4, False, 128, num_experts=9)
+    shared = (
+        kernels.new_weight(1024, 2048, WeightFormat.BFLOAT16, True),
+        kernels.new_weight(2048, 512, WeightFormat.BFLOAT16),
+    )
+    moe = MoEWeights(Router(kernels.new_weight(10, 2048, WeightFormat.BFLOAT16), top_k=8), gate_up, down, shared)
+    for tier in (1, 64):
+        kernels.fused_moe(torch.empty(tier, 2048, dtype=kernels.dtype), moe, torch.ones(1, dtype=torch.int32))
+    assert names == {"gemv_half_kernel", *(f"moe_{part}_hopper_kernel" for part in ("route", "gate_up", "down"))}
 
 
 def test_attention_and_the_gated_delta_rule_compile(compiled):
@@ -67,7 +85,10 @@ def test_attention_and_the_gated_delta_rule_compile(compiled):
     kernels.gated_delta_rule(heads, heads, heads, heads, gate, gate, params, ssm_state, buffered_updates, layout)
 
     gdn_names = {f"gdn_{part}_hopper_kernel" for part in ("decode", "chunk_prepare", "chunk_scan")}
-    assert names == {"prefill_attention_hopper_kernel", "decode_attention_hopper_kernel", *gdn_names}
+    attention_names = {
+        f"{part}_hopper_kernel" for part in ("prefill_attention", "decode_attention", "decode_attention_fp8")
+    }
+    assert names == attention_names | gdn_names
 
 
 def test_an_nvrtc_that_is_missing_or_of_another_cuda_is_named(monkeypatch):

@@ -49,7 +49,13 @@ def run_linear(kernels, x, weight, tier, num_tokens, residual=None, norm=None):
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 @pytest.mark.parametrize(
     ("out_features", "in_features", "epilogue"),
-    [(17_152, 768, "swiglu"), (8224, 1024, "plain"), (2080, 2048, "residual")],
+    [
+        (17_152, 768, "swiglu"),
+        (8224, 1024, "plain"),
+        (2080, 2048, "residual"),
+        (5120, 2048, "plain"),
+        (288, 2048, "plain"),
+    ],
 )
 def test_every_tier_is_right_and_gives_the_same_bits(kind, out_features, in_features, epilogue):
     from longstride.kernels.triton import TritonKernels
@@ -100,7 +106,7 @@ def test_an_mlp_that_rounds_in_its_first_epilogue_has_the_bits_of_two_linears(ha
     kernels = hopper_kernels()
     gate_up, _ = block_fp8_weight(kernels, 8448, 256, gated=True)
     down, _ = block_fp8_weight(kernels, 256, 4224, gated=False)
-    assert gemm_tiles.fp8_tile(kernels.gpu.num_sms, 2048, gate_up).features == 256
+    assert gemm_tiles.many_token_tile(kernels.gpu.num_sms, 2048, gate_up).features == 256
     x = torch.randn(2048, 256, device=kernels.device)
     norm = RMSNorm(torch.ones(256, device=kernels.device), 1e-6)
     num_tokens = device_count(kernels, 1999)
@@ -110,6 +116,30 @@ def test_an_mlp_that_rounds_in_its_first_epilogue_has_the_bits_of_two_linears(ha
         return mlp(kernels, x, gate_up, down, num_tokens, norm=norm, residual=residual)[:1999]
 
     assert same_bits(run(type(kernels).mlp), run(Kernels.mlp))
+
+
+@pytest.mark.parametrize("kind", [BLOCK_FP8, Kind(WeightFormat.INT4, 128)], ids=str)
+def test_a_narrow_gemm_that_runs_beside_a_wide_one_is_right_in_every_tier(kind):
+    kernels = hopper_kernels()
+    if kind is BLOCK_FP8:
+        wide, _ = block_fp8_weight(kernels, 8192, 2048, gated=False)
+    else:
+        wide, _ = random_weight(kernels, 8192, 2048, kind.format, False, kind.group_size)
+    narrow, exact = random_weight(kernels, 97, 2048, WeightFormat.BFLOAT16)
+    x = 3 * torch.randn(256, 2048, device=kernels.device)
+    norm = RMSNorm(1 + 0.3 * torch.randn(2048, device=kernels.device), 1e-6)
+
+    def run(tier):
+        return kernels.merged_linear(x[:tier], [wide, narrow], device_count(kernels, tier), norm=norm)
+
+    whole_wide, whole_narrow = run(256)
+    normalized = F.rms_norm(x, [2048], norm.weight, norm.eps).to(kernels.dtype)
+    assert_near(whole_narrow, normalized.cpu().double() @ exact.T, kernels.dtype)
+    assert same_bits(whole_wide, run_linear(kernels, x, wide, 256, 256, norm=norm))
+    for tier in (1, 4, 16, 32):
+        wide_out, narrow_out = run(tier)
+        assert same_bits(wide_out, whole_wide[:tier])
+        assert same_bits(narrow_out, whole_narrow[:tier])
 
 
 def test_a_weight_that_is_packed_again_takes_its_new_scales():

@@ -73,18 +73,18 @@ class MoECase:
         router = kernels.new_weight(num_scores, hidden_size, plain_format)
         kernels.pack(router, 0, torch.eye(num_scores, hidden_size, dtype=kernels.dtype, device=kernels.device))
 
-        self.routed = self._random_experts(kernels, kind, num_experts, intermediate_size, extras)
+        self.routed = self.random_experts(kernels, kind, num_experts, intermediate_size, extras)
         self.shared = None
         if "shared" in extras:
-            self.shared = self._random_experts(kernels, Kind(plain_format), 1, 40, extras=())
+            self.shared = self.random_experts(kernels, Kind(plain_format), 1, 40, extras=())
         if "ungated" in extras:
             shared_kind = W8A8 if kind.format.quantized else kind
-            self.shared = self._random_experts(kernels, shared_kind, 1, intermediate_size, extras)
+            self.shared = self.random_experts(kernels, shared_kind, 1, intermediate_size, extras)
 
         shared_weights = self.shared.weights if self.shared else None
         self.moe = MoEWeights(Router(router, top_k, renormalize=renormalize), *self.routed.weights, shared_weights)
 
-    def _random_experts(self, kernels, kind, num_experts, intermediate_size, extras):
+    def random_experts(self, kernels, kind, num_experts, intermediate_size, extras):
         def random_projection(out_features, in_features, gated):
             weight, exact = random_weight(
                 kernels, out_features, in_features, kind.format, gated, kind.group_size, num_experts
@@ -108,7 +108,7 @@ class MoECase:
 
     def offload(self, host_kernels, layer_id):
         """Replaces the routed experts with new ones in host memory."""
-        self.routed = self._random_experts(
+        self.routed = self.random_experts(
             host_kernels, self.kind, self.num_experts, self.intermediate_size, self.extras
         )
         placement = {"kernels": host_kernels, "layer_id": layer_id}

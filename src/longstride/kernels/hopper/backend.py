@@ -1,26 +1,36 @@
 """Chooses, for each GEMM, attention and GDN call, between a Hopper kernel and the Triton one."""
 
 import math
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from longstride.kernels.hopper import attention, gdn, gemm_tiles
-from longstride.kernels.hopper.gemm import GemmOutput, fp8_gemm, half_gemm, int4_gemm
+from longstride.kernels.hopper import attention, gdn, gemm, gemm_swapped, gemm_tiles
+from longstride.kernels.hopper import moe as moe_kernels
+from longstride.kernels.hopper.gemm_launch import GemmOutput
 from longstride.kernels.hopper.quantize import BLOCK_SIZE, Fp8Activations, find_block_scales, quantize_activations
 from longstride.kernels.layout import Layout
-from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.gdn import GdnParams
+from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.triton.attention.arguments import AttentionArgs
 from longstride.kernels.triton.attention.decode import AttentionSplits
 from longstride.kernels.triton.backend import TritonKernels
 from longstride.kernels.triton.gemm.configs import choose_split_k
 from longstride.kernels.triton.launch import Gpu
+from longstride.kernels.triton.moe.routing import Routing
 from longstride.kernels.triton.rms_norm import apply_input_norm
 from longstride.kernels.triton.tensors import empty_aligned, ensure_aligned
 from longstride.kernels.weights import GROUP_SIZES, Activation, RMSNorm, Weight, WeightFormat
+
+
+class _Input(NamedTuple):
+    """A GEMM's normalized input, in the forms that its weights need."""
+
+    halves: Tensor | None
+    fp8: Fp8Activations | None
 
 
 class HopperKernels(TritonKernels):
@@ -44,7 +54,21 @@ class HopperKernels(TritonKernels):
         super().pack(weight, start_row, values, scales, zeros)
         self._block_scales.pop(weight.data, None)
 
-    merged_linear = Kernels.merged_linear
+    def merged_linear(
+        self,
+        x: Tensor,
+        weights: Sequence[Weight],
+        num_tokens: Tensor,
+        *,
+        norm: RMSNorm | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> list[Tensor]:
+        """Runs each GEMM beside the one before. The outputs are allocated first, so none is the other's scratch."""
+        outputs = [self._new_output(len(x), weight, out_dtype) for weight in weights]
+        activations = self._prepare_input(x, weights, norm, num_tokens)
+        for index, (weight, out) in enumerate(zip(weights, outputs, strict=True)):
+            self._launch_gemm(activations, weight, GemmOutput(out, num_tokens, input_is_ready=index > 0))
+        return outputs
 
     def mlp(
         self,
@@ -59,7 +83,7 @@ class HopperKernels(TritonKernels):
         """In block FP8, a tile that is one whole group of the down projection's input rounds it to FP8 itself."""
         max_tokens = len(x)
         out = empty_aligned(max_tokens, down.out_features, torch.float32, x.device) if residual is None else residual
-        tile = gemm_tiles.fp8_tile(self.gpu.num_sms, max_tokens, gate_up)
+        tile = gemm_tiles.many_token_tile(self.gpu.num_sms, max_tokens, gate_up)
         is_block_fp8 = self._is_block_fp8(gate_up) and self._is_block_fp8(down)
         if not (is_block_fp8 and gate_up.gated and tile.features == 2 * BLOCK_SIZE and _is_aligned(out)):
             return super().mlp(x, gate_up, down, num_tokens, norm=norm, residual=residual)
@@ -70,27 +94,88 @@ class HopperKernels(TritonKernels):
         self._fp8_gemm(hidden, down, GemmOutput(out, num_tokens, adds_residual=residual is not None))
         return out
 
+    def fused_moe(
+        self,
+        x: Tensor,
+        moe: MoEWeights,
+        num_tokens: Tensor,
+        *,
+        norm: RMSNorm | None = None,
+        residual: Tensor | None = None,
+        token_ids: Tensor | None = None,
+        router_logits: Tensor | None = None,
+    ) -> Tensor:
+        if len(x) > moe_kernels.MAX_FEW_TOKENS or not moe_kernels.supports(moe, self.dtype):
+            return super().fused_moe(
+                x, moe, num_tokens, norm=norm, residual=residual, token_ids=token_ids, router_logits=router_logits
+            )
+
+        out = empty_aligned(len(x), moe.down.out_features, torch.float32, x.device) if residual is None else residual
+        x = ensure_aligned(apply_input_norm(self.gpu, x, norm, self.dtype))
+        if router_logits is None:
+            router_logits = self.linear(x, moe.router.weight, num_tokens, out_dtype=torch.float32)
+        moe_kernels.few_token_experts(
+            self.gpu, x, router_logits, moe, num_tokens, out, add_residual=residual is not None
+        )
+        return out
+
+    def _route(self, partial_logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_ids: Tensor | None) -> Routing:
+        if moe_kernels.supports(moe, self.dtype):
+            return moe_kernels.route(self.gpu, partial_logits, moe, num_tokens)
+        return super()._route(partial_logits, moe, num_tokens, token_ids)
+
     def _gemm(
         self, x: Tensor, weight: Weight, num_tokens: Tensor, norm: RMSNorm | None, out: Tensor, *, add_residual: bool
     ) -> None:
-        output = GemmOutput(out, num_tokens, add_residual)
-        max_tokens = len(x)
-        is_aligned = _is_aligned(out)
-        if is_aligned and self._is_block_fp8(weight):
-            self._fp8_gemm(quantize_activations(self.gpu, x, norm, num_tokens, self.dtype), weight, output)
-        elif is_aligned and self._is_int4(weight):
-            tile = gemm_tiles.int4_tile(self.gpu.num_sms, max_tokens, weight)
-            int4_gemm(self.gpu, self._half_input(x, norm), weight, output, tile)
-        elif is_aligned and self._is_half(weight) and max_tokens > gemm_tiles.FEW_TOKENS:  # with few, Triton is as fast
-            tile = gemm_tiles.many_token_tile(self.gpu.num_sms, max_tokens, weight)
-            half_gemm(self.gpu, self._half_input(x, norm), weight, output, tile)
-        else:
+        if not _is_aligned(out):
             super()._gemm(x, weight, num_tokens, norm, out, add_residual=add_residual)
+            return
+        activations = self._prepare_input(x, [weight], norm, num_tokens)
+        self._launch_gemm(activations, weight, GemmOutput(out, num_tokens, add_residual))
+
+    def _prepare_input(self, x: Tensor, weights: Sequence[Weight], norm: RMSNorm | None, num_tokens: Tensor) -> _Input:
+        """Normalizes `x`, and rounds it as these weights need it, in one launch at most."""
+        takes_fp8 = [self._is_block_fp8(weight) for weight in weights]
+        if not any(takes_fp8):
+            return _Input(ensure_aligned(apply_input_norm(self.gpu, x, norm, self.dtype)), fp8=None)
+
+        normalized = None
+        if norm and not all(takes_fp8):
+            normalized = torch.empty(x.shape, dtype=self.dtype, device=x.device)
+        x = ensure_aligned(x)
+        fp8 = quantize_activations(self.gpu, x, norm, num_tokens, self.dtype, normalized)
+        return _Input(normalized if norm else x, fp8)
+
+    def _launch_gemm(self, x: _Input, weight: Weight, out: GemmOutput) -> None:
+        if x.fp8 and self._is_block_fp8(weight):
+            self._fp8_gemm(x.fp8, weight, out)
+            return
+
+        assert x.halves is not None
+        num_sms = self.gpu.num_sms
+        max_tokens = len(x.halves)
+        split_k = choose_split_k(weight)
+        if self._is_int4(weight):
+            gemm_swapped.int4_gemm(self.gpu, x.halves, weight, out, gemm_tiles.int4_tile(num_sms, max_tokens, weight))
+        elif self._is_half(weight) and max_tokens <= gemm_tiles.FEW_TOKENS:
+            tile = gemm_tiles.few_token_tile(num_sms, max_tokens, weight, split_k)
+            gemm_swapped.half_gemm(self.gpu, x.halves, weight, out, tile)
+        elif self._is_half(weight) and split_k == 1 and _has_whole_pieces(weight):
+            gemm.half_gemm(self.gpu, x.halves, weight, out, gemm_tiles.many_token_tile(num_sms, max_tokens, weight))
+        else:
+            super()._gemm(x.halves, weight, out.num_tokens, None, out.tensor, add_residual=out.adds_residual)
 
     def _fp8_gemm(self, x: Fp8Activations, weight: Weight, out: GemmOutput) -> None:
         block_scales = self._block_scales[weight.data]
         assert block_scales is not None
-        fp8_gemm(self.gpu, x, weight, block_scales, out, gemm_tiles.fp8_tile(self.gpu.num_sms, len(x.values), weight))
+        num_sms = self.gpu.num_sms
+        max_tokens = len(x.values)
+        if max_tokens <= gemm_tiles.FEW_TOKENS:
+            tile = gemm_tiles.few_token_tile(num_sms, max_tokens, weight, split_k=1)
+            gemm_swapped.fp8_gemm(self.gpu, x, weight, block_scales, out, tile)
+        else:
+            tile = gemm_tiles.many_token_tile(num_sms, max_tokens, weight)
+            gemm.fp8_gemm(self.gpu, x, weight, block_scales, out, tile)
 
     def _prefill_attention(self, args: AttentionArgs, layout: Layout, out: Tensor, lse: Tensor | None) -> None:
         if lse is None and attention.supports_prefill(args):
@@ -130,7 +215,7 @@ class HopperKernels(TritonKernels):
     def _is_block_fp8(self, weight: Weight) -> bool:
         """The first call for a weight waits for the GPU. It comes before any graph is recorded; see `capture`."""
         is_w8a8 = weight.format is WeightFormat.FP8_W8A8 and weight.group_size == BLOCK_SIZE
-        if not (is_w8a8 and self.dtype != torch.float32 and _is_plain(weight)):
+        if not (is_w8a8 and self.dtype != torch.float32 and _is_plain(weight) and _has_whole_pieces(weight)):
             return False
         if weight.data not in self._block_scales:
             self._block_scales[weight.data] = find_block_scales(weight)
@@ -146,22 +231,19 @@ class HopperKernels(TritonKernels):
         )
 
     def _is_half(self, weight: Weight) -> bool:
-        return (
-            weight.data.dtype == self.dtype != torch.float32
-            and weight.in_features % 64 == 0
-            and choose_split_k(weight) == 1
-            and _is_plain(weight)
-        )
+        return weight.data.dtype == self.dtype != torch.float32 and weight.in_features % 64 == 0 and _is_plain(weight)
 
-    def _half_input(self, x: Tensor, norm: RMSNorm | None) -> Tensor:
-        return ensure_aligned(apply_input_norm(self.gpu, x, norm, self.dtype))
+
+def _has_whole_pieces(weight: Weight) -> bool:
+    """Whether a result is made of the pieces of 16 columns that gemm.cu stores, gated or not."""
+    return weight.out_features % 32 == 0
 
 
 def _is_plain(weight: Weight) -> bool:
-    """Whether a weight is one matrix, of whole 16-column pieces, whose GEMM fuses at most SwiGLU and the residual."""
+    """Whether a weight is one matrix, whose GEMM fuses at most SwiGLU and the residual."""
     return (
         weight.num_experts == 1
-        and weight.out_features % 32 == 0
+        and (weight.out_features % 16 == 0 or not weight.gated)
         and weight.bias is None
         and weight.input_permutation is None
         and weight.swiglu_limit == math.inf

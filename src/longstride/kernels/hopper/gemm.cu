@@ -9,7 +9,6 @@
 // Every tile sums along K in the same order, with no split-K, so a token's bits do not depend on the tile.
 #include "fp8.cuh"
 #include "gemm.cuh"
-#include "wgmma.cuh"
 
 constexpr int NUM_MMA_COLUMNS = TILE_N / MMA_N;  // the wgmmas that lie side by side in a tile
 constexpr int NUM_ACCUMULATORS = MMA_N / 2;      // of one thread, for one of those
@@ -83,17 +82,6 @@ DEVICE void produce_activations(StageRing& ring, const TensorMap& x, const Tenso
   }
 }
 
-// Starts the wgmmas of one k-block. Unless `accumulate` is set, they overwrite `acc`.
-DEVICE void multiply_k_block(float (&acc)[NUM_ACCUMULATORS], const void* x, const void* w, bool accumulate) {
-  u64 x_descriptor = wgmma_descriptor(x);
-  u64 w_descriptor = wgmma_descriptor(w);
-  UNROLL
-  for (int mma = 0; mma < MMAS_PER_K_BLOCK; ++mma) {
-    wgmma(acc, advance_descriptor(x_descriptor, mma * MMA_K_BYTES), advance_descriptor(w_descriptor, mma * MMA_K_BYTES),
-          accumulate || mma > 0);
-  }
-}
-
 // Accumulator 4j + 2h + e of a thread holds token `row + 8h` and feature 8j + 2 * (lane % 4) + e.
 #if IS_FP8
 DEVICE void multiply_stage(Accumulators& acc, Cursor& cursor, int warpgroup, int row) {
@@ -105,7 +93,7 @@ DEVICE void multiply_stage(Accumulators& acc, Cursor& cursor, int warpgroup, int
     wgmma_fence();
     UNROLL
     for (int block = 0; block < STAGE_K_BLOCKS; ++block) {
-      multiply_k_block(block_sums[block], stage.x[block][warpgroup * WGMMA_M], stage.w[block][column * MMA_N], false);
+      start_k_block(block_sums[block], stage.x[block][warpgroup * WGMMA_M], stage.w[block][column * MMA_N], false);
     }
 
     // In a span of features, groups of 8 alternate between two scales: a gate's and its up projection's.
@@ -148,7 +136,7 @@ DEVICE void multiply_stage(Accumulators& acc, Cursor& cursor, int warpgroup, int
   wgmma_fence();
   UNROLL
   for (int block = 0; block < STAGE_K_BLOCKS; ++block) {
-    multiply_k_block(acc[0], stage.x[block][warpgroup * WGMMA_M], stage.w[block], true);
+    start_k_block(acc[0], stage.x[block][warpgroup * WGMMA_M], stage.w[block], true);
   }
   wgmma_commit_and_wait();
   pin_registers(acc);

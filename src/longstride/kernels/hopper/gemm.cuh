@@ -4,6 +4,7 @@
 // producer warps. The one for weights does not wait for the kernel before, so the ring is full when that kernel ends.
 #pragma once
 #include "pipeline.cuh"
+#include "wgmma.cuh"
 
 enum class Output { HALF, FLOAT, ADD_TO_FLOAT, FP8 };
 constexpr Output OUTPUT = Output(OUTPUT_KIND);
@@ -18,6 +19,9 @@ struct GemmArguments {
   int out_features;  // rows of the weight: twice the result's columns if GATED
   int num_k_blocks;
   float output_scale;
+  // For gemm_swapped.cu.
+  int input_is_ready;  // the kernel before only reads it, so this one runs beside that one and waits for it at the end
+  int launch_lead;     // the next kernel may start this many stages before the last load
 };
 
 constexpr int NUM_CONSUMER_WARPS = 4 * NUM_CONSUMERS;
@@ -27,6 +31,19 @@ constexpr int NUM_PRODUCERS = 2;
 
 // Whether the producers' warpgroup is whole, so that it can give its registers away.
 constexpr bool MOVES_REGISTERS = NUM_THREADS == 3 * WARPGROUP_SIZE;
+
+// Starts the wgmmas of one k-block whose operands are both in shared memory. Without `accumulate` they overwrite `acc`.
+template <int N>
+DEVICE void start_k_block(float (&acc)[N], const void* left, const void* right, bool accumulate) {
+  u64 left_descriptor = wgmma_descriptor(left);
+  u64 right_descriptor = wgmma_descriptor(right);
+  UNROLL
+  for (int mma = 0; mma < MMAS_PER_K_BLOCK; ++mma) {
+    int offset = mma * MMA_K_BYTES;
+    wgmma(acc, advance_descriptor(left_descriptor, offset), advance_descriptor(right_descriptor, offset),
+          accumulate || mma > 0);
+  }
+}
 
 struct TileOrigin {
   int token;

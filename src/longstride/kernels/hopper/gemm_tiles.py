@@ -14,6 +14,7 @@ from longstride.kernels.weights import Weight
 
 FEW_TOKENS = 16
 _MIN_TOKENS = 8
+_WGMMA_M = 64
 _MAX_TOKENS = 128  # of a tile with two consumers
 _TILE_OVERHEAD = 30  # what starting and storing a tile costs, in rows of its varying side
 
@@ -27,17 +28,26 @@ class GemmTile:
     blocks_per_sm: int = 1
     cluster_size: int = 1  # its blocks share the weights, or in the int4 GEMM the activations
     parallel_split_k: bool = False  # whether the blocks of an int4 cluster take a part of K each instead
+    launch_lead: int = 4  # the next kernel may start this many stages before the last load
 
 
-def fp8_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
-    if max_tokens > FEW_TOKENS:
-        return many_token_tile(num_sms, max_tokens, weight)
-    tokens = _tile_tokens(max_tokens)
-    if weight.out_features <= 32 * num_sms:
-        return GemmTile(tokens, 32, 4, max_stages=4, blocks_per_sm=2)
-    if weight.out_features <= 64 * num_sms:
-        return GemmTile(tokens, 64, 4, max_stages=3)
-    return GemmTile(tokens, 64, 2, max_stages=4, blocks_per_sm=2)
+def few_token_tile(num_sms: int, max_tokens: int, weight: Weight, split_k: int) -> GemmTile:
+    """Chooses the tile for 16-bit or FP8 weights, up to FEW_TOKENS. Each SM gets about as many features."""
+    alignment = 16 if weight.gated else 8
+    num_clusters = num_sms // split_k
+    features_per_cluster = cdiv(weight.out_features, num_clusters)
+    num_waves = cdiv(features_per_cluster, _WGMMA_M)
+    features = max(cdiv(features_per_cluster, num_waves * alignment) * alignment, 16)
+    return GemmTile(
+        _tile_tokens(max_tokens),
+        features,
+        stage_k_blocks=4,
+        max_stages=min(8, 100_000 // (4 * 128 * (features + 8)) + 1),
+        blocks_per_sm=2,
+        cluster_size=split_k,
+        parallel_split_k=split_k > 1,
+        launch_lead=99,
+    )
 
 
 def int4_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:

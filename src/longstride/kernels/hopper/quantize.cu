@@ -10,8 +10,9 @@ struct QuantizeArguments {
   const void* x;  // float32 with a norm, and otherwise halves
   const float* norm_weight;
   const int* num_tokens;
-  u8* values;     // dense [tokens, WIDTH]
-  float* scales;  // [groups, tokens]
+  u8* values;       // dense [tokens, WIDTH]
+  float* scales;    // [groups, tokens]
+  u16* normalized;  // dense [tokens, WIDTH], or null
   int x_stride;
   int scales_stride;
   float eps;
@@ -76,7 +77,11 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS) KERNEL_NAME(const Quan
     for (int pass = 0; pass < NUM_PASSES; ++pass) {
       UNROLL
       for (int i = 0; i < 8; ++i) x[pass].values[i] = x[pass].values[i] * inverse_rms * weights[pass].values[i];
-      x[pass] = Eight::of_halves(x[pass].to_halves());
+      uint4 halves = x[pass].to_halves();
+      x[pass] = Eight::of_halves(halves);
+      if (args.normalized && column(pass) < WIDTH) {
+        *reinterpret_cast<uint4*>(args.normalized + i64(token) * WIDTH + column(pass)) = halves;
+      }
     }
   }
 

@@ -46,9 +46,12 @@ def find_block_scales(weight: Weight) -> Tensor | None:
 
 
 def quantize_activations(
-    gpu: Gpu, x: Tensor, norm: RMSNorm | None, num_tokens: Tensor, dtype: torch.dtype
+    gpu: Gpu, x: Tensor, norm: RMSNorm | None, num_tokens: Tensor, dtype: torch.dtype, normalized: Tensor | None = None
 ) -> Fp8Activations:
-    """Rounds each group of `x`, or of its RMSNorm, to FP8 with a scale of its own."""
+    """Rounds each group of `x`, or of its RMSNorm, to FP8 with a scale of its own.
+
+    The dense `normalized` gets the RMSNorm too, in `dtype`.
+    """
     x = ensure_aligned(x)
     max_tokens, width = x.shape
     out = Fp8Activations.empty(max_tokens, width, dtype, x.device)
@@ -74,12 +77,13 @@ def quantize_activations(
         shared_bytes=0,
     )
     arguments = struct.pack(
-        "PPPPPiif0P",
+        "PPPPPPiif0P",
         x.data_ptr(),
         norm.weight.data_ptr() if norm else 0,
         num_tokens.data_ptr(),
         out.values.data_ptr(),
         out.scales.data_ptr(),
+        0 if normalized is None else normalized.data_ptr(),
         x.stride(0),
         out.scales.stride(0),
         norm.eps if norm else 0,

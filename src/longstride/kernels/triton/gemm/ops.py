@@ -60,11 +60,7 @@ class TritonGemmOps(TritonBase):
         residual: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        out = residual
-        if out is None:
-            width = weight.out_features // 2 if weight.gated else weight.num_experts * weight.out_features
-            out = empty_aligned(len(x), width, out_dtype or self.dtype, self.device)
-
+        out = self._new_output(len(x), weight, out_dtype) if residual is None else residual
         self._gemm(x, weight, num_tokens, norm, out, add_residual=residual is not None)
         return out
 
@@ -79,6 +75,10 @@ class TritonGemmOps(TritonBase):
     ) -> list[Tensor]:
         x = apply_input_norm(self.gpu, x, norm, self.dtype)
         return super().merged_linear(x, weights, num_tokens, out_dtype=out_dtype)
+
+    def _new_output(self, max_tokens: int, weight: Weight, out_dtype: torch.dtype | None) -> Tensor:
+        width = weight.out_features // 2 if weight.gated else weight.num_experts * weight.out_features
+        return empty_aligned(max_tokens, width, out_dtype or self.dtype, self.device)
 
     def _gemm(
         self, x: Tensor, weight: Weight, num_tokens: Tensor, norm: RMSNorm | None, out: Tensor, *, add_residual: bool

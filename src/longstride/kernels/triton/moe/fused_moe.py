@@ -10,10 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.ops.moe import MoEWeights
-from longstride.kernels.triton.gemm.linear import linear_partial_sums
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.moe.grouped_gemm import ExpertGemm, grouped_gemm
-from longstride.kernels.triton.moe.routing import route
+from longstride.kernels.triton.moe.routing import Routing
 from longstride.kernels.triton.primitives import pdl_begin, to_float32
 from longstride.kernels.triton.tensors import empty_aligned, tile_offsets
 from longstride.kernels.weights import Weight
@@ -23,21 +22,14 @@ def fused_moe(
     gpu: Gpu,
     x: Tensor,
     moe: MoEWeights,
+    routing: Routing,
     num_tokens: Tensor,
-    token_ids: Tensor | None,
-    router_logits: Tensor | None,
     out: Tensor,
     *,
     add_residual: bool,
 ) -> Tensor:
     """Writes the layer's output to the float32 `out`, or adds it to the residual there."""
     M, hidden_size = out.shape
-    if router_logits is None:
-        partial_logits = linear_partial_sums(gpu, x, moe.router.weight, num_tokens)
-    else:
-        partial_logits = router_logits.unsqueeze(0)
-    routing = route(gpu, partial_logits, moe, num_tokens, token_ids)
-
     num_pairs = M * moe.router.top_k
     gate_up = _new_gemm(x, moe.gate_up, num_pairs)
     shared_gate_up = _new_gemm(x, moe.shared_expert[0], M) if moe.shared_expert else None

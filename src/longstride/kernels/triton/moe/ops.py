@@ -6,7 +6,9 @@ from torch import Tensor
 from longstride.kernels.offload import HostWeight
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.triton.base import TritonBase
+from longstride.kernels.triton.gemm.linear import linear_partial_sums
 from longstride.kernels.triton.moe.fused_moe import fused_moe
+from longstride.kernels.triton.moe.routing import Routing, route
 from longstride.kernels.triton.rms_norm import apply_input_norm
 from longstride.kernels.triton.tensors import empty_aligned
 from longstride.kernels.weights import RMSNorm
@@ -36,4 +38,12 @@ class TritonMoEOps(TritonBase):
                 self, x, moe, norm, num_tokens, token_ids, router_logits, out, add_residual=add_residual
             )
         x = apply_input_norm(self.gpu, x, norm, self.dtype)
-        return fused_moe(self.gpu, x, moe, num_tokens, token_ids, router_logits, out, add_residual=add_residual)
+        if router_logits is None:
+            partial_logits = linear_partial_sums(self.gpu, x, moe.router.weight, num_tokens)
+        else:
+            partial_logits = router_logits.unsqueeze(0)
+        routing = self._route(partial_logits, moe, num_tokens, token_ids)
+        return fused_moe(self.gpu, x, moe, routing, num_tokens, out, add_residual=add_residual)
+
+    def _route(self, partial_logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_ids: Tensor | None) -> Routing:
+        return route(self.gpu, partial_logits, moe, num_tokens, token_ids)

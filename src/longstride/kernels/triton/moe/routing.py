@@ -44,16 +44,24 @@ class Routing(NamedTuple):
     expert_pairs: Tensor  # int32 [tokens, experts]: a column lists one expert's pairs in order, without padding tokens'
     expert_counts: Tensor | None  # the lists' lengths; without them a pair stays in its token's row, and gaps are -1
 
+    @classmethod
+    def empty(cls, moe: MoEWeights, max_tokens: int, device: torch.device) -> "Routing":
+        num_pairs = max_tokens * moe.router.top_k
+        return cls(
+            topk_ids=torch.empty(num_pairs, dtype=torch.int32, device=device),
+            topk_weights=torch.empty(num_pairs, dtype=torch.float32, device=device),
+            shared_weights=torch.empty(max_tokens, dtype=torch.float32, device=device) if moe.shared_expert else None,
+            expert_pairs=torch.empty(max_tokens, moe.gate_up.num_experts, dtype=torch.int32, device=device),
+            expert_counts=None,
+        )
+
 
 def route(gpu: Gpu, logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_ids: Tensor | None = None) -> Routing:
     """Routes by `logits`, which holds the router's partial sums as [splits, tokens, outputs]."""
     split_k, M, _ = logits.shape
     router = moe.router
     num_experts = moe.gate_up.num_experts
-    shared_weights = logits.new_empty(M) if moe.shared_expert else None
-    topk_ids = num_tokens.new_empty(M * router.top_k)
-    topk_weights = logits.new_empty(M * router.top_k)
-    expert_pairs = num_tokens.new_empty(M, num_experts)
+    routing = Routing.empty(moe, M, logits.device)
 
     block_m = gpu.block_size(1, interpreted=128)
     gpu.launch(
@@ -63,10 +71,10 @@ def route(gpu: Gpu, logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_i
         stride_lm=logits.stride(1),
         num_tokens_ptr=num_tokens,
         M=M,
-        topk_ids_ptr=topk_ids,
-        topk_weights_ptr=topk_weights,
-        shared_weights_ptr=shared_weights,
-        expert_pairs_ptr=expert_pairs,
+        topk_ids_ptr=routing.topk_ids,
+        topk_weights_ptr=routing.topk_weights,
+        shared_weights_ptr=routing.shared_weights,
+        expert_pairs_ptr=routing.expert_pairs,
         expert_scales_ptr=router.expert_scales,
         correction_bias_ptr=router.correction_bias,
         hash_table_ptr=router.hash_table,
@@ -81,16 +89,16 @@ def route(gpu: Gpu, logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_i
         BLOCK_E=triton.next_power_of_2(num_experts),
         num_warps=1,
     )
-
-    expert_counts = None
-    if MAX_UNCOMPACTED_TOKENS.value < M:
-        expert_pairs, expert_counts = _compact(gpu, expert_pairs, num_tokens)
-    return Routing(topk_ids, topk_weights, shared_weights, expert_pairs, expert_counts)
+    return compact(gpu, routing, num_tokens)
 
 
-def _compact(gpu: Gpu, expert_pairs: Tensor, num_tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the experts' lists without their gaps, and the lists' lengths."""
-    num_experts = expert_pairs.shape[1]
+def compact(gpu: Gpu, routing: Routing, num_tokens: Tensor) -> Routing:
+    """Closes the gaps in the experts' lists and counts their pairs, unless the tokens are few."""
+    expert_pairs = routing.expert_pairs
+    max_tokens, num_experts = expert_pairs.shape
+    if max_tokens <= MAX_UNCOMPACTED_TOKENS.value:
+        return routing
+
     compacted = torch.empty_like(expert_pairs)
     expert_counts = num_tokens.new_empty(num_experts)
     block_e = gpu.block_size(1, interpreted=triton.next_power_of_2(num_experts))
@@ -105,7 +113,7 @@ def _compact(gpu: Gpu, expert_pairs: Tensor, num_tokens: Tensor) -> tuple[Tensor
         BLOCK_E=block_e,
         BLOCK_M=_COMPACT_BLOCK_M,
     )
-    return compacted, expert_counts
+    return routing._replace(expert_pairs=compacted, expert_counts=expert_counts)
 
 
 @triton.jit(do_not_specialize=["M"])

@@ -1,0 +1,60 @@
+// Dequantises 4-bit integer weights in registers, from the layout that triton/gemm/packing.py describes.
+#pragma once
+#include "ptx.cuh"
+
+constexpr int UNIT_K = 32;  // a warp loads a unit of 16 x 32 weights at once, as two words a lane
+
+// One group of a panel's 16 features. Element r is of features r and r + 8.
+using GroupScales = u32[8];  // float16
+using GroupZeros = u16[8];   // int8
+
+// Turns the codes of one panel and group into bfloat16 weights, times 2^-23 and rounded once.
+//
+// A code u in the low bits of a bfloat16 reads as u * 2^-133, and one in the next four bits as 16 times that. So a
+// mask and a multiply-add make two weights.
+template <bool WITH_ZEROS>
+class Int4Dequantizer {
+ public:
+  static constexpr float RESULT_SCALE = 0x1p23f;  // undoes the 2^-23
+
+  DEVICE void start_group(const GroupScales& scales, const GroupZeros& zeros) {
+    int r = lane_index() / 4;
+    UNROLL
+    for (int h = 0; h < 2; ++h) {
+      float scale = float16_to_float(scales[r] >> 16 * h);
+      if constexpr (WITH_ZEROS) {
+        float zero = 8 + static_cast<signed char>(zeros[r] >> 8 * h);
+        factors_[h][0] = twice(0x1p110f);
+        factors_[h][1] = twice(0x1p106f);
+        addends_[h] = twice(zero * -0x1p-23f);
+        scales_[h] = twice(scale);
+      } else {  // the zero point is 8, a power of two, so the scale folds in without more rounding
+        u32 rounded = twice(scale);
+        factors_[h][0] = fma_bfloat16_pairs(rounded, twice(0x1p110f), NEGATIVE_ZEROS);
+        factors_[h][1] = fma_bfloat16_pairs(rounded, twice(0x1p106f), NEGATIVE_ZEROS);
+        addends_[h] = fma_bfloat16_pairs(rounded, twice(8 * -0x1p-23f), NEGATIVE_ZEROS);
+      }
+    }
+  }
+
+  // Turns a lane's words of a unit into the left operands of its two MMAs.
+  DEVICE void convert(uint2 words, u32 (*fragments)[4]) const {
+    UNROLL
+    for (int h = 0; h < 2; ++h) {
+      UNROLL
+      for (int pair = 0; pair < 4; ++pair) {
+        u32 codes = (h ? words.y : words.x) >> 8 * (pair / 2) & 0x000F000F << 4 * (pair % 2);
+        u32 weights = fma_bfloat16_pairs(codes, factors_[h][pair % 2], addends_[h]);
+        fragments[pair / 2][2 * (pair % 2) + h] = WITH_ZEROS ? fma_bfloat16_pairs(weights, scales_[h], 0) : weights;
+      }
+    }
+  }
+
+ private:
+  static constexpr u32 NEGATIVE_ZEROS = 0x80008000;
+  static DEVICE u32 twice(float value) { return pack_halves(value, value); }
+
+  u32 factors_[2][2];
+  u32 addends_[2];
+  u32 scales_[2];
+};

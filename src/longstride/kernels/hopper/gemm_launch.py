@@ -1,0 +1,104 @@
+"""What the launchers of the GEMM kernels share. It mirrors gemm.cuh."""
+
+import struct
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from longstride.kernels.hopper.compiler import ring_bytes
+from longstride.kernels.hopper.driver import K_BLOCK_BYTES
+from longstride.kernels.hopper.gemm_tiles import GemmTile
+from longstride.kernels.triton.launch import Gpu
+from longstride.kernels.weights import Weight
+
+WGMMA_M = 64
+_WARPGROUP_SIZE = 128
+_PRODUCER_THREADS = 64
+_SM_SHARED_BYTES = 228 * 1024
+_RESERVED_SHARED_BYTES = 1024  # of each block
+
+
+class OutputKind(IntEnum):
+    """How the epilogue stores a result. It mirrors `Output` in gemm.cuh."""
+
+    HALF = 0
+    FLOAT = 1
+    ADD_TO_FLOAT = 2
+    FP8 = 3
+
+
+@dataclass(frozen=True)
+class GemmOutput:
+    """Where a GEMM's result goes."""
+
+    tensor: Tensor
+    num_tokens: Tensor
+    adds_residual: bool = False
+    fp8_scales: Tensor | None = None  # for an FP8 result, which needs tiles of one whole group
+    input_is_ready: bool = False  # whether the kernel before is a GEMM of the same input, so that both may run at once
+
+    @property
+    def kind(self) -> OutputKind:
+        if self.fp8_scales is not None:
+            return OutputKind.FP8
+        if self.adds_residual:
+            return OutputKind.ADD_TO_FLOAT
+        return OutputKind.FLOAT if self.tensor.dtype == torch.float32 else OutputKind.HALF
+
+
+def common_constants(
+    weight: Weight, out: GemmOutput, tile: GemmTile, half_dtype: torch.dtype, num_consumers: int
+) -> dict[str, int]:
+    return {
+        "IS_BFLOAT16": half_dtype == torch.bfloat16,
+        "GATED": weight.gated,
+        "OUTPUT_KIND": out.kind,
+        "TILE_M": tile.tokens,
+        "TILE_N": tile.features,
+        "STAGE_K_BLOCKS": tile.stage_k_blocks,
+        "NUM_CONSUMERS": num_consumers,
+        "BLOCKS_PER_SM": tile.blocks_per_sm,
+    }
+
+
+def count_threads(num_consumers: int, tile: GemmTile) -> int:
+    """Returns the block size. The producers fill a whole warpgroup where `setmaxnreg` gives their registers away."""
+    moves_registers = num_consumers == 2 and tile.blocks_per_sm == 1
+    return num_consumers * _WARPGROUP_SIZE + (_WARPGROUP_SIZE if moves_registers else _PRODUCER_THREADS)
+
+
+def count_stages(stage_parts: list[int], tile: GemmTile, spare_bytes: int = 0) -> int:
+    block_bytes = _SM_SHARED_BYTES // tile.blocks_per_sm - _RESERVED_SHARED_BYTES - spare_bytes
+    return next(count for count in range(tile.max_stages, 0, -1) if ring_bytes(stage_parts, count) <= block_bytes)
+
+
+def persistent_blocks(gpu: Gpu, num_m_tiles: int, num_n_tiles: int, tile: GemmTile) -> int:
+    """Returns the size of a grid whose clusters take that many tiles in turn."""
+    num_tiles = num_m_tiles * num_n_tiles
+    num_clusters = min(num_tiles, gpu.num_sms * tile.blocks_per_sm // tile.cluster_size)
+    if num_m_tiles == 1:  # memory is the limit, and a last wave of a few blocks would leave it idle
+        num_waves = cdiv(num_tiles, num_clusters)
+        num_clusters = cdiv(num_tiles, num_waves)
+    return int(num_clusters * tile.cluster_size)
+
+
+def pack_arguments(x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile) -> bytes:
+    """Packs the struct `GemmArguments` of gemm.cuh."""
+    scales = out.fp8_scales
+    return struct.pack(
+        "PPPiiiiifii",
+        out.tensor.data_ptr(),
+        0 if scales is None else scales.data_ptr(),
+        out.num_tokens.data_ptr(),
+        out.tensor.stride(0),
+        0 if scales is None else scales.stride(0),
+        len(x),
+        weight.out_features,
+        weight.in_features * x.itemsize // K_BLOCK_BYTES,
+        weight.output_scale,
+        out.input_is_ready,
+        tile.launch_lead,
+    )
