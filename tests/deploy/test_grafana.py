@@ -20,7 +20,7 @@ from tests.server.running import server_thread, wait_until
 
 DASHBOARD = Path(__file__).parents[2] / "deploy" / "grafana.json"
 BODY = {"prompt": list(range(3, 203)), "max_tokens": 9, "ignore_eos": True}
-MAY_BE_ZERO = {"Open requests", "KV cache in use", "Preemptions", "Draft tokens accepted"}
+MAY_BE_ZERO = {"Open requests", "KV cache in use", "Preemptions", "Draft tokens accepted", "Failed cache loads"}
 
 pytestmark = pytest.mark.skipif(not os.environ.get("PROMETHEUS"), reason="needs PROMETHEUS")
 
@@ -54,6 +54,7 @@ def evaluate(client, expression):
 def test_every_query_gives_numbers(tmp_path_factory):
     model = write_model(tmp_path_factory.mktemp("model"))
     options = {"context_length": 256, "speculative_num_draft_tokens": 4, "speculative_verify": "fixed"}
+    options["prefix_cache_dir"] = tmp_path_factory.mktemp("prefixes")
     with server_thread(model, **options) as served, prometheus(tmp_path_factory.mktemp("data"), served.url) as client:
 
         def has_scraped_traffic():

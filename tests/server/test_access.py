@@ -73,6 +73,18 @@ def test_each_key_and_each_salt_has_its_own_prefixes_and_a_flush_is_the_callers(
     assert hits() == [key == "blue" for key, _ in callers]
 
 
+def test_a_keys_prefixes_outlast_a_restart_unless_it_has_flushed_them(folder, tmp_path):
+    keys = ["red", "blue", "green"]
+    with server_thread(folder, keys, context_length=256, prefix_cache_dir=tmp_path) as served:
+        assert not any(hits_prefix_cache(served, key, None) for key in keys[:2])
+        post(served, "red", "/flush_cache")
+
+    with server_thread(folder, keys, context_length=256, prefix_cache_dir=tmp_path) as served:
+        assert [hits_prefix_cache(served, key, None) for key in keys] == [False, True, False]
+        [from_disk] = [line for line in served.http.get("/metrics").text.splitlines() if '"storage"' in line]
+        assert from_disk.endswith(" 192.0")
+
+
 @pytest.mark.parametrize("body", [{"rid": "same"}, {"abort_all": True}])
 def test_a_key_aborts_only_its_own_requests(shared, monkeypatch, body):
     brake = StepLimiter(shared.engine, monkeypatch)

@@ -79,7 +79,7 @@ class App(FastAPI):
 
         for error_type in (*EXPECTED_ERRORS, Exception):
             self.add_exception_handler(error_type, error_response)
-        self._add_middleware(engine, settings, on_loopback=on_loopback)
+        self._add_middleware(engine, settings, front_end.options.prefix_cache_dir, on_loopback=on_loopback)
 
     def openapi(self) -> dict[str, Any]:
         """Adds what FastAPI cannot see: which responses may be streams, and which routes need the API key."""
@@ -97,10 +97,12 @@ class App(FastAPI):
                     operation["security"] = []
         return spec
 
-    def _add_middleware(self, engine: AsyncEngine, settings: ServerSettings, *, on_loopback: bool) -> None:
+    def _add_middleware(
+        self, engine: AsyncEngine, settings: ServerSettings, prefix_cache_dir: str | None, *, on_loopback: bool
+    ) -> None:
         """A request meets the last of these first."""
         self.add_middleware(AdmissionMiddleware, engine=engine)
-        self.add_middleware(AuthenticationMiddleware, api_keys=settings.api_keys)
+        self.add_middleware(AuthenticationMiddleware, api_keys=settings.api_keys, prefix_cache_dir=prefix_cache_dir)
         if settings.allowed_origins:
             self.add_middleware(
                 CORSMiddleware,

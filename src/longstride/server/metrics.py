@@ -136,6 +136,7 @@ class _ServerCollector(Collector):
         self._sglang = MetricBuilder("sglang", **labels)
         self._sglang_scheduler = MetricBuilder("sglang", **labels, tp_rank="0", pp_rank="0", moe_ep_rank="0")
         self._vllm = MetricBuilder("vllm", model_name=model_name, engine="0")
+        self._longstride = MetricBuilder("longstride", model_name=model_name)  # for what neither of them has
 
     def collect(self) -> Iterator[Metric]:
         stats = self._client.stats()
@@ -245,12 +246,22 @@ class _ServerCollector(Collector):
         yield self._sglang_scheduler.gauge("cache_hit_rate", description, recent.prefix_hit_rate)
 
         num_hits = stats.num_prefix_hit_tokens
+        hits_by_source = {
+            "device": num_hits - stats.num_host_hit_tokens - stats.num_disk_hit_tokens,
+            "host": stats.num_host_hit_tokens,
+            "storage": stats.num_disk_hit_tokens,
+        }
         description = "Prompt tokens found in the prefix cache."
-        yield self._sglang.counter_by("cache_source", "cached_tokens", description, {"device": num_hits})
+        yield self._sglang.counter_by("cache_source", "cached_tokens", description, hits_by_source)
         yield self._vllm.counter("prefix_cache_hits", description, num_hits)
 
         description = "Prompt tokens sought in the prefix cache."
         yield self._vllm.counter("prefix_cache_queries", description, stats.num_prompt_tokens)
+
+        own = self._longstride
+        yield own.gauge("host_cache_bytes", "What the host cache holds for each rank.", stats.host_cache_bytes)
+        yield own.gauge("disk_cache_bytes", "What the disk cache's folder holds.", stats.disk_cache_bytes)
+        yield own.counter("failed_cache_loads", "Loads that met a missing or damaged file.", stats.num_failed_loads)
 
     def _collect_speculation(self, stats: Stats, recent: Activity) -> Iterator[Metric]:
         sglang = self._sglang_scheduler

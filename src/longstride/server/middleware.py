@@ -17,19 +17,27 @@ from longstride.server.paths import MARKDOWN_PATH, PUBLIC_PATHS
 from longstride.server.tenant import TenantState
 
 # These generate nothing, and are needed while the queue is full too.
-_CONTROL_PATHS = {"/flush_cache", "/reset_prefix_cache", "/abort_request", "/ping", MARKDOWN_PATH}
+_CONTROL_PATHS = {
+    "/flush_cache",
+    "/reset_prefix_cache",
+    "/clear_hicache_storage_backend",
+    "/abort_request",
+    "/ping",
+    MARKDOWN_PATH,
+}
 _WRONG_KEY = "the API key is missing or wrong; send it as Authorization: Bearer KEY or as x-api-key"
 
 
 class AuthenticationMiddleware:
     """Checks the API key, and puts its holder's `TenantState` in the scope as "tenant"."""
 
-    def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, api_keys: Sequence[str], prefix_cache_dir: str | None) -> None:
         self._app = app
         self._anonymous = TenantState(salt="")
         self._tenants: dict[bytes, TenantState] = {}  # by the digest of their key
         for key in api_keys:
-            self._tenants[_digest(key.encode(errors="surrogateescape"))] = TenantState()
+            digest = _digest(key.encode(errors="surrogateescape"))
+            self._tenants[digest] = TenantState.for_key(digest, prefix_cache_dir)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         tenant = self._authenticate(scope)

@@ -125,6 +125,7 @@ def _add_control_routes(app: FastAPI, engine: AsyncEngine, settings: ServerSetti
     @app.get("/flush_cache")
     @app.post("/flush_cache")
     @app.post("/reset_prefix_cache")
+    @app.post("/clear_hicache_storage_backend")
     async def flush_cache(request: Request) -> Response:
         """Forgets the cached prefixes of the caller's API key."""
         if has_several_tenants:
