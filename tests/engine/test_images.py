@@ -1,5 +1,6 @@
 """Images change nothing about exactness: not when they are cut, cached, preempted, drafted over or sharded."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine import image_encoder
+from longstride.models.vision import encoding
 from tests.backends import ISAS, TRITON_ON_GPU
 from tests.engine.test_exactness import CONTEXT, deployments, jobs
 from tests.engines import (
@@ -22,11 +24,14 @@ from tests.engines import (
     without_ids,
 )
 from tests.images import ImagePrompt, Picture, write_vision_model
+from tests.parallel.threads import SHARDABLE_GDN, threaded_engine
 from tests.speculation.drafters import (
+    TARGET_SETTINGS,
     add_tensors,
     new_mtp,
     replace_proposals,
     true_sequences,
+    write_drafter,
 )
 
 GREEDY = SamplingParams(max_tokens=5, temperature=0, logprobs=2)
@@ -79,6 +84,28 @@ def test_any_traffic_with_images_gives_the_solo_outputs(folder, backend, algorit
         assert_all_free(engine)
 
     check()
+
+
+@pytest.mark.parametrize("name", ["nextn", "dflash2", "dspark-rnn"])
+def test_speculation_under_tp_and_dcp_changes_no_bit_with_images(tmp_path, name):
+    write_vision_model(tmp_path, head_dim=32, num_key_value_heads=2, **TARGET_SETTINGS, **SHARDABLE_GDN)
+    options = {"speculative_algorithm": "auto", "speculative_verify": "fixed", "chunked_prefill_size": 80}
+    if name == "nextn":
+        add_tensors(tmp_path, new_mtp())
+    else:
+        write_drafter(tmp_path / "drafter", name, heads=(4, 2))
+        options["speculative_draft_model_path"] = tmp_path / "drafter"
+
+    params = SamplingParams(max_tokens=12, seed=0, logprobs=2)
+    work = [(ImagePrompt(60, Picture(9, 8), tail, Picture(2, 3, tail), 2), params) for tail in (1, 9)]
+    with threaded_engine(tmp_path, tp=2, dcp=2, disable_radix_cache=True) as plain:
+        runs = generate(plain, work)
+
+    with threaded_engine(tmp_path, tp=2, dcp=2, **options) as engine:
+        replace_proposals(engine, [request.tokens.tolist() for request, _ in runs], accuracy=0.8)
+        assert completions(engine, work, [0, 9]) == [([], without_ids(updates)) for _, updates in runs]
+        assert engine.stats().num_prefix_hit_tokens > 0
+        assert engine.stats().num_accepted_by_position[0] > 0
 
 
 @backends
@@ -139,6 +166,28 @@ def test_a_stream_goes_on_while_a_large_image_is_encoded(folder, encodings):
         num_steps += 1
     assert num_steps > 5
     assert len(encodings) == 1
+
+
+def test_the_tower_and_the_prefill_rows_share_one_steps_budget(folder, monkeypatch):
+    monkeypatch.setattr(encoding, "CPU_BLOCK_PATCHES", 16)
+    engine = new_engine(folder, threads=1, in_flight=1, chunked_prefill_size=256)
+    flops_per_token = engine.runner.image_encoder._flops_per_token
+    batches = record_batches(engine)
+    tower_tokens = Counter()  # by the index of the step
+    advance = image_encoder.Encoding.advance
+
+    def counting_advance(*args):
+        flops = advance(*args)
+        tower_tokens[len(batches)] += flops / flops_per_token
+        return flops
+
+    monkeypatch.setattr(image_encoder.Encoding, "advance", counting_advance)
+    generate(engine, [(ImagePrompt(150), GREEDY), (ImagePrompt(70, Picture(10, 10), 90, Picture(9, 9), 300), GREEDY)])
+
+    row_tokens = [sum(row.length for row in batch.rows.values()) for batch in batches]
+    assert any(tower_tokens[index] and num_tokens > 64 for index, num_tokens in enumerate(row_tokens))
+    for index, num_tokens in enumerate(row_tokens):
+        assert num_tokens + tower_tokens[index] < 1.05 * 256  # a task is never cut short
 
 
 def test_an_aborted_request_leaves_no_work_for_the_next(folder):

@@ -28,6 +28,10 @@ class ImageOptions:
         "Do not load the vision tower, and refuse images.",
         aliases=("disable_multimodal", "no_mmproj"),
     )
+    mmproj: str | None = option(
+        None,
+        "A GGUF model's vision tower: a path, or a file of its repository. Default: the one beside the model.",
+    )
     limit_mm_per_prompt: JsonObject | None = option(
         None,
         f'The most images in a prompt, as {{"image": {DEFAULT_MAX_IMAGES}}}, the default. A chat drops its oldest.',

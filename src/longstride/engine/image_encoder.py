@@ -3,10 +3,10 @@
 import math
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from torch import Tensor
 
 from longstride.engine.capacity import Capacity
 from longstride.engine.protocol import ImageInput, VisionInfo
@@ -25,6 +25,11 @@ class _Key(NamedTuple):
     digest: bytes
 
 
+class PreparedRow(NamedTuple):
+    end: int  # the position at which the row must end
+    cost: int  # the tower's work on it in this step, as a number of prefill tokens
+
+
 class _Job(NamedTuple):
     key: _Key
     request: Request  # the first that needed the image
@@ -32,51 +37,60 @@ class _Job(NamedTuple):
 
 
 class ImageEncoder:
-    """Runs the vision tower, on rank 0 only. The embeddings of the latest images stay in host memory.
+    """Runs the vision tower, on rank 0 only. The embeddings of the latest images stay on the device.
 
-    Before each step the tower may do `step_flops` of work, so a large image does not stall the running requests.
+    Its work counts against a step's budget, as one token for each `flops_per_token`. So a step and the encoding before
+    it take no longer together than a full prefill chunk, however large the image is.
     """
 
-    def __init__(self, tower: VisionTower, workers: Workers, capacity: Capacity, step_flops: int) -> None:
+    def __init__(
+        self,
+        tower: VisionTower,
+        workers: Workers,
+        capacity: Capacity,
+        flops_per_token: int,
+        preprocessor_config: dict[str, Any],
+    ) -> None:
         self.info = VisionInfo(
             family=tower.family,
             image_token_id=tower.image_token_id,
             token_size=tower.token_size,
             max_image_tokens=capacity.max_image_tokens,
             tile_size=tower.tile_size,
+            preprocessor_config=preprocessor_config,
         )
         self._tower = tower
         self._workers = workers
-        self._step_flops = step_flops
-        self._flops_left: float = step_flops
+        self._flops_per_token = flops_per_token
+        self.has_worked = False  # whether the tower has run since `begin_step`
         self._job: _Job | None = None
 
-        # It holds at least all the images of one step's row, of which the first and the last may reach outside it.
-        self._max_cached_tokens = max(MIN_CACHED_TOKENS, 2 * capacity.max_image_tokens + capacity.max_batch_tokens)
-        self._cache: OrderedDict[_Key, NDArray[np.float32]] = OrderedDict()  # the least recently used first
-
-    @property
-    def has_worked(self) -> bool:
-        """Whether the tower has run since `begin_step`."""
-        return self._flops_left < self._step_flops
+        self._max_cached_tokens = max_cached_tokens(capacity.max_image_tokens, capacity.max_batch_tokens)
+        self._cache: OrderedDict[_Key, Tensor] = OrderedDict()  # the least recently used first
 
     def begin_step(self) -> None:
-        self._flops_left = self._step_flops
+        self.has_worked = False
         if self._job and self._job.request.finished:
             self._job = None
 
-    def prepare_row(self, request: Request, start: int, end: int) -> int:
-        """Encodes a prefill row's images as far as this step allows. Returns the position at which the row must end."""
+    def prepare_row(self, request: Request, start: int, end: int, token_budget: int) -> PreparedRow:
+        """Encodes a prefill row's images as far as the budget allows. The row's own tokens get what is left of it."""
+        max_flops = token_budget * self._flops_per_token
+        flops = 0.0
         for image in images_of_row(request.images, start, end):
             key = _Key(request.cache_salt, image.digest)
-            while key not in self._cache and self._flops_left > 0:
-                self._advance(key, request, image, self._flops_left)
+            earlier_flops = max(0, image.start - 1 - start) * self._flops_per_token  # the tokens before it come first
+            while key not in self._cache and earlier_flops + flops < max_flops:
+                flops += self._advance(key, request, image, max_flops - earlier_flops - flops)
             if key not in self._cache:
-                return max(start, image.start - 1)
+                end = max(start, image.start - 1)
+                break
             self._cache.move_to_end(key)
-        return end
 
-    def embeddings(self, request: Request, image: ImageInput) -> NDArray[np.float32]:
+        cost = min(token_budget, math.ceil(flops / self._flops_per_token))
+        return PreparedRow(min(end, start + token_budget - cost), cost)
+
+    def embeddings(self, request: Request, image: ImageInput) -> Tensor:
         """Returns [tokens, hidden_size]. An image that is not in the cache is encoded now, however long that takes."""
         key = _Key(request.cache_salt, image.digest)
         while key not in self._cache:
@@ -87,24 +101,31 @@ class ImageEncoder:
         self._job = None
         self._cache.clear()
 
-    def _advance(self, key: _Key, request: Request, image: ImageInput, max_flops: float) -> None:
-        """Works on the image that is under way, which may be another, or else begins this one."""
+    def _advance(self, key: _Key, request: Request, image: ImageInput, max_flops: float) -> float:
+        """Works on the image that is under way, which may be another, or else begins this one. Returns the FLOPs."""
         if self._job is None:
             values = np.frombuffer(image.pixels, np.uint8).reshape(image.height, image.width, NUM_CHANNELS)
             self._job = _Job(key, request, Encoding(self._tower, Pixels(values, image.mean, image.std)))
 
         job = self._job
-        self._flops_left -= job.encoding.advance(self._workers, max_flops)
+        self.has_worked = True
+        flops = job.encoding.advance(self._workers, max_flops)
         if job.encoding.is_done:
             self._job = None
             self._store(job.key, job.encoding.result())
+        return flops
 
-    def _store(self, key: _Key, embeddings: NDArray[np.float32]) -> None:
+    def _store(self, key: _Key, embeddings: Tensor) -> None:
         num_tokens = len(embeddings) + sum(map(len, self._cache.values()))
         while self._cache and num_tokens > self._max_cached_tokens:
             _, evicted = self._cache.popitem(last=False)
             num_tokens -= len(evicted)
         self._cache[key] = embeddings
+
+
+def max_cached_tokens(max_image_tokens: int, max_batch_tokens: int) -> int:
+    """The cache holds at least all the images of one row, of which the first and the last may reach outside it."""
+    return max(MIN_CACHED_TOKENS, 2 * max_image_tokens + max_batch_tokens)
 
 
 def images_of_row(images: Sequence[ImageInput], start: int, end: int) -> Iterator[ImageInput]:

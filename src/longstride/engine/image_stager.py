@@ -89,7 +89,7 @@ class ImageStager:
             first = max(start, image.start)
             stop = min(end + 1, image.end)
             embeddings = self._encoder.embeddings(request, image)[first - image.start : stop - image.start]
-            self._broadcast.upload_row(self._overlay_table, overlay_row, embeddings.view(np.int32).ravel())
+            self._broadcast.copy_rows(self._overlay_table, overlay_row, embeddings)
             indices[first - start : stop - start] = np.arange(overlay_row, overlay_row + len(embeddings))
             overlay_row += len(embeddings)
         return indices

@@ -79,6 +79,13 @@ class InputBroadcast:
         if self._has_workers:
             self._queue_upload(table, offset, values)
 
+    def copy_rows(self, table: Table, row: int, values: Tensor) -> None:
+        """Writes rows that are on this device into a float32 table. Only for the workers do they leave a GPU."""
+        if values.is_cpu or self._has_workers:  # on a CPU, torch's copy would leave its threads spinning
+            self.upload_row(table, row, values.float().cpu().numpy().view(np.int32).ravel())
+        else:
+            table.tensor[row : row + len(values)] = values
+
     def launch(self, operation: Operation, first: int, second: int = 0) -> None:
         handler = self._handlers[operation]
         if not self._has_workers:

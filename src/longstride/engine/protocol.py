@@ -7,7 +7,7 @@ changes a message once it is sent. The front end validates each request against 
 from array import array
 from collections.abc import Callable, Sequence
 from enum import StrEnum
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -183,6 +183,7 @@ class VisionInfo(Struct, frozen=True, kw_only=True):
     token_size: int  # one token covers a square of this many pixels a side, and an input's sides are multiples of it
     max_image_tokens: int  # of one input; memory is set aside for that many
     tile_size: int | None = None  # if set, every input is a square of this many pixels a side
+    preprocessor_config: dict[str, Any] = {}  # for a model that has no file of that name
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):

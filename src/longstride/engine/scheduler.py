@@ -333,7 +333,9 @@ class Scheduler:
         if snapshot_positions:
             end = min(end, snapshot_positions[0])
         if request.images and self.image_encoder:
-            end = self.image_encoder.prepare_row(request, start, end)
+            prepared = self.image_encoder.prepare_row(request, start, end, plan.tokens_left)
+            plan.tokens_left -= prepared.cost
+            end = prepared.end
         if end < request.prompt_length:
             end -= end % self.capacity.chunk_alignment
         if end <= start:

@@ -162,7 +162,7 @@ class _RankSetup:
 
             with self._timed("weights"):
                 model, drafter = self._load(kernels, checkpoint, host_experts)
-                image_encoder = self._load_vision(kernels, checkpoint, model, capacity, vision) if vision else None
+                image_encoder = self._load_vision(kernels, model, capacity, vision) if vision else None
 
             with self._timed("compile and capture"):
                 runner = ModelRunner(
@@ -176,7 +176,7 @@ class _RankSetup:
                 )
 
             with self._timed("prefix cache"):
-                describe = partial(self._describe_bits, checkpoint, model, kernels, host_experts)
+                describe = partial(self._describe_bits, checkpoint, vision, model, kernels, host_experts)
                 transfers = start_offload(options, runner, ranks, describe, self._notice)
                 ranks.finish_startup()
 
@@ -346,19 +346,24 @@ class _RankSetup:
         return model, built.drafter
 
     def _load_vision(
-        self, kernels: Kernels, checkpoint: Checkpoint, model: Decoder, capacity: Capacity, vision: VisionPlan
+        self, kernels: Kernels, model: Decoder, capacity: Capacity, vision: VisionPlan
     ) -> ImageEncoder | None:
         self._ranks.is_loading = True
-        image_encoder = vision.load(kernels, checkpoint, model, capacity)
-        checkpoint.tensors.check_unchanged()
+        image_encoder = vision.load(kernels, model, capacity)
         self._ranks.is_loading = False
         return image_encoder
 
     def _describe_bits(
-        self, checkpoint: Checkpoint, model: Decoder, kernels: Kernels, host_experts: _HostExperts
+        self,
+        checkpoint: Checkpoint,
+        vision: VisionPlan | None,
+        model: Decoder,
+        kernels: Kernels,
+        host_experts: _HostExperts,
     ) -> dict[str, object]:
         """Returns all that decides the contents of this rank's pages and state snapshots."""
-        checkpoints = filter(None, [checkpoint, self._drafter_choice.checkpoint])
+        mmproj = vision.files.checkpoint if vision and self._source.gguf else None
+        checkpoints = filter(None, [checkpoint, mmproj, self._drafter_choice.checkpoint])
         return {
             "model": describe_model(self._config, checkpoints),
             "options": describe_options(self._options),

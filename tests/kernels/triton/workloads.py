@@ -174,7 +174,7 @@ def launch_gemms(gpu, format, group_size, dtype=torch.bfloat16, with_moe=False, 
 
 
 def launch_multimodal(gpu):
-    """Launches M-RoPE as a draft step and as the target's step do, and the overlay of image tokens."""
+    """Launches M-RoPE as a draft step and as the target's step do, the overlay, and a vision tower's ops."""
     kernels = begin_workload(gpu, "images")
     layout = new_layout(kernels)
     images = ImageBuffers(torch.empty(TIER, 5120), int32_zeros(TIER), int32_zeros(TIER), int32_zeros(TIER, 3))
@@ -182,6 +182,11 @@ def launch_multimodal(gpu):
     layout.images = images
     kernels.mrope_cos_sin(torch.empty(32), int32_zeros(32), 1, layout)
     kernels.overlay_embeddings(torch.empty(TIER, 5120), images.overlay, images.indices, layout.num_tokens)
+
+    qkv = torch.empty(3, 16, TIER, 72, dtype=kernels.dtype)
+    kernels.vision_norm(torch.empty(TIER, 1152), torch.empty(1152), torch.empty(1152), 1e-6, kernels.dtype)
+    kernels.vision_split_qkv(torch.empty(TIER, 3 * 1152, dtype=kernels.dtype), torch.empty(TIER, 2, 36), qkv)
+    kernels.vision_attention(*qkv)
 
 
 def launch_permuted_input(gpu):

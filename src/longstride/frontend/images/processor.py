@@ -41,11 +41,11 @@ class ImageProcessor:
 
         self.family: ImageFamily
         if vision.family == "idefics3":
-            self._settings = read_settings(source, options, Idefics3Images.defaults)
+            self._settings = read_settings(source, vision, options, Idefics3Images.defaults)
             self.family = Idefics3Images(vision, self._settings, options, tokenizer)
         else:
             family_type = GlmImages if vision.family == "glm4v" else QwenImages
-            self._settings = read_settings(source, options, family_type.defaults)
+            self._settings = read_settings(source, vision, options, family_type.defaults)
             self.family = family_type(vision, self._settings, options)
 
     def new_reader(self) -> ImageReader:

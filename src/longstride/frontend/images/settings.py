@@ -9,6 +9,7 @@ from PIL.Image import Resampling
 
 from longstride.checkpoint.source import ModelSource
 from longstride.config.images import ImageOptions
+from longstride.engine.protocol import VisionInfo
 from longstride.errors import LongstrideError
 
 log = logging.getLogger("longstride")
@@ -36,10 +37,12 @@ class ProcessorSettings(Struct, frozen=True, kw_only=True):
     do_image_splitting: bool = True
 
 
-def read_settings(source: ModelSource, options: ImageOptions, defaults: ProcessorSettings) -> ProcessorSettings:
-    """`defaults` are those of the family's released models. A GGUF model has no others."""
+def read_settings(
+    source: ModelSource, vision: VisionInfo, options: ImageOptions, defaults: ProcessorSettings
+) -> ProcessorSettings:
+    """`defaults` are those of the family's released models."""
     stored = source.read_json("processor_config.json").get("image_processor")
-    stored = stored or source.read_json("preprocessor_config.json")
+    stored = stored or source.read_json("preprocessor_config.json") or vision.preprocessor_config
     settings = _override(defaults, stored, f"the image processor's config of {source.name}")
 
     given = dict(options.mm_processor_kwargs or {})

@@ -10,6 +10,7 @@ from longstride.kernels.triton.metadata import TritonMetadataOps
 from longstride.kernels.triton.moe.ops import TritonMoEOps
 from longstride.kernels.triton.multimodal import TritonMultimodalOps
 from longstride.kernels.triton.sampling.ops import TritonSamplingOps
+from longstride.kernels.triton.vision import TritonVisionOps
 
 
 class TritonKernels(
@@ -22,6 +23,7 @@ class TritonKernels(
     TritonGdnOps,
     TritonDraftingOps,
     TritonMultimodalOps,
+    TritonVisionOps,
     TritonSparseMlaOps,
     TritonHyperConnectionOps,
 ):

@@ -1,1 +1,1 @@
-"""Vision towers, which turn an image into the embeddings of its tokens. They run in plain torch, outside the step."""
+"""Vision towers, which turn an image into the embeddings of its tokens. They run between steps."""

@@ -79,10 +79,10 @@ class Encoding:
                 self._stages.popleft()
         return flops
 
-    def result(self) -> NDArray[np.float32]:
-        """Waits for the finished image's embeddings: [tokens, out_size]."""
+    def result(self) -> Tensor:
+        """Returns the finished image's embeddings, on the device: [tokens, out_size]."""
         assert self.is_done
-        return self._embeddings.cpu().numpy()
+        return self._embeddings
 
 
 def activation_bytes(tower: VisionTower, num_tokens: int) -> int:
@@ -90,7 +90,7 @@ def activation_bytes(tower: VisionTower, num_tokens: int) -> int:
     num_patches = num_tokens * tower.patches_per_token
     gemm_bytes = tower.gemm_dtype.itemsize
     patch_bytes = tower.hidden_size * (FLOAT32_BYTES + 3 * gemm_bytes) + NUM_CHANNELS * tower.patch_size**2
-    whole_image = num_patches * patch_bytes + num_tokens * tower.out_size * FLOAT32_BYTES
+    whole_image = num_patches * patch_bytes + num_tokens * tower.embedding_bytes
 
     intermediate_size = len(tower.layers[0].mlp.up.weight)
     temporaries = 8 * tower.hidden_size * FLOAT32_BYTES + 3 * intermediate_size * gemm_bytes
@@ -113,23 +113,24 @@ class _Activations:
         self._num_rows = height // tower.token_size * tower.merge_size
         self._num_columns = width // tower.token_size * tower.merge_size
 
-        coordinates = np.indices((self._num_rows, self._num_columns)).transpose(1, 2, 0)
-        cropped = pixels.values[: self._num_rows * tower.patch_size, : self._num_columns * tower.patch_size]
-        patches = cropped.reshape(self._num_rows, tower.patch_size, self._num_columns, tower.patch_size, NUM_CHANNELS)
-        self._coordinates = self._order_by_token(coordinates)
-        self._pixels = self._order_by_token(patches.transpose(0, 2, 1, 3, 4))
+        self._coordinates = torch.from_numpy(self._list_patches()).to(device)
+        image = torch.from_numpy(pixels.values.copy()).to(device)
+        cropped = image[: self._num_rows * tower.patch_size, : self._num_columns * tower.patch_size]
+        self._pixels = cropped.unflatten(1, (-1, tower.patch_size)).unflatten(0, (-1, tower.patch_size))
         self._mean = torch.tensor(pixels.mean, dtype=torch.float32, device=device)
         self._std = torch.tensor(pixels.std, dtype=torch.float32, device=device)
 
-        num_patches = len(self._pixels)
+        num_patches = len(self._coordinates)
+        num_tokens = num_patches // tower.patches_per_token
         empty = partial(torch.empty, dtype=torch.float32, device=device)
         self.residual = empty(num_patches, tower.hidden_size)
-        self.embeddings = empty(num_patches // tower.patches_per_token, tower.out_size)
+        self.embeddings = empty(num_tokens, tower.out_size, dtype=tower.ops.activation_dtype)
         self._cos_sin = empty(num_patches, 2, tower.head_dim // 2)
         self._qkv = empty(3, tower.num_heads, num_patches, tower.head_dim, dtype=tower.gemm_dtype)
 
     def embed(self, block: slice) -> None:
-        normalized = (self._pixels[block].float() / 255 - self._mean) / self._std
+        rows, columns = self._coordinates[block].unbind(1)
+        normalized = (self._pixels[rows, :, columns].float() / 255 - self._mean) / self._std
         patches = Patches(normalized.permute(0, 3, 1, 2), self._coordinates[block], self._num_rows, self._num_columns)
         self.residual[block] = self._tower.embed(patches)
         if self._tower.rope:
@@ -137,20 +138,20 @@ class _Activations:
 
     def project(self, layer: VisionLayer, block: slice) -> None:
         cos_sin = self._cos_sin[block] if self._tower.rope else None
-        layer.project(self.residual[block], cos_sin, self._qkv[:, :, block])
+        layer.project(self._tower.ops, self.residual[block], cos_sin, self._qkv[:, :, block])
 
     def attend(self, layer: VisionLayer, block: slice) -> None:
         q, k, v = self._qkv
-        layer.attend(self.residual[block], q[:, block], k, v)
+        layer.attend(self._tower.ops, self.residual[block], q[:, block], k, v)
 
     def merge(self, block: slice) -> None:
         tokens = self._tower.merge(self.residual[block])
         first = block.start // self._tower.patches_per_token
         self.embeddings[first : first + len(tokens)] = tokens
 
-    def _order_by_token(self, grid: NDArray[np.generic]) -> Tensor:
-        """Turns [rows, columns, ...] on the host into [patches, ...] on the device."""
+    def _list_patches(self) -> NDArray[np.int64]:
+        """Returns the row and the column of each patch, token by token."""
         merge_size = self._tower.merge_size
-        rest = grid.shape[2:]
-        squares = grid.reshape(-1, merge_size, self._num_columns // merge_size, merge_size, *rest).swapaxes(1, 2)
-        return torch.from_numpy(squares.copy().reshape(-1, *rest)).to(self._tower.device)
+        grid = np.indices((self._num_rows, self._num_columns), np.int64).transpose(1, 2, 0)
+        squares = grid.reshape(-1, merge_size, self._num_columns // merge_size, merge_size, 2).swapaxes(1, 2)
+        return squares.reshape(-1, 2)

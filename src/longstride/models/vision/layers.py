@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from longstride.checkpoint.settings import Settings
+from longstride.kernels.ops.multimodal import MultimodalOps
 from longstride.models.vision.weights import Linear, Norm, TowerLoader
 
 Activation = Callable[[Tensor], Tensor]
@@ -61,26 +62,15 @@ class VisionLayer(NamedTuple):
     mlp_norm: Norm
     mlp: MLP
 
-    def project(self, residual: Tensor, cos_sin: Tensor | None, qkv: Tensor) -> None:
+    def project(self, ops: MultimodalOps, residual: Tensor, cos_sin: Tensor | None, qkv: Tensor) -> None:
         """Writes some patches' queries, keys and values to `qkv`, which is [3, heads, patches, head_dim]."""
-        _, num_heads, num_patches, head_dim = qkv.shape
-        projected = self.qkv(self.attention_norm(residual))
-        qkv.copy_(projected.view(num_patches, 3, num_heads, head_dim).permute(1, 2, 0, 3))
-        if cos_sin is None:
-            return
+        projected = self.qkv(self.attention_norm(residual, qkv.dtype))
+        ops.vision_split_qkv(projected, cos_sin, qkv)
 
-        cos, sin = cos_sin.unbind(1)
-        first, second = qkv[:2].chunk(2, dim=-1)
-        rotated_first = torch.addcmul(first * cos, second, sin, value=-1)
-        rotated_second = torch.addcmul(second * cos, first, sin)
-        first.copy_(rotated_first)
-        second.copy_(rotated_second)
-
-    def attend(self, residual: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
+    def attend(self, ops: MultimodalOps, residual: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
         """Adds the attention's and the MLP's outputs to some patches. `k` and `v` are those of the whole image."""
-        attended = functional.scaled_dot_product_attention(q[None], k[None], v[None])[0]
-        residual += self.out(attended.transpose(0, 1).flatten(1))
-        residual += self.mlp(self.mlp_norm(residual))
+        residual += self.out(ops.vision_attention(q, k, v))
+        residual += self.mlp(self.mlp_norm(residual, q.dtype))
 
 
 class AxialRope:

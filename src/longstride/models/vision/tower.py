@@ -27,6 +27,7 @@ class VisionTower(ABC):
 
     def __init__(self, config: ModelConfig, loader: TowerLoader, *, num_heads: int, merge_size: int) -> None:
         vision_config = read_vision_config(config)
+        self.ops = loader.ops
         self.device = loader.device
         self.gemm_dtype = loader.gemm_dtype
         self.image_token_id = config.get_token_id("image_token_id")
@@ -45,6 +46,11 @@ class VisionTower(ABC):
     @property
     def patches_per_token(self) -> int:
         return self.merge_size**2
+
+    @property
+    def embedding_bytes(self) -> int:
+        """The size of one token's finished embedding."""
+        return self.out_size * self.ops.activation_dtype.itemsize
 
     @abstractmethod
     def embed(self, patches: Patches) -> Tensor:

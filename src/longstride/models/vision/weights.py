@@ -10,6 +10,7 @@ from torch.nn import functional
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.tensors import DAMAGE_ADVICE, Shape
 from longstride.kernels.ops.core import Kernels
+from longstride.kernels.ops.multimodal import MultimodalOps
 
 _ISAS_WITH_BFLOAT16 = ("avx512_vnni_bf16", "amx")
 
@@ -26,16 +27,15 @@ class Linear(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """A LayerNorm, or without a bias an RMSNorm, in float32."""
+    """A LayerNorm, or without a bias an RMSNorm. It computes in float32, and rounds its result to `dtype`."""
 
+    ops: MultimodalOps
     weight: Tensor
     bias: Tensor | None
     eps: float
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.bias is None:
-            return functional.rms_norm(x.float(), self.weight.shape, self.weight, self.eps)
-        return functional.layer_norm(x.float(), self.weight.shape, self.weight, self.bias, self.eps)
+    def __call__(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.ops.vision_norm(x, self.weight, self.bias, self.eps, dtype)
 
 
 class TowerLoader:
@@ -45,6 +45,7 @@ class TowerLoader:
     """
 
     def __init__(self, kernels: Kernels, checkpoint: Checkpoint, *, is_dry_run: bool) -> None:
+        self.ops = kernels.require(MultimodalOps)
         self.checkpoint = checkpoint.fresh_copy()
         self.device = torch.device("meta") if is_dry_run else kernels.device
         self.gemm_dtype = _gemm_dtype(kernels)
@@ -66,10 +67,10 @@ class TowerLoader:
         return Linear(weight, bias, self.gemm_dtype)
 
     def layer_norm(self, module: str, size: int, eps: float) -> Norm:
-        return Norm(self.tensor(f"{module}.weight", (size,)), self.tensor(f"{module}.bias", (size,)), eps)
+        return Norm(self.ops, self.tensor(f"{module}.weight", (size,)), self.tensor(f"{module}.bias", (size,)), eps)
 
     def rms_norm(self, module: str, size: int, eps: float) -> Norm:
-        return Norm(self.tensor(f"{module}.weight", (size,)), None, eps)
+        return Norm(self.ops, self.tensor(f"{module}.weight", (size,)), None, eps)
 
     def tensor(self, name: str, shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
         self.nbytes += math.prod(shape) * dtype.itemsize

@@ -6,12 +6,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cached_property
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Task = Callable[[], None]
-
-# cuDNN is left out, because it compiles a kernel for each new shape of image.
-_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Workers:
@@ -27,9 +23,8 @@ class Workers:
 
     def run(self, tasks: Sequence[Task]) -> None:
         if not self._is_cpu:
-            with sdpa_kernel(_ATTENTION_BACKENDS):
-                for task in tasks:
-                    task()
+            for task in tasks:
+                task()
             return
 
         futures = [self._pool.submit(task) for task in tasks]

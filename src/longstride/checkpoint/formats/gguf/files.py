@@ -47,7 +47,7 @@ def list_model_sizes(repository: Repository) -> dict[str, int]:
     sizes: Counter[str] = Counter()
     for file, size in repository.list_download_sizes().items():
         sizes[part_name(file, 1)] += size
-    return {model: sizes[model] for model in _list_models(list(sizes))}
+    return {model: sizes[model] for model in list_models(list(sizes))}
 
 
 class _TypeSelector:
@@ -95,14 +95,14 @@ class _TypeSelector:
         chosen = self._repository.recall_choice(self._model_key)
         if chosen and chosen in files:
             return [chosen]
-        candidates = _list_drafters(files) if self._is_drafter else _list_models(files)
+        candidates = _list_drafters(files) if self._is_drafter else list_models(files)
         return _filter_by_type(candidates, self._first_choice)
 
     def _list_candidates(self, files: list[str]) -> list[str]:
         """A drafter is a side file of its target's repository, or else the model of a repository of its own."""
         if self._is_drafter:
-            return _list_drafters(files) or _list_models(files)
-        return _list_models(files)
+            return _list_drafters(files) or list_models(files)
+        return list_models(files)
 
     def _filter(self, candidates: list[str]) -> list[str]:
         if self._file_type:
@@ -141,7 +141,7 @@ def _try_usual_names(repository: Repository, file_type: str) -> str:
     )
 
 
-def _list_models(files: list[str]) -> list[str]:
+def list_models(files: list[str]) -> list[str]:
     """Returns the first part of each model among these files, sorted."""
     gguf_files = [file for file in files if file.endswith(".gguf") and not _SIDE_FILE.search(file)]
     return sorted({part_name(file, 1) for file in gguf_files})

@@ -12,6 +12,8 @@ from longstride.checkpoint.formats.gguf.checkpoint import GgufCheckpoint
 from longstride.checkpoint.formats.gguf.config import build_config
 from longstride.checkpoint.formats.gguf.files import list_model_sizes, num_parts_in_name, part_name
 from longstride.checkpoint.formats.gguf.header import REDOWNLOAD_ADVICE, Header, read_header, read_small_tensor
+from longstride.checkpoint.formats.gguf.mmproj import Mmproj, find_projector
+from longstride.checkpoint.formats.gguf.mmproj_files import select_mmproj
 from longstride.checkpoint.formats.gguf.quant_types import QUANT_TYPES, SUPPORTED_TYPES_ADVICE
 from longstride.checkpoint.formats.gguf.tensors import GgufIndex
 from longstride.checkpoint.formats.gguf.tokenizer import GgufTokenizer
@@ -101,6 +103,26 @@ class GgufModel(FileSource):
             if ratio > _MAX_QUIET_SIZE_RATIO:
                 log.warning("%s weights take %.1f times their size in the file; a Q4_K_M file takes less", name, ratio)
         return self._new_checkpoint(error_prefix)
+
+    def open_mmproj(self, given: str | None) -> Mmproj | None:
+        """Opens the model's vision tower, if it has one. `given` is a path, or a file of the model's repository."""
+        projector = find_projector(self._header)
+        if projector is None and given:
+            raise LongstrideError(f"--mmproj needs a Qwen3.5, Qwen3.6 or SmolVLM model, and {self.name} is not one")
+        if projector is None:
+            return None
+
+        name = given or select_mmproj(self._repository, self._first_part.name)
+        if name is None:
+            return None
+        is_path = given is not None and Path(given).expanduser().is_file()
+        file = Path(name).expanduser() if is_path else self._repository.find(name)
+        if file is None:
+            raise LongstrideError(f"there is no file {name}, here or in {self._repository.name}; check --mmproj")
+
+        header = read_header(file)
+        _check_tensor_types(header)
+        return Mmproj(file, header, projector, self._config["hidden_size"])
 
     def _new_checkpoint(self, error_prefix: str) -> GgufCheckpoint:
         files = [part.file for part in self._parts]
