@@ -1,6 +1,6 @@
 // What the GEMM kernels share: their arguments, their warps' roles and the order of their tiles.
 //
-// M counts tokens, N output features and K input features. A block has NUM_CONSUMERS warpgroups that multiply, and two
+// M counts tokens, N output features and K input features. A block has NUM_CONSUMER_WARPS that multiply, and two
 // producer warps. The one for weights does not wait for the kernel before, so the ring is full when that kernel ends.
 #pragma once
 #include "pipeline.cuh"
@@ -19,18 +19,13 @@ struct GemmArguments {
   int out_features;  // rows of the weight: twice the result's columns if GATED
   int num_k_blocks;
   float output_scale;
-  // For gemm_swapped.cu.
-  int input_is_ready;  // the kernel before only reads it, so this one runs beside that one and waits for it at the end
-  int launch_lead;     // the next kernel may start this many stages before the last load
+  // The kernel before is a GEMM of the same input. gemm_swapped.cu then runs beside it, and waits for it at the end.
+  int input_is_ready;
 };
 
-constexpr int NUM_CONSUMER_WARPS = 4 * NUM_CONSUMERS;
 constexpr int WEIGHT_PRODUCER = NUM_CONSUMER_WARPS;
 constexpr int ACTIVATION_PRODUCER = NUM_CONSUMER_WARPS + 1;
 constexpr int NUM_PRODUCERS = 2;
-
-// Whether the producers' warpgroup is whole, so that it can give its registers away.
-constexpr bool MOVES_REGISTERS = NUM_THREADS == 3 * WARPGROUP_SIZE;
 
 // Starts the wgmmas of one k-block whose operands are both in shared memory. Without `accumulate` they overwrite `acc`.
 template <int N>

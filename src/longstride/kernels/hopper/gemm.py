@@ -9,6 +9,7 @@ from triton import cdiv
 from longstride.kernels.hopper.compiler import KernelSpec, ring_bytes
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES, NO_TENSOR_MAP, launch, plain_map, swizzled_map
 from longstride.kernels.hopper.gemm_launch import (
+    WARPGROUP_WARPS,
     WGMMA_M,
     GemmOutput,
     common_constants,
@@ -28,7 +29,7 @@ def half_gemm(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTi
     """Launches the GEMM for bfloat16 or float16 weights."""
     spec = _gemm_spec("gemm_half_kernel", weight, out, tile, x.dtype, Wgmma(tile.features, x.dtype))
     maps = [*_operand_maps(x, weight, tile), NO_TENSOR_MAP, NO_TENSOR_MAP]
-    launch(gpu, spec, _num_blocks(gpu, weight, out, tile), [*maps, pack_arguments(x, weight, out, tile)])
+    launch(gpu, spec, _num_blocks(gpu, weight, out, tile), [*maps, pack_arguments(x, weight, out)])
 
 
 def fp8_gemm(
@@ -42,7 +43,7 @@ def fp8_gemm(
         plain_map(x.scales, tile.stage_k_blocks, tile.tokens),
         plain_map(block_scales, tile.stage_k_blocks, tile.features // 8),
     ]
-    launch(gpu, spec, _num_blocks(gpu, weight, out, tile), [*maps, pack_arguments(x.values, weight, out, tile)])
+    launch(gpu, spec, _num_blocks(gpu, weight, out, tile), [*maps, pack_arguments(x.values, weight, out)])
 
 
 def _gemm_spec(
@@ -53,10 +54,10 @@ def _gemm_spec(
     if is_fp8:
         stage_parts += [tile.stage_k_blocks * num_scales * 4 for num_scales in (tile.tokens, tile.features // 8)]
 
-    num_consumers = cdiv(tile.tokens, WGMMA_M)
+    num_consumer_warps = WARPGROUP_WARPS * cdiv(tile.tokens, WGMMA_M)
     num_stages = count_stages(stage_parts, tile)
     constants = {
-        **common_constants(weight, out, tile, half_dtype, num_consumers),
+        **common_constants(weight, out, tile, half_dtype, num_consumer_warps),
         "NUM_STAGES": num_stages,
         "IS_FP8": is_fp8,
         "MMA_N": wgmma.width,
@@ -67,7 +68,7 @@ def _gemm_spec(
         file="gemm.cu",
         constants=tuple(constants.items()),
         wgmmas=(wgmma,),
-        num_threads=count_threads(num_consumers, tile),
+        num_threads=count_threads(num_consumer_warps, tile),
         shared_bytes=ring_bytes(stage_parts, num_stages),
         cluster_size=tile.cluster_size,
     )

@@ -15,8 +15,8 @@ from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import Weight
 
 WGMMA_M = 64
-_WARPGROUP_SIZE = 128
-_PRODUCER_THREADS = 64
+WARPGROUP_WARPS = 4
+_WARP_SIZE = 32
 _SM_SHARED_BYTES = 228 * 1024
 _RESERVED_SHARED_BYTES = 1024  # of each block
 
@@ -50,7 +50,7 @@ class GemmOutput:
 
 
 def common_constants(
-    weight: Weight, out: GemmOutput, tile: GemmTile, half_dtype: torch.dtype, num_consumers: int
+    weight: Weight, out: GemmOutput, tile: GemmTile, half_dtype: torch.dtype, num_consumer_warps: int
 ) -> dict[str, int]:
     return {
         "IS_BFLOAT16": half_dtype == torch.bfloat16,
@@ -59,15 +59,25 @@ def common_constants(
         "TILE_M": tile.tokens,
         "TILE_N": tile.features,
         "STAGE_K_BLOCKS": tile.stage_k_blocks,
-        "NUM_CONSUMERS": num_consumers,
+        "NUM_CONSUMER_WARPS": num_consumer_warps,
+        "MOVES_REGISTERS": _moves_registers(num_consumer_warps, tile),
         "BLOCKS_PER_SM": tile.blocks_per_sm,
     }
 
 
-def count_threads(num_consumers: int, tile: GemmTile) -> int:
-    """Returns the block size. The producers fill a whole warpgroup where `setmaxnreg` gives their registers away."""
-    moves_registers = num_consumers == 2 and tile.blocks_per_sm == 1
-    return num_consumers * _WARPGROUP_SIZE + (_WARPGROUP_SIZE if moves_registers else _PRODUCER_THREADS)
+def count_threads(num_consumer_warps: int, tile: GemmTile) -> int:
+    num_producer_warps = WARPGROUP_WARPS if _moves_registers(num_consumer_warps, tile) else 2
+    return (num_consumer_warps + num_producer_warps) * _WARP_SIZE
+
+
+def _moves_registers(num_consumer_warps: int, tile: GemmTile) -> bool:
+    """Whether the producers fill a whole warpgroup, so that `setmaxnreg` can give their registers away."""
+    return num_consumer_warps == 2 * WARPGROUP_WARPS and tile.blocks_per_sm == 1
+
+
+def count_shared_bytes(needed_bytes: int, tile: GemmTile) -> int:
+    """Asks for enough that an SM gets no more blocks than planned. One with two would finish twice as late."""
+    return max(needed_bytes, _SM_SHARED_BYTES // 2) if tile.blocks_per_sm == 1 else needed_bytes
 
 
 def count_stages(stage_parts: list[int], tile: GemmTile, spare_bytes: int = 0) -> int:
@@ -85,11 +95,11 @@ def persistent_blocks(gpu: Gpu, num_m_tiles: int, num_n_tiles: int, tile: GemmTi
     return int(num_clusters * tile.cluster_size)
 
 
-def pack_arguments(x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile) -> bytes:
+def pack_arguments(x: Tensor, weight: Weight, out: GemmOutput) -> bytes:
     """Packs the struct `GemmArguments` of gemm.cuh."""
     scales = out.fp8_scales
     return struct.pack(
-        "PPPiiiiifii",
+        "PPPiiiiifi0P",
         out.tensor.data_ptr(),
         0 if scales is None else scales.data_ptr(),
         out.num_tokens.data_ptr(),
@@ -100,5 +110,4 @@ def pack_arguments(x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile) -
         weight.in_features * x.itemsize // K_BLOCK_BYTES,
         weight.output_scale,
         out.input_is_ready,
-        tile.launch_lead,
     )

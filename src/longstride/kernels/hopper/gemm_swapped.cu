@@ -8,8 +8,8 @@
 // shared memory. With many, one block takes the parts in turn, and a cluster shares its activations by multicast.
 // The bits are the same.
 //
-// With few tokens the aim is to keep memory busy between two GEMMs. A block leaves half of its SM's shared memory to
-// the next GEMM, which fills its ring while it waits for its input. Prefetching more into the L2 cache is slower.
+// With few tokens the aim is to keep memory busy between two GEMMs. The next one is launched at once, so each of its
+// blocks starts when an SM has room, and fills its ring while it waits for its input. Prefetching into L2 is slower.
 #if IS_ROW_MAJOR
 #include "weights_row_major.cuh"
 #else
@@ -42,12 +42,9 @@ class StageWalk {
   }
 
   DEVICE bool has_stage() const { return schedule_.has_tile(); }
+  DEVICE bool is_in_last_tile() const { return schedule_.is_last_tile(); }
   DEVICE StageOrigin origin() const { return origin_; }
   DEVICE u64 weight_policy() const { return schedule_.weight_policy(); }
-
-  DEVICE bool is_among_last(int num_stages) const {
-    return schedule_.is_last_tile() && end_k_block_ - origin_.k_block <= num_stages * STAGE_K_BLOCKS;
-  }
 
   DEVICE void advance() {
     origin_.k_block += STAGE_K_BLOCKS;
@@ -84,7 +81,7 @@ DEVICE void produce_activations(StageRing& ring, const OperandMaps& maps, const 
   if (!args.input_is_ready) pdl_wait();
 
   for (; walk.has_stage(); walk.advance()) {
-    if (walk.is_among_last(args.launch_lead)) pdl_launch_dependents();
+    if (TILE_M <= 16 || walk.is_in_last_tile()) pdl_launch_dependents();
     StageOrigin origin = walk.origin();
     Stage& stage = cursor.acquire(sizeof(Stage::x) + X_SCALE_BYTES);
     int own_block = CLUSTER_N > 1 ? cluster_rank() * (STAGE_K_BLOCKS / CLUSTER_N) : 0;
@@ -93,7 +90,6 @@ DEVICE void produce_activations(StageRing& ring, const OperandMaps& maps, const 
     load_x_scales(stage, maps, cursor.full_barrier(), origin);
     cursor.advance();
   }
-  pdl_launch_dependents();
 }
 
 // Adds up the sums of the cluster's blocks in order. Returns whether this warp holds the total of its panel.

@@ -9,9 +9,11 @@ from triton import cdiv
 from longstride.kernels.hopper.compiler import KernelSpec, ring_bytes
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES, NO_TENSOR_MAP, launch, plain_map, swizzled_map
 from longstride.kernels.hopper.gemm_launch import (
+    WARPGROUP_WARPS,
     WGMMA_M,
     GemmOutput,
     common_constants,
+    count_shared_bytes,
     count_stages,
     count_threads,
     pack_arguments,
@@ -119,10 +121,10 @@ def _overrun_bytes(tile: GemmTile) -> int:
 
 def _launch(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile, layout: _WeightLayout) -> None:
     stage_parts = [tile.stage_k_blocks * tile.tokens * K_BLOCK_BYTES, *layout.stage_parts]
-    num_consumers = cdiv(tile.features, WGMMA_M)
+    num_consumer_warps = max(cdiv(tile.features, PANEL_ROWS), WARPGROUP_WARPS)
     num_stages = count_stages(stage_parts, tile, layout.spare_bytes)
     constants = {
-        **common_constants(weight, out, tile, layout.half_dtype, num_consumers),
+        **common_constants(weight, out, tile, layout.half_dtype, num_consumer_warps),
         **layout.constants,
         "NUM_STAGES": num_stages,
         "SPLIT_K": layout.split_k,
@@ -133,8 +135,8 @@ def _launch(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile
         file="gemm_swapped.cu",
         constants=tuple(constants.items()),
         wgmmas=layout.wgmmas,
-        num_threads=count_threads(num_consumers, tile),
-        shared_bytes=ring_bytes(stage_parts, num_stages) + layout.spare_bytes,
+        num_threads=count_threads(num_consumer_warps, tile),
+        shared_bytes=count_shared_bytes(ring_bytes(stage_parts, num_stages) + layout.spare_bytes, tile),
         cluster_size=tile.cluster_size,
     )
 
@@ -147,4 +149,4 @@ def _launch(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile
         num_blocks = persistent_blocks(gpu, num_m_tiles, num_n_tiles, tile)
 
     x_map = swizzled_map(x, tile.tokens, tile.stage_k_blocks // cluster_n)
-    launch(gpu, spec, num_blocks, [b"".join([x_map, *layout.maps]), pack_arguments(x, weight, out, tile)])
+    launch(gpu, spec, num_blocks, [b"".join([x_map, *layout.maps]), pack_arguments(x, weight, out)])

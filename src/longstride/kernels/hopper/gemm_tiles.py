@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from triton import cdiv
 
+from longstride.kernels.hopper.driver import K_BLOCK_BYTES
 from longstride.kernels.triton.gemm.configs import choose_split_k
 from longstride.kernels.weights import Weight
 
@@ -16,6 +17,14 @@ FEW_TOKENS = 16
 _MIN_TOKENS = 8
 _WGMMA_M = 64
 _MAX_TOKENS = 128  # of a tile with two consumers
+_MIN_FEATURES = 32
+_MAX_INT4_FEATURES = 320
+_MAX_NARROW_FEATURES = 128
+_MAX_SHORT_ROW_BYTES = 4096
+_NARROW_RING_BYTES = 40 * 1024
+_GATED_RING_BYTES = 80 * 1024
+_HALF_SM_BYTES = 112 * 1024
+_DEEP_RING_BYTES = 176 * 1024
 _TILE_OVERHEAD = 30  # what starting and storing a tile costs, in rows of its varying side
 
 
@@ -28,41 +37,50 @@ class GemmTile:
     blocks_per_sm: int = 1
     cluster_size: int = 1  # its blocks share the weights, or in the int4 GEMM the activations
     parallel_split_k: bool = False  # whether the blocks of an int4 cluster take a part of K each instead
-    launch_lead: int = 4  # the next kernel may start this many stages before the last load
 
 
 def few_token_tile(num_sms: int, max_tokens: int, weight: Weight, split_k: int) -> GemmTile:
-    """Chooses the tile for 16-bit or FP8 weights, up to FEW_TOKENS. Each SM gets about as many features."""
-    alignment = 16 if weight.gated else 8
-    num_clusters = num_sms // split_k
-    features_per_cluster = cdiv(weight.out_features, num_clusters)
-    num_waves = cdiv(features_per_cluster, _WGMMA_M)
-    features = max(cdiv(features_per_cluster, num_waves * alignment) * alignment, 16)
+    """Chooses the tile for 16-bit or FP8 weights, up to FEW_TOKENS."""
+    tokens = _tile_tokens(max_tokens)
+    split_bytes = weight.in_features * weight.data.itemsize // split_k  # of one row
+    features = _even_features(num_sms, weight, split_k, 16 if weight.gated else 8, _WGMMA_M)
+    features = max(features, _MIN_FEATURES)
+
+    # A short GEMM leaves room for the next to load ahead. A long one has its SM alone, and loads ahead for itself.
+    is_short = split_k > 1 or split_bytes <= _MAX_SHORT_ROW_BYTES
+    if split_k > 1:  # the ring should hold all that a block reads
+        num_rows = _HALF_SM_BYTES // split_bytes - tokens
+        features = min(features, max(num_rows // 16 * 16, _MIN_FEATURES))
+
+    if weight.out_features <= _MAX_NARROW_FEATURES:  # it runs beside a wide GEMM
+        ring_bytes = _NARROW_RING_BYTES
+    elif is_short:
+        ring_bytes = _HALF_SM_BYTES
+    else:  # the loads of a deep ring would delay the norm before a gated GEMM
+        ring_bytes = _GATED_RING_BYTES if weight.gated else _DEEP_RING_BYTES
+    stage_k_blocks = 4 if ring_bytes in (_NARROW_RING_BYTES, _DEEP_RING_BYTES) else 2
+    stage_bytes = stage_k_blocks * (features + tokens) * K_BLOCK_BYTES
     return GemmTile(
-        _tile_tokens(max_tokens),
+        tokens,
         features,
-        stage_k_blocks=4,
-        max_stages=min(8, 100_000 // (4 * 128 * (features + 8)) + 1),
-        blocks_per_sm=2,
+        stage_k_blocks,
+        max_stages=max(ring_bytes // stage_bytes, 2),
+        blocks_per_sm=2 if is_short else 1,
         cluster_size=split_k,
         parallel_split_k=split_k > 1,
-        launch_lead=99,
     )
 
 
 def int4_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
     split_k = choose_split_k(weight)
+    tokens = _tile_tokens(max_tokens)
+    if max_tokens <= FEW_TOKENS:
+        features = max(_even_features(num_sms, weight, split_k, 16, _MAX_INT4_FEATURES), _WGMMA_M)
+        return GemmTile(tokens, features, 4, max_stages=4, cluster_size=split_k, parallel_split_k=split_k > 1)
     if max_tokens <= _MAX_TOKENS:
-        tokens = _tile_tokens(max_tokens)
-        if tokens <= FEW_TOKENS and split_k == 4:
-            return GemmTile(tokens, 64, 4, max_stages=5, blocks_per_sm=3, cluster_size=split_k, parallel_split_k=True)
-        widths = (64, 128, 192) if tokens == _MAX_TOKENS else (64, 128, 192, 256, 320)
+        widths = (64, 128, 192) if tokens == _MAX_TOKENS else (64, 128, 192, 256, _MAX_INT4_FEATURES)
         features = _cheapest_side(widths, weight.out_features, split_k, num_sms)
-        stage_k_blocks = 4 if tokens <= FEW_TOKENS else 2
-        max_stages = 3 if tokens <= FEW_TOKENS else 5
-        return GemmTile(
-            tokens, features, stage_k_blocks, max_stages, cluster_size=split_k, parallel_split_k=split_k > 1
-        )
+        return GemmTile(tokens, features, 2, max_stages=5, cluster_size=split_k, parallel_split_k=split_k > 1)
 
     heights = (128, 160, 176) if split_k > 1 else (128, 256)  # a split needs a second set of accumulators
     overhead = 0 if split_k > 1 else _TILE_OVERHEAD
@@ -78,6 +96,16 @@ def many_token_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
     features = _cheapest_side(widths, weight.out_features, num_m_tiles, num_sms)
     stage_k_blocks = {32: 4, 64: 2, 96: 2}.get(features, 1)
     return GemmTile(tokens, features, stage_k_blocks, cluster_size=min(num_m_tiles, 2))
+
+
+def _even_features(num_sms: int, weight: Weight, split_k: int, alignment: int, max_features: int) -> int:
+    """Returns the features of a tile with which all SMs get about as many, in as few waves as possible."""
+    num_clusters = num_sms // split_k
+    if split_k > 2:  # a cluster lies within one of the GPU's groups of 16 or 18 SMs, so some SMs get none
+        num_clusters = num_clusters * 7 // 8
+    features_per_cluster = cdiv(weight.out_features, num_clusters)
+    num_waves = 1 if split_k > 1 else cdiv(features_per_cluster, max_features)
+    return min(int(cdiv(features_per_cluster, num_waves * alignment)) * alignment, max_features)
 
 
 def _tile_tokens(max_tokens: int) -> int:

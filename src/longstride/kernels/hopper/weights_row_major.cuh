@@ -5,7 +5,7 @@
 #pragma once
 #include "gemm_swapped.cuh"
 
-static_assert(NUM_CONSUMERS == 1 && TILE_N % 8 == 0);
+static_assert(NUM_PANELS == 4 && TILE_N % 8 == 0);
 
 // There is a scale for every 8 features. TMA starts only at multiples of four of them.
 constexpr int SCALE_ALIGNMENT = 4;
