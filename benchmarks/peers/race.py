@@ -95,8 +95,8 @@ async def load_servers(args: argparse.Namespace) -> list[ServerResults]:
             results.append(ServerResults(server.label, model, asdict(workload)))
 
         for cell in args.cells:
-            for client in clients:
-                await client.run(cell)  # the warm-up, in which a server may compile kernels for this load
+            for client in clients if args.warm_up else []:
+                await client.run(cell)  # a server may compile kernels for this load
             for _ in range(args.repeats):
                 for client, server_results in zip(clients, results, strict=True):
                     await measure(client, cell, server_results)
@@ -178,6 +178,7 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, help="a JSON file, saved after each measurement")
     parser.add_argument("--cells", type=parse_cell, nargs="+", default=default_cells, help=" ".join(DEFAULT_CELLS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--warm-up", action=argparse.BooleanOptionalAction, default=True, help="for each cell")
     parser.add_argument("--input-len", type=int, default=1024, help="of a prompt, in the decode and clients cells")
     parser.add_argument("--output-len", type=int, default=256)
     parser.add_argument("--max-token-id", type=int, default=248_000, help="in prompts; give 360 for a tiny model")

@@ -11,7 +11,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from longstride.kernels.hopper import attention, gdn, gemm, gemm_swapped, gemm_tiles
 from longstride.kernels.hopper import moe as moe_kernels
 from longstride.kernels.hopper.gemm_launch import GemmOutput
-from longstride.kernels.hopper.quantize import BLOCK_SIZE, Fp8Activations, find_block_scales, quantize_activations
+from longstride.kernels.hopper.quantize import (
+    BLOCK_SIZE,
+    Fp8Activations,
+    block_scale_bytes,
+    find_block_scales,
+    quantize_activations,
+)
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.ops.moe import MoEWeights
@@ -23,7 +29,7 @@ from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.moe.routing import Routing
 from longstride.kernels.triton.rms_norm import apply_input_norm
 from longstride.kernels.triton.tensors import empty_aligned, ensure_aligned
-from longstride.kernels.weights import GROUP_SIZES, Activation, RMSNorm, Weight, WeightFormat
+from longstride.kernels.weights import GROUP_SIZE, GROUP_SIZES, Activation, RMSNorm, Weight, WeightFormat
 
 
 class _Input(NamedTuple):
@@ -47,6 +53,14 @@ class HopperKernels(TritonKernels):
         self.target = f"{self.gpu.name} with CUDA kernels"  # whose bits differ from Triton's
         self.name = f"triton and cuda ({self.gpu.name})"
         self._block_scales: MutableMapping[Tensor, Tensor | None] = WeakIdKeyDictionary()  # by the weight's data
+
+    def weight_bytes(
+        self, out_features: int, in_features: int, format: WeightFormat, group_size: int = GROUP_SIZE
+    ) -> int:
+        num_bytes = super().weight_bytes(out_features, in_features, format, group_size)
+        if format is WeightFormat.FP8_W8A8 and group_size == BLOCK_SIZE:
+            num_bytes += block_scale_bytes(out_features, in_features)
+        return num_bytes
 
     def pack(
         self, weight: Weight, start_row: int, values: Tensor, scales: Tensor | None = None, zeros: Tensor | None = None

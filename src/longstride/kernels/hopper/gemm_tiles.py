@@ -1,7 +1,7 @@
 """Chooses the tiles of the Hopper GEMMs. A tile decides a GEMM's speed and never its bits.
 
-With few tokens a GEMM is bound by memory, and its tile was measured on an H200 in a chain of whole layers. With more,
-the tile is the one that loses least to wave quantization.
+With few tokens a GEMM is bound by memory, and its tile was measured on an H200 in whole layers, by
+`benchmarks.kernels.gpu_gemm_tiles`. With more, the tile is the one that loses least to wave quantization.
 """
 
 from collections.abc import Iterable
@@ -26,6 +26,7 @@ _GATED_RING_BYTES = 80 * 1024
 _HALF_SM_BYTES = 112 * 1024
 _DEEP_RING_BYTES = 176 * 1024
 _TILE_OVERHEAD = 30  # what starting and storing a tile costs, in rows of its varying side
+_FEW_TOKEN_OVERHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -103,9 +104,10 @@ def _even_features(num_sms: int, weight: Weight, split_k: int, alignment: int, m
     num_clusters = num_sms // split_k
     if split_k > 2:  # a cluster lies within one of the GPU's groups of 16 or 18 SMs, so some SMs get none
         num_clusters = num_clusters * 7 // 8
-    features_per_cluster = cdiv(weight.out_features, num_clusters)
-    num_waves = 1 if split_k > 1 else cdiv(features_per_cluster, max_features)
-    return min(int(cdiv(features_per_cluster, num_waves * alignment)) * alignment, max_features)
+    if split_k > 1:  # such a cluster takes only one tile
+        return min(int(cdiv(weight.out_features, num_clusters * alignment)) * alignment, max_features)
+    widths = range(_MIN_FEATURES, max_features + 1, alignment)
+    return _cheapest_side(widths, weight.out_features, 1, num_sms, overhead=_FEW_TOKEN_OVERHEAD)
 
 
 def _tile_tokens(max_tokens: int) -> int:

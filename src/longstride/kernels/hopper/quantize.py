@@ -30,6 +30,11 @@ class Fp8Activations(NamedTuple):
         return cls(values, scales, dtype)
 
 
+def block_scale_bytes(out_features: int, in_features: int) -> int:
+    """Returns the size of what `find_block_scales` returns."""
+    return out_features // 8 * (in_features // BLOCK_SIZE) * torch.float32.itemsize
+
+
 def find_block_scales(weight: Weight) -> Tensor | None:
     """Returns a W8A8 weight's scales as [groups, rows / 8], or None unless they are the same within each block.
 
