@@ -60,13 +60,17 @@ using paged_attention = void(Worker&, const Tensor& q, const Tensor& gate, const
 using merge_attention_states = void(Worker&, const Tensor& partials, const Tensor& lse, const Tensor& gate,
                                     const RowCount& num_tokens, const Tensor& out);
 
-// Gated DeltaNet
-using causal_conv1d = void(Worker&, const Tensor& x, const float* weight, const Tensor& conv_state, const Layout&,
-                           const Tensor& out);
+// Gated DeltaNet and Mamba-2
+using causal_conv1d = void(Worker&, const Tensor& x, const float* weight, const float* bias, const Tensor& conv_state,
+                           const Layout&, const Tensor& out);
 using gated_delta_rule = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& z,
                               const Tensor& a, const Tensor& b, const float* decay_rate, const float* dt_bias,
                               const RMSNorm&, const Tensor& ssm_state, const Tensor& buffered_updates, const Layout&,
                               const Tensor& out);
+using mamba2_scan = void(Worker&, const Tensor& x, const Tensor& b, const Tensor& c, const Tensor& z, const Tensor& dt,
+                         const float* decay_rate, const float* dt_bias, const float* skip, const Tensor& ssm_state,
+                         const Tensor& buffered_updates, const Layout&, const Tensor& out);
+using group_rms_norm = void(Worker&, const Tensor& x, const RMSNorm&, const RowCount& num_tokens, const Tensor& out);
 
 // Sampling
 using apply_bias_and_bitmask = void(Worker&, const Tensor& logits, const BiasAndBitmask&, const RowCount& num_rows);
@@ -131,7 +135,7 @@ using engram_gate = void(Worker&, const Tensor& streams, const Tensor& kv, const
   X(quantize) X(prepare_metadata) X(gather_rows) X(rms_norm) X(add_rms_norm) X(soft_cap) \
   X(overlay_embeddings) X(mrope_cos_sin) X(lora_epilogue) \
   X(rope_cos_sin) X(rope) X(rope_and_cache) X(paged_attention) X(merge_attention_states) \
-  X(causal_conv1d) X(gated_delta_rule) \
+  X(causal_conv1d) X(gated_delta_rule) X(mamba2_scan) X(group_rms_norm) \
   X(apply_bias_and_bitmask) X(sample) \
   X(shm_exchange) X(sum_ranks) \
   X(prepare_verify_rows) X(accept_drafts) X(prepare_draft_rows) X(elementwise) X(dynamic_conv1d) X(scatter_logits) \

@@ -18,7 +18,7 @@ struct Range {
 
 constexpr Size GROUP_SIZE = 32;      // the smallest group of weights that share a scale, and the group of activations
 constexpr Size KV_PAGE_SIZE = 32;    // tokens in a page of the KV cache
-constexpr Size GDN_CHUNK_SIZE = 16;  // tokens in a chunk of the gated delta rule
+constexpr Size GDN_CHUNK_SIZE = 16;  // tokens in a chunk of the gated delta rule, or of Mamba-2
 constexpr Size MAX_HEAD_DIM = 256;
 constexpr Size MAX_ATTENTION_HEAD_DIM = 512;
 constexpr Size MAX_MLA_HEAD_DIM = 512;

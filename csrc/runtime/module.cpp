@@ -225,9 +225,12 @@ void bind_program(nb::module_& module) {
   BIND(paged_attention, "q"_a, "gate"_a, "sinks"_a, "kv_cache"_a, "scale"_a, "mask"_a, "layout"_a, "out"_a, "lse"_a);
   BIND(merge_attention_states, "partials"_a, "lse"_a, "gate"_a, "num_tokens"_a, "out"_a);
 
-  BIND(causal_conv1d, "x"_a, "weight"_a, "conv_state"_a, "layout"_a, "out"_a);
+  BIND(causal_conv1d, "x"_a, "weight"_a, "bias"_a, "conv_state"_a, "layout"_a, "out"_a);
   BIND(gated_delta_rule, "q"_a, "k"_a, "v"_a, "z"_a, "a"_a, "b"_a, "decay_rate"_a, "dt_bias"_a, "norm"_a, "ssm_state"_a,
        "buffered_updates"_a, "layout"_a, "out"_a);
+  BIND(mamba2_scan, "x"_a, "b"_a, "c"_a, "z"_a, "dt"_a, "decay_rate"_a, "dt_bias"_a, "skip"_a, "ssm_state"_a,
+       "buffered_updates"_a, "layout"_a, "out"_a);
+  BIND(group_rms_norm, "x"_a, "norm"_a, "num_tokens"_a, "out"_a);
 
   BIND(apply_bias_and_bitmask, "logits"_a, "bias_and_bitmask"_a, "num_rows"_a);
   BIND(sample, "logits"_a, "token_ids"_a, "sampling_records"_a, "layout"_a, "samples"_a);

@@ -5,7 +5,7 @@ import torch
 
 from tests.kernels.harness import dtype_name, interleave, one_row_per_step, rows_of, same_bits
 from tests.kernels.hopper.on_hopper import hopper_kernels
-from tests.kernels.ops.test_gdn import DeltaRuleCase, check_verify_rows
+from tests.kernels.ops.test_recurrent import DeltaRuleCase, check_verify_rows
 
 pytestmark = [pytest.mark.gpu, pytest.mark.needs_gpu]
 

@@ -19,6 +19,7 @@ from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, SlidingWindow
 from longstride.kernels.ops.drafting import ElementwiseOp
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.ops.hyper_connections import HostTable, HyperConnection, NgramHash
+from longstride.kernels.ops.mamba2 import Mamba2Params
 from longstride.kernels.ops.moe import MoEWeights, Router, Scoring
 from longstride.kernels.weights import RMSNorm, WeightFormat
 from longstride.startup.build import build_engine
@@ -69,6 +70,7 @@ def launch_all(gpu):
     launch_collectives_and_drafting(gpu)
     launch_offloading(gpu)
     launch_multimodal(gpu)
+    launch_mamba2(gpu)
     launch_permuted_input(gpu)
     launch_sliding_attention(gpu, 16, 2, 512)
     launch_hyper_connections(gpu)
@@ -96,6 +98,7 @@ def launch_all_variants(gpu):
     launch_sliding_attention(gpu, 8, 1, 512, kv_scales=(1.0, 1.0))
     launch_sliding_attention(gpu, 8, 1, 512, torch.float32)
     launch_wide_gdn_heads(gpu, head_k_dim=128, head_v_dim=256)
+    launch_mamba2(gpu, torch.float32)
     launch_hyper_connections(gpu, torch.float32, hidden_size=5120)
     launch_sparse_mla(gpu, ratio=0, num_indexer_heads=0)
     launch_sparse_mla(gpu, ratio=4)
@@ -371,3 +374,17 @@ def launch_offloading(gpu):
     launch_two_layers(0, num_router_outputs=257, shared=shared)
     launch_two_layers(2, num_router_outputs=256, shared=shared, hash_table=indices)
     launch_two_layers(4, num_router_outputs=256)
+
+
+def launch_mamba2(gpu, dtype=torch.bfloat16):
+    kernels = begin_workload(gpu, f"Mamba-2, {dtype_name(dtype)}", dtype)
+    layout = new_layout(kernels)
+    x = torch.empty(TIER, 64, 64, dtype=dtype)
+    b = torch.empty(TIER, 8, 128, dtype=dtype)
+    per_head = torch.empty(64)
+    ssm_state = torch.empty(1, 64, 128, 64)
+    buffered_updates = torch.empty(1, 18, kernels.buffered_update_width(8, 64, 128, 64))
+
+    params = Mamba2Params(per_head, per_head, per_head)
+    output = kernels.mamba2_scan(x, b, b, x, x[:, 0], params, ssm_state, buffered_updates, layout)
+    kernels.group_rms_norm(output.view(TIER, 8, 512), RMSNorm(torch.empty(4096), EPS), layout.num_tokens)

@@ -7,6 +7,7 @@ from longstride.kernels.cpu.drafting import CpuDraftingOps
 from longstride.kernels.cpu.gdn import CpuGdnOps
 from longstride.kernels.cpu.gemm import CpuGemmOps
 from longstride.kernels.cpu.hyper_connections import CpuHyperConnectionOps
+from longstride.kernels.cpu.mamba2 import CpuMamba2Ops
 from longstride.kernels.cpu.moe import CpuMoEOps
 from longstride.kernels.cpu.multimodal import CpuMultimodalOps
 from longstride.kernels.cpu.sampling import CpuSamplingOps
@@ -21,6 +22,7 @@ class CpuKernels(
     CpuSamplingOps,
     CpuCollectiveOps,
     CpuGdnOps,
+    CpuMamba2Ops,
     CpuDraftingOps,
     CpuMultimodalOps,
     CpuSparseMlaOps,

@@ -31,3 +31,8 @@ def check_head_dim(head_dim: int, max_head_dim: int = _native.MAX_HEAD_DIM) -> N
 
 def check_rope_freqs(num_freqs: int, head_dim: int) -> None:
     require(2 * num_freqs <= head_dim, "at most one RoPE frequency for each two dimensions of a head")
+
+
+def check_ssm_state(ssm_state: Tensor, shape: tuple[int, int, int, int]) -> None:
+    check_tensor(ssm_state, torch.float32, shape)
+    require(ssm_state.stride()[2:] == (shape[3], 1), "each head's SSM state to be contiguous")

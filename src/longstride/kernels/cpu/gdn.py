@@ -1,18 +1,19 @@
-"""Gated DeltaNet layers on the CPU (csrc/kernels/gdn)."""
+"""Gated DeltaNet layers on the CPU (csrc/kernels/recurrent)."""
 
 import torch
 from torch import Tensor
 
 from longstride.kernels.cpu.base import CpuBase
-from longstride.kernels.cpu.checks import check_head_dim, check_head_groups, check_tensor, require
+from longstride.kernels.cpu.checks import check_head_dim, check_head_groups, check_ssm_state
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.gdn import GdnOps, GdnParams
-
-CONV_KERNEL_SIZE = 4
+from longstride.kernels.ops.recurrent import CONV_KERNEL_SIZE
 
 
 class CpuGdnOps(CpuBase, GdnOps):
-    def causal_conv1d(self, x: Tensor, weight: Tensor, conv_state: Tensor, layout: Layout) -> Tensor:
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, conv_state: Tensor, layout: Layout, bias: Tensor | None = None
+    ) -> Tensor:
         max_tokens = layout.max_tokens
         num_channels = x.shape[-1]
         # The state may be larger than is needed, but not smaller.
@@ -24,6 +25,7 @@ class CpuGdnOps(CpuBase, GdnOps):
             rec.program.causal_conv1d(
                 x=rec.tensor(x, max_tokens, num_channels),
                 weight=rec.address(weight, torch.float32, CONV_KERNEL_SIZE, num_channels),
+                bias=rec.optional_address(bias, torch.float32, num_channels),
                 conv_state=rec.tensor(conv_state, num_slots, state_length, num_channels),
                 layout=rec.layout(layout),
                 out=rec.output(out),
@@ -51,8 +53,7 @@ class CpuGdnOps(CpuBase, GdnOps):
         check_head_dim(head_v_dim)
 
         num_slots = max(len(ssm_state), layout.sequences.num_slots)
-        check_tensor(ssm_state, torch.float32, (num_slots, num_v_heads, head_k_dim, head_v_dim))
-        require(ssm_state.stride()[2:] == (head_v_dim, 1), "each head's SSM state to be contiguous")
+        check_ssm_state(ssm_state, (num_slots, num_v_heads, head_k_dim, head_v_dim))
         max_drafts = buffered_updates.shape[1]
         update_width = self.buffered_update_width(num_k_heads, num_v_heads, head_k_dim, head_v_dim)
 

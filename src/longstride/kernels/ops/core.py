@@ -49,8 +49,8 @@ class Kernels(ABC):
     dtype: torch.dtype
     activation_dtype: torch.dtype
     page_size: int
-    gdn_chunk_size: int  # see `GdnOps.gated_delta_rule`
-    state_write_interval = 1  # see `GdnOps.gated_delta_rule`
+    gdn_chunk_size: int  # see `recurrent`
+    state_write_interval = 1  # see `recurrent`
     default_max_batch_tokens: int  # the default size of the largest step
     max_decode_only_tokens = 0  # tiers up to this size should promise `Layout.is_decode_only`, as it saves launches
     num_threads = 0  # the host threads that a step keeps busy

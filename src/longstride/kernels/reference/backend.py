@@ -6,12 +6,14 @@ from longstride.kernels.reference.drafting import ReferenceDraftingOps
 from longstride.kernels.reference.gdn import ReferenceGdnOps
 from longstride.kernels.reference.hyper_connections import ReferenceHyperConnectionOps
 from longstride.kernels.reference.lora import ReferenceLoraOps
+from longstride.kernels.reference.mamba2 import ReferenceMamba2Ops
 from longstride.kernels.reference.multimodal import ReferenceMultimodalOps
 
 
 class ReferenceKernels(
     ReferenceCoreOps,
     ReferenceGdnOps,
+    ReferenceMamba2Ops,
     ReferenceDraftingOps,
     ReferenceMultimodalOps,
     ReferenceLoraOps,

@@ -6,6 +6,7 @@ from longstride.kernels.triton.deepseek_v4.ops import TritonHyperConnectionOps, 
 from longstride.kernels.triton.drafting.ops import TritonDraftingOps
 from longstride.kernels.triton.gdn.ops import TritonGdnOps
 from longstride.kernels.triton.gemm.ops import TritonGemmOps
+from longstride.kernels.triton.mamba2.ops import TritonMamba2Ops
 from longstride.kernels.triton.metadata import TritonMetadataOps
 from longstride.kernels.triton.moe.ops import TritonMoEOps
 from longstride.kernels.triton.multimodal import TritonMultimodalOps
@@ -21,6 +22,7 @@ class TritonKernels(
     TritonSamplingOps,
     TritonCollectiveOps,
     TritonGdnOps,
+    TritonMamba2Ops,
     TritonDraftingOps,
     TritonMultimodalOps,
     TritonVisionOps,

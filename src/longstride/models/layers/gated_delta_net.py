@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from longstride.kernels.ops.gdn import CONV_KERNEL_SIZE, GdnOps, GdnParams
+from longstride.kernels.ops.gdn import GdnOps, GdnParams
+from longstride.kernels.ops.recurrent import CONV_KERNEL_SIZE
 from longstride.kernels.weights import RMSNorm
 from longstride.models.layers.base import ForwardContext, Layer, split_heads
 from longstride.models.layers.builder import ModelBuilder

@@ -7,7 +7,7 @@ import torch
 
 from longstride.kernels.layout import Row
 from tests.backends import shared_kernels
-from tests.kernels.ops.test_gdn import DeltaRuleCase
+from tests.kernels.ops.test_recurrent import DeltaRuleCase
 
 pytestmark = pytest.mark.gpu
 

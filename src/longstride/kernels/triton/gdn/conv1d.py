@@ -1,4 +1,4 @@
-"""The depthwise causal convolution, of width 4 and followed by SiLU, that comes before the gated delta rule.
+"""The depthwise causal convolution, of width 4 and followed by SiLU, that comes before a recurrent layer's scan.
 
 A program keeps the weights of a block of channels, and takes the step's token blocks one at a time. The three inputs
 before a token block come from its row, or at the row's start from the slot's conv state. Only a row's first block
@@ -36,7 +36,9 @@ _CONV_WIDTH = tl.constexpr(4)
 _NUM_PREVIOUS = tl.constexpr(3)  # the inputs before a token that it depends on
 
 
-def causal_conv1d(gpu: Gpu, x: Tensor, weight: Tensor, conv_state: Tensor, layout: Layout) -> Tensor:
+def causal_conv1d(
+    gpu: Gpu, x: Tensor, weight: Tensor, bias: Tensor | None, conv_state: Tensor, layout: Layout
+) -> Tensor:
     """Returns SiLU of the convolution along each row, and updates the rows' conv states."""
     x = ensure_aligned(x)
     max_tokens, num_channels = x.shape
@@ -52,6 +54,7 @@ def causal_conv1d(gpu: Gpu, x: Tensor, weight: Tensor, conv_state: Tensor, layou
         x,
         x.stride(0),
         weight,
+        bias,
         conv_state,
         conv_state.stride(0),
         out,
@@ -70,6 +73,7 @@ def causal_conv1d_kernel(
     x_ptr,
     x_stride,
     weight_ptr,
+    bias_ptr,
     conv_state_ptr,
     conv_state_stride,
     out_ptr,
@@ -84,6 +88,7 @@ def causal_conv1d_kernel(
     mask = offs_c < NUM_CHANNELS
     weight_ptrs = weight_ptr + offs_c
     weights = [tl.load(weight_ptrs + i * NUM_CHANNELS, mask) for i in (0, 1, 2, 3)]  # no kernel writes them
+    bias = None if bias_ptr is None else tl.load(bias_ptr + offs_c, mask)
     pdl_launch_dependents()
 
     for item in range(tl.program_id(0), load_num_spans(token_blocks), tl.num_programs(0)):
@@ -111,11 +116,11 @@ def causal_conv1d_kernel(
         length = span.num_remaining
         if length == 1:  # plain decoding takes the shortest code
             inputs = _append_inputs(previous, x_ptrs, x_stride, mask, length, 1)
-            _convolve(inputs, weights, out_ptrs, out_stride, mask, length, 1)
+            _convolve(inputs, weights, bias, out_ptrs, out_stride, mask, length, 1)
             _save_inputs(inputs, saved_ptrs, first_saved, mask, length, NUM_CHANNELS, 1)
         else:
             block_inputs = _append_inputs(previous, x_ptrs, x_stride, mask, length, BLOCK_T)
-            _convolve(block_inputs, weights, out_ptrs, out_stride, mask, length, BLOCK_T)
+            _convolve(block_inputs, weights, bias, out_ptrs, out_stride, mask, length, BLOCK_T)
             _save_inputs(block_inputs, saved_ptrs, first_saved, mask, length, NUM_CHANNELS, BLOCK_T)
             for t in range(tl.maximum(first_saved, TOKEN_BLOCK_SIZE), length):  # those of the row's later blocks
                 tl.store(saved_ptrs + t * NUM_CHANNELS, to_float32(tl.load(x_ptrs + t * x_stride, mask)), mask)
@@ -138,11 +143,13 @@ def _append_inputs(inputs, x_ptrs, x_stride, mask, length, BLOCK_T: tl.constexpr
 
 
 @device_function
-def _convolve(inputs, weights, out_ptrs, out_stride, mask, length, BLOCK_T: tl.constexpr):
+def _convolve(inputs, weights, bias, out_ptrs, out_stride, mask, length, BLOCK_T: tl.constexpr):
     for t in tl.static_range(BLOCK_T):
         acc = inputs[t] * weights[0]
         for i in tl.static_range(1, _CONV_WIDTH):
             acc = tl.fma(inputs[t + i], weights[i], acc)
+        if bias is not None:
+            acc += bias
         store_rounded(out_ptrs + t * out_stride, silu(acc), mask & (t < length))
 
 

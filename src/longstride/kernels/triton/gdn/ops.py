@@ -27,8 +27,10 @@ class TritonGdnOps(TritonBase, GdnOps):
     def unpack_ssm_state(self, ssm_state: Tensor) -> Tensor:
         return unpack_ssm_state(ssm_state)
 
-    def causal_conv1d(self, x: Tensor, weight: Tensor, conv_state: Tensor, layout: Layout) -> Tensor:
-        return causal_conv1d(self.gpu, x, weight, conv_state, layout)
+    def causal_conv1d(
+        self, x: Tensor, weight: Tensor, conv_state: Tensor, layout: Layout, bias: Tensor | None = None
+    ) -> Tensor:
+        return causal_conv1d(self.gpu, x, weight, bias, conv_state, layout)
 
     def gated_delta_rule(
         self,

@@ -10,15 +10,14 @@
 //
 // A task is one value head of one row. Draft tokens run on a copy of the state, and each leaves a *buffered update*:
 // its k, its u and its decay. The next row first applies those of the drafts that were accepted.
-#include "kernels/common/microkernel.h"
-#include "kernels/gdn/drafts.h"
+#include "kernels/recurrent/drafts.h"
+#include "kernels/recurrent/matmul.h"
 
 namespace longstride::ISA {
 namespace {
 
 struct GatedDeltaRule {
   static constexpr Size STRIDE = MAX_HEAD_DIM + ROW_PADDING;
-  static constexpr Size HEAD_DIM_MULTIPLE = 16;  // divides every head_dim
 
   // A single token is memory-bound, so each of its two passes over the state prefetches half of the next state. This is
   // the amount for one row of one panel.
@@ -35,24 +34,6 @@ struct GatedDeltaRule {
   const float* dt_bias;
   const RMSNorm& norm;
   const Tensor& out;
-
-  // c = beta * c + lhs @ rhs, of [num_rows, depth] by [depth, num_columns]. It calls prefetch() before each tile.
-  template <Size LhsRowStride, Size LhsColumnStride>
-  static INLINE void matmul(const float* lhs, MatrixView<const float> rhs, Size num_rows, Size depth, Size num_columns,
-                            float beta, MatrixView<float> c, auto prefetch) {
-    for_each_row_tile(num_rows, [&](Size row, auto height) INLINE_LAMBDA {
-      const auto run_tile = [&](Size column, auto vectors) INLINE_LAMBDA {
-        prefetch();
-        compiler_barrier();
-        gemm_tile<height.value, vectors.value>({lhs + row * LhsRowStride, LhsRowStride, LhsColumnStride},
-                                               PanelView<Float32>{rhs.data + column, rhs.row_stride}, depth, beta,
-                                               {c.data + row * c.row_stride + column, c.row_stride});
-      };
-      Size column = 0;
-      for (; column + PANEL_WIDTH <= num_columns; column += PANEL_WIDTH) run_tile(column, Constant<2>{});
-      if (PANEL_WIDTH > HEAD_DIM_MULTIPLE && column < num_columns) run_tile(column, Constant<1>{});
-    });
-  }
 
   // kq_state = kq @ S
   NOINLINE void read_state(const float* state, Size num_tokens, Scratch& scratch, Prefetcher& prefetcher) const {

@@ -1,19 +1,31 @@
-"""Gated DeltaNet's convolution and recurrence, step by step, against PyTorch and transformers on whole sequences."""
+"""The ops of Gated DeltaNet and Mamba-2, step by step, against PyTorch and transformers on whole sequences."""
 
 import inspect
 
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.models.nemotron_h import modeling_nemotron_h
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from longstride.kernels.layout import Row
 from longstride.kernels.ops.gdn import GdnParams
+from longstride.kernels.ops.mamba2 import Mamba2Params
 from longstride.kernels.weights import RMSNorm
 from tests.backends import ALL, ISAS, NATIVE, TRITON_ON_GPU, shared_kernels
-from tests.kernels.harness import OpHarness, assert_near, dtype_name, interleave, one_row_per_step, rows_of, same_bits
+from tests.kernels.harness import (
+    OpHarness,
+    assert_near,
+    device_count,
+    dtype_name,
+    interleave,
+    one_row_per_step,
+    rows_of,
+    same_bits,
+)
 
 recurrent_gated_delta_rule = inspect.unwrap(modeling_qwen3_5.torch_recurrent_gated_delta_rule)
+mamba2_chunk_scan = inspect.unwrap(modeling_nemotron_h.mamba2_chunk_scan)
 
 NUM_SLOTS = 4
 MAX_LENGTH = 300
@@ -29,20 +41,22 @@ def recurrence_tolerance(kernels):
 class ConvCase:
     """Random inputs of `causal_conv1d`."""
 
-    def __init__(self, kernels, num_channels=88):
+    def __init__(self, kernels, num_channels=88, has_bias=False):
         self.stage = OpHarness(kernels)
         self.num_channels = num_channels
         self.x = self.stage.random(NUM_SLOTS, MAX_LENGTH, num_channels)
         self.weight = torch.randn(CONV_HISTORY + 1, num_channels)
+        self.bias = torch.randn(num_channels) if has_bias else None
 
     def run(self, steps):
         """Runs the steps on a new state, and returns each slot's outputs."""
         kernels = self.stage.kernels
         weight = self.weight.to(kernels.device)
+        bias = None if self.bias is None else self.bias.to(kernels.device)
         self.conv_state = self.stage.poisoned(NUM_SLOTS, CONV_HISTORY + MAX_DRAFTS, self.num_channels)
 
         def convolve(layout, x):
-            return kernels.causal_conv1d(x, weight, self.conv_state, layout)
+            return kernels.causal_conv1d(x, weight, self.conv_state, layout, bias)
 
         return self.stage.run(steps, convolve, [self.x])
 
@@ -55,7 +69,7 @@ class ConvCase:
     def check(self, slot, output):
         """Checks a slot's outputs, and the state that it was left in."""
         x = F.pad(self.x[slot, : len(output)].T, (CONV_HISTORY, 0))
-        expected = F.silu(F.conv1d(x, self.weight.T[:, None], groups=self.num_channels))
+        expected = F.silu(F.conv1d(x, self.weight.T[:, None], self.bias, groups=self.num_channels))
         assert_near(output, expected.T, self.stage.kernels.activation_dtype)
         assert torch.equal(self.state(slot).cpu(), x.T[-CONV_HISTORY:])
 
@@ -87,19 +101,18 @@ class DeltaRuleCase:
     def run(self, steps):
         """Runs the steps on a new state, and returns each slot's outputs."""
         kernels = self.stage.kernels
-        device = kernels.device
-        norm = RMSNorm(self.norm_weight.to(device), EPS)
-        params = GdnParams(self.decay_rate.to(device), self.dt_bias.to(device), norm)
-
         max_updates = kernels.state_write_interval - 1 + MAX_DRAFTS
         self.ssm_state = self.stage.poisoned(*self.state_shape)
         self.buffered_updates = self.stage.poisoned(NUM_SLOTS, max_updates, self.update_width)
         self.prompt_lengths = {row.slot: row.prompt_length for rows in steps for row in rows}
+        return self.stage.run(steps, self.scan, self.inputs.values())
 
-        def recur(layout, *inputs):
-            return kernels.gated_delta_rule(*inputs, params, self.ssm_state, self.buffered_updates, layout)
-
-        return self.stage.run(steps, recur, self.inputs.values())
+    def scan(self, layout, *inputs):
+        kernels = self.stage.kernels
+        device = kernels.device
+        norm = RMSNorm(self.norm_weight.to(device), EPS)
+        params = GdnParams(self.decay_rate.to(device), self.dt_bias.to(device), norm)
+        return kernels.gated_delta_rule(*inputs, params, self.ssm_state, self.buffered_updates, layout)
 
     def state(self, slot):
         return self.ssm_state[slot]
@@ -132,11 +145,32 @@ class DeltaRuleCase:
         return output[0], state[0]
 
 
-both_ops = pytest.mark.parametrize("case_class", [ConvCase, DeltaRuleCase])
+class Mamba2Case(DeltaRuleCase):
+    """Random inputs of `mamba2_scan`, whose groups are the key heads."""
+
+    def __init__(self, kernels, *shape):
+        super().__init__(kernels, *shape)
+        names = {"x": "v", "b": "k", "c": "q", "z": "z", "dt": "a"}
+        self.inputs = {name: self.inputs[namesake] for name, namesake in names.items()}
+        self.skip = torch.randn_like(self.dt_bias)
+
+    def scan(self, layout, *inputs):
+        kernels = self.stage.kernels
+        params = Mamba2Params(*(x.to(kernels.device) for x in (self.decay_rate, self.dt_bias, self.skip)))
+        return kernels.mamba2_scan(*inputs, params, self.ssm_state, self.buffered_updates, layout)
+
+    def expected(self, slot, length):
+        x, b, c, z, dt = (x[slot, None, :length] for x in self.inputs.values())
+        options = {"D": self.skip, "dt_bias": self.dt_bias, "dt_softplus": True, "return_final_states": True}
+        output, state = mamba2_chunk_scan(x, dt, -self.decay_rate, b, c, chunk_size=8, **options)
+        return (output * F.silu(z))[0], state[0].mT
+
+
+every_op = pytest.mark.parametrize("case_class", [ConvCase, DeltaRuleCase, Mamba2Case])
 
 
 @pytest.mark.parametrize("backend", ALL)
-@both_ops
+@every_op
 @pytest.mark.parametrize(("num_chunks", "extra_tokens"), [(0, 1), (0, 2), (0, 3), (1, -1), (1, 0), (1, 1), (2, 1)])
 def test_prefill_around_the_chunk_size_whole_or_split_then_decode(backend, case_class, num_chunks, extra_tokens):
     case = case_class(shared_kernels(backend))
@@ -167,7 +201,8 @@ def test_other_head_shapes_and_dtypes(backend, dtype, shape):
         [Row(3, 0, 70, 70, 0), Row(0, 0, 2, 2, 0)],
         [Row(0, 2, 5, 2, 0), Row(1, 0, 9, 9, 0), Row(3, 70, 1, 70, 0)],
     ]
-    for case in (DeltaRuleCase(kernels, *shape), ConvCase(kernels, num_channels=300)):
+    conv_case = ConvCase(kernels, num_channels=300, has_bias=True)
+    for case in (DeltaRuleCase(kernels, *shape), Mamba2Case(kernels, *shape), conv_case):
         for slot, output in case.run(steps).items():
             case.check(slot, output)
 
@@ -187,7 +222,7 @@ def test_a_text_that_repeats_one_token_stays_accurate(backend, prompt_length):
 
 
 @pytest.mark.parametrize("backend", NATIVE)
-@both_ops
+@every_op
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
 def test_aligned_prefill_chunks_and_other_rows_change_no_bit(backend, case_class, dtype):
     case = case_class(shared_kernels(backend, dtype))
@@ -209,7 +244,7 @@ EVERY_ACCEPTED_COUNT = [(5, 0), (5, 1), (5, 2), (5, 3), (5, 4), (5, 5), (2, 2), 
 
 
 @pytest.mark.parametrize("backend", ALL)
-@both_ops
+@every_op
 @pytest.mark.parametrize("slots", [[2], [3, 0, 2], [1, 3, 2, 0]], ids=str)
 def test_verify_rows_with_every_accepted_count_match_decode_and_prefill(backend, case_class, slots):
     check_verify_rows(case_class(shared_kernels(backend)), slots, EVERY_ACCEPTED_COUNT)
@@ -222,8 +257,28 @@ def test_verify_rows_at_other_head_shapes(backend, shape):
     check_verify_rows(case, [3, 0, 2], EVERY_ACCEPTED_COUNT)
 
 
+@pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
+def test_mamba2_verify_rows_at_the_published_head_shape(backend):
+    case = Mamba2Case(shared_kernels(backend, torch.bfloat16), 2, 4, 128, 64)
+    check_verify_rows(case, [3, 0], [(5, 2), (20, 13), (3, 3), (0, 0)])
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_group_rms_norm_normalizes_each_group_alone(backend):
+    kernels = shared_kernels(backend, torch.bfloat16)
+    x = torch.randn(5, 3, 48) * torch.tensor([[1e-4], [1], [300]])
+    x[4] = torch.nan
+    weight = torch.randn(3 * 48)
+
+    norm = RMSNorm(weight.to(kernels.device), EPS)
+    output = kernels.group_rms_norm(x.to(kernels.device), norm, device_count(kernels, 4))
+
+    expected = (x / (x.square().mean(2, keepdim=True) + EPS).sqrt()).flatten(1) * weight
+    assert_near(output[:4], expected[:4], kernels.activation_dtype)
+
+
 @pytest.mark.parametrize("backend", NATIVE)
-@both_ops
+@every_op
 def test_verify_rows_that_cross_state_writes(backend, case_class):
     """Writes fall among rejected drafts, among accepted ones and at an anchor, and one row spans three intervals."""
     rounds = [(20, 13), (20, 0), (20, 20), (11, 11)]

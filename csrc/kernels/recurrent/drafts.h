@@ -1,4 +1,4 @@
-// A check that both Gated DeltaNet kernels make.
+// A check that every recurrent kernel makes.
 #pragma once
 
 #include "kernels/common/kernel.h"

@@ -1,13 +1,13 @@
-// The short, depthwise causal convolution of a Gated DeltaNet layer, followed by SiLU.
+// The short, depthwise causal convolution of a Gated DeltaNet or Mamba-2 layer, followed by SiLU.
 //
 // Each thread takes some channels of every row. A row leaves in the conv state the three inputs before its draft
 // tokens, and then theirs, so the next row finds its own three at the offset of the number that were accepted.
-#include "kernels/gdn/drafts.h"
+#include "kernels/recurrent/drafts.h"
 
 namespace longstride::ISA {
 
-void causal_conv1d(Worker& worker, const Tensor& x, const float* weight, const Tensor& conv_state, const Layout& layout,
-                   const Tensor& out) {
+void causal_conv1d(Worker& worker, const Tensor& x, const float* weight, const float* bias, const Tensor& conv_state,
+                   const Layout& layout, const Tensor& out) {
   constexpr Size KERNEL_SIZE = 4;
   constexpr Size HISTORY = KERNEL_SIZE - 1;
 
@@ -36,7 +36,7 @@ void causal_conv1d(Worker& worker, const Tensor& x, const float* weight, const T
       float* to = at(out, first_token + i);
       for (Size channel = begin; channel < end; channel += LANES) {
         const Size remaining = end - channel;
-        VecF sum{};
+        VecF sum = bias ? load_partial(bias + channel, remaining) : VecF{};
         UNROLL
         for (Size k = 0; k < KERNEL_SIZE; ++k) {
           const VecF weights = load_partial(weight + k * x.width + channel, remaining);
