@@ -237,6 +237,85 @@ _GEMMA4_31B = _GEMMA4 | {
     "num_key_value_heads": 16,
     "num_global_key_value_heads": 4,
 }
+_QWEN3_NEXT_80B_A3B = _QWEN3_6_35B_A3B | {
+    "architectures": ["Qwen3NextForCausalLM"],
+    "model_type": "qwen3_next",
+    "vocab_size": 151_936,
+    "num_hidden_layers": 48,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+_NEMOTRON_3_NANO: Config = {
+    "architectures": ["NemotronHForCausalLM"],
+    "model_type": "nemotron_h",
+    "dtype": "bfloat16",
+    "vocab_size": 131_072,
+    "max_position_embeddings": 262_144,
+    "hidden_size": 2688,
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "num_hidden_layers": 52,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "mamba_num_heads": 64,
+    "mamba_head_dim": 64,
+    "n_groups": 8,
+    "ssm_state_size": 128,
+    "conv_kernel": 4,
+    "intermediate_size": 1856,
+    "n_routed_experts": 128,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "routed_scaling_factor": 2.5,
+    "layer_norm_epsilon": 1e-5,
+    "tie_word_embeddings": False,
+}
+_NEMOTRON_3_SUPER = _NEMOTRON_3_NANO | {
+    "hidden_size": 4096,
+    "hybrid_override_pattern": "MEMEMEM*E" * 3 + "MEMEMEMEM*E" * 4 + "MEMEMEM*E" + "MEMEMEME",
+    "num_hidden_layers": 88,
+    "mamba_num_heads": 128,
+    "intermediate_size": 2688,
+    "n_routed_experts": 512,
+    "num_experts_per_tok": 22,
+    "moe_latent_size": 1024,
+    "moe_intermediate_size": 2688,
+    "moe_shared_expert_intermediate_size": 5376,
+    "routed_scaling_factor": 5.0,
+    "num_nextn_predict_layers": 1,
+    "mtp_hybrid_override_pattern": "*E",
+}
+_GRANITE_4_H_TINY: Config = {
+    "architectures": ["GraniteMoeHybridForCausalLM"],
+    "model_type": "granitemoehybrid",
+    "dtype": "bfloat16",
+    "vocab_size": 100_352,
+    "max_position_embeddings": 131_072,
+    "hidden_size": 1536,
+    "num_hidden_layers": 40,
+    "layer_types": ["attention" if index % 10 == 5 else "mamba" for index in range(40)],
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "position_embedding_type": "nope",
+    "mamba_n_heads": 48,
+    "mamba_d_head": 64,
+    "mamba_n_groups": 1,
+    "mamba_d_state": 128,
+    "mamba_expand": 2,
+    "num_local_experts": 64,
+    "num_experts_per_tok": 6,
+    "intermediate_size": 512,
+    "shared_intermediate_size": 1024,
+    "embedding_multiplier": 12,
+    "attention_multiplier": 0.0078125,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+}
 
 
 def _unquantized_modules(config: Config) -> list[str]:
@@ -301,6 +380,10 @@ SHAPES: dict[str, Config] = {
     "Qwen3.6-35B-A3B": _QWEN3_6_35B_A3B,
     "Qwen3.6-35B-A3B-FP8": _in_block_fp8(_QWEN3_6_35B_A3B),
     "Qwen3.6-35B-A3B-GPTQ-Int4": _with_gptq_experts(_QWEN3_6_35B_A3B),
+    "Qwen3-Next-80B-A3B": _QWEN3_NEXT_80B_A3B,
+    "Nemotron-3-Nano-30B-A3B": _NEMOTRON_3_NANO,
+    "Nemotron-3-Super-120B-A12B": _NEMOTRON_3_SUPER,
+    "granite-4.0-h-tiny": _GRANITE_4_H_TINY,
     "Qwen2.5-7B": _QWEN2_5_7B,
     "Mistral-7B-v0.1": _MISTRAL_7B_V0_1,
     "gpt-oss-20b": _GPT_OSS_20B,
@@ -339,6 +422,13 @@ _TINY_SIZES: Config = {
     "top_k_experts": 2,
     "num_global_key_value_heads": 1,
     "num_kv_shared_layers": 0,
+    "hybrid_override_pattern": "ME*",
+    "mamba_num_heads": 2,
+    "mamba_n_heads": 4,
+    "n_groups": 1,
+    "moe_latent_size": 128,
+    "moe_shared_expert_intermediate_size": 128,
+    "shared_intermediate_size": 128,
 }
 
 
@@ -347,6 +437,8 @@ def shrink(config: Config) -> Config:
     tiny = {key: _TINY_SIZES.get(key, value) for key, value in config.items()}
     if "sliding_attention" in config.get("layer_types", ()) and "dflash_config" not in config:
         tiny["layer_types"] = ["sliding_attention", "full_attention"]
+    if "mamba" in config.get("layer_types", ()):
+        tiny["layer_types"] = ["mamba", "attention"]
     return tiny
 
 

@@ -78,6 +78,28 @@ _GEMMA4_MOE = _GEMMA4 | {
     "top_k_experts": 2,
     "moe_intermediate_size": 32,
 }
+_GRANITE_HYBRID = _GRANITE | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "shared_intermediate_size": 64,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 32,
+    "mamba_chunk_size": 32,
+    "position_embedding_type": "nope",
+}
+_NEMOTRON = {
+    "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 32,
+    "chunk_size": 32,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 64,
+    "routed_scaling_factor": 2.5,
+    "pad_token_id": None,
+}
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
 
 # For each family, the prefix of its classes in transformers, and its config. Qwen3.5's also come as "..._multimodal".
@@ -93,6 +115,9 @@ FAMILIES = {
     "qwen3_5": ("Qwen3_5", _HYBRID),
     "qwen3_5_moe": ("Qwen3_5Moe", _HYBRID | _MOE | {"shared_expert_intermediate_size": 64}),
     "granitemoe": ("GraniteMoe", _GRANITE),
+    "qwen3_next": ("Qwen3Next", _HYBRID | _MOE | {"shared_expert_intermediate_size": 64}),
+    "granitemoehybrid": ("GraniteMoeHybrid", _GRANITE_HYBRID),
+    "nemotron_h": ("NemotronH", _NEMOTRON),
     "glm4v": ("Glm4v", {}),
 }
 
@@ -113,6 +138,8 @@ def save_random(model, folder, *, dtype=torch.float32, shard_size="1GB", fused=F
             _randomize(name, parameter)
             parameter.data = parameter.data.to(dtype)
         for name, buffer in model.named_buffers():
+            if name.endswith("mixer.gate.e_score_correction_bias"):
+                buffer.copy_(torch.empty_like(buffer).normal_(std=0.1).to(dtype))
             if name.endswith("layer_scalar"):
                 buffer.copy_(torch.empty_like(buffer).uniform_(0.5, 1.2).to(dtype))
     model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)

@@ -20,6 +20,22 @@ from longstride.models.unsupported import refuse_unsupported
 from tests.backends import shared_kernels
 
 CONTEXT = 131_072
+GRANITE_NAMES = {
+    "experts.gate_up_proj": "input_linear.weight",
+    "experts.down_proj": "output_linear.weight",
+    "router.weight": "router.layer.weight",
+}
+
+
+def one_tensor_per_expert(name, shape):
+    """Returns the shapes, by name, into which a tensor is split if it holds all of a layer's experts."""
+    experts, _, projection = name.rpartition(".")
+    if not experts.endswith(".experts"):
+        return {name: shape}
+    num_experts, out_features, in_features = shape
+    parts = ["gate_proj", "up_proj"] if projection == "gate_up_proj" else [projection]
+    part_shape = (out_features // len(parts), in_features)
+    return {f"{experts}.{index}.{part}.weight": part_shape for index in range(num_experts) for part in parts}
 
 
 def published_tensors(values):
@@ -34,6 +50,15 @@ def published_tensors(values):
             if name != "lm_head.weight":
                 tensors[name.replace("model.", "model.language_model.", 1)] = (tensor.shape, "BF16")
             tensors["model.embed_vision.embedding_projection.weight"] = ((values["hidden_size"], 1152), "BF16")
+        elif values["model_type"] in ("nemotron_h", "qwen3_next"):
+            published_name = name.replace("model.", "backbone.") if values["model_type"] == "nemotron_h" else name
+            for part_name, shape in one_tensor_per_expert(published_name, tensor.shape).items():
+                tensors[part_name] = (shape, "BF16")
+        elif values["model_type"] == "granitemoehybrid":
+            for saved, published in GRANITE_NAMES.items():
+                name = name.replace(saved, published)
+            if name != "lm_head.weight":
+                tensors[name] = (tensor.shape, "BF16")
         elif name.endswith(("experts.gate_up_proj", "experts.down_proj")):  # gpt-oss's, in MXFP4
             num_experts, in_features, out_features = tensor.shape
             tensors[f"{name}_blocks"] = ((num_experts, out_features, in_features // 32, 16), "U8")
@@ -59,12 +84,16 @@ def dry_run(folder, values):
     return model
 
 
-# The sizes are those of the published files, less any towers.
+# The sizes are those of the published files, less any towers and MTP layers.
 @pytest.mark.parametrize(
     ("name", "gigabytes"),
     [
         ("Qwen2.5-7B", 15.2),
         ("Mistral-7B-v0.1", 14.5),
+        ("Qwen3-Next-80B-A3B", 159.4),
+        ("Nemotron-3-Nano-30B-A3B", 63.2),
+        ("Nemotron-3-Super-120B-A12B", 241.3),
+        ("granite-4.0-h-tiny", 13.9),
         ("gpt-oss-120b", 65.3),
         ("gemma-4-E2B", 9.3),
         ("gemma-4-31B", 61.4),

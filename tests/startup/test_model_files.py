@@ -41,7 +41,7 @@ def test_a_rope_override_takes_effect_in_either_spelling_at_either_level(
     expected = read_rope(expected_config, 32)
 
     assert rope.inv_freq.tolist() == expected.inv_freq.tolist()
-    assert rope[1:] == expected[1:]
+    assert (rope.scale, rope.scaled_max_len) == (expected.scale, expected.scaled_max_len)
 
 
 @pytest.fixture(scope="module")

@@ -5,42 +5,56 @@ from dataclasses import replace
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
-from longstride.models.decoder import Decoder, pair_layers
+from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.weights import Weight
+from longstride.models.decoder import Decoder, DecoderLayer, LayerFactory
 from longstride.models.layers.attention import Attention
-from longstride.models.layers.base import Layer
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.moe import MoE, MoENames, load_moe_weights
-from longstride.models.layers.rope import read_rope
+from longstride.models.layers.rope import Rope, read_rope
 
 _PUBLISHED_GATE_UP = "input_linear.weight"
 _PUBLISHED_DOWN = "output_linear.weight"
 
 
 def build(config: ModelConfig, loader: Loader) -> Decoder:
-    config.expect("norm_topk_prob", True)
     builder = ModelBuilder(config, loader)
-    head_dim = builder.read_llama_head_dim()
-    residual_multiplier = config.get_float("residual_multiplier", 1)
-    attention_multiplier = config.get_float("attention_multiplier", 1)
 
-    def build_attention(layer_index: int, prefix: str) -> Layer:
-        attention = Attention(builder, prefix, head_dim, scale=attention_multiplier)
-        attention.o_proj.weight.output_scale = residual_multiplier
-        return attention
+    def build_layer(layer_index: int, prefix: str) -> DecoderLayer:
+        attention = build_attention(builder, prefix)
+        return DecoderLayer([attention, MoE(builder, prefix, load_experts(builder, prefix))])
 
-    def build_moe(layer_index: int, prefix: str) -> Layer:
-        moe_prefix = f"{prefix}.block_sparse_moe"
-        names = _find_moe_names(loader.checkpoint, moe_prefix)
-        weights = load_moe_weights(builder, moe_prefix, config.get_size("intermediate_size"), names=names)
-        weights.down.output_scale = residual_multiplier
-        return MoE(builder, prefix, weights)
+    return build_decoder(builder, read_rope(config, builder.read_llama_head_dim()), build_layer)
 
-    model = Decoder(builder, read_rope(config, head_dim), pair_layers(builder, build_attention, build_moe))
+
+def build_decoder(builder: ModelBuilder, rope: Rope, build_layer: LayerFactory) -> Decoder:
+    model = Decoder(builder, rope, build_layer)
 
     # These are copies that share their data, since a tied embedding and LM head need different scales.
-    model.embedding = replace(model.embedding, output_scale=config.get_float("embedding_multiplier", 1))
-    model.lm_head = replace(model.lm_head, output_scale=1 / config.get_float("logits_scaling", 1))
+    model.embedding = replace(model.embedding, output_scale=builder.config.get_float("embedding_multiplier", 1))
+    model.lm_head = replace(model.lm_head, output_scale=1 / builder.config.get_float("logits_scaling", 1))
     return model
+
+
+def scale_residual(builder: ModelBuilder, output_projection: Weight) -> None:
+    """Applies the multiplier on what a sublayer adds to the residual stream."""
+    output_projection.output_scale = builder.config.get_float("residual_multiplier", 1)
+
+
+def build_attention(builder: ModelBuilder, prefix: str) -> Attention:
+    scale = builder.config.get_float("attention_multiplier", 1)
+    attention = Attention(builder, prefix, builder.read_llama_head_dim(), scale=scale)
+    scale_residual(builder, attention.o_proj.weight)
+    return attention
+
+
+def load_experts(builder: ModelBuilder, prefix: str) -> MoEWeights:
+    builder.config.expect("norm_topk_prob", True)
+    name = f"{prefix}.block_sparse_moe"
+    names = _find_moe_names(builder.loader.checkpoint, name)
+    weights = load_moe_weights(builder, name, builder.config.get_size("intermediate_size"), names=names)
+    scale_residual(builder, weights.down)
+    return weights
 
 
 def _find_moe_names(checkpoint: Checkpoint, prefix: str) -> MoENames:

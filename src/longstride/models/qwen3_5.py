@@ -17,19 +17,21 @@ LINEAR_ATTENTION = "linear_attention"
 FULL_ATTENTION = "full_attention"
 MTP_LAYER = "mtp.layers.0"
 
+_Factory = Callable[[ModelBuilder, str], Layer]  # it is given the layer's prefix
+
 
 def build(config: ModelConfig, loader: Loader) -> Decoder:
-    return _build_decoder(config, loader, MLP)
+    return _build_decoder(config, loader, GatedDeltaNet, MLP)
 
 
-def build_moe(config: ModelConfig, loader: Loader) -> Decoder:
+def build_moe(config: ModelConfig, loader: Loader, build_gdn: _Factory = GatedDeltaNet) -> Decoder:
     config.expect("mlp_only_layers", [])
     config.expect("decoder_sparse_step", 1)
     config.expect("norm_topk_prob", True)
-    return _build_decoder(config, loader, _build_moe_layer)
+    return _build_decoder(config, loader, build_gdn, _build_moe_layer)
 
 
-def _build_decoder(config: ModelConfig, loader: Loader, build_mlp: Callable[[ModelBuilder, str], Layer]) -> Decoder:
+def _build_decoder(config: ModelConfig, loader: Loader, build_gdn: _Factory, build_mlp: _Factory) -> Decoder:
     config.expect("attn_output_gate", True)
     builder = ModelBuilder(config, loader, norm_offset=1)
     head_dim = builder.read_head_dim("head_dim", 256)
@@ -40,7 +42,7 @@ def _build_decoder(config: ModelConfig, loader: Loader, build_mlp: Callable[[Mod
 
     def build_layer(layer_index: int, prefix: str) -> DecoderLayer:
         is_linear = layer_types[layer_index] == LINEAR_ATTENTION
-        mixer = GatedDeltaNet(builder, prefix) if is_linear else build_attention(builder, prefix)
+        mixer = build_gdn(builder, prefix) if is_linear else build_attention(builder, prefix)
         return DecoderLayer([mixer, build_mlp(builder, prefix)])
 
     def build_mtp(builder: ModelBuilder) -> tuple[Attention, Layer]:

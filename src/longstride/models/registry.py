@@ -5,7 +5,20 @@ from collections.abc import Callable
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.errors import LongstrideError
-from longstride.models import glm4v, gpt_oss, granite_moe, idefics3, llama, mistral, qwen2, qwen3, qwen3_5
+from longstride.models import (
+    glm4v,
+    gpt_oss,
+    granite_hybrid,
+    granite_moe,
+    idefics3,
+    llama,
+    mistral,
+    nemotron_h,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_next,
+)
 from longstride.models.decoder import Decoder
 from longstride.models.deepseek import v4, v41
 from longstride.models.gemma4.model import Gemma4
@@ -20,6 +33,7 @@ FAMILIES: dict[str, ModelFactory] = {
     "Qwen2ForCausalLM": qwen2.build,
     "Qwen3ForCausalLM": qwen3.build,
     "Qwen3MoeForCausalLM": qwen3.build_moe,
+    "Qwen3NextForCausalLM": qwen3_next.build,
     "Qwen3_5ForCausalLM": qwen3_5.build,
     "Qwen3_5ForConditionalGeneration": qwen3_5.build,
     "Qwen3_5MoeForCausalLM": qwen3_5.build_moe,
@@ -30,6 +44,8 @@ FAMILIES: dict[str, ModelFactory] = {
     "Gemma4UnifiedForCausalLM": Gemma4,
     "Gemma4UnifiedForConditionalGeneration": Gemma4,
     "GraniteMoeForCausalLM": granite_moe.build,
+    "GraniteMoeHybridForCausalLM": granite_hybrid.build,
+    "NemotronHForCausalLM": nemotron_h.build,
     "Glm4vForConditionalGeneration": glm4v.build,
     "Idefics3ForConditionalGeneration": idefics3.build,
     "DeepseekV4ForCausalLM": v4.build,

@@ -18,6 +18,8 @@ MAX_MLA_HEAD_DIM: int = 512
 
 MAX_MHC_STREAMS: int = 4
 
+LORA_RANK_BLOCK: int = 8
+
 class Format(enum.Enum):
     FLOAT32 = 0
 
@@ -184,6 +186,21 @@ class MoEWeights:
         self, *, router: Router, gate_up: Weight, down: Weight, shared_gate_up: Weight, shared_down: Weight
     ) -> None: ...
 
+class LoraWeights:
+    def __init__(
+        self,
+        *,
+        a: int,
+        b: int,
+        ranks: int,
+        scales: int,
+        column_parts: int,
+        max_loras: int,
+        num_parts: int,
+        max_rank: int,
+        format: Format,
+    ) -> None: ...
+
 class AttentionMask:
     def __init__(self, *, causal: bool, sliding_window: int) -> None: ...
 
@@ -337,6 +354,18 @@ class Program:
         accumulate: bool,
         out: Tensor,
     ) -> None: ...
+    def lora_epilogue(
+        self,
+        x: Tensor,
+        norm: RMSNorm,
+        weight: Weight,
+        lora: LoraWeights,
+        lora_indices: int,
+        sums: Tensor,
+        num_tokens: RowCount,
+        accumulate: bool,
+        out: Tensor,
+    ) -> None: ...
     def rope_cos_sin(self, inv_freq: int, scale: float, layout: Layout, out: Tensor) -> None: ...
     def rope(self, q: Tensor, norm: RMSNorm, cos_sin: Tensor, layout: Layout, out: Tensor) -> None: ...
     def rope_and_cache(
@@ -367,7 +396,9 @@ class Program:
     def merge_attention_states(
         self, partials: Tensor, lse: Tensor, gate: Tensor, num_tokens: RowCount, out: Tensor
     ) -> None: ...
-    def causal_conv1d(self, x: Tensor, weight: int, conv_state: Tensor, layout: Layout, out: Tensor) -> None: ...
+    def causal_conv1d(
+        self, x: Tensor, weight: int, bias: int, conv_state: Tensor, layout: Layout, out: Tensor
+    ) -> None: ...
     def gated_delta_rule(
         self,
         q: Tensor,
@@ -384,6 +415,22 @@ class Program:
         layout: Layout,
         out: Tensor,
     ) -> None: ...
+    def mamba2_scan(
+        self,
+        x: Tensor,
+        b: Tensor,
+        c: Tensor,
+        z: Tensor,
+        dt: Tensor,
+        decay_rate: int,
+        dt_bias: int,
+        skip: int,
+        ssm_state: Tensor,
+        buffered_updates: Tensor,
+        layout: Layout,
+        out: Tensor,
+    ) -> None: ...
+    def group_rms_norm(self, x: Tensor, norm: RMSNorm, num_tokens: RowCount, out: Tensor) -> None: ...
     def apply_bias_and_bitmask(self, logits: Tensor, bias_and_bitmask: BiasAndBitmask, num_rows: RowCount) -> None: ...
     def sample(
         self, logits: Tensor, token_ids: int, sampling_records: SamplingRecords, layout: Layout, samples: SampleRecords

@@ -38,6 +38,8 @@ class Attention(Layer):
         k_eq_v: Whether k_proj gives the values too, which then differ from the keys by their norm and RoPE.
         kv_source: An earlier layer whose keys and values this one reads, having none of its own.
         recycle_pages: Whether pages that leave a sliding window are used again. The model then needs state snapshots.
+        name: The module's name below `prefix`.
+        norm_name: The same for the norm before it.
     """
 
     def __init__(
@@ -59,9 +61,11 @@ class Attention(Layer):
         k_eq_v: bool = False,
         kv_source: "Attention | None" = None,
         recycle_pages: bool = True,
+        name: str = "self_attn",
+        norm_name: str = "input_layernorm",
     ) -> None:
         config = builder.config
-        self.name = f"{prefix}.self_attn"
+        self.name = f"{prefix}.{name}"
         self.parallel = builder.parallel
         self.head_dim = head_dim
         self.q_proj_head_dim = 2 * head_dim if gated else head_dim
@@ -80,7 +84,7 @@ class Attention(Layer):
         if o_bias is None:
             o_bias = config.get_bool("attention_bias")
 
-        self.norm = builder.load_norm(f"{prefix}.input_layernorm")
+        self.norm = builder.load_norm(f"{prefix}.{norm_name}")
         self.qkv_bias = qkv_bias
         self.kv_projections: dict[str, ShardRange] = {}
         if self.has_own_kv:

@@ -51,7 +51,8 @@ class MtpDrafter(Drafter):
         builder = copy(target.builder)
         builder.loader = loader
         builder.cache_spec = self.cache_spec
-        loader.checkpoint.skip("model.", HF_DECODER_NAMES.head, ".rotary_emb.")
+        target_root = target.embedding_name.partition(".")[0]
+        loader.checkpoint.skip(f"{target_root}.", HF_DECODER_NAMES.head, ".rotary_emb.")
 
         self.embedding_norm = builder.load_norm(spec.embedding_norm)
         self.hidden_norm = builder.load_norm(spec.hidden_norm)
