@@ -26,7 +26,8 @@ from longstride.parallel.state import ShardRange
 
 # Quantization tools leave these modules alone, whether or not the config says so.
 _NEVER_QUANTIZED = re.compile(
-    r"embed_tokens(_per_layer)?$|^(embed|head)$|\.(compressor|markov_head|confidence_head)\.|indexer\.w(eights_proj|k)$"
+    r"embed_tokens(_per_layer)?$|\.embeddings$|^(embed|head)$"
+    r"|\.(compressor|markov_head|confidence_head)\.|indexer\.w(eights_proj|k)$"
 )
 # A real hash table may be larger than memory, and a dummy one has no file to stay in.
 _MAX_HASH_TABLE_SIZE = 2**12
