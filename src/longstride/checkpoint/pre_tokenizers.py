@@ -19,19 +19,23 @@ def _gpt4_style(letters: str, number: str) -> str:
     return "|".join(alternatives)
 
 
+def _gpt4o_style(word_suffix: str, number: str) -> str:
+    alternatives = [
+        f"{_WORD_PREFIX}{_UPPER}*{_LOWER}+{word_suffix}",
+        f"{_WORD_PREFIX}{_UPPER}+{_LOWER}*{word_suffix}",
+        number,
+        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
+        _WHITESPACE,
+    ]
+    return "|".join(alternatives)
+
+
 _GPT2 = _CONTRACTIONS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = _gpt4_style(letters=r"\p{L}", number=r"\p{N}{1,3}")
 _QWEN2 = _gpt4_style(letters=r"\p{L}", number=_DIGIT)
 _QWEN35 = _gpt4_style(letters=r"\p{L}\p{M}", number=_DIGIT)
-_TEKKEN = "|".join(
-    [
-        f"{_WORD_PREFIX}{_UPPER}*{_LOWER}+",
-        f"{_WORD_PREFIX}{_UPPER}+{_LOWER}*",
-        _DIGIT,
-        r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
-        _WHITESPACE,
-    ]
-)
+_TEKKEN = _gpt4o_style(word_suffix="", number=_DIGIT)
+_GPT4O = _gpt4o_style(word_suffix=f"(?i:{_CONTRACTIONS})?", number=r"\p{N}{1,3}")
 
 # The patterns of each pre-tokenizer, which are applied one after another.
 PRE_TOKENIZERS = {
@@ -49,6 +53,7 @@ PRE_TOKENIZERS = {
     "starcoder": (_DIGIT, _GPT2),
     "gpt-2": (_GPT2,),
     "tekken": (_TEKKEN,),
+    "gpt-4o": (_GPT4O,),
 }
 
 # With these pre-tokenizers, a word that is a token skips the merges, and a text begins with BOS by default.

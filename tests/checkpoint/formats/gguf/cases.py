@@ -70,8 +70,13 @@ FLOAT_MODELS = {
     "qwen3.5-tied": FloatModel("qwen3_5", GDN | {"tie_word_embeddings": True}),
     "qwen3.5-moe": FloatModel("qwen3_5_moe", GDN),
     "granite": FloatModel("granitemoe", {}),
+    "qwen2": FloatModel("qwen2", {}),
+    "mistral": FloatModel("mistral", {"sliding_window": None}),
+    "gemma4": FloatModel("gemma4", {}),
+    "gemma4-moe": FloatModel("gemma4_moe", {}),
 }
 QUANTIZED_MODELS = {
+    "gpt-oss": QuantizedModel("gpt_oss", {"intermediate_size": 64}, {"exps": "MXFP4", "": "Q8_0"}, {"mxfp4", "int8"}),
     "llama": QuantizedModel("llama", WIDE, _Q4_K_M, {"int4-k", "int6-k"}),
     "qwen3.5-moe": QuantizedModel("qwen3_5_moe", WIDE_GDN | WIDE_EXPERTS, _Q4_K_M, {"int4-k", "int5-k", "int6-k"}),
     "qwen3.5-ud": QuantizedModel(

@@ -18,7 +18,14 @@ from safetensors.torch import save_file
 from tests.checkpoint.helpers import edit_tensors, read_tensors
 from tests.checkpoints import write_checkpoint
 
-_ARCHITECTURES = {"qwen3_moe": "qwen3moe", "qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe"}
+_ARCHITECTURES = {
+    "gpt_oss": "gpt-oss",
+    "gemma4_moe": "gemma4",
+    "mistral": "mistral3",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5": "qwen35",
+    "qwen3_5_moe": "qwen35moe",
+}
 _CONFIG_KEYS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
@@ -40,6 +47,10 @@ _CONFIG_KEYS = {
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
     "rope.freq_base": "rope_theta",
+    "attention.sliding_window": "sliding_window",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
+    "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+    "final_logit_softcapping": "final_logit_softcapping",
 }
 _MTP_MODULES = {
     "mtp.fc.weight": "eh_proj",
@@ -158,7 +169,7 @@ def convert(folder, file, family, types="F32", *, fuse=False, metadata=None, **w
     gguf_tensors = []
     for name, index in gguf_indices.items():
         floats = numbers[index].numpy()
-        if floats.ndim == 1 or re.search("conv1d|gate_inp", name):
+        if floats.ndim == 1 or re.search("conv1d|gate_inp|bias", name):
             gguf_tensors.append(GgufTensor(name, _transform_small_tensor(name, floats, family), GgmlType.F32))
             continue
         type_name = next(type_name for pattern, type_name in type_by_pattern.items() if re.search(pattern, name))
@@ -168,6 +179,10 @@ def convert(folder, file, family, types="F32", *, fuse=False, metadata=None, **w
         numbers[index] = torch.from_numpy(gguf.dequantize(blocks, ggml_type))
     save_file({name: numbers[index] for name, index in indices.items()}, folder / "model.safetensors")
 
+    if architecture == "gemma4":
+        divisors = np.full(_gemma4_heads(config)[-1]["head_dim"] // 2, 1e30, np.float32)
+        divisors[: len(divisors) // 4] = 1
+        gguf_tensors.append(GgufTensor("rope_freqs.weight", divisors, GgmlType.F32))
     if config["rope_type"] == "llama3":
         gguf_tensors.append(GgufTensor("rope_freqs.weight", _llama3_divisors(config), GgmlType.F32))
     model_metadata = _build_metadata(config, has_mtp="mtp.fc.weight" in indices)
@@ -177,7 +192,7 @@ def convert(folder, file, family, types="F32", *, fuse=False, metadata=None, **w
 
 def _read_config(folder):
     config = json.loads((folder / "config.json").read_text())
-    return config | config["rope_parameters"]
+    return config | config["rope_parameters"].get("full_attention", config["rope_parameters"])
 
 
 def _flatten(tensors):
@@ -212,10 +227,34 @@ def _build_metadata(config, *, has_mtp):
         metadata["rope.scaling.type"] = config["rope_type"]
         metadata["rope.scaling.factor"] = config["factor"]
         metadata["rope.scaling.original_context_length"] = config.get("original_max_position_embeddings", 1)
+    if config["model_type"] == "gpt_oss":
+        metadata["expert_feed_forward_length"] = config["intermediate_size"]
+    if config["model_type"] == "gemma4_text":
+        metadata |= _gemma4_metadata(config)
     if has_mtp:
         metadata["block_count"] += 1
         metadata["nextn_predict_layers"] = 1
     return metadata
+
+
+def _gemma4_heads(config):
+    overrides = {int(layer): values for layer, values in config["per_layer_config"].items()}
+    return [config | overrides.get(layer, {}) for layer in range(config["num_hidden_layers"])]
+
+
+def _gemma4_metadata(config):
+    heads = _gemma4_heads(config)
+    num_shared = config["num_kv_shared_layers"]
+    widths = [1] * (len(heads) - num_shared) + [2 if config["use_double_wide_mlp"] else 1] * num_shared
+    return {
+        "feed_forward_length": [width * config["intermediate_size"] for width in widths],
+        "attention.head_count_kv": [layer["num_key_value_heads"] for layer in heads],
+        "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config["layer_types"]],
+        "attention.key_length": heads[-1]["head_dim"],
+        "attention.key_length_swa": config["head_dim"],
+        "rope.dimension_count": heads[-1]["head_dim"],
+        "expert_used_count": config["top_k_experts"] or 0,
+    }
 
 
 def _llama3_divisors(config):
@@ -243,15 +282,20 @@ def _rename_and_reorder(indices, config, architecture):
     for name, index in _stack_experts(indices).items():
         if name in _MTP_MODULES:
             gguf_name = f"blk.{num_layers}.nextn.{_MTP_MODULES[name]}.weight"
+        elif name.endswith(("router.scale", "per_expert_scale")):
+            module = "ffn_down_exps" if "per_expert" in name else "ffn_gate_inp"
+            gguf_name = f"blk.{name.split('.')[2]}.{module}.scale"
         else:
+            if name.endswith(("sinks", "layer_scalar", "experts.gate_up_proj", "experts.down_proj")):
+                name += ".weight"
             known_name = name.replace("mtp.layers.0", f"model.layers.{num_layers}").replace("dt_bias", "dt_proj.bias")
             gguf_name = name_map.get_name(known_name, (".weight", ".bias"))
 
-        if architecture in ("llama", "granitemoe") and re.search(r"[qk]_proj", name):
+        if architecture in ("llama", "mistral3", "granitemoe") and re.search(r"[qk]_proj", name):
             index = _interleave_rope_halves(index, config["head_dim"])
         elif "linear_attn" in name and "norm" not in name:
             index = _tile_value_heads(name, index, config)
-        gguf_indices[gguf_name] = index.squeeze()
+        gguf_indices[gguf_name] = torch.atleast_1d(index.squeeze())
     return gguf_indices
 
 
@@ -269,6 +313,14 @@ def _stack_experts(indices):
             gate, up = index.chunk(2, 1)
             stacked[name.replace("block_sparse_moe.input_linear", "mlp.experts.gate_proj")] = gate
             stacked[name.replace("block_sparse_moe.input_linear", "mlp.experts.up_proj")] = up
+        elif re.search(r"mlp\.experts\.\w+_proj(_bias)?$", name):  # gpt-oss's, transposed and interleaved
+            module, suffix = (name.removesuffix("_bias"), ".bias") if name.endswith("_bias") else (name, ".weight")
+            rows = index.mT if suffix == ".weight" else index
+            if "gate_up" in module:
+                stacked[module.replace("gate_up", "gate") + suffix] = rows[:, 0::2]
+                stacked[module.replace("gate_up", "up") + suffix] = rows[:, 1::2]
+            else:
+                stacked[module + suffix] = rows
         else:
             stacked[name] = index
 

@@ -41,6 +41,8 @@ CONVERSIONS = {
     "qwen3.5-moe": Conversion("qwen3_5_moe", WIDE_GDN | WIDE_EXPERTS | {"linear_key_head_dim": 128}),
     "qwen3.5-moe-fused": Conversion("qwen3_5_moe", WIDE_GDN | WIDE_EXPERTS, ("--fuse-gate-up-exps",)),
     "granite": Conversion("granitemoe", WIDE),
+    "qwen2": Conversion("qwen2", WIDE),
+    "gpt-oss": Conversion("gpt_oss", WIDE),
 }
 
 
@@ -107,7 +109,9 @@ def test_a_quantized_file_agrees_with_its_own_floats_and_with_its_split_parts(pa
     assert completions(new_engine(f"{tmp_path}:{file_type}"), JOBS) == completions(new_engine(file), JOBS)
 
 
-@pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder", "gpt-2"])
+@pytest.mark.parametrize(
+    "name", ["llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder", "gpt-2", "gemma-4"]
+)
 def test_real_vocabularies_give_llama_cpps_ids(tmp_path, name):
     file = LLAMA_CPP / f"models/ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer(ModelSource(file))

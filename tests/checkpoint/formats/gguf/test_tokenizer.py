@@ -55,6 +55,7 @@ def test_ids_and_bytes_are_those_of_a_real_tokenizer(tmp_path):
         ("qwen2", "It|'S| |1|2|3|4| कम|ी| aB|.\n| | x"),
         ("qwen35", "It|'S| |1|2|3|4| कमी| aB|.\n| | x"),
         ("refact", "It|'|S| |1|2|3|4| कम|ी| aB|.|\n | x"),
+        ("gpt-4o", "It'S| |123|4| कमी| a|B|.\n| | x"),
         ("tekken", "It|'S| |1|2|3|4| कमी| a|B|.\n| | x"),
     ],
 )

@@ -17,6 +17,8 @@ class Architecture:
     has_permuted_qk: bool = False  # whether the converter interleaved the two halves of each head for RoPE
     is_hybrid: bool = False  # whether it has Gated DeltaNet layers, as Qwen3.5 does
     is_drafter: bool = False
+    # By GGUF's name, the tensors or modules of a layer that this family names in its own way.
+    layer_names: dict[str, str] = field(default_factory=dict)
 
     @property
     def is_moe(self) -> bool:
@@ -33,9 +35,46 @@ _GDN = {
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
 }
+_GPT_OSS_SIZES = {
+    "num_local_experts": "expert_count",
+    "intermediate_size": "expert_feed_forward_length",
+    "sliding_window": "attention.sliding_window",
+}
+_GPT_OSS_NAMES = {
+    "attn_sinks.weight": "self_attn.sinks",
+    "ffn_gate_exps.bias": "mlp.experts.gate_proj_bias",
+    "ffn_up_exps.bias": "mlp.experts.up_proj_bias",
+    "ffn_down_exps.bias": "mlp.experts.down_proj_bias",
+}
+_GEMMA4_NAMES = {
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "layer_output_scale.weight": "layer_scalar",
+}
 
 ARCHITECTURES = {
     "llama": Architecture("LlamaForCausalLM", "llama", _DENSE, has_permuted_qk=True),
+    "mistral3": Architecture("MistralForCausalLM", "mistral", _DENSE, has_permuted_qk=True),
+    "gpt-oss": Architecture(
+        "GptOssForCausalLM", "gpt_oss", _TOP_K | _GPT_OSS_SIZES, router_module="router", layer_names=_GPT_OSS_NAMES
+    ),
+    "gemma4": Architecture(
+        "Gemma4ForCausalLM",
+        "gemma4_text",
+        _DENSE,
+        moe_module="",
+        router_module="router.proj",
+        layer_names=_GEMMA4_NAMES,
+    ),
+    "qwen2": Architecture("Qwen2ForCausalLM", "qwen2", _DENSE),
     "qwen3": Architecture("Qwen3ForCausalLM", "qwen3", _DENSE),
     "qwen3moe": Architecture("Qwen3MoeForCausalLM", "qwen3_moe", _MOE),
     "qwen35": Architecture("Qwen3_5ForCausalLM", "qwen3_5_text", _GDN | _DENSE, is_hybrid=True),

@@ -8,6 +8,7 @@ import numpy as np
 
 from longstride.checkpoint.formats.gguf.architectures import Architecture, architecture_name
 from longstride.checkpoint.formats.gguf.drafter import read_drafter_settings
+from longstride.checkpoint.formats.gguf.gemma4 import read_gemma4_settings, with_first_layers_sizes
 from longstride.checkpoint.formats.gguf.header import Header, StringArray
 from longstride.checkpoint.formats.gguf.rope import ReadTensor, read_rope_parameters
 from longstride.checkpoint.settings import Settings
@@ -29,6 +30,24 @@ def build_config(header: Header, architecture: Architecture, file: str, read_ten
     tensors = {entry.name: entry for entry in header.tensors}
     _check_supported(metadata, architecture, tensors)
 
+    if architecture.model_type == "gemma4_text":
+        common = _read_common_settings(header, with_first_layers_sizes(metadata), architecture, tensors)
+        return common | read_gemma4_settings(metadata, tensors, read_tensor)
+
+    config = _read_common_settings(header, metadata, architecture, tensors)
+    rope_freqs = tensors.get("rope_freqs.weight")
+    config["rope_parameters"] = read_rope_parameters(
+        metadata, config["head_dim"], architecture, rope_freqs, read_tensor
+    )
+    if architecture.model_type == "gpt_oss":  # most of its files do not say
+        config["rope_parameters"].setdefault("truncate", False)
+    return config
+
+
+def _read_common_settings(
+    header: Header, metadata: Settings, architecture: Architecture, tensors: dict[str, TensorEntry]
+) -> dict[str, Any]:
+    """Returns all but RoPE's settings."""
     size_keys = _COMMON_SIZE_KEYS | architecture.size_keys
     config: dict[str, Any] = {key: metadata.get_size(gguf_key) for key, gguf_key in size_keys.items()}
     num_heads = config["num_attention_heads"]
@@ -38,7 +57,6 @@ def build_config(header: Header, architecture: Architecture, file: str, read_ten
     num_mtp_layers = metadata.get_size("nextn_predict_layers") if metadata.get_bool("nextn_predict_layers") else 0
     num_layers = metadata.get_size("block_count") - num_mtp_layers
 
-    rope_freqs = tensors.get("rope_freqs.weight")
     config |= {
         "architectures": [architecture.model_class],
         "model_type": architecture.model_type,
@@ -50,7 +68,6 @@ def build_config(header: Header, architecture: Architecture, file: str, read_ten
         "rms_norm_eps": metadata.get_float("attention.layer_norm_rms_epsilon"),
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_output.bias" in tensors,
-        "rope_parameters": read_rope_parameters(metadata, head_dim, architecture, rope_freqs, read_tensor),
     }
     if "num_experts" in config:
         config["norm_topk_prob"] = True
@@ -84,8 +101,10 @@ def _check_supported(metadata: Settings, architecture: Architecture, tensors: di
     else:
         metadata.expect("attention.causal", True)
     metadata.expect("prism.hadamard.version")  # rotated weights, which need rotated activations
+    metadata.expect("attention.temperature_scale", 0)  # Ministral 3's
 
-    if not architecture.is_moe:
+    may_have_experts = architecture.model_type == "gemma4_text" and metadata.get("expert_count")
+    if not architecture.is_moe and not may_have_experts:
         metadata.expect("expert_count", 0)
     elif metadata.get_size("expert_count") > _MAX_EXPERTS:
         raise metadata.error_for("expert_count", f"at most {_MAX_EXPERTS}")

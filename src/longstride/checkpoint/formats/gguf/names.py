@@ -9,6 +9,10 @@ _TOP_LEVEL_MODULES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "output": "lm_head",
+    # Gemma 4
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
 _DRAFTER_MODULES = {
     "token_embd": "embed_tokens",
@@ -102,8 +106,13 @@ class NameMapper:
 
     def _find_layer_parts(self, block: int, module: str, suffix: str, shape: tuple[int, ...]) -> list[TensorPart]:
         layer = self._layer_name(block)
-        moe = f"{layer}.{self._architecture.moe_module}"
+        moe = f"{layer}.{self._architecture.moe_module}".removesuffix(".")
 
+        own_names = self._architecture.layer_names
+        if module + suffix in own_names:
+            return [TensorPart(f"{layer}.{own_names[module + suffix]}")]
+        if module in own_names:
+            return [TensorPart(f"{layer}.{own_names[module]}{suffix}")]
         if module in _MTP_MODULES and block == self._config["num_hidden_layers"]:
             return [TensorPart(_MTP_MODULES[module] + suffix)]
         if module == "ssm_dt":

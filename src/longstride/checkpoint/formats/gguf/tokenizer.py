@@ -1,6 +1,6 @@
 """Rebuilds tokenizer.json, tokenizer_config.json and generation_config.json from a GGUF file's metadata."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ _METASPACE = "▁"  # how SentencePiece writes a space
 _SPECIAL_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # The converter keeps only one of a model's stop tokens, so the others are recognized by their text.
 _STOP_TOKENS = {"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "</s>"}
+_STOP_TOKENS |= {"<|return|>", "<|call|>", "<eos>", "<turn|>", "<|tool_response>"}  # gpt-oss's and Gemma 4's
 _SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
@@ -35,6 +36,8 @@ class GgufTokenizer:
         self._file = file
         self._tokens = list(self._read_strings("tokens"))
         self._token_types = self._read_per_token("token_type", default=TokenType.NORMAL)
+        if self._get("model") == "gemma4":
+            self._restore_gemma4_control_tokens()
 
     def build_generation_config(self) -> dict[str, Any]:
         stated_ids = [self._special_token_id(name) for name in ("eos", "eot", "eom")]
@@ -67,18 +70,27 @@ class GgufTokenizer:
         if model == "gpt2":
             tokenizer = self._build_byte_level_bpe(pre_tokenizer)
         elif model == "llama":
-            tokenizer = self._build_sentencepiece_bpe(vocab)
+            tokenizer = self._build_sentencepiece_bpe(self._derive_merges(vocab))
+        elif model == "gemma4":
+            tokenizer = self._build_sentencepiece_bpe(list(self._read_strings("merges")))
         else:
             raise LongstrideError(
                 f"{self._file} has a tokenizer of the kind {model}, which is not supported; {_ADVICE}"
             )
 
-        adds_bos_by_default = model == "llama" or pre_tokenizer in IGNORE_MERGES_PRE_TOKENIZERS
+        adds_bos_by_default = model in ("llama", "gemma4") or pre_tokenizer in IGNORE_MERGES_PRE_TOKENIZERS
         tokenizer["model"] |= {"type": "BPE", "vocab": vocab}
         tokenizer["version"] = "1.0"
         tokenizer["added_tokens"] = self._build_added_tokens()
         tokenizer["post_processor"] = self._build_post_processor(adds_bos_by_default=adds_bos_by_default)
         return tokenizer
+
+    def _restore_gemma4_control_tokens(self) -> None:
+        """The converter marks the tokens of tool calls and channels as ordinary, so that llama.cpp prints them."""
+        self._token_types = self._token_types.copy()
+        for token_id in self._ids_of_type(TokenType.USER_DEFINED):
+            if self._tokens[token_id].startswith("<|") or self._tokens[token_id].endswith("|>"):
+                self._token_types[token_id] = TokenType.CONTROL
 
     def _build_byte_level_bpe(self, pre_tokenizer: str) -> dict[str, Any]:
         if pre_tokenizer not in PRE_TOKENIZERS:
@@ -101,7 +113,7 @@ class GgufTokenizer:
             "decoder": byte_level,
         }
 
-    def _build_sentencepiece_bpe(self, vocab: dict[str, int]) -> dict[str, Any]:
+    def _build_sentencepiece_bpe(self, merges: Sequence[str | tuple[str, str]]) -> dict[str, Any]:
         normalizers: list[dict[str, Any]] = []
         if self._get("add_space_prefix") is not False:
             normalizers.append({"type": "Prepend", "prepend": _METASPACE})
@@ -114,7 +126,7 @@ class GgufTokenizer:
         ]
         return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
-            "model": {"merges": self._derive_merges(vocab), "byte_fallback": True},
+            "model": {"merges": merges, "byte_fallback": True},
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
 
