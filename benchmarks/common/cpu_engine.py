@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from dataclasses import replace
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -117,12 +118,13 @@ class CpuEngine:
         """Returns the multiply-adds of a request's last tokens, as the float32 ones that take as many instructions."""
         model = self.engine.model
         num_heads = model.builder.config.get_size("num_attention_heads")
-        macs_per_key = sum(2 * num_heads * layer.head_dim for layer in model.cache_spec.kv)
         mean_num_keys = context_length - (num_tokens - 1) / 2
-        num_state_values = model.cache_spec.slot_bytes() / torch.float32.itemsize
+        num_state_values = replace(model.cache_spec, window_page_bytes={}).slot_bytes() / torch.float32.itemsize
 
         token_macs = self._weight_macs(model.sublayers)
-        token_macs += macs_per_key * mean_num_keys
+        for layer in model.cache_spec.kv:
+            num_keys = min(mean_num_keys, layer.window.size) if layer.window else mean_num_keys
+            token_macs += 2 * num_heads * layer.head_dim * num_keys
         token_macs += _MACS_PER_STATE_VALUE * num_state_values
         return num_tokens * token_macs + self._weight_macs(model.lm_head)
 
@@ -172,8 +174,7 @@ class CpuEngine:
         source_pages = allocations[source].pages[: len(target_pages)]
 
         cache = self.engine.runner.cache
-        for layer in cache.kv:
-            layer.keys[target_pages] = layer.keys[source_pages]
-            layer.values[target_pages] = layer.values[source_pages]
+        for pages in cache.page_tensors():
+            pages[target_pages] = pages[source_pages]
         for state in cache.states:
             state[target.slot] = state[source.slot]

@@ -64,12 +64,12 @@ def time_round(engine: CpuEngine, probe: CpuProbe) -> tuple[dict[Work, float], C
     return seconds, limits
 
 
-def compare(model: str, quantization: str, llama: LlamaCpp, num_rounds: int) -> list[Comparison]:
+def compare(model: str, quantization: str | None, llama: LlamaCpp, num_rounds: int) -> list[Comparison]:
     engine = CpuEngine(model, quantization=quantization, num_threads=llama.num_threads, max_requests=BATCH_SIZE)
     probe = CpuProbe(llama.num_threads)
     llama_timer = LlamaCppTimer(llama, list(Work), has_recurrent_state=engine.engine.info.has_recurrent_state)
 
-    comparisons = {work: Comparison(model, quantization, work.value) for work in Work}
+    comparisons = {work: Comparison(model, quantization or "as stored", work.value) for work in Work}
     for _ in range(num_rounds):
         seconds, limits = time_round(engine, probe)
         llama_speeds = llama_timer.run_round()
