@@ -5,11 +5,13 @@ import json
 import numpy as np
 from tokenizers import AddedToken
 
-from longstride.frontend.tokenization.markers import DSML, MARKERS
+from longstride.frontend.tokenization.markers import DSML
+from longstride.frontend.tokenization.markers import MARKERS as ALL_MARKERS
 from tests.checkpoints import write_checkpoint
 from tests.frontend.vocabularies import VOCAB_SIZE, byte_level, save
 
 EOS = 1
+MARKERS = ALL_MARKERS[:7]  # Qwen's, DeepSeek's, Granite's and Llama's; the vocabulary has room for no more
 
 # It refuses what Qwen3.5's template refuses, and like it keeps only the reasoning after the last user message.
 TEMPLATE = r"""

@@ -67,6 +67,8 @@ class GrammarSpec(Struct, frozen=True):
     tool_call_markers: tuple[str, ...]
     reasoning_budget: int | None  # in tokens
     reasoning_end_tokens: tuple[int, ...]  # these are forced once the budget is spent
+    reasoning_start_marker: str
+    reasoning_end_marker: str
 
 
 class TokenLimitSpec(Struct, frozen=True, kw_only=True):

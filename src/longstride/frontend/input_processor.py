@@ -61,7 +61,9 @@ class InputProcessor:
         self._constraint_builder = constraint_builder
         self._max_model_len = max_model_len
         self._tool_format = TOOL_FORMATS[output_format.tool_format_name]
-        self._grammar_compiler = GrammarCompiler(constraint_builder.matchers.backend, self._tool_format)
+        self._grammar_compiler = GrammarCompiler(
+            constraint_builder.matchers.backend, self._tool_format, output_format.reasoning_format
+        )
 
     def render_chat(self, chat: Chat, *, any_length: bool = False, cache_salt: str | None = None) -> ChatPrompt:
         """Applies the chat template. Only the output of a chat is split into reasoning, text and tool calls."""
@@ -214,9 +216,11 @@ class InputProcessor:
         self, request: EngineRequest, params: SamplingParams, chat: ChatPrompt | None, *, stream: bool
     ) -> OutputState:
         if chat:
-            parser = OutputParser(chat.reasoning_state, chat.tools, self._tool_format)
+            parser = OutputParser(
+                chat.reasoning_state, chat.tools, self._tool_format, self._output_format.reasoning_format
+            )
         else:
-            parser = OutputParser(ReasoningState.CLOSED, Tools(), self._tool_format)
+            parser = OutputParser(ReasoningState.CLOSED, Tools(), TOOL_FORMATS["generic"])
 
         detokenizer = Detokenizer(
             self._tokenizer,

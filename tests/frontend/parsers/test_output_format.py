@@ -43,8 +43,8 @@ def test_an_option_overrules_the_template():
 
 @pytest.mark.parametrize("option", ["reasoning_parser", "tool_call_parser"])
 def test_an_unknown_parser_is_refused(option):
-    with pytest.raises(LongstrideError, match=r"parser mistral is not supported; use one of auto, qwen3"):
-        choose(TEMPLATE, **{option: "mistral"})
+    with pytest.raises(LongstrideError, match=r"parser pythonic is not supported; use one of auto, qwen3"):
+        choose(TEMPLATE, **{option: "pythonic"})
 
 
 @pytest.mark.parametrize(("version", "tool_format"), [("v4", "dsml"), ("v41", "spaced_dsml")])

@@ -11,9 +11,10 @@ from longstride.frontend.chat.chat_images import ChatImages
 from longstride.frontend.chat.control_tokens import find_control_tokens, find_tool_result_tokens
 from longstride.frontend.chat.documents import has_text, inline_documents, normalize_documents
 from longstride.frontend.chat.messages import Message, normalize_messages
+from longstride.frontend.chat.reasoning_effort import with_nearest_effort
 from longstride.frontend.chat.request import Chat, ChatPrompt, with_enable_thinking
 from longstride.frontend.chat.template import ChatTemplate
-from longstride.frontend.chat.tool_prompt import adapt_tool_history, inline_tools
+from longstride.frontend.chat.tool_prompt import adapt_tool_history, adapt_tools, inline_tools
 from longstride.frontend.images.prompt import PromptImages
 from longstride.frontend.parsers.output_format import OutputFormat
 from longstride.frontend.tokenization.escaping import Escaper, unescape
@@ -64,7 +65,7 @@ class ChatRenderer:
                 messages = inline_documents(messages, documents)
         messages = adapt_tool_history(messages, self.output_format.tool_format_name)
         if self.output_format.template_has_tools:
-            variables["tools"] = tools or None
+            variables["tools"] = adapt_tools(tools, self.output_format.tool_format_name) or None
         else:
             variables["tools"] = None
             messages = inline_tools(messages, tools)
@@ -107,7 +108,11 @@ class ChatRenderer:
             requested["documents"] = documents
 
         defaults = with_enable_thinking(self.options.default_chat_template_kwargs or {})
-        return {**defaults, **self._escaper.escape(requested)}
+        variables = {**defaults, **self._escaper.escape(requested)}
+        known_efforts = self.output_format.reasoning_format.efforts
+        if known_efforts and variables.get("reasoning_effort") is not None:
+            return with_nearest_effort(variables, known_efforts)
+        return variables
 
     @cached_property
     def _control_tokens(self) -> set[str]:

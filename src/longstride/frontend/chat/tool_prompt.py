@@ -1,5 +1,6 @@
 """Writes tools, earlier tool calls and their results in the way that a model's template can show them."""
 
+import hashlib
 import json
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ _GENERIC_INSTRUCTIONS = (
     'To call one, write {start}\n{{"name": "its name", "arguments": {{"a parameter": "its value"}}}}\n{end}\n'
     "Its result then arrives in a <tool_response>."
 )
+_MISTRAL_ID_LENGTH = 9
 
 
 def adapt_tool_history(messages: list[Message], tool_format: ToolFormatName) -> list[Message]:
@@ -25,7 +27,20 @@ def adapt_tool_history(messages: list[Message], tool_format: ToolFormatName) -> 
             return [_as_granite_text(message) for message in messages]
         case "llama3":
             return _split_parallel_calls(messages)
+        case "harmony":
+            return _split_parallel_calls([_with_harmony_thinking(message) for message in messages])
+        case "gemma4":
+            return _with_gemma_thoughts(messages)
+        case "mistral" | "mistral_named":
+            return [_with_mistral_ids(message) for message in messages]
     return messages
+
+
+def adapt_tools(tools: list[dict[str, Any]], tool_format: ToolFormatName) -> list[dict[str, Any]]:
+    """Gives each tool the description without which gpt-oss's template fails."""
+    if tool_format != "harmony":
+        return tools
+    return [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
 
 
 def inline_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -57,8 +72,53 @@ def _as_granite_text(message: Message) -> Message:
     return _replace_calls(message, [GRANITE_TOOL_CALL + _to_json(calls)])
 
 
+def _with_harmony_thinking(message: Message) -> Message:
+    """gpt-oss's template shows one text before a call, under the key `thinking`."""
+    if "tool_calls" not in message:
+        return message
+    reasoning = message.get("reasoning_content") or message.get("thinking")
+    return message | {"content": "", "thinking": _join_texts(reasoning, message["content"])}
+
+
+def _with_gemma_thoughts(messages: list[Message]) -> list[Message]:
+    """Gemma's template writes the text of a message with calls after their results, and then closes the model's turn.
+
+    In the turn that is still going on, that text therefore joins the reasoning.
+    """
+    user_indices = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    turn_start = max(user_indices, default=-1) + 1
+
+    adapted = messages[:turn_start]
+    for message in messages[turn_start:]:
+        if "tool_calls" in message and message["content"]:
+            thought = _join_texts(message.get("reasoning_content"), message["content"])
+            message = message | {"content": "", "reasoning": thought, "reasoning_content": thought}
+        adapted.append(message)
+    return adapted
+
+
+def _join_texts(*texts: object) -> str:
+    return "\n\n".join(str(text) for text in texts if text)
+
+
+def _with_mistral_ids(message: Message) -> Message:
+    """Mistral's templates refuse the id of a call unless it has nine letters or digits."""
+
+    def shorten(call_id: object) -> str:
+        text = str(call_id)
+        if len(text) == _MISTRAL_ID_LENGTH and text.isalnum():
+            return text
+        return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:_MISTRAL_ID_LENGTH]
+
+    if message["role"] == "tool":
+        return message | {"tool_call_id": shorten(message.get("tool_call_id"))}
+    if "tool_calls" in message:
+        return message | {"tool_calls": [call | {"id": shorten(call.get("id"))} for call in message["tool_calls"]]}
+    return message
+
+
 def _split_parallel_calls(messages: list[Message]) -> list[Message]:
-    """Llama 3's template takes one call a message, and shows no text beside it. Each result follows its call."""
+    """Rewrites a chat for a template that takes one call a message, with no content. Each result follows its call."""
     split: list[Message] = []
     waiting_calls: deque[Message] = deque()
     for message in messages:
@@ -69,8 +129,11 @@ def _split_parallel_calls(messages: list[Message]) -> list[Message]:
             split.append(waiting_calls.popleft())
 
         calls = message.get("tool_calls", ())
-        for call in calls:
-            waiting_calls.append(message | {"content": "", "tool_calls": [call]})
+        for index, call in enumerate(calls):
+            single = message | {"content": "", "tool_calls": [call]}
+            if index > 0:
+                single.pop("thinking", None)
+            waiting_calls.append(single)
         if message["content"] or not calls:
             split.append(_replace_calls(message, texts=[]))
 

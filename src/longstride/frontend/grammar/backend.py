@@ -27,7 +27,7 @@ _TOKEN_SLICES = [_STRING_CHARACTER + "{1,10}", _STRING_CHARACTER + "+"]
 @dataclass(frozen=True)
 class _Vocabulary:
     llguidance_tokenizer: "LLTokenizer"
-    texts_past_bracket: dict[int, bytes]  # of the tokens that have more than whitespace after a ">"
+    texts_past_bracket: dict[int, bytes]  # of the tokens that have more than whitespace after a ">" or "]"
 
 
 class GrammarBackend:
@@ -100,7 +100,7 @@ class GrammarBackend:
 
         texts_past_bracket = {}
         for token, text in enumerate(texts):
-            _, _, after_bracket = text.partition(b">")
+            _, _, after_bracket = text.replace(b"]", b">").partition(b">")
             if after_bracket.strip():
                 texts_past_bracket[token] = text
         return _Vocabulary(llguidance_tokenizer, texts_past_bracket)

@@ -9,6 +9,7 @@ from functools import partial
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.protocol import GrammarSpec, ReasoningState
 from longstride.errors import RequestError
+from longstride.frontend.grammar import harmony
 from longstride.frontend.grammar.backend import GrammarBackend
 from longstride.frontend.grammar.deep_stack import run_on_deep_stack
 from longstride.frontend.grammar.enforceable import enforceable_part
@@ -23,8 +24,8 @@ from longstride.frontend.grammar.tool_calls import (
 from longstride.frontend.schemas.inspection import Schema, is_lenient
 from longstride.frontend.schemas.json_values import plain_json
 from longstride.frontend.schemas.limits import check_limits
-from longstride.frontend.tokenization.markers import END_THINK, THINK
 from longstride.frontend.tool_calling.formats import ToolFormat
+from longstride.frontend.tool_calling.reasoning_formats import HARMONY_ASSISTANT, THINK_TAGS, ReasoningFormat
 from longstride.frontend.tool_calling.tools import Tool, Tools
 
 
@@ -38,8 +39,12 @@ class _Gbnf:
     grammar: str
 
 
+class _AnyMessage:
+    """Any text of one Harmony message."""
+
+
 # What the whole content of an output must match.
-_Constraint = Schema | _Regex | _Gbnf
+_Constraint = Schema | _Regex | _Gbnf | _AnyMessage
 
 
 @dataclass
@@ -59,23 +64,31 @@ def has_structured_output(params: SamplingParams) -> bool:
 class GrammarCompiler:
     """Writes a request's grammars and compiles them once, so that a bad one is refused early. Any thread may use it."""
 
-    def __init__(self, backend: GrammarBackend, tool_format: ToolFormat) -> None:
+    def __init__(
+        self, backend: GrammarBackend, tool_format: ToolFormat, reasoning_format: ReasoningFormat = THINK_TAGS
+    ) -> None:
         self._backend = backend
         self._tool_format = tool_format
+        self._reasoning_format = reasoning_format
 
     def compile(
         self, params: SamplingParams, tools: Tools, reasoning_state: ReasoningState, reasoning_budget: int | None
     ) -> GrammarSpec | None:
         """Returns None if the output needs no grammar matcher. Raises `RequestError` if it cannot be enforced."""
-        grammars = self._compile_with_fallbacks(_read_constraint(params), tools, reasoning_state)
         if reasoning_state is ReasoningState.CLOSED:
             reasoning_budget = None
+        constraint = _read_constraint(params)
+        if constraint is None and reasoning_budget is not None and self._tool_format.is_harmony:
+            constraint = _AnyMessage()  # or else the model could go on reasoning in a new message
+
+        grammars = self._compile_with_fallbacks(constraint, tools, reasoning_state)
         if grammars == _Grammars() and reasoning_budget is None:
             return None
 
+        end_marker = self._reasoning_format.end_marker
         reasoning_end_tokens = []
         if reasoning_budget is not None:
-            reasoning_end_tokens = self._backend.tokenizer.encode(END_THINK, add_special_tokens=False)
+            reasoning_end_tokens = self._backend.tokenizer.encode(end_marker, add_special_tokens=False)
         return GrammarSpec(
             reasoning_state=reasoning_state,
             start_grammar=grammars.start,
@@ -84,6 +97,8 @@ class GrammarCompiler:
             tool_call_markers=self._tool_format.start_markers,
             reasoning_budget=reasoning_budget,
             reasoning_end_tokens=tuple(reasoning_end_tokens),
+            reasoning_start_marker=self._reasoning_format.start_marker,
+            reasoning_end_marker=end_marker,
         )
 
     def _compile_with_fallbacks(
@@ -146,6 +161,8 @@ class GrammarCompiler:
             return grammars
         for name, schema in schemas.items():
             check_limits(schema, f"the schema of {name}")
+        if self._tool_format.is_harmony:
+            return self._write_harmony_grammars(constraint, tools, reasoning_state, schemas)
 
         lark = LarkBuilder()
         alternatives = []  # for the whole content after the reasoning; with none, it is free text
@@ -169,8 +186,27 @@ class GrammarCompiler:
             grammars.start = lark.build(content)
             return grammars
         if reasoning_state is ReasoningState.UNDECIDED:
-            grammars.start = lark.build(f"{content} | {literal(THINK)}")
+            grammars.start = lark.build(f"{content} | {literal(self._reasoning_format.start_marker)}")
         grammars.after_reasoning = lark.build(f"{OPTIONAL_WHITESPACE} ({content})")
+        return grammars
+
+    def _write_harmony_grammars(
+        self, constraint: _Constraint | None, tools: Tools, reasoning_state: ReasoningState, schemas: EnforcedSchemas
+    ) -> _Grammars:
+        """A call begins with no marker of its own, so one grammar holds all that follows the reasoning."""
+        lark = LarkBuilder()
+        calls = [harmony.harmony_call_grammar(lark, tool, schemas.get(tool.name)) for tool in tools.allowed]
+        content = None
+        if not tools.is_call_required:
+            content = _constraint_grammar(lark, _AnyMessage() if constraint is None else constraint)
+        if reasoning_state is ReasoningState.CLOSED:
+            return _Grammars(start=lark.build(harmony.continuation_grammar(content, calls)))
+
+        has_preamble = constraint is None and not tools.is_call_required
+        messages = lark.add_rule(harmony.messages_grammar(lark, content, calls, has_preamble=has_preamble))
+        grammars = _Grammars(after_reasoning=lark.build(f"{literal(HARMONY_ASSISTANT)} {messages}"))
+        if reasoning_state is ReasoningState.UNDECIDED:
+            grammars.start = lark.build(f"{messages} | {literal(self._reasoning_format.start_marker)}")
         return grammars
 
 
@@ -187,6 +223,8 @@ def _read_constraint(params: SamplingParams) -> _Constraint | None:
 
 
 def _constraint_grammar(lark: LarkBuilder, constraint: _Constraint) -> str:
+    if isinstance(constraint, _AnyMessage):
+        return harmony.free_text_grammar(lark)
     if isinstance(constraint, _Gbnf):
         return add_gbnf(lark, constraint.grammar)
     if isinstance(constraint, _Regex):

@@ -1,10 +1,11 @@
 """Writes grammars in llguidance's dialect of Lark."""
 
 import json
+import re
 
 from longstride.errors import RequestError
 from longstride.frontend.grammar.schema_rewrites import prepare_for_llguidance
-from longstride.frontend.schemas.inspection import Schema, is_lenient
+from longstride.frontend.schemas.inspection import Schema, is_leaf, is_lenient
 
 MAX_LARK_CHARACTERS = 2**21
 
@@ -26,6 +27,12 @@ def regex_body(pattern: str) -> str:
     from llguidance import regex_to_lark
 
     return regex_to_lark(_without_surrogates(pattern), "dw")
+
+
+def text_without(*markers: str) -> str:
+    """Returns the body of a terminal for any text, even an empty one, that holds none of the markers."""
+    any_marker = regex_body("|".join(map(re.escape, markers)))
+    return f"(/(?s:.*)/ & ~/(?s:.*)({any_marker})(?s:.*)/)"
 
 
 def sequence(*expressions: str) -> str:
@@ -58,6 +65,13 @@ class LarkBuilder:
         options = {**_JSON_LAYOUT, "lenient": lenient, "coerce_one_of": lenient}
         prepared = {**prepare_for_llguidance(schema), "x-guidance": options}
         return self.add_rule("%json " + json.dumps(prepared))
+
+    def add_arguments(self, schema: Schema | None, *, strict: bool) -> str:
+        """Defines a rule for a tool's arguments as a JSON object. Without a schema, any object fits."""
+        schema = schema or {}
+        if is_leaf(schema):
+            schema = {**schema, "type": "object"}
+        return self.add_json(schema, strict=strict)
 
     def define(self, name: str, body: str) -> None:
         """Defines a rule of this name, or a terminal if the name is in upper case."""

@@ -10,10 +10,8 @@ from longstride.errors import RequestError
 from longstride.frontend.grammar.backend import GrammarBackend
 from longstride.frontend.grammar.bitmask import BitmaskWords, bitmask_of, full_bitmask, is_allowed
 from longstride.frontend.grammar.rewindable import RewindableMatcher
-from longstride.frontend.tokenization.markers import END_THINK, THINK, WHITESPACE
+from longstride.frontend.tokenization.markers import WHITESPACE
 
-_THINK = THINK.encode()
-_END_THINK = END_THINK.encode()
 _WHITESPACE = WHITESPACE.encode()
 
 # The CPU time for the bitmasks of one request's drafts. The drafts that it does not reach are not verified.
@@ -48,10 +46,14 @@ class StructuredOutputMatcher:
         self._position = _Position(spec.reasoning_state, start_grammar)
 
         self._tool_call_markers = [marker.encode() for marker in spec.tool_call_markers]
-        self._tail_size = max(map(len, [_END_THINK, *self._tool_call_markers])) - 1
+        self._reasoning_start = spec.reasoning_start_marker.encode()
+        self._reasoning_end = spec.reasoning_end_marker.encode()
+        self._tail_size = max(map(len, [self._reasoning_start, self._reasoning_end, *self._tool_call_markers])) - 1
         self._overshooting_tokens: Mapping[bytes, list[int]] = {}
         if self._after_reasoning_grammar or self._tool_call_grammar:
-            self._overshooting_tokens = backend.overshooting_tokens((END_THINK, *spec.tool_call_markers))
+            self._overshooting_tokens = backend.overshooting_tokens(
+                (spec.reasoning_end_marker, *spec.tool_call_markers)
+            )
 
         # Under ignore_eos the request has no stop tokens, and the tokenizer's pad an output that is complete.
         self._stop_tokens = frozenset(stop_tokens or self._tokenizer.stop_tokens)
@@ -85,13 +87,13 @@ class StructuredOutputMatcher:
     def _position_after(self, position: _Position, token: int) -> _Position:
         reasoning_state = position.reasoning_state
         tail = position.tail + self._tokenizer.output_bytes(token, keep_markers=True)
-        if reasoning_state is ReasoningState.OPEN and _END_THINK in tail:
+        if reasoning_state is ReasoningState.OPEN and self._reasoning_end in tail:
             return _Position(ReasoningState.CLOSED, self._after_reasoning_grammar)
         if reasoning_state is ReasoningState.UNDECIDED:
             tail = tail.lstrip(_WHITESPACE)
-            if tail.startswith(_THINK):
+            if tail.startswith(self._reasoning_start):
                 return _Position(ReasoningState.OPEN)
-            if not _THINK.startswith(tail):
+            if not self._reasoning_start.startswith(tail):
                 reasoning_state = ReasoningState.CLOSED
 
         grammar = position.grammar
@@ -116,7 +118,7 @@ class StructuredOutputMatcher:
         return _Position(reasoning_state, grammar, num_grammar_tokens, num_reasoning_tokens, tail)
 
     def _forced_token(self, position: _Position) -> int | None:
-        """Returns the next token of </think> if the reasoning budget is spent."""
+        """Returns the next token of the reasoning's end marker if the reasoning budget is spent."""
         budget = self._spec.reasoning_budget
         if budget is None or position.reasoning_state is not ReasoningState.OPEN:
             return None
@@ -157,7 +159,7 @@ class StructuredOutputMatcher:
         if awaits_grammar:
             banned += self._stop_tokens
         if awaits_grammar or self._tool_call_grammar is not None:
-            marker_start = position.tail.rfind(b"<")
+            marker_start = max(position.tail.rfind(b"<"), position.tail.rfind(b"["))
             banned += self._overshooting_tokens.get(position.tail[marker_start:], ())
 
         if not banned:

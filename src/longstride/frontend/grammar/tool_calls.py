@@ -4,11 +4,22 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from longstride.frontend.grammar.gemma_calls import gemma_call_grammar
+from longstride.frontend.grammar.harmony import harmony_call_grammar
 from longstride.frontend.grammar.lark import OPTIONAL_WHITESPACE, LarkBuilder, literal, one_of, regex_body, sequence
 from longstride.frontend.grammar.tagged_calls import dsml_call_grammar, xml_call_grammar
-from longstride.frontend.schemas.inspection import Schema, is_leaf
+from longstride.frontend.schemas.inspection import Schema
+from longstride.frontend.tokenization.markers import MISTRAL_ARGUMENTS, MISTRAL_CALL_ID
 from longstride.frontend.tool_calling.formats import ToolFormat
-from longstride.frontend.tool_calling.syntaxes import CallSyntax, DsmlSyntax, JsonSyntax, XmlSyntax
+from longstride.frontend.tool_calling.syntaxes import (
+    CallSyntax,
+    DsmlSyntax,
+    GemmaSyntax,
+    HarmonySyntax,
+    JsonSyntax,
+    NamedJsonSyntax,
+    XmlSyntax,
+)
 from longstride.frontend.tool_calling.tools import Tool, Tools
 
 # The schema that each tool is held to, by its name. A tool that has none takes any arguments.
@@ -78,6 +89,14 @@ def single_call_grammar(lark: LarkBuilder, syntax: CallSyntax, tool: Tool, schem
         return xml_call_grammar(lark, syntax, tool, schema)
     if isinstance(syntax, DsmlSyntax):
         return dsml_call_grammar(lark, syntax, tool, schema)
+    if isinstance(syntax, GemmaSyntax):
+        return gemma_call_grammar(lark, tool, schema)
+    if isinstance(syntax, HarmonySyntax):
+        return harmony_call_grammar(lark, tool, schema)
+    if isinstance(syntax, NamedJsonSyntax):
+        call_id = f"({literal(MISTRAL_CALL_ID)} /[a-zA-Z0-9]{{9}}/)?"
+        head = lark.add_terminal(sequence(literal(tool.name), call_id, literal(MISTRAL_ARGUMENTS)))
+        return sequence(head, lark.add_arguments(schema, strict=tool.strict))
 
     # These are the lexemes of a JSON object, so that the lexer can follow a call and a JSON output at once.
     head = sequence(literal("{"), literal('"name"'), _COLON, literal(f'"{tool.name}"'))
@@ -103,11 +122,8 @@ def _rest_of_block(tool_format: ToolFormat, tools: Tools, call: str) -> str:
 
 
 def _json_after_name(lark: LarkBuilder, syntax: JsonSyntax, tool: Tool, schema: Schema | None) -> str:
-    schema = schema or {}
-    if is_leaf(schema):
-        schema = {**schema, "type": "object"}
     key = literal(f'"{syntax.arguments_key}"')
-    arguments = lark.add_json(schema, strict=tool.strict)
+    arguments = lark.add_arguments(schema, strict=tool.strict)
     return sequence(_COMMA, key, _COLON, arguments, literal("}"), OPTIONAL_WHITESPACE)
 
 

@@ -11,6 +11,7 @@ from longstride.frontend.parsers.parts import Emit, ToolCall
 from longstride.frontend.parsers.scanner import Parsing, Scanner, Sink
 from longstride.frontend.schemas.inspection import Schema, listed_properties
 from longstride.frontend.schemas.json_values import dump_json, parse_json
+from longstride.frontend.tokenization.markers import MISTRAL_ARGUMENTS, MISTRAL_CALL_ID
 from longstride.frontend.tool_calling.syntaxes import JsonSyntax
 from longstride.frontend.tool_calling.tools import NAME_CHARACTERS, Tools, is_tool_name
 
@@ -39,6 +40,22 @@ def parse_json_call(scanner: Scanner, tools: Tools, emit: Emit) -> Parsing[bool]
         return False
     emit("call", call.name)
     emit("arguments", call.arguments)
+    return True
+
+
+def parse_named_json_call(scanner: Scanner, emit: Emit) -> Parsing[bool]:
+    """Emits a call of the form add[ARGS]{"x": 1} that begins here, and says whether it was one."""
+    name = yield from scanner.take_run(NAME_CHARACTERS)
+    if name and (yield from scanner.take(MISTRAL_CALL_ID)):
+        yield from scanner.take_run(NAME_CHARACTERS)
+    if not name or not (yield from scanner.take_sequence(MISTRAL_ARGUMENTS, "{")):
+        return False
+
+    emit("call", name)
+    emit("arguments", "{")
+    missing_closers = yield from read_members(scanner, partial(emit, "arguments"))
+    if missing_closers == "" and (yield from scanner.take("}")):
+        emit("arguments", "}")
     return True
 
 

@@ -34,7 +34,7 @@ def read_members(scanner: Scanner, sink: Sink) -> Parsing[str | None]:
 
         sink(delimiter)
         if delimiter == '"':
-            yield from _read_string(scanner, sink)
+            yield from read_string(scanner, sink)
         elif delimiter in _CLOSER_OF:
             open_closers.append(_CLOSER_OF[delimiter])
         elif open_closers:
@@ -55,7 +55,7 @@ def peek_more_members(scanner: Scanner) -> Parsing[bool]:
     return has_key
 
 
-def _read_string(scanner: Scanner, sink: Sink) -> Parsing[None]:
+def read_string(scanner: Scanner, sink: Sink) -> Parsing[None]:
     """Reads a string from after its opening quote. It escapes the newlines and tabs that models leave raw in code."""
 
     def write_escaped(text: str) -> None:

@@ -1,4 +1,4 @@
-"""The reasoning parser, which reads the text between <think> and </think>."""
+"""The reasoning parser, which reads the text between two markers, such as <think> and </think>."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,8 @@ from longstride.frontend.parsers.scanner import Parsing, Scanner
 from longstride.frontend.parsers.text_writer import TextWriter
 from longstride.frontend.parsers.tool_call_parser import ToolCallParser
 from longstride.frontend.schemas.json_values import parse_json
-from longstride.frontend.tokenization.markers import END_THINK, THINK
 from longstride.frontend.tool_calling.formats import ToolFormat
+from longstride.frontend.tool_calling.reasoning_formats import ReasoningFormat
 from longstride.frontend.tool_calling.tools import Tools
 
 
@@ -23,7 +23,9 @@ class CallBlock(NamedTuple):
 class ReasoningParser:
     """Emits an output's reasoning. It sets tool calls aside, since only the rest of the output shows if they count."""
 
-    def __init__(self, scanner: Scanner, tools: Tools, tool_format: ToolFormat, emit: Emit) -> None:
+    def __init__(
+        self, scanner: Scanner, tools: Tools, tool_format: ToolFormat, reasoning_format: ReasoningFormat, emit: Emit
+    ) -> None:
         self.start: int | None = None  # in characters, once it is known
         self.end: int | None = None
         self.call_blocks: list[CallBlock] = []
@@ -31,6 +33,7 @@ class ReasoningParser:
         self._scanner = scanner
         self._tools = tools
         self._tool_format = tool_format
+        self._format = reasoning_format
         self._writer = TextWriter("reasoning", emit)
         self._tool_call_parser = ToolCallParser(scanner, tools, tool_format, emit)
 
@@ -41,7 +44,7 @@ class ReasoningParser:
             return
         if reasoning_state is ReasoningState.UNDECIDED:
             output_start = scanner.position
-            has_marker = yield from scanner.take_sequence(THINK)
+            has_marker = yield from scanner.take_sequence(self._format.start_marker)
             if not has_marker:
                 scanner.rewind_to(output_start)
                 return
@@ -51,26 +54,27 @@ class ReasoningParser:
         is_closed = yield from self._read_to_end_marker()
         if is_closed:
             self.end = scanner.position
-            yield from scanner.take(END_THINK)
+            yield from scanner.take(self._format.end_marker)
             yield from scanner.take_whitespace()
         elif not self.call_blocks:
             self._writer.flush()
 
     def _read_to_end_marker(self) -> Parsing[bool]:
-        """Reads up to </think>. Returns False if the output ends first."""
-        markers = (END_THINK, *self._tool_call_parser.start_markers)
+        """Reads up to the end marker. Returns False if the output ends first."""
+        end_marker = self._format.end_marker
+        markers = (end_marker, *self._tool_call_parser.start_markers)
         while True:
             marker = yield from self._scanner.take_until(markers, self._writer.write)
             if marker is None:
                 return False
-            if marker == END_THINK:
+            if marker == end_marker:
                 return True
             yield from self._read_call_block(marker)
 
     def _read_call_block(self, start_marker: str) -> Parsing[None]:
         block_start = self._scanner.position
         yield from self._scanner.take(start_marker)
-        yield from self._tool_call_parser.skip_block()
+        yield from self._tool_call_parser.skip_block(self._format.end_marker)
 
         text = self._scanner.text_since(block_start)
         parts = self._parse_separately(text)

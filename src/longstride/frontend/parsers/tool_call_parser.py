@@ -6,15 +6,15 @@ Where vLLM has a `tool_parser` for each family, this one parser follows a format
 import re
 
 from longstride.frontend.parsers.dsml_calls import parse_dsml_call
-from longstride.frontend.parsers.json_calls import parse_json_call, read_call_name
+from longstride.frontend.parsers.gemma_calls import parse_gemma_call
+from longstride.frontend.parsers.json_calls import parse_json_call, parse_named_json_call, read_call_name
 from longstride.frontend.parsers.parts import Emit, PartKind
 from longstride.frontend.parsers.scanner import Parsing, Scanner, discard
 from longstride.frontend.parsers.text_writer import TextWriter
 from longstride.frontend.parsers.wrapped_arguments import ArgumentsUnwrapper
 from longstride.frontend.parsers.xml_calls import parse_xml_call
-from longstride.frontend.tokenization.markers import END_THINK
 from longstride.frontend.tool_calling.formats import ToolFormat
-from longstride.frontend.tool_calling.syntaxes import CallSyntax, DsmlSyntax, XmlSyntax
+from longstride.frontend.tool_calling.syntaxes import CallSyntax, DsmlSyntax, GemmaSyntax, NamedJsonSyntax, XmlSyntax
 from longstride.frontend.tool_calling.tools import Tools
 
 _STRAY_CLOSERS = re.compile(r"(?:[\s\]};,]|</[^<>]*>)*")
@@ -52,7 +52,7 @@ class ToolCallParser:
             has_call = yield from self._read_through_next_call()
         self._writer.flush()
 
-    def skip_block(self) -> Parsing[None]:
+    def skip_block(self, reasoning_end_marker: str) -> Parsing[None]:
         """Passes over what seem to be calls inside the reasoning, after their start marker. It emits nothing."""
         scanner = self._scanner
         tool_format = self._format
@@ -60,7 +60,8 @@ class ToolCallParser:
 
         syntax = yield from self._peek_syntax()
         if syntax and not tool_format.separator:
-            yield from scanner.take_until((tool_format.end_marker, END_THINK, tool_format.start_marker), discard)
+            markers = (tool_format.end_marker, reasoning_end_marker, tool_format.start_marker)
+            yield from scanner.take_until(tuple(filter(None, markers)), discard)
         else:
             # The bracket that closes a list may also be inside it, so each call must be parsed.
             while syntax:
@@ -206,6 +207,10 @@ class ToolCallParser:
             return parse_xml_call(self._scanner, syntax, self._tools, emit)
         if isinstance(syntax, DsmlSyntax):
             return parse_dsml_call(self._scanner, syntax, self._tools, emit)
+        if isinstance(syntax, GemmaSyntax):
+            return parse_gemma_call(self._scanner, emit)
+        if isinstance(syntax, NamedJsonSyntax):
+            return parse_named_json_call(self._scanner, emit)
         return parse_json_call(self._scanner, self._tools, emit)
 
 

@@ -8,7 +8,31 @@ GRANITE_TOOL_CALL = "<|tool_call|>"
 LLAMA_TOOL_CALL = "<|python_tag|>"
 DSML = "\uff5cDSML\uff5c"  # one token, which is part of every tag in DeepSeek's tool calls
 
+MISTRAL_THINK = "[THINK]"
+MISTRAL_END_THINK = "[/THINK]"
+MISTRAL_TOOL_CALLS = "[TOOL_CALLS]"
+MISTRAL_CALL_ID = "[CALL_ID]"
+MISTRAL_ARGUMENTS = "[ARGS]"
+
+GEMMA_CHANNEL = "<|channel>"
+GEMMA_END_CHANNEL = "<channel|>"
+GEMMA_TOOL_CALL = "<|tool_call>"
+GEMMA_END_TOOL_CALL = "<tool_call|>"
+GEMMA_QUOTE = '<|"|>'
+
+HARMONY_START = "<|start|>"
+HARMONY_CHANNEL = "<|channel|>"
+HARMONY_CONSTRAIN = "<|constrain|>"
+HARMONY_MESSAGE = "<|message|>"
+HARMONY_END = "<|end|>"
+HARMONY_CALL = "<|call|>"
+
 # A vocabulary may call these special. They keep their text all the same when a parser or a grammar looks for them.
-MARKERS = (THINK, END_THINK, TOOL_CALL, END_TOOL_CALL, DSML, GRANITE_TOOL_CALL, LLAMA_TOOL_CALL)
+MARKERS = (
+    *(THINK, END_THINK, TOOL_CALL, END_TOOL_CALL, DSML, GRANITE_TOOL_CALL, LLAMA_TOOL_CALL),
+    *(MISTRAL_THINK, MISTRAL_END_THINK, MISTRAL_TOOL_CALLS, MISTRAL_CALL_ID, MISTRAL_ARGUMENTS),
+    *(GEMMA_CHANNEL, GEMMA_END_CHANNEL, GEMMA_TOOL_CALL, GEMMA_END_TOOL_CALL, GEMMA_QUOTE),
+    *(HARMONY_START, HARMONY_CHANNEL, HARMONY_CONSTRAIN, HARMONY_MESSAGE, HARMONY_END, HARMONY_CALL),
+)
 
 WHITESPACE = " \t\r\n"  # what may stand around a marker

@@ -6,22 +6,42 @@ from typing import Literal, NamedTuple
 from longstride.frontend.tokenization.markers import (
     DSML,
     END_TOOL_CALL,
+    GEMMA_END_TOOL_CALL,
+    GEMMA_TOOL_CALL,
     GRANITE_TOOL_CALL,
+    HARMONY_CALL,
+    HARMONY_START,
     LLAMA_TOOL_CALL,
+    MISTRAL_TOOL_CALLS,
     TOOL_CALL,
 )
 from longstride.frontend.tool_calling.syntaxes import (
     DEEPSEEK_V4,
     DEEPSEEK_V41,
+    GEMMA,
+    HARMONY,
     JSON,
     LLAMA_JSON,
+    NAMED_JSON,
     XML,
     CallSyntax,
     DsmlSyntax,
     JsonSyntax,
 )
 
-ToolFormatName = Literal["xml", "json", "dsml", "spaced_dsml", "granite", "llama3", "generic"]
+ToolFormatName = Literal[
+    "xml",
+    "json",
+    "dsml",
+    "spaced_dsml",
+    "granite",
+    "llama3",
+    "mistral",
+    "mistral_named",
+    "gemma4",
+    "harmony",
+    "generic",
+]
 
 
 class UnmarkedCall(NamedTuple):
@@ -57,6 +77,11 @@ class ToolFormat:
     def main_syntax(self) -> CallSyntax:
         """The syntax that the model was trained on."""
         return self.syntaxes[0]
+
+    @property
+    def is_harmony(self) -> bool:
+        """Whether the whole output is a series of messages, and not a text with calls in it."""
+        return self.main_syntax is HARMONY
 
 
 def _dsml_format(syntax: DsmlSyntax, misspelled_markers: tuple[str, ...] = ()) -> ToolFormat:
@@ -106,6 +131,17 @@ TOOL_FORMATS: dict[ToolFormatName, ToolFormat] = {
         leading_syntax=LLAMA_JSON,
         is_marker_optional=True,
     ),
+    "mistral": ToolFormat(
+        start_marker=MISTRAL_TOOL_CALLS,
+        end_marker="]",
+        syntaxes=(JSON,),
+        has_single_block=True,
+        list_start="[",
+        separator=",",
+    ),
+    "mistral_named": ToolFormat(start_marker=MISTRAL_TOOL_CALLS, end_marker="", syntaxes=(NAMED_JSON,)),
+    "gemma4": ToolFormat(start_marker=GEMMA_TOOL_CALL, end_marker=GEMMA_END_TOOL_CALL, syntaxes=(GEMMA,)),
+    "harmony": ToolFormat(start_marker=HARMONY_START, end_marker=HARMONY_CALL, syntaxes=(HARMONY,)),
     # What chat/tool_prompt.py asks of a model that has no format of its own.
     "generic": ToolFormat(
         start_marker=TOOL_CALL,

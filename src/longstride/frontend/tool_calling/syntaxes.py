@@ -62,8 +62,32 @@ class DsmlSyntax(TaggedSyntax):
         )
 
 
-CallSyntax = JsonSyntax | XmlSyntax | DsmlSyntax
+@dataclass(frozen=True)
+class NamedJsonSyntax:
+    """The tool's name and then its arguments as JSON, as Mistral Small 3.2 writes them: add[ARGS]{"x": 1}."""
 
+    opening: ClassVar[str] = ""
+
+
+@dataclass(frozen=True)
+class GemmaSyntax:
+    """Gemma 4's call:add{x:1,unit:<|"|>cm<|"|>}. It is JSON with bare keys, and strings that need no escapes."""
+
+    opening: ClassVar[str] = "call:"
+
+
+@dataclass(frozen=True)
+class HarmonySyntax:
+    """A message of gpt-oss whose header names a function as its recipient, and whose text is the arguments as JSON."""
+
+    opening: ClassVar[str] = "to=functions."
+
+
+CallSyntax = JsonSyntax | XmlSyntax | DsmlSyntax | NamedJsonSyntax | GemmaSyntax | HarmonySyntax
+
+NAMED_JSON = NamedJsonSyntax()
+GEMMA = GemmaSyntax()
+HARMONY = HarmonySyntax()
 JSON = JsonSyntax(arguments_key="arguments")
 LLAMA_JSON = JsonSyntax(arguments_key="parameters")
 XML = XmlSyntax(

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from longstride.engine.protocol import TokenLogprobs
 from longstride.frontend.parsers.parts import PartKind
 from longstride.frontend.tokenization.detokenizer import Detokenizer
-from longstride.frontend.tokenization.markers import END_THINK, THINK
 from longstride.frontend.tokenization.tokenizer import Tokenizer
+from longstride.frontend.tool_calling.reasoning_formats import TAGGED_FORMATS
 
-_REASONING_MARKERS = re.compile(rf"(\s*({THINK}|{END_THINK}))*")
+_TAGS = [re.escape(tag) for each in TAGGED_FORMATS for tag in (each.start_marker, each.end_marker)]
+_HARMONY_HEADER = r"(<\|end\|>)?(<\|start\|>assistant)?<\|channel\|>.*?<\|message\|>"
+_REASONING_MARKERS = re.compile(rf"(\s*({'|'.join([*_TAGS, _HARMONY_HEADER])}))*")
 
 
 @dataclass(frozen=True)
