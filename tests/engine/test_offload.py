@@ -43,9 +43,10 @@ HOST = {"prefix_cache_host_gb": 0.05}
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    made = {family: tmp_path_factory.mktemp(family) for family in ("qwen3_5", "llama")}
+    made = {family: tmp_path_factory.mktemp(family) for family in ("qwen3_5", "llama", "mistral", "gpt_oss")}
     write_checkpoint(made["qwen3_5"], "qwen3_5", **SHARDABLE_GDN)
-    write_checkpoint(made["llama"], "llama")
+    for family in ("llama", "mistral", "gpt_oss"):
+        write_checkpoint(made[family], family)
     return made
 
 
@@ -82,7 +83,10 @@ def check_both_caches(start_engine, cache_dir):
 
 
 @backends
-@pytest.mark.parametrize(("family", "kv_cache_dtype"), [("qwen3_5", "auto"), ("llama", "fp8_e4m3")])
+@pytest.mark.parametrize(
+    ("family", "kv_cache_dtype"),
+    [("qwen3_5", "auto"), ("llama", "fp8_e4m3"), ("mistral", "auto"), ("gpt_oss", "fp8_e4m3")],
+)
 def test_pages_and_snapshots_come_back(folders, tmp_path, backend, family, kv_cache_dtype):
     def start_engine(**options):
         return closing(new_engine(folders[family], backend, dtype="bfloat16", kv_cache_dtype=kv_cache_dtype, **options))

@@ -76,7 +76,9 @@ FLOAT_MODELS = {
     "gemma4-moe": FloatModel("gemma4_moe", {}),
 }
 QUANTIZED_MODELS = {
-    "gpt-oss": QuantizedModel("gpt_oss", {"intermediate_size": 64}, {"exps": "MXFP4", "": "Q8_0"}, {"mxfp4", "int8"}),
+    "gpt-oss": QuantizedModel(
+        "gpt_oss", {"intermediate_size": 64, "swiglu_limit": 7.0}, {"exps": "MXFP4", "": "Q8_0"}, {"mxfp4", "int8"}
+    ),
     "llama": QuantizedModel("llama", WIDE, _Q4_K_M, {"int4-k", "int6-k"}),
     "qwen3.5-moe": QuantizedModel("qwen3_5_moe", WIDE_GDN | WIDE_EXPERTS, _Q4_K_M, {"int4-k", "int5-k", "int6-k"}),
     "qwen3.5-ud": QuantizedModel(

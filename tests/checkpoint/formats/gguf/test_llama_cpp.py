@@ -42,7 +42,7 @@ CONVERSIONS = {
     "qwen3.5-moe-fused": Conversion("qwen3_5_moe", WIDE_GDN | WIDE_EXPERTS, ("--fuse-gate-up-exps",)),
     "granite": Conversion("granitemoe", WIDE),
     "qwen2": Conversion("qwen2", WIDE),
-    "gpt-oss": Conversion("gpt_oss", WIDE),
+    "gpt-oss": Conversion("gpt_oss", WIDE | {"swiglu_limit": 7.0}),
 }
 
 
