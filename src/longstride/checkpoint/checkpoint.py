@@ -58,6 +58,9 @@ class Checkpoint(ABC):
         """Says that weights whose names end so are stored as [in_features, out_features], unless they are quantized."""
         self._transposed_suffixes = suffixes
 
+    def is_marked_transposed(self, weight_name: str) -> bool:
+        return weight_name.endswith(self._transposed_suffixes)
+
     def translate_name(self, transformers_name: str) -> str:
         """Returns the name by which a tensor of transformers' modules goes after `rename`."""
         if self._rename is None:

@@ -92,6 +92,8 @@ def test_a_model_that_repeats_itself_is_easy_to_draft(check, tmp_path):
         ("qwen3_5_moe_multimodal", {}, "--hf-overrides.rope_theta 50"),
         ("qwen3_moe", {"fused": True}, "--quantization int8"),
         ("granitemoe", {"dtype": torch.bfloat16}, ""),
+        ("gpt_oss", {}, "--quantization int8"),
+        ("gemma4", {}, ""),
         ("llama", {"tie_word_embeddings": True}, "--quantization int4 --kv-cache-dtype fp8"),
     ],
 )

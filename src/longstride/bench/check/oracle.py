@@ -71,11 +71,13 @@ def _build_on_meta_device(values: Json) -> Any:
             text_config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
 
-    # RoPE's frequencies are computed and not stored, so they are built again on the CPU.
+    # RoPE's frequencies and Gemma's embedding scales are computed and not stored, so they are built again on the CPU.
     for module in list(model.modules()):
         if hasattr(module, "rotary_emb"):
             rope_class = type(module.rotary_emb)
             module.rotary_emb = rope_class(text_config)
+        if hasattr(module, "scalar_embed_scale"):
+            module.embed_scale = torch.tensor(module.scalar_embed_scale)
     return model.eval()
 
 

@@ -12,7 +12,7 @@ from longstride.kernels.weights import GROUP_SIZE, WeightFormat, dequantize
 from longstride.models.decoder import Decoder
 
 _LM_HEAD = "lm_head.weight"
-_ROUTER_SUFFIXES = (".gate.weight", ".shared_expert_gate.weight", ".router.weight")
+_ROUTER_SUFFIXES = (".gate.weight", ".shared_expert_gate.weight", ".router.weight", ".router.proj.weight")
 
 # If a tensor is not stored under transformers' name, its name may have another suffix.
 _PUBLISHED_SUFFIXES = {
@@ -49,6 +49,10 @@ class FloatWeights:
             indices = self._checkpoint.read_tensor(stored_name, shape, INDEX_DTYPES)
             return indices.to(like.dtype)
 
+        if self._checkpoint.is_marked_transposed(name):
+            return self._read_transposed_experts(name, shape)
+        if name.endswith(".gate_up_proj_bias") and not self._checkpoint.has(name):
+            return self._interleave_biases(name, shape)
         if not _is_gemm_weight(name, shape):
             return self._checkpoint.read_tensor(stored_name, shape).float()
 
@@ -56,6 +60,25 @@ class FloatWeights:
         if is_stored_whole:
             return self._read_matrices(stored_name, shape, self._format_of(name))
         return self._fuse_experts(name, shape)
+
+    def _read_transposed_experts(self, name: str, shape: Shape) -> Tensor:
+        """Reads gpt-oss's experts, which transformers holds transposed, with gate and up interleaved."""
+        num_experts, in_features, out_features = shape
+        shape = (num_experts, out_features, in_features)
+        if self._checkpoint.has(name):
+            return self._read_matrices(name, shape, self._format).mT
+
+        matrices = self._fuse_experts(name, shape)
+        if name.endswith(".gate_up_proj"):
+            matrices = torch.stack(matrices.chunk(2, dim=1), dim=2).view(shape)
+        return matrices.mT
+
+    def _interleave_biases(self, name: str, shape: Shape) -> Tensor:
+        """Builds gpt-oss's `gate_up_proj_bias` from the two halves that a GGUF file has."""
+        num_experts, width = shape
+        names = [name.replace("gate_up", projection) for projection in ("gate", "up")]
+        halves = [self._checkpoint.read_tensor(half, (num_experts, width // 2)) for half in names]
+        return torch.stack(halves, dim=2).view(shape).float()
 
     def _fuse_experts(self, name: str, shape: Shape) -> Tensor:
         """Builds `gate_up_proj` or `down_proj` from a checkpoint that stores each expert's projections apart."""

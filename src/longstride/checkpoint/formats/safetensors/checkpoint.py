@@ -51,8 +51,7 @@ class SafetensorsCheckpoint(Checkpoint):
             names = list(run)
             num_matrices = num_experts or len(names)
             if storage.scheme is None:
-                is_transposed = names[0].endswith(self._transposed_suffixes)
-                float_class = TransposedMatrixReader if is_transposed else FloatMatrixReader
+                float_class = TransposedMatrixReader if self.is_marked_transposed(names[0]) else FloatMatrixReader
                 readers.append(float_class(self.tensors, names, num_matrices, out_shard, in_shard))
             else:
                 reader_class = Nvfp4MatrixReader if storage.scheme.sub_scales else QuantizedMatrixReader
@@ -85,7 +84,7 @@ class SafetensorsCheckpoint(Checkpoint):
         if quantized_tensor is None:
             if weight_name not in self.tensors.entries:
                 self.quantization.check_supported()  # an unknown scheme may store it under other names
-            if weight_name.endswith(self._transposed_suffixes):
+            if self.is_marked_transposed(weight_name):
                 shape = (*shape[:-2], shape[-1], shape[-2])
             self._use(weight_name, shape)
             return _Storage(None, {"weight": self.tensors.entries[weight_name].dtype})
