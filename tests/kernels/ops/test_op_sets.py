@@ -11,6 +11,7 @@ from longstride.kernels.ops.deepseek_v4 import SparseMlaOps
 from longstride.kernels.ops.drafting import DraftingOps
 from longstride.kernels.ops.gdn import GdnOps
 from longstride.kernels.ops.hyper_connections import HyperConnectionOps
+from longstride.kernels.ops.lora import LoraOps
 from longstride.kernels.ops.mamba2 import Mamba2Ops
 from longstride.kernels.reference.core import ReferenceCoreOps
 from longstride.kernels.reference.deepseek_v4 import ReferenceSparseMlaOps
@@ -20,7 +21,7 @@ from tests.checkpoints import write_checkpoint
 from tests.deepseek import write_deepseek
 from tests.engines import generate, logprob_errors, random_prompt
 
-OP_SETS = [GdnOps, Mamba2Ops, DraftingOps, SparseMlaOps, HyperConnectionOps]
+OP_SETS = [GdnOps, Mamba2Ops, DraftingOps, LoraOps, SparseMlaOps, HyperConnectionOps]
 
 
 class WithoutHyperConnections(ReferenceCoreOps, ReferenceSparseMlaOps):

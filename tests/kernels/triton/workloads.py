@@ -71,6 +71,7 @@ def launch_all(gpu):
     launch_offloading(gpu)
     launch_multimodal(gpu)
     launch_mamba2(gpu)
+    launch_lora(gpu)
     launch_permuted_input(gpu)
     launch_sliding_attention(gpu, 16, 2, 512)
     launch_hyper_connections(gpu)
@@ -97,6 +98,8 @@ def launch_all_variants(gpu):
     launch_sliding_attention(gpu, 16, 8, 256)
     launch_sliding_attention(gpu, 8, 1, 512, kv_scales=(1.0, 1.0))
     launch_sliding_attention(gpu, 8, 1, 512, torch.float32)
+    launch_lora(gpu, tier=2048)
+    launch_lora(gpu, torch.float32)
     launch_wide_gdn_heads(gpu, head_k_dim=128, head_v_dim=256)
     launch_mamba2(gpu, torch.float32)
     launch_hyper_connections(gpu, torch.float32, hidden_size=5120)
@@ -190,6 +193,20 @@ def launch_multimodal(gpu):
     kernels.vision_norm(torch.empty(TIER, 1152), torch.empty(1152), torch.empty(1152), 1e-6, kernels.dtype)
     kernels.vision_split_qkv(torch.empty(TIER, 3 * 1152, dtype=kernels.dtype), torch.empty(TIER, 2, 36), qkv)
     kernels.vision_attention(*qkv)
+
+
+def launch_lora(gpu, dtype=torch.bfloat16, tier=TIER):
+    """Launches Qwen3.5-9B's MLP with room for eight adapters."""
+    kernels = begin_workload(gpu, f"LoRA for {tier} tokens in {dtype_name(dtype)}", dtype)
+    layout = Layout(tier, TIER, Sequences(64, 4096, kernels.page_size, kernels.device))
+    layout.lora_indices = int32_zeros(tier)
+    gate_up, down = new_mlp(kernels, 4096, 12288, WeightFormat(dtype_name(dtype)))
+    residual = torch.empty(tier, 4096)
+
+    gate_up_lora = kernels.new_lora(gate_up, [12288, 12288], max_loras=8, max_rank=16)
+    down_lora = kernels.new_lora(down, [4096], max_loras=8, max_rank=16)
+    intermediate = kernels.lora_linear(residual.to(dtype), gate_up, gate_up_lora, layout)
+    kernels.lora_linear(intermediate, down, down_lora, layout, residual=residual)
 
 
 def launch_permuted_input(gpu):

@@ -7,6 +7,7 @@ from longstride.kernels.cpu.drafting import CpuDraftingOps
 from longstride.kernels.cpu.gdn import CpuGdnOps
 from longstride.kernels.cpu.gemm import CpuGemmOps
 from longstride.kernels.cpu.hyper_connections import CpuHyperConnectionOps
+from longstride.kernels.cpu.lora import CpuLoraOps
 from longstride.kernels.cpu.mamba2 import CpuMamba2Ops
 from longstride.kernels.cpu.moe import CpuMoEOps
 from longstride.kernels.cpu.multimodal import CpuMultimodalOps
@@ -25,6 +26,7 @@ class CpuKernels(
     CpuMamba2Ops,
     CpuDraftingOps,
     CpuMultimodalOps,
+    CpuLoraOps,
     CpuSparseMlaOps,
     CpuHyperConnectionOps,
 ):

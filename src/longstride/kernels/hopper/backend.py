@@ -179,6 +179,9 @@ class HopperKernels(TritonKernels):
         else:
             super()._gemm(x.halves, weight, out.num_tokens, None, out.tensor, add_residual=out.adds_residual)
 
+    def _needs_triton_gemm(self, weight: Weight) -> bool:
+        return not _is_plain(weight)
+
     def _fp8_gemm(self, x: Fp8Activations, weight: Weight, out: GemmOutput) -> None:
         block_scales = self._block_scales[weight.data]
         assert block_scales is not None

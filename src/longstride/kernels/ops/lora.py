@@ -14,7 +14,7 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
-from longstride.kernels.weights import RMSNorm, Weight
+from longstride.kernels.weights import Activation, RMSNorm, Weight
 
 NO_LORA = -1  # the LoRA index of a token of the base model, and of padding
 RANK_MULTIPLE = 16  # of `max_rank`
@@ -47,7 +47,7 @@ class LoraOps(Kernels):
 
     @abstractmethod
     def new_lora(self, weight: Weight, part_sizes: Sequence[int], max_loras: int, max_rank: int) -> LoraWeights:
-        """Allocates room for adapters, all of rank 0. The weight is one matrix, and has no bias if it is gated."""
+        """Allocates room for adapters, all of rank 0. The weight is one matrix."""
 
     @abstractmethod
     def pack_lora(self, lora: LoraWeights, index: int, pairs: Sequence[LoraPair | None]) -> None:
@@ -65,7 +65,7 @@ class LoraOps(Kernels):
         residual: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        """Computes `linear`, with each token's adapter added before the gate, the output scale and the residual.
+        """Computes `linear`, with each token's adapter added to the sums, before the bias and the activation.
 
         An adapter reads the normalized input before it is permuted or rounded for the weight's format. The layout has
         `lora_indices`, and a token with NO_LORA there gets the bits of `linear`. Another's bits depend on neither its
@@ -123,10 +123,10 @@ def merge_b(lora: LoraWeights, pairs: Sequence[LoraPair | None], rank: int) -> T
     return merged[lora.column_rows]
 
 
-def without_gate_and_scale(weight: Weight, lora: LoraWeights) -> Weight:
-    """Returns a view of a weight whose GEMM gives its sums and bias alone, in the order of `column_rows`."""
+def without_epilogue(weight: Weight, lora: LoraWeights) -> Weight:
+    """Returns a view of a weight whose GEMM gives its plain sums, in the order of `column_rows`."""
     assert weight.num_experts == 1
-    if not weight.gated:
-        return replace(weight, output_scale=1.0)
-    assert weight.bias is None
-    return replace(weight, gated=False, out_features=len(lora.column_rows))
+    out_features = len(lora.column_rows) if weight.gated else weight.out_features
+    return replace(
+        weight, out_features=out_features, gated=False, bias=None, activation=Activation.IDENTITY, output_scale=1.0
+    )

@@ -6,6 +6,7 @@ from longstride.kernels.triton.deepseek_v4.ops import TritonHyperConnectionOps, 
 from longstride.kernels.triton.drafting.ops import TritonDraftingOps
 from longstride.kernels.triton.gdn.ops import TritonGdnOps
 from longstride.kernels.triton.gemm.ops import TritonGemmOps
+from longstride.kernels.triton.lora.ops import TritonLoraOps
 from longstride.kernels.triton.mamba2.ops import TritonMamba2Ops
 from longstride.kernels.triton.metadata import TritonMetadataOps
 from longstride.kernels.triton.moe.ops import TritonMoEOps
@@ -16,6 +17,7 @@ from longstride.kernels.triton.vision import TritonVisionOps
 
 class TritonKernels(
     TritonMetadataOps,
+    TritonLoraOps,
     TritonGemmOps,
     TritonMoEOps,
     TritonAttentionOps,
