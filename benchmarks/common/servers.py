@@ -43,8 +43,8 @@ class Server(NamedTuple):
 
 
 @contextmanager
-def run_server(model: str, *flags: str) -> Iterator[Server]:
-    """Yields a server that is ready, and has learnt no step costs. Afterwards it must exit cleanly on SIGTERM."""
+def run_server(model: str, *flags: str, exit_status: int = 0) -> Iterator[Server]:
+    """Yields a server that is ready, and has learnt no step costs. Afterwards it gets SIGTERM, and must have that status."""
     command = [*LONGSTRIDE, "serve", model, "--port", "0", *flags]
     with tempfile.TemporaryDirectory() as cache_folder:
         environment = os.environ | {"LONGSTRIDE_CACHE": cache_folder}
@@ -60,17 +60,17 @@ def run_server(model: str, *flags: str) -> Iterator[Server]:
                 process.terminate()
                 status = process.wait(_EXIT_TIMEOUT_SECONDS)
                 log_reader.join()
-                assert status == 0, "".join(log)
+                assert status == exit_status, "".join(log)
             finally:
                 process.kill()
 
 
 @contextmanager
-def run_tiny_server(*flags: str) -> Iterator[Server]:
+def run_tiny_server(*flags: str, exit_status: int = 0) -> Iterator[Server]:
     """Serves a tiny hybrid MoE model on the CPU. Its random weights are the same on every run."""
     with tempfile.TemporaryDirectory() as folder:
         write_model_folder(TINY_MODEL, Path(folder))
-        with run_server(folder, "--load-format=dummy", "--device=cpu", *flags) as server:
+        with run_server(folder, "--load-format=dummy", "--device=cpu", *flags, exit_status=exit_status) as server:
             yield server
 
 
