@@ -121,7 +121,7 @@ def updates_of(request, updates):
 def assert_all_free(engine):
     stats = engine.stats()
     assert stats.num_used_tokens == 0
-    assert stats.num_free_slots == engine.capacity.num_slots
+    assert stats.num_free_slots == engine.capacity.max_running_requests
 
 
 def record_errors(engine, monkeypatch):

@@ -4,10 +4,11 @@
 
 The real scheduler runs with no model, since its choices depend on none. The sizes are a CPU's and a GPU's defaults for
 a hybrid model. Each job runs under both policies, with the short request arriving at several points of the job.
+Then twenty of them arrive, evenly spread over it.
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
@@ -24,9 +25,11 @@ from longstride.engine.request import Request
 from longstride.engine.scheduler import Scheduler
 from longstride.engine.step_results import StepResults
 from longstride.kernels.sampling import SAMPLE_RECORD
+from longstride.startup.capacity_plan import SLOTS_PER_SPARE
 
 SHORT_PROMPT_LENGTH = 50
-ARRIVAL_POINTS = (0.05, 0.3, 0.5, 0.7)  # as fractions of the steps that the job takes alone
+ARRIVAL_POINTS = (0.05, 0.3, 0.5, 0.7, 0.9)  # as fractions of the steps that the job takes alone
+NUM_REPEATED_ARRIVALS = 20
 
 _VOCABULARY = range(1000)
 
@@ -38,7 +41,8 @@ def new_capacity(
     is_hybrid = chunk_alignment > 1
     return Capacity(
         max_model_len=32_768,
-        num_slots=num_slots,
+        num_slots=num_slots + num_slots // SLOTS_PER_SPARE,
+        num_spare_slots=num_slots // SLOTS_PER_SPARE,
         num_pages=num_tokens // page_size,
         page_size=page_size,
         max_batch_tokens=max_batch_tokens,
@@ -135,23 +139,27 @@ JOBS: dict[str, Job] = {"30,000 tokens": long_prompt, "n=64": many_choices, "640
 
 
 class Counts(NamedTuple):
-    """What a job and one short request took."""
+    """What a job and its short requests took."""
 
-    steps_to_first_token: int  # of the short request
+    steps_to_first_token: int  # of the short request that waited longest
     num_steps: int
     num_tokens: int
 
 
-def run(capacity: Capacity, policy: SchedulingPolicyName, job: Job, arrival_step: int) -> Counts:
+def run(capacity: Capacity, policy: SchedulingPolicyName, job: Job, arrival_steps: Sequence[int]) -> Counts:
     simulation = Simulation(capacity, SchedulerOptions(scheduling_policy=policy))
     job(simulation)
-    for _ in range(arrival_step):
-        simulation.step()
 
-    short = simulation.add_one(SHORT_PROMPT_LENGTH)
-    steps_to_first_token = simulation.step_until_output(short)
-    simulation.step_until_done()
-    return Counts(steps_to_first_token, len(simulation.step_sizes), sum(simulation.step_sizes))
+    waits: dict[Request, int] = {}
+    step = 0
+    while simulation.scheduler.requests or step <= max(arrival_steps):
+        if step in arrival_steps:
+            waits[simulation.add_one(SHORT_PROMPT_LENGTH)] = 0
+        for short in waits:
+            waits[short] += len(short.tokens) == short.prompt_length
+        simulation.step()
+        step += 1
+    return Counts(max(waits.values()), len(simulation.step_sizes), sum(simulation.step_sizes))
 
 
 def main() -> None:
@@ -159,15 +167,20 @@ def main() -> None:
     print_header("Sizes", "Job", "Arrives at step", "Steps to wait, fcfs", "fair", "All steps", "Computed tokens")
     for device, capacity in {"CPU": CPU, "GPU": GPU}.items():
         for name, job in JOBS.items():
-            num_steps = run(capacity, "fcfs", job, arrival_step=0).num_steps
-            for point in ARRIVAL_POINTS:
-                arrival_step = int(point * num_steps)
-                fcfs = run(capacity, "fcfs", job, arrival_step)
-                fair = run(capacity, "fair", job, arrival_step)
+            num_steps = run(capacity, "fcfs", job, arrival_steps=[0]).num_steps
+            arrivals = {
+                f"{int(point * num_steps)} of {num_steps}": [int(point * num_steps)] for point in ARRIVAL_POINTS
+            }
+            spread = [num_steps * (index + 1) // (NUM_REPEATED_ARRIVALS + 1) for index in range(NUM_REPEATED_ARRIVALS)]
+            arrivals[f"{NUM_REPEATED_ARRIVALS} times"] = spread
+
+            for label, arrival_steps in arrivals.items():
+                fcfs = run(capacity, "fcfs", job, arrival_steps)
+                fair = run(capacity, "fair", job, arrival_steps)
                 print_row(
                     device,
                     name,
-                    f"{arrival_step} of {num_steps}",
+                    label,
                     fcfs.steps_to_first_token,
                     fair.steps_to_first_token,
                     f"{fair.num_steps / fcfs.num_steps - 1:+.1%}",

@@ -12,7 +12,7 @@ from longstride.engine.policy import MAX_PASSED_ADMISSIONS, MAX_PASSED_STEPS
 from longstride.engine.request import RequestStatus
 
 ATTENTION = new_capacity(page_size=32, max_batch_tokens=256, chunk_alignment=1)
-ONE_SLOT = replace(CPU, num_slots=1)
+ONE_SLOT = replace(CPU, num_slots=1, num_spare_slots=0)
 capacities = pytest.mark.parametrize("capacity", [CPU, GPU, ATTENTION], ids=["cpu", "gpu", "attention"])
 
 
@@ -27,12 +27,27 @@ def take_steps(simulation, num_steps):
 @pytest.mark.parametrize("capacity", [CPU, GPU], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("job", JOBS)
 def test_a_short_request_passes_a_large_job_at_little_cost(capacity, job):
-    fcfs = run(capacity, "fcfs", JOBS[job], arrival_step=7)
-    fair = run(capacity, "fair", JOBS[job], arrival_step=7)
+    fcfs = run(capacity, "fcfs", JOBS[job], arrival_steps=[7])
+    fair = run(capacity, "fair", JOBS[job], arrival_steps=[7])
 
     assert fair.steps_to_first_token <= 3 < fcfs.steps_to_first_token
     assert fair.num_steps < 1.03 * fcfs.num_steps
     assert fair.num_tokens < 1.03 * fcfs.num_tokens
+
+
+@capacities
+def test_choices_take_turns_to_pause_for_short_requests_and_lose_nothing(capacity):
+    simulation = simulate(capacity)
+    choices = simulation.add([simulation.random_prompt(500)] * 64, max_tokens=128)
+    take_steps(simulation, 15)
+    for _ in range(32):
+        short = simulation.add_one(50, max_tokens=2)
+        batches = take_steps(simulation, 3)
+        assert len(short.tokens) > 50
+        assert {len(batch.rows) for batch in batches} == {64}
+
+    assert simulation.scheduler.stats.num_preemptions == 0
+    assert max(choice.num_pauses for choice in choices) <= 2
 
 
 @pytest.mark.parametrize("prompt_length", [20, 200, 400, 1500])

@@ -123,7 +123,7 @@ def check_bookkeeping(engine):
 def run_traffic(engine, solo_runs, rng, flush_rate=0.005):
     """Runs the jobs with random priorities and groups, among aborts, preemptions, flushes and lulls.
 
-    Each is compared with its solo run.
+    Each is compared with its solo run. Returns their requests.
     """
     coming = deque(solo_runs)
     expected = {}
@@ -161,6 +161,7 @@ def run_traffic(engine, solo_runs, rng, flush_rate=0.005):
             assert request.status is RequestStatus.FINISHED
             assert seen == solo.updates
             assert request.prompt_logprobs == solo.request.prompt_logprobs
+    return list(expected)
 
 
 @backends
@@ -178,6 +179,7 @@ def test_arrivals_aborts_stops_evictions_and_preemptions_change_no_bit(folders, 
     for _ in range(6):
         monkeypatch.setattr(capacity_plan, "MAX_SNAPSHOTS", rng.choice([1, 100]))
         monkeypatch.setattr(policy, "MAX_PASSED_ADMISSIONS", rng.choice([2, 64]))
+        monkeypatch.setattr(capacity_plan, "SLOTS_PER_SPARE", 2)
         engine = new_engine(
             folders[family],
             backend,
@@ -195,16 +197,18 @@ def test_arrivals_aborts_stops_evictions_and_preemptions_change_no_bit(folders, 
         )
         if engine.speculator:
             replace_proposals(engine, [solo.request.tokens.tolist() for solo in solo_runs], accuracy=0.8)
-        run_traffic(engine, solo_runs, rng)
+        requests = run_traffic(engine, solo_runs, rng)
         assert_all_free(engine)
 
         stats = engine.stats()
+        totals["pauses"] += sum(request.num_pauses for request in requests)
         totals["hits"] += stats.num_prefix_hit_tokens
         totals["preemptions"] += stats.num_preemptions
         totals["accepted"] += sum(stats.num_accepted_by_position)
 
     assert totals["hits"] > 3000
     assert totals["preemptions"] > 5
+    assert totals["pauses"] > 5
     assert totals["accepted"] > 500
 
 

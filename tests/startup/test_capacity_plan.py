@@ -24,7 +24,7 @@ def plan(free_mib, weights_mib=100, **keywords):
 def test_ample_memory_holds_every_request_at_full_length(caplog):
     capacity = plan(100_000)
     assert capacity.max_model_len == 8192
-    assert capacity.num_slots == 64
+    assert capacity.max_running_requests == 64
     assert capacity.kv_cache_tokens == 64 * 8192
     assert capacity.tiers == (1, 2, 4, 8, 16, 32, 64, 128, 256)
     assert not caplog.text
@@ -36,7 +36,7 @@ def test_defaults_are_lowered_with_a_notice_and_fit(caplog):
     assert 98 * MIB < capacity.kv_cache_tokens * TOKEN_BYTES + num_states * STATE_BYTES <= 100 * MIB
     assert capacity.max_model_len == capacity.kv_cache_tokens < 8192
     assert f"context lowered from 8192 to {capacity.kv_cache_tokens}" in caplog.text
-    assert f"running requests limited to {capacity.num_slots}" in caplog.text
+    assert f"running requests limited to {capacity.max_running_requests}" in caplog.text
 
 
 def test_a_given_context_comes_before_the_default_number_of_slots():

@@ -186,7 +186,7 @@ def _check_capacity(engine: Engine, num_requests: int, prompt_length: int, outpu
     capacity = engine.capacity
     if num_requests < 1 or prompt_length < 1:
         raise LongstrideError("batch sizes, --context and --prefill must be positive")
-    if num_requests > min(capacity.num_slots, capacity.max_batch_tokens):
+    if num_requests > min(capacity.max_running_requests, capacity.max_batch_tokens):
         raise LongstrideError(
             f"{num_requests} requests cannot run at once; raise --max-running-requests or measure fewer"
         )

@@ -73,6 +73,7 @@ class BatchPlan:
         self.decode_tokens_left = max_outputs  # a `Layout` holds no more decode tokens than outputs
         self.hashes_left = MAX_HASHES_PER_STEP
 
+        self.paused: list[Request] = []  # running requests that have no row, and do not count as running
         self.chunks: list[Chunk] = []
         self.may_draft = True
         self.admitted: list[Admission] = []

@@ -23,7 +23,13 @@ class Capacity:
     num_snapshots: int  # the recurrent states that it holds
     decode_kv_reusable: bool  # whether a decode writes the keys and values that a prefill of its tokens would
 
+    num_spare_slots: int = 0  # among `num_slots`, so that a request can pause for another and keep its state
     max_image_tokens: int = 0  # of one input of the vision tower; 0 if the engine has none
+
+    @property
+    def max_running_requests(self) -> int:
+        """The most requests that have a row in one step."""
+        return self.num_slots - self.num_spare_slots
 
     @property
     def kv_cache_tokens(self) -> int:

@@ -81,7 +81,13 @@ class ModelRunner:
         dcp_size = ranks.parallel.dcp_size
         dcp_rank = ranks.parallel.rank % dcp_size
         self.sequences = Sequences(
-            capacity.num_slots, capacity.max_model_len, kernels.page_size, kernels.device, dcp_rank, dcp_size
+            capacity.num_slots,
+            capacity.max_model_len,
+            kernels.page_size,
+            kernels.device,
+            dcp_rank,
+            dcp_size,
+            max_rows=capacity.max_running_requests,
         )
         self.sampling_records = self._zeros(capacity.num_slots, SAMPLING_RECORD_WORDS)
         self.draft_sampling_records = self._zeros(capacity.num_slots, SAMPLING_RECORD_WORDS)
@@ -95,7 +101,9 @@ class ModelRunner:
         self._page_table = self.broadcast.register(self.sequences.page_table)
         self._drafts: DraftStager | None = None
         if drafter:
-            self._drafts = DraftStager(kernels.device, self.broadcast, capacity.num_slots, drafter.max_drafts)
+            self._drafts = DraftStager(
+                kernels.device, self.broadcast, capacity.max_running_requests, drafter.max_drafts
+            )
         self.windows: WindowStager | None = None
         if self.cache.windows:
             self.windows = WindowStager(list(self.cache.windows.values()), self.broadcast, model.cache_spec.max_drafts)

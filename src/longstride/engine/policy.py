@@ -6,6 +6,7 @@ urgent. The policy changes no request, and no choice that it makes can change an
 
 from collections import Counter
 from collections.abc import Sequence
+from heapq import nsmallest
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -38,7 +39,7 @@ class SchedulingPolicy:
 
         self._options = options
         self._is_fair = options.scheduling_policy != "fcfs"
-        self._share = max(1, capacity.num_slots // NUM_SHARES)
+        self._share = max(1, capacity.max_running_requests // NUM_SHARES)
         self._long_prefill_tokens = min(capacity.max_batch_tokens, self.max_prefill_row) // 2
 
         self._num_slots: Counter[int] = Counter()  # by group id, for the groups that hold any
@@ -86,9 +87,7 @@ class SchedulingPolicy:
 
     def choose_victim(self, request: Request, running: Sequence[Request]) -> Request | None:
         """Returns a running request that should give way to a waiting one. `running` ends with its least urgent."""
-        options = self._options
-        is_much_more_urgent = running[-1].priority - request.priority > options.priority_scheduling_preemption_threshold
-        if is_much_more_urgent and not options.disable_priority_preemption:
+        if self.outranks(request, running[-1]):
             return running[-1]
 
         most_slots = max(self._num_slots.values())
@@ -98,6 +97,16 @@ class SchedulingPolicy:
             if other.priority >= request.priority and self._num_slots[other.group_id] == most_slots:
                 return other
         return None
+
+    def outranks(self, request: Request, other: Request) -> bool:
+        """Returns whether a request is so much more urgent that it preempts the other."""
+        options = self._options
+        is_much_more_urgent = other.priority - request.priority > options.priority_scheduling_preemption_threshold
+        return is_much_more_urgent and not options.disable_priority_preemption
+
+    def choose_paused(self, running: Sequence[Request], count: int) -> list[Request]:
+        """Returns the running requests that sit out a step. Those of the largest group take turns."""
+        return nsmallest(count, running, key=lambda request: (-self._num_slots[request.group_id], request.num_pauses))
 
     def choose_promotion(self, admitted: Request, waiting: WaitingQueue) -> Request | None:
         """Counts an admission. Returns a less urgent request, if one has been passed enough to get this priority."""

@@ -62,6 +62,8 @@ class Request:
     num_drafts_in_flight: int = 0  # in launched rows whose results the host has not taken
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
+    num_pauses: int = 0  # the steps that it has sat out, in its slot, so that another request could run
+
     # Set by the loads since it began to wait.
     num_loads: int = 0
     num_resident_tokens: int = 0  # that the device had before the first of them

@@ -120,10 +120,10 @@ class Scheduler:
             self._release(request, RequestStatus.FINISHING)
         if self.loading:
             self._requeue_loaded()
-        if self.waiting and self.running:
-            self._preempt_for_waiting()
 
         plan = BatchPlan(self.capacity.max_batch_tokens, self.capacity.max_batch_outputs)
+        num_extra = self._make_way_for_waiting() if self.waiting and self.running else 0
+        self._pause(len(self.running) + num_extra - self.capacity.max_running_requests, plan)
         prefills = self._schedule_decodes(plan)
         others_may_follow = not prefills or self._schedule_prefills(prefills, plan)
         if others_may_follow:
@@ -171,21 +171,37 @@ class Scheduler:
             self._release(request, RequestStatus.WAITING)
             self.waiting.prepend(request)
 
-    def _preempt_for_waiting(self) -> None:
-        """Preempts one request, if the next waiting one lacks a slot or pages and has the better claim to them."""
+    def _make_way_for_waiting(self) -> int:
+        """Makes way for the next waiting request, if it has the better claim. Returns 1 if it should start, or else 0.
+
+        It takes a spare slot while others pause, which loses nothing. If it lacks that or pages, one is preempted.
+        """
         request = self.policy.next_waiting(self.waiting)
         victim = self.policy.choose_victim(request, self.running)
         if victim is None:
-            return
-        if self.slots.available and (self._num_unhashed_pages(request) or self.kv_cache.has_room_for(request)):
-            return
-        self.preempt(victim)
+            return 0
+
+        num_kept_slots = self.capacity.num_spare_slots if self.policy.outranks(request, victim) else 0
+        has_slot = self.slots.available > num_kept_slots
+        if not has_slot or not (self._num_unhashed_pages(request) or self.kv_cache.has_room_for(request)):
+            self.preempt(victim)
+        return 1
+
+    def _pause(self, count: int, plan: BatchPlan) -> None:
+        if count > 0:
+            plan.paused = self.policy.choose_paused(self.running, count)
+        for request in plan.paused:
+            request.num_pauses += 1
+
+    def _can_start_another(self, plan: BatchPlan) -> bool:
+        num_paused = sum(request.status is RequestStatus.RUNNING for request in plan.paused)
+        return self.slots.available > 0 and len(self.running) - num_paused < self.capacity.max_running_requests
 
     def _schedule_decodes(self, plan: BatchPlan) -> list[Prefill]:
         """Gives the running requests their pages, and those that decode their rows. Returns the others."""
         prefills: list[Prefill] = []
         for request in self.running:  # a preemption shortens this list from its end
-            if not self._make_room_for(request, plan):
+            if request in plan.paused or not self._make_room_for(request, plan):
                 continue
 
             num_tokens = request.num_tokens
@@ -212,7 +228,7 @@ class Scheduler:
     def _find_passing(self, running: list[Prefill], plan: BatchPlan) -> list[Prefill]:
         """Returns the waiting requests that need not wait for the end of a long prefill."""
         long_prefills = [prefill for prefill in running if self.policy.is_long(prefill)]
-        if not long_prefills or not self.waiting or not self.slots.available:
+        if not long_prefills or not self.waiting or not self._can_start_another(plan):
             return []
 
         passing = []
@@ -229,7 +245,7 @@ class Scheduler:
         return passing
 
     def _schedule_waiting(self, plan: BatchPlan) -> None:
-        while self.waiting and self.slots.available and plan.tokens_left:
+        while self.waiting and self._can_start_another(plan) and plan.tokens_left:
             request = self.policy.next_waiting(self.waiting)
             if self._prepare_waiting(request, plan):
                 self._admit(request, plan)
@@ -251,7 +267,7 @@ class Scheduler:
 
     def _admit(self, request: Request, plan: BatchPlan) -> None:
         """Starts a waiting request or the load of its prefix, unless it lacks a slot, pages or room in the step."""
-        if not self.slots.available or not plan.tokens_left:
+        if not self._can_start_another(plan) or not plan.tokens_left:
             return
         load = self.kv_cache.load_prefix(request) if request.num_loads < MAX_LOADS else None
         if load:
@@ -269,6 +285,8 @@ class Scheduler:
         self.waiting.take_turn(request)
         self._start(request, hit, plan)
         self.kv_cache.allocate(request, request.num_tokens)
+        if request in plan.paused:  # it was then preempted
+            plan.paused.remove(request)
         if request.queue_seconds is None:
             self._record_first_admission(request)
         request.num_loads = 0

@@ -51,8 +51,10 @@ class Sequences:
         device: torch.device,
         dcp_rank: int = 0,
         dcp_size: int = 1,
+        max_rows: int | None = None,
     ) -> None:
         self.num_slots = num_slots
+        self.max_rows = max_rows or num_slots  # of one step
         self.max_model_len = max_model_len
         self.page_size = page_size
         self.dcp_rank = dcp_rank
@@ -99,7 +101,7 @@ class Layout:
 
         self.sequences = sequences
         self.max_tokens = max_tokens
-        self.max_rows = min(max_tokens, sequences.num_slots)
+        self.max_rows = min(max_tokens, sequences.max_rows)
         self.max_outputs = min(max_tokens, max_outputs)
 
         self.rows = buffer(len(Row._fields), self.max_rows)  # [field of Row, row]

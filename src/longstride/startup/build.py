@@ -81,7 +81,7 @@ def _engine_info(started: StartedRank, defaults: SamplingDefaults, ranks: RankCo
         max_model_len=capacity.max_model_len,
         sampling_defaults=defaults.sampling,
         eos_token_ids=defaults.eos_token_ids,
-        max_running_requests=capacity.num_slots,
+        max_running_requests=capacity.max_running_requests,
         max_batch_tokens=capacity.max_batch_tokens,
         kv_cache_tokens=capacity.kv_cache_tokens,
         has_recurrent_state=bool(started.model.cache_spec.states),

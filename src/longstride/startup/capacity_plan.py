@@ -21,6 +21,7 @@ DEFAULT_MEM_FRACTION = 0.85  # of free memory; more is taken if a few requests n
 SCRATCH_BYTES = 5 * 2**28
 DEFAULT_NUM_SLOTS = 64
 FEW_SLOTS = 4
+SLOTS_PER_SPARE = 16  # spare slots also take at most this fraction of the memory that pages would have
 MAX_SNAPSHOTS = 256
 HOST_CACHE_BYTES = 2**31  # for cached pages and again for snapshots, where other programs share the memory
 MAX_STEP_DRAFTS = 256  # past this many in one step, verifying a token costs about as much as decoding it
@@ -54,6 +55,7 @@ class _CacheSizes(NamedTuple):
     num_slots: int
     num_pages: int
     num_snapshots: int
+    num_spare_slots: int
 
 
 def plan_capacity(
@@ -97,7 +99,7 @@ class _CapacityPlanner:
                 f"use at most {self._needs.max_model_len}"
             )
 
-        num_slots, num_pages, num_snapshots = self._divide_memory()
+        num_slots, num_pages, num_snapshots, num_spare_slots = self._divide_memory()
         max_model_len = self._max_model_len(num_pages)
         max_cached_pages = num_pages
         if self._shares_memory:
@@ -113,7 +115,8 @@ class _CapacityPlanner:
         can_resume = num_snapshots > 0 or not spec.needs_snapshots
         return Capacity(
             max_model_len=max_model_len,
-            num_slots=num_slots,
+            num_slots=num_slots + num_spare_slots,
+            num_spare_slots=num_spare_slots,
             num_pages=num_pages,
             page_size=self._page_size,
             max_batch_tokens=max_batch_tokens,
@@ -128,14 +131,25 @@ class _CapacityPlanner:
         )
 
     def _divide_memory(self) -> _CacheSizes:
-        """Slots come first, then state snapshots, and pages take the rest."""
+        """Slots come first, then state snapshots and spare slots, and pages take the rest."""
         cache_bytes = self._cache_bytes()
         num_slots = self._num_slots(cache_bytes)
         cache_bytes -= num_slots * self._slot_bytes
 
         num_snapshots = self._num_snapshots(cache_bytes, num_slots)
         cache_bytes -= num_snapshots * self._snapshot_bytes
-        return _CacheSizes(num_slots, self._num_kv_pages(cache_bytes, num_slots), num_snapshots)
+
+        num_spare_slots = self._num_spare_slots(cache_bytes, num_slots)
+        cache_bytes -= num_spare_slots * self._slot_bytes
+        return _CacheSizes(num_slots, self._num_kv_pages(cache_bytes, num_slots), num_snapshots, num_spare_slots)
+
+    def _num_spare_slots(self, cache_bytes: int, num_slots: int) -> int:
+        """They never shorten the context."""
+        if self._options.scheduling_policy == "fcfs":
+            return 0
+        context_bytes = self._num_pages(self._wanted_len) * self._page_bytes
+        spare_bytes = max(0, cache_bytes - max(self._asked_kv_bytes, context_bytes))
+        return min(num_slots, spare_bytes // self._slot_bytes) // SLOTS_PER_SPARE
 
     def _cache_bytes(self) -> int:
         """Returns the memory that --mem-fraction-static allows beside the weights and a step's window pages."""

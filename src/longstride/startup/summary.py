@@ -36,7 +36,7 @@ def _log_model(model_name: str, options: EngineOptions, started: StartedRank) ->
         capacity.max_model_len,
         "FP8 KV cache" if has_fp8_cache else "KV cache",
         capacity.kv_cache_tokens,
-        capacity.num_slots,
+        capacity.max_running_requests,
     )
 
 

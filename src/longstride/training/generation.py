@@ -94,7 +94,7 @@ class CompletionGenerator:
         finished = []
         end = time.monotonic() + SYNC_SECONDS
         while time.monotonic() < end:
-            while self._waiting and len(self._running) < self._engine.capacity.num_slots:
+            while self._waiting and len(self._running) < self._engine.capacity.max_running_requests:
                 self._add_request(self._waiting.popleft())
             if not self._running:
                 break

@@ -72,7 +72,7 @@ def _allocate_work_lists(layout: Layout) -> WorkLists:
 
 def _fill_metadata(gpu: Gpu, layout: Layout, chunk_size: int) -> None:
     sequences = layout.sequences
-    block_rows = max(64, triton.next_power_of_2(sequences.num_slots))
+    block_rows = max(64, triton.next_power_of_2(sequences.max_rows))
     block_spans = gpu.block_size(max(2, 2048 // block_rows), interpreted=128)
     block_lists = gpu.block_size(1, interpreted=_PADDED_NUM_LISTS)
     grid = (triton.cdiv(layout.max_tokens, block_spans), triton.cdiv(_NUM_LISTS, block_lists))

@@ -124,7 +124,7 @@ def accept_drafts(gpu: Gpu, samples: Tensor, max_accepted: Tensor, layout: Layou
         sequences.tokens,
         sequences.max_model_len,
         sequences.anchors,
-        BLOCK_ROWS=max(64, triton.next_power_of_2(sequences.num_slots)),
+        BLOCK_ROWS=max(64, triton.next_power_of_2(sequences.max_rows)),
         BLOCK_T=_ACCEPT_BLOCK_T,
     )
 
