@@ -44,7 +44,7 @@ class Server(NamedTuple):
 
 @contextmanager
 def run_server(model: str, *flags: str, exit_status: int = 0) -> Iterator[Server]:
-    """Yields a server that is ready, and has learnt no step costs. Afterwards it gets SIGTERM, and must have that status."""
+    """Yields a server that is ready, and has learnt no step costs. After SIGTERM it must have that status."""
     command = [*LONGSTRIDE, "serve", model, "--port", "0", *flags]
     with tempfile.TemporaryDirectory() as cache_folder:
         environment = os.environ | {"LONGSTRIDE_CACHE": cache_folder}
