@@ -11,7 +11,7 @@ LOCK := constraints.txt
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint $(LOCK) $(PIP_ARGS)
 BUILD_TOOLS := scikit-build-core nanobind cmake ninja
 # Tests use only their model code and packers. Their own pins would bring a dataset stack, so they are not in the lock.
-ORACLES := dflash==0.1.0 auto-round==0.16.1
+ORACLES := dflash==0.1.0 auto-round==0.16.1 peft==0.22.0 accelerate==1.16.0
 CPP_FILES := $(shell find csrc src -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 STUB := src/longstride/kernels/cpu/_native.pyi
 BUILD_INPUTS := $(VENV)/.tools CMakeLists.txt $(shell find csrc)

@@ -44,9 +44,9 @@ def random_prompt(length, seed=0, vocab_size=203):
 
 
 def new_request(engine, prompt, params):
-    """Returns the message for a prompt, which may be an `ImagePrompt`, or raises `RequestError`."""
+    """Returns the message for a prompt, which may have images or an adapter, or raises `RequestError`."""
     message = RequestBuilder(engine.info).build(prompt, params)
-    return structs.replace(message, images=getattr(prompt, "images", ()))
+    return structs.replace(message, images=getattr(prompt, "images", ()), lora=getattr(prompt, "lora", None))
 
 
 def submit(engine, prompt, params, new_grammar=None, bad_words=None, group_id=None):

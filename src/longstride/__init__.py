@@ -5,16 +5,21 @@ from typing import TYPE_CHECKING
 
 from longstride.errors import LongstrideError
 
-__all__ = ["LLM", "LongstrideError", "SamplingParams"]
+__all__ = ["LLM", "LoRARequest", "LongstrideError", "SamplingParams"]
 
 if TYPE_CHECKING:
     from longstride.config.sampling_params import SamplingParams
     from longstride.llm.api import LLM
+    from longstride.llm.lora import LoRARequest
 
     __version__: str
 else:
     # Importing torch takes seconds, which `longstride --help` should not wait for.
-    _MODULE_OF = {"LLM": "longstride.llm.api", "SamplingParams": "longstride.config.sampling_params"}
+    _MODULE_OF = {
+        "LLM": "longstride.llm.api",
+        "LoRARequest": "longstride.llm.lora",
+        "SamplingParams": "longstride.config.sampling_params",
+    }
 
     def __getattr__(name):
         if name == "__version__":

@@ -27,6 +27,12 @@ class PromptTooLongError(RequestError):
         )
 
 
+class ModelNotFoundError(RequestError):
+    """A request for a model or an adapter that is not served."""
+
+    code = "model_not_found"
+
+
 class GenerationError(LongstrideError):
     """A valid request that the model could not compute. The fault is the server's; no other request is affected."""
 

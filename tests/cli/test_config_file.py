@@ -93,7 +93,7 @@ def test_a_wrong_line_is_refused_by_its_number_and_not_quoted(serve_error, confi
 
 
 def test_every_wrong_line_is_refused_at_once(serve_error, config_flag):
-    flag = config_flag("enable-lora: true\nport: x\ncolour: red\ndtype: int3")
+    flag = config_flag("lora-init-without-apply: true\nport: x\ncolour: red\ndtype: int3")
     messages = serve_error(f"m --uds s {flag}").splitlines()
     assert len(messages) == 5
 

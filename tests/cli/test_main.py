@@ -24,7 +24,7 @@ def terminate_at_typer(event, args):
         os.kill(os.getpid(), signal.SIGTERM)
 
 sys.addaudithook(terminate_at_typer)
-sys.exit(main(["serve", "--enable-lora"]))
+sys.exit(main(["serve", "--lora-init-without-apply"]))
 """
 
 
@@ -66,7 +66,7 @@ def test_one_mistake_gives_one_line_of_error(capsys, line, cause):
 
 
 WRONG_SERVE_FLAGS = [
-    "--enable-lora",
+    "--lora-init-without-apply",
     "--root-path llm",
     "--ssl-keyfile k",
     "--abort-on-priority-when-disabled",

@@ -49,12 +49,12 @@ def test_an_error_says_what_was_expected_and_what_was_given(name, value, expecte
 
 
 def test_wrong_keywords_values_and_combinations_are_reported_together():
-    keywords = {"enable_lora": True, "colour": 1, "dtype": "int3", "threads": 0, "dcp_size": 2}
+    keywords = {"lora_init_without_apply": True, "colour": 1, "dtype": "int3", "threads": 0, "dcp_size": 2}
     with pytest.raises(LongstrideError) as raised:
         EngineOptions.from_keywords(keywords)
 
     subjects = [line.split()[0] for line in str(raised.value).splitlines()]
-    assert subjects == ["--enable-lora", "unknown", "--dtype", "--threads", "--dcp-size"]
+    assert subjects == ["--lora-init-without-apply", "unknown", "--dtype", "--threads", "--dcp-size"]
     assert "unknown option colour" in str(raised.value)
 
 

@@ -74,7 +74,7 @@ URL_DOCUMENT = {"type": "document", "title": "T", "source": {"type": "url"}}
 
 
 @pytest.mark.parametrize("route", GENERATION_BODIES)
-@pytest.mark.parametrize("field", ["lora_path", "custom_logit_processor", "prompt_embeds", "token_ids_logprob"])
+@pytest.mark.parametrize("field", ["lora_id", "custom_logit_processor", "prompt_embeds", "token_ids_logprob"])
 def test_a_field_that_would_change_the_response_is_refused_unless_it_is_null(agent, route, field):
     assert_refused(post(agent, route, **{field: "x"}), f"{field} is not supported: ")
     assert post(agent, route, **{field: None}).status_code == 200

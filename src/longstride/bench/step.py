@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+from msgspec import structs
 from rich.table import Table
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
-from longstride.engine.protocol import EngineOutput
+from longstride.engine.protocol import EngineOutput, LoraAdapter
 from longstride.errors import LongstrideError
 from longstride.frontend.request_builder import RequestBuilder
 from longstride.kernels.ops.core import Kernels
@@ -70,10 +71,16 @@ def format_step_table(step_times: Sequence[StepTime]) -> Table:
     return table
 
 
-def time_decode(engine: Engine, num_requests: int, context_length: int, num_steps: int = DEFAULT_NUM_STEPS) -> float:
+def time_decode(
+    engine: Engine,
+    num_requests: int,
+    context_length: int,
+    num_steps: int = DEFAULT_NUM_STEPS,
+    adapters: Sequence[LoraAdapter] = (),
+) -> float:
     """Returns the mean seconds of a step in which all of these requests decode. Their prompts are distinct."""
     output_length = _output_length(engine, num_requests, context_length, num_steps)
-    request_ids = add_random_requests(engine, num_requests, context_length, output_length)
+    request_ids = add_random_requests(engine, num_requests, context_length, output_length, adapters)
 
     num_warmup_tokens = 0
     while num_warmup_tokens < _NUM_WARMUP_TOKENS:
@@ -93,9 +100,9 @@ def time_decode(engine: Engine, num_requests: int, context_length: int, num_step
     return seconds / num_steps
 
 
-def time_prefill(engine: Engine, num_tokens: int) -> float:
+def time_prefill(engine: Engine, num_tokens: int, adapters: Sequence[LoraAdapter] = ()) -> float:
     """Returns the seconds from adding a prompt to its first output token."""
-    add_random_requests(engine, num_requests=1, prompt_length=num_tokens, output_length=1)
+    add_random_requests(engine, num_requests=1, prompt_length=num_tokens, output_length=1, adapters=adapters)
 
     start = time.perf_counter()
     while engine.busy:
@@ -200,16 +207,20 @@ def _check_capacity(engine: Engine, num_requests: int, prompt_length: int, outpu
         )
 
 
-def add_random_requests(engine: Engine, num_requests: int, prompt_length: int, output_length: int) -> list[int]:
-    """Adds requests that sample from the whole vocabulary, and returns their ids."""
+def add_random_requests(
+    engine: Engine, num_requests: int, prompt_length: int, output_length: int, adapters: Sequence[LoraAdapter] = ()
+) -> list[int]:
+    """Adds requests that sample from the whole vocabulary and take any adapters in turn. Returns their ids."""
     params = SamplingParams(max_tokens=output_length, temperature=1, top_k=0, top_p=1, ignore_eos=True)
     builder = RequestBuilder(engine.info)
     vocabulary = range(engine.info.vocab_size)
 
     request_ids = []
-    for _ in range(num_requests):
+    for index in range(num_requests):
         prompt = random.choices(vocabulary, k=prompt_length)
         request = builder.build(prompt, params)
+        if adapters:
+            request = structs.replace(request, lora=adapters[index % len(adapters)])
         engine.add(request)
         request_ids.append(request.request_id)
     return request_ids

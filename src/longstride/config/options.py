@@ -10,6 +10,7 @@ from longstride.config.error_collector import ErrorCollector
 from longstride.config.fields import list_options, to_flag
 from longstride.config.generation import ChatOptions, SamplingOptions
 from longstride.config.images import ImageOptions
+from longstride.config.lora import LoraOptions
 from longstride.config.model import ModelOptions
 from longstride.config.parallel import ParallelOptions
 from longstride.config.prefix_cache import PrefixCacheOptions
@@ -29,11 +30,13 @@ TOPICS: dict[str, type[Any]] = {
     "Sampling": SamplingOptions,
     "Chat": ChatOptions,
     "Images": ImageOptions,
+    "LoRA adapters": LoraOptions,
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(
+    LoraOptions,
     ImageOptions,
     ChatOptions,
     SamplingOptions,
@@ -66,6 +69,7 @@ class EngineOptions(
             self._check_verify_width,
             self._check_dcp_size,
             self._check_max_images,
+            self._check_lora_modules,
             self._check_cache_sizes,
         )
         for check in checks:

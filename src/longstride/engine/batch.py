@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from longstride.engine.protocol import EngineError, ImageInput, SamplingSpec, TokenBitmask
+from longstride.engine.protocol import EngineError, ImageInput, LoraAdapter, SamplingSpec, TokenBitmask
 from longstride.engine.request import Request
 from longstride.kernels.layout import Row
 from longstride.speculation.draft_source import DraftSource
@@ -27,6 +27,8 @@ class Admission(NamedTuple):
     position: int  # of the first token that it computes
     snapshot: int | None  # the state snapshot that it starts from
     images: Sequence[ImageInput]
+    lora: LoraAdapter | None
+    lora_index: int
 
 
 class Batch(Struct, frozen=True, kw_only=True):

@@ -25,6 +25,8 @@ class Capacity:
 
     num_spare_slots: int = 0  # among `num_slots`, so that a request can pause for another and keep its state
     max_image_tokens: int = 0  # of one input of the vision tower; 0 if the engine has none
+    max_loras: int = 0  # the adapters that the device holds; 0 if the engine takes none
+    max_lora_rank: int = 0
 
     @property
     def max_running_requests(self) -> int:

@@ -91,6 +91,7 @@ def _as_prompt(ended: Request) -> Request:
         sampling=ended.sampling,
         cache_salt=ended.cache_salt,
         images=ended.images,
+        lora=ended.lora,
         tokens=ended.tokens,
         page_keys=ended.page_keys,
         next_logits_position=num_tokens - 1,

@@ -5,15 +5,17 @@ Rank 0 sends one command for each launch. A command is int32 words: any number o
     upload:     table index, offset, count, that many values
     operation:  its number, two arguments
 
+An operation that takes an attachment is followed by one more command, which is that object in MessagePack.
 A command that begins with `MESSAGE_TAG` is a message for the rank's `Transfers` instead.
 """
 
 from collections.abc import Callable, Mapping
 from enum import IntEnum
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
+from msgspec import msgpack
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -33,9 +35,11 @@ class Operation(IntEnum):
     SAVE_STATE = 2  # a slot and a snapshot
     RESTORE_WINDOWS = 3  # a snapshot, and the number of pages in its prefix
     SAVE_WINDOWS = 4  # the same
+    LOAD_ADAPTER = 5  # a LoRA index; the adapter is its attachment
 
 
 Handler = Callable[[int, int], None]
+Attachment = TypeVar("Attachment")
 
 
 class Table(NamedTuple):
@@ -53,7 +57,7 @@ class InputBroadcast:
     def __init__(self, kernels: Kernels, ranks: RankCoordinator, handlers: Mapping[Operation, Handler]) -> None:
         self._kernels = kernels
         self._ranks = ranks
-        self._handlers = handlers
+        self._handlers = dict(handlers)
         self._has_workers = ranks.parallel.tp_size > 1
         self._tables: list[Table] = []
         self._command: list[NDArray[np.int32]] = []  # the uploads that are not sent yet
@@ -65,6 +69,17 @@ class InputBroadcast:
         table = Table(len(self._tables), tensor, words, tensor.shape[-1])
         self._tables.append(table)
         return table
+
+    def register_with_attachment(
+        self, operation: Operation, attachment_type: type[Attachment], handler: Callable[[int, Attachment], None]
+    ) -> None:
+        """Says how a TP worker repeats `launch_with_attachment`."""
+        ranks = self._ranks
+
+        def receive_and_handle(argument: int, _unused: int) -> None:
+            handler(argument, msgpack.decode(ranks.receive_command(), type=attachment_type))
+
+        self._handlers[operation] = receive_and_handle
 
     def upload(self, table: Table, values: NDArray[np.int32]) -> None:
         """Replaces a whole table with values of its shape."""
@@ -92,14 +107,27 @@ class InputBroadcast:
             handler(first, second)
             return
 
+        self._send_operation(operation, first, second)
+        handler(first, second)
+        self._is_launching = False
+
+    def launch_with_attachment(
+        self, operation: Operation, argument: int, attachment: Attachment, handler: Callable[[int, Attachment], None]
+    ) -> None:
+        """Launches an operation whose data is no table, because each rank takes another part of it."""
+        if self._has_workers:
+            self._send_operation(operation, argument, 0)
+            self._ranks.send_command(msgpack.encode(attachment))
+        handler(argument, attachment)
+        self._is_launching = False
+
+    def _send_operation(self, operation: Operation, first: int, second: int) -> None:
         if self._is_launching:
             raise LongstrideError("an exception left the ranks at different points of a step")
         self._is_launching = True
         self._command.append(np.array([operation, first, second], np.int32))
         self._ranks.send_command(b"".join(part.tobytes() for part in self._command))
         self._command.clear()
-        handler(first, second)
-        self._is_launching = False
 
     def send_message(self, message: bytes) -> None:
         """The workers get it in order with the launches."""

@@ -245,7 +245,7 @@ class KVCacheManager:
 
     def _num_common_pages(self, request: Request, other: Request) -> int:
         """Compares tokens, since a request that still waits has no keys."""
-        if request.cache_salt != other.cache_salt:
+        if request.cache_salt != other.cache_salt or request.lora_digest != other.lora_digest:
             return 0
 
         num_pages = min(self._num_shareable_pages(request), self._num_shareable_pages(other))

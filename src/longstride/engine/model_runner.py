@@ -19,12 +19,14 @@ from longstride.engine.draft_stager import DraftStager, DraftTables
 from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.image_stager import ImageStager
 from longstride.engine.input_broadcast import Handler, InputBroadcast, Operation, Table
+from longstride.engine.lora_stager import LoraStager
 from longstride.engine.sampling_record import draft_sampling_record, sampling_record
 from longstride.engine.step_results import StepResults
 from longstride.engine.window_stager import WindowStager
 from longstride.kernels.layout import Layout, Row, Sequences
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import DraftingOps
+from longstride.kernels.ops.lora import LoraOps
 from longstride.kernels.ops.sampling import BiasAndBitmask
 from longstride.kernels.sampling import SAMPLE_RECORD, SAMPLE_RECORD_WORDS, SAMPLING_RECORD_WORDS
 from longstride.models.decoder import Decoder, no_hook
@@ -110,6 +112,9 @@ class ModelRunner:
         self._images: ImageStager | None = None
         if capacity.max_image_tokens:
             self._images = ImageStager(image_encoder, model, self.broadcast, self.sequences, capacity)
+        self._loras: LoraStager | None = None
+        if capacity.max_loras:
+            self._loras = LoraStager(kernels.require(LoraOps), model.lora_targets, self.broadcast, capacity)
 
         # The draft model's samples lie just before the target's, so that one copy fetches both.
         max_drafting = max(capacity.draft_tiers, default=0)
@@ -128,6 +133,10 @@ class ModelRunner:
         if self._draft_model:
             max_draft_tokens = max_drafting * (self._num_drafts + 1)
             self._draft_model.allocate(kernels, max(capacity.max_batch_tokens, max_draft_tokens))
+        self.lora_tiers: dict[int, Tier] = {}  # for steps with an adapter, so that the other steps pay nothing
+        if self._loras:
+            for size in reversed(capacity.tiers):
+                self.lora_tiers[size] = self._capture_target(model, size, self._loras.indices[:size])
         self.tiers = {size: self._capture_target(model, size) for size in reversed(capacity.tiers)}
         self.draft_tiers = {size: self._capture_draft_model(size) for size in reversed(capacity.draft_tiers)}
 
@@ -164,6 +173,8 @@ class ModelRunner:
         """Forgets what the device's tables hold, so that the next launch uploads all that it needs."""
         self._drafting_rows = []
         self.bias_and_bitmask.reset()
+        if self._loras:
+            self._loras.reset()
         if self._drafts:
             self._drafts.reset()
         if self.windows:
@@ -195,6 +206,8 @@ class ModelRunner:
             self._images.admit(slot, admission.images)
         if self.windows:
             self.windows.admit(slot, admission.position, admission.snapshot)
+        if self._loras:
+            self._loras.admit(slot, admission.lora_index, admission.lora)
         if admission.snapshot is not None:
             self.broadcast.launch(Operation.RESTORE_STATE, slot, admission.snapshot)
 
@@ -205,12 +218,15 @@ class ModelRunner:
             num_tokens += row.length
             if row.position < row.prompt_length:
                 sizes = self._prefill_tiers
-        return self.tiers[_smallest_tier(sizes, num_tokens)]
+        tiers = self.lora_tiers if self._loras and self._loras.has_adapters(rows) else self.tiers
+        return tiers[_smallest_tier(sizes, num_tokens)]
 
     def _launch_forward(self, rows: Sequence[Row]) -> None:
         tier = self._target_tier(rows)
         if self.windows:
             self.windows.stage(rows)
+        if self._loras and tier.layout.lora_indices is not None:
+            self._loras.stage(rows, tier.layout.max_tokens)
         with self.kernels.trace_range("forward"):
             self.broadcast.upload(tier.rows_table, tier.layout.encode(rows))
             self.broadcast.launch(Operation.REPLAY, tier.number)
@@ -286,9 +302,10 @@ class ModelRunner:
             Operation.SAVE_WINDOWS: self.cache.save_windows,
         }
 
-    def _capture_target(self, model: Decoder, max_tokens: int) -> Tier:
+    def _capture_target(self, model: Decoder, max_tokens: int, lora_indices: Tensor | None = None) -> Tier:
         layout = Layout(max_tokens, self.capacity.max_batch_outputs, self.sequences)
         layout.is_decode_only = max_tokens not in self._prefill_tiers
+        layout.lora_indices = lora_indices
         if self._images:
             layout.images = self._images.buffers.narrow(max_tokens)
         step = _TargetStep(

@@ -100,6 +100,35 @@ class ImageInput(Struct, frozen=True, kw_only=True):
         return self.start + self.num_tokens
 
 
+LoraType = Literal["F32", "F16", "BF16"]  # as safetensors names them
+
+
+class LoraMatrix(Struct, frozen=True):
+    """One of an adapter's matrices, row-major and as it was stored."""
+
+    dtype: LoraType
+    data: bytearray  # which nobody changes; torch takes no read-only buffer
+
+
+class LoraModule(Struct, frozen=True, kw_only=True):
+    """What an adapter adds to one linear layer: scale * B @ A."""
+
+    rank: int
+    scale: float
+    a: LoraMatrix  # [rank, in_features]
+    b: LoraMatrix  # [out_features, rank]
+
+
+class LoraAdapter(Struct, frozen=True, kw_only=True, weakref=True):
+    """An adapter that the front end has checked against `LoraInfo`. The engine knows it by its content alone."""
+
+    digest: bytes  # a SHA-256 that stands for `modules`; the caches trust it
+    modules: dict[str, LoraModule]  # by the names of `LoraInfo.modules`
+
+    def __repr__(self) -> str:
+        return f"LoraAdapter({self.digest.hex()})"
+
+
 class EngineRequest(Struct, frozen=True, kw_only=True):
     """One completion to generate. A request with `n` choices is `n` of these."""
 
@@ -114,6 +143,7 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     priority: int | None = None  # as the client gave it; the engine's options say which sign is urgent
     group_id: int | None = None  # the id of its API call's first request; a group shares its turns and slots
     images: tuple[ImageInput, ...] = ()  # in the prompt's order, with no overlap; only if the engine has a tower
+    lora: LoraAdapter | None = None
 
     @property
     def prompt_token_ids(self) -> Sequence[int]:
@@ -188,6 +218,19 @@ class VisionInfo(Struct, frozen=True, kw_only=True):
     preprocessor_config: dict[str, Any] = {}  # for a model that has no file of that name
 
 
+class ModuleShape(NamedTuple):
+    out_features: int
+    in_features: int
+
+
+class LoraInfo(Struct, frozen=True, kw_only=True):
+    """Which adapters an engine takes."""
+
+    max_loras: int  # in one step
+    max_rank: int
+    modules: dict[str, ModuleShape]  # the linear layers that it can adapt, by their names in the checkpoint
+
+
 class EngineInfo(Struct, frozen=True, kw_only=True):
     """What is fixed once an engine has started."""
 
@@ -208,6 +251,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     max_drafts: int  # the most draft tokens that one request verifies in a step
 
     vision: VisionInfo | None = None  # None if the engine has no vision tower, and so takes no images
+    lora: LoraInfo | None = None  # None if it takes no adapters
 
 
 class Stats(Struct, kw_only=True):

@@ -10,6 +10,7 @@ from longstride.engine.protocol import (
     EngineRequest,
     GrammarMatcher,
     ImageInput,
+    LoraAdapter,
     SamplingSpec,
     TokenLimits,
     TokenLogprobs,
@@ -46,6 +47,7 @@ class Request:
     sampling: SamplingSpec
     cache_salt: str | None
     images: tuple[ImageInput, ...] = ()
+    lora: LoraAdapter | None = None
     stop_token_ids: frozenset[int] = frozenset()
     grammar: GrammarMatcher | None = None
     token_limits: TokenLimits | None = None
@@ -93,6 +95,7 @@ class Request:
             sampling=message.sampling,
             cache_salt=message.cache_salt,
             images=message.images,
+            lora=message.lora,
             stop_token_ids=message.stop_token_ids,
             grammar=constraints.grammar,
             token_limits=constraints.token_limits,
@@ -102,6 +105,10 @@ class Request:
             tokens=array("i", message.packed_prompt),
             next_logits_position=0 if scores_prompt else prompt_length - 1,
         )
+
+    @property
+    def lora_digest(self) -> bytes | None:
+        return self.lora.digest if self.lora else None
 
     @property
     def num_tokens(self) -> int:

@@ -17,6 +17,7 @@ from longstride.engine.capacity import Capacity
 from longstride.engine.idle_prefill import IdlePrefillQueue
 from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.kv_cache_manager import GENERATION_PROMPT_TOKENS, KVCacheManager, PrefixHit
+from longstride.engine.lora_pool import LoraPool
 from longstride.engine.offloader import Load
 from longstride.engine.policy import Prefill, SchedulingPolicy
 from longstride.engine.protocol import EngineError, EngineOutput, ErrorCode, PrefillReport, Stats, TokenBitmask
@@ -72,6 +73,7 @@ class Scheduler:
         self.loading: dict[Request, Load] = {}
         self.running: list[Request] = []  # most urgent first, and then in order of admission
         self.slots = Pool(capacity.num_slots)
+        self.loras = LoraPool(capacity.max_loras)
         self.kv_cache = KVCacheManager(capacity, self.stats, transfers)
         self.idle_prefill = IdlePrefillQueue(capacity)
 
@@ -99,6 +101,7 @@ class Scheduler:
         self.loading = {}
         self.running = []
         self.slots = Pool(self.capacity.num_slots)
+        self.loras = LoraPool(self.capacity.max_loras)
         self.kv_cache = KVCacheManager(self.capacity, self.stats, self.transfers)
         self.idle_prefill.clear()
         self.policy.reset()
@@ -178,7 +181,7 @@ class Scheduler:
         """
         request = self.policy.next_waiting(self.waiting)
         victim = self.policy.choose_victim(request, self.running)
-        if victim is None:
+        if victim is None or not self.loras.has_room_for(request.lora):
             return 0
 
         num_kept_slots = self.capacity.num_spare_slots if self.policy.outranks(request, victim) else 0
@@ -266,8 +269,8 @@ class Scheduler:
         return self._num_unhashed_pages(request) == 0
 
     def _admit(self, request: Request, plan: BatchPlan) -> None:
-        """Starts a waiting request or the load of its prefix, unless it lacks a slot, pages or room in the step."""
-        if not self._can_start_another(plan) or not plan.tokens_left:
+        """Starts a waiting request or the load of its prefix, unless it lacks a slot, pages, a LoRA index or tokens."""
+        if not self._can_start_another(plan) or not plan.tokens_left or not self.loras.has_room_for(request.lora):
             return
         load = self.kv_cache.load_prefix(request) if request.num_loads < MAX_LOADS else None
         if load:
@@ -312,9 +315,17 @@ class Scheduler:
         request.check_invariant()
         insort(self.running, request, key=attrgetter("priority"))
         self.policy.record_start(request)
-        plan.admitted.append(
-            Admission(request.slot, request.sampling, request.tokens, hit.num_tokens, hit.snapshot, request.images)
+        admission = Admission(
+            slot=request.slot,
+            sampling=request.sampling,
+            token_ids=request.tokens,
+            position=hit.num_tokens,
+            snapshot=hit.snapshot,
+            images=request.images,
+            lora=request.lora,
+            lora_index=self.loras.lock(request.lora),
         )
+        plan.admitted.append(admission)
 
     def _record_first_admission(self, request: Request) -> None:
         request.queue_seconds = time.monotonic() - request.arrival_time
@@ -597,6 +608,7 @@ class Scheduler:
             self.running.remove(request)
             self.policy.record_release(request)
             self.slots.free([request.slot])
+            self.loras.unlock(request.lora)
             self.kv_cache.free(request)
         elif request.status is RequestStatus.WAITING:
             self.waiting.remove(request)
@@ -621,7 +633,7 @@ class Scheduler:
             return 0
 
         page_size = self.capacity.page_size
-        parent = request.page_keys[-1] if request.page_keys else root_key(request.cache_salt)
+        parent = request.page_keys[-1] if request.page_keys else root_key(request.cache_salt, request.lora_digest)
         start = len(request.page_keys) * page_size
         token_ids = request.tokens[start : start + num_pages * page_size]
         images = {image.start - start: image.digest for image in request.images}

@@ -2,8 +2,9 @@
 
 import time
 
-from longstride.engine.protocol import EngineClient, EngineOutput
+from longstride.engine.protocol import EngineClient, EngineOutput, LoraAdapter
 from longstride.engine_process import messages
+from longstride.engine_process.adapter_transfer import restore_adapter
 from longstride.engine_process.channel import Channel
 
 # Commands get this long between two steps, and the rest wait for the next gap. A GPU runs the next step meanwhile.
@@ -22,6 +23,7 @@ class BusyLoop:
     def __init__(self, engine: EngineClient, channel: Channel[messages.Command]) -> None:
         self._engine = engine
         self._channel = channel
+        self._adapters: dict[bytes, LoraAdapter] = {}  # by digest
         self._last_ping = 0
         self._has_unreported_commands = False
         self._is_closed = False
@@ -68,7 +70,11 @@ class BusyLoop:
     def _run_command(self, command: messages.Command) -> None:
         match command:
             case messages.Add(request):
-                self._engine.add(request)
+                self._engine.add(restore_adapter(request, self._adapters))
+            case messages.KeepAdapter(adapter):
+                self._adapters[adapter.digest] = adapter
+            case messages.DropAdapter(digest):
+                del self._adapters[digest]
             case messages.Abort(request_id):
                 self._engine.abort(request_id)
             case messages.AbortAll():

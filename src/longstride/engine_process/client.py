@@ -10,6 +10,7 @@ from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.engine.protocol import EngineInfo, EngineOutput, EngineRequest, Stats
 from longstride.engine_process import messages
+from longstride.engine_process.adapter_transfer import AdapterSender
 from longstride.engine_process.channel import Channel, ChannelClosedError
 from longstride.engine_process.process import EngineProcess
 from longstride.errors import LongstrideError
@@ -33,6 +34,7 @@ class EngineProcessClient:
         self.last_answered_ping = 0
 
         self._channel: Channel[messages.Event] = Channel(process.socket, messages.Event)
+        self._adapter_sender = AdapterSender()
         self._open_ids: set[int] = set()
         self._unread_outputs: list[EngineOutput] = []
         self._num_pings = 0
@@ -60,7 +62,8 @@ class EngineProcessClient:
         return self._channel.fileno()
 
     def add(self, request: EngineRequest) -> None:
-        self._channel.send(messages.Add(request))
+        for command in self._adapter_sender.commands_for(request):
+            self._channel.send(command)
         self._open_ids.add(request.request_id)
 
     def abort(self, request_id: int) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 
 from longstride.config.options import EngineOptions
-from longstride.engine.protocol import EngineInfo, EngineOutput, EngineRequest, Stats
+from longstride.engine.protocol import EngineInfo, EngineOutput, EngineRequest, LoraAdapter, Stats
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -40,6 +40,18 @@ class Add(_Message):
     request: EngineRequest
 
 
+class KeepAdapter(_Message):
+    """Sends an adapter, which later requests give by its digest alone."""
+
+    adapter: LoraAdapter
+
+
+class DropAdapter(_Message):
+    """No later request gives this digest. Open requests keep their adapter."""
+
+    digest: bytes
+
+
 class Abort(_Message):
     request_id: int
 
@@ -62,7 +74,7 @@ class Close(_Message):
     """Makes the engine free what it holds, and exit with status 0."""
 
 
-Command = Start | Add | Abort | AbortAll | FlushCache | Ping | Close
+Command = Start | Add | KeepAdapter | DropAdapter | Abort | AbortAll | FlushCache | Ping | Close
 
 
 # From the engine to the front end.

@@ -5,21 +5,23 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from longstride.checkpoint.peft import PeftConfig
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
-from longstride.engine.protocol import ConstraintFactory, EngineClient
+from longstride.engine.protocol import ConstraintFactory, EngineClient, LoraAdapter
 from longstride.errors import GenerationError
 from longstride.frontend.chat.renderer import ChatRenderer
 from longstride.frontend.chat.template import ChatTemplate
 from longstride.frontend.constraints import ConstraintBuilder
 from longstride.frontend.input_processor import InputProcessor
+from longstride.frontend.lora.registry import AdapterRegistry
 from longstride.frontend.output_processor import OutputProcessor
 from longstride.frontend.output_state import OutputDelta, OutputState, take_deltas
 from longstride.frontend.parsers.output_format import OutputFormat
 from longstride.frontend.request_builder import RequestBuilder
 from longstride.frontend.signals import deferred_signals
 from longstride.frontend.tokenization.tokenizer import Tokenizer
-from longstride.startup.model_files import ModelFiles
+from longstride.startup.adapter_files import open_adapter, open_model, with_room_for
 
 # Has an engine outside this process load a model, and returns its client.
 ConnectEngine = Callable[[ModelSource, EngineOptions], EngineClient]
@@ -40,9 +42,13 @@ class FrontEnd:
         connect_engine: ConnectEngine | None = None,
     ) -> None:
         """Loads the model. Without `connect_engine`, the engine is built in this process."""
-        self.options = options
-        self.source = ModelFiles(model, options)
+        self.source, options, default_adapter = open_model(model, options)
         self.source.require("config.json")  # a wrong name then costs one hub request, not one for each optional file
+        self.takes_named_adapters = options.serves_adapters
+        named_adapters = {name: open_adapter(path, options) for name, path in options.adapter_paths.items()}
+        options = with_room_for(list(filter(None, [default_adapter, *named_adapters.values()])), options)
+        self.options = options
+
         self.tokenizer = Tokenizer(self.source)
         self.template = ChatTemplate(self.source, self.tokenizer.named_tokens, chat_template)
         output_format = OutputFormat.choose(self.template.text or "", options)
@@ -55,6 +61,7 @@ class FrontEnd:
         else:
             self.client = _start_in_process(self.source, options, get_constraint_builder)
         self.info = self.client.info
+        self.adapters = AdapterRegistry(self.info.lora)
 
         self.image_processor = None
         if self.info.vision and options.max_images > 0:
@@ -71,6 +78,7 @@ class FrontEnd:
             request_builder=self.request_builder,
             constraint_builder=self.constraint_builder,
             max_model_len=self.info.max_model_len,
+            adapter=self._load_adapters(named_adapters, default_adapter),
         )
         self.outputs = OutputProcessor(self.client)
 
@@ -87,6 +95,16 @@ class FrontEnd:
                     deliver_signals()
             finally:
                 self.outputs.abort_all()
+
+    def _load_adapters(self, named: dict[str, PeftConfig], default: PeftConfig | None) -> LoraAdapter | None:
+        """Returns the default adapter. Only a started engine can say which tensors it takes."""
+        try:
+            for name, config in named.items():
+                self.adapters.load(name, config)
+            return self.adapters.read(default) if default else None
+        except BaseException:
+            self.client.close()
+            raise
 
     def _step(self, on_delta: Callable[[OutputDelta], object]) -> None:
         changed_states = self.outputs.process(self.client.outputs())

@@ -4,12 +4,14 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from copy import copy
+from itertools import repeat
+from typing import Any, Self
 
 from msgspec import structs
 
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine.protocol import EngineRequest, ImageInput, ReasoningState
+from longstride.engine.protocol import EngineRequest, ImageInput, LoraAdapter, ReasoningState
 from longstride.errors import RequestError
 from longstride.frontend.chat.content_parts import NO_IMAGES
 from longstride.frontend.chat.renderer import ChatRenderer
@@ -52,7 +54,9 @@ class InputProcessor:
         request_builder: RequestBuilder,
         constraint_builder: ConstraintBuilder,
         max_model_len: int,
+        adapter: LoraAdapter | None = None,
     ) -> None:
+        self.adapter = adapter  # that every request gets
         self._tokenizer = tokenizer
         self._renderer = renderer
         self._image_processor = renderer.image_processor
@@ -64,6 +68,14 @@ class InputProcessor:
         self._grammar_compiler = GrammarCompiler(
             constraint_builder.matchers.backend, self._tool_format, output_format.reasoning_format
         )
+
+    def with_adapter(self, adapter: LoraAdapter | None) -> Self:
+        """Returns a processor whose requests use this adapter. None leaves them the model's own, if it has one."""
+        if adapter is None:
+            return self
+        adapted = copy(self)
+        adapted.adapter = adapter
+        return adapted
 
     def render_chat(self, chat: Chat, *, any_length: bool = False, cache_salt: str | None = None) -> ChatPrompt:
         """Applies the chat template. Only the output of a chat is split into reasoning, text and tool calls."""
@@ -113,12 +125,17 @@ class InputProcessor:
         *,
         stream: bool = False,
         tenant: str = "",
+        adapters: Sequence[LoraAdapter | None] = (),
     ) -> list[list[OutputState]]:
-        """Returns the choices of each prompt of one API request. The prompts share `MAX_PROMPT_ENTRIES`."""
+        """Returns the choices of each prompt of one API request. The prompts share `MAX_PROMPT_ENTRIES`.
+
+        `adapters` may give each prompt its own.
+        """
         batch = []
         num_entries_left = MAX_PROMPT_ENTRIES
-        for prompt, params in prompts_and_params:
-            choices = self._prepare(prompt, params, stream=stream, tenant=tenant, max_entries=num_entries_left)
+        for (prompt, params), adapter in zip(prompts_and_params, adapters or repeat(None), strict=False):
+            inputs = self.with_adapter(adapter)
+            choices = inputs._prepare(prompt, params, stream=stream, tenant=tenant, max_entries=num_entries_left)
             batch.append(choices)
             first = choices[0].request
             num_entries_left -= _count_entries(first.prompt_token_ids, first.images, params)
@@ -159,8 +176,8 @@ class InputProcessor:
 
         choice_params = params.split_choices()
         requests = [self._request_builder.build(token_ids, each) for each in choice_params]
-        if encoded.images:
-            requests = [structs.replace(request, images=encoded.images) for request in requests]
+        if encoded.images or self.adapter:
+            requests = [structs.replace(request, images=encoded.images, lora=self.adapter) for request in requests]
         requests = self._add_grammar(requests, params, chat)
         self._constraint_builder.check_first_token(requests[0])
 

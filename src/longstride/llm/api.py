@@ -23,6 +23,7 @@ from longstride.llm.arguments import (
     params_for_each_prompt,
     with_priorities,
 )
+from longstride.llm.lora import AdapterCache, LoraRequests
 from longstride.llm.progress import progress_bar
 from longstride.llm.results import Result, make_result
 from longstride.llm.tokenizer import LibraryTokenizer
@@ -40,6 +41,7 @@ class LLM:
         run_if_tp_worker(model, options)  # under torchrun, a script goes on only on rank 0
 
         self._front_end = FrontEnd(model, options, chat_template)
+        self._adapters = AdapterCache(self._front_end.adapters, self._front_end.options)
         self._lock = threading.RLock()  # a signal handler may call close() on the thread that is generating
         self._is_closed = False
         self._tokenizer = LibraryTokenizer(self._front_end.tokenizer, self._front_end.info.vocab_size)
@@ -64,6 +66,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoraRequests = None,
         priority: Sequence[int] | None = None,
     ) -> list[Result]:
         """Completes a text, a list of token ids, a dict with images, or a batch of these. Each prompt gets a result."""
@@ -71,7 +74,7 @@ class LLM:
         all_params = params_for_each_prompt(sampling_params, len(batch))
         if priority is not None:
             all_params = with_priorities(all_params, priority)
-        return self._run(batch, all_params, show_progress=bool(use_tqdm))
+        return self._run(batch, all_params, lora_request, show_progress=bool(use_tqdm))
 
     def chat(
         self,
@@ -82,12 +85,13 @@ class LLM:
         tool_choice: str | Mapping[str, Any] = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
+        lora_request: LoraRequests = None,
     ) -> list[Result]:
         """Writes the next message of a conversation, or of several as one batch. Each conversation gets a result."""
         offered_tools = read_tools(tools or (), tool_choice)
         chats = [Chat(each, chat_template_kwargs, offered_tools) for each in as_conversations(messages)]
         all_params = params_for_each_prompt(sampling_params, len(chats))
-        return self._run(chats, all_params, show_progress=bool(use_tqdm))
+        return self._run(chats, all_params, lora_request, show_progress=bool(use_tqdm))
 
     def close(self) -> None:
         """Frees the weights and caches now, without waiting for garbage collection."""
@@ -99,7 +103,12 @@ class LLM:
             self._front_end.client.close()
 
     def _run(
-        self, prompts: Sequence[AnyPrompt], all_params: Sequence[SamplingParams], *, show_progress: bool
+        self,
+        prompts: Sequence[AnyPrompt],
+        all_params: Sequence[SamplingParams],
+        lora_request: LoraRequests,
+        *,
+        show_progress: bool,
     ) -> list[Result]:
         choices_by_prompt: list[list[OutputState]] = []
         states: list[OutputState] = []
@@ -112,8 +121,9 @@ class LLM:
         with self._lock:
             if self._is_closed:
                 raise LongstrideError("this LLM is closed; make a new one")
-            for prompt, params in zip(prompts, all_params, strict=True):
-                choices = self._front_end.inputs.prepare(prompt, params)
+            adapters = self._adapters.for_each_prompt(lora_request, len(prompts))
+            for prompt, params, adapter in zip(prompts, all_params, adapters, strict=True):
+                choices = self._front_end.inputs.with_adapter(adapter).prepare(prompt, params)
                 choices_by_prompt.append(choices)
                 states += choices
             with progress_bar(len(states), is_wanted=show_progress) as advance:

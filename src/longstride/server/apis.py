@@ -10,6 +10,7 @@ from fastapi import FastAPI
 
 from longstride.errors import RequestError
 from longstride.frontend.front_end import FrontEnd
+from longstride.server import lora_routes
 from longstride.server.anthropic import routes as anthropic_routes
 from longstride.server.anthropic.errors import format_anthropic_error
 from longstride.server.async_engine import AsyncEngine
@@ -21,17 +22,19 @@ from longstride.server.openai import routes as openai_routes
 from longstride.server.responses import routes as responses_routes
 
 
-def add_routes(app: FastAPI, front_end: FrontEnd, engine: AsyncEngine, model_name: str) -> None:
+def add_routes(app: FastAPI, front_end: FrontEnd, engine: AsyncEngine, model_names: tuple[str, ...]) -> None:
     """Adds the routes of every API."""
     # The grammars' vocabulary is built now, since later that would stall every stream.
     with suppress(RequestError):  # the model has no tokenizer
         front_end.constraint_builder.matchers.warm_up()
 
-    model = ServedModel(model_name, front_end, engine)
+    model = ServedModel(model_names, front_end, engine)
     openai_routes.add_routes(app, model)
     responses_routes.add_routes(app, model)
     anthropic_routes.add_routes(app, model)
     native_routes.add_routes(app, model)
+    if front_end.takes_named_adapters:
+        lora_routes.add_routes(app, model, front_end.options.allowed_lora_path)
 
 
 def error_body_for(path: str, message: str, status: int, param: str | None = None, code: str | None = None) -> Json:

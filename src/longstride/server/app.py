@@ -68,7 +68,7 @@ class App(FastAPI):
 
         model_name = settings.model_names[0]
         self.router.route_class = JsonRoute
-        apis.add_routes(self, front_end, engine, model_name)
+        apis.add_routes(self, front_end, engine, settings.model_names)
         registry = new_registry(front_end.client, engine.metrics, stats_logger, response_counts, model_name)
         operations.add_routes(self, front_end, engine, registry, settings)
         if settings.webui:

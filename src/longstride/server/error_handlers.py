@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from longstride.errors import GenerationError, RequestError
+from longstride.errors import GenerationError, ModelNotFoundError, RequestError
 from longstride.server.apis import error_body_for
 from longstride.server.common.encoding import json_response
 from longstride.server.errors import EngineStoppedError, QueueFullError
@@ -51,6 +51,8 @@ async def send_error(error: Exception, scope: Scope, receive: Receive, send: Sen
 
 def _describe(error: Exception) -> _ErrorDetails:
     match error:
+        case ModelNotFoundError():
+            return _ErrorDetails(404, str(error), code=error.code)
         case RequestError():
             return _ErrorDetails(400, str(error), code=error.code)
         case ValidationError():

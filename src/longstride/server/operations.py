@@ -42,9 +42,9 @@ def add_routes(
 
 def _add_model_routes(app: FastAPI, front_end: FrontEnd, model_names: tuple[str, ...]) -> None:
     created = int(time.time())
-    model_cards = {}
-    for name in model_names:
-        model_cards[name] = {
+
+    def new_card(name: str) -> Json:
+        return {
             "id": name,
             "object": "model",
             "created": created,
@@ -52,12 +52,19 @@ def _add_model_routes(app: FastAPI, front_end: FrontEnd, model_names: tuple[str,
             "max_model_len": front_end.info.max_model_len,
         }
 
+    def list_cards() -> dict[str, Json]:
+        cards = {name: new_card(name) for name in model_names}
+        for named in front_end.adapters.list_all():
+            cards[named.name] = new_card(named.name) | {"parent": model_names[0]}
+        return cards
+
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": list(model_cards.values())})
+        return json_response({"object": "list", "data": list(list_cards().values())})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
+        model_cards = list_cards()
         if name not in model_cards:
             raise HTTPException(404, f"this server has only {', '.join(model_cards)}")
         return json_response(model_cards[name])

@@ -15,6 +15,7 @@ from longstride.parallel.launch import find_rank_placement
 from longstride.parallel.ranks import RankCoordinator
 from longstride.speculation.policy.cost_model import CostModel
 from longstride.speculation.policy.policy import SpeculationPolicy
+from longstride.startup.lora_setup import describe_lora_support
 from longstride.startup.rank_setup import Backend, StartedRank, new_ranks, start_rank
 from longstride.startup.sampling_defaults import SamplingDefaults, read_sampling_defaults
 from longstride.startup.summary import log_summary
@@ -90,6 +91,7 @@ def _engine_info(started: StartedRank, defaults: SamplingDefaults, ranks: RankCo
         speculative_algorithm=drafter.algorithm if drafter else None,
         max_drafts=drafter.max_drafts if drafter else 0,
         vision=image_encoder.info if image_encoder else None,
+        lora=describe_lora_support(started.model, capacity),
     )
 
 

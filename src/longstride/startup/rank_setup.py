@@ -38,6 +38,7 @@ from longstride.speculation.drafters.base import Drafter
 from longstride.speculation.drafters.select import DrafterChoice
 from longstride.startup.capacity_plan import ModelNeeds, Notice
 from longstride.startup.fingerprint import describe_backends, describe_model, describe_options
+from longstride.startup.lora_setup import LoraPlan, plan_lora
 from longstride.startup.memory_plan import MemoryPlanner
 from longstride.startup.offload_setup import check_cache_dir, start_offload
 from longstride.startup.rank_agreement import RankMemory, agree, shared_settings
@@ -68,6 +69,7 @@ class StartedRank:
     total_weight_bytes: int  # with the drafter's; on rank 0, the most of any rank
     host_expert_bytes: int  # the part of those that --cpu-moe-layers keeps on the host
     vision_bytes: int  # that are set aside for the vision tower, beside the weights above
+    lora_bytes: int  # the same for adapters
     phase_seconds: dict[str, float]
 
 
@@ -151,12 +153,13 @@ class _RankSetup:
                 ranks.parallel.check()
                 host_experts = self._place_experts(kernels, len(dry_run.needs.expert_bytes))
                 vision = plan_vision(options, kernels, checkpoint, dry_run.model, self._notice)
+                lora = plan_lora(options, kernels, dry_run.model)
 
             with self._timed("ranks"):
                 work = {"model": self._source.name, "options": asdict(options), "commits": self._source.commits}
                 ranks.connect(kernels.device, WORKER_MODULE, work)
                 memory = self._agree_on_memory(kernels, dry_run, host_experts, vision)
-                capacity = self._plan_capacity(kernels, checkpoint, dry_run.needs, memory, vision)
+                capacity = self._plan_capacity(kernels, checkpoint, dry_run.needs, memory, vision, lora)
                 if not capacity.max_image_tokens:
                     vision = None
 
@@ -191,6 +194,7 @@ class _RankSetup:
             total_weight_bytes=memory.weight_bytes,
             host_expert_bytes=sum(dry_run.needs.expert_bytes[layer] for layer in host_experts.layers),
             vision_bytes=vision.nbytes if vision else 0,
+            lora_bytes=lora.nbytes,
             phase_seconds=self._phase_seconds,
         )
 
@@ -292,10 +296,16 @@ class _RankSetup:
         return agree(self._ranks, memory, settings)
 
     def _plan_capacity(
-        self, kernels: Kernels, checkpoint: Checkpoint, needs: ModelNeeds, memory: RankMemory, vision: VisionPlan | None
+        self,
+        kernels: Kernels,
+        checkpoint: Checkpoint,
+        needs: ModelNeeds,
+        memory: RankMemory,
+        vision: VisionPlan | None,
+        lora: LoraPlan,
     ) -> Capacity:
-        """Rank 0 plans for all, as if it had the weights of the rank with the most."""
-        extra_bytes = memory.weight_bytes - needs.weight_bytes
+        """Rank 0 plans for all, as if it had the weights of the rank with the most. Adapters count as weights."""
+        extra_bytes = memory.weight_bytes - needs.weight_bytes + lora.nbytes
 
         def on_largest_rank(own: ModelNeeds) -> ModelNeeds:
             return replace(own, weight_bytes=own.weight_bytes + extra_bytes)
@@ -318,7 +328,10 @@ class _RankSetup:
                 )
             return capacity
 
-        fields = self._ranks.broadcast_object(lambda: asdict(plan()))
+        def plan_with_adapters() -> Capacity:
+            return replace(plan(), max_loras=lora.max_loras, max_lora_rank=lora.max_rank)
+
+        fields = self._ranks.broadcast_object(lambda: asdict(plan_with_adapters()))
         return Capacity(**fields)
 
     def _load(

@@ -53,6 +53,7 @@ def _log_memory(started: StartedRank) -> None:
         f"{slot_contents} of {capacity.num_slots} requests": capacity.num_slots * spec.slot_bytes() + step_bytes,
         f"{capacity.num_snapshots} states in the prefix cache": capacity.num_snapshots * spec.snapshot_bytes(),
         "the vision tower": started.vision_bytes,
+        f"{capacity.max_loras} adapters of rank {capacity.max_lora_rank}": started.lora_bytes,
         "experts on the host": started.host_expert_bytes,
     }
     sizes = [f"{format_bytes(num_bytes)} for {part}" for part, num_bytes in parts.items() if num_bytes]

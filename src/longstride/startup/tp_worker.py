@@ -9,6 +9,7 @@ from longstride.config.options import EngineOptions
 from longstride.parallel import links
 from longstride.parallel.launch import RankPlacement, find_rank_placement
 from longstride.parallel.ranks import RankCoordinator
+from longstride.startup.adapter_files import open_model
 from longstride.startup.model_files import ModelFiles
 from longstride.startup.rank_setup import Backend, new_ranks, start_rank
 
@@ -18,7 +19,7 @@ def run_if_tp_worker(model: str, options: EngineOptions) -> None:
     place = find_rank_placement(options.tp_size)
     if place.rank == 0:
         return
-    source = ModelFiles(model, options)
+    source, options, _ = open_model(model, options)
     ranks = new_ranks(options, place)
     with ranks.collective_work(is_step=False):
         run_tp_worker(source, options, ranks)

@@ -57,7 +57,7 @@ def test_ignored_flags_get_their_notices_in_order(parse_generate, caplog):
 @pytest.mark.parametrize(
     ("line", "options"),
     [
-        ("--tp 1 -tp 1 --tp-size=1 --dcp-size 1 -dcp 1 -pp 1 --cpu-moe-layers 0 --no-enable-lora", {}),
+        ("--tp 1 -tp 1 --tp-size=1 --dcp-size 1 -dcp 1 -pp 1 --cpu-moe-layers 0 --no-enable-tower-connector-lora", {}),
         ("--dtype half --kv-cache-dtype fp8", {"dtype": "float16", "kv_cache_dtype": "fp8_e4m3"}),
         ("--dtype float --load-format safetensors", {"dtype": "float32"}),
         ("--kv-cache-dtype bfloat16 -q int8", {"kv_cache_dtype": "bf16", "quantization": "int8"}),

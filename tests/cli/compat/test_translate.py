@@ -56,13 +56,13 @@ def test_a_line_becomes_canonical_flags_that_translate_to_themselves(line, expec
 
 
 def test_notices_and_errors_are_returned_and_not_printed(capsys, caplog):
-    translation = translate("m --page-size 16 --enable-lora -c 5 --colour red")
+    translation = translate("m --page-size 16 --lora-init-without-apply -c 5 --colour red")
 
     assert translation.argv == ["--context-length=5", "--", "m"]
     [notice] = translation.notices
     assert notice.startswith("--page-size is ignored")
     unsupported, unknown = translation.errors
-    assert unsupported.startswith("--enable-lora is not supported")
+    assert unsupported.startswith("--lora-init-without-apply is not supported")
     assert unknown.startswith("unknown flag --colour")
     assert "".join(capsys.readouterr()) + caplog.text == ""
 

@@ -19,8 +19,10 @@ from tests.server.raw_requests import walk_values
 
 ODD_VALUES = [None, True, -1, "", "\ud800", [], [[]], [None], {}, {"type": {}}, [{"type": []}]]
 
-# The attributes of a request that the formatters read. Each API's own tests check what they do to a response.
+# The attributes of a request that the routes and formatters read. Other tests check what they do to a response.
 RESPONSE_SETTINGS = [
+    "model",
+    "lora_path",
     "stream",
     "stream_options",
     "echo",
@@ -113,7 +115,7 @@ def test_the_examples_hold_every_kind_of_object():
     for request_type in EXAMPLE_BODIES:
         missed_sections -= {name for name, _ in measure_effects(request_type)}
 
-    only_extended = {"openai_response_options", "conversation", "call_item"}
+    only_extended = {"request", "openai_response_options", "conversation", "call_item"}
     assert missed_sections - only_extended == {"tokenize", "detokenize"}  # native/test_tokenization.py has those
 
 

@@ -13,7 +13,7 @@ from tests.server.raw_requests import USER_MESSAGE, post_for_json
 
 @pytest.fixture
 def model(agent):
-    return ServedModel("any", agent.front_end, agent.server.engine)
+    return ServedModel(("any",), agent.front_end, agent.server.engine)
 
 
 @pytest.mark.parametrize("stream", [False, True])

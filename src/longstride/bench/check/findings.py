@@ -15,8 +15,10 @@ from longstride.bench.check.stored_format import check_stored_format
 from longstride.bench.check.weights import FloatWeights
 from longstride.config.options import EngineOptions
 from longstride.engine.in_process_client import engine_of
+from longstride.errors import LongstrideError
 from longstride.frontend.front_end import FrontEnd
 from longstride.platform.cores import count_usable_cores
+from longstride.startup.adapter_files import open_model
 from longstride.startup.tp_worker import run_if_tp_worker
 
 _SPECULATION = "speculation on, off"
@@ -26,6 +28,8 @@ def run_checks(model: str, options: EngineOptions) -> Iterator[Finding]:
     """Yields each check's finding as soon as it is known."""
     speculates = options.speculative_algorithm != "NONE"
     plain_options = options.without_speculation()
+    if open_model(model, options).default_adapter:
+        raise LongstrideError(f"{model} is an adapter, which the check does not cover; check its base model")
     run_if_tp_worker(model, plain_options)
 
     front_end = FrontEnd(model, plain_options)

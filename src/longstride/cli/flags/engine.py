@@ -13,6 +13,7 @@ from longstride.config.error_collector import ErrorCollector
 from longstride.config.fields import JsonObject, OptionInfo, PositiveInts, TokenCount, list_options
 from longstride.config.images import Hosts
 from longstride.config.json_options import parse_json_object
+from longstride.config.lora import NamedPaths
 from longstride.config.options import TOPICS, EngineOptions
 
 Model = Annotated[
@@ -61,7 +62,7 @@ def _declare_flag(option: OptionInfo, topic: str) -> Parameter:
         metavar = JSON_METAVAR
     elif value_type is PositiveInts:
         value_type = list[int]
-    elif value_type is Hosts:
+    elif value_type is Hosts or value_type is NamedPaths:
         value_type = list[str]
     elif get_origin(value_type) is Literal:
         help_text += f" One of {', '.join(get_args(value_type))}."

@@ -16,13 +16,14 @@ def add_routes(app: FastAPI, model: ServedModel) -> None:
     @app.post("/v1/messages")
     def messages(request: AnthropicMessagesRequest, tenant: Tenant) -> Response:
         """Generates the assistant's next message."""
-        state = model.inputs.prepare_one(
+        selected = model.select(request.model, request.lora_path)
+        state = selected.inputs.prepare_one(
             request.to_chat(),
             request.to_sampling_params(),
             stream=request.stream,
             tenant=tenant,
         )
-        formatter = AnthropicMessagesFormatter(request, state, model)
+        formatter = AnthropicMessagesFormatter(request, state, selected)
         return GenerationResponse(model.engine, formatter, stream=request.stream)
 
     @app.post("/v1/messages/count_tokens")

@@ -22,6 +22,9 @@ _MAX_TOKEN_ID_DIGITS = 15
 class SamplingRequest(StructuredOutputRequest):
     """The sampling fields of every route that generates. One that `SamplingParams` also has is passed on by name."""
 
+    model: Any = None  # these two are read by `ServedModel.select`
+    lora_path: str | None = None
+
     n: int = aliased("n", "n_cmpl", default=1)
     max_tokens: int | None = None
     max_completion_tokens: int | None = aliased(

@@ -42,6 +42,7 @@ class GeneratePrompt:
     params: SamplingParams
     rid: str  # empty if the request gives none
     is_prompt_only: bool
+    lora_path: str | None
 
 
 class GenerateRequest(RequestModel):
@@ -54,6 +55,8 @@ class GenerateRequest(RequestModel):
     image_data: str | JsonList[str | JsonList[str] | None] | None = None
 
     sampling_params: GenerateSamplingParams | JsonList[GenerateSamplingParams] = GenerateSamplingParams()
+    model: Any = None
+    lora_path: str | JsonList[str | None] | None = None
     rid: str | JsonList[str] = ""
     cache_salt: str | JsonList[str | None] | None = None
     extra_key: str | JsonList[str | None] | None = None
@@ -85,6 +88,7 @@ class GenerateRequest(RequestModel):
         """Returns each prompt with its settings."""
         prompts = self.list_prompts()
         rids = _broadcast("rid", self.rid, len(prompts))
+        lora_paths = _broadcast("lora_path", self.lora_path or None, len(prompts))
         samplings = _broadcast("sampling_params", self.sampling_params, len(prompts))
         cache_salts = _broadcast("cache_salt", self.cache_salt, len(prompts))
         extra_keys = _broadcast("extra_key", self.extra_key, len(prompts))
@@ -99,6 +103,7 @@ class GenerateRequest(RequestModel):
                 params=params,
                 rid=rids[index],
                 is_prompt_only=sampling.is_prompt_only,
+                lora_path=lora_paths[index] or sampling.lora_path,
             )
             batch.append(entry)
         return batch

@@ -18,11 +18,13 @@ def add_routes(app: FastAPI, model: ServedModel) -> None:
         model.engine.admission.check_fits(len(request.list_prompts()))  # before any work is done for each prompt
         prompts = request.split()
         model.engine.admission.check_fits(sum(prompt.params.n for prompt in prompts))
+        adapters = [model.find_adapter(request.model, prompt.lora_path) for prompt in prompts]
 
         states_by_prompt = model.inputs.prepare_batch(
             [(prompt.prompt, prompt.params) for prompt in prompts],
             stream=request.stream,
             tenant=tenant,
+            adapters=[named.adapter if named else None for named in adapters],
         )
         formatter = GenerateFormatter(request, prompts, states_by_prompt, model)
         return GenerationResponse(model.engine, formatter, stream=request.stream, request_ids=formatter.request_ids)

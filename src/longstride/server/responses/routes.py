@@ -14,13 +14,14 @@ def add_routes(app: FastAPI, model: ServedModel) -> None:
     @app.post("/v1/responses")
     def responses(request: ResponsesRequest, tenant: Tenant) -> Response:
         """Generates a response, which is not stored."""
-        state = model.inputs.prepare_one(
+        selected = model.select(request.model, request.lora_path)
+        state = selected.inputs.prepare_one(
             request.to_chat(),
             request.to_sampling_params(),
             stream=request.stream,
             tenant=tenant,
         )
-        formatter = ResponsesFormatter(request, state, model)
+        formatter = ResponsesFormatter(request, state, selected)
         return GenerationResponse(model.engine, formatter, stream=request.stream)
 
     @app.post("/v1/responses/input_tokens")
