@@ -39,6 +39,9 @@ def check_against_peft(engine, adapted, folder, prompt=None):
         ("qwen3_5_multimodal", {"dtype": torch.bfloat16}),  # with other names, and untrained pairs in its tower
         ("glm4v", {"dtype": torch.float16}),  # with biases, reordered heads and a fused gate_up_proj
         ("granitemoe", {"target_modules": ["q_proj", "o_proj"]}),  # with an output scale
+        ("gemma4", {}),  # with GELU, shared keys and per-layer inputs
+        ("qwen3_next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj"]}),  # with rows in another order
+        ("nemotron_h", {"target_modules": r".*\.mixer\.(in|up|down|v)_proj"}),  # with Mamba-2 and a plain MLP
     ],
 )
 def test_every_kind_of_projection_takes_its_adapter(tmp_path, family, settings):

@@ -16,7 +16,7 @@ from longstride.errors import LongstrideError
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 # One layer has several names, by the class that transformers loaded the model as.
 _DECODER_PREFIX = re.compile(r"^(?:(?:model|language_model|text_model|backbone)\.)+")
-_VISION_MODULE = re.compile(r"(?:^|\.)(?:visual|vision_model|vision_tower)\.")
+_TOWER_MODULE = re.compile(r"(?:^|\.)(?:visual|vision_model|vision_tower|embed_vision|audio_tower|embed_audio)\.")
 _MAX_VALUE = float(np.finfo(np.float16).max)  # the narrowest type to which an engine rounds them
 _RESAVE_ADVICE = "save the adapter again"
 
@@ -51,7 +51,7 @@ class _AdapterReader:
                 raise self._error(tensor.name, "lacks the other matrix of its pair", _RESAVE_ADVICE)
             a = sides["A"]
             b = sides["B"]
-            if _VISION_MODULE.search(module) and not b.to_numpy().any():
+            if _TOWER_MODULE.search(module) and not b.to_numpy().any():
                 continue  # training on text alone leaves it at zero, so it changes nothing
 
             name = self._engine_names.get(_DECODER_PREFIX.sub("", module))

@@ -7,6 +7,7 @@ from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.weights import Activation, RMSNorm
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
+from longstride.models.layers.linear import Linear
 
 
 class PerLayerEmbeddings:
@@ -25,8 +26,8 @@ class PerLayerEmbeddings:
             "model.embed_tokens_per_layer", self.parallel.split_vocab(vocab_size), total_width
         )
         self.table.output_scale = embedding_scale(builder, width)
-        self.projection = loader.linear({"model.per_layer_model_projection": total_width}, builder.hidden_size)
-        self.projection.output_scale = builder.hidden_size**-0.5
+        self.projection = Linear.load(builder, "model.per_layer_model_projection", total_width, builder.hidden_size)
+        self.projection.weight.output_scale = builder.hidden_size**-0.5
         self.norm = builder.load_norm("model.per_layer_projection_norm", width)
         self.scale = self.norm.weight.new_full((1,), 2**-0.5)
 
@@ -35,9 +36,7 @@ class PerLayerEmbeddings:
         kernels = ctx.kernels
         num_tokens = ctx.num_tokens
         inputs = self.parallel.vocab_parallel_embed(kernels, self.table, ctx.layout.input_ids, num_tokens)
-        projected = kernels.linear(
-            _as_activations(embeddings, ctx), self.projection, num_tokens, out_dtype=torch.float32
-        )
+        projected = self.projection(_as_activations(embeddings, ctx), ctx, out_dtype=torch.float32)
 
         for source, target in zip(projected.split(self.width, 1), inputs.split(self.width, 1), strict=True):
             kernels.add_rms_norm(source, self.norm, num_tokens, target, self.scale)
@@ -50,9 +49,9 @@ class PerLayerGate(Layer):
     def __init__(self, builder: ModelBuilder, prefix: str, layer_index: int, width: int) -> None:
         self.norm = builder.unweighted_norm(builder.hidden_size)  # `forward` ignores it
         self.layer_index = layer_index
-        self.gate = builder.loader.linear({f"{prefix}.per_layer_input_gate": width}, builder.hidden_size)
-        self.gate.activation = Activation.GELU_TANH
-        self.projection = builder.loader.linear({f"{prefix}.per_layer_projection": builder.hidden_size}, width)
+        self.gate = Linear.load(builder, f"{prefix}.per_layer_input_gate", width, builder.hidden_size)
+        self.gate.weight.activation = Activation.GELU_TANH
+        self.projection = Linear.load(builder, f"{prefix}.per_layer_projection", builder.hidden_size, width)
 
     def forward(
         self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
@@ -60,9 +59,9 @@ class PerLayerGate(Layer):
         assert ctx.per_layer_inputs is not None
         ops = ctx.kernels.require(DraftingOps)
         layer_input = ctx.per_layer_inputs[:, self.layer_index]
-        gate = ops.linear(_as_activations(hidden_states, ctx), self.gate, ctx.num_tokens)
+        gate = self.gate(_as_activations(hidden_states, ctx), ctx)
         ops.elementwise(ElementwiseOp.PRODUCT, (gate, layer_input), ctx.num_tokens, out=gate)
-        return ops.linear(gate, self.projection, ctx.num_tokens, residual=residual, out_dtype=torch.float32)
+        return self.projection(gate, ctx, residual=residual, out_dtype=torch.float32)
 
 
 def embedding_scale(builder: ModelBuilder, width: int) -> float:

@@ -1,6 +1,7 @@
 """Linear layers. Those that are built from these classes take LoRA adapters."""
 
 from itertools import islice
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -23,6 +24,14 @@ class Linear:
         self.output_sizes = [shard.size for shard in out_shards.values()]
         self._target = LoraTarget(weight, out_shards, ShardRange.of(in_features))
         builder.lora_targets.append(self._target)
+
+    @classmethod
+    def load(
+        cls, builder: ModelBuilder, name: str, out_features: Size, in_features: Size, *, bias: bool = False
+    ) -> Self:
+        """Loads one linear layer."""
+        projections = {name: out_features}
+        return cls(builder, builder.loader.linear(projections, in_features, bias=bias), projections, in_features)
 
     def __call__(
         self,
@@ -47,10 +56,9 @@ class RowParallelLinear:
     """A layer's output projection. Ranks split its inputs, and sum their results in float32."""
 
     def __init__(self, builder: ModelBuilder, name: str, in_features: Size, *, bias: bool = False) -> None:
-        projections = {name: builder.hidden_size}
         self.parallel = builder.parallel
-        self.weight = builder.loader.linear(projections, in_features, bias=bias)
-        self._linear = Linear(builder, self.weight, projections, in_features)
+        self._linear = Linear.load(builder, name, builder.hidden_size, in_features, bias=bias)
+        self.weight = self._linear.weight
 
     def __call__(self, x: Tensor, ctx: ForwardContext, residual: Tensor | None) -> Tensor:
         if self.parallel.tp_size == 1:
