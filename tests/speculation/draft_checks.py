@@ -17,7 +17,8 @@ JOBS = [(random_prompt(length, seed=length), PARAMS) for length in (70, 1, 14)]
 
 def collect_draft_steps(folder, backend, options):
     """Runs three requests together. Returns the tokens and the draft samples of each request in each step."""
-    engine = new_engine(folder, backend, speculative_verify="fixed", chunked_prefill_size=64, **options)
+    defaults = {"speculative_verify": "fixed", "speculative_draft_head": "target", "chunked_prefill_size": 64}
+    engine = new_engine(folder, backend, **defaults | options)
     truths = true_sequences(engine, JOBS)
     report_draft_top_logprobs(engine, NUM_LOGPROBS)
     steps = []

@@ -75,7 +75,7 @@ def test_a_drafter_is_quantized_like_the_target_and_borrows_what_it_only_copies(
     target, _, options = write_target_and_drafter(tmp_path, "dspark-rnn")
     copies = {"embed_tokens.weight": target.model.embed_tokens.weight, "lm_head.weight": target.lm_head.weight}
     add_tensors(tmp_path / "drafter", copies)
-    engine = new_engine(tmp_path, "reference", quantization="int8", **options)
+    engine = new_engine(tmp_path, "reference", quantization="int8", speculative_draft_head="target", **options)
     drafter = engine.speculator.drafter.draft_model
     assert drafter.lm_head is engine.model.lm_head
     assert drafter.embedding is engine.model.embedding

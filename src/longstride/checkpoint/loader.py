@@ -164,6 +164,14 @@ class Loader:
             quantize_to = WeightFormat.INT8
         return self._load(self._packer.plan([reader], quantize_to))
 
+    def quantized_copy(
+        self, checkpoint: Checkpoint, name: str, out_features: Size, in_features: int, format: WeightFormat
+    ) -> Weight | None:
+        """Loads another checkpoint's matrix again, in this format. Returns None if it cannot be rounded to that."""
+        plan = self._packer.plan([checkpoint.open_matrix(f"{name}.weight", out_features, in_features)], format)
+        is_quantized_here = plan.readers[0].stored_spec is None and plan.spec.format is format
+        return self._load(plan) if is_quantized_here else None
+
     def router(self, parts: Projections, hidden_size: int) -> Weight:
         """Loads an MoE router. It is never quantized, since a small error in a logit changes the choice of experts."""
         readers = self._open_parts(parts, hidden_size)

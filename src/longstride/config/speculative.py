@@ -45,6 +45,10 @@ class SpeculativeOptions:
         "ngram",
         "Whether n-gram drafts replace a draft model's tokens where they are likelier to be accepted.",
     )
+    speculative_draft_head: Literal["auto", "target"] = option(
+        "auto",
+        "For a draft model without its own LM head: an int4 copy of the model's if memory allows, or the model's.",
+    )
     speculative_config: JsonObject | None = option(
         None,
         "vLLM's JSON, with method, model, num_speculative_tokens and enable_adaptive_verification.",

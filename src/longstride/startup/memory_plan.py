@@ -26,6 +26,7 @@ from longstride.startup.capacity_plan import (
 log = logging.getLogger("longstride")
 
 USEFUL_CONTEXT = 8192
+MAX_SPARED_FRACTION = 0.1  # of the KV cache or of the slots, for weights that only add speed
 
 DryRun = Callable[[str], ModelNeeds]  # with another --quantization
 
@@ -52,6 +53,16 @@ class MemoryPlanner:
             return False
         without = self._plan(needs, self.options.cpu_moe_layers, _no_notice)
         return with_extra.max_model_len >= min(without.max_model_len, USEFUL_CONTEXT)
+
+    def can_spare(self, needs: ModelNeeds, extra_bytes: int) -> bool:
+        """Tells whether the engine starts with that much less memory, and keeps nearly all its pages and slots."""
+        if not self.has_room_for(needs, extra_bytes):
+            return False
+        larger = replace(needs, weight_bytes=needs.weight_bytes + extra_bytes)
+        with_extra = self._plan(larger, self.options.cpu_moe_layers, _no_notice)
+        without = self._plan(needs, self.options.cpu_moe_layers, _no_notice)
+        kept_fraction = min(with_extra.num_pages / without.num_pages, with_extra.num_slots / without.num_slots)
+        return kept_fraction >= 1 - MAX_SPARED_FRACTION
 
     def check_before_download(
         self, needs: ModelNeeds, dry_run: DryRun, source: ModelSource, measure: Callable[[Checkpoint], ModelNeeds]

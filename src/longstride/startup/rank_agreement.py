@@ -32,6 +32,7 @@ def shared_settings(
     settings["--dtype"] = str(kernels.dtype)
     settings["host cache"] = {None: "the default", 0: "off"}.get(options.host_cache_bytes, "on")
     settings["disk cache"] = "on" if options.prefix_cache_dir else "off"
+    settings["--speculative-draft-head"] = options.speculative_draft_head
     settings["drafter"] = "none"
     if drafter:
         settings["drafter"] = f"{drafter.algorithm} of {drafter.num_drafts} to {drafter.max_drafts}"

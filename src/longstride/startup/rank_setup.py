@@ -70,6 +70,7 @@ class StartedRank:
     host_expert_bytes: int  # the part of those that --cpu-moe-layers keeps on the host
     vision_bytes: int  # that are set aside for the vision tower, beside the weights above
     lora_bytes: int  # the same for adapters
+    draft_head_bytes: int  # the same for the draft model's copy of the LM head
     phase_seconds: dict[str, float]
 
 
@@ -80,6 +81,7 @@ class _DryRun(NamedTuple):
     model: Decoder
     drafter: Drafter | None
     target_weight_bytes: int
+    draft_head_bytes: int  # beside `needs`, if memory allows
 
 
 class _HostExperts(NamedTuple):
@@ -159,12 +161,12 @@ class _RankSetup:
                 work = {"model": self._source.name, "options": asdict(options), "commits": self._source.commits}
                 ranks.connect(kernels.device, WORKER_MODULE, work)
                 memory = self._agree_on_memory(kernels, dry_run, host_experts, vision)
-                capacity = self._plan_capacity(kernels, checkpoint, dry_run.needs, memory, vision, lora)
+                capacity = self._plan_capacity(kernels, checkpoint, dry_run, memory, vision, lora)
                 if not capacity.max_image_tokens:
                     vision = None
 
             with self._timed("weights"):
-                model, drafter = self._load(kernels, checkpoint, host_experts)
+                model, drafter = self._load(kernels, checkpoint, host_experts, capacity)
                 image_encoder = self._load_vision(kernels, model, capacity, vision) if vision else None
 
             with self._timed("compile and capture"):
@@ -195,6 +197,7 @@ class _RankSetup:
             host_expert_bytes=sum(dry_run.needs.expert_bytes[layer] for layer in host_experts.layers),
             vision_bytes=vision.nbytes if vision else 0,
             lora_bytes=lora.nbytes,
+            draft_head_bytes=dry_run.draft_head_bytes if capacity.has_draft_head else 0,
             phase_seconds=self._phase_seconds,
         )
 
@@ -237,7 +240,8 @@ class _RankSetup:
         loader.checkpoint.check_all_used()
         target_weight_bytes = loader.nbytes
 
-        built = self._drafter_choice.build(model, drafter_preview)
+        wants_draft_head = self._options.speculative_draft_head == "auto"
+        built = self._drafter_choice.build(model, drafter_preview, with_draft_head=wants_draft_head)
         drafter = built.drafter
         needs = ModelNeeds(
             weight_bytes=target_weight_bytes + built.weight_bytes,
@@ -246,7 +250,7 @@ class _RankSetup:
             num_drafts=drafter.num_drafts if drafter and drafter.has_draft_model else 0,
             expert_bytes=loader.expert_bytes_by_layer,
         )
-        return _DryRun(needs, model, drafter, target_weight_bytes)
+        return _DryRun(needs, model, drafter, target_weight_bytes, built.draft_head_bytes)
 
     def _place_experts(self, kernels: Kernels, num_moe_layers: int) -> _HostExperts:
         """Follows --cpu-moe-layers as far as the model and the back end allow."""
@@ -299,13 +303,13 @@ class _RankSetup:
         self,
         kernels: Kernels,
         checkpoint: Checkpoint,
-        needs: ModelNeeds,
+        measured: _DryRun,
         memory: RankMemory,
         vision: VisionPlan | None,
         lora: LoraPlan,
     ) -> Capacity:
         """Rank 0 plans for all, as if it had the weights of the rank with the most. Adapters count as weights."""
-        extra_bytes = memory.weight_bytes - needs.weight_bytes + lora.nbytes
+        extra_bytes = memory.weight_bytes - measured.needs.weight_bytes + lora.nbytes
 
         def on_largest_rank(own: ModelNeeds) -> ModelNeeds:
             return replace(own, weight_bytes=own.weight_bytes + extra_bytes)
@@ -315,18 +319,26 @@ class _RankSetup:
 
         def plan() -> Capacity:
             planner = self._new_planner(kernels, memory)
-            text_needs = on_largest_rank(needs)
-            if vision and planner.has_room_for(text_needs, vision.nbytes):
-                with_tower = replace(text_needs, weight_bytes=text_needs.weight_bytes + vision.nbytes)
-                return replace(planner.fit(with_tower, dry_run), max_image_tokens=vision.max_image_tokens)
+            needs = on_largest_rank(measured.needs)
+            max_image_tokens = 0
+            if vision and planner.has_room_for(needs, vision.nbytes):
+                needs = replace(needs, weight_bytes=needs.weight_bytes + vision.nbytes)
+                max_image_tokens = vision.max_image_tokens
 
-            capacity = planner.fit(text_needs, dry_run)
-            if vision:
+            head_bytes = measured.draft_head_bytes
+            has_draft_head = head_bytes > 0 and planner.can_spare(needs, head_bytes)
+            if has_draft_head:
+                needs = replace(needs, weight_bytes=needs.weight_bytes + head_bytes)
+
+            capacity = planner.fit(needs, dry_run)
+            if head_bytes and not has_draft_head:
+                log.info("drafting through the full LM head, to leave %s for the caches", format_bytes(head_bytes))
+            if vision and not max_image_tokens:
                 self._notice(
                     "serving text only, since the vision tower needs %s more; lower --image-max-tokens or free memory",
                     format_bytes(vision.nbytes),
                 )
-            return capacity
+            return replace(capacity, max_image_tokens=max_image_tokens, has_draft_head=has_draft_head)
 
         def plan_with_adapters() -> Capacity:
             return replace(plan(), max_loras=lora.max_loras, max_lora_rank=lora.max_rank)
@@ -335,7 +347,7 @@ class _RankSetup:
         return Capacity(**fields)
 
     def _load(
-        self, kernels: Kernels, checkpoint: Checkpoint, host_experts: _HostExperts
+        self, kernels: Kernels, checkpoint: Checkpoint, host_experts: _HostExperts, capacity: Capacity
     ) -> tuple[Decoder, Drafter | None]:
         options = self._options
         ranks = self._ranks
@@ -350,7 +362,7 @@ class _RankSetup:
             offloaded_layers=host_experts.layers,
         )
         model = self._family(self._config, loader)
-        built = self._drafter_choice.build(model)
+        built = self._drafter_choice.build(model, with_draft_head=capacity.has_draft_head)
         model.cache_spec = built.cache_spec  # the target's layers, and then the drafter's
         checkpoint.tensors.check_unchanged()
         ranks.is_loading = False

@@ -52,6 +52,7 @@ def _log_memory(started: StartedRank) -> None:
         f"KV cache of {capacity.kv_cache_tokens} tokens": capacity.num_pages * page_bytes,
         f"{slot_contents} of {capacity.num_slots} requests": capacity.num_slots * spec.slot_bytes() + step_bytes,
         f"{capacity.num_snapshots} states in the prefix cache": capacity.num_snapshots * spec.snapshot_bytes(),
+        "the draft model's int4 LM head": started.draft_head_bytes,
         "the vision tower": started.vision_bytes,
         f"{capacity.max_loras} adapters of rank {capacity.max_lora_rank}": started.lora_bytes,
         "experts on the host": started.host_expert_bytes,

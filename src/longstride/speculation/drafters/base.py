@@ -13,6 +13,7 @@ from longstride.cache.storage import Cache, CacheSpec
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import DraftingOps
+from longstride.kernels.weights import Weight
 from longstride.models.layers.base import ForwardContext
 from longstride.speculation.log_odds import logprob_to_log_odds
 
@@ -53,9 +54,11 @@ class DraftStep:
     samples: Tensor  # the output: [requests * num_drafts, SAMPLE_RECORD_WORDS]
 
     def new_layout(self, row_len: int) -> Layout:
-        """Returns a layout with room for a row of `row_len` tokens for each request."""
+        """Returns a layout with room for a row of `row_len` tokens for each request, from its anchor on."""
         max_tokens = self.requests.max_rows * row_len
-        return Layout(max_tokens, max_tokens, self.requests.sequences)
+        layout = Layout(max_tokens, max_tokens, self.requests.sequences)
+        layout.is_decode_only = True
+        return layout
 
     def prepare_rows(
         self, layout: Layout, offset: int, row_len: int = 1, num_outputs: int = 1, fill_token: int = -1
@@ -77,6 +80,7 @@ class Drafter(ABC):
     algorithm: str
     num_drafts: int  # that one draft step makes for a request
     has_draft_model = False
+    lm_head: Weight  # a draft model's; if it is the target's, `DrafterChoice` may replace it with a cheaper copy
     cache_spec: CacheSpec | None = None  # the target's layers followed by the draft model's
     samples_by_position = False  # whether the draft step's samples are [num_drafts, requests], and not the transpose
 

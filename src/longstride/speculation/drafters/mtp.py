@@ -60,6 +60,7 @@ class MtpDrafter(Drafter):
         self.attention, self.feed_forward = spec.build_sublayers(builder)
         self.context_kv = ContextKV(builder, [self.attention])
         self.norm = builder.load_norm(spec.norm)
+        self.lm_head = target.lm_head
 
     def new_proposer(self) -> Proposer:
         return _propose
@@ -85,13 +86,16 @@ class MtpDrafter(Drafter):
         self.ops.elementwise(ElementwiseOp.COPY, (inputs,), layout.num_tokens, self.layer_inputs[: len(inputs)])
 
     def build_draft_step(self, step: DraftStep) -> Callable[[], None]:
-        layouts = (step.new_layout(1), step.new_layout(1))
+        before_anchor = step.new_layout(1)
+        before_anchor.is_decode_only = False  # that token may be the prompt's last
+        token_layouts = (step.new_layout(1), step.new_layout(1))
 
         def run() -> None:
             # The layer runs at the hidden state's position, and samples at the token's, which is one further on.
-            state_layout, token_layout = layouts
+            state_layout = before_anchor
             step.prepare_rows(state_layout, offset=-1)
             for index, samples in enumerate(step.samples.chunk(self.num_drafts)):
+                token_layout = token_layouts[index % 2]
                 step.prepare_rows(token_layout, offset=index)
                 num_tokens = token_layout.num_tokens
                 if index == 0:
@@ -102,7 +106,7 @@ class MtpDrafter(Drafter):
                 ctx = self.target.rope.forward_context(self.ops, state_layout, step.cache)
                 logits = self._forward(residual, ctx, num_tokens)
                 self.ops.sample(logits, step.sampling_records, samples, token_layout)
-                state_layout, token_layout = token_layout, state_layout
+                state_layout = token_layout
 
         return run
 
@@ -124,7 +128,7 @@ class MtpDrafter(Drafter):
         self.feed_forward(residual, ctx)
         self.ops.rms_norm(residual, self.norm, num_tokens, self.hidden_states[: len(residual)])
         return self.parallel.vocab_parallel_logits(
-            self.ops, residual, self.target.lm_head, num_tokens, self.norm, self.target.vocab_size
+            self.ops, residual, self.lm_head, num_tokens, self.norm, self.target.vocab_size
         )
 
 

@@ -17,6 +17,7 @@ from longstride.speculation.drafters.block_config import read_block_config
 from longstride.speculation.drafters.deepseek import BLOCK_SIZE_KEY, DeepSeekDSparkDrafter
 from longstride.speculation.drafters.dflash import DFlashDrafter
 from longstride.speculation.drafters.dflash2 import DFlash2Drafter
+from longstride.speculation.drafters.draft_head import load_draft_head
 from longstride.speculation.drafters.dspark import DSparkDrafter
 from longstride.speculation.drafters.mixed import MixedDrafter
 from longstride.speculation.drafters.mtp import MtpDrafter
@@ -35,6 +36,7 @@ class BuiltDrafter(NamedTuple):
     drafter: Drafter | None
     weight_bytes: int
     cache_spec: CacheSpec  # the target's, with the drafter's layers and room for its draft tokens
+    draft_head_bytes: int = 0  # beside its weights
 
 
 class DrafterChoice:
@@ -79,7 +81,9 @@ class DrafterChoice:
             return None
         return preview_checkpoint(self._source, self._config, self._load_format, _ERROR_PREFIX)
 
-    def build(self, target: Decoder, preview: Checkpoint | None = None) -> BuiltDrafter:
+    def build(
+        self, target: Decoder, preview: Checkpoint | None = None, *, with_draft_head: bool = False
+    ) -> BuiltDrafter:
         """Loads the drafter as the target was loaded, dry run or not, and checks its tensors.
 
         A dry run may be given the result of `preview_checkpoint`, and then downloads nothing.
@@ -94,12 +98,17 @@ class DrafterChoice:
         else:
             loader = target_loader.for_checkpoint(target_loader.checkpoint)
             drafter = self._build_from_target(target, loader)
+        weight_bytes = loader.nbytes if drafter.has_draft_model else 0
+
+        draft_head_bytes = 0
+        if with_draft_head and drafter.has_draft_model and drafter.lm_head is target.lm_head:
+            drafter.lm_head = load_draft_head(target, loader) or target.lm_head
+            draft_head_bytes = loader.nbytes - weight_bytes
         if drafter.has_draft_model and self._mixed:
             drafter = MixedDrafter(drafter, self._num_drafts)
 
-        weight_bytes = loader.nbytes if drafter.has_draft_model else 0
         cache_spec = replace(drafter.cache_spec or target.cache_spec, max_drafts=drafter.max_drafts)
-        return BuiltDrafter(drafter, weight_bytes, cache_spec)
+        return BuiltDrafter(drafter, weight_bytes, cache_spec, draft_head_bytes)
 
     def _check_path(self, path: str | None) -> None:
         algorithm = self._algorithm
