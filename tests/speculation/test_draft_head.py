@@ -1,4 +1,4 @@
-"""The int4 copy of the LM head that a draft model reads."""
+"""The int4 copy of the LM head that a draft model reads, and the format of its other weights."""
 
 import logging
 
@@ -50,3 +50,14 @@ def test_the_copy_counts_in_the_memory_plan_and_gives_way_to_a_small_kv_cache(tm
     tight = start(16 << 20, "auto")
     assert draft_head_of(tight) is tight.model.lm_head
     assert tight.capacity == start(16 << 20, "target").capacity
+
+
+@pytest.mark.parametrize(
+    ("quantization", "asked", "expected"),
+    [(None, "int4", WeightFormat.INT4), ("int8", "unquant", WeightFormat.FLOAT32), ("int8", "awq", WeightFormat.INT8)],
+)
+def test_a_draft_model_may_have_a_format_of_its_own(tmp_path, quantization, asked, expected):
+    _, _, options = write_target_and_drafter(tmp_path, "nextn")
+    engine = new_engine(tmp_path, quantization=quantization, speculative_draft_model_quantization=asked, **options)
+    assert engine.speculator.drafter.draft_model.fc.format is expected
+    assert engine.model.lm_head.format.value == (quantization or "float32")

@@ -196,9 +196,8 @@ def test_a_host_that_runs_ahead_verifies_in_every_step_and_waits_for_no_grammar(
         ] * 2
         assert len(batch.awaiting_bitmasks) == 1
 
-    # It verifies the same draft tokens, but fewer of them just before `max_tokens`.
     assert accept_length(waiting) > 1.3
-    assert accept_length(engine) == pytest.approx(accept_length(waiting), rel=0.1)
+    assert accept_length(engine) == accept_length(waiting)  # it has verified the same draft tokens
 
 
 @backends
@@ -215,6 +214,18 @@ def test_a_row_accepts_no_draft_token_past_where_its_grammar_stops_looking(folde
     num_first, *num_later = engine.stats().num_accepted_by_position
     assert num_first > 30
     assert not any(num_later)
+
+
+@pytest.mark.parametrize("name", ["ngram", "nextn"])
+def test_rows_in_flight_stay_inside_the_context_whatever_they_accept(tmp_path, name):
+    _, _, options = write_target_and_drafter(tmp_path, name)
+    jobs = [(random_prompt(length, length), SamplingParams(seed=length, logprobs=1)) for length in range(20, 63, 6)]
+    plain = new_engine(tmp_path, context_length=64)
+    engine = new_engine(tmp_path, in_flight=2, context_length=64, speculative_verify="fixed", **options)
+    for accuracy in (1, 0.9):
+        replace_proposals(engine, true_sequences(plain, jobs), accuracy)
+        assert completions(engine, jobs) == completions(plain, jobs)
+    assert accept_length(engine) > 2
 
 
 def test_a_step_that_was_left_in_flight_is_not_timed(folder):

@@ -64,7 +64,7 @@ class Loader:
         self.nbytes = 0  # of everything that has been loaded so far
         self.bytes_by_format: Counter[WeightFormat] = Counter()  # the bytes of the matrices in each format
 
-        self._requested_quantization = quantization
+        self.requested_quantization = quantization
         self._kv_cache_dtype = kv_cache_dtype
         self._is_dry_run = is_dry_run
         self._packer = WeightPacker(kernels, is_dry_run=is_dry_run)
@@ -76,12 +76,12 @@ class Loader:
         self._format = WeightFormat(self.quantization) if self.quantization else None
         self._lm_head_format = WeightFormat.INT6 if self._format is WeightFormat.INT4 else self._format
 
-    def for_checkpoint(self, checkpoint: Checkpoint) -> "Loader":
-        """Returns a loader with the same options for another checkpoint, such as a drafter's."""
+    def for_checkpoint(self, checkpoint: Checkpoint, quantization: str | None) -> "Loader":
+        """Returns a loader for another checkpoint, such as a drafter's, whose other options are the same."""
         return Loader(
             self.kernels,
             checkpoint,
-            self._requested_quantization,
+            quantization,
             self._kv_cache_dtype,
             self.parallel,
             is_dry_run=self._is_dry_run,

@@ -7,6 +7,8 @@ from longstride.config.fields import JsonObject, PositiveInt, option
 from longstride.config.limits import MAX_VERIFY_WIDTH
 from longstride.errors import LongstrideError
 
+DraftQuantization = Literal["auto", "unquant", "int8", "int4", "fp8"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class SpeculativeOptions:
@@ -44,6 +46,10 @@ class SpeculativeOptions:
     speculative_mix: Literal["ngram", "none"] = option(
         "ngram",
         "Whether n-gram drafts replace a draft model's tokens where they are likelier to be accepted.",
+    )
+    speculative_draft_model_quantization: DraftQuantization = option(
+        "auto",
+        "Quantize, while loading, the draft model's unquantized weights; auto follows --quantization.",
     )
     speculative_draft_head: Literal["auto", "target"] = option(
         "auto",

@@ -133,6 +133,7 @@ class Request:
     def check_invariant(self) -> None:
         assert (
             0 <= self.num_computed_tokens <= self.next_logits_position < self.num_tokens
-            and self.prompt_length <= len(self.tokens) <= self.num_tokens <= self.max_num_tokens <= self.max_length
+            and self.prompt_length <= len(self.tokens) <= min(self.num_tokens, self.max_length)
+            and self.num_tokens <= self.max_length + 1  # a row that follows its last may be in flight
             and (self.slot != NO_SLOT) == (self.status is RequestStatus.RUNNING)
         )

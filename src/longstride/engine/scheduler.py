@@ -400,8 +400,8 @@ class Scheduler:
 
         Pages that only draft tokens had a use for are freed first, and then the last running request is preempted.
         """
-        if request.num_drafts_in_flight and request.max_num_tokens == request.max_length:
-            return False  # the row in flight may be its last
+        if request.num_drafts_in_flight and request.max_num_tokens == self.capacity.max_model_len:
+            return False  # the row in flight may fill the context
         while not self.kv_cache.allocate(request, request.max_num_tokens):
             if self.kv_cache.free_draft_pages():
                 continue

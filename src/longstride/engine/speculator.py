@@ -123,8 +123,9 @@ class Speculator:
         if not _has_seen_anchor(request):
             num_model_drafts = self.drafter.num_drafts if is_drafted else 0
             accept_probs = self.policy.forecast(drafts, request.num_drafts_in_flight, num_model_drafts)
-        room = request.max_length - request.max_num_tokens
-        return accept_probs[: min(room, self.drafter.max_drafts)]
+        num_wanted = request.max_length - request.num_tokens
+        room = self._capacity.max_model_len - request.max_num_tokens
+        return accept_probs[: min(num_wanted, room, self.drafter.max_drafts)]
 
     def _draft_source(self, request: Request, num_drafts: int, *, is_drafted: bool) -> DraftSource:
         proposal = self._drafts[request].proposal

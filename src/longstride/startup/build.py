@@ -104,8 +104,9 @@ def _new_speculator(started: StartedRank, config: ModelConfig, options: EngineOp
     kernels = started.runner.kernels
     machine = (platform.node(), started.backend_description, kernels.dtype, options.enforce_eager)
     drafting = (drafter.algorithm, drafter.num_drafts, str(options.speculative_draft_model_path))
+    draft_formats = (options.speculative_draft_model_quantization, started.runner.capacity.has_draft_head)
     layout = (started.runner.capacity.tiers, options.tp_size, options.dcp_size, options.dcp_comm_backend)
-    cost_key = repr((machine, config.values, options.quantization, drafting, layout))
+    cost_key = repr((machine, config.values, options.quantization, drafting, draft_formats, layout))
 
     policy = SpeculationPolicy(
         CostModel(cost_key),

@@ -12,7 +12,16 @@ from longstride.kernels.ops.core import Kernels
 from longstride.parallel.ranks import RankCoordinator
 from longstride.speculation.drafters.base import Drafter
 
-_SHARED_OPTIONS = ("quantization", "kv_cache_dtype", "load_format", "dcp_size", "dcp_comm_backend", "enforce_eager")
+_SHARED_OPTIONS = (
+    "quantization",
+    "kv_cache_dtype",
+    "load_format",
+    "dcp_size",
+    "dcp_comm_backend",
+    "enforce_eager",
+    "speculative_draft_head",
+    "speculative_draft_model_quantization",
+)
 
 
 class RankMemory(NamedTuple):
@@ -32,7 +41,6 @@ def shared_settings(
     settings["--dtype"] = str(kernels.dtype)
     settings["host cache"] = {None: "the default", 0: "off"}.get(options.host_cache_bytes, "on")
     settings["disk cache"] = "on" if options.prefix_cache_dir else "off"
-    settings["--speculative-draft-head"] = options.speculative_draft_head
     settings["drafter"] = "none"
     if drafter:
         settings["drafter"] = f"{drafter.algorithm} of {drafter.num_drafts} to {drafter.max_drafts}"

@@ -131,6 +131,7 @@ class _RankSetup:
             options.num_drafts,
             options.load_format,
             mixed=options.speculative_mix == "ngram",
+            quantization=options.speculative_draft_model_quantization,
         )
 
         gpus = find_gpu_platform(options.device)

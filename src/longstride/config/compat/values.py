@@ -14,6 +14,7 @@ from longstride.config.error_collector import ErrorCollector
 from longstride.config.fields import JsonObject, OptionInfo, TokenCount, to_flag
 from longstride.config.json_options import parse_json_object
 from longstride.config.scheduler import SchedulingPolicyName
+from longstride.config.speculative import DraftQuantization
 from longstride.errors import LongstrideError
 
 log = logging.getLogger("longstride")
@@ -114,6 +115,9 @@ def _translate_value(option: OptionInfo, value: Any) -> Any:
         return None
     if option.name == "scheduling_policy" and value not in get_args(SchedulingPolicyName):  # SGLang has many more
         log.warning("--scheduling-policy %s is ignored: the policies here are fair, priority and fcfs", value)
+        return option.default
+    if option.name == "speculative_draft_model_quantization" and value not in get_args(DraftQuantization):
+        log.warning("%s %s is ignored: a checkpoint says how its weights are stored", to_flag(option.name), value)
         return option.default
 
     synonyms = _SYNONYMS.get(option.name, {})

@@ -10,6 +10,7 @@ from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader, open_checkpoint
 from longstride.checkpoint.preflight import preview_checkpoint
 from longstride.checkpoint.source import ModelSource, Role
+from longstride.config.speculative import DraftQuantization
 from longstride.errors import LongstrideError
 from longstride.models.decoder import Decoder
 from longstride.speculation.drafters.base import Drafter
@@ -50,12 +51,14 @@ class DrafterChoice:
         num_drafts: int | None,
         load_format: str,
         mixed: bool,
+        quantization: DraftQuantization = "auto",
     ) -> None:
         """With `mixed`, a draft model's proposals are mixed with n-gram matches."""
         self._algorithm = algorithm
         self._num_drafts = num_drafts
         self._load_format = load_format
         self._mixed = mixed
+        self._quantization = quantization
         self._target_has_dspark = target_config.get_bool(BLOCK_SIZE_KEY)
 
         target_source = target_config.source
@@ -92,11 +95,12 @@ class DrafterChoice:
             return BuiltDrafter(drafter=None, weight_bytes=0, cache_spec=target.cache_spec)
 
         target_loader = target.builder.loader
+        quantization = self._choose_quantization(target_loader)
         if self._source:
-            loader = target_loader.for_checkpoint(preview or self._open_checkpoint(self._source))
+            loader = target_loader.for_checkpoint(preview or self._open_checkpoint(self._source), quantization)
             drafter = self._build_separate(target, loader)
         else:
-            loader = target_loader.for_checkpoint(target_loader.checkpoint)
+            loader = target_loader.for_checkpoint(target_loader.checkpoint, quantization)
             drafter = self._build_from_target(target, loader)
         weight_bytes = loader.nbytes if drafter.has_draft_model else 0
 
@@ -117,6 +121,11 @@ class DrafterChoice:
             raise LongstrideError(f"--speculative-algorithm {algorithm} needs a drafter; give one with {PATH_FLAG}")
         if path is not None and algorithm in ("NGRAM", "NEXTN"):
             raise LongstrideError(f"--speculative-algorithm {algorithm} takes no drafter; leave out {PATH_FLAG}")
+
+    def _choose_quantization(self, target_loader: Loader) -> str | None:
+        if self._quantization == "auto":
+            return target_loader.requested_quantization
+        return None if self._quantization == "unquant" else self._quantization
 
     def _open_checkpoint(self, source: ModelSource) -> Checkpoint:
         if self._checkpoint is None:
