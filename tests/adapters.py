@@ -1,6 +1,5 @@
 """Makes LoRA adapters: files that PEFT writes, and random ones in memory."""
 
-import copy
 import os
 
 import torch
@@ -20,12 +19,12 @@ class AdaptedPrompt(list):
 
 
 def write_adapter(model, folder, *, seed=0, std=0.1, dtype=torch.float32, **settings):
-    """Has PEFT save a random adapter, by default for every linear layer. Returns a copy of the model that uses it."""
+    """Has PEFT save a random adapter, by default for every linear layer. Returns the model that uses it."""
     import peft
 
     torch.manual_seed(seed)
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
-    adapted = peft.get_peft_model(copy.deepcopy(model), config)
+    adapted = peft.get_peft_model(model, config)
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name and ".visual." not in name:  # as training on text leaves them
             parameter.data.normal_(std=std)

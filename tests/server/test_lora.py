@@ -26,9 +26,8 @@ SMALL = {"context_length": 128, "speculative_algorithm": "NONE", "cudagraph_capt
 def adapters(folder, tmp_path_factory):
     """A folder with the adapters `sql` and `poet`."""
     root = tmp_path_factory.mktemp("adapters")
-    model = AutoModelForCausalLM.from_pretrained(folder)
-    write_adapter(model, root / "sql", seed=1, std=0.5)
-    write_adapter(model, root / "poet", seed=2, std=0.5, r=20)
+    write_adapter(AutoModelForCausalLM.from_pretrained(folder), root / "sql", seed=1, std=0.5)
+    write_adapter(AutoModelForCausalLM.from_pretrained(folder), root / "poet", seed=2, std=0.5, r=20)
     return root
 
 

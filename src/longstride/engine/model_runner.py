@@ -114,7 +114,7 @@ class ModelRunner:
             self._images = ImageStager(image_encoder, model, self.broadcast, self.sequences, capacity)
         self._loras: LoraStager | None = None
         if capacity.max_loras:
-            self._loras = LoraStager(kernels.require(LoraOps), model.lora_targets, self.broadcast, capacity)
+            self._loras = LoraStager(kernels.require(LoraOps), model.builder.lora_targets, self.broadcast, capacity)
 
         # The draft model's samples lie just before the target's, so that one copy fetches both.
         max_drafting = max(capacity.draft_tiers, default=0)

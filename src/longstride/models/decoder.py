@@ -128,7 +128,6 @@ class Decoder:
             self.layers.append(layer)
             if layer.rope is not None:
                 self.other_ropes[layer.rope] = layer.rope.to(self.norm.weight.device)
-        self.lora_targets = tuple(builder.lora_targets)  # a drafter that copies the builder adds its own later
 
     @property
     def sublayers(self) -> list[Layer]:

@@ -32,7 +32,7 @@ def plan_lora(options: EngineOptions, kernels: Kernels, model: Decoder) -> LoraP
 
     elements_per_rank = 0
     max_out_features = 0
-    for target in model.lora_targets:
+    for target in model.builder.lora_targets:
         weight = target.weight
         elements_per_rank += len(target.out_shards) * weight.in_features + weight.out_features
         max_out_features = max(max_out_features, weight.out_features)
@@ -47,7 +47,7 @@ def describe_lora_support(model: Decoder, capacity: Capacity) -> LoraInfo | None
     if not capacity.max_loras:
         return None
     modules = {}
-    for target in model.lora_targets:
+    for target in model.builder.lora_targets:
         for name, out_shard in target.out_shards.items():
             modules[name] = ModuleShape(out_shard.total, target.in_shard.total)
     return LoraInfo(max_loras=capacity.max_loras, max_rank=capacity.max_lora_rank, modules=modules)

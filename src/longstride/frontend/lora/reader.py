@@ -56,7 +56,7 @@ class _AdapterReader:
 
             name = self._engine_names.get(_DECODER_PREFIX.sub("", module))
             if name is None:
-                problem = "adapts no attention, MLP or GDN projection of this model"
+                problem = "adapts no attention, MLP or state-space projection of this model"
                 raise self._error(a.name, problem, f"check the adapter's base model, or {MERGE_ADVICE}")
             if name in modules:
                 raise self._error(a.name, "adapts a layer that another tensor adapts too", _RESAVE_ADVICE)

@@ -49,6 +49,7 @@ class MtpDrafter(Drafter):
 
         # The layer is built like one of the target's, but counts its own weights and cache.
         builder = copy(target.builder)
+        builder.lora_targets = []  # adapters change the target alone
         builder.loader = loader
         builder.cache_spec = self.cache_spec
         target_root = target.embedding_name.partition(".")[0]
