@@ -189,10 +189,10 @@ def launch_multimodal(gpu):
     kernels.mrope_cos_sin(torch.empty(32), int32_zeros(32), 1, layout)
     kernels.overlay_embeddings(torch.empty(TIER, 5120), images.overlay, images.indices, layout.num_tokens)
 
-    qkv = torch.empty(3, 16, TIER, 72, dtype=kernels.dtype)
     kernels.vision_norm(torch.empty(TIER, 1152), torch.empty(1152), torch.empty(1152), 1e-6, kernels.dtype)
-    kernels.vision_split_qkv(torch.empty(TIER, 3 * 1152, dtype=kernels.dtype), torch.empty(TIER, 2, 36), qkv)
-    kernels.vision_attention(*qkv)
+    attention = kernels.new_vision_attention(TIER, 16, 72, kernels.dtype)
+    attention.store(slice(0, TIER), torch.empty(TIER, 3 * 1152, dtype=kernels.dtype), torch.empty(TIER, 2, 36))
+    attention.attend(slice(0, TIER))
 
 
 def launch_lora(gpu, dtype=torch.bfloat16, tier=TIER):

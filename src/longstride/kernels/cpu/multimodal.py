@@ -1,11 +1,17 @@
 """The embedding overlay and M-RoPE on the CPU (csrc/kernels/step/multimodal.cpp)."""
 
+import threading
+from functools import cached_property
+from typing import Self
+
 import torch
 from torch import Tensor
 
 from longstride.kernels.cpu.base import CpuBase
+from longstride.kernels.cpu.vision_attention import PagedVisionAttention
 from longstride.kernels.layout import NUM_ROPE_AXES, Layout
 from longstride.kernels.ops.multimodal import MultimodalOps
+from longstride.kernels.ops.vision_attention import VisionAttention
 
 
 class CpuMultimodalOps(CpuBase, MultimodalOps):
@@ -36,3 +42,20 @@ class CpuMultimodalOps(CpuBase, MultimodalOps):
                 out=rec.output(out),
             )
         return out
+
+    def new_vision_attention(
+        self, num_patches: int, num_heads: int, head_dim: int, dtype: torch.dtype
+    ) -> VisionAttention:
+        return PagedVisionAttention(num_patches, num_heads, head_dim, self._own_kernels)
+
+    def _own_kernels(self) -> Self:
+        """Returns kernels that run on the calling thread alone, since each of a tower's threads has its own task."""
+        local = self._thread_local
+        if not hasattr(local, "kernels"):
+            local.kernels = type(self)(self.dtype, 1, self.isa)
+        kernels: Self = local.kernels
+        return kernels
+
+    @cached_property
+    def _thread_local(self) -> threading.local:
+        return threading.local()

@@ -8,12 +8,13 @@ from torch.nn import functional
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
+from longstride.kernels.ops.vision_attention import TorchVisionAttention, VisionAttention
 
 
 class MultimodalOps(Kernels):
     """A back end whose steps can hold image tokens.
 
-    The `vision_` ops serve a vision tower, between steps. They are never captured, their inputs have no padding, and
+    The last two ops serve a vision tower, between steps. They are never captured, their inputs have no padding, and
     torch runs them unless a back end has kernels of its own.
     """
 
@@ -39,28 +40,8 @@ class MultimodalOps(Kernels):
             return functional.rms_norm(x.float(), weight.shape, weight, eps).to(dtype)
         return functional.layer_norm(x.float(), weight.shape, weight, bias, eps).to(dtype)
 
-    def vision_split_qkv(self, projected: Tensor, cos_sin: Tensor | None, qkv: Tensor) -> None:
-        """Writes [patches, 3 * heads * head_dim] to `qkv`, and applies RoPE to the queries and keys.
-
-        `qkv` is some patches of a contiguous [3, heads, patches, head_dim]. `cos_sin` is float32
-        [patches, 2, head_dim / 2], or None for a tower without RoPE.
-        """
-        _, num_heads, num_patches, head_dim = qkv.shape
-        qkv.copy_(projected.view(num_patches, 3, num_heads, head_dim).permute(1, 2, 0, 3))
-        if cos_sin is None:
-            return
-
-        cos, sin = cos_sin.unbind(1)
-        first, second = qkv[:2].chunk(2, dim=-1)
-        rotated_first = torch.addcmul(first * cos, second, sin, value=-1)
-        rotated_second = torch.addcmul(second * cos, first, sin)
-        first.copy_(rotated_first)
-        second.copy_(rotated_second)
-
-    def vision_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Has each query attend to all keys, and returns [queries, heads * head_dim].
-
-        `k` and `v` are contiguous [heads, patches, head_dim], and `q` is some patches of such a tensor.
-        """
-        attended = functional.scaled_dot_product_attention(q[None], k[None], v[None])[0]
-        return attended.transpose(0, 1).flatten(1)
+    def new_vision_attention(
+        self, num_patches: int, num_heads: int, head_dim: int, dtype: torch.dtype
+    ) -> VisionAttention:
+        """Allocates the attention of one image, for a tower whose GEMMs are in `dtype`."""
+        return TorchVisionAttention(num_patches, num_heads, head_dim, dtype, self.device)

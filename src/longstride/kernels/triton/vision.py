@@ -13,8 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.ops.multimodal import MultimodalOps
+from longstride.kernels.ops.vision_attention import VisionAttention
 from longstride.kernels.triton.attention.flash import MIN_RUNNING_MAX
 from longstride.kernels.triton.base import TritonBase
+from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import device_function, dot, pdl_begin, round_to, store_rounded, to_float32
 from longstride.kernels.triton.rms_norm import inverse_rms
 
@@ -55,7 +57,20 @@ class TritonVisionOps(TritonBase, MultimodalOps):
         )
         return out
 
-    def vision_split_qkv(self, projected: Tensor, cos_sin: Tensor | None, qkv: Tensor) -> None:
+    def new_vision_attention(
+        self, num_patches: int, num_heads: int, head_dim: int, dtype: torch.dtype
+    ) -> VisionAttention:
+        qkv = torch.empty(3, num_heads, num_patches, head_dim, dtype=dtype, device=self.device)
+        return _TritonVisionAttention(self.gpu, qkv)
+
+
+class _TritonVisionAttention(VisionAttention):
+    def __init__(self, gpu: Gpu, qkv: Tensor) -> None:
+        self.gpu = gpu
+        self._qkv = qkv
+
+    def store(self, block: slice, projected: Tensor, cos_sin: Tensor | None) -> None:
+        qkv = self._qkv[:, :, block]
         _, num_heads, num_patches, head_dim = qkv.shape
         block_m = self.gpu.block_size(32, interpreted=256)
         self.gpu.launch(
@@ -64,7 +79,7 @@ class TritonVisionOps(TritonBase, MultimodalOps):
             projected_ptr=projected,
             cos_sin_ptr=cos_sin,
             qkv_ptr=qkv,
-            patches_per_head=qkv.stride(1) // head_dim,
+            patches_per_head=self._qkv.shape[2],
             num_patches=num_patches,
             NUM_HEADS=num_heads,
             HEAD_DIM=head_dim,
@@ -72,7 +87,9 @@ class TritonVisionOps(TritonBase, MultimodalOps):
             BLOCK_F=triton.next_power_of_2(head_dim // 2),
         )
 
-    def vision_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, block: slice) -> Tensor:
+        all_queries, k, v = self._qkv
+        q = all_queries[:, block]
         num_heads, num_queries, head_dim = q.shape
         out = q.new_empty(num_queries, num_heads * head_dim)
 

@@ -89,7 +89,7 @@ def activation_bytes(tower: VisionTower, num_tokens: int) -> int:
     """Estimates the device memory that the encoding of an image with that many tokens takes, beside the weights."""
     num_patches = num_tokens * tower.patches_per_token
     gemm_bytes = tower.gemm_dtype.itemsize
-    patch_bytes = tower.hidden_size * (FLOAT32_BYTES + 3 * gemm_bytes) + NUM_CHANNELS * tower.patch_size**2
+    patch_bytes = tower.hidden_size * (2 * FLOAT32_BYTES + 2 * gemm_bytes) + NUM_CHANNELS * tower.patch_size**2
     whole_image = num_patches * patch_bytes + num_tokens * tower.embedding_bytes
 
     intermediate_size = len(tower.layers[0].mlp.up.weight)
@@ -126,7 +126,7 @@ class _Activations:
         self.residual = empty(num_patches, tower.hidden_size)
         self.embeddings = empty(num_tokens, tower.out_size, dtype=tower.ops.activation_dtype)
         self._cos_sin = empty(num_patches, 2, tower.head_dim // 2)
-        self._qkv = empty(3, tower.num_heads, num_patches, tower.head_dim, dtype=tower.gemm_dtype)
+        self._attention = tower.ops.new_vision_attention(num_patches, tower.num_heads, tower.head_dim, tower.gemm_dtype)
 
     def embed(self, block: slice) -> None:
         rows, columns = self._coordinates[block].unbind(1)
@@ -138,11 +138,10 @@ class _Activations:
 
     def project(self, layer: VisionLayer, block: slice) -> None:
         cos_sin = self._cos_sin[block] if self._tower.rope else None
-        layer.project(self._tower.ops, self.residual[block], cos_sin, self._qkv[:, :, block])
+        self._attention.store(block, layer.project(self.residual[block]), cos_sin)
 
     def attend(self, layer: VisionLayer, block: slice) -> None:
-        q, k, v = self._qkv
-        layer.attend(self._tower.ops, self.residual[block], q[:, block], k, v)
+        layer.finish(self.residual[block], self._attention.attend(block))
 
     def merge(self, block: slice) -> None:
         tokens = self._tower.merge(self.residual[block])

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from longstride.checkpoint.settings import Settings
-from longstride.kernels.ops.multimodal import MultimodalOps
 from longstride.models.vision.weights import Linear, Norm, TowerLoader
 
 Activation = Callable[[Tensor], Tensor]
@@ -62,15 +61,14 @@ class VisionLayer(NamedTuple):
     mlp_norm: Norm
     mlp: MLP
 
-    def project(self, ops: MultimodalOps, residual: Tensor, cos_sin: Tensor | None, qkv: Tensor) -> None:
-        """Writes some patches' queries, keys and values to `qkv`, which is [3, heads, patches, head_dim]."""
-        projected = self.qkv(self.attention_norm(residual, qkv.dtype))
-        ops.vision_split_qkv(projected, cos_sin, qkv)
+    def project(self, residual: Tensor) -> Tensor:
+        """Returns some patches' queries, keys and values, side by side."""
+        return self.qkv(self.attention_norm(residual, self.qkv.dtype))
 
-    def attend(self, ops: MultimodalOps, residual: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
-        """Adds the attention's and the MLP's outputs to some patches. `k` and `v` are those of the whole image."""
-        residual += self.out(ops.vision_attention(q, k, v))
-        residual += self.mlp(self.mlp_norm(residual, q.dtype))
+    def finish(self, residual: Tensor, attended: Tensor) -> None:
+        """Adds the attention's and the MLP's outputs to some patches."""
+        residual += self.out(attended)
+        residual += self.mlp(self.mlp_norm(residual, self.mlp.up.dtype))
 
 
 class AxialRope:
