@@ -16,7 +16,7 @@ from benchmarks.common.profiling import print_profile
 from benchmarks.common.tables import print_header, print_row
 from benchmarks.common.testbed import Testbed, new_gpu_parser
 from benchmarks.engine.gpu_step import FULL_SIZES, TRIAL_SIZES, Model, start_engine
-from longstride.bench.step import add_random_requests, decode_bytes, time_decode, time_prefill
+from longstride.bench.step import add_random_requests, decode_bytes, moe_layers, time_decode, time_prefill
 from longstride.engine.engine import Engine
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.weights import Weight
@@ -62,6 +62,9 @@ def run(testbed: Testbed, shape: str, with_profile: bool) -> None:
     datasheet = testbed.datasheet
     sizes = TRIAL_SIZES if testbed.is_trial else SIZES
     engine = start_engine(testbed, Model(shape), sizes)
+    for moe in moe_layers(engine.model):
+        if moe.router.correction_bias is not None:  # a random one would send most tokens to a few experts
+            moe.router.correction_bias.zero_()
     print_header("Work", "ms", "Tokens/s", "Share of the limit")
 
     for batch_size in sizes.batch_sizes:
