@@ -1,11 +1,17 @@
 """Builds DeepSeek-V4-Flash with random weights, and as many of its first layers as fit on the GPU."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
+from weakref import WeakKeyDictionary
 
 from benchmarks.common.testbed import Testbed
 from longstride.bench.step import moe_layers
+from longstride.checkpoint.loader import Loader
 from longstride.engine.engine import Engine
+from longstride.kernels.weights import Weight
 from longstride.speculation.drafters.deepseek import DEFAULT_NUM_DRAFT_LAYERS
 
 _LAYER_WEIGHT_BYTES = 3.6e9
@@ -15,13 +21,22 @@ _NUM_DSPARK_TARGET_LAYERS = 3
 
 
 def new_deepseek_engine(
-    testbed: Testbed, algorithm: str, *, max_requests: int, max_model_len: int, **options: Any
+    testbed: Testbed,
+    algorithm: str,
+    *,
+    max_requests: int,
+    max_model_len: int,
+    share_experts: bool = False,
+    **options: Any,
 ) -> Engine:
-    """Returns an engine with a cache for that many requests. It has no correction bias, so routing is about uniform."""
+    """Returns an engine with a cache for that many requests. It has no correction bias, so routing is about uniform.
+
+    With `share_experts` it has all its layers, and they hold one set of routed experts between them.
+    """
     config = testbed.config("DeepSeek-V4-Flash")
     num_all_layers = config["num_hidden_layers"]
     num_layers = num_all_layers
-    if not testbed.is_trial:
+    if not testbed.is_trial and not share_experts:
         layer_bytes = _LAYER_WEIGHT_BYTES + max_requests * max_model_len * _LAYER_TOKEN_BYTES
         num_fitting = int((testbed.free_bytes() - _OTHER_BYTES) // layer_bytes)
         num_drafter_layers = DEFAULT_NUM_DRAFT_LAYERS if algorithm == "DSPARK" else 0
@@ -36,17 +51,34 @@ def new_deepseek_engine(
         "dspark_target_layer_ids": list(range(num_layers))[-_NUM_DSPARK_TARGET_LAYERS:],
     }
     start = time.perf_counter()
-    engine = testbed.new_engine(
-        config | changes,
-        algorithm,
-        context_length=max_model_len,
-        max_running_requests=max_requests,
-        mem_fraction_static=0.98,
-        **options,
-    )
+    with _sharing_experts() if share_experts else nullcontext():
+        engine = testbed.new_engine(
+            config | changes,
+            algorithm,
+            context_length=max_model_len,
+            max_running_requests=max_requests,
+            mem_fraction_static=0.98,
+            **options,
+        )
     print(f"{num_layers} of {num_all_layers} layers, started in {time.perf_counter() - start:.0f} s")
 
     for moe in moe_layers(engine.model):
         if moe.router.correction_bias is not None:
             moe.router.correction_bias.zero_()
     return engine
+
+
+@contextmanager
+def _sharing_experts() -> Iterator[None]:
+    """Gives every layer the first one's routed experts. A layer reads far more than the L2 cache can keep."""
+    load_experts = Loader.experts
+    loaded: WeakKeyDictionary[Loader, list[Weight]] = WeakKeyDictionary()
+
+    def load_once(loader: Loader, *args: Any, **kwargs: Any) -> Weight:
+        projections = loaded.setdefault(loader, [])  # gate-up and down, which a layer asks for in turn
+        weight = load_experts(loader, *args, **kwargs) if len(projections) < 2 else projections[-2]
+        projections.append(weight)
+        return weight
+
+    with patch.object(Loader, "experts", load_once):
+        yield

@@ -1,6 +1,6 @@
 """Times and profiles DeepSeek-V4-Flash's decode and prefill on a GPU, at 4k and 128k tokens.
 
-    python -m benchmarks.engine.gpu_deepseek
+    python -m benchmarks.engine.gpu_deepseek [--share-experts]
 
 It has random weights, and as many of its first layers as fit. Long contexts are not computed: the cache holds random
 numbers, and each request starts near the end of its prompt.
@@ -16,7 +16,7 @@ from benchmarks.common.experts import bytes_per_expert, count_used_experts
 from benchmarks.common.patching import replace_method
 from benchmarks.common.profiling import print_profile
 from benchmarks.common.tables import print_header, print_row
-from benchmarks.common.testbed import Shares, Testbed, parse_testbed
+from benchmarks.common.testbed import Shares, Testbed, new_gpu_parser
 from longstride.bench.step import moe_layers
 from longstride.engine.engine import Engine
 from longstride.engine.kv_cache_manager import PrefixHit
@@ -80,10 +80,9 @@ def fill_cache_with_noise(engine: Engine) -> None:
 def weight_bytes_read(engine: Engine, num_used_experts: float) -> float:
     """Returns the bytes of all weights but the embedding and the experts that no token uses."""
     num_bytes: float = engine.weight_bytes - engine.model.embedding.nbytes
-    for moe in moe_layers(engine.model):
-        num_unused_experts = moe.gate_up.num_experts - num_used_experts
-        num_bytes -= num_unused_experts * bytes_per_expert(moe)
-    return num_bytes
+    layers = moe_layers(engine.model)
+    stored_experts = {weight.data.data_ptr(): weight.nbytes for moe in layers for weight in (moe.gate_up, moe.down)}
+    return num_bytes - sum(stored_experts.values()) + num_used_experts * sum(map(bytes_per_expert, layers))
 
 
 def print_decode(testbed: Testbed, driver: Driver, sizes: Sizes) -> Shares:
@@ -145,14 +144,17 @@ def print_profiles(testbed: Testbed, driver: Driver, sizes: Sizes) -> None:
         print_profile(testbed, f"A prompt's last {chunk_size:,} of {longest:,} tokens", driver.step, num_steps=1)
 
 
-def run(testbed: Testbed) -> Shares:
+def run(testbed: Testbed, *, share_experts: bool = False) -> Shares:
     testbed.announce("DeepSeek-V4-Flash")
     sizes = TRIAL_SIZES if testbed.is_trial else FULL_SIZES
+    max_model_len = max(sizes.context_lengths) + MAX_OUTPUT_LENGTH
     engine = new_deepseek_engine(
         testbed,
         "NONE",
         max_requests=max(sizes.batch_sizes),
-        max_model_len=max(sizes.context_lengths) + MAX_OUTPUT_LENGTH,
+        max_model_len=max_model_len,
+        share_experts=share_experts,
+        max_total_tokens=max(sizes.batch_sizes) * max_model_len,
         cudagraph_capture_sizes=list(sizes.batch_sizes),
         chunked_prefill_size=sizes.chunk_size,
     )
@@ -166,4 +168,7 @@ def run(testbed: Testbed) -> Shares:
 
 
 if __name__ == "__main__":
-    run(parse_testbed(__doc__))
+    parser = new_gpu_parser(__doc__)
+    parser.add_argument("--share-experts", action="store_true", help="run all layers, on one set of routed experts")
+    arguments = parser.parse_args()
+    run(Testbed(is_trial=arguments.trial), share_experts=arguments.share_experts)

@@ -68,6 +68,24 @@ def test_an_moe_layer_compiles_for_few_tokens_and_for_many(compiled):
     assert names == {"gemv_half_kernel", *(f"moe_{part}_hopper_kernel" for part in ("route", "gate_up", "down"))}
 
 
+def test_deepseeks_experts_and_grouped_projection_compile(compiled):
+    kernels, names = compiled
+    gate_up = kernels.new_weight(512, 4096, WeightFormat.MXFP4, True, num_experts=6)
+    down = kernels.new_weight(4096, 256, WeightFormat.MXFP4, num_experts=6)
+    shared = (
+        kernels.new_weight(512, 4096, WeightFormat.FP8_W8A8, True, 128),
+        kernels.new_weight(4096, 256, WeightFormat.FP8_W8A8, False, 128),
+    )
+    gate_up.swiglu_limit = shared[0].swiglu_limit = 10.0
+    moe = MoEWeights(Router(kernels.new_weight(6, 4096, WeightFormat.BFLOAT16), top_k=6), gate_up, down, shared)
+    x = torch.empty(256, 4096, dtype=kernels.dtype)
+    num_tokens = torch.ones(1, dtype=torch.int32)
+
+    kernels.fused_moe(x[:1], moe, num_tokens)
+    kernels.linear(x, kernels.new_weight(256, 1024, WeightFormat.FP8_W8A8, False, 128, num_experts=4), num_tokens)
+    assert names >= {"moe_gate_up_mxfp4_kernel", "moe_down_mxfp4_kernel", "gemv_fp8_kernel", "gemm_fp8_kernel"}
+
+
 def test_attention_and_the_gated_delta_rule_compile(compiled):
     kernels, names = compiled
     layout = Layout(64, 1, Sequences(1, 64, kernels.page_size, kernels.device))

@@ -1,5 +1,7 @@
 """The Hopper GEMMs in every tier's tile, against float64 and against the Triton kernels."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -84,6 +86,35 @@ def test_every_tier_is_right_and_gives_the_same_bits(kind, out_features, in_feat
     if kind is not BLOCK_FP8:
         triton = TritonKernels(kernels.dtype, kernels.device)
         assert same_bits(run_linear(triton, x, weight, MAX_TOKENS, MAX_TOKENS, residual), whole)
+
+
+@pytest.mark.parametrize("num_matrices", [3, 20])
+def test_a_grouped_fp8_gemm_has_the_bits_of_its_matrices_alone(num_matrices):
+    kernels = hopper_kernels()
+    matrices = [block_fp8_weight(kernels, 256, 384, gated=False)[0] for _ in range(num_matrices)]
+    data = torch.cat([matrix.data for matrix in matrices])
+    scales = torch.cat([matrix.scales for matrix in matrices])
+    grouped = replace(matrices[0], data=data, scales=scales, num_experts=num_matrices)
+    assert kernels._is_block_fp8(grouped)
+    x = torch.randn(1024, num_matrices * 384).to(kernels.device, kernels.dtype)
+
+    parts = zip(x.chunk(num_matrices, dim=1), matrices, strict=True)
+    expected = torch.cat([run_linear(kernels, part, matrix, 1024, 1024) for part, matrix in parts], dim=1)
+    for tier, num_tokens in [(1, 1), (16, 9), (64, 64), (1024, 1000)]:
+        assert same_bits(run_linear(kernels, x, grouped, tier, num_tokens), expected[:num_tokens]), tier
+
+
+def test_an_fp8_gemm_limits_its_swiglu_in_every_tier():
+    kernels = hopper_kernels()
+    weight, exact = block_fp8_weight(kernels, 512, 256, gated=True)
+    weight.swiglu_limit = 0.5
+    assert kernels._is_block_fp8(weight)
+    x = torch.randn(128, 256).to(kernels.device, kernels.dtype)
+
+    gate, up = (as_multiplied(x.cpu(), weight) @ exact.T).chunk(2, dim=1)
+    whole = run_linear(kernels, x, weight, 128, 128)
+    assert_near(whole, F.silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5), kernels.dtype)
+    assert same_bits(run_linear(kernels, x, weight, 8, 5), whole[:5])
 
 
 def test_the_norm_that_is_fused_with_fp8_rounding_is_right_in_every_tier():

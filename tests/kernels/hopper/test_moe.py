@@ -34,10 +34,28 @@ def test_few_tokens_are_right_and_have_the_bits_of_many(
         case.shared = case.random_experts(kernels, shared_kind, 1, intermediate_size, extras=())
         case.moe = replace(case.moe, shared_expert=case.shared.weights)
     assert moe.supports(case.moe, kernels.dtype)
+    check_every_tier(case)
 
+
+@pytest.mark.parametrize(
+    ("top_k", "hidden_size", "intermediate_size", "extras"),
+    [(6, 2048, 1024, ("ungated", "gain", "limit")), (1, 256, 256, ())],
+    ids=str,
+)
+def test_few_tokens_of_mxfp4_experts_have_the_bits_of_many(top_k, hidden_size, intermediate_size, extras):
+    from longstride.kernels.hopper import moe_mxfp4
+
+    kernels = hopper_kernels()
+    case = MoECase(kernels, Kind(WeightFormat.MXFP4), 8, top_k, hidden_size, intermediate_size, extras=extras)
+    assert moe_mxfp4.supports(case.moe, kernels.dtype)
+    check_every_tier(case)
+
+
+def check_every_tier(case):
+    kernels = case.kernels
     x = case.random_tokens(200)
-    x[1, :num_experts] = 0.5  # a tie among all experts
-    residual = torch.randn(200, hidden_size)
+    x[1, : case.num_experts] = 0.5  # a tie among all experts
+    residual = torch.randn(200, case.hidden_size)
     whole = case.run(x)
     whole_sum = case.run(x, residual=residual.to(kernels.device))
     assert_near(whole, case.expected(x), kernels.dtype)

@@ -1,14 +1,14 @@
 """Chooses, for each GEMM, attention and GDN call, between a Hopper kernel and the Triton one."""
 
-import math
 from collections.abc import MutableMapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from longstride.kernels.hopper import attention, gdn, gemm, gemm_swapped, gemm_tiles
+from longstride.kernels.hopper import attention, gdn, gemm, gemm_swapped, gemm_tiles, moe_mxfp4
 from longstride.kernels.hopper import moe as moe_kernels
 from longstride.kernels.hopper.gemm_launch import GemmOutput
 from longstride.kernels.hopper.quantize import (
@@ -19,6 +19,7 @@ from longstride.kernels.hopper.quantize import (
     quantize_activations,
 )
 from longstride.kernels.layout import Layout
+from longstride.kernels.ops.branch import Branch
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.triton.attention.arguments import AttentionArgs
@@ -133,6 +134,24 @@ class HopperKernels(TritonKernels):
         )
         return out
 
+    def _experts(
+        self,
+        x: Tensor,
+        moe: MoEWeights,
+        routing: Routing,
+        shared: Branch[Tensor] | None,
+        num_tokens: Tensor,
+        out: Tensor,
+        *,
+        add_residual: bool,
+    ) -> None:
+        has_only_routed = shared is not None or moe.shared_expert is None
+        if len(x) <= moe_mxfp4.MAX_FEW_TOKENS and has_only_routed and moe_mxfp4.supports(moe, self.dtype):
+            x = ensure_aligned(x)
+            moe_mxfp4.few_token_experts(self.gpu, x, moe, routing, shared, num_tokens, out, add_residual=add_residual)
+        else:
+            super()._experts(x, moe, routing, shared, num_tokens, out, add_residual=add_residual)
+
     def _route(self, partial_logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_ids: Tensor | None) -> Routing:
         if moe_kernels.supports(moe, self.dtype):
             return moe_kernels.route(self.gpu, partial_logits, moe, num_tokens)
@@ -187,12 +206,16 @@ class HopperKernels(TritonKernels):
         assert block_scales is not None
         num_sms = self.gpu.num_sms
         max_tokens = len(x.values)
+        all_matrices = replace(weight, out_features=weight.num_experts * weight.out_features, num_experts=1)
         if max_tokens <= gemm_tiles.FEW_TOKENS:
-            tile = gemm_tiles.few_token_tile(num_sms, max_tokens, weight, split_k=1)
-            gemm_swapped.fp8_gemm(self.gpu, x, weight, block_scales, out, tile)
+            launch_gemm = gemm_swapped.fp8_gemm
+            tile = gemm_tiles.few_token_tile(num_sms, max_tokens, all_matrices, split_k=1)
         else:
-            tile = gemm_tiles.many_token_tile(num_sms, max_tokens, weight)
-            gemm.fp8_gemm(self.gpu, x, weight, block_scales, out, tile)
+            launch_gemm = gemm.fp8_gemm
+            tile = gemm_tiles.many_token_tile(num_sms, max_tokens, all_matrices)
+        if weight.num_experts > 1:
+            tile = gemm_tiles.within_matrices(tile, weight.out_features)
+        launch_gemm(self.gpu, x, all_matrices, block_scales, out, tile)
 
     def _prefill_attention(self, args: AttentionArgs, layout: Layout, out: Tensor, lse: Tensor | None) -> None:
         if lse is None and attention.supports_prefill(args):
@@ -244,11 +267,17 @@ class HopperKernels(TritonKernels):
             and self.dtype == torch.bfloat16
             and weight.group_size in GROUP_SIZES
             and weight.in_features % 256 == 0
+            and weight.num_experts == 1
             and _is_plain(weight)
         )
 
     def _is_half(self, weight: Weight) -> bool:
-        return weight.data.dtype == self.dtype != torch.float32 and weight.in_features % 64 == 0 and _is_plain(weight)
+        return (
+            weight.data.dtype == self.dtype != torch.float32
+            and weight.in_features % 64 == 0
+            and weight.num_experts == 1
+            and _is_plain(weight)
+        )
 
 
 def _has_whole_pieces(weight: Weight) -> bool:
@@ -257,13 +286,12 @@ def _has_whole_pieces(weight: Weight) -> bool:
 
 
 def _is_plain(weight: Weight) -> bool:
-    """Whether a weight is one matrix, whose GEMM fuses at most SwiGLU and the residual."""
+    """Whether a weight's GEMM fuses at most SwiGLU and the residual, and no tile need span two of its matrices."""
     return (
-        weight.num_experts == 1
+        (weight.num_experts == 1 or weight.out_features % gemm_tiles.MAX_FEATURES == 0)
         and (weight.out_features % 16 == 0 or not weight.gated)
         and weight.bias is None
         and weight.input_permutation is None
-        and weight.swiglu_limit == math.inf
         and weight.activation is (Activation.SILU if weight.gated else Activation.IDENTITY)
     )
 

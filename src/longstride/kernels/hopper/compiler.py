@@ -1,5 +1,6 @@
 """Compiles a kernel with NVRTC, and keeps its machine code in the user's cache."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -40,6 +41,11 @@ def check_nvrtc(cuda_version: str) -> None:
         raise ImportError(f"NVRTC does not load: {error}") from None
     if str(major) != cuda_version.partition(".")[0]:
         raise ImportError(f"NVRTC is of CUDA {major}, and PyTorch of CUDA {cuda_version}")
+
+
+def float_bits(value: float) -> int:
+    """Returns the bits of a float32, for a macro, which must be an integer."""
+    return int.from_bytes(struct.pack("<f", value), "little")
 
 
 def ring_bytes(stage_parts: Sequence[int], num_stages: int) -> int:

@@ -1,4 +1,4 @@
-// Dequantises 4-bit integer weights in registers, from the layout that triton/gemm/packing.py describes.
+// Dequantises 4-bit weights in registers, from the layout that triton/gemm/packing.py describes.
 #pragma once
 #include "ptx.cuh"
 
@@ -58,3 +58,28 @@ class Int4Dequantizer {
   u32 addends_[2];
   u32 scales_[2];
 };
+
+// One unit of an MXFP4 panel. Element r holds the exponents of features r and r + 8.
+using Mxfp4Scales = u16[8];
+constexpr float MXFP4_RESULT_SCALE = 0x1p23f;
+
+// Turns a lane's words of a unit into the left operands of its two MMAs: bfloat16 weights, times 2^-23.
+//
+// One multiplication moves a code's sign and its other three bits to their places in a bfloat16, which then reads 2^126
+// times too small.
+DEVICE void dequantize_mxfp4(uint2 words, const Mxfp4Scales& scales, u32 (*fragments)[4]) {
+  constexpr u32 NEGATIVE_ZEROS = 0x80008000;
+  constexpr u32 BOTH_SHIFTS = 1 << 6 | 1 << 12;
+  u32 exponents = scales[lane_index() / 4];
+  UNROLL
+  for (int h = 0; h < 2; ++h) {
+    u32 scale = __byte_perm(exponents, 0, h ? 0x4141 : 0x4040) << 7;
+    u32 factor = fma_bfloat16_pairs(scale, pack_halves(0x1p103f, 0x1p103f), NEGATIVE_ZEROS);
+    UNROLL
+    for (int pair = 0; pair < 4; ++pair) {
+      u32 codes = (h ? words.y : words.x) >> 8 * (pair / 2) & 0x000F000F << 4 * (pair % 2);
+      u32 aligned = codes * (BOTH_SHIFTS >> 4 * (pair % 2)) & 0x81C081C0;
+      fragments[pair / 2][2 * (pair % 2) + h] = fma_bfloat16_pairs(aligned, factor, NEGATIVE_ZEROS);
+    }
+  }
+}

@@ -1,6 +1,7 @@
 """Loads and launches compiled kernels, and encodes TMA's tensor maps, through CUDA's driver API."""
 
 import ctypes
+import struct
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
@@ -41,6 +42,11 @@ def swizzled_map(matrix: Tensor, box_rows: int, box_k_blocks: int) -> bytes:
     strides = (matrix.stride(0) * matrix.itemsize, K_BLOCK_BYTES)
     swizzle = driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B
     return _encode(matrix, 1, shape, strides, (K_BLOCK_BYTES, box_rows, box_k_blocks), swizzle)
+
+
+def pack_pointers(*tensors: Tensor | None) -> bytes:
+    """Packs consecutive pointers of a kernel's argument. None is null."""
+    return b"".join(struct.pack("P", 0 if tensor is None else tensor.data_ptr()) for tensor in tensors)
 
 
 def launch(gpu: Gpu, spec: KernelSpec, num_blocks: int, arguments: Sequence[bytes]) -> None:

@@ -69,14 +69,15 @@ DEVICE void produce_activations(StageRing& ring, const TensorMap& x, const Tenso
   Cursor cursor(ring);
   for (Schedule schedule(args); schedule.has_tile(); schedule.advance()) {
     int token = own_origin(schedule).token;
+    int first_block = first_x_block(args, own_origin(schedule).feature);
     for (int k_block = 0; k_block < args.num_k_blocks; k_block += STAGE_K_BLOCKS) {
 #if IS_FP8
       Stage& stage = cursor.acquire(sizeof(Stage::x) + sizeof(Stage::x_scales));
-      tma_load(stage.x_scales, scales, cursor.full_barrier(), k_block, token);
+      tma_load(stage.x_scales, scales, cursor.full_barrier(), first_block + k_block, token);
 #else
       Stage& stage = cursor.acquire(sizeof(Stage::x));
 #endif
-      tma_load_swizzled(stage.x, x, cursor.full_barrier(), token, k_block);
+      tma_load_swizzled(stage.x, x, cursor.full_barrier(), token, first_block + k_block);
       cursor.advance();
     }
   }
@@ -176,7 +177,7 @@ constexpr int FEATURES_PER_COLUMN = GATED ? 2 : 1;
 DEVICE float result(const Accumulators& acc, const GemmArguments& args, int j, int h, int e) {
   int feature = 8 * j * FEATURES_PER_COLUMN;
   const float* sums = &acc[feature / MMA_N][feature % MMA_N / 2 + 2 * h + e];
-  return (GATED ? swiglu(sums[0], sums[4]) : sums[0]) * args.output_scale;
+  return (GATED ? limited_swiglu(sums[0], sums[4]) : sums[0]) * args.output_scale;
 }
 
 DEVICE void store_tile(const Accumulators& acc, const GemmArguments& args, TileOrigin origin, int row, int num_tokens) {

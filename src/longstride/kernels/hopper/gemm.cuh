@@ -4,6 +4,7 @@
 // producer warps. The one for weights does not wait for the kernel before, so the ring is full when that kernel ends.
 #pragma once
 #include "pipeline.cuh"
+#include "swiglu_limit.cuh"
 #include "wgmma.cuh"
 
 enum class Output { HALF, FLOAT, ADD_TO_FLOAT, FP8 };
@@ -38,6 +39,12 @@ DEVICE void start_k_block(float (&acc)[N], const void* left, const void* right, 
     wgmma(acc, advance_descriptor(left_descriptor, offset), advance_descriptor(right_descriptor, offset),
           accumulate || mma > 0);
   }
+}
+
+// In a grouped GEMM, each MATRIX_FEATURES rows of the weight multiply their own part of x. No tile spans two matrices.
+DEVICE int first_x_block(const GemmArguments& args, int feature) {
+  if constexpr (MATRIX_FEATURES > 0) return feature / max(MATRIX_FEATURES, 1) * args.num_k_blocks;
+  return 0;
 }
 
 struct TileOrigin {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from longstride.kernels.hopper.compiler import ring_bytes
+from longstride.kernels.hopper.compiler import float_bits, ring_bytes
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES
 from longstride.kernels.hopper.gemm_tiles import GemmTile
 from longstride.kernels.triton.launch import Gpu
@@ -55,6 +55,8 @@ def common_constants(
     return {
         "IS_BFLOAT16": half_dtype == torch.bfloat16,
         "GATED": weight.gated,
+        "SWIGLU_LIMIT_BITS": float_bits(weight.swiglu_limit),
+        "MATRIX_FEATURES": tile.matrix_features,
         "OUTPUT_KIND": out.kind,
         "TILE_M": tile.tokens,
         "TILE_N": tile.features,

@@ -83,6 +83,7 @@ DEVICE void produce_activations(StageRing& ring, const OperandMaps& maps, const 
   for (; walk.has_stage(); walk.advance()) {
     if (TILE_M <= 16 || walk.is_in_last_tile()) pdl_launch_dependents();
     StageOrigin origin = walk.origin();
+    origin.k_block += first_x_block(args, origin.feature);
     Stage& stage = cursor.acquire(sizeof(Stage::x) + X_SCALE_BYTES);
     int own_block = CLUSTER_N > 1 ? cluster_rank() * (STAGE_K_BLOCKS / CLUSTER_N) : 0;
     tma_load_swizzled<CLUSTER_N>(stage.x[own_block], maps.x, cursor.full_barrier(), origin.token,
@@ -151,7 +152,7 @@ DEVICE void store_panel(const Accumulators& acc, const GemmArguments& args, Stag
       float first = acc[4 * j + e] * RESULT_SCALE;
       float second = acc[4 * j + 2 + e] * RESULT_SCALE;
       if constexpr (GATED) {
-        store_element(target, swiglu(first, second) * args.output_scale, is_live);
+        store_element(target, limited_swiglu(first, second) * args.output_scale, is_live);
       } else {
         store_element(target, first * args.output_scale, is_live);
         store_element(target + 8 * ELEMENT_BYTES, second * args.output_scale, is_live && row + 8 < num_features);

@@ -5,7 +5,7 @@ With few tokens a GEMM is bound by memory, and its tile was measured on an H200 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from triton import cdiv
 
@@ -14,6 +14,7 @@ from longstride.kernels.triton.gemm.configs import choose_split_k
 from longstride.kernels.weights import Weight
 
 FEW_TOKENS = 16
+MAX_FEATURES = 256  # of a tile of 16-bit or FP8 weights
 _MIN_TOKENS = 8
 _WGMMA_M = 64
 _MAX_TOKENS = 128  # of a tile with two consumers
@@ -38,6 +39,7 @@ class GemmTile:
     blocks_per_sm: int = 1
     cluster_size: int = 1  # its blocks share the weights, or in the int4 GEMM the activations
     parallel_split_k: bool = False  # whether the blocks of an int4 cluster take a part of K each instead
+    matrix_features: int = 0  # in a grouped GEMM, the rows of each of the weight's matrices
 
 
 def few_token_tile(num_sms: int, max_tokens: int, weight: Weight, split_k: int) -> GemmTile:
@@ -108,6 +110,12 @@ def _even_features(num_sms: int, weight: Weight, split_k: int, alignment: int, m
         return min(int(cdiv(weight.out_features, num_clusters * alignment)) * alignment, max_features)
     widths = range(_MIN_FEATURES, max_features + 1, alignment)
     return _cheapest_side(widths, weight.out_features, 1, num_sms, overhead=_FEW_TOKEN_OVERHEAD)
+
+
+def within_matrices(tile: GemmTile, matrix_features: int) -> GemmTile:
+    """Narrows a tile to a power of two, for a grouped GEMM whose matrices have a multiple of MAX_FEATURES rows."""
+    features = 1 << (tile.features.bit_length() - 1)
+    return replace(tile, features=features, matrix_features=matrix_features)
 
 
 def _tile_tokens(max_tokens: int) -> int:

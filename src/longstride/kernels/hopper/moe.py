@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from longstride.kernels.hopper.compiler import KernelSpec
-from longstride.kernels.hopper.driver import launch
+from longstride.kernels.hopper.driver import launch, pack_pointers
 from longstride.kernels.ops.moe import MoEWeights, Scoring
 from longstride.kernels.triton.gemm.packing import PANEL_ROWS
 from longstride.kernels.triton.launch import Gpu
@@ -74,7 +74,7 @@ def route(gpu: Gpu, partial_logits: Tensor, moe: MoEWeights, num_tokens: Tensor)
         shared_bytes=0,
     )
     tensors = (num_tokens, routing.topk_ids, routing.topk_weights, routing.shared_weights, routing.expert_pairs)
-    launch(gpu, spec, max_tokens, [_pack_logits(partial_logits) + _pack_pointers(*tensors)])
+    launch(gpu, spec, max_tokens, [_pack_logits(partial_logits) + pack_pointers(*tensors)])
     return compact(gpu, routing, num_tokens)
 
 
@@ -105,7 +105,7 @@ def few_token_experts(
         """Packs the struct `ExpertArguments` of moe_experts.cuh."""
         weights = [part for weight in (routed, shared) for part in (weight.data, weight.scales, weight.zeros)]
         numbers = struct.pack("iiff", source.stride(0), target.stride(0), routed.output_scale, shared.output_scale)
-        return _pack_logits(partial_logits) + _pack_pointers(*weights, num_tokens, source, target) + numbers
+        return _pack_logits(partial_logits) + pack_pointers(*weights, num_tokens, source, target) + numbers
 
     gate_up = KernelSpec(
         name="moe_gate_up_hopper_kernel",
@@ -150,10 +150,6 @@ def _routing_constants(moe: MoEWeights, partial_logits: Tensor) -> dict[str, int
 def _pack_logits(partial_logits: Tensor) -> bytes:
     """Packs the struct `RouterLogits` of moe_routing.cuh."""
     return struct.pack("Pii", partial_logits.data_ptr(), partial_logits.stride(1), partial_logits.stride(0))
-
-
-def _pack_pointers(*tensors: Tensor | None) -> bytes:
-    return b"".join(struct.pack("P", 0 if tensor is None else tensor.data_ptr()) for tensor in tensors)
 
 
 # These bound the sizes of the kernels' `Storage`, as each kernel checks when it compiles.

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from longstride.kernels.ops.branch import Branch
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.moe.grouped_gemm import ExpertGemm, grouped_gemm
@@ -23,22 +24,25 @@ def fused_moe(
     x: Tensor,
     moe: MoEWeights,
     routing: Routing,
+    shared: Branch[Tensor] | None,
     num_tokens: Tensor,
     out: Tensor,
     *,
     add_residual: bool,
-) -> Tensor:
-    """Writes the layer's output to the float32 `out`, or adds it to the residual there."""
+) -> None:
+    """Writes the layer's output to the float32 `out`, or adds it to the residual there.
+
+    The grouped GEMMs take the shared expert too, unless `shared` computes it.
+    """
     M, hidden_size = out.shape
+    shared_expert = None if shared else moe.shared_expert
     num_pairs = M * moe.router.top_k
     gate_up = _new_gemm(x, moe.gate_up, num_pairs)
-    shared_gate_up = _new_gemm(x, moe.shared_expert[0], M) if moe.shared_expert else None
+    shared_gate_up = _new_gemm(x, shared_expert[0], M) if shared_expert else None
     grouped_gemm(gpu, routing, num_tokens, gate_up, shared_gate_up)
 
     down = _new_gemm(gate_up.out, moe.down, num_pairs)
-    shared_down = (
-        _new_gemm(shared_gate_up.out, moe.shared_expert[1], M) if moe.shared_expert and shared_gate_up else None
-    )
+    shared_down = _new_gemm(shared_gate_up.out, shared_expert[1], M) if shared_expert and shared_gate_up else None
     grouped_gemm(gpu, routing, num_tokens, down, shared_down, follows_grouped_gemm=True)
 
     block_m = gpu.block_size(1, interpreted=128)
@@ -49,7 +53,7 @@ def fused_moe(
         routed_ptr=down.out,
         stride_em=down.out.stride(0),
         topk_weights_ptr=routing.topk_weights,
-        shared_ptr=(shared_down or down).out,
+        shared_ptr=shared.join() if shared else (shared_down or down).out,
         shared_weights_ptr=routing.shared_weights,
         num_tokens_ptr=num_tokens,
         M=M,
@@ -62,7 +66,6 @@ def fused_moe(
         BLOCK_M=block_m,
         BLOCK_N=block_n,
     )
-    return out
 
 
 def _new_gemm(x: Tensor, weight: Weight, num_rows: int) -> ExpertGemm:
