@@ -34,3 +34,14 @@ def count_used_experts(engine: Engine, tier: int) -> float:
     with patch.object(kernels, "fused_moe", count_and_run):
         engine.runner.tiers[tier].step()
     return statistics.fmean(counts) if counts else math.nan
+
+
+def expected_used_experts(moe: MoEWeights, num_tokens: int) -> float:
+    """Returns how many experts some tokens use between them on average, if routing is uniform."""
+    num_experts = moe.gate_up.num_experts
+    unused_share = (1 - moe.router.top_k / num_experts) ** num_tokens
+    return num_experts * (1 - unused_share)
+
+
+def bytes_per_expert(moe: MoEWeights) -> int:
+    return (moe.gate_up.nbytes + moe.down.nbytes) // moe.gate_up.num_experts
