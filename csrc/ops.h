@@ -13,7 +13,8 @@ namespace signature {
 
 // Weights
 using quantize = void(Worker&, const std::byte* values, Format source_format, Size num_rows, Size in_features,
-                      Format target_format, std::byte* codes, std::byte* scales);
+                      Format target_format, const float* importance, Size rows_per_matrix, std::byte* codes,
+                      std::byte* scales);
 using pack = void(Worker&, const Weight&, Size start_row, Size num_rows, const std::byte* values,
                   const std::byte* scales, const std::int8_t* zeros);
 using unpack = void(Worker&, const Weight&, const Tensor& out);

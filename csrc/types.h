@@ -32,7 +32,9 @@ enum class Format {
   FLOAT16,
   INT8,
   INT6,
+  INT5,
   INT4,
+  INT4_AFFINE,
   INT8_ZEROS,
   INT4_ZEROS,
   FP8,
@@ -41,8 +43,10 @@ enum class Format {
   INT4_K,
   INT5_K,
   INT6_K,
-  CODEBOOK4,  // these two serve every codebook format of their width that is not named below
-  CODEBOOK3,
+  IQ4,
+  GRID3,  // these two serve every grid format of their bits
+  GRID2,
+  INT3_K,
   INT2_K,
   NVFP4,
 };
@@ -116,17 +120,24 @@ struct RMSNorm {
   float eps;
 };
 
-struct Weight {
+// Where a matrix's rows are packed, and how.
+struct WeightStorage {
   std::byte* data;
-  Size out_features, in_features, group_size, num_experts;
   Format format;
+  Size group_size, num_sub_scales;
+  const std::int8_t* codebook;  // 16 multiples of `codebook_unit`; null unless the format has a codebook
+  float codebook_unit;
+  const std::uint16_t* grid;  // null unless the format has one
+};
+
+struct Weight : WeightStorage {
+  WeightStorage up;  // has data only if the weight has halves, and then the weight's own storage is the gate's
+  Size out_features, in_features, num_experts;
   bool gated;
   const float* bias;                      // may be null
   const std::int32_t* input_permutation;  // may be null
   float output_scale, swiglu_limit;
   Activation activation;
-  const std::int8_t* codebook;  // 16 multiples of `codebook_unit`; null unless the format has a codebook
-  float codebook_unit;
 };
 
 struct LoraWeights {

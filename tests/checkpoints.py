@@ -5,6 +5,9 @@ import json
 import torch
 import transformers
 
+from longstride.kernels.affine import IMPORTANCE_ROWS, column_importance
+from longstride.kernels.weights import WeightFormat, dequantize, quantize
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 COMMON = {
@@ -213,3 +216,13 @@ def qwen3_5_text_config(values):
         "mrope_interleaved": True,
     }
     return values | {"num_hidden_layers": len(values["layer_types"]), "rope_parameters": rope}
+
+
+def round_as_the_loader_does(parameter, format, kernels=None):
+    """Returns a float matrix, or one for each expert, as `--quantization` leaves it in this format."""
+    matrices = parameter.view(-1, *parameter.shape[-2:])
+    importance = None
+    if format is WeightFormat.INT4_AFFINE:
+        importance = column_importance(matrices[:, :IMPORTANCE_ROWS].float().square().sum(1))
+    values, scales = (kernels.quantize if kernels else quantize)(matrices.flatten(0, 1), format, importance)
+    return dequantize(values, scales).view_as(parameter).cpu()

@@ -47,8 +47,8 @@ template <class Struct, class T>
 Field(T Struct::*, const char*) -> Field<Struct, T>;
 
 // Binds a plain struct, with a constructor that takes these fields as keyword arguments.
-template <class Struct, class... T>
-void bind_struct(nb::module_& module, const char* name, Field<Struct, T>... fields) {
+template <class Struct, class... Owner, class... T>
+void bind_struct(nb::module_& module, const char* name, Field<Owner, T>... fields) {
   const auto construct = [... members = fields.member](Struct* self, FromPython<T>... values) {
     new (self) Struct{};
     ((self->*members = (T)values), ...);
@@ -82,7 +82,9 @@ void bind_constants(nb::module_& module) {
       .value("FLOAT16", Format::FLOAT16)
       .value("INT8", Format::INT8)
       .value("INT6", Format::INT6)
+      .value("INT5", Format::INT5)
       .value("INT4", Format::INT4)
+      .value("INT4_AFFINE", Format::INT4_AFFINE)
       .value("INT8_ZEROS", Format::INT8_ZEROS)
       .value("INT4_ZEROS", Format::INT4_ZEROS)
       .value("FP8", Format::FP8)
@@ -91,8 +93,10 @@ void bind_constants(nb::module_& module) {
       .value("INT4_K", Format::INT4_K)
       .value("INT5_K", Format::INT5_K)
       .value("INT6_K", Format::INT6_K)
-      .value("CODEBOOK4", Format::CODEBOOK4)
-      .value("CODEBOOK3", Format::CODEBOOK3)
+      .value("IQ4", Format::IQ4)
+      .value("GRID3", Format::GRID3)
+      .value("GRID2", Format::GRID2)
+      .value("INT3_K", Format::INT3_K)
       .value("INT2_K", Format::INT2_K)
       .value("NVFP4", Format::NVFP4);
 
@@ -119,10 +123,10 @@ void bind_constants(nb::module_& module) {
 
 void bind_structs(nb::module_& module) {
 #define FIELD(name) Field{&Struct::name, #name}
-#define BIND(name, ...)                      \
-  {                                          \
-    using Struct = name;                     \
-    bind_struct(module, #name, __VA_ARGS__); \
+#define BIND(name, ...)                              \
+  {                                                  \
+    using Struct = name;                             \
+    bind_struct<Struct>(module, #name, __VA_ARGS__); \
   }
   BIND(Tensor, FIELD(data), FIELD(num_heads), FIELD(width), FIELD(token_stride), FIELD(head_stride));
   BIND(IndexMatrix, FIELD(data), FIELD(num_rows), FIELD(width), FIELD(row_stride));
@@ -137,9 +141,12 @@ void bind_structs(nb::module_& module) {
        FIELD(positions), FIELD(input_ids), FIELD(slot_mapping), FIELD(next_token_ids), FIELD(logits_indices));
 
   BIND(RMSNorm, FIELD(weight), FIELD(eps));
-  BIND(Weight, FIELD(data), FIELD(out_features), FIELD(in_features), FIELD(group_size), FIELD(num_experts),
-       FIELD(format), FIELD(gated), FIELD(bias), FIELD(input_permutation), FIELD(output_scale), FIELD(swiglu_limit),
-       FIELD(activation), FIELD(codebook), FIELD(codebook_unit));
+#define STORAGE_FIELDS                                                                                         \
+  FIELD(data), FIELD(format), FIELD(group_size), FIELD(num_sub_scales), FIELD(codebook), FIELD(codebook_unit), \
+      FIELD(grid)
+  BIND(WeightStorage, STORAGE_FIELDS);
+  BIND(Weight, STORAGE_FIELDS, FIELD(up), FIELD(out_features), FIELD(in_features), FIELD(num_experts), FIELD(gated),
+       FIELD(bias), FIELD(input_permutation), FIELD(output_scale), FIELD(swiglu_limit), FIELD(activation));
   BIND(Router, FIELD(top_k), FIELD(scoring), FIELD(renormalize), FIELD(expert_scales), FIELD(correction_bias),
        FIELD(hash_table));
   BIND(MoEWeights, FIELD(router), FIELD(gate_up), FIELD(down), FIELD(shared_gate_up), FIELD(shared_down));
@@ -196,8 +203,8 @@ void bind_program(nb::module_& module) {
   program.def("__init__", [](Program* self, const Isa& isa) { new (self) Program{isa.ops, {}}; }, "isa"_a);
 
 #define BIND(name, ...) bind_op(program, #name, &OpTable::name, __VA_ARGS__)
-  BIND(quantize, "values"_a, "source_format"_a, "num_rows"_a, "in_features"_a, "target_format"_a, "codes"_a,
-       "scales"_a);
+  BIND(quantize, "values"_a, "source_format"_a, "num_rows"_a, "in_features"_a, "target_format"_a, "importance"_a,
+       "rows_per_matrix"_a, "codes"_a, "scales"_a);
   BIND(pack, "weight"_a, "start_row"_a, "num_rows"_a, "values"_a, "scales"_a, "zeros"_a);
   BIND(unpack, "weight"_a, "out"_a);
 

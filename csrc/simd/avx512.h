@@ -32,7 +32,9 @@ INLINE VecU widen_u16(Vector<std::uint16_t, LANES> x) { return VecU(_mm512_maskz
 INLINE auto load_i8_as_i16(const void* bytes) {
   return Vector<std::uint16_t, 2 * LANES>(_mm512_cvtepi8_epi16(_mm256_loadu_si256(static_cast<const __m256i*>(bytes))));
 }
-INLINE auto narrow_to_bytes(VecI x) { return __builtin_convertvector(x, Vector<std::int8_t, LANES>); }
+INLINE auto narrow_to_bytes(VecI x) {
+  return Vector<std::int8_t, LANES>(_mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x)));
+}
 INLINE bool any(VecI mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
 
 template <class V>
@@ -51,6 +53,19 @@ INLINE auto float_to_half(VecF x) {
 
 INLINE VecU lookup_bytes(ByteTable table, VecU bytes) {
   return VecU(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, __m128i(table)), __m512i(bytes)));
+}
+
+// One permutation looks up 64 elements, and the indices' higher bits choose among its results. It beats a gather.
+template <int N>
+INLINE VecU lookup_halves(const std::uint16_t* table, VecU halves) {
+  if constexpr (N == 64) {
+    return VecU(_mm512_permutex2var_epi16(_mm512_loadu_si512(table), __m512i(halves), _mm512_loadu_si512(table + 32)));
+  } else {
+    const __mmask32 is_high = _mm512_test_epi16_mask(__m512i(halves), _mm512_set1_epi16(N / 2));
+    const VecU low = lookup_halves<N / 2>(table, halves);
+    const VecU high = lookup_halves<N / 2>(table + N / 2, halves);
+    return VecU(_mm512_mask_blend_epi16(is_high, __m512i(low), __m512i(high)));
+  }
 }
 
 INLINE VecI madd_u8_i8(VecI a, VecI b) { return VecI(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }

@@ -10,17 +10,27 @@
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
-// SIMDe lacks these five, which avx512.h uses with a full mask.
+// SIMDe lacks these. Where one has a mask, avx512.h gives it a full one.
+#undef _mm512_maskz_cvtepi32_epi8
 #undef _mm512_maskz_sqrt_ps
 #undef _mm512_maskz_cvtepu8_epi32
 #undef _mm512_maskz_cvtepu16_epi32
 #undef _mm512_maskz_cvtph_ps
 #undef _mm512_maskz_cvtps_ph
+#define _mm512_maskz_cvtepi32_epi8(mask, x) emulated_cvtepi32_epi8(x)
 #define _mm512_maskz_sqrt_ps(mask, x) simde_mm512_sqrt_ps(x)
 #define _mm512_maskz_cvtepu8_epi32(mask, x) emulated_cvtepu8_epi32(x)
 #define _mm512_maskz_cvtepu16_epi32(mask, x) emulated_cvtepu16_epi32(x)
 #define _mm512_maskz_cvtph_ps(mask, x) emulated_cvtph_ps(x)
 #define _mm512_maskz_cvtps_ph(mask, x, mode) emulated_cvtps_ph<mode>(x)
+
+static inline __m128i emulated_cvtepi32_epi8(simde__m512i x) {
+  int lanes[16];
+  char bytes[16];
+  simde_mm512_storeu_si512(lanes, x);
+  for (int i = 0; i < 16; ++i) bytes[i] = char(lanes[i]);
+  return _mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes));
+}
 
 static inline simde__m512i emulated_cvtepu8_epi32(__m128i x) {
   const __m256i parts[] = {_mm256_cvtepu8_epi32(x), _mm256_cvtepu8_epi32(_mm_srli_si128(x, 8))};

@@ -13,6 +13,7 @@
 //   load_u8_as_i32, load_i8_as_i16, widen_u16
 //   narrow_to_bytes              the low byte of each lane
 //   lookup_bytes                 replaces each byte, which is below 16, by that element of a table of 16 bytes
+//   lookup_halves<N>             replaces each 16-bit half by that element of a table of N, a power of 2 from 64 up
 //   madd_u8_i8                   multiplies unsigned by signed bytes and adds pairs, in 16 bits; the sums must fit
 //   madd_i16                     multiplies signed 16-bit integers and adds pairs, in 32 bits
 //   dot_int8                     with ISA_INT8_DOT: adds four products of unsigned and signed bytes to each lane

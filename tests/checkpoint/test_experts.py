@@ -10,12 +10,13 @@ from longstride.bench.step import decode_bytes
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader, open_checkpoint
 from longstride.checkpoint.source import ModelSource
+from longstride.checkpoint.weights.rounding import formats_for
 from longstride.config.sampling_params import SamplingParams
-from longstride.kernels.weights import WeightFormat, dequantize, quantize
+from longstride.kernels.weights import WeightFormat
 from longstride.models.registry import find_family
 from tests.backends import shared_kernels
 from tests.checkpoint.helpers import assert_refused
-from tests.checkpoints import edit_json, write_checkpoint
+from tests.checkpoints import edit_json, round_as_the_loader_does, write_checkpoint
 from tests.engines import generate, logprob_errors, new_engine, random_prompt
 
 QWEN_GPTQ_CONFIG = SHAPES["Qwen3.6-35B-A3B-GPTQ-Int4"]
@@ -46,20 +47,24 @@ def narrow_model(tmp_path):
     return tmp_path
 
 
-def round_as_the_loader_does(model, format):
+def round_matrices(model, format, head_format):
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1 or name.endswith(("gate.weight", "conv1d.weight")):
             continue
-        is_int4_lm_head = name == "lm_head.weight" and format is WeightFormat.INT4
-        values, scales = quantize(parameter.data.flatten(0, -2), WeightFormat.INT6 if is_int4_lm_head else format)
-        parameter.data = dequantize(values, scales).view_as(parameter)
+        if name.endswith("gate_up_proj"):  # the checkpoint stores its halves apart
+            halves = [round_as_the_loader_does(half.contiguous(), format) for half in parameter.data.chunk(2, dim=1)]
+            parameter.data = torch.cat(halves, dim=1)
+        else:
+            parameter.data = round_as_the_loader_does(
+                parameter.data, head_format if name == "lm_head.weight" else format
+            )
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])
 def test_experts_are_quantized_and_routers_are_not(tmp_path, quantization):
-    format = WeightFormat(quantization)
+    format, head_format = formats_for(quantization)
     model = write_checkpoint(tmp_path, "qwen3_5_moe")
-    round_as_the_loader_does(model, format)
+    round_matrices(model, format, head_format)
 
     engine = new_engine(tmp_path, "reference", quantization=quantization)
 

@@ -62,8 +62,8 @@ def test_a_matrix_that_no_group_size_divides_stays_unquantized(tmp_path):
     model = new_engine(tmp_path, quantization="int4").model
 
     mlp = model.layers[0].sublayers[1]
-    assert model.embedding.format is WeightFormat.INT4
-    assert mlp.gate_up_projs[0].weight.format is WeightFormat.INT4
+    assert model.embedding.format is WeightFormat.INT4_AFFINE
+    assert mlp.gate_up_projs[0].weight.format is WeightFormat.INT4_AFFINE
     assert mlp.down_proj.weight.format is WeightFormat.FLOAT16
     assert model.lm_head.format is WeightFormat.INT6
 

@@ -3,9 +3,11 @@
 import math
 from typing import NamedTuple
 
+import gguf
 import torch
 
-from longstride.kernels.weights import Activation, WeightFormat
+from longstride.checkpoint.formats.gguf.quant_types import QUANT_TYPES
+from longstride.kernels.weights import Activation, WeightFormat, join_halves
 
 WHOLE_ROW = 0
 
@@ -22,15 +24,25 @@ class Kind(NamedTuple):
         return f"{self.format.value}-{self.group_size or 'row'}"
 
 
+# These formats share all but a detail with another, so only the GEMM's own tests take them.
+VARIANT_KINDS = [
+    Kind(WeightFormat.INT5),
+    Kind(WeightFormat.INT4_MINS),
+    Kind(WeightFormat.IQ4_NL),
+    Kind(WeightFormat.INT3_K, 256),
+    Kind(WeightFormat.IQ3_XXS, 256),
+    Kind(WeightFormat.IQ2_S, 256),
+    Kind(WeightFormat.IQ2_XS, 256),
+    Kind(WeightFormat.IQ2_XXS, 256),
+]
 KINDS = [
     Kind(format, 256 if format.has_sub_scales else 32)
     for format in WeightFormat
-    if format is not WeightFormat.FP8_W8A8 and not format.codebook
+    if format not in (WeightFormat.FP8_W8A8, WeightFormat.INT5, WeightFormat.INT4_MINS) and not format.codebook
 ]
 KINDS += [
-    # The other codebook formats differ from one of these only in their codebook.
     Kind(WeightFormat.IQ4, 256),
-    Kind(WeightFormat.IQ2, 256),
+    Kind(WeightFormat.IQ3_S, 256),
     Kind(WeightFormat.INT2_K, 256),
     Kind(WeightFormat.NVFP4, WHOLE_ROW),
     Kind(WeightFormat.INT4, 128),
@@ -39,13 +51,12 @@ KINDS += [
     Kind(WeightFormat.FP8, WHOLE_ROW),
     Kind(WeightFormat.FP8_W8A8, 128),
     Kind(WeightFormat.FP8_W8A8, 32),
-    Kind(WeightFormat.INT5_K),
 ]
 
 
 def random_weight(kernels, out_features, in_features, format, gated=False, group_size=32, num_experts=1):
     """Returns a weight, packed in two uneven slices and out of order, and its exact values in float64."""
-    if format.has_sub_scales:
+    if format.has_super_groups:
         group_size = math.gcd(group_size, in_features)  # as the loader does
     if group_size == WHOLE_ROW or format is WeightFormat.NVFP4:
         group_size = in_features
@@ -61,6 +72,16 @@ def random_weight(kernels, out_features, in_features, format, gated=False, group
     return weight, exact
 
 
+def random_halves(kernels, out_features, in_features, kinds, num_experts=1):
+    """Returns a gated weight whose gate and up projections are of these two kinds, and its exact values."""
+    halves = [
+        random_weight(kernels, out_features // 2, in_features, format, False, group_size, num_experts)
+        for format, group_size in kinds
+    ]
+    exact = torch.cat([values.view(num_experts, -1, in_features) for _, values in halves], 1)
+    return join_halves(*(weight for weight, _ in halves)), exact.flatten(0, 1)
+
+
 def random_rows(num_rows, in_features, format, group_size):
     """Returns the tensors that `pack` takes, and the values that they stand for in float64."""
     shape = (num_rows, in_features)
@@ -74,6 +95,10 @@ def random_rows(num_rows, in_features, format, group_size):
         return _random_nvfp4(shape, std)
     if format is WeightFormat.INT2_K:
         return _random_int2_k(shape, group_size, std)
+    if format.has_grid:
+        return _random_grid(shape, format, group_size, std)
+    if format is WeightFormat.INT4_AFFINE:
+        return _random_affine(shape, std)
     if format.codebook:
         return _random_codebook(shape, format, group_size, std)
     if format is WeightFormat.INT6_K:
@@ -159,10 +184,40 @@ def _random_codebook(shape, format, group_size, std):
     codebook = torch.tensor(format.codebook, dtype=torch.float64)
     codes = torch.randint(len(codebook), shape, dtype=torch.int8)
     scales = (torch.randn(_per_group(shape, group_size)) / 16 / codebook.std() * std).half()
+    if not format.has_sub_scales:
+        return [codes, scales * 16], codebook[codes.long()] * _per_input(scales * 16, group_size)
+
     sub_scales = torch.randint(-32, 32, (*_per_group(shape, 32), format.num_sub_scales), dtype=torch.int8)
 
     steps = _per_input(scales, group_size) * _per_input(sub_scales.flatten(1), 32 // format.num_sub_scales)
     return [codes, scales, sub_scales], codebook[codes.long()] * steps
+
+
+def _random_grid(shape, format, group_size, std):
+    """Draws GGUF's blocks with a scale of 1, which the gguf package decodes."""
+    num_rows, in_features = shape
+    quant_type = QUANT_TYPES[format.name]
+    num_blocks = -(-in_features // quant_type.block_size)
+    blocks = torch.randint(256, (num_rows, num_blocks, quant_type.block_bytes), dtype=torch.uint8)
+    blocks[..., :2] = torch.ones(1).half().view(torch.uint8)
+
+    stored = blocks.flatten(1)
+    unscaled = torch.from_numpy(gguf.dequantize(stored.numpy(), gguf.GGMLQuantizationType[format.name]))
+    words, _, sub_scales = quant_type.unpack(stored)
+    scales = (torch.randn(_per_group(shape, group_size)) / unscaled.std() * std).half()
+
+    tensors = [words[:, : in_features // 32], scales]
+    if sub_scales is not None:
+        tensors.append(sub_scales[:, : in_features // 32])
+    return tensors, unscaled[:, :in_features] * _per_input(scales, group_size)
+
+
+def _random_affine(shape, std):
+    values = torch.randint(-8, 8, shape, dtype=torch.int8)
+    scale_bits = (torch.randn(_per_group(shape, 32)) / 8 * std).half().view(torch.int16) // 32 * 32
+    zero_bits = torch.randint(32, scale_bits.shape, dtype=torch.int16)
+    exact = (values - _per_input(zero_bits / 4 - 0.5, 32)) * _per_input(scale_bits.view(torch.float16), 32)
+    return [values, scale_bits + zero_bits], exact
 
 
 def _random_int2_k(shape, group_size, std):
@@ -192,6 +247,10 @@ def _random_k_quant_with_mins(shape, format, group_size, std):
     values = torch.randint(num_levels, shape, dtype=torch.int8)
     magnitudes = (0.5 + torch.rand(*groups, 2)) * torch.randn(*groups, 1) / 32 * std
     scales = (magnitudes * torch.tensor([2 / num_levels, -1])).half()
+    if not format.has_sub_scales:
+        steps, mins = _per_input(scales * 32, group_size).unbind(2)
+        return [values, scales * 32], values * steps + mins
+
     sub_scales = torch.randint(64, (*_per_group(shape, 32), 2), dtype=torch.int8)
 
     steps, mins = (_per_input(scales, group_size) * _per_input(sub_scales, 32)).unbind(2)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from longstride.kernels.affine import column_importance
 from longstride.kernels.weights import WeightFormat, dequantize, quantize
 from tests.backends import ALL, shared_kernels
 from tests.kernels.harness import DTYPES, dtype_name
@@ -38,6 +39,34 @@ def test_integer_quantization_loses_no_more_than_absmax_rounding(backend, format
     assert error_ratios.mean() < 1.02
 
     plain_codes, _ = quantize(rows, format)
+    assert (codes == plain_codes).float().mean() > 0.97
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
+def test_affine_quantization_beats_symmetric_and_favours_important_columns(backend, dtype):
+    rows = torch.randn(2, 67, 160) * torch.logspace(-2, 1, 67)[:, None]
+    rows[0, :, 5::32] /= 20
+    rows[1, :, 9::32] /= 20
+    rows = rows.flatten(0, 1).to(dtype)
+    rows[3, :32] = 0
+    rows[4, :32] = -0.5
+    importance = column_importance(rows.float().view(2, 67, 160).square().sum(1))
+
+    kernels = shared_kernels(backend, torch.bfloat16)
+    on_device = kernels.quantize(rows.to(kernels.device), WeightFormat.INT4_AFFINE, importance.to(kernels.device))
+    codes, words = (tensor.cpu() for tensor in on_device)
+    restored = dequantize(codes, words)
+    assert not restored[3, :32].any()
+    assert torch.allclose(restored[4, :32], rows[4, :32].float(), rtol=0.02)
+
+    sizes = rows.float().norm(dim=1, keepdim=True)
+    errors = ((restored - rows) / sizes).view(2, 67, 160)
+    symmetric_errors = (dequantize(*quantize(rows, WeightFormat.INT4)) - rows) / sizes
+    assert errors.norm() < 0.95 * symmetric_errors.norm()
+    assert errors[0, :, 5::32].std() < 0.6 * errors.std()
+    assert errors[1, :, 9::32].std() < 0.6 * errors.std()
+
+    plain_codes, _ = quantize(rows, WeightFormat.INT4_AFFINE, importance)
     assert (codes == plain_codes).float().mean() > 0.97
 
 

@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from longstride.checkpoint.source import ModelSource
+from longstride.checkpoint.weights.rounding import formats_for
 from longstride.config.sampling_params import SamplingParams
-from longstride.kernels.weights import WeightFormat, dequantize
 from longstride.models import registry
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU
-from tests.checkpoints import SMOLLM, write_checkpoint
+from tests.checkpoints import SMOLLM, round_as_the_loader_does, write_checkpoint
 from tests.engines import generate, logprob_errors, new_engine, random_prompt
 
 FLOAT32_TOLERANCE = 2e-4
@@ -118,10 +118,9 @@ def round_matrices(model, kernels, quantization):
     for name, parameter in model.named_parameters():
         if parameter.dim() != 2:
             continue
-        is_int4_head = name == "lm_head.weight" and quantization == "int4"
-        format = WeightFormat.INT6 if is_int4_head else WeightFormat(quantization)
-        values, scales = kernels.quantize(parameter.data.to(kernels.device, torch.bfloat16), format)
-        parameter.data = dequantize(values, scales).cpu()
+        format, head_format = formats_for(quantization)
+        stored = parameter.data.to(kernels.device, torch.bfloat16)
+        parameter.data = round_as_the_loader_does(stored, head_format if name == "lm_head.weight" else format, kernels)
 
 
 @pytest.mark.parametrize("backend", ["reference", *ISAS, TRITON_ON_GPU])

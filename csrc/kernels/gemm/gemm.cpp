@@ -55,6 +55,7 @@ NOINLINE void gemv_cached_kernel(Packing, const Gemm& args, Range panels, SidePr
   const Size panel_bytes = bytes_per_panel(args.weight);
   const auto* x = reinterpret_cast<const typename Packing::Activations*>(args.activations);
   Prefetcher prefetcher = side.prefetcher ? *side.prefetcher : Prefetcher{};  // a copy stays in registers
+  typename Packing::Reader reader(args.weight);
 
   for (Size panel = panels.begin; panel < panels.end; ++panel) {
     alignas(CACHE_LINE) float sums[PANEL_WIDTH] = {};
@@ -62,7 +63,7 @@ NOINLINE void gemv_cached_kernel(Packing, const Gemm& args, Range panels, SidePr
     BlockCursor<Packing> cursor(args.weight);
     for (Size block = 0; block < num_blocks; ++block) {
       prefetcher.advance(side.bytes_per_block);
-      Packing::template microkernel<1>(typename Packing::PackedBlock{cursor.block_in(data)}, x + block, sums);
+      Packing::template microkernel<1>(typename Packing::PackedBlock{cursor.block_in(data, reader)}, x + block, sums);
       cursor.advance();
     }
     epilogue(args, {.first = panel, .stride = 1, .count = 1}, sums);
@@ -106,9 +107,10 @@ INLINE GemmKernel select_kernel(Packing, Size num_rows) {
 INLINE GemmKernel select_kernel(BFloat16Packing, Size /*num_rows*/) { return amx_bf16_kernel; }
 INLINE void gemv_cached_kernel(BFloat16Packing, const Gemm& args, Range panels, SidePrefetch) { gemm(args, panels); }
 
-template <class Encoding>
-INLINE GemmKernel select_kernel(IntPacking<Encoding>, Size num_rows) {
-  return specialized_kernel_or<IntPacking<Encoding>>(amx_int8_kernel<IntPacking<Encoding>>, num_rows);
+template <class Packing>
+  requires requires { typename Packing::Arithmetic; }  // the integer formats
+INLINE GemmKernel select_kernel(Packing, Size num_rows) {
+  return specialized_kernel_or<Packing>(amx_int8_kernel<Packing>, num_rows);
 }
 #endif
 
@@ -126,6 +128,8 @@ void prefetch_panels(const Weight& weight, Range panels) {
 }
 
 void gemm(const Gemm& args, Range panels) {
+  if (has_halves(args.weight)) return gemm_in_halves(args, panels);
+
   GemmKernel kernel = nullptr;
 #ifdef ISA_PARENT
   if (args.weight.format != Format::BFLOAT16) return ISA_PARENT::gemm(args, panels);
@@ -141,6 +145,7 @@ void gemm(const Gemm& args, Range panels) {
 }
 
 void gemv_cached(const Gemm& args, Range panels, SidePrefetch side) {
+  if (has_halves(args.weight)) return gemm_in_halves(args, panels);
   dispatch_packing(args.weight.format, [&](auto packing) { gemv_cached_kernel(packing, args, panels, side); });
 }
 

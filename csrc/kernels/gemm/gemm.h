@@ -41,7 +41,14 @@ constexpr Size MAX_MEMORY_BOUND_ROWS = 24;
 // Returns the size of one block of one row's packed activations.
 Size activation_block_bytes(const Weight&);
 
-// Normalizes `x`, and packs it as row `row` of `num_rows` in `packed`.
+INLINE Size packed_row_bytes(const Weight& weight) {
+  return weight.data ? blocks_per_panel(weight) * activation_block_bytes(weight) : 0;
+}
+
+// Whether a row's blocks are the same for every expert and lie a whole block of all rows apart, so they may be copied.
+INLINE bool has_plain_activations(const Weight& weight) { return !weight.input_permutation && !has_halves(weight); }
+
+// Normalizes `x`, and packs it as row `row` of `num_rows` in `packed`. With halves, all the gate's blocks come first.
 void pack_activations(const Weight&, const float* x, const RMSNorm&, std::byte* packed, Size row, Size num_rows);
 
 // Starts to prefetch what `gemm` reads first.
@@ -49,6 +56,9 @@ void prefetch_panels(const Weight&, Range panels);
 
 // Writes the output columns of these panels, after bias, SwiGLU and scale.
 void gemm(const Gemm&, Range panels);
+
+// The part of `gemm` for a weight with halves.
+void gemm_in_halves(const Gemm&, Range panels);
 
 // Other memory for a GEMM to prefetch while its own weights come from the caches.
 struct SidePrefetch {

@@ -33,19 +33,20 @@ INLINE void mainloop(const Gemm& args, const PanelGroup group, Size panel_bytes,
   const auto* first_panel = static_cast<const std::byte*>(prefetcher.streams[0]);
   const auto* x = reinterpret_cast<const typename Packing::Activations*>(args.activations);
   BlockCursor<Packing> cursor(args.weight);
+  typename Packing::Reader reader(args.weight);
 
   for (Size block = 0; block < num_blocks; ++block) {
     if (Rows == DYNAMIC_ROWS) {
       prefetch_outputs(args, group, even_part(num_rows, block, num_blocks));
     }
     if constexpr (SINGLE_STREAM) {
-      SequentialPrefetcher ahead{cursor.block_in(first_panel).values + SINGLE_STREAM_DISTANCE};
-      multiply_block(cursor.block_in(first_panel), x, sums, ahead, BLOCK_AND_HEADER_BYTES);
+      SequentialPrefetcher ahead{first_panel + cursor.values_offset + SINGLE_STREAM_DISTANCE};
+      multiply_block(cursor.block_in(first_panel, reader), x, sums, ahead, BLOCK_AND_HEADER_BYTES);
     } else {
       const std::byte* panel = first_panel;
       float* panel_sums = sums;
       for (Size p = 0; p < group.count; ++p) {
-        multiply_block(cursor.block_in(panel), x, panel_sums, prefetcher, prefetch_bytes);
+        multiply_block(cursor.block_in(panel, reader), x, panel_sums, prefetcher, prefetch_bytes);
         panel += group.stride * panel_bytes;
         panel_sums += num_rows * PANEL_WIDTH;
       }

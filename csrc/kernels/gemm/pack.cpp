@@ -30,9 +30,10 @@ void dequantize_row(const Weight& weight, Size row, float scale, float* out) {
   const RowLocation location = locate_row(weight, row);
   dispatch_packing(weight.format, [&]<class Packing>(Packing) {
     BlockCursor<Packing> cursor(weight);
+    typename Packing::Reader reader(weight);
     for (Size k = 0; k < weight.in_features; k += BLOCK_K) {
       float values[BLOCK_K];
-      Packing::read_block(cursor.block_in(location.panel), location.column, values);
+      Packing::read_block(cursor.block_in(location.panel, reader), location.column, values);
       for (Size i = 0; i < BLOCK_K; i += LANES) {
         store_partial(out + k + i, weight.in_features - k - i, load(values + i) * scale);
       }
@@ -47,16 +48,18 @@ void pack_row(const Weight& weight, RowLocation location, Size row, const std::b
               const std::int8_t* zeros) {
   using Value = typename Packing::Value;
   const Size in_features = weight.in_features;
-  const Value* row_values = reinterpret_cast<const Value*>(values) + row * in_features;
+  const Value* next_values =
+      reinterpret_cast<const Value*>(values) + row * in_features * Packing::VALUES_PER_BLOCK / BLOCK_K;
   [[maybe_unused]] Size group = row * (in_features / weight.group_size);
 
   BlockCursor<Packing> cursor(weight);
   for (Size k = 0; k + BLOCK_K <= in_features; k += BLOCK_K) {
     std::byte* block = location.panel + cursor.values_offset;
-    Packing::write_block(block, location.column, row_values + k);
+    Packing::write_block(block, location.column, next_values);
+    next_values += Packing::VALUES_PER_BLOCK;
     if constexpr (requires { requires Packing::NUM_SUB_SCALES > 0; }) {
-      Packing::write_sub_scales(block, location.column,
-                                zeros + (row * in_features + k) / BLOCK_K * Packing::NUM_SUB_SCALES);
+      const Size count = weight.num_sub_scales;
+      Packing::write_sub_scales(block, location.column, zeros + (row * in_features + k) / BLOCK_K * count, count);
     }
     if constexpr (Packing::HEADER_BYTES > 0) {
       if (cursor.blocks_left_in_group == 1) {
@@ -72,7 +75,7 @@ void pack_row(const Weight& weight, RowLocation location, Size row, const std::b
   const Size remainder = in_features % BLOCK_K;
   if (remainder != 0) {
     Value padded[BLOCK_K] = {};
-    __builtin_memcpy(padded, row_values + in_features - remainder, remainder * sizeof(Value));
+    __builtin_memcpy(padded, next_values, remainder * sizeof(Value));
     Packing::write_block(location.panel + cursor.values_offset, location.column, padded);
   }
 }

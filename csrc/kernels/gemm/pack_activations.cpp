@@ -54,13 +54,21 @@ void round_group_to_fp8(Fp8Packing::Activations* blocks, Size num_blocks, Size b
 }  // namespace
 
 Size activation_block_bytes(const Weight& weight) {
-  Size num_bytes = 0;
-  dispatch_packing(weight.format, [&]<class Packing>(Packing) { num_bytes = sizeof(typename Packing::Activations); });
+  Size num_bytes = has_halves(weight) ? activation_block_bytes(select_half(weight, weight.up)) : 0;
+  dispatch_packing(weight.format, [&]<class Packing>(Packing) { num_bytes += sizeof(typename Packing::Activations); });
   return num_bytes;
 }
 
 void pack_activations(const Weight& weight, const float* x, const RMSNorm& norm, std::byte* packed, Size row,
                       Size num_rows) {
+  if (has_halves(weight)) {
+    const Weight gate = select_half(weight, weight);
+    std::byte* up_packed = packed + num_rows * packed_row_bytes(gate);
+    pack_activations(gate, x, norm, packed, row, num_rows);
+    pack_activations(select_half(weight, weight.up), x, norm, up_packed, row, num_rows);
+    return;
+  }
+
   const float inv_rms = norm.weight ? inverse_rms(x, weight.in_features, norm.eps) : 1;
   dispatch_packing(weight.format, [&]<class Packing>(Packing) {
     auto* block = reinterpret_cast<typename Packing::Activations*>(packed) + row;

@@ -26,10 +26,6 @@ constexpr Size DOWN_TASKS_PER_THREAD = 4;
 // Reading a weight takes about as long as multiplying it by this many rows.
 constexpr Size READ_COST_IN_ROWS = 4;
 
-INLINE Size packed_row_bytes(const Weight& weight) {
-  return weight.data ? blocks_per_panel(weight) * activation_block_bytes(weight) : 0;
-}
-
 // The weights and buffers of either the routed experts or the shared expert, whose formats and sizes may differ.
 struct ExpertSet {
   const Weight& gate_up;
@@ -135,7 +131,7 @@ struct FusedExperts {
     return set.down_inputs + (batch.first_row - set.first_row) * set.down_row_bytes;
   }
 
-  // Step 1. Experts with an input permutation each have their own, so their activations are packed later.
+  // Step 1. Activations that cannot be copied to a batch are packed later.
   void route(const Tensor& router_logits, const std::int32_t* token_ids) {
     compute_for_all_threads(worker, replicate, num_tokens, [&](Size token) {
       const Size token_id = token_ids ? token_ids[token] : 0;
@@ -144,7 +140,7 @@ struct FusedExperts {
       if (!valid) worker.fail("a token id is outside the table of experts, or an expert outside the layer");
 
       for (const ExpertSet& set : sets) {
-        if (set.num_rows == 0 || set.gate_up.input_permutation) continue;
+        if (set.num_rows == 0 || !has_plain_activations(set.gate_up)) continue;
         std::byte* packed = set.gate_up_inputs + token * set.gate_up_row_bytes;
         pack_activations(set.gate_up, at(x, token), norm, packed, /*row=*/0, /*num_rows=*/1);
       }
@@ -158,7 +154,7 @@ struct FusedExperts {
     const Size block_bytes = activation_block_bytes(gate_up);
     for (Size row = 0; row < batch.num_rows; ++row) {
       const Size token = sorted_tokens[batch.first_row + row].token;
-      if (gate_up.input_permutation) {
+      if (!has_plain_activations(gate_up)) {
         pack_activations(gate_up, at(x, token), norm, batch_inputs, row, batch.num_rows);
         continue;
       }

@@ -1,9 +1,10 @@
 // Quantizes weights as they are loaded, by the rules of Python's `weights.quantize`.
 //
-// int8 and FP8 round to the nearest, with the scale that fits the largest magnitude. int4 and int6 search among a few
-// scales. While the scales are chosen, each lane holds one group, so nothing is summed across lanes.
+// int8 and FP8 round to the nearest, with the scale that fits the largest magnitude. The other integers search among a
+// few scales. While the scales are chosen, each lane holds one group, so nothing is summed across lanes.
 #include "kernels/common/dtypes.h"
 #include "kernels/common/kernel.h"
+#include "kernels/quantization/affine.h"
 
 namespace longstride::ISA {
 namespace {
@@ -15,11 +16,6 @@ constexpr float SCALE_SEARCH_OFFSETS[] = {-1, -0.5f, 0, 0.5f, 1};
 struct GroupScales {
   VecF scale, divisor, multiplier;
 };
-
-// Clamps and rounds. The result is ROUNDING_MAGIC too large, so its low bits hold the integer.
-INLINE VecF clamp_and_round(VecF x, float lowest, float highest) {
-  return min(max(x, splat(lowest)), splat(highest)) + ROUNDING_MAGIC;
-}
 
 GroupScales int8_scales(const VecF (&x)[GROUP_SIZE]) {
   VecF amax{};
@@ -76,24 +72,47 @@ INLINE float code_limit_of(Format format) {
   return 8;
 }
 
-// Quantizes up to LANES groups to integers.
+// Loads LANES groups, one to a lane. group_at(g) returns where group g lies.
+template <class Dtype>
+INLINE void load_transposed(auto group_at, VecF (&transposed)[GROUP_SIZE]) {
+  for (Size i = 0; i < GROUP_SIZE; i += LANES) {
+    VecF square[LANES];
+    UNROLL
+    for (Size g = 0; g < LANES; ++g) square[g] = Dtype::widen(group_at(g) + i);
+    transpose(square);
+    UNROLL
+    for (Size j = 0; j < LANES; ++j) transposed[i + j] = square[j];
+  }
+}
+
+// Quantizes up to LANES groups to INT4_AFFINE. importance_at(g) returns where the importance of group g lies.
+template <class Dtype>
+void quantize_affine_groups(const typename Dtype::Storage* values, Size num_groups, auto importance_at,
+                            std::byte* codes, std::uint16_t* words) {
+  VecF transposed[GROUP_SIZE];
+  VecF importance[GROUP_SIZE];
+  load_transposed<Dtype>([&](Size g) { return values + min(g, num_groups - 1) * GROUP_SIZE; }, transposed);
+  load_transposed<Float32>([&](Size g) { return importance_at(min(g, num_groups - 1)); }, importance);
+
+  const AffineFit fit = fit_affine(transposed, importance);
+  const VecF inverse_scale = fit.scale != 0 ? 1 / fit.scale : 0;
+  const auto fit_words = fit.words();
+  for (Size g = 0; g < num_groups; ++g) {
+    words[g] = fit_words[g];
+    UNROLL
+    for (Size i = g * GROUP_SIZE; i < (g + 1) * GROUP_SIZE; i += LANES) {
+      const VecF scaled = fma(Dtype::widen(values + i), splat(inverse_scale[g]), splat(fit.zero_point[g]));
+      store(codes + i, narrow_to_bytes(VecI(clamp_and_round(scaled, -8, 7))));
+    }
+  }
+}
+
+// Quantizes up to LANES groups to symmetric integers.
 template <class Dtype>
 void quantize_groups(const typename Dtype::Storage* values, Size num_groups, Format format, std::byte* codes,
                      std::uint16_t* scales) {
-  alignas(CACHE_LINE) float groups[LANES][GROUP_SIZE];
-  for (Size g = 0; g < LANES; ++g) {
-    const auto* group_values = values + min(g, num_groups - 1) * GROUP_SIZE;
-    UNROLL
-    for (Size i = 0; i < GROUP_SIZE; i += LANES) store(groups[g] + i, Dtype::widen(group_values + i));
-  }
-
   VecF transposed[GROUP_SIZE];
-  for (Size i = 0; i < GROUP_SIZE; ++i) {
-    VecF column{};
-    UNROLL
-    for (Size g = 0; g < LANES; ++g) column[g] = groups[g][i];
-    transposed[i] = column;
-  }
+  load_transposed<Dtype>([&](Size g) { return values + min(g, num_groups - 1) * GROUP_SIZE; }, transposed);
 
   const float code_limit = code_limit_of(format);
   const float lowest_code = format == Format::INT8 ? -127 : -code_limit;
@@ -103,7 +122,7 @@ void quantize_groups(const typename Dtype::Storage* values, Size num_groups, For
     scales[g] = half_scales[g];
     UNROLL
     for (Size i = 0; i < GROUP_SIZE; i += LANES) {
-      const VecF scaled = load(groups[g] + i) / chosen.divisor[g] * chosen.multiplier[g];
+      const VecF scaled = Dtype::widen(values + g * GROUP_SIZE + i) / chosen.divisor[g] * chosen.multiplier[g];
       store(codes + g * GROUP_SIZE + i, narrow_to_bytes(VecI(clamp_and_round(scaled, lowest_code, code_limit - 1))));
     }
   }
@@ -122,7 +141,8 @@ float quantize_row_to_fp8(const typename Dtype::Storage* values, Size size, std:
 }  // namespace
 
 void quantize(Worker& worker, const std::byte* values, Format source_format, Size num_rows, Size in_features,
-              Format target_format, std::byte* codes, std::byte* scales) {
+              Format target_format, const float* importance, Size rows_per_matrix, std::byte* codes,
+              std::byte* scales) {
   dispatch_dtype(source_format, [&]<class Dtype>(Dtype) {
     const auto* elements = reinterpret_cast<const typename Dtype::Storage*>(values);
     if (target_format == Format::FP8) {
@@ -138,8 +158,17 @@ void quantize(Worker& worker, const std::byte* values, Format source_format, Siz
     parallel_for(worker, ceil_div(num_groups, LANES), [&](Size task) {
       const Size first_group = task * LANES;
       const Size offset = first_group * GROUP_SIZE;
-      quantize_groups<Dtype>(elements + offset, min(LANES, num_groups - first_group), target_format, codes + offset,
-                             reinterpret_cast<std::uint16_t*>(scales) + first_group);
+      const Size count = min(LANES, num_groups - first_group);
+      auto* task_scales = reinterpret_cast<std::uint16_t*>(scales) + first_group;
+      if (target_format != Format::INT4_AFFINE) {
+        return quantize_groups<Dtype>(elements + offset, count, target_format, codes + offset, task_scales);
+      }
+
+      const auto importance_at = [&](Size g) {
+        const Size element = offset + g * GROUP_SIZE;
+        return importance + element / (rows_per_matrix * in_features) * in_features + element % in_features;
+      };
+      quantize_affine_groups<Dtype>(elements + offset, count, importance_at, codes + offset, task_scales);
     });
   });
 }

@@ -19,9 +19,10 @@ from longstride.checkpoint.source import ModelSource
 from longstride.checkpoint.tensors import DAMAGE_ADVICE, E8M0_DTYPES, INDEX_DTYPES, Shape
 from longstride.checkpoint.weights.packer import WeightPacker, WeightPlan
 from longstride.checkpoint.weights.reader import MatrixReader, RowSubsetReader
+from longstride.checkpoint.weights.rounding import formats_for
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.hyper_connections import HostTable
-from longstride.kernels.weights import Weight, WeightFormat
+from longstride.kernels.weights import Weight, WeightFormat, join_halves
 from longstride.parallel.state import ParallelState, ShardRange, Size
 
 # Linear layers that read the same input, as {module name: out_features}.
@@ -73,8 +74,7 @@ class Loader:
         # Naming the format that a checkpoint is already stored in only describes it, and asks for no change.
         stored_formats = {format.value.partition("-")[0] for format in checkpoint.stored_formats()}
         self.quantization = None if quantization in stored_formats else quantization
-        self._format = WeightFormat(self.quantization) if self.quantization else None
-        self._lm_head_format = WeightFormat.INT6 if self._format is WeightFormat.INT4 else self._format
+        self._format, self._lm_head_format = formats_for(self.quantization)
 
     def for_checkpoint(self, checkpoint: Checkpoint, quantization: str | None) -> "Loader":
         """Returns a loader for another checkpoint, such as a drafter's, whose other options are the same."""
@@ -102,7 +102,11 @@ class Loader:
         """Loads linear layers as one weight, one below the other. An LM head may keep more bits than the rest."""
         readers = self._open_parts(parts, in_features, suffix)
         quantize_to = self._lm_head_format if is_lm_head else self._format
-        weight = self._load(self._packer.plan(readers, quantize_to, gated=gated))
+        halves = self._plan_dense_halves(readers) if gated else None
+        if halves:
+            weight = join_halves(*map(self._load, halves))
+        else:
+            weight = self._load(self._packer.plan(readers, quantize_to, gated=gated))
         if bias:
             weight.bias = self._load_bias(readers)
         return weight
@@ -110,7 +114,7 @@ class Loader:
     def gate_and_up(self, parts: Projections, in_features: Size) -> list[Weight]:
         """Loads a SwiGLU's first projections as one gated weight, or as two plain ones if that saves memory."""
         readers = self._open_parts(parts, in_features)
-        if self._packer.is_worth_merging(readers, self._format):
+        if self._packer.is_worth_merging(*([reader] for reader in readers), quantize_to=self._format):
             return [self._load(self._packer.plan(readers, self._format, gated=True))]
         return [self._load(self._packer.plan([reader], self._format)) for reader in readers]
 
@@ -158,7 +162,7 @@ class Loader:
 
         quantize_to = self._lm_head_format
         main_format = max(self.bytes_by_format, key=self.bytes_by_format.__getitem__, default=None)
-        if main_format is WeightFormat.INT4:
+        if main_format in (WeightFormat.INT4, WeightFormat.INT4_AFFINE):
             quantize_to = WeightFormat.INT6
         elif main_format is WeightFormat.INT8:
             quantize_to = WeightFormat.INT8
@@ -187,6 +191,13 @@ class Loader:
         out_shard = ShardRange.of(out_features)
         in_shard = ShardRange.of(in_features)
         num_fused_experts = num_experts if len(weight_names) == 1 else None
+        if gated and len(weight_names) == 2 * num_experts:
+            gates = self.checkpoint.open_matrices(weight_names[0::2], out_shard, in_shard)
+            ups = self.checkpoint.open_matrices(weight_names[1::2], out_shard, in_shard)
+            halves = self._packer.plan_halves(gates, ups, self._format, num_experts)
+            if halves:
+                return join_halves(*map(self._load_experts, halves))
+
         readers = self.checkpoint.open_matrices(weight_names, out_shard, in_shard, num_fused_experts)
         return self._load_experts(self._packer.plan(readers, self._format, gated=gated, num_experts=num_experts))
 
@@ -247,6 +258,11 @@ class Loader:
             self.checkpoint.open_matrix(module + suffix, out_features, in_features)
             for module, out_features in parts.items()
         ]
+
+    def _plan_dense_halves(self, readers: list[MatrixReader]) -> tuple[WeightPlan, WeightPlan] | None:
+        if len(readers) != 2:
+            return None
+        return self._packer.plan_halves(readers[:1], readers[1:], self._format, num_experts=1)
 
     def _merge_key(self, reader: MatrixReader) -> object:
         """Returns a value that is equal for matrices that can share a weight."""

@@ -1,16 +1,19 @@
 """Weight formats, and the rules that quantize and dequantize a matrix."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from longstride.kernels import affine
+from longstride.kernels.grids import POSITIVE, expand_grid, load_grid
+
 GROUP_SIZE = 32  # the consecutive inputs that share a scale when Longstride quantizes to integers
 GROUP_SIZES = (32, 64, 128)  # the group sizes that kernels accept
-K_QUANT_GROUP_SIZES = (*GROUP_SIZES, 256)  # the same for a K-quant
+_SUPER_GROUP_SIZE = 256  # a format with sub-scales may also have groups of this size
 SCALE_SEARCH_OFFSETS = (-1.0, -0.5, 0.0, 0.5, 1.0)  # how far past the lowest code a group's largest weight is tried
 FP8_MAX = 448.0
 FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
@@ -26,7 +29,8 @@ class WeightFormat(Enum):
     numbers, a and b, for each 32 inputs.
 
     In a *codebook format*, a value is an index into the format's `codebook`, and a weight is that entry * (its
-    sub-scale * its group's scale). Each 32 inputs have one sub-scale, or one for each half.
+    sub-scale * its group's scale). Each 32 inputs have at most one sub-scale for each half. A *grid format* is a
+    codebook format whose indices and sub-scales are compressed; see `grids`.
     """
 
     FLOAT32 = "float32"
@@ -34,24 +38,33 @@ class WeightFormat(Enum):
     FLOAT16 = "float16"
     INT8 = "int8"  # values from -128 to 127
     INT6 = "int6"  # -32 to 31; the LM head of an int4 model
+    INT5 = "int5"  # -16 to 15
     INT4 = "int4"  # -8 to 7
-    INT8_ZEROS = "int8-zeros"  # these two are the only formats with zero points, which have the values' range
+    INT4_AFFINE = "int4-affine"  # the same, with a zero point in the low bits of each scale; see `affine`
+    INT8_ZEROS = "int8-zeros"  # these two are the only formats with `zeros`, which have the values' range
     INT4_ZEROS = "int4-zeros"
     FP8 = "fp8"  # e4m3; a group may also be the whole row
     FP8_W8A8 = "fp8-w8a8"  # e4m3, and a GEMM first puts its input through `round_to_fp8` in the same groups
     MXFP4 = "mxfp4"  # a value is an index into FP4_VALUES, and a scale is an e8m0 byte; groups of 32 only
+    INT4_MINS = "int4-mins"  # INT4_K with no sub-scales
+    INT5_MINS = "int5-mins"
     INT4_K = "int4-k"  # values from 0 to 15; a group has two scales s and m, and a weight is value * s * a + m * b
     INT5_K = "int5-k"  # the same with values from 0 to 31
     INT6_K = "int6-k"  # -32 to 31; a weight is value * scale * a in the first 16 of 32 inputs, and * b in the rest
 
     # The codebook formats.
-    IQ4 = "iq4"  # GGUF's IQ4_XS, and IQ4_NL with sub-scales of 1
-    IQ3_S = "iq3-s"  # in these three, each weight of a grid point has an index of its own, which includes its sign
-    IQ3_XXS = "iq3-xxs"
-    IQ2 = "iq2"
+    IQ4 = "iq4"  # GGUF's IQ4_XS
+    IQ4_NL = "iq4-nl"  # the same with no sub-scales
     INT3_K = "int3-k"
     INT2_K = "int2-k"  # scales s and m; a sub-scale byte is a + 16 * b, and a weight is value * (s * a) + m * b
     NVFP4 = "nvfp4"  # a sub-scale is the byte of an e4m3 number that is not negative; a group is the whole row
+
+    # The grid formats, under their names in GGUF.
+    IQ3_S = "iq3-s"
+    IQ3_XXS = "iq3-xxs"
+    IQ2_S = "iq2-s"
+    IQ2_XS = "iq2-xs"
+    IQ2_XXS = "iq2-xxs"
 
     @property
     def quantized(self) -> bool:
@@ -63,7 +76,6 @@ class WeightFormat(Enum):
 
     @property
     def has_sub_scales(self) -> bool:
-        """Whether this is a K-quant or a codebook format."""
         return self.num_sub_scales > 0
 
     @property
@@ -72,8 +84,15 @@ class WeightFormat(Enum):
         return _STORAGE[self].num_sub_scales
 
     @property
+    def has_sub_blocks(self) -> bool:
+        """Whether each 16 inputs may have a sub-scale of their own, and not each 32."""
+        if self.has_grid:
+            return self.bits == 2
+        return self.num_sub_scales == 2 and self not in (WeightFormat.INT4_K, WeightFormat.INT5_K)
+
+    @property
     def codebook(self) -> tuple[float, ...]:
-        """What each of the 2^bits values of a codebook format stands for, exactly even in bfloat16; else empty."""
+        """What each index of a codebook format stands for, exactly even in bfloat16; else empty."""
         return _STORAGE[self].codebook
 
     @property
@@ -90,11 +109,39 @@ class WeightFormat(Enum):
     @property
     def has_mins(self) -> bool:
         """Whether values are unsigned, and a group has a second scale for what a value of 0 stands for."""
-        return self in (WeightFormat.INT2_K, WeightFormat.INT4_K, WeightFormat.INT5_K)
+        return _STORAGE[self].has_mins
+
+    @property
+    def has_grid(self) -> bool:
+        return _STORAGE[self].has_grid
+
+    def grid(self, device: torch.device) -> Tensor:
+        """Returns the points of a grid format."""
+        return load_grid(self.name, device)
+
+    @property
+    def has_super_groups(self) -> bool:
+        """Whether a second level of scales lets a group be larger than any of GROUP_SIZES."""
+        return self.has_sub_scales or self.has_grid
+
+    def group_sizes(self, in_features: int) -> tuple[int, ...]:
+        """Returns the group sizes that kernels accept for rows of this width."""
+        if self is WeightFormat.NVFP4:
+            return (in_features,)
+        if self in (WeightFormat.MXFP4, WeightFormat.INT4_AFFINE):
+            return (GROUP_SIZE,)
+        if self is WeightFormat.FP8:
+            return (*GROUP_SIZES, in_features)
+        return (*GROUP_SIZES, _SUPER_GROUP_SIZE) if self.has_super_groups else GROUP_SIZES
+
+    @property
+    def inputs_per_value(self) -> int:
+        """The inputs that one place on the second axis of the values stands for."""
+        return GROUP_SIZE if self.has_grid else 1
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type in which `Kernels.pack` takes the values, and any zero points or sub-scales."""
+        """The type in which `Kernels.pack` takes the values. Zero points and sub-scales are int8."""
         return _STORAGE[self].dtype
 
     @property
@@ -122,14 +169,15 @@ class WeightFormat(Enum):
 
     def shapes(self, num_rows: int, in_features: int, group_size: int) -> list[tuple[int, ...]]:
         """Returns the shapes that `Kernels.pack` takes: of the values, any scales, and any zeros or sub-scales."""
-        shapes: list[tuple[int, ...]] = [(num_rows, in_features)]
+        per_block = (num_rows, in_features // GROUP_SIZE)
+        shapes: list[tuple[int, ...]] = [(*per_block, self.bits) if self.has_grid else (num_rows, in_features)]
         per_group = (num_rows, in_features // group_size)
         if self.quantized:
             shapes.append((*per_group, 2) if self.has_mins else per_group)
         if self.has_zeros:
             shapes.append(per_group)
         if self.has_sub_scales:
-            shapes.append((num_rows, in_features // GROUP_SIZE, self.num_sub_scales))
+            shapes.append((*per_block, self.num_sub_scales))
         return shapes
 
 
@@ -139,37 +187,46 @@ class _Storage(NamedTuple):
     scale_dtype: torch.dtype | None = None
     num_sub_scales: int = 0
     codebook: tuple[float, ...] = ()
+    has_mins: bool = False
+    has_grid: bool = False
 
 
-def _with_signs(*magnitudes: int, divisor: int = 1) -> tuple[float, ...]:
-    """Returns a codebook whose indices have a sign as their highest bit."""
-    return tuple(sign * magnitude / divisor for sign in (1, -1) for magnitude in magnitudes)
+def _grid_storage(bits: int, num_sub_scales: int, magnitudes: tuple[float, ...]) -> _Storage:
+    padded = (*magnitudes, *[0] * (POSITIVE - len(magnitudes)))
+    codebook = tuple(sign * magnitude for sign in (-1, 1) for magnitude in padded)
+    return _Storage(bits, torch.int32, torch.float16, num_sub_scales, codebook, has_grid=True)
 
 
+_IQ2_MAGNITUDES = (1, 3.125, 5.375)
 _STORAGE = {
     WeightFormat.FLOAT32: _Storage(32, torch.float32),
     WeightFormat.BFLOAT16: _Storage(16, torch.bfloat16),
     WeightFormat.FLOAT16: _Storage(16, torch.float16),
     WeightFormat.INT8: _Storage(8, torch.int8, torch.float16),
     WeightFormat.INT6: _Storage(6, torch.int8, torch.float16),
+    WeightFormat.INT5: _Storage(5, torch.int8, torch.float16),
     WeightFormat.INT4: _Storage(4, torch.int8, torch.float16),
+    WeightFormat.INT4_AFFINE: _Storage(4, torch.int8, torch.int16),
     WeightFormat.INT8_ZEROS: _Storage(8, torch.int8, torch.float16),
     WeightFormat.INT4_ZEROS: _Storage(4, torch.int8, torch.float16),
     WeightFormat.FP8: _Storage(8, torch.float8_e4m3fn, torch.float32),
     WeightFormat.FP8_W8A8: _Storage(8, torch.float8_e4m3fn, torch.float32),
     WeightFormat.MXFP4: _Storage(4, torch.uint8, torch.uint8),
-    WeightFormat.INT4_K: _Storage(4, torch.int8, torch.float16, 2),
-    WeightFormat.INT5_K: _Storage(5, torch.int8, torch.float16, 2),
+    WeightFormat.INT4_MINS: _Storage(4, torch.int8, torch.float16, has_mins=True),
+    WeightFormat.INT5_MINS: _Storage(5, torch.int8, torch.float16, has_mins=True),
+    WeightFormat.INT4_K: _Storage(4, torch.int8, torch.float16, 2, has_mins=True),
+    WeightFormat.INT5_K: _Storage(5, torch.int8, torch.float16, 2, has_mins=True),
     WeightFormat.INT6_K: _Storage(6, torch.int8, torch.float16, 2),
     WeightFormat.IQ4: _Storage(4, torch.int8, torch.float16, 1, IQ4_VALUES),
-    WeightFormat.IQ3_S: _Storage(4, torch.int8, torch.float16, 1, _with_signs(1, 3, 5, 7, 9, 11, 13, 15)),
-    WeightFormat.IQ3_XXS: _Storage(
-        4, torch.int8, torch.float16, 1, _with_signs(4, 12, 20, 28, 36, 44, 52, 62, divisor=4)
-    ),
-    WeightFormat.IQ2: _Storage(3, torch.int8, torch.float16, 2, _with_signs(8, 25, 43, 0, divisor=8)),
+    WeightFormat.IQ4_NL: _Storage(4, torch.int8, torch.float16, 0, IQ4_VALUES),
     WeightFormat.INT3_K: _Storage(3, torch.int8, torch.float16, 2, (-4, -3, -2, -1, 0, 1, 2, 3)),
-    WeightFormat.INT2_K: _Storage(2, torch.int8, torch.float16, 2, (0, 1, 2, 3)),
+    WeightFormat.INT2_K: _Storage(2, torch.int8, torch.float16, 2, (0, 1, 2, 3), has_mins=True),
     WeightFormat.NVFP4: _Storage(4, torch.int8, torch.float32, 2, FP4_VALUES),
+    WeightFormat.IQ3_S: _grid_storage(3, 2, (1, 3, 5, 7, 9, 11, 13, 15)),
+    WeightFormat.IQ3_XXS: _grid_storage(3, 0, (1, 3, 5, 7, 9, 11, 13, 15.5)),
+    WeightFormat.IQ2_S: _grid_storage(2, 2, _IQ2_MAGNITUDES),
+    WeightFormat.IQ2_XS: _grid_storage(2, 1, _IQ2_MAGNITUDES),
+    WeightFormat.IQ2_XXS: _grid_storage(2, 0, _IQ2_MAGNITUDES),
 }
 
 
@@ -208,6 +265,9 @@ class Weight:
     zeros: Tensor | None = None  # zero points or sub-scales
     group_size: int = GROUP_SIZE
     num_experts: int = 1
+    # A gated weight's gate and up projections as two plain matrices, if their formats differ. They alone then hold
+    # rows, and the format, data and group size here repeat the gate's.
+    halves: "tuple[Weight, Weight] | None" = None
 
     # The rest is not packed. The loader or the model sets it.
     bias: Tensor | None = None  # float32 [num_experts * out_features], added before the activation
@@ -227,12 +287,25 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        tensors = (self.data, self.scales, self.zeros, self.bias, self.input_permutation)
+        tensors = [self.bias, self.input_permutation]
+        for part in self.halves or (self,):
+            tensors += [part.data, part.scales, part.zeros]
         return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
-def quantize(rows: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
-    """Returns values and scales. INT8, INT6 and INT4 have a scale for each 32 inputs, and FP8 has one for each row."""
+def join_halves(gate: Weight, up: Weight) -> Weight:
+    """Returns the gated weight whose `halves` are these."""
+    return replace(gate, out_features=2 * gate.out_features, gated=True, halves=(gate, up))
+
+
+def quantize(rows: Tensor, format: WeightFormat, importance: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Returns values and scales. Integers have a scale for each 32 inputs, and FP8 has one for each row.
+
+    INT4_AFFINE alone takes `importance`, from `affine.column_importance`.
+    """
+    if format is WeightFormat.INT4_AFFINE:
+        assert importance is not None
+        return affine.quantize_affine(rows, importance)
     if format is WeightFormat.FP8:
         return round_to_fp8(rows, group_size=rows.shape[1])
 
@@ -299,21 +372,31 @@ def dequantize(
     The types and shapes tell the group size and the format, except that a codebook format must be named.
     """
     if format is not None and format.codebook:
-        assert zeros is not None
-        return _dequantize_codebook(values, scales, zeros, format)
-    if zeros is not None and zeros.dim() == 3:
-        return _dequantize_k_quant(values, scales, sub_scales=zeros)
+        if format.has_grid:
+            values, zeros = expand_grid(values, zeros, format.grid(values.device))
+        return _dequantize_codebook(values, scales, _or_ones(zeros, values), format)
+    has_mins = scales.dim() == 3
+    if has_mins or (zeros is not None and zeros.dim() == 3):
+        return _dequantize_k_quant(values, scales, sub_scales=_or_ones(zeros, values))
 
     if values.dtype == torch.uint8:  # MXFP4
         fp4_values = torch.tensor(FP4_VALUES, device=values.device)
         values = fp4_values[values.int()]
         scales = torch.exp2(scales.float() - E8M0_BIAS)
+    if scales.dtype == torch.int16:  # INT4_AFFINE
+        scales, zeros = affine.split_words(scales)
 
     num_groups = scales.shape[1]
     groups = torch.unflatten(values.float(), 1, (num_groups, -1))
     if zeros is not None:
         groups = groups - zeros[..., None]
     return (groups * scales.float()[..., None]).flatten(1)
+
+
+def _or_ones(sub_scales: Tensor | None, values: Tensor) -> Tensor:
+    """Returns the sub-scales, which are 1 in a format that stores none."""
+    num_rows, in_features = values.shape
+    return values.new_ones(num_rows, in_features // GROUP_SIZE, 2) if sub_scales is None else sub_scales
 
 
 def _dequantize_codebook(values: Tensor, scales: Tensor, sub_scales: Tensor, format: WeightFormat) -> Tensor:

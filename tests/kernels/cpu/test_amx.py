@@ -33,7 +33,7 @@ CSRC = HERE.parents[2] / "csrc"
 EMULATED_ISA = "emulated_amx"
 
 BFLOAT16 = Kind(WeightFormat.BFLOAT16)
-INTEGER_KINDS = [kind for kind in KINDS if kind.format.dtype in (torch.int8, torch.uint8)]
+INTEGER_KINDS = [kind for kind in KINDS if kind.format.dtype in (torch.int8, torch.uint8, torch.int32)]
 every_amx_kind = pytest.mark.parametrize("kind", [BFLOAT16, *INTEGER_KINDS], ids=str)
 
 

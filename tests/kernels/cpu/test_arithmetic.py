@@ -39,6 +39,8 @@ def extreme_weight_tensors(format, signs):
         highest = 7
         lowest = 15
         unit_scale = 127
+    elif format is WeightFormat.INT4_AFFINE:
+        unit_scale = 0x3C1F  # 1, with the highest zero point
     elif format.codebook:
         highest = format.codebook.index(max(format.codebook))
         lowest = format.codebook.index(min(format.codebook))

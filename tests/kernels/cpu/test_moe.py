@@ -18,7 +18,7 @@ from tests.kernels.ops.test_moe import MoECase, popularities, with_router
 pytestmark = pytest.mark.parametrize("isa", available_isas())
 
 INT4 = Kind(WeightFormat.INT4)
-INTEGER_KINDS = [kind for kind in KINDS if kind.format.dtype in (torch.int8, torch.uint8)]
+INTEGER_KINDS = [kind for kind in KINDS if kind.format.dtype in (torch.int8, torch.uint8, torch.int32)]
 ISAS_WITHOUT_INT8_DOT = ("portable", "avx2", "avx512")  # these give byte-wide weights 16-bit activations
 ALL_EXTRAS = ("shared", "order", "bias")
 

@@ -9,7 +9,7 @@ from longstride.kernels.layout import Row
 from longstride.kernels.weights import Activation, RMSNorm, WeightFormat
 from tests.backends import ALL, ISAS, TRITON_ON_GPU, shared_kernels
 from tests.kernels.harness import OpHarness, assert_near, device_count, same_bits
-from tests.kernels.matrices import KINDS, Kind, activated, as_multiplied, random_weight
+from tests.kernels.matrices import KINDS, VARIANT_KINDS, Kind, activated, as_multiplied, random_halves, random_weight
 
 FEW_KINDS = [
     Kind(WeightFormat.FLOAT32),
@@ -53,6 +53,39 @@ def test_a_gemm_matches_numpy(backend, kind, num_tokens, out_features, in_featur
     expected = np.einsum("mk,nk->mn", as_multiplied(x, weight).numpy(), exact.numpy())
     assert torch.equal(kernels.unpack(weight).cpu(), exact.float())
     assert_near(run_linear(kernels, x.float(), weight), torch.from_numpy(expected), kernels.dtype)
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("kind", VARIANT_KINDS, ids=str)
+def test_a_variant_of_a_format_is_unpacked_and_multiplied(backend, kind):
+    kernels = kernels_for(backend, kind.format)
+    weight, exact = random_weight(kernels, 43, 512, kind.format, group_size=kind.group_size)
+    x = torch.randn(14, 512).bfloat16().float()
+
+    assert torch.equal(kernels.unpack(weight).cpu(), exact.float())
+    output = run_linear(kernels, x, weight)
+    assert_near(output, x.double() @ exact.T, kernels.dtype)
+    assert backend == "reference" or same_bits(run_linear(kernels, x[:1], weight), output[:1])
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        (Kind(WeightFormat.IQ4_NL), Kind(WeightFormat.INT8)),
+        (Kind(WeightFormat.BFLOAT16), Kind(WeightFormat.INT4_K, 64)),
+    ],
+    ids=["packed", "floats"],
+)
+def test_the_halves_of_a_gated_weight_may_differ_in_format(backend, kinds):
+    kernels = shared_kernels(backend, torch.bfloat16)
+    weight, exact = random_halves(kernels, 2 * 150, 128, kinds)
+    weight.bias = torch.randn(2 * 150).to(kernels.device)
+    x = torch.randn(70, 128).bfloat16().float()
+
+    output = run_linear(kernels, x, weight)
+    assert_near(output, activated(x.double() @ exact.T + weight.bias.cpu(), weight), 4e-2)
+    assert backend == "reference" or same_bits(run_linear(kernels, x[:1], weight), output[:1])
 
 
 @pytest.mark.parametrize("backend", ALL)

@@ -13,7 +13,7 @@ from longstride.kernels.ops.moe import MoEWeights, Router, Scoring
 from longstride.kernels.weights import Activation, RMSNorm, Weight, WeightFormat
 from tests.backends import ALL, GPU, ISAS, TRITON_ON_GPU, shared_kernels
 from tests.kernels.harness import assert_near, device_count, dtype_name, same_bits
-from tests.kernels.matrices import KINDS, Kind, activated, as_multiplied, random_rows, random_weight
+from tests.kernels.matrices import KINDS, Kind, activated, as_multiplied, random_halves, random_rows, random_weight
 
 FLOAT32 = Kind(WeightFormat.FLOAT32)
 INT4 = Kind(WeightFormat.INT4, 128)
@@ -43,7 +43,7 @@ class MoECase:
     """A random MoE layer whose router copies a token's first numbers, so that a test chooses the routing.
 
     `extras` may hold: "shared" (a gated shared expert), "ungated" (one without a gate), "bias", "order" (input
-    permutations), "gain" (an output scale) and "limit" (a SwiGLU limit).
+    permutations), "gain" (an output scale), "limit" (a SwiGLU limit) and "halves" (up projections in int8).
     """
 
     def __init__(
@@ -89,6 +89,9 @@ class MoECase:
             weight, exact = random_weight(
                 kernels, out_features, in_features, kind.format, gated, kind.group_size, num_experts
             )
+            if gated and "halves" in extras:
+                kinds = (kind, Kind(WeightFormat.INT8))
+                weight, exact = random_halves(kernels, out_features, in_features, kinds, num_experts)
             if "bias" in extras:
                 weight.bias = torch.randn(num_experts * out_features, device=kernels.device)
             if "order" in extras:
@@ -289,6 +292,19 @@ def test_each_expert_may_have_its_own_input_permutation(backend, num_tokens):
     case = MoECase(kernels, Kind(WeightFormat.INT4_ZEROS, 64), extras=("order", "shared"))
     x = case.random_tokens(num_tokens)
     case.check(case.run(x), x)
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_gate_and_up_projections_may_differ_in_format(backend):
+    kernels = shared_kernels(backend, torch.bfloat16)
+    case = MoECase(kernels, Kind(WeightFormat.IQ4_NL), intermediate_size=160, extras=("halves", "bias", "limit"))
+    case.shared = case._random_experts(kernels, INT4, 1, 128, extras=("halves",))
+    case.moe = replace(case.moe, shared_expert=case.shared.weights)
+    x = case.random_tokens(40)
+
+    output = case.run(x)
+    case.check(output, x)
+    assert backend == "reference" or same_bits(case.run(x[:1]), output[:1])
 
 
 @pytest.mark.parametrize("backend", ALL)

@@ -42,7 +42,7 @@ SMOLLM2_CONFIG = {
 WHOLE_ROW = 0
 ALL_FORMATS = [
     *((format, 32) for format in WeightFormat if format.quantized or format is WeightFormat.BFLOAT16),
-    *((format, 256) for format in WeightFormat if format.has_sub_scales),
+    *((format, 256) for format in WeightFormat if format.has_super_groups),
     (WeightFormat.NVFP4, WHOLE_ROW),
     (WeightFormat.INT4_ZEROS, 128),
     (WeightFormat.FP8, WHOLE_ROW),

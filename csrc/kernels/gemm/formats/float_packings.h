@@ -8,6 +8,7 @@ namespace longstride::ISA {
 // What the formats without scales share.
 struct UnscaledPacking {
   static constexpr int MAX_TILE_ROWS = TILE_ROWS;
+  static constexpr Size VALUES_PER_BLOCK = BLOCK_K;
   static constexpr Size HEADER_BYTES = 0;
   using PackedBlock = BlockPointer;
   using DecodedBlock = BlockPointer;
@@ -18,6 +19,7 @@ template <class Dtype>
 struct FloatPacking : UnscaledPacking {
   using Value = typename Dtype::Storage;
   static constexpr Size BLOCK_BYTES = BLOCK_K * PANEL_WIDTH * sizeof(Value);
+  using Reader = PlainReader<BLOCK_BYTES>;
 
   static INLINE void write_block(std::byte* block, Size column, const Value* values) {
     Value* to = reinterpret_cast<Value*>(block) + Dtype::panel_index(column);
@@ -56,6 +58,7 @@ struct BFloat16Packing : UnscaledPacking {
   using Pair = std::uint32_t;
   static constexpr Size NUM_PAIRS = BLOCK_K / 2;
   static constexpr Size BLOCK_BYTES = BLOCK_K * PANEL_WIDTH * sizeof(Value);
+  using Reader = PlainReader<BLOCK_BYTES>;
 
   static INLINE Size pair_offset(Size pair, Size column) { return 4 * (pair * PANEL_WIDTH + column); }
 

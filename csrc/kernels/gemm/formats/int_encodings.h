@@ -17,10 +17,11 @@ INLINE VecF load_biased_bytes(const std::byte* bytes) { return to_float(load_u8_
 // The defaults, which an encoding may override.
 struct EncodingDefaults {
   static constexpr bool HAS_ZERO_POINTS = false;
-  static constexpr bool HAS_CODEBOOK = false;  // whether a code is an index into the weight's codebook
-  static constexpr int NUM_SUB_SCALES = 0;     // a block's bytes for each column, which multiply its scales
-  static constexpr bool HAS_MINS = false;      // whether a second scale, times a sub-min, is the weight of code 0
-  static constexpr int NUM_SUB_BLOCKS = 1;     // each has a sub-scale of its own
+  static constexpr bool HAS_CODEBOOK = false;         // whether a code is an index into the weight's codebook
+  static constexpr int NUM_SUB_SCALES = 0;            // a block's bytes for each column, which multiply its scales
+  static constexpr bool MAY_LACK_SUB_SCALES = false;  // whether it also serves formats in which they are all 1
+  static constexpr bool HAS_MINS = false;   // whether a second scale, times a sub-min, is the weight of code 0
+  static constexpr int NUM_SUB_BLOCKS = 1;  // each has a sub-scale of its own
 
   static INLINE VecU decode(VecU codes, const Codebook*) { return codes; }
 
@@ -61,13 +62,42 @@ struct IntEncoding : EncodingDefaults {
 template <int Bits>
 using ZeroPointEncoding = IntEncoding<Bits, true>;
 
+// INT4_AFFINE. A header is a word for each column: a float16 scale, whose low bits give way to the zero point.
+struct AffineEncoding : IntEncoding<4> {
+  static constexpr bool HAS_ZERO_POINTS = true;
+  static constexpr std::uint16_t ZERO_POINT_MASK = 31;
+  static constexpr float ZERO_POINT_STEP = 0.25f;
+  static constexpr float LOWEST_ZERO_POINT = -0.5f;
+
+  static INLINE auto load_words(const std::byte* header, int vector) {
+    return load<Vector<Scale, LANES>>(header + vector * LANES * sizeof(Scale));
+  }
+
+  static INLINE VecF load_scales(const std::byte* header, int vector) {
+    return half_to_float(load_words(header, vector) & Scale(~ZERO_POINT_MASK));
+  }
+
+  static INLINE VecF load_zero_points(const std::byte* header, int vector) {
+    const VecF steps = to_float(VecI(widen_u16(load_words(header, vector) & ZERO_POINT_MASK)));
+    return fma(steps, splat(ZERO_POINT_STEP), splat(LOWEST_ZERO_POINT));
+  }
+};
+
 // GGUF's Q6_K: each half of a block has a sub-scale.
 struct Q6KEncoding : IntEncoding<6> {
   static constexpr int NUM_SUB_SCALES = 2;
   static constexpr int NUM_SUB_BLOCKS = 2;
 };
 
-// GGUF's Q4_K and Q5_K. Values are unsigned. A header is a float16 scale for each column, and then a float16 min.
+// GGUF's Q3_K, whose indices are its values plus OFFSET.
+struct Q3KEncoding : IntEncoding<3> {
+  static constexpr std::uint8_t STORAGE_BIAS = 0;
+  static constexpr int NUM_SUB_SCALES = 2;
+  static constexpr int NUM_SUB_BLOCKS = 2;
+};
+
+// GGUF's Q4_K and Q5_K, and without sub-scales Q4_1 and Q5_1. Values are unsigned. A header is a float16 scale for each
+// column, and then a float16 min.
 template <int Bits>
 struct KQuantMinEncoding : IntEncoding<Bits> {
   using Base = IntEncoding<Bits>;
@@ -76,6 +106,7 @@ struct KQuantMinEncoding : IntEncoding<Bits> {
   };
   static constexpr std::uint8_t STORAGE_BIAS = 0;
   static constexpr int NUM_SUB_SCALES = 2;
+  static constexpr bool MAY_LACK_SUB_SCALES = Bits > 2;
   static constexpr bool HAS_MINS = true;
   static constexpr Size HEADER_BYTES = 2 * Base::SCALE_BYTES;
 
@@ -103,10 +134,10 @@ struct Q2KEncoding : KQuantMinEncoding<2> {
   }
 };
 
-// Indices into a codebook of signed integers of `DecodedBits`. One byte shuffle looks up a whole vector of them. The
+// Indices of 4 bits into a codebook of signed integers of `DecodedBits`. One byte shuffle looks up a whole vector. The
 // codebook is an argument of the kernel, so formats that differ only in theirs share their code.
-template <int Bits, int DecodedBits, int NumSubBlocks>
-struct CodebookEncoding : IntEncoding<Bits> {
+template <int DecodedBits, int NumSubBlocks>
+struct CodebookEncoding : IntEncoding<4> {
   static constexpr int DECODED_BITS = DecodedBits;
   static constexpr int OFFSET = IntEncoding<DecodedBits>::OFFSET;
   static constexpr std::uint8_t STORAGE_BIAS = 0;
@@ -117,11 +148,13 @@ struct CodebookEncoding : IntEncoding<Bits> {
   static INLINE VecU decode(VecU codes, const Codebook* codebook) { return lookup_bytes(codebook->entries, codes); }
 };
 
-using Codebook4Encoding = CodebookEncoding<4, 8, 1>;
-using Codebook3Encoding = CodebookEncoding<3, 7, 2>;
+// GGUF's IQ4_XS, and without sub-scales IQ4_NL.
+struct IQ4Encoding : CodebookEncoding<8, 1> {
+  static constexpr bool MAY_LACK_SUB_SCALES = true;
+};
 
 // NVFP4. A header is a float32 scale for each column, and a sub-scale is an e4m3 number that is not negative.
-struct Nvfp4Encoding : CodebookEncoding<4, 5, 2> {
+struct Nvfp4Encoding : CodebookEncoding<5, 2> {
   using Scale = float;
   static constexpr int SUB_SCALE_BIAS = 0;
   static constexpr Size HEADER_BYTES = PANEL_WIDTH * sizeof(Scale);

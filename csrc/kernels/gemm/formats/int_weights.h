@@ -17,12 +17,17 @@
 
 namespace longstride::ISA {
 
+// What a format without sub-scales reads in their place.
+constexpr auto SUB_SCALES_OF_1 = VecU{} + (1 + SIGNED_BYTE_BIAS) * 0x01010101u;
+static_assert(sizeof SUB_SCALES_OF_1 == 2 * PANEL_WIDTH);
+
 template <class Encoding>
 struct IntWeights : Encoding {
   using Encoding::BITS, Encoding::OFFSET, Encoding::NUM_SUB_BLOCKS;
   using Encoding::HAS_ZERO_POINTS, Encoding::NUM_SUB_SCALES, Encoding::HAS_MINS;
   using Arithmetic = IntArithmetic<Encoding>;
   using Value = std::uint8_t;
+  static constexpr Size VALUES_PER_BLOCK = BLOCK_K;
   static constexpr Size CODE_BYTES = BITS * PANEL_WIDTH * 4;
   static constexpr Size BLOCK_BYTES = CODE_BYTES + NUM_SUB_SCALES * PANEL_WIDTH;
 
@@ -72,17 +77,46 @@ struct IntWeights : Encoding {
     }
   }
 
-  static INLINE void write_sub_scales(std::byte* block, Size column, const std::int8_t* sub_scales) {
-    for (Size i = 0; i < NUM_SUB_SCALES; ++i) {
+  static INLINE void write_sub_scales(std::byte* block, Size column, const std::int8_t* sub_scales, Size count) {
+    for (Size i = 0; i < count; ++i) {
       store(block + CODE_BYTES + i * PANEL_WIDTH + column, std::uint8_t(sub_scales[i] + Encoding::SUB_SCALE_BIAS));
     }
   }
+
+  static INLINE Codebook load_codebook(const Weight& weight) {
+    if constexpr (!Encoding::HAS_CODEBOOK) return Codebook{ByteTable{}, 1};
+    return {load<ByteTable>(weight.codebook) + std::uint8_t(OFFSET), weight.codebook_unit};
+  }
+
+  class Reader {
+   public:
+    static INLINE Size block_bytes(const Weight& weight) { return lacks_sub_scales(weight) ? CODE_BYTES : BLOCK_BYTES; }
+
+    INLINE explicit Reader(const Weight& weight)
+        : codebook_(load_codebook(weight)), lacks_sub_scales_(lacks_sub_scales(weight)) {}
+
+    INLINE BlockPointer read(const std::byte* values, const std::byte* header) const {
+      const bool use_ones = Encoding::MAY_LACK_SUB_SCALES && lacks_sub_scales_;
+      return {.values = values,
+              .header = header,
+              .sub_scales = use_ones ? reinterpret_cast<const std::byte*>(&SUB_SCALES_OF_1) : values + CODE_BYTES,
+              .codebook = &codebook_};
+    }
+
+   private:
+    static INLINE bool lacks_sub_scales(const Weight& weight) {
+      return Encoding::MAY_LACK_SUB_SCALES && weight.num_sub_scales == 0;
+    }
+
+    const Codebook codebook_;
+    const bool lacks_sub_scales_;
+  };
 
   // Decodes each vector of a block when it is asked for.
   struct PackedBlock {
     BlockPointer block;
 
-    INLINE const std::byte* sub_scales(int vector) const { return block.values + CODE_BYTES + vector * LANES; }
+    INLINE const std::byte* sub_scales(int vector) const { return block.sub_scales + vector * LANES; }
 
     INLINE VecF scales(int sub_block, int vector) const {
       VecF result = Encoding::load_scales(block.header, vector);

@@ -8,14 +8,15 @@
 // A format is a struct, called a *packing*, with these members:
 //
 //   Value, Scale                 the types that `pack` takes
-//   BLOCK_BYTES, HEADER_BYTES
+//   VALUES_PER_BLOCK             how many of those values one column of a block takes
+//   BLOCK_BYTES, HEADER_BYTES    the first is an upper bound
+//   Reader                       gives a weight's exact `block_bytes`, and makes a BlockPointer for each block
 //   write_block, write_header    these store one column's part of a block and of a header
 //   read_block                   dequantizes one column of a block
 //   Activations                  BLOCK_K activations of one row, in the form that the microkernel multiplies
 //   Activations::BITS            the precision of each
 //   PackedBlock, DecodedBlock    the microkernel's views of a block: as it is stored, and decoded once for many rows
-//   MAX_TILE_ROWS, microkernel   adds a block times that many rows at most to their sums, which are
-//   [rows][PANEL_WIDTH];
+//   MAX_TILE_ROWS, microkernel   adds a block times that many rows at most to their sums, of [rows][PANEL_WIDTH];
 //                                meanwhile it advances a prefetcher, if it has one, by `prefetch_bytes`
 #pragma once
 
@@ -34,30 +35,36 @@ struct Codebook {
 struct BlockPointer {
   const std::byte* values;
   const std::byte* header;
-  const Codebook* codebook;
+  const std::byte* sub_scales = nullptr;
+  const Codebook* codebook = nullptr;
+};
+
+// The Reader of a format whose blocks all have one size, and need nothing but their header.
+template <Size BlockBytes>
+struct PlainReader {
+  static INLINE Size block_bytes(const Weight&) { return BlockBytes; }
+  INLINE explicit PlainReader(const Weight&) {}
+  INLINE BlockPointer read(const std::byte* values, const std::byte* header) const { return {values, header}; }
 };
 
 // Steps through the offsets in a panel of each block and of its header.
 template <class Packing>
 struct BlockCursor {
   const Size blocks_per_group;
+  const Size block_bytes;
   Size values_offset = Packing::HEADER_BYTES;
   Size header_offset = 0;
   Size blocks_left_in_group = blocks_per_group;
-  Codebook codebook;
 
-  INLINE explicit BlockCursor(const Weight& weight) : blocks_per_group(weight.group_size / BLOCK_K) {
-    if constexpr (requires { requires Packing::HAS_CODEBOOK; }) {
-      codebook = {load<ByteTable>(weight.codebook) + std::uint8_t(Packing::OFFSET), weight.codebook_unit};
-    }
-  }
+  INLINE explicit BlockCursor(const Weight& weight)
+      : blocks_per_group(weight.group_size / BLOCK_K), block_bytes(Packing::Reader::block_bytes(weight)) {}
 
-  INLINE BlockPointer block_in(const std::byte* panel) const {
-    return {panel + values_offset, panel + header_offset, &codebook};
+  INLINE BlockPointer block_in(const std::byte* panel, typename Packing::Reader& reader) const {
+    return reader.read(panel + values_offset, panel + header_offset);
   }
 
   INLINE void advance() {
-    values_offset += Packing::BLOCK_BYTES;
+    values_offset += block_bytes;
     if constexpr (Packing::HEADER_BYTES > 0) {
       --blocks_left_in_group;
       if (blocks_left_in_group == 0) {

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.tensors import INDEX_DTYPES, Shape, split_rows
+from longstride.checkpoint.weights.rounding import Rounder, formats_for, rounding_spec
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.weights import GROUP_SIZE, WeightFormat, dequantize
 from longstride.models.decoder import Decoder
@@ -32,7 +33,7 @@ class FloatWeights:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, quantization: str | None, head_name: str) -> None:
         self._checkpoint = checkpoint
         self._kernels = kernels
-        self._format = WeightFormat(quantization) if quantization else None
+        self._format, self._head_format = formats_for(quantization)
         self._head_names = (_LM_HEAD, f"{head_name}.weight")
 
     @classmethod
@@ -103,10 +104,14 @@ class FloatWeights:
         if format is None or is_stored_quantized or in_features % GROUP_SIZE:
             return weights
 
-        rows = weights.view(-1, in_features)
-        for block in split_rows(len(rows), in_features):
-            values, scales = self._kernels.quantize(rows[block].to(self._kernels.device), format)
-            rows[block] = dequantize(values, scales)
+        rounder = Rounder(self._kernels, reader, rounding_spec(format, in_features))
+        for index, matrix in enumerate(weights.view(-1, out_features, in_features)):
+            for rows in split_rows(out_features, in_features):
+                values, scales, _ = rounder.round(
+                    matrix[rows].to(self._kernels.device), index * out_features + rows.start
+                )
+                assert scales is not None
+                matrix[rows] = dequantize(values, scales)
         return weights
 
     def _stored_name(self, name: str) -> str:
@@ -125,9 +130,7 @@ class FloatWeights:
         """Returns the format to which the engine quantizes a weight."""
         if name.endswith(_ROUTER_SUFFIXES):
             return None
-        if name in self._head_names and self._format is WeightFormat.INT4:
-            return WeightFormat.INT6
-        return self._format
+        return self._head_format if name in self._head_names else self._format
 
 
 def _is_gemm_weight(name: str, shape: Shape) -> bool:

@@ -21,7 +21,8 @@ from longstride.checkpoint.tensors import (
 )
 from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock
 from longstride.checkpoint.weights.reader import MatrixReader
-from longstride.kernels.weights import FP4_VALUES, GROUP_SIZE, WeightFormat
+from longstride.kernels.affine import LOWEST_ZERO_POINT, ZERO_POINT_MASK, ZERO_POINT_STEP
+from longstride.kernels.weights import FP4_VALUES, WeightFormat, dequantize
 from longstride.parallel.state import ShardRange
 
 # Quantization tools leave these modules alone, whether or not the config says so.
@@ -32,7 +33,7 @@ _NEVER_QUANTIZED = re.compile(
 # A real hash table may be larger than memory, and a dummy one has no file to stay in.
 _MAX_HASH_TABLE_SIZE = 2**12
 _E8M0_BIAS = 127
-_E4M3_ONE = 0x38
+_SUB_SCALE = 0x11  # a valid byte in every format, with equal nibbles
 
 
 class DummyCheckpoint(Checkpoint):
@@ -121,11 +122,8 @@ def random_block(shape: tuple[int, int], spec: PackSpec, std: float, generator: 
         return RowBlock(_uniform(shape, std, generator).to(format.dtype))
 
     num_rows, in_features = shape
-    if format is WeightFormat.NVFP4:
-        values = torch.randint(len(FP4_VALUES), shape, generator=generator, dtype=torch.int8, device=device)
-        scales = torch.full((num_rows, 1), std / float(torch.tensor(FP4_VALUES).std()), device=device)
-        sub_scales = torch.full((num_rows, in_features // GROUP_SIZE, 2), _E4M3_ONE, dtype=torch.int8, device=device)
-        return RowBlock(values, scales, sub_scales)
+    if format.codebook or format.has_mins or format.has_sub_scales:
+        return _random_two_level_block(shape, spec, std, generator)
 
     scale: float
     if format is WeightFormat.MXFP4:
@@ -142,9 +140,42 @@ def random_block(shape: tuple[int, int], spec: PackSpec, std: float, generator: 
         scale = std
 
     scales_shape = (num_rows, in_features // spec.group_size)
+    if format is WeightFormat.INT4_AFFINE:
+        zero_point_of_0 = round(-LOWEST_ZERO_POINT / ZERO_POINT_STEP)
+        words = torch.full(scales_shape, scale, dtype=torch.float16, device=device).view(torch.int16)
+        return RowBlock(values, words & ~ZERO_POINT_MASK | zero_point_of_0)
+
     scales = torch.full(scales_shape, scale, dtype=format.scale_dtype, device=device)
     zeros = values.new_zeros(scales_shape) if format.has_zeros else None
     return RowBlock(values, scales, zeros)
+
+
+def _random_two_level_block(shape: tuple[int, int], spec: PackSpec, std: float, generator: torch.Generator) -> RowBlock:
+    """Draws a K-quant or a codebook format. Its scales have random signs, since its values' mean need not be zero."""
+    format = spec.format
+    device = generator.device
+    values_shape, scales_shape, *sub_scales_shape = format.shapes(*shape, spec.group_size)
+
+    num_codes = 2**format.bits
+    if format.has_grid:
+        values = torch.randint(-(2**31), 2**31, values_shape, generator=generator, dtype=torch.int32, device=device)
+    else:
+        lowest = 0 if format.codebook or format.has_mins else -num_codes // 2
+        values = torch.randint(num_codes, values_shape, generator=generator, dtype=torch.int8, device=device) + lowest
+
+    sub_scales = None
+    if sub_scales_shape:
+        sub_scales = torch.full(*sub_scales_shape, _SUB_SCALE, dtype=torch.int8, device=device)
+
+    scales = torch.ones(scales_shape, device=device)
+    if format.has_mins:
+        scales[..., 1] = -(num_codes - 1) / 2
+    sample = dequantize(values[:1], scales[:1], None if sub_scales is None else sub_scales[:1], format)
+    scales *= std / sample.square().mean().sqrt()
+
+    signs = 2 * torch.randint(2, scales_shape[:2], generator=generator, device=device) - 1
+    scales *= signs[..., None] if format.has_mins else signs
+    return RowBlock(values, scales.to(format.scale_dtype), sub_scales)
 
 
 def _uniform(shape: Shape, std: float, generator: torch.Generator) -> Tensor:

@@ -7,9 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longstride.kernels.weights import GROUP_SIZE, GROUP_SIZES, K_QUANT_GROUP_SIZES, WeightFormat
-
-_HELD_BY_INT6_K = {WeightFormat.INT6_K, WeightFormat.INT3_K, WeightFormat.IQ3_S}  # their entries are small integers
+from longstride.kernels.weights import GROUP_SIZE, WeightFormat
 
 
 class PackSpec(NamedTuple):
@@ -41,22 +39,19 @@ def find_common_spec(specs: Collection[PackSpec], in_features: int) -> PackSpec 
     if format is None or common_divisor % GROUP_SIZE:
         return None
 
-    has_row_scales = format in (WeightFormat.FP8, WeightFormat.NVFP4) and common_divisor == in_features
-    if has_row_scales:
-        return PackSpec(format, in_features)
-
-    supported_sizes = K_QUANT_GROUP_SIZES if format.has_sub_scales else GROUP_SIZES
-    group_size = max(size for size in supported_sizes if common_divisor % size == 0)
-    return PackSpec(format, group_size)
+    group_sizes = [size for size in format.group_sizes(in_features) if common_divisor % size == 0]
+    return PackSpec(format, max(group_sizes)) if group_sizes else None
 
 
 def _find_common_format(formats: set[WeightFormat]) -> WeightFormat | None:
     if len(formats) == 1:
         return next(iter(formats))
+    if (
+        WeightFormat.INT4_AFFINE in formats
+    ):  # it is only ever made from floats, which may as well be rounded symmetrically
+        return _find_common_format(formats - {WeightFormat.INT4_AFFINE} | {WeightFormat.INT4})
     if formats == {WeightFormat.INT4_K, WeightFormat.INT5_K}:
         return WeightFormat.INT5_K
-    if formats <= _HELD_BY_INT6_K:
-        return WeightFormat.INT6_K
     if formats == {WeightFormat.FP8, WeightFormat.FP8_W8A8}:
         return WeightFormat.FP8
     if all(_is_plain_integer(format) for format in formats):
@@ -67,14 +62,8 @@ def _find_common_format(formats: set[WeightFormat]) -> WeightFormat | None:
 
 
 def _is_plain_integer(format: WeightFormat) -> bool:
-    return format.dtype == torch.int8 and not format.has_sub_scales
-
-
-def widen_codebook(block: RowBlock, format: WeightFormat) -> RowBlock:
-    """Expresses rows of a codebook format in INT6_K, where `find_common_spec` chose that for them."""
-    assert block.zeros is not None
-    codebook = block.values.new_tensor([int(entry) for entry in format.codebook])
-    return RowBlock(codebook[block.values.int()], block.scales, block.zeros.expand(-1, -1, 2))
+    has_plain_scales = format.dtype == torch.int8 and format.scale_dtype == torch.float16
+    return has_plain_scales and not (format.has_sub_scales or format.has_mins or format.codebook)
 
 
 def convert_to_spec(values: Tensor, scales: Tensor, zeros: Tensor | None, spec: PackSpec) -> RowBlock:
@@ -82,7 +71,7 @@ def convert_to_spec(values: Tensor, scales: Tensor, zeros: Tensor | None, spec: 
     if zeros is None and spec.format.has_zeros:
         zeros = values.new_zeros(scales.shape)
 
-    num_groups = values.shape[1] // spec.group_size
+    num_groups = values.shape[1] * spec.format.inputs_per_value // spec.group_size
     num_repeats = num_groups // scales.shape[1]
     if num_repeats > 1:
         scales = scales.repeat_interleave(num_repeats, dim=1)

@@ -1,15 +1,16 @@
 """Chooses the format of a weight, and packs its rows with a back end."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from longstride.checkpoint.tensors import DAMAGE_ADVICE, TensorIndex
 from longstride.checkpoint.weights.finite import first_non_finite_row
-from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock, convert_to_spec, find_common_spec
+from longstride.checkpoint.weights.pack_spec import PackSpec, find_common_spec
 from longstride.checkpoint.weights.reader import MatrixReader
+from longstride.checkpoint.weights.rounding import Rounder, rounding_spec
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.weights import GROUP_SIZE, Weight, WeightFormat
 
@@ -56,15 +57,29 @@ class WeightPacker:
         specs = {self._preferred_spec(reader, quantize_to) for reader in readers}
         return find_common_spec(specs, readers[0].in_shard.size)
 
-    def is_worth_merging(self, readers: list[MatrixReader], quantize_to: WeightFormat | None) -> bool:
-        """Whether these matrices take little more memory in one weight than in a weight each."""
+    def is_worth_merging(self, *parts: list[MatrixReader], quantize_to: WeightFormat | None) -> bool:
+        """Whether these lists of matrices take little more memory in one weight than in a weight each."""
 
-        def count_bytes(parts: list[MatrixReader]) -> int:
-            spec = self.choose_spec(parts, quantize_to) or self.float_spec
-            return self.count_bytes(WeightPlan(parts, spec))
+        def count_bytes(readers: list[MatrixReader]) -> int:
+            spec = self.choose_spec(readers, quantize_to) or self.float_spec
+            return self.count_bytes(WeightPlan(readers, spec))
 
-        separate_bytes = sum(count_bytes([reader]) for reader in readers)
-        return count_bytes(readers) <= _MAX_MERGED_GROWTH * separate_bytes
+        all_readers = [reader for part in parts for reader in part]
+        return count_bytes(all_readers) <= _MAX_MERGED_GROWTH * sum(map(count_bytes, parts))
+
+    def plan_halves(
+        self, gates: list[MatrixReader], ups: list[MatrixReader], quantize_to: WeightFormat | None, num_experts: int
+    ) -> tuple[WeightPlan, WeightPlan] | None:
+        """Plans gate and up projections as `Weight.halves`, or returns None if they should share a format."""
+        is_permuted = any(reader.input_permutations is not None for reader in gates + ups)
+        if is_permuted or self.is_worth_merging(gates, ups, quantize_to=quantize_to):
+            return None
+
+        def plan_half(readers: list[MatrixReader]) -> WeightPlan:
+            plan = self.plan(readers, quantize_to, num_experts=num_experts)
+            return replace(plan, spec=_without_fp8_inputs(plan.spec))  # both halves take the same input
+
+        return plan_half(gates), plan_half(ups)
 
     def plan(
         self,
@@ -118,16 +133,12 @@ class WeightPacker:
         stored_spec = reader.stored_spec
         if stored_spec is not None:
             keeps_float32_inputs = self.float_spec.format is WeightFormat.FLOAT32
-            if stored_spec.format is WeightFormat.FP8_W8A8 and keeps_float32_inputs:
-                return PackSpec(WeightFormat.FP8, stored_spec.group_size)
-            return stored_spec
+            return _without_fp8_inputs(stored_spec) if keeps_float32_inputs else stored_spec
 
         in_features = reader.in_shard.size
         if quantize_to is None or in_features % GROUP_SIZE:
             return self.float_spec
-        if quantize_to is WeightFormat.FP8:
-            return PackSpec(quantize_to, group_size=in_features)
-        return PackSpec(quantize_to)
+        return rounding_spec(quantize_to, in_features)
 
     def _pack_rows(
         self, weight: Weight, start_row: int, reader: MatrixReader, spec: PackSpec, tensors: TensorIndex
@@ -137,6 +148,7 @@ class WeightPacker:
         numel = reader.num_rows * reader.in_shard.size
         block_numel = max(min_block_numel, numel // _NUM_BLOCKS)
 
+        rounder = Rounder(self._kernels, reader, spec)
         num_rows_done = 0
         for block in reader.read_blocks(spec, device, block_numel):
             bad_row = first_non_finite_row(block.values)
@@ -145,16 +157,9 @@ class WeightPacker:
                 raise tensors.error_for(name, "holds a weight that is NaN or infinite", DAMAGE_ADVICE)
 
             if block.scales is None:
-                block = self._round_floats(block.values, spec)
+                block = rounder.round(block.values, num_rows_done)
             self._kernels.pack(weight, start_row + num_rows_done, *block)
             num_rows_done += len(block.values)
-
-    def _round_floats(self, floats: Tensor, spec: PackSpec) -> RowBlock:
-        if not spec.format.quantized:
-            return RowBlock(floats.to(spec.format.dtype))
-        symmetric_format = WeightFormat(spec.format.value.removesuffix("-zeros"))
-        values, scales = self._kernels.quantize(floats, symmetric_format)
-        return convert_to_spec(values, scales, None, spec)
 
     def _warn_of_dequantization(self, readers: list[MatrixReader]) -> None:
         problem = "has parts that share no packed format"
@@ -162,6 +167,10 @@ class WeightPacker:
             problem = "has groups that no kernel takes"
         name = readers[0].names[0]
         log.warning("the weight of %s %s, so it is held in %s", name, problem, self.float_spec.format.value)
+
+
+def _without_fp8_inputs(spec: PackSpec) -> PackSpec:
+    return spec._replace(format=WeightFormat.FP8) if spec.format is WeightFormat.FP8_W8A8 else spec
 
 
 def _find_common_permutation(readers: list[MatrixReader], num_experts: int) -> Tensor | None:

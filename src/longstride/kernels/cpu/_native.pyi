@@ -31,31 +31,39 @@ class Format(enum.Enum):
 
     INT6 = 4
 
-    INT4 = 5
+    INT5 = 5
 
-    INT8_ZEROS = 6
+    INT4 = 6
 
-    INT4_ZEROS = 7
+    INT4_AFFINE = 7
 
-    FP8 = 8
+    INT8_ZEROS = 8
 
-    FP8_W8A8 = 9
+    INT4_ZEROS = 9
 
-    MXFP4 = 10
+    FP8 = 10
 
-    INT4_K = 11
+    FP8_W8A8 = 11
 
-    INT5_K = 12
+    MXFP4 = 12
 
-    INT6_K = 13
+    INT4_K = 13
 
-    CODEBOOK4 = 14
+    INT5_K = 14
 
-    CODEBOOK3 = 15
+    INT6_K = 15
 
-    INT2_K = 16
+    IQ4 = 16
 
-    NVFP4 = 17
+    GRID3 = 17
+
+    GRID2 = 18
+
+    INT3_K = 19
+
+    INT2_K = 20
+
+    NVFP4 = 21
 
 class ElementwiseOp(enum.Enum):
     COPY = 0
@@ -149,24 +157,40 @@ class Layout:
 class RMSNorm:
     def __init__(self, *, weight: int, eps: float) -> None: ...
 
+class WeightStorage:
+    def __init__(
+        self,
+        *,
+        data: int,
+        format: Format,
+        group_size: int,
+        num_sub_scales: int,
+        codebook: int,
+        codebook_unit: float,
+        grid: int,
+    ) -> None: ...
+
 class Weight:
     def __init__(
         self,
         *,
         data: int,
+        format: Format,
+        group_size: int,
+        num_sub_scales: int,
+        codebook: int,
+        codebook_unit: float,
+        grid: int,
+        up: WeightStorage,
         out_features: int,
         in_features: int,
-        group_size: int,
         num_experts: int,
-        format: Format,
         gated: bool,
         bias: int,
         input_permutation: int,
         output_scale: float,
         swiglu_limit: float,
         activation: Activation,
-        codebook: int,
-        codebook_unit: float,
     ) -> None: ...
 
 class Router:
@@ -319,6 +343,8 @@ class Program:
         num_rows: int,
         in_features: int,
         target_format: Format,
+        importance: int,
+        rows_per_matrix: int,
         codes: int,
         scales: int,
     ) -> None: ...

@@ -12,7 +12,13 @@ from longstride.kernels.cpu.recording import FLOAT_FORMATS, NULL
 from longstride.kernels.cpu.weights import convert_packed_data, convert_weight, native_format, packed_bytes
 from longstride.kernels.weights import GROUP_SIZE, RMSNorm, Weight, WeightFormat
 
-_QUANTIZABLE_FORMATS = (WeightFormat.INT8, WeightFormat.INT6, WeightFormat.INT4, WeightFormat.FP8)
+_QUANTIZABLE_FORMATS = (
+    WeightFormat.INT8,
+    WeightFormat.INT6,
+    WeightFormat.INT4,
+    WeightFormat.INT4_AFFINE,
+    WeightFormat.FP8,
+)
 
 
 class CpuGemmOps(CpuBase):
@@ -44,10 +50,14 @@ class CpuGemmOps(CpuBase):
     def activation_bits(self, format: WeightFormat) -> int:
         return self._native_isa.activation_bits(native_format(format))
 
-    def quantize(self, rows: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
+    def quantize(self, rows: Tensor, format: WeightFormat, importance: Tensor | None = None) -> tuple[Tensor, Tensor]:
         num_rows, in_features = rows.shape
         require(format in _QUANTIZABLE_FORMATS, "a format that has a quantizing rule")
         require(rows.dtype in FLOAT_FORMATS and in_features % GROUP_SIZE == 0, f"floats in groups of {GROUP_SIZE}")
+
+        num_matrices = 1 if importance is None else len(importance)
+        require((importance is not None) == (format is WeightFormat.INT4_AFFINE), "importance for int4-affine alone")
+        require(num_matrices > 0 and num_rows % num_matrices == 0, "matrices of equal height")
 
         scales_per_row = 1 if format is WeightFormat.FP8 else in_features // GROUP_SIZE
         codes = temporary_tensor((num_rows, in_features), format.dtype)
@@ -59,6 +69,8 @@ class CpuGemmOps(CpuBase):
                 num_rows=num_rows,
                 in_features=in_features,
                 target_format=native_format(format),
+                importance=rec.optional_address(importance, torch.float32, num_matrices, in_features),
+                rows_per_matrix=num_rows // num_matrices,
                 codes=codes.data_ptr(),
                 scales=scales.data_ptr(),
             )
@@ -87,7 +99,7 @@ class CpuGemmOps(CpuBase):
                 scales_address = rec.address(scales.contiguous(), format.scale_dtype, *shapes[1])
             zeros_address = NULL
             if zeros is not None:
-                zeros_address = rec.address(zeros.contiguous(), format.dtype, *shapes[2])
+                zeros_address = rec.address(zeros.contiguous(), torch.int8, *shapes[2])
 
             rec.program.pack(
                 weight=convert_packed_data(rec, weight),

@@ -1,45 +1,32 @@
 """Converts packed weights into native arguments. csrc/kernels/gemm/formats/packing.h describes their layout."""
 
+from typing import Any
+
 import torch
-import torch.nn.functional as F
 
 from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.checks import require
 from longstride.kernels.cpu.recording import NULL, Recording
-from longstride.kernels.weights import GROUP_SIZE, GROUP_SIZES, K_QUANT_GROUP_SIZES, Weight, WeightFormat
+from longstride.kernels.weights import GROUP_SIZE, Weight, WeightFormat
 
-NO_WEIGHT = _native.Weight(
-    data=NULL,
-    out_features=0,
-    in_features=0,
-    group_size=GROUP_SIZE,
-    num_experts=0,
-    format=_native.Format.FLOAT32,
-    gated=False,
-    bias=NULL,
-    input_permutation=NULL,
-    output_scale=1.0,
-    swiglu_limit=0.0,
-    activation=_native.Activation.IDENTITY,
-    codebook=NULL,
-    codebook_unit=1.0,
-)
-
-_CODEBOOK_SIZE = 16  # the bytes of the table in a byte shuffle
+_CPU = torch.device("cpu")
 _CODEBOOKS = {
-    format: F.pad(
-        torch.tensor(format.integer_codebook, dtype=torch.int8, device="cpu"), (0, _CODEBOOK_SIZE - 2**format.bits)
-    )
+    format: torch.tensor(format.integer_codebook, dtype=torch.int8, device=_CPU)
     for format in WeightFormat
-    if format.codebook
+    if len(format.codebook) == 16  # the smaller codebooks are plain integers
+}
+# These formats are others whose sub-scales are all 1.
+_SHARED_KERNELS = {
+    WeightFormat.INT4_MINS: WeightFormat.INT4_K,
+    WeightFormat.INT5_MINS: WeightFormat.INT5_K,
+    WeightFormat.IQ4_NL: WeightFormat.IQ4,
 }
 
 
 def native_format(format: WeightFormat) -> _native.Format:
-    """Codebook formats of one width share their kernels, unless their scales are special."""
-    if format.name in _native.Format.__members__:
-        return _native.Format[format.name]
-    return _native.Format[f"CODEBOOK{format.bits}"]
+    if format.has_grid:
+        return _native.Format[f"GRID{format.bits}"]
+    return _native.Format[_SHARED_KERNELS.get(format, format).name]
 
 
 def packed_bytes(isa: _native.Isa, weight: Weight) -> int:
@@ -51,6 +38,7 @@ def packed_bytes(isa: _native.Isa, weight: Weight) -> int:
 
 def convert_packed_data(rec: Recording, weight: Weight) -> _native.Weight:
     """Converts a weight without its bias and its input permutation, which `pack` and `unpack` do not read."""
+    require(weight.halves is None, "a weight that holds its own rows")
     return _describe(weight, data=_data_address(rec, weight))
 
 
@@ -61,48 +49,69 @@ def convert_weight(rec: Recording, weight: Weight) -> _native.Weight:
         largest_index = weight.input_permutation.numpy().view("uint32").max()  # a negative index counts as huge
         require(largest_index < weight.in_features, "an input permutation of the matrix's own inputs")
 
-    return _describe(weight, data=_data_address(rec, weight), bias=bias, input_permutation=permutation)
+    if weight.halves is None:
+        return _describe(weight, data=_data_address(rec, weight), bias=bias, input_permutation=permutation)
+
+    gate, up = weight.halves
+    shape = (weight.num_experts, weight.out_features / 2, weight.in_features)
+    has_shape = all((half.num_experts, half.out_features, half.in_features) == shape for half in weight.halves)
+    require(has_shape and weight.gated and permutation == NULL, "two plain halves of a gated matrix")
+    require((weight.format, weight.group_size) == (gate.format, gate.group_size), "a weight in the format of its gate")
+    up_storage = _native.WeightStorage(**_storage_fields(up, _data_address(rec, up)))
+    return _describe(weight, data=_data_address(rec, gate), bias=bias, up=up_storage)
 
 
 def _data_address(rec: Recording, weight: Weight) -> int:
     return rec.address(weight.data, torch.uint8, packed_bytes(rec.isa, weight))
 
 
-def _describe(weight: Weight, *, data: int = NULL, bias: int = NULL, input_permutation: int = NULL) -> _native.Weight:
-    codebook = _CODEBOOKS.get(weight.format)
+def _storage_fields(weight: Weight, data: int) -> dict[str, Any]:
+    format = weight.format
+    codebook = _CODEBOOKS.get(format)
+    return {
+        "data": data,
+        "format": native_format(format),
+        "group_size": weight.group_size,
+        "num_sub_scales": format.num_sub_scales,
+        "codebook": NULL if codebook is None else codebook.data_ptr(),
+        "codebook_unit": format.codebook_unit,
+        "grid": format.grid(_CPU).data_ptr() if format.has_grid else NULL,
+    }
+
+
+_EMPTY_WEIGHT = Weight(0, 0, WeightFormat.FLOAT32, gated=False, data=torch.empty(0), num_experts=0)
+_NO_STORAGE = _native.WeightStorage(**_storage_fields(_EMPTY_WEIGHT, NULL))
+
+
+def _describe(
+    weight: Weight,
+    *,
+    data: int = NULL,
+    bias: int = NULL,
+    input_permutation: int = NULL,
+    up: _native.WeightStorage = _NO_STORAGE,
+) -> _native.Weight:
     return _native.Weight(
-        data=data,
+        **_storage_fields(weight, data),
+        up=up,
         out_features=weight.out_features,
         in_features=weight.in_features,
-        group_size=weight.group_size,
         num_experts=weight.num_experts,
-        format=native_format(weight.format),
         gated=weight.gated,
         bias=bias,
         input_permutation=input_permutation,
         output_scale=weight.output_scale,
         swiglu_limit=weight.swiglu_limit,
         activation=_native.Activation[weight.activation.name],
-        codebook=NULL if codebook is None else codebook.data_ptr(),
-        codebook_unit=weight.format.codebook_unit,
     )
 
 
+NO_WEIGHT = _describe(_EMPTY_WEIGHT)
+
+
 def _check_group_size(weight: Weight) -> None:
-    group_sizes = _supported_group_sizes(weight)
+    group_sizes = weight.format.group_sizes(weight.in_features)
     require(weight.group_size in group_sizes, f"a group size among {group_sizes} for {weight.format.value}")
 
     has_whole_groups = weight.in_features % GROUP_SIZE == 0 and weight.in_features % weight.group_size == 0
     require(has_whole_groups, f"a multiple of {GROUP_SIZE} input features, in whole groups, to quantize")
-
-
-def _supported_group_sizes(weight: Weight) -> tuple[int, ...]:
-    if weight.format is WeightFormat.NVFP4:
-        return (weight.in_features,)
-    if weight.format.has_sub_scales:
-        return K_QUANT_GROUP_SIZES
-    if weight.format is WeightFormat.MXFP4:
-        return (GROUP_SIZE,)
-    if weight.format is WeightFormat.FP8:
-        return (*GROUP_SIZES, weight.in_features)
-    return GROUP_SIZES

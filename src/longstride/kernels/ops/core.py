@@ -140,9 +140,9 @@ class Kernels(ABC):
             return 8
         return torch.finfo(self.activation_dtype).bits
 
-    def quantize(self, rows: Tensor, format: WeightFormat) -> tuple[Tensor, Tensor]:
+    def quantize(self, rows: Tensor, format: WeightFormat, importance: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Computes `weights.quantize`, up to rounding, of float32, bfloat16 or float16 rows on this device."""
-        return quantize(rows, format)
+        return quantize(rows, format, importance)
 
     @abstractmethod
     def pack(

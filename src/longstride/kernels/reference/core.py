@@ -50,7 +50,7 @@ class ReferenceCoreOps(Kernels):
         if format.quantized:
             weight.scales = torch.empty(shapes[1], dtype=format.scale_dtype)
         if format.has_zeros or format.has_sub_scales:
-            weight.zeros = torch.empty(shapes[2], dtype=format.dtype)
+            weight.zeros = torch.empty(shapes[2], dtype=torch.int8)
         return weight
 
     def pack(

@@ -19,6 +19,9 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def dequantize_rows(weight: Weight, rows: slice) -> Tensor:
+    if weight.halves:  # `rows` are those of one expert
+        half_rows = slice(rows.start // 2, rows.stop // 2)
+        return torch.cat([dequantize_rows(half, half_rows) for half in weight.halves])
     if weight.scales is None:
         return weight.data[rows].float()
     zeros = None if weight.zeros is None else weight.zeros[rows]

@@ -82,17 +82,26 @@ QUANTIZED_MODELS = {
     "llama": QuantizedModel("llama", WIDE, _Q4_K_M, {"int4-k", "int6-k"}),
     "qwen3.5-moe": QuantizedModel("qwen3_5_moe", WIDE_GDN | WIDE_EXPERTS, _Q4_K_M, {"int4-k", "int5-k", "int6-k"}),
     "qwen3.5-ud": QuantizedModel(
-        "qwen3_5", WIDE_GDN, UD_Q4_K_M, {"iq4", "iq3-s", "int3-k", "int4-k", "int5-k", "int6-k"}
+        "qwen3_5", WIDE_GDN, UD_Q4_K_M, {"iq4", "iq4-nl", "iq3-s", "int3-k", "int4-k", "int5-k", "int6-k"}
     ),
     "qwen3.5-moe-low-bits": QuantizedModel(
-        "qwen3_5_moe", WIDE_GDN | WIDE_EXPERTS, _LOW_BITS, {"iq2", "iq3-xxs", "int2-k", "int6-k"}
+        "qwen3_5_moe",
+        WIDE_GDN | WIDE_EXPERTS,
+        _LOW_BITS,
+        {"iq2-xxs", "iq2-xs", "iq2-s", "iq3-xxs", "iq3-s", "int2-k", "int3-k"},
+    ),
+    "qwen3.5-moe-nvfp4": QuantizedModel(
+        "qwen3_5_moe",
+        GDN | {"moe_intermediate_size": 64},
+        {"exps|ssm_out|attn": "NVFP4", "": "Q8_0"},
+        {"nvfp4", "int8"},
     ),
     "qwen3-gate-unlike-up": QuantizedModel("qwen3", WIDE, {"gate": "Q4_K", "": "Q5_K"}, {"int5-k"}),
     "qwen3.5-small-blocks": QuantizedModel(
         "qwen3_5",
         GDN,
         {"down": "Q4_1", "ssm_out": "Q5_1", "embd": "Q8_0", "attn": "Q5_0", "": "Q4_0"},
-        {"int4", "int6", "int8", "int4-k", "int5-k"},
+        {"int4", "int5", "int8", "int4-mins", "int5-mins"},
     ),
     "granite": QuantizedModel(
         "granitemoe", {"intermediate_size": 64}, {"exps": "MXFP4", "": "Q8_0"}, {"mxfp4", "int8"}

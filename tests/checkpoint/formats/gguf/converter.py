@@ -79,6 +79,7 @@ _RANDOM_BLOCKS = {
     GgmlType.Q4_K: _RandomBlock(0, [1 / 250, 7.5 / 250]),
     GgmlType.Q5_K: _RandomBlock(0, [1 / 500, 15.5 / 500]),
     GgmlType.Q6_K: _RandomBlock(208, [1 / 1400]),
+    GgmlType.NVFP4: _RandomBlock(0, []),
     GgmlType.IQ4_NL: _RandomBlock(0, [1 / 70]),
     GgmlType.IQ4_XS: _RandomBlock(0, [1 / 1300]),
     GgmlType.IQ3_S: _RandomBlock(0, [1 / 140]),
@@ -120,6 +121,9 @@ def quantize(floats, ggml_type):
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
     num_blocks = floats.size // block_size
     blocks = rng.integers(256, size=(num_blocks, block_bytes), dtype=np.uint8)
+
+    if ggml_type is GgmlType.NVFP4:
+        blocks[:, :4] = blocks[:, :4] % 16 + 0x30  # e4m3 numbers from 0.5 to 2
 
     offset, unit_scales = _RANDOM_BLOCKS[ggml_type]
     block_stds = rng.uniform(0.5, 1.5, num_blocks) * floats.std()
@@ -177,6 +181,12 @@ def convert(folder, file, family, types="F32", *, fuse=False, metadata=None, **w
         blocks = quantize(floats, ggml_type)
         gguf_tensors.append(GgufTensor(name, blocks, ggml_type))
         numbers[index] = torch.from_numpy(gguf.dequantize(blocks, ggml_type))
+        if ggml_type is GgmlType.NVFP4:  # it has a scale for each matrix, and one for its input
+            stds = numbers[index].std((-2, -1), keepdim=True)
+            scales = floats.std() / stds * (0.5 + torch.rand(stds.shape))
+            numbers[index] *= scales
+            for suffix in (".scale", ".input_scale"):
+                gguf_tensors.append(GgufTensor(name.replace(".weight", suffix), scales.flatten().numpy(), GgmlType.F32))
     save_file({name: numbers[index] for name, index in indices.items()}, folder / "model.safetensors")
 
     if architecture == "gemma4":

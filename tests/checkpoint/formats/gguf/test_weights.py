@@ -1,6 +1,5 @@
 """A GGUF file gives the outputs of the checkpoint that holds the same numbers."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from longstride.bench.step import moe_layers
 from longstride.checkpoint.source import ModelSource
 from longstride.cli import main
 from longstride.config.sampling_params import SamplingParams
@@ -19,7 +19,6 @@ from tests.checkpoint.formats.gguf.cases import (
     JOBS,
     QUANTIZED_MODELS,
     UD_Q4_K_M,
-    WIDE,
     WIDE_EXPERTS,
     WIDE_GDN,
     logprob_differences,
@@ -56,13 +55,18 @@ def test_fused_tensors_are_split(tmp_path, name):
     assert_same_logprobs(file, folder)
 
 
-def test_a_type_that_takes_far_more_memory_than_its_file_gets_a_warning(tmp_path, caplog):
-    types = {"down": "IQ2_XXS", "": "IQ4_NL"}
-    folder, file = write_pair(tmp_path, "llama", types, sizes=WIDE)
+@pytest.mark.parametrize("up_type", ["Q8_0", "Q4_0"])
+def test_host_experts_of_two_types_take_the_memory_of_their_file(tmp_path, up_type):
+    types = {"up_exps": up_type, "": "IQ4_NL"}
+    folder, file = write_pair(tmp_path, "granitemoe", types, sizes={"intermediate_size": 64})
+    engine = new_engine(file, cpu_moe_layers=1)
 
-    assert_same_logprobs(file, folder)
-    assert re.findall(r"(\w+) weights take 1.7 times", caplog.text) == ["IQ2_XXS"]
-    assert "IQ4_NL" not in caplog.text
+    for moe in moe_layers(engine.model):
+        gate, up = moe.gate_up.halves
+        num_weights = gate.num_experts * gate.out_features * gate.in_features
+        assert gate.nbytes * 8 == num_weights * 4.5
+        assert up.nbytes * 8 == num_weights * {"Q8_0": 8.5, "Q4_0": 4.5}[up_type]
+    assert np.median(logprob_differences(engine, new_engine(folder, "reference"))) < 0.03
 
 
 class QuantizedFile(NamedTuple):
@@ -121,11 +125,10 @@ def test_a_mix_of_types_matches_transformers_and_keeps_its_bits_in_a_batch_with_
 
 def test_a_weight_that_no_packed_format_holds_is_dequantized(tmp_path, caplog):
     sizes = WIDE_GDN | WIDE_EXPERTS | {"linear_num_value_heads": 16, "linear_value_head_dim": 16}
-    folder, file = write_pair(tmp_path, "qwen3_5_moe", {"ffn_gate": "Q6_K", "": "Q4_K"}, sizes=sizes)
+    folder, file = write_pair(tmp_path, "qwen3_5_moe", "Q4_K", sizes=sizes)
 
     assert_same_logprobs(file, folder)
     assert "out_proj.weight has groups that no kernel takes" in caplog.text
-    assert "share no packed format" in caplog.text
 
 
 @pytest.mark.parametrize(("type_name", "dtype"), [("BF16", "bfloat16"), ("F16", "float16")])

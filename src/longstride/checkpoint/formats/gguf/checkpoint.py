@@ -9,10 +9,10 @@ from torch import Tensor
 
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.formats.gguf.quant_types import QUANT_TYPES, QuantType
-from longstride.checkpoint.formats.gguf.tensors import GgufIndex
+from longstride.checkpoint.formats.gguf.tensors import SCALE_SUFFIX, GgufIndex
 from longstride.checkpoint.quantization import Quantization
 from longstride.checkpoint.tensors import BLOCK_NUMEL, FLOAT_DTYPES, Shape, split_rows
-from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock, convert_to_spec, widen_codebook
+from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock, convert_to_spec
 from longstride.checkpoint.weights.reader import MatrixReader
 from longstride.kernels.weights import GROUP_SIZE, WeightFormat, dequantize
 from longstride.parallel.state import ShardRange
@@ -52,6 +52,8 @@ class GgufCheckpoint(Checkpoint):
         if shape not in (entry.shape, (1, *entry.shape)):  # the converter stores a single row as a vector
             raise self.tensors.error_for(name, f"is {list(entry.shape)}, not {list(shape)}")
         self._used_names.add(name)
+        if entry.dtype == "NVFP4":
+            self._used_names.add(name + SCALE_SUFFIX)
         return entry.dtype
 
 
@@ -80,7 +82,8 @@ class _GgufMatrixReader(MatrixReader):
         if self._columns is not None:
             self._run_length = math.gcd(self._run_length, _aligned_run_length(self._columns))
         if quant_type:
-            self.stored_spec = PackSpec(quant_type.format, group_size=self._run_length)
+            has_row_scales = quant_type.format is WeightFormat.NVFP4 and self._run_length % GROUP_SIZE == 0
+            self.stored_spec = PackSpec(quant_type.format, in_shard.size if has_row_scales else self._run_length)
 
     def read_blocks(self, spec: PackSpec, device: torch.device, block_numel: int = BLOCK_NUMEL) -> Iterator[RowBlock]:
         row_ids = torch.cat([torch.arange(rows.start, rows.stop, rows.step) for rows in self.out_shard.ranges])
@@ -97,7 +100,7 @@ class _GgufMatrixReader(MatrixReader):
             for block_row_ids in row_blocks:
                 parts = [self._read_rows(name, block_row_ids) for name in names]
                 stored = parts[0] if len(parts) == 1 else torch.cat(parts)
-                yield self._convert(stored.to(device), spec, names[0])
+                yield self._convert(stored.to(device), spec, names)
 
     def _find_columns(self) -> Tensor | None:
         """Returns the position in the file of each of this rank's inputs, or None if they are all, in order."""
@@ -116,27 +119,27 @@ class _GgufMatrixReader(MatrixReader):
         matrix = self._tensors.view(name).view(self.out_shard.total, -1)
         return matrix.index_select(0, row_ids)
 
-    def _convert(self, stored: Tensor, spec: PackSpec, name: str) -> RowBlock:
+    def _convert(self, stored: Tensor, spec: PackSpec, names: list[str]) -> RowBlock:
         if self._quant_type is None:
             return RowBlock(self._select_columns(stored))
 
         format = self._quant_type.format
-        block = self._quant_type.unpack(stored)
-        if format.codebook and spec.format is WeightFormat.INT6_K:
-            block = widen_codebook(block, format)
-
-        values, scales, factors = block
+        values, scales, factors = self._quant_type.unpack(stored)
         assert scales is not None
+        if format is WeightFormat.NVFP4:
+            matrix_scales = scales.new_tensor([self._tensors.matrix_scale(name) for name in names])
+            scales = matrix_scales.repeat_interleave(len(values) // len(names))[:, None]
         is_finite = scales != _E8M0_NAN if scales.dtype == torch.uint8 else scales.isfinite()
         if not is_finite.all():
-            raise self._tensors.error_for(name, "holds a scale that is not finite")
+            raise self._tensors.error_for(names[0], "holds a scale that is not finite")
 
         if not spec.format.quantized:
             floats = dequantize(values, scales, factors, format)
             return RowBlock(self._select_columns(floats))
 
-        values = self._select_columns(values)
-        scales = self._select_columns(scales, inputs_per_column=self._quant_type.block_size)
+        values = self._select_columns(values, inputs_per_column=format.inputs_per_value)
+        if format is not WeightFormat.NVFP4:
+            scales = self._select_columns(scales, inputs_per_column=self._quant_type.block_size)
         if factors is not None:
             factors = self._select_columns(factors, inputs_per_column=GROUP_SIZE)
         return convert_to_spec(values, scales, factors, spec)

@@ -1,7 +1,6 @@
 """A model in one GGUF file or several, with the JSON files that its header stands for."""
 
 import json
-import logging
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,10 +19,6 @@ from longstride.checkpoint.formats.gguf.tokenizer import GgufTokenizer
 from longstride.checkpoint.sources.base import FileSource, RemoteFile, Repository, StoredFile, path_of
 from longstride.checkpoint.tensors import FLOAT_DTYPES, INDEX_DTYPES, TensorEntry
 from longstride.errors import LongstrideError
-
-log = logging.getLogger("longstride")
-
-_MAX_QUIET_SIZE_RATIO = 1.5  # a type that grows by more than this in memory gets a warning
 
 
 class _Part(NamedTuple):
@@ -97,11 +92,6 @@ class GgufModel(FileSource):
 
     def open_checkpoint(self, error_prefix: str = "") -> GgufCheckpoint:
         self._parts = [self._download(part) for part in self._parts]
-        type_names = {entry.dtype for entry in self._tensors}
-        for name in sorted(type_names & QUANT_TYPES.keys()):
-            ratio = QUANT_TYPES[name].size_ratio
-            if ratio > _MAX_QUIET_SIZE_RATIO:
-                log.warning("%s weights take %.1f times their size in the file; a Q4_K_M file takes less", name, ratio)
         return self._new_checkpoint(error_prefix)
 
     def open_mmproj(self, given: str | None) -> Mmproj | None:

@@ -75,7 +75,9 @@ _EXPERT_MODULES = {
     "ffn_down_exps": ("down_proj",),
     "ffn_gate_up_exps": ("gate_proj", "up_proj"),
 }
-_GGUF_NAME = re.compile(r"(?:blk\.(?P<block>\d{1,9})\.)?(?P<module>.*?)(?P<suffix>\.weight|\.bias|)", re.DOTALL)
+_GGUF_NAME = re.compile(
+    r"(?:blk\.(?P<block>\d{1,9})\.)?(?P<module>.*?)(?P<suffix>\.weight|\.bias|\.[kv]_scale|)", re.DOTALL
+)
 
 
 class TensorPart(NamedTuple):

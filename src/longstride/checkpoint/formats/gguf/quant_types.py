@@ -7,10 +7,9 @@ with ggml's names for them and their sizes in bytes.
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from gguf import quants
 from torch import Tensor
 
 from longstride.checkpoint.weights.pack_spec import RowBlock
@@ -18,19 +17,18 @@ from longstride.kernels.weights import WeightFormat
 
 SUPPORTED_TYPES_ADVICE = "use a Q4_K_M, Q5_K_M, Q6_K, Q8_0, IQ4_XS, MXFP4, F16 or BF16 file"
 # Files that are named for one of these types hold tensors that `QUANT_TYPES` lacks, so they are not downloaded.
-UNSUPPORTED_FILE_TYPES = re.compile(r"(UD-)?(IQ1|TQ\d|Q1_|Q2_0|NVFP4)\w*", re.IGNORECASE)
+UNSUPPORTED_FILE_TYPES = re.compile(r"(UD-)?(IQ1|TQ\d|Q1_|Q2_0)\w*", re.IGNORECASE)
+_E4M3_NAN = 0x7F
 
 
 class QuantType(NamedTuple):
     format: WeightFormat  # in which Longstride holds it
-    block_size: int  # the weights in a block, which becomes one group of the format
+    block_size: int  # the weights in a block, which becomes one group of the format unless that is a whole row
     block_bytes: int
     unpack_blocks: Callable[[Tensor], RowBlock]
 
-    @property
-    def size_ratio(self) -> float:
-        """The bytes in memory for each byte in the file."""
-        return self.format.nbytes(1, self.block_size, self.block_size) / self.block_bytes
+    def group_size(self, in_features: int) -> int:
+        return in_features if self.format is WeightFormat.NVFP4 else self.block_size
 
     def unpack(self, stored: Tensor) -> RowBlock:
         """Unpacks bytes of [rows, row_bytes]."""
@@ -38,9 +36,11 @@ class QuantType(NamedTuple):
         values, scales, factors = self.unpack_blocks(stored.view(num_rows, -1, self.block_bytes))
         assert scales is not None
 
-        values = values.view(self.format.dtype).reshape(num_rows, -1)
+        in_features = stored.shape[1] // self.block_bytes * self.block_size
+        shapes = self.format.shapes(num_rows, in_features, self.group_size(in_features))
+        values = values.view(self.format.dtype).reshape(shapes[0])
         if factors is not None:
-            factors = factors.view(torch.int8).reshape(num_rows, -1, self.format.num_sub_scales)
+            factors = factors.view(torch.int8).reshape(shapes[2])
         return RowBlock(values, scales.squeeze(2), factors)
 
 
@@ -114,17 +114,15 @@ def _unpack_q5_0(blocks: Tensor) -> RowBlock:
 
 
 def _unpack_q4_1(blocks: Tensor) -> RowBlock:
-    """d and m (4), qs (16). It is a K format whose factors are all 1."""
+    """d and m (4), qs (16)."""
     dm, qs = _split_fields(blocks, 4, 16)
-    factors = torch.ones_like(blocks[..., :2])
-    return RowBlock(_unpack_4_bits(qs), _as_float16(dm), factors)
+    return RowBlock(_unpack_4_bits(qs), _as_float16(dm))
 
 
 def _unpack_q5_1(blocks: Tensor) -> RowBlock:
-    """d and m (4), qh (4), qs (16). It is a K format whose factors are all 1."""
+    """d and m (4), qh (4), qs (16)."""
     dm, qh, qs = _split_fields(blocks, 4, 4, 16)
-    factors = torch.ones_like(blocks[..., :2])
-    return RowBlock(_unpack_5_bits(qh, qs), _as_float16(dm), factors)
+    return RowBlock(_unpack_5_bits(qh, qs), _as_float16(dm))
 
 
 def _unpack_q4_k(blocks: Tensor) -> RowBlock:
@@ -189,6 +187,13 @@ def _unpack_mxfp4(blocks: Tensor) -> RowBlock:
     return RowBlock(_unpack_4_bits(qs), e)
 
 
+def _unpack_nvfp4(blocks: Tensor) -> RowBlock:
+    """d (4), qs (32). Its one scale for the whole matrix is a tensor of its own, so here that is 1."""
+    d, qs = _split_fields(blocks, 4, 32)
+    factors = (d & _E4M3_NAN) % _E4M3_NAN  # ggml ignores the sign, and reads a NaN as 0
+    return RowBlock(_unpack_bits(qs, bits=4, chunk_bytes=8), d.new_ones(len(d), 1, 1, dtype=torch.float32), factors)
+
+
 def _unpack_q2_k(blocks: Tensor) -> RowBlock:
     """scales (16), qs (64), d and dmin (4)."""
     scales, qs, dm = _split_fields(blocks, 16, 64, 4)
@@ -196,9 +201,9 @@ def _unpack_q2_k(blocks: Tensor) -> RowBlock:
 
 
 def _unpack_iq4_nl(blocks: Tensor) -> RowBlock:
-    """d (2), qs (16). It is IQ4_XS with factors of 1."""
+    """d (2), qs (16)."""
     d, qs = _split_fields(blocks, 2, 16)
-    return RowBlock(_unpack_4_bits(qs), _as_float16(d), torch.ones_like(blocks[..., :1]))
+    return RowBlock(_unpack_4_bits(qs), _as_float16(d))
 
 
 def _unpack_iq4_xs(blocks: Tensor) -> RowBlock:
@@ -208,92 +213,92 @@ def _unpack_iq4_xs(blocks: Tensor) -> RowBlock:
     return RowBlock(_unpack_4_bits(qs), _as_float16(d), factors.sub_(32))
 
 
-# The IQ2 and IQ3 types store the magnitudes of each 8 or 4 weights as a point of a grid, and their signs apart. A
-# stored scale s stands for the factor 2 s + 1.
+# The IQ2 and IQ3 types keep their points, signs and scales, in the order that `kernels.grids` describes.
+
+
+def _join_words(points: Tensor, signs: Tensor) -> Tensor:
+    """Takes the low bytes of the points' indices, and for each 8 weights a byte whose bit i is set if i is negative."""
+    num_rows, num_blocks, num_octets = signs.shape
+    points = points.reshape(num_rows, num_blocks, num_octets, -1).byte()
+    octets = torch.cat([points, _look_up(_sign_bytes(), signs)[..., None]], 3)
+    return torch.unflatten(octets, 2, (-1, 4)).mT.contiguous()
 
 
 @cache
-def _load_grid(ggml_type: Any) -> Tensor:
-    """Returns the grid of one of the gguf package's types, with each magnitude replaced by its rank."""
-    ggml_type.init_grid()
-    magnitudes = torch.tensor(ggml_type.grid_map, dtype=torch.float32, device="cpu")
-    return torch.searchsorted(magnitudes, torch.from_numpy(ggml_type.grid[0, 0])).byte()
+def _sign_bytes() -> Tensor:
+    """For each of GGUF's bytes of signs, ours."""
+    is_positive = 1 - _byte_fields(bits=1)
+    places = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7], device="cpu")
+    return (is_positive << places).sum(1, keepdim=True).byte()
 
 
-def _expand_grid(ggml_type: Any, points: Tensor, signs: Tensor, d: Tensor, scales: Tensor) -> RowBlock:
-    """Gives each weight a codebook index. `signs` has a bit for each weight."""
-    sign_bit = 1 << (len(ggml_type.grid_map) - 1).bit_length()
-    codes = _look_up(_load_grid(ggml_type), points).add_(_unpack_in_order(signs, bits=1), alpha=sign_bit)
-    return RowBlock(codes, _as_float16(d), (2 * scales + 1).byte())
+def _with_parity(seven_signs: Tensor, parities: Tensor) -> Tensor:
+    """Adds the eighth bit that gives each byte that parity."""
+    own_parities = _look_up(_byte_fields(bits=1).sum(1, keepdim=True).byte(), seven_signs) & 1
+    return seven_signs | (own_parities ^ parities) << 7
 
 
-def _add_eighth_signs(seven_signs: Tensor) -> Tensor:
-    """Some types store seven signs of eight, of which an even number are negative."""
-    table = torch.tensor(list(quants.IQ2_XXS.ksigns), dtype=torch.uint8, device="cpu")
-    return _look_up(table[:, None], seven_signs)
-
-
-def _split_signs_and_scales(packed: Tensor) -> tuple[Tensor, Tensor]:
-    """Each four bytes hold four times seven signs, and then a scale."""
-    words = packed.clone(memory_format=torch.contiguous_format).view(torch.int32)
-    seven_signs = words[..., None] >> words.new_tensor([0, 7, 14, 21]) & 127
-    return _add_eighth_signs(seven_signs.flatten(2)), words >> 28 & 15
+def _unpack_signs_and_scales(packed: Tensor) -> Tensor:
+    """Each four bytes hold four times seven signs, and then a scale, which goes into the signs' parities."""
+    words = packed.clone(memory_format=torch.contiguous_format).view(torch.int32)[..., None]
+    seven_signs = words >> words.new_tensor([0, 7, 14, 21]) & 127
+    scale_bits = words >> words.new_tensor([28, 29, 30, 31]) & 1
+    return _with_parity(seven_signs.flatten(2), scale_bits.flatten(2))
 
 
 def _unpack_iq3_s(blocks: Tensor) -> RowBlock:
     """d (2), qs (64), qh (8), signs (32), scales (4)."""
     d, qs, qh, signs, scales = _split_fields(blocks, 2, 64, 8, 32, 4)
-    points = qs + 256 * _unpack_in_order(qh, bits=1).int()
-    return _expand_grid(quants.IQ3_S, points, signs, d, _unpack_in_order(scales, bits=4))
+    scale_bytes = _unpack_in_order(scales, bits=4) * 0x11
+    return RowBlock(_join_words(qs, signs), _as_float16(d), torch.stack([scale_bytes, qh], 3))
 
 
 def _unpack_iq3_xxs(blocks: Tensor) -> RowBlock:
     """d (2), qs (64 of points and 32 of signs and scales)."""
     d, points, signs_and_scales = _split_fields(blocks, 2, 64, 32)
-    signs, scales = _split_signs_and_scales(signs_and_scales)
-    return _expand_grid(quants.IQ3_XXS, points, signs, d, scales)
+    return RowBlock(_join_words(points, _unpack_signs_and_scales(signs_and_scales)), _as_float16(d))
 
 
 def _unpack_iq2_s(blocks: Tensor) -> RowBlock:
     """d (2), qs (32 of points and 32 of signs), qh (8), scales (8)."""
-    d, qs, signs, qh, scales = _split_fields(blocks, 2, 32, 32, 8, 8)
-    points = qs + 256 * _unpack_in_order(qh, bits=2).int()
-    return _expand_grid(quants.IQ2_S, points, signs, d, _unpack_in_order(scales, bits=4))
+    d, points, signs, qh, scales = _split_fields(blocks, 2, 32, 32, 8, 8)
+    return RowBlock(_join_words(points, signs), _as_float16(d), torch.stack([scales, qh], 3))
 
 
 def _unpack_iq2_xs(blocks: Tensor) -> RowBlock:
     """d (2), qs (64), scales (8). Each two bytes of qs are a point of nine bits, and seven signs."""
     d, qs, scales = _split_fields(blocks, 2, 64, 8)
-    words = qs.clone(memory_format=torch.contiguous_format).view(torch.int16)
-    signs = _add_eighth_signs(words >> 9 & 127)
-    return _expand_grid(quants.IQ2_XS, words & 511, signs, d, _unpack_in_order(scales, bits=4))
+    points, high_bytes = torch.unflatten(qs, 2, (-1, 2)).unbind(3)
+    signs = _with_parity(high_bytes >> 1, parities=high_bytes & 1)
+    return RowBlock(_join_words(points, signs), _as_float16(d), scales)
 
 
 def _unpack_iq2_xxs(blocks: Tensor) -> RowBlock:
     """d (2), qs (64). Each eight bytes of qs are four points, and then their signs and their one scale."""
     d, qs = _split_fields(blocks, 2, 64)
     points, signs_and_scales = torch.unflatten(qs, 2, (8, 2, 4)).unbind(3)
-    signs, scales = _split_signs_and_scales(signs_and_scales.flatten(2))
-    return _expand_grid(quants.IQ2_XXS, points.flatten(2), signs, d, scales.repeat_interleave(2, dim=2))
+    signs = _unpack_signs_and_scales(signs_and_scales.flatten(2))
+    return RowBlock(_join_words(points, signs), _as_float16(d))
 
 
 QUANT_TYPES = {
     "Q8_0": QuantType(WeightFormat.INT8, 32, 34, _unpack_q8_0),
     "Q4_0": QuantType(WeightFormat.INT4, 32, 18, _unpack_q4_0),
-    "Q5_0": QuantType(WeightFormat.INT6, 32, 22, _unpack_q5_0),
-    "Q4_1": QuantType(WeightFormat.INT4_K, 32, 20, _unpack_q4_1),
-    "Q5_1": QuantType(WeightFormat.INT5_K, 32, 24, _unpack_q5_1),
+    "Q5_0": QuantType(WeightFormat.INT5, 32, 22, _unpack_q5_0),
+    "Q4_1": QuantType(WeightFormat.INT4_MINS, 32, 20, _unpack_q4_1),
+    "Q5_1": QuantType(WeightFormat.INT5_MINS, 32, 24, _unpack_q5_1),
     "Q2_K": QuantType(WeightFormat.INT2_K, 256, 84, _unpack_q2_k),
     "Q3_K": QuantType(WeightFormat.INT3_K, 256, 110, _unpack_q3_k),
     "Q4_K": QuantType(WeightFormat.INT4_K, 256, 144, _unpack_q4_k),
     "Q5_K": QuantType(WeightFormat.INT5_K, 256, 176, _unpack_q5_k),
     "Q6_K": QuantType(WeightFormat.INT6_K, 256, 210, _unpack_q6_k),
     "MXFP4": QuantType(WeightFormat.MXFP4, 32, 17, _unpack_mxfp4),
-    "IQ4_NL": QuantType(WeightFormat.IQ4, 32, 18, _unpack_iq4_nl),
+    "NVFP4": QuantType(WeightFormat.NVFP4, 64, 36, _unpack_nvfp4),
+    "IQ4_NL": QuantType(WeightFormat.IQ4_NL, 32, 18, _unpack_iq4_nl),
     "IQ4_XS": QuantType(WeightFormat.IQ4, 256, 136, _unpack_iq4_xs),
     "IQ3_S": QuantType(WeightFormat.IQ3_S, 256, 110, _unpack_iq3_s),
     "IQ3_XXS": QuantType(WeightFormat.IQ3_XXS, 256, 98, _unpack_iq3_xxs),
-    "IQ2_S": QuantType(WeightFormat.IQ2, 256, 82, _unpack_iq2_s),
-    "IQ2_XS": QuantType(WeightFormat.IQ2, 256, 74, _unpack_iq2_xs),
-    "IQ2_XXS": QuantType(WeightFormat.IQ2, 256, 66, _unpack_iq2_xxs),
+    "IQ2_S": QuantType(WeightFormat.IQ2_S, 256, 82, _unpack_iq2_s),
+    "IQ2_XS": QuantType(WeightFormat.IQ2_XS, 256, 74, _unpack_iq2_xs),
+    "IQ2_XXS": QuantType(WeightFormat.IQ2_XXS, 256, 66, _unpack_iq2_xxs),
 }

@@ -16,6 +16,8 @@ from longstride.checkpoint.sources.base import StoredFile
 from longstride.checkpoint.tensors import TensorEntry, TensorIndex
 from longstride.errors import LongstrideError
 
+SCALE_SUFFIX = "_scale"  # after the name of an NVFP4 weight
+
 _QK_PROJECTION = re.compile(r"\.[qk]_proj\.")
 _ENDS_WITH_VALUE_HEADS = re.compile(r"\.(in_proj_(qkv|z)|conv1d)\.")
 _ONE_ROW_PER_VALUE_HEAD = re.compile(r"\.(in_proj_[ab]\.|A_log|dt_bias)")
@@ -42,8 +44,11 @@ class GgufIndex(TensorIndex):
         self._config = config
 
         mapper = NameMapper(architecture, config)
+        gguf_entries, scale_entries = _split_off_nvfp4_scales(gguf_entries)
         for entry in gguf_entries:
             parts = mapper.find_parts(entry.name, entry.shape)
+            if entry.name in scale_entries:
+                self._add_scales(parts, scale_entries[entry.name])
             match parts:
                 case []:
                     pass
@@ -55,6 +60,11 @@ class GgufIndex(TensorIndex):
     def error_for(self, name: str, problem: str, advice: str = "") -> LongstrideError:
         """Gives the same advice for every problem, because a GGUF file has no config.json that could be wrong."""
         return super().error_for(name, problem, "download the GGUF file again, or use another")
+
+    def matrix_scale(self, name: str) -> float:
+        """Returns what all of a matrix's weights are multiplied by. Only NVFP4 has another scale than 1."""
+        scale_name = name + SCALE_SUFFIX
+        return float(self.view(scale_name)) if scale_name in self.entries else 1.0
 
     def row_order(self, name: str) -> Tensor | None:
         """Returns the position in the file of each row, if the converter moved them."""
@@ -115,6 +125,15 @@ class GgufIndex(TensorIndex):
             self._add(part.name, entry._replace(offset=offset, shape=(rows, *row_shape)))
             offset += rows * row_bytes
 
+    def _add_scales(self, parts: list[TensorPart], entry: TensorEntry) -> None:
+        """The tensor has one scale for all parts, or one for each expert."""
+        num_scales = math.prod(entry.shape)
+        if entry.dtype != "F32" or num_scales == 0 or len(parts) % num_scales:
+            raise self.error_for(entry.name, "is not one float32 scale for each matrix")
+        for index, part in enumerate(parts):
+            offset = entry.offset + index * num_scales // len(parts) * torch.float32.itemsize
+            self._add(part.name + SCALE_SUFFIX, entry._replace(offset=offset, shape=(1,)))
+
     def _add(self, name: str, entry: TensorEntry) -> None:
         if name in self.weights:
             raise self.error_for(name, f"is also stored as {entry.name}")
@@ -124,3 +143,17 @@ class GgufIndex(TensorIndex):
             num_rows = math.prod(entry.shape[:-1])
             entry = entry._replace(shape=(num_rows, stored_bytes(entry) // num_rows), dtype="U8")
         self.entries[name] = entry
+
+
+def _split_off_nvfp4_scales(entries: list[TensorEntry]) -> tuple[list[TensorEntry], dict[str, TensorEntry]]:
+    """Returns the other tensors, and the scales by the name of their weight. Scales for 4-bit inputs are dropped."""
+    modules = {entry.name.removesuffix(".weight") for entry in entries if entry.dtype == "NVFP4"}
+    others = []
+    scales = {}
+    for entry in entries:
+        module, _, suffix = entry.name.rpartition(".")
+        if module not in modules or suffix not in ("scale", "input_scale"):
+            others.append(entry)
+        elif suffix == "scale":
+            scales[f"{module}.weight"] = entry
+    return others, scales

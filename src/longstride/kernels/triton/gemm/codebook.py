@@ -1,7 +1,8 @@
 """Looks up codebook indices in registers, with byte permutations.
 
-A codebook is a compile-time constant: an integer of 16 bytes, of which byte i is entry i plus CODEBOOK_ZERO. So the
-results are pairs of unsigned 8-bit codes, which `convert_pairs` takes as it does those of int8.
+A codebook is a compile-time constant: an integer of 16 bytes, of which byte i is the magnitude of entry i. The first
+eight entries are negative and the others positive. The results are pairs of unsigned 8-bit codes, each an entry plus
+CODEBOOK_ZERO, which `convert_pairs` takes as it does those of int8.
 """
 
 import triton
@@ -11,31 +12,22 @@ from longstride.kernels.triton.primitives import device_function, on_nvidia
 
 CODEBOOK_ZERO = tl.constexpr(128)
 
-_BYTE_PAIR_MASK = tl.constexpr(0x00FF00FF)
-
 
 @device_function
 def look_up_words(words, CODEBOOK: tl.constexpr):
     """Turns each word of eight 4-bit indices, [panels, fragments, words], into four pairs on a new last axis."""
-    even = _look_up_nibbles(words, CODEBOOK)[:, :, :, None]
-    odd = _look_up_nibbles(words >> 16, CODEBOOK)[:, :, :, None]
-    selectors = 0x400 + 0x101 * tl.arange(0, 4)  # byte p of each goes to the low byte of a half
-    return _permute_bytes(even, odd, selectors) & _BYTE_PAIR_MASK
+    halves = tl.join(words, words >> 16)
+    flipped = words ^ tl.cast(0x88888888, tl.int32)
+    flipped_halves = tl.join(flipped, flipped >> 16)
 
+    # A nibble of 8 or more selects 0, so each index finds its entry in just one of the two.
+    negative = _look_up_eight(halves, CODEBOOK, FIRST_WORD=0)
+    positive = _look_up_eight(flipped_halves, CODEBOOK, FIRST_WORD=2)
+    codes = positive - negative + tl.cast(CODEBOOK_ZERO * 0x01010101, tl.int32)
 
-@device_function
-def look_up_pairs(pairs, CODEBOOK: tl.constexpr):
-    """Looks up pairs of 3-bit indices."""
-    return _look_up_eight(pairs | (pairs >> 8), CODEBOOK, FIRST_WORD=0) & _BYTE_PAIR_MASK
-
-
-@device_function
-def _look_up_nibbles(words, CODEBOOK: tl.constexpr):
-    """Returns a byte for each of the low four nibbles. Their highest bit chooses between the codebook's halves."""
-    selectors = words & 0x7777
-    from_low_half = _look_up_eight(selectors, CODEBOOK, FIRST_WORD=0)
-    from_high_half = _look_up_eight(selectors, CODEBOOK, FIRST_WORD=2)
-    return _permute_bytes(from_low_half, from_high_half, (words >> 1) & 0x4444 | 0x3210)
+    zeros = tl.full(codes.shape, 0, tl.int32)
+    pairs = tl.join(_permute_bytes(codes, zeros, zeros + 0x4140), _permute_bytes(codes, zeros, zeros + 0x4342))
+    return tl.reshape(pairs, (words.shape[0], words.shape[1], words.shape[2], 4))
 
 
 @device_function
@@ -53,7 +45,10 @@ def _int32_word(number, index):
 
 @device_function
 def _permute_bytes(low, high, selectors):
-    """Byte i of the result is the one of the eight in `low` and `high` that nibble i selects. Nibbles are below 8."""
+    """Byte i of the result is the one of the eight in `low` and `high` that nibble i selects.
+
+    A nibble of 8 or more gives 0, provided that the byte which its other bits select is below 128.
+    """
     if on_nvidia(8):
         PRMT: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
         result = tl.inline_asm_elementwise(PRMT, "=r,r,r,r", [low, high, selectors], tl.int32, is_pure=True, pack=1)
@@ -62,5 +57,6 @@ def _permute_bytes(low, high, selectors):
         for i in tl.static_range(4):
             selector = selectors >> (4 * i)
             word = tl.where((selector & 4) == 0, low, high)
+            word = tl.where((selector & 8) == 0, word, 0)
             result |= ((word >> ((selector & 3) * 8)) & 0xFF) << (8 * i)
     return result

@@ -92,6 +92,7 @@ _QUANTIZED_SPLIT_K_MAX_N = {4: _SMALL_N, 2: _MEDIUM_N}
 _FLOAT_SPLIT_K_MAX_N = {4: 2048}
 _MAX_BLOCK_K = 256  # a split is a whole number of steps under every config
 _MIN_SPLIT_SIZE = 512
+_MIN_BLOCK_N = 64
 
 
 def choose_split_k(weight: Weight) -> int:
@@ -111,7 +112,7 @@ def choose_split_k(weight: Weight) -> int:
 
 def choose_gemm_config(gpu: Gpu, M: int, weight: Weight, dtype: torch.dtype) -> GemmConfig:
     config = fallback_config(gpu, M, weight, dtype) or _tuned_config(M, weight)
-    return match_fp8_groups(config, weight)
+    return fit_to_weight(config, weight)
 
 
 def fallback_config(gpu: Gpu, M: int, weight: Weight, dtype: torch.dtype) -> GemmConfig | None:
@@ -131,8 +132,13 @@ def fallback_config(gpu: Gpu, M: int, weight: Weight, dtype: torch.dtype) -> Gem
     return GemmConfig(64, 128, 64, 4, 3)
 
 
-def match_fp8_groups(config: GemmConfig, weight: Weight) -> GemmConfig:
-    """Makes a step of the main loop one group if the activations are FP8, as scales then multiply each group's sum."""
+def fit_to_weight(config: GemmConfig, weight: Weight) -> GemmConfig:
+    """Changes a table's config as far as the weight's kind requires."""
+    if weight.halves:  # each half needs a tile of its own, and may be of floats
+        block_n = max(config.block_n, 2 * _MIN_BLOCK_N)
+        return config._replace(block_n=block_n, block_k=min(config.block_k, 128), use_tma=False)
+
+    # With FP8 activations a step of the main loop is one group, as scales then multiply each group's sum.
     if weight.format is WeightFormat.FP8_W8A8 and weight.group_size in GROUP_SIZES:
         return config._replace(block_k=weight.group_size)
     return config

@@ -32,7 +32,7 @@ def pairs_to_bfloat16(w, pairs, scale, zero, minimum):
     factor = tl.full(scale.shape, CODE_FACTOR * BFLOAT16_UNDERSCALE, tl.float32)
     addend = zero * -BFLOAT16_UNDERSCALE
 
-    if w.zeros is None and minimum is None:
+    if w.zeros is None and not w.IS_AFFINE and minimum is None:
         # Both are powers of two, so they absorb the scale without another rounding, and one FMA is enough.
         factor *= scale
         if not w.EXPONENT_BITS:
@@ -49,7 +49,9 @@ def pairs_to_float16(w, pairs, scale, zero, minimum):
     zeros = tl.full(scale.shape, 0, tl.float32)
     ones = tl.full(scale.shape, 1, tl.float32)
     if not w.EXPONENT_BITS:  # 0x6400 is the float16 1024, whose last place is 1, so a code u reads as 1024 + u
-        pairs = _packed_fma(pairs | 0x64006400, ones, -1024 - zero, "f16")
+        pairs = _packed_fma(pairs | 0x64006400, ones, zeros - 1024 if w.IS_AFFINE else -1024 - zero, "f16")
+        if w.IS_AFFINE:  # its zero point has a fraction, for which 1024 leaves no room
+            pairs = _packed_fma(pairs, ones, -zero, "f16")
     else:
         CORRECTION: tl.constexpr = _bias_correction(w.EXPONENT_BITS, _FLOAT16_EXPONENT_BITS)
         pairs = _align_small_floats(w, pairs, _FLOAT16_EXPONENT_BITS)

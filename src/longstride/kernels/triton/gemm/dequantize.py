@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import num_threads
 
-from longstride.kernels.triton.gemm.codebook import CODEBOOK_ZERO, look_up_pairs, look_up_words
+from longstride.kernels import affine
+from longstride.kernels.triton.gemm.codebook import CODEBOOK_ZERO, look_up_words
 from longstride.kernels.triton.gemm.convert_pairs import (
     BFLOAT16_UNDERSCALE,
     low_half_as_float16,
@@ -20,8 +21,13 @@ from longstride.kernels.triton.gemm.convert_pairs import (
     pairs_to_float16,
     pairs_via_float32,
 )
+from longstride.kernels.triton.gemm.grid import load_expanded
 from longstride.kernels.triton.gemm.weight_arg import FRAGMENT_K, PANEL_N
 from longstride.kernels.triton.primitives import device_function, on_nvidia
+
+_ZERO_POINT_MASK = tl.constexpr(affine.ZERO_POINT_MASK)
+_ZERO_POINT_STEP = tl.constexpr(affine.ZERO_POINT_STEP)
+_LOWEST_ZERO_POINT = tl.constexpr(affine.LOWEST_ZERO_POINT)
 
 
 @triton.constexpr_function
@@ -47,12 +53,21 @@ def load_dequantized(w, panels, k_start, BLOCK_K: tl.constexpr, EVEN_K: tl.const
     fragments = panels * (w.in_features // FRAGMENT_K) + offs_fragment
     word_ptrs = w.data + fragments * (PANEL_N * w.BITS) + k_start // FRAGMENT_K * (PANEL_N * w.BITS)
     fragment_mask = None if EVEN_K else offs_fragment * FRAGMENT_K < w.in_features - k_start
-    pairs = _load_code_pairs(word_ptrs, fragment_mask, w.BITS, w.CODEBOOK)
-    pairs = tl.reshape(pairs, (NUM_PANELS, NUM_GROUPS, GROUP_FRAGMENTS, 8, 4, 2, 4))
+    sub_scales = None
     if w.sub_scales is not None:
         sub_scales = _load_group_params(
             w.sub_scales, fragments, k_start // FRAGMENT_K, fragment_mask, 8 * w.NUM_SUB_SCALES
         )
+    if w.grid is None:
+        pairs = _load_code_pairs(word_ptrs, fragment_mask, w.BITS, w.CODEBOOK)
+    else:
+        if sub_scales is not None:
+            sub_scales = tl.reshape(sub_scales, (NUM_PANELS, BLOCK_K // FRAGMENT_K, 64))
+        indices, sub_scales = load_expanded(w, word_ptrs, fragment_mask, sub_scales)
+        pairs = look_up_words(indices, w.CODEBOOK)
+
+    pairs = tl.reshape(pairs, (NUM_PANELS, NUM_GROUPS, GROUP_FRAGMENTS, 8, 4, 2, 4))
+    if sub_scales is not None:
         sub_scales = tl.reshape(sub_scales, (NUM_PANELS, NUM_GROUPS, GROUP_FRAGMENTS, 8, 4, 2, 1))
 
     # Scales and zero points are stored by group.
@@ -67,7 +82,7 @@ def load_dequantized(w, panels, k_start, BLOCK_K: tl.constexpr, EVEN_K: tl.const
 
     if not w.EXPONENT_BITS:  # integers have a float16 scale, and with mins a second one above it
         scale_bits = _load_group_params(w.scales, groups, first_group, group_mask, 32 if w.HAS_MINS else 16)
-        scale = low_half_as_float16(scale_bits).to(tl.float32)
+        scale = low_half_as_float16(scale_bits & ~_ZERO_POINT_MASK if w.IS_AFFINE else scale_bits).to(tl.float32)
     elif w.BITS == 4 and w.sub_scales is None:  # MXFP4's scale is the exponent of a float32
         scale_bits = _load_group_params(w.scales, groups, first_group, group_mask, 8)
         scale = ((scale_bits & 0xFF) << 23).to(tl.float32, bitcast=True)
@@ -78,22 +93,26 @@ def load_dequantized(w, panels, k_start, BLOCK_K: tl.constexpr, EVEN_K: tl.const
     minimum = None  # the weight that a code of 0 stands for
     if w.HAS_MINS:
         minimum_scale = low_half_as_float16(scale_bits >> 16).to(tl.float32)
-        if w.BITS == 2:  # each 16 inputs have a byte of two nibbles
+        if sub_scales is None:
+            minimum = minimum_scale
+        elif w.BITS == 2:  # each 16 inputs have a byte of two nibbles
             nibbles = _byte_of_each_half(sub_scales)
             scale *= _low_byte_as_float32(nibbles & 15)
             minimum = minimum_scale * _low_byte_as_float32((nibbles >> 4) & 15)
         else:
             scale *= _low_byte_as_float32(sub_scales)
             minimum = minimum_scale * _low_byte_as_float32(sub_scales >> 8)
-    elif w.sub_scales is not None:
-        if w.NUM_SUB_SCALES == 2:
+    elif sub_scales is not None:
+        if w.HAS_SUB_BLOCKS:
             sub_scales = _byte_of_each_half(sub_scales)
         if w.EXPONENT_BITS:
             scale *= _low_byte_as_e4m3(sub_scales)
         else:
             scale = scale * w.CODEBOOK_UNIT * _low_byte_as_float32(sub_scales)
 
-    if w.CODEBOOK:
+    if w.IS_AFFINE:
+        zero = _low_byte_as_float32(scale_bits & _ZERO_POINT_MASK) * _ZERO_POINT_STEP + (8 + _LOWEST_ZERO_POINT)
+    elif w.CODEBOOK:
         zero = tl.full(scale.shape, CODEBOOK_ZERO, tl.float32)
     else:
         zero = tl.full(scale.shape, 0 if w.EXPONENT_BITS else 2 ** (w.BITS - 1), tl.float32)
@@ -121,8 +140,6 @@ def _load_code_pairs(word_ptrs, mask, BITS: tl.constexpr, CODEBOOK: tl.constexpr
         low_bits = _load_bit_plane(word_ptrs, mask, LOW_BITS)
         high_bits = _load_bit_plane(word_ptrs + PANEL_N * LOW_BITS, mask, BITS - LOW_BITS)
         pairs = low_bits | (high_bits << LOW_BITS)
-        if CODEBOOK:
-            pairs = look_up_pairs(pairs, CODEBOOK)
     elif CODEBOOK:
         words = _load_or_zero(word_ptrs + tl.arange(0, PANEL_N * BITS)[None, None, :], mask)
         pairs = tl.reshape(look_up_words(words, CODEBOOK), (word_ptrs.shape[0], word_ptrs.shape[1], 256))

@@ -38,6 +38,49 @@ def gemm_mainloop(
     w_desc=None,
 ):
     """Returns the float32 [BLOCK_N, BLOCK_M] sums over `k_size` inputs from `k_start` on."""
+    if w.HAS_HALVES:  # each half takes half of the tile, and their rows then alternate as a gated weight's do
+        HALF_N: tl.constexpr = BLOCK_N // 2
+        gate = _sum_tile(x, w.gate, rows, expert, n_start // 2, k_start, k_size, BLOCK_M, HALF_N, BLOCK_K, EVEN_K)
+        up = _sum_tile(x, w.up, rows, expert, n_start // 2, k_start, k_size, BLOCK_M, HALF_N, BLOCK_K, EVEN_K)
+        both = tl.reshape(tl.join(gate, up), (BLOCK_N // PANEL_N, PANEL_N // 2, BLOCK_M, 2))
+        acc = tl.reshape(tl.permute(both, (0, 3, 1, 2)), (BLOCK_N, BLOCK_M))
+    else:
+        acc = _sum_tile(
+            x,
+            w,
+            rows,
+            expert,
+            n_start,
+            k_start,
+            k_size,
+            BLOCK_M,
+            BLOCK_N,
+            BLOCK_K,
+            EVEN_K,
+            NUM_MATRICES,
+            x_desc,
+            w_desc,
+        )
+    return acc
+
+
+@device_function
+def _sum_tile(
+    x,
+    w,
+    rows,
+    expert,
+    n_start,
+    k_start,
+    k_size,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    NUM_MATRICES: tl.constexpr = 1,
+    x_desc=None,
+    w_desc=None,
+):
     dtype: tl.constexpr = x.data.dtype.element_ty
     W8A8: tl.constexpr = x.scales is not None
 

@@ -15,6 +15,8 @@ Fragment layout
     - Row 8h + r and column 8p + 2c + e of a fragment belong to thread 4r + c, as element e of its pair 4h + p.
     - A thread's 8 pairs fill its words from the low bits up. The two elements of a pair lie 16 bits apart.
     - Signed integer codes are offset to be unsigned. Codebook indices already are.
+    - Indices that are looked up (see `codebook`) have another order: element e of pair p is nibble 2p + e of word h.
+    - A grid format keeps its words (see `grids`), as [panels, fragments, words of a row, r, h].
     - Codes of 3, 5 or 6 bits are stored as two bit planes: their low 2 or 4 bits, then the rest. In a plane of single
       bits two threads share a word, and a pair lies at bit 8h + 4 * (c % 2) + p.
     - Scales, zero points and sub-block scales are [panels, groups, r, h]. Where a K-quant has two numbers for a group,
@@ -54,6 +56,11 @@ def uses_fragment_layout(format: WeightFormat) -> bool:
     return format.quantized and format is not WeightFormat.FP8_W8A8
 
 
+def needs_lookup(format: WeightFormat) -> bool:
+    """The entries of the other codebooks are plain integers or small floats."""
+    return format.has_grid or format in (WeightFormat.IQ4, WeightFormat.IQ4_NL)
+
+
 def new_weight(
     out_features: int,
     in_features: int,
@@ -80,7 +87,7 @@ def new_weight(
 
     shapes = format.shapes(1, in_features, group_size)  # the values, any scales, and any zeros or sub-block scales
     scales = new_group_params(shapes[1], format.scale_dtype) if len(shapes) > 1 else None
-    zeros = new_group_params(shapes[2], format.dtype) if len(shapes) > 2 else None
+    zeros = new_group_params(shapes[2], torch.int8) if len(shapes) > 2 else None
     return Weight(out_features, in_features, format, gated, data, scales, zeros, group_size, num_experts)
 
 
@@ -92,7 +99,9 @@ def pack(weight: Weight, start_row: int, values: Tensor, scales: Tensor | None, 
     if weight.zeros is not None and zeros is not None:
         _group_params_by_row(weight, weight.zeros)[rows] = zeros
 
-    if uses_fragment_layout(weight.format):
+    if weight.format.has_grid:
+        _grid_words_by_row(weight)[rows] = values
+    elif uses_fragment_layout(weight.format):
         _pack_fragments(weight, rows, values)
     else:
         _row_major_data_by_row(weight)[rows] = values.view(weight.data.dtype)
@@ -101,7 +110,9 @@ def pack(weight: Weight, start_row: int, values: Tensor, scales: Tensor | None, 
 def unpack(weight: Weight) -> Tensor:
     """Returns all experts' rows, dequantized to float32."""
     rows = _index_rows(weight, 0, weight.num_experts * weight.out_features)
-    if uses_fragment_layout(weight.format):
+    if weight.format.has_grid:
+        values = _grid_words_by_row(weight)[rows]
+    elif uses_fragment_layout(weight.format):
         values = _unpack_fragments(weight, rows)
     else:
         values = _row_major_data_by_row(weight)[rows]
@@ -118,6 +129,8 @@ def _pack_fragments(weight: Weight, rows: _RowIndex, values: Tensor) -> None:
     codes = values.view(torch.uint8) + _code_offset(weight.format)
     codes = torch.unflatten(codes, 1, (-1, 4, 4, 2))  # [rows, fragments, p, c, e]
     codes = codes.movedim(2, 4)  # [rows, fragments, c, e, p]
+    if needs_lookup(weight.format):
+        codes = codes.mT.reshape(codes.shape)
 
     for plane in _bit_planes(weight):
         fields = codes
@@ -148,6 +161,8 @@ def _unpack_fragments(weight: Weight, rows: _RowIndex) -> Tensor:
         fields = torch.unflatten(fields, 4, (-1, 4))
         codes = codes + fields.transpose(3, 4).flatten(2, 3)  # [rows, fragments, c, e, p]
 
+    if needs_lookup(weight.format):
+        codes = codes.reshape(codes.mT.shape).mT
     values = codes - _code_offset(weight.format)
     return values.movedim(4, 2).flatten(1)
 
@@ -177,6 +192,12 @@ def _code_offset(format: WeightFormat) -> int:
 def _row_major_data_by_row(weight: Weight) -> Tensor:
     """Views row-major data as [panels, h, r, in_features]."""
     return weight.data.view(-1, 2, _HALF_PANEL_ROWS, weight.in_features)
+
+
+def _grid_words_by_row(weight: Weight) -> Tensor:
+    """Views a grid format's data as [panels, h, r, fragments, words of a row]."""
+    words = torch.unflatten(weight.data, 2, (-1, _HALF_PANEL_ROWS, 2))
+    return words.permute(0, 4, 3, 1, 2)
 
 
 def _group_params_by_row(weight: Weight, params: Tensor) -> Tensor:

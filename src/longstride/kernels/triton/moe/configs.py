@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from longstride.kernels.triton.gemm.configs import UNLIMITED, GemmConfig, fallback_config, match_fp8_groups
+from longstride.kernels.triton.gemm.configs import UNLIMITED, GemmConfig, fallback_config, fit_to_weight
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import INTERPRETED
 from longstride.kernels.weights import Weight
@@ -76,7 +76,7 @@ _OTHER_FORMAT_RULES = [  # their tiles take more shared memory or more registers
 def choose_routed_config(gpu: Gpu, M: int, num_pairs: int, weight: Weight, dtype: torch.dtype) -> GemmConfig:
     """Returns the routed experts' config for M tokens that make `num_pairs` token-expert pairs."""
     config = fallback_config(gpu, M, weight, dtype) or _tuned_config(M, num_pairs, weight)
-    return match_fp8_groups(config, weight)
+    return fit_to_weight(config, weight)
 
 
 def choose_shared_config(routed_config: GemmConfig, M: int, routed: Weight, shared: Weight) -> GemmConfig:
@@ -87,7 +87,7 @@ def choose_shared_config(routed_config: GemmConfig, M: int, routed: Weight, shar
         config = routed_config._replace(block_n=16, block_k=128)  # narrow, as its programs also take routed tiles
     else:
         config = routed_config._replace(block_n=64, block_k=64)
-    return match_fp8_groups(config, shared)
+    return fit_to_weight(config, shared)
 
 
 def _tuned_config(M: int, num_pairs: int, weight: Weight) -> GemmConfig:
@@ -100,7 +100,7 @@ def _tuned_config(M: int, num_pairs: int, weight: Weight) -> GemmConfig:
 
 
 def _rules_for(weight: Weight) -> list[_Rule]:
-    if weight.format.bits > 4 or weight.format.has_sub_scales:
+    if weight.format.bits > 4 or weight.format.has_super_groups or weight.format.codebook or weight.format.has_mins:
         return _OTHER_FORMAT_RULES
     if weight.out_features * weight.in_features >= _LARGE_EXPERT_SIZE:
         return _LARGE_FOUR_BIT_RULES
