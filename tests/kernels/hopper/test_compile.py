@@ -86,6 +86,14 @@ def test_deepseeks_experts_and_grouped_projection_compile(compiled):
     assert names >= {"moe_gate_up_mxfp4_kernel", "moe_down_mxfp4_kernel", "gemv_fp8_kernel", "gemm_fp8_kernel"}
 
 
+@pytest.mark.parametrize(("format", "tier"), [(WeightFormat.INT5_K, 1), (WeightFormat.IQ3_S, 64)])
+def test_the_block_decoder_compiles(compiled, format, tier):
+    kernels, names = compiled
+    weight = kernels.new_weight(64, 256, format, False, 256)
+    kernels.linear(torch.empty(tier, 256, dtype=kernels.dtype), weight, torch.ones(1, dtype=torch.int32))
+    assert names == {f"gemm_{format.name.lower()}_kernel"}
+
+
 def test_attention_and_the_gated_delta_rule_compile(compiled):
     kernels, names = compiled
     layout = Layout(64, 1, Sequences(1, 64, kernels.page_size, kernels.device))

@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from longstride.kernels.hopper import attention, gdn, gemm, gemm_swapped, gemm_tiles, moe_mxfp4
 from longstride.kernels.hopper import moe as moe_kernels
+from longstride.kernels.hopper.block_formats import has_decoder
 from longstride.kernels.hopper.gemm_launch import GemmOutput
 from longstride.kernels.hopper.quantize import (
     BLOCK_SIZE,
@@ -30,7 +31,7 @@ from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.moe.routing import Routing
 from longstride.kernels.triton.rms_norm import apply_input_norm
 from longstride.kernels.triton.tensors import empty_aligned, ensure_aligned
-from longstride.kernels.weights import GROUP_SIZE, GROUP_SIZES, Activation, RMSNorm, Weight, WeightFormat
+from longstride.kernels.weights import GROUP_SIZE, Activation, RMSNorm, Weight, WeightFormat
 
 
 class _Input(NamedTuple):
@@ -43,8 +44,8 @@ class _Input(NamedTuple):
 class HopperKernels(TritonKernels):
     """Takes a CUDA kernel for the shapes and formats that it has one for, and Triton's for the rest.
 
-    The 16-bit and int4 GEMMs have the bits of Triton's, so a tier may take either. The other kernels sum in another
-    order, so whether a layer takes them never depends on the tier.
+    The 16-bit and dequantizing GEMMs have the bits of Triton's, so a tier may take either. The other kernels sum in
+    another order, so whether a layer takes them never depends on the tier.
     """
 
     default_max_batch_tokens = 4096
@@ -188,8 +189,9 @@ class HopperKernels(TritonKernels):
         num_sms = self.gpu.num_sms
         max_tokens = len(x.halves)
         split_k = choose_split_k(weight)
-        if self._is_int4(weight):
-            gemm_swapped.int4_gemm(self.gpu, x.halves, weight, out, gemm_tiles.int4_tile(num_sms, max_tokens, weight))
+        if self._dequantizes(weight):
+            tile = gemm_tiles.int4_tile(num_sms, max_tokens, weight)
+            gemm_swapped.dequantizing_gemm(self.gpu, x.halves, weight, out, tile)
         elif self._is_half(weight) and max_tokens <= gemm_tiles.FEW_TOKENS:
             tile = gemm_tiles.few_token_tile(num_sms, max_tokens, weight, split_k)
             gemm_swapped.half_gemm(self.gpu, x.halves, weight, out, tile)
@@ -261,11 +263,11 @@ class HopperKernels(TritonKernels):
             self._block_scales[weight.data] = find_block_scales(weight)
         return self._block_scales[weight.data] is not None
 
-    def _is_int4(self, weight: Weight) -> bool:
+    def _dequantizes(self, weight: Weight) -> bool:
         return (
-            weight.format in (WeightFormat.INT4, WeightFormat.INT4_ZEROS)
+            (weight.format in (WeightFormat.INT4, WeightFormat.INT4_ZEROS) or has_decoder(weight.format))
             and self.dtype == torch.bfloat16
-            and weight.group_size in GROUP_SIZES
+            and weight.group_size in weight.format.group_sizes(weight.in_features)
             and weight.in_features % 256 == 0
             and weight.num_experts == 1
             and _is_plain(weight)
@@ -289,6 +291,7 @@ def _is_plain(weight: Weight) -> bool:
     """Whether a weight's GEMM fuses at most SwiGLU and the residual, and no tile need span two of its matrices."""
     return (
         (weight.num_experts == 1 or weight.out_features % gemm_tiles.MAX_FEATURES == 0)
+        and weight.halves is None
         and (weight.out_features % 16 == 0 or not weight.gated)
         and weight.bias is None
         and weight.input_permutation is None

@@ -26,7 +26,7 @@ class KernelSpec:
 
     name: str  # as a profile shows it
     file: str
-    constants: tuple[tuple[str, int], ...]  # the macros that the source expects
+    constants: tuple[tuple[str, int | str], ...]  # the macros that the source expects
     wgmmas: tuple[Wgmma, ...]
     num_threads: int
     shared_bytes: int
@@ -66,7 +66,7 @@ def compile_kernel(spec: KernelSpec) -> bytes:
         "NUM_THREADS": spec.num_threads,
         "SHARED_BYTES": spec.shared_bytes,
         "CLUSTER_SIZE": spec.cluster_size,
-        **{name: int(value) for name, value in spec.constants},
+        **{name: value if isinstance(value, str) else int(value) for name, value in spec.constants},
     }
     options = [*_OPTIONS, *(f"-D{name}={value}".encode() for name, value in macros.items())]
     source = _SOURCES.joinpath(spec.file).read_bytes()

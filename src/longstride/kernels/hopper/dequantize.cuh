@@ -8,11 +8,18 @@ constexpr int UNIT_K = 32;  // a warp loads a unit of 16 x 32 weights at once, a
 using GroupScales = u32[8];  // float16
 using GroupZeros = u16[8];   // int8
 
+// The two parts of a word of INT4_AFFINE (kernels/affine.py), which is in the low half. The zero point is a code.
+DEVICE float affine_scale(u32 word) { return float16_to_float(word & ~31); }
+DEVICE float affine_zero_point(u32 word) {
+  constexpr float LAST_PLACE_IS_A_QUARTER = 0x1p21f;
+  return __uint_as_float((word & 31) | __float_as_uint(LAST_PLACE_IS_A_QUARTER)) - (LAST_PLACE_IS_A_QUARTER - 7.5f);
+}
+
 // Turns the codes of one panel and group into bfloat16 weights, times 2^-23 and rounded once.
 //
 // A code u in the low bits of a bfloat16 reads as u * 2^-133, and one in the next four bits as 16 times that. So a
 // mask and a multiply-add make two weights.
-template <bool WITH_ZEROS>
+template <bool WITH_ZEROS, bool AFFINE = false>
 class Int4Dequantizer {
  public:
   static constexpr float RESULT_SCALE = 0x1p23f;  // undoes the 2^-23
@@ -21,9 +28,10 @@ class Int4Dequantizer {
     int r = lane_index() / 4;
     UNROLL
     for (int h = 0; h < 2; ++h) {
-      float scale = float16_to_float(scales[r] >> 16 * h);
-      if constexpr (WITH_ZEROS) {
-        float zero = 8 + static_cast<signed char>(zeros[r] >> 8 * h);
+      u32 word = scales[r] >> 16 * h;
+      float scale = AFFINE ? affine_scale(word) : float16_to_float(word);
+      if constexpr (WITH_ZEROS || AFFINE) {
+        float zero = AFFINE ? affine_zero_point(word) : 8 + static_cast<signed char>(zeros[r] >> 8 * h);
         factors_[h][0] = twice(0x1p110f);
         factors_[h][1] = twice(0x1p106f);
         addends_[h] = twice(zero * -0x1p-23f);
@@ -45,7 +53,8 @@ class Int4Dequantizer {
       for (int pair = 0; pair < 4; ++pair) {
         u32 codes = (h ? words.y : words.x) >> 8 * (pair / 2) & 0x000F000F << 4 * (pair % 2);
         u32 weights = fma_bfloat16_pairs(codes, factors_[h][pair % 2], addends_[h]);
-        fragments[pair / 2][2 * (pair % 2) + h] = WITH_ZEROS ? fma_bfloat16_pairs(weights, scales_[h], 0) : weights;
+        fragments[pair / 2][2 * (pair % 2) + h] =
+            WITH_ZEROS || AFFINE ? fma_bfloat16_pairs(weights, scales_[h], 0) : weights;
       }
     }
   }

@@ -12,6 +12,8 @@
 // blocks starts when an SM has room, and fills its ring while it waits for its input. Prefetching into L2 is slower.
 #if IS_ROW_MAJOR
 #include "weights_row_major.cuh"
+#elif defined(WEIGHT_BITS)
+#include "weights_blocks.cuh"
 #else
 #include "weights_int4.cuh"
 #endif

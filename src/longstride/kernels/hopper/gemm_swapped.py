@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
+from longstride.kernels.hopper.block_formats import decoder_constants, has_decoder
 from longstride.kernels.hopper.compiler import KernelSpec, ring_bytes
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES, NO_TENSOR_MAP, launch, plain_map, swizzled_map
 from longstride.kernels.hopper.gemm_launch import (
@@ -23,11 +24,12 @@ from longstride.kernels.hopper.gemm_tiles import GemmTile
 from longstride.kernels.hopper.quantize import Fp8Activations
 from longstride.kernels.hopper.wgmma import Wgmma
 from longstride.kernels.triton.gemm.configs import choose_split_k
-from longstride.kernels.triton.gemm.packing import PANEL_ROWS
+from longstride.kernels.triton.gemm.packing import FRAGMENT_COLUMNS, PANEL_ROWS
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import Weight
 
 _MAX_MMA_SYNC_TOKENS = 16
+_WIDE_BOX_K = 128  # as in weights_blocks.cuh
 _STAGE_SCALES = 12  # as in weights_row_major.cuh
 
 
@@ -39,7 +41,7 @@ class _WeightLayout(NamedTuple):
     split_k: int
     maps: list[bytes]  # the members of `OperandMaps` after `x`
     stage_parts: list[int]  # the bytes of the members of `Stage`, but for `x`
-    constants: dict[str, int]
+    constants: dict[str, int | str]
     wgmmas: tuple[Wgmma, ...]
     spare_bytes: int = 0  # what the kernel reads past the end of its ring
 
@@ -83,31 +85,39 @@ def fp8_gemm(
     _launch(gpu, x.values, weight, out, tile, layout)
 
 
-def int4_gemm(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile) -> None:
-    """Launches the GEMM for 4-bit integer weights, with zero points or without."""
+def dequantizing_gemm(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile) -> None:
+    """Launches the GEMM for 4-bit integers, or for a format that block_decoder.cuh decodes."""
     assert weight.scales is not None
+    format = weight.format
     num_panels = tile.features // PANEL_ROWS
     stage_k = tile.stage_k_blocks * K_BLOCK_BYTES // x.itemsize
-    stage_groups = cdiv(stage_k, weight.group_size)
 
     def panel_map(tensor: Tensor, row_bytes: int) -> bytes:
         return plain_map(tensor.flatten(1).view(torch.int64), num_panels, row_bytes // 8)
 
-    weight_bytes = stage_k * PANEL_ROWS // 2
-    scale_bytes = stage_groups * PANEL_ROWS * 2
+    constants: dict[str, int | str] = {"GROUP_SIZE": weight.group_size, "HAS_ZEROS": format.has_zeros}
+    stage_groups = cdiv(stage_k, weight.group_size)
     zero_bytes = stage_groups * PANEL_ROWS
+    if has_decoder(format):
+        constants = decoder_constants(weight)
+        stage_groups = stage_groups if constants["GROUP_SIZE"] else 1
+        zero_bytes = stage_k // FRAGMENT_COLUMNS * PANEL_ROWS * max(format.num_sub_scales, 1)
+
+    box_k = stage_k if format.bits <= 4 else _WIDE_BOX_K
+    weight_bytes = stage_k * PANEL_ROWS * format.bits // 8
+    scale_bytes = stage_groups * weight.scales[0, 0].nbytes
     uses_wgmma = tile.tokens > _MAX_MMA_SYNC_TOKENS
     layout = _WeightLayout(
-        kernel_name="gemm_int4_kernel",
+        kernel_name=f"gemm_{format.name.lower()}_kernel" if has_decoder(format) else "gemm_int4_kernel",
         half_dtype=x.dtype,
         split_k=choose_split_k(weight),
         maps=[
-            panel_map(weight.data, weight_bytes),
+            panel_map(weight.data, weight_bytes * box_k // stage_k),
             panel_map(weight.scales, scale_bytes),
             NO_TENSOR_MAP if weight.zeros is None else panel_map(weight.zeros, zero_bytes),
         ],
         stage_parts=[num_panels * num_bytes for num_bytes in (weight_bytes, scale_bytes, zero_bytes)],
-        constants={"IS_ROW_MAJOR": False, "GROUP_SIZE": weight.group_size, "HAS_ZEROS": weight.zeros is not None},
+        constants={"IS_ROW_MAJOR": False, **constants},
         wgmmas=(Wgmma(tile.tokens, x.dtype, a_in_registers=True),) if uses_wgmma else (),
     )
     _launch(gpu, x, weight, out, tile, layout)

@@ -41,6 +41,7 @@ def _supports_projection(routed: Weight, shared: Weight, activation: Activation)
         return (
             weight.activation is activation
             and weight.gated == (activation is Activation.SILU)
+            and weight.halves is None
             and weight.bias is None
             and weight.input_permutation is None
             and weight.swiglu_limit == math.inf
@@ -49,7 +50,7 @@ def _supports_projection(routed: Weight, shared: Weight, activation: Activation)
     is_stored_alike = shared.format is routed.format and shared.group_size == routed.group_size
     return (
         type(routed) is Weight
-        and routed.format in (WeightFormat.INT4, WeightFormat.INT4_ZEROS)
+        and routed.format in (WeightFormat.INT4, WeightFormat.INT4_ZEROS, WeightFormat.INT4_AFFINE)
         and routed.group_size in GROUP_SIZES
         and routed.in_features % max(GROUP_SIZES) == 0
         and routed.out_features % (_GATE_UP_PANELS * PANEL_ROWS) == 0
@@ -95,6 +96,7 @@ def few_token_experts(
             "OUT_FEATURES": routed.out_features,
             "GROUP_SIZE": routed.group_size,
             "HAS_ZEROS": routed.zeros is not None,
+            "IS_AFFINE": routed.format is WeightFormat.INT4_AFFINE,
             "HAS_SHARED": moe.shared_expert is not None,
             "SHARED_IS_HALF": not shared.format.quantized,
             **more,

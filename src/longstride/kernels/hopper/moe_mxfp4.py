@@ -38,6 +38,7 @@ def _supports_projection(weight: Weight, activation: Activation) -> bool:
         weight.format is WeightFormat.MXFP4
         and weight.activation is activation
         and weight.in_features % _CHUNK_K == 0
+        and weight.halves is None
         and weight.bias is None
         and weight.input_permutation is None
     )

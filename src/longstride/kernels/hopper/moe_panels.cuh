@@ -76,7 +76,7 @@ struct alignas(16) Int4Panel {
     float acc[4] = {};
     _Pragma("unroll 1") for (int chunk = 0; chunk < NUM_CHUNKS; ++chunk) {
       barriers.loaded[chunk].wait(0);
-      Int4Dequantizer<WITH_ZEROS> dequantizer;
+      Int4Dequantizer<WITH_ZEROS, IS_AFFINE> dequantizer;
       UNROLL
       for (int unit = 0; unit < CHUNK_UNITS; ++unit) {
         int group = unit * UNIT_K / GROUP_SIZE;

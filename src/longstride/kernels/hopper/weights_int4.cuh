@@ -1,15 +1,9 @@
 // 4-bit integer weights in gemm_swapped.cu, after Marlin (arXiv:2408.11743).
-//
-// A warp dequantises its panel in registers, from which tensor cores take their left operand. Up to 16 tokens take
-// mma.sync, and more take wgmma.
 #pragma once
 #include "dequantize.cuh"
-#include "gemm_swapped.cuh"
+#include "multiply_fragments.cuh"
 
-constexpr int K_BLOCK = K_BLOCK_BYTES / 2;
-constexpr int STAGE_K = STAGE_K_BLOCKS * K_BLOCK;
 constexpr int STAGE_GROUPS = ceil_div(STAGE_K, GROUP_SIZE);
-static_assert(IS_BFLOAT16 && TILE_N == PANEL_ROWS * NUM_PANELS);
 
 struct alignas(1024) Stage {
   ActivationTile x;
@@ -35,34 +29,6 @@ DEVICE void load_weights(Stage& stage, const OperandMaps& maps, Mbarrier& barrie
 
 DEVICE void load_x_scales(Stage&, const OperandMaps&, Mbarrier&, StageOrigin) {}
 
-using Fragments = u32[MMAS_PER_K_BLOCK][4];
-
-DEVICE void multiply_k_block(Accumulators& acc, Fragments& weights, const u8 (&x)[TILE_M][K_BLOCK_BYTES]) {
-#if TILE_M <= 16
-  int row = lane_index() % 8;
-  UNROLL
-  for (int mma = 0; mma < MMAS_PER_K_BLOCK; mma += 2) {
-    int swizzled_chunk = (2 * mma + lane_index() / 8) ^ row;
-    UNROLL
-    for (int j = 0; j < TILE_M / 8; ++j) {
-      u32 tokens[4];
-      load_four_matrices(tokens, &x[8 * j + row][16 * swizzled_chunk]);
-      mma_m16n8k16(&acc[4 * j], weights[mma], &tokens[0]);
-      mma_m16n8k16(&acc[4 * j], weights[mma + 1], &tokens[2]);
-    }
-  }
-#else
-  u64 descriptor = wgmma_descriptor(x);
-  pin_registers(weights);
-  pin_registers(acc);
-  wgmma_fence();
-  UNROLL
-  for (int mma = 0; mma < MMAS_PER_K_BLOCK; ++mma) {
-    wgmma(acc, weights[mma], advance_descriptor(descriptor, mma * MMA_K_BYTES), true);
-  }
-#endif
-}
-
 DEVICE void multiply_stage(Accumulators& acc, const Stage& stage, StageOrigin, int panel) {
   Dequantizer dequantizer;
   Fragments weights[STAGE_K_BLOCKS];  // wgmma reads them until the wait, so each k-block has its own
@@ -78,10 +44,5 @@ DEVICE void multiply_stage(Accumulators& acc, const Stage& stage, StageOrigin, i
     }
     multiply_k_block(acc, weights[block], stage.x[block]);
   }
-  if constexpr (TILE_M > 16) {
-    wgmma_commit_and_wait();
-    pin_registers(acc);
-  } else {
-    fence_async_proxy();
-  }
+  finish_stage(acc);
 }

@@ -1,0 +1,274 @@
+// Dequantises K-quants, codebook formats, FP8 and wider integers in registers, with the bits of triton/gemm.
+//
+// A lane holds a few of each row's 32 weights in a unit, so four lanes would all work out the same scales. Instead lane
+// 4r + c works out those of unit c in each four, for rows r and r + 8 at once, and shuffles them to its neighbours.
+#pragma once
+#include "dequantize.cuh"
+
+constexpr int NUM_SUB_BLOCKS = HAS_SUB_BLOCKS ? 2 : 1;
+constexpr bool IS_LOOKED_UP = CODEBOOK_0 != 0;
+constexpr bool HAS_WIDE_SCALES = HAS_MINS || EXPONENT_BITS > 0;
+constexpr bool HAS_ADDENDS = HAS_MINS || IS_AFFINE;
+constexpr float UNDERSCALE = 0x1p-23f;  // no bfloat16 factor is large enough to undo all of a subnormal's 2^-133
+
+// The code that stands for a weight of zero, or with mins for a weight near it.
+constexpr int ZERO_CODE = EXPONENT_BITS ? 0 : IS_LOOKED_UP ? 128 : 1 << (WEIGHT_BITS - 1);
+// How many times too small a code reads as a bfloat16, times UNDERSCALE.
+constexpr float CODE_FACTOR = EXPONENT_BITS == 2 ? 0x1p103f : EXPONENT_BITS == 4 ? 0x1p97f : 0x1p110f;
+
+// A panel's parts of a unit and of a group, as triton/gemm/packing.py lays them out.
+struct alignas(16) UnitWords {
+  u32 words[16 * WEIGHT_BITS];
+};
+struct alignas(16) UnitSubScales {
+  u8 bytes[8][2][NUM_SUB_SCALES > 0 ? NUM_SUB_SCALES : 1];
+};
+struct alignas(16) PanelScales {
+  u32 words[8][HAS_WIDE_SCALES ? 2 : 1];
+};
+
+DEVICE u32 permute_bytes(u32 low, u32 high, u32 selectors) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selectors));
+  return result;
+}
+
+// Returns half h of a pair in both halves. It compiles to an operand's modifier.
+DEVICE u32 broadcast_half(u32 pair, int h) {
+  u32 result;
+  if (h == 0) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(result) : "r"(pair));
+  if (h == 1) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(result) : "r"(pair));
+  return result;
+}
+
+DEVICE u32 multiply_pairs(u32 pair, float power_of_two) {
+  constexpr u32 NEGATIVE_ZEROS = 0x80008000;
+  return fma_bfloat16_pairs(pair, pack_halves(power_of_two, power_of_two), NEGATIVE_ZEROS);
+}
+
+// The conversion instruction is slow, so the byte becomes the last bits of the float 2^23.
+DEVICE float signed_byte_to_float(u32 word, int byte) {
+  return __uint_as_float(permute_bytes(word ^ 0x80808080, 0x4B000000, 0x7440 + byte)) - (0x1p23f + 128);
+}
+
+// Returns the sub-scale bytes of rows r and r + 8, in that order.
+DEVICE u32 load_sub_scale_bytes(const UnitSubScales& unit) {
+  const void* bytes = unit.bytes[lane_index() / 4];
+  if constexpr (NUM_SUB_SCALES == 0) return 0;
+  return NUM_SUB_SCALES == 1 ? *static_cast<const u16*>(bytes) : *static_cast<const u32*>(bytes);
+}
+
+// Grid formats; see kernels/grids.py.
+
+__device__ const u8 GRID[] = {GRID_BYTES};
+
+DEVICE uint2 load_grid_words(const UnitWords& unit, int index) {
+  return reinterpret_cast<const uint2*>(unit.words)[8 * index + lane_index() / 4];
+}
+
+DEVICE u32 byte_parities(u32 x) {
+  x ^= x >> 4;
+  x ^= x >> 2;
+  return (x ^ x >> 1) & 0x01010101;
+}
+
+// Returns the lane's eight codebook indices of row r + 8h.
+DEVICE u32 expand_grid(const UnitWords& unit, u32 sub_scale_bytes, int h) {
+  int c = lane_index() % 4;
+  int point_word = WEIGHT_BITS == 3 ? c / 2 : 0;
+  uint2 both_points = load_grid_words(unit, point_word);
+  uint2 both_signs = load_grid_words(unit, WEIGHT_BITS - 1);
+  u32 points = h ? both_points.y : both_points.x;
+  u32 signs = h ? both_signs.y : both_signs.x;
+
+  u32 high_bits = 0;  // of octet p's index, in byte p
+  if constexpr (NUM_SUB_SCALES == 2) {
+    u32 byte = sub_scale_bytes >> (16 * h + 8 + point_word) & (WEIGHT_BITS == 3 ? 0x55 : 0xFF);
+    u32 nibbles = byte * 0x1001 & 0x000F000F;
+    high_bits = nibbles * 0x41 & 0x03030303;
+  } else {
+    u32 parities = byte_parities(signs);
+    signs ^= parities << 7;
+    if constexpr (NUM_SUB_SCALES == 1) high_bits = parities;
+  }
+
+  const u8* own_bytes = GRID + (WEIGHT_BITS == 3 ? c % 2 : c / 2);
+  u32 ranks = 0;
+  UNROLL
+  for (int p = 0; p < 4; ++p) {
+    u32 point = permute_bytes(points, high_bits, 0xCC40 + 0x11 * p);
+    ranks += u32(__ldg(own_bytes + 2 * point)) << 8 * p;
+  }
+  if constexpr (WEIGHT_BITS == 2) ranks = ranks >> 2 * (c % 2) & 0x33333333;
+  return ranks | (signs << (3 - c) & 0x88888888);
+}
+
+DEVICE float grid_sub_scale(const UnitWords& unit, u32 sub_scale_bytes, int h, int sub_block) {
+  u32 nibble = sub_scale_bytes >> (8 * NUM_SUB_SCALES * h + 4 * sub_block) & 15;
+  if constexpr (NUM_SUB_SCALES == 0) {
+    uint2 signs = load_grid_words(unit, WEIGHT_BITS - 1);
+    nibble = byte_parities(h ? signs.y : signs.x) * 0x01020408 >> 24;
+  }
+  return signed_byte_to_float(2 * nibble + 1, 0);
+}
+
+// Scales.
+
+// What turns the codes of one unit into weights. Each word has rows r and r + 8 in its halves.
+struct UnitScales {
+  u32 factors[NUM_SUB_BLOCKS];
+  u32 addends[NUM_SUB_BLOCKS];  // with mins, the weight of ZERO_CODE; if affine, minus the zero point
+
+  DEVICE UnitScales(const PanelScales& group, const UnitSubScales& sub_scales, const UnitWords& unit) {
+    const auto& words = group.words[lane_index() / 4];
+    u32 bytes = load_sub_scale_bytes(sub_scales);
+    UNROLL
+    for (int s = 0; s < NUM_SUB_BLOCKS; ++s) {
+      float scales[2];
+      float offsets[2];
+      UNROLL
+      for (int h = 0; h < 2; ++h) {
+        u32 word = HAS_WIDE_SCALES ? words[h] : words[0] >> 16 * h;
+        float scale = EXPONENT_BITS ? __uint_as_float(word) : float16_to_float(word);
+        if constexpr (IS_AFFINE) {
+          scales[h] = affine_scale(word);
+          offsets[h] = affine_zero_point(word) * -UNDERSCALE;
+        } else if constexpr (HAS_MINS) {
+          scales[h] = scale * sub_scale(bytes, unit, h, s);
+          float minimum = float16_to_float(word >> 16) * sub_min(bytes, h, s);
+          offsets[h] = fmaf(ZERO_CODE, scales[h], minimum) * UNDERSCALE;
+        } else {
+          scales[h] = scale * (CODE_FACTOR / CODEBOOK_DIVISOR) * sub_scale(bytes, unit, h, s);
+        }
+      }
+      factors[s] = pack_halves(scales[0], scales[1]);
+      if constexpr (HAS_ADDENDS) addends[s] = pack_halves(offsets[0], offsets[1]);
+    }
+  }
+
+  // Returns the scales that lane c of this lane's four has.
+  DEVICE UnitScales from_lane(int c) const {
+    UnitScales result = *this;
+    UNROLL
+    for (int s = 0; s < NUM_SUB_BLOCKS; ++s) {
+      result.factors[s] = __shfl_sync(~0u, factors[s], c, 4);
+      if constexpr (HAS_ADDENDS) result.addends[s] = __shfl_sync(~0u, addends[s], c, 4);
+    }
+    return result;
+  }
+
+ private:
+  static DEVICE float sub_scale(u32 bytes, const UnitWords& unit, int h, int s) {
+    if constexpr (HAS_GRID) return grid_sub_scale(unit, bytes, h, s);
+    if constexpr (NUM_SUB_SCALES == 0) return 1;
+    int byte = NUM_SUB_SCALES * h + s;
+    if constexpr (EXPONENT_BITS > 0) return float16_to_float((bytes >> 8 * byte & 0x7F) << 7) * 256;  // from e4m3
+    return signed_byte_to_float(HAS_MINS && HAS_SUB_BLOCKS ? bytes & 0x0F0F0F0F : bytes, byte);
+  }
+
+  static DEVICE float sub_min(u32 bytes, int h, int s) {
+    if constexpr (NUM_SUB_SCALES == 0) return 1;
+    if constexpr (HAS_SUB_BLOCKS) return signed_byte_to_float(bytes >> 4 & 0x0F0F0F0F, 2 * h + s);
+    return signed_byte_to_float(bytes, 2 * h + 1);
+  }
+};
+
+// Codes.
+
+// Returns pair p of row r + 8h from a plane of `BITS` bits, moved up by `LOW_BIT`.
+template <int BITS, int LOW_BIT = 0>
+DEVICE u32 load_fields(const UnitWords& unit, int h, int p) {
+  const u32* plane = unit.words + 16 * LOW_BIT;
+  int lane = lane_index();
+  u32 word;
+  int shift;
+  if constexpr (BITS == 1) {
+    word = plane[lane / 2] >> 4 * (lane % 2);
+    shift = 8 * h + p;
+  } else if constexpr (BITS == 2) {
+    word = plane[lane];
+    shift = 8 * h + 2 * p;
+  } else if constexpr (BITS == 4) {
+    uint2 words = reinterpret_cast<const uint2*>(plane)[lane];
+    word = h ? words.y : words.x;
+    shift = 4 * p;
+  } else {
+    uint4 words = reinterpret_cast<const uint4*>(plane)[lane];
+    word = h ? (p / 2 ? words.w : words.z) : (p / 2 ? words.y : words.x);
+    shift = 8 * (p % 2);
+  }
+  u32 moved = shift >= LOW_BIT ? word >> (shift - LOW_BIT) : word << (LOW_BIT - shift);
+  return moved & ((1 << BITS) - 1) * 0x10001 << LOW_BIT;
+}
+
+// Turns a word of eight indices into four pairs. An index of 8 or more selects 0 from a table of bytes below 128.
+DEVICE void look_up(u32 indices, u32 (&pairs)[4]) {
+  u32 zero = threadIdx.y;  // with plain constants, the compiler would copy one to a register for every lookup
+  u32 flipped = indices ^ 0x88888888;
+  UNROLL
+  for (int half = 0; half < 2; ++half) {
+    u32 negative = permute_bytes(CODEBOOK_0 + zero, CODEBOOK_1, indices >> 16 * half);
+    u32 positive = permute_bytes(CODEBOOK_2 + zero, CODEBOOK_3, flipped >> 16 * half);
+    u32 codes = positive - negative + ZERO_CODE * 0x01010101u;
+    pairs[2 * half] = permute_bytes(codes, 0, 0x4140);
+    pairs[2 * half + 1] = permute_bytes(codes, 0, 0x4342);
+  }
+}
+
+// In 4 bits, odd pairs stay a nibble up, which saves their shift. Integers then read as 16 times their code.
+constexpr bool ODD_PAIRS_ARE_HIGH = WEIGHT_BITS == 4 && !IS_LOOKED_UP && EXPONENT_BITS == 0;
+
+// Loads the four pairs of row r + 8h, as bfloat16 numbers that are the codes times UNDERSCALE / CODE_FACTOR.
+DEVICE void load_pairs(const UnitWords& unit, const UnitSubScales& sub_scales, int h, u32 (&pairs)[4]) {
+  if constexpr (HAS_GRID) {
+    look_up(expand_grid(unit, load_sub_scale_bytes(sub_scales), h), pairs);
+  } else if constexpr (WEIGHT_BITS == 4) {
+    uint2 words = reinterpret_cast<const uint2*>(unit.words)[lane_index()];
+    u32 word = h ? words.y : words.x;
+    if constexpr (IS_LOOKED_UP) return look_up(word, pairs);
+    UNROLL
+    for (int p = 0; p < 4; ++p) {
+      pairs[p] = word >> 8 * (p / 2) & 0x000F000F << 4 * (p % 2);
+      // One multiplication moves an e2m1 number's magnitude and its sign to their places.
+      if constexpr (EXPONENT_BITS > 0) pairs[p] = pairs[p] * (0x1040 >> 4 * (p % 2)) & 0x81C081C0;
+    }
+  } else {
+    constexpr int LOW_BITS = WEIGHT_BITS == 8 ? 8 : WEIGHT_BITS > 4 ? 4 : 2;
+    UNROLL
+    for (int p = 0; p < 4; ++p) {
+      pairs[p] = load_fields<LOW_BITS>(unit, h, p);
+      if constexpr (WEIGHT_BITS > LOW_BITS) pairs[p] |= load_fields<WEIGHT_BITS - LOW_BITS, LOW_BITS>(unit, h, p);
+      if constexpr (EXPONENT_BITS > 0) pairs[p] = pairs[p] * 16 + (pairs[p] & 0x00800080) * (256 - 16);  // e4m3
+    }
+  }
+}
+
+// Turns a unit into the left operands of its two MMAs. They are the weights times UNDERSCALE.
+DEVICE void decode_unit(const UnitWords& unit, const UnitSubScales& sub_scales, const UnitScales& scales,
+                        u32 (*fragments)[4]) {
+  UNROLL
+  for (int h = 0; h < 2; ++h) {
+    u32 pairs[4];
+    load_pairs(unit, sub_scales, h, pairs);
+    UNROLL
+    for (int p = 0; p < 4; ++p) {
+      int s = p / 2 % NUM_SUB_BLOCKS;
+      u32 codes = pairs[p];
+      u32 addends;
+      float factor = ODD_PAIRS_ARE_HIGH && p % 2 ? CODE_FACTOR / 16 : CODE_FACTOR;
+      if constexpr (IS_AFFINE) {
+        codes = fma_bfloat16_pairs(codes, pack_halves(factor, factor), broadcast_half(scales.addends[s], h));
+        addends = 0;
+      } else if constexpr (HAS_MINS) {
+        float offset = -ZERO_CODE * UNDERSCALE;
+        codes = fma_bfloat16_pairs(codes, pack_halves(factor, factor), pack_halves(offset, offset));
+        addends = scales.addends[s];
+      } else {  // ZERO_CODE is 0 or a power of two, so this is exact
+        addends = EXPONENT_BITS ? 0x80008000 : multiply_pairs(scales.factors[s], -ZERO_CODE * 0x1p-133f);
+      }
+      fragments[p / 2][2 * (p % 2) + h] =
+          fma_bfloat16_pairs(codes, broadcast_half(scales.factors[s], h), broadcast_half(addends, h));
+    }
+  }
+}
+static_assert(HAS_ADDENDS || !ODD_PAIRS_ARE_HIGH, "plain 4-bit integers have a dequantizer of their own");
