@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 
 from longstride.bench.check.stored_format import check_stored_format
 from longstride.checkpoint.formats.gguf.quant_types import QuantType
@@ -11,14 +12,39 @@ from longstride.checkpoint.source import ModelSource
 from tests.checkpoint.formats.gguf.cases import QUANTIZED_MODELS
 from tests.checkpoint.formats.gguf.converter import write_pair
 from tests.checkpoint.quantization.single_weights import FP8_PER_TENSOR, INT4_ASYM, MXFP4, store_weights
-from tests.checkpoint.quantization.writers import compressed_tensors, modelopt_fp8, modelopt_nvfp4, nvfp4
+from tests.checkpoint.quantization.writers import (
+    auto_round,
+    awq,
+    compressed_tensors,
+    fp8_blocks,
+    gptq,
+    modelopt_fp8,
+    modelopt_nvfp4,
+    nvfp4,
+)
 
 FP8_BLOCKS = compressed_tensors("float-quantized", "FP8_BLOCK")
 
 
-@pytest.mark.parametrize(
-    "writer", [INT4_ASYM, FP8_PER_TENSOR, FP8_BLOCKS, MXFP4, nvfp4(), modelopt_nvfp4(), modelopt_fp8()]
-)
+def as_in_gpt_oss(tensors):
+    return {"weight_blocks": tensors["weight_packed"].unflatten(1, (-1, 16)), "weight_scales": tensors["weight_scale"]}
+
+
+def as_in_deepseek(tensors):
+    return {"weight": tensors["weight_packed"].view(torch.int8), "scale": tensors["weight_scale"]}
+
+
+OTHER_METHODS = [
+    modelopt_nvfp4(),
+    modelopt_fp8(),
+    fp8_blocks(32),
+    FP8_PER_TENSOR.with_config({"quant_method": "fp8"}),
+    MXFP4.with_tensors(as_in_gpt_oss).with_config({"quant_method": "mxfp4"}),
+    MXFP4.with_tensors(as_in_deepseek).with_config(fp8_blocks().config | {"expert_dtype": "fp4"}),
+]
+
+
+@pytest.mark.parametrize("writer", [INT4_ASYM, FP8_PER_TENSOR, FP8_BLOCKS, MXFP4, nvfp4(), *OTHER_METHODS])
 def test_each_scheme_matches_compressed_tensors(tmp_path, writer):
     checkpoint, _ = store_weights(tmp_path, {"a": writer, "b": writer, "c": None})
 
@@ -26,6 +52,27 @@ def test_each_scheme_matches_compressed_tensors(tmp_path, writer):
 
     assert finding.status == "ok"
     assert finding.detail == "2 matrices are decoded as by compressed-tensors"
+
+
+@pytest.mark.parametrize(
+    "writer",
+    [
+        gptq(4, 256, desc_act=True),
+        gptq(8, -1, v1=False),
+        gptq(sym=True, v1=False, checkpoint_format=None),
+        awq(),
+        auto_round("auto_round:auto_gptq", bits=2),
+        auto_round("auto_round"),
+        auto_round("auto_round:auto_awq"),
+    ],
+)
+def test_each_integer_layout_matches_auto_round_until_it_is_decoded_wrongly(tmp_path, monkeypatch, writer):
+    checkpoint, _ = store_weights(tmp_path, {"a": writer, "b": None})
+    assert check_stored_format(checkpoint).detail == "1 matrices are decoded as by auto-round"
+
+    unpack = BitPacking.unpack
+    monkeypatch.setattr(BitPacking, "unpack", lambda self, packed: unpack(self, packed.flip(1)))
+    assert check_stored_format(checkpoint).status == "FAILED"
 
 
 def test_swapped_nibbles_are_caught_among_mixed_schemes(tmp_path, monkeypatch):
