@@ -1,6 +1,6 @@
 """Compares Longstride with llama.cpp on the same GGUF files: token ids, perplexity and speed on a CPU.
 
-    python -m benchmarks.checkpoint.gguf_files FILE... --llama-bin DIR --texts TEXT... [--windows 8]
+    python -m benchmarks.checkpoint.gguf_files FILE... --llama-bin DIR --texts TEXT... [--ik-bin DIR] [--windows 8]
 
 For speed, the engines take turns on the same number of threads. A last table has our peak memory while loading. Each
 row has a process of its own.
@@ -9,8 +9,11 @@ row has a process of its own.
 import argparse
 import statistics
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
+
+import gguf
 
 from benchmarks.checkpoint.perplexity import WINDOW_LENGTH, encode_file, measure_perplexity, read_windows
 from benchmarks.common.arguments import new_parser
@@ -18,7 +21,7 @@ from benchmarks.common.cpu_engine import CONTEXT_LENGTH, NUM_SINGLE_TURNS, CpuEn
 from benchmarks.common.memory import MIB, measure_load
 from benchmarks.common.processes import run_in_new_process
 from benchmarks.common.tables import format_ratio, print_header, print_row
-from benchmarks.peers.llama_cpp import LLAMA_BIN_HELP, LlamaCpp, LlamaCppTimer
+from benchmarks.peers.llama_cpp import LLAMA_BIN_HELP, IkLlamaCppTimer, LlamaCpp, LlamaCppTimer
 from longstride.platform.cores import count_usable_cores
 
 
@@ -51,35 +54,42 @@ def compare_perplexity(llama: LlamaCpp, args: argparse.Namespace) -> list[str]:
 def compare_speed(llama: LlamaCpp, args: argparse.Namespace) -> list[str]:
     works = (Work.DECODE, Work.PREFILL)
     engine = CpuEngine(str(llama.gguf_file), num_threads=args.threads, max_requests=1)
-    llama_timer = LlamaCppTimer(llama, works)
+    timers: list[LlamaCppTimer | IkLlamaCppTimer] = [LlamaCppTimer(llama, works)]
+    if args.ik_bin:
+        timers.append(IkLlamaCppTimer(replace(llama, bin_folder=args.ik_bin)))
 
     our_rounds = []
-    llama_rounds = []
+    peer_rounds = []
     for _ in range(args.rounds):
         prefill_seconds = engine.time_prefill(CONTEXT_LENGTH)
         decode_seconds = statistics.mean(engine.time_decode(1) for _ in range(NUM_SINGLE_TURNS))
         our_rounds.append({Work.PREFILL: CONTEXT_LENGTH / prefill_seconds, Work.DECODE: 1 / decode_seconds})
-        llama_rounds.append(llama_timer.run_round())
+        peer_rounds.append([timer.run_round() for timer in timers])
 
     cells = []
     for work in works:
         ours = [speeds[work] for speeds in our_rounds]
-        theirs = [speeds[work] for speeds in llama_rounds]
-        cells += [f"{statistics.median(ours):,.0f}", f"{statistics.median(theirs):,.0f}", format_ratio(ours, theirs)]
+        cells.append(f"{statistics.median(ours):,.0f}")
+        for rounds in zip(*peer_rounds, strict=True):
+            theirs = [speeds[work] for speeds in rounds]
+            cells.append(f"{statistics.median(theirs):,.0f}: {format_ratio(ours, theirs)}")
+        if not args.ik_bin:
+            cells.append("")
     return cells
 
 
 def measure_memory(llama: LlamaCpp, args: argparse.Namespace) -> list[str]:
     weight_bytes, peak_bytes = measure_load(str(llama.gguf_file), threads=args.threads)
-    file_bytes = llama.gguf_file.stat().st_size
-    return [f"{file_bytes / MIB:,.0f}", f"{weight_bytes / MIB:,.0f}", f"{peak_bytes / weight_bytes:.2f}"]
+    file_bytes = sum(tensor.n_bytes for tensor in gguf.GGUFReader(llama.gguf_file).tensors)
+    return [f"{file_bytes / MIB:,.1f}", f"{weight_bytes / file_bytes:.3f}", f"{peak_bytes / weight_bytes:.2f}"]
 
 
+PEER_COLUMNS = ("llama.cpp: ratio (range)", "ik_llama.cpp: ratio (range)")
 TABLES = {
     "ids": Table(("Tokens", "The same as llama.cpp's"), compare_token_ids),
     "accuracy": Table(("Perplexity", "llama.cpp", "Difference"), compare_perplexity),
-    "speed": Table(("Decode", "llama.cpp", "Ratio (range)", "Prefill", "llama.cpp", "Ratio (range)"), compare_speed),
-    "memory": Table(("File, MiB", "Weights, MiB", "Peak over the weights"), measure_memory),
+    "speed": Table(("Decode", *PEER_COLUMNS, "Prefill", *PEER_COLUMNS), compare_speed),
+    "memory": Table(("The file's tensors, MiB", "Weights over those", "Peak over the weights"), measure_memory),
 }
 
 
@@ -87,6 +97,7 @@ def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--llama-bin", type=Path, required=True, help=LLAMA_BIN_HELP)
+    parser.add_argument("--ik-bin", type=Path, help="the same for ik_llama.cpp, which joins the table of speed")
     parser.add_argument("--texts", type=Path, nargs="+", default=[], help="UTF-8 files; the first gives the perplexity")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--windows", type=int, default=16)

@@ -1,4 +1,4 @@
-"""Runs the programs of a native build of llama.cpp. Other benchmarks use this; it is not run on its own."""
+"""Runs the programs of a native build of llama.cpp or ik_llama.cpp. Other benchmarks use this."""
 
 import json
 import re
@@ -101,6 +101,31 @@ class LlamaCppTimer:
         record = json.loads(_search(r"\{.*\}", result.stdout)[0])
         decode_work = Work.DECODE if is_single else Work.BATCH_DECODE
         return {decode_work: record["speed_tg"], Work.PREFILL: record["speed_pp"]}
+
+
+class IkLlamaCppTimer:
+    """Times one request in ik_llama.cpp. The first round tries `-rtr` on and off; later ones keep what won a work."""
+
+    def __init__(self, llama: LlamaCpp) -> None:
+        self._llama = llama
+        self._repack_flags = {"", "-rtr"}
+
+    def run_round(self) -> dict[Work, float]:
+        """Returns the best tokens a second of decode and of prefill."""
+        speeds = {flag: self._run(flag) for flag in sorted(self._repack_flags)}
+        winners = {work: max(speeds, key=lambda flag: speeds[flag][work]) for work in (Work.DECODE, Work.PREFILL)}
+        self._repack_flags = set(winners.values())
+        return {work: speeds[flag][work] for work, flag in winners.items()}
+
+    def _run(self, repack_flag: str) -> dict[Work, float]:
+        num_steps = NUM_STEPS * NUM_SINGLE_TURNS
+        flags = f"-t {self._llama.num_threads} -c {2 * CONTEXT_LENGTH} -npp {CONTEXT_LENGTH} -ntg {num_steps} -npl 1"
+        result = self._llama.run("llama-batched-bench", f"{flags} {repack_flag}")
+
+        # It prints only a table: PP, TG, B, N_KV, and then the seconds and the speed of the prefill and of the decode.
+        row = _search(rf"\|\s*{CONTEXT_LENGTH} \|.*", result.stdout + result.stderr)[0]
+        cells = [float(cell) for cell in row.strip("| ").split("|")]
+        return {Work.PREFILL: cells[5], Work.DECODE: cells[7]}
 
 
 def _search(pattern: str, output: str) -> re.Match[str]:
