@@ -16,18 +16,15 @@ CODEBOOK_ZERO = tl.constexpr(128)
 @device_function
 def look_up_words(words, CODEBOOK: tl.constexpr):
     """Turns each word of eight 4-bit indices, [panels, fragments, words], into four pairs on a new last axis."""
-    halves = tl.join(words, words >> 16)
-    flipped = words ^ tl.cast(0x88888888, tl.int32)
-    flipped_halves = tl.join(flipped, flipped >> 16)
+    pair = tl.arange(0, 4)  # two pairs share each lookup, which the compiler makes once
+    halves = words[:, :, :, None] >> (pair // 2 * 16)
+    flipped_halves = (words ^ tl.cast(0x88888888, tl.int32))[:, :, :, None] >> (pair // 2 * 16)
 
     # A nibble of 8 or more selects 0, so each index finds its entry in just one of the two.
     negative = _look_up_eight(halves, CODEBOOK, FIRST_WORD=0)
     positive = _look_up_eight(flipped_halves, CODEBOOK, FIRST_WORD=2)
     codes = positive - negative + tl.cast(CODEBOOK_ZERO * 0x01010101, tl.int32)
-
-    zeros = tl.full(codes.shape, 0, tl.int32)
-    pairs = tl.join(_permute_bytes(codes, zeros, zeros + 0x4140), _permute_bytes(codes, zeros, zeros + 0x4342))
-    return tl.reshape(pairs, (words.shape[0], words.shape[1], words.shape[2], 4))
+    return _permute_bytes(codes, tl.full(codes.shape, 0, tl.int32), 0x4140 + pair % 2 * 0x202)
 
 
 @device_function
