@@ -189,7 +189,7 @@ class Cache:
 
     def page_tensors(self) -> list[Tensor]:
         """Returns every tensor that holds a part of each page. Each is contiguous, with the page as its first index."""
-        tensors = []
+        tensors: list[Tensor] = []
         for kv_cache in self.kv:
             if kv_cache.page_table is None:
                 tensors += (kv_cache.keys, kv_cache.values)
