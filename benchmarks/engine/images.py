@@ -19,6 +19,7 @@ from benchmarks.common.driver import Driver
 from benchmarks.common.model_folder import QWEN_SHAPES, multimodal_config
 from benchmarks.common.tables import format_ratio, print_header, print_row
 from benchmarks.common.testbed import Testbed, new_gpu_parser
+from benchmarks.shapes import SHAPES
 from longstride.bench.step import time_decode, time_prefill
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.engine import Engine
@@ -45,6 +46,7 @@ def start_engine(testbed: Testbed, shape: str, *, has_tower: bool) -> Engine:
     config = multimodal_config(testbed.config(shape))
     if testbed.is_trial:
         config["vision_config"] |= TRIAL_TOWER
+        config["text_config"]["head_dim"] = SHAPES[shape]["head_dim"]  # M-RoPE's sections need it
     return testbed.new_engine(
         config, language_model_only=not has_tower, context_length=8192, max_total_tokens=8192, max_running_requests=1
     )
