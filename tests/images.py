@@ -65,7 +65,7 @@ def image_input(pixels, start, token_size, mean=MEAN, std=STD):
     )
 
 
-def write_vision_model(folder, family="qwen3_5", *, dtype=torch.float32, **overrides):
+def write_vision_model(folder, family="qwen3_5", *, dtype=torch.float32, image_token_id=IMAGE_TOKEN_ID, **overrides):
     """Saves a "qwen3_5", "qwen3_5_moe", "glm4v" or "idefics3" with its tower, and returns it in float32."""
     torch.manual_seed(1)
     if family == "idefics3":
@@ -82,7 +82,7 @@ def write_vision_model(folder, family="qwen3_5", *, dtype=torch.float32, **overr
         tower = _QWEN_STYLE | {"num_position_embeddings": 25}
         parts = {"text_config": qwen3_5_text_config(values), "vision_config": tower}
 
-    config = getattr(transformers, f"{prefix}Config")(**parts, image_token_id=IMAGE_TOKEN_ID, tie_word_embeddings=False)
+    config = getattr(transformers, f"{prefix}Config")(**parts, image_token_id=image_token_id, tie_word_embeddings=False)
     return save_random(getattr(transformers, f"{prefix}ForConditionalGeneration")(config), folder, dtype=dtype)
 
 

@@ -5,6 +5,8 @@ import json
 from contextlib import closing
 
 import pytest
+import torch
+import transformers
 
 from longstride import LLM, SamplingParams
 from longstride.cli import main
@@ -13,6 +15,7 @@ from longstride.server.body_limits import MAX_BODY_BYTES
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.frontend.images.pictures import data_url, image_part, noise, to_base64, write_processor
 from tests.frontend.vocabularies import VOCAB_SIZE
+from tests.images import MERGE_SIZE, PATCH_SIZE, write_vision_model
 from tests.server.running import server_thread
 
 PICTURE = noise(96, 64)
@@ -116,6 +119,26 @@ def test_each_prompt_of_a_batch_has_its_own_images(server, requests):
 
     pixels = [[image.pixels for image in request.images] for request in requests]
     assert pixels == [[PICTURE.tobytes()], [], [OTHER_PICTURE.tobytes(), PICTURE.tobytes()]]
+
+
+def test_glm_gives_the_logprobs_of_transformers_through_a_route(tmp_path):
+    image_token_id = write_processor(tmp_path, "glm4v", {"size": {"shortest_edge": 2, "longest_edge": 2 * 64 * 64}})
+    model = write_vision_model(tmp_path, "glm4v", vocab_size=VOCAB_SIZE, image_token_id=image_token_id)
+    messages = [user(image_part(PICTURE), text())]
+    with server_thread(tmp_path, context_length=256) as server:
+        token_ids = post(server, "/tokenize", messages=messages)["tokens"]
+        reply = post(server, CHAT, messages=messages, max_tokens=1, temperature=0, logprobs=True, top_logprobs=3)
+        decoded = b"".join(map(server.front_end.tokenizer.token_bytes, token_ids)).decode()
+
+    processor = transformers.Glm4vImageProcessorPil.from_pretrained(tmp_path, patch_size=PATCH_SIZE)
+    inputs = processor(PICTURE, return_tensors="pt")
+    num_image_tokens = inputs["image_grid_thw"].prod().item() // MERGE_SIZE**2
+    assert f"<|begin_of_image|>{'<|image|>' * num_image_tokens}<|end_of_image|>fox" in decoded
+
+    input_ids = torch.tensor([token_ids])
+    logits = model(input_ids, mm_token_type_ids=(input_ids == image_token_id).int(), **inputs).logits[0, -1]
+    logprobs = [entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]]
+    assert logprobs == pytest.approx(logits.log_softmax(-1).topk(3).values.tolist(), abs=2e-4)
 
 
 def test_a_body_may_be_larger_than_for_a_text_model(server):

@@ -1,4 +1,7 @@
-"""Real SmolVLM reads a word in a picture. It downloads 500 MB, so it runs only with LONGSTRIDE_TEST_SMOLVLM=1."""
+"""Real SmolVLM reads a word in a picture. It downloads 500 MB, so it runs only with LONGSTRIDE_TEST_SMOLVLM=1.
+
+With LLAMA_CPP, the source folder of llama.cpp, it also runs from the files that its converter makes.
+"""
 
 import os
 
@@ -7,7 +10,9 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 from transformers import AutoTokenizer, Idefics3ImageProcessorPil, Idefics3Processor
 
+from longstride.checkpoint.source import ModelSource
 from longstride.frontend.chat.request import Chat
+from tests.checkpoint.formats.gguf.test_llama_cpp import run_tool
 from tests.frontend.images.pictures import data_url, image_part, noise, to_base64
 from tests.server.anthropic.sdk import anthropic_client
 from tests.server.running import server_thread
@@ -18,10 +23,26 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "What word is written in this image?"
 
 
-@pytest.fixture(scope="module")
-def server():
-    with server_thread(SMOLVLM, context_length=4096) as server:
+@pytest.fixture(scope="module", params=["safetensors", "gguf"])
+def server(request, tmp_path_factory):
+    model = convert_to_gguf(tmp_path_factory.mktemp("gguf")) if request.param == "gguf" else SMOLVLM
+    with server_thread(model, context_length=4096) as server:
         yield server
+
+
+def convert_to_gguf(folder):
+    """Returns the model's file, beside which its mmproj file lies. Both are in Q8_0, as most are published."""
+    if not os.environ.get("LLAMA_CPP"):
+        pytest.skip("needs LLAMA_CPP")
+    source = ModelSource(SMOLVLM)
+    files = ("tokenizer.json", "tokenizer_config.json", "chat_template.json", "preprocessor_config.json")
+    for file in (*files, "model.safetensors"):
+        source.require(file)
+
+    convert = ["convert_hf_to_gguf.py", source.require("config.json").parent, "--outtype", "q8_0"]
+    run_tool(*convert, "--outfile", folder / "SmolVLM-Q8_0.gguf")
+    run_tool(*convert, "--outfile", folder / "mmproj-SmolVLM-Q8_0.gguf", "--mmproj")
+    return folder / "SmolVLM-Q8_0.gguf"
 
 
 def draw(word):

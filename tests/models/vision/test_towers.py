@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -29,8 +30,15 @@ from tests.images import (
     write_vision_model,
 )
 from tests.parallel.threads import SHARDABLE_GDN, threaded_engine
-from tests.speculation.drafters import add_tensors, new_mtp, replace_proposals, report_draft_top_logprobs
-from tests.speculation.references import mtp_hidden_states
+from tests.speculation.drafters import (
+    TARGET_SETTINGS,
+    add_tensors,
+    new_mtp,
+    replace_proposals,
+    report_draft_top_logprobs,
+    write_drafter,
+)
+from tests.speculation.references import block_hidden_states, mtp_hidden_states
 
 FLOAT32_TOLERANCE = 2e-4
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -111,6 +119,27 @@ def test_the_mtp_layer_sees_the_embeddings_and_positions_that_the_target_sees(tm
         logits = model.lm_head(mtp_hidden_states(target, tensors, hidden_states[:, :-1], None)[0, -1])
     expected = logits.log_softmax(-1).topk(5).values
     np.testing.assert_allclose(samples["top_logprobs"][0, :5], expected, atol=FLOAT32_TOLERANCE)
+
+
+@pytest.mark.parametrize(("name", "block_size"), [("dflash-early", 6), ("dspark-rank-0", 5)])
+def test_a_block_drafter_sees_an_image_in_the_targets_hidden_states(tmp_path, name, block_size):
+    model = write_vision_model(tmp_path, **TARGET_SETTINGS)
+    tensors = write_drafter(tmp_path / "drafter", name)
+    drafter = {"speculative_draft_model_path": tmp_path / "drafter", "speculative_verify": "fixed"}
+    drafter["speculative_draft_head"] = "target"
+    engine = new_engine(tmp_path, speculative_algorithm="auto", chunked_prefill_size=80, **drafter)
+    report_draft_top_logprobs(engine, 5)
+    steps = []
+    replace_proposals(engine, truths=[], accuracy=0, seen=steps)
+    [(request, _)] = generate(engine, [(ImagePrompt(60, Picture(5, 8), 2), NEXT_TURN)])
+
+    tokens, samples = steps[1]
+    target = partial(model, **transformers_inputs(model, SimpleNamespace(images=request.images, tokens=tokens)))
+    target.model = model.model.language_model
+    with torch.no_grad():
+        hidden_states = block_hidden_states(target, tensors, tokens, [1, 0], block_size)
+        expected = model.lm_head(hidden_states[-len(samples) :]).log_softmax(-1).topk(5).values
+    np.testing.assert_allclose(samples["top_logprobs"][:, :5], expected, atol=FLOAT32_TOLERANCE)
 
 
 @pytest.mark.hub
