@@ -5,7 +5,7 @@ import torch
 
 from tests.kernels.harness import assert_near, interleave, one_row_per_step, rows_of, same_bits
 from tests.kernels.hopper.on_hopper import hopper_kernels
-from tests.kernels.ops.test_attention import AttentionCase
+from tests.kernels.ops.test_attention import MIXED_STEPS, AttentionCase, run_and_check
 
 pytestmark = [pytest.mark.gpu, pytest.mark.needs_gpu]
 
@@ -28,3 +28,7 @@ def test_rows_of_any_length_are_right_and_have_the_bits_of_single_tokens(
     rows = rows_of(1, prompt_length, [prompt_length + length for length in (0, 4, 20, 36, 37, 100)])
     other_rows = rows_of(0, 700, [700, 701, 717, 718, 719, 720])
     assert same_bits(case.run(interleave(rows, other_rows))[1], alone)
+
+
+def test_sinks_take_part_in_the_softmax():
+    run_and_check(AttentionCase(hopper_kernels(), 8, 1, 64, 64, has_sinks=True), MIXED_STEPS)

@@ -100,6 +100,7 @@ def decode_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, splits: Atte
         BLOCK_M=block_m,
         BLOCK_N=args.block_n(gpu),
         BLOCK_D=args.block_d,
+        num_warps=8 if args.has_wide_heads and args.is_fp8_cache else 4,  # converted tiles take registers
         num_stages=_num_stages(gpu, args, max_items, block_m),
     )
 
