@@ -77,7 +77,9 @@ class TritonLoraOps(TritonGemmOps, LoraOps):
         normed = ensure_aligned(apply_input_norm(gpu, x, norm, self.dtype))
         branch = None
         if layout.max_tokens <= MAX_FORKED_TOKENS:
-            branch = self.fork(layout, lambda: expand(gpu, shrink(gpu, normed, lora, indices), lora, indices))
+            branch = self.fork(
+                layout.max_tokens, lambda: expand(gpu, shrink(gpu, normed, lora, indices), lora, indices)
+            )
 
         if weight.format is WeightFormat.FP8_W8A8:  # a kernel that normalizes and rounds to FP8 has bits of its own
             sums = self._gemm_sums(x, weight, lora, layout.num_tokens, norm)
