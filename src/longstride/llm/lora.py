@@ -49,10 +49,10 @@ class AdapterCache:
 
     def for_each_prompt(self, requests: object, num_prompts: int) -> list[LoraAdapter | None]:
         """Reads the `lora_request` of a call."""
-        if requests is None or isinstance(requests, LoRARequest):
+        if not isinstance(requests, Sequence):
             requests = [requests for _ in range(num_prompts)]
-        is_list = isinstance(requests, Sequence) and len(requests) == num_prompts
-        if not is_list or not all(each is None or isinstance(each, LoRARequest) for each in requests):
+        are_requests = all(each is None or isinstance(each, LoRARequest) for each in requests)
+        if not are_requests or len(requests) != num_prompts:
             raise RequestError(f"lora_request must be one LoRARequest, or a list of {num_prompts}: one for each prompt")
 
         adapters = {request: self._find(request) for request in set(requests) if request}

@@ -95,10 +95,7 @@ class AdaptedLayer:
         """Returns the real rows of a step that is padded with NaN. Without `lora` it runs the plain layer."""
         kernels = self.kernels
         tier = tier or len(x) + 2
-        layout = Layout(tier, tier, Sequences(1, 1, 1, kernels.device))
-        layout.num_tokens.fill_(len(x))
-        padded_indices = [*indices, *[NO_LORA] * (tier - len(indices))]
-        layout.lora_indices = torch.tensor(padded_indices, dtype=torch.int32, device=kernels.device)
+        layout = new_layout(kernels, indices or [NO_LORA] * len(x), tier)
         dtype = torch.float32 if self.norm else kernels.activation_dtype
         padded = F.pad(x, (0, 0, 0, tier - len(x)), value=torch.nan).to(kernels.device, dtype)
         residual = torch.ones(tier, len(self.exact), device=kernels.device) if self.case.has_residual else None
@@ -135,6 +132,14 @@ class AdaptedLayer:
             gate, up = sums.chunk(2, dim=1)
             return F.silu(gate) * up
         return sums * 0.7 + 1 if self.case.has_residual else sums
+
+
+def new_layout(kernels, indices, tier):
+    layout = Layout(tier, tier, Sequences(1, 1, 1, kernels.device))
+    layout.num_tokens.fill_(len(indices))
+    padding = [NO_LORA] * (tier - len(indices))
+    layout.lora_indices = torch.tensor(indices + padding, dtype=torch.int32, device=kernels.device)
+    return layout
 
 
 def mixed_indices(num_tokens):
@@ -175,7 +180,23 @@ def test_each_token_gets_its_own_adapter(backend, name):
 @pytest.mark.parametrize("backend", NATIVE)
 @pytest.mark.parametrize("name", ["merged", "gated"])
 def test_a_tokens_bits_depend_on_its_adapter_alone(backend, name):
-    check_bits(AdaptedLayer(backend, SMALL_CASES[name]), num_tokens=9, tier=65)
+    check_bits(AdaptedLayer(backend, SMALL_CASES[name]), num_tokens=23, tier=65)
+
+
+@pytest.mark.parametrize("backend", [TRITON_ON_GPU])
+def test_weights_of_two_formats_share_their_norm_as_they_do_without_adapters(backend):
+    layers = [AdaptedLayer(backend, LARGE_CASES[name]) for name in ("fp8 gated", "bf16 gated")]
+    kernels = layers[0].kernels
+    weights = [layer.weight for layer in layers]
+    loras = [layer.load([0, 1, 2], max_loras=3, max_rank=32) for layer in layers]
+    x = torch.randn(64, 1024, device=kernels.device)
+    layout = new_layout(kernels, mixed_indices(64), tier=64)
+
+    plain = kernels.merged_linear(x, weights, layout.num_tokens, norm=layers[0].norm)
+    adapted = kernels.merged_lora_linear(x, weights, loras, layout, norm=layers[0].norm)
+    for plain_out, adapted_out in zip(plain, adapted, strict=True):
+        assert same_bits(adapted_out[::4], plain_out[::4])
+        assert not same_bits(adapted_out[1::4], plain_out[1::4])
 
 
 @pytest.mark.parametrize("backend", [TRITON_ON_GPU])

@@ -72,6 +72,20 @@ class LoraOps(Kernels):
         adapter's index nor `max_loras` nor `max_rank`.
         """
 
+    def merged_lora_linear(
+        self,
+        x: Tensor,
+        weights: Sequence[Weight],
+        loras: Sequence[LoraWeights],
+        layout: Layout,
+        *,
+        norm: RMSNorm | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> list[Tensor]:
+        """Does for `merged_linear` what `lora_linear` does for `linear`."""
+        pairs = zip(weights, loras, strict=True)
+        return [self.lora_linear(x, weight, lora, layout, norm=norm, out_dtype=out_dtype) for weight, lora in pairs]
+
 
 def column_rows(weight: Weight, panel_width: int) -> Tensor:
     """Returns the weight's row for each column of a GEMM's sums, if rows are stored in panels of this many.
@@ -125,7 +139,7 @@ def merge_b(lora: LoraWeights, pairs: Sequence[LoraPair | None], rank: int) -> T
 
 def without_epilogue(weight: Weight, lora: LoraWeights) -> Weight:
     """Returns a view of a weight whose GEMM gives its plain sums, in the order of `column_rows`."""
-    assert weight.num_experts == 1
+    assert weight.num_experts == 1 and weight.halves is None
     out_features = len(lora.column_rows) if weight.gated else weight.out_features
     return replace(
         weight, out_features=out_features, gated=False, bias=None, activation=Activation.IDENTITY, output_scale=1.0

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from longstride.checkpoint.loader import Projections
-from longstride.kernels.ops.lora import LoraOps
+from longstride.kernels.ops.lora import LoraOps, LoraWeights
 from longstride.kernels.weights import RMSNorm, Weight
 from longstride.models.layers.base import ForwardContext
 from longstride.models.layers.builder import ModelBuilder
@@ -33,6 +33,10 @@ class Linear:
         projections = {name: out_features}
         return cls(builder, builder.loader.linear(projections, in_features, bias=bias), projections, in_features)
 
+    @property
+    def lora(self) -> LoraWeights | None:
+        return self._target.lora
+
     def __call__(
         self,
         x: Tensor,
@@ -43,7 +47,7 @@ class Linear:
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """Computes `Kernels.linear`, with each token's adapter if the step has adapters."""
-        lora = self._target.lora
+        lora = self.lora
         if lora is None or not ctx.applies_adapters:
             return ctx.kernels.linear(x, self.weight, ctx.num_tokens, norm=norm, residual=residual, out_dtype=out_dtype)
 
@@ -87,10 +91,12 @@ class MergedLinear:
         self, x: Tensor, ctx: ForwardContext, norm: RMSNorm | None, out_dtype: torch.dtype | None = None
     ) -> list[Tensor]:
         """Returns each layer's output, in the order of `projections`."""
-        if ctx.applies_adapters:
-            results = [gemm(x, ctx, norm=norm, out_dtype=out_dtype) for gemm in self.gemms]
+        weights = [gemm.weight for gemm in self.gemms]
+        loras = [gemm.lora for gemm in self.gemms if gemm.lora]
+        if loras and ctx.applies_adapters:
+            ops = ctx.kernels.require(LoraOps)
+            results = ops.merged_lora_linear(x, weights, loras, ctx.layout, norm=norm, out_dtype=out_dtype)
         else:
-            weights = [gemm.weight for gemm in self.gemms]
             results = ctx.kernels.merged_linear(x, weights, ctx.num_tokens, norm=norm, out_dtype=out_dtype)
 
         outputs: list[Tensor] = []

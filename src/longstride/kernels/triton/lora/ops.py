@@ -6,6 +6,8 @@ it afterwards, and never writes it to memory.
 """
 
 from collections.abc import Sequence
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 import triton
@@ -30,10 +32,16 @@ from longstride.kernels.triton.gemm.weight_arg import weight_arg
 from longstride.kernels.triton.lora.expand import EpilogueArg, expand, expand_and_finish, finish
 from longstride.kernels.triton.lora.shrink import shrink
 from longstride.kernels.triton.rms_norm import apply_input_norm
-from longstride.kernels.triton.tensors import empty_aligned, ensure_aligned
+from longstride.kernels.triton.tensors import ensure_aligned
 from longstride.kernels.weights import RMSNorm, Weight, WeightFormat
 
 _ROW_ALIGNMENT = 16
+
+
+class _AdaptedGemm(NamedTuple):
+    weight: Weight
+    lora: LoraWeights
+    out: Tensor
 
 
 class TritonLoraOps(TritonGemmOps, LoraOps):
@@ -66,44 +74,70 @@ class TritonLoraOps(TritonGemmOps, LoraOps):
         residual: Tensor | None = None,
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
-        gpu = self.gpu
-        indices = layout.lora_indices
-        assert indices is not None
-        out = residual
-        if out is None:
-            width = weight.out_features // 2 if weight.gated else weight.out_features
-            out = empty_aligned(len(x), width, out_dtype or self.dtype, self.device)
-
-        normed = ensure_aligned(apply_input_norm(gpu, x, norm, self.dtype))
-        branch = None
-        if layout.max_tokens <= MAX_FORKED_TOKENS:
-            branch = self.fork(
-                layout.max_tokens, lambda: expand(gpu, shrink(gpu, normed, lora, indices), lora, indices)
-            )
-
-        if weight.format is WeightFormat.FP8_W8A8:  # a kernel that normalizes and rounds to FP8 has bits of its own
-            sums = self._gemm_sums(x, weight, lora, layout.num_tokens, norm)
-        else:
-            sums = self._gemm_sums(normed, weight, lora, layout.num_tokens, norm=None)
-
-        add_residual = tl.constexpr(residual is not None)
-        gemm = EpilogueArg(sums, sums.stride(0), layout.num_tokens, out, out.stride(0), add_residual)
-        if branch:
-            finish(gpu, branch.join(), gemm, weight_arg(gpu, weight))
-        else:
-            expand_and_finish(gpu, shrink(gpu, normed, lora, indices), lora, indices, gemm, weight_arg(gpu, weight))
+        out = self._new_output(len(x), weight, out_dtype) if residual is None else residual
+        self._adapted_gemms(x, [_AdaptedGemm(weight, lora, out)], layout, norm, add_residual=residual is not None)
         return out
 
-    def _gemm_sums(
-        self, x: Tensor, weight: Weight, lora: LoraWeights, num_tokens: Tensor, norm: RMSNorm | None
-    ) -> Tensor:
-        """Returns the float32 sums from which `linear` would go on to its epilogue."""
-        view = without_epilogue(weight, lora)
-        sums = empty_aligned(len(x), view.out_features, torch.float32, self.device)
-        gemm = TritonGemmOps._gemm if self._needs_triton_gemm(weight) else type(self)._gemm
-        gemm(self, x, view, num_tokens, norm, sums, add_residual=False)
-        return sums
+    def merged_lora_linear(
+        self,
+        x: Tensor,
+        weights: Sequence[Weight],
+        loras: Sequence[LoraWeights],
+        layout: Layout,
+        *,
+        norm: RMSNorm | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> list[Tensor]:
+        gemms = []
+        for weight, lora in zip(weights, loras, strict=True):
+            gemms.append(_AdaptedGemm(weight, lora, self._new_output(len(x), weight, out_dtype)))
+        self._adapted_gemms(x, gemms, layout, norm, add_residual=False)
+        return [gemm.out for gemm in gemms]
+
+    def _adapted_gemms(
+        self, x: Tensor, gemms: Sequence[_AdaptedGemm], layout: Layout, norm: RMSNorm | None, *, add_residual: bool
+    ) -> None:
+        gpu = self.gpu
+        indices = layout.lora_indices
+        num_tokens = layout.num_tokens
+        assert indices is not None
+        normed = ensure_aligned(apply_input_norm(gpu, x, norm, self.dtype))
+
+        def compute_delta(lora: LoraWeights) -> Tensor:
+            return expand(gpu, shrink(gpu, normed, lora, indices), lora, indices)
+
+        branches = []
+        if layout.max_tokens <= MAX_FORKED_TOKENS:
+            branches = [self.fork(layout.max_tokens, partial(compute_delta, gemm.lora)) for gemm in gemms]
+
+        views = [self._sums_view(gemm) for gemm in gemms]
+        if any(view.format is WeightFormat.FP8_W8A8 for view in views):  # a norm that rounds to FP8 has its own bits
+            all_sums = self.merged_linear(x, views, num_tokens, norm=norm, out_dtype=torch.float32)
+        else:
+            all_sums = self.merged_linear(normed, views, num_tokens, out_dtype=torch.float32)
+
+        for index, (weight, lora, out) in enumerate(gemms):
+            sums = all_sums[index]
+            epilogue = EpilogueArg(sums, sums.stride(0), num_tokens, out, out.stride(0), tl.constexpr(add_residual))
+            w = weight_arg(gpu, weight)
+            if branches:
+                finish(gpu, branches[index].join(), epilogue, w)
+            else:
+                expand_and_finish(gpu, shrink(gpu, normed, lora, indices), lora, indices, epilogue, w)
+
+    def _sums_view(self, gemm: _AdaptedGemm) -> Weight:
+        """Returns a weight whose GEMM gives the very sums from which `linear` would go on to its epilogue."""
+        view = without_epilogue(gemm.weight, gemm.lora)
+        if view.format is WeightFormat.FP8_W8A8 and self._needs_triton_gemm(gemm.weight):
+            view.bias = _zero_bias(view.out_features, self.device)  # so the view needs that kernel too
+        return view
 
     def _needs_triton_gemm(self, weight: Weight) -> bool:
-        """Whether a weight's epilogue keeps it from a subclass's kernels, whose sums may have other bits."""
+        """Whether a weight's epilogue keeps it from a subclass's kernels, whose FP8 sums have other bits."""
         return False
+
+
+@cache
+def _zero_bias(size: int, device: torch.device) -> Tensor:
+    """A step runs once before it is recorded, so this is never made inside a graph."""
+    return torch.zeros(size, device=device)
