@@ -107,9 +107,11 @@ using store_compressed_kv = void(Worker&, const Tensor& x, const RMSNorm&, const
 using indexer_top_k = void(Worker&, const Tensor& q, const Tensor& head_weights, const Tensor& cos_sin,
                            const CompressedKV& compressed_k, const CandidateBlocks&, const Layout&,
                            const IndexMatrix& out);
+using merge_top_k = void(Worker&, const IndexMatrix& best, Size rank, Size interleave, const RowCount& num_tokens,
+                         const IndexMatrix& out);
 using sparse_mla = void(Worker&, const Tensor& q, bool normalize_q, float q_norm_eps, const Tensor& cos_sin,
                         const Tensor& kv, const SlidingWindow&, const float* sinks, const CompressedKV&,
-                        const IndexMatrix& topk_indices, const Layout&, const Tensor& out);
+                        const IndexMatrix& topk_indices, const Layout&, const Tensor& out, const Tensor& lse);
 
 // Hyper-connections and Engram
 using mhc_reduce = void(Worker&, const Tensor& streams, const Tensor& pre_gates, const RowCount& num_tokens,
@@ -141,7 +143,7 @@ using engram_gate = void(Worker&, const Tensor& streams, const Tensor& kv, const
   X(shm_exchange) X(sum_ranks) \
   X(prepare_verify_rows) X(accept_drafts) X(prepare_draft_rows) X(elementwise) X(dynamic_conv1d) X(scatter_logits) \
   X(rms_norm_rope) X(write_window_cache) X(compress_kv) X(store_compressed_kv) X(indexer_top_k) X(sparse_mla) \
-  X(mhc_reduce) X(mhc_pre) X(mhc_post) X(hash_ngrams) X(host_embedding) X(engram_gate)
+  X(merge_top_k) X(mhc_reduce) X(mhc_pre) X(mhc_post) X(hash_ngrams) X(host_embedding) X(engram_gate)
 
 // clang-format on
 

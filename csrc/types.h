@@ -224,8 +224,9 @@ struct Transfer {
 
 struct CompressedKV {
   std::byte* data;  // [page][entry][head_dim]; may be null
-  Size num_pages, ratio, head_dim;
+  Size num_pages, ratio, head_dim, interleave;
   Format format;
+  float scale;
 };
 
 struct SlidingWindow {

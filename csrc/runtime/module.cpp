@@ -168,7 +168,8 @@ void bind_structs(nb::module_& module) {
   BIND(SharedBuffer, FIELD(data), FIELD(num_bytes), FIELD(line_bytes), FIELD(rank), FIELD(num_ranks));
   BIND(Transfer, FIELD(send), FIELD(recv));
 
-  BIND(CompressedKV, FIELD(data), FIELD(num_pages), FIELD(ratio), FIELD(head_dim), FIELD(format));
+  BIND(CompressedKV, FIELD(data), FIELD(num_pages), FIELD(ratio), FIELD(head_dim), FIELD(format), FIELD(scale),
+       FIELD(interleave));
   BIND(SlidingWindow, FIELD(cache), FIELD(size), FIELD(bidirectional));
   BIND(CandidateBlocks, FIELD(indices), FIELD(block_size), FIELD(is_output));
   BIND(HyperConnection, FIELD(weight), FIELD(scales), FIELD(biases), FIELD(norm_eps), FIELD(eps),
@@ -258,8 +259,9 @@ void bind_program(nb::module_& module) {
   BIND(compress_kv, "x"_a, "window_cache"_a, "position_bias"_a, "ratio"_a, "layout"_a, "out"_a);
   BIND(store_compressed_kv, "x"_a, "norm"_a, "inv_freq"_a, "num_freqs"_a, "compressed_kv"_a, "layout"_a);
   BIND(indexer_top_k, "q"_a, "head_weights"_a, "cos_sin"_a, "compressed_k"_a, "candidates"_a, "layout"_a, "out"_a);
+  BIND(merge_top_k, "best"_a, "rank"_a, "interleave"_a, "num_tokens"_a, "out"_a);
   BIND(sparse_mla, "q"_a, "normalize_q"_a, "q_norm_eps"_a, "cos_sin"_a, "kv"_a, "window"_a, "sinks"_a,
-       "compressed_kv"_a, "topk_indices"_a, "layout"_a, "out"_a);
+       "compressed_kv"_a, "topk_indices"_a, "layout"_a, "out"_a, "lse"_a);
 
   BIND(mhc_reduce, "streams"_a, "pre_gates"_a, "num_tokens"_a, "out"_a);
   BIND(mhc_pre, "streams"_a, "connection"_a, "pre_gates"_a, "num_tokens"_a, "gates"_a, "out"_a);

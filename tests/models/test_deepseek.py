@@ -18,7 +18,7 @@ from longstride.checkpoint.source import ModelSource
 from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
 from longstride.kernels.weights import WeightFormat
-from longstride.models.deepseek import v4
+from longstride.models.deepseek import v41
 from longstride.parallel.state import ParallelState
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU, shared_kernels
 from tests.checkpoints import edit_json
@@ -33,6 +33,7 @@ LONG_JOB = (random_prompt(251, seed=251), WITH_LOGPROBS)
 ONE_TOKEN_JOB = (random_prompt(1, seed=1), WITH_LOGPROBS)
 SHORT_JOB = (random_prompt(9, seed=9), WITH_LOGPROBS)
 JOBS = [LONG_JOB, ONE_TOKEN_JOB, SHORT_JOB]
+TINY_JOB = (random_prompt(15), SamplingParams(max_tokens=2, seed=0, logprobs=5))
 REAL_HEADS = {"head_dim": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "sliding_window": 128}
 
 both_versions = pytest.mark.parametrize("version", VERSIONS)
@@ -79,9 +80,9 @@ def test_float32_matches_at_the_real_head_sizes_and_window(tmp_path, backend, ve
     assert measure_errors(oracle, engine, [(random_prompt(380), WITH_LOGPROBS)]).max() < FLOAT32_TOLERANCE
 
 
-@pytest.mark.parametrize("backend", [TRITON])
-@both_versions
-def test_float32_matches_in_triton_even_without_a_gpu(tmp_path, backend, version):
+@pytest.mark.parametrize("backend", ["reference", TRITON])
+@pytest.mark.parametrize(("version", "dcp_size"), [("v4", 1), ("v41", 2)])
+def test_float32_matches_in_the_slow_back_ends(tmp_path, backend, version, dcp_size):
     small = {
         "num_hidden_layers": 3,
         "dspark_block_size": 0,
@@ -93,12 +94,10 @@ def test_float32_matches_in_triton_even_without_a_gpu(tmp_path, backend, version
     if version == "v41":
         small |= {"kv_source_layer_ids": [1], "index_source_layer_ids": [1, 2], "candidate_source_layer_id": 1}
     oracle = write_with_oracle(tmp_path, version, **small)
-    engine = new_engine(
-        tmp_path, backend, enforce_eager=True, chunked_prefill_size=16, max_running_requests=1, context_length=32
-    )
+    options = {"enforce_eager": True, "chunked_prefill_size": 16, "max_running_requests": 1, "context_length": 32}
 
-    job = (random_prompt(15), SamplingParams(max_tokens=2, seed=0, logprobs=5))
-    assert measure_errors(oracle, engine, [job]).max() < FLOAT32_TOLERANCE
+    with threaded_engine(tmp_path, backend, tp=dcp_size, dcp=dcp_size, **options) as engine:
+        assert measure_errors(oracle, engine, [TINY_JOB]).max() < FLOAT32_TOLERANCE
 
 
 @pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
@@ -152,6 +151,42 @@ def test_tensor_parallelism_matches(tmp_path, version, tp_size, quantized):
         assert errors.quantile(0.95) < 0.55
     else:
         assert errors.max() < FLOAT32_TOLERANCE
+
+
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
+@pytest.mark.parametrize(
+    ("version", "tp_size", "dcp_size", "merge"),
+    [("v4", 2, 2, "a2a"), ("v4", 4, 2, "ag_rs"), ("v41", 4, 4, "a2a")],
+)
+def test_context_parallelism_matches(tmp_path, backend, version, tp_size, dcp_size, merge):
+    oracle = write_with_oracle(tmp_path, version, moe_intermediate_size=128)
+    options = {"dcp_comm_backend": merge, "chunked_prefill_size": 100, "enforce_eager": backend == "triton"}
+    with threaded_engine(tmp_path, backend, tp=tp_size, dcp=dcp_size, **options) as engine:
+        assert measure_errors(oracle, engine, [LONG_JOB, ONE_TOKEN_JOB]).max() < FLOAT32_TOLERANCE
+
+
+def test_dcp_and_an_fp8_cache_each_double_the_tokens_that_a_rank_holds(tmp_path):
+    write_deepseek(tmp_path, "v4", dtype=torch.bfloat16)
+
+    def tokens_per_byte(**options):
+        with threaded_engine(tmp_path, tp=2, max_total_tokens=1024, **options) as engine:
+            num_bytes = sum(tensor.nbytes for tensor in engine.runner.cache.page_tensors())
+            return engine.capacity.kv_cache_tokens / num_bytes
+
+    plain = tokens_per_byte()
+    assert tokens_per_byte(dcp=2) == pytest.approx(2 * plain)
+    assert tokens_per_byte(dcp=2, kv_cache_dtype="fp8_e4m3") == pytest.approx(4 * plain)
+
+
+@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
+@both_versions
+def test_an_fp8_cache_stays_close(tmp_path, backend, version):
+    """Rounding flips some choices of entries. On a CPU the worse version's median is 0.08, and its 95th 0.62."""
+    oracle = write_with_oracle(tmp_path, version)
+    errors = measure_errors(oracle, new_engine(tmp_path, backend, kv_cache_dtype="fp8_e4m3"), [LONG_JOB])
+
+    assert FLOAT32_TOLERANCE < errors.median() < 0.15
+    assert errors.quantile(0.95) < 1.1
 
 
 @both_versions
@@ -276,16 +311,10 @@ def test_an_unsupported_setting_is_refused_by_its_key(tmp_path, version, key, va
         new_engine(tmp_path, speculative_algorithm="DSPARK")
 
 
-def test_dcp_is_refused_by_its_flag(tmp_path):
-    write_deepseek(tmp_path, "v4")
+def test_dcp_refuses_candidate_blocks_that_a_page_would_split(tmp_path):
+    write_deepseek(tmp_path, "v41", candidate_block_size=3)
     parallel = ParallelState(rank=0, tp_size=2, dcp_size=2)
     loader = Loader(shared_kernels("reference"), DummyCheckpoint(Quantization()), parallel=parallel)
 
-    with pytest.raises(LongstrideError, match="--dcp-size is not supported"):
-        v4.build(ModelConfig.read(ModelSource(tmp_path)), loader)
-
-
-def test_an_fp8_kv_cache_is_refused(tmp_path):
-    write_deepseek(tmp_path, "v4")
-    with pytest.raises(LongstrideError, match="FP8 KV cache is not supported"):
-        new_engine(tmp_path, kv_cache_dtype="fp8_e4m3")
+    with pytest.raises(LongstrideError, match=r"candidate_block_size = 3.*a divisor of 16 with --dcp-size"):
+        v41.build(ModelConfig.read(ModelSource(tmp_path)), loader)

@@ -193,6 +193,25 @@ def test_several_ranks_draft_as_one_does_and_stay_exact(tmp_path, version):
     torch.testing.assert_close(log_odds, single_rank_log_odds, atol=2e-3, rtol=0)
 
 
+@versions
+def test_dcp_with_an_fp8_cache_keeps_its_bits_under_speculation_and_the_prefix_cache(tmp_path, version):
+    write_deepseek(tmp_path, version, moe_intermediate_size=64)
+    params = SamplingParams(max_tokens=12, seed=0, logprobs=1)
+    jobs = [(random_prompt(length, seed=length), params) for length in (250, 5)]
+    options = {"tp": 2, "dcp": 2, "kv_cache_dtype": "fp8_e4m3"}
+    with threaded_engine(tmp_path, disable_radix_cache=True, **options) as plain:
+        expected = completions(plain, jobs)
+        truths = true_sequences(plain, jobs)
+
+    with threaded_engine(tmp_path, chunked_prefill_size=48, **options, **DSPARK) as engine:
+        replace_proposals(poison_cache(engine), truths, accuracy=0.7)
+        assert completions(engine, jobs) == expected
+
+        [(request, updates)] = generate(engine, jobs[:1])
+        assert request.cached_tokens >= 192
+        assert without_ids(updates) == expected[0][1]
+
+
 def test_the_built_in_drafter_is_chosen_unless_another_is_given_or_it_is_unusable(tmp_path, caplog):
     def chosen_algorithm(**options):
         engine = new_engine(tmp_path, **{"speculative_algorithm": "auto"} | options)

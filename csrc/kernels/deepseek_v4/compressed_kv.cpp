@@ -59,6 +59,8 @@ void store_compressed_kv(Worker& worker, const Tensor& x, const RMSNorm& norm, c
   parallel_for(worker, *layout.num_tokens, [&](Size token) {
     const Size end = layout.positions[token] + 1;
     if (end % cache.ratio != 0) return;
+    const VisibleEntries entries{worker, cache, layout, token};
+    if (!entries.has_newest()) return;
 
     float cos[MAX_MLA_HEAD_DIM / 2];
     float sin[MAX_MLA_HEAD_DIM / 2];
@@ -70,10 +72,9 @@ void store_compressed_kv(Worker& worker, const Tensor& x, const RMSNorm& norm, c
     float entry[MAX_MLA_HEAD_DIM];
     rms_norm_rope_head(at(x, token), x.width, norm, cos, sin, num_freqs, entry);
 
-    const VisibleEntries entries{worker, cache, layout, token};
-    dispatch_dtype(cache.format, [&]<class Dtype>(Dtype) {
+    dispatch_entry_dtype(cache, [&]<class Dtype>(Dtype) {
       auto* to = reinterpret_cast<typename Dtype::Storage*>(entries[entries.count - 1]);
-      for (Size d = 0; d < x.width; d += LANES) store(to + d, Dtype::narrow(load(entry + d)));
+      for (Size d = 0; d < x.width; d += LANES) store(to + d, Dtype::narrow(load(entry + d) / cache.scale));
     });
   });
 }

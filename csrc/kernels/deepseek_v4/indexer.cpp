@@ -6,6 +6,8 @@
 // A token's candidates are all the entries that it sees, or those in its candidate blocks. They are scored a few at a
 // time, and only the best so far are held. A token with many candidates has them cut into splits for several threads,
 // whose best are merged after a barrier. If asked to, the indexer also chooses the blocks that hold the best scores.
+//
+// With decode context parallelism (DCP) it searches this rank's entries, and writes the scores too, for `merge_top_k`.
 #include "kernels/deepseek_v4/caches.h"
 #include "kernels/deepseek_v4/mqa_scores.h"
 #include "kernels/deepseek_v4/top_k.h"
@@ -28,9 +30,11 @@ struct Indexer {
   const IndexMatrix& out;
 
   const Size num_tokens = *layout.num_tokens;
-  const Size top_k = out.width;
+  const bool is_sharded = layout.sequences.dcp_size > 1;
+  const Size words_per_index = is_sharded ? 2 : 1;
+  const Size top_k = out.width / words_per_index;
   const Size padded_heads = round_up(q.num_heads, LANES);
-  const Size num_output_blocks = blocks.is_output ? blocks.indices.width : 0;
+  const Size num_output_blocks = blocks.is_output ? blocks.indices.width / words_per_index : 0;
   const bool has_input_blocks = blocks.indices.data && !blocks.is_output;
 
   struct Scratch {
@@ -81,7 +85,7 @@ struct Indexer {
   // Whether all the candidates will be chosen, so that none need be scored.
   bool takes_all(Size num_candidates) const {
     const bool takes_all_blocks = num_output_blocks == 0 || num_candidates <= num_output_blocks * blocks.block_size;
-    return num_candidates <= top_k && takes_all_blocks;
+    return num_candidates <= top_k && takes_all_blocks && (!is_sharded || num_candidates == 0);
   }
 
   // Scoring
@@ -135,8 +139,7 @@ struct Indexer {
       // Keys are widened one tile at a time, so that they stay in the L1 cache.
       for (Size first = 0; first < batch.count; first += TILE_ROWS) {
         const Size count = min(TILE_ROWS, batch.count - first);
-        for (Size i = 0; i < count; ++i)
-          widen_row(cache.format, batch.keys[first + i], q.width, scratch.keys + i * KEY_STRIDE);
+        for (Size i = 0; i < count; ++i) widen_entry(cache, batch.keys[first + i], scratch.keys + i * KEY_STRIDE);
         mqa_scores(queries, scratch.keys, count, {scratch.head_scores + first * padded_heads, padded_heads},
                    prefetcher);
       }
@@ -155,6 +158,7 @@ struct Indexer {
     scratch.top_blocks.clear();
 
     // A block scores as its best entry, and the block of the newest entry always wins.
+    const bool has_newest = VisibleEntries{worker, cache, layout, token}.has_newest();
     std::int32_t block_score = MIN_SCORE;
     Size block = split.begin / blocks.block_size;
     Size left_in_block = blocks.block_size;
@@ -162,10 +166,10 @@ struct Indexer {
       top_entries.push(score, entry);
       if (num_output_blocks == 0) return;
 
-      const bool is_newest = entry + 1 == num_candidates;
-      block_score = is_newest ? MAX_SCORE : max(block_score, score);
+      const bool is_last = entry + 1 == num_candidates;
+      block_score = is_last && has_newest ? MAX_SCORE : max(block_score, score);
       --left_in_block;
-      if (left_in_block > 0 && !is_newest) return;
+      if (left_in_block > 0 && !is_last) return;
       scratch.top_blocks.push(block_score, block);
       ++block;
       block_score = MIN_SCORE;
@@ -181,8 +185,9 @@ struct Indexer {
   }
 
   void write_outputs(Size token, Scratch& scratch) const {
-    scratch.top_entries.write_indices(at(out, token));
-    if (num_output_blocks > 0) scratch.top_blocks.write_indices(at(blocks.indices, token));
+    const auto write = is_sharded ? &TopK::write_indices_and_scores : &TopK::write_indices;
+    (scratch.top_entries.*write)(at(out, token));
+    if (num_output_blocks > 0) (scratch.top_blocks.*write)(at(blocks.indices, token));
   }
 
   // Scheduling

@@ -7,6 +7,8 @@
 //
 //   by tokens   a thread takes a group of one token's heads through all its partitions, and merges as it goes
 //   split-KV    threads share out the partitions, and merge after a barrier; for few tokens
+//
+// With decode context parallelism (DCP) it takes this rank's keys, and also writes their log-sum-exp (LSE).
 #include "kernels/deepseek_v4/caches.h"
 #include "kernels/deepseek_v4/mqa_scores.h"
 
@@ -50,7 +52,8 @@ struct SparseMla {
     Size count;
 
     Size token() const { return entries.token; }
-    Size num_partitions() const { return ceil_div(count, KEYS_PER_PARTITION); }
+    bool has_sink() const { return window.end > window.begin; }
+    Size num_partitions() const { return max(ceil_div(count, KEYS_PER_PARTITION), 1); }  // with DCP, it may be empty
   };
 
   Worker& worker;
@@ -58,6 +61,7 @@ struct SparseMla {
   const Tensor& cos_sin;
   const Tensor& kv;
   const Tensor& out;
+  const Tensor& lse;  // absent without DCP
   const bool normalize_q;
   const float q_norm_eps;
   const SlidingWindow& window;
@@ -91,9 +95,12 @@ struct SparseMla {
   TokenKeys keys_of(Size token) const {
     const Size row = layout.token_row[token];
     const Size next_position = layout.positions[token] + 1;
-    const Range positions = window.bidirectional
-                                ? Range{max(layout.rows.position[row] - window.size, 0), end_position(layout, row)}
-                                : Range{max(next_position - window.size, 0), next_position};
+    Range positions = window.bidirectional
+                          ? Range{max(layout.rows.position[row] - window.size, 0), end_position(layout, row)}
+                          : Range{max(next_position - window.size, 0), next_position};
+    const Sequences& sequences = layout.sequences;
+    if (lse.data && layout.positions[token] % sequences.dcp_size != sequences.dcp_rank) positions = {0, 0};
+
     const VisibleEntries entries{worker, compressed_kv, layout, token};
     const Size num_entries = topk_indices.data ? count_valid_indices(topk_indices, token) : entries.count;
     return {.window = positions, .entries = entries, .count = positions.end - positions.begin + num_entries};
@@ -195,10 +202,9 @@ struct SparseMla {
     const Size num_window_keys = num_keys - num_entries;
     for (Size i = 0; i < num_window_keys; ++i) {
       const float* key = read_window(kv, window.cache, layout, keys.token(), keys.window.begin + first_key + i);
-      widen_row(Format::FLOAT32, key, head_dim, scratch.keys[i]);
+      copy_floats(scratch.keys[i], key, head_dim);
     }
-    for (Size i = 0; i < num_entries; ++i)
-      widen_row(compressed_kv.format, entries[i], head_dim, scratch.keys[num_window_keys + i]);
+    for (Size i = 0; i < num_entries; ++i) widen_entry(compressed_kv, entries[i], scratch.keys[num_window_keys + i]);
 
     const Size num_next_entries = locate_entries(keys, partition + 1, entries);
     GatherPrefetcher prefetcher{entries, entries + num_next_entries, keys.entries.entry_bytes};
@@ -214,10 +220,15 @@ struct SparseMla {
   }
 
   // The sink is one more score, whose value is zero.
-  void write_output(Size token, Size head, float max_score, float sum, const float* output) const {
-    const VecF overall_max = max(splat(sinks[head]), splat(max_score));
+  void write_output(const TokenKeys& keys, Size head, float max_score, float sum, const float* output) const {
+    const Size token = keys.token();
+    const float sink = keys.has_sink() ? sinks[head] : -INF;
+    const VecF overall_max = max(splat(sink), splat(max_score));
     const VecF rescale = exp(max_score - overall_max);
-    const VecF scale = rescale / fma(splat(sum), rescale, exp(sinks[head] - overall_max));
+    const VecF overall_sum = fma(splat(sum), rescale, exp(sink - overall_max));
+    if (lse.data) at(lse, token)[head] = overall_max[0] + __builtin_logf(overall_sum[0]);
+
+    const VecF scale = rescale / overall_sum;
     float* to = at(out, token, head);
     for (Size d = 0; d < head_dim; d += LANES) store(to + d, load(output + d) * scale);
     rope_interleaved(to + head_dim, at(cos_sin, token, 0), at(cos_sin, token, 1), cos_sin.width, Rotation::INVERSE);
@@ -236,7 +247,7 @@ struct SparseMla {
         attend_partition(keys, queries, partition, /*merge=*/partition > 0, state);
       }
       for (Size i = 0; i < queries.num_heads; ++i) {
-        write_output(token, group * group_size + i, state.max_scores[i], state.sums[i], state.output(i));
+        write_output(keys, group * group_size + i, state.max_scores[i], state.sums[i], state.output(i));
       }
     });
   }
@@ -299,8 +310,7 @@ struct SparseMla {
       }
 
       for (Size i = begin; i < end; ++i) {
-        write_output(keys.token(), group * group_size + i, statistics.max_scores[i], statistics.sums[i],
-                     first.output(i));
+        write_output(keys, group * group_size + i, statistics.max_scores[i], statistics.sums[i], first.output(i));
       }
     });
   }
@@ -310,12 +320,13 @@ struct SparseMla {
 
 void sparse_mla(Worker& worker, const Tensor& q, bool normalize_q, float q_norm_eps, const Tensor& cos_sin,
                 const Tensor& kv, const SlidingWindow& window, const float* sinks, const CompressedKV& compressed_kv,
-                const IndexMatrix& topk_indices, const Layout& layout, const Tensor& out) {
+                const IndexMatrix& topk_indices, const Layout& layout, const Tensor& out, const Tensor& lse) {
   const SparseMla attention{.worker = worker,
                             .q = q,
                             .cos_sin = cos_sin,
                             .kv = kv,
                             .out = out,
+                            .lse = lse,
                             .normalize_q = normalize_q,
                             .q_norm_eps = q_norm_eps,
                             .window = window,

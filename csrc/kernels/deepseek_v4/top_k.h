@@ -79,6 +79,12 @@ struct TopK {
     for (Size i = 0; i < k; ++i) out[i] = i < count ? indices[i] : -1;
   }
 
+  // Writes what `write_indices` does, and then their k scores.
+  void write_indices_and_scores(std::int32_t* out) {
+    write_indices(out);
+    for (Size i = 0; i < k; ++i) out[k + i] = i < count ? scores[i] : MIN_SCORE;
+  }
+
   // The most words that `serialize` writes.
   static Size serialized_words(Size k) { return 1 + 2 * k; }
 

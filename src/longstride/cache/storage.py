@@ -36,6 +36,12 @@ class CompressedKVSpec(NamedTuple):
     ratio: int  # the tokens that one entry stands for
     head_dim: int
     values_per_token: int  # a token's share of a page, rounded up
+    scale: float | None  # if the cache is FP8
+    interleave: int  # with DCP, the consecutive entries that a rank holds
+
+    def token_bytes(self, dtype: torch.dtype) -> int:
+        itemsize = 1 if self.scale else dtype.itemsize
+        return self.values_per_token * itemsize
 
 
 class StateSpec(NamedTuple):
@@ -85,10 +91,12 @@ class CacheSpec:
         self.kv.append(layer)
         return len(self.kv) - 1
 
-    def add_compressed_kv(self, ratio: int, head_dim: int, page_size: int) -> int:
+    def add_compressed_kv(
+        self, ratio: int, head_dim: int, page_size: int, scale: float | None = None, interleave: int = 1
+    ) -> int:
         entries_per_page = math.ceil(page_size / ratio)
         values_per_token = math.ceil(entries_per_page * head_dim / page_size)
-        self.compressed_kv.append(CompressedKVSpec(ratio, head_dim, values_per_token))
+        self.compressed_kv.append(CompressedKVSpec(ratio, head_dim, values_per_token, scale, interleave))
         return len(self.compressed_kv) - 1
 
     def add_state(self, num_rows: int, *row_shape: int, rows_per_draft: int = 0, num_decode_rows: int = 0) -> int:
@@ -110,8 +118,7 @@ class CacheSpec:
     def token_bytes(self, dtype: torch.dtype) -> int:
         """Returns the bytes of one token in all the caches that grow with the context."""
         kv_bytes = sum(layer.token_bytes(dtype) for layer in self.kv if layer.window is None)
-        num_compressed_values = sum(layer.values_per_token for layer in self.compressed_kv)
-        return kv_bytes + num_compressed_values * dtype.itemsize
+        return kv_bytes + sum(layer.token_bytes(dtype) for layer in self.compressed_kv)
 
     def slot_bytes(self) -> int:
         """Returns the bytes of one running request's states and sliding windows."""
@@ -167,7 +174,9 @@ class Cache:
 
         self.kv = [self._new_kv_cache(layer, kernels, num_pages) for layer in spec.kv]
         self.compressed_kv = [
-            kernels.require(SparseMlaOps).new_compressed_kv(num_pages, layer.ratio, layer.head_dim)
+            kernels.require(SparseMlaOps).new_compressed_kv(
+                num_pages, layer.ratio, layer.head_dim, layer.scale, layer.interleave
+            )
             for layer in spec.compressed_kv
         ]
         self.states = [new_table(num_slots, state.slot_rows(spec.max_drafts), state) for state in spec.states]

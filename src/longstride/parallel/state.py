@@ -110,6 +110,11 @@ class ParallelState:
         kv_heads = _contiguous_shard(num_kv_heads, range(kv_head, kv_head + 1))
         return heads, kv_heads
 
+    def dcp_group_heads(self, heads: ShardRange) -> ShardRange:
+        """Returns the heads of all ranks in this rank's DCP group, given its own."""
+        first_head = heads.ranges[0].start - self.rank % self.dcp_size * heads.size
+        return _contiguous_shard(heads.total, range(first_head, first_head + self.dcp_size * heads.size))
+
     def count_kv_replicas(self, num_kv_heads: int) -> int:
         """Returns the number of consecutive ranks in a DCP group that project the same KV heads."""
         ranks_per_kv_head = max(1, self.tp_size // num_kv_heads)
@@ -200,6 +205,27 @@ class ParallelState:
         if not self.allows_all_to_all or self.tp_size <= 2 or max_tokens < MIN_TOKENS_FOR_REDUCE_SCATTER:
             return False
         return width % (_SHARD_ALIGNMENT * self.tp_size) == 0
+
+    def merge_dcp_attention(
+        self, kernels: Kernels, partial: Tensor, lse: Tensor, num_tokens: Tensor, gate: Tensor | None = None
+    ) -> Tensor:
+        """Collects every rank's partial attention for this rank's heads, and merges them."""
+        group = self.dcp_group
+        assert group
+        max_tokens, _, head_dim = partial.shape
+
+        if self.dcp_comm_backend == "a2a":
+            by_receiver = (max_tokens, group.size, -1)
+            partials, lse = kernels.all_to_all([partial.view(by_receiver), lse.view(by_receiver)], group, num_tokens)
+        else:
+            # A library's reduce-scatter sums in an order that depends on the batch, so "ag_rs" gathers every head and
+            # keeps this rank's.
+            partials, lse = kernels.all_gather([partial.flatten(1), lse], group, num_tokens)
+            partials = partials.chunk(group.size, 2)[group.rank]
+            lse = lse.chunk(group.size, 2)[group.rank]
+
+        by_head = partials.view(max_tokens, group.size, -1, head_dim)
+        return kernels.merge_attention_states(by_head, lse, num_tokens, gate)
 
     def row_parallel_linear(
         self, kernels: Kernels, x: Tensor, weight: Weight, num_tokens: Tensor, residual: Tensor | None

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from longstride.kernels.layout import Row
+from longstride.kernels.layout import Row, Sequences
 from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, SlidingWindow
 from longstride.kernels.weights import RMSNorm
 from tests.backends import ALL, ISAS, TRITON_ON_GPU, shared_kernels
@@ -15,6 +15,7 @@ from tests.kernels.harness import (
     OpHarness,
     SlotOutputs,
     assert_near,
+    device_count,
     dtype_name,
     fill_with_nan,
     interleave,
@@ -55,6 +56,15 @@ class Case:
         self.inv_freq = 100 ** -(torch.arange(num_frequencies) / num_frequencies)
         self.norm = RMSNorm(1 + 0.3 * torch.randn(head_dim), 1e-6)
         self.pooled = self.random(head_dim)  # the input of `store_compressed_kv`
+        self.fp8_scale = None
+        self.interleave = 1
+
+    def become_dcp_rank(self, rank, dcp_size):
+        kernels = self.kernels
+        sequences = Sequences(self.num_slots, self.max_model_len, kernels.page_size, kernels.device, rank, dcp_size)
+        page_table = sequences.page_table
+        page_table.copy_(torch.randperm(page_table.numel()).view_as(page_table))
+        self.stage.sequences = sequences
 
     @property
     def kernels(self):
@@ -70,7 +80,9 @@ class Case:
         return self.stage.poisoned(self.num_slots, window_size + MAX_DRAFTS, width).to(dtype)
 
     def new_compressed_kv(self):
-        compressed_kv = self.kernels.new_compressed_kv(self.stage.num_pages, self.ratio, self.head_dim)
+        compressed_kv = self.kernels.new_compressed_kv(
+            self.stage.num_pages, self.ratio, self.head_dim, self.fp8_scale, self.interleave
+        )
         fill_with_nan(compressed_kv.data)
         return compressed_kv
 
@@ -117,6 +129,8 @@ class Case:
         group_ends = positions[self.ratio - 1 :: self.ratio]
         group_starts = group_ends + 1 - self.ratio
         entries = self.rotate(self.normalize(self.pooled[slot, group_ends]), group_starts)
+        if self.fp8_scale:
+            entries = (entries / self.fp8_scale).to(torch.float8_e4m3fn).double() * self.fp8_scale
         return entries, group_ends <= positions[:, None]
 
 
@@ -211,7 +225,12 @@ class SparseMlaCase(Case):
 
             topk_indices = topk_indices if self.is_sparse else None
             queries = kernels.prepare_queries(q, self.q_norm_eps, cos_sin, layout.num_tokens)
-            output = kernels.sparse_mla(queries, cos_sin, kv, window, sinks, layout, self.compressed_kv, topk_indices)
+            arguments = (queries, cos_sin, kv, window, sinks, layout, self.compressed_kv, topk_indices)
+            if layout.sequences.dcp_size == 1:
+                output = kernels.sparse_mla(*arguments)
+            else:
+                partial, lse = kernels.partial_sparse_mla(*arguments)
+                output = torch.cat([partial, lse[..., None]], dim=2)
             kernels.write_window_cache(kv, window_cache, layout)
             return output
 
@@ -277,6 +296,8 @@ class IndexerCase(Case):
             indices, chosen = kernels.indexer_top_k(queries, *arguments, self.candidates)
             if chosen is None:
                 return indices
+            if layout.sequences.dcp_size > 1:
+                return torch.cat([indices, chosen.indices], dim=1)
 
             negated_queries = kernels.prepare_queries(-q, None, cos_sin, layout.num_tokens)
             indices_within, passed_on = kernels.indexer_top_k(negated_queries, *arguments, chosen)
@@ -408,6 +429,68 @@ def test_the_indexer_selects_the_best_entries_and_a_tie_goes_to_the_lowest(backe
 def test_the_indexer_applies_rope_to_queries_and_keys(backend):
     case = IndexerCase(shared_kernels(backend), num_heads=4, top_k=4, integer_scores=False, ratio=2, num_frequencies=12)
     run_and_check(case, MIXED_STEPS)
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
+def test_attention_and_the_indexer_read_an_fp8_cache(backend, dtype):
+    kernels = shared_kernels(backend, dtype)
+    for case in (SparseMlaCase(kernels, num_heads=2, top_k=4, ratio=2), IndexerCase(kernels, num_heads=2, top_k=4)):
+        case.fp8_scale = 2.0**-5
+        run_and_check(case, MIXED_STEPS[:2])
+
+
+def run_on_each_rank(case, steps, dcp_size):
+    """Returns each slot's outputs as [tokens, ranks, ...]."""
+    outputs_by_rank = []
+    for rank in range(dcp_size):
+        case.become_dcp_rank(rank, dcp_size)
+        outputs_by_rank.append(case.run(steps))
+    return {slot: torch.stack([outputs[slot] for outputs in outputs_by_rank], 1) for slot in outputs_by_rank[0]}
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize(
+    ("dtype", "ratio", "steps"), [(torch.float32, 3, LONG_STEPS), (torch.bfloat16, 4, MIXED_STEPS)], ids=dtype_name
+)
+def test_the_ranks_partial_attention_merges_into_the_whole(backend, dtype, ratio, steps):
+    kernels = shared_kernels(backend, dtype)
+    case = SparseMlaCase(kernels, num_heads=2, top_k=ALL_ENTRIES, ratio=ratio, head_dim=16)
+
+    for slot, output in run_on_each_rank(case, steps, dcp_size=2).items():
+        output = output.to(kernels.device)
+        partials = output[..., :-1].contiguous()
+        lse = output[..., -1].contiguous()
+        case.check(slot, kernels.merge_attention_states(partials, lse, device_count(kernels, len(output))))
+
+
+@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize(("dcp_size", "interleave"), [(2, 1), (3, 2)])
+def test_the_ranks_select_what_one_rank_would_even_among_ties(backend, dcp_size, interleave):
+    kernels = shared_kernels(backend, torch.bfloat16)
+    top_k = 5
+    num_blocks = 3
+    case = IndexerCase(kernels, 2, top_k, CandidateBlocks(interleave, num_blocks), ratio=2, head_dim=16)
+    steps = one_row_per_step(rows_of(0, 134, [134, 137]))
+    expected = run_and_check(case, steps)[0]
+
+    def merge(best, items_per_turn):
+        """Returns the items that all ranks keep, as one rank would list them."""
+        best = best.contiguous().to(kernels.device)
+        items = []
+        for rank in range(dcp_size):
+            own = kernels.merge_top_k(best, rank, items_per_turn, device_count(kernels, len(best))).cpu()
+            item = (own // items_per_turn * dcp_size + rank) * items_per_turn + own % items_per_turn
+            items.append(item.where(own >= 0, -1))
+        return [sorted(item for item in row if item >= 0) for row in torch.cat(items, 1).tolist()]
+
+    def without_padding(lists):
+        return [row[row >= 0].tolist() for row in lists]
+
+    case.interleave = interleave
+    best = run_on_each_rank(case, steps, dcp_size)[0]
+    assert merge(best[..., : 2 * top_k], interleave) == without_padding(expected[:, :top_k])
+    assert merge(best[..., 2 * top_k :], 1) == without_padding(expected[:, top_k : top_k + num_blocks])
 
 
 def assert_valid_selection(selected, allowed):

@@ -15,7 +15,7 @@ from longstride.config.options import EngineOptions
 from longstride.kernels.layout import ImageBuffers, Layout, Sequences
 from longstride.kernels.offload import HostWeight
 from longstride.kernels.ops.attention import AttentionMask
-from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, SlidingWindow
+from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, Queries, SlidingWindow
 from longstride.kernels.ops.drafting import ElementwiseOp
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.ops.hyper_connections import HostTable, HyperConnection, NgramHash
@@ -76,6 +76,7 @@ def launch_all(gpu):
     launch_sliding_attention(gpu, 16, 2, 512)
     launch_hyper_connections(gpu)
     launch_sparse_mla(gpu, ratio=2, num_indexer_heads=32, candidates=CandidateBlocks(8, 2048))
+    launch_sharded_sparse_mla(gpu)
     if gpu.quick:
         launch_some_formats(gpu)
     else:
@@ -358,6 +359,26 @@ def launch_sparse_mla(gpu, ratio, num_heads=64, num_indexer_heads=64, candidates
     queries = kernels.prepare_queries(q, EPS, cos_sin, layout.num_tokens)
     kernels.sparse_mla(queries, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices)
     kernels.write_window_cache(kv, window.cache, layout)
+
+
+def launch_sharded_sparse_mla(gpu):
+    """Launches the kernels that read a compressed KV as one of two DCP ranks does, on an FP8 cache."""
+    kernels = begin_workload(gpu, "sparse MLA with DCP and FP8")
+    layout = new_layout(kernels, max_model_len=2**17, shard=(1, 2))
+    inv_freq = torch.empty(32)
+    cos_sin = torch.empty(TIER, 2, 32)
+    x = torch.empty(TIER, 512)
+    compressed_kv = kernels.new_compressed_kv(4, 2, 512, scale=0.5, interleave=8)
+    kernels.store_compressed_kv(x, RMSNorm(x[0], EPS), inv_freq, compressed_kv, layout)
+
+    indexer_queries = Queries(torch.empty(TIER, 64, 128, dtype=kernels.dtype), None)
+    compressed_k = kernels.new_compressed_kv(4, 2, 128, scale=0.5, interleave=8)
+    kernels.indexer_top_k(indexer_queries, x[:, :64], cos_sin, compressed_k, 512, layout, CandidateBlocks(8, 2048))
+    topk_indices = kernels.merge_top_k(int32_zeros(TIER, 2, 1024), 1, 8, layout.num_tokens)
+
+    q = torch.empty(TIER, 64, 512, dtype=kernels.dtype)
+    window = SlidingWindow(torch.empty(4, 133, 512, dtype=kernels.dtype), 128)
+    kernels.partial_sparse_mla(Queries(q, None), cos_sin, q[:, 0], window, x[0], layout, compressed_kv, topk_indices)
 
 
 def launch_offloading(gpu):

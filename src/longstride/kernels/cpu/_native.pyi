@@ -294,7 +294,9 @@ class Transfer:
     def __init__(self, *, send: Tensor, recv: Tensor) -> None: ...
 
 class CompressedKV:
-    def __init__(self, *, data: int, num_pages: int, ratio: int, head_dim: int, format: Format) -> None: ...
+    def __init__(
+        self, *, data: int, num_pages: int, ratio: int, head_dim: int, format: Format, scale: float, interleave: int
+    ) -> None: ...
 
 class SlidingWindow:
     def __init__(self, *, cache: Tensor, size: int, bidirectional: bool) -> None: ...
@@ -502,6 +504,9 @@ class Program:
         layout: Layout,
         out: IndexMatrix,
     ) -> None: ...
+    def merge_top_k(
+        self, best: IndexMatrix, rank: int, interleave: int, num_tokens: RowCount, out: IndexMatrix
+    ) -> None: ...
     def sparse_mla(
         self,
         q: Tensor,
@@ -515,6 +520,7 @@ class Program:
         topk_indices: IndexMatrix,
         layout: Layout,
         out: Tensor,
+        lse: Tensor,
     ) -> None: ...
     def mhc_reduce(self, streams: Tensor, pre_gates: Tensor, num_tokens: RowCount, out: Tensor) -> None: ...
     def mhc_pre(

@@ -14,16 +14,16 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, Queries, SlidingWindow, SparseMlaOps
 from longstride.kernels.weights import RMSNorm
 
-_NO_COMPRESSED_KV = _native.CompressedKV(data=NULL, num_pages=0, ratio=1, head_dim=0, format=_native.Format.FLOAT32)
+_CACHE_FORMATS = FLOAT_FORMATS | {torch.float8_e4m3fn: _native.Format.FP8}
+_NO_COMPRESSED_KV = _native.CompressedKV(
+    data=NULL, num_pages=0, ratio=1, head_dim=0, format=_native.Format.FLOAT32, scale=1, interleave=1
+)
 _NO_CANDIDATES = _native.CandidateBlocks(indices=NO_INDICES, block_size=1, is_output=False)
 
 
 class CpuSparseMlaOps(CpuBase, SparseMlaOps):
-    def new_compressed_kv(self, num_pages: int, ratio: int, head_dim: int) -> CompressedKV:
-        _check_mla_head_dim(head_dim)
-        require(ratio > 0, "a positive compression ratio")
-        data = self._arena.tensor([num_pages, _entries_per_page(ratio), head_dim], self.dtype)
-        return CompressedKV(data, ratio, head_dim)
+    def _new_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._arena.tensor(shape, dtype)
 
     def rms_norm_rope(self, x: Tensor, norm: RMSNorm, cos_sin: Tensor, num_tokens: Tensor) -> Tensor:
         max_tokens, head_dim = x.shape
@@ -113,9 +113,10 @@ class CpuSparseMlaOps(CpuBase, SparseMlaOps):
         _, num_heads, head_dim = q.shape
         _check_mla_head_dim(head_dim)
         require(num_heads > 0 and top_k > 0, "at least one head, and a positive top_k")
+        words_per_index = 2 if layout.sequences.dcp_size > 1 else 1  # with DCP, an index has its score too
 
         with self._record() as rec:
-            topk_indices = rec.new_output(max_tokens, top_k).view(torch.int32)
+            topk_indices = rec.new_output(max_tokens, words_per_index * top_k).view(torch.int32)
 
             native_candidates = _NO_CANDIDATES
             if candidates is not None:
@@ -123,10 +124,12 @@ class CpuSparseMlaOps(CpuBase, SparseMlaOps):
                     candidates.block_size > 0 and candidates.num_blocks > 0, "at least one block, of at least one entry"
                 )
                 block_indices = candidates.indices
+                width = candidates.num_blocks
                 if block_indices is None:
-                    block_indices = rec.new_output(max_tokens, candidates.num_blocks).view(torch.int32)
+                    width *= words_per_index
+                    block_indices = rec.new_output(max_tokens, width).view(torch.int32)
                 native_candidates = _native.CandidateBlocks(
-                    indices=rec.index_matrix(block_indices, max_tokens, candidates.num_blocks),
+                    indices=rec.index_matrix(block_indices, max_tokens, width),
                     block_size=candidates.block_size,
                     is_output=candidates.indices is None,
                 )
@@ -139,9 +142,27 @@ class CpuSparseMlaOps(CpuBase, SparseMlaOps):
                 compressed_k=_convert_compressed_kv(rec, compressed_k, layout, head_dim),
                 candidates=native_candidates,
                 layout=rec.layout(layout),
-                out=rec.index_matrix(topk_indices, max_tokens, top_k),
+                out=rec.index_matrix(topk_indices, *topk_indices.shape),
             )
         return topk_indices, candidates
+
+    def merge_top_k(self, best: Tensor, rank: int, interleave: int, num_tokens: Tensor) -> Tensor:
+        max_tokens, num_ranks, width = best.shape
+        top_k = width // 2
+        require(0 <= rank < num_ranks and interleave > 0, "a rank of the group, and a positive interleave")
+        require(top_k > 0 and width % 2 == 0, "a score for each index")
+        require(best.stride(1) == width, "the ranks' lists side by side")
+
+        with self._record() as rec:
+            out = rec.new_output(max_tokens, top_k).view(torch.int32)
+            rec.program.merge_top_k(
+                best=rec.index_matrix(best.flatten(1), max_tokens, num_ranks * width),
+                rank=rank,
+                interleave=interleave,
+                num_tokens=rec.row_count(num_tokens, max_tokens),
+                out=rec.index_matrix(out, max_tokens, top_k),
+            )
+        return out
 
     def sparse_mla(
         self,
@@ -154,36 +175,70 @@ class CpuSparseMlaOps(CpuBase, SparseMlaOps):
         compressed_kv: CompressedKV | None = None,
         topk_indices: Tensor | None = None,
     ) -> Tensor:
-        max_tokens = layout.max_tokens
-        q, q_norm_eps = queries
-        _, num_heads, head_dim = q.shape
-        _check_mla_head_dim(head_dim)
-        require(num_heads > 0, "at least one head")
-        require(topk_indices is None or compressed_kv is not None, "a compressed KV to go with top-k indices")
-
+        require(compressed_kv is None or layout.sequences.dcp_size == 1, "all of a compressed KV on one rank")
         with self._record() as rec:
-            native_compressed_kv = _NO_COMPRESSED_KV
-            if compressed_kv is not None:
-                native_compressed_kv = _convert_compressed_kv(rec, compressed_kv, layout, head_dim)
-            native_indices = NO_INDICES
-            if topk_indices is not None:
-                native_indices = rec.index_matrix(topk_indices, max_tokens, topk_indices.shape[-1])
-
-            out = rec.new_output(max_tokens, num_heads, head_dim)
-            rec.program.sparse_mla(
-                q=rec.tensor(q, max_tokens, num_heads, head_dim),
-                normalize_q=q_norm_eps is not None,
-                q_norm_eps=q_norm_eps or 0.0,
-                cos_sin=_convert_cos_sin(rec, cos_sin, max_tokens, head_dim),
-                kv=rec.tensor(kv, max_tokens, head_dim),
-                window=_convert_window(rec, window, layout, head_dim),
-                sinks=rec.address(sinks, torch.float32, num_heads),
-                compressed_kv=native_compressed_kv,
-                topk_indices=native_indices,
-                layout=rec.layout(layout),
-                out=rec.output(out),
-            )
+            out = _record_attention(rec, queries, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices)
         return out.flatten(1)
+
+    def partial_sparse_mla(
+        self,
+        queries: Queries,
+        cos_sin: Tensor,
+        kv: Tensor,
+        window: SlidingWindow,
+        sinks: Tensor,
+        layout: Layout,
+        compressed_kv: CompressedKV,
+        topk_indices: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        with self._record() as rec:
+            lse = rec.new_output(layout.max_tokens, queries.heads.shape[1])
+            out = _record_attention(rec, queries, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices, lse)
+        return out, lse
+
+
+def _record_attention(
+    rec: Recording,
+    queries: Queries,
+    cos_sin: Tensor,
+    kv: Tensor,
+    window: SlidingWindow,
+    sinks: Tensor,
+    layout: Layout,
+    compressed_kv: CompressedKV | None,
+    topk_indices: Tensor | None,
+    lse: Tensor | None = None,
+) -> Tensor:
+    """Records attention, and returns its output. With `lse`, which it writes, it is over this rank's keys alone."""
+    max_tokens = layout.max_tokens
+    _, num_heads, head_dim = queries.heads.shape
+    _check_mla_head_dim(head_dim)
+    require(num_heads > 0, "at least one head")
+    require(topk_indices is None or compressed_kv is not None, "a compressed KV to go with top-k indices")
+
+    native_compressed_kv = _NO_COMPRESSED_KV
+    if compressed_kv is not None:
+        native_compressed_kv = _convert_compressed_kv(rec, compressed_kv, layout, head_dim)
+    native_indices = NO_INDICES
+    if topk_indices is not None:
+        native_indices = rec.index_matrix(topk_indices, max_tokens, topk_indices.shape[-1])
+
+    out = rec.new_output(max_tokens, num_heads, head_dim)
+    rec.program.sparse_mla(
+        q=rec.tensor(queries.heads, max_tokens, num_heads, head_dim),
+        normalize_q=queries.norm_eps is not None,
+        q_norm_eps=queries.norm_eps or 0.0,
+        cos_sin=_convert_cos_sin(rec, cos_sin, max_tokens, head_dim),
+        kv=rec.tensor(kv, max_tokens, head_dim),
+        window=_convert_window(rec, window, layout, head_dim),
+        sinks=rec.address(sinks, torch.float32, num_heads),
+        compressed_kv=native_compressed_kv,
+        topk_indices=native_indices,
+        layout=rec.layout(layout),
+        out=rec.output(out),
+        lse=rec.optional_tensor(lse, max_tokens, num_heads),
+    )
+    return out
 
 
 def _check_mla_head_dim(head_dim: int) -> None:
@@ -220,13 +275,16 @@ def _convert_window(rec: Recording, window: SlidingWindow, layout: Layout, head_
 def _convert_compressed_kv(rec: Recording, cache: CompressedKV, layout: Layout, head_dim: int) -> _native.CompressedKV:
     num_pages = len(cache.data)
     dtype = cache.data.dtype
-    require(num_pages > 0 and cache.ratio > 0 and dtype in FLOAT_FORMATS, "a compressed KV from new_compressed_kv")
-    require(layout.sequences.dcp_size == 1, "all of a request's compressed KV on one rank")
+    require(num_pages > 0 and cache.ratio > 0 and dtype in _CACHE_FORMATS, "a compressed KV from new_compressed_kv")
+    fills_whole_pages = cache.interleave > 1 and _native.KV_PAGE_SIZE % (cache.ratio * cache.interleave) == 0
+    require(cache.interleave == 1 or fills_whole_pages, "an interleave that divides the entries of a page")
 
     return _native.CompressedKV(
         data=rec.address(cache.data, dtype, num_pages, _entries_per_page(cache.ratio), head_dim),
         num_pages=num_pages,
         ratio=cache.ratio,
         head_dim=head_dim,
-        format=FLOAT_FORMATS[dtype],
+        format=_CACHE_FORMATS[dtype],
+        scale=cache.scale or 1,
+        interleave=cache.interleave,
     )

@@ -9,13 +9,18 @@ needed. An op takes its own row's tokens from its inputs and earlier tokens from
 `write_window_cache` comes after it.
 
 `cos_sin` comes from `Kernels.rope_cos_sin`. With F frequencies, RoPE here rotates the adjacent pairs of a vector's last
-2F numbers. `head_dim` is a multiple of 16, up to this module's MAX_HEAD_DIM. One rank holds all positions.
+2F numbers. `head_dim` is a multiple of 16, up to this module's MAX_HEAD_DIM.
+
+With decode context parallelism (DCP) every rank has the whole window caches, and a shard of each compressed KV. An op
+then stores, scores and attends to this rank's entries alone, and its indices number those entries from 0.
 """
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
@@ -27,15 +32,19 @@ MAX_HEAD_DIM = 512
 
 @dataclass(frozen=True)
 class CompressedKV:
-    """One layer's compressed KV, of `Kernels.dtype`. It is paged like a KV cache, in the back end's own order.
+    """One layer's compressed KV, of `Kernels.dtype` or FP8. It is paged like a KV cache, in the back end's own order.
 
     Entry e lies in the page of its group's last token, (e + 1) * ratio - 1, so a shared page depends on no later token.
     The token at position p sees the first (p + 1) // ratio entries.
+
+    With DCP, rank e // interleave % dcp_size holds entry e. An `interleave` above 1 divides page_size / ratio.
     """
 
     data: Tensor  # its first dimension is the page
     ratio: int
     head_dim: int
+    scale: float | None = None  # in FP8, a power of two by which each number is divided before it is rounded to e4m3
+    interleave: int = 1
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,10 @@ class SlidingWindow:
 
 @dataclass(frozen=True)
 class CandidateBlocks:
-    """The aligned blocks of compressed KV entries to which an indexer limits its search."""
+    """The aligned blocks of compressed KV entries to which an indexer limits its search.
+
+    With DCP, `block_size` is the cache's `interleave`, so that one rank holds a whole block.
+    """
 
     block_size: int
     num_blocks: int
@@ -71,9 +83,16 @@ class Queries(NamedTuple):
 class SparseMlaOps(Kernels):
     """A back end that can run DeepSeek-V4's attention."""
 
-    @abstractmethod
-    def new_compressed_kv(self, num_pages: int, ratio: int, head_dim: int) -> CompressedKV:
+    def new_compressed_kv(
+        self, num_pages: int, ratio: int, head_dim: int, scale: float | None = None, interleave: int = 1
+    ) -> CompressedKV:
         """Allocates unwritten pages, each with room for ceil(page_size / ratio) entries."""
+        shape = (num_pages, math.ceil(self.page_size / ratio), head_dim)
+        data = self._new_pages(shape, self.dtype if scale is None else torch.float8_e4m3fn)
+        return CompressedKV(data, ratio, head_dim, scale, interleave)
+
+    def _new_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
     @abstractmethod
     def rms_norm_rope(self, x: Tensor, norm: RMSNorm, cos_sin: Tensor, num_tokens: Tensor) -> Tensor:
@@ -127,6 +146,17 @@ class SparseMlaOps(Kernels):
         If `candidates` has indices, only the entries of those blocks count. If it has none, all entries count, and it
         is returned with indices: the block of the token's newest entry, and the other blocks that hold the best scores.
         Ties again go to the lowest. Scratch memory is bounded, however many the tokens and however long the context.
+
+        With DCP, each list that it selects is this rank's best, for `merge_top_k`. A row is then twice as wide: the
+        indices, and then their scores as int32 keys of the same order.
+        """
+
+    @abstractmethod
+    def merge_top_k(self, best: Tensor, rank: int, interleave: int, num_tokens: Tensor) -> Tensor:
+        """Keeps those of this rank's indices that are among the best k of all ranks: ascending, padded with -1.
+
+        `best` is int32 [tokens, ranks, 2 * k], each rank's list from `indexer_top_k`. Ranks hold `interleave`
+        consecutive items in turn, and a tie goes to the first item in that order, so one rank would choose the same.
         """
 
     @abstractmethod
@@ -146,4 +176,21 @@ class SparseMlaOps(Kernels):
         `kv` holds this step's own latents, from `rms_norm_rope`. Scores are divided by sqrt(head_dim). Each head's
         float32 attention sink is one more score, whose value is zero. Without `topk_indices`, a token attends to every
         entry that it sees.
+        """
+
+    @abstractmethod
+    def partial_sparse_mla(
+        self,
+        queries: Queries,
+        cos_sin: Tensor,
+        kv: Tensor,
+        window: SlidingWindow,
+        sinks: Tensor,
+        layout: Layout,
+        compressed_kv: CompressedKV,
+        topk_indices: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Computes `sparse_mla` over this rank's keys, and returns it as `Kernels.partial_attention` does.
+
+        A token's window and sinks count on rank position % dcp_size.
         """

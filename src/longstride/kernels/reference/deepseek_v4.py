@@ -1,6 +1,5 @@
 """DeepSeek-V4's sparse attention, one token at a time."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from torch import Tensor
 from longstride.kernels.layout import Layout, Row
 from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV, Queries, SlidingWindow, SparseMlaOps
 from longstride.kernels.reference.common import iterate_rows, rms_norm, unweighted_rms_norm
-from longstride.kernels.weights import RMSNorm
+from longstride.kernels.weights import FP8_MAX, RMSNorm
 
 
 class _Token(NamedTuple):
@@ -20,12 +19,16 @@ class _Token(NamedTuple):
     position: int
 
 
-class ReferenceSparseMlaOps(SparseMlaOps):
-    def new_compressed_kv(self, num_pages: int, ratio: int, head_dim: int) -> CompressedKV:
-        entries_per_page = math.ceil(self.page_size / ratio)
-        data = torch.empty(num_pages, entries_per_page, head_dim, dtype=self.dtype)
-        return CompressedKV(data, ratio, head_dim)
+class _RankedItem(NamedTuple):
+    """An item of a rank's top-k. These sort from the best to the worst."""
 
+    negated_key: int
+    turn: int  # the ranks take turns at holding `interleave` items each
+    owner: int
+    own_index: int
+
+
+class ReferenceSparseMlaOps(SparseMlaOps):
     def rms_norm_rope(self, x: Tensor, norm: RMSNorm, cos_sin: Tensor, num_tokens: Tensor) -> Tensor:
         cos, sin = cos_sin.unbind(1)
         return _apply_rope(rms_norm(x, norm), cos, sin)
@@ -71,10 +74,16 @@ class ReferenceSparseMlaOps(SparseMlaOps):
             if end % ratio:
                 continue
 
+            entries = _visible_entries(compressed_kv, layout, token)
+            if token.position // ratio not in entries:  # another rank holds it
+                continue
+
             angles = (end - ratio) * inv_freq
             entry = _apply_rope(rms_norm(x[token.step_index], norm), angles.cos(), angles.sin())
-            pages, offsets = _locate_entries(compressed_kv, layout, token, torch.tensor(token.position // ratio))
-            compressed_kv.data[pages, offsets] = entry.to(self.dtype)
+            if compressed_kv.scale is not None:
+                entry = (entry / compressed_kv.scale).clamp(-FP8_MAX, FP8_MAX)
+            pages, offsets = _locate_entries(compressed_kv, layout, token, entries)
+            compressed_kv.data[pages[-1], offsets[-1]] = entry.to(compressed_kv.data.dtype)
 
     def indexer_top_k(
         self,
@@ -87,31 +96,50 @@ class ReferenceSparseMlaOps(SparseMlaOps):
         candidates: CandidateBlocks | None = None,
     ) -> tuple[Tensor, CandidateBlocks | None]:
         q = queries.heads
-        topk_indices = torch.full((len(q), top_k), -1, dtype=torch.int32)
+        sequences = layout.sequences
+        keeps_scores = sequences.dcp_size > 1
+        topk_indices = _new_lists(len(q), top_k, keeps_scores=keeps_scores)
         chosen_blocks = None
         if candidates and candidates.indices is None:
-            chosen_blocks = torch.full((len(q), candidates.num_blocks), -1, dtype=torch.int32)
+            chosen_blocks = _new_lists(len(q), candidates.num_blocks, keeps_scores=keeps_scores)
 
         for token in _iterate_tokens(layout):
             index = token.step_index
-            entries = _visible_entries(compressed_k, token)
+            entries = _visible_entries(compressed_k, layout, token)
+            indices = torch.arange(len(entries))
             if candidates and candidates.indices is not None:
-                is_candidate = torch.isin(entries // candidates.block_size, candidates.indices[index])
-                entries = entries[is_candidate]
+                indices = indices[torch.isin(indices // candidates.block_size, candidates.indices[index])]
 
-            k = _read_entries(compressed_k, layout, token, entries)
+            k = _read_entries(compressed_k, layout, token, entries[indices])
             cos, sin = cos_sin[index]
             scores = head_weights[index] @ (_apply_rope(q[index], cos, sin) @ k.T).relu()
-            best = entries[_top_k_ascending(scores, top_k)]
-            topk_indices[index, : len(best)] = best
+            _write_best(topk_indices[index], indices, scores, top_k)
 
             if candidates and chosen_blocks is not None and len(entries):
-                blocks = _choose_blocks(scores, candidates)
-                chosen_blocks[index, : len(blocks)] = blocks
+                block_scores = torch.stack([block.max() for block in torch.split(scores, candidates.block_size)])
+                newest_entry = (token.position + 1) // compressed_k.ratio - 1
+                if newest_entry in entries:  # its block is always a candidate
+                    block_scores[-1] = torch.inf
+                _write_best(chosen_blocks[index], torch.arange(len(block_scores)), block_scores, candidates.num_blocks)
 
         if candidates and chosen_blocks is not None:
             candidates = replace(candidates, indices=chosen_blocks)
         return topk_indices, candidates
+
+    def merge_top_k(self, best: Tensor, rank: int, interleave: int, num_tokens: Tensor) -> Tensor:
+        all_indices, all_keys = best.chunk(2, dim=2)
+        max_tokens, _, top_k = all_indices.shape
+        own_indices = _new_lists(max_tokens, top_k, keeps_scores=False)
+
+        for token in range(int(num_tokens)):
+            items = []
+            for owner, column in (all_indices[token] >= 0).nonzero().tolist():
+                index = int(all_indices[token, owner, column])
+                key = int(all_keys[token, owner, column])
+                items.append(_RankedItem(-key, index // interleave, owner, index))
+            kept = sorted(item.own_index for item in sorted(items)[:top_k] if item.owner == rank)
+            own_indices[token, : len(kept)] = torch.tensor(kept)
+        return own_indices
 
     def sparse_mla(
         self,
@@ -124,25 +152,61 @@ class ReferenceSparseMlaOps(SparseMlaOps):
         compressed_kv: CompressedKV | None = None,
         topk_indices: Tensor | None = None,
     ) -> Tensor:
-        q, q_norm_eps = queries
-        head_dim = q.shape[2]
-        if q_norm_eps is not None:
-            q = unweighted_rms_norm(q, q_norm_eps)
-
-        output = torch.zeros(q.shape)
-        for token in _iterate_tokens(layout):
-            index = token.step_index
-            latents = _read_window(kv, window.cache, token, _window_positions(window, token))
-            if compressed_kv:
-                entries = _visible_entries(compressed_kv, token) if topk_indices is None else topk_indices[index]
-                compressed = _read_entries(compressed_kv, layout, token, entries[entries >= 0])
-                latents = torch.cat([latents, compressed])
-
-            cos, sin = cos_sin[index]
-            scores = _apply_rope(q[index], cos, sin) @ latents.T / head_dim**0.5
-            probs = torch.cat([scores, sinks[:, None]], dim=1).softmax(1)
-            output[index] = _apply_rope(probs[:, :-1] @ latents, cos, -sin)
+        output, _ = _attend(queries, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices)
         return output.flatten(1)
+
+    def partial_sparse_mla(
+        self,
+        queries: Queries,
+        cos_sin: Tensor,
+        kv: Tensor,
+        window: SlidingWindow,
+        sinks: Tensor,
+        layout: Layout,
+        compressed_kv: CompressedKV,
+        topk_indices: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        return _attend(queries, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices)
+
+
+def _attend(
+    queries: Queries,
+    cos_sin: Tensor,
+    kv: Tensor,
+    window: SlidingWindow,
+    sinks: Tensor,
+    layout: Layout,
+    compressed_kv: CompressedKV | None,
+    topk_indices: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output and its LSE. A layer without a compressed KV has all its keys on every rank."""
+    sequences = layout.sequences
+    q = queries.heads
+    head_dim = q.shape[2]
+    if queries.norm_eps is not None:
+        q = unweighted_rms_norm(q, queries.norm_eps)
+
+    output = torch.zeros(q.shape)
+    lse = torch.zeros(q.shape[:2])
+    for token in _iterate_tokens(layout):
+        index = token.step_index
+        latents = _read_window(kv, window.cache, token, _window_positions(window, token))
+        sink_scores = sinks[:, None]
+        if compressed_kv:
+            if token.position % sequences.dcp_size != sequences.dcp_rank:
+                latents = latents[:0]
+                sink_scores = torch.full_like(sink_scores, -torch.inf)
+            entries = _visible_entries(compressed_kv, layout, token)
+            if topk_indices is not None:
+                entries = entries[topk_indices[index][topk_indices[index] >= 0]]
+            latents = torch.cat([latents, _read_entries(compressed_kv, layout, token, entries)])
+
+        cos, sin = cos_sin[index]
+        scores = _apply_rope(q[index], cos, sin) @ latents.T / head_dim**0.5
+        scores = torch.cat([scores, sink_scores], dim=1)
+        output[index] = _apply_rope(scores.softmax(1)[:, :-1] @ latents, cos, -sin)
+        lse[index] = scores.logsumexp(1)
+    return output, lse
 
 
 def _iterate_tokens(layout: Layout) -> Iterator[_Token]:
@@ -172,8 +236,11 @@ def _read_window(x: Tensor, window_cache: Tensor, token: _Token, positions: rang
     return torch.stack(vectors)
 
 
-def _visible_entries(compressed_kv: CompressedKV, token: _Token) -> Tensor:
-    return torch.arange((token.position + 1) // compressed_kv.ratio)
+def _visible_entries(compressed_kv: CompressedKV, layout: Layout, token: _Token) -> Tensor:
+    """Returns the entries that a token sees and this rank holds. An op's indices point into this list."""
+    sequences = layout.sequences
+    entries = torch.arange((token.position + 1) // compressed_kv.ratio)
+    return entries[entries // compressed_kv.interleave % sequences.dcp_size == sequences.dcp_rank]
 
 
 def _locate_entries(
@@ -181,26 +248,31 @@ def _locate_entries(
 ) -> tuple[Tensor, Tensor]:
     """Returns each entry's page, and its offset in that page."""
     sequences = layout.sequences
+    interleave = compressed_kv.interleave
+    page_span = sequences.page_size * sequences.dcp_size
     last_positions = (entries + 1) * compressed_kv.ratio - 1
-    pages = sequences.page_table[token.row.slot, last_positions // sequences.page_size]
-    offsets = last_positions % sequences.page_size // compressed_kv.ratio
-    return pages, offsets
+    pages = sequences.page_table[token.row.slot, last_positions // page_span]
+
+    offsets = last_positions % page_span // compressed_kv.ratio  # among all ranks' entries of the page
+    return pages, offsets // (interleave * sequences.dcp_size) * interleave + offsets % interleave
 
 
 def _read_entries(compressed_kv: CompressedKV, layout: Layout, token: _Token, entries: Tensor) -> Tensor:
     pages, offsets = _locate_entries(compressed_kv, layout, token, entries)
-    return compressed_kv.data[pages, offsets].float()
+    return compressed_kv.data[pages, offsets].float() * (compressed_kv.scale or 1)
 
 
-def _top_k_ascending(scores: Tensor, k: int) -> Tensor:
-    best = scores.argsort(descending=True, stable=True)[:k]
-    return best.sort().values
+def _new_lists(max_tokens: int, length: int, *, keeps_scores: bool) -> Tensor:
+    return torch.full((max_tokens, 2 * length if keeps_scores else length), -1, dtype=torch.int32)
 
 
-def _choose_blocks(scores: Tensor, candidates: CandidateBlocks) -> Tensor:
-    block_scores = torch.stack([block.max() for block in torch.split(scores, candidates.block_size)])
-    block_scores[-1] = torch.inf  # the newest block is always a candidate
-    return _top_k_ascending(block_scores, candidates.num_blocks)
+def _write_best(row: Tensor, indices: Tensor, scores: Tensor, k: int) -> None:
+    """Writes the indices of the k best scores in ascending order, and their sort keys if the row has room for them."""
+    best = scores.argsort(descending=True, stable=True)[:k].sort().values
+    row[: len(best)] = indices[best]
+    if len(row) > k:
+        magnitudes = scores[best].abs().view(torch.int32)
+        row[k : k + len(best)] = torch.where(scores[best] < 0, -magnitudes, magnitudes)
 
 
 def _apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

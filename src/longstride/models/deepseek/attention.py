@@ -36,7 +36,9 @@ class CrossLayerState:
 
 
 class SparseMla(Layer):
-    """One sparse multi-head latent attention layer. Ranks split the heads, and each keeps the whole cache.
+    """One sparse multi-head latent attention layer. Ranks split the heads, and each keeps the whole window cache.
+
+    Within a DCP group they split the compressed KV by entry, so each attends for all the group's heads.
 
     Args:
         compression: None for a layer that has only its sliding window.
@@ -67,7 +69,7 @@ class SparseMla(Layer):
         q_lora_rank = config.get_size("q_lora_rank")
         total_groups = config.get_size("o_groups")
         total_heads = config.get_size("num_attention_heads", multiple_of=total_groups)
-        heads, groups = self.parallel.split_heads(total_heads, total_groups)
+        heads, groups = self.parallel.split_heads(total_heads, total_groups, is_attention=True)
 
         self.norm = builder.load_norm(f"{prefix}.attn_norm")
         self.qkv_a_proj = MergedLinear(builder, {f"{self.name}.wq_a": q_lora_rank, f"{self.name}.wkv": self.head_dim})
@@ -75,7 +77,8 @@ class SparseMla(Layer):
         self.kv_norm = builder.load_norm(f"{self.name}.kv_norm", self.head_dim)
         self.q_b_proj = loader.linear({f"{self.name}.wq_b": heads.scaled(self.head_dim)}, q_lora_rank)
 
-        self.sinks = loader.float_tensor(f"{self.name}.attn_sink", heads)
+        attended_heads = self.parallel.dcp_group_heads(heads) if compression else heads
+        self.sinks = loader.float_tensor(f"{self.name}.attn_sink", attended_heads)
         self.window_cache_index = builder.cache_spec.add_window_cache(
             self.window_size, self.head_dim, ops.activation_dtype
         )
@@ -145,23 +148,37 @@ class SparseMla(Layer):
             queries, kv = prepare()
         compressing.join()
 
-        compressed_kv = None
-        topk_indices = None
-        if compression:
-            compressed_kv = ctx.cache.compressed_kv[compression.kv_source.compressed_kv_index]
-            if compression.is_sparse:
-                topk_indices = state.topk_indices
-                assert topk_indices is not None, f"no indexer has run before {self.name}"
-
-        window_cache = ctx.cache.states[self.window_cache_index]
-        window = SlidingWindow(window_cache, self.window_size, self.bidirectional)
-        output = ops.sparse_mla(queries, cos_sin, kv, window, self.sinks, layout, compressed_kv, topk_indices)
-
+        output = self._attend(queries, cos_sin, kv, state, ctx)
         low_rank = ops.linear(output, self.o_a_proj, layout.num_tokens)
         if not self.bidirectional:  # here it costs a GPU nothing, as the next GEMM is still loading its first weights
-            ops.write_window_cache(kv, window_cache, layout)
+            ops.write_window_cache(kv, ctx.cache.states[self.window_cache_index], layout)
         output = self.parallel.row_parallel_linear(ops, low_rank, self.o_b_proj, layout.num_tokens, residual)
         return output, state
+
+    def _attend(
+        self, queries: Queries, cos_sin: Tensor, kv: Tensor, state: CrossLayerState, ctx: ForwardContext
+    ) -> Tensor:
+        ops = ctx.kernels.require(SparseMlaOps)
+        layout = ctx.layout
+        window = SlidingWindow(ctx.cache.states[self.window_cache_index], self.window_size, self.bidirectional)
+        if self.compression is None:
+            return ops.sparse_mla(queries, cos_sin, kv, window, self.sinks, layout)
+
+        compressed_kv = ctx.cache.compressed_kv[self.compression.kv_source.compressed_kv_index]
+        topk_indices = None
+        if self.compression.is_sparse:
+            topk_indices = state.topk_indices
+            assert topk_indices is not None, f"no indexer has run before {self.name}"
+        if self.parallel.dcp_size == 1:
+            return ops.sparse_mla(queries, cos_sin, kv, window, self.sinks, layout, compressed_kv, topk_indices)
+
+        assert self.parallel.dcp_group
+        [q] = ops.all_gather([queries.heads.flatten(1)], self.parallel.dcp_group, ctx.num_tokens)
+        queries = queries._replace(heads=split_heads(q.flatten(1), self.head_dim))
+        output, lse = ops.partial_sparse_mla(
+            queries, cos_sin, kv, window, self.sinks, layout, compressed_kv, topk_indices
+        )
+        return self.parallel.merge_dcp_attention(ops, output, lse, ctx.num_tokens)
 
     def _prepare_queries_and_kv(
         self, q_low_rank: Tensor, kv: Tensor, cos_sin: Tensor, ctx: ForwardContext

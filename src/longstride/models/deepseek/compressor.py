@@ -1,9 +1,13 @@
 """The compressor, which pools each group of tokens into one entry of the compressed KV."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from longstride.kernels.ops.deepseek_v4 import SparseMlaOps
+from longstride.kernels.weights import FP8_MAX, RMSNorm
+from longstride.models.deepseek.config import has_fp8_cache
 from longstride.models.layers.base import ForwardContext
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.rope import Rope
@@ -13,7 +17,7 @@ class Compressor:
     """Stores one compressed KV entry for every `ratio` tokens. Its attention layer runs its `projections` for it.
 
     With `overlap`, an entry also draws on the preceding group. With `has_position_bias`, the pooling has a learned
-    bias for each place in a group.
+    bias for each place in a group. With DCP, each rank stores `interleave` consecutive entries in turn.
     """
 
     def __init__(
@@ -26,6 +30,7 @@ class Compressor:
         *,
         overlap: bool = False,
         has_position_bias: bool = True,
+        interleave: int = 1,
     ) -> None:
         kernels = builder.loader.kernels
         groups_per_entry = 2 if overlap else 1
@@ -34,7 +39,7 @@ class Compressor:
         self.ratio = ratio
         self.head_dim = head_dim
         self.norm = builder.load_norm(f"{prefix}.norm", head_dim)
-        self.compressed_kv_index = builder.cache_spec.add_compressed_kv(ratio, head_dim, kernels.page_size)
+        self.compressed_kv_index = add_compressed_kv(builder, ratio, self.norm, interleave)
         self.projections = {f"{prefix}.wkv": width}
 
         # A group of one token has nothing to pool, so it needs no scores and no cache of earlier tokens.
@@ -67,3 +72,17 @@ class Compressor:
         ops = ctx.kernels.require(SparseMlaOps)
         compressed_kv = ctx.cache.compressed_kv[self.compressed_kv_index]
         ops.store_compressed_kv(pooled, self.norm, self.inv_freq, compressed_kv, ctx.layout)
+
+
+def add_compressed_kv(builder: ModelBuilder, ratio: int, norm: RMSNorm, interleave: int) -> int:
+    """Adds the cache for the entries that leave a norm, and returns its index.
+
+    An FP8 cache needs no calibration. Its scale is the power of two with which the norm's largest possible output fits.
+    """
+    head_dim = len(norm.weight)
+    scale = None
+    if has_fp8_cache(builder.loader):
+        max_magnitude = math.sqrt(head_dim) * float(norm.weight.abs().max())
+        _, exponent = math.frexp(max_magnitude / FP8_MAX)
+        scale = 2.0**exponent
+    return builder.cache_spec.add_compressed_kv(ratio, head_dim, builder.loader.kernels.page_size, scale, interleave)

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
-from longstride.errors import LongstrideError
 from longstride.kernels.ops.hyper_connections import MAX_STREAMS
 from longstride.models.deepseek.names import use_deepseek_names
 from longstride.models.layers.builder import ModelBuilder
@@ -38,17 +37,19 @@ class AttentionType(NamedTuple):
 
 def create_builder(config: ModelConfig, loader: Loader) -> ModelBuilder:
     """Checks what V4 and V4.1 both need of the config and the options, and returns a builder."""
-    if loader.parallel.dcp_size > 1:
-        raise LongstrideError("--dcp-size is not supported for DeepSeek-V4, whose cache is not split; use --dcp-size 1")
     for key, value in _REQUIRED_VALUES.items():
         config.expect(key, value)
     config.expect("topk_group", config.get("n_group", 1))  # every group of experts must be open to a token
     config.get_size("hidden_size", multiple_of=16)
 
     use_deepseek_names(loader.checkpoint)
-    if loader.kv_scales("layers.0.attn"):
-        raise LongstrideError("an FP8 KV cache is not supported for DeepSeek-V4; use --kv-cache-dtype bf16")
+    loader.checkpoint.skip(".k_scale", ".v_scale", ".kv_scale")  # an FP8 cache takes its scales from the norms
     return ModelBuilder(config, loader)
+
+
+def has_fp8_cache(loader: Loader) -> bool:
+    """Returns whether the compressed KV and the index keys are FP8. The window caches never are."""
+    return loader.kv_scales("layers.0.attn") is not None
 
 
 def read_num_streams(config: ModelConfig) -> int:

@@ -14,7 +14,7 @@ from longstride.kernels.ops.hyper_connections import HyperConnection, HyperConne
 from longstride.kernels.weights import RMSNorm
 from longstride.models.decoder import Decoder, HiddenStateHook, SublayerFactory, no_hook, pair_layers
 from longstride.models.deepseek.attention import CrossLayerState, SparseMla
-from longstride.models.deepseek.config import read_num_streams
+from longstride.models.deepseek.config import has_fp8_cache, read_num_streams
 from longstride.models.deepseek.engram import Engram
 from longstride.models.deepseek.names import DECODER_NAMES
 from longstride.models.layers.base import ForwardContext, Layer
@@ -155,6 +155,7 @@ class DeepseekDecoder(Decoder):
     def cache_traffic(self, context_length: int) -> int:
         """Counts the windows, the entries attended to and the keys that indexers score, as if without candidates."""
         kernels = self.builder.loader.kernels
+        entry_itemsize = 1 if has_fp8_cache(self.builder.loader) else kernels.dtype.itemsize
         total = 0
         for layer in self.stack.layers:
             attention = layer.attention
@@ -166,10 +167,10 @@ class DeepseekDecoder(Decoder):
                 continue
             num_entries = context_length // compression.kv_source.ratio
             if compression.indexer:
-                total += num_entries * compression.indexer.head_dim * kernels.dtype.itemsize
+                total += num_entries * compression.indexer.head_dim * entry_itemsize
             if compression.is_sparse:
                 num_entries = min(num_entries, self.builder.config.get_size("index_topk"))
-            total += num_entries * attention.head_dim * kernels.dtype.itemsize
+            total += num_entries * attention.head_dim * entry_itemsize
         return total
 
 

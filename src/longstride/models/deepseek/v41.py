@@ -12,7 +12,7 @@ from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, SparseMlaOps
 from longstride.models.decoder import Decoder
 from longstride.models.deepseek.attention import SparseMla
 from longstride.models.deepseek.compression import Compression
-from longstride.models.deepseek.compressor import Compressor
+from longstride.models.deepseek.compressor import Compressor, add_compressed_kv
 from longstride.models.deepseek.config import create_builder, read_compress_ratios, read_hash_routing, read_ropes
 from longstride.models.deepseek.engram import load_engrams
 from longstride.models.deepseek.hyper_connections import DeepseekDecoder
@@ -30,15 +30,16 @@ _CANDIDATE_SOURCE = "candidate_source_layer_id"
 class SharedCompressor(Compressor):
     """A compressor that also projects each of its entries to a key for the indexers."""
 
-    def __init__(self, builder: ModelBuilder, prefix: str, rope: Rope, ratio: int) -> None:
+    def __init__(self, builder: ModelBuilder, prefix: str, rope: Rope, ratio: int, interleave: int) -> None:
         head_dim = builder.config.get_size("head_dim")
-        super().__init__(builder, f"{prefix}.compressor", rope, ratio, head_dim, has_position_bias=False)
+        super().__init__(
+            builder, f"{prefix}.compressor", rope, ratio, head_dim, has_position_bias=False, interleave=interleave
+        )
 
         index_head_dim = read_index_head_dim(builder)
-        page_size = builder.loader.kernels.page_size
         self.k_proj = builder.loader.linear({f"{prefix}.indexer.wk": index_head_dim}, head_dim)
         self.k_norm = builder.load_norm(f"{prefix}.indexer.k_norm", index_head_dim)
-        self.compressed_k_index = builder.cache_spec.add_compressed_kv(ratio, index_head_dim, page_size)
+        self.compressed_k_index = add_compressed_kv(builder, ratio, self.k_norm, interleave)
 
     def store(self, pooled: Tensor, ctx: ForwardContext) -> None:
         super().store(pooled, ctx)
@@ -93,6 +94,21 @@ class _SharingPlan:
         return source
 
 
+def _choose_interleave(builder: ModelBuilder, plan: _SharingPlan, ratio: int) -> int:
+    """Returns how many consecutive entries of this ratio a rank holds. With DCP, no candidate block may be split."""
+    block_sizes = [
+        blocks.block_size for index, blocks in plan.candidates_by_layer.items() if plan.ratios[index] == ratio
+    ]
+    if builder.parallel.dcp_size == 1 or not block_sizes:
+        return 1
+
+    [block_size] = block_sizes
+    entries_per_page = builder.loader.kernels.page_size // ratio
+    if entries_per_page % block_size:
+        raise builder.config.error_for("candidate_block_size", f"a divisor of {entries_per_page} with --dcp-size")
+    return block_size
+
+
 def build(config: ModelConfig, loader: Loader) -> Decoder:
     config.expect("q_head_norm", False)
     config.expect("hc_pre_from_prev_sublayer", True)
@@ -105,10 +121,11 @@ def build(config: ModelConfig, loader: Loader) -> Decoder:
     main_rope, compress_rope = read_ropes(config)
     compress_rope = compress_rope.to(loader.kernels.device)
 
-    compressors = {
-        index: SharedCompressor(builder, f"layers.{index}.attn", compress_rope, plan.ratios[index])
-        for index in sorted(set(plan.kv_sources))
-    }
+    compressors = {}
+    for index in sorted(set(plan.kv_sources)):
+        ratio = plan.ratios[index]
+        interleave = _choose_interleave(builder, plan, ratio)
+        compressors[index] = SharedCompressor(builder, f"layers.{index}.attn", compress_rope, ratio, interleave)
 
     def build_compression(layer_index: int, prefix: str) -> Compression:
         kv_source = compressors[plan.kv_source_by_layer[layer_index]]

@@ -109,12 +109,8 @@ class Attention(Layer):
 
     def _load_sinks(self, builder: ModelBuilder, heads: ShardRange) -> Tensor | None:
         """A sink must count once, so the first rank of a DCP group takes those of all the group's heads."""
-        [own_heads] = heads.ranges
-        dcp_rank = self.parallel.rank % self.parallel.dcp_size
-        first_head = own_heads.start - dcp_rank * heads.size
-        group_heads = range(first_head, first_head + self.parallel.dcp_size * heads.size)
-        sinks = builder.loader.float_tensor(f"{self.name}.sinks", ShardRange(heads.total, (group_heads,)))
-        return sinks if dcp_rank == 0 else None
+        sinks = builder.loader.float_tensor(f"{self.name}.sinks", self.parallel.dcp_group_heads(heads))
+        return sinks if self.parallel.rank % self.parallel.dcp_size == 0 else None
 
     def _add_cache(self, builder: ModelBuilder, kv_heads: ShardRange, *, recycle_pages: bool) -> int:
         # For its own positions, a rank caches every distinct KV head of its DCP group.
@@ -149,7 +145,7 @@ class Attention(Layer):
             output = kernels.paged_attention(q, kv_cache, self.scale, ctx.layout, gate, self.mask, self.sinks)
         else:
             partial, lse = kernels.partial_attention(q, kv_cache, self.scale, ctx.layout, self.mask, self.sinks)
-            output = self._merge_dcp_outputs(partial, lse, gate, ctx)
+            output = self.parallel.merge_dcp_attention(kernels, partial, lse, ctx.num_tokens, gate)
         return self.o_proj(output, ctx, residual)
 
     def store_kv(self, k: Tensor, v: Tensor, ctx: ForwardContext) -> None:
@@ -189,25 +185,6 @@ class Attention(Layer):
         assert self.parallel.dcp_group
         gathered = ctx.kernels.all_gather(tensors, self.parallel.dcp_group, ctx.num_tokens)
         return [tensor.flatten(1) for tensor in gathered]
-
-    def _merge_dcp_outputs(self, partial: Tensor, lse: Tensor, gate: Tensor | None, ctx: ForwardContext) -> Tensor:
-        """Collects every rank's partial attention for this rank's heads, and merges them."""
-        kernels = ctx.kernels
-        group = self.parallel.dcp_group
-        assert group
-
-        if self.parallel.dcp_comm_backend == "a2a":
-            by_receiver = (len(partial), group.size, -1)
-            sent = [partial.view(by_receiver), lse.view(by_receiver)]
-            partials, lse = kernels.all_to_all(sent, group, ctx.num_tokens)
-        else:
-            # A library's reduce-scatter sums in an order that depends on the batch, so "ag_rs" gathers every head and
-            # keeps this rank's.
-            partials, lse = kernels.all_gather([partial.flatten(1), lse], group, ctx.num_tokens)
-            partials = partials.chunk(group.size, 2)[group.rank]
-            lse = lse.chunk(group.size, 2)[group.rank]
-
-        return kernels.merge_attention_states(split_heads(partials, self.head_dim), lse, ctx.num_tokens, gate)
 
 
 class ContextKV:

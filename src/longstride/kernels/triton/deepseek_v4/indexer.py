@@ -5,7 +5,8 @@
 2. `indexer_top_k_kernel` selects. The k best entries lie in the k best blocks, ties included, so it reads the blocks'
    maxima and then few of the scores.
 
-The scores' scratch is bounded, so a long step goes through both kernels in several passes.
+The scores' scratch is bounded, so a long step goes through both kernels in several passes. With decode context
+parallelism (DCP) both take this rank's entries, and the selection writes their sort keys too, for `merge_top_k`.
 """
 
 from typing import NamedTuple
@@ -17,7 +18,13 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, CompressedKV
-from longstride.kernels.triton.deepseek_v4.compressed_kv import compressed_kv_arg, entry_ptr
+from longstride.kernels.triton.deepseek_v4.compressed_kv import (
+    compressed_kv_arg,
+    entry_ptr,
+    holds_newest_entry,
+    load_entries,
+    num_visible_entries,
+)
 from longstride.kernels.triton.deepseek_v4.top_k import pad_indices, store_top_k
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import (
@@ -37,6 +44,7 @@ from longstride.kernels.triton.work_lists import load_max_position, load_num_spa
 
 SCRATCH_BYTES = 2**28  # for the scores of one pass
 MAX_TOP_K_TILE = 4096  # the sort keys that a selection holds in registers
+_MAX_SORT_KEY = tl.constexpr(2**31 - 1)
 
 # Where the caller has no candidate blocks, this gives only the size of the blocks whose maxima are kept.
 _DEFAULT_BLOCKS = CandidateBlocks(8, 1)
@@ -65,15 +73,19 @@ def indexer_top_k(
 ) -> tuple[Tensor, CandidateBlocks | None]:
     """Implements `SparseMlaOps.indexer_top_k` for a dense `q` that is already rotated."""
     max_tokens = len(q)
-    max_entries = layout.sequences.max_model_len // compressed_k.ratio
+    num_pages_per_slot = layout.sequences.page_table.shape[1]
+    max_entries = min(
+        layout.sequences.max_model_len // compressed_k.ratio, num_pages_per_slot * compressed_k.data.shape[1]
+    )
     scores = _allocate_scores(max_tokens, max_entries, candidates or _DEFAULT_BLOCKS, layout.rows.device)
     tokens_per_pass = len(scores.keys_ptr)
 
-    topk_indices = layout.rows.new_empty(max_tokens, top_k)
+    words_per_index = 2 if layout.sequences.dcp_size > 1 else 1
+    topk_indices = layout.rows.new_empty(max_tokens, words_per_index * top_k)
     topk_blocks = layout.rows.new_empty(tokens_per_pass, top_k)
     new_candidates = None
     if candidates and candidates.indices is None:
-        new_candidates = layout.rows.new_empty(max_tokens, candidates.num_blocks)
+        new_candidates = layout.rows.new_empty(max_tokens, words_per_index * candidates.num_blocks)
         candidates = CandidateBlocks(candidates.block_size, candidates.num_blocks, new_candidates)
 
     max_keys = max(scores.max_blocks, top_k * scores.BLOCK_SIZE.value)
@@ -83,6 +95,7 @@ def indexer_top_k(
         gpu.launch(
             indexer_top_k_kernel,
             gpu.persistent_grid(tokens_per_pass, programs_per_sm=2),
+            compressed_kv_arg(gpu, compressed_k, layout),
             scores,
             topk_blocks,
             topk_indices,
@@ -90,7 +103,6 @@ def indexer_top_k(
             work_lists(layout).tokens,
             pass_start,
             tokens_per_pass,
-            RATIO=compressed_k.ratio,
             TOP_K=top_k,
             TILE_SIZE=tile_size,
             ITEMS=gpu.items_per_program(tokens_per_pass, tile_size),
@@ -152,7 +164,7 @@ def _compute_scores(
         q,
         head_weights,
         head_weights.stride(0),
-        compressed_kv_arg(compressed_k, layout),
+        compressed_kv_arg(gpu, compressed_k, layout),
         scores,
         work_lists(layout).tokens,
         pass_start,
@@ -210,7 +222,7 @@ def indexer_scores_kernel(
     num_tokens = tl.minimum(load_num_spans(tokens) - pass_start, tokens_per_pass)
     num_programs = tl.num_programs(0)
     num_token_tiles = cdiv(tl.maximum(num_tokens, 0), BLOCK_T)
-    num_key_tiles = cdiv(_num_scored_blocks(load_max_position(tokens), cache.RATIO, scores), BLOCKS_PER_TILE)
+    num_key_tiles = cdiv(_num_scored_blocks(load_max_position(tokens), cache, scores), BLOCKS_PER_TILE)
     num_splits = _num_splits(num_programs, num_token_tiles, num_key_tiles)
     offs_m = tl.arange(0, BLOCK_T * BLOCK_H)
     offs_d = tl.arange(0, BLOCK_D)[None, :]
@@ -229,8 +241,8 @@ def indexer_scores_kernel(
             span = load_span(tokens, pass_start + tl.minimum(start_t, end_t - 1))
             token = span.first_token.to(tl.int64)
             length = tl.minimum(span.num_remaining, end_t - start_t)
-            num_entries = tl.where(length > 0, (span.position + length) // cache.RATIO, 0)
-            num_blocks = tl.where(length > 0, _num_scored_blocks(span.position + length - 1, cache.RATIO, scores), 0)
+            num_entries = tl.where(length > 0, num_visible_entries(cache, span.position + length - 1), 0)
+            num_blocks = tl.where(length > 0, _num_scored_blocks(span.position + length - 1, cache, scores), 0)
             offset = offs_m // BLOCK_H
             head = offs_m % BLOCK_H
 
@@ -257,12 +269,12 @@ def indexer_scores_kernel(
                 entry = block_id * scores.BLOCK_SIZE + index_in_block
                 is_entry = is_scored & (entry >= 0) & (entry < num_entries)
                 k_ptrs = entry_ptr(cache, span.slot, entry, is_entry) + offs_d
-                k = tl.load(k_ptrs, is_entry & (offs_d < cache.HEAD_DIM), 0.0)
+                k = load_entries(cache, k_ptrs, is_entry & (offs_d < cache.HEAD_DIM), q.dtype)
 
                 # An entry's score is the weighted sum over heads of relu(q . k).
                 head_scores = tl.maximum(dot(k, tl.trans(q)), 0) * head_weights
                 keys = to_sort_key(tl.sum(tl.reshape(head_scores, (ITEMS, BLOCK_N, BLOCK_T, BLOCK_H)), 3))
-                is_visible = is_entry & (entry < (span.position + offs_t + 1) // cache.RATIO)
+                is_visible = is_entry & (entry < num_visible_entries(cache, span.position + offs_t))
                 keys = tl.where(is_visible, keys, MIN_SORT_KEY)
                 keys_ptrs = scores.keys_ptr + (token_blocks_start + block) * scores.BLOCK_SIZE + index_in_block
                 tl.store(keys_ptrs, keys, is_scored & is_token)
@@ -288,9 +300,9 @@ def _num_splits(num_programs, num_token_tiles, num_key_tiles):
 
 
 @device_function
-def _num_scored_blocks(position, RATIO: tl.constexpr, scores):
+def _num_scored_blocks(position, cache, scores):
     """Returns the most blocks that the scores of the token at a position can hold."""
-    num_blocks = cdiv((position + 1) // RATIO, scores.BLOCK_SIZE)
+    num_blocks = cdiv(num_visible_entries(cache, position), scores.BLOCK_SIZE)
     if scores.candidates_ptr is not None:
         num_blocks = tl.minimum(num_blocks, scores.NUM_CANDIDATES)
     return num_blocks
@@ -298,6 +310,7 @@ def _num_scored_blocks(position, RATIO: tl.constexpr, scores):
 
 @triton.jit(do_not_specialize=["pass_start", "tokens_per_pass"])
 def indexer_top_k_kernel(
+    cache,
     scores,
     topk_blocks_ptr,
     topk_indices_ptr,
@@ -305,12 +318,13 @@ def indexer_top_k_kernel(
     tokens,
     pass_start,
     tokens_per_pass,
-    RATIO: tl.constexpr,
     TOP_K: tl.constexpr,
     TILE_SIZE: tl.constexpr,
     ITEMS: tl.constexpr,
 ):
     """Selects entries. An item is a token. In its blocks, an entry that it does not see has MIN_SORT_KEY."""
+    KEEPS_KEYS: tl.constexpr = cache.DCP_SIZE > 1
+    WORDS_PER_INDEX: tl.constexpr = 2 if KEEPS_KEYS else 1
     pdl_launch_dependents()
     num_tokens = tl.minimum(load_num_spans(tokens) - pass_start, tokens_per_pass)
 
@@ -318,7 +332,7 @@ def indexer_top_k_kernel(
         item = program_items(first_item, num_tokens, ITEMS).to(tl.int64)
         span = load_span(tokens, pass_start + item)
         token = span.first_token.to(tl.int64)
-        num_blocks = _num_scored_blocks(span.position, RATIO, scores)
+        num_blocks = _num_scored_blocks(span.position, cache, scores)
         token_blocks_start = item * scores.max_blocks
 
         # Select the best blocks.
@@ -331,13 +345,14 @@ def indexer_top_k_kernel(
         # Select the best entries in them.
         ids_ptr = None if scores.candidates_ptr is None else scores.candidates_ptr + token * scores.candidates_stride
         keys_ptr = scores.keys_ptr + token_blocks_start * scores.BLOCK_SIZE
-        out_ptr = topk_indices_ptr + token * TOP_K
+        out_ptr = topk_indices_ptr + token * (WORDS_PER_INDEX * TOP_K)
         num_selected = store_top_k(
             keys_ptr,
             num_best_blocks * scores.BLOCK_SIZE,
             out_ptr,
             TOP_K,
             TILE_SIZE,
+            keys_out_ptr=out_ptr + TOP_K if KEEPS_KEYS else None,
             blocks_ptr=best_blocks_ptr,
             block_ids_ptr=ids_ptr,
             BLOCK_SIZE=scores.BLOCK_SIZE,
@@ -346,8 +361,15 @@ def indexer_top_k_kernel(
 
         # The candidates for later layers are the newest block, and the best of the others.
         if new_candidates_ptr is not None:
-            list_ptr = new_candidates_ptr + token * scores.NUM_CANDIDATES
-            newest_block = num_blocks - 1
-            num_others = store_top_k(block_max_ptr, newest_block, list_ptr, scores.NUM_CANDIDATES - 1, TILE_SIZE)
+            list_ptr = new_candidates_ptr + token * (WORDS_PER_INDEX * scores.NUM_CANDIDATES)
+            list_keys_ptr = list_ptr + scores.NUM_CANDIDATES if KEEPS_KEYS else None
+            num_newest = holds_newest_entry(cache, span.position).to(tl.int32)
+            num_wanted = scores.NUM_CANDIDATES - num_newest
+            num_others = store_top_k(
+                block_max_ptr, num_blocks - num_newest, list_ptr, num_wanted, TILE_SIZE, list_keys_ptr
+            )
+            newest_block = tl.where(num_newest > 0, num_blocks - 1, -1)
             pad_indices(list_ptr, num_others, newest_block, scores.NUM_CANDIDATES, TILE_SIZE)
+            if KEEPS_KEYS:
+                tl.store(list_keys_ptr + num_others, _MAX_SORT_KEY, num_newest > 0)
     pdl_exit()

@@ -1,7 +1,6 @@
 """The DeepSeek-V4 ops of the Triton back end."""
 
 import torch
-import triton
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
@@ -12,6 +11,7 @@ from longstride.kernels.triton.deepseek_v4.compressed_kv import store_compressed
 from longstride.kernels.triton.deepseek_v4.compressor import compress_kv
 from longstride.kernels.triton.deepseek_v4.engram import engram_gate, hash_ngrams
 from longstride.kernels.triton.deepseek_v4.indexer import indexer_top_k
+from longstride.kernels.triton.deepseek_v4.merge_top_k import merge_top_k
 from longstride.kernels.triton.deepseek_v4.mhc import mhc_post, mhc_reduce
 from longstride.kernels.triton.deepseek_v4.mhc_gates import PostUpdate, mhc_gemm
 from longstride.kernels.triton.deepseek_v4.rope import rms_norm_rope
@@ -22,11 +22,6 @@ from longstride.kernels.weights import RMSNorm
 
 class TritonSparseMlaOps(TritonBase, SparseMlaOps):
     """Implements sparse MLA, with its caches, its compressor and its indexer."""
-
-    def new_compressed_kv(self, num_pages: int, ratio: int, head_dim: int) -> CompressedKV:
-        entries_per_page = triton.cdiv(self.page_size, ratio)
-        data = torch.empty(num_pages, entries_per_page, head_dim, dtype=self.dtype, device=self.device)
-        return CompressedKV(data, ratio, head_dim)
 
     def rms_norm_rope(self, x: Tensor, norm: RMSNorm, cos_sin: Tensor, num_tokens: Tensor) -> Tensor:
         single_head = x[:, None]
@@ -64,6 +59,9 @@ class TritonSparseMlaOps(TritonBase, SparseMlaOps):
     ) -> tuple[Tensor, CandidateBlocks | None]:
         return indexer_top_k(self.gpu, queries.heads, head_weights, compressed_k, top_k, layout, candidates)
 
+    def merge_top_k(self, best: Tensor, rank: int, interleave: int, num_tokens: Tensor) -> Tensor:
+        return merge_top_k(self.gpu, best, rank, interleave, num_tokens)
+
     def sparse_mla(
         self,
         queries: Queries,
@@ -75,8 +73,26 @@ class TritonSparseMlaOps(TritonBase, SparseMlaOps):
         compressed_kv: CompressedKV | None = None,
         topk_indices: Tensor | None = None,
     ) -> Tensor:
-        out = sparse_mla(self.gpu, queries.heads, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices)
-        return out.flatten(1)
+        q = queries.heads
+        sparse_mla(self.gpu, q, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices, out=q)
+        return q.flatten(1)
+
+    def partial_sparse_mla(
+        self,
+        queries: Queries,
+        cos_sin: Tensor,
+        kv: Tensor,
+        window: SlidingWindow,
+        sinks: Tensor,
+        layout: Layout,
+        compressed_kv: CompressedKV,
+        topk_indices: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        q = queries.heads.contiguous()
+        out = q.new_empty(q.shape, dtype=torch.float32)
+        lse = out.new_empty(q.shape[:2])
+        sparse_mla(self.gpu, q, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices, out, lse)
+        return out, lse
 
 
 class TritonHyperConnectionOps(TritonBase, HyperConnectionOps):

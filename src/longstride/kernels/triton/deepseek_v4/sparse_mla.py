@@ -9,6 +9,9 @@ One vector is both key and value for all heads, so the rows of a tile are one to
 
 A tier of few tokens takes fewer heads to a tile, which spreads it over more SMs. Tensor cores sum in the same order
 either way, and the softmax's denominator is summed in fixed point, so the tile does not change a bit.
+
+With decode context parallelism (DCP), a token has its sink and window on one rank, and the output is a float32 partial
+result with its LSE.
 """
 
 import math
@@ -21,8 +24,14 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.deepseek_v4 import CompressedKV, SlidingWindow
-from longstride.kernels.triton.attention.flash import MIN_RUNNING_MAX
-from longstride.kernels.triton.deepseek_v4.compressed_kv import compressed_kv_arg, entry_ptr
+from longstride.kernels.triton.attention.flash import LN_2, MIN_RUNNING_MAX
+from longstride.kernels.triton.deepseek_v4.compressed_kv import (
+    CompressedKVArg,
+    compressed_kv_arg,
+    entry_ptr,
+    load_entries,
+    num_visible_entries,
+)
 from longstride.kernels.triton.deepseek_v4.rope import load_cos_sin, rotate_pairs
 from longstride.kernels.triton.deepseek_v4.window_cache import recent_token_ptr, recent_tokens_arg
 from longstride.kernels.triton.launch import Gpu
@@ -60,11 +69,10 @@ _BITS_OF_ONE = tl.constexpr(0x3F800000)
 class _SplitsArg(NamedTuple):
     """The decode tokens' partial results, as one kernel argument."""
 
-    out_ptr: Tensor  # [decode tokens, heads, NUM_SPLITS, head_dim], normalized, in the activations' type
+    out_ptr: Tensor  # [decode tokens, heads, NUM_SPLITS, head_dim], normalized, in the output's type
     lse_ptr: Tensor  # [decode tokens, heads, NUM_SPLITS], to base 2
     decode_tokens: Tensor
     NUM_SPLITS: tl.constexpr
-    RATIO: tl.constexpr
     TOP_K: tl.constexpr  # 0 if a token attends to all the entries that it sees
 
 
@@ -86,8 +94,13 @@ def sparse_mla(
     layout: Layout,
     compressed_kv: CompressedKV | None,
     topk_indices: Tensor | None,
-) -> Tensor:
-    """Overwrites `q`, which is dense and already rotated, with the attention's output, and returns it."""
+    out: Tensor,
+    lse: Tensor | None = None,
+) -> None:
+    """Writes the attention to `out`, which may be `q`. Both are dense, and `q` is already rotated.
+
+    With `lse`, which it also writes, the attention is over this rank's keys alone.
+    """
     max_tokens, num_heads, head_dim = q.shape
     top_k = 0 if topk_indices is None else topk_indices.shape[1]
     is_float32 = q.dtype == torch.float32
@@ -96,8 +109,8 @@ def sparse_mla(
     splits = None
     max_token_splits = max_tokens
     if compressed_kv:
-        cache = compressed_kv_arg(compressed_kv, layout)
-        splits = _allocate_splits(q, compressed_kv.ratio, top_k, layout)
+        cache = compressed_kv_arg(gpu, compressed_kv, layout)
+        splits = _allocate_splits(out, top_k, layout)
         max_token_splits += layout.max_outputs * (splits.NUM_SPLITS.value - 1)
 
     is_tuned = gpu.fits_hopper_tiles and not is_float32
@@ -117,6 +130,8 @@ def sparse_mla(
         topk_indices,
         None if topk_indices is None else topk_indices.stride(0),
         splits,
+        out,
+        lse,
         work_lists(layout).tokens,
         WINDOW_SIZE=window.size,
         BIDIRECTIONAL=window.bidirectional,
@@ -133,9 +148,8 @@ def sparse_mla(
         num_stages=1,
         enable_fp_fusion=False,
     )
-    if splits:
-        _merge_splits(gpu, splits, q)
-    return q
+    if cache and splits:
+        _merge_splits(gpu, cache, splits, out, lse)
 
 
 def _keys_per_tile(gpu: Gpu, is_float32: bool) -> int:
@@ -148,22 +162,21 @@ def _keys_per_tile(gpu: Gpu, is_float32: bool) -> int:
     return gpu.block_size(num_keys, interpreted=64)
 
 
-def _allocate_splits(q: Tensor, ratio: int, top_k: int, layout: Layout) -> _SplitsArg:
-    _, num_heads, head_dim = q.shape
+def _allocate_splits(out: Tensor, top_k: int, layout: Layout) -> _SplitsArg:
+    _, num_heads, head_dim = out.shape
     num_splits = MAX_SPLITS
     if top_k:
         num_splits = min(1 + triton.cdiv(top_k, _SPLIT_ALIGNMENT.value), MAX_SPLITS)
     return _SplitsArg(
-        out_ptr=q.new_empty(layout.max_outputs, num_heads, num_splits, head_dim),
-        lse_ptr=q.new_empty(layout.max_outputs, num_heads, num_splits, dtype=torch.float32),
+        out_ptr=out.new_empty(layout.max_outputs, num_heads, num_splits, head_dim),
+        lse_ptr=out.new_empty(layout.max_outputs, num_heads, num_splits, dtype=torch.float32),
         decode_tokens=work_lists(layout).decode_tokens,
         NUM_SPLITS=tl.constexpr(num_splits),
-        RATIO=tl.constexpr(ratio),
         TOP_K=tl.constexpr(top_k),
     )
 
 
-def _merge_splits(gpu: Gpu, splits: _SplitsArg, out: Tensor) -> None:
+def _merge_splits(gpu: Gpu, cache: CompressedKVArg, splits: _SplitsArg, out: Tensor, lse: Tensor | None) -> None:
     max_decode_tokens, num_heads, num_splits, head_dim = splits.out_ptr.shape
     max_items = max_decode_tokens * num_heads
     block_splits = triton.next_power_of_2(num_splits)
@@ -171,8 +184,10 @@ def _merge_splits(gpu: Gpu, splits: _SplitsArg, out: Tensor) -> None:
     gpu.launch(
         merge_mla_splits_kernel,
         gpu.persistent_grid(max_items, programs_per_sm=16),
+        cache,
         splits,
         out,
+        lse,
         NUM_HEADS=num_heads,
         HEAD_DIM=head_dim,
         BLOCK_SPLITS=block_splits,
@@ -182,9 +197,9 @@ def _merge_splits(gpu: Gpu, splits: _SplitsArg, out: Tensor) -> None:
 
 
 @device_function
-def _max_entries(position, splits):
+def _max_entries(position, cache, splits):
     """Returns the most entries that the token at a position attends to."""
-    num_entries = (position + 1) // splits.RATIO
+    num_entries = num_visible_entries(cache, position)
     if splits.TOP_K:
         num_entries = tl.minimum(num_entries, splits.TOP_K)
     return num_entries
@@ -205,6 +220,8 @@ def sparse_mla_kernel(
     topk_indices_ptr,
     topk_indices_stride,
     splits,
+    out_ptr,
+    lse_ptr,
     tokens,
     WINDOW_SIZE: tl.constexpr,
     BIDIRECTIONAL: tl.constexpr,
@@ -236,7 +253,7 @@ def sparse_mla_kernel(
     num_items = num_tokens * NUM_HEAD_BLOCKS
     if splits is not None:
         num_decode_tokens = load_num_spans(splits.decode_tokens)
-        step_max_entries = _max_entries(load_max_position(splits.decode_tokens), splits)
+        step_max_entries = _max_entries(load_max_position(splits.decode_tokens), cache, splits)
         num_entry_splits = tl.minimum(cdiv(step_max_entries, _SPLIT_ALIGNMENT), splits.NUM_SPLITS - 1)
         num_items += num_decode_tokens * num_entry_splits * NUM_HEAD_BLOCKS
 
@@ -258,27 +275,29 @@ def sparse_mla_kernel(
         offset_in_row = load_offset_in_row(work_list, span_index)
         is_head = head < NUM_HEADS
         q_mask = is_head & (offs_d < HEAD_DIM)
-        q_head_ptrs = q_ptr + (span.first_token.to(tl.int64) * NUM_HEADS + head) * HEAD_DIM
+        token_head = span.first_token.to(tl.int64) * NUM_HEADS + head
 
-        # Find its entries, and where its output goes: over its query, or for a decode token to a split's buffer.
+        # Find its entries, and where its output goes: for a decode token, to a split's buffer.
         has_window = split == 0
         has_work = has_window
-        out_head_ptrs = q_head_ptrs
+        if lse_ptr is not None:
+            has_window &= span.position % cache.DCP_SIZE == cache.DCP_RANK
+        out_head_ptrs = out_ptr + token_head * HEAD_DIM
         if splits is not None:
             is_decode = span.position >= load_prompt_length(work_list, span_index)
-            num_entries = _max_entries(span.position, splits)
+            num_entries = _max_entries(span.position, cache, splits)
             split_size = _entries_per_split(num_entries, splits)
             start_entry = tl.maximum(split - 1, 0) * split_size
             end_entry = tl.where(is_decode, tl.minimum(split * split_size, num_entries), num_entries)
             decode_index = load_decode_index(work_list, span_index)
             split_index = (decode_index.to(tl.int64) * NUM_HEADS + head) * splits.NUM_SPLITS + split
-            out_head_ptrs = tl.where(is_decode, splits.out_ptr + split_index * HEAD_DIM, q_head_ptrs)
-            has_work = has_window | (start_entry < end_entry)
+            out_head_ptrs = tl.where(is_decode, splits.out_ptr + split_index * HEAD_DIM, out_head_ptrs)
+            has_work |= start_entry < end_entry
 
         if max_over_items(has_work.to(tl.int32)):
             sinks = tl.load(sinks_ptr + head, is_head & has_window, -float("inf"))  # no kernel writes them
             pdl_wait()
-            q = tl.load(q_head_ptrs + offs_d, q_mask, 0.0)
+            q = tl.load(q_ptr + token_head * HEAD_DIM + offs_d, q_mask, 0.0)
             if topk_indices_ptr is not None:
                 indices_ptr = topk_indices_ptr + span.first_token.to(tl.int64) * topk_indices_stride
                 end_entry = _count_indices(indices_ptr, end_entry, BLOCK_TOP_K)
@@ -290,7 +309,8 @@ def sparse_mla_kernel(
                 row_position = span.position - offset_in_row
                 kv_positions = window_start + start_n + offs_n
                 window_ptrs = recent_token_ptr(recent, span.slot, row_first_token, row_position, kv_positions)
-                state = _attend_block(state, q, window_ptrs, window_length - start_n, HEAD_DIM)
+                kv = tl.load(window_ptrs + offs_d, (start_n + offs_n < window_length) & (offs_d < HEAD_DIM), 0.0)
+                state = _attend_block(state, q, kv, window_length - start_n, HEAD_DIM)
 
             if splits is not None:
                 for start_n in tl.range(0, max_over_items(end_entry - start_entry), BLOCK_N, num_stages=ENTRY_STAGES):
@@ -299,9 +319,12 @@ def sparse_mla_kernel(
                     if topk_indices_ptr is not None:
                         entry = tl.load(indices_ptr + entry, is_entry, 0)
                     entry_ptrs = entry_ptr(cache, span.slot, entry, is_entry)
-                    state = _attend_block(state, q, entry_ptrs, end_entry - start_entry - start_n, HEAD_DIM)
-                lse_ptrs = splits.lse_ptr + split_index
-                tl.store(lse_ptrs, state.running_max + tl.log2(state.running_sum), is_decode & is_head)
+                    kv = load_entries(cache, entry_ptrs + offs_d, is_entry & (offs_d < HEAD_DIM), q.dtype)
+                    state = _attend_block(state, q, kv, end_entry - start_entry - start_n, HEAD_DIM)
+                lse = state.running_max + tl.log2(state.running_sum)
+                tl.store(splits.lse_ptr + split_index, lse, is_decode & is_head)
+                if lse_ptr is not None:
+                    tl.store(lse_ptr + token_head, lse * LN_2, ~is_decode & is_head)
 
             cos, sin = load_cos_sin(cos_sin_ptr, span.first_token, HEAD_DIM, NUM_FREQS, BLOCK_D)
             out_ptrs = out_head_ptrs + offs_d
@@ -340,11 +363,9 @@ def _start_softmax(sinks, q):
 
 
 @device_function
-def _attend_block(state, q, kv_ptrs, num_keys, HEAD_DIM: tl.constexpr):
-    """Returns the state after the first `num_keys` of the vectors at `kv_ptrs`. With none, nothing changes."""
-    offs_n = tl.arange(0, kv_ptrs.shape[-2])
-    offs_d = tl.arange(0, q.shape[-1])[None, :]
-    kv = tl.load(kv_ptrs + offs_d, (offs_n[:, None] < num_keys) & (offs_d < HEAD_DIM), 0.0)
+def _attend_block(state, q, kv, num_keys, HEAD_DIM: tl.constexpr):
+    """Returns the state after the first `num_keys` rows of `kv`, whose others are zeros."""
+    offs_n = tl.arange(0, kv.shape[-2])
     scores = dot(q, tl.trans(kv)) * (_LOG2_E * HEAD_DIM**-0.5)
 
     # Only a partial block needs the mask. The branch also hides the second GEMM from Triton's choice of a layout for
@@ -369,8 +390,10 @@ def _sum_in_any_order(p):
 
 @triton.jit
 def merge_mla_splits_kernel(
+    cache,
     splits,
     out_ptr,
+    lse_ptr,
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
@@ -386,7 +409,7 @@ def merge_mla_splits_kernel(
     for first_item in range(tl.program_id(0) * ITEMS, num_items, tl.num_programs(0) * ITEMS):
         item = program_items(first_item, num_items, ITEMS)
         span = load_span(splits.decode_tokens, item // NUM_HEADS)
-        num_entries = _max_entries(span.position, splits)
+        num_entries = _max_entries(span.position, cache, splits)
         split_size = _entries_per_split(num_entries, splits)
         split_index = item.to(tl.int64) * splits.NUM_SPLITS + offs_split
         is_used = (offs_split == 0) | ((offs_split - 1) * split_size < num_entries)
@@ -395,9 +418,13 @@ def merge_mla_splits_kernel(
         split_lse = tl.load(splits.lse_ptr + split_index, is_used, -float("inf"))
         split_out = tl.load(splits.out_ptr + split_index * HEAD_DIM + offs_d, is_used & (offs_d < HEAD_DIM), 0.0)
         split_out = to_float32(split_out)
-        weights = tl.exp2(split_lse - tl.max(split_lse, -2, keep_dims=True))
-        out = tl.sum(split_out * weights, -2, keep_dims=True) / tl.sum(weights, -2, keep_dims=True)
+        max_lse = tl.maximum(tl.max(split_lse, -2, keep_dims=True), MIN_RUNNING_MAX)
+        weights = tl.exp2(split_lse - max_lse)
+        total_weight = tl.sum(weights, -2, keep_dims=True)
+        out = tl.sum(split_out * weights, -2, keep_dims=True) / total_weight
 
         token_head = span.first_token.to(tl.int64) * NUM_HEADS + item % NUM_HEADS
         store_rounded(out_ptr + token_head * HEAD_DIM + offs_d, out, offs_d < HEAD_DIM)
+        if lse_ptr is not None:
+            tl.store(lse_ptr + token_head + tl.arange(0, 1)[None, :], (max_lse + tl.log2(total_weight)) * LN_2)
     pdl_exit()

@@ -19,20 +19,21 @@ def store_top_k(
     keys_ptr,
     num_keys,
     out_ptr,
-    TOP_K: tl.constexpr,
+    top_k,
     TILE_SIZE: tl.constexpr,
+    keys_out_ptr=None,
     blocks_ptr=None,
     block_ids_ptr=None,
     BLOCK_SIZE: tl.constexpr = 1,
 ):
-    """Writes the rising indices of the TOP_K highest keys, and returns how many it wrote.
+    """Writes the rising indices of the `top_k` highest keys, and perhaps those keys. Returns how many it wrote.
 
     A tie goes to the lowest index, and MIN_SORT_KEY is never listed. With `blocks_ptr`, the keys are only those of the
     listed blocks of BLOCK_SIZE, which rise. With `block_ids_ptr`, an index in block b is written as the same place in
     block `block_ids[b]`.
     """
     index, keys = _load_keys(keys_ptr, blocks_ptr, 0, num_keys, BLOCK_SIZE, TILE_SIZE)
-    threshold, num_ties_wanted = _find_threshold(keys, keys_ptr, blocks_ptr, num_keys, TOP_K, BLOCK_SIZE, TILE_SIZE)
+    threshold, num_ties_wanted = _find_threshold(keys, keys_ptr, blocks_ptr, num_keys, top_k, BLOCK_SIZE, TILE_SIZE)
 
     num_written = num_keys * 0
     for start in range(0, max_over_items(num_keys), TILE_SIZE):
@@ -50,8 +51,10 @@ def store_top_k(
         if block_ids_ptr is not None:
             block_id = tl.load(block_ids_ptr + index // BLOCK_SIZE, is_selected, 0)
             out_index = block_id * BLOCK_SIZE + index % BLOCK_SIZE
-        out_ptrs = out_ptr + num_written + (prefix_counts & _ABOVE_MASK) + tl.minimum(ties_so_far, num_ties_wanted) - 1
-        tl.store(out_ptrs, out_index, is_selected)
+        offs_out = num_written + (prefix_counts & _ABOVE_MASK) + tl.minimum(ties_so_far, num_ties_wanted) - 1
+        tl.store(out_ptr + offs_out, out_index, is_selected)
+        if keys_out_ptr is not None:
+            tl.store(keys_out_ptr + offs_out, keys, is_selected)
 
         num_ties_taken = tl.minimum(tile_counts >> _TIES_SHIFT, num_ties_wanted)
         num_written = num_written + (tile_counts & _ABOVE_MASK) + num_ties_taken
@@ -61,7 +64,7 @@ def store_top_k(
 
 @device_function
 def _find_threshold(
-    first_keys, keys_ptr, blocks_ptr, num_keys, TOP_K: tl.constexpr, BLOCK_SIZE: tl.constexpr, TILE_SIZE: tl.constexpr
+    first_keys, keys_ptr, blocks_ptr, num_keys, top_k, BLOCK_SIZE: tl.constexpr, TILE_SIZE: tl.constexpr
 ):
     """Returns a threshold, and how many keys equal to it make up the top k together with all those above it."""
     threshold = num_keys * 0 + MIN_SORT_KEY
@@ -69,7 +72,7 @@ def _find_threshold(
     num_above = num_keys * 0  # the keys that are higher than any threshold still possible
     bit = tl.full((), 31, tl.int32)
 
-    while (max_over_items(num_reaching) > TOP_K) & (bit >= 0):
+    while (max_over_items(num_reaching - top_k) > 0) & (bit >= 0):
         trial = threshold ^ (1 << bit)
         counts = (first_keys >= trial).to(tl.int32)
         for start in range(TILE_SIZE, max_over_items(num_keys), TILE_SIZE):
@@ -77,14 +80,14 @@ def _find_threshold(
             counts += (keys >= trial).to(tl.int32)
         num_reaching_trial = sum_per_item(counts)
 
-        has_enough = num_reaching_trial >= TOP_K
+        has_enough = num_reaching_trial >= top_k
         threshold = tl.where(has_enough, trial, threshold)
         num_reaching = tl.where(has_enough, num_reaching_trial, num_reaching)
         num_above = tl.where(has_enough, num_above, num_reaching_trial)
         bit -= 1
 
     takes_all_keys = threshold == MIN_SORT_KEY
-    num_ties_wanted = tl.where(num_reaching > TOP_K, TOP_K - num_above, TOP_K)
+    num_ties_wanted = tl.where(num_reaching > top_k, top_k - num_above, top_k)
     return threshold, tl.where(takes_all_keys, 0, num_ties_wanted)
 
 
