@@ -12,7 +12,7 @@ INLINE const float* load_block_inputs(const Weight& weight, const float* x, cons
   if (weight.input_permutation) {
     for (Size i = 0; i < BLOCK_K; ++i) {
       const Size input = weight.input_permutation[k + min(i, remaining - 1)];
-      if (i >= remaining) {
+      if (i >= remaining || input < 0) {
         buffer[i] = 0;
       } else {
         buffer[i] = norm.weight ? x[input] * inv_rms * norm.weight[input] : x[input];

@@ -42,7 +42,7 @@ struct ExpertSet {
   // The extra panel in the stride spreads rows over the sets of the cache.
   Tensor intermediate{.data = nullptr,
                       .num_heads = 1,
-                      .width = down.in_features,
+                      .width = gate_up.gated ? gate_up.out_features / 2 : gate_up.out_features,
                       .token_stride = round_up(down.in_features, PANEL_WIDTH) + PANEL_WIDTH,
                       .head_stride = 0};
 };
