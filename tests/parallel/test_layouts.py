@@ -14,6 +14,7 @@ from longstride.parallel.state import MIN_TOKENS_FOR_REDUCE_SCATTER
 from longstride.platform.gpus import GPU_PLATFORMS
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU, new_kernels
 from tests.checkpoints import write_checkpoint
+from tests.engine.grammars import ResidueGrammar
 from tests.engine.test_scheduler import random_jobs, run_traffic
 from tests.engines import completions, generate, logprob_errors, new_engine, random_prompt, record_batches, without_ids
 from tests.parallel.threads import SHARDABLE_GDN, threaded_engine
@@ -97,6 +98,19 @@ def test_drafts_match_those_of_one_rank(tmp_path, drafter):
 
     assert np.array_equal(drafts["token"], expected["token"])
     assert abs(drafts["logprob"] - expected["logprob"]).max() < 1e-3
+
+
+def test_every_rank_finds_the_same_verify_rows_when_the_host_runs_ahead(tmp_path):
+    _, _, options = write_target_and_drafter(tmp_path, "nextn", **SHARDABLE_GDN)
+    params = SamplingParams(max_tokens=30, seed=1, temperature=5, logprobs=2)  # so hot that random drafts are accepted
+    jobs = [(random_prompt(9), params), (random_prompt(5), params, ResidueGrammar)]
+
+    with threaded_engine(tmp_path, tp=2, dcp=2, speculative_verify="fixed", **options) as engine:
+        engine.runner.kernels.max_batches_in_flight = 2
+        drafted = completions(engine, jobs)
+        assert sum(engine.stats().num_accepted_by_position) > 20
+        engine.scheduler.speculator = None
+        assert completions(engine, jobs) == drafted
 
 
 @pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from longstride.engine.batch import Batch
@@ -36,7 +37,7 @@ class DraftStager:
         self._broadcast = broadcast
         self._sources_table = broadcast.register(self.tables.sources)
         self._max_accepted_table = broadcast.register(self.tables.max_accepted)
-        self._staged_sources = np.empty(0, np.int32)
+        self._staged_sources: NDArray[np.int32] = np.empty(0, np.int32)
         self._has_limits = False  # on the device, so that a step without any uploads nothing
 
     def stage_sources(self, batch: Batch, draft_samples: Mapping[int, range]) -> None:
