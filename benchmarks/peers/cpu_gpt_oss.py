@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks.common.arguments import new_parser
 from benchmarks.common.cpu_engine import Work
+from benchmarks.common.random_gguf import RNG, add_matrix, finish, random_floats
 from benchmarks.engine.cpu_step import compare, print_table
 from benchmarks.peers.llama_cpp import LLAMA_BIN_HELP, LlamaCpp
 from benchmarks.shapes import SHAPES
@@ -21,7 +22,6 @@ from longstride.platform.cores import count_usable_cores
 
 CONFIG = SHAPES["gpt-oss-20b"]
 _MXFP4_EXPONENT = 127 - 7  # gives the weights a standard deviation near hidden_size ** -0.5
-_RNG = np.random.default_rng(0)
 
 
 def write_gguf(file: Path, num_layers: int) -> None:
@@ -36,10 +36,7 @@ def write_gguf(file: Path, num_layers: int) -> None:
     for layer in range(num_layers):
         add_layer(writer, f"blk.{layer}")
 
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
 
 
 def add_settings(writer: gguf.GGUFWriter, num_layers: int, vocab_size: int) -> None:
@@ -84,23 +81,14 @@ def add_layer(writer: gguf.GGUFWriter, block: str) -> None:
     add_experts(writer, f"{block}.ffn_down_exps", hidden_size, intermediate_size)
 
 
-def add_matrix(writer: gguf.GGUFWriter, name: str, out_features: int, in_features: int) -> None:
-    q8_0 = gguf.GGMLQuantizationType.Q8_0
-    writer.add_tensor(f"{name}.weight", gguf.quantize(random_floats(out_features, in_features), q8_0), raw_dtype=q8_0)
-
-
 def add_experts(writer: gguf.GGUFWriter, name: str, out_features: int, in_features: int) -> None:
     mxfp4 = gguf.GGMLQuantizationType.MXFP4
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[mxfp4]
     rows = (CONFIG["num_local_experts"], out_features)
-    blocks = _RNG.integers(256, size=(*rows, in_features // block_size, block_bytes), dtype=np.uint8)
+    blocks = RNG.integers(256, size=(*rows, in_features // block_size, block_bytes), dtype=np.uint8)
     blocks[..., 0] = _MXFP4_EXPONENT
     writer.add_tensor(f"{name}.weight", blocks.reshape(*rows, -1), raw_dtype=mxfp4)
     writer.add_tensor(f"{name}.bias", np.zeros(rows, np.float32))
-
-
-def random_floats(*shape: int) -> np.typing.NDArray[np.float32]:
-    return _RNG.standard_normal(shape, np.float32) * np.float32(shape[-1] ** -0.5)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Small stand-ins for the tokenizers and chat templates of gpt-oss, Gemma 4 and Mistral, and their models' outputs."""
+"""Small stand-ins for the tokenizers and chat templates of several families, and their models' outputs."""
 
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
@@ -44,6 +44,7 @@ TEMPLATES = {
     [TOOL_CALLS]{{ call.id }}
 {%- endfor %}{% endfor %}""",
 }
+TEMPLATES["nemotron"] = "{{ tools | tojson }}{# <TOOLCALL> #}{% for m in messages %}{{ m.content }}{% endfor %}"
 TEMPLATES["mistral_named"] = TEMPLATES["mistral"] + "{# [ARGS] [THINK] #}"
 
 

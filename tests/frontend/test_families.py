@@ -1,4 +1,4 @@
-"""The reasoning and tool calls of gpt-oss, Gemma 4 and Mistral: their prompts, parsers and grammars."""
+"""The reasoning and tool calls of gpt-oss, Gemma 4, Mistral and Nemotron: their prompts, parsers and grammars."""
 
 import json
 import random
@@ -204,6 +204,14 @@ def test_mistral_calls_are_parsed_and_their_ids_get_nine_characters(families, na
     ids = family.text(prompt.token_ids).rpartition("[TOOL_CALLS]")[2]
     assert ids[:9] == ids[9:]
     assert family.parse(f"Wait.{output}", prompt) == Parsed("", "Wait.", [("f", '{"count": 1}'), ("g", "{}")])
+
+
+def test_nemotron_calls_are_a_list_between_tags(families):
+    family = families["nemotron"]
+    calls = '[{"name": "f", "arguments": {"units": ["cm"]}}, {"name": "g", "arguments": {}}]'
+    output = f"Wait.\n\n<TOOLCALL>{calls}</TOOLCALL>\n"
+    expected = Parsed("", "Wait.", [("f", '{"units": ["cm"]}'), ("g", "{}")])
+    assert family.parse(output, family.render(tools=TOOLS)) == expected
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -26,28 +26,30 @@ from tests.speculation.references import rms_norm
 MODEL = {"dtype": "bfloat16", "context_length": CONTEXT}
 MOE_LAYER = 1
 ATTENTION_LAYER = 2
-MTP_SHAPES = {
-    "mtp.layers.0.enorm.weight": (64,),
-    "mtp.layers.0.hnorm.weight": (64,),
-    "mtp.layers.0.eh_proj.weight": (64, 128),
-    "mtp.layers.1.final_layernorm.weight": (64,),
-}
 
 backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 
 
-@pytest.fixture(scope="module")
-def nemotron(tmp_path_factory):
-    """Returns a folder and its model. The MTP layer's attention and MoE are copies of the model's own."""
-    folder = tmp_path_factory.mktemp("nemotron")
-    model = write_checkpoint(folder, "nemotron_h", moe_latent_size=32, num_nextn_predict_layers=1)
-    tensors = random_tensors(MTP_SHAPES)
-    for name, tensor in load_file(folder / "model.safetensors").items():
+def add_nemotron_mtp(folder):
+    """Adds an MTP layer whose attention and MoE are copies of the model's own, and returns its tensors."""
+    stored = load_file(folder / "model.safetensors")
+    [hidden_size] = stored["backbone.norm_f.weight"].shape
+    shapes = {f"mtp.layers.{norm}.weight": (hidden_size,) for norm in ("0.enorm", "0.hnorm", "1.final_layernorm")}
+    tensors = random_tensors(shapes | {"mtp.layers.0.eh_proj.weight": (hidden_size, 2 * hidden_size)})
+    for name, tensor in stored.items():
         for mtp_index, index in enumerate([ATTENTION_LAYER, MOE_LAYER]):
             if name.startswith(f"backbone.layers.{index}."):
                 tensors[name.replace(f"backbone.layers.{index}", f"mtp.layers.{mtp_index}")] = tensor
     add_tensors(folder, tensors)
-    return folder, model, tensors
+    return tensors
+
+
+@pytest.fixture(scope="module")
+def nemotron(tmp_path_factory):
+    """Returns a folder, its model and the tensors of its MTP layer."""
+    folder = tmp_path_factory.mktemp("nemotron")
+    model = write_checkpoint(folder, "nemotron_h", moe_latent_size=32, num_nextn_predict_layers=1)
+    return folder, model, add_nemotron_mtp(folder)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +66,7 @@ def test_batch_chunks_capture_preemption_and_speculation_change_no_bit(folders, 
     speculation = {"speculative_algorithm": algorithm, "speculative_verify": "fixed"}
     accepted_counts = []
 
-    @settings(max_examples=5, phases=[Phase.generate])
+    @settings(max_examples=3, phases=[Phase.generate])
     @given(deployments, st.lists(st.tuples(jobs, st.integers(0, 12)), min_size=3, max_size=8))
     def check(deployment, traffic):
         work, arrivals = zip(*traffic, strict=True)

@@ -53,8 +53,9 @@ PRE_TOKENIZERS = {
     "starcoder": (_DIGIT, _GPT2),
     "gpt-2": (_GPT2,),
     "tekken": (_TEKKEN,),
+    "pixtral": (_TEKKEN,),
     "gpt-4o": (_GPT4O,),
 }
 
 # With these pre-tokenizers, a word that is a token skips the merges, and a text begins with BOS by default.
-IGNORE_MERGES_PRE_TOKENIZERS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken")
+IGNORE_MERGES_PRE_TOKENIZERS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")

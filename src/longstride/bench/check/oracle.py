@@ -20,6 +20,7 @@ Json = dict[str, Any]
 
 # Without the keys that hold one of these, nothing in a config can name code to fetch or a quantization library.
 _UNWANTED_KEY_PARTS = ("auto_map", "quantization_config", "compression_config", "_implementation", "dtype")
+_UNWANTED_KEYS = ("time_step_limit",)  # only its default is served, whose infinity JSON spells in several ways
 _TOKENIZER_CONFIG_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
@@ -73,7 +74,7 @@ def _build_on_meta_device(values: Json) -> Any:
 
     # RoPE's frequencies and Gemma's embedding scales are computed and not stored, so they are built again on the CPU.
     for module in list(model.modules()):
-        if hasattr(module, "rotary_emb"):
+        if getattr(module, "rotary_emb", None) is not None:
             rope_class = type(module.rotary_emb)
             module.rotary_emb = rope_class(text_config)
         if hasattr(module, "scalar_embed_scale"):
@@ -84,7 +85,7 @@ def _build_on_meta_device(values: Json) -> Any:
 def _without_unwanted_keys(config: Json) -> Json:
     kept = {}
     for key, value in config.items():
-        if any(part in key for part in _UNWANTED_KEY_PARTS):
+        if key in _UNWANTED_KEYS or any(part in key for part in _UNWANTED_KEY_PARTS):
             continue
         kept[key] = _without_unwanted_keys(value) if isinstance(value, dict) else value
     return kept

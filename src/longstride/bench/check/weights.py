@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from longstride.checkpoint.checkpoint import Checkpoint
+from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.tensors import INDEX_DTYPES, Shape, split_rows
 from longstride.checkpoint.weights.rounding import Rounder, formats_for, rounding_spec
 from longstride.kernels.ops.core import Kernels
@@ -22,6 +23,11 @@ _PUBLISHED_SUFFIXES = {
     "experts.down_proj": "output_linear.weight",
     "router.weight": "router.layer.weight",
 }
+# A GGUF file holds each of these as two modules.
+_SPLIT_MODULES = {
+    "shared_mlp.input_linear.weight": ("gate_proj", "up_proj"),
+    "linear_attn.in_proj_qkvz.weight": ("in_proj_qkv", "in_proj_z"),
+}
 
 
 class FloatWeights:
@@ -30,7 +36,10 @@ class FloatWeights:
     With `quantization`, matrices are first rounded as the engine rounds them, so that only the arithmetic differs.
     """
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, quantization: str | None, head_name: str) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, config: ModelConfig, kernels: Kernels, quantization: str | None, head_name: str
+    ) -> None:
+        self._config = config
         self._checkpoint = checkpoint
         self._kernels = kernels
         self._format, self._head_format = formats_for(quantization)
@@ -40,7 +49,7 @@ class FloatWeights:
     def of(cls, model: Decoder) -> Self:
         """Returns the weights that a model was loaded from. They do not keep the model alive."""
         loader = model.builder.loader
-        return cls(loader.checkpoint, loader.kernels, loader.quantization, model.lm_head_name)
+        return cls(loader.checkpoint, model.builder.config, loader.kernels, loader.quantization, model.lm_head_name)
 
     def read(self, name: str, like: Tensor) -> Tensor:
         """Returns the tensor that transformers calls `name`, with the shape of `like`."""
@@ -54,6 +63,8 @@ class FloatWeights:
             return self._read_transposed_experts(name, shape)
         if name.endswith(".gate_up_proj_bias") and not self._checkpoint.has(name):
             return self._interleave_biases(name, shape)
+        if not self._checkpoint.has(stored_name) and name.endswith(tuple(_SPLIT_MODULES)):
+            return self._join_split_rows(name, shape)
         if not _is_gemm_weight(name, shape):
             return self._checkpoint.read_tensor(stored_name, shape).float()
 
@@ -80,6 +91,28 @@ class FloatWeights:
         names = [name.replace("gate_up", projection) for projection in ("gate", "up")]
         halves = [self._checkpoint.read_tensor(half, (num_experts, width // 2)) for half in names]
         return torch.stack(halves, dim=2).view(shape).float()
+
+    def _join_split_rows(self, name: str, shape: Shape) -> Tensor:
+        """Builds one of _SPLIT_MODULES. Qwen3-Next's has the q, k, v and z of one key head after another."""
+        prefix, module, _ = name.rsplit(".", 2)
+        [parts] = [parts for suffix, parts in _SPLIT_MODULES.items() if name.endswith(suffix)]
+        num_rows, in_features = shape
+        num_last_rows = num_rows // 2
+        if module == "in_proj_qkvz":
+            num_last_rows -= self._config.get_size("linear_num_key_heads") * self._config.get_size(
+                "linear_key_head_dim"
+            )
+
+        first = self._read_matrices(
+            f"{prefix}.{parts[0]}.weight", (num_rows - num_last_rows, in_features), self._format
+        )
+        last = self._read_matrices(f"{prefix}.{parts[1]}.weight", (num_last_rows, in_features), self._format)
+        if module != "in_proj_qkvz":
+            return torch.cat([first, last])
+
+        num_heads = self._config.get_size("linear_num_key_heads")
+        pieces = [*first[:-num_last_rows].chunk(2), first[-num_last_rows:], last]
+        return torch.cat([piece.view(num_heads, -1, in_features) for piece in pieces], dim=1).view(shape)
 
     def _fuse_experts(self, name: str, shape: Shape) -> Tensor:
         """Builds `gate_up_proj` or `down_proj` from a checkpoint that stores each expert's projections apart."""
@@ -115,7 +148,7 @@ class FloatWeights:
         return weights
 
     def _stored_name(self, name: str) -> str:
-        candidates = [name]
+        candidates = [name, name.replace("model.", "backbone.", 1)]  # the second is Nemotron's
         for suffix, published_suffix in _PUBLISHED_SUFFIXES.items():
             if name.endswith(suffix):
                 candidates.append(name.removesuffix(suffix) + published_suffix)

@@ -13,6 +13,8 @@ from longstride.frontend.tokenization.markers import (
     HARMONY_START,
     LLAMA_TOOL_CALL,
     MISTRAL_TOOL_CALLS,
+    NEMOTRON_END_TOOL_CALL,
+    NEMOTRON_TOOL_CALL,
     TOOL_CALL,
 )
 from longstride.frontend.tool_calling.syntaxes import (
@@ -38,6 +40,7 @@ ToolFormatName = Literal[
     "llama3",
     "mistral",
     "mistral_named",
+    "nemotron",
     "gemma4",
     "harmony",
     "generic",
@@ -140,6 +143,14 @@ TOOL_FORMATS: dict[ToolFormatName, ToolFormat] = {
         separator=",",
     ),
     "mistral_named": ToolFormat(start_marker=MISTRAL_TOOL_CALLS, end_marker="", syntaxes=(NAMED_JSON,)),
+    "nemotron": ToolFormat(
+        start_marker=NEMOTRON_TOOL_CALL,
+        end_marker="]" + NEMOTRON_END_TOOL_CALL,
+        syntaxes=(JSON,),
+        has_single_block=True,
+        list_start="[",
+        separator=",",
+    ),
     "gemma4": ToolFormat(start_marker=GEMMA_TOOL_CALL, end_marker=GEMMA_END_TOOL_CALL, syntaxes=(GEMMA,)),
     "harmony": ToolFormat(start_marker=HARMONY_START, end_marker=HARMONY_CALL, syntaxes=(HARMONY,)),
     # What chat/tool_prompt.py asks of a model that has no format of its own.

@@ -21,11 +21,15 @@ from tests.checkpoints import write_checkpoint
 _ARCHITECTURES = {
     "gpt_oss": "gpt-oss",
     "gemma4_moe": "gemma4",
+    "granitemoehybrid": "granitehybrid",
     "mistral": "mistral3",
+    "nemotron_h": "nemotron_h_moe",
+    "qwen3_next": "qwen3next",
     "qwen3_moe": "qwen3moe",
     "qwen3_5": "qwen35",
     "qwen3_5_moe": "qwen35moe",
 }
+_ARCHITECTURES_WITH_PERMUTED_QK = ("llama", "mistral3", "granitemoe", "granitehybrid", "nemotron_h_moe")
 _CONFIG_KEYS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
@@ -51,6 +55,32 @@ _CONFIG_KEYS = {
     "attention.shared_kv_layers": "num_kv_shared_layers",
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
     "final_logit_softcapping": "final_logit_softcapping",
+}
+_GRANITE_HYBRID_KEYS = {
+    "ssm.conv_kernel": "mamba_d_conv",
+    "ssm.state_size": "mamba_d_state",
+    "ssm.group_count": "mamba_n_groups",
+    "ssm.time_step_rank": "mamba_n_heads",
+    "expert_shared_feed_forward_length": "shared_intermediate_size",
+}
+_NEMOTRON_KEYS = {
+    "attention.layer_norm_rms_epsilon": "layer_norm_epsilon",
+    "ssm.conv_kernel": "conv_kernel",
+    "ssm.state_size": "ssm_state_size",
+    "ssm.group_count": "n_groups",
+    "ssm.time_step_rank": "mamba_num_heads",
+    "expert_count": "n_routed_experts",
+    "expert_shared_feed_forward_length": "moe_shared_expert_intermediate_size",
+    "expert_weights_norm": "norm_topk_prob",
+    "expert_weights_scale": "routed_scaling_factor",
+    "moe_latent_size": "moe_latent_size",
+}
+# What the converter calls these before it looks their names up.
+_RENAMES = {
+    "mixer.dt_bias": "mixer.dt.bias",
+    "dt_bias": "dt_proj.bias",
+    "e_score_correction_bias": "e_score_correction.bias",
+    "shared_mlp.output_linear": "mlp.shared_expert.down_proj",
 }
 _MTP_MODULES = {
     "mtp.fc.weight": "eh_proj",
@@ -173,7 +203,7 @@ def convert(folder, file, family, types="F32", *, fuse=False, metadata=None, **w
     gguf_tensors = []
     for name, index in gguf_indices.items():
         floats = numbers[index].numpy()
-        if floats.ndim == 1 or re.search("conv1d|gate_inp|bias", name):
+        if floats.ndim == 1 or re.search("conv1d|gate_inp|bias|ssm_[ad]$|norm", name):
             gguf_tensors.append(GgufTensor(name, _transform_small_tensor(name, floats, family), GgmlType.F32))
             continue
         type_name = next(type_name for pattern, type_name in type_by_pattern.items() if re.search(pattern, name))
@@ -202,6 +232,8 @@ def convert(folder, file, family, types="F32", *, fuse=False, metadata=None, **w
 
 def _read_config(folder):
     config = json.loads((folder / "config.json").read_text())
+    if config["model_type"] == "nemotron_h":
+        return config | {"num_hidden_layers": len(config["layers_block_type"]), "rope_type": None}
     return config | config["rope_parameters"].get("full_attention", config["rope_parameters"])
 
 
@@ -218,7 +250,7 @@ def _flatten(tensors):
 def _transform_small_tensor(name, floats, family):
     if name.endswith("ssm_a"):
         return -np.exp(floats)
-    if family.startswith("qwen3_5") and name.endswith("norm.weight") and "ssm_norm" not in name:
+    if family.startswith(("qwen3_5", "qwen3_next")) and name.endswith("norm.weight") and "ssm_norm" not in name:
         return floats + 1
     return floats
 
@@ -232,6 +264,7 @@ def _build_metadata(config, *, has_mtp):
         metadata["expert_count"] = num_experts
     if "linear_value_head_dim" in config:
         metadata["ssm.inner_size"] = config["linear_value_head_dim"] * config["linear_num_value_heads"]
+    if "mrope_section" in config:
         metadata["rope.dimension_sections"] = [*config["mrope_section"], 0]
     if config["rope_type"] in ("linear", "yarn"):
         metadata["rope.scaling.type"] = config["rope_type"]
@@ -241,10 +274,31 @@ def _build_metadata(config, *, has_mtp):
         metadata["expert_feed_forward_length"] = config["intermediate_size"]
     if config["model_type"] == "gemma4_text":
         metadata |= _gemma4_metadata(config)
+    if config["model_type"] in ("granitemoehybrid", "nemotron_h"):
+        metadata |= _mamba2_metadata(config)
     if has_mtp:
         metadata["block_count"] += 1
         metadata["nextn_predict_layers"] = 1
     return metadata
+
+
+def _mamba2_metadata(config):
+    if config["model_type"] == "nemotron_h":
+        layer_types = config["layers_block_type"]
+        keys = _NEMOTRON_KEYS
+        inner_size = config["mamba_num_heads"] * config["mamba_head_dim"]
+    else:
+        layer_types = config["layer_types"]
+        keys = _GRANITE_HYBRID_KEYS
+        inner_size = config["mamba_expand"] * config["hidden_size"]
+
+    metadata = {key: config[config_key] for key, config_key in keys.items() if config[config_key]}
+    num_kv_heads = [config["num_key_value_heads"] if kind == "full_attention" else 0 for kind in layer_types]
+    return metadata | {
+        "attention.head_count_kv": num_kv_heads,
+        "ssm.inner_size": inner_size,
+        "rope.scaling.finetuned": False,
+    }
 
 
 def _gemma4_heads(config):
@@ -298,14 +352,20 @@ def _rename_and_reorder(indices, config, architecture):
         else:
             if name.endswith(("sinks", "layer_scalar", "experts.gate_up_proj", "experts.down_proj")):
                 name += ".weight"
-            known_name = name.replace("mtp.layers.0", f"model.layers.{num_layers}").replace("dt_bias", "dt_proj.bias")
+            known_name = name.replace("mtp.layers.0", f"model.layers.{num_layers}")
+            for old, new in _RENAMES.items():
+                known_name = known_name.replace(old, new)
+            known_name = re.sub(r"backbone(.layers.\d+).mixer.experts", r"model\1.mlp.experts", known_name)
             gguf_name = name_map.get_name(known_name, (".weight", ".bias"))
 
-        if architecture in ("llama", "mistral3", "granitemoe") and re.search(r"[qk]_proj", name):
+        if architecture in _ARCHITECTURES_WITH_PERMUTED_QK and re.search(r"[qk]_proj", name):
             index = _interleave_rope_halves(index, config["head_dim"])
-        elif "linear_attn" in name and "norm" not in name:
+        elif architecture.startswith("qwen35") and "linear_attn" in name and "norm" not in name:
             index = _tile_value_heads(name, index, config)
         gguf_indices[gguf_name] = torch.atleast_1d(index.squeeze())
+        if re.search(r"(mamba|mixer)\.(A_log|D|norm.weight)$", name):
+            num_rows = config.get("n_groups", config.get("mamba_n_groups")) if "norm" in name else len(index)
+            gguf_indices[gguf_name] = index.view(num_rows, -1)
     return gguf_indices
 
 
@@ -319,6 +379,9 @@ def _stack_experts(indices):
             stacked_name = name.replace(match[0], "experts.")
             stacked[stacked_name] = None  # keeps its place in the order
             by_expert.setdefault(stacked_name, {})[int(match[1])] = index
+        elif "shared_mlp.input_linear" in name:
+            for projection, rows in zip(("gate_proj", "up_proj"), index.chunk(2), strict=True):
+                stacked[name.replace("shared_mlp.input_linear", f"mlp.shared_expert.{projection}")] = rows
         elif "input_linear" in name:  # Granite's gate and up projections
             gate, up = index.chunk(2, 1)
             stacked[name.replace("block_sparse_moe.input_linear", "mlp.experts.gate_proj")] = gate

@@ -20,6 +20,7 @@ from tests.checkpoint.formats.gguf.converter import add_mtp
 from tests.checkpoint.helpers import read_tensors
 from tests.checkpoints import SMOLLM, edit_json, write_checkpoint
 from tests.engines import completions, new_engine
+from tests.models.test_mamba2 import add_nemotron_mtp
 
 LLAMA_CPP = Path(os.environ.get("LLAMA_CPP", ""))
 pytestmark = [pytest.mark.hub, pytest.mark.skipif(not os.environ.get("LLAMA_CPP"), reason="needs LLAMA_CPP")]
@@ -31,6 +32,13 @@ class Conversion(NamedTuple):
     flags: tuple[str, ...] = ()
 
 
+NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 256}
+ONLY_ATTENTION = {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope"}
+NEMOTRON_MOE = {
+    "layers_block_type": ["linear_attention", "moe", "full_attention"],
+    "moe_latent_size": 32,
+    "num_nextn_predict_layers": 1,
+}
 CONVERSIONS = {
     "llama": Conversion(
         "llama", WIDE | FLOAT_MODELS["llama3.2-rope"].sizes | {"attention_bias": True}, ("--fuse-qkv",)
@@ -40,7 +48,12 @@ CONVERSIONS = {
     "qwen3.5": Conversion("qwen3_5", WIDE_GDN | {"linear_key_head_dim": 128}),
     "qwen3.5-moe": Conversion("qwen3_5_moe", WIDE_GDN | WIDE_EXPERTS | {"linear_key_head_dim": 128}),
     "qwen3.5-moe-fused": Conversion("qwen3_5_moe", WIDE_GDN | WIDE_EXPERTS, ("--fuse-gate-up-exps",)),
+    "qwen3-next": Conversion("qwen3_next", WIDE_GDN | WIDE_EXPERTS),
     "granite": Conversion("granitemoe", WIDE),
+    "granite-4": Conversion("granitemoehybrid", WIDE),
+    "granite-4-dense": Conversion("granitemoehybrid", WIDE | NO_EXPERTS),
+    "granite-4-attention": Conversion("granitemoehybrid", WIDE | NO_EXPERTS | ONLY_ATTENTION),
+    "nemotron": Conversion("nemotron_h", WIDE | NEMOTRON_MOE),
     "qwen2": Conversion("qwen2", WIDE),
     "gpt-oss": Conversion("gpt_oss", WIDE | {"swiglu_limit": 7.0}),
 }
@@ -60,14 +73,23 @@ def pair(request, tmp_path_factory):
     """A checkpoint and the float32 file that the converter makes of it."""
     conversion = request.param
     folder = tmp_path_factory.mktemp("model")
-    write_checkpoint(folder, conversion.family, **conversion.sizes | {"vocab_size": 49152, "tie_word_embeddings": True})
-    if conversion.family.startswith("qwen3_5"):
+    is_tied = conversion.family != "nemotron_h"
+    write_checkpoint(
+        folder, conversion.family, **conversion.sizes | {"vocab_size": 49152, "tie_word_embeddings": is_tied}
+    )
+    if conversion.family.startswith(("qwen3_5", "qwen3_next")):
         add_mtp(folder)
+    if conversion.family == "nemotron_h":
+        add_nemotron_mtp(folder)
+    if conversion.family == "granitemoehybrid":  # the converter knows only the published name of this type
+        config_file = folder / "config.json"
+        config_file.write_text(config_file.read_text().replace("full_attention", "attention"))
 
     # The converter accepts only tokenizers that it knows. Without an auto_map, transformers forces the family's class.
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(ModelSource(SMOLLM).require(name), folder)
-    auto_map = {"AutoTokenizer": ["unused.Tokenizer", None]}
+    runs_remote_code = conversion.family == "nemotron_h"  # the converter would then look for that module
+    auto_map = {} if runs_remote_code else {"AutoTokenizer": ["unused.Tokenizer", None]}
     edit_json(folder / "tokenizer_config.json", tokenizer_class="TokenizersBackend", auto_map=auto_map)
 
     file = folder / "F32.gguf"
@@ -86,7 +108,8 @@ def test_a_converted_file_agrees_with_its_checkpoint(pair):
     checkpoint = ModelSource(file).gguf.open_checkpoint()
     for name, expected in read_tensors(folder).items():
         if name.startswith("mtp."):
-            tensor = checkpoint.read_tensor(name, tuple(expected.shape))
+            read = checkpoint.read_dequantized if expected.dim() == 2 else checkpoint.read_tensor
+            tensor = read(name, tuple(expected.shape))
             assert torch.allclose(tensor, expected, rtol=0, atol=1e-6), name
 
 

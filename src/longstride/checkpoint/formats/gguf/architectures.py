@@ -16,9 +16,14 @@ class Architecture:
     router_module: str = "gate"
     has_permuted_qk: bool = False  # whether the converter interleaved the two halves of each head for RoPE
     is_hybrid: bool = False  # whether it has Gated DeltaNet layers, as Qwen3.5 does
+    has_tiled_value_heads: bool = False  # whether the converter also reordered those layers' value heads
+    has_mamba2: bool = False  # whether `mamba2` reads its settings, which also say whether it has experts
     is_drafter: bool = False
     # By GGUF's name, the tensors or modules of a layer that this family names in its own way.
     layer_names: dict[str, str] = field(default_factory=dict)
+    top_level_names: dict[str, str] = field(default_factory=dict)  # the same outside the layers
+    mtp_names: dict[str, str] = field(default_factory=dict)  # the same in the MTP block, as whole names
+    mtp_moe_layer: str | None = None  # the layer that holds the MTP block's MoE, if that is one of its own
 
     @property
     def is_moe(self) -> bool:
@@ -59,6 +64,69 @@ _GEMMA4_NAMES = {
     "post_norm": "post_per_layer_input_norm",
     "layer_output_scale.weight": "layer_scalar",
 }
+_QWEN3_NEXT_NAMES = {"ssm_in": "linear_attn.in_proj_qkvz", "ssm_ba": "linear_attn.in_proj_ba"}
+_GRANITE_MULTIPLIERS = {
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+}
+_MAMBA2_NAMES = {
+    "ssm_in": "in_proj",
+    "ssm_conv1d": "conv1d",
+    "ssm_dt.bias": "dt_bias",
+    "ssm_a": "A_log",
+    "ssm_d": "D",
+    "ssm_norm": "norm",
+    "ssm_out": "out_proj",
+}
+_GRANITE_MLP_NAMES = {"ffn_gate": "gate_proj", "ffn_up": "up_proj", "ffn_down": "output_linear"}
+_NEMOTRON_MIXER_NAMES = _MAMBA2_NAMES | {
+    "attn_q": "q_proj",
+    "attn_k": "k_proj",
+    "attn_v": "v_proj",
+    "attn_output": "o_proj",
+    "ffn_up": "up_proj",
+    "ffn_down": "down_proj",
+    "ffn_up_shexp": "shared_experts.up_proj",
+    "ffn_down_shexp": "shared_experts.down_proj",
+    "ffn_latent_down": "fc1_latent_proj",
+    "ffn_latent_up": "fc2_latent_proj",
+    "exp_probs_b.bias": "gate.e_score_correction_bias",
+}
+
+_GRANITE_HYBRID = Architecture(
+    "GraniteMoeHybridForCausalLM",
+    "granitemoehybrid",
+    _DENSE,
+    multiplier_keys=_GRANITE_MULTIPLIERS,
+    moe_module="block_sparse_moe",
+    router_module="router",
+    has_permuted_qk=True,
+    has_mamba2=True,
+    layer_names={
+        **{key: f"mamba.{name}" for key, name in _MAMBA2_NAMES.items()},
+        **{key: f"shared_mlp.{name}" for key, name in _GRANITE_MLP_NAMES.items()},
+        **{f"{key}_shexp": f"shared_mlp.{name}" for key, name in _GRANITE_MLP_NAMES.items()},
+    },
+)
+_NEMOTRON_H = Architecture(
+    "NemotronHForCausalLM",
+    "nemotron_h",
+    size_keys={},
+    moe_module="mixer",
+    has_permuted_qk=True,
+    has_mamba2=True,
+    layer_names={"attn_norm": "norm"} | {key: f"mixer.{name}" for key, name in _NEMOTRON_MIXER_NAMES.items()},
+    top_level_names={"token_embd": "model.embeddings", "output_norm": "model.norm_f"},
+    mtp_names={
+        "nextn.eh_proj": "mtp.layers.0.eh_proj",
+        "nextn.enorm": "mtp.layers.0.enorm",
+        "nextn.hnorm": "mtp.layers.0.hnorm",
+        "post_attention_norm": "mtp.layers.1.norm",
+        "nextn.shared_head_norm": "mtp.layers.1.final_layernorm",
+    },
+    mtp_moe_layer="mtp.layers.1",
+)
 
 ARCHITECTURES = {
     "llama": Architecture("LlamaForCausalLM", "llama", _DENSE, has_permuted_qk=True),
@@ -77,24 +145,37 @@ ARCHITECTURES = {
     "qwen2": Architecture("Qwen2ForCausalLM", "qwen2", _DENSE),
     "qwen3": Architecture("Qwen3ForCausalLM", "qwen3", _DENSE),
     "qwen3moe": Architecture("Qwen3MoeForCausalLM", "qwen3_moe", _MOE),
-    "qwen35": Architecture("Qwen3_5ForCausalLM", "qwen3_5_text", _GDN | _DENSE, is_hybrid=True),
+    "qwen3next": Architecture(
+        "Qwen3NextForCausalLM",
+        "qwen3_next",
+        _GDN | _MOE | _SHARED_EXPERT,
+        is_hybrid=True,
+        layer_names=_QWEN3_NEXT_NAMES,
+    ),
+    "qwen35": Architecture(
+        "Qwen3_5ForCausalLM", "qwen3_5_text", _GDN | _DENSE, is_hybrid=True, has_tiled_value_heads=True
+    ),
     "qwen35moe": Architecture(
-        "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", _GDN | _MOE | _SHARED_EXPERT, is_hybrid=True
+        "Qwen3_5MoeForCausalLM",
+        "qwen3_5_moe_text",
+        _GDN | _MOE | _SHARED_EXPERT,
+        is_hybrid=True,
+        has_tiled_value_heads=True,
     ),
     "dflash": Architecture("DFlashDraftModel", "qwen3", _DENSE, is_drafter=True),
     "granitemoe": Architecture(
         "GraniteMoeForCausalLM",
         "granitemoe",
         _DENSE | _TOP_K | {"num_local_experts": "expert_count"},
-        multiplier_keys={
-            "embedding_multiplier": "embedding_scale",
-            "residual_multiplier": "residual_scale",
-            "logits_scaling": "logit_scale",
-        },
+        multiplier_keys=_GRANITE_MULTIPLIERS,
         moe_module="block_sparse_moe",
         router_module="router",
         has_permuted_qk=True,
     ),
+    "granite": _GRANITE_HYBRID,  # with attention in every layer
+    "granitehybrid": _GRANITE_HYBRID,
+    "nemotron_h": _NEMOTRON_H,
+    "nemotron_h_moe": _NEMOTRON_H,
 }
 
 

@@ -10,6 +10,7 @@ from longstride.checkpoint.formats.gguf.architectures import Architecture, archi
 from longstride.checkpoint.formats.gguf.drafter import read_drafter_settings
 from longstride.checkpoint.formats.gguf.gemma4 import read_gemma4_settings, with_first_layers_sizes
 from longstride.checkpoint.formats.gguf.header import Header, StringArray
+from longstride.checkpoint.formats.gguf.mamba2 import read_granite_settings, read_nemotron_settings, with_common_sizes
 from longstride.checkpoint.formats.gguf.rope import ReadTensor, read_rope_parameters
 from longstride.checkpoint.settings import Settings
 from longstride.checkpoint.tensors import TensorEntry
@@ -34,7 +35,14 @@ def build_config(header: Header, architecture: Architecture, file: str, read_ten
         common = _read_common_settings(header, with_first_layers_sizes(metadata), architecture, tensors)
         return common | read_gemma4_settings(metadata, tensors, read_tensor)
 
+    if architecture.has_mamba2:
+        metadata = with_common_sizes(metadata)
     config = _read_common_settings(header, metadata, architecture, tensors)
+    if architecture.model_type == "nemotron_h":  # it has no RoPE
+        return config | read_nemotron_settings(metadata, tensors, config["num_hidden_layers"])
+    if architecture.model_type == "granitemoehybrid":
+        config |= read_granite_settings(metadata, tensors, config["num_hidden_layers"])
+
     rope_freqs = tensors.get("rope_freqs.weight")
     config["rope_parameters"] = read_rope_parameters(
         metadata, config["head_dim"], architecture, rope_freqs, read_tensor
@@ -103,8 +111,8 @@ def _check_supported(metadata: Settings, architecture: Architecture, tensors: di
     metadata.expect("prism.hadamard.version")  # rotated weights, which need rotated activations
     metadata.expect("attention.temperature_scale", 0)  # Ministral 3's
 
-    may_have_experts = architecture.model_type == "gemma4_text" and metadata.get("expert_count")
-    if not architecture.is_moe and not may_have_experts:
+    may_have_experts = architecture.model_type == "gemma4_text" or architecture.has_mamba2
+    if not architecture.is_moe and not (may_have_experts and metadata.get("expert_count")):
         metadata.expect("expert_count", 0)
     elif metadata.get_size("expert_count") > _MAX_EXPERTS:
         raise metadata.error_for("expert_count", f"at most {_MAX_EXPERTS}")

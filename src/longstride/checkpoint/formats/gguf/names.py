@@ -75,6 +75,8 @@ _EXPERT_MODULES = {
     "ffn_down_exps": ("down_proj",),
     "ffn_gate_up_exps": ("gate_proj", "up_proj"),
 }
+_MOE_PREFIXES = ("ffn_", "exp_")
+_EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 _GGUF_NAME = re.compile(
     r"(?:blk\.(?P<block>\d{1,9})\.)?(?P<module>.*?)(?P<suffix>\.weight|\.bias|\.[kv]_scale|)", re.DOTALL
 )
@@ -104,10 +106,17 @@ class NameMapper:
         if module == "rope_freqs":  # config.json holds its contents
             return []
         modules = _DRAFTER_MODULES if self._architecture.is_drafter else _TOP_LEVEL_MODULES
+        modules = modules | self._architecture.top_level_names
         return [TensorPart(modules.get(module, module) + suffix)]
 
     def _find_layer_parts(self, block: int, module: str, suffix: str, shape: tuple[int, ...]) -> list[TensorPart]:
         layer = self._layer_name(block)
+        if layer.startswith("mtp."):
+            mtp_names = _MTP_MODULES | self._architecture.mtp_names
+            if module in mtp_names and block == self._config["num_hidden_layers"]:
+                return [TensorPart(mtp_names[module] + suffix)]
+            if module.startswith(_MOE_PREFIXES):
+                layer = self._architecture.mtp_moe_layer or layer
         moe = f"{layer}.{self._architecture.moe_module}".removesuffix(".")
 
         own_names = self._architecture.layer_names
@@ -115,8 +124,6 @@ class NameMapper:
             return [TensorPart(f"{layer}.{own_names[module + suffix]}")]
         if module in own_names:
             return [TensorPart(f"{layer}.{own_names[module]}{suffix}")]
-        if module in _MTP_MODULES and block == self._config["num_hidden_layers"]:
-            return [TensorPart(_MTP_MODULES[module] + suffix)]
         if module == "ssm_dt":
             return [TensorPart(f"{layer}.linear_attn.dt_bias")]
         if module == "ffn_gate_inp":
@@ -126,7 +133,8 @@ class NameMapper:
 
         fused_rows = self._fused_gdn_rows(module) if self._is_gdn(block) else self._fused_attention_rows(module)
         if fused_rows:
-            return [TensorPart(f"{layer}.{_LAYER_MODULES[part]}{suffix}", rows) for part, rows in fused_rows.items()]
+            names = _LAYER_MODULES | own_names
+            return [TensorPart(f"{layer}.{names[part]}{suffix}", rows) for part, rows in fused_rows.items()]
         return [TensorPart(f"{layer}.{_LAYER_MODULES.get(module, module)}{suffix}")]
 
     def _layer_name(self, block: int) -> str:
@@ -134,7 +142,8 @@ class NameMapper:
         if self._architecture.is_drafter:
             return f"layers.{block}"
         mtp_index = block - self._config["num_hidden_layers"]
-        if 0 <= mtp_index < self._config.get("mtp_num_hidden_layers", 0):
+        num_mtp_layers = self._config.get("mtp_num_hidden_layers") or self._config.get("num_nextn_predict_layers", 0)
+        if 0 <= mtp_index < num_mtp_layers:
             return f"mtp.layers.{mtp_index}"
         return f"model.layers.{block}"
 
@@ -145,7 +154,7 @@ class NameMapper:
     def _find_expert_parts(
         self, moe: str, projections: tuple[str, ...], suffix: str, rows_per_expert: int
     ) -> list[TensorPart]:
-        num_experts = self._config.get("num_experts") or self._config.get("num_local_experts", 1)
+        num_experts = max(self._config.get(key, 1) for key in _EXPERT_COUNT_KEYS)
         num_rows = rows_per_expert // len(projections)
         return [
             TensorPart(f"{moe}.experts.{expert}.{projection}{suffix}", num_rows)

@@ -46,6 +46,8 @@ class GgufIndex(TensorIndex):
         mapper = NameMapper(architecture, config)
         gguf_entries, scale_entries = _split_off_nvfp4_scales(gguf_entries)
         for entry in gguf_entries:
+            if entry.name.endswith(".ssm_norm.weight"):  # Mamba-2's has a row for each group
+                entry = entry._replace(shape=(math.prod(entry.shape),))
             parts = mapper.find_parts(entry.name, entry.shape)
             if entry.name in scale_entries:
                 self._add_scales(parts, scale_entries[entry.name])
@@ -73,6 +75,8 @@ class GgufIndex(TensorIndex):
         if self._architecture.has_permuted_qk and _QK_PROJECTION.search(name):
             rope_pairs = torch.arange(num_rows).view(-1, self._config["head_dim"] // 2, 2)
             return rope_pairs.mT.flatten()
+        if not self._architecture.has_tiled_value_heads:
+            return None
         if _ENDS_WITH_VALUE_HEADS.search(name):
             value_order = self._value_head_order(self._config["linear_value_head_dim"])
             num_qk_rows = num_rows - len(value_order)
@@ -83,7 +87,7 @@ class GgufIndex(TensorIndex):
 
     def column_order(self, name: str) -> Tensor | None:
         """Returns the position in the file of each column, if the converter moved them."""
-        if ".linear_attn.out_proj." in name:
+        if self._architecture.has_tiled_value_heads and ".linear_attn.out_proj." in name:
             return self._value_head_order(self._config["linear_value_head_dim"])
         return None
 
