@@ -94,6 +94,7 @@ def test_a_model_that_repeats_itself_is_easy_to_draft(check, tmp_path):
         ("granitemoe", {"dtype": torch.bfloat16}, ""),
         ("gpt_oss", {}, "--quantization int8"),
         ("gemma4", {}, ""),
+        ("nemotron_h", {}, ""),
         ("llama", {"tie_word_embeddings": True}, "--quantization int4 --kv-cache-dtype fp8"),
     ],
 )

@@ -10,7 +10,7 @@ from longstride.checkpoint.formats.gguf.architectures import Architecture, archi
 from longstride.checkpoint.formats.gguf.drafter import read_drafter_settings
 from longstride.checkpoint.formats.gguf.gemma4 import read_gemma4_settings, with_first_layers_sizes
 from longstride.checkpoint.formats.gguf.header import Header, StringArray
-from longstride.checkpoint.formats.gguf.mamba2 import read_granite_settings, read_nemotron_settings, with_common_sizes
+from longstride.checkpoint.formats.gguf.mamba2 import normalize_metadata, read_granite_settings, read_nemotron_settings
 from longstride.checkpoint.formats.gguf.rope import ReadTensor, read_rope_parameters
 from longstride.checkpoint.settings import Settings
 from longstride.checkpoint.tensors import TensorEntry
@@ -36,7 +36,7 @@ def build_config(header: Header, architecture: Architecture, file: str, read_ten
         return common | read_gemma4_settings(metadata, tensors, read_tensor)
 
     if architecture.has_mamba2:
-        metadata = with_common_sizes(metadata)
+        metadata = normalize_metadata(metadata)
     config = _read_common_settings(header, metadata, architecture, tensors)
     if architecture.model_type == "nemotron_h":  # it has no RoPE
         return config | read_nemotron_settings(metadata, tensors, config["num_hidden_layers"])

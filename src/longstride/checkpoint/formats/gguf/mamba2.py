@@ -10,9 +10,10 @@ _PER_LAYER_KEYS = ("feed_forward_length", "attention.head_count", "attention.hea
 _KIND_BY_TENSOR = {"ssm_in": "mamba", "attn_output": "attention", "ffn_gate_inp": "moe"}
 
 
-def with_common_sizes(metadata: Settings) -> Settings:
+def normalize_metadata(metadata: Settings) -> Settings:
     """Returns the metadata with one number for each list that has the same size, or 0, for every layer."""
-    values = dict(metadata.values)
+    other_spelling = {"attention.layer_norm_rms_epsilon": metadata.get("attention.layer_norm_epsilon")}
+    values = other_spelling | metadata.values
     for key in _PER_LAYER_KEYS:
         sizes = values.get(key)
         if isinstance(sizes, list):
