@@ -54,10 +54,17 @@ def test_the_copy_counts_in_the_memory_plan_and_gives_way_to_a_small_kv_cache(tm
 
 @pytest.mark.parametrize(
     ("quantization", "asked", "expected"),
-    [(None, "int4", WeightFormat.INT4), ("int8", "unquant", WeightFormat.FLOAT32), ("int8", "awq", WeightFormat.INT8)],
+    [(None, "int8", WeightFormat.INT8), ("int8", "unquant", WeightFormat.FLOAT32), ("int8", "awq", WeightFormat.INT8)],
 )
 def test_a_draft_model_may_have_a_format_of_its_own(tmp_path, quantization, asked, expected):
     _, _, options = write_target_and_drafter(tmp_path, "nextn")
     engine = new_engine(tmp_path, quantization=quantization, speculative_draft_model_quantization=asked, **options)
     assert engine.speculator.drafter.draft_model.fc.format is expected
     assert engine.model.lm_head.format.value == (quantization or "float32")
+
+
+def test_a_separate_draft_model_is_int8_by_default_beside_a_16_bit_target(tmp_path):
+    _, _, options = write_target_and_drafter(tmp_path, "dflash-sliding")
+    for dtype, expected in [("bfloat16", WeightFormat.INT8), ("float32", WeightFormat.FLOAT32)]:
+        engine = new_engine(tmp_path, dtype=dtype, **options)
+        assert engine.speculator.drafter.draft_model.fc.format is expected

@@ -72,4 +72,5 @@ def read_config(output):
 def new_drafting_engine(target, drafter, backend="cpu", **options):
     """Returns an engine that verifies all of the drafter's tokens, and no others."""
     drafting = {"speculative_algorithm": "auto", "speculative_verify": "fixed", "speculative_mix": "none"}
+    drafting["speculative_draft_head"] = "target"
     return new_engine(target, backend, threads=1, speculative_draft_model_path=drafter, **drafting | options)

@@ -49,7 +49,7 @@ class SpeculativeOptions:
     )
     speculative_draft_model_quantization: DraftQuantization = option(
         "auto",
-        "Quantize, while loading, the draft model's unquantized weights; auto follows --quantization.",
+        "The format for a draft model's unquantized weights; auto is --quantization, or int8 for a separate one.",
     )
     speculative_draft_head: Literal["auto", "target"] = option(
         "auto",

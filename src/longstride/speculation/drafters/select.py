@@ -123,9 +123,13 @@ class DrafterChoice:
             raise LongstrideError(f"--speculative-algorithm {algorithm} takes no drafter; leave out {PATH_FLAG}")
 
     def _choose_quantization(self, target_loader: Loader) -> str | None:
-        if self._quantization == "auto":
+        """A separate draft model has several layers to read in each round, so by default it is at most 8 bits wide."""
+        if self._quantization != "auto":
+            return None if self._quantization == "unquant" else self._quantization
+        if target_loader.requested_quantization:
             return target_loader.requested_quantization
-        return None if self._quantization == "unquant" else self._quantization
+        is_16_bit = target_loader.kernels.dtype.itemsize == 2
+        return "int8" if self._source and is_16_bit else None
 
     def _open_checkpoint(self, source: ModelSource) -> Checkpoint:
         if self._checkpoint is None:
