@@ -40,6 +40,7 @@ PAUSE_SECONDS = 0.05
 NUM_SAMPLES = 2  # conversations for each measurement but the first
 ROOM_TO_GROW = 1.05  # of a conversation's length, for its later turns
 WRITE_SECONDS = 60
+CAPTURE_SIZES = (1, 32, 64, 128, 1024)  # those that the turns use, so that the engine starts sooner
 
 
 class Sizes(NamedTuple):
@@ -174,6 +175,7 @@ def run(sizes: Sizes, device: str, folder: Path, *, is_tiny: bool) -> None:
         context_length=context_length,
         max_total_tokens=max(context_length, sizes.length * sizes.num_conversations // 4),
         max_running_requests=4,
+        cudagraph_capture_sizes=CAPTURE_SIZES,
         prefix_cache_host_gb=sizes.host_gb,
         prefix_cache_dir=str(cache_dir),
     )

@@ -3,6 +3,7 @@
 import logging
 import shutil
 import threading
+import time
 from contextlib import closing, contextmanager
 from unittest import mock
 
@@ -11,6 +12,7 @@ import torch
 
 from longstride.cache.offload.copier import CpuCopier
 from longstride.cache.offload.files import CacheFiles
+from longstride.cache.offload.worker import TransferWorker
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.request import RequestStatus
 from longstride.errors import LongstrideError
@@ -92,6 +94,11 @@ def test_pages_and_snapshots_come_back(folders, tmp_path, backend, family, kv_ca
         return closing(new_engine(folders[family], backend, dtype="bfloat16", kv_cache_dtype=kv_cache_dtype, **options))
 
     check_both_caches(start_engine, tmp_path)
+
+
+def test_mamba_states_come_back(tmp_path):
+    write_checkpoint(tmp_path / "model", "nemotron_h")
+    check_both_caches(lambda **options: closing(new_engine(tmp_path / "model", **options)), tmp_path / "cache")
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -221,6 +228,37 @@ def test_steps_go_on_during_a_load_which_choices_share(folders, tmp_path):
         assert [(request.cached_tokens, updates_of(request, updates)) for request in choices] == [
             (NUM_CACHED, cold)
         ] * 2
+        assert_all_free(engine)
+
+
+def test_a_load_that_an_exception_has_orphaned_ends_before_the_next_step(folders, tmp_path, monkeypatch):
+    options = ONE_PROMPT | {"prefix_cache_dir": tmp_path}
+    with closing(new_engine(folders["llama"], **options)) as engine:
+        run(engine, PROMPTS[0])
+
+    with closing(new_engine(folders["llama"], **options)) as engine:
+        events = []
+        copy_in = CpuCopier.copy_in
+        start_load = TransferWorker._start_load
+        has_begun = threading.Event()
+
+        def copy_slowly(*args):
+            has_begun.set()
+            time.sleep(0.1)
+            copy_in(*args)
+            events.append("loaded")
+
+        def start_and_raise(*args):
+            start_load(*args)
+            assert has_begun.wait(20)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(CpuCopier, "copy_in", copy_slowly)
+        monkeypatch.setattr(TransferWorker, "_start_load", start_and_raise)
+        with pytest.raises(KeyboardInterrupt):
+            run(engine, PROMPTS[0])
+        drain(engine)
+        assert events == ["loaded"]
         assert_all_free(engine)
 
 

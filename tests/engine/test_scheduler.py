@@ -4,7 +4,7 @@ import random
 import time
 from collections import Counter, deque
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, product
 from typing import NamedTuple
 
 import pytest
@@ -212,8 +212,13 @@ def test_arrivals_aborts_stops_evictions_and_preemptions_change_no_bit(folders, 
     assert totals["accepted"] > 500
 
 
-@backends
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "granitemoe"])
+@pytest.mark.parametrize(
+    ("backend", "family"),
+    [
+        *product(ISAS[:1], ["qwen3_5_moe", "granitemoe"]),
+        pytest.param("triton", "qwen3_5_moe", marks=TRITON_ON_GPU.marks),
+    ],
+)
 def test_host_and_disk_caches_and_restarts_change_no_bit(folders, tmp_path, monkeypatch, backend, family):
     """Each engine starts on the files of those before it, some of which are damaged. Copies take random times."""
     rng = random.Random(1)

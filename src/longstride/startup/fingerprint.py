@@ -17,7 +17,6 @@ import numpy as np
 import torch
 import xxhash
 
-import longstride
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.config.generation import ChatOptions, SamplingOptions
@@ -87,7 +86,7 @@ def digest(description: object) -> bytes:
 
 def _digest_source() -> str:
     """Covers the whole package, since its version number says nothing of a checkout's changes."""
-    package = Path(longstride.__file__).parent
+    package = Path(__file__).parents[1]
     files = [file for file in sorted(package.rglob("*")) if file.is_file() and "__pycache__" not in file.parts]
     native_file = getattr(sys.modules.get(_NATIVE_MODULE), "__file__", None)
     if native_file:
@@ -115,7 +114,7 @@ def _digest_file(file: Path) -> str:
             return remembered.hex()
 
         is_settled = time.time() - status.st_ctime > SETTLED_SECONDS
-        contents_digest = file_digest(stream, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
+        contents_digest = file_digest(stream, xxhash.xxh3_128).digest()
     if is_settled:
         write_checked(memo_file, contents_digest)
     return contents_digest.hex()

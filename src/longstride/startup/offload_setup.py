@@ -121,7 +121,7 @@ def _open_disk_cache(
     max_bytes = options.disk_cache_bytes or _default_disk_bytes(cache_dir)
     files = CacheFiles(cache_dir, fingerprint, max_bytes, num_local_ranks)
     num_readers = max(1, min(MAX_READERS, count_usable_cores() // num_local_ranks))
-    return DiskCache(files, copier, num_readers)
+    return DiskCache(files, copier, num_readers, has_failed=lambda: ranks.failure is not None)
 
 
 def _default_disk_bytes(cache_dir: Path) -> int:

@@ -58,7 +58,7 @@ class Copier(ABC):
 
     def __init__(self, cache: Cache) -> None:
         self._pages = [_as_byte_rows(tensor) for tensor in cache.page_tensors()]
-        self._snapshots = [_as_byte_rows(tensor) for tensor in cache.snapshot_tensors() if len(tensor)]
+        self._snapshots = [_as_byte_rows(tensor) for tensor in cache.snapshot_tensors() if tensor.numel()]
         self.page_bytes = sum(tensor.shape[1] for tensor in self._pages)
         self.snapshot_bytes = sum(tensor.shape[1] for tensor in self._snapshots)
 

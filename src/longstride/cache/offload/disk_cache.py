@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -36,11 +36,15 @@ class _PendingWrite:
 
 
 class DiskCache:
-    """One rank's disk cache. The thread that launches steps calls its methods, and none of them waits for the disk."""
+    """One rank's disk cache. The thread that launches steps calls its methods, and only `reset` and `close` wait."""
 
-    def __init__(self, files: CacheFiles, copier: Copier, num_readers: int) -> None:
+    def __init__(self, files: CacheFiles, copier: Copier, num_readers: int, has_failed: Callable[[], bool]) -> None:
+        """Nothing is written once `has_failed`: a step whose collective was cut short leaves wrong bits."""
         self.files = files
         self._copier = copier
+        self._num_readers = num_readers
+        self._has_failed = has_failed
+        self._has_loaded = False
         self._batch_size = max(1, STAGING_BYTES // max(1, copier.page_bytes))
         self._thread_state = threading.local()
         self._writes: list[_PendingWrite] = []
@@ -48,9 +52,7 @@ class DiskCache:
         self._last_warning_time = -float("inf")
 
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="longstride-disk-write")
-        self._readers = ThreadPoolExecutor(num_readers, thread_name_prefix="longstride-disk-read")
-        for _ in range(num_readers):
-            self._readers.submit(self._staging_buffer)  # so that the first request does not wait for pinning
+        self._readers = self._start_readers()
 
         closed = threading.Event()
         self._stop_refreshing = weakref.finalize(self, closed.set)
@@ -72,12 +74,16 @@ class DiskCache:
             if not write.is_done:
                 write.cancelled_keys.update(keys)
 
-    def cancel_all(self) -> None:
-        for write in self._writes:
-            write.is_cancelled = True
+    def reset(self) -> None:
+        """Cancels all writes, and waits until no load is left."""
+        self._cancel_all()
+        if self._has_loaded:
+            self._readers.shutdown(cancel_futures=True)
+            self._readers = self._start_readers()
 
     def load(self, items: Sequence[Item], after: StepMarker) -> Iterator[tuple[list[Item], Future[list[bytes]]]]:
         """Starts to load the items. Yields each batch of them, with the keys that it will have failed to read."""
+        self._has_loaded = True
         snapshots_first = sorted(items, key=lambda item: not item.is_snapshot)  # one takes longer than a batch of pages
         for batch in self._batches(snapshots_first):
             yield batch, self._readers.submit(self._load_batch, batch, after)
@@ -88,14 +94,24 @@ class DiskCache:
         self._writer.submit(self._delete, keys)
 
     def flush(self) -> None:
-        self.cancel_all()
+        self._cancel_all()
         self._flush = self._writer.submit(self.files.delete_all)
 
     def close(self) -> None:
         self._stop_refreshing()
-        self.cancel_all()
+        self._cancel_all()
         self._readers.shutdown(cancel_futures=True)
         self._writer.shutdown()
+
+    def _cancel_all(self) -> None:
+        for write in self._writes:
+            write.is_cancelled = True
+
+    def _start_readers(self) -> ThreadPoolExecutor:
+        readers = ThreadPoolExecutor(self._num_readers, thread_name_prefix="longstride-disk-read")
+        for _ in range(self._num_readers):
+            readers.submit(self._staging_buffer)  # so that the first request does not wait for pinning
+        return readers
 
     # The rest runs on the readers and the writer.
 
@@ -136,7 +152,11 @@ class DiskCache:
 
         for batch in self._batches(missing):
             copies = self._stage([item for item in batch if write.wants(item)])
+            if not copies:
+                continue
             self._copier.copy_out(copies, write.after)
+            if self._has_failed():
+                return
             for item, [data] in copies:
                 if write.wants(item):  # then nothing that overwrites it had been launched when the copy ended
                     self.files.write(item.key, data, last_used[item.key])

@@ -31,7 +31,6 @@ class TransferWorker:
         self._host = host
         self._host_thread = ThreadPoolExecutor(1, thread_name_prefix="longstride-host-cache")
         self._transfers: dict[int, list[_Job]] = {}  # by number; each one's jobs are in the order of their starts
-        self._write_numbers: set[int] = set()
         self._has_logged_failure = False
 
     def run(self, command: commands.Command) -> None:
@@ -55,7 +54,6 @@ class TransferWorker:
             if all(job.future.done() for job in reversed(jobs)):
                 finished[number] = [key for job in jobs for key in self._failed_keys(job)]
                 del self._transfers[number]
-                self._write_numbers.discard(number)
         return finished
 
     def wait(self, number: int, seconds: float) -> bool:
@@ -87,7 +85,6 @@ class TransferWorker:
         match command:
             case commands.Write(number, items):
                 self._transfers[number] = [_Job(items, self.disk.write(items, self._copier.mark_steps()))]
-                self._write_numbers.add(number)
             case commands.Cancel(keys):
                 self.disk.cancel(keys)
             case commands.Delete(None):
@@ -96,13 +93,12 @@ class TransferWorker:
                 self.disk.delete(keys)
 
     def _reset(self) -> None:
+        """It asks the threads, since an exception may have come between starting a job and recording it."""
         if self.disk:
-            self.disk.cancel_all()
-        for number, jobs in self._transfers.items():
-            if number not in self._write_numbers:
-                futures.wait([job.future for job in jobs])
+            self.disk.reset()
+        if self._host:
+            self._host_thread.submit(lambda: None).result()
         self._transfers.clear()
-        self._write_numbers.clear()
 
     def _failed_keys(self, job: _Job) -> list[bytes]:
         error = job.future.exception()
