@@ -33,8 +33,8 @@ def test_every_stored_format_is_sharded_exactly(tmp_path, name):
     single_rank = new_engine(folder, "reference", dtype="float32")
     with threaded_engine(folder, "reference", tp=2, dcp=2, dtype="float32") as engine:
         assert logprob_differences(engine, single_rank).max() < 2e-4
-        if "gptq" not in name:  # with activation ordering, row-parallel weights are dequantized
-            assert engine.weight_bytes < 0.62 * single_rank.weight_bytes
+        is_padded = "gptq" in name  # with activation ordering, a rank has some inputs of every group
+        assert engine.weight_bytes < (0.7 if is_padded else 0.62) * single_rank.weight_bytes
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])

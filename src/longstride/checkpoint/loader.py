@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -18,6 +19,7 @@ from longstride.checkpoint.quantization import SUPPORTED_ADVICE, read_quantizati
 from longstride.checkpoint.source import ModelSource
 from longstride.checkpoint.tensors import DAMAGE_ADVICE, E8M0_DTYPES, INDEX_DTYPES, Shape
 from longstride.checkpoint.weights.packer import WeightPacker, WeightPlan
+from longstride.checkpoint.weights.padded_shard import plan_padded_shard
 from longstride.checkpoint.weights.reader import MatrixReader, RowSubsetReader
 from longstride.checkpoint.weights.rounding import formats_for
 from longstride.kernels.ops.core import Kernels
@@ -106,7 +108,9 @@ class Loader:
         if halves:
             weight = join_halves(*map(self._load, halves))
         else:
-            weight = self._load(self._packer.plan(readers, quantize_to, gated=gated))
+            reopen = partial(self._open_parts, parts, suffix=suffix)
+            padded = plan_padded_shard(self._packer, readers, reopen, quantize_to, gated=gated)
+            weight = self._load(padded or self._packer.plan(readers, quantize_to, gated=gated))
         if bias:
             weight.bias = self._load_bias(readers)
         return weight
@@ -198,8 +202,14 @@ class Loader:
             if halves:
                 return join_halves(*map(self._load_experts, halves))
 
-        readers = self.checkpoint.open_matrices(weight_names, out_shard, in_shard, num_fused_experts)
-        return self._load_experts(self._packer.plan(readers, self._format, gated=gated, num_experts=num_experts))
+        open_readers = partial(self.checkpoint.open_matrices, weight_names, out_shard, num_experts=num_fused_experts)
+        readers = open_readers(in_shard)
+        padded = plan_padded_shard(
+            self._packer, readers, open_readers, self._format, gated=gated, num_experts=num_experts
+        )
+        return self._load_experts(
+            padded or self._packer.plan(readers, self._format, gated=gated, num_experts=num_experts)
+        )
 
     # Other tensors.
 

@@ -272,6 +272,7 @@ class Weight:
     # The rest is not packed. The loader or the model sets it.
     bias: Tensor | None = None  # float32 [num_experts * out_features], added before the activation
     input_permutation: Tensor | None = None  # int32 [num_experts, in_features]: the input of each stored column
+    num_padding_columns: int = 0  # stored columns beyond the number of inputs; the permutation has -1, for a zero
     output_scale: float = 1.0  # multiplies a GEMM's result with its bias, and an embedding's rows; 1 if gated
     swiglu_limit: float = math.inf  # if gated, the gate is clamped from above to this, and up to plus or minus this
     activation: Activation = Activation.IDENTITY  # a gated weight starts with SILU
@@ -279,6 +280,11 @@ class Weight:
     def __post_init__(self) -> None:
         if self.gated and self.activation is Activation.IDENTITY:
             self.activation = Activation.SILU
+
+    @property
+    def num_inputs(self) -> int:
+        """The width of what each matrix multiplies."""
+        return self.in_features - self.num_padding_columns
 
     @property
     def has_activation(self) -> bool:

@@ -64,6 +64,7 @@ def unpack(loader, weight):
     """Returns a weight's floats as [num_experts * out_features, in_features], with its columns in the inputs' order."""
     matrices = loader.kernels.unpack(weight).cpu().view(weight.num_experts, weight.out_features, -1)
     if weight.input_permutation is not None:
-        index = weight.input_permutation.cpu().long()[:, None].expand_as(matrices)
-        matrices = torch.empty_like(matrices).scatter_(2, index, matrices)
+        inputs = weight.input_permutation.cpu().long() % weight.in_features  # padding goes to a last column
+        matrices = torch.empty_like(matrices).scatter_(2, inputs[:, None].expand_as(matrices), matrices)
+        matrices = matrices[..., : weight.num_inputs]
     return matrices.flatten(0, 1)

@@ -47,16 +47,14 @@ def test_experts_stay_in_4_bits_and_keep_their_own_global_scales(tmp_path, write
     assert_same_floats(unpack(loader, weight), torch.cat(floats).view(-1, IN_FEATURES))
 
 
-@pytest.mark.parametrize(
-    ("inputs", "format"), [(range(192, 384), "nvfp4"), (range(48, 96), "float32"), (range(8, 72), "float32")]
-)
-def test_a_shard_of_the_inputs_is_dequantized_only_if_it_cuts_a_group(tmp_path, inputs, format):
+@pytest.mark.parametrize("inputs", [range(192, 384), range(48, 96), range(8, 72)])
+def test_a_shard_of_the_inputs_stays_packed_even_if_it_cuts_a_group(tmp_path, inputs):
     checkpoint, [floats] = store_weights(tmp_path, {"a": nvfp4()}, shape=(32, IN_FEATURES))
     loader = new_loader(checkpoint, dtype=torch.float32)
 
     weight = loader.linear({"a": 32}, ShardRange(total=IN_FEATURES, ranges=(inputs,)))
 
-    assert weight.format.value == format
+    assert weight.format.value == "nvfp4"
     assert_same_floats(unpack(loader, weight), floats[:, inputs.start : inputs.stop])
 
 

@@ -68,7 +68,7 @@ class Ops:
         self.kernels.prepare_metadata(Layout(4, 4, sequences))
 
 
-NEGATIVE_PERMUTATION = torch.full((1, 32), -1, dtype=torch.int32)
+NEGATIVE_PERMUTATION = torch.full((1, 32), -2, dtype=torch.int32)
 
 BAD_CALLS = {
     # GEMM

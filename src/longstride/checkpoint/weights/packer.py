@@ -32,6 +32,7 @@ class WeightPlan:
     gated: bool = False
     num_experts: int = 1
     input_permutation: Tensor | None = None
+    num_padding_columns: int = 0
 
     @property
     def out_features(self) -> int:
@@ -126,6 +127,7 @@ class WeightPacker:
 
         if plan.input_permutation is not None:
             weight.input_permutation = plan.input_permutation.contiguous().to(self._kernels.device)
+            weight.num_padding_columns = plan.num_padding_columns
         return weight
 
     def _preferred_spec(self, reader: MatrixReader, quantize_to: WeightFormat | None) -> PackSpec:

@@ -143,9 +143,10 @@ class CpuGemmOps(CpuBase):
         if weight.num_experts != 1:
             is_plain = not weight.gated and weight.bias is None and weight.input_permutation is None
             require(is_plain and norm is None, "a batch of matrices to have no gate, bias, input permutation or norm")
+        require(norm is None or weight.num_padding_columns == 0, "a weight without padding columns after a norm")
 
         max_tokens = len(x)
-        in_width = weight.num_experts * weight.in_features
+        in_width = weight.num_experts * weight.num_inputs
         out_width = weight.num_experts * weight.out_features
         if weight.gated:
             out_width //= 2

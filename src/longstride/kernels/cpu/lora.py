@@ -11,7 +11,7 @@ from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.base import CpuBase
 from longstride.kernels.cpu.checks import require
 from longstride.kernels.cpu.recording import FLOAT_FORMATS, Recording
-from longstride.kernels.cpu.weights import convert_weight
+from longstride.kernels.cpu.weights import convert_epilogue, convert_weight
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.lora import (
     RANK_MULTIPLE,
@@ -35,7 +35,7 @@ class CpuLoraOps(CpuBase, LoraOps):
         require(sum(part_sizes) == weight.out_features, "parts that make up the weight's rows")
 
         rows = column_rows(weight, self._native_isa.panel_width)
-        a = self._arena.tensor([max_loras, len(part_sizes), max_rank * self._pad(weight.in_features)], self.dtype)
+        a = self._arena.tensor([max_loras, len(part_sizes), max_rank * self._pad(weight.num_inputs)], self.dtype)
         b = self._arena.tensor([max_loras, max_rank * len(rows)], self.dtype)
         return describe_lora(part_sizes, max_rank, a, b, rows)
 
@@ -75,7 +75,7 @@ class CpuLoraOps(CpuBase, LoraOps):
         out_width = weight.out_features // 2 if weight.gated else weight.out_features
 
         with self._record() as rec:
-            inputs = rec.tensor(x, max_tokens, weight.in_features)
+            inputs = rec.tensor(x, max_tokens, weight.num_inputs)
             input_norm = rec.norm(norm, weight.in_features)
             row_count = rec.row_count(layout.num_tokens, max_tokens)
             sums = rec.new_output(max_tokens, self._pad(weight.out_features))
@@ -92,7 +92,7 @@ class CpuLoraOps(CpuBase, LoraOps):
             rec.program.lora_epilogue(
                 x=inputs,
                 norm=input_norm,
-                weight=convert_weight(rec, weight),
+                weight=convert_epilogue(rec, weight),
                 lora=self._convert_lora(rec, lora, weight),
                 lora_indices=rec.address(layout.lora_indices, torch.int32, max_tokens),
                 sums=rec.output(sums),
@@ -106,7 +106,7 @@ class CpuLoraOps(CpuBase, LoraOps):
         max_loras, num_parts = lora.ranks.shape
         num_columns = self._pad(weight.out_features)
         return _native.LoraWeights(
-            a=rec.address(lora.a, self.dtype, max_loras, num_parts, lora.max_rank * self._pad(weight.in_features)),
+            a=rec.address(lora.a, self.dtype, max_loras, num_parts, lora.max_rank * self._pad(weight.num_inputs)),
             b=rec.address(lora.b, self.dtype, max_loras, lora.max_rank * num_columns),
             ranks=rec.address(lora.ranks, torch.int32, max_loras, num_parts),
             scales=rec.address(lora.scales, torch.float32, max_loras, num_parts),

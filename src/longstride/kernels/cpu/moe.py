@@ -128,7 +128,8 @@ def _check_expert_shapes(gate_up: Weight, down: Weight, num_experts: int, hidden
     rows_per_channel = 2 if gate_up.gated else 1
     shapes_match = (
         gate_up.in_features == down.out_features == hidden_size
-        and gate_up.out_features == rows_per_channel * down.in_features
+        and gate_up.out_features == rows_per_channel * down.num_inputs
+        and down.num_inputs <= down.in_features
         and gate_up.num_experts == down.num_experts == num_experts
     )
     require(shapes_match, "experts whose matrices fit each other and the input")

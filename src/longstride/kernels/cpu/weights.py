@@ -1,5 +1,6 @@
 """Converts packed weights into native arguments. csrc/kernels/gemm/formats/packing.h describes their layout."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -43,11 +44,15 @@ def convert_packed_data(rec: Recording, weight: Weight) -> _native.Weight:
 
 
 def convert_weight(rec: Recording, weight: Weight) -> _native.Weight:
-    bias = rec.optional_address(weight.bias, torch.float32, weight.num_experts * weight.out_features)
+    bias = _bias_address(rec, weight)
     permutation = rec.optional_address(weight.input_permutation, torch.int32, weight.num_experts, weight.in_features)
     if weight.input_permutation is not None:
-        largest_index = weight.input_permutation.numpy().view("uint32").max()  # a negative index counts as huge
-        require(largest_index < weight.in_features, "an input permutation of the matrix's own inputs")
+        indices = weight.input_permutation.numpy()
+        require(
+            indices.min() >= -1 and indices.max() < weight.num_inputs, "an input permutation of the matrix's own inputs"
+        )
+    else:
+        require(weight.num_padding_columns == 0, "an input permutation to go with padding columns")
 
     if weight.halves is None:
         return _describe(weight, data=_data_address(rec, weight), bias=bias, input_permutation=permutation)
@@ -59,6 +64,15 @@ def convert_weight(rec: Recording, weight: Weight) -> _native.Weight:
     require((weight.format, weight.group_size) == (gate.format, gate.group_size), "a weight in the format of its gate")
     up_storage = _native.WeightStorage(**_storage_fields(up, _data_address(rec, up)))
     return _describe(weight, data=_data_address(rec, gate), bias=bias, up=up_storage)
+
+
+def convert_epilogue(rec: Recording, weight: Weight) -> _native.Weight:
+    """Converts a weight for an op that reads its numbers of inputs and outputs and its epilogue, but not its rows."""
+    return _describe(replace(weight, in_features=weight.num_inputs), bias=_bias_address(rec, weight))
+
+
+def _bias_address(rec: Recording, weight: Weight) -> int:
+    return rec.optional_address(weight.bias, torch.float32, weight.num_experts * weight.out_features)
 
 
 def _data_address(rec: Recording, weight: Weight) -> int:

@@ -31,7 +31,7 @@ def dequantize_rows(weight: Weight, rows: slice) -> Tensor:
 def gemm(x: Tensor, weight: Weight, expert: int = 0) -> Tensor:
     """Multiplies by one expert's matrix, with its bias, activation and output scale."""
     if weight.input_permutation is not None:
-        x = x[:, weight.input_permutation[expert]]
+        x = F.pad(x, (0, 1))[:, weight.input_permutation[expert]]  # -1 finds the zeros
     if weight.format is WeightFormat.FP8_W8A8:
         values, scales = round_to_fp8(x, weight.group_size)
         x = dequantize(values, scales)

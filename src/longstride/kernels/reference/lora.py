@@ -22,7 +22,7 @@ from longstride.kernels.weights import RMSNorm, Weight
 
 class ReferenceLoraOps(LoraOps):
     def new_lora(self, weight: Weight, part_sizes: Sequence[int], max_loras: int, max_rank: int) -> LoraWeights:
-        a = torch.zeros(max_loras, len(part_sizes), max_rank, weight.in_features)
+        a = torch.zeros(max_loras, len(part_sizes), max_rank, weight.num_inputs)
         b = torch.zeros(max_loras, weight.out_features, max_rank)
         return describe_lora(part_sizes, max_rank, a, b, rows=torch.arange(weight.out_features))
 

@@ -123,7 +123,7 @@ class QuantizedMatrixReader(_SafetensorsReader):
 
         is_row_parallel = in_shard.size < in_shard.total
         if is_row_parallel and self.input_permutations is not None:
-            # This rank's inputs are scattered over all groups. No kernel takes groups of 1, so they are dequantized.
+            # This rank's inputs are scattered over all groups. No kernel takes groups of 1; see `padded_shard`.
             self._inputs_to_read = range(in_shard.total)
             self.stored_spec = PackSpec(scheme.format, group_size=1)
 

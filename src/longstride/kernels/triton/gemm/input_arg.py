@@ -40,7 +40,7 @@ def prepare_input(gpu: Gpu, x: Tensor, weight: Weight, repeat: int = 1, expert_i
 
     num_copies = repeat if needs_permutation else 1  # each expert has a permutation of its own
     num_rows = len(x) * num_copies
-    in_features = x.shape[1]
+    in_features = weight.in_features if needs_permutation else x.shape[1]
     num_groups = in_features // weight.group_size
     if needs_fp8:
         out = view_as_fp8(gpu, empty_aligned(num_rows, in_features, torch.uint8, x.device))
@@ -140,6 +140,7 @@ def _load_permuted(source, offs_m, offs_k, mask, num_rows, num_groups, num_copie
             expert = tl.load(source.expert_ids + offs_m, offs_m < num_rows, 0)
             permutation_ptr += expert * num_groups * GROUP_SIZE
         source_k = tl.load(permutation_ptr + offs_k, mask, 0)
+        mask &= source_k >= 0
 
     source_m = offs_m // num_copies
     return to_float32(tl.load(source.data + source_m * source.stride + source_k, mask, 0.0))

@@ -49,7 +49,7 @@ class TritonLoraOps(TritonGemmOps, LoraOps):
 
     def new_lora(self, weight: Weight, part_sizes: Sequence[int], max_loras: int, max_rank: int) -> LoraWeights:
         rows = column_rows(weight, PANEL_ROWS)
-        a_width = triton.cdiv(weight.in_features, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+        a_width = triton.cdiv(weight.num_inputs, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
         a = torch.zeros(max_loras, len(part_sizes), max_rank, a_width, dtype=self.dtype, device=self.device)
         b = a.new_zeros(max_loras, max_rank, len(rows))
         return describe_lora(part_sizes, max_rank, a, b, rows)
