@@ -156,7 +156,7 @@ def test_mhc_post_pre_gives_the_new_streams_their_gates_and_the_normalized_input
     if result.norm is None:
         hidden_states = F.rms_norm(hidden_states, [hidden_size], norm.weight.cpu().double(), norm.eps)
     assert_near(result.streams[:6], streams, torch.float32)
-    torch.testing.assert_close(result.gates[:6].cpu().double(), gates, rtol=1e-4, atol=1e-7)
+    torch.testing.assert_close(result.gates.join()[:6].cpu().double(), gates, rtol=1e-4, atol=1e-7)
     assert_near(result.hidden_states[:6], hidden_states, result.hidden_states.dtype)
 
 
@@ -242,7 +242,7 @@ def test_a_token_keeps_its_bits_in_any_batch(backend):
         fused = kernels.mhc_post_pre(streams, device_output, gates, connection, RMSNorm(weight[0], 1e-6), num_tokens)
         device_kv = padded(kernels, kv[tokens], padding, kernels.activation_dtype)
         gated = kernels.engram_gate(streams, device_kv, weight, 1e-6, num_tokens)
-        outputs = (reduced, gates, mixed, gated, fused.streams, fused.gates, fused.hidden_states)
+        outputs = (reduced, gates, mixed, gated, fused.streams, fused.gates.join(), fused.hidden_states)
         return torch.cat([output[:length].flatten(1) for output in outputs], dim=1)
 
     whole = run_every_op(0, total_tokens, padding=0)

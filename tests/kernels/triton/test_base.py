@@ -43,7 +43,8 @@ def test_transfers_queue_in_order_behind_a_busy_gpu():
         assert wait().tolist() == [step] * 5
 
 
-def test_a_branch_follows_earlier_ops_and_keeps_its_inputs_until_it_is_joined():
+@pytest.mark.parametrize("splits_graph", [False, True])
+def test_a_branch_follows_earlier_ops_and_keeps_its_inputs_until_it_is_joined(splits_graph):
     kernels = new_kernels("triton")
     x, out = torch.zeros(2, 2**20, device=kernels.device)
 
@@ -53,6 +54,8 @@ def test_a_branch_follows_earlier_ops_and_keeps_its_inputs_until_it_is_joined():
     def step():
         first = fork_slow_sum(x + 1)
         second = kernels.fork(1, lambda: first.join() * 2)
+        if splits_graph and kernels.graphs.is_recording:
+            kernels.graphs.add_host_call(lambda: None, split_graph=True)
         unrelated = torch.full_like(x, 7)  # it would take the memory of x + 1, if that were free
         out.copy_(second.join() + unrelated)
 

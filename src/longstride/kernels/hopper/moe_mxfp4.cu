@@ -1,8 +1,9 @@
 // One projection of a few tokens' MXFP4 experts: gate and up with SwiGLU, or down with the weighted sum.
 //
 // Such experts are too large for the whole panels of moe_panels.cuh. Here a warp streams one panel of 16 features
-// through a ring of its own, and a block has the same PANELS_PER_BLOCK panels of each of one token's experts. The
-// routing is complete when the down projection starts, so its rings fill while the gate and up projections run.
+// through a ring of its own, by cp.async, and a block has the same PANELS_PER_BLOCK panels of each of one token's
+// experts. The routing is complete when the down projection starts, so its rings fill while the gate and up projections
+// run.
 //
 // The weights, the order of each sum and the roundings are those of Triton's grouped GEMM and `moe_sum_kernel`.
 #include "dequantize.cuh"
@@ -37,7 +38,6 @@ struct alignas(16) Chunk {
   uint2 words[CHUNK_UNITS][WARP_SIZE];
   Mxfp4Scales scales[CHUNK_UNITS];
   u16 x[CHUNK_K];
-  Mbarrier loaded;  // the weights and the input each arrive once
 };
 
 struct Storage {
@@ -45,7 +45,29 @@ struct Storage {
   float results[TOP_K][PANELS_PER_BLOCK * PANEL_ROWS];
 };
 
-// A warp's ring. Only one lane may start a load.
+// Starts a warp's copy of consecutive bytes, 16 to a lane at a time. It reads past the L1 cache.
+template <int NUM_BYTES>
+DEVICE void start_warp_copy(void* target, const void* source) {
+  UNROLL
+  for (int start = 0; start < NUM_BYTES; start += 16 * WARP_SIZE) {
+    int offset = start + 16 * lane_index();
+    if (NUM_BYTES % (16 * WARP_SIZE) != 0 && offset >= NUM_BYTES) break;
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(target) + offset),
+                 "l"(static_cast<const u8*>(source) + offset)
+                 : "memory");
+  }
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most NUM_PENDING of the warp's committed groups of copies are still under way.
+template <int NUM_PENDING>
+DEVICE void wait_for_warp_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(NUM_PENDING) : "memory");
+  __syncwarp();
+}
+
+// A warp's ring. Chunk i is the warp's i-th group of copies.
 struct PanelStream {
   Chunk* ring;
   const ExpertArguments& args;
@@ -53,27 +75,25 @@ struct PanelStream {
   const u16* x;
 
   DEVICE void load_weights(int index) const {
+    if (index >= NUM_CHUNKS) return;
     Chunk& chunk = ring[index % NUM_STAGES];
     i64 place = panel * NUM_CHUNKS + index;
-    chunk.loaded.arrive_and_expect(sizeof(chunk.words) + sizeof(chunk.scales));
-    tma_load_bytes(chunk.words, args.data + place * sizeof(chunk.words), sizeof(chunk.words), chunk.loaded,
-                   EVICT_FIRST);
-    tma_load_bytes(chunk.scales, args.scales + place * sizeof(chunk.scales), sizeof(chunk.scales), chunk.loaded,
-                   EVICT_FIRST);
+    start_warp_copy<sizeof(chunk.words)>(chunk.words, args.data + place * sizeof(chunk.words));
+    start_warp_copy<sizeof(chunk.scales)>(chunk.scales, args.scales + place * sizeof(chunk.scales));
   }
 
-  DEVICE void load_input(int index) const {
+  DEVICE void load_input_and_commit(int index) const {
     Chunk& chunk = ring[index % NUM_STAGES];
-    chunk.loaded.arrive_and_expect(sizeof(chunk.x));
-    tma_load_bytes(chunk.x, x + index * CHUNK_K, sizeof(chunk.x), chunk.loaded, EVICT_NORMAL);
+    if (index < NUM_CHUNKS) start_warp_copy<sizeof(chunk.x)>(chunk.x, x + index * CHUNK_K);
+    commit_copies();
   }
 
   // Adds up the panel's products. Accumulators 0 and 2 are features lane / 4 and lane / 4 + 8.
   DEVICE void multiply(float (&acc)[4]) const {
     int lane = lane_index();
     _Pragma("unroll 1") for (int index = 0; index < NUM_CHUNKS; ++index) {
-      Chunk& chunk = ring[index % NUM_STAGES];
-      chunk.loaded.wait(index / NUM_STAGES % 2);
+      const Chunk& chunk = ring[index % NUM_STAGES];
+      wait_for_warp_copies<NUM_STAGES - 1>();
       UNROLL
       for (int unit = 0; unit < CHUNK_UNITS; ++unit) {
         u32 weights[2][4];
@@ -84,12 +104,9 @@ struct PanelStream {
         mma_m16n8k16(acc, weights[1], &inputs[2]);
       }
 
-      fence_async_proxy();
       __syncwarp();
-      if (lane == 0 && index + NUM_STAGES < NUM_CHUNKS) {
-        load_weights(index + NUM_STAGES);
-        load_input(index + NUM_STAGES);
-      }
+      load_weights(index + NUM_STAGES);
+      load_input_and_commit(index + NUM_STAGES);
     }
   }
 };
@@ -127,7 +144,6 @@ class WeightedSum {
 
 extern "C" __global__ void __launch_bounds__(NUM_THREADS, 2) KERNEL_NAME(const __grid_constant__ ExpertArguments args) {
   constexpr int BLOCK_FEATURES = PANELS_PER_BLOCK * PANEL_ROWS;
-  constexpr int NUM_FIRST_CHUNKS = NUM_STAGES < NUM_CHUNKS ? NUM_STAGES : NUM_CHUNKS;
   Storage& storage = shared_storage<Storage>();
   int warp = warp_index();
   int lane = lane_index();
@@ -138,9 +154,6 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 2) KERNEL_NAME(const _
   int panel = blockIdx.x % BLOCKS_PER_TOKEN * PANELS_PER_BLOCK + panel_in_block;
   int column = blockIdx.x % BLOCKS_PER_TOKEN * BLOCK_FEATURES + threadIdx.x % BLOCK_FEATURES;
 
-  if (lane < NUM_STAGES) storage.rings[warp][lane].loaded.init(2);
-  fence_barrier_init();
-  __syncwarp();
   if (!IS_DOWN) pdl_wait();
   pdl_launch_dependents();
 
@@ -153,10 +166,16 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 2) KERNEL_NAME(const _
 
   const u16* x = args.x + i64(IS_DOWN ? pair : token) * args.x_stride;
   PanelStream stream{storage.rings[warp], args, i64(expert) * PANELS_PER_EXPERT + panel, x};
-  if (lane < NUM_FIRST_CHUNKS) stream.load_weights(lane);
-  pdl_wait();
-  if (lane < NUM_FIRST_CHUNKS) stream.load_input(lane);
-  __syncwarp();
+  if (IS_DOWN) {
+    UNROLL
+    for (int index = 0; index < NUM_STAGES; ++index) stream.load_weights(index);
+    pdl_wait();
+  }
+  UNROLL
+  for (int index = 0; index < NUM_STAGES; ++index) {
+    if (!IS_DOWN) stream.load_weights(index);
+    stream.load_input_and_commit(index);
+  }
 
   float acc[4] = {};
 #if IS_DOWN

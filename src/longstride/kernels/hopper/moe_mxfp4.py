@@ -107,5 +107,5 @@ def few_token_experts(
 def _warp_bytes() -> int:
     """Returns a warp's part of the kernel's `Storage`: its ring, and its results."""
     weight_bytes = PANEL_ROWS * (_CHUNK_K // 2 + _CHUNK_K // FRAGMENT_COLUMNS)
-    chunk_bytes = weight_bytes + 2 * _CHUNK_K + 16
+    chunk_bytes = weight_bytes + 2 * _CHUNK_K
     return _NUM_STAGES * chunk_bytes + 4 * PANEL_ROWS

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
+from longstride.kernels.ops.branch import Branch
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.weights import RMSNorm
 
@@ -47,7 +48,7 @@ class SublayerInput(NamedTuple):
     """What a sublayer reads, and what `mhc_post` needs after it."""
 
     streams: Tensor
-    gates: Tensor
+    gates: Branch[Tensor]  # they may be completed while the sublayer runs
     hidden_states: Tensor
     norm: RMSNorm | None  # None if it has been applied, and `hidden_states` have the activations' type
 
@@ -111,7 +112,7 @@ class HyperConnectionOps(Kernels):
         """Computes `mhc_post` and the next sublayer's `mhc_pre`. A back end may fuse them, and that sublayer's norm."""
         streams = self.mhc_post(streams, layer_output, gates, num_tokens)
         hidden_states, gates = self.mhc_pre(streams, connection, num_tokens, pre_gates)
-        return SublayerInput(streams, gates, hidden_states, norm)
+        return SublayerInput(streams, Branch(gates), hidden_states, norm)
 
     @abstractmethod
     def hash_ngrams(self, ngram_hash: NgramHash, layout: Layout) -> Tensor:

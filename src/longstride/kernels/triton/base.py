@@ -14,7 +14,7 @@ from longstride.kernels.offload import SupportsHostExperts
 from longstride.kernels.ops.branch import Branch, Result
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.hyper_connections import HostTable
-from longstride.kernels.triton.branches import MAX_FORKED_TOKENS, SideStreams
+from longstride.kernels.triton.branches import MAX_FORKED_TOKENS
 from longstride.kernels.triton.graphs import GraphRecorder
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.offload.host_callback import HostCallbacks
@@ -55,8 +55,6 @@ class TritonBase(Kernels, SupportsHostExperts):
         self.host_callbacks = HostCallbacks(self.gpu, device, platform, self.graphs)
         self.host_experts = HostExperts(self.gpu, self.host_callbacks)
         self._transfers = AsyncTransfers(platform, device) if platform else None
-        is_nvidia = self.gpu.capability > 0
-        self._side_streams = SideStreams(platform, device) if platform and is_nvidia else None
         self._last_lap_event: torch.Event | None = None
 
     def memory(self, ranks: int = 1) -> Memory:
@@ -100,9 +98,9 @@ class TritonBase(Kernels, SupportsHostExperts):
         return partial(self.host_callbacks.run_guarded, replay)
 
     def fork(self, max_tokens: int, run: Callable[[], Result]) -> Branch[Result]:
-        is_recording = self.graphs is not None and self.graphs.is_recording
-        if self._side_streams and is_recording and max_tokens <= MAX_FORKED_TOKENS:
-            return self._side_streams.fork(run)
+        is_nvidia = self.gpu.capability > 0  # a SYCL graph records one queue
+        if is_nvidia and self.graphs and self.graphs.is_recording and max_tokens <= MAX_FORKED_TOKENS:
+            return self.graphs.side_streams.fork(run)
         return super().fork(max_tokens, run)
 
     def trace_range(self, name: str) -> AbstractContextManager[None]:

@@ -14,6 +14,7 @@ from weakref import WeakSet
 
 import torch
 
+from longstride.kernels.triton.branches import SideStreams
 from longstride.platform.gpus import GpuPlatform
 
 Action = Callable[[], None]
@@ -37,6 +38,7 @@ class GraphRecorder:
         self.platform = platform
         self._device = device
         self._stream = platform.api.Stream(device)
+        self.side_streams = SideStreams(platform, device)
         self._living_graphs: WeakSet[Any] = WeakSet()
         self._open: _OpenGraph | None = None
         self._actions: list[Action] = []  # the replay of the step that is being recorded, so far
@@ -85,6 +87,7 @@ class GraphRecorder:
         self._open = None
         if ended is None:  # beginning or ending a graph has failed
             return
+        self.side_streams.join_all()
         ended.graph.capture_end()
         self._living_graphs.add(ended.graph)
         self._actions.append(ended.graph.replay)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from longstride.kernels.ops.branch import Branch
 from longstride.kernels.ops.hyper_connections import HyperConnection, HyperConnectionOps, SublayerInput
 from longstride.kernels.weights import RMSNorm
 from longstride.models.decoder import Decoder, HiddenStateHook, SublayerFactory, no_hook, pair_layers
@@ -106,12 +107,12 @@ class HyperConnectedLayers:
                 hook(index - 1, partial(ops.mhc_reduce, x.streams, mean_gates, num_tokens), ctx)
                 with ops.trace_range(type(layer.attention).__name__):
                     output, state = layer.attention.forward_with_state(x.hidden_states, ctx, x.norm, None, state)
-                residual = _Residual(x.streams, x.gates, output)
+                residual = _Residual(x.streams, x.gates.join(), output)
 
                 x = self._read_streams(residual, layer.mlp_connection, layer.mlp.norm, ctx)
                 with ops.trace_range(type(layer.mlp).__name__):
                     output = layer.mlp.forward(x.hidden_states, ctx, x.norm, residual=None)
-                residual = _Residual(x.streams, x.gates, output)
+                residual = _Residual(x.streams, x.gates.join(), output)
 
         streams = residual.updated_streams(ctx)
         hook(len(self.layers) - 1, partial(ops.mhc_reduce, streams, mean_gates, num_tokens), ctx)
@@ -130,7 +131,7 @@ class HyperConnectedLayers:
             return ops.mhc_post_pre(streams, output, gates, connection, norm, ctx.num_tokens, pre_gates)
 
         hidden_states, gates = ops.mhc_pre(streams, connection, ctx.num_tokens, pre_gates)
-        return SublayerInput(streams, gates, hidden_states, norm)
+        return SublayerInput(streams, Branch(gates), hidden_states, norm)
 
 
 class DeepseekDecoder(Decoder):

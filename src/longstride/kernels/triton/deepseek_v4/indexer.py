@@ -335,25 +335,29 @@ def indexer_top_k_kernel(
         num_blocks = _num_scored_blocks(span.position, cache, scores)
         token_blocks_start = item * scores.max_blocks
 
-        # Select the best blocks.
-        pdl_wait()
         block_max_ptr = scores.block_max_ptr + token_blocks_start
-        best_blocks_ptr = topk_blocks_ptr + item * TOP_K
-        num_best_blocks = store_top_k(block_max_ptr, num_blocks, best_blocks_ptr, TOP_K, TILE_SIZE)
-        tl.debug_barrier()  # other threads read that list
-
-        # Select the best entries in them.
         ids_ptr = None if scores.candidates_ptr is None else scores.candidates_ptr + token * scores.candidates_stride
         keys_ptr = scores.keys_ptr + token_blocks_start * scores.BLOCK_SIZE
         out_ptr = topk_indices_ptr + token * (WORDS_PER_INDEX * TOP_K)
+        keys_out_ptr = out_ptr + TOP_K if KEEPS_KEYS else None
+
+        # Select the best blocks, unless that would be all of them, and then the best entries in them.
+        pdl_wait()
+        best_blocks_ptr = topk_blocks_ptr + item * TOP_K
+        has_best_blocks = max_over_items(num_blocks) > TOP_K
+        num_best_blocks = num_blocks
+        if has_best_blocks:
+            num_best_blocks = store_top_k(block_max_ptr, num_blocks, best_blocks_ptr, TOP_K, TILE_SIZE)
+            tl.debug_barrier()  # other threads read that list
         num_selected = store_top_k(
             keys_ptr,
             num_best_blocks * scores.BLOCK_SIZE,
             out_ptr,
             TOP_K,
             TILE_SIZE,
-            keys_out_ptr=out_ptr + TOP_K if KEEPS_KEYS else None,
+            keys_out_ptr,
             blocks_ptr=best_blocks_ptr,
+            has_blocks=has_best_blocks,
             block_ids_ptr=ids_ptr,
             BLOCK_SIZE=scores.BLOCK_SIZE,
         )

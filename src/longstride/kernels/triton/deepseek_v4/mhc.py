@@ -1,9 +1,9 @@
 """Manifold-constrained hyper-connections (mHC; Xie et al., 2025): reading and updating several residual streams.
 
-`mhc_reduce_kernel` sums a token's streams, weighted by its pre gates, into a layer's input. It can finish the gates
-that `mhc_gates` began, and apply the layer's RMSNorm, in the same launch. `mhc_post_kernel` mixes the streams by the
-comb matrix, and adds the layer's output by the post gates, where no `mhc_gemm_kernel` follows that could do so. Each
-kernel has one tile for all tiers.
+`mhc_reduce_kernel` sums a token's streams, weighted by its pre gates, into a layer's input. In the same launch it can
+finish the pre and post gates that `mhc_gates` began, and apply the layer's RMSNorm. `mhc_post_kernel` mixes the streams
+by the comb matrix, and adds the layer's output by the post gates, where no `mhc_gemm_kernel` follows that could do so.
+Each kernel has one tile for all tiers.
 """
 
 from typing import NamedTuple
@@ -16,9 +16,7 @@ from torch import Tensor
 from longstride.kernels.triton.deepseek_v4.mhc_gates import (
     GatesArg,
     compute_pre_and_post_gates,
-    select_comb_gates,
     select_pre_and_post_gates,
-    store_comb_matrix,
 )
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import load_before_wait, pdl_begin, store_rounded, sum_per_item
@@ -65,18 +63,16 @@ def mhc_reduce(
     norm: RMSNorm | None = None,
     out_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """Returns the weighted sum of the streams, or its RMSNorm, and computes `gates` if they are given.
+    """Returns the weighted sum of the streams, or its RMSNorm, and computes the pre and post `gates` if given.
 
     The weights are `pre_gates`, or without those the pre gates among `gates`.
     """
-    max_tokens, num_streams, hidden_size = streams.shape
+    max_tokens, _, hidden_size = streams.shape
     out = empty_aligned(max_tokens, hidden_size, out_dtype, streams.device)
     tiling = _tile_streams(gpu, streams, whole_rows=norm is not None)
-    has_comb_matrix = gates is not None and gates.NUM_GATES.value > num_streams
-    num_comb_programs = 1 if has_comb_matrix else 0
     gpu.launch(
         mhc_reduce_kernel,
-        (tiling.num_token_blocks, num_comb_programs + tiling.num_column_blocks),
+        (tiling.num_token_blocks, tiling.num_column_blocks),
         heads_arg(streams),
         pre_gates,
         None if pre_gates is None else pre_gates.stride(0),
@@ -85,7 +81,6 @@ def mhc_reduce(
         float(norm.eps) if norm else None,
         out,
         num_tokens,
-        NUM_COMB_PROGRAMS=num_comb_programs,
         num_warps=8 if tiling.constants["BLOCK_D"] > _MAX_BLOCK_D else 4,
         **tiling.constants,
     )
@@ -102,52 +97,45 @@ def mhc_reduce_kernel(
     norm_eps,
     out_ptr,
     num_tokens_ptr,
-    NUM_COMB_PROGRAMS: tl.constexpr,
     NUM_STREAMS: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_S: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    """Sums one tile's streams. A comb matrix takes longest, so it has a program of its own: its tokens' first."""
+    """Sums one tile's streams."""
     token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None, None]
-    column_block = tl.program_id(1) - NUM_COMB_PROGRAMS
+    column_block = tl.program_id(1)
     is_token = token < load_before_wait(num_tokens_ptr)
+    offs_d = column_block * BLOCK_D + tl.arange(0, BLOCK_D)[None, None, :]
+    if norm_weight_ptr is not None:
+        norm_weight = tl.load(norm_weight_ptr + offs_d, offs_d < HIDDEN_SIZE)  # no kernel writes it
+    if gates is not None:
+        selection = select_pre_and_post_gates(gates, NUM_STREAMS, BLOCK_S)
+    pdl_begin()
 
-    if column_block >= 0:
-        offs_d = column_block * BLOCK_D + tl.arange(0, BLOCK_D)[None, None, :]
-        if norm_weight_ptr is not None:
-            norm_weight = tl.load(norm_weight_ptr + offs_d, offs_d < HIDDEN_SIZE)  # no kernel writes it
-        if gates is not None:
-            selection = select_pre_and_post_gates(gates, NUM_STREAMS, BLOCK_S)
-        pdl_begin()
+    mask = is_token & (offs_d < HIDDEN_SIZE)
+    x = [tl.load(head_ptr(streams, token, 0) + offs_d, mask, 0.0)]
+    for stream in tl.static_range(1, NUM_STREAMS):
+        x += (tl.load(head_ptr(streams, token, stream) + offs_d, mask, 0.0),)
 
-        mask = is_token & (offs_d < HIDDEN_SIZE)
-        x = [tl.load(head_ptr(streams, token, 0) + offs_d, mask, 0.0)]
-        for stream in tl.static_range(1, NUM_STREAMS):
-            x += (tl.load(head_ptr(streams, token, stream) + offs_d, mask, 0.0),)
+    offs_gate = tl.arange(0, 2 * BLOCK_S)[None, None, :]
+    if gates is not None:
+        should_store = column_block == 0
+        weights = compute_pre_and_post_gates(gates, selection, token, is_token, should_store, NUM_STREAMS)
+    if pre_gates_ptr is not None:
+        weights_ptrs = pre_gates_ptr + token * pre_gates_stride + offs_gate
+        weights = tl.load(weights_ptrs, is_token & (offs_gate < NUM_STREAMS))
 
-        offs_gate = tl.arange(0, 2 * BLOCK_S)[None, None, :]
-        if gates is not None:
-            should_store = column_block == 0
-            weights = compute_pre_and_post_gates(gates, selection, token, is_token, should_store, NUM_STREAMS)
-        if pre_gates_ptr is not None:
-            weights_ptrs = pre_gates_ptr + token * pre_gates_stride + offs_gate
-            weights = tl.load(weights_ptrs, is_token & (offs_gate < NUM_STREAMS))
+    acc = tl.full((BLOCK_T, 1, BLOCK_D), 0, tl.float32)
+    for stream in tl.static_range(NUM_STREAMS):
+        # A scalar has no layout, which Triton might impose on the streams.
+        weight = sum_per_item(tl.where(offs_gate == stream, weights, 0))
+        acc = tl.fma(x[stream], weight, acc)
 
-        acc = tl.full((BLOCK_T, 1, BLOCK_D), 0, tl.float32)
-        for stream in tl.static_range(NUM_STREAMS):
-            # A scalar has no layout, which Triton might impose on the streams.
-            weight = sum_per_item(tl.where(offs_gate == stream, weights, 0))
-            acc = tl.fma(x[stream], weight, acc)
-
-        if norm_weight_ptr is not None:
-            acc = acc * tl.rsqrt(sum_per_item(acc * acc) / HIDDEN_SIZE + norm_eps) * norm_weight
-        store_rounded(out_ptr + token.to(tl.int64) * HIDDEN_SIZE + offs_d, acc, mask)
-    elif NUM_COMB_PROGRAMS:
-        comb_selection = select_comb_gates(gates, NUM_STREAMS, BLOCK_S)
-        pdl_begin()
-        store_comb_matrix(gates, comb_selection, token, is_token, NUM_STREAMS, BLOCK_S)
+    if norm_weight_ptr is not None:
+        acc = acc * tl.rsqrt(sum_per_item(acc * acc) / HIDDEN_SIZE + norm_eps) * norm_weight
+    store_rounded(out_ptr + token.to(tl.int64) * HIDDEN_SIZE + offs_d, acc, mask)
 
 
 def mhc_post(gpu: Gpu, streams: Tensor, layer_output: Tensor, gates: Tensor, num_tokens: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ GEMM of all its streams with few outputs, scaled by the streams' inverse RMS.
    passes tokens through them. A split is the same columns of every stream, so the program can first add the previous
    sublayer's output to them. For the tensor cores each float32 number is the sum of two in bfloat16, which holds 17
    of its bits.
-2. The device functions, which `mhc_reduce_kernel` calls, add up the splits and compute the gates. The comb matrix is
-   made doubly stochastic by the Sinkhorn-Knopp iteration.
+2. The device functions that `mhc_reduce_kernel` calls add up the splits of the pre and post gates.
+3. `mhc_comb_kernel` does that for the comb matrix, and makes it doubly stochastic by the Sinkhorn-Knopp iteration. That
+   takes longest, and is needed only after the sublayer, so it has a launch of its own.
 """
 
 from typing import NamedTuple
@@ -250,15 +251,6 @@ def select_pre_and_post_gates(gates, NUM_STREAMS: tl.constexpr, BLOCK_S: tl.cons
 
 
 @device_function
-def select_comb_gates(gates, NUM_STREAMS: tl.constexpr, BLOCK_S: tl.constexpr):
-    element = tl.arange(0, BLOCK_S * BLOCK_S)[None, None, :]
-    source = element // BLOCK_S
-    first_gate = (2 + source) * NUM_STREAMS  # after the pre and post gates
-    target = element % BLOCK_S
-    return _select_gates(gates, first_gate + target, (source < NUM_STREAMS) & (target < NUM_STREAMS))
-
-
-@device_function
 def _select_gates(gates, gate, is_gate):
     """No kernel writes the parameters, and they are seldom in a cache, so this should come before `pdl_wait`."""
     scales = tl.load(gates.scales_ptr + gate, is_gate, 0.0)
@@ -276,11 +268,37 @@ def compute_pre_and_post_gates(gates, selection, token, is_token, should_store, 
     return values
 
 
-@device_function
-def store_comb_matrix(gates, selection, token, is_token, NUM_STREAMS: tl.constexpr, BLOCK_S: tl.constexpr):
-    """Computes and stores the comb matrices of tokens [BLOCK_T, 1, 1]."""
+def mhc_comb(gpu: Gpu, gates: GatesArg, num_streams: int, num_tokens: Tensor) -> Tensor:
+    """Computes the comb matrix, if the connection has one, and returns the tensor of all the gates."""
+    max_tokens, num_gates = gates.out_ptr.shape
+    if num_gates > num_streams:
+        block_t = gpu.items_per_program(max_tokens, gates.partial_sums_ptr[0].numel())
+        gpu.launch(
+            mhc_comb_kernel,
+            (triton.cdiv(max_tokens, block_t),),
+            gates,
+            num_tokens,
+            NUM_STREAMS=num_streams,
+            BLOCK_T=block_t,
+            BLOCK_S=triton.next_power_of_2(num_streams),
+        )
+    return gates.out_ptr
+
+
+@triton.jit
+def mhc_comb_kernel(gates, num_tokens_ptr, NUM_STREAMS: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_S: tl.constexpr):
+    """Computes and stores the comb matrices of a block of tokens."""
+    token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None, None]
+    is_token = token < load_before_wait(num_tokens_ptr)
+    element = tl.arange(0, BLOCK_S * BLOCK_S)[None, None, :]
+    source = element // BLOCK_S
+    first_gate = (2 + source) * NUM_STREAMS  # after the pre and post gates
+    target = element % BLOCK_S
+    selection = _select_gates(gates, first_gate + target, (source < NUM_STREAMS) & (target < NUM_STREAMS))
+    pdl_begin()
+
     logits = _gate_logits(gates, selection, token, is_token)
-    comb = _sinkhorn(tl.reshape(logits, (token.shape[0], BLOCK_S, BLOCK_S)), gates, NUM_STREAMS)
+    comb = _sinkhorn(tl.reshape(logits, (BLOCK_T, BLOCK_S, BLOCK_S)), gates, NUM_STREAMS)
     out_ptrs = gates.out_ptr + token * gates.out_stride + selection.gate
     tl.store(out_ptrs, tl.reshape(comb, logits.shape), is_token & selection.is_gate)
 

@@ -1,5 +1,7 @@
 """The DeepSeek-V4 ops of the Triton back end."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from longstride.kernels.triton.deepseek_v4.engram import engram_gate, hash_ngram
 from longstride.kernels.triton.deepseek_v4.indexer import indexer_top_k
 from longstride.kernels.triton.deepseek_v4.merge_top_k import merge_top_k
 from longstride.kernels.triton.deepseek_v4.mhc import mhc_post, mhc_reduce
-from longstride.kernels.triton.deepseek_v4.mhc_gates import PostUpdate, mhc_gemm
+from longstride.kernels.triton.deepseek_v4.mhc_gates import PostUpdate, mhc_comb, mhc_gemm
 from longstride.kernels.triton.deepseek_v4.rope import rms_norm_rope
 from longstride.kernels.triton.deepseek_v4.sparse_mla import sparse_mla
 from longstride.kernels.triton.deepseek_v4.window_cache import write_window_cache
@@ -106,7 +108,7 @@ class TritonHyperConnectionOps(TritonBase, HyperConnectionOps):
     ) -> tuple[Tensor, Tensor]:
         gates = mhc_gemm(self.gpu, streams, connection, num_tokens, self.dtype)
         layer_input = mhc_reduce(self.gpu, streams, num_tokens, pre_gates, gates)
-        return layer_input, gates.out_ptr
+        return layer_input, mhc_comb(self.gpu, gates, streams.shape[1], num_tokens)
 
     def mhc_post(self, streams: Tensor, layer_output: Tensor, gates: Tensor, num_tokens: Tensor) -> Tensor:
         return mhc_post(self.gpu, streams, layer_output, gates, num_tokens)
@@ -123,8 +125,10 @@ class TritonHyperConnectionOps(TritonBase, HyperConnectionOps):
     ) -> SublayerInput:
         update = PostUpdate(layer_output, gates, new_streams=streams.new_empty(streams.shape))
         new_gates = mhc_gemm(self.gpu, streams, connection, num_tokens, self.dtype, update)
+        max_tokens, num_streams, _ = streams.shape
+        all_gates = self.fork(max_tokens, partial(mhc_comb, self.gpu, new_gates, num_streams, num_tokens))
         hidden_states = mhc_reduce(self.gpu, update.new_streams, num_tokens, pre_gates, new_gates, norm, self.dtype)
-        return SublayerInput(update.new_streams, new_gates.out_ptr, hidden_states, norm=None)
+        return SublayerInput(update.new_streams, all_gates, hidden_states, norm=None)
 
     def hash_ngrams(self, ngram_hash: NgramHash, layout: Layout) -> Tensor:
         return hash_ngrams(self.gpu, ngram_hash, layout)

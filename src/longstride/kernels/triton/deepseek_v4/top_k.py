@@ -23,22 +23,25 @@ def store_top_k(
     TILE_SIZE: tl.constexpr,
     keys_out_ptr=None,
     blocks_ptr=None,
+    has_blocks=False,
     block_ids_ptr=None,
     BLOCK_SIZE: tl.constexpr = 1,
 ):
     """Writes the rising indices of the `top_k` highest keys, and perhaps those keys. Returns how many it wrote.
 
-    A tie goes to the lowest index, and MIN_SORT_KEY is never listed. With `blocks_ptr`, the keys are only those of the
-    listed blocks of BLOCK_SIZE, which rise. With `block_ids_ptr`, an index in block b is written as the same place in
-    block `block_ids[b]`.
+    A tie goes to the lowest index, and MIN_SORT_KEY is never listed. If it `has_blocks`, the keys are only those of the
+    rising blocks of BLOCK_SIZE that `blocks_ptr` lists. With `block_ids_ptr`, an index in block b is written as the
+    same place in block `block_ids[b]`.
     """
-    index, keys = _load_keys(keys_ptr, blocks_ptr, 0, num_keys, BLOCK_SIZE, TILE_SIZE)
-    threshold, num_ties_wanted = _find_threshold(keys, keys_ptr, blocks_ptr, num_keys, top_k, BLOCK_SIZE, TILE_SIZE)
+    index, keys = _load_keys(keys_ptr, blocks_ptr, has_blocks, 0, num_keys, BLOCK_SIZE, TILE_SIZE)
+    threshold, num_ties_wanted = _find_threshold(
+        keys, keys_ptr, blocks_ptr, has_blocks, num_keys, top_k, BLOCK_SIZE, TILE_SIZE
+    )
 
     num_written = num_keys * 0
     for start in range(0, max_over_items(num_keys), TILE_SIZE):
         if start > 0:
-            index, keys = _load_keys(keys_ptr, blocks_ptr, start, num_keys, BLOCK_SIZE, TILE_SIZE)
+            index, keys = _load_keys(keys_ptr, blocks_ptr, has_blocks, start, num_keys, BLOCK_SIZE, TILE_SIZE)
         is_above = keys > threshold
         is_tie = keys == threshold
         counts = tl.where(is_above, 1, tl.where(is_tie, _ONE_TIE, 0))
@@ -64,7 +67,7 @@ def store_top_k(
 
 @device_function
 def _find_threshold(
-    first_keys, keys_ptr, blocks_ptr, num_keys, top_k, BLOCK_SIZE: tl.constexpr, TILE_SIZE: tl.constexpr
+    first_keys, keys_ptr, blocks_ptr, has_blocks, num_keys, top_k, BLOCK_SIZE: tl.constexpr, TILE_SIZE: tl.constexpr
 ):
     """Returns a threshold, and how many keys equal to it make up the top k together with all those above it."""
     threshold = num_keys * 0 + MIN_SORT_KEY
@@ -76,7 +79,7 @@ def _find_threshold(
         trial = threshold ^ (1 << bit)
         counts = (first_keys >= trial).to(tl.int32)
         for start in range(TILE_SIZE, max_over_items(num_keys), TILE_SIZE):
-            _, keys = _load_keys(keys_ptr, blocks_ptr, start, num_keys, BLOCK_SIZE, TILE_SIZE)
+            _, keys = _load_keys(keys_ptr, blocks_ptr, has_blocks, start, num_keys, BLOCK_SIZE, TILE_SIZE)
             counts += (keys >= trial).to(tl.int32)
         num_reaching_trial = sum_per_item(counts)
 
@@ -92,13 +95,13 @@ def _find_threshold(
 
 
 @device_function
-def _load_keys(keys_ptr, blocks_ptr, start, num_keys, BLOCK_SIZE: tl.constexpr, TILE_SIZE: tl.constexpr):
+def _load_keys(keys_ptr, blocks_ptr, has_blocks, start, num_keys, BLOCK_SIZE: tl.constexpr, TILE_SIZE: tl.constexpr):
     """Loads a tile of keys, and returns their indices and the keys. Those past the end read as MIN_SORT_KEY."""
     index = start + tl.arange(0, TILE_SIZE)[None, :]
     mask = index < num_keys
     if blocks_ptr is not None:
-        block = tl.load(blocks_ptr + index // BLOCK_SIZE, mask, 0)
-        index = block * BLOCK_SIZE + index % BLOCK_SIZE
+        block = tl.load(blocks_ptr + index // BLOCK_SIZE, mask & has_blocks, 0)
+        index = tl.where(has_blocks, block * BLOCK_SIZE + index % BLOCK_SIZE, index)
     return index, tl.load(keys_ptr + index, mask, MIN_SORT_KEY)
 
 
