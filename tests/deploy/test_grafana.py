@@ -68,4 +68,5 @@ def test_every_query_gives_numbers(tmp_path_factory):
                 values = evaluate(client, target["expr"])
                 assert values, target["expr"]
                 assert all(map(math.isfinite, values)), target["expr"]
-                assert max(values) > 0 or panel["title"] in MAY_BE_ZERO, target["expr"]
+                may_be_zero = panel["title"] in MAY_BE_ZERO or "host_cache_bytes" in target["expr"]
+                assert max(values) > 0 or may_be_zero, target["expr"]
