@@ -55,7 +55,7 @@ QUICK_FORMATS = [
     (WeightFormat.FP8_W8A8, 128),
     (WeightFormat.MXFP4, 32),
     (WeightFormat.INT5_K, 256),
-    (WeightFormat.IQ4, 256),
+    (WeightFormat.IQ3_XXS, 256),
 ]
 # Each of these takes another way to float16.
 FLOAT16_FORMATS = [WeightFormat.INT4_ZEROS, WeightFormat.FP8, WeightFormat.MXFP4, WeightFormat.INT4_K]

@@ -21,7 +21,7 @@ from longstride.kernels.triton.gemm.convert_pairs import (
     pairs_to_float16,
     pairs_via_float32,
 )
-from longstride.kernels.triton.gemm.grid import load_expanded
+from longstride.kernels.triton.gemm.grid import expand_sub_scales, load_indices
 from longstride.kernels.triton.gemm.weight_arg import FRAGMENT_K, PANEL_N
 from longstride.kernels.triton.primitives import device_function, on_nvidia
 
@@ -51,20 +51,23 @@ def load_dequantized(w, panels, k_start, BLOCK_K: tl.constexpr, EVEN_K: tl.const
 
     # Codes and sub-block scales are stored by fragment.
     fragments = panels * (w.in_features // FRAGMENT_K) + offs_fragment
-    word_ptrs = w.data + fragments * (PANEL_N * w.BITS) + k_start // FRAGMENT_K * (PANEL_N * w.BITS)
+    first_fragment = k_start // FRAGMENT_K
+    word_ptrs = w.data + fragments * (PANEL_N * w.BITS) + first_fragment * (PANEL_N * w.BITS)
     fragment_mask = None if EVEN_K else offs_fragment * FRAGMENT_K < w.in_features - k_start
     sub_scales = None
     if w.sub_scales is not None:
-        sub_scales = _load_group_params(
-            w.sub_scales, fragments, k_start // FRAGMENT_K, fragment_mask, 8 * w.NUM_SUB_SCALES
-        )
+        sub_scales = _load_group_params(w.sub_scales, fragments, first_fragment, fragment_mask, 8 * w.NUM_SUB_SCALES)
     if w.grid is None:
         pairs = _load_code_pairs(word_ptrs, fragment_mask, w.BITS, w.CODEBOOK)
     else:
-        if sub_scales is not None:
-            sub_scales = tl.reshape(sub_scales, (NUM_PANELS, BLOCK_K // FRAGMENT_K, 64))
-        indices, sub_scales = load_expanded(w, word_ptrs, fragment_mask, sub_scales)
-        pairs = look_up_words(indices, w.CODEBOOK)
+        stored_bytes = None
+        if sub_scales is None:  # signs are loaded again, as a scale is: else Triton would move the tile between layouts
+            sign_ptr = w.data.to(tl.pointer_type(tl.int64)) + (w.BITS - 1) * (PANEL_N // 2)
+            sub_scales = _load_group_params(sign_ptr, fragments * w.BITS, first_fragment * w.BITS, fragment_mask, 32)
+        else:
+            stored_bytes = tl.reshape(sub_scales, (NUM_PANELS, BLOCK_K // FRAGMENT_K, 64))
+        pairs = look_up_words(load_indices(w, word_ptrs, fragment_mask, stored_bytes), w.CODEBOOK)
+        sub_scales = expand_sub_scales(w, sub_scales)
 
     pairs = tl.reshape(pairs, (NUM_PANELS, NUM_GROUPS, GROUP_FRAGMENTS, 8, 4, 2, 4))
     if sub_scales is not None:

@@ -10,8 +10,8 @@ from longstride.kernels.triton.primitives import device_function
 
 
 @device_function
-def load_expanded(w, word_ptrs, mask, stored_bytes):
-    """Returns words of eight indices, and words with a sub-scale in each low byte, both [panels, fragments, r c h].
+def load_indices(w, word_ptrs, mask, stored_bytes):
+    """Returns words of eight indices, as [panels, fragments, r c h].
 
     `stored_bytes` holds the format's sub-scale bytes in that shape, or is None if it has none.
     """
@@ -24,9 +24,7 @@ def load_expanded(w, word_ptrs, mask, stored_bytes):
     signs = tl.load(row_ptrs + (w.BITS - 1) * PANEL_N, mask, other)
 
     if w.NUM_SUB_SCALES < 2:
-        parities = signs ^ (signs >> 4)
-        parities ^= parities >> 2
-        parities = (parities ^ (parities >> 1)) & 0x01010101
+        parities = _byte_parities(signs)
         signs ^= parities << 7
 
     ranks = 0
@@ -40,10 +38,21 @@ def load_expanded(w, word_ptrs, mask, stored_bytes):
         ranks |= pair.to(tl.int32) << (8 * p)
     if w.BITS == 2:
         ranks = (ranks >> (c % 2 * 2)) & 0x33333333
-    indices = ranks | ((signs << (3 - c)) & tl.cast(0x88888888, tl.int32))
+    return ranks | ((signs << (3 - c)) & tl.cast(0x88888888, tl.int32))
 
+
+@device_function
+def expand_sub_scales(w, stored):
+    """Returns words with a sub-scale in each of their two low bytes, from sub-scale bytes or else words of signs."""
     if w.NUM_SUB_SCALES == 0:
-        nibbles = ((parities * 0x01020408) >> 24) * 0x101
+        nibbles = ((_byte_parities(stored) * 0x01020408) >> 24) * 0x101
     else:
-        nibbles = (stored_bytes & 0xF) | ((stored_bytes & 0xF0) << 4)
-    return indices, 2 * nibbles + 0x101
+        nibbles = (stored & 0xF) | ((stored & 0xF0) << 4)
+    return 2 * nibbles + 0x101
+
+
+@device_function
+def _byte_parities(words):
+    words ^= words >> 4
+    words ^= words >> 2
+    return (words ^ (words >> 1)) & 0x01010101
