@@ -223,6 +223,6 @@ def round_as_the_loader_does(parameter, format, kernels=None):
     matrices = parameter.view(-1, *parameter.shape[-2:])
     importance = None
     if format is WeightFormat.INT4_AFFINE:
-        importance = column_importance(matrices[:, :IMPORTANCE_ROWS].float().square().sum(1))
+        importance = column_importance(matrices[:, :IMPORTANCE_ROWS].double().square().sum(1))
     values, scales = (kernels.quantize if kernels else quantize)(matrices.flatten(0, 1), format, importance)
     return dequantize(values, scales).view_as(parameter).cpu()

@@ -8,6 +8,7 @@ and up projections differ, and is not a copy of its list of types. `nvfp4` keeps
 
 import re
 import statistics
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.common.patching import replace_function
@@ -16,6 +17,7 @@ from benchmarks.common.profiling import print_profile
 from benchmarks.common.tables import print_header, print_row
 from benchmarks.common.testbed import Testbed, new_gpu_parser
 from benchmarks.shapes import Config
+from benchmarks.speculation.gpu_verify_cost import exclusive
 from longstride.bench.step import decode_bytes, time_decode
 from longstride.checkpoint import loader
 from longstride.checkpoint.formats.dummy import DummyCheckpoint
@@ -89,10 +91,11 @@ def start_engine(testbed: Testbed, model: Model) -> Engine:
         )
 
 
-def run(testbed: Testbed, name: str, profile: bool) -> None:
+def run(testbed: Testbed, name: str, profile: bool, lock_file: Path | None) -> None:
     engine = start_engine(testbed, MODELS[name])
     context_length, num_steps = (4, 1) if testbed.is_trial else (CONTEXT_LENGTH, 48)
-    seconds = statistics.median(time_decode(engine, 1, context_length, num_steps) for _ in range(3))
+    with exclusive(lock_file):
+        seconds = statistics.median(time_decode(engine, 1, context_length, num_steps) for _ in range(3))
     num_bytes = decode_bytes(engine, 1, context_length)
     share = num_bytes / seconds / testbed.datasheet.bandwidth
     print_row(name, f"{engine.weight_bytes / 1e9:.1f}", f"{num_bytes / 1e9:.1f}", f"{1 / seconds:.1f}", f"{share:.1%}")
@@ -104,11 +107,12 @@ def main() -> None:
     parser = new_gpu_parser(__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS), metavar="MODEL", help=", ".join(MODELS))
     parser.add_argument("--profile", action="store_true", help="also print the time of each kernel")
+    parser.add_argument("--lock", type=Path, metavar="FILE", help="to lock while timing, if jobs share the GPU")
     args = parser.parse_args()
 
     print_header("Model", "Weights, GB", "Read in a step, GB", "Tokens/s", "Share of the bandwidth")
     for name in args.models:
-        run_in_new_process(run, Testbed(is_trial=args.trial), name, args.profile)
+        run_in_new_process(run, Testbed(is_trial=args.trial), name, args.profile, args.lock)
 
 
 if __name__ == "__main__":

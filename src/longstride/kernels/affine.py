@@ -33,7 +33,7 @@ def column_importance(sums_of_squares: Tensor) -> Tensor:
     """Returns what an error counts for in each column, from its squares' sum. Both are [matrices, in_features]."""
     groups = torch.unflatten(sums_of_squares, 1, (-1, _GROUP_SIZE))
     relative = (groups / groups.mean(2, keepdim=True)).nan_to_num(1, 1, 1)
-    return (relative + _VARIANCE_FLOOR).reciprocal().flatten(1)
+    return (relative + _VARIANCE_FLOOR).reciprocal().flatten(1).float()
 
 
 def quantize_affine(rows: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:

@@ -76,7 +76,7 @@ def test_modules_may_have_different_bit_widths(folder):
     assert_matches_transformers(folder, float_folder)
     layer = new_engine(folder).model.layers[1]
     assert format_names(layer.sublayers[0].qkv_proj) == ["int4", "int8", "int4"]
-    assert layer.sublayers[1].weights.gate_up.format.value == "int8"
+    assert [half.format.value for half in layer.sublayers[1].weights.gate_up.halves] == ["int4", "int8"]
 
 
 @pytest.mark.parametrize(("quantization", "writer"), [("fp8", fp8_blocks(32)), ("int4", awq()), ("int8", gptq(8))])

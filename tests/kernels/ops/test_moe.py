@@ -298,7 +298,7 @@ def test_each_expert_may_have_its_own_input_permutation(backend, num_tokens):
 def test_gate_and_up_projections_may_differ_in_format(backend):
     kernels = shared_kernels(backend, torch.bfloat16)
     case = MoECase(kernels, Kind(WeightFormat.IQ4_NL), intermediate_size=160, extras=("halves", "bias", "limit"))
-    case.shared = case._random_experts(kernels, INT4, 1, 128, extras=("halves",))
+    case.shared = case.random_experts(kernels, INT4, 1, 128, extras=("halves",))
     case.moe = replace(case.moe, shared_expert=case.shared.weights)
     x = case.random_tokens(40)
 

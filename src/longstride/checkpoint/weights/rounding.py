@@ -63,11 +63,12 @@ def _read_importance(reader: MatrixReader, device: torch.device) -> Tensor:
     first_rows.out_shard = ShardRange(reader.out_shard.total, (range(num_rows),))
 
     in_features = reader.in_shard.size
-    sums = torch.zeros(reader.num_matrices, in_features, device=device)
+    # These are float64, so that the order of the additions does not show in the result.
+    sums = torch.zeros(reader.num_matrices, in_features, dtype=torch.float64, device=device)
     start_row = 0
     for block in first_rows.read_blocks(PackSpec(WeightFormat.FLOAT32), device):
         matrices = block.values.float().reshape(-1, min(num_rows, len(block.values)), in_features)
         first_matrix = start_row // num_rows
-        sums[first_matrix : first_matrix + len(matrices)] += matrices.square().sum(1)
+        sums[first_matrix : first_matrix + len(matrices)] += matrices.square().sum(1, dtype=torch.float64)
         start_row += len(block.values)
     return column_importance(sums)

@@ -9,6 +9,7 @@ constexpr int NUM_SUB_BLOCKS = HAS_SUB_BLOCKS ? 2 : 1;
 constexpr bool IS_LOOKED_UP = CODEBOOK_0 != 0;
 constexpr bool HAS_WIDE_SCALES = HAS_MINS || EXPONENT_BITS > 0;
 constexpr bool HAS_ADDENDS = HAS_MINS || IS_AFFINE;
+constexpr u32 NEGATIVE_ZEROS = 0x80008000;
 constexpr float UNDERSCALE = 0x1p-23f;  // no bfloat16 factor is large enough to undo all of a subnormal's 2^-133
 
 // The code that stands for a weight of zero, or with mins for a weight near it.
@@ -42,13 +43,19 @@ DEVICE u32 broadcast_half(u32 pair, int h) {
 }
 
 DEVICE u32 multiply_pairs(u32 pair, float power_of_two) {
-  constexpr u32 NEGATIVE_ZEROS = 0x80008000;
-  return fma_bfloat16_pairs(pair, pack_halves(power_of_two, power_of_two), NEGATIVE_ZEROS);
+  return fma_bfloat16_pairs(pair, exact_pair(power_of_two), NEGATIVE_ZEROS);
 }
 
 // The conversion instruction is slow, so the byte becomes the last bits of the float 2^23.
 DEVICE float signed_byte_to_float(u32 word, int byte) {
   return __uint_as_float(permute_bytes(word ^ 0x80808080, 0x4B000000, 0x7440 + byte)) - (0x1p23f + 128);
+}
+
+// Returns the two low bytes as a pair of float16 numbers.
+DEVICE u32 widen_e4m3_pair(u16 bytes) {
+  u32 result;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(bytes));
+  return result;
 }
 
 // Returns the sub-scale bytes of rows r and r + 8, in that order.
@@ -93,11 +100,12 @@ DEVICE u32 expand_grid(const UnitWords& unit, u32 sub_scale_bytes, int h) {
   }
 
   const u8* own_bytes = GRID + (WEIGHT_BITS == 3 ? c % 2 : c / 2);
+  asm("" : "+l"(own_bytes));  // so that each address is one multiply-add
   u32 ranks = 0;
   UNROLL
   for (int p = 0; p < 4; ++p) {
     u32 point = permute_bytes(points, high_bits, 0xCC40 + 0x11 * p);
-    ranks += u32(__ldg(own_bytes + 2 * point)) << 8 * p;
+    ranks += u32(__ldg(own_bytes + u64(point) * 2)) << 8 * p;
   }
   if constexpr (WEIGHT_BITS == 2) ranks = ranks >> 2 * (c % 2) & 0x33333333;
   return ranks | (signs << (3 - c) & 0x88888888);
@@ -117,7 +125,7 @@ DEVICE float grid_sub_scale(const UnitWords& unit, u32 sub_scale_bytes, int h, i
 // What turns the codes of one unit into weights. Each word has rows r and r + 8 in its halves.
 struct UnitScales {
   u32 factors[NUM_SUB_BLOCKS];
-  u32 addends[NUM_SUB_BLOCKS];  // with mins, the weight of ZERO_CODE; if affine, minus the zero point
+  u32 addends[NUM_SUB_BLOCKS];  // the weight of code 0, if that is not simply -ZERO_CODE times the scale
 
   DEVICE UnitScales(const PanelScales& group, const UnitSubScales& sub_scales, const UnitWords& unit) {
     const auto& words = group.words[lane_index() / 4];
@@ -129,19 +137,19 @@ struct UnitScales {
       UNROLL
       for (int h = 0; h < 2; ++h) {
         u32 word = HAS_WIDE_SCALES ? words[h] : words[0] >> 16 * h;
-        float scale = EXPONENT_BITS ? __uint_as_float(word) : float16_to_float(word);
-        if constexpr (IS_AFFINE) {
-          scales[h] = affine_scale(word);
-          offsets[h] = affine_zero_point(word) * -UNDERSCALE;
-        } else if constexpr (HAS_MINS) {
-          scales[h] = scale * sub_scale(bytes, unit, h, s);
-          float minimum = float16_to_float(word >> 16) * sub_min(bytes, h, s);
-          offsets[h] = fmaf(ZERO_CODE, scales[h], minimum) * UNDERSCALE;
-        } else {
-          scales[h] = scale * (CODE_FACTOR / CODEBOOK_DIVISOR) * sub_scale(bytes, unit, h, s);
-        }
+        float scale = EXPONENT_BITS ? __uint_as_float(word) : IS_AFFINE ? affine_scale(word) : float16_to_float(word);
+        scales[h] = scale * (CODE_FACTOR / CODEBOOK_DIVISOR) * sub_scale(bytes, unit, h, s);
+        if constexpr (IS_AFFINE) offsets[h] = affine_zero_point(word) * -UNDERSCALE * scale;
+        if constexpr (HAS_MINS) offsets[h] = float16_to_float(word >> 16) * UNDERSCALE * sub_min(bytes, h, s);
       }
       factors[s] = pack_halves(scales[0], scales[1]);
+
+      // With mins, the addend makes up for the scale's rounding, so that ZERO_CODE keeps its weight.
+      UNROLL
+      for (int h = 0; HAS_MINS && h < 2; ++h) {
+        constexpr float ZERO = ZERO_CODE * (UNDERSCALE / CODE_FACTOR);
+        offsets[h] = fmaf(-ZERO, unpack_half(factors[s], h), fmaf(ZERO, scales[h], offsets[h]));
+      }
       if constexpr (HAS_ADDENDS) addends[s] = pack_halves(offsets[0], offsets[1]);
     }
   }
@@ -162,7 +170,7 @@ struct UnitScales {
     if constexpr (HAS_GRID) return grid_sub_scale(unit, bytes, h, s);
     if constexpr (NUM_SUB_SCALES == 0) return 1;
     int byte = NUM_SUB_SCALES * h + s;
-    if constexpr (EXPONENT_BITS > 0) return float16_to_float((bytes >> 8 * byte & 0x7F) << 7) * 256;  // from e4m3
+    if constexpr (EXPONENT_BITS > 0) return float16_to_float(widen_e4m3_pair(bytes >> 16 * h) >> 16 * s);
     return signed_byte_to_float(HAS_MINS && HAS_SUB_BLOCKS ? bytes & 0x0F0F0F0F : bytes, byte);
   }
 
@@ -175,30 +183,29 @@ struct UnitScales {
 
 // Codes.
 
-// Returns pair p of row r + 8h from a plane of `BITS` bits, moved up by `LOW_BIT`.
-template <int BITS, int LOW_BIT = 0>
-DEVICE u32 load_fields(const UnitWords& unit, int h, int p) {
-  const u32* plane = unit.words + 16 * LOW_BIT;
+// Returns bytes `first` and `first + 2` as a pair.
+DEVICE u32 select_byte_pair(u32 bytes, int first) { return permute_bytes(bytes, 0, 0x4240 + 0x101 * first); }
+
+// Returns the codes of pair p, for 2, 3, 5 or 6 bits. Byte 2e + h has element e of row r + 8h.
+DEVICE u32 load_code_bytes(const UnitWords& unit, int p) {
+  constexpr int LOW_BITS = WEIGHT_BITS > 4 ? 4 : 2;
+  constexpr int HIGH_BITS = WEIGHT_BITS - LOW_BITS;
   int lane = lane_index();
-  u32 word;
-  int shift;
-  if constexpr (BITS == 1) {
-    word = plane[lane / 2] >> 4 * (lane % 2);
-    shift = 8 * h + p;
-  } else if constexpr (BITS == 2) {
-    word = plane[lane];
-    shift = 8 * h + 2 * p;
-  } else if constexpr (BITS == 4) {
-    uint2 words = reinterpret_cast<const uint2*>(plane)[lane];
-    word = h ? words.y : words.x;
-    shift = 4 * p;
+  u32 low_fields;
+  if constexpr (LOW_BITS == 4) {
+    uint2 words = reinterpret_cast<const uint2*>(unit.words)[lane];
+    low_fields = permute_bytes(words.x, words.y, p / 2 ? 0x7351 : 0x6240) >> 4 * (p % 2);
   } else {
-    uint4 words = reinterpret_cast<const uint4*>(plane)[lane];
-    word = h ? (p / 2 ? words.w : words.z) : (p / 2 ? words.y : words.x);
-    shift = 8 * (p % 2);
+    low_fields = unit.words[lane] >> 2 * p;
   }
-  u32 moved = shift >= LOW_BIT ? word >> (shift - LOW_BIT) : word << (LOW_BIT - shift);
-  return moved & ((1 << BITS) - 1) * 0x10001 << LOW_BIT;
+  u32 codes = low_fields & ((1 << LOW_BITS) - 1) * 0x01010101;
+  if constexpr (HIGH_BITS == 0) return codes;
+
+  const u32* high_plane = unit.words + 16 * LOW_BITS;
+  u32 word = HIGH_BITS == 1 ? high_plane[lane / 2] >> 4 * (lane % 2) : high_plane[lane];
+  int shift = LOW_BITS - HIGH_BITS * p;
+  u32 high_fields = shift >= 0 ? word << shift : word >> -shift;
+  return codes | (high_fields & ((1 << HIGH_BITS) - 1) * 0x01010101 << LOW_BITS);
 }
 
 // Turns a word of eight indices into four pairs. An index of 8 or more selects 0 from a table of bytes below 128.
@@ -232,14 +239,16 @@ DEVICE void load_pairs(const UnitWords& unit, const UnitSubScales& sub_scales, i
       // One multiplication moves an e2m1 number's magnitude and its sign to their places.
       if constexpr (EXPONENT_BITS > 0) pairs[p] = pairs[p] * (0x1040 >> 4 * (p % 2)) & 0x81C081C0;
     }
-  } else {
-    constexpr int LOW_BITS = WEIGHT_BITS == 8 ? 8 : WEIGHT_BITS > 4 ? 4 : 2;
+  } else if constexpr (WEIGHT_BITS == 8) {
+    uint4 words = reinterpret_cast<const uint4*>(unit.words)[lane_index()];
     UNROLL
     for (int p = 0; p < 4; ++p) {
-      pairs[p] = load_fields<LOW_BITS>(unit, h, p);
-      if constexpr (WEIGHT_BITS > LOW_BITS) pairs[p] |= load_fields<WEIGHT_BITS - LOW_BITS, LOW_BITS>(unit, h, p);
+      pairs[p] = select_byte_pair(h ? (p / 2 ? words.w : words.z) : (p / 2 ? words.y : words.x), p % 2);
       if constexpr (EXPONENT_BITS > 0) pairs[p] = pairs[p] * 16 + (pairs[p] & 0x00800080) * (256 - 16);  // e4m3
     }
+  } else {
+    UNROLL
+    for (int p = 0; p < 4; ++p) pairs[p] = select_byte_pair(load_code_bytes(unit, p), h);
   }
 }
 
@@ -253,22 +262,16 @@ DEVICE void decode_unit(const UnitWords& unit, const UnitSubScales& sub_scales, 
     UNROLL
     for (int p = 0; p < 4; ++p) {
       int s = p / 2 % NUM_SUB_BLOCKS;
-      u32 codes = pairs[p];
-      u32 addends;
-      float factor = ODD_PAIRS_ARE_HIGH && p % 2 ? CODE_FACTOR / 16 : CODE_FACTOR;
-      if constexpr (IS_AFFINE) {
-        codes = fma_bfloat16_pairs(codes, pack_halves(factor, factor), broadcast_half(scales.addends[s], h));
-        addends = 0;
-      } else if constexpr (HAS_MINS) {
-        float offset = -ZERO_CODE * UNDERSCALE;
-        codes = fma_bfloat16_pairs(codes, pack_halves(factor, factor), pack_halves(offset, offset));
+      u32 factors = scales.factors[s];
+      u32 addends = NEGATIVE_ZEROS;
+      if constexpr (HAS_ADDENDS) {
         addends = scales.addends[s];
-      } else {  // ZERO_CODE is 0 or a power of two, so this is exact
-        addends = EXPONENT_BITS ? 0x80008000 : multiply_pairs(scales.factors[s], -ZERO_CODE * 0x1p-133f);
+      } else if constexpr (ZERO_CODE != 0) {  // it is a power of two, so this is exact
+        addends = multiply_pairs(factors, -ZERO_CODE * (UNDERSCALE / CODE_FACTOR));
       }
+      if (ODD_PAIRS_ARE_HIGH && p % 2) factors = multiply_pairs(factors, 1.0f / 16);
       fragments[p / 2][2 * (p % 2) + h] =
-          fma_bfloat16_pairs(codes, broadcast_half(scales.factors[s], h), broadcast_half(addends, h));
+          fma_bfloat16_pairs(pairs[p], broadcast_half(factors, h), broadcast_half(addends, h));
     }
   }
 }
-static_assert(HAS_ADDENDS || !ODD_PAIRS_ARE_HIGH, "plain 4-bit integers have a dequantizer of their own");

@@ -8,6 +8,9 @@ constexpr int UNIT_K = 32;  // a warp loads a unit of 16 x 32 weights at once, a
 using GroupScales = u32[8];  // float16
 using GroupZeros = u16[8];   // int8
 
+// Returns a number that bfloat16 holds exactly, in both halves. Unlike `pack_halves`, it costs nothing on a constant.
+DEVICE u32 exact_pair(float value) { return (__float_as_uint(value) >> 16) * 0x10001; }
+
 // The two parts of a word of INT4_AFFINE (kernels/affine.py), which is in the low half. The zero point is a code.
 DEVICE float affine_scale(u32 word) { return float16_to_float(word & ~31); }
 DEVICE float affine_zero_point(u32 word) {
@@ -30,17 +33,18 @@ class Int4Dequantizer {
     for (int h = 0; h < 2; ++h) {
       u32 word = scales[r] >> 16 * h;
       float scale = AFFINE ? affine_scale(word) : float16_to_float(word);
-      if constexpr (WITH_ZEROS || AFFINE) {
-        float zero = AFFINE ? affine_zero_point(word) : 8 + static_cast<signed char>(zeros[r] >> 8 * h);
-        factors_[h][0] = twice(0x1p110f);
-        factors_[h][1] = twice(0x1p106f);
+      if constexpr (WITH_ZEROS) {
+        float zero = 8 + static_cast<signed char>(zeros[r] >> 8 * h);
+        factors_[h][0] = exact_pair(0x1p110f);
+        factors_[h][1] = exact_pair(0x1p106f);
         addends_[h] = twice(zero * -0x1p-23f);
         scales_[h] = twice(scale);
-      } else {  // the zero point is 8, a power of two, so the scale folds in without more rounding
+      } else {  // the scale folds in, without more rounding if the zero point is 8
+        u32 offset = AFFINE ? twice(affine_zero_point(word) * -0x1p-23f) : exact_pair(8 * -0x1p-23f);
         u32 rounded = twice(scale);
-        factors_[h][0] = fma_bfloat16_pairs(rounded, twice(0x1p110f), NEGATIVE_ZEROS);
-        factors_[h][1] = fma_bfloat16_pairs(rounded, twice(0x1p106f), NEGATIVE_ZEROS);
-        addends_[h] = fma_bfloat16_pairs(rounded, twice(8 * -0x1p-23f), NEGATIVE_ZEROS);
+        factors_[h][0] = fma_bfloat16_pairs(rounded, exact_pair(0x1p110f), NEGATIVE_ZEROS);
+        factors_[h][1] = fma_bfloat16_pairs(rounded, exact_pair(0x1p106f), NEGATIVE_ZEROS);
+        addends_[h] = fma_bfloat16_pairs(rounded, offset, NEGATIVE_ZEROS);
       }
     }
   }
@@ -53,8 +57,7 @@ class Int4Dequantizer {
       for (int pair = 0; pair < 4; ++pair) {
         u32 codes = (h ? words.y : words.x) >> 8 * (pair / 2) & 0x000F000F << 4 * (pair % 2);
         u32 weights = fma_bfloat16_pairs(codes, factors_[h][pair % 2], addends_[h]);
-        fragments[pair / 2][2 * (pair % 2) + h] =
-            WITH_ZEROS || AFFINE ? fma_bfloat16_pairs(weights, scales_[h], 0) : weights;
+        fragments[pair / 2][2 * (pair % 2) + h] = WITH_ZEROS ? fma_bfloat16_pairs(weights, scales_[h], 0) : weights;
       }
     }
   }

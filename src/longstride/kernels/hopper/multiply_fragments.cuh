@@ -15,11 +15,12 @@ DEVICE void multiply_k_block(Accumulators& acc, Fragments& weights, const u8 (&x
   int row = lane_index() % 8;
   UNROLL
   for (int mma = 0; mma < MMAS_PER_K_BLOCK; mma += 2) {
-    int swizzled_chunk = (2 * mma + lane_index() / 8) ^ row;
+    int lane_offset = row * K_BLOCK_BYTES + 16 * ((2 * mma + lane_index() / 8) ^ row);
+    asm("" : "+r"(lane_offset));  // so that it is worked out once, and all else is a constant offset
     UNROLL
     for (int j = 0; j < TILE_M / 8; ++j) {
       u32 tokens[4];
-      load_four_matrices(tokens, &x[8 * j + row][16 * swizzled_chunk]);
+      load_four_matrices(tokens, x[8 * j] + lane_offset);
       mma_m16n8k16(&acc[4 * j], weights[mma], &tokens[0]);
       mma_m16n8k16(&acc[4 * j], weights[mma + 1], &tokens[2]);
     }

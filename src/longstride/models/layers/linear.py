@@ -91,18 +91,23 @@ class MergedLinear:
         self, x: Tensor, ctx: ForwardContext, norm: RMSNorm | None, out_dtype: torch.dtype | None = None
     ) -> list[Tensor]:
         """Returns each layer's output, in the order of `projections`."""
-        weights = [gemm.weight for gemm in self.gemms]
-        loras = [gemm.lora for gemm in self.gemms if gemm.lora]
-        if loras and ctx.applies_adapters:
-            ops = ctx.kernels.require(LoraOps)
-            results = ops.merged_lora_linear(x, weights, loras, ctx.layout, norm=norm, out_dtype=out_dtype)
-        else:
-            results = ctx.kernels.merged_linear(x, weights, ctx.num_tokens, norm=norm, out_dtype=out_dtype)
-
+        results = run_together(self.gemms, x, ctx, norm, out_dtype)
         outputs: list[Tensor] = []
         for merged, gemm in zip(results, self.gemms, strict=True):
             outputs += merged.split_with_sizes(gemm.output_sizes, 1)
         return outputs
+
+
+def run_together(
+    gemms: list[Linear], x: Tensor, ctx: ForwardContext, norm: RMSNorm | None, out_dtype: torch.dtype | None = None
+) -> list[Tensor]:
+    """Computes GEMMs of the same input, which share its norm and may overlap."""
+    weights = [gemm.weight for gemm in gemms]
+    loras = [gemm.lora for gemm in gemms if gemm.lora]
+    if loras and ctx.applies_adapters:
+        ops = ctx.kernels.require(LoraOps)
+        return ops.merged_lora_linear(x, weights, loras, ctx.layout, norm=norm, out_dtype=out_dtype)
+    return ctx.kernels.merged_linear(x, weights, ctx.num_tokens, norm=norm, out_dtype=out_dtype)
 
 
 def load_gate_up(builder: ModelBuilder, projections: Projections) -> list[Linear]:

@@ -9,7 +9,7 @@ from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.weights import Activation, RMSNorm, Weight
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
-from longstride.models.layers.linear import MergedLinear, RowParallelLinear, load_gate_up
+from longstride.models.layers.linear import MergedLinear, RowParallelLinear, load_gate_up, run_together
 from longstride.parallel.state import ShardRange
 
 
@@ -69,7 +69,7 @@ class MLP(Layer):
     ) -> Tensor:
         kernels = ctx.kernels
         if len(self.gate_up_projs) == 2:  # their formats differ
-            gate, up = (proj(hidden_states, ctx, norm=norm) for proj in self.gate_up_projs)
+            gate, up = run_together(self.gate_up_projs, hidden_states, ctx, norm)
             kernels.require(DraftingOps).elementwise(self.combine, (gate, up), ctx.num_tokens, out=gate)
             return self.down_proj(gate, ctx, residual)
 

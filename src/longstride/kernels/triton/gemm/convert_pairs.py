@@ -32,15 +32,20 @@ def pairs_to_bfloat16(w, pairs, scale, zero, minimum):
     factor = tl.full(scale.shape, CODE_FACTOR * BFLOAT16_UNDERSCALE, tl.float32)
     addend = zero * -BFLOAT16_UNDERSCALE
 
-    if w.zeros is None and not w.IS_AFFINE and minimum is None:
-        # Both are powers of two, so they absorb the scale without another rounding, and one FMA is enough.
+    if minimum is not None:
+        # The addend makes up for the scale's rounding, so that the middle code keeps its weight.
+        rounded_scale = scale.to(tl.bfloat16).to(tl.float32)
+        factor *= scale
+        addend = tl.fma(-zero, rounded_scale, _weight_at_zero_point(scale, zero, minimum)) * BFLOAT16_UNDERSCALE
+    elif w.zeros is None:
+        # The factor is a power of two, and so is the addend unless the format is affine. So one FMA is enough.
         factor *= scale
         if not w.EXPONENT_BITS:
             addend *= scale
     else:
         pairs = _packed_fma(pairs, factor, addend, "bf16")
         factor = scale
-        addend = _weight_at_zero_point(scale, zero, minimum) * BFLOAT16_UNDERSCALE
+        addend = tl.full(scale.shape, 0, tl.float32)
     return _unpack_halves(_packed_fma(pairs, factor, addend, "bf16"), tl.bfloat16)
 
 
