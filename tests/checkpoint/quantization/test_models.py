@@ -164,6 +164,7 @@ def record_draft_tokens(engine):
 def test_a_quantized_drafter_drafts_the_same_tokens_as_its_floats(folder, drafter):
     _, _, options = write_target_and_drafter(folder, drafter)
     options["speculative_verify"] = "fixed"
+    options["speculative_draft_head"] = "target"  # else only the float head would get an int4 copy
     drafter_folder = options.get("speculative_draft_model_path")
     writer = compressed_tensors("pack-quantized", "W4A16_ASYM", group_size=32)
     choose_writer = matching(r"fc|[qko]_proj|mlp|lm_head|markov", writer)

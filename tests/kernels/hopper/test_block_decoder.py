@@ -21,6 +21,8 @@ KINDS = [
     Kind(WeightFormat.IQ4_NL),
     Kind(WeightFormat.FP8, WHOLE_ROW),
 ]
+# One format for each rule of rounding, since Triton's kernels take long to compile.
+COMPARED_WITH_TRITON = (WeightFormat.INT4_AFFINE, WeightFormat.INT4_K, WeightFormat.IQ3_XXS, WeightFormat.NVFP4)
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
@@ -35,4 +37,5 @@ def test_few_and_many_tokens_are_right_and_have_the_bits_of_triton(kind):
     whole = run_linear(kernels, x, weight, 300, 300)
     assert_near(whole, x.cpu().double() @ exact.T, kernels.dtype)
     assert same_bits(run_linear(kernels, x, weight, 8, 5), whole[:5])
-    assert same_bits(run_linear(TritonKernels(kernels.dtype, kernels.device), x, weight, 16, 16), whole[:16])
+    if kind.format in COMPARED_WITH_TRITON:
+        assert same_bits(run_linear(TritonKernels(kernels.dtype, kernels.device), x, weight, 16, 16), whole[:16])

@@ -14,12 +14,13 @@ from tests.kernels.ops.test_moe import INT4, MoECase
 pytestmark = [pytest.mark.gpu, pytest.mark.needs_gpu]
 
 BFLOAT16 = Kind(WeightFormat.BFLOAT16)
+AFFINE = Kind(WeightFormat.INT4_AFFINE)
 WITH_ZEROS = Kind(WeightFormat.INT4_ZEROS, 32)
 
 
 @pytest.mark.parametrize(
     ("kind", "shared_kind", "num_experts", "top_k", "hidden_size", "intermediate_size"),
-    [(INT4, BFLOAT16, 40, 8, 2048, 512), (WITH_ZEROS, WITH_ZEROS, 70, 3, 384, 128), (INT4, None, 6, 2, 128, 640)],
+    [(INT4, BFLOAT16, 40, 8, 2048, 512), (WITH_ZEROS, WITH_ZEROS, 70, 3, 384, 128), (AFFINE, None, 6, 2, 128, 640)],
     ids=str,
 )
 def test_few_tokens_are_right_and_have_the_bits_of_many(
