@@ -193,7 +193,6 @@ def launch_multimodal(gpu):
     kernels.vision_norm(torch.empty(TIER, 1152), torch.empty(1152), torch.empty(1152), 1e-6, kernels.dtype)
     attention = kernels.new_vision_attention(TIER, 16, 72, kernels.dtype)
     attention.store(slice(0, TIER), torch.empty(TIER, 3 * 1152, dtype=kernels.dtype), torch.empty(TIER, 2, 36))
-    attention.attend(slice(0, TIER))
 
 
 def launch_lora(gpu, dtype=torch.bfloat16, tier=TIER):
