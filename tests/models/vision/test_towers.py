@@ -95,7 +95,12 @@ def test_the_mtp_layer_sees_the_embeddings_and_positions_that_the_target_sees(tm
     tensors = new_mtp()
     add_tensors(tmp_path, tensors)
     engine = new_engine(
-        tmp_path, backend, speculative_algorithm="NEXTN", speculative_verify="fixed", chunked_prefill_size=80
+        tmp_path,
+        backend,
+        speculative_algorithm="NEXTN",
+        speculative_verify="fixed",
+        speculative_draft_head="target",
+        chunked_prefill_size=80,
     )
     report_draft_top_logprobs(engine, 5)
     steps = []

@@ -1,6 +1,7 @@
-"""The embedding overlay and M-RoPE on the CPU (csrc/kernels/step/multimodal.cpp)."""
+"""The embedding overlay and M-RoPE on the CPU (csrc/kernels/step/multimodal.cpp), and a vision tower's ops."""
 
 import threading
+from dataclasses import replace
 from functools import cached_property
 from typing import Self
 
@@ -10,8 +11,11 @@ from torch import Tensor
 from longstride.kernels.cpu.base import CpuBase
 from longstride.kernels.cpu.vision_attention import PagedVisionAttention
 from longstride.kernels.layout import NUM_ROPE_AXES, Layout
-from longstride.kernels.ops.multimodal import MultimodalOps
+from longstride.kernels.ops.multimodal import VISION_ACTIVATIONS, MultimodalOps, VisionGemm
 from longstride.kernels.ops.vision_attention import VisionAttention
+from longstride.kernels.weights import Activation, WeightFormat
+
+_FUSED_ACTIVATIONS = {"gelu_pytorch_tanh": Activation.GELU_TANH, "silu": Activation.SILU}
 
 
 class CpuMultimodalOps(CpuBase, MultimodalOps):
@@ -42,6 +46,23 @@ class CpuMultimodalOps(CpuBase, MultimodalOps):
                 out=rec.output(out),
             )
         return out
+
+    def new_vision_gemm(self, weight: Tensor, bias: Tensor | None) -> VisionGemm:
+        out_features, in_features = weight.shape
+        packed = self.new_weight(out_features, in_features, WeightFormat(str(self.dtype).removeprefix("torch.")))
+        self.pack(packed, 0, weight)
+        packed.bias = bias
+        fused = {name: replace(packed, activation=activation) for name, activation in _FUSED_ACTIVATIONS.items()}
+
+        def gemm(x: Tensor, activation: str | None) -> Tensor:
+            num_rows = torch.tensor([len(x)], dtype=torch.int32)
+            linear = self._own_kernels().linear
+            if activation in fused:
+                return linear(x.float().contiguous(), fused[activation], num_rows)
+            out = linear(x.float().contiguous(), packed, num_rows)
+            return VISION_ACTIVATIONS[activation](out) if activation else out
+
+        return gemm
 
     def new_vision_attention(
         self, num_patches: int, num_heads: int, head_dim: int, dtype: torch.dtype

@@ -1,6 +1,8 @@
 """The optional op set of a model that takes images."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,11 +12,21 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.vision_attention import TorchVisionAttention, VisionAttention
 
+# A vision tower's activation functions, by their names in config.json.
+VISION_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+# Takes rows of any float type, and the name of an activation function or None. Its result has the activations' type.
+VisionGemm = Callable[[Tensor, str | None], Tensor]
+
 
 class MultimodalOps(Kernels):
     """A back end whose steps can hold image tokens.
 
-    The last two ops serve a vision tower, between steps. They are never captured, their inputs have no padding, and
+    The last three ops serve a vision tower, between steps. They are never captured, their inputs have no padding, and
     torch runs them unless a back end has kernels of its own.
     """
 
@@ -39,6 +51,18 @@ class MultimodalOps(Kernels):
         if bias is None:
             return functional.rms_norm(x.float(), weight.shape, weight, eps).to(dtype)
         return functional.layer_norm(x.float(), weight.shape, weight, bias, eps).to(dtype)
+
+    def new_vision_gemm(self, weight: Tensor, bias: Tensor | None) -> VisionGemm:
+        """Prepares a linear layer, from a matrix of the type `dtype` and a float32 bias."""
+        dtype = self.activation_dtype
+        weight = weight.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+
+        def gemm(x: Tensor, activation: str | None) -> Tensor:
+            out = functional.linear(x.to(dtype), weight, bias)
+            return VISION_ACTIVATIONS[activation](out) if activation else out
+
+        return gemm
 
     def new_vision_attention(
         self, num_patches: int, num_heads: int, head_dim: int, dtype: torch.dtype

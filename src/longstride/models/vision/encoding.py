@@ -92,7 +92,7 @@ def activation_bytes(tower: VisionTower, num_tokens: int) -> int:
     patch_bytes = tower.hidden_size * (2 * FLOAT32_BYTES + 2 * gemm_bytes) + NUM_CHANNELS * tower.patch_size**2
     whole_image = num_patches * patch_bytes + num_tokens * tower.embedding_bytes
 
-    intermediate_size = len(tower.layers[0].mlp.up.weight)
+    intermediate_size = tower.layers[0].mlp.up.out_features
     temporaries = 8 * tower.hidden_size * FLOAT32_BYTES + 3 * intermediate_size * gemm_bytes
     return whole_image + min(num_patches, GPU_BLOCK_PATCHES) * temporaries
 
@@ -116,7 +116,7 @@ class _Activations:
         self._coordinates = torch.from_numpy(self._list_patches()).to(device)
         image = torch.from_numpy(pixels.values.copy()).to(device)
         cropped = image[: self._num_rows * tower.patch_size, : self._num_columns * tower.patch_size]
-        self._pixels = cropped.unflatten(1, (-1, tower.patch_size)).unflatten(0, (-1, tower.patch_size))
+        self._pixels = cropped.view(self._num_rows, tower.patch_size, self._num_columns, tower.patch_size, NUM_CHANNELS)
         self._mean = torch.tensor(pixels.mean, dtype=torch.float32, device=device)
         self._std = torch.tensor(pixels.std, dtype=torch.float32, device=device)
 

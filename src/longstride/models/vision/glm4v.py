@@ -7,7 +7,6 @@ from longstride.checkpoint.config import ModelConfig
 from longstride.models.layers.rope import read_sectioned_mrope_axes
 from longstride.models.vision.layers import (
     MLP,
-    Activation,
     AxialRope,
     Patches,
     PositionGrid,
@@ -75,7 +74,7 @@ class Glm4vTower(VisionTower):
         return read_sectioned_mrope_axes(config, num_freqs, default_sections=[8, 12, 12])
 
 
-def _load_gated_mlp(loader: TowerLoader, prefix: str, size: int, intermediate_size: int, activation: Activation) -> MLP:
+def _load_gated_mlp(loader: TowerLoader, prefix: str, size: int, intermediate_size: int, activation: str) -> MLP:
     return MLP(
         gate=loader.linear(f"{prefix}.gate_proj", intermediate_size, size, bias=False),
         up=loader.linear(f"{prefix}.up_proj", intermediate_size, size, bias=False),

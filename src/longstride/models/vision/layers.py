@@ -1,8 +1,6 @@
 """The layers that vision towers share: a pre-norm transformer layer, its MLPs, and the ways to tell positions."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,15 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from longstride.checkpoint.settings import Settings
+from longstride.kernels.ops.multimodal import VISION_ACTIVATIONS
 from longstride.models.vision.weights import Linear, Norm, TowerLoader
-
-Activation = Callable[[Tensor], Tensor]
-
-_ACTIVATIONS: dict[str, Activation] = {
-    "gelu": functional.gelu,
-    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-}
 
 
 class Patches(NamedTuple):
@@ -39,17 +30,17 @@ class MLP(NamedTuple):
 
     up: Linear
     down: Linear
-    activation: Activation
+    activation: str
     gate: Linear | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.gate is None:
-            return self.down(self.activation(self.up(x)))
-        return self.down(self.activation(self.gate(x)) * self.up(x))
+            return self.down(self.up(x, self.activation))
+        return self.down(self.gate(x, self.activation) * self.up(x))
 
     @property
     def num_weights(self) -> int:
-        return sum(linear.weight.numel() for linear in (self.up, self.down, self.gate) if linear is not None)
+        return (2 if self.gate is None else 3) * self.up.out_features * self.up.in_features
 
 
 class VisionLayer(NamedTuple):
@@ -117,6 +108,6 @@ class PositionGrid:
         return (indices + 0.5) / size * 2 - 1
 
 
-def read_activation(config: Settings, default: str) -> Activation:
-    config.expect("hidden_act", *_ACTIVATIONS)
-    return _ACTIVATIONS[config.get("hidden_act", default)]
+def read_activation(config: Settings, default: str) -> str:
+    config.expect("hidden_act", *VISION_ACTIVATIONS)
+    return str(config.get("hidden_act", default))

@@ -1,7 +1,6 @@
 """The vision tower of Qwen3.5 and Qwen3.6, which takes an image of any shape."""
 
 from torch import Tensor
-from torch.nn import functional
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.models.layers.rope import read_interleaved_mrope_axes
@@ -54,7 +53,7 @@ class Qwen35Tower(VisionTower):
         self._merger = MLP(
             up=loader.linear(f"{PREFIX}.merger.linear_fc1", self._merged_size, self._merged_size),
             down=loader.linear(f"{PREFIX}.merger.linear_fc2", self.out_size, self._merged_size),
-            activation=functional.gelu,
+            activation="gelu",
         )
 
     def embed(self, patches: Patches) -> Tensor:

@@ -1,29 +1,28 @@
-"""The linear layers and norms of a vision tower, and the loader that reads them into plain tensors."""
+"""The linear layers and norms of a vision tower, and the loader that reads them."""
 
 import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.tensors import DAMAGE_ADVICE, Shape
 from longstride.kernels.ops.core import Kernels
-from longstride.kernels.ops.multimodal import MultimodalOps
-
-_ISAS_WITH_BFLOAT16 = ("avx512_vnni_bf16", "amx")
+from longstride.kernels.ops.multimodal import MultimodalOps, VisionGemm
 
 
 class Linear(NamedTuple):
-    """A linear layer whose GEMM and result have the type `dtype`, whatever the types of its weight and its input."""
+    """A linear layer whose result has the type `dtype`. In a dry run it has only its shape."""
 
-    weight: Tensor
-    bias: Tensor | None
+    out_features: int
+    in_features: int
     dtype: torch.dtype
+    gemm: VisionGemm | None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x.to(self.dtype), self.weight.to(self.dtype), self.bias)
+    def __call__(self, x: Tensor, activation: str | None = None) -> Tensor:
+        assert self.gemm
+        return self.gemm(x, activation)
 
 
 class Norm(NamedTuple):
@@ -48,7 +47,7 @@ class TowerLoader:
         self.ops = kernels.require(MultimodalOps)
         self.checkpoint = checkpoint.fresh_copy()
         self.device = torch.device("meta") if is_dry_run else kernels.device
-        self.gemm_dtype = _gemm_dtype(kernels)
+        self.gemm_dtype = kernels.activation_dtype
         self.nbytes = 0
         self._weight_dtype = kernels.dtype
         self._is_dry_run = is_dry_run
@@ -56,15 +55,20 @@ class TowerLoader:
     def linear(self, module: str, out_features: int, *in_shape: int, bias: bool = True) -> Linear:
         """Loads a linear layer, or a convolution whose stride is its kernel's size as one over flattened patches."""
         weight = self.tensor(f"{module}.weight", (out_features, *in_shape), self._weight_dtype)
-        bias_tensor = self.tensor(f"{module}.bias", (out_features,), self.gemm_dtype) if bias else None
-        return Linear(weight.flatten(1), bias_tensor, self.gemm_dtype)
+        bias_tensor = self.tensor(f"{module}.bias", (out_features,)) if bias else None
+        return self._new_linear(weight.flatten(1), bias_tensor)
 
     def merged_linear(self, modules: list[str], out_features: int, in_features: int) -> Linear:
         """Loads linear layers with biases as one, whose outputs are theirs side by side."""
-        parts = [self.linear(module, out_features, in_features) for module in modules]
-        weight = torch.cat([part.weight for part in parts])
-        bias = torch.cat([part.bias for part in parts if part.bias is not None])
-        return Linear(weight, bias, self.gemm_dtype)
+        shape = (out_features, in_features)
+        weights = [self.tensor(f"{module}.weight", shape, self._weight_dtype) for module in modules]
+        biases = [self.tensor(f"{module}.bias", (out_features,)) for module in modules]
+        return self._new_linear(torch.cat(weights), torch.cat(biases))
+
+    def _new_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        out_features, in_features = weight.shape
+        gemm = None if self._is_dry_run else self.ops.new_vision_gemm(weight, bias)
+        return Linear(out_features, in_features, self.gemm_dtype, gemm)
 
     def layer_norm(self, module: str, size: int, eps: float) -> Norm:
         return Norm(self.ops, self.tensor(f"{module}.weight", (size,)), self.tensor(f"{module}.bias", (size,)), eps)
@@ -88,12 +92,3 @@ class TowerLoader:
         if not tensor.isfinite().all():
             raise checkpoint.tensors.error_for(name, f"holds NaN or infinity as {dtype}", DAMAGE_ADVICE)
         return tensor
-
-
-def _gemm_dtype(kernels: Kernels) -> torch.dtype:
-    """On a CPU, torch's 16-bit GEMMs are far slower than float32 unless the hardware has instructions for them."""
-    if kernels.device.type != "cpu":
-        return kernels.dtype
-    if kernels.dtype == torch.bfloat16 and kernels.target in _ISAS_WITH_BFLOAT16:
-        return torch.bfloat16
-    return torch.float32
