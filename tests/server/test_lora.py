@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from longstride import LLM, LongstrideError, LoRARequest, SamplingParams
 from longstride.checkpoint.peft import CONFIG_FILE, WEIGHTS_FILE
+from longstride.cli import main
 from longstride.config.options import EngineOptions
 from longstride.engine_process import messages
 from longstride.engine_process.adapter_transfer import AdapterSender, restore_adapter
@@ -157,6 +158,11 @@ def test_loading_is_off_unless_a_folder_is_allowed(folder, adapters, one_slot):
     with server_thread(folder, lora_modules=[f"sql={adapters / 'sql'}"], **SMALL) as served:
         for route in ("/v1/load_lora_adapter", "/unload_lora_adapter"):
             assert served.http.post(route, json=body).status_code == 403
+
+
+def test_the_terminal_refuses_adapters_that_it_could_not_choose(capsys):
+    assert main(["generate", "m", "prompt", "--lora-modules", "a=b"]) != 0
+    assert "give the adapter as MODEL" in capsys.readouterr().err
 
 
 def test_a_peft_folder_is_served_as_a_model(adapters, expected):

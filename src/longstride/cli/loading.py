@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from longstride.config.options import EngineOptions
+from longstride.errors import LongstrideError
 
 if TYPE_CHECKING:
     from longstride.engine_process.process import EngineProcess
@@ -23,6 +24,12 @@ def divert_tp_worker(model: str, options: EngineOptions) -> None:
     from longstride.startup.tp_worker import run_if_tp_worker
 
     run_if_tp_worker(model, options)
+
+
+def refuse_named_adapters(options: EngineOptions) -> None:
+    """A terminal has no way to name an adapter, so it would get the base model unawares."""
+    if options.lora_modules:
+        raise LongstrideError("this command cannot choose among --lora-modules; give the adapter as MODEL")
 
 
 @contextmanager

@@ -47,7 +47,7 @@ class AdapterCache:
         self._options = options
         self._read = lru_cache(2 * (options.max_loras or DEFAULT_MAX_LORAS))(read)
 
-    def for_each_prompt(self, requests: object, num_prompts: int) -> list[LoraAdapter | None]:
+    def for_each_prompt(self, requests: LoraRequests, num_prompts: int) -> list[LoraAdapter | None]:
         """Reads the `lora_request` of a call."""
         if not isinstance(requests, Sequence):
             requests = [requests for _ in range(num_prompts)]

@@ -54,7 +54,7 @@ def _log_memory(started: StartedRank) -> None:
         f"{capacity.num_snapshots} states in the prefix cache": capacity.num_snapshots * spec.snapshot_bytes(),
         "the draft model's int4 LM head": started.draft_head_bytes,
         "the vision tower": started.vision_bytes,
-        f"{capacity.max_loras} adapters of rank {capacity.max_lora_rank}": started.lora_bytes,
+        "LoRA adapters": started.lora_bytes,
         "experts on the host": started.host_expert_bytes,
     }
     sizes = [f"{format_bytes(num_bytes)} for {part}" for part, num_bytes in parts.items() if num_bytes]

@@ -13,7 +13,7 @@ from typer import Option
 from longstride.cli.flags.engine import ENGINE_FLAGS, ChatTemplate, Model
 from longstride.cli.flags.groups import with_flag_groups
 from longstride.cli.flags.sampling import sampling_flags
-from longstride.cli.loading import load_front_end
+from longstride.cli.loading import load_front_end, refuse_named_adapters
 from longstride.config.options import EngineOptions
 from longstride.errors import RequestError
 
@@ -40,6 +40,7 @@ def chat(
     if system is not None:
         opening.append({"role": "system", "content": system})
 
+    refuse_named_adapters(options)
     with load_front_end(model, options, chat_template) as front_end:
         front_end.tokenizer.require_vocabulary("chat")
         front_end.template.check_compiles()

@@ -7,7 +7,7 @@ from typer import Argument
 from longstride.cli.flags.engine import ENGINE_FLAGS, Model
 from longstride.cli.flags.groups import with_flag_groups
 from longstride.cli.flags.sampling import sampling_flags
-from longstride.cli.loading import load_front_end
+from longstride.cli.loading import load_front_end, refuse_named_adapters
 from longstride.config.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -24,5 +24,6 @@ def generate(model: Model, prompt: PromptText, *, params: "SamplingParams", opti
     """Continue a text in the terminal."""
     from longstride.cli.terminal import stream_completion
 
+    refuse_named_adapters(options)
     with load_front_end(model, options) as front_end:
         stream_completion(front_end, prompt, params)
