@@ -23,7 +23,7 @@ constexpr Size MAX_HEAD_DIM = 256;
 constexpr Size MAX_ATTENTION_HEAD_DIM = 512;
 constexpr Size MAX_MLA_HEAD_DIM = 512;
 constexpr Size MAX_MHC_STREAMS = 4;
-constexpr Size LORA_RANK_BLOCK = 8;  // ranks of an adapter that are stored and multiplied together
+constexpr Size LORA_RANK_BLOCK = 4;  // ranks of an adapter that are stored and multiplied together
 
 // How a weight is stored. Caches and tables use the floating-point formats too.
 enum class Format {

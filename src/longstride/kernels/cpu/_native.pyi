@@ -18,7 +18,7 @@ MAX_MLA_HEAD_DIM: int = 512
 
 MAX_MHC_STREAMS: int = 4
 
-LORA_RANK_BLOCK: int = 8
+LORA_RANK_BLOCK: int = 4
 
 class Format(enum.Enum):
     FLOAT32 = 0
