@@ -5,7 +5,7 @@ from torch import Tensor
 
 from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.weights import Activation, RMSNorm
-from longstride.models.layers.base import ForwardContext, Layer
+from longstride.models.layers.base import ForwardContext, Layer, split_heads
 from longstride.models.layers.builder import ModelBuilder
 from longstride.models.layers.linear import Linear
 
@@ -38,9 +38,10 @@ class PerLayerEmbeddings:
         inputs = self.parallel.vocab_parallel_embed(kernels, self.table, ctx.layout.input_ids, num_tokens)
         projected = self.projection(_as_activations(embeddings, ctx), ctx, out_dtype=torch.float32)
 
-        for source, target in zip(projected.split(self.width, 1), inputs.split(self.width, 1), strict=True):
+        inputs = split_heads(inputs, self.width)
+        for source, target in zip(split_heads(projected, self.width).unbind(1), inputs.unbind(1), strict=True):
             kernels.add_rms_norm(source, self.norm, num_tokens, target, self.scale)
-        return inputs.unflatten(1, (-1, self.width))
+        return inputs
 
 
 class PerLayerGate(Layer):
