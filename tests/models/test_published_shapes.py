@@ -74,6 +74,8 @@ def dry_run(folder, values):
     for name, (shape, dtype) in published_tensors(values).items():
         index._add(TensorEntry(Path("model.safetensors"), 0, name, tuple(shape), dtype))
 
+    if values["model_type"] == "gemma4_text":
+        values = {"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4", "text_config": values}
     source = ModelSource(write_config(values, folder))
     config = ModelConfig.read(source)
     checkpoint = SafetensorsCheckpoint(index, read_quantization(source, config))

@@ -86,7 +86,7 @@ def read_layer_type_rope(config: ModelConfig, layer_type: str, head_dim: int, de
     """Reads one RoPE of a model whose rope_parameters have a section for each type of layer."""
     config.expect("rope_scaling")
     section = config.get_section("rope_parameters").get_dict(layer_type) or default
-    layer_config = ModelConfig(config.values | {"rope_parameters": section}, config.file)
+    layer_config = ModelConfig(config.values | {"rope_parameters": section, "text_config": None}, config.file)
     if section.get("rope_type") != "proportional":
         _read_rope_parameters(layer_config).expect("partial_rotary_factor", 1)
     return read_rope(layer_config, head_dim)
