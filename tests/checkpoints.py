@@ -195,7 +195,12 @@ def _build_model(family, overrides):
         config = find_class("TextConfig")(**values)
     else:
         config = find_class("Config")(**values)
-    return find_class("ForCausalLM")(config)
+
+    model = find_class("ForCausalLM")(config)
+    if family == "gpt_oss":  # transformers 5.17 clamps at 7, whatever the config says
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = config.swiglu_limit
+    return model
 
 
 def glm4v_text_config(values):

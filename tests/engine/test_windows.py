@@ -17,7 +17,11 @@ FAMILIES = ["gpt_oss", "gemma4", "gemma4_moe", "mistral"]
 MODEL = {"dtype": "bfloat16", "context_length": CONTEXT}
 NGRAM = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 6, "speculative_verify": "fixed"}
 
-pytestmark = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
+# A GPU compiles kernels for each family's shapes, so it runs only two families.
+CASES = [(isa, family) for isa in ISAS[:1] for family in FAMILIES]
+CASES += [pytest.param("triton", family, marks=TRITON_ON_GPU.marks) for family in ("gpt_oss", "gemma4")]
+
+pytestmark = pytest.mark.parametrize(("backend", "family"), CASES)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +50,6 @@ def engine_that_recycles(folder, backend, **options):
     return engine
 
 
-@pytest.mark.parametrize("family", FAMILIES)
 def test_batch_chunks_capture_overlap_and_recycling_change_no_bit(folders, backend, family):
     plain = engine_that_keeps_all_pages(folders[family], backend, threads=1, in_flight=1, chunked_prefill_size=1024)
 
@@ -61,7 +64,6 @@ def test_batch_chunks_capture_overlap_and_recycling_change_no_bit(folders, backe
     check()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
 def test_a_prefix_hit_restores_the_windows(folders, backend, family):
     params = SamplingParams(max_tokens=12, seed=0, logprobs=2)
     shared = random_prompt(300)
@@ -80,7 +82,6 @@ def test_a_prefix_hit_restores_the_windows(folders, backend, family):
     assert cached_tokens[4] == 192
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "gemma4"])
 @pytest.mark.parametrize("in_flight", [1, 2])
 def test_speculation_and_preemption_change_no_bit(folders, backend, family, in_flight):
     work = [

@@ -67,6 +67,8 @@ SHAPES = {
     "granite-moe-published": ("granitemoe", {}),
     "granite-moe-renamed": ("granitemoe", {"fused": True, "tie_word_embeddings": False, "attention_bias": True}),
 }
+# These would take a GPU long to compile, and run no kernel that the others do not.
+CPU_ONLY_SHAPES = {"mistral", "qwen2", "qwen2-sliding", "gpt-oss"}
 
 REAL_HEADS = {
     "qwen3": {"head_dim": 128},
@@ -126,6 +128,8 @@ def round_matrices(model, kernels, quantization):
 @pytest.mark.parametrize("backend", ["reference", *ISAS, TRITON_ON_GPU])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_float32_matches_on_odd_shapes(tmp_path, backend, shape):
+    if backend == "triton" and shape in CPU_ONLY_SHAPES:
+        pytest.skip("other shapes cover its kernels")
     assert worst_error(tmp_path, backend, shape) < FLOAT32_TOLERANCE
 
 
