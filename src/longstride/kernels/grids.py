@@ -51,7 +51,7 @@ def expand_grid(words: Tensor, sub_scale_bytes: Tensor | None, grid: Tensor) -> 
     points = octet_bytes[..., :-1]
     signs = octet_bytes[..., -1]
 
-    extra_bytes = [] if sub_scale_bytes is None else sub_scale_bytes.view(torch.uint8).long().split(1, dim=2)
+    extra_bytes = () if sub_scale_bytes is None else torch.split(sub_scale_bytes.view(torch.uint8).long(), 1, dim=2)
     if len(extra_bytes) == 2:
         high_bits = extra_bytes[1] >> 2 * octet & 3
         if points.shape[3] == 1:

@@ -57,6 +57,15 @@ def test_logprobs_match_transformers(folder, case):
     assert_matches_transformers(folder, float_folder)
 
 
+def test_a_gate_and_an_up_projection_in_different_orders_stay_packed(folder):
+    writer = gptq(desc_act=True)
+    write_checkpoint(folder, "llama")
+    quantize_folder(folder, writer.config, matching("_proj", writer))
+
+    mlp = new_engine(folder).model.layers[0].sublayers[1]
+    assert [proj.weight.format.value for proj in mlp.gate_up_projs] == ["int4-zeros", "int4-zeros"]
+
+
 def test_modules_may_have_different_bit_widths(folder):
     int4 = auto_round("auto_round:auto_gptq", sym=True)
     int8 = auto_round("auto_round:auto_gptq", 8, 64, sym=True)

@@ -154,7 +154,7 @@ def _random_two_level_block(shape: tuple[int, int], spec: PackSpec, std: float, 
     """Draws a K-quant or a codebook format. Its scales have random signs, since its values' mean need not be zero."""
     format = spec.format
     device = generator.device
-    values_shape, scales_shape, *sub_scales_shape = format.shapes(*shape, spec.group_size)
+    values_shape, scales_shape, *other_shapes = format.shapes(*shape, spec.group_size)
 
     num_codes = 2**format.bits
     if format.has_grid:
@@ -164,8 +164,8 @@ def _random_two_level_block(shape: tuple[int, int], spec: PackSpec, std: float, 
         values = torch.randint(num_codes, values_shape, generator=generator, dtype=torch.int8, device=device) + lowest
 
     sub_scales = None
-    if sub_scales_shape:
-        sub_scales = torch.full(*sub_scales_shape, _SUB_SCALE, dtype=torch.int8, device=device)
+    if other_shapes:
+        sub_scales = torch.full(other_shapes[0], _SUB_SCALE, dtype=torch.int8, device=device)
 
     scales = torch.ones(scales_shape, device=device)
     if format.has_mins:

@@ -62,8 +62,8 @@ class WeightPacker:
         """Whether these lists of matrices take little more memory in one weight than in a weight each."""
 
         def count_bytes(readers: list[MatrixReader]) -> int:
-            spec = self.choose_spec(readers, quantize_to) or self.float_spec
-            return self.count_bytes(WeightPlan(readers, spec))
+            plan = self._plan_exactly(readers, quantize_to) or WeightPlan(readers, self.float_spec)
+            return self.count_bytes(plan)
 
         all_readers = [reader for part in parts for reader in part]
         return count_bytes(all_readers) <= _MAX_MERGED_GROWTH * sum(map(count_bytes, parts))
@@ -91,13 +91,9 @@ class WeightPacker:
         num_experts: int = 1,
     ) -> WeightPlan:
         """Plans one weight. If no packed format holds it exactly, it is dequantized, with a warning."""
-        spec = self.choose_spec(readers, quantize_to)
-        if spec is not None:
-            if all(reader.input_permutations is None for reader in readers):
-                return WeightPlan(readers, spec, gated, num_experts)
-            input_permutation = _find_common_permutation(readers, num_experts)
-            if input_permutation is not None:
-                return WeightPlan(readers, spec, gated, num_experts, input_permutation)
+        plan = self._plan_exactly(readers, quantize_to, num_experts)
+        if plan is not None:
+            return replace(plan, gated=gated)
 
         if not self._is_dry_run:
             self._warn_of_dequantization(readers)
@@ -129,6 +125,19 @@ class WeightPacker:
             weight.input_permutation = plan.input_permutation.contiguous().to(self._kernels.device)
             weight.num_padding_columns = plan.num_padding_columns
         return weight
+
+    def _plan_exactly(
+        self, readers: list[MatrixReader], quantize_to: WeightFormat | None, num_experts: int = 1
+    ) -> WeightPlan | None:
+        """Returns None unless these matrices share a spec, and each expert's share the order of their columns."""
+        spec = self.choose_spec(readers, quantize_to)
+        if spec is None:
+            return None
+        plan = WeightPlan(readers, spec, num_experts=num_experts)
+        if all(reader.input_permutations is None for reader in readers):
+            return plan
+        input_permutation = _find_common_permutation(readers, num_experts)
+        return None if input_permutation is None else replace(plan, input_permutation=input_permutation)
 
     def _preferred_spec(self, reader: MatrixReader, quantize_to: WeightFormat | None) -> PackSpec:
         """Returns the spec in which these matrices would be packed on their own."""

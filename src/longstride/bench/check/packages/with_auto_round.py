@@ -71,4 +71,4 @@ def _decode_gptq(state: dict[str, Tensor], bits: int, is_v1: bool) -> Tensor:
         setattr(layer, name, tensor)
 
     inputs = torch.arange(in_features)
-    return torch.cat([layer((rows[:, None] == inputs).float()) for rows in inputs.split(_INPUTS_PER_PASS)])
+    return torch.cat([layer((rows[:, None] == inputs).float()) for rows in torch.split(inputs, _INPUTS_PER_PASS)])
