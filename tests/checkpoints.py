@@ -101,6 +101,7 @@ _NEMOTRON = {
     "moe_intermediate_size": 32,
     "moe_shared_expert_intermediate_size": 64,
     "routed_scaling_factor": 2.5,
+    "time_step_min": 1e-12,  # it is for initialization, but transformers 5.17 also clamps a prefill's steps to it
     "pad_token_id": None,
 }
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
@@ -156,7 +157,7 @@ def edit_json(path, **changes):
 
 
 def _randomize(name, parameter):
-    if name.endswith("A_log"):
+    if name.endswith(("A_log", "mixer.dt_bias", "mamba.dt_bias")):
         parameter.uniform_(-4, 1)
     elif parameter.dim() > 1:
         parameter.normal_(std=parameter.shape[-1] ** -0.5)

@@ -57,7 +57,7 @@ SHAPES = {
     "qwen3-moe-renormalized": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),
     "qwen3-moe-every-other": ("qwen3_moe", {"decoder_sparse_step": 2, "fused": True}),
     "qwen3-next": ("qwen3_next", {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}),
-    "granite-4-moe": ("granitemoehybrid", {"mamba_n_groups": 2, "mamba_d_state": 48, "shared_intermediate_size": 21}),
+    "granite-4-moe": ("granitemoehybrid", {"mamba_n_heads": 2, "mamba_d_state": 48, "shared_intermediate_size": 21}),
     "granite-4-dense-rope": (
         "granitemoehybrid",
         {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True, "mamba_conv_bias": False},

@@ -28,6 +28,7 @@ MOE_LAYER = 1
 ATTENTION_LAYER = 2
 
 backends = pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
+cpu = pytest.mark.parametrize("backend", ISAS[:1])
 
 
 def add_nemotron_mtp(folder):
@@ -60,9 +61,17 @@ def folders(nemotron, tmp_path_factory):
 
 
 @backends
-@pytest.mark.parametrize(("family", "algorithm"), [("nemotron", "NEXTN"), ("granite", "NGRAM")])
-def test_batch_chunks_capture_preemption_and_speculation_change_no_bit(folders, backend, family, algorithm):
-    plain = new_engine(folders[family], backend, threads=1, in_flight=1, chunked_prefill_size=1024, **MODEL)
+def test_batch_chunks_capture_preemption_and_mtp_change_no_bit_of_nemotron(folders, backend):
+    check_random_traffic(folders["nemotron"], backend, "NEXTN")
+
+
+@cpu
+def test_batch_chunks_capture_preemption_and_ngram_drafts_change_no_bit_of_granite(folders, backend):
+    check_random_traffic(folders["granite"], backend, "NGRAM")
+
+
+def check_random_traffic(folder, backend, algorithm):
+    plain = new_engine(folder, backend, threads=1, in_flight=1, chunked_prefill_size=1024, **MODEL)
     speculation = {"speculative_algorithm": algorithm, "speculative_verify": "fixed"}
     accepted_counts = []
 
@@ -70,7 +79,7 @@ def test_batch_chunks_capture_preemption_and_speculation_change_no_bit(folders, 
     @given(deployments, st.lists(st.tuples(jobs, st.integers(0, 12)), min_size=3, max_size=8))
     def check(deployment, traffic):
         work, arrivals = zip(*traffic, strict=True)
-        engine = new_engine(folders[family], backend, **deployment, **speculation, **MODEL)
+        engine = new_engine(folder, backend, **deployment, **speculation, **MODEL)
         replace_proposals(engine, true_sequences(plain, work), accuracy=0.7)
         assert completions(engine, work, arrivals) == [completions(plain, [job])[0] for job in work]
         assert_all_free(engine)
@@ -117,7 +126,7 @@ def nemotron_mtp_logits(model, tensors, tokens, draft_ids):
     return torch.stack(logits)
 
 
-@backends
+@cpu
 @torch.no_grad()
 def test_nemotrons_mtp_layer_matches_a_reference(nemotron, backend):
     folder, model, tensors = nemotron

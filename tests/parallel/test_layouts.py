@@ -43,7 +43,8 @@ NINE_HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size":
         ("qwen3_5_moe", SHARDABLE_GDN | {"fused": True}, 2, 1, "a2a"),
         ("granitemoe", {}, 2, 2, "a2a"),
         ("qwen3_next", {"linear_num_key_heads": 2, "linear_num_value_heads": 8}, 4, 1, "a2a"),
-        ("granitemoehybrid", {"mamba_n_groups": 2, "mamba_proj_bias": True}, 4, 2, "a2a"),  # ranks share a group
+        ("granitemoehybrid", {"mamba_proj_bias": True}, 2, 2, "a2a"),
+        ("nemotron_h", {}, 4, 1, "a2a"),  # two ranks share each group
         ("nemotron_h", {"mamba_num_heads": 6, "n_groups": 3, "moe_latent_size": 32}, 2, 1, "a2a"),
         ("gpt_oss", {}, 4, 2, "a2a"),
         ("gemma4", {}, 2, 2, "ag_rs"),

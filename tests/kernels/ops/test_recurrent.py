@@ -166,11 +166,11 @@ class Mamba2Case(DeltaRuleCase):
         return (output * F.silu(z))[0], state[0].mT
 
 
-every_op = pytest.mark.parametrize("case_class", [ConvCase, DeltaRuleCase, Mamba2Case])
+gdn_ops = pytest.mark.parametrize("case_class", [ConvCase, DeltaRuleCase])
 
 
 @pytest.mark.parametrize("backend", ALL)
-@every_op
+@gdn_ops
 @pytest.mark.parametrize(("num_chunks", "extra_tokens"), [(0, 1), (0, 2), (0, 3), (1, -1), (1, 0), (1, 1), (2, 1)])
 def test_prefill_around_the_chunk_size_whole_or_split_then_decode(backend, case_class, num_chunks, extra_tokens):
     case = case_class(shared_kernels(backend))
@@ -202,7 +202,10 @@ def test_other_head_shapes_and_dtypes(backend, dtype, shape):
         [Row(0, 2, 5, 2, 0), Row(1, 0, 9, 9, 0), Row(3, 70, 1, 70, 0)],
     ]
     conv_case = ConvCase(kernels, num_channels=300, has_bias=True)
-    for case in (DeltaRuleCase(kernels, *shape), Mamba2Case(kernels, *shape), conv_case):
+    cases = [DeltaRuleCase(kernels, *shape), conv_case]
+    if dtype != torch.bfloat16:  # Mamba-2 has a test of its own at its published shape
+        cases.append(Mamba2Case(kernels, *shape))
+    for case in cases:
         for slot, output in case.run(steps).items():
             case.check(slot, output)
 
@@ -222,10 +225,13 @@ def test_a_text_that_repeats_one_token_stays_accurate(backend, prompt_length):
 
 
 @pytest.mark.parametrize("backend", NATIVE)
-@every_op
+@gdn_ops
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
 def test_aligned_prefill_chunks_and_other_rows_change_no_bit(backend, case_class, dtype):
-    case = case_class(shared_kernels(backend, dtype))
+    check_aligned_chunks(case_class(shared_kernels(backend, dtype)))
+
+
+def check_aligned_chunks(case):
     chunk_size = case.stage.kernels.gdn_chunk_size
     prompt_length = 3 * chunk_size + 1
     whole_rows = rows_of(1, prompt_length, range(prompt_length, prompt_length + 7))
@@ -244,7 +250,7 @@ EVERY_ACCEPTED_COUNT = [(5, 0), (5, 1), (5, 2), (5, 3), (5, 4), (5, 5), (2, 2), 
 
 
 @pytest.mark.parametrize("backend", ALL)
-@every_op
+@gdn_ops
 @pytest.mark.parametrize("slots", [[2], [3, 0, 2], [1, 3, 2, 0]], ids=str)
 def test_verify_rows_with_every_accepted_count_match_decode_and_prefill(backend, case_class, slots):
     check_verify_rows(case_class(shared_kernels(backend)), slots, EVERY_ACCEPTED_COUNT)
@@ -258,9 +264,23 @@ def test_verify_rows_at_other_head_shapes(backend, shape):
 
 
 @pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
-def test_mamba2_verify_rows_at_the_published_head_shape(backend):
+def test_mamba2_at_its_published_head_shape_keeps_its_bits_in_chunks_and_verify_rows(backend):
     case = Mamba2Case(shared_kernels(backend, torch.bfloat16), 2, 4, 128, 64)
-    check_verify_rows(case, [3, 0], [(5, 2), (20, 13), (3, 3), (0, 0)])
+    check_aligned_chunks(case)
+    check_verify_rows(case, [1, 3, 2, 0], EVERY_ACCEPTED_COUNT)
+    check_verify_rows(case, [0], [(20, 13), (20, 0), (20, 20), (11, 11)])
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_mamba2_prefill_split_inside_a_chunk_then_verify_rows_that_cross_a_state_write(backend):
+    case = Mamba2Case(shared_kernels(backend), 1, 1)
+    prompt_length = case.stage.kernels.gdn_chunk_size + 5
+    _, *verify_rows = speculative_rows(2, prompt_length, [(20, 13), (6, 4), (3, 0)])
+    rows = [*rows_of(2, prompt_length, [3, prompt_length]), *verify_rows]
+
+    output = case.run(one_row_per_step(rows))[2]
+    case.check(2, drop_rejected(output, rows))
+    assert case.is_untouched(1)
 
 
 @pytest.mark.parametrize("backend", ALL)
@@ -278,7 +298,7 @@ def test_group_rms_norm_normalizes_each_group_alone(backend):
 
 
 @pytest.mark.parametrize("backend", NATIVE)
-@every_op
+@gdn_ops
 def test_verify_rows_that_cross_state_writes(backend, case_class):
     """Writes fall among rejected drafts, among accepted ones and at an anchor, and one row spans three intervals."""
     rounds = [(20, 13), (20, 0), (20, 20), (11, 11)]

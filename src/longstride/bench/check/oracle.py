@@ -77,6 +77,8 @@ def _build_on_meta_device(values: Json) -> Any:
         if getattr(module, "rotary_emb", None) is not None:
             rope_class = type(module.rotary_emb)
             module.rotary_emb = rope_class(text_config)
+        if hasattr(module, "time_step_limit"):  # transformers 5.17 gives Nemotron a lower limit that it does not have
+            module.time_step_limit = (0.0, float("inf"))
         if hasattr(module, "scalar_embed_scale"):
             module.embed_scale = torch.tensor(module.scalar_embed_scale)
     return model.eval()
