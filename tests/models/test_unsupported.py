@@ -28,12 +28,32 @@ TRAINING_ONLY = {
     "pretraining_tp",
     "use_cache",
     "num_nextn_predict_layers",
+    "hidden_dropout",
+    "rescale_prenorm_residual",
+    "time_step_min",
+    "time_step_max",
+    "time_step_floor",
+}
+# These choose among ways to compute the same thing, or ask for less precision than is used.
+IMPLEMENTATION_ONLY = {
+    "chunk_size",
+    "mamba_chunk_size",
+    "use_mamba_kernels",
+    "mamba_ssm_cache_dtype",
+    "residual_in_fp32",
+    "moe_shared_expert_overlap",
+    "num_logits_to_keep",
 }
 TOKEN_IDS = {"pad_token_id", "bos_token_id", "eos_token_id"}
 READ_DIRECTLY = {"rope_parameters", "rope_theta", "mlp_only_layers", "compress_rates", "num_experts"}
 INACTIVE = {"max_window_layers"}  # without use_sliding_window
 INACTIVE |= {"top_k_experts", "moe_intermediate_size", "vocab_size_per_layer_input"}  # in some Gemma 4 models
-EXEMPT = TRAINING_ONLY | TOKEN_IDS | READ_DIRECTLY | INACTIVE
+INACTIVE_IN_FAMILY = {
+    "qwen3_next": {"intermediate_size"},  # it has no dense layer
+    "granitemoehybrid": {"mamba_expand"},  # mamba_d_head says the same
+    "nemotron_h": {"expand", "mamba_proj_bias", "mtp_layers_block_type"},  # transformers reads none, and MTP the last
+}
+EXEMPT = TRAINING_ONLY | IMPLEMENTATION_ONLY | TOKEN_IDS | READ_DIRECTLY | INACTIVE
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +90,7 @@ def test_every_setting_of_transformers_is_read_or_checked(folders, family):
     assert "hidden_size" in settings
 
     unread = settings - build_and_check(folders[family]).used_keys
-    assert unread - EXEMPT == set()
+    assert unread - EXEMPT - INACTIVE_IN_FAMILY.get(family, set()) == set()
 
 
 @pytest.mark.parametrize(

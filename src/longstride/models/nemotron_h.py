@@ -91,7 +91,7 @@ def _build_moe(builder: ModelBuilder, prefix: str) -> Layer:
     config = builder.config
     config.expect("n_shared_experts", 1)
     name = f"{prefix}.mixer"
-    latent_size = config.get_size("moe_latent_size") if "moe_latent_size" in config.values else None
+    latent_size = config.get_size("moe_latent_size") if config.get("moe_latent_size") else None
 
     router = load_router(builder, f"{name}.gate", renormalize=config.get_bool("norm_topk_prob", True))
     correction_bias = builder.loader.float_tensor(f"{name}.gate.e_score_correction_bias", read_num_experts(config))

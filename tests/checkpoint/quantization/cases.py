@@ -16,7 +16,7 @@ LANGUAGE_MODEL = r"^model\.(?!visual).*"
 # This leaves out the routers and the two small gates of a Gated DeltaNet.
 PROJECTIONS = LANGUAGE_MODEL + r"(_proj|_qkv|_z|_linear)(\.weight)?$"
 ROUTED_EXPERTS = LANGUAGE_MODEL + r"\.experts\."
-QWEN3_NEXT_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32}
+QWEN3_NEXT_SIZES = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "moe_intermediate_size": 64}
 
 
 class QuantizedModel(NamedTuple):
@@ -41,7 +41,7 @@ QUANTIZED_MODELS = {
     "fp8-per-tensor": QuantizedModel("qwen3", {}, compressed_tensors("float-quantized", "FP8")),
     "fp8-per-channel-fused": QuantizedModel("granitemoe", {}, compressed_tensors("float-quantized", "FP8_DYNAMIC")),
     "fp8-blocks-fused": QuantizedModel("qwen3_5_moe", {"fused": True}, fp8_blocks(32)),
-    "qwen3-next-fp8-blocks": QuantizedModel("qwen3_next", QWEN3_NEXT_HEADS, fp8_blocks(32), r"_proj\.|_proj$|qkvz"),
+    "qwen3-next-fp8-blocks": QuantizedModel("qwen3_next", QWEN3_NEXT_SIZES, fp8_blocks(32), r"_proj\.|_proj$|qkvz"),
     "granite-4-fp8": QuantizedModel("granitemoehybrid", {}, compressed_tensors("float-quantized", "FP8_DYNAMIC")),
     "nemotron-fp8": QuantizedModel("nemotron_h", {}, modelopt_fp8(), "_proj"),
     "nemotron-nvfp4": QuantizedModel("nemotron_h", {"moe_latent_size": 32}, modelopt_nvfp4(), "_proj"),

@@ -39,9 +39,9 @@ def load_ssm_state(
     """Loads a [BLOCK_V, BLOCK_K] tile of a head's state from value dimension `start_v` on, or zeros if it has none."""
     ptrs, mask = _fragment_ptrs(state_ptr, start_v, HEAD_K_DIM, HEAD_V_DIM, BLOCK_K, BLOCK_V)
     fragments = load_before_wait(ptrs, tl.where(has_state, mask, False), 0.0)
-    # The axes are: v fragment, k fragment, r, c, h, e.
-    fragments = tl.reshape(fragments, (BLOCK_V // _FRAGMENT_V, BLOCK_K // _FRAGMENT_K, 8, 4, 2, 2))
-    return tl.reshape(tl.permute(fragments, (0, 4, 2, 1, 3, 5)), (BLOCK_V, BLOCK_K))
+    # The axes are: k fragment, v fragment, r, c, h, e.
+    fragments = tl.reshape(fragments, (BLOCK_K // _FRAGMENT_K, BLOCK_V // _FRAGMENT_V, 8, 4, 2, 2))
+    return tl.reshape(tl.permute(fragments, (1, 4, 2, 0, 3, 5)), (BLOCK_V, BLOCK_K))
 
 
 @device_function
@@ -54,8 +54,8 @@ def store_ssm_state(state_ptr, start_v, state, HEAD_K_DIM: tl.constexpr, HEAD_V_
     ptrs, mask = _fragment_ptrs(state_ptr, start_v, HEAD_K_DIM, HEAD_V_DIM, BLOCK_K, BLOCK_V)
     # The axes are: v fragment, h, r, k fragment, c, e.
     fragments = tl.reshape(state, (NUM_V_FRAGMENTS, 2, 8, NUM_K_FRAGMENTS, 4, 2))
-    fragments = tl.permute(fragments, (0, 3, 2, 4, 1, 5))
-    tl.store(ptrs, tl.reshape(fragments, (NUM_V_FRAGMENTS, NUM_K_FRAGMENTS, _FRAGMENT_SIZE)), mask)
+    fragments = tl.permute(fragments, (3, 0, 2, 4, 1, 5))
+    tl.store(ptrs, tl.reshape(fragments, (NUM_K_FRAGMENTS, NUM_V_FRAGMENTS, _FRAGMENT_SIZE)), mask)
 
 
 @device_function
@@ -67,9 +67,12 @@ def _fragment_ptrs(
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ):
-    """Returns the pointers to a tile's fragments, as [v fragments, k fragments, 128], and their mask."""
-    v_fragment = start_v // _FRAGMENT_V + tl.arange(0, BLOCK_V // _FRAGMENT_V)[:, None, None]
-    k_fragment = tl.arange(0, BLOCK_K // _FRAGMENT_K)[None, :, None]
+    """Returns the pointers to a tile's fragments, as [k fragments, v fragments, 128], and their mask.
+
+    Triton spreads warps along the middle axis first, and a tensor core's accumulator spreads them along v.
+    """
+    v_fragment = start_v // _FRAGMENT_V + tl.arange(0, BLOCK_V // _FRAGMENT_V)[None, :, None]
+    k_fragment = tl.arange(0, BLOCK_K // _FRAGMENT_K)[:, None, None]
     offsets = v_fragment * (_FRAGMENT_V * HEAD_K_DIM) + tl.arange(0, _FRAGMENT_SIZE)[None, None, :]
     ptrs = state_ptr + offsets + k_fragment * _FRAGMENT_SIZE
     mask = (k_fragment < HEAD_K_DIM // _FRAGMENT_K) & (v_fragment < HEAD_V_DIM // _FRAGMENT_V)

@@ -42,7 +42,6 @@ from longstride.kernels.triton.work_lists import (
 
 _SMALL_STATE_SIZE = 64 * 128  # numbers in a head's state; up to this many take half of four warps' registers
 _SMALL_STATES_PER_SM = 3
-_PREFETCHES_STATE = True
 
 
 def recurrent_scan(gpu: Gpu, scan: ScanArg, buffered_updates: Tensor, layout: Layout) -> None:
@@ -63,7 +62,6 @@ def recurrent_scan(gpu: Gpu, scan: ScanArg, buffered_updates: Tensor, layout: La
         BLOCK_P=block_p,
         RING_SIZE=ring_size,
         UPDATE_WORDS=token_words // num_heads,
-        PREFETCH=_PREFETCHES_STATE,
         num_warps=num_warps,
         num_stages=1,
         enable_fp_fusion=False,
@@ -80,7 +78,6 @@ def mamba2_recurrent_kernel(
     BLOCK_P: tl.constexpr,
     RING_SIZE: tl.constexpr,
     UPDATE_WORDS: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ):
     """Runs the recurrence, where an item is one head of one row. The state and the results are held transposed.
 
@@ -117,7 +114,7 @@ def mamba2_recurrent_kernel(
         state_ptr = head_state_ptr(scan, row.slot, head)
         has_state = prompt_length + start > 0
         state = load_ssm_state(state_ptr, 0, has_state, scan.STATE_SIZE, scan.HEAD_DIM, scan.BLOCK_N, BLOCK_P)
-        if PREFETCH and next_item < num_items:
+        if next_item < num_items:
             prefetch_l2(head_state_ptr(scan, next_row.slot, next_head), scan.STATE_SIZE * scan.HEAD_DIM)
         ring_start = (row.slot.to(tl.int64) * RING_SIZE * scan.NUM_HEADS + head) * UPDATE_WORDS
 
