@@ -6,19 +6,13 @@ As in the published files, the experts are MXFP4 and the other matrices Q8_0. Th
 layers, so that the LM head keeps its share of the bytes.
 """
 
-import tempfile
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-from benchmarks.common.arguments import new_parser
-from benchmarks.common.cpu_engine import Work
-from benchmarks.common.random_gguf import RNG, add_matrix, finish, random_floats
-from benchmarks.engine.cpu_step import compare, print_table
-from benchmarks.peers.llama_cpp import LLAMA_BIN_HELP, LlamaCpp
+from benchmarks.peers.random_gguf import RNG, add_matrix, finish, race, random_floats
 from benchmarks.shapes import SHAPES
-from longstride.platform.cores import count_usable_cores
 
 CONFIG = SHAPES["gpt-oss-20b"]
 _MXFP4_EXPONENT = 127 - 7  # gives the weights a standard deviation near hidden_size ** -0.5
@@ -91,21 +85,5 @@ def add_experts(writer: gguf.GGUFWriter, name: str, out_features: int, in_featur
     writer.add_tensor(f"{name}.bias", np.zeros(rows, np.float32))
 
 
-def main() -> None:
-    parser = new_parser(__doc__)
-    parser.add_argument("--llama-bin", type=Path, required=True, help=LLAMA_BIN_HELP)
-    parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--threads", type=int, default=count_usable_cores())
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, f"gpt-oss-20b-{args.layers}-layers.gguf")
-        write_gguf(file, args.layers)
-        comparisons = compare(str(file), None, LlamaCpp(args.llama_bin, file, args.threads), args.rounds)
-    for work in Work:
-        print_table(work, comparisons)
-
-
 if __name__ == "__main__":
-    main()
+    race(__doc__, "gpt-oss-20b", write_gguf, default_num_layers=2)

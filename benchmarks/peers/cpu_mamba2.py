@@ -6,20 +6,14 @@ Ten layers are one period of the model, with nine of Mamba-2. The matrices are Q
 vocabulary is cut by as much as the layers, so that the LM head keeps its share of the bytes.
 """
 
-import tempfile
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-from benchmarks.common.arguments import new_parser
-from benchmarks.common.cpu_engine import Work
-from benchmarks.common.random_gguf import RNG, add_matrix, finish, random_floats
-from benchmarks.engine.cpu_step import compare, print_table
-from benchmarks.peers.llama_cpp import LLAMA_BIN_HELP, LlamaCpp
+from benchmarks.peers.random_gguf import RNG, add_matrix, finish, race, random_floats
 from benchmarks.shapes import SHAPES
 from longstride.kernels.ops.recurrent import CONV_KERNEL_SIZE
-from longstride.platform.cores import count_usable_cores
 
 CONFIG = SHAPES["granite-4.0-h-tiny"]
 HIDDEN_SIZE = CONFIG["hidden_size"]
@@ -117,21 +111,5 @@ def add_q4_0(writer: gguf.GGUFWriter, name: str, *shape: int) -> None:
     writer.add_tensor(f"{name}.weight", blocks.reshape(*rows, -1), raw_dtype=q4_0)
 
 
-def main() -> None:
-    parser = new_parser(__doc__)
-    parser.add_argument("--llama-bin", type=Path, required=True, help=LLAMA_BIN_HELP)
-    parser.add_argument("--layers", type=int, default=10)
-    parser.add_argument("--threads", type=int, default=count_usable_cores())
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, f"granite-4.0-h-tiny-{args.layers}-layers.gguf")
-        write_gguf(file, args.layers)
-        comparisons = compare(str(file), None, LlamaCpp(args.llama_bin, file, args.threads), args.rounds)
-    for work in Work:
-        print_table(work, comparisons)
-
-
 if __name__ == "__main__":
-    main()
+    race(__doc__, "granite-4.0-h-tiny", write_gguf, default_num_layers=10)

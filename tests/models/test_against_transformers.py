@@ -69,6 +69,7 @@ SHAPES = {
 }
 # These would take a GPU long to compile, and run no kernel that the others do not.
 CPU_ONLY_SHAPES = {"mistral", "qwen2", "qwen2-sliding", "gpt-oss"}
+CPU_ONLY_SHAPES |= {"qwen3-next", "granite-4-dense-rope", "nemotron-h"}
 
 REAL_HEADS = {
     "qwen3": {"head_dim": 128},

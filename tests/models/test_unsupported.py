@@ -51,7 +51,8 @@ INACTIVE |= {"top_k_experts", "moe_intermediate_size", "vocab_size_per_layer_inp
 INACTIVE_IN_FAMILY = {
     "qwen3_next": {"intermediate_size"},  # it has no dense layer
     "granitemoehybrid": {"mamba_expand"},  # mamba_d_head says the same
-    "nemotron_h": {"expand", "mamba_proj_bias", "mtp_layers_block_type"},  # transformers reads none, and MTP the last
+    # The drafter reads the last, and `refuse_unsupported` checks the window. transformers reads neither of the others.
+    "nemotron_h": {"expand", "mamba_proj_bias", "sliding_window", "mtp_layers_block_type"},
 }
 EXEMPT = TRAINING_ONLY | IMPLEMENTATION_ONLY | TOKEN_IDS | READ_DIRECTLY | INACTIVE
 

@@ -43,6 +43,7 @@ def on_host(engine):
     [
         ("granitemoe", {}, 1, [True, False]),
         ("qwen3_moe", {"mlp_only_layers": [0]}, 1, [True]),
+        ("nemotron_h", {"layers_block_type": ["full_attention", "moe"], "moe_latent_size": 32}, 1, [True]),
         ("qwen3_5_moe", {"layer_types": ["full_attention"], "fused": True}, 2, [True]),
     ],
 )

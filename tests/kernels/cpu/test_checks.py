@@ -12,7 +12,7 @@ from tests.backends import shared_kernels
 from tests.kernels.harness import OpHarness, assert_near, device_count
 from tests.kernels.matrices import Kind, random_weight
 from tests.kernels.ops.test_linear import run_linear
-from tests.kernels.ops.test_moe import MoECase
+from tests.kernels.ops.test_moe import MoECase, with_router
 from tests.ranks import new_thread_communicators
 
 
@@ -36,9 +36,10 @@ class Ops:
         scales = torch.ones(4, 1).half() if with_scales else None
         self.kernels.pack(weight, start_row, self.x.to(torch.int8), scales)
 
-    def fused_moe(self, **changes):
+    def fused_moe(self, down=None, **router_changes):
         layer = MoECase(self.kernels, Kind(WeightFormat.INT8), hidden_size=32, intermediate_size=32)
-        self.kernels.fused_moe(self.x, replace(layer.moe, **changes), self.layout.num_tokens)
+        moe = replace(with_router(layer.moe, **router_changes), down=down or layer.moe.down)
+        self.kernels.fused_moe(self.x, moe, self.layout.num_tokens)
 
     def rope_and_cache(self, num_pages=4, cache_head_dim=16, num_freqs=8):
         kv_cache = self.kernels.new_kv_cache(num_pages, 2, cache_head_dim)
@@ -90,11 +91,11 @@ BAD_CALLS = {
     "no zeros": lambda ops: ops.pack(format=WeightFormat.INT8_ZEROS),
     # MoE
     "top_k": lambda ops: ops.fused_moe(top_k=7),
-    "router's shape": lambda ops: ops.fused_moe(router=ops.weight),
+    "router's shape": lambda ops: ops.fused_moe(weight=ops.weight),
     "experts' shapes": lambda ops: ops.fused_moe(down=ops.weight),
     # Attention and GDN
     "KV cache's scale": lambda ops: ops.kernels.new_kv_cache(4, 2, 16, (0.0, 1.0)),
-    "head_dim": lambda ops: ops.kernels.new_kv_cache(4, 2, 272),
+    "head_dim": lambda ops: ops.kernels.new_kv_cache(4, 2, 528),
     "written page": lambda ops: ops.rope_and_cache(num_pages=1),
     "read page": lambda ops: ops.paged_attention(num_pages=1),
     "KV cache's head_dim": lambda ops: ops.rope_and_cache(cache_head_dim=32),
