@@ -171,8 +171,8 @@ def _scan_chunk(
     g_last = tl.load(log_decays_ptr + length - 1)
 
     decays = tl.where(j <= i, tl.exp(g_i - g_j) * step_j, 0)
-    weights = round_to(dot(c, tl.trans(b)) * decays, dtype)
-    result = dot(weights, x, tl.exp(g_i) * dot(c, round_to(state, dtype)))
+    scores = round_to(dot(c, tl.trans(b)) * decays, dtype)
+    result = dot(scores, x, tl.exp(g_i) * dot(c, round_to(state, dtype)))
     store_gated_output(scan, result, x, z, skip, token, head, offs_p, mask_p)
 
     values = round_to(to_float32(x) * (tl.exp(g_last - g_i) * step_i), dtype)

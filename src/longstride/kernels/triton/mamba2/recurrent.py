@@ -154,9 +154,9 @@ def mamba2_recurrent_kernel(
             g = tl.cumsum(steps * -decay_rate, 0)
             is_causal = offs_t[:, None] <= offs_t[None, :]
             decays = tl.where(is_causal, tl.exp(g[None, :] - g[:, None]) * steps[:, None], 0)
-            weights = round_to(dot(b, tl.trans(c)) * decays, dtype)
+            scores = round_to(dot(b, tl.trans(c)) * decays, dtype)
             from_state = tl.exp(g)[None, :] * dot(round_to(state, dtype), tl.trans(c))
-            result = tl.trans(dot(tl.trans(x), weights, from_state))
+            result = tl.trans(dot(tl.trans(x), scores, from_state))
             store_gated_output(scan, result, x, z, skip, token[:, None], head, offs_p, new_mask_p)
 
             # Buffer the new tokens, unless the stored state will include them.
