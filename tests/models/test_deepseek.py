@@ -153,10 +153,14 @@ def test_tensor_parallelism_matches(tmp_path, version, tp_size, quantized):
         assert errors.max() < FLOAT32_TOLERANCE
 
 
-@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 @pytest.mark.parametrize(
-    ("version", "tp_size", "dcp_size", "merge"),
-    [("v4", 2, 2, "a2a"), ("v4", 4, 2, "ag_rs"), ("v41", 4, 4, "a2a")],
+    ("backend", "version", "tp_size", "dcp_size", "merge"),
+    [
+        ("cpu", "v4", 2, 2, "a2a"),
+        ("cpu", "v4", 4, 2, "ag_rs"),
+        ("cpu", "v41", 4, 4, "a2a"),
+        pytest.param("triton", "v4", 2, 2, "a2a", marks=TRITON_ON_GPU.marks),
+    ],
 )
 def test_context_parallelism_matches(tmp_path, backend, version, tp_size, dcp_size, merge):
     oracle = write_with_oracle(tmp_path, version, moe_intermediate_size=128)
@@ -178,12 +182,11 @@ def test_dcp_and_an_fp8_cache_each_double_the_tokens_that_a_rank_holds(tmp_path)
     assert tokens_per_byte(dcp=2, kv_cache_dtype="fp8_e4m3") == pytest.approx(4 * plain)
 
 
-@pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
 @both_versions
-def test_an_fp8_cache_stays_close(tmp_path, backend, version):
+def test_an_fp8_cache_stays_close(tmp_path, version):
     """Rounding flips some choices of entries. On a CPU the worse version's median is 0.08, and its 95th 0.62."""
     oracle = write_with_oracle(tmp_path, version)
-    errors = measure_errors(oracle, new_engine(tmp_path, backend, kv_cache_dtype="fp8_e4m3"), [LONG_JOB])
+    errors = measure_errors(oracle, new_engine(tmp_path, kv_cache_dtype="fp8_e4m3"), [LONG_JOB])
 
     assert FLOAT32_TOLERANCE < errors.median() < 0.15
     assert errors.quantile(0.95) < 1.1

@@ -89,7 +89,7 @@ def _plan_scattered(
 
     columns = _compact_groups(all_own_inputs != _PADDING, spec.group_size)
     permutation = all_own_inputs.gather(1, columns.clamp_min(0)).where(columns != _PADDING, _PADDING)
-    columns_by_reader = columns.clamp_min(0).split([reader.num_matrices for reader in readers])
+    columns_by_reader = columns.clamp_min(0).split_with_sizes([reader.num_matrices for reader in readers])
     gathered: list[MatrixReader] = [_ColumnReader(*pair) for pair in zip(readers, columns_by_reader, strict=True)]
     return WeightPlan(gathered, PackSpec(spec.format), num_experts=num_experts, input_permutation=permutation)
 

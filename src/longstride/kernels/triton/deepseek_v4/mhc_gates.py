@@ -206,24 +206,24 @@ def mhc_gemm_kernel(
 
 @device_function
 def _load_streams(ptrs, stream_stride, mask, NUM_STREAMS: tl.constexpr):
-    """Returns a tuple of one tile for each stream."""
-    tiles = (tl.load(ptrs, mask, 0.0),)
+    """Returns one tile for each stream."""
+    tiles = [tl.load(ptrs, mask, 0.0)]
     for stream in tl.static_range(1, NUM_STREAMS):
-        tiles += (tl.load(ptrs + stream * stream_stride, mask, 0.0),)
+        tiles += [tl.load(ptrs + stream * stream_stride, mask, 0.0)]
     return tiles
 
 
 @device_function
 def _mix_streams(tiles, output, gates_ptrs, is_token, NUM_STREAMS: tl.constexpr):
     """Returns the tiles of the new streams. The post gates follow the pre gates, and the comb matrix follows them."""
-    new_tiles = ()
+    new_tiles = []
     for target in tl.static_range(NUM_STREAMS):
         post_ptrs = gates_ptrs + NUM_STREAMS + target
         acc = tl.load(post_ptrs, is_token, 0.0) * output
         for source in tl.static_range(NUM_STREAMS):
             comb = tl.load(post_ptrs + (1 + source) * NUM_STREAMS, is_token, 0.0)
             acc = tl.fma(comb, tiles[source], acc)
-        new_tiles += (acc,)
+        new_tiles += [acc]
     return new_tiles
 
 
@@ -233,7 +233,7 @@ def _interleave_streams(tiles):
     NUM_ROWS: tl.constexpr = tiles[0].shape[0]
     NUM_COLUMNS: tl.constexpr = tiles[0].shape[1]
     for _ in tl.static_range(len(tiles), _MAX_STREAMS):
-        tiles += (tl.full((NUM_ROWS, NUM_COLUMNS), 0, tl.float32),)
+        tiles += [tl.full((NUM_ROWS, NUM_COLUMNS), 0, tl.float32)]
     joined = tl.join(tl.join(tiles[0], tiles[1]), tl.join(tiles[2], tiles[3]))
     return tl.reshape(joined, (NUM_ROWS, NUM_COLUMNS * _MAX_STREAMS))
 
