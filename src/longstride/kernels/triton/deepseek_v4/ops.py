@@ -76,7 +76,7 @@ class TritonSparseMlaOps(TritonBase, SparseMlaOps):
         topk_indices: Tensor | None = None,
     ) -> Tensor:
         q = queries.heads
-        sparse_mla(self.gpu, q, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices, out=q)
+        sparse_mla(self.gpu, q, cos_sin, kv, window, sinks, layout, compressed_kv, topk_indices)
         return q.flatten(1)
 
     def partial_sparse_mla(

@@ -95,13 +95,14 @@ def sparse_mla(
     layout: Layout,
     compressed_kv: CompressedKV | None,
     topk_indices: Tensor | None,
-    out: Tensor,
+    partial: Tensor | None = None,
     lse: Tensor | None = None,
 ) -> None:
-    """Writes the attention to `out`, which may be `q`. Both are dense, and `q` is already rotated.
+    """Overwrites `q`, which is dense and already rotated, with the attention's output.
 
-    With `lse`, which it also writes, the attention is over this rank's keys alone.
+    Given `partial` and `lse`, it instead writes those, for this rank's keys alone.
     """
+    out = q if partial is None else partial
     max_tokens, num_heads, head_dim = q.shape
     top_k = 0 if topk_indices is None else topk_indices.shape[1]
     is_float32 = q.dtype == torch.float32
@@ -133,7 +134,7 @@ def sparse_mla(
         topk_indices,
         None if topk_indices is None else topk_indices.stride(0),
         splits,
-        out,
+        partial,
         lse,
         work_lists(layout).tokens,
         WINDOW_SIZE=window.size,
@@ -146,7 +147,7 @@ def sparse_mla(
         BLOCK_N=block_n,
         BLOCK_D=block_d,
         PREFETCH_DEPTH=0 if is_float32 else prefetch_depth,
-        PREFETCHES_L2=has_few_tokens,
+        LOADS_AHEAD=has_few_tokens,
         ITEMS=gpu.items_per_program(2 * max_tokens, max_tile_elements),
         num_warps=8 if is_tuned else 4,
         num_stages=1,
@@ -224,7 +225,7 @@ def sparse_mla_kernel(
     topk_indices_ptr,
     topk_indices_stride,
     splits,
-    out_ptr,
+    partial_ptr,
     lse_ptr,
     tokens,
     WINDOW_SIZE: tl.constexpr,
@@ -237,7 +238,7 @@ def sparse_mla_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PREFETCH_DEPTH: tl.constexpr,
-    PREFETCHES_L2: tl.constexpr,  # whether to ask for the keys that are known while earlier kernels run
+    LOADS_AHEAD: tl.constexpr,  # with few tokens latency counts, and a narrow tile has registers to spare
     ITEMS: tl.constexpr,
 ):
     """Computes attention. An item is BLOCK_H heads of one split of one token.
@@ -287,7 +288,8 @@ def sparse_mla_kernel(
         has_work = has_window
         if lse_ptr is not None:
             has_window &= span.position % cache.DCP_SIZE == cache.DCP_RANK
-        out_head_ptrs = out_ptr + token_head * HEAD_DIM
+        q_head_ptrs = q_ptr + token_head * HEAD_DIM
+        out_head_ptrs = q_head_ptrs if partial_ptr is None else partial_ptr + token_head * HEAD_DIM
         if splits is not None:
             is_decode = span.position >= load_prompt_length(work_list, span_index)
             num_entries = _max_entries(span.position, cache, splits)
@@ -301,7 +303,7 @@ def sparse_mla_kernel(
 
         if max_over_items(has_work.to(tl.int32)):
             sinks = tl.load(sinks_ptr + head, is_head & has_window, -float("inf"))  # no kernel writes them
-            if PREFETCHES_L2:
+            if LOADS_AHEAD:  # asks the L2 cache for the keys that no running kernel chooses
                 if has_window:
                     ring_ptr = recent.cache_ptr + span.slot.to(tl.int64) * recent.cache_slot_stride
                     prefetch_l2(ring_ptr, recent.CACHE_LENGTH * recent.cache_token_stride)
@@ -310,8 +312,9 @@ def sparse_mla_kernel(
                     prefetch_l2(entry_ptr(cache, span.slot, first_entries, first_entries >= 0), HEAD_DIM)
 
             pdl_wait()
-            q = tl.load(q_ptr + token_head * HEAD_DIM + offs_d, q_mask, 0.0)
-            cos, sin = load_cos_sin(cos_sin_ptr, span.first_token, HEAD_DIM, NUM_FREQS, BLOCK_D)
+            q = tl.load(q_head_ptrs + offs_d, q_mask, 0.0)
+            if LOADS_AHEAD:
+                cos, sin = load_cos_sin(cos_sin_ptr, span.first_token, HEAD_DIM, NUM_FREQS, BLOCK_D)
             if topk_indices_ptr is not None:
                 indices_ptr = topk_indices_ptr + span.first_token.to(tl.int64) * topk_indices_stride
                 end_entry = _count_indices(indices_ptr, end_entry, BLOCK_TOP_K)
@@ -323,8 +326,9 @@ def sparse_mla_kernel(
                 row_position = span.position - offset_in_row
                 kv_positions = window_start + start_n + offs_n
                 window_ptrs = recent_token_ptr(recent, span.slot, row_first_token, row_position, kv_positions)
-                kv = tl.load(window_ptrs + offs_d, (start_n + offs_n < window_length) & (offs_d < HEAD_DIM), 0.0)
-                state = _attend_block(state, q, kv, window_length - start_n, HEAD_DIM)
+                num_keys = window_length - start_n
+                kv = tl.load(window_ptrs + offs_d, (offs_n < num_keys) & (offs_d < HEAD_DIM), 0.0)
+                state = _attend_block(state, q, kv, num_keys, HEAD_DIM)
 
             if splits is not None:
                 for start_n in tl.range(0, max_over_items(end_entry - start_entry), BLOCK_N, num_stages=ENTRY_STAGES):
@@ -333,13 +337,16 @@ def sparse_mla_kernel(
                     if topk_indices_ptr is not None:
                         entry = tl.load(indices_ptr + entry, is_entry, 0)
                     entry_ptrs = entry_ptr(cache, span.slot, entry, is_entry)
-                    kv = load_entries(cache, entry_ptrs + offs_d, is_entry & (offs_d < HEAD_DIM), q.dtype)
-                    state = _attend_block(state, q, kv, end_entry - start_entry - start_n, HEAD_DIM)
+                    num_keys = end_entry - start_entry - start_n
+                    kv = load_entries(cache, entry_ptrs + offs_d, (offs_n < num_keys) & (offs_d < HEAD_DIM), q.dtype)
+                    state = _attend_block(state, q, kv, num_keys, HEAD_DIM)
                 lse = state.running_max + tl.log2(state.running_sum)
                 tl.store(splits.lse_ptr + split_index, lse, is_decode & is_head)
                 if lse_ptr is not None:
                     tl.store(lse_ptr + token_head, lse * LN_2, ~is_decode & is_head)
 
+            if not LOADS_AHEAD:
+                cos, sin = load_cos_sin(cos_sin_ptr, span.first_token, HEAD_DIM, NUM_FREQS, BLOCK_D)
             out_ptrs = out_head_ptrs + offs_d
             out = state.acc * tl.where(state.running_sum > 0, 1 / state.running_sum, 0)
             store_rounded(out_ptrs, rotate_pairs(out, cos, -sin), q_mask)
