@@ -9,7 +9,7 @@ import random
 import re
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -75,7 +75,8 @@ class Measurement:
     tokens_per_second: float
     median_ttft_ms: float
     client_cpu_share: float  # of one core; near 1, this process was the bottleneck
-    median_round_ms: float | None = None  # only in the `round` cell
+    median_round_ms: float | None = None  # these two are only in the `round` cell
+    tokens_per_round: float | None = None  # too high if the server holds back text, or merges rounds
 
 
 class LoadClient:
@@ -121,18 +122,18 @@ class LoadClient:
             tokens_per_second = len(completions) * output_len / seconds
 
         median_ttft = statistics.median(completion.ttft for completion in completions)
-        return Measurement(
-            tokens_per_second,
-            median_ttft_ms=median_ttft * 1e3,
-            client_cpu_share=cpu_seconds / seconds,
-            median_round_ms=self._median_round(first) * 1e3 if cell.kind == "round" else None,
-        )
+        measurement = Measurement(tokens_per_second, median_ttft * 1e3, client_cpu_share=cpu_seconds / seconds)
+        return self._with_rounds(measurement, first) if cell.kind == "round" else measurement
 
-    def _median_round(self, completion: Completion) -> float:
+    def _with_rounds(self, measurement: Measurement, completion: Completion) -> Measurement:
         """The median is not moved by the odd step that sends no text, or that the server merges with the next."""
         if not completion.round_seconds:
             raise LoadError(f"{self._url} sent a whole output at once; raise --output-len")
-        return statistics.median(completion.round_seconds)
+        return replace(
+            measurement,
+            median_round_ms=statistics.median(completion.round_seconds) * 1e3,
+            tokens_per_round=(self._workload.output_len - 1) / len(completion.round_seconds),
+        )
 
     def _new_body(self, input_len: int, output_len: int) -> bytes:
         token_ids = range(_FIRST_PROMPT_TOKEN, self._workload.max_token_id + 1)

@@ -153,7 +153,7 @@ def print_rounds(results: Sequence[ServerResults]) -> None:
     print_header("Server", "ms a round", f"In rounds of {results[0].label}", "Tokens a round")
     for server in results:
         round_ms = server.median("round", "median_round_ms")
-        tokens_per_round = server.median("round", "tokens_per_second") * round_ms / 1e3
+        tokens_per_round = server.median("round", "tokens_per_round")
         print_row(server.label, f"{round_ms:.2f}", f"{round_ms / first_ms:.2f}", f"{tokens_per_round:.2f}")
 
 
