@@ -28,6 +28,7 @@ class FakeEngine:
             max_running_requests=4096,
             max_batch_tokens=8192,
             kv_cache_tokens=2**24,
+            page_size=16,
             has_recurrent_state=False,
             device_type="cuda",
             num_cpu_threads=0,

@@ -63,7 +63,7 @@ def test_keywords_are_treated_as_flags_are(caplog):
     assert EngineOptions.from_keywords(keywords) == EngineOptions(disable_radix_cache=True, dtype="float16")
     assert len(caplog.messages) == 1
 
-    with pytest.raises(LongstrideError, match="only by --tp-size"):
+    with pytest.raises(LongstrideError, match="only `longstride serve` runs replicas"):
         EngineOptions.from_keywords({"dp_size": 2})
 
 

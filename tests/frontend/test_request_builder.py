@@ -18,6 +18,7 @@ INFO = EngineInfo(
     max_running_requests=8,
     max_batch_tokens=64,
     kv_cache_tokens=800,
+    page_size=16,
     has_recurrent_state=False,
     device_type="cpu",
     num_cpu_threads=1,

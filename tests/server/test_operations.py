@@ -82,7 +82,7 @@ def test_either_key_is_taken_in_either_header(keyed, headers, status):
     assert keyed.http.get("/v1/models", headers=headers).status_code == status
 
 
-def test_only_health_and_metrics_are_public_and_the_spec_says_so(keyed):
+def test_only_health_load_and_metrics_are_public_and_the_spec_says_so(keyed):
     spec = keyed.http.get("/openapi.json", headers=KEY).json()
     public_in_fact = set()
     public_in_spec = set()
@@ -93,7 +93,8 @@ def test_only_health_and_metrics_are_public_and_the_spec_says_so(keyed):
             if operation.get("security") == []:
                 public_in_spec.add(path)
 
-    assert public_in_fact == public_in_spec == {"/health", "/health_generate", "/liveness", "/metrics", "/ping"}
+    health_paths = {"/health", "/health_generate", "/liveness", "/ping"}
+    assert public_in_fact == public_in_spec == health_paths | {"/metrics", "/v1/loads", "/get_load", "/load"}
 
 
 def test_the_key_is_checked_before_the_body_is_read(keyed):

@@ -1,7 +1,7 @@
 """Loads a model for a command. The slow imports wait until a command runs."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
@@ -37,14 +37,19 @@ def load_front_end(
     model: str,
     options: EngineOptions,
     chat_template: str | None = None,
-    engine_process: "EngineProcess | None" = None,
+    engine_processes: "Sequence[EngineProcess]" = (),
 ) -> Iterator["FrontEnd"]:
-    """Loads the model into `engine_process`, or else into this process, and closes the engine afterwards."""
+    """Loads the model into each of `engine_processes`, or else into this process, and closes the engines afterwards."""
     from longstride.engine_process.client import EngineProcessClient
-    from longstride.frontend.front_end import FrontEnd
+    from longstride.engine_process.replicas import ReplicaClient
+    from longstride.frontend.front_end import ConnectEngine, FrontEnd
 
     divert_tp_worker(model, options)
-    connect_engine = partial(EngineProcessClient, engine_process) if engine_process else None
+    connect_engine: ConnectEngine | None = None
+    if len(engine_processes) > 1:
+        connect_engine = partial(ReplicaClient, engine_processes)
+    elif engine_processes:
+        connect_engine = partial(EngineProcessClient, engine_processes[0])
     front_end = FrontEnd(model, options, chat_template, connect_engine=connect_engine)
 
     # What exists now lives until exit. A full garbage collection that walked it all would stall every stream.

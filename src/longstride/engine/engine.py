@@ -200,6 +200,7 @@ class Engine:
             scheduler.stats,
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting) + len(scheduler.loading) + len(self._constraint_queue),
+            num_waiting_tokens=scheduler.waiting.num_prompt_tokens,
             num_free_slots=max(0, scheduler.slots.available - self.capacity.num_spare_slots),
             num_used_tokens=(tree.size - tree.available) * page_size,
             num_evictable_tokens=len(tree.evictable) * page_size,

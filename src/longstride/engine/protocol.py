@@ -170,6 +170,7 @@ class ErrorCode(StrEnum):
     NON_FINITE_LOGITS = "non_finite_logits"
     INTERRUPTED = "interrupted"  # an exception left the engine while the request was open
     INTERNAL = "internal"  # building its constraints raised an unexpected exception
+    REPLICA_LOST = "replica_lost"  # its engine, one of several, has stopped
 
 
 class EngineError(Struct, frozen=True):
@@ -242,6 +243,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     max_running_requests: int
     max_batch_tokens: int
     kv_cache_tokens: int
+    page_size: int  # in tokens
     has_recurrent_state: bool
 
     device_type: str  # torch's name for it, such as "cpu" or "cuda"
@@ -252,6 +254,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
 
     vision: VisionInfo | None = None  # None if the engine has no vision tower, and so takes no images
     lora: LoraInfo | None = None  # None if it takes no adapters
+    dp_size: int = 1  # the replicas behind the client; the sizes above that can add up are their sums
 
 
 class Stats(Struct, kw_only=True):
@@ -260,6 +263,7 @@ class Stats(Struct, kw_only=True):
     # Now.
     num_running: int = 0
     num_waiting: int = 0
+    num_waiting_tokens: int = 0  # in the prompts of the requests in the queue
     num_free_slots: int = 0
     num_used_tokens: int = 0  # in the pages of running requests
     num_evictable_tokens: int = 0  # in the pages that only the prefix cache holds
@@ -281,6 +285,11 @@ class Stats(Struct, kw_only=True):
     num_accepted_by_position: list[int] = []  # `max_drafts` long
     num_spec_rounds: int = 0  # decode rows, with draft tokens or without, in an engine that speculates
     num_spec_tokens: int = 0  # the tokens that those rows gave
+
+    by_replica: dict[int, "Stats"] = {}  # those of the live replicas by DP rank, if the above are totals
+
+    def of_each_replica(self) -> dict[int, "Stats"]:
+        return self.by_replica or {0: self}
 
 
 class EngineClient(Protocol):

@@ -14,6 +14,7 @@ class WaitingQueue:
     def __init__(self) -> None:
         self._by_priority: dict[int, _Groups] = {}
         self._length = 0
+        self.num_prompt_tokens = 0
 
     def __len__(self) -> int:
         return self._length
@@ -45,18 +46,21 @@ class WaitingQueue:
         """Puts a request last in its group. A new group goes last too."""
         self._group_of(request).append(request)
         self._length += 1
+        self.num_prompt_tokens += request.prompt_length
 
     def prepend(self, request: Request) -> None:
         """Puts a request first in its group, and the group first in its priority."""
         self._group_of(request).appendleft(request)
         self._by_priority[request.priority].move_to_end(request.group_id, last=False)
         self._length += 1
+        self.num_prompt_tokens += request.prompt_length
 
     def remove(self, request: Request) -> None:
         groups = self._by_priority[request.priority]
         group = groups[request.group_id]
         group.remove(request)
         self._length -= 1
+        self.num_prompt_tokens -= request.prompt_length
 
         if not group:
             del groups[request.group_id]

@@ -4,7 +4,7 @@ import logging
 import pickle
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
@@ -17,7 +17,7 @@ from longstride.errors import LongstrideError
 
 log = logging.getLogger("longstride")
 
-_OUTPUT_WAIT_SECONDS = 0.1
+OUTPUT_WAIT_SECONDS = 0.1
 _EXIT_STATUS_WAIT_SECONDS = 5  # a process's socket closes before its GPU memory is freed and it has a status
 _CLOSE_WAIT_SECONDS = 30  # for the engine to end its step, save its step costs and stop its TP workers
 
@@ -28,8 +28,10 @@ class EngineProcessClient:
     An event loop watches `fileno` and calls `poll_outputs`.
     """
 
-    def __init__(self, process: EngineProcess, source: ModelSource, options: EngineOptions) -> None:
-        """Waits until the engine has loaded the model. If it cannot, this raises the engine's own exception."""
+    def __init__(
+        self, process: EngineProcess, source: ModelSource, options: EngineOptions, *, wait: bool = True
+    ) -> None:
+        """Has the engine load the model. Without `wait`, the caller's next call is `wait_until_ready`."""
         self.process = process
         self.last_answered_ping = 0
 
@@ -41,10 +43,17 @@ class EngineProcessClient:
         self._error: Exception | None = None
         self._is_closed = False
 
+        arguments = messages.StartArguments(source.name, options, source.commits, log.getEffectiveLevel())
+        self._channel.send(messages.Start(pickle.dumps(arguments)))
+        if wait:
+            self.wait_until_ready()
+
+    def wait_until_ready(self) -> None:
+        """Waits until the engine has loaded the model. If it cannot, this raises the engine's own exception."""
         try:
-            ready = self._start(source, options)
+            ready = self._receive_ready()
         except BaseException:
-            self._kill()
+            self.kill()
             raise
         self._info = ready.info
         self._stats = ready.stats
@@ -56,6 +65,11 @@ class EngineProcessClient:
     @property
     def busy(self) -> bool:
         return bool(self._open_ids)
+
+    @property
+    def open_ids(self) -> Set[int]:
+        """The requests that are not aborted, and whose last output has not been returned."""
+        return self._open_ids
 
     def fileno(self) -> int:
         """Returns a descriptor that is readable when `poll_outputs` has something to return or to raise."""
@@ -86,7 +100,7 @@ class EngineProcessClient:
         return self._num_pings
 
     def outputs(self) -> list[EngineOutput]:
-        return self.poll_outputs(_OUTPUT_WAIT_SECONDS)
+        return self.poll_outputs(OUTPUT_WAIT_SECONDS)
 
     def poll_outputs(self, timeout: float = 0) -> list[EngineOutput]:
         """Returns the outputs of all the steps since the last call. A failure is raised after the last of them."""
@@ -130,12 +144,14 @@ class EngineProcessClient:
             self._channel.send(messages.Close())
             self.process.wait(_CLOSE_WAIT_SECONDS)
         finally:
-            self._kill()
+            self.kill()
 
-    def _start(self, source: ModelSource, options: EngineOptions) -> messages.Ready:
-        arguments = messages.StartArguments(source.name, options, source.commits, log.getEffectiveLevel())
-        self._channel.send(messages.Start(pickle.dumps(arguments)))
+    def kill(self) -> None:
+        """Leaves the channel open until the process is gone, or the engine would report that its front end died."""
+        self.process.kill()
+        self._channel.close()
 
+    def _receive_ready(self) -> messages.Ready:
         try:
             event = self._channel.receive(timeout=None)
         except ChannelClosedError:
@@ -172,8 +188,3 @@ class EngineProcessClient:
         if status < 0:
             return f"the engine's process was ended by {signal.Signals(-status).name}"
         return f"the engine's process exited with status {status}"
-
-    def _kill(self) -> None:
-        """Leaves the channel open until the process is gone, or the engine would report that its front end died."""
-        self.process.kill()
-        self._channel.close()

@@ -21,6 +21,7 @@ from longstride.engine_process.channel import Channel, ChannelClosedError
 from longstride.errors import RequestError
 from longstride.platform.logs import configure_logging
 from longstride.platform.processes import kill_descendants, tune_for_worker_threads
+from longstride.platform.replica import this_replica
 
 log = logging.getLogger("longstride")
 
@@ -63,6 +64,8 @@ def _start_engine(channel: Channel[messages.Command], cleanup: ExitStack) -> Eng
     assert isinstance(start, messages.Start)
     arguments: messages.StartArguments = pickle.loads(start.pickled_arguments)
     log.setLevel(arguments.log_level)
+    if this_replica().dp_size > 1:
+        log.addFilter(_name_replica)
 
     source = ModelFiles(arguments.model, arguments.options, arguments.commits)
     get_constraint_builder = cache(partial(ConstraintBuilder, Tokenizer(source)))
@@ -76,6 +79,11 @@ def _start_engine(channel: Channel[messages.Command], cleanup: ExitStack) -> Eng
     tune_for_worker_threads()
     gc.freeze()  # what exists now lives until exit, and a full collection that walked it would stall a step
     return engine
+
+
+def _name_replica(record: logging.LogRecord) -> bool:
+    record.msg = f"replica {this_replica().dp_rank}: {record.msg}"
+    return True
 
 
 def _exit_with_front_end() -> None:

@@ -6,9 +6,11 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
+from longstride.platform.affinity import select_replica_cpus, thread_bound_to
 from longstride.platform.processes import kill_descendants
+from longstride.platform.replica import Replica
 
 MAIN_MODULE = "longstride.engine_process.main"
 
@@ -24,15 +26,19 @@ class EngineProcess:
     and the child then ends too.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, replica: Replica | None = None, cpus: set[int] | None = None) -> None:
+        """The child and all that it starts keep to `cpus`, if they are given."""
         self.socket, child_socket = socket.socketpair()
         python_path = os.pathsep.join(filter(None, sys.path))
+        environment = os.environ | {"PYTHONPATH": python_path}
+        if replica:
+            environment |= replica.to_environment()
 
-        with child_socket, _stop_signals_blocked():
+        with child_socket, _stop_signals_blocked(), thread_bound_to(cpus):
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", MAIN_MODULE, str(child_socket.fileno())],
                 stdin=subprocess.PIPE,
-                env=os.environ | {"PYTHONPATH": python_path},
+                env=environment,
                 pass_fds=[child_socket.fileno()],
                 start_new_session=True,
             )
@@ -61,6 +67,16 @@ class EngineProcess:
         assert self._child.stdin
         self._child.stdin.close()
         self.socket.close()
+
+
+def start_replicas(dp_size: int, cleanup: ExitStack, *, computes_on_cpu: bool) -> list[EngineProcess]:
+    """Starts a process for each replica. Those that compute on the CPU get cores of their own."""
+    processes = []
+    for dp_rank in range(dp_size):
+        cpus = select_replica_cpus(dp_rank, dp_size) if computes_on_cpu else None
+        process = EngineProcess(Replica(dp_rank, dp_size), cpus)
+        processes.append(cleanup.enter_context(closing(process)))
+    return processes
 
 
 @contextmanager

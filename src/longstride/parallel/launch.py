@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 from longstride.errors import LongstrideError
+from longstride.platform.replica import this_replica
 
 _TORCHRUN_VARIABLES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR"}
 
@@ -15,6 +16,11 @@ class RankPlacement(NamedTuple):
     local_rank: int
     local_world_size: int  # the number of ranks on this host
     is_under_torchrun: bool = False  # whether torchrun started the ranks; otherwise the driver starts them
+
+    @property
+    def gpu_index(self) -> int:
+        """Replicas take the host's GPUs in order, and so do the ranks of each."""
+        return this_replica().dp_rank * self.local_world_size + self.local_rank
 
 
 def find_rank_placement(world_size: int) -> RankPlacement:

@@ -29,6 +29,7 @@ from longstride.parallel.watchdog import AwakeClock, Failure, Progress, Watchdog
 from longstride.platform.affinity import CpuBinding
 from longstride.platform.cores import count_usable_cores
 from longstride.platform.gpus import GPU_PLATFORMS, GpuPlatform
+from longstride.platform.replica import this_replica
 
 log = logging.getLogger("longstride")
 
@@ -77,7 +78,8 @@ class RankCoordinator:
 
     def claim_device(self, platform: GpuPlatform | None) -> int:
         """Selects this rank's GPU or binds it to its cores. Returns the number of threads that it can keep busy."""
-        if self.parallel.tp_size == 1:
+        dp_size = this_replica().dp_size
+        if self.parallel.tp_size == 1 and dp_size == 1:
             return count_usable_cores()
 
         local_world_size = self.placement.local_world_size
@@ -87,11 +89,11 @@ class RankCoordinator:
             return min(num_threads, count_usable_cores())
 
         num_gpus = platform.api.device_count()
-        if local_world_size > num_gpus:
-            raise LongstrideError(
-                f"{local_world_size} ranks need as many GPUs, and this host has {num_gpus}; lower --tp-size"
-            )
-        platform.api.set_device(self.placement.local_rank)
+        num_ranks = local_world_size * dp_size
+        if num_ranks > num_gpus:
+            flags = "--dp-size or --tp-size" if dp_size > 1 else "--tp-size"
+            raise LongstrideError(f"{num_ranks} ranks need as many GPUs, and this host has {num_gpus}; lower {flags}")
+        platform.api.set_device(self.placement.gpu_index)
         return num_threads
 
     def connect(self, device: torch.device, worker_module: str, work: object) -> None:
@@ -170,7 +172,7 @@ class RankCoordinator:
         def create() -> None:
             try:
                 if platform:
-                    platform.api.set_device(self.placement.local_rank)  # each thread has its own current device
+                    platform.api.set_device(self.placement.gpu_index)  # each thread has its own current device
                 created = groups.create_distributed_groups(
                     store, device, parallel.rank, parallel.tp_size, parallel.dcp_size
                 )

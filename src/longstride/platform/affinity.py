@@ -1,10 +1,12 @@
-"""Gives each CPU rank of a host cores of its own.
+"""Gives each CPU rank and each replica of a host cores of its own.
 
 Memory follows the cores, because Linux puts a page on the NUMA node that first writes it.
 """
 
 import os
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from longstride.platform.cores import numa_node, physical_core
 from longstride.platform.partition import even_split
@@ -51,6 +53,31 @@ def select_cpus(allowed_cpus: set[int], local_rank: int, local_world_size: int) 
     else:
         own_cores = _split_nodes(nodes, local_world_size)[local_rank]
     return set().union(*own_cores)
+
+
+def select_replica_cpus(dp_rank: int, dp_size: int) -> set[int] | None:
+    """Returns one replica's CPUs, if the system can bind to them. With too few cores, replicas share single ones."""
+    if not hasattr(os, "sched_getaffinity"):
+        return None
+    allowed_cpus = os.sched_getaffinity(0)
+    num_cores = len({physical_core(cpu) for cpu in allowed_cpus})
+    num_parts = min(dp_size, num_cores)
+    return select_cpus(allowed_cpus, dp_rank % num_parts, num_parts)
+
+
+@contextmanager
+def thread_bound_to(cpus: set[int] | None) -> Iterator[None]:
+    """Binds the calling thread during the block. A process that it starts meanwhile stays bound."""
+    if cpus is None:
+        yield
+        return
+
+    previous_cpus = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, previous_cpus)
 
 
 def _cores_by_node(cpus: set[int]) -> list[list[Core]]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 
 from longstride.platform.cgroup import find_cgroup_folders
+from longstride.platform.replica import this_replica
 
 TOPOLOGY = Path("/sys/devices/system/cpu")
 
@@ -14,12 +15,12 @@ _QUOTA_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
 
 
 def count_usable_cores() -> int:
-    """Counts the physical cores in the affinity mask, up to the whole cores of any CPU quota."""
+    """Counts the physical cores in the affinity mask, up to this replica's whole cores of any CPU quota."""
     num_cores = _count_physical_cores()
     for folder in find_cgroup_folders("cpu"):
         quota = _read_quota(folder)
         if quota is not None:
-            num_cores = min(num_cores, int(quota))
+            num_cores = min(num_cores, int(quota / this_replica().dp_size))
     return max(1, num_cores)
 
 

@@ -8,6 +8,7 @@ import psutil
 
 from longstride.errors import LongstrideError
 from longstride.platform.cgroup import find_cgroup_folders
+from longstride.platform.replica import this_replica
 
 
 class Memory(NamedTuple):
@@ -59,7 +60,7 @@ _OUT_OF_MEMORY_MESSAGES = (
 
 
 def host_memory(local_world_size: int = 1) -> Memory:
-    """Returns the host's memory, or less if a container or ulimit limits it. The ranks share what is free."""
+    """Returns the host's memory, or less under a container or ulimit. All replicas' ranks share what is free."""
     host = psutil.virtual_memory()
     free = host.available
     total = host.total
@@ -69,7 +70,7 @@ def host_memory(local_world_size: int = 1) -> Memory:
         if cgroup:
             free = min(free, cgroup.free)
             total = min(total, cgroup.total)
-    free //= local_world_size
+    free //= local_world_size * this_replica().dp_size
 
     for limit in process_limits():
         free = min(free, max(0, limit.free))

@@ -9,7 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 from longstride.frontend.front_end import FrontEnd
-from longstride.server import apis, chat_page, operations
+from longstride.server import apis, chat_page, load_routes, operations
 from longstride.server.async_engine import AsyncEngine
 from longstride.server.body_limits import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, BodyLimiter, JsonRoute
 from longstride.server.error_handlers import EXPECTED_ERRORS, error_response
@@ -71,6 +71,7 @@ class App(FastAPI):
         apis.add_routes(self, front_end, engine, settings.model_names)
         registry = new_registry(front_end.client, engine.metrics, stats_logger, response_counts, model_name)
         operations.add_routes(self, front_end, engine, registry, settings)
+        load_routes.add_routes(self, front_end.client, engine, stats_logger)
         if settings.webui:
             chat_page.add_routes(self)
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from longstride.engine.protocol import EngineOutput
 from longstride.engine_process.busy_loop import COMMAND_SECONDS, IDLE_DELAY_SECONDS
 from longstride.engine_process.client import EngineProcessClient
+from longstride.engine_process.replicas import ReplicaClient
 from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.output_state import OutputDelta, OutputState, take_deltas
 from longstride.platform.cores import count_allowed_cpus
@@ -95,14 +96,14 @@ class _PendingPing(NamedTuple):
 
 
 class SocketDriver(EngineDriver):
-    """Drives an engine in its own process. The event loop itself sends the commands and reads the outputs.
+    """Drives engines in their own processes. The event loop itself sends the commands and reads the outputs.
 
     Streams get about half of the loop's time at most, so that new requests are not starved: after each round of reading
     and writing, it pauses for as long as the round took. Steps that end meanwhile become one delta for each output. A
     stream's cost is mostly that of its events, so the loop keeps up with any rate of steps.
     """
 
-    _client: EngineProcessClient
+    _client: EngineProcessClient | ReplicaClient
 
     def __init__(
         self, front_end: FrontEnd, metrics: RequestMetrics, on_deltas: OnDeltas, on_failure: OnFailure
@@ -232,6 +233,6 @@ def start_driver(
     front_end: FrontEnd, metrics: RequestMetrics, *, on_deltas: OnDeltas, on_failure: OnFailure
 ) -> EngineDriver:
     """Starts the driver that suits the front end's client."""
-    if isinstance(front_end.client, EngineProcessClient):
+    if isinstance(front_end.client, EngineProcessClient | ReplicaClient):
         return SocketDriver(front_end, metrics, on_deltas, on_failure)
     return ThreadDriver(front_end, metrics, on_deltas, on_failure)

@@ -19,6 +19,19 @@ class MetricBuilder:
         metric.add_sample(metric.name, self._labels, value)
         return metric
 
+    def gauge_by(self, label: str, name: str, description: str, values: Mapping[str, float]) -> Metric:
+        metric = self._new_metric(name, description, "gauge")
+        for label_value, value in values.items():
+            metric.add_sample(metric.name, self._labels | {label: label_value}, value)
+        return metric
+
+    def info(self, name: str, description: str, settings: Mapping[str, object]) -> Metric:
+        """Returns a gauge that is always 1, and whose labels are the settings."""
+        metric = self._new_metric(name, description, "gauge")
+        labels = {setting: str(value) for setting, value in settings.items()}
+        metric.add_sample(metric.name, self._labels | labels, 1)
+        return metric
+
     def counter(self, name: str, description: str, value: float) -> Metric:
         metric = self._new_metric(name, description, "counter")
         metric.add_sample(f"{metric.name}_total", self._labels, value)

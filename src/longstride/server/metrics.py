@@ -143,6 +143,7 @@ class _ServerCollector(Collector):
         recent = self._stats_logger.recent_activity()
 
         yield from self._collect_load(stats, recent)
+        yield from self._collect_replicas(stats)
         yield from self._collect_tokens()
         yield from self._collect_finished_outputs()
         for spec in _HISTOGRAMS:
@@ -171,6 +172,17 @@ class _ServerCollector(Collector):
         description = "Requests failed by NaN or infinite logits."
         yield vllm.counter("corrupted_requests", description, stats.num_non_finite_requests)
         yield sglang.gauge("gen_throughput", "Tokens generated a second, lately.", recent.output_throughput)
+
+    def _collect_replicas(self, stats: Stats) -> Iterator[Metric]:
+        is_up = {str(dp_rank): 0 for dp_rank in range(self._client.info.dp_size)}
+        num_requests = is_up.copy()
+        for dp_rank, replica in stats.of_each_replica().items():
+            is_up[str(dp_rank)] = 1
+            num_requests[str(dp_rank)] = replica.num_running + replica.num_waiting
+
+        own = self._longstride
+        yield own.gauge_by("dp_rank", "replica_up", "1 until the replica fails.", is_up)
+        yield own.gauge_by("dp_rank", "replica_requests", "Requests that run or wait on the replica.", num_requests)
 
     def _collect_tokens(self) -> Iterator[Metric]:
         prompt_tokens = {}
@@ -227,6 +239,10 @@ class _ServerCollector(Collector):
         yield sglang.gauge("num_used_tokens", "Tokens that running requests hold.", stats.num_used_tokens)
         description = "Tokens that only the prefix cache holds."
         yield sglang.gauge("kv_evictable_tokens", description, stats.num_evictable_tokens)
+
+        page_size = self._client.info.page_size
+        settings = {"block_size": page_size, "num_gpu_blocks": capacity // page_size}
+        yield self._vllm.info("cache_config_info", "The KV cache's page size and pages, on any device.", settings)
 
     def _collect_recurrent_states(self, stats: Stats) -> Iterator[Metric]:
         info = self._client.info

@@ -156,6 +156,8 @@ def _describe_engine(front_end: FrontEnd) -> Json:
 
     info = front_end.info
     return options | {
+        "dp_size": info.dp_size,
+        "page_size": info.page_size,
         "max_total_num_tokens": info.kv_cache_tokens,
         "max_running_requests": info.max_running_requests,
         "chunked_prefill_size": info.max_batch_tokens,

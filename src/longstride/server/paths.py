@@ -2,7 +2,8 @@
 
 READINESS_PATHS = ("/health", "/ping")  # the second is SageMaker's name
 LIVENESS_PATH = "/liveness"
-PUBLIC_PATHS = {*READINESS_PATHS, LIVENESS_PATH, "/health_generate", "/metrics"}  # these need no API key
+LOAD_PATHS = ("/v1/loads", "/get_load", "/load")  # they tell no more than /metrics
+PUBLIC_PATHS = {*READINESS_PATHS, LIVENESS_PATH, "/health_generate", "/metrics", *LOAD_PATHS}  # these need no API key
 
 PAGE_PREFIX = "/page/"
 MARKDOWN_PATH = f"{PAGE_PREFIX}markdown"

@@ -85,6 +85,7 @@ def _engine_info(started: StartedRank, defaults: SamplingDefaults, ranks: RankCo
         max_running_requests=capacity.max_running_requests,
         max_batch_tokens=capacity.max_batch_tokens,
         kv_cache_tokens=capacity.kv_cache_tokens,
+        page_size=capacity.page_size,
         has_recurrent_state=bool(started.model.cache_spec.states),
         device_type=kernels.device.type,
         num_cpu_threads=started.num_cpu_threads * ranks.placement.local_world_size,

@@ -112,9 +112,9 @@ def test_every_translation_in_the_table_leads_to_a_known_flag(own_flags):
             assert name in known_flags or negate_flag(name) in known_flags
 
 
-def test_only_the_hub_token_is_both_our_flag_and_in_the_table(own_flags):
+def test_only_the_hub_token_and_the_dp_size_are_both_our_flags_and_in_the_table(own_flags):
     """It is in the table for `LLM`, which has no such keyword."""
-    assert own_flags & FOREIGN_FLAGS.keys() == {"--hf-token"}
+    assert own_flags & FOREIGN_FLAGS.keys() == {"--hf-token", "--dp", "--dp-size", "--data-parallel-size"}
 
 
 @pytest.mark.parametrize(
