@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -115,25 +116,21 @@ def test_deepseek_is_compared_where_transformers_has_it(check, tmp_path, version
     assert findings[TRANSFORMERS].status == status
 
 
-@pytest.mark.parametrize(
-    ("writer", "format_status"),
-    [(gptq(), "skipped"), (fp8_blocks(32), "skipped"), (modelopt_nvfp4(), "ok")],
-    ids=["gptq", "fp8", "nvfp4"],
-)
-def test_a_quantized_checkpoint_is_compared_with_transformers(check, tmp_path, writer, format_status):
+@pytest.mark.parametrize("writer", [gptq(), fp8_blocks(32), modelopt_nvfp4()], ids=["gptq", "fp8", "nvfp4"])
+def test_a_quantized_checkpoint_is_compared_with_transformers(check, tmp_path, writer):
     folder = tmp_path / "model"
     write_checkpoint(folder, "qwen3_5_moe", dtype=torch.bfloat16)
     quantize_folder(folder, writer.config, lambda name: writer if ".experts." in name else None)
 
     findings = check(folder)
     assert TRANSFORMERS in passed(findings)
-    assert findings[STORED_FORMAT].status == format_status
+    assert findings[STORED_FORMAT].status == "ok", findings[STORED_FORMAT].detail
 
 
 @pytest.mark.parametrize("flags", ["", "--dtype bfloat16", "--quantization int4"])
 def test_wrong_arithmetic_is_caught(check, model_folder, monkeypatch, flags):
     def read_wrong_rope(*args, **kwargs):
-        return read_rope(*args, **kwargs)._replace(scale=2)
+        return replace(read_rope(*args, **kwargs), scale=2)
 
     monkeypatch.setattr(qwen3_5, "read_rope", read_wrong_rope)
     findings = check(model_folder, f"{NO_SPECULATION} {flags}")

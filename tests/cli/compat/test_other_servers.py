@@ -168,6 +168,11 @@ def test_a_whole_line_of_llama_server_is_understood(serve, caplog):
     assert len(caplog.messages) == 4
 
 
+@pytest.mark.parametrize("flag", ["-md", "--model-draft", "-hfd", "--spec-draft-hf"])
+def test_llama_servers_draft_model_is_taken(serve, flag):
+    assert serve(f"-hf a/b {flag} a/c-GGUF:Q8_0").options.speculative_draft_model_path == "a/c-GGUF:Q8_0"
+
+
 def test_a_commands_own_flag_wins_over_llama_servers_spelling(parse_generate):
     """Here --top-k is the request's, and not a sampling default."""
     assert parse_generate("-m m --cpu-moe text -c 0 --top-k 5") == ("m", EngineOptions(cpu_moe_layers=999))

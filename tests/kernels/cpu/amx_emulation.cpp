@@ -25,6 +25,7 @@ VecF dot_bf16(VecF sum, VecI a, VecI b);  // never called: bfloat16 always takes
 }  // namespace longstride::ISA
 
 #include "kernels/gemm/gemm.cpp"
+#include "kernels/gemm/gemm_in_halves.cpp"
 #include "kernels/gemm/linear.cpp"
 #include "kernels/gemm/pack.cpp"
 #include "kernels/gemm/pack_activations.cpp"

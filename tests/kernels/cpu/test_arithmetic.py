@@ -15,7 +15,7 @@ from tests.kernels.ops.test_sampling import sample
 
 pytestmark = pytest.mark.parametrize("isa", available_isas())
 
-INTEGER_FORMATS = [format for format in WeightFormat if format.dtype in (torch.int8, torch.uint8)]
+INTEGER_FORMATS = [format for format in WeightFormat if format.dtype in (torch.int8, torch.uint8, torch.int32)]
 FIRST_TOKEN = Row(slot=0, position=0, length=1, prompt_length=1, num_outputs=0)
 
 
@@ -30,8 +30,21 @@ def sign_patterns():
     return torch.cat([signs, -signs])
 
 
+def extreme_grid_tensors(format, signs):
+    """Gives every 8 weights the largest of the grid's first 256 points, with the sign of the first of them."""
+    shapes = format.shapes(*signs.shape, 32)
+    largest = format.grid(signs.device)[:256].sum(1).argmax()
+    octet_bytes = torch.full((*shapes[0], 4), int(largest), dtype=torch.uint8)
+    octet_bytes[:, 0, -1] = torch.where(signs[:, ::8] > 0, 0xFF, 0)
+
+    tensors = [octet_bytes.view(torch.int32).squeeze(3), torch.ones(shapes[1], dtype=format.scale_dtype)]
+    return tensors + [torch.zeros(shape, dtype=torch.int8) for shape in shapes[2:]]
+
+
 def extreme_weight_tensors(format, signs):
     """Returns what `pack` takes for weights that are each the format's highest or lowest, as `signs` say."""
+    if format.has_grid:
+        return extreme_grid_tensors(format, signs)
     highest = 2 ** (format.bits - 1) - 1
     lowest = -highest - 1
     unit_scale = 1

@@ -35,8 +35,9 @@ def decode(checkpoint: Checkpoint) -> Iterator[Sample]:
         if group_size <= 0 or math.ceil(in_features / group_size) != num_groups:  # this module has its own
             group_size = in_features // num_groups
 
-        num_words = NUM_ROWS * bits // _WORD_BITS
-        state = {"qzeros": qzeros[:, :num_words], "scales": scales[:, :NUM_ROWS].float()}
+        num_rows = min(NUM_ROWS, in_features)  # the package applies g_idx to no more outputs than that
+        num_words = num_rows * bits // _WORD_BITS
+        state = {"qzeros": qzeros[:, :num_words], "scales": scales[:, :num_rows].float()}
         if is_awq:
             from auto_round.export.export_to_awq.utils import dequantize_gemm
 
@@ -44,7 +45,7 @@ def decode(checkpoint: Checkpoint) -> Iterator[Sample]:
         else:
             has_order = f"{module}.g_idx" in tensors.entries
             state["g_idx"] = tensors.view(f"{module}.g_idx") if has_order else torch.arange(in_features) // group_size
-            state["qweight"] = qweight[:, :NUM_ROWS]
+            state["qweight"] = qweight[:, :num_rows]
             matrices = [_decode_gptq(state, bits, is_v1) for is_v1 in _possible_versions(settings, packing)]
 
         for matrix in matrices:
