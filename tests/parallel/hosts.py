@@ -1,0 +1,99 @@
+"""Runs each rank as a process that takes itself for a host of its own, as under torchrun, but on loopback.
+
+NCCL refuses two ranks on one GPU unless their host ids differ, and then joins them by sockets. CPU ranks use gloo.
+"""
+
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import socket
+import time
+from contextlib import closing
+
+import torch.distributed as dist
+
+from longstride.checkpoint.source import ModelSource
+from longstride.config.options import EngineOptions
+from longstride.startup.build import build_engine
+from longstride.startup.tp_worker import run_if_tp_worker
+
+TIME_LIMIT_SECONDS = 100
+_TRACEBACK_SECONDS = 90  # a rank that is still running then logs where it is
+
+# The ranks are forked from a server that has imported these. None of them may touch a GPU on import.
+_PRELOADED = [__name__, "longstride.frontend.request_builder", "pytest"]
+
+
+def run_on_hosts(folder, options, drive):
+    """Serves a model on `options["tp_size"]` ranks. Rank 0 calls `drive(engine)`. Returns the ranks' exit codes.
+
+    The ranks' logs are printed, and ranks that outlast the time limit are killed.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+
+    processes = []
+    deadline = time.monotonic() + TIME_LIMIT_SECONDS
+    try:
+        for rank in range(options["tp_size"]):
+            environment = os.environ | _host_environment(rank, options["tp_size"], store.port)
+            process = context.Process(target=_run_rank, args=(rank, environment, folder, options, drive))
+            process.start()
+            processes.append(process)
+        for process in processes:
+            process.join(max(0, deadline - time.monotonic()))
+        exit_codes = [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+        for log in sorted(folder.glob("rank*.log")):
+            print(f"{log.name}:\n{log.read_text()}")
+
+    assert None not in exit_codes, f"ranks were still running after {TIME_LIMIT_SECONDS} s: {exit_codes}"
+    return exit_codes
+
+
+def read_result(folder):
+    """Returns what `drive` returned."""
+    return pickle.loads((folder / "result.pickle").read_bytes())
+
+
+def read_pid(folder, rank):
+    return int((folder / f"rank{rank}.pid").read_text())
+
+
+def _host_environment(rank, world_size, port):
+    return {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "RANK": str(rank),
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_RANK": "0",
+        "LOCAL_WORLD_SIZE": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_HOSTID": f"host{rank}",
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_DEBUG": "WARN",
+    }
+
+
+def _run_rank(rank, environment, folder, options, drive):
+    os.environ.update(environment)
+    (folder / f"rank{rank}.pid").write_text(str(os.getpid()))
+    with (folder / f"rank{rank}.log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    faulthandler.dump_traceback_later(_TRACEBACK_SECONDS)
+
+    engine_options = EngineOptions(**options)
+    run_if_tp_worker(str(folder), engine_options)
+    with closing(build_engine(ModelSource(folder), engine_options)) as engine:
+        result = drive(engine)
+    (folder / "result.pickle").write_bytes(pickle.dumps(result))
