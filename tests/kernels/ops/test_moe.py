@@ -193,6 +193,8 @@ class MoECase:
         for weight in self.routed.weights:
             tensors, _ = random_rows(weight.out_features, weight.in_features, weight.format, weight.group_size)
             scales_or_floats = tensors[1] if weight.format.quantized else tensors[0]
+            if weight.format is WeightFormat.INT4_AFFINE:
+                scales_or_floats = scales_or_floats.view(torch.float16)
             scales_or_floats.fill_(254 if weight.format is WeightFormat.MXFP4 else torch.nan)
             on_device = [tensor.to(self.kernels.device) for tensor in tensors]
             self.kernels.pack(weight, expert * weight.out_features, *on_device)
@@ -206,7 +208,7 @@ class MoECase:
     def _tolerances(self, num_tokens):
         """Returns the relative error allowed over all rows, and a wider one for each, whose error is itself random."""
         format = self.kind.format
-        has_int8_activations = self.kernels.name.startswith("cpu") and format.dtype in (torch.int8, torch.uint8)
+        has_int8_activations = self.kernels.name.startswith("cpu") and not format.dtype.is_floating_point
         if has_int8_activations:
             overall = 2e-2 if num_tokens >= 16 else 8e-2
             return overall, 8e-2
