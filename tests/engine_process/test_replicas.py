@@ -19,6 +19,7 @@ from longstride.parallel.ranks import RankCoordinator
 from longstride.parallel.state import ParallelState
 from longstride.platform.memory import host_memory
 from longstride.platform.replica import Replica
+from tests.engine.test_kv_events import replay
 from tests.engines import random_prompt
 from tests.frontend.test_request_builder import INFO
 from tests.server.running import LONGSTRIDE, TIMEOUT_SECONDS, server_process, server_thread, wait_until
@@ -28,12 +29,14 @@ FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items(
 
 
 @pytest.fixture(scope="module")
-def server(folder):
+def server(folder, tmp_path_factory):
+    endpoint = f"ipc://{tmp_path_factory.mktemp('kv')}/events"
     command = [*LONGSTRIDE, "serve", folder, "--device=cpu", "-dp", "2", "--disable-access-log", *FLAGS]
+    command += ["--kv-events-config", json.dumps({"endpoint": endpoint, "replay_endpoint": f"{endpoint}_replay"})]
     with server_process(command) as (process, url, log), httpx.Client(base_url=url, timeout=TIMEOUT_SECONDS) as http:
         children = psutil.Process(process.pid).children()
         replicas = sorted(children, key=lambda child: child.environ()["LONGSTRIDE_REPLICA"])
-        yield SimpleNamespace(process=process, http=http, log=log, replicas=replicas)
+        yield SimpleNamespace(process=process, http=http, log=log, replicas=replicas, endpoint=endpoint)
 
 
 def body_for(prompt, max_new_tokens=8, **fields):
@@ -83,6 +86,12 @@ def test_each_replica_has_its_own_cores_and_the_server_reports_their_sum(server)
     assert (info["dp_size"], info["max_running_requests"]) == (2, 8)
     (config,) = read_metric(server.http, "vllm:cache_config_info")
     assert int(config.labels["block_size"]) * int(config.labels["num_gpu_blocks"]) == info["max_total_num_tokens"]
+
+
+def test_each_replica_publishes_its_own_kv_events(server):
+    for dp_rank, suffix in enumerate(["", "_dp1"]):
+        batches = [batch for _, batch in replay(f"{server.endpoint}_replay{suffix}", 0)]
+        assert {rank for _, _, rank in batches} == {dp_rank}
 
 
 def test_a_flush_reaches_every_replica(server):

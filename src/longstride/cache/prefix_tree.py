@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from longstride.cache.keys import snapshot_key
 from longstride.cache.pool import Pool
@@ -22,6 +23,15 @@ class Node:
     snapshot: int | None = None  # a hybrid model's recurrent state at the end of the page
 
 
+class TreeListener(Protocol):
+    """Is told which prefixes stop matching."""
+
+    def removed(self, node: Node) -> None:
+        """It may be called again for the same node."""
+
+    def cleared(self) -> None: ...
+
+
 class PrefixTree(Pool):
     """A pool of pages in which unlocked pages keep their contents, until they are the least recently used and needed.
 
@@ -37,6 +47,7 @@ class PrefixTree(Pool):
         self.unsaved: OrderedDict[Node, None] = OrderedDict()
         self.unsaved_snapshots: OrderedDict[Node, None] = OrderedDict()
         self.evicted_keys: list[bytes] | None = None  # of pages and snapshots, if an `Offloader` asks for them
+        self.listener: TreeListener | None = None
 
         self._max_evictable = max_evictable
         self._snapshots = Pool(num_snapshots)
@@ -138,14 +149,16 @@ class PrefixTree(Pool):
         node = self._roots.pop(first_key, None)
         if node:
             node.siblings = {first_key: node}
-            _mark_stale([node])
+            self._mark_stale([node])
 
     def clear(self) -> None:
         """Stops every prefix from matching. Locked nodes stay with their requests."""
+        if self.listener:
+            self.listener.cleared()
         self._evict(len(self.evictable))
         for node in list(self.with_snapshot):
             self.free_snapshot(node)
-        _mark_stale(self._roots.values())
+        self._mark_stale(self._roots.values())
         self._roots = {}
 
     def _evict(self, count: int) -> None:
@@ -158,11 +171,14 @@ class PrefixTree(Pool):
             self.free([node.page])
             if self.evicted_keys is not None:
                 self.evicted_keys.append(node.key)
+            if self.listener:
+                self.listener.removed(node)
 
-
-def _mark_stale(roots: Iterable[Node]) -> None:
-    nodes = list(roots)
-    while nodes:
-        node = nodes.pop()
-        node.is_stale = True
-        nodes += node.children.values()
+    def _mark_stale(self, roots: Iterable[Node]) -> None:
+        nodes = list(roots)
+        while nodes:
+            node = nodes.pop()
+            node.is_stale = True
+            nodes += node.children.values()
+            if self.listener:
+                self.listener.removed(node)

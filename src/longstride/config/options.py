@@ -71,6 +71,7 @@ class EngineOptions(
             self._check_max_images,
             self._check_lora_modules,
             self._check_cache_sizes,
+            self._check_kv_events,
         )
         for check in checks:
             with errors.collect():

@@ -1,9 +1,10 @@
-"""The options that keep evicted prefixes in host memory and on disk."""
+"""The options that keep evicted prefixes in host memory and on disk, and that tell routers what is cached."""
 
 from dataclasses import dataclass
 from typing import Annotated
 
-from longstride.config.fields import option
+from longstride.config.fields import JsonObject, option
+from longstride.config.kv_events import parse_kv_events_config
 from longstride.config.validation import Rule
 from longstride.errors import LongstrideError
 
@@ -39,6 +40,10 @@ class PrefixCacheOptions:
         None,
         "The GiB that --prefix-cache-dir may hold. Default: 100, or half of the room on its disk if that is less.",
     )
+    kv_events_config: JsonObject | None = option(
+        None,
+        "Publish the cache's changes over ZeroMQ, for routers. {} listens on tcp://127.0.0.1:5557.",
+    )
 
     @property
     def host_cache_bytes(self) -> int | None:
@@ -55,6 +60,13 @@ class PrefixCacheOptions:
         if self.prefix_cache_disk_gb is None:
             return None
         return int(self.prefix_cache_disk_gb * _GIB)
+
+    @property
+    def publishes_kv_events(self) -> bool:
+        return parse_kv_events_config(self.kv_events_config) is not None
+
+    def _check_kv_events(self) -> None:
+        parse_kv_events_config(self.kv_events_config)
 
     def _check_cache_sizes(self) -> None:
         if self.prefix_cache_host_gb is not None and self.cache_ram is not None:

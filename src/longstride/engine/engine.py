@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from msgspec import structs
 
@@ -32,6 +32,9 @@ from longstride.engine.transfers import Transfers
 from longstride.errors import LongstrideError, RequestError
 from longstride.models.decoder import Decoder
 from longstride.parallel.ranks import RankCoordinator
+
+if TYPE_CHECKING:  # only an engine that publishes imports ZeroMQ
+    from longstride.engine.kv_events.publisher import KVEventPublisher
 
 log = logging.getLogger("longstride")
 
@@ -95,6 +98,7 @@ class Engine:
         transfers: Transfers | None,
         speculator: Speculator | None,
         constraint_factory: ConstraintFactory | None,
+        kv_events: "KVEventPublisher | None",
     ) -> None:
         self.info = info
         self.options = options
@@ -103,9 +107,11 @@ class Engine:
         self.runner = runner
         self.ranks = ranks
         self.capacity = runner.capacity
-        self.scheduler = Scheduler(runner.capacity, options, speculator, runner.image_encoder, transfers)
+        publish_event = kv_events.publish if kv_events else None
+        self.scheduler = Scheduler(runner.capacity, options, speculator, runner.image_encoder, transfers, publish_event)
 
         self._stop_ranks = weakref.finalize(self, ranks.close)
+        self._stop_kv_events = weakref.finalize(self, kv_events.close) if kv_events else None
         self._constraint_queue = ConstraintQueue(constraint_factory)
         self._in_flight: InFlightBatch | None = None
         self._is_stalled = False  # the latest batch had no row
@@ -220,6 +226,8 @@ class Engine:
         self._constraint_queue.clear()
         self._close_offload()
         self._stop_ranks()
+        if self._stop_kv_events:
+            self._stop_kv_events()
         if self.speculator:
             self.speculator.policy.costs.save()
 

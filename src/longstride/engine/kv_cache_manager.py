@@ -11,6 +11,7 @@ import numpy as np
 
 from longstride.cache.prefix_tree import Node, PrefixTree
 from longstride.engine.capacity import Capacity
+from longstride.engine.kv_events.recorder import KVEventRecorder, PublishEvent
 from longstride.engine.offloader import Load, Offloader
 from longstride.engine.protocol import Stats
 from longstride.engine.request import Request
@@ -46,9 +47,17 @@ class KVCacheManager:
     computes tokens whose pages it shares if it lacks their state or their logits. It then writes the same bits.
     """
 
-    def __init__(self, capacity: Capacity, stats: Stats, transfers: Transfers | None = None) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        stats: Stats,
+        transfers: Transfers | None = None,
+        publish_event: PublishEvent | None = None,
+    ) -> None:
         self.tree = PrefixTree(capacity.num_pages, capacity.num_snapshots, capacity.max_cached_pages)
         self.offloader = Offloader(self.tree, capacity, transfers, stats) if transfers else None
+        self._events = KVEventRecorder(capacity.page_size, publish_event) if publish_event else None
+        self.tree.listener = self._events
         self.allocations: dict[Request, Allocation] = {}
         self._capacity = capacity
         self._page_size = capacity.page_size
@@ -118,6 +127,8 @@ class KVCacheManager:
             return None
 
         self.tree.lock(path)
+        if self._events:
+            self._events.announce(request, path)
         if snapshot is not None:
             self.tree.touch_snapshot(path[num_reused - 1])
         snapshot_positions = []
@@ -286,6 +297,8 @@ class KVCacheManager:
             if page != allocation.pages[index]:
                 allocation.pages[index] = page
                 self._changed[request] = allocation
+        if self._events:
+            self._events.announce(request, allocation.path)
 
     def _num_shareable_pages(self, request: Request) -> int:
         if request.is_isolated or not self._capacity.prefix_caching:

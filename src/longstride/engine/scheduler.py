@@ -17,6 +17,7 @@ from longstride.engine.capacity import Capacity
 from longstride.engine.idle_prefill import IdlePrefillQueue
 from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.kv_cache_manager import GENERATION_PROMPT_TOKENS, KVCacheManager, PrefixHit
+from longstride.engine.kv_events.recorder import PublishEvent
 from longstride.engine.lora_pool import LoraPool
 from longstride.engine.offloader import Load
 from longstride.engine.policy import Prefill, SchedulingPolicy
@@ -57,12 +58,14 @@ class Scheduler:
         speculator: Speculator | None = None,
         image_encoder: ImageEncoder | None = None,
         transfers: Transfers | None = None,
+        publish_event: PublishEvent | None = None,
     ) -> None:
         self.capacity = capacity
         self.policy = SchedulingPolicy(capacity, options)
         self.speculator = speculator
         self.image_encoder = image_encoder
         self.transfers = transfers
+        self._publish_event = publish_event
         max_drafts = speculator.drafter.max_drafts if speculator else 0
         self.stats = Stats(num_accepted_by_position=[0] * max_drafts)  # its totals; the engine adds the rest
         self._num_batches = 0
@@ -74,7 +77,7 @@ class Scheduler:
         self.running: list[Request] = []  # most urgent first, and then in order of admission
         self.slots = Pool(capacity.num_slots)
         self.loras = LoraPool(capacity.max_loras)
-        self.kv_cache = KVCacheManager(capacity, self.stats, transfers)
+        self.kv_cache = KVCacheManager(capacity, self.stats, transfers, publish_event)
         self.idle_prefill = IdlePrefillQueue(capacity)
 
     def add(self, request: Request) -> None:
@@ -102,7 +105,7 @@ class Scheduler:
         self.running = []
         self.slots = Pool(self.capacity.num_slots)
         self.loras = LoraPool(self.capacity.max_loras)
-        self.kv_cache = KVCacheManager(self.capacity, self.stats, self.transfers)
+        self.kv_cache = KVCacheManager(self.capacity, self.stats, self.transfers, self._publish_event)
         self.idle_prefill.clear()
         self.policy.reset()
         if self.speculator:

@@ -1,10 +1,13 @@
 """Builds an engine from its parts, on rank 0."""
 
+import logging
 import platform
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.source import ModelSource
+from longstride.config.kv_events import parse_kv_events_config
 from longstride.config.options import EngineOptions
 from longstride.engine.engine import Engine
 from longstride.engine.in_process_client import InProcessClient
@@ -13,12 +16,18 @@ from longstride.engine.speculator import Speculator
 from longstride.errors import LongstrideError
 from longstride.parallel.launch import find_rank_placement
 from longstride.parallel.ranks import RankCoordinator
+from longstride.platform.replica import this_replica
 from longstride.speculation.policy.cost_model import CostModel
 from longstride.speculation.policy.policy import SpeculationPolicy
 from longstride.startup.lora_setup import describe_lora_support
 from longstride.startup.rank_setup import Backend, StartedRank, new_ranks, start_rank
 from longstride.startup.sampling_defaults import SamplingDefaults, read_sampling_defaults
 from longstride.startup.summary import log_summary
+
+if TYPE_CHECKING:
+    from longstride.engine.kv_events.publisher import KVEventPublisher
+
+log = logging.getLogger("longstride")
 
 # Makes the constraint factory for a vocabulary's size, which is known only once the model is built.
 NewConstraintFactory = Callable[[int], ConstraintFactory]
@@ -50,6 +59,7 @@ def build_engine(
     if ranks.parallel.rank != 0:
         raise LongstrideError(f"only rank 0 has an engine, and this is rank {ranks.parallel.rank}; run it on one rank")
 
+    kv_events = _start_kv_events(options)  # first, so that a port in use costs no load
     try:
         with ranks.collective_work(is_step=False):
             started = start_rank(source, config, options, backend, ranks)
@@ -66,10 +76,25 @@ def build_engine(
             transfers=started.transfers,
             speculator=_new_speculator(started, config, options),
             constraint_factory=new_constraint_factory(info.vocab_size) if new_constraint_factory else None,
+            kv_events=kv_events,
         )
     except BaseException:
         ranks.close()
+        if kv_events:
+            kv_events.close()
         raise
+
+
+def _start_kv_events(options: EngineOptions) -> "KVEventPublisher | None":
+    config = parse_kv_events_config(options.kv_events_config)
+    if config is None:
+        return None
+
+    from longstride.engine.kv_events.publisher import KVEventPublisher  # no other engine needs ZeroMQ
+
+    publisher = KVEventPublisher(config, this_replica().dp_rank)
+    log.info("KV events, with the tokens of unsalted requests: %s", publisher.endpoint)
+    return publisher
 
 
 def _engine_info(started: StartedRank, defaults: SamplingDefaults, ranks: RankCoordinator) -> EngineInfo:

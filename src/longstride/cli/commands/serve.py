@@ -66,8 +66,7 @@ def serve(
     log.setLevel(log_level.upper())
     if log_format == "json":
         use_json_logs()
-    if dp_size > 1 and find_rank_placement(options.tp_size).is_under_torchrun:
-        raise LongstrideError("--dp-size runs replicas on one host; leave out torchrun, or put a router before servers")
+    _check_combination(settings, options, dp_size)
     divert_tp_worker(model, options)  # only rank 0 opens the port
 
     with ExitStack() as stack:
@@ -88,3 +87,13 @@ def serve(
 
         front_end = stack.enter_context(load_front_end(model, options, chat_template, engine_processes))
         lifecycle.serve(front_end, http_server, settings)
+
+
+def _check_combination(settings: ServerSettings, options: EngineOptions, dp_size: int) -> None:
+    if dp_size > 1 and find_rank_placement(options.tp_size).is_under_torchrun:
+        raise LongstrideError("--dp-size runs replicas on one host; leave out torchrun, or put a router before servers")
+    if settings.api_keys and options.publishes_kv_events:
+        raise LongstrideError(
+            "KV events would show the prompts of API keys to readers who have no key; "
+            "leave out --kv-events-config, or check keys at the router"
+        )
