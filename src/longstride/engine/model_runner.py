@@ -20,6 +20,7 @@ from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.image_stager import ImageStager
 from longstride.engine.input_broadcast import Handler, InputBroadcast, Operation, Table
 from longstride.engine.lora_stager import LoraStager
+from longstride.engine.sampler import Sampler, needs_all_logits
 from longstride.engine.sampling_record import draft_sampling_record, sampling_record
 from longstride.engine.step_results import StepResults
 from longstride.engine.window_stager import WindowStager
@@ -27,7 +28,6 @@ from longstride.kernels.layout import Layout, Row, Sequences
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import DraftingOps
 from longstride.kernels.ops.lora import LoraOps
-from longstride.kernels.ops.sampling import BiasAndBitmask
 from longstride.kernels.sampling import SAMPLE_RECORD, SAMPLE_RECORD_WORDS, SAMPLING_RECORD_WORDS
 from longstride.models.decoder import Decoder, no_hook
 from longstride.parallel.ranks import RankCoordinator
@@ -36,13 +36,17 @@ from longstride.speculation.drafters.base import Drafter, DraftStep
 Step = Callable[[], None]
 PendingResults = Callable[[], StepResults]  # waits for the step; call it once
 
+# How far after a target's forward pass each way of sampling lies among the launches.
+_FROM_ALL_LOGITS = 1
+_FROM_WINNERS = 2
+
 
 class Tier(NamedTuple):
     """A step that is captured for up to some number of tokens."""
 
     layout: Layout
     step: Step  # it keeps alive the tensors of which a capture has only the addresses
-    number: int  # its index among the launches; a target's tier has its sampling at the next index
+    number: int  # its index among the launches; a target's tier has its sampling at the next indices
     rows_table: Table
 
 
@@ -125,6 +129,16 @@ class ModelRunner:
         self._draft_samples: dict[int, range] = {}  # by slot, the indices of that step's records
         self._logits: list[Tensor] = []  # the latest forward pass's, for the sampler that follows it
 
+        self._sampler = Sampler(
+            kernels=kernels,
+            parallel=ranks.parallel,
+            vocab_size=model.vocab_size,
+            bias_and_bitmask=self.bias_and_bitmask.tables,
+            sampling_records=self.sampling_records,
+        )
+        self._can_merge_winners = self._sampler.can_merge_winners
+        self._needs_all_logits = [True] * capacity.num_slots
+
         # Small tiers leave out the prefill kernels, if the back end gains by that.
         max_decode_only = min(kernels.max_decode_only_tokens, capacity.max_batch_tokens - 1)
         self._prefill_tiers = tuple(size for size in capacity.tiers if size > max_decode_only)
@@ -196,6 +210,7 @@ class ModelRunner:
         slot = admission.slot
         record = sampling_record(admission.sampling)
         self.broadcast.upload_row(self._sampling_table, slot, record)
+        self._needs_all_logits[slot] = needs_all_logits(admission.sampling)
         if self._draft_model:
             self.broadcast.upload_row(self._draft_sampling_table, slot, draft_sampling_record(record))
 
@@ -233,7 +248,7 @@ class ModelRunner:
 
     def _launch_sampling(self, rows: Sequence[Row], drafting_rows: Sequence[Row]) -> PendingResults:
         with self.kernels.trace_range("sample"):
-            self.broadcast.launch(Operation.REPLAY, self._target_tier(rows).number + 1)
+            self.broadcast.launch(Operation.REPLAY, self._target_tier(rows).number + self._choose_sampling(rows))
 
         draft_tier_size = 0
         if drafting_rows:
@@ -242,6 +257,11 @@ class ModelRunner:
                 self._launch_draft_step(draft_tier_size, drafting_rows)
         num_outputs = sum(row.num_outputs for row in rows)
         return self._download(num_outputs, drafting_rows, draft_tier_size)
+
+    def _choose_sampling(self, rows: Sequence[Row]) -> int:
+        if not self._can_merge_winners or any(row.num_outputs and self._needs_all_logits[row.slot] for row in rows):
+            return _FROM_ALL_LOGITS
+        return _FROM_WINNERS
 
     def _launch_draft_step(self, tier_size: int, target_rows: Sequence[Row]) -> None:
         # Only the device knows their positions, which depend on the draft tokens that it has just accepted.
@@ -314,15 +334,15 @@ class ModelRunner:
             draft_model=self._draft_model,
             layout=layout,
             cache=self.cache,
-            bias_and_bitmask=self.bias_and_bitmask.tables,
-            sampling_records=self.sampling_records,
             drafts=self._drafts.tables if self._drafts else None,
             all_samples=self._samples,
             samples=self._samples.narrow(0, self._first_target_sample, layout.max_outputs),
             logits=self._logits,
         )
         tier = self._capture(layout, step.forward)
-        self._add_launch(step.sample)
+        self._add_launch(partial(step.sample, self._sampler.sample_from_all_logits))
+        if self._can_merge_winners:
+            self._add_launch(partial(step.sample, self._sampler.sample_from_winners))
         return tier
 
     def _capture_draft_model(self, max_requests: int) -> Tier:
@@ -354,8 +374,6 @@ class _TargetStep:
     draft_model: Drafter | None
     layout: Layout
     cache: Cache
-    bias_and_bitmask: BiasAndBitmask
-    sampling_records: Tensor
     drafts: DraftTables | None  # None without a drafter
     all_samples: Tensor  # with the draft model's
     samples: Tensor
@@ -372,13 +390,12 @@ class _TargetStep:
         kernels.prepare_metadata(layout)
         self.logits.append(self.model(kernels, layout, self.cache, on_hidden_state))
 
-    def sample(self) -> None:
+    def sample(self, write_samples: Callable[[Tensor, Tensor, Layout], None]) -> None:
         kernels = self.kernels
         layout = self.layout
         [logits] = self.logits
 
-        kernels.apply_bias_and_bitmask(logits, self.bias_and_bitmask, layout.num_outputs)
-        kernels.sample(logits, self.sampling_records, self.samples, layout)
+        write_samples(logits, self.samples, layout)
         if self.drafts:
             kernels.require(DraftingOps).accept_drafts(self.samples, self.drafts.max_accepted, layout)
         if self.draft_model:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from longstride.cache.storage import Cache
@@ -135,7 +136,7 @@ class Decoder:
         return [sublayer for layer in self.layers for sublayer in layer.sublayers]
 
     def __call__(self, kernels: Kernels, layout: Layout, cache: Cache, hook: HiddenStateHook = no_hook) -> Tensor:
-        """Runs the forward pass, and returns the logits of the layout's outputs."""
+        """Runs the forward pass, and returns this rank's shard of the logits of the layout's outputs."""
         ctx = self.rope.forward_context(kernels, layout, cache)
         with kernels.trace_range("embedding"):
             embeddings = self.parallel.vocab_parallel_embed(
@@ -153,10 +154,8 @@ class Decoder:
             return self.compute_logits(kernels, outputs, layout.num_outputs)
 
     def compute_logits(self, kernels: Kernels, hidden_states: Tensor, num_rows: Tensor) -> Tensor:
-        """Applies the final norm and the LM head, and any soft cap."""
-        logits = self.parallel.vocab_parallel_logits(
-            kernels, hidden_states, self.lm_head, num_rows, self.norm, self.vocab_size
-        )
+        """Applies the final norm and this rank's shard of the LM head, and any soft cap."""
+        logits = kernels.linear(hidden_states, self.lm_head, num_rows, norm=self.norm, out_dtype=torch.float32)
         if self.logit_soft_cap:
             kernels.soft_cap(logits, self.logit_soft_cap, num_rows)
         return logits

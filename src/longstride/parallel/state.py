@@ -181,12 +181,14 @@ class ParallelState:
     def all_reduce(
         self, kernels: Kernels, partial: Tensor, num_tokens: Tensor, residual: Tensor | None = None
     ) -> Tensor:
-        """Sums a tensor over all ranks, and adds it to `residual` if there is one.
+        """Sums a float32 tensor over all ranks, and adds it to `residual` if there is one.
 
-        Every element is summed in rank order, so both algorithms give the same bits.
+        Every element is summed in float32 and in rank order. The parts and their sum are rounded to
+        `Kernels.partial_dtype` whether or not the sum travels, so both algorithms give the same bits.
         """
         group = self.tp_group
         assert group
+        partial = _round_partial(kernels, partial, num_tokens)
         if not self._prefers_reduce_scatter(partial):
             [partials] = kernels.all_gather([partial], group, num_tokens)
             return kernels.sum_ranks(partials, num_tokens, residual)
@@ -194,7 +196,7 @@ class ParallelState:
         # Each rank sums only some columns, and the ranks then gather the sums. This moves fewer bytes.
         by_receiver = partial.view(len(partial), self.tp_size, -1)
         [partials] = kernels.all_to_all([by_receiver], group, num_tokens)
-        own_sums = kernels.sum_ranks(partials, num_tokens)
+        own_sums = kernels.sum_ranks(partials, num_tokens, out_dtype=kernels.partial_dtype)
         [sums] = kernels.all_gather([own_sums], group, num_tokens)
 
         # A sum over one rank only adds the residual.
@@ -214,17 +216,19 @@ class ParallelState:
         assert group
         max_tokens, _, head_dim = partial.shape
 
+        # It shares a message with the float32 LSE, so two 16-bit numbers travel as one word.
+        words = _round_partial(kernels, partial.flatten(1), num_tokens).view(torch.float32)
         if self.dcp_comm_backend == "a2a":
             by_receiver = (max_tokens, group.size, -1)
-            partials, lse = kernels.all_to_all([partial.view(by_receiver), lse.view(by_receiver)], group, num_tokens)
+            partials, lse = kernels.all_to_all([words.view(by_receiver), lse.view(by_receiver)], group, num_tokens)
         else:
             # A library's reduce-scatter sums in an order that depends on the batch, so "ag_rs" gathers every head and
             # keeps this rank's.
-            partials, lse = kernels.all_gather([partial.flatten(1), lse], group, num_tokens)
+            partials, lse = kernels.all_gather([words, lse], group, num_tokens)
             partials = partials.chunk(group.size, 2)[group.rank]
             lse = lse.chunk(group.size, 2)[group.rank]
 
-        by_head = partials.view(max_tokens, group.size, -1, head_dim)
+        by_head = partials.view(kernels.partial_dtype).view(max_tokens, group.size, -1, head_dim)
         return kernels.merge_attention_states(by_head, lse, num_tokens, gate)
 
     def row_parallel_linear(
@@ -253,12 +257,23 @@ class ParallelState:
         norm: RMSNorm,
         vocab_size: int,
     ) -> Tensor:
-        """Runs a sharded LM head. Every rank gets all the logits, and so samples the same tokens."""
-        logits = kernels.linear(hidden_states, lm_head, num_rows, norm=norm, out_dtype=torch.float32)
+        """Runs a sharded LM head, and gathers its logits."""
+        shard = kernels.linear(hidden_states, lm_head, num_rows, norm=norm, out_dtype=torch.float32)
+        return self.gather_logits(kernels, shard, num_rows, vocab_size)
+
+    def gather_logits(self, kernels: Kernels, shard: Tensor, num_rows: Tensor, vocab_size: int) -> Tensor:
+        """Gives every rank all the logits, so that each samples the same tokens."""
         if self.tp_group is None:
-            return logits
-        [logits_by_rank] = kernels.all_gather([logits], self.tp_group, num_rows)
-        return logits_by_rank.flatten(1)[:, :vocab_size]
+            return shard
+        [shards] = kernels.all_gather([shard], self.tp_group, num_rows)
+        return shards.flatten(1)[:, :vocab_size]
+
+
+def _round_partial(kernels: Kernels, partial: Tensor, num_tokens: Tensor) -> Tensor:
+    """Converts a matrix to the type in which it travels, as a sum over one rank."""
+    if partial.dtype == kernels.partial_dtype:
+        return partial
+    return kernels.sum_ranks(partial[:, None], num_tokens, out_dtype=kernels.partial_dtype)
 
 
 def _contiguous_shard(total: int, part: range) -> ShardRange:

@@ -7,7 +7,7 @@ from longstride.kernels.layout import Layout, Row, Sequences
 from longstride.kernels.ops.attention import CAUSAL, AttentionMask
 from longstride.kernels.ops.drafting import ElementwiseOp
 from longstride.kernels.weights import WeightFormat
-from tests.backends import ALL, GPU, ISAS, TRITON_ON_GPU, new_kernels, shared_kernels
+from tests.backends import ALL, GPU, ISAS, TRITON, TRITON_ON_GPU, new_kernels, shared_kernels
 from tests.kernels.harness import (
     SlotOutputs,
     assert_near,
@@ -182,6 +182,23 @@ def test_partial_sums_are_added_in_rank_order(backend):
     assert kernels.sum_ranks(by_token, num_tokens, residual) is residual
     assert torch.equal(residual[:7].cpu(), before[:7] + expected)
     assert torch.equal(residual[7:].cpu(), before[7:])
+
+
+@pytest.mark.parametrize("backend", ["reference", TRITON])
+def test_bfloat16_parts_are_summed_in_float32_and_rounded_once(backend):
+    kernels = shared_kernels(backend, torch.bfloat16)
+    exact = torch.randn(4, 9, 1100)
+    before = torch.randn(9, 1100)
+    parts = exact.bfloat16().float()
+    expected = (parts[0] + parts[1] + parts[2] + parts[3]).bfloat16()[:7]
+
+    num_tokens = device_count(kernels, 7)
+    rounded = [kernels.sum_ranks(x[:, None], num_tokens, out_dtype=torch.bfloat16) for x in exact.to(kernels.device)]
+    by_token = torch.stack(rounded).transpose(0, 1)
+    assert torch.equal(kernels.sum_ranks(by_token, num_tokens, out_dtype=torch.bfloat16)[:7].cpu(), expected)
+
+    residual = kernels.sum_ranks(by_token, num_tokens, before.to(kernels.device, copy=True))
+    assert torch.equal(residual[:7].cpu(), before[:7] + expected)
 
 
 @pytest.mark.parametrize("backend", ALL)

@@ -250,8 +250,14 @@ def launch_collectives_and_drafting(gpu):
     kv_cache = kernels.new_kv_cache(4, 2, 256)
     mask = AttentionMask(causal=False, sliding_window=2048)
     partials, lse = kernels.partial_attention(q, kv_cache, 1, layout, mask)
+    partials = kernels.sum_ranks(partials.view(TIER, 1, -1), num_tokens, out_dtype=kernels.partial_dtype)
     kernels.merge_attention_states(partials.view(TIER, 2, 8, 256), lse.view(TIER, 2, 8), num_tokens, q[:, :8])
-    kernels.sum_ranks(torch.empty(TIER, 2, 4096), num_tokens, residual)
+    kernels.sum_ranks(torch.empty(TIER, 2, 4096, dtype=kernels.partial_dtype), num_tokens, residual)
+
+    records = torch.empty(TIER, 16, dtype=torch.int32)
+    logits = kernels.pad_logits(torch.empty(layout.max_outputs, 4096), 4096, 8192, layout.num_outputs)
+    winners = kernels.find_winners(logits, records, layout)
+    kernels.merge_winners(winners[:, None].expand(-1, 2, -1), records, layout)
 
     x = q[:, 0]
     for op in ElementwiseOp:

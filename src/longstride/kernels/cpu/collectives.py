@@ -26,9 +26,16 @@ class CpuCollectiveOps(CpuBase):
     def all_to_all(self, tensors: Sequence[Tensor], group: Communicator, num_tokens: Tensor) -> list[Tensor]:
         return self._exchange(tensors, group, num_tokens, receiver_dims=(group.size,))
 
-    def sum_ranks(self, partials: Tensor, num_tokens: Tensor, residual: Tensor | None = None) -> Tensor:
+    def sum_ranks(
+        self,
+        partials: Tensor,
+        num_tokens: Tensor,
+        residual: Tensor | None = None,
+        out_dtype: torch.dtype = torch.float32,
+    ) -> Tensor:
         max_tokens, num_ranks, width = partials.shape
         require(num_ranks > 0, "at least one rank")
+        require(out_dtype == torch.float32, "a float32 sum")
         with self._record() as rec:
             out = rec.new_output(max_tokens, width) if residual is None else residual
             rec.program.sum_ranks(

@@ -48,6 +48,7 @@ class Kernels(ABC):
     device: torch.device
     dtype: torch.dtype
     activation_dtype: torch.dtype
+    partial_dtype = torch.float32  # in which ranks exchange their partial results
     page_size: int
     gdn_chunk_size: int  # see `recurrent`
     state_write_interval = 1  # see `recurrent`
@@ -353,8 +354,17 @@ class Kernels(ABC):
         return group.exchange(tensors)
 
     @abstractmethod
-    def sum_ranks(self, partials: Tensor, num_tokens: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Sums float32 [tokens, ranks, width] in rank order. `residual` is as in `linear`."""
+    def sum_ranks(
+        self,
+        partials: Tensor,
+        num_tokens: Tensor,
+        residual: Tensor | None = None,
+        out_dtype: torch.dtype = torch.float32,
+    ) -> Tensor:
+        """Sums [tokens, ranks, width] in float32 and in rank order, and rounds the sum to the type of `partials`.
+
+        That type and `out_dtype` are each float32 or `partial_dtype`. `residual` is as in `linear`.
+        """
 
     @abstractmethod
     def partial_attention(
@@ -378,5 +388,6 @@ class Kernels(ABC):
     ) -> Tensor:
         """Merges all ranks' `partial_attention` into what `paged_attention` returns.
 
-        `partials` is [tokens, ranks, num_heads, head_dim], and `lse` is [tokens, ranks, num_heads].
+        `partials` is [tokens, ranks, num_heads, head_dim], in float32 or `partial_dtype`. `lse` is float32 [tokens,
+        ranks, num_heads].
         """

@@ -8,6 +8,7 @@ from longstride.kernels.reference.hyper_connections import ReferenceHyperConnect
 from longstride.kernels.reference.lora import ReferenceLoraOps
 from longstride.kernels.reference.mamba2 import ReferenceMamba2Ops
 from longstride.kernels.reference.multimodal import ReferenceMultimodalOps
+from longstride.kernels.reference.sharded_sampling import ReferenceShardedSamplingOps
 
 
 class ReferenceKernels(
@@ -17,6 +18,7 @@ class ReferenceKernels(
     ReferenceDraftingOps,
     ReferenceMultimodalOps,
     ReferenceLoraOps,
+    ReferenceShardedSamplingOps,
     ReferenceSparseMlaOps,
     ReferenceHyperConnectionOps,
 ):

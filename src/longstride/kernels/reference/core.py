@@ -1,6 +1,7 @@
 """The core ops. On their own they make a complete back end for attention models, dense or MoE."""
 
 from collections.abc import Callable
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -215,10 +216,17 @@ class ReferenceCoreOps(Kernels):
 
     # Tensor and context parallelism
 
-    def sum_ranks(self, partials: Tensor, num_tokens: Tensor, residual: Tensor | None = None) -> Tensor:
+    def sum_ranks(
+        self,
+        partials: Tensor,
+        num_tokens: Tensor,
+        residual: Tensor | None = None,
+        out_dtype: torch.dtype = torch.float32,
+    ) -> Tensor:
         tokens = slice(int(num_tokens))
-        out = torch.zeros(partials[:, 0].shape) if residual is None else residual
-        out[tokens] += sum(partials[tokens].unbind(1))  # Python's sum, unlike torch's, adds in rank order
+        out = torch.zeros(partials[:, 0].shape, dtype=out_dtype) if residual is None else residual
+        total = reduce(torch.add, partials[tokens].float().unbind(1))  # torch's sum has an order of its own
+        out[tokens] += total.to(partials.dtype)
         return out
 
     def partial_attention(

@@ -40,7 +40,7 @@ def sample(logits: Tensor, sampling_records: Tensor, samples: Tensor, layout: La
         if next_position < row.prompt_length:
             choice = int(token_ids[next_position])
         else:
-            scores = _apply_penalties(logits[output], params, token_ids[:next_position], row.prompt_length)
+            scores = apply_penalties(logits[output], params, token_ids[:next_position], row.prompt_length)
             choice = _choose(scores, params, next_position)
             if next_position == row.position + row.length:
                 token_ids[next_position] = choice
@@ -48,7 +48,7 @@ def sample(logits: Tensor, sampling_records: Tensor, samples: Tensor, layout: La
         _write_record(records[output], logits[output], choice, num_logprobs=int(params["logprobs"]))
 
 
-def _apply_penalties(scores: Tensor, params: np.void, token_ids: Tensor, prompt_length: int) -> Tensor:
+def apply_penalties(scores: Tensor, params: np.void, token_ids: Tensor, prompt_length: int) -> Tensor:
     window = int(params["penalty_window"])
     if window:
         token_ids = token_ids[-window:]

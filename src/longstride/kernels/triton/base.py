@@ -49,6 +49,8 @@ class TritonBase(Kernels, SupportsHostExperts):
         self.name = f"triton ({self.gpu.name})"
         self.dtype = dtype
         self.activation_dtype = dtype
+        # Float16 could overflow where the float32 residual stream of one rank does not.
+        self.partial_dtype = torch.float32 if dtype == torch.float32 else torch.bfloat16
         self.gdn_chunk_size = 16 if dtype == torch.float32 else 64  # IEEE float32 GEMMs do not run on tensor cores
 
         self.graphs = GraphRecorder(platform, device) if platform else None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from longstride.kernels.triton.attention.flash import store_gated_output
 from longstride.kernels.triton.base import TritonBase
-from longstride.kernels.triton.primitives import pdl_begin
+from longstride.kernels.triton.primitives import pdl_begin, round_to, store_rounded, to_float32
 from longstride.kernels.triton.tensors import empty_aligned, heads_arg
 
 _SUM_BLOCK_D = 512
@@ -19,9 +19,15 @@ _SUM_BLOCK_D = 512
 class TritonCollectiveOps(TritonBase):
     """Implements the ops that combine what several ranks computed."""
 
-    def sum_ranks(self, partials: Tensor, num_tokens: Tensor, residual: Tensor | None = None) -> Tensor:
+    def sum_ranks(
+        self,
+        partials: Tensor,
+        num_tokens: Tensor,
+        residual: Tensor | None = None,
+        out_dtype: torch.dtype = torch.float32,
+    ) -> Tensor:
         max_tokens, num_ranks, width = partials.shape
-        out = empty_aligned(max_tokens, width, torch.float32, partials.device) if residual is None else residual
+        out = empty_aligned(max_tokens, width, out_dtype, partials.device) if residual is None else residual
         block_t = self.gpu.block_size(1, interpreted=128)
         self.gpu.launch(
             sum_ranks_kernel,
@@ -88,14 +94,15 @@ def sum_ranks_kernel(
     partials_ptr += token * partials_token_stride + offs_d
     out_ptr += token * out_stride + offs_d
 
-    acc = tl.load(partials_ptr, mask)
+    acc = to_float32(tl.load(partials_ptr, mask))
     for _ in tl.static_range(1, NUM_RANKS):
         partials_ptr += partials_rank_stride
-        acc += tl.load(partials_ptr, mask)
+        acc += to_float32(tl.load(partials_ptr, mask))
+    acc = to_float32(round_to(acc, partials_ptr.dtype.element_ty))
 
     if ACCUMULATE:
         acc = tl.load(out_ptr, mask) + acc
-    tl.store(out_ptr, acc, mask)
+    store_rounded(out_ptr, acc, mask)
 
 
 @triton.jit(do_not_specialize=["lse_token_stride", "lse_rank_stride", "lse_head_stride"])
@@ -139,7 +146,7 @@ def merge_attention_states_kernel(
         weight = tl.exp(lse - max_lse)
         has_keys = weight > 0  # the output of a rank without any is undefined, and may be NaN
         mask = is_token & (offs_d < HEAD_DIM)
-        partial = tl.load(partials_ptr, mask, 0.0)
+        partial = to_float32(tl.load(partials_ptr, mask, 0.0))
         acc = tl.where(has_keys, tl.fma(partial, weight, acc), acc)
         weight_sum += weight
         partials_ptr += partials_rank_stride

@@ -4,12 +4,14 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.sampling import BiasAndBitmask
+from longstride.kernels.ops.sharded_sampling import ShardedSamplingOps
 from longstride.kernels.triton.base import TritonBase
 from longstride.kernels.triton.sampling.bias_and_bitmask import apply_bias_and_bitmask
 from longstride.kernels.triton.sampling.sample import sample
+from longstride.kernels.triton.sampling.winners import find_winners, merge_winners, pad_logits
 
 
-class TritonSamplingOps(TritonBase):
+class TritonSamplingOps(TritonBase, ShardedSamplingOps):
     """Implements the ops that turn logits into tokens."""
 
     def apply_bias_and_bitmask(self, logits: Tensor, bias_and_bitmask: BiasAndBitmask, num_rows: Tensor) -> None:
@@ -17,3 +19,12 @@ class TritonSamplingOps(TritonBase):
 
     def sample(self, logits: Tensor, sampling_records: Tensor, samples: Tensor, layout: Layout) -> None:
         sample(self.gpu, logits, sampling_records, samples, layout)
+
+    def pad_logits(self, shard: Tensor, vocab_start: int, vocab_size: int, num_rows: Tensor) -> Tensor:
+        return pad_logits(self.gpu, shard, vocab_start, vocab_size, num_rows)
+
+    def find_winners(self, logits: Tensor, sampling_records: Tensor, layout: Layout) -> Tensor:
+        return find_winners(self.gpu, logits, sampling_records, layout)
+
+    def merge_winners(self, winners: Tensor, samples: Tensor, layout: Layout) -> None:
+        merge_winners(self.gpu, winners, samples, layout)
