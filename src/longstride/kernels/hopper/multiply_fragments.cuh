@@ -16,7 +16,6 @@ DEVICE void multiply_k_block(Accumulators& acc, Fragments& weights, const u8 (&x
   UNROLL
   for (int mma = 0; mma < MMAS_PER_K_BLOCK; mma += 2) {
     int lane_offset = row * K_BLOCK_BYTES + 16 * ((2 * mma + lane_index() / 8) ^ row);
-    asm("" : "+r"(lane_offset));  // so that it is worked out once, and all else is a constant offset
     UNROLL
     for (int j = 0; j < TILE_M / 8; ++j) {
       u32 tokens[4];
