@@ -30,5 +30,20 @@ def test_rows_of_any_length_are_right_and_have_the_bits_of_single_tokens(
     assert same_bits(case.run(interleave(rows, other_rows))[1], alone)
 
 
+@pytest.mark.parametrize("head_dim", [64, 72, 128])
+def test_a_vision_tower_attends_to_an_image_of_several_items_for_each_block(head_dim):
+    kernels = hopper_kernels()
+    num_patches, num_heads = 2100, 16
+    projected = torch.randn(num_patches, 3, num_heads, head_dim, dtype=kernels.dtype, device=kernels.device)
+    attention = kernels.new_vision_attention(num_patches, num_heads, head_dim, kernels.dtype)
+    attention.store(slice(0, num_patches), projected.flatten(1), None)
+    whole = attention.attend(slice(0, num_patches))
+
+    q, k, v = projected.double().permute(1, 2, 0, 3)
+    expected = (q @ k.mT / head_dim**0.5).softmax(-1) @ v
+    assert_near(whole, expected.transpose(0, 1).flatten(1).cpu(), kernels.dtype)
+    assert same_bits(attention.attend(slice(2000, 4000)), whole[2000:])
+
+
 def test_sinks_take_part_in_the_softmax():
     run_and_check(AttentionCase(hopper_kernels(), 8, 1, 64, 64, has_sinks=True), MIXED_STEPS)

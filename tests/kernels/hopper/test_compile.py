@@ -117,6 +117,12 @@ def test_attention_and_the_gated_delta_rule_compile(compiled):
     assert names == attention_names | gdn_names
 
 
+def test_a_vision_towers_attention_compiles(compiled):
+    kernels, names = compiled
+    kernels.new_vision_attention(100, 2, 72, kernels.dtype).attend(slice(0, 100))
+    assert names == {"vision_attention_hopper_kernel"}
+
+
 def test_an_nvrtc_that_is_missing_or_of_another_cuda_is_named(monkeypatch):
     from longstride.kernels.hopper import compiler
 

@@ -7,9 +7,8 @@
 #include "wgmma.cuh"
 #include "work_list.cuh"
 
-constexpr int NUM_CONSUMERS = 2;  // warpgroups
-constexpr int NUM_CONSUMER_WARPS = 4 * NUM_CONSUMERS;
-constexpr int HEAD_K_BLOCKS = HEAD_DIM * 2 / K_BLOCK_BYTES;
+constexpr int NUM_CONSUMER_WARPS = 4 * NUM_CONSUMERS;  // which counts warpgroups
+constexpr int HEAD_K_BLOCKS = ceil_div(HEAD_DIM * 2, K_BLOCK_BYTES);
 constexpr int KEYS_PER_MMA = 16;
 
 // 64 queries, or one head's keys or values in a page.
@@ -67,7 +66,7 @@ DEVICE void start_scores(Scores& scores, const Tile& queries, const Tile& keys) 
   u64 q_descriptor = wgmma_descriptor(&queries);
   u64 k_descriptor = wgmma_descriptor(&keys);
   UNROLL
-  for (int mma = 0; mma < HEAD_K_BLOCKS * MMAS_PER_K_BLOCK; ++mma) {
+  for (int mma = 0; mma < ceil_div(HEAD_DIM * 2, MMA_K_BYTES); ++mma) {
     int offset = mma / MMAS_PER_K_BLOCK * sizeof(keys.blocks[0]) + mma % MMAS_PER_K_BLOCK * MMA_K_BYTES;
     wgmma(scores, advance_descriptor(q_descriptor, offset), advance_descriptor(k_descriptor, offset), mma > 0);
   }

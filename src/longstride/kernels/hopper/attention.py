@@ -17,7 +17,8 @@ from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.work_lists import work_lists
 
 PAGE_SIZE = 64
-_HEADS_PER_ITEM = 2
+_NUM_CONSUMERS = 2  # warpgroups
+_HEADS_PER_ITEM = _NUM_CONSUMERS
 _MAX_QUERIES = 128  # of a decode item
 _FP8_QUERY_WIDTHS = (8, 32, 96)  # as in decode_attention_fp8.cu
 _NUM_THREADS = 384
@@ -77,6 +78,7 @@ def _prefill_spec(head_dim: int, dtype: torch.dtype, *, has_gate: bool) -> Kerne
     constants = {
         "IS_BFLOAT16": dtype == torch.bfloat16,
         "HEAD_DIM": head_dim,
+        "NUM_CONSUMERS": _NUM_CONSUMERS,
         "NUM_STAGES": num_stages,
         "HAS_GATE": has_gate,
         **RECORD_CONSTANTS,
@@ -119,6 +121,7 @@ def _decode_spec(args: AttentionArgs) -> KernelSpec:
         **_decode_constants(args),
         "IS_BFLOAT16": dtype == torch.bfloat16,
         "MAX_QUERIES": _MAX_QUERIES,
+        "NUM_CONSUMERS": _NUM_CONSUMERS,
         "NUM_STAGES": num_stages,
     }
     return KernelSpec(

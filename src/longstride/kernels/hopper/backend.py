@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from longstride.kernels.hopper import attention, gdn, gemm, gemm_swapped, gemm_tiles, moe_mxfp4
+from longstride.kernels.hopper import attention, gdn, gemm, gemm_swapped, gemm_tiles, moe_mxfp4, vision
 from longstride.kernels.hopper import moe as moe_kernels
 from longstride.kernels.hopper.block_formats import has_decoder
 from longstride.kernels.hopper.gemm_launch import GemmOutput
@@ -23,6 +23,7 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.ops.branch import Branch
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.ops.vision_attention import VisionAttention
 from longstride.kernels.triton.attention.arguments import AttentionArgs
 from longstride.kernels.triton.attention.decode import AttentionSplits
 from longstride.kernels.triton.backend import TritonKernels
@@ -230,6 +231,13 @@ class HopperKernels(TritonKernels):
             attention.decode_attention(self.gpu, args, layout, splits)
         else:
             super()._decode_attention(args, layout, splits)
+
+    def new_vision_attention(
+        self, num_patches: int, num_heads: int, head_dim: int, dtype: torch.dtype
+    ) -> VisionAttention:
+        if vision.supports(head_dim, dtype):
+            return vision.HopperVisionAttention(self, num_patches, num_heads, head_dim, dtype)
+        return super().new_vision_attention(num_patches, num_heads, head_dim, dtype)
 
     def gated_delta_rule(
         self,

@@ -49,6 +49,15 @@ def pack_pointers(*tensors: Tensor | None) -> bytes:
     return b"".join(struct.pack("P", 0 if tensor is None else tensor.data_ptr()) for tensor in tensors)
 
 
+def padded_rows_map(matrices: Tensor, box_rows: int) -> bytes:
+    """A tensor map of [matrices, rows, columns], whose boxes are one swizzled k-block. Zeros pad a row's last one."""
+    num_matrices, num_rows, num_columns = matrices.shape
+    shape = (num_columns * matrices.itemsize, num_rows, num_matrices)
+    strides = (matrices.stride(1) * matrices.itemsize, matrices.stride(0) * matrices.itemsize)
+    swizzle = driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B
+    return _encode(matrices, 1, shape, strides, (K_BLOCK_BYTES, box_rows, 1), swizzle)
+
+
 def launch(gpu: Gpu, spec: KernelSpec, num_blocks: int, arguments: Sequence[bytes]) -> None:
     """Launches on PyTorch's current stream, with PDL. Each argument is given as its bytes."""
     if gpu.is_compile_only:

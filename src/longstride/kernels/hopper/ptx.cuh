@@ -163,6 +163,15 @@ DEVICE void tma_load_swizzled(void* target, const TensorMap& map, Mbarrier& barr
   }
 }
 
+// Loads one k-block of some rows of a matrix, whose map `driver.padded_rows_map` made.
+DEVICE void tma_load_rows(void* target, const TensorMap& map, Mbarrier& barrier, int matrix, int row, int k_block) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];" ::
+          "r"(shared_address(target)),
+      "l"(&map), "r"(shared_address(&barrier)), "r"(k_block * 128), "r"(row), "r"(matrix)
+      : "memory");
+}
+
 // Tensor cores. `wgmma.py` writes the wgmma instructions themselves, since each width has its own operand list.
 
 // A k-block is 128 bytes of each row of an operand, the span of the swizzle. One MMA takes 32 of them.

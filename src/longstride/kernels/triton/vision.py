@@ -41,10 +41,10 @@ class TritonVisionOps(TritonBase, MultimodalOps):
     def new_vision_attention(
         self, num_patches: int, num_heads: int, head_dim: int, dtype: torch.dtype
     ) -> VisionAttention:
-        return _TritonVisionAttention(self, num_patches, num_heads, head_dim, dtype)
+        return TritonVisionAttention(self, num_patches, num_heads, head_dim, dtype)
 
 
-class _TritonVisionAttention(TorchVisionAttention):
+class TritonVisionAttention(TorchVisionAttention):
     def __init__(
         self, kernels: TritonBase, num_patches: int, num_heads: int, head_dim: int, dtype: torch.dtype
     ) -> None:
