@@ -1,8 +1,9 @@
 """The load that routers read."""
 
+from longstride.server.settings import ServerSettings
 from tests.engines import random_prompt
 from tests.frontend.vocabularies import write_model
-from tests.server.running import StepLimiter, server_thread, wait_until
+from tests.server.running import StepLimiter, server_thread, serving, wait_until
 
 
 def test_the_load_counts_running_and_waiting_requests_and_needs_no_key(tmp_path, monkeypatch):
@@ -29,3 +30,6 @@ def test_the_load_counts_running_and_waiting_requests_and_needs_no_key(tmp_path,
         limiter.release()
         assert connection.getresponse().status == 200
         assert http.get("/get_load").json() == idle
+
+        with serving(server.front_end, ServerSettings(model_names=("m",), get_load_format="vllm-router")) as other:
+            assert other.http.get("/get_load").json() == {"load": 0}

@@ -71,7 +71,7 @@ class App(FastAPI):
         apis.add_routes(self, front_end, engine, settings.model_names)
         registry = new_registry(front_end.client, engine.metrics, stats_logger, response_counts, model_name)
         operations.add_routes(self, front_end, engine, registry, settings)
-        load_routes.add_routes(self, front_end.client, engine, stats_logger)
+        load_routes.add_routes(self, front_end.client, engine, stats_logger, settings.get_load_format)
         if settings.webui:
             chat_page.add_routes(self)
 

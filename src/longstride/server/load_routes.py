@@ -8,10 +8,13 @@ from longstride.engine.protocol import EngineClient, EngineInfo, Stats
 from longstride.platform.logs import format_time
 from longstride.server.async_engine import AsyncEngine
 from longstride.server.common.encoding import Json, json_response
+from longstride.server.settings import GetLoadFormat
 from longstride.server.stats_logger import Activity, StatsLogger
 
 
-def add_routes(app: FastAPI, client: EngineClient, engine: AsyncEngine, stats_logger: StatsLogger) -> None:
+def add_routes(
+    app: FastAPI, client: EngineClient, engine: AsyncEngine, stats_logger: StatsLogger, get_load_format: GetLoadFormat
+) -> None:
     @app.get("/v1/loads")
     async def loads() -> Response:
         """SGLang's form, with an entry for each live replica."""
@@ -24,7 +27,10 @@ def add_routes(app: FastAPI, client: EngineClient, engine: AsyncEngine, stats_lo
 
     @app.get("/get_load")
     async def get_load() -> Response:
-        """SGLang's older form."""
+        """SGLang's older form, or vllm-router's. Each router refuses the other's, and their requests look the same."""
+        if get_load_format == "vllm-router":
+            return json_response({"load": engine.admission.num_admitted})
+
         entries = []
         for dp_rank, stats in client.stats().of_each_replica().items():
             entry = {

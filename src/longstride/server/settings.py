@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import Literal
 
 from longstride.config.error_collector import ErrorCollector
 from longstride.errors import LongstrideError
@@ -13,6 +14,8 @@ _HTTP_URL = re.compile(rf"https?://({_HOSTNAME})(:\d+)?(/\S*)?", re.IGNORECASE)
 _ROOT_PATH = re.compile(r"(/[\w.~:@-]+)*", re.ASCII)
 _RESERVED_ROOT_PATHS = {"/v1", "/page"}
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+GetLoadFormat = Literal["sglang", "vllm-router"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +45,7 @@ class ServerSettings:
 
     disable_fastapi_docs: bool = False  # no /openapi.json
     webui: bool = True  # the chat page
+    get_load_format: GetLoadFormat = "sglang"
 
     def __post_init__(self) -> None:
         """Normalizes the hosts, the origins and the root path, and refuses settings that could never work."""

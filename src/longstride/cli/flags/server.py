@@ -13,7 +13,7 @@ from longstride.cli.flags.api_keys import KEY_FILE_VARIABLE, collect_api_keys
 from longstride.cli.flags.groups import FlagGroup
 from longstride.config.error_collector import ErrorCollector
 from longstride.errors import LongstrideError
-from longstride.server.settings import ServerSettings
+from longstride.server.settings import GetLoadFormat, ServerSettings
 
 log = logging.getLogger("longstride")
 
@@ -40,6 +40,10 @@ def _build_settings(
         str,
         HttpOption(help="The prefix under which a proxy offers the server, such as /llm."),
     ] = "",
+    get_load_format: Annotated[
+        GetLoadFormat,
+        HttpOption(help="Whose form /get_load answers in, since two routers read it differently."),
+    ] = "sglang",
     ssl_certfile: Annotated[
         str | None,
         HttpOption(help="Serve HTTPS with this PEM certificate chain."),
@@ -134,6 +138,7 @@ def _build_settings(
             max_log_len=max_log_len,
             otlp_traces_endpoint=otlp_traces_endpoint,
             webui=not no_webui,
+            get_load_format=get_load_format,
             disable_fastapi_docs=disable_fastapi_docs,
         )
     errors.raise_if_any()
