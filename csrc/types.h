@@ -155,6 +155,7 @@ struct Router {
   bool renormalize;
   const float *expert_scales, *correction_bias;  // either may be null
   IndexMatrix hash_table;                        // may be absent
+  std::int32_t* routed_experts;                  // may be null; gets each token's `top_k` experts
 };
 
 struct MoEWeights {
@@ -193,7 +194,7 @@ struct SamplingRecords {
   Size stride;  // in 32-bit words
   const float *temperature, *top_p, *min_p;
   const float *repetition_penalty, *presence_penalty, *frequency_penalty;
-  const std::int32_t *top_k, *logprobs, *penalty_window;
+  const std::int32_t *top_k, *logprobs, *penalty_window, *forced_length, *processed_logprobs;
   const std::uint32_t *seed_low, *seed_high;
 };
 

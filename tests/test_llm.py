@@ -58,7 +58,7 @@ def complete(llm, prompt, params):
 
 
 def test_the_package_exports_only_the_documented_names():
-    assert longstride.__all__ == ["LLM", "LoRARequest", "LongstrideError", "SamplingParams"]
+    assert longstride.__all__ == ["LLM", "AsyncLLM", "LoRARequest", "LongstrideError", "SamplingParams"]
     assert not hasattr(longstride, "Engine")
 
 

@@ -148,7 +148,7 @@ void bind_structs(nb::module_& module) {
   BIND(Weight, STORAGE_FIELDS, FIELD(up), FIELD(out_features), FIELD(in_features), FIELD(num_experts), FIELD(gated),
        FIELD(bias), FIELD(input_permutation), FIELD(output_scale), FIELD(swiglu_limit), FIELD(activation));
   BIND(Router, FIELD(top_k), FIELD(scoring), FIELD(renormalize), FIELD(expert_scales), FIELD(correction_bias),
-       FIELD(hash_table));
+       FIELD(hash_table), FIELD(routed_experts));
   BIND(MoEWeights, FIELD(router), FIELD(gate_up), FIELD(down), FIELD(shared_gate_up), FIELD(shared_down));
   BIND(LoraWeights, FIELD(a), FIELD(b), FIELD(ranks), FIELD(scales), FIELD(column_parts), FIELD(max_loras),
        FIELD(num_parts), FIELD(max_rank), FIELD(format));
@@ -161,7 +161,7 @@ void bind_structs(nb::module_& module) {
        FIELD(biases), FIELD(num_bitmasks), FIELD(num_bias_rows), FIELD(bias_width));
   BIND(SamplingRecords, FIELD(stride), FIELD(temperature), FIELD(top_p), FIELD(min_p), FIELD(repetition_penalty),
        FIELD(presence_penalty), FIELD(frequency_penalty), FIELD(top_k), FIELD(logprobs), FIELD(penalty_window),
-       FIELD(seed_low), FIELD(seed_high));
+       FIELD(forced_length), FIELD(processed_logprobs), FIELD(seed_low), FIELD(seed_high));
   BIND(SampleRecords, FIELD(stride), FIELD(max_top_logprobs), FIELD(token), FIELD(top_tokens), FIELD(non_finite),
        FIELD(logprob), FIELD(top_logprobs));
 

@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING
 
 from longstride.errors import LongstrideError
 
-__all__ = ["LLM", "LoRARequest", "LongstrideError", "SamplingParams"]
+__all__ = ["LLM", "AsyncLLM", "LoRARequest", "LongstrideError", "SamplingParams"]
 
 if TYPE_CHECKING:
     from longstride.config.sampling_params import SamplingParams
     from longstride.llm.api import LLM
+    from longstride.llm.async_api import AsyncLLM
     from longstride.llm.lora import LoRARequest
 
     __version__: str
 else:
     # Importing torch takes seconds, which `longstride --help` should not wait for.
     _MODULE_OF = {
+        "AsyncLLM": "longstride.llm.async_api",
         "LLM": "longstride.llm.api",
         "LoRARequest": "longstride.llm.lora",
         "SamplingParams": "longstride.config.sampling_params",

@@ -146,6 +146,15 @@ struct FusedExperts {
       }
     });
     sort_by_expert(selected, num_tokens, experts_per_token, num_experts, expert_offsets, sorted_tokens, batches);
+    if (moe.router.routed_experts && worker.index == 0) log_routed_experts();
+  }
+
+  void log_routed_experts() const {
+    const Size top_k = moe.router.top_k;
+    for (Size token = 0; token < num_tokens; ++token) {
+      for (Size k = 0; k < top_k; ++k)
+        moe.router.routed_experts[token * top_k + k] = selected[token * experts_per_token + k].expert;
+    }
   }
 
   // Copies the packed activations of a batch's tokens to `batch_inputs`.

@@ -1,7 +1,7 @@
 // The sampler: penalties, temperature, top-k, top-p and min-p, then a Gumbel-max draw and the log-probabilities.
 //
 // Top-k and min-p are thresholds on the score. Top-p (Holtzman et al., "The Curious Case of Neural Text Degeneration",
-// 2019) is by rejection, so the edge of the nucleus is never found. A task is one output.
+// 2019) is by rejection, so only processed log-probabilities need the edge of the nucleus. A task is one output.
 #include "kernels/common/kernel.h"
 #include "kernels/sampling/gumbel.h"
 
@@ -12,7 +12,7 @@ namespace {
 struct SamplingParams {
   float temperature, top_p, min_p;
   float repetition_penalty, presence_penalty, frequency_penalty;
-  std::int32_t top_k, logprobs, penalty_window;
+  std::int32_t top_k, logprobs, penalty_window, forced_length, processed_logprobs;
   std::uint32_t seed_low, seed_high;
 
   static SamplingParams read(const SamplingRecords& records, Size slot) {
@@ -26,6 +26,8 @@ struct SamplingParams {
             .top_k = records.top_k[i],
             .logprobs = records.logprobs[i],
             .penalty_window = records.penalty_window[i],
+            .forced_length = records.forced_length[i],
+            .processed_logprobs = records.processed_logprobs[i],
             .seed_low = records.seed_low[i],
             .seed_high = records.seed_high[i]};
   }
@@ -68,6 +70,32 @@ void apply_penalties(float* scores, TokenMap token_map, const SamplingParams& pa
 // Returns the next float that compares as larger. Subnormal numbers compare as 0 here.
 float next_larger(float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? __FLT_MIN__ : __builtin_nextafterf(x, INF); }
 
+// What the filters keep: the scores that reach `threshold`, and whose betters hold less than `nucleus_mass`.
+struct Filter {
+  float threshold;
+  double nucleus_mass;  // only with top-p
+};
+
+Filter find_filter(Scores scores, float max_score, const SamplingParams& params, float* scratch) {
+  const bool has_top_k = params.top_k > 0 && params.top_k < scores.size;
+  float threshold = has_top_k ? scores.kth_largest(params.top_k, scratch) : -INF;
+  const double nucleus_mass = params.top_p < 1 ? params.top_p * scores.sum_exp(threshold, max_score) : 0;
+  if (params.min_p > 0) threshold = __builtin_fmaxf(threshold, max_score + __builtin_logf(params.min_p));
+  return {threshold, nucleus_mass};
+}
+
+// Returns a threshold that exactly the scores reach from which `sample_top_k_top_p` draws.
+float lowest_kept_score(Scores scores, const SamplingParams& params, float* scratch) {
+  const float max_score = scores.data[scores.argmax()];
+  if (params.temperature == 0 || !__builtin_isfinite(max_score)) return -INF;
+
+  const Filter filter = find_filter(scores, max_score, params, scratch);
+  if (params.top_p >= 1) return filter.threshold;
+  const float edge = Scores::bisect(
+      [&](float score) { return score <= max_score && scores.sum_exp(score, max_score) >= filter.nucleus_mass; });
+  return __builtin_fmaxf(filter.threshold, edge);
+}
+
 // Draws a column from scores that are already penalized and divided by the temperature.
 Size sample_top_k_top_p(Scores scores, TokenMap token_map, const SamplingParams& params, Size position,
                         float* scratch) {
@@ -75,10 +103,7 @@ Size sample_top_k_top_p(Scores scores, TokenMap token_map, const SamplingParams&
   const float max_score = scores.data[argmax];
   if (params.temperature == 0 || !__builtin_isfinite(max_score)) return argmax;
 
-  const bool has_top_k = params.top_k > 0 && params.top_k < scores.size;
-  float threshold = has_top_k ? scores.kth_largest(params.top_k, scratch) : -INF;
-  const double nucleus_mass = params.top_p < 1 ? params.top_p * scores.sum_exp(threshold, max_score) : 0;
-  if (params.min_p > 0) threshold = __builtin_fmaxf(threshold, max_score + __builtin_logf(params.min_p));
+  auto [threshold, nucleus_mass] = find_filter(scores, max_score, params, scratch);
 
   // If the winner lies outside the nucleus, so does every lower score. The rest then draw again, with the same noise.
   const UniformNoise noise(params.seed_low, params.seed_high, position);
@@ -91,13 +116,10 @@ Size sample_top_k_top_p(Scores scores, TokenMap token_map, const SamplingParams&
   }
 }
 
-// Returns the column of the token that follows `history`. The logits stay as they are, for the log-probabilities.
-Size sample_column(Worker& worker, Scores logits, TokenMap token_map, const SamplingParams& params,
-                   TokenHistory history) {
+// Applies the penalties and the temperature. The logits stay as they are, and any changed scores go to `adjusted`.
+Scores compute_scores(Scores logits, TokenMap token_map, const SamplingParams& params, TokenHistory history,
+                      float* adjusted, float* scratch) {
   const Size size = logits.size;
-  auto* adjusted = static_cast<float*>(worker.thread_scratch(2 * size * sizeof(float)));
-  float* scratch = adjusted + size;
-
   Scores scores = logits;
   if (params.has_penalties()) {
     copy_floats(adjusted, logits.data, size);
@@ -109,10 +131,7 @@ Size sample_column(Worker& worker, Scores logits, TokenMap token_map, const Samp
       store_partial(adjusted + i, size - i, scores.load_vector(i) / params.temperature);
     scores.data = adjusted;
   }
-
-  const Size column = sample_top_k_top_p(scores, token_map, params, history.length, scratch);
-  // A masked token wins only if every allowed token's score has overflowed to -inf.
-  return logits.data[column] == -INF ? logits.argmax() : column;
+  return scores;
 }
 
 // A token is masked with -inf, so that counts only in the sampled token.
@@ -140,18 +159,21 @@ void find_top_columns(Scores logits, Size count, std::int32_t* top) {
   }
 }
 
-// `record` is the offset of the output's record.
-void write_logprobs(Scores logits, TokenMap token_map, Size sampled_column, Size num_top, const SampleRecords& samples,
-                    Size record) {
+// Normalizes over the logits that reach `threshold`. `record` is the offset of the output's record.
+void write_logprobs(Scores logits, float threshold, TokenMap token_map, Size sampled_column, Size num_top,
+                    const SampleRecords& samples, Size record) {
   const float max_logit = logits.data[logits.argmax()];
-  const float log_sum = __builtin_log(logits.sum_exp(-INF, max_logit));
-  samples.logprob[record] = logits.data[sampled_column] - max_logit - log_sum;
+  const float log_sum = __builtin_log(logits.sum_exp(threshold, max_logit));
+  const auto logprob_of = [&](Size column) {
+    return logits.data[column] < threshold ? -INF : logits.data[column] - max_logit - log_sum;
+  };
+  samples.logprob[record] = logprob_of(sampled_column);
   if (num_top == 0) return;
 
   std::int32_t* top = samples.top_tokens + record;
   find_top_columns(logits, num_top, top);
   for (Size i = 0; i < num_top; ++i) {
-    samples.top_logprobs[record + i] = logits.data[top[i]] - max_logit - log_sum;
+    samples.top_logprobs[record + i] = logprob_of(top[i]);
     top[i] = token_map.token_of(top[i]);
   }
 }
@@ -171,13 +193,20 @@ void sample(Worker& worker, const Tensor& all_logits, const std::int32_t* token_
     const Scores logits{at(all_logits, output), all_logits.width};
     std::int32_t* tokens = slot_tokens(layout.sequences, slot);
 
+    auto* adjusted = static_cast<float*>(worker.thread_scratch(2 * logits.size * sizeof(float)));
+    float* scratch = adjusted + logits.size;
+    const TokenHistory history{.tokens = tokens, .prompt_length = prompt_length, .length = next_position};
+    const bool in_prompt = next_position < prompt_length;
+    const Scores scores = in_prompt ? logits : compute_scores(logits, token_map, params, history, adjusted, scratch);
+
     Size column;
-    if (next_position < prompt_length) {
+    if (in_prompt || next_position < min(params.forced_length, layout.sequences.max_model_len)) {
       column = token_map.column_of(tokens[next_position]);
       if (column < 0) return worker.fail("a token id is outside the vocabulary");
     } else {
-      const TokenHistory history{.tokens = tokens, .prompt_length = prompt_length, .length = next_position};
-      column = sample_column(worker, logits, token_map, params, history);
+      column = sample_top_k_top_p(scores, token_map, params, next_position, scratch);
+      // A masked token wins only if every allowed token's score has overflowed to -inf.
+      if (logits.data[column] == -INF) column = logits.argmax();
       const bool ends_row = next_position == end_position(layout, row);
       if (ends_row && next_position < layout.sequences.max_model_len)
         tokens[next_position] = token_map.token_of(column);
@@ -188,7 +217,9 @@ void sample(Worker& worker, const Tensor& all_logits, const std::int32_t* token_
     samples.non_finite[record] = has_non_finite_logits(logits, column);
     if (params.logprobs >= 0) {
       const Size num_top = min(params.logprobs, min(logits.size, samples.max_top_logprobs));
-      write_logprobs(logits, token_map, column, num_top, samples, record);
+      const bool is_processed = params.processed_logprobs && !in_prompt;
+      const float threshold = is_processed ? lowest_kept_score(scores, params, scratch) : -INF;
+      write_logprobs(is_processed ? scores : logits, threshold, token_map, column, num_top, samples, record);
     }
   });
 }

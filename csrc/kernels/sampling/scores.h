@@ -71,8 +71,9 @@ struct Scores {
     return total;
   }
 
-  // Returns the k-th largest score, by a binary search over the bits of a float. It takes 32 passes.
-  float kth_largest_by_bisection(Size k) const {
+  // Returns the highest threshold for which `is_reached` holds, by a binary search over the bits of a float. It must
+  // hold for every lower one.
+  static float bisect(auto is_reached) {
     // Keys are unsigned integers in the order of the floats.
     const auto key_to_score = [](std::uint32_t key) {
       const bool is_positive = key >> 31;
@@ -81,12 +82,18 @@ struct Scores {
 
     std::uint32_t key = 0;
     for (std::uint32_t bit = 1u << 31; bit != 0; bit >>= 1) {
-      const float threshold = key_to_score(key | bit);
-      VecI counts{};
-      for (Size i = 0; i < size; i += LANES) counts -= load_vector(i) >= threshold;  // true is -1
-      if (reduce_sum(counts) >= k) key |= bit;
+      if (is_reached(key_to_score(key | bit))) key |= bit;
     }
     return key_to_score(key);
+  }
+
+  // Returns the k-th largest score. It takes 32 passes.
+  float kth_largest_by_bisection(Size k) const {
+    return bisect([&](float threshold) {
+      VecI counts{};
+      for (Size i = 0; i < size; i += LANES) counts -= load_vector(i) >= threshold;  // true is -1
+      return reduce_sum(counts) >= k;
+    });
   }
 
   // Returns the k-th largest score, in one pass. Scores that may be among the largest gather in `candidates`, which has

@@ -16,15 +16,15 @@ _PAGE_TAG = b"\x01"
 _SNAPSHOT_SUFFIX = b"\x02"
 
 
-def root_key(salt: str | None, lora_digest: bytes | None = None) -> bytes:
+def root_key(salt: str | None, lora_digest: bytes | None = None, weights_id: str = "") -> bytes:
     """Returns the parent of a request's first page.
 
     The device, host and disk caches all go by these keys. So this is the one place for whatever else changes a
     request's bits while an engine runs, such as an adapter or the version of weights that are updated in place. It
     must mean the same in every process. What is fixed at start-up belongs in `startup.fingerprint`.
     """
-    description = json.dumps({"salt": salt, "lora": lora_digest.hex() if lora_digest else None}).encode()
-    return sha256(_ROOT_TAG + description).digest()
+    description = {"salt": salt, "lora": lora_digest.hex() if lora_digest else None, "weights": weights_id}
+    return sha256(_ROOT_TAG + json.dumps(description).encode()).digest()
 
 
 def snapshot_key(page_key: bytes) -> bytes:

@@ -22,7 +22,7 @@ Shape = tuple[int, ...]
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 INDEX_DTYPES = ("I32", "I64")
 E8M0_DTYPES = ("U8", "F8_E8M0")  # a byte b stands for 2^(b - 127)
-_TORCH_DTYPES = {
+TORCH_DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
@@ -141,7 +141,7 @@ class TensorIndex:
 
     def _map(self, name: str, map_bytes: Callable[[WeightFile, int, int], mmap.mmap]) -> Tensor:
         entry = self.entries[name]
-        dtype = _TORCH_DTYPES[entry.dtype]
+        dtype = TORCH_DTYPES[entry.dtype]
         if self.is_preview:
             return torch.zeros((), dtype=dtype).expand(entry.shape)
         num_bytes = math.prod(entry.shape) * dtype.itemsize

@@ -14,6 +14,7 @@ from longstride.config.lora import LoraOptions
 from longstride.config.model import ModelOptions
 from longstride.config.parallel import ParallelOptions
 from longstride.config.prefix_cache import PrefixCacheOptions
+from longstride.config.rollouts import RolloutOptions
 from longstride.config.scheduler import SchedulerOptions
 from longstride.config.speculative import SpeculativeOptions
 from longstride.config.validation import FieldValidator
@@ -31,11 +32,13 @@ TOPICS: dict[str, type[Any]] = {
     "Chat": ChatOptions,
     "Images": ImageOptions,
     "LoRA adapters": LoraOptions,
+    "RL rollouts": RolloutOptions,
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(
+    RolloutOptions,
     LoraOptions,
     ImageOptions,
     ChatOptions,

@@ -1,5 +1,6 @@
 """How one request samples and when it stops."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
@@ -88,6 +89,11 @@ _ALLOWED_TOKEN_IDS = Rule(
     validate_as=_sequence_of(_TokenId, min_length=1, max_length=MAX_ALLOWED_TOKENS),
     shows_value=False,
 )
+_FORCED_TOKEN_IDS = Rule(
+    "a list of at least one token id",
+    validate_as=_sequence_of(_TokenId, min_length=1, max_length=sys.maxsize),
+    shows_value=False,
+)
 _BAD_WORDS = Rule(
     f"a list of at most {MAX_BAD_WORDS} strings of 1 to {MAX_BAD_WORD_CHARACTERS} characters",
     validate_as=_sequence_of(_BadWord, max_length=MAX_BAD_WORDS),
@@ -161,6 +167,11 @@ class SamplingParams:
     cache_salt: Annotated[str, _text(MAX_SALT_CHARACTERS)] | None = None
     # Lower values run first, unless the engine has --enable-priority-scheduling.
     priority: Annotated[int, _integer(-MAX_PRIORITY, MAX_PRIORITY)] | None = None
+
+    # The output is these tokens, with the logprobs that sampling them would have given. It replaces max_tokens.
+    forced_token_ids: Annotated[Sequence[int], _FORCED_TOKEN_IDS] | None = None
+    # Report the experts that each token was routed to.
+    return_routed_experts: bool = False
 
     def __post_init__(self) -> None:
         # Every request builds one of these, so only the few fields that it sets go through pydantic.

@@ -24,6 +24,7 @@ class Admission(NamedTuple):
     slot: int
     sampling: SamplingSpec
     token_ids: Sequence[int]
+    forced_tokens: Sequence[int]  # those of its forced output that follow `token_ids`
     position: int  # of the first token that it computes
     snapshot: int | None  # the state snapshot that it starts from
     images: Sequence[ImageInput]

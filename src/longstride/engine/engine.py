@@ -18,14 +18,21 @@ from longstride.engine.offloader import Offloader
 from longstride.engine.protocol import (
     ConstraintFactory,
     Constraints,
+    Control,
     EngineError,
     EngineInfo,
     EngineOutput,
     EngineRequest,
     ErrorCode,
+    Pause,
+    Resume,
+    Sleep,
     Stats,
+    UpdateWeights,
+    WakeUp,
 )
 from longstride.engine.request import Request
+from longstride.engine.residency import Residency
 from longstride.engine.scheduler import Scheduler
 from longstride.engine.speculator import Speculator
 from longstride.engine.transfers import Transfers
@@ -99,6 +106,7 @@ class Engine:
         speculator: Speculator | None,
         constraint_factory: ConstraintFactory | None,
         kv_events: "KVEventPublisher | None",
+        residency: Residency,
     ) -> None:
         self.info = info
         self.options = options
@@ -117,6 +125,11 @@ class Engine:
         self._is_stalled = False  # the latest batch had no row
         self._open_ids: set[int] = set()  # of the requests that the caller has neither aborted nor seen the end of
         self._unreported_errors: dict[int, EngineError] = {}  # by request id, those that no step has caused
+        self._unreported_outputs: list[EngineOutput] = []  # of the step that was in flight when a control came
+        self._residency = residency
+        self._is_paused = False
+        self._is_asleep = False  # it then has no runner
+        self._control_error: str | None = None
         self._is_inconsistent = False
 
     @property
@@ -126,7 +139,13 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether `step` has anything left to do or to report."""
+        if not self._may_step:
+            return bool(self._unreported_outputs or self._unreported_errors)
         return bool(self._open_ids or self._in_flight or (self._offloader and self._offloader.is_loading))
+
+    @property
+    def _may_step(self) -> bool:
+        return not (self._is_paused or self._is_asleep)
 
     @property
     def _offloader(self) -> Offloader | None:
@@ -155,15 +174,10 @@ class Engine:
     @_resets_on_error
     def step(self) -> list[EngineOutput]:
         """Takes one turn of the step loop. With a GPU, the outputs are those of an earlier launch, or none."""
-        if self._constraint_queue:
-            self._add_built_requests()
-        with self.ranks.collective_work():
-            outputs = self._overlap_step()
-            offloader = self._offloader
-            if offloader:
-                offloader.start_transfers()
-                if self._is_stalled and not self._in_flight and not outputs:
-                    offloader.wait()
+        outputs = self._unreported_outputs
+        self._unreported_outputs = []
+        if self._may_step:
+            outputs += self._take_step()
 
         while self._unreported_errors:
             request_id, error = self._unreported_errors.popitem()
@@ -173,10 +187,22 @@ class Engine:
                 self._open_ids.remove(output.request_id)
         return outputs
 
+    def _take_step(self) -> list[EngineOutput]:
+        if self._constraint_queue:
+            self._add_built_requests()
+        with self.ranks.collective_work():
+            outputs = self._overlap_step()
+            offloader = self._offloader
+            if offloader:
+                offloader.start_transfers()
+                if self._is_stalled and not self._in_flight and not outputs:
+                    offloader.wait()
+        return outputs
+
     @_resets_on_error
     def run_idle_step(self) -> bool:
         """Spends one short step on bringing finished outputs into the prefix cache. Returns False if none is due."""
-        batch = None if self.busy else self.scheduler.schedule_idle_prefill()
+        batch = None if self.busy or not self._may_step else self.scheduler.schedule_idle_prefill()
         with self.ranks.collective_work():
             offloader = self._offloader
             if offloader:
@@ -196,6 +222,50 @@ class Engine:
             with self.ranks.collective_work():
                 self._offloader.prepare_launch()
 
+    @_resets_on_error
+    def control(self, command: Control) -> None:
+        """Runs a command once the step in flight has ended. A refusal changes nothing, and `stats` reports it."""
+        if self._in_flight:
+            with self.ranks.collective_work():
+                self._unreported_outputs += self._process(self._in_flight)
+            self._in_flight = None
+
+        self._control_error = None
+        try:
+            self._run_control(command)
+        except LongstrideError as error:
+            self.ranks.check()
+            self._control_error = str(error)
+
+    def _run_control(self, command: Control) -> None:
+        match command:
+            case Pause() | Resume():
+                self._is_paused = isinstance(command, Pause)
+            case UpdateWeights():
+                self._residency.update_weights(command, None if self._is_asleep else self.runner)
+                self.scheduler.forget_old_weights()
+            case Sleep():
+                self._sleep()
+            case WakeUp(weights_only):
+                self._wake_up(weights_only=weights_only)
+
+    def _sleep(self) -> None:
+        self._residency.check_can_sleep()
+        if not self._is_asleep:
+            self.scheduler.requeue_all()
+            self._close_offload()
+            self.scheduler.replace_caches(None)
+            self._is_asleep = True
+            del self.runner
+        self._residency.offload_weights()
+
+    def _wake_up(self, *, weights_only: bool) -> None:
+        self._residency.restore_weights()
+        if self._is_asleep and not weights_only:
+            self.runner, transfers = self._residency.start_runner()
+            self.scheduler.replace_caches(transfers)
+            self._is_asleep = False
+
     def stats(self) -> Stats:
         scheduler = self.scheduler
         speculator = self.speculator
@@ -213,6 +283,7 @@ class Engine:
             num_snapshots=len(tree.with_snapshot),
             host_cache_bytes=offloader.host_bytes if offloader else 0,
             disk_cache_bytes=offloader.disk_bytes if offloader else 0,
+            control_error=self._control_error,
             num_accepted_by_position=scheduler.stats.num_accepted_by_position.copy(),
             num_spec_rounds=speculator.num_rounds if speculator else 0,
             num_spec_tokens=speculator.num_tokens if speculator else 0,
@@ -235,6 +306,7 @@ class Engine:
         self.scheduler.image_encoder = None
         vars(self).pop("model", None)
         vars(self).pop("runner", None)
+        vars(self).pop("_residency", None)
 
     def _close_offload(self) -> None:
         offloader = self._offloader
@@ -316,6 +388,7 @@ class Engine:
             self.scheduler.abort(request)
         self._constraint_queue.remove(request_id)
         self._unreported_errors.pop(request_id, None)
+        self._unreported_outputs = [output for output in self._unreported_outputs if output.request_id != request_id]
         self._open_ids.discard(request_id)
 
     def _reset(self) -> None:
@@ -324,5 +397,7 @@ class Engine:
         self._constraint_queue.clear()
         self._in_flight = None  # the device ends that step before any later one
         self.scheduler.reset()
-        self.runner.reset()
+        self._unreported_outputs = []
+        if not self._is_asleep:
+            self.runner.reset()
         self._is_inconsistent = False

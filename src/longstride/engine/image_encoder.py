@@ -97,6 +97,11 @@ class ImageEncoder:
             self._advance(key, request, image, math.inf)
         return self._cache[key]
 
+    def replace_tower(self, tower: VisionTower) -> None:
+        """Takes the same tower with other weights."""
+        self._tower = tower
+        self.clear()
+
     def clear(self) -> None:
         self._job = None
         self._cache.clear()

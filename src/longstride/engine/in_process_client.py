@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable
 
 from longstride.engine.engine import Engine
-from longstride.engine.protocol import EngineClient, EngineInfo, EngineOutput, EngineRequest, Stats
+from longstride.engine.protocol import Control, EngineClient, EngineInfo, EngineOutput, EngineRequest, Stats
 
 
 class InProcessClient:
@@ -45,6 +45,9 @@ class InProcessClient:
 
     def flush_cache(self) -> None:
         self.engine.flush_cache()
+
+    def control(self, command: Control) -> None:
+        self.engine.control(command)
 
     def check_health(self) -> None:
         self.engine.ranks.check()

@@ -36,6 +36,7 @@ class Operation(IntEnum):
     RESTORE_WINDOWS = 3  # a snapshot, and the number of pages in its prefix
     SAVE_WINDOWS = 4  # the same
     LOAD_ADAPTER = 5  # a LoRA index; the adapter is its attachment
+    UPDATE_WEIGHTS = 6  # the command is its attachment
 
 
 Handler = Callable[[int, int], None]

@@ -311,14 +311,13 @@ class KVCacheManager:
         return request.page_keys[: self._num_shareable_pages(request)]
 
     def _num_reusable_pages(self, request: Request, path: list[Node]) -> int:
-        """A request must compute every position whose logits it wants, even if the page is cached."""
-        return self._deepest_start(path[: request.next_logits_position // self._page_size])
+        return self._deepest_start(path[: request.first_needed_position // self._page_size])
 
     def _num_restorable_pages(self, request: Request, path: list[Node]) -> int:
         num_reusable = self._num_reusable_pages(request, path)
         if self.offloader is None:
             return num_reusable
-        keys = self._shareable_keys(request)[: request.next_logits_position // self._page_size]
+        keys = self._shareable_keys(request)[: request.first_needed_position // self._page_size]
         return self.offloader.find(keys, path, num_reusable)
 
     def _deepest_start(self, path: list[Node]) -> int:

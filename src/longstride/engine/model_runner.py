@@ -20,6 +20,7 @@ from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.image_stager import ImageStager
 from longstride.engine.input_broadcast import Handler, InputBroadcast, Operation, Table
 from longstride.engine.lora_stager import LoraStager
+from longstride.engine.routed_experts import allocate_routing_logs
 from longstride.engine.sampler import Sampler, needs_all_logits
 from longstride.engine.sampling_record import draft_sampling_record, sampling_record
 from longstride.engine.step_results import StepResults
@@ -63,6 +64,7 @@ class ModelRunner:
         *,
         enforce_eager: bool,
         image_encoder: ImageEncoder | None = None,
+        logs_routed_experts: bool = False,
     ) -> None:
         self.kernels = kernels
         self.capacity = capacity
@@ -128,6 +130,9 @@ class ModelRunner:
         self._drafting_rows: list[Row] = []  # those of the latest draft step, which its layout still holds
         self._draft_samples: dict[int, range] = {}  # by slot, the indices of that step's records
         self._logits: list[Tensor] = []  # the latest forward pass's, for the sampler that follows it
+        self.routed_experts: Tensor | None = None  # the latest forward pass's: [layers, tokens, top_k]
+        if logs_routed_experts:
+            self.routed_experts = allocate_routing_logs(model.routers, capacity.max_batch_tokens, kernels.device)
 
         self._sampler = Sampler(
             kernels=kernels,
@@ -176,6 +181,10 @@ class ModelRunner:
             if self.windows:
                 [row] = (row for row in batch.rows.values() if row.slot == slot)
                 self.windows.save(row, snapshot)
+        if self.routed_experts is not None and any(request.routed_experts for request in batch.rows):
+            num_tokens = self._target_tier(list(batch.rows.values())).layout.max_tokens
+            wait_for_experts = self.kernels.download(self.routed_experts[:, :num_tokens])
+            return lambda: results()._replace(routed_experts=wait_for_experts())
         return results
 
     def run(self, rows: Sequence[Row]) -> PendingResults:
@@ -208,13 +217,19 @@ class ModelRunner:
 
     def _admit(self, admission: Admission) -> None:
         slot = admission.slot
-        record = sampling_record(admission.sampling)
+        token_ids = np.array(admission.token_ids, np.int32)
+        forced_length = 0
+        if admission.forced_tokens:
+            token_ids = np.append(token_ids, np.array(admission.forced_tokens, np.int32))
+            forced_length = len(token_ids)
+
+        record = sampling_record(admission.sampling, forced_length)
         self.broadcast.upload_row(self._sampling_table, slot, record)
-        self._needs_all_logits[slot] = needs_all_logits(admission.sampling)
+        self._needs_all_logits[slot] = needs_all_logits(admission.sampling) or forced_length > 0
         if self._draft_model:
             self.broadcast.upload_row(self._draft_sampling_table, slot, draft_sampling_record(record))
 
-        self.broadcast.upload_row(self._token_table, slot, np.array(admission.token_ids, np.int32))
+        self.broadcast.upload_row(self._token_table, slot, token_ids)
         if admission.sampling.logit_bias:
             self.bias_and_bitmask.stage_biases(slot, admission.sampling.logit_bias)
         if self._images:

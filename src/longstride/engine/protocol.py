@@ -43,6 +43,7 @@ class SamplingSpec(Struct, frozen=True, kw_only=True):
     logit_bias: dict[int, float] = {}
     logprobs: int | None = None  # how many of the likeliest tokens to list beside each output token's logprob
     prompt_logprobs: int | None = None  # the same for each prompt token after the first
+    processed_logprobs: bool = False  # whether an output's logprobs follow the penalties, temperature and filters
 
 
 class ReasoningState(StrEnum):
@@ -144,10 +145,45 @@ class EngineRequest(Struct, frozen=True, kw_only=True):
     group_id: int | None = None  # the id of its API call's first request; a group shares its turns and slots
     images: tuple[ImageInput, ...] = ()  # in the prompt's order, with no overlap; only if the engine has a tower
     lora: LoraAdapter | None = None
+    packed_forced_output: bytes = b""  # if given, `max_tokens` tokens that are scored in place of sampled ones
+    returns_routed_experts: bool = False  # only if `EngineInfo.routed_experts_shape` is set
 
     @property
     def prompt_token_ids(self) -> Sequence[int]:
         return unpack_token_ids(self.packed_prompt)
+
+
+# Controls, which act between two steps.
+
+
+class Pause(Struct, frozen=True, tag=True):
+    """Takes no step until `Resume`. Requests are still queued and aborted."""
+
+
+class Resume(Struct, frozen=True, tag=True):
+    """Ends a pause."""
+
+
+class UpdateWeights(Struct, frozen=True, tag=True):
+    """Replaces every weight, or none. Open requests are then computed again, and keep the tokens that they have."""
+
+    path: str | None = (
+        None  # of a model; if None, `tensors` is a state dict, which only an engine in this process takes
+    )
+    tensors: Any = None
+
+
+class Sleep(Struct, frozen=True, tag=True):
+    """Frees the caches and the captured steps, and moves the weights off a GPU. No step runs until `WakeUp`."""
+
+
+class WakeUp(Struct, frozen=True, tag=True):
+    """Ends a sleep."""
+
+    weights_only: bool = False  # the weights come back, so that they can be updated, and the engine sleeps on
+
+
+Control = Pause | Resume | UpdateWeights | Sleep | WakeUp
 
 
 # Outputs.
@@ -203,6 +239,7 @@ class EngineOutput(Struct, array_like=True):
     prefill: PrefillReport | None = None  # comes with the request's first token
     finish_reason: FinishReason | None = None  # set on its last output; after "stop" the last token is a stop token
     error: EngineError | None = None  # set if and only if the reason is "error"
+    routed_experts: bytes = b""  # if asked for: int32 [tokens, layers, top_k], of those since the last but the newest
 
 
 # The engine's state.
@@ -254,6 +291,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
 
     vision: VisionInfo | None = None  # None if the engine has no vision tower, and so takes no images
     lora: LoraInfo | None = None  # None if it takes no adapters
+    routed_experts_shape: tuple[int, int] | None = None  # MoE layers and top_k; None if it does not report experts
     dp_size: int = 1  # the replicas behind the client; the sizes above that can add up are their sums
 
 
@@ -270,6 +308,7 @@ class Stats(Struct, kw_only=True):
     num_snapshots: int = 0  # recurrent states in the prefix cache
     host_cache_bytes: int = 0  # on rank 0
     disk_cache_bytes: int = 0  # in its folder, whichever rank or server wrote them
+    control_error: str | None = None  # why the latest `Control` was refused
 
     # Since the start.
     num_prompt_tokens: int = 0
@@ -320,6 +359,9 @@ class EngineClient(Protocol):
 
     def flush_cache(self) -> None:
         """Forgets every cached prefix. Running requests are not disturbed."""
+
+    def control(self, command: Control) -> None:
+        """Sends a command. Once the engine has run it, `Stats.control_error` says whether it was refused."""
 
     def check_health(self) -> None:
         """Raises a `LongstrideError` if the engine has stopped, as it does when it loses a rank."""

@@ -1,6 +1,7 @@
 """A request inside the engine. Only the scheduler writes one, and nothing outside the engine holds one."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Self
@@ -14,7 +15,9 @@ from longstride.engine.protocol import (
     SamplingSpec,
     TokenLimits,
     TokenLogprobs,
+    unpack_token_ids,
 )
+from longstride.engine.routed_experts import RoutedExperts
 
 NO_SLOT = -1
 
@@ -54,6 +57,8 @@ class Request:
     arrival_time: float = 0
     group_id: int = 0
     asked_priority: int | None = None  # in the client's sign
+    forced_output: Sequence[int] = ()  # if given, its whole output, which is only scored
+    routed_experts: RoutedExperts | None = None  # if it reports them
 
     status: RequestStatus = RequestStatus.WAITING
     priority: int = 0  # lower is more urgent; it falls if the request is promoted
@@ -102,6 +107,8 @@ class Request:
             arrival_time=arrival_time,
             group_id=message.request_id if message.group_id is None else message.group_id,
             asked_priority=message.priority,
+            forced_output=unpack_token_ids(message.packed_forced_output) or (),
+            routed_experts=RoutedExperts() if message.returns_routed_experts else None,
             tokens=array("i", message.packed_prompt),
             next_logits_position=0 if scores_prompt else prompt_length - 1,
         )
@@ -121,6 +128,13 @@ class Request:
     def max_num_tokens(self) -> int:
         """What `num_tokens` becomes if the launched steps accept all their draft tokens."""
         return self.num_tokens + self.num_drafts_in_flight
+
+    @property
+    def first_needed_position(self) -> int:
+        """From here on it computes every token, even a cached one, for its logits or for its experts."""
+        if self.routed_experts:
+            return min(self.routed_experts.num_tokens, self.next_logits_position)
+        return self.next_logits_position
 
     def num_full_pages(self, page_size: int) -> int:
         """Returns how many pages are full before the last token that the host has seen."""

@@ -10,7 +10,7 @@ from longstride.speculation.drafters.base import DRAFT_TEMPERATURE_SCALE
 NO_LOGPROBS = -1
 
 
-def sampling_record(sampling: SamplingSpec) -> NDArray[np.int32]:
+def sampling_record(sampling: SamplingSpec, forced_length: int = 0) -> NDArray[np.int32]:
     """Returns the words of one `SAMPLING_RECORD`."""
     asked = [count for count in (sampling.logprobs, sampling.prompt_logprobs) if count is not None]
     seed_high, seed_low = divmod(sampling.seed, 2**32)
@@ -26,6 +26,8 @@ def sampling_record(sampling: SamplingSpec) -> NDArray[np.int32]:
         "seed_low": seed_low,
         "seed_high": seed_high,
         "penalty_window": sampling.penalty_window,
+        "forced_length": forced_length,
+        "processed_logprobs": sampling.processed_logprobs,
     }
     assert SAMPLING_RECORD.names
     fields = tuple(values[name] for name in SAMPLING_RECORD.names)
@@ -37,5 +39,7 @@ def draft_sampling_record(target_record: NDArray[np.int32]) -> NDArray[np.int32]
     words = target_record.copy()
     record = words.view(SAMPLING_RECORD)
     record["logprobs"] = 0  # a draft token's probability is the draft model's confidence in it
+    record["processed_logprobs"] = 0
+    record["forced_length"] = 0
     record["temperature"] *= DRAFT_TEMPERATURE_SCALE
     return words

@@ -1,13 +1,16 @@
 """Chooses each step's rows, and turns a step's results into outputs. It knows no tensors."""
 
 import logging
+import secrets
 import time
 from bisect import insort
 from collections.abc import Sequence
 from itertools import islice
 from operator import attrgetter
 
+import numpy as np
 from msgspec import structs
+from numpy.typing import NDArray
 
 from longstride.cache.keys import page_keys, root_key
 from longstride.cache.pool import Pool
@@ -42,6 +45,7 @@ NON_FINITE = EngineError(
     "the model computed logits that are NaN or infinite; "
     "use --dtype bfloat16 if it runs in float16, or else another checkpoint",
 )
+BANNED_FORCED_TOKEN = EngineError(ErrorCode.CONSTRAINT, "the request's constraints ban one of its forced_token_ids")
 
 
 class Scheduler:
@@ -69,6 +73,7 @@ class Scheduler:
         max_drafts = speculator.drafter.max_drafts if speculator else 0
         self.stats = Stats(num_accepted_by_position=[0] * max_drafts)  # its totals; the engine adds the rest
         self._num_batches = 0
+        self._weights_id = ""  # in every prefix key; it is random once the weights have been updated
         self._drafted: frozenset[Request] = frozenset()  # the draft model runs for these in the latest batch
 
         self.requests: dict[int, Request] = {}  # by id, all that are neither finished nor aborted
@@ -94,6 +99,26 @@ class Scheduler:
         self.kv_cache.clear()
         if self.image_encoder:
             self.image_encoder.clear()
+
+    def requeue_all(self) -> None:
+        """Takes every request's slot and pages. It keeps its tokens and its turn. No step may be in flight."""
+        for request in reversed([*self.running, *self.loading]):
+            self._release(request, RequestStatus.WAITING)
+            self.waiting.prepend(request)
+
+    def forget_old_weights(self) -> None:
+        """Leaves nothing in use that was computed before an update. New keys keep the new pages apart on disk too."""
+        self.requeue_all()
+        self.flush_cache()
+        self._weights_id = secrets.token_hex()
+        for request in self.waiting:
+            request.page_keys = []
+
+    def replace_caches(self, transfers: Transfers | None) -> None:
+        """Starts again on new, empty caches. No request may be running."""
+        self.transfers = transfers
+        self.kv_cache = KVCacheManager(self.capacity, self.stats, transfers, self._publish_event)
+        self.idle_prefill.clear()
 
     def reset(self) -> None:
         """Aborts every request and starts again with only the disk cache. It trusts none of the old bookkeeping."""
@@ -134,6 +159,7 @@ class Scheduler:
         others_may_follow = not prefills or self._schedule_prefills(prefills, plan)
         if others_may_follow:
             self._schedule_waiting(plan)
+        self._extend_forced_rows(plan)
         if self.speculator and plan.may_draft:
             self._schedule_drafts(plan, self.speculator)
         self._drafted = frozenset(plan.drafting)
@@ -322,6 +348,7 @@ class Scheduler:
             slot=request.slot,
             sampling=request.sampling,
             token_ids=request.tokens,
+            forced_tokens=request.forced_output[len(request.tokens) - request.prompt_length :],
             position=hit.num_tokens,
             snapshot=hit.snapshot,
             images=request.images,
@@ -421,6 +448,25 @@ class Scheduler:
         self.waiting.prepend(request)
         self.stats.num_preemptions += 1
 
+    def _extend_forced_rows(self, plan: BatchPlan) -> None:
+        """Scores many tokens of a forced output in one decode row, with the budget and the pages that are left."""
+        for chunk in plan.chunks:
+            request = chunk.request
+            if not request.forced_output or not chunk.is_sampling or chunk.start < request.prompt_length:
+                continue
+            count = min(plan.tokens_left, plan.outputs_left, plan.decode_tokens_left)
+            count = min(count, request.max_length - request.num_tokens)
+            if needs_bitmasks(request) or not self.kv_cache.allocate(request, chunk.end + count):
+                continue
+
+            chunk.end += count
+            chunk.num_outputs += count
+            plan.tokens_left -= count
+            plan.outputs_left -= count
+            plan.decode_tokens_left -= count
+            request.num_computed_tokens += count
+            request.next_logits_position += count
+
     def _schedule_drafts(self, plan: BatchPlan, speculator: Speculator) -> None:
         """Draft tokens take only the budget and the pages that are left, so they delay and preempt nobody."""
         token_budget = min(plan.tokens_left, plan.outputs_left, plan.decode_tokens_left)
@@ -467,6 +513,8 @@ class Scheduler:
         draft_samples = dict(zip(batch.drafting, results.draft_samples, strict=True))
         has_failures = any(results.non_finite) or bool(batch.errors)
         outputs = []
+        if results.routed_experts is not None:
+            _record_routed_experts(batch, results.routed_experts)
 
         end = 0
         for request, row in batch.rows.items():
@@ -483,7 +531,9 @@ class Scheduler:
                 continue
 
             outputs.append(output)
-            if self.speculator and output.token_ids:
+            if request.routed_experts and output.token_ids:
+                output.routed_experts = request.routed_experts.take(len(request.tokens) - 1)
+            if self.speculator and output.token_ids and not request.forced_output:
                 self.speculator.propose(request, output.token_ids, draft_samples.get(request))
             if output.finish_reason:
                 self._end(request, RequestStatus.FINISHED)
@@ -512,6 +562,8 @@ class Scheduler:
                 return None
             start += num_scored
             output.prefill = PrefillReport(request.cached_tokens, request.queue_seconds or 0, request.prompt_logprobs)
+        elif request.forced_output:
+            drafts = results.token_ids[start : start + row.num_outputs - 1]  # all of which are accepted
 
         # The token after a draft token counts only if the target has sampled that draft token too.
         self._append_token(request, results.token_ids[start], output)
@@ -568,6 +620,8 @@ class Scheduler:
         rejected draft token, or another request that wrote a shared page, and neither may change an output. The request
         is therefore recomputed in isolation, and fails only if its logits are non-finite again.
         """
+        if error is None and request.forced_output and needs_bitmasks(request):
+            error = BANNED_FORCED_TOKEN  # its logit is -inf
         if error is None:
             if not request.is_isolated:
                 self._isolate(request)
@@ -636,7 +690,10 @@ class Scheduler:
             return 0
 
         page_size = self.capacity.page_size
-        parent = request.page_keys[-1] if request.page_keys else root_key(request.cache_salt, request.lora_digest)
+        if request.page_keys:
+            parent = request.page_keys[-1]
+        else:
+            parent = root_key(request.cache_salt, request.lora_digest, self._weights_id)
         start = len(request.page_keys) * page_size
         token_ids = request.tokens[start : start + num_pages * page_size]
         images = {image.start - start: image.digest for image in request.images}
@@ -647,6 +704,18 @@ class Scheduler:
 def _wants_results(request: Request, batch: Batch) -> bool:
     """Returns False if the request has ended or begun again since the batch was scheduled."""
     return request.status not in DONE and batch.number >= request.first_valid_batch
+
+
+def _record_routed_experts(batch: Batch, experts: NDArray[np.int32]) -> None:
+    """Gives requests their rows of a step's [layers, tokens, top_k], before they get the step's tokens."""
+    end = 0
+    for request, row in batch.rows.items():
+        start = end
+        end += row.length
+        if request.routed_experts and _wants_results(request, batch):
+            has_moved = row.num_accepted == UNKNOWN_ACCEPTED  # on the device, to the newest token
+            position = len(request.tokens) - 1 if has_moved else row.position
+            request.routed_experts.record(position, experts[:, start:end].swapaxes(0, 1))
 
 
 def _bitmasks_or_error(

@@ -42,7 +42,7 @@ class Speculator:
         candidates = {}
         for chunk in chunks:
             request = chunk.request
-            if not chunk.is_sampling or request.is_isolated:
+            if not chunk.is_sampling or request.is_isolated or request.forced_output:
                 continue
             length_after = chunk.end + 1
             sampling.append(request)

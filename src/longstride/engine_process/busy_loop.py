@@ -81,6 +81,8 @@ class BusyLoop:
                 self._engine.abort_all()
             case messages.FlushCache():
                 self._engine.flush_cache()
+            case messages.RunControl(control):
+                self._engine.control(control)
             case messages.Ping(number):
                 self._last_ping = number
             case messages.Close():

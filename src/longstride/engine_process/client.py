@@ -8,7 +8,7 @@ from collections.abc import Callable, Set
 
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
-from longstride.engine.protocol import EngineInfo, EngineOutput, EngineRequest, Stats
+from longstride.engine.protocol import Control, EngineInfo, EngineOutput, EngineRequest, Stats
 from longstride.engine_process import messages
 from longstride.engine_process.adapter_transfer import AdapterSender
 from longstride.engine_process.channel import Channel, ChannelClosedError
@@ -92,6 +92,9 @@ class EngineProcessClient:
 
     def flush_cache(self) -> None:
         self._channel.send(messages.FlushCache())
+
+    def control(self, command: Control) -> None:
+        self._channel.send(messages.RunControl(command))
 
     def ping(self) -> int:
         """Returns a number that `last_answered_ping` reaches once the engine has run all the commands so far."""

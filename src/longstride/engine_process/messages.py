@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 
 from longstride.config.options import EngineOptions
-from longstride.engine.protocol import EngineInfo, EngineOutput, EngineRequest, LoraAdapter, Stats
+from longstride.engine.protocol import Control, EngineInfo, EngineOutput, EngineRequest, LoraAdapter, Stats
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -64,6 +64,10 @@ class FlushCache(_Message):
     """Forgets every cached prefix."""
 
 
+class RunControl(_Message):
+    command: Control
+
+
 class Ping(_Message):
     """Asks for a report that shows that all earlier commands have been run."""
 
@@ -74,7 +78,7 @@ class Close(_Message):
     """Makes the engine free what it holds, and exit with status 0."""
 
 
-Command = Start | Add | KeepAdapter | DropAdapter | Abort | AbortAll | FlushCache | Ping | Close
+Command = Start | Add | KeepAdapter | DropAdapter | Abort | AbortAll | FlushCache | RunControl | Ping | Close
 
 
 # From the engine to the front end.

@@ -50,6 +50,7 @@ def merge_stats(all_stats: Sequence[Stats]) -> Stats:
     for name in _SUMMED:
         setattr(merged, name, sum(getattr(stats, name) for stats in all_stats))
     merged.disk_cache_bytes = max(stats.disk_cache_bytes for stats in all_stats)  # they share one folder
+    merged.control_error = next(filter(None, (stats.control_error for stats in all_stats)), None)
 
     by_position = zip(*(stats.num_accepted_by_position for stats in all_stats), strict=True)
     merged.num_accepted_by_position = [sum(counts) for counts in by_position]
@@ -58,4 +59,4 @@ def merge_stats(all_stats: Sequence[Stats]) -> Stats:
 
 def without_holdings(stats: Stats) -> Stats:
     """Returns the stats of a replica that has failed. What it has done still counts, so that no counter falls."""
-    return structs.replace(stats, **dict.fromkeys(_HOLDINGS, 0))
+    return structs.replace(stats, **dict.fromkeys(_HOLDINGS, 0), control_error=None)

@@ -11,7 +11,17 @@ from msgspec import structs
 
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
-from longstride.engine.protocol import EngineError, EngineInfo, EngineOutput, EngineRequest, ErrorCode, Stats
+from longstride.engine.protocol import (
+    Control,
+    EngineError,
+    EngineInfo,
+    EngineOutput,
+    EngineRequest,
+    ErrorCode,
+    Sleep,
+    Stats,
+    UpdateWeights,
+)
 from longstride.engine_process.client import OUTPUT_WAIT_SECONDS, EngineProcessClient
 from longstride.engine_process.prefix_router import PrefixRouter
 from longstride.engine_process.process import EngineProcess
@@ -90,6 +100,12 @@ class ReplicaClient:
         self._router.clear()
         for replica in self._live.values():
             replica.flush_cache()
+
+    def control(self, command: Control) -> None:
+        if isinstance(command, UpdateWeights | Sleep):
+            self._router.clear()
+        for replica in self._live.values():
+            replica.control(command)
 
     def ping(self) -> int:
         numbers = [replica.ping() for replica in self._live.values()]

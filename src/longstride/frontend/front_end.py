@@ -70,10 +70,16 @@ class FrontEnd:
             self.image_processor = ImageProcessor(self.info.vision, self.source, self.tokenizer, options)
 
         self.constraint_builder = get_constraint_builder(self.info.vocab_size)
-        self.request_builder = RequestBuilder(self.info, self.tokenizer.stop_tokens, options.random_seed)
+        self.request_builder = RequestBuilder(
+            self.info,
+            self.tokenizer.stop_tokens,
+            options.random_seed,
+            processed_logprobs=options.logprobs_mode == "processed_logprobs",
+        )
+        self.renderer = replace(renderer, image_processor=self.image_processor)
         self.inputs = InputProcessor(
             tokenizer=self.tokenizer,
-            renderer=replace(renderer, image_processor=self.image_processor),
+            renderer=self.renderer,
             output_format=output_format,
             request_builder=self.request_builder,
             constraint_builder=self.constraint_builder,
@@ -91,7 +97,7 @@ class FrontEnd:
                     self.outputs.submit(state, first_of_group=states[0])
 
                 while self.outputs.has_open_requests:
-                    self._step(on_delta)
+                    self.step(on_delta)
                     deliver_signals()
             finally:
                 self.outputs.abort_all()
@@ -106,7 +112,8 @@ class FrontEnd:
             self.client.close()
             raise
 
-    def _step(self, on_delta: Callable[[OutputDelta], object]) -> None:
+    def step(self, on_delta: Callable[[OutputDelta], object]) -> None:
+        """Takes one step of the engine. It raises the error of a request that the model could not compute."""
         changed_states = self.outputs.process(self.client.outputs())
         for delta in take_deltas(changed_states):
             if isinstance(delta.state.error, GenerationError):

@@ -283,5 +283,6 @@ def _count_entries(token_ids: Sequence[int], images: Sequence[ImageInput], param
         entries_per_token += 1 + params.prompt_logprobs
 
     num_limits = len(params.allowed_token_ids or ()) + len(params.bad_words or ())
+    num_limits += len(params.forced_token_ids or ())
     num_pixel_entries = count_pixels(images) // _PIXELS_PER_ENTRY
     return params.n * (len(token_ids) * entries_per_token + num_limits + num_pixel_entries)

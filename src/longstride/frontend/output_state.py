@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.protocol import EngineOutput, EngineRequest, FinishReason, TokenLogprobs
@@ -11,6 +12,8 @@ from longstride.frontend.parsers.output_parser import OutputParser
 from longstride.frontend.parsers.parts import Part, merge_parts
 from longstride.frontend.parsers.stop_strings import StopStrings
 from longstride.frontend.tokenization.detokenizer import Detokenizer
+
+_EndReason = FinishReason | Literal["abort"]
 
 
 @dataclass(slots=True)
@@ -27,7 +30,7 @@ class OutputDelta:
     token_ids: list[int] = field(default_factory=list)
     text_offsets: list[int] = field(default_factory=list)  # where each token's text starts in the whole output
     logprobs: list[TokenLogprobs] = field(default_factory=list)  # one for each token, if they were asked for
-    finish_reason: str | None = None  # "stop", "length", "tool_calls", or "error" with the state's `error`
+    finish_reason: str | None = None  # "stop", "length", "tool_calls", "abort", or "error" with the state's `error`
 
     # Totals of the output so far.
     num_output_tokens: int = 0
@@ -60,6 +63,7 @@ class OutputState:
         self.prompt_logprobs: list[TokenLogprobs] = []
 
         self.num_output_tokens = 0
+        self.routed_experts = bytearray()  # as in `EngineOutput`, for every token of the prompt and output but the last
         self.num_steps = 0  # that gave it tokens or an error
         self.finish_reason: str | None = None
         self.error: LongstrideError | None = None
@@ -98,6 +102,7 @@ class OutputState:
             self.queue_seconds = output.prefill.queue_seconds
             self.prompt_logprobs = output.prefill.prompt_logprobs
 
+        self.routed_experts += output.routed_experts
         last_index = len(output.token_ids) - 1
         for index, token in enumerate(output.token_ids):
             if output.logprobs:
@@ -105,11 +110,21 @@ class OutputState:
             is_last = index == last_index and not output.error
             self._add_token(token, output.finish_reason if is_last else None)
             if self.finish_reason:
+                self._drop_routed_experts(last_index - index)
                 return
 
         if output.error:
             self.error = output.error.to_exception()
             self._add_text("", "error")
+
+    def abort(self) -> None:
+        """Finishes the output with the tokens that it has."""
+        self._add_text("", "abort")
+
+    def _drop_routed_experts(self, num_unused_tokens: int) -> None:
+        num_kept = len(self.prompt_token_ids) + self.num_output_tokens - 1
+        token_bytes = len(self.routed_experts) // (num_kept + num_unused_tokens)
+        del self.routed_experts[num_kept * token_bytes :]
 
     def take_delta(self) -> OutputDelta:
         """Returns all that was added since the last call."""
@@ -137,7 +152,7 @@ class OutputState:
             finish_reason=self.finish_reason,
             num_output_tokens=self.num_output_tokens,
             num_reasoning_tokens=self._count_reasoning_tokens(),
-            num_decode_steps=self.num_steps - 1,
+            num_decode_steps=max(0, self.num_steps - 1),
             decode_seconds=self._last_step_time - self.first_step_time,
         )
 
@@ -155,13 +170,13 @@ class OutputState:
         text = "" if is_hidden else self._detokenizer.add(token)
         self._add_text(text, engine_reason)
 
-    def _add_text(self, text: str, engine_reason: FinishReason | None) -> None:
+    def _add_text(self, text: str, engine_reason: _EndReason | None) -> None:
         """Parses a token's text, and decides whether the output is finished."""
         if engine_reason:
             text += self._detokenizer.flush()
         self._num_characters += len(text)
 
-        is_truncated = engine_reason in ("length", "error")
+        is_truncated = engine_reason in ("length", "error", "abort")
         self._parser.add(text, is_last=engine_reason is not None, is_truncated=is_truncated)
         if self._has_stop_strings:
             self._add_parts_until_stop_string()
@@ -172,7 +187,7 @@ class OutputState:
         if self.finish_reason:
             self._add_content(self._stop_strings.flush())
 
-    def _choose_finish_reason(self, engine_reason: FinishReason | None) -> str | None:
+    def _choose_finish_reason(self, engine_reason: _EndReason | None) -> str | None:
         if engine_reason == "error":
             return engine_reason
         if self._stop_strings.match is not None:

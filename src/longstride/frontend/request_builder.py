@@ -18,9 +18,17 @@ _request_ids = itertools.count()
 class RequestBuilder:
     """Makes requests for one engine. Any thread may use it."""
 
-    def __init__(self, info: EngineInfo, extra_eos_token_ids: Iterable[int] = (), seed: int | None = None) -> None:
+    def __init__(
+        self,
+        info: EngineInfo,
+        extra_eos_token_ids: Iterable[int] = (),
+        seed: int | None = None,
+        *,
+        processed_logprobs: bool = False,
+    ) -> None:
         """`seed` fixes the seeds of the requests that bring none."""
         self._info = info
+        self._processed_logprobs = processed_logprobs
         self._eos_token_ids = info.eos_token_ids.union(extra_eos_token_ids)
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
 
@@ -38,6 +46,15 @@ class RequestBuilder:
             stop_token_ids |= self._eos_token_ids
 
         max_tokens = min(params.max_tokens or max_model_len, max_model_len - len(prompt))
+        forced_output = self._checked_token_ids(params.forced_token_ids or (), "forced_token_ids")
+        if forced_output:
+            max_tokens = len(forced_output)
+            stop_token_ids -= frozenset(forced_output[:-1])
+        if len(prompt) + max_tokens > max_model_len:
+            raise RequestError(f"the prompt and forced_token_ids exceed the context of {max_model_len} tokens")
+        if params.return_routed_experts and self._info.routed_experts_shape is None:
+            raise RequestError("return_routed_experts needs an engine with --enable-return-routed-experts")
+
         return EngineRequest(
             request_id=next(_request_ids),
             packed_prompt=pack_token_ids(prompt_token_ids),
@@ -47,6 +64,8 @@ class RequestBuilder:
             cache_salt=params.cache_salt,
             token_limits=self._token_limit_spec(params),
             priority=None if params.priority is None else int(params.priority),
+            packed_forced_output=pack_token_ids(forced_output),
+            returns_routed_experts=bool(params.return_routed_experts),
         )
 
     def _sampling_spec(self, params: SamplingParams) -> SamplingSpec:
@@ -78,6 +97,7 @@ class RequestBuilder:
             logit_bias=dict(zip(biased_token_ids, biases, strict=True)),
             logprobs=self._num_top_logprobs(params.logprobs),
             prompt_logprobs=self._num_top_logprobs(params.prompt_logprobs),
+            processed_logprobs=self._processed_logprobs,
         )
 
     def _penalty_window(self, repeat_last_n: int | None) -> int:

@@ -26,6 +26,8 @@ SAMPLING_RECORD = np.dtype(
         ("seed_low", np.uint32),
         ("seed_high", np.uint32),
         ("penalty_window", np.int32),  # how many of the latest tokens the penalties count; 0 is no window
+        ("forced_length", np.int32),  # the slot has its tokens up to here already, and they are scored; 0 is off
+        ("processed_logprobs", np.int32),  # 1: logprobs are those of the distribution that is sampled from
     ]
 )
 

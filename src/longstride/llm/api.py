@@ -2,63 +2,54 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from longstride.config.options import EngineOptions
 from longstride.config.sampling_params import SamplingParams
-from longstride.errors import LongstrideError
+from longstride.engine.protocol import Control, Sleep
+from longstride.errors import LongstrideError, RequestError
 from longstride.frontend.chat.request import Chat
-from longstride.frontend.front_end import FrontEnd
-from longstride.frontend.images.prompt import ImagePrompt
+from longstride.frontend.engine_control import wake_up_command
 from longstride.frontend.input_processor import AnyPrompt, Prompt
 from longstride.frontend.output_state import OutputDelta, OutputState
+from longstride.frontend.signals import deferred_signals
 from longstride.frontend.tool_calling.tools import read_tools
 from longstride.llm.arguments import (
     Conversation,
     PromptDict,
+    Weights,
     as_conversations,
+    as_one_prompt,
     as_prompts,
+    as_update,
     params_for_each_prompt,
+    split_rollouts,
     with_priorities,
 )
-from longstride.llm.lora import AdapterCache, LoraRequests
+from longstride.llm.loaded_model import LoadedModel
+from longstride.llm.lora import LoRARequest, LoraRequests
 from longstride.llm.progress import progress_bar
-from longstride.llm.results import Result, make_result
-from longstride.llm.tokenizer import LibraryTokenizer
-from longstride.startup.tp_worker import run_if_tp_worker
+from longstride.llm.results import Result, ResultBuilder
 
 
-class LLM:
+class LLM(LoadedModel):
     """A model loaded in this process, from a hub name, a folder or a GGUF file. Every engine flag is a keyword."""
 
     def __init__(
         self, model: str | os.PathLike[str], *, chat_template: str | Path | None = None, **engine_flags: Any
     ) -> None:
-        model = os.fspath(model)
-        options = EngineOptions.from_keywords(engine_flags)
-        run_if_tp_worker(model, options)  # under torchrun, a script goes on only on rank 0
-
-        self._front_end = FrontEnd(model, options, chat_template)
-        self._adapters = AdapterCache(self._front_end.adapters, self._front_end.options)
+        super().__init__(model, chat_template, engine_flags)
         self._lock = threading.RLock()  # a signal handler may call close() on the thread that is generating
-        self._is_closed = False
-        self._tokenizer = LibraryTokenizer(self._front_end.tokenizer, self._front_end.info.vocab_size)
+        self._is_sleeping = False
+        self._stream: ResultBuilder | None = None  # the one whose requests the engine has
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def get_tokenizer(self) -> LibraryTokenizer:
-        return self._tokenizer
-
-    def get_default_sampling_params(self) -> SamplingParams:
-        """Returns the values that unset sampling fields take."""
-        defaults: dict[str, Any] = self._front_end.info.sampling_defaults
-        return SamplingParams(**defaults)
 
     def generate(
         self,
@@ -84,23 +75,101 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
         use_tqdm: bool = True,
         lora_request: LoraRequests = None,
     ) -> list[Result]:
         """Writes the next message of a conversation, or of several as one batch. Each conversation gets a result."""
         offered_tools = read_tools(tools or (), tool_choice)
-        chats = [Chat(each, chat_template_kwargs, offered_tools) for each in as_conversations(messages)]
+        conversations = as_conversations(messages)
+        chats = [Chat(each, chat_template_kwargs, offered_tools, continue_final_message) for each in conversations]
         all_params = params_for_each_prompt(sampling_params, len(chats))
         return self._run(chats, all_params, lora_request, show_progress=bool(use_tqdm))
+
+    def stream(
+        self,
+        prompt: Prompt | PromptDict,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+    ) -> Iterator[Result]:
+        """Yields one prompt's result so far after each step. Any other call that uses the engine ends the stream."""
+        return self._run_stream(self._prepare_stream(as_one_prompt(prompt), sampling_params, lora_request))
+
+    def stream_chat(
+        self,
+        messages: Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: LoRARequest | None = None,
+    ) -> Iterator[Result]:
+        """Does what `stream` does, for the next message of one conversation."""
+        chat = Chat(messages, chat_template_kwargs, read_tools(tools or (), tool_choice))
+        return self._run_stream(self._prepare_stream(chat, sampling_params, lora_request))
+
+    def score_rollouts(
+        self,
+        rollouts: Sequence[Sequence[int]],
+        prompt_lengths: Sequence[int],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: LoraRequests = None,
+    ) -> list[Result]:
+        """Returns each rollout's tokens after its prompt as an output, with the logprobs that sampling them gives."""
+        prompts, all_params = split_rollouts(rollouts, prompt_lengths, sampling_params)
+        return self._run(prompts, all_params, lora_request, show_progress=bool(use_tqdm))
+
+    def update_weights(self, weights: Weights) -> None:
+        """Replaces every weight in place, from a folder or a state dict. If it raises, the old ones stay."""
+        self._control(as_update(weights))
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the caches, and moves the weights from a GPU to host memory, whatever vLLM's `level` is."""
+        with self._lock, deferred_signals():
+            self._control(Sleep())
+            self._is_sleeping = True
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Ends a sleep. With the tags ["weights"] only those come back, so that they can be updated."""
+        command = wake_up_command(tags)
+        with self._lock, deferred_signals():
+            self._control(command)
+            self._is_sleeping = self._is_sleeping and command.weights_only
+
+    def reset_prefix_cache(self) -> None:
+        """Forgets every cached prefix."""
+        with self._engine_to_itself():
+            self._front_end.client.flush_cache()
 
     def close(self) -> None:
         """Frees the weights and caches now, without waiting for garbage collection."""
         with self._lock:
-            if self._is_closed:
-                return
-            self._is_closed = True
+            self._stream = None
+            self._close_engine()
+
+    @contextmanager
+    def _engine_to_itself(self) -> Iterator[None]:
+        with self._lock:
+            self._check_open()
+            self._stream = None
             self._front_end.outputs.abort_all()
-            self._front_end.client.close()
+            yield
+
+    def _check_awake(self) -> None:
+        if self._is_sleeping:
+            raise LongstrideError("this LLM is asleep; call wake_up() first")
+
+    def _control(self, command: Control) -> None:
+        client = self._front_end.client
+        with self._engine_to_itself(), deferred_signals():
+            client.control(command)
+            error = client.stats().control_error
+        if error:
+            raise RequestError(error)
 
     def _run(
         self,
@@ -110,36 +179,50 @@ class LLM:
         *,
         show_progress: bool,
     ) -> list[Result]:
-        choices_by_prompt: list[list[OutputState]] = []
-        states: list[OutputState] = []
-        deltas: dict[OutputState, OutputDelta] = {}
+        builder_of: dict[OutputState, ResultBuilder] = {}
 
         def keep(delta: OutputDelta) -> None:
-            deltas[delta.state] = delta
+            builder_of[delta.state].add(delta)
             advance()
 
-        with self._lock:
-            if self._is_closed:
-                raise LongstrideError("this LLM is closed; make a new one")
-            adapters = self._adapters.for_each_prompt(lora_request, len(prompts))
-            for prompt, params, adapter in zip(prompts, all_params, adapters, strict=True):
-                choices = self._front_end.inputs.with_adapter(adapter).prepare(prompt, params)
-                choices_by_prompt.append(choices)
-                states += choices
-            with progress_bar(len(states), is_wanted=show_progress) as advance:
-                self._front_end.run(states, keep)
+        with self._engine_to_itself():
+            self._check_awake()
+            builders = self._prepare(prompts, all_params, lora_request, stream=False)
+            for builder in builders:
+                builder_of.update(dict.fromkeys(builder.choices, builder))
+            with progress_bar(len(builder_of), is_wanted=show_progress) as advance:
+                self._front_end.run(list(builder_of), keep)
 
-        if len(deltas) < len(states):
+        if not all(builder.is_finished for builder in builders):
             raise LongstrideError("a signal handler ended this call by using or closing its LLM")
+        return [builder.take_result() for builder in builders]
 
-        results = []
-        for prompt, choices in zip(prompts, choices_by_prompt, strict=True):
-            text = self._prompt_text(prompt, choices[0].prompt_token_ids)
-            results.append(make_result(text, choices, deltas, self._front_end.tokenizer))
-        return results
+    def _run_stream(self, builder: ResultBuilder) -> Iterator[Result]:
+        """It holds the lock only during a step, so a stream that is left unfinished blocks nobody."""
+        outputs = self._front_end.outputs
+        try:
+            with self._engine_to_itself(), deferred_signals():
+                self._check_awake()
+                self._stream = builder
+                for state in builder.choices:
+                    outputs.submit(state, first_of_group=builder.choices[0])
 
-    def _prompt_text(self, prompt: AnyPrompt, token_ids: Sequence[int]) -> str | None:
-        if isinstance(prompt, Chat):
-            return self._tokenizer.decode(token_ids)
-        given = prompt.prompt if isinstance(prompt, ImagePrompt) else prompt
-        return given if isinstance(given, str) else None
+            while not builder.is_finished:
+                deltas = self._step_stream(builder)
+                for delta in deltas:
+                    builder.add(delta)
+                if deltas:
+                    yield builder.take_result()
+        finally:
+            with self._lock:
+                if self._stream is builder:
+                    self._stream = None
+                    outputs.abort_all()
+
+    def _step_stream(self, builder: ResultBuilder) -> list[OutputDelta]:
+        deltas: list[OutputDelta] = []
+        with self._lock, deferred_signals():
+            if self._stream is not builder:
+                raise LongstrideError("another call to this LLM has ended the stream; AsyncLLM runs several at once")
+            self._front_end.step(deltas.append)
+        return deltas

@@ -56,7 +56,7 @@ class AdapterCache:
             raise RequestError(f"lora_request must be one LoRARequest, or a list of {num_prompts}: one for each prompt")
 
         adapters = {request: self._find(request) for request in set(requests) if request}
-        return [adapters.get(request) for request in requests]
+        return [adapters[request] if request else None for request in requests]
 
     def _find(self, request: LoRARequest) -> LoraAdapter:
         if not request.lora_path:

@@ -1,13 +1,15 @@
 """What `LLM` returns. The attributes have the names of vLLM's `RequestOutput` and `CompletionOutput`."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from longstride.engine.protocol import TokenLogprobs
+import numpy as np
+from numpy.typing import NDArray
+
+from longstride.engine.protocol import EngineInfo, TokenLogprobs
 from longstride.frontend.output_state import OutputDelta, OutputState
-from longstride.frontend.parsers.parts import ToolCall, tool_calls
+from longstride.frontend.parsers.parts import Part, ToolCall, merge_parts, tool_calls
 from longstride.frontend.tokenization.tokenizer import Tokenizer
 
 log = logging.getLogger("longstride")
@@ -46,12 +48,14 @@ class Output:
     index: int
     text: str
     token_ids: list[int]
-    finish_reason: str  # "stop", "length", "tool_calls" or "error"
+    finish_reason: str | None  # "stop", "length", "tool_calls", "abort" or "error"; None while a stream goes on
     stop_reason: str | int | None  # the entry of `stop` or `stop_token_ids` that ended it
     logprobs: list[PositionLogprobs] | None
     reasoning: str
     tool_calls: list[ToolCall]
     error: str | None = None  # why it could not go on: its limits left no token, or its schema proved too costly
+    new_text: str = field(default="", compare=False, repr=False)  # since a stream's previous result
+    routed_experts: NDArray[np.int32] | None = field(default=None, compare=False)  # [tokens, MoE layers, top_k]
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -77,42 +81,89 @@ class Result:
         return self.cached_tokens
 
 
-def make_result(
-    prompt: str | None, choices: list[OutputState], deltas: Mapping[OutputState, OutputDelta], tokenizer: Tokenizer
-) -> Result:
-    first = choices[0]
-    prompt_logprobs: list[PositionLogprobs | None] | None = None
-    if first.params.prompt_logprobs is not None:
-        prompt_logprobs = [None, *(_position_logprobs(entry, tokenizer) for entry in first.prompt_logprobs)]
+class ResultBuilder:
+    """Adds up the deltas of one prompt's choices. An output that is not streamed has a single delta."""
 
-    return Result(
-        request_id=str(first.request.request_id),
-        prompt=prompt,
-        prompt_token_ids=list(first.prompt_token_ids),
-        prompt_logprobs=prompt_logprobs,
-        outputs=[_make_output(index, deltas[state], tokenizer) for index, state in enumerate(choices)],
-        cached_tokens=first.num_cached_tokens,
-    )
+    def __init__(self, prompt: str | None, choices: list[OutputState], tokenizer: Tokenizer, info: EngineInfo) -> None:
+        self.choices = choices
+        self._prompt = prompt
+        self._tokenizer = tokenizer
+        self._routed_experts_shape = info.routed_experts_shape
+        self._prompt_token_ids = list(choices[0].prompt_token_ids)
+        self._prompt_logprobs: list[PositionLogprobs | None] | None = None
+        self._parts: dict[OutputState, list[Part]] = {state: [] for state in choices}
+        self._outputs = {state: _empty_output(index) for index, state in enumerate(choices)}
+
+    @property
+    def is_finished(self) -> bool:
+        return all(output.finish_reason for output in self._outputs.values())
+
+    def add(self, delta: OutputDelta) -> None:
+        state = delta.state
+        self._parts[state] += delta.parts
+        before = self._outputs[state]
+        logprobs = [_position_logprobs(entry, self._tokenizer) for entry in delta.logprobs]
+        output = replace(
+            before,
+            text=before.text + delta.text,
+            new_text=before.new_text + delta.text,
+            reasoning=before.reasoning + delta.reasoning,
+            token_ids=before.token_ids + delta.token_ids,
+            logprobs=(before.logprobs or []) + logprobs or None,
+        )
+        self._outputs[state] = self._finish(output, delta) if delta.finish_reason else output
+
+        first = self.choices[0]
+        if state is first and first.params.prompt_logprobs is not None and self._prompt_logprobs is None:
+            entries = (_position_logprobs(entry, self._tokenizer) for entry in first.prompt_logprobs)
+            self._prompt_logprobs = [None, *entries] if delta.token_ids else None
+
+    def take_result(self) -> Result:
+        """Returns all that has been added. The next result's `new_text` starts here."""
+        outputs = list(self._outputs.values())
+        self._outputs = {state: replace(output, new_text="") for state, output in self._outputs.items()}
+        first = self.choices[0]
+        return Result(
+            request_id=str(first.request.request_id),
+            prompt=self._prompt,
+            prompt_token_ids=self._prompt_token_ids,
+            prompt_logprobs=self._prompt_logprobs,
+            outputs=outputs,
+            cached_tokens=first.num_cached_tokens,
+            finished=self.is_finished,
+        )
+
+    def _finish(self, output: Output, last_delta: OutputDelta) -> Output:
+        state = last_delta.state
+        error = None
+        if last_delta.finish_reason == "error":
+            error = str(state.error)
+            log.warning("An output was ended early: %s", error)
+
+        routed_experts = None
+        if self._routed_experts_shape and state.params.return_routed_experts:
+            routed_experts = np.frombuffer(state.routed_experts, np.int32).reshape(-1, *self._routed_experts_shape)
+
+        return replace(
+            output,
+            finish_reason=last_delta.finish_reason,
+            stop_reason=_stop_reason(last_delta),
+            tool_calls=tool_calls(merge_parts(self._parts[state])),
+            routed_experts=routed_experts,
+            error=error,
+        )
 
 
-def _make_output(index: int, delta: OutputDelta, tokenizer: Tokenizer) -> Output:
-    """The one delta of an output that is not streamed holds all of it."""
-    assert delta.finish_reason is not None
-    error = None
-    if delta.finish_reason == "error":
-        error = str(delta.state.error)
-        log.warning("An output was ended early: %s", error)
-
+def _empty_output(index: int) -> Output:
     return Output(
         index=index,
-        text=delta.text,
-        token_ids=delta.token_ids,
-        finish_reason=delta.finish_reason,
-        stop_reason=_stop_reason(delta),
-        logprobs=[_position_logprobs(entry, tokenizer) for entry in delta.logprobs] or None,
-        reasoning=delta.reasoning,
-        tool_calls=tool_calls(delta.parts),
-        error=error,
+        text="",
+        token_ids=[],
+        finish_reason=None,
+        stop_reason=None,
+        logprobs=None,
+        reasoning="",
+        tool_calls=[],
     )
 
 
@@ -120,7 +171,7 @@ def _stop_reason(delta: OutputDelta) -> str | int | None:
     state = delta.state
     if state.stop_string is not None:
         return state.stop_string
-    if delta.finish_reason == "stop" and delta.token_ids[-1] in (state.params.stop_token_ids or ()):
+    if delta.finish_reason == "stop" and delta.token_ids and delta.token_ids[-1] in (state.params.stop_token_ids or ()):
         return delta.token_ids[-1]
     return None
 

@@ -129,6 +129,7 @@ class Decoder:
             self.layers.append(layer)
             if layer.rope is not None:
                 self.other_ropes[layer.rope] = layer.rope.to(self.norm.weight.device)
+        self.routers = list(builder.routers)  # a drafter may add its own to the builder's
 
     @property
     def sublayers(self) -> list[Layer]:

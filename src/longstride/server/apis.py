@@ -10,7 +10,7 @@ from fastapi import FastAPI
 
 from longstride.errors import RequestError
 from longstride.frontend.front_end import FrontEnd
-from longstride.server import lora_routes
+from longstride.server import lora_routes, rollout_routes
 from longstride.server.anthropic import routes as anthropic_routes
 from longstride.server.anthropic.errors import format_anthropic_error
 from longstride.server.async_engine import AsyncEngine
@@ -33,6 +33,7 @@ def add_routes(app: FastAPI, front_end: FrontEnd, engine: AsyncEngine, model_nam
     responses_routes.add_routes(app, model)
     anthropic_routes.add_routes(app, model)
     native_routes.add_routes(app, model)
+    rollout_routes.add_routes(app, engine.control, front_end.options)
     if front_end.takes_named_adapters:
         lora_routes.add_routes(app, model, front_end.options.allowed_lora_path)
 

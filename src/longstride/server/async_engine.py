@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 from longstride.errors import RequestError
+from longstride.frontend.engine_control import EngineControl
 from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.server.admission import Admission
@@ -27,6 +28,8 @@ class AsyncEngine:
         self.metrics = RequestMetrics()
         self.is_draining = False  # whether new requests are refused, while open ones finish
         self.failure: BaseException | None = None
+        self.control = EngineControl(front_end, self)
+        self._aborts_with_outputs = front_end.options.serves_trainers
 
         self._stopped: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._queues: dict[OutputState, OutputQueue] = {}
@@ -65,11 +68,23 @@ class AsyncEngine:
                     self._queues.pop(state, None)
 
     def abort(self, tenant: TenantState, request_id: str | None) -> None:
-        """Fails the tenant's requests that have this id, or with None all of them."""
-        for queue in self._queues.values():
+        """Ends the tenant's requests that have this id, or with None all of them. Only a trainer gets their outputs."""
+        for state, queue in self._queues.items():
             has_id = request_id is None or request_id in queue.request_ids
-            if queue.tenant is tenant and has_id:
+            if queue.tenant is not tenant or not has_id:
+                continue
+            if self._aborts_with_outputs:
+                self._driver.abort_with_outputs([state])
+            else:
                 queue.fail(RequestError("the request was aborted through /abort_request"))
+
+    async def abort_with_outputs(self) -> None:
+        self._driver.abort_with_outputs(None)
+        await self.wait_for_engine()
+
+    async def call(self, action: Callable[[], object]) -> None:
+        self._driver.call(action)
+        await self.wait_for_engine()
 
     async def flush_cache(self) -> None:
         self._driver.flush_cache()

@@ -53,6 +53,14 @@ class EngineDriver(ABC):
     def abort(self, states: Sequence[OutputState]) -> None:
         self._run(partial(self._abort, states))
 
+    def abort_with_outputs(self, states: Sequence[OutputState] | None) -> None:
+        """Finishes these requests, or all that the engine has, with their outputs so far."""
+        self._run(partial(self._abort_with_outputs, states))
+
+    def call(self, action: _Action) -> None:
+        """Has an action run on the thread that may use the engine's client."""
+        self._run(action)
+
     def flush_cache(self) -> None:
         self._run(self._client.flush_cache)
 
@@ -82,6 +90,15 @@ class EngineDriver(ABC):
         for state in states:
             self._metrics.record_ended(state, "abort")
             self._output_processor.abort(state)
+
+    def _abort_with_outputs(self, states: Sequence[OutputState] | None) -> None:
+        aborted = self._output_processor.abort_with_outputs(states)
+        self._metrics.record_progress(aborted)
+        self._deliver(self._bursts.add(take_deltas(aborted)))
+
+    def _deliver(self, deltas: list[OutputDelta]) -> None:
+        if deltas:
+            self._loop.call_soon_threadsafe(self._on_deltas, deltas)
 
     def _process(self, outputs: list[EngineOutput]) -> list[OutputDelta]:
         """Returns the deltas that are due to be delivered."""
@@ -223,10 +240,6 @@ class ThreadDriver(EngineDriver):
             while has_idle_work and self._actions.empty():
                 has_idle_work = self._client.run_idle_step()
             return self._actions.get()
-
-    def _deliver(self, deltas: list[OutputDelta]) -> None:
-        if deltas:
-            self._loop.call_soon_threadsafe(self._on_deltas, deltas)
 
 
 def start_driver(

@@ -13,7 +13,7 @@ from longstride.server.async_engine import AsyncEngine
 from longstride.server.error_handlers import send_error
 from longstride.server.errors import EngineStoppedError, QueueFullError
 from longstride.server.page_files import PAGE_FILES
-from longstride.server.paths import MARKDOWN_PATH, PUBLIC_PATHS
+from longstride.server.paths import MARKDOWN_PATH, PUBLIC_PATHS, TRAINER_PATHS
 from longstride.server.tenant import TenantState
 
 # These generate nothing, and are needed while the queue is full too.
@@ -24,6 +24,7 @@ _CONTROL_PATHS = {
     "/abort_request",
     "/ping",
     MARKDOWN_PATH,
+    *TRAINER_PATHS,
 }
 _WRONG_KEY = "the API key is missing or wrong; send it as Authorization: Bearer KEY or as x-api-key"
 

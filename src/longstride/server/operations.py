@@ -113,7 +113,7 @@ def _add_health_routes(app: FastAPI, front_end: FrontEnd, engine: AsyncEngine) -
     async def health_generate(request: Request) -> Response:
         """Waits for the engine to end a step: one of other requests' if there are any, so that it never queues."""
         engine.check_accepting()
-        if engine.metrics.num_open_outputs:
+        if engine.metrics.num_open_outputs or engine.control.is_paused or engine.control.is_sleeping:
             await engine.wait_for_engine()
         else:
             await generate_one_token(request)

@@ -12,3 +12,17 @@ MARKDOWN_PATH = f"{PAGE_PREFIX}markdown"
 def is_routine(path: str) -> bool:
     """Returns whether probes, scrapers or the chat page call it all the time, so that it would flood a log."""
     return path in PUBLIC_PATHS or path.startswith(PAGE_PREFIX)
+
+
+TRAINER_PATHS = (
+    "/pause",
+    "/pause_generation",
+    "/resume",
+    "/continue_generation",
+    "/update_weights",
+    "/update_weights_from_disk",
+    "/sleep",
+    "/release_memory_occupation",
+    "/wake_up",
+    "/resume_memory_occupation",
+)

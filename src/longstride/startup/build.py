@@ -77,6 +77,7 @@ def build_engine(
             speculator=_new_speculator(started, config, options),
             constraint_factory=new_constraint_factory(info.vocab_size) if new_constraint_factory else None,
             kv_events=kv_events,
+            residency=started.residency,
         )
     except BaseException:
         ranks.close()
@@ -102,6 +103,7 @@ def _engine_info(started: StartedRank, defaults: SamplingDefaults, ranks: RankCo
     kernels = started.runner.kernels
     drafter = started.drafter
     image_encoder = started.runner.image_encoder
+    experts = started.runner.routed_experts
     return EngineInfo(
         vocab_size=started.model.vocab_size,
         max_model_len=capacity.max_model_len,
@@ -118,6 +120,7 @@ def _engine_info(started: StartedRank, defaults: SamplingDefaults, ranks: RankCo
         max_drafts=drafter.max_drafts if drafter else 0,
         vision=image_encoder.info if image_encoder else None,
         lora=describe_lora_support(started.model, capacity),
+        routed_experts_shape=None if experts is None else (experts.shape[0], experts.shape[2]),
     )
 
 

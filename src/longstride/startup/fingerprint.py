@@ -23,6 +23,7 @@ from longstride.config.generation import ChatOptions, SamplingOptions
 from longstride.config.lora import LoraOptions
 from longstride.config.options import EngineOptions
 from longstride.config.prefix_cache import PrefixCacheOptions
+from longstride.config.rollouts import RolloutOptions
 from longstride.config.scheduler import SchedulerOptions
 from longstride.kernels.ops.core import Kernels
 from longstride.platform.cores import count_usable_cores
@@ -32,7 +33,7 @@ from longstride.platform.user_cache import cache_folder, read_checked, write_che
 SETTLED_SECONDS = 2
 
 # Every other option counts, and so does any new one.
-_IRRELEVANT_TOPICS = (SchedulerOptions, PrefixCacheOptions, SamplingOptions, ChatOptions, LoraOptions)
+_IRRELEVANT_TOPICS = (RolloutOptions, SchedulerOptions, PrefixCacheOptions, SamplingOptions, ChatOptions, LoraOptions)
 _IRRELEVANT_OPTIONS = {
     "cpu_isa",  # the back end says which device and instruction set these two have chosen
     "device",

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -41,8 +41,11 @@ from longstride.startup.fingerprint import describe_backends, describe_model, de
 from longstride.startup.lora_setup import LoraPlan, plan_lora
 from longstride.startup.memory_plan import MemoryPlanner
 from longstride.startup.offload_setup import check_cache_dir, start_offload
+from longstride.startup.parameters import ParameterLister
 from longstride.startup.rank_agreement import RankMemory, agree, shared_settings
+from longstride.startup.residency import RankResidency
 from longstride.startup.vision_setup import VisionPlan, plan_vision
+from longstride.startup.weight_updater import LiveParameters, WeightUpdater
 
 if TYPE_CHECKING:  # the C++ extension is optional on a GPU
     from longstride.kernels.cpu import CpuKernels
@@ -63,6 +66,7 @@ class StartedRank:
     drafter: Drafter | None
     runner: ModelRunner
     transfers: Transfers | None  # to and from the host and disk caches
+    residency: RankResidency
     backend_description: str  # the kernels, and those of any experts on the host
     num_cpu_threads: int  # that a step keeps busy
     target_weight_bytes: int
@@ -154,6 +158,7 @@ class _RankSetup:
                 # It finds a wrong tensor or a lack of memory before any time goes into reading.
                 dry_run = self._dry_run(kernels, checkpoint, options.quantization)
                 ranks.parallel.check()
+                _check_routed_experts(options, dry_run.model)
                 host_experts = self._place_experts(kernels, len(dry_run.needs.expert_bytes))
                 vision = plan_vision(options, kernels, checkpoint, dry_run.model, self._notice)
                 lora = plan_lora(options, kernels, dry_run.model)
@@ -167,11 +172,12 @@ class _RankSetup:
                     vision = None
 
             with self._timed("weights"):
-                model, drafter = self._load(kernels, checkpoint, host_experts, capacity)
+                model, drafter, parameters = self._load(kernels, checkpoint, host_experts, capacity)
                 image_encoder = self._load_vision(kernels, model, capacity, vision) if vision else None
 
             with self._timed("compile and capture"):
-                runner = ModelRunner(
+                new_runner = partial(
+                    ModelRunner,
                     kernels,
                     model,
                     drafter,
@@ -179,18 +185,33 @@ class _RankSetup:
                     ranks,
                     enforce_eager=options.enforce_eager,
                     image_encoder=image_encoder,
+                    logs_routed_experts=options.enable_return_routed_experts,
                 )
+                runner = new_runner()
 
             with self._timed("prefix cache"):
-                describe = partial(self._describe_bits, checkpoint, vision, model, kernels, host_experts)
+                describe = cache(partial(self._describe_bits, checkpoint, vision, model, kernels, host_experts))
                 transfers = start_offload(options, runner, ranks, describe, self._notice)
                 ranks.finish_startup()
 
+        def restart_runner() -> tuple[ModelRunner, Transfers | None]:
+            restarted = new_runner()
+            return restarted, start_offload(options, restarted, ranks, describe, self._notice)
+
+        updater = WeightUpdater(
+            model=model,
+            parameters=parameters,
+            drafter_choice=self._drafter_choice,
+            vision=vision,
+            image_encoder=image_encoder,
+            ranks=ranks,
+        )
         return StartedRank(
             model=model,
             drafter=drafter,
             runner=runner,
             transfers=transfers,
+            residency=RankResidency(updater, restart_runner, has_host_experts=bool(host_experts.layers)),
             backend_description=_describe_backends(kernels, host_experts),
             num_cpu_threads=(host_experts.kernels or kernels).num_threads,
             target_weight_bytes=dry_run.target_weight_bytes,
@@ -349,7 +370,7 @@ class _RankSetup:
 
     def _load(
         self, kernels: Kernels, checkpoint: Checkpoint, host_experts: _HostExperts, capacity: Capacity
-    ) -> tuple[Decoder, Drafter | None]:
+    ) -> tuple[Decoder, Drafter | None, LiveParameters]:
         options = self._options
         ranks = self._ranks
         ranks.is_loading = True
@@ -363,13 +384,19 @@ class _RankSetup:
             offloaded_layers=host_experts.layers,
         )
         model = self._family(self._config, loader)
+        lister = ParameterLister()
+        model_parameters = lister.list("model", model)
         built = self._drafter_choice.build(model, with_draft_head=capacity.has_draft_head)
+        draft_model = built.drafter if built.drafter and built.drafter.has_draft_model else None
+        parameters = LiveParameters(
+            model_parameters, lister.list("draft_head", built.draft_head), lister.list("drafter", draft_model)
+        )
         model.cache_spec = built.cache_spec  # the target's layers, and then the drafter's
         checkpoint.tensors.check_unchanged()
         ranks.is_loading = False
 
         ranks.check()
-        return model, built.drafter
+        return model, built.drafter, parameters
 
     def _load_vision(
         self, kernels: Kernels, model: Decoder, capacity: Capacity, vision: VisionPlan
@@ -402,6 +429,11 @@ class _RankSetup:
         start = time.perf_counter()
         yield
         self._phase_seconds[phase] = time.perf_counter() - start
+
+
+def _check_routed_experts(options: EngineOptions, model: Decoder) -> None:
+    if options.enable_return_routed_experts and (not model.routers or options.cpu_moe_layers):
+        raise LongstrideError("--enable-return-routed-experts needs a MoE model, and no --cpu-moe-layers; leave it out")
 
 
 def _model_dtype(config: ModelConfig, options: EngineOptions) -> torch.dtype:

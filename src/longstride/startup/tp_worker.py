@@ -30,6 +30,7 @@ def run_tp_worker(
 ) -> NoReturn:
     """Loads this rank's shard, and then runs rank 0's commands for as long as the process lives."""
     started = start_rank(source, ModelConfig.read(source), options, backend, ranks)
+    started.residency.serve_updates(started.runner)
     started.runner.broadcast.run_commands(started.transfers.run_message if started.transfers else None)
 
 

@@ -51,12 +51,15 @@ class VisionPlan:
             return None
 
         files = self.files
-        tower = self.factory(files.config, TowerLoader(kernels, files.checkpoint, is_dry_run=False))
+        tower = self.load_tower(kernels, files.checkpoint)
         files.checkpoint.tensors.check_unchanged()
         workers = Workers(kernels.device, kernels.num_threads)
         if kernels.device.type != "cpu":
             _warm_up(tower, workers)
         return ImageEncoder(tower, workers, capacity, _flops_per_token(model), files.preprocessor_config)
+
+    def load_tower(self, kernels: Kernels, checkpoint: Checkpoint) -> VisionTower:
+        return self.factory(self.files.config, TowerLoader(kernels, checkpoint, is_dry_run=False))
 
 
 def plan_vision(

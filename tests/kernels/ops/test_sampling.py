@@ -66,8 +66,8 @@ def sample(stage, logits, rows, params_by_slot, token_ids=None):
     return wait().view(SAMPLE_RECORD)[: len(logits), 0]
 
 
-def expected_token(logits, history, params):
-    """Applies transformers' logits processors, and returns the token with the best sum of score and noise."""
+def expected_scores(logits, history, params):
+    """Applies transformers' logits processors."""
     if "penalty_window" in params:  # as in llama.cpp, whose window holds the prompt too
         repeated = history[-params["penalty_window"] :]
         counted = repeated.tolist()
@@ -81,13 +81,21 @@ def expected_token(logits, history, params):
         frequency_penalty = counted.count(token) * params.get("frequency_penalty", 0)
         scores[0, token] -= frequency_penalty + params.get("presence_penalty", 0)
     if params.get("temperature") == 0:
-        return int(scores.argmax())
+        return scores[0]
 
     for name, warper in WARPERS.items():
         if name in params:
             scores = warper(params[name])(None, scores)
+    return scores[0]
+
+
+def expected_token(logits, history, params):
+    """Returns the token with the best sum of score and noise."""
+    scores = expected_scores(logits, history, params)
+    if params.get("temperature") == 0:
+        return int(scores.argmax())
     noise = gumbel_noise(params.get("seed_low", 0), params.get("seed_high", 0), len(history), len(logits))
-    return int((scores[0] + torch.from_numpy(noise)).argmax())
+    return int((scores + torch.from_numpy(noise)).argmax())
 
 
 def check_every_param_set(backend, vocab_size, row_length):
@@ -113,6 +121,27 @@ def check_every_param_set(backend, vocab_size, row_length):
 @pytest.mark.parametrize("backend", ALL)
 def test_every_sampling_parameter_matches_transformers(backend):
     check_every_param_set(backend, vocab_size=1003, row_length=3)
+
+
+@pytest.mark.parametrize("backend", ALL)
+def test_processed_logprobs_of_forced_tokens_match_transformers(backend):
+    slots = [0, 1, 3, 6, 7, 8, 11]
+    stage = OpHarness(shared_kernels(backend), len(SLOTS), max_model_len=96, vocab_size=30)
+    tokens = stage.sequences.tokens.cpu().clone()
+    extra = {"logprobs": 8, "processed_logprobs": 1, "forced_length": 32}
+    params = {slot: PARAM_SETS[slot] | extra for slot in slots}
+    logits = torch.randn(len(slots), 301) * 2
+    logits[:, :30] += 4
+
+    records = sample(stage, logits, [Row(slot, 30, 1, PROMPT_LENGTH, 1) for slot in slots], params)
+
+    assert torch.equal(stage.sequences.tokens.cpu(), tokens)
+    for slot, row_logits, record in zip(slots, logits, records, strict=True):
+        expected = expected_scores(row_logits, tokens[slot, :31], params[slot]).log_softmax(0)
+        assert record["token"] == tokens[slot, 31]
+        assert not record["non_finite"]
+        np.testing.assert_allclose(record["logprob"], expected[tokens[slot, 31]], atol=1e-5)
+        np.testing.assert_allclose(record["top_logprobs"][:8], expected.topk(8).values, atol=1e-5)
 
 
 @pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])

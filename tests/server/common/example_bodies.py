@@ -3,6 +3,7 @@
 from longstride.server.anthropic.protocol import AnthropicMessagesRequest
 from longstride.server.anthropic.signatures import encode_thinking
 from longstride.server.native.protocol import GenerateRequest
+from longstride.server.native.tokens import TokensRequest
 from longstride.server.openai.protocol import ChatCompletionRequest, CompletionRequest
 from longstride.server.responses.protocol import ResponsesRequest
 
@@ -88,6 +89,7 @@ EXAMPLE_BODIES = {
         {"input_ids": [1]},
         *({"text": "a", "sampling_params": objects} for objects in SAMPLING_OBJECTS),
     ],
+    TokensRequest: [{"token_ids": [1], "sampling_params": {}}],
 }
 
 _SCALARS = [True, False, 2, 0.5, "x"]

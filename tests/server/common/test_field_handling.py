@@ -12,6 +12,7 @@ from longstride.errors import RequestError
 from longstride.server.anthropic.protocol import AnthropicMessagesRequest
 from longstride.server.common.field_table import SECTIONS, Handling
 from longstride.server.native.protocol import GenerateRequest
+from longstride.server.native.tokens import TokensRequest
 from longstride.server.openai.protocol import CompletionRequest
 from longstride.server.responses.protocol import ResponsesRequest
 from tests.server.common.example_bodies import EXAMPLE_BODIES, TRIAL_VALUES
@@ -41,6 +42,8 @@ def interpret(request_type, body):
     settings = [getattr(request, name, None) for name in RESPONSE_SETTINGS]
     if request_type is GenerateRequest:
         return request.split(), settings
+    if request_type is TokensRequest:
+        return request.token_ids, request.to_sampling_params(), settings
     if request_type is CompletionRequest:
         return request.list_prompts(), request.to_sampling_params(), settings
     return request.to_chat(), request.to_sampling_params(), settings
@@ -115,7 +118,7 @@ def test_the_examples_hold_every_kind_of_object():
     for request_type in EXAMPLE_BODIES:
         missed_sections -= {name for name, _ in measure_effects(request_type)}
 
-    only_extended = {"request", "openai_response_options", "conversation", "call_item"}
+    only_extended = {"request", "sampling", "openai_response_options", "conversation", "call_item"}
     assert missed_sections - only_extended == {"tokenize", "detokenize"}  # native/test_tokenization.py has those
 
 

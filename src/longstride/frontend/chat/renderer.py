@@ -82,8 +82,9 @@ class ChatRenderer:
             token_ids = images.expand(token_ids)
 
         continued_text = messages[-1]["content"] if chat.continue_final_message else ""
-        reasoning_state = self.output_format.reasoning_state_after(unescape(prompt), unescape(continued_text))
-        return ChatPrompt(token_ids, reasoning_state, chat.tools, chat.continue_final_message, image_inputs)
+        text = unescape(prompt)
+        reasoning_state = self.output_format.reasoning_state_after(text, unescape(continued_text))
+        return ChatPrompt(token_ids, reasoning_state, chat.tools, chat.continue_final_message, image_inputs, text)
 
     def _normalize(self, chat: Chat, images: PromptImages | None) -> list[Message]:
         """Returns messages whose contents are strings, with a mark for each image that it has added to `images`."""

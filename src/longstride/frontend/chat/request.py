@@ -28,6 +28,7 @@ class ChatPrompt:
     tools: Tools
     continue_final_message: bool
     images: tuple[ImageInput, ...] = ()  # in the order of their tokens, which `ImageProcessor.locate` finds
+    text: str = ""  # in which a client's text can no longer be told from control tokens
 
 
 def with_enable_thinking(variables: Mapping[str, Any]) -> dict[str, Any]:

@@ -203,6 +203,7 @@ class Router:
         expert_scales: int,
         correction_bias: int,
         hash_table: IndexMatrix,
+        routed_experts: int,
     ) -> None: ...
 
 class MoEWeights:
@@ -270,6 +271,8 @@ class SamplingRecords:
         top_k: int,
         logprobs: int,
         penalty_window: int,
+        forced_length: int,
+        processed_logprobs: int,
         seed_low: int,
         seed_high: int,
     ) -> None: ...

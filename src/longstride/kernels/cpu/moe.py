@@ -73,7 +73,7 @@ class CpuMoEOps(CpuBase):
                 norm=rec.norm(norm, hidden_size),
                 router_logits=rec.tensor(router_logits, max_tokens, num_logits),
                 token_ids=rec.optional_address(token_ids, torch.int32, max_tokens),
-                moe=_convert_moe(rec, moe, hidden_size),
+                moe=_convert_moe(rec, moe, max_tokens, hidden_size),
                 num_tokens=rec.row_count(num_tokens, max_tokens),
                 ready_flag=rec.optional_address(ready_flag, torch.int32, 1),
                 predicted_logits=rec.optional_tensor(predicted_logits, max_tokens, num_experts),
@@ -82,7 +82,7 @@ class CpuMoEOps(CpuBase):
             )
 
 
-def _convert_moe(rec: Recording, moe: MoEWeights, hidden_size: int) -> _native.MoEWeights:
+def _convert_moe(rec: Recording, moe: MoEWeights, max_tokens: int, hidden_size: int) -> _native.MoEWeights:
     num_experts = moe.gate_up.num_experts
     _check_expert_shapes(moe.gate_up, moe.down, num_experts, hidden_size)
 
@@ -95,7 +95,7 @@ def _convert_moe(rec: Recording, moe: MoEWeights, hidden_size: int) -> _native.M
         shared_down = convert_weight(rec, down)
 
     return _native.MoEWeights(
-        router=_convert_router(rec, moe.router, num_experts),
+        router=_convert_router(rec, moe.router, max_tokens, num_experts),
         gate_up=convert_weight(rec, moe.gate_up),
         down=convert_weight(rec, moe.down),
         shared_gate_up=shared_gate_up,
@@ -103,7 +103,7 @@ def _convert_moe(rec: Recording, moe: MoEWeights, hidden_size: int) -> _native.M
     )
 
 
-def _convert_router(rec: Recording, router: Router, num_experts: int) -> _native.Router:
+def _convert_router(rec: Recording, router: Router, max_tokens: int, num_experts: int) -> _native.Router:
     require(0 < router.top_k <= num_experts, "a top_k from 1 to the number of experts")
     if router.scoring is Scoring.SOFTMAX:
         require(router.correction_bias is None, "scores other than a softmax with a correction bias")
@@ -113,6 +113,7 @@ def _convert_router(rec: Recording, router: Router, num_experts: int) -> _native
     if router.hash_table is not None:
         hash_table = rec.index_matrix(router.hash_table, len(router.hash_table), router.top_k)
 
+    routed_experts = None if router.log.experts is None else router.log.experts[:max_tokens]
     return _native.Router(
         top_k=router.top_k,
         scoring=_native.Scoring[router.scoring.name],
@@ -120,6 +121,7 @@ def _convert_router(rec: Recording, router: Router, num_experts: int) -> _native
         expert_scales=rec.optional_address(router.expert_scales, torch.float32, num_experts),
         correction_bias=rec.optional_address(router.correction_bias, torch.float32, num_experts),
         hash_table=hash_table,
+        routed_experts=rec.optional_address(routed_experts, torch.int32, max_tokens, router.top_k),
     )
 
 

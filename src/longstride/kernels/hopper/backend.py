@@ -71,6 +71,10 @@ class HopperKernels(TritonKernels):
         super().pack(weight, start_row, values, scales, zeros)
         self._block_scales.pop(weight.data, None)
 
+    def derived_tensors(self, weight: Weight) -> list[Tensor]:
+        block_scales = self._block_scales[weight.data] if self._is_block_fp8(weight) else None
+        return [] if block_scales is None else [block_scales]
+
     def merged_linear(
         self,
         x: Tensor,
@@ -122,7 +126,8 @@ class HopperKernels(TritonKernels):
         token_ids: Tensor | None = None,
         router_logits: Tensor | None = None,
     ) -> Tensor:
-        if len(x) > moe_kernels.MAX_FEW_TOKENS or not moe_kernels.supports(moe, self.dtype):
+        logs_experts = moe.router.log.experts is not None
+        if len(x) > moe_kernels.MAX_FEW_TOKENS or logs_experts or not moe_kernels.supports(moe, self.dtype):
             return super().fused_moe(
                 x, moe, num_tokens, norm=norm, residual=residual, token_ids=token_ids, router_logits=router_logits
             )

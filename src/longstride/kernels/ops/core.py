@@ -78,6 +78,9 @@ class Kernels(ABC):
         """Returns the device memory available to this rank, which is one of `ranks` on its host."""
         return host_memory(ranks)
 
+    def release_memory(self) -> None:  # noqa: B027
+        """Gives what a GPU's allocator holds and does not use back to the driver, for other processes."""
+
     def upload(self, target: Tensor, values: NDArray[np.int32]) -> None:
         """Copies `values` into a contiguous tensor, after the steps already launched but without waiting for them."""
         target.numpy()[...] = values
@@ -154,6 +157,10 @@ class Kernels(ABC):
         The tensors are on this device, and have the format's `shapes` and types. Any sub-scales are passed as
         `zeros`.
         """
+
+    def derived_tensors(self, weight: Weight) -> list[Tensor]:
+        """Returns what the back end has computed from a packed weight and keeps. Captured steps read those too."""
+        return []
 
     @abstractmethod
     def unpack(self, weight: Weight) -> Tensor:
@@ -321,8 +328,8 @@ class Kernels(ABC):
     def sample(self, logits: Tensor, sampling_records: Tensor, samples: Tensor, layout: Layout) -> None:
         """Chooses the token that follows each output, and writes its SAMPLE_RECORD. It may overwrite `logits`.
 
-        If the next position is still in the prompt, the prompt's token is chosen. Otherwise the choice depends on the
-        slot's SAMPLING_RECORD, and on its tokens up to and including the output's own:
+        If the next position is still in the prompt, or below `forced_length`, the slot's token there is chosen.
+        Otherwise the choice depends on the slot's SAMPLING_RECORD, and on its tokens up to and including the output's:
 
         1. The score of a token that has occurred is divided by `repetition_penalty` if positive, and multiplied by it
            if not. One that has occurred n > 0 times after the prompt then loses frequency_penalty * n +
@@ -338,6 +345,9 @@ class Kernels(ABC):
         logits, the likeliest first. Every tie goes to the lowest id. A token at -inf is chosen only if all are. A
         record is `non_finite` if any logit is NaN or +inf, or if the chosen token's is -inf. Even then the choice is a
         valid id.
+
+        With `processed_logprobs`, logprobs after the prompt are those of the scores that rule 3 keeps, and -inf for the
+        others. At temperature 0 they are those of all the scores after rule 1.
         """
 
     # Tensor and context parallelism. `num_tokens` is the same on all ranks.

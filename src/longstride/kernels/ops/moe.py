@@ -1,6 +1,6 @@
 """The arguments of the fused MoE op."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 import torch
@@ -15,6 +15,13 @@ class Scoring(Enum):
     SOFTMAX = "softmax"  # over all experts
     SIGMOID = "sigmoid"
     SQRT_SOFTPLUS = "sqrtsoftplus"
+
+
+@dataclass
+class RoutingLog:
+    """Where a router writes the experts that it chooses. An engine that reports them sets `experts` before capture."""
+
+    experts: Tensor | None = None  # contiguous int32 [at least the step's tokens, top_k]; padding rows are undefined
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Router:
     correction_bias: Tensor | None = None
     # Not with SOFTMAX. Int32 [vocab_size, top_k]: it chooses the experts by token id, and may name one twice.
     hash_table: Tensor | None = None
+    log: RoutingLog = field(default_factory=RoutingLog)  # not with experts on the host
 
     def with_tables_on(self, device: torch.device) -> "Router":
         """Returns a router whose tensors, except for its weight, are on that device."""

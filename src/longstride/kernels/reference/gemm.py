@@ -59,6 +59,8 @@ def add_experts(
     num_experts = moe.gate_up.num_experts
     router_logits = gemm(x, moe.router.weight) if router_logits is None else router_logits[: len(x)]
     topk_weights, topk_ids = _select_experts(router_logits[:, :num_experts], moe.router, token_ids)
+    if moe.router.log.experts is not None:
+        moe.router.log.experts[: len(x)] = topk_ids
 
     for expert in torch.unique(topk_ids).tolist():
         tokens, choices = torch.where(topk_ids == expert)

@@ -37,15 +37,21 @@ def sample(logits: Tensor, sampling_records: Tensor, samples: Tensor, layout: La
         token_ids = layout.sequences.tokens[row.slot]
         next_position = int(layout.positions[token]) + 1
 
-        if next_position < row.prompt_length:
+        scores = logits[output]
+        reported = scores
+        if next_position >= row.prompt_length:
+            scores = apply_penalties(scores, params, token_ids[:next_position], row.prompt_length)
+            if params["processed_logprobs"]:
+                reported = _processed_scores(scores, params)
+
+        if next_position < max(row.prompt_length, int(params["forced_length"])):
             choice = int(token_ids[next_position])
         else:
-            scores = apply_penalties(logits[output], params, token_ids[:next_position], row.prompt_length)
             choice = _choose(scores, params, next_position)
             if next_position == row.position + row.length:
                 token_ids[next_position] = choice
 
-        _write_record(records[output], logits[output], choice, num_logprobs=int(params["logprobs"]))
+        _write_record(records[output], logits[output], reported, choice, num_logprobs=int(params["logprobs"]))
 
 
 def apply_penalties(scores: Tensor, params: np.void, token_ids: Tensor, prompt_length: int) -> Tensor:
@@ -77,6 +83,14 @@ def _choose(scores: Tensor, params: np.void, position: int) -> int:
     return int(noisy_scores.where(is_kept, -torch.inf).argmax())
 
 
+def _processed_scores(scores: Tensor, params: np.void) -> Tensor:
+    temperature = float(params["temperature"])
+    if temperature == 0:
+        return scores
+    scores = scores / temperature
+    return scores.where(scores >= _lowest_kept_score(scores, params), -torch.inf)
+
+
 def _lowest_kept_score(scores: Tensor, params: np.void) -> Tensor:
     """Returns the threshold that top-k, top-p and min-p set together."""
     ranked = scores.sort(descending=True).values
@@ -94,13 +108,13 @@ def _lowest_kept_score(scores: Tensor, params: np.void) -> Tensor:
     return ranked[is_kept][-1]
 
 
-def _write_record(record: np.void, logits: Tensor, choice: int, num_logprobs: int) -> None:
-    logprobs = logits.log_softmax(0)
+def _write_record(record: np.void, logits: Tensor, reported: Tensor, choice: int, num_logprobs: int) -> None:
+    logprobs = reported.log_softmax(0)
     record["token"] = choice
     record["logprob"] = float(logprobs[choice])
     record["non_finite"] = not (logits.max().isfinite() and logits[choice].isfinite())
 
-    ranked = logits.argsort(descending=True, stable=True)
+    ranked = reported.argsort(descending=True, stable=True)
     top_tokens = ranked[: max(0, num_logprobs)]
     record["top_tokens"][: len(top_tokens)] = top_tokens.numpy()
     record["top_logprobs"][: len(top_tokens)] = logprobs[top_tokens].numpy()

@@ -65,6 +65,10 @@ class TritonBase(Kernels, SupportsHostExperts):
         self.platform.api.empty_cache()
         return self.platform.memory(self.device)
 
+    def release_memory(self) -> None:
+        if self.platform:
+            self.platform.api.empty_cache()
+
     def upload(self, target: Tensor, values: NDArray[np.int32]) -> None:
         if self._transfers is None:
             super().upload(target, values)

@@ -6,6 +6,7 @@ from longstride.cache.storage import CacheSpec
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
 from longstride.kernels.ops.core import MAX_HEAD_DIM
+from longstride.kernels.ops.moe import Router
 from longstride.kernels.weights import RMSNorm
 from longstride.models.layers.lora_target import LoraTarget
 
@@ -31,6 +32,7 @@ class ModelBuilder:
         self.parallel = loader.parallel
         self.cache_spec = cache_spec or CacheSpec()
         self.lora_targets: list[LoraTarget] = []  # each `Linear` adds its own
+        self.routers: list[Router] = []  # of the MoE layers, in order; a layer's own copy shares the `log`
         self.hidden_size = config.get_size("hidden_size")
         self.eps = config.get_float("rms_norm_eps", default_eps)
         self._norm_offset = norm_offset

@@ -95,7 +95,9 @@ def load_router(
     weight = builder.loader.router(projections, builder.hidden_size)
     if bias:
         weight.bias = builder.loader.float_tensor(f"{name}.bias", num_experts)
-    return Router(weight, top_k, renormalize=renormalize)
+    router = Router(weight, top_k, renormalize=renormalize)
+    builder.routers.append(router)
+    return router
 
 
 def read_num_experts(config: ModelConfig) -> int:

@@ -15,6 +15,7 @@ from longstride.server.common.served_model import ServedModel
 _STOP_REASONS = {
     "stop": "end_turn",
     "length": "max_tokens",
+    "abort": "pause_turn",
     "tool_calls": "tool_use",
 }
 

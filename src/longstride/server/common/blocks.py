@@ -73,7 +73,7 @@ class BlockFormatter(ResponseFormatter):
                 events += self._format_block_delta(block, part.text)
 
         if delta.finish_reason:
-            events += self._end_last_block(is_truncated=delta.finish_reason == "length")
+            events += self._end_last_block(is_truncated=delta.finish_reason in ("length", "abort"))
             events += self._format_finish(delta)
         return events
 

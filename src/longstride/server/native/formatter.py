@@ -1,5 +1,6 @@
 """Formats the response of /generate."""
 
+import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -107,6 +108,8 @@ class GenerateFormatter(ResponseFormatter):
         meta_info["finish_reason"] = _format_finish_reason(output)
         if self._request.return_logprob:
             meta_info |= self._format_logprob_fields(output)
+        if self._request.return_routed_experts and output.finish_reason:
+            meta_info["routed_experts"] = base64.b64encode(output.state.routed_experts).decode()
 
         return {
             "text": output.text,
@@ -165,6 +168,8 @@ def _accumulate(output: OutputDelta, delta: OutputDelta) -> None:
 def _format_finish_reason(output: OutputDelta) -> Json | None:
     if output.finish_reason is None:
         return None
+    if output.finish_reason == "abort":
+        return {"type": "abort", "message": "Aborted"}
     if output.finish_reason == "length":
         return {"type": "length", "length": len(output.token_ids)}
     return {"type": "stop", "matched": output.state.stop_string or output.token_ids[-1]}

@@ -22,6 +22,7 @@ class GenerateSamplingParams(SamplingRequest):
     """The `sampling_params` of a request to /generate."""
 
     max_tokens: int | None = 128
+    forced_token_ids: JsonList[int] | None = None
 
     @property
     def is_prompt_only(self) -> bool:
@@ -68,6 +69,7 @@ class GenerateRequest(RequestModel):
     logprob_start_len: int = -1  # the first prompt token to score; negative for none
     top_logprobs_num: int = 0
     return_text_in_logprobs: bool = False
+    return_routed_experts: bool = False
 
     @property
     def is_batch(self) -> bool:
@@ -121,6 +123,8 @@ class GenerateRequest(RequestModel):
             update["thinking_budget"] = self.max_thinking_tokens
 
         params = sampling.model_copy(update=update).to_sampling_params()
+        if self.return_routed_experts:
+            params = dataclasses.replace(params, return_routed_experts=True)
         if not self.return_logprob:
             return params
 

@@ -8,6 +8,7 @@ from longstride.server.common.served_model import ServedModel
 from longstride.server.native.formatter import GenerateFormatter
 from longstride.server.native.protocol import DetokenizeRequest, GenerateRequest, TokenizeRequest
 from longstride.server.native.tokenization import serve_detokenize, serve_tokenize
+from longstride.server.native.tokens import TokensFormatter, TokensRequest
 from longstride.server.tenant import Tenant
 
 
@@ -28,6 +29,16 @@ def add_routes(app: FastAPI, model: ServedModel) -> None:
         )
         formatter = GenerateFormatter(request, prompts, states_by_prompt, model)
         return GenerationResponse(model.engine, formatter, stream=request.stream, request_ids=formatter.request_ids)
+
+    @app.post("/inference/v1/generate")
+    def generate_tokens(request: TokensRequest, tenant: Tenant) -> Response:
+        """Continues a list of token ids, as vLLM's route of this name does."""
+        params = request.to_sampling_params()
+        model.engine.admission.check_fits(params.n)
+        inputs = model.select(request.model, request.lora_path or request.sampling_params.lora_path).inputs
+        states = inputs.prepare(request.token_ids, params, stream=request.stream, tenant=tenant)
+        formatter = TokensFormatter(request, states, model.tokenizer)
+        return GenerationResponse(model.engine, formatter, stream=request.stream, request_ids=[formatter.request_id])
 
     @app.post("/tokenize")
     def tokenize(request: TokenizeRequest) -> Response:

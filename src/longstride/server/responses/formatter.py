@@ -64,6 +64,8 @@ class ResponsesFormatter(BlockFormatter):
         if last_delta.finish_reason == "length":
             response["status"] = "incomplete"
             response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if last_delta.finish_reason == "abort":
+            response["status"] = "incomplete"
         return response
 
     def _format_block_start(self, block: ContentBlock) -> list[Json]:

@@ -12,6 +12,7 @@ from longstride.checkpoint.preflight import preview_checkpoint
 from longstride.checkpoint.source import ModelSource, Role
 from longstride.config.speculative import DraftQuantization
 from longstride.errors import LongstrideError
+from longstride.kernels.weights import Weight
 from longstride.models.decoder import Decoder
 from longstride.speculation.drafters.base import Drafter
 from longstride.speculation.drafters.block_config import read_block_config
@@ -38,6 +39,7 @@ class BuiltDrafter(NamedTuple):
     weight_bytes: int
     cache_spec: CacheSpec  # the target's, with the drafter's layers and room for its draft tokens
     draft_head_bytes: int = 0  # beside its weights
+    draft_head: Weight | None = None
 
 
 class DrafterChoice:
@@ -104,15 +106,17 @@ class DrafterChoice:
             drafter = self._build_from_target(target, loader)
         weight_bytes = loader.nbytes if drafter.has_draft_model else 0
 
+        draft_head = None
         draft_head_bytes = 0
         if with_draft_head and drafter.has_draft_model and drafter.lm_head is target.lm_head:
-            drafter.lm_head = load_draft_head(target, loader) or target.lm_head
+            draft_head = load_draft_head(target, loader)
+            drafter.lm_head = draft_head or target.lm_head
             draft_head_bytes = loader.nbytes - weight_bytes
         if drafter.has_draft_model and self._mixed:
             drafter = MixedDrafter(drafter, self._num_drafts)
 
         cache_spec = replace(drafter.cache_spec or target.cache_spec, max_drafts=drafter.max_drafts)
-        return BuiltDrafter(drafter, weight_bytes, cache_spec, draft_head_bytes)
+        return BuiltDrafter(drafter, weight_bytes, cache_spec, draft_head_bytes, draft_head)
 
     def _check_path(self, path: str | None) -> None:
         algorithm = self._algorithm

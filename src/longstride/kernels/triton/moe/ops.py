@@ -48,6 +48,8 @@ class TritonMoEOps(TritonBase):
             partial_logits = router_logits.unsqueeze(0)
         routing = self._route(partial_logits, moe, num_tokens, token_ids)
         self._experts(x, moe, routing, shared, num_tokens, out, add_residual=add_residual)
+        if moe.router.log.experts is not None:
+            moe.router.log.experts[: len(x)] = routing.topk_ids.view(len(x), -1)
         return out
 
     def _fork_shared_expert(self, x: Tensor, moe: MoEWeights, num_tokens: Tensor) -> Branch[Tensor] | None:

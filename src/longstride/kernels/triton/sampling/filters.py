@@ -31,18 +31,9 @@ def sample_filtered(token_id, scores_ptr, max_scores, scratch_ptr, params_ptr, s
 
     `max_scores` holds each segment's highest score, and `scratch_ptr` has room for an index of each segment.
     """
-    top_k = load_param(params_ptr, slot, "top_k")
     top_p = load_param(params_ptr, slot, "top_p")
     max_score = tl.max(max_scores)
-
-    # Bound the k-th best score by the k-th best segment, and then find it among the segments that reach the bound.
-    top_k_threshold = tl.full((), NEG_INF, tl.float32)
-    if (top_k > 0) & (top_k <= tl.sum((max_scores > NEG_INF).to(tl.int32))):
-        lowest_max = tl.min(tl.where(max_scores > NEG_INF, max_scores, max_score))
-        top_k_threshold = _find_top_k_threshold(max_scores, top_k, lowest_max, max_score)
-    candidates = _list_candidates(scores_ptr, max_scores, top_k_threshold, scratch_ptr)
-    if top_k > 0:
-        top_k_threshold = _find_top_k_threshold(candidates, top_k, top_k_threshold, max_score)
+    candidates, top_k_threshold = _apply_top_k(scores_ptr, max_scores, max_score, scratch_ptr, params_ptr, slot)
 
     min_p_threshold = max_score + tl.log(load_param(params_ptr, slot, "min_p"))
     threshold = tl.maximum(top_k_threshold, min_p_threshold)
@@ -62,6 +53,45 @@ def sample_filtered(token_id, scores_ptr, max_scores, scratch_ptr, params_ptr, s
         threshold = _from_ordinal(_to_ordinal(score) + 1)
         is_searching = is_rejected
     return token_id
+
+
+@device_function
+def find_kept_scores(scores_ptr, max_scores, scratch_ptr, params_ptr, slot):
+    """Returns a threshold that exactly the scores reach which the filters keep, and their unnormalized probability."""
+    top_p = load_param(params_ptr, slot, "top_p")
+    max_score = tl.max(max_scores)
+    tl.debug_barrier()  # `sample_filtered` may still be reading the list of candidates
+    candidates, top_k_threshold = _apply_top_k(scores_ptr, max_scores, max_score, scratch_ptr, params_ptr, slot)
+    threshold = tl.maximum(top_k_threshold, max_score + tl.log(load_param(params_ptr, slot, "min_p")))
+
+    # Bisect for the lowest score that is in the nucleus.
+    if top_p < 1:
+        lower = _to_ordinal(threshold)
+        upper = _to_ordinal(max_score)
+        while lower < upper:
+            middle = (lower + upper) >> 1
+            kept, better = _sum_probabilities(candidates, max_score, top_k_threshold, _from_ordinal(middle))
+            is_rejected = better >= top_p * kept
+            lower = tl.where(is_rejected, middle + 1, lower)
+            upper = tl.where(is_rejected, upper, middle)
+        threshold = _from_ordinal(lower)
+
+    probability, _ = _sum_probabilities(candidates, max_score, threshold, max_score)
+    return threshold, probability
+
+
+@device_function
+def _apply_top_k(scores_ptr, max_scores, max_score, scratch_ptr, params_ptr, slot):
+    """Bounds the k-th best score by the k-th best segment, and then finds it among the segments that reach that."""
+    top_k = load_param(params_ptr, slot, "top_k")
+    threshold = tl.full((), NEG_INF, tl.float32)
+    if (top_k > 0) & (top_k <= tl.sum((max_scores > NEG_INF).to(tl.int32))):
+        lowest_max = tl.min(tl.where(max_scores > NEG_INF, max_scores, max_score))
+        threshold = _find_top_k_threshold(max_scores, top_k, lowest_max, max_score)
+    candidates = _list_candidates(scores_ptr, max_scores, threshold, scratch_ptr)
+    if top_k > 0:
+        threshold = _find_top_k_threshold(candidates, top_k, threshold, max_score)
+    return candidates, threshold
 
 
 @device_function

@@ -12,12 +12,16 @@ from longstride.kernels.triton.sampling.segments import NEG_INF, SEGMENT_SIZE, l
 
 
 @device_function
-def store_logprobs(sample_ptr, token_id, num_top_logprobs, logits_ptr, vocab_size, max_logits, sum_exps):
-    """Writes a token's log-probability, and the likeliest tokens with theirs, to a sample record."""
+def store_logprobs(sample_ptr, token_id, num_top_logprobs, logits_ptr, vocab_size, max_logits, threshold, sum_exp):
+    """Writes a token's log-probability, and the likeliest tokens with theirs, to a sample record.
+
+    Only logits that reach the threshold count. `sum_exp` is the sum of their exp(logit - highest logit).
+    """
     sample_floats_ptr = sample_ptr.to(tl.pointer_type(tl.float32))
     max_logit = tl.max(max_logits)
-    log_sum = tl.log(tl.sum(sum_exps * tl.exp(max_logits - max_logit)))
-    tl.store(sample_floats_ptr + SAMPLE_LOGPROB, tl.load(logits_ptr + token_id) - max_logit - log_sum)
+    log_sum = tl.log(sum_exp)
+    logit = tl.load(logits_ptr + token_id)
+    tl.store(sample_floats_ptr + SAMPLE_LOGPROB, tl.where(logit < threshold, NEG_INF, logit - max_logit - log_sum))
 
     # Each segment keeps its best remaining logit, and a cursor: the token with that logit comes after the cursor.
     cursors = tl.arange(0, max_logits.shape[0]) * SEGMENT_SIZE - 1
@@ -29,7 +33,8 @@ def store_logprobs(sample_ptr, token_id, num_top_logprobs, logits_ptr, vocab_siz
         is_match = (logits == top_logit) & (token_ids > cursor)
         top_token = tl.min(tl.where(is_match, token_ids, vocab_size - 1))
         tl.store(sample_ptr + SAMPLE_TOP_TOKENS + rank, top_token)
-        tl.store(sample_floats_ptr + SAMPLE_TOP_LOGPROBS + rank, top_logit - max_logit - log_sum)
+        top_logprob = tl.where(top_logit < threshold, NEG_INF, top_logit - max_logit - log_sum)
+        tl.store(sample_floats_ptr + SAMPLE_TOP_LOGPROBS + rank, top_logprob)
 
         is_remaining = (logits < top_logit) | ((logits == top_logit) & (token_ids > top_token))
         next_logit, next_token = max_and_lowest_id(tl.where(is_remaining, logits, NEG_INF), token_ids)

@@ -38,6 +38,11 @@ def load_param(params_ptr, slot, NAME: tl.constexpr):
 
 
 @device_function
+def has_processed_logprobs(params_ptr, slot):
+    return (load_param(params_ptr, slot, "logprobs") >= 0) & (load_param(params_ptr, slot, "processed_logprobs") > 0)
+
+
+@device_function
 def has_filter(params_ptr, slot):
     """Returns whether top-k, top-p or min-p applies to a slot. None does under greedy sampling."""
     has_top_k = load_param(params_ptr, slot, "top_k") > 0

@@ -13,13 +13,14 @@ from torch import Tensor
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import pdl_begin
-from longstride.kernels.triton.sampling.filters import sample_filtered
+from longstride.kernels.triton.sampling.filters import find_kept_scores, sample_filtered
 from longstride.kernels.triton.sampling.logprobs import store_logprobs
 from longstride.kernels.triton.sampling.records import (
     SAMPLE_NON_FINITE,
     SAMPLE_TOKEN,
     SAMPLE_WORDS,
     has_filter,
+    has_processed_logprobs,
     load_param,
 )
 from longstride.kernels.triton.sampling.scores import summarize_segments
@@ -81,8 +82,11 @@ def sample_kernel(
         first_segment = output * num_segments
         next_token_ptr = tokens_ptr + slot.to(tl.int64) * max_model_len + span.position + 1
         next_position = span.position + 1
+        scores_ptr = summaries.scores + first_segment * SEGMENT_SIZE
+        scratch_ptr = candidate_segments_ptr + first_segment
+        is_in_prompt = next_position < load_prompt_length(outputs, item)
 
-        if next_position < load_prompt_length(outputs, item):
+        if is_in_prompt:
             token_id = tl.load(next_token_ptr)
             max_value = tl.max(tl.load(summaries.max_logit + first_segment + segment, is_segment, NEG_INF))
         else:
@@ -91,12 +95,12 @@ def sample_kernel(
             max_value, token_id = max_and_lowest_id(noisy_scores, token_ids)
             if has_filter(params_ptr, slot):
                 max_scores = tl.load(summaries.max_score + first_segment + segment, is_segment, NEG_INF)
-                scores_ptr = summaries.scores + first_segment * SEGMENT_SIZE
-                scratch_ptr = candidate_segments_ptr + first_segment
                 token_id = sample_filtered(
                     token_id, scores_ptr, max_scores, scratch_ptr, params_ptr, slot, next_position
                 )
             token_id = tl.minimum(token_id, vocab_size - 1)  # even unusable logits give a valid id
+            if next_position < load_param(params_ptr, slot, "forced_length"):
+                token_id = tl.load(next_token_ptr)
             ends_row = span.num_remaining == 1
             tl.store(next_token_ptr, token_id, ends_row & (next_position < max_model_len))
 
@@ -112,4 +116,13 @@ def sample_kernel(
         if num_top_logprobs >= 0:
             max_logits = tl.load(summaries.max_logit + first_segment + segment, is_segment, NEG_INF)
             sum_exps = tl.load(summaries.sum_exp + first_segment + segment, is_segment, 0.0)
-            store_logprobs(sample_ptr, token_id, num_top_logprobs, output_logits_ptr, vocab_size, max_logits, sum_exps)
+            sum_exp = tl.sum(sum_exps * tl.exp(max_logits - tl.max(max_logits)))
+            threshold = tl.full((), NEG_INF, tl.float32)
+            reported_ptr = output_logits_ptr
+            if has_processed_logprobs(params_ptr, slot) & ~is_in_prompt:
+                reported_ptr = scores_ptr
+                if has_filter(params_ptr, slot):
+                    threshold, sum_exp = find_kept_scores(scores_ptr, max_logits, scratch_ptr, params_ptr, slot)
+            store_logprobs(
+                sample_ptr, token_id, num_top_logprobs, reported_ptr, vocab_size, max_logits, threshold, sum_exp
+            )

@@ -13,7 +13,7 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import device_function, pdl_begin
 from longstride.kernels.triton.sampling.noise import gumbel_noise
-from longstride.kernels.triton.sampling.records import has_filter, load_param
+from longstride.kernels.triton.sampling.records import has_filter, has_processed_logprobs, load_param
 from longstride.kernels.triton.sampling.segments import (
     NEG_INF,
     SEGMENT_SIZE,
@@ -88,16 +88,13 @@ def sampling_scores_kernel(
         scores_ptr = summaries.scores + output * num_segments * SEGMENT_SIZE
         logits = load_logits(logits_ptr + output * logits_stride, token_ids, vocab_size)
         prompt_length = load_prompt_length(outputs, item)
-        wants_logprobs = load_param(params_ptr, slot, "logprobs") >= 0
+        wants_raw_logprobs = load_param(params_ptr, slot, "logprobs") >= 0
+        wants_raw_logprobs &= load_param(params_ptr, slot, "processed_logprobs") == 0
         next_position = span.position + 1
 
         # In the prompt nothing is sampled, and the highest logit is what shows whether the logits are finite.
-        if wants_logprobs | (next_position < prompt_length):
-            max_logit = tl.max(logits, 1)
-            tl.store(summaries.max_logit + offs_summary, max_logit)
-            sum_exp_ptrs = summaries.sum_exp + offs_summary
-            exp_logits = tl.where(logits > NEG_INF, tl.exp(logits - max_logit[:, None]), 0)
-            tl.store(sum_exp_ptrs, tl.sum(exp_logits, 1))
+        if wants_raw_logprobs | (next_position < prompt_length):
+            _store_softmax_summary(summaries, offs_summary, logits)
 
         if next_position >= prompt_length:
             scores = _apply_penalties(
@@ -109,12 +106,23 @@ def sampling_scores_kernel(
                 scores = tl.div_rn(scores, temperature)
                 noisy_scores = scores + gumbel_noise(params_ptr, slot, next_position, token_ids)
 
-            if has_filter(params_ptr, slot):
+            is_processed = has_processed_logprobs(params_ptr, slot)
+            if is_processed:
+                _store_softmax_summary(summaries, offs_summary, scores)
+            if is_processed | has_filter(params_ptr, slot):
                 tl.store(scores_ptr + token_ids, scores)
                 tl.store(summaries.max_score + offs_summary, tl.max(scores, 1))
             max_noisy_score, argmax_token = max_and_lowest_id(noisy_scores, token_ids, axis=1)
             tl.store(summaries.max_noisy_score + offs_summary, max_noisy_score)
             tl.store(summaries.argmax_token + offs_summary, argmax_token)
+
+
+@device_function
+def _store_softmax_summary(summaries, offs_summary, logits):
+    max_logit = tl.max(logits, 1)
+    tl.store(summaries.max_logit + offs_summary, max_logit)
+    exp_logits = tl.where(logits > NEG_INF, tl.exp(logits - max_logit[:, None]), 0)
+    tl.store(summaries.sum_exp + offs_summary, tl.sum(exp_logits, 1))
 
 
 @device_function

@@ -18,11 +18,11 @@ POS_INF = tl.constexpr(float("inf"))
 class SegmentSummaries(NamedTuple):
     """What the first kernel leaves for the second, as one kernel argument. Each is [outputs, segments] unless noted."""
 
-    scores: Tensor  # [outputs, segments, SEGMENT_SIZE]; only where a filter is on
-    max_score: Tensor  # only where a filter is on
+    scores: Tensor  # [outputs, segments, SEGMENT_SIZE]; only where a filter is on, or for processed logprobs
+    max_score: Tensor  # likewise
     max_noisy_score: Tensor  # the highest sum of score and noise
     argmax_token: Tensor  # the token that has it
-    max_logit: Tensor  # only for log-probabilities, and in the prompt
+    max_logit: Tensor  # only for log-probabilities (of the scores, if those are processed), and in the prompt
     sum_exp: Tensor  # the sum of exp(logit - max_logit); likewise
 
 
