@@ -5,10 +5,10 @@ low-rank projection.
 
 A small step is a chain of short kernels, so a layer forks what does not depend on each other:
 
-    input --+-- qkv_a_proj --+-- q_b_proj, RoPE ------------------+-- attention -- o_a_proj -- o_b_proj
-            |                +-- the indexer's queries --+-- top-k +
-            +-- compression_proj --+-- index keys -------+         |
-                                   +-- compressed KV --------------+
+    input --+-- qkv_a_proj --+-- q_b_proj, RoPE ---------------------+-- attention -- o_a_proj -- o_b_proj
+            |                +-- the indexer's queries --+-- top-k --+
+            +-- compression_proj --+-- index keys -------+           |
+                                   +-- compressed KV ----------------+
 """
 
 from dataclasses import dataclass, replace
@@ -150,7 +150,7 @@ class SparseMla(Layer):
 
         output = self._attend(queries, cos_sin, kv, state, ctx)
         low_rank = ops.linear(output, self.o_a_proj, layout.num_tokens)
-        if not self.bidirectional:  # here it costs a GPU nothing, as the next GEMM is still loading its first weights
+        if not self.bidirectional:  # it comes here, while a GPU's next GEMM is loading its first weights
             ops.write_window_cache(kv, ctx.cache.states[self.window_cache_index], layout)
         output = self.parallel.row_parallel_linear(ops, low_rank, self.o_b_proj, layout.num_tokens, residual)
         return output, state
