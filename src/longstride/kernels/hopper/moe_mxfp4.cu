@@ -2,8 +2,7 @@
 //
 // Such experts are too large for the whole panels of moe_panels.cuh. Here a warp streams one panel of 16 features
 // through a ring of its own, by cp.async, and a block has the same PANELS_PER_BLOCK panels of each of one token's
-// experts. The routing is complete when the down projection starts, so its rings fill while the gate and up projections
-// run.
+// experts. The routing is complete when the down projection starts, so it fills its rings before its input is ready.
 //
 // The weights, the order of each sum and the roundings are those of Triton's grouped GEMM and `moe_sum_kernel`.
 #include "dequantize.cuh"

@@ -14,12 +14,12 @@ from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.moe.routing import Routing
 from longstride.kernels.weights import Activation, Weight, WeightFormat
 
-MAX_FEW_TOKENS = 4  # a token loads its own experts, and more tokens would load too many twice
+MAX_FEW_TOKENS = 2  # each token dequantizes its own experts, which the grouped GEMMs do once for all
 _WARP_SIZE = 32
 _MAX_TOP_K = 8
 _PANELS_PER_BLOCK = 2
 _CHUNK_K = 256
-_NUM_STAGES = 3  # so that both projections' blocks fit on an SM
+_NUM_STAGES = 4  # with six experts a block then takes over half an SM's shared memory, so no SM gets two
 
 
 def supports(moe: MoEWeights, dtype: torch.dtype) -> bool:

@@ -43,7 +43,6 @@ from longstride.kernels.triton.primitives import (
     pdl_exit,
     pdl_launch_dependents,
     pdl_wait,
-    prefetch_l2,
     program_items,
     round_to,
     store_rounded,
@@ -116,9 +115,7 @@ def sparse_mla(
         max_token_splits += layout.max_outputs * (splits.NUM_SPLITS.value - 1)
 
     is_tuned = gpu.fits_hopper_tiles and not is_float32
-    has_few_tokens = is_tuned and max_tokens <= MAX_NARROW_TOKENS
-    takes_wide_tiles = is_tuned and num_heads > 16 and not has_few_tokens
-    prefetch_depth = 2 if has_few_tokens else 1
+    takes_wide_tiles = is_tuned and num_heads > 16 and max_tokens > MAX_NARROW_TOKENS
     block_h = gpu.block_size(64 if takes_wide_tiles else 16, interpreted=triton.next_power_of_2(num_heads))
     block_n = _keys_per_tile(gpu, is_float32)
     block_d = triton.next_power_of_2(head_dim)
@@ -146,8 +143,7 @@ def sparse_mla(
         BLOCK_H=block_h,
         BLOCK_N=block_n,
         BLOCK_D=block_d,
-        PREFETCH_DEPTH=0 if is_float32 else prefetch_depth,
-        LOADS_AHEAD=has_few_tokens,
+        PREFETCH_DEPTH=0 if is_float32 else 1,
         ITEMS=gpu.items_per_program(2 * max_tokens, max_tile_elements),
         num_warps=8 if is_tuned else 4,
         num_stages=1,
@@ -238,7 +234,6 @@ def sparse_mla_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
     PREFETCH_DEPTH: tl.constexpr,
-    LOADS_AHEAD: tl.constexpr,  # with few tokens latency counts, and a narrow tile has registers to spare
     ITEMS: tl.constexpr,
 ):
     """Computes attention. An item is BLOCK_H heads of one split of one token.
@@ -303,18 +298,8 @@ def sparse_mla_kernel(
 
         if max_over_items(has_work.to(tl.int32)):
             sinks = tl.load(sinks_ptr + head, is_head & has_window, -float("inf"))  # no kernel writes them
-            if LOADS_AHEAD:  # asks the L2 cache for the keys that no running kernel chooses
-                if has_window:
-                    ring_ptr = recent.cache_ptr + span.slot.to(tl.int64) * recent.cache_slot_stride
-                    prefetch_l2(ring_ptr, recent.CACHE_LENGTH * recent.cache_token_stride)
-                elif splits is not None and topk_indices_ptr is None:
-                    first_entries = tl.minimum(start_entry + tl.arange(0, _SPLIT_ALIGNMENT), end_entry - 1)
-                    prefetch_l2(entry_ptr(cache, span.slot, first_entries, first_entries >= 0), HEAD_DIM)
-
             pdl_wait()
             q = tl.load(q_head_ptrs + offs_d, q_mask, 0.0)
-            if LOADS_AHEAD:
-                cos, sin = load_cos_sin(cos_sin_ptr, span.first_token, HEAD_DIM, NUM_FREQS, BLOCK_D)
             if topk_indices_ptr is not None:
                 indices_ptr = topk_indices_ptr + span.first_token.to(tl.int64) * topk_indices_stride
                 end_entry = _count_indices(indices_ptr, end_entry, BLOCK_TOP_K)
@@ -345,8 +330,7 @@ def sparse_mla_kernel(
                 if lse_ptr is not None:
                     tl.store(lse_ptr + token_head, lse * LN_2, ~is_decode & is_head)
 
-            if not LOADS_AHEAD:
-                cos, sin = load_cos_sin(cos_sin_ptr, span.first_token, HEAD_DIM, NUM_FREQS, BLOCK_D)
+            cos, sin = load_cos_sin(cos_sin_ptr, span.first_token, HEAD_DIM, NUM_FREQS, BLOCK_D)
             out_ptrs = out_head_ptrs + offs_d
             out = state.acc * tl.where(state.running_sum > 0, 1 / state.running_sum, 0)
             store_rounded(out_ptrs, rotate_pairs(out, cos, -sin), q_mask)
