@@ -12,6 +12,7 @@ import torch
 
 from longstride.cache.offload.copier import CpuCopier
 from longstride.cache.offload.files import CacheFiles
+from longstride.cache.offload.host_cache import HostCache
 from longstride.cache.offload.worker import TransferWorker
 from longstride.config.sampling_params import SamplingParams
 from longstride.engine.request import RequestStatus
@@ -45,9 +46,10 @@ HOST = {"prefix_cache_host_gb": 0.05}
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    made = {family: tmp_path_factory.mktemp(family) for family in ("qwen3_5", "llama", "mistral", "gpt_oss")}
+    made = {"qwen3_5": tmp_path_factory.mktemp("qwen3_5")}
     write_checkpoint(made["qwen3_5"], "qwen3_5", **SHARDABLE_GDN)
-    for family in ("llama", "mistral", "gpt_oss"):
+    for family in ("llama", "mistral", "gpt_oss", "nemotron_h"):
+        made[family] = tmp_path_factory.mktemp(family)
         write_checkpoint(made[family], family)
     return made
 
@@ -96,9 +98,8 @@ def test_pages_and_snapshots_come_back(folders, tmp_path, backend, family, kv_ca
     check_both_caches(start_engine, tmp_path)
 
 
-def test_mamba_states_come_back(tmp_path):
-    write_checkpoint(tmp_path / "model", "nemotron_h")
-    check_both_caches(lambda **options: closing(new_engine(tmp_path / "model", **options)), tmp_path / "cache")
+def test_mamba_states_come_back(folders, tmp_path):
+    check_both_caches(lambda **options: closing(new_engine(folders["nemotron_h"], **options)), tmp_path)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -185,28 +186,71 @@ def test_a_flush_empties_both_caches_and_a_deleted_or_full_disk_costs_only_hits(
 
 
 @contextmanager
-def held_copies(method):
-    """Keeps the copies in one direction from starting until the block ends."""
+def held(owner, method_name, thread_name=""):
+    """Keeps calls of a method from starting until the block ends. The event is set once one is waiting."""
+    is_waiting = threading.Event()
     released = threading.Event()
-    copy = getattr(CpuCopier, method)
+    method = getattr(owner, method_name)
 
-    def copy_later(*args):
-        assert released.wait(20)
-        copy(*args)
+    def call_later(*args):
+        if thread_name in threading.current_thread().name:
+            is_waiting.set()
+            assert released.wait(20)
+        return method(*args)
 
-    with mock.patch.object(CpuCopier, method, copy_later):
+    with mock.patch.object(owner, method_name, call_later):
         try:
-            yield
+            yield is_waiting
         finally:
             released.set()
 
 
 def test_a_page_that_is_overwritten_before_its_copy_is_not_written(folders, tmp_path):
     with closing(new_engine(folders["llama"], prefix_cache_dir=tmp_path, **ONE_PROMPT)) as engine:
-        with held_copies("copy_out"):
+        with held(CpuCopier, "copy_out"):
             cold = [run(engine, prompt)[1] for prompt in PROMPTS]
         finish_writes(engine)
         assert [run(engine, prompt)[1] for prompt in PROMPTS] == cold
+
+
+@backends
+@pytest.mark.parametrize("family", ["llama", "nemotron_h"])
+def test_a_slow_disk_gets_evicted_prefixes_from_the_host_cache(folders, tmp_path, backend, family):
+    options = ONE_PROMPT | {"prefix_cache_dir": tmp_path}
+    with closing(new_engine(folders[family], backend, **options, **HOST)) as engine, held(CacheFiles, "write"):
+        expected = [(NUM_CACHED, run(engine, prompt)[1]) for prompt in PROMPTS]
+
+    with closing(new_engine(folders[family], backend, **options)) as engine:
+        assert [run(engine, prompt) for prompt in PROMPTS] == expected
+
+
+def test_each_rank_copies_again_what_moves_to_the_host_cache_during_a_write(folders, tmp_path):
+    options = ONE_PROMPT | {"prefix_cache_dir": tmp_path, "tp": 2}
+    with threaded_engine(folders["qwen3_5"], **options, **HOST) as engine, held(CpuCopier, "copy_out", "disk-write"):
+        expected = [(NUM_CACHED, run(engine, prompt)[1]) for prompt in PROMPTS]
+
+    with threaded_engine(folders["qwen3_5"], **options) as engine:
+        assert [run(engine, prompt) for prompt in PROMPTS] == expected
+
+
+def test_a_block_of_the_host_cache_that_is_reused_before_its_copy_is_not_written(folders, tmp_path):
+    options = ONE_PROMPT | {"prefix_cache_dir": tmp_path}
+    page_bytes = new_engine(folders["llama"], **ONE_PROMPT, **HOST).scheduler.transfers.plan.host.block_bytes
+    host_gb = 14 * page_bytes / 2**30
+    with (
+        closing(new_engine(folders["llama"], **options, prefix_cache_host_gb=host_gb)) as engine,
+        held(HostCache, "read") as is_reading,
+    ):
+        with held(CacheFiles, "create_folder"):
+            cold = [run(engine, prompt)[1] for prompt in PROMPTS[:2]]
+        assert is_reading.wait(20)
+        cold.append(run(engine, PROMPTS[2])[1])
+
+    with closing(new_engine(folders["llama"], **options)) as engine:
+        num_cached, outputs = zip(*(run(engine, prompt) for prompt in PROMPTS), strict=True)
+    assert list(outputs) == cold
+    assert num_cached[0] < NUM_CACHED
+    assert num_cached[1:] == (NUM_CACHED, NUM_CACHED)
 
 
 def test_steps_go_on_during_a_load_which_choices_share(folders, tmp_path):
@@ -215,7 +259,7 @@ def test_steps_go_on_during_a_load_which_choices_share(folders, tmp_path):
         _, cold = run(engine, PROMPTS[0])
 
     with closing(new_engine(folders["qwen3_5"], **options)) as engine:
-        with held_copies("copy_in"):
+        with held(CpuCopier, "copy_in"):
             aborted, *choices = [submit(engine, PROMPTS[0], PARAMS) for _ in range(3)]
             short = submit(engine, [1, 2, 3], PARAMS)
             while not short.finished:

@@ -5,7 +5,7 @@
 - A waiting request's prefix is *loaded* into the tree, where the request then finds it like any other.
 
 No step waits for a copy, and a copy out of the device locks nothing. If its source is evicted before it is known to
-have ended, the copy is dropped.
+have ended, the copy is dropped. A write then takes the item from the host cache, for as long as that has it.
 """
 
 import time
@@ -190,7 +190,7 @@ class Offloader:
         self.prepare_launch()
 
     def prepare_launch(self) -> None:
-        """Drops the copies whose sources have been evicted. It must precede anything that overwrites those."""
+        """Stops copies from reading what has been evicted. It must precede anything that overwrites that."""
         if self._evicted_keys:
             self._cancel_copies(self._evicted_keys.copy())
             self._evicted_keys.clear()
@@ -313,7 +313,8 @@ class Offloader:
             number = next(self._numbers)
             self._saves[number] = placed
             self._saving.update((item.key, number) for item in placed)
-            self._after_launch.append(commands.Save(number, placed))
+            self._after_launch.append(commands.Save(number, placed, host.removed_keys.copy()))
+            host.removed_keys.clear()
 
     def _num_blocks(self, item: Item) -> int:
         return self._blocks_per_snapshot if item.is_snapshot else 1
@@ -353,7 +354,7 @@ class Offloader:
                 del self._saving[key]
                 self._host.remove(key)
         if self._writes:
-            self._before_launch.append(commands.Cancel(keys))
+            self._before_launch.append(commands.Evict({key: self._host_blocks(key) for key in keys}))
 
     def _drop(self, keys: list[bytes]) -> None:
         if self._host:

@@ -23,6 +23,7 @@ class Save(_Command, frozen=True):
 
     number: int
     items: list[Item]
+    replaced_keys: list[bytes]  # it may overwrite their blocks, so unfinished writes must stop reading those
 
 
 class Write(_Command, frozen=True):
@@ -43,10 +44,13 @@ class Load(_Command, frozen=True):
     from_disk: list[Item]
 
 
-class Cancel(_Command, frozen=True):
-    """Takes items out of the unfinished writes. It comes before any launch that overwrites them on the device."""
+class Evict(_Command, frozen=True):
+    """Tells the unfinished writes that items have left the device. It comes before any launch that overwrites them.
 
-    keys: list[bytes]
+    The writes read those that have blocks from the host cache instead, and leave the others out.
+    """
+
+    blocks_by_key: dict[bytes, Sequence[int]]
 
 
 class Delete(_Command, frozen=True):
@@ -63,4 +67,4 @@ class Poll(_Command, frozen=True):
     """Asks which transfers have ended since the last poll."""
 
 
-Command = Save | Write | Load | Cancel | Delete | Reset | Poll
+Command = Save | Write | Load | Evict | Delete | Reset | Poll

@@ -4,13 +4,16 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from msgspec import structs
 
 from longstride.cache.offload.commands import Item
 from longstride.cache.offload.copier import Copier, Copy, HostBuffer, StepMarker
 from longstride.cache.offload.files import CacheFiles
+from longstride.cache.offload.host_cache import HostCache
 
 log = logging.getLogger("longstride")
 
@@ -21,18 +24,24 @@ WARNING_SECONDS = 600  # between two warnings that files cannot be written
 ITEM_AGE_NS = 1000
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class _PendingWrite:
-    """The items of a `Write`, and those that the device may have overwritten since."""
+    """A `Write` that has not ended.
 
-    items: Sequence[Item]
+    `sources` says where each item is now: in the host cache if it has blocks, and else on the device. The thread that
+    launches steps replaces or removes an entry before anything overwrites that place. So the writer needs no lock: its
+    copy is whole if the entry is the same afterwards.
+    """
+
+    sources: dict[bytes, Item]
     after: StepMarker
-    cancelled_keys: set[bytes] = field(default_factory=set)
-    is_cancelled: bool = False
+    host: HostCache | None
     is_done: bool = False
 
-    def wants(self, item: Item) -> bool:
-        return not self.is_cancelled and item.key not in self.cancelled_keys
+    def find(self, keys: Iterable[bytes]) -> list[Item]:
+        """Returns where these items are now, without those that are lost or cancelled."""
+        items = map(self.sources.get, keys)
+        return [item for item in items if item is not None]
 
 
 class DiskCache:
@@ -63,16 +72,27 @@ class DiskCache:
         is_flushing = self._flush is not None and not self._flush.done()
         return key in self.files and not is_flushing
 
-    def write(self, items: Sequence[Item], after: StepMarker) -> Future[None]:
-        write = _PendingWrite(items, after)
+    def write(self, items: Sequence[Item], after: StepMarker, host: HostCache | None) -> Future[None]:
+        """Queues items that are on the device. Any that are evicted before their turn are read from `host`."""
+        write = _PendingWrite(sources={item.key: item for item in items}, after=after, host=host)
         self._writes = [other for other in self._writes if not other.is_done]
         self._writes.append(write)
-        return self._writer.submit(self._write, write)
+        return self._writer.submit(self._write, write, items)
 
-    def cancel(self, keys: Sequence[bytes]) -> None:
-        for write in self._writes:
-            if not write.is_done:
-                write.cancelled_keys.update(keys)
+    def evict_from_device(self, blocks_by_key: Mapping[bytes, Sequence[int]]) -> None:
+        """Has the writes read these items from their blocks of the host cache, or leave out those with none."""
+        for sources, key in self._find_sources(blocks_by_key):
+            blocks = blocks_by_key[key]
+            if blocks:
+                sources[key] = structs.replace(sources[key], blocks=blocks)
+            else:
+                del sources[key]
+
+    def evict_from_host(self, keys: Iterable[bytes]) -> None:
+        """Has the writes leave out these items, unless they read them from the device."""
+        for sources, key in self._find_sources(keys):
+            if sources[key].blocks:
+                del sources[key]
 
     def reset(self) -> None:
         """Cancels all writes, and waits until no load is left."""
@@ -89,6 +109,8 @@ class DiskCache:
             yield batch, self._readers.submit(self._load_batch, batch, after)
 
     def delete(self, keys: Sequence[bytes]) -> None:
+        for sources, key in self._find_sources(keys):
+            del sources[key]
         for key in keys:
             self.files.forget(key)
         self._writer.submit(self._delete, keys)
@@ -105,7 +127,15 @@ class DiskCache:
 
     def _cancel_all(self) -> None:
         for write in self._writes:
-            write.is_cancelled = True
+            write.sources.clear()
+
+    def _find_sources(self, keys: Iterable[bytes]) -> Iterator[tuple[dict[bytes, Item], bytes]]:
+        """Yields the sources of each unfinished write, with each of these keys that it has."""
+        key_set = set(keys)
+        for write in self._writes:
+            if not write.is_done:
+                for key in write.sources.keys() & key_set:
+                    yield write.sources, key
 
     def _start_readers(self) -> ThreadPoolExecutor:
         readers = ThreadPoolExecutor(self._num_readers, thread_name_prefix="longstride-disk-read")
@@ -126,9 +156,9 @@ class DiskCache:
         self._copier.copy_in(whole, after)
         return failed_keys
 
-    def _write(self, write: _PendingWrite) -> None:
+    def _write(self, write: _PendingWrite, items: Sequence[Item]) -> None:
         try:
-            self._write_missing(write)
+            self._write_missing(write, items)
         except OSError as error:
             if time.monotonic() - self._last_warning_time > WARNING_SECONDS:
                 self._last_warning_time = time.monotonic()
@@ -136,14 +166,12 @@ class DiskCache:
         finally:
             write.is_done = True
 
-    def _write_missing(self, write: _PendingWrite) -> None:
-        if write.is_cancelled:
-            return
+    def _write_missing(self, write: _PendingWrite, items: Sequence[Item]) -> None:
         now = time.time_ns()
-        last_used = {item.key: now - index * ITEM_AGE_NS for index, item in enumerate(write.items)}
+        last_used = {item.key: now - index * ITEM_AGE_NS for index, item in enumerate(items)}
 
         missing = []
-        for item in write.items:
+        for item in write.find(last_used):
             is_stored = self.files.touch(item.key, last_used[item.key])
             if not is_stored:
                 missing.append(item)
@@ -151,15 +179,28 @@ class DiskCache:
             self.files.create_folder()
 
         for batch in self._batches(missing):
-            copies = self._stage([item for item in batch if write.wants(item)])
-            if not copies:
-                continue
-            self._copier.copy_out(copies, write.after)
+            for item, [data] in self._copy_out(write, batch):
+                if item.key in write.sources:
+                    self.files.write(item.key, data, last_used[item.key])
+
+    def _copy_out(self, write: _PendingWrite, batch: Sequence[Item]) -> Iterator[Copy]:
+        """Yields whole copies, each valid until the next. An item that moves while it is copied is copied again."""
+        items = write.find(item.key for item in batch)
+        while items:
+            copies = self._stage(items)
+            from_device = [copy for copy in copies if not copy.item.blocks]
+            if from_device:
+                self._copier.copy_out(from_device, write.after)
+            for item, [buffer] in copies:
+                if item.blocks:
+                    assert write.host
+                    write.host.read(item, buffer)
             if self._has_failed():
                 return
-            for item, [data] in copies:
-                if write.wants(item):  # then nothing that overwrites it had been launched when the copy ended
-                    self.files.write(item.key, data, last_used[item.key])
+
+            moved_keys = {item.key for item in items if write.sources.get(item.key) is not item}
+            yield from (copy for copy in copies if copy.item.key not in moved_keys)
+            items = write.find(moved_keys)
 
     def _delete(self, keys: Sequence[bytes]) -> None:
         for key in keys:

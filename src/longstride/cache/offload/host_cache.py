@@ -34,6 +34,7 @@ class HostIndex:
 
     def __init__(self, layout: HostLayout, has_free_memory: Callable[[], bool]) -> None:
         self.entries: OrderedDict[bytes, list[int]] = OrderedDict()
+        self.removed_keys: list[bytes] = []  # until the next save takes them
         self._layout = layout
         self._has_free_memory = has_free_memory
         self._size = 0
@@ -62,7 +63,9 @@ class HostIndex:
         return blocks
 
     def remove(self, key: bytes) -> None:
-        self._free += self.entries.pop(key, ())
+        if key in self.entries:
+            self._free += self.entries.pop(key)
+            self.removed_keys.append(key)
 
     def clear(self) -> None:
         for key in list(self.entries):
@@ -70,7 +73,7 @@ class HostIndex:
 
 
 class HostCache:
-    """One rank's blocks. One thread does all its copies, in order, so a block may be reused while one is queued."""
+    """One rank's blocks. One thread saves and loads, in order, so a block may be reused while a copy is queued."""
 
     def __init__(self, layout: HostLayout, copier: Copier) -> None:
         self._layout = layout
@@ -83,6 +86,14 @@ class HostCache:
 
     def load(self, items: Sequence[Item], after: StepMarker) -> None:
         self._copier.copy_in(self._copies(items), after)
+
+    def read(self, item: Item, buffer: Bytes) -> None:
+        """Fills a buffer from a saved item. Any thread may call it, and must then check that no save overlapped."""
+        unfilled = buffer
+        for block in item.blocks:
+            data = self._block(block)[: len(unfilled)]
+            unfilled[: len(data)] = data
+            unfilled = unfilled[len(data) :]
 
     def close(self) -> None:
         self._allocator.shutdown(cancel_futures=True)

@@ -36,8 +36,10 @@ class TransferWorker:
     def run(self, command: commands.Command) -> None:
         """Returns at once, except from a `Reset`. A transfer comes after the steps that have been launched."""
         match command:
-            case commands.Save(number, items):
+            case commands.Save(number, items, replaced_keys):
                 assert self._host
+                if self.disk:
+                    self.disk.evict_from_host(replaced_keys)
                 future = self._host_thread.submit(self._host.save, items, self._copier.mark_steps())
                 self._transfers[number] = [_Job(items, future)]
             case commands.Load():
@@ -64,10 +66,10 @@ class TransferWorker:
 
     def close(self) -> None:
         self._host_thread.shutdown(cancel_futures=True)
+        if self.disk:
+            self.disk.close()  # first, since it reads the host cache
         if self._host:
             self._host.close()
-        if self.disk:
-            self.disk.close()
 
     def _start_load(self, load: commands.Load) -> list[_Job]:
         marker = self._copier.mark_steps()
@@ -84,9 +86,10 @@ class TransferWorker:
         assert self.disk
         match command:
             case commands.Write(number, items):
-                self._transfers[number] = [_Job(items, self.disk.write(items, self._copier.mark_steps()))]
-            case commands.Cancel(keys):
-                self.disk.cancel(keys)
+                future = self.disk.write(items, self._copier.mark_steps(), self._host)
+                self._transfers[number] = [_Job(items, future)]
+            case commands.Evict(blocks_by_key):
+                self.disk.evict_from_device(blocks_by_key)
             case commands.Delete(None):
                 self.disk.flush()
             case commands.Delete(list() as keys):
