@@ -5,6 +5,7 @@ import shutil
 import threading
 import time
 from contextlib import closing, contextmanager
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -18,6 +19,7 @@ from longstride.config.sampling_params import SamplingParams
 from longstride.engine.request import RequestStatus
 from longstride.errors import LongstrideError
 from longstride.startup import offload_setup
+from tests.adapters import AdaptedPrompt, random_adapter
 from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.deepseek import VERSIONS, write_deepseek
@@ -155,6 +157,19 @@ def test_files_serve_only_an_engine_with_the_same_bits(folders, tmp_path):
     assert num_cached(copy) == 0
 
 
+def test_files_serve_only_their_own_adapter_whatever_the_room_for_adapters(folders, tmp_path):
+    options = ONE_PROMPT | {"prefix_cache_dir": tmp_path, "enable_lora": True}
+    with closing(new_engine(folders["llama"], **options, max_loras=1, max_lora_rank=16)) as engine:
+        first = AdaptedPrompt(PROMPTS[0], random_adapter(engine, 4))
+        second = AdaptedPrompt(PROMPTS[0], random_adapter(engine, 4))
+        _, cold = run(engine, first)
+
+    with closing(new_engine(folders["llama"], **options, max_loras=2, max_lora_rank=32)) as engine:
+        assert run(engine, PROMPTS[0])[0] == 0
+        assert run(engine, second)[0] == 0
+        assert run(engine, first) == (NUM_CACHED, cold)
+
+
 def test_a_damaged_shard_on_one_rank_is_a_miss_on_all_and_is_replaced(folders, tmp_path):
     def run_once():
         with threaded_engine(folders["llama"], tp=2, prefix_cache_dir=tmp_path, **ONE_PROMPT) as engine:
@@ -213,10 +228,12 @@ def test_a_page_that_is_overwritten_before_its_copy_is_not_written(folders, tmp_
         assert [run(engine, prompt)[1] for prompt in PROMPTS] == cold
 
 
-@backends
-@pytest.mark.parametrize("family", ["llama", "nemotron_h"])
+@pytest.mark.parametrize(
+    ("backend", "family"),
+    [*product(ISAS[:1], ["llama", "nemotron_h"]), pytest.param("triton", "qwen3_5", marks=TRITON_ON_GPU.marks)],
+)
 def test_a_slow_disk_gets_evicted_prefixes_from_the_host_cache(folders, tmp_path, backend, family):
-    options = ONE_PROMPT | {"prefix_cache_dir": tmp_path}
+    options = ONE_PROMPT | {"prefix_cache_dir": tmp_path, "dtype": "bfloat16"}
     with closing(new_engine(folders[family], backend, **options, **HOST)) as engine, held(CacheFiles, "write"):
         expected = [(NUM_CACHED, run(engine, prompt)[1]) for prompt in PROMPTS]
 
