@@ -39,7 +39,7 @@ OUTPUT_LENGTH = 8
 PAUSE_SECONDS = 0.05
 NUM_SAMPLES = 2  # conversations for each measurement but the first
 ROOM_TO_GROW = 1.05  # of a conversation's length, for its later turns
-WRITE_SECONDS = 60
+WRITE_SECONDS = 600  # a slow disk is minutes behind 20 conversations
 CAPTURE_SIZES = (1, 32, 64, 128, 1024)  # those that the turns use, so that the engine starts sooner
 
 
