@@ -100,6 +100,13 @@ def test_a_model_in_training_updates_a_sleeping_llm(folder, tmp_path):
     assert ours.outputs[0].cumulative_logprob == theirs.outputs[0].cumulative_logprob
 
 
+def test_an_update_keeps_the_overrides_of_the_config(llm, folder):
+    with LLM(folder, hf_overrides={"rope_theta": 50.0}, **OPTIONS) as overridden:
+        before = overridden.generate("the lazy", SEEDED)
+        overridden.update_weights(folder)
+        assert overridden.generate("the lazy", SEEDED) == before != llm.generate("the lazy", SEEDED)
+
+
 def test_async_streams_share_steps_and_obey_a_trainer(llm, folder):
     prompts = ["the", "lazy dog", "a"]
     expected = llm.generate(prompts, SEEDED)

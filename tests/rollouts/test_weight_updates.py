@@ -10,10 +10,15 @@ from safetensors.torch import load_file, save_file
 from longstride import SamplingParams
 from longstride.engine.protocol import Pause, Resume, Sleep, UpdateWeights, WakeUp
 from longstride.kernels.weights import Weight
+from longstride.startup import weight_updater
 from longstride.startup.residency import HostBackup
 from tests.backends import TRITON_ON_GPU
+from tests.checkpoint.quantization.cases import PROJECTIONS
+from tests.checkpoint.quantization.writers import fp8_blocks, matching, quantize_folder
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import completions, drain, new_engine, random_prompt, step, submit, updates_of
+from tests.images import ImagePrompt, Picture, write_vision_model
+from tests.parallel.threads import threaded_engine
 from tests.speculation.drafters import write_target_and_drafter
 
 PARAMS = SamplingParams(seed=1, max_tokens=6, ignore_eos=True, logprobs=1)
@@ -22,14 +27,14 @@ SMALL = {"context_length": 128, "chunked_prefill_size": 128, "cudagraph_capture_
 BACKENDS = ["cpu", TRITON_ON_GPU]
 
 
-def retrain(folder, target, keep=lambda name: True):
+def retrain(folder, target):
     """Copies a checkpoint, with every float changed a little."""
     shutil.copytree(folder, target)
     tensors = load_file(target / "model.safetensors")
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and tensor.itemsize > 1:
             tensors[name] = tensor * (1 + 0.2 * torch.rand_like(tensor))
-    save_file({name: tensor for name, tensor in tensors.items() if keep(name)}, target / "model.safetensors")
+    save_file(tensors, target / "model.safetensors")
     return target
 
 
@@ -142,7 +147,14 @@ def test_the_disk_cache_never_mixes_two_versions(old, new, tmp_path):
     control(engine, Sleep())
     control(engine, WakeUp())
     completions(engine, JOBS)
-    assert engine.stats().num_disk_hit_tokens > 0
+    num_disk_hit_tokens = engine.stats().num_disk_hit_tokens
+    assert num_disk_hit_tokens > 0
+
+    control(engine, Sleep())
+    engine.flush_cache()
+    control(engine, WakeUp())
+    completions(engine, JOBS)
+    assert engine.stats().num_disk_hit_tokens == num_disk_hit_tokens
     engine.close()
 
     restarted = new_engine(old, **options)
@@ -171,6 +183,56 @@ def test_the_drafter_follows_an_update(tmp_path, saves_mtp):
     assert torch.equal(live.draft_head["draft_head.data"], expected.draft_head["draft_head.data"])
     assert all(map(torch.equal, live.tensors(), expected.tensors())) == saves_mtp
     assert completions(engine, JOBS) == completions(fresh, JOBS)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_block_fp8_weights_are_updated_through_host_memory(tmp_path, monkeypatch, backend):
+    """Hopper's kernels read a copy of the scales."""
+    old = tmp_path / "old"
+    write_checkpoint(old, "llama", dtype=torch.bfloat16, hidden_size=256, intermediate_size=256, head_dim=64)
+    quantize_folder(old, fp8_blocks(128).config, matching(PROJECTIONS, fp8_blocks(128)))
+    new = retrain(old, tmp_path / "new")
+    monkeypatch.setattr(weight_updater, "_WORKING_BYTES", 2**50)
+    engine = new_engine(old, backend, dtype="bfloat16", **SMALL)
+    before = completions(engine, JOBS)
+
+    assert control(engine, UpdateWeights(path=str(new))) is None
+
+    assert completions(engine, JOBS) == completions(new_engine(new, backend, dtype="bfloat16", **SMALL), JOBS) != before
+
+
+def test_ranks_update_together_or_not_at_all(tmp_path):
+    write_checkpoint(tmp_path / "old", "llama")
+    new = retrain(tmp_path / "old", tmp_path / "new")
+    damaged = shutil.copytree(new, tmp_path / "damaged")
+    tensors = load_file(damaged / "model.safetensors")
+    tensors["model.layers.0.mlp.up_proj.weight"][-1] = torch.nan  # only the last rank reads this row
+    save_file(tensors, damaged / "model.safetensors")
+    options = SMALL | {"tp": 2}
+
+    with threaded_engine(new, **options) as fresh:
+        expected = completions(fresh, JOBS)
+    with threaded_engine(tmp_path / "old", **options) as engine:
+        before = completions(engine, JOBS)
+        assert "NaN" in control(engine, UpdateWeights(path=str(damaged)))
+        assert "give the folder" in control(engine, UpdateWeights(tensors=tensors))
+        assert "cannot sleep" in control(engine, Sleep())
+        assert completions(engine, JOBS) == before
+
+        assert control(engine, UpdateWeights(path=str(new))) is None
+        assert completions(engine, JOBS) == expected
+
+
+def test_the_vision_tower_follows_an_update(tmp_path):
+    write_vision_model(tmp_path / "old", head_dim=32)
+    new = retrain(tmp_path / "old", tmp_path / "new")
+    engine = new_engine(tmp_path / "old", **SMALL)
+    jobs = [(ImagePrompt(3, Picture(2, 2), 3), PARAMS)]
+    completions(engine, jobs)
+
+    assert control(engine, UpdateWeights(path=str(new))) is None
+
+    assert completions(engine, jobs) == completions(new_engine(new, **SMALL), jobs)
 
 
 def test_a_backup_frees_tensors_and_restores_their_views():

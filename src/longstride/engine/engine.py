@@ -129,6 +129,7 @@ class Engine:
         self._residency = residency
         self._is_paused = False
         self._is_asleep = False  # it then has no runner
+        self._is_flush_due = False  # one came while it slept, when the disk cache was closed
         self._control_error: str | None = None
         self._is_inconsistent = False
 
@@ -217,6 +218,10 @@ class Engine:
     @_resets_on_error
     def flush_cache(self) -> None:
         """Forgets every cached prefix, on the host and on disk too. Running requests are not disturbed."""
+        self._flush_cache()
+
+    def _flush_cache(self) -> None:
+        self._is_flush_due = self._is_asleep
         self.scheduler.flush_cache()
         if self._offloader:
             with self.ranks.collective_work():
@@ -244,6 +249,7 @@ class Engine:
             case UpdateWeights():
                 self._residency.update_weights(command, None if self._is_asleep else self.runner)
                 self.scheduler.forget_old_weights()
+                self._flush_cache()
             case Sleep():
                 self._sleep()
             case WakeUp(weights_only):
@@ -265,6 +271,8 @@ class Engine:
             self.runner, transfers = self._residency.start_runner()
             self.scheduler.replace_caches(transfers)
             self._is_asleep = False
+            if self._is_flush_due:
+                self._flush_cache()
 
     def stats(self) -> Stats:
         scheduler = self.scheduler

@@ -107,9 +107,9 @@ class Scheduler:
             self.waiting.prepend(request)
 
     def forget_old_weights(self) -> None:
-        """Leaves nothing in use that was computed before an update. New keys keep the new pages apart on disk too."""
+        """Has every request computed again, under keys that no page from before an update has, even on disk."""
         self.requeue_all()
-        self.flush_cache()
+        self.idle_prefill.clear()
         self._weights_id = secrets.token_hex()
         for request in self.waiting:
             request.page_keys = []

@@ -199,6 +199,7 @@ class _RankSetup:
             return restarted, start_offload(options, restarted, ranks, describe, self._notice)
 
         updater = WeightUpdater(
+            options=options,
             model=model,
             parameters=parameters,
             drafter_choice=self._drafter_choice,

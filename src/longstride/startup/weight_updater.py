@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -14,8 +14,8 @@ from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.formats.safetensors.checkpoint import SafetensorsCheckpoint
 from longstride.checkpoint.formats.safetensors.in_memory import InMemoryIndex
 from longstride.checkpoint.loader import Loader, open_checkpoint
-from longstride.checkpoint.source import ModelSource
 from longstride.checkpoint.staging_loader import StagingLoader
+from longstride.config.options import EngineOptions
 from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.protocol import UpdateWeights
 from longstride.errors import LongstrideError, format_bytes
@@ -27,6 +27,7 @@ from longstride.parallel.ranks import RankCoordinator
 from longstride.platform.memory import host_memory
 from longstride.speculation.drafters.draft_head import load_draft_head
 from longstride.speculation.drafters.select import DrafterChoice
+from longstride.startup.model_files import ModelFiles
 from longstride.startup.parameters import ParameterLister, Parameters, pair_tensors
 from longstride.startup.vision_setup import VisionPlan
 
@@ -57,6 +58,7 @@ class _Staged(NamedTuple):
 class WeightUpdater:
     """Trainers seldom save an MTP layer or a vision tower, so those keep their weights if a checkpoint lacks them."""
 
+    options: EngineOptions
     model: Decoder
     parameters: LiveParameters
     drafter_choice: DrafterChoice
@@ -124,7 +126,7 @@ class WeightUpdater:
             tensors: Mapping[str, Tensor] = command.tensors
             return config, SafetensorsCheckpoint(InMemoryIndex(tensors), self._loader.checkpoint.quantization)
 
-        source = ModelSource(command.path)
+        source = ModelFiles(command.path, replace(self.options, revision=None, tokenizer_path=None))
         if source.find("config.json"):
             config = ModelConfig.read(source)
         return config, open_checkpoint(source, config, "auto")
