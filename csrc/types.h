@@ -150,6 +150,8 @@ struct LoraWeights {
 };
 
 struct Router {
+  Size num_experts;   // of the whole layer
+  Size first_expert;  // of those that the weights hold
   Size top_k;
   Scoring scoring;
   bool renormalize;

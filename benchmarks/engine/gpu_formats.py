@@ -59,10 +59,10 @@ MODELS = {
 
 class DummyGgufCheckpoint(DummyCheckpoint):
     def open_matrices(
-        self, weight_names: list[str], out_shard: ShardRange, in_shard: ShardRange, num_experts: int | None = None
+        self, weight_names: list[str], out_shard: ShardRange, in_shard: ShardRange, experts: ShardRange | None = None
     ) -> list[MatrixReader]:
         [name] = weight_names
-        [reader] = super().open_matrices(weight_names, out_shard, in_shard, num_experts)
+        [reader] = super().open_matrices(weight_names, out_shard, in_shard, experts)
         type_names = next(names for pattern, names in UD_Q4_K_M.items() if re.search(pattern, name))
         layer = re.search(r"\d+|$", name)
         assert layer

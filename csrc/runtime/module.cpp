@@ -147,8 +147,8 @@ void bind_structs(nb::module_& module) {
   BIND(WeightStorage, STORAGE_FIELDS);
   BIND(Weight, STORAGE_FIELDS, FIELD(up), FIELD(out_features), FIELD(in_features), FIELD(num_experts), FIELD(gated),
        FIELD(bias), FIELD(input_permutation), FIELD(output_scale), FIELD(swiglu_limit), FIELD(activation));
-  BIND(Router, FIELD(top_k), FIELD(scoring), FIELD(renormalize), FIELD(expert_scales), FIELD(correction_bias),
-       FIELD(hash_table), FIELD(routed_experts));
+  BIND(Router, FIELD(num_experts), FIELD(first_expert), FIELD(top_k), FIELD(scoring), FIELD(renormalize),
+       FIELD(expert_scales), FIELD(correction_bias), FIELD(hash_table), FIELD(routed_experts));
   BIND(MoEWeights, FIELD(router), FIELD(gate_up), FIELD(down), FIELD(shared_gate_up), FIELD(shared_down));
   BIND(LoraWeights, FIELD(a), FIELD(b), FIELD(ranks), FIELD(scales), FIELD(column_parts), FIELD(max_loras),
        FIELD(num_parts), FIELD(max_rank), FIELD(format));

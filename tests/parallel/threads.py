@@ -49,7 +49,7 @@ def _new_rank_kernels(backend, dtype, num_threads=1):
     return kernels
 
 
-def _connect_ranks(tp_size, dcp_size, dcp_comm_backend, shared_buffer_bytes):
+def _connect_ranks(tp_size, dcp_size, dcp_comm_backend, ep_size, shared_buffer_bytes):
     tp_groups = new_thread_communicators(tp_size, shared_buffer_bytes)
     dcp_groups = []
     for _ in range(tp_size // dcp_size):
@@ -57,7 +57,7 @@ def _connect_ranks(tp_size, dcp_size, dcp_comm_backend, shared_buffer_bytes):
 
     all_ranks = []
     for rank in range(tp_size):
-        parallel = ParallelState(rank, tp_size, dcp_size, dcp_comm_backend, tp_groups[rank], dcp_groups[rank])
+        parallel = ParallelState(rank, tp_size, dcp_size, dcp_comm_backend, tp_groups[rank], dcp_groups[rank], ep_size)
         all_ranks.append(_ThreadRanks(parallel, RankPlacement(rank, rank, tp_size), timeout_seconds=60))
 
     for rank in range(1, tp_size):
@@ -72,7 +72,8 @@ def threaded_engine(folder, backend="cpu", *, tp, dcp=1, shared_buffer_bytes=2**
 
     Without a shared buffer, collectives take the path that they take between hosts.
     """
-    driver, *workers = _connect_ranks(tp, dcp, options.get("dcp_comm_backend", "a2a"), shared_buffer_bytes)
+    dcp_comm_backend = options.get("dcp_comm_backend", "a2a")
+    driver, *workers = _connect_ranks(tp, dcp, dcp_comm_backend, options.get("ep_size", 1), shared_buffer_bytes)
 
     def run_worker(source, engine_options, ranks):
         with closing(ranks), suppress(EOFError, ConnectionError):

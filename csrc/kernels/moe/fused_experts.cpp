@@ -63,6 +63,7 @@ struct FusedExperts {
   const bool memory_bound = num_tokens <= MAX_MEMORY_BOUND_ROWS;
 
   enum { ROUTED, SHARED };
+  // Until the tokens are sorted, these have room for every choice to fall on an expert of this rank.
   ExpertSet sets[2] = {
       {.gate_up = moe.gate_up, .down = moe.down, .first_row = 0, .num_rows = num_tokens * moe.router.top_k},
       {.gate_up = moe.shared_gate_up,
@@ -75,6 +76,7 @@ struct FusedExperts {
   std::byte* batch_inputs = nullptr;   // the packed activations of the batch in hand
   Size* expert_offsets = nullptr;
   RoutedToken* sorted_tokens = nullptr;
+  Size num_sorted_tokens = 0;
   ExpertBatches batches{};
   WeightSlice* slices = nullptr;
 
@@ -87,6 +89,7 @@ struct FusedExperts {
     allocate_buffers(thread_memory, shared_memory);
 
     route(router_logits, token_ids);
+    if (num_sorted_tokens == 0) return;  // other ranks hold every chosen expert
     if (predicted) {
       run_slices();
     } else {
@@ -145,7 +148,10 @@ struct FusedExperts {
         pack_activations(set.gate_up, at(x, token), norm, packed, /*row=*/0, /*num_rows=*/1);
       }
     });
-    sort_by_expert(selected, num_tokens, experts_per_token, num_experts, expert_offsets, sorted_tokens, batches);
+    num_sorted_tokens =
+        sort_by_expert(selected, num_tokens, experts_per_token, num_experts, expert_offsets, sorted_tokens, batches);
+    sets[ROUTED].num_rows = num_sorted_tokens - sets[SHARED].num_rows;
+    sets[SHARED].first_row = sets[ROUTED].num_rows;
     if (moe.router.routed_experts && worker.index == 0) log_routed_experts();
   }
 
@@ -196,7 +202,7 @@ struct FusedExperts {
     }
 
     const ExpertBatch* batch = batches.begin();
-    compute_for_all_threads(worker, replicate, num_tokens * experts_per_token, [&](Size sorted_row) {
+    compute_for_all_threads(worker, replicate, num_sorted_tokens, [&](Size sorted_row) {
       while (sorted_row >= batch->first_row + batch->num_rows) ++batch;
       const Size row = sorted_row - batch->first_row;
       const float* input = at(intermediate_of(*batch), row);

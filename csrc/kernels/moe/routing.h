@@ -5,6 +5,9 @@
 
 namespace longstride::ISA {
 
+// Stands for an expert that another rank holds.
+constexpr std::int32_t NOT_HELD = -1;
+
 struct SelectedExpert {
   std::int32_t expert;
   float weight;
@@ -35,7 +38,7 @@ INLINE void insert_top_k(Size expert, float score, Size top_k, SelectedExpert* s
 }
 
 inline void topk_softmax(const float* logits, const MoEWeights& moe, SelectedExpert* selected) {
-  const Size num_experts = moe.gate_up.num_experts;
+  const Size num_experts = moe.router.num_experts;
   const Size top_k = moe.router.top_k;
   for (Size expert = 0; expert < num_experts; ++expert) insert_top_k(expert, logits[expert], top_k, selected);
 
@@ -60,7 +63,7 @@ INLINE bool select_by_hash(Size token_id, const MoEWeights& moe, SelectedExpert*
   bool valid = true;
   for (Size i = 0; i < moe.router.top_k; ++i) {
     const std::int32_t expert = id_is_valid ? at(moe.router.hash_table, token_id)[i] : -1;
-    valid &= expert >= 0 && expert < moe.gate_up.num_experts;
+    valid &= expert >= 0 && expert < moe.router.num_experts;
     selected[i].expert = valid ? expert : 0;
   }
   return valid;
@@ -72,7 +75,7 @@ INLINE VecF score(Scoring scoring, VecF logits) {
 
 // Routing in which an expert's score depends on its own logit alone. Returns false as `select_by_hash` does.
 inline bool topk_elementwise(const float* logits, Size token_id, const MoEWeights& moe, SelectedExpert* selected) {
-  const Size num_experts = moe.gate_up.num_experts;
+  const Size num_experts = moe.router.num_experts;
   const Size top_k = moe.router.top_k;
   bool valid = true;
   if (moe.router.hash_table.data) {
@@ -97,15 +100,15 @@ inline bool topk_elementwise(const float* logits, Size token_id, const MoEWeight
   return valid;
 }
 
-// Writes a token's `top_k` experts, and then any shared expert, which is numbered after the routed ones. One logit more
-// than there are routed experts is the shared expert's gate. Returns false if the hash table lookup was out of bounds,
-// and even then the experts are valid.
+// Writes a token's `top_k` experts, numbered as the weights hold them, and then any shared expert, which is numbered
+// after those. One logit more than the layer has routed experts is the shared expert's gate. Returns false if the hash
+// table lookup was out of bounds, and even then the experts are valid.
 inline bool select_experts(const float* logits, Size num_logits, Size token_id, const MoEWeights& moe,
                            SelectedExpert* selected) {
-  const Size num_experts = moe.gate_up.num_experts;
+  const Size num_experts = moe.router.num_experts;
   if (moe.shared_gate_up.data) {
     const float weight = num_logits > num_experts ? sigmoid(splat(logits[num_experts]))[0] : 1;
-    selected[moe.router.top_k] = {std::int32_t(num_experts), weight};
+    selected[moe.router.top_k] = {std::int32_t(moe.gate_up.num_experts), weight};
   }
 
   bool valid = true;
@@ -117,15 +120,23 @@ inline bool select_experts(const float* logits, Size num_logits, Size token_id, 
   if (moe.router.expert_scales) {
     for (Size i = 0; i < moe.router.top_k; ++i) selected[i].weight *= moe.router.expert_scales[selected[i].expert];
   }
+
+  for (Size i = 0; i < moe.router.top_k; ++i) {
+    const Size index = selected[i].expert - moe.router.first_expert;
+    const bool is_held = index >= 0 && index < moe.gate_up.num_experts;
+    selected[i].expert = is_held ? std::int32_t(index) : NOT_HELD;
+  }
   return valid;
 }
 
 // Sorts the tokens by expert into `sorted_tokens`, with a counting sort, and cuts those into `batches`.
-// `expert_offsets` is scratch for `num_experts` numbers.
-inline void sort_by_expert(const SelectedExpert* selected, Size num_tokens, Size experts_per_token, Size num_experts,
+// `expert_offsets` is scratch for `num_experts` numbers. Returns the number of sorted tokens.
+inline Size sort_by_expert(const SelectedExpert* selected, Size num_tokens, Size experts_per_token, Size num_experts,
                            Size* expert_offsets, RoutedToken* sorted_tokens, ExpertBatches& batches) {
   __builtin_memset(expert_offsets, 0, num_experts * sizeof(Size));
-  for (Size i = 0; i < num_tokens * experts_per_token; ++i) ++expert_offsets[selected[i].expert];
+  for (Size i = 0; i < num_tokens * experts_per_token; ++i) {
+    if (selected[i].expert != NOT_HELD) ++expert_offsets[selected[i].expert];
+  }
 
   batches.count = 0;
   Size first_row = 0;
@@ -143,10 +154,12 @@ inline void sort_by_expert(const SelectedExpert* selected, Size num_tokens, Size
 
   for (Size token = 0; token < num_tokens; ++token) {
     for (Size i = token * experts_per_token; i < (token + 1) * experts_per_token; ++i) {
+      if (selected[i].expert == NOT_HELD) continue;
       const Size row = expert_offsets[selected[i].expert]++;
       sorted_tokens[row] = {std::int32_t(token), selected[i].weight};
     }
   }
+  return first_row;
 }
 
 }  // namespace longstride::ISA

@@ -131,7 +131,7 @@ def decode_bytes(engine: Engine, num_requests: int, context_length: int) -> int:
             weight_bytes -= table.nbytes
 
     for moe in moe_layers(model):
-        unused_fraction = (1 - moe.router.top_k / moe.gate_up.num_experts) ** num_requests
+        unused_fraction = (1 - moe.router.top_k / moe.num_experts) ** num_requests
         expert_bytes = moe.gate_up.nbytes + moe.down.nbytes
         weight_bytes -= round(unused_fraction * expert_bytes)
     return weight_bytes + num_requests * model.cache_traffic(context_length)

@@ -108,11 +108,11 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def open_matrices(
-        self, weight_names: list[str], out_shard: ShardRange, in_shard: ShardRange, num_experts: int | None = None
+        self, weight_names: list[str], out_shard: ShardRange, in_shard: ShardRange, experts: ShardRange | None = None
     ) -> list[MatrixReader]:
         """Checks these weights, and returns a reader for each run of neighbours that are stored in the same way.
 
-        With `num_experts` there is one name, whose tensor holds that many matrices.
+        With `experts` there is one name, whose tensor holds a matrix for each expert. Those of the shard are read.
         """
 
     def open_matrix(
@@ -120,7 +120,8 @@ class Checkpoint(ABC):
     ) -> MatrixReader:
         out_shard = ShardRange.of(out_features)
         in_shard = ShardRange.of(in_features)
-        [reader] = self.open_matrices([weight_name], out_shard, in_shard, num_experts)
+        experts = ShardRange.of(num_experts) if num_experts else None
+        [reader] = self.open_matrices([weight_name], out_shard, in_shard, experts)
         return reader
 
     def read_dequantized(self, weight_name: str, shape: Shape) -> Tensor:

@@ -186,15 +186,22 @@ class Loader:
         return self._load(WeightPlan(readers, self._packer.float_spec))
 
     def experts(
-        self, weight_names: list[str], num_experts: int, out_features: Size, in_features: Size, *, gated: bool = False
+        self, weight_names: list[str], experts: Size, out_features: Size, in_features: Size, *, gated: bool = False
     ) -> Weight:
-        """Loads one projection of all routed experts. `out_features` is that of one stored matrix.
+        """Loads one projection of this rank's routed experts. `out_features` is that of one stored matrix.
 
         `weight_names` is either one tensor that holds all experts, or the same number of tensors for each expert.
         """
         out_shard = ShardRange.of(out_features)
         in_shard = ShardRange.of(in_features)
-        num_fused_experts = num_experts if len(weight_names) == 1 else None
+        expert_shard = ShardRange.of(experts)
+        num_experts = expert_shard.size
+        fused_experts = expert_shard if len(weight_names) == 1 else None
+        if not fused_experts and num_experts < expert_shard.total:
+            self.checkpoint.open_matrices(weight_names, out_shard, in_shard)  # checks those of other ranks too
+            [held] = expert_shard.scaled(len(weight_names) // expert_shard.total).ranges
+            weight_names = weight_names[held.start : held.stop]
+
         if gated and len(weight_names) == 2 * num_experts:
             gates = self.checkpoint.open_matrices(weight_names[0::2], out_shard, in_shard)
             ups = self.checkpoint.open_matrices(weight_names[1::2], out_shard, in_shard)
@@ -202,7 +209,7 @@ class Loader:
             if halves:
                 return join_halves(*map(self._load_experts, halves))
 
-        open_readers = partial(self.checkpoint.open_matrices, weight_names, out_shard, num_experts=num_fused_experts)
+        open_readers = partial(self.checkpoint.open_matrices, weight_names, out_shard, experts=fused_experts)
         readers = open_readers(in_shard)
         padded = plan_padded_shard(
             self._packer, readers, open_readers, self._format, gated=gated, num_experts=num_experts

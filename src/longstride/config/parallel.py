@@ -11,7 +11,7 @@ _MAX_SUGGESTED_DCP_SIZE = 1024  # an absurd --tp-size must not make its error sl
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelOptions:
-    """Sizes tensor parallelism (TP) and decode context parallelism (DCP)."""
+    """Sizes tensor parallelism (TP), decode context parallelism (DCP) and expert parallelism (EP)."""
 
     tp_size: PositiveInt = option(
         1,
@@ -26,6 +26,11 @@ class ParallelOptions:
     dcp_comm_backend: Literal["a2a", "ag_rs"] = option(
         "a2a",
         "How DCP ranks merge their attention: by all-to-all, or by all-gather and reduce-scatter.",
+    )
+    ep_size: PositiveInt = option(
+        1,
+        "The expert-parallel size: into how many groups the ranks fall, each with routed experts of its own.",
+        aliases=("expert_parallel_size", "ep"),
     )
     watchdog_timeout: PositiveInt = option(
         120,

@@ -47,13 +47,13 @@ def _load_experts(builder: ModelBuilder, prefix: str) -> tuple[Weight, Weight]:
     """Loads this rank's shard of the experts. Published files interleave the gate and up rows, and GGUF parts them."""
     loader = builder.loader
     name = f"{prefix}.experts"
-    num_experts = read_num_experts(builder.config)
+    experts = builder.parallel.split_experts(read_num_experts(builder.config))
     intermediate_size = builder.config.get_size("intermediate_size")
-    channels = builder.parallel.split_channels(intermediate_size)
+    channels = builder.parallel.split_expert_channels(intermediate_size)
     [own] = channels.ranges
 
     def load_bias(projection: str, width: int) -> Tensor:
-        return loader.float_tensor(f"{name}.{projection}_bias", num_experts, width)
+        return loader.float_tensor(f"{name}.{projection}_bias", experts, width)
 
     if loader.checkpoint.has(f"{name}.0.gate_proj.weight"):
         gate_up, down = load_routed_experts(builder, prefix, intermediate_size)
@@ -63,9 +63,9 @@ def _load_experts(builder: ModelBuilder, prefix: str) -> tuple[Weight, Weight]:
         gate_rows = range(2 * own.start, 2 * own.stop, 2)
         up_rows = range(2 * own.start + 1, 2 * own.stop, 2)
         rows = ShardRange(2 * intermediate_size, (gate_rows, up_rows))
-        gate_up = loader.experts([f"{name}.gate_up_proj"], num_experts, rows, builder.hidden_size, gated=True)
-        down = loader.experts([f"{name}.down_proj"], num_experts, builder.hidden_size, channels)
-        gate_bias, up_bias = load_bias("gate_up_proj", 2 * intermediate_size).view(num_experts, -1, 2).unbind(2)
+        gate_up = loader.experts([f"{name}.gate_up_proj"], experts, rows, builder.hidden_size, gated=True)
+        down = loader.experts([f"{name}.down_proj"], experts, builder.hidden_size, channels)
+        gate_bias, up_bias = load_bias("gate_up_proj", 2 * intermediate_size).view(experts.size, -1, 2).unbind(2)
 
     # The experts may be in host memory. Only the rank with the first channels adds the bias of the summed outputs.
     own_biases = [bias[:, own.start : own.stop] for bias in (gate_bias, up_bias)]

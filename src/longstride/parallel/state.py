@@ -67,6 +67,8 @@ class _HeadCounts(NamedTuple):
 class ParallelState:
     """All `tp_size` ranks split the heads and channels. Each `dcp_size` consecutive ranks split the KV cache by token.
 
+    Routed experts are divided among `ep_size` groups of consecutive ranks, and each group splits its experts' channels.
+
     The `split_*` methods never fail. They record each layer's shape, so that `check` can refuse an impossible layout
     after the dry run, and suggest one that suits the whole model.
     """
@@ -77,8 +79,10 @@ class ParallelState:
     dcp_comm_backend: str = "a2a"
     tp_group: Communicator | None = None  # None until the ranks are connected
     dcp_group: Communicator | None = None
+    ep_size: int = 1  # it divides tp_size
     allows_all_to_all: bool = True  # whether a step may use all-to-all
     _max_tp_size: int = 2**31  # the width of the narrowest layer so far
+    _max_ep_size: int = 2**31  # the fewest experts of any layer so far
     _attention_heads: set[_HeadCounts] = field(default_factory=set)
 
     # Sharding.
@@ -123,17 +127,19 @@ class ParallelState:
     def split_channels(self, intermediate_size: int) -> ShardRange:
         """Returns this rank's channels of an MLP. If possible, it cuts between the groups that share a scale."""
         self._max_tp_size = min(self._max_tp_size, intermediate_size)
-        block_size = self._channel_block_size(intermediate_size)
-        num_blocks = intermediate_size // block_size
-        blocks = _nonempty_split(num_blocks, self.tp_size, self.rank)
-        return _contiguous_shard(num_blocks, blocks).scaled(block_size)
+        return _channel_shard(intermediate_size, self.tp_size, self.rank)
 
-    def _channel_block_size(self, intermediate_size: int) -> int:
-        even_group_sizes = [size for size in GROUP_SIZES if intermediate_size % (size * self.tp_size) == 0]
-        if even_group_sizes:
-            return max(even_group_sizes)
-        has_group_for_each_rank = intermediate_size % GROUP_SIZE == 0 and intermediate_size >= GROUP_SIZE * self.tp_size
-        return GROUP_SIZE if has_group_for_each_rank else 1
+    def split_experts(self, num_experts: int) -> ShardRange:
+        """Returns the routed experts of which this rank holds some channels."""
+        self._max_ep_size = min(self._max_ep_size, num_experts)
+        group_index = self.rank * self.ep_size // self.tp_size
+        return _contiguous_shard(num_experts, _nonempty_split(num_experts, self.ep_size, group_index))
+
+    def split_expert_channels(self, intermediate_size: int) -> ShardRange:
+        """Returns this rank's channels of each of those experts."""
+        self._max_tp_size = min(self._max_tp_size, intermediate_size * self.ep_size)
+        group_size = self.tp_size // self.ep_size
+        return _channel_shard(intermediate_size, group_size, self.rank % group_size)
 
     def split_vocab(self, vocab_size: int) -> ShardRange:
         """Returns this rank's rows of an embedding or LM head.
@@ -156,6 +162,10 @@ class ParallelState:
             raise LongstrideError(
                 f"--tp-size {self.tp_size} is more than the {max_tp_size} heads of the narrowest layer; "
                 f"use at most {max_tp_size}"
+            )
+        if self.ep_size > self._max_ep_size:
+            raise LongstrideError(
+                f"--ep-size {self.ep_size} is more than a layer's {self._max_ep_size} experts; lower it"
             )
         if self.dcp_size == 1:
             return
@@ -274,6 +284,21 @@ def _round_partial(kernels: Kernels, partial: Tensor, num_tokens: Tensor) -> Ten
     if partial.dtype == kernels.partial_dtype:
         return partial
     return kernels.sum_ranks(partial[:, None], num_tokens, out_dtype=kernels.partial_dtype)
+
+
+def _channel_shard(intermediate_size: int, num_ranks: int, rank: int) -> ShardRange:
+    block_size = _channel_block_size(intermediate_size, num_ranks)
+    num_blocks = intermediate_size // block_size
+    blocks = _nonempty_split(num_blocks, num_ranks, rank)
+    return _contiguous_shard(num_blocks, blocks).scaled(block_size)
+
+
+def _channel_block_size(intermediate_size: int, num_ranks: int) -> int:
+    even_group_sizes = [size for size in GROUP_SIZES if intermediate_size % (size * num_ranks) == 0]
+    if even_group_sizes:
+        return max(even_group_sizes)
+    has_group_for_each_rank = intermediate_size % GROUP_SIZE == 0 and intermediate_size >= GROUP_SIZE * num_ranks
+    return GROUP_SIZE if has_group_for_each_rank else 1
 
 
 def _contiguous_shard(total: int, part: range) -> ShardRange:

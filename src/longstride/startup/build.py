@@ -134,7 +134,13 @@ def _new_speculator(started: StartedRank, config: ModelConfig, options: EngineOp
     machine = (platform.node(), started.backend_description, kernels.dtype, options.enforce_eager)
     drafting = (drafter.algorithm, drafter.num_drafts, str(options.speculative_draft_model_path))
     draft_formats = (options.speculative_draft_model_quantization, started.runner.capacity.has_draft_head)
-    layout = (started.runner.capacity.tiers, options.tp_size, options.dcp_size, options.dcp_comm_backend)
+    layout = (
+        started.runner.capacity.tiers,
+        options.tp_size,
+        options.dcp_size,
+        options.ep_size,
+        options.dcp_comm_backend,
+    )
     cost_key = repr((machine, config.values, options.quantization, drafting, draft_formats, layout))
 
     policy = SpeculationPolicy(

@@ -1,6 +1,7 @@
 """What every rank does to start: from a checkpoint to a model runner whose every tier is captured."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -104,7 +105,8 @@ def _describe_backends(kernels: Kernels, host_experts: _HostExperts) -> str:
 
 
 def new_ranks(options: EngineOptions, place: RankPlacement, link: Link | None = None) -> RankCoordinator:
-    parallel = ParallelState(place.rank, options.tp_size, options.dcp_size, options.dcp_comm_backend)
+    ep_size = math.gcd(options.ep_size, options.tp_size)
+    parallel = ParallelState(place.rank, options.tp_size, options.dcp_size, options.dcp_comm_backend, ep_size=ep_size)
     return RankCoordinator(parallel, place, options.watchdog_timeout, link)
 
 
@@ -126,6 +128,8 @@ class _RankSetup:
         self._phase_seconds: dict[str, float] = {}
 
         check_cache_dir(options)
+        if ranks.parallel.ep_size < options.ep_size:
+            self._notice("--ep-size lowered to %d, which divides --tp-size %d", ranks.parallel.ep_size, options.tp_size)
         self._family = find_family(config)
         self._dtype = _model_dtype(config, options)
         self._drafter_choice = DrafterChoice(
@@ -435,6 +439,8 @@ class _RankSetup:
 def _check_routed_experts(options: EngineOptions, model: Decoder) -> None:
     if options.enable_return_routed_experts and (not model.routers or options.cpu_moe_layers):
         raise LongstrideError("--enable-return-routed-experts needs a MoE model, and no --cpu-moe-layers; leave it out")
+    if options.enable_return_routed_experts and model.parallel.ep_size > 1:
+        raise LongstrideError("--enable-return-routed-experts does not work with --ep-size; leave one of them out")
 
 
 def _model_dtype(config: ModelConfig, options: EngineOptions) -> torch.dtype:

@@ -145,3 +145,4 @@ def test_yarn_reaches_a_million_tokens(start, line):
 def test_the_tensor_parallel_line_starts_two_ranks(start):
     started = start(f"{SGLANG} {SGLANG_MTP} --tp-size 2 --ep-size 2 --quantization moe_wna16", "gptq")
     assert started.options.tp_size == 2
+    assert started.options.ep_size == 2

@@ -20,7 +20,7 @@ from longstride.kernels.ops.drafting import ElementwiseOp
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.ops.hyper_connections import HostTable, HyperConnection, NgramHash
 from longstride.kernels.ops.mamba2 import Mamba2Params
-from longstride.kernels.ops.moe import MoEWeights, Router, Scoring
+from longstride.kernels.ops.moe import ExpertShard, MoEWeights, Router, Scoring
 from longstride.kernels.weights import RMSNorm, WeightFormat
 from longstride.startup.build import build_engine
 from tests.kernels.harness import dtype_name
@@ -258,6 +258,10 @@ def launch_collectives_and_drafting(gpu):
     logits = kernels.pad_logits(torch.empty(layout.max_outputs, 4096), 4096, 8192, layout.num_outputs)
     winners = kernels.find_winners(logits, records, layout)
     kernels.merge_winners(winners[:, None].expand(-1, 2, -1), records, layout)
+
+    router = Router(kernels.new_weight(256, 4096, WeightFormat.BFLOAT16), top_k=8, shard=ExpertShard(64, 256))
+    some_experts = MoEWeights(router, *new_mlp(kernels, 4096, 512, WeightFormat.BFLOAT16, num_experts=32))
+    kernels.fused_moe(q.flatten(1), some_experts, num_tokens)
 
     x = q[:, 0]
     for op in ElementwiseOp:

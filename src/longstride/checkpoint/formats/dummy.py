@@ -49,9 +49,10 @@ class DummyCheckpoint(Checkpoint):
         }
 
     def open_matrices(
-        self, weight_names: list[str], out_shard: ShardRange, in_shard: ShardRange, num_experts: int | None = None
+        self, weight_names: list[str], out_shard: ShardRange, in_shard: ShardRange, experts: ShardRange | None = None
     ) -> list[MatrixReader]:
-        reader = DummyMatrixReader(weight_names, num_experts or len(weight_names), out_shard, in_shard)
+        num_matrices = experts.size if experts else len(weight_names)
+        reader = DummyMatrixReader(weight_names, num_matrices, out_shard, in_shard)
         scheme = self._choose_scheme(weight_names[0].removesuffix(".weight"))
         if scheme:
             reader.stored_spec = scheme.pack_spec(in_shard)

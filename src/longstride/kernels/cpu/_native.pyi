@@ -197,6 +197,8 @@ class Router:
     def __init__(
         self,
         *,
+        num_experts: int,
+        first_expert: int,
         top_k: int,
         scoring: Scoring,
         renormalize: bool,

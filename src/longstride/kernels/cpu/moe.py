@@ -8,7 +8,7 @@ from longstride.kernels.cpu.base import CpuBase
 from longstride.kernels.cpu.checks import require
 from longstride.kernels.cpu.recording import NO_INDICES, Recording
 from longstride.kernels.cpu.weights import NO_WEIGHT, convert_weight
-from longstride.kernels.ops.moe import MoEWeights, Router, Scoring
+from longstride.kernels.ops.moe import MoEWeights, Scoring
 from longstride.kernels.weights import RMSNorm, Weight
 
 
@@ -63,7 +63,7 @@ class CpuMoEOps(CpuBase):
         """
         require(moe.router.hash_table is None or token_ids is not None, "token ids for hash routing")
         max_tokens, hidden_size = x.shape
-        num_experts = moe.gate_up.num_experts
+        num_experts = moe.num_experts
         has_shared_gate = moe.shared_expert is not None and router_logits.shape[-1] > num_experts
         num_logits = num_experts + 1 if has_shared_gate else num_experts
 
@@ -95,7 +95,7 @@ def _convert_moe(rec: Recording, moe: MoEWeights, max_tokens: int, hidden_size: 
         shared_down = convert_weight(rec, down)
 
     return _native.MoEWeights(
-        router=_convert_router(rec, moe.router, max_tokens, num_experts),
+        router=_convert_router(rec, moe, max_tokens),
         gate_up=convert_weight(rec, moe.gate_up),
         down=convert_weight(rec, moe.down),
         shared_gate_up=shared_gate_up,
@@ -103,7 +103,9 @@ def _convert_moe(rec: Recording, moe: MoEWeights, max_tokens: int, hidden_size: 
     )
 
 
-def _convert_router(rec: Recording, router: Router, max_tokens: int, num_experts: int) -> _native.Router:
+def _convert_router(rec: Recording, moe: MoEWeights, max_tokens: int) -> _native.Router:
+    router = moe.router
+    num_experts = moe.num_experts
     require(0 < router.top_k <= num_experts, "a top_k from 1 to the number of experts")
     if router.scoring is Scoring.SOFTMAX:
         require(router.correction_bias is None, "scores other than a softmax with a correction bias")
@@ -115,6 +117,8 @@ def _convert_router(rec: Recording, router: Router, max_tokens: int, num_experts
 
     routed_experts = None if router.log.experts is None else router.log.experts[:max_tokens]
     return _native.Router(
+        num_experts=num_experts,
+        first_expert=moe.held_experts.start,
         top_k=router.top_k,
         scoring=_native.Scoring[router.scoring.name],
         renormalize=router.renormalize,

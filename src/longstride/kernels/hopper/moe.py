@@ -25,7 +25,7 @@ def supports(moe: MoEWeights, dtype: torch.dtype) -> bool:
     """Whether the kernels cover a layer. The result depends on the layer alone, as their routing has its own bits."""
     router = moe.router
     has_plain_router = router.scoring is Scoring.SOFTMAX and router.renormalize and router.expert_scales is None
-    if not (dtype == torch.bfloat16 and has_plain_router and router.top_k <= _MAX_TOP_K):
+    if not (dtype == torch.bfloat16 and has_plain_router and router.top_k <= _MAX_TOP_K and router.shard is None):
         return False
 
     shared_gate_up, shared_down = moe.shared_expert or (moe.gate_up, moe.down)

@@ -27,6 +27,7 @@ def supports(moe: MoEWeights, dtype: torch.dtype) -> bool:
     return (
         dtype == torch.bfloat16
         and moe.router.top_k <= _MAX_TOP_K
+        and moe.router.shard is None
         and moe.gate_up.gated
         and _supports_projection(moe.gate_up, Activation.SILU)
         and _supports_projection(moe.down, Activation.IDENTITY)

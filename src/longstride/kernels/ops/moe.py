@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,13 @@ class RoutingLog:
     experts: Tensor | None = None  # contiguous int32 [at least the step's tokens, top_k]; padding rows are undefined
 
 
+class ExpertShard(NamedTuple):
+    """Places the consecutive experts that one rank holds among all of a layer's."""
+
+    first_expert: int
+    num_experts: int  # of the whole layer
+
+
 @dataclass(frozen=True)
 class Router:
     """How each token chooses its experts, and weighs them.
@@ -42,7 +50,9 @@ class Router:
     correction_bias: Tensor | None = None
     # Not with SOFTMAX. Int32 [vocab_size, top_k]: it chooses the experts by token id, and may name one twice.
     hash_table: Tensor | None = None
-    log: RoutingLog = field(default_factory=RoutingLog)  # not with experts on the host
+    log: RoutingLog = field(default_factory=RoutingLog)  # not with experts on the host, or a `shard`
+    # Set if the weights hold only some experts. A token still chooses among all, and the others add nothing.
+    shard: ExpertShard | None = None
 
     def with_tables_on(self, device: torch.device) -> "Router":
         """Returns a router whose tensors, except for its weight, are on that device."""
@@ -67,3 +77,14 @@ class MoEWeights:
     down: Weight
     # The two projections of an expert that every token takes. They may have formats and a width of their own.
     shared_expert: tuple[Weight, Weight] | None = None
+
+    @property
+    def num_experts(self) -> int:
+        """The number of routed experts among which a token chooses, on whichever rank they are."""
+        return self.router.shard.num_experts if self.router.shard else self.gate_up.num_experts
+
+    @property
+    def held_experts(self) -> range:
+        """Those of them that `gate_up` and `down` hold."""
+        first_expert = self.router.shard.first_expert if self.router.shard else 0
+        return range(first_expert, first_expert + self.gate_up.num_experts)

@@ -56,16 +56,19 @@ def add_experts(
     x: Tensor, moe: MoEWeights, token_ids: Tensor | None, router_logits: Tensor | None, out: Tensor
 ) -> None:
     """Adds the weighted outputs of each token's experts to `out`."""
-    num_experts = moe.gate_up.num_experts
+    num_experts = moe.num_experts
     router_logits = gemm(x, moe.router.weight) if router_logits is None else router_logits[: len(x)]
     topk_weights, topk_ids = _select_experts(router_logits[:, :num_experts], moe.router, token_ids)
     if moe.router.log.experts is not None:
         moe.router.log.experts[: len(x)] = topk_ids
 
     for expert in torch.unique(topk_ids).tolist():
+        if expert not in moe.held_experts:
+            continue
+        index = moe.held_experts.index(expert)
         tokens, choices = torch.where(topk_ids == expert)
-        hidden_states = gemm(x[tokens], moe.gate_up, expert)
-        output = gemm(hidden_states, moe.down, expert)
+        hidden_states = gemm(x[tokens], moe.gate_up, index)
+        output = gemm(hidden_states, moe.down, index)
         out.index_add_(0, tokens, topk_weights[tokens, choices, None] * output)
 
     if moe.shared_expert:

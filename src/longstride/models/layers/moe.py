@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from longstride.checkpoint.config import ModelConfig
-from longstride.kernels.ops.moe import MoEWeights, Router
+from longstride.kernels.ops.moe import ExpertShard, MoEWeights, Router
 from longstride.kernels.weights import RMSNorm, Weight
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
@@ -27,7 +27,7 @@ HF_MOE_NAMES = MoENames()
 
 
 class MoE(Layer):
-    """A sparse feed-forward layer. Each rank holds a shard of every expert, so routing never unbalances the ranks."""
+    """A sparse feed-forward layer. A rank holds some channels of every expert, or with --ep-size of some experts."""
 
     def __init__(
         self, builder: ModelBuilder, prefix: str, weights: MoEWeights, norm_name: str = "post_attention_layernorm"
@@ -95,7 +95,10 @@ def load_router(
     weight = builder.loader.router(projections, builder.hidden_size)
     if bias:
         weight.bias = builder.loader.float_tensor(f"{name}.bias", num_experts)
-    router = Router(weight, top_k, renormalize=renormalize)
+
+    [held] = builder.parallel.split_experts(num_experts).ranges
+    shard = ExpertShard(held.start, num_experts) if len(held) < num_experts else None
+    router = Router(weight, top_k, renormalize=renormalize, shard=shard)
     builder.routers.append(router)
     return router
 
@@ -114,12 +117,13 @@ def load_routed_experts(
     names: MoENames = HF_MOE_NAMES,
     width: int | None = None,
 ) -> tuple[Weight, Weight]:
-    """Loads this rank's shard of all experts' two projections. They read and write `width`, by default hidden_size."""
+    """Loads this rank's shard of the experts' two projections. They read and write `width`, by default hidden_size."""
     loader = builder.loader
     spec = names.expert
     width = width or builder.hidden_size
     num_experts = read_num_experts(builder.config)
-    channels = builder.parallel.split_channels(intermediate_size)
+    experts = builder.parallel.split_experts(num_experts)
+    channels = builder.parallel.split_expert_channels(intermediate_size)
     fused_gate_up = f"{prefix}.{names.fused_gate_up}"
     fused_down = f"{prefix}.{names.fused_down}"
 
@@ -138,7 +142,7 @@ def load_routed_experts(
             gate_up_names.append(f"{expert}.{spec.up}.weight")
             down_names.append(f"{expert}.{spec.down}.weight")
 
-    gate_up = loader.experts(gate_up_names, num_experts, gate_up_channels, width, gated=spec.gated)
+    gate_up = loader.experts(gate_up_names, experts, gate_up_channels, width, gated=spec.gated)
     gate_up.activation = spec.activation
-    down = loader.experts(down_names, num_experts, width, channels)
+    down = loader.experts(down_names, experts, width, channels)
     return gate_up, down

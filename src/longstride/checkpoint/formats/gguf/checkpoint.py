@@ -35,7 +35,7 @@ class GgufCheckpoint(Checkpoint):
         return self.tensors.undo_conversion(name, stored)
 
     def open_matrices(
-        self, weight_names: list[str], out_shard: ShardRange, in_shard: ShardRange, num_experts: int | None = None
+        self, weight_names: list[str], out_shard: ShardRange, in_shard: ShardRange, experts: ShardRange | None = None
     ) -> list[MatrixReader]:
         shape = (out_shard.total, in_shard.total)
         readers: list[MatrixReader] = []

@@ -40,22 +40,21 @@ class SafetensorsCheckpoint(Checkpoint):
         return self._find_quantized_tensor(weight_name) is not None
 
     def open_matrices(
-        self, weight_names: list[str], out_shard: ShardRange, in_shard: ShardRange, num_experts: int | None = None
+        self, weight_names: list[str], out_shard: ShardRange, in_shard: ShardRange, experts: ShardRange | None = None
     ) -> list[MatrixReader]:
         shape: Shape = (out_shard.total, in_shard.total)
-        if num_experts:
-            shape = (num_experts, *shape)
+        if experts:
+            shape = (experts.total, *shape)
 
         readers: list[MatrixReader] = []
         for storage, run in groupby(weight_names, key=lambda name: self._use_weight(name, shape)):
             names = list(run)
-            num_matrices = num_experts or len(names)
             if storage.scheme is None:
                 float_class = TransposedMatrixReader if self.is_marked_transposed(names[0]) else FloatMatrixReader
-                readers.append(float_class(self.tensors, names, num_matrices, out_shard, in_shard))
+                readers.append(float_class(self.tensors, names, experts, out_shard, in_shard))
             else:
                 reader_class = Nvfp4MatrixReader if storage.scheme.sub_scales else QuantizedMatrixReader
-                readers.append(reader_class(self.tensors, names, num_matrices, out_shard, in_shard, storage.scheme))
+                readers.append(reader_class(self.tensors, names, experts, out_shard, in_shard, storage.scheme))
         return readers
 
     def _may_go_unused(self, name: str) -> bool:

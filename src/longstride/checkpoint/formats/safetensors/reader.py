@@ -33,12 +33,21 @@ class _Region(NamedTuple):
 
 
 class _SafetensorsReader(MatrixReader):
-    """Walks over a shard in regions. Small matrices are read several at a time, and large ones in blocks of rows."""
+    """Walks over a shard in regions. Small matrices are read several at a time, and large ones in blocks of rows.
+
+    With `experts` there is one name, whose tensor holds all experts, and only those of the shard are read.
+    """
 
     def __init__(
-        self, tensors: TensorIndex, names: list[str], num_matrices: int, out_shard: ShardRange, in_shard: ShardRange
+        self,
+        tensors: TensorIndex,
+        names: list[str],
+        experts: ShardRange | None,
+        out_shard: ShardRange,
+        in_shard: ShardRange,
     ) -> None:
-        super().__init__(names, num_matrices, out_shard, in_shard)
+        super().__init__(names, experts.size if experts else len(names), out_shard, in_shard)
+        self._experts = experts
         self._tensors = tensors
         self._inputs_to_read = in_shard.ranges[0]
 
@@ -79,11 +88,11 @@ class _SafetensorsReader(MatrixReader):
         matrix_shape = layout.shape(self.out_shard.total, self.in_shard.total)
         matrix_index = layout.index(region.outputs, region.inputs)
 
-        is_one_tensor_of_experts = self.num_matrices > len(self.names)
-        if is_one_tensor_of_experts:
+        if self._experts:
+            experts = self._experts.ranges[0][matrices]
             weight_names = self.names
-            shape = (self.num_matrices, *matrix_shape)
-            index = (matrices, *matrix_index)
+            shape = (self._experts.total, *matrix_shape)
+            index = (slice(experts.start, experts.stop), *matrix_index)
         else:
             weight_names = self.names[matrices]
             shape = (1, *matrix_shape)
@@ -111,12 +120,12 @@ class QuantizedMatrixReader(_SafetensorsReader):
         self,
         tensors: TensorIndex,
         names: list[str],
-        num_matrices: int,
+        experts: ShardRange | None,
         out_shard: ShardRange,
         in_shard: ShardRange,
         scheme: QuantScheme,
     ) -> None:
-        super().__init__(tensors, names, num_matrices, out_shard, in_shard)
+        super().__init__(tensors, names, experts, out_shard, in_shard)
         self._scheme = scheme
         self._has_warned_of_underflow = False
         self.stored_spec = scheme.pack_spec(in_shard)

@@ -61,7 +61,7 @@ def fused_moe(
         stride_om=out.stride(0),
         N=hidden_size,
         TOP_K=moe.router.top_k,
-        MAY_REPEAT_EXPERTS=moe.router.hash_table is not None,
+        MAY_SKIP_PAIRS=moe.router.hash_table is not None or moe.router.shard is not None,
         ADD_RESIDUAL=add_residual,
         BLOCK_M=block_m,
         BLOCK_N=block_n,
@@ -87,7 +87,7 @@ def moe_sum_kernel(
     stride_om,
     N,
     TOP_K: tl.constexpr,
-    MAY_REPEAT_EXPERTS: tl.constexpr,
+    MAY_SKIP_PAIRS: tl.constexpr,
     ADD_RESIDUAL: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -105,7 +105,7 @@ def moe_sum_kernel(
         pair_ids = offs_m * TOP_K + rank
         routed = to_float32(tl.load(routed_ptr + pair_ids * stride_em + offs_n, mask))
         weight = tl.load(topk_weights_ptr + pair_ids, mask_m)
-        if MAY_REPEAT_EXPERTS:  # a repeated pair's row was never written, and may hold NaNs
+        if MAY_SKIP_PAIRS:  # the row of a pair that is in no list was never written, and may hold NaNs
             routed = tl.where(weight == 0, 0, routed)
         acc = tl.fma(routed, weight, acc)
 

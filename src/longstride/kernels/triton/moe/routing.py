@@ -10,7 +10,8 @@ A token-expert pair is one of a token's `top_k` choices. Its id is token * top_k
 Nothing is sorted, and there are no atomics.
 
 A hash table may name an expert twice for one token. The first pair then takes both weights, while the second has a
-weight of 0 and is in no list.
+weight of 0 and is in no list. So is a pair whose expert another rank holds. Experts are numbered as the weights hold
+them, and a pair that is in no list names the first.
 """
 
 from typing import NamedTuple
@@ -60,7 +61,7 @@ def route(gpu: Gpu, logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_i
     """Routes by `logits`, which holds the router's partial sums as [splits, tokens, outputs]."""
     split_k, M, _ = logits.shape
     router = moe.router
-    num_experts = moe.gate_up.num_experts
+    num_experts = moe.num_experts
     routing = Routing.empty(moe, M, logits.device)
 
     block_m = gpu.block_size(1, interpreted=128)
@@ -81,6 +82,8 @@ def route(gpu: Gpu, logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_i
         token_ids_ptr=None if router.hash_table is None else token_ids,
         SPLIT_K=split_k,
         NUM_EXPERTS=num_experts,
+        FIRST_HELD=moe.held_experts.start,
+        NUM_HELD=len(moe.held_experts),
         TOP_K=router.top_k,
         RENORMALIZE=router.renormalize,
         SCORING=router.scoring.value,
@@ -132,6 +135,8 @@ def moe_route_kernel(
     token_ids_ptr,
     SPLIT_K: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
+    FIRST_HELD: tl.constexpr,  # these two say which experts the weights hold
+    NUM_HELD: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     SCORING: tl.constexpr,  # the value of a `Scoring`
@@ -172,15 +177,17 @@ def moe_route_kernel(
             table_ptrs, topk_ids_ptr, topk_weights_ptr, offs_m, offs_e, mask_m, TOP_K
         )
         scores = tl.where(pair_ids >= 0, scores * times_named, 0)
-    pair_ptrs = expert_pairs_ptr + offs_m * NUM_EXPERTS + offs_e
-    tl.store(pair_ptrs, tl.where(offs_m < num_tokens, pair_ids, -1), mask)
+    offs_held = offs_e - FIRST_HELD
+    is_held = (offs_held >= 0) & (offs_held < NUM_HELD)
+    pair_ptrs = expert_pairs_ptr + offs_m * NUM_HELD + offs_held
+    tl.store(pair_ptrs, tl.where(offs_m < num_tokens, pair_ids, -1), mask_m & is_held)
 
     weights = _routing_weights(scores, pair_ids, RENORMALIZE, SOFTMAX=SCORING == "softmax")
     if expert_scales_ptr is not None:
         weights *= tl.load(expert_scales_ptr + offs_e, mask_e, 0.0)
     is_chosen = mask & (pair_ids >= 0)
-    tl.store(topk_weights_ptr + pair_ids, weights, is_chosen)
-    tl.store(topk_ids_ptr + pair_ids, offs_e, is_chosen)
+    tl.store(topk_weights_ptr + pair_ids, tl.where(is_held, weights, 0), is_chosen)
+    tl.store(topk_ids_ptr + pair_ids, tl.where(is_held, offs_held, 0), is_chosen)
     if shared_weights_ptr is not None:
         tl.store(shared_weights_ptr + offs_m, sigmoid(shared_logit) if HAS_SHARED_GATE else 1.0, mask_m)
 
@@ -222,7 +229,7 @@ def _choose_by_table(table_ptrs, topk_ids_ptr, topk_weights_ptr, offs_m, offs_e,
         earlier_pair = tl.max(tl.where(is_chosen, pair_ids, -1), 1, keep_dims=True)
         is_repeat = (earlier_pair >= 0) & mask_m
         tl.store(topk_weights_ptr + offs_m * TOP_K + rank, 0.0, is_repeat)
-        tl.store(topk_ids_ptr + offs_m * TOP_K + rank, expert, is_repeat)
+        tl.store(topk_ids_ptr + offs_m * TOP_K + rank, 0, is_repeat)
 
         pair_ids = tl.where(is_chosen & (pair_ids < 0), offs_m * TOP_K + rank, pair_ids)
         times_named += is_chosen

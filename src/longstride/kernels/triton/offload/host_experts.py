@@ -76,7 +76,7 @@ class HostExperts:
         layer_id = moe.gate_up.layer_id
         self._register(layer_id, moe, norm)
         M, hidden_size = hidden_states.shape
-        num_experts = moe.gate_up.num_experts
+        num_experts = moe.num_experts
         is_small_step = M <= _MAX_SMALL_STEP_TOKENS
         buffers = self._buffers(M, hidden_size, num_experts)
 
@@ -122,10 +122,11 @@ class HostExperts:
         if not later_ids:
             return None
         next_layer = self._layers[min(later_ids)]
-        ours = self._layers[layer_id].moe.gate_up
-        theirs = next_layer.moe.gate_up
-        has_same_sizes = ours.num_experts == theirs.num_experts and ours.in_features == theirs.in_features
-        routes_by_input = next_layer.moe.router.weight.in_features == theirs.in_features  # latent experts do not
+        ours = self._layers[layer_id].moe
+        theirs = next_layer.moe
+        width = theirs.gate_up.in_features
+        has_same_sizes = ours.num_experts == theirs.num_experts and ours.gate_up.in_features == width
+        routes_by_input = theirs.router.weight.in_features == width  # latent experts do not
         return next_layer if has_same_sizes and routes_by_input else None
 
     def _buffers(self, M: int, hidden_size: int, num_experts: int) -> _HostBuffers:
@@ -141,7 +142,7 @@ class HostExperts:
         moe = next_layer.moe
         router = moe.router.weight
         logits = kernels.linear(hidden_states, router, num_tokens, norm=next_layer.norm, out_dtype=torch.float32)
-        copy = HostCopy(logits[:, : moe.gate_up.num_experts], buffers.predicted_logits)
+        copy = HostCopy(logits[:, : moe.num_experts], buffers.predicted_logits)
         self._callbacks.send(num_tokens, buffers.num_tokens, [copy], set_flag=False)
 
     def _callback(self, layer_id: int, buffers: _HostBuffers, *, is_small_step: bool) -> Action:
