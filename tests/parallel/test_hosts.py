@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.backends import GPU
+from tests.checkpoints import write_checkpoint
 from tests.parallel.host_scenarios import (
     ENGINE_OPTIONS,
     MIN_CACHED,
@@ -16,7 +17,7 @@ from tests.parallel.host_scenarios import (
 )
 from tests.parallel.hosts import read_result, run_on_hosts
 from tests.parallel.threads import SHARDABLE_GDN
-from tests.speculation.drafters import write_target_and_drafter
+from tests.speculation.drafters import add_moe_mtp, write_target_and_drafter
 
 ON_GPU = pytest.param(GPU.device_type if GPU else None, marks=[pytest.mark.gpu, pytest.mark.needs_gpu], id="gpu")
 devices = pytest.mark.parametrize("device", ["cpu", ON_GPU])
@@ -24,6 +25,16 @@ devices = pytest.mark.parametrize("device", ["cpu", ON_GPU])
 FLOAT32 = {"dtype": "float32"}
 BFLOAT16 = {"dtype": "bfloat16"}
 FP8_CACHE = {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3"}
+
+
+def write_models(folder, drafter):
+    """Returns the target as a transformers model, and the options that select the drafter."""
+    if drafter == "moe-nextn":
+        model = write_checkpoint(folder, "qwen3_5_moe", **SHARDABLE_GDN)
+        add_moe_mtp(folder, fused=True)
+        return model, {"speculative_algorithm": "NEXTN"}
+    model, _, options = write_target_and_drafter(folder, drafter, heads=(8, 8), **SHARDABLE_GDN)
+    return model, options
 
 
 def logprob_errors(model, prompt, output):
@@ -43,7 +54,7 @@ def logprob_errors(model, prompt, output):
 @pytest.mark.parametrize(
     ("layout", "drafter", "precision", "max_mean_error"),
     [
-        pytest.param({"tp_size": 2}, "nextn", FLOAT32, 2e-4, id="tp2"),
+        pytest.param({"tp_size": 2, "ep_size": 2}, "moe-nextn", FLOAT32, 2e-4, id="tp2-ep2"),
         pytest.param(
             {"tp_size": 2, "dcp_size": 2, "dcp_comm_backend": "ag_rs"}, "dflash-early", BFLOAT16, 0.06, id="dcp2"
         ),
@@ -52,7 +63,7 @@ def logprob_errors(model, prompt, output):
     ],
 )
 def test_drafts_batches_and_caches_keep_the_bits(tmp_path, device, layout, drafter, precision, max_mean_error):
-    model, _, drafter_options = write_target_and_drafter(tmp_path, drafter, heads=(8, 8), **SHARDABLE_GDN)
+    model, drafter_options = write_models(tmp_path, drafter)
     options = ENGINE_OPTIONS | layout | precision | drafter_options | {"device": device}
 
     exit_codes = run_on_hosts(tmp_path, options, run_every_feature)
