@@ -4,7 +4,7 @@ Imports point down this list:
 
 - `loader`: what model code asks for its weights. `open_checkpoint` chooses the file format.
 - `preflight`: a checkpoint as its headers describe it, before its weights are downloaded.
-- `config` and `source`: config.json, and a model's files by name.
+- `config`, `sentence_transformers` and `source`: config.json, the pooling files, and a model's files by name.
 - `formats/`: one subpackage for each file format. Each implements `checkpoint.Checkpoint`.
 - `quantization/`: one module for each `quant_method` of safetensors checkpoints.
 - `weights/`: turns stored matrices into a back end's packed weights.

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from longstride.checkpoint.sentence_transformers import EmbeddingSpec, read_task
 from longstride.checkpoint.settings import Settings, without_nulls
 from longstride.checkpoint.source import ModelSource
 
@@ -12,6 +13,7 @@ class ModelConfig(Settings):
     def __init__(self, values: dict[str, Any], file: str = "config.json", source: ModelSource | None = None) -> None:
         super().__init__(values, file)
         self.source = source
+        self.is_embedding_model = False  # whether a pooling head takes the place of the LM head
 
         text_config = values.get("text_config")
         if isinstance(text_config, dict):
@@ -26,7 +28,9 @@ class ModelConfig(Settings):
     def read(cls, source: ModelSource) -> "ModelConfig":
         source.require("config.json")
         file = source.name if source.gguf else "config.json"
-        return cls(source.read_json("config.json"), file, source)
+        config = cls(source.read_json("config.json"), file, source)
+        config.is_embedding_model = isinstance(read_task(source), EmbeddingSpec)
+        return config
 
     def get_layer_types(self, default: list[str], *supported: str, key: str = "layer_types") -> list[str]:
         """Returns the type of each layer. `default` has one entry for each layer, and so gives their number."""

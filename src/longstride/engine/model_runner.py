@@ -20,6 +20,7 @@ from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.image_stager import ImageStager
 from longstride.engine.input_broadcast import Handler, InputBroadcast, Operation, Table
 from longstride.engine.lora_stager import LoraStager
+from longstride.engine.pooler import Pooler
 from longstride.engine.routed_experts import allocate_routing_logs
 from longstride.engine.sampler import Sampler, needs_all_logits
 from longstride.engine.sampling_record import draft_sampling_record, sampling_record
@@ -141,7 +142,8 @@ class ModelRunner:
             bias_and_bitmask=self.bias_and_bitmask.tables,
             sampling_records=self.sampling_records,
         )
-        self._can_merge_winners = self._sampler.can_merge_winners
+        self._pooler = Pooler(kernels, model, capacity.max_batch_outputs) if model.is_embedding_model else None
+        self._can_merge_winners = self._sampler.can_merge_winners and not self._pooler
         self._needs_all_logits = [True] * capacity.num_slots
 
         # Small tiers leave out the prefill kernels, if the back end gains by that.
@@ -271,6 +273,8 @@ class ModelRunner:
             with self.kernels.trace_range("draft"):
                 self._launch_draft_step(draft_tier_size, drafting_rows)
         num_outputs = sum(row.num_outputs for row in rows)
+        if self._pooler:
+            return self._pooler.download(num_outputs)
         return self._download(num_outputs, drafting_rows, draft_tier_size)
 
     def _choose_sampling(self, rows: Sequence[Row]) -> int:
@@ -355,7 +359,8 @@ class ModelRunner:
             logits=self._logits,
         )
         tier = self._capture(layout, step.forward)
-        self._add_launch(partial(step.sample, self._sampler.sample_from_all_logits))
+        head = self._pooler.pool if self._pooler else self._sampler.sample_from_all_logits
+        self._add_launch(partial(step.sample, head))
         if self._can_merge_winners:
             self._add_launch(partial(step.sample, self._sampler.sample_from_winners))
         return tier

@@ -231,7 +231,7 @@ class PrefillReport(Struct, frozen=True):
 
 
 class EngineOutput(Struct, array_like=True):
-    """What one step gave one request: at least one token, or an error, or tokens and then an error."""
+    """What one step gave one request: at least one token, an error, tokens and then an error, or its embedding."""
 
     request_id: int
     token_ids: list[int]
@@ -240,6 +240,7 @@ class EngineOutput(Struct, array_like=True):
     finish_reason: FinishReason | None = None  # set on its last output; after "stop" the last token is a stop token
     error: EngineError | None = None  # set if and only if the reason is "error"
     routed_experts: bytes = b""  # if asked for: int32 [tokens, layers, top_k], of those since the last but the newest
+    embedding: bytes = b""  # float32; an embedding model's only output has this in place of a token
 
 
 # The engine's state.
@@ -292,6 +293,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     vision: VisionInfo | None = None  # None if the engine has no vision tower, and so takes no images
     lora: LoraInfo | None = None  # None if it takes no adapters
     routed_experts_shape: tuple[int, int] | None = None  # MoE layers and top_k; None if it does not report experts
+    embedding_size: int | None = None  # if set, every request gets an embedding, and its `max_tokens` is 1
     dp_size: int = 1  # the replicas behind the client; the sizes above that can add up are their sums
 
 

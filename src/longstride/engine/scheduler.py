@@ -562,6 +562,10 @@ class Scheduler:
                 return None
             start += num_scored
             output.prefill = PrefillReport(request.cached_tokens, request.queue_seconds or 0, request.prompt_logprobs)
+            if results.embeddings is not None:
+                output.embedding = results.embeddings[start].tobytes()
+                output.finish_reason = "stop"
+                return output
         elif request.forced_output:
             drafts = results.token_ids[start : start + row.num_outputs - 1]  # all of which are accepted
 

@@ -16,6 +16,7 @@ class StepResults(NamedTuple):
     non_finite: list[int]  # 1 for each whose logits were unusable
     draft_samples: list[NDArray[np.void]]  # the draft model's records, for each request of `Batch.drafting`
     routed_experts: NDArray[np.int32] | None = None  # [layers, tokens, top_k], if a request wants them
+    embeddings: NDArray[np.float32] | None = None  # of an embedding model, which has no samples: [outputs, size]
 
     def logprobs(self, start: int, count: int, num_top: int) -> list[TokenLogprobs]:
         """Reads `count` outputs, each with its `num_top` likeliest tokens."""

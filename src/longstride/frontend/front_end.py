@@ -6,6 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from longstride.checkpoint.peft import PeftConfig
+from longstride.checkpoint.sentence_transformers import read_task
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.engine.protocol import ConstraintFactory, EngineClient, LoraAdapter
@@ -18,6 +19,7 @@ from longstride.frontend.lora.registry import AdapterRegistry
 from longstride.frontend.output_processor import OutputProcessor
 from longstride.frontend.output_state import OutputDelta, OutputState, take_deltas
 from longstride.frontend.parsers.output_format import OutputFormat
+from longstride.frontend.pooling.tasks import PoolingTasks
 from longstride.frontend.request_builder import RequestBuilder
 from longstride.frontend.signals import deferred_signals
 from longstride.frontend.tokenization.tokenizer import Tokenizer
@@ -49,6 +51,7 @@ class FrontEnd:
         options = with_room_for(list(filter(None, [default_adapter, *named_adapters.values()])), options)
         self.options = options
 
+        task = read_task(self.source)
         self.tokenizer = Tokenizer(self.source)
         self.template = ChatTemplate(self.source, self.tokenizer.named_tokens, chat_template)
         output_format = OutputFormat.choose(self.template.text or "", options)
@@ -62,6 +65,7 @@ class FrontEnd:
             self.client = _start_in_process(self.source, options, get_constraint_builder)
         self.info = self.client.info
         self.adapters = AdapterRegistry(self.info.lora)
+        self.pooling = PoolingTasks(task, self.tokenizer, self.template, self.info)
 
         self.image_processor = None
         if self.info.vision and options.max_images > 0:

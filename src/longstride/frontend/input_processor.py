@@ -141,6 +141,20 @@ class InputProcessor:
             num_entries_left -= _count_entries(first.prompt_token_ids, first.images, params)
         return batch
 
+    def prepare_prefills(
+        self, prompts: Iterable[Sequence[int]], params: SamplingParams, *, tenant: str = ""
+    ) -> list[OutputState]:
+        """Returns a state for each prompt, which ends with its embedding, or in other models with one token."""
+        params = _with_tenant(dataclasses.replace(params, max_tokens=1), tenant)
+        states = []
+        num_entries_left = MAX_PROMPT_ENTRIES
+        for token_ids in prompts:
+            _check_entries(EncodedPrompt(list(token_ids)), params, num_entries_left)
+            num_entries_left -= _count_entries(token_ids, (), params)
+            request = self._request_builder.build(token_ids, params, may_embed=True)
+            states.append(self._new_state(structs.replace(request, lora=self.adapter), params, None, stream=False))
+        return states
+
     def truncate(self, prompt: EncodedPrompt, params: SamplingParams) -> EncodedPrompt:
         """Returns the end of a prompt that `truncate_prompt_tokens` keeps."""
         num_kept = params.truncate_prompt_tokens
@@ -157,8 +171,7 @@ class InputProcessor:
     def _prepare(
         self, prompt: AnyPrompt, params: SamplingParams, *, stream: bool, tenant: str, max_entries: int
     ) -> list[OutputState]:
-        if tenant or params.cache_salt:
-            params = dataclasses.replace(params, cache_salt=_join_salts(tenant, params.cache_salt))
+        params = _with_tenant(params, tenant)
         if params.stop_strings:
             self._tokenizer.require_vocabulary("a stop string")
 
@@ -246,6 +259,12 @@ class InputProcessor:
             starts_text=_starts_text(chat, params),
         )
         return OutputState(request, params, detokenizer, parser, stream=stream)
+
+
+def _with_tenant(params: SamplingParams, tenant: str) -> SamplingParams:
+    if not (tenant or params.cache_salt):
+        return params
+    return dataclasses.replace(params, cache_salt=_join_salts(tenant, params.cache_salt))
 
 
 def _join_salts(tenant: str, cache_salt: str | None) -> str:

@@ -64,6 +64,7 @@ class OutputState:
 
         self.num_output_tokens = 0
         self.routed_experts = bytearray()  # as in `EngineOutput`, for every token of the prompt and output but the last
+        self.embedding = b""  # as in `EngineOutput`
         self.num_steps = 0  # that gave it tokens or an error
         self.finish_reason: str | None = None
         self.error: LongstrideError | None = None
@@ -113,6 +114,9 @@ class OutputState:
                 self._drop_routed_experts(last_index - index)
                 return
 
+        if output.embedding:
+            self.embedding = output.embedding
+            self.finish_reason = output.finish_reason
         if output.error:
             self.error = output.error.to_exception()
             self._add_text("", "error")

@@ -32,8 +32,10 @@ class RequestBuilder:
         self._eos_token_ids = info.eos_token_ids.union(extra_eos_token_ids)
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
 
-    def build(self, prompt: Sequence[int], params: SamplingParams) -> EngineRequest:
+    def build(self, prompt: Sequence[int], params: SamplingParams, *, may_embed: bool = False) -> EngineRequest:
         """Returns a request with a new id and no grammar, or raises `RequestError`."""
+        if self._info.embedding_size and not may_embed:
+            raise RequestError("this is an embedding model, which cannot generate; use /v1/embeddings or LLM.embed")
         max_model_len = self._info.max_model_len
         if len(prompt) == 0:
             raise RequestError("the prompt is empty; send at least one token")

@@ -14,6 +14,7 @@ from longstride.frontend.chat.request import Chat
 from longstride.frontend.engine_control import wake_up_command
 from longstride.frontend.input_processor import AnyPrompt, Prompt
 from longstride.frontend.output_state import OutputDelta, OutputState
+from longstride.frontend.pooling.embedder import EmbeddingParams
 from longstride.frontend.signals import deferred_signals
 from longstride.frontend.tool_calling.tools import read_tools
 from longstride.llm.arguments import (
@@ -30,8 +31,11 @@ from longstride.llm.arguments import (
 )
 from longstride.llm.loaded_model import LoadedModel
 from longstride.llm.lora import LoRARequest, LoraRequests
+from longstride.llm.pooling import EmbeddingOutput, PoolingResult, ScoringOutput, as_embedding_inputs, as_pairs
 from longstride.llm.progress import progress_bar
 from longstride.llm.results import Result, ResultBuilder
+
+_ENDED_BY_SIGNAL = "a signal handler ended this call by using or closing its LLM"
 
 
 class LLM(LoadedModel):
@@ -123,6 +127,44 @@ class LLM(LoadedModel):
         prompts, all_params = split_rollouts(rollouts, prompt_lengths, sampling_params)
         return self._run(prompts, all_params, lora_request, show_progress=bool(use_tqdm))
 
+    def embed(
+        self,
+        prompts: Prompt | PromptDict | Sequence[Prompt | PromptDict],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoraRequests = None,
+    ) -> list[PoolingResult[EmbeddingOutput]]:
+        """Embeds a text, a list of token ids, or a batch of these, with an embedding model."""
+        embedder = self._front_end.pooling.require_embedder()
+        params = EmbeddingParams(
+            dimensions=dimensions, prompt_name=prompt_name, truncate_prompt_tokens=truncate_prompt_tokens
+        )
+        batch = [embedder.encode(each, params) for each in as_embedding_inputs(prompts)]
+
+        results = []
+        for delta in self._run_prefills(batch, SamplingParams(), lora_request, show_progress=bool(use_tqdm)):
+            embedding = embedder.embedding(delta.state, params).tolist()
+            results.append(PoolingResult.of(delta.state, EmbeddingOutput(embedding)))
+        return results
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        instruction: str | None = None,
+        use_tqdm: bool = True,
+        lora_request: LoraRequests = None,
+    ) -> list[PoolingResult[ScoringOutput]]:
+        """Scores each document with a reranker, against one query or against its own."""
+        reranker = self._front_end.pooling.require_reranker()
+        batch = [reranker.encode(pair.query, pair.document, instruction) for pair in as_pairs(queries, documents)]
+        deltas = self._run_prefills(batch, reranker.params, lora_request, show_progress=bool(use_tqdm))
+        return [PoolingResult.of(delta.state, ScoringOutput(reranker.score(delta))) for delta in deltas]
+
     def update_weights(self, weights: Weights) -> None:
         """Replaces every weight in place, from a folder or a state dict. If it raises, the old ones stay."""
         self._control(as_update(weights))
@@ -194,8 +236,31 @@ class LLM(LoadedModel):
                 self._front_end.run(list(builder_of), keep)
 
         if not all(builder.is_finished for builder in builders):
-            raise LongstrideError("a signal handler ended this call by using or closing its LLM")
+            raise LongstrideError(_ENDED_BY_SIGNAL)
         return [builder.take_result() for builder in builders]
+
+    def _run_prefills(
+        self, prompts: Sequence[list[int]], params: SamplingParams, lora_request: LoraRequests, *, show_progress: bool
+    ) -> list[OutputDelta]:
+        """Returns each prompt's only delta, in order."""
+        states: list[OutputState] = []
+        deltas: dict[OutputState, OutputDelta] = {}
+
+        def keep(delta: OutputDelta) -> None:
+            deltas[delta.state] = delta
+            advance()
+
+        with self._engine_to_itself():
+            self._check_awake()
+            adapters = self._adapters.for_each_prompt(lora_request, len(prompts))
+            for prompt, adapter in zip(prompts, adapters, strict=True):
+                states += self._front_end.inputs.with_adapter(adapter).prepare_prefills([prompt], params)
+            with progress_bar(len(states), is_wanted=show_progress) as advance:
+                self._front_end.run(states, keep)
+
+        if len(deltas) < len(states):
+            raise LongstrideError(_ENDED_BY_SIGNAL)
+        return [deltas[state] for state in states]
 
     def _run_stream(self, builder: ResultBuilder) -> Iterator[Result]:
         """It holds the lock only during a step, so a stream that is left unfinished blocks nobody."""

@@ -104,9 +104,10 @@ class Decoder:
         self.vocab_size = config.get_size("vocab_size")
         self.max_model_len = max(config.get_size("max_position_embeddings"), rope.scaled_max_len)
         self.num_layers = config.get_size("num_hidden_layers")
+        self.is_embedding_model = config.is_embedding_model  # it then loads no LM head, and computes no logits
 
         loader = builder.loader
-        is_tied = _has_tied_embeddings(config, loader.checkpoint, names)
+        is_tied = self.is_embedding_model or _has_tied_embeddings(config, loader.checkpoint, names)
         loader.checkpoint.skip(*_OPTIONAL_TENSORS)
         vocab_shard = self.parallel.split_vocab(self.vocab_size)
         self.embedding_name = names.embedding
@@ -137,7 +138,10 @@ class Decoder:
         return [sublayer for layer in self.layers for sublayer in layer.sublayers]
 
     def __call__(self, kernels: Kernels, layout: Layout, cache: Cache, hook: HiddenStateHook = no_hook) -> Tensor:
-        """Runs the forward pass, and returns this rank's shard of the logits of the layout's outputs."""
+        """Runs the forward pass, and returns this rank's shard of the logits of the layout's outputs.
+
+        An embedding model returns the outputs' hidden states, before the final norm.
+        """
         ctx = self.rope.forward_context(kernels, layout, cache)
         with kernels.trace_range("embedding"):
             embeddings = self.parallel.vocab_parallel_embed(
@@ -152,6 +156,8 @@ class Decoder:
 
         with kernels.trace_range("lm_head"):
             outputs = kernels.gather_rows(hidden_states, layout.logits_indices, layout.num_outputs)
+            if self.is_embedding_model:
+                return outputs
             return self.compute_logits(kernels, outputs, layout.num_outputs)
 
     def compute_logits(self, kernels: Kernels, hidden_states: Tensor, num_rows: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Maps the architecture that config.json names to the function that builds it."""
 
 from collections.abc import Callable
+from functools import partial
 
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader
@@ -58,8 +59,24 @@ def find_family(config: ModelConfig) -> ModelFactory:
     architectures = config.values.get("architectures")
     if not isinstance(architectures, list) or not architectures:
         problem = "config.json names no architecture"
-    elif str(architectures[0]) not in FAMILIES:
-        problem = f"the architecture {architectures[0]} is not supported"
     else:
-        return FAMILIES[architectures[0]]
+        name = str(architectures[0])
+        family = _find_embedding_family(name) if config.is_embedding_model else FAMILIES.get(name)
+        if family:
+            return family
+        problem = f"the architecture {name} is not supported"
     raise LongstrideError(f"{problem}; use one of {', '.join(FAMILIES)}")
+
+
+def _find_embedding_family(architecture: str) -> ModelFactory | None:
+    """An embedding model is often saved as transformers' class without a head, such as Qwen3Model."""
+    if architecture.endswith("Model"):
+        architecture = architecture.removesuffix("Model").removesuffix("Text") + "ForCausalLM"
+    return partial(_build_embedding_model, FAMILIES[architecture]) if architecture in FAMILIES else None
+
+
+def _build_embedding_model(family: ModelFactory, config: ModelConfig, loader: Loader) -> Decoder:
+    """The class without a head also leaves the prefix out of its tensors' names."""
+    if loader.checkpoint.has("embed_tokens.weight"):
+        loader.checkpoint.rename(lambda name: "model." + name.removeprefix("model."))
+    return family(config, loader)

@@ -19,6 +19,7 @@ from longstride.server.common.errors import format_openai_error
 from longstride.server.common.served_model import ServedModel
 from longstride.server.native import routes as native_routes
 from longstride.server.openai import routes as openai_routes
+from longstride.server.pooling import routes as pooling_routes
 from longstride.server.responses import routes as responses_routes
 
 
@@ -33,6 +34,7 @@ def add_routes(app: FastAPI, front_end: FrontEnd, engine: AsyncEngine, model_nam
     responses_routes.add_routes(app, model)
     anthropic_routes.add_routes(app, model)
     native_routes.add_routes(app, model)
+    pooling_routes.add_routes(app, model)
     rollout_routes.add_routes(app, engine.control, front_end.options)
     if front_end.takes_named_adapters:
         lora_routes.add_routes(app, model, front_end.options.allowed_lora_path)

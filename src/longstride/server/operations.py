@@ -81,7 +81,8 @@ def _add_info_routes(app: FastAPI, front_end: FrontEnd, model_name: str) -> None
     @app.get("/model_info")
     @app.get("/get_model_info")
     async def model_info() -> Response:
-        return json_response(names | {"is_generation": True, "has_image_understanding": False})
+        is_generation = front_end.info.embedding_size is None
+        return json_response(names | {"is_generation": is_generation, "has_image_understanding": False})
 
     @app.get("/server_info")
     @app.get("/get_server_info")
@@ -120,7 +121,7 @@ def _add_health_routes(app: FastAPI, front_end: FrontEnd, engine: AsyncEngine) -
         return await health()
 
     async def generate_one_token(request: Request) -> None:
-        states = front_end.inputs.prepare([0], SamplingParams(max_tokens=1))
+        states = front_end.inputs.prepare_prefills([[0]], SamplingParams())
         with engine.generate(states, request.scope["arrival_time"], request.scope["tenant"]) as queue:
             async for _ in queue:
                 pass

@@ -90,6 +90,8 @@ class RequestMetrics:
         now = time.monotonic()
         for state in states:
             progress = self._progress[state]
+            if state.embedding:
+                _record_prefill(state, progress, now)
             if state.num_output_tokens and not progress.num_tokens:
                 _record_first_token(state, progress, now)
             if state.num_output_tokens > progress.num_tokens:
@@ -119,17 +121,20 @@ class RequestMetrics:
             stats.time_per_output_token.observe(decode_seconds / (progress.num_tokens - 1))
 
 
-def _record_first_token(state: OutputState, progress: _Progress, now: float) -> None:
-    """The step that ends a prefill gives exactly one token."""
+def _record_prefill(state: OutputState, progress: _Progress, now: float) -> None:
     stats = progress.stats
     stats.time_to_first_token.observe(now - progress.arrival_time)
     stats.queue_time.observe(state.queue_seconds)
     stats.prefill_time.observe(now - progress.submit_time - state.queue_seconds)
     stats.num_prompt_tokens += len(state.prompt_token_ids)
-    stats.num_output_tokens += 1
-
     progress.first_token_time = now
     progress.last_token_time = now
+
+
+def _record_first_token(state: OutputState, progress: _Progress, now: float) -> None:
+    """The step that ends a prefill gives exactly one token."""
+    _record_prefill(state, progress, now)
+    progress.stats.num_output_tokens += 1
     progress.num_tokens = 1
     progress.num_steps = 1
 

@@ -120,6 +120,7 @@ def _engine_info(started: StartedRank, defaults: SamplingDefaults, ranks: RankCo
         max_drafts=drafter.max_drafts if drafter else 0,
         vision=image_encoder.info if image_encoder else None,
         lora=describe_lora_support(started.model, capacity),
+        embedding_size=started.model.builder.hidden_size if started.model.is_embedding_model else None,
         routed_experts_shape=None if experts is None else (experts.shape[0], experts.shape[2]),
     )
 

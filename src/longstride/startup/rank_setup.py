@@ -134,7 +134,7 @@ class _RankSetup:
         self._dtype = _model_dtype(config, options)
         self._drafter_choice = DrafterChoice(
             config,
-            options.speculative_algorithm,
+            "NONE" if config.is_embedding_model else options.speculative_algorithm,
             options.speculative_draft_model_path,
             options.num_drafts,
             options.load_format,

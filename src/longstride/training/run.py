@@ -150,6 +150,8 @@ class _Run:
 
     def _new_recipe(self) -> Recipe:
         target_config = ModelConfig.read(ModelFiles(self._job.model, self._job.engine_options))
+        if target_config.is_embedding_model:
+            raise LongstrideError(f"{self._job.model} is an embedding model, which cannot generate; choose another")
         return choose_recipe(target_config, self._job.recipe_overrides)
 
     def _generate(self) -> _Generated:

@@ -119,7 +119,8 @@ def test_the_examples_hold_every_kind_of_object():
         missed_sections -= {name for name, _ in measure_effects(request_type)}
 
     only_extended = {"request", "sampling", "openai_response_options", "conversation", "call_item"}
-    assert missed_sections - only_extended == {"tokenize", "detokenize"}  # native/test_tokenization.py has those
+    tested_elsewhere = {"tokenize", "detokenize", "embeddings", "rerank"}  # with their routes
+    assert missed_sections - only_extended == tested_elsewhere
 
 
 @pytest.mark.parametrize("request_type", EXAMPLE_BODIES)

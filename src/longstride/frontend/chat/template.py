@@ -102,6 +102,10 @@ class ChatTemplate:
             return self._render_unfinished(messages, variables)
         return self._render(self._compiled, messages, variables)
 
+    def render_as_given(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        """Renders messages that are no chat, such as a reranker's query and document, and adapts nothing."""
+        return self._run(self._compiled, messages, variables)
+
     @cached_property
     def shows_documents(self) -> bool:
         """Whether the variable `documents` reaches the prompt."""

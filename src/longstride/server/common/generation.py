@@ -33,6 +33,7 @@ _BLANK_LINE = "\n"
 # The tokens and logprobs that take a millisecond or two to format. More would stall other streams, so they are
 # formatted on a worker thread.
 _MAX_ENTRIES_ON_LOOP = 1024
+_FLOAT_BYTES = 4  # each number of an embedding is an entry too
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -180,7 +181,7 @@ async def _wake_regularly(queue: OutputQueue) -> None:
 def _is_large(deltas: list[OutputDelta]) -> bool:
     num_entries = 0
     for delta in deltas:
-        num_entries += len(delta.token_ids)
+        num_entries += len(delta.token_ids) + len(delta.state.embedding) // _FLOAT_BYTES
         if delta.logprobs or delta.state.prompt_logprobs:
             num_entries += _count_logprobs(delta)
     return num_entries > _MAX_ENTRIES_ON_LOOP

@@ -19,6 +19,7 @@ class ServedModel:
         self.tokenizer = front_end.tokenizer
         self.inputs = front_end.inputs
         self.adapters = front_end.adapters
+        self.pooling = front_end.pooling
         self.engine = engine
         self._checks_names = front_end.takes_named_adapters
 

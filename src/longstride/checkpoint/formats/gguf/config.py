@@ -108,6 +108,7 @@ def _check_supported(metadata: Settings, architecture: Architecture, tensors: di
         metadata.expect("hyper_connection.count", 0)  # a drafter with DeepSeek-V4's layers
     else:
         metadata.expect("attention.causal", True)
+        metadata.expect("pooling_type", 0)  # embedding models and rerankers are read only from safetensors
     metadata.expect("prism.hadamard.version")  # rotated weights, which need rotated activations
     metadata.expect("attention.temperature_scale", 0)  # Ministral 3's
 

@@ -1,0 +1,1 @@
+"""Embeddings and reranking, whose requests end with their prefill."""

@@ -1,0 +1,1 @@
+"""OpenAI's Embeddings API, and the rerank API of Cohere, Jina and vLLM."""
