@@ -210,6 +210,7 @@ class _RankSetup:
             vision=vision,
             image_encoder=image_encoder,
             ranks=ranks,
+            limit_threads=partial(_torch_threads, self._num_threads),
         )
         return StartedRank(
             model=model,

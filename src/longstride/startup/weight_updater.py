@@ -1,7 +1,8 @@
 """Updates a rank's weights in place: it builds the model again, checks that copy, and only then overwrites the old."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -65,6 +66,7 @@ class WeightUpdater:
     vision: VisionPlan | None
     image_encoder: ImageEncoder | None
     ranks: RankCoordinator
+    limit_threads: Callable[[], AbstractContextManager[None]]  # torch's, as during start-up
 
     @property
     def _loader(self) -> Loader:
@@ -75,9 +77,12 @@ class WeightUpdater:
         staged = None
         own_error = None
         try:
-            staged = self._stage(command)
+            with self.limit_threads():
+                staged = self._stage(command)
         except LongstrideError as error:
             own_error = str(error)
+        except torch.OutOfMemoryError:
+            own_error = "the GPU has no room to pack the new weights; free some memory, or lower --mem-fraction-static"
         except Exception as error:  # nothing that is in use has been touched, so the engine goes on
             log.exception("The new weights could not be read")
             own_error = f"the new weights could not be read ({type(error).__name__}); the log has the cause"
@@ -85,7 +90,8 @@ class WeightUpdater:
         errors = self.ranks.gather_object(own_error)
         first_error: str | None = self.ranks.broadcast_object(lambda: next(filter(None, errors), None))
         if staged and first_error is None:
-            self._commit(staged)
+            with self.limit_threads():
+                self._commit(staged)
 
         del staged
         self._loader.kernels.release_memory()
@@ -135,11 +141,15 @@ class WeightUpdater:
         """Returns how much of the second copy a GPU can hold. The host must have room for the rest."""
         kernels = self._loader.kernels
         sizes = [tensor.nbytes for tensor in self.parameters.tensors()]
+        model_bytes = self._loader.nbytes
         device_bytes = 0
         if kernels.device.type != "cpu":
-            device_bytes = max(0, kernels.memory().free - 2 * max(sizes) - _WORKING_BYTES)
+            drafter_bytes = max(0, sum(sizes) - model_bytes)
+            device_bytes = kernels.memory().free - drafter_bytes - _WORKING_BYTES
+        if device_bytes < model_bytes:
+            device_bytes = max(0, device_bytes - max(sizes))  # each further matrix is packed there before it leaves
 
-        host_bytes = self._loader.nbytes - device_bytes
+        host_bytes = model_bytes - device_bytes
         if host_bytes > host_memory(self.ranks.placement.local_world_size).free:
             raise LongstrideError(
                 f"an update holds the new weights beside the old, which needs {format_bytes(host_bytes)} of host "
