@@ -2,8 +2,9 @@
 
 import json
 import os
+import socket
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
 import httpx
@@ -11,14 +12,21 @@ import psutil
 import pytest
 from msgspec import structs
 from prometheus_client.parser import text_string_to_metric_families
+from transformers import AutoModelForCausalLM
 
+from longstride.config.options import EngineOptions
+from longstride.engine.protocol import Stats, UpdateWeights
+from longstride.engine_process import messages
+from longstride.engine_process.channel import Channel
 from longstride.engine_process.replica_totals import merge_info
+from longstride.engine_process.replicas import ReplicaClient
 from longstride.errors import LongstrideError
 from longstride.parallel.launch import RankPlacement
 from longstride.parallel.ranks import RankCoordinator
 from longstride.parallel.state import ParallelState
 from longstride.platform.memory import host_memory
 from longstride.platform.replica import Replica
+from tests.adapters import write_adapter
 from tests.engine.test_kv_events import replay
 from tests.engines import random_prompt
 from tests.frontend.test_request_builder import INFO
@@ -29,9 +37,19 @@ FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items(
 
 
 @pytest.fixture(scope="module")
-def server(folder, tmp_path_factory):
+def uploads(folder, tmp_path_factory):
+    """A folder with an adapter, and with a model whose weights are those of the served one plus that adapter."""
+    uploads = tmp_path_factory.mktemp("uploads")
+    adapted = write_adapter(AutoModelForCausalLM.from_pretrained(folder), uploads / "adapter", std=0.5)
+    adapted.merge_and_unload().save_pretrained(uploads / "updated")
+    return uploads
+
+
+@pytest.fixture(scope="module")
+def server(folder, uploads, tmp_path_factory):
     endpoint = f"ipc://{tmp_path_factory.mktemp('kv')}/events"
     command = [*LONGSTRIDE, "serve", folder, "--device=cpu", "-dp", "2", "--disable-access-log", *FLAGS]
+    command += ["--enable-lora", f"--allowed-lora-path={uploads}", f"--allowed-weights-path={uploads}"]
     command += ["--kv-events-config", json.dumps({"endpoint": endpoint, "replay_endpoint": f"{endpoint}_replay"})]
     with server_process(command) as (process, url, log), httpx.Client(base_url=url, timeout=TIMEOUT_SECONDS) as http:
         children = psutil.Process(process.pid).children()
@@ -108,6 +126,26 @@ def test_a_flush_reaches_every_replica(server):
     assert not any(cached_tokens())
 
 
+def test_an_adapter_and_new_weights_reach_every_replica(server, uploads):
+    http = server.http
+
+    def score(**fields):
+        """The prompt is too short to be routed by, so its two copies go to the two replicas."""
+        first, second = http.post("/generate", json=body_for([[5, 6]] * 2, **fields)).raise_for_status().json()
+        assert first["meta_info"]["output_token_logprobs"] == second["meta_info"]["output_token_logprobs"]
+        return first["meta_info"]["output_token_logprobs"]
+
+    base = score()
+    adapter = {"lora_name": "a", "lora_path": str(uploads / "adapter")}
+    http.post("/v1/load_lora_adapter", json=adapter).raise_for_status()
+    assert score(lora_path="a") != base
+
+    assert http.post("/update_weights", json={"weight_dir": "adapter"}).status_code == 400
+    assert score() == base
+    http.post("/update_weights", json={"weight_dir": "updated"}).raise_for_status()
+    assert score() != base
+
+
 def test_a_dead_replica_fails_only_its_own_requests_and_the_last_ends_the_server(server):
     http = server.http
     (hits_before,) = read_metric(http, "vllm:prefix_cache_hits_total")
@@ -142,6 +180,29 @@ def test_a_dead_replica_fails_only_its_own_requests_and_the_last_ends_the_server
     assert "Replica 0 has failed; serving with the other 1" in log
     assert log.splitlines()[-1].startswith("error: the engine failed (the engine's process was ended by SIGKILL)")
     assert server.process.wait() == 1
+
+
+def test_a_replica_that_alone_refuses_an_update_gets_no_more_requests(caplog):
+    with ExitStack() as stack:
+        processes = []
+        engines = []
+        for _ in range(2):
+            front_end_socket, engine_socket = socket.socketpair()
+            processes.append(SimpleNamespace(socket=front_end_socket, wait=lambda timeout: 0, kill=lambda: None))
+            engines.append(stack.enter_context(closing(Channel(engine_socket, messages.Command))))
+            engines[-1].send(messages.Ready(INFO, Stats()))
+        source = SimpleNamespace(name="model", commits={})
+        client = stack.enter_context(closing(ReplicaClient(processes, source, EngineOptions())))
+
+        client.control(UpdateWeights(path="updated"))
+        ping = client.ping()
+        for engine, refusal in zip(engines, ["out of memory", None], strict=True):
+            engine.send(messages.Report([], Stats(control_error=refusal), ping))
+            client.poll_outputs()
+
+        assert client.last_answered_ping == ping
+        assert (list(client.stats().by_replica), client.stats().control_error) == ([1], None)
+        assert "it refused a command that others have run: out of memory" in caplog.text
 
 
 def test_replicas_take_consecutive_gpus_and_equal_parts_of_the_memory(monkeypatch):

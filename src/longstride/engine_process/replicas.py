@@ -59,6 +59,7 @@ class ReplicaClient:
         )
         self._live = dict(enumerate(self._replicas))  # by DP rank; it is replaced, not changed, since `stats` reads it
         self._unread_outputs: list[EngineOutput] = []
+        self._control_ping: int | None = None  # it follows a `Control` whose answers are yet to be compared
         self._error: Exception | None = None
 
         self._selector = selectors.DefaultSelector()
@@ -106,6 +107,7 @@ class ReplicaClient:
             self._router.clear()
         for replica in self._live.values():
             replica.control(command)
+        self._control_ping = self.ping()
 
     def ping(self) -> int:
         numbers = [replica.ping() for replica in self._live.values()]
@@ -161,6 +163,18 @@ class ReplicaClient:
                 self._remove(dp_rank, error)
         if self._error:
             raise self._error
+        if self._control_ping and self.last_answered_ping >= self._control_ping:
+            self._control_ping = None
+            self._remove_those_left_behind()
+
+    def _remove_those_left_behind(self) -> None:
+        """A replica that has refused what another has done would serve other weights, or sleep on for ever."""
+        refusals = {dp_rank: replica.stats().control_error for dp_rank, replica in self._live.items()}
+        if all(refusals.values()):
+            return
+        for dp_rank, refusal in refusals.items():
+            if refusal:
+                self._remove(dp_rank, LongstrideError(f"it refused a command that others have run: {refusal}"))
 
     def _remove(self, dp_rank: int, error: Exception) -> None:
         replica = self._live[dp_rank]

@@ -22,7 +22,7 @@ def add_routes(
         replicas = client.stats().of_each_replica()
         entries = []
         for dp_rank, stats in replicas.items():
-            entries.append({"dp_rank": dp_rank} | _describe_load(stats, client.info, recent, len(replicas)))
+            entries.append({"dp_rank": dp_rank} | _describe_load(stats, client.info, recent))
         return json_response({"timestamp": format_time(time.time()), "dp_rank_count": len(entries), "loads": entries})
 
     @app.get("/get_load")
@@ -48,8 +48,11 @@ def add_routes(
         return json_response({"server_load": engine.admission.num_admitted})
 
 
-def _describe_load(stats: Stats, info: EngineInfo, recent: Activity, num_live: int) -> Json:
-    """Capacities and recent rates are means over the replicas."""
+def _describe_load(stats: Stats, info: EngineInfo, recent: Activity) -> Json:
+    """Capacities and the hit rate are means over the replicas.
+
+    `gen_throughput` is left out. smg takes it for a server's speed, and so sends ever less to one that has had little.
+    """
     kv_cache_tokens = info.kv_cache_tokens // info.dp_size
     max_running_requests = info.max_running_requests // info.dp_size
     return {
@@ -63,6 +66,5 @@ def _describe_load(stats: Stats, info: EngineInfo, recent: Activity, num_live: i
         "max_running_requests": max_running_requests,
         "token_usage": stats.num_used_tokens / kv_cache_tokens,
         "utilization": stats.num_running / max_running_requests,
-        "gen_throughput": recent.output_throughput / num_live,
         "cache_hit_rate": recent.prefix_hit_rate,
     }
