@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from longstride.cache.storage import CacheSpec, KVSpec, StateSpec
+from longstride.cache.window import WindowSpec
 from longstride.config.options import EngineOptions
 from longstride.errors import LongstrideError
 from longstride.kernels.reference import ReferenceKernels
 from longstride.startup.capacity_plan import ModelNeeds, plan_capacity
+from longstride.startup.memory_plan import MemoryPlanner
 
 MIB = 2**20
 TOKEN_BYTES = 2**14
@@ -88,3 +90,34 @@ def test_the_largest_step_is_always_a_tier_and_holds_a_scan_chunk(caplog):
 def test_what_cannot_be_met_is_refused_by_flag(free, options, cause):
     with pytest.raises(LongstrideError, match=cause):
         plan(free, **options)
+
+
+def test_a_launch_with_no_room_for_every_window_keeps_all_tokens_instead(caplog):
+    kernels = ReferenceKernels(torch.bfloat16)
+    spec = CacheSpec(kv=list(SPEC.kv), states=SPEC.states)
+    spec.add_windowed_kv(KVSpec(4, 256, None, WindowSpec(2048, kernels.page_size)), kernels)
+    needs = ModelNeeds(weight_bytes=100 * MIB, cache_spec=spec, max_model_len=8192)
+
+    def plan_slots(num_slots):
+        return plan_capacity(EngineOptions(max_running_requests=num_slots), kernels, needs, 1000 * MIB)
+
+    assert plan_slots(32).recycles_windows
+    assert "keep all their tokens" not in caplog.text
+    crowded = plan_slots(128)
+    assert not crowded.recycles_windows
+    assert crowded.max_running_requests == 128
+    assert "keep all their tokens" in caplog.text
+    with pytest.raises(LongstrideError, match="too little memory for --max-running-requests 256"):
+        plan_slots(256)
+
+
+def test_weights_that_only_add_speed_do_not_shorten_a_full_context():
+    kernels = ReferenceKernels(torch.bfloat16)
+    needs = ModelNeeds(weight_bytes=100 * MIB, cache_spec=CacheSpec(kv=SPEC.kv), max_model_len=16384)
+
+    def can_spare(free_mib):
+        options = EngineOptions(max_running_requests=1, mem_fraction_static=0.5)
+        planner = MemoryPlanner(options=options, kernels=kernels, device_free=2 * free_mib * MIB, host_free=None)
+        return planner.can_spare(needs, 8 * MIB)
+
+    assert [can_spare(free_mib) for free_mib in (340, 360, 380)] == [True, False, True]  # the context takes 256 MiB

@@ -6,7 +6,7 @@ is `Capacity.num_pages` (vLLM's `num_gpu_blocks`).
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from longstride.cache.storage import CacheSpec
@@ -61,8 +61,29 @@ class _CacheSizes(NamedTuple):
 def plan_capacity(
     options: EngineOptions, kernels: Kernels, needs: ModelNeeds, free_bytes: int, notice: Notice = log.warning
 ) -> Capacity:
-    """`needs.weight_bytes` are those on the device whose `free_bytes` are given."""
+    """`needs.weight_bytes` are those on the device whose `free_bytes` are given.
+
+    Sliding-window layers reserve a window for every slot. If only that keeps the engine from starting, they take pages
+    as other layers do.
+    """
+
+    def fits(candidate: ModelNeeds) -> bool:
+        try:
+            _CapacityPlanner(options, kernels, candidate, free_bytes, no_notice).plan()
+        except DoesNotFitError:
+            return False
+        return True
+
+    if needs.cache_spec.window_page_bytes and not fits(needs):
+        without_windows = replace(needs, cache_spec=needs.cache_spec.without_windows())
+        if fits(without_windows):
+            notice("sliding-window layers keep all their tokens, since there is no room for every request's window")
+            needs = without_windows
     return _CapacityPlanner(options, kernels, needs, free_bytes, notice).plan()
+
+
+def no_notice(*_: object) -> None:
+    """The `Notice` of a plan that is only tried."""
 
 
 class _CapacityPlanner:
@@ -128,6 +149,7 @@ class _CapacityPlanner:
             max_cached_pages=max_cached_pages,
             num_snapshots=num_snapshots,
             decode_kv_reusable=self._kernels.prefill_matches_decode and not spec.needs_snapshots,
+            recycles_windows=bool(spec.window_page_bytes),
         )
 
     def _divide_memory(self) -> _CacheSizes:

@@ -20,6 +20,7 @@ from longstride.startup.capacity_plan import (
     DoesNotFitError,
     ModelNeeds,
     Notice,
+    no_notice,
     plan_capacity,
 )
 
@@ -48,19 +49,24 @@ class MemoryPlanner:
         """Tells whether the engine starts with that much less memory, and keeps as much of a useful context."""
         larger = replace(needs, weight_bytes=needs.weight_bytes + extra_bytes)
         try:
-            with_extra = self._plan(larger, self.options.cpu_moe_layers, _no_notice)
+            with_extra = self._plan(larger, self.options.cpu_moe_layers, no_notice)
         except DoesNotFitError:
             return False
-        without = self._plan(needs, self.options.cpu_moe_layers, _no_notice)
+        without = self._plan(needs, self.options.cpu_moe_layers, no_notice)
         return with_extra.max_model_len >= min(without.max_model_len, USEFUL_CONTEXT)
 
     def can_spare(self, needs: ModelNeeds, extra_bytes: int) -> bool:
-        """Tells whether the engine starts with that much less memory, and keeps nearly all its pages and slots."""
+        """Tells whether the engine starts with that much less memory, and keeps nearly all its pages and slots.
+
+        An engine that has the model's whole context must keep all of that.
+        """
         if not self.has_room_for(needs, extra_bytes):
             return False
         larger = replace(needs, weight_bytes=needs.weight_bytes + extra_bytes)
-        with_extra = self._plan(larger, self.options.cpu_moe_layers, _no_notice)
-        without = self._plan(needs, self.options.cpu_moe_layers, _no_notice)
+        with_extra = self._plan(larger, self.options.cpu_moe_layers, no_notice)
+        without = self._plan(needs, self.options.cpu_moe_layers, no_notice)
+        if with_extra.max_model_len < without.max_model_len == needs.max_model_len:
+            return False
         kept_fraction = min(with_extra.num_pages / without.num_pages, with_extra.num_slots / without.num_slots)
         return kept_fraction >= 1 - MAX_SPARED_FRACTION
 
@@ -69,7 +75,7 @@ class MemoryPlanner:
     ) -> None:
         """Raises as `fit` would. The advice also names a smaller file to download, for which `measure` is a dry run."""
         advice = chain(self._advise_smaller_file(needs, source, measure), self._advice(needs, dry_run))
-        self._plan_or_advise(needs, _no_notice, advice)
+        self._plan_or_advise(needs, no_notice, advice)
 
     def _plan_or_advise(self, needs: ModelNeeds, notice: Notice, choices: Iterable[str]) -> Capacity:
         try:
@@ -117,7 +123,7 @@ class MemoryPlanner:
                     return
 
     def _leaves_useful_context(self, needs: ModelNeeds) -> bool:
-        capacity = self._plan(needs, self.options.cpu_moe_layers, _no_notice)
+        capacity = self._plan(needs, self.options.cpu_moe_layers, no_notice)
         return capacity.max_model_len >= self._useful_context(needs)
 
     def _useful_context(self, needs: ModelNeeds) -> int:
@@ -150,7 +156,7 @@ class MemoryPlanner:
         contexts = {}
         for cpu_moe_layers in range(max_layers + 1):
             with suppress(DoesNotFitError):
-                contexts[cpu_moe_layers] = self._plan(needs, cpu_moe_layers, _no_notice).max_model_len
+                contexts[cpu_moe_layers] = self._plan(needs, cpu_moe_layers, no_notice).max_model_len
         return contexts
 
     def _describe(self, quantization: str | None, contexts: dict[int, int], fewest_useful: int | None) -> str:
@@ -168,7 +174,3 @@ class MemoryPlanner:
                 longer = f", or {contexts[fewest_useful]} with {fewest_useful} layers on the host"
             words.append(f"(a context of {contexts[fewest]} tokens{longer})")
         return " ".join(words)
-
-
-def _no_notice(*_: object) -> None:
-    pass
