@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,6 +23,11 @@ def root(tmp_path_factory):
     write_checkpoint(root / "old", "qwen3_moe", max_position_embeddings=2048)
     retrain(root / "old", root / "new")
     (root / "escape").symlink_to(tmp_path_factory.mktemp("elsewhere"))
+
+    # Its index names a shard that would load, but that lies outside.
+    outside = shutil.copy(root / "old" / "model.safetensors", (root / "escape").resolve())
+    (root / "indexed").mkdir()
+    (root / "indexed" / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"any": str(outside)}}))
     return root
 
 
@@ -78,7 +84,7 @@ def test_a_trainer_pauses_updates_and_scores(root, expected, own_process):
         assert waiting.result()["output_token_logprobs"] == expected["new"]
         assert len(base64.b64decode(waiting.result()["routed_experts"])) % (4 * 2 * (len(PROMPT) + 5)) == 0
 
-        for path in ("escape", "..", "absent", str(root)):
+        for path in ("escape", "indexed", "..", "absent", str(root)):
             assert client.post("/update_weights_from_disk", json={"model_path": path}).status_code == 400
         assert client.get("/get_weight_version").json() == {"weight_version": "7"}
         scored = generate(client, seed=9, forced_token_ids=[token for _, token, _ in expected["new"]])

@@ -1,7 +1,6 @@
 """The routes that load and unload LoRA adapters while the server runs, under vLLM's paths and SGLang's."""
 
 import logging
-import os
 from pathlib import Path
 
 from fastapi import FastAPI, Response
@@ -12,6 +11,7 @@ from starlette.exceptions import HTTPException
 from longstride.checkpoint.peft import CONFIG_FILE, WEIGHTS_FILE, PeftConfig
 from longstride.checkpoint.sources.local import LocalFolder
 from longstride.errors import LongstrideError, RequestError
+from longstride.server.common.allowed_folder import confine
 from longstride.server.common.encoding import json_response
 from longstride.server.common.request_model import RequestModel
 from longstride.server.common.served_model import ServedModel
@@ -20,6 +20,7 @@ log = logging.getLogger("longstride")
 
 _MAX_NAME_CHARACTERS = 256
 _MAX_PATH_CHARACTERS = 4096
+_WRONG_PATH = f"lora_path must be a folder inside --allowed-lora-path, with {CONFIG_FILE} and {WEIGHTS_FILE}"
 
 
 class UnloadAdapterBody(RequestModel):
@@ -45,7 +46,7 @@ def add_routes(app: FastAPI, model: ServedModel, allowed_path: str | None) -> No
         return Path(allowed_path).expanduser().resolve()
 
     def load(body: LoadAdapterBody, *, may_replace: bool) -> None:
-        folder = _confine(body.lora_path, require_allowed_folder())
+        folder = confine(body.lora_path, require_allowed_folder(), _list_adapter_files, _WRONG_PATH)
         if body.lora_name in model.base_names:
             raise RequestError("lora_name is a name of the base model; choose another")
         try:
@@ -88,17 +89,5 @@ def add_routes(app: FastAPI, model: ServedModel, allowed_path: str | None) -> No
         return sglang_response()
 
 
-def _confine(path: str, allowed_folder: Path) -> Path:
-    """Returns an adapter's folder. Every refusal has the same words, and so tells nothing of other files."""
-    refusal = RequestError(
-        f"lora_path must be a folder inside --allowed-lora-path, with {CONFIG_FILE} and {WEIGHTS_FILE}"
-    )
-    try:
-        folder = Path(os.path.realpath(allowed_folder / path))
-        files = [(folder / name).resolve(strict=True) for name in (CONFIG_FILE, WEIGHTS_FILE)]
-    except (OSError, RuntimeError, ValueError):  # a missing file, a loop of links, or a NUL
-        raise refusal from None
-
-    if not all(each.is_relative_to(allowed_folder) for each in (folder, *files)):
-        raise refusal
-    return folder
+def _list_adapter_files(folder: Path) -> list[Path]:
+    return [folder / CONFIG_FILE, folder / WEIGHTS_FILE]

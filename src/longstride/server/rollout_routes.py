@@ -1,8 +1,7 @@
 """The routes through which an RL trainer controls the server, under SGLang's paths (for slime) and prime-rl's."""
 
 import logging
-import os
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,10 +9,12 @@ from fastapi import FastAPI, Query, Response
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
+from longstride.checkpoint.formats.safetensors.shard_index import read_shard_names
+from longstride.checkpoint.sources.local import LocalFolder
 from longstride.config.options import EngineOptions
 from longstride.engine.protocol import UpdateWeights
-from longstride.errors import RequestError
 from longstride.frontend.engine_control import EngineControl, PauseMode
+from longstride.server.common.allowed_folder import confine
 from longstride.server.common.encoding import json_response
 from longstride.server.common.request_model import JsonList, RequestModel
 
@@ -21,6 +22,7 @@ log = logging.getLogger("longstride")
 
 _MAX_PATH_CHARACTERS = 4096
 _MAX_VERSION_CHARACTERS = 256
+_WRONG_PATH = "the weights must be in a folder inside --allowed-weights-path, with no link or shard outside it"
 _SGLANG_PAUSE_MODES: dict[str, PauseMode] = {"abort": "abort", "retract": "keep", "in_place": "keep"}
 
 
@@ -91,7 +93,7 @@ def _add_pause_routes(app: FastAPI, control: EngineControl) -> None:
 
 def _add_update_routes(app: FastAPI, control: EngineControl, allowed_folder: Path) -> None:
     async def update(path: str, version: str | None, mode: PauseMode) -> Response:
-        folder = await run_in_threadpool(_confine, path, allowed_folder)
+        folder = await run_in_threadpool(confine, path, allowed_folder, _list_checkpoint_files, _WRONG_PATH)
         operation = control.update_weights(UpdateWeights(path=str(folder)), version, mode)
         return await _respond_after(operation, f"Updated the weights from {str(folder)!r}")
 
@@ -130,15 +132,11 @@ def _add_sleep_routes(app: FastAPI, control: EngineControl) -> None:
         return json_response({"is_sleeping": control.is_sleeping})
 
 
-def _confine(path: str, allowed_folder: Path) -> Path:
-    """Returns a checkpoint's folder. Every refusal has the same words, and so tells nothing of other files."""
-    refusal = RequestError("the weights must be in a folder inside --allowed-weights-path, with no link out of it")
-    try:
-        folder = Path(os.path.realpath(allowed_folder / path))
-        files = [file.resolve() for file in folder.iterdir()]
-    except (OSError, RuntimeError, ValueError):  # no such folder, a loop of links, or a NUL
-        raise refusal from None
-
-    if not all(each.is_relative_to(allowed_folder) for each in (folder, *files)):
-        raise refusal
-    return folder
+def _list_checkpoint_files(folder: Path) -> Iterator[Path]:
+    """An index may give any path as a shard's name. A shard that is missing is left to the update, which names it."""
+    yield from folder.iterdir()
+    yield from folder.glob("*/*.gguf")
+    for name in read_shard_names(LocalFolder(str(folder))):
+        shard = folder / name
+        if shard.parent != folder:
+            yield shard

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from longstride.checkpoint.formats.safetensors.shard_index import INDEX_FILE, read_shard_names
 from longstride.checkpoint.sources.base import FileSource, RemoteFile, StoredFile
 from longstride.checkpoint.tensors import (
     MULTIMODAL_PREFIX,
@@ -18,7 +19,6 @@ from longstride.checkpoint.tensors import (
 from longstride.errors import LongstrideError
 
 WEIGHTS_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 
 _LENGTH_BYTES = 8  # a file begins with the length of its JSON header
 _MAX_HEADER_BYTES = 10**8  # the format's own limit
@@ -62,7 +62,7 @@ def find_weight_files(source: FileSource, *, download: bool = True) -> list[Stor
     As in transformers, a single file wins over an index, which an earlier save may have left behind. An index that
     lists the single file adds the other files that exist, such as an MTP layer's.
     """
-    shard_files = _read_shard_names(source)
+    shard_files = read_shard_names(source)
     find: Callable[[str], StoredFile | None] = source.find if download else source.locate
 
     def require(name: str) -> StoredFile:
@@ -82,13 +82,6 @@ def find_weight_files(source: FileSource, *, download: bool = True) -> list[Stor
     raise source.missing_file_error(
         f"{WEIGHTS_FILE} or {INDEX_FILE} with a weight_map (--load-format dummy needs no weights)"
     )
-
-
-def _read_shard_names(source: FileSource) -> list[str]:
-    weight_map = source.read_json(INDEX_FILE).get("weight_map")
-    if not isinstance(weight_map, dict):
-        return []
-    return sorted({str(file) for file in weight_map.values()})
 
 
 def _read_header(file: StoredFile) -> list[TensorEntry]:
