@@ -4,6 +4,7 @@ import base64
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -109,3 +110,24 @@ def test_the_routes_are_closed_by_default(root):
             assert served.http.post(path, json={}).status_code == 404
         refused = served.http.post("/generate", json={"input_ids": PROMPT, "return_routed_experts": True})
         assert "--enable-return-routed-experts" in refused.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_every_api_answers_a_request_that_is_aborted_before_its_first_token(folder, stream):
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 4}
+    requests = [
+        ("/v1/chat/completions", chat | {"logprobs": True}, "abort"),
+        ("/v1/completions", {"prompt": "the dog", "echo": True, "logprobs": 1, "max_tokens": 4}, "abort"),
+        ("/v1/messages", chat, "pause_turn"),
+        ("/v1/responses", {"input": "a"}, "incomplete"),
+        ("/generate", {"text": "the dog", "return_logprob": True, "logprob_start_len": 0}, "abort"),
+        ("/inference/v1/generate", {"token_ids": PROMPT, "sampling_params": {"prompt_logprobs": 0}}, "abort"),
+    ]
+    with server_thread(folder, enable_sleep_mode=True, cudagraph_capture_sizes=[4]) as served:
+        served.http.post("/pause")
+        connections = [served.start(route, body | {"stream": stream}) for route, body, _ in requests]
+        served.http.post("/abort_request", json={"abort_all": True})
+
+        for connection, (route, _, reason) in zip(connections, requests, strict=True):
+            with closing(connection):
+                assert f'"{reason}"' in connection.getresponse().read().decode(), route
