@@ -1,4 +1,4 @@
-"""Collectives through NCCL, with the one rank that a single GPU allows."""
+"""Collectives through NCCL, with one rank. `test_hosts` has several."""
 
 import pytest
 import torch

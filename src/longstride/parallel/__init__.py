@@ -1,4 +1,4 @@
-"""Tensor parallelism (TP) and decode context parallelism (DCP).
+"""Tensor parallelism (TP), decode context parallelism (DCP) and expert parallelism (EP).
 
 Rank 0 is the driver, and the other ranks are TP workers. Activations move through the communicators in `groups`.
 Everything else moves through the sockets in `links`: the driver's commands, and the heartbeats of the `watchdog`.
