@@ -81,8 +81,11 @@ def _add_info_routes(app: FastAPI, front_end: FrontEnd, model_name: str) -> None
     @app.get("/model_info")
     @app.get("/get_model_info")
     async def model_info() -> Response:
-        is_generation = front_end.info.embedding_size is None
-        return json_response(names | {"is_generation": is_generation, "has_image_understanding": False})
+        abilities = {
+            "is_generation": front_end.info.embedding_size is None,
+            "has_image_understanding": front_end.image_processor is not None,
+        }
+        return json_response(names | abilities)
 
     @app.get("/server_info")
     @app.get("/get_server_info")
