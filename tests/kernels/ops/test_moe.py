@@ -367,9 +367,12 @@ def test_hash_routing_goes_by_token_id_and_may_name_an_expert_twice(backend, for
     case.poison(2)
     x = case.random_tokens(num_tokens + 1)
     token_ids = torch.arange(1, num_tokens + 2, dtype=torch.int32, device=kernels.device) % 4
+    logged = table.new_zeros(num_tokens + 1, 3)
+    case.moe.router.log.experts = logged
 
     output = case.run(x, num_tokens, token_ids=token_ids)
 
+    assert torch.equal(logged[:num_tokens], table[token_ids[:num_tokens]])
     case.check(output[:num_tokens], x[:num_tokens], token_ids[:num_tokens])
     assert not output[num_tokens:].any()
     if backend != "reference":

@@ -11,7 +11,7 @@ Nothing is sorted, and there are no atomics.
 
 A hash table may name an expert twice for one token. The first pair then takes both weights, while the second has a
 weight of 0 and is in no list. So is a pair whose expert another rank holds. Experts are numbered as the weights hold
-them, and a pair that is in no list names the first.
+them. Where they hold only some, a pair that is in no list names the first.
 """
 
 from typing import NamedTuple
@@ -174,7 +174,7 @@ def moe_route_kernel(
         token_ids = tl.load(token_ids_ptr + offs_m, offs_m < num_tokens, 0)
         table_ptrs = hash_table_ptr + token_ids * TOP_K
         pair_ids, times_named = _choose_by_table(
-            table_ptrs, topk_ids_ptr, topk_weights_ptr, offs_m, offs_e, mask_m, TOP_K
+            table_ptrs, topk_ids_ptr, topk_weights_ptr, offs_m, offs_e, mask_m, TOP_K, NUM_HELD == NUM_EXPERTS
         )
         scores = tl.where(pair_ids >= 0, scores * times_named, 0)
     offs_held = offs_e - FIRST_HELD
@@ -211,7 +211,9 @@ def _choose_top_k(scores, offs_m, offs_e, mask_e, TOP_K: tl.constexpr):
 
 
 @device_function
-def _choose_by_table(table_ptrs, topk_ids_ptr, topk_weights_ptr, offs_m, offs_e, mask_m, TOP_K: tl.constexpr):
+def _choose_by_table(
+    table_ptrs, topk_ids_ptr, topk_weights_ptr, offs_m, offs_e, mask_m, TOP_K: tl.constexpr, HOLDS_ALL: tl.constexpr
+):
     """Returns pair ids as `_choose_top_k` does, and how often the token's row of the table names each expert.
 
     A pair that repeats an expert gets no place among those ids, so its expert and its weight of 0 are stored here.
@@ -229,7 +231,7 @@ def _choose_by_table(table_ptrs, topk_ids_ptr, topk_weights_ptr, offs_m, offs_e,
         earlier_pair = tl.max(tl.where(is_chosen, pair_ids, -1), 1, keep_dims=True)
         is_repeat = (earlier_pair >= 0) & mask_m
         tl.store(topk_weights_ptr + offs_m * TOP_K + rank, 0.0, is_repeat)
-        tl.store(topk_ids_ptr + offs_m * TOP_K + rank, 0, is_repeat)
+        tl.store(topk_ids_ptr + offs_m * TOP_K + rank, expert if HOLDS_ALL else 0, is_repeat)
 
         pair_ids = tl.where(is_chosen & (pair_ids < 0), offs_m * TOP_K + rank, pair_ids)
         times_named += is_chosen
