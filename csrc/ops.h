@@ -66,8 +66,8 @@ using causal_conv1d = void(Worker&, const Tensor& x, const float* weight, const 
                            const Layout&, const Tensor& out);
 using gated_delta_rule = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& z,
                               const Tensor& a, const Tensor& b, const float* decay_rate, const float* dt_bias,
-                              const RMSNorm&, const Tensor& ssm_state, const Tensor& buffered_updates, const Layout&,
-                              const Tensor& out);
+                              const RMSNorm&, bool sigmoid_gate, const Tensor& ssm_state,
+                              const Tensor& buffered_updates, const Layout&, const Tensor& out);
 using mamba2_scan = void(Worker&, const Tensor& x, const Tensor& b, const Tensor& c, const Tensor& z, const Tensor& dt,
                          const float* decay_rate, const float* dt_bias, const float* skip, const Tensor& ssm_state,
                          const Tensor& buffered_updates, const Layout&, const Tensor& out);
@@ -124,7 +124,20 @@ using hash_ngrams = void(Worker&, const NgramHash&, const Layout&, const IndexMa
 using host_embedding = void(Worker&, const HostTable&, const std::int32_t* indices, const RowCount& num_tokens,
                             const Tensor& out);
 using engram_gate = void(Worker&, const Tensor& streams, const Tensor& kv, const float* weight, float eps,
-                         const RowCount& num_tokens, const Tensor& out);
+                         bool add_streams, const RowCount& num_tokens, const Tensor& out);
+
+// Qwen4
+using mix_streams = void(Worker&, const Tensor& x, const Tensor& gate_logits, const RowCount& num_tokens,
+                         const Tensor& out);
+using inject_and_norm = void(Worker&, const Tensor& streams, const Tensor& layer_output, const Tensor& gate_logits,
+                             const RMSNorm&, const RowCount& num_tokens, const Tensor& new_streams, const Tensor& out);
+using add_dilated_conv1d = void(Worker&, const Tensor& streams, const Tensor& values, const Tensor& x,
+                                const float* weight, Size kernel_size, Size dilation, const Tensor& window_cache,
+                                const Layout&, const Tensor& out);
+using store_index_keys = void(Worker&, const Tensor& k, const Tensor& k_window, const Tensor& cos_sin,
+                              const Tensor& cos_sin_window, const RMSNorm&, const CompressedKV&, const Layout&);
+using block_sparse_attention = void(Worker&, const Tensor& q, const Tensor& gate, const KVCache&, float scale,
+                                    const IndexMatrix& blocks, Size block_size, const Layout&, const Tensor& out);
 
 }  // namespace signature
 
@@ -143,7 +156,8 @@ using engram_gate = void(Worker&, const Tensor& streams, const Tensor& kv, const
   X(shm_exchange) X(sum_ranks) \
   X(prepare_verify_rows) X(accept_drafts) X(prepare_draft_rows) X(elementwise) X(dynamic_conv1d) X(scatter_logits) \
   X(rms_norm_rope) X(write_window_cache) X(compress_kv) X(store_compressed_kv) X(indexer_top_k) X(sparse_mla) \
-  X(merge_top_k) X(mhc_reduce) X(mhc_pre) X(mhc_post) X(hash_ngrams) X(host_embedding) X(engram_gate)
+  X(merge_top_k) X(mhc_reduce) X(mhc_pre) X(mhc_post) X(hash_ngrams) X(host_embedding) X(engram_gate) \
+  X(mix_streams) X(inject_and_norm) X(add_dilated_conv1d) X(store_index_keys) X(block_sparse_attention)
 
 // clang-format on
 

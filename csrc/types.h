@@ -254,12 +254,13 @@ struct NgramHash {
   const std::int32_t *token_map, *primes, *offsets;
   const std::int64_t* multipliers;
   Size vocab_size, pad_id, max_ngram_size;
+  bool stops_at_pad;
 };
 
 struct HostTable {
-  const std::byte* values;
+  const std::byte* const* shards;
   const std::uint8_t* scales;  // may be null
-  Size num_rows, width;
+  Size num_rows, rows_per_shard, width;
   Format format;
 };
 

@@ -32,6 +32,24 @@ _HYBRID = {
     "linear_value_head_dim": 16,
 }
 _MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+# With this many heads an index score is hardly ever 0, at which transformers would break a tie in its own way.
+_QWEN4 = _HYBRID | {
+    "hc_lowrank": 32,
+    "indexer_n_heads": 24,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 9,
+    "indexer_compress_ratio": 3,
+    "output_gate_type": "sigmoid",
+}
+_PLE = {
+    "ple_layer_ids": [1],
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 90,
+    "split_ngram_parts": 4,
+    "eos_token_id": 202,
+}
+_QWEN4_MOE = _QWEN4 | _MOE | _PLE | {"shared_expert_intermediate_size": 64}
 _GRANITE = {
     "num_local_experts": 6,
     "num_experts_per_tok": 3,
@@ -106,7 +124,8 @@ _NEMOTRON = {
 }
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
 
-# For each family, the prefix of its classes in transformers, and its config. Qwen3.5's also come as "..._multimodal".
+# For each family, the prefix of its classes in transformers, and its config. Qwen3.5's and Qwen4's also come as
+# "..._multimodal".
 FAMILIES = {
     "llama": ("Llama", {}),
     "mistral": ("Mistral", {"sliding_window": 40}),
@@ -118,6 +137,9 @@ FAMILIES = {
     "qwen3_moe": ("Qwen3Moe", _MOE),
     "qwen3_5": ("Qwen3_5", _HYBRID),
     "qwen3_5_moe": ("Qwen3_5Moe", _HYBRID | _MOE | {"shared_expert_intermediate_size": 64}),
+    "qwen4": ("Qwen4", _QWEN4),
+    "qwen4_moe": ("Qwen4Moe", _QWEN4_MOE),
+    "qwen4_exp": ("Qwen4Exp", _QWEN4_MOE),
     "granitemoe": ("GraniteMoe", _GRANITE),
     "qwen3_next": ("Qwen3Next", _HYBRID | _MOE | {"shared_expert_intermediate_size": 64}),
     "granitemoehybrid": ("GraniteMoeHybrid", _GRANITE_HYBRID),
@@ -190,7 +212,7 @@ def _build_model(family, overrides):
         )
         return find_class("ForConditionalGeneration")(config)
 
-    if family.startswith("qwen3_5"):
+    if family.startswith(("qwen3_5", "qwen4")):
         config = find_class("TextConfig")(**qwen3_5_text_config(values))
     elif family.startswith("gemma4"):
         config = find_class("TextConfig")(**values)

@@ -66,7 +66,7 @@ def image_input(pixels, start, token_size, mean=MEAN, std=STD):
 
 
 def write_vision_model(folder, family="qwen3_5", *, dtype=torch.float32, image_token_id=IMAGE_TOKEN_ID, **overrides):
-    """Saves a "qwen3_5", "qwen3_5_moe", "glm4v" or "idefics3" with its tower, and returns it in float32."""
+    """Saves a Qwen3.5, Qwen4, "glm4v" or "idefics3" with its tower, and returns it in float32."""
     torch.manual_seed(1)
     if family == "idefics3":
         prefix = "Idefics3"

@@ -32,7 +32,7 @@ def time_gather(tables: list[NDArray[np.uint8]], num_tokens: int) -> float:
     gathers = []
     for table in tables:
         out = np.ones((num_tokens * ROWS_PER_TOKEN, table.shape[1]), np.uint8)
-        gathers.append(Gather(table, out))
+        gathers.append(Gather([table], out))
     rng = np.random.default_rng(0)
     all_indices = rng.integers(len(tables[0]), size=(NUM_TRIES, num_tokens, ROWS_PER_TOKEN), dtype=np.int32)
     host_num_tokens = np.array([num_tokens], np.int32)

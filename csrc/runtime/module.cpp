@@ -175,8 +175,8 @@ void bind_structs(nb::module_& module) {
   BIND(HyperConnection, FIELD(weight), FIELD(scales), FIELD(biases), FIELD(norm_eps), FIELD(eps),
        FIELD(sinkhorn_iterations));
   BIND(NgramHash, FIELD(token_map), FIELD(primes), FIELD(offsets), FIELD(multipliers), FIELD(vocab_size), FIELD(pad_id),
-       FIELD(max_ngram_size));
-  BIND(HostTable, FIELD(values), FIELD(scales), FIELD(num_rows), FIELD(width), FIELD(format));
+       FIELD(max_ngram_size), FIELD(stops_at_pad));
+  BIND(HostTable, FIELD(shards), FIELD(scales), FIELD(num_rows), FIELD(rows_per_shard), FIELD(width), FIELD(format));
 #undef BIND
 #undef FIELD
 }
@@ -234,8 +234,8 @@ void bind_program(nb::module_& module) {
   BIND(merge_attention_states, "partials"_a, "lse"_a, "gate"_a, "num_tokens"_a, "out"_a);
 
   BIND(causal_conv1d, "x"_a, "weight"_a, "bias"_a, "conv_state"_a, "layout"_a, "out"_a);
-  BIND(gated_delta_rule, "q"_a, "k"_a, "v"_a, "z"_a, "a"_a, "b"_a, "decay_rate"_a, "dt_bias"_a, "norm"_a, "ssm_state"_a,
-       "buffered_updates"_a, "layout"_a, "out"_a);
+  BIND(gated_delta_rule, "q"_a, "k"_a, "v"_a, "z"_a, "a"_a, "b"_a, "decay_rate"_a, "dt_bias"_a, "norm"_a,
+       "sigmoid_gate"_a, "ssm_state"_a, "buffered_updates"_a, "layout"_a, "out"_a);
   BIND(mamba2_scan, "x"_a, "b"_a, "c"_a, "z"_a, "dt"_a, "decay_rate"_a, "dt_bias"_a, "skip"_a, "ssm_state"_a,
        "buffered_updates"_a, "layout"_a, "out"_a);
   BIND(group_rms_norm, "x"_a, "norm"_a, "num_tokens"_a, "out"_a);
@@ -268,7 +268,16 @@ void bind_program(nb::module_& module) {
   BIND(mhc_post, "streams"_a, "layer_output"_a, "gates"_a, "num_tokens"_a, "out"_a);
   BIND(hash_ngrams, "ngram_hash"_a, "layout"_a, "out"_a);
   BIND(host_embedding, "table"_a, "indices"_a, "num_tokens"_a, "out"_a);
-  BIND(engram_gate, "streams"_a, "kv"_a, "weight"_a, "eps"_a, "num_tokens"_a, "out"_a);
+  BIND(engram_gate, "streams"_a, "kv"_a, "weight"_a, "eps"_a, "add_streams"_a, "num_tokens"_a, "out"_a);
+
+  BIND(mix_streams, "x"_a, "gate_logits"_a, "num_tokens"_a, "out"_a);
+  BIND(inject_and_norm, "streams"_a, "layer_output"_a, "gate_logits"_a, "norm"_a, "num_tokens"_a, "new_streams"_a,
+       "out"_a);
+  BIND(add_dilated_conv1d, "streams"_a, "values"_a, "x"_a, "weight"_a, "kernel_size"_a, "dilation"_a, "window_cache"_a,
+       "layout"_a, "out"_a);
+  BIND(store_index_keys, "k"_a, "k_window"_a, "cos_sin"_a, "cos_sin_window"_a, "norm"_a, "compressed_k"_a, "layout"_a);
+  BIND(block_sparse_attention, "q"_a, "gate"_a, "kv_cache"_a, "scale"_a, "blocks"_a, "block_size"_a, "layout"_a,
+       "out"_a);
 #undef BIND
 }
 

@@ -57,6 +57,29 @@ SHAPES = {
     "qwen3-moe-renormalized": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),
     "qwen3-moe-every-other": ("qwen3_moe", {"decoder_sparse_step": 2, "fused": True}),
     "qwen3-next": ("qwen3_next", {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}),
+    "qwen4-three-streams": ("qwen4", {"hc_count": 3, "hc_lowrank": 21, "hidden_size": 48, "output_gate_type": None}),
+    "qwen4-moe-two-tables": (
+        "qwen4_moe",
+        {
+            "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+            "ple_layer_ids": [1, 3],
+            "ple_embed_dim": 42,
+            "ple_conv_kernel_size": 3,
+            "ngram_size": 4,
+            "norm_topk_prob": False,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "flash-next": (
+        "qwen4_exp_multimodal",
+        {
+            "fused": True,
+            "indexer_budget": 20,
+            "indexer_compress_ratio": 4,
+            "num_experts": 512,
+            "num_experts_per_tok": 10,
+        },
+    ),
     "granite-4-moe": ("granitemoehybrid", {"mamba_n_heads": 2, "mamba_d_state": 48, "shared_intermediate_size": 21}),
     "granite-4-dense-rope": (
         "granitemoehybrid",
@@ -68,7 +91,7 @@ SHAPES = {
     "granite-moe-renamed": ("granitemoe", {"fused": True, "tie_word_embeddings": False, "attention_bias": True}),
 }
 # These would take a GPU long to compile, and run no kernel that the others do not.
-CPU_ONLY_SHAPES = {"mistral", "qwen2", "qwen2-sliding", "gpt-oss"}
+CPU_ONLY_SHAPES = {"mistral", "qwen2", "qwen2-sliding", "gpt-oss", "qwen4-three-streams", "qwen4-moe-two-tables"}
 CPU_ONLY_SHAPES |= {"qwen3-next", "granite-4-dense-rope", "nemotron-h"}
 
 REAL_HEADS = {

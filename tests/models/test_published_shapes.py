@@ -17,9 +17,16 @@ from longstride.checkpoint.source import ModelSource
 from longstride.checkpoint.tensors import TensorEntry
 from longstride.models.registry import find_family
 from longstride.models.unsupported import refuse_unsupported
+from longstride.speculation.drafters.select import DrafterChoice
 from tests.backends import shared_kernels
 
 CONTEXT = 131_072
+FLASH_NEXT_MTP_INPUTS = {
+    "mtp.fc_embedding.weight": ((2560, 2560), "BF16"),
+    "mtp.fc_hidden.weight": ((2560, 2560), "BF16"),
+    "mtp.pre_fc_norm_embedding.weight": ((2560,), "BF16"),
+    "mtp.pre_fc_norm_hidden.weight": ((10_240,), "BF16"),
+}
 GRANITE_NAMES = {
     "experts.gate_up_proj": "input_linear.weight",
     "experts.down_proj": "output_linear.weight",
@@ -38,6 +45,18 @@ def one_tensor_per_expert(name, shape):
     return {f"{experts}.{index}.{part}.weight": part_shape for index in range(num_experts) for part in parts}
 
 
+def flash_next_tensors(name, tensor):
+    """Returns what Flash-Next stores for a tensor. Its MTP layer is shaped like its last layer and output mixer."""
+    stored_name = name.replace("model.", "model.language_model.", 1)
+    if name.endswith("ngram_embedding.weight"):
+        names = [stored_name.replace(".weight", f".shard_{index}.weight") for index in range(128)]
+        return dict.fromkeys(names, ((2_500_012, 160), "BF16"))
+
+    mtp_name = name.replace("model.layers.47.", "mtp.layers.0.").replace("model.hyper_", "mtp.hyper_")
+    names = [stored_name, mtp_name] if mtp_name != name else [stored_name]
+    return dict.fromkeys(names, (tensor.shape, "BF16" if tensor.is_floating_point() else "I64"))
+
+
 def published_tensors(values):
     """Returns each stored tensor's shape and type by its name, which is transformers' except where it is said."""
     settings = {key: value for key, value in copy.deepcopy(values).items() if key != "quantization_config"}
@@ -54,6 +73,8 @@ def published_tensors(values):
             published_name = name.replace("model.", "backbone.") if values["model_type"] == "nemotron_h" else name
             for part_name, shape in one_tensor_per_expert(published_name, tensor.shape).items():
                 tensors[part_name] = (shape, "BF16")
+        elif values["model_type"] == "qwen4_exp_text":
+            tensors |= flash_next_tensors(name, tensor) | FLASH_NEXT_MTP_INPUTS
         elif values["model_type"] == "granitemoehybrid":
             for saved, published in GRANITE_NAMES.items():
                 name = name.replace(saved, published)
@@ -104,6 +125,17 @@ def dry_run(folder, values):
 def test_every_published_tensor_is_used(tmp_path, name, gigabytes):
     model = dry_run(tmp_path, SHAPES[name])
     assert model.builder.loader.nbytes == pytest.approx(gigabytes * 1e9, rel=0.01)
+
+
+def test_flash_next_and_its_mtp_layer_use_every_published_tensor(tmp_path):
+    model = dry_run(tmp_path, SHAPES["Qwen3.8-Flash-Next"])
+    built = DrafterChoice(model.builder.config, "NEXTN", None, None, "auto", mixed=False).build(model)
+    table = model.per_layer_embeddings[1].ngram_table.table
+
+    assert sum(shard.nbytes for shard in table.shards) == pytest.approx(102.4e9, rel=0.01)
+    assert model.builder.loader.nbytes == pytest.approx(251.5e9, rel=0.01)
+    assert built.weight_bytes == pytest.approx(5.2e9, rel=0.01)
+    assert model.cache_spec.token_bytes(torch.bfloat16) == 12 * (2 * 2 * 256 + 128 // 4) * 2
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,8 @@ INACTIVE = {"max_window_layers"}  # without use_sliding_window
 INACTIVE |= {"top_k_experts", "moe_intermediate_size", "vocab_size_per_layer_input"}  # in some Gemma 4 models
 INACTIVE_IN_FAMILY = {
     "qwen3_next": {"intermediate_size"},  # it has no dense layer
+    "qwen4_exp": {"seed", "split_ngram_parts"},  # the checkpoint holds the multipliers and shards that they decide
+    "qwen4_moe": {"seed", "split_ngram_parts", "num_mtp_layers", "mtp_layer_types"},  # the drafter reads the last two
     "granitemoehybrid": {"mamba_expand"},  # mamba_d_head says the same
     # The drafter reads the last, and `refuse_unsupported` checks the window. transformers reads neither of the others.
     "nemotron_h": {"expand", "mamba_proj_bias", "sliding_window", "mtp_layers_block_type"},

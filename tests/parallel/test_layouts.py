@@ -43,6 +43,7 @@ NINE_HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size":
         ("qwen3_5_moe", SHARDABLE_GDN | {"fused": True}, 2, 1, "a2a"),
         ("granitemoe", {}, 2, 2, "a2a"),
         ("qwen3_next", {"linear_num_key_heads": 2, "linear_num_value_heads": 8}, 4, 1, "a2a"),
+        ("qwen4_exp", SHARDABLE_GDN, 4, 1, "a2a"),
         ("granitemoehybrid", {"mamba_proj_bias": True}, 2, 2, "a2a"),
         ("nemotron_h", {}, 4, 1, "a2a"),  # two ranks share each group
         ("nemotron_h", {"mamba_num_heads": 6, "n_groups": 3, "moe_latent_size": 32}, 2, 1, "a2a"),

@@ -25,19 +25,23 @@ void look_up_rows(Worker& worker, const HostTable& table, const std::int32_t* in
   using Storage = typename Dtype::Storage;
   const Size width = table.width;
   const Size num_groups = width / GROUP_SIZE;
-  const auto* values = reinterpret_cast<const Storage*>(table.values);
+  const auto values_of = [&](Size row) {
+    return reinterpret_cast<const Storage*>(table.shards[row / table.rows_per_shard]) +
+           row % table.rows_per_shard * width;
+  };
 
   for (Size i = lookups.begin; i < lookups.end; ++i) {
     const Size row = indices[i];
     if (row < 0 || row >= table.num_rows) return worker.fail("an index is outside its table");
-    request_pages(values + row * width, width * sizeof(Storage));
+    request_pages(values_of(row), width * sizeof(Storage));
     if (table.scales) request_pages(table.scales + row * num_groups, num_groups);
   }
 
   for (Size i = lookups.begin; i < lookups.end; ++i) {
     const Size row = indices[i];
+    const Storage* values = values_of(row);
     fill_row(at(out, i / out.num_heads, i % out.num_heads), width, [&](Size column, Size remaining) {
-      const Storage* from = values + row * width + column;
+      const Storage* from = values + column;
       Storage padded[LANES] = {};
       if (remaining < LANES) {
         __builtin_memcpy(padded, from, remaining * sizeof(Storage));
@@ -59,15 +63,17 @@ void hash_ngrams(Worker& worker, const NgramHash& ngram_hash, const Layout& layo
   parallel_for(worker, *layout.num_tokens, [&](Size token) {
     const std::int32_t* tokens = slot_tokens(layout.sequences, slot_of_token(layout, token));
     std::uint64_t hash = 0;
+    bool has_stopped = false;
     for (Size lag = 0; lag < ngram_hash.max_ngram_size; ++lag) {
       const Size position = layout.positions[token] - lag;
       const Size token_id = position < 0 ? 0 : tokens[position];
       if (token_id < 0 || token_id >= ngram_hash.vocab_size)
         return worker.fail("a token id is outside the n-grams' token map");
 
-      const std::uint64_t mapped_id = position < 0 ? ngram_hash.pad_id : ngram_hash.token_map[token_id];
+      const std::uint64_t mapped_id = position < 0 || has_stopped ? ngram_hash.pad_id : ngram_hash.token_map[token_id];
       hash ^= mapped_id * ngram_hash.multipliers[lag];
       if (lag == 0) continue;
+      has_stopped = ngram_hash.stops_at_pad && Size(mapped_id) == ngram_hash.pad_id;
       for (Size column = (lag - 1) * num_heads; column < lag * num_heads; ++column) {
         at(out, token)[column] = ngram_hash.offsets[column] + hash % ngram_hash.primes[column];
       }
@@ -80,13 +86,13 @@ void host_embedding(Worker& worker, const HostTable& table, const std::int32_t* 
                     const Tensor& out) {
   const Range lookups = worker.static_range(checked_count(worker, num_tokens) * out.num_heads);
   const auto look_up = [&]<class Dtype>(Dtype) { look_up_rows<Dtype>(worker, table, indices, lookups, out); };
-  if (table.scales) return look_up(Float8{});
+  if (table.format == Format::FP8) return look_up(Float8{});
   dispatch_dtype(table.format, look_up);
 }
 
 // `kv` holds a token's key for each stream, and then its one value.
 void engram_gate(Worker& worker, const Tensor& streams, const Tensor& kv, const float* weight, float eps,
-                 const RowCount& num_tokens, const Tensor& out) {
+                 bool add_streams, const RowCount& num_tokens, const Tensor& out) {
   const Size num_streams = streams.num_heads;
   const Size width = streams.width;
   parallel_for(worker, checked_count(worker, num_tokens) * num_streams, [&](Size task) {
@@ -104,7 +110,8 @@ void engram_gate(Worker& worker, const Tensor& streams, const Tensor& kv, const 
 
     const VecF root = sqrt(max(splat(1e-6f), abs(splat(score))));
     const VecF gate = sigmoid(score < 0 ? -root : root);
-    fill_row(at(out, token, stream), width, [&](Size c, Size) { return fma(load(value + c), gate, load(x + c)); });
+    fill_row(at(out, token, stream), width,
+             [&](Size c, Size) { return fma(load(value + c), gate, add_streams ? load(x + c) : VecF{}); });
   });
 }
 

@@ -33,6 +33,7 @@ struct GatedDeltaRule {
   const float* decay_rate;
   const float* dt_bias;
   const RMSNorm& norm;
+  const bool sigmoid_gate;
   const Tensor& out;
 
   // kq_state = kq @ S
@@ -94,13 +95,14 @@ struct GatedDeltaRule {
     }
   }
 
-  // Writes RMSNorm(result) * silu(z).
+  // Writes RMSNorm(result) times the SiLU or the sigmoid of z.
   INLINE void write_gated_output(const float* result, Size token, Size head) const {
     const float inv_rms = inverse_rms(result, v.width, norm.eps);
     const float* gate = at(z, token, head);
     float* to = at(out, token, head);
     for (Size c = 0; c < v.width; c += LANES) {
-      store(to + c, load(result + c) * inv_rms * load(norm.weight + c) * silu(load(gate + c)));
+      const VecF factor = sigmoid_gate ? ISA::sigmoid(load(gate + c)) : silu(load(gate + c));
+      store(to + c, load(result + c) * inv_rms * load(norm.weight + c) * factor);
     }
   }
 
@@ -202,12 +204,12 @@ struct GatedDeltaRule {
 
 void gated_delta_rule(Worker& worker, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& z,
                       const Tensor& a, const Tensor& b, const float* decay_rate, const float* dt_bias,
-                      const RMSNorm& norm, const Tensor& ssm_state, const Tensor& buffered_updates,
+                      const RMSNorm& norm, bool sigmoid_gate, const Tensor& ssm_state, const Tensor& buffered_updates,
                       const Layout& layout, const Tensor& out) {
   const Size max_drafts = buffered_updates.num_heads;
   if (!check_drafts_fit(worker, layout, max_drafts)) return;
 
-  const GatedDeltaRule rule{q, k, v, z, a, b, decay_rate, dt_bias, norm, out};
+  const GatedDeltaRule rule{q, k, v, z, a, b, decay_rate, dt_bias, norm, sigmoid_gate, out};
   auto& scratch = *static_cast<GatedDeltaRule::Scratch*>(worker.thread_scratch(sizeof(GatedDeltaRule::Scratch)));
   const Size num_tasks = *layout.num_rows * v.num_heads;
   const auto state_of = [&](Size task) {

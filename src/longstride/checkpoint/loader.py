@@ -17,7 +17,7 @@ from longstride.checkpoint.formats.safetensors.files import SafetensorsIndex, fi
 from longstride.checkpoint.kv_scales import KVScaleReader
 from longstride.checkpoint.quantization import SUPPORTED_ADVICE, read_quantization
 from longstride.checkpoint.source import ModelSource
-from longstride.checkpoint.tensors import DAMAGE_ADVICE, E8M0_DTYPES, INDEX_DTYPES, Shape
+from longstride.checkpoint.tensors import DAMAGE_ADVICE, E8M0_DTYPES, FLOAT_DTYPES, INDEX_DTYPES, Shape
 from longstride.checkpoint.weights.packer import WeightPacker, WeightPlan
 from longstride.checkpoint.weights.padded_shard import plan_padded_shard
 from longstride.checkpoint.weights.reader import MatrixReader, RowSubsetReader
@@ -265,6 +265,23 @@ class Loader:
         values = checkpoint.map_table(values_name, (num_rows, width), num_used_rows, ("F8_E4M3",))
         scales = checkpoint.map_table(scales_name, (num_rows, width // _TABLE_GROUP_SIZE), num_used_rows, E8M0_DTYPES)
         return HostTable(values, scales)
+
+    def sharded_host_table(self, name: str, num_rows: int, width: int) -> HostTable:
+        """Maps a table that is stored whole, or as `shard_0` and so on. If it is FP8, the caller applies its scale."""
+        checkpoint = self.checkpoint
+        dtypes: tuple[str, ...] = (*FLOAT_DTYPES, "F8_E4M3")
+        first_shard = checkpoint.tensors.entries.get(f"{name}.shard_0.weight")
+        if first_shard is None:
+            return HostTable(checkpoint.map_table(f"{name}.weight", (num_rows, width), num_rows, dtypes))
+
+        rows_per_shard = max(1, math.prod(first_shard.shape) // width)
+        if first_shard.dtype in dtypes:
+            dtypes = (first_shard.dtype,)
+        shards = []
+        for index, start in enumerate(range(0, num_rows, rows_per_shard)):
+            length = min(rows_per_shard, num_rows - start)
+            shards.append(checkpoint.map_table(f"{name}.shard_{index}.weight", (length, width), length, dtypes))
+        return HostTable(tuple(shards))
 
     def kv_scales(self, module: str) -> tuple[float, float] | None:
         """Returns the K and V scales of an attention module, or None if its KV cache is not FP8."""

@@ -167,6 +167,10 @@ class Decoder:
             kernels.soft_cap(logits, self.logit_soft_cap, num_rows)
         return logits
 
+    def write_lm_head_input(self, kernels: Kernels, hidden_states: Tensor, num_rows: Tensor, out: Tensor) -> None:
+        """Writes what `compute_logits` would give the LM head."""
+        kernels.rms_norm(hidden_states, self.norm, num_rows, out)
+
     def forward_layers(self, embeddings: Tensor, ctx: ForwardContext, hook: HiddenStateHook) -> Tensor:
         """Runs every layer, and returns the hidden states that the final norm reads. It may overwrite `embeddings`."""
         contexts: dict[Rope | None, ForwardContext] = {None: ctx}

@@ -28,14 +28,14 @@ def build_moe(config: ModelConfig, loader: Loader, build_gdn: _Factory = GatedDe
     config.expect("mlp_only_layers", [])
     config.expect("decoder_sparse_step", 1)
     config.expect("norm_topk_prob", True)
-    return _build_decoder(config, loader, build_gdn, _build_moe_layer)
+    return _build_decoder(config, loader, build_gdn, build_moe_layer)
 
 
 def _build_decoder(config: ModelConfig, loader: Loader, build_gdn: _Factory, build_mlp: _Factory) -> Decoder:
     config.expect("attn_output_gate", True)
     builder = ModelBuilder(config, loader, norm_offset=1)
     head_dim = builder.read_head_dim("head_dim", 256)
-    layer_types = _read_layer_types(config)
+    layer_types = read_layer_types(config, FULL_ATTENTION)
 
     def build_attention(builder: ModelBuilder, prefix: str) -> Attention:
         return Attention(builder, prefix, head_dim, qk_norm=True, gated=True)
@@ -54,15 +54,20 @@ def _build_decoder(config: ModelConfig, loader: Loader, build_gdn: _Factory, bui
     return Decoder(builder, rope, build_layer, mtp=MtpSpec(build_mtp))
 
 
-def _read_layer_types(config: ModelConfig) -> list[str]:
+def read_layer_types(config: ModelConfig, *attention_types: str) -> list[str]:
+    """Reads whether each layer has linear attention, or one of the other types."""
     num_layers = config.get_size("num_hidden_layers")
     interval = config.get_size("full_attention_interval", 4)
     default = [LINEAR_ATTENTION if (index + 1) % interval else FULL_ATTENTION for index in range(num_layers)]
-    return config.get_layer_types(default, LINEAR_ATTENTION, FULL_ATTENTION)
+    return config.get_layer_types(default, LINEAR_ATTENTION, *attention_types)
 
 
-def _build_moe_layer(builder: ModelBuilder, prefix: str) -> Layer:
+def build_moe_layer(
+    builder: ModelBuilder, prefix: str, norm_name: str = "post_attention_layernorm", *, renormalize: bool = True
+) -> Layer:
     intermediate_size = builder.config.get_size("moe_intermediate_size")
     shared_size = builder.config.get_size("shared_expert_intermediate_size")
-    weights = load_moe_weights(builder, f"{prefix}.mlp", intermediate_size, shared_intermediate_size=shared_size)
-    return MoE(builder, prefix, weights)
+    weights = load_moe_weights(
+        builder, f"{prefix}.mlp", intermediate_size, renormalize=renormalize, shared_intermediate_size=shared_size
+    )
+    return MoE(builder, prefix, weights, norm_name)

@@ -23,6 +23,7 @@ from longstride.models import (
 from longstride.models.decoder import Decoder
 from longstride.models.deepseek import v4, v41
 from longstride.models.gemma4.model import Gemma4
+from longstride.models.qwen4 import model as qwen4
 
 ModelFactory = Callable[[ModelConfig, Loader], Decoder]
 
@@ -39,6 +40,12 @@ FAMILIES: dict[str, ModelFactory] = {
     "Qwen3_5ForConditionalGeneration": qwen3_5.build,
     "Qwen3_5MoeForCausalLM": qwen3_5.build_moe,
     "Qwen3_5MoeForConditionalGeneration": qwen3_5.build_moe,
+    "Qwen4ForCausalLM": qwen4.build,
+    "Qwen4ForConditionalGeneration": qwen4.build,
+    "Qwen4MoeForCausalLM": qwen4.build_moe,
+    "Qwen4MoeForConditionalGeneration": qwen4.build_moe,
+    "Qwen4ExpForCausalLM": qwen4.build_moe,
+    "Qwen4ExpForConditionalGeneration": qwen4.build_moe,
     "GptOssForCausalLM": gpt_oss.build,
     "Gemma4ForCausalLM": Gemma4,
     "Gemma4ForConditionalGeneration": Gemma4,

@@ -264,7 +264,7 @@ class ParallelState:
         hidden_states: Tensor,
         lm_head: Weight,
         num_rows: Tensor,
-        norm: RMSNorm,
+        norm: RMSNorm | None,
         vocab_size: int,
     ) -> Tensor:
         """Runs a sharded LM head, and gathers its logits."""

@@ -33,7 +33,8 @@ def _init_weights(model: DraftModel, target: FrozenTarget) -> None:
 
     # Without random signs, a tied LM head would begin all but certain of each input token, where L1 has no gradient.
     signs = torch.randn(model.hidden_size, generator=generator).sign().to(target.device)
-    model.norm.weight.copy_(target.model.norm.weight * signs / 2)
+    norm_weight = target.model.norm.weight.view(-1, model.hidden_size).mean(0)  # there is one for each residual stream
+    model.norm.weight.copy_(norm_weight * signs / 2)
 
     if recipe.is_dspark:
         nn.init.zeros_(model.confidence_head.proj.get_parameter("bias"))

@@ -106,7 +106,7 @@ class FrozenTarget:
                 out = layer_outputs[self._layer_ids.index(layer)]
                 self.kernels.elementwise(ElementwiseOp.COPY, (get_hidden_states(),), num_tokens, out)
             if layer == self.model.num_layers:
-                self.kernels.rms_norm(get_hidden_states(), self.model.norm, num_tokens, final_output)
+                self.model.write_lm_head_input(self.kernels, get_hidden_states(), num_tokens, final_output)
 
         self.kernels.prepare_metadata(self._layout)
         self.model(self.kernels, self._layout, self._kv_cache, copy_hidden_states)

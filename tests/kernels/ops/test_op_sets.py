@@ -13,6 +13,7 @@ from longstride.kernels.ops.gdn import GdnOps
 from longstride.kernels.ops.hyper_connections import HyperConnectionOps
 from longstride.kernels.ops.lora import LoraOps
 from longstride.kernels.ops.mamba2 import Mamba2Ops
+from longstride.kernels.ops.qwen4 import Qwen4Ops
 from longstride.kernels.reference.core import ReferenceCoreOps
 from longstride.kernels.reference.deepseek_v4 import ReferenceSparseMlaOps
 from longstride.startup.build import build_engine
@@ -21,7 +22,7 @@ from tests.checkpoints import write_checkpoint
 from tests.deepseek import write_deepseek
 from tests.engines import generate, logprob_errors, random_prompt
 
-OP_SETS = [GdnOps, Mamba2Ops, DraftingOps, LoraOps, SparseMlaOps, HyperConnectionOps]
+OP_SETS = [GdnOps, Mamba2Ops, DraftingOps, LoraOps, SparseMlaOps, HyperConnectionOps, Qwen4Ops]
 
 
 class WithoutHyperConnections(ReferenceCoreOps, ReferenceSparseMlaOps):

@@ -21,6 +21,7 @@ from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.ops.hyper_connections import HostTable, HyperConnection, NgramHash
 from longstride.kernels.ops.mamba2 import Mamba2Params
 from longstride.kernels.ops.moe import ExpertShard, MoEWeights, Router, Scoring
+from longstride.kernels.ops.qwen4 import RecentTokens
 from longstride.kernels.weights import RMSNorm, WeightFormat
 from longstride.startup.build import build_engine
 from tests.kernels.harness import dtype_name
@@ -71,6 +72,7 @@ def launch_all(gpu):
     launch_offloading(gpu)
     launch_multimodal(gpu)
     launch_mamba2(gpu)
+    launch_qwen4(gpu)
     launch_lora(gpu)
     launch_permuted_input(gpu)
     launch_sliding_attention(gpu, 16, 2, 512)
@@ -103,6 +105,8 @@ def launch_all_variants(gpu):
     launch_lora(gpu, torch.float32)
     launch_wide_gdn_heads(gpu, head_k_dim=128, head_v_dim=256)
     launch_mamba2(gpu, torch.float32)
+    launch_qwen4(gpu, torch.float32)
+    launch_qwen4(gpu, kv_scales=(1.0, 1.0))
     launch_hyper_connections(gpu, torch.float32, hidden_size=5120)
     launch_sparse_mla(gpu, ratio=0, num_indexer_heads=0)
     launch_sparse_mla(gpu, ratio=4)
@@ -113,6 +117,7 @@ def launch_all_variants(gpu):
     launch_deepseek_gemms(gpu, group_size=32)
 
     start_engine(gpu, "Qwen3.5-9B", drafter="Qwen3.5-9B-DFlash")
+    start_engine(gpu, "Qwen3.8-Flash-Next", speculative_algorithm="NEXTN")
     start_engine(gpu, "SmolLM2-135M", quantization="int4")
     start_engine(gpu, "Qwen3.6-35B-A3B", dtype="float32")
 
@@ -435,3 +440,25 @@ def launch_mamba2(gpu, dtype=torch.bfloat16):
     params = Mamba2Params(per_head, per_head, per_head)
     output = kernels.mamba2_scan(x, b, b, x, x[:, 0], params, ssm_state, buffered_updates, layout)
     kernels.group_rms_norm(output.view(TIER, 8, 512), RMSNorm(torch.empty(4096), EPS), layout.num_tokens)
+
+
+def launch_qwen4(gpu, dtype=torch.bfloat16, kv_scales=None):
+    """Launches Qwen4's own ops at Flash-Next's sizes."""
+    kernels = begin_workload(gpu, f"Qwen4, {dtype_name(dtype)}, KV scales {kv_scales}", dtype)
+    layout = new_layout(kernels)
+    streams = torch.empty(TIER, 4, 2560)
+    norm = RMSNorm(torch.empty(4 * 2560), EPS)
+    gate_logits = torch.empty(TIER, 4, dtype=dtype)
+    _, x = kernels.inject_and_norm(streams, streams[:, 0], gate_logits, norm, layout.num_tokens)
+    kernels.mix_streams(x.view(streams.shape), x.view(streams.shape), layout.num_tokens)
+
+    def recent_tokens(width, dtype):
+        return RecentTokens(torch.empty(TIER, width, dtype=dtype), torch.empty(4, 13, width, dtype=dtype))
+
+    kernels.add_dilated_conv1d(streams, streams, recent_tokens(4 * 2560, dtype), torch.empty(4, 4 * 2560), 3, layout)
+    compressed_k = kernels.new_compressed_kv(4, 4, 128)
+    kernels.store_index_keys(recent_tokens(128, dtype), recent_tokens(64, torch.float32), norm, compressed_k, layout)
+
+    q = torch.empty(TIER, 24, 256, dtype=dtype)
+    kv_cache = kernels.new_kv_cache(4, 2, 256, kv_scales)
+    kernels.block_sparse_attention(q, kv_cache, 0.0625, int32_zeros(TIER, 512), 4, layout, q)

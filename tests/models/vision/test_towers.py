@@ -67,7 +67,7 @@ def errors_of(model, runs):
 
 
 @pytest.mark.parametrize("backend", [*ISAS[:1], TRITON_ON_GPU])
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "glm4v", "idefics3"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen4_exp", "glm4v", "idefics3"])
 def test_float32_matches_with_images_of_odd_sizes_over_two_turns(tmp_path, backend, family):
     model = write_vision_model(tmp_path, family)
     engine = new_engine(tmp_path, backend, chunked_prefill_size=80)

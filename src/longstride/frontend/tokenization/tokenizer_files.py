@@ -88,10 +88,10 @@ def _is_qwen3_5(source: ModelSource) -> bool:
         model_type = source.read_json("config.json").get("model_type")
     except LongstrideError:  # a GGUF file may hold a vocabulary and no model
         return False
-    if model_type in ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"):
+    if model_type in ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4", "qwen4_moe", "qwen4_exp"):
         return True
 
     tokenizer_class = source.read_json("tokenizer_config.json").get("tokenizer_class")
     if tokenizer_class:
         return str(tokenizer_class).startswith("Qwen3_5Tokenizer")
-    return model_type == "qwen3_5_text"
+    return model_type in ("qwen3_5_text", "qwen4_text", "qwen4_moe_text")

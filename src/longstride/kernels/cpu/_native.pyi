@@ -325,10 +325,13 @@ class NgramHash:
         vocab_size: int,
         pad_id: int,
         max_ngram_size: int,
+        stops_at_pad: bool,
     ) -> None: ...
 
 class HostTable:
-    def __init__(self, *, values: int, scales: int, num_rows: int, width: int, format: Format) -> None: ...
+    def __init__(
+        self, *, shards: int, scales: int, num_rows: int, rows_per_shard: int, width: int, format: Format
+    ) -> None: ...
 
 class Isa:
     def __init__(self, name: str, op_table: int) -> None: ...
@@ -443,6 +446,7 @@ class Program:
         decay_rate: int,
         dt_bias: int,
         norm: RMSNorm,
+        sigmoid_gate: bool,
         ssm_state: Tensor,
         buffered_updates: Tensor,
         layout: Layout,
@@ -543,7 +547,51 @@ class Program:
     def hash_ngrams(self, ngram_hash: NgramHash, layout: Layout, out: IndexMatrix) -> None: ...
     def host_embedding(self, table: HostTable, indices: int, num_tokens: RowCount, out: Tensor) -> None: ...
     def engram_gate(
-        self, streams: Tensor, kv: Tensor, weight: int, eps: float, num_tokens: RowCount, out: Tensor
+        self, streams: Tensor, kv: Tensor, weight: int, eps: float, add_streams: bool, num_tokens: RowCount, out: Tensor
+    ) -> None: ...
+    def mix_streams(self, x: Tensor, gate_logits: Tensor, num_tokens: RowCount, out: Tensor) -> None: ...
+    def inject_and_norm(
+        self,
+        streams: Tensor,
+        layer_output: Tensor,
+        gate_logits: Tensor,
+        norm: RMSNorm,
+        num_tokens: RowCount,
+        new_streams: Tensor,
+        out: Tensor,
+    ) -> None: ...
+    def add_dilated_conv1d(
+        self,
+        streams: Tensor,
+        values: Tensor,
+        x: Tensor,
+        weight: int,
+        kernel_size: int,
+        dilation: int,
+        window_cache: Tensor,
+        layout: Layout,
+        out: Tensor,
+    ) -> None: ...
+    def store_index_keys(
+        self,
+        k: Tensor,
+        k_window: Tensor,
+        cos_sin: Tensor,
+        cos_sin_window: Tensor,
+        norm: RMSNorm,
+        compressed_k: CompressedKV,
+        layout: Layout,
+    ) -> None: ...
+    def block_sparse_attention(
+        self,
+        q: Tensor,
+        gate: Tensor,
+        kv_cache: KVCache,
+        scale: float,
+        blocks: IndexMatrix,
+        block_size: int,
+        layout: Layout,
+        out: Tensor,
     ) -> None: ...
 
 class ThreadPool:

@@ -93,7 +93,7 @@ class CpuAttentionOps(CpuBase):
                 k_norm=rec.norm(k_norm, head_dim),
                 v_norm=rec.norm(v_norm, head_dim),
                 cos_sin=rec.tensor(cos_sin, max_tokens, 2, num_freqs),
-                kv_cache=_convert_kv_cache(rec, kv_cache, head_dim, layout),
+                kv_cache=convert_kv_cache(rec, kv_cache, head_dim, layout),
                 layout=rec.layout(layout),
                 out=rec.output(out),
             )
@@ -176,7 +176,7 @@ def _record_attention(
         q=rec.tensor(q, max_tokens, num_heads, head_dim),
         gate=rec.optional_tensor(gate, max_tokens, num_heads, head_dim),
         sinks=rec.optional_address(sinks, torch.float32, num_heads),
-        kv_cache=_convert_kv_cache(rec, kv_cache, head_dim, layout),
+        kv_cache=convert_kv_cache(rec, kv_cache, head_dim, layout),
         scale=scale,
         mask=_native.AttentionMask(causal=mask.causal, sliding_window=mask.sliding_window),
         layout=rec.layout(layout),
@@ -197,7 +197,7 @@ def _values_per_head(isa: _native.Isa, head_dim: int) -> int:
     return _native.KV_PAGE_SIZE * num_panels * isa.panel_width
 
 
-def _convert_kv_cache(rec: Recording, kv_cache: KVCache, head_dim: int, layout: Layout) -> _native.KVCache:
+def convert_kv_cache(rec: Recording, kv_cache: KVCache, head_dim: int, layout: Layout) -> _native.KVCache:
     num_pages = len(kv_cache.keys)
     num_kv_heads = kv_cache.num_kv_heads
     dtype = kv_cache.keys.dtype

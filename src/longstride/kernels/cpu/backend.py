@@ -11,6 +11,7 @@ from longstride.kernels.cpu.lora import CpuLoraOps
 from longstride.kernels.cpu.mamba2 import CpuMamba2Ops
 from longstride.kernels.cpu.moe import CpuMoEOps
 from longstride.kernels.cpu.multimodal import CpuMultimodalOps
+from longstride.kernels.cpu.qwen4 import CpuQwen4Ops
 from longstride.kernels.cpu.sampling import CpuSamplingOps
 from longstride.kernels.cpu.step import CpuStepOps
 
@@ -29,6 +30,7 @@ class CpuKernels(
     CpuLoraOps,
     CpuSparseMlaOps,
     CpuHyperConnectionOps,
+    CpuQwen4Ops,
 ):
     """Implements `Kernels` and every optional op set on the CPU.
 

@@ -44,7 +44,7 @@ class CpuSparseMlaOps(CpuBase, SparseMlaOps):
         with self._record() as rec:
             rec.program.write_window_cache(
                 x=rec.tensor(x, layout.max_tokens, width),
-                window_cache=_convert_window_cache(rec, window_cache, layout, width, lookback=0),
+                window_cache=convert_window_cache(rec, window_cache, layout, width, lookback=0),
                 layout=rec.layout(layout),
             )
 
@@ -67,7 +67,7 @@ class CpuSparseMlaOps(CpuBase, SparseMlaOps):
             out = rec.new_output(layout.max_tokens, head_dim)
             rec.program.compress_kv(
                 x=rec.tensor(x, layout.max_tokens, width),
-                window_cache=_convert_window_cache(rec, window_cache, layout, width, lookback=num_pooled_tokens - 1),
+                window_cache=convert_window_cache(rec, window_cache, layout, width, lookback=num_pooled_tokens - 1),
                 position_bias=rec.tensor(position_bias, ratio, num_values),
                 ratio=ratio,
                 layout=rec.layout(layout),
@@ -94,7 +94,7 @@ class CpuSparseMlaOps(CpuBase, SparseMlaOps):
                 norm=rec.norm(norm, head_dim),
                 inv_freq=rec.address(inv_freq, torch.float32, num_freqs),
                 num_freqs=num_freqs,
-                compressed_kv=_convert_compressed_kv(rec, compressed_kv, layout, head_dim),
+                compressed_kv=convert_compressed_kv(rec, compressed_kv, layout, head_dim),
                 layout=rec.layout(layout),
             )
 
@@ -139,7 +139,7 @@ class CpuSparseMlaOps(CpuBase, SparseMlaOps):
                 q=rec.tensor(q, max_tokens, num_heads, head_dim),
                 head_weights=rec.tensor(head_weights, max_tokens, num_heads),
                 cos_sin=_convert_cos_sin(rec, cos_sin, max_tokens, head_dim),
-                compressed_k=_convert_compressed_kv(rec, compressed_k, layout, head_dim),
+                compressed_k=convert_compressed_kv(rec, compressed_k, layout, head_dim),
                 candidates=native_candidates,
                 layout=rec.layout(layout),
                 out=rec.index_matrix(topk_indices, *topk_indices.shape),
@@ -218,7 +218,7 @@ def _record_attention(
 
     native_compressed_kv = _NO_COMPRESSED_KV
     if compressed_kv is not None:
-        native_compressed_kv = _convert_compressed_kv(rec, compressed_kv, layout, head_dim)
+        native_compressed_kv = convert_compressed_kv(rec, compressed_kv, layout, head_dim)
     native_indices = NO_INDICES
     if topk_indices is not None:
         native_indices = rec.index_matrix(topk_indices, max_tokens, topk_indices.shape[-1])
@@ -255,7 +255,7 @@ def _convert_cos_sin(rec: Recording, cos_sin: Tensor, max_tokens: int, head_dim:
     return rec.tensor(cos_sin, max_tokens, 2, num_freqs)
 
 
-def _convert_window_cache(rec: Recording, cache: Tensor, layout: Layout, width: int, lookback: int) -> _native.Tensor:
+def convert_window_cache(rec: Recording, cache: Tensor, layout: Layout, width: int, lookback: int) -> _native.Tensor:
     """Converts a window cache from which the op reads up to `lookback` tokens before a row."""
     num_slots = max(len(cache), layout.sequences.num_slots)
     capacity = max(cache.shape[1], lookback, 1)
@@ -266,13 +266,13 @@ def _convert_window(rec: Recording, window: SlidingWindow, layout: Layout, head_
     require(window.size > 0, "a sliding window that holds a token")
     lookback = window.size if window.bidirectional else window.size - 1  # a causal window counts the token itself
     return _native.SlidingWindow(
-        cache=_convert_window_cache(rec, window.cache, layout, head_dim, lookback),
+        cache=convert_window_cache(rec, window.cache, layout, head_dim, lookback),
         size=window.size,
         bidirectional=window.bidirectional,
     )
 
 
-def _convert_compressed_kv(rec: Recording, cache: CompressedKV, layout: Layout, head_dim: int) -> _native.CompressedKV:
+def convert_compressed_kv(rec: Recording, cache: CompressedKV, layout: Layout, head_dim: int) -> _native.CompressedKV:
     num_pages = len(cache.data)
     dtype = cache.data.dtype
     require(num_pages > 0 and cache.ratio > 0 and dtype in _CACHE_FORMATS, "a compressed KV from new_compressed_kv")

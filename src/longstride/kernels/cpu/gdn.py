@@ -69,6 +69,7 @@ class CpuGdnOps(CpuBase, GdnOps):
                 decay_rate=rec.address(params.decay_rate, torch.float32, num_v_heads),
                 dt_bias=rec.address(params.dt_bias, torch.float32, num_v_heads),
                 norm=rec.norm(params.norm, head_v_dim),
+                sigmoid_gate=params.sigmoid_gate,
                 ssm_state=rec.tensor(ssm_state.flatten(2), num_slots, num_v_heads, head_k_dim * head_v_dim),
                 buffered_updates=rec.tensor(buffered_updates, num_slots, max_drafts, update_width),
                 layout=rec.layout(layout),

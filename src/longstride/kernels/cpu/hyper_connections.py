@@ -18,7 +18,7 @@ class CpuHyperConnectionOps(CpuBase, HyperConnectionOps):
         with self._record() as rec:
             out = rec.new_output(max_tokens, width)
             rec.program.mhc_reduce(
-                streams=_convert_streams(rec, streams),
+                streams=convert_streams(rec, streams),
                 pre_gates=rec.tensor(pre_gates, max_tokens, num_streams),
                 num_tokens=rec.row_count(num_tokens, max_tokens),
                 out=rec.output(out),
@@ -37,7 +37,7 @@ class CpuHyperConnectionOps(CpuBase, HyperConnectionOps):
             out = rec.new_output(max_tokens, width)
             gates = rec.new_output(max_tokens, len(connection.weight))
             rec.program.mhc_pre(
-                streams=_convert_streams(rec, streams),
+                streams=convert_streams(rec, streams),
                 connection=_convert_connection(rec, connection, num_streams, width),
                 pre_gates=rec.optional_tensor(pre_gates, max_tokens, num_streams),
                 num_tokens=rec.row_count(num_tokens, max_tokens),
@@ -51,7 +51,7 @@ class CpuHyperConnectionOps(CpuBase, HyperConnectionOps):
         with self._record() as rec:
             out = rec.new_output(max_tokens, num_streams, width)
             rec.program.mhc_post(
-                streams=_convert_streams(rec, streams),
+                streams=convert_streams(rec, streams),
                 layer_output=rec.tensor(layer_output, max_tokens, width),
                 gates=rec.tensor(gates, max_tokens, _count_all_gates(num_streams)),
                 num_tokens=rec.row_count(num_tokens, max_tokens),
@@ -73,7 +73,7 @@ class CpuHyperConnectionOps(CpuBase, HyperConnectionOps):
 
     def host_embedding(self, table: HostTable, indices: Tensor, num_tokens: Tensor) -> Tensor:
         max_tokens, num_columns = indices.shape
-        width = table.values.shape[1]
+        width = table.shards[0].shape[1]
         with self._record() as rec:
             out = rec.new_output(max_tokens, num_columns, width)
             rec.program.host_embedding(
@@ -84,15 +84,18 @@ class CpuHyperConnectionOps(CpuBase, HyperConnectionOps):
             )
         return out.flatten(1)
 
-    def engram_gate(self, streams: Tensor, kv: Tensor, weight: Tensor, eps: float, num_tokens: Tensor) -> Tensor:
+    def engram_gate(
+        self, streams: Tensor, kv: Tensor, weight: Tensor, eps: float, num_tokens: Tensor, *, add_streams: bool = True
+    ) -> Tensor:
         max_tokens, num_streams, width = streams.shape
         with self._record() as rec:
             out = rec.new_output(max_tokens, num_streams, width)
             rec.program.engram_gate(
-                streams=_convert_streams(rec, streams),
+                streams=convert_streams(rec, streams),
                 kv=rec.tensor(kv, max_tokens, num_streams + 1, width),
                 weight=rec.address(weight, torch.float32, num_streams, width),
                 eps=eps,
+                add_streams=add_streams,
                 num_tokens=rec.row_count(num_tokens, max_tokens),
                 out=rec.output(out),
             )
@@ -104,7 +107,7 @@ def _count_all_gates(num_streams: int) -> int:
     return 2 * num_streams + num_streams**2
 
 
-def _convert_streams(rec: Recording, streams: Tensor) -> _native.Tensor:
+def convert_streams(rec: Recording, streams: Tensor) -> _native.Tensor:
     max_tokens, num_streams, width = streams.shape
     require(0 < num_streams <= _native.MAX_MHC_STREAMS, f"one to {_native.MAX_MHC_STREAMS} residual streams")
     require(width > 0 and width % DIM_MULTIPLE == 0, f"residual streams whose width is a multiple of {DIM_MULTIPLE}")
@@ -147,26 +150,29 @@ def _convert_ngram_hash(rec: Recording, ngram_hash: NgramHash) -> _native.NgramH
         vocab_size=vocab_size,
         pad_id=ngram_hash.pad_id,
         max_ngram_size=max_ngram_size,
+        stops_at_pad=ngram_hash.stops_at_pad,
     )
 
 
 def _convert_table(rec: Recording, table: HostTable) -> _native.HostTable:
-    num_rows, width = table.values.shape
-    dtype = table.values.dtype
+    shards = table.shards
+    rows_per_shard, width = shards[0].shape
+    dtype = shards[0].dtype
+    is_fp8 = dtype == torch.float8_e4m3fn
     if table.scales is None:
-        require(dtype in FLOAT_FORMATS, "a table of float32, bfloat16 or float16, or one with scales")
-        format = FLOAT_FORMATS[dtype]
+        require(is_fp8 or dtype in FLOAT_FORMATS, "a table of float32, bfloat16, float16 or e4m3")
     else:
-        require(
-            dtype == torch.float8_e4m3fn and width % GROUP_SIZE == 0,
-            f"a table with scales to be e4m3 in groups of {GROUP_SIZE}",
-        )
-        format = _native.Format.FP8
+        require(is_fp8 and width % GROUP_SIZE == 0, f"a table with scales to be e4m3 in groups of {GROUP_SIZE}")
+    require(0 < len(shards[-1]) <= rows_per_shard, "a table whose last shard has rows, but no more than the others")
 
+    addresses = [rec.address(shard, dtype, rows_per_shard, width) for shard in shards[:-1]]
+    addresses.append(rec.address(shards[-1], dtype, len(shards[-1]), width))
+    num_rows = sum(len(shard) for shard in shards)
     return _native.HostTable(
-        values=rec.address(table.values, dtype, num_rows, width),
+        shards=rec.address(torch.tensor(addresses), torch.int64, len(shards)),
         scales=rec.optional_address(table.scales, torch.uint8, num_rows, width // GROUP_SIZE),
         num_rows=num_rows,
+        rows_per_shard=rows_per_shard,
         width=width,
-        format=format,
+        format=_native.Format.FP8 if is_fp8 else FLOAT_FORMATS[dtype],
     )

@@ -101,7 +101,8 @@ class SparseMlaOps(Kernels):
     def prepare_queries(self, q: Tensor, norm_eps: float | None, cos_sin: Tensor, num_tokens: Tensor) -> Queries:
         """Applies RoPE to [tokens, heads, head_dim], and with `norm_eps` first an RMSNorm without a weight.
 
-        By default that is left to the one op that takes the result, which may overwrite it.
+        By default that is left to the one op that takes the result, which may overwrite it. Contiguous queries that
+        need neither may skip this op, if the one that takes them gets a `cos_sin` of no frequencies.
         """
         return Queries(q, norm_eps)
 

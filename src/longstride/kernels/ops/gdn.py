@@ -17,6 +17,7 @@ class GdnParams:
     decay_rate: Tensor  # float32 [num_v_heads]: exp(A_log)
     dt_bias: Tensor  # float32 [num_v_heads]
     norm: RMSNorm  # over one value head
+    sigmoid_gate: bool = False  # whether sigmoid(z) gates the output, in place of silu(z)
 
 
 class GdnOps(RecurrentOps):

@@ -61,7 +61,7 @@ class NgramHash:
 
         offsets[c] + (the xor over i <= 1 + c // num_heads of id(i) * multipliers[i]) % primes[c]
 
-    No product reaches 2^63.
+    No product reaches 2^63. With `stops_at_pad`, an earlier token whose mapped id is `pad_id` counts as the start.
     """
 
     token_map: Tensor  # int32 [vocab_size]: each token's id in the compressed vocabulary
@@ -69,14 +69,22 @@ class NgramHash:
     multipliers: Tensor  # int64 [max_ngram_size]
     primes: Tensor  # int32 [(max_ngram_size - 1) * num_heads]
     offsets: Tensor  # int32, shaped like `primes`
+    stops_at_pad: bool = False
 
 
 @dataclass(frozen=True)
 class HostTable:
-    """A contiguous embedding table in host memory. It may be a mapped file of any size: only used rows are touched."""
+    """An embedding table in host memory. It may be mapped files of any size: only used rows are touched.
 
-    values: Tensor  # [rows, width]: float32, bfloat16 or float16, or e4m3 if there are scales
-    scales: Tensor | None = None  # uint8 [rows, width / 32]: a byte b means 2^(b - 127)
+    Its values are one contiguous tensor, or several *shards* of consecutive rows. Only the last shard may be shorter.
+    """
+
+    values: Tensor | tuple[Tensor, ...]  # [rows, width]: float32, bfloat16, float16 or e4m3
+    scales: Tensor | None = None  # of e4m3 values, uint8 [rows, width / 32]: a byte b means 2^(b - 127)
+
+    @property
+    def shards(self) -> tuple[Tensor, ...]:
+        return self.values if isinstance(self.values, tuple) else (self.values,)
 
 
 class HyperConnectionOps(Kernels):
@@ -123,7 +131,9 @@ class HyperConnectionOps(Kernels):
         """Concatenates the table's rows at contiguous int32 `indices` [tokens, columns], in the activations' type."""
 
     @abstractmethod
-    def engram_gate(self, streams: Tensor, kv: Tensor, weight: Tensor, eps: float, num_tokens: Tensor) -> Tensor:
+    def engram_gate(
+        self, streams: Tensor, kv: Tensor, weight: Tensor, eps: float, num_tokens: Tensor, *, add_streams: bool = True
+    ) -> Tensor:
         """Returns new streams. Each has the value added, gated by how well the stream matches its own key.
 
         `kv` is [tokens, num_streams + 1, hidden_size] of the activations' type: the keys, then the value. `weight` is
@@ -131,4 +141,6 @@ class HyperConnectionOps(Kernels):
 
             score = sum(stream * key * weight) / sqrt(hidden_size)
             gate = sigmoid(sign(score) * sqrt(max(|score|, 1e-6)))
+
+        Without `add_streams` it returns the gated values alone.
         """

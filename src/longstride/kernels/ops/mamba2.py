@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
+from longstride.kernels.ops.group_norm import GroupNormOps
 from longstride.kernels.ops.recurrent import RecurrentOps
-from longstride.kernels.weights import RMSNorm
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Mamba2Params:
     skip: Tensor  # D
 
 
-class Mamba2Ops(RecurrentOps):
+class Mamba2Ops(RecurrentOps, GroupNormOps):
     """A back end that can run Mamba-2 layers."""
 
     @abstractmethod
@@ -44,11 +44,4 @@ class Mamba2Ops(RecurrentOps):
             step = softplus(dt + dt_bias)
             S = exp(-decay_rate * step) * S + outer(b, step * x)
             output = (c @ S + skip * x) * silu(z)
-        """
-
-    @abstractmethod
-    def group_rms_norm(self, x: Tensor, norm: RMSNorm, num_tokens: Tensor) -> Tensor:
-        """Normalizes each group of float32 [tokens, groups, group_size] alone: [tokens, groups * group_size].
-
-        The norm's weight covers all groups, and 16 divides `group_size`.
         """

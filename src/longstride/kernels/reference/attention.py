@@ -66,8 +66,8 @@ def attend(
         if mask.sliding_window:
             k_positions = k_positions[k_positions > row.position - mask.sliding_window]
         slot_mapping = compute_slot_mapping(sequences, row.slot, k_positions, kv_cache.page_table)
-        k = _read_pages(kv_cache.keys, slot_mapping, num_heads) * k_scale
-        v = _read_pages(kv_cache.values, slot_mapping, num_heads) * v_scale
+        k = read_pages(kv_cache.keys, slot_mapping, num_heads) * k_scale
+        v = read_pages(kv_cache.values, slot_mapping, num_heads) * v_scale
 
         scores = torch.einsum("qhd,khd->hqk", q[tokens], k) * scale
         distance = q_positions[:, None] - k_positions
@@ -92,7 +92,7 @@ def apply_output_gate(output: Tensor, gate: Tensor | None) -> Tensor:
     return output.flatten(1)
 
 
-def _read_pages(pages: Tensor, slot_mapping: Tensor, num_heads: int) -> Tensor:
+def read_pages(pages: Tensor, slot_mapping: Tensor, num_heads: int) -> Tensor:
     """Returns keys or values in float32, with each KV head repeated for the query heads that read it."""
     x = pages.flatten(0, 1)[slot_mapping].float()
     num_kv_heads = x.shape[1]

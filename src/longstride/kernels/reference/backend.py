@@ -8,6 +8,7 @@ from longstride.kernels.reference.hyper_connections import ReferenceHyperConnect
 from longstride.kernels.reference.lora import ReferenceLoraOps
 from longstride.kernels.reference.mamba2 import ReferenceMamba2Ops
 from longstride.kernels.reference.multimodal import ReferenceMultimodalOps
+from longstride.kernels.reference.qwen4 import ReferenceQwen4Ops
 from longstride.kernels.reference.sharded_sampling import ReferenceShardedSamplingOps
 
 
@@ -21,5 +22,6 @@ class ReferenceKernels(
     ReferenceShardedSamplingOps,
     ReferenceSparseMlaOps,
     ReferenceHyperConnectionOps,
+    ReferenceQwen4Ops,
 ):
     """Computes in float32 with PyTorch's sums, so unlike other back ends its last bits may vary with the batch."""

@@ -35,7 +35,7 @@ class ReferenceSparseMlaOps(SparseMlaOps):
 
     def write_window_cache(self, x: Tensor, window_cache: Tensor, layout: Layout) -> None:
         length = window_cache.shape[1]
-        for token in _iterate_tokens(layout):
+        for token in iterate_tokens(layout):
             window_cache[token.row.slot, token.position % length] = x[token.step_index]
 
     def compress_kv(
@@ -45,18 +45,18 @@ class ReferenceSparseMlaOps(SparseMlaOps):
         overlaps = num_values > head_dim
         output = torch.zeros(len(x), head_dim)
 
-        for token in _iterate_tokens(layout):
+        for token in iterate_tokens(layout):
             end = token.position + 1
             if end % ratio:
                 continue
 
-            own_group = _read_window(x, window_cache, token, range(end - ratio, end))
+            own_group = read_window(x, window_cache, token, range(end - ratio, end))
             values, scores = own_group.chunk(2, dim=1)
             values = values[:, -head_dim:]
             scores = (scores + position_bias)[:, -head_dim:]
 
             if overlaps and end > ratio:
-                previous_group = _read_window(x, window_cache, token, range(end - 2 * ratio, end - ratio))
+                previous_group = read_window(x, window_cache, token, range(end - 2 * ratio, end - ratio))
                 previous_values, previous_scores = previous_group.chunk(2, dim=1)
                 previous_scores = previous_scores + position_bias
                 values = torch.cat([values, previous_values[:, :head_dim]])
@@ -69,7 +69,7 @@ class ReferenceSparseMlaOps(SparseMlaOps):
         self, x: Tensor, norm: RMSNorm, inv_freq: Tensor, compressed_kv: CompressedKV, layout: Layout
     ) -> None:
         ratio = compressed_kv.ratio
-        for token in _iterate_tokens(layout):
+        for token in iterate_tokens(layout):
             end = token.position + 1
             if end % ratio:
                 continue
@@ -82,7 +82,7 @@ class ReferenceSparseMlaOps(SparseMlaOps):
             entry = _apply_rope(rms_norm(x[token.step_index], norm), angles.cos(), angles.sin())
             if compressed_kv.scale is not None:
                 entry = (entry / compressed_kv.scale).clamp(-FP8_MAX, FP8_MAX)
-            pages, offsets = _locate_entries(compressed_kv, layout, token, entries)
+            pages, offsets = locate_entries(compressed_kv, layout, token, entries)
             compressed_kv.data[pages[-1], offsets[-1]] = entry.to(compressed_kv.data.dtype)
 
     def indexer_top_k(
@@ -103,7 +103,7 @@ class ReferenceSparseMlaOps(SparseMlaOps):
         if candidates and candidates.indices is None:
             chosen_blocks = _new_lists(len(q), candidates.num_blocks, keeps_scores=keeps_scores)
 
-        for token in _iterate_tokens(layout):
+        for token in iterate_tokens(layout):
             index = token.step_index
             entries = _visible_entries(compressed_k, layout, token)
             indices = torch.arange(len(entries))
@@ -188,9 +188,9 @@ def _attend(
 
     output = torch.zeros(q.shape)
     lse = torch.zeros(q.shape[:2])
-    for token in _iterate_tokens(layout):
+    for token in iterate_tokens(layout):
         index = token.step_index
-        latents = _read_window(kv, window.cache, token, _window_positions(window, token))
+        latents = read_window(kv, window.cache, token, _window_positions(window, token))
         sink_scores = sinks[:, None]
         if compressed_kv:
             if token.position % sequences.dcp_size != sequences.dcp_rank:
@@ -209,7 +209,7 @@ def _attend(
     return output, lse
 
 
-def _iterate_tokens(layout: Layout) -> Iterator[_Token]:
+def iterate_tokens(layout: Layout) -> Iterator[_Token]:
     for row, tokens in iterate_rows(layout):
         for offset in range(row.length):
             yield _Token(row, tokens.start + offset, row.position + offset)
@@ -225,7 +225,7 @@ def _window_positions(window: SlidingWindow, token: _Token) -> range:
     return range(max(0, start), end)
 
 
-def _read_window(x: Tensor, window_cache: Tensor, token: _Token, positions: range) -> Tensor:
+def read_window(x: Tensor, window_cache: Tensor, token: _Token, positions: range) -> Tensor:
     """Returns the vectors at these positions: from `x` inside the token's row, and from the window cache before it."""
     vectors = []
     for position in positions:
@@ -243,7 +243,7 @@ def _visible_entries(compressed_kv: CompressedKV, layout: Layout, token: _Token)
     return entries[entries // compressed_kv.interleave % sequences.dcp_size == sequences.dcp_rank]
 
 
-def _locate_entries(
+def locate_entries(
     compressed_kv: CompressedKV, layout: Layout, token: _Token, entries: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Returns each entry's page, and its offset in that page."""
@@ -258,7 +258,7 @@ def _locate_entries(
 
 
 def _read_entries(compressed_kv: CompressedKV, layout: Layout, token: _Token, entries: Tensor) -> Tensor:
-    pages, offsets = _locate_entries(compressed_kv, layout, token, entries)
+    pages, offsets = locate_entries(compressed_kv, layout, token, entries)
     return compressed_kv.data[pages, offsets].float() * (compressed_kv.scale or 1)
 
 

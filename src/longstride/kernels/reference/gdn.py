@@ -55,7 +55,8 @@ class ReferenceGdnOps(GdnOps):
             return beta * (v[token] - read_state(state, k[token]))
 
         output = scan(q, k, decay, compute_delta, ssm_state, buffered_updates, layout)
-        return (rms_norm(output, params.norm) * F.silu(z)).flatten(1)
+        gate = z.sigmoid() if params.sigmoid_gate else F.silu(z)
+        return (rms_norm(output, params.norm) * gate).flatten(1)
 
 
 def _l2_norm(x: Tensor) -> Tensor:

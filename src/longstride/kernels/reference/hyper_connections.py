@@ -49,6 +49,9 @@ class ReferenceHyperConnectionOps(HyperConnectionOps):
             token_ids = layout.sequences.tokens[row.slot, : row.position + row.length]
             mapped_ids = torch.cat([padding, ngram_hash.token_map[token_ids]])
             newest_first = mapped_ids[row.position :].unfold(0, max_ngram_size, 1).flip(1)
+            if ngram_hash.stops_at_pad:
+                earlier_ids = newest_first[:, 1:]
+                earlier_ids[(earlier_ids == ngram_hash.pad_id).cumsum(1) > 0] = ngram_hash.pad_id
 
             # After the running xor, column n - 1 is the hash of the n-gram.
             hashes = newest_first * ngram_hash.multipliers
@@ -61,13 +64,19 @@ class ReferenceHyperConnectionOps(HyperConnectionOps):
 
     def host_embedding(self, table: HostTable, indices: Tensor, num_tokens: Tensor) -> Tensor:
         indices = zero_padding(indices, num_tokens)
-        embeddings = table.values[indices].float()
+        rows_per_shard, width = table.shards[0].shape
+        embeddings = torch.zeros(*indices.shape, width)
+        for number, shard in enumerate(table.shards):
+            is_in_shard = indices // rows_per_shard == number
+            embeddings[is_in_shard] = shard[indices[is_in_shard] % rows_per_shard].float()
         if table.scales is not None:
             scales = torch.exp2(table.scales[indices].float() - E8M0_BIAS)
             embeddings *= scales.repeat_interleave(32, dim=2)
         return embeddings.flatten(1)
 
-    def engram_gate(self, streams: Tensor, kv: Tensor, weight: Tensor, eps: float, num_tokens: Tensor) -> Tensor:
+    def engram_gate(
+        self, streams: Tensor, kv: Tensor, weight: Tensor, eps: float, num_tokens: Tensor, *, add_streams: bool = True
+    ) -> Tensor:
         hidden_size = streams.shape[2]
         q = unweighted_rms_norm(streams, eps)
         k = unweighted_rms_norm(kv[:, :-1], eps)
@@ -75,7 +84,8 @@ class ReferenceHyperConnectionOps(HyperConnectionOps):
 
         scores: Tensor = (q * k * weight).sum(2, keepdim=True) / hidden_size**0.5
         signed_root = scores.abs().clamp_min(1e-6).sqrt().copysign(scores)
-        return streams + signed_root.sigmoid() * v
+        gated_values = signed_root.sigmoid() * v
+        return streams + gated_values if add_streams else gated_values
 
 
 def _split_gates(gates: Tensor, num_streams: int) -> tuple[Tensor, ...]:

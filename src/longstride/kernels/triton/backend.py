@@ -11,6 +11,7 @@ from longstride.kernels.triton.mamba2.ops import TritonMamba2Ops
 from longstride.kernels.triton.metadata import TritonMetadataOps
 from longstride.kernels.triton.moe.ops import TritonMoEOps
 from longstride.kernels.triton.multimodal import TritonMultimodalOps
+from longstride.kernels.triton.qwen4.ops import TritonQwen4Ops
 from longstride.kernels.triton.sampling.ops import TritonSamplingOps
 from longstride.kernels.triton.vision import TritonVisionOps
 
@@ -30,6 +31,7 @@ class TritonKernels(
     TritonVisionOps,
     TritonSparseMlaOps,
     TritonHyperConnectionOps,
+    TritonQwen4Ops,
 ):
     """Implements `Kernels` and every optional op set on a GPU."""
 

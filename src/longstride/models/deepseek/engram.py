@@ -1,9 +1,7 @@
 """Engram: a token's last few ids are hashed into large host tables, whose rows are gated into the residual streams."""
 
-import math
-from collections.abc import Iterator
 from functools import lru_cache
-from itertools import accumulate, count, islice
+from itertools import accumulate, islice
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +15,13 @@ from longstride.kernels.ops.hyper_connections import HyperConnectionOps, NgramHa
 from longstride.models.deepseek.config import read_num_streams
 from longstride.models.layers.base import ForwardContext
 from longstride.models.layers.builder import ModelBuilder
+from longstride.models.layers.ngram_table import MAX_INT64, NgramTable, primes_from
 
 _MULTIPLIER_SEED_STEP = 10007
-_MAX_INT64 = 2**63 - 1
 
 
 class Engram:
-    """One layer's n-gram memory. It needs no cache, as a token's history is its slot's tokens. Every rank runs it all.
+    """One layer's n-gram memory. Every rank runs it all.
 
     The hash reaches only the first `num_used_rows` of the table's `num_rows`.
     """
@@ -35,9 +33,9 @@ class Engram:
         hidden_size = builder.hidden_size
         num_streams = read_num_streams(builder.config)
         head_dim = builder.config.get_size("engram_head_dim", multiple_of=16)
-        self.ngram_hash = ngram_hash
         self.eps = builder.eps
-        self.table = loader.host_table(f"{prefix}.embed", num_rows, head_dim, num_used_rows)
+        table = loader.host_table(f"{prefix}.embed", num_rows, head_dim, num_used_rows)
+        self.ngram_table = NgramTable(ngram_hash, table)
 
         # It gives a key for each stream, and one value.
         num_columns = len(ngram_hash.primes)
@@ -47,14 +45,8 @@ class Engram:
         k_weight = loader.float_tensor(f"{prefix}.k_weight", num_streams, hidden_size)
         self.qk_weight = q_weight * k_weight
 
-    def look_up(self, ctx: ForwardContext) -> Tensor:
-        """Returns each token's rows of the table. They depend on token ids alone, so it can run before any layer."""
-        ops = ctx.kernels.require(HyperConnectionOps)
-        indices = ops.hash_ngrams(self.ngram_hash, ctx.layout)
-        return ops.host_embedding(self.table, indices, ctx.num_tokens)
-
     def __call__(self, streams: Tensor, embeddings: Tensor, ctx: ForwardContext) -> Tensor:
-        """Returns the streams with the `embeddings` from `look_up` gated into them."""
+        """Returns the streams with the `embeddings` from `ngram_table` gated into them."""
         ops = ctx.kernels.require(HyperConnectionOps)
         max_tokens, _, hidden_size = streams.shape
         kv = ops.linear(embeddings, self.kv_proj, ctx.num_tokens)
@@ -83,7 +75,7 @@ def load_engrams(builder: ModelBuilder) -> dict[int, Engram]:
     token_map = token_map.to(device, torch.int32)
 
     # Each column of each layer has a part of its table whose size is a prime that no other column has.
-    unused_primes = _primes_from(loader.hash_table_size(config.get_size("engram_vocab_size")))
+    unused_primes = primes_from(loader.hash_table_size(config.get_size("engram_vocab_size")))
     engrams = {}
     for layer_index, num_rows in zip(layer_indices, table_sizes, strict=True):
         primes = list(islice(unused_primes, num_columns))
@@ -114,16 +106,9 @@ def _read_table_sizes(config: ModelConfig, num_tables: int, num_columns: int) ->
 def _draw_multipliers(layer_index: int, max_ngram_size: int, num_ids: int) -> Tensor:
     """Draws odd multipliers whose product with any id fits int64. The published tables depend on these very draws."""
     generator = np.random.default_rng(_MULTIPLIER_SEED_STEP * layer_index)
-    bound = max(1, _MAX_INT64 // num_ids // 2)
+    bound = max(1, MAX_INT64 // num_ids // 2)
     halves = generator.integers(0, bound, max_ngram_size)
     return torch.from_numpy(2 * halves + 1)
-
-
-def _primes_from(start: int) -> Iterator[int]:
-    for number in count(max(start, 2)):
-        divisors = range(2, math.isqrt(number) + 1)
-        if all(number % divisor for divisor in divisors):
-            yield number
 
 
 def _read_token_map(config: ModelConfig, num_ids: int) -> Tensor:

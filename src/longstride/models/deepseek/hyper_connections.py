@@ -87,7 +87,7 @@ class HyperConnectedLayers:
         max_tokens = len(embeddings)
 
         # The host looks these up first, while a GPU has nothing to wait for.
-        engram_embeddings = {index: engram.look_up(ctx) for index, engram in self.engrams.items()}
+        engram_embeddings = {index: engram.ngram_table.look_up(ctx) for index, engram in self.engrams.items()}
 
         mean_gates = self.mean_gates.expand(max_tokens, -1)
         residual = _Residual(

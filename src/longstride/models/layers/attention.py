@@ -197,7 +197,7 @@ class ContextKV:
             projections |= layer.kv_projections
         self.kv_proj = MergedLinear(builder, projections, bias=layers[0].qkv_bias)
 
-    def store(self, hidden_states: Tensor, norm: RMSNorm, ctx: ForwardContext) -> None:
+    def store(self, hidden_states: Tensor, norm: RMSNorm | None, ctx: ForwardContext) -> None:
         outputs = self.kv_proj(hidden_states, ctx, norm)
         for layer, k, v in zip(self.layers, outputs[::2], outputs[1::2], strict=True):
             layer.store_kv(k, v, ctx)

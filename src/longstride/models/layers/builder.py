@@ -34,12 +34,13 @@ class ModelBuilder:
         self.lora_targets: list[LoraTarget] = []  # each `Linear` adds its own
         self.routers: list[Router] = []  # of the MoE layers, in order; a layer's own copy shares the `log`
         self.hidden_size = config.get_size("hidden_size")
+        self.residual_size = self.hidden_size  # the channels that a sublayer's norm covers
         self.eps = config.get_float("rms_norm_eps", default_eps)
         self._norm_offset = norm_offset
 
     def load_norm(self, prefix: str, size: int | None = None) -> RMSNorm:
-        """Loads an RMSNorm over `size` channels, by default hidden_size."""
-        weight = self.loader.float_tensor(f"{prefix}.weight", size or self.hidden_size)
+        """Loads an RMSNorm over `size` channels, by default residual_size."""
+        weight = self.loader.float_tensor(f"{prefix}.weight", size or self.residual_size)
         return RMSNorm(weight + self._norm_offset, self.eps)
 
     def unweighted_norm(self, size: int) -> RMSNorm:

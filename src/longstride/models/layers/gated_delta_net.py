@@ -18,7 +18,15 @@ class GatedDeltaNet(Layer):
     `by_key_head` is as in `GdnInputProjection`.
     """
 
-    def __init__(self, builder: ModelBuilder, prefix: str, *, by_key_head: bool = False) -> None:
+    def __init__(
+        self,
+        builder: ModelBuilder,
+        prefix: str,
+        *,
+        by_key_head: bool = False,
+        sigmoid_gate: bool = False,
+        norm_name: str = "input_layernorm",
+    ) -> None:
         config = builder.config
         loader = builder.loader
         loader.kernels.require(GdnOps)
@@ -35,7 +43,7 @@ class GatedDeltaNet(Layer):
         v_channels = v_heads.scaled(self.head_v_dim)
         self.qkv_sizes = [k_channels.size, k_channels.size, v_channels.size]
 
-        self.norm = builder.load_norm(f"{prefix}.input_layernorm")
+        self.norm = builder.load_norm(f"{prefix}.{norm_name}")
         shards = GdnShards(k_heads, v_heads, k_channels, v_channels)
         self.in_proj = GdnInputProjection(builder, name, shards, by_key_head=by_key_head)
         self.conv1d = CausalConv1d(builder, f"{name}.conv1d", shards.qkv_channels)
@@ -44,7 +52,7 @@ class GatedDeltaNet(Layer):
         dt_bias = loader.float_tensor(f"{name}.dt_bias", v_heads)
         # This norm scales by its plain weight, even in a family whose other norms scale by 1 + weight.
         output_norm = RMSNorm(loader.float_tensor(f"{name}.norm.weight", self.head_v_dim), builder.eps)
-        self.params = GdnParams(decay_rate, dt_bias, output_norm)
+        self.params = GdnParams(decay_rate, dt_bias, output_norm, sigmoid_gate)
         self.out_proj = RowParallelLinear(builder, f"{name}.out_proj", v_channels)
         self.ssm_cache = SsmCache(builder, k_heads.size, v_heads.size, self.head_k_dim, self.head_v_dim)
 

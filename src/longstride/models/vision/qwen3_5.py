@@ -1,4 +1,4 @@
-"""The vision tower of Qwen3.5 and Qwen3.6, which takes an image of any shape."""
+"""The vision tower of Qwen3.5, Qwen3.6 and Qwen4, which takes an image of any shape."""
 
 from torch import Tensor
 

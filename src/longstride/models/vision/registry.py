@@ -14,6 +14,9 @@ TowerFactory = Callable[[ModelConfig, TowerLoader], VisionTower]
 TOWERS: dict[str, TowerFactory] = {
     "Qwen3_5ForConditionalGeneration": Qwen35Tower,
     "Qwen3_5MoeForConditionalGeneration": Qwen35Tower,
+    "Qwen4ForConditionalGeneration": Qwen35Tower,
+    "Qwen4MoeForConditionalGeneration": Qwen35Tower,
+    "Qwen4ExpForConditionalGeneration": Qwen35Tower,
     "Glm4vForConditionalGeneration": Glm4vTower,
     "Idefics3ForConditionalGeneration": Idefics3Tower,
 }

@@ -12,9 +12,10 @@ from longstride.kernels.layout import ImageBuffers, Layout
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.ops.multimodal import MultimodalOps
-from longstride.models.decoder import HF_DECODER_NAMES, Decoder
+from longstride.models.decoder import HF_DECODER_NAMES, Decoder, MtpSpec
 from longstride.models.layers.attention import ContextKV
 from longstride.models.layers.base import ForwardContext
+from longstride.models.layers.builder import ModelBuilder
 from longstride.speculation.drafters.base import (
     NO_PROPOSAL,
     Drafter,
@@ -54,26 +55,32 @@ class MtpDrafter(Drafter):
         builder.cache_spec = self.cache_spec
         target_root = target.embedding_name.partition(".")[0]
         loader.checkpoint.skip(f"{target_root}.", HF_DECODER_NAMES.head, ".rotary_emb.")
+        self._load_layer(builder, spec)
+        self.lm_head = target.lm_head
 
+    def _load_layer(self, builder: ModelBuilder, spec: MtpSpec) -> None:
         self.embedding_norm = builder.load_norm(spec.embedding_norm)
         self.hidden_norm = builder.load_norm(spec.hidden_norm)
-        self.fc = loader.linear({spec.fc: builder.hidden_size}, 2 * builder.hidden_size)
+        self.fc = builder.loader.linear({spec.fc: builder.hidden_size}, 2 * builder.hidden_size)
         self.attention, self.feed_forward = spec.build_sublayers(builder)
         self.context_kv = ContextKV(builder, [self.attention])
         self.norm = builder.load_norm(spec.norm)
-        self.lm_head = target.lm_head
 
     def new_proposer(self) -> Proposer:
         return _propose
 
     def allocate(self, kernels: Kernels, max_tokens: int) -> None:
-        hidden_size = self.target.builder.hidden_size
+        width = self.target.builder.residual_size
         device = kernels.device
         # After the final norm: the target's during its step, and the layer's own during the draft step.
-        self.hidden_states = torch.empty(max_tokens, hidden_size, dtype=torch.float32, device=device)
+        self.hidden_states = torch.empty(max_tokens, width, dtype=torch.float32, device=device)
         # The layer's input for each token of the target's step, since any of them may precede an anchor.
-        self.layer_inputs = torch.empty(max_tokens, hidden_size, dtype=torch.float32, device=device)
-        self.fc_inputs = torch.empty(max_tokens, 2 * hidden_size, dtype=kernels.activation_dtype, device=device)
+        self.layer_inputs = torch.empty(max_tokens, width, dtype=torch.float32, device=device)
+        self._allocate_fc_buffer(kernels, max_tokens)
+
+    def _allocate_fc_buffer(self, kernels: Kernels, max_tokens: int) -> None:
+        width = 2 * self.target.builder.hidden_size
+        self.fc_inputs = torch.empty(max_tokens, width, dtype=kernels.activation_dtype, device=kernels.device)
 
     def on_hidden_state(self, layer: int, get_hidden_states: Callable[[], Tensor], ctx: ForwardContext) -> None:
         if layer == self.target.num_layers:
@@ -83,7 +90,7 @@ class MtpDrafter(Drafter):
     def write_kv_cache(self, kernels: Kernels, layout: Layout, cache: Cache) -> None:
         inputs = self._layer_input(layout.next_token_ids, layout.num_tokens, layout.images)
         ctx = self.target.rope.forward_context(kernels, layout, cache)
-        self.context_kv.store(inputs, self.attention.norm, ctx)
+        self._store_kv(inputs, ctx)
         self.ops.elementwise(ElementwiseOp.COPY, (inputs,), layout.num_tokens, self.layer_inputs[: len(inputs)])
 
     def build_draft_step(self, step: DraftStep) -> Callable[[], None]:
@@ -112,16 +119,22 @@ class MtpDrafter(Drafter):
         return run
 
     def _layer_input(self, token_ids: Tensor, num_tokens: Tensor, images: ImageBuffers | None = None) -> Tensor:
-        """Projects each token's embedding together with the hidden state before it."""
-        fc_inputs = self.fc_inputs[: len(token_ids)]
-        embedding_half, hidden_half = fc_inputs.chunk(2, dim=1)
         embeddings = self.parallel.vocab_parallel_embed(self.ops, self.target.embedding, token_ids, num_tokens)
         if images:
             ops = self.ops.require(MultimodalOps)
             ops.overlay_embeddings(embeddings, images.overlay, images.next_indices, num_tokens)
+        return self._project(embeddings, num_tokens)
+
+    def _project(self, embeddings: Tensor, num_tokens: Tensor) -> Tensor:
+        """Projects each token's embedding together with the hidden state before it."""
+        fc_inputs = self.fc_inputs[: len(embeddings)]
+        embedding_half, hidden_half = fc_inputs.chunk(2, dim=1)
         self.ops.rms_norm(embeddings, self.embedding_norm, num_tokens, embedding_half)
-        self.ops.rms_norm(self.hidden_states[: len(token_ids)], self.hidden_norm, num_tokens, hidden_half)
+        self.ops.rms_norm(self.hidden_states[: len(embeddings)], self.hidden_norm, num_tokens, hidden_half)
         return self.ops.linear(fc_inputs, self.fc, num_tokens, out_dtype=torch.float32)
+
+    def _store_kv(self, inputs: Tensor, ctx: ForwardContext) -> None:
+        self.context_kv.store(inputs, self.attention.norm, ctx)
 
     def _forward(self, residual: Tensor, ctx: ForwardContext, num_tokens: Tensor) -> Tensor:
         """Runs the layer and returns its logits. Its hidden states are kept for the next draft token."""

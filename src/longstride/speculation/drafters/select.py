@@ -14,6 +14,7 @@ from longstride.config.speculative import DraftQuantization
 from longstride.errors import LongstrideError
 from longstride.kernels.weights import Weight
 from longstride.models.decoder import Decoder
+from longstride.models.qwen4.model import Qwen4Decoder
 from longstride.speculation.drafters.base import Drafter
 from longstride.speculation.drafters.block_config import read_block_config
 from longstride.speculation.drafters.deepseek import BLOCK_SIZE_KEY, DeepSeekDSparkDrafter
@@ -24,6 +25,7 @@ from longstride.speculation.drafters.dspark import DSparkDrafter
 from longstride.speculation.drafters.mixed import MixedDrafter
 from longstride.speculation.drafters.mtp import MtpDrafter
 from longstride.speculation.drafters.ngram import NgramDrafter
+from longstride.speculation.drafters.qwen4_mtp import Qwen4MtpDrafter
 
 log = logging.getLogger("longstride")
 
@@ -150,7 +152,8 @@ class DrafterChoice:
     def _build_from_target(self, target: Decoder, loader: Loader) -> Drafter:
         """Builds the draft model in the target's own checkpoint. Under "auto", n-gram drafts replace a missing one."""
         use_dspark = self._target_has_dspark and self._algorithm != "NEXTN"
-        drafter_class = DeepSeekDSparkDrafter if use_dspark else MtpDrafter
+        mtp_class = Qwen4MtpDrafter if isinstance(target, Qwen4Decoder) else MtpDrafter
+        drafter_class = DeepSeekDSparkDrafter if use_dspark else mtp_class
         marker_tensor = DeepSeekDSparkDrafter.marker_tensor if use_dspark else _mtp_marker_tensor(target)
         is_stored = marker_tensor is not None and loader.checkpoint.has(marker_tensor)
         if self._algorithm == "NGRAM" or (self._algorithm == "auto" and not is_stored):

@@ -97,7 +97,7 @@ def flash_attention(
         offs_v = offs_n[:, None] * kv.HEAD_DIM + offs_dv
         is_written = offs_n[:, None] < end_key - start_n
 
-        k = _load_kv(kv.k_ptr + block_offset + offs_k, is_written & (offs_d < kv.HEAD_DIM), q.dtype)
+        k = load_kv(kv.k_ptr + block_offset + offs_k, is_written & (offs_d < kv.HEAD_DIM), q.dtype)
         scores = dot(q, tl.trans(k))
         is_visible = _is_visible(q_positions, start_n, offs_n, end_key, attention_mask)
         scores = tl.where(is_visible, scores * qk_scale, -float("inf"))
@@ -105,7 +105,7 @@ def flash_attention(
         new_max = tl.maximum(running_max, tl.max(scores, 1))
         p = tl.exp2(scores - new_max[:, None])
         rescale = tl.exp2(running_max - new_max)
-        v = _load_kv(kv.v_ptr + block_offset + offs_v, is_written & (offs_dv < kv.HEAD_DIM), q.dtype)
+        v = load_kv(kv.v_ptr + block_offset + offs_v, is_written & (offs_dv < kv.HEAD_DIM), q.dtype)
         acc = dot(round_to(p, v.dtype), v, acc * rescale[:, None])
         running_sum = running_sum * rescale + tl.sum(p, 1)
         running_max = new_max
@@ -144,7 +144,7 @@ def _is_visible(q_positions, start_n, offs_n, end_key, attention_mask):
 
 
 @device_function
-def _load_kv(ptrs, mask, dtype: tl.constexpr):
+def load_kv(ptrs, mask, dtype: tl.constexpr):
     """Loads a tile of keys or values as `dtype`. Those of an FP8 cache are converted, but not scaled."""
     tile = tl.load(ptrs, mask, 0.0)
     if tile.dtype != dtype:

@@ -32,6 +32,7 @@ def hash_ngrams(gpu: Gpu, ngram_hash: NgramHash, layout: Layout) -> Tensor:
         work_lists(layout).tokens,
         MAX_NGRAM_SIZE=len(ngram_hash.multipliers),
         NUM_HASHES=num_hashes,
+        STOPS_AT_PAD=ngram_hash.stops_at_pad,
         BLOCK_T=block_t,
         BLOCK_H=triton.next_power_of_2(num_hashes),
     )
@@ -51,6 +52,7 @@ def hash_ngrams_kernel(
     work_list,
     MAX_NGRAM_SIZE: tl.constexpr,
     NUM_HASHES: tl.constexpr,
+    STOPS_AT_PAD: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_H: tl.constexpr,
 ):
@@ -63,13 +65,16 @@ def hash_ngrams_kernel(
     pdl_begin()
 
     hashes = tl.full((BLOCK_T, BLOCK_H), 0, tl.int64)
+    exists = is_token
     for distance in tl.static_range(MAX_NGRAM_SIZE):
-        exists = is_token & (span.position >= distance)
+        exists = exists & (span.position >= distance)
         token_id = tl.load(tokens_ptr + span.slot.to(tl.int64) * max_model_len + span.position - distance, exists, 0)
         mapped_id = tl.where(exists, tl.load(token_map_ptr + token_id), pad_id)
         term = mapped_id.to(tl.int64) * tl.load(multipliers_ptr + distance)
         is_in_ngram = distance <= 1 + offs_h // HASHES_PER_SIZE
         hashes ^= tl.where(is_in_ngram, term, 0)
+        if STOPS_AT_PAD and distance > 0:
+            exists = exists & (mapped_id != pad_id)
 
     is_hash = offs_h < NUM_HASHES
     buckets = hashes % tl.load(primes_ptr + offs_h, is_hash, 1)
@@ -77,7 +82,9 @@ def hash_ngrams_kernel(
     tl.store(out_ptr + token * NUM_HASHES + offs_h, indices, is_token & is_hash)
 
 
-def engram_gate(gpu: Gpu, streams: Tensor, kv: Tensor, weight: Tensor, eps: float, num_tokens: Tensor) -> Tensor:
+def engram_gate(
+    gpu: Gpu, streams: Tensor, kv: Tensor, weight: Tensor, eps: float, num_tokens: Tensor, *, add_streams: bool
+) -> Tensor:
     """Returns the streams, each with the value added as far as the stream agrees with its own key."""
     max_tokens, num_streams, hidden_size = streams.shape
     out = streams.new_empty(streams.shape)
@@ -93,6 +100,7 @@ def engram_gate(gpu: Gpu, streams: Tensor, kv: Tensor, weight: Tensor, eps: floa
         float(eps),
         out,
         num_tokens,
+        ADD_STREAMS=add_streams,
         NUM_STREAMS=num_streams,
         HIDDEN_SIZE=hidden_size,
         BLOCK_M=block_m,
@@ -110,6 +118,7 @@ def engram_gate_kernel(
     eps,
     out_ptr,
     num_tokens_ptr,
+    ADD_STREAMS: tl.constexpr,
     NUM_STREAMS: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -133,4 +142,4 @@ def engram_gate_kernel(
 
     out_ptrs = out_ptr + offs_m.to(tl.int64) * HIDDEN_SIZE + offs_d
     gate = sigmoid(tl.where(score < 0, -root, root))
-    tl.store(out_ptrs, x + gate * v, mask)
+    tl.store(out_ptrs, x + gate * v if ADD_STREAMS else gate * v, mask)

@@ -133,5 +133,7 @@ class TritonHyperConnectionOps(TritonBase, HyperConnectionOps):
     def hash_ngrams(self, ngram_hash: NgramHash, layout: Layout) -> Tensor:
         return hash_ngrams(self.gpu, ngram_hash, layout)
 
-    def engram_gate(self, streams: Tensor, kv: Tensor, weight: Tensor, eps: float, num_tokens: Tensor) -> Tensor:
-        return engram_gate(self.gpu, streams, kv, weight, eps, num_tokens)
+    def engram_gate(
+        self, streams: Tensor, kv: Tensor, weight: Tensor, eps: float, num_tokens: Tensor, *, add_streams: bool = True
+    ) -> Tensor:
+        return engram_gate(self.gpu, streams, kv, weight, eps, num_tokens, add_streams=add_streams)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.primitives import device_function, pdl_begin
+from longstride.kernels.triton.primitives import device_function, pdl_begin, to_float32
 from longstride.kernels.triton.tensors import ensure_aligned
 from longstride.kernels.triton.work_lists import load_num_spans, load_span, work_lists
 
@@ -46,6 +46,15 @@ def recent_token_ptr(recent, slot, row_first_token, row_position, position):
     token = row_first_token + position - row_position
     step_ptr = recent.step_ptr + token.to(tl.int64) * recent.step_stride
     return tl.where(position >= row_position, step_ptr, _cached_token_ptr(recent, slot, position))
+
+
+@device_function
+def load_recent_token(recent, span, offset_in_row, distance, offs_d, mask):
+    """Loads in float32 the vector that lies `distance` positions before a span, or zeros if there is none."""
+    position = span.position - distance
+    row_first_token = span.first_token - offset_in_row
+    ptr = recent_token_ptr(recent, span.slot, row_first_token, span.position - offset_in_row, position)
+    return to_float32(tl.load(ptr + offs_d, mask & (position >= 0), 0.0))
 
 
 @device_function

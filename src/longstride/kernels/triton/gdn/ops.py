@@ -53,5 +53,5 @@ class TritonGdnOps(TritonBase, GdnOps):
         chunk_size = self.gdn_chunk_size
         prefill_out = chunk_gated_delta_rule(self.gpu, inputs, shape, ssm_state, layout, chunk_size)
         return recurrent_gated_delta_rule(
-            self.gpu, inputs, shape, z, params.norm, ssm_state, buffered_updates, prefill_out, layout, chunk_size
+            self.gpu, inputs, shape, z, params, ssm_state, buffered_updates, prefill_out, layout, chunk_size
         )

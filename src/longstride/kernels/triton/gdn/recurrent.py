@@ -20,6 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
+from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.triton.gdn.inputs import GdnInputs, GdnShape, compute_gates, inverse_l2_norm, load_gate_input
 from longstride.kernels.triton.gdn.ssm_state import load_ssm_state, store_ssm_state
 from longstride.kernels.triton.launch import Gpu
@@ -33,6 +34,7 @@ from longstride.kernels.triton.primitives import (
     pdl_wait,
     prefetch_l2,
     round_to,
+    sigmoid,
     silu,
     store_rounded,
     to_float32,
@@ -48,7 +50,6 @@ from longstride.kernels.triton.work_lists import (
     load_span,
     work_lists,
 )
-from longstride.kernels.weights import RMSNorm
 
 STATE_WRITE_INTERVAL = tl.constexpr(16)
 _LOG_DECAY_WORDS = tl.constexpr(4)  # one float32, padded to 16 bytes
@@ -61,6 +62,7 @@ class _GatedNormArg(NamedTuple):
     weight_ptr: Tensor
     eps: float
     out_ptr: Tensor
+    SIGMOID_GATE: tl.constexpr
 
 
 def buffered_update_words(head_k_dim: int, head_v_dim: int, dtype: torch.dtype) -> int:
@@ -74,7 +76,7 @@ def recurrent_gated_delta_rule(
     inputs: GdnInputs,
     shape: GdnShape,
     z: Tensor,
-    norm: RMSNorm,
+    params: GdnParams,
     ssm_state: Tensor,
     buffered_updates: Tensor,
     prefill_out: Tensor,
@@ -102,7 +104,7 @@ def recurrent_gated_delta_rule(
         buffered_updates,
         buffered_updates.view(z.dtype),
         prefill_out,
-        _GatedNormArg(heads_arg(z), norm.weight, norm.eps, out),
+        _GatedNormArg(heads_arg(z), params.norm.weight, params.norm.eps, out, tl.constexpr(params.sigmoid_gate)),
         lists.decode_rows,
         lists.prefill_chunks,
         **shape.kernel_constants(),
@@ -226,7 +228,7 @@ def gdn_recurrent_kernel(
             updates, out = _solve_interval(rounded_state, q, k, v, updates, g, beta, k_scale, new_start, new_end)
             out *= inverse_l2_norm(q)[:, None] * HEAD_K_DIM**-0.5
             offs_out = (token[:, None].to(tl.int64) * NUM_V_HEADS + head) * HEAD_V_DIM + offs_v
-            _store_gated_rms_norm(norm.out_ptr + offs_out, out, z, norm_weight, norm.eps, new_v_mask, HEAD_V_DIM)
+            _store_gated_rms_norm(norm.out_ptr + offs_out, out, z, norm_weight, norm, new_v_mask, HEAD_V_DIM)
 
             # Buffer the new tokens, unless the stored state will include them.
             tl.debug_barrier()  # they overwrite the buffered updates of earlier intervals
@@ -309,11 +311,12 @@ def _normalize_prefill_chunks(
         out = tl.load(prefill_out_ptr + offs_out, mask, 0.0)
         z = tl.load(head_ptr(norm.z, token, head) + offs_v, mask, 0.0)
         norm_weight = tl.load(norm.weight_ptr + offs_v, offs_v < HEAD_V_DIM)
-        _store_gated_rms_norm(norm.out_ptr + offs_out, out, z, norm_weight, norm.eps, mask, HEAD_V_DIM)
+        _store_gated_rms_norm(norm.out_ptr + offs_out, out, z, norm_weight, norm, mask, HEAD_V_DIM)
 
 
 @device_function
-def _store_gated_rms_norm(out_ptrs, x, z, weight, eps, mask, HEAD_V_DIM: tl.constexpr):
-    normalized = x * inverse_rms(x, HEAD_V_DIM, eps)
-    gate = silu(to_float32(z)) * weight
+def _store_gated_rms_norm(out_ptrs, x, z, weight, norm, mask, HEAD_V_DIM: tl.constexpr):
+    normalized = x * inverse_rms(x, HEAD_V_DIM, norm.eps)
+    z = to_float32(z)
+    gate = (sigmoid(z) if norm.SIGMOID_GATE else silu(z)) * weight
     store_rounded(out_ptrs, normalized * gate, mask)

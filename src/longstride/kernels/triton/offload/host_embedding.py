@@ -35,15 +35,19 @@ def host_embedding(
 ) -> Tensor:
     """Returns, for each token, the table's rows at its `indices`, side by side."""
     M, rows_per_token = indices.shape
-    width = rows_per_token * table.values.shape[1]
+    width = rows_per_token * table.shards[0].shape[1]
     out = empty_aligned(M, width, dtype, indices.device)
 
-    parts = [table.values] if table.scales is None else [table.values.view(torch.uint8), table.scales]
+    is_fp8 = table.shards[0].dtype == torch.float8_e4m3fn
+    values = [shard.view(torch.uint8) if is_fp8 else shard for shard in table.shards]
+    parts = [values] if table.scales is None else [values, [table.scales]]
     index_spec = BufferSpec(rows_per_token, torch.int32)
-    part_specs = [BufferSpec(rows_per_token * part.shape[1], part.dtype) for part in parts]
+    part_specs = [BufferSpec(rows_per_token * part[0].shape[1], part[0].dtype) for part in parts]
     host_num_tokens, host_indices, *gathered = callbacks.buffers(M, index_spec, *part_specs)
     gathers = [
-        Gather(table=_as_byte_rows(part, len(part)), out=_as_byte_rows(buffer, M * rows_per_token))
+        Gather(
+            shards=[_as_byte_rows(shard, len(shard)) for shard in part], out=_as_byte_rows(buffer, M * rows_per_token)
+        )
         for part, buffer in zip(parts, gathered, strict=True)
     ]
 
@@ -75,8 +79,20 @@ def _as_byte_rows(x: Tensor, num_rows: int) -> NDArray[np.uint8]:
 class Gather(NamedTuple):
     """A table's values or scales, and the buffer that chosen rows of them are copied to."""
 
-    table: NDArray[np.uint8]
+    shards: Sequence[NDArray[np.uint8]]
     out: NDArray[np.uint8]
+
+    def copy(self, rows: NDArray[np.int32], start: int) -> None:
+        """Copies these rows of the table to the buffer, from its row `start` on."""
+        out = self.out[start : start + len(rows)]
+        if len(self.shards) == 1:
+            self.shards[0].take(rows, axis=0, out=out, mode="clip")  # the default mode copies twice
+            return
+
+        shard_numbers, rows_in_shard = np.divmod(rows, len(self.shards[0]))
+        for number in set(shard_numbers.tolist()):
+            [places] = (shard_numbers == number).nonzero()
+            out[places] = self.shards[number].take(rows_in_shard[places], axis=0, mode="clip")
 
 
 class RowGatherer:
@@ -91,8 +107,8 @@ class RowGatherer:
         faults_before = _num_major_page_faults()
 
         def gather_range(start: int, end: int) -> None:
-            for table, out in gathers:
-                table.take(rows[start:end], axis=0, out=out[start:end], mode="clip")  # the default mode copies twice
+            for gather in gathers:
+                gather.copy(rows[start:end], start)
 
         min_rows_per_thread = 1 if self._is_cold else _MIN_ROWS_PER_THREAD
         num_threads = min(_NUM_THREADS, len(rows) // min_rows_per_thread)
@@ -126,7 +142,7 @@ def host_embedding_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
 ):
-    """Converts the gathered rows to the activations' type. With scales they are FP8, and otherwise floats."""
+    """Converts the gathered rows to the activations' type. Bytes are FP8, and only they may have scales."""
     NUM_GROUPS: tl.constexpr = WIDTH // _TABLE_GROUP_SIZE
     pdl_begin()
     offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None, None]
@@ -136,11 +152,13 @@ def host_embedding_kernel(
     mask = is_real & (offs_n < WIDTH)
 
     values = load_from_host(values_ptr + offs_m * WIDTH + offs_n, mask)
-    if scales_ptr is None:
-        values = to_float32(values)
+    if values.dtype == tl.uint8:  # noqa: SIM108
+        values = from_fp8(values, tl.float32)
     else:
+        values = to_float32(values)
+    if scales_ptr is not None:
         scales = load_from_host(scales_ptr + offs_m * NUM_GROUPS + offs_group, is_real & (offs_group < NUM_GROUPS))
-        values = from_fp8(values, tl.float32) * _from_e8m0(scales)
+        values *= _from_e8m0(scales)
     store_rounded(out_ptr + offs_m * stride_om + offs_n, values, mask)
 
 

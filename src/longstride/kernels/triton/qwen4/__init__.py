@@ -1,0 +1,1 @@
+"""Kernels for Qwen4: gated residual streams, the PLE convolution and sparse attention."""
