@@ -51,7 +51,7 @@ def add_routes(
 def _describe_load(stats: Stats, info: EngineInfo, recent: Activity) -> Json:
     """Capacities and the hit rate are means over the replicas.
 
-    `gen_throughput` is left out. smg takes it for a server's speed, and so sends ever less to one that has had little.
+    `gen_throughput` is left out. Ours is a mean over idle time too, and smg spreads requests less evenly with it.
     """
     kv_cache_tokens = info.kv_cache_tokens // info.dp_size
     max_running_requests = info.max_running_requests // info.dp_size
