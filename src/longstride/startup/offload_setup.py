@@ -18,6 +18,7 @@ from longstride.errors import LongstrideError, format_bytes
 from longstride.parallel.ranks import RankCoordinator
 from longstride.platform.cores import count_usable_cores
 from longstride.platform.memory import host_memory
+from longstride.platform.replica import this_replica
 from longstride.platform.user_cache import private_folder
 from longstride.startup.capacity_plan import Notice
 from longstride.startup.fingerprint import digest
@@ -119,7 +120,7 @@ def _open_disk_cache(
 
     num_local_ranks = ranks.placement.local_world_size
     max_bytes = options.disk_cache_bytes or _default_disk_bytes(cache_dir)
-    files = CacheFiles(cache_dir, fingerprint, max_bytes, num_local_ranks)
+    files = CacheFiles(cache_dir, fingerprint, max_bytes, num_local_ranks * this_replica().dp_size)
     num_readers = max(1, min(MAX_READERS, count_usable_cores() // num_local_ranks))
     return DiskCache(files, copier, num_readers, has_failed=lambda: ranks.failure is not None)
 
