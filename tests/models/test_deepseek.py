@@ -238,7 +238,8 @@ def test_engram_tables_stay_in_their_file(tmp_path):
 
     assert len(engrams) == 2
     for engram in engrams.values():
-        for tensor in (engram.table.values, engram.table.scales):
+        table = engram.ngram_table.table
+        for tensor in (table.values, table.scales):
             assert any(tensor.data_ptr() in mapping for mapping in mappings)
 
 

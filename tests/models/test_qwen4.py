@@ -2,11 +2,13 @@
 
 import shutil
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.models.qwen4_exp import modeling_qwen4_exp as modeling
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
@@ -87,6 +89,19 @@ def test_experts_on_the_host_and_ends_of_text_match_transformers(flash_next, bac
     options = {"max_running_requests": 1, "chunked_prefill_size": 16, "context_length": 17, "enforce_eager": True}
     engine = new_engine(folder, backend, cpu_moe_layers=1 if ISAS else 0, **options)
     [run] = generate(engine, [(prompt, replace(WITH_LOGPROBS, max_tokens=2))])
+    assert logprob_errors(model, *run).max() < FLOAT32_TOLERANCE
+
+
+@cpu
+def test_flash_nexts_own_head_sizes_and_budget_match_if_the_earliest_block_wins_a_tie(tmp_path, backend, monkeypatch):
+    """With four index heads, one score in 16 is exactly 0."""
+    monkeypatch.setattr(modeling, "select_topk_indices", partial(modeling.select_topk_indices, deterministic=True))
+    attention = {"head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 4096}
+    indexer = {"indexer_n_heads": 4, "indexer_head_dim": 128, "indexer_budget": 2048, "indexer_compress_ratio": 4}
+    model = write_checkpoint(tmp_path, "qwen4_exp", **attention, **indexer)
+
+    [run] = generate(new_engine(tmp_path, backend), [(random_prompt(2400), WITH_LOGPROBS)])
+
     assert logprob_errors(model, *run).max() < FLOAT32_TOLERANCE
 
 
