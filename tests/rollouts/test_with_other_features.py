@@ -14,7 +14,7 @@ from tests.rollouts.test_weight_updates import SMALL, control, retrain
 PARAMS = SamplingParams(seed=1, max_tokens=40, ignore_eos=True, logprobs=1, temperature=0)
 
 
-@pytest.mark.parametrize("family", ["gemma4", "gemma4_moe", "granitemoehybrid", "qwen3_next", "mistral"])
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_moe", "granitemoehybrid", "qwen3_next", "qwen4"])
 def test_adapters_and_scores_outlast_an_update_and_a_sleep(tmp_path, family):
     write_checkpoint(tmp_path / "old", family)
     new = retrain(tmp_path / "old", tmp_path / "new")
