@@ -225,7 +225,7 @@ def test_host_and_disk_caches_and_restarts_change_no_bit(folders, tmp_path, monk
     solo_engine = new_engine(folders[family], backend, in_flight=1, disable_radix_cache=True, **MODEL)
     solo_runs = random_jobs(rng, solo_engine, 16)
 
-    monkeypatch.setattr(offload_setup, "MIN_GPU_PAGES", 1)
+    monkeypatch.setattr(offload_setup, "MIN_GPU_TOKENS", 1)
     for copier in (CpuCopier, GpuCopier):
         for method in ("copy_in", "copy_out"):
             monkeypatch.setattr(copier, method, delayed(getattr(copier, method), random.Random(0)))

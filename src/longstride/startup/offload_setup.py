@@ -28,7 +28,7 @@ MAX_HOST_FRACTION = 0.8
 MIN_FREE_FRACTION = 0.125  # the host cache stops growing while less than this much of that memory is left
 DEFAULT_DISK_BYTES = 100 * 2**30
 MAX_READERS = 8
-MIN_GPU_PAGES = 4  # a GPU computes fewer pages sooner than it loads them
+MIN_GPU_TOKENS = 256  # a GPU computes fewer sooner than it loads them
 
 
 def check_cache_dir(options: EngineOptions) -> Path | None:
@@ -75,7 +75,7 @@ def start_offload(
     plan = OffloadPlan(
         host=layout,
         has_free_memory=partial(_has_free_memory, int(free_bytes * MIN_FREE_FRACTION), num_local_ranks),
-        min_pages=MIN_GPU_PAGES if is_on_gpu else 1,
+        min_pages=math.ceil(MIN_GPU_TOKENS / runner.capacity.page_size) if is_on_gpu else 1,
         has_page_bytes=copier.page_bytes > 0,
     )
     return Transfers(plan, TransferWorker(copier, host, disk), runner.broadcast, ranks)
