@@ -421,14 +421,14 @@ def test_after_an_exception_at_any_line_a_retry_equals_a_cold_run(folder, monkey
 def test_non_finite_logits_raise_an_error_that_does_not_blame_the_request(llm, monkeypatch):
     expected = llm.generate("the", SEEDED)
     bias_and_bitmask = engine_of(llm).runner.bias_and_bitmask
-    stage = bias_and_bitmask.stage
+    stage = bias_and_bitmask.stage_biases
 
     def stage_nan_biases(*arguments):
         stage(*arguments)
         bias_and_bitmask.tables.biases.fill_(float("nan"))
 
     with monkeypatch.context() as patch:
-        patch.setattr(bias_and_bitmask, "stage", stage_nan_biases)
+        patch.setattr(bias_and_bitmask, "stage_biases", stage_nan_biases)
         with pytest.raises(LongstrideError, match="finite") as raised:
             llm.generate(["the", "the"], [replace(SEEDED, logit_bias={5: 1}), SEEDED])
 

@@ -38,7 +38,7 @@ sys.exit(main(["serve", "--lora-init-without-apply"]))
         ("serve m --port http", "--port"),
         ("serve m --dtype int3", "one of auto, bfloat16"),
         ("generate m text --top-p 3", "--top-p must be a number from 0 to 1"),
-        ("serve m --dp 2", "--dp 2 is not supported: ranks work together only by"),
+        ("serve m --pp 2", "--pp 2 is not supported"),
         ("serve m --tp 6 --dcp-size 4", "--dcp-size 4 does not divide --tp-size 6; use --dcp-size 1 or 2 or 3 or 6"),
         ("serve m --speculative-algorithm EAGLE3", "only DFlash and DSpark"),
         ("serve m --quantization bitsandbytes", "one of int8"),

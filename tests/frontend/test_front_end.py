@@ -251,7 +251,7 @@ def test_under_sentencepiece_only_a_new_message_drops_its_first_space(tmp_path):
         assert text_of(llm.chat(MESSAGES, params)) == "the the"
         assert text_of(llm.generate("a", params)) == " the the"
         assert text_of(llm.chat(MESSAGES, replace(params, regex=" the the"))) == " the the"
-        assert text_of(llm._run([begun_chat], [params], show_progress=False)) == " the the"
+        assert text_of(llm._run([begun_chat], [params], None, show_progress=False)) == " the the"
 
 
 def test_under_a_byte_level_vocabulary_a_new_message_keeps_its_first_space(llm, set_output):

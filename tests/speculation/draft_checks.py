@@ -25,7 +25,9 @@ def collect_draft_steps(folder, backend, options):
     replace_proposals(engine, truths, accuracy=0.6, seen=steps)
     generate(engine, JOBS, arrivals=[0, 0, 2])
     assert 9 <= len(steps) < 28  # some draft tokens were accepted, and some were not
-    return steps
+
+    # A host that runs ahead may verify past a request's last token. It drops what is drafted from there.
+    return [(tokens, samples) for tokens, samples in steps if tokens not in truths]
 
 
 def previous_token_ids(tokens, samples):

@@ -80,6 +80,13 @@ def test_dflash_matches_its_authors_package(tmp_path, backend, name):
         assert_sampled_from(logits, tokens, samples)
 
 
+def test_mtp_matches_while_the_host_runs_ahead(tmp_path, backend):
+    target, tensors, _ = write_target_and_drafter(tmp_path, "nextn")
+    for tokens, samples in collect_draft_steps(tmp_path, backend, {"speculative_algorithm": "auto", "in_flight": 2}):
+        logits = references.mtp_logits(target, tensors, tokens, samples["token"].tolist())
+        assert_sampled_from(logits, tokens, samples)
+
+
 def test_a_reduced_vocabulary_may_be_in_any_order(tmp_path, backend):
     target, tensors, options = write_target_and_drafter(tmp_path, "speculators-dflash")
     draft_ids = torch.arange(len(tensors["d2t"]))

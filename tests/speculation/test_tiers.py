@@ -1,5 +1,7 @@
 """A tier's one captured graph serves every split of its tokens into verify rows."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -93,7 +95,8 @@ def test_a_tier_captured_with_full_rows_runs_shorter_ones(folder, backend):
     runner = new_runner(folder, backend, [6, 12, 24, 36])
     verify(runner, {2: 6, 7: 6})
     tier = runner.tiers[12]
-    for number, part in enumerate((tier.step, tier.step.__self__.sample), tier.number):
+    sample = partial(tier.step.__self__.sample, runner._sampler.sample_from_all_logits)
+    for number, part in enumerate((tier.step, sample), tier.number):
         runner._launches[number] = runner.kernels.capture(part)  # with those rows still in its layout
 
     together = verify(runner, {7: 3, 0: 4})

@@ -104,7 +104,7 @@ def test_asking_for_an_absent_gpu_names_the_way_out(folder, device):
 
 
 def test_a_failed_allocation_is_explained(folder, monkeypatch):
-    monkeypatch.setattr("longstride.engine.model_runner.Cache", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr("longstride.engine.model_runner.Cache", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(LongstrideError, match=r"out of memory.*--mem-fraction-static"):
         new_engine(folder, "reference")
 

@@ -211,7 +211,6 @@ def test_experts_in_different_formats_are_widened_to_a_common_one_without_loss(t
     "writers",
     [
         {"a": gptq(desc_act=True), "b": gptq(desc_act=True)},
-        {"a": fp8_blocks(), "b": None},
         {"a": gptq(group_size=16), "b": gptq(group_size=16)},
     ],
 )
@@ -225,6 +224,15 @@ def test_parts_with_no_common_format_are_dequantized_with_a_warning(tmp_path, ca
     assert torch.equal(unpack(loader, weight), torch.cat(floats))
     assert "a.weight" in caplog.text
     assert "float32" in caplog.text
+
+
+def test_a_gate_and_an_up_projection_of_two_formats_each_keep_their_own(tmp_path):
+    checkpoint, _ = store_weights(tmp_path, {"a": fp8_blocks(), "b": None})
+    loader = new_loader(checkpoint, dtype=torch.float32, quantization="int4")
+
+    weight = loader.linear(dict.fromkeys("ab", OUT_FEATURES), IN_FEATURES, gated=True)
+
+    assert [half.format.value for half in weight.halves] == ["fp8", "int4-affine"]
 
 
 @pytest.mark.parametrize(("file", "writer"), [("quantize_config.json", gptq()), ("quant_config.json", awq())])

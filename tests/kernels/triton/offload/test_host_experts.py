@@ -128,7 +128,7 @@ def test_the_host_prefetches_by_the_logits_that_the_next_router_gives_this_input
     with mock.patch.object(cpu_kernels, "fused_experts", wraps=cpu_kernels.fused_experts) as run_experts:
         replay = kernels.capture(step)
         replay()
-    expected_logits = kernels.linear(x, second.router, num_tokens, norm=norm, out_dtype=torch.float32)
+    expected_logits = kernels.linear(x, second.router.weight, num_tokens, norm=norm, out_dtype=torch.float32)
     gpu.synchronize()
 
     first_call, second_call = run_experts.call_args_list
