@@ -221,12 +221,14 @@ def test_recent_rates_are_logged_and_exported_only_while_there_is_work(keyed, ca
 
     caplog.set_level(logging.INFO, "longstride")
     wait_until(shows_work)
+    lines_of_work = [line for line in caplog.records if f"accept length {VERIFY_WIDTH}.00" in line.message]
+    server_thread = lines_of_work[-1].thread
     assert "tokens/s" in caplog.text
 
     wait_until(shows_no_work)
     caplog.clear()
     time.sleep(stats_logger.LOG_INTERVAL_SECONDS)
-    assert not caplog.text
+    assert not [line for line in caplog.records if line.thread == server_thread]  # other tests' servers may log
 
 
 # Control.

@@ -132,7 +132,7 @@ def start(folder, monkeypatch):
     """Returns a function that starts on a device and a host with so many KiB free, and runs no step."""
 
     def runner_without_steps(kernels, model, drafter, capacity, *_, **__):
-        return SimpleNamespace(kernels=kernels, capacity=capacity, image_encoder=None)
+        return SimpleNamespace(kernels=kernels, capacity=capacity, image_encoder=None, routed_experts=None)
 
     monkeypatch.setattr("longstride.startup.rank_setup.ModelRunner", runner_without_steps)
 
