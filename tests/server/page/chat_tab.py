@@ -7,6 +7,7 @@ from tests.server.page.browser import Tab
 HAS_MODEL_NAME = "$('#model')?.textContent === 'tiny/model'"
 BOX_HAS_FOCUS = "$('#message:focus')"
 IS_PARSED = "!$('.parsing')"
+MAX_PROBES = 100
 
 
 class ChatTab(Tab):
@@ -36,7 +37,12 @@ class ChatTab(Tab):
         self.type(value)
 
     def block_api(self, *, is_blocked=True):
+        """Returns once the page's own requests show the change, which the browser may apply after it has answered."""
         self.call("Network.setBlockedURLs", urls=["*/v1/*"] if is_blocked else [])
+        for _ in range(MAX_PROBES):
+            if self.evaluate("fetch('v1/models').then(() => false, () => true)") == is_blocked:
+                return
+        raise AssertionError("the browser has not changed which requests it blocks")
 
     def resize(self, *, width, height, mobile):
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=height, deviceScaleFactor=1, mobile=mobile)
