@@ -14,7 +14,6 @@ from longstride.kernels.hopper.gemm_tiles import GemmTile
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import Weight
 
-WGMMA_M = 64
 WARPGROUP_WARPS = 4
 _WARP_SIZE = 32
 _SM_SHARED_BYTES = 228 * 1024

@@ -11,7 +11,6 @@ from longstride.kernels.hopper.compiler import KernelSpec, ring_bytes
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES, NO_TENSOR_MAP, launch, plain_map, swizzled_map
 from longstride.kernels.hopper.gemm_launch import (
     WARPGROUP_WARPS,
-    WGMMA_M,
     GemmOutput,
     common_constants,
     count_shared_bytes,
@@ -20,7 +19,7 @@ from longstride.kernels.hopper.gemm_launch import (
     pack_arguments,
     persistent_blocks,
 )
-from longstride.kernels.hopper.gemm_tiles import GemmTile
+from longstride.kernels.hopper.gemm_tiles import WGMMA_M, GemmTile
 from longstride.kernels.hopper.quantize import Fp8Activations
 from longstride.kernels.hopper.wgmma import Wgmma
 from longstride.kernels.triton.gemm.configs import choose_split_k

@@ -1,7 +1,7 @@
 """Chooses the tiles of the Hopper GEMMs. A tile decides a GEMM's speed and never its bits.
 
-With few tokens a GEMM is bound by memory, and its tile was measured on an H200 in whole layers, by
-`benchmarks.kernels.gpu_gemm_tiles`. With more, the tile is the one that loses least to wave quantization.
+With few tokens a GEMM is bound by memory, and its tile was measured on an H200 in whole layers. With more,
+the tile is the one that loses least to wave quantization.
 """
 
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from longstride.kernels.weights import Weight
 FEW_TOKENS = 16
 MAX_FEATURES = 256  # of a tile of 16-bit or FP8 weights
 _MIN_TOKENS = 8
-_WGMMA_M = 64
+WGMMA_M = 64
 _MAX_TOKENS = 128  # of a tile with two consumers
 _MIN_FEATURES = 32
 _MAX_INT4_FEATURES = 320
@@ -46,7 +46,7 @@ def few_token_tile(num_sms: int, max_tokens: int, weight: Weight, split_k: int) 
     """Chooses the tile for 16-bit or FP8 weights, up to FEW_TOKENS."""
     tokens = _tile_tokens(max_tokens)
     split_bytes = weight.in_features * weight.data.itemsize // split_k  # of one row
-    features = _even_features(num_sms, weight, split_k, 16 if weight.gated else 8, _WGMMA_M)
+    features = _even_features(num_sms, weight, split_k, 16 if weight.gated else 8, WGMMA_M)
     features = max(features, _MIN_FEATURES)
 
     # A short GEMM leaves room for the next to load ahead. A long one has its SM alone, and loads ahead for itself.
@@ -57,11 +57,16 @@ def few_token_tile(num_sms: int, max_tokens: int, weight: Weight, split_k: int) 
 
     if weight.out_features <= _MAX_NARROW_FEATURES:  # it runs beside a wide GEMM
         ring_bytes = _NARROW_RING_BYTES
+        stage_k_blocks = 4
     elif is_short:
         ring_bytes = _HALF_SM_BYTES
-    else:  # the loads of a deep ring would delay the norm before a gated GEMM
-        ring_bytes = _GATED_RING_BYTES if weight.gated else _DEEP_RING_BYTES
-    stage_k_blocks = 4 if ring_bytes in (_NARROW_RING_BYTES, _DEEP_RING_BYTES) else 2
+        stage_k_blocks = 2
+    elif weight.gated:  # the loads of a deep ring would delay the norm before it
+        ring_bytes = _GATED_RING_BYTES
+        stage_k_blocks = 2
+    else:
+        ring_bytes = _DEEP_RING_BYTES
+        stage_k_blocks = 4
     stage_bytes = stage_k_blocks * (features + tokens) * K_BLOCK_BYTES
     return GemmTile(
         tokens,
@@ -78,7 +83,7 @@ def int4_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
     split_k = choose_split_k(weight)
     tokens = _tile_tokens(max_tokens)
     if max_tokens <= FEW_TOKENS:
-        features = max(_even_features(num_sms, weight, split_k, 16, _MAX_INT4_FEATURES), _WGMMA_M)
+        features = max(_even_features(num_sms, weight, split_k, 16, _MAX_INT4_FEATURES), WGMMA_M)
         return GemmTile(tokens, features, 4, max_stages=4, cluster_size=split_k, parallel_split_k=split_k > 1)
     if max_tokens <= _MAX_TOKENS:
         widths = (64, 128, 192) if tokens == _MAX_TOKENS else (64, 128, 192, 256, _MAX_INT4_FEATURES)
