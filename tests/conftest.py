@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from longstride.platform.user_cache import cache_folder
 from tests.backends import GPU
 from tests.interpreter import use_interpreter
 
@@ -60,9 +61,14 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache_folder(tmp_path_factory):
-    """Keeps what engines learn about this machine out of the user's cache."""
+    """Keeps what engines learn about this machine out of the user's cache. On a GPU, workers share compiled kernels."""
+    folder = tmp_path_factory.mktemp("cache")
+    if GPU:
+        cubins = cache_folder("cubins")
+        cubins.mkdir(parents=True, exist_ok=True)
+        (folder / "cubins").symlink_to(cubins)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LONGSTRIDE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("LONGSTRIDE_CACHE", str(folder))
         yield
 
 
