@@ -155,7 +155,7 @@ class CpuEngine:
         """Adds requests that skip their prefill, and runs one step. Each gets a copy of the first request's cache."""
         scheduler = self.engine.scheduler
         first_request = scheduler.running[0]
-        start_request = scheduler._start
+        start_request = scheduler.start
 
         def start_with_copy(request: Request, hit: PrefixHit, plan: BatchPlan) -> None:
             start_request(request, PrefixHit(CONTEXT_LENGTH, hit.snapshot), plan)

@@ -22,7 +22,7 @@ from longstride.engine.batch import Batch
 from longstride.engine.capacity import Capacity
 from longstride.engine.protocol import Constraints, EngineRequest, SamplingSpec, pack_token_ids
 from longstride.engine.request import Request
-from longstride.engine.scheduler import Scheduler
+from longstride.engine.scheduler.scheduler import Scheduler
 from longstride.engine.step_results import StepResults
 from longstride.kernels.sampling import SAMPLE_RECORD
 from longstride.startup.capacity_plan import SLOTS_PER_SPARE

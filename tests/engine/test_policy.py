@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks.engine.fair_scheduling import CPU, GPU, JOBS, Simulation, new_capacity, run
 from longstride.config.options import EngineOptions
-from longstride.engine.policy import MAX_PASSED_ADMISSIONS, MAX_PASSED_STEPS
 from longstride.engine.request import RequestStatus
+from longstride.engine.scheduler.policy import MAX_PASSED_ADMISSIONS, MAX_PASSED_STEPS
 
 ATTENTION = new_capacity(page_size=32, max_batch_tokens=256, chunk_alignment=1)
 ONE_SLOT = replace(CPU, num_slots=1, num_spare_slots=0)

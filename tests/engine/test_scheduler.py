@@ -11,8 +11,8 @@ import pytest
 
 from longstride.cache.offload.copier import CpuCopier, GpuCopier
 from longstride.config.sampling_params import SamplingParams
-from longstride.engine import policy
 from longstride.engine.request import Request, RequestStatus
+from longstride.engine.scheduler import policy
 from longstride.startup import capacity_plan, offload_setup
 from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint

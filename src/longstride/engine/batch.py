@@ -1,6 +1,6 @@
 """What the scheduler hands to the model runner, and the plan from which the scheduler makes it.
 
-In chunked prefill a row holds only a part of its prompt. `Scheduler._schedule_prefill` chooses where that part ends.
+In chunked prefill a row holds only a part of its prompt. `scheduler.rows` chooses where that part ends.
 """
 
 from collections.abc import Mapping, Sequence
@@ -54,6 +54,10 @@ class Batch(Struct, frozen=True, kw_only=True):
 
     # What the host needs to process the results.
     errors: Mapping[Request, EngineError]  # these requests fail in place of sampling
+
+    def is_valid_for(self, request: Request) -> bool:
+        """Returns False if the request has ended or begun again since this batch was scheduled."""
+        return not request.finished and self.number >= request.first_valid_batch
 
 
 class Chunk(Struct):

@@ -33,7 +33,7 @@ from longstride.engine.protocol import (
 )
 from longstride.engine.request import Request
 from longstride.engine.residency import Residency
-from longstride.engine.scheduler import Scheduler
+from longstride.engine.scheduler.scheduler import Scheduler
 from longstride.engine.speculator import Speculator
 from longstride.engine.transfers import Transfers
 from longstride.errors import LongstrideError, RequestError

@@ -14,7 +14,7 @@ from longstride.config.limits import MAX_PRIORITY
 from longstride.config.scheduler import SchedulerOptions
 from longstride.engine.capacity import Capacity
 from longstride.engine.request import Request
-from longstride.engine.waiting_queue import WaitingQueue
+from longstride.engine.scheduler.waiting_queue import WaitingQueue
 
 NUM_SHARES = 8  # while others wait, a group is held to this fraction of the slots
 PASSING_FACTOR = 2  # a waiting prompt passes a running prefill that has at least this many times as much left
