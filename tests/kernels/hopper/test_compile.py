@@ -6,7 +6,7 @@ import torch
 from longstride.kernels.layout import Layout, Sequences
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.ops.moe import MoEWeights, Router
-from longstride.kernels.weights import RMSNorm, WeightFormat
+from longstride.kernels.weights import Activation, RMSNorm, WeightFormat
 
 pytest.importorskip("cuda.bindings")
 
@@ -46,6 +46,9 @@ def test_an_mlp_compiles_for_few_tokens_and_for_many(compiled, format, expected)
     kernels, names = compiled
     up = kernels.new_weight(8192, 2304, format, True, 128)
     down = kernels.new_weight(2304, 4096, format, False, 128)
+    if format is WeightFormat.BFLOAT16:
+        up.activation = Activation.GELU_TANH
+        down.bias = torch.zeros(2304)
     norm = RMSNorm(torch.ones(2304), 1e-6)
     num_tokens = torch.ones(1, dtype=torch.int32)
     for tier in (1, 1024):

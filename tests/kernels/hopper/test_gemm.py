@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from longstride.kernels.ops.core import Kernels
-from longstride.kernels.weights import RMSNorm, WeightFormat
+from longstride.kernels.weights import Activation, RMSNorm, WeightFormat
 from tests.kernels.harness import assert_near, device_count, same_bits
 from tests.kernels.hopper.on_hopper import hopper_kernels
 from tests.kernels.matrices import Kind, as_multiplied, random_weight
@@ -102,6 +102,30 @@ def test_a_grouped_fp8_gemm_has_the_bits_of_its_matrices_alone(num_matrices):
     expected = torch.cat([run_linear(kernels, part, matrix, 1024, 1024) for part, matrix in parts], dim=1)
     for tier, num_tokens in [(1, 1), (16, 9), (64, 64), (1024, 1000)]:
         assert same_bits(run_linear(kernels, x, grouped, tier, num_tokens), expected[:num_tokens]), tier
+
+
+@pytest.mark.parametrize(
+    ("format", "activation", "gated", "has_bias"),
+    [
+        (WeightFormat.BFLOAT16, Activation.IDENTITY, False, True),
+        (WeightFormat.BFLOAT16, Activation.RELU2, False, False),
+        (WeightFormat.BFLOAT16, Activation.SWIGLU_OAI, True, True),
+        (WeightFormat.INT4, Activation.GELU_TANH, True, False),
+    ],
+    ids=str,
+)
+def test_a_bias_and_an_activation_give_the_bits_of_triton(format, activation, gated, has_bias):
+    from longstride.kernels.triton import TritonKernels
+
+    kernels = hopper_kernels()
+    weight, _ = random_weight(kernels, 352, 768, format, gated, 128)
+    weight.activation = activation
+    weight.bias = torch.randn(352, device=kernels.device) if has_bias else None
+    x = torch.randn(200, 768).to(kernels.device, kernels.dtype)
+
+    expected = run_linear(TritonKernels(kernels.dtype, kernels.device), x, weight, 200, 200)
+    for tier, num_tokens in [(8, 5), (200, 199)]:
+        assert same_bits(run_linear(kernels, x, weight, tier, num_tokens), expected[:num_tokens]), tier
 
 
 def test_an_fp8_gemm_limits_its_swiglu_in_every_tier():

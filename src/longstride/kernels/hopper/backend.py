@@ -32,7 +32,7 @@ from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.moe.routing import Routing
 from longstride.kernels.triton.rms_norm import apply_input_norm
 from longstride.kernels.triton.tensors import empty_aligned, ensure_aligned
-from longstride.kernels.weights import GROUP_SIZE, Activation, RMSNorm, Weight, WeightFormat
+from longstride.kernels.weights import GROUP_SIZE, RMSNorm, Weight, WeightFormat
 
 
 class _Input(NamedTuple):
@@ -206,9 +206,6 @@ class HopperKernels(TritonKernels):
         else:
             super()._gemm(x.halves, weight, out.num_tokens, None, out.tensor, add_residual=out.adds_residual)
 
-    def _needs_triton_gemm(self, weight: Weight) -> bool:
-        return not _is_plain(weight)
-
     def _fp8_gemm(self, x: Fp8Activations, weight: Weight, out: GemmOutput) -> None:
         block_scales = self._block_scales[weight.data]
         assert block_scales is not None
@@ -301,14 +298,12 @@ def _has_whole_pieces(weight: Weight) -> bool:
 
 
 def _is_plain(weight: Weight) -> bool:
-    """Whether a weight's GEMM fuses at most SwiGLU and the residual, and no tile need span two of its matrices."""
+    """Whether a weight is of one piece and takes its inputs in order, and no tile need span two of its matrices."""
     return (
         (weight.num_experts == 1 or weight.out_features % gemm_tiles.MAX_FEATURES == 0)
         and weight.halves is None
         and (weight.out_features % 16 == 0 or not weight.gated)
-        and weight.bias is None
         and weight.input_permutation is None
-        and weight.activation is (Activation.SILU if weight.gated else Activation.IDENTITY)
     )
 
 

@@ -174,10 +174,11 @@ DEVICE void store_columns(const GemmArguments& args, int token, int column, cons
 constexpr int FEATURES_PER_COLUMN = GATED ? 2 : 1;
 
 // A thread's result for token `row + 8h`, in column 8j + 2 * (lane % 4) + e of the tile.
-DEVICE float result(const Accumulators& acc, const GemmArguments& args, int j, int h, int e) {
+DEVICE float result(const Accumulators& acc, const GemmArguments& args, TileOrigin origin, int j, int h, int e) {
   int feature = 8 * j * FEATURES_PER_COLUMN;
   const float* sums = &acc[feature / MMA_N][feature % MMA_N / 2 + 2 * h + e];
-  return (GATED ? limited_swiglu(sums[0], sums[4]) : sums[0]) * args.output_scale;
+  BiasPair bias(args.bias, origin.feature + feature + 2 * (lane_index() % 4) + e, args.out_features);
+  return (GATED ? bias.gated(sums[0], sums[4]) : bias.ungated(sums[0], 0)) * args.output_scale;
 }
 
 DEVICE void store_tile(const Accumulators& acc, const GemmArguments& args, TileOrigin origin, int row, int num_tokens) {
@@ -188,7 +189,7 @@ DEVICE void store_tile(const Accumulators& acc, const GemmArguments& args, TileO
     for (int h = 0; h < 2; ++h) {
       float values[2][2];
       UNROLL
-      for (int i = 0; i < 4; ++i) values[i / 2][i % 2] = result(acc, args, j + i / 2, h, i % 2);
+      for (int i = 0; i < 4; ++i) values[i / 2][i % 2] = result(acc, args, origin, j + i / 2, h, i % 2);
       int token = origin.token + row + 8 * h;
       bool is_live = row + 8 * h < TILE_M && token < num_tokens && feature < args.out_features;
       store_columns(args, token, feature / FEATURES_PER_COLUMN, values, is_live);
@@ -224,7 +225,7 @@ DEVICE void store_fp8_tile(const Accumulators& acc, const GemmArguments& args, T
     float absmax = 0;
     UNROLL
     for (int j = 0; j < NUM_COLUMNS / 8; ++j) {
-      u32 halves = pack_halves(result(acc, args, j, h, 0), result(acc, args, j, h, 1));
+      u32 halves = pack_halves(result(acc, args, origin, j, h, 0), result(acc, args, origin, j, h, 1));
       UNROLL
       for (int e = 0; e < 2; ++e) {
         values[2 * j + e] = unpack_half(halves, e);

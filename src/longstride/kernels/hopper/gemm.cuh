@@ -3,8 +3,8 @@
 // M counts tokens, N output features and K input features. A block has NUM_CONSUMER_WARPS that multiply, and two
 // producer warps. The one for weights does not wait for the kernel before, so the ring is full when that kernel ends.
 #pragma once
+#include "activation.cuh"
 #include "pipeline.cuh"
-#include "swiglu_limit.cuh"
 #include "wgmma.cuh"
 
 enum class Output { HALF, FLOAT, ADD_TO_FLOAT, FP8 };
@@ -22,6 +22,7 @@ struct GemmArguments {
   float output_scale;
   // The kernel before is a GEMM of the same input. gemm_swapped.cu then runs beside it, and waits for it at the end.
   int input_is_ready;
+  const float* bias;
 };
 
 constexpr int WEIGHT_PRODUCER = NUM_CONSUMER_WARPS;

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from longstride.kernels.hopper.compiler import float_bits, ring_bytes
+from longstride.kernels.hopper.activation import activation_constants
+from longstride.kernels.hopper.compiler import ring_bytes
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES
 from longstride.kernels.hopper.gemm_tiles import GemmTile
 from longstride.kernels.triton.launch import Gpu
@@ -50,11 +51,10 @@ class GemmOutput:
 
 def common_constants(
     weight: Weight, out: GemmOutput, tile: GemmTile, half_dtype: torch.dtype, num_consumer_warps: int
-) -> dict[str, int]:
+) -> dict[str, int | str]:
     return {
         "IS_BFLOAT16": half_dtype == torch.bfloat16,
-        "GATED": weight.gated,
-        "SWIGLU_LIMIT_BITS": float_bits(weight.swiglu_limit),
+        **activation_constants(weight),
         "MATRIX_FEATURES": tile.matrix_features,
         "OUTPUT_KIND": out.kind,
         "TILE_M": tile.tokens,
@@ -100,7 +100,7 @@ def pack_arguments(x: Tensor, weight: Weight, out: GemmOutput) -> bytes:
     """Packs the struct `GemmArguments` of gemm.cuh."""
     scales = out.fp8_scales
     return struct.pack(
-        "PPPiiiiifi0P",
+        "PPPiiiiifiP",
         out.tensor.data_ptr(),
         0 if scales is None else scales.data_ptr(),
         out.num_tokens.data_ptr(),
@@ -111,4 +111,5 @@ def pack_arguments(x: Tensor, weight: Weight, out: GemmOutput) -> bytes:
         weight.in_features * x.itemsize // K_BLOCK_BYTES,
         weight.output_scale,
         out.input_is_ready,
+        0 if weight.bias is None else weight.bias.data_ptr(),
     )

@@ -134,7 +134,7 @@ DEVICE void store_element(void* target, float value, bool is_live) {
 #undef IF_LIVE
 }
 
-DEVICE void store_panel(const Accumulators& acc, const GemmArguments& args, StageOrigin tile, int panel,
+DEVICE void store_panel(const Accumulators& acc, BiasPair bias, const GemmArguments& args, StageOrigin tile, int panel,
                         int num_tokens) {
   constexpr int ELEMENT_BYTES = OUTPUT == Output::HALF ? 2 : 4;
   int first_feature = tile.feature + PANEL_ROWS * panel;
@@ -154,10 +154,11 @@ DEVICE void store_panel(const Accumulators& acc, const GemmArguments& args, Stag
       float first = acc[4 * j + e] * RESULT_SCALE;
       float second = acc[4 * j + 2 + e] * RESULT_SCALE;
       if constexpr (GATED) {
-        store_element(target, limited_swiglu(first, second) * args.output_scale, is_live);
+        store_element(target, bias.gated(first, second) * args.output_scale, is_live);
       } else {
-        store_element(target, first * args.output_scale, is_live);
-        store_element(target + 8 * ELEMENT_BYTES, second * args.output_scale, is_live && row + 8 < num_features);
+        store_element(target, bias.ungated(first, 0) * args.output_scale, is_live);
+        store_element(target + 8 * ELEMENT_BYTES, bias.ungated(second, 1) * args.output_scale,
+                      is_live && row + 8 < num_features);
       }
     }
   }
@@ -172,6 +173,7 @@ DEVICE void consume(StageRing& ring, const GemmArguments& args, int panel) {
 
   for (; schedule.has_tile(); schedule.advance()) {
     StageOrigin tile = own_origin(schedule);
+    BiasPair bias(args.bias, tile.feature + PANEL_ROWS * panel + lane_index() / 4, args.out_features);
     Accumulators total = {};
     _Pragma("unroll 1") for (int split = 0; split < SPLITS_PER_BLOCK; ++split) {
       Accumulators acc = {};
@@ -185,7 +187,7 @@ DEVICE void consume(StageRing& ring, const GemmArguments& args, int panel) {
     }
 
     if (CLUSTER_K > 1 && !reduce_in_cluster(total, ring, panel)) return;
-    store_panel(total, args, tile, panel, num_tokens);
+    store_panel(total, bias, args, tile, panel, num_tokens);
   }
   if constexpr (CLUSTER_N > 1) cluster_sync();  // other blocks may still release stages here
 }

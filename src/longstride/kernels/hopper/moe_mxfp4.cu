@@ -5,9 +5,9 @@
 // experts. The routing is complete when the down projection starts, so it fills its rings before its input is ready.
 //
 // The weights, the order of each sum and the roundings are those of Triton's grouped GEMM and `moe_sum_kernel`.
+#include "activation.cuh"
 #include "dequantize.cuh"
 #include "pipeline.cuh"
-#include "swiglu_limit.cuh"
 
 constexpr int PANEL_ROWS = 16;
 constexpr int PANELS_PER_EXPERT = OUT_FEATURES / PANEL_ROWS;
@@ -190,7 +190,7 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 2) KERNEL_NAME(const _
   stream.multiply(acc);
   float gate = acc[0] * MXFP4_RESULT_SCALE;
   float up = acc[2] * MXFP4_RESULT_SCALE;
-  float value = limited_swiglu(gate, up) * args.output_scale;
+  float value = activate_and_multiply(gate, up) * args.output_scale;
   u16* row = static_cast<u16*>(args.out) + i64(pair) * args.out_stride;
   if (lane % 4 == 0) row[PANEL_ROWS / 2 * panel + lane / 4] = pack_halves(value, value);
 #endif

@@ -5,7 +5,8 @@ import struct
 import torch
 from torch import Tensor
 
-from longstride.kernels.hopper.compiler import KernelSpec, float_bits
+from longstride.kernels.hopper.activation import activation_constants
+from longstride.kernels.hopper.compiler import KernelSpec
 from longstride.kernels.hopper.driver import launch, pack_pointers
 from longstride.kernels.ops.branch import Branch
 from longstride.kernels.ops.moe import MoEWeights
@@ -67,7 +68,7 @@ def few_token_experts(
             "IN_FEATURES": weight.in_features,
             "OUT_FEATURES": weight.out_features,
             "TOP_K": top_k,
-            "SWIGLU_LIMIT_BITS": float_bits(weight.swiglu_limit),
+            **activation_constants(weight),
             "HAS_SHARED": shared_output is not None,
             "ADD_RESIDUAL": add_residual and not weight.gated,
             "PANELS_PER_BLOCK": _PANELS_PER_BLOCK,

@@ -6,7 +6,7 @@ it afterwards, and never writes it to memory.
 """
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -110,7 +110,7 @@ class TritonLoraOps(TritonGemmOps, LoraOps):
         if layout.max_tokens <= MAX_FORKED_TOKENS:
             branches = [self.fork(layout.max_tokens, partial(compute_delta, gemm.lora)) for gemm in gemms]
 
-        views = [self._sums_view(gemm) for gemm in gemms]
+        views = [without_epilogue(gemm.weight, gemm.lora) for gemm in gemms]
         if any(view.format is WeightFormat.FP8_W8A8 for view in views):  # a norm that rounds to FP8 has its own bits
             all_sums = self.merged_linear(x, views, num_tokens, norm=norm, out_dtype=torch.float32)
         else:
@@ -124,20 +124,3 @@ class TritonLoraOps(TritonGemmOps, LoraOps):
                 finish(gpu, branches[index].join(), epilogue, w)
             else:
                 expand_and_finish(gpu, shrink(gpu, normed, lora, indices), lora, indices, epilogue, w)
-
-    def _sums_view(self, gemm: _AdaptedGemm) -> Weight:
-        """Returns a weight whose GEMM gives the very sums from which `linear` would go on to its epilogue."""
-        view = without_epilogue(gemm.weight, gemm.lora)
-        if view.format is WeightFormat.FP8_W8A8 and self._needs_triton_gemm(gemm.weight):
-            view.bias = _zero_bias(view.out_features, self.device)  # so the view needs that kernel too
-        return view
-
-    def _needs_triton_gemm(self, weight: Weight) -> bool:
-        """Whether a weight's epilogue keeps it from a subclass's kernels, whose FP8 sums have other bits."""
-        return False
-
-
-@cache
-def _zero_bias(size: int, device: torch.device) -> Tensor:
-    """A step runs once before it is recorded, so this is never made inside a graph."""
-    return torch.zeros(size, device=device)
