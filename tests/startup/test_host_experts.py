@@ -143,7 +143,7 @@ def start(folder, monkeypatch):
             def memory(self, ranks=1):
                 return Memory(free * KIB, free * KIB)
 
-        monkeypatch.setattr("longstride.startup.rank_setup.host_memory", lambda ranks: Memory(host * KIB, host * KIB))
+        monkeypatch.setattr("longstride.startup.rank_planner.host_memory", lambda ranks: Memory(host * KIB, host * KIB))
         options = EngineOptions.from_keywords({"speculative_algorithm": "NONE", "threads": 1} | keywords)
         return build_engine(ModelSource(model), options, backend=Device)
 

@@ -20,7 +20,8 @@ from longstride.platform.replica import this_replica
 from longstride.speculation.policy.cost_model import CostModel
 from longstride.speculation.policy.policy import SpeculationPolicy
 from longstride.startup.lora_setup import describe_lora_support
-from longstride.startup.rank_setup import Backend, StartedRank, new_ranks, start_rank
+from longstride.startup.parallel_setup import new_ranks
+from longstride.startup.rank_setup import Backend, StartedRank, start_rank
 from longstride.startup.sampling_defaults import SamplingDefaults, read_sampling_defaults
 from longstride.startup.summary import log_summary
 

@@ -1,13 +1,11 @@
 """What every rank does to start: from a checkpoint to a model runner whose every tier is captured."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -15,41 +13,34 @@ from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import open_checkpoint
 from longstride.checkpoint.offload_loader import OffloadLoader
-from longstride.checkpoint.preflight import preview_checkpoint
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.engine.capacity import Capacity
 from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.model_runner import ModelRunner
 from longstride.engine.transfers import Transfers
-from longstride.errors import LongstrideError, format_bytes
-from longstride.kernels.offload import SupportsHostExperts, choose_host_layers
+from longstride.errors import LongstrideError
 from longstride.kernels.ops.core import Kernels
-from longstride.kernels.select import create_cpu_kernels, select_kernels
+from longstride.kernels.select import select_kernels
 from longstride.models.decoder import Decoder
 from longstride.models.registry import find_family
-from longstride.models.unsupported import refuse_unsupported
-from longstride.parallel.launch import RankPlacement
-from longstride.parallel.links import Link
 from longstride.parallel.ranks import RankCoordinator
-from longstride.parallel.state import ParallelState
-from longstride.platform.gpus import GpuPlatform, find_gpu_platform
-from longstride.platform.memory import host_memory, is_out_of_memory, ulimit_advice
+from longstride.platform.gpus import find_gpu_platform
+from longstride.platform.memory import is_out_of_memory, ulimit_advice
 from longstride.speculation.drafters.base import Drafter
 from longstride.speculation.drafters.select import DrafterChoice
-from longstride.startup.capacity_plan import ModelNeeds, Notice
+from longstride.startup.capacity_plan import Notice
+from longstride.startup.dry_run import DryRunner
+from longstride.startup.expert_placement import ExpertPlacement, place_experts
 from longstride.startup.fingerprint import describe_backends, describe_model, describe_options
-from longstride.startup.lora_setup import LoraPlan, plan_lora
-from longstride.startup.memory_plan import MemoryPlanner
+from longstride.startup.lora_setup import plan_lora
 from longstride.startup.offload_setup import check_cache_dir, start_offload
+from longstride.startup.parallel_setup import avoid_uncapturable_collectives
 from longstride.startup.parameters import ParameterLister
-from longstride.startup.rank_agreement import RankMemory, agree, shared_settings
+from longstride.startup.rank_planner import RankPlanner
 from longstride.startup.residency import RankResidency
 from longstride.startup.vision_setup import VisionPlan, plan_vision
 from longstride.startup.weight_updater import LiveParameters, WeightUpdater
-
-if TYPE_CHECKING:  # the C++ extension is optional on a GPU
-    from longstride.kernels.cpu import CpuKernels
 
 log = logging.getLogger("longstride")
 
@@ -77,37 +68,6 @@ class StartedRank:
     lora_bytes: int  # the same for adapters
     draft_head_bytes: int  # the same for the draft model's copy of the LM head
     phase_seconds: dict[str, float]
-
-
-class _DryRun(NamedTuple):
-    """A model that is built without reading a weight."""
-
-    needs: ModelNeeds
-    model: Decoder
-    drafter: Drafter | None
-    target_weight_bytes: int
-    draft_head_bytes: int  # beside `needs`, if memory allows
-
-
-class _HostExperts(NamedTuple):
-    """The MoE layers whose routed experts run on the host, and the kernels that run them."""
-
-    layers: list[int]
-    kernels: "CpuKernels | None"
-
-
-def _describe_backends(kernels: Kernels, host_experts: _HostExperts) -> str:
-    if host_experts.kernels is None:
-        return kernels.name
-    num_layers = len(host_experts.layers)
-    noun = "layer" if num_layers == 1 else "layers"
-    return f"{kernels.name} with the experts of {num_layers} {noun} on {host_experts.kernels.name}"
-
-
-def new_ranks(options: EngineOptions, place: RankPlacement, link: Link | None = None) -> RankCoordinator:
-    ep_size = math.gcd(options.ep_size, options.tp_size)
-    parallel = ParallelState(place.rank, options.tp_size, options.dcp_size, options.dcp_comm_backend, ep_size=ep_size)
-    return RankCoordinator(parallel, place, options.watchdog_timeout, link)
 
 
 def start_rank(
@@ -146,7 +106,7 @@ class _RankSetup:
         num_cores = ranks.claim_device(gpus)
         self._num_threads = options.threads or num_cores
         if gpus and options.tp_size > 1:
-            options = _avoid_uncapturable_collectives(options, gpus, ranks.parallel, self._notice)
+            options = avoid_uncapturable_collectives(options, gpus, ranks.parallel, self._notice)
         self._options = options
 
     def run(self, backend: Backend | None) -> StartedRank:
@@ -157,21 +117,24 @@ class _RankSetup:
                 kernels = self._new_kernels(backend)
 
             with self._timed("files"):
-                self._check_before_download(kernels)
+                dry_runner = self._new_dry_runner(kernels)
+                planner = RankPlanner(self._source, dry_runner, ranks, self._notice)
+                planner.check_before_download()
                 checkpoint = open_checkpoint(self._source, self._config, options.load_format)
                 # It finds a wrong tensor or a lack of memory before any time goes into reading.
-                dry_run = self._dry_run(kernels, checkpoint, options.quantization)
+                dry_run = dry_runner.run(checkpoint, options.quantization)
                 ranks.parallel.check()
                 _check_routed_experts(options, dry_run.model)
-                host_experts = self._place_experts(kernels, len(dry_run.needs.expert_bytes))
+                num_moe_layers = len(dry_run.needs.expert_bytes)
+                host_experts = place_experts(options, kernels, num_moe_layers, self._num_threads, self._notice)
                 vision = plan_vision(options, kernels, checkpoint, dry_run.model, self._notice)
                 lora = plan_lora(options, kernels, dry_run.model)
 
             with self._timed("ranks"):
                 work = {"model": self._source.name, "options": asdict(options), "commits": self._source.commits}
                 ranks.connect(kernels.device, WORKER_MODULE, work)
-                memory = self._agree_on_memory(kernels, dry_run, host_experts, vision)
-                capacity = self._plan_capacity(kernels, checkpoint, dry_run, memory, vision, lora)
+                memory = planner.agree_on_memory(dry_run, host_experts, vision)
+                capacity = planner.plan_capacity(checkpoint, dry_run, memory, vision, lora)
                 if not capacity.max_image_tokens:
                     vision = None
 
@@ -218,7 +181,7 @@ class _RankSetup:
             runner=runner,
             transfers=transfers,
             residency=RankResidency(updater, restart_runner, has_host_experts=bool(host_experts.layers)),
-            backend_description=_describe_backends(kernels, host_experts),
+            backend_description=host_experts.describe_backends(kernels),
             num_cpu_threads=(host_experts.kernels or kernels).num_threads,
             target_weight_bytes=dry_run.target_weight_bytes,
             total_weight_bytes=memory.weight_bytes,
@@ -234,148 +197,17 @@ class _RankSetup:
             return backend(self._dtype)
         return select_kernels(self._options.device, self._dtype, self._num_threads, self._options.cpu_isa)
 
-    def _check_before_download(self, kernels: Kernels) -> None:
-        """Refuses a model or drafter that is not supported or will not fit on this rank, from the files' headers."""
-        options = self._options
-        preview = preview_checkpoint(self._source, self._config, options.load_format)
-        drafter_preview = self._drafter_choice.preview_checkpoint()
-        if not (preview or drafter_preview):
-            return
-        checkpoint = preview or open_checkpoint(self._source, self._config, options.load_format)
-
-        def dry_run(quantization: str | None) -> ModelNeeds:
-            return self._dry_run(kernels, checkpoint, quantization, drafter_preview).needs
-
-        def measure(other: Checkpoint) -> ModelNeeds:
-            return self._dry_run(kernels, other, options.quantization, drafter_preview).needs
-
-        needs = dry_run(options.quantization)
-        self._ranks.parallel.check()
-        planner = self._new_planner(kernels, self._own_memory(kernels, needs))
-        planner.check_before_download(needs, dry_run, self._source, measure)
-
-    def _dry_run(
-        self,
-        kernels: Kernels,
-        checkpoint: Checkpoint,
-        quantization: str | None,
-        drafter_preview: Checkpoint | None = None,
-    ) -> _DryRun:
-        kv_cache_dtype = self._options.kv_cache_dtype
-        loader = OffloadLoader(kernels, checkpoint, quantization, kv_cache_dtype, self._ranks.parallel, is_dry_run=True)
-        model = self._family(self._config, loader)
-        refuse_unsupported(self._config)
-        loader.checkpoint.check_all_used()
-        target_weight_bytes = loader.nbytes
-
-        wants_draft_head = self._options.speculative_draft_head == "auto"
-        built = self._drafter_choice.build(model, drafter_preview, with_draft_head=wants_draft_head)
-        drafter = built.drafter
-        needs = ModelNeeds(
-            weight_bytes=target_weight_bytes + built.weight_bytes,
-            cache_spec=built.cache_spec,
-            max_model_len=model.max_model_len,
-            num_drafts=drafter.num_drafts if drafter and drafter.has_draft_model else 0,
-            expert_bytes=loader.expert_bytes_by_layer,
-        )
-        return _DryRun(needs, model, drafter, target_weight_bytes, built.draft_head_bytes)
-
-    def _place_experts(self, kernels: Kernels, num_moe_layers: int) -> _HostExperts:
-        """Follows --cpu-moe-layers as far as the model and the back end allow."""
-        asked = self._options.cpu_moe_layers
-        if not asked:
-            return _HostExperts([], None)
-        if num_moe_layers == 0 or not isinstance(kernels, SupportsHostExperts):
-            reason = "the whole model is on the CPU" if num_moe_layers else "the model has no experts"
-            self._notice("--cpu-moe-layers is ignored: %s", reason)
-            return _HostExperts([], None)
-        if asked > num_moe_layers:
-            self._notice("--cpu-moe-layers lowered to %d, which is every layer that has experts", num_moe_layers)
-
-        layers = choose_host_layers(num_moe_layers, asked)
-        host = create_cpu_kernels(
-            self._dtype, self._num_threads, self._options.cpu_isa, ", which --cpu-moe-layers needs,"
-        )
-        return _HostExperts(layers, host)
-
-    def _own_memory(self, kernels: Kernels, needs: ModelNeeds) -> RankMemory:
-        num_local_ranks = self._ranks.placement.local_world_size
-        return RankMemory(
-            weight_bytes=needs.weight_bytes,
-            host_free=host_memory(num_local_ranks).free,
-            device_free=kernels.memory(num_local_ranks).free,
-        )
-
-    def _new_planner(self, kernels: Kernels, memory: RankMemory) -> MemoryPlanner:
-        return MemoryPlanner(
+    def _new_dry_runner(self, kernels: Kernels) -> DryRunner:
+        return DryRunner(
+            config=self._config,
             options=self._options,
             kernels=kernels,
-            device_free=memory.device_free,
-            host_free=memory.host_free if isinstance(kernels, SupportsHostExperts) else None,
+            parallel=self._ranks.parallel,
+            drafter_choice=self._drafter_choice,
         )
 
-    def _agree_on_memory(
-        self, kernels: Kernels, dry_run: _DryRun, host_experts: _HostExperts, vision: VisionPlan | None
-    ) -> RankMemory:
-        memory = self._own_memory(kernels, dry_run.needs)
-        settings = shared_settings(self._options, kernels, self._config, dry_run.drafter)
-        settings["vision tower"] = "on" if vision else "off"
-        settings["host experts"] = "none"
-        if host_experts.kernels:
-            settings["host experts"] = f"{len(host_experts.layers)} layers on {host_experts.kernels.target}"
-        for repo, commit in self._source.commits.items():
-            settings[f"commit of {repo}"] = commit
-        return agree(self._ranks, memory, settings)
-
-    def _plan_capacity(
-        self,
-        kernels: Kernels,
-        checkpoint: Checkpoint,
-        measured: _DryRun,
-        memory: RankMemory,
-        vision: VisionPlan | None,
-        lora: LoraPlan,
-    ) -> Capacity:
-        """Rank 0 plans for all, as if it had the weights of the rank with the most. Adapters count as weights."""
-        extra_bytes = memory.weight_bytes - measured.needs.weight_bytes + lora.nbytes
-
-        def on_largest_rank(own: ModelNeeds) -> ModelNeeds:
-            return replace(own, weight_bytes=own.weight_bytes + extra_bytes)
-
-        def dry_run(quantization: str) -> ModelNeeds:
-            return on_largest_rank(self._dry_run(kernels, checkpoint, quantization).needs)
-
-        def plan() -> Capacity:
-            planner = self._new_planner(kernels, memory)
-            needs = on_largest_rank(measured.needs)
-            max_image_tokens = 0
-            if vision and planner.has_room_for(needs, vision.nbytes):
-                needs = replace(needs, weight_bytes=needs.weight_bytes + vision.nbytes)
-                max_image_tokens = vision.max_image_tokens
-
-            head_bytes = measured.draft_head_bytes
-            has_draft_head = head_bytes > 0 and planner.can_spare(needs, head_bytes)
-            if has_draft_head:
-                needs = replace(needs, weight_bytes=needs.weight_bytes + head_bytes)
-
-            capacity = planner.fit(needs, dry_run)
-            if head_bytes and not has_draft_head:
-                log.info("drafting through the full LM head, to leave %s for the caches", format_bytes(head_bytes))
-            if vision and not max_image_tokens:
-                self._notice(
-                    "serving text only, since the vision tower needs %s more; lower --image-max-tokens or free memory",
-                    format_bytes(vision.nbytes),
-                )
-            return replace(capacity, max_image_tokens=max_image_tokens, has_draft_head=has_draft_head)
-
-        def plan_with_adapters() -> Capacity:
-            return replace(plan(), max_loras=lora.max_loras, max_lora_rank=lora.max_rank)
-
-        fields = self._ranks.broadcast_object(lambda: asdict(plan_with_adapters()))
-        return Capacity(**fields)
-
     def _load(
-        self, kernels: Kernels, checkpoint: Checkpoint, host_experts: _HostExperts, capacity: Capacity
+        self, kernels: Kernels, checkpoint: Checkpoint, host_experts: ExpertPlacement, capacity: Capacity
     ) -> tuple[Decoder, Drafter | None, LiveParameters]:
         options = self._options
         ranks = self._ranks
@@ -420,7 +252,7 @@ class _RankSetup:
         vision: VisionPlan | None,
         model: Decoder,
         kernels: Kernels,
-        host_experts: _HostExperts,
+        host_experts: ExpertPlacement,
     ) -> dict[str, object]:
         """Returns all that decides the contents of this rank's pages and state snapshots."""
         mmproj = vision.files.checkpoint if vision and self._source.gguf else None
@@ -457,25 +289,6 @@ def _model_dtype(config: ModelConfig, options: EngineOptions) -> torch.dtype:
             "--kv-cache-dtype bf16 needs a 16-bit model, and this one is float32; add --dtype bfloat16"
         )
     return dtype
-
-
-def _avoid_uncapturable_collectives(
-    options: EngineOptions, gpus: GpuPlatform, parallel: ParallelState, notice: Notice
-) -> EngineOptions:
-    """Keeps out of graphs the collectives that these GPUs cannot capture. No bit changes."""
-    if options.enforce_eager:
-        return options
-    library = gpus.dist_backend.upper()
-    if not gpus.captures_all_gather:
-        notice("torch %s cannot capture %s; using --enforce-eager", torch.__version__, library)
-        return replace(options, enforce_eager=True)
-
-    if not gpus.captures_all_to_all:
-        if parallel.dcp_size > 1 and parallel.dcp_comm_backend == "a2a":
-            notice("%s's all-to-all is not captured; using --dcp-comm-backend ag_rs", library)
-        parallel.allows_all_to_all = False
-        parallel.dcp_comm_backend = "ag_rs"
-    return options
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from longstride.parallel.launch import RankPlacement, find_rank_placement
 from longstride.parallel.ranks import RankCoordinator
 from longstride.startup.adapter_files import open_model
 from longstride.startup.model_files import ModelFiles
-from longstride.startup.rank_setup import Backend, new_ranks, start_rank
+from longstride.startup.parallel_setup import new_ranks
+from longstride.startup.rank_setup import Backend, start_rank
 
 
 def run_if_tp_worker(model: str, options: EngineOptions) -> None:
