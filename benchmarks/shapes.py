@@ -459,6 +459,8 @@ _TINY_SIZES: Config = {
     "moe_latent_size": 128,
     "moe_shared_expert_intermediate_size": 128,
     "shared_intermediate_size": 128,
+    "eos_token_id": 0,
+    "ngram_vocab_size_base": 100,
 }
 
 

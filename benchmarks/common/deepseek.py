@@ -1,17 +1,13 @@
 """Builds DeepSeek-V4-Flash with random weights, and as many of its first layers as fit on the GPU."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
-from unittest.mock import patch
-from weakref import WeakKeyDictionary
 
+from benchmarks.common.shared_experts import sharing_experts
 from benchmarks.common.testbed import Testbed
 from longstride.bench.step import moe_layers
-from longstride.checkpoint.loader import Loader
 from longstride.engine.engine import Engine
-from longstride.kernels.weights import Weight
 from longstride.speculation.drafters.deepseek import DEFAULT_NUM_DRAFT_LAYERS
 
 _LAYER_WEIGHT_BYTES = 3.6e9
@@ -51,7 +47,7 @@ def new_deepseek_engine(
         "dspark_target_layer_ids": list(range(num_layers))[-_NUM_DSPARK_TARGET_LAYERS:],
     }
     start = time.perf_counter()
-    with _sharing_experts() if share_experts else nullcontext():
+    with sharing_experts() if share_experts else nullcontext():
         engine = testbed.new_engine(
             config | changes,
             algorithm,
@@ -66,19 +62,3 @@ def new_deepseek_engine(
         if moe.router.correction_bias is not None:
             moe.router.correction_bias.zero_()
     return engine
-
-
-@contextmanager
-def _sharing_experts() -> Iterator[None]:
-    """Gives every layer the first one's routed experts. A layer reads far more than the L2 cache can keep."""
-    load_experts = Loader.experts
-    loaded: WeakKeyDictionary[Loader, list[Weight]] = WeakKeyDictionary()
-
-    def load_once(loader: Loader, *args: Any, **kwargs: Any) -> Weight:
-        projections = loaded.setdefault(loader, [])  # gate-up and down, which a layer asks for in turn
-        weight = load_experts(loader, *args, **kwargs) if len(projections) < 2 else projections[-2]
-        projections.append(weight)
-        return weight
-
-    with patch.object(Loader, "experts", load_once):
-        yield

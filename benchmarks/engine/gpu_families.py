@@ -1,6 +1,6 @@
 """Times any family at a published shape on a GPU: one stream, 64 requests and a prefill, as shares of the limits.
 
-    python -m benchmarks.engine.gpu_families [SHAPE ...] [--profile]
+    python -m benchmarks.engine.gpu_families [SHAPE ...] [--profile] [--share-experts]
 
 A SHAPE is a name in shapes.py, and gets random weights. A decode step's limit is the time in which the GPU reads its
 bytes, with as many experts as uniform routing would use. A prefill's is the time of its GEMMs' FLOPs in bf16.
@@ -8,11 +8,13 @@ bytes, with as many experts as uniform routing would use. A prefill's is the tim
 
 import statistics
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import torch
 
 from benchmarks.common.processes import run_in_new_process
 from benchmarks.common.profiling import print_profile
+from benchmarks.common.shared_experts import saved_bytes, sharing_experts
 from benchmarks.common.tables import print_header, print_row
 from benchmarks.common.testbed import Testbed, new_gpu_parser
 from benchmarks.engine.gpu_step import FULL_SIZES, TRIAL_SIZES, Model, start_engine
@@ -20,6 +22,7 @@ from longstride.bench.step import add_random_requests, decode_bytes, moe_layers,
 from longstride.engine.engine import Engine
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.weights import Weight
+from longstride.models.decoder import Decoder
 
 DEFAULT_SHAPES = ("Qwen3.6-35B-A3B", "gpt-oss-20b", "gemma-4-26B-A4B", "Qwen3.5-27B", "gemma-4-31B")
 SIZES = FULL_SIZES._replace(batch_sizes=(1, 64))
@@ -41,9 +44,18 @@ def active_weights(part: object, seen: set[int]) -> Iterator[int]:
     elif isinstance(part, list | tuple):
         for item in part:
             yield from active_weights(item, seen)
+    elif isinstance(part, dict):
+        for item in part.values():
+            yield from active_weights(item, seen)
     elif type(part).__module__.startswith("longstride.models."):
         for member in vars(part).values():
             yield from active_weights(member, seen)
+
+
+def count_prefill_weights(model: Decoder) -> int:
+    """Counts the weights that every token of a prompt multiplies."""
+    left_out = [model.builder, model.lm_head, *model.embedding_tables()]
+    return sum(active_weights(model, seen=set(map(id, left_out))))
 
 
 def profile_decode(testbed: Testbed, engine: Engine, batch_size: int, context_length: int) -> None:
@@ -57,11 +69,12 @@ def profile_decode(testbed: Testbed, engine: Engine, batch_size: int, context_le
         engine.step()
 
 
-def run(testbed: Testbed, shape: str, with_profile: bool) -> None:
+def run(testbed: Testbed, shape: str, with_profile: bool, share_experts: bool = False) -> None:
     testbed.announce(shape)
     datasheet = testbed.datasheet
     sizes = TRIAL_SIZES if testbed.is_trial else SIZES
-    engine = start_engine(testbed, Model(shape), sizes)
+    with sharing_experts() if share_experts else nullcontext():
+        engine = start_engine(testbed, Model(shape), sizes)
     for moe in moe_layers(engine.model):
         if moe.router.correction_bias is not None:  # a random one would send most tokens to a few experts
             moe.router.correction_bias.zero_()
@@ -69,14 +82,15 @@ def run(testbed: Testbed, shape: str, with_profile: bool) -> None:
 
     for batch_size in sizes.batch_sizes:
         seconds = time_decode(engine, batch_size, sizes.context_length, sizes.num_steps)
-        share = decode_bytes(engine, batch_size, sizes.context_length) / seconds / datasheet.bandwidth
+        num_bytes = decode_bytes(engine, batch_size, sizes.context_length) + saved_bytes(engine)
+        share = num_bytes / seconds / datasheet.bandwidth
         print_row(
             f"Decode, batch of {batch_size}", f"{seconds * 1e3:.3f}", f"{batch_size / seconds:,.0f}", f"{share:.0%}"
         )
 
     length = sizes.prefill_length
     seconds = statistics.median(time_prefill(engine, length) for _ in range(sizes.num_rounds))
-    num_weights = sum(active_weights(engine.model.sublayers, seen=set()))
+    num_weights = count_prefill_weights(engine.model)
     share = 2 * length * num_weights / seconds / datasheet.bf16_flops
     print_row(f"Prefill of {length:,} tokens", f"{seconds * 1e3:.1f}", f"{length / seconds:,.0f}", f"{share:.0%}")
 
@@ -90,9 +104,10 @@ def main() -> None:
     parser = new_gpu_parser(__doc__)
     parser.add_argument("shapes", nargs="*", default=DEFAULT_SHAPES, metavar="SHAPE")
     parser.add_argument("--profile", action="store_true", help="also list the kernels that take longest")
+    parser.add_argument("--share-experts", action="store_true", help="give all layers one set of routed experts")
     args = parser.parse_args()
     for shape in args.shapes:
-        run_in_new_process(run, Testbed(is_trial=args.trial), shape, args.profile)
+        run_in_new_process(run, Testbed(is_trial=args.trial), shape, args.profile, args.share_experts)
 
 
 if __name__ == "__main__":
