@@ -1,5 +1,7 @@
 """Qwen Sparse Attention (QSA): gated attention over the blocks of tokens that an indexer chooses for each token."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -42,7 +44,7 @@ class BlockIndexer:
         self.cos_sin_window_index = cache_spec.add_window_cache(self.block_size, rotary_dim, torch.float32)
 
     def store_keys(self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None = None) -> Tensor:
-        """Caches the keys of the blocks that end in this step, and returns the queries for `select`."""
+        """Caches the keys of the blocks that end in this step, and returns the queries."""
         qk = split_heads(self.qk_proj(hidden_states, ctx, norm=norm), self.head_dim)
         k = RecentTokens(qk[:, -1], ctx.cache.states[self.k_window_index])
         cos_sin = RecentTokens(ctx.cos_sin.flatten(1), ctx.cache.states[self.cos_sin_window_index])
@@ -53,9 +55,10 @@ class BlockIndexer:
             ctx.kernels.require(SparseMlaOps).write_window_cache(recent.step, recent.window_cache, ctx.layout)
         return qk[:, :-1]
 
-    def select(self, q: Tensor, ctx: ForwardContext) -> Tensor:
-        """Returns each token's blocks."""
+    def __call__(self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None) -> Tensor:
+        """Caches the step's keys, and returns each token's blocks."""
         ops = ctx.kernels.require(SparseMlaOps)
+        q = self.store_keys(hidden_states, ctx, norm)
         queries = Queries(ops.rope(q, self.q_norm, ctx.cos_sin, ctx.layout), norm_eps=None)
         no_more_rope = ctx.cos_sin[..., :0]
         head_weights = self.head_weights.expand(len(q), -1)
@@ -77,12 +80,13 @@ class SparseAttention(Attention):
         self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
     ) -> Tensor:
         ops = ctx.kernels.require(Qwen4Ops)
-        blocks = self.indexer.select(self.indexer.store_keys(hidden_states, ctx, norm), ctx)
+        selection = ops.fork(len(hidden_states), partial(self.indexer, hidden_states, ctx, norm))
 
         q_and_gate, *kv = self.qkv_proj(hidden_states, ctx, norm)
         q, gate = split_heads(q_and_gate, self.q_proj_head_dim).chunk(2, dim=2)
         q = self._rope_and_cache(q, [split_heads(x, self.head_dim) for x in kv], ctx)
 
         kv_cache = ctx.cache.kv[self.kv_cache_index]
+        blocks = selection.join()
         output = ops.block_sparse_attention(q, kv_cache, self.scale, blocks, self.indexer.block_size, ctx.layout, gate)
         return self.o_proj(output, ctx, residual)

@@ -5,6 +5,8 @@ over that token's list of keys: its chosen blocks, and then its unfinished one. 
 decode token's is cut into splits of a fixed length, which a second kernel merges.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -18,47 +20,52 @@ from longstride.kernels.triton.primitives import dot, pdl_begin, round_to, to_fl
 from longstride.kernels.triton.tensors import head_ptr
 from longstride.kernels.triton.work_lists import load_num_spans, load_prompt_length, load_span, work_lists
 
-_KEYS_PER_SPLIT = 256
+
+class ChosenBlocks(NamedTuple):
+    """The `blocks` and `block_size` of `Qwen4Ops.block_sparse_attention`."""
+
+    indices: Tensor
+    size: int
+
+    @property
+    def top_k(self) -> int:
+        return self.indices.shape[1]
+
+    @property
+    def max_keys(self) -> int:
+        """The most keys that a token sees."""
+        return (self.top_k + 1) * self.size - 1
 
 
-def block_sparse_attention(gpu: Gpu, args: AttentionArgs, blocks: Tensor, block_size: int, layout: Layout) -> Tensor:
-    """Returns [tokens, num_heads * head_dim]."""
-    lists = work_lists(layout)
-    top_k = blocks.shape[1]
-    max_keys = (top_k + 1) * block_size - 1
-    out = args.q.data.new_empty(layout.max_tokens, args.num_heads * args.head_dim)
+class _Tile(NamedTuple):
+    """It shapes the sums, so it must not depend on the tier."""
 
-    def attend(tokens: Tensor, max_tokens: int, keys_per_split: int, result: Tensor, lse: Tensor | None) -> None:
-        gpu.launch(
-            block_sparse_attention_kernel,
-            (max_tokens, args.num_kv_heads, triton.cdiv(max_keys, keys_per_split)),
-            args.q,
-            args.kv,
-            args.qk_scale,
-            args.gate,
-            blocks,
-            blocks.stride(0),
-            result,
-            lse,
-            tokens,
-            TOP_K=top_k,
-            BLOCK_SIZE=block_size,
-            KEYS_PER_SPLIT=keys_per_split,
-            NUM_HEADS=args.num_heads,
-            GROUP_SIZE=args.group_size,
-            BLOCK_H=max(16, triton.next_power_of_2(args.group_size)),
-            BLOCK_N=gpu.block_size(16 if args.is_float32 else 32, interpreted=128),
-            BLOCK_D=args.block_d,
-            num_stages=1 if args.is_float32 else 2,
-        )
+    num_keys: int
+    num_stages: int
+    num_warps: int = 4
 
-    if not layout.is_decode_only:
-        attend(lists.tokens, layout.max_tokens, max_keys, out, lse=None)
 
-    num_splits = triton.cdiv(max_keys, _KEYS_PER_SPLIT)
+_KEYS_PER_SPLIT = 128
+_PREFILL_TILE = _Tile(num_keys=32, num_stages=2)
+_DECODE_TILE = _Tile(num_keys=64, num_stages=1)
+_FLOAT32_TILE = _Tile(num_keys=16, num_stages=1)
+
+
+def block_sparse_prefill(
+    gpu: Gpu, args: AttentionArgs, blocks: ChosenBlocks, layout: Layout, out: Tensor, first_position: int = 0
+) -> None:
+    """Writes the output of the prefill tokens from `first_position` on."""
+    tokens = work_lists(layout).tokens
+    _attend(gpu, args, blocks, tokens, _PREFILL_TILE, out.unsqueeze(1), lse=None, first_position=first_position)
+
+
+def block_sparse_decode(gpu: Gpu, args: AttentionArgs, blocks: ChosenBlocks, layout: Layout, out: Tensor) -> None:
+    """Writes the output of the decode tokens."""
+    decode_tokens = work_lists(layout).decode_tokens
+    num_splits = triton.cdiv(blocks.max_keys, _KEYS_PER_SPLIT)
     lse = out.new_empty(layout.max_outputs, num_splits, args.num_heads, dtype=torch.float32)
     partials = lse.new_empty(*lse.shape, args.head_dim)
-    attend(lists.decode_tokens, layout.max_outputs, _KEYS_PER_SPLIT, partials, lse)
+    _attend(gpu, args, blocks, decode_tokens, _DECODE_TILE, partials, lse)
 
     block_h = gpu.block_size(1, interpreted=16)
     gpu.launch(
@@ -68,14 +75,53 @@ def block_sparse_attention(gpu: Gpu, args: AttentionArgs, blocks: Tensor, block_
         lse,
         args.gate,
         out,
-        lists.decode_tokens,
+        decode_tokens,
         NUM_SPLITS=num_splits,
         NUM_HEADS=args.num_heads,
         HEAD_DIM=args.head_dim,
         BLOCK_H=block_h,
         BLOCK_D=args.block_d,
     )
-    return out
+
+
+def _attend(
+    gpu: Gpu,
+    args: AttentionArgs,
+    blocks: ChosenBlocks,
+    tokens: Tensor,
+    tile: _Tile,
+    out: Tensor,
+    lse: Tensor | None,
+    first_position: int = 0,
+) -> None:
+    """`out` is [tokens, splits, heads, head_dim]. Without `lse` there is one split, and it is the gated result."""
+    max_tokens, num_splits = out.shape[:2]
+    if args.is_float32:
+        tile = _FLOAT32_TILE
+    gpu.launch(
+        block_sparse_attention_kernel,
+        (max_tokens, args.num_kv_heads, num_splits),
+        args.q,
+        args.kv,
+        args.qk_scale,
+        args.gate,
+        blocks.indices,
+        blocks.indices.stride(0),
+        out,
+        lse,
+        tokens,
+        FIRST_POSITION=first_position,
+        TOP_K=blocks.top_k,
+        BLOCK_SIZE=blocks.size,
+        KEYS_PER_SPLIT=blocks.max_keys if lse is None else _KEYS_PER_SPLIT,
+        NUM_HEADS=args.num_heads,
+        GROUP_SIZE=args.group_size,
+        BLOCK_H=max(16, triton.next_power_of_2(args.group_size)),
+        BLOCK_N=gpu.block_size(tile.num_keys, interpreted=128),
+        BLOCK_D=args.block_d,
+        num_stages=tile.num_stages,
+        num_warps=tile.num_warps,
+    )
 
 
 @triton.jit
@@ -89,6 +135,7 @@ def block_sparse_attention_kernel(
     out_ptr,
     lse_ptr,
     tokens,
+    FIRST_POSITION: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KEYS_PER_SPLIT: tl.constexpr,
@@ -101,15 +148,16 @@ def block_sparse_attention_kernel(
     """Attends to one split of a token's keys. With `lse_ptr` it writes partial results, and otherwise skips decodes."""
     PAGE_SIZE: tl.constexpr = kv.PAGE_SIZE.value
     HEAD_DIM: tl.constexpr = kv.HEAD_DIM.value
-    pdl_begin()
     item = tl.program_id(0)
     kv_head = tl.program_id(1)
     split = tl.program_id(2)
-    if item >= load_num_spans(tokens):
+    is_item = item < load_num_spans(tokens)
+    span = load_span(tokens, tl.where(is_item, item, 0))
+    pdl_begin()
+    if not is_item:
         return
-    span = load_span(tokens, item)
     if lse_ptr is None:  # noqa: SIM102
-        if span.position >= load_prompt_length(tokens, item):
+        if (span.position < FIRST_POSITION) | (span.position >= load_prompt_length(tokens, item)):
             return
 
     token = span.first_token

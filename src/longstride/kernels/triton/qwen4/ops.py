@@ -6,9 +6,13 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.ops.attention import CAUSAL, KVCache
 from longstride.kernels.ops.deepseek_v4 import CompressedKV
 from longstride.kernels.ops.qwen4 import Qwen4Ops, RecentTokens
-from longstride.kernels.triton.attention.arguments import attention_args
+from longstride.kernels.triton.attention.arguments import AttentionArgs, attention_args
 from longstride.kernels.triton.base import TritonBase
-from longstride.kernels.triton.qwen4.block_sparse_attention import block_sparse_attention
+from longstride.kernels.triton.qwen4.block_sparse_attention import (
+    ChosenBlocks,
+    block_sparse_decode,
+    block_sparse_prefill,
+)
 from longstride.kernels.triton.qwen4.dilated_conv1d import add_dilated_conv1d
 from longstride.kernels.triton.qwen4.gated_residual import inject_and_norm, mix_streams
 from longstride.kernels.triton.qwen4.index_keys import store_index_keys
@@ -40,4 +44,12 @@ class TritonQwen4Ops(TritonBase, Qwen4Ops):
         self, q: Tensor, kv_cache: KVCache, scale: float, blocks: Tensor, block_size: int, layout: Layout, gate: Tensor
     ) -> Tensor:
         args = attention_args(self.gpu, q, kv_cache, scale, layout, gate, CAUSAL, sinks=None)
-        return block_sparse_attention(self.gpu, args, blocks, block_size, layout)
+        chosen = ChosenBlocks(blocks, block_size)
+        out = q.new_empty(q.shape)
+        if not layout.is_decode_only:
+            self._block_sparse_prefill(args, chosen, layout, out)
+        block_sparse_decode(self.gpu, args, chosen, layout, out)
+        return out.flatten(1)
+
+    def _block_sparse_prefill(self, args: AttentionArgs, blocks: ChosenBlocks, layout: Layout, out: Tensor) -> None:
+        block_sparse_prefill(self.gpu, args, blocks, layout, out)
