@@ -28,6 +28,12 @@ def test_prefill_split_anywhere_and_then_decode(dtype, num_k_heads, num_v_heads,
     assert all(case.is_untouched(slot) for slot in (0, 1, 3))
 
 
+def test_a_sigmoid_may_gate_the_output():
+    case = new_case()
+    case.sigmoid_gate = True
+    case.check(2, case.run(one_row_per_step(rows_of(2, 70, [70, 71, 75])))[2])
+
+
 def test_aligned_chunks_and_other_rows_change_no_bit():
     case = new_case()
     alone = case.run(one_row_per_step(rows_of(1, 193, range(193, 230))))[1]

@@ -77,6 +77,8 @@ class ConvCase:
 class DeltaRuleCase:
     """Random inputs of `gated_delta_rule`."""
 
+    sigmoid_gate = False
+
     def __init__(self, kernels, num_k_heads=1, num_v_heads=2, head_k_dim=32, head_v_dim=16):
         self.stage = OpHarness(kernels)
         self.heads_per_key = num_v_heads // num_k_heads
@@ -111,7 +113,7 @@ class DeltaRuleCase:
         kernels = self.stage.kernels
         device = kernels.device
         norm = RMSNorm(self.norm_weight.to(device), EPS)
-        params = GdnParams(self.decay_rate.to(device), self.dt_bias.to(device), norm)
+        params = GdnParams(self.decay_rate.to(device), self.dt_bias.to(device), norm, self.sigmoid_gate)
         return kernels.gated_delta_rule(*inputs, params, self.ssm_state, self.buffered_updates, layout)
 
     def state(self, slot):
@@ -141,7 +143,8 @@ class DeltaRuleCase:
         output, state = recurrent_gated_delta_rule(
             q, k, v, g=log_decay, beta=b.sigmoid(), output_final_state=True, use_qk_l2norm_in_kernel=True
         )
-        output = F.rms_norm(output, output.shape[-1:], self.norm_weight, EPS) * F.silu(z)
+        gates = z.sigmoid() if self.sigmoid_gate else F.silu(z)
+        output = F.rms_norm(output, output.shape[-1:], self.norm_weight, EPS) * gates
         return output[0], state[0]
 
 

@@ -58,11 +58,14 @@ DEVICE float prefix_sum(float value) {
 // Of a head of which each of 16 lanes has 8 values.
 DEVICE float head_sum_of_squares(const Eight& x) { return sum_over_lanes<16>(x.sum_of_squares()); }
 
-// The norm's weight times SiLU(z).
+// The norm's weight times SiLU(z), or sigmoid(z).
 DEVICE Eight weighted_gates(uint4 packed_z, const Eight& weight) {
   Eight gates = Eight::of_halves(packed_z);
   UNROLL
-  for (int i = 0; i < 8; ++i) gates.values[i] = swiglu(gates.values[i], weight.values[i]);
+  for (int i = 0; i < 8; ++i) {
+    float z = gates.values[i];
+    gates.values[i] = SIGMOID_GATE ? sigmoid(z) * weight.values[i] : swiglu(z, weight.values[i]);
+  }
   return gates;
 }
 

@@ -49,6 +49,7 @@ class GdnCall:
             "IS_BFLOAT16": self.v.dtype == torch.bfloat16,
             "NUM_V_HEADS": self.num_v_heads,
             "NUM_K_HEADS": self.num_k_heads,
+            "SIGMOID_GATE": self.params.sigmoid_gate,
             **RECORD_CONSTANTS,
             **more,
         }
