@@ -42,6 +42,8 @@ SMALL_CASES = {
 LARGE_CASES = {
     "bf16 merged": Case(WeightFormat.BFLOAT16, 2048, (2048, 1024, 16, 16), has_norm=True),
     "bf16 gated": Case(WeightFormat.BFLOAT16, 1024, (1536, 1536), gated=True, has_norm=True),
+    "bf16 split-K": Case(WeightFormat.BFLOAT16, 2048, (500, 12, 8), has_bias=True),
+    "bf16 residual": Case(WeightFormat.BFLOAT16, 1344, (12288,), has_residual=True),
     "int4 gated": Case(WeightFormat.INT4, 1024, (512, 512), gated=True, has_norm=True, group_size=128),
     "int4 residual": Case(WeightFormat.INT4, 3072, (512,), has_residual=True, group_size=128),
     "fp8 gated": Case(WeightFormat.FP8_W8A8, 1024, (512, 512), gated=True, has_norm=True, has_block_scales=True),
@@ -206,3 +208,16 @@ def test_large_layers_keep_their_bits_from_decode_to_prefill(backend, name):
     check_against_float64(layer, num_tokens=14)
     check_bits(layer, num_tokens=40, tier=48)
     check_bits(layer, num_tokens=300, tier=320)
+
+
+@pytest.mark.parametrize("backend", [TRITON_ON_GPU])
+@pytest.mark.parametrize("max_loras", [12, 40])
+def test_a_decode_step_may_have_an_adapter_for_each_token(backend, max_loras):
+    layer = AdaptedLayer(backend, LARGE_CASES["bf16 gated"])
+    layer.adapters = [layer.random_adapter([8 + 2 * index] * 3) for index in range(12)]
+    lora = layer.load(range(max_loras - 12, max_loras), max_loras, max_rank=32)
+    x = layer.random_inputs(12)
+    indices = torch.randperm(12).tolist()
+
+    actual = layer.run(x, lora, [index + max_loras - 12 for index in indices], tier=12)
+    assert_near(actual, layer.expected(x, indices), layer.kernels.dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from longstride.kernels.hopper import attention, gdn, gemm, gemm_swapped, gemm_tiles, moe_mxfp4, vision
+from longstride.kernels.hopper import attention, gdn, gemm, gemm_swapped, gemm_tiles, lora, moe_mxfp4, vision
 from longstride.kernels.hopper import moe as moe_kernels
 from longstride.kernels.hopper.block_formats import has_decoder
 from longstride.kernels.hopper.gemm_launch import GemmOutput
@@ -22,6 +22,7 @@ from longstride.kernels.hopper.quantize import (
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.branch import Branch
 from longstride.kernels.ops.gdn import GdnParams
+from longstride.kernels.ops.lora import LoraWeights
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.ops.vision_attention import VisionAttention
 from longstride.kernels.triton.attention.arguments import AttentionArgs
@@ -29,6 +30,7 @@ from longstride.kernels.triton.attention.decode import AttentionSplits
 from longstride.kernels.triton.backend import TritonKernels
 from longstride.kernels.triton.gemm.configs import choose_split_k
 from longstride.kernels.triton.launch import Gpu
+from longstride.kernels.triton.lora.ops import AdaptedGemm
 from longstride.kernels.triton.moe.routing import Routing
 from longstride.kernels.triton.rms_norm import apply_input_norm
 from longstride.kernels.triton.tensors import empty_aligned, ensure_aligned
@@ -173,6 +175,37 @@ class HopperKernels(TritonKernels):
         activations = self._prepare_input(x, [weight], norm, num_tokens)
         self._launch_gemm(activations, weight, GemmOutput(out, num_tokens, add_residual))
 
+    def _adapted_gemms(
+        self, x: Tensor, gemms: Sequence[AdaptedGemm], layout: Layout, norm: RMSNorm | None, *, add_residual: bool
+    ) -> None:
+        """With few tokens, adapters add one short kernel before each GEMM, which computes their second product."""
+        if not all(self._fuses_adapters(each, len(x)) for each in gemms):
+            super()._adapted_gemms(x, gemms, layout, norm, add_residual=add_residual)
+            return
+
+        indices = layout.lora_indices
+        assert indices is not None
+        weights = [each.weight for each in gemms]
+        normed = ensure_aligned(apply_input_norm(self.gpu, x, norm, self.dtype))
+        activations = _Input(normed, fp8=None)
+        if any(self._is_block_fp8(weight) for weight in weights):  # a norm that rounds to FP8 has its own bits
+            activations = self._prepare_input(x, weights, norm, layout.num_tokens)
+
+        terms = [lora.LoraTerm(self._shrink(normed, each.lora, indices), each.lora, indices) for each in gemms]
+        for index, (each, term) in enumerate(zip(gemms, terms, strict=True)):
+            out = GemmOutput(each.out, layout.num_tokens, add_residual, input_is_ready=index > 0, lora=term)
+            self._launch_gemm(activations, each.weight, out)
+
+    def _fuses_adapters(self, adapted: AdaptedGemm, max_tokens: int) -> bool:
+        weight = adapted.weight
+        has_kernel = self._is_half(weight) or self._dequantizes(weight) or self._is_block_fp8(weight)
+        return has_kernel and _is_aligned(adapted.out) and lora.fits_in_gemm(weight, adapted.lora, max_tokens)
+
+    def _shrink(self, x: Tensor, adapters: LoraWeights, lora_indices: Tensor) -> Tensor:
+        if lora.supports_shrink(x):
+            return lora.shrink(self.gpu, x, adapters, lora_indices)
+        return super()._shrink(x, adapters, lora_indices)
+
     def _prepare_input(self, x: Tensor, weights: Sequence[Weight], norm: RMSNorm | None, num_tokens: Tensor) -> _Input:
         """Normalizes `x`, and rounds it as these weights need it, in one launch at most."""
         takes_fp8 = [self._is_block_fp8(weight) for weight in weights]
@@ -198,7 +231,7 @@ class HopperKernels(TritonKernels):
         if self._dequantizes(weight):
             tile = gemm_tiles.int4_tile(num_sms, max_tokens, weight)
             gemm_swapped.dequantizing_gemm(self.gpu, x.halves, weight, out, tile)
-        elif self._is_half(weight) and max_tokens <= gemm_tiles.FEW_TOKENS:
+        elif self._is_half(weight) and (max_tokens <= gemm_tiles.FEW_TOKENS or out.lora):
             tile = gemm_tiles.few_token_tile(num_sms, max_tokens, weight, split_k)
             gemm_swapped.half_gemm(self.gpu, x.halves, weight, out, tile)
         elif self._is_half(weight) and split_k == 1 and _has_whole_pieces(weight):
@@ -212,7 +245,7 @@ class HopperKernels(TritonKernels):
         num_sms = self.gpu.num_sms
         max_tokens = len(x.values)
         all_matrices = replace(weight, out_features=weight.num_experts * weight.out_features, num_experts=1)
-        if max_tokens <= gemm_tiles.FEW_TOKENS:
+        if max_tokens <= gemm_tiles.FEW_TOKENS or out.lora:
             launch_gemm = gemm_swapped.fp8_gemm
             tile = gemm_tiles.few_token_tile(num_sms, max_tokens, all_matrices, split_k=1)
         else:

@@ -10,6 +10,17 @@
 enum class Output { HALF, FLOAT, ADD_TO_FLOAT, FP8 };
 constexpr Output OUTPUT = Output(OUTPUT_KIND);
 
+// What lora_expand.cuh reads.
+struct LoraArguments {
+  const float4* low_rank;  // [splits, tokens, parts, max_rank]
+  const int* indices;
+  const u32* b;  // pairs of halves: [max_loras, max_rank / 16, b_rows, 8]
+  const int* ranks;
+  const int* column_parts;
+  int b_rows;
+  int max_loras;
+};
+
 struct GemmArguments {
   void* out;
   float* out_scales;  // of an FP8 result: [groups, tokens]
@@ -23,6 +34,9 @@ struct GemmArguments {
   // The kernel before is a GEMM of the same input. gemm_swapped.cu then runs beside it, and waits for it at the end.
   int input_is_ready;
   const float* bias;
+#ifdef LORA_PARTS
+  LoraArguments lora;
+#endif
 };
 
 constexpr int WEIGHT_PRODUCER = NUM_CONSUMER_WARPS;
@@ -68,6 +82,12 @@ class TileSchedule {
   DEVICE bool has_tile() const { return index_ < num_m_tiles_ * num_n_tiles_; }
   DEVICE bool is_last_tile() const { return index_ + gridDim.x / CLUSTER_SIZE >= num_m_tiles_ * num_n_tiles_; }
   DEVICE void advance() { index_ += gridDim.x / CLUSTER_SIZE; }
+
+  DEVICE TileSchedule next() const {
+    TileSchedule later = *this;
+    later.advance();
+    return later;
+  }
 
   // Weights that are read once should not push the activations out of the L2 cache.
   DEVICE u64 weight_policy() const { return num_m_tiles_ == 1 ? EVICT_FIRST : EVICT_NORMAL; }

@@ -12,6 +12,7 @@ from longstride.kernels.hopper.activation import activation_constants
 from longstride.kernels.hopper.compiler import ring_bytes
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES
 from longstride.kernels.hopper.gemm_tiles import GemmTile
+from longstride.kernels.hopper.lora import LoraTerm
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import Weight
 
@@ -39,6 +40,7 @@ class GemmOutput:
     adds_residual: bool = False
     fp8_scales: Tensor | None = None  # for an FP8 result, which needs tiles of one whole group
     input_is_ready: bool = False  # whether the kernel before is a GEMM of the same input, so that both may run at once
+    lora: LoraTerm | None = None  # only gemm_swapped.cu adds one
 
     @property
     def kind(self) -> OutputKind:
@@ -99,7 +101,7 @@ def persistent_blocks(gpu: Gpu, num_m_tiles: int, num_n_tiles: int, tile: GemmTi
 def pack_arguments(x: Tensor, weight: Weight, out: GemmOutput) -> bytes:
     """Packs the struct `GemmArguments` of gemm.cuh."""
     scales = out.fp8_scales
-    return struct.pack(
+    arguments = struct.pack(
         "PPPiiiiifiP",
         out.tensor.data_ptr(),
         0 if scales is None else scales.data_ptr(),
@@ -113,3 +115,4 @@ def pack_arguments(x: Tensor, weight: Weight, out: GemmOutput) -> bytes:
         out.input_is_ready,
         0 if weight.bias is None else weight.bias.data_ptr(),
     )
+    return arguments + out.lora.pack() if out.lora else arguments

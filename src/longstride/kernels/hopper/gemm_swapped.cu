@@ -10,6 +10,7 @@
 //
 // With few tokens the aim is to keep memory busy between two GEMMs. The next one is launched at once, so each of its
 // blocks starts when an SM has room, and fills its ring while it waits for its input. Prefetching into L2 is slower.
+#include "lora_expand.cuh"
 #if IS_ROW_MAJOR
 #include "weights_row_major.cuh"
 #elif defined(WEIGHT_BITS)
@@ -24,6 +25,7 @@ constexpr int SPLITS_PER_BLOCK = SPLIT_K / CLUSTER_K;
 static_assert(CLUSTER_K == 1 || CLUSTER_K == SPLIT_K);
 
 using StageRing = Ring<Stage, NUM_STAGES>;
+static_assert(sizeof(StageRing) + LoraTerm::SHARED_SIZE <= SHARED_BYTES);
 using Cursor = RingCursor<Stage, NUM_STAGES>;
 using Schedule = TileSchedule<TILE_M, TILE_N * CLUSTER_N>;
 
@@ -134,8 +136,8 @@ DEVICE void store_element(void* target, float value, bool is_live) {
 #undef IF_LIVE
 }
 
-DEVICE void store_panel(const Accumulators& acc, BiasPair bias, const GemmArguments& args, StageOrigin tile, int panel,
-                        int num_tokens) {
+DEVICE void store_panel(const Accumulators& acc, const LoraTerm& lora, BiasPair bias, const GemmArguments& args,
+                        StageOrigin tile, int panel, int num_tokens) {
   constexpr int ELEMENT_BYTES = OUTPUT == Output::HALF ? 2 : 4;
   int first_feature = tile.feature + PANEL_ROWS * panel;
   int num_features = min(args.out_features, tile.feature + TILE_N) - first_feature;
@@ -151,8 +153,8 @@ DEVICE void store_panel(const Accumulators& acc, BiasPair bias, const GemmArgume
     for (int e = 0; e < 2; ++e) {
       bool is_live = 8 * j + e < num_tokens - first_token;
       u8* target = out + i64((8 * j + e) * ELEMENT_BYTES) * args.out_stride;
-      float first = acc[4 * j + e] * RESULT_SCALE;
-      float second = acc[4 * j + 2 + e] * RESULT_SCALE;
+      float first = lora.add_to(acc[4 * j + e] * RESULT_SCALE, 4 * j + e);
+      float second = lora.add_to(acc[4 * j + 2 + e] * RESULT_SCALE, 4 * j + 2 + e);
       if constexpr (GATED) {
         store_element(target, bias.gated(first, second) * args.output_scale, is_live);
       } else {
@@ -164,20 +166,30 @@ DEVICE void store_panel(const Accumulators& acc, BiasPair bias, const GemmArgume
   }
 }
 
+DEVICE void start_lora_panel(LoraTerm& lora, const Schedule& schedule, int panel) {
+  if (LoraTerm::SHARED_SIZE == 0 || !schedule.has_tile()) return;
+  bool is_owner = CLUSTER_K == 1 || panel % CLUSTER_K == cluster_rank();
+  lora.start_panel(own_origin(schedule).feature + PANEL_ROWS * panel, is_owner && PANEL_ROWS * panel < TILE_N);
+}
+
 DEVICE void consume(StageRing& ring, const GemmArguments& args, int panel) {
   Cursor cursor(ring);
   Schedule schedule(args);
   int stages_per_split = ceil_div(args.num_k_blocks, SPLIT_K * STAGE_K_BLOCKS);
+  LoraTerm lora(args, &ring + 1);
+  start_lora_panel(lora, schedule, panel);
   if (!args.input_is_ready) pdl_wait();
   int num_tokens = __ldcg(args.num_tokens);
 
   for (; schedule.has_tile(); schedule.advance()) {
     StageOrigin tile = own_origin(schedule);
     BiasPair bias(args.bias, tile.feature + PANEL_ROWS * panel + lane_index() / 4, args.out_features);
+    if constexpr (LoraTerm::STEP == 0) lora.compute();
     Accumulators total = {};
     _Pragma("unroll 1") for (int split = 0; split < SPLITS_PER_BLOCK; ++split) {
       Accumulators acc = {};
       for (int step = 0; step < stages_per_split; ++step) {
+        if (LoraTerm::STEP > 0 && split == 0 && step == min(LoraTerm::STEP, stages_per_split - 1)) lora.compute();
         multiply_stage(acc, cursor.wait(), tile, panel);
         cursor.release<CLUSTER_N>();
         cursor.advance();
@@ -187,7 +199,8 @@ DEVICE void consume(StageRing& ring, const GemmArguments& args, int panel) {
     }
 
     if (CLUSTER_K > 1 && !reduce_in_cluster(total, ring, panel)) return;
-    store_panel(total, bias, args, tile, panel, num_tokens);
+    store_panel(total, lora, bias, args, tile, panel, num_tokens);
+    start_lora_panel(lora, schedule.next(), panel);
   }
   if constexpr (CLUSTER_N > 1) cluster_sync();  // other blocks may still release stages here
 }

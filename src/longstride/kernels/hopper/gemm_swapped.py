@@ -20,6 +20,7 @@ from longstride.kernels.hopper.gemm_launch import (
     persistent_blocks,
 )
 from longstride.kernels.hopper.gemm_tiles import WGMMA_M, GemmTile
+from longstride.kernels.hopper.lora import low_rank_bytes
 from longstride.kernels.hopper.quantize import Fp8Activations
 from longstride.kernels.hopper.wgmma import Wgmma
 from longstride.kernels.triton.gemm.configs import choose_split_k
@@ -131,7 +132,8 @@ def _overrun_bytes(tile: GemmTile) -> int:
 def _launch(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile, layout: _WeightLayout) -> None:
     stage_parts = [tile.stage_k_blocks * tile.tokens * K_BLOCK_BYTES, *layout.stage_parts]
     num_consumer_warps = max(cdiv(tile.features, PANEL_ROWS), WARPGROUP_WARPS)
-    num_stages = count_stages(stage_parts, tile, layout.spare_bytes)
+    spare_bytes = max(layout.spare_bytes, low_rank_bytes(out.lora.lora, tile.tokens) if out.lora else 0)
+    num_stages = count_stages(stage_parts, tile, spare_bytes)
     constants = {
         **common_constants(weight, out, tile, layout.half_dtype, num_consumer_warps),
         **layout.constants,
@@ -139,13 +141,16 @@ def _launch(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile
         "SPLIT_K": layout.split_k,
         "PARALLEL_SPLIT_K": tile.parallel_split_k,
     }
+    if out.lora:
+        # A loop that dequantises has neither the time nor the registers to spare.
+        constants |= out.lora.constants(step=num_stages if layout.constants["IS_ROW_MAJOR"] else 0)
     spec = KernelSpec(
         name=layout.kernel_name,
         file="gemm_swapped.cu",
         constants=tuple(constants.items()),
         wgmmas=layout.wgmmas,
         num_threads=count_threads(num_consumer_warps, tile),
-        shared_bytes=count_shared_bytes(ring_bytes(stage_parts, num_stages) + layout.spare_bytes, tile),
+        shared_bytes=count_shared_bytes(ring_bytes(stage_parts, num_stages) + spare_bytes, tile),
         cluster_size=tile.cluster_size,
     )
 

@@ -43,11 +43,15 @@ class GemmTile:
 
 
 def few_token_tile(num_sms: int, max_tokens: int, weight: Weight, split_k: int) -> GemmTile:
-    """Chooses the tile for 16-bit or FP8 weights, up to FEW_TOKENS."""
-    tokens = _tile_tokens(max_tokens)
+    """Chooses the tile for 16-bit or FP8 weights, up to FEW_TOKENS, or somewhat more with LoRA adapters."""
+    tokens = tile_tokens(max_tokens)
     split_bytes = weight.in_features * weight.data.itemsize // split_k  # of one row
     features = _even_features(num_sms, weight, split_k, 16 if weight.gated else 8, WGMMA_M)
     features = max(features, _MIN_FEATURES)
+
+    if tokens > FEW_TOKENS:  # activations take half of the ring, which is therefore as deep as it can be
+        stage_k_blocks = 4 if features == _MIN_FEATURES and split_k == 1 else 2
+        return GemmTile(tokens, features, stage_k_blocks, cluster_size=split_k, parallel_split_k=split_k > 1)
 
     # A short GEMM leaves room for the next to load ahead. A long one has its SM alone, and loads ahead for itself.
     is_short = split_k > 1 or split_bytes <= _MAX_SHORT_ROW_BYTES
@@ -81,7 +85,7 @@ def few_token_tile(num_sms: int, max_tokens: int, weight: Weight, split_k: int) 
 
 def int4_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
     split_k = choose_split_k(weight)
-    tokens = _tile_tokens(max_tokens)
+    tokens = tile_tokens(max_tokens)
     if max_tokens <= FEW_TOKENS:
         features = max(_even_features(num_sms, weight, split_k, 16, _MAX_INT4_FEATURES), WGMMA_M)
         return GemmTile(tokens, features, 4, max_stages=4, cluster_size=split_k, parallel_split_k=split_k > 1)
@@ -98,7 +102,7 @@ def int4_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
 
 def many_token_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
     """Chooses the tile for 16-bit or FP8 weights, above FEW_TOKENS."""
-    tokens = _tile_tokens(max_tokens)
+    tokens = tile_tokens(max_tokens)
     num_m_tiles = cdiv(max_tokens, tokens)
     widths = (64, 96, 128, 160, 192, 256) if tokens == _MAX_TOKENS else (32, 64, 96, 128)
     features = _cheapest_side(widths, weight.out_features, num_m_tiles, num_sms)
@@ -123,7 +127,7 @@ def within_matrices(tile: GemmTile, matrix_features: int) -> GemmTile:
     return replace(tile, features=features, matrix_features=matrix_features)
 
 
-def _tile_tokens(max_tokens: int) -> int:
+def tile_tokens(max_tokens: int) -> int:
     power_of_two = 1 << (max_tokens - 1).bit_length()
     return min(max(power_of_two, _MIN_TOKENS), _MAX_TOKENS)
 

@@ -17,7 +17,7 @@ class LoraArg(NamedTuple):
 
     indices: Tensor
     a: Tensor  # [max_loras, parts, max_rank, a_width]
-    b: Tensor  # [max_loras, max_rank, b_width], with columns in the order of the GEMM's sums
+    b: Tensor  # [max_loras, max_rank / BLOCK_R, b_width, BLOCK_R], in the order of the GEMM's sums
     ranks: Tensor
     scales: Tensor
     column_parts: Tensor
@@ -38,7 +38,7 @@ def lora_arg(lora: LoraWeights, lora_indices: Tensor) -> LoraArg:
         scales=lora.scales,
         column_parts=lora.column_parts,
         a_width=lora.a.shape[-1],
-        b_width=lora.b.shape[-1],
+        b_width=len(lora.column_rows),
         max_rank=lora.max_rank,
         NUM_PARTS=tl.constexpr(num_parts),
         BLOCK_PARTS=tl.constexpr(triton.next_power_of_2(num_parts)),

@@ -168,14 +168,14 @@ def _choose_pass(indices, is_pending, BLOCK_LORAS: tl.constexpr):
 @device_function
 def _load_b(lora, indices, places, ranks_done, offs_n, BLOCK_LORAS: tl.constexpr):
     """Returns a pass's stack of B, as [BLOCK_LORAS * BLOCK_R, BLOCK_N]. A place that no token has holds zeros."""
-    offs_k = tl.arange(0, BLOCK_LORAS * BLOCK_R)
-    has_place = (offs_k // BLOCK_R)[:, None] == places[None, :]
-    token_rows = indices * lora.max_rank + ranks_done
-    first_rows = tl.max(tl.where(has_place, token_rows[None, :], -1), 1)
+    has_place = tl.arange(0, BLOCK_LORAS)[:, None] == places[None, :]
+    token_blocks = (indices * lora.max_rank + ranks_done) // BLOCK_R
+    blocks = tl.max(tl.where(has_place, token_blocks[None, :], -1), 1)[:, None, None]
 
-    rows = (first_rows + offs_k % BLOCK_R).to(tl.int64)
-    mask = (first_rows >= 0)[:, None] & (offs_n < lora.b_width)[None, :]
-    return tl.load(lora.b + rows[:, None] * lora.b_width + offs_n[None, :], mask, 0.0)
+    rows = blocks.to(tl.int64) * lora.b_width + offs_n[None, None, :]
+    mask = (blocks >= 0) & (offs_n < lora.b_width)[None, None, :]
+    b = tl.load(lora.b + rows * BLOCK_R + tl.arange(0, BLOCK_R)[None, :, None], mask, 0.0)
+    return tl.reshape(b, (BLOCK_LORAS * BLOCK_R, offs_n.shape[0]))
 
 
 @device_function

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.lora import (
+    RANK_MULTIPLE,
     LoraOps,
     LoraPair,
     LoraWeights,
@@ -38,7 +39,7 @@ from longstride.kernels.weights import RMSNorm, Weight, WeightFormat
 _ROW_ALIGNMENT = 16
 
 
-class _AdaptedGemm(NamedTuple):
+class AdaptedGemm(NamedTuple):
     weight: Weight
     lora: LoraWeights
     out: Tensor
@@ -51,12 +52,13 @@ class TritonLoraOps(TritonGemmOps, LoraOps):
         rows = column_rows(weight, PANEL_ROWS)
         a_width = triton.cdiv(weight.num_inputs, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
         a = torch.zeros(max_loras, len(part_sizes), max_rank, a_width, dtype=self.dtype, device=self.device)
-        b = a.new_zeros(max_loras, max_rank, len(rows))
+        b = a.new_zeros(max_loras, max_rank // RANK_MULTIPLE, len(rows), RANK_MULTIPLE)
         return describe_lora(part_sizes, max_rank, a, b, rows)
 
     def pack_lora(self, lora: LoraWeights, index: int, pairs: Sequence[LoraPair | None]) -> None:
         store_ranks_and_scales(lora, index, pairs)
-        lora.b[index] = merge_b(lora, pairs, lora.max_rank).T
+        b = merge_b(lora, pairs, lora.max_rank)
+        lora.b[index] = b.view(len(b), -1, RANK_MULTIPLE).transpose(0, 1)
         lora.a[index] = 0
         for part, pair in enumerate(pairs):
             if pair:
@@ -75,7 +77,7 @@ class TritonLoraOps(TritonGemmOps, LoraOps):
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         out = self._new_output(len(x), weight, out_dtype) if residual is None else residual
-        self._adapted_gemms(x, [_AdaptedGemm(weight, lora, out)], layout, norm, add_residual=residual is not None)
+        self._adapted_gemms(x, [AdaptedGemm(weight, lora, out)], layout, norm, add_residual=residual is not None)
         return out
 
     def merged_lora_linear(
@@ -90,12 +92,12 @@ class TritonLoraOps(TritonGemmOps, LoraOps):
     ) -> list[Tensor]:
         gemms = []
         for weight, lora in zip(weights, loras, strict=True):
-            gemms.append(_AdaptedGemm(weight, lora, self._new_output(len(x), weight, out_dtype)))
+            gemms.append(AdaptedGemm(weight, lora, self._new_output(len(x), weight, out_dtype)))
         self._adapted_gemms(x, gemms, layout, norm, add_residual=False)
         return [gemm.out for gemm in gemms]
 
     def _adapted_gemms(
-        self, x: Tensor, gemms: Sequence[_AdaptedGemm], layout: Layout, norm: RMSNorm | None, *, add_residual: bool
+        self, x: Tensor, gemms: Sequence[AdaptedGemm], layout: Layout, norm: RMSNorm | None, *, add_residual: bool
     ) -> None:
         gpu = self.gpu
         indices = layout.lora_indices
@@ -104,7 +106,7 @@ class TritonLoraOps(TritonGemmOps, LoraOps):
         normed = ensure_aligned(apply_input_norm(gpu, x, norm, self.dtype))
 
         def compute_delta(lora: LoraWeights) -> Tensor:
-            return expand(gpu, shrink(gpu, normed, lora, indices), lora, indices)
+            return expand(gpu, self._shrink(normed, lora, indices), lora, indices)
 
         branches = []
         if layout.max_tokens <= MAX_FORKED_TOKENS:
@@ -123,4 +125,7 @@ class TritonLoraOps(TritonGemmOps, LoraOps):
             if branches:
                 finish(gpu, branches[index].join(), epilogue, w)
             else:
-                expand_and_finish(gpu, shrink(gpu, normed, lora, indices), lora, indices, epilogue, w)
+                expand_and_finish(gpu, self._shrink(normed, lora, indices), lora, indices, epilogue, w)
+
+    def _shrink(self, x: Tensor, adapters: LoraWeights, lora_indices: Tensor) -> Tensor:
+        return shrink(self.gpu, x, adapters, lora_indices)
