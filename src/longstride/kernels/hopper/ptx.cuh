@@ -261,9 +261,10 @@ DEVICE void mma_m16n8k16(float* acc, const u32 (&a)[4], const u32* b) {
 
 // Arithmetic. "Half" is the activations' type: bfloat16 if IS_BFLOAT16, and otherwise float16.
 
+template <bool AS_BFLOAT16 = IS_BFLOAT16>
 DEVICE u32 pack_halves(float low, float high) {
   u32 pair;
-  if constexpr (IS_BFLOAT16) {
+  if constexpr (AS_BFLOAT16) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -295,8 +296,9 @@ DEVICE void round_to_fragments(u32 (&fragments)[N / 8][4], const float (&acc)[N]
 }
 
 // The low (0) or high (1) half of a pair.
+template <bool AS_BFLOAT16 = IS_BFLOAT16>
 DEVICE float unpack_half(u32 pair, int index) {
-  if constexpr (IS_BFLOAT16) return __uint_as_float(index ? pair & 0xFFFF0000 : pair << 16);
+  if constexpr (AS_BFLOAT16) return __uint_as_float(index ? pair & 0xFFFF0000 : pair << 16);
   return float16_to_float(pair >> 16 * index);
 }
 
