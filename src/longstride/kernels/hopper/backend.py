@@ -287,7 +287,7 @@ class HopperKernels(TritonKernels):
         buffered_updates: Tensor,
         layout: Layout,
     ) -> Tensor:
-        if self.dtype == torch.float32 or params.sigmoid_gate or not k.shape[2] == v.shape[2] == gdn.HEAD_DIM:
+        if self.dtype == torch.float32 or not k.shape[2] == v.shape[2] == gdn.HEAD_DIM:
             return super().gated_delta_rule(q, k, v, z, a, b, params, ssm_state, buffered_updates, layout)
 
         q, k, v, z = (ensure_aligned(x.flatten(1)) for x in (q, k, v, z))

@@ -59,7 +59,8 @@ def few_token_tile(num_sms: int, max_tokens: int, weight: Weight, split_k: int) 
         num_rows = _HALF_SM_BYTES // split_bytes - tokens
         features = min(features, max(num_rows // 16 * 16, _MIN_FEATURES))
 
-    if weight.out_features <= _MAX_NARROW_FEATURES:  # it runs beside a wide GEMM
+    has_long_splits = split_k > 1 and split_bytes > _MAX_SHORT_ROW_BYTES
+    if weight.out_features <= _MAX_NARROW_FEATURES and not has_long_splits:  # it runs beside a wide GEMM
         ring_bytes = _NARROW_RING_BYTES
         stage_k_blocks = 4
     elif is_short:
