@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
+from longstride.cache.offload import disk_reader
 from longstride.cache.offload.copier import CpuCopier
 from longstride.cache.offload.files import CacheFiles
 from longstride.cache.offload.host_cache import HostCache
@@ -290,6 +291,29 @@ def test_steps_go_on_during_a_load_which_choices_share(folders, tmp_path):
             (NUM_CACHED, cold)
         ] * 2
         assert_all_free(engine)
+
+
+def test_a_read_that_hangs_is_a_miss_and_overwrites_nothing_when_it_returns(folders, tmp_path, monkeypatch, caplog):
+    options = ONE_PROMPT | {"prefix_cache_dir": tmp_path}
+    with closing(new_engine(folders["qwen3_5"], **options)) as engine:
+        cold = []
+        for prompt in PROMPTS:
+            cold.append(run(engine, prompt))
+            finish_writes(engine)
+
+    with closing(new_engine(folders["qwen3_5"], **options)) as engine:
+        reader = engine.scheduler.transfers.worker.disk.reader
+        with monkeypatch.context() as patch, mock.patch.object(CpuCopier, "copy_in") as copy_in:
+            patch.setattr(disk_reader, "HUNG_SECONDS", 0.05)
+            with held(CacheFiles, "_checksum", "disk-read"):
+                assert [run(engine, prompt) for prompt in PROMPTS[:2]] == cold[:2]
+                assert engine.stats().num_failed_loads == 1  # the second prompt did not wait for the disk
+                assert_all_free(engine)
+            while reader._start_times:
+                time.sleep(0.001)
+        copy_in.assert_not_called()
+        assert run(engine, PROMPTS[2]) == (NUM_CACHED, cold[2][1])
+    assert [record.levelno for record in caplog.records if "hangs" in record.message] == [logging.WARNING]
 
 
 def test_a_load_that_an_exception_has_orphaned_ends_before_the_next_step(folders, tmp_path, monkeypatch):

@@ -16,7 +16,6 @@ from longstride.engine.model_runner import ModelRunner
 from longstride.engine.transfers import OffloadPlan, Transfers
 from longstride.errors import LongstrideError, format_bytes
 from longstride.parallel.ranks import RankCoordinator
-from longstride.platform.cores import count_usable_cores
 from longstride.platform.memory import host_memory
 from longstride.platform.replica import this_replica
 from longstride.platform.user_cache import private_folder
@@ -27,7 +26,6 @@ DEFAULT_HOST_FRACTION = 0.25  # of the memory that is free once the weights are 
 MAX_HOST_FRACTION = 0.8
 MIN_FREE_FRACTION = 0.125  # the host cache stops growing while less than this much of that memory is left
 DEFAULT_DISK_BYTES = 100 * 2**30
-MAX_READERS = 8
 MIN_GPU_TOKENS = 256  # a GPU computes fewer sooner than it loads them
 
 
@@ -121,8 +119,7 @@ def _open_disk_cache(
     num_local_ranks = ranks.placement.local_world_size
     max_bytes = options.disk_cache_bytes or _default_disk_bytes(cache_dir)
     files = CacheFiles(cache_dir, fingerprint, max_bytes, num_local_ranks * this_replica().dp_size)
-    num_readers = max(1, min(MAX_READERS, count_usable_cores() // num_local_ranks))
-    return DiskCache(files, copier, num_readers, has_failed=lambda: ranks.failure is not None)
+    return DiskCache(files, copier, has_failed=lambda: ranks.failure is not None)
 
 
 def _default_disk_bytes(cache_dir: Path) -> int:

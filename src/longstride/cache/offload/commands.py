@@ -60,7 +60,7 @@ class Delete(_Command, frozen=True):
 
 
 class Reset(_Command, frozen=True):
-    """Cancels all writes, waits for the other transfers, and forgets their results."""
+    """Cancels or waits for every transfer, and forgets their results."""
 
 
 class Poll(_Command, frozen=True):

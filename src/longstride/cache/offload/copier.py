@@ -40,8 +40,11 @@ class HostBuffer:
             self._region.madvise(mmap.MADV_HUGEPAGE)
         self.data: Bytes = np.frombuffer(self._region, np.uint8)
 
+    def commit(self) -> None:
+        self.data[:: mmap.PAGESIZE] = 0
+
     def pin(self, platform: GpuPlatform, device: torch.device) -> None:
-        self.data[:: mmap.PAGESIZE] = 0  # or the driver would take these faults, while it keeps launches waiting
+        self.commit()  # or the driver would take these faults, while it keeps launches waiting
         unpin = platform.pin(self.data.ctypes.data, len(self.data), device)
         weakref.finalize(self, _unpin_before_unmapping, unpin, self._region).atexit = False
 
@@ -55,6 +58,8 @@ class Copier(ABC):
 
     Any number of threads may copy at once. A copy starts after the steps before its marker, and has ended on return.
     """
+
+    staging_bytes: int  # of the pages that pass between their files and the device at once
 
     def __init__(self, cache: Cache) -> None:
         self._pages = [_as_byte_rows(tensor) for tensor in cache.page_tensors()]
@@ -88,6 +93,8 @@ def new_copier(cache: Cache, device: torch.device) -> Copier:
 class CpuCopier(Copier):
     """Copies with numpy, since torch would wake threads that compete with the step's."""
 
+    staging_bytes = 2**20  # so that they stay in the core's cache from the read to the copy
+
     def __init__(self, cache: Cache) -> None:
         super().__init__(cache)
         self._page_arrays = [tensor.numpy() for tensor in self._pages]
@@ -120,6 +127,8 @@ class GpuCopier(Copier):
     A page has a small part in each layer, so pages are gathered on the GPU and cross the bus whole. A snapshot's parts
     are large enough to cross as they are.
     """
+
+    staging_bytes = GPU_BATCH_BYTES
 
     def __init__(self, cache: Cache, platform: GpuPlatform, device: torch.device) -> None:
         super().__init__(cache)

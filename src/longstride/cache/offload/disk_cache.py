@@ -1,23 +1,25 @@
-"""The disk cache: moves items between the device and their files, with one thread that writes and several that read."""
+"""The disk cache: writes items to their files on one thread, and has a `DiskReader` load them."""
 
 import logging
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from msgspec import structs
 
 from longstride.cache.offload.commands import Item
-from longstride.cache.offload.copier import Copier, Copy, HostBuffer, StepMarker
+from longstride.cache.offload.copier import Copier, Copy, StepMarker
+from longstride.cache.offload.disk_reader import HUNG_SECONDS, DiskReader
 from longstride.cache.offload.files import CacheFiles
 from longstride.cache.offload.host_cache import HostCache
+from longstride.cache.offload.staging import Staging
 
 log = logging.getLogger("longstride")
 
-STAGING_BYTES = 16 * 2**20  # each thread's buffer, through which pages pass in batches
 REFRESH_SECONDS = 10  # how soon the files of another server are found
 WARNING_SECONDS = 600  # between two warnings that files cannot be written
 # Each item of a prefix counts as this much older than the one before it, so that a prefix is evicted from its end.
@@ -47,21 +49,18 @@ class _PendingWrite:
 class DiskCache:
     """One rank's disk cache. The thread that launches steps calls its methods, and only `reset` and `close` wait."""
 
-    def __init__(self, files: CacheFiles, copier: Copier, num_readers: int, has_failed: Callable[[], bool]) -> None:
+    def __init__(self, files: CacheFiles, copier: Copier, has_failed: Callable[[], bool]) -> None:
         """Nothing is written once `has_failed`: a step whose collective was cut short leaves wrong bits."""
         self.files = files
         self._copier = copier
-        self._num_readers = num_readers
         self._has_failed = has_failed
-        self._has_loaded = False
-        self._batch_size = max(1, STAGING_BYTES // max(1, copier.page_bytes))
-        self._thread_state = threading.local()
+        self._staging = Staging(copier)
         self._writes: list[_PendingWrite] = []
         self._flush: Future[None] | None = None
         self._last_warning_time = -float("inf")
 
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="longstride-disk-write")
-        self._readers = self._start_readers()
+        self.reader = DiskReader(files, copier, self._staging)
 
         closed = threading.Event()
         self._stop_refreshing = weakref.finalize(self, closed.set)
@@ -70,7 +69,7 @@ class DiskCache:
 
     def __contains__(self, key: bytes) -> bool:
         is_flushing = self._flush is not None and not self._flush.done()
-        return key in self.files and not is_flushing
+        return key in self.files and not is_flushing and not self.reader.is_hung
 
     def write(self, items: Sequence[Item], after: StepMarker, host: HostCache | None) -> Future[None]:
         """Queues items that are on the device. Any that are evicted before their turn are read from `host`."""
@@ -95,18 +94,9 @@ class DiskCache:
                 del sources[key]
 
     def reset(self) -> None:
-        """Cancels all writes, and waits until no load is left."""
+        """Cancels all writes and loads."""
         self._cancel_all()
-        if self._has_loaded:
-            self._readers.shutdown(cancel_futures=True)
-            self._readers = self._start_readers()
-
-    def load(self, items: Sequence[Item], after: StepMarker) -> Iterator[tuple[list[Item], Future[list[bytes]]]]:
-        """Starts to load the items. Yields each batch of them, with the keys that it will have failed to read."""
-        self._has_loaded = True
-        snapshots_first = sorted(items, key=lambda item: not item.is_snapshot)  # one takes longer than a batch of pages
-        for batch in self._batches(snapshots_first):
-            yield batch, self._readers.submit(self._load_batch, batch, after)
+        self.reader.cancel_all()
 
     def delete(self, keys: Sequence[bytes]) -> None:
         for sources, key in self._find_sources(keys):
@@ -122,8 +112,10 @@ class DiskCache:
     def close(self) -> None:
         self._stop_refreshing()
         self._cancel_all()
-        self._readers.shutdown(cancel_futures=True)
-        self._writer.shutdown()
+        self.reader.close()
+        futures.wait([self._writer.submit(lambda: None)], HUNG_SECONDS)  # for the deletions that are queued
+        self._writer.shutdown(wait=False)
+        self._staging.close()
 
     def _cancel_all(self) -> None:
         for write in self._writes:
@@ -137,24 +129,7 @@ class DiskCache:
                 for key in write.sources.keys() & key_set:
                     yield write.sources, key
 
-    def _start_readers(self) -> ThreadPoolExecutor:
-        readers = ThreadPoolExecutor(self._num_readers, thread_name_prefix="longstride-disk-read")
-        for _ in range(self._num_readers):
-            readers.submit(self._staging_buffer)  # so that the first request does not wait for pinning
-        return readers
-
-    # The rest runs on the readers and the writer.
-
-    def _load_batch(self, items: list[Item], after: StepMarker) -> list[bytes]:
-        whole = []
-        failed_keys = []
-        for copy in self._stage(items):
-            if self.files.read(copy.item.key, copy.buffers[0]):
-                whole.append(copy)
-            else:
-                failed_keys.append(copy.item.key)
-        self._copier.copy_in(whole, after)
-        return failed_keys
+    # The rest runs on the writer.
 
     def _write(self, write: _PendingWrite, items: Sequence[Item]) -> None:
         try:
@@ -178,7 +153,7 @@ class DiskCache:
         if missing:
             self.files.create_folder()
 
-        for batch in self._batches(missing):
+        for batch in self._staging.batches(missing):
             for item, [data] in self._copy_out(write, batch):
                 if item.key in write.sources:
                     self.files.write(item.key, data, last_used[item.key])
@@ -187,54 +162,26 @@ class DiskCache:
         """Yields whole copies, each valid until the next. An item that moves while it is copied is copied again."""
         items = write.find(item.key for item in batch)
         while items:
-            copies = self._stage(items)
-            from_device = [copy for copy in copies if not copy.item.blocks]
-            if from_device:
-                self._copier.copy_out(from_device, write.after)
-            for item, [buffer] in copies:
-                if item.blocks:
-                    assert write.host
-                    write.host.read(item, buffer)
-            if self._has_failed():
-                return
-
-            moved_keys = {item.key for item in items if write.sources.get(item.key) is not item}
-            yield from (copy for copy in copies if copy.item.key not in moved_keys)
+            with self._staging.borrow(items) as copies:
+                self._fill(write, copies)
+                if self._has_failed():
+                    return
+                moved_keys = {item.key for item in items if write.sources.get(item.key) is not item}
+                yield from (copy for copy in copies if copy.item.key not in moved_keys)
             items = write.find(moved_keys)
+
+    def _fill(self, write: _PendingWrite, copies: Sequence[Copy]) -> None:
+        from_device = [copy for copy in copies if not copy.item.blocks]
+        if from_device:
+            self._copier.copy_out(from_device, write.after)
+        for item, [buffer] in copies:
+            if item.blocks:
+                assert write.host
+                write.host.read(item, buffer)
 
     def _delete(self, keys: Sequence[bytes]) -> None:
         for key in keys:
             self.files.delete(key)
-
-    def _batches(self, items: Sequence[Item]) -> Iterator[list[Item]]:
-        """Yields the items in order: each snapshot alone, and as many pages together as a staging buffer holds."""
-        batch: list[Item] = []
-        for item in items:
-            if batch and (item.is_snapshot or batch[0].is_snapshot or len(batch) == self._batch_size):
-                yield batch
-                batch = []
-            batch.append(item)
-        if batch:
-            yield batch
-
-    def _stage(self, batch: Sequence[Item]) -> list[Copy]:
-        """Gives each item of a batch a place in this thread's buffer, or a large snapshot a buffer of its own."""
-        unused = self._staging_buffer().data
-        copies = []
-        for item in batch:
-            num_bytes = self._copier.item_bytes(item)
-            if num_bytes > len(unused):
-                unused = HostBuffer(num_bytes).data
-            copies.append(Copy(item, [unused[:num_bytes]]))
-            unused = unused[num_bytes:]
-        return copies
-
-    def _staging_buffer(self) -> HostBuffer:
-        state = self._thread_state
-        if not hasattr(state, "buffer"):
-            state.buffer = self._copier.new_buffer(max(STAGING_BYTES, self._copier.page_bytes))
-        buffer: HostBuffer = state.buffer
-        return buffer
 
 
 def _keep_refreshing(writer: ThreadPoolExecutor, files: CacheFiles, closed: threading.Event) -> None:

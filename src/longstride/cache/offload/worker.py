@@ -51,6 +51,9 @@ class TransferWorker:
 
     def take_finished(self) -> dict[int, list[bytes]]:
         """Returns the transfers that have ended since the last call, each with the keys that it failed to copy."""
+        if self.disk:
+            self.disk.reader.give_up_if_hung()
+
         finished = {}
         for number, jobs in list(self._transfers.items()):
             if all(job.future.done() for job in reversed(jobs)):
@@ -79,7 +82,7 @@ class TransferWorker:
             jobs.append(_Job(load.from_host, self._host_thread.submit(self._host.load, load.from_host, marker)))
         if load.from_disk:
             assert self.disk
-            jobs += [_Job(batch, future) for batch, future in self.disk.load(load.from_disk, marker)]
+            jobs += [_Job(batch, future) for batch, future in self.disk.reader.load(load.from_disk, marker)]
         return jobs
 
     def _run_on_disk(self, command: commands.Command) -> None:
@@ -104,6 +107,8 @@ class TransferWorker:
         self._transfers.clear()
 
     def _failed_keys(self, job: _Job) -> list[bytes]:
+        if job.future.cancelled():
+            return [item.key for item in job.items]
         error = job.future.exception()
         if error is None:
             return job.future.result() or []
