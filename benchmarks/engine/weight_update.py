@@ -1,9 +1,9 @@
 """Times a weight update from tensors in host memory, and a sleep and a waking, at Qwen3.5-9B's shape in bf16.
 
-    python -m benchmarks.engine.weight_update
+    python -m benchmarks.engine.weight_update [--max-total-tokens N]
 
-The tensors are random, and lie in ordinary memory that is not pinned. The engine has its default cache sizes, so the
-GPU has only what --mem-fraction-static leaves in which to hold the new weights.
+The tensors are random, and lie in ordinary memory that is not pinned. With the default cache sizes, the GPU has only
+what --mem-fraction-static leaves in which to hold the new weights. --max-total-tokens makes the caches small.
 """
 
 import time
@@ -71,10 +71,16 @@ def time_control(engine: Engine, label: str, command: Control) -> None:
 
 
 def main() -> None:
-    args = new_gpu_parser(__doc__).parse_args()
+    parser = new_gpu_parser(__doc__)
+    parser.add_argument("--max-total-tokens", type=int, help="the size of the KV cache")
+    args = parser.parse_args()
     testbed = Testbed(is_trial=args.trial)
     testbed.announce(SHAPE)
-    engine = testbed.new_engine(testbed.config(SHAPE))
+    options = {}
+    if args.max_total_tokens:
+        num_tokens = args.max_total_tokens
+        options = {"max_total_tokens": num_tokens, "context_length": num_tokens, "max_running_requests": 8}
+    engine = testbed.new_engine(testbed.config(SHAPE), **options)
     tensors = random_state_dict(engine)
     print(f"{sum(tensor.nbytes for tensor in tensors.values()) / 1e9:.1f} GB of weights\n")
 

@@ -1,9 +1,12 @@
 """Loads a second copy of a model's weights, beside those that are in use."""
 
+import torch
+
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.loader import Loader
 from longstride.checkpoint.weights.packer import WeightPacker, WeightPlan
 from longstride.kernels.weights import Weight
+from longstride.platform.bulk_copy import bulk_to
 
 
 class StagingLoader(Loader):
@@ -18,7 +21,7 @@ class StagingLoader(Loader):
     def _load(self, plan: WeightPlan, packer: WeightPacker | None = None) -> Weight:
         weight = super()._load(plan, packer)
         if self.nbytes > self._device_bytes:
-            weight.data = weight.data.cpu()
+            weight.data = bulk_to(weight.data, torch.device("cpu"))
             weight.scales = None if weight.scales is None else weight.scales.cpu()
             weight.zeros = None if weight.zeros is None else weight.zeros.cpu()
         return weight

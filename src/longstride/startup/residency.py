@@ -11,6 +11,7 @@ from longstride.engine.model_runner import ModelRunner
 from longstride.engine.protocol import UpdateWeights
 from longstride.engine.transfers import Transfers
 from longstride.errors import LongstrideError, format_bytes
+from longstride.platform.bulk_copy import bulk_copy
 from longstride.platform.memory import host_memory
 from longstride.startup.weight_updater import WeightUpdater
 
@@ -21,7 +22,7 @@ class HostBackup:
     """Holds the contents of tensors whose own memory is freed. The tensors and their views stay the same objects."""
 
     def __init__(self) -> None:
-        self._saved: list[tuple[UntypedStorage, UntypedStorage]] = []
+        self._saved: list[tuple[UntypedStorage, Tensor]] = []
 
     def __bool__(self) -> bool:
         return bool(self._saved)
@@ -30,17 +31,21 @@ class HostBackup:
         for tensor in tensors:
             storage = tensor.untyped_storage()
             if storage.nbytes():  # it is empty if another view of it came first
-                backup = torch.empty(storage.nbytes(), dtype=torch.uint8).untyped_storage()
-                backup.copy_(storage)
+                backup = torch.empty(storage.nbytes(), dtype=torch.uint8)
+                bulk_copy(backup, _as_bytes(storage))
                 self._saved.append((storage, backup))
                 storage.resize_(0)
 
     def restore(self) -> None:
         while self._saved:
             storage, backup = self._saved[-1]
-            storage.resize_(backup.nbytes())
-            storage.copy_(backup)
+            storage.resize_(backup.nbytes)
+            bulk_copy(_as_bytes(storage), backup)
             self._saved.pop()
+
+
+def _as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 class RankResidency:
@@ -87,12 +92,14 @@ class RankResidency:
 
     def offload_weights(self) -> None:
         gc.collect()  # a cycle must not keep the caches or the graphs
-        self._backup.save(self._gpu_tensors())
+        with self._updater.limit_threads():
+            self._backup.save(self._gpu_tensors())
         self._kernels.release_memory()
 
     def restore_weights(self) -> None:
         try:
-            self._backup.restore()
+            with self._updater.limit_threads():
+                self._backup.restore()
         except torch.OutOfMemoryError:
             raise _no_room_error("weights") from None
 

@@ -25,6 +25,7 @@ from longstride.models.registry import find_family
 from longstride.models.unsupported import refuse_unsupported
 from longstride.models.vision.tower import VisionTower
 from longstride.parallel.ranks import RankCoordinator
+from longstride.platform.bulk_copy import bulk_copy
 from longstride.platform.memory import host_memory
 from longstride.speculation.drafters.draft_head import load_draft_head
 from longstride.speculation.drafters.select import DrafterChoice
@@ -160,7 +161,7 @@ class WeightUpdater:
     def _commit(self, staged: _Staged) -> None:
         with torch.no_grad():
             for live, new in staged.pairs:
-                live.copy_(new)
+                bulk_copy(live, new)
         if staged.tower and self.image_encoder:
             self.image_encoder.replace_tower(staged.tower)
 

@@ -15,6 +15,7 @@ from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock, convert_
 from longstride.checkpoint.weights.reader import MatrixReader
 from longstride.kernels.weights import FP4_VALUES, WeightFormat, dequantize
 from longstride.parallel.state import ShardRange
+from longstride.platform.bulk_copy import bulk_to
 
 log = logging.getLogger("longstride")
 
@@ -100,7 +101,7 @@ class _SafetensorsReader(MatrixReader):
 
         names = [layout.name(weight_name) for weight_name in weight_names]
         stored = self._tensors.read_concatenated(names, shape, index)
-        return layout.decode(stored.to(device), region.outputs).flatten(0, 1)
+        return layout.decode(bulk_to(stored, device), region.outputs).flatten(0, 1)
 
 
 class FloatMatrixReader(_SafetensorsReader):
