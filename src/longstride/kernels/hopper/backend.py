@@ -326,8 +326,8 @@ class HopperKernels(TritonKernels):
 
 
 def _has_whole_pieces(weight: Weight) -> bool:
-    """Whether a result is made of the pieces of 16 columns that gemm.cu stores, gated or not."""
-    return weight.out_features % 32 == 0
+    """Whether a result is made of the pieces of 16 columns that gemm.cu stores. FP8's scales need twice that."""
+    return weight.out_features % (32 if weight.gated or weight.format.quantized else 16) == 0
 
 
 def _is_plain(weight: Weight) -> bool:

@@ -46,12 +46,12 @@ class _WeightLayout(NamedTuple):
     spare_bytes: int = 0  # what the kernel reads past the end of its ring
 
 
-def half_gemm(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile) -> None:
-    """Launches the GEMM for bfloat16 or float16 weights."""
+def half_gemm(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile, split_k: int | None = None) -> None:
+    """Launches the GEMM for bfloat16 or float16 weights. Another `split_k` than the weight's own gives other bits."""
     layout = _WeightLayout(
         kernel_name="gemv_half_kernel",
         half_dtype=x.dtype,
-        split_k=choose_split_k(weight),
+        split_k=split_k or choose_split_k(weight),
         maps=[swizzled_map(weight.data, tile.features, tile.stage_k_blocks), NO_TENSOR_MAP, NO_TENSOR_MAP],
         stage_parts=[tile.stage_k_blocks * tile.features * K_BLOCK_BYTES],
         constants={"IS_ROW_MAJOR": True, "IS_FP8": False},

@@ -164,11 +164,12 @@ DEVICE void tma_load_swizzled(void* target, const TensorMap& map, Mbarrier& barr
 }
 
 // Loads one k-block of some rows of a matrix, whose map `driver.padded_rows_map` made.
-DEVICE void tma_load_rows(void* target, const TensorMap& map, Mbarrier& barrier, int matrix, int row, int k_block) {
+DEVICE void tma_load_rows(void* target, const TensorMap& map, Mbarrier& barrier, int matrix, int row, int k_block,
+                          u64 policy = EVICT_NORMAL) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];" ::
-          "r"(shared_address(target)),
-      "l"(&map), "r"(shared_address(&barrier)), "r"(k_block * 128), "r"(row), "r"(matrix)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(shared_address(target)),
+      "l"(&map), "r"(shared_address(&barrier)), "r"(k_block * 128), "r"(row), "r"(matrix), "l"(policy)
       : "memory");
 }
 

@@ -5,6 +5,8 @@ projections (see `grouped_gemm`), and `moe_sum_kernel`. That last kernel adds ea
 ranks, and then the shared expert, so a token's bits do not depend on the batch.
 """
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -29,21 +31,22 @@ def fused_moe(
     out: Tensor,
     *,
     add_residual: bool,
+    gemm: Callable[..., None] = grouped_gemm,
 ) -> None:
     """Writes the layer's output to the float32 `out`, or adds it to the residual there.
 
-    The grouped GEMMs take the shared expert too, unless `shared` computes it.
+    The grouped GEMMs take the shared expert too, unless `shared` computes it. `gemm` does what `grouped_gemm` does.
     """
     M, hidden_size = out.shape
     shared_expert = None if shared else moe.shared_expert
     num_pairs = M * moe.router.top_k
     gate_up = _new_gemm(x, moe.gate_up, num_pairs)
     shared_gate_up = _new_gemm(x, shared_expert[0], M) if shared_expert else None
-    grouped_gemm(gpu, routing, num_tokens, gate_up, shared_gate_up)
+    gemm(gpu, routing, num_tokens, gate_up, shared_gate_up)
 
     down = _new_gemm(gate_up.out, moe.down, num_pairs)
     shared_down = _new_gemm(shared_gate_up.out, shared_expert[1], M) if shared_expert and shared_gate_up else None
-    grouped_gemm(gpu, routing, num_tokens, down, shared_down, follows_grouped_gemm=True)
+    gemm(gpu, routing, num_tokens, down, shared_down, follows_grouped_gemm=True)
 
     block_m = gpu.block_size(1, interpreted=128)
     block_n = gpu.block_size(512, interpreted=128)
