@@ -1,11 +1,12 @@
-"""The Hopper kernel for decode attention, in rows of every size, against PyTorch."""
+"""The Hopper kernels for attention, in rows of every size, against PyTorch."""
 
 import pytest
 import torch
 
+from longstride.kernels.ops.attention import AttentionMask
 from tests.kernels.harness import assert_near, interleave, one_row_per_step, rows_of, same_bits
 from tests.kernels.hopper.on_hopper import hopper_kernels
-from tests.kernels.ops.test_attention import MIXED_STEPS, AttentionCase, run_and_check
+from tests.kernels.ops.test_attention import MIXED_STEPS, AttentionCase, RecyclingCase, run_and_check
 
 pytestmark = [pytest.mark.gpu, pytest.mark.needs_gpu]
 
@@ -27,6 +28,26 @@ def test_rows_of_any_length_are_right_and_have_the_bits_of_single_tokens(
 
     rows = rows_of(1, prompt_length, [prompt_length + length for length in (0, 4, 20, 36, 37, 100)])
     other_rows = rows_of(0, 700, [700, 701, 717, 718, 719, 720])
+    assert same_bits(case.run(interleave(rows, other_rows))[1], alone)
+
+
+@pytest.mark.parametrize("kv_scales", [None, (0.02, 0.03)], ids=["bf16", "fp8"])
+@pytest.mark.parametrize(
+    ("num_heads", "num_kv_heads", "head_dim", "window"),
+    [(16, 2, 64, 128), (14, 2, 128, 200), (4, 2, 256, 256), (8, 2, 512, 0)],
+)
+def test_windows_odd_groups_and_wide_heads_are_right_and_keep_their_bits(
+    kv_scales, num_heads, num_kv_heads, head_dim, window
+):
+    """The windows begin in either page of a partition, and in some rows the tokens see different splits."""
+    shape = (num_heads, num_kv_heads, head_dim, 32)
+    options = {"mask": AttentionMask(sliding_window=window), "kv_scales": kv_scales, "has_sinks": True}
+    case_class = RecyclingCase if window else AttentionCase
+    case = case_class(hopper_kernels(), *shape, True, num_slots=2, max_model_len=768, **options)
+    alone = run_and_check(case, one_row_per_step(rows_of(1, 570, range(570, 661))))[1]
+
+    rows = rows_of(1, 570, [1, 333, 448, 570, 573, 589, 590, 630, 660])
+    other_rows = rows_of(0, 100, [7, 100, 101, 117, 140, 141, 142, 143, 144])
     assert same_bits(case.run(interleave(rows, other_rows))[1], alone)
 
 

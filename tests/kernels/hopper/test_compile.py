@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from longstride.kernels.layout import Layout, Sequences
+from longstride.kernels.ops.attention import AttentionMask
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.ops.moe import MoEWeights, Router
 from longstride.kernels.weights import Activation, RMSNorm, WeightFormat
@@ -128,6 +129,16 @@ def test_attention_and_the_gated_delta_rule_compile(compiled):
         f"{part}_hopper_kernel" for part in ("prefill_attention", "decode_attention", "decode_attention_fp8")
     }
     assert names == attention_names | gdn_names
+
+
+@pytest.mark.parametrize(("num_heads", "head_dim"), [(3, 64), (2, 512)])
+def test_windows_odd_groups_and_wide_heads_compile(compiled, num_heads, head_dim):
+    kernels, names = compiled
+    layout = Layout(64, 1, Sequences(1, 64, kernels.page_size, kernels.device))
+    kernels.prepare_metadata(layout)
+    q = torch.empty(64, num_heads, head_dim, dtype=kernels.dtype)
+    kernels.paged_attention(q, kernels.new_kv_cache(1, 1, head_dim), 1.0, layout, mask=AttentionMask(sliding_window=9))
+    assert names == {"prefill_attention_hopper_kernel", "decode_attention_hopper_kernel"}
 
 
 def test_a_vision_towers_attention_compiles(compiled):

@@ -6,55 +6,54 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
+from longstride.kernels.hopper.attention_blocks import HEAD_DIMS, DecodeBlock, PrefillBlock, decode_block, prefill_block
 from longstride.kernels.hopper.compiler import KernelSpec, ring_bytes
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES, launch, swizzled_map
+from longstride.kernels.hopper.gemm_tiles import WGMMA_M
 from longstride.kernels.hopper.wgmma import Wgmma
 from longstride.kernels.hopper.work_list import RECORD_CONSTANTS
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.attention.arguments import AttentionArgs
-from longstride.kernels.triton.attention.decode import PARTITION_SIZE, AttentionSplits, num_kv_splits
+from longstride.kernels.triton.attention.decode import PARTITION_SIZE, AttentionSplits
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.work_lists import work_lists
 
 PAGE_SIZE = 64
-_NUM_CONSUMERS = 2  # warpgroups
-_HEADS_PER_ITEM = _NUM_CONSUMERS
-_MAX_QUERIES = 128  # of a decode item
+_MAX_SLICE_DIM = 256  # as in attention.cuh
 _FP8_QUERY_WIDTHS = (8, 32, 96)  # as in decode_attention_fp8.cu
-_NUM_THREADS = 384
+_WARP_SIZE = 32
+_WARPGROUP_SIZE = 128
 _MAX_SHARED_BYTES = 227 * 1024
-_STAGES_BY_HEAD_DIM = {64: 8, 128: 8, 256: 5}
 
 
 def supports_prefill(args: AttentionArgs) -> bool:
-    return _is_supported(args) and not args.is_fp8_cache and args.group_size % _HEADS_PER_ITEM == 0
+    """Like `supports_decode`, it depends on the model alone, and never on the step."""
+    mask = args.mask
+    return (
+        bool(mask.CAUSAL.value and mask.DCP_SIZE.value == 1)
+        and args.q.head_stride == args.head_dim
+        and not args.is_float32
+        and args.head_dim in HEAD_DIMS
+        and args.head_dim * args.kv.k_ptr.itemsize >= K_BLOCK_BYTES
+    )
 
 
 def supports_decode(args: AttentionArgs) -> bool:
-    if args.is_fp8_cache:
-        return _is_supported(args) and args.group_size <= max(_FP8_QUERY_WIDTHS) and args.head_dim >= K_BLOCK_BYTES
-    return _is_supported(args) and args.group_size <= _MAX_QUERIES
-
-
-def _is_supported(args: AttentionArgs) -> bool:
-    """Checks what both kernels require. The result depends on the model alone, and never on the step."""
-    mask = args.mask
-    is_plain_causal = bool(mask.CAUSAL.value and not mask.SLIDING_WINDOW.value and mask.DCP_SIZE.value == 1)
-    has_dense_heads = args.q.head_stride == args.head_dim
-    return is_plain_causal and has_dense_heads and not args.is_float32 and args.head_dim in _STAGES_BY_HEAD_DIM
+    if args.is_fp8_cache and _num_slices(args) > 1:
+        return False
+    return supports_prefill(args) and args.group_size <= WGMMA_M
 
 
 def prefill_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, out: Tensor) -> None:
     """Writes the prefill tokens' part of the dense [tokens, heads, head_dim] `out`."""
-    head_k_blocks = args.head_dim * out.itemsize // K_BLOCK_BYTES
-    maps = [
-        swizzled_map(args.q.data.flatten(1), PAGE_SIZE, _HEADS_PER_ITEM * head_k_blocks),
-        swizzled_map(args.kv.k_ptr.flatten(0, 2), PAGE_SIZE, head_k_blocks),
-        swizzled_map(args.kv.v_ptr.flatten(0, 2), PAGE_SIZE, head_k_blocks),
-    ]
+    block = prefill_block(args)
+    heads_per_item = block.num_consumers // _num_slices(args)
+    q_k_blocks = heads_per_item * args.head_dim * out.itemsize // K_BLOCK_BYTES
+    maps = [swizzled_map(args.q.data.flatten(1), PAGE_SIZE, q_k_blocks), *_cache_maps(args)]
+
     gate = args.gate
     arguments = struct.pack(
-        "PPPPPiiiiif",
+        "PPPPPiiiff0P",
         out.data_ptr(),
         gate.data.data_ptr() if gate else 0,
         0 if args.sinks is None else args.sinks.data_ptr(),
@@ -63,105 +62,127 @@ def prefill_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, out: Tensor
         args.kv.page_table_stride,
         gate.token_stride if gate else 0,
         gate.head_stride if gate else 0,
-        args.num_heads,
-        args.num_kv_heads,
         args.qk_scale,
+        _value_scale(args),
     )
-    num_items = cdiv(len(out), PAGE_SIZE) * args.num_heads // _HEADS_PER_ITEM  # more if rows are short
-    spec = _prefill_spec(args.head_dim, out.dtype, has_gate=gate is not None)
-    launch(gpu, spec, min(num_items, gpu.num_sms), [*maps, arguments])
+    items_per_chunk = args.num_kv_heads * cdiv(args.group_size, heads_per_item)
+    num_items = cdiv(len(out), PAGE_SIZE) * items_per_chunk  # more if rows are short
+    launch(gpu, _prefill_spec(args, block), min(num_items, gpu.num_sms), [*maps, arguments])
 
 
-def _prefill_spec(head_dim: int, dtype: torch.dtype, *, has_gate: bool) -> KernelSpec:
-    num_stages = _STAGES_BY_HEAD_DIM[head_dim]
-    tile_bytes = PAGE_SIZE * head_dim * dtype.itemsize
-    constants = {
-        "IS_BFLOAT16": dtype == torch.bfloat16,
-        "HEAD_DIM": head_dim,
-        "NUM_CONSUMERS": _NUM_CONSUMERS,
-        "NUM_STAGES": num_stages,
-        "HAS_GATE": has_gate,
-        **RECORD_CONSTANTS,
-    }
+def _prefill_spec(args: AttentionArgs, block: PrefillBlock) -> KernelSpec:
+    tile_bytes = _tile_bytes(args)
+    shared_bytes = ring_bytes([block.num_consumers * tile_bytes], block.num_query_stages)
+    shared_bytes += ring_bytes([tile_bytes], block.num_stages)
+    if args.is_fp8_cache:
+        shared_bytes += ring_bytes([tile_bytes // 2], block.num_fp8_stages)
+
+    constants = {**_layer_constants(args), **_block_constants(block), "HAS_GATE": args.gate is not None}
     return KernelSpec(
         name="prefill_attention_hopper_kernel",
         file="prefill_attention.cu",
         constants=tuple(constants.items()),
-        wgmmas=_wgmmas(head_dim, dtype),
-        num_threads=_NUM_THREADS,
-        shared_bytes=ring_bytes([_HEADS_PER_ITEM * tile_bytes], 1) + ring_bytes([tile_bytes], num_stages),
+        wgmmas=_wgmmas(args),
+        num_threads=(block.num_consumers + 1) * _WARPGROUP_SIZE,
+        shared_bytes=shared_bytes,
     )
 
 
 def decode_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, splits: AttentionSplits) -> None:
     """Writes every split that holds a key which its token sees."""
-    kv = args.kv
-    head_k_blocks = args.head_dim * kv.k_ptr.itemsize // K_BLOCK_BYTES
-    maps = [swizzled_map(cache.flatten(0, 2), PAGE_SIZE, head_k_blocks) for cache in (kv.k_ptr, kv.v_ptr)]
-
-    tensors = (args.q.data, splits.out, splits.lse, work_lists(layout).decode_rows, kv.page_table_ptr)
+    tensors = (args.q.data, splits.out, splits.lse, work_lists(layout).decode_rows, args.kv.page_table_ptr)
     arguments = struct.pack(
         "PPPPPiiff",
         *(tensor.data_ptr() for tensor in tensors),
-        kv.page_table_stride,
+        args.kv.page_table_stride,
         args.q.token_stride,
         args.qk_scale,
-        1 if kv.v_scale is None else kv.v_scale,
+        _value_scale(args),
     )
-    max_items = layout.max_rows * args.num_kv_heads * num_kv_splits(args.num_kv_heads)
-    spec = _fp8_decode_spec(args) if args.is_fp8_cache else _decode_spec(args)
-    launch(gpu, spec, min(max_items, gpu.num_sms), [*maps, arguments])
+
+    constants = {**_layer_constants(args), "NUM_SPLITS": splits.num_splits, "PARTITION_SIZE": PARTITION_SIZE}
+    if args.is_fp8_cache:
+        spec = _fp8_decode_spec(constants)
+        max_blocks = gpu.num_sms
+    else:
+        block = decode_block(args)
+        spec = _decode_spec(args, block, constants)
+        max_blocks = block.blocks_per_sm * gpu.num_sms
+    max_items = layout.max_rows * args.num_kv_heads * splits.num_splits
+    launch(gpu, spec, min(max_items, max_blocks), [*_cache_maps(args), arguments])
 
 
-def _decode_spec(args: AttentionArgs) -> KernelSpec:
-    dtype = args.q.data.dtype
-    row_bytes = args.head_dim * dtype.itemsize
-    num_stages = _STAGES_BY_HEAD_DIM[args.head_dim]
-    constants = {
-        **_decode_constants(args),
-        "IS_BFLOAT16": dtype == torch.bfloat16,
-        "MAX_QUERIES": _MAX_QUERIES,
-        "NUM_CONSUMERS": _NUM_CONSUMERS,
-        "NUM_STAGES": num_stages,
-    }
+def _decode_spec(args: AttentionArgs, block: DecodeBlock, constants: dict[str, int]) -> KernelSpec:
+    max_queries = block.num_consumers // _num_slices(args) * WGMMA_M
+    constants = {**constants, **_block_constants(block), "MAX_QUERIES": max_queries}
+    producer_threads = _WARPGROUP_SIZE if block.num_consumers > 1 else _WARP_SIZE  # a whole one can give up registers
+    tile_bytes = _tile_bytes(args)
     return KernelSpec(
         name="decode_attention_hopper_kernel",
         file="decode_attention.cu",
         constants=tuple(constants.items()),
-        wgmmas=_wgmmas(args.head_dim, dtype),
-        num_threads=_NUM_THREADS,
-        shared_bytes=_MAX_QUERIES * row_bytes + ring_bytes([PAGE_SIZE * row_bytes], num_stages),
+        wgmmas=_wgmmas(args),
+        num_threads=block.num_consumers * _WARPGROUP_SIZE + producer_threads,
+        shared_bytes=block.num_consumers * tile_bytes + ring_bytes([tile_bytes], block.num_stages),
     )
 
 
-def _fp8_decode_spec(args: AttentionArgs) -> KernelSpec:
-    constants = {
-        **_decode_constants(args),
-        "IS_BFLOAT16": False,
-        "Q_IS_BFLOAT16": args.q.data.dtype == torch.bfloat16,
-        "MAX_QUERIES": max(_FP8_QUERY_WIDTHS),
-    }
+def _fp8_decode_spec(constants: dict[str, int]) -> KernelSpec:
+    constants = {**constants, "MAX_QUERIES": max(_FP8_QUERY_WIDTHS), "READS_ROWS_AHEAD": False}
     return KernelSpec(
         name="decode_attention_fp8_hopper_kernel",
         file="decode_attention_fp8.cu",
         constants=tuple(constants.items()),
         wgmmas=tuple(Wgmma(width, torch.float16, a_in_registers=True) for width in _FP8_QUERY_WIDTHS),
-        num_threads=_NUM_THREADS,
+        num_threads=3 * _WARPGROUP_SIZE,
         shared_bytes=_MAX_SHARED_BYTES,
     )
 
 
-def _decode_constants(args: AttentionArgs) -> dict[str, int]:
+def _layer_constants(args: AttentionArgs) -> dict[str, int]:
     return {
+        "IS_BFLOAT16": _operand_dtype(args) == torch.bfloat16,
+        "Q_IS_BFLOAT16": args.q.data.dtype == torch.bfloat16,
         "HEAD_DIM": args.head_dim,
         "NUM_HEADS": args.num_heads,
         "NUM_KV_HEADS": args.num_kv_heads,
-        "NUM_SPLITS": num_kv_splits(args.num_kv_heads),
-        "PARTITION_SIZE": PARTITION_SIZE,
+        "SLIDING_WINDOW": args.mask.SLIDING_WINDOW.value,
         **RECORD_CONSTANTS,
     }
 
 
-def _wgmmas(head_dim: int, dtype: torch.dtype) -> tuple[Wgmma, ...]:
+def _block_constants(block: PrefillBlock | DecodeBlock) -> dict[str, int]:
+    return {name.upper(): value for name, value in block._asdict().items()}
+
+
+def _cache_maps(args: AttentionArgs) -> list[bytes]:
+    """Returns the tensor maps of the keys and the values, whose boxes are one slice of one head in a page."""
+    k_blocks = _slice_dim(args) * args.kv.k_ptr.itemsize // K_BLOCK_BYTES
+    return [swizzled_map(cache.flatten(0, 2), PAGE_SIZE, k_blocks) for cache in (args.kv.k_ptr, args.kv.v_ptr)]
+
+
+def _wgmmas(args: AttentionArgs) -> tuple[Wgmma, ...]:
     """Returns the wgmma instructions for Q K^T and for P V."""
-    return Wgmma(PAGE_SIZE, dtype), Wgmma(head_dim, dtype, a_in_registers=True, transposes_b=True)
+    dtype = _operand_dtype(args)
+    return Wgmma(PAGE_SIZE, dtype), Wgmma(_slice_dim(args), dtype, a_in_registers=True, transposes_b=True)
+
+
+def _operand_dtype(args: AttentionArgs) -> torch.dtype:
+    """Returns the type that tensor cores multiply. FP8 converts to float16 in one instruction."""
+    return torch.float16 if args.is_fp8_cache else args.q.data.dtype
+
+
+def _value_scale(args: AttentionArgs) -> float:
+    return 1 if args.kv.v_scale is None else args.kv.v_scale
+
+
+def _slice_dim(args: AttentionArgs) -> int:
+    return min(args.head_dim, _MAX_SLICE_DIM)
+
+
+def _num_slices(args: AttentionArgs) -> int:
+    return args.head_dim // _slice_dim(args)
+
+
+def _tile_bytes(args: AttentionArgs) -> int:
+    return PAGE_SIZE * _slice_dim(args) * args.q.data.itemsize

@@ -1,21 +1,16 @@
 // Split-KV attention for decode rows, over a 16-bit cache that arrives by TMA as wgmma reads it.
 //
-// Each of two consumer warpgroups takes 64 of an item's queries. If it has no more than that, they take items in turn.
+// A consumer warpgroup takes 64 of an item's queries. If there are two and it has no more than that, they take items in
+// turn. A narrow head's item is read in less time than it takes to find, so several blocks of one consumer share an SM.
 #include "attention.cuh"
 #include "decode_items.cuh"
 
-static_assert(MAX_QUERIES == NUM_CONSUMERS * WGMMA_M);
-constexpr int CHUNKS_PER_ROW = HEAD_DIM / 8;  // a chunk is 16 bytes of a tile
+static_assert(MAX_QUERIES == NUM_CONSUMERS / NUM_SLICES * WGMMA_M);
 
 struct Storage {
-  Tile queries[NUM_CONSUMERS];
+  HeadTiles queries[MAX_QUERIES / WGMMA_M];
   Ring<Tile, NUM_STAGES> pages;  // K and V in turn
 };
-
-// The place of 8 dimensions of a row in a swizzled tile.
-DEVICE uint4& tile_chunk(Tile& tile, int row, int chunk) {
-  return reinterpret_cast<uint4*>(tile.blocks[chunk / 8][row])[chunk % 8 ^ row % 8];
-}
 
 DEVICE void produce(Storage& storage, const TensorMap& k, const TensorMap& v, const DecodeArguments& args, int count) {
   if (threadIdx.x % WARPGROUP_SIZE >= WARP_SIZE) return;
@@ -29,34 +24,36 @@ DEVICE void produce(Storage& storage, const TensorMap& k, const TensorMap& v, co
     int row = stream.page() * PAGE_SIZE;
     if (lane_index() != 0) continue;
     UNROLL
-    for (int is_value = 0; is_value < 2; ++is_value) {
+    for (int index = 0; index < TILES_PER_PAGE; ++index) {
       Tile& tile = pages.acquire(sizeof(Tile));
-      tma_load_swizzled(&tile, is_value ? v : k, pages.full_barrier(), row, 0, EVICT_FIRST);
+      int k_block = index % NUM_SLICES * SLICE_K_BLOCKS;
+      tma_load_swizzled(&tile, index < NUM_SLICES ? k : v, pages.full_barrier(), row, k_block, EVICT_FIRST);
       pages.advance();
     }
   }
 }
 
-// The tile's other rows keep whatever they held.
-DEVICE void load_queries(Tile& tile, const DecodeArguments& args, const ItemCursor& item, int first_query,
+// Loads the warpgroup's slice. The tile's other rows keep whatever they held.
+DEVICE void load_queries(HeadTiles& tiles, const DecodeArguments& args, const ItemCursor& item, int first_query,
                          int warpgroup) {
   int num_queries = min(item.num_queries() - first_query, WGMMA_M);
-  int first_token = item.row().first_token() + item.offset;
+  int first_token = item.first_token();
+  int slice = warpgroup % NUM_SLICES;
   pdl_wait();
-  warpgroup_sync(warpgroup);  // every warp has finished with the last item's
+  sync_slices(warpgroup);  // every warp has finished with the last item's
 
   _Pragma("unroll 4") for (int index = threadIdx.x % WARPGROUP_SIZE; index < num_queries * CHUNKS_PER_ROW;
                            index += WARPGROUP_SIZE) {
     const u16* source = query_pointer(args, item, first_token, first_query + index / CHUNKS_PER_ROW);
-    uint4 chunk = __ldcg(reinterpret_cast<const uint4*>(source) + index % CHUNKS_PER_ROW);
-    tile_chunk(tile, index / CHUNKS_PER_ROW, index % CHUNKS_PER_ROW) = chunk;
+    uint4 chunk = __ldcg(reinterpret_cast<const uint4*>(source + slice * SLICE_DIM) + index % CHUNKS_PER_ROW);
+    tiles[slice].chunk(index / CHUNKS_PER_ROW, index % CHUNKS_PER_ROW) = chunk;
   }
   fence_async_proxy();
-  warpgroup_sync(warpgroup);
+  sync_slices(warpgroup);
 }
 
 DEVICE void store_split(const OnlineSoftmax& softmax, const DecodeArguments& args, const ItemCursor& item,
-                        int first_decode_index, int own_query) {
+                        int first_decode_index, int own_query, int slice) {
   UNROLL
   for (int h = 0; h < 2; ++h) {
     int query = own_query + 8 * h;
@@ -65,50 +62,47 @@ DEVICE void store_split(const OnlineSoftmax& softmax, const DecodeArguments& arg
 
     i64 place = split_place(item, first_decode_index, query);
     float factor = args.value_scale / sum;  // if the token sees no key of this split, the merge does not read it
-    float2* out = reinterpret_cast<float2*>(args.split_out + place * HEAD_DIM) + lane_index() % 4;
+    float2* out = reinterpret_cast<float2*>(args.split_out + place * HEAD_DIM + slice * SLICE_DIM) + lane_index() % 4;
     UNROLL
-    for (int j = 0; j < HEAD_DIM / 8; ++j) {
+    for (int j = 0; j < SLICE_DIM / 8; ++j) {
       out[4 * j] = {softmax.acc[4 * j + 2 * h] * factor, softmax.acc[4 * j + 2 * h + 1] * factor};
     }
-    if (lane_index() % 4 == 0) args.split_lse[place] = softmax.running_max[h] + __log2f(sum);
+    if (lane_index() % 4 == 0 && slice == 0) args.split_lse[place] = softmax.running_max[h] + __log2f(sum);
   }
 }
 
+DEVICE int next_turn(int first_query) { return MAX_QUERIES > WGMMA_M ? first_query ^ WGMMA_M : 0; }
+
 DEVICE void consume(Storage& storage, const DecodeArguments& args, int count, int warp) {
-  int warpgroup = warp / 4;
-  int first_query = WGMMA_M * warpgroup;
+  int warpgroup = NUM_CONSUMERS > 1 ? warp / 4 : 0;
+  HeadTiles& queries = storage.queries[warpgroup / NUM_SLICES];
+  int first_query = warpgroup / NUM_SLICES * WGMMA_M;
   RingCursor<Tile, NUM_STAGES> pages(storage.pages);
-  for (ItemCursor item(args, count); item.has_item(); item.next_item(), first_query ^= WGMMA_M) {
+  for (ItemCursor item(args, count); item.has_item(); item.next_item(), first_query = next_turn(first_query)) {
     if (first_query >= item.num_queries()) {
-      for (; item.has_page(); item.next_page()) {
-        UNROLL
-        for (int is_value = 0; is_value < 2; ++is_value) {
-          pages.wait();
-          pages.release();
-          pages.advance();
-        }
-      }
+      for (; item.has_page(); item.next_page()) skip_tiles(pages, TILES_PER_PAGE);
       continue;
     }
 
-    int first_decode_index = item.row().decode_index() + item.offset;
-    load_queries(storage.queries[warpgroup], args, item, first_query, warpgroup);
+    int first_decode_index = item.decode_index();
+    load_queries(queries, args, item, first_query, warpgroup);
     int own_query = first_query + 16 * (warp % 4) + lane_index() / 4;
     OnlineSoftmax softmax;
-    attend(softmax, storage.queries[warpgroup], pages, args.scale_log2, warpgroup, [&](Scores& scores) {
-      int first_position = item.position() - item.page_index * PAGE_SIZE;  // of the item's tokens, in this page
-      if (first_position < PAGE_SIZE - 1) {
-        apply_causal_mask(scores,
-                          {first_position + own_query / GROUP_SIZE, first_position + (own_query + 8) / GROUP_SIZE});
+    attend(softmax, queries, pages, args.scale_log2, warpgroup, [&](Scores& scores) {
+      int first_position = item.position_in_page();
+      int positions[2] = {first_position + own_query / GROUP_SIZE, first_position + (own_query + 8) / GROUP_SIZE};
+      if (first_position < PAGE_SIZE - 1) apply_causal_mask(scores, positions);
+      if (window_cuts_page(first_position + item.length() - 1)) {
+        apply_window_mask(scores, {window_start(positions[0]), window_start(positions[1])});
       }
       item.next_page();
       return item.has_page() ? 0 : first_position + item.length();
     });
-    store_split(softmax, args, item, first_decode_index, own_query);
+    store_split(softmax, args, item, first_decode_index, own_query, warpgroup % NUM_SLICES);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1)
+extern "C" __global__ void __launch_bounds__(NUM_THREADS, BLOCKS_PER_SM)
     KERNEL_NAME(const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
                 const __grid_constant__ DecodeArguments args) {
   pdl_launch_dependents();
@@ -121,10 +115,10 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1)
 
   int warp = warp_index();
   if (warp < NUM_CONSUMER_WARPS) {
-    take_consumer_registers<224>();
+    if constexpr (NUM_CONSUMERS > 1) take_consumer_registers<224>();
     consume(storage, args, count, warp);
   } else {
-    keep_producer_registers<56>();
+    if constexpr (NUM_CONSUMERS > 1) keep_producer_registers<56>();
     produce(storage, k, v, args, count);
   }
 }

@@ -18,15 +18,7 @@ constexpr int NUM_DIM_BLOCKS = HEAD_DIM / DIMS_PER_K_BLOCK;
 constexpr int NUM_KEY_STAGES = 1024 / HEAD_DIM;
 constexpr int NUM_VALUE_STAGES = NUM_KEY_STAGES + 1;
 
-// One head's keys or values in a page.
-struct alignas(1024) Fp8Tile {
-  u8 blocks[HEAD_DIM / K_BLOCK_BYTES][PAGE_SIZE][K_BLOCK_BYTES];
-
-  // The place of 16 dimensions of a token.
-  DEVICE const void* chunk(int token, int index) const {
-    return &blocks[index / 8][token][16 * (index % 8 ^ token % 8)];
-  }
-};
+using Fp8Tile = Fp8Page<HEAD_DIM>;
 
 // What the softmax passes on for a page. After an item's last page it passes on factors alone, which normalize.
 struct alignas(1024) Probabilities {
@@ -77,7 +69,7 @@ class Scorer {
   template <int WIDTH>
   DEVICE void run(ItemCursor& item) {
     constexpr int NUM_COLUMNS = WIDTH / 4;
-    int first_decode_index = item.row().decode_index() + item.offset;
+    int first_decode_index = item.decode_index();
     load_queries(item);
 
     float running_max[NUM_COLUMNS];
@@ -88,8 +80,10 @@ class Scorer {
     for (; item.has_page(); item.next_page()) {
       float scores[WIDTH / 2];
       multiply_keys(scores);
-      int first_position = item.position() - item.page_index * PAGE_SIZE;  // of the item's tokens, in this page
-      if (first_position < PAGE_SIZE - 1) apply_causal_mask(scores, first_position);
+      int first_position = item.position_in_page();
+      if (first_position < PAGE_SIZE - 1 || window_cuts_page(first_position + item.length() - 1)) {
+        apply_mask(scores, first_position);
+      }
       pass_on_probabilities(scores, running_max, running_sum);
     }
 
@@ -116,7 +110,7 @@ class Scorer {
   // A thread gets four consecutive dimensions of a key, where wgmma expects two and two. So the queries' are reordered.
   DEVICE void load_queries(const ItemCursor& item) {
     constexpr int STEPS_PER_QUERY = HEAD_DIM / 16;
-    int first_token = item.row().first_token() + item.offset;
+    int first_token = item.first_token();
     pdl_wait();
     for (int index = threadIdx.x; index < item.num_queries() * STEPS_PER_QUERY; index += WARPGROUP_SIZE) {
       int query = index / STEPS_PER_QUERY;
@@ -165,13 +159,15 @@ class Scorer {
   }
 
   template <int N>
-  DEVICE void apply_causal_mask(float (&scores)[N], int first_position) const {
+  DEVICE void apply_mask(float (&scores)[N], int first_position) const {
     UNROLL
     for (int column = 0; column < N / 2; ++column) {
       int last_key = first_position + query_of_column(column) / GROUP_SIZE;
       UNROLL
       for (int h = 0; h < 2; ++h) {
-        if (16 * warp_ + lane_index() / 4 + 8 * h > last_key) scores[element(column, h)] = NEGATIVE_INFINITY;
+        int key = 16 * warp_ + lane_index() / 4 + 8 * h;
+        bool is_before_window = SLIDING_WINDOW && key < window_start(last_key);
+        if (key > last_key || is_before_window) scores[element(column, h)] = NEGATIVE_INFINITY;
       }
     }
   }
@@ -250,7 +246,7 @@ class Accumulator {
 
   template <int WIDTH>
   DEVICE void run(ItemCursor& item) {
-    int first_decode_index = item.row().decode_index() + item.offset;
+    int first_decode_index = item.decode_index();
     float acc[NUM_DIM_BLOCKS][WIDTH / 2] = {};
     for (; item.has_page(); item.next_page()) {
       Fp8Tile& tile = values_.wait();

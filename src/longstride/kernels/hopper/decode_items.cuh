@@ -3,9 +3,8 @@
 // An item is one split of one KV head's keys, for as many tokens of a row as make MAX_QUERIES queries. So a verify row
 // reads the cache once. Query i of an item is head i % GROUP_SIZE of token i / GROUP_SIZE.
 #pragma once
-#include "work_list.cuh"
+#include "attention_shape.cuh"
 
-constexpr int GROUP_SIZE = NUM_HEADS / NUM_KV_HEADS;
 constexpr int TOKENS_PER_ITEM = MAX_QUERIES / GROUP_SIZE;
 constexpr int PARTITION_PAGES = PARTITION_SIZE / PAGE_SIZE;
 
@@ -21,6 +20,14 @@ struct DecodeArguments {
   float value_scale;
 };
 
+struct DecodeRow {
+  int position;
+  int length;
+  int slot;
+  int first_token;
+  int decode_index;
+};
+
 // Walks a block's work items, and the pages of each. Every role in the block has one of its own.
 class ItemCursor {
  public:
@@ -31,18 +38,23 @@ class ItemCursor {
 
   DEVICE ItemCursor(const DecodeArguments& args, int count)
       : rows_(args.rows), num_rows_(args.rows.size()), count_(count) {
+    if (READS_ROWS_AHEAD) read_row(next_row_, index_);
     load_row();
     skip_empty_items();
   }
 
   DEVICE bool has_item() const { return index_ < count_; }
   DEVICE Span row() const { return rows_[index_ / NUM_KV_HEADS % num_rows_]; }
-  DEVICE int position() const { return row_position_ + offset; }
-  DEVICE int length() const { return min(row_length_ - offset, TOKENS_PER_ITEM); }
+  DEVICE int slot() const { return READS_ROWS_AHEAD ? row_.slot : row().slot(); }
+  DEVICE int first_token() const { return (READS_ROWS_AHEAD ? row_.first_token : row().first_token()) + offset; }
+  DEVICE int decode_index() const { return (READS_ROWS_AHEAD ? row_.decode_index : row().decode_index()) + offset; }
+  DEVICE int position() const { return row_.position + offset; }
+  DEVICE int length() const { return min(row_.length - offset, TOKENS_PER_ITEM); }
   DEVICE int num_queries() const { return length() * GROUP_SIZE; }
   DEVICE int end() const { return position() + length(); }
 
   DEVICE bool has_page() const { return page_index * PAGE_SIZE < end(); }
+  DEVICE int position_in_page() const { return position() - page_index * PAGE_SIZE; }  // it may lie outside the page
 
   DEVICE void next_page() {
     ++page_index;
@@ -59,29 +71,49 @@ class ItemCursor {
     if (!has_item()) return;
     split = index_ / NUM_KV_HEADS / num_rows_;
     kv_head = index_ % NUM_KV_HEADS;
-    row_position_ = row().position();
-    row_length_ = row().num_remaining();
+    if constexpr (READS_ROWS_AHEAD) {
+      row_ = next_row_;
+      read_row(next_row_, index_ + gridDim.x);
+    } else {
+      row_.position = row().position();
+      row_.length = row().num_remaining();
+    }
+  }
+
+  DEVICE void read_row(DecodeRow& row, int index) const {
+    if (index >= count_) return;
+    Span span = rows_[index / NUM_KV_HEADS % num_rows_];
+    row = {span.position(), span.num_remaining(), span.slot(), span.first_token(), span.decode_index()};
   }
 
   DEVICE void step() {
     offset += TOKENS_PER_ITEM;
-    if (offset < row_length_) return;
+    if (offset < row_.length) return;
     offset = 0;
     index_ += gridDim.x;
     load_row();
   }
 
   DEVICE void skip_empty_items() {
-    while (has_item() && split * PARTITION_SIZE >= end()) step();
-    page_index = split * PARTITION_PAGES;
+    while (has_item() && first_page() * PAGE_SIZE >= end()) step();
+    page_index = first_page();
+  }
+
+  // The split's first page that does not lie before the window of the item's first token.
+  DEVICE int first_page() const {
+    if constexpr (SLIDING_WINDOW == 0) return split * PARTITION_PAGES;
+    int page = first_visible_page(position());
+    int partition = page / PARTITION_PAGES;
+    int partitions_ahead = (split + NUM_SPLITS - partition % NUM_SPLITS) % NUM_SPLITS;
+    return max(page, (partition + partitions_ahead) * PARTITION_PAGES);
   }
 
   WorkList rows_;
   int num_rows_;
   int count_;
   int index_ = blockIdx.x;
-  int row_position_;
-  int row_length_;
+  DecodeRow row_;
+  DecodeRow next_row_;  // read an item ahead, which hides the latency
 };
 
 // The block's pages in order, each as its index among [pages, KV heads]. A whole warp walks them, and reads 32 entries
@@ -102,13 +134,14 @@ class PageStream {
   }
 
  private:
-  // It is called at the start of a partition.
   DEVICE void read_page_table() {
     next_lane_ = 0;
     if (!has_page()) return;
+    int offset = SLIDING_WINDOW ? item_.page_index % PARTITION_PAGES : 0;  // only a window begins inside a partition
     int lane = lane_index();
-    int index = item_.page_index + lane / PARTITION_PAGES * (NUM_SPLITS * PARTITION_PAGES) + lane % PARTITION_PAGES;
-    const int* table = args_.page_table + i64(item_.row().slot()) * args_.page_table_stride;
+    int skipped_pages = (offset + lane) / PARTITION_PAGES * ((NUM_SPLITS - 1) * PARTITION_PAGES);
+    int index = item_.page_index + lane + skipped_pages;
+    const int* table = args_.page_table + i64(item_.slot()) * args_.page_table_stride;
     if (index * PAGE_SIZE < item_.end()) own_page_ = __ldcg(table + index);
   }
 

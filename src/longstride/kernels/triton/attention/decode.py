@@ -112,9 +112,11 @@ def merge_attention_splits(
 
     Both are dense: `out` is [tokens, heads, head_dim] and `lse` [tokens, heads].
     """
+    block_d, num_warps = _merge_tile(splits.num_splits, args.block_d)
+    max_items = layout.max_outputs * args.num_heads * triton.cdiv(args.head_dim, block_d)
     gpu.launch(
         merge_attention_splits_kernel,
-        gpu.persistent_grid(layout.max_outputs * args.num_heads, programs_per_sm=8),
+        gpu.persistent_grid(max_items, programs_per_sm=32 // num_warps),
         splits.out,
         splits.lse,
         args.gate,
@@ -127,8 +129,19 @@ def merge_attention_splits(
         HEAD_DIM=args.head_dim,
         NUM_SPLITS=splits.num_splits,
         PARTITION_SIZE=PARTITION_SIZE,
-        BLOCK_D=args.block_d,
+        BLOCK_D=block_d,
+        num_warps=num_warps,
     )
+
+
+def _merge_tile(num_splits: int, head_width: int) -> tuple[int, int]:
+    """Returns the dimensions that an item of the merge takes, and its warps.
+
+    A small item is all latency, so it gets one warp, and an SM then holds more of them.
+    """
+    if num_splits * head_width <= 2048:
+        return head_width, 1
+    return (128 if head_width > 256 else head_width), 4
 
 
 def _num_stages(gpu: Gpu, args: AttentionArgs, max_items: int, block_m: int) -> int:
@@ -250,22 +263,29 @@ def merge_attention_splits_kernel(
     PARTITION_SIZE: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    """Merges the splits. An item is one head of one decode token."""
+    """Merges the splits. An item is BLOCK_D dimensions of one head of one decode token."""
+    ITEMS_PER_HEAD: tl.constexpr = (HEAD_DIM + BLOCK_D - 1) // BLOCK_D
     pdl_launch_dependents()
     offs_split = tl.arange(0, NUM_SPLITS)[:, None]
-    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    num_items = load_num_spans(decode_tokens) * NUM_HEADS * ITEMS_PER_HEAD
 
-    for item in range(tl.program_id(0), load_num_spans(decode_tokens) * NUM_HEADS, tl.num_programs(0)):
-        span = load_span(decode_tokens, item // NUM_HEADS)
-        split_index = tl.cast(item, tl.int64) * NUM_SPLITS + offs_split
-        _, end_key = visible_key_range(span.position, 1, span.num_remaining, attention_mask)
-        is_used = offs_split * PARTITION_SIZE < end_key
+    for item in range(tl.program_id(0), num_items, tl.num_programs(0)):
+        query = item // ITEMS_PER_HEAD
+        offs_d = item % ITEMS_PER_HEAD * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
+        span = load_span(decode_tokens, query // NUM_HEADS)
+        split_index = tl.cast(query, tl.int64) * NUM_SPLITS + offs_split
+        start_key, end_key = visible_key_range(span.position, 1, span.num_remaining, attention_mask)
+        partition = offs_split  # each split's first that does not lie before the window
+        if attention_mask.SLIDING_WINDOW:
+            first_partition = start_key // PARTITION_SIZE
+            partition = first_partition + (offs_split + NUM_SPLITS - first_partition % NUM_SPLITS) % NUM_SPLITS
+        is_used = partition * PARTITION_SIZE < end_key
 
         pdl_wait()
         split_lse = tl.load(split_lse_ptr + split_index, is_used, -float("inf"))
         split_out = tl.load(split_out_ptr + split_index * HEAD_DIM + offs_d, is_used & (offs_d < HEAD_DIM), 0.0)
         max_lse = tl.maximum(tl.max(split_lse), MIN_RUNNING_MAX)
-        head = item % NUM_HEADS
+        head = query % NUM_HEADS
         if sinks_ptr is not None:
             sink = load_sink(sinks_ptr, head)
             max_lse = tl.maximum(max_lse, sink)

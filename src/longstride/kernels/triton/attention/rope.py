@@ -88,11 +88,16 @@ def rope_cos_sin_kernel(
     tl.store(sin_ptr + offs_f, scale * tl.sin(angles), mask)
 
 
+def _tile_tokens(gpu: Gpu, head_dim: int) -> int:
+    """Returns enough tokens for each thread to load 16 bytes. It shapes a norm's sum, so the tier has no say."""
+    return gpu.block_size(max(4, 1024 // int(triton.next_power_of_2(head_dim))), interpreted=128)
+
+
 def rope(gpu: Gpu, q: Tensor, norm: RMSNorm | None, cos_sin: Tensor) -> Tensor:
     """Returns q normalized and rotated, and dense."""
     max_tokens, num_heads, head_dim = q.shape
     q_out = q.new_empty(q.shape)
-    block_t = gpu.block_size(4, interpreted=128)
+    block_t = _tile_tokens(gpu, head_dim)
     gpu.launch(
         rope_kernel,
         (triton.cdiv(max_tokens, block_t), num_heads),
@@ -170,10 +175,10 @@ def rope_and_cache(
         v_cache = view_as_fp8(gpu, v_cache)
         k_scale, v_scale = map(float, kv_cache.scales)
 
-    block_t = gpu.block_size(4, interpreted=128)
+    block_t = _tile_tokens(gpu, head_dim)
     gpu.launch(
         rope_and_cache_kernel,
-        (triton.cdiv(max_tokens, block_t), num_heads + kv_cache.num_kv_heads),
+        (triton.cdiv(max_tokens, block_t) * (num_heads + kv_cache.num_kv_heads),),
         heads_arg(q),
         heads_arg(k),
         heads_arg(v),
@@ -225,13 +230,14 @@ def rope_and_cache_kernel(
     BLOCK_T: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    """Processes one head of a block of tokens. The grid's second axis holds the query heads and then the KV heads."""
-    token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    """Processes one head of a block of tokens. Neighbouring programs take its query heads and then its KV heads."""
+    ALL_HEADS: tl.constexpr = NUM_HEADS + NUM_KV_HEADS
+    token = (tl.program_id(0) // ALL_HEADS).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     if own_pages is not None:
         own_page = _load_own_page(own_pages, tl.minimum(token, max_tokens - 1))
 
     pdl_begin()
-    head = tl.program_id(1)
+    head = tl.program_id(0) % ALL_HEADS
     offs_d = tl.arange(0, BLOCK_D)[None, :]
     mask = (token < max_tokens) & (offs_d < HEAD_DIM)
     cos_sin_ptr += token * 2 * NUM_FREQS

@@ -1,0 +1,39 @@
+"""Chooses the shape of the attention kernels' blocks. It decides their speed and never their bits."""
+
+from typing import NamedTuple
+
+from longstride.kernels.triton.attention.arguments import AttentionArgs
+
+HEAD_DIMS = (64, 128, 256, 512)
+
+
+class PrefillBlock(NamedTuple):
+    num_consumers: int  # warpgroups
+    num_stages: int  # tiles of 16-bit keys or values
+    num_query_stages: int = 1
+    num_fp8_stages: int = 0
+    consumer_registers: int = 232
+    producer_registers: int = 40
+
+
+class DecodeBlock(NamedTuple):
+    num_consumers: int
+    num_stages: int
+    blocks_per_sm: int = 1
+    reads_rows_ahead: bool = True
+
+
+def prefill_block(args: AttentionArgs) -> PrefillBlock:
+    is_narrow = args.head_dim <= 128
+    if args.is_fp8_cache:
+        block = PrefillBlock(2, num_stages=4, num_fp8_stages=2, consumer_registers=224, producer_registers=56)
+        return block._replace(num_stages=6, num_query_stages=2, num_fp8_stages=6) if is_narrow else block
+    return PrefillBlock(2, num_stages=8, num_query_stages=2) if is_narrow else PrefillBlock(2, num_stages=5)
+
+
+def decode_block(args: AttentionArgs) -> DecodeBlock:
+    if args.head_dim == 64:
+        return DecodeBlock(1, num_stages=8, blocks_per_sm=3)
+    if args.head_dim == 128:
+        return DecodeBlock(1, num_stages=5, blocks_per_sm=2)
+    return DecodeBlock(2, num_stages=5)
