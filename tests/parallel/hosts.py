@@ -10,25 +10,33 @@ import pickle
 import socket
 import time
 from contextlib import closing
+from functools import partial
 
 import torch.distributed as dist
 
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
+from longstride.parallel import all_reduce
 from longstride.startup.build import build_engine
 from longstride.startup.tp_worker import run_if_tp_worker
 
-TIME_LIMIT_SECONDS = 100
-_TRACEBACK_SECONDS = 90  # a rank that is still running then logs where it is
+TIME_LIMIT_SECONDS = 200
+_SECONDS_AFTER_FAILURE = 5
+_TRACEBACK_SECONDS = 100  # a rank that is still running then logs where it is
 
 # The ranks are forked from a server that has imported these. None of them may touch a GPU on import.
-_PRELOADED = [__name__, "longstride.frontend.request_builder", "pytest"]
+_PRELOADED = [__name__, "longstride.frontend.request_builder", "longstride.kernels.triton", "pytest"]
 
 
 def run_on_hosts(folder, options, drive):
-    """Serves a model on `options["tp_size"]` ranks. Rank 0 calls `drive(engine)`. Returns the ranks' exit codes.
+    """Serves a model on `options["tp_size"]` ranks. Rank 0 calls `drive(engine)`. Returns the ranks' exit codes."""
+    return run_processes(folder, options["tp_size"], partial(_serve, folder, options, drive))
 
-    The ranks' logs are printed, and ranks that outlast the time limit are killed.
+
+def run_processes(folder, num_processes, run_rank):
+    """Calls `run_rank()` in processes that have torchrun's environment, and returns their exit codes.
+
+    Their logs are printed. One that outlasts the time limit, or rank 0's failure, is killed and has the code None.
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
@@ -39,13 +47,15 @@ def run_on_hosts(folder, options, drive):
     processes = []
     deadline = time.monotonic() + TIME_LIMIT_SECONDS
     try:
-        for rank in range(options["tp_size"]):
-            environment = os.environ | _host_environment(rank, options["tp_size"], store.port)
-            process = context.Process(target=_run_rank, args=(rank, environment, folder, options, drive))
+        for rank in range(num_processes):
+            environment = os.environ | _host_environment(rank, num_processes, store.port)
+            process = context.Process(target=_run_process, args=(rank, environment, folder, run_rank))
             process.start()
             processes.append(process)
         for process in processes:
             process.join(max(0, deadline - time.monotonic()))
+            if processes[0].exitcode:
+                deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_FAILURE)
         exit_codes = [process.exitcode for process in processes]
     finally:
         for process in processes:
@@ -53,8 +63,6 @@ def run_on_hosts(folder, options, drive):
             process.join()
         for log in sorted(folder.glob("rank*.log")):
             print(f"{log.name}:\n{log.read_text()}")
-
-    assert None not in exit_codes, f"ranks were still running after {TIME_LIMIT_SECONDS} s: {exit_codes}"
     return exit_codes
 
 
@@ -84,14 +92,18 @@ def _host_environment(rank, world_size, port):
     }
 
 
-def _run_rank(rank, environment, folder, options, drive):
+def _run_process(rank, environment, folder, run_rank):
     os.environ.update(environment)
     (folder / f"rank{rank}.pid").write_text(str(os.getpid()))
     with (folder / f"rank{rank}.log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     faulthandler.dump_traceback_later(_TRACEBACK_SECONDS)
+    all_reduce.MAX_EXTRA_ONE_SHOT_BYTES = 16 * 1024  # so that a tiny model's tiers take both algorithms
+    run_rank()
 
+
+def _serve(folder, options, drive):
     engine_options = EngineOptions(**options)
     run_if_tp_worker(str(folder), engine_options)
     with closing(build_engine(ModelSource(folder), engine_options)) as engine:

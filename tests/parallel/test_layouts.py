@@ -9,8 +9,7 @@ import torch
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
-from longstride.parallel import links
-from longstride.parallel.state import MIN_TOKENS_FOR_REDUCE_SCATTER
+from longstride.parallel import all_reduce, links
 from longstride.platform.gpus import GPU_PLATFORMS
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU, new_kernels
 from tests.checkpoints import write_checkpoint
@@ -125,9 +124,9 @@ def test_drafts_at_every_dcp_offset_keep_the_bits_with_a_prefix_cache_and_an_fp8
         plain_runs = generate(engine, jobs)
     sequences = [request.tokens.tolist() for request, _ in plain_runs]
 
-    # Threads cannot capture a CUDA graph together.
+    # Threads cannot capture a CUDA graph together. With one step in flight, the host knows each row's position.
     speculative = drafter_options | {"speculative_verify": "fixed", "enforce_eager": backend == "triton"}
-    with threaded_engine(tmp_path, backend, **common, **speculative) as engine:
+    with threaded_engine(tmp_path, backend, in_flight=1, **common, **speculative) as engine:
         replace_proposals(engine, sequences, accuracy=0.7)
         batches = record_batches(engine)
         assert completions(engine, jobs) == [([], without_ids(updates)) for _, updates in plain_runs]
@@ -164,14 +163,16 @@ def test_random_traffic_has_the_same_bits_with_either_dcp_comm_backend_and_trans
             assert engine.stats().num_prefix_hit_tokens > 0
 
 
-def test_both_all_reduce_algorithms_give_the_same_bits(tmp_path):
+def test_both_all_reduce_algorithms_give_the_same_bits(tmp_path, monkeypatch):
     write_checkpoint(tmp_path, "llama")
 
-    def outputs(chunked_prefill_size):
-        with threaded_engine(tmp_path, tp=4, chunked_prefill_size=chunked_prefill_size) as engine:
+    def outputs():
+        with threaded_engine(tmp_path, tp=4) as engine:
             return completions(engine, JOBS)
 
-    assert outputs(MIN_TOKENS_FOR_REDUCE_SCATTER // 2) == outputs(MIN_TOKENS_FOR_REDUCE_SCATTER * 2)
+    in_one_shot = outputs()
+    monkeypatch.setattr(all_reduce, "MAX_EXTRA_ONE_SHOT_BYTES", 0)
+    assert outputs() == in_one_shot
 
 
 def test_with_replicated_kv_heads_dcp_2_holds_twice_the_tokens_in_the_same_memory(tmp_path):
@@ -208,7 +209,8 @@ def test_gpus_that_cannot_capture_a_collective_give_the_same_bits(
     tmp_path, monkeypatch, caplog, backend, captures_all_gather, notice
 ):
     write_checkpoint(tmp_path, "qwen3")
-    jobs = [(random_prompt(MIN_TOKENS_FOR_REDUCE_SCATTER + 9), WITH_PROMPT_LOGPROBS)]
+    monkeypatch.setattr(all_reduce, "MAX_EXTRA_ONE_SHOT_BYTES", 0)
+    jobs = [(random_prompt(73), WITH_PROMPT_LOGPROBS)]
     options = {"tp": 4, "dcp": 2, "cudagraph_capture_sizes": [1]}
     with threaded_engine(tmp_path, backend, **options) as engine:
         expected = completions(engine, jobs)

@@ -6,9 +6,11 @@ import torch
 
 from longstride.config.sampling_params import SamplingParams
 from longstride.kernels.layout import Row
+from longstride.kernels.ops.all_reduce import NextNorm
 from longstride.kernels.reference import ReferenceKernels
 from longstride.kernels.sampling import SAMPLE_RECORD, SAMPLE_RECORD_WORDS, SAMPLING_RECORD
-from longstride.parallel.state import MIN_TOKENS_FOR_REDUCE_SCATTER, ParallelState
+from longstride.kernels.weights import RMSNorm
+from longstride.parallel.state import ParallelState
 from tests.backends import TRITON, shared_kernels
 from tests.checkpoints import write_checkpoint
 from tests.engine.grammars import ResidueGrammar
@@ -47,7 +49,7 @@ def run_with_bfloat16_parts(collective, **settings):
     return map_on_threads(run_rank, new_thread_communicators(NUM_RANKS))
 
 
-@pytest.mark.parametrize("max_tokens", [3, MIN_TOKENS_FOR_REDUCE_SCATTER])
+@pytest.mark.parametrize("max_tokens", [3, 700])
 def test_both_all_reduce_algorithms_send_bfloat16_and_round_alike(sent, max_tokens):
     partials = torch.randn(NUM_RANKS, max_tokens, 128)
     before = torch.randn(max_tokens, 128)
@@ -58,6 +60,32 @@ def test_both_all_reduce_algorithms_send_bfloat16_and_round_alike(sent, max_toke
     expected = before + sum(partials.bfloat16().float()).bfloat16()
     assert all(torch.equal(result, expected) for result in run_with_bfloat16_parts(all_reduce))
     assert [message.dtype for message in sent] == [torch.bfloat16] * (1 if max_tokens == 3 else 2)
+
+
+@pytest.mark.parametrize("num_tokens", [300, 1100])
+def test_a_large_step_sends_a_chunk_before_it_computes_the_next(sent, num_tokens):
+    x = torch.randn(NUM_RANKS, 1201, 64)
+    before = torch.randn(1201, 64)
+    norm = RMSNorm(torch.randn(64), 1e-6)
+    num_sent_before_chunk = []
+
+    def all_reduce(parallel, kernels):
+        def project(rows, num_rows):
+            if parallel.rank == 0:
+                num_sent_before_chunk.append(len(sent))
+            return 3 * rows
+
+        count = device_count(kernels, num_tokens)
+        next_norm = NextNorm(norm, kernels.new_matrix(1201, 64))
+        residual = parallel.project_and_all_reduce(kernels, project, x[parallel.rank], count, before.clone(), next_norm)
+        return residual, next_norm.out[:num_tokens]
+
+    expected = before.clone()
+    expected[:num_tokens] += sum((3 * x[:, :num_tokens]).bfloat16().float()).bfloat16()
+    for residual, normalized in run_with_bfloat16_parts(all_reduce):
+        assert torch.equal(residual, expected)
+        torch.testing.assert_close(normalized, torch.rms_norm(expected[:num_tokens], [64], norm.weight, norm.eps))
+    assert num_sent_before_chunk == [0, 1]
 
 
 @pytest.mark.parametrize("dcp_comm_backend", ["a2a", "ag_rs"])

@@ -32,6 +32,10 @@ class ParallelOptions:
         "The expert-parallel size: into how many groups the ranks fall, each with routed experts of its own.",
         aliases=("expert_parallel_size", "ep"),
     )
+    disable_custom_all_reduce: bool = option(
+        False,
+        "Send even small steps' collectives through NCCL, and none through the GPUs' peer memory.",
+    )
     watchdog_timeout: PositiveInt = option(
         120,
         "The seconds after which a silent or stuck rank stops all ranks.",

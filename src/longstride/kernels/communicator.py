@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from longstride.kernels.peer_memory import PeerMemory
+
 # A shared buffer starts as zeros. Its header is made of lines of this many bytes, each of which holds one int32. The
 # first is a flag that makes every wait fail. Then each rank has one that counts the exchange rounds it has entered.
 SHARED_BUFFER_LINE = 128
@@ -17,6 +19,7 @@ class Communicator(ABC):
     rank: int
     size: int
     shared_buffer: Tensor | None = None  # uint8 memory that every rank maps, if all are on one host's CPUs
+    peer_memory: PeerMemory | None = None  # the same for one host's GPUs, if they can write to one another
 
     @abstractmethod
     def send_and_receive(self, x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -11,9 +12,10 @@ from longstride.cache.storage import Cache
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.kernels.layout import Layout
+from longstride.kernels.ops.all_reduce import AllReduceOps, NextNorm
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.multimodal import MultimodalOps
-from longstride.kernels.weights import Weight
+from longstride.kernels.weights import RMSNorm, Weight
 from longstride.models.layers.attention import Attention
 from longstride.models.layers.base import ForwardContext, Layer
 from longstride.models.layers.builder import ModelBuilder
@@ -179,13 +181,24 @@ class Decoder:
             contexts[rope] = replace(ctx, cos_sin=cos_sin)
 
         residual = embeddings
+        normalized = None
+        fused_norms = self._find_fused_norms(ctx.kernels)
         hook(-1, lambda: residual, ctx)
         for index, layer in enumerate(self.layers):
             with ctx.kernels.trace_range(f"layers.{index}"):
                 for sublayer in layer.sublayers:
-                    sublayer(residual, contexts[layer.rope])
+                    sublayer_ctx = _with_next_norm(contexts[layer.rope], fused_norms.get(sublayer), residual)
+                    sublayer(residual, sublayer_ctx, normalized)
+                    normalized = sublayer_ctx.next_norm.out if sublayer_ctx.next_norm else None
             hook(index, lambda: residual, ctx)
         return residual
+
+    def _find_fused_norms(self, kernels: Kernels) -> dict[Layer, RMSNorm]:
+        """Returns the next sublayer's norm, for each sublayer whose all-reduce computes that."""
+        if self.parallel.tp_size == 1 or not isinstance(kernels, AllReduceOps):
+            return {}
+        neighbours = pairwise(self.sublayers)
+        return {first: second.norm for first, second in neighbours if first.fuses_norms and second.fuses_norms}
 
     def embedding_tables(self) -> list[Weight]:
         """Returns the weights of which a token looks up one row."""
@@ -202,6 +215,13 @@ class Decoder:
             kv_bytes += min(context_length, window.size) * page_bytes // kernels.page_size
         state_passes = 1 + 1 / kernels.state_write_interval
         return kv_bytes + round(self.cache_spec.state_bytes() * state_passes)
+
+
+def _with_next_norm(ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor) -> ForwardContext:
+    if norm is None:
+        return ctx
+    out = ctx.kernels.require(AllReduceOps).new_matrix(*residual.shape)
+    return replace(ctx, next_norm=NextNorm(norm, out))
 
 
 def _has_tied_embeddings(config: ModelConfig, checkpoint: Checkpoint, names: DecoderNames) -> bool:

@@ -4,6 +4,7 @@ import mmap
 import os
 import sys
 from abc import abstractmethod
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from longstride.errors import LongstrideError
 from longstride.kernels.communicator import SHARED_BUFFER_LINE, Communicator
+from longstride.kernels.peer_memory import PeerMemory
 from longstride.platform.gpus import GPU_PLATFORMS
 
 # A process group never times out in practice. The watchdog notices a hang first, and knows which rank is at fault.
@@ -40,7 +42,7 @@ class Group(Communicator):
 
     @abstractmethod
     def count_collectives(self) -> int:
-        """Counts the collectives that this rank has entered, except those that a GPU's graph replays."""
+        """Counts the collectives that this rank has entered, except those in peer memory or in a GPU's graph."""
 
     def interrupt(self) -> None:
         """Makes every rank's wait for a collective fail, if the transport allows that."""
@@ -76,6 +78,7 @@ class DistributedGroup(Group):
         super().__init__(rank, size)
         self._process_group = process_group
         self._num_collectives = 0
+        self._peer_mappings = ExitStack()
 
         self._all_gather_options = dist.distributed_c10d.AllgatherOptions()
         self._all_gather_options.asyncOp = async_op
@@ -96,9 +99,19 @@ class DistributedGroup(Group):
     def count_collectives(self) -> int:
         return self._num_collectives
 
+    def attach_peer_memory(self, peers: PeerMemory, mappings: ExitStack) -> None:
+        """`mappings` frees the memory when the group closes."""
+        self.peer_memory = peers
+        self._peer_mappings = mappings
+
+    def interrupt(self) -> None:
+        if self.peer_memory:
+            self.peer_memory.interrupt_flag[0] = 1
+
     def close(self) -> None:
         """NCCL's abort waits until no CUDA graph holds one of its collectives."""
         self._process_group.abort()
+        self._peer_mappings.close()
 
 
 class Groups(NamedTuple):

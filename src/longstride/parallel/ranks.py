@@ -263,6 +263,7 @@ class RankCoordinator:
         finally:
             self._cpu_binding.unbind()
         self._end_work()
+        self.check()  # a GPU whose waits were interrupted has computed nonsense
 
     def _begin_work(self, *, expects_progress: bool) -> None:
         self._is_working = True
@@ -318,7 +319,7 @@ class RankCoordinator:
     def _on_watchdog_end(self, failure: Failure | None) -> None:
         if not self.is_driver:
             self._exit_worker(failure)
-        self._record_failure(failure)
+        self._record_failure(failure or Failure("another rank has exited"))
         self.on_failure()
 
         # A collective that waits for a lost rank cannot be left, except by ending the process.

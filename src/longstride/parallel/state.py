@@ -13,12 +13,13 @@ from torch import Tensor
 
 from longstride.errors import LongstrideError
 from longstride.kernels.communicator import Communicator
+from longstride.kernels.ops.all_reduce import NextNorm
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.weights import GROUP_SIZE, GROUP_SIZES, RMSNorm, Weight
+from longstride.parallel.all_reduce import AllReduce, Projection, round_partial
 from longstride.platform.partition import even_split
 
-MIN_TOKENS_FOR_REDUCE_SCATTER = 64
-_SHARD_ALIGNMENT = 16  # of a rank's rows of the vocabulary, and of its columns in a reduce-scatter
+_SHARD_ALIGNMENT = 16  # of a rank's rows of the vocabulary
 
 
 class ShardRange(NamedTuple):
@@ -189,34 +190,31 @@ class ParallelState:
     # Collectives inside a step.
 
     def all_reduce(
-        self, kernels: Kernels, partial: Tensor, num_tokens: Tensor, residual: Tensor | None = None
+        self,
+        kernels: Kernels,
+        partial: Tensor,
+        num_tokens: Tensor,
+        residual: Tensor | None = None,
+        next_norm: NextNorm | None = None,
     ) -> Tensor:
-        """Sums a float32 tensor over all ranks, and adds it to `residual` if there is one.
+        """Sums a float32 tensor over all ranks, and adds it to `residual` if there is one."""
+        return self._all_reduce(kernels).run(partial, num_tokens, residual, next_norm)
 
-        Every element is summed in float32 and in rank order. The parts and their sum are rounded to
-        `Kernels.partial_dtype` whether or not the sum travels, so both algorithms give the same bits.
-        """
-        group = self.tp_group
-        assert group
-        partial = _round_partial(kernels, partial, num_tokens)
-        if not self._prefers_reduce_scatter(partial):
-            [partials] = kernels.all_gather([partial], group, num_tokens)
-            return kernels.sum_ranks(partials, num_tokens, residual)
+    def project_and_all_reduce(
+        self,
+        kernels: Kernels,
+        project: Projection,
+        x: Tensor,
+        num_tokens: Tensor,
+        residual: Tensor | None,
+        next_norm: NextNorm | None,
+    ) -> Tensor:
+        """Is `all_reduce` of `project(x, num_tokens)`. In a large step on a GPU, the two overlap."""
+        return self._all_reduce(kernels).run_overlapped(project, x, num_tokens, residual, next_norm)
 
-        # Each rank sums only some columns, and the ranks then gather the sums. This moves fewer bytes.
-        by_receiver = partial.view(len(partial), self.tp_size, -1)
-        [partials] = kernels.all_to_all([by_receiver], group, num_tokens)
-        own_sums = kernels.sum_ranks(partials, num_tokens, out_dtype=kernels.partial_dtype)
-        [sums] = kernels.all_gather([own_sums], group, num_tokens)
-
-        # A sum over one rank only adds the residual.
-        return kernels.sum_ranks(sums.flatten(1)[:, None], num_tokens, residual)
-
-    def _prefers_reduce_scatter(self, partial: Tensor) -> bool:
-        max_tokens, width = partial.shape
-        if not self.allows_all_to_all or self.tp_size <= 2 or max_tokens < MIN_TOKENS_FOR_REDUCE_SCATTER:
-            return False
-        return width % (_SHARD_ALIGNMENT * self.tp_size) == 0
+    def _all_reduce(self, kernels: Kernels) -> AllReduce:
+        assert self.tp_group
+        return AllReduce(kernels, self.tp_group, self.allows_all_to_all)
 
     def merge_dcp_attention(
         self, kernels: Kernels, partial: Tensor, lse: Tensor, num_tokens: Tensor, gate: Tensor | None = None
@@ -227,7 +225,7 @@ class ParallelState:
         max_tokens, _, head_dim = partial.shape
 
         # It shares a message with the float32 LSE, so two 16-bit numbers travel as one word.
-        words = _round_partial(kernels, partial.flatten(1), num_tokens).view(torch.float32)
+        words = round_partial(kernels, partial.flatten(1), num_tokens).view(torch.float32)
         if self.dcp_comm_backend == "a2a":
             by_receiver = (max_tokens, group.size, -1)
             partials, lse = kernels.all_to_all([words.view(by_receiver), lse.view(by_receiver)], group, num_tokens)
@@ -242,13 +240,22 @@ class ParallelState:
         return kernels.merge_attention_states(by_head, lse, num_tokens, gate)
 
     def row_parallel_linear(
-        self, kernels: Kernels, x: Tensor, weight: Weight, num_tokens: Tensor, residual: Tensor | None
+        self,
+        kernels: Kernels,
+        x: Tensor,
+        weight: Weight,
+        num_tokens: Tensor,
+        residual: Tensor | None,
+        next_norm: NextNorm | None = None,
     ) -> Tensor:
         """Runs a linear layer whose inputs are sharded, with a float32 result."""
         if self.tp_size == 1:
             return kernels.linear(x, weight, num_tokens, residual=residual, out_dtype=torch.float32)
-        partial = kernels.linear(x, weight, num_tokens, out_dtype=torch.float32)
-        return self.all_reduce(kernels, partial, num_tokens, residual)
+
+        def project(rows: Tensor, num_rows: Tensor) -> Tensor:
+            return kernels.linear(rows, weight, num_rows, out_dtype=torch.float32)
+
+        return self.project_and_all_reduce(kernels, project, x, num_tokens, residual, next_norm)
 
     def vocab_parallel_embed(self, kernels: Kernels, weight: Weight, token_ids: Tensor, num_tokens: Tensor) -> Tensor:
         """Looks tokens up in a sharded embedding. A rank contributes zeros for the tokens that it does not hold."""
@@ -277,13 +284,6 @@ class ParallelState:
             return shard
         [shards] = kernels.all_gather([shard], self.tp_group, num_rows)
         return shards.flatten(1)[:, :vocab_size]
-
-
-def _round_partial(kernels: Kernels, partial: Tensor, num_tokens: Tensor) -> Tensor:
-    """Converts a matrix to the type in which it travels, as a sum over one rank."""
-    if partial.dtype == kernels.partial_dtype:
-        return partial
-    return kernels.sum_ranks(partial[:, None], num_tokens, out_dtype=kernels.partial_dtype)
 
 
 def _channel_shard(intermediate_size: int, num_ranks: int, rank: int) -> ShardRange:

@@ -38,6 +38,7 @@ _IRRELEVANT_OPTIONS = {
     "cpu_isa",  # the back end says which device and instruction set these two have chosen
     "device",
     "cudagraph_capture_sizes",
+    "disable_custom_all_reduce",
     "enforce_eager",
     "threads",
     "watchdog_timeout",

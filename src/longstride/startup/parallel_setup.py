@@ -6,6 +6,9 @@ from dataclasses import replace
 import torch
 
 from longstride.config.options import EngineOptions
+from longstride.kernels.ops.all_reduce import PeerMemoryOps
+from longstride.kernels.ops.core import Kernels
+from longstride.parallel.groups import DistributedGroup
 from longstride.parallel.launch import RankPlacement
 from longstride.parallel.links import Link
 from longstride.parallel.ranks import RankCoordinator
@@ -37,3 +40,18 @@ def avoid_uncapturable_collectives(
         parallel.allows_all_to_all = False
         parallel.dcp_comm_backend = "ag_rs"
     return options
+
+
+def set_up_peer_memory(options: EngineOptions, kernels: Kernels, parallel: ParallelState, notice: Notice) -> None:
+    """Lets each group of NVIDIA GPUs on one host run its small collectives through peer memory. No bit changes."""
+    is_nvidia = kernels.device.type == "cuda" and not torch.version.hip
+    if options.disable_custom_all_reduce or not is_nvidia or not isinstance(kernels, PeerMemoryOps):
+        return
+
+    from longstride.parallel.peer_access import connect_peers  # only Linux has CUDA's bindings
+
+    for group in dict.fromkeys([parallel.tp_group, parallel.dcp_group]):  # the two may be the same
+        if isinstance(group, DistributedGroup):
+            fault = connect_peers(kernels, group)
+            if fault:
+                notice("small steps use NCCL, since peer memory does not work: %s", fault)

@@ -18,6 +18,7 @@ _SHARED_OPTIONS = (
     "load_format",
     "dcp_size",
     "dcp_comm_backend",
+    "disable_custom_all_reduce",
     "ep_size",
     "enforce_eager",
     "speculative_draft_head",

@@ -35,7 +35,7 @@ from longstride.startup.expert_placement import ExpertPlacement, place_experts
 from longstride.startup.fingerprint import describe_backends, describe_model, describe_options
 from longstride.startup.lora_setup import plan_lora
 from longstride.startup.offload_setup import check_cache_dir, start_offload
-from longstride.startup.parallel_setup import avoid_uncapturable_collectives
+from longstride.startup.parallel_setup import avoid_uncapturable_collectives, set_up_peer_memory
 from longstride.startup.parameters import ParameterLister
 from longstride.startup.rank_planner import RankPlanner
 from longstride.startup.residency import RankResidency
@@ -134,6 +134,7 @@ class _RankSetup:
                 work = {"model": self._source.name, "options": asdict(options), "commits": self._source.commits}
                 ranks.connect(kernels.device, WORKER_MODULE, work)
                 memory = planner.agree_on_memory(dry_run, host_experts, vision)
+                set_up_peer_memory(options, kernels, ranks.parallel, self._notice)
                 capacity = planner.plan_capacity(checkpoint, dry_run, memory, vision, lora)
                 if not capacity.max_image_tokens:
                     vision = None

@@ -14,6 +14,7 @@ from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.kernels.layout import ImageBuffers, Layout, Sequences
 from longstride.kernels.offload import HostWeight
+from longstride.kernels.ops.all_reduce import NextNorm, SumOutput
 from longstride.kernels.ops.attention import AttentionMask
 from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, Queries, SlidingWindow
 from longstride.kernels.ops.drafting import ElementwiseOp
@@ -22,6 +23,8 @@ from longstride.kernels.ops.hyper_connections import HostTable, HyperConnection,
 from longstride.kernels.ops.mamba2 import Mamba2Params
 from longstride.kernels.ops.moe import ExpertShard, MoEWeights, Router, Scoring
 from longstride.kernels.ops.qwen4 import RecentTokens
+from longstride.kernels.peer_memory import PeerMemory
+from longstride.kernels.triton.collectives.peer_exchange import peer_exchange
 from longstride.kernels.weights import RMSNorm, WeightFormat
 from longstride.startup.build import build_engine
 from tests.kernels.harness import dtype_name
@@ -258,6 +261,12 @@ def launch_collectives_and_drafting(gpu):
     partials = kernels.sum_ranks(partials.view(TIER, 1, -1), num_tokens, out_dtype=kernels.partial_dtype)
     kernels.merge_attention_states(partials.view(TIER, 2, 8, 256), lse.view(TIER, 2, 8), num_tokens, q[:, :8])
     kernels.sum_ranks(torch.empty(TIER, 2, 4096, dtype=kernels.partial_dtype), num_tokens, residual)
+
+    peers = PeerMemory(2, tuple(2**40 + rank * 2**30 for rank in range(4)), int32_zeros(1))
+    out = SumOutput(residual, True, NextNorm(RMSNorm(torch.empty(4096), 1e-6), kernels.new_matrix(TIER, 4096)))
+    kernels.peer_all_reduce(residual, peers, num_tokens, out, is_two_shot=True)
+    peer_exchange(gpu, [q.flatten(1), q[:, 0]], peers, num_tokens)
+    kernels.split_num_tokens(num_tokens, 512, 2)
 
     records = torch.empty(TIER, 16, dtype=torch.int32)
     logits = kernels.pad_logits(torch.empty(layout.max_outputs, 4096), 4096, 8192, layout.num_outputs)

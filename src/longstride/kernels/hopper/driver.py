@@ -10,9 +10,9 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from longstride.errors import LongstrideError
 from longstride.kernels.hopper.compiler import KernelSpec, compile_kernel
 from longstride.kernels.triton.launch import Gpu
+from longstride.platform.cuda_driver import check_driver_call
 
 K_BLOCK_BYTES = 128  # of a row, the span of the swizzle
 _TENSOR_MAP_BYTES = 128
@@ -76,7 +76,7 @@ def launch(gpu: Gpu, spec: KernelSpec, num_blocks: int, arguments: Sequence[byte
     config.numAttrs = len(attributes)
 
     pointers = (ctypes.c_char_p * len(arguments))(*arguments)
-    _check(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
+    check_driver_call(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
 
 
 def _start_compiling(gpu: Gpu, spec: KernelSpec) -> None:
@@ -88,10 +88,10 @@ def _start_compiling(gpu: Gpu, spec: KernelSpec) -> None:
 @cache
 def _load(spec: KernelSpec, device_index: int) -> Any:
     with torch.cuda.device(device_index):
-        module = _check(driver.cuModuleLoadData(compile_kernel(spec)))
-        function = _check(driver.cuModuleGetFunction(module, spec.name.encode()))
+        module = check_driver_call(driver.cuModuleLoadData(compile_kernel(spec)))
+        function = check_driver_call(driver.cuModuleGetFunction(module, spec.name.encode()))
         shared_limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _check(driver.cuFuncSetAttribute(function, shared_limit, spec.shared_bytes))
+        check_driver_call(driver.cuFuncSetAttribute(function, shared_limit, spec.shared_bytes))
     return function
 
 
@@ -126,13 +126,5 @@ def _encode(
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    tensor_map = _check(result)
+    tensor_map = check_driver_call(result)
     return ctypes.string_at(tensor_map.getPtr(), _TENSOR_MAP_BYTES)
-
-
-def _check(result: tuple[Any, ...]) -> Any:
-    """Returns a driver call's value, if it has one."""
-    status, *values = result
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise LongstrideError(f"the CUDA driver reported {status.name}")
-    return values[0] if values else None

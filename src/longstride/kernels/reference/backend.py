@@ -1,5 +1,6 @@
 """The reference back end with every op set."""
 
+from longstride.kernels.reference.all_reduce import ReferenceAllReduceOps
 from longstride.kernels.reference.core import ReferenceCoreOps
 from longstride.kernels.reference.deepseek_v4 import ReferenceSparseMlaOps
 from longstride.kernels.reference.drafting import ReferenceDraftingOps
@@ -20,6 +21,7 @@ class ReferenceKernels(
     ReferenceMultimodalOps,
     ReferenceLoraOps,
     ReferenceShardedSamplingOps,
+    ReferenceAllReduceOps,
     ReferenceSparseMlaOps,
     ReferenceHyperConnectionOps,
     ReferenceQwen4Ops,

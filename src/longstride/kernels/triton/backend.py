@@ -1,7 +1,7 @@
 """The Triton back end, composed of one class for each set of ops."""
 
 from longstride.kernels.triton.attention.ops import TritonAttentionOps
-from longstride.kernels.triton.collectives import TritonCollectiveOps
+from longstride.kernels.triton.collectives.ops import TritonCollectiveOps
 from longstride.kernels.triton.deepseek_v4.ops import TritonHyperConnectionOps, TritonSparseMlaOps
 from longstride.kernels.triton.drafting.ops import TritonDraftingOps
 from longstride.kernels.triton.gdn.ops import TritonGdnOps

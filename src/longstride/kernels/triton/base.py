@@ -14,7 +14,7 @@ from longstride.kernels.offload import SupportsHostExperts
 from longstride.kernels.ops.branch import Branch, Result
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.hyper_connections import HostTable
-from longstride.kernels.triton.branches import MAX_FORKED_TOKENS
+from longstride.kernels.triton.branches import MAX_FORKED_TOKENS, SideStreams
 from longstride.kernels.triton.graphs import GraphRecorder
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.offload.host_callback import HostCallbacks
@@ -104,10 +104,17 @@ class TritonBase(Kernels, SupportsHostExperts):
         return partial(self.host_callbacks.run_guarded, replay)
 
     def fork(self, max_tokens: int, run: Callable[[], Result]) -> Branch[Result]:
-        is_nvidia = self.gpu.capability > 0  # a SYCL graph records one queue
-        if is_nvidia and self.graphs and self.graphs.is_recording and max_tokens <= MAX_FORKED_TOKENS:
-            return self.graphs.side_streams.fork(run)
+        side_streams = self.recording_side_streams()
+        if side_streams and max_tokens <= MAX_FORKED_TOKENS:
+            return side_streams.fork(run)
         return super().fork(max_tokens, run)
+
+    def recording_side_streams(self) -> SideStreams | None:
+        """Returns the streams for branches, if a graph that can have some is being recorded."""
+        is_nvidia = self.gpu.capability > 0  # a SYCL graph records one queue
+        if is_nvidia and self.graphs and self.graphs.is_recording:
+            return self.graphs.side_streams
+        return None
 
     def trace_range(self, name: str) -> AbstractContextManager[None]:
         if self.device.type != "cuda":

@@ -42,6 +42,8 @@ class Attention(Layer):
         norm_name: The same for the norm before it.
     """
 
+    fuses_norms = True
+
     def __init__(
         self,
         builder: ModelBuilder,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from longstride.cache.storage import Cache
 from longstride.kernels.layout import Layout
+from longstride.kernels.ops.all_reduce import NextNorm
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.weights import RMSNorm
 
@@ -20,6 +21,7 @@ class ForwardContext:
     cache: Cache
     cos_sin: Tensor  # RoPE at this step's positions
     per_layer_inputs: Tensor | None = None  # Gemma 4's per-layer embeddings: float32 [tokens, layers, width]
+    next_norm: NextNorm | None = None  # the next layer's, for this layer's all-reduce to compute
 
     @property
     def num_tokens(self) -> Tensor:
@@ -37,11 +39,16 @@ class Layer(ABC):
     """
 
     norm: RMSNorm
+    # Whether it reads its input only through its norm, and gives `ctx.next_norm` to the all-reduce that ends it.
+    fuses_norms = False
 
-    def __call__(self, residual: Tensor, ctx: ForwardContext) -> None:
-        """Computes residual += layer(norm(residual)), in place."""
+    def __call__(self, residual: Tensor, ctx: ForwardContext, normalized: Tensor | None = None) -> None:
+        """Computes residual += layer(norm(residual)), in place. The layer before may have computed that norm."""
         with ctx.kernels.trace_range(type(self).__name__):
-            self.forward(residual, ctx, self.norm, residual)
+            if normalized is None:
+                self.forward(residual, ctx, self.norm, residual)
+            else:
+                self.forward(normalized, ctx, None, residual)
 
     @abstractmethod
     def forward(

@@ -18,6 +18,8 @@ class GatedDeltaNet(Layer):
     `by_key_head` is as in `GdnInputProjection`.
     """
 
+    fuses_norms = True
+
     def __init__(
         self,
         builder: ModelBuilder,

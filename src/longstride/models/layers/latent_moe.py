@@ -38,4 +38,4 @@ class LatentMoE(MoE):
         output = None if is_sharded else residual
         output = kernels.linear(shared, self.shared_down, num_tokens, residual=output, out_dtype=torch.float32)
         kernels.linear(latent, self.from_latent, num_tokens, residual=output)
-        return self.parallel.all_reduce(kernels, output, num_tokens, residual) if is_sharded else output
+        return self.parallel.all_reduce(kernels, output, num_tokens, residual, ctx.next_norm) if is_sharded else output

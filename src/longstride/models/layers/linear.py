@@ -67,8 +67,12 @@ class RowParallelLinear:
     def __call__(self, x: Tensor, ctx: ForwardContext, residual: Tensor | None) -> Tensor:
         if self.parallel.tp_size == 1:
             return self._linear(x, ctx, residual=residual, out_dtype=torch.float32)
+        if not ctx.applies_adapters:
+            return self.parallel.row_parallel_linear(
+                ctx.kernels, x, self.weight, ctx.num_tokens, residual, ctx.next_norm
+            )
         partial = self._linear(x, ctx, out_dtype=torch.float32)
-        return self.parallel.all_reduce(ctx.kernels, partial, ctx.num_tokens, residual)
+        return self.parallel.all_reduce(ctx.kernels, partial, ctx.num_tokens, residual, ctx.next_norm)
 
 
 class MergedLinear:

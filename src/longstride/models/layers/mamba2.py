@@ -30,6 +30,8 @@ class Mamba2Config(NamedTuple):
 class Mamba2(Layer):
     """Projects z, x, B, C and dt, convolves x, B and C, and runs the scan. Ranks split the heads."""
 
+    fuses_norms = True
+
     def __init__(self, builder: ModelBuilder, name: str, norm_name: str, mamba: Mamba2Config) -> None:
         loader = builder.loader
         loader.kernels.require(Mamba2Ops)

@@ -36,6 +36,8 @@ class MLP(Layer):
     `name` and `norm_name` lie below `prefix`. The default `intermediate_size` is the config's.
     """
 
+    fuses_norms = True
+
     def __init__(
         self,
         builder: ModelBuilder,
@@ -80,8 +82,13 @@ class MLP(Layer):
         weights = (gate_up_proj.weight, self.down_proj.weight)
         if self.parallel.tp_size == 1:
             return kernels.mlp(hidden_states, *weights, ctx.num_tokens, norm=norm, residual=residual)
-        partial = kernels.mlp(hidden_states, *weights, ctx.num_tokens, norm=norm)
-        return self.parallel.all_reduce(kernels, partial, ctx.num_tokens, residual)
+
+        def project(rows: Tensor, num_rows: Tensor) -> Tensor:
+            return kernels.mlp(rows, *weights, num_rows, norm=norm)
+
+        return self.parallel.project_and_all_reduce(
+            kernels, project, hidden_states, ctx.num_tokens, residual, ctx.next_norm
+        )
 
 
 def load_mlp(

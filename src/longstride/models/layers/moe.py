@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from longstride.checkpoint.config import ModelConfig
+from longstride.kernels.offload import HostWeight
 from longstride.kernels.ops.moe import ExpertShard, MoEWeights, Router
 from longstride.kernels.weights import RMSNorm, Weight
 from longstride.models.layers.base import ForwardContext, Layer
@@ -35,6 +36,8 @@ class MoE(Layer):
         self.parallel = builder.parallel
         self.norm = builder.load_norm(f"{prefix}.{norm_name}")
         self.weights = weights
+        # Host experts predict the next layer's routing from the residual stream itself.
+        self.fuses_norms = not isinstance(weights.gate_up, HostWeight)
 
     def forward(
         self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None, residual: Tensor | None
@@ -48,7 +51,7 @@ class MoE(Layer):
             )
 
         partial = kernels.fused_moe(hidden_states, self.weights, num_tokens, norm=norm, token_ids=token_ids)
-        return self.parallel.all_reduce(kernels, partial, num_tokens, residual)
+        return self.parallel.all_reduce(kernels, partial, num_tokens, residual, ctx.next_norm)
 
 
 def load_moe_weights(

@@ -1,0 +1,1 @@
+"""Collectives through peer memory, and the reductions that follow any collective."""

@@ -1,0 +1,122 @@
+"""The all-reduce that ends a sharded layer. The step's size chooses its algorithm, and all give the same bits.
+
+Every element is summed in float32 and in rank order. The parts and their sum are rounded to `Kernels.partial_dtype`,
+whether or not the sum travels. In *one shot* every rank receives all parts. In *two shots* each rank sums some columns
+and the ranks then gather the sums, which sends as few bytes as a ring.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial as bind
+
+from torch import Tensor
+
+from longstride.kernels.communicator import Communicator
+from longstride.kernels.ops.all_reduce import MAX_PEER_TOKENS, AllReduceOps, NextNorm, PeerMemoryOps, SumOutput
+from longstride.kernels.ops.core import Kernels
+
+# What a rank may send beyond a ring's bytes, to save the second shot's latency. vLLM's custom all-reduce allows at
+# least three times as much.
+MAX_EXTRA_ONE_SHOT_BYTES = 256 * 1024
+MIN_OVERLAP_CHUNK_TOKENS = 2 * MAX_PEER_TOKENS
+MAX_OVERLAP_CHUNKS = 2
+_COLUMN_ALIGNMENT = 16
+
+# Computes a rank's float32 part from some rows of a layer's input and their `num_tokens`. It treats each row alone.
+Projection = Callable[[Tensor, Tensor], Tensor]
+
+
+def prefers_two_shots(num_bytes: int, num_ranks: int) -> bool:
+    one_shot_bytes = (num_ranks - 1) * num_bytes
+    two_shot_bytes = 2 * one_shot_bytes // num_ranks
+    return one_shot_bytes - two_shot_bytes > MAX_EXTRA_ONE_SHOT_BYTES
+
+
+def round_partial(kernels: Kernels, partial: Tensor, num_tokens: Tensor) -> Tensor:
+    """Converts a matrix to the type in which it travels, as a sum over one rank."""
+    if partial.dtype == kernels.partial_dtype:
+        return partial
+    return kernels.sum_ranks(partial[:, None], num_tokens, out_dtype=kernels.partial_dtype)
+
+
+@dataclass(frozen=True)
+class AllReduce:
+    """Sums float32 matrices over a group, and adds them to `residual` if there is one.
+
+    Only a back end with `AllReduceOps` may be given a `next_norm`.
+    """
+
+    kernels: Kernels
+    group: Communicator
+    allows_all_to_all: bool = True
+
+    def run(self, partial: Tensor, num_tokens: Tensor, residual: Tensor | None, next_norm: NextNorm | None) -> Tensor:
+        ops = self.kernels
+        if not isinstance(ops, AllReduceOps):
+            return ops.sum_ranks(self._exchange(partial, num_tokens), num_tokens, residual)
+
+        out = _new_output(ops, *partial.shape, residual=residual, next_norm=next_norm)
+        peers = self.group.peer_memory
+        if peers and isinstance(ops, PeerMemoryOps) and ops.fits_peer_all_reduce(*partial.shape):
+            ops.peer_all_reduce(partial, peers, num_tokens, out, is_two_shot=self._prefers_two_shots(partial))
+        else:
+            self._exchange_and_finish(ops, partial, num_tokens, out)
+        return out.tensor
+
+    def run_overlapped(
+        self, project: Projection, x: Tensor, num_tokens: Tensor, residual: Tensor | None, next_norm: NextNorm | None
+    ) -> Tensor:
+        """Runs on `project(x, num_tokens)`. In a large step, a chunk of rows travels while the next is computed."""
+        ops = self.kernels
+        num_chunks = min(MAX_OVERLAP_CHUNKS, len(x) // MIN_OVERLAP_CHUNK_TOKENS)
+        if num_chunks < 2 or not isinstance(ops, AllReduceOps):
+            return self.run(project(x, num_tokens), num_tokens, residual, next_norm)
+
+        chunk_size = math.ceil(len(x) / num_chunks)
+        counts = ops.split_num_tokens(num_tokens, chunk_size, num_chunks)
+        rows = slice(chunk_size)
+        partial = project(x[rows], counts[0])
+        out = _new_output(ops, len(x), partial.shape[1], residual=residual, next_norm=next_norm)
+
+        branches = []
+        for index in range(1, num_chunks):
+            exchange = bind(self._exchange_and_finish, ops, partial, counts[index - 1], out.rows(rows))
+            branches.append(ops.fork_exchange(exchange))
+            rows = slice(index * chunk_size, (index + 1) * chunk_size)
+            with ops.beside_exchange():
+                partial = project(x[rows], counts[index])
+
+        self._exchange_and_finish(ops, partial, counts[-1], out.rows(rows))
+        for branch in branches:
+            branch.join()
+        return out.tensor
+
+    def _exchange_and_finish(self, ops: AllReduceOps, partial: Tensor, num_tokens: Tensor, out: SumOutput) -> None:
+        ops.finish_all_reduce(self._exchange(partial, num_tokens), num_tokens, out)
+
+    def _exchange(self, partial: Tensor, num_tokens: Tensor) -> Tensor:
+        """Returns what remains to be summed: [tokens, ranks, width], or after two shots [tokens, 1, width]."""
+        kernels = self.kernels
+        group = self.group
+        partial = round_partial(kernels, partial, num_tokens)
+        has_equal_columns = partial.shape[1] % (_COLUMN_ALIGNMENT * group.size) == 0
+        if not (self.allows_all_to_all and has_equal_columns and self._prefers_two_shots(partial)):
+            [partials] = kernels.all_gather([partial], group, num_tokens)
+            return partials
+
+        by_receiver = partial.view(len(partial), group.size, -1)
+        [partials] = kernels.all_to_all([by_receiver], group, num_tokens)
+        own_sums = kernels.sum_ranks(partials, num_tokens, out_dtype=kernels.partial_dtype)
+        [sums] = kernels.all_gather([own_sums], group, num_tokens)
+        return sums.flatten(1)[:, None]
+
+    def _prefers_two_shots(self, partial: Tensor) -> bool:
+        return prefers_two_shots(partial.numel() * self.kernels.partial_dtype.itemsize, self.group.size)
+
+
+def _new_output(
+    ops: AllReduceOps, max_tokens: int, width: int, *, residual: Tensor | None, next_norm: NextNorm | None
+) -> SumOutput:
+    tensor = ops.new_matrix(max_tokens, width, is_float32=True) if residual is None else residual
+    return SumOutput(tensor, is_residual=residual is not None, next_norm=next_norm)
