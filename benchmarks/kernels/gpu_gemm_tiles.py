@@ -80,7 +80,7 @@ def main() -> None:
         return testbed.time_replays(replay, num_replays=4) / NUM_LAYERS
 
     overrides = TileOverrides()
-    choosers = {name: overrides.wrap(getattr(gemm_tiles, name)) for name in ("few_token_tile", "int4_tile")}
+    choosers = {name: overrides.wrap(getattr(gemm_tiles, name)) for name in ("few_token_tile", "dequantizing_tile")}
     with patch.multiple(gemm_tiles, **choosers):
         print(f"With the default tiles a layer takes {time_layer() * 1e6:.1f} us.")
         print_header("Weight", "Default tile", "Best tile", "us a layer")

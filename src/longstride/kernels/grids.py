@@ -44,6 +44,11 @@ def load_grid(type_name: str, device: torch.device) -> Tensor:
     return pairs.to(device, torch.uint8)
 
 
+def point_ranks(points: Tensor, bits: int) -> Tensor:
+    """Spreads points of `load_grid` out, so that byte c of the last axis has the ranks of weights 2c and 2c + 1."""
+    return points if bits == 3 else torch.stack([points, points >> 2], -1).flatten(-2) & 0x33
+
+
 def expand_grid(words: Tensor, sub_scale_bytes: Tensor | None, grid: Tensor) -> tuple[Tensor, Tensor]:
     """Takes words of [rows, blocks, bits]. Returns indices of [rows, inputs], and sub-scales of [rows, blocks, 2]."""
     octet = torch.arange(4, device=words.device)
@@ -68,9 +73,7 @@ def expand_grid(words: Tensor, sub_scale_bytes: Tensor | None, grid: Tensor) -> 
         else:
             scale_byte = (parity << octet).sum(2, keepdim=True) * 0x11
 
-    pairs = grid[points].flatten(3)
-    if points.shape[3] == 1:
-        pairs = torch.stack([pairs, pairs >> 2], 4).flatten(3) & 0x33
+    pairs = point_ranks(grid[points], bits=words.shape[2]).flatten(3)
     ranks = _split_fields(pairs, 2, bits=4)  # [rows, blocks, p, c, e]
     is_positive = torch.unflatten(_split_fields(signs, 8, bits=1), 3, (2, 4)).mT
 

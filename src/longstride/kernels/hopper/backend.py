@@ -89,8 +89,10 @@ class HopperKernels(TritonKernels):
         """Runs each GEMM beside the one before. The outputs are allocated first, so none is the other's scratch."""
         outputs = [self._new_output(len(x), weight, out_dtype) for weight in weights]
         activations = self._prepare_input(x, weights, norm, num_tokens)
+        shares_sms = sum(map(self._dequantizes, weights)) > 1
         for index, (weight, out) in enumerate(zip(weights, outputs, strict=True)):
-            self._launch_gemm(activations, weight, GemmOutput(out, num_tokens, input_is_ready=index > 0))
+            output = GemmOutput(out, num_tokens, input_is_ready=index > 0)
+            self._launch_gemm(activations, weight, output, shares_sms=shares_sms)
         return outputs
 
     def mlp(
@@ -219,7 +221,7 @@ class HopperKernels(TritonKernels):
         fp8 = quantize_activations(self.gpu, x, norm, num_tokens, self.dtype, normalized)
         return _Input(normalized if norm else x, fp8)
 
-    def _launch_gemm(self, x: _Input, weight: Weight, out: GemmOutput) -> None:
+    def _launch_gemm(self, x: _Input, weight: Weight, out: GemmOutput, *, shares_sms: bool = False) -> None:
         if x.fp8 and self._is_block_fp8(weight):
             self._fp8_gemm(x.fp8, weight, out)
             return
@@ -229,7 +231,9 @@ class HopperKernels(TritonKernels):
         max_tokens = len(x.halves)
         split_k = choose_split_k(weight)
         if self._dequantizes(weight):
-            tile = gemm_tiles.int4_tile(num_sms, max_tokens, weight)
+            tile = gemm_tiles.dequantizing_tile(num_sms, max_tokens, weight)
+            if shares_sms:
+                tile = gemm_tiles.sharing_sms(tile, weight, is_first=not out.input_is_ready)
             gemm_swapped.dequantizing_gemm(self.gpu, x.halves, weight, out, tile)
         elif self._is_half(weight) and (max_tokens <= gemm_tiles.FEW_TOKENS or out.lora):
             tile = gemm_tiles.few_token_tile(num_sms, max_tokens, weight, split_k)

@@ -1,19 +1,19 @@
-// Dequantises K-quants, codebook formats, FP8 and wider integers in registers, with the bits of triton/gemm.
+// Dequantises K-quants, codebook formats, FP8 and wider integers into registers, with the bits of triton/gemm.
 //
 // A lane holds a few of each row's 32 weights in a unit, so four lanes would all work out the same scales. Instead lane
 // 4r + c works out those of unit c in each four, for rows r and r + 8 at once, and shuffles them to its neighbours.
 #pragma once
 #include "dequantize.cuh"
+#include "pair_table.cuh"
 
 constexpr int NUM_SUB_BLOCKS = HAS_SUB_BLOCKS ? 2 : 1;
-constexpr bool IS_LOOKED_UP = CODEBOOK_0 != 0;
 constexpr bool HAS_WIDE_SCALES = HAS_MINS || EXPONENT_BITS > 0;
 constexpr bool HAS_ADDENDS = HAS_MINS || IS_AFFINE;
 constexpr u32 NEGATIVE_ZEROS = 0x80008000;
 constexpr float UNDERSCALE = 0x1p-23f;  // no bfloat16 factor is large enough to undo all of a subnormal's 2^-133
 
 // The code that stands for a weight of zero, or with mins for a weight near it.
-constexpr int ZERO_CODE = EXPONENT_BITS ? 0 : IS_LOOKED_UP ? 128 : 1 << (WEIGHT_BITS - 1);
+constexpr int ZERO_CODE = EXPONENT_BITS || HAS_GRID ? 0 : IS_LOOKED_UP ? 128 : 1 << (WEIGHT_BITS - 1);
 // How many times too small a code reads as a bfloat16, times UNDERSCALE.
 constexpr float CODE_FACTOR = EXPONENT_BITS == 2 ? 0x1p103f : EXPONENT_BITS == 4 ? 0x1p97f : 0x1p110f;
 
@@ -67,8 +67,6 @@ DEVICE u32 load_sub_scale_bytes(const UnitSubScales& unit) {
 
 // Grid formats; see kernels/grids.py.
 
-__device__ const u8 GRID[] = {GRID_BYTES};
-
 DEVICE uint2 load_grid_words(const UnitWords& unit, int index) {
   return reinterpret_cast<const uint2*>(unit.words)[8 * index + lane_index() / 4];
 }
@@ -79,8 +77,8 @@ DEVICE u32 byte_parities(u32 x) {
   return (x ^ x >> 1) & 0x01010101;
 }
 
-// Returns the lane's eight codebook indices of row r + 8h.
-DEVICE u32 expand_grid(const UnitWords& unit, u32 sub_scale_bytes, int h) {
+// Looks up the lane's four pairs of row r + 8h.
+DEVICE void expand_grid(const UnitWords& unit, u32 sub_scale_bytes, int h, u32 (&pairs)[4]) {
   int c = lane_index() % 4;
   int point_word = WEIGHT_BITS == 3 ? c / 2 : 0;
   uint2 both_points = load_grid_words(unit, point_word);
@@ -99,16 +97,14 @@ DEVICE u32 expand_grid(const UnitWords& unit, u32 sub_scale_bytes, int h) {
     if constexpr (NUM_SUB_SCALES == 1) high_bits = parities;
   }
 
-  const u8* own_bytes = GRID + (WEIGHT_BITS == 3 ? c % 2 : c / 2);
-  asm("" : "+l"(own_bytes));  // so that each address is one multiply-add
-  u32 ranks = 0;
+  u32 even_signs = signs << (7 - c);  // at the top of each byte
+  u32 odd_signs = signs << (3 - c);
   UNROLL
   for (int p = 0; p < 4; ++p) {
-    u32 point = permute_bytes(points, high_bits, 0xCC40 + 0x11 * p);
-    ranks += u32(__ldg(own_bytes + u64(point) * 2)) << 8 * p;
+    u32 two_indices = permute_bytes(points, high_bits, p / 2 ? 0x7362 : 0x5140);
+    u32 negative = NUM_SUB_SCALES ? look_up_half(two_indices, p % 2) : look_up_byte(points, p);
+    pairs[p] = negative ^ (permute_bytes(even_signs, odd_signs, 0x4000 + 0x1010 * p) & NEGATIVE_ZEROS);
   }
-  if constexpr (WEIGHT_BITS == 2) ranks = ranks >> 2 * (c % 2) & 0x33333333;
-  return ranks | (signs << (3 - c) & 0x88888888);
 }
 
 DEVICE float grid_sub_scale(const UnitWords& unit, u32 sub_scale_bytes, int h, int sub_block) {
@@ -186,26 +182,43 @@ struct UnitScales {
 // Returns bytes `first` and `first + 2` as a pair.
 DEVICE u32 select_byte_pair(u32 bytes, int first) { return permute_bytes(bytes, 0, 0x4240 + 0x101 * first); }
 
-// Returns the codes of pair p, for 2, 3, 5 or 6 bits. Byte 2e + h has element e of row r + 8h.
-DEVICE u32 load_code_bytes(const UnitWords& unit, int p) {
-  constexpr int LOW_BITS = WEIGHT_BITS > 4 ? 4 : 2;
-  constexpr int HIGH_BITS = WEIGHT_BITS - LOW_BITS;
-  int lane = lane_index();
-  u32 low_fields;
-  if constexpr (LOW_BITS == 4) {
-    uint2 words = reinterpret_cast<const uint2*>(unit.words)[lane];
-    low_fields = permute_bytes(words.x, words.y, p / 2 ? 0x7351 : 0x6240) >> 4 * (p % 2);
-  } else {
-    low_fields = unit.words[lane] >> 2 * p;
-  }
-  u32 codes = low_fields & ((1 << LOW_BITS) - 1) * 0x01010101;
-  if constexpr (HIGH_BITS == 0) return codes;
+// Returns how many bits up pair p's codes are left, to save a shift. Any number below 256 reads rightly as a bfloat16.
+DEVICE int code_offset(int p) {
+  if (IS_LOOKED_UP || EXPONENT_BITS > 0) return 0;
+  constexpr int NIBBLES_BY_WIDTH[] = {0, 0, 0x6420, 0x2530, 0x4040, 0x1000, 0, 0, 0};
+  return NIBBLES_BY_WIDTH[WEIGHT_BITS] >> 4 * p & 15;
+}
 
-  const u32* high_plane = unit.words + 16 * LOW_BITS;
-  u32 word = HIGH_BITS == 1 ? high_plane[lane / 2] >> 4 * (lane % 2) : high_plane[lane];
-  int shift = LOW_BITS - HIGH_BITS * p;
-  u32 high_fields = shift >= 0 ? word << shift : word >> -shift;
-  return codes | (high_fields & ((1 << HIGH_BITS) - 1) * 0x01010101 << LOW_BITS);
+// Returns one plane's part of pair p of row r + 8h; see triton/gemm/planes.py.
+template <int BITS_PER_CODE>
+DEVICE u32 load_plane(const u32* words, int plane, int h, int p) {
+  auto own_byte = [=](u64 bytes) { return int(bytes >> 8 * (4 * plane + p) & 0xFF); };
+  u32 mask = (own_byte(PLANE_MASKS) << code_offset(p)) * 0x10001u;
+  int shift = own_byte(PLANE_SHIFTS) - code_offset(p);
+  if (mask == 0) return 0;
+
+  int lane = lane_index();
+  if constexpr (BITS_PER_CODE == 4) {
+    uint2 both_rows = reinterpret_cast<const uint2*>(words)[lane];
+    return (h ? both_rows.y : both_rows.x) >> shift & mask;
+  } else if constexpr (BITS_PER_CODE == 2) {
+    return words[lane] >> (8 * h + shift) & mask;
+  } else {  // a rotation, since the shift may be negative
+    return __funnelshift_r(words[lane / 2], words[lane / 2], 8 * h + 4 * (lane % 2) + shift) & mask;
+  }
+}
+
+// Returns the codes of pair p of row r + 8h, for up to 6 bits.
+DEVICE u32 load_codes(const UnitWords& unit, int h, int p) {
+  constexpr int FIRST_BITS = WEIGHT_BITS >= 4 ? 4 : 2;
+  return load_plane<FIRST_BITS>(unit.words, 0, h, p) |
+         load_plane<WEIGHT_BITS - FIRST_BITS>(unit.words + 16 * FIRST_BITS, 1, h, p);
+}
+
+// One multiplication moves an e2m1 number's magnitude and its sign to their places.
+DEVICE u32 align_e2m1_pair(u32 word, int p) {
+  u32 codes = word >> 8 * (p / 2) & 0x000F000F << 4 * (p % 2);
+  return codes * (0x1040 >> 4 * (p % 2)) & 0x81C081C0;
 }
 
 // Turns a word of eight indices into four pairs. An index of 8 or more selects 0 from a table of bytes below 128.
@@ -222,23 +235,19 @@ DEVICE void look_up(u32 indices, u32 (&pairs)[4]) {
   }
 }
 
-// In 4 bits, odd pairs stay a nibble up, which saves their shift. Integers then read as 16 times their code.
-constexpr bool ODD_PAIRS_ARE_HIGH = WEIGHT_BITS == 4 && !IS_LOOKED_UP && EXPONENT_BITS == 0;
+// Whether row r + 8h takes its codes from the table, which has them signed.
+DEVICE bool uses_table(int h) { return h < TABLE_HALVES; }
 
 // Loads the four pairs of row r + 8h, as bfloat16 numbers that are the codes times UNDERSCALE / CODE_FACTOR.
 DEVICE void load_pairs(const UnitWords& unit, const UnitSubScales& sub_scales, int h, u32 (&pairs)[4]) {
   if constexpr (HAS_GRID) {
-    look_up(expand_grid(unit, load_sub_scale_bytes(sub_scales), h), pairs);
-  } else if constexpr (WEIGHT_BITS == 4) {
+    expand_grid(unit, load_sub_scale_bytes(sub_scales), h, pairs);
+  } else if constexpr (WEIGHT_BITS == 4 && (IS_LOOKED_UP || EXPONENT_BITS > 0)) {
     uint2 words = reinterpret_cast<const uint2*>(unit.words)[lane_index()];
     u32 word = h ? words.y : words.x;
-    if constexpr (IS_LOOKED_UP) return look_up(word, pairs);
+    if (IS_LOOKED_UP && !uses_table(h)) return look_up(word, pairs);
     UNROLL
-    for (int p = 0; p < 4; ++p) {
-      pairs[p] = word >> 8 * (p / 2) & 0x000F000F << 4 * (p % 2);
-      // One multiplication moves an e2m1 number's magnitude and its sign to their places.
-      if constexpr (EXPONENT_BITS > 0) pairs[p] = pairs[p] * (0x1040 >> 4 * (p % 2)) & 0x81C081C0;
-    }
+    for (int p = 0; p < 4; ++p) pairs[p] = IS_LOOKED_UP ? look_up_byte(word, p) : align_e2m1_pair(word, p);
   } else if constexpr (WEIGHT_BITS == 8) {
     uint4 words = reinterpret_cast<const uint4*>(unit.words)[lane_index()];
     UNROLL
@@ -248,7 +257,7 @@ DEVICE void load_pairs(const UnitWords& unit, const UnitSubScales& sub_scales, i
     }
   } else {
     UNROLL
-    for (int p = 0; p < 4; ++p) pairs[p] = select_byte_pair(load_code_bytes(unit, p), h);
+    for (int p = 0; p < 4; ++p) pairs[p] = load_codes(unit, h, p);
   }
 }
 
@@ -266,10 +275,10 @@ DEVICE void decode_unit(const UnitWords& unit, const UnitSubScales& sub_scales, 
       u32 addends = NEGATIVE_ZEROS;
       if constexpr (HAS_ADDENDS) {
         addends = scales.addends[s];
-      } else if constexpr (ZERO_CODE != 0) {  // it is a power of two, so this is exact
+      } else if (ZERO_CODE != 0 && !uses_table(h)) {  // it is a power of two, so this is exact
         addends = multiply_pairs(factors, -ZERO_CODE * (UNDERSCALE / CODE_FACTOR));
       }
-      if (ODD_PAIRS_ARE_HIGH && p % 2) factors = multiply_pairs(factors, 1.0f / 16);
+      if (code_offset(p) > 0) factors = multiply_pairs(factors, 1.0f / (1 << code_offset(p)));
       fragments[p / 2][2 * (p % 2) + h] =
           fma_bfloat16_pairs(pairs[p], broadcast_half(factors, h), broadcast_half(addends, h));
     }

@@ -25,7 +25,7 @@ constexpr int SPLITS_PER_BLOCK = SPLIT_K / CLUSTER_K;
 static_assert(CLUSTER_K == 1 || CLUSTER_K == SPLIT_K);
 
 using StageRing = Ring<Stage, NUM_STAGES>;
-static_assert(sizeof(StageRing) + LoraTerm::SHARED_SIZE <= SHARED_BYTES);
+static_assert(sizeof(StageRing) + LoraTerm::SHARED_SIZE + TABLE_BYTES <= SHARED_BYTES);
 using Cursor = RingCursor<Stage, NUM_STAGES>;
 using Schedule = TileSchedule<TILE_M, TILE_N * CLUSTER_N>;
 
@@ -173,6 +173,9 @@ DEVICE void start_lora_panel(LoraTerm& lora, const Schedule& schedule, int panel
 }
 
 DEVICE void consume(StageRing& ring, const GemmArguments& args, int panel) {
+#if TABLE_BYTES
+  fill_pair_table<NUM_CONSUMER_WARPS * WARP_SIZE>();
+#endif
   Cursor cursor(ring);
   Schedule schedule(args);
   int stages_per_split = ceil_div(args.num_k_blocks, SPLIT_K * STAGE_K_BLOCKS);

@@ -1,12 +1,13 @@
 """Launches the GEMM of gemm_swapped.cu, for few tokens or for weights that it dequantises."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv
 
-from longstride.kernels.hopper.block_formats import decoder_constants, has_decoder
+from longstride.kernels.hopper.block_formats import VARIANTS, decoder_constants, has_decoder
 from longstride.kernels.hopper.compiler import KernelSpec, ring_bytes
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES, NO_TENSOR_MAP, launch, plain_map, swizzled_map
 from longstride.kernels.hopper.gemm_launch import (
@@ -29,6 +30,7 @@ from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import Weight
 
 _MAX_MMA_SYNC_TOKENS = 16
+_MIN_SHARING_STAGES = 3
 _WIDE_BOX_K = 128  # as in weights_blocks.cuh
 _STAGE_SCALES = 12  # as in weights_row_major.cuh
 
@@ -44,6 +46,7 @@ class _WeightLayout(NamedTuple):
     constants: dict[str, int | str]
     wgmmas: tuple[Wgmma, ...]
     spare_bytes: int = 0  # what the kernel reads past the end of its ring
+    table_bytes: int = 0
 
 
 def half_gemm(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile, split_k: int | None = None) -> None:
@@ -99,7 +102,7 @@ def dequantizing_gemm(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile
     stage_groups = cdiv(stage_k, weight.group_size)
     zero_bytes = stage_groups * PANEL_ROWS
     if has_decoder(format):
-        constants = decoder_constants(weight)
+        constants = decoder_constants(weight, tile.tokens)
         stage_groups = stage_groups if constants["GROUP_SIZE"] else 1
         zero_bytes = stage_k // FRAGMENT_COLUMNS * PANEL_ROWS * max(format.num_sub_scales, 1)
 
@@ -117,8 +120,9 @@ def dequantizing_gemm(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile
             NO_TENSOR_MAP if weight.zeros is None else panel_map(weight.zeros, zero_bytes),
         ],
         stage_parts=[num_panels * num_bytes for num_bytes in (weight_bytes, scale_bytes, zero_bytes)],
-        constants={"IS_ROW_MAJOR": False, **constants},
+        constants={"IS_ROW_MAJOR": False, "FENCES": VARIANTS["FENCES"], **constants},
         wgmmas=(Wgmma(tile.tokens, x.dtype, a_in_registers=True),) if uses_wgmma else (),
+        table_bytes=int(constants.get("TABLE_BYTES", 0)),
     )
     _launch(gpu, x, weight, out, tile, layout)
 
@@ -133,11 +137,15 @@ def _launch(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile
     stage_parts = [tile.stage_k_blocks * tile.tokens * K_BLOCK_BYTES, *layout.stage_parts]
     num_consumer_warps = max(cdiv(tile.features, PANEL_ROWS), WARPGROUP_WARPS)
     spare_bytes = max(layout.spare_bytes, low_rank_bytes(out.lora.lora, tile.tokens) if out.lora else 0)
+    spare_bytes += layout.table_bytes
+    if tile.shares_sm and count_stages(stage_parts, tile, spare_bytes) < _MIN_SHARING_STAGES <= tile.max_stages:
+        tile = replace(tile, shares_sm=False, blocks_per_sm=1)
     num_stages = count_stages(stage_parts, tile, spare_bytes)
     constants = {
         **common_constants(weight, out, tile, layout.half_dtype, num_consumer_warps),
         **layout.constants,
         "NUM_STAGES": num_stages,
+        "TABLE_BYTES": layout.table_bytes,
         "SPLIT_K": layout.split_k,
         "PARALLEL_SPLIT_K": tile.parallel_split_k,
     }

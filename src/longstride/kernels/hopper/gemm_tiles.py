@@ -19,7 +19,8 @@ _MIN_TOKENS = 8
 WGMMA_M = 64
 _MAX_TOKENS = 128  # of a tile with two consumers
 _MIN_FEATURES = 32
-_MAX_INT4_FEATURES = 320
+_MAX_PANEL_FEATURES = 320
+_MAX_SHARING_FEATURES = 224  # beyond which two blocks would have too few registers
 _MAX_NARROW_FEATURES = 128
 _MAX_SHORT_ROW_BYTES = 4096
 _NARROW_RING_BYTES = 40 * 1024
@@ -37,8 +38,9 @@ class GemmTile:
     stage_k_blocks: int  # a k-block is 128 bytes of a row of activations
     max_stages: int = 8  # it gets fewer if shared memory runs out
     blocks_per_sm: int = 1
-    cluster_size: int = 1  # its blocks share the weights, or in the int4 GEMM the activations
-    parallel_split_k: bool = False  # whether the blocks of an int4 cluster take a part of K each instead
+    shares_sm: bool = False  # whether it leaves half an SM to a block of another GEMM
+    cluster_size: int = 1  # its blocks share the weights, or in the dequantizing GEMM the activations
+    parallel_split_k: bool = False  # whether the blocks of that GEMM's cluster take a part of K each instead
     matrix_features: int = 0  # in a grouped GEMM, the rows of each of the weight's matrices
 
 
@@ -84,14 +86,15 @@ def few_token_tile(num_sms: int, max_tokens: int, weight: Weight, split_k: int) 
     )
 
 
-def int4_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
+def dequantizing_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
+    """Chooses the tile for weights that are dequantised in registers."""
     split_k = choose_split_k(weight)
     tokens = tile_tokens(max_tokens)
     if max_tokens <= FEW_TOKENS:
-        features = max(_even_features(num_sms, weight, split_k, 16, _MAX_INT4_FEATURES), WGMMA_M)
+        features = max(_even_features(num_sms, weight, split_k, 16, _MAX_PANEL_FEATURES), WGMMA_M)
         return GemmTile(tokens, features, 4, max_stages=4, cluster_size=split_k, parallel_split_k=split_k > 1)
     if max_tokens <= _MAX_TOKENS:
-        widths = (64, 128, 192) if tokens == _MAX_TOKENS else (64, 128, 192, 256, _MAX_INT4_FEATURES)
+        widths = (64, 128, 192) if tokens == _MAX_TOKENS else (64, 128, 192, 256, _MAX_PANEL_FEATURES)
         features = _cheapest_side(widths, weight.out_features, split_k, num_sms)
         return GemmTile(tokens, features, 2, max_stages=5, cluster_size=split_k, parallel_split_k=split_k > 1)
 
@@ -99,6 +102,17 @@ def int4_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
     overhead = 0 if split_k > 1 else _TILE_OVERHEAD
     tokens = _cheapest_side(heights, max_tokens, cdiv(weight.out_features, 128), num_sms, overhead)
     return GemmTile(tokens, 128, 2, cluster_size=2)
+
+
+def sharing_sms(tile: GemmTile, weight: Weight, *, is_first: bool) -> GemmTile:
+    """Adapts a dequantizing tile to run beside other such GEMMs of the same input, which then hide each other's stalls.
+
+    The first keeps to one block an SM, since it starts while only a few SMs are free.
+    """
+    if tile.tokens > FEW_TOKENS or tile.features > _MAX_SHARING_FEATURES:
+        return tile
+    max_stages = 2 if weight.out_features <= _MAX_NARROW_FEATURES else tile.max_stages
+    return replace(tile, shares_sm=True, blocks_per_sm=1 if is_first else 2, max_stages=max_stages)
 
 
 def many_token_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:

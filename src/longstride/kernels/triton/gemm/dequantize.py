@@ -58,7 +58,7 @@ def load_dequantized(w, panels, k_start, BLOCK_K: tl.constexpr, EVEN_K: tl.const
     if w.sub_scales is not None:
         sub_scales = _load_group_params(w.sub_scales, fragments, first_fragment, fragment_mask, 8 * w.NUM_SUB_SCALES)
     if w.grid is None:
-        pairs = _load_code_pairs(word_ptrs, fragment_mask, w.BITS, w.CODEBOOK)
+        pairs = _load_code_pairs(w, word_ptrs, fragment_mask)
     else:
         stored_bytes = None
         if sub_scales is None:  # signs are loaded again, as a scale is: else Triton would move the tile between layouts
@@ -136,38 +136,39 @@ def load_dequantized(w, panels, k_start, BLOCK_K: tl.constexpr, EVEN_K: tl.const
 
 
 @device_function
-def _load_code_pairs(word_ptrs, mask, BITS: tl.constexpr, CODEBOOK: tl.constexpr):
+def _load_code_pairs(w, word_ptrs, mask):
     """Returns the pairs of codes in the fragments that start at `word_ptrs`, as [panels, fragments, 256]."""
-    if BITS == 3 or BITS == 5 or BITS == 6:
-        LOW_BITS: tl.constexpr = 2 if BITS == 3 else 4
-        low_bits = _load_bit_plane(word_ptrs, mask, LOW_BITS)
-        high_bits = _load_bit_plane(word_ptrs + PANEL_N * LOW_BITS, mask, BITS - LOW_BITS)
-        pairs = low_bits | (high_bits << LOW_BITS)
-    elif CODEBOOK:
-        words = _load_or_zero(word_ptrs + tl.arange(0, PANEL_N * BITS)[None, None, :], mask)
-        pairs = tl.reshape(look_up_words(words, CODEBOOK), (word_ptrs.shape[0], word_ptrs.shape[1], 256))
+    if w.BITS == 3 or w.BITS == 5 or w.BITS == 6:
+        FIRST_BITS: tl.constexpr = 2 if w.BITS == 3 else 4
+        first = _load_plane(w, word_ptrs, mask, FIRST_BITS, PLANE=0)
+        pairs = first | _load_plane(w, word_ptrs + PANEL_N * FIRST_BITS, mask, w.BITS - FIRST_BITS, PLANE=1)
+    elif w.CODEBOOK:
+        words = _load_or_zero(word_ptrs + tl.arange(0, PANEL_N * w.BITS)[None, None, :], mask)
+        pairs = tl.reshape(look_up_words(words, w.CODEBOOK), (word_ptrs.shape[0], word_ptrs.shape[1], 256))
     else:
-        pairs = _load_bit_plane(word_ptrs, mask, BITS)
+        pairs = _load_plane(w, word_ptrs, mask, w.BITS, PLANE=0)
     return pairs
 
 
 @device_function
-def _load_bit_plane(word_ptrs, mask, BITS: tl.constexpr):
-    """Returns the pairs of fields in one bit plane, as [panels, fragments, 256]."""
+def _load_plane(w, word_ptrs, mask, BITS: tl.constexpr, PLANE: tl.constexpr):
+    """Returns one plane's part of the pairs of codes, as [panels, fragments, 256]."""
     if BITS == 1:  # two threads share a word
         thread = tl.arange(0, 32)[None, None, :]
-        pair = tl.arange(0, 8)
         words = _load_or_zero(word_ptrs + thread // 2, mask)
         words = words >> (thread % 2 * 4)
-        shifts = pair // 4 * 8 + pair % 4
     else:
-        offs_word = tl.arange(0, PANEL_N * BITS)[None, None, :]
-        words = _load_or_zero(word_ptrs + offs_word, mask)
-        shifts = tl.arange(0, 16 // BITS) * BITS
+        words = _load_or_zero(word_ptrs + tl.arange(0, PANEL_N * BITS)[None, None, :], mask)
 
-    PAIR_MASK: tl.constexpr = (2**BITS - 1) * 0x10001
-    pairs = (words[:, :, :, None] >> shifts) & PAIR_MASK
+    pair = tl.arange(0, 8 if BITS == 1 else 16 // BITS)
+    shifts = pair // 4 * 8 + _byte_of_each_pair(pair, w.PLANE_SHIFTS, PLANE)
+    pairs = (words[:, :, :, None] >> shifts) & (_byte_of_each_pair(pair, w.PLANE_MASKS, PLANE) * 0x10001)
     return tl.reshape(pairs, (word_ptrs.shape[0], word_ptrs.shape[1], 256))
+
+
+@device_function
+def _byte_of_each_pair(pair, BYTES: tl.constexpr, PLANE: tl.constexpr):
+    return (tl.cast((BYTES >> (32 * PLANE)) % 2**32, tl.int32) >> (pair % 4 * 8)) & 0xFF
 
 
 @triton.constexpr_function

@@ -17,8 +17,8 @@ Fragment layout
     - Signed integer codes are offset to be unsigned. Codebook indices already are.
     - Indices that are looked up (see `codebook`) have another order: element e of pair p is nibble 2p + e of word h.
     - A grid format keeps its words (see `grids`), as [panels, fragments, words of a row, r, h].
-    - Codes of 3, 5 or 6 bits are stored as two bit planes: their low 2 or 4 bits, then the rest. In a plane of single
-      bits two threads share a word, and a pair lies at bit 8h + 4 * (c % 2) + p.
+    - Codes of 3, 5 or 6 bits are stored as two `planes`, one after the other. In a plane of one bit for each code, two
+      threads share a word, and row half h lies at bit 8h + 4 * (c % 2).
     - Scales, zero points and sub-block scales are [panels, groups, r, h]. Where a K-quant has two numbers for a group,
       they lie side by side.
 """
@@ -26,9 +26,11 @@ Fragment layout
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 from torch import Tensor
 
+from longstride.kernels.triton.gemm.planes import Plane, planes_of
 from longstride.kernels.weights import Weight, WeightFormat, dequantize
 
 PANEL_ROWS = 16
@@ -42,14 +44,6 @@ class _RowIndex(NamedTuple):
     panel: Tensor
     h: Tensor
     r: Tensor
-
-
-class _BitPlane(NamedTuple):
-    """The part of a weight's data that holds `num_bits` bits of every code, from `low_bit` up."""
-
-    data: Tensor  # uint8 [panels, h, r, fragments, c, e, word, byte]; where threads share a word, c // 2 replaces c
-    num_bits: int
-    low_bit: int
 
 
 def uses_fragment_layout(format: WeightFormat) -> bool:
@@ -132,34 +126,28 @@ def _pack_fragments(weight: Weight, rows: _RowIndex, values: Tensor) -> None:
     if needs_lookup(weight.format):
         codes = codes.mT.reshape(codes.shape)
 
-    for plane in _bit_planes(weight):
-        fields = codes
-        if plane.num_bits != weight.format.bits:
-            fields = (codes >> plane.low_bit) & (2**plane.num_bits - 1)
+    for plane, data in _view_planes(weight):
+        bits = codes.new_zeros(codes.shape[:4], dtype=torch.int32)
+        for code, shift, mask in zip(codes.unbind(4), plane.shifts, plane.masks, strict=True):
+            bits |= (code & mask).int() << shift
+        if plane.bits_per_code == 1:
+            bits = bits[:, :, 0::2] | bits[:, :, 1::2] << 4
 
-        # Bring the fields that share a byte onto the last axis.
-        num_columns, _, num_words, num_bytes = plane.data.shape[4:]
-        fields = torch.unflatten(fields, 2, (num_columns, -1))
-        fields = fields.transpose(3, 4).flatten(4)
-        fields = torch.unflatten(fields, 4, (num_words, num_bytes, -1))
-
-        packed, *higher_fields = fields.unbind(-1)
-        for index, field in enumerate(higher_fields, start=1):
-            packed = packed.add(field, alpha=1 << (plane.num_bits * index))
-        plane.data[rows] = packed
+        num_words, num_bytes = data.shape[-2:]
+        low_bytes = bits.contiguous().unsqueeze(4).view(torch.uint8)[..., : num_words * num_bytes]
+        data[rows] = torch.unflatten(low_bytes, 4, (num_words, num_bytes))
 
 
 def _unpack_fragments(weight: Weight, rows: _RowIndex) -> Tensor:
-    device = weight.data.device
-    codes = torch.zeros((), dtype=torch.uint8, device=device)
-    for plane in _bit_planes(weight):
-        packed = plane.data[rows].unsqueeze(-1)
-        shifts = torch.arange(0, 8, plane.num_bits, dtype=torch.uint8, device=device)
-        fields = (packed >> shifts) & (2**plane.num_bits - 1)
-        fields = (fields << plane.low_bit).flatten(4)
+    codes = torch.zeros((), dtype=torch.uint8, device=weight.data.device)
+    for plane, data in _view_planes(weight):
+        low_bytes = data[rows].flatten(4)
+        bits = F.pad(low_bytes, (0, 4 - low_bytes.shape[4])).contiguous().view(torch.int32).squeeze(4)
+        if plane.bits_per_code == 1:
+            bits = torch.stack([bits, bits >> 4], 3).flatten(2, 3)
 
-        fields = torch.unflatten(fields, 4, (-1, 4))
-        codes = codes + fields.transpose(3, 4).flatten(2, 3)  # [rows, fragments, c, e, p]
+        parts = [(bits >> shift).byte() & mask for shift, mask in zip(plane.shifts, plane.masks, strict=True)]
+        codes = codes | torch.stack(parts, 4)  # [rows, fragments, c, e, p]
 
     if needs_lookup(weight.format):
         codes = codes.reshape(codes.mT.shape).mT
@@ -207,18 +195,17 @@ def _group_params_by_row(weight: Weight, params: Tensor) -> Tensor:
     return torch.unflatten(params, 2, (2, _HALF_PANEL_ROWS)).permute(0, 2, 3, 1)
 
 
-def _bit_planes(weight: Weight) -> list[_BitPlane]:
-    num_bits = weight.format.bits
-    if num_bits not in (3, 5, 6):
-        return [_view_bit_plane(weight, num_bits, low_bit=0)]
-    num_low_bits = 2 if num_bits == 3 else 4
-    return [
-        _view_bit_plane(weight, num_low_bits, low_bit=0),
-        _view_bit_plane(weight, num_bits - num_low_bits, low_bit=num_low_bits),
-    ]
+def _view_planes(weight: Weight) -> list[tuple[Plane, Tensor]]:
+    views = []
+    num_bits_before = 0
+    for plane in planes_of(weight.format.bits):
+        views.append((plane, _view_plane(weight, plane.bits_per_code, num_bits_before)))
+        num_bits_before += plane.bits_per_code
+    return views
 
 
-def _view_bit_plane(weight: Weight, num_bits: int, low_bit: int) -> _BitPlane:
+def _view_plane(weight: Weight, num_bits: int, num_bits_before: int) -> Tensor:
+    """Returns uint8 [panels, h, r, fragments, c, e, word, byte]. Where threads share a word, c // 2 replaces c."""
     data = weight.data.view(torch.uint8)
     num_panels, num_fragments, _ = data.shape
     h_shares_a_word = num_bits <= 2  # then one byte holds a thread's four values of p
@@ -235,5 +222,4 @@ def _view_bit_plane(weight: Weight, num_bits: int, low_bit: int) -> _BitPlane:
     ]
     sizes, strides = zip(*sizes_and_strides, strict=True)
     bytes_per_bit = PANEL_ROWS * FRAGMENT_COLUMNS // 8  # what one bit of every code takes in a fragment
-    plane = data.as_strided(sizes, strides, low_bit * bytes_per_bit)
-    return _BitPlane(plane, num_bits, low_bit)
+    return data.as_strided(sizes, strides, num_bits_before * bytes_per_bit)

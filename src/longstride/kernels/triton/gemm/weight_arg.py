@@ -9,6 +9,7 @@ from torch import Tensor
 
 from longstride.kernels.triton.fp8 import view_as_fp8
 from longstride.kernels.triton.gemm.packing import FRAGMENT_COLUMNS, PANEL_ROWS, needs_lookup, uses_fragment_layout
+from longstride.kernels.triton.gemm.planes import plane_constants
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import GROUP_SIZES, Weight, WeightFormat
 
@@ -42,6 +43,8 @@ class WeightArg(NamedTuple):
     HAS_HALVES: tl.constexpr
     BITS: tl.constexpr  # the width of a code in the fragment layout, or 0 if the data is row-major
     EXPONENT_BITS: tl.constexpr  # how many of those bits are an exponent; 0 for integers
+    PLANE_SHIFTS: tl.constexpr  # these two are from `plane_constants`
+    PLANE_MASKS: tl.constexpr
     GROUP_SIZE: tl.constexpr  # the inputs that share a scale, or 0 if a whole row does
     NUM_SUB_SCALES: tl.constexpr
     HAS_SUB_BLOCKS: tl.constexpr  # whether each 16 inputs have a sub-scale of their own
@@ -69,6 +72,7 @@ def weight_arg(gpu: Gpu, weight: Weight) -> WeightArg:
 
     has_groups = weight.group_size in GROUP_SIZES or (format.has_super_groups and format is not WeightFormat.NVFP4)
     has_limit = weight.swiglu_limit < math.inf
+    planes = plane_constants(format.bits if uses_fragment_layout(format) else 0)
     return WeightArg(
         data=data,
         scales=scales,
@@ -85,6 +89,8 @@ def weight_arg(gpu: Gpu, weight: Weight) -> WeightArg:
         HAS_HALVES=tl.constexpr(weight.halves is not None),
         BITS=tl.constexpr(format.bits if uses_fragment_layout(format) else 0),
         EXPONENT_BITS=tl.constexpr(_EXPONENT_BITS.get(format, 0)),
+        PLANE_SHIFTS=tl.constexpr(planes["PLANE_SHIFTS"]),
+        PLANE_MASKS=tl.constexpr(planes["PLANE_MASKS"]),
         GROUP_SIZE=tl.constexpr(weight.group_size if has_groups else 0),
         NUM_SUB_SCALES=tl.constexpr(format.num_sub_scales),
         HAS_SUB_BLOCKS=tl.constexpr(format.has_sub_blocks),
