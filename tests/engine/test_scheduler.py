@@ -176,7 +176,10 @@ def test_arrivals_aborts_stops_evictions_and_preemptions_change_no_bit(folders, 
     solo_runs = random_jobs(rng, solo_engine, 40)
 
     totals = Counter()
-    for _ in range(6):
+    wanted = Counter(rounds=6, hits=3001, preemptions=6, pauses=6, accepted=501)
+    while not totals >= wanted:  # the traffic follows the model's tokens, which differ between back ends
+        assert totals["rounds"] < 30, totals
+        totals["rounds"] += 1
         monkeypatch.setattr(capacity_plan, "MAX_SNAPSHOTS", rng.choice([1, 100]))
         monkeypatch.setattr(policy, "MAX_PASSED_ADMISSIONS", rng.choice([2, 64]))
         monkeypatch.setattr(capacity_plan, "SLOTS_PER_SPARE", 2)
@@ -205,11 +208,6 @@ def test_arrivals_aborts_stops_evictions_and_preemptions_change_no_bit(folders, 
         totals["hits"] += stats.num_prefix_hit_tokens
         totals["preemptions"] += stats.num_preemptions
         totals["accepted"] += sum(stats.num_accepted_by_position)
-
-    assert totals["hits"] > 3000
-    assert totals["preemptions"] > 5
-    assert totals["pauses"] > 5
-    assert totals["accepted"] > 500
 
 
 @pytest.mark.parametrize(

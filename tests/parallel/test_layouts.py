@@ -130,11 +130,13 @@ def test_drafts_at_every_dcp_offset_keep_the_bits_with_a_prefix_cache_and_an_fp8
         replace_proposals(engine, sequences, accuracy=0.7)
         batches = record_batches(engine)
         assert completions(engine, jobs) == [([], without_ids(updates)) for _, updates in plain_runs]
-        assert engine.stats().num_prefix_hit_tokens == 2 * 256
+        stats = engine.stats()
 
+    assert stats.num_prefix_hit_tokens == 2 * 256
     verify_rows = [row for batch in batches for row in batch.rows.values() if row.num_drafts]
     assert {row.position % 4 for row in verify_rows} == {0, 1, 2, 3}
-    assert {row.num_accepted for row in verify_rows} >= {0, 1, 2, 3}
+    first, second, third = stats.num_accepted_by_position[:3]
+    assert len(verify_rows) > first > second > third > 0, "each number of drafts is accepted in some round"
 
     # One rank scores the same outputs as prompts.
     scoring = SamplingParams(max_tokens=1, prompt_logprobs=0)
