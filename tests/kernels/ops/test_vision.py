@@ -18,14 +18,19 @@ def assert_close(actual, expected, tolerance):
     torch.testing.assert_close(actual.cpu().double(), expected, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_the_norm_is_a_layer_norm_if_it_has_a_bias(backend, dtype, tolerance, has_bias):
+@pytest.mark.parametrize(("has_bias", "has_addend"), [(False, False), (True, True)])
+def test_the_norm_is_a_layer_norm_if_it_has_a_bias(backend, dtype, tolerance, has_bias, has_addend):
     kernels = shared_kernels(backend)
     x = 1 + torch.randn(5, 144)
     weight, bias = torch.randn(2, 144)
     device_bias = bias.to(kernels.device) if has_bias else None
-    out = kernels.vision_norm(x.to(kernels.device), weight.to(kernels.device), device_bias, 0.01, dtype)
+    addend = torch.randn(5, 144, dtype=dtype)
+    device_addend = addend.to(kernels.device) if has_addend else None
+    residual = x.to(kernels.device, copy=True)
+    out = kernels.vision_norm(residual, device_addend, weight.to(kernels.device), device_bias, 0.01, dtype)
 
+    x += has_addend * addend
+    assert torch.equal(residual.cpu(), x)
     centered = x.double() - has_bias * x.double().mean(1, keepdim=True)
     expected = centered / (centered.square().mean(1, keepdim=True) + 0.01).sqrt() * weight + has_bias * bias
     assert out.dtype == dtype

@@ -198,7 +198,8 @@ def launch_multimodal(gpu):
     kernels.mrope_cos_sin(torch.empty(32), int32_zeros(32), 1, layout)
     kernels.overlay_embeddings(torch.empty(TIER, 5120), images.overlay, images.indices, layout.num_tokens)
 
-    kernels.vision_norm(torch.empty(TIER, 1152), torch.empty(1152), torch.empty(1152), 1e-6, kernels.dtype)
+    addend = torch.empty(TIER, 1152, dtype=kernels.dtype)
+    kernels.vision_norm(torch.empty(TIER, 1152), addend, torch.empty(1152), torch.empty(1152), 1e-6, kernels.dtype)
     attention = kernels.new_vision_attention(TIER, 16, 72, kernels.dtype)
     attention.store(slice(0, TIER), torch.empty(TIER, 3 * 1152, dtype=kernels.dtype), torch.empty(TIER, 2, 36))
 

@@ -81,7 +81,7 @@ class Kernels(ABC):
     def release_memory(self) -> None:  # noqa: B027
         """Gives what a GPU's allocator holds and does not use back to the driver, for other processes."""
 
-    def upload(self, target: Tensor, values: NDArray[np.int32]) -> None:
+    def upload(self, target: Tensor, values: NDArray[np.generic]) -> None:
         """Copies `values` into a contiguous tensor, after the steps already launched but without waiting for them."""
         target.numpy()[...] = values
 

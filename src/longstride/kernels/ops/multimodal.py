@@ -46,8 +46,15 @@ class MultimodalOps(Kernels):
         the offsets are zeros, the result has the bits of `rope_cos_sin`.
         """
 
-    def vision_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
-        """Computes each row's LayerNorm, or without a bias its RMSNorm, in float32. The result is of `dtype`."""
+    def vision_norm(
+        self, x: Tensor, addend: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype
+    ) -> Tensor:
+        """Computes each row's LayerNorm, or without a bias its RMSNorm, in float32. The result is of `dtype`.
+
+        An `addend` is first added to `x` in place, which must then be float32 and contiguous.
+        """
+        if addend is not None:
+            x += addend
         if bias is None:
             return functional.rms_norm(x.float(), weight.shape, weight, eps).to(dtype)
         return functional.layer_norm(x.float(), weight.shape, weight, bias, eps).to(dtype)

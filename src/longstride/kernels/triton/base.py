@@ -69,7 +69,7 @@ class TritonBase(Kernels, SupportsHostExperts):
         if self.platform:
             self.platform.api.empty_cache()
 
-    def upload(self, target: Tensor, values: NDArray[np.int32]) -> None:
+    def upload(self, target: Tensor, values: NDArray[np.generic]) -> None:
         if self._transfers is None:
             super().upload(target, values)
         else:

@@ -1,4 +1,4 @@
-"""Copies small int32 arrays between the host and the GPU, in stream order and without blocking the host."""
+"""Copies arrays between the host and the GPU, in stream order and without blocking the host."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -32,7 +32,7 @@ class AsyncTransfers:
         # So free ones are pooled, for the shapes that were downloaded most recently.
         self._pool_for: Callable[[torch.Size], list[_StagingBuffer]] = lru_cache(_MAX_POOLED_SHAPES)(lambda shape: [])
 
-    def upload(self, target: Tensor, values: NDArray[np.int32]) -> None:
+    def upload(self, target: Tensor, values: NDArray[np.generic]) -> None:
         if values.nbytes <= self._platform.max_async_copy_bytes:
             staged = torch.from_numpy(values.copy())
         else:  # torch does not reuse pinned memory until the copy from it is done

@@ -19,7 +19,9 @@ _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTIO
 class TritonVisionOps(TritonBase, MultimodalOps):
     """Implements a vision tower's ops. No kernel is compiled again for another size of image."""
 
-    def vision_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+    def vision_norm(
+        self, x: Tensor, addend: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype
+    ) -> Tensor:
         M, N = x.shape
         out = x.new_empty(M, N, dtype=dtype)
         block_m = self.gpu.block_size(1, interpreted=64)
@@ -27,6 +29,7 @@ class TritonVisionOps(TritonBase, MultimodalOps):
             vision_norm_kernel,
             (triton.cdiv(M, block_m),),
             x_ptr=x.contiguous(),
+            addend_ptr=addend,
             weight_ptr=weight,
             bias_ptr=bias,
             eps=eps,
@@ -76,7 +79,16 @@ class TritonVisionAttention(TorchVisionAttention):
 
 @triton.jit(do_not_specialize=["M"])
 def vision_norm_kernel(
-    x_ptr, weight_ptr, bias_ptr, eps, out_ptr, M, N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+    x_ptr,
+    addend_ptr,
+    weight_ptr,
+    bias_ptr,
+    eps,
+    out_ptr,
+    M,
+    N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ):
     pdl_begin()
     offs_m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
@@ -84,6 +96,9 @@ def vision_norm_kernel(
     mask = (offs_m < M) & (offs_n < N)
 
     x = to_float32(tl.load(x_ptr + offs_m * N + offs_n, mask, 0.0))
+    if addend_ptr is not None:
+        x += to_float32(tl.load(addend_ptr + offs_m * N + offs_n, mask, 0.0))
+        tl.store(x_ptr + offs_m * N + offs_n, x, mask)
     if bias_ptr is not None:
         mean = tl.sum(x, 1, keep_dims=True) / N
         x = tl.where(mask, x - mean, 0.0)

@@ -89,7 +89,7 @@ def activation_bytes(tower: VisionTower, num_tokens: int) -> int:
     """Estimates the device memory that the encoding of an image with that many tokens takes, beside the weights."""
     num_patches = num_tokens * tower.patches_per_token
     gemm_bytes = tower.gemm_dtype.itemsize
-    patch_bytes = tower.hidden_size * (2 * FLOAT32_BYTES + 2 * gemm_bytes) + NUM_CHANNELS * tower.patch_size**2
+    patch_bytes = tower.hidden_size * (2 * FLOAT32_BYTES + 3 * gemm_bytes) + NUM_CHANNELS * tower.patch_size**2
     whole_image = num_patches * patch_bytes + num_tokens * tower.embedding_bytes
 
     intermediate_size = tower.layers[0].mlp.up.out_features
@@ -113,17 +113,17 @@ class _Activations:
         self._num_rows = height // tower.token_size * tower.merge_size
         self._num_columns = width // tower.token_size * tower.merge_size
 
-        self._coordinates = torch.from_numpy(self._list_patches()).to(device)
-        image = torch.from_numpy(pixels.values.copy()).to(device)
+        self._coordinates = self._upload(self._list_patches(), torch.int64)
+        image = self._upload(pixels.values, torch.uint8)
         cropped = image[: self._num_rows * tower.patch_size, : self._num_columns * tower.patch_size]
         self._pixels = cropped.view(self._num_rows, tower.patch_size, self._num_columns, tower.patch_size, NUM_CHANNELS)
-        self._mean = torch.tensor(pixels.mean, dtype=torch.float32, device=device)
-        self._std = torch.tensor(pixels.std, dtype=torch.float32, device=device)
+        self._mean, self._std = self._upload(np.array([pixels.mean, pixels.std], np.float32), torch.float32)
 
         num_patches = len(self._coordinates)
         num_tokens = num_patches // tower.patches_per_token
         empty = partial(torch.empty, dtype=torch.float32, device=device)
         self.residual = empty(num_patches, tower.hidden_size)
+        self._mlp_outputs: dict[int, Tensor] = {}  # by the start of their block, until they are added to the residual
         self.embeddings = empty(num_tokens, tower.out_size, dtype=tower.ops.activation_dtype)
         self._cos_sin = empty(num_patches, 2, tower.head_dim // 2)
         self._attention = tower.ops.new_vision_attention(num_patches, tower.num_heads, tower.head_dim, tower.gemm_dtype)
@@ -137,16 +137,24 @@ class _Activations:
             self._cos_sin[block] = self._tower.rope.cos_sin(patches)
 
     def project(self, layer: VisionLayer, block: slice) -> None:
+        projected = layer.project(self.residual[block], self._mlp_outputs.pop(block.start, None))
         cos_sin = self._cos_sin[block] if self._tower.rope else None
-        self._attention.store(block, layer.project(self.residual[block]), cos_sin)
+        self._attention.store(block, projected, cos_sin)
 
     def attend(self, layer: VisionLayer, block: slice) -> None:
-        layer.finish(self.residual[block], self._attention.attend(block))
+        self._mlp_outputs[block.start] = layer.finish(self.residual[block], self._attention.attend(block))
 
     def merge(self, block: slice) -> None:
+        self.residual[block] += self._mlp_outputs.pop(block.start)
         tokens = self._tower.merge(self.residual[block])
         first = block.start // self._tower.patches_per_token
         self.embeddings[first : first + len(tokens)] = tokens
+
+    def _upload(self, values: NDArray[np.generic], dtype: torch.dtype) -> Tensor:
+        """Copies an array to the device, without waiting for the step that runs there."""
+        tensor = torch.empty(values.shape, dtype=dtype, device=self._tower.device)
+        self._tower.ops.upload(tensor, values)
+        return tensor
 
     def _list_patches(self) -> NDArray[np.int64]:
         """Returns the row and the column of each patch, token by token."""

@@ -52,14 +52,13 @@ class VisionLayer(NamedTuple):
     mlp_norm: Norm
     mlp: MLP
 
-    def project(self, residual: Tensor) -> Tensor:
-        """Returns some patches' queries, keys and values, side by side."""
-        return self.qkv(self.attention_norm(residual, self.qkv.dtype))
+    def project(self, residual: Tensor, addend: Tensor | None) -> Tensor:
+        """Adds the previous MLP's output to some patches, and returns their queries, keys and values, side by side."""
+        return self.qkv(self.attention_norm(residual, self.qkv.dtype, addend))
 
-    def finish(self, residual: Tensor, attended: Tensor) -> None:
-        """Adds the attention's and the MLP's outputs to some patches."""
-        residual += self.out(attended)
-        residual += self.mlp(self.mlp_norm(residual, self.mlp.up.dtype))
+    def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
+        """Adds the attention's output to some patches. Returns the MLP's, which the next norm adds in its own pass."""
+        return self.mlp(self.mlp_norm(residual, self.mlp.up.dtype, self.out(attended)))
 
 
 class AxialRope:

@@ -33,8 +33,9 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
 
-    def __call__(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.ops.vision_norm(x, self.weight, self.bias, self.eps, dtype)
+    def __call__(self, x: Tensor, dtype: torch.dtype = torch.float32, addend: Tensor | None = None) -> Tensor:
+        """An `addend` is first added to `x`, in place."""
+        return self.ops.vision_norm(x, addend, self.weight, self.bias, self.eps, dtype)
 
 
 class TowerLoader:
