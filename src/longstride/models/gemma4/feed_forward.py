@@ -1,10 +1,12 @@
 """Gemma 4's feed-forward networks: a GELU-gated MLP, and in the MoE models routed experts beside it."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from longstride.kernels.ops.branch import Branch
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.weights import Activation, RMSNorm
 from longstride.models.layers.base import ForwardContext, Layer
@@ -48,8 +50,9 @@ class DenseAndSparse(MoE):
         assert residual is None, "a `SandwichNorm` adds the output"
         kernels = ctx.kernels
         num_tokens = ctx.num_tokens
-        output = self.mlp.forward(hidden_states, ctx, self.mlp.norm, residual=None)
-        kernels.rms_norm(output, self.mlp_post_norm, num_tokens, output)
+        run_mlp = partial(self._run_mlp, hidden_states, ctx)
+        can_fork = self.parallel.tp_size == 1 and not ctx.applies_adapters  # neither a collective nor a fork may nest
+        dense = kernels.fork(len(hidden_states), run_mlp) if can_fork else Branch(run_mlp())
 
         router = self.weights.router.weight
         logits = kernels.linear(hidden_states, router, num_tokens, norm=self.router_norm, out_dtype=torch.float32)
@@ -57,5 +60,11 @@ class DenseAndSparse(MoE):
         if self.parallel.tp_size > 1:
             routed = self.parallel.all_reduce(kernels, routed, num_tokens)
 
+        output = dense.join()
         kernels.add_rms_norm(routed, self.experts_post_norm, num_tokens, output)
+        return output
+
+    def _run_mlp(self, hidden_states: Tensor, ctx: ForwardContext) -> Tensor:
+        output = self.mlp.forward(hidden_states, ctx, self.mlp.norm, residual=None)
+        ctx.kernels.rms_norm(output, self.mlp_post_norm, ctx.num_tokens, output)
         return output
