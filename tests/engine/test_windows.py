@@ -5,7 +5,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from longstride.config.sampling_params import SamplingParams
-from longstride.models.layers import attention
+from longstride.startup import capacity_plan
 from tests.backends import ISAS, TRITON_ON_GPU
 from tests.checkpoints import write_checkpoint
 from tests.engine.test_exactness import CONTEXT, deployments, jobs
@@ -34,7 +34,7 @@ def folders(tmp_path_factory):
 
 def engine_that_keeps_all_pages(folder, backend, **options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "MAX_RECYCLED_WINDOW", 0)
+        patch.setattr(capacity_plan, "_recycling_pays", lambda *plans: False)
         engine = new_engine(folder, backend, disable_radix_cache=True, **MODEL, **options)
     assert not engine.runner.cache.windows
     return engine

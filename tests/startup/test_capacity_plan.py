@@ -111,6 +111,30 @@ def test_a_launch_with_no_room_for_every_window_keeps_all_tokens_instead(caplog)
         plan_slots(256)
 
 
+@pytest.mark.parametrize(
+    ("free_mib", "options", "recycles"),
+    [
+        (100_000, {}, True),
+        (4000, {}, False),  # it would leave room for fewer requests
+        (4000, {"max_running_requests": 4}, True),
+        (1000, {}, True),  # only so does the whole context fit
+        (100_000, {"context_length": 8192}, False),  # no token leaves the window
+    ],
+)
+def test_a_long_window_is_recycled_where_that_costs_no_requests_or_lengthens_the_context(free_mib, options, recycles):
+    kernels = ReferenceKernels(torch.bfloat16)
+    spec = CacheSpec(kv=[KVSpec(4, 256, None)])
+    for _ in range(3):
+        spec.add_windowed_kv(KVSpec(4, 256, None, WindowSpec(8192, kernels.page_size)), kernels)
+    needs = ModelNeeds(weight_bytes=100 * MIB, cache_spec=spec, max_model_len=65_536)
+
+    capacity = plan_capacity(EngineOptions(mem_fraction_static=0.9, **options), kernels, needs, free_mib * MIB)
+
+    assert capacity.recycles_windows == recycles
+    assert capacity.max_model_len == options.get("context_length", 65_536)
+    assert capacity.prefix_caching
+
+
 def test_weights_that_only_add_speed_do_not_shorten_a_full_context():
     kernels = ReferenceKernels(torch.bfloat16)
     needs = ModelNeeds(weight_bytes=100 * MIB, cache_spec=CacheSpec(kv=SPEC.kv), max_model_len=16384)

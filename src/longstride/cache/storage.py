@@ -111,6 +111,10 @@ class CacheSpec:
         self.states.append(StateSpec(window_size, (width,), rows_per_draft=1, dtype=dtype, is_ring=True))
         return len(self.states) - 1
 
+    def costliest_window(self) -> WindowSpec:
+        """Returns the sliding window whose layers take most of a slot's memory."""
+        return max(self.window_page_bytes, key=lambda window: window.size * self.window_page_bytes[window])
+
     def without_windows(self) -> "CacheSpec":
         """Returns a spec in which sliding-window layers keep all their tokens, as the others do."""
         return replace(self, kv=[layer._replace(window=None) for layer in self.kv], window_page_bytes={})

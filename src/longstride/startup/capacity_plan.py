@@ -23,6 +23,7 @@ DEFAULT_NUM_SLOTS = 64
 FEW_SLOTS = 4
 SLOTS_PER_SPARE = 16  # spare slots also take at most this fraction of the memory that pages would have
 MAX_SNAPSHOTS = 256
+MAX_SHORT_WINDOW = 4096  # most requests fill a sliding window of up to this many tokens
 HOST_CACHE_BYTES = 2**31  # for cached pages and again for snapshots, where other programs share the memory
 MAX_STEP_DRAFTS = 256  # past this many in one step, verifying a token costs about as much as decoding it
 MIN_EXTRA_OUTPUTS = 32
@@ -63,23 +64,42 @@ def plan_capacity(
 ) -> Capacity:
     """`needs.weight_bytes` are those on the device whose `free_bytes` are given.
 
-    Sliding-window layers reserve a window for every slot. If only that keeps the engine from starting, they take pages
-    as other layers do.
+    Sliding-window layers reserve a window for every slot. Where that costs too much, they take pages as others do.
     """
 
-    def fits(candidate: ModelNeeds) -> bool:
+    def try_plan(candidate: ModelNeeds) -> Capacity | None:
         try:
-            _CapacityPlanner(options, kernels, candidate, free_bytes, no_notice).plan()
+            return _CapacityPlanner(options, kernels, candidate, free_bytes, no_notice).plan()
         except DoesNotFitError:
-            return False
-        return True
+            return None
 
-    if needs.cache_spec.window_page_bytes and not fits(needs):
-        without_windows = replace(needs, cache_spec=needs.cache_spec.without_windows())
-        if fits(without_windows):
-            notice("sliding-window layers keep all their tokens, since there is no room for every request's window")
+    spec = needs.cache_spec
+    if spec.window_page_bytes:
+        without_windows = replace(needs, cache_spec=spec.without_windows())
+        keeping = try_plan(without_windows)
+        window_size = spec.costliest_window().size
+        if keeping and not _recycling_pays(window_size, try_plan(needs), keeping):
+            if window_size < keeping.max_model_len:
+                notice("sliding-window layers keep all their tokens, since there is no room for every request's window")
             needs = without_windows
     return _CapacityPlanner(options, kernels, needs, free_bytes, notice).plan()
+
+
+def _recycling_pays(window_size: int, recycling: Capacity | None, keeping: Capacity) -> bool:
+    """Compares the plans with and without reserved windows.
+
+    A long window mostly lies empty. It is reserved if that lengthens the context, or if it leaves room for as many
+    requests, each with a state snapshot.
+    """
+    if recycling is None:
+        return False
+    if window_size <= MAX_SHORT_WINDOW or recycling.max_model_len > keeping.max_model_len:
+        return True
+
+    num_requests = recycling.max_running_requests
+    has_snapshots = recycling.num_snapshots >= num_requests or not keeping.prefix_caching
+    has_context = window_size < recycling.max_model_len == keeping.max_model_len
+    return has_context and has_snapshots and num_requests >= keeping.max_running_requests
 
 
 def no_notice(*_: object) -> None:

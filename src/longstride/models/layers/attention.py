@@ -15,9 +15,6 @@ from longstride.models.layers.linear import MergedLinear, RowParallelLinear
 from longstride.models.layers.rope import Rope
 from longstride.parallel.state import ShardRange
 
-# Every slot reserves its whole window. A longer one would mostly lie empty, so its layer takes pages as others do.
-MAX_RECYCLED_WINDOW = 4096
-
 FULL_ATTENTION = "full_attention"
 SLIDING_ATTENTION = "sliding_attention"
 
@@ -118,7 +115,7 @@ class Attention(Layer):
         # For its own positions, a rank caches every distinct KV head of its DCP group.
         num_cached_heads = kv_heads.size * self.parallel.dcp_size // self.num_kv_replicas
         kv_scales = builder.loader.kv_scales(self.name)
-        if not (recycle_pages and 0 < self.mask.sliding_window <= MAX_RECYCLED_WINDOW):
+        if not (recycle_pages and self.mask.sliding_window):
             return builder.cache_spec.add_kv(num_cached_heads, self.head_dim, kv_scales)
 
         kernels = builder.loader.kernels
