@@ -52,10 +52,11 @@ def test_windows_odd_groups_and_wide_heads_are_right_and_keep_their_bits(
 
 
 @pytest.mark.parametrize("head_dim", [64, 72, 128])
-def test_a_vision_tower_attends_to_an_image_of_several_items_for_each_block(head_dim):
+def test_a_vision_tower_attends_to_every_patch_whatever_the_block(head_dim):
     kernels = hopper_kernels()
     num_patches, num_heads = 2100, 16
     projected = torch.randn(num_patches, 3, num_heads, head_dim, dtype=kernels.dtype, device=kernels.device)
+    projected[500::400, 1, ::2] *= 8  # these keys raise their queries' maximum by far
     attention = kernels.new_vision_attention(num_patches, num_heads, head_dim, kernels.dtype)
     attention.store(slice(0, num_patches), projected.flatten(1), None)
     whole = attention.attend(slice(0, num_patches))

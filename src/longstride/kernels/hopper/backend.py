@@ -24,6 +24,7 @@ from longstride.kernels.ops.branch import Branch
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.ops.lora import LoraWeights
 from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.ops.multimodal import VisionGemm
 from longstride.kernels.ops.vision_attention import VisionAttention
 from longstride.kernels.triton.attention.arguments import AttentionArgs
 from longstride.kernels.triton.attention.decode import AttentionSplits
@@ -270,6 +271,10 @@ class HopperKernels(TritonKernels):
             attention.decode_attention(self.gpu, args, layout, splits)
         else:
             super()._decode_attention(args, layout, splits)
+
+    def new_vision_gemm(self, weight: Tensor, bias: Tensor | None) -> VisionGemm:
+        gemm = super().new_vision_gemm(weight, bias)
+        return gemm if bias is None or weight.dtype == torch.float32 else vision.with_fused_gelu(gemm, weight, bias)
 
     def new_vision_attention(
         self, num_patches: int, num_heads: int, head_dim: int, dtype: torch.dtype

@@ -1,4 +1,4 @@
-"""Launches the kernel of vision_attention.cu."""
+"""A vision tower's attention, with the kernel of vision_attention.cu, and its GEMMs."""
 
 import math
 import struct
@@ -8,52 +8,71 @@ from torch import Tensor
 from triton import cdiv
 
 from longstride.kernels.hopper.compiler import KernelSpec, ring_bytes
-from longstride.kernels.hopper.driver import K_BLOCK_BYTES, launch, padded_rows_map
+from longstride.kernels.hopper.driver import launch
 from longstride.kernels.hopper.wgmma import Wgmma
-from longstride.kernels.hopper.work_list import RECORD_CONSTANTS
+from longstride.kernels.ops.multimodal import VisionGemm
 from longstride.kernels.triton.vision import TritonVisionAttention
 
-_TILE_PATCHES = 64
-_NUM_CONSUMERS = 3  # warpgroups; narrow heads leave registers for more than the text's attention has
-_NUM_STAGES = 8
+_WARPGROUP_QUERIES = 64
+_NUM_STAGES = 6
 _HEAD_DIMS = range(64, 129, 8)
+_MAX_NARROW_HEAD_DIM = 80  # up to this, four warpgroups have registers enough
+SWAP = 0
+SIMPLE = 1
+WARPGROUPS = 4
 
 
 def supports(head_dim: int, dtype: torch.dtype) -> bool:
     return head_dim in _HEAD_DIMS and dtype != torch.float32
 
 
+def with_fused_gelu(gemm: VisionGemm, weight: Tensor, bias: Tensor) -> VisionGemm:
+    """Lets cuBLASLt compute GELU's tanh form in the GEMM's epilogue, which saves a pass over the widest activations."""
+    rounded_bias = bias.to(weight.dtype)
+
+    def fused_gemm(x: Tensor, activation: str | None) -> Tensor:
+        if activation != "gelu_pytorch_tanh":
+            return gemm(x, activation)
+        return torch._addmm_activation(rounded_bias, x.to(weight.dtype), weight.T, use_gelu=True)
+
+    return fused_gemm
+
+
 class HopperVisionAttention(TritonVisionAttention):
+    tile_patches = 64
+
     def attend(self, block: slice) -> Tensor:
         qkv = self._qkv
-        _, num_heads, num_patches, head_dim = qkv.shape
-        queries = range(num_patches)[block]
+        _, num_heads, _, head_dim = qkv.shape
+        queries = range(self._num_patches)[block]
         out = qkv.new_empty(len(queries), num_heads * head_dim)
 
         scale_log2 = head_dim**-0.5 * math.log2(math.e)
-        arguments = struct.pack(
-            "Piiiif0P", out.data_ptr(), queries.start, len(queries), num_patches, num_heads, scale_log2
-        )
-        num_items = num_heads * cdiv(len(queries), _NUM_CONSUMERS * _TILE_PATCHES)
-        qkv_map = padded_rows_map(qkv.flatten(0, 1), _TILE_PATCHES)
-        launch(self.gpu, _spec(head_dim, qkv.dtype), min(num_items, self.gpu.num_sms), [qkv_map, arguments])
+        sizes = (queries.start, len(queries), self._num_patches, num_heads)
+        arguments = struct.pack("PPiiiif0P", qkv.data_ptr(), out.data_ptr(), *sizes, scale_log2)
+        num_warpgroups = WARPGROUPS if head_dim <= _MAX_NARROW_HEAD_DIM else 3
+        num_blocks = num_heads * cdiv(len(queries), num_warpgroups * _WARPGROUP_QUERIES)
+        launch(self.gpu, self._spec(head_dim, num_warpgroups), num_blocks, [arguments])
         return out
 
-
-def _spec(head_dim: int, dtype: torch.dtype) -> KernelSpec:
-    tile_bytes = _TILE_PATCHES * cdiv(head_dim * dtype.itemsize, K_BLOCK_BYTES) * K_BLOCK_BYTES
-    constants = {
-        "IS_BFLOAT16": dtype == torch.bfloat16,
-        "HEAD_DIM": head_dim,
-        "NUM_CONSUMERS": _NUM_CONSUMERS,
-        "NUM_STAGES": _NUM_STAGES,
-        **RECORD_CONSTANTS,
-    }
-    return KernelSpec(
-        name="vision_attention_hopper_kernel",
-        file="vision_attention.cu",
-        constants=tuple(constants.items()),
-        wgmmas=(Wgmma(_TILE_PATCHES, dtype), Wgmma(head_dim, dtype, a_in_registers=True, transposes_b=True)),
-        num_threads=128 * _NUM_CONSUMERS + 32,
-        shared_bytes=ring_bytes([_NUM_CONSUMERS * tile_bytes], 1) + ring_bytes([tile_bytes], _NUM_STAGES),
-    )
+    def _spec(self, head_dim: int, num_warpgroups: int) -> KernelSpec:
+        dtype = self._qkv.dtype
+        tile_bytes = self.tile_patches * head_dim * dtype.itemsize
+        constants = {
+            "IS_BFLOAT16": dtype == torch.bfloat16,
+            "HEAD_DIM": head_dim,
+            "TILE_PATCHES": self.tile_patches,
+            "NUM_STAGES": _NUM_STAGES,
+            "SWAP": SWAP,
+            "SIMPLE": SIMPLE,
+        }
+        scores = Wgmma(self.tile_patches, dtype, a_in_registers=True)
+        values = Wgmma(head_dim, dtype, a_in_registers=True, transposes_b=True)
+        return KernelSpec(
+            name="vision_attention_hopper_kernel",
+            file="vision_attention.cu",
+            constants=tuple(constants.items()),
+            wgmmas=(scores, values),
+            num_threads=128 * num_warpgroups,
+            shared_bytes=ring_bytes([tile_bytes, tile_bytes], _NUM_STAGES),
+        )

@@ -1,113 +1,251 @@
-// A vision tower's attention, in which every patch of an image sees all the others, after FlashAttention-3.
+// A vision tower's attention, in which every patch of an image sees all the others: FlashAttention with the conditional
+// rescaling of FlashAttention-4.
 //
-// A work item is 64 queries of one head for each consumer warpgroup. A producer warp streams the head's keys and values
-// through a ring, 64 patches at a time. TMA pads a head to whole k-blocks, and the last patches to a tile, with zeros.
-#include "attention.cuh"
+// A block takes one head, and each of its warpgroups 64 queries, which stay in registers. While one warpgroup computes
+// a softmax, the tensor cores serve the others. Heads of 72 fit no swizzle, so a tile of patches lies in memory as
+// wgmma reads it unswizzled, and arrives in one piece. There is no producer warp, which would cost all others
+// registers.
+#include "eight.cuh"
+#include "pipeline.cuh"
+#include "wgmma.cuh"
 
-constexpr int QUERIES_PER_ITEM = NUM_CONSUMERS * WGMMA_M;
+constexpr int NUM_WARPS = NUM_THREADS / WARP_SIZE;
+constexpr int QUERIES_PER_BLOCK = 16 * NUM_WARPS;
+constexpr int NUM_CHUNKS = HEAD_DIM / 8;
+constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
+constexpr int KEY_STEPS = TILE_PATCHES / 16;
+constexpr int TILES_AHEAD = NUM_STAGES / 2;  // the other stages let the warpgroups drift apart
+constexpr float MAX_EXPONENT = 8;            // a probability may reach 2^8 before the sums are rescaled
 
-struct Queries {
-  Tile parts[NUM_CONSUMERS];
+// One head's queries, keys or values for some patches, in chunks of 8 dimensions.
+struct alignas(128) Tile {
+  u32 chunks[NUM_CHUNKS][TILE_PATCHES][4];
 };
+constexpr int CHUNK_BYTES = sizeof(Tile) / NUM_CHUNKS;
+constexpr int EIGHT_PATCHES_BYTES = 128;
 
-struct Storage {
-  Ring<Queries, 1> queries;
-  Ring<Tile, NUM_STAGES> pages;  // K and V in turn
+// With an odd number of chunks, the scores' last step reads the values' first chunk too, and multiplies it by zero.
+struct Stage {
+  Tile keys;
+  Tile values;
 };
+using Cursor = RingCursor<Stage, NUM_STAGES>;
 
 struct VisionArguments {
-  u16* out;  // dense [queries, heads, head_dim]
+  const Tile* qkv;  // [3, heads, tiles], with zeros past the last patch
+  u16* out;         // dense [queries, heads, head_dim]
   int first_query;
   int num_queries;
   int num_patches;
   int num_heads;
   float scale_log2;  // the softmax scale times log2(e)
 
-  DEVICE int items_per_head() const { return ceil_div(num_queries, QUERIES_PER_ITEM); }
-  DEVICE int num_items() const { return num_heads * items_per_head(); }
+  DEVICE int num_tiles() const { return ceil_div(num_patches, TILE_PATCHES); }
+  DEVICE const Tile* tiles(int kind, int head) const { return qkv + (kind * num_heads + head) * num_tiles(); }
 };
 
-// The heads of the queries, the keys and the values are numbered in turn.
-DEVICE void load_tile(Tile& tile, const TensorMap& qkv, Mbarrier& barrier, int head, int patch) {
-  UNROLL
-  for (int block = 0; block < HEAD_K_BLOCKS; ++block)
-    tma_load_rows(tile.blocks[block], qkv, barrier, head, patch, block);
+// Element 4j + 2h + e of a thread's scores or sums belongs to its query h, and to key or dimension 8j + 2 (lane % 4) +
+// e.
+using Scores = float[TILE_PATCHES / 2];
+using Queries = u32[DIM_STEPS][4];
+using Probabilities = u32[KEY_STEPS][4];
+
+// An online softmax whose reference is a score near the maximum, so that few tiles need to find their maximum.
+struct LazySoftmax {
+  float acc[HEAD_DIM / 2] = {};
+  float reference[2] = {};
+  float running_sum[2] = {};  // over this lane's keys
+
+  // Replaces a tile's scores by their probabilities, relative to the reference.
+  DEVICE void exponentiate(Scores& scores, float scale_log2, bool is_first) {
+    int largest[2] = {};  // positive floats have the order of their bits, and Hopper compares three integers at once
+    UNROLL
+    for (int i = 0; i < TILE_PATCHES / 2; i += 2) {
+      int h = i / 2 % 2;
+      scores[i] = fmaf(scores[i], scale_log2, -reference[h]);
+      scores[i + 1] = fmaf(scores[i + 1], scale_log2, -reference[h]);
+      largest[h] = max(largest[h], max(__float_as_int(scores[i]), __float_as_int(scores[i + 1])));
+    }
+    bool is_large = max(largest[0], largest[1]) > __float_as_int(MAX_EXPONENT);
+    if (__any_sync(~0u, is_large || is_first)) move_reference(scores, is_first);
+
+    UNROLL
+    for (int i = 0; i < TILE_PATCHES / 2; i += 2) {
+      scores[i] = fast_exp2(scores[i]);
+      scores[i + 1] = fast_exp2(scores[i + 1]);
+      running_sum[i / 2 % 2] += scores[i] + scores[i + 1];
+    }
+  }
+
+  // Moves the reference to the tile's maximum, for a query that needs it. The other queries keep their bits.
+  DEVICE void move_reference(Scores& exponents, bool is_first) {
+    UNROLL
+    for (int h = 0; h < 2; ++h) {
+      float largest = NEGATIVE_INFINITY;
+      UNROLL
+      for (int i = 2 * h; i < TILE_PATCHES / 2; i += 4) largest = fmaxf(largest, fmaxf(exponents[i], exponents[i + 1]));
+      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1));
+      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
+
+      float shift = is_first || largest > MAX_EXPONENT ? largest : 0.0f;
+      float correction = is_first ? 0.0f : fast_exp2(-shift);
+      reference[h] += shift;
+      running_sum[h] *= correction;
+      UNROLL
+      for (int i = 0; i < TILE_PATCHES / 4; ++i) exponents[i / 2 * 4 + 2 * h + i % 2] -= shift;
+      UNROLL
+      for (int i = 0; i < HEAD_DIM / 4; ++i) acc[i / 2 * 4 + 2 * h + i % 2] *= correction;
+    }
+  }
+};
+
+// Describes an unswizzled operand, whose 8 by 8 matrices are these many bytes apart along K and along its width.
+DEVICE u64 plain_descriptor(const Tile& tile, int k_stride, int width_stride) {
+#if SWAP
+  return u64(k_stride / 16) << 32 | u64(width_stride / 16) << 16 | (shared_address(&tile) & 0x3FFFF) / 16;
+#endif
+  return u64(width_stride / 16) << 32 | u64(k_stride / 16) << 16 | (shared_address(&tile) & 0x3FFFF) / 16;
 }
 
-DEVICE void produce(Storage& storage, const TensorMap& qkv, const VisionArguments& args) {
-  RingCursor<Queries, 1> queries(storage.queries);
-  PageCursor pages(storage.pages);
-  for (int item = blockIdx.x; item < args.num_items(); item += gridDim.x) {
-    int head = item / args.items_per_head();
-    int first_query = args.first_query + item % args.items_per_head() * QUERIES_PER_ITEM;
-    Queries& target = queries.acquire(sizeof(Queries));
-    for (int part = 0; part < NUM_CONSUMERS; ++part) {
-      load_tile(target.parts[part], qkv, queries.full_barrier(), head, first_query + part * WGMMA_M);
-    }
-    queries.advance();
+DEVICE void start_scores(Scores& scores, const Queries& queries, const Tile& keys) {
+  u64 descriptor = plain_descriptor(keys, CHUNK_BYTES, EIGHT_PATCHES_BYTES);
+  UNROLL
+  for (int step = 0; step < DIM_STEPS; ++step) {
+    wgmma(scores, queries[step], advance_descriptor(descriptor, step * 2 * CHUNK_BYTES), step > 0);
+  }
+}
 
-    for (int patch = 0; patch < args.num_patches; patch += PAGE_SIZE) {
-      for (int kind = 1; kind <= 2; ++kind) {
-        Tile& tile = pages.acquire(sizeof(Tile));
-        load_tile(tile, qkv, pages.full_barrier(), kind * args.num_heads + head, patch);
-        pages.advance();
-      }
+DEVICE void start_values(float (&acc)[HEAD_DIM / 2], const Probabilities& probabilities, const Tile& values) {
+  u64 descriptor = plain_descriptor(values, EIGHT_PATCHES_BYTES, CHUNK_BYTES);
+  UNROLL
+  for (int step = 0; step < KEY_STEPS; ++step) {
+    wgmma_transposed(acc, probabilities[step], advance_descriptor(descriptor, step * 2 * EIGHT_PATCHES_BYTES), true);
+  }
+}
+
+DEVICE void mask_keys_from(Scores& scores, int num_keys) {
+  UNROLL
+  for (int i = 0; i < TILE_PATCHES / 2; ++i) {
+    if (8 * (i / 4) + 2 * (lane_index() % 4) + i % 2 >= num_keys) scores[i] = NEGATIVE_INFINITY;
+  }
+}
+
+DEVICE void load_queries(Queries& queries, const VisionArguments& args, int head, int own_query) {
+  UNROLL
+  for (int h = 0; h < 2; ++h) {
+    int patch = args.first_query + min(own_query + 8 * h, args.num_queries - 1);
+    const Tile& tile = args.tiles(0, head)[patch / TILE_PATCHES];
+    UNROLL
+    for (int chunk = 0; chunk < 2 * DIM_STEPS; ++chunk) {
+      u32 pair = chunk < NUM_CHUNKS ? tile.chunks[chunk][patch % TILE_PATCHES][lane_index() % 4] : 0;
+      queries[chunk / 2][chunk % 2 * 2 + h] = pair;
     }
   }
 }
 
-DEVICE void store_queries(const OnlineSoftmax& softmax, const VisionArguments& args, int head, int own_query) {
+DEVICE void load_tile(Cursor& cursor, const VisionArguments& args, int head, int tile) {
+  if (tile >= args.num_tiles()) return;
+  Stage& stage = cursor.acquire(sizeof(Stage));
+  tma_load_bytes(&stage.keys, args.tiles(1, head) + tile, sizeof(Tile), cursor.full_barrier(), EVICT_NORMAL);
+  tma_load_bytes(&stage.values, args.tiles(2, head) + tile, sizeof(Tile), cursor.full_barrier(), EVICT_NORMAL);
+  cursor.advance();
+}
+
+DEVICE void store_queries(const LazySoftmax& softmax, const VisionArguments& args, int head, int own_query) {
   UNROLL
   for (int h = 0; h < 2; ++h) {
-    float inverse_sum = 1.0f / softmax.total(h);
+    float inverse_sum = 1.0f / sum_over_lanes<4>(softmax.running_sum[h]);
     i64 query = own_query + 8 * h;
     if (query >= args.num_queries) continue;
 
     u32* out = reinterpret_cast<u32*>(args.out + (query * args.num_heads + head) * HEAD_DIM) + lane_index() % 4;
     UNROLL
-    for (int j = 0; j < HEAD_DIM / 8; ++j) {
+    for (int j = 0; j < NUM_CHUNKS; ++j) {
       out[4 * j] = pack_halves(softmax.acc[4 * j + 2 * h] * inverse_sum, softmax.acc[4 * j + 2 * h + 1] * inverse_sum);
     }
   }
 }
 
-DEVICE void consume(Storage& storage, const VisionArguments& args, int warp) {
-  int warpgroup = warp / 4;
-  RingCursor<Queries, 1> queries(storage.queries);
-  PageCursor pages(storage.pages);
-  for (int item = blockIdx.x; item < args.num_items(); item += gridDim.x) {
-    OnlineSoftmax softmax;
-    int keys_left = args.num_patches;
-    attend(softmax, queries.wait().parts[warpgroup], pages, args.scale_log2, warpgroup, [&](Scores& scores) {
-      if (keys_left > PAGE_SIZE) {
-        keys_left -= PAGE_SIZE;
-        return 0;
-      }
-      queries.release();
-      queries.advance();
-      apply_causal_mask(scores, {keys_left - 1, keys_left - 1});
-      return PAGE_SIZE;  // the values past the last patch are zeros already
-    });
-
-    int own_query = item % args.items_per_head() * QUERIES_PER_ITEM + 16 * warp + lane_index() / 4;
-    store_queries(softmax, args, item / args.items_per_head(), own_query);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1)
-    KERNEL_NAME(const __grid_constant__ TensorMap qkv, const VisionArguments args) {
-  Storage& storage = shared_storage<Storage>();
-  if (threadIdx.x == 0) {
-    storage.queries.init(1, NUM_CONSUMER_WARPS);
-    storage.pages.init(1, NUM_CONSUMER_WARPS);
-  }
+extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) KERNEL_NAME(const VisionArguments args) {
+  auto& ring = shared_storage<Ring<Stage, NUM_STAGES>>();
+  if (threadIdx.x == 0) ring.init(1, NUM_WARPS);
   __syncthreads();
   pdl_wait();
 
-  int warp = warp_index();
-  if (warp < NUM_CONSUMER_WARPS) {
-    consume(storage, args, warp);
-  } else if (lane_index() == 0) {
-    produce(storage, qkv, args);
+  int blocks_per_head = ceil_div(args.num_queries, QUERIES_PER_BLOCK);
+  int head = blockIdx.x / blocks_per_head;
+  int own_query = blockIdx.x % blocks_per_head * QUERIES_PER_BLOCK + 16 * warp_index() + lane_index() / 4;
+  Cursor loading(ring);
+  if (threadIdx.x == 0) {
+    for (int tile = 0; tile < TILES_AHEAD; ++tile) load_tile(loading, args, head, tile);
   }
+
+  Queries queries;
+  load_queries(queries, args, head, own_query);
+  LazySoftmax softmax;
+  Cursor current(ring);
+#if SIMPLE
+  pin_registers(queries);
+  for (int tile = 0; tile < args.num_tiles(); ++tile) {
+    Scores scores;
+    Probabilities probabilities;
+    const Stage& stage = current.wait();
+    wgmma_fence();
+    start_scores(scores, queries, stage.keys);
+    wgmma_commit();
+    if (threadIdx.x == 0) load_tile(loading, args, head, tile + TILES_AHEAD);
+    __syncwarp();
+    wgmma_wait();
+    pin_registers(scores);
+
+    if (tile == args.num_tiles() - 1) mask_keys_from(scores, args.num_patches - tile * TILE_PATCHES);
+    softmax.exponentiate(scores, args.scale_log2, tile == 0);
+    round_to_fragments(probabilities, scores);
+
+    pin_registers(softmax.acc);
+    pin_registers(probabilities);
+    wgmma_fence();
+    start_values(softmax.acc, probabilities, stage.values);
+    wgmma_commit_and_wait();
+    pin_registers(softmax.acc);
+    current.release();
+    current.advance();
+  }
+#else
+  Scores scores;
+  Probabilities probabilities;
+  const Stage* stage = &current.wait();
+  pin_registers(queries);
+  wgmma_fence();
+  start_scores(scores, queries, stage->keys);
+  wgmma_commit_and_wait();
+  pin_registers(scores);
+
+  // Each pass multiplies a tile's values, and the next tile's keys. The last multiplies its own keys again, in vain.
+  for (int tile = 0; tile < args.num_tiles(); ++tile) {
+    bool is_last = tile == args.num_tiles() - 1;
+    if (is_last) mask_keys_from(scores, args.num_patches - tile * TILE_PATCHES);
+    softmax.exponentiate(scores, args.scale_log2, tile == 0);
+    round_to_fragments(probabilities, scores);
+
+    Cursor earlier = current;
+    const Tile& values = stage->values;
+    if (!is_last) current.advance();
+    stage = &current.wait();
+    pin_registers(softmax.acc);
+    pin_registers(probabilities);
+    wgmma_fence();
+    start_values(softmax.acc, probabilities, values);
+    start_scores(scores, queries, stage->keys);
+    wgmma_commit();
+
+    if (threadIdx.x == 0) load_tile(loading, args, head, tile + TILES_AHEAD);
+    __syncwarp();
+    wgmma_wait();
+    pin_registers(scores);
+    pin_registers(softmax.acc);
+    earlier.release();
+  }
+#endif
+  store_queries(softmax, args, head, own_query);
 }

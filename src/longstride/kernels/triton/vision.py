@@ -48,26 +48,35 @@ class TritonVisionOps(TritonBase, MultimodalOps):
 
 
 class TritonVisionAttention(TorchVisionAttention):
+    """Stores a head in tiles of [head_dim / 8, tile_patches, 8]. With one patch in each, that is the plain layout."""
+
+    tile_patches = 1
+
     def __init__(
         self, kernels: TritonBase, num_patches: int, num_heads: int, head_dim: int, dtype: torch.dtype
     ) -> None:
-        super().__init__(num_patches, num_heads, head_dim, dtype, kernels.device)
+        num_padded = num_patches + -num_patches % self.tile_patches
+        super().__init__(num_padded, num_heads, head_dim, dtype, kernels.device)
+        self._qkv[:, :, -self.tile_patches :] = 0
+        self._num_patches = num_patches
         self.gpu = kernels.gpu
 
     def store(self, block: slice, projected: Tensor, cos_sin: Tensor | None) -> None:
-        qkv = self._qkv[:, :, block]
-        _, num_heads, num_patches, head_dim = qkv.shape
+        _, num_heads, patches_per_head, head_dim = self._qkv.shape
+        num_patches = len(projected)
         block_m = self.gpu.block_size(32, interpreted=256)
         self.gpu.launch(
             vision_split_qkv_kernel,
             (3 * num_heads, triton.cdiv(num_patches, block_m)),
             projected_ptr=projected,
             cos_sin_ptr=cos_sin,
-            qkv_ptr=qkv,
-            patches_per_head=self._qkv.shape[2],
+            qkv_ptr=self._qkv,
+            patches_per_head=patches_per_head,
+            first_patch=block.start,
             num_patches=num_patches,
             NUM_HEADS=num_heads,
             HEAD_DIM=head_dim,
+            TILE_PATCHES=self.tile_patches,
             BLOCK_M=block_m,
             BLOCK_F=triton.next_power_of_2(head_dim // 2),
         )
@@ -108,15 +117,17 @@ def vision_norm_kernel(
     store_rounded(out_ptr + offs_m * N + offs_n, out, mask)
 
 
-@triton.jit(do_not_specialize=["patches_per_head", "num_patches"])
+@triton.jit(do_not_specialize=["patches_per_head", "first_patch", "num_patches"])
 def vision_split_qkv_kernel(
     projected_ptr,
     cos_sin_ptr,
     qkv_ptr,
     patches_per_head,
+    first_patch,
     num_patches,
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    TILE_PATCHES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_F: tl.constexpr,
 ):
@@ -139,6 +150,17 @@ def vision_split_qkv_kernel(
         second = second * cos + first * sin
         first = rotated_first
 
-    target_ptrs = qkv_ptr + (head * patches_per_head + patch) * HEAD_DIM + offs_f
-    store_rounded(target_ptrs, first, mask)
-    store_rounded(target_ptrs + HALF, second, mask)
+    in_tile = (first_patch + patch) % TILE_PATCHES
+    target_ptrs = qkv_ptr + (head * patches_per_head + first_patch + patch - in_tile) * HEAD_DIM + in_tile * 8
+    store_rounded(target_ptrs + _dimension_offsets(offs_f, 0, TILE_PATCHES), first, mask)
+    store_rounded(target_ptrs + _dimension_offsets(offs_f, HALF, TILE_PATCHES), second, mask)
+
+
+@triton.jit
+def _dimension_offsets(offs_f, FIRST: tl.constexpr, TILE_PATCHES: tl.constexpr):
+    """Returns where a patch's dimensions `FIRST + offs_f` lie in a tile."""
+    offsets = FIRST + offs_f
+    if TILE_PATCHES > 1:  # then heads are multiples of 8 wide, so each four dimensions of a half lie together
+        offsets = offsets // 8 * 8 * TILE_PATCHES + offsets % 8
+        offsets = tl.max_contiguous(tl.multiple_of(offsets, (1, 4)), (1, 4))
+    return offsets
