@@ -5,6 +5,9 @@ import os
 import re
 import signal
 
+# The models are tiny, and threads that share a core spend their time waiting. NumPy reads this when it is imported.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -13,7 +16,7 @@ from longstride.platform.user_cache import cache_folder
 from tests.backends import GPU
 from tests.interpreter import use_interpreter
 
-torch.set_num_threads(1)  # the models are tiny, and threads that share a core spend their time waiting
+torch.set_num_threads(1)
 
 os.environ["USE_HUB_KERNELS"] = "0"  # transformers, the oracle, then runs its own code and fetches none
 
@@ -52,6 +55,15 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Freezes what outlives a file's tests, which is mostly the modules that they were the first to import."""
+    yield
+    if nextitem and nextitem.path != item.path:
+        gc.collect()
+        gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("needs_gpu") and not GPU:
         pytest.skip("needs a GPU")
@@ -74,4 +86,7 @@ def private_cache_folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def seed_torch():
-    torch.manual_seed(0)
+    if GPU:
+        torch.manual_seed(0)
+    else:  # the call above formats a traceback for each kind of GPU that has not started
+        torch.default_generator.manual_seed(0)

@@ -26,7 +26,9 @@ class TokenUpdate(NamedTuple):
     finish_reason: str | None
 
 
-def new_engine(folder, backend="cpu", *, threads=2, in_flight=None, **options):
+def new_engine(folder, backend="cpu", *, threads=1, in_flight=None, **options):
+    """It has one thread unless asked, since two make a tiny model's steps ten times slower beside other tests."""
+
     def make_kernels(dtype):
         kernels = new_kernels(backend, dtype, threads)
         if in_flight:

@@ -1,6 +1,7 @@
 """Makes Triton's interpreter faster, and its matrix products independent of their place in a tile, as a GPU's are."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +19,9 @@ def use_interpreter():
         _cache_block_types(triton.language)
         _cache_tensor_attributes(triton.language)
         _cache_numpy_dtypes(interpreter)
-        _patch_language_once_per_launch(interpreter)
+        _patch_language_once(interpreter)
+        _skip_unused_overflow_checks(interpreter)
+        _skip_promotion_between_equal_types(triton.language, interpreter)
 
 
 def _compute_dot_in_float64(interpreter):
@@ -71,21 +74,38 @@ def _cache_numpy_dtypes(interpreter):
     interpreter._get_np_dtype = cached_lookup
 
 
-def _patch_language_once_per_launch(interpreter):
-    """At each call of a function such as `tl.sum`, the interpreter searches the whole language for what to replace."""
+def _patch_language_once(interpreter):
+    """At each launch and each call of a jit function, the interpreter searches the whole language for what to replace.
+
+    It would undo that after the launch, for the compiler's sake, but this process compiles nothing.
+    """
     original_patch = interpreter._patch_lang
-    original_launch = interpreter.GridExecutor.__call__
-    scopes = {}
+    patched_modules = set()
 
-    def cached_patch(function):
-        module = function.__module__
-        if module not in scopes:
-            scopes[module] = original_patch(function)
-        return scopes[module]
+    def patch_once(function):
+        if function.__module__ not in patched_modules:
+            patched_modules.add(function.__module__)
+            original_patch(function)
+        return interpreter._LangPatchScope()
 
-    def launch(*args, **kwargs):
-        scopes.clear()
-        return original_launch(*args, **kwargs)
+    interpreter._patch_lang = patch_once
 
-    interpreter._patch_lang = cached_patch
-    interpreter.GridExecutor.__call__ = launch
+
+def _skip_unused_overflow_checks(interpreter):
+    """Each integer operation is repeated in 64 bits, for an assertion that is dropped outside of debug mode."""
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def _skip_promotion_between_equal_types(tl, interpreter):
+    semantic = interpreter.interpreter_semantic
+    original_check = semantic.binary_op_type_checking_impl
+    never_promoted = {"int32", "int64", "fp32"}
+
+    def check(lhs, rhs, *args, **kwargs):
+        are_tensors = isinstance(lhs, tl.tensor) and isinstance(rhs, tl.tensor)
+        if are_tensors and lhs.type.name == rhs.type.name and lhs.dtype.name in never_promoted:
+            return lhs, rhs
+        return original_check(lhs, rhs, *args, **kwargs)
+
+    semantic.binary_op_type_checking_impl = check

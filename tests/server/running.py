@@ -4,6 +4,7 @@ import http.client
 import json
 import re
 import signal
+import ssl
 import subprocess
 import sys
 import threading
@@ -27,6 +28,9 @@ from longstride.server.settings import ServerSettings
 
 TIMEOUT_SECONDS = 120  # seconds, so that a hang becomes a failure
 
+# For plain HTTP. It trusts nobody, and spares each client the loading of every certificate.
+NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
 _RUN_CLI = "import sys; from longstride.cli import main; sys.exit(main())"
 LONGSTRIDE = [sys.executable, "-c", _RUN_CLI]
 
@@ -40,7 +44,8 @@ def longstride_after(setup):
 
 
 def client_for(address):
-    return openai.OpenAI(base_url=f"{address}/v1", api_key="unused", max_retries=0, timeout=TIMEOUT_SECONDS)
+    http_client = openai.DefaultHttpxClient(verify=NO_CERTIFICATES, timeout=TIMEOUT_SECONDS)
+    return openai.OpenAI(base_url=f"{address}/v1", api_key="unused", max_retries=0, http_client=http_client)
 
 
 def wait_until(condition):
@@ -158,7 +163,10 @@ def serving(front_end, settings):
         outcome = pool.submit(http_server.take_event_loop().run, serve(http_server))
         server = started.result(TIMEOUT_SECONDS)
         try:
-            with client_for(url) as client, httpx.Client(base_url=url, timeout=TIMEOUT_SECONDS) as plain_client:
+            with (
+                client_for(url) as client,
+                httpx.Client(base_url=url, timeout=TIMEOUT_SECONDS, verify=NO_CERTIFICATES) as plain_client,
+            ):
                 yield RunningServer(url, client, plain_client, front_end, server, outcome)
         finally:
             server.handle_exit(signal.SIGINT, None)

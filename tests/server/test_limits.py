@@ -16,7 +16,7 @@ from longstride.server import body_limits, bursts, connection, output_queue
 from longstride.server.body_limits import MAX_BODY_BYTES
 from longstride.server.common import client
 from longstride.server.json_parser import MAX_CONTAINERS, MAX_DEPTH, MAX_VALUES
-from tests.server.running import TIMEOUT_SECONDS, StepLimiter, wait_until
+from tests.server.running import NO_CERTIFICATES, TIMEOUT_SECONDS, StepLimiter, wait_until
 
 ROUTE = "/v1/completions"
 JSON = {"content-type": "application/json"}
@@ -139,7 +139,8 @@ def test_a_body_that_trickles_is_cut_off(served, monkeypatch):
 
 def status_of(served, route=ROUTE, **fields):
     """Posts on a connection of its own, since the server may close it."""
-    return httpx.post(served.url + route, json={"max_tokens": 1} | fields, timeout=TIMEOUT_SECONDS).status_code
+    body = {"max_tokens": 1} | fields
+    return httpx.post(served.url + route, json=body, timeout=TIMEOUT_SECONDS, verify=NO_CERTIFICATES).status_code
 
 
 def test_large_bodies_have_a_limit_together_and_give_their_share_back(served, monkeypatch):

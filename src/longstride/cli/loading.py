@@ -1,6 +1,7 @@
 """Loads a model for a command. The slow imports wait until a command runs."""
 
 import gc
+import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from longstride.config.options import EngineOptions
 from longstride.errors import LongstrideError
+from longstride.platform.processes import slow_imports
 
 if TYPE_CHECKING:
     from longstride.engine_process.process import EngineProcess
@@ -21,7 +23,8 @@ def divert_tp_worker(model: str, options: EngineOptions) -> None:
     if find_rank_placement(options.tp_size).rank == 0:
         return
 
-    from longstride.startup.tp_worker import run_if_tp_worker
+    with slow_imports():
+        from longstride.startup.tp_worker import run_if_tp_worker
 
     run_if_tp_worker(model, options)
 
@@ -40,9 +43,13 @@ def load_front_end(
     engine_processes: "Sequence[EngineProcess]" = (),
 ) -> Iterator["FrontEnd"]:
     """Loads the model into each of `engine_processes`, or else into this process, and closes the engines afterwards."""
-    from longstride.engine_process.client import EngineProcessClient
-    from longstride.engine_process.replicas import ReplicaClient
-    from longstride.frontend.front_end import ConnectEngine, FrontEnd
+    with slow_imports():
+        from longstride.engine_process.client import EngineProcessClient
+        from longstride.engine_process.replicas import ReplicaClient
+        from longstride.frontend.front_end import ConnectEngine, FrontEnd
+
+        if not engine_processes:
+            importlib.import_module("longstride.startup.build")
 
     divert_tp_worker(model, options)
     connect_engine: ConnectEngine | None = None

@@ -20,7 +20,7 @@ from longstride.engine_process.busy_loop import BusyLoop
 from longstride.engine_process.channel import Channel, ChannelClosedError
 from longstride.errors import RequestError
 from longstride.platform.logs import configure_logging
-from longstride.platform.processes import kill_descendants, tune_for_worker_threads
+from longstride.platform.processes import kill_descendants, slow_imports, tune_for_worker_threads
 from longstride.platform.replica import this_replica
 
 log = logging.getLogger("longstride")
@@ -55,10 +55,11 @@ def main() -> int:
 
 def _start_engine(channel: Channel[messages.Command], cleanup: ExitStack) -> EngineClient:
     # These take seconds, in which the front end opens the model's files. They may fail too, as under a memory limit.
-    from longstride.frontend.constraints import ConstraintBuilder
-    from longstride.frontend.tokenization.tokenizer import Tokenizer
-    from longstride.startup.build import start_in_process
-    from longstride.startup.model_files import ModelFiles
+    with slow_imports():
+        from longstride.frontend.constraints import ConstraintBuilder
+        from longstride.frontend.tokenization.tokenizer import Tokenizer
+        from longstride.startup.build import start_in_process
+        from longstride.startup.model_files import ModelFiles
 
     start = channel.receive(timeout=None)
     assert isinstance(start, messages.Start)

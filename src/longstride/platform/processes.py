@@ -1,14 +1,30 @@
 """Settings of this process as a whole, and the ending of its children. This imports no torch."""
 
 import ctypes
+import gc
 import platform
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
 _SWITCH_INTERVAL_SECONDS = 0.0005
 _M_ARENA_MAX = -8  # from glibc's malloc.h
+
+
+@contextmanager
+def slow_imports() -> Iterator[None]:
+    """Keeps the garbage collector from searching what is imported, now and at exit. With torch that saves a second.
+
+    It affects every object of the process, so it is for our own commands and not for the library.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def tune_for_worker_threads() -> None:

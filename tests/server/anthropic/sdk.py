@@ -4,7 +4,7 @@ import anthropic
 from anthropic.types import Message
 
 from tests.server.raw_requests import USER_MESSAGE
-from tests.server.running import TIMEOUT_SECONDS
+from tests.server.running import NO_CERTIFICATES, TIMEOUT_SECONDS
 
 THINKING = {"type": "enabled", "budget_tokens": 1024}
 ADD_TOOL = {
@@ -20,7 +20,10 @@ ADD_TOOL = {
 
 
 def anthropic_client(server):
-    return anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0, timeout=TIMEOUT_SECONDS)
+    http_client = anthropic.DefaultHttpxClient(verify=NO_CERTIFICATES)
+    return anthropic.Anthropic(
+        base_url=server.url, api_key="unused", max_retries=0, timeout=TIMEOUT_SECONDS, http_client=http_client
+    )
 
 
 def create_message(server, client, script, **fields):

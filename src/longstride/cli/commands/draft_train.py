@@ -13,6 +13,7 @@ from longstride.config.error_collector import ErrorCollector
 from longstride.config.fields import to_flag
 from longstride.config.limits import MAX_VERIFY_WIDTH
 from longstride.config.options import EngineOptions
+from longstride.platform.processes import slow_imports
 
 # Each declares a flag under one heading of --help.
 _TrainingOption = partial(Option, rich_help_panel="Training (may change when a run is resumed)")
@@ -191,8 +192,9 @@ def draft_train(
     chat_template: ChatTemplate = None,
 ) -> None:
     """Train a draft model on the target model's own completions of your prompts."""
-    from longstride.training.recipe import TrainingOptions
-    from longstride.training.run import TrainingJob, train
+    with slow_imports():
+        from longstride.training.recipe import TrainingOptions
+        from longstride.training.run import TrainingJob, train
 
     job = TrainingJob(
         model=model,

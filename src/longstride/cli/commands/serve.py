@@ -14,6 +14,7 @@ from longstride.config.options import EngineOptions
 from longstride.errors import LongstrideError
 from longstride.parallel.launch import find_rank_placement
 from longstride.platform.logs import use_json_logs
+from longstride.platform.processes import slow_imports
 from longstride.server.settings import ServerSettings
 
 log = logging.getLogger("longstride")
@@ -79,11 +80,13 @@ def serve(
             engine_processes = start_replicas(dp_size, stack, computes_on_cpu=computes_on_cpu)
         elif expects_gpu(options.device):
             engine_processes = [stack.enter_context(closing(EngineProcess()))]
-        from longstride.server.http_server import open_http_server
+        with slow_imports():
+            from longstride.server.http_server import open_http_server
 
         # Probes are answered from here on, even while torch is imported.
         http_server = stack.enter_context(open_http_server(listener, settings))
-        from longstride.server import lifecycle
+        with slow_imports():
+            from longstride.server import lifecycle
 
         front_end = stack.enter_context(load_front_end(model, options, chat_template, engine_processes))
         lifecycle.serve(front_end, http_server, settings)
