@@ -57,8 +57,11 @@ def complete(llm, prompt, params):
     return result.outputs[0]
 
 
-def test_the_package_exports_only_the_documented_names():
-    assert longstride.__all__ == ["LLM", "AsyncLLM", "LoRARequest", "LongstrideError", "SamplingParams"]
+def test_the_package_exports_only_the_documented_names(pytestconfig):
+    manual = (pytestconfig.rootpath / "docs" / "python.md").read_text()
+    for name in longstride.__all__:
+        assert isinstance(getattr(longstride, name), type)
+        assert f"`{name}`" in manual
     assert not hasattr(longstride, "Engine")
 
 

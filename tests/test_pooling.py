@@ -1,11 +1,12 @@
 """`LLM.embed`, `LLM.score`, and the sentence-transformers files that they follow."""
 
+import asyncio
 import shutil
 
 import pytest
 import torch
 
-from longstride import LLM, LongstrideError
+from longstride import LLM, AsyncLLM, LongstrideError, PoolingParams
 from tests.checkpoints import edit_json
 from tests.pooling_models import (
     QUERY_PROMPT,
@@ -45,6 +46,20 @@ def test_embeddings_follow_the_prompt_and_the_dimensions(embedding_model):
     llm, model, folder = embedding_model
     for text, ours in zip(TEXTS, embeddings(llm, TEXTS, prompt_name="query", dimensions=16), strict=True):
         assert ours == pytest.approx(expected_embedding(model, folder, QUERY_PROMPT + text, 16), abs=1e-4)
+
+
+def test_async_calls_give_the_results_of_the_library(embedding_model, reranker):
+    async def main():
+        async with AsyncLLM(embedding_model[2], runner="pooling", **SMALL) as engine:
+            embedded = await asyncio.gather(engine.embed(TEXTS[:2], dimensions=8), engine.embed(TEXTS[2], dimensions=8))
+        async with AsyncLLM(reranker[2], is_embedding=True, **SMALL) as engine:
+            return embedded[0] + embedded[1], await engine.score("fox", TEXTS)
+
+    embedded, scored = asyncio.run(asyncio.wait_for(main(), 60))
+    assert embedded == embedding_model[0].embed(TEXTS, pooling_params=PoolingParams(dimensions=8))
+    assert scored == reranker[0].score("fox", TEXTS)
+    with pytest.raises(LongstrideError, match="--runner generate"):
+        LLM(embedding_model[2], runner="generate")
 
 
 def test_truncation_keeps_the_start_and_the_eos(embedding_model):

@@ -1,6 +1,6 @@
-"""Sampling parameters take NumPy's numbers and any sequence, keep them as given, and behave as a frozen dataclass."""
+"""Sampling parameters take NumPy's numbers and any sequence, keep them as given, and behave as a dataclass."""
 
-from dataclasses import FrozenInstanceError, replace
+from dataclasses import replace
 from types import MappingProxyType
 
 import numpy as np
@@ -92,15 +92,15 @@ def test_fields_that_contradict_each_other_are_refused(fields, cause):
         SamplingParams(**fields)
 
 
-def test_params_are_frozen_comparable_hashable_and_replaceable():
+def test_params_are_comparable_hashable_and_replaceable():
     params = SamplingParams(seed=1, stop=("a",))
     same = replace(SamplingParams(stop=("a",)), seed=1)
     assert params == same
     assert hash(params) == hash(same)
     assert params != replace(params, seed=2)
 
-    with pytest.raises(FrozenInstanceError):
-        params.seed = 2
+    with pytest.raises(AttributeError):
+        params.colour = "red"
     with pytest.raises(LongstrideError, match="top_p"):
         replace(params, top_p=2)
     with pytest.raises(TypeError, match="colour"):

@@ -26,6 +26,10 @@ class ModelOptions:
         "auto",
         "How weights are loaded; dummy makes random weights from config.json alone.",
     )
+    runner: Literal["auto", "generate", "pooling"] = option(
+        "auto",
+        "What the model must do: generate, or embed or rerank (pooling). Its own files decide what it does.",
+    )
     revision: str | None = option(
         None,
         "A hub model's branch, tag or commit. Default: main.",

@@ -1,16 +1,16 @@
 """The engine's options, which every command takes as flags and `LLM` takes as keywords."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from longstride.config.compat.keywords import translate_keywords
 from longstride.config.compat.values import translate_values
 from longstride.config.device import DeviceOptions
 from longstride.config.error_collector import ErrorCollector
-from longstride.config.fields import list_options, to_flag
+from longstride.config.fields import JsonObject, OptionInfo, PositiveInts, TokenCount, list_options, to_flag
 from longstride.config.generation import ChatOptions, SamplingOptions
-from longstride.config.images import ImageOptions
-from longstride.config.lora import LoraOptions
+from longstride.config.images import Hosts, ImageOptions
+from longstride.config.lora import LoraOptions, NamedPaths
 from longstride.config.model import ModelOptions
 from longstride.config.parallel import ParallelOptions
 from longstride.config.prefix_cache import PrefixCacheOptions
@@ -95,6 +95,18 @@ class EngineOptions(
         """Returns a copy with speculative decoding off, and its other options at their defaults."""
         disabled = SpeculativeOptions(speculative_algorithm="NONE")
         return replace(self, **asdict(disabled))
+
+
+def flag_type(option: OptionInfo) -> Any:
+    """Returns the plain type to which a command line parses an option. `EngineOptions` checks the rest."""
+    value_type = option.value_type
+    if value_type is TokenCount or value_type is JsonObject or get_origin(value_type) is Literal:
+        return str
+    if value_type is PositiveInts:
+        return list[int]
+    if value_type is Hosts or value_type is NamedPaths:
+        return list[str]
+    return get_args(value_type)[0] if get_origin(value_type) is Annotated else value_type
 
 
 _OPTIONS = {option.name: option for option in list_options(EngineOptions)}

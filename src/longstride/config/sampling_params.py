@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from enum import Enum, auto
 from numbers import Integral
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, InstanceOf
 
 from longstride.config.limits import MAX_PRIORITY, MAX_TOP_LOGPROBS
+from longstride.config.structured_outputs import StructuredOutputsParams
 from longstride.config.validation import FieldValidator, Rule
 from longstride.errors import RequestError
 
@@ -101,13 +103,25 @@ _BAD_WORDS = Rule(
 )
 _JSON_SCHEMA = Rule("a JSON schema, as a dict", validate_as=InstanceOf[Mapping[str, Any]], shows_value=False)
 _TRUTH_VALUE = Rule("true or false", validate_as=object)
+_STRUCTURED_OUTPUTS = Rule(
+    "a StructuredOutputsParams", validate_as=InstanceOf[StructuredOutputsParams], shows_value=False
+)
 
 
-@dataclass(frozen=True, kw_only=True)
+class RequestOutputKind(Enum):
+    """What each result of a stream holds."""
+
+    CUMULATIVE = auto()  # the output so far, which is the default
+    DELTA = auto()  # what the output has gained
+    FINAL_ONLY = auto()  # the whole output, in the only result
+
+
+@dataclass(kw_only=True, slots=True, unsafe_hash=True)
 class SamplingParams:
     """Holds the sampling parameters, limits and constraints of one request. Values are kept as they are given.
 
     A sampling field left at None takes the value in the model's generation_config.json, and failing that is off.
+    The library's users may assign to theirs, so it checks and copies them for each call. Nothing else changes one.
     """
 
     # The number of completions of the prompt.
@@ -173,6 +187,10 @@ class SamplingParams:
     # Report the experts that each token was routed to.
     return_routed_experts: bool = False
 
+    # Only the Python library reads these two.
+    structured_outputs: Annotated[StructuredOutputsParams, _STRUCTURED_OUTPUTS] | None = None
+    output_kind: Annotated[RequestOutputKind, Rule("a RequestOutputKind")] | None = None
+
     def __post_init__(self) -> None:
         # Every request builds one of these, so only the few fields that it sets go through pydantic.
         for name, default in _DEFAULTS.items():
@@ -206,7 +224,12 @@ class SamplingParams:
         return (int(self.seed) + index * _SEED_STRIDE) % 2**64
 
     def _check_single_constraint(self) -> None:
-        constraints = {"a JSON schema": self.json_schema, "a regex": self.regex, "a grammar": self.grammar}
+        constraints = {
+            "a JSON schema": self.json_schema,
+            "a regex": self.regex,
+            "a grammar": self.grammar,
+            "structured_outputs": self.structured_outputs,
+        }
         given = [kind for kind, value in constraints.items() if value is not None]
         if len(given) > 1:
             raise RequestError(f"an output cannot be constrained by both {given[0]} and {given[1]}; give one")

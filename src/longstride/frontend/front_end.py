@@ -19,7 +19,7 @@ from longstride.frontend.lora.registry import AdapterRegistry
 from longstride.frontend.output_processor import OutputProcessor
 from longstride.frontend.output_state import OutputDelta, OutputState, take_deltas
 from longstride.frontend.parsers.output_format import OutputFormat
-from longstride.frontend.pooling.tasks import PoolingTasks
+from longstride.frontend.pooling.tasks import PoolingTasks, check_runner
 from longstride.frontend.request_builder import RequestBuilder
 from longstride.frontend.signals import deferred_signals
 from longstride.frontend.tokenization.tokenizer import Tokenizer
@@ -52,6 +52,7 @@ class FrontEnd:
         self.options = options
 
         task = read_task(self.source)
+        check_runner(options.runner, task)
         self.tokenizer = Tokenizer(self.source)
         self.template = ChatTemplate(self.source, self.tokenizer.named_tokens, chat_template)
         output_format = OutputFormat.choose(self.template.text or "", options)

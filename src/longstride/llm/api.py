@@ -25,15 +25,14 @@ from longstride.llm.arguments import (
     as_one_prompt,
     as_prompts,
     as_update,
-    params_for_each_prompt,
     split_rollouts,
-    with_priorities,
 )
 from longstride.llm.loaded_model import LoadedModel
 from longstride.llm.lora import LoRARequest, LoraRequests
-from longstride.llm.pooling import EmbeddingOutput, PoolingResult, ScoringOutput, as_embedding_inputs, as_pairs
+from longstride.llm.pooling import EmbeddingOutput, PoolingParams, PoolingResult, ScoringOutput, read_dimensions
 from longstride.llm.progress import progress_bar
-from longstride.llm.results import Result, ResultBuilder
+from longstride.llm.results import RequestOutput, ResultBuilder
+from longstride.llm.sampling import params_for_each_prompt, with_priorities
 
 _ENDED_BY_SIGNAL = "a signal handler ended this call by using or closing its LLM"
 
@@ -63,7 +62,7 @@ class LLM(LoadedModel):
         use_tqdm: bool = True,
         lora_request: LoraRequests = None,
         priority: Sequence[int] | None = None,
-    ) -> list[Result]:
+    ) -> list[RequestOutput]:
         """Completes a text, a list of token ids, a dict with images, or a batch of these. Each prompt gets a result."""
         batch = as_prompts(prompts)
         all_params = params_for_each_prompt(sampling_params, len(batch))
@@ -82,7 +81,7 @@ class LLM(LoadedModel):
         continue_final_message: bool = False,
         use_tqdm: bool = True,
         lora_request: LoraRequests = None,
-    ) -> list[Result]:
+    ) -> list[RequestOutput]:
         """Writes the next message of a conversation, or of several as one batch. Each conversation gets a result."""
         offered_tools = read_tools(tools or (), tool_choice)
         conversations = as_conversations(messages)
@@ -96,7 +95,7 @@ class LLM(LoadedModel):
         sampling_params: SamplingParams | None = None,
         *,
         lora_request: LoRARequest | None = None,
-    ) -> Iterator[Result]:
+    ) -> Iterator[RequestOutput]:
         """Yields one prompt's result so far after each step. Any other call that uses the engine ends the stream."""
         return self._run_stream(self._prepare_stream(as_one_prompt(prompt), sampling_params, lora_request))
 
@@ -109,7 +108,7 @@ class LLM(LoadedModel):
         tool_choice: str | Mapping[str, Any] = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
         lora_request: LoRARequest | None = None,
-    ) -> Iterator[Result]:
+    ) -> Iterator[RequestOutput]:
         """Does what `stream` does, for the next message of one conversation."""
         chat = Chat(messages, chat_template_kwargs, read_tools(tools or (), tool_choice))
         return self._run_stream(self._prepare_stream(chat, sampling_params, lora_request))
@@ -122,7 +121,7 @@ class LLM(LoadedModel):
         *,
         use_tqdm: bool = True,
         lora_request: LoraRequests = None,
-    ) -> list[Result]:
+    ) -> list[RequestOutput]:
         """Returns each rollout's tokens after its prompt as an output, with the logprobs that sampling them gives."""
         prompts, all_params = split_rollouts(rollouts, prompt_lengths, sampling_params)
         return self._run(prompts, all_params, lora_request, show_progress=bool(use_tqdm))
@@ -132,23 +131,20 @@ class LLM(LoadedModel):
         prompts: Prompt | PromptDict | Sequence[Prompt | PromptDict],
         *,
         dimensions: int | None = None,
+        pooling_params: PoolingParams | None = None,
         prompt_name: str | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
         lora_request: LoraRequests = None,
     ) -> list[PoolingResult[EmbeddingOutput]]:
         """Embeds a text, a list of token ids, or a batch of these, with an embedding model."""
-        embedder = self._front_end.pooling.require_embedder()
         params = EmbeddingParams(
-            dimensions=dimensions, prompt_name=prompt_name, truncate_prompt_tokens=truncate_prompt_tokens
+            dimensions=read_dimensions(dimensions, pooling_params),
+            prompt_name=prompt_name,
+            truncate_prompt_tokens=truncate_prompt_tokens,
         )
-        batch = [embedder.encode(each, params) for each in as_embedding_inputs(prompts)]
-
-        results = []
-        for delta in self._run_prefills(batch, SamplingParams(), lora_request, show_progress=bool(use_tqdm)):
-            embedding = embedder.embedding(delta.state, params).tolist()
-            results.append(PoolingResult.of(delta.state, EmbeddingOutput(embedding)))
-        return results
+        call = self._prepare_embeddings(prompts, params, lora_request)
+        return call.results(self._run_prefills(call.states, show_progress=bool(use_tqdm)))
 
     def score(
         self,
@@ -160,10 +156,8 @@ class LLM(LoadedModel):
         lora_request: LoraRequests = None,
     ) -> list[PoolingResult[ScoringOutput]]:
         """Scores each document with a reranker, against one query or against its own."""
-        reranker = self._front_end.pooling.require_reranker()
-        batch = [reranker.encode(pair.query, pair.document, instruction) for pair in as_pairs(queries, documents)]
-        deltas = self._run_prefills(batch, reranker.params, lora_request, show_progress=bool(use_tqdm))
-        return [PoolingResult.of(delta.state, ScoringOutput(reranker.score(delta))) for delta in deltas]
+        call = self._prepare_scores(queries, documents, instruction, lora_request)
+        return call.results(self._run_prefills(call.states, show_progress=bool(use_tqdm)))
 
     def update_weights(self, weights: Weights) -> None:
         """Replaces every weight in place, from a folder or a state dict. If it raises, the old ones stay."""
@@ -220,7 +214,7 @@ class LLM(LoadedModel):
         lora_request: LoraRequests,
         *,
         show_progress: bool,
-    ) -> list[Result]:
+    ) -> list[RequestOutput]:
         builder_of: dict[OutputState, ResultBuilder] = {}
 
         def keep(delta: OutputDelta) -> None:
@@ -239,11 +233,8 @@ class LLM(LoadedModel):
             raise LongstrideError(_ENDED_BY_SIGNAL)
         return [builder.take_result() for builder in builders]
 
-    def _run_prefills(
-        self, prompts: Sequence[list[int]], params: SamplingParams, lora_request: LoraRequests, *, show_progress: bool
-    ) -> list[OutputDelta]:
-        """Returns each prompt's only delta, in order."""
-        states: list[OutputState] = []
+    def _run_prefills(self, states: list[OutputState], *, show_progress: bool) -> dict[OutputState, OutputDelta]:
+        """Returns each request's only delta."""
         deltas: dict[OutputState, OutputDelta] = {}
 
         def keep(delta: OutputDelta) -> None:
@@ -252,31 +243,27 @@ class LLM(LoadedModel):
 
         with self._engine_to_itself():
             self._check_awake()
-            adapters = self._adapters.for_each_prompt(lora_request, len(prompts))
-            for prompt, adapter in zip(prompts, adapters, strict=True):
-                states += self._front_end.inputs.with_adapter(adapter).prepare_prefills([prompt], params)
             with progress_bar(len(states), is_wanted=show_progress) as advance:
                 self._front_end.run(states, keep)
 
         if len(deltas) < len(states):
             raise LongstrideError(_ENDED_BY_SIGNAL)
-        return [deltas[state] for state in states]
+        return deltas
 
-    def _run_stream(self, builder: ResultBuilder) -> Iterator[Result]:
+    def _run_stream(self, builder: ResultBuilder) -> Iterator[RequestOutput]:
         """It holds the lock only during a step, so a stream that is left unfinished blocks nobody."""
         outputs = self._front_end.outputs
         try:
             with self._engine_to_itself(), deferred_signals():
                 self._check_awake()
                 self._stream = builder
-                for state in builder.choices:
-                    outputs.submit(state, first_of_group=builder.choices[0])
+                self._submit(builder.choices)
 
             while not builder.is_finished:
                 deltas = self._step_stream(builder)
                 for delta in deltas:
                     builder.add(delta)
-                if deltas:
+                if deltas and builder.has_result:
                     yield builder.take_result()
         finally:
             with self._lock:

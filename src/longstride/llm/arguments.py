@@ -11,6 +11,7 @@ from longstride.engine.protocol import UpdateWeights
 from longstride.errors import RequestError
 from longstride.frontend.images.prompt import ImagePrompt
 from longstride.frontend.input_processor import AnyPrompt, Prompt
+from longstride.llm.sampling import params_for_each_prompt
 
 Conversation = Sequence[Mapping[str, Any]]
 PromptDict = Mapping[str, Any]  # as in vLLM: `prompt` or `prompt_token_ids`, and perhaps `multi_modal_data`
@@ -63,25 +64,6 @@ def as_conversations(messages: Any) -> Sequence[Any]:
     if has_items and isinstance(messages[0], list | tuple):
         return list(messages)
     return [messages]
-
-
-def params_for_each_prompt(params: object, num_prompts: int) -> Sequence[SamplingParams]:
-    if params is None:
-        params = SamplingParams()
-    if isinstance(params, SamplingParams):
-        return [params] * num_prompts
-
-    if isinstance(params, Sequence) and len(params) == num_prompts:
-        are_all_params = all(isinstance(each, SamplingParams) for each in params)
-        if are_all_params:
-            return params
-    raise RequestError(f"sampling_params must be one SamplingParams, or a list of {num_prompts}: one for each prompt")
-
-
-def with_priorities(all_params: Sequence[SamplingParams], priorities: object) -> list[SamplingParams]:
-    if not isinstance(priorities, Sequence) or len(priorities) != len(all_params):
-        raise RequestError(f"priority must be a list of {len(all_params)} integers: one for each prompt")
-    return [replace(params, priority=priority) for params, priority in zip(all_params, priorities, strict=True)]
 
 
 def as_one_prompt(prompt: object) -> AnyPrompt:

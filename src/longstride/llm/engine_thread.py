@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from longstride.frontend.front_end import FrontEnd
 from longstride.frontend.output_state import OutputDelta, OutputState, take_deltas
@@ -36,14 +36,14 @@ class EngineThread:
         loop = asyncio.get_running_loop()
         await self.call(lambda: self._send(loop, self._outputs.abort_with_outputs(states)))
 
-    async def stop(self, last_action: Callable[[], object], error: Exception) -> None:
+    def stop(self, last_action: Callable[[], object], error: Exception) -> Future[object]:
         """Fails the open streams with `error`. No action may be queued afterwards."""
         if self._stepper:
             self._stepper.cancel()
         self._fail_streams(error)
         last = self._executor.submit(last_action)
         self._executor.shutdown(wait=False)
-        await asyncio.shield(asyncio.wrap_future(last))
+        return last
 
     async def _step_while_busy(self) -> None:
         loop = asyncio.get_running_loop()

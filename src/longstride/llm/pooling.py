@@ -1,6 +1,6 @@
 """What `LLM.embed` and `LLM.score` take and return. The results' attributes have vLLM's names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Self, TypeVar
 
@@ -8,10 +8,17 @@ from longstride.errors import RequestError
 from longstride.frontend.chat.request import Chat, ChatPrompt
 from longstride.frontend.images.prompt import ImagePrompt
 from longstride.frontend.input_processor import Prompt
-from longstride.frontend.output_state import OutputState
+from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.llm.arguments import as_prompts
 
 _Output = TypeVar("_Output")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingParams:
+    """vLLM's way to give `embed` its `dimensions`."""
+
+    dimensions: int | None = None
 
 
 @dataclass(frozen=True)
@@ -38,9 +45,28 @@ class PoolingResult(Generic[_Output]):
         return cls(str(state.request.request_id), list(state.prompt_token_ids), outputs, state.num_cached_tokens)
 
 
+@dataclass(frozen=True)
+class PoolingCall(Generic[_Output]):
+    """The requests of one call, each of which ends with its prefill and has one delta."""
+
+    states: list[OutputState]
+    read_output: Callable[[OutputDelta], _Output]
+
+    def results(self, deltas: Mapping[OutputState, OutputDelta]) -> list[PoolingResult[_Output]]:
+        return [PoolingResult.of(state, self.read_output(deltas[state])) for state in self.states]
+
+
 class Pair(NamedTuple):
     query: str
     document: str
+
+
+def read_dimensions(dimensions: int | None, pooling_params: object) -> int | None:
+    if pooling_params is None:
+        return dimensions
+    if not isinstance(pooling_params, PoolingParams) or dimensions is not None:
+        raise RequestError("pooling_params must be one PoolingParams, which takes the place of dimensions")
+    return pooling_params.dimensions
 
 
 def as_embedding_inputs(prompts: object) -> list[Prompt]:

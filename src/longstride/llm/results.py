@@ -1,4 +1,4 @@
-"""What `LLM` returns. The attributes have the names of vLLM's `RequestOutput` and `CompletionOutput`."""
+"""What `LLM` returns. The classes and their attributes have vLLM's names."""
 
 import logging
 from dataclasses import dataclass, field, replace
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from longstride.config.sampling_params import RequestOutputKind
 from longstride.engine.protocol import EngineInfo, TokenLogprobs
 from longstride.frontend.output_state import OutputDelta, OutputState
 from longstride.frontend.parsers.parts import Part, ToolCall, merge_parts, tool_calls
@@ -42,7 +43,7 @@ class PositionLogprobs(dict[int, Logprob]):
 
 
 @dataclass(frozen=True)
-class Output:
+class CompletionOutput:
     """One completion of a prompt."""
 
     index: int
@@ -65,14 +66,14 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Result:
+class RequestOutput:
     """A prompt and its `n` completions."""
 
     request_id: str = field(compare=False)
     prompt: str | None = field(compare=False)  # None if it was given as token ids
     prompt_token_ids: list[int]
     prompt_logprobs: list[PositionLogprobs | None] | None  # for each prompt token; the first has None
-    outputs: list[Output]
+    outputs: list[CompletionOutput]
     cached_tokens: int = field(compare=False)  # of the prompt; they change nothing in the outputs
     finished: bool = True
 
@@ -86,6 +87,7 @@ class ResultBuilder:
 
     def __init__(self, prompt: str | None, choices: list[OutputState], tokenizer: Tokenizer, info: EngineInfo) -> None:
         self.choices = choices
+        self._kind = choices[0].params.output_kind
         self._prompt = prompt
         self._tokenizer = tokenizer
         self._routed_experts_shape = info.routed_experts_shape
@@ -97,6 +99,11 @@ class ResultBuilder:
     @property
     def is_finished(self) -> bool:
         return all(output.finish_reason for output in self._outputs.values())
+
+    @property
+    def has_result(self) -> bool:
+        """Whether a stream yields a result for the deltas that have just been added."""
+        return self._kind is not RequestOutputKind.FINAL_ONLY or self.is_finished
 
     def add(self, delta: OutputDelta) -> None:
         state = delta.state
@@ -118,12 +125,12 @@ class ResultBuilder:
             entries = (_position_logprobs(entry, self._tokenizer) for entry in first.prompt_logprobs)
             self._prompt_logprobs = [None, *entries] if delta.token_ids else None
 
-    def take_result(self) -> Result:
+    def take_result(self) -> RequestOutput:
         """Returns all that has been added. The next result's `new_text` starts here."""
         outputs = list(self._outputs.values())
-        self._outputs = {state: replace(output, new_text="") for state, output in self._outputs.items()}
+        self._outputs = {state: self._carry_over(output) for state, output in self._outputs.items()}
         first = self.choices[0]
-        return Result(
+        return RequestOutput(
             request_id=str(first.request.request_id),
             prompt=self._prompt,
             prompt_token_ids=self._prompt_token_ids,
@@ -133,7 +140,12 @@ class ResultBuilder:
             finished=self.is_finished,
         )
 
-    def _finish(self, output: Output, last_delta: OutputDelta) -> Output:
+    def _carry_over(self, output: CompletionOutput) -> CompletionOutput:
+        if self._kind is RequestOutputKind.DELTA:
+            return replace(output, text="", new_text="", reasoning="", token_ids=[], logprobs=None, tool_calls=[])
+        return replace(output, new_text="")
+
+    def _finish(self, output: CompletionOutput, last_delta: OutputDelta) -> CompletionOutput:
         state = last_delta.state
         error = None
         if last_delta.finish_reason == "error":
@@ -154,8 +166,8 @@ class ResultBuilder:
         )
 
 
-def _empty_output(index: int) -> Output:
-    return Output(
+def _empty_output(index: int) -> CompletionOutput:
+    return CompletionOutput(
         index=index,
         text="",
         token_ids=[],

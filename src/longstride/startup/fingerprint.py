@@ -40,6 +40,7 @@ _IRRELEVANT_OPTIONS = {
     "cudagraph_capture_sizes",
     "disable_custom_all_reduce",
     "enforce_eager",
+    "runner",
     "threads",
     "watchdog_timeout",
     "speculative_verify",

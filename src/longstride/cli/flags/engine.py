@@ -10,11 +10,9 @@ from typer import Argument, Option
 from longstride.cli.flags.groups import FlagGroup
 from longstride.cli.model_command import JSON_METAVAR
 from longstride.config.error_collector import ErrorCollector
-from longstride.config.fields import JsonObject, OptionInfo, PositiveInts, TokenCount, list_options
-from longstride.config.images import Hosts
+from longstride.config.fields import JsonObject, OptionInfo, TokenCount, list_options
 from longstride.config.json_options import parse_json_object
-from longstride.config.lora import NamedPaths
-from longstride.config.options import TOPICS, EngineOptions
+from longstride.config.options import TOPICS, EngineOptions, flag_type
 
 Model = Annotated[
     str,
@@ -49,29 +47,19 @@ def _declare_flags() -> list[Parameter]:
 
 
 def _declare_flag(option: OptionInfo, topic: str) -> Parameter:
-    """Typer parses only plain types. Choices, ranges and JSON are left to `EngineOptions`, as they are for `LLM`."""
     value_type = option.value_type
     help_text = option.help
     metavar = None
 
     if value_type is TokenCount:
-        value_type = str
         metavar = "TOKENS"
     elif value_type is JsonObject:
-        value_type = str
         metavar = JSON_METAVAR
-    elif value_type is PositiveInts:
-        value_type = list[int]
-    elif value_type is Hosts or value_type is NamedPaths:
-        value_type = list[str]
     elif get_origin(value_type) is Literal:
         help_text += f" One of {', '.join(get_args(value_type))}."
-        value_type = str
-    elif get_origin(value_type) is Annotated:
-        value_type = get_args(value_type)[0]
 
     declaration = Option(*option.flags, help=help_text, metavar=metavar, rich_help_panel=topic)
-    annotation = Annotated[value_type, declaration]  # type: ignore[valid-type]
+    annotation = Annotated[flag_type(option), declaration]  # type: ignore[valid-type]
     return Parameter(option.name, Parameter.KEYWORD_ONLY, default=option.default, annotation=annotation)
 
 

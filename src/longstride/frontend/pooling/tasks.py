@@ -2,11 +2,19 @@
 
 from longstride.checkpoint.sentence_transformers import EmbeddingSpec, RerankerSpec, TaskSpec
 from longstride.engine.protocol import EngineInfo
-from longstride.errors import RequestError
+from longstride.errors import LongstrideError, RequestError
 from longstride.frontend.chat.template import ChatTemplate
 from longstride.frontend.pooling.embedder import Embedder
 from longstride.frontend.pooling.reranker import Reranker
 from longstride.frontend.tokenization.tokenizer import Tokenizer
+
+
+def check_runner(runner: str, spec: TaskSpec | None) -> None:
+    """Raises if the model does not do what --runner asks for."""
+    if runner == "pooling" and spec is None:
+        raise LongstrideError("--runner pooling needs a model whose modules.json has a Pooling or LogitScore module")
+    if runner == "generate" and isinstance(spec, EmbeddingSpec):
+        raise LongstrideError("--runner generate does not suit this model, whose modules.json says that it embeds")
 
 
 class PoolingTasks:

@@ -11,7 +11,8 @@ from longstride.server.common.encoding import Json
 from longstride.server.common.request_model import JsonList, aliased
 from longstride.server.common.structured_outputs import StructuredOutputRequest
 
-_PARAM_NAMES = [field.name for field in dataclasses.fields(SamplingParams)]
+_LIBRARY_PARAMS = ("structured_outputs", "output_kind")
+_PARAM_NAMES = [field.name for field in dataclasses.fields(SamplingParams) if field.name not in _LIBRARY_PARAMS]
 _UNSET_IF_MINUS_ONE = ("max_tokens", "thinking_budget", "seed")
 _UNSET_IF_EMPTY = ("grammar", "bad_words", "allowed_token_ids")
 

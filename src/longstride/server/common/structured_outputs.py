@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 
 from longstride.config.sampling_params import MAX_REGEX_CHARACTERS
+from longstride.config.structured_outputs import choice_regex
 from longstride.errors import RequestError
 from longstride.frontend.schemas.inspection import LENIENT, Schema
 from longstride.frontend.schemas.json_values import parse_json
 from longstride.server.common.encoding import Json
 from longstride.server.common.request_model import JsonList, RequestModel, aliased
-
-_REGEX_METACHARACTERS = r"\.+*?()|[]{}^$"
-_REGEX_ESCAPES = {ord(character): f"\\{character}" for character in _REGEX_METACHARACTERS}
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class StructuredOutputRequest(RequestModel):
         num_characters = sum(len(choice) + 1 for choice in self.choice)
         if self.regex is not None or not self.choice or num_characters > MAX_REGEX_CHARACTERS:
             raise RequestError(f"choice must list strings, of at most {MAX_REGEX_CHARACTERS} characters, and no regex")
-        return "|".join(choice.translate(_REGEX_ESCAPES) for choice in self.choice)
+        return choice_regex(self.choice)
 
     def _resolve_json_schema(self) -> Schema | None:
         """Returns one schema that meets every demand for JSON in the request."""
