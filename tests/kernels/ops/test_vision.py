@@ -57,3 +57,17 @@ def test_each_block_of_patches_attends_to_the_whole_image(backend, dtype, tolera
     q, k, v = torch.cat([pairs.real, pairs.imag], dim=-1)
     expected = (q @ k.mT / head_dim**0.5).softmax(-1) @ v
     assert_close(out, expected.transpose(0, 1).flatten(1), tolerance)
+
+
+@pytest.mark.parametrize("activation", [None, "gelu_pytorch_tanh"])
+def test_a_linear_layer_applies_its_bias_and_then_its_activation(backend, dtype, tolerance, activation):
+    kernels = shared_kernels(backend, dtype)
+    x = torch.randn(37, 144).to(dtype)
+    weight = (torch.randn(80, 144) / 12).to(dtype)
+    bias = torch.randn(80).to(dtype).float()
+    out = kernels.new_vision_gemm(weight.to(kernels.device), bias.to(kernels.device))(x.to(kernels.device), activation)
+
+    expected = x.double() @ weight.double().T + bias
+    if activation:
+        expected *= torch.sigmoid((8 / torch.pi) ** 0.5 * (expected + 0.044715 * expected**3))
+    assert_close(out, expected, tolerance)
