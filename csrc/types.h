@@ -262,6 +262,11 @@ struct HostTable {
   const std::uint8_t* scales;  // may be null
   Size num_rows, rows_per_shard, width;
   Format format;
+
+  // Unless `levels` is null, the rows are blocks of a `BlockEncoding`, and `format` means nothing.
+  const float* levels;
+  Size code_bits;
+  bool has_minimum;
 };
 
 }  // namespace longstride

@@ -176,7 +176,8 @@ void bind_structs(nb::module_& module) {
        FIELD(sinkhorn_iterations));
   BIND(NgramHash, FIELD(token_map), FIELD(primes), FIELD(offsets), FIELD(multipliers), FIELD(vocab_size), FIELD(pad_id),
        FIELD(max_ngram_size), FIELD(stops_at_pad));
-  BIND(HostTable, FIELD(shards), FIELD(scales), FIELD(num_rows), FIELD(rows_per_shard), FIELD(width), FIELD(format));
+  BIND(HostTable, FIELD(shards), FIELD(scales), FIELD(num_rows), FIELD(rows_per_shard), FIELD(width), FIELD(format),
+       FIELD(levels), FIELD(code_bits), FIELD(has_minimum));
 #undef BIND
 #undef FIELD
 }

@@ -14,6 +14,7 @@ from longstride.config.sampling_params import SamplingParams
 from longstride.errors import LongstrideError
 from longstride.training.target import FrozenTarget
 from tests.backends import ISAS, TRITON, TRITON_ON_GPU
+from tests.checkpoint.helpers import edit_tensors
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import completions, generate, logprob_errors, new_engine, random_prompt, without_ids
 from tests.models.test_against_transformers import FLOAT32_TOLERANCE, WITH_LOGPROBS
@@ -32,7 +33,7 @@ cpu = pytest.mark.parametrize("backend", ISAS[:1])
 def add_qwen4_mtp(folder):
     """Adds an MTP layer that is a copy of the model's last layer and output mixer, and returns its tensors."""
     stored = load_file(folder / "model.safetensors")
-    hidden_size = stored["lm_head.weight"].shape[1]
+    hidden_size = stored["model.embed_tokens.weight"].shape[1]
     tensors = random_tensors(
         {
             "mtp.pre_fc_norm_embedding.weight": (hidden_size,),
@@ -45,6 +46,15 @@ def add_qwen4_mtp(folder):
         tensors |= {copy + name: tensor for name, tensor in with_prefix(stored, source).items()}
     add_tensors(folder, tensors)
     return tensors
+
+
+def store_table_in_fp8(folder, float_folder, scale=0.02):
+    """Quantizes a checkpoint's n-gram table, and writes what it then stands for to a copy of the checkpoint."""
+    with edit_tensors(folder) as stored, edit_tensors(float_folder) as floats:
+        for name in [name for name in stored if name.startswith(TABLE)]:
+            stored[name] = (stored[name] / scale).to(torch.float8_e4m3fn)
+            floats[name] = stored[name].float() * scale
+        stored[f"{TABLE}.weight_scale"] = torch.tensor([scale])
 
 
 @pytest.fixture(scope="module")
@@ -106,19 +116,21 @@ def test_flash_nexts_own_head_sizes_and_budget_match_if_the_earliest_block_wins_
 
 
 @cpu
-def test_an_fp8_table_has_one_scale(folder, backend):
-    model = write_checkpoint(folder, "qwen4_exp")
-    scale = 0.02
-    tensors = load_file(folder / "model.safetensors")
-    for name in with_prefix(tensors, TABLE):
-        tensors[TABLE + name] = (tensors[TABLE + name] / scale).to(torch.float8_e4m3fn)
-    save_file(tensors | {f"{TABLE}.weight_scale": torch.tensor([scale])}, folder / "model.safetensors")
-    table = model.get_submodule(TABLE).weight
-    table.data = (table.data / scale).to(torch.float8_e4m3fn).float() * scale
+def test_an_fp8_table_has_one_scale(folder, tmp_path, backend):
+    float_folder = shutil.copytree(folder, tmp_path / "floats")
+    store_table_in_fp8(folder, float_folder)
+    model = modeling.Qwen4ExpForCausalLM.from_pretrained(float_folder)
 
     [run] = generate(new_engine(folder, backend), [(random_prompt(30), WITH_LOGPROBS)])
 
     assert logprob_errors(model, *run).max() < FLOAT32_TOLERANCE
+
+
+def test_a_table_of_4_bits_is_refused(folder):
+    with edit_tensors(folder) as tensors:
+        tensors[f"{TABLE}.shard_0.weight"] = torch.zeros(96, 8, dtype=torch.uint8)
+    with pytest.raises(LongstrideError, match="use a checkpoint whose table is of floats or FP8"):
+        new_engine(folder, "reference")
 
 
 def mtp_logits(model, tensors, tokens, draft_ids):

@@ -22,19 +22,20 @@ def logprob_differences(engine, other_engine):
 def test_every_stored_format_is_sharded_exactly(tmp_path, name):
     case = QUANTIZED_MODELS[name]
     overrides = case.overrides | {"head_dim": 32, "intermediate_size": 128}
-    if case.family.startswith("qwen3_5"):
+    if case.family.startswith(("qwen3_5", "qwen4")):
         overrides |= SHARDABLE_GDN | {"linear_value_head_dim": 32}
-    if "_moe" in case.family:
+    if case.family.endswith(("_moe", "_moe_multimodal", "_exp")):
         overrides["moe_intermediate_size"] = 128
     folder = tmp_path / "model"
     write_checkpoint(folder, case.family, **overrides)
     quantize_folder(folder, case.writer.config, matching(case.pattern, case.writer))
 
     single_rank = new_engine(folder, "reference", dtype="float32")
-    with threaded_engine(folder, "reference", tp=2, dcp=2, dtype="float32") as engine:
+    is_qwen4 = case.family.startswith("qwen4")  # it has no DCP, and every rank holds its gated residuals
+    with threaded_engine(folder, "reference", tp=2, dcp=1 if is_qwen4 else 2, dtype="float32") as engine:
         assert logprob_differences(engine, single_rank).max() < 2e-4
         is_padded = "gptq" in name  # with activation ordering, a rank has some inputs of every group
-        assert engine.weight_bytes < (0.7 if is_padded else 0.62) * single_rank.weight_bytes
+        assert is_qwen4 or engine.weight_bytes < (0.7 if is_padded else 0.62) * single_rank.weight_bytes
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])

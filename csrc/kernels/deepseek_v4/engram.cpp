@@ -18,40 +18,80 @@ void request_pages(const void* data, Size num_bytes) {
   madvise(reinterpret_cast<void*>(address - offset_in_page), offset_in_page + num_bytes, MADV_WILLNEED);
 }
 
-// Does some of the lookups. It asks for all their pages before it reads any.
+// Widens a row of floats, and applies its scales if the table has any.
 template <class Dtype>
-void look_up_rows(Worker& worker, const HostTable& table, const std::int32_t* indices, Range lookups,
-                  const Tensor& out) {
+struct FloatRows {
   using Storage = typename Dtype::Storage;
-  const Size width = table.width;
-  const Size num_groups = width / GROUP_SIZE;
-  const auto values_of = [&](Size row) {
-    return reinterpret_cast<const Storage*>(table.shards[row / table.rows_per_shard]) +
-           row % table.rows_per_shard * width;
-  };
 
-  for (Size i = lookups.begin; i < lookups.end; ++i) {
-    const Size row = indices[i];
-    if (row < 0 || row >= table.num_rows) return worker.fail("an index is outside its table");
-    request_pages(values_of(row), width * sizeof(Storage));
-    if (table.scales) request_pages(table.scales + row * num_groups, num_groups);
-  }
+  const HostTable& table;
 
-  for (Size i = lookups.begin; i < lookups.end; ++i) {
-    const Size row = indices[i];
-    const Storage* values = values_of(row);
-    fill_row(at(out, i / out.num_heads, i % out.num_heads), width, [&](Size column, Size remaining) {
-      const Storage* from = values + column;
+  Size row_bytes() const { return table.width * sizeof(Storage); }
+
+  void decode(const std::uint8_t* stored, const std::uint8_t* scales, float* out) const {
+    fill_row(out, table.width, [&](Size column, Size remaining) {
+      const Storage* from = reinterpret_cast<const Storage*>(stored) + column;
       Storage padded[LANES] = {};
       if (remaining < LANES) {
         __builtin_memcpy(padded, from, remaining * sizeof(Storage));
         from = padded;
       }
       const VecF widened = Dtype::widen(from) * WIDEN_SCALE<Dtype>;
-      if (!table.scales) return widened;
-      const std::int32_t exponent = table.scales[row * num_groups + column / GROUP_SIZE];
+      if (!scales) return widened;
+      const std::int32_t exponent = scales[column / GROUP_SIZE];
       return widened * VecF(splat(exponent << 23));
     });
+  }
+};
+
+// Decodes a row of GGUF's blocks, which `BlockEncoding` in kernels/ops/hyper_connections.py describes.
+struct BlockRows {
+  static constexpr Size HALF_BLOCK = GROUP_SIZE / 2;
+
+  const HostTable& table;
+
+  Size header_bytes() const { return table.has_minimum ? 4 : 2; }
+  Size block_bytes() const { return header_bytes() + GROUP_SIZE * table.code_bits / 8; }
+  Size row_bytes() const { return table.width / GROUP_SIZE * block_bytes(); }
+
+  Size code(const std::uint8_t* block, Size index) const {
+    const std::uint8_t* codes = block + header_bytes();
+    if (table.code_bits == 8) return codes[index];
+
+    const std::uint8_t* nibbles = block + block_bytes() - HALF_BLOCK;
+    const Size low_bits = nibbles[index % HALF_BLOCK] >> (index / HALF_BLOCK * 4) & 15;
+    const Size high_bit = table.code_bits == 5 ? codes[index / 8] >> (index % 8) & 1 : 0;
+    return low_bits + 16 * high_bit;
+  }
+
+  void decode(const std::uint8_t* block, const std::uint8_t*, float* out) const {
+    for (Size first = 0; first < table.width; first += GROUP_SIZE, block += block_bytes()) {
+      Float16::Storage halves[LANES] = {};
+      __builtin_memcpy(halves, block, header_bytes());
+      const VecF header = Float16::widen(halves);
+      for (Size i = 0; i < GROUP_SIZE; ++i) out[first + i] = table.levels[code(block, i)] * header[0] + header[1];
+    }
+  }
+};
+
+// Does some of the lookups. It asks for all their pages before it reads any.
+void look_up_rows(Worker& worker, const auto& rows, const std::int32_t* indices, Range lookups, const Tensor& out) {
+  const HostTable& table = rows.table;
+  const Size num_groups = table.width / GROUP_SIZE;
+  const auto values_of = [&](Size row) {
+    const auto* shard = reinterpret_cast<const std::uint8_t*>(table.shards[row / table.rows_per_shard]);
+    return shard + row % table.rows_per_shard * rows.row_bytes();
+  };
+  const auto scales_of = [&](Size row) { return table.scales ? table.scales + row * num_groups : nullptr; };
+
+  for (Size i = lookups.begin; i < lookups.end; ++i) {
+    const Size row = indices[i];
+    if (row < 0 || row >= table.num_rows) return worker.fail("an index is outside its table");
+    request_pages(values_of(row), rows.row_bytes());
+    if (table.scales) request_pages(scales_of(row), num_groups);
+  }
+
+  for (Size i = lookups.begin; i < lookups.end; ++i) {
+    rows.decode(values_of(indices[i]), scales_of(indices[i]), at(out, i / out.num_heads, i % out.num_heads));
   }
 }
 
@@ -85,7 +125,11 @@ void hash_ngrams(Worker& worker, const NgramHash& ngram_hash, const Layout& layo
 void host_embedding(Worker& worker, const HostTable& table, const std::int32_t* indices, const RowCount& num_tokens,
                     const Tensor& out) {
   const Range lookups = worker.static_range(checked_count(worker, num_tokens) * out.num_heads);
-  const auto look_up = [&]<class Dtype>(Dtype) { look_up_rows<Dtype>(worker, table, indices, lookups, out); };
+  if (table.levels) return look_up_rows(worker, BlockRows{table}, indices, lookups, out);
+
+  const auto look_up = [&]<class Dtype>(Dtype) {
+    look_up_rows(worker, FloatRows<Dtype>{table}, indices, lookups, out);
+  };
   if (table.format == Format::FP8) return look_up(Float8{});
   dispatch_dtype(table.format, look_up);
 }

@@ -13,6 +13,7 @@ from longstride.checkpoint.quantization import Quantization
 from longstride.checkpoint.tensors import FLOAT_DTYPES, INDEX_DTYPES, Shape, TensorEntry, TensorIndex, split_rows
 from longstride.checkpoint.weights.pack_spec import PackSpec
 from longstride.checkpoint.weights.reader import MatrixReader
+from longstride.kernels.ops.hyper_connections import BlockEncoding
 from longstride.kernels.weights import WeightFormat
 from longstride.parallel.state import ShardRange, Size
 
@@ -150,6 +151,10 @@ class Checkpoint(ABC):
     def hash_table_size(self, num_rows: int) -> int:
         """Returns the number of rows over which to hash, for a table that the config gives `num_rows`."""
         return num_rows
+
+    def table_encoding(self, name: str) -> BlockEncoding | None:
+        """Says how a table is quantized, if it is stored in blocks. `map_table` then gives its bytes."""
+        return None
 
     def map_table(self, name: str, shape: Shape, num_used_rows: int, dtypes: Collection[str] = FLOAT_DTYPES) -> Tensor:
         """Maps a table that stays in its file and is never written, so it may be larger than memory.

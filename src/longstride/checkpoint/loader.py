@@ -269,14 +269,22 @@ class Loader:
     def sharded_host_table(self, name: str, num_rows: int, width: int) -> HostTable:
         """Maps a table that is stored whole, or as `shard_0` and so on. If it is FP8, the caller applies its scale."""
         checkpoint = self.checkpoint
+        encoding = checkpoint.table_encoding(f"{name}.weight")
+        if encoding:
+            row_bytes = math.ceil(width / _TABLE_GROUP_SIZE) * encoding.block_bytes
+            blocks = checkpoint.map_table(f"{name}.weight", (num_rows, row_bytes), num_rows, ("U8",))
+            return HostTable(blocks, encoding=encoding._replace(levels=encoding.levels.to(self.kernels.device)))
+
         dtypes: tuple[str, ...] = (*FLOAT_DTYPES, "F8_E4M3")
         first_shard = checkpoint.tensors.entries.get(f"{name}.shard_0.weight")
         if first_shard is None:
             return HostTable(checkpoint.map_table(f"{name}.weight", (num_rows, width), num_rows, dtypes))
 
         rows_per_shard = max(1, math.prod(first_shard.shape) // width)
-        if first_shard.dtype in dtypes:
-            dtypes = (first_shard.dtype,)
+        if first_shard.dtype not in dtypes:
+            advice = "use a checkpoint whose table is of floats or FP8"
+            raise checkpoint.tensors.error_for(f"{name}.shard_0.weight", "is quantized to integers or 4 bits", advice)
+        dtypes = (first_shard.dtype,)
         shards = []
         for index, start in enumerate(range(0, num_rows, rows_per_shard)):
             length = min(rows_per_shard, num_rows - start)

@@ -45,5 +45,9 @@ QUANTIZED_MODELS = {
     "granite-4-fp8": QuantizedModel("granitemoehybrid", {}, compressed_tensors("float-quantized", "FP8_DYNAMIC")),
     "nemotron-fp8": QuantizedModel("nemotron_h", {}, modelopt_fp8(), "_proj"),
     "nemotron-nvfp4": QuantizedModel("nemotron_h", {"moe_latent_size": 32}, modelopt_nvfp4(), "_proj"),
+    "flash-next-fp8-blocks": QuantizedModel("qwen4_exp", {}, fp8_blocks(32), ROUTED_EXPERTS),
+    "flash-next-gptq": QuantizedModel("qwen4_exp", {"indexer_n_heads": 23}, gptq(), PROJECTIONS + "|input_mix"),
+    "gemma4-nvfp4": QuantizedModel("gemma4_moe", {}, modelopt_nvfp4()),
+    "qwen2-awq": QuantizedModel("qwen2", {}, awq()),
     "mxfp4": QuantizedModel("qwen3_moe", {}, compressed_tensors("mxfp4-pack-quantized", "MXFP4A16")),
 }

@@ -8,7 +8,7 @@ import torch
 
 from longstride.parallel.state import ShardRange
 from tests.backends import TRITON, TRITON_ON_GPU
-from tests.checkpoint.helpers import assert_refused, edit_tensors, short_outputs
+from tests.checkpoint.helpers import assert_refused, edit_tensors, read_tensors, short_outputs
 from tests.checkpoint.quantization.cases import PROJECTIONS
 from tests.checkpoint.quantization.single_weights import IN_FEATURES, new_loader, store_weights, unpack
 from tests.checkpoint.quantization.test_models import (
@@ -17,9 +17,10 @@ from tests.checkpoint.quantization.test_models import (
     assert_matches_transformers,
     format_names,
 )
-from tests.checkpoint.quantization.writers import modelopt_fp8, modelopt_nvfp4, nvfp4, quantize_folder
+from tests.checkpoint.quantization.writers import fp8_blocks, modelopt_fp8, modelopt_nvfp4, nvfp4, quantize_folder
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import completions, generate, new_engine
+from tests.models.test_qwen4 import TABLE, add_qwen4_mtp, store_table_in_fp8
 from tests.speculation.drafters import replace_proposals
 
 WRITERS = {"compressed-tensors": nvfp4(), "modelopt": modelopt_nvfp4()}
@@ -89,6 +90,33 @@ def test_a_mixed_model_matches_transformers(tmp_path, family):
     folder = tmp_path / "model"
     float_folder = write_mixed_model(folder, family)
     assert_matches_transformers(folder, float_folder)
+
+
+@pytest.mark.parametrize("block_algorithm", ["FP8_PB_WO", "FP8_BLOCK_SCALES"])
+def test_nvidias_flash_next_has_nvfp4_experts_an_fp8_table_and_block_fp8_in_its_mtp_layer(tmp_path, block_algorithm):
+    folder = tmp_path / "model"
+    write_checkpoint(folder, "qwen4_exp")
+    add_qwen4_mtp(folder)
+    layers = {
+        "model.layers.0.mlp.experts": {"quant_algo": "NVFP4", "group_size": 16},
+        TABLE: {"quant_algo": "FP8"},
+        "mtp.layers.0.mlp.experts": {"quant_algo": block_algorithm, "group_size": 32},
+    }
+
+    def choose_writer(name):
+        if ".experts." in name:
+            return fp8_blocks(32) if name.startswith("mtp.") else modelopt_nvfp4()
+
+    config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    float_folder = quantize_folder(folder, config, choose_writer)
+    store_table_in_fp8(folder, float_folder)
+    assert_matches_transformers(folder, float_folder)
+
+    engine = new_engine(folder, "reference", speculative_algorithm="NEXTN", speculative_mix="none")
+    experts = engine.speculator.drafter.layer.mlp.sublayer.weights.down
+    stored = read_tensors(float_folder)["mtp.layers.0.mlp.experts.0.down_proj.weight"]
+    assert experts.format.value == "fp8"
+    assert_same_floats(engine.runner.kernels.unpack(experts)[: len(stored)], stored)
 
 
 @pytest.mark.parametrize("backend", ["cpu", TRITON_ON_GPU])

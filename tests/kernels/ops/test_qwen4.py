@@ -1,14 +1,17 @@
 """Qwen4's ops, and the options that it adds to Engram's, against plain formulas over whole sequences."""
 
+import gguf
 import pytest
 import torch
 import torch.nn.functional as F
 
+from longstride.checkpoint.formats.gguf.checkpoint import TABLE_LEVELS
 from longstride.kernels.layout import Row
-from longstride.kernels.ops.hyper_connections import HostTable, NgramHash
+from longstride.kernels.ops.hyper_connections import BlockEncoding, HostTable, NgramHash
 from longstride.kernels.ops.qwen4 import RecentTokens
 from longstride.kernels.weights import RMSNorm
 from tests.backends import ALL, shared_kernels
+from tests.checkpoint.formats.gguf.converter import quantize
 from tests.kernels.harness import (
     OpHarness,
     assert_near,
@@ -204,3 +207,18 @@ def test_a_table_may_lie_in_shards(backend, table_dtype):
     rows = kernels.host_embedding(table, indices.to(kernels.device), device_count(kernels, 6))
 
     assert torch.equal(rows.cpu(), values.float()[indices].flatten(1))
+
+
+@pytest.mark.parametrize("type_name", ["Q8_0", "Q5_0", "Q5_1", "Q4_0", "Q4_1", "IQ4_NL"])
+def test_a_table_of_gguf_blocks_is_decoded_as_the_gguf_package_does(backend, type_name):
+    kernels = shared_kernels(backend)
+    ggml_type = gguf.GGMLQuantizationType[type_name]
+    blocks = quantize(torch.randn(23, 96).numpy(), ggml_type)
+    levels = torch.tensor(TABLE_LEVELS[type_name], dtype=torch.float32, device=kernels.device)
+    table = HostTable(torch.from_numpy(blocks), encoding=BlockEncoding(levels, has_minimum=type_name.endswith("_1")))
+    indices = torch.randperm(24, dtype=torch.int32).view(6, 4) % 23
+
+    rows = kernels.host_embedding(table, indices.to(kernels.device), device_count(kernels, 5))
+
+    expected = torch.from_numpy(gguf.dequantize(blocks, ggml_type))[indices].flatten(1)
+    assert torch.equal(rows[:5].cpu(), expected[:5])

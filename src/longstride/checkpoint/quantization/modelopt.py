@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from longstride.checkpoint.quantization.fp8 import fp8_scheme
 from longstride.checkpoint.quantization.method import QuantMethod, read_choice
 from longstride.checkpoint.quantization.nvfp4 import NVFP4_GROUP_SIZE, nvfp4_scheme
-from longstride.checkpoint.quantization.scheme import PER_CHANNEL, PER_TENSOR, QuantScheme
+from longstride.checkpoint.quantization.scheme import PER_CHANNEL, PER_TENSOR, QuantScheme, Span
 from longstride.checkpoint.settings import Settings
 
 _LAYERS_KEY = "quantized_layers"  # with MIXED_PRECISION, the settings of each quantized module
 _FP8_SCALE_SPANS = {"fp8": PER_TENSOR, "fp8_per_channel_per_token": PER_CHANNEL}
+_BLOCK_FP8_ALGORITHMS = ("fp8_pb_wo", "fp8_block_scales")  # one checkpoint may use both names for the same layer
 _NVFP4_ALGORITHMS = ("nvfp4", "w4a16_nvfp4")
 _FP8_KV_SCHEMES = ("FP8", {"dynamic": False, "num_bits": 8, "type": "float"})
 
@@ -41,7 +42,11 @@ class ModelOpt(QuantMethod):
         return {module: layers.get_section(module) for module in layers.values}
 
     def read_schemes(self, config: Settings) -> list[QuantScheme]:
-        algorithm = str(read_choice(config, "quant_algo", *_FP8_SCALE_SPANS, *_NVFP4_ALGORITHMS))
+        algorithms = (*_FP8_SCALE_SPANS, *_BLOCK_FP8_ALGORITHMS, *_NVFP4_ALGORITHMS)
+        algorithm = str(read_choice(config, "quant_algo", *algorithms))
+        if algorithm in _BLOCK_FP8_ALGORITHMS:
+            side = config.get_size("group_size", 128)
+            return [fp8_scheme(suffix, Span(side, side)) for suffix in ("_scale_inv", "_scale")]
         if algorithm in _FP8_SCALE_SPANS:
             return [fp8_scheme("_scale", _FP8_SCALE_SPANS[algorithm])]
         read_choice(config, "group_size", NVFP4_GROUP_SIZE)

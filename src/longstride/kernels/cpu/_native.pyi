@@ -330,7 +330,17 @@ class NgramHash:
 
 class HostTable:
     def __init__(
-        self, *, shards: int, scales: int, num_rows: int, rows_per_shard: int, width: int, format: Format
+        self,
+        *,
+        shards: int,
+        scales: int,
+        num_rows: int,
+        rows_per_shard: int,
+        width: int,
+        format: Format,
+        levels: int,
+        code_bits: int,
+        has_minimum: bool,
     ) -> None: ...
 
 class Isa:

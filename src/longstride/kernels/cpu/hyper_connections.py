@@ -73,9 +73,8 @@ class CpuHyperConnectionOps(CpuBase, HyperConnectionOps):
 
     def host_embedding(self, table: HostTable, indices: Tensor, num_tokens: Tensor) -> Tensor:
         max_tokens, num_columns = indices.shape
-        width = table.shards[0].shape[1]
         with self._record() as rec:
-            out = rec.new_output(max_tokens, num_columns, width)
+            out = rec.new_output(max_tokens, num_columns, table.width)
             rec.program.host_embedding(
                 table=_convert_table(rec, table),
                 indices=rec.address(indices, torch.int32, max_tokens, num_columns),
@@ -159,7 +158,11 @@ def _convert_table(rec: Recording, table: HostTable) -> _native.HostTable:
     rows_per_shard, width = shards[0].shape
     dtype = shards[0].dtype
     is_fp8 = dtype == torch.float8_e4m3fn
-    if table.scales is None:
+    encoding = table.encoding
+    if encoding:
+        require(encoding.bits in (4, 5, 8) and table.scales is None, "blocks of 4, 5 or 8 bits, with no other scales")
+        require(dtype == torch.uint8 and width % encoding.block_bytes == 0, "a table whose rows are whole blocks")
+    elif table.scales is None:
         require(is_fp8 or dtype in FLOAT_FORMATS, "a table of float32, bfloat16, float16 or e4m3")
     else:
         require(is_fp8 and width % GROUP_SIZE == 0, f"a table with scales to be e4m3 in groups of {GROUP_SIZE}")
@@ -173,6 +176,9 @@ def _convert_table(rec: Recording, table: HostTable) -> _native.HostTable:
         scales=rec.optional_address(table.scales, torch.uint8, num_rows, width // GROUP_SIZE),
         num_rows=num_rows,
         rows_per_shard=rows_per_shard,
-        width=width,
-        format=_native.Format.FP8 if is_fp8 else FLOAT_FORMATS[dtype],
+        width=table.width,
+        format=FLOAT_FORMATS.get(dtype, _native.Format.FP8),
+        levels=rec.address(encoding.levels, torch.float32, 2**encoding.bits) if encoding else 0,
+        code_bits=encoding.bits if encoding else 0,
+        has_minimum=bool(encoding and encoding.has_minimum),
     )

@@ -14,7 +14,7 @@ from torch import Tensor
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.branch import Branch
 from longstride.kernels.ops.core import Kernels
-from longstride.kernels.weights import RMSNorm
+from longstride.kernels.weights import GROUP_SIZE, RMSNorm
 
 MAX_STREAMS = 4
 
@@ -72,6 +72,27 @@ class NgramHash:
     stops_at_pad: bool = False
 
 
+class BlockEncoding(NamedTuple):
+    """One of GGUF's ways to store 32 values, each of which is levels[code] * scale + minimum.
+
+    A block holds its float16 scale, its float16 minimum if it has one, and its codes. Those of 8 bits are in order.
+    Of the others, byte i has the low four bits of code i and then of code i + 16. Before those bytes, codes of 5 bits
+    have their high bits in one 32-bit word.
+    """
+
+    levels: Tensor  # float32 [2^bits], on the back end's device
+    has_minimum: bool = False
+
+    @property
+    def bits(self) -> int:
+        return len(self.levels).bit_length() - 1
+
+    @property
+    def block_bytes(self) -> int:
+        header_bytes = 4 if self.has_minimum else 2
+        return header_bytes + GROUP_SIZE * self.bits // 8
+
+
 @dataclass(frozen=True)
 class HostTable:
     """An embedding table in host memory. It may be mapped files of any size: only used rows are touched.
@@ -81,6 +102,13 @@ class HostTable:
 
     values: Tensor | tuple[Tensor, ...]  # [rows, width]: float32, bfloat16, float16 or e4m3
     scales: Tensor | None = None  # of e4m3 values, uint8 [rows, width / 32]: a byte b means 2^(b - 127)
+    encoding: BlockEncoding | None = None  # if the values are uint8, and each row is some whole blocks
+
+    @property
+    def width(self) -> int:
+        """The number of values in a row."""
+        stored_width = self.shards[0].shape[1]
+        return stored_width // self.encoding.block_bytes * GROUP_SIZE if self.encoding else stored_width
 
     @property
     def shards(self) -> tuple[Tensor, ...]:

@@ -4,7 +4,13 @@ import torch
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
-from longstride.kernels.ops.hyper_connections import HostTable, HyperConnection, HyperConnectionOps, NgramHash
+from longstride.kernels.ops.hyper_connections import (
+    BlockEncoding,
+    HostTable,
+    HyperConnection,
+    HyperConnectionOps,
+    NgramHash,
+)
 from longstride.kernels.reference.common import iterate_rows, unweighted_rms_norm, zero_padding
 from longstride.kernels.weights import E8M0_BIAS
 
@@ -69,6 +75,8 @@ class ReferenceHyperConnectionOps(HyperConnectionOps):
         for number, shard in enumerate(table.shards):
             is_in_shard = indices // rows_per_shard == number
             embeddings[is_in_shard] = shard[indices[is_in_shard] % rows_per_shard].float()
+        if table.encoding:
+            embeddings = _decode_blocks(embeddings.byte(), table.encoding)
         if table.scales is not None:
             scales = torch.exp2(table.scales[indices].float() - E8M0_BIAS)
             embeddings *= scales.repeat_interleave(32, dim=2)
@@ -86,6 +94,22 @@ class ReferenceHyperConnectionOps(HyperConnectionOps):
         signed_root = scores.abs().clamp_min(1e-6).sqrt().copysign(scores)
         gated_values = signed_root.sigmoid() * v
         return streams + gated_values if add_streams else gated_values
+
+
+def _decode_blocks(stored: Tensor, encoding: BlockEncoding) -> Tensor:
+    """Decodes the bytes along the last dimension."""
+    blocks = stored.unflatten(-1, (-1, encoding.block_bytes))
+    header = blocks[..., :4].contiguous().view(torch.float16).float()
+    minimum = header[..., 1:] if encoding.has_minimum else 0
+
+    if encoding.bits == 8:
+        codes = blocks[..., -32:]
+    else:
+        codes = torch.cat([blocks[..., -16:] % 16, blocks[..., -16:] // 16], dim=-1)
+    if encoding.bits == 5:
+        high_bits = blocks[..., -20:-16].contiguous().view(torch.int32) >> torch.arange(32)
+        codes = codes + 16 * (high_bits & 1)
+    return (encoding.levels[codes.long()] * header[..., :1] + minimum).flatten(-2)
 
 
 def _split_gates(gates: Tensor, num_streams: int) -> tuple[Tensor, ...]:

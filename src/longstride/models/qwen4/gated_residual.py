@@ -35,7 +35,9 @@ class StreamMixer:
         self.hidden_size = builder.hidden_size
 
         # The mean and both kinds of gate divide by the number of streams, so the norm does that for all three.
-        self.norm = replace(norm, weight=norm.weight / read_num_streams(builder.config))
+        num_streams = read_num_streams(builder.config)
+        self.norm = replace(norm, weight=norm.weight / num_streams)
+
         self.down = loader.linear({f"{name}.input_mix_weight_down": rank}, builder.residual_size)
         self.down.activation = Activation.SILU
         self.up = loader.linear({f"{name}.input_mix_weight_up": builder.residual_size}, rank)
@@ -50,11 +52,17 @@ class StreamMixer:
 
     def __call__(self, kernels: Kernels, normalized: Tensor, num_tokens: Tensor) -> Tensor:
         """Mixes the streams that `normalize` has normalized."""
-        return self._mix(kernels, normalized, kernels.linear(normalized, self.down, num_tokens), num_tokens)
+        low_rank = kernels.linear(normalized, self.down, num_tokens)
+        return self._mix(kernels, normalized, low_rank, num_tokens)
 
     def _mix(self, kernels: Kernels, normalized: Tensor, low_rank: Tensor, num_tokens: Tensor) -> Tensor:
-        gate_logits = split_heads(kernels.linear(low_rank, self.up, num_tokens), self.hidden_size)
-        return kernels.require(Qwen4Ops).mix_streams(split_heads(normalized, self.hidden_size), gate_logits, num_tokens)
+        ops = kernels.require(Qwen4Ops)
+        gate_logits = ops.linear(low_rank, self.up, num_tokens)
+        return ops.mix_streams(
+            split_heads(normalized, self.hidden_size),
+            split_heads(gate_logits, self.hidden_size),
+            num_tokens,
+        )
 
 
 class GatedResidual(StreamMixer):
@@ -63,15 +71,20 @@ class GatedResidual(StreamMixer):
     def __init__(self, builder: ModelBuilder, name: str, sublayer: Layer) -> None:
         super().__init__(builder, name, sublayer.norm)
         self.sublayer = sublayer
-        inject_projection = {f"{name}.block_inject_weight": read_num_streams(builder.config)}
+
+        num_streams = read_num_streams(builder.config)
+        inject_projection = {f"{name}.block_inject_weight": num_streams}
         self.inject = builder.loader.router(inject_projection, builder.residual_size)
 
     def run_sublayer(self, streams: Tensor, normalized: Tensor, ctx: ForwardContext) -> Residual:
         """Runs the sublayer on the results of `normalize`."""
         kernels = ctx.kernels
-        low_rank, gate_logits = kernels.merged_linear(normalized, [self.down, self.inject], ctx.num_tokens)
+        weights = [self.down, self.inject]
+        low_rank, gate_logits = kernels.merged_linear(normalized, weights, ctx.num_tokens)
         hidden_states = self._mix(kernels, normalized, low_rank, ctx.num_tokens)
-        with kernels.trace_range(type(self.sublayer).__name__):
+
+        sublayer_name = type(self.sublayer).__name__
+        with kernels.trace_range(sublayer_name):
             output = self.sublayer.forward(hidden_states, ctx, norm=None, residual=None)
         return Residual(streams, output, gate_logits)
 

@@ -1,7 +1,7 @@
 """Qwen4's decoder: Qwen3.5's layers between gated residuals, with sparse attention and a per-layer embedding."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,112 +13,77 @@ from longstride.kernels.ops.core import Kernels
 from longstride.kernels.ops.drafting import DraftingOps, ElementwiseOp
 from longstride.kernels.ops.hyper_connections import HyperConnectionOps
 from longstride.kernels.ops.qwen4 import Qwen4Ops
-from longstride.models.decoder import Decoder, DecoderLayer, DecoderNames, HiddenStateHook, MtpSpec
-from longstride.models.layers.base import ForwardContext, Layer, split_heads
+from longstride.models.decoder import Decoder, DecoderNames, HiddenStateHook, MtpSpec
+from longstride.models.layers.base import ForwardContext, split_heads
 from longstride.models.layers.builder import ModelBuilder
-from longstride.models.layers.gated_delta_net import GatedDeltaNet
-from longstride.models.layers.mlp import MLP
-from longstride.models.layers.rope import read_rope
-from longstride.models.qwen3_5 import FULL_ATTENTION, LINEAR_ATTENTION, MTP_LAYER, build_moe_layer, read_layer_types
-from longstride.models.qwen4.gated_residual import GatedResidual, Residual, StreamMixer, read_num_streams
+from longstride.models.qwen4.gated_residual import Residual, StreamMixer, read_num_streams
+from longstride.models.qwen4.layers import ConnectedLayer, SublayerBuilder, connect_layer
 from longstride.models.qwen4.ple import load_per_layer_embeddings
-from longstride.models.qwen4.sparse_attention import SparseAttention
 
-# Flash-Next's config and two versions of transformers each have their own name for the same layer.
-_ATTENTION_TYPES = (FULL_ATTENTION, "indexed_attention", "qwen_sparse_attention")
 MTP_OUTPUT_MIXER = "mtp.hyper_connection_mixer"
+MTP_JOINED_FC = "mtp.fc"  # a GGUF file has this one matrix for the embedding and the hidden states, side by side
 _OUTPUT_MIXER = "model.hyper_connection_mixer"
-_MIXER_CONNECTION = "attn_hyper_connection"
-_MLP_CONNECTION = "mlp_hyper_connection"
 _NAMES = DecoderNames(norm=f"{_OUTPUT_MIXER}.hc_norm")
-
-
-class ConnectedLayer(NamedTuple):
-    """A layer's token mixer and feed-forward network, each inside its gated residual."""
-
-    mixer: GatedResidual
-    mlp: GatedResidual
-
-
-def connect_layer(builder: ModelBuilder, prefix: str, mixer: Layer, mlp: Layer) -> ConnectedLayer:
-    return ConnectedLayer(
-        mixer=GatedResidual(builder, f"{prefix}.{_MIXER_CONNECTION}", mixer),
-        mlp=GatedResidual(builder, f"{prefix}.{_MLP_CONNECTION}", mlp),
-    )
 
 
 class Qwen4Decoder(Decoder):
     """Its last hidden states are all of a token's streams, which only tokens with logits then mix into one."""
 
     def __init__(self, config: ModelConfig, loader: Loader, *, is_moe: bool) -> None:
-        device = loader.kernels.require(Qwen4Ops).device
+        kernels = loader.kernels.require(Qwen4Ops)
         if config.is_embedding_model:
             raise LongstrideError("Qwen4 cannot be served as an embedding model; use another model")
-        config.expect("attn_output_gate", True)
-        config.expect("output_gate_type", "silu", "swish", "sigmoid")
-        config.expect("mlp_only_layers", [])
-        config.expect("decoder_sparse_step", 1)
+
         self.num_streams = read_num_streams(config)
+        hidden_size = config.get_size("hidden_size", multiple_of=16)
         builder = ModelBuilder(config, loader, norm_offset=1)
-        builder.residual_size = self.num_streams * config.get_size("hidden_size", multiple_of=16)
+        builder.residual_size = self.num_streams * hidden_size
 
-        head_dim = builder.read_head_dim("head_dim", 256)
-        rope = read_rope(config, head_dim, default_partial_factor=0.25)
-        layer_types = read_layer_types(config, *_ATTENTION_TYPES)
-        mixer_norm = f"{_MIXER_CONNECTION}.hc_norm"
-        mlp_norm = f"{_MLP_CONNECTION}.hc_norm"
+        sublayers = SublayerBuilder(builder, is_moe=is_moe)
+        has_joined_fc = loader.checkpoint.has(f"{MTP_JOINED_FC}.weight")
+        mtp = MtpSpec(
+            sublayers.build_mtp,
+            fc=MTP_JOINED_FC if has_joined_fc else "mtp.fc_hidden",
+            norm=f"{MTP_OUTPUT_MIXER}.hc_norm",
+        )
+        super().__init__(builder, sublayers.rope, sublayers.build_layer, _NAMES, mtp)
 
-        def build_attention(builder: ModelBuilder, prefix: str) -> SparseAttention:
-            return SparseAttention(builder, prefix, head_dim, 2 * len(rope.inv_freq), mixer_norm)
+        self.connected_layers: list[ConnectedLayer] = []
+        for index, layer in enumerate(self.layers):
+            prefix = f"{_NAMES.layers}.{index}"
+            self.connected_layers.append(connect_layer(builder, prefix, *layer.sublayers))
 
-        def build_mlp(builder: ModelBuilder, prefix: str) -> Layer:
-            if is_moe:
-                return build_moe_layer(builder, prefix, mlp_norm, renormalize=config.get_bool("norm_topk_prob", True))
-            return MLP(builder, prefix, norm_name=mlp_norm)
-
-        def build_layer(layer_index: int, prefix: str) -> DecoderLayer:
-            if layer_types[layer_index] != LINEAR_ATTENTION:
-                return DecoderLayer([build_attention(builder, prefix), build_mlp(builder, prefix)])
-            sigmoid_gate = config.get("output_gate_type") == "sigmoid"
-            gdn = GatedDeltaNet(builder, prefix, sigmoid_gate=sigmoid_gate, norm_name=mixer_norm)
-            return DecoderLayer([gdn, build_mlp(builder, prefix)])
-
-        def build_mtp(builder: ModelBuilder) -> tuple[SparseAttention, Layer]:
-            _check_mtp_settings(config)
-            return build_attention(builder, MTP_LAYER), build_mlp(builder, MTP_LAYER)
-
-        mtp = MtpSpec(build_mtp, fc="mtp.fc_hidden", norm=f"{MTP_OUTPUT_MIXER}.hc_norm")
-        super().__init__(builder, rope, build_layer, _NAMES, mtp)
-        self.connected_layers = [
-            connect_layer(builder, f"{_NAMES.layers}.{index}", *layer.sublayers)
-            for index, layer in enumerate(self.layers)
-        ]
         self.output_mixer = StreamMixer(builder, _OUTPUT_MIXER, self.norm)
         self.per_layer_embeddings = load_per_layer_embeddings(builder, _NAMES.layers)
-        self.mean_gates = torch.full((1, self.num_streams), 1 / self.num_streams, device=device)
+        self.mean_gates = torch.ones(1, self.num_streams, device=kernels.device) / self.num_streams
 
     def forward_layers(self, embeddings: Tensor, ctx: ForwardContext, hook: HiddenStateHook) -> Tensor:
         """Returns [tokens, num_streams * hidden_size]. Between layers, the hook is offered the mean of the streams."""
-        ops = ctx.kernels.require(HyperConnectionOps)
+        kernels = ctx.kernels
         num_tokens = ctx.num_tokens
-        mean_gates = self.mean_gates.expand(len(embeddings), -1)
 
         # The host looks these up first, while a GPU has nothing to wait for.
-        ngram_embeddings = {index: ple.ngram_table.look_up(ctx) for index, ple in self.per_layer_embeddings.items()}
+        ngram_embeddings = {}
+        for index, ple in self.per_layer_embeddings.items():
+            ngram_embeddings[index] = ple.ngram_table.look_up(ctx)
 
-        residual = Residual(embeddings[:, None].expand(-1, self.num_streams, -1))
+        streams = embeddings[:, None].expand(-1, self.num_streams, -1)
+        residual = Residual(streams)
         for index, layer in enumerate(self.connected_layers):
-            with ops.trace_range(f"layers.{index}"):
-                streams, normalized = layer.mixer.normalize(ops, residual, num_tokens)
-                hook(index - 1, partial(ops.mhc_reduce, streams, mean_gates, num_tokens), ctx)
-                if index in self.per_layer_embeddings:
-                    streams = self.per_layer_embeddings[index](streams, ngram_embeddings.pop(index), ctx)
-                    streams, normalized = layer.mixer.normalize(ops, Residual(streams), num_tokens)
+            with kernels.trace_range(f"layers.{index}"):
+                streams, normalized = layer.mixer.normalize(kernels, residual, num_tokens)
+                hook(index - 1, self._mean_of(streams, ctx), ctx)
+
+                if index in ngram_embeddings:
+                    ple = self.per_layer_embeddings[index]
+                    residual = Residual(ple(streams, ngram_embeddings.pop(index), ctx))
+                    streams, normalized = layer.mixer.normalize(kernels, residual, num_tokens)
+
                 residual = layer.mixer.run_sublayer(streams, normalized, ctx)
                 residual = layer.mlp.forward(residual, ctx)
 
-        streams, _ = self.output_mixer.normalize(ops, residual, num_tokens)
-        hook(self.num_layers - 1, partial(ops.mhc_reduce, streams, mean_gates, num_tokens), ctx)
+        streams, _ = self.output_mixer.normalize(kernels, residual, num_tokens)
+        hook(self.num_layers - 1, self._mean_of(streams, ctx), ctx)
         return streams.flatten(1)
 
     def compute_logits(self, kernels: Kernels, hidden_states: Tensor, num_rows: Tensor) -> Tensor:
@@ -126,31 +91,28 @@ class Qwen4Decoder(Decoder):
         return kernels.linear(mixed, self.lm_head, num_rows, out_dtype=torch.float32)
 
     def write_lm_head_input(self, kernels: Kernels, hidden_states: Tensor, num_rows: Tensor, out: Tensor) -> None:
+        ops = kernels.require(DraftingOps)
         mixed = self._mix_streams(kernels, hidden_states, num_rows)
-        kernels.require(DraftingOps).elementwise(ElementwiseOp.COPY, (mixed,), num_rows, out)
+        ops.elementwise(ElementwiseOp.COPY, (mixed,), num_rows, out)
+
+    def cache_traffic(self, context_length: int) -> int:
+        """Counts every index key, but only the keys and values within the indexer's budget."""
+        dtype = self.builder.loader.kernels.dtype
+        budget = self.builder.config.get_size("indexer_budget")
+        num_unread = max(0, context_length - budget)
+        token_bytes = sum(layer.token_bytes(dtype) for layer in self.cache_spec.kv)
+        return super().cache_traffic(context_length) - num_unread * token_bytes
+
+    def _mean_of(self, streams: Tensor, ctx: ForwardContext) -> Callable[[], Tensor]:
+        """Returns a function that computes the mean of the streams."""
+        ops = ctx.kernels.require(HyperConnectionOps)
+        gates = self.mean_gates.expand(len(streams), -1)
+        return partial(ops.mhc_reduce, streams, gates, ctx.num_tokens)
 
     def _mix_streams(self, kernels: Kernels, hidden_states: Tensor, num_rows: Tensor) -> Tensor:
         streams = split_heads(hidden_states, self.builder.hidden_size)
         _, normalized = self.output_mixer.normalize(kernels, Residual(streams), num_rows)
         return self.output_mixer(kernels, normalized, num_rows)
-
-    def cache_traffic(self, context_length: int) -> int:
-        """Counts every index key, but only the keys and values within the indexer's budget."""
-        dtype = self.builder.loader.kernels.dtype
-        num_unread = max(0, context_length - self.builder.config.get_size("indexer_budget"))
-        unread_bytes = num_unread * sum(layer.token_bytes(dtype) for layer in self.cache_spec.kv)
-        return super().cache_traffic(context_length) - unread_bytes
-
-
-def _check_mtp_settings(config: ModelConfig) -> None:
-    config.expect("mtp_num_hidden_layers", 1)
-    config.expect("num_mtp_layers", 1)
-    config.expect("mtp_use_dedicated_embeddings", False)
-    layer_types = [[layer_type] for layer_type in _ATTENTION_TYPES]
-    config.expect("mtp_layer_types", *layer_types)
-    section = config.get_section("mtp")
-    section.expect("layer_types", *layer_types)
-    section.expect("mtp_use_hidden_state_from_layer")
 
 
 def build(config: ModelConfig, loader: Loader) -> Decoder:

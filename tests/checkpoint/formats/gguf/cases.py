@@ -73,6 +73,7 @@ FLOAT_MODELS = {
     "granite-4": FloatModel("granitemoehybrid", {"mamba_n_groups": 2}),
     "nemotron": FloatModel("nemotron_h", {"moe_latent_size": 32}),
     "qwen3-next": FloatModel("qwen3_next", GDN),
+    "flash-next": FloatModel("qwen4_exp", GDN),
     "qwen2": FloatModel("qwen2", {}),
     "mistral": FloatModel("mistral", {"sliding_window": None}),
     "gemma4": FloatModel("gemma4", {}),

@@ -15,6 +15,7 @@ import torch
 from gguf import GGMLQuantizationType as GgmlType
 from safetensors.torch import save_file
 
+from tests.checkpoint.formats.gguf import qwen4_converter
 from tests.checkpoint.helpers import edit_tensors, read_tensors
 from tests.checkpoints import write_checkpoint
 
@@ -28,6 +29,7 @@ _ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
     "qwen3_5": "qwen35",
     "qwen3_5_moe": "qwen35moe",
+    "qwen4_exp": "qwen4exp",
 }
 _ARCHITECTURES_WITH_PERMUTED_QK = ("llama", "mistral3", "granitemoe", "granitehybrid", "nemotron_h_moe")
 _CONFIG_KEYS = {
@@ -94,6 +96,8 @@ _FUSED_MODULES = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
 }
 
 
@@ -131,7 +135,8 @@ def write_gguf(file, architecture, metadata, tensors=(), **writer_options):
     writer = gguf.GGUFWriter(file, architecture, **writer_options)
     for key, value in metadata.items():
         value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(key, value, value_type)
+        item_type = gguf.GGUFValueType.UINT64 if ".ple." in key and isinstance(value, list) else None
+        writer.add_key_value(key, value, value_type, item_type)
     for tensor in tensors:
         writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.ggml_type)
 
@@ -194,9 +199,12 @@ def convert(folder, file, family, types="F32", *, fuse=False, metadata=None, **w
     config = _read_config(folder)
     architecture = _ARCHITECTURES.get(family, family)
     type_by_pattern = types if isinstance(types, dict) else {"": types}
-    numbers, indices = _flatten(read_tensors(folder))
+    tensors = read_tensors(folder)
+    integers = {name: tensor for name, tensor in tensors.items() if not tensor.is_floating_point()}
+    numbers, indices = _flatten({name: tensor for name, tensor in tensors.items() if name not in integers})
 
-    gguf_indices = _rename_and_reorder(indices, config, architecture)
+    gguf_indices, other_indices = qwen4_converter.take_own_tensors(indices, config)
+    gguf_indices |= _rename_and_reorder(other_indices, config, architecture)
     if fuse:
         _fuse(gguf_indices, num_blocks=config["num_hidden_layers"] + 1)
 
@@ -217,7 +225,7 @@ def convert(folder, file, family, types="F32", *, fuse=False, metadata=None, **w
             numbers[index] *= scales
             for suffix in (".scale", ".input_scale"):
                 gguf_tensors.append(GgufTensor(name.replace(".weight", suffix), scales.flatten().numpy(), GgmlType.F32))
-    save_file({name: numbers[index] for name, index in indices.items()}, folder / "model.safetensors")
+    save_file({name: numbers[index] for name, index in indices.items()} | integers, folder / "model.safetensors")
 
     if architecture == "gemma4":
         divisors = np.full(_gemma4_heads(config)[-1]["head_dim"] // 2, 1e30, np.float32)
@@ -225,7 +233,9 @@ def convert(folder, file, family, types="F32", *, fuse=False, metadata=None, **w
         gguf_tensors.append(GgufTensor("rope_freqs.weight", divisors, GgmlType.F32))
     if config["rope_type"] == "llama3":
         gguf_tensors.append(GgufTensor("rope_freqs.weight", _llama3_divisors(config), GgmlType.F32))
-    model_metadata = _build_metadata(config, has_mtp="mtp.fc.weight" in indices)
+    model_metadata = _build_metadata(config, has_mtp="mtp.pre_fc_norm_hidden.weight" in indices)
+    if architecture == "qwen4exp":
+        model_metadata |= qwen4_converter.build_metadata(config, integers)
     all_metadata = {f"{architecture}.{key}": value for key, value in model_metadata.items()} | (metadata or {})
     return write_gguf(file, architecture, all_metadata, gguf_tensors, **writer_options)
 
@@ -250,7 +260,7 @@ def _flatten(tensors):
 def _transform_small_tensor(name, floats, family):
     if name.endswith("ssm_a"):
         return -np.exp(floats)
-    if family.startswith(("qwen3_5", "qwen3_next")) and name.endswith("norm.weight") and "ssm_norm" not in name:
+    if family.startswith(("qwen3_5", "qwen3_next", "qwen4")) and "norm" in name and "ssm_norm" not in name:
         return floats + 1
     return floats
 
@@ -339,6 +349,7 @@ def _llama3_divisors(config):
 def _rename_and_reorder(indices, config, architecture):
     """Returns the indices of each tensor of the GGUF file, by its name there."""
     num_layers = config["num_hidden_layers"]
+    architecture = architecture.replace("qwen4exp", "qwen35moe")  # the gguf package lacks it, but has these tensors
     [model_arch] = [arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
     name_map = gguf.get_tensor_name_map(model_arch, num_layers + 1)
 

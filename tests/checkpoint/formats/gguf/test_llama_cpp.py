@@ -21,6 +21,7 @@ from tests.checkpoint.helpers import read_tensors
 from tests.checkpoints import SMOLLM, edit_json, write_checkpoint
 from tests.engines import completions, new_engine
 from tests.models.test_mamba2 import add_nemotron_mtp
+from tests.models.test_qwen4 import add_qwen4_mtp
 
 LLAMA_CPP = Path(os.environ.get("LLAMA_CPP", ""))
 pytestmark = [pytest.mark.hub, pytest.mark.skipif(not os.environ.get("LLAMA_CPP"), reason="needs LLAMA_CPP")]
@@ -39,6 +40,7 @@ NEMOTRON_MOE = {
     "moe_latent_size": 32,
     "num_nextn_predict_layers": 1,
 }
+REJOINED_WEIGHTS = ("fc_embedding.weight", "fc_hidden.weight", "index_qk_proj.weight")  # these keep other names
 CONVERSIONS = {
     "llama": Conversion(
         "llama", WIDE | FLOAT_MODELS["llama3.2-rope"].sizes | {"attention_bias": True}, ("--fuse-qkv",)
@@ -49,6 +51,7 @@ CONVERSIONS = {
     "qwen3.5-moe": Conversion("qwen3_5_moe", WIDE_GDN | WIDE_EXPERTS | {"linear_key_head_dim": 128}),
     "qwen3.5-moe-fused": Conversion("qwen3_5_moe", WIDE_GDN | WIDE_EXPERTS, ("--fuse-gate-up-exps",)),
     "qwen3-next": Conversion("qwen3_next", WIDE_GDN | WIDE_EXPERTS),
+    "flash-next": Conversion("qwen4_exp", WIDE_GDN | WIDE_EXPERTS | {"ple_embed_dim": 640}),
     "granite": Conversion("granitemoe", WIDE),
     "granite-4": Conversion("granitemoehybrid", WIDE),
     "granite-4-dense": Conversion("granitemoehybrid", WIDE | NO_EXPERTS),
@@ -79,6 +82,9 @@ def pair(request, tmp_path_factory):
     )
     if conversion.family.startswith(("qwen3_5", "qwen3_next")):
         add_mtp(folder)
+    if conversion.family == "qwen4_exp":  # the converter knows only the published name of its attention layers
+        add_qwen4_mtp(folder)
+        edit_json(folder / "config.json", layer_types=["linear_attention", "full_attention"], mtp_num_hidden_layers=1)
     if conversion.family == "nemotron_h":
         add_nemotron_mtp(folder)
     if conversion.family == "granitemoehybrid":  # the converter knows only the published name of this type
@@ -107,7 +113,7 @@ def test_a_converted_file_agrees_with_its_checkpoint(pair):
 
     checkpoint = ModelSource(file).gguf.open_checkpoint()
     for name, expected in read_tensors(folder).items():
-        if name.startswith("mtp."):
+        if name.startswith("mtp.") and not name.endswith(REJOINED_WEIGHTS):
             read = checkpoint.read_dequantized if expected.dim() == 2 else checkpoint.read_tensor
             tensor = read(name, tuple(expected.shape))
             assert torch.allclose(tensor, expected, rtol=0, atol=1e-6), name

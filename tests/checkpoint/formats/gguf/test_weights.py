@@ -23,9 +23,12 @@ from tests.checkpoint.formats.gguf.cases import (
     WIDE_GDN,
     logprob_differences,
 )
-from tests.checkpoint.formats.gguf.converter import write_pair
+from tests.checkpoint.formats.gguf.converter import convert, write_pair
 from tests.checkpoint.helpers import prompt_logprobs, read_tensors
+from tests.checkpoints import write_checkpoint
 from tests.engines import completions, new_engine, random_prompt
+from tests.kernels.harness import assert_near
+from tests.models.test_qwen4 import add_qwen4_mtp
 from tests.parallel.threads import threaded_engine
 from tests.speculation.drafters import TARGET_SETTINGS, replace_proposals, true_sequences, write_drafter
 
@@ -155,6 +158,19 @@ def test_the_mtp_layer_is_read_and_drafts(tmp_path, family):
     jobs = [([1, 2], SamplingParams(max_tokens=9, seed=0))]
     assert engine.speculator.drafter.algorithm == "NEXTN"
     assert completions(engine, jobs) == completions(new_engine(file), jobs)
+
+
+def test_flash_nexts_quantized_table_and_joined_matrices_are_read(tmp_path):
+    folder = tmp_path / "model"
+    write_checkpoint(folder, "qwen4_exp", ple_embed_dim=256, **GDN)
+    tensors = add_qwen4_mtp(folder)
+    file = convert(folder, tmp_path / "model.gguf", "qwen4_exp", {"per_layer": "IQ4_NL", "": "Q8_0"}, fuse=True)
+    assert_same_logprobs(file, folder)
+
+    engine = new_engine(file, "reference", dtype="float32", speculative_algorithm="auto", speculative_mix="none")
+    drafter = engine.speculator.drafter
+    for weight, name in [(drafter.fc_embedding, "embedding"), (drafter.fc_hidden, "hidden")]:
+        assert_near(engine.runner.kernels.unpack(weight), tensors[f"mtp.fc_{name}.weight"], 0.01)
 
 
 def assert_check_command_passes(file, capsys, *flags):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from longstride.checkpoint.formats.gguf import qwen4
 from longstride.checkpoint.formats.gguf.header import Header
 from longstride.errors import LongstrideError
 
@@ -161,6 +162,16 @@ ARCHITECTURES = {
         _GDN | _MOE | _SHARED_EXPERT,
         is_hybrid=True,
         has_tiled_value_heads=True,
+    ),
+    "qwen4exp": Architecture(
+        "Qwen4ExpForCausalLM",
+        "qwen4_exp_text",
+        _GDN | _MOE | _SHARED_EXPERT | qwen4.SIZE_KEYS,
+        is_hybrid=True,
+        has_tiled_value_heads=True,
+        layer_names=qwen4.LAYER_NAMES,
+        top_level_names=qwen4.TOP_LEVEL_NAMES,
+        mtp_names=qwen4.MTP_NAMES,
     ),
     "dflash": Architecture("DFlashDraftModel", "qwen3", _DENSE, is_drafter=True),
     "granitemoe": Architecture(

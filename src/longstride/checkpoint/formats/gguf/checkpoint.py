@@ -1,7 +1,7 @@
 """Reads the weights of a GGUF file for the loader."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 
 import torch
@@ -14,10 +14,20 @@ from longstride.checkpoint.quantization import Quantization
 from longstride.checkpoint.tensors import BLOCK_NUMEL, FLOAT_DTYPES, Shape, split_rows
 from longstride.checkpoint.weights.pack_spec import PackSpec, RowBlock, convert_to_spec
 from longstride.checkpoint.weights.reader import MatrixReader
-from longstride.kernels.weights import GROUP_SIZE, WeightFormat, dequantize
+from longstride.kernels.ops.hyper_connections import BlockEncoding
+from longstride.kernels.weights import GROUP_SIZE, IQ4_VALUES, WeightFormat, dequantize
 from longstride.parallel.state import ShardRange
 
 _E8M0_NAN = 255
+# For each type that a table on the host may have, the number that each code stands for.
+TABLE_LEVELS: dict[str, Sequence[int]] = {
+    "Q8_0": (*range(128), *range(-128, 0)),
+    "Q5_0": range(-16, 16),
+    "Q5_1": range(32),
+    "Q4_0": range(-8, 8),
+    "Q4_1": range(16),
+    "IQ4_NL": IQ4_VALUES,
+}
 
 
 class GgufCheckpoint(Checkpoint):
@@ -33,6 +43,15 @@ class GgufCheckpoint(Checkpoint):
     def read_tensor(self, name: str, shape: Shape, dtypes: Collection[str] = FLOAT_DTYPES) -> Tensor:
         stored = super().read_tensor(name, shape, dtypes)
         return self.tensors.undo_conversion(name, stored)
+
+    def table_encoding(self, name: str) -> BlockEncoding | None:
+        if not self.is_quantized(name):
+            return None
+        type_name = self.tensors.weights[name].dtype
+        if type_name not in TABLE_LEVELS:
+            raise self.tensors.error_for(name, f"is {type_name}, not floats or one of {', '.join(TABLE_LEVELS)}")
+        levels = torch.tensor(TABLE_LEVELS[type_name], dtype=torch.float32)
+        return BlockEncoding(levels, has_minimum=type_name in ("Q4_1", "Q5_1"))
 
     def open_matrices(
         self, weight_names: list[str], out_shard: ShardRange, in_shard: ShardRange, experts: ShardRange | None = None

@@ -11,6 +11,7 @@ from longstride.checkpoint.formats.gguf.drafter import read_drafter_settings
 from longstride.checkpoint.formats.gguf.gemma4 import read_gemma4_settings, with_first_layers_sizes
 from longstride.checkpoint.formats.gguf.header import Header, StringArray
 from longstride.checkpoint.formats.gguf.mamba2 import normalize_metadata, read_granite_settings, read_nemotron_settings
+from longstride.checkpoint.formats.gguf.qwen4 import read_qwen4_settings
 from longstride.checkpoint.formats.gguf.rope import ReadTensor, read_rope_parameters
 from longstride.checkpoint.settings import Settings
 from longstride.checkpoint.tensors import TensorEntry
@@ -42,6 +43,8 @@ def build_config(header: Header, architecture: Architecture, file: str, read_ten
         return config | read_nemotron_settings(metadata, tensors, config["num_hidden_layers"])
     if architecture.model_type == "granitemoehybrid":
         config |= read_granite_settings(metadata, tensors, config["num_hidden_layers"])
+    if architecture.model_type == "qwen4_exp_text":
+        config |= read_qwen4_settings(metadata, tensors)
 
     rope_freqs = tensors.get("rope_freqs.weight")
     config["rope_parameters"] = read_rope_parameters(

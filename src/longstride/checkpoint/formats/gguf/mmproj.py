@@ -26,6 +26,7 @@ _IDEFICS3 = "idefics3"
 _TOWERS = {
     "qwen35": (_QWEN, "Qwen3_5ForConditionalGeneration"),
     "qwen35moe": (_QWEN, "Qwen3_5MoeForConditionalGeneration"),
+    "qwen4exp": (_QWEN, "Qwen4ExpForConditionalGeneration"),
     "llama": (_IDEFICS3, "Idefics3ForConditionalGeneration"),
 }
 # The image token, and another that only this family's vocabulary has.

@@ -98,7 +98,7 @@ class GgufModel(FileSource):
         """Opens the model's vision tower, if it has one. `given` is a path, or a file of the model's repository."""
         projector = find_projector(self._header)
         if projector is None and given:
-            raise LongstrideError(f"--mmproj needs a Qwen3.5, Qwen3.6 or SmolVLM model, and {self.name} is not one")
+            raise LongstrideError(f"--mmproj needs Qwen3.5 or later, or SmolVLM, and {self.name} is not one")
         if projector is None:
             return None
 

@@ -4,6 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from longstride.checkpoint.formats.gguf.architectures import Architecture
+from longstride.checkpoint.formats.gguf.qwen4 import NGRAM_TABLE, ngram_table_name
 
 _TOP_LEVEL_MODULES = {
     "token_embd": "model.embed_tokens",
@@ -105,6 +106,8 @@ class NameMapper:
             return self._find_layer_parts(int(match["block"]), module, suffix, shape)
         if module == "rope_freqs":  # config.json holds its contents
             return []
+        if module == NGRAM_TABLE and "ple_layer_ids" in self._config:
+            return [TensorPart(ngram_table_name(self._config) + suffix)]
         modules = _DRAFTER_MODULES if self._architecture.is_drafter else _TOP_LEVEL_MODULES
         modules = modules | self._architecture.top_level_names
         return [TensorPart(modules.get(module, module) + suffix)]
@@ -131,7 +134,7 @@ class NameMapper:
         if module in _EXPERT_MODULES and len(shape) == 3:
             return self._find_expert_parts(moe, _EXPERT_MODULES[module], suffix, rows_per_expert=shape[1])
 
-        fused_rows = self._fused_gdn_rows(module) if self._is_gdn(block) else self._fused_attention_rows(module)
+        fused_rows = self._fused_rows(block, module)
         if fused_rows:
             names = _LAYER_MODULES | own_names
             return [TensorPart(f"{layer}.{names[part]}{suffix}", rows) for part, rows in fused_rows.items()]
@@ -162,8 +165,14 @@ class NameMapper:
             for projection in projections
         ]
 
-    def _fused_attention_rows(self, module: str) -> dict[str, int]:
+    def _fused_rows(self, block: int, module: str) -> dict[str, int]:
         """Returns the rows of each GGUF module that was fused into this one, if any were."""
+        if module in ("hc_attn_down_inject", "hc_ffn_down_inject") and "hc_count" in self._config:
+            connection = module.removesuffix("_down_inject")
+            return {f"{connection}_down": self._config["hc_lowrank"], f"{connection}_inject": self._config["hc_count"]}
+        return self._fused_gdn_rows(module) if self._is_gdn(block) else self._fused_attention_rows(module)
+
+    def _fused_attention_rows(self, module: str) -> dict[str, int]:
         if module != "attn_qkv":
             return {}
         head_dim = self._config["head_dim"]

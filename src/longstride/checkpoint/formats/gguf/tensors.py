@@ -19,7 +19,7 @@ from longstride.errors import LongstrideError
 SCALE_SUFFIX = "_scale"  # after the name of an NVFP4 weight
 
 _QK_PROJECTION = re.compile(r"\.[qk]_proj\.")
-_ENDS_WITH_VALUE_HEADS = re.compile(r"\.(in_proj_(qkv|z)|conv1d)\.")
+_ENDS_WITH_VALUE_HEADS = re.compile(r"\.linear_attn\.(in_proj_(qkv|z)|conv1d)\.")
 _ONE_ROW_PER_VALUE_HEAD = re.compile(r"\.(in_proj_[ab]\.|A_log|dt_bias)")
 
 

@@ -20,6 +20,7 @@ from torch import Tensor
 from longstride.kernels.ops.hyper_connections import HostTable
 from longstride.kernels.triton.fp8 import from_fp8
 from longstride.kernels.triton.launch import Gpu
+from longstride.kernels.triton.offload.host_blocks import decode_host_blocks
 from longstride.kernels.triton.offload.host_callback import BufferSpec, HostCallbacks, HostCopy, load_from_host
 from longstride.kernels.triton.primitives import device_function, pdl_begin, store_rounded, to_float32
 from longstride.kernels.triton.tensors import empty_aligned
@@ -35,7 +36,7 @@ def host_embedding(
 ) -> Tensor:
     """Returns, for each token, the table's rows at its `indices`, side by side."""
     M, rows_per_token = indices.shape
-    width = rows_per_token * table.shards[0].shape[1]
+    width = rows_per_token * table.width
     out = empty_aligned(M, width, dtype, indices.device)
 
     is_fp8 = table.shards[0].dtype == torch.float8_e4m3fn
@@ -53,6 +54,10 @@ def host_embedding(
 
     callbacks.send(num_tokens, host_num_tokens, [HostCopy(indices, host_indices)])
     callbacks.run_on_host(partial(shared_gatherer().gather, gathers, host_indices.numpy(), host_num_tokens.numpy()))
+
+    if table.encoding:
+        decode_host_blocks(gpu, gathered[0], table.encoding, num_tokens, out)
+        return out
 
     block_m = gpu.block_size(1, interpreted=64)
     # With fewer groups than a program has threads, Triton would fetch a scale across the bus for each value.

@@ -72,7 +72,7 @@ def inject_and_norm(
     block_n = triton.next_power_of_2(hidden_size)
     gpu.launch(
         inject_and_norm_kernel,
-        (triton.cdiv(max_tokens, block_m), num_streams),
+        (triton.cdiv(max_tokens, block_m) * num_streams,),
         heads_arg(streams),
         layer_output,
         layer_output.stride(0),
@@ -109,9 +109,9 @@ def inject_and_norm_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):
-    """Updates and normalizes one stream of a block of tokens."""
-    token = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    stream = tl.program_id(1)
+    """Updates and normalizes one stream of a block of tokens. Their streams run side by side, to share the L2 cache."""
+    token = (tl.program_id(0) // NUM_STREAMS).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    stream = tl.program_id(0) % NUM_STREAMS
     offs_n = tl.arange(0, BLOCK_N)[None, :]
     weight = tl.load(weight_ptr + stream * HIDDEN_SIZE + offs_n, offs_n < HIDDEN_SIZE, 0.0)  # no kernel writes it
     pdl_begin()
