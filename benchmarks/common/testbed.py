@@ -25,6 +25,7 @@ from longstride.config.options import EngineOptions
 from longstride.engine.engine import Engine
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.select import select_kernels
+from longstride.parallel.ranks import RankCoordinator
 from longstride.platform.gpus import GpuPlatform, find_gpu_platform
 from longstride.startup.build import build_engine
 
@@ -90,7 +91,13 @@ class Testbed:
         return select_kernels(self.device_type, dtype, None)
 
     def new_engine(
-        self, config: Config, algorithm: str = "NONE", *, drafter_config: Config | None = None, **options: Any
+        self,
+        config: Config,
+        algorithm: str = "NONE",
+        *,
+        drafter_config: Config | None = None,
+        ranks: RankCoordinator | None = None,
+        **options: Any,
     ) -> Engine:
         """Builds an engine with random weights, no prefix cache, and no n-gram drafts mixed into another drafter's."""
         options["device"] = self.device_type
@@ -103,7 +110,7 @@ class Testbed:
             )
             source = ModelSource(write_config(config, folder))
             backend = self.new_kernels if self._uses_interpreter else None
-            return build_engine(source, engine_options, backend=backend)
+            return build_engine(source, engine_options, backend=backend, ranks=ranks)
 
     def synchronize(self) -> None:
         if not self.is_trial:

@@ -1,16 +1,16 @@
-"""Counts what a GPU rank sends in one step, beside ring collectives in bf16, and projects the time on two links.
+"""Counts what a GPU rank sends in one step on one host, beside vLLM's collectives and a ring's, both in bf16.
 
     python -m benchmarks.parallel.traffic [--shape Qwen3.5-27B]
 
-It needs no GPU. The engine's own collectives run on the reference back end, at the model's widths and in a
-GPU's types, through a communicator that counts. A dry run of the model says how many all-reduces a step has.
-
-The times are a projection, and not a measurement: each collective takes an assumed latency, plus its bytes at an
-assumed rate. They hold no compute.
+It needs no GPU. The engine's own all-reduce chooses its algorithm at the model's widths and in a GPU's types, on a back
+end and a communicator that count. A dry run of the model says how many all-reduces a step has. The other two are
+calculated. `gpu_shard` turns the counts into times.
 """
 
+import math
+import operator
 import tempfile
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 import torch
@@ -23,39 +23,32 @@ from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader, open_checkpoint
 from longstride.checkpoint.source import ModelSource
 from longstride.kernels.communicator import Communicator
+from longstride.kernels.ops.all_reduce import PeerMemoryOps, SumOutput
 from longstride.kernels.ops.sharded_sampling import WINNER_WIDTH
+from longstride.kernels.peer_memory import NUM_LANES, PeerMemory
 from longstride.kernels.reference import ReferenceKernels
 from longstride.models.decoder import Decoder
 from longstride.models.registry import find_family
 from longstride.parallel.state import ParallelState
 
 TP_SIZES = (2, 4, 8)
-
-
-class Link(NamedTuple):
-    name: str
-    seconds_per_collective: float
-    bytes_per_second: float  # out of one GPU
-
-
-LINKS = (Link("NVLink", 10e-6, 360e9), Link("PCIe", 20e-6, 25e9))
+# Below these sizes, vLLM's custom all-reduce takes one shot on NVLink. Above them it sends as much as a ring.
+VLLM_ONE_SHOT_BYTES = {2: math.inf, 4: 512 * 1024, 8: 256 * 1024}
 
 
 @dataclass
 class Traffic:
     """What one rank sends to the others."""
 
-    num_collectives: int = 0
+    num_collectives: int = 0  # kernels in peer memory, and calls of the library
     num_bytes: int = 0
+    num_peer_rounds: int = 0  # the waits for peers that follow one another in those kernels
 
     def __add__(self, other: "Traffic") -> "Traffic":
-        return Traffic(self.num_collectives + other.num_collectives, self.num_bytes + other.num_bytes)
+        return Traffic(*map(operator.add, astuple(self), astuple(other)))
 
     def times(self, count: int) -> "Traffic":
-        return Traffic(count * self.num_collectives, count * self.num_bytes)
-
-    def project_ms(self, link: Link) -> float:
-        return 1e3 * (self.num_collectives * link.seconds_per_collective + self.num_bytes / link.bytes_per_second)
+        return Traffic(*(count * value for value in astuple(self)))
 
 
 class CountingCommunicator(Communicator):
@@ -64,23 +57,47 @@ class CountingCommunicator(Communicator):
     def __init__(self, size: int) -> None:
         self.rank = 0
         self.size = size
-        self._traffic = Traffic()
+        self.peer_memory = PeerMemory(0, (0,) * size, torch.zeros(1))
+        self.traffic = Traffic()
 
     def send_and_receive(self, x: Tensor) -> Tensor:
-        self._traffic += Traffic(1, (self.size - 1) * x[0].nbytes)
+        self.traffic += Traffic(1, (self.size - 1) * x[0].nbytes)
         return x.expand(self.size, *x.shape[1:])
 
     def take_traffic(self) -> Traffic:
         """Returns the traffic since the last call."""
-        traffic = self._traffic
-        self._traffic = Traffic()
+        traffic = self.traffic
+        self.traffic = Traffic()
         return traffic
+
+
+class CountingKernels(ReferenceKernels, PeerMemoryOps):
+    """Counts the all-reduces that a GPU would run through peer memory, and computes nothing for them."""
+
+    def __init__(self, group: CountingCommunicator) -> None:
+        super().__init__(torch.bfloat16)
+        self.partial_dtype = torch.bfloat16
+        self._group = group
+
+    def peer_all_reduce(
+        self, partial: Tensor, peers: PeerMemory, num_tokens: Tensor, out: SumOutput, *, is_two_shot: bool
+    ) -> None:
+        num_bytes = all_reduce_bytes(partial.numel(), self._group.size, is_two_shot=is_two_shot)
+        rounds_per_token = 2 if is_two_shot else 1
+        self._group.traffic += Traffic(1, num_bytes, rounds_per_token * math.ceil(len(partial) / NUM_LANES))
 
 
 class StepTraffic(NamedTuple):
     with_winners: Traffic
     with_all_logits: Traffic
-    ring: Traffic  # ring all-reduces, and an all-gather of the logits, in bf16
+    vllm: Traffic  # these two gather all logits, in bf16
+    ring: Traffic
+
+
+def all_reduce_bytes(num_elements: int, num_ranks: int, *, is_two_shot: bool) -> int:
+    """Two shots, like a ring, send each other rank's piece twice: to be summed, and to be gathered."""
+    one_shot_bytes = (num_ranks - 1) * num_elements * torch.bfloat16.itemsize
+    return 2 * one_shot_bytes // num_ranks if is_two_shot else one_shot_bytes
 
 
 def dry_run(shape: str, kernels: ReferenceKernels, parallel: ParallelState) -> Decoder:
@@ -93,9 +110,8 @@ def dry_run(shape: str, kernels: ReferenceKernels, parallel: ParallelState) -> D
 
 def count_step(shape: str, tp_size: int, num_tokens: int) -> StepTraffic:
     """Counts a step that fills its tier with decode tokens, each of which has logits."""
-    kernels = ReferenceKernels(torch.bfloat16)
-    kernels.partial_dtype = torch.bfloat16
     group = CountingCommunicator(tp_size)
+    kernels = CountingKernels(group)
     parallel = ParallelState(tp_size=tp_size, tp_group=group)
     model = dry_run(shape, kernels, parallel)
     num_all_reduces = 1 + len(model.sublayers)  # the embedding has one too
@@ -111,11 +127,14 @@ def count_step(shape: str, tp_size: int, num_tokens: int) -> StepTraffic:
     parallel.gather_logits(kernels, shard, count, model.vocab_size)
     all_logits = group.take_traffic()
 
-    # A ring sends each other rank's part of the tensor twice: to be summed, and to be gathered.
-    bytes_per_part = partial.numel() * torch.bfloat16.itemsize // tp_size
-    ring_all_reduce = Traffic(1, 2 * (tp_size - 1) * bytes_per_part)
-    ring_logits = Traffic(1, (tp_size - 1) * shard.numel() * torch.bfloat16.itemsize)
-    return StepTraffic(layers + winners, layers + all_logits, ring_all_reduce.times(num_all_reduces) + ring_logits)
+    bf16_logits = Traffic(1, (tp_size - 1) * shard.numel() * torch.bfloat16.itemsize)
+
+    def calculate(*, is_two_shot: bool) -> Traffic:
+        num_bytes = all_reduce_bytes(partial.numel(), tp_size, is_two_shot=is_two_shot)
+        return Traffic(1, num_bytes).times(num_all_reduces) + bf16_logits
+
+    vllm = calculate(is_two_shot=partial.numel() * torch.bfloat16.itemsize >= VLLM_ONE_SHOT_BYTES[tp_size])
+    return StepTraffic(layers + winners, layers + all_logits, vllm, ring=calculate(is_two_shot=True))
 
 
 def main() -> None:
@@ -124,19 +143,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 128])
     args = parser.parse_args()
 
-    for link in LINKS:
-        latency_us = link.seconds_per_collective * 1e6
-        print(f"{link.name} is assumed to take {latency_us:.0f} us, and send {link.bytes_per_second / 1e9:.0f} GB/s")
-    counted = ("Collectives: ours, ring", "MB: winners", "MB: all logits", "MB: ring")
-    print_header("TP", "Tokens", *counted, *(f"Projected ms on {link.name}: winners, ring" for link in LINKS))
-
+    print_header("TP", "Tokens", "Collectives: ours, ring", "MB: winners", "MB: all logits", "MB: vLLM", "MB: ring")
     for tp_size in TP_SIZES:
         for num_tokens in args.tokens:
             step = count_step(args.shape, tp_size, num_tokens)
             collectives = f"{step.with_winners.num_collectives}, {step.ring.num_collectives}"
-            megabytes = [f"{traffic.num_bytes / 1e6:.1f}" for traffic in step]
-            times = [f"{step.with_winners.project_ms(link):.1f}, {step.ring.project_ms(link):.1f}" for link in LINKS]
-            print_row(tp_size, num_tokens, collectives, *megabytes, *times)
+            print_row(tp_size, num_tokens, collectives, *(f"{traffic.num_bytes / 1e6:.1f}" for traffic in step))
 
 
 if __name__ == "__main__":

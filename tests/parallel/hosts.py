@@ -11,14 +11,17 @@ import socket
 import time
 from contextlib import closing
 from functools import partial
+from unittest import mock
 
 import torch.distributed as dist
 
 from longstride.checkpoint.source import ModelSource
 from longstride.config.options import EngineOptions
 from longstride.parallel import all_reduce
+from longstride.startup import rank_setup
 from longstride.startup.build import build_engine
 from longstride.startup.tp_worker import run_if_tp_worker
+from tests.parallel import shared_gpu
 
 TIME_LIMIT_SECONDS = 200
 _SECONDS_AFTER_FAILURE = 5
@@ -31,6 +34,12 @@ _PRELOADED = [__name__, "longstride.frontend.request_builder", "longstride.kerne
 def run_on_hosts(folder, options, drive):
     """Serves a model on `options["tp_size"]` ranks. Rank 0 calls `drive(engine)`. Returns the ranks' exit codes."""
     return run_processes(folder, options["tp_size"], partial(_serve, folder, options, drive))
+
+
+def run_with_the_launcher(folder, options, drive):
+    """Is `run_on_hosts` for a rank 0 that starts its own workers, as without torchrun. Returns its exit code."""
+    [exit_code] = run_processes(folder, 1, partial(_launch_and_serve, folder, options, drive))
+    return exit_code
 
 
 def run_processes(folder, num_processes, run_rank):
@@ -99,8 +108,14 @@ def _run_process(rank, environment, folder, run_rank):
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     faulthandler.dump_traceback_later(_TRACEBACK_SECONDS)
-    all_reduce.MAX_EXTRA_ONE_SHOT_BYTES = 16 * 1024  # so that a tiny model's tiers take both algorithms
+    all_reduce.MAX_EXTRA_ONE_SHOT_BYTES = 16 * 1024  # so that at TP 4 a tiny model's tiers take both algorithms
     run_rank()
+
+
+def _launch_and_serve(folder, options, drive):
+    del os.environ["RANK"]
+    with shared_gpu.sharing_the_first_gpu(), mock.patch.object(rank_setup, "WORKER_MODULE", shared_gpu.__name__):
+        _serve(folder, options, drive)
 
 
 def _serve(folder, options, drive):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from longstride.kernels.ops.all_reduce import MAX_PEER_TOKENS, NextNorm
 from longstride.kernels.peer_memory import PeerMemory, peer_buffer_bytes
-from longstride.kernels.weights import RMSNorm
+from longstride.kernels.weights import RMSNorm, WeightFormat
 from longstride.parallel import all_reduce
 from longstride.parallel.groups import create_distributed_groups
 from longstride.parallel.state import ParallelState
@@ -124,6 +124,33 @@ def check_dcp_collectives(rank):
         torch.testing.assert_close(merged, expected.cpu().to(kernels.dtype))
 
 
+def check_overlap(rank):
+    """The second half of the rows is multiplied while NCCL sends the first."""
+    kernels = rank.kernels
+    weight = kernels.new_weight(WIDTH, 256, WeightFormat(str(kernels.dtype).removeprefix("torch.")))
+    kernels.pack(weight, 0, rank.random(WIDTH, 256).to(kernels.dtype))
+    x = rank.random(rank.size, 1024, 256).to(kernels.dtype)[rank.index]
+    norm = RMSNorm(rank.random(WIDTH), 1e-6)
+    parallel = rank.parallel(rank.group)
+    residuals = torch.zeros(2, 1024, WIDTH, device=kernels.device)
+    normalized = torch.zeros_like(residuals, dtype=kernels.dtype)
+
+    def both_ways():
+        parallel.row_parallel_linear(kernels, x, weight, rank.num_tokens, residuals[0], NextNorm(norm, normalized[0]))
+        partial = kernels.linear(x, weight, rank.num_tokens, out_dtype=torch.float32)
+        parallel.all_reduce(kernels, partial, rank.num_tokens, residuals[1], NextNorm(norm, normalized[1]))
+
+    rank.num_tokens.zero_()
+    replay = kernels.capture(both_ways)
+    for count in (900, 300):
+        rank.num_tokens.fill_(count)
+        replay()
+        assert torch.equal(*residuals)
+        assert torch.equal(*normalized)
+    assert normalized[:, :900].any(2).all()
+    assert not residuals[:, 900:].any()
+
+
 def check_interrupt(rank):
     """Rank 0 waits for ranks that never come."""
     if rank.index == 0:
@@ -161,5 +188,7 @@ def check_everything(folder, dtype):
 
     check_all_reduce(rank)
     check_dcp_collectives(rank)
+    if GPU:
+        check_overlap(rank)
     check_interrupt(rank)
     os._exit(0)  # NCCL cannot close while a graph holds one of its collectives

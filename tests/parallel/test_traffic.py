@@ -49,7 +49,7 @@ def run_with_bfloat16_parts(collective, **settings):
     return map_on_threads(run_rank, new_thread_communicators(NUM_RANKS))
 
 
-@pytest.mark.parametrize("max_tokens", [3, 700])
+@pytest.mark.parametrize("max_tokens", [3, 701])
 def test_both_all_reduce_algorithms_send_bfloat16_and_round_alike(sent, max_tokens):
     partials = torch.randn(NUM_RANKS, max_tokens, 128)
     before = torch.randn(max_tokens, 128)

@@ -1,8 +1,8 @@
 """The all-reduce that ends a sharded layer. The step's size chooses its algorithm, and all give the same bits.
 
 Every element is summed in float32 and in rank order. The parts and their sum are rounded to `Kernels.partial_dtype`,
-whether or not the sum travels. In *one shot* every rank receives all parts. In *two shots* each rank sums some columns
-and the ranks then gather the sums, which sends as few bytes as a ring.
+whether or not the sum travels. In *one shot* every rank receives all parts. In *two shots* each rank sums a piece of
+the matrix and the ranks then gather the sums, which sends as few bytes as a ring.
 """
 
 import math
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial as bind
 
+import torch
 from torch import Tensor
 
 from longstride.kernels.communicator import Communicator
@@ -54,7 +55,7 @@ class AllReduce:
     def run(self, partial: Tensor, num_tokens: Tensor, residual: Tensor | None, next_norm: NextNorm | None) -> Tensor:
         ops = self.kernels
         if not isinstance(ops, AllReduceOps):
-            return ops.sum_ranks(self._exchange(partial, num_tokens), num_tokens, residual)
+            return ops.sum_ranks(self._exchange_columns(partial, num_tokens), num_tokens, residual)
 
         out = _new_output(ops, *partial.shape, residual=residual, next_norm=next_norm)
         peers = self.group.peer_memory
@@ -93,19 +94,39 @@ class AllReduce:
         return out.tensor
 
     def _exchange_and_finish(self, ops: AllReduceOps, partial: Tensor, num_tokens: Tensor, out: SumOutput) -> None:
-        ops.finish_all_reduce(self._exchange(partial, num_tokens), num_tokens, out)
+        if self.allows_all_to_all and self._prefers_two_shots(partial):
+            partials = self._sum_by_rows(ops, partial, num_tokens)[:, None]
+        else:
+            partials = self._gather_parts(partial, num_tokens)
+        ops.finish_all_reduce(partials, num_tokens, out)
 
-    def _exchange(self, partial: Tensor, num_tokens: Tensor) -> Tensor:
-        """Returns what remains to be summed: [tokens, ranks, width], or after two shots [tokens, 1, width]."""
+    def _gather_parts(self, partial: Tensor, num_tokens: Tensor) -> Tensor:
+        rounded = round_partial(self.kernels, partial, num_tokens)
+        [partials] = self.kernels.all_gather([rounded], self.group, num_tokens)
+        return partials
+
+    def _sum_by_rows(self, ops: AllReduceOps, partial: Tensor, num_tokens: Tensor) -> Tensor:
+        """Takes two shots in which a rank sums consecutive rows. Each message then lies as the library needs it."""
+        group = self.group
+        max_tokens, width = partial.shape
+        rows_per_rank = math.ceil(max_tokens / group.size)
+        rounded = ops.new_matrix(group.size * rows_per_rank, width, ops.partial_dtype)
+        ops.finish_all_reduce(partial[:, None], num_tokens, SumOutput(rounded[:max_tokens], is_residual=False))
+
+        partials = group.send_and_receive(rounded.view(group.size, rows_per_rank, width).contiguous())
+        num_own_tokens = ops.split_num_tokens(num_tokens, rows_per_rank, group.size)[group.rank]
+        own_sums = ops.sum_ranks(partials.transpose(0, 1), num_own_tokens, out_dtype=ops.partial_dtype)
+        return group.send_and_receive(own_sums[None].contiguous()).flatten(0, 1)[:max_tokens]
+
+    def _exchange_columns(self, partial: Tensor, num_tokens: Tensor) -> Tensor:
+        """Serves a CPU, which sends no padding rows. Returns [tokens, ranks, width], or [tokens, 1, width] of sums."""
         kernels = self.kernels
         group = self.group
-        partial = round_partial(kernels, partial, num_tokens)
         has_equal_columns = partial.shape[1] % (_COLUMN_ALIGNMENT * group.size) == 0
         if not (self.allows_all_to_all and has_equal_columns and self._prefers_two_shots(partial)):
-            [partials] = kernels.all_gather([partial], group, num_tokens)
-            return partials
+            return self._gather_parts(partial, num_tokens)
 
-        by_receiver = partial.view(len(partial), group.size, -1)
+        by_receiver = round_partial(kernels, partial, num_tokens).view(len(partial), group.size, -1)
         [partials] = kernels.all_to_all([by_receiver], group, num_tokens)
         own_sums = kernels.sum_ranks(partials, num_tokens, out_dtype=kernels.partial_dtype)
         [sums] = kernels.all_gather([own_sums], group, num_tokens)
@@ -118,5 +139,5 @@ class AllReduce:
 def _new_output(
     ops: AllReduceOps, max_tokens: int, width: int, *, residual: Tensor | None, next_norm: NextNorm | None
 ) -> SumOutput:
-    tensor = ops.new_matrix(max_tokens, width, is_float32=True) if residual is None else residual
+    tensor = ops.new_matrix(max_tokens, width, torch.float32) if residual is None else residual
     return SumOutput(tensor, is_residual=residual is not None, next_norm=next_norm)

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from longstride.kernels.ops.branch import Branch
 from longstride.kernels.ops.core import Kernels
-from longstride.kernels.peer_memory import PeerMemory
+from longstride.kernels.peer_memory import MESSAGE_BYTES, PeerMemory
 from longstride.kernels.weights import RMSNorm
 
 MAX_PEER_TOKENS = 256  # no collective of a larger tier passes through peer memory
@@ -25,7 +26,7 @@ class NextNorm(NamedTuple):
 class SumOutput(NamedTuple):
     """Where an all-reduce leaves its result."""
 
-    tensor: Tensor  # float32 [tokens, width]
+    tensor: Tensor  # [tokens, width], in float32 or, unless it is the residual, in `partial_dtype`
     is_residual: bool  # whether the sum is added to the tensor
     next_norm: NextNorm | None = None  # it reads the tensor's new values
 
@@ -38,7 +39,7 @@ class AllReduceOps(Kernels):
     """Without these ops, an all-reduce ends in `Kernels.sum_ranks`, and overlaps with nothing."""
 
     @abstractmethod
-    def new_matrix(self, max_tokens: int, width: int, *, is_float32: bool = False) -> Tensor:
+    def new_matrix(self, max_tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """Allocates unwritten scratch memory, by default of the activations' type."""
 
     @abstractmethod
@@ -62,9 +63,9 @@ class AllReduceOps(Kernels):
 class PeerMemoryOps(AllReduceOps):
     """Runs small collectives through a group's `peer_memory`. That includes `all_gather` and `all_to_all`."""
 
-    @abstractmethod
     def fits_peer_all_reduce(self, max_tokens: int, width: int) -> bool:
         """Returns whether `peer_all_reduce` takes a matrix of this shape."""
+        return max_tokens <= MAX_PEER_TOKENS and width * self.partial_dtype.itemsize <= MESSAGE_BYTES
 
     @abstractmethod
     def peer_all_reduce(

@@ -7,8 +7,8 @@ from longstride.kernels.ops.all_reduce import AllReduceOps, SumOutput
 
 
 class ReferenceAllReduceOps(AllReduceOps):
-    def new_matrix(self, max_tokens: int, width: int, *, is_float32: bool = False) -> Tensor:
-        return torch.full((max_tokens, width), torch.nan)
+    def new_matrix(self, max_tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.full((max_tokens, width), torch.nan, dtype=dtype or self.activation_dtype)
 
     def finish_all_reduce(self, partials: Tensor, num_tokens: Tensor, out: SumOutput) -> None:
         if not out.is_residual:

@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from longstride.kernels.communicator import Communicator
-from longstride.kernels.ops.all_reduce import MAX_PEER_TOKENS, PeerMemoryOps, SumOutput
+from longstride.kernels.ops.all_reduce import PeerMemoryOps, SumOutput
 from longstride.kernels.ops.branch import Branch
-from longstride.kernels.peer_memory import MESSAGE_BYTES, PeerMemory
+from longstride.kernels.peer_memory import PeerMemory
 from longstride.kernels.triton.base import TritonBase
 from longstride.kernels.triton.collectives.merge_attention import merge_attention_states
 from longstride.kernels.triton.collectives.peer_all_reduce import peer_all_reduce
@@ -55,8 +55,8 @@ class TritonCollectiveOps(TritonBase, PeerMemoryOps):
     ) -> Tensor:
         return merge_attention_states(self.gpu, partials, lse, num_tokens, gate, self.dtype)
 
-    def new_matrix(self, max_tokens: int, width: int, *, is_float32: bool = False) -> Tensor:
-        return empty_aligned(max_tokens, width, torch.float32 if is_float32 else self.dtype, self.device)
+    def new_matrix(self, max_tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        return empty_aligned(max_tokens, width, dtype or self.dtype, self.device)
 
     def finish_all_reduce(self, partials: Tensor, num_tokens: Tensor, out: SumOutput) -> None:
         sum_ranks(self.gpu, partials, num_tokens, out)
@@ -74,9 +74,6 @@ class TritonCollectiveOps(TritonBase, PeerMemoryOps):
 
     def beside_exchange(self) -> AbstractContextManager[None]:
         return self.gpu.leaving_sms(min(SMS_FOR_EXCHANGE, self.gpu.num_sms // 4))
-
-    def fits_peer_all_reduce(self, max_tokens: int, width: int) -> bool:
-        return max_tokens <= MAX_PEER_TOKENS and width * self.partial_dtype.itemsize <= MESSAGE_BYTES
 
     def peer_all_reduce(
         self, partial: Tensor, peers: PeerMemory, num_tokens: Tensor, out: SumOutput, *, is_two_shot: bool
