@@ -48,7 +48,7 @@ def test_in_mixed_traffic_each_request_has_the_bits_of_its_solo_run(model, backe
         expected += completions(solo if job[0].lora else without_adapters, [job])
 
     busy_options = {"max_loras": 2, "max_lora_rank": 40, "chunked_prefill_size": 128} | drafter_options
-    busy = new_engine(folder, backend, in_flight=2, enable_lora=True, **options | busy_options)
+    busy = new_engine(folder, backend, threads=2, in_flight=2, enable_lora=True, **options | busy_options)
     assert busy.info.lora.modules == solo.info.lora.modules  # and none of the drafter's
     batches = record_batches(busy)
     assert completions(busy, jobs, arrivals=[index // 2 for index in range(len(jobs))]) == expected

@@ -107,7 +107,7 @@ def worst_error(folder, backend, shape, params=WITH_LOGPROBS):
     family, settings = SHAPES[shape]
     model = write_checkpoint(folder, family, **settings)
     jobs = [(random_prompt(length, seed=length), params) for length in (70, 1, 9)]
-    runs = generate(new_engine(folder, backend), jobs)
+    runs = generate(new_engine(folder, backend, threads=2), jobs)
     return max(logprob_errors(model, *run).max() for run in runs)
 
 

@@ -55,7 +55,7 @@ def measure_errors(oracle, engine, jobs=JOBS):
 @both_versions
 def test_float32_matches(tmp_path, backend, version):
     oracle = write_with_oracle(tmp_path, version)
-    engine = new_engine(tmp_path, backend, chunked_prefill_size=100)
+    engine = new_engine(tmp_path, backend, threads=2, chunked_prefill_size=100)
     assert measure_errors(oracle, engine).max() < FLOAT32_TOLERANCE
 
 

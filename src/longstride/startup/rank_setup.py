@@ -45,7 +45,7 @@ from longstride.startup.weight_updater import LiveParameters, WeightUpdater
 log = logging.getLogger("longstride")
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-WORKER_MODULE = "longstride.startup.tp_worker"
+WORKER_MODULE = "longstride.startup.tp_worker_main"
 
 Backend = Callable[[torch.dtype], Kernels]
 

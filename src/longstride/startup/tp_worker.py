@@ -35,8 +35,8 @@ def run_tp_worker(
     started.runner.broadcast.run_commands(started.transfers.run_message if started.transfers else None)
 
 
-def main() -> None:
-    """The entry point of a worker that rank 0 starts on its own host."""
+def run_spawned_worker() -> None:
+    """Takes its rank and its model from the rank 0 that has started this process."""
     logging.basicConfig(format="%(message)s", level=logging.ERROR)  # rank 0 gives the same notices
     link = links.inherit_link()
     assignment = link.commands.receive_json()
@@ -49,7 +49,3 @@ def main() -> None:
     with ranks.collective_work(is_step=False):
         source = ModelFiles(work["model"], options, work["commits"])
         run_tp_worker(source, options, ranks)
-
-
-if __name__ == "__main__":
-    main()

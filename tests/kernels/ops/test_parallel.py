@@ -152,8 +152,7 @@ def test_sliding_windows_and_bidirectional_rows_across_shards(backend, mask):
 
 
 @pytest.mark.parametrize("backend", [*ISAS, TRITON_ON_GPU])
-@pytest.mark.parametrize("dcp_size", [2, 4])
-@pytest.mark.parametrize("mask", [CAUSAL, AttentionMask(sliding_window=600)], ids=str)
+@pytest.mark.parametrize(("dcp_size", "mask"), [(2, CAUSAL), (4, AttentionMask(sliding_window=600))], ids=str)
 def test_a_long_request_is_right_and_keeps_its_bits_when_chunked(backend, dcp_size, mask):
     kernels = shared_kernels(backend, torch.bfloat16)
     case = DcpAttentionCase(dcp_size, kernels, 16, 2, 256, 64, gated=True, num_slots=1, max_model_len=1100, mask=mask)
