@@ -28,7 +28,7 @@ def bulk_copy(target: Tensor, source: Tensor) -> None:
 
     gpu = source.device if target.is_cpu else target.device
     piece_numel = _PIECE_BYTES // source.itemsize
-    pieces = zip(target.view(-1).split(piece_numel), source.reshape(-1).split(piece_numel), strict=True)
+    pieces = zip(torch.split(target.view(-1), piece_numel), torch.split(source.reshape(-1), piece_numel), strict=True)
     for count, (target_piece, source_piece) in enumerate(pieces, start=1):
         pinned = torch.empty(len(source_piece), dtype=source.dtype, pin_memory=True)
         pinned.copy_(source_piece)
