@@ -62,10 +62,11 @@ def test_a_gemm_with_adapters_compiles(compiled):
     kernels, names = compiled
     weight = kernels.new_weight(8192, 2048, WeightFormat.BFLOAT16, True)
     lora = kernels.new_lora(weight, [4096, 4096], max_loras=2, max_rank=16)
-    layout = Layout(8, 8, Sequences(1, 64, kernels.page_size, kernels.device))
-    layout.lora_indices = torch.zeros(8, dtype=torch.int32)
-    kernels.lora_linear(torch.empty(8, 2048, dtype=kernels.dtype), weight, lora, layout)
-    assert names == {"lora_shrink_hopper_kernel", "gemv_half_kernel"}
+    for tier in (8, 128):
+        layout = Layout(tier, 8, Sequences(1, 64, kernels.page_size, kernels.device))
+        layout.lora_indices = torch.zeros(tier, dtype=torch.int32)
+        kernels.lora_linear(torch.empty(tier, 2048, dtype=kernels.dtype), weight, lora, layout)
+    assert names == {"lora_shrink_hopper_kernel", "gemv_half_kernel", "gemm_half_kernel"}
 
 
 def test_an_moe_layer_compiles_for_few_tokens_and_for_many(compiled):

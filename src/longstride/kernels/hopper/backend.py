@@ -181,7 +181,7 @@ class HopperKernels(TritonKernels):
     def _adapted_gemms(
         self, x: Tensor, gemms: Sequence[AdaptedGemm], layout: Layout, norm: RMSNorm | None, *, add_residual: bool
     ) -> None:
-        """With few tokens, adapters add one short kernel before each GEMM, which computes their second product."""
+        """Adapters add one short kernel before each GEMM, which computes their second product."""
         if not all(self._fuses_adapters(each, len(x)) for each in gemms):
             super()._adapted_gemms(x, gemms, layout, norm, add_residual=add_residual)
             return
@@ -201,8 +201,12 @@ class HopperKernels(TritonKernels):
 
     def _fuses_adapters(self, adapted: AdaptedGemm, max_tokens: int) -> bool:
         weight = adapted.weight
-        has_kernel = self._is_half(weight) or self._dequantizes(weight) or self._is_block_fp8(weight)
-        return has_kernel and _is_aligned(adapted.out) and lora.fits_in_gemm(weight, adapted.lora, max_tokens)
+        if not _is_aligned(adapted.out):
+            return False
+        if lora.fits_in_swapped_gemm(weight, adapted.lora, max_tokens):
+            return self._is_half(weight) or self._dequantizes(weight) or self._is_block_fp8(weight)
+        has_kernel = self._has_many_token_gemm(weight) or self._is_block_fp8(weight)
+        return has_kernel and max_tokens > gemm_tiles.FEW_TOKENS and lora.fits_in_gemm(adapted.lora)
 
     def _shrink(self, x: Tensor, adapters: LoraWeights, lora_indices: Tensor) -> Tensor:
         if lora.supports_shrink(x):
@@ -236,10 +240,10 @@ class HopperKernels(TritonKernels):
             if shares_sms:
                 tile = gemm_tiles.sharing_sms(tile, weight, is_first=not out.input_is_ready)
             gemm_swapped.dequantizing_gemm(self.gpu, x.halves, weight, out, tile)
-        elif self._is_half(weight) and (max_tokens <= gemm_tiles.FEW_TOKENS or out.lora):
+        elif self._is_half(weight) and _has_few_tokens(weight, out):
             tile = gemm_tiles.few_token_tile(num_sms, max_tokens, weight, split_k)
             gemm_swapped.half_gemm(self.gpu, x.halves, weight, out, tile)
-        elif self._is_half(weight) and split_k == 1 and _has_whole_pieces(weight):
+        elif self._has_many_token_gemm(weight):
             gemm.half_gemm(self.gpu, x.halves, weight, out, gemm_tiles.many_token_tile(num_sms, max_tokens, weight))
         else:
             super()._gemm(x.halves, weight, out.num_tokens, None, out.tensor, add_residual=out.adds_residual)
@@ -250,7 +254,7 @@ class HopperKernels(TritonKernels):
         num_sms = self.gpu.num_sms
         max_tokens = len(x.values)
         all_matrices = replace(weight, out_features=weight.num_experts * weight.out_features, num_experts=1)
-        if max_tokens <= gemm_tiles.FEW_TOKENS or out.lora:
+        if max_tokens <= gemm_tiles.FEW_TOKENS:
             launch_gemm = gemm_swapped.fp8_gemm
             tile = gemm_tiles.few_token_tile(num_sms, max_tokens, all_matrices, split_k=1)
         else:
@@ -325,6 +329,9 @@ class HopperKernels(TritonKernels):
             and _is_plain(weight)
         )
 
+    def _has_many_token_gemm(self, weight: Weight) -> bool:
+        return self._is_half(weight) and choose_split_k(weight) == 1 and _has_whole_pieces(weight)
+
     def _is_half(self, weight: Weight) -> bool:
         return (
             weight.data.dtype == self.dtype != torch.float32
@@ -332,6 +339,14 @@ class HopperKernels(TritonKernels):
             and weight.num_experts == 1
             and _is_plain(weight)
         )
+
+
+def _has_few_tokens(weight: Weight, out: GemmOutput) -> bool:
+    """Whether 16-bit weights take gemm_swapped.cu, which suits more tokens if they have many adapters."""
+    max_tokens = len(out.tensor)
+    if out.lora:
+        return lora.fits_in_swapped_gemm(weight, out.lora.lora, max_tokens)
+    return max_tokens <= gemm_tiles.FEW_TOKENS
 
 
 def _has_whole_pieces(weight: Weight) -> bool:

@@ -9,6 +9,7 @@
 // Every tile sums along K in the same order, with no split-K, so a token's bits do not depend on the tile.
 #include "fp8.cuh"
 #include "gemm.cuh"
+#include "lora_expand.cuh"
 
 constexpr int NUM_MMA_COLUMNS = TILE_N / MMA_N;  // the wgmmas that lie side by side in a tile
 constexpr int NUM_ACCUMULATORS = MMA_N / 2;      // of one thread, for one of those
@@ -254,12 +255,14 @@ DEVICE void consume(StageRing& ring, const GemmArguments& args, int warp) {
 
   Cursor cursor(ring);
   for (Schedule schedule(args); schedule.has_tile(); schedule.advance()) {
+    LoraTerm lora(args, own_origin(schedule), row);
     Accumulators acc = {};
     for (int k_block = 0; k_block < args.num_k_blocks; k_block += STAGE_K_BLOCKS) {
       multiply_stage(acc, cursor, warp / 4, row);
       cursor.advance();
     }
     if (schedule.is_last_tile()) pdl_launch_dependents();
+    lora.add_to(acc);
     if constexpr (OUTPUT == Output::FP8) {
       store_fp8_tile(acc, args, own_origin(schedule), row, num_tokens);
     } else {

@@ -10,7 +10,7 @@
 enum class Output { HALF, FLOAT, ADD_TO_FLOAT, FP8 };
 constexpr Output OUTPUT = Output(OUTPUT_KIND);
 
-// What lora_expand.cuh reads.
+// What lora_expand.cuh and lora_expand_swapped.cuh read.
 struct LoraArguments {
   const float4* low_rank;  // [splits, tokens, parts, max_rank]
   const int* indices;

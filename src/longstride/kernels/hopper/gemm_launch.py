@@ -40,7 +40,7 @@ class GemmOutput:
     adds_residual: bool = False
     fp8_scales: Tensor | None = None  # for an FP8 result, which needs tiles of one whole group
     input_is_ready: bool = False  # whether the kernel before is a GEMM of the same input, so that both may run at once
-    lora: LoraTerm | None = None  # only gemm_swapped.cu adds one
+    lora: LoraTerm | None = None
 
     @property
     def kind(self) -> OutputKind:
@@ -58,6 +58,7 @@ def common_constants(
         "IS_BFLOAT16": half_dtype == torch.bfloat16,
         **activation_constants(weight),
         "MATRIX_FEATURES": tile.matrix_features,
+        **(out.lora.constants() if out.lora else {}),
         "OUTPUT_KIND": out.kind,
         "TILE_M": tile.tokens,
         "TILE_N": tile.features,

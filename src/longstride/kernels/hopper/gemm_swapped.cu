@@ -10,7 +10,7 @@
 //
 // With few tokens the aim is to keep memory busy between two GEMMs. The next one is launched at once, so each of its
 // blocks starts when an SM has room, and fills its ring while it waits for its input. Prefetching into L2 is slower.
-#include "lora_expand.cuh"
+#include "lora_expand_swapped.cuh"
 #if IS_ROW_MAJOR
 #include "weights_row_major.cuh"
 #elif defined(WEIGHT_BITS)

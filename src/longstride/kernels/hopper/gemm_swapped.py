@@ -151,7 +151,7 @@ def _launch(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile
     }
     if out.lora:
         # A loop that dequantises has neither the time nor the registers to spare.
-        constants |= out.lora.constants(step=num_stages if layout.constants["IS_ROW_MAJOR"] else 0)
+        constants["LORA_STEP"] = num_stages if layout.constants["IS_ROW_MAJOR"] else 0
     spec = KernelSpec(
         name=layout.kernel_name,
         file="gemm_swapped.cu",

@@ -1,4 +1,4 @@
-"""LoRA's two products on Hopper: the launch of lora_shrink.cu, and what lora_expand.cuh needs of a GEMM's launch."""
+"""LoRA's two products on Hopper: the launch of lora_shrink.cu, and what a GEMM needs for the second."""
 
 import struct
 from typing import NamedTuple
@@ -14,9 +14,10 @@ from longstride.kernels.ops.lora import RANK_MULTIPLE, LoraWeights
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import Weight
 
-_MAX_FUSED_TOKENS = 64  # with 16-bit weights; the others need more registers
-_MAX_FUSED_LORAS = 32  # a warp has a lane for each
+_MAX_SWAPPED_TOKENS = 64  # with 16-bit weights; the others need more registers
+_MAX_SWAPPED_LORAS = 32  # a warp has a lane for each
 _MAX_LOW_RANK_BYTES = 16 * 1024
+_MAX_RANKS_IN_REGISTERS = 128  # of all parts together
 _SPLIT_SIZE = 1024
 _CHUNK_TOKENS = 64
 _NUM_THREADS = 256
@@ -29,10 +30,9 @@ class LoraTerm(NamedTuple):
     lora: LoraWeights
     indices: Tensor
 
-    def constants(self, step: int) -> dict[str, int]:
-        """`step` is that of the GEMM's main loop at which the term is computed."""
+    def constants(self) -> dict[str, int]:
         num_splits, _, num_parts, max_rank = self.low_rank.shape
-        return {"LORA_SPLITS": num_splits, "LORA_PARTS": num_parts, "LORA_RANK": max_rank, "LORA_STEP": step}
+        return {"LORA_SPLITS": num_splits, "LORA_PARTS": num_parts, "LORA_RANK": max_rank}
 
     def pack(self) -> bytes:
         """Packs the struct `LoraArguments` of gemm.cuh."""
@@ -42,14 +42,19 @@ class LoraTerm(NamedTuple):
 
 
 def low_rank_bytes(lora: LoraWeights, num_tokens: int) -> int:
-    """Returns the size of `LowRank` (lora_expand.cuh) in a tile of that many tokens."""
+    """Returns the size of `LowRank` (lora_expand_swapped.cuh) in a tile of that many tokens."""
     return num_tokens * len(lora.part_sizes) * lora.max_rank * lora.b.itemsize
 
 
-def fits_in_gemm(weight: Weight, lora: LoraWeights, max_tokens: int) -> bool:
-    token_limit = FEW_TOKENS if weight.format.quantized else _MAX_FUSED_TOKENS
+def fits_in_swapped_gemm(weight: Weight, lora: LoraWeights, max_tokens: int) -> bool:
+    token_limit = FEW_TOKENS if weight.format.quantized else _MAX_SWAPPED_TOKENS
     num_bytes = low_rank_bytes(lora, tile_tokens(max_tokens))
-    return max_tokens <= token_limit and len(lora.b) <= _MAX_FUSED_LORAS and num_bytes <= _MAX_LOW_RANK_BYTES
+    return max_tokens <= token_limit and len(lora.b) <= _MAX_SWAPPED_LORAS and num_bytes <= _MAX_LOW_RANK_BYTES
+
+
+def fits_in_gemm(lora: LoraWeights) -> bool:
+    has_whole_groups = all(size % 8 == 0 for size in lora.part_sizes)
+    return has_whole_groups and len(lora.part_sizes) * lora.max_rank <= _MAX_RANKS_IN_REGISTERS
 
 
 def supports_shrink(x: Tensor) -> bool:

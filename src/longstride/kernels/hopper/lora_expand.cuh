@@ -1,169 +1,131 @@
-// LoRA's second product, low_rank @ B.T, inside gemm_swapped.cu. It has the bits of the Triton kernel's.
+// LoRA's second product, low_rank @ B.T, inside gemm.cu. It has the bits of the Triton kernel's.
 //
-// Each consumer warp computes the term for its own panel. A *pass* takes 16 ranks of up to eight adapters, with one MMA
-// for each, in which the other adapters' tokens are zeros. A warp asks for the first pass's B as a tile begins, and for
-// its first tile before the kernels before it have ended. It multiplies at step LORA_STEP of the main loop, when it
-// would otherwise wait for weights.
+// Each consumer warp computes the term for its own 16 tokens. It reads their first product as a tile begins, and after
+// the main loop passes over the adapters that they use, of which a prefill has one. A token takes only its own
+// adapter's products, so the other rows of an operand may hold anything. Each 8 features lie in one part of the weight.
 #pragma once
-#include "gemm_swapped.cuh"
+#include "gemm.cuh"
 
 #ifdef LORA_PARTS
-// The first product's result, with its splits added up, as pairs of halves. It lies behind the ring.
-using LowRank = u32[TILE_M][LORA_PARTS][LORA_RANK / 2];
-
 class LoraTerm {
  public:
-  static constexpr int STEP = LORA_STEP;
-  static constexpr int SHARED_SIZE = sizeof(LowRank);
-
-  DEVICE LoraTerm(const GemmArguments& args, void* shared)
-      : args_(args.lora), max_tokens_(args.max_tokens), low_rank_(*static_cast<LowRank*>(shared)) {
-    u32 used = 0;
-    UNROLL
-    for (int j = 0; j < NUM_GROUPS; ++j) {
-      int token = 8 * j + lane_index() / 4;
-      int index = token < max_tokens_ ? args_.indices[token] : -1;
-      token_bits_[j] = index < 0 ? 0 : 1u << index;
-      used |= token_bits_[j];
-    }
-
-    int rank = 0;
-    UNROLL
-    for (int part = 0; part < LORA_PARTS; ++part) {
-      rank = max(rank, args_.ranks[min(lane_index(), args_.max_loras - 1) * LORA_PARTS + part]);
-    }
-    rank_ = __reduce_or_sync(~0u, used) >> lane_index() & 1 ? rank : 0;
-  }
-
-  // `is_stored` says whether this warp will store the panel.
-  DEVICE void start_panel(int first_feature, bool is_stored) {
+  // This thread has the tokens `row` and `row + 8` of the tile.
+  DEVICE LoraTerm(const GemmArguments& args, TileOrigin tile, int row)
+      : args_(args.lora), first_feature_(tile.feature) {
+    group_part_ = __ldg(args_.column_parts + min(tile.feature + 8 * lane_index(), args_.b_rows - 1));
     UNROLL
     for (int h = 0; h < 2; ++h) {
-      features_[h] = min(first_feature + lane_index() / 4 + 8 * h, args_.b_rows - 1);
-      parts_[h] = __ldg(args_.column_parts + features_[h]);
+      int token = min(tile.token + row + 8 * h, args.max_tokens - 1);
+      indices_[h] = __ldg(args_.indices + token);
+      load_low_rank(token, args.max_tokens, h);
     }
-    first_adapters_ = is_stored ? adapters_above(0) : 0;
-    load_b(first_adapters_, 0);
   }
 
-  // All consumer warps call this once for each tile, after the first product has ended.
-  DEVICE void compute() {
-    if (!has_low_rank_ && adapters_above(0)) load_low_rank();
-    has_low_rank_ = true;
+  template <int NUM_COLUMNS, int COLUMN_SIZE>
+  DEVICE void add_to(float (&acc)[NUM_COLUMNS][COLUMN_SIZE]) {
+    int pending[2] = {drop_unwritten_ranks(0), drop_unwritten_ranks(1)};
+    while (true) {
+      int adapter = __reduce_max_sync(~0u, max(pending[0], pending[1]));
+      if (adapter < 0) return;
 
-    UNROLL
-    for (int i = 0; i < NUM_ACCUMULATORS; ++i) term_[i] = 0;
-    int first_rank = 0;
-    for (u32 adapters = first_adapters_; adapters;) {
-      add_pass(adapters, first_rank);
+      GroupOfB b[BATCH_GROUPS];
       UNROLL
-      for (int place = 0; place < PASS_ADAPTERS; ++place) adapters &= adapters - 1;
-      if (!adapters) {
-        first_rank += PASS_RANKS;
-        adapters = adapters_above(first_rank);
+      for (int group = 0; group < NUM_GROUPS; ++group) {
+        if (group % BATCH_GROUPS == 0) load_b(b, adapter, group);
+        float term[4] = {};
+        multiply(term, b[group % BATCH_GROUPS], group);
+        float* sums = &acc[4 * group / COLUMN_SIZE][4 * group % COLUMN_SIZE];
+        UNROLL
+        for (int i = 0; i < 4; ++i) {
+          if (pending[i / 2] == adapter && term[i] != 0) sums[i] += term[i];  // a zero leaves the sign of a zero
+        }
       }
-      if (adapters) load_b(adapters, first_rank);
+      UNROLL
+      for (int h = 0; h < 2; ++h) pending[h] = pending[h] == adapter ? -1 : pending[h];
     }
-  }
-
-  // A token of the base model keeps even the sign of a zero.
-  DEVICE float add_to(float sum, int accumulator) const {
-    return term_[accumulator] == 0 ? sum : sum + term_[accumulator];
   }
 
  private:
-  static constexpr int PASS_RANKS = 16;
-  static constexpr int PASS_ADAPTERS = 8;
-  static constexpr int NUM_GROUPS = TILE_M / 8;
+  static constexpr int BLOCK_RANKS = 16;
+  static constexpr int NUM_BLOCKS = LORA_RANK / BLOCK_RANKS;
+  static constexpr int NUM_GROUPS = TILE_N / 8;
+  static constexpr int BATCH_GROUPS = 32 / NUM_BLOCKS;  // whose B is loaded at once
+  using GroupOfB = u32[NUM_BLOCKS][2];
 
-  // Returns a bit for each of the step's adapters that has a higher rank than this.
-  DEVICE u32 adapters_above(int rank) const { return __ballot_sync(~0u, rank_ > rank); }
-
-  DEVICE void load_b(u32 adapters, int first_rank) {
+  DEVICE void load_low_rank(int token, int max_tokens, int h) {
+    constexpr int PAIRS_PER_TOKEN = LORA_PARTS * LORA_RANK / 2;
+    const float2* pairs = reinterpret_cast<const float2*>(args_.low_rank) + token * PAIRS_PER_TOKEN + lane_index() % 4;
     UNROLL
-    for (int place = 0; place < PASS_ADAPTERS; ++place) {
-      i64 first_row = i64((__ffs(adapters) - 1) * (LORA_RANK / PASS_RANKS) + first_rank / PASS_RANKS) * args_.b_rows;
-      UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const u32* row = args_.b + (first_row + features_[i % 2]) * (PASS_RANKS / 2);
-        b_[place][i] = load_once(row + lane_index() % 4 + i / 2 * 4, adapters != 0);
-      }
-      adapters &= adapters - 1;
-    }
-  }
-
-  // It is volatile so that the compiler does not move it down to its first use.
-  static DEVICE u32 load_once(const u32* source, bool is_live) {
-    u32 value = 0;
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.cs.b32 %0, [%1]; }"
-                 : "+r"(value)
-                 : "l"(source), "r"(int(is_live)));
-    return value;
-  }
-
-  // What the first product did not write is loaded too, and never used.
-  DEVICE void load_low_rank() {
-    constexpr int NUM_LOADERS = NUM_CONSUMER_WARPS * WARP_SIZE;
-    constexpr int QUADS_PER_TOKEN = LORA_PARTS * LORA_RANK / 4;
-    int num_quads = max_tokens_ * QUADS_PER_TOKEN;
-    UNROLL
-    for (int first = 0; first < TILE_M * QUADS_PER_TOKEN; first += NUM_LOADERS) {
-      int quad = min(first + int(threadIdx.x), num_quads - 1);
-      float4 sum = {};
+    for (int i = 0; i < PAIRS_PER_TOKEN / 4; ++i) {
+      float2 sum = {};
       UNROLL
       for (int split = 0; split < LORA_SPLITS; ++split) {
-        float4 part = __ldcg(args_.low_rank + split * num_quads + quad);
-        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+        float2 part = __ldcg(pairs + split * max_tokens * PAIRS_PER_TOKEN + 4 * i);
+        sum = {sum.x + part.x, sum.y + part.y};
       }
-      reinterpret_cast<uint2*>(low_rank_)[quad] = {pack_halves(sum.x, sum.y), pack_halves(sum.z, sum.w)};
+      low_rank_[i / 2 / NUM_BLOCKS][i / 2 % NUM_BLOCKS][i % 2 * 2 + h] = pack_halves(sum.x, sum.y);
     }
-    asm volatile("bar.sync 1, %0;" ::"n"(NUM_LOADERS) : "memory");
   }
 
-  // A panel may hold features of several parts, such as gate and up, and each has its own first product.
-  DEVICE void add_pass(u32 adapters, int first_rank) {
-    int first_part = __reduce_min_sync(~0u, min(parts_[0], parts_[1]));
-    int last_part = __reduce_max_sync(~0u, max(parts_[0], parts_[1]));
-    _Pragma("unroll 1") for (int part = first_part; part <= last_part; ++part) {
+  // Zeroes what the first product did not write. Returns the token's adapter, or -1 if it leaves this weight alone.
+  DEVICE int drop_unwritten_ranks(int h) {
+    int rank = 0;
+    UNROLL
+    for (int part = 0; part < LORA_PARTS; ++part) {
+      rank = max(rank, __ldg(args_.ranks + max(indices_[h], 0) * LORA_PARTS + part));
+    }
+    UNROLL
+    for (int part = 0; part < LORA_PARTS; ++part) {
       UNROLL
-      for (int j = 0; j < NUM_GROUPS; ++j) {
-        const u32* pairs = &low_rank_[8 * j + lane_index() / 4][part][first_rank / 2 + lane_index() % 4];
-        u32 ranks[2] = {pairs[0], pairs[4]};
-        int own_place = adapters & token_bits_[j] ? __popc(adapters & (token_bits_[j] - 1)) : -1;
-
-        float sums[4] = {term_[4 * j], term_[4 * j + 1], term_[4 * j + 2], term_[4 * j + 3]};
-        UNROLL
-        for (int place = 0; place < PASS_ADAPTERS; ++place) {
-          u32 own_ranks[2] = {place == own_place ? ranks[0] : 0, place == own_place ? ranks[1] : 0};
-          mma_m16n8k16(sums, b_[place], own_ranks);
-        }
-        UNROLL
-        for (int i = 0; i < 4; ++i) term_[4 * j + i] = parts_[i / 2] == part ? sums[i] : term_[4 * j + i];
+      for (int block = 1; block < NUM_BLOCKS; ++block) {
+        if (rank <= block * BLOCK_RANKS) low_rank_[part][block][h] = low_rank_[part][block][h + 2] = 0;
       }
+    }
+    return rank > 0 ? indices_[h] : -1;
+  }
+
+  DEVICE void load_b(GroupOfB (&b)[BATCH_GROUPS], int adapter, int first_group) const {
+    constexpr int ROW_PAIRS = BLOCK_RANKS / 2;
+    UNROLL
+    for (int block = 0; block < NUM_BLOCKS; ++block) {
+      i64 row = i64(adapter * NUM_BLOCKS + block) * args_.b_rows + first_feature_ + lane_index() / 4;
+      const u32* pairs = args_.b + row * ROW_PAIRS + lane_index() % 4;
+      UNROLL
+      for (int group = first_group; group < min(first_group + BATCH_GROUPS, NUM_GROUPS); ++group) {
+        bool is_inside = 8 * group < args_.b_rows - first_feature_;
+        UNROLL
+        for (int i = 0; i < 2; ++i) {
+          b[group - first_group][block][i] = is_inside ? __ldca(pairs + 8 * group * ROW_PAIRS + 4 * i) : 0;
+        }
+      }
+    }
+    __syncwarp();  // or the compiler would move each load down to its use, and wait for them in turn
+  }
+
+  DEVICE void multiply(float (&term)[4], const GroupOfB& b, int group) const {
+    int own_part = LORA_PARTS > 1 ? __shfl_sync(~0u, group_part_, group) : 0;
+    UNROLL
+    for (int block = 0; block < NUM_BLOCKS; ++block) {
+      u32 ranks[4] = {};
+      UNROLL
+      for (int part = 0; part < LORA_PARTS; ++part) {
+        UNROLL
+        for (int i = 0; i < 4; ++i) ranks[i] = part == 0 || part == own_part ? low_rank_[part][block][i] : ranks[i];
+      }
+      mma_m16n8k16(term, ranks, b[block]);
     }
   }
 
   const LoraArguments& args_;
-  int max_tokens_;
-  LowRank& low_rank_;
-  bool has_low_rank_ = false;
-  int rank_;                    // the highest of adapter `lane`, or 0 if no token uses it
-  u32 token_bits_[NUM_GROUPS];  // the bit of the adapter of token 8j + lane / 4
-
-  int features_[2];  // this lane's two of the panel
-  int parts_[2];
-  u32 first_adapters_;
-  u32 b_[PASS_ADAPTERS][4];
-  Accumulators term_;
+  int first_feature_;
+  int group_part_;  // the part of the tile's features from 8 * lane on
+  int indices_[2];
+  u32 low_rank_[LORA_PARTS][NUM_BLOCKS][4];  // as left operands
 };
 #else
 // A GEMM without adapters compiles to none of it.
 struct LoraTerm {
-  static constexpr int STEP = 0;
-  static constexpr int SHARED_SIZE = 0;
-  DEVICE LoraTerm(const GemmArguments&, void*) {}
-  DEVICE void start_panel(int, bool) {}
-  DEVICE void compute() {}
-  DEVICE float add_to(float sum, int) const { return sum; }
+  DEVICE LoraTerm(const GemmArguments&, TileOrigin, int) {}
+  DEVICE void add_to(auto&) {}
 };
 #endif
