@@ -12,6 +12,7 @@ import operator
 import tempfile
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
+from unittest.mock import Mock, patch
 
 import torch
 from torch import Tensor
@@ -22,11 +23,14 @@ from benchmarks.shapes import SHAPES, write_shape
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.loader import Loader, open_checkpoint
 from longstride.checkpoint.source import ModelSource
+from longstride.engine.sampler import Sampler
 from longstride.kernels.communicator import Communicator
+from longstride.kernels.layout import Layout, Sequences
 from longstride.kernels.ops.all_reduce import PeerMemoryOps, SumOutput
 from longstride.kernels.ops.sharded_sampling import WINNER_WIDTH
 from longstride.kernels.peer_memory import NUM_LANES, PeerMemory
 from longstride.kernels.reference import ReferenceKernels
+from longstride.kernels.sampling import SAMPLE_RECORD_WORDS, SAMPLING_RECORD_WORDS
 from longstride.models.decoder import Decoder
 from longstride.models.registry import find_family
 from longstride.parallel.state import ParallelState
@@ -108,6 +112,17 @@ def dry_run(shape: str, kernels: ReferenceKernels, parallel: ParallelState) -> D
         return find_family(config)(config, loader)
 
 
+def sample_no_output(kernels: CountingKernels, parallel: ParallelState, shard: Tensor, vocab_size: int) -> None:
+    """Runs the sampler of a step that needs all logits. The communicator counts its padding as if it were real."""
+    layout = Layout(len(shard), len(shard), Sequences(1, kernels.page_size, kernels.page_size, kernels.device))
+    records = torch.zeros(1, SAMPLING_RECORD_WORDS, dtype=torch.int32)
+    sampler = Sampler(
+        kernels=kernels, parallel=parallel, vocab_size=vocab_size, bias_and_bitmask=Mock(), sampling_records=records
+    )
+    with patch.object(kernels, "apply_bias_and_bitmask"):
+        sampler.sample_from_all_logits(shard, torch.zeros(len(shard), SAMPLE_RECORD_WORDS, dtype=torch.int32), layout)
+
+
 def count_step(shape: str, tp_size: int, num_tokens: int) -> StepTraffic:
     """Counts a step that fills its tier with decode tokens, each of which has logits."""
     group = CountingCommunicator(tp_size)
@@ -124,7 +139,7 @@ def count_step(shape: str, tp_size: int, num_tokens: int) -> StepTraffic:
     kernels.all_gather([torch.zeros(num_tokens, WINNER_WIDTH)], group, count)
     winners = group.take_traffic()
     shard = torch.zeros(num_tokens, model.lm_head.out_features)
-    parallel.gather_logits(kernels, shard, count, model.vocab_size)
+    sample_no_output(kernels, parallel, shard, model.vocab_size)
     all_logits = group.take_traffic()
 
     bf16_logits = Traffic(1, (tp_size - 1) * shard.numel() * torch.bfloat16.itemsize)

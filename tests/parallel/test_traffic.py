@@ -1,11 +1,15 @@
 """What ranks leave unsent: the low bits of partial results, and the logits of tokens that cannot win."""
 
+import math
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
 from longstride.config.sampling_params import SamplingParams
-from longstride.kernels.layout import Row
+from longstride.engine.sampler import Sampler
+from longstride.kernels.layout import Layout, Row
 from longstride.kernels.ops.all_reduce import NextNorm
 from longstride.kernels.reference import ReferenceKernels
 from longstride.kernels.sampling import SAMPLE_RECORD, SAMPLE_RECORD_WORDS, SAMPLING_RECORD
@@ -16,7 +20,7 @@ from tests.checkpoints import write_checkpoint
 from tests.engine.grammars import ResidueGrammar
 from tests.engines import completions, random_prompt
 from tests.kernels.harness import OpHarness, device_count
-from tests.parallel.threads import threaded_engine
+from tests.parallel.threads import new_rank_kernels, threaded_engine
 from tests.ranks import ThreadCommunicator, map_on_threads, new_thread_communicators
 
 NUM_RANKS = 4
@@ -147,7 +151,45 @@ def test_the_best_of_the_shards_winners_is_the_sample_from_all_logits(backend):
     assert non_finite == [0, 1, 1] + [0] * 9
 
 
-def test_logits_are_gathered_only_for_a_step_that_needs_them_all(tmp_path, sent):
+@pytest.mark.parametrize(("backend", "num_ranks"), [("reference", 4), pytest.param("triton", 3, marks=TRITON.marks)])
+def test_ranks_that_each_sample_some_outputs_end_as_one_rank_would(backend, num_ranks, sent):
+    vocab_size = 300
+    shard_size = 112
+    kernels = new_rank_kernels(backend, torch.float32)
+    logits = torch.randn(7, num_ranks * shard_size).to(kernels.device)
+    logits[3, 200] = torch.nan
+
+    def run(parallel, shard):
+        stage = OpHarness(kernels, 2, max_model_len=64, vocab_size=vocab_size)
+        stage.sequences.tokens.fill_(7)
+        layout = Layout(8, 7, stage.sequences)
+        kernels.upload(layout.rows, layout.encode([Row(0, 3, 2, 30, 2), Row(1, 40, 3, 10, 3)]))
+        kernels.prepare_metadata(layout)
+
+        params = np.zeros(stage.sequences.num_slots, SAMPLING_RECORD)
+        params[["temperature", "top_k", "top_p", "repetition_penalty", "logprobs"]] = (2, 9, 0.9, 1.5, 2)
+        records = torch.from_numpy(params.view(np.int32)).view(len(params), -1).to(kernels.device)
+        samples = torch.zeros(7, SAMPLE_RECORD_WORDS, dtype=torch.int32, device=kernels.device)
+        sampler = Sampler(
+            kernels=kernels, parallel=parallel, vocab_size=vocab_size, bias_and_bitmask=None, sampling_records=records
+        )
+        sampler.sample_from_all_logits(shard.contiguous(), samples, layout)
+
+        written = kernels.download(samples)().view(SAMPLE_RECORD)[:5, 0]
+        finite = written[[0, 1, 2, 4]]
+        fields = [written["non_finite"], written["token"], finite["logprob"], finite["top_logprobs"][:, :2]]
+        return [field.tolist() for field in fields], stage.sequences.tokens.tolist()
+
+    def run_rank(group):
+        return run(ParallelState(group.rank, num_ranks, tp_group=group), logits.split(shard_size, 1)[group.rank])
+
+    with mock.patch.object(kernels, "apply_bias_and_bitmask"):
+        expected = run(ParallelState(), logits[:, :vocab_size])
+        assert map_on_threads(run_rank, new_thread_communicators(num_ranks)) == [expected] * num_ranks
+    assert sent[0].shape == (num_ranks, math.ceil(7 / num_ranks), shard_size)
+
+
+def test_logits_are_sent_only_for_a_step_that_needs_them_all(tmp_path, sent):
     write_checkpoint(tmp_path, "gemma4_moe")  # it has a soft cap
     common = {"max_tokens": 4, "seed": 1}
     jobs = [

@@ -35,7 +35,7 @@ class _ThreadRanks(RankCoordinator):
         pass
 
 
-def _new_rank_kernels(backend, dtype, num_threads=1):
+def new_rank_kernels(backend, dtype, num_threads=1):
     """Returns kernels with one thread, however many are asked for."""
     kernels = new_kernels(backend, dtype, 1)
     if backend == "triton":
@@ -77,7 +77,7 @@ def threaded_engine(folder, backend="cpu", *, tp, dcp=1, shared_buffer_bytes=2**
 
     def run_worker(source, engine_options, ranks):
         with closing(ranks), suppress(EOFError, ConnectionError):
-            run_tp_worker(source, engine_options, ranks, lambda dtype: _new_rank_kernels(backend, dtype))
+            run_tp_worker(source, engine_options, ranks, lambda dtype: new_rank_kernels(backend, dtype))
 
     def build_with_workers(source, engine_options, **kwargs):
         for worker in workers:
@@ -86,6 +86,6 @@ def threaded_engine(folder, backend="cpu", *, tp, dcp=1, shared_buffer_bytes=2**
 
     with (
         mock.patch.object(engines, "build_engine", build_with_workers),
-        mock.patch.object(engines, "new_kernels", _new_rank_kernels),
+        mock.patch.object(engines, "new_kernels", new_rank_kernels),
     ):
         return closing(engines.new_engine(folder, backend, tp_size=tp, dcp_size=dcp, **options))

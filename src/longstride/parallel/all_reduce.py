@@ -71,7 +71,7 @@ class AllReduce:
         """Runs on `project(x, num_tokens)`. In a large step, a chunk of rows travels while the next is computed."""
         ops = self.kernels
         num_chunks = min(MAX_OVERLAP_CHUNKS, len(x) // MIN_OVERLAP_CHUNK_TOKENS)
-        if num_chunks < 2 or not isinstance(ops, AllReduceOps):
+        if num_chunks < 2 or not (isinstance(ops, AllReduceOps) and ops.can_fork_exchange):
             return self.run(project(x, num_tokens), num_tokens, residual, next_norm)
 
         chunk_size = math.ceil(len(x) / num_chunks)

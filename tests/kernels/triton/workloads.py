@@ -273,6 +273,8 @@ def launch_collectives_and_drafting(gpu):
     logits = kernels.pad_logits(torch.empty(layout.max_outputs, 4096), 4096, 8192, layout.num_outputs)
     winners = kernels.find_winners(logits, records, layout)
     kernels.merge_winners(winners[:, None].expand(-1, 2, -1), records, layout)
+    kernels.place_own_logits(torch.empty(8, 2, 4096), 8, 8192, layout)
+    kernels.adopt_samples(records.view(-1, 2, 16), records, layout)
 
     router = Router(kernels.new_weight(256, 4096, WeightFormat.BFLOAT16), top_k=8, shard=ExpertShard(64, 256))
     some_experts = MoEWeights(router, *new_mlp(kernels, 4096, 512, WeightFormat.BFLOAT16, num_experts=32))

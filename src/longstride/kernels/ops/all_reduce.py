@@ -38,6 +38,11 @@ class SumOutput(NamedTuple):
 class AllReduceOps(Kernels):
     """Without these ops, an all-reduce ends in `Kernels.sum_ranks`, and overlaps with nothing."""
 
+    @property
+    def can_fork_exchange(self) -> bool:
+        """Whether `fork_exchange` is worth dividing a GEMM for."""
+        return True
+
     @abstractmethod
     def new_matrix(self, max_tokens: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """Allocates unwritten scratch memory, by default of the activations' type."""

@@ -1,22 +1,23 @@
-"""The optional op set with which ranks sample from their own shards of the vocabulary, and exchange only winners."""
+"""The optional op set with which ranks sample without each gathering all logits."""
 
 from abc import abstractmethod
 
 from torch import Tensor
 
 from longstride.kernels.layout import Layout
-from longstride.kernels.ops.core import Kernels
+from longstride.kernels.ops.all_reduce import AllReduceOps
 
 # A winner is a row of three floats: its sum of score and noise, its token id and its logit.
 WINNER_WIDTH = 3
 MAX_WINNER_VOCAB_SIZE = 2**24  # float32 holds every id below this
 
 
-class ShardedSamplingOps(Kernels):
-    """A back end that can run `sample` in two halves, with the same result.
+class ShardedSamplingOps(AllReduceOps):
+    """A back end that can split `sample` among ranks in two ways, with the same result.
 
-    That holds for outputs after the prompt whose slots ask for no log-probabilities, and are greedy or have no top-k,
-    top-p or min-p. The sample is then an argmax, of numbers that each depend on one logit.
+    *By vocabulary*, ranks exchange only winners. That serves outputs after the prompt whose slots ask for no
+    log-probabilities, and are greedy or have no top-k, top-p or min-p. The sample is then an argmax, of numbers that
+    each depend on one logit. *By output*, rank r owns the r-th run of n outputs, and gets only their logits.
     """
 
     @abstractmethod
@@ -33,3 +34,11 @@ class ShardedSamplingOps(Kernels):
     @abstractmethod
     def merge_winners(self, winners: Tensor, samples: Tensor, layout: Layout) -> None:
         """Chooses the best of [outputs, ranks, WINNER_WIDTH], and writes what `sample` writes."""
+
+    @abstractmethod
+    def place_own_logits(self, shards: Tensor, first_output: int, vocab_size: int, layout: Layout) -> Tensor:
+        """Returns [outputs, vocab_size] logits: [n, ranks, shard_size] from `first_output` on, and -inf elsewhere."""
+
+    @abstractmethod
+    def adopt_samples(self, records: Tensor, samples: Tensor, layout: Layout) -> None:
+        """Writes what `sample` writes, from the owners' [n, ranks, SAMPLE_RECORD_WORDS]."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from longstride.kernels.layout import Layout, Row
 from longstride.kernels.ops.sharded_sampling import WINNER_WIDTH, ShardedSamplingOps
 from longstride.kernels.reference.sampling import apply_penalties
-from longstride.kernels.sampling import SAMPLE_RECORD, SAMPLING_RECORD, gumbel_noise
+from longstride.kernels.sampling import SAMPLE_RECORD, SAMPLING_RECORD, gumbel_noise, sample_field_offset
 
 
 class ReferenceShardedSamplingOps(ShardedSamplingOps):
@@ -42,10 +42,25 @@ class ReferenceShardedSamplingOps(ShardedSamplingOps):
             _, token_id, logit = winners[output, best_rank]
             records[output]["token"] = int(token_id)
             records[output]["non_finite"] = not logit.isfinite()
+            _append_token(layout, output, int(token_id))
 
-            row, next_position = _locate_output(layout, output)
-            if next_position == row.position + row.length:
-                layout.sequences.tokens[row.slot, next_position] = int(token_id)
+    def place_own_logits(self, shards: Tensor, first_output: int, vocab_size: int, layout: Layout) -> Tensor:
+        logits = torch.full((layout.max_outputs, vocab_size), -torch.inf)
+        own = logits[first_output : first_output + len(shards)]
+        own.copy_(shards.flatten(1)[: len(own), :vocab_size])
+        return logits
+
+    def adopt_samples(self, records: Tensor, samples: Tensor, layout: Layout) -> None:
+        by_output = records.transpose(0, 1).flatten(0, 1)
+        for output in range(int(layout.num_outputs)):
+            samples[output] = by_output[output]
+            _append_token(layout, output, int(samples[output, sample_field_offset("token")]))
+
+
+def _append_token(layout: Layout, output: int, token_id: int) -> None:
+    row, next_position = _locate_output(layout, output)
+    if next_position == row.position + row.length:
+        layout.sequences.tokens[row.slot, next_position] = token_id
 
 
 def _locate_output(layout: Layout, output: int) -> tuple[Row, int]:

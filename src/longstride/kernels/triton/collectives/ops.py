@@ -17,7 +17,8 @@ from longstride.kernels.triton.collectives.merge_attention import merge_attentio
 from longstride.kernels.triton.collectives.peer_all_reduce import peer_all_reduce
 from longstride.kernels.triton.collectives.peer_exchange import fits_peer_exchange, peer_exchange
 from longstride.kernels.triton.collectives.sum_ranks import sum_ranks
-from longstride.kernels.triton.primitives import pdl_wait
+from longstride.kernels.triton.metadata import metadata_barrier_kernel
+from longstride.kernels.triton.primitives import pdl_begin
 from longstride.kernels.triton.tensors import empty_aligned
 
 # A persistent GEMM's block fills an SM, so a collective's blocks run beside it only on SMs that it leaves.
@@ -66,7 +67,12 @@ class TritonCollectiveOps(TritonBase, PeerMemoryOps):
         self.gpu.launch(
             split_num_tokens_kernel, (num_chunks,), num_tokens, chunk_size, counts, counts.stride(0), num_warps=1
         )
+        self.gpu.launch(metadata_barrier_kernel, (1,))  # some kernels read `num_tokens` before they wait
         return list(counts)
+
+    @property
+    def can_fork_exchange(self) -> bool:
+        return self.gpu.capability > 0  # only NVIDIA's graphs have branches
 
     def fork_exchange(self, run: Callable[[], None]) -> Branch[None]:
         side_streams = self.recording_side_streams()
@@ -83,7 +89,6 @@ class TritonCollectiveOps(TritonBase, PeerMemoryOps):
 
 @triton.jit(do_not_specialize=["chunk_size"])
 def split_num_tokens_kernel(num_tokens_ptr, chunk_size, counts_ptr, counts_stride):
-    """It lets no kernel start early, since some read `num_tokens` before they wait."""
-    pdl_wait()
+    pdl_begin()
     num_remaining = tl.load(num_tokens_ptr) - tl.program_id(0) * chunk_size
     tl.store(counts_ptr + tl.program_id(0) * counts_stride, tl.minimum(tl.maximum(num_remaining, 0), chunk_size))

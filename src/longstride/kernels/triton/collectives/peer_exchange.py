@@ -91,7 +91,7 @@ def _send_tile(transfer, token, offs_d, buffers, round, offs_in_message, RANK: t
     source_ptrs = transfer.source + token * transfer.token_stride + offs_d
     tiles = ()
     for receiver in tl.static_range(NUM_RANKS):
-        tiles += (tl.load(source_ptrs + receiver * transfer.receiver_stride, mask),)
+        tiles += (tl.load(source_ptrs + receiver * transfer.receiver_stride, mask),)  # type: ignore[assignment]
 
     for index in tl.static_range(RANK + 1, RANK + 1 + NUM_RANKS):
         ptr = message_ptr(buffers[index % NUM_RANKS], round, RANK, NUM_RANKS, transfer.source.dtype.element_ty)
@@ -105,7 +105,7 @@ def _receive_tile(transfer, token, offs_d, buffers, round, offs_in_message, RANK
     tiles = ()
     for sender in tl.static_range(NUM_RANKS):
         ptr = message_ptr(buffers[RANK], round, sender, NUM_RANKS, transfer.source.dtype.element_ty)
-        tiles += (tl.load(ptr + offs_in_message, mask, cache_modifier=".cg"),)
+        tiles += (tl.load(ptr + offs_in_message, mask, cache_modifier=".cg"),)  # type: ignore[assignment]
 
     for sender in tl.static_range(NUM_RANKS):
         tl.store(transfer.out + (token * NUM_RANKS + sender) * transfer.width + offs_d, tiles[sender], mask)

@@ -7,6 +7,7 @@ from longstride.kernels.ops.sampling import BiasAndBitmask
 from longstride.kernels.ops.sharded_sampling import ShardedSamplingOps
 from longstride.kernels.triton.base import TritonBase
 from longstride.kernels.triton.sampling.bias_and_bitmask import apply_bias_and_bitmask
+from longstride.kernels.triton.sampling.owned_outputs import adopt_samples, place_own_logits
 from longstride.kernels.triton.sampling.sample import sample
 from longstride.kernels.triton.sampling.winners import find_winners, merge_winners, pad_logits
 
@@ -28,3 +29,9 @@ class TritonSamplingOps(TritonBase, ShardedSamplingOps):
 
     def merge_winners(self, winners: Tensor, samples: Tensor, layout: Layout) -> None:
         merge_winners(self.gpu, winners, samples, layout)
+
+    def place_own_logits(self, shards: Tensor, first_output: int, vocab_size: int, layout: Layout) -> Tensor:
+        return place_own_logits(self.gpu, shards, first_output, vocab_size, layout)
+
+    def adopt_samples(self, records: Tensor, samples: Tensor, layout: Layout) -> None:
+        adopt_samples(self.gpu, records, samples, layout)
