@@ -142,6 +142,17 @@ def test_windows_odd_groups_and_wide_heads_compile(compiled, num_heads, head_dim
     assert names == {"prefill_attention_hopper_kernel", "decode_attention_hopper_kernel"}
 
 
+def test_sparse_prefill_attention_compiles(compiled):
+    kernels, names = compiled
+    layout = Layout(64, 1, Sequences(1, 64, kernels.page_size, kernels.device))
+    kernels.prepare_metadata(layout)
+
+    q = torch.empty(64, 24, 256, dtype=kernels.dtype)
+    blocks = torch.empty(64, 512, dtype=torch.int32)
+    kernels.block_sparse_attention(q, kernels.new_kv_cache(1, 2, 256), 1.0, blocks, 4, layout, gate=q)
+    assert names == {"prefill_attention_hopper_kernel"}
+
+
 def test_a_vision_towers_attention_compiles(compiled):
     kernels, names = compiled
     kernels.new_vision_attention(100, 2, 72, kernels.dtype).attend(slice(0, 100))

@@ -137,8 +137,14 @@ def test_an_index_key_is_the_mean_of_its_block_rotated_as_its_first_token(backen
 
 @pytest.mark.parametrize(
     ("dtype", "scales", "head_dim", "block_size", "top_k"),
-    [(torch.float32, None, 48, 3, 2), (torch.bfloat16, None, 256, 4, 70), (torch.bfloat16, (0.5, 0.25), 64, 4, 70)],
-    ids=["float32", "bfloat16", "fp8"],
+    [
+        pytest.param(torch.float32, None, 48, 3, 2, id="float32"),
+        pytest.param(torch.bfloat16, None, 256, 4, 70, id="bfloat16"),
+        pytest.param(torch.bfloat16, (0.5, 0.25), 64, 4, 70, id="fp8"),
+        # On Hopper these mask the first positions, and gather the later ones.
+        pytest.param(torch.bfloat16, None, 256, 4, 3, id="few-blocks", marks=pytest.mark.needs_gpu),
+        pytest.param(torch.bfloat16, (0.5, 0.25), 128, 16, 1, id="few-blocks-fp8", marks=pytest.mark.needs_gpu),
+    ],
 )
 def test_block_sparse_attention_sees_its_blocks_and_its_unfinished_one(
     backend, dtype, scales, head_dim, block_size, top_k
@@ -172,13 +178,16 @@ def test_block_sparse_attention_sees_its_blocks_and_its_unfinished_one(
 
     heads_first = [x[0].transpose(0, 1) for x in (q, k, v)]
     expected = F.scaled_dot_product_attention(*heads_first, is_seen, enable_gqa=True).transpose(0, 1)
-    rows = [Row(0, 0, 4, 303, 0), Row(0, 301, 2, 303, 0), Row(0, 303, 3, 303, 0)]
-    positions = [0, 1, 2, 3, *range(301, length)]
+    first_length = 4 if kernels.device.type == "cpu" else 290  # the interpreter is slow
+    rows = [Row(0, 0, first_length, 303, 0), Row(0, 301, 2, 303, 0), Row(0, 303, 3, 303, 0)]
+    positions = [*range(first_length), *range(301, length)]
     output = harness.run(one_row_per_step(rows), op, [q, gate])[0]
     assert_near(output, (expected * gate[0].sigmoid())[positions], dtype)
 
     last_tokens = one_row_per_step([Row(0, 302, 1, 303, 0), Row(0, 303, 1, 303, 0)])
-    assert_same_result(backend, harness.run(last_tokens, op, [q, gate], tier=1)[0], output[5:7])
+    assert_same_result(backend, harness.run(last_tokens, op, [q, gate], tier=1)[0], output[-4:-2])
+    later_start = [[Row(0, 3, first_length - 3, 303, 0)]]
+    assert_same_result(backend, harness.run(later_start, op, [q, gate])[0], output[3:first_length])
 
 
 def test_ngrams_stop_at_the_pad_token(backend):

@@ -19,12 +19,15 @@ from longstride.kernels.ops.attention import AttentionMask
 from longstride.kernels.ops.deepseek_v4 import CandidateBlocks, Queries, SlidingWindow
 from longstride.kernels.ops.drafting import ElementwiseOp
 from longstride.kernels.ops.gdn import GdnParams
-from longstride.kernels.ops.hyper_connections import HostTable, HyperConnection, NgramHash
+from longstride.kernels.ops.hyper_connections import BlockEncoding, HostTable, HyperConnection, NgramHash
 from longstride.kernels.ops.mamba2 import Mamba2Params
 from longstride.kernels.ops.moe import ExpertShard, MoEWeights, Router, Scoring
 from longstride.kernels.ops.qwen4 import RecentTokens
 from longstride.kernels.peer_memory import PeerMemory
 from longstride.kernels.triton.collectives.peer_exchange import peer_exchange
+from longstride.kernels.triton.offload.host_blocks import decode_host_blocks
+from longstride.kernels.triton.qwen4.block_masks import block_masks
+from longstride.kernels.triton.qwen4.block_sparse_attention import ChosenBlocks
 from longstride.kernels.weights import RMSNorm, WeightFormat
 from longstride.startup.build import build_engine
 from tests.kernels.harness import dtype_name
@@ -474,3 +477,8 @@ def launch_qwen4(gpu, dtype=torch.bfloat16, kv_scales=None):
     q = torch.empty(TIER, 24, 256, dtype=dtype)
     kv_cache = kernels.new_kv_cache(4, 2, 256, kv_scales)
     kernels.block_sparse_attention(q, kv_cache, 0.0625, int32_zeros(TIER, 512), 4, layout, q)
+    block_masks(gpu, ChosenBlocks(int32_zeros(TIER, 512), 4), layout, num_pages=256)
+
+    stored_rows = torch.empty(TIER, 16 * 5 * 24, dtype=torch.uint8)
+    embeddings = torch.empty(TIER, 2560, dtype=dtype)
+    decode_host_blocks(gpu, stored_rows, BlockEncoding(torch.empty(32), True), layout.num_tokens, embeddings)

@@ -16,6 +16,7 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.triton.attention.arguments import AttentionArgs
 from longstride.kernels.triton.attention.decode import PARTITION_SIZE, AttentionSplits
 from longstride.kernels.triton.launch import Gpu
+from longstride.kernels.triton.qwen4.block_masks import BlockMasks
 from longstride.kernels.triton.work_lists import work_lists
 
 PAGE_SIZE = 64
@@ -44,8 +45,13 @@ def supports_decode(args: AttentionArgs) -> bool:
     return supports_prefill(args) and args.group_size <= WGMMA_M
 
 
-def prefill_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, out: Tensor) -> None:
-    """Writes the prefill tokens' part of the dense [tokens, heads, head_dim] `out`."""
+def prefill_attention(
+    gpu: Gpu, args: AttentionArgs, layout: Layout, out: Tensor, masks: BlockMasks | None = None
+) -> None:
+    """Writes the prefill tokens' part of the dense [tokens, heads, head_dim] `out`.
+
+    With `masks` a token sees only some blocks, and one that lies past their pages is left out.
+    """
     block = prefill_block(args)
     heads_per_item = block.num_consumers // _num_slices(args)
     q_k_blocks = heads_per_item * args.head_dim * out.itemsize // K_BLOCK_BYTES
@@ -53,7 +59,7 @@ def prefill_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, out: Tensor
 
     gate = args.gate
     arguments = struct.pack(
-        "PPPPPiiiff0P",
+        "PPPPPiiiffP",
         out.data_ptr(),
         gate.data.data_ptr() if gate else 0,
         0 if args.sinks is None else args.sinks.data_ptr(),
@@ -64,20 +70,27 @@ def prefill_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, out: Tensor
         gate.head_stride if gate else 0,
         args.qk_scale,
         _value_scale(args),
+        masks.words.data_ptr() if masks else 0,
     )
     items_per_chunk = args.num_kv_heads * cdiv(args.group_size, heads_per_item)
     num_items = cdiv(len(out), PAGE_SIZE) * items_per_chunk  # more if rows are short
-    launch(gpu, _prefill_spec(args, block), min(num_items, gpu.num_sms), [*maps, arguments])
+    launch(gpu, _prefill_spec(args, block, masks), min(num_items, gpu.num_sms), [*maps, arguments])
 
 
-def _prefill_spec(args: AttentionArgs, block: PrefillBlock) -> KernelSpec:
+def _prefill_spec(args: AttentionArgs, block: PrefillBlock, masks: BlockMasks | None) -> KernelSpec:
     tile_bytes = _tile_bytes(args)
     shared_bytes = ring_bytes([block.num_consumers * tile_bytes], block.num_query_stages)
     shared_bytes += ring_bytes([tile_bytes], block.num_stages)
     if args.is_fp8_cache:
         shared_bytes += ring_bytes([tile_bytes // 2], block.num_fp8_stages)
 
-    constants = {**_layer_constants(args), **_block_constants(block), "HAS_GATE": args.gate is not None}
+    constants = {
+        **_layer_constants(args),
+        **_block_constants(block),
+        "HAS_GATE": args.gate is not None,
+        "NUM_MASK_PAGES": masks.num_pages if masks else 0,
+        "MASK_BLOCK_SIZE": masks.block_size if masks else PAGE_SIZE,
+    }
     return KernelSpec(
         name="prefill_attention_hopper_kernel",
         file="prefill_attention.cu",

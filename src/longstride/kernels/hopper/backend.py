@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from longstride.kernels.hopper import attention, gdn, gemm, gemm_swapped, gemm_tiles, lora, moe_mxfp4, vision
+from longstride.kernels.hopper import (
+    attention,
+    gdn,
+    gemm,
+    gemm_swapped,
+    gemm_tiles,
+    lora,
+    moe_mxfp4,
+    sparse_attention,
+    vision,
+)
 from longstride.kernels.hopper import moe as moe_kernels
 from longstride.kernels.hopper.block_formats import has_decoder
 from longstride.kernels.hopper.gemm_launch import GemmOutput
@@ -33,6 +43,7 @@ from longstride.kernels.triton.gemm.configs import choose_split_k
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.lora.ops import AdaptedGemm
 from longstride.kernels.triton.moe.routing import Routing
+from longstride.kernels.triton.qwen4.block_sparse_attention import ChosenBlocks
 from longstride.kernels.triton.rms_norm import apply_input_norm
 from longstride.kernels.triton.tensors import empty_aligned, ensure_aligned
 from longstride.kernels.weights import GROUP_SIZE, RMSNorm, Weight, WeightFormat
@@ -269,6 +280,12 @@ class HopperKernels(TritonKernels):
             attention.prefill_attention(self.gpu, args, layout, out)
         else:
             super()._prefill_attention(args, layout, out, lse)
+
+    def _block_sparse_prefill(self, args: AttentionArgs, blocks: ChosenBlocks, layout: Layout, out: Tensor) -> None:
+        if sparse_attention.supports(args, blocks):
+            sparse_attention.prefill(self.gpu, args, blocks, layout, out)
+        else:
+            super()._block_sparse_prefill(args, blocks, layout, out)
 
     def _decode_attention(self, args: AttentionArgs, layout: Layout, splits: AttentionSplits) -> None:
         if attention.supports_decode(args):

@@ -8,6 +8,7 @@
 // A token reads its keys a page at a time, in order, so its bits do not depend on the chunk or the batch.
 #include "attention.cuh"
 #include "attention_shape.cuh"
+#include "block_mask.cuh"
 
 constexpr int HEADS_PER_ITEM = NUM_CONSUMERS / NUM_SLICES;
 constexpr int ITEMS_PER_GROUP = ceil_div(GROUP_SIZE, HEADS_PER_ITEM);  // the last may leave consumers idle
@@ -51,6 +52,7 @@ struct AttentionArguments {
   int gate_head_stride;
   float scale_log2;  // the softmax scale, times log2(e) and an FP8 cache's key scale
   float value_scale;
+  const u32* block_masks;  // or null
 };
 
 struct WorkItem {
@@ -62,6 +64,7 @@ struct WorkItem {
   int offset_in_group;  // of the first head
 
   DEVICE int head() const { return kv_head * GROUP_SIZE + offset_in_group; }
+  DEVICE bool is_past_masks() const { return IS_SPARSE && position >= NUM_MASK_PAGES * PAGE_SIZE; }
   DEVICE int first_page() const { return first_visible_page(position); }
   DEVICE int num_pages() const { return position / PAGE_SIZE + 1 - first_page(); }
 };
@@ -85,6 +88,7 @@ DEVICE void produce(Storage& storage, const TensorMap& q, const TensorMap& k, co
   CacheCursor pages(storage.cache_ring());
   for (int round = 0; item_index(round) < num_items; ++round) {
     WorkItem item = work_item(args, item_index(round));
+    if (item.is_past_masks()) continue;
     const int* page_table = args.page_table + i64(item.slot) * args.page_table_stride + item.first_page();
     int page = __ldcg(page_table);
 
@@ -149,7 +153,9 @@ DEVICE void convert_pages(Storage& storage, const AttentionArguments& args, int 
   CacheCursor sources(storage.fp8_pages);
   PageCursor targets(storage.pages);
   for (int round = 0; item_index(round) < num_items; ++round) {
-    int num_tiles = work_item(args, item_index(round)).num_pages() * TILES_PER_PAGE;
+    WorkItem item = work_item(args, item_index(round));
+    if (item.is_past_masks()) continue;
+    int num_tiles = item.num_pages() * TILES_PER_PAGE;
     for (int tile = 0; tile < num_tiles; ++tile) {
       const CacheTile& source = sources.wait();
       convert_tile(targets.wait_until_free(), source, converter);
@@ -217,6 +223,7 @@ DEVICE void consume(Storage& storage, const AttentionArguments& args, int num_it
   PageCursor pages(storage.pages);
   for (int round = 0; item_index(round) < num_items; ++round) {
     WorkItem item = work_item(args, item_index(round));
+    if (item.is_past_masks()) continue;
     int num_written = item.position % PAGE_SIZE + item.length;  // in the last page
     HeadTiles& own_queries = queries.wait().heads[warpgroup / NUM_SLICES];
     if (GROUP_SIZE % HEADS_PER_ITEM != 0 && item.offset_in_group + warpgroup >= GROUP_SIZE) {
@@ -228,8 +235,10 @@ DEVICE void consume(Storage& storage, const AttentionArguments& args, int num_it
     if constexpr (Q_IS_BFLOAT16 && !IS_BFLOAT16) convert_queries(own_queries, warpgroup);
 
     OnlineSoftmax softmax;
+    BlockMask block_mask(args.block_masks, item.token + row);
     int pages_left = item.num_pages();
     attend(softmax, own_queries, pages, args.scale_log2, warpgroup, [&](Scores& scores) {
+      block_mask.apply(scores);
       --pages_left;
       int first_position = item.position % PAGE_SIZE + pages_left * PAGE_SIZE;  // from this page's start
       int position = first_position + row;
