@@ -7,14 +7,16 @@ the matrix and the ranks then gather the sums, which sends as few bytes as a rin
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial as bind
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from longstride.kernels.communicator import Communicator
 from longstride.kernels.ops.all_reduce import MAX_PEER_TOKENS, AllReduceOps, NextNorm, PeerMemoryOps, SumOutput
+from longstride.kernels.ops.branch import Branch
 from longstride.kernels.ops.core import Kernels
 
 # What a rank may send beyond a ring's bytes, to save the second shot's latency. vLLM's custom all-reduce allows at
@@ -26,6 +28,14 @@ _COLUMN_ALIGNMENT = 16
 
 # Computes a rank's float32 part from some rows of a layer's input and their `num_tokens`. It treats each row alone.
 Projection = Callable[[Tensor, Tensor], Tensor]
+
+
+class _Chunk(NamedTuple):
+    """Some rows of a large step, on their way."""
+
+    rows: slice
+    num_tokens: Tensor
+    partials: Branch[Tensor]
 
 
 def prefers_two_shots(num_bytes: int, num_ranks: int) -> bool:
@@ -55,14 +65,18 @@ class AllReduce:
     def run(self, partial: Tensor, num_tokens: Tensor, residual: Tensor | None, next_norm: NextNorm | None) -> Tensor:
         ops = self.kernels
         if not isinstance(ops, AllReduceOps):
-            return ops.sum_ranks(self._exchange_columns(partial, num_tokens), num_tokens, residual)
+            partials = self._exchange_columns(partial, num_tokens)
+            return ops.sum_ranks(partials, num_tokens, residual)
 
-        out = _new_output(ops, *partial.shape, residual=residual, next_norm=next_norm)
+        max_tokens, width = partial.shape
+        out = _new_output(ops, max_tokens, width, residual, next_norm)
         peers = self.group.peer_memory
-        if peers and isinstance(ops, PeerMemoryOps) and ops.fits_peer_all_reduce(*partial.shape):
-            ops.peer_all_reduce(partial, peers, num_tokens, out, is_two_shot=self._prefers_two_shots(partial))
+        if peers and isinstance(ops, PeerMemoryOps) and ops.fits_peer_all_reduce(max_tokens, width):
+            is_two_shot = self._prefers_two_shots(partial)
+            ops.peer_all_reduce(partial, peers, num_tokens, out, is_two_shot=is_two_shot)
         else:
-            self._exchange_and_finish(ops, partial, num_tokens, out)
+            exchange = self._prepare_exchange(ops, partial, num_tokens)
+            ops.finish_all_reduce(exchange(), num_tokens, out)
         return out.tensor
 
     def run_overlapped(
@@ -70,63 +84,64 @@ class AllReduce:
     ) -> Tensor:
         """Runs on `project(x, num_tokens)`. In a large step, a chunk of rows travels while the next is computed."""
         ops = self.kernels
-        num_chunks = min(MAX_OVERLAP_CHUNKS, len(x) // MIN_OVERLAP_CHUNK_TOKENS)
+        max_tokens = len(x)
+        num_chunks = min(MAX_OVERLAP_CHUNKS, max_tokens // MIN_OVERLAP_CHUNK_TOKENS)
         if num_chunks < 2 or not (isinstance(ops, AllReduceOps) and ops.can_fork_exchange):
             return self.run(project(x, num_tokens), num_tokens, residual, next_norm)
 
-        chunk_size = math.ceil(len(x) / num_chunks)
+        chunk_size = math.ceil(max_tokens / num_chunks)
         counts = ops.split_num_tokens(num_tokens, chunk_size, num_chunks)
-        rows = slice(chunk_size)
-        partial = project(x[rows], counts[0])
-        out = _new_output(ops, len(x), partial.shape[1], residual=residual, next_norm=next_norm)
+        chunks: list[_Chunk] = []
+        for start, count in zip(range(0, max_tokens, chunk_size), counts, strict=True):
+            rows = slice(start, start + chunk_size)
+            with ops.beside_exchange() if chunks else nullcontext():
+                partial = project(x[rows], count)
+            exchange = self._prepare_exchange(ops, partial, count)
+            chunks.append(_Chunk(rows, count, ops.fork_exchange(exchange)))
 
-        branches = []
-        for index in range(1, num_chunks):
-            exchange = bind(self._exchange_and_finish, ops, partial, counts[index - 1], out.rows(rows))
-            branches.append(ops.fork_exchange(exchange))
-            rows = slice(index * chunk_size, (index + 1) * chunk_size)
-            with ops.beside_exchange():
-                partial = project(x[rows], counts[index])
-
-        self._exchange_and_finish(ops, partial, counts[-1], out.rows(rows))
-        for branch in branches:
-            branch.join()
+        out = _new_output(ops, max_tokens, partial.shape[1], residual, next_norm)
+        for chunk in chunks:
+            ops.finish_all_reduce(chunk.partials.join(), chunk.num_tokens, out.rows(chunk.rows))
         return out.tensor
 
-    def _exchange_and_finish(self, ops: AllReduceOps, partial: Tensor, num_tokens: Tensor, out: SumOutput) -> None:
-        if self.allows_all_to_all and self._prefers_two_shots(partial):
-            partials = self._sum_by_rows(ops, partial, num_tokens)[:, None]
-        else:
-            partials = self._gather_parts(partial, num_tokens)
-        ops.finish_all_reduce(partials, num_tokens, out)
+    def _prepare_exchange(self, ops: AllReduceOps, partial: Tensor, num_tokens: Tensor) -> Callable[[], Tensor]:
+        """Rounds this rank's part. The result sends it, and returns what `finish_all_reduce` is still to sum."""
+        if not (self.allows_all_to_all and self._prefers_two_shots(partial)):
+            rounded = round_partial(ops, partial, num_tokens)
+            return lambda: self._gather_parts(rounded, num_tokens)
 
-    def _gather_parts(self, partial: Tensor, num_tokens: Tensor) -> Tensor:
-        rounded = round_partial(self.kernels, partial, num_tokens)
+        max_tokens, width = partial.shape
+        num_padding_rows = -max_tokens % self.group.size
+        rounded = ops.new_matrix(max_tokens + num_padding_rows, width, ops.partial_dtype)
+        ops.finish_all_reduce(partial[:, None], num_tokens, SumOutput(rounded[:max_tokens], is_residual=False))
+        return lambda: self._sum_by_rows(ops, rounded, num_tokens)[:max_tokens, None]
+
+    def _gather_parts(self, rounded: Tensor, num_tokens: Tensor) -> Tensor:
         [partials] = self.kernels.all_gather([rounded], self.group, num_tokens)
         return partials
 
-    def _sum_by_rows(self, ops: AllReduceOps, partial: Tensor, num_tokens: Tensor) -> Tensor:
+    def _sum_by_rows(self, ops: AllReduceOps, rounded: Tensor, num_tokens: Tensor) -> Tensor:
         """Takes two shots in which a rank sums consecutive rows. Each message then lies as the library needs it."""
         group = self.group
-        max_tokens, width = partial.shape
-        rows_per_rank = math.ceil(max_tokens / group.size)
-        rounded = ops.new_matrix(group.size * rows_per_rank, width, ops.partial_dtype)
-        ops.finish_all_reduce(partial[:, None], num_tokens, SumOutput(rounded[:max_tokens], is_residual=False))
+        rows_per_rank = len(rounded) // group.size
+        counts = ops.split_num_tokens(num_tokens, rows_per_rank, group.size)
 
-        partials = group.send_and_receive(rounded.view(group.size, rows_per_rank, width).contiguous())
-        num_own_tokens = ops.split_num_tokens(num_tokens, rows_per_rank, group.size)[group.rank]
-        own_sums = ops.sum_ranks(partials.transpose(0, 1), num_own_tokens, out_dtype=ops.partial_dtype)
-        return group.send_and_receive(own_sums[None].contiguous()).flatten(0, 1)[:max_tokens]
+        by_receiver = rounded.view(group.size, rows_per_rank, -1)
+        partials = group.send_and_receive(by_receiver.contiguous()).transpose(0, 1)
+        own_sums = ops.sum_ranks(partials, counts[group.rank], out_dtype=ops.partial_dtype)
+        sums = group.send_and_receive(own_sums[None].contiguous())
+        return sums.flatten(0, 1)
 
     def _exchange_columns(self, partial: Tensor, num_tokens: Tensor) -> Tensor:
         """Serves a CPU, which sends no padding rows. Returns [tokens, ranks, width], or [tokens, 1, width] of sums."""
         kernels = self.kernels
         group = self.group
+        rounded = round_partial(kernels, partial, num_tokens)
         has_equal_columns = partial.shape[1] % (_COLUMN_ALIGNMENT * group.size) == 0
         if not (self.allows_all_to_all and has_equal_columns and self._prefers_two_shots(partial)):
-            return self._gather_parts(partial, num_tokens)
+            return self._gather_parts(rounded, num_tokens)
 
-        by_receiver = round_partial(kernels, partial, num_tokens).view(len(partial), group.size, -1)
+        by_receiver = rounded.view(len(partial), group.size, -1)
         [partials] = kernels.all_to_all([by_receiver], group, num_tokens)
         own_sums = kernels.sum_ranks(partials, num_tokens, out_dtype=kernels.partial_dtype)
         [sums] = kernels.all_gather([own_sums], group, num_tokens)
@@ -137,7 +152,7 @@ class AllReduce:
 
 
 def _new_output(
-    ops: AllReduceOps, max_tokens: int, width: int, *, residual: Tensor | None, next_norm: NextNorm | None
+    ops: AllReduceOps, max_tokens: int, width: int, residual: Tensor | None, next_norm: NextNorm | None
 ) -> SumOutput:
     tensor = ops.new_matrix(max_tokens, width, torch.float32) if residual is None else residual
     return SumOutput(tensor, is_residual=residual is not None, next_norm=next_norm)

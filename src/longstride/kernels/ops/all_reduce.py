@@ -55,10 +55,9 @@ class AllReduceOps(Kernels):
     def split_num_tokens(self, num_tokens: Tensor, chunk_size: int, num_chunks: int) -> list[Tensor]:
         """Returns the `num_tokens` of each chunk of `chunk_size` rows."""
 
-    def fork_exchange(self, run: Callable[[], None]) -> Branch[None]:
+    def fork_exchange(self, run: Callable[[], Tensor]) -> Branch[Tensor]:
         """Is `fork` for a branch with collectives, whose tensors all have more than MAX_PEER_TOKENS rows."""
-        run()
-        return Branch(None)
+        return Branch(run())
 
     def beside_exchange(self) -> AbstractContextManager[None]:
         """Makes the GEMMs that are called inside it leave room on the device for such a branch. No bit changes."""

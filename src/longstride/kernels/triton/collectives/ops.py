@@ -74,7 +74,7 @@ class TritonCollectiveOps(TritonBase, PeerMemoryOps):
     def can_fork_exchange(self) -> bool:
         return self.gpu.capability > 0  # only NVIDIA's graphs have branches
 
-    def fork_exchange(self, run: Callable[[], None]) -> Branch[None]:
+    def fork_exchange(self, run: Callable[[], Tensor]) -> Branch[Tensor]:
         side_streams = self.recording_side_streams()
         return side_streams.fork(run) if side_streams else super().fork_exchange(run)
 
