@@ -156,10 +156,10 @@ def check_against_float64(layer, num_tokens):
     assert_near(actual, layer.expected(x, indices), tolerance)
 
 
-def check_bits(layer, num_tokens, tier):
+def check_bits(layer, num_tokens, tier, max_rank=32):
     x = layer.random_inputs(num_tokens)
     indices = mixed_indices(num_tokens)
-    mixed = layer.run(x, layer.load([0, 1, 2], max_loras=3, max_rank=32), indices, tier)
+    mixed = layer.run(x, layer.load([0, 1, 2], max_loras=3, max_rank=max_rank), indices, tier)
 
     unchanged = [token for token, index in enumerate(indices) if index in (NO_LORA, 2)]
     assert same_bits(mixed[unchanged], layer.run(x, tier=tier)[unchanged])
@@ -208,6 +208,7 @@ def test_large_layers_keep_their_bits_from_decode_to_prefill(backend, name):
     check_against_float64(layer, num_tokens=14)
     check_bits(layer, num_tokens=40, tier=48)
     check_bits(layer, num_tokens=300, tier=320)
+    check_bits(layer, num_tokens=70, tier=320, max_rank=144)  # too many for Hopper's GEMMs to take
 
 
 @pytest.mark.parametrize("backend", [TRITON_ON_GPU])

@@ -200,10 +200,9 @@ class HopperKernels(TritonKernels):
         indices = layout.lora_indices
         assert indices is not None
         weights = [each.weight for each in gemms]
-        normed = ensure_aligned(apply_input_norm(self.gpu, x, norm, self.dtype))
-        activations = _Input(normed, fp8=None)
-        if any(self._is_block_fp8(weight) for weight in weights):  # a norm that rounds to FP8 has its own bits
-            activations = self._prepare_input(x, weights, norm, layout.num_tokens)
+        activations = self._prepare_input(x, weights, norm, layout.num_tokens, needs_halves=True)
+        normed = activations.halves
+        assert normed is not None
 
         terms = [lora.LoraTerm(self._shrink(normed, each.lora, indices), each.lora, indices) for each in gemms]
         for index, (each, term) in enumerate(zip(gemms, terms, strict=True)):
@@ -219,19 +218,33 @@ class HopperKernels(TritonKernels):
         has_kernel = self._has_many_token_gemm(weight) or self._is_block_fp8(weight)
         return has_kernel and max_tokens > gemm_tiles.FEW_TOKENS and lora.fits_in_gemm(adapted.lora)
 
+    def _adapter_input(self, x: Tensor, weights: Sequence[Weight], norm: RMSNorm | None, num_tokens: Tensor) -> Tensor:
+        """A norm that rounds to FP8 has its own bits, which adapters must read in every tier."""
+        halves = self._prepare_input(x, weights, norm, num_tokens, needs_halves=True).halves if norm else x
+        assert halves is not None
+        return ensure_aligned(halves)
+
     def _shrink(self, x: Tensor, adapters: LoraWeights, lora_indices: Tensor) -> Tensor:
         if lora.supports_shrink(x):
             return lora.shrink(self.gpu, x, adapters, lora_indices)
         return super()._shrink(x, adapters, lora_indices)
 
-    def _prepare_input(self, x: Tensor, weights: Sequence[Weight], norm: RMSNorm | None, num_tokens: Tensor) -> _Input:
+    def _prepare_input(
+        self,
+        x: Tensor,
+        weights: Sequence[Weight],
+        norm: RMSNorm | None,
+        num_tokens: Tensor,
+        *,
+        needs_halves: bool = False,
+    ) -> _Input:
         """Normalizes `x`, and rounds it as these weights need it, in one launch at most."""
         takes_fp8 = [self._is_block_fp8(weight) for weight in weights]
         if not any(takes_fp8):
             return _Input(ensure_aligned(apply_input_norm(self.gpu, x, norm, self.dtype)), fp8=None)
 
         normalized = None
-        if norm and not all(takes_fp8):
+        if norm and (needs_halves or not all(takes_fp8)):
             normalized = torch.empty(x.shape, dtype=self.dtype, device=x.device)
         x = ensure_aligned(x)
         fp8 = quantize_activations(self.gpu, x, norm, num_tokens, self.dtype, normalized)

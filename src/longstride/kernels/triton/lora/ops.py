@@ -103,7 +103,7 @@ class TritonLoraOps(TritonGemmOps, LoraOps):
         indices = layout.lora_indices
         num_tokens = layout.num_tokens
         assert indices is not None
-        normed = ensure_aligned(apply_input_norm(gpu, x, norm, self.dtype))
+        normed = self._adapter_input(x, [gemm.weight for gemm in gemms], norm, num_tokens)
 
         def compute_delta(lora: LoraWeights) -> Tensor:
             return expand(gpu, self._shrink(normed, lora, indices), lora, indices)
@@ -126,6 +126,9 @@ class TritonLoraOps(TritonGemmOps, LoraOps):
                 finish(gpu, branches[index].join(), epilogue, w)
             else:
                 expand_and_finish(gpu, self._shrink(normed, lora, indices), lora, indices, epilogue, w)
+
+    def _adapter_input(self, x: Tensor, weights: Sequence[Weight], norm: RMSNorm | None, num_tokens: Tensor) -> Tensor:
+        return ensure_aligned(apply_input_norm(self.gpu, x, norm, self.dtype))
 
     def _shrink(self, x: Tensor, adapters: LoraWeights, lora_indices: Tensor) -> Tensor:
         return shrink(self.gpu, x, adapters, lora_indices)
