@@ -51,7 +51,7 @@ HOST = {"prefix_cache_host_gb": 0.05}
 def folders(tmp_path_factory):
     made = {"qwen3_5": tmp_path_factory.mktemp("qwen3_5")}
     write_checkpoint(made["qwen3_5"], "qwen3_5", **SHARDABLE_GDN)
-    for family in ("llama", "mistral", "gpt_oss", "nemotron_h"):
+    for family in ("llama", "mistral", "gpt_oss", "nemotron_h", "qwen4_exp", "gemma4"):
         made[family] = tmp_path_factory.mktemp(family)
         write_checkpoint(made[family], family)
     return made
@@ -101,8 +101,9 @@ def test_pages_and_snapshots_come_back(folders, tmp_path, backend, family, kv_ca
     check_both_caches(start_engine, tmp_path)
 
 
-def test_mamba_states_come_back(folders, tmp_path):
-    check_both_caches(lambda **options: closing(new_engine(folders["nemotron_h"], **options)), tmp_path)
+@pytest.mark.parametrize("family", ["nemotron_h", "qwen4_exp", "gemma4"])
+def test_mamba_states_index_keys_and_shared_kv_come_back(folders, tmp_path, family):
+    check_both_caches(lambda **options: closing(new_engine(folders[family], **options)), tmp_path)
 
 
 @pytest.mark.parametrize("version", VERSIONS)

@@ -17,9 +17,9 @@ FAMILIES = ["gpt_oss", "gemma4", "gemma4_moe", "mistral"]
 MODEL = {"dtype": "bfloat16", "context_length": CONTEXT}
 NGRAM = {"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 6, "speculative_verify": "fixed"}
 
-# A GPU compiles kernels for each family's shapes, so it runs only two families.
+# A GPU compiles kernels for each family's shapes, so it runs only one Gemma.
 CASES = [(isa, family) for isa in ISAS[:1] for family in FAMILIES]
-CASES += [pytest.param("triton", family, marks=TRITON_ON_GPU.marks) for family in ("gpt_oss", "gemma4")]
+CASES += [pytest.param("triton", family, marks=TRITON_ON_GPU.marks) for family in ("gpt_oss", "gemma4", "mistral")]
 
 pytestmark = pytest.mark.parametrize(("backend", "family"), CASES)
 

@@ -28,6 +28,7 @@ SHAPES = {
     "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}}),
     "llama3-rope": ("llama", {"rope_parameters": LLAMA3_ROPE}),
     "mistral": ("mistral", {"num_attention_heads": 6, "hidden_size": 40}),
+    "mistral-no-window": ("mistral", {"sliding_window": None, "head_dim": 48, "num_key_value_heads": 1}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "sliding_window": 5, "num_key_value_heads": 1}),
     "qwen2-sliding": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "gpt-oss": ("gpt_oss", {}),
@@ -57,6 +58,7 @@ SHAPES = {
     "qwen3-moe-renormalized": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),
     "qwen3-moe-every-other": ("qwen3_moe", {"decoder_sparse_step": 2, "fused": True}),
     "qwen3-next": ("qwen3_next", {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}),
+    "qwen3-next-ratio-1": ("qwen3_next", {"linear_num_key_heads": 2, "hidden_size": 40, "moe_intermediate_size": 24}),
     "qwen4-three-streams": ("qwen4", {"hc_count": 3, "hc_lowrank": 21, "hidden_size": 48, "output_gate_type": None}),
     "qwen4-moe-two-tables": (
         "qwen4_moe",
@@ -92,7 +94,7 @@ SHAPES = {
 }
 # These would take a GPU long to compile, and run no kernel that the others do not.
 CPU_ONLY_SHAPES = {"mistral", "qwen2", "qwen2-sliding", "gpt-oss", "qwen4-three-streams", "qwen4-moe-two-tables"}
-CPU_ONLY_SHAPES |= {"qwen3-next", "granite-4-dense-rope", "nemotron-h"}
+CPU_ONLY_SHAPES |= {"mistral-no-window", "qwen3-next", "qwen3-next-ratio-1", "granite-4-dense-rope", "nemotron-h"}
 
 REAL_HEADS = {
     "qwen3": {"head_dim": 128},

@@ -65,7 +65,7 @@ def test_batch_chunks_capture_preemption_and_mtp_change_no_bit_of_nemotron(folde
     check_random_traffic(folders["nemotron"], backend, "NEXTN")
 
 
-@cpu
+@backends
 def test_batch_chunks_capture_preemption_and_ngram_drafts_change_no_bit_of_granite(folders, backend):
     check_random_traffic(folders["granite"], backend, "NGRAM")
 

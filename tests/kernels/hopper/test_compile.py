@@ -147,9 +147,9 @@ def test_sparse_prefill_attention_compiles(compiled):
     layout = Layout(64, 1, Sequences(1, 64, kernels.page_size, kernels.device))
     kernels.prepare_metadata(layout)
 
-    q = torch.empty(64, 24, 256, dtype=kernels.dtype)
+    q = torch.empty(64, 2, 64, dtype=kernels.dtype)
     blocks = torch.empty(64, 512, dtype=torch.int32)
-    kernels.block_sparse_attention(q, kernels.new_kv_cache(1, 2, 256), 1.0, blocks, 4, layout, gate=q)
+    kernels.block_sparse_attention(q, kernels.new_kv_cache(1, 1, 64), 1.0, blocks, 4, layout, gate=q)
     assert names == {"prefill_attention_hopper_kernel"}
 
 
