@@ -1,6 +1,7 @@
 """Writes small random checkpoints with transformers, in the layouts of the published models."""
 
 import json
+import re
 
 import torch
 import transformers
@@ -246,11 +247,24 @@ def qwen3_5_text_config(values):
     return values | {"num_hidden_layers": len(values["layer_types"]), "rope_parameters": rope}
 
 
-def round_as_the_loader_does(parameter, format, kernels=None):
-    """Returns a float matrix, or one for each expert, as `--quantization` leaves it in this format."""
+def round_as_the_loader_does(name, stored, format, kernels=None):
+    """Returns a float matrix, or one for each expert, as `--quantization` leaves it in this format.
+
+    `stored` has all parameters by name. A `gate_up_proj` is of a checkpoint that stores its halves apart.
+    """
+    parameter = stored[name]
     matrices = parameter.view(-1, *parameter.shape[-2:])
     importance = None
     if format is WeightFormat.INT4_AFFINE:
-        importance = column_importance(matrices[:, :IMPORTANCE_ROWS].double().square().sum(1))
+        first, last = parameter, parameter
+        if name.endswith("gate_up_proj"):
+            first, last = parameter.chunk(2, dim=1)
+        for modules in ("q_proj|k_proj|v_proj", "gate_proj|up_proj", "in_proj_z|in_proj_qkv"):
+            if re.search(rf"\.({modules})\.", name):
+                first, *_, last = (stored[re.sub(modules, module, name)] for module in modules.split("|"))
+
+        samples = [first[..., :IMPORTANCE_ROWS, :], last[..., -IMPORTANCE_ROWS:, :]]
+        sums = [sample.double().square().sum(-2).view(len(matrices), -1) for sample in samples]
+        importance = column_importance(torch.stack(sums))
     values, scales = (kernels.quantize if kernels else quantize)(matrices.flatten(0, 1), format, importance)
     return dequantize(values, scales).view_as(parameter).cpu()

@@ -48,16 +48,10 @@ def narrow_model(tmp_path):
 
 
 def round_matrices(model, format, head_format):
+    stored = {name: parameter.data for name, parameter in model.named_parameters()}
     for name, parameter in model.named_parameters():
-        if parameter.dim() == 1 or name.endswith(("gate.weight", "conv1d.weight")):
-            continue
-        if name.endswith("gate_up_proj"):  # the checkpoint stores its halves apart
-            halves = [round_as_the_loader_does(half.contiguous(), format) for half in parameter.data.chunk(2, dim=1)]
-            parameter.data = torch.cat(halves, dim=1)
-        else:
-            parameter.data = round_as_the_loader_does(
-                parameter.data, head_format if name == "lm_head.weight" else format
-            )
+        if parameter.dim() > 1 and not name.endswith(("gate.weight", "conv1d.weight")):
+            parameter.data = round_as_the_loader_does(name, stored, head_format if name == "lm_head.weight" else format)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])

@@ -50,7 +50,7 @@ def test_affine_quantization_beats_symmetric_and_favours_important_columns(backe
     rows = rows.flatten(0, 1).to(dtype)
     rows[3, :32] = 0
     rows[4, :32] = -0.5
-    importance = column_importance(rows.float().view(2, 67, 160).square().sum(1))
+    importance = column_importance(rows.float().view(1, 2, 67, 160).square().sum(2))
 
     kernels = shared_kernels(backend, torch.bfloat16)
     on_device = kernels.quantize(rows.to(kernels.device), WeightFormat.INT4_AFFINE, importance.to(kernels.device))
@@ -62,9 +62,13 @@ def test_affine_quantization_beats_symmetric_and_favours_important_columns(backe
     sizes = rows.float().norm(dim=1, keepdim=True)
     errors = ((restored - rows) / sizes).view(2, 67, 160)
     symmetric_errors = (dequantize(*quantize(rows, WeightFormat.INT4)) - rows) / sizes
-    assert errors.norm() < 0.95 * symmetric_errors.norm()
-    assert errors[0, :, 5::32].std() < 0.6 * errors.std()
-    assert errors[1, :, 9::32].std() < 0.6 * errors.std()
+    even_importance = torch.ones(1, 160, device=kernels.device)
+    even_codes = kernels.quantize(rows.to(kernels.device), WeightFormat.INT4_AFFINE, even_importance)
+    even_errors = (dequantize(*even_codes).cpu() - rows) / sizes
+    assert even_errors.norm() < 0.95 * symmetric_errors.norm()
+    assert errors.norm() < symmetric_errors.norm()  # although the other columns pay for the important ones
+    assert errors[0, :, 5::32].std() < 0.4 * errors.std()
+    assert errors[1, :, 9::32].std() < 0.4 * errors.std()
 
     plain_codes, _ = quantize(rows, WeightFormat.INT4_AFFINE, importance)
     assert (codes == plain_codes).float().mean() > 0.97

@@ -143,12 +143,12 @@ def long_errors(folder, backend, family, quantization):
 
 def round_matrices(model, kernels, quantization):
     """Gives a transformers model the weights that the engine gets by quantizing."""
-    for name, parameter in model.named_parameters():
-        if parameter.dim() != 2:
-            continue
-        format, head_format = formats_for(quantization)
-        stored = parameter.data.to(kernels.device, torch.bfloat16)
-        parameter.data = round_as_the_loader_does(stored, head_format if name == "lm_head.weight" else format, kernels)
+    format, head_format = formats_for(quantization)
+    matrices = {name: parameter for name, parameter in model.named_parameters() if parameter.dim() == 2}
+    stored = {name: matrix.data.to(kernels.device, torch.bfloat16) for name, matrix in matrices.items()}
+    for name, matrix in matrices.items():
+        own_format = head_format if name == "lm_head.weight" else format
+        matrix.data = round_as_the_loader_does(name, stored, own_format, kernels)
 
 
 @pytest.mark.parametrize("backend", ["reference", *ISAS, TRITON_ON_GPU])

@@ -5,7 +5,8 @@ of the values. A group that needs the lower half is stored mirrored, with a nega
 
 Rounding needs no calibration data. Training leaves small weights in the columns that meet large activations (Müller et
 al., "SINQ", 2025), so an error counts for more in a column of small variance. Two free numbers a group can then place
-those few weights almost exactly.
+those few weights almost exactly. The effect is strong in value and up projections, and weak in the queries, keys and
+gates that read the same activations. So a column is judged by several samples of rows, and the lowest variance counts.
 """
 
 import itertools
@@ -17,7 +18,7 @@ ZERO_POINT_MASK = 31
 ZERO_POINT_STEP = 0.25
 LOWEST_ZERO_POINT = -0.5  # the middle of the values, which run from -8 to 7
 RANGE_OFFSETS = (-0.4, 0.0, 0.4)  # how many steps past the last value each end of a group's range is tried
-IMPORTANCE_ROWS = 256  # a matrix's first rows, which give its columns' variances
+IMPORTANCE_ROWS = 128  # in each sample that gives the columns' variances
 
 _GROUP_SIZE = 32
 _VARIANCE_FLOOR = 0.02  # of the group's mean, which is added so that a column of zeros does not outweigh all others
@@ -30,10 +31,14 @@ def split_words(words: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def column_importance(sums_of_squares: Tensor) -> Tensor:
-    """Returns what an error counts for in each column, from its squares' sum. Both are [matrices, in_features]."""
-    groups = torch.unflatten(sums_of_squares, 1, (-1, _GROUP_SIZE))
-    relative = (groups / groups.mean(2, keepdim=True)).nan_to_num(1, 1, 1)
-    return (relative + _VARIANCE_FLOOR).reciprocal().flatten(1).float()
+    """Returns what an error counts for in each column, as [matrices, in_features].
+
+    The sums are [samples, matrices, in_features]. On real models an activation's mean square goes about as the inverse
+    square of its column's lowest variance.
+    """
+    groups = torch.unflatten(sums_of_squares, 2, (-1, _GROUP_SIZE))
+    relative = (groups / groups.mean(3, keepdim=True)).nan_to_num(1, 1, 1)
+    return (relative.amin(0) + _VARIANCE_FLOOR).square().reciprocal().flatten(1).float()
 
 
 def quantize_affine(rows: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,11 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from safetensors.torch import save_file
+
+from longstride.checkpoint.config import ModelConfig
+from longstride.checkpoint.loader import open_checkpoint
+from longstride.checkpoint.source import ModelSource
 
 pytest.importorskip("compressed_tensors")  # `-m gpu` runs where only the engine's own packages are installed
 
@@ -224,6 +229,31 @@ def test_parts_with_no_common_format_are_dequantized_with_a_warning(tmp_path, ca
     assert torch.equal(unpack(loader, weight), torch.cat(floats))
     assert "a.weight" in caplog.text
     assert "float32" in caplog.text
+
+
+def test_experts_with_no_common_format_are_planned_as_the_floats_that_they_become(tmp_path, caplog):
+    checkpoint, floats = store_weights(tmp_path, {"0": gptq(), "1": None, "2": gptq()})
+    loaders = [new_loader(checkpoint, "cpu", dtype=torch.float32, is_dry_run=is_dry) for is_dry in (True, False)]
+
+    _, weight = (loader.experts([f"{i}.weight" for i in range(3)], 3, OUT_FEATURES, IN_FEATURES) for loader in loaders)
+
+    assert torch.equal(unpack(loaders[1], weight), torch.cat(floats))
+    assert loaders[0].nbytes == weight.nbytes
+    assert "0.weight has parts that share no packed format" in caplog.text
+
+
+def test_int4_rounds_with_care_the_columns_that_a_sibling_keeps_small(tmp_path):
+    tensors = {f"{module}.weight": torch.randn(160, 64) for module in ("q_proj", "k_proj", "v_proj", "o_proj")}
+    tensors["v_proj.weight"][:, 5::32] /= 10
+    save_file(tensors, tmp_path / "model.safetensors")
+    loader = new_loader(open_checkpoint(ModelSource(tmp_path), ModelConfig({}), "auto"), quantization="int4")
+
+    def relative_error(module):
+        errors = unpack(loader, loader.linear({module: 160}, 64)) - tensors[f"{module}.weight"]
+        return errors[:, 5::32].std() / errors.std()
+
+    assert relative_error("k_proj") < 0.5
+    assert relative_error("o_proj") > 0.8
 
 
 def test_a_gate_and_an_up_projection_of_two_formats_each_keep_their_own(tmp_path):

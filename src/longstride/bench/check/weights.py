@@ -137,7 +137,7 @@ class FloatWeights:
         if format is None or is_stored_quantized or in_features % GROUP_SIZE:
             return weights
 
-        rounder = Rounder(self._kernels, reader, rounding_spec(format, in_features))
+        rounder = Rounder(self._kernels, reader, rounding_spec(format, in_features), self._checkpoint.tensors)
         for index, matrix in enumerate(weights.view(-1, out_features, in_features)):
             for rows in split_rows(out_features, in_features):
                 values, scales, _ = rounder.round(

@@ -159,7 +159,7 @@ class WeightPacker:
         numel = reader.num_rows * reader.in_shard.size
         block_numel = max(min_block_numel, numel // _NUM_BLOCKS)
 
-        rounder = Rounder(self._kernels, reader, spec)
+        rounder = Rounder(self._kernels, reader, spec, tensors)
         num_rows_done = 0
         for block in reader.read_blocks(spec, device, block_numel):
             bad_row = first_non_finite_row(block.values)
