@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText
 
 from longstride.parallel.state import ShardRange
 from tests.backends import TRITON, TRITON_ON_GPU
@@ -19,7 +20,7 @@ from tests.checkpoint.quantization.test_models import (
 )
 from tests.checkpoint.quantization.writers import fp8_blocks, modelopt_fp8, modelopt_nvfp4, nvfp4, quantize_folder
 from tests.checkpoints import edit_json, write_checkpoint
-from tests.engines import completions, generate, new_engine
+from tests.engines import completions, generate, logprob_errors, new_engine
 from tests.models.test_qwen4 import TABLE, add_qwen4_mtp, store_table_in_fp8
 from tests.speculation.drafters import replace_proposals
 
@@ -117,6 +118,16 @@ def test_nvidias_flash_next_has_nvfp4_experts_an_fp8_table_and_block_fp8_in_its_
     stored = read_tensors(float_folder)["mtp.layers.0.mlp.experts.0.down_proj.weight"]
     assert experts.format.value == "fp8"
     assert_same_floats(engine.runner.kernels.unpack(experts)[: len(stored)], stored)
+
+
+@pytest.mark.parametrize("backend", ["cpu", TRITON_ON_GPU])
+def test_a_mixed_model_is_near_transformers_with_rounded_activations(tmp_path, backend):
+    float_folder = write_mixed_model(tmp_path / "model")
+    model = AutoModelForImageTextToText.from_pretrained(float_folder, dtype=torch.float32)
+
+    [run] = generate(new_engine(tmp_path / "model", backend, enforce_eager=True), JOBS[:1])
+
+    assert logprob_errors(model, *run).mean() < 0.05
 
 
 @pytest.mark.parametrize("backend", ["cpu", TRITON_ON_GPU])
