@@ -96,6 +96,7 @@ def test_a_model_that_repeats_itself_is_easy_to_draft(check, tmp_path):
         ("gpt_oss", {}, "--quantization int8"),
         ("gemma4", {}, ""),
         ("nemotron_h", {}, ""),
+        ("qwen4_exp", {}, "--quantization int8"),
         ("llama", {"tie_word_embeddings": True}, "--quantization int4 --kv-cache-dtype fp8"),
     ],
 )

@@ -42,6 +42,9 @@ def compute_logprobs(config: Json, weights: FloatWeights, sequences: Sequence[li
     """Returns, for each sequence of token ids, the [length, vocab_size] logprobs that follow each token."""
     _silence_warnings()
     model = _build_on_meta_device(config)
+    for name, module in list(model.named_modules()):
+        if hasattr(module, "ngram_embedding"):
+            module.ngram_embedding = weights.open_table(f"{name}.ngram_embedding")
     for name in _top_module_names(model):
         _load_only_while_running(model.get_submodule(name), name, weights)
 

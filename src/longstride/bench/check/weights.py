@@ -5,6 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from longstride.bench.check.ngram_table import StoredTable
 from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.tensors import INDEX_DTYPES, Shape, split_rows
@@ -14,7 +15,13 @@ from longstride.kernels.weights import GROUP_SIZE, WeightFormat, dequantize
 from longstride.models.decoder import Decoder
 
 _LM_HEAD = "lm_head.weight"
-_ROUTER_SUFFIXES = (".gate.weight", ".shared_expert_gate.weight", ".router.weight", ".router.proj.weight")
+_ROUTER_SUFFIXES = (
+    ".gate.weight",
+    ".shared_expert_gate.weight",
+    ".router.weight",
+    ".router.proj.weight",
+    ".block_inject_weight.weight",
+)
 
 # If a tensor is not stored under transformers' name, its name may have another suffix.
 _PUBLISHED_SUFFIXES = {
@@ -27,6 +34,7 @@ _PUBLISHED_SUFFIXES = {
 _SPLIT_MODULES = {
     "shared_mlp.input_linear.weight": ("gate_proj", "up_proj"),
     "linear_attn.in_proj_qkvz.weight": ("in_proj_qkv", "in_proj_z"),
+    "indexer.index_qk_proj.weight": ("q_proj", "k_proj"),
 }
 
 
@@ -56,8 +64,7 @@ class FloatWeights:
         stored_name = self._stored_name(name)
         shape = tuple(like.shape)
         if not like.is_floating_point():
-            indices = self._checkpoint.read_tensor(stored_name, shape, INDEX_DTYPES)
-            return indices.to(like.dtype)
+            return self._read_integers(stored_name, shape).to(like.dtype)
 
         if self._checkpoint.is_marked_transposed(name):
             return self._read_transposed_experts(name, shape)
@@ -72,6 +79,16 @@ class FloatWeights:
         if is_stored_whole:
             return self._read_matrices(stored_name, shape, self._format_of(name))
         return self._fuse_experts(name, shape)
+
+    def open_table(self, name: str) -> StoredTable:
+        return StoredTable(self._checkpoint, name)
+
+    def _read_integers(self, name: str, shape: Shape) -> Tensor:
+        """A GGUF file has the constants of Qwen4's n-gram hash among its settings."""
+        setting = self._config.values.get(name.rpartition(".")[2])
+        if setting and not self._checkpoint.has(name):
+            return torch.tensor(setting)
+        return self._checkpoint.read_tensor(name, shape, INDEX_DTYPES)
 
     def _read_transposed_experts(self, name: str, shape: Shape) -> Tensor:
         """Reads gpt-oss's experts, which transformers holds transposed, with gate and up interleaved."""
@@ -98,6 +115,8 @@ class FloatWeights:
         [parts] = [parts for suffix, parts in _SPLIT_MODULES.items() if name.endswith(suffix)]
         num_rows, in_features = shape
         num_last_rows = num_rows // 2
+        if module == "index_qk_proj":
+            num_last_rows = self._config.get_size("indexer_head_dim")
         if module == "in_proj_qkvz":
             num_last_rows -= self._config.get_size("linear_num_key_heads") * self._config.get_size(
                 "linear_key_head_dim"

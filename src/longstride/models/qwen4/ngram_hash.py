@@ -41,9 +41,10 @@ def read_min_column_rows(config: ModelConfig) -> int:
 def load_ngram_hash(config: ModelConfig, loader: Loader, name: str, primes: list[int]) -> NgramHash:
     """Loads the hash of the module `name`, whose columns have these sizes."""
     offsets = list(accumulate(primes[:-1], initial=0))
-    config.expect("ngram_heads_vocab_sizes", primes)
-    _check_stored_copy(loader, f"{name}.ngram_heads_vocab_sizes", primes)
-    _check_stored_copy(loader, f"{name}.ngram_heads_offsets", offsets)
+    implied = {"ngram_heads_vocab_sizes": primes, "ngram_heads_offsets": offsets}
+    for key, expected in implied.items():
+        config.expect(key, expected)
+        _check_stored_copy(loader, f"{name}.{key}", expected)
 
     device = loader.kernels.device
     token_ids = torch.arange(config.get_size("vocab_size"), dtype=torch.int32)

@@ -57,6 +57,12 @@ def test_the_file_beside_a_model_gives_its_tower_and_its_pixels_statistics(qwen)
     assert new_engine(folder / "gguf" / MODEL, language_model_only=True).info.vision is None
 
 
+def test_flash_next_has_the_same_tower(tmp_path):
+    model = write_model(tmp_path, "qwen4_exp")
+    convert_tower(tmp_path, tmp_path / "gguf" / MMPROJ, "qwen4_exp")
+    assert max_error(new_engine(tmp_path / "gguf" / MODEL), model) < 2e-4
+
+
 @pytest.mark.parametrize("swap_mlp", [False, True])
 def test_smolvlms_tower_matches_under_old_and_new_names(tmp_path, swap_mlp):
     model = write_model(tmp_path, "idefics3")
@@ -114,7 +120,7 @@ def test_a_wrong_file_beside_the_model_is_left_out_and_a_wrong_flag_is_an_error(
         (model_file, model_file, "is no mmproj file"),
         (model_file, "absent.gguf", "there is no file absent.gguf"),
         (folder, wrong, "--mmproj is for a GGUF model"),
-        (text_only_file, wrong, "--mmproj needs a Qwen3.5"),
+        (text_only_file, wrong, "--mmproj needs Qwen3.5"),
     ]
     for model, mmproj, cause in cases:
         with pytest.raises(LongstrideError, match=cause):

@@ -160,12 +160,13 @@ def test_the_mtp_layer_is_read_and_drafts(tmp_path, family):
     assert completions(engine, jobs) == completions(new_engine(file), jobs)
 
 
-def test_flash_nexts_quantized_table_and_joined_matrices_are_read(tmp_path):
+def test_flash_nexts_quantized_table_and_joined_matrices_are_read(tmp_path, capsys):
     folder = tmp_path / "model"
     write_checkpoint(folder, "qwen4_exp", ple_embed_dim=256, **GDN)
     tensors = add_qwen4_mtp(folder)
     file = convert(folder, tmp_path / "model.gguf", "qwen4_exp", {"per_layer": "IQ4_NL", "": "Q8_0"}, fuse=True)
     assert_same_logprobs(file, folder)
+    assert_check_command_passes(file, capsys, "--speculative-algorithm", "none")
 
     engine = new_engine(file, "reference", dtype="float32", speculative_algorithm="auto", speculative_mix="none")
     drafter = engine.speculator.drafter

@@ -36,7 +36,7 @@ def convert_text_model(folder, file, family):
     save_file(tensors, text_folder / "model.safetensors")
 
     tokens = [f"t{token_id}" for token_id in range(config["vocab_size"])]
-    tokens[IMAGE_TOKEN_ID], tokens[IMAGE_TOKEN_ID - 1] = IMAGE_TOKENS[family.removesuffix("_moe")][:2]
+    tokens[IMAGE_TOKEN_ID], tokens[IMAGE_TOKEN_ID - 1] = IMAGE_TOKENS[family if family == "idefics3" else "qwen3_5"][:2]
     metadata = {"tokenizer.ggml.tokens": tokens}
     return convert(text_folder, file, "llama" if family == "idefics3" else family, metadata=metadata)
 

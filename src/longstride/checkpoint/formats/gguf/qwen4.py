@@ -1,6 +1,5 @@
 """The names and settings that Qwen3.8-Flash-Next's GGUF files have beyond Qwen3.5's."""
 
-from itertools import accumulate
 from typing import Any
 
 from longstride.checkpoint.settings import Settings
@@ -79,7 +78,6 @@ def _read_ple_settings(metadata: Settings, tensors: dict[str, TensorEntry]) -> d
     head_sizes = metadata.get_indices("ple.head_vocab_sizes", below=_MAX_TABLE_ROWS)
     if not head_sizes:
         raise metadata.error_for("ple.head_vocab_sizes", "a size for each hash head")
-    metadata.expect("ple.head_offsets", list(accumulate(head_sizes[:-1], initial=0)))
 
     return {
         "ple_layer_ids": [layers[0] + 1],
@@ -90,7 +88,8 @@ def _read_ple_settings(metadata: Settings, tensors: dict[str, TensorEntry]) -> d
         "eos_token_id": metadata.get("ple.eos_token_id"),
         "ngram_vocab_size_base": head_sizes[0],
         "make_ngram_vocab_size_divisible_by": table.shape[0],  # which gives the table its stored size
-        # A checkpoint has these two as tensors.
+        # A checkpoint has these three as tensors.
         "ngram_heads_vocab_sizes": head_sizes,
+        "ngram_heads_offsets": metadata.get("ple.head_offsets"),
         "layer_multipliers": metadata.get("ple.layer_multipliers"),
     }
