@@ -19,7 +19,7 @@ class StoredTable(nn.Module):
 
     def forward(self, indices: Tensor) -> Tensor:
         rows = [self._read_row(index) for index in indices.flatten().tolist()]
-        return torch.stack(rows).unflatten(0, indices.shape)
+        return torch.stack(rows).view(*indices.shape, -1)
 
     def _read_row(self, index: int) -> Tensor:
         checkpoint = self._checkpoint

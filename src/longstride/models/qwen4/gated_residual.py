@@ -89,11 +89,13 @@ class GatedResidual(StreamMixer):
         return Residual(streams, output, gate_logits)
 
     def forward(self, residual: Residual, ctx: ForwardContext) -> Residual:
+        """Adds the previous sublayer's output to the streams, and runs this sublayer on them."""
         streams, normalized = self.normalize(ctx.kernels, residual, ctx.num_tokens)
         return self.run_sublayer(streams, normalized, ctx)
 
 
 def read_num_streams(config: ModelConfig) -> int:
+    """Reads the number of residual streams, and refuses more than the kernels take."""
     num_streams = config.get_size("hc_count", 4)
     if not 2 <= num_streams <= MAX_STREAMS:
         raise config.error_for("hc_count", f"2 to {MAX_STREAMS}")

@@ -1,5 +1,7 @@
 """The indexer of Qwen Sparse Attention (QSA), which chooses the blocks of tokens that each token attends to."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -23,9 +25,7 @@ class BlockIndexer:
         config.expect("indexer_kv_heads", 1)
 
         num_heads = config.get_size("indexer_n_heads")
-        head_dim = builder.read_head_dim("indexer_head_dim")
-        if head_dim < rotary_dim:
-            raise config.error_for("indexer_head_dim", f"at least the {rotary_dim} dimensions that RoPE rotates")
+        head_dim = _read_head_dim(builder, rotary_dim)
         self.head_dim = head_dim
 
         self.block_size = config.get_size("indexer_compress_ratio")
@@ -39,18 +39,19 @@ class BlockIndexer:
 
     def store_keys(self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None = None) -> Tensor:
         """Caches the keys of the blocks that end in this step, and returns the queries."""
-        outputs = self.qk_proj(hidden_states, ctx, norm)
+        outputs: Sequence[Tensor] = self.qk_proj(hidden_states, ctx, norm)
         if len(outputs) == 1:
-            q = outputs[0][:, : -self.head_dim]
-            k = outputs[0][:, -self.head_dim :]
-        else:
-            q, k = outputs
+            outputs = outputs[0].tensor_split([-self.head_dim], dim=1)
+        q, k = outputs
 
         self.keys.store(k, ctx)
         return split_heads(q, self.head_dim)
 
     def __call__(self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None) -> Tensor:
-        """Caches the step's keys, and returns each token's blocks."""
+        """Caches the step's keys, and returns each token's blocks.
+
+        They are int32 [tokens, top_k], ascending, and padded with -1 while fewer than top_k blocks have ended.
+        """
         ops = ctx.kernels.require(SparseMlaOps)
         q = self.store_keys(hidden_states, ctx, norm)
         q = ops.rope(q, self.q_norm, ctx.cos_sin, ctx.layout)
@@ -82,15 +83,31 @@ class _BlockKeys:
         return ctx.cache.compressed_kv[self.cache_index]
 
     def store(self, k: Tensor, ctx: ForwardContext) -> None:
+        """Takes each token's own key, before its norm and RoPE."""
         ops = ctx.kernels.require(Qwen4Ops)
         states = ctx.cache.states
         recent_k = RecentTokens(k, states[self.k_window_index])
         recent_cos_sin = RecentTokens(ctx.cos_sin.flatten(1), states[self.cos_sin_window_index])
-        ops.store_index_keys(recent_k, recent_cos_sin, self.norm, self.cache(ctx), ctx.layout)
+        ops.store_index_keys(
+            k=recent_k,
+            cos_sin=recent_cos_sin,
+            norm=self.norm,
+            compressed_k=self.cache(ctx),
+            layout=ctx.layout,
+        )
 
         window_ops = ctx.kernels.require(SparseMlaOps)
         for recent in (recent_k, recent_cos_sin):
             window_ops.write_window_cache(recent.step, recent.window_cache, ctx.layout)
+
+
+def _read_head_dim(builder: ModelBuilder, rotary_dim: int) -> int:
+    """The indexer shares the attention's RoPE, so its heads must be wide enough for that."""
+    key = "indexer_head_dim"
+    head_dim = builder.read_head_dim(key)
+    if head_dim < rotary_dim:
+        raise builder.config.error_for(key, f"at least the {rotary_dim} dimensions that RoPE rotates")
+    return head_dim
 
 
 def _load_qk_proj(builder: ModelBuilder, name: str, num_heads: int, head_dim: int) -> MergedLinear:

@@ -40,25 +40,25 @@ class Qwen4Decoder(Decoder):
         builder.residual_size = self.num_streams * hidden_size
 
         sublayers = SublayerBuilder(builder, is_moe=is_moe)
-        has_joined_fc = loader.checkpoint.has(f"{MTP_JOINED_FC}.weight")
-        mtp = MtpSpec(
-            sublayers.build_mtp,
-            fc=MTP_JOINED_FC if has_joined_fc else "mtp.fc_hidden",
-            norm=f"{MTP_OUTPUT_MIXER}.hc_norm",
-        )
+        mtp = _describe_mtp(loader, sublayers)
         super().__init__(builder, sublayers.rope, sublayers.build_layer, _NAMES, mtp)
 
         self.connected_layers: list[ConnectedLayer] = []
         for index, layer in enumerate(self.layers):
             prefix = f"{_NAMES.layers}.{index}"
-            self.connected_layers.append(connect_layer(builder, prefix, *layer.sublayers))
+            mixer, mlp = layer.sublayers
+            self.connected_layers.append(connect_layer(builder, prefix, mixer, mlp))
 
         self.output_mixer = StreamMixer(builder, _OUTPUT_MIXER, self.norm)
         self.per_layer_embeddings = load_per_layer_embeddings(builder, _NAMES.layers)
-        self.mean_gates = torch.ones(1, self.num_streams, device=kernels.device) / self.num_streams
+        self.mean_gates = torch.full((1, self.num_streams), 1 / self.num_streams, device=kernels.device)
 
     def forward_layers(self, embeddings: Tensor, ctx: ForwardContext, hook: HiddenStateHook) -> Tensor:
-        """Returns [tokens, num_streams * hidden_size]. Between layers, the hook is offered the mean of the streams."""
+        """Returns [tokens, num_streams * hidden_size].
+
+        Between layers, the hook is offered the mean of the streams. A layer's output is added to them only by the next
+        layer's first norm, so that is where the hook is called.
+        """
         kernels = ctx.kernels
         num_tokens = ctx.num_tokens
 
@@ -67,6 +67,7 @@ class Qwen4Decoder(Decoder):
         for index, ple in self.per_layer_embeddings.items():
             ngram_embeddings[index] = ple.ngram_table.look_up(ctx)
 
+        # Every stream starts as the embedding.
         streams = embeddings[:, None].expand(-1, self.num_streams, -1)
         residual = Residual(streams)
         for index, layer in enumerate(self.connected_layers):
@@ -76,7 +77,8 @@ class Qwen4Decoder(Decoder):
 
                 if index in ngram_embeddings:
                     ple = self.per_layer_embeddings[index]
-                    residual = Residual(ple(streams, ngram_embeddings.pop(index), ctx))
+                    streams = ple(streams, ngram_embeddings.pop(index), ctx)
+                    residual = Residual(streams)
                     streams, normalized = layer.mixer.normalize(kernels, residual, num_tokens)
 
                 residual = layer.mixer.run_sublayer(streams, normalized, ctx)
@@ -100,8 +102,11 @@ class Qwen4Decoder(Decoder):
         dtype = self.builder.loader.kernels.dtype
         budget = self.builder.config.get_size("indexer_budget")
         num_unread = max(0, context_length - budget)
-        token_bytes = sum(layer.token_bytes(dtype) for layer in self.cache_spec.kv)
-        return super().cache_traffic(context_length) - num_unread * token_bytes
+
+        num_bytes = super().cache_traffic(context_length)
+        for layer in self.cache_spec.kv:
+            num_bytes -= num_unread * layer.token_bytes(dtype)
+        return num_bytes
 
     def _mean_of(self, streams: Tensor, ctx: ForwardContext) -> Callable[[], Tensor]:
         """Returns a function that computes the mean of the streams."""
@@ -110,12 +115,22 @@ class Qwen4Decoder(Decoder):
         return partial(ops.mhc_reduce, streams, gates, ctx.num_tokens)
 
     def _mix_streams(self, kernels: Kernels, hidden_states: Tensor, num_rows: Tensor) -> Tensor:
+        """Reduces the last hidden states to the LM head's input. It takes the place of a final norm."""
         streams = split_heads(hidden_states, self.builder.hidden_size)
-        _, normalized = self.output_mixer.normalize(kernels, Residual(streams), num_rows)
+        residual = Residual(streams)
+        _, normalized = self.output_mixer.normalize(kernels, residual, num_rows)
         return self.output_mixer(kernels, normalized, num_rows)
 
 
+def _describe_mtp(loader: Loader, sublayers: SublayerBuilder) -> MtpSpec:
+    fc = "mtp.fc_hidden"
+    if loader.checkpoint.has(f"{MTP_JOINED_FC}.weight"):
+        fc = MTP_JOINED_FC
+    return MtpSpec(sublayers.build_mtp, fc=fc, norm=f"{MTP_OUTPUT_MIXER}.hc_norm")
+
+
 def build(config: ModelConfig, loader: Loader) -> Decoder:
+    """Builds a model whose feed-forward networks are dense."""
     return Qwen4Decoder(config, loader, is_moe=False)
 
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from longstride.checkpoint.config import ModelConfig
+from longstride.checkpoint.loader import Loader
 from longstride.kernels.ops.deepseek_v4 import SparseMlaOps
-from longstride.kernels.ops.hyper_connections import HyperConnectionOps
+from longstride.kernels.ops.hyper_connections import HostTable, HyperConnectionOps
 from longstride.kernels.ops.qwen4 import Qwen4Ops, RecentTokens
 from longstride.models.layers.base import ForwardContext, split_heads
 from longstride.models.layers.builder import ModelBuilder
@@ -37,17 +38,9 @@ class PerLayerEmbedding:
             f"{name}.value_proj": self.hidden_size,
         }
         self.kv_proj = loader.linear(kv_projections, embedding_size)
+        self.kv_proj.output_scale *= _load_table_scale(loader, embedding_name, self.ngram_table.table)
 
-        # An FP8 table has one scale, which the projection applies.
-        first_shard = self.ngram_table.table.shards[0]
-        if first_shard.dtype == torch.float8_e4m3fn:
-            scale = loader.float_tensor(f"{embedding_name}.ngram_embedding.weight_scale", 1)
-            self.kv_proj.output_scale *= scale.item()
-
-        query_norm = builder.load_norm(f"{name}.norm_query")
-        key_norm = builder.load_norm(f"{name}.norm_key")
-        self.qk_weight = (query_norm.weight * key_norm.weight).view(-1, self.hidden_size)
-
+        self.qk_weight = _load_qk_weight(builder, name)
         self.conv = _DilatedConv(builder, name)
 
     def __call__(self, streams: Tensor, embeddings: Tensor, ctx: ForwardContext) -> Tensor:
@@ -55,12 +48,22 @@ class PerLayerEmbedding:
         ops = ctx.kernels.require(HyperConnectionOps)
         kv = ops.linear(embeddings, self.kv_proj, ctx.num_tokens)
         kv = split_heads(kv, self.hidden_size)
-        values = ops.engram_gate(streams, kv, self.qk_weight, self.eps, ctx.num_tokens, add_streams=False)
+        values = ops.engram_gate(
+            streams,
+            kv,
+            weight=self.qk_weight,
+            eps=self.eps,
+            num_tokens=ctx.num_tokens,
+            add_streams=False,
+        )
         return self.conv(streams, values, ctx)
 
 
 class _DilatedConv:
-    """Adds the gated values to the streams, together with a causal convolution of their norm."""
+    """Adds the gated values to the streams, together with a causal convolution of their norm.
+
+    Its inputs lie as many positions apart as the longest n-gram has tokens. A window cache holds the earlier ones.
+    """
 
     def __init__(self, builder: ModelBuilder, name: str) -> None:
         loader = builder.loader
@@ -84,7 +87,9 @@ class _DilatedConv:
         normalized = ops.group_rms_norm(values, self.norm, ctx.num_tokens)
         inputs = RecentTokens(normalized, window_cache)
         streams = ops.add_dilated_conv1d(streams, values, inputs, self.weight, self.dilation, ctx.layout)
-        ops.require(SparseMlaOps).write_window_cache(normalized, window_cache, ctx.layout)
+
+        window_ops = ctx.kernels.require(SparseMlaOps)
+        window_ops.write_window_cache(normalized, window_cache, ctx.layout)
         return streams
 
 
@@ -103,6 +108,7 @@ def load_per_layer_embeddings(builder: ModelBuilder, layers_name: str) -> dict[i
 
 
 def _read_layer_indices(config: ModelConfig) -> list[int]:
+    """Returns the layers that have a PLE, in order. The config counts them from 1."""
     num_layers = config.get_size("num_hidden_layers")
     layer_numbers = config.get_indices("ple_layer_ids", num_layers + 1)
     if 0 in layer_numbers:
@@ -111,6 +117,7 @@ def _read_layer_indices(config: ModelConfig) -> list[int]:
 
 
 def _load_table(builder: ModelBuilder, name: str, primes: list[int], embedding_size: int) -> NgramTable:
+    """Maps the table, in which the columns lie one below the other, and are followed by padding."""
     row_multiple = builder.config.get_size("make_ngram_vocab_size_divisible_by", 128)
     num_rows = math.ceil(sum(primes) / row_multiple) * row_multiple
     width = embedding_size // len(primes)
@@ -118,3 +125,19 @@ def _load_table(builder: ModelBuilder, name: str, primes: list[int], embedding_s
     table = builder.loader.sharded_host_table(f"{name}.ngram_embedding", num_rows, width)
     ngram_hash = load_ngram_hash(builder.config, builder.loader, name, primes)
     return NgramTable(ngram_hash, table)
+
+
+def _load_table_scale(loader: Loader, name: str, table: HostTable) -> float:
+    """Returns the one scale of an FP8 table. The projection of its rows applies it."""
+    if table.shards[0].dtype != torch.float8_e4m3fn:
+        return 1.0
+    scale = loader.float_tensor(f"{name}.ngram_embedding.weight_scale", 1)
+    return scale.item()
+
+
+def _load_qk_weight(builder: ModelBuilder, name: str) -> Tensor:
+    """A stream meets its key only in their dot product, so the weights of their two norms can be one."""
+    query_norm = builder.load_norm(f"{name}.norm_query")
+    key_norm = builder.load_norm(f"{name}.norm_key")
+    weight = query_norm.weight * key_norm.weight
+    return weight.view(-1, builder.hidden_size)
