@@ -98,7 +98,7 @@ class ReferenceHyperConnectionOps(HyperConnectionOps):
 
 def _decode_blocks(stored: Tensor, encoding: BlockEncoding) -> Tensor:
     """Decodes the bytes along the last dimension."""
-    blocks = stored.unflatten(-1, (-1, encoding.block_bytes))
+    blocks = stored.view(*stored.shape[:-1], -1, encoding.block_bytes)
     header = blocks[..., :4].contiguous().view(torch.float16).float()
     minimum = header[..., 1:] if encoding.has_minimum else 0
 
@@ -109,7 +109,8 @@ def _decode_blocks(stored: Tensor, encoding: BlockEncoding) -> Tensor:
     if encoding.bits == 5:
         high_bits = blocks[..., -20:-16].contiguous().view(torch.int32) >> torch.arange(32)
         codes = codes + 16 * (high_bits & 1)
-    return (encoding.levels[codes.long()] * header[..., :1] + minimum).flatten(-2)
+    values: Tensor = encoding.levels[codes.long()] * header[..., :1] + minimum
+    return values.flatten(-2)
 
 
 def _split_gates(gates: Tensor, num_streams: int) -> tuple[Tensor, ...]:
