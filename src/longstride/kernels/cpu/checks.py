@@ -33,6 +33,13 @@ def check_rope_freqs(num_freqs: int, head_dim: int) -> None:
     require(2 * num_freqs <= head_dim, "at most one RoPE frequency for each two dimensions of a head")
 
 
-def check_ssm_state(ssm_state: Tensor, shape: tuple[int, int, int, int]) -> None:
-    check_tensor(ssm_state, torch.float32, shape)
-    require(ssm_state.stride()[2:] == (shape[3], 1), "each head's SSM state to be contiguous")
+def check_recurrent_heads(keys: Tensor, values: Tensor, ssm_state: Tensor, min_slots: int) -> None:
+    """Checks a recurrent layer's [tokens, heads, head_dim] keys and values, and its state of a matrix for each head."""
+    _, num_key_heads, key_dim = keys.shape
+    _, num_heads, value_dim = values.shape
+    check_head_groups(num_heads, num_key_heads)
+    check_head_dim(key_dim)
+    check_head_dim(value_dim)
+
+    check_tensor(ssm_state, torch.float32, (max(len(ssm_state), min_slots), num_heads, key_dim, value_dim))
+    require(ssm_state.stride()[2:] == (value_dim, 1), "each head's SSM state to be contiguous")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from longstride.kernels.cpu.base import CpuBase
-from longstride.kernels.cpu.checks import check_head_dim, check_head_groups, check_ssm_state
+from longstride.kernels.cpu.checks import check_recurrent_heads
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.gdn import GdnOps, GdnParams
 from longstride.kernels.ops.recurrent import CONV_KERNEL_SIZE
@@ -48,12 +48,9 @@ class CpuGdnOps(CpuBase, GdnOps):
         max_tokens = layout.max_tokens
         _, num_k_heads, head_k_dim = k.shape
         _, num_v_heads, head_v_dim = v.shape
-        check_head_groups(num_v_heads, num_k_heads)
-        check_head_dim(head_k_dim)
-        check_head_dim(head_v_dim)
+        check_recurrent_heads(k, v, ssm_state, layout.sequences.num_slots)
 
-        num_slots = max(len(ssm_state), layout.sequences.num_slots)
-        check_ssm_state(ssm_state, (num_slots, num_v_heads, head_k_dim, head_v_dim))
+        num_slots = len(ssm_state)
         max_drafts = buffered_updates.shape[1]
         update_width = self.buffered_update_width(num_k_heads, num_v_heads, head_k_dim, head_v_dim)
 

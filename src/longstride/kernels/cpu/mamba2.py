@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from longstride.kernels.cpu.base import CpuBase
-from longstride.kernels.cpu.checks import check_head_dim, check_head_groups, check_ssm_state
+from longstride.kernels.cpu.checks import check_recurrent_heads
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.mamba2 import Mamba2Ops, Mamba2Params
 from longstride.kernels.weights import RMSNorm
@@ -26,12 +26,9 @@ class CpuMamba2Ops(CpuBase, Mamba2Ops):
         max_tokens = layout.max_tokens
         _, num_heads, head_dim = x.shape
         _, num_groups, state_size = b.shape
-        check_head_groups(num_heads, num_groups)
-        check_head_dim(head_dim)
-        check_head_dim(state_size)
+        check_recurrent_heads(b, x, ssm_state, layout.sequences.num_slots)
 
-        num_slots = max(len(ssm_state), layout.sequences.num_slots)
-        check_ssm_state(ssm_state, (num_slots, num_heads, state_size, head_dim))
+        num_slots = len(ssm_state)
         max_drafts = buffered_updates.shape[1]
         update_width = self.buffered_update_width(num_groups, num_heads, state_size, head_dim)
 
