@@ -50,16 +50,6 @@ INLINE VecU lookup_bytes(ByteTable table, VecU bytes) {
   return VecU(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(bytes)));
 }
 
-// A gather loads whole words, so each half takes the word that holds its element, and shifts that down.
-template <int N>
-INLINE VecU lookup_halves(const std::uint16_t* table, VecU halves) {
-  const auto gather = [&](VecU indices) INLINE_LAMBDA {
-    const VecU words = VecU(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices >> 1), 4));
-    return words >> (indices << 4 & 16);
-  };
-  return (gather(halves & 0xffff) & 0xffff) | gather(halves >> 16) << 16;
-}
-
 INLINE VecI madd_u8_i8(VecI a, VecI b) { return VecI(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
 INLINE VecI madd_i16(VecI a, VecI b) { return VecI(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 

@@ -55,15 +55,17 @@ INLINE VecU lookup_bytes(ByteTable table, VecU bytes) {
   return VecU(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, __m128i(table)), __m512i(bytes)));
 }
 
+#define ISA_PERMUTES_HALVES
+
 // One permutation looks up 64 elements, and the indices' higher bits choose among its results. It beats a gather.
 template <int N>
-INLINE VecU lookup_halves(const std::uint16_t* table, VecU halves) {
+INLINE VecU permute_halves(const std::uint16_t* table, VecU halves) {
   if constexpr (N == 64) {
     return VecU(_mm512_permutex2var_epi16(_mm512_loadu_si512(table), __m512i(halves), _mm512_loadu_si512(table + 32)));
   } else {
     const __mmask32 is_high = _mm512_test_epi16_mask(__m512i(halves), _mm512_set1_epi16(N / 2));
-    const VecU low = lookup_halves<N / 2>(table, halves);
-    const VecU high = lookup_halves<N / 2>(table + N / 2, halves);
+    const VecU low = permute_halves<N / 2>(table, halves);
+    const VecU high = permute_halves<N / 2>(table + N / 2, halves);
     return VecU(_mm512_mask_blend_epi16(is_high, __m512i(low), __m512i(high)));
   }
 }

@@ -52,14 +52,6 @@ INLINE auto float_to_half(VecF x) { return Vector<std::uint16_t, LANES>(vcvt_f16
 
 INLINE VecU lookup_bytes(ByteTable table, VecU bytes) { return VecU(vqtbl1q_u8(table, uint8x16_t(bytes))); }
 
-template <int N>
-INLINE VecU lookup_halves(const std::uint16_t* table, VecU halves) {
-  auto result = Vector<std::uint16_t, 2 * LANES>(halves);
-  UNROLL
-  for (int i = 0; i < 2 * LANES; ++i) result[i] = table[result[i]];
-  return VecU(result);
-}
-
 INLINE VecI madd_i16(VecI a, VecI b) {
   const int16x8_t x = int16x8_t(a);
   const int16x8_t y = int16x8_t(b);

@@ -81,13 +81,6 @@ INLINE VecU lookup_bytes(ByteTable table, VecU bytes) {
   return VecU(result);
 }
 
-template <int N>
-INLINE VecU lookup_halves(const std::uint16_t* table, VecU halves) {
-  UNROLL
-  for (int i = 0; i < LANES; ++i) halves[i] = table[halves[i] & 0xffff] | std::uint32_t(table[halves[i] >> 16]) << 16;
-  return halves;
-}
-
 INLINE VecI madd_u8_i8(VecI unsigned_bytes, VecI signed_bytes) {
   using Signed = Vector<std::int16_t, 2 * LANES>;
   using Unsigned = Vector<std::uint16_t, 2 * LANES>;

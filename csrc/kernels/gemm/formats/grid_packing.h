@@ -40,41 +40,60 @@ struct GridExpander {
   static constexpr int NUM_HIGH_BITS = NumSubScales / POINTS_PER_OCTET;
   static constexpr Size ROW_BYTES = PANEL_WIDTH * 4;  // of one word of every column
 
+  // Each stage takes both vectors, since the lookups of one would wait for its indices.
   static NOINLINE void expand(const std::byte* stored, const std::uint16_t* grid, std::byte* expanded) {
+    const std::byte* bytes = stored + NumWords * ROW_BYTES;
+    std::byte* sub_scales = expanded + Expanded::CODE_BYTES;
+    if constexpr (NumSubScales > 0) store_sub_scales(bytes, sub_scales);
+
+    VecU signs[2];
+    VecU points[2 * POINT_VECTORS];
     UNROLL
     for (int v = 0; v < 2; ++v) {
       const std::byte* words = stored + v * sizeof(VecU);
-      const std::byte* bytes = stored + NumWords * ROW_BYTES + v * LANES;
+      signs[v] = load<VecU>(words + POINTS_PER_OCTET * ROW_BYTES);
+      const VecU parities = NumSubScales < 2 ? byte_parities(signs[v]) : VecU{};
+      signs[v] ^= parities << 7;
+      if constexpr (NumSubScales == 0) store_parity_sub_scales(parities, sub_scales + v * LANES);
 
-      VecU signs = load<VecU>(words + POINTS_PER_OCTET * ROW_BYTES);
-      const VecU parities = NumSubScales < 2 ? byte_parities(signs) : VecU{};
-      signs ^= parities << 7;
       VecU high_bits = NumSubScales == 1 ? parities : VecU{};
-      if constexpr (NumSubScales == 2) high_bits = spread_bit_pairs(VecU(load_u8_as_i32(bytes + PANEL_WIDTH)));
+      if constexpr (NumSubScales == 2)
+        high_bits = spread_bit_pairs(VecU(load_u8_as_i32(bytes + PANEL_WIDTH + v * LANES)));
+      load_indices(words, high_bits, points + v * POINT_VECTORS);
+    }
 
+    lookup_halves<256 << NUM_HIGH_BITS>(grid, points);
+
+    UNROLL
+    for (int v = 0; v < 2; ++v) {
       VecU codes[4];
-      look_up_ranks(words, high_bits, grid, codes);
+      unpack_ranks(points + v * POINT_VECTORS, codes);
       UNROLL
-      for (int c = 0; c < 4; ++c) codes[c] |= signs << (3 - c) & 0x88888888;
+      for (int c = 0; c < 4; ++c) codes[c] |= signs[v] << (3 - c) & 0x88888888;
       store_codes(codes, expanded + v * sizeof(VecU));
-      store_sub_scales(bytes, parities, expanded + Expanded::CODE_BYTES + v * LANES);
     }
   }
 
  private:
-  // Word c gets the ranks of weights 2c and 2c + 1 of each octet, which are quads 2c and 2c + 1.
-  static INLINE void look_up_ranks(const std::byte* words, VecU high_bits, const std::uint16_t* grid,
-                                   VecU (&ranks)[4]) {
+  static constexpr int POINT_VECTORS =
+      2 * POINTS_PER_OCTET;  // that one vector of columns fills, with a point in each half
+
+  static INLINE void load_indices(const std::byte* words, VecU high_bits, VecU* indices) {
     UNROLL
     for (int i = 0; i < POINTS_PER_OCTET; ++i) {
-      VecU first = load<VecU>(words + i * ROW_BYTES);
-      VecU second = POINTS_PER_OCTET == 1 ? high_bits : high_bits >> i & 0x01010101;
-      transpose_bytes(first, second);
-      first = lookup_halves<256 << NUM_HIGH_BITS>(grid, first);
-      second = lookup_halves<256 << NUM_HIGH_BITS>(grid, second);
-      transpose_bytes(first, second);
-      ranks[2 * i] = first;
-      ranks[2 * i + 1] = second;
+      indices[2 * i] = load<VecU>(words + i * ROW_BYTES);
+      indices[2 * i + 1] = POINTS_PER_OCTET == 1 ? high_bits : high_bits >> i & 0x01010101;
+      transpose_bytes(indices[2 * i], indices[2 * i + 1]);
+    }
+  }
+
+  // Word c gets the ranks of weights 2c and 2c + 1 of each octet, which are quads 2c and 2c + 1.
+  static INLINE void unpack_ranks(const VecU* points, VecU (&ranks)[4]) {
+    UNROLL
+    for (int i = 0; i < POINT_VECTORS; i += 2) {
+      ranks[i] = points[i];
+      ranks[i + 1] = points[i + 1];
+      transpose_bytes(ranks[i], ranks[i + 1]);
     }
     if constexpr (POINTS_PER_OCTET == 1) {
       ranks[3] = ranks[1] >> 2 & 0x33333333;
@@ -96,12 +115,21 @@ struct GridExpander {
     }
   }
 
-  static INLINE void store_sub_scales(const std::byte* bytes, VecU parities, std::byte* to) {
-    const VecU parity_pairs = parities | parities >> 7;
-    const VecU nibbles = NumSubScales > 0 ? VecU(load_u8_as_i32(bytes)) : parity_pairs | parity_pairs >> 14;
+  // Takes a whole panel's bytes.
+  static INLINE void store_sub_scales(const std::byte* bytes, std::byte* to) {
+    using Bytes = Vector<std::uint32_t, PANEL_WIDTH / 4>;
     UNROLL
     for (int s = 0; s < Expanded::NUM_SUB_BLOCKS; ++s) {
-      const VecU nibble = nibbles >> (NumSubScales > 0 ? 4 * s : 0) & 15;
+      const Bytes nibbles = load<Bytes>(bytes) >> 4 * s & 0x0f0f0f0f;
+      store(to + s * PANEL_WIDTH, 2 * nibbles + (1 + SIGNED_BYTE_BIAS) * 0x01010101u);
+    }
+  }
+
+  static INLINE void store_parity_sub_scales(VecU parities, std::byte* to) {
+    const VecU pairs = parities | parities >> 7;
+    const VecU nibble = (pairs | pairs >> 14) & 15;
+    UNROLL
+    for (int s = 0; s < Expanded::NUM_SUB_BLOCKS; ++s) {
       store(to + s * PANEL_WIDTH, narrow_to_bytes(VecI(2 * nibble + (1 + SIGNED_BYTE_BIAS))));
     }
   }
