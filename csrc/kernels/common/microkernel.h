@@ -157,8 +157,9 @@ INLINE void dispatch_constant(Size count, auto body) {
 // they would add more to the build than to the speed.
 template <int MaxHeight = TILE_ROWS>
 INLINE void for_each_row_tile(Size num_rows, auto body) {
-  // Tiles of 4 and 3 do better than one of 6 and those that it would leave.
+  // Tiles of 4 and 3 do better than one of 6 and those that it would leave, and two of 8 than 12 and 4.
   const auto prefers_short_tiles = [](Size remaining) INLINE_LAMBDA {
+    if (MaxHeight == 12) return remaining == 16;
     return MaxHeight == 6 && (remaining == 7 || remaining == 8 || remaining == 11);
   };
 
@@ -167,10 +168,7 @@ INLINE void for_each_row_tile(Size num_rows, auto body) {
     body(row, Constant<MaxHeight>{});
   }
   if constexpr (MaxHeight > 8) {
-    if (row + 8 <= num_rows) {
-      body(row, Constant<8>{});
-      row += 8;
-    }
+    for (; row + 8 <= num_rows; row += 8) body(row, Constant<8>{});
   }
   for (; row < num_rows; row += 4) {
     const auto run_tile = [&](auto height) INLINE_LAMBDA { body(row, height); };

@@ -22,6 +22,9 @@ void gemm(const Gemm&, Range panels);
 namespace longstride::ISA {
 namespace {
 
+// With SINGLE_STREAM, fewer rows have kernels of their own, so a shorter tile is never the first.
+constexpr int MIN_FIRST_TILE_ROWS = 4;
+
 // `Rows` is the number of rows if they make one tile, and otherwise DYNAMIC_ROWS.
 template <class Packing, int Rows, class Block = typename Packing::PackedBlock>
 NOINLINE void gemm_kernel(const Gemm& args, const PanelGroup& group, Size panel_bytes) {
@@ -32,12 +35,17 @@ NOINLINE void gemm_kernel(const Gemm& args, const PanelGroup& group, Size panel_
   const auto multiply_block = [&](BlockPointer pointer, const auto* x, float* block_sums, auto& prefetcher,
                                   Size prefetch_bytes) INLINE_LAMBDA {
     if constexpr (Rows == DYNAMIC_ROWS) {
-      prefetcher.advance(prefetch_bytes);
+      if constexpr (!SINGLE_STREAM) prefetcher.advance(prefetch_bytes);
       const Block block{pointer};
       // A decoded block stays in memory, or the compiler would spill it piecemeal.
       if constexpr (sizeof block > sizeof(BlockPointer)) asm("" ::"r"(&block));
       for_each_row_tile<Packing::MAX_TILE_ROWS>(num_rows, [&](Size row, auto height) INLINE_LAMBDA {
         compiler_barrier();
+        // A burst of prefetches would stall the core, so the first tile makes them between its instructions.
+        if constexpr (SINGLE_STREAM && height.value >= MIN_FIRST_TILE_ROWS) {
+          if (row == 0)
+            return Packing::template microkernel<height.value>(block, x, block_sums, &prefetcher, prefetch_bytes);
+        }
         Packing::template microkernel<height.value>(block, x + row, block_sums + row * PANEL_WIDTH);
       });
     } else {
@@ -120,7 +128,7 @@ void prefetch_panels(const Weight& weight, Range panels) {
   if (panels.begin == panels.end) return;
   const Size panel_bytes = bytes_per_panel(weight);
   if constexpr (SINGLE_STREAM) {
-    SequentialPrefetcher{weight.data + panels.begin * panel_bytes}.advance(2 * SINGLE_STREAM_DISTANCE);
+    SequentialPrefetcher{weight.data + panels.begin * panel_bytes}.advance(SINGLE_STREAM_DISTANCE_FOR_TILES);
   } else {
     Prefetcher prefetcher = make_prefetcher(weight, PanelGroup::from_streams(panels, 0), panel_bytes);
     prefetcher.advance(panel_bytes / blocks_per_panel(weight) + MULTI_STREAM_DISTANCE);

@@ -7,7 +7,8 @@ namespace longstride::ISA {
 
 // How far prefetching runs ahead, in bytes: of the next block with several streams, and of the present one with one.
 constexpr Size MULTI_STREAM_DISTANCE = 128;
-constexpr Size SINGLE_STREAM_DISTANCE = 2048;
+constexpr Size SINGLE_STREAM_DISTANCE = 4096;
+constexpr Size SINGLE_STREAM_DISTANCE_FOR_TILES = 8192;  // with more rows, which ask for a block's lines less evenly
 
 // As a template argument, this says that the number of rows is not a constant.
 constexpr int DYNAMIC_ROWS = 0;
@@ -40,7 +41,8 @@ INLINE void mainloop(const Gemm& args, const PanelGroup group, Size panel_bytes,
       prefetch_outputs(args, group, even_part(num_rows, block, num_blocks));
     }
     if constexpr (SINGLE_STREAM) {
-      SequentialPrefetcher ahead{first_panel + cursor.values_offset + SINGLE_STREAM_DISTANCE};
+      constexpr Size DISTANCE = Rows == DYNAMIC_ROWS ? SINGLE_STREAM_DISTANCE_FOR_TILES : SINGLE_STREAM_DISTANCE;
+      SequentialPrefetcher ahead{first_panel + cursor.values_offset + DISTANCE};
       multiply_block(cursor.block_in(first_panel, reader), x, sums, ahead, BLOCK_AND_HEADER_BYTES);
     } else {
       const std::byte* panel = first_panel;

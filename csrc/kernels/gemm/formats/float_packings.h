@@ -97,7 +97,10 @@ struct BFloat16Packing : UnscaledPacking {
       UNROLL
       for (int r = 0; r < Rows; ++r) {
         UNROLL
-        for (int v = 0; v < 2; ++v) acc[r][v] = dot_bf16(acc[r][v], weights[v], splat(x[r].pairs[pair]));
+        for (int v = 0; v < 2; ++v) {
+          acc[r][v] = dot_bf16(acc[r][v], weights[v], splat(x[r].pairs[pair]));
+          keep_in_register(acc[r][v]);  // or the compiler would gather the prefetches into one burst
+        }
       }
     }
     store_accumulators(acc, /*beta=*/1, {sums, PANEL_WIDTH});
