@@ -26,11 +26,11 @@ set_source_files_properties(csrc/runtime/thread_pool.cpp PROPERTIES COMPILE_OPTI
 install(TARGETS _native LIBRARY DESTINATION longstride/kernels/cpu)
 
 # Compiles the kernels into the namespace longstride::NAME, over the vector header csrc/simd/HEADER. An instruction set
-# whose BASE is another compiles only the kernels that read packed weights, and takes the rest from that one.
+# whose BASE is another compiles only the kernels that its dot products change, and takes the rest from that one.
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS csrc/kernels/*.cpp)
 function(add_instruction_set name base header)
   if(NOT name STREQUAL base)
-    list(FILTER kernels INCLUDE REGEX "/csrc/kernels/(gemm/[^/]+|moe/[^/]+|op_table[.]cpp)$")
+    list(FILTER kernels INCLUDE REGEX "/csrc/kernels/((gemm|moe|vision)/[^/]+|op_table[.]cpp)$")
   endif()
   add_library(${name} OBJECT ${kernels})
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -34,6 +34,8 @@ using overlay_embeddings = void(Worker&, const Tensor& overlay, Size num_overlay
 using mrope_cos_sin = void(Worker&, const float* inv_freq, const std::int32_t* axes, float scale,
                            const std::int32_t* slot_offsets, const std::int32_t* token_offsets, const Layout&,
                            const Tensor& out);
+using vision_attention = void(Worker&, const Tensor& q, const Tensor& k, const Tensor& v, Size num_queries,
+                              Size num_keys, float scale, Format, const Tensor& out);
 
 // GEMM and MoE
 using embed = void(Worker&, const Weight&, const std::int32_t* token_ids, bool is_shard, Size vocab_start,
@@ -46,9 +48,9 @@ using fused_experts = void(Worker&, const Tensor& x, const RMSNorm&, const Tenso
                            const Tensor& out);
 
 // LoRA
-using lora_epilogue = void(Worker&, const Tensor& x, const RMSNorm&, const Weight&, const LoraWeights&,
-                           const std::int32_t* lora_indices, const Tensor& sums, const RowCount& num_tokens,
-                           bool accumulate, const Tensor& out);
+using lora_linear = void(Worker&, const Tensor& x, const RMSNorm&, const Weight&, const LoraWeights&,
+                         const std::int32_t* lora_indices, const RowCount& num_tokens, bool accumulate,
+                         const Tensor& out);
 
 // Attention
 using rope_cos_sin = void(Worker&, const float* inv_freq, float scale, const Layout&, const Tensor& out);
@@ -143,13 +145,13 @@ using block_sparse_attention = void(Worker&, const Tensor& q, const Tensor& gate
 
 // clang-format off
 
-// The ops that read packed weights, which are those in kernels/gemm and kernels/moe.
+// The ops that read packed weights or use dot products, which are those in kernels/gemm, moe and vision.
 #define LONGSTRIDE_WEIGHT_OPS(X) \
-  X(pack) X(unpack) X(embed) X(linear) X(fused_experts)
+  X(pack) X(unpack) X(embed) X(linear) X(lora_linear) X(fused_experts) X(vision_attention)
 
 #define LONGSTRIDE_OTHER_OPS(X) \
   X(quantize) X(prepare_metadata) X(gather_rows) X(rms_norm) X(add_rms_norm) X(soft_cap) \
-  X(overlay_embeddings) X(mrope_cos_sin) X(lora_epilogue) \
+  X(overlay_embeddings) X(mrope_cos_sin) \
   X(rope_cos_sin) X(rope) X(rope_and_cache) X(paged_attention) X(merge_attention_states) \
   X(causal_conv1d) X(gated_delta_rule) X(mamba2_scan) X(group_rms_norm) \
   X(apply_bias_and_bitmask) X(sample) \

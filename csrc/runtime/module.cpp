@@ -224,8 +224,9 @@ void bind_program(nb::module_& module) {
   BIND(fused_experts, "x"_a, "norm"_a, "router_logits"_a, "token_ids"_a, "moe"_a, "num_tokens"_a, "ready_flag"_a,
        "predicted_logits"_a, "accumulate"_a, "out"_a);
 
-  BIND(lora_epilogue, "x"_a, "norm"_a, "weight"_a, "lora"_a, "lora_indices"_a, "sums"_a, "num_tokens"_a, "accumulate"_a,
-       "out"_a);
+  BIND(vision_attention, "q"_a, "k"_a, "v"_a, "num_queries"_a, "num_keys"_a, "scale"_a, "format"_a, "out"_a);
+
+  BIND(lora_linear, "x"_a, "norm"_a, "weight"_a, "lora"_a, "lora_indices"_a, "num_tokens"_a, "accumulate"_a, "out"_a);
 
   BIND(rope_cos_sin, "inv_freq"_a, "scale"_a, "layout"_a, "out"_a);
   BIND(rope, "q"_a, "norm"_a, "cos_sin"_a, "layout"_a, "out"_a);

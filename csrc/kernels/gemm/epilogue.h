@@ -1,4 +1,4 @@
-// The GEMM's epilogue: bias, the activation, the output scale, the routing weight and the residual.
+// The GEMM's epilogue: LoRA adapters, bias, the activation, the output scale, the routing weight and the residual.
 #pragma once
 
 #include "kernels/gemm/panel_group.h"
@@ -78,7 +78,13 @@ void write_outputs(const Gemm& args, const PanelGroup& group, const float* sums)
 }
 
 // `sums` is [panel][row][PANEL_WIDTH].
-INLINE void epilogue(const Gemm& args, const PanelGroup& group, const float* sums) {
+INLINE void epilogue(const Gemm& args, const PanelGroup& group, float* sums) {
+  if (args.lora) {
+    for (Size p = 0; p < group.count; ++p) {
+      ISA_BASE::lora_expand(*args.lora, args.row_block, group[p], sums + p * args.num_rows * PANEL_WIDTH);
+    }
+  }
+
   const bool panels_are_full = (group[group.count - 1] + 1) * PANEL_WIDTH <= args.weight.out_features;
   if (panels_are_full && !args.weight.bias) {
     write_outputs</*FastPath=*/true>(args, group, sums);
@@ -92,8 +98,11 @@ INLINE void prefetch_outputs(const Gemm& args, const PanelGroup& group, Range ro
   constexpr int FOR_WRITING = 1;
   const Size panel_columns = output_columns_per_panel(args.weight);
   for (Size row = rows.begin; row < rows.end; ++row) {
-    for (Size p = 0; p < group.count; ++p)
-      __builtin_prefetch(output_row(args, row) + group[p] * panel_columns, FOR_WRITING);
+    for (Size p = 0; p < group.count; ++p) {
+      const float* columns = output_row(args, row) + group[p] * panel_columns;
+      __builtin_prefetch(columns, FOR_WRITING);
+      if (panel_columns > FLOATS_PER_CACHE_LINE) __builtin_prefetch(columns + FLOATS_PER_CACHE_LINE, FOR_WRITING);
+    }
   }
 }
 

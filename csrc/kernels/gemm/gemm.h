@@ -6,6 +6,7 @@
 
 #include "kernels/common/kernel.h"
 #include "kernels/gemm/packed_weight.h"
+#include "kernels/lora/lora.h"
 
 // These are outside the instruction set's namespace, so that one can hand a GEMM to another.
 namespace longstride {
@@ -23,6 +24,8 @@ struct Gemm {
   Tensor out;
   bool accumulate;
   const RoutedToken* routed_tokens = nullptr;  // if not null, each row's place in `out` and the weight of its result
+  const LoraSchedule* lora = nullptr;          // if not null, the adapters to add to the sums
+  Size row_block = 0;                          // which of that schedule's blocks these rows are
 };
 
 }  // namespace longstride

@@ -1,16 +1,19 @@
-// Adds each token's LoRA adapter (Hu et al., 2021) to a GEMM's sums, and then runs that GEMM's epilogue.
+// Adds each token's LoRA adapter (Hu et al., 2021) to a GEMM's sums, with no barrier or pass over the sums of its own.
 //
-// Tokens are sorted by adapter, and cut into *tiles* of a few that share one. The threads first share out the shrink,
-// low_rank = scale * A x. After a barrier they share out the expand, B low_rank. One adapter's matrices thus come from
-// memory once. A token's sums have the same order in a tile of any height, so its bits depend on no other token.
+// Each row block's tokens are sorted by adapter, and cut into *tiles* of a few that share one. The threads share out
+// the shrink, low_rank = scale * A x, while they pack the GEMM's activations. The expand, B low_rank, is the first step
+// of each panel's epilogue. A token's sums have the same order in a tile of any height, so its bits depend on no other
+// token.
 //
 // Both matrices are rows of PANEL_WIDTH elements, in the order of `panel_index`, and are read from start to end:
 //
 //   A  [max_loras][parts][max_rank / RANK_BLOCK][panels of inputs][RANK_BLOCK]
 //   B  [max_loras], then [panels of outputs][the adapter's highest rank in this weight, rounded up to RANK_BLOCK]
+#include "kernels/lora/lora.h"
+
 #include "kernels/common/bump_allocator.h"
 #include "kernels/common/microkernel.h"
-#include "kernels/gemm/epilogue.h"
+#include "kernels/gemm/gemm.h"
 
 namespace longstride::ISA {
 namespace {
@@ -18,22 +21,7 @@ namespace lora {
 
 constexpr Size RANK_BLOCK = LORA_RANK_BLOCK;
 constexpr int MAX_HEIGHT = LANES == 16 ? 4 : 2;  // each token of a tile has four accumulators
-constexpr Size PREFETCH_BYTES = 4096;
-
-// Consecutive tokens of the sorted order.
-struct Tile {
-  Size first, height;
-  Size index;  // of their adapter
-  Size rank;   // of its B
-};
-
-// One thread's view of a step.
-struct Schedule {
-  std::int32_t* order;  // the tokens whose adapters change this weight, by adapter, and then the others
-  Tile* tiles;
-  Size num_adapted, num_tiles;
-  float* inputs;  // one tile's normalized inputs, each padded with zeros to whole panels
-};
+constexpr Size SHRINK_PREFETCH_DISTANCE = 4096;  // in bytes
 
 Size highest_rank(const LoraWeights& weights, Size index) {
   Size rank = 0;
@@ -43,43 +31,29 @@ Size highest_rank(const LoraWeights& weights, Size index) {
   return min(round_up(rank, RANK_BLOCK), weights.max_rank);
 }
 
-// Sorts the tokens by counting them.
-Schedule sort_by_adapter(Worker& worker, const LoraWeights& weights, const std::int32_t* indices, Size num_tokens,
-                         Size in_features) {
-  const Size max_loras = weights.max_loras;
-  Schedule schedule{};
-  Size* ranks = nullptr;
-  Size* starts = nullptr;
-  const auto allocate = [&](BumpAllocator allocator) {
-    schedule.order = allocator.allocate<std::int32_t>(num_tokens);
-    schedule.tiles = allocator.allocate<Tile>(num_tokens);
-    schedule.inputs = allocator.allocate<float>(MAX_HEIGHT * round_up(in_features, PANEL_WIDTH));
-    ranks = allocator.allocate<Size>(max_loras);
-    starts = allocator.allocate<Size>(max_loras + 2);
-    return allocator.num_bytes;
+// Appends the tiles of one row block. It sorts by counting, in `starts`. `ranks` has each adapter's `highest_rank`.
+void add_tiles(LoraSchedule& schedule, const std::int32_t* indices, Range tokens, const Size* ranks, Size* starts) {
+  const Size max_loras = schedule.weights.max_loras;
+  const auto for_each_adapted = [&](auto body) {
+    for (Size token = tokens.begin; token < tokens.end; ++token) {
+      const Size index = indices[token];
+      if (index >= 0 && index < max_loras && ranks[index] > 0) body(token, index);
+    }
   };
-  allocate({.buffer = worker.thread_scratch(allocate({}))});
-  for (Size index = 0; index < max_loras; ++index) ranks[index] = highest_rank(weights, index);
 
-  const auto group_of = [&](Size token) {
-    const Size index = indices[token];
-    if (index >= max_loras) worker.fail("a LoRA index is outside the adapters");
-    const bool is_adapted = index >= 0 && index < max_loras && ranks[index] > 0;
-    return is_adapted ? index : max_loras;
-  };
-  for (Size group = 0; group < max_loras + 2; ++group) starts[group] = 0;
-  for (Size token = 0; token < num_tokens; ++token) ++starts[group_of(token) + 1];
+  for (Size index = 0; index < max_loras; ++index) starts[index] = 0;
+  for_each_adapted([&](Size /*token*/, Size index) { ++starts[index]; });
 
   for (Size index = 0; index < max_loras; ++index) {
-    const Size end = starts[index + 1] += starts[index];
+    const Size end = schedule.num_adapted + starts[index];
+    starts[index] = schedule.num_adapted;
+    schedule.num_adapted = end;
     for (Size first = starts[index]; first < end; first += MAX_HEIGHT) {
       const Size height = min(Size(MAX_HEIGHT), end - first);
       schedule.tiles[schedule.num_tiles++] = {.first = first, .height = height, .index = index, .rank = ranks[index]};
     }
   }
-  schedule.num_adapted = starts[max_loras];
-  for (Size token = 0; token < num_tokens; ++token) schedule.order[starts[group_of(token)]++] = token;
-  return schedule;
+  for_each_adapted([&](Size token, Size index) { schedule.order[starts[index]++] = token; });
 }
 
 void normalize_input(const float* x, const RMSNorm& norm, Size in_features, float* input) {
@@ -91,10 +65,10 @@ void normalize_input(const float* x, const RMSNorm& norm, Size in_features, floa
 }
 
 template <class Storage>
-INLINE void prefetch_block(const Storage* rows) {
+INLINE void prefetch_block(const Storage* rows, Size distance) {
   UNROLL
   for (Size offset = 0; offset < RANK_BLOCK * PANEL_WIDTH * Size(sizeof(Storage)); offset += CACHE_LINE) {
-    prefetch_line(rows, PREFETCH_BYTES + offset);
+    prefetch_line(rows, distance + offset);
   }
 }
 
@@ -104,7 +78,7 @@ INLINE void shrink_block(const typename Dtype::Storage* a, const float* inputs, 
                          float* low_rank, Size stride) {
   VecF sums[Height][RANK_BLOCK] = {};
   for (Size panel = 0; panel < num_panels; ++panel) {
-    prefetch_block(a);
+    prefetch_block(a, SHRINK_PREFETCH_DISTANCE);
     UNROLL
     for (int vector = 0; vector < 2; ++vector) {
       VecF x[Height];
@@ -148,13 +122,13 @@ NOINLINE void shrink(const LoraWeights& weights, Size index, const float* inputs
 }
 
 // Multiplies a panel of B, and calls add(token, vector, product) for each token and each of the panel's two vectors.
-// Those have their own low-rank vectors, since they may be a gate and its up projection.
+// Those have their own low-rank vectors, since they may be a gate and its up projection. It prefetches the next panel.
 template <class Dtype, int Height>
 INLINE void expand_panel(const typename Dtype::Storage* b, Size rank, const float* const (&low_rank)[2], Size stride,
                          auto add) {
   VecF sums[Height][2][2] = {};  // by token, vector, and whether the rank is odd
   for (Size block = 0; block < rank; block += RANK_BLOCK) {
-    prefetch_block(b);
+    prefetch_block(b, rank * PANEL_WIDTH * sizeof *b);
     UNROLL
     for (int i = 0; i < 2 * RANK_BLOCK; ++i) {
       const int r = i / 2;
@@ -173,96 +147,102 @@ INLINE void expand_panel(const typename Dtype::Storage* b, Size rank, const floa
   for (int i = 0; i < 2 * Height; ++i) add(i / 2, i % 2, sums[i / 2][i % 2][0] + sums[i / 2][i % 2][1]);
 }
 
-// Adds an adapter's term to some panels of each token's sums.
-template <class Dtype, int Height>
-NOINLINE void expand(const LoraWeights& weights, const Tile& tile, const float* low_rank, Size num_panels, Range panels,
-                     float* const* sums) {
+// Adds the adapters' terms to those lanes of a panel's two vectors that belong to their `pass`th parts.
+template <class Dtype>
+NOINLINE void expand(const LoraSchedule& schedule, Range tiles, Size panel, std::int32_t pass, float* sums) {
+  const LoraWeights& weights = schedule.weights;
   const Size stride = weights.num_parts * weights.max_rank;
   const auto* all_b = reinterpret_cast<const typename Dtype::Storage*>(weights.b);
-  const std::int32_t* part_ranks = weights.ranks + tile.index * weights.num_parts;
+  const std::int32_t* parts = weights.column_parts + panel * PANEL_WIDTH;
+  const Size first_part = min(Size(parts[0] + pass), weights.num_parts - 1);
+  const Size second_part = min(Size(parts[LANES] + pass), weights.num_parts - 1);
+  const VecI is_in_pass[] = {load<VecI>(parts) == parts[0] + pass, load<VecI>(parts + LANES) == parts[LANES] + pass};
 
-  for (Size panel = panels.begin; panel < panels.end; ++panel) {
-    const auto* b = all_b + (tile.index * num_panels * weights.max_rank + panel * tile.rank) * PANEL_WIDTH;
-    const std::int32_t* parts = weights.column_parts + panel * PANEL_WIDTH;
+  for (Size i = tiles.begin; i < tiles.end; ++i) {
+    const LoraTile& tile = schedule.tiles[i];
+    const std::int32_t* part_ranks = weights.ranks + tile.index * weights.num_parts;
+    if (part_ranks[first_part] == 0 && part_ranks[second_part] == 0) continue;
 
-    // There is one pass, unless a part ends inside a vector. Each pass adds to the lanes of one part of each vector.
-    const Size num_passes = 1 + max(Size(parts[LANES - 1] - parts[0]), Size(parts[PANEL_WIDTH - 1] - parts[LANES]));
-    for (std::int32_t pass = 0; pass < num_passes; ++pass) {
-      const Size first_part = min(Size(parts[0] + pass), weights.num_parts - 1);
-      const Size second_part = min(Size(parts[LANES] + pass), weights.num_parts - 1);
-      if (part_ranks[first_part] == 0 && part_ranks[second_part] == 0) continue;
-
-      const auto add = [&](int token, int vector, VecF product) INLINE_LAMBDA {
-        float* to = sums[token] + panel * PANEL_WIDTH + vector * LANES;
-        const VecI lane_parts = load<VecI>(parts + vector * LANES);
-        store(to, lane_parts == parts[vector * LANES] + pass ? load(to) + product : load(to));
-      };
-      const float* const vectors[2] = {low_rank + first_part * weights.max_rank,
-                                       low_rank + second_part * weights.max_rank};
-      expand_panel<Dtype, Height>(b, tile.rank, vectors, stride, add);
-    }
+    const auto* b = all_b + (tile.index * schedule.num_panels * weights.max_rank + panel * tile.rank) * PANEL_WIDTH;
+    const float* low_rank = schedule.low_rank + tile.first * stride;
+    const float* const vectors[2] = {low_rank + first_part * weights.max_rank,
+                                     low_rank + second_part * weights.max_rank};
+    const auto add = [&](int t, int vector, VecF product) INLINE_LAMBDA {
+      const Size row = std::uint32_t(schedule.order[tile.first + t]) % BLOCK_M;
+      float* to = sums + row * PANEL_WIDTH + vector * LANES;
+      store(to, is_in_pass[vector] ? load(to) + product : load(to));
+    };
+    dispatch_constant<MAX_HEIGHT>(tile.height, [&](auto height) INLINE_LAMBDA {
+      expand_panel<Dtype, height.value>(b, tile.rank, vectors, stride, add);
+    });
   }
-}
-
-// Calls body(dtype, height) with an instance of the adapters' type, and a tile's height as a constant.
-INLINE void dispatch_tile(const LoraWeights& weights, const Tile& tile, auto body) {
-  dispatch_dtype(weights.format, [&](auto dtype) {
-    dispatch_constant<MAX_HEIGHT>(tile.height, [&](auto height) { body(dtype, height); });
-  });
 }
 
 }  // namespace lora
 }  // namespace
 
-// `sums` has whole panels, and is overwritten. Of `weight` only the sizes and what the epilogue needs are read.
-void lora_epilogue(Worker& worker, const Tensor& x, const RMSNorm& norm, const Weight& weight,
-                   const LoraWeights& weights, const std::int32_t* lora_indices, const Tensor& sums,
-                   const RowCount& token_count, bool accumulate, const Tensor& out) {
-  const Size num_tokens = checked_count(worker, token_count);
-  const Size num_input_panels = ceil_div(weight.in_features, PANEL_WIDTH);
-  const Size num_panels = sums.width / PANEL_WIDTH;
-  const Size low_rank_width = weights.num_parts * weights.max_rank;
-  const lora::Schedule schedule = lora::sort_by_adapter(worker, weights, lora_indices, num_tokens, weight.in_features);
-
-  Gemm row{.weight = weight, .activations = nullptr, .num_rows = 1, .out = out, .accumulate = accumulate};
-  const auto finish = [&](Size token, Range panels) {
-    row.out = slice_from(out, token);
-    const PanelGroup group{.first = panels.begin, .stride = 1, .count = panels.end - panels.begin};
-    epilogue(row, group, at(sums, token) + panels.begin * PANEL_WIDTH);
+LoraSchedule sort_by_adapter(Worker& worker, const LoraWeights& weights, const std::int32_t* indices, Size num_tokens,
+                             Size in_features, Size num_panels) {
+  const Size num_row_blocks = ceil_div(num_tokens, BLOCK_M);
+  LoraSchedule schedule{.weights = weights, .num_panels = num_panels};
+  Size* ranks = nullptr;
+  Size* starts = nullptr;
+  const auto allocate = [&](BumpAllocator allocator) {
+    schedule.order = allocator.allocate<std::int32_t>(num_tokens);
+    schedule.tiles = allocator.allocate<LoraTile>(num_tokens);
+    schedule.first_tiles = allocator.allocate<Size>(num_row_blocks + 1);
+    schedule.inputs = allocator.allocate<float>(lora::MAX_HEIGHT * round_up(in_features, PANEL_WIDTH));
+    ranks = allocator.allocate<Size>(weights.max_loras);
+    starts = allocator.allocate<Size>(weights.max_loras);
+    return allocator.num_bytes;
   };
+  allocate({.buffer = worker.thread_scratch(allocate({}))});
 
-  if (schedule.num_adapted > 0) {
-    auto* low_rank = static_cast<float*>(worker.shared_scratch(schedule.num_adapted * low_rank_width * sizeof(float)));
-    parallel_for_2d(worker, schedule.num_tiles, low_rank_width / lora::RANK_BLOCK, 1, [&](Size i, Range blocks) {
-      const lora::Tile& tile = schedule.tiles[i];
-      for (Size t = 0; t < tile.height; ++t) {
-        float* input = schedule.inputs + t * num_input_panels * PANEL_WIDTH;
-        lora::normalize_input(at(x, schedule.order[tile.first + t]), norm, weight.in_features, input);
-      }
-      float* vectors = low_rank + tile.first * low_rank_width;
-      lora::dispatch_tile(weights, tile, [&]<class Dtype>(Dtype, auto height) {
-        lora::shrink<Dtype, height.value>(weights, tile.index, schedule.inputs, num_input_panels, blocks, vectors);
-      });
-    });
-    worker.barrier();
-
-    parallel_for_2d(worker, schedule.num_tiles, num_panels, 1, [&](Size i, Range panels) {
-      const lora::Tile& tile = schedule.tiles[i];
-      const std::int32_t* tokens = schedule.order + tile.first;
-      float* token_sums[lora::MAX_HEIGHT];
-      for (Size t = 0; t < tile.height; ++t) token_sums[t] = at(sums, tokens[t]);
-
-      const float* vectors = low_rank + tile.first * low_rank_width;
-      lora::dispatch_tile(weights, tile, [&]<class Dtype>(Dtype, auto height) {
-        lora::expand<Dtype, height.value>(weights, tile, vectors, num_panels, panels, token_sums);
-      });
-      for (Size t = 0; t < tile.height; ++t) finish(tokens[t], panels);
-    });
+  for (Size token = 0; token < num_tokens; ++token) {
+    if (indices[token] >= weights.max_loras) worker.fail("a LoRA index is outside the adapters");
   }
+  for (Size index = 0; index < weights.max_loras; ++index) ranks[index] = lora::highest_rank(weights, index);
 
-  const std::int32_t* others = schedule.order + schedule.num_adapted;
-  parallel_for_2d(worker, num_tokens - schedule.num_adapted, num_panels, 1,
-                  [&](Size i, Range panels) { finish(others[i], panels); });
+  schedule.first_tiles[0] = 0;
+  for (Size block = 0; block < num_row_blocks; ++block) {
+    lora::add_tiles(schedule, indices, {block * BLOCK_M, min((block + 1) * BLOCK_M, num_tokens)}, ranks, starts);
+    schedule.first_tiles[block + 1] = schedule.num_tiles;
+  }
+  return schedule;
+}
+
+void lora_shrink(Worker& worker, const LoraSchedule& schedule, const Tensor& x, const RMSNorm& norm) {
+  const LoraWeights& weights = schedule.weights;
+  const Size num_panels = ceil_div(x.width, PANEL_WIDTH);
+  const Size low_rank_width = weights.num_parts * weights.max_rank;
+
+  parallel_for_2d(worker, schedule.num_tiles, low_rank_width / lora::RANK_BLOCK, 1, [&](Size i, Range blocks) {
+    const LoraTile& tile = schedule.tiles[i];
+    for (Size t = 0; t < tile.height; ++t) {
+      float* input = schedule.inputs + t * num_panels * PANEL_WIDTH;
+      lora::normalize_input(at(x, schedule.order[tile.first + t]), norm, x.width, input);
+    }
+
+    float* low_rank = schedule.low_rank + tile.first * low_rank_width;
+    dispatch_dtype(weights.format, [&]<class Dtype>(Dtype) {
+      dispatch_constant<lora::MAX_HEIGHT>(tile.height, [&](auto height) {
+        lora::shrink<Dtype, height.value>(weights, tile.index, schedule.inputs, num_panels, blocks, low_rank);
+      });
+    });
+  });
+}
+
+void lora_expand(const LoraSchedule& schedule, Size row_block, Size panel, float* sums) {
+  const Range tiles{schedule.first_tiles[row_block], schedule.first_tiles[row_block + 1]};
+  const std::int32_t* parts = schedule.weights.column_parts + panel * PANEL_WIDTH;
+
+  for (Size i = 0; i < PANEL_WIDTH; i += FLOATS_PER_CACHE_LINE) __builtin_prefetch(parts + PANEL_WIDTH + i);
+
+  // There is one pass, unless a part ends inside a vector.
+  const Size num_passes = 1 + max(Size(parts[LANES - 1] - parts[0]), Size(parts[PANEL_WIDTH - 1] - parts[LANES]));
+  dispatch_dtype(schedule.weights.format, [&]<class Dtype>(Dtype) {
+    for (std::int32_t pass = 0; pass < num_passes; ++pass) lora::expand<Dtype>(schedule, tiles, panel, pass, sums);
+  });
 }
 
 }  // namespace longstride::ISA

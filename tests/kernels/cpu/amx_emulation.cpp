@@ -1,6 +1,7 @@
 // The AMX kernels, compiled over portable vectors and the emulation of the tile instructions, for test_amx.py.
 #define LONGSTRIDE_EMULATE
 #define ISA emulated_amx
+#define ISA_BASE emulated_amx
 #define ISA_HEADER "simd/portable.h"
 #define ISA_LANES 16
 #define ISA_INT8_DOT
@@ -29,6 +30,7 @@ VecF dot_bf16(VecF sum, VecI a, VecI b);  // never called: bfloat16 always takes
 #include "kernels/gemm/linear.cpp"
 #include "kernels/gemm/pack.cpp"
 #include "kernels/gemm/pack_activations.cpp"
+#include "kernels/lora/lora.cpp"
 #include "kernels/moe/fused_experts.cpp"
 #include "runtime/thread_pool.cpp"
 

@@ -400,14 +400,24 @@ class Program:
         accumulate: bool,
         out: Tensor,
     ) -> None: ...
-    def lora_epilogue(
+    def vision_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        num_queries: int,
+        num_keys: int,
+        scale: float,
+        format: Format,
+        out: Tensor,
+    ) -> None: ...
+    def lora_linear(
         self,
         x: Tensor,
         norm: RMSNorm,
         weight: Weight,
         lora: LoraWeights,
         lora_indices: int,
-        sums: Tensor,
         num_tokens: RowCount,
         accumulate: bool,
         out: Tensor,

@@ -11,7 +11,7 @@ from longstride.kernels.cpu import _native
 from longstride.kernels.cpu.base import CpuBase
 from longstride.kernels.cpu.checks import require
 from longstride.kernels.cpu.recording import FLOAT_FORMATS, Recording
-from longstride.kernels.cpu.weights import convert_epilogue, convert_weight
+from longstride.kernels.cpu.weights import convert_weight
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.lora import (
     RANK_MULTIPLE,
@@ -22,7 +22,6 @@ from longstride.kernels.ops.lora import (
     describe_lora,
     merge_b,
     store_ranks_and_scales,
-    without_epilogue,
 )
 from longstride.kernels.weights import RMSNorm, Weight
 
@@ -70,33 +69,19 @@ class CpuLoraOps(CpuBase, LoraOps):
         out_dtype: torch.dtype | None = None,  # the output is always float32
     ) -> Tensor:
         assert layout.lora_indices is not None
+        require(weight.num_experts == 1 and weight.halves is None, "one matrix in one format under an adapter")
         max_tokens = len(x)
-        plain_weight = without_epilogue(weight, lora)
         out_width = weight.out_features // 2 if weight.gated else weight.out_features
 
         with self._record() as rec:
-            inputs = rec.tensor(x, max_tokens, weight.num_inputs)
-            input_norm = rec.norm(norm, weight.in_features)
-            row_count = rec.row_count(layout.num_tokens, max_tokens)
-            sums = rec.new_output(max_tokens, self._pad(weight.out_features))
-            rec.program.linear(
-                x=inputs,
-                norm=input_norm,
-                weight=convert_weight(rec, plain_weight),
-                num_tokens=row_count,
-                accumulate=False,
-                out=rec.output(sums[:, : plain_weight.out_features]),
-            )
-
             out = rec.new_output(max_tokens, out_width) if residual is None else residual
-            rec.program.lora_epilogue(
-                x=inputs,
-                norm=input_norm,
-                weight=convert_epilogue(rec, weight),
+            rec.program.lora_linear(
+                x=rec.tensor(x, max_tokens, weight.num_inputs),
+                norm=rec.norm(norm, weight.in_features),
+                weight=convert_weight(rec, weight),
                 lora=self._convert_lora(rec, lora, weight),
                 lora_indices=rec.address(layout.lora_indices, torch.int32, max_tokens),
-                sums=rec.output(sums),
-                num_tokens=row_count,
+                num_tokens=rec.row_count(layout.num_tokens, max_tokens),
                 accumulate=residual is not None,
                 out=rec.tensor(out, max_tokens, out_width),
             )

@@ -1,6 +1,5 @@
 """Converts packed weights into native arguments. csrc/kernels/gemm/formats/packing.h describes their layout."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -44,7 +43,7 @@ def convert_packed_data(rec: Recording, weight: Weight) -> _native.Weight:
 
 
 def convert_weight(rec: Recording, weight: Weight) -> _native.Weight:
-    bias = _bias_address(rec, weight)
+    bias = rec.optional_address(weight.bias, torch.float32, weight.num_experts * weight.out_features)
     permutation = rec.optional_address(weight.input_permutation, torch.int32, weight.num_experts, weight.in_features)
     if weight.input_permutation is not None:
         indices = weight.input_permutation.numpy()
@@ -64,15 +63,6 @@ def convert_weight(rec: Recording, weight: Weight) -> _native.Weight:
     require((weight.format, weight.group_size) == (gate.format, gate.group_size), "a weight in the format of its gate")
     up_storage = _native.WeightStorage(**_storage_fields(up, _data_address(rec, up)))
     return _describe(weight, data=_data_address(rec, gate), bias=bias, up=up_storage)
-
-
-def convert_epilogue(rec: Recording, weight: Weight) -> _native.Weight:
-    """Converts a weight for an op that reads its numbers of inputs and outputs and its epilogue, but not its rows."""
-    return _describe(replace(weight, in_features=weight.num_inputs), bias=_bias_address(rec, weight))
-
-
-def _bias_address(rec: Recording, weight: Weight) -> int:
-    return rec.optional_address(weight.bias, torch.float32, weight.num_experts * weight.out_features)
 
 
 def _data_address(rec: Recording, weight: Weight) -> int:
