@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from longstride.kernels.layout import Layout, Sequences
 from longstride.kernels.ops.lora import NO_LORA, LoraPair
 from longstride.kernels.weights import RMSNorm, WeightFormat
-from tests.backends import ALL, NATIVE, TRITON_ON_GPU, shared_kernels
+from tests.backends import ALL, ISAS, NATIVE, TRITON_ON_GPU, shared_kernels
 from tests.kernels.harness import assert_near, same_bits
 from tests.kernels.hopper.test_gemm import block_fp8_weight
 from tests.kernels.matrices import as_multiplied, random_weight
@@ -183,6 +183,19 @@ def test_each_token_gets_its_own_adapter(backend, name):
 @pytest.mark.parametrize("name", ["merged", "gated"])
 def test_a_tokens_bits_depend_on_its_adapter_alone(backend, name):
     check_bits(AdaptedLayer(backend, SMALL_CASES[name]), num_tokens=23, tier=65)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("name", SMALL_CASES)
+def test_each_row_block_of_a_cpus_gemm_gets_its_own_tokens_adapters(isa, name):
+    layer = AdaptedLayer(isa, SMALL_CASES[name])
+    x = layer.random_inputs(150)
+    indices = [token % 3 - 1 for token in range(64)] + [NO_LORA] * 64 + [1, 0] * 11
+    lora = layer.load([0, 1, 2], max_loras=3, max_rank=32)
+    together = layer.run(x, lora, indices)
+
+    for token in (1, 62, 64, 128, 149):
+        assert same_bits(layer.run(x[[token]], lora, [indices[token]]), together[[token]])
 
 
 @pytest.mark.parametrize("backend", [TRITON_ON_GPU])
