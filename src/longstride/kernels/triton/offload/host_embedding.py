@@ -8,6 +8,7 @@ import resource
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -87,17 +88,19 @@ class Gather(NamedTuple):
     shards: Sequence[NDArray[np.uint8]]
     out: NDArray[np.uint8]
 
-    def copy(self, rows: NDArray[np.int32], start: int) -> None:
-        """Copies these rows of the table to the buffer, from its row `start` on."""
-        out = self.out[start : start + len(rows)]
-        if len(self.shards) == 1:
-            self.shards[0].take(rows, axis=0, out=out, mode="clip")  # the default mode copies twice
+    def copy(self, rows: NDArray[np.int32], start: int, end: int, shard_order: NDArray[np.intp] | None) -> None:
+        """Copies `rows` from `start` to `end` to their places in the buffer. With shards, those count in that order."""
+        if shard_order is None:
+            out = self.out[start:end]
+            self.shards[0].take(rows[start:end], axis=0, out=out, mode="clip")  # the default mode copies twice
             return
 
-        shard_numbers, rows_in_shard = np.divmod(rows, len(self.shards[0]))
-        for number in set(shard_numbers.tolist()):
-            [places] = (shard_numbers == number).nonzero()
-            out[places] = self.shards[number].take(rows_in_shard[places], axis=0, mode="clip")
+        places = shard_order[start:end]
+        shard_numbers, rows_in_shard = np.divmod(rows[places], len(self.shards[0]))
+        run_ends = (np.flatnonzero(np.diff(shard_numbers)) + 1).tolist()
+        for first, last in pairwise([0, *run_ends, len(places)]):
+            shard = self.shards[shard_numbers[first]]
+            self.out[places[first:last]] = shard.take(rows_in_shard[first:last], axis=0, mode="clip")
 
 
 class RowGatherer:
@@ -109,11 +112,17 @@ class RowGatherer:
 
     def gather(self, gathers: Sequence[Gather], indices: NDArray[np.int32], num_tokens: NDArray[np.int32]) -> None:
         rows = indices[: num_tokens[0]].ravel()
+        if not len(rows):
+            return
         faults_before = _num_major_page_faults()
+
+        # Each shard takes calls of its own, so a thread should meet few shards.
+        shards = gathers[0].shards
+        shard_order = np.argsort(rows) if len(shards) > 1 else None
 
         def gather_range(start: int, end: int) -> None:
             for gather in gathers:
-                gather.copy(rows[start:end], start)
+                gather.copy(rows, start, end, shard_order)
 
         min_rows_per_thread = 1 if self._is_cold else _MIN_ROWS_PER_THREAD
         num_threads = min(_NUM_THREADS, len(rows) // min_rows_per_thread)
