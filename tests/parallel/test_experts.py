@@ -15,7 +15,7 @@ from longstride.parallel import links
 from tests.backends import ALL, ISAS, TRITON, new_kernels, shared_kernels
 from tests.checkpoint.quantization.writers import fp8_blocks, matching, quantize_folder
 from tests.checkpoints import write_checkpoint
-from tests.engines import completions, generate, logprob_errors, new_engine, random_prompt, without_ids
+from tests.engines import completions, generate, logprob_errors, new_engine, random_prompt, submit, without_ids
 from tests.kernels.harness import assert_near, same_bits
 from tests.kernels.matrices import Kind
 from tests.kernels.ops.test_moe import MoECase
@@ -68,8 +68,10 @@ def test_a_hash_table_may_name_any_expert_twice(backend):
     case = ShardCase(kernels, ("order",), scoring=Scoring.SIGMOID, hash_table=table)
     x = case.random_tokens(4)
     token_ids = torch.arange(4, dtype=torch.int32, device=kernels.device)
+    case.moe.router.log.experts = torch.zeros_like(table)
 
     assert_near(case.run(x, token_ids=token_ids), case.expected(x, token_ids), torch.bfloat16)
+    assert torch.equal(case.moe.router.log.experts, table)
 
 
 @pytest.mark.parametrize("backend", [TRITON])
@@ -103,6 +105,21 @@ def test_logprobs_match_transformers_and_keep_their_bits_alone(tmp_path, family,
         assert logprob_errors(model, request, updates).max() < 2e-3
 
 
+def test_a_request_gets_the_routed_experts_of_all_ranks(tmp_path):
+    write_checkpoint(tmp_path, "qwen3_moe")
+
+    def routed_experts(engine):
+        submit(engine, random_prompt(9), replace(PARAMS, return_routed_experts=True))
+        outputs = []
+        while engine.busy:
+            outputs += engine.step()
+        return b"".join(output.routed_experts for output in outputs)
+
+    expected = routed_experts(new_engine(tmp_path, enable_return_routed_experts=True))
+    with threaded_engine(tmp_path, tp=2, ep_size=2, enable_return_routed_experts=True) as engine:
+        assert routed_experts(engine) == expected != b""
+
+
 def test_quantized_experts_stay_whole(tmp_path):
     folder = tmp_path / "model"
     write_checkpoint(folder, "qwen3_moe", hidden_size=128, moe_intermediate_size=128, num_hidden_layers=1)
@@ -121,7 +138,5 @@ def test_an_ep_size_that_cannot_be_honoured_is_refused_or_lowered(tmp_path, monk
 
     with pytest.raises(LongstrideError, match="--ep-size 4 is more than a layer's 2 experts"):
         new_engine(tmp_path, tp_size=4, ep_size=4)
-    with pytest.raises(LongstrideError, match="routed-experts does not work with --ep-size"):
-        new_engine(tmp_path, tp_size=2, ep_size=2, enable_return_routed_experts=True)
     with closing(new_engine(tmp_path, ep_size=8)):
         assert "--ep-size lowered to 1, which divides --tp-size 1" in caplog.text

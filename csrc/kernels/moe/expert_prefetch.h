@@ -105,7 +105,7 @@ struct PredictedSlices {
     for (Size k = 0; k < moe.router.top_k; ++k) {
       for (Size token = 0; token < num_tokens; ++token) {
         const Size expert = selected[token * stride + k].expert;
-        if (expert == NOT_HELD) continue;
+        if (!selected[token * stride + k].is_held()) continue;
         if (!prefetch_slice(gate_up_slice(worker, select_expert(moe.gate_up, expert), expert), should_stop)) return;
         if (!prefetch_slice(down_slice(worker, select_expert(moe.down, expert)), should_stop)) return;
       }

@@ -159,7 +159,8 @@ struct FusedExperts {
     const Size top_k = moe.router.top_k;
     for (Size token = 0; token < num_tokens; ++token) {
       for (Size k = 0; k < top_k; ++k)
-        moe.router.routed_experts[token * top_k + k] = selected[token * experts_per_token + k].expert;
+        moe.router.routed_experts[token * top_k + k] =
+            selected[token * experts_per_token + k].number_in_layer(moe.router);
     }
   }
 

@@ -5,12 +5,14 @@
 
 namespace longstride::ISA {
 
-// Stands for an expert that another rank holds.
-constexpr std::int32_t NOT_HELD = -1;
-
 struct SelectedExpert {
-  std::int32_t expert;
+  std::int32_t expert;  // its number in the weights; if another rank holds it, the complement of that in the layer
   float weight;
+
+  bool is_held() const { return expert >= 0; }
+  std::int32_t number_in_layer(const Router& router) const {
+    return is_held() ? expert + std::int32_t(router.first_expert) : ~expert;
+  }
 };
 
 // Up to BLOCK_M consecutive sorted tokens of one expert, which make one GEMM.
@@ -124,7 +126,7 @@ inline bool select_experts(const float* logits, Size num_logits, Size token_id, 
   for (Size i = 0; i < moe.router.top_k; ++i) {
     const Size index = selected[i].expert - moe.router.first_expert;
     const bool is_held = index >= 0 && index < moe.gate_up.num_experts;
-    selected[i].expert = is_held ? std::int32_t(index) : NOT_HELD;
+    selected[i].expert = is_held ? std::int32_t(index) : ~selected[i].expert;
   }
   return valid;
 }
@@ -135,7 +137,7 @@ inline Size sort_by_expert(const SelectedExpert* selected, Size num_tokens, Size
                            Size* expert_offsets, RoutedToken* sorted_tokens, ExpertBatches& batches) {
   __builtin_memset(expert_offsets, 0, num_experts * sizeof(Size));
   for (Size i = 0; i < num_tokens * experts_per_token; ++i) {
-    if (selected[i].expert != NOT_HELD) ++expert_offsets[selected[i].expert];
+    if (selected[i].is_held()) ++expert_offsets[selected[i].expert];
   }
 
   batches.count = 0;
@@ -154,7 +156,7 @@ inline Size sort_by_expert(const SelectedExpert* selected, Size num_tokens, Size
 
   for (Size token = 0; token < num_tokens; ++token) {
     for (Size i = token * experts_per_token; i < (token + 1) * experts_per_token; ++i) {
-      if (selected[i].expert == NOT_HELD) continue;
+      if (!selected[i].is_held()) continue;
       const Size row = expert_offsets[selected[i].expert]++;
       sorted_tokens[row] = {std::int32_t(token), selected[i].weight};
     }

@@ -275,8 +275,6 @@ class _RankSetup:
 def _check_routed_experts(options: EngineOptions, model: Decoder) -> None:
     if options.enable_return_routed_experts and (not model.routers or options.cpu_moe_layers):
         raise LongstrideError("--enable-return-routed-experts needs a MoE model, and no --cpu-moe-layers; leave it out")
-    if options.enable_return_routed_experts and model.parallel.ep_size > 1:
-        raise LongstrideError("--enable-return-routed-experts does not work with --ep-size; leave one of them out")
 
 
 def _model_dtype(config: ModelConfig, options: EngineOptions) -> torch.dtype:

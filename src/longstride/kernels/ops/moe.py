@@ -50,7 +50,7 @@ class Router:
     correction_bias: Tensor | None = None
     # Not with SOFTMAX. Int32 [vocab_size, top_k]: it chooses the experts by token id, and may name one twice.
     hash_table: Tensor | None = None
-    log: RoutingLog = field(default_factory=RoutingLog)  # not with experts on the host, or a `shard`
+    log: RoutingLog = field(default_factory=RoutingLog)  # not with experts on the host
     # Set if the weights hold only some experts. A token still chooses among all, and the others add nothing.
     shard: ExpertShard | None = None
 

@@ -48,7 +48,7 @@ class TritonMoEOps(TritonBase):
             partial_logits = router_logits.unsqueeze(0)
         routing = self._route(partial_logits, moe, num_tokens, token_ids)
         self._experts(x, moe, routing, shared, num_tokens, out, add_residual=add_residual)
-        if moe.router.log.experts is not None:
+        if moe.router.log.experts is not None and not moe.router.shard:  # a shard's routing has logged its own
             moe.router.log.experts[: len(x)] = routing.topk_ids.view(len(x), -1)
         return out
 

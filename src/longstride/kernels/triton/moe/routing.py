@@ -80,6 +80,7 @@ def route(gpu: Gpu, logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_i
         correction_bias_ptr=router.correction_bias,
         hash_table_ptr=router.hash_table,
         token_ids_ptr=None if router.hash_table is None else token_ids,
+        log_ptr=router.log.experts if router.shard else None,
         SPLIT_K=split_k,
         NUM_EXPERTS=num_experts,
         FIRST_HELD=moe.held_experts.start,
@@ -133,6 +134,7 @@ def moe_route_kernel(
     correction_bias_ptr,
     hash_table_ptr,
     token_ids_ptr,
+    log_ptr,  # gets the pairs' experts as the whole layer numbers them
     SPLIT_K: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     FIRST_HELD: tl.constexpr,  # these two say which experts the weights hold
@@ -174,7 +176,7 @@ def moe_route_kernel(
         token_ids = tl.load(token_ids_ptr + offs_m, offs_m < num_tokens, 0)
         table_ptrs = hash_table_ptr + token_ids * TOP_K
         pair_ids, times_named = _choose_by_table(
-            table_ptrs, topk_ids_ptr, topk_weights_ptr, offs_m, offs_e, mask_m, TOP_K, NUM_HELD == NUM_EXPERTS
+            table_ptrs, topk_ids_ptr, topk_weights_ptr, log_ptr, offs_m, offs_e, mask_m, TOP_K, NUM_HELD == NUM_EXPERTS
         )
         scores = tl.where(pair_ids >= 0, scores * times_named, 0)
     offs_held = offs_e - FIRST_HELD
@@ -188,6 +190,8 @@ def moe_route_kernel(
     is_chosen = mask & (pair_ids >= 0)
     tl.store(topk_weights_ptr + pair_ids, tl.where(is_held, weights, 0), is_chosen)
     tl.store(topk_ids_ptr + pair_ids, tl.where(is_held, offs_held, 0), is_chosen)
+    if log_ptr is not None:
+        tl.store(log_ptr + pair_ids, offs_e, is_chosen)
     if shared_weights_ptr is not None:
         tl.store(shared_weights_ptr + offs_m, sigmoid(shared_logit) if HAS_SHARED_GATE else 1.0, mask_m)
 
@@ -212,7 +216,15 @@ def _choose_top_k(scores, offs_m, offs_e, mask_e, TOP_K: tl.constexpr):
 
 @device_function
 def _choose_by_table(
-    table_ptrs, topk_ids_ptr, topk_weights_ptr, offs_m, offs_e, mask_m, TOP_K: tl.constexpr, HOLDS_ALL: tl.constexpr
+    table_ptrs,
+    topk_ids_ptr,
+    topk_weights_ptr,
+    log_ptr,
+    offs_m,
+    offs_e,
+    mask_m,
+    TOP_K: tl.constexpr,
+    HOLDS_ALL: tl.constexpr,
 ):
     """Returns pair ids as `_choose_top_k` does, and how often the token's row of the table names each expert.
 
@@ -232,6 +244,8 @@ def _choose_by_table(
         is_repeat = (earlier_pair >= 0) & mask_m
         tl.store(topk_weights_ptr + offs_m * TOP_K + rank, 0.0, is_repeat)
         tl.store(topk_ids_ptr + offs_m * TOP_K + rank, expert if HOLDS_ALL else 0, is_repeat)
+        if log_ptr is not None:
+            tl.store(log_ptr + offs_m * TOP_K + rank, expert, is_repeat)
 
         pair_ids = tl.where(is_chosen & (pair_ids < 0), offs_m * TOP_K + rank, pair_ids)
         times_named += is_chosen
