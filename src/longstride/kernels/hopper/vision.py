@@ -17,8 +17,7 @@ _WARPGROUP_QUERIES = 64
 _NUM_STAGES = 6
 _HEAD_DIMS = range(64, 129, 8)
 _MAX_NARROW_HEAD_DIM = 80  # up to this, four warpgroups have registers enough
-SWAP = 0
-SIMPLE = 1
+TURNS = 2
 WARPGROUPS = 4
 
 
@@ -58,15 +57,16 @@ class HopperVisionAttention(TritonVisionAttention):
     def _spec(self, head_dim: int, num_warpgroups: int) -> KernelSpec:
         dtype = self._qkv.dtype
         tile_bytes = self.tile_patches * head_dim * dtype.itemsize
+        query_bytes = _WARPGROUP_QUERIES * 16 * cdiv(head_dim, 16) * dtype.itemsize
+        num_stages = _NUM_STAGES if head_dim <= _MAX_NARROW_HEAD_DIM else 4
         constants = {
             "IS_BFLOAT16": dtype == torch.bfloat16,
             "HEAD_DIM": head_dim,
             "TILE_PATCHES": self.tile_patches,
-            "NUM_STAGES": _NUM_STAGES,
-            "SWAP": SWAP,
-            "SIMPLE": SIMPLE,
+            "NUM_STAGES": num_stages,
+            "TURNS": TURNS,
         }
-        scores = Wgmma(self.tile_patches, dtype, a_in_registers=True)
+        scores = Wgmma(self.tile_patches, dtype)
         values = Wgmma(head_dim, dtype, a_in_registers=True, transposes_b=True)
         return KernelSpec(
             name="vision_attention_hopper_kernel",
@@ -74,5 +74,5 @@ class HopperVisionAttention(TritonVisionAttention):
             constants=tuple(constants.items()),
             wgmmas=(scores, values),
             num_threads=128 * num_warpgroups,
-            shared_bytes=ring_bytes([tile_bytes, tile_bytes], _NUM_STAGES),
+            shared_bytes=ring_bytes([tile_bytes, tile_bytes], num_stages) + num_warpgroups * query_bytes,
         )

@@ -1,16 +1,16 @@
 // A vision tower's attention, in which every patch of an image sees all the others: FlashAttention with the conditional
 // rescaling of FlashAttention-4.
 //
-// A block takes one head, and each of its warpgroups 64 queries, which stay in registers. While one warpgroup computes
-// a softmax, the tensor cores serve the others. Heads of 72 fit no swizzle, so a tile of patches lies in memory as
-// wgmma reads it unswizzled, and arrives in one piece. There is no producer warp, which would cost all others
-// registers.
+// A block takes one head, and each of its warpgroups 64 queries. They take turns at the tensor cores, and compute their
+// softmax meanwhile. Heads of 72 fit no swizzle, so a tile of patches lies in memory as wgmma reads it unswizzled, and
+// arrives in one piece. There is no producer warp, which would cost all others registers.
 #include "eight.cuh"
 #include "pipeline.cuh"
 #include "wgmma.cuh"
 
 constexpr int NUM_WARPS = NUM_THREADS / WARP_SIZE;
-constexpr int QUERIES_PER_BLOCK = 16 * NUM_WARPS;
+constexpr int NUM_WARPGROUPS = NUM_THREADS / WARPGROUP_SIZE;
+constexpr int QUERIES_PER_BLOCK = NUM_WARPGROUPS * WGMMA_M;
 constexpr int NUM_CHUNKS = HEAD_DIM / 8;
 constexpr int DIM_STEPS = ceil_div(HEAD_DIM, 16);
 constexpr int KEY_STEPS = TILE_PATCHES / 16;
@@ -19,7 +19,7 @@ constexpr float MAX_EXPONENT = 8;            // a probability may reach 2^8 befo
 
 // One head's queries, keys or values for some patches, in chunks of 8 dimensions.
 struct alignas(128) Tile {
-  u32 chunks[NUM_CHUNKS][TILE_PATCHES][4];
+  uint4 chunks[NUM_CHUNKS][TILE_PATCHES];
 };
 constexpr int CHUNK_BYTES = sizeof(Tile) / NUM_CHUNKS;
 constexpr int EIGHT_PATCHES_BYTES = 128;
@@ -30,6 +30,16 @@ struct Stage {
   Tile values;
 };
 using Cursor = RingCursor<Stage, NUM_STAGES>;
+
+// A warpgroup's queries. They would fit in registers, but ptxas 13.0 then gives those to the probabilities too.
+struct alignas(128) Queries {
+  uint4 chunks[2 * DIM_STEPS][WGMMA_M];
+};
+
+struct Storage {
+  Ring<Stage, NUM_STAGES> ring;
+  Queries queries[NUM_WARPGROUPS];
+};
 
 struct VisionArguments {
   const Tile* qkv;  // [3, heads, tiles], with zeros past the last patch
@@ -47,7 +57,6 @@ struct VisionArguments {
 // Element 4j + 2h + e of a thread's scores or sums belongs to its query h, and to key or dimension 8j + 2 (lane % 4) +
 // e.
 using Scores = float[TILE_PATCHES / 2];
-using Queries = u32[DIM_STEPS][4];
 using Probabilities = u32[KEY_STEPS][4];
 
 // An online softmax whose reference is a score near the maximum, so that few tiles need to find their maximum.
@@ -100,23 +109,22 @@ struct LazySoftmax {
 };
 
 // Describes an unswizzled operand, whose 8 by 8 matrices are these many bytes apart along K and along its width.
-DEVICE u64 plain_descriptor(const Tile& tile, int k_stride, int width_stride) {
-#if SWAP
-  return u64(k_stride / 16) << 32 | u64(width_stride / 16) << 16 | (shared_address(&tile) & 0x3FFFF) / 16;
-#endif
-  return u64(width_stride / 16) << 32 | u64(k_stride / 16) << 16 | (shared_address(&tile) & 0x3FFFF) / 16;
+DEVICE u64 plain_descriptor(const void* operand, int k_stride, int width_stride) {
+  return u64(width_stride / 16) << 32 | u64(k_stride / 16) << 16 | (shared_address(operand) & 0x3FFFF) / 16;
 }
 
 DEVICE void start_scores(Scores& scores, const Queries& queries, const Tile& keys) {
-  u64 descriptor = plain_descriptor(keys, CHUNK_BYTES, EIGHT_PATCHES_BYTES);
   UNROLL
   for (int step = 0; step < DIM_STEPS; ++step) {
-    wgmma(scores, queries[step], advance_descriptor(descriptor, step * 2 * CHUNK_BYTES), step > 0);
+    u64 q = plain_descriptor(&queries, sizeof(queries.chunks[0]), EIGHT_PATCHES_BYTES);
+    u64 k = plain_descriptor(&keys, CHUNK_BYTES, EIGHT_PATCHES_BYTES);
+    q = advance_descriptor(q, step * 2 * sizeof(queries.chunks[0]));
+    wgmma(scores, q, advance_descriptor(k, step * 2 * CHUNK_BYTES), step > 0);
   }
 }
 
 DEVICE void start_values(float (&acc)[HEAD_DIM / 2], const Probabilities& probabilities, const Tile& values) {
-  u64 descriptor = plain_descriptor(values, EIGHT_PATCHES_BYTES, CHUNK_BYTES);
+  u64 descriptor = plain_descriptor(&values, EIGHT_PATCHES_BYTES, CHUNK_BYTES);
   UNROLL
   for (int step = 0; step < KEY_STEPS; ++step) {
     wgmma_transposed(acc, probabilities[step], advance_descriptor(descriptor, step * 2 * EIGHT_PATCHES_BYTES), true);
@@ -130,17 +138,29 @@ DEVICE void mask_keys_from(Scores& scores, int num_keys) {
   }
 }
 
-DEVICE void load_queries(Queries& queries, const VisionArguments& args, int head, int own_query) {
+DEVICE void load_queries(Queries& queries, const VisionArguments& args, int head, int first_query) {
+  int row = threadIdx.x % WGMMA_M;
+  int patch = args.first_query + min(first_query + row, args.num_queries - 1);
+  const Tile& tile = args.tiles(0, head)[patch / TILE_PATCHES];
   UNROLL
-  for (int h = 0; h < 2; ++h) {
-    int patch = args.first_query + min(own_query + 8 * h, args.num_queries - 1);
-    const Tile& tile = args.tiles(0, head)[patch / TILE_PATCHES];
-    UNROLL
-    for (int chunk = 0; chunk < 2 * DIM_STEPS; ++chunk) {
-      u32 pair = chunk < NUM_CHUNKS ? tile.chunks[chunk][patch % TILE_PATCHES][lane_index() % 4] : 0;
-      queries[chunk / 2][chunk % 2 * 2 + h] = pair;
-    }
+  for (int step = 0; step < DIM_STEPS; ++step) {
+    int chunk = 2 * step + threadIdx.x / WGMMA_M % 2;
+    queries.chunks[chunk][row] = chunk < NUM_CHUNKS ? tile.chunks[chunk][patch % TILE_PATCHES] : make_uint4(0, 0, 0, 0);
   }
+  fence_async_proxy();
+}
+
+// Without turns the warpgroups fall into step, and then all wait for the tensor cores, or all for the exponentials.
+DEVICE void wait_for_turn(int warpgroup) {
+#if TURNS
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(2 * WARPGROUP_SIZE) : "memory");
+#endif
+}
+
+DEVICE void pass_turn(int warpgroup) {
+#if TURNS
+  asm volatile("bar.arrive %0, %1;" ::"r"(1 + (warpgroup + 1) % NUM_WARPGROUPS), "n"(2 * WARPGROUP_SIZE) : "memory");
+#endif
 }
 
 DEVICE void load_tile(Cursor& cursor, const VisionArguments& args, int head, int tile) {
@@ -167,55 +187,29 @@ DEVICE void store_queries(const LazySoftmax& softmax, const VisionArguments& arg
 }
 
 extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) KERNEL_NAME(const VisionArguments args) {
-  auto& ring = shared_storage<Ring<Stage, NUM_STAGES>>();
-  if (threadIdx.x == 0) ring.init(1, NUM_WARPS);
-  __syncthreads();
-  pdl_wait();
-
+  Storage& storage = shared_storage<Storage>();
+  int warpgroup = warp_index() / 4;
   int blocks_per_head = ceil_div(args.num_queries, QUERIES_PER_BLOCK);
   int head = blockIdx.x / blocks_per_head;
-  int own_query = blockIdx.x % blocks_per_head * QUERIES_PER_BLOCK + 16 * warp_index() + lane_index() / 4;
-  Cursor loading(ring);
+  int first_query = blockIdx.x % blocks_per_head * QUERIES_PER_BLOCK + warpgroup * WGMMA_M;
+  Queries& queries = storage.queries[warpgroup];
+  pdl_wait();
+
+  Cursor loading(storage.ring);
   if (threadIdx.x == 0) {
+    storage.ring.init(1, NUM_WARPS);
+    fence_async_proxy();
     for (int tile = 0; tile < TILES_AHEAD; ++tile) load_tile(loading, args, head, tile);
   }
+  load_queries(queries, args, head, first_query);
+  __syncthreads();
+  if (warpgroup == NUM_WARPGROUPS - 1) pass_turn(warpgroup);
 
-  Queries queries;
-  load_queries(queries, args, head, own_query);
   LazySoftmax softmax;
-  Cursor current(ring);
-#if SIMPLE
-  pin_registers(queries);
-  for (int tile = 0; tile < args.num_tiles(); ++tile) {
-    Scores scores;
-    Probabilities probabilities;
-    const Stage& stage = current.wait();
-    wgmma_fence();
-    start_scores(scores, queries, stage.keys);
-    wgmma_commit();
-    if (threadIdx.x == 0) load_tile(loading, args, head, tile + TILES_AHEAD);
-    __syncwarp();
-    wgmma_wait();
-    pin_registers(scores);
-
-    if (tile == args.num_tiles() - 1) mask_keys_from(scores, args.num_patches - tile * TILE_PATCHES);
-    softmax.exponentiate(scores, args.scale_log2, tile == 0);
-    round_to_fragments(probabilities, scores);
-
-    pin_registers(softmax.acc);
-    pin_registers(probabilities);
-    wgmma_fence();
-    start_values(softmax.acc, probabilities, stage.values);
-    wgmma_commit_and_wait();
-    pin_registers(softmax.acc);
-    current.release();
-    current.advance();
-  }
-#else
   Scores scores;
   Probabilities probabilities;
+  Cursor current(storage.ring);
   const Stage* stage = &current.wait();
-  pin_registers(queries);
   wgmma_fence();
   start_scores(scores, queries, stage->keys);
   wgmma_commit_and_wait();
@@ -234,10 +228,19 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) KERNEL_NAME(const V
     stage = &current.wait();
     pin_registers(softmax.acc);
     pin_registers(probabilities);
+    wait_for_turn(warpgroup);
     wgmma_fence();
-    start_values(softmax.acc, probabilities, values);
+#if TURNS == 2
     start_scores(scores, queries, stage->keys);
+    pass_turn(warpgroup);
+    start_values(softmax.acc, probabilities, values);
     wgmma_commit();
+#else
+    start_scores(scores, queries, stage->keys);
+    start_values(softmax.acc, probabilities, values);
+    wgmma_commit();
+    pass_turn(warpgroup);
+#endif
 
     if (threadIdx.x == 0) load_tile(loading, args, head, tile + TILES_AHEAD);
     __syncwarp();
@@ -246,6 +249,7 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) KERNEL_NAME(const V
     pin_registers(softmax.acc);
     earlier.release();
   }
-#endif
-  store_queries(softmax, args, head, own_query);
+
+  if (warpgroup == 0) wait_for_turn(warpgroup);  // no barrier is left half full
+  store_queries(softmax, args, head, first_query + 16 * (warp_index() % 4) + lane_index() / 4);
 }
