@@ -45,6 +45,7 @@ class AbsentGroup(Communicator):
         self._link = torch.zeros(2, device=device_type)
         self.set_link(NO_LINK)
         if self._link.is_cuda:
+            self._stream = torch.cuda.Stream()  # as in NCCL, collectives wait for one another
             self._received = torch.randn(_MAX_RECEIVED_BYTES // 2, dtype=torch.bfloat16, device=device_type)
             self._buffers = torch.zeros(size, peer_buffer_bytes(size), dtype=torch.uint8, device=device_type)
             counters = self._buffers[0, : NUM_LANES * LANE_COUNTER_BYTES].view(torch.int64).view(NUM_LANES, -1)
@@ -60,7 +61,12 @@ class AbsentGroup(Communicator):
         if not x.is_cuda:
             return x.expand(self.size, *x.shape[1:]).contiguous()
 
-        hold_sms_kernel[(_NUM_LIBRARY_BLOCKS,)](self._link, float((self.size - 1) * x[0].nbytes), num_warps=16)
+        num_bytes = float((self.size - 1) * x[0].nbytes)
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            hold_sms_kernel[(_NUM_LIBRARY_BLOCKS,)](self._link, num_bytes, num_warps=16)
+        torch.cuda.current_stream().wait_stream(self._stream)
+
         received = self._received.view(x.dtype)[: self.size * x[0].numel()]  # a copy would add to the link's time
         return received.view(self.size, *x.shape[1:])
 
