@@ -176,7 +176,7 @@ def measure_eviction(agent: Agent, histories: list[list[int]]) -> list[int]:
 
     engine.flush_cache()
     agent.finish_writes()
-    recomputed = agent.take_turn([], len(histories[-1]))
+    recomputed = agent.take_turn([], len(histories[-1]) - OUTPUT_LENGTH)
     ratio = recomputed.seconds / median_seconds(returning)
     print_turns("computed again", [recomputed], f"{ratio:.1f} times as long as an evicted one")
     agent.finish_writes()

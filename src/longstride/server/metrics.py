@@ -277,7 +277,7 @@ class _ServerCollector(Collector):
         own = self._longstride
         yield own.gauge("host_cache_bytes", "What the host cache holds for each rank.", stats.host_cache_bytes)
         yield own.gauge("disk_cache_bytes", "What the disk cache's folder holds.", stats.disk_cache_bytes)
-        yield own.counter("failed_cache_loads", "Loads that met a missing or damaged file.", stats.num_failed_loads)
+        yield own.counter("failed_cache_loads", "Loads that hung or met a bad file.", stats.num_failed_loads)
 
     def _collect_speculation(self, stats: Stats, recent: Activity) -> Iterator[Metric]:
         sglang = self._sglang_scheduler
