@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from longstride.kernels.weights import WeightFormat
-from tests.kernels.harness import assert_near, same_bits
+from tests.kernels.harness import assert_near, device_count, same_bits
 from tests.kernels.hopper.on_hopper import hopper_kernels
 from tests.kernels.hopper.test_gemm import run_linear
 from tests.kernels.matrices import WHOLE_ROW, Kind, random_weight
@@ -39,3 +39,15 @@ def test_few_and_many_tokens_are_right_and_have_the_bits_of_triton(kind):
     assert same_bits(run_linear(kernels, x, weight, 8, 5), whole[:5])
     if kind.format in COMPARED_WITH_TRITON:
         assert same_bits(run_linear(TritonKernels(kernels.dtype, kernels.device), x, weight, 16, 16), whole[:16])
+
+
+def test_projections_that_divide_the_sms_have_the_bits_of_each_alone():
+    kernels = hopper_kernels()
+    parts = [(WeightFormat.INT5_K, 10_240), (WeightFormat.IQ4, 6144), (WeightFormat.IQ3_S, 96)]
+    weights = [random_weight(kernels, size, 2048, format, group_size=256)[0] for format, size in parts]
+    x = torch.randn(64, 2048).to(kernels.device, kernels.dtype)
+    expected = [run_linear(kernels, x, weight, 64, 64) for weight in weights]
+
+    for tier in (1, 16):
+        outputs = kernels.merged_linear(x[:tier], weights, device_count(kernels, tier))
+        assert all(same_bits(out, alone[:tier]) for out, alone in zip(outputs, expected, strict=True))

@@ -101,10 +101,15 @@ class HopperKernels(TritonKernels):
         """Runs each GEMM beside the one before. The outputs are allocated first, so none is the other's scratch."""
         outputs = [self._new_output(len(x), weight, out_dtype) for weight in weights]
         activations = self._prepare_input(x, weights, norm, num_tokens)
-        shares_sms = sum(map(self._dequantizes, weights)) > 1
+        dequantized = [weight for weight in weights if self._dequantizes(weight)]
+        tiles = iter(gemm_tiles.side_by_side_tiles(self.gpu.num_sms, len(x), dequantized))
         for index, (weight, out) in enumerate(zip(weights, outputs, strict=True)):
             output = GemmOutput(out, num_tokens, input_is_ready=index > 0)
-            self._launch_gemm(activations, weight, output, shares_sms=shares_sms)
+            if self._dequantizes(weight):
+                assert activations.halves is not None
+                gemm_swapped.dequantizing_gemm(self.gpu, activations.halves, weight, output, next(tiles))
+            else:
+                self._launch_gemm(activations, weight, output)
         return outputs
 
     def mlp(
@@ -250,7 +255,7 @@ class HopperKernels(TritonKernels):
         fp8 = quantize_activations(self.gpu, x, norm, num_tokens, self.dtype, normalized)
         return _Input(normalized if norm else x, fp8)
 
-    def _launch_gemm(self, x: _Input, weight: Weight, out: GemmOutput, *, shares_sms: bool = False) -> None:
+    def _launch_gemm(self, x: _Input, weight: Weight, out: GemmOutput) -> None:
         if x.fp8 and self._is_block_fp8(weight):
             self._fp8_gemm(x.fp8, weight, out)
             return
@@ -261,8 +266,6 @@ class HopperKernels(TritonKernels):
         split_k = choose_split_k(weight)
         if self._dequantizes(weight):
             tile = gemm_tiles.dequantizing_tile(num_sms, max_tokens, weight)
-            if shares_sms:
-                tile = gemm_tiles.sharing_sms(tile, weight, is_first=not out.input_is_ready)
             gemm_swapped.dequantizing_gemm(self.gpu, x.halves, weight, out, tile)
         elif self._is_half(weight) and _has_few_tokens(weight, out):
             tile = gemm_tiles.few_token_tile(num_sms, max_tokens, weight, split_k)

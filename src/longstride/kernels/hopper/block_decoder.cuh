@@ -13,7 +13,7 @@ constexpr u32 NEGATIVE_ZEROS = 0x80008000;
 constexpr float UNDERSCALE = 0x1p-23f;  // no bfloat16 factor is large enough to undo all of a subnormal's 2^-133
 
 // The code that stands for a weight of zero, or with mins for a weight near it.
-constexpr int ZERO_CODE = EXPONENT_BITS || HAS_GRID ? 0 : IS_LOOKED_UP ? 128 : 1 << (WEIGHT_BITS - 1);
+constexpr int ZERO_CODE = EXPONENT_BITS ? 0 : IS_LOOKED_UP ? 128 : 1 << (WEIGHT_BITS - 1);
 // How many times too small a code reads as a bfloat16, times UNDERSCALE.
 constexpr float CODE_FACTOR = EXPONENT_BITS == 2 ? 0x1p103f : EXPONENT_BITS == 4 ? 0x1p97f : 0x1p110f;
 
@@ -221,22 +221,18 @@ DEVICE u32 align_e2m1_pair(u32 word, int p) {
   return codes * (0x1040 >> 4 * (p % 2)) & 0x81C081C0;
 }
 
-// Turns a word of eight indices into four pairs. An index of 8 or more selects 0 from a table of bytes below 128.
-DEVICE void look_up(u32 indices, u32 (&pairs)[4]) {
-  u32 zero = threadIdx.y;  // with plain constants, the compiler would copy one to a register for every lookup
-  u32 flipped = indices ^ 0x88888888;
-  UNROLL
-  for (int half = 0; half < 2; ++half) {
-    u32 negative = permute_bytes(CODEBOOK_0 + zero, CODEBOOK_1, indices >> 16 * half);
-    u32 positive = permute_bytes(CODEBOOK_2 + zero, CODEBOOK_3, flipped >> 16 * half);
-    u32 codes = positive - negative + ZERO_CODE * 0x01010101u;
-    pairs[2 * half] = permute_bytes(codes, 0, 0x4140);
-    pairs[2 * half + 1] = permute_bytes(codes, 0, 0x4342);
-  }
-}
+// Whether pair p comes from the table, whose codes are signed. Shared memory would be the limit if it gave all of a
+// 4-bit codebook's pairs, and the integer units if it gave none.
+DEVICE bool is_from_table(int p) { return HAS_GRID || (IS_LOOKED_UP && p >= 2); }
 
-// Whether row r + 8h takes its codes from the table, which has them signed.
-DEVICE bool uses_table(int h) { return h < TABLE_HALVES; }
+// Looks up pair 0 or 1 of a word of indices. An index of 8 or more selects 0 from a table of bytes below 128.
+DEVICE u32 look_up_in_registers(u32 indices, int p) {
+  u32 zero = threadIdx.y;  // with plain constants, the compiler would copy one to a register for every lookup
+  u32 negative = permute_bytes(CODEBOOK_0 + zero, CODEBOOK_1, indices);
+  u32 positive = permute_bytes(CODEBOOK_2 + zero, CODEBOOK_3, indices ^ 0x8888);
+  u32 four_codes = positive - negative + ZERO_CODE * 0x01010101u;
+  return permute_bytes(four_codes, 0, p ? 0x4342 : 0x4140);
+}
 
 // Loads the four pairs of row r + 8h, as bfloat16 numbers that are the codes times UNDERSCALE / CODE_FACTOR.
 DEVICE void load_pairs(const UnitWords& unit, const UnitSubScales& sub_scales, int h, u32 (&pairs)[4]) {
@@ -245,9 +241,14 @@ DEVICE void load_pairs(const UnitWords& unit, const UnitSubScales& sub_scales, i
   } else if constexpr (WEIGHT_BITS == 4 && (IS_LOOKED_UP || EXPONENT_BITS > 0)) {
     uint2 words = reinterpret_cast<const uint2*>(unit.words)[lane_index()];
     u32 word = h ? words.y : words.x;
-    if (IS_LOOKED_UP && !uses_table(h)) return look_up(word, pairs);
     UNROLL
-    for (int p = 0; p < 4; ++p) pairs[p] = IS_LOOKED_UP ? look_up_byte(word, p) : align_e2m1_pair(word, p);
+    for (int p = 0; p < 4; ++p) {
+      if constexpr (IS_LOOKED_UP) {
+        pairs[p] = is_from_table(p) ? look_up_byte(word, p) : look_up_in_registers(word, p);
+      } else {
+        pairs[p] = align_e2m1_pair(word, p);
+      }
+    }
   } else if constexpr (WEIGHT_BITS == 8) {
     uint4 words = reinterpret_cast<const uint4*>(unit.words)[lane_index()];
     UNROLL
@@ -275,7 +276,7 @@ DEVICE void decode_unit(const UnitWords& unit, const UnitSubScales& sub_scales, 
       u32 addends = NEGATIVE_ZEROS;
       if constexpr (HAS_ADDENDS) {
         addends = scales.addends[s];
-      } else if (ZERO_CODE != 0 && !uses_table(h)) {  // it is a power of two, so this is exact
+      } else if (ZERO_CODE != 0 && !is_from_table(p)) {  // it is a power of two, so this is exact
         addends = multiply_pairs(factors, -ZERO_CODE * (UNDERSCALE / CODE_FACTOR));
       }
       if (code_offset(p) > 0) factors = multiply_pairs(factors, 1.0f / (1 << code_offset(p)));

@@ -76,7 +76,7 @@ def count_threads(num_consumer_warps: int, tile: GemmTile) -> int:
 
 def _moves_registers(num_consumer_warps: int, tile: GemmTile) -> bool:
     """Whether the producers fill a whole warpgroup, so that `setmaxnreg` can give their registers away."""
-    return num_consumer_warps == 2 * WARPGROUP_WARPS and tile.blocks_per_sm == 1 and not tile.shares_sm
+    return num_consumer_warps == 2 * WARPGROUP_WARPS and tile.blocks_per_sm == 1
 
 
 def count_shared_bytes(needed_bytes: int, tile: GemmTile) -> int:
@@ -85,11 +85,8 @@ def count_shared_bytes(needed_bytes: int, tile: GemmTile) -> int:
 
 
 def count_stages(stage_parts: list[int], tile: GemmTile, spare_bytes: int = 0) -> int:
-    block_bytes = _SM_SHARED_BYTES // tile.blocks_per_sm - _RESERVED_SHARED_BYTES
-    if tile.shares_sm:  # the other block may ask for a whole half
-        block_bytes = _SM_SHARED_BYTES // 2 - 2 * _RESERVED_SHARED_BYTES
-    counts = range(1, tile.max_stages + 1)
-    return max((count for count in counts if ring_bytes(stage_parts, count) + spare_bytes <= block_bytes), default=0)
+    block_bytes = _SM_SHARED_BYTES // tile.blocks_per_sm - _RESERVED_SHARED_BYTES - spare_bytes
+    return next(count for count in range(tile.max_stages, 0, -1) if ring_bytes(stage_parts, count) <= block_bytes)
 
 
 def persistent_blocks(gpu: Gpu, num_m_tiles: int, num_n_tiles: int, tile: GemmTile) -> int:

@@ -1,13 +1,12 @@
 """Launches the GEMM of gemm_swapped.cu, for few tokens or for weights that it dequantises."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv
 
-from longstride.kernels.hopper.block_formats import VARIANTS, decoder_constants, has_decoder
+from longstride.kernels.hopper.block_formats import decoder_constants, has_decoder
 from longstride.kernels.hopper.compiler import KernelSpec, ring_bytes
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES, NO_TENSOR_MAP, launch, plain_map, swizzled_map
 from longstride.kernels.hopper.gemm_launch import (
@@ -30,7 +29,6 @@ from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import Weight
 
 _MAX_MMA_SYNC_TOKENS = 16
-_MIN_SHARING_STAGES = 3
 _WIDE_BOX_K = 128  # as in weights_blocks.cuh
 _STAGE_SCALES = 12  # as in weights_row_major.cuh
 
@@ -102,7 +100,7 @@ def dequantizing_gemm(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile
     stage_groups = cdiv(stage_k, weight.group_size)
     zero_bytes = stage_groups * PANEL_ROWS
     if has_decoder(format):
-        constants = decoder_constants(weight, tile.tokens)
+        constants = decoder_constants(weight)
         stage_groups = stage_groups if constants["GROUP_SIZE"] else 1
         zero_bytes = stage_k // FRAGMENT_COLUMNS * PANEL_ROWS * max(format.num_sub_scales, 1)
 
@@ -120,7 +118,7 @@ def dequantizing_gemm(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile
             NO_TENSOR_MAP if weight.zeros is None else panel_map(weight.zeros, zero_bytes),
         ],
         stage_parts=[num_panels * num_bytes for num_bytes in (weight_bytes, scale_bytes, zero_bytes)],
-        constants={"IS_ROW_MAJOR": False, "FENCES": VARIANTS["FENCES"], **constants},
+        constants={"IS_ROW_MAJOR": False, **constants},
         wgmmas=(Wgmma(tile.tokens, x.dtype, a_in_registers=True),) if uses_wgmma else (),
         table_bytes=int(constants.get("TABLE_BYTES", 0)),
     )
@@ -138,8 +136,6 @@ def _launch(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile
     num_consumer_warps = max(cdiv(tile.features, PANEL_ROWS), WARPGROUP_WARPS)
     spare_bytes = max(layout.spare_bytes, low_rank_bytes(out.lora.lora, tile.tokens) if out.lora else 0)
     spare_bytes += layout.table_bytes
-    if tile.shares_sm and count_stages(stage_parts, tile, spare_bytes) < _MIN_SHARING_STAGES <= tile.max_stages:
-        tile = replace(tile, shares_sm=False, blocks_per_sm=1)
     num_stages = count_stages(stage_parts, tile, spare_bytes)
     constants = {
         **common_constants(weight, out, tile, layout.half_dtype, num_consumer_warps),

@@ -4,13 +4,14 @@ With few tokens a GEMM is bound by memory, and its tile was measured on an H200 
 the tile is the one that loses least to wave quantization.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from triton import cdiv
 
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES
 from longstride.kernels.triton.gemm.configs import choose_split_k
+from longstride.kernels.triton.gemm.packing import PANEL_ROWS
 from longstride.kernels.weights import Weight
 
 FEW_TOKENS = 16
@@ -20,7 +21,6 @@ WGMMA_M = 64
 _MAX_TOKENS = 128  # of a tile with two consumers
 _MIN_FEATURES = 32
 _MAX_PANEL_FEATURES = 320
-_MAX_SHARING_FEATURES = 224  # beyond which two blocks would have too few registers
 _MAX_NARROW_FEATURES = 128
 _MAX_SHORT_ROW_BYTES = 4096
 _NARROW_RING_BYTES = 40 * 1024
@@ -29,6 +29,8 @@ _HALF_SM_BYTES = 112 * 1024
 _DEEP_RING_BYTES = 176 * 1024
 _TILE_OVERHEAD = 30  # what starting and storing a tile costs, in rows of its varying side
 _FEW_TOKEN_OVERHEAD = 8
+_MIN_DECODE_BITS = 4  # no format decodes faster than memory delivers this many bits a weight
+_GRID_DECODE_BITS = 7
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,6 @@ class GemmTile:
     stage_k_blocks: int  # a k-block is 128 bytes of a row of activations
     max_stages: int = 8  # it gets fewer if shared memory runs out
     blocks_per_sm: int = 1
-    shares_sm: bool = False  # whether it leaves half an SM to a block of another GEMM
     cluster_size: int = 1  # its blocks share the weights, or in the dequantizing GEMM the activations
     parallel_split_k: bool = False  # whether the blocks of that GEMM's cluster take a part of K each instead
     matrix_features: int = 0  # in a grouped GEMM, the rows of each of the weight's matrices
@@ -104,15 +105,33 @@ def dequantizing_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile
     return GemmTile(tokens, 128, 2, cluster_size=2)
 
 
-def sharing_sms(tile: GemmTile, weight: Weight, *, is_first: bool) -> GemmTile:
-    """Adapts a dequantizing tile to run beside other such GEMMs of the same input, which then hide each other's stalls.
+def side_by_side_tiles(num_sms: int, max_tokens: int, weights: Sequence[Weight]) -> list[GemmTile]:
+    """Chooses tiles for dequantizing GEMMs of the same input.
 
-    The first keeps to one block an SM, since it starts while only a few SMs are free.
+    With few tokens they divide the SMs by their work, and run as one wave. One after another, each would pay for
+    starting and draining its pipeline. Two blocks on one SM are slower still.
     """
-    if tile.tokens > FEW_TOKENS or tile.features > _MAX_SHARING_FEATURES:
-        return tile
-    max_stages = 2 if weight.out_features <= _MAX_NARROW_FEATURES else tile.max_stages
-    return replace(tile, shares_sm=True, blocks_per_sm=1 if is_first else 2, max_stages=max_stages)
+    widths = [_MAX_PANEL_FEATURES] * len(weights)
+
+    def count_blocks() -> int:
+        return sum(cdiv(weight.out_features, width) for weight, width in zip(weights, widths, strict=True))
+
+    if max_tokens > FEW_TOKENS or len(weights) < 2 or count_blocks() > num_sms:
+        return [dequantizing_tile(num_sms, max_tokens, weight) for weight in weights]
+
+    narrowable = list(range(len(weights)))
+    while narrowable:
+        slowest = max(narrowable, key=lambda index: widths[index] * _cost_in_bits(weights[index]))
+        widths[slowest] -= PANEL_ROWS
+        if widths[slowest] < WGMMA_M or count_blocks() > num_sms:
+            widths[slowest] += PANEL_ROWS
+            narrowable.remove(slowest)
+    return [GemmTile(tile_tokens(max_tokens), width, 4, max_stages=4) for width in widths]
+
+
+def _cost_in_bits(weight: Weight) -> int:
+    """Returns how long a weight takes, as the bits that memory would deliver meanwhile."""
+    return _GRID_DECODE_BITS if weight.format.has_grid else max(weight.format.bits, _MIN_DECODE_BITS)
 
 
 def many_token_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:

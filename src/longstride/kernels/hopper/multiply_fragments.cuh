@@ -41,11 +41,7 @@ DEVICE void finish_stage(Accumulators& acc) {
   if constexpr (TILE_M > 16) {
     wgmma_commit_and_wait();
     pin_registers(acc);
-  } else if constexpr (FENCES) {
+  } else {
     fence_async_proxy();
-  } else {  // every load has fed these sums, so it is enough to wait for them
-    u32 bits = __float_as_uint(acc[0]) & __float_as_uint(acc[NUM_ACCUMULATORS - 1]);
-    asm volatile("{ .reg .pred p; setp.eq.b32 p, %0, 0x7FC12345; @p fence.proxy.async.shared::cta; }" ::"r"(bits)
-                 : "memory");
   }
 }

@@ -17,7 +17,6 @@ DEVICE u8* pair_table() { return &shared_storage<u8>() + SHARED_BYTES - TABLE_BY
 // The block's first NUM_FILLERS threads call this before their first lookup.
 template <int NUM_FILLERS>
 DEVICE void fill_pair_table() {
-  if constexpr (TABLE_BYTES == 0) return;
   _Pragma("unroll 8") for (int round = 0; round < ceil_div(TABLE_BYTES, sizeof(uint4) * NUM_FILLERS); ++round) {
     u32 chunk = min(round * NUM_FILLERS + threadIdx.x, u32(TABLE_BYTES / sizeof(uint4) - 1));
     u32 pairs[4];
