@@ -268,7 +268,7 @@ class HopperKernels(TritonKernels):
             tile = gemm_tiles.dequantizing_tile(num_sms, max_tokens, weight)
             gemm_swapped.dequantizing_gemm(self.gpu, x.halves, weight, out, tile)
         elif self._is_half(weight) and _has_few_tokens(weight, out):
-            tile = gemm_tiles.few_token_tile(num_sms, max_tokens, weight, split_k)
+            tile = gemm_tiles.few_token_tile(num_sms, max_tokens, weight, split_k, has_lora=bool(out.lora))
             gemm_swapped.half_gemm(self.gpu, x.halves, weight, out, tile)
         elif self._has_many_token_gemm(weight):
             gemm.half_gemm(self.gpu, x.halves, weight, out, gemm_tiles.many_token_tile(num_sms, max_tokens, weight))
@@ -283,7 +283,7 @@ class HopperKernels(TritonKernels):
         all_matrices = replace(weight, out_features=weight.num_experts * weight.out_features, num_experts=1)
         if max_tokens <= gemm_tiles.FEW_TOKENS:
             launch_gemm = gemm_swapped.fp8_gemm
-            tile = gemm_tiles.few_token_tile(num_sms, max_tokens, all_matrices, split_k=1)
+            tile = gemm_tiles.few_token_tile(num_sms, max_tokens, all_matrices, split_k=1, has_lora=bool(out.lora))
         else:
             launch_gemm = gemm.fp8_gemm
             tile = gemm_tiles.many_token_tile(num_sms, max_tokens, all_matrices)

@@ -17,7 +17,7 @@ from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import Weight
 
 WARPGROUP_WARPS = 4
-_WARP_SIZE = 32
+WARP_SIZE = 32
 _SM_SHARED_BYTES = 228 * 1024
 _RESERVED_SHARED_BYTES = 1024  # of each block
 
@@ -71,7 +71,7 @@ def common_constants(
 
 def count_threads(num_consumer_warps: int, tile: GemmTile) -> int:
     num_producer_warps = WARPGROUP_WARPS if _moves_registers(num_consumer_warps, tile) else 2
-    return (num_consumer_warps + num_producer_warps) * _WARP_SIZE
+    return (num_consumer_warps + num_producer_warps) * WARP_SIZE
 
 
 def _moves_registers(num_consumer_warps: int, tile: GemmTile) -> bool:

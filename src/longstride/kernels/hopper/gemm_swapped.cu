@@ -25,7 +25,7 @@ constexpr int SPLITS_PER_BLOCK = SPLIT_K / CLUSTER_K;
 static_assert(CLUSTER_K == 1 || CLUSTER_K == SPLIT_K);
 
 using StageRing = Ring<Stage, NUM_STAGES>;
-static_assert(sizeof(StageRing) + LoraTerm::SHARED_SIZE + TABLE_BYTES <= SHARED_BYTES);
+static_assert(sizeof(StageRing) + LORA_BYTES + TABLE_BYTES <= SHARED_BYTES);
 using Cursor = RingCursor<Stage, NUM_STAGES>;
 using Schedule = TileSchedule<TILE_M, TILE_N * CLUSTER_N>;
 
@@ -166,11 +166,37 @@ DEVICE void store_panel(const Accumulators& acc, const LoraTerm& lora, BiasPair 
   }
 }
 
-DEVICE void start_lora_panel(LoraTerm& lora, const Schedule& schedule, int panel) {
-  if (LoraTerm::SHARED_SIZE == 0 || !schedule.has_tile()) return;
+DEVICE void start_lora_panel(auto& lora, const Schedule& schedule, int panel) {
+  if (LORA_BYTES == 0 || !schedule.has_tile()) return;
   bool is_owner = CLUSTER_K == 1 || panel % CLUSTER_K == cluster_rank();
   lora.start_panel(own_origin(schedule).feature + PANEL_ROWS * panel, is_owner && PANEL_ROWS * panel < TILE_N);
 }
+
+#if LORA_WARPS
+constexpr int FIRST_LORA_WARP = NUM_CONSUMER_WARPS + NUM_PRODUCERS;
+static_assert(NUM_THREADS == (FIRST_LORA_WARP + NUM_PANELS) * WARP_SIZE);
+
+// A lone block counts as half as large again, which leaves the registers for a block of the next lora_shrink.cu.
+constexpr int THREAD_BOUND = BLOCKS_PER_SM == 1 ? NUM_THREADS * 3 / 2 : NUM_THREADS;
+
+DEVICE LoraStorage& lora_storage(StageRing& ring) { return *reinterpret_cast<LoraStorage*>(&ring + 1); }
+
+DEVICE void produce_lora_terms(LoraStorage& storage, const GemmArguments& args, int panel) {
+  RingCursor<TileTerms, 1> cursor(storage.terms);
+  Schedule schedule(args);
+  TermComputer computer(args, &storage, panel);
+  start_lora_panel(computer, schedule, panel);
+  if (!args.input_is_ready) pdl_wait();
+
+  for (; schedule.has_tile(); schedule.advance()) {
+    computer.compute();
+    computer.send(cursor);
+    start_lora_panel(computer, schedule.next(), panel);
+  }
+}
+#else
+constexpr int THREAD_BOUND = NUM_THREADS;
+#endif
 
 DEVICE void consume(StageRing& ring, const GemmArguments& args, int panel) {
 #if TABLE_BYTES
@@ -179,7 +205,7 @@ DEVICE void consume(StageRing& ring, const GemmArguments& args, int panel) {
   Cursor cursor(ring);
   Schedule schedule(args);
   int stages_per_split = ceil_div(args.num_k_blocks, SPLIT_K * STAGE_K_BLOCKS);
-  LoraTerm lora(args, &ring + 1);
+  LoraTerm lora(args, &ring + 1, panel);
   start_lora_panel(lora, schedule, panel);
   if (!args.input_is_ready) pdl_wait();
   int num_tokens = __ldcg(args.num_tokens);
@@ -187,12 +213,11 @@ DEVICE void consume(StageRing& ring, const GemmArguments& args, int panel) {
   for (; schedule.has_tile(); schedule.advance()) {
     StageOrigin tile = own_origin(schedule);
     BiasPair bias(args.bias, tile.feature + PANEL_ROWS * panel + lane_index() / 4, args.out_features);
-    if constexpr (LoraTerm::STEP == 0) lora.compute();
+    lora.compute();
     Accumulators total = {};
     _Pragma("unroll 1") for (int split = 0; split < SPLITS_PER_BLOCK; ++split) {
       Accumulators acc = {};
       for (int step = 0; step < stages_per_split; ++step) {
-        if (LoraTerm::STEP > 0 && split == 0 && step == min(LoraTerm::STEP, stages_per_split - 1)) lora.compute();
         multiply_stage(acc, cursor.wait(), tile, panel);
         cursor.release<CLUSTER_N>();
         cursor.advance();
@@ -202,19 +227,26 @@ DEVICE void consume(StageRing& ring, const GemmArguments& args, int panel) {
     }
 
     if (CLUSTER_K > 1 && !reduce_in_cluster(total, ring, panel)) return;
+    lora.receive();
     store_panel(total, lora, bias, args, tile, panel, num_tokens);
     start_lora_panel(lora, schedule.next(), panel);
   }
   if constexpr (CLUSTER_N > 1) cluster_sync();  // other blocks may still release stages here
 }
 
-extern "C" __global__ void __launch_bounds__(NUM_THREADS, BLOCKS_PER_SM)
+extern "C" __global__ void __launch_bounds__(THREAD_BOUND, BLOCKS_PER_SM)
     KERNEL_NAME(const __grid_constant__ OperandMaps maps, const GemmArguments args) {
   StageRing& ring = shared_storage<StageRing>();
   if (threadIdx.x == 0) ring.init(NUM_PRODUCERS, NUM_CONSUMER_WARPS * CLUSTER_N);
+#if LORA_WARPS
+  if (threadIdx.x == 0) lora_storage(ring).terms.init(NUM_PANELS, NUM_CONSUMER_WARPS);
+#endif
   CLUSTER_N > 1 ? cluster_sync() : __syncthreads();
 
   int warp = warp_index();
+#if LORA_WARPS
+  if (warp >= FIRST_LORA_WARP) return produce_lora_terms(lora_storage(ring), args, warp - FIRST_LORA_WARP);
+#endif
   if (warp < NUM_CONSUMER_WARPS) {
     if constexpr (MOVES_REGISTERS) take_consumer_registers();
     consume(ring, args, warp);

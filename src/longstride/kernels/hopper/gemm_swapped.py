@@ -10,6 +10,7 @@ from longstride.kernels.hopper.block_formats import decoder_constants, has_decod
 from longstride.kernels.hopper.compiler import KernelSpec, ring_bytes
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES, NO_TENSOR_MAP, launch, plain_map, swizzled_map
 from longstride.kernels.hopper.gemm_launch import (
+    WARP_SIZE,
     WARPGROUP_WARPS,
     GemmOutput,
     common_constants,
@@ -20,7 +21,7 @@ from longstride.kernels.hopper.gemm_launch import (
     persistent_blocks,
 )
 from longstride.kernels.hopper.gemm_tiles import WGMMA_M, GemmTile
-from longstride.kernels.hopper.lora import low_rank_bytes
+from longstride.kernels.hopper.lora import storage_bytes
 from longstride.kernels.hopper.quantize import Fp8Activations
 from longstride.kernels.hopper.wgmma import Wgmma
 from longstride.kernels.triton.gemm.configs import choose_split_k
@@ -28,6 +29,7 @@ from longstride.kernels.triton.gemm.packing import FRAGMENT_COLUMNS, PANEL_ROWS
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import Weight
 
+_HAS_LORA_WARPS = True
 _MAX_MMA_SYNC_TOKENS = 16
 _WIDE_BOX_K = 128  # as in weights_blocks.cuh
 _STAGE_SCALES = 12  # as in weights_row_major.cuh
@@ -134,7 +136,12 @@ def _overrun_bytes(tile: GemmTile) -> int:
 def _launch(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile, layout: _WeightLayout) -> None:
     stage_parts = [tile.stage_k_blocks * tile.tokens * K_BLOCK_BYTES, *layout.stage_parts]
     num_consumer_warps = max(cdiv(tile.features, PANEL_ROWS), WARPGROUP_WARPS)
-    spare_bytes = max(layout.spare_bytes, low_rank_bytes(out.lora.lora, tile.tokens) if out.lora else 0)
+    num_lora_warps = 0  # a block that dequantises has too many warps already
+    lora_bytes = 0
+    if out.lora:
+        num_lora_warps = num_consumer_warps if layout.constants["IS_ROW_MAJOR"] and _HAS_LORA_WARPS else 0
+        lora_bytes = storage_bytes(out.lora.lora, tile.tokens, num_lora_warps * PANEL_ROWS)
+    spare_bytes = max(layout.spare_bytes, lora_bytes)
     spare_bytes += layout.table_bytes
     num_stages = count_stages(stage_parts, tile, spare_bytes)
     constants = {
@@ -142,18 +149,16 @@ def _launch(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile
         **layout.constants,
         "NUM_STAGES": num_stages,
         "TABLE_BYTES": layout.table_bytes,
+        "LORA_WARPS": num_lora_warps,
         "SPLIT_K": layout.split_k,
         "PARALLEL_SPLIT_K": tile.parallel_split_k,
     }
-    if out.lora:
-        # A loop that dequantises has neither the time nor the registers to spare.
-        constants["LORA_STEP"] = num_stages if layout.constants["IS_ROW_MAJOR"] else 0
     spec = KernelSpec(
         name=layout.kernel_name,
         file="gemm_swapped.cu",
         constants=tuple(constants.items()),
         wgmmas=layout.wgmmas,
-        num_threads=count_threads(num_consumer_warps, tile),
+        num_threads=count_threads(num_consumer_warps, tile) + num_lora_warps * WARP_SIZE,
         shared_bytes=count_shared_bytes(ring_bytes(stage_parts, num_stages) + spare_bytes, tile),
         cluster_size=tile.cluster_size,
     )

@@ -25,6 +25,7 @@ _MAX_NARROW_FEATURES = 128
 _MAX_SHORT_ROW_BYTES = 4096
 _NARROW_RING_BYTES = 40 * 1024
 _GATED_RING_BYTES = 80 * 1024
+_LORA_GATED_RING_BYTES = 112 * 1024  # it has one more kernel to wait for
 _HALF_SM_BYTES = 112 * 1024
 _DEEP_RING_BYTES = 176 * 1024
 _TILE_OVERHEAD = 30  # what starting and storing a tile costs, in rows of its varying side
@@ -45,7 +46,7 @@ class GemmTile:
     matrix_features: int = 0  # in a grouped GEMM, the rows of each of the weight's matrices
 
 
-def few_token_tile(num_sms: int, max_tokens: int, weight: Weight, split_k: int) -> GemmTile:
+def few_token_tile(num_sms: int, max_tokens: int, weight: Weight, split_k: int, *, has_lora: bool = False) -> GemmTile:
     """Chooses the tile for 16-bit or FP8 weights, up to FEW_TOKENS, or somewhat more with LoRA adapters."""
     tokens = tile_tokens(max_tokens)
     split_bytes = weight.in_features * weight.data.itemsize // split_k  # of one row
@@ -70,7 +71,7 @@ def few_token_tile(num_sms: int, max_tokens: int, weight: Weight, split_k: int) 
         ring_bytes = _HALF_SM_BYTES
         stage_k_blocks = 2
     elif weight.gated:  # the loads of a deep ring would delay the norm before it
-        ring_bytes = _GATED_RING_BYTES
+        ring_bytes = _LORA_GATED_RING_BYTES if has_lora else _GATED_RING_BYTES
         stage_k_blocks = 2
     else:
         ring_bytes = _DEEP_RING_BYTES

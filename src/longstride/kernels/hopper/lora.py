@@ -18,6 +18,7 @@ _MAX_SWAPPED_TOKENS = 64  # with 16-bit weights; the others need more registers
 _MAX_SWAPPED_LORAS = 32  # a warp has a lane for each
 _MAX_LOW_RANK_BYTES = 16 * 1024
 _MAX_RANKS_IN_REGISTERS = 128  # of all parts together
+_BARRIER_BYTES = 16
 _SPLIT_SIZE = 1024
 _CHUNK_TOKENS = 64
 _NUM_THREADS = 256
@@ -41,14 +42,18 @@ class LoraTerm(NamedTuple):
         return pointers + struct.pack("ii", len(lora.column_parts), len(lora.b))
 
 
-def low_rank_bytes(lora: LoraWeights, num_tokens: int) -> int:
-    """Returns the size of `LowRank` (lora_expand_swapped.cuh) in a tile of that many tokens."""
+def storage_bytes(lora: LoraWeights, num_tokens: int, num_features: int) -> int:
+    """Returns the size of `LoraStorage` (lora_expand_swapped.cuh), if it hands over the terms of that many features."""
+    return _low_rank_bytes(lora, num_tokens) + num_tokens * num_features * torch.float32.itemsize + _BARRIER_BYTES
+
+
+def _low_rank_bytes(lora: LoraWeights, num_tokens: int) -> int:
     return num_tokens * len(lora.part_sizes) * lora.max_rank * lora.b.itemsize
 
 
 def fits_in_swapped_gemm(weight: Weight, lora: LoraWeights, max_tokens: int) -> bool:
     token_limit = FEW_TOKENS if weight.format.quantized else _MAX_SWAPPED_TOKENS
-    num_bytes = low_rank_bytes(lora, tile_tokens(max_tokens))
+    num_bytes = _low_rank_bytes(lora, tile_tokens(max_tokens))
     return max_tokens <= token_limit and len(lora.b) <= _MAX_SWAPPED_LORAS and num_bytes <= _MAX_LOW_RANK_BYTES
 
 

@@ -1,23 +1,49 @@
 // LoRA's second product, low_rank @ B.T, inside gemm_swapped.cu. It has the bits of the Triton kernel's.
 //
-// Each consumer warp computes the term for its own panel. A *pass* takes 16 ranks of up to eight adapters, with one MMA
-// for each, in which the other adapters' tokens are zeros. A warp asks for the first pass's B as a tile begins, and for
-// its first tile before the kernels before it have ended. It multiplies at step LORA_STEP of the main loop, when it
-// would otherwise wait for weights.
+// One warp computes the term for one panel. A *pass* takes 16 ranks of up to eight adapters, with one MMA for each, in
+// which the other adapters' tokens are zeros. The B of a block's first pass is loaded before the PDL wait.
+//
+// With LORA_WARPS, each panel has a warp of its own for this, which hands the term over through shared memory: a
+// consumer that waited for those loads would fall behind the weights. Without, a consumer does it as each tile begins.
 #pragma once
 #include "gemm_swapped.cuh"
 
 #ifdef LORA_PARTS
-// The first product's result, with its splits added up, as pairs of halves. It lies behind the ring.
+// The first product's result, with its splits added up, as pairs of halves.
 using LowRank = u32[TILE_M][LORA_PARTS][LORA_RANK / 2];
 
-class LoraTerm {
- public:
-  static constexpr int STEP = LORA_STEP;
-  static constexpr int SHARED_SIZE = sizeof(LowRank);
+struct TileTerms {
+  float values[NUM_PANELS][NUM_ACCUMULATORS][WARP_SIZE];
+};
 
-  DEVICE LoraTerm(const GemmArguments& args, void* shared)
-      : args_(args.lora), max_tokens_(args.max_tokens), low_rank_(*static_cast<LowRank*>(shared)) {
+// It lies behind the GEMM's ring.
+struct LoraStorage {
+  LowRank low_rank;
+#if LORA_WARPS
+  Ring<TileTerms, 1> terms;
+#endif
+};
+constexpr int LORA_BYTES = sizeof(LoraStorage);
+
+// A thread's share of a panel's term.
+class PanelTerm {
+ public:
+  // A token of the base model keeps even the sign of a zero.
+  DEVICE float add_to(float sum, int accumulator) const {
+    return term_[accumulator] == 0 ? sum : sum + term_[accumulator];
+  }
+
+ protected:
+  Accumulators term_;
+};
+
+class TermComputer : public PanelTerm {
+ public:
+  DEVICE TermComputer(const GemmArguments& args, void* storage, int panel)
+      : args_(args.lora),
+        max_tokens_(args.max_tokens),
+        panel_(panel),
+        low_rank_(static_cast<LoraStorage*>(storage)->low_rank) {
     u32 used = 0;
     UNROLL
     for (int j = 0; j < NUM_GROUPS; ++j) {
@@ -35,7 +61,7 @@ class LoraTerm {
     rank_ = __reduce_or_sync(~0u, used) >> lane_index() & 1 ? rank : 0;
   }
 
-  // `is_stored` says whether this warp will store the panel.
+  // `is_stored` says whether this block will store the panel.
   DEVICE void start_panel(int first_feature, bool is_stored) {
     UNROLL
     for (int h = 0; h < 2; ++h) {
@@ -46,7 +72,7 @@ class LoraTerm {
     load_b(first_adapters_, 0);
   }
 
-  // All consumer warps call this once for each tile, after the first product has ended.
+  // All panels' warps call this once for each tile, after the first product has ended.
   DEVICE void compute() {
     if (!has_low_rank_ && adapters_above(0)) load_low_rank();
     has_low_rank_ = true;
@@ -66,9 +92,14 @@ class LoraTerm {
     }
   }
 
-  // A token of the base model keeps even the sign of a zero.
-  DEVICE float add_to(float sum, int accumulator) const {
-    return term_[accumulator] == 0 ? sum : sum + term_[accumulator];
+  DEVICE void receive() {}
+
+  DEVICE void send(RingCursor<TileTerms, 1>& cursor) const {
+    TileTerms& terms = cursor.wait_until_free();
+    UNROLL
+    for (int i = 0; i < NUM_ACCUMULATORS; ++i) terms.values[panel_][i][lane_index()] = term_[i];
+    cursor.publish();
+    cursor.advance();
   }
 
  private:
@@ -103,12 +134,12 @@ class LoraTerm {
 
   // What the first product did not write is loaded too, and never used.
   DEVICE void load_low_rank() {
-    constexpr int NUM_LOADERS = NUM_CONSUMER_WARPS * WARP_SIZE;
+    constexpr int NUM_LOADERS = NUM_PANELS * WARP_SIZE;
     constexpr int QUADS_PER_TOKEN = LORA_PARTS * LORA_RANK / 4;
     int num_quads = max_tokens_ * QUADS_PER_TOKEN;
     UNROLL
     for (int first = 0; first < TILE_M * QUADS_PER_TOKEN; first += NUM_LOADERS) {
-      int quad = min(first + int(threadIdx.x), num_quads - 1);
+      int quad = min(first + panel_ * WARP_SIZE + lane_index(), num_quads - 1);
       float4 sum = {};
       UNROLL
       for (int split = 0; split < LORA_SPLITS; ++split) {
@@ -145,6 +176,7 @@ class LoraTerm {
 
   const LoraArguments& args_;
   int max_tokens_;
+  int panel_;
   LowRank& low_rank_;
   bool has_low_rank_ = false;
   int rank_;                    // the highest of adapter `lane`, or 0 if no token uses it
@@ -154,16 +186,42 @@ class LoraTerm {
   int parts_[2];
   u32 first_adapters_;
   u32 b_[PASS_ADAPTERS][4];
-  Accumulators term_;
 };
-#else
-// A GEMM without adapters compiles to none of it.
-struct LoraTerm {
-  static constexpr int STEP = 0;
-  static constexpr int SHARED_SIZE = 0;
-  DEVICE LoraTerm(const GemmArguments&, void*) {}
+
+#if LORA_WARPS
+// What a consumer does for the term, at each point of a tile.
+class LoraTerm : public PanelTerm {
+ public:
+  DEVICE LoraTerm(const GemmArguments&, void* storage, int panel)
+      : cursor_(static_cast<LoraStorage*>(storage)->terms), panel_(panel) {}
   DEVICE void start_panel(int, bool) {}
   DEVICE void compute() {}
+
+  DEVICE void receive() {
+    const TileTerms& terms = cursor_.wait();
+    UNROLL
+    for (int i = 0; i < NUM_ACCUMULATORS; ++i) term_[i] = terms.values[panel_][i][lane_index()];
+    cursor_.release();
+    cursor_.advance();
+  }
+
+ private:
+  RingCursor<TileTerms, 1> cursor_;
+  int panel_;
+};
+#else
+using LoraTerm = TermComputer;
+#endif
+
+#else
+// A GEMM without adapters compiles to none of it.
+constexpr int LORA_BYTES = 0;
+
+struct LoraTerm {
+  DEVICE LoraTerm(const GemmArguments&, void*, int) {}
+  DEVICE void start_panel(int, bool) {}
+  DEVICE void compute() {}
+  DEVICE void receive() {}
   DEVICE float add_to(float sum, int) const { return sum; }
 };
 #endif
