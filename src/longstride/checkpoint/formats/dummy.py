@@ -32,6 +32,7 @@ _NEVER_QUANTIZED = re.compile(
 )
 # A real hash table may be larger than memory, and a dummy one has no file to stay in.
 _MAX_HASH_TABLE_SIZE = 2**12
+_MAX_BIAS = 0.01
 _E8M0_BIAS = 127
 _SUB_SCALE = 0x11  # a valid byte in every format, with equal nibbles
 
@@ -61,6 +62,8 @@ class DummyCheckpoint(Checkpoint):
     def read_tensor(self, name: str, shape: Shape, dtypes: Collection[str] = FLOAT_DTYPES) -> Tensor:
         generator = _seeded_generator(name, torch.device("cpu"))
         tensor = torch.empty(shape)
+        if name.endswith("bias"):  # a large one would send most tokens to the same experts
+            return tensor.uniform_(-_MAX_BIAS, _MAX_BIAS, generator=generator)
         if len(shape) == 1:
             return tensor.uniform_(0.5, 1.0, generator=generator)
         bound = (3 / shape[-1]) ** 0.5
