@@ -8,12 +8,14 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from benchmarks.shapes import SHAPES, Config, write_config
 
 QWEN_SHAPES = [name for name, config in SHAPES.items() if config.get("model_type", "").startswith("qwen3_5")]
+RACE_SHAPES = [*QWEN_SHAPES, "gpt-oss-20b", "granite-4.0-h-tiny"]
 
 # The special tokens lie near the end of the vocabulary. With Qwen's 248,320 ids, they get the ids that Qwen gives them.
 _SPECIAL_TOKEN_OFFSETS = {
     "<|endoftext|>": -276,
     "<|im_start|>": -275,
     "<|im_end|>": -274,
+    "<|end|>": -273,  # vLLM looks this one up for gpt-oss
     "<|vision_start|>": -267,
     "<|vision_end|>": -266,
     "<|image_pad|>": -264,
@@ -44,8 +46,11 @@ _VISION_CONFIG: Config = {
 
 
 def write_model_folder(config: Config, folder: Path) -> None:
-    """Writes a Qwen3.5 shape's config.json, with a tokenizer and a chat template."""
-    write_config(multimodal_config(config), folder)
+    """Writes a shape's config.json, with a tokenizer and a chat template."""
+    if config["model_type"].startswith("qwen3_5"):
+        write_config(multimodal_config(config), folder)
+    else:
+        write_config(config | {"eos_token_id": _special_token_ids(config["vocab_size"])["<|endoftext|>"]}, folder)
     new_tokenizer(config["vocab_size"]).save(str(folder / "tokenizer.json"), pretty=False)
 
     tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}

@@ -37,7 +37,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from benchmarks.common.arguments import new_parser
-from benchmarks.common.model_folder import QWEN_SHAPES, write_model_folder
+from benchmarks.common.model_folder import RACE_SHAPES, write_model_folder
 from benchmarks.common.tables import print_header, print_row
 from benchmarks.peers.http_load import Cell, LoadClient, LoadError, Workload, new_session, served_model
 from benchmarks.shapes import SHAPES, shrink
@@ -191,7 +191,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     write_parser = commands.add_parser("write", help="write a folder for each shape")
     write_parser.add_argument("folder", type=Path)
-    write_parser.add_argument("shapes", nargs="+", choices=QWEN_SHAPES)
+    write_parser.add_argument("shapes", nargs="+", choices=RACE_SHAPES)
     write_parser.add_argument("--tiny", action="store_true", help="shrink the shapes, to try out a race on a CPU")
     write_parser.set_defaults(command=write)
 
