@@ -6,7 +6,8 @@ import torch
 from longstride.kernels.layout import Layout, Sequences
 from longstride.kernels.ops.attention import AttentionMask
 from longstride.kernels.ops.gdn import GdnParams
-from longstride.kernels.ops.moe import MoEWeights, Router
+from longstride.kernels.ops.mamba2 import Mamba2Params
+from longstride.kernels.ops.moe import MoEWeights, Router, Scoring
 from longstride.kernels.weights import Activation, RMSNorm, WeightFormat
 
 pytest.importorskip("cuda.bindings")
@@ -80,7 +81,35 @@ def test_an_moe_layer_compiles_for_few_tokens_and_for_many(compiled):
     moe = MoEWeights(Router(kernels.new_weight(10, 2048, WeightFormat.BFLOAT16), top_k=8), gate_up, down, shared)
     for tier in (1, 64):
         kernels.fused_moe(torch.empty(tier, 2048, dtype=kernels.dtype), moe, torch.ones(1, dtype=torch.int32))
-    assert names == {"gemv_half_kernel", *(f"moe_{part}_hopper_kernel" for part in ("route", "gate_up", "down"))}
+    assert names == {"moe_router_kernel", *(f"moe_{part}_hopper_kernel" for part in ("route", "gate_up", "down"))}
+
+
+@pytest.mark.parametrize(("format", "name"), [(WeightFormat.MXFP4, "mxfp4"), (WeightFormat.BFLOAT16, "half")])
+def test_experts_with_a_bias_and_a_sigmoid_router_compile(compiled, format, name):
+    kernels, names = compiled
+    up = kernels.new_weight(192, 320, format, num_experts=4)
+    down = kernels.new_weight(320, 192, format, num_experts=4)
+    up.activation = Activation.RELU2
+    down.bias = torch.zeros(4 * 320)
+    router_weight = kernels.new_weight(4, 320, WeightFormat.BFLOAT16)
+    moe = MoEWeights(Router(router_weight, 2, Scoring.SIGMOID, correction_bias=torch.zeros(4)), up, down)
+    for tier in (1, 8):
+        x = torch.empty(tier, 320)
+        kernels.fused_moe(x, moe, torch.ones(1, dtype=torch.int32), norm=RMSNorm(torch.ones(320), 1e-6))
+    assert names >= {"moe_stream_gate_up_kernel", "moe_stream_down_kernel", f"moe_gemm_{name}_kernel"}
+
+
+def test_mamba2_compiles(compiled):
+    kernels, names = compiled
+    layout = Layout(64, 1, Sequences(1, 64, kernels.page_size, kernels.device))
+    kernels.prepare_metadata(layout)
+
+    x = torch.empty(64, 2, 64, dtype=kernels.dtype)
+    b = torch.empty(64, 1, 128, dtype=kernels.dtype)
+    params = Mamba2Params(*torch.ones(3, 2))
+    buffered_updates = torch.empty(1, 15, kernels.buffered_update_width(1, 2, 128, 64))
+    kernels.mamba2_scan(x, b, b, x, x[..., 0], params, torch.empty(1, 2, 128, 64), buffered_updates, layout)
+    assert names == {"mamba2_chunk_scan_hopper_kernel", "mamba2_decode_hopper_kernel"}
 
 
 def test_deepseeks_experts_and_grouped_projection_compile(compiled):
@@ -98,7 +127,7 @@ def test_deepseeks_experts_and_grouped_projection_compile(compiled):
 
     kernels.fused_moe(x[:1], moe, num_tokens)
     kernels.linear(x, kernels.new_weight(256, 1024, WeightFormat.FP8_W8A8, False, 128, num_experts=4), num_tokens)
-    assert names >= {"moe_gate_up_mxfp4_kernel", "moe_down_mxfp4_kernel", "gemv_fp8_kernel", "gemm_fp8_kernel"}
+    assert names >= {"moe_stream_gate_up_kernel", "moe_stream_down_kernel", "gemv_fp8_kernel", "gemm_fp8_kernel"}
 
 
 @pytest.mark.parametrize(("format", "tier"), [(WeightFormat.INT5_K, 1), (WeightFormat.IQ3_S, 64)])

@@ -1,4 +1,4 @@
-"""Chooses, for each GEMM, attention and GDN call, between a Hopper kernel and the Triton one."""
+"""Chooses, for each GEMM, attention, GDN and Mamba-2 call, between a Hopper kernel and the Triton one."""
 
 from collections.abc import MutableMapping, Sequence
 from dataclasses import replace
@@ -15,13 +15,13 @@ from longstride.kernels.hopper import (
     gemm_swapped,
     gemm_tiles,
     lora,
-    moe_mxfp4,
+    mamba2,
     sparse_attention,
     vision,
 )
-from longstride.kernels.hopper import moe as moe_kernels
 from longstride.kernels.hopper.block_formats import has_decoder
 from longstride.kernels.hopper.gemm_launch import GemmOutput
+from longstride.kernels.hopper.moe_ops import HopperMoEOps
 from longstride.kernels.hopper.quantize import (
     BLOCK_SIZE,
     Fp8Activations,
@@ -30,19 +30,16 @@ from longstride.kernels.hopper.quantize import (
     quantize_activations,
 )
 from longstride.kernels.layout import Layout
-from longstride.kernels.ops.branch import Branch
 from longstride.kernels.ops.gdn import GdnParams
 from longstride.kernels.ops.lora import LoraWeights
-from longstride.kernels.ops.moe import MoEWeights
+from longstride.kernels.ops.mamba2 import Mamba2Params
 from longstride.kernels.ops.multimodal import VisionGemm
 from longstride.kernels.ops.vision_attention import VisionAttention
 from longstride.kernels.triton.attention.arguments import AttentionArgs
 from longstride.kernels.triton.attention.decode import AttentionSplits
-from longstride.kernels.triton.backend import TritonKernels
 from longstride.kernels.triton.gemm.configs import choose_split_k
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.lora.ops import AdaptedGemm
-from longstride.kernels.triton.moe.routing import Routing
 from longstride.kernels.triton.qwen4.block_sparse_attention import ChosenBlocks
 from longstride.kernels.triton.rms_norm import apply_input_norm
 from longstride.kernels.triton.tensors import empty_aligned, ensure_aligned
@@ -56,7 +53,7 @@ class _Input(NamedTuple):
     fp8: Fp8Activations | None
 
 
-class HopperKernels(TritonKernels):
+class HopperKernels(HopperMoEOps):
     """Takes a CUDA kernel for the shapes and formats that it has one for, and Triton's for the rest.
 
     The 16-bit and dequantizing GEMMs have the bits of Triton's, so a tier may take either. The other kernels sum in
@@ -136,55 +133,6 @@ class HopperKernels(TritonKernels):
         self._fp8_gemm(hidden, down, GemmOutput(out, num_tokens, adds_residual=residual is not None))
         return out
 
-    def fused_moe(
-        self,
-        x: Tensor,
-        moe: MoEWeights,
-        num_tokens: Tensor,
-        *,
-        norm: RMSNorm | None = None,
-        residual: Tensor | None = None,
-        token_ids: Tensor | None = None,
-        router_logits: Tensor | None = None,
-    ) -> Tensor:
-        logs_experts = moe.router.log.experts is not None
-        if len(x) > moe_kernels.MAX_FEW_TOKENS or logs_experts or not moe_kernels.supports(moe, self.dtype):
-            return super().fused_moe(
-                x, moe, num_tokens, norm=norm, residual=residual, token_ids=token_ids, router_logits=router_logits
-            )
-
-        out = empty_aligned(len(x), moe.down.out_features, torch.float32, x.device) if residual is None else residual
-        x = ensure_aligned(apply_input_norm(self.gpu, x, norm, self.dtype))
-        if router_logits is None:
-            router_logits = self.linear(x, moe.router.weight, num_tokens, out_dtype=torch.float32)
-        moe_kernels.few_token_experts(
-            self.gpu, x, router_logits, moe, num_tokens, out, add_residual=residual is not None
-        )
-        return out
-
-    def _experts(
-        self,
-        x: Tensor,
-        moe: MoEWeights,
-        routing: Routing,
-        shared: Branch[Tensor] | None,
-        num_tokens: Tensor,
-        out: Tensor,
-        *,
-        add_residual: bool,
-    ) -> None:
-        has_only_routed = shared is not None or moe.shared_expert is None
-        if len(x) <= moe_mxfp4.MAX_FEW_TOKENS and has_only_routed and moe_mxfp4.supports(moe, self.dtype):
-            x = ensure_aligned(x)
-            moe_mxfp4.few_token_experts(self.gpu, x, moe, routing, shared, num_tokens, out, add_residual=add_residual)
-        else:
-            super()._experts(x, moe, routing, shared, num_tokens, out, add_residual=add_residual)
-
-    def _route(self, partial_logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_ids: Tensor | None) -> Routing:
-        if moe_kernels.supports(moe, self.dtype):
-            return moe_kernels.route(self.gpu, partial_logits, moe, num_tokens)
-        return super()._route(partial_logits, moe, num_tokens, token_ids)
-
     def _gemm(
         self, x: Tensor, weight: Weight, num_tokens: Tensor, norm: RMSNorm | None, out: Tensor, *, add_residual: bool
     ) -> None:
@@ -220,7 +168,8 @@ class HopperKernels(TritonKernels):
             return False
         if lora.fits_in_swapped_gemm(weight, adapted.lora, max_tokens):
             return self._is_half(weight) or self._dequantizes(weight) or self._is_block_fp8(weight)
-        has_kernel = self._has_many_token_gemm(weight) or self._is_block_fp8(weight)
+        is_unsplit = self._has_many_token_gemm(weight) and choose_split_k(weight) == 1
+        has_kernel = is_unsplit or self._is_block_fp8(weight)
         return has_kernel and max_tokens > gemm_tiles.FEW_TOKENS and lora.fits_in_gemm(adapted.lora)
 
     def _adapter_input(self, x: Tensor, weights: Sequence[Weight], norm: RMSNorm | None, num_tokens: Tensor) -> Tensor:
@@ -270,6 +219,8 @@ class HopperKernels(TritonKernels):
         elif self._is_half(weight) and _has_few_tokens(weight, out):
             tile = gemm_tiles.few_token_tile(num_sms, max_tokens, weight, split_k, has_lora=bool(out.lora))
             gemm_swapped.half_gemm(self.gpu, x.halves, weight, out, tile)
+        elif self._is_half(weight) and split_k > 1 and max_tokens <= gemm_tiles.MAX_PARALLEL_SPLIT_TOKENS:
+            gemm_swapped.half_gemm(self.gpu, x.halves, weight, out, gemm_tiles.split_tile(max_tokens, split_k))
         elif self._has_many_token_gemm(weight):
             gemm.half_gemm(self.gpu, x.halves, weight, out, gemm_tiles.many_token_tile(num_sms, max_tokens, weight))
         else:
@@ -343,6 +294,28 @@ class HopperKernels(TritonKernels):
             gdn.gdn_prefill(self.gpu, call, layout)
         return call.out
 
+    def mamba2_scan(
+        self,
+        x: Tensor,
+        b: Tensor,
+        c: Tensor,
+        z: Tensor,
+        dt: Tensor,
+        params: Mamba2Params,
+        ssm_state: Tensor,
+        buffered_updates: Tensor,
+        layout: Layout,
+    ) -> Tensor:
+        if self.dtype == torch.float32 or x.shape[2] != mamba2.HEAD_DIM or b.shape[2] != mamba2.STATE_SIZE:
+            return super().mamba2_scan(x, b, c, z, dt, params, ssm_state, buffered_updates, layout)
+
+        x, b, c, z = (ensure_aligned(heads.flatten(1)) for heads in (x, b, c, z))
+        call = mamba2.Mamba2Call(x, b, c, z, dt, params, ssm_state, out=x.new_empty(x.shape, dtype=torch.float32))
+        mamba2.mamba2_decode(self.gpu, call, buffered_updates, layout)
+        if not layout.is_decode_only:
+            mamba2.mamba2_prefill(self.gpu, call, layout)
+        return call.out
+
     def _is_block_fp8(self, weight: Weight) -> bool:
         """The first call for a weight waits for the GPU. It comes before any graph is recorded; see `capture`."""
         is_w8a8 = weight.format is WeightFormat.FP8_W8A8 and weight.group_size == BLOCK_SIZE
@@ -363,7 +336,7 @@ class HopperKernels(TritonKernels):
         )
 
     def _has_many_token_gemm(self, weight: Weight) -> bool:
-        return self._is_half(weight) and choose_split_k(weight) == 1 and _has_whole_pieces(weight)
+        return self._is_half(weight) and _has_whole_pieces(weight)
 
     def _is_half(self, weight: Weight) -> bool:
         return (

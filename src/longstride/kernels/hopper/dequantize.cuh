@@ -71,9 +71,16 @@ class Int4Dequantizer {
   u32 scales_[2];
 };
 
-// One unit of an MXFP4 panel. Element r holds the exponents of features r and r + 8.
-using Mxfp4Scales = u16[8];
+// One unit of an MXFP4 panel. Element 2r + h is the exponent of feature r + 8h.
+using Mxfp4Scales = u8[16];
 constexpr float MXFP4_RESULT_SCALE = 0x1p23f;
+
+// The compiler would load two bytes at once, and part them in the integer pipeline, which limits the speed.
+DEVICE u32 load_shared_byte(const u8* byte) {
+  u32 value;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(shared_address(byte)));
+  return value;
+}
 
 // Turns a lane's words of a unit into the left operands of its two MMAs: bfloat16 weights, times 2^-23.
 //
@@ -81,11 +88,11 @@ constexpr float MXFP4_RESULT_SCALE = 0x1p23f;
 // times too small.
 DEVICE void dequantize_mxfp4(uint2 words, const Mxfp4Scales& scales, u32 (*fragments)[4]) {
   constexpr u32 NEGATIVE_ZEROS = 0x80008000;
+  constexpr u32 BOTH_EXPONENTS = 1 << 7 | 1 << 23;
   constexpr u32 BOTH_SHIFTS = 1 << 6 | 1 << 12;
-  u32 exponents = scales[lane_index() / 4];
   UNROLL
   for (int h = 0; h < 2; ++h) {
-    u32 scale = __byte_perm(exponents, 0, h ? 0x4141 : 0x4040) << 7;
+    u32 scale = load_shared_byte(&scales[2 * (lane_index() / 4) + h]) * BOTH_EXPONENTS;
     u32 factor = fma_bfloat16_pairs(scale, pack_halves(0x1p103f, 0x1p103f), NEGATIVE_ZEROS);
     UNROLL
     for (int pair = 0; pair < 4; ++pair) {

@@ -1,10 +1,6 @@
 // What the kernels of the gated delta rule share (Gated Delta Networks, arXiv:2412.06464).
-//
-// They hold a head's state transposed, as [values, keys]: each warp has 16 values in its MMA accumulators. That is also
-// its order in memory (triton/gdn/ssm_state.py), and once rounded it is the left operand of the next MMA.
 #pragma once
-#include "eight.cuh"
-#include "work_list.cuh"
+#include "recurrent.cuh"
 
 constexpr int HEAD_DIM = 128;
 constexpr int GROUP_SIZE = NUM_V_HEADS / NUM_K_HEADS;
@@ -34,26 +30,7 @@ struct GdnArguments {
   int max_tokens;
 };
 
-DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
-
-DEVICE float softplus(float x) {
-  float small = fast_exp(-fabsf(x));
-  float series = small * (1 - small * (0.5f - small * (1.0f / 3)));  // log(1 + small) would lose its low bits
-  return fmaxf(x, 0) + (small < 1e-2f ? series : __logf(1 + small));
-}
-
 DEVICE float inverse_l2_norm(float sum_of_squares) { return fast_rsqrt(sum_of_squares + 1e-6f); }
-
-// The sum over this lane and those before it, among NUM_LANES lanes.
-template <int NUM_LANES>
-DEVICE float prefix_sum(float value) {
-  UNROLL
-  for (int distance = 1; distance < NUM_LANES; distance *= 2) {
-    float earlier = __shfl_up_sync(~0u, value, distance, NUM_LANES);
-    if (lane_index() % NUM_LANES >= distance) value += earlier;
-  }
-  return value;
-}
 
 // Of a head of which each of 16 lanes has 8 values.
 DEVICE float head_sum_of_squares(const Eight& x) { return sum_over_lanes<16>(x.sum_of_squares()); }

@@ -7,10 +7,10 @@
 // 2. solves for the new updates and outputs, with a warp to 16 values. Every warp computes the 16 x 16 matrices for
 //    itself, which is cheaper than a barrier; and
 // 3. normalises the outputs and buffers the updates, again with 16 threads to a token.
+#include "decode_interval.cuh"
 #include "gdn.cuh"
 #include "pipeline.cuh"
 
-constexpr int INTERVAL = 16;
 constexpr int NUM_WARPS = NUM_THREADS / WARP_SIZE;
 constexpr int ROW_PITCH = HEAD_DIM + 8;  // spreads the rows of a matrix over all banks
 
@@ -21,10 +21,7 @@ struct BufferedUpdate {
   float padding[3];
 };
 
-struct DecodeArguments {
-  WorkList rows;
-  BufferedUpdate* buffered;  // [slots, RING_SIZE, value heads]
-};
+using Decode = DecodeArguments<BufferedUpdate>;
 
 struct alignas(128) Storage {
   StatePanel state[NUM_WARPS];
@@ -40,25 +37,6 @@ struct alignas(128) Storage {
   float q_scale[INTERVAL];
   float k_scale[INTERVAL];
 };
-
-// An interval's tokens before `begin` are buffered, those from there to `end` are new, and the rest are zeros.
-struct NewTokens {
-  int begin;
-  int end;
-
-  DEVICE bool contains(int token) const { return token >= begin && token < end; }
-};
-
-// In a 16 x 16 matrix, element 4n + 2h + e of a thread is row lane / 4 + 8h and column 8n + 2 * (lane % 4) + e.
-using Matrix = float[8];
-DEVICE int row_of(int element) { return lane_index() / 4 + 8 * (element / 2 % 2); }
-DEVICE int column_of(int element) { return 8 * (element / 4) + 2 * (lane_index() % 4) + element % 2; }
-
-// acc += left @ right^T, in half n of the columns. Both operands are laid out as left operands.
-DEVICE void multiply_half(float* acc, const u32 (&left)[4], const u32 (&right)[4], int n) {
-  u32 columns[2] = {right[n], right[n + 2]};
-  mma_m16n8k16(acc + 4 * n, left, columns);
-}
 
 struct Products {
   Matrix k_state = {};  // [values, tokens]
@@ -90,12 +68,6 @@ DEVICE Products multiply_by_keys(const StatePanel& state, const Storage& storage
     }
   }
   return products;
-}
-
-// Loads the transpose of 16 tokens by 16 dimensions, as a left operand.
-DEVICE void load_transposed(u32 (&fragments)[4], const u16 (&tokens)[INTERVAL][ROW_PITCH], int first_dim) {
-  int token = lane_index() % 8 + 8 * (lane_index() / 16);
-  load_four_matrices_transposed(fragments, &tokens[token][first_dim + 8 * (lane_index() / 8 % 2)]);
 }
 
 // Writes the new tokens' updates and outputs to shared memory, and leaves all the updates in `updates`.
@@ -182,52 +154,6 @@ DEVICE void advance_state(StatePanel& state, const u32 (&updates)[4], const Stor
   }
 }
 
-// A work item's row, as it is stored. It is loaded two items ahead, and nothing is computed on it until it is needed.
-struct RowRecord {
-  int slot, first_token, position, length, prompt_length, num_drafts, num_accepted;
-
-  DEVICE RowRecord(const DecodeArguments& decode, int item) {
-    Span row = decode.rows[item / NUM_V_HEADS];
-    slot = row.slot();
-    first_token = row.first_token();
-    position = row.position();
-    length = row.num_remaining();
-    prompt_length = row.prompt_length();
-    num_drafts = row.num_drafts();
-    num_accepted = row.num_accepted();
-  }
-};
-
-// One interval of one work item. Its bounds count tokens from the end of the prompt.
-struct Interval {
-  int head;
-  int slot;
-  int start;
-  int row_start;
-  int row_end;
-  int stored_start;  // the item leaves the state as it is here
-  int first_token;   // of the row
-  bool has_state;
-
-  // The item's first interval, at whose start the stored state is.
-  DEVICE Interval(const RowRecord& row, int item)
-      : head(item % NUM_V_HEADS), slot(row.slot), first_token(row.first_token) {
-    row_start = row.position - row.prompt_length;
-    row_end = row_start + row.length;
-    start = (row_start - row.num_accepted) & -INTERVAL;
-    stored_start = (row_end - row.num_drafts) & -INTERVAL;
-    has_state = row.prompt_length + start > 0;
-  }
-
-  DEVICE int end() const { return start + INTERVAL; }
-  DEVICE NewTokens new_tokens() const { return {max(row_start - start, 0), min(row_end - start, INTERVAL)}; }
-  DEVICE int token(int offset) const { return first_token + start + offset - row_start; }
-
-  DEVICE BufferedUpdate& buffered(const DecodeArguments& decode, int offset) const {
-    return decode.buffered[(i64(slot) * RING_SIZE + (start + offset) % RING_SIZE) * NUM_V_HEADS + head];
-  }
-};
-
 // In steps 1 and 3, a thread has these 8 dimensions of this token of the interval.
 DEVICE int own_offset() { return threadIdx.x / 16; }
 DEVICE int own_first_dim() { return 8 * (threadIdx.x % 16); }
@@ -245,7 +171,7 @@ struct TokenInputs {
   float log_decay = 0;
 };
 
-DEVICE TokenInputs load_token(const GdnArguments& args, const DecodeArguments& decode, const Interval& interval) {
+DEVICE TokenInputs load_token(const GdnArguments& args, const Decode& decode, const Interval& interval) {
   NewTokens fresh = interval.new_tokens();
   int head = interval.head;
   int first_dim = own_first_dim();
@@ -296,7 +222,7 @@ DEVICE void share_token(Storage& storage, TokenInputs& inputs, NewTokens fresh) 
 }
 
 // Step 3.
-DEVICE void finish_token(const Storage& storage, const GdnArguments& args, const DecodeArguments& decode,
+DEVICE void finish_token(const Storage& storage, const GdnArguments& args, const Decode& decode,
                          const Interval& interval, const TokenInputs& inputs) {
   NewTokens fresh = interval.new_tokens();
   int offset = own_offset();
@@ -362,7 +288,7 @@ class WarpState {
 };
 
 extern "C" __global__ void __launch_bounds__(NUM_THREADS, 2)
-    KERNEL_NAME(const __grid_constant__ GdnArguments args, const __grid_constant__ DecodeArguments decode) {
+    KERNEL_NAME(const __grid_constant__ GdnArguments args, const __grid_constant__ Decode decode) {
   pdl_launch_dependents();
   int num_items = decode.rows.size() * NUM_V_HEADS;
   if (is_spare_block(num_items)) return;
@@ -370,7 +296,7 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 2)
 
   Storage& storage = shared_storage<Storage>();
   int warp = warp_index();
-  auto row_of_item = [&](int item) { return RowRecord(decode, min(item, num_items - 1)); };
+  auto row_of_item = [&](int item) { return RowRecord(decode.rows, min(item, num_items - 1)); };
   Interval interval(row_of_item(blockIdx.x), blockIdx.x);
   RowRecord next_row = row_of_item(blockIdx.x + gridDim.x);
   WarpState state(storage, args);

@@ -6,7 +6,8 @@
 // In block FP8 (DeepSeek-V3, arXiv:2412.19437, section 3.3) tensor cores sum one k-block of 128 inputs at a time, and
 // that sum is scaled and added in float32. One warpgroup does so while the other's wgmmas run.
 //
-// Every tile sums along K in the same order, with no split-K, so a token's bits do not depend on the tile.
+// Every tile sums along K in the same order, so a token's bits do not depend on the tile. Any splits of K are those
+// of gemm_swapped.cu, taken in turn.
 #include "fp8.cuh"
 #include "gemm.cuh"
 #include "lora_expand.cuh"
@@ -146,6 +147,13 @@ DEVICE void multiply_stage(Accumulators& acc, Cursor& cursor, int warpgroup, int
 }
 #endif
 
+DEVICE void multiply_split(Accumulators& acc, Cursor& cursor, const GemmArguments& args, int warpgroup, int row) {
+  for (int k_block = 0; k_block < args.num_k_blocks / SPLIT_K; k_block += STAGE_K_BLOCKS) {
+    multiply_stage(acc, cursor, warpgroup, row);
+    cursor.advance();
+  }
+}
+
 // Stores 16 columns of a token, of which each lane of a quad holds a pair in each half.
 DEVICE void store_columns(const GemmArguments& args, int token, int column, const float (&values)[2][2], bool is_live) {
   int quad_lane = lane_index() % 4;
@@ -257,9 +265,15 @@ DEVICE void consume(StageRing& ring, const GemmArguments& args, int warp) {
   for (Schedule schedule(args); schedule.has_tile(); schedule.advance()) {
     LoraTerm lora(args, own_origin(schedule), row);
     Accumulators acc = {};
-    for (int k_block = 0; k_block < args.num_k_blocks; k_block += STAGE_K_BLOCKS) {
-      multiply_stage(acc, cursor, warp / 4, row);
-      cursor.advance();
+    if constexpr (SPLIT_K == 1) {
+      multiply_split(acc, cursor, args, warp / 4, row);
+    } else {
+      _Pragma("unroll 1") for (int split = 0; split < SPLIT_K; ++split) {
+        Accumulators part = {};
+        multiply_split(part, cursor, args, warp / 4, row);
+        UNROLL
+        for (int i = 0; i < NUM_ACCUMULATORS; ++i) acc[0][i] += part[0][i];
+      }
     }
     if (schedule.is_last_tile()) pdl_launch_dependents();
     lora.add_to(acc);

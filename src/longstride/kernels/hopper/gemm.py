@@ -20,6 +20,7 @@ from longstride.kernels.hopper.gemm_launch import (
 from longstride.kernels.hopper.gemm_tiles import WGMMA_M, GemmTile
 from longstride.kernels.hopper.quantize import Fp8Activations
 from longstride.kernels.hopper.wgmma import Wgmma
+from longstride.kernels.triton.gemm.configs import choose_split_k
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import Weight
 
@@ -59,6 +60,7 @@ def _gemm_spec(
         **common_constants(weight, out, tile, half_dtype, num_consumer_warps),
         "NUM_STAGES": num_stages,
         "IS_FP8": is_fp8,
+        "SPLIT_K": 1 if is_fp8 else choose_split_k(weight),
         "MMA_N": wgmma.width,
         "SCALE_SPAN": math.gcd(wgmma.width, 128),
     }

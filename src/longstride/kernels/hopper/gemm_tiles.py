@@ -15,6 +15,7 @@ from longstride.kernels.triton.gemm.packing import PANEL_ROWS
 from longstride.kernels.weights import Weight
 
 FEW_TOKENS = 16
+MAX_PARALLEL_SPLIT_TOKENS = 256
 MAX_FEATURES = 256  # of a tile of 16-bit or FP8 weights
 _MIN_TOKENS = 8
 WGMMA_M = 64
@@ -135,11 +136,18 @@ def _cost_in_bits(weight: Weight) -> int:
     return _GRID_DECODE_BITS if weight.format.has_grid else max(weight.format.bits, _MIN_DECODE_BITS)
 
 
+def split_tile(max_tokens: int, split_k: int) -> GemmTile:
+    """Chooses the tile for 16-bit weights whose splits of K run side by side, above FEW_TOKENS."""
+    return GemmTile(tile_tokens(max_tokens), WGMMA_M, 2, blocks_per_sm=2, cluster_size=split_k, parallel_split_k=True)
+
+
 def many_token_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
     """Chooses the tile for 16-bit or FP8 weights, above FEW_TOKENS."""
     tokens = tile_tokens(max_tokens)
     num_m_tiles = cdiv(max_tokens, tokens)
     widths = (64, 96, 128, 160, 192, 256) if tokens == _MAX_TOKENS else (32, 64, 96, 128)
+    if not weight.format.quantized and choose_split_k(weight) > 1:  # a split needs a second set of accumulators
+        widths = tuple(width for width in widths if width < MAX_FEATURES)
     features = _cheapest_side(widths, weight.out_features, num_m_tiles, num_sms)
     stage_k_blocks = {32: 4, 64: 2, 96: 2}.get(features, 1)
     return GemmTile(tokens, features, stage_k_blocks, cluster_size=min(num_m_tiles, 2))

@@ -1,4 +1,4 @@
-// Routes a step that takes Triton's grouped GEMMs, with the bits of the kernels for few tokens. A block is one token.
+// Routes a step that takes the grouped GEMMs, with the bits of the kernels for few tokens. A block is one token.
 //
 // It writes the `Routing` of triton/moe/routing.py, before compaction.
 #include "moe_routing.cuh"

@@ -239,6 +239,20 @@ DEVICE void load_four_matrices_transposed(u32 (&fragments)[4], const void* row) 
                : "memory");
 }
 
+// Lane i gives the address of row i % 8 of matrix i / 8.
+DEVICE void store_four_matrices(void* row, const u32 (&matrices)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
+// Lane i gives the address of row i % 8 of the transpose of matrix i / 8.
+DEVICE void store_four_matrices_transposed(void* row, const u32 (&matrices)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
 // Lane i < 16 gives the address of row i % 8 of the transpose of matrix i / 8.
 DEVICE void store_two_matrices_transposed(void* row, u32 first, u32 second) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(shared_address(row)), "r"(first),

@@ -1,17 +1,16 @@
-"""Launches the MoE kernels: moe_gate_up.cu and moe_down.cu for very few tokens, and moe_route.cu for more."""
+"""Launches moe_gate_up.cu and moe_down.cu, for the int4 experts of very few tokens."""
 
 import math
 import struct
 
-import torch
 from torch import Tensor
 
 from longstride.kernels.hopper.compiler import KernelSpec
 from longstride.kernels.hopper.driver import launch, pack_pointers
-from longstride.kernels.ops.moe import MoEWeights, Scoring
+from longstride.kernels.hopper.moe_router import pack_logits, routing_constants
+from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.triton.gemm.packing import PANEL_ROWS
 from longstride.kernels.triton.launch import Gpu
-from longstride.kernels.triton.moe.routing import Routing, compact
 from longstride.kernels.weights import GROUP_SIZES, Activation, Weight, WeightFormat
 
 MAX_FEW_TOKENS = 2  # from 4 on, the grouped GEMMs are as fast
@@ -21,16 +20,12 @@ _GATE_UP_PANELS = 4  # of a block
 _MAX_SHARED_BYTES = 113 * 1024  # so that two blocks fit on an SM
 
 
-def supports(moe: MoEWeights, dtype: torch.dtype) -> bool:
-    """Whether the kernels cover a layer. The result depends on the layer alone, as their routing has its own bits."""
-    router = moe.router
-    has_plain_router = router.scoring is Scoring.SOFTMAX and router.renormalize and router.expert_scales is None
-    if not (dtype == torch.bfloat16 and has_plain_router and router.top_k <= _MAX_TOP_K and router.shard is None):
-        return False
-
+def supports(moe: MoEWeights) -> bool:
+    """Whether the kernels cover a layer's experts. They have the bits of the grouped GEMMs."""
     shared_gate_up, shared_down = moe.shared_expert or (moe.gate_up, moe.down)
     return (
-        _supports_projection(moe.gate_up, shared_gate_up, Activation.SILU)
+        moe.router.top_k <= _MAX_TOP_K
+        and _supports_projection(moe.gate_up, shared_gate_up, Activation.SILU)
         and _supports_projection(moe.down, shared_down, Activation.IDENTITY)
         and max(_gate_up_bytes(moe), _down_bytes(moe)) <= _MAX_SHARED_BYTES
     )
@@ -49,8 +44,7 @@ def _supports_projection(routed: Weight, shared: Weight, activation: Activation)
 
     is_stored_alike = shared.format is routed.format and shared.group_size == routed.group_size
     return (
-        type(routed) is Weight
-        and routed.format in (WeightFormat.INT4, WeightFormat.INT4_ZEROS, WeightFormat.INT4_AFFINE)
+        routed.format in (WeightFormat.INT4, WeightFormat.INT4_ZEROS, WeightFormat.INT4_AFFINE)
         and routed.group_size in GROUP_SIZES
         and routed.in_features % max(GROUP_SIZES) == 0
         and routed.out_features % (_GATE_UP_PANELS * PANEL_ROWS) == 0
@@ -62,36 +56,18 @@ def _supports_projection(routed: Weight, shared: Weight, activation: Activation)
     )
 
 
-def route(gpu: Gpu, partial_logits: Tensor, moe: MoEWeights, num_tokens: Tensor) -> Routing:
-    """Does what Triton's `route` does, with the bits of `few_token_experts`."""
-    max_tokens = partial_logits.shape[1]
-    routing = Routing.empty(moe, max_tokens, partial_logits.device)
-    spec = KernelSpec(
-        name="moe_route_hopper_kernel",
-        file="moe_route.cu",
-        constants=tuple(_routing_constants(moe, partial_logits).items()),
-        wgmmas=(),
-        num_threads=_WARP_SIZE,
-        shared_bytes=0,
-    )
-    tensors = (num_tokens, routing.topk_ids, routing.topk_weights, routing.shared_weights, routing.expert_pairs)
-    launch(gpu, spec, max_tokens, [_pack_logits(partial_logits) + pack_pointers(*tensors)])
-    return compact(gpu, routing, num_tokens)
-
-
 def few_token_experts(
     gpu: Gpu, x: Tensor, logits: Tensor, moe: MoEWeights, num_tokens: Tensor, out: Tensor, *, add_residual: bool
 ) -> None:
     """Writes the layer's output to the float32 `out`, or adds it to the residual there. `x` is normalized."""
     max_tokens = len(x)
-    partial_logits = logits.unsqueeze(0)
     num_ranks = _experts_per_token(moe)
     shared_gate_up, shared_down = moe.shared_expert or (moe.gate_up, moe.down)
     hidden = x.new_empty(max_tokens * num_ranks, moe.down.in_features)
 
     def constants(routed: Weight, shared: Weight, **more: int) -> tuple[tuple[str, int], ...]:
         values = {
-            **_routing_constants(moe, partial_logits),
+            **routing_constants(moe),
             "IN_FEATURES": routed.in_features,
             "OUT_FEATURES": routed.out_features,
             "GROUP_SIZE": routed.group_size,
@@ -107,7 +83,7 @@ def few_token_experts(
         """Packs the struct `ExpertArguments` of moe_experts.cuh."""
         weights = [part for weight in (routed, shared) for part in (weight.data, weight.scales, weight.zeros)]
         numbers = struct.pack("iiff", source.stride(0), target.stride(0), routed.output_scale, shared.output_scale)
-        return _pack_logits(partial_logits) + pack_pointers(*weights, num_tokens, source, target) + numbers
+        return pack_logits(moe, logits) + pack_pointers(*weights, num_tokens, source, target) + numbers
 
     gate_up = KernelSpec(
         name="moe_gate_up_hopper_kernel",
@@ -136,22 +112,6 @@ def few_token_experts(
 
 def _experts_per_token(moe: MoEWeights) -> int:
     return moe.router.top_k + (moe.shared_expert is not None)
-
-
-def _routing_constants(moe: MoEWeights, partial_logits: Tensor) -> dict[str, int]:
-    num_experts = moe.gate_up.num_experts
-    return {
-        "IS_BFLOAT16": True,
-        "NUM_EXPERTS": num_experts,
-        "TOP_K": moe.router.top_k,
-        "HAS_SHARED_GATE": moe.router.weight.out_features > num_experts,
-        "ROUTER_SPLITS": len(partial_logits),
-    }
-
-
-def _pack_logits(partial_logits: Tensor) -> bytes:
-    """Packs the struct `RouterLogits` of moe_routing.cuh."""
-    return struct.pack("Pii", partial_logits.data_ptr(), partial_logits.stride(1), partial_logits.stride(0))
 
 
 # These bound the sizes of the kernels' `Storage`, as each kernel checks when it compiles.
