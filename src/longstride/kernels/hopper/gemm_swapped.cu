@@ -234,8 +234,16 @@ DEVICE void consume(StageRing& ring, const GemmArguments& args, int panel) {
   if constexpr (CLUSTER_N > 1) cluster_sync();  // other blocks may still release stages here
 }
 
-extern "C" __global__ void __launch_bounds__(THREAD_BOUND, BLOCKS_PER_SM)
-    KERNEL_NAME(const __grid_constant__ OperandMaps maps, const GemmArguments args) {
+// Under launch bounds the compiler spares registers that nothing else wants, by recomputing addresses in the main loop.
+// The block decoder has no time for that. These limits are what one block an SM allows.
+#if defined(WEIGHT_BITS) && TILE_M <= 16 && BLOCKS_PER_SM == 1 && !MOVES_REGISTERS && !LORA_WARPS
+#define REGISTER_LIMIT __maxnreg__(NUM_THREADS <= 512 ? 128 : NUM_THREADS <= 640 ? 96 : 80)
+#else
+#define REGISTER_LIMIT __launch_bounds__(THREAD_BOUND, BLOCKS_PER_SM)
+#endif
+
+extern "C" __global__ void REGISTER_LIMIT KERNEL_NAME(const __grid_constant__ OperandMaps maps,
+                                                      const GemmArguments args) {
   StageRing& ring = shared_storage<StageRing>();
   if (threadIdx.x == 0) ring.init(NUM_PRODUCERS, NUM_CONSUMER_WARPS * CLUSTER_N);
 #if LORA_WARPS
