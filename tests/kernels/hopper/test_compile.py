@@ -156,7 +156,8 @@ def test_attention_and_the_gated_delta_rule_compile(compiled):
 
     gdn_names = {f"gdn_{part}_hopper_kernel" for part in ("decode", "chunk_prepare", "chunk_scan")}
     attention_names = {
-        f"{part}_hopper_kernel" for part in ("prefill_attention", "decode_attention", "decode_attention_fp8")
+        f"{part}_hopper_kernel"
+        for part in ("prefill_attention", "decode_attention", "decode_attention_fp8", "merge_attention")
     }
     assert names == attention_names | gdn_names
 
@@ -168,7 +169,7 @@ def test_windows_odd_groups_and_wide_heads_compile(compiled, num_heads, head_dim
     kernels.prepare_metadata(layout)
     q = torch.empty(64, num_heads, head_dim, dtype=kernels.dtype)
     kernels.paged_attention(q, kernels.new_kv_cache(1, 1, head_dim), 1.0, layout, mask=AttentionMask(sliding_window=9))
-    assert names == {"prefill_attention_hopper_kernel", "decode_attention_hopper_kernel"}
+    assert names == {f"{part}_attention_hopper_kernel" for part in ("prefill", "decode", "merge")}
 
 
 def test_sparse_prefill_attention_compiles(compiled):

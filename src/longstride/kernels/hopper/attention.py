@@ -1,4 +1,4 @@
-"""Launches the kernels of prefill_attention.cu, decode_attention.cu and decode_attention_fp8.cu."""
+"""Launches the kernels of prefill_attention.cu, decode_attention.cu, decode_attention_fp8.cu and merge_attention.cu."""
 
 import struct
 
@@ -6,9 +6,17 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from longstride.kernels.hopper.attention_blocks import HEAD_DIMS, DecodeBlock, PrefillBlock, decode_block, prefill_block
+from longstride.kernels.hopper.attention_blocks import (
+    HEAD_DIMS,
+    DecodeBlock,
+    MergeBlock,
+    PrefillBlock,
+    decode_block,
+    merge_block,
+    prefill_block,
+)
 from longstride.kernels.hopper.compiler import KernelSpec, ring_bytes
-from longstride.kernels.hopper.driver import K_BLOCK_BYTES, launch, swizzled_map
+from longstride.kernels.hopper.driver import K_BLOCK_BYTES, launch, pack_pointers, swizzled_map
 from longstride.kernels.hopper.gemm_tiles import WGMMA_M
 from longstride.kernels.hopper.wgmma import Wgmma
 from longstride.kernels.hopper.work_list import RECORD_CONSTANTS
@@ -20,10 +28,12 @@ from longstride.kernels.triton.qwen4.block_masks import BlockMasks
 from longstride.kernels.triton.work_lists import work_lists
 
 PAGE_SIZE = 64
+FP8_AHEAD = False
 _MAX_SLICE_DIM = 256  # as in attention.cuh
 _FP8_QUERY_WIDTHS = (8, 32, 96)  # as in decode_attention_fp8.cu
 _WARP_SIZE = 32
 _WARPGROUP_SIZE = 128
+_MERGE_WARPS = 4
 _MAX_SHARED_BYTES = 227 * 1024
 
 
@@ -57,17 +67,11 @@ def prefill_attention(
     q_k_blocks = heads_per_item * args.head_dim * out.itemsize // K_BLOCK_BYTES
     maps = [swizzled_map(args.q.data.flatten(1), PAGE_SIZE, q_k_blocks), *_cache_maps(args)]
 
-    gate = args.gate
-    arguments = struct.pack(
-        "PPPPPiiiffP",
-        out.data_ptr(),
-        gate.data.data_ptr() if gate else 0,
-        0 if args.sinks is None else args.sinks.data_ptr(),
+    arguments = _pack_output(args, out) + struct.pack(
+        "PPiffP",
         work_lists(layout).prefill_chunks.data_ptr(),
         args.kv.page_table_ptr.data_ptr(),
         args.kv.page_table_stride,
-        gate.token_stride if gate else 0,
-        gate.head_stride if gate else 0,
         args.qk_scale,
         _value_scale(args),
         masks.words.data_ptr() if masks else 0,
@@ -101,7 +105,14 @@ def _prefill_spec(args: AttentionArgs, block: PrefillBlock, masks: BlockMasks | 
     )
 
 
-def decode_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, splits: AttentionSplits) -> None:
+def decode_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, out: Tensor) -> None:
+    """Writes the decode tokens' part of the dense [tokens, heads, head_dim] `out`."""
+    splits = AttentionSplits.empty(args, layout)
+    _compute_splits(gpu, args, layout, splits)
+    _merge_splits(gpu, args, layout, splits, out)
+
+
+def _compute_splits(gpu: Gpu, args: AttentionArgs, layout: Layout, splits: AttentionSplits) -> None:
     """Writes every split that holds a key which its token sees."""
     tensors = (args.q.data, splits.out, splits.lse, work_lists(layout).decode_rows, args.kv.page_table_ptr)
     arguments = struct.pack(
@@ -113,7 +124,7 @@ def decode_attention(gpu: Gpu, args: AttentionArgs, layout: Layout, splits: Atte
         _value_scale(args),
     )
 
-    constants = {**_layer_constants(args), "NUM_SPLITS": splits.num_splits, "PARTITION_SIZE": PARTITION_SIZE}
+    constants = _split_constants(args, splits)
     if args.is_fp8_cache:
         spec = _fp8_decode_spec(constants)
         max_blocks = gpu.num_sms
@@ -141,7 +152,7 @@ def _decode_spec(args: AttentionArgs, block: DecodeBlock, constants: dict[str, i
 
 
 def _fp8_decode_spec(constants: dict[str, int]) -> KernelSpec:
-    constants = {**constants, "MAX_QUERIES": max(_FP8_QUERY_WIDTHS), "READS_ROWS_AHEAD": False}
+    constants = {**constants, "MAX_QUERIES": max(_FP8_QUERY_WIDTHS), "READS_ROWS_AHEAD": FP8_AHEAD}
     return KernelSpec(
         name="decode_attention_fp8_hopper_kernel",
         file="decode_attention_fp8.cu",
@@ -150,6 +161,33 @@ def _fp8_decode_spec(constants: dict[str, int]) -> KernelSpec:
         num_threads=3 * _WARPGROUP_SIZE,
         shared_bytes=_MAX_SHARED_BYTES,
     )
+
+
+def _merge_splits(gpu: Gpu, args: AttentionArgs, layout: Layout, splits: AttentionSplits, out: Tensor) -> None:
+    block = merge_block(args, layout.max_outputs)
+    constants = {**_split_constants(args, splits), **_block_constants(block), "HAS_GATE": args.gate is not None}
+    spec = KernelSpec(
+        name="merge_attention_hopper_kernel",
+        file="merge_attention.cu",
+        constants=tuple(constants.items()),
+        wgmmas=(),
+        num_threads=_MERGE_WARPS * _WARP_SIZE,
+        shared_bytes=0,
+    )
+    arguments = _pack_output(args, out) + pack_pointers(splits.out, splits.lse, work_lists(layout).decode_tokens)
+    num_items = layout.max_outputs * args.num_heads * args.head_dim // (block.lane_dims * _WARP_SIZE)
+    launch(gpu, spec, cdiv(num_items, _MERGE_WARPS), [arguments])
+
+
+def _pack_output(args: AttentionArgs, out: Tensor) -> bytes:
+    """Packs the struct `AttentionOutput` of attention_shape.cuh."""
+    gate = args.gate
+    gate_strides = (gate.token_stride, gate.head_stride) if gate else (0, 0)
+    return pack_pointers(out, args.sinks, gate.data if gate else None) + struct.pack("ii", *gate_strides)
+
+
+def _split_constants(args: AttentionArgs, splits: AttentionSplits) -> dict[str, int]:
+    return {**_layer_constants(args), "NUM_SPLITS": splits.num_splits, "PARTITION_SIZE": PARTITION_SIZE}
 
 
 def _layer_constants(args: AttentionArgs) -> dict[str, int]:
@@ -164,7 +202,7 @@ def _layer_constants(args: AttentionArgs) -> dict[str, int]:
     }
 
 
-def _block_constants(block: PrefillBlock | DecodeBlock) -> dict[str, int]:
+def _block_constants(block: PrefillBlock | DecodeBlock | MergeBlock) -> dict[str, int]:
     return {name.upper(): value for name, value in block._asdict().items()}
 
 

@@ -1,4 +1,4 @@
-// What the kernels for paged attention know of a layer: its groups of heads, its sliding window and its FP8 pages.
+// What the kernels for paged attention know of a layer: its heads, its window, its output and its FP8 pages.
 #pragma once
 #include "work_list.cuh"
 
@@ -12,6 +12,19 @@ DEVICE int first_visible_page(int position) { return SLIDING_WINDOW ? max(window
 
 // Whether some of a page lies before the window of a token, whose position counts from the page's start.
 DEVICE bool window_cuts_page(int position) { return SLIDING_WINDOW && window_start(position) > 0; }
+
+struct AttentionOutput {
+  u16* data;           // dense [tokens, heads, head_dim]
+  const float* sinks;  // or null
+  const u16* gate;     // or null
+  int gate_token_stride;
+  int gate_head_stride;
+
+  DEVICE u16* head(i64 token, int index) const { return data + (token * NUM_HEADS + index) * HEAD_DIM; }
+  DEVICE const u16* gate_of(i64 token, int index) const {
+    return gate + token * gate_token_stride + index * gate_head_stride;
+  }
+};
 
 // DIM dimensions of one head's keys or values in a page.
 template <int DIM>

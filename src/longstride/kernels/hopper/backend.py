@@ -36,7 +36,6 @@ from longstride.kernels.ops.mamba2 import Mamba2Params
 from longstride.kernels.ops.multimodal import VisionGemm
 from longstride.kernels.ops.vision_attention import VisionAttention
 from longstride.kernels.triton.attention.arguments import AttentionArgs
-from longstride.kernels.triton.attention.decode import AttentionSplits
 from longstride.kernels.triton.gemm.configs import choose_split_k
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.lora.ops import AdaptedGemm
@@ -254,11 +253,11 @@ class HopperKernels(HopperMoEOps):
         else:
             super()._block_sparse_prefill(args, blocks, layout, out)
 
-    def _decode_attention(self, args: AttentionArgs, layout: Layout, splits: AttentionSplits) -> None:
-        if attention.supports_decode(args):
-            attention.decode_attention(self.gpu, args, layout, splits)
+    def _decode_attention(self, args: AttentionArgs, layout: Layout, out: Tensor, lse: Tensor | None) -> None:
+        if lse is None and attention.supports_decode(args):
+            attention.decode_attention(self.gpu, args, layout, out)
         else:
-            super()._decode_attention(args, layout, splits)
+            super()._decode_attention(args, layout, out, lse)
 
     def new_vision_gemm(self, weight: Tensor, bias: Tensor | None) -> VisionGemm:
         gemm = super().new_vision_gemm(weight, bias)

@@ -1,4 +1,4 @@
-// The work items of decode attention, whose splits and merge are those of triton/attention/decode.py.
+// The work items of decode attention, whose splits are those of triton/attention/decode.py.
 //
 // An item is one split of one KV head's keys, for as many tokens of a row as make MAX_QUERIES queries. So a verify row
 // reads the cache once. Query i of an item is head i % GROUP_SIZE of token i / GROUP_SIZE.

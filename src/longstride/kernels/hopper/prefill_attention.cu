@@ -42,14 +42,10 @@ struct Storage {
 };
 
 struct AttentionArguments {
-  u16* out;            // dense [tokens, heads, head_dim]
-  const u16* gate;     // or null
-  const float* sinks;  // or null
+  AttentionOutput out;
   WorkList chunks;
   const int* page_table;
   int page_table_stride;
-  int gate_token_stride;
-  int gate_head_stride;
   float scale_log2;  // the softmax scale, times log2(e) and an FP8 cache's key scale
   float value_scale;
   const u32* block_masks;  // or null
@@ -64,6 +60,9 @@ struct WorkItem {
   int offset_in_group;  // of the first head
 
   DEVICE int head() const { return kv_head * GROUP_SIZE + offset_in_group; }
+  DEVICE bool has_idle_consumers() const {
+    return GROUP_SIZE % HEADS_PER_ITEM != 0 && offset_in_group + HEADS_PER_ITEM > GROUP_SIZE;
+  }
   DEVICE bool is_past_masks() const { return IS_SPARSE && position >= NUM_MASK_PAGES * PAGE_SIZE; }
   DEVICE int first_page() const { return first_visible_page(position); }
   DEVICE int num_pages() const { return position / PAGE_SIZE + 1 - first_page(); }
@@ -192,14 +191,14 @@ DEVICE void store_head(const OnlineSoftmax& softmax, const AttentionArguments& a
     if (row + 8 * h >= item.length) continue;
 
     // A sink far above every score makes the sum infinite and the output zero, which is right.
-    if (args.sinks) sum += fast_exp2(fmaf(args.sinks[head], 1.44269504f, -softmax.running_max[h]));
+    if (args.out.sinks) sum += fast_exp2(fmaf(args.out.sinks[head], LOG2_E, -softmax.running_max[h]));
     float factor = (NUM_FP8_STAGES ? args.value_scale : 1.0f) / sum;
     i64 token = item.token + row + 8 * h;
     int quad_lane = lane_index() % 4;
-    u32* out = reinterpret_cast<u32*>(args.out + (token * NUM_HEADS + head) * HEAD_DIM + first_dim) + quad_lane;
+    u32* out = reinterpret_cast<u32*>(args.out.head(token, head) + first_dim) + quad_lane;
     u32 gates[SLICE_DIM / 8];
     if constexpr (HAS_GATE) {
-      const u16* gate = args.gate + token * args.gate_token_stride + head * args.gate_head_stride + first_dim;
+      const u16* gate = args.out.gate_of(token, head) + first_dim;
       UNROLL
       for (int j = 0; j < SLICE_DIM / 8; ++j) gates[j] = reinterpret_cast<const u32*>(gate)[4 * j + quad_lane];
     }
@@ -221,12 +220,14 @@ DEVICE void consume(Storage& storage, const AttentionArguments& args, int num_it
   int row = 16 * (warp % 4) + lane_index() / 4;
   QueryCursor queries(storage.queries);
   PageCursor pages(storage.pages);
+  if (warpgroup == NUM_CONSUMERS - 1) Turns{TAKES_TURNS}.pass(warpgroup);
+
   for (int round = 0; item_index(round) < num_items; ++round) {
     WorkItem item = work_item(args, item_index(round));
     if (item.is_past_masks()) continue;
     int num_written = item.position % PAGE_SIZE + item.length;  // in the last page
     HeadTiles& own_queries = queries.wait().heads[warpgroup / NUM_SLICES];
-    if (GROUP_SIZE % HEADS_PER_ITEM != 0 && item.offset_in_group + warpgroup >= GROUP_SIZE) {
+    if (item.has_idle_consumers() && item.offset_in_group + warpgroup >= GROUP_SIZE) {
       queries.release();
       queries.advance();
       skip_tiles(pages, item.num_pages() * TILES_PER_PAGE);
@@ -237,7 +238,7 @@ DEVICE void consume(Storage& storage, const AttentionArguments& args, int num_it
     OnlineSoftmax softmax;
     BlockMask block_mask(args.block_masks, item.token + row);
     int pages_left = item.num_pages();
-    attend(softmax, own_queries, pages, args.scale_log2, warpgroup, [&](Scores& scores) {
+    auto mask_page = [&](Scores& scores) {
       block_mask.apply(scores);
       --pages_left;
       int first_position = item.position % PAGE_SIZE + pages_left * PAGE_SIZE;  // from this page's start
@@ -251,7 +252,9 @@ DEVICE void consume(Storage& storage, const AttentionArguments& args, int num_it
       queries.advance();
       apply_causal_mask(scores, {position, position + 8});
       return num_written;
-    });
+    };
+    Turns turns{TAKES_TURNS && !item.has_idle_consumers()};
+    attend(softmax, own_queries, pages, args.scale_log2, warpgroup, mask_page, turns);
     store_head(softmax, args, item, row, warpgroup);
   }
 }

@@ -38,6 +38,7 @@ from longstride.kernels.triton.work_lists import (
 )
 
 PARTITION_SIZE = 128
+_WIDE_MERGE_DIMS = 128  # all splits of a whole wide head would not fit in registers
 _MAX_GROUP_SIZE_FOR_BLOCKS = 8  # with more query heads to a KV head, each token reads the keys for itself
 
 
@@ -112,11 +113,11 @@ def merge_attention_splits(
 
     Both are dense: `out` is [tokens, heads, head_dim] and `lse` [tokens, heads].
     """
-    block_d, num_warps = _merge_tile(splits.num_splits, args.block_d)
+    block_d = _WIDE_MERGE_DIMS if args.has_wide_heads else args.block_d
     max_items = layout.max_outputs * args.num_heads * triton.cdiv(args.head_dim, block_d)
     gpu.launch(
         merge_attention_splits_kernel,
-        gpu.persistent_grid(max_items, programs_per_sm=32 // num_warps),
+        gpu.persistent_grid(max_items, programs_per_sm=8),
         splits.out,
         splits.lse,
         args.gate,
@@ -130,18 +131,7 @@ def merge_attention_splits(
         NUM_SPLITS=splits.num_splits,
         PARTITION_SIZE=PARTITION_SIZE,
         BLOCK_D=block_d,
-        num_warps=num_warps,
     )
-
-
-def _merge_tile(num_splits: int, head_width: int) -> tuple[int, int]:
-    """Returns the dimensions that an item of the merge takes, and its warps.
-
-    A small item is all latency, so it gets one warp, and an SM then holds more of them.
-    """
-    if num_splits * head_width <= 2048:
-        return head_width, 1
-    return (128 if head_width > 256 else head_width), 4
 
 
 def _num_stages(gpu: Gpu, args: AttentionArgs, max_items: int, block_m: int) -> int:
@@ -274,12 +264,8 @@ def merge_attention_splits_kernel(
         offs_d = item % ITEMS_PER_HEAD * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
         span = load_span(decode_tokens, query // NUM_HEADS)
         split_index = tl.cast(query, tl.int64) * NUM_SPLITS + offs_split
-        start_key, end_key = visible_key_range(span.position, 1, span.num_remaining, attention_mask)
-        partition = offs_split  # each split's first that does not lie before the window
-        if attention_mask.SLIDING_WINDOW:
-            first_partition = start_key // PARTITION_SIZE
-            partition = first_partition + (offs_split + NUM_SPLITS - first_partition % NUM_SPLITS) % NUM_SPLITS
-        is_used = partition * PARTITION_SIZE < end_key
+        _, end_key = visible_key_range(span.position, 1, span.num_remaining, attention_mask)
+        is_used = offs_split * PARTITION_SIZE < end_key
 
         pdl_wait()
         split_lse = tl.load(split_lse_ptr + split_index, is_used, -float("inf"))

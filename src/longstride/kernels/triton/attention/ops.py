@@ -80,12 +80,12 @@ class TritonAttentionOps(TritonBase):
         """Launches the kernels for both kinds of token. One whose work list is empty returns at once."""
         if not layout.is_decode_only:
             self._prefill_attention(args, layout, out, lse)
-        splits = AttentionSplits.empty(args, layout)
-        self._decode_attention(args, layout, splits)
-        merge_attention_splits(self.gpu, args, layout, splits, out, lse)
+        self._decode_attention(args, layout, out, lse)
 
-    def _decode_attention(self, args: AttentionArgs, layout: Layout, splits: AttentionSplits) -> None:
+    def _decode_attention(self, args: AttentionArgs, layout: Layout, out: Tensor, lse: Tensor | None) -> None:
+        splits = AttentionSplits.empty(args, layout)
         decode_attention(self.gpu, args, layout, splits)
+        merge_attention_splits(self.gpu, args, layout, splits, out, lse)
 
     def _prefill_attention(self, args: AttentionArgs, layout: Layout, out: Tensor, lse: Tensor | None) -> None:
         prefill_attention(self.gpu, args, layout, self.gdn_chunk_size, out, lse)

@@ -178,7 +178,7 @@ def rope_and_cache(
     block_t = _tile_tokens(gpu, head_dim)
     gpu.launch(
         rope_and_cache_kernel,
-        (triton.cdiv(max_tokens, block_t) * (num_heads + kv_cache.num_kv_heads),),
+        (triton.cdiv(max_tokens, block_t), num_heads + kv_cache.num_kv_heads),
         heads_arg(q),
         heads_arg(k),
         heads_arg(v),
@@ -230,14 +230,13 @@ def rope_and_cache_kernel(
     BLOCK_T: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    """Processes one head of a block of tokens. Neighbouring programs take its query heads and then its KV heads."""
-    ALL_HEADS: tl.constexpr = NUM_HEADS + NUM_KV_HEADS
-    token = (tl.program_id(0) // ALL_HEADS).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    """Processes one head of a block of tokens. The grid's second axis holds the query heads and then the KV heads."""
+    token = tl.program_id(0).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
     if own_pages is not None:
         own_page = _load_own_page(own_pages, tl.minimum(token, max_tokens - 1))
 
     pdl_begin()
-    head = tl.program_id(0) % ALL_HEADS
+    head = tl.program_id(1)
     offs_d = tl.arange(0, BLOCK_D)[None, :]
     mask = (token < max_tokens) & (offs_d < HEAD_DIM)
     cos_sin_ptr += token * 2 * NUM_FREQS
