@@ -70,6 +70,22 @@ def test_logprobs_match_transformers(tmp_path, backend, family, overrides, tp, d
         assert logprob_errors(model, request, updates).max() < 2e-3
 
 
+@pytest.mark.parametrize(
+    ("family", "overrides", "has_fused_norms"),
+    [("qwen3_5_moe", SHARDABLE_GDN, True), ("nemotron_h", {"moe_latent_size": 32}, True), ("gemma4_moe", {}, False)],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_all_reduce_computes_the_next_norm_where_both_layers_allow(tmp_path, family, overrides, has_fused_norms):
+    model = write_checkpoint(tmp_path, family, **overrides)
+
+    with threaded_engine(tmp_path, "reference", tp=2) as engine:
+        [run] = generate(engine, [(random_prompt(9), TWO_TOKENS)])
+        num_fused = len(engine.model._find_fused_norms(engine.runner.kernels))
+        assert num_fused == (len(engine.model.sublayers) - 1 if has_fused_norms else 0)
+
+    assert logprob_errors(model, *run).max() < 2e-4
+
+
 @pytest.mark.parametrize("backend", [TRITON])
 def test_triton_matches_transformers_even_in_the_interpreter(tmp_path, backend):
     model = write_checkpoint(tmp_path, "qwen3_5_moe", **SHARDABLE_GDN)
