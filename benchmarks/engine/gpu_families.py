@@ -3,7 +3,7 @@
     python -m benchmarks.engine.gpu_families [SHAPE ...] [--profile] [--share-experts]
 
 A SHAPE is a name in shapes.py, and gets random weights. A decode step's limit is the time in which the GPU reads its
-bytes, with as many experts as uniform routing would use. A prefill's is the time of its GEMMs' FLOPs in bf16.
+bytes, with the experts that its last step used. A prefill's is the time of its GEMMs' FLOPs in bf16.
 """
 
 import statistics
@@ -12,6 +12,7 @@ from contextlib import nullcontext
 
 import torch
 
+from benchmarks.common.experts import bytes_per_expert, count_used_experts, expected_used_experts
 from benchmarks.common.processes import run_in_new_process
 from benchmarks.common.profiling import print_profile
 from benchmarks.common.shared_experts import saved_bytes, sharing_experts
@@ -58,6 +59,19 @@ def count_prefill_weights(model: Decoder) -> int:
     return sum(active_weights(model, seen=set(map(id, left_out))))
 
 
+def count_decode_bytes(engine: Engine, batch_size: int, context_length: int) -> float:
+    """Counts the bytes of the decode step that has just run. Random weights use fewer experts than uniform routing."""
+    num_bytes: float = decode_bytes(engine, batch_size, context_length) + saved_bytes(engine)
+    layers = moe_layers(engine.model)
+    if not layers or batch_size == 1:
+        return num_bytes
+
+    num_used = count_used_experts(engine, batch_size)
+    for moe in layers:
+        num_bytes += (num_used - expected_used_experts(moe, batch_size)) * bytes_per_expert(moe)
+    return num_bytes
+
+
 def profile_decode(testbed: Testbed, engine: Engine, batch_size: int, context_length: int) -> None:
     request_ids = add_random_requests(engine, batch_size, context_length, output_length=context_length)
     while all(output.request_id != request_ids[-1] for output in engine.step()):
@@ -82,7 +96,7 @@ def run(testbed: Testbed, shape: str, with_profile: bool, share_experts: bool = 
 
     for batch_size in sizes.batch_sizes:
         seconds = time_decode(engine, batch_size, sizes.context_length, sizes.num_steps)
-        num_bytes = decode_bytes(engine, batch_size, sizes.context_length) + saved_bytes(engine)
+        num_bytes = count_decode_bytes(engine, batch_size, sizes.context_length)
         share = num_bytes / seconds / datasheet.bandwidth
         print_row(
             f"Decode, batch of {batch_size}", f"{seconds * 1e3:.3f}", f"{batch_size / seconds:,.0f}", f"{share:.0%}"

@@ -142,7 +142,7 @@ def test_an_index_key_is_the_mean_of_its_block_rotated_as_its_first_token(backen
         pytest.param(torch.bfloat16, None, 256, 4, 70, id="bfloat16"),
         pytest.param(torch.bfloat16, (0.5, 0.25), 64, 4, 70, id="fp8"),
         # On Hopper these mask the first positions, and gather the later ones.
-        pytest.param(torch.bfloat16, None, 256, 4, 3, id="few-blocks", marks=pytest.mark.needs_gpu),
+        pytest.param(torch.bfloat16, None, 256, 4, 2, id="few-blocks", marks=pytest.mark.needs_gpu),
         pytest.param(torch.bfloat16, (0.5, 0.25), 128, 16, 1, id="few-blocks-fp8", marks=pytest.mark.needs_gpu),
     ],
 )

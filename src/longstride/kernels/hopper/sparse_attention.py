@@ -15,7 +15,7 @@ from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.qwen4.block_masks import block_masks, fits_masks
 from longstride.kernels.triton.qwen4.block_sparse_attention import ChosenBlocks, block_sparse_prefill
 
-_MAX_KEYS_PER_CHOSEN_KEY = 8  # up to which masking is faster
+_MAX_KEYS_PER_CHOSEN_KEY = 12  # on an H200, the two ways take equally long at about 14
 
 
 def supports(args: AttentionArgs, blocks: ChosenBlocks) -> bool:

@@ -62,6 +62,7 @@ _FLOAT_SPLIT_K_RULES = [
     _Rule(16, UNLIMITED, GemmConfig(16, 64, 256, 4, 3, use_tma=True, parallel_split_k=True, prefetch_k=1024)),
     _Rule(128, UNLIMITED, GemmConfig(64, 64, 128, 4, 3, use_tma=True, parallel_split_k=True)),
     _Rule(1024, 512, GemmConfig(64, 64, 128, 4, 3, use_tma=True, parallel_split_k=True)),
+    _Rule(UNLIMITED, 16, GemmConfig(64, 64, 128, 4, 3, use_tma=True, parallel_split_k=True)),
     _Rule(512, UNLIMITED, GemmConfig(64, 64, 128, 4, 3, use_tma=True)),
     _Rule(UNLIMITED, 512, GemmConfig(64, 64, 128, 4, 3, use_tma=True)),
     _Rule(UNLIMITED, UNLIMITED, GemmConfig(128, 128, 64, 8, 5, use_tma=True)),

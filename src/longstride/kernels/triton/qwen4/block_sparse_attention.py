@@ -45,7 +45,7 @@ class _Tile(NamedTuple):
     num_warps: int = 4
 
 
-_KEYS_PER_SPLIT = 128
+_KEYS_PER_SPLIT = 64
 _PREFILL_TILE = _Tile(num_keys=32, num_stages=2)
 _DECODE_TILE = _Tile(num_keys=64, num_stages=1)
 _FLOAT32_TILE = _Tile(num_keys=16, num_stages=1)
