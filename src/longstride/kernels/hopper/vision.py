@@ -14,11 +14,8 @@ from longstride.kernels.ops.multimodal import VisionGemm
 from longstride.kernels.triton.vision import TritonVisionAttention
 
 _WARPGROUP_QUERIES = 64
-_NUM_STAGES = 6
 _HEAD_DIMS = range(64, 129, 8)
-_MAX_NARROW_HEAD_DIM = 80  # up to this, four warpgroups have registers enough
-TURNS = 2
-WARPGROUPS = 4
+_MAX_NARROW_HEAD_DIM = 72  # up to this, there are registers for four warpgroups, and shared memory for six stages
 
 
 def supports(head_dim: int, dtype: torch.dtype) -> bool:
@@ -38,7 +35,7 @@ def with_fused_gelu(gemm: VisionGemm, weight: Tensor, bias: Tensor) -> VisionGem
 
 
 class HopperVisionAttention(TritonVisionAttention):
-    tile_patches = 64
+    tile_patches = 80
 
     def attend(self, block: slice) -> Tensor:
         qkv = self._qkv
@@ -49,30 +46,31 @@ class HopperVisionAttention(TritonVisionAttention):
         scale_log2 = head_dim**-0.5 * math.log2(math.e)
         sizes = (queries.start, len(queries), self._num_patches, num_heads)
         arguments = struct.pack("PPiiiif0P", qkv.data_ptr(), out.data_ptr(), *sizes, scale_log2)
-        num_warpgroups = WARPGROUPS if head_dim <= _MAX_NARROW_HEAD_DIM else 3
-        num_blocks = num_heads * cdiv(len(queries), num_warpgroups * _WARPGROUP_QUERIES)
-        launch(self.gpu, self._spec(head_dim, num_warpgroups), num_blocks, [arguments])
+        num_blocks = num_heads * cdiv(len(queries), _num_warpgroups(head_dim) * _WARPGROUP_QUERIES)
+        launch(self.gpu, _spec(head_dim, self.tile_patches, qkv.dtype), num_blocks, [arguments])
         return out
 
-    def _spec(self, head_dim: int, num_warpgroups: int) -> KernelSpec:
-        dtype = self._qkv.dtype
-        tile_bytes = self.tile_patches * head_dim * dtype.itemsize
-        query_bytes = _WARPGROUP_QUERIES * 16 * cdiv(head_dim, 16) * dtype.itemsize
-        num_stages = _NUM_STAGES if head_dim <= _MAX_NARROW_HEAD_DIM else 4
-        constants = {
-            "IS_BFLOAT16": dtype == torch.bfloat16,
-            "HEAD_DIM": head_dim,
-            "TILE_PATCHES": self.tile_patches,
-            "NUM_STAGES": num_stages,
-            "TURNS": TURNS,
-        }
-        scores = Wgmma(self.tile_patches, dtype)
-        values = Wgmma(head_dim, dtype, a_in_registers=True, transposes_b=True)
-        return KernelSpec(
-            name="vision_attention_hopper_kernel",
-            file="vision_attention.cu",
-            constants=tuple(constants.items()),
-            wgmmas=(scores, values),
-            num_threads=128 * num_warpgroups,
-            shared_bytes=ring_bytes([tile_bytes, tile_bytes], num_stages) + num_warpgroups * query_bytes,
-        )
+
+def _num_warpgroups(head_dim: int) -> int:
+    return 4 if head_dim <= _MAX_NARROW_HEAD_DIM else 3
+
+
+def _spec(head_dim: int, tile_patches: int, dtype: torch.dtype) -> KernelSpec:
+    num_warpgroups = _num_warpgroups(head_dim)
+    num_stages = 6 if head_dim <= _MAX_NARROW_HEAD_DIM else 4
+    tile_bytes = tile_patches * head_dim * dtype.itemsize
+    query_bytes = num_warpgroups * _WARPGROUP_QUERIES * 16 * cdiv(head_dim, 16) * dtype.itemsize
+    constants = {
+        "IS_BFLOAT16": dtype == torch.bfloat16,
+        "HEAD_DIM": head_dim,
+        "TILE_PATCHES": tile_patches,
+        "NUM_STAGES": num_stages,
+    }
+    return KernelSpec(
+        name="vision_attention_hopper_kernel",
+        file="vision_attention.cu",
+        constants=tuple(constants.items()),
+        wgmmas=(Wgmma(tile_patches, dtype), Wgmma(head_dim, dtype, a_in_registers=True, transposes_b=True)),
+        num_threads=128 * num_warpgroups,
+        shared_bytes=ring_bytes([tile_bytes, tile_bytes], num_stages) + query_bytes,
+    )

@@ -1,9 +1,9 @@
 // A vision tower's attention, in which every patch of an image sees all the others: FlashAttention with the conditional
 // rescaling of FlashAttention-4.
 //
-// A block takes one head, and each of its warpgroups 64 queries. They take turns at the tensor cores, and compute their
-// softmax meanwhile. Heads of 72 fit no swizzle, so a tile of patches lies in memory as wgmma reads it unswizzled, and
-// arrives in one piece. There is no producer warp, which would cost all others registers.
+// A block takes one head, and each of its warpgroups 64 queries. While one computes a softmax, the tensor cores serve
+// the others. Heads of 72 fit no swizzle, so a tile of patches lies in memory as wgmma reads it unswizzled, and arrives
+// in one piece. The warpgroups take turns at loading, since a producer warp would cost all others registers.
 #include "eight.cuh"
 #include "pipeline.cuh"
 #include "wgmma.cuh"
@@ -150,25 +150,14 @@ DEVICE void load_queries(Queries& queries, const VisionArguments& args, int head
   fence_async_proxy();
 }
 
-// Without turns the warpgroups fall into step, and then all wait for the tensor cores, or all for the exponentials.
-DEVICE void wait_for_turn(int warpgroup) {
-#if TURNS
-  asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(2 * WARPGROUP_SIZE) : "memory");
-#endif
-}
-
-DEVICE void pass_turn(int warpgroup) {
-#if TURNS
-  asm volatile("bar.arrive %0, %1;" ::"r"(1 + (warpgroup + 1) % NUM_WARPGROUPS), "n"(2 * WARPGROUP_SIZE) : "memory");
-#endif
-}
-
-DEVICE void load_tile(Cursor& cursor, const VisionArguments& args, int head, int tile) {
-  if (tile >= args.num_tiles()) return;
-  Stage& stage = cursor.acquire(sizeof(Stage));
-  tma_load_bytes(&stage.keys, args.tiles(1, head) + tile, sizeof(Tile), cursor.full_barrier(), EVICT_NORMAL);
-  tma_load_bytes(&stage.values, args.tiles(2, head) + tile, sizeof(Tile), cursor.full_barrier(), EVICT_NORMAL);
-  cursor.advance();
+DEVICE void load_tile(Ring<Stage, NUM_STAGES>& ring, const VisionArguments& args, int head, int tile) {
+  if (tile >= args.num_tiles() || lane_index() != 0) return;
+  Stage& stage = ring.stages[tile % NUM_STAGES];
+  Mbarrier& full = ring.full[tile % NUM_STAGES];
+  ring.empty[tile % NUM_STAGES].wait(tile / NUM_STAGES % 2 ^ 1);
+  full.arrive_and_expect(sizeof(Stage));
+  tma_load_bytes(&stage.keys, args.tiles(1, head) + tile, sizeof(Tile), full, EVICT_NORMAL);
+  tma_load_bytes(&stage.values, args.tiles(2, head) + tile, sizeof(Tile), full, EVICT_NORMAL);
 }
 
 DEVICE void store_queries(const LazySoftmax& softmax, const VisionArguments& args, int head, int own_query) {
@@ -188,22 +177,21 @@ DEVICE void store_queries(const LazySoftmax& softmax, const VisionArguments& arg
 
 extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) KERNEL_NAME(const VisionArguments args) {
   Storage& storage = shared_storage<Storage>();
-  int warpgroup = warp_index() / 4;
+  int warp = warp_index();
+  int warpgroup = warp / 4;
   int blocks_per_head = ceil_div(args.num_queries, QUERIES_PER_BLOCK);
   int head = blockIdx.x / blocks_per_head;
   int first_query = blockIdx.x % blocks_per_head * QUERIES_PER_BLOCK + warpgroup * WGMMA_M;
   Queries& queries = storage.queries[warpgroup];
   pdl_wait();
 
-  Cursor loading(storage.ring);
   if (threadIdx.x == 0) {
     storage.ring.init(1, NUM_WARPS);
     fence_async_proxy();
-    for (int tile = 0; tile < TILES_AHEAD; ++tile) load_tile(loading, args, head, tile);
+    for (int tile = 0; tile < TILES_AHEAD; ++tile) load_tile(storage.ring, args, head, tile);
   }
   load_queries(queries, args, head, first_query);
   __syncthreads();
-  if (warpgroup == NUM_WARPGROUPS - 1) pass_turn(warpgroup);
 
   LazySoftmax softmax;
   Scores scores;
@@ -228,28 +216,17 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) KERNEL_NAME(const V
     stage = &current.wait();
     pin_registers(softmax.acc);
     pin_registers(probabilities);
-    wait_for_turn(warpgroup);
     wgmma_fence();
-#if TURNS == 2
-    start_scores(scores, queries, stage->keys);
-    pass_turn(warpgroup);
-    start_values(softmax.acc, probabilities, values);
-    wgmma_commit();
-#else
     start_scores(scores, queries, stage->keys);
     start_values(softmax.acc, probabilities, values);
     wgmma_commit();
-    pass_turn(warpgroup);
-#endif
 
-    if (threadIdx.x == 0) load_tile(loading, args, head, tile + TILES_AHEAD);
+    if (warp == 4 * (tile % NUM_WARPGROUPS)) load_tile(storage.ring, args, head, tile + TILES_AHEAD);
     __syncwarp();
     wgmma_wait();
     pin_registers(scores);
     pin_registers(softmax.acc);
     earlier.release();
   }
-
-  if (warpgroup == 0) wait_for_turn(warpgroup);  // no barrier is left half full
-  store_queries(softmax, args, head, first_query + 16 * (warp_index() % 4) + lane_index() / 4);
+  store_queries(softmax, args, head, first_query + 16 * (warp % 4) + lane_index() / 4);
 }

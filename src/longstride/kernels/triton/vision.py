@@ -64,7 +64,7 @@ class TritonVisionAttention(TorchVisionAttention):
     def store(self, block: slice, projected: Tensor, cos_sin: Tensor | None) -> None:
         _, num_heads, patches_per_head, head_dim = self._qkv.shape
         num_patches = len(projected)
-        block_m = self.gpu.block_size(32, interpreted=256)
+        block_m = self.gpu.block_size(16, interpreted=256)
         self.gpu.launch(
             vision_split_qkv_kernel,
             (3 * num_heads, triton.cdiv(num_patches, block_m)),
