@@ -1,12 +1,13 @@
 """Lets the ranks that `--tp-size` starts share one GPU. Run as a module, it is such a TP worker."""
 
 import os
+import runpy
 from contextlib import contextmanager
 from unittest import mock
 
 from longstride.parallel.launch import RankPlacement
 from longstride.parallel.ranks import RankCoordinator
-from longstride.startup import tp_worker
+from longstride.startup.rank_setup import WORKER_MODULE
 
 
 @contextmanager
@@ -21,4 +22,4 @@ def sharing_the_first_gpu():
 
 if __name__ == "__main__":
     with sharing_the_first_gpu():
-        tp_worker.main()
+        runpy.run_module(WORKER_MODULE, run_name="__main__")

@@ -7,7 +7,6 @@ the matrix and the ranks then gather the sums, which sends as few bytes as a rin
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,7 +22,7 @@ from longstride.kernels.ops.core import Kernels
 # least three times as much.
 MAX_EXTRA_ONE_SHOT_BYTES = 256 * 1024
 MIN_OVERLAP_CHUNK_TOKENS = 2 * MAX_PEER_TOKENS
-MAX_OVERLAP_CHUNKS = 2
+MAX_OVERLAP_CHUNKS = 2  # on simulated links, four were no faster, and nor was leaving SMs free for the library
 _COLUMN_ALIGNMENT = 16
 
 # Computes a rank's float32 part from some rows of a layer's input and their `num_tokens`. It treats each row alone.
@@ -94,8 +93,7 @@ class AllReduce:
         chunks: list[_Chunk] = []
         for start, count in zip(range(0, max_tokens, chunk_size), counts, strict=True):
             rows = slice(start, start + chunk_size)
-            with ops.beside_exchange() if chunks else nullcontext():
-                partial = project(x[rows], count)
+            partial = project(x[rows], count)
             exchange = self._prepare_exchange(ops, partial, count)
             chunks.append(_Chunk(rows, count, ops.fork_exchange(exchange)))
 

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -58,10 +57,6 @@ class AllReduceOps(Kernels):
     def fork_exchange(self, run: Callable[[], Tensor]) -> Branch[Tensor]:
         """Is `fork` for a branch with collectives, whose tensors all have more than MAX_PEER_TOKENS rows."""
         return Branch(run())
-
-    def beside_exchange(self) -> AbstractContextManager[None]:
-        """Makes the GEMMs that are called inside it leave room on the device for such a branch. No bit changes."""
-        return nullcontext()
 
 
 class PeerMemoryOps(AllReduceOps):

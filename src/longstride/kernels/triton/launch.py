@@ -140,15 +140,6 @@ class Gpu:
             self.is_compile_only = False
             self._compile_pool = None
 
-    @contextmanager
-    def leaving_sms(self, num_sms: int) -> Iterator[None]:
-        """Sizes tiles and persistent grids for a GPU with that many SMs fewer."""
-        self.num_sms -= num_sms
-        try:
-            yield
-        finally:
-            self.num_sms += num_sms
-
     def compile_in_background(self, compile_kernel: Callable[[], object]) -> None:
         """Runs another compiler beside Triton's, inside `compile_only`. A failure shows when the kernel is loaded."""
         if self._compile_pool:

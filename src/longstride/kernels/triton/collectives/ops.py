@@ -1,7 +1,6 @@
 """The collective ops of the Triton back end."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 
 import torch
 import triton
@@ -20,9 +19,6 @@ from longstride.kernels.triton.collectives.sum_ranks import sum_ranks
 from longstride.kernels.triton.metadata import metadata_barrier_kernel
 from longstride.kernels.triton.primitives import pdl_begin
 from longstride.kernels.triton.tensors import empty_aligned
-
-# A persistent GEMM's block fills an SM, so a collective's blocks run beside it only on SMs that it leaves.
-SMS_FOR_EXCHANGE = 24
 
 
 class TritonCollectiveOps(TritonBase, PeerMemoryOps):
@@ -77,9 +73,6 @@ class TritonCollectiveOps(TritonBase, PeerMemoryOps):
     def fork_exchange(self, run: Callable[[], Tensor]) -> Branch[Tensor]:
         side_streams = self.recording_side_streams()
         return side_streams.fork(run) if side_streams else super().fork_exchange(run)
-
-    def beside_exchange(self) -> AbstractContextManager[None]:
-        return self.gpu.leaving_sms(min(SMS_FOR_EXCHANGE, self.gpu.num_sms // 4))
 
     def peer_all_reduce(
         self, partial: Tensor, peers: PeerMemory, num_tokens: Tensor, out: SumOutput, *, is_two_shot: bool
