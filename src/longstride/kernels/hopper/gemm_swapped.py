@@ -29,7 +29,6 @@ from longstride.kernels.triton.gemm.packing import FRAGMENT_COLUMNS, PANEL_ROWS
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import Weight
 
-_HAS_LORA_WARPS = True
 _MAX_MMA_SYNC_TOKENS = 16
 _WIDE_BOX_K = 128  # as in weights_blocks.cuh
 _STAGE_SCALES = 12  # as in weights_row_major.cuh
@@ -139,7 +138,7 @@ def _launch(gpu: Gpu, x: Tensor, weight: Weight, out: GemmOutput, tile: GemmTile
     num_lora_warps = 0  # a block that dequantises has too many warps already
     lora_bytes = 0
     if out.lora:
-        num_lora_warps = num_consumer_warps if layout.constants["IS_ROW_MAJOR"] and _HAS_LORA_WARPS else 0
+        num_lora_warps = num_consumer_warps if layout.constants["IS_ROW_MAJOR"] else 0
         lora_bytes = storage_bytes(out.lora.lora, tile.tokens, num_lora_warps * PANEL_ROWS)
     spare_bytes = max(layout.spare_bytes, lora_bytes)
     spare_bytes += layout.table_bytes
