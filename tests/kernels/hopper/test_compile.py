@@ -81,7 +81,7 @@ def test_an_moe_layer_compiles_for_few_tokens_and_for_many(compiled):
     moe = MoEWeights(Router(kernels.new_weight(10, 2048, WeightFormat.BFLOAT16), top_k=8), gate_up, down, shared)
     for tier in (1, 64):
         kernels.fused_moe(torch.empty(tier, 2048, dtype=kernels.dtype), moe, torch.ones(1, dtype=torch.int32))
-    assert names == {"moe_router_kernel", *(f"moe_{part}_hopper_kernel" for part in ("route", "gate_up", "down"))}
+    assert names == {"gemv_half_kernel", *(f"moe_{part}_hopper_kernel" for part in ("route", "gate_up", "down"))}
 
 
 @pytest.mark.parametrize(("format", "name"), [(WeightFormat.MXFP4, "mxfp4"), (WeightFormat.BFLOAT16, "half")])
@@ -96,7 +96,12 @@ def test_experts_with_a_bias_and_a_sigmoid_router_compile(compiled, format, name
     for tier in (1, 8):
         x = torch.empty(tier, 320)
         kernels.fused_moe(x, moe, torch.ones(1, dtype=torch.int32), norm=RMSNorm(torch.ones(320), 1e-6))
-    assert names >= {"moe_stream_gate_up_kernel", "moe_stream_down_kernel", f"moe_gemm_{name}_kernel"}
+    assert names >= {
+        "moe_router_kernel",
+        "moe_stream_gate_up_kernel",
+        "moe_stream_down_kernel",
+        f"moe_gemm_{name}_kernel",
+    }
 
 
 def test_mamba2_compiles(compiled):

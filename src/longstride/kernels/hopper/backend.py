@@ -218,7 +218,7 @@ class HopperKernels(HopperMoEOps):
         elif self._is_half(weight) and _has_few_tokens(weight, out):
             tile = gemm_tiles.few_token_tile(num_sms, max_tokens, weight, split_k, has_lora=bool(out.lora))
             gemm_swapped.half_gemm(self.gpu, x.halves, weight, out, tile)
-        elif self._is_half(weight) and split_k > 1 and max_tokens <= gemm_tiles.MAX_PARALLEL_SPLIT_TOKENS:
+        elif self._has_many_token_gemm(weight) and split_k > 1 and max_tokens <= gemm_tiles.MAX_PARALLEL_SPLIT_TOKENS:
             gemm_swapped.half_gemm(self.gpu, x.halves, weight, out, gemm_tiles.split_tile(max_tokens, split_k))
         elif self._has_many_token_gemm(weight):
             gemm.half_gemm(self.gpu, x.halves, weight, out, gemm_tiles.many_token_tile(num_sms, max_tokens, weight))
@@ -335,7 +335,8 @@ class HopperKernels(HopperMoEOps):
         )
 
     def _has_many_token_gemm(self, weight: Weight) -> bool:
-        return self._is_half(weight) and _has_whole_pieces(weight)
+        has_enough_tiles = choose_split_k(weight) == 1 or weight.out_features >= gemm_tiles.MIN_SPLIT_FEATURES
+        return self._is_half(weight) and has_enough_tiles and _has_whole_pieces(weight)
 
     def _is_half(self, weight: Weight) -> bool:
         return (

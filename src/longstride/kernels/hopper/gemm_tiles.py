@@ -15,7 +15,8 @@ from longstride.kernels.triton.gemm.packing import PANEL_ROWS
 from longstride.kernels.weights import Weight
 
 FEW_TOKENS = 16
-MAX_PARALLEL_SPLIT_TOKENS = 256
+MAX_PARALLEL_SPLIT_TOKENS = 128
+MIN_SPLIT_FEATURES = 1024  # above FEW_TOKENS, a narrower weight whose K is split has too few tiles
 MAX_FEATURES = 256  # of a tile of 16-bit or FP8 weights
 _MIN_TOKENS = 8
 WGMMA_M = 64

@@ -71,12 +71,13 @@ def mamba2_prefill(gpu: Gpu, call: Mamba2Call, layout: Layout) -> None:
             Wgmma(STATE_SIZE, dtype, a_in_registers=True, transposes_b=True),
         ),
         num_threads=512,
-        shared_bytes=198 * _KB,
+        shared_bytes=199 * _KB,
+        cluster_size=2,
     )
     maps = swizzled_map(call.x, CHUNK_SIZE, 1)
     maps += swizzled_map(call.b, CHUNK_SIZE, _STATE_K_BLOCKS)
     maps += swizzled_map(call.c, CHUNK_SIZE, _STATE_K_BLOCKS)
-    num_blocks = min(layout.max_rows * call.num_heads, gpu.num_sms)
+    num_blocks = min(layout.max_rows * call.num_heads, gpu.num_sms // spec.cluster_size) * spec.cluster_size
     launch(gpu, spec, num_blocks, [maps, call.arguments(), pack_pointers(work_lists(layout).prefill_rows)])
 
 

@@ -5,6 +5,9 @@
 // - the producers, a warp to each stage, load a chunk's x, b and c by TMA, and compute its steps and decays;
 // - one warpgroup carries the state in its accumulators, and leaves a rounded copy in shared memory before each chunk;
 // - two more take the chunks in turn, and compute their outputs from those copies.
+//
+// The outputs are most of the work, and a row has fewer heads than a GPU has SMs. So the blocks of a cluster share an
+// item: each carries the state through all chunks, and they take turns at the outputs.
 #include "mamba2.cuh"
 #include "pipeline.cuh"
 #include "wgmma.cuh"
@@ -15,6 +18,8 @@ constexpr int STATE_GROUP = NUM_OUTPUT_GROUPS;
 constexpr int STATE_K_BLOCKS = STATE_SIZE * sizeof(u16) / K_BLOCK_BYTES;
 constexpr int CHUNK_MMAS = CHUNK_SIZE / 16;
 static_assert(NUM_THREADS == (NUM_OUTPUT_GROUPS + 2) * WARPGROUP_SIZE && HEAD_DIM == WGMMA_M && CHUNK_SIZE == WGMMA_M);
+
+static_assert(CLUSTER_SIZE == 2);
 
 using Square = u8[WGMMA_M][K_BLOCK_BYTES];  // 64 x 64 numbers, swizzled
 
@@ -43,6 +48,7 @@ struct alignas(1024) RoundedState {
 struct Storage {
   Ring<Stage, NUM_STAGES> stages;
   Ring<RoundedState, NUM_OUTPUT_GROUPS> states;
+  Mbarrier state_is_read;  // by all blocks of the cluster, so that one may overwrite it
 };
 
 using StageCursor = RingCursor<Stage, NUM_STAGES>;
@@ -73,11 +79,17 @@ struct Chunk {
   }
 };
 
+// A block counts the chunks of all its items.
+DEVICE bool computes_outputs(u32 count) { return count % CLUSTER_SIZE == cluster_rank(); }
+DEVICE int first_item() { return blockIdx.x / CLUSTER_SIZE; }
+DEVICE int item_stride() { return gridDim.x / CLUSTER_SIZE; }
+
 // The place of 8 numbers in a square.
 DEVICE u8* piece_of(Square& square, int row, int piece) { return &square[row][16 * (piece ^ row % 8)]; }
 
 // A lane has two tokens. Those past the chunk's end get a step of 0, and so leave the state alone.
-DEVICE void produce_chunk(StageCursor& cursor, const ScanMaps& maps, const Mamba2Arguments& args, const Chunk& chunk) {
+DEVICE void produce_chunk(StageCursor& cursor, const ScanMaps& maps, const Mamba2Arguments& args, const Chunk& chunk,
+                          bool needs_c) {
   int lane = lane_index();
   float rate = args.decay_rate[chunk.head] * -LOG2_E;
   float steps[2];
@@ -100,19 +112,19 @@ DEVICE void produce_chunk(StageCursor& cursor, const ScanMaps& maps, const Mamba
 
   Mbarrier& barrier = cursor.full_barrier();
   int group_block = chunk.head / HEADS_PER_GROUP * STATE_K_BLOCKS;
-  barrier.arrive_and_expect(sizeof(stage.x) + sizeof(stage.b) + sizeof(stage.c));
+  barrier.arrive_and_expect(sizeof(stage.x) + sizeof(stage.b) + needs_c * sizeof(stage.c));
   tma_load_swizzled(stage.x, maps.x, barrier, chunk.first_token, chunk.head);
   tma_load_swizzled(stage.b, maps.b, barrier, chunk.first_token, group_block);
-  tma_load_swizzled(stage.c, maps.c, barrier, chunk.first_token, group_block);
+  if (needs_c) tma_load_swizzled(stage.c, maps.c, barrier, chunk.first_token, group_block);
 }
 
 DEVICE void produce(Storage& storage, const ScanMaps& maps, const Mamba2Arguments& args, WorkList rows, int num_items,
                     int own_stage) {
   StageCursor cursor(storage.stages);
   u32 count = 0;
-  for (int item = blockIdx.x; item < num_items; item += gridDim.x) {
-    for (Chunk chunk(rows, item); chunk.exists(); chunk.advance(), cursor.advance()) {
-      if (count++ % NUM_STAGES == own_stage) produce_chunk(cursor, maps, args, chunk);
+  for (int item = first_item(); item < num_items; item += item_stride()) {
+    for (Chunk chunk(rows, item); chunk.exists(); chunk.advance(), cursor.advance(), ++count) {
+      if (count % NUM_STAGES == own_stage) produce_chunk(cursor, maps, args, chunk, computes_outputs(count));
       __syncwarp();
     }
   }
@@ -157,28 +169,44 @@ DEVICE void advance_state(WarpState& state, Stage& stage, int warp) {
   pin_registers(state.values);
 }
 
+DEVICE void wait_until_state_is_read(Mbarrier& barrier, int parity) {
+  __syncwarp();
+  if (lane_index() == 0) {
+    barrier.arrive();
+    barrier.arrive_in_block(cluster_rank() ^ 1);
+  }
+  barrier.wait(parity);
+}
+
 DEVICE void carry_states(Storage& storage, const Mamba2Arguments& args, WorkList rows, int num_items, int warp) {
   StageCursor stages(storage.stages);
   StateCursor states(storage.states);
-  for (int item = blockIdx.x; item < num_items; item += gridDim.x) {
+  u32 count = 0;
+  for (int item = first_item(); item < num_items; item += item_stride()) {
     Chunk chunk(rows, item);
     int slot = rows[item / NUM_V_HEADS].slot();
     WarpState state;
     state.load(args, slot, chunk.head, chunk.position > 0);
 
-    for (; chunk.exists(); chunk.advance(), stages.advance(), states.advance()) {
+    for (; chunk.exists(); chunk.advance(), stages.advance(), ++count) {
       Stage& stage = stages.wait();
       if (chunk.length() < CHUNK_SIZE) {
         clear_rows_from(stage.x, chunk.length(), STATE_GROUP);
         clear_rows_from(stage.b, chunk.length(), STATE_GROUP);
       }
-      share_state(states.wait_until_free(), state, warp);
-      states.publish();
+      if (computes_outputs(count)) {
+        share_state(states.wait_until_free(), state, warp);
+        states.publish();
+        states.advance();
+      }
 
       advance_state(state, stage, warp);
       stages.release();
+      if (!computes_outputs(count)) stages.release();  // in place of an output warpgroup
     }
-    state.store(args, slot, chunk.head);
+
+    wait_until_state_is_read(storage.state_is_read, item / item_stride() % 2);
+    if (cluster_rank() == 0) state.store(args, slot, chunk.head);
   }
 }
 
@@ -284,10 +312,12 @@ DEVICE void output_chunks(Storage& storage, const Mamba2Arguments& args, WorkLis
   StageCursor stages(storage.stages);
   StateCursor states(storage.states);
   u32 count = 0;
-  for (int item = blockIdx.x; item < num_items; item += gridDim.x) {
-    for (Chunk chunk(rows, item); chunk.exists(); chunk.advance(), stages.advance(), states.advance()) {
-      if (count++ % NUM_OUTPUT_GROUPS == group) output_chunk(stages, states, args, chunk, warp);
+  for (int item = first_item(); item < num_items; item += item_stride()) {
+    for (Chunk chunk(rows, item); chunk.exists(); chunk.advance(), stages.advance(), ++count) {
+      if (!computes_outputs(count)) continue;
+      if (count / CLUSTER_SIZE % NUM_OUTPUT_GROUPS == group) output_chunk(stages, states, args, chunk, warp);
       __syncwarp();
+      states.advance();
     }
   }
 }
@@ -297,14 +327,16 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1)
                 const WorkList rows) {
   pdl_launch_dependents();
   int num_items = __shfl_sync(~0u, rows.size(), 0) * NUM_V_HEADS;
-  if (is_spare_block(num_items)) return;
+  if (first_item() > 0 && first_item() >= num_items)
+    return;  // one must wait, as the next kernel waits for this one alone
 
   Storage& storage = shared_storage<Storage>();
   if (threadIdx.x == 0) {
+    storage.state_is_read.init(CLUSTER_SIZE * NUM_PANELS);
     storage.stages.init(1, 2 * NUM_PANELS);
     storage.states.init(NUM_PANELS, NUM_PANELS);
   }
-  __syncthreads();
+  cluster_sync_stores();
   pdl_wait();
 
   int group = warp_index() / 4;

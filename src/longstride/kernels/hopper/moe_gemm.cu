@@ -47,32 +47,35 @@ DEVICE void produce_weights(Storage& storage, const MoeGemmArguments& args) {
 // Eight threads copy a k-block of a row. Rows past the tile's last may hold anything, as their sums are not used.
 DEVICE void gather_rows(Storage& storage, const MoeGemmArguments& args) {
   constexpr int ROWS_AT_ONCE = NUM_GATHER_THREADS / 8;
-  constexpr int BATCH = TILE_M >= 64 ? 4 : 1;  // rows that a thread looks up together
+  constexpr int ROWS_PER_THREAD = TILE_M / ROWS_AT_ONCE;
+  static_assert(ROWS_AT_ONCE == 8, "a thread's rows must be swizzled alike");
   int piece = threadIdx.x % 8;
   int first_row = threadIdx.x % NUM_GATHER_THREADS / 8;
-  static_assert(ROWS_AT_ONCE == 8 && TILE_M % (BATCH * ROWS_AT_ONCE) == 0);
   pdl_wait();
 
   Cursor cursor(storage.stages);
   for_each_tile(storage.tiles, [&](const Tile& tile, int num_rows) {
     const Projection& projection = projection_of(tile, args);
     int in_features = projection.in_features;
-    u32 row_bytes = projection.x_stride * sizeof(u16);
-    const u8* x = reinterpret_cast<const u8*>(projection.x) + COPY_BYTES * piece;
+    const uint4* x = reinterpret_cast<const uint4*>(projection.x) + piece;
 
-    for (int k = 0; k < in_features; k += STAGE_K, x += STAGE_K * sizeof(u16)) {
-      u32 target = shared_address(cursor.wait_until_free().x) + COPY_BYTES * (piece ^ first_row);
-      _Pragma("unroll 1") for (int start = first_row; start < num_rows; start += BATCH * ROWS_AT_ONCE) {
-        u32 x_rows[BATCH];
+    // They stay in registers, as a load from shared memory would wait behind the copies.
+    u32 row_starts[ROWS_PER_THREAD];
+    UNROLL
+    for (int i = 0; i < ROWS_PER_THREAD; ++i) {
+      row_starts[i] = tile.x_rows[min(first_row + i * ROWS_AT_ONCE, num_rows - 1)] * (u32(projection.x_stride) / 8);
+    }
+
+    for (int k = 0; k < in_features; k += STAGE_K, x += STAGE_K / 8) {
+      u32 target = shared_address(cursor.wait_until_free().x[0][first_row]) + COPY_BYTES * (piece ^ first_row);
+      UNROLL
+      for (int i = 0; i < ROWS_PER_THREAD; ++i) {
+        if ((i == 1 || i * ROWS_AT_ONCE % ROW_STEP == 0) && i * ROWS_AT_ONCE >= num_rows) break;
         UNROLL
-        for (int i = 0; i < BATCH; ++i) x_rows[i] = tile.x_rows[start + i * ROWS_AT_ONCE];
-        UNROLL
-        for (int i = 0; i < BATCH * STAGE_K_BLOCKS; ++i) {
-          int row = start + i / STAGE_K_BLOCKS * ROWS_AT_ONCE;
-          int block = i % STAGE_K_BLOCKS;
-          const u8* source = x + u64(x_rows[i / STAGE_K_BLOCKS]) * row_bytes + block * K_BLOCK_BYTES;
-          bool in_bounds = row < num_rows && (block == 0 || k + block * K_BLOCK < in_features);
-          start_copy(target + (block * TILE_M + row) * K_BLOCK_BYTES, source, in_bounds);
+        for (int block = 0; block < STAGE_K_BLOCKS; ++block) {
+          u32 offset = (block * TILE_M + i * ROWS_AT_ONCE) * K_BLOCK_BYTES;
+          bool in_bounds = block == 0 || k + block * K_BLOCK < in_features;
+          start_copy(target + offset, x + row_starts[i] + block * (K_BLOCK / 8), in_bounds);
         }
       }
       arrive_after_copies(cursor.full_barrier());
@@ -83,15 +86,22 @@ DEVICE void gather_rows(Storage& storage, const MoeGemmArguments& args) {
   wait_for_warp_copies<0>();
 }
 
-// Sums a tile with the narrowest wgmma that holds its rows. The widths are 8, 16, and then multiples of ROW_STEP.
+// Sums a tile with the narrowest wgmma that holds its rows. The widths are 8, and the multiples of ROW_STEP.
 template <int WIDTH = 8>
 DEVICE void multiply_tile(Accumulators& acc, Cursor& cursor, int panel, int num_rows, int in_features) {
   if constexpr (WIDTH < TILE_M) {
-    constexpr int NEXT_WIDTH = WIDTH < ROW_STEP ? 2 * WIDTH : WIDTH + ROW_STEP;
+    constexpr int NEXT_WIDTH = (WIDTH / ROW_STEP + 1) * ROW_STEP;
     if (num_rows > WIDTH) return multiply_tile<NEXT_WIDTH>(acc, cursor, panel, num_rows, in_features);
   }
+  auto& sums = reinterpret_cast<float (&)[WIDTH / 2]>(acc);
   _Pragma("unroll 1") for (int k = 0; k < in_features; k += STAGE_K) {
-    multiply_stage(reinterpret_cast<float (&)[WIDTH / 2]>(acc), cursor.wait(), panel);
+    start_stage(sums, cursor.wait(), panel);
+    if constexpr (WIDTH > MAX_MMA_SYNC_ROWS) {
+      wgmma_commit_and_wait();
+      pin_registers(sums);
+    } else {
+      fence_async_proxy();  // see `RingCursor::release`
+    }
     cursor.release();
     cursor.advance();
   }
@@ -150,7 +160,7 @@ DEVICE void consume(Storage& storage, const MoeGemmArguments& args, int panel) {
 }
 
 // The routing is complete when a down projection starts, so it loads weights before its input is ready.
-extern "C" __global__ void __launch_bounds__(NUM_THREADS, BLOCKS_PER_SM)
+extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1)
     KERNEL_NAME(const __grid_constant__ MoeGemmArguments args) {
   Storage& storage = shared_storage<Storage>();
   if (threadIdx.x == 0) {

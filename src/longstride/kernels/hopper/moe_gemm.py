@@ -25,32 +25,35 @@ from longstride.kernels.triton.moe.routing import Routing
 from longstride.kernels.triton.tensors import ensure_aligned
 from longstride.kernels.weights import Weight, WeightFormat
 
+LONE_BLOCK_BYTES = 114 * 1024  # no SM gets two blocks of this size; one that did would finish twice as late
 _FORMATS = (WeightFormat.BFLOAT16, WeightFormat.MXFP4)
 _K_BLOCK = K_BLOCK_BYTES // 2
 _WARP_SIZE = 32
 _NUM_PRODUCER_WARPS = 4
-_SM_SHARED_BYTES = 228 * 1024
-_RESERVED_SHARED_BYTES = 1024  # of each block
+_ROW_STEP = 16
+_MAX_STAGES = 8
+_MAX_SHARED_BYTES = 227 * 1024
 _PROJECTION_BYTES = 320  # of the struct `Projection`
-_MAX_SHORT_MEAN_ROWS = 40  # of an expert, for tiles of up to 64 rows
 _MIN_TALL_ROWS = 128  # such a tile's consumers take the producers' registers
-_REGISTERS = {128: (232, 40), 192: (152, 56), 256: (112, 32)}  # of a consumer and a producer, by a tile's features
+_REGISTERS = {192: (152, 56), 256: (104, 64)}  # of a consumer and a producer, by a tall tile's features
 
 
 class MoeTile(NamedTuple):
     rows: int
     features: int
     stage_k_blocks: int
-    blocks_per_sm: int = 1
-    max_stages: int = 8  # it gets fewer if shared memory runs out
 
 
 def choose_tile(max_tokens: int, num_pairs: int, weight: Weight) -> MoeTile:
+    """Chooses by the rows of the average expert, as measured on an H200."""
     is_mxfp4 = weight.format is WeightFormat.MXFP4
-    if num_pairs > _MAX_SHORT_MEAN_ROWS * weight.num_experts:
-        return MoeTile(160, 192, 2) if is_mxfp4 else MoeTile(192, 192, 1)
-    rows = next(rows for rows in (16, 32, 64) if rows >= min(max_tokens, 64))
-    return MoeTile(rows, 192, 3) if is_mxfp4 else MoeTile(rows, 128, 2)
+    mean_rows = num_pairs / weight.num_experts
+    if mean_rows <= 48:
+        rows = next((rows for rows in (16, 32) if rows >= max_tokens), 64)
+        return MoeTile(rows, 192, 3) if is_mxfp4 else MoeTile(rows, 128, 2)
+    if is_mxfp4:
+        return MoeTile(176, 192, 2)
+    return MoeTile(192, 192, 1) if mean_rows <= 256 else MoeTile(128, 256, 1)
 
 
 def supports(moe: MoEWeights, dtype: torch.dtype, *, with_shared: bool) -> bool:
@@ -93,7 +96,6 @@ def grouped_gemm(
     tile = choose_tile(max_tokens, num_pairs, weight)
     is_mxfp4 = weight.format is WeightFormat.MXFP4
     num_panels = tile.features // PANEL_ROWS
-    row_step = 32 if tile.rows >= _MIN_TALL_ROWS else 16
     consumer_registers, producer_registers = _REGISTERS[tile.features] if tile.rows >= _MIN_TALL_ROWS else (0, 0)
     num_stages, shared_bytes = _fit_stages(tile, weight)
 
@@ -106,15 +108,14 @@ def grouped_gemm(
         "HAS_SHARED": shared is not None,
         "PAIRS_PER_X_ROW": num_pairs // len(routed.x),
         "TILE_M": tile.rows,
-        "ROW_STEP": row_step,
+        "ROW_STEP": _ROW_STEP,
         "NUM_PANELS": num_panels,
         "STAGE_K_BLOCKS": tile.stage_k_blocks,
         "NUM_STAGES": num_stages,
-        "BLOCKS_PER_SM": tile.blocks_per_sm,
         "CONSUMER_REGISTERS": consumer_registers,
         "PRODUCER_REGISTERS": producer_registers,
     }
-    widths = sorted({8, 16, *range(row_step, tile.rows + 1, row_step)})
+    widths = [8, *range(_ROW_STEP, tile.rows + 1, _ROW_STEP)]
     spec = KernelSpec(
         name="moe_gemm_mxfp4_kernel" if is_mxfp4 else "moe_gemm_half_kernel",
         file="moe_gemm.cu",
@@ -129,7 +130,7 @@ def grouped_gemm(
     projections = b"".join(_pack_projection(gemm, tile) for gemm in gemms)
     pointers = pack_pointers(routing.expert_pairs, routing.expert_counts, num_tokens)
     arguments = projections + pointers + struct.pack("i36x", max_tokens)
-    launch(gpu, spec, gpu.num_sms * tile.blocks_per_sm, [arguments])
+    launch(gpu, spec, gpu.num_sms, [arguments])
 
 
 def _fit_stages(tile: MoeTile, weight: Weight) -> tuple[int, int]:
@@ -144,11 +145,10 @@ def _fit_stages(tile: MoeTile, weight: Weight) -> tuple[int, int]:
     other_bytes = transposed_bytes + tile_ring_bytes + 4 * (weight.num_experts + _WARP_SIZE)
     other_bytes += -other_bytes % 1024
 
-    block_bytes = _SM_SHARED_BYTES // tile.blocks_per_sm - _RESERVED_SHARED_BYTES
-    counts = range(tile.max_stages, 0, -1)
-    num_stages = next(count for count in counts if ring_bytes(stage_parts, count) + other_bytes <= block_bytes)
-    crowding_bytes = _SM_SHARED_BYTES // (tile.blocks_per_sm + 1)  # with less, an SM could get more blocks than planned
-    return num_stages, max(ring_bytes(stage_parts, num_stages) + other_bytes, crowding_bytes)
+    num_stages = _MAX_STAGES
+    while ring_bytes(stage_parts, num_stages) + other_bytes > _MAX_SHARED_BYTES:
+        num_stages -= 1
+    return num_stages, max(ring_bytes(stage_parts, num_stages) + other_bytes, LONE_BLOCK_BYTES)
 
 
 def _pack_projection(gemm: ExpertGemm, tile: MoeTile) -> bytes:

@@ -1,5 +1,7 @@
 // The weight formats of moe_gemm.cu: what a stage holds, how TMA loads it, and how a warp multiplies it.
 //
+// `start_stage` takes mma.sync for up to MAX_MMA_SYNC_ROWS rows. For more it starts wgmmas, which the caller commits.
+//
 // Accumulator 4j + 2h + e of a thread holds feature lane / 4 + 8h of its panel, and row 8j + 2 * (lane % 4) + e.
 #pragma once
 #include "dequantize.cuh"
@@ -31,7 +33,7 @@ DEVICE void load_weights(Stage& stage, const Projection& projection, const Tile&
 }
 
 template <int N>
-DEVICE void multiply_stage(float (&acc)[N], const Stage& stage, int panel) {
+DEVICE void start_stage(float (&acc)[N], const Stage& stage, int panel) {
   constexpr int NUM_ROWS = 2 * N;
   int lane = lane_index();
   u32 weights[STAGE_K_BLOCKS][MMAS_PER_K_BLOCK][4];  // wgmma reads them until the wait
@@ -68,18 +70,12 @@ DEVICE void multiply_stage(float (&acc)[N], const Stage& stage, int panel) {
       }
     }
   }
-
-  if constexpr (NUM_ROWS <= MAX_MMA_SYNC_ROWS) {
-    fence_async_proxy();  // see `RingCursor::release`
-  } else {
-    wgmma_commit_and_wait();
-    pin_registers(acc);
-  }
 }
 
 #else
 
 constexpr float RESULT_SCALE = 1;
+constexpr int MAX_MMA_SYNC_ROWS = 0;
 
 struct alignas(1024) Stage {
   KBlockRows x[STAGE_K_BLOCKS];
@@ -96,7 +92,7 @@ DEVICE void load_weights(Stage& stage, const Projection& projection, const Tile&
 }
 
 template <int N>
-DEVICE void multiply_stage(float (&acc)[N], const Stage& stage, int panel) {
+DEVICE void start_stage(float (&acc)[N], const Stage& stage, int panel) {
   fence_async_proxy();  // for the copies of x
   pin_registers(acc);
   wgmma_fence();
@@ -109,8 +105,6 @@ DEVICE void multiply_stage(float (&acc)[N], const Stage& stage, int panel) {
       wgmma(acc, advance_descriptor(weights, offset), advance_descriptor(inputs, offset), true);
     }
   }
-  wgmma_commit_and_wait();
-  pin_registers(acc);
 }
 
 #endif

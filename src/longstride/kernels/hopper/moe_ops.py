@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from longstride.kernels.hopper import moe_gemm, moe_int4, moe_router, moe_stream
-from longstride.kernels.hopper.moe_router import RouterOutput
 from longstride.kernels.hopper.moe_stream import StreamCall
 from longstride.kernels.ops.branch import Branch
 from longstride.kernels.ops.moe import MoEWeights
@@ -30,42 +29,39 @@ class HopperMoEOps(TritonKernels):
         token_ids: Tensor | None = None,
         router_logits: Tensor | None = None,
     ) -> Tensor:
-        if not moe_router.supports_routing(moe, self.dtype):
+        chooses_experts = moe_router.supports_routing(moe, self.dtype)
+        if chooses_experts and router_logits is None and moe_router.supports_gemm(moe.router.weight):
+            x, router_logits = moe_router.norm_and_logits(self.gpu, x, norm, moe.router.weight, num_tokens)
+            norm = None
+
+        if not (chooses_experts and self._routes_in_experts(len(x), moe)):
             return super().fused_moe(
                 x, moe, num_tokens, norm=norm, residual=residual, token_ids=token_ids, router_logits=router_logits
             )
 
-        x, logits = self._norm_and_logits(x, moe, norm, num_tokens, router_logits)
-        takes_int4 = len(x) <= moe_int4.MAX_FEW_TOKENS and moe_int4.supports(moe)
-        takes_stream = len(x) <= moe_stream.MAX_FEW_TOKENS and moe_stream.supports(moe, self.dtype, with_shared=True)
-        if moe.router.log.experts is not None or not (takes_int4 or takes_stream):
-            return super().fused_moe(x, moe, num_tokens, residual=residual, router_logits=logits)
-
         add_residual = residual is not None
         out = empty_aligned(len(x), moe.down.out_features, torch.float32, x.device) if residual is None else residual
-        if takes_int4:
-            moe_int4.few_token_experts(self.gpu, x, logits, moe, num_tokens, out, add_residual=add_residual)
+        x = ensure_aligned(apply_input_norm(self.gpu, x, norm, self.dtype))
+        if router_logits is None:
+            router_logits = self.linear(x, moe.router.weight, num_tokens, out_dtype=torch.float32)
+        if moe_int4.supports(moe):
+            moe_int4.few_token_experts(self.gpu, x, router_logits, moe, num_tokens, out, add_residual=add_residual)
         else:
-            StreamCall(self.gpu, moe, num_tokens, logits).run(x, out, add_residual=add_residual)
+            StreamCall(self.gpu, moe, num_tokens, router_logits).run(x, out, add_residual=add_residual)
         return out
 
-    def _norm_and_logits(
-        self, x: Tensor, moe: MoEWeights, norm: RMSNorm | None, num_tokens: Tensor, logits: Tensor | None
-    ) -> RouterOutput:
-        weight = moe.router.weight
-        if logits is None and moe_router.supports_gemm(weight):
-            return moe_router.norm_and_logits(self.gpu, x, norm, weight, num_tokens)
-
-        x = ensure_aligned(apply_input_norm(self.gpu, x, norm, self.dtype))
-        if logits is None:
-            logits = self.linear(x, weight, num_tokens, out_dtype=torch.float32)
-        return RouterOutput(x, logits)
+    def _routes_in_experts(self, max_tokens: int, moe: MoEWeights) -> bool:
+        """Whether a tier takes kernels that repeat the top-k, and so leave no `Routing`."""
+        if moe.router.log.experts is not None:
+            return False
+        if moe_int4.supports(moe):
+            return max_tokens <= moe_int4.MAX_FEW_TOKENS
+        return max_tokens <= moe_stream.MAX_FEW_TOKENS and moe_stream.supports(moe, self.dtype, with_shared=True)
 
     def _route(self, partial_logits: Tensor, moe: MoEWeights, num_tokens: Tensor, token_ids: Tensor | None) -> Routing:
         if not moe_router.supports_routing(moe, self.dtype):
             return super()._route(partial_logits, moe, num_tokens, token_ids)
-        [logits] = partial_logits
-        return moe_router.route(self.gpu, logits, moe, num_tokens)
+        return moe_router.route(self.gpu, partial_logits, moe, num_tokens)
 
     def _experts(
         self,

@@ -16,6 +16,7 @@ from longstride.kernels.hopper.driver import launch, pack_pointers
 from longstride.kernels.hopper.gemm_launch import GemmOutput
 from longstride.kernels.hopper.gemm_tiles import WGMMA_M, GemmTile
 from longstride.kernels.ops.moe import MoEWeights, Scoring
+from longstride.kernels.triton.gemm.configs import choose_split_k
 from longstride.kernels.triton.gemm.packing import PANEL_ROWS
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.moe.routing import Routing, compact
@@ -49,12 +50,14 @@ def supports_routing(moe: MoEWeights, dtype: torch.dtype) -> bool:
 
 
 def supports_gemm(weight: Weight) -> bool:
+    """Whether moe_router.cu covers a router. One that the dense GEMMs split along K is faster in those."""
     return (
         weight.format is WeightFormat.BFLOAT16
         and weight.in_features % _K_BLOCK == 0
         and weight.in_features <= _MAX_IN_FEATURES
         and weight.input_permutation is None
         and weight.output_scale == 1
+        and choose_split_k(weight) == 1
     )
 
 
@@ -118,29 +121,31 @@ def _launch(
     launch(gpu, spec, num_panels * cdiv(len(x), block_tokens), [pointers + numbers])
 
 
-def route(gpu: Gpu, logits: Tensor, moe: MoEWeights, num_tokens: Tensor) -> Routing:
+def route(gpu: Gpu, partial_logits: Tensor, moe: MoEWeights, num_tokens: Tensor) -> Routing:
     """Does what Triton's `route` does, with the bits of the kernels that choose their own experts."""
-    routing = Routing.empty(moe, len(logits), logits.device)
+    num_splits, max_tokens, _ = partial_logits.shape
+    routing = Routing.empty(moe, max_tokens, partial_logits.device)
     spec = KernelSpec(
         name="moe_route_hopper_kernel",
         file="moe_route.cu",
-        constants=tuple(routing_constants(moe).items()),
+        constants=tuple(routing_constants(moe, num_splits).items()),
         wgmmas=(),
         num_threads=_WARP_SIZE,
         shared_bytes=0,
     )
     tensors = (num_tokens, routing.topk_ids, routing.topk_weights, routing.shared_weights, routing.expert_pairs)
-    launch(gpu, spec, len(logits), [pack_logits(moe, logits) + pack_pointers(*tensors)])
+    launch(gpu, spec, max_tokens, [pack_logits(moe, partial_logits) + pack_pointers(*tensors)])
     return compact(gpu, routing, num_tokens)
 
 
-def routing_constants(moe: MoEWeights) -> dict[str, int]:
+def routing_constants(moe: MoEWeights, num_splits: int = 1) -> dict[str, int]:
     """Returns the macros of moe_routing.cuh."""
     router = moe.router
     return {
         "IS_BFLOAT16": True,
         "NUM_EXPERTS": moe.num_experts,
         "TOP_K": router.top_k,
+        "ROUTER_SPLITS": num_splits,
         "IS_SIGMOID": router.scoring is Scoring.SIGMOID,
         "RENORMALIZE": router.renormalize,
         "HAS_CORRECTION_BIAS": router.correction_bias is not None,
@@ -150,6 +155,7 @@ def routing_constants(moe: MoEWeights) -> dict[str, int]:
 
 
 def pack_logits(moe: MoEWeights, logits: Tensor | None) -> bytes:
-    """Packs the struct `RouterLogits` of moe_routing.cuh."""
+    """Packs the struct `RouterLogits` of moe_routing.cuh. `logits` may have a first axis of splits."""
     pointers = pack_pointers(logits, moe.router.correction_bias, moe.router.expert_scales)
-    return pointers + struct.pack("i4x", 0 if logits is None else logits.stride(0))
+    strides = (0, 0) if logits is None else (logits.stride(-2), logits.stride(0))
+    return pointers + struct.pack("ii", *strides)

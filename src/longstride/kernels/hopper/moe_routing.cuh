@@ -2,15 +2,23 @@
 #pragma once
 #include "eight.cuh"
 
-// The router's output and its tables. A logit after the experts' gates the shared expert.
+// The router's output, perhaps as partial sums, and its tables. A logit after the experts' gates the shared expert.
 struct RouterLogits {
   const float* data;
   const float* correction_bias;
   const float* expert_scales;
   int token_stride;
+  int split_stride;
 
-  // It reads past the L1 cache, as a kernel may call it ahead of its PDL wait. The sum makes both zeros the same.
-  DEVICE float load(int token, int index) const { return __ldcg(data + i64(token) * token_stride + index) + 0.0f; }
+  // It reads past the L1 cache, as a kernel may call it ahead of its PDL wait.
+  DEVICE float load(int token, int index) const {
+    float sum = 0;
+    UNROLL
+    for (int split = 0; split < ROUTER_SPLITS; ++split) {
+      sum += __ldcg(data + i64(split) * split_stride + i64(token) * token_stride + index);
+    }
+    return sum;
+  }
 
   // Before any softmax. A NaN gets the lowest.
   DEVICE float score(int token, int expert) const {

@@ -2,7 +2,6 @@
 
 import struct
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,27 +19,12 @@ from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.moe.routing import Routing
 from longstride.kernels.weights import Weight, WeightFormat
 
-MAX_FEW_TOKENS = 2  # each token reads its own experts, which the grouped GEMMs do once for all
+MAX_FEW_TOKENS = 1  # each token reads its own experts, which the grouped GEMMs do once for all
 _WARP_SIZE = 32
 _MAX_WARPS = 12
 _MAX_SHARED_RATIO = 4  # of the shared expert's ring to a routed one's
+_RING_BYTES = 150 * 1024  # of a whole block
 _SUM_BYTES = 2048  # bounds what the down projection keeps beside its rings
-
-
-class StreamPlan(NamedTuple):
-    """The size of a kernel's rings. It decides speed and never bits."""
-
-    chunk_k: int
-    ring_bytes: int  # of a whole block
-    panels_per_block: int = 1  # of the down projection
-    min_bytes: int = 0
-
-
-def choose_plan(weight: Weight, is_down: bool) -> StreamPlan:
-    if weight.format is WeightFormat.MXFP4:
-        chunk_k = 320 if weight.in_features % 320 == 0 else 256
-        return StreamPlan(chunk_k, 128 * 1024, panels_per_block=2)
-    return StreamPlan(128, 110 * 1024)
 
 
 def supports(moe: MoEWeights, dtype: torch.dtype, *, with_shared: bool) -> bool:
@@ -78,35 +62,32 @@ class StreamCall:
 
     def _gate_up(self, shared: Weight, x: Tensor, hidden: Tensor) -> None:
         routed = self.moe.gate_up
-        plan = choose_plan(routed, is_down=False)
         num_features = self.moe.router.top_k * routed.out_features + (shared.out_features if self._shared_expert else 0)
         num_panels = num_features // PANEL_ROWS
         num_warps = min(cdiv(len(x) * num_panels, self.gpu.num_sms), _MAX_WARPS)
-        num_stages = _count_stages(routed, plan, num_warps)
+        num_stages = _count_stages(routed, num_warps)
 
         spec = KernelSpec(
             name="moe_stream_gate_up_kernel",
             file="moe_stream_gate_up.cu",
-            constants=self._constants(routed, plan, NUM_STAGES=num_stages, SHARED_OUT_FEATURES=shared.out_features),
+            constants=self._constants(routed, NUM_STAGES=num_stages, SHARED_OUT_FEATURES=shared.out_features),
             wgmmas=(),
             num_threads=num_warps * _WARP_SIZE,
-            shared_bytes=max(num_warps * num_stages * _chunk_bytes(routed, plan), plan.min_bytes),
+            shared_bytes=max(num_warps * num_stages * _chunk_bytes(routed), moe_gemm.LONE_BLOCK_BYTES),
         )
         launch(self.gpu, spec, len(x) * cdiv(num_panels, num_warps), [self._arguments(routed, shared, x, hidden)])
 
     def _down(self, shared: Weight, hidden: Tensor, out: Tensor, add_residual: bool) -> None:
         routed = self.moe.down
-        plan = choose_plan(routed, is_down=True)
         num_panels = routed.out_features // PANEL_ROWS
-        panels_per_block = plan.panels_per_block if num_panels % plan.panels_per_block == 0 else 1
+        panels_per_block = 2 if routed.format.quantized and num_panels % 2 == 0 else 1  # dequantizing needs more warps
         shared_ratio = min(cdiv(shared.in_features, routed.in_features), _MAX_SHARED_RATIO)
         num_rings = panels_per_block * (self.moe.router.top_k + (shared_ratio if self._shared_expert else 0))
-        num_stages = _count_stages(routed, plan, num_rings)
+        num_stages = _count_stages(routed, num_rings)
         shared_output = self.shared.join() if self.shared else None
 
         constants = self._constants(
             routed,
-            plan,
             NUM_STAGES=num_stages,
             NUM_SHARED_STAGES=num_stages * shared_ratio,
             SHARED_IN_FEATURES=shared.in_features,
@@ -120,12 +101,12 @@ class StreamCall:
             constants=constants,
             wgmmas=(),
             num_threads=panels_per_block * self._experts_per_token * _WARP_SIZE,
-            shared_bytes=max(num_rings * num_stages * _chunk_bytes(routed, plan) + _SUM_BYTES, plan.min_bytes),
+            shared_bytes=max(num_rings * num_stages * _chunk_bytes(routed) + _SUM_BYTES, moe_gemm.LONE_BLOCK_BYTES),
         )
         arguments = self._arguments(routed, shared, hidden, out, shared_output)
         launch(self.gpu, spec, len(out) * num_panels // panels_per_block, [arguments])
 
-    def _constants(self, routed: Weight, plan: StreamPlan, **more: int) -> tuple[tuple[str, int | str], ...]:
+    def _constants(self, routed: Weight, **more: int) -> tuple[tuple[str, int | str], ...]:
         constants = {
             **routing_constants(self.moe),
             **activation_constants(routed),
@@ -134,7 +115,7 @@ class StreamCall:
             "IN_FEATURES": routed.in_features,
             "OUT_FEATURES": routed.out_features,
             "HAS_SHARED": self._shared_expert is not None,
-            "CHUNK_K": plan.chunk_k,
+            "CHUNK_K": _chunk_k(routed),
             **more,
         }
         return tuple(constants.items())
@@ -156,15 +137,21 @@ class StreamCall:
         return b"".join(members)
 
 
-def _count_stages(weight: Weight, plan: StreamPlan, num_rings: int) -> int:
-    num_chunks: int = cdiv(weight.in_features, plan.chunk_k)
-    return min(max(plan.ring_bytes // (num_rings * _chunk_bytes(weight, plan)), 2), num_chunks)
+def _chunk_k(weight: Weight) -> int:
+    if weight.format is WeightFormat.MXFP4:  # a last chunk that is not full would cost as much to dequantize
+        return 320 if weight.in_features % 320 == 0 else 256
+    return 128
 
 
-def _chunk_bytes(weight: Weight, plan: StreamPlan) -> int:
+def _count_stages(weight: Weight, num_rings: int) -> int:
+    num_chunks: int = cdiv(weight.in_features, _chunk_k(weight))
+    return min(max(_RING_BYTES // (num_rings * _chunk_bytes(weight)), 2), num_chunks)
+
+
+def _chunk_bytes(weight: Weight) -> int:
     """Returns the size of the struct `Chunk`."""
+    chunk_k = _chunk_k(weight)
+    x_bytes = 2 * chunk_k
     if weight.format is WeightFormat.MXFP4:
-        row_bytes = plan.chunk_k // 2 + plan.chunk_k // FRAGMENT_COLUMNS
-    else:
-        row_bytes = 2 * (plan.chunk_k + 8)
-    return PANEL_ROWS * row_bytes + 2 * plan.chunk_k
+        return x_bytes + PANEL_ROWS * (chunk_k // 2 + chunk_k // FRAGMENT_COLUMNS)
+    return x_bytes + PANEL_ROWS * 2 * (chunk_k + 8)
