@@ -88,6 +88,10 @@ def test_every_tier_is_right_and_gives_the_same_bits(kind, out_features, in_feat
         assert same_bits(run_linear(triton, x, weight, MAX_TOKENS, MAX_TOKENS, residual), whole)
 
 
+def test_a_16_bit_weight_whose_k_is_split_gives_the_same_bits_in_every_tier():
+    test_every_tier_is_right_and_gives_the_same_bits(Kind(WeightFormat.BFLOAT16), 1536, 2048, "residual")
+
+
 @pytest.mark.parametrize("num_matrices", [3, 20])
 def test_a_grouped_fp8_gemm_has_the_bits_of_its_matrices_alone(num_matrices):
     kernels = hopper_kernels()
