@@ -142,28 +142,13 @@ DEVICE void add_values(OnlineSoftmax& softmax, Probabilities& probabilities, Pag
   pages.advance();
 }
 
-// Makes the warpgroups start their wgmmas in turn. In step, they would all wait for tensor cores, and then all for exp.
-struct Turns {
-  static constexpr int FIRST_BARRIER = 2 + NUM_CONSUMERS;  // after those of `warpgroup_sync` and `sync_slices`
-  bool is_on = false;
-
-  DEVICE void wait(int warpgroup) const {
-    if (is_on) asm volatile("bar.sync %0, %1;" ::"r"(FIRST_BARRIER + warpgroup), "n"(2 * WARPGROUP_SIZE) : "memory");
-  }
-
-  DEVICE void pass(int warpgroup) const {
-    int next = (warpgroup + 1) % NUM_CONSUMERS;
-    if (is_on) asm volatile("bar.arrive %0, %1;" ::"r"(FIRST_BARRIER + next), "n"(2 * WARPGROUP_SIZE) : "memory");
-  }
-};
-
 // Attends to one page or more. A page's softmax runs beside the wgmmas for the values of the page before.
 //
 // `mask_page(scores)` is called for each page in turn. It returns 0, but for the last page the number of keys that are
 // written from its start on.
 template <class MaskPage>
 DEVICE void attend(OnlineSoftmax& softmax, const Tile& queries, PageCursor& pages, float scale_log2, int warpgroup,
-                   MaskPage mask_page, Turns turns) {
+                   MaskPage mask_page) {
   Scores scores;
   Probabilities probabilities;
   const Tile& first_keys = pages.wait();
@@ -182,13 +167,11 @@ DEVICE void attend(OnlineSoftmax& softmax, const Tile& queries, PageCursor& page
     const Tile& values = earlier.wait();
     pages.advance();
     const Tile& keys = pages.wait();
-    turns.wait(warpgroup);
     pin_registers(softmax.acc);
     pin_registers(probabilities);
     wgmma_fence();
     start_scores(scores, queries, keys);
     start_values(softmax.acc, probabilities, values);
-    turns.pass(warpgroup);
 
     wgmma_wait<1>();
     pin_registers(scores);
@@ -212,8 +195,8 @@ DEVICE void attend(OnlineSoftmax& softmax, const Tile& queries, PageCursor& page
 // The same for a head of any width. Slices take one tile at a time, since the ring holds little more than a page.
 template <class MaskPage>
 DEVICE void attend(OnlineSoftmax& softmax, const HeadTiles& queries, PageCursor& pages, float scale_log2, int warpgroup,
-                   MaskPage mask_page, Turns turns = {}) {
-  if constexpr (NUM_SLICES == 1) return attend(softmax, queries[0], pages, scale_log2, warpgroup, mask_page, turns);
+                   MaskPage mask_page) {
+  if constexpr (NUM_SLICES == 1) return attend(softmax, queries[0], pages, scale_log2, warpgroup, mask_page);
 
   int own_slice = warpgroup % NUM_SLICES;
   for (int num_last_keys = 0; num_last_keys == 0;) {

@@ -28,7 +28,6 @@ from longstride.kernels.triton.qwen4.block_masks import BlockMasks
 from longstride.kernels.triton.work_lists import work_lists
 
 PAGE_SIZE = 64
-FP8_AHEAD = False
 _MAX_SLICE_DIM = 256  # as in attention.cuh
 _FP8_QUERY_WIDTHS = (8, 32, 96)  # as in decode_attention_fp8.cu
 _WARP_SIZE = 32
@@ -152,7 +151,7 @@ def _decode_spec(args: AttentionArgs, block: DecodeBlock, constants: dict[str, i
 
 
 def _fp8_decode_spec(constants: dict[str, int]) -> KernelSpec:
-    constants = {**constants, "MAX_QUERIES": max(_FP8_QUERY_WIDTHS), "READS_ROWS_AHEAD": FP8_AHEAD}
+    constants = {**constants, "MAX_QUERIES": max(_FP8_QUERY_WIDTHS)}
     return KernelSpec(
         name="decode_attention_fp8_hopper_kernel",
         file="decode_attention_fp8.cu",

@@ -15,14 +15,12 @@ class PrefillBlock(NamedTuple):
     num_fp8_stages: int = 0
     consumer_registers: int = 232
     producer_registers: int = 40
-    takes_turns: bool = False
 
 
 class DecodeBlock(NamedTuple):
     num_consumers: int
     num_stages: int
     blocks_per_sm: int = 1
-    reads_rows_ahead: bool = True
 
 
 class MergeBlock(NamedTuple):
@@ -50,9 +48,7 @@ def prefill_block(args: AttentionArgs) -> PrefillBlock:
 def decode_block(args: AttentionArgs) -> DecodeBlock:
     if args.head_dim == 64:
         return DecodeBlock(1, num_stages=8, blocks_per_sm=3)
-    if args.head_dim == 128:
-        return DecodeBlock(1, num_stages=5, blocks_per_sm=2)
-    return DecodeBlock(2, num_stages=5)
+    return DecodeBlock(2, num_stages=8 if args.head_dim == 128 else 5)
 
 
 def merge_block(args: AttentionArgs, max_tokens: int) -> MergeBlock:

@@ -38,16 +38,15 @@ class ItemCursor {
 
   DEVICE ItemCursor(const DecodeArguments& args, int count)
       : rows_(args.rows), num_rows_(args.rows.size()), count_(count) {
-    if (READS_ROWS_AHEAD) read_row(next_row_, index_);
+    read_next_row(index_);
     load_row();
     skip_empty_items();
   }
 
   DEVICE bool has_item() const { return index_ < count_; }
-  DEVICE Span row() const { return rows_[index_ / NUM_KV_HEADS % num_rows_]; }
-  DEVICE int slot() const { return READS_ROWS_AHEAD ? row_.slot : row().slot(); }
-  DEVICE int first_token() const { return (READS_ROWS_AHEAD ? row_.first_token : row().first_token()) + offset; }
-  DEVICE int decode_index() const { return (READS_ROWS_AHEAD ? row_.decode_index : row().decode_index()) + offset; }
+  DEVICE int slot() const { return row_.slot; }
+  DEVICE int first_token() const { return row_.first_token + offset; }
+  DEVICE int decode_index() const { return row_.decode_index + offset; }
   DEVICE int position() const { return row_.position + offset; }
   DEVICE int length() const { return min(row_.length - offset, TOKENS_PER_ITEM); }
   DEVICE int num_queries() const { return length() * GROUP_SIZE; }
@@ -71,19 +70,14 @@ class ItemCursor {
     if (!has_item()) return;
     split = index_ / NUM_KV_HEADS / num_rows_;
     kv_head = index_ % NUM_KV_HEADS;
-    if constexpr (READS_ROWS_AHEAD) {
-      row_ = next_row_;
-      read_row(next_row_, index_ + gridDim.x);
-    } else {
-      row_.position = row().position();
-      row_.length = row().num_remaining();
-    }
+    row_ = next_row_;
+    read_next_row(index_ + gridDim.x);
   }
 
-  DEVICE void read_row(DecodeRow& row, int index) const {
+  DEVICE void read_next_row(int index) {
     if (index >= count_) return;
     Span span = rows_[index / NUM_KV_HEADS % num_rows_];
-    row = {span.position(), span.num_remaining(), span.slot(), span.first_token(), span.decode_index()};
+    next_row_ = {span.position(), span.num_remaining(), span.slot(), span.first_token(), span.decode_index()};
   }
 
   DEVICE void step() {

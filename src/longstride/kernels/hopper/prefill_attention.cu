@@ -60,9 +60,6 @@ struct WorkItem {
   int offset_in_group;  // of the first head
 
   DEVICE int head() const { return kv_head * GROUP_SIZE + offset_in_group; }
-  DEVICE bool has_idle_consumers() const {
-    return GROUP_SIZE % HEADS_PER_ITEM != 0 && offset_in_group + HEADS_PER_ITEM > GROUP_SIZE;
-  }
   DEVICE bool is_past_masks() const { return IS_SPARSE && position >= NUM_MASK_PAGES * PAGE_SIZE; }
   DEVICE int first_page() const { return first_visible_page(position); }
   DEVICE int num_pages() const { return position / PAGE_SIZE + 1 - first_page(); }
@@ -220,14 +217,12 @@ DEVICE void consume(Storage& storage, const AttentionArguments& args, int num_it
   int row = 16 * (warp % 4) + lane_index() / 4;
   QueryCursor queries(storage.queries);
   PageCursor pages(storage.pages);
-  if (warpgroup == NUM_CONSUMERS - 1) Turns{TAKES_TURNS}.pass(warpgroup);
-
   for (int round = 0; item_index(round) < num_items; ++round) {
     WorkItem item = work_item(args, item_index(round));
     if (item.is_past_masks()) continue;
     int num_written = item.position % PAGE_SIZE + item.length;  // in the last page
     HeadTiles& own_queries = queries.wait().heads[warpgroup / NUM_SLICES];
-    if (item.has_idle_consumers() && item.offset_in_group + warpgroup >= GROUP_SIZE) {
+    if (GROUP_SIZE % HEADS_PER_ITEM != 0 && item.offset_in_group + warpgroup >= GROUP_SIZE) {
       queries.release();
       queries.advance();
       skip_tiles(pages, item.num_pages() * TILES_PER_PAGE);
@@ -253,8 +248,7 @@ DEVICE void consume(Storage& storage, const AttentionArguments& args, int num_it
       apply_causal_mask(scores, {position, position + 8});
       return num_written;
     };
-    Turns turns{TAKES_TURNS && !item.has_idle_consumers()};
-    attend(softmax, own_queries, pages, args.scale_log2, warpgroup, mask_page, turns);
+    attend(softmax, own_queries, pages, args.scale_log2, warpgroup, mask_page);
     store_head(softmax, args, item, row, warpgroup);
   }
 }
