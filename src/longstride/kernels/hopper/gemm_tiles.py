@@ -146,9 +146,9 @@ def many_token_tile(num_sms: int, max_tokens: int, weight: Weight) -> GemmTile:
     """Chooses the tile for 16-bit or FP8 weights, above FEW_TOKENS."""
     tokens = tile_tokens(max_tokens)
     num_m_tiles = cdiv(max_tokens, tokens)
-    widths = (64, 96, 128, 160, 192, 256) if tokens == _MAX_TOKENS else (32, 64, 96, 128)
+    widths = [64, 96, 128, 160, 192, 256] if tokens == _MAX_TOKENS else [32, 64, 96, 128]
     if not weight.format.quantized and choose_split_k(weight) > 1:  # a split needs a second set of accumulators
-        widths = tuple(width for width in widths if width < MAX_FEATURES)
+        widths = [width for width in widths if width < MAX_FEATURES]
     features = _cheapest_side(widths, weight.out_features, num_m_tiles, num_sms)
     stage_k_blocks = {32: 4, 64: 2, 96: 2}.get(features, 1)
     return GemmTile(tokens, features, stage_k_blocks, cluster_size=min(num_m_tiles, 2))
