@@ -252,6 +252,19 @@ def test_each_rank_copies_again_what_moves_to_the_host_cache_during_a_write(fold
         assert [run(engine, prompt) for prompt in PROMPTS] == expected
 
 
+def test_nothing_is_written_once_collectives_are_interrupted(folders, tmp_path):
+    """An engine that is dropped stops its ranks with no failure, and a GPU's step in flight then computes nonsense."""
+    with threaded_engine(folders["llama"], tp=2, prefix_cache_dir=tmp_path, **ONE_PROMPT) as engine:
+        with held(CpuCopier, "copy_out") as is_copying:
+            run(engine, PROMPTS[0])
+            engine.scheduler.kv_cache.offloader.finish_writes(max_seconds=0)
+            assert is_copying.wait(20)
+            engine.ranks.close()
+        disk = engine.scheduler.transfers.worker.disk
+        disk._writer.submit(lambda: None).result()
+        assert disk.files.num_bytes == 0
+
+
 def test_a_block_of_the_host_cache_that_is_reused_before_its_copy_is_not_written(folders, tmp_path):
     options = ONE_PROMPT | {"prefix_cache_dir": tmp_path}
     page_bytes = new_engine(folders["llama"], **ONE_PROMPT, **HOST).scheduler.transfers.plan.host.block_bytes

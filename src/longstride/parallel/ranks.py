@@ -52,6 +52,7 @@ class RankCoordinator:
         self.parallel = parallel
         self.placement = placement
         self.failure: str | None = None  # why the ranks have stopped
+        self.is_interrupted = False  # whether a collective may have ended without its data, even with no failure
         self.on_failure: Callable[[], object] = lambda: None  # called on the watchdog's thread
         self.is_loading = False  # set during long work that waits for no other rank, and so needs no deadline
         self.cleanup = ExitStack()  # runs on `close`
@@ -379,6 +380,7 @@ class RankCoordinator:
 
     def _stop_peers(self, failure_message: str | None) -> None:
         """Ends every wait for this rank, and kills the workers that it spawned. They hold nothing worth waiting for."""
+        self.is_interrupted = True
         if self._watchdog:
             self._watchdog.stop(failure_message)
         for link in self._links:

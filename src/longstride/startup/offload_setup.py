@@ -119,7 +119,7 @@ def _open_disk_cache(
     num_local_ranks = ranks.placement.local_world_size
     max_bytes = options.disk_cache_bytes or _default_disk_bytes(cache_dir)
     files = CacheFiles(cache_dir, fingerprint, max_bytes, num_local_ranks * this_replica().dp_size)
-    return DiskCache(files, copier, has_failed=lambda: ranks.failure is not None)
+    return DiskCache(files, copier, is_interrupted=lambda: ranks.is_interrupted)
 
 
 def _default_disk_bytes(cache_dir: Path) -> int:

@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -17,6 +17,7 @@ from longstride.cache.offload.disk_reader import HUNG_SECONDS, DiskReader
 from longstride.cache.offload.files import CacheFiles
 from longstride.cache.offload.host_cache import HostCache
 from longstride.cache.offload.staging import Staging
+from longstride.platform.daemon_executor import DaemonExecutor
 
 log = logging.getLogger("longstride")
 
@@ -49,17 +50,17 @@ class _PendingWrite:
 class DiskCache:
     """One rank's disk cache. The thread that launches steps calls its methods, and only `reset` and `close` wait."""
 
-    def __init__(self, files: CacheFiles, copier: Copier, has_failed: Callable[[], bool]) -> None:
-        """Nothing is written once `has_failed`: a step whose collective was cut short leaves wrong bits."""
+    def __init__(self, files: CacheFiles, copier: Copier, is_interrupted: Callable[[], bool]) -> None:
+        """Nothing is written once `is_interrupted`: a step whose collective was cut short leaves wrong bits."""
         self.files = files
         self._copier = copier
-        self._has_failed = has_failed
+        self._is_interrupted = is_interrupted
         self._staging = Staging(copier)
         self._writes: list[_PendingWrite] = []
         self._flush: Future[None] | None = None
         self._last_warning_time = -float("inf")
 
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="longstride-disk-write")
+        self._writer = DaemonExecutor(1, "longstride-disk-write", HUNG_SECONDS)
         self.reader = DiskReader(files, copier, self._staging)
 
         closed = threading.Event()
@@ -114,7 +115,7 @@ class DiskCache:
         self._cancel_all()
         self.reader.close()
         futures.wait([self._writer.submit(lambda: None)], HUNG_SECONDS)  # for the deletions that are queued
-        self._writer.shutdown(wait=False)
+        self._writer.shutdown()
         self._staging.close()
 
     def _cancel_all(self) -> None:
@@ -164,7 +165,7 @@ class DiskCache:
         while items:
             with self._staging.borrow(items) as copies:
                 self._fill(write, copies)
-                if self._has_failed():
+                if self._is_interrupted():
                     return
                 moved_keys = {item.key for item in items if write.sources.get(item.key) is not item}
                 yield from (copy for copy in copies if copy.item.key not in moved_keys)
@@ -184,7 +185,7 @@ class DiskCache:
             self.files.delete(key)
 
 
-def _keep_refreshing(writer: ThreadPoolExecutor, files: CacheFiles, closed: threading.Event) -> None:
+def _keep_refreshing(writer: DaemonExecutor, files: CacheFiles, closed: threading.Event) -> None:
     while not closed.wait(REFRESH_SECONDS):
         try:
             writer.submit(files.refresh).result()

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from concurrent import futures
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -12,6 +12,7 @@ from longstride.cache.offload.commands import Item
 from longstride.cache.offload.copier import Copier, StepMarker
 from longstride.cache.offload.files import CacheFiles
 from longstride.cache.offload.staging import Staging
+from longstride.platform.daemon_executor import DaemonExecutor
 
 log = logging.getLogger("longstride")
 
@@ -43,7 +44,7 @@ class DiskReader:
         self._start_times: dict[_Read, float] = {}  # of those whose files are being read; the threads write it
         self._hung_reads: list[_Read] = []
 
-        self._threads = ThreadPoolExecutor(NUM_READERS, thread_name_prefix="longstride-disk-read")
+        self._threads = DaemonExecutor(NUM_READERS, "longstride-disk-read", HUNG_SECONDS)
         self._prepared = self._threads.submit(staging.prepare, NUM_READERS)
 
     @property
@@ -84,7 +85,7 @@ class DiskReader:
     def close(self) -> None:
         self.cancel_all()
         futures.wait([self._prepared])
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.shutdown()
 
     # The rest runs on its threads.
 
