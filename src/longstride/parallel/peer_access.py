@@ -16,7 +16,7 @@ from torch import Tensor
 
 from longstride.errors import LongstrideError
 from longstride.kernels.ops.all_reduce import MAX_PEER_TOKENS, PeerMemoryOps, SumOutput
-from longstride.kernels.peer_memory import PeerMemory, peer_buffer_bytes
+from longstride.kernels.peer_memory import MAX_PEERS, PeerMemory, peer_buffer_bytes
 from longstride.parallel.groups import DistributedGroup
 from longstride.parallel.watchdog import AwakeClock
 from longstride.platform import cuda_driver
@@ -34,6 +34,8 @@ def connect_peers(kernels: PeerMemoryOps, group: DistributedGroup) -> str | None
     hosts = set(_all_gather_object(group, kernels.device, None if is_disabled else socket.gethostname()))
     if len(hosts) > 1 or None in hosts:
         return None
+    if group.size > MAX_PEERS:
+        return f"it joins at most {MAX_PEERS} GPUs"
 
     with ExitStack() as mappings:
         try:
