@@ -92,7 +92,9 @@ def test_deltas_add_up_to_the_output(llm, folder):
     async def main():
         engine = AsyncLLM.from_engine_args(AsyncEngineArgs(folder, **SMALL))
         params = replace(SEEDED, output_kind=RequestOutputKind.DELTA)
-        outputs = [result.outputs[0] async for result in engine.generate("a b", params)]
+        stream = engine.generate("a b", params)
+        params.max_tokens = 1  # for the caller's next request
+        outputs = [result.outputs[0] async for result in stream]
         engine.shutdown()
         return outputs
 
@@ -101,6 +103,13 @@ def test_deltas_add_up_to_the_output(llm, folder):
     assert "".join(delta.text for delta in deltas) == whole.outputs[0].text
     assert [token for delta in deltas for token in delta.token_ids] == whole.outputs[0].token_ids
     assert list(llm.stream("a b", replace(SEEDED, output_kind=RequestOutputKind.FINAL_ONLY))) == [whole]
+
+
+def test_the_cumulative_logprob_of_a_delta_covers_the_whole_output(llm):
+    params = replace(SEEDED, logprobs=0, output_kind=RequestOutputKind.DELTA)
+    *earlier, last = [result.outputs[0] for result in llm.stream("a b", params)]
+    assert earlier
+    assert last.cumulative_logprob == sum(entry.logprob for delta in [*earlier, last] for entry in delta.logprobs)
 
 
 def test_requests_join_and_leave_an_engine_between_its_steps(llm, folder):

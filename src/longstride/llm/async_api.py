@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -52,7 +53,7 @@ class AsyncLLM(LoadedModel):
         lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields a prompt's result so far whenever it has grown. Closing or cancelling the stream aborts it."""
-        return self._run_stream(as_one_prompt(prompt), sampling_params, request_id, lora_request)
+        return self._run_stream(as_one_prompt(prompt), copy(sampling_params), request_id, lora_request)
 
     def chat(
         self,
@@ -67,7 +68,7 @@ class AsyncLLM(LoadedModel):
     ) -> AsyncGenerator[RequestOutput, None]:
         """Does what `generate` does, for the next message of a conversation."""
         chat = Chat(messages, chat_template_kwargs, read_tools(tools or (), tool_choice))
-        return self._run_stream(chat, sampling_params, request_id, lora_request)
+        return self._run_stream(chat, copy(sampling_params), request_id, lora_request)
 
     async def embed(
         self,
@@ -144,6 +145,7 @@ class AsyncLLM(LoadedModel):
     async def _run_stream(
         self, prompt: AnyPrompt, params: SamplingParams | None, request_id: str | None, lora: LoRARequest | None
     ) -> AsyncGenerator[RequestOutput, None]:
+        """It reads `params` late and on another thread, so they must be a copy that nobody assigns to."""
         builder = await asyncio.to_thread(self._prepare_stream, prompt, params, lora)
         self._check_open()
         choices = builder.choices

@@ -55,14 +55,9 @@ class CompletionOutput:
     reasoning: str
     tool_calls: list[ToolCall]
     error: str | None = None  # why it could not go on: its limits left no token, or its schema proved too costly
+    cumulative_logprob: float | None = None  # of the whole output so far, even in a DELTA
     new_text: str = field(default="", compare=False, repr=False)  # since a stream's previous result
     routed_experts: NDArray[np.int32] | None = field(default=None, compare=False)  # [tokens, MoE layers, top_k]
-
-    @property
-    def cumulative_logprob(self) -> float | None:
-        if self.logprobs is None:
-            return None
-        return sum(entry.logprob for entry in self.logprobs)
 
 
 @dataclass(frozen=True)
@@ -94,6 +89,7 @@ class ResultBuilder:
         self._prompt_token_ids = list(choices[0].prompt_token_ids)
         self._prompt_logprobs: list[PositionLogprobs | None] | None = None
         self._parts: dict[OutputState, list[Part]] = {state: [] for state in choices}
+        self._token_logprobs: dict[OutputState, list[float]] = {state: [] for state in choices}
         self._outputs = {state: _empty_output(index) for index, state in enumerate(choices)}
 
     @property
@@ -110,6 +106,8 @@ class ResultBuilder:
         self._parts[state] += delta.parts
         before = self._outputs[state]
         logprobs = [_position_logprobs(entry, self._tokenizer) for entry in delta.logprobs]
+        token_logprobs = self._token_logprobs[state]
+        token_logprobs += [entry.logprob for entry in logprobs]
         output = replace(
             before,
             text=before.text + delta.text,
@@ -117,6 +115,7 @@ class ResultBuilder:
             reasoning=before.reasoning + delta.reasoning,
             token_ids=before.token_ids + delta.token_ids,
             logprobs=(before.logprobs or []) + logprobs or None,
+            cumulative_logprob=sum(token_logprobs) if token_logprobs else None,
         )
         self._outputs[state] = self._finish(output, delta) if delta.finish_reason else output
 
