@@ -139,7 +139,8 @@ using add_dilated_conv1d = void(Worker&, const Tensor& streams, const Tensor& va
 using store_index_keys = void(Worker&, const Tensor& k, const Tensor& k_window, const Tensor& cos_sin,
                               const Tensor& cos_sin_window, const RMSNorm&, const CompressedKV&, const Layout&);
 using block_sparse_attention = void(Worker&, const Tensor& q, const Tensor& gate, const KVCache&, float scale,
-                                    const IndexMatrix& blocks, Size block_size, const Layout&, const Tensor& out);
+                                    const IndexMatrix& blocks, Size block_size, const Layout&, const Tensor& out,
+                                    const Tensor& lse);
 
 }  // namespace signature
 

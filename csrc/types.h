@@ -228,6 +228,7 @@ struct Transfer {
 struct CompressedKV {
   std::byte* data;  // [page][entry][head_dim]; may be null
   Size num_pages, ratio, head_dim, interleave;
+  Size num_replicas;  // 1, or the DCP size if every rank holds all entries
   Format format;
   float scale;
 };

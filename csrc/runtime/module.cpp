@@ -169,7 +169,7 @@ void bind_structs(nb::module_& module) {
   BIND(Transfer, FIELD(send), FIELD(recv));
 
   BIND(CompressedKV, FIELD(data), FIELD(num_pages), FIELD(ratio), FIELD(head_dim), FIELD(format), FIELD(scale),
-       FIELD(interleave));
+       FIELD(interleave), FIELD(num_replicas));
   BIND(SlidingWindow, FIELD(cache), FIELD(size), FIELD(bidirectional));
   BIND(CandidateBlocks, FIELD(indices), FIELD(block_size), FIELD(is_output));
   BIND(HyperConnection, FIELD(weight), FIELD(scales), FIELD(biases), FIELD(norm_eps), FIELD(eps),
@@ -279,7 +279,7 @@ void bind_program(nb::module_& module) {
        "layout"_a, "out"_a);
   BIND(store_index_keys, "k"_a, "k_window"_a, "cos_sin"_a, "cos_sin_window"_a, "norm"_a, "compressed_k"_a, "layout"_a);
   BIND(block_sparse_attention, "q"_a, "gate"_a, "kv_cache"_a, "scale"_a, "blocks"_a, "block_size"_a, "layout"_a,
-       "out"_a);
+       "out"_a, "lse"_a);
 #undef BIND
 }
 

@@ -63,11 +63,14 @@ class SlotOutputs:
 
 
 class OpHarness:
-    """A few slots with random tokens and a shuffled page table, on which a test runs steps."""
+    """A few slots with random tokens and a shuffled page table, on which a test runs steps.
 
-    def __init__(self, kernels, num_slots=4, max_model_len=512, vocab_size=50):
+    `shard` is a rank and the number of ranks that share the KV cache.
+    """
+
+    def __init__(self, kernels, num_slots=4, max_model_len=512, vocab_size=50, shard=()):
         self.kernels = kernels
-        self.sequences = Sequences(num_slots, max_model_len, kernels.page_size, kernels.device)
+        self.sequences = Sequences(num_slots, max_model_len, kernels.page_size, kernels.device, *shard)
         page_table = self.sequences.page_table
         self.num_pages = page_table.numel()
         page_table.copy_(torch.randperm(self.num_pages).view_as(page_table))

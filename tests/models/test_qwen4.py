@@ -19,9 +19,9 @@ from tests.checkpoints import edit_json, write_checkpoint
 from tests.engines import completions, generate, logprob_errors, new_engine, random_prompt, without_ids
 from tests.models.test_against_transformers import FLOAT32_TOLERANCE, WITH_LOGPROBS
 from tests.models.test_mamba2 import MODEL, check_random_traffic
-from tests.parallel.threads import threaded_engine
+from tests.parallel.threads import SHARDABLE_GDN, threaded_engine
 from tests.speculation.draft_checks import assert_sampled_from, collect_draft_steps
-from tests.speculation.drafters import add_tensors, random_tensors
+from tests.speculation.drafters import add_tensors, random_tensors, replace_proposals
 from tests.speculation.references import with_prefix
 
 TABLE = "model.layers.0.ple.ple_embedding.ngram_embedding"
@@ -230,6 +230,23 @@ def test_stored_primes_must_be_those_of_the_config(folder):
 
 
 @cpu
-def test_decode_context_parallelism_is_refused(flash_next, backend):
-    with pytest.raises(LongstrideError, match="does not support --dcp-size"):
-        new_engine(flash_next[0], backend, tp_size=2, dcp_size=2)
+@pytest.mark.parametrize(("tp", "dcp"), [(2, 2), (4, 4)])
+def test_dcp_matches_transformers_and_drafts_and_prefix_hits_change_no_bit(tmp_path, backend, tp, dcp):
+    model = write_checkpoint(tmp_path, "qwen4_exp", **SHARDABLE_GDN)
+    add_qwen4_mtp(tmp_path)
+    params = SamplingParams(max_tokens=16, seed=0, logprobs=2, ignore_eos=True)
+    jobs = [(random_prompt(270), params), (random_prompt(1), params)]
+    plain = {"speculative_algorithm": "NONE", "disable_radix_cache": True, "enforce_eager": True}
+    with threaded_engine(tmp_path, backend, tp=tp, dcp=dcp, **plain) as engine:
+        runs = generate(engine, jobs)
+    for run in runs:
+        assert logprob_errors(model, *run).max() < FLOAT32_TOLERANCE
+
+    drafting = {"speculative_algorithm": "NEXTN", "speculative_verify": "fixed", "chunked_prefill_size": 70}
+    with threaded_engine(tmp_path, backend, tp=tp, dcp=dcp, **drafting) as engine:
+        replace_proposals(engine, [request.tokens.tolist() for request, _ in runs], accuracy=0.7)
+        for _ in range(2):
+            assert completions(engine, jobs) == [([], without_ids(updates)) for _, updates in runs]
+        stats = engine.stats()
+    assert stats.num_prefix_hit_tokens == 256
+    assert sum(stats.num_accepted_by_position) > 0

@@ -31,8 +31,8 @@ def test_every_stored_format_is_sharded_exactly(tmp_path, name):
     quantize_folder(folder, case.writer.config, matching(case.pattern, case.writer))
 
     single_rank = new_engine(folder, "reference", dtype="float32")
-    is_qwen4 = case.family.startswith("qwen4")  # it has no DCP, and every rank holds its gated residuals
-    with threaded_engine(folder, "reference", tp=2, dcp=1 if is_qwen4 else 2, dtype="float32") as engine:
+    is_qwen4 = case.family.startswith("qwen4")  # every rank holds its gated residuals
+    with threaded_engine(folder, "reference", tp=2, dcp=2, dtype="float32") as engine:
         assert logprob_differences(engine, single_rank).max() < 2e-4
         is_padded = "gptq" in name  # with activation ordering, a rank has some inputs of every group
         assert is_qwen4 or engine.weight_bytes < (0.7 if is_padded else 0.62) * single_rank.weight_bytes

@@ -36,6 +36,12 @@ struct Shard {
   }
 };
 
+// Returns this rank's part of a cache's entries.
+INLINE Shard shard_of(const CompressedKV& cache, const Sequences& sequences) {
+  if (cache.num_replicas > 1) return {.rank = 0, .num_ranks = 1, .interleave = 1};
+  return {sequences.dcp_rank, sequences.dcp_size, cache.interleave};
+}
+
 // The entries of the compressed KV that one token sees and this rank holds.
 struct VisibleEntries {
   static constexpr int RECIPROCAL_BITS = 16;
@@ -45,11 +51,11 @@ struct VisibleEntries {
   const Layout& layout;
   const Size token;
 
-  const Shard shard{layout.sequences.dcp_rank, layout.sequences.dcp_size, cache.interleave};
+  const Shard shard = shard_of(cache, layout.sequences);
   const Size count_on_all_ranks = cache.data ? (layout.positions[token] + 1) / cache.ratio : 0;
   const Size count = shard.count_before(count_on_all_ranks);
   const Size entry_bytes = cache.head_dim * (cache.format == Format::FLOAT32 ? 4 : cache.format == Format::FP8 ? 1 : 2);
-  const Size entries_per_page = ceil_div(KV_PAGE_SIZE, cache.ratio);
+  const Size entries_per_page = ceil_div(KV_PAGE_SIZE * cache.num_replicas, cache.ratio);
   // Multiplying by this divides by the ratio, exactly for an offset in a page.
   const Size ratio_reciprocal = ceil_div(1 << RECIPROCAL_BITS, cache.ratio);
   const std::int32_t* pages = slot_pages(layout.sequences, slot_of_token(layout, token));
@@ -59,7 +65,7 @@ struct VisibleEntries {
   // After a failure, the cache's first entry stands in.
   INLINE std::byte* operator[](Size index) const {
     if (index >= 0 && index < count) {
-      const Place place = shard.num_ranks == 1 ? locate(index) : locate_in_shard(index);
+      const Place place = layout.sequences.dcp_size == 1 ? locate(index) : locate_in_shard(index);
       if (place.page >= 0 && place.page < cache.num_pages) {
         return cache.data + (place.page * entries_per_page + place.index) * entry_bytes;
       }
@@ -81,7 +87,7 @@ struct VisibleEntries {
   }
 
   INLINE Place locate_in_shard(Size index) const {
-    const Size page_span = KV_PAGE_SIZE * shard.num_ranks;
+    const Size page_span = KV_PAGE_SIZE * layout.sequences.dcp_size;
     const Size last_position = (shard.to_item(index) + 1) * cache.ratio - 1;
     return {pages[last_position / page_span], shard.to_index(last_position % page_span / cache.ratio)};
   }

@@ -30,7 +30,7 @@ struct Indexer {
   const IndexMatrix& out;
 
   const Size num_tokens = *layout.num_tokens;
-  const bool is_sharded = layout.sequences.dcp_size > 1;
+  const bool is_sharded = shard_of(cache, layout.sequences).num_ranks > 1;
   const Size words_per_index = is_sharded ? 2 : 1;
   const Size top_k = out.width / words_per_index;
   const Size padded_heads = round_up(q.num_heads, LANES);

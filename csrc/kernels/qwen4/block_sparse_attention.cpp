@@ -5,6 +5,8 @@
 // 1. Each tile's keys are gathered into a float32 panel, which all the query heads of the group multiply.
 // 2. Each head's scores become probabilities.
 // 3. Each tile's values are added to the heads' outputs.
+//
+// With decode context parallelism (DCP) it takes this rank's keys, and also writes their log-sum-exp (LSE).
 #include "kernels/attention/kv_cache.h"
 #include "kernels/common/bump_allocator.h"
 #include "kernels/deepseek_v4/caches.h"
@@ -45,15 +47,18 @@ INLINE VecF load_panel_row(const typename Dtype::Storage* row, int vector) {
   }
 }
 
-// Lists the tokens of the chosen blocks, and then those after the last whole block. Returns their number.
+// Lists this rank's tokens of the chosen blocks, and then those after the last whole block. Returns their number.
 Size list_keys(Worker& worker, const KVCache& cache, const IndexMatrix& blocks, Size block_size, const Layout& layout,
                Size token, std::int32_t* cache_indices) {
-  const std::int32_t* pages = slot_pages(layout.sequences, slot_of_token(layout, token));
+  const Sequences& sequences = layout.sequences;
+  const std::int32_t* pages = slot_pages(sequences, slot_of_token(layout, token));
   const Size end = layout.positions[token] + 1;
   Size num_keys = 0;
   const auto add_keys = [&](Size first, Size last) {
-    for (Size position = first; position < last; ++position) {
-      const Size page = position >= 0 && position < end ? pages[position / KV_PAGE_SIZE] : -1;
+    const bool is_seen = first >= 0 && last <= end;
+    const Size local_end = num_local_positions(sequences, last);
+    for (Size position = num_local_positions(sequences, first); position < local_end; ++position) {
+      const Size page = is_seen ? pages[position / KV_PAGE_SIZE] : -1;
       if (page < 0 || page >= cache.num_pages) return worker.fail("a block is outside those that its token sees");
       cache_indices[num_keys++] = page * KV_PAGE_SIZE + position % KV_PAGE_SIZE;
     }
@@ -130,7 +135,8 @@ struct BlockSparseTask {
     }
   }
 
-  void softmax(float* scores) const {
+  // Returns the LSE.
+  float softmax(float* scores) const {
     const Size width = round_up(num_keys, LANES);
     for (Size i = num_keys; i < width; ++i) scores[i] = -INF;
     VecF maxima = splat(-INF);
@@ -145,6 +151,7 @@ struct BlockSparseTask {
     }
     const float total = reduce_sum(totals);
     for (Size i = 0; i < width; i += LANES) store(scores + i, load(scores + i) / total);
+    return max_score + __builtin_logf(total);
   }
 
   void add_values(Size first_key) const {
@@ -181,12 +188,16 @@ struct BlockSparseTask {
     }
   }
 
-  void attend(const Tensor& q, const Tensor& gate, float scale, Size token, const Tensor& out) const {
+  void attend(const Tensor& q, const Tensor& gate, float scale, Size token, const Tensor& out,
+              const Tensor& lse) const {
     for (Size first_key = 0; first_key < num_keys; first_key += PANEL_WIDTH) {
       gather_keys(first_key);
       score_keys(q, token, first_key, scale * cache.k_scale * WIDEN_SCALE<Dtype>);
     }
-    for (Size h = 0; h < group_size; ++h) softmax(scratch.scores + h * scratch.score_stride);
+    for (Size h = 0; h < group_size; ++h) {
+      const float head_lse = num_keys > 0 ? softmax(scratch.scores + h * scratch.score_stride) : -INF;
+      if (lse.data) at(lse, token)[kv_head * group_size + h] = head_lse;
+    }
 
     zero_floats(scratch.sums, round_up(group_size, HEADS_PER_TILE) * scratch.sum_stride);
     for (Size first_key = 0; first_key < num_keys; first_key += PANEL_WIDTH) add_values(first_key);
@@ -195,7 +206,7 @@ struct BlockSparseTask {
       const Size head = kv_head * group_size + h;
       for (Size d = 0; d < head_dim; d += LANES) {
         const VecF sum = load(scratch.sums + h * scratch.sum_stride + d) * (cache.v_scale * WIDEN_SCALE<Dtype>);
-        store(at(out, token, head) + d, sum * sigmoid(load(at(gate, token, head) + d)));
+        store(at(out, token, head) + d, gate.data ? sum * sigmoid(load(at(gate, token, head) + d)) : sum);
       }
     }
   }
@@ -204,7 +215,8 @@ struct BlockSparseTask {
 }  // namespace
 
 void block_sparse_attention(Worker& worker, const Tensor& q, const Tensor& gate, const KVCache& cache, float scale,
-                            const IndexMatrix& blocks, Size block_size, const Layout& layout, const Tensor& out) {
+                            const IndexMatrix& blocks, Size block_size, const Layout& layout, const Tensor& out,
+                            const Tensor& lse) {
   const Size group_size = q.num_heads / cache.num_kv_heads;
   const Size max_keys = (blocks.width + 1) * block_size;
   const Size num_bytes = BlockSparseScratch(nullptr, max_keys, group_size, q.width).num_bytes;
@@ -215,7 +227,8 @@ void block_sparse_attention(Worker& worker, const Tensor& q, const Tensor& gate,
     const Size kv_head = task % cache.num_kv_heads;
     const Size num_keys = list_keys(worker, cache, blocks, block_size, layout, token, scratch.cache_indices);
     dispatch_cache_dtype(cache, [&]<class Dtype>(Dtype) {
-      BlockSparseTask<Dtype>{cache, scratch, kv_head, group_size, q.width, num_keys}.attend(q, gate, scale, token, out);
+      const BlockSparseTask<Dtype> attention{cache, scratch, kv_head, group_size, q.width, num_keys};
+      attention.attend(q, gate, scale, token, out, lse);
     });
   });
 }

@@ -38,6 +38,7 @@ class CompressedKVSpec(NamedTuple):
     values_per_token: int  # a token's share of a page, rounded up
     scale: float | None  # if the cache is FP8
     interleave: int  # with DCP, the consecutive entries that a rank holds
+    num_replicas: int  # 1, or the DCP size if every rank holds all entries
 
     def token_bytes(self, dtype: torch.dtype) -> int:
         itemsize = 1 if self.scale else dtype.itemsize
@@ -92,11 +93,17 @@ class CacheSpec:
         return len(self.kv) - 1
 
     def add_compressed_kv(
-        self, ratio: int, head_dim: int, page_size: int, scale: float | None = None, interleave: int = 1
+        self,
+        ratio: int,
+        head_dim: int,
+        page_size: int,
+        scale: float | None = None,
+        interleave: int = 1,
+        num_replicas: int = 1,
     ) -> int:
-        entries_per_page = math.ceil(page_size / ratio)
+        entries_per_page = math.ceil(num_replicas * page_size / ratio)
         values_per_token = math.ceil(entries_per_page * head_dim / page_size)
-        self.compressed_kv.append(CompressedKVSpec(ratio, head_dim, values_per_token, scale, interleave))
+        self.compressed_kv.append(CompressedKVSpec(ratio, head_dim, values_per_token, scale, interleave, num_replicas))
         return len(self.compressed_kv) - 1
 
     def add_state(self, num_rows: int, *row_shape: int, rows_per_draft: int = 0, num_decode_rows: int = 0) -> int:
@@ -179,7 +186,7 @@ class Cache:
         self.kv = [self._new_kv_cache(layer, kernels, num_pages) for layer in spec.kv]
         self.compressed_kv = [
             kernels.require(SparseMlaOps).new_compressed_kv(
-                num_pages, layer.ratio, layer.head_dim, layer.scale, layer.interleave
+                num_pages, layer.ratio, layer.head_dim, layer.scale, layer.interleave, layer.num_replicas
             )
             for layer in spec.compressed_kv
         ]

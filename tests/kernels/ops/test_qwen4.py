@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from longstride.checkpoint.formats.gguf.checkpoint import TABLE_LEVELS
 from longstride.kernels.layout import Row
+from longstride.kernels.ops.deepseek_v4 import Queries
 from longstride.kernels.ops.hyper_connections import BlockEncoding, HostTable, NgramHash
 from longstride.kernels.ops.qwen4 import RecentTokens
 from longstride.kernels.weights import RMSNorm
@@ -135,6 +136,64 @@ def test_an_index_key_is_the_mean_of_its_block_rotated_as_its_first_token(backen
     assert_same_result(backend, run(IN_PIECES), keys)
 
 
+def test_a_rank_that_holds_all_index_keys_chooses_the_blocks_that_one_rank_would(backend):
+    kernels = shared_kernels(backend)
+    length = 2 * kernels.page_size + 9  # into the second page of two ranks
+    k = torch.randn(1, length, 16)
+    q = torch.randn(1, length, 2, 16)
+    cos_sin = torch.randn(1, length, 4)
+    norm = RMSNorm(torch.ones(16, device=kernels.device), EPS)
+
+    def choose_blocks(rank, dcp_size):
+        harness = OpHarness(kernels, num_slots=1, shard=(rank, dcp_size))
+        cache = kernels.new_compressed_kv(harness.num_pages, 3, 16, num_replicas=dcp_size)
+        fill_with_nan(cache.data)
+
+        def store(layout, k, cos_sin):
+            recent = [RecentTokens(x, new_window_cache(kernels, 3, x.shape[1], x.dtype)) for x in (k, cos_sin)]
+            kernels.store_index_keys(*recent, norm, cache, layout)
+            return k
+
+        def choose(layout, q):
+            queries = Queries(q.contiguous(), norm_eps=None)
+            head_weights = torch.ones(len(q), 2, device=kernels.device)
+            no_rope = torch.ones(len(q), 2, 4, device=kernels.device)[..., :0]
+            return kernels.indexer_top_k(queries, head_weights, no_rope, cache, 20, layout)[0]
+
+        harness.run([[Row(0, 0, length, length, 0)]], store, [k, cos_sin])
+        return harness.run([[Row(0, length - 3, 3, length, 0)]], choose, [q])[0]
+
+    assert torch.equal(choose_blocks(rank=1, dcp_size=2), choose_blocks(rank=0, dcp_size=1))
+
+
+def fill_kv_cache(harness, k, v, scales):
+    """Returns a KV cache that holds this rank's part of slot 0's keys and values, and NaN elsewhere."""
+    kernels = harness.kernels
+    _, length, num_kv_heads, head_dim = k.shape
+    cache = kernels.new_kv_cache(harness.num_pages, num_kv_heads, head_dim, scales)
+    fill_with_nan(cache.keys, cache.values)
+
+    def store(layout, q, k, v):
+        cos_sin = kernels.rope_cos_sin(torch.zeros(8, device=kernels.device), 1.0, layout)
+        return kernels.rope_and_cache(q, k, v, None, cos_sin, cache, layout)
+
+    harness.run([[Row(0, 0, length, length, 0)]], store, [k, k, v])
+    return cache
+
+
+def choose_random_blocks(length, block_size, top_k):
+    """Returns each position's blocks, and the mask of the keys that it then sees."""
+    blocks = torch.full((length, top_k), -1, dtype=torch.int32)
+    is_seen = torch.zeros(length, length, dtype=torch.bool)
+    for position in range(length):
+        num_ended = (position + 1) // block_size
+        chosen = torch.randperm(num_ended)[:top_k].sort().values
+        blocks[position, : len(chosen)] = chosen
+        is_seen[position, (chosen[:, None] * block_size + torch.arange(block_size)).flatten()] = True
+        is_seen[position, num_ended * block_size : position + 1] = True
+    return blocks, is_seen
+
+
 @pytest.mark.parametrize(
     ("dtype", "scales", "head_dim", "block_size", "top_k"),
     [
@@ -154,23 +213,8 @@ def test_block_sparse_attention_sees_its_blocks_and_its_unfinished_one(
     length = 306
     q, gate = harness.random(2, 1, length, 6, head_dim)
     k, v = harness.random(2, 1, length, 2, head_dim).to(torch.float8_e4m3fn).float()
-    cache = kernels.new_kv_cache(harness.num_pages, 2, head_dim, scales)
-    fill_with_nan(cache.keys, cache.values)
-
-    def store(layout, q, k, v):
-        cos_sin = kernels.rope_cos_sin(torch.zeros(8, device=kernels.device), 1.0, layout)
-        return kernels.rope_and_cache(q, k, v, None, cos_sin, cache, layout)
-
-    harness.run([[Row(0, 0, length, length, 0)]], store, [q, k, v])
-
-    blocks = torch.full((length, top_k), -1, dtype=torch.int32)
-    is_seen = torch.zeros(length, length, dtype=torch.bool)
-    for position in range(length):
-        num_ended = (position + 1) // block_size
-        chosen = torch.randperm(num_ended)[:top_k].sort().values
-        blocks[position, : len(chosen)] = chosen
-        is_seen[position, (chosen[:, None] * block_size + torch.arange(block_size)).flatten()] = True
-        is_seen[position, num_ended * block_size : position + 1] = True
+    cache = fill_kv_cache(harness, k, v, scales)
+    blocks, is_seen = choose_random_blocks(length, block_size, top_k)
 
     def op(layout, q, gate):
         step_blocks = blocks.to(kernels.device)[layout.positions]
@@ -188,6 +232,41 @@ def test_block_sparse_attention_sees_its_blocks_and_its_unfinished_one(
     assert_same_result(backend, harness.run(last_tokens, op, [q, gate], tier=1)[0], output[-4:-2])
     later_start = [[Row(0, 3, first_length - 3, 303, 0)]]
     assert_same_result(backend, harness.run(later_start, op, [q, gate])[0], output[3:first_length])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scales", "rank", "dcp_size"),
+    [
+        pytest.param(torch.float32, None, 2, 3, id="uneven-blocks"),
+        pytest.param(torch.bfloat16, (0.5, 0.25), 1, 2, id="fp8"),
+    ],
+)
+def test_partial_block_sparse_attention_sees_this_ranks_keys_of_its_blocks(backend, dtype, scales, rank, dcp_size):
+    kernels = shared_kernels(backend, dtype)
+    harness = OpHarness(kernels, num_slots=2, shard=(rank, dcp_size))
+    length = 203
+    q = harness.random(1, length, 4, 64)
+    k, v = harness.random(2, 1, length, 1, 64).to(torch.float8_e4m3fn).float()
+    cache = fill_kv_cache(harness, k, v, scales)
+    blocks, is_seen = choose_random_blocks(length, block_size=4, top_k=40)
+
+    def op(layout, q):
+        step_blocks = blocks.to(kernels.device)[layout.positions]
+        output, lse = kernels.partial_block_sparse_attention(q, cache, 0.125, step_blocks, 4, layout)
+        return torch.cat([output, lse[..., None]], dim=-1)
+
+    rows = [Row(0, 0, 4, 200, 0), Row(0, 198, 2, 200, 0), Row(0, 200, 3, 200, 0)]
+    positions = [*range(4), *range(198, length)]
+    result = harness.run(one_row_per_step(rows), op, [q])[0]
+
+    is_seen &= torch.arange(length) % dcp_size == rank
+    scores = (q[0] @ k[0, :, 0].T * 0.125).masked_fill(~is_seen[:, None], -torch.inf)[positions]
+    assert result[:rank, :, -1].isneginf().all(), "these tokens come before the rank's first"
+    assert_near(result[rank:, :, :-1], scores[rank:].softmax(-1) @ v[0, :, 0], dtype)
+    assert_near(result[rank:, :, -1], scores[rank:].logsumexp(-1), dtype)
+
+    last_tokens = one_row_per_step([Row(0, 199, 1, 200, 0), Row(0, 200, 1, 200, 0)])
+    assert_same_result(backend, harness.run(last_tokens, op, [q])[0], result[-4:-2])
 
 
 def test_ngrams_stop_at_the_pad_token(backend):

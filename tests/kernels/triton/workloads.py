@@ -79,6 +79,7 @@ def launch_all(gpu):
     launch_multimodal(gpu)
     launch_mamba2(gpu)
     launch_qwen4(gpu)
+    launch_partial_block_attention(gpu)
     launch_lora(gpu)
     launch_permuted_input(gpu)
     launch_sliding_attention(gpu, 16, 2, 512)
@@ -455,6 +456,15 @@ def launch_mamba2(gpu, dtype=torch.bfloat16):
     params = Mamba2Params(per_head, per_head, per_head)
     output = kernels.mamba2_scan(x, b, b, x, x[:, 0], params, ssm_state, buffered_updates, layout)
     kernels.group_rms_norm(output.view(TIER, 8, 512), RMSNorm(torch.empty(4096), EPS), layout.num_tokens)
+
+
+def launch_partial_block_attention(gpu):
+    kernels = begin_workload(gpu, "Qwen4 with DCP")
+    layout = new_layout(kernels, shard=(1, 2))
+    q = torch.empty(TIER, 12, 256, dtype=torch.bfloat16)
+    kernels.partial_block_sparse_attention(
+        q, kernels.new_kv_cache(4, 1, 256), 0.0625, int32_zeros(TIER, 512), 4, layout
+    )
 
 
 def launch_qwen4(gpu, dtype=torch.bfloat16, kv_scales=None):

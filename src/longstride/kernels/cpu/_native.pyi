@@ -300,7 +300,16 @@ class Transfer:
 
 class CompressedKV:
     def __init__(
-        self, *, data: int, num_pages: int, ratio: int, head_dim: int, format: Format, scale: float, interleave: int
+        self,
+        *,
+        data: int,
+        num_pages: int,
+        ratio: int,
+        head_dim: int,
+        format: Format,
+        scale: float,
+        interleave: int,
+        num_replicas: int,
     ) -> None: ...
 
 class SlidingWindow:
@@ -612,6 +621,7 @@ class Program:
         block_size: int,
         layout: Layout,
         out: Tensor,
+        lse: Tensor,
     ) -> None: ...
 
 class ThreadPool:

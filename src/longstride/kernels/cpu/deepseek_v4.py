@@ -16,7 +16,7 @@ from longstride.kernels.weights import RMSNorm
 
 _CACHE_FORMATS = FLOAT_FORMATS | {torch.float8_e4m3fn: _native.Format.FP8}
 _NO_COMPRESSED_KV = _native.CompressedKV(
-    data=NULL, num_pages=0, ratio=1, head_dim=0, format=_native.Format.FLOAT32, scale=1, interleave=1
+    data=NULL, num_pages=0, ratio=1, head_dim=0, format=_native.Format.FLOAT32, scale=1, interleave=1, num_replicas=1
 )
 _NO_CANDIDATES = _native.CandidateBlocks(indices=NO_INDICES, block_size=1, is_output=False)
 
@@ -113,7 +113,8 @@ class CpuSparseMlaOps(CpuBase, SparseMlaOps):
         _, num_heads, head_dim = q.shape
         _check_mla_head_dim(head_dim)
         require(num_heads > 0 and top_k > 0, "at least one head, and a positive top_k")
-        words_per_index = 2 if layout.sequences.dcp_size > 1 else 1  # with DCP, an index has its score too
+        is_sharded = layout.sequences.dcp_size > compressed_k.num_replicas
+        words_per_index = 2 if is_sharded else 1  # an index then has its score too
 
         with self._record() as rec:
             topk_indices = rec.new_output(max_tokens, words_per_index * top_k).view(torch.int32)
@@ -245,8 +246,8 @@ def _check_mla_head_dim(head_dim: int) -> None:
     check_head_dim(head_dim, _native.MAX_MLA_HEAD_DIM)
 
 
-def _entries_per_page(ratio: int) -> int:
-    return math.ceil(_native.KV_PAGE_SIZE / ratio)
+def _entries_per_page(cache: CompressedKV) -> int:
+    return math.ceil(cache.num_replicas * _native.KV_PAGE_SIZE / cache.ratio)
 
 
 def _convert_cos_sin(rec: Recording, cos_sin: Tensor, max_tokens: int, head_dim: int) -> _native.Tensor:
@@ -278,13 +279,15 @@ def convert_compressed_kv(rec: Recording, cache: CompressedKV, layout: Layout, h
     require(num_pages > 0 and cache.ratio > 0 and dtype in _CACHE_FORMATS, "a compressed KV from new_compressed_kv")
     fills_whole_pages = cache.interleave > 1 and _native.KV_PAGE_SIZE % (cache.ratio * cache.interleave) == 0
     require(cache.interleave == 1 or fills_whole_pages, "an interleave that divides the entries of a page")
+    require(cache.num_replicas in (1, layout.sequences.dcp_size), "a compressed KV that is sharded, or on every rank")
 
     return _native.CompressedKV(
-        data=rec.address(cache.data, dtype, num_pages, _entries_per_page(cache.ratio), head_dim),
+        data=rec.address(cache.data, dtype, num_pages, _entries_per_page(cache), head_dim),
         num_pages=num_pages,
         ratio=cache.ratio,
         head_dim=head_dim,
         format=_CACHE_FORMATS[dtype],
         scale=cache.scale or 1,
         interleave=cache.interleave,
+        num_replicas=cache.num_replicas,
     )

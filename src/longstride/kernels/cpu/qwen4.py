@@ -9,6 +9,7 @@ from longstride.kernels.cpu.base import CpuBase
 from longstride.kernels.cpu.checks import check_head_dim, check_head_groups, check_rope_freqs, require
 from longstride.kernels.cpu.deepseek_v4 import convert_compressed_kv, convert_window_cache
 from longstride.kernels.cpu.hyper_connections import convert_streams
+from longstride.kernels.cpu.recording import Recording
 from longstride.kernels.layout import Layout
 from longstride.kernels.ops.attention import KVCache
 from longstride.kernels.ops.deepseek_v4 import CompressedKV
@@ -81,7 +82,7 @@ class CpuQwen4Ops(CpuBase, Qwen4Ops):
         check_head_dim(head_dim, _native.MAX_MLA_HEAD_DIM)
         check_rope_freqs(num_freqs, head_dim)
         require(compressed_k.data.dtype == self.dtype, "index keys of the model's type")
-        require(layout.sequences.dcp_size == 1, "all index keys on one rank")
+        require(layout.sequences.dcp_size == compressed_k.num_replicas, "all index keys on every rank")
 
         with self._record() as rec:
             rec.program.store_index_keys(
@@ -97,23 +98,49 @@ class CpuQwen4Ops(CpuBase, Qwen4Ops):
     def block_sparse_attention(
         self, q: Tensor, kv_cache: KVCache, scale: float, blocks: Tensor, block_size: int, layout: Layout, gate: Tensor
     ) -> Tensor:
-        max_tokens = layout.max_tokens
-        _, num_heads, head_dim = q.shape
-        check_head_groups(num_heads, kv_cache.num_kv_heads)
-        check_head_dim(head_dim)
-        require(block_size > 0, "blocks of at least one token")
-        require(layout.sequences.dcp_size == 1 and kv_cache.page_table is None, "a whole KV cache on one rank")
-
+        require(layout.sequences.dcp_size == 1, "partial_block_sparse_attention on a KV cache that ranks split")
         with self._record() as rec:
-            out = rec.new_output(max_tokens, num_heads, head_dim)
-            rec.program.block_sparse_attention(
-                q=rec.tensor(q, max_tokens, num_heads, head_dim),
-                gate=rec.tensor(gate, max_tokens, num_heads, head_dim),
-                kv_cache=convert_kv_cache(rec, kv_cache, head_dim, layout),
-                scale=scale,
-                blocks=rec.index_matrix(blocks, max_tokens, blocks.shape[1]),
-                block_size=block_size,
-                layout=rec.layout(layout),
-                out=rec.output(out),
-            )
+            out = _record_attention(rec, q, kv_cache, scale, blocks, block_size, layout, gate=gate)
         return out.flatten(1)
+
+    def partial_block_sparse_attention(
+        self, q: Tensor, kv_cache: KVCache, scale: float, blocks: Tensor, block_size: int, layout: Layout
+    ) -> tuple[Tensor, Tensor]:
+        with self._record() as rec:
+            lse = rec.new_output(layout.max_tokens, q.shape[1])
+            out = _record_attention(rec, q, kv_cache, scale, blocks, block_size, layout, lse=lse)
+        return out, lse
+
+
+def _record_attention(
+    rec: Recording,
+    q: Tensor,
+    kv_cache: KVCache,
+    scale: float,
+    blocks: Tensor,
+    block_size: int,
+    layout: Layout,
+    gate: Tensor | None = None,
+    lse: Tensor | None = None,
+) -> Tensor:
+    """Records attention over this rank's keys, and returns its output. It writes `lse`, if that is given."""
+    max_tokens = layout.max_tokens
+    _, num_heads, head_dim = q.shape
+    check_head_groups(num_heads, kv_cache.num_kv_heads)
+    check_head_dim(head_dim)
+    require(block_size > 0, "blocks of at least one token")
+    require(kv_cache.page_table is None, "a KV cache without a sliding window")
+
+    out = rec.new_output(max_tokens, num_heads, head_dim)
+    rec.program.block_sparse_attention(
+        q=rec.tensor(q, max_tokens, num_heads, head_dim),
+        gate=rec.optional_tensor(gate, max_tokens, num_heads, head_dim),
+        kv_cache=convert_kv_cache(rec, kv_cache, head_dim, layout),
+        scale=scale,
+        blocks=rec.index_matrix(blocks, max_tokens, blocks.shape[1]),
+        block_size=block_size,
+        layout=rec.layout(layout),
+        out=rec.output(out),
+        lse=rec.optional_tensor(lse, max_tokens, num_heads),
+    )
+    return out

@@ -38,6 +38,7 @@ class CompressedKV:
     The token at position p sees the first (p + 1) // ratio entries.
 
     With DCP, rank e // interleave % dcp_size holds entry e. An `interleave` above 1 divides page_size / ratio.
+    If `num_replicas` is dcp_size, every rank holds all entries instead, and ops treat them as they do without DCP.
     """
 
     data: Tensor  # its first dimension is the page
@@ -45,6 +46,7 @@ class CompressedKV:
     head_dim: int
     scale: float | None = None  # in FP8, a power of two by which each number is divided before it is rounded to e4m3
     interleave: int = 1
+    num_replicas: int = 1
 
 
 @dataclass(frozen=True)
@@ -84,12 +86,18 @@ class SparseMlaOps(Kernels):
     """A back end that can run DeepSeek-V4's attention."""
 
     def new_compressed_kv(
-        self, num_pages: int, ratio: int, head_dim: int, scale: float | None = None, interleave: int = 1
+        self,
+        num_pages: int,
+        ratio: int,
+        head_dim: int,
+        scale: float | None = None,
+        interleave: int = 1,
+        num_replicas: int = 1,
     ) -> CompressedKV:
-        """Allocates unwritten pages, each with room for ceil(page_size / ratio) entries."""
-        shape = (num_pages, math.ceil(self.page_size / ratio), head_dim)
+        """Allocates unwritten pages, each with room for ceil(num_replicas * page_size / ratio) entries."""
+        shape = (num_pages, math.ceil(num_replicas * self.page_size / ratio), head_dim)
         data = self._new_pages(shape, self.dtype if scale is None else torch.float8_e4m3fn)
-        return CompressedKV(data, ratio, head_dim, scale, interleave)
+        return CompressedKV(data, ratio, head_dim, scale, interleave, num_replicas)
 
     def _new_pages(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

@@ -1,7 +1,7 @@
 """The optional op set of Qwen4: gated residual streams, the per-layer embedding (PLE) and Qwen Sparse Attention (QSA).
 
-Streams are as in `hyper_connections`, and window caches and compressed keys are as in `deepseek_v4`. None of these ops
-supports decode context parallelism.
+Streams are as in `hyper_connections`, and window caches and compressed keys are as in `deepseek_v4`. With decode
+context parallelism (DCP) every rank holds all index keys, and a block's tokens lie on several ranks.
 """
 
 from abc import abstractmethod
@@ -70,3 +70,9 @@ class Qwen4Ops(GroupNormOps):
         and lists as many as fit of the blocks that end at or before the token. The token also sees what follows the
         last block that has ended, up to itself.
         """
+
+    @abstractmethod
+    def partial_block_sparse_attention(
+        self, q: Tensor, kv_cache: KVCache, scale: float, blocks: Tensor, block_size: int, layout: Layout
+    ) -> tuple[Tensor, Tensor]:
+        """Computes `block_sparse_attention` over this rank's keys, and returns it as `partial_attention` does."""

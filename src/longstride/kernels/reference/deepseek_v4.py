@@ -97,7 +97,7 @@ class ReferenceSparseMlaOps(SparseMlaOps):
     ) -> tuple[Tensor, CandidateBlocks | None]:
         q = queries.heads
         sequences = layout.sequences
-        keeps_scores = sequences.dcp_size > 1
+        keeps_scores = sequences.dcp_size > compressed_k.num_replicas
         topk_indices = _new_lists(len(q), top_k, keeps_scores=keeps_scores)
         chosen_blocks = None
         if candidates and candidates.indices is None:
@@ -240,6 +240,8 @@ def _visible_entries(compressed_kv: CompressedKV, layout: Layout, token: _Token)
     """Returns the entries that a token sees and this rank holds. An op's indices point into this list."""
     sequences = layout.sequences
     entries = torch.arange((token.position + 1) // compressed_kv.ratio)
+    if compressed_kv.num_replicas > 1:
+        return entries
     return entries[entries // compressed_kv.interleave % sequences.dcp_size == sequences.dcp_rank]
 
 
@@ -254,7 +256,8 @@ def locate_entries(
     pages = sequences.page_table[token.row.slot, last_positions // page_span]
 
     offsets = last_positions % page_span // compressed_kv.ratio  # among all ranks' entries of the page
-    return pages, offsets // (interleave * sequences.dcp_size) * interleave + offsets % interleave
+    num_shards = sequences.dcp_size // compressed_kv.num_replicas
+    return pages, offsets // (interleave * num_shards) * interleave + offsets % interleave
 
 
 def _read_entries(compressed_kv: CompressedKV, layout: Layout, token: _Token, entries: Tensor) -> Tensor:

@@ -54,9 +54,16 @@ class ReferenceQwen4Ops(Qwen4Ops):
     def block_sparse_attention(
         self, q: Tensor, kv_cache: KVCache, scale: float, blocks: Tensor, block_size: int, layout: Layout, gate: Tensor
     ) -> Tensor:
+        output, _ = self.partial_block_sparse_attention(q, kv_cache, scale, blocks, block_size, layout)
+        return apply_output_gate(output, gate)
+
+    def partial_block_sparse_attention(
+        self, q: Tensor, kv_cache: KVCache, scale: float, blocks: Tensor, block_size: int, layout: Layout
+    ) -> tuple[Tensor, Tensor]:
         num_heads = q.shape[1]
         k_scale, v_scale = kv_cache.scales or (1, 1)
         output = torch.zeros(q.shape)
+        lse = torch.zeros(q.shape[:2])
         for token in iterate_tokens(layout):
             index = token.step_index
             positions = torch.arange(token.position + 1)
@@ -64,8 +71,10 @@ class ReferenceQwen4Ops(Qwen4Ops):
             is_seen = torch.isin(block_ids, blocks[index]) | (block_ids == len(positions) // block_size)
 
             slot_mapping = compute_slot_mapping(layout.sequences, token.row.slot, positions[is_seen])
+            slot_mapping = slot_mapping[slot_mapping >= 0]
             k = read_pages(kv_cache.keys, slot_mapping, num_heads) * k_scale
             v = read_pages(kv_cache.values, slot_mapping, num_heads) * v_scale
             scores = torch.einsum("hd,khd->hk", q[index], k) * scale
             output[index] = torch.einsum("hk,khd->hd", scores.softmax(-1), v)
-        return apply_output_gate(output, gate)
+            lse[index] = scores.logsumexp(-1)
+        return output, lse

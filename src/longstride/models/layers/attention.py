@@ -127,18 +127,7 @@ class Attention(Layer):
     ) -> Tensor:
         kernels = ctx.kernels
         kv_cache = ctx.cache.kv[self.kv_cache_index]
-
-        q, *kv = self.qkv_proj(hidden_states, ctx, norm)
-        gate = None
-        if self.gated:
-            gate = split_heads(q, self.q_proj_head_dim)[..., self.head_dim :]
-
-        [q], kv = self._gather_dcp_heads([q], kv, ctx)
-        q = split_heads(q, self.q_proj_head_dim)[..., : self.head_dim]
-        if self.has_own_kv:
-            q = self._rope_and_cache(q, kv, ctx)
-        else:
-            q = kernels.rope(q, self.q_norm, ctx.cos_sin, ctx.layout)
+        q, gate = self._project_and_cache(hidden_states, ctx, norm)
 
         if self.parallel.dcp_size == 1:
             output = kernels.paged_attention(q, kv_cache, self.scale, ctx.layout, gate, self.mask, self.sinks)
@@ -152,6 +141,23 @@ class Attention(Layer):
         _, kv = self._gather_dcp_heads([], [k, v], ctx)
         unused_q = kv[0]
         self._rope_and_cache(unused_q, kv, ctx)
+
+    def _project_and_cache(
+        self, hidden_states: Tensor, ctx: ForwardContext, norm: RMSNorm | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Caches the step's keys and values. Returns the DCP group's rotated queries, and this rank's gates."""
+        q, *kv = self.qkv_proj(hidden_states, ctx, norm)
+        gate = None
+        if self.gated:
+            gate = split_heads(q, self.q_proj_head_dim)[..., self.head_dim :]
+
+        [q], kv = self._gather_dcp_heads([q], kv, ctx)
+        q = split_heads(q, self.q_proj_head_dim)[..., : self.head_dim]
+        if self.has_own_kv:
+            q = self._rope_and_cache(q, kv, ctx)
+        else:
+            q = ctx.kernels.rope(q, self.q_norm, ctx.cos_sin, ctx.layout)
+        return q, gate
 
     def _rope_and_cache(self, q: Tensor, kv: list[Tensor], ctx: ForwardContext) -> Tensor:
         """`kv` holds the keys and the values, or one tensor that is both."""

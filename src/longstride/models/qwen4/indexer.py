@@ -17,6 +17,7 @@ class BlockIndexer:
     """Scores each block of tokens by one small key, and keeps the top k. Every rank runs all of its heads.
 
     It is DeepSeek's indexer with equal weights for all heads, and with the mean of a block's keys as the block's key.
+    With DCP every rank holds all these keys, so all choose the same blocks without a collective.
     """
 
     def __init__(self, builder: ModelBuilder, name: str, rotary_dim: int) -> None:
@@ -73,9 +74,10 @@ class _BlockKeys:
     def __init__(self, builder: ModelBuilder, norm_name: str, block_size: int, head_dim: int, rotary_dim: int) -> None:
         kernels = builder.loader.kernels
         spec = builder.cache_spec
+        dcp_size = builder.parallel.dcp_size
         self.norm = builder.load_norm(norm_name, head_dim)
 
-        self.cache_index = spec.add_compressed_kv(block_size, head_dim, kernels.page_size)
+        self.cache_index = spec.add_compressed_kv(block_size, head_dim, kernels.page_size, num_replicas=dcp_size)
         self.k_window_index = spec.add_window_cache(block_size, head_dim, kernels.activation_dtype)
         self.cos_sin_window_index = spec.add_window_cache(block_size, rotary_dim, torch.float32)
 

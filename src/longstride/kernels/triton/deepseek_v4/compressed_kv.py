@@ -46,12 +46,12 @@ def compressed_kv_arg(gpu: Gpu, compressed_kv: CompressedKV, layout: Layout) -> 
         page_table_stride=sequences.page_table.stride(0),
         scale=float(compressed_kv.scale or 1),
         PAGE_STRIDE=tl.constexpr(compressed_kv.data.stride(0)),
-        PAGE_SIZE=tl.constexpr(sequences.page_size),
+        PAGE_SIZE=tl.constexpr(sequences.page_size * compressed_kv.num_replicas),
         RATIO=tl.constexpr(compressed_kv.ratio),
         HEAD_DIM=tl.constexpr(compressed_kv.head_dim),
         INTERLEAVE=tl.constexpr(compressed_kv.interleave),
-        DCP_RANK=tl.constexpr(sequences.dcp_rank),
-        DCP_SIZE=tl.constexpr(sequences.dcp_size),
+        DCP_RANK=tl.constexpr(sequences.dcp_rank // compressed_kv.num_replicas),
+        DCP_SIZE=tl.constexpr(sequences.dcp_size // compressed_kv.num_replicas),  # a replica is its own only shard
     )
 
 

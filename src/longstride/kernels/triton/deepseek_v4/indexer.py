@@ -80,7 +80,7 @@ def indexer_top_k(
     scores = _allocate_scores(max_tokens, max_entries, candidates or _DEFAULT_BLOCKS, layout.rows.device)
     tokens_per_pass = len(scores.keys_ptr)
 
-    words_per_index = 2 if layout.sequences.dcp_size > 1 else 1
+    words_per_index = 2 if layout.sequences.dcp_size > compressed_k.num_replicas else 1
     topk_indices = layout.rows.new_empty(max_tokens, words_per_index * top_k)
     topk_blocks = layout.rows.new_empty(tokens_per_pass, top_k)
     new_candidates = None

@@ -37,7 +37,7 @@ class ChosenBlocks(NamedTuple):
         return (self.top_k + 1) * self.size - 1
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     """It shapes the sums, so it must not depend on the tier."""
 
     num_keys: int
@@ -45,10 +45,10 @@ class _Tile(NamedTuple):
     num_warps: int = 4
 
 
-_KEYS_PER_SPLIT = 64
-_PREFILL_TILE = _Tile(num_keys=32, num_stages=2)
-_DECODE_TILE = _Tile(num_keys=64, num_stages=1)
-_FLOAT32_TILE = _Tile(num_keys=16, num_stages=1)
+DECODE_SPLIT_SIZE = 64
+PREFILL_TILE = Tile(num_keys=32, num_stages=2)
+DECODE_TILE = Tile(num_keys=64, num_stages=1)
+_FLOAT32_TILE = Tile(num_keys=16, num_stages=1)
 
 
 def block_sparse_prefill(
@@ -56,16 +56,16 @@ def block_sparse_prefill(
 ) -> None:
     """Writes the output of the prefill tokens from `first_position` on."""
     tokens = work_lists(layout).tokens
-    _attend(gpu, args, blocks, tokens, _PREFILL_TILE, out.unsqueeze(1), lse=None, first_position=first_position)
+    attend_to_blocks(gpu, args, blocks, tokens, PREFILL_TILE, out[:, None], lse=None, first_position=first_position)
 
 
 def block_sparse_decode(gpu: Gpu, args: AttentionArgs, blocks: ChosenBlocks, layout: Layout, out: Tensor) -> None:
     """Writes the output of the decode tokens."""
     decode_tokens = work_lists(layout).decode_tokens
-    num_splits = triton.cdiv(blocks.max_keys, _KEYS_PER_SPLIT)
+    num_splits = triton.cdiv(blocks.max_keys, DECODE_SPLIT_SIZE)
     lse = out.new_empty(layout.max_outputs, num_splits, args.num_heads, dtype=torch.float32)
     partials = lse.new_empty(*lse.shape, args.head_dim)
-    _attend(gpu, args, blocks, decode_tokens, _DECODE_TILE, partials, lse)
+    attend_to_blocks(gpu, args, blocks, decode_tokens, DECODE_TILE, partials, lse)
 
     block_h = gpu.block_size(1, interpreted=16)
     gpu.launch(
@@ -84,20 +84,20 @@ def block_sparse_decode(gpu: Gpu, args: AttentionArgs, blocks: ChosenBlocks, lay
     )
 
 
-def _attend(
+def attend_to_blocks(
     gpu: Gpu,
     args: AttentionArgs,
     blocks: ChosenBlocks,
     tokens: Tensor,
-    tile: _Tile,
+    tile: Tile,
     out: Tensor,
     lse: Tensor | None,
     first_position: int = 0,
 ) -> None:
     """`out` is [tokens, splits, heads, head_dim]. Without `lse` there is one split, and it is the gated result."""
     max_tokens, num_splits = out.shape[:2]
-    if args.is_float32:
-        tile = _FLOAT32_TILE
+    is_prefill = tile is PREFILL_TILE
+    tile = _FLOAT32_TILE if args.is_float32 else tile
     gpu.launch(
         block_sparse_attention_kernel,
         (max_tokens, args.num_kv_heads, num_splits),
@@ -113,7 +113,7 @@ def _attend(
         FIRST_POSITION=first_position,
         TOP_K=blocks.top_k,
         BLOCK_SIZE=blocks.size,
-        KEYS_PER_SPLIT=blocks.max_keys if lse is None else _KEYS_PER_SPLIT,
+        KEYS_PER_SPLIT=blocks.max_keys if is_prefill else DECODE_SPLIT_SIZE,
         NUM_HEADS=args.num_heads,
         GROUP_SIZE=args.group_size,
         BLOCK_H=max(16, triton.next_power_of_2(args.group_size)),

@@ -16,6 +16,7 @@ from longstride.kernels.triton.qwen4.block_sparse_attention import (
 from longstride.kernels.triton.qwen4.dilated_conv1d import add_dilated_conv1d
 from longstride.kernels.triton.qwen4.gated_residual import inject_and_norm, mix_streams
 from longstride.kernels.triton.qwen4.index_keys import store_index_keys
+from longstride.kernels.triton.qwen4.partial_attention import partial_block_attention
 from longstride.kernels.weights import RMSNorm
 
 
@@ -50,6 +51,12 @@ class TritonQwen4Ops(TritonBase, Qwen4Ops):
             self._block_sparse_prefill(args, chosen, layout, out)
         block_sparse_decode(self.gpu, args, chosen, layout, out)
         return out.flatten(1)
+
+    def partial_block_sparse_attention(
+        self, q: Tensor, kv_cache: KVCache, scale: float, blocks: Tensor, block_size: int, layout: Layout
+    ) -> tuple[Tensor, Tensor]:
+        args = attention_args(self.gpu, q, kv_cache, scale, layout, gate=None, mask=CAUSAL, sinks=None)
+        return partial_block_attention(self.gpu, args, ChosenBlocks(blocks, block_size), layout)
 
     def _block_sparse_prefill(self, args: AttentionArgs, blocks: ChosenBlocks, layout: Layout, out: Tensor) -> None:
         block_sparse_prefill(self.gpu, args, blocks, layout, out)
