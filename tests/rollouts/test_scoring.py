@@ -58,6 +58,8 @@ def test_a_forced_token_that_is_banned_fails_its_request(tmp_path, monkeypatch):
 def test_routed_experts_are_those_of_transformers(tmp_path, backend):
     model = write_checkpoint(tmp_path, "qwen3_moe")
     options = {"speculative_algorithm": "NGRAM", "speculative_verify": "fixed", "in_flight": 2}
+    if backend == "cpu":
+        options["cpu_moe_layers"] = 1  # it is ignored there, and so is no obstacle
     engine = new_engine(tmp_path, backend, enable_return_routed_experts=True, **SMALL, **options)
     params = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True, return_routed_experts=True)
     prompt = random_prompt(10) * 7

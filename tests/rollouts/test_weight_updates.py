@@ -2,6 +2,7 @@
 
 import shutil
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,10 +10,12 @@ from safetensors.torch import load_file, save_file
 
 from longstride import SamplingParams
 from longstride.engine.protocol import Pause, Resume, Sleep, UpdateWeights, WakeUp
+from longstride.kernels.ops.moe import Router
 from longstride.kernels.weights import Weight
 from longstride.startup import weight_updater
 from longstride.startup.residency import HostBackup
-from tests.backends import TRITON_ON_GPU
+from tests.backends import ISAS, TRITON, TRITON_ON_GPU
+from tests.checkpoint.helpers import edit_tensors
 from tests.checkpoint.quantization.cases import PROJECTIONS
 from tests.checkpoint.quantization.writers import fp8_blocks, matching, quantize_folder
 from tests.checkpoints import edit_json, write_checkpoint
@@ -199,6 +202,31 @@ def test_block_fp8_weights_are_updated_through_host_memory(tmp_path, monkeypatch
     assert control(engine, UpdateWeights(path=str(new))) is None
 
     assert completions(engine, JOBS) == completions(new_engine(new, backend, dtype="bfloat16", **SMALL), JOBS) != before
+
+
+@pytest.mark.skipif(not ISAS, reason="needs the C++ kernels")
+@pytest.mark.parametrize("backend", [TRITON])
+def test_experts_on_the_host_and_their_routing_tables_are_updated(tmp_path, monkeypatch, backend):
+    def copy_bias(router, device):  # the interpreter's tensors are on the host already, and would be shared
+        return replace(router, correction_bias=router.correction_bias.to(device, copy=True))
+
+    monkeypatch.setattr(Router, "with_tables_on", copy_bias)
+    old = tmp_path / "old"
+    write_checkpoint(old, "nemotron_h", layers_block_type=["full_attention", "moe"], moe_latent_size=32)
+    new = retrain(old, tmp_path / "new")
+    with edit_tensors(new) as tensors:
+        [bias] = [name for name in tensors if "correction_bias" in name]
+        tensors[bias] = torch.randn_like(tensors[bias])
+
+    small = {"max_running_requests": 1, "chunked_prefill_size": 16, "context_length": 16}
+    options = small | {"cpu_moe_layers": 1, "cudagraph_capture_sizes": [16]}
+    jobs = [(random_prompt(6), SamplingParams(seed=0, max_tokens=1, prompt_logprobs=2, logprobs=2))]
+    engine = new_engine(old, backend, **options)
+    before = completions(engine, jobs)
+
+    assert control(engine, UpdateWeights(path=str(new))) is None
+
+    assert completions(engine, jobs) == completions(new_engine(new, backend, **options), jobs) != before
 
 
 def test_ranks_update_together_or_not_at_all(tmp_path):

@@ -46,6 +46,12 @@ class OffloadLoader(Loader):
         """The bytes of each MoE layer's routed experts, which `nbytes` includes."""
         return list(self._expert_bytes.values())
 
+    @property
+    def host_bytes(self) -> int:
+        """The bytes of the experts that have been loaded into host memory, which `nbytes` includes."""
+        by_layer = enumerate(self._expert_bytes.values())
+        return sum(num_bytes for index, num_bytes in by_layer if index in self._offloaded_layers)
+
     def _load_experts(self, plan: WeightPlan) -> Weight:
         layer_name = _layer_name(plan.readers[0].names[0])
         self._expert_bytes.setdefault(layer_name, 0)

@@ -20,6 +20,9 @@ class HostWeight(Weight):
 class SupportsHostExperts:
     """Marks a back end whose `fused_moe` accepts experts that are `HostWeight`s."""
 
+    def refresh_host_routers(self) -> None:
+        """Renews any copies that the host has of those layers' routing tables, after the weights have changed."""
+
 
 def choose_host_layers(num_layers: int, num_requested: int) -> list[int]:
     """Chooses the layers to offload. They are spread evenly, since the host prepares for one while the GPU works."""

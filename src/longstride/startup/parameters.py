@@ -11,6 +11,7 @@ from torch import Tensor
 
 from longstride.cache.storage import CacheSpec
 from longstride.errors import LongstrideError
+from longstride.kernels.offload import HostWeight
 from longstride.kernels.ops.core import Kernels
 from longstride.kernels.weights import Weight
 from longstride.models.layers.builder import ModelBuilder
@@ -74,8 +75,9 @@ def pair_tensors(kernels: Kernels, live: Parameters, staged: Parameters) -> list
         if isinstance(old, Tensor) and isinstance(new, Tensor):
             pairs.append((old, new))
         elif isinstance(old, Weight) and isinstance(new, Weight):
-            old_derived = kernels.derived_tensors(old)
-            new_derived = kernels.derived_tensors(new)
+            packed_by = old.kernels if isinstance(old, HostWeight) else kernels
+            old_derived = packed_by.derived_tensors(old)
+            new_derived = packed_by.derived_tensors(new)
             if len(old_derived) != len(new_derived):
                 raise _mismatch(path, "is scaled in other blocks")
             pairs += zip(old_derived, new_derived, strict=True)

@@ -124,9 +124,9 @@ class _RankSetup:
                 # It finds a wrong tensor or a lack of memory before any time goes into reading.
                 dry_run = dry_runner.run(checkpoint, options.quantization)
                 ranks.parallel.check()
-                _check_routed_experts(options, dry_run.model)
                 num_moe_layers = len(dry_run.needs.expert_bytes)
                 host_experts = place_experts(options, kernels, num_moe_layers, self._num_threads, self._notice)
+                _check_routed_experts(options, dry_run.model, host_experts)
                 vision = plan_vision(options, kernels, checkpoint, dry_run.model, self._notice)
                 lora = plan_lora(options, kernels, dry_run.model)
 
@@ -272,8 +272,8 @@ class _RankSetup:
         self._phase_seconds[phase] = time.perf_counter() - start
 
 
-def _check_routed_experts(options: EngineOptions, model: Decoder) -> None:
-    if options.enable_return_routed_experts and (not model.routers or options.cpu_moe_layers):
+def _check_routed_experts(options: EngineOptions, model: Decoder, host_experts: ExpertPlacement) -> None:
+    if options.enable_return_routed_experts and (not model.routers or host_experts.layers):
         raise LongstrideError("--enable-return-routed-experts needs a MoE model, and no --cpu-moe-layers; leave it out")
 
 

@@ -69,8 +69,6 @@ class RankResidency:
         runner.broadcast.register_with_attachment(Operation.UPDATE_WEIGHTS, UpdateWeights, update)
 
     def update_weights(self, command: UpdateWeights, runner: ModelRunner | None) -> None:
-        if self._has_host_experts:
-            raise LongstrideError("weights cannot be updated with --cpu-moe-layers; start a new engine")
         if self._has_workers and command.path is None:
             raise LongstrideError("the other ranks cannot read this process's tensors; save them, and give the folder")
         if self._backup:

@@ -14,12 +14,14 @@ from longstride.checkpoint.checkpoint import Checkpoint
 from longstride.checkpoint.config import ModelConfig
 from longstride.checkpoint.formats.safetensors.checkpoint import SafetensorsCheckpoint
 from longstride.checkpoint.formats.safetensors.in_memory import InMemoryIndex
-from longstride.checkpoint.loader import Loader, open_checkpoint
+from longstride.checkpoint.loader import open_checkpoint
+from longstride.checkpoint.offload_loader import OffloadLoader
 from longstride.checkpoint.staging_loader import StagingLoader
 from longstride.config.options import EngineOptions
 from longstride.engine.image_encoder import ImageEncoder
 from longstride.engine.protocol import UpdateWeights
 from longstride.errors import LongstrideError, format_bytes
+from longstride.kernels.offload import SupportsHostExperts
 from longstride.models.decoder import Decoder
 from longstride.models.registry import find_family
 from longstride.models.unsupported import refuse_unsupported
@@ -70,8 +72,10 @@ class WeightUpdater:
     limit_threads: Callable[[], AbstractContextManager[None]]  # torch's, as during start-up
 
     @property
-    def _loader(self) -> Loader:
-        return self.model.builder.loader
+    def _loader(self) -> OffloadLoader:
+        loader = self.model.builder.loader
+        assert isinstance(loader, OffloadLoader)
+        return loader
 
     def update(self, command: UpdateWeights) -> str | None:
         """All ranks call it together. Returns why they have all refused, if one had a reason."""
@@ -147,10 +151,11 @@ class WeightUpdater:
         if kernels.device.type != "cpu":
             drafter_bytes = max(0, sum(sizes) - model_bytes)
             device_bytes = kernels.memory().free - drafter_bytes - _WORKING_BYTES
-        if device_bytes < model_bytes:
+        max_device_bytes = model_bytes - self._loader.host_bytes
+        if device_bytes < max_device_bytes:
             device_bytes = max(0, device_bytes - max(sizes))  # each further matrix is packed there before it leaves
 
-        host_bytes = model_bytes - device_bytes
+        host_bytes = model_bytes - min(device_bytes, max_device_bytes)
         if host_bytes > host_memory(self.ranks.placement.local_world_size).free:
             raise LongstrideError(
                 f"an update holds the new weights beside the old, which needs {format_bytes(host_bytes)} of host "
@@ -165,6 +170,10 @@ class WeightUpdater:
         if staged.tower and self.image_encoder:
             self.image_encoder.replace_tower(staged.tower)
 
-        device = self._loader.kernels.device
+        kernels = self._loader.kernels
+        if isinstance(kernels, SupportsHostExperts):
+            kernels.refresh_host_routers()
+
+        device = kernels.device
         if device.type != "cpu":
             torch.accelerator.synchronize(device.index)  # the caller may then change its tensors

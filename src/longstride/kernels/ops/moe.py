@@ -67,6 +67,11 @@ class Router:
             hash_table=move(self.hash_table),
         )
 
+    def tables(self) -> list[Tensor]:
+        """Returns the tensors that `with_tables_on` moves."""
+        tables = (self.expert_scales, self.correction_bias, self.hash_table)
+        return [table for table in tables if table is not None]
+
 
 @dataclass(frozen=True)
 class MoEWeights:

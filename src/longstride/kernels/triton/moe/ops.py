@@ -52,6 +52,11 @@ class TritonMoEOps(TritonBase):
             moe.router.log.experts[: len(x)] = routing.topk_ids.view(len(x), -1)
         return out
 
+    def refresh_host_routers(self) -> None:
+        for layer in self.host_experts.layers.values():
+            for host_table, table in zip(layer.routed.router.tables(), layer.moe.router.tables(), strict=True):
+                host_table.copy_(table)
+
     def _fork_shared_expert(self, x: Tensor, moe: MoEWeights, num_tokens: Tensor) -> Branch[Tensor] | None:
         """Starts a shared expert that alone takes FP8 inputs. Rounding those would hold up the routed experts."""
         if moe.shared_expert is None or moe.gate_up.format is WeightFormat.FP8_W8A8:

@@ -56,7 +56,7 @@ class HostExperts:
     def __init__(self, gpu: Gpu, callbacks: HostCallbacks) -> None:
         self._gpu = gpu
         self._callbacks = callbacks
-        self._layers: dict[int, _HostLayer] = {}
+        self.layers: dict[int, _HostLayer] = {}
 
     def fused_moe(
         self,
@@ -108,21 +108,21 @@ class HostExperts:
 
     def _register(self, layer_id: int, moe: MoEWeights, norm: RMSNorm | None) -> None:
         """Notes a layer when it first runs. A step runs before it is recorded, so by then all layers are known."""
-        if layer_id in self._layers:
-            if self._layers[layer_id].moe is not moe:
+        if layer_id in self.layers:
+            if self.layers[layer_id].moe is not moe:
                 raise ValueError(f"two offloaded MoE layers have the id {layer_id}; a back end serves one model")
             return
 
         routed = replace(moe, router=moe.router.with_tables_on(torch.device("cpu")), shared_expert=None)
-        self._layers[layer_id] = _HostLayer(moe, norm, routed)
+        self.layers[layer_id] = _HostLayer(moe, norm, routed)
 
     def _next_layer(self, layer_id: int) -> _HostLayer | None:
         """Returns the offloaded layer after this one, if its sizes let it share this one's input and buffers."""
-        later_ids = [other_id for other_id in self._layers if other_id > layer_id]
+        later_ids = [other_id for other_id in self.layers if other_id > layer_id]
         if not later_ids:
             return None
-        next_layer = self._layers[min(later_ids)]
-        ours = self._layers[layer_id].moe
+        next_layer = self.layers[min(later_ids)]
+        ours = self.layers[layer_id].moe
         theirs = next_layer.moe
         width = theirs.gate_up.in_features
         has_same_sizes = ours.num_experts == theirs.num_experts and ours.gate_up.in_features == width
@@ -147,14 +147,14 @@ class HostExperts:
 
     def _callback(self, layer_id: int, buffers: _HostBuffers, *, is_small_step: bool) -> Action:
         """Returns the host's work for a layer in one tier. The CPU back end records it the first time."""
-        layer = self._layers[layer_id]
+        layer = self.layers[layer_id]
         tier = len(buffers.x)
         if tier in layer.callbacks:
             return layer.callbacks[tier]
 
         assert isinstance(layer.routed.gate_up, HostWeight)
         cpu_kernels = layer.routed.gate_up.kernels
-        is_predicted = is_small_step and any(self._next_layer(other_id) is layer for other_id in self._layers)
+        is_predicted = is_small_step and any(self._next_layer(other_id) is layer for other_id in self.layers)
 
         def run_experts() -> None:
             cpu_kernels.fused_experts(
