@@ -13,7 +13,7 @@
 //   load_u8_as_i32, load_i8_as_i16, widen_u16
 //   narrow_to_bytes              the low byte of each lane
 //   lookup_bytes                 replaces each byte, which is below 16, by that element of a table of 16 bytes
-//   permute_halves<N>            with ISA_PERMUTES_HALVES: does `lookup_halves` for one vector, in registers
+//   permute_halves<N>            with ISA_PERMUTES_HALVES: replaces each 16-bit half by that element of a table of N
 //   madd_u8_i8                   multiplies unsigned by signed bytes and adds pairs, in 16 bits; the sums must fit
 //   madd_i16                     multiplies signed 16-bit integers and adds pairs, in 32 bits
 //   dot_int8                     with ISA_INT8_DOT: adds four products of unsigned and signed bytes to each lane
@@ -119,26 +119,6 @@ INLINE void store_partial(float* to, Size count, VecF v) {
 INLINE VecI lane_indices() {
   static constexpr std::int32_t indices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<VecI>(indices);
-}
-
-// Replaces each 16-bit half by that element of a table of N, a power of 2 from 64 up.
-template <int N, int Count>
-INLINE void lookup_halves(const std::uint16_t* table, VecU (&halves)[Count]) {
-#ifdef ISA_PERMUTES_HALVES
-  UNROLL
-  for (VecU& vector : halves) vector = permute_halves<N>(table, vector);
-#else
-  // Scalar loads beat AVX2's gather, if the words pass through memory and not through a lane at a time.
-  asm("" : "+m"(halves));
-  auto* words = reinterpret_cast<std::uint32_t*>(halves);
-  UNROLL_BY(64)
-  for (Size i = 0; i < Count * LANES; ++i) {
-    std::uint32_t word = table[words[i] & 0xffff] | std::uint32_t(table[words[i] >> 16]) << 16;
-    asm("" : "+r"(word));
-    words[i] = word;
-  }
-  asm("" : "+m"(halves));
-#endif
 }
 
 // Exchanges the lanes that are `Distance` apart: one stage of a butterfly.

@@ -1,10 +1,11 @@
 // The grid formats, which kernels/grids.py defines. A block is expanded to 4-bit codebook indices in the L1 cache, and
 // then multiplied as in any codebook format.
 //
-// A stored block is [NumWords][PANEL_WIDTH] words, and then [num_sub_scales][PANEL_WIDTH] bytes. An octet's byte of a
-// word is also its byte of a quad, so the words expand without a shuffle.
+// A stored block is [NumWords][PANEL_WIDTH] words, and then [num_sub_scales][PANEL_WIDTH] bytes. A grid's points stay
+// where their lookups leave them, two to a word. The signs and the activations are put in that order instead, once.
 #pragma once
 
+#include "kernels/gemm/formats/grid_table.h"
 #include "kernels/gemm/formats/int_packing.h"
 
 namespace longstride::ISA {
@@ -13,106 +14,96 @@ namespace longstride::ISA {
 template <int NumWords>
 using ExpandedGridPacking = IntPacking<CodebookEncoding<NumWords == 2 ? 7 : 6, NumWords == 2 ? 2 : 1>>;
 
-// Trades the high byte of each half of `a` for the low byte of that half of `b`.
-INLINE void transpose_bytes(VecU& a, VecU& b) {
-  const VecU low_bytes = (a & 0x00ff00ff) | (b << 8 & 0xff00ff00);
-  b = (a >> 8 & 0x00ff00ff) | (b & 0xff00ff00);
-  a = low_bytes;
-}
+// Where a block's bits and inputs lie. Bit 4n + c of the stored signs belongs to nibble n of expanded word c.
+template <int NumWords>
+struct GridOrder {
+  static constexpr int POINTS_PER_OCTET = NumWords - 1;
 
-// Returns the parity of each byte, in that byte.
-INLINE VecU byte_parities(VecU x) {
-  x ^= x >> 4;
-  x ^= x >> 2;
-  return (x ^ x >> 1) & 0x01010101;
-}
+  static constexpr int sign_bit(int octet, int weight) {
+    if (POINTS_PER_OCTET == 2) return 4 * weight + octet;
+    const int nibble = octet % 2 * 4 + weight / 4 * 2 + weight % 2;
+    return 4 * nibble + octet / 2 * 2 + weight / 2 % 2;
+  }
 
-// Moves bits 2p and 2p + 1 of a byte to byte p.
-INLINE VecU spread_bit_pairs(VecU x) {
-  x = (x | x << 12) & 0x000f000f;
-  return (x | x << 6) & 0x03030303;
-}
+  // Returns the parity of each octet's signs, in the bit of its first sign.
+  static INLINE VecU sign_parities(VecU signs) {
+    constexpr std::uint32_t FIRST_SIGNS = POINTS_PER_OCTET == 2 ? 15 : 0x00050005;
+    signs ^= signs >> sign_bit(0, 4);
+    signs ^= signs >> sign_bit(0, 2);
+    return (signs ^ signs >> sign_bit(0, 1)) & FIRST_SIGNS;
+  }
+
+  // Maps a byte of signs, in the order of kernels/grids.py, to the stored signs of octet 0.
+  struct SignTable {
+    std::uint32_t words[256] = {};
+
+    constexpr SignTable() {
+      for (int byte = 0; byte < 256; ++byte) {
+        for (int bit = 0; bit < 8; ++bit) words[byte] |= (byte >> bit & 1u) << sign_bit(0, bit % 4 * 2 + bit / 4);
+      }
+    }
+  };
+
+  // Exchanges the order of a block's inputs for that of its expanded weights, or back. Runs of inputs stay together.
+  static INLINE void reorder_inputs(const float* from, float* to) {
+    constexpr int RUN = POINTS_PER_OCTET == 2 ? 2 : 4;
+    constexpr int SIDE = 8 / RUN;  // of the squares of runs that are transposed
+    UNROLL
+    for (int run = 0; run < BLOCK_K / RUN; ++run) {
+      const int square_start = run / (SIDE * SIDE) * SIDE * SIDE;
+      const int source = square_start + run % SIDE * SIDE + run / SIDE % SIDE;
+      store(to + run * RUN, load<Vector<float, RUN>>(from + source * RUN));
+    }
+  }
+};
 
 template <int NumWords, int NumSubScales>
 struct GridExpander {
   using Expanded = ExpandedGridPacking<NumWords>;
-  static constexpr int POINTS_PER_OCTET = NumWords - 1;
+  using Order = GridOrder<NumWords>;
+  static constexpr int POINTS_PER_OCTET = Order::POINTS_PER_OCTET;
   static constexpr int NUM_HIGH_BITS = NumSubScales / POINTS_PER_OCTET;
   static constexpr Size ROW_BYTES = PANEL_WIDTH * 4;  // of one word of every column
 
-  // Each stage takes both vectors, since the lookups of one would wait for its indices.
-  static NOINLINE void expand(const std::byte* stored, const std::uint16_t* grid, std::byte* expanded) {
+  static NOINLINE void expand(const std::byte* stored, const GridTable& grid, std::byte* expanded) {
     const std::byte* bytes = stored + NumWords * ROW_BYTES;
     std::byte* sub_scales = expanded + Expanded::CODE_BYTES;
     if constexpr (NumSubScales > 0) store_sub_scales(bytes, sub_scales);
 
-    VecU signs[2];
-    VecU points[2 * POINT_VECTORS];
     UNROLL
     for (int v = 0; v < 2; ++v) {
       const std::byte* words = stored + v * sizeof(VecU);
-      signs[v] = load<VecU>(words + POINTS_PER_OCTET * ROW_BYTES);
-      const VecU parities = NumSubScales < 2 ? byte_parities(signs[v]) : VecU{};
-      signs[v] ^= parities << 7;
+      VecU signs = load<VecU>(words + POINTS_PER_OCTET * ROW_BYTES);
+      const VecU parities = NumSubScales < 2 ? Order::sign_parities(signs) : VecU{};
+      signs ^= parities << Order::sign_bit(0, 7);
       if constexpr (NumSubScales == 0) store_parity_sub_scales(parities, sub_scales + v * LANES);
 
-      VecU high_bits = NumSubScales == 1 ? parities : VecU{};
-      if constexpr (NumSubScales == 2)
-        high_bits = spread_bit_pairs(VecU(load_u8_as_i32(bytes + PANEL_WIDTH + v * LANES)));
-      load_indices(words, high_bits, points + v * POINT_VECTORS);
-    }
+      // Each half has the high bits of its index in vector i of `points`, from bit 2 * NUM_HIGH_BITS * i on.
+      VecU high_bits = parities;
+      if constexpr (NumSubScales == 2) {
+        high_bits = VecU(load_u8_as_i32(bytes + PANEL_WIDTH + v * LANES));
+        high_bits |= high_bits << (16 - NUM_HIGH_BITS);
+      }
 
-    lookup_halves<256 << NUM_HIGH_BITS>(grid, points);
-
-    UNROLL
-    for (int v = 0; v < 2; ++v) {
-      VecU codes[4];
-      unpack_ranks(points + v * POINT_VECTORS, codes);
+      VecU points[POINT_VECTORS];
       UNROLL
-      for (int c = 0; c < 4; ++c) codes[c] |= signs[v] << (3 - c) & 0x88888888;
-      store_codes(codes, expanded + v * sizeof(VecU));
+      for (int i = 0; i < POINT_VECTORS; ++i) {
+        points[i] = grid.lookup<NUM_HIGH_BITS>(words + i / 2 * ROW_BYTES, i % 2, high_bits, 2 * NUM_HIGH_BITS * i);
+      }
+      UNROLL
+      for (int c = 0; c < 4; ++c) {
+        store(expanded + c * ROW_BYTES + v * sizeof(VecU), unpack_ranks(points, c) | (signs << (3 - c) & 0x88888888));
+      }
     }
   }
 
  private:
-  static constexpr int POINT_VECTORS =
-      2 * POINTS_PER_OCTET;  // that one vector of columns fills, with a point in each half
+  // The vectors that one vector of columns fills, with a point in each half.
+  static constexpr int POINT_VECTORS = 2 * POINTS_PER_OCTET;
 
-  static INLINE void load_indices(const std::byte* words, VecU high_bits, VecU* indices) {
-    UNROLL
-    for (int i = 0; i < POINTS_PER_OCTET; ++i) {
-      indices[2 * i] = load<VecU>(words + i * ROW_BYTES);
-      indices[2 * i + 1] = POINTS_PER_OCTET == 1 ? high_bits : high_bits >> i & 0x01010101;
-      transpose_bytes(indices[2 * i], indices[2 * i + 1]);
-    }
-  }
-
-  // Word c gets the ranks of weights 2c and 2c + 1 of each octet, which are quads 2c and 2c + 1.
-  static INLINE void unpack_ranks(const VecU* points, VecU (&ranks)[4]) {
-    UNROLL
-    for (int i = 0; i < POINT_VECTORS; i += 2) {
-      ranks[i] = points[i];
-      ranks[i + 1] = points[i + 1];
-      transpose_bytes(ranks[i], ranks[i + 1]);
-    }
-    if constexpr (POINTS_PER_OCTET == 1) {
-      ranks[3] = ranks[1] >> 2 & 0x33333333;
-      ranks[2] = ranks[1] & 0x33333333;
-      ranks[1] = ranks[0] >> 2 & 0x33333333;
-      ranks[0] &= 0x33333333;
-    }
-  }
-
-  // With two sub-blocks, it trades halves as `regroup_by_sub_block` does.
-  static INLINE void store_codes(const VecU (&codes)[4], std::byte* to) {
-    constexpr bool REGROUP = Expanded::NUM_SUB_BLOCKS == 2;
-    UNROLL
-    for (int c = 0; c < 2; ++c) {
-      const VecU low = codes[c];
-      const VecU high = codes[c + 2];
-      store(to + c * ROW_BYTES, REGROUP ? (low & 0xffff) | high << 16 : low);
-      store(to + (c + 2) * ROW_BYTES, REGROUP ? low >> 16 | (high & 0xffff0000) : high);
-    }
+  // Returns the ranks of expanded word c.
+  static INLINE VecU unpack_ranks(const VecU* points, int c) {
+    return POINTS_PER_OCTET == 2 ? points[c] : points[c / 2] >> 2 * (c % 2) & 0x33333333;
   }
 
   // Takes a whole panel's bytes.
@@ -126,8 +117,7 @@ struct GridExpander {
   }
 
   static INLINE void store_parity_sub_scales(VecU parities, std::byte* to) {
-    const VecU pairs = parities | parities >> 7;
-    const VecU nibble = (pairs | pairs >> 14) & 15;
+    const VecU nibble = POINTS_PER_OCTET == 2 ? parities : (parities | parities >> 15) & 15;
     UNROLL
     for (int s = 0; s < Expanded::NUM_SUB_BLOCKS; ++s) {
       store(to + s * PANEL_WIDTH, narrow_to_bytes(VecI(2 * nibble + (1 + SIGNED_BYTE_BIAS))));
@@ -138,13 +128,43 @@ struct GridExpander {
 template <int NumWords>
 struct GridPacking : ExpandedGridPacking<NumWords> {
   using Expanded = ExpandedGridPacking<NumWords>;
+  using Order = GridOrder<NumWords>;
   using Value = std::uint32_t;
   static constexpr Size VALUES_PER_BLOCK = NumWords;
   static constexpr Size WORD_BYTES = NumWords * PANEL_WIDTH * sizeof(Value);
   static constexpr Size BLOCK_BYTES = WORD_BYTES + 2 * PANEL_WIDTH;
 
+  struct Activations : Expanded::Activations {
+    INLINE void pack(const float* x) {
+      float reordered[BLOCK_K];
+      Order::reorder_inputs(x, reordered);
+      Expanded::Activations::pack(reordered);
+    }
+  };
+
+  // Of each four points, a stored word has the indices of the first, third, second and fourth.
   static INLINE void write_block(std::byte* block, Size column, const Value* words) {
-    for (Size i = 0; i < NumWords; ++i) store(block + (i * PANEL_WIDTH + column) * sizeof(Value), words[i]);
+    constexpr int POINTS_PER_OCTET = Order::POINTS_PER_OCTET;
+    static constexpr typename Order::SignTable SIGN_TABLE;
+    const auto octet_byte = [&](int word, int octet) INLINE_LAMBDA { return words[word] >> 8 * octet & 0xff; };
+
+    Value stored[NumWords] = {};
+    UNROLL
+    for (int point = 0; point < 4 * POINTS_PER_OCTET; ++point) {
+      const Value index = octet_byte(point % POINTS_PER_OCTET, point / POINTS_PER_OCTET);
+      stored[point / 4] |= index << (point % 2 * 16 + point / 2 % 2 * 8);
+    }
+    UNROLL
+    for (int octet = 0; octet < 4; ++octet) {
+      stored[NumWords - 1] |= SIGN_TABLE.words[octet_byte(NumWords - 1, octet)] << Order::sign_bit(octet, 0);
+    }
+    for (Size i = 0; i < NumWords; ++i) store(block + (i * PANEL_WIDTH + column) * sizeof(Value), stored[i]);
+  }
+
+  static INLINE void read_block(BlockPointer block, Size column, float* out) {
+    float reordered[BLOCK_K];
+    Expanded::read_block(block, column, reordered);
+    Order::reorder_inputs(reordered, out);
   }
 
   static INLINE void write_sub_scales(std::byte* block, Size column, const std::int8_t* bytes, Size count) {
@@ -156,7 +176,9 @@ struct GridPacking : ExpandedGridPacking<NumWords> {
     static INLINE Size block_bytes(const Weight& weight) { return WORD_BYTES + weight.num_sub_scales * PANEL_WIDTH; }
 
     INLINE explicit Reader(const Weight& weight)
-        : codebook_(Expanded::load_codebook(weight)), grid_(weight.grid), expand_(select_expander(weight)) {}
+        : codebook_(Expanded::load_codebook(weight)),
+          grid_(weight.grid, weight.num_sub_scales / Order::POINTS_PER_OCTET),
+          expand_(select_expander(weight)) {}
 
     // The result is valid until the next call.
     INLINE BlockPointer read(const std::byte* values, const std::byte* header) {
@@ -168,7 +190,7 @@ struct GridPacking : ExpandedGridPacking<NumWords> {
     }
 
    private:
-    using Expander = void (*)(const std::byte*, const std::uint16_t*, std::byte*);
+    using Expander = void (*)(const std::byte*, const GridTable&, std::byte*);
 
     static INLINE Expander select_expander(const Weight& weight) {
       if (weight.num_sub_scales == 0) return GridExpander<NumWords, 0>::expand;
@@ -180,7 +202,7 @@ struct GridPacking : ExpandedGridPacking<NumWords> {
 
     alignas(CACHE_LINE) std::byte expanded_[Expanded::BLOCK_BYTES];
     const Codebook codebook_;
-    const std::uint16_t* const grid_;
+    const GridTable grid_;
     const Expander expand_;
   };
 };
