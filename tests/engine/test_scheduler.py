@@ -4,7 +4,7 @@ import random
 import time
 from collections import Counter, deque
 from dataclasses import replace
-from itertools import chain, product
+from itertools import chain, product, takewhile
 from typing import NamedTuple
 
 import pytest
@@ -229,7 +229,9 @@ def test_host_and_disk_caches_and_restarts_change_no_bit(folders, tmp_path, monk
             monkeypatch.setattr(copier, method, delayed(getattr(copier, method), random.Random(0)))
 
     totals = Counter()
-    for host_gb, disk_gb in [(0.01, 1), (0, 1), (2e-4, 1), (0.01, None), (1e-4, 1e-3)]:
+    sizes = [(0.01, 1), (0, 1), (2e-4, 1), (0.01, None), (1e-4, 1e-3)]
+    more_sizes = [(0.01, None), (0.01, None), (0.01, 1)] * 8  # hits follow the model's tokens and the copies' times
+    for host_gb, disk_gb in chain(sizes, takewhile(lambda _: not (totals["host"] and totals["disk"]), more_sizes)):
         monkeypatch.setattr(capacity_plan, "MAX_SNAPSHOTS", rng.choice([1, 100]))
         engine = new_engine(
             folders[family],

@@ -18,5 +18,6 @@ def test_batch_chunks_capture_preemption_and_mtp_change_no_bit_of_qwen3_next(tmp
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen4"])
 def test_batch_chunks_capture_preemption_and_ngram_drafts_change_no_bit(tmp_path, backend, family):
+    pytest.importorskip(f"transformers.models.{family}")
     write_checkpoint(tmp_path, family)
     check_random_traffic(tmp_path, backend, "NGRAM")
