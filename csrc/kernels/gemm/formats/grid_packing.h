@@ -44,16 +44,21 @@ struct GridOrder {
     }
   };
 
-  // Exchanges the order of a block's inputs for that of its expanded weights, or back. Runs of inputs stay together.
-  static INLINE void reorder_inputs(const float* from, float* to) {
+  // Returns the input that an expanded weight multiplies. The two orders are transposes of squares of short runs.
+  static constexpr int input_of(int weight) {
     constexpr int RUN = POINTS_PER_OCTET == 2 ? 2 : 4;
-    constexpr int SIDE = 8 / RUN;  // of the squares of runs that are transposed
+    constexpr int SIDE = 8 / RUN;
+    const int run = weight / RUN;
+    const int square_start = run / (SIDE * SIDE) * SIDE * SIDE;
+    return (square_start + run % SIDE * SIDE + run / SIDE % SIDE) * RUN + weight % RUN;
+  }
+
+  // Exchanges either order for the other. It stores whole vectors, or the loads that follow would stall.
+  static INLINE void reorder_inputs(const float* from, float* to) {
+    const auto gather = [&]<std::size_t... Lane>(int first, std::index_sequence<Lane...>)
+                            INLINE_LAMBDA { return QuadVecF{from[input_of(first + Lane)]...}; };
     UNROLL
-    for (int run = 0; run < BLOCK_K / RUN; ++run) {
-      const int square_start = run / (SIDE * SIDE) * SIDE * SIDE;
-      const int source = square_start + run % SIDE * SIDE + run / SIDE % SIDE;
-      store(to + run * RUN, load<Vector<float, RUN>>(from + source * RUN));
-    }
+    for (int k = 0; k < BLOCK_K; k += QUAD_LANES) store(to + k, gather(k, std::make_index_sequence<QUAD_LANES>{}));
   }
 };
 
@@ -65,34 +70,42 @@ struct GridExpander {
   static constexpr int NUM_HIGH_BITS = NumSubScales / POINTS_PER_OCTET;
   static constexpr Size ROW_BYTES = PANEL_WIDTH * 4;  // of one word of every column
 
+  // All lookups come before the codes are stored, so that they can share their loads of the table.
   static NOINLINE void expand(const std::byte* stored, const GridTable& grid, std::byte* expanded) {
     const std::byte* bytes = stored + NumWords * ROW_BYTES;
     std::byte* sub_scales = expanded + Expanded::CODE_BYTES;
     if constexpr (NumSubScales > 0) store_sub_scales(bytes, sub_scales);
 
+    VecU signs[2];
+    VecU parities[2];
+    VecU points[2][POINT_VECTORS];
     UNROLL
     for (int v = 0; v < 2; ++v) {
       const std::byte* words = stored + v * sizeof(VecU);
-      VecU signs = load<VecU>(words + POINTS_PER_OCTET * ROW_BYTES);
-      const VecU parities = NumSubScales < 2 ? Order::sign_parities(signs) : VecU{};
-      signs ^= parities << Order::sign_bit(0, 7);
-      if constexpr (NumSubScales == 0) store_parity_sub_scales(parities, sub_scales + v * LANES);
+      signs[v] = load<VecU>(words + POINTS_PER_OCTET * ROW_BYTES);
+      parities[v] = NumSubScales < 2 ? Order::sign_parities(signs[v]) : VecU{};
+      signs[v] ^= parities[v] << Order::sign_bit(0, 7);
 
       // Each half has the high bits of its index in vector i of `points`, from bit 2 * NUM_HIGH_BITS * i on.
-      VecU high_bits = parities;
+      VecU high_bits = parities[v];
       if constexpr (NumSubScales == 2) {
         high_bits = VecU(load_u8_as_i32(bytes + PANEL_WIDTH + v * LANES));
         high_bits |= high_bits << (16 - NUM_HIGH_BITS);
       }
 
-      VecU points[POINT_VECTORS];
       UNROLL
       for (int i = 0; i < POINT_VECTORS; ++i) {
-        points[i] = grid.lookup<NUM_HIGH_BITS>(words + i / 2 * ROW_BYTES, i % 2, high_bits, 2 * NUM_HIGH_BITS * i);
+        points[v][i] = grid.lookup<NUM_HIGH_BITS>(words + i / 2 * ROW_BYTES, i % 2, high_bits, 2 * NUM_HIGH_BITS * i);
       }
+    }
+
+    UNROLL
+    for (int v = 0; v < 2; ++v) {
+      if constexpr (NumSubScales == 0) store_parity_sub_scales(parities[v], sub_scales + v * LANES);
       UNROLL
       for (int c = 0; c < 4; ++c) {
-        store(expanded + c * ROW_BYTES + v * sizeof(VecU), unpack_ranks(points, c) | (signs << (3 - c) & 0x88888888));
+        const VecU codes = unpack_ranks(points[v], c) | (signs[v] << (3 - c) & 0x88888888);
+        store(expanded + c * ROW_BYTES + v * sizeof(VecU), codes);
       }
     }
   }
