@@ -7,6 +7,7 @@ A GPU runs Qwen3.5-9B's shape in bf16 with random weights, and the CPU runs Smol
 turn. The adapters are random, and cover either every projection or q_proj and v_proj, which is PEFT's default.
 """
 
+import gc
 import os
 import statistics
 from collections.abc import Callable, Sequence
@@ -39,7 +40,7 @@ class Sizes(NamedTuple):
 
 
 GPU_SIZES = Sizes(context_length=256, prefill_length=2048, num_steps=32, num_rounds=3)
-CPU_SIZES = Sizes(context_length=64, prefill_length=256, num_steps=16, num_rounds=3)
+CPU_SIZES = Sizes(context_length=64, prefill_length=256, num_steps=16, num_rounds=7)
 TRIAL_SIZES = Sizes(context_length=4, prefill_length=32, num_steps=1, num_rounds=1)
 
 
@@ -85,6 +86,7 @@ def print_comparison(
 
 def run(engine: Engine, sizes: Sizes, batch_sizes: Sequence[int]) -> None:
     adapter_sets = [random_adapters(engine, suffixes) for suffixes in MODULE_SUFFIXES.values()]
+    gc.freeze()  # as a server does; a full collection takes as long as a round of decode on the CPU
     print_header("Work", "Base model, ms", *MODULE_SUFFIXES)
     for batch_size in batch_sizes:
         decode = partial(time_decode, engine, batch_size, sizes.context_length, sizes.num_steps)
