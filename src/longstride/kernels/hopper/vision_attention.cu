@@ -64,10 +64,9 @@ struct LazySoftmax {
   float acc[HEAD_DIM / 2] = {};
   float reference[2] = {};
   float running_sum[2] = {};  // over this lane's keys
-  float corrections[2];       // that `acc` is still due, if the reference has moved
 
-  // Replaces a tile's scores by their probabilities, relative to the reference. Returns whether that has moved.
-  DEVICE bool exponentiate(Scores& scores, float scale_log2, bool is_first) {
+  // Replaces a tile's scores by their probabilities, relative to the reference.
+  DEVICE void exponentiate(Scores& scores, float scale_log2, bool is_first) {
     int largest[2] = {};  // positive floats have the order of their bits, and Hopper compares three integers at once
     UNROLL
     for (int i = 0; i < TILE_PATCHES / 2; i += 2) {
@@ -77,8 +76,7 @@ struct LazySoftmax {
       largest[h] = max(largest[h], max(__float_as_int(scores[i]), __float_as_int(scores[i + 1])));
     }
     bool is_large = max(largest[0], largest[1]) > __float_as_int(MAX_EXPONENT);
-    bool is_moving = __any_sync(~0u, is_large || is_first);
-    if (is_moving) move_reference(scores, is_first);
+    if (__any_sync(~0u, is_large || is_first)) move_reference(scores, is_first);
 
     UNROLL
     for (int i = 0; i < TILE_PATCHES / 2; i += 2) {
@@ -86,12 +84,6 @@ struct LazySoftmax {
       scores[i + 1] = fast_exp2(scores[i + 1]);
       running_sum[i / 2 % 2] += scores[i] + scores[i + 1];
     }
-    return is_moving;
-  }
-
-  DEVICE void correct_acc() {
-    UNROLL
-    for (int i = 0; i < HEAD_DIM / 2; ++i) acc[i] *= corrections[i / 2 % 2];
   }
 
   // Moves the reference to the tile's maximum, for a query that needs it. The other queries keep their bits.
@@ -105,11 +97,13 @@ struct LazySoftmax {
       largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
 
       float shift = is_first || largest > MAX_EXPONENT ? largest : 0.0f;
-      corrections[h] = is_first ? 0.0f : fast_exp2(-shift);
+      float correction = is_first ? 0.0f : fast_exp2(-shift);
       reference[h] += shift;
-      running_sum[h] *= corrections[h];
+      running_sum[h] *= correction;
       UNROLL
       for (int i = 0; i < TILE_PATCHES / 4; ++i) exponents[i / 2 * 4 + 2 * h + i % 2] -= shift;
+      UNROLL
+      for (int i = 0; i < HEAD_DIM / 4; ++i) acc[i / 2 * 4 + 2 * h + i % 2] *= correction;
     }
   }
 };
@@ -209,44 +203,30 @@ extern "C" __global__ void __launch_bounds__(NUM_THREADS, 1) KERNEL_NAME(const V
   wgmma_commit_and_wait();
   pin_registers(scores);
 
-  if (args.num_tiles() == 1) mask_keys_from(scores, args.num_patches);
-  softmax.exponentiate(scores, args.scale_log2, true);
-  round_to_fragments(probabilities, scores);
+  // Each pass multiplies a tile's values, and the next tile's keys. The last multiplies its own keys again, in vain.
+  for (int tile = 0; tile < args.num_tiles(); ++tile) {
+    bool is_last = tile == args.num_tiles() - 1;
+    if (is_last) mask_keys_from(scores, args.num_patches - tile * TILE_PATCHES);
+    softmax.exponentiate(scores, args.scale_log2, tile == 0);
+    round_to_fragments(probabilities, scores);
 
-  // A tile's softmax runs beside the wgmmas for the values of the tile before.
-  for (int tile = 1; tile < args.num_tiles(); ++tile) {
     Cursor earlier = current;
     const Tile& values = stage->values;
-    current.advance();
+    if (!is_last) current.advance();
     stage = &current.wait();
     pin_registers(softmax.acc);
     pin_registers(probabilities);
     wgmma_fence();
     start_scores(scores, queries, stage->keys);
-    wgmma_commit();
     start_values(softmax.acc, probabilities, values);
     wgmma_commit();
 
-    wgmma_wait<1>();
-    pin_registers(scores);
-    if (tile == args.num_tiles() - 1) mask_keys_from(scores, args.num_patches - tile * TILE_PATCHES);
-    bool has_moved = softmax.exponentiate(scores, args.scale_log2, false);
-    pin_registers(scores);
-
-    if (warp == 4 * (tile % NUM_WARPGROUPS)) load_tile(storage.ring, args, head, tile - 1 + TILES_AHEAD);
+    if (warp == 4 * (tile % NUM_WARPGROUPS)) load_tile(storage.ring, args, head, tile + TILES_AHEAD);
     __syncwarp();
     wgmma_wait();
+    pin_registers(scores);
     pin_registers(softmax.acc);
     earlier.release();
-    if (has_moved) softmax.correct_acc();
-    round_to_fragments(probabilities, scores);
   }
-
-  pin_registers(softmax.acc);
-  pin_registers(probabilities);
-  wgmma_fence();
-  start_values(softmax.acc, probabilities, stage->values);
-  wgmma_commit_and_wait();
-  pin_registers(softmax.acc);
   store_queries(softmax, args, head, first_query + 16 * (warp % 4) + lane_index() / 4);
 }
