@@ -327,7 +327,7 @@ def test_a_read_that_hangs_is_a_miss_and_overwrites_nothing_when_it_returns(fold
                 time.sleep(0.001)
         copy_in.assert_not_called()
         assert run(engine, PROMPTS[2]) == (NUM_CACHED, cold[2][1])
-    assert [record.levelno for record in caplog.records if "hangs" in record.message] == [logging.WARNING]
+    assert [record.levelno for record in caplog.records if " hangs;" in record.message] == [logging.WARNING]
 
 
 def test_a_load_that_an_exception_has_orphaned_ends_before_the_next_step(folders, tmp_path, monkeypatch):
