@@ -19,7 +19,8 @@ from benchmarks.common.testbed import Testbed
 from benchmarks.shapes import SHAPES
 from longstride.bench.step import time_decode
 from longstride.kernels.hopper import gemm_tiles
-from longstride.kernels.hopper.gemm_tiles import WGMMA_M, GemmTile
+from longstride.kernels.hopper.gemm_tiles import GemmTile
+from longstride.kernels.hopper.wgmma import WGMMA_M
 from longstride.kernels.triton.gemm.packing import PANEL_ROWS
 from longstride.kernels.weights import Weight
 

@@ -17,8 +17,7 @@ from longstride.kernels.hopper.attention_blocks import (
 )
 from longstride.kernels.hopper.compiler import KernelSpec, ring_bytes
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES, launch, pack_pointers, swizzled_map
-from longstride.kernels.hopper.gemm_tiles import WGMMA_M
-from longstride.kernels.hopper.wgmma import Wgmma
+from longstride.kernels.hopper.wgmma import WARP_SIZE, WARPGROUP_SIZE, WGMMA_M, Wgmma
 from longstride.kernels.hopper.work_list import RECORD_CONSTANTS
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.attention.arguments import AttentionArgs
@@ -30,8 +29,6 @@ from longstride.kernels.triton.work_lists import work_lists
 PAGE_SIZE = 64
 _MAX_SLICE_DIM = 256  # as in attention.cuh
 _FP8_QUERY_WIDTHS = (8, 32, 96)  # as in decode_attention_fp8.cu
-_WARP_SIZE = 32
-_WARPGROUP_SIZE = 128
 _MERGE_WARPS = 4
 _MAX_SHARED_BYTES = 227 * 1024
 
@@ -99,7 +96,7 @@ def _prefill_spec(args: AttentionArgs, block: PrefillBlock, masks: BlockMasks | 
         file="prefill_attention.cu",
         constants=tuple(constants.items()),
         wgmmas=_wgmmas(args),
-        num_threads=(block.num_consumers + 1) * _WARPGROUP_SIZE,
+        num_threads=(block.num_consumers + 1) * WARPGROUP_SIZE,
         shared_bytes=shared_bytes,
     )
 
@@ -138,14 +135,14 @@ def _compute_splits(gpu: Gpu, args: AttentionArgs, layout: Layout, splits: Atten
 def _decode_spec(args: AttentionArgs, block: DecodeBlock, constants: dict[str, int]) -> KernelSpec:
     max_queries = block.num_consumers // _num_slices(args) * WGMMA_M
     constants = {**constants, **_block_constants(block), "MAX_QUERIES": max_queries}
-    producer_threads = _WARPGROUP_SIZE if block.num_consumers > 1 else _WARP_SIZE  # a whole one can give up registers
+    producer_threads = WARPGROUP_SIZE if block.num_consumers > 1 else WARP_SIZE  # a whole one can give up registers
     tile_bytes = _tile_bytes(args)
     return KernelSpec(
         name="decode_attention_hopper_kernel",
         file="decode_attention.cu",
         constants=tuple(constants.items()),
         wgmmas=_wgmmas(args),
-        num_threads=block.num_consumers * _WARPGROUP_SIZE + producer_threads,
+        num_threads=block.num_consumers * WARPGROUP_SIZE + producer_threads,
         shared_bytes=block.num_consumers * tile_bytes + ring_bytes([tile_bytes], block.num_stages),
     )
 
@@ -157,7 +154,7 @@ def _fp8_decode_spec(constants: dict[str, int]) -> KernelSpec:
         file="decode_attention_fp8.cu",
         constants=tuple(constants.items()),
         wgmmas=tuple(Wgmma(width, torch.float16, a_in_registers=True) for width in _FP8_QUERY_WIDTHS),
-        num_threads=3 * _WARPGROUP_SIZE,
+        num_threads=3 * WARPGROUP_SIZE,
         shared_bytes=_MAX_SHARED_BYTES,
     )
 
@@ -170,11 +167,11 @@ def _merge_splits(gpu: Gpu, args: AttentionArgs, layout: Layout, splits: Attenti
         file="merge_attention.cu",
         constants=tuple(constants.items()),
         wgmmas=(),
-        num_threads=_MERGE_WARPS * _WARP_SIZE,
+        num_threads=_MERGE_WARPS * WARP_SIZE,
         shared_bytes=0,
     )
     arguments = _pack_output(args, out) + pack_pointers(splits.out, splits.lse, work_lists(layout).decode_tokens)
-    num_items = layout.max_outputs * args.num_heads * args.head_dim // (block.lane_dims * _WARP_SIZE)
+    num_items = layout.max_outputs * args.num_heads * args.head_dim // (block.lane_dims * WARP_SIZE)
     launch(gpu, spec, cdiv(num_items, _MERGE_WARPS), [arguments])
 
 

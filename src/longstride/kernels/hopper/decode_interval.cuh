@@ -1,6 +1,6 @@
 // The intervals of 16 tokens in which recurrent layers decode (triton/gdn/recurrent.py), and their matrices.
 #pragma once
-#include "work_list.cuh"
+#include "recurrent.cuh"
 
 constexpr int INTERVAL = 16;
 
@@ -82,3 +82,16 @@ struct Interval {
     return decode.buffered[(i64(slot) * RING_SIZE + (start + offset) % RING_SIZE) * NUM_V_HEADS + head];
   }
 };
+
+// Scales each token's values, and decays them from its position to the interval's end. Lane t holds token t's `g`.
+DEVICE void decay_to_interval_end(u32 (&rounded)[1][4], const u32 (&values)[4], const float (&scales)[INTERVAL],
+                                  float g, float g_last) {
+  Matrix decayed;
+  UNROLL
+  for (int element = 0; element < 8; ++element) {
+    int token = column_of(element);
+    float factor = fast_exp(g_last - __shfl_sync(~0u, g, token)) * scales[token];
+    decayed[element] = unpack_half(values[element / 2], element % 2) * factor;
+  }
+  round_to_fragments(rounded, decayed);
+}

@@ -128,15 +128,8 @@ DEVICE void solve_interval(u32 (&updates)[1][4], const Products& products, Stora
 // Moves the state to the end of a whole interval.
 DEVICE void advance_state(StatePanel& state, const u32 (&updates)[4], const Storage& storage, float g) {
   float g_last = __shfl_sync(~0u, g, INTERVAL - 1);
-  Matrix decayed;
-  UNROLL
-  for (int element = 0; element < 8; ++element) {
-    int token = column_of(element);
-    float factor = fast_exp(g_last - __shfl_sync(~0u, g, token)) * storage.k_scale[token];
-    decayed[element] = unpack_half(updates[element / 2], element % 2) * factor;
-  }
   u32 rounded[1][4];
-  round_to_fragments(rounded, decayed);
+  decay_to_interval_end(rounded, updates, storage.k_scale, g, g_last);
 
   float state_decay = fast_exp(g_last);
   UNROLL

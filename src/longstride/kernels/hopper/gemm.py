@@ -17,9 +17,9 @@ from longstride.kernels.hopper.gemm_launch import (
     pack_arguments,
     persistent_blocks,
 )
-from longstride.kernels.hopper.gemm_tiles import WGMMA_M, GemmTile
+from longstride.kernels.hopper.gemm_tiles import GemmTile
 from longstride.kernels.hopper.quantize import Fp8Activations
-from longstride.kernels.hopper.wgmma import Wgmma
+from longstride.kernels.hopper.wgmma import WGMMA_M, Wgmma
 from longstride.kernels.triton.gemm.configs import choose_split_k
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import Weight

@@ -13,11 +13,11 @@ from longstride.kernels.hopper.compiler import ring_bytes
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES
 from longstride.kernels.hopper.gemm_tiles import GemmTile
 from longstride.kernels.hopper.lora import LoraTerm
+from longstride.kernels.hopper.wgmma import WARP_SIZE
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import Weight
 
 WARPGROUP_WARPS = 4
-WARP_SIZE = 32
 _SM_SHARED_BYTES = 228 * 1024
 _RESERVED_SHARED_BYTES = 1024  # of each block
 

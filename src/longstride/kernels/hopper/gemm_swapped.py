@@ -10,7 +10,6 @@ from longstride.kernels.hopper.block_formats import decoder_constants, has_decod
 from longstride.kernels.hopper.compiler import KernelSpec, ring_bytes
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES, NO_TENSOR_MAP, launch, plain_map, swizzled_map
 from longstride.kernels.hopper.gemm_launch import (
-    WARP_SIZE,
     WARPGROUP_WARPS,
     GemmOutput,
     common_constants,
@@ -20,10 +19,10 @@ from longstride.kernels.hopper.gemm_launch import (
     pack_arguments,
     persistent_blocks,
 )
-from longstride.kernels.hopper.gemm_tiles import WGMMA_M, GemmTile
+from longstride.kernels.hopper.gemm_tiles import GemmTile
 from longstride.kernels.hopper.lora import storage_bytes
 from longstride.kernels.hopper.quantize import Fp8Activations
-from longstride.kernels.hopper.wgmma import Wgmma
+from longstride.kernels.hopper.wgmma import WARP_SIZE, WGMMA_M, Wgmma
 from longstride.kernels.triton.gemm.configs import choose_split_k
 from longstride.kernels.triton.gemm.packing import FRAGMENT_COLUMNS, PANEL_ROWS
 from longstride.kernels.triton.launch import Gpu

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from triton import cdiv
 
 from longstride.kernels.hopper.driver import K_BLOCK_BYTES
+from longstride.kernels.hopper.wgmma import WGMMA_M
 from longstride.kernels.triton.gemm.configs import choose_split_k
 from longstride.kernels.triton.gemm.packing import PANEL_ROWS
 from longstride.kernels.weights import Weight
@@ -19,7 +20,6 @@ MAX_PARALLEL_SPLIT_TOKENS = 128
 MIN_SPLIT_FEATURES = 1024  # above FEW_TOKENS, a narrower weight whose K is split has too few tiles
 MAX_FEATURES = 256  # of a tile of 16-bit or FP8 weights
 _MIN_TOKENS = 8
-WGMMA_M = 64
 _MAX_TOKENS = 128  # of a tile with two consumers
 _MIN_FEATURES = 32
 _MAX_PANEL_FEATURES = 320

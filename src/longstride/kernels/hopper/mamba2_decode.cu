@@ -137,15 +137,8 @@ DEVICE void compute_outputs(Storage& storage, const WarpState& state, const u32 
 // Moves the state to the end of a whole interval.
 DEVICE void advance_state(WarpState& state, const u32 (&x)[4], const Storage& storage, float g) {
   float g_last = __shfl_sync(~0u, g, INTERVAL - 1);
-  Matrix decayed;
-  UNROLL
-  for (int element = 0; element < 8; ++element) {
-    int token = column_of(element);
-    float factor = fast_exp(g_last - __shfl_sync(~0u, g, token)) * storage.steps[token];
-    decayed[element] = unpack_half(x[element / 2], element % 2) * factor;
-  }
   u32 rounded[1][4];
-  round_to_fragments(rounded, decayed);
+  decay_to_interval_end(rounded, x, storage.steps, g, g_last);
 
   state.decay(fast_exp(g_last));
   UNROLL

@@ -16,7 +16,7 @@ from longstride.kernels.hopper.driver import (
     padded_rows_map,
     plain_map,
 )
-from longstride.kernels.hopper.wgmma import Wgmma
+from longstride.kernels.hopper.wgmma import WARP_SIZE, Wgmma
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.triton.gemm.packing import FRAGMENT_COLUMNS, PANEL_ROWS
 from longstride.kernels.triton.launch import Gpu
@@ -28,7 +28,6 @@ from longstride.kernels.weights import Weight, WeightFormat
 LONE_BLOCK_BYTES = 114 * 1024  # no SM gets two blocks of this size; one that did would finish twice as late
 _FORMATS = (WeightFormat.BFLOAT16, WeightFormat.MXFP4)
 _K_BLOCK = K_BLOCK_BYTES // 2
-_WARP_SIZE = 32
 _NUM_PRODUCER_WARPS = 4
 _ROW_STEP = 16
 _MAX_STAGES = 8
@@ -121,7 +120,7 @@ def grouped_gemm(
         file="moe_gemm.cu",
         constants=tuple(constants.items()),
         wgmmas=tuple(Wgmma(width, torch.bfloat16, a_in_registers=is_mxfp4) for width in widths),
-        num_threads=(num_panels + _NUM_PRODUCER_WARPS) * _WARP_SIZE,
+        num_threads=(num_panels + _NUM_PRODUCER_WARPS) * WARP_SIZE,
         shared_bytes=shared_bytes,
     )
 
@@ -142,7 +141,7 @@ def _fit_stages(tile: MoeTile, weight: Weight) -> tuple[int, int]:
 
     transposed_bytes = 32 * tile.features
     tile_ring_bytes = 3 * (8 * tile.rows + 40)
-    other_bytes = transposed_bytes + tile_ring_bytes + 4 * (weight.num_experts + _WARP_SIZE)
+    other_bytes = transposed_bytes + tile_ring_bytes + 4 * (weight.num_experts + WARP_SIZE)
     other_bytes += -other_bytes % 1024
 
     num_stages = _MAX_STAGES

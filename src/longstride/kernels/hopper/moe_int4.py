@@ -8,13 +8,13 @@ from torch import Tensor
 from longstride.kernels.hopper.compiler import KernelSpec
 from longstride.kernels.hopper.driver import launch, pack_pointers
 from longstride.kernels.hopper.moe_router import pack_logits, routing_constants
+from longstride.kernels.hopper.wgmma import WARP_SIZE
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.triton.gemm.packing import PANEL_ROWS
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.weights import GROUP_SIZES, Activation, Weight, WeightFormat
 
 MAX_FEW_TOKENS = 2  # from 4 on, the grouped GEMMs are as fast
-_WARP_SIZE = 32
 _MAX_TOP_K = 16
 _GATE_UP_PANELS = 4  # of a block
 _MAX_SHARED_BYTES = 113 * 1024  # so that two blocks fit on an SM
@@ -90,7 +90,7 @@ def few_token_experts(
         file="moe_gate_up.cu",
         constants=constants(moe.gate_up, shared_gate_up),
         wgmmas=(),
-        num_threads=_GATE_UP_PANELS * _WARP_SIZE,
+        num_threads=_GATE_UP_PANELS * WARP_SIZE,
         shared_bytes=_gate_up_bytes(moe),
     )
     num_panels = moe.gate_up.out_features // PANEL_ROWS
@@ -103,7 +103,7 @@ def few_token_experts(
         file="moe_down.cu",
         constants=constants(moe.down, shared_down, ADD_RESIDUAL=add_residual),
         wgmmas=(),
-        num_threads=num_ranks * _WARP_SIZE,
+        num_threads=num_ranks * WARP_SIZE,
         shared_bytes=_down_bytes(moe),
     )
     blocks_per_token = moe.down.out_features // PANEL_ROWS

@@ -14,7 +14,8 @@ from longstride.kernels.hopper import gemm_swapped
 from longstride.kernels.hopper.compiler import KernelSpec
 from longstride.kernels.hopper.driver import launch, pack_pointers
 from longstride.kernels.hopper.gemm_launch import GemmOutput
-from longstride.kernels.hopper.gemm_tiles import WGMMA_M, GemmTile
+from longstride.kernels.hopper.gemm_tiles import GemmTile
+from longstride.kernels.hopper.wgmma import WARP_SIZE, WGMMA_M
 from longstride.kernels.ops.moe import MoEWeights, Scoring
 from longstride.kernels.triton.gemm.configs import choose_split_k
 from longstride.kernels.triton.gemm.packing import PANEL_ROWS
@@ -23,7 +24,6 @@ from longstride.kernels.triton.moe.routing import Routing, compact
 from longstride.kernels.triton.tensors import empty_aligned, ensure_aligned
 from longstride.kernels.weights import RMSNorm, Weight, WeightFormat
 
-_WARP_SIZE = 32
 _K_BLOCK = 64
 _SPLIT_SIZE = 256
 _MAX_IN_FEATURES = 4096  # a block of more warps would lack the registers for their weights
@@ -43,7 +43,7 @@ def supports_routing(moe: MoEWeights, dtype: torch.dtype) -> bool:
         dtype == torch.bfloat16
         and type(moe.gate_up) is Weight  # and so is not on the host
         and router.scoring in (Scoring.SOFTMAX, Scoring.SIGMOID)
-        and router.top_k <= _WARP_SIZE
+        and router.top_k <= WARP_SIZE
         and router.hash_table is None
         and router.shard is None
     )
@@ -109,7 +109,7 @@ def _launch(
         file="moe_router.cu",
         constants=tuple(constants.items()),
         wgmmas=(),
-        num_threads=num_warps * _WARP_SIZE,
+        num_threads=num_warps * WARP_SIZE,
         shared_bytes=num_warps * block_tokens * 608,
     )
 
@@ -130,7 +130,7 @@ def route(gpu: Gpu, partial_logits: Tensor, moe: MoEWeights, num_tokens: Tensor)
         file="moe_route.cu",
         constants=tuple(routing_constants(moe, num_splits).items()),
         wgmmas=(),
-        num_threads=_WARP_SIZE,
+        num_threads=WARP_SIZE,
         shared_bytes=0,
     )
     tensors = (num_tokens, routing.topk_ids, routing.topk_weights, routing.shared_weights, routing.expert_pairs)

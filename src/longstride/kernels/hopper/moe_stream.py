@@ -12,6 +12,7 @@ from longstride.kernels.hopper.activation import activation_constants
 from longstride.kernels.hopper.compiler import KernelSpec
 from longstride.kernels.hopper.driver import launch, pack_pointers
 from longstride.kernels.hopper.moe_router import pack_logits, routing_constants
+from longstride.kernels.hopper.wgmma import WARP_SIZE
 from longstride.kernels.ops.branch import Branch
 from longstride.kernels.ops.moe import MoEWeights
 from longstride.kernels.triton.gemm.packing import FRAGMENT_COLUMNS, PANEL_ROWS
@@ -20,7 +21,6 @@ from longstride.kernels.triton.moe.routing import Routing
 from longstride.kernels.weights import Weight, WeightFormat
 
 MAX_FEW_TOKENS = 1  # each token reads its own experts, which the grouped GEMMs do once for all
-_WARP_SIZE = 32
 _MAX_WARPS = 12
 _MAX_SHARED_RATIO = 4  # of the shared expert's ring to a routed one's
 _RING_BYTES = 150 * 1024  # of a whole block
@@ -72,7 +72,7 @@ class StreamCall:
             file="moe_stream_gate_up.cu",
             constants=self._constants(routed, NUM_STAGES=num_stages, SHARED_OUT_FEATURES=shared.out_features),
             wgmmas=(),
-            num_threads=num_warps * _WARP_SIZE,
+            num_threads=num_warps * WARP_SIZE,
             shared_bytes=max(num_warps * num_stages * _chunk_bytes(routed), moe_gemm.LONE_BLOCK_BYTES),
         )
         launch(self.gpu, spec, len(x) * cdiv(num_panels, num_warps), [self._arguments(routed, shared, x, hidden)])
@@ -100,7 +100,7 @@ class StreamCall:
             file="moe_stream_down.cu",
             constants=constants,
             wgmmas=(),
-            num_threads=panels_per_block * self._experts_per_token * _WARP_SIZE,
+            num_threads=panels_per_block * self._experts_per_token * WARP_SIZE,
             shared_bytes=max(num_rings * num_stages * _chunk_bytes(routed) + _SUM_BYTES, moe_gemm.LONE_BLOCK_BYTES),
         )
         arguments = self._arguments(routed, shared, hidden, out, shared_output)

@@ -9,11 +9,10 @@ from triton import cdiv
 
 from longstride.kernels.hopper.compiler import KernelSpec, ring_bytes
 from longstride.kernels.hopper.driver import launch
-from longstride.kernels.hopper.wgmma import Wgmma
+from longstride.kernels.hopper.wgmma import WARPGROUP_SIZE, WGMMA_M, Wgmma
 from longstride.kernels.ops.multimodal import VisionGemm
 from longstride.kernels.triton.vision import TritonVisionAttention
 
-_WARPGROUP_QUERIES = 64
 _HEAD_DIMS = range(64, 129, 8)
 _MAX_NARROW_HEAD_DIM = 72  # up to this, there are registers for four warpgroups, and shared memory for six stages
 
@@ -46,7 +45,7 @@ class HopperVisionAttention(TritonVisionAttention):
         scale_log2 = head_dim**-0.5 * math.log2(math.e)
         sizes = (queries.start, len(queries), self._num_patches, num_heads)
         arguments = struct.pack("PPiiiif0P", qkv.data_ptr(), out.data_ptr(), *sizes, scale_log2)
-        num_blocks = num_heads * cdiv(len(queries), _num_warpgroups(head_dim) * _WARPGROUP_QUERIES)
+        num_blocks = num_heads * cdiv(len(queries), _num_warpgroups(head_dim) * WGMMA_M)
         launch(self.gpu, _spec(head_dim, self.tile_patches, qkv.dtype), num_blocks, [arguments])
         return out
 
@@ -59,7 +58,7 @@ def _spec(head_dim: int, tile_patches: int, dtype: torch.dtype) -> KernelSpec:
     num_warpgroups = _num_warpgroups(head_dim)
     num_stages = 6 if head_dim <= _MAX_NARROW_HEAD_DIM else 4
     tile_bytes = tile_patches * head_dim * dtype.itemsize
-    query_bytes = num_warpgroups * _WARPGROUP_QUERIES * 16 * cdiv(head_dim, 16) * dtype.itemsize
+    query_bytes = num_warpgroups * WGMMA_M * 16 * cdiv(head_dim, 16) * dtype.itemsize
     constants = {
         "IS_BFLOAT16": dtype == torch.bfloat16,
         "HEAD_DIM": head_dim,
@@ -71,6 +70,6 @@ def _spec(head_dim: int, tile_patches: int, dtype: torch.dtype) -> KernelSpec:
         file="vision_attention.cu",
         constants=tuple(constants.items()),
         wgmmas=(Wgmma(tile_patches, dtype), Wgmma(head_dim, dtype, a_in_registers=True, transposes_b=True)),
-        num_threads=128 * num_warpgroups,
+        num_threads=num_warpgroups * WARPGROUP_SIZE,
         shared_bytes=ring_bytes([tile_bytes, tile_bytes], num_stages) + query_bytes,
     )

@@ -4,6 +4,10 @@ from typing import NamedTuple
 
 import torch
 
+WARP_SIZE = 32
+WARPGROUP_SIZE = 4 * WARP_SIZE
+WGMMA_M = 64  # the rows of one wgmma
+
 _PTX_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float8_e4m3fn: "e4m3"}
 
 
