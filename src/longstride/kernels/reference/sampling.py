@@ -31,11 +31,9 @@ def sample(logits: Tensor, sampling_records: Tensor, samples: Tensor, layout: La
     records = samples.numpy().view(SAMPLE_RECORD)[:, 0]
 
     for output in range(int(layout.num_outputs)):
-        token = int(layout.logits_indices[output])
-        row = Row(*layout.rows[:, layout.token_row[token]].tolist())
+        row, next_position = locate_output(layout, output)
         params = params_by_slot[row.slot]
         token_ids = layout.sequences.tokens[row.slot]
-        next_position = int(layout.positions[token]) + 1
 
         scores = logits[output]
         reported = scores
@@ -52,6 +50,13 @@ def sample(logits: Tensor, sampling_records: Tensor, samples: Tensor, layout: La
                 token_ids[next_position] = choice
 
         _write_record(records[output], logits[output], reported, choice, num_logprobs=int(params["logprobs"]))
+
+
+def locate_output(layout: Layout, output: int) -> tuple[Row, int]:
+    """Returns an output's row, and the position that is sampled for it."""
+    token = int(layout.logits_indices[output])
+    row = Row(*layout.rows[:, layout.token_row[token]].tolist())
+    return row, int(layout.positions[token]) + 1
 
 
 def apply_penalties(scores: Tensor, params: np.void, token_ids: Tensor, prompt_length: int) -> Tensor:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from longstride.kernels.layout import Layout, Row
+from longstride.kernels.layout import Layout
 from longstride.kernels.ops.sharded_sampling import WINNER_WIDTH, ShardedSamplingOps
-from longstride.kernels.reference.sampling import apply_penalties
+from longstride.kernels.reference.sampling import apply_penalties, locate_output
 from longstride.kernels.sampling import SAMPLE_RECORD, SAMPLING_RECORD, gumbel_noise, sample_field_offset
 
 
@@ -20,7 +20,7 @@ class ReferenceShardedSamplingOps(ShardedSamplingOps):
         params_by_slot = sampling_records.numpy().view(SAMPLING_RECORD)[:, 0]
         winners = torch.zeros(len(logits), WINNER_WIDTH)
         for output in range(int(layout.num_outputs)):
-            row, next_position = _locate_output(layout, output)
+            row, next_position = locate_output(layout, output)
             params = params_by_slot[row.slot]
             history = layout.sequences.tokens[row.slot, :next_position]
 
@@ -58,13 +58,6 @@ class ReferenceShardedSamplingOps(ShardedSamplingOps):
 
 
 def _append_token(layout: Layout, output: int, token_id: int) -> None:
-    row, next_position = _locate_output(layout, output)
+    row, next_position = locate_output(layout, output)
     if next_position == row.position + row.length:
         layout.sequences.tokens[row.slot, next_position] = token_id
-
-
-def _locate_output(layout: Layout, output: int) -> tuple[Row, int]:
-    """Returns an output's row, and the position that is sampled for it."""
-    token = int(layout.logits_indices[output])
-    row = Row(*layout.rows[:, layout.token_row[token]].tolist())
-    return row, int(layout.positions[token]) + 1
