@@ -167,10 +167,8 @@ class Resume(Struct, frozen=True, tag=True):
 class UpdateWeights(Struct, frozen=True, tag=True):
     """Replaces every weight, or none. Open requests are then computed again, and keep the tokens that they have."""
 
-    path: str | None = (
-        None  # of a model; if None, `tensors` is a state dict, which only an engine in this process takes
-    )
-    tensors: Any = None
+    path: str | None = None  # of a model
+    tensors: Any = None  # without a path, a state dict, which only an engine in this process takes
 
 
 class Sleep(Struct, frozen=True, tag=True):

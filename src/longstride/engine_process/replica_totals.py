@@ -8,7 +8,7 @@ from longstride.engine.protocol import EngineInfo, Stats
 from longstride.errors import LongstrideError
 
 # The fields of `Stats` that say what an engine holds now, and that replicas add up.
-_HOLDINGS = (
+_GAUGES = (
     "num_running",
     "num_waiting",
     "num_waiting_tokens",
@@ -57,6 +57,6 @@ def merge_stats(all_stats: Sequence[Stats]) -> Stats:
     return merged
 
 
-def without_holdings(stats: Stats) -> Stats:
+def without_gauges(stats: Stats) -> Stats:
     """Returns the stats of a replica that has failed. What it has done still counts, so that no counter falls."""
-    return structs.replace(stats, **dict.fromkeys(_HOLDINGS, 0), control_error=None)
+    return structs.replace(stats, **dict.fromkeys(_GAUGES, 0), control_error=None)

@@ -25,7 +25,7 @@ from longstride.engine.protocol import (
 from longstride.engine_process.client import OUTPUT_WAIT_SECONDS, EngineProcessClient
 from longstride.engine_process.prefix_router import PrefixRouter
 from longstride.engine_process.process import EngineProcess
-from longstride.engine_process.replica_totals import merge_info, merge_stats, without_holdings
+from longstride.engine_process.replica_totals import merge_info, merge_stats, without_gauges
 from longstride.errors import LongstrideError
 
 log = logging.getLogger("longstride")
@@ -133,7 +133,7 @@ class ReplicaClient:
 
     def stats(self) -> Stats:
         live = {dp_rank: replica.stats() for dp_rank, replica in self._live.items()}
-        lost = [without_holdings(replica.stats()) for rank, replica in enumerate(self._replicas) if rank not in live]
+        lost = [without_gauges(replica.stats()) for rank, replica in enumerate(self._replicas) if rank not in live]
         return structs.replace(merge_stats([*live.values(), *lost]), by_replica=live)
 
     def check_health(self) -> None:

@@ -22,7 +22,7 @@ from longstride.kernels.ops.core import Kernels
 # least three times as much.
 MAX_EXTRA_ONE_SHOT_BYTES = 256 * 1024
 MIN_OVERLAP_CHUNK_TOKENS = 2 * MAX_PEER_TOKENS
-MAX_OVERLAP_CHUNKS = 2  # on simulated links, four were no faster, and nor was leaving SMs free for the library
+MAX_OVERLAP_CHUNKS = 2  # more are no faster on simulated links, and nor is leaving SMs free for NCCL
 _COLUMN_ALIGNMENT = 16
 
 # Computes a rank's float32 part from some rows of a layer's input and their `num_tokens`. It treats each row alone.
@@ -119,7 +119,7 @@ class AllReduce:
         return partials
 
     def _sum_by_rows(self, ops: AllReduceOps, rounded: Tensor, num_tokens: Tensor) -> Tensor:
-        """Takes two shots in which a rank sums consecutive rows. Each message then lies as the library needs it."""
+        """Takes two shots in which a rank sums consecutive rows. Each message is then contiguous, as NCCL needs."""
         group = self.group
         rows_per_rank = len(rounded) // group.size
         counts = ops.split_num_tokens(num_tokens, rows_per_rank, group.size)

@@ -87,7 +87,7 @@ def _run_trial(kernels: PeerMemoryOps, group: DistributedGroup, peers: PeerMemor
         for partial, out in zip(partials, sums, strict=True):
             kernels.peer_all_reduce(partial, peers, count, SumOutput(out, is_residual=False), is_two_shot=False)
 
-    launch(num_tokens=0)  # compiles the kernel, and the library's collective then lets all ranks start together
+    launch(num_tokens=0)  # compiles the kernel, and NCCL's collective then lets all ranks start together
     expected = group.send_and_receive(partials[None]).cpu().sum(0)
     launch(MAX_PEER_TOKENS)
     if not _ends_in_time(peers.interrupt_flag):

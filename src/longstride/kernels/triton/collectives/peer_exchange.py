@@ -14,7 +14,7 @@ from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import device_function, pdl_begin
 
 _TILE_BYTES = 4096  # three fit in a message
-_MAX_TILES = 4 * NUM_LANES  # a lane's rounds follow one another, so beyond this a library's collective is better
+_MAX_TILES = 4 * NUM_LANES  # a lane's rounds follow one another, so beyond this NCCL is better
 
 
 class _Transfer(NamedTuple):
