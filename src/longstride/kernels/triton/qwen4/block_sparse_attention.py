@@ -14,7 +14,7 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.attention.arguments import AttentionArgs
-from longstride.kernels.triton.attention.flash import MIN_RUNNING_MAX, load_kv, store_gated_output
+from longstride.kernels.triton.attention.flash import LN_2, MIN_RUNNING_MAX, load_kv, store_gated_output
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import dot, pdl_begin, round_to, to_float32
 from longstride.kernels.triton.tensors import head_ptr
@@ -45,37 +45,44 @@ class Tile(NamedTuple):
     num_warps: int = 4
 
 
-DECODE_SPLIT_SIZE = 64
-PREFILL_TILE = Tile(num_keys=32, num_stages=2)
-DECODE_TILE = Tile(num_keys=64, num_stages=1)
+_DECODE_SPLIT_SIZE = 64
+_PREFILL_TILE = Tile(num_keys=32, num_stages=2)
+_DECODE_TILE = Tile(num_keys=64, num_stages=1)
 _FLOAT32_TILE = Tile(num_keys=16, num_stages=1)
 
 
 def block_sparse_prefill(
-    gpu: Gpu, args: AttentionArgs, blocks: ChosenBlocks, layout: Layout, out: Tensor, first_position: int = 0
+    gpu: Gpu,
+    args: AttentionArgs,
+    blocks: ChosenBlocks,
+    layout: Layout,
+    out: Tensor,
+    lse: Tensor | None = None,
+    first_position: int = 0,
 ) -> None:
-    """Writes the output of the prefill tokens from `first_position` on."""
-    tokens = work_lists(layout).tokens
-    attend_to_blocks(gpu, args, blocks, tokens, PREFILL_TILE, out[:, None], lse=None, first_position=first_position)
+    """Writes the output of the prefill tokens from `first_position` on, and their log-sum-exp (LSE) if asked."""
+    _attend(gpu, args, blocks, layout, out[:, None], lse, is_prefill=True, first_position=first_position)
 
 
-def block_sparse_decode(gpu: Gpu, args: AttentionArgs, blocks: ChosenBlocks, layout: Layout, out: Tensor) -> None:
-    """Writes the output of the decode tokens."""
-    decode_tokens = work_lists(layout).decode_tokens
-    num_splits = triton.cdiv(blocks.max_keys, DECODE_SPLIT_SIZE)
-    lse = out.new_empty(layout.max_outputs, num_splits, args.num_heads, dtype=torch.float32)
-    partials = lse.new_empty(*lse.shape, args.head_dim)
-    attend_to_blocks(gpu, args, blocks, decode_tokens, DECODE_TILE, partials, lse)
+def block_sparse_decode(
+    gpu: Gpu, args: AttentionArgs, blocks: ChosenBlocks, layout: Layout, out: Tensor, lse: Tensor | None = None
+) -> None:
+    """Writes the output of the decode tokens, and their LSE if asked."""
+    num_splits = triton.cdiv(blocks.max_keys, _DECODE_SPLIT_SIZE)
+    split_lse = out.new_empty(layout.max_outputs, num_splits, args.num_heads, dtype=torch.float32)
+    partials = split_lse.new_empty(*split_lse.shape, args.head_dim)
+    _attend(gpu, args, blocks, layout, partials, split_lse, is_prefill=False)
 
     block_h = gpu.block_size(1, interpreted=16)
     gpu.launch(
         merge_block_splits_kernel,
         (layout.max_outputs, triton.cdiv(args.num_heads, block_h)),
         partials,
-        lse,
+        split_lse,
         args.gate,
         out,
-        decode_tokens,
+        lse,
+        work_lists(layout).decode_tokens,
         NUM_SPLITS=num_splits,
         NUM_HEADS=args.num_heads,
         HEAD_DIM=args.head_dim,
@@ -84,20 +91,23 @@ def block_sparse_decode(gpu: Gpu, args: AttentionArgs, blocks: ChosenBlocks, lay
     )
 
 
-def attend_to_blocks(
+def _attend(
     gpu: Gpu,
     args: AttentionArgs,
     blocks: ChosenBlocks,
-    tokens: Tensor,
-    tile: Tile,
+    layout: Layout,
     out: Tensor,
     lse: Tensor | None,
+    *,
+    is_prefill: bool,
     first_position: int = 0,
 ) -> None:
-    """`out` is [tokens, splits, heads, head_dim]. Without `lse` there is one split, and it is the gated result."""
+    """`out` is [tokens, splits, heads, head_dim]."""
     max_tokens, num_splits = out.shape[:2]
-    is_prefill = tile is PREFILL_TILE
-    tile = _FLOAT32_TILE if args.is_float32 else tile
+    lists = work_lists(layout)
+    tile = _PREFILL_TILE if is_prefill else _DECODE_TILE
+    if args.is_float32:
+        tile = _FLOAT32_TILE
     gpu.launch(
         block_sparse_attention_kernel,
         (max_tokens, args.num_kv_heads, num_splits),
@@ -109,11 +119,12 @@ def attend_to_blocks(
         blocks.indices.stride(0),
         out,
         lse,
-        tokens,
+        lists.tokens if is_prefill else lists.decode_tokens,
+        IS_PREFILL=is_prefill,
         FIRST_POSITION=first_position,
         TOP_K=blocks.top_k,
         BLOCK_SIZE=blocks.size,
-        KEYS_PER_SPLIT=blocks.max_keys if is_prefill else DECODE_SPLIT_SIZE,
+        KEYS_PER_SPLIT=blocks.max_keys if is_prefill else _DECODE_SPLIT_SIZE,
         NUM_HEADS=args.num_heads,
         GROUP_SIZE=args.group_size,
         BLOCK_H=max(16, triton.next_power_of_2(args.group_size)),
@@ -135,6 +146,7 @@ def block_sparse_attention_kernel(
     out_ptr,
     lse_ptr,
     tokens,
+    IS_PREFILL: tl.constexpr,
     FIRST_POSITION: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -145,7 +157,7 @@ def block_sparse_attention_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    """Attends to one split of a token's keys. With `lse_ptr` it writes partial results, and otherwise skips decodes."""
+    """Attends to one split of a token's keys. A decode token's results are partial, with an LSE in base 2."""
     PAGE_SIZE: tl.constexpr = kv.PAGE_SIZE.value
     HEAD_DIM: tl.constexpr = kv.HEAD_DIM.value
     item = tl.program_id(0)
@@ -156,7 +168,7 @@ def block_sparse_attention_kernel(
     pdl_begin()
     if not is_item:
         return
-    if lse_ptr is None:  # noqa: SIM102
+    if IS_PREFILL:  # noqa: SIM102
         if (span.position < FIRST_POSITION) | (span.position >= load_prompt_length(tokens, item)):
             return
 
@@ -204,20 +216,24 @@ def block_sparse_attention_kernel(
     out = acc * tl.where(running_sum > 0, 1 / running_sum, 0)[:, None]
     if kv.v_scale is not None:
         out *= kv.v_scale
-    if lse_ptr is None:
+    lse = (running_max + tl.log2(running_sum))[:, None]
+    index = (item.to(tl.int64) * tl.num_programs(2) + split) * NUM_HEADS + head
+    if IS_PREFILL:
         store_gated_output(out_ptr, out, gate, token, head, offs_d, head_mask, NUM_HEADS, HEAD_DIM)
+        lse *= LN_2
     else:
-        index = (item.to(tl.int64) * tl.num_programs(2) + split) * NUM_HEADS + head
         tl.store(out_ptr + index * HEAD_DIM + offs_d, out, head_mask)
-        tl.store(lse_ptr + index, (running_max + tl.log2(running_sum))[:, None], offs_h < GROUP_SIZE)
+    if lse_ptr is not None:
+        tl.store(lse_ptr + index, lse, offs_h < GROUP_SIZE)
 
 
 @triton.jit
 def merge_block_splits_kernel(
     partials_ptr,
-    lse_ptr,
+    split_lse_ptr,
     gate,
     out_ptr,
+    lse_ptr,
     decode_tokens,
     NUM_SPLITS: tl.constexpr,
     NUM_HEADS: tl.constexpr,
@@ -225,7 +241,7 @@ def merge_block_splits_kernel(
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ):
-    """Merges the splits of a block of one decode token's heads, in order. An empty split has an LSE of -inf."""
+    """Merges the splits of a block of one decode token's heads, in order. No keys give zeros and an LSE of -inf."""
     pdl_begin()
     item = tl.program_id(0)
     if item >= load_num_spans(decode_tokens):
@@ -238,15 +254,18 @@ def merge_block_splits_kernel(
 
     max_lse = tl.full((BLOCK_H, 1), MIN_RUNNING_MAX, tl.float32)
     for split in tl.static_range(NUM_SPLITS):
-        max_lse = tl.maximum(max_lse, tl.load(lse_ptr + first_index + split * NUM_HEADS, is_head, 0.0))
+        max_lse = tl.maximum(max_lse, tl.load(split_lse_ptr + first_index + split * NUM_HEADS, is_head, 0.0))
 
     total = tl.full((BLOCK_H, 1), 0, tl.float32)
     acc = tl.full((BLOCK_H, BLOCK_D), 0, tl.float32)
     for split in tl.static_range(NUM_SPLITS):
         index = first_index + split * NUM_HEADS
-        weight = tl.exp2(tl.load(lse_ptr + index, is_head, 0.0) - max_lse)
+        weight = tl.exp2(tl.load(split_lse_ptr + index, is_head, 0.0) - max_lse)
         total += weight
         acc += weight * tl.load(partials_ptr + index * HEAD_DIM + offs_d, mask, 0.0)
 
     token = load_span(decode_tokens, item).first_token
-    store_gated_output(out_ptr, acc / total, gate, token, head, offs_d, mask, NUM_HEADS, HEAD_DIM)
+    out = acc / tl.where(total == 0, 1, total)
+    store_gated_output(out_ptr, out, gate, token, head, offs_d, mask, NUM_HEADS, HEAD_DIM)
+    if lse_ptr is not None:
+        tl.store(lse_ptr + token.to(tl.int64) * NUM_HEADS + head, (max_lse + tl.log2(total)) * LN_2, is_head)

@@ -1,8 +1,6 @@
 """Qwen Sparse Attention over one rank's keys, for decode context parallelism (DCP).
 
-1. `list_local_keys_kernel` lists this rank's tokens of each token's blocks.
-2. `block_sparse_attention_kernel` attends to them, as blocks of one token.
-3. `merge_partial_splits_kernel` merges a token's splits, and writes their log-sum-exp (LSE).
+A kernel lists this rank's tokens of each token's blocks, and block-sparse attention takes them as blocks of one token.
 """
 
 import torch
@@ -12,15 +10,12 @@ from torch import Tensor
 
 from longstride.kernels.layout import Layout
 from longstride.kernels.triton.attention.arguments import AttentionArgs
-from longstride.kernels.triton.attention.flash import LN_2, MIN_RUNNING_MAX
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import pdl_begin
 from longstride.kernels.triton.qwen4.block_sparse_attention import (
-    DECODE_SPLIT_SIZE,
-    DECODE_TILE,
-    PREFILL_TILE,
     ChosenBlocks,
-    attend_to_blocks,
+    block_sparse_decode,
+    block_sparse_prefill,
 )
 from longstride.kernels.triton.work_lists import load_num_spans, load_span, work_lists
 
@@ -35,20 +30,9 @@ def partial_block_attention(
     lse = layout.rows.new_empty(layout.max_tokens, args.num_heads, dtype=torch.float32)
     out = lse.new_empty(*lse.shape, args.head_dim)
 
-    # This pass takes the decode tokens too, whose results the next one replaces.
     if not layout.is_decode_only:
-        tokens = work_lists(layout).tokens
-        partials = torch.empty_like(out).unsqueeze(1)
-        split_lse = torch.empty_like(lse).unsqueeze(1)
-        attend_to_blocks(gpu, args, local_keys, tokens, PREFILL_TILE, partials, split_lse)
-        _merge_splits(gpu, partials, split_lse, tokens, out, lse)
-
-    tokens = work_lists(layout).decode_tokens
-    num_splits = triton.cdiv(local_keys.max_keys, DECODE_SPLIT_SIZE)
-    split_lse = lse.new_empty(layout.max_outputs, num_splits, args.num_heads)
-    partials = lse.new_empty(*split_lse.shape, args.head_dim)
-    attend_to_blocks(gpu, args, local_keys, tokens, DECODE_TILE, partials, split_lse)
-    _merge_splits(gpu, partials, split_lse, tokens, out, lse)
+        block_sparse_prefill(gpu, args, local_keys, layout, out, lse)
+    block_sparse_decode(gpu, args, local_keys, layout, out, lse)
     return out, lse
 
 
@@ -109,65 +93,3 @@ def list_local_keys_kernel(
     is_in_block = key * DCP_SIZE + DCP_RANK < tl.minimum(block_start + BLOCK_SIZE, end)
     is_key = (list_index <= num_listed_blocks) & (block >= 0) & is_in_block
     tl.store(keys_ptr + token.to(tl.int64) * MAX_KEYS + index, tl.where(is_key, key, -1), index < MAX_KEYS)
-
-
-def _merge_splits(gpu: Gpu, partials: Tensor, split_lse: Tensor, tokens: Tensor, out: Tensor, lse: Tensor) -> None:
-    """`partials` is [items of `tokens`, splits, heads, head_dim]."""
-    max_items, num_splits, num_heads, head_dim = partials.shape
-    block_h = gpu.block_size(2, interpreted=16)
-    gpu.launch(
-        merge_partial_splits_kernel,
-        (max_items, triton.cdiv(num_heads, block_h)),
-        partials,
-        split_lse,
-        out,
-        lse,
-        tokens,
-        NUM_SPLITS=num_splits,
-        NUM_HEADS=num_heads,
-        HEAD_DIM=head_dim,
-        BLOCK_H=block_h,
-        BLOCK_D=triton.next_power_of_2(head_dim),
-    )
-
-
-@triton.jit
-def merge_partial_splits_kernel(
-    partials_ptr,
-    split_lse_ptr,
-    out_ptr,
-    lse_ptr,
-    tokens,
-    NUM_SPLITS: tl.constexpr,
-    NUM_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_H: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-):
-    """Merges the splits of a block of one token's heads, in order. With no key it gives zeros and an LSE of -inf."""
-    pdl_begin()
-    item = tl.program_id(0)
-    if item >= load_num_spans(tokens):
-        return
-    token = load_span(tokens, item).first_token
-    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
-    offs_d = tl.arange(0, BLOCK_D)[None, :]
-    is_head = head < NUM_HEADS
-    mask = is_head & (offs_d < HEAD_DIM)
-
-    running_max = tl.full((BLOCK_H, 1), MIN_RUNNING_MAX, tl.float32)
-    running_sum = tl.full((BLOCK_H, 1), 0, tl.float32)
-    acc = tl.full((BLOCK_H, BLOCK_D), 0, tl.float32)
-    for split in tl.static_range(NUM_SPLITS):
-        index = (item.to(tl.int64) * NUM_SPLITS + split) * NUM_HEADS + head
-        split_lse = tl.load(split_lse_ptr + index, is_head, 0.0)
-        new_max = tl.maximum(running_max, split_lse)
-        rescale = tl.exp2(running_max - new_max)
-        weight = tl.exp2(split_lse - new_max)
-        running_max = new_max
-        running_sum = running_sum * rescale + weight
-        acc = acc * rescale + weight * tl.load(partials_ptr + index * HEAD_DIM + offs_d, mask, 0.0)
-
-    out_index = token.to(tl.int64) * NUM_HEADS + head
-    tl.store(out_ptr + out_index * HEAD_DIM + offs_d, acc / tl.where(running_sum > 0, running_sum, 1), mask)
-    tl.store(lse_ptr + out_index, (running_max + tl.log2(running_sum)) * LN_2, is_head)
