@@ -11,7 +11,7 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.sampling import SAMPLE_RECORD_WORDS
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import pdl_begin
-from longstride.kernels.triton.sampling.records import SAMPLE_TOKEN, SAMPLE_WORDS
+from longstride.kernels.triton.sampling.records import SAMPLE_TOKEN, SAMPLE_WORDS, append_token
 from longstride.kernels.triton.sampling.segments import NEG_INF
 from longstride.kernels.triton.tensors import empty_aligned
 from longstride.kernels.triton.work_lists import load_num_spans, load_span, work_lists
@@ -108,9 +108,4 @@ def adopt_samples_kernel(
         output = tl.cast(item, tl.int64)
         record_ptr = records_ptr + output % num_owned * output_stride + output // num_owned * rank_stride
         tl.store(samples_ptr + output * SAMPLE_WORDS + word, tl.load(record_ptr + word, is_word), is_word)
-
-        span = load_span(outputs, item)
-        next_position = span.position + 1
-        next_token_ptr = tokens_ptr + span.slot.to(tl.int64) * max_model_len + next_position
-        ends_row = span.num_remaining == 1
-        tl.store(next_token_ptr, tl.load(record_ptr + SAMPLE_TOKEN), ends_row & (next_position < max_model_len))
+        append_token(tokens_ptr, max_model_len, load_span(outputs, item), tl.load(record_ptr + SAMPLE_TOKEN))

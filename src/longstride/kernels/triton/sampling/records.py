@@ -49,3 +49,12 @@ def has_filter(params_ptr, slot):
     has_top_k_or_top_p = has_top_k | (load_param(params_ptr, slot, "top_p") < 1)
     has_any = has_top_k_or_top_p | (load_param(params_ptr, slot, "min_p") > 0)
     return has_any & (load_param(params_ptr, slot, "temperature") > 0)
+
+
+@device_function
+def append_token(tokens_ptr, max_model_len, span, token_id):
+    """Adds an output's token to its slot's tokens, unless a draft follows it or the context is full."""
+    next_position = span.position + 1
+    ends_row = span.num_remaining == 1
+    next_token_ptr = tokens_ptr + span.slot.to(tl.int64) * max_model_len + next_position
+    tl.store(next_token_ptr, token_id, ends_row & (next_position < max_model_len))

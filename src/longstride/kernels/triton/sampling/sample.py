@@ -19,6 +19,7 @@ from longstride.kernels.triton.sampling.records import (
     SAMPLE_NON_FINITE,
     SAMPLE_TOKEN,
     SAMPLE_WORDS,
+    append_token,
     has_filter,
     has_processed_logprobs,
     load_param,
@@ -101,8 +102,7 @@ def sample_kernel(
             token_id = tl.minimum(token_id, vocab_size - 1)  # even unusable logits give a valid id
             if next_position < load_param(params_ptr, slot, "forced_length"):
                 token_id = tl.load(next_token_ptr)
-            ends_row = span.num_remaining == 1
-            tl.store(next_token_ptr, token_id, ends_row & (next_position < max_model_len))
+            append_token(tokens_ptr, max_model_len, span, token_id)
 
         sample_ptr = samples_ptr + output * SAMPLE_WORDS
         tl.store(sample_ptr + SAMPLE_TOKEN, token_id)

@@ -12,7 +12,7 @@ from longstride.kernels.layout import Layout
 from longstride.kernels.ops.sharded_sampling import WINNER_WIDTH
 from longstride.kernels.triton.launch import Gpu
 from longstride.kernels.triton.primitives import pdl_begin
-from longstride.kernels.triton.sampling.records import SAMPLE_NON_FINITE, SAMPLE_TOKEN, SAMPLE_WORDS
+from longstride.kernels.triton.sampling.records import SAMPLE_NON_FINITE, SAMPLE_TOKEN, SAMPLE_WORDS, append_token
 from longstride.kernels.triton.sampling.scores import summarize_segments
 from longstride.kernels.triton.sampling.segments import NEG_INF, POS_INF, load_logits, max_and_lowest_id
 from longstride.kernels.triton.tensors import empty_aligned, ensure_aligned
@@ -159,9 +159,4 @@ def merge_winners_kernel(
         sample_ptr = samples_ptr + output * SAMPLE_WORDS
         tl.store(sample_ptr + SAMPLE_TOKEN, token_id)
         tl.store(sample_ptr + SAMPLE_NON_FINITE, is_non_finite.to(tl.int32))
-
-        span = load_span(outputs, item)
-        next_position = span.position + 1
-        next_token_ptr = tokens_ptr + span.slot.to(tl.int64) * max_model_len + next_position
-        ends_row = span.num_remaining == 1
-        tl.store(next_token_ptr, token_id, ends_row & (next_position < max_model_len))
+        append_token(tokens_ptr, max_model_len, load_span(outputs, item), token_id)
