@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from copy import copy
 from unittest import mock
@@ -179,11 +180,31 @@ def check_failed_trials(rank):
     assert rank.group.peer_memory is None
 
 
+def check_closing_frees_memory(rank):
+    """An engine closes its groups on a new thread."""
+    from cuda.bindings import driver
+
+    from longstride.parallel.peer_access import connect_peers
+
+    group = copy(rank.group)
+    assert connect_peers(rank.kernels, group) is None
+
+    def count_mapped_buffers():
+        statuses = [driver.cuMemGetAddressRange(address)[0] for address in group.peer_memory.addresses]
+        return statuses.count(driver.CUresult.CUDA_SUCCESS)
+
+    assert count_mapped_buffers() == rank.size
+    with mock.patch.object(group, "_process_group"), ThreadPoolExecutor(1) as executor:
+        executor.submit(group.close).result()
+    assert count_mapped_buffers() == 0
+
+
 def check_everything(folder, dtype):
     torch.manual_seed(0)
     rank = Rank(dtype)
     if GPU:
         check_failed_trials(rank)
+        check_closing_frees_memory(rank)
     rank.connect(folder)
 
     check_all_reduce(rank)

@@ -43,6 +43,7 @@ def connect_peers(kernels: PeerMemoryOps, group: DistributedGroup) -> str | None
             _raise_any_fault(group, kernels.device, _run_trial(kernels, group, peers))
         except LongstrideError as error:
             return str(error)
+        mappings.callback(cuda_driver.set_context, cuda_driver.current_context())  # another thread closes the group
         group.attach_peer_memory(peers, mappings.pop_all())
     return None
 

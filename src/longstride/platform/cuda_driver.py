@@ -21,6 +21,15 @@ def check_driver_call(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
+def current_context() -> Any:
+    return check_driver_call(driver.cuCtxGetCurrent())
+
+
+def set_context(context: Any) -> None:
+    """Makes another thread's GPU current. A new thread has none, and can free nothing."""
+    driver.cuCtxSetCurrent(context)
+
+
 def allocate_zeros(num_bytes: int) -> int:
     """Returns the address of an allocation of its own. torch's allocator may hand out memory that has no handle."""
     address = int(check_driver_call(driver.cuMemAlloc(num_bytes)))
